@@ -1,0 +1,1 @@
+"""hotdesk has no public Python API: use the `hotdesk` command."""

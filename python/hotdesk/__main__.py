@@ -1,0 +1,3 @@
+from hotdesk._launcher import main
+
+main()

@@ -1,0 +1,37 @@
+"""One adapter per framework; `hotdesk.worker.adapter` has their contract. Private to hotdesk."""
+
+import importlib
+import os
+import re
+
+from hotdesk.worker import importing, spec
+from hotdesk.worker.errors import UserError
+
+_KINDS = "a Ray Serve YAML file, module:attribute, or a folder with a handler.py"
+_LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
+
+
+def read(target: spec.Target) -> spec.Outline:
+    adapter = importlib.import_module(f"{__name__}.{_choose(target)}")
+    outline: spec.Outline = adapter.read(target)
+    return outline
+
+
+def _choose(target: spec.Target) -> str:
+    text = target.text
+    if os.path.isdir(text) or (os.path.basename(text) == "handler.py" and os.path.isfile(text)):
+        return "huggingface"
+    if text.endswith(".py"):
+        module = os.path.basename(text)[:-3]
+        raise UserError(
+            f"{text} is a script, and scripts are not supported yet. Name the app in it, as in "
+            f"`hotdesk run {module}:app --app-dir {os.path.dirname(text) or '.'}`"
+        )
+    if text.startswith("hf:") and "/" in text:
+        raise UserError("hf:MODEL is not supported yet. Write a handler.py that loads the model")
+    if os.path.exists(text):
+        return "ray_serve"
+    if text.lower().endswith((".yaml", ".yml", ".json")) or not re.search(r":|\w\.\w", text):
+        raise UserError(f"there is no file or folder {text!r}. A target is {_KINDS}")
+    # Only a guess, which the adapter corrects once it has imported the module.
+    return "ray_serve" if _LOOKS_LIKE_SERVE.search(importing.peek(text, target.app_dir)) else "asgi"

@@ -1,0 +1,1 @@
+"""What runs in the user's interpreter, whatever the framework. Private to hotdesk."""

@@ -1,0 +1,64 @@
+"""What a framework's adapter gives the worker.
+
+An adapter is a package in `hotdesk.frameworks` with two functions:
+
+    read(target: spec.Target) -> spec.Outline    in the reader; runs no user code
+    load(code: dict[str, Any]) -> Code           in a template; imports the user's code
+
+The reader imports the package on every start, so it leaves slow imports to `load`.
+"""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hotdesk.worker import spec
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """Who this process is."""
+
+    app: str
+    deployment: str
+    number: int  # Unique for the life of the server.
+    rank: int  # The lowest number that no living sibling had.
+    world_size: int
+    route_prefix: str  # "" for the root.
+
+
+@dataclass(kw_only=True)
+class Service:
+    """A replica that is ready for requests.
+
+    `app` gets a scope whose `path` includes the route prefix, and whose `root_path` is that
+    prefix. What it raises is logged, and answered with a plain 500. When a client leaves, its
+    task is cancelled; its slot stays taken until any thread that it was waiting for has ended.
+    """
+
+    app: AsgiApp
+    state: dict[str, Any] | None = None  # Copied into each scope.
+    check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
+
+
+class Lifecycle(Protocol):
+    """Entered once the event loop runs, and left after the last request."""
+
+    async def __aenter__(self) -> Service: ...
+
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
+
+
+class Code(Protocol):
+    """The user's code, imported. Nothing of it has been constructed."""
+
+    def describe(self) -> spec.App: ...
+
+    def construct(self, replica: Replica) -> Lifecycle:
+        """Called in a replica, on the main thread, before any event loop runs."""

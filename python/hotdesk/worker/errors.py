@@ -1,0 +1,46 @@
+"""How trouble reaches the user: once, and without hotdesk's own stack frames."""
+
+import os
+import sys
+import traceback
+
+from hotdesk.worker import spec
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class HotdeskError(Exception):
+    """The root of our exceptions."""
+
+
+class UserError(HotdeskError):
+    """Its message names the cause and the remedy, so it is shown with no traceback."""
+
+
+class WrongFramework(HotdeskError):
+    """Raised by `load` when the code turns out to need this other template."""
+
+    def __init__(self, template: spec.Template) -> None:
+        self.template = template
+
+
+def warn(message: str) -> None:
+    sys.stderr.write(f"hotdesk: warning: {message}\n")
+
+
+def explain(error: BaseException) -> str:
+    """The message of a `UserError`, or else the user's own traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if not _is_plumbing(frame.filename)]
+    # With no frame of theirs, the fault is ours and so is the traceback.
+    if theirs or isinstance(error, SyntaxError):
+        report.stack = traceback.StackSummary.from_list(theirs)
+    return "".join(report.format()).rstrip()
+
+
+def _is_plumbing(filename: str) -> bool:
+    return filename.startswith((_PACKAGE, "<frozen importlib", "uvloop/")) or filename.endswith(
+        ("/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py")
+    )

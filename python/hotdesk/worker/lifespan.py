@@ -1,0 +1,44 @@
+"""The ASGI lifespan protocol, from the server's side."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from hotdesk.worker.adapter import AsgiApp, Message
+from hotdesk.worker.errors import UserError
+
+
+@asynccontextmanager
+async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
+    """Runs the app's start-up and shutdown around the block, and yields the state that it set."""
+    state: dict[str, Any] = {}
+    scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
+    events: asyncio.Queue[Message] = asyncio.Queue()
+    answers: asyncio.Queue[Message | None] = asyncio.Queue()
+    raised: list[BaseException] = []
+
+    async def run() -> None:
+        try:
+            await app(scope, events.get, answers.put)
+        except (Exception, SystemExit) as error:
+            raised.append(error)
+        finally:
+            answers.put_nowait(None)
+
+    async def announce(event: str) -> bool:
+        """False if the app ended with no answer, which is how it says that it has no lifespan."""
+        events.put_nowait({"type": f"lifespan.{event}"})
+        answer = await answers.get()
+        if answer is not None and answer["type"].endswith(".failed"):
+            if raised:
+                raise raised[0]
+            raise UserError(f"the app's {event} failed: {answer.get('message', '')}".rstrip())
+        return answer is not None
+
+    task = asyncio.create_task(run())
+    has_lifespan = await announce("startup")
+    yield state
+    if has_lifespan:
+        await announce("shutdown")
+    task.cancel()

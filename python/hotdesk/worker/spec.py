@@ -1,0 +1,118 @@
+"""The spec: what an adapter tells the core, in words that belong to no framework.
+
+It is made in two steps. Reading a target gives an `Outline` and runs no user code. Then each
+`AppOutline` is imported in a process of its own, which describes it as an `App`. That process
+stays on as the template of every deployment whose `Template` turns out to equal its own, so a
+good guess in the outline saves a second import, and a bad one costs only time.
+
+`src/server/spec.c` reads these, and enforces their limits.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+VERSION = 1
+
+REPLICAS_MAX = 1024
+SLOTS_MAX = 65535
+
+
+@dataclass(kw_only=True)
+class Target:
+    """What the user typed."""
+
+    text: str
+    arguments: dict[str, str]  # key=value
+    app_dir: str  # Absolute; where modules are looked for first.
+    name: str | None
+    route_prefix: str | None
+
+
+@dataclass(kw_only=True)
+class Template:
+    """Everything that is fixed before the user's code is imported."""
+
+    framework: str  # A package in hotdesk.frameworks.
+    code: dict[str, Any]  # JSON for that package's `load`; the core only compares it.
+    env: dict[str, str] = field(default_factory=dict)
+    cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
+    gpus: float | None = None  # 0 hides every GPU. None: one if the machine has any.
+
+
+@dataclass(kw_only=True)
+class Http:
+    """None leaves a setting at hotdesk's default. Flags beat both."""
+
+    host: str | None = None
+    port: int | None = None
+    keep_alive_s: float | None = None
+    # Whether the port opens before the constructors have returned, and holds requests till then.
+    opens_early: bool = False
+
+
+@dataclass(kw_only=True)
+class AppOutline:
+    name: str
+    template: Template
+
+
+@dataclass(kw_only=True)
+class Outline:
+    apps: list[AppOutline]
+    http: Http = field(default_factory=Http)
+
+
+@dataclass(kw_only=True)
+class Lane:
+    """Requests that share a limit. A deployment's first lane takes what no other lists."""
+
+    slots: int  # How many of them one replica may have unfinished.
+    paths: list[str] = field(default_factory=list)  # Exact, and below the app's route prefix.
+
+
+@dataclass(kw_only=True)
+class Scaling:
+    """A fixed count has `min_replicas == max_replicas`."""
+
+    min_replicas: int = 1
+    max_replicas: int = 1
+    initial_replicas: int | None = None
+    target_ongoing_requests: float = 2
+    upscale_delay_s: float = 30
+    downscale_delay_s: float = 600
+    downscale_to_zero_delay_s: float | None = None
+    look_back_period_s: float = 30
+    aggregation: Literal["mean", "max", "min"] = "mean"
+    upscaling_factor: float = 1
+    downscaling_factor: float = 1
+
+
+@dataclass(kw_only=True)
+class Deployment:
+    name: str
+    template: Template
+    lanes: list[Lane]
+    scaling: Scaling = field(default_factory=Scaling)
+    max_queued_requests: int | None = None
+    request_timeout_s: float | None = None
+    repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
+    start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.
+    health_check_period_s: float = 10
+    health_check_timeout_s: float = 30
+    drain_timeout_s: float = 30
+    access_log: Literal["text", "json", "off"] = "text"
+
+
+@dataclass(kw_only=True)
+class Probe:
+    """A GET route that the core answers itself, in plain text, while the app can take requests."""
+
+    path: str  # Below the app's route prefix.
+    body: str
+
+
+@dataclass(kw_only=True)
+class App:
+    route_prefix: str | None  # None: not reachable by HTTP.
+    deployments: list[Deployment]  # The first one takes the app's HTTP requests.
+    probes: list[Probe] = field(default_factory=list)
