@@ -1,0 +1,21 @@
+"""Ray Serve apps, with no Ray.
+
+The reader turns a target into one `_plan.Plan` per app. A template puts `shim/`, our own `ray`
+package, first on its path and imports the app through it. The shim only gives Ray's names to what
+the modules here define, and none of them imports it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from hotdesk.frameworks.ray_serve._outline import read, template_for
+
+if TYPE_CHECKING:
+    from hotdesk.worker.adapter import Code
+
+__all__ = ["load", "read", "template_for"]
+
+
+def load(code: dict[str, Any]) -> "Code":
+    from hotdesk.frameworks.ray_serve import _loading, _plan
+
+    return _loading.load(_plan.Plan.from_code(code))

@@ -1,0 +1,210 @@
+"""Checks for options, which are the same whether they were written in code or in a file.
+
+A check takes a value and returns it in its one proper form, or raises `Unfit`. A `Table` turns that
+into the error that suits where the value came from: a file and a line, or an exception whose
+traceback ends in the user's code.
+"""
+
+import difflib
+import enum
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hotdesk.worker.errors import HotdeskError, UserError, warn
+
+Check = Callable[[Any], Any]
+Given = Mapping[Any, Any]  # A `config_file.Section`, or a dict from the user's code.
+
+
+class Unfit(HotdeskError):
+    """Its text completes "... must be"."""
+
+
+class Settings:
+    """A stand-in for one of Ray's pydantic models of options, since pydantic is slow to import."""
+
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(given)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.DEFAULTS:
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+        return self.DEFAULTS[name]
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and bool(other.dict() == self.dict())
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({given})"
+
+    def model_dump(self, *, exclude_unset: bool = False) -> dict[str, Any]:
+        return {**({} if exclude_unset else self.DEFAULTS), **vars(self)}
+
+    dict = model_dump
+
+
+def place(given: Given, key: Any = None) -> str | None:
+    """`file:line`; None for options that were written in code."""
+    return given.place(key) if hasattr(given, "place") else None
+
+
+def complaint(given: Given, key: Any, message: str) -> Exception:
+    where = place(given, key)
+    return UserError(f"{where}: {message}") if where else ValueError(message)
+
+
+def suggest(word: Any, known: Iterable[str]) -> str:
+    known = [name for name in known if not name.startswith("_")]
+    near = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"The known ones are {', '.join(known)}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The check of a mapping. A null counts as absent, unless its key is `nullable`."""
+
+    keys: Mapping[str, Check]
+    renamed: Mapping[str, str] | None = None  # From older names. The newer wins if both are given.
+    nullable: tuple[str, ...] = ()
+    # Whether code may give unknown keys, which are then kept. A file's get a warning and are not.
+    tolerant: bool = False
+    rule: Callable[[Given, dict[str, Any]], None] | None = None  # Looks at the checked whole.
+
+    def __call__(self, given: Any) -> dict[str, Any]:
+        if isinstance(given, Settings):
+            given = vars(given)
+        if not isinstance(given, Mapping):
+            raise Unfit("a mapping of keys to values")
+        checked: dict[str, Any] = {}
+        for key, value in given.items():
+            name = (self.renamed or {}).get(key, key)
+            if name not in self.keys:
+                checked.update(self._unknown(given, key))
+            elif value is None:
+                if name in self.nullable:
+                    checked.setdefault(name, None)
+            elif name == key or given.get(name) is None:
+                checked[name] = apply(self.keys[name], given, key)
+        if self.rule:
+            self.rule(given, checked)
+        return checked
+
+    def _unknown(self, given: Given, key: Any) -> dict[str, Any]:
+        if where := place(given, key):
+            if not str(key).startswith("x-"):  # By custom, these only hold anchors.
+                warn(f"{where}: ignoring the unknown key {key!r}. {suggest(key, self.keys)}")
+            return {}
+        if not self.tolerant:
+            raise ValueError(f"there is no option {key!r}. {suggest(key, self.keys)}")
+        return {key: given[key]}
+
+
+def apply(check: Check, given: Given, key: Any) -> Any:
+    value = given[key]
+    if check is text and hasattr(given, "spelling") and given.spelling(key) is not None:
+        value = given.spelling(key)
+    try:
+        return check(value)
+    except Unfit as unfit:
+        shown = reprlib.repr(dict(value) if isinstance(value, Mapping) else value)
+        raise complaint(given, key, f"{key} must be {unfit}, not {shown}") from None
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise Unfit("text")
+    return value
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise Unfit("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def number(least: float = 0, most: float = math.inf, *, above: bool = False) -> Check:
+    """Numbers in quotes count, and so does 1e3, which is text to YAML."""
+    expected = f"a number above {least}" if above else f"a number{_range(least, most)}"
+
+    def check(value: Any) -> float:
+        found = _to_float(value)
+        if not least <= found <= most or (above and found == least):
+            raise Unfit(expected)
+        return found
+
+    return check
+
+
+def whole(least: int, most: float = math.inf) -> Check:
+    def check(value: Any) -> int:
+        found = _to_float(value)
+        if not (least <= found <= most and found.is_integer()):
+            raise Unfit(f"a whole number{_range(least, most)}")
+        return int(found)
+
+    return check
+
+
+def either(word: Any, check: Check) -> Check:
+    """One special value, or else what the check takes."""
+
+    def check_either(value: Any) -> Any:
+        try:
+            return word if str(value).strip().lower() == str(word) else check(value)
+        except Unfit as unfit:
+            raise Unfit(f"{word} or {unfit}") from None
+
+    return check_either
+
+
+def one_of(*words: str) -> Check:
+    def check(value: Any) -> str:
+        given = str(value.value if isinstance(value, enum.Enum) else value).strip().lower()
+        for word in words:
+            if word.lower() == given:
+                return word
+        raise Unfit(f"one of {', '.join(words)}")
+
+    return check
+
+
+def list_of(check: Check) -> Check:
+    def check_list(value: Any) -> list[Any]:
+        if not isinstance(value, list | tuple):
+            raise Unfit("a list")
+        try:
+            return [check(item) for item in value]
+        except Unfit as unfit:
+            raise Unfit(f"a list in which each item is {unfit}") from None
+
+    return check_list
+
+
+def mapping(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise Unfit("a mapping of keys to values")
+    return value
+
+
+def _range(least: float, most: float) -> str:
+    return f", {least} or more" if most == math.inf else f" from {least} to {most}"
+
+
+def _to_float(value: Any) -> float:
+    """NaN, which is in no range, for all that is not a finite number."""
+    try:
+        found = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return found if math.isfinite(found) else math.nan

@@ -1,0 +1,242 @@
+"""A Serve config file, alone or inside a RayService, as one plan per app."""
+
+import os
+from typing import Any
+
+from hotdesk.frameworks.ray_serve import _options, _runtime_env
+from hotdesk.frameworks.ray_serve._checks import (
+    Check,
+    Table,
+    Unfit,
+    anything,
+    boolean,
+    list_of,
+    mapping,
+    number,
+    one_of,
+    text,
+    whole,
+)
+from hotdesk.frameworks.ray_serve._plan import Options, Plan
+from hotdesk.worker import config_file, importing, spec
+from hotdesk.worker.config_file import Section
+from hotdesk.worker.errors import UserError, warn
+
+_TLS_KEYS = "ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"
+
+_PORT = whole(0, 65535)
+
+
+def _root_path(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Unfit("a path")
+    return _options.route_prefix(f"/{value.strip('/')}").rstrip("/")
+
+
+_HTTP = Table(
+    {
+        "host": text,
+        "port": _PORT,
+        "root_path": _root_path,
+        "request_timeout_s": number(-1),
+        "keep_alive_timeout_s": number(),
+        **dict.fromkeys(_TLS_KEYS, text),
+    }
+)
+_GRPC = Table(
+    {"port": _PORT, "grpc_servicer_functions": list_of(text), "request_timeout_s": number(-1)}
+)
+_APP_KEYS: dict[str, Check] = {
+    "name": text,
+    "route_prefix": _options.route_prefix,
+    "import_path": text,
+    "args": mapping,
+    "runtime_env": _runtime_env.TABLE,
+    "deployments": list_of(mapping),
+    "logging_config": _options.LOGGING,
+    "autoscaling_policy": anything,
+    "external_scaler_enabled": boolean,
+    "host": text,
+    "port": _PORT,
+}
+_TOP_KEYS: dict[str, Check] = {
+    "proxy_location": one_of("EveryNode", "HeadOnly", "Disabled", "NoServer"),
+    "http_options": _HTTP,
+    "grpc_options": _GRPC,
+    "logging_config": _options.LOGGING,
+    "target_capacity": number(0, 100),
+}
+_APP = Table(_APP_KEYS, nullable=("route_prefix",))
+_TOP = Table({"applications": list_of(mapping), **_TOP_KEYS})
+_SINGLE_APP_TOP = Table({**_APP_KEYS, **_TOP_KEYS}, nullable=("route_prefix",))
+
+
+def read(target: spec.Target) -> tuple[list[Plan], spec.Http]:
+    section = _find_config(config_file.read(target.text), target.text)
+    if "import_path" in section and "applications" not in section:
+        top = _SINGLE_APP_TOP(section)
+        apps = [(section, top)]
+    else:
+        top = _TOP(section)
+        apps = [(app, _APP(app)) for app in top.get("applications", [])]
+    if not apps:
+        raise section.error(
+            "applications",
+            "there is no app here. A Serve config lists them under `applications:`, each with an "
+            "import_path",
+        )
+    _check_top(section, top)
+    plans = [_plan(*app, top, target) for app in apps]
+    _check_unique([app for app, _ in apps], plans)
+    _apply_flags(plans, target)
+    # Older files have the address beside the app.
+    http = {"host": "0.0.0.0", **apps[0][1], **top.get("http_options", {})}
+    return plans, spec.Http(
+        host=http["host"].strip() or "0.0.0.0",
+        port=http.get("port"),
+        keep_alive_s=http.get("keep_alive_timeout_s") or None,
+    )
+
+
+def _find_config(documents: list[Any], path: str) -> Section:
+    sections = [document for document in documents if isinstance(document, Section)]
+    services = [section for section in sections if section.get("kind") == "RayService"]
+    found = services or [section for section in sections if "kind" not in section]
+    if not found:
+        raise UserError(
+            f"{path} holds no Serve config. One has an `applications:` list, at the top or in the "
+            "serveConfigV2 of a RayService"
+        )
+    if len(found) > 1:
+        raise found[1].error(
+            None, f"a second config starts here, after {found[0].place()}. Keep one in a file"
+        )
+    return _unwrap(found[0]) if services else found[0]
+
+
+def _unwrap(service: Section) -> Section:
+    body = service.get("spec")
+    if not isinstance(body, Section) or not body.get("serveConfigV2"):
+        raise service.error(
+            "spec", "this RayService has no serveConfigV2. Put the output of `serve build` there"
+        )
+    if "rayClusterConfig" in body:
+        warn(
+            f"{body.place('rayClusterConfig')}: ignoring rayClusterConfig. The apps run here, "
+            "without the image, variables and volumes of its pods"
+        )
+    config = body["serveConfigV2"]
+    documents = body.embedded("serveConfigV2") if isinstance(config, str) else [config]
+    if len(documents) != 1 or not isinstance(documents[0], Section):
+        raise body.error(
+            "serveConfigV2", "serveConfigV2 must hold one config, with `applications:`"
+        )
+    return documents[0]
+
+
+def _check_top(section: Section, top: Options) -> None:
+    for key in _TLS_KEYS:
+        if top.get("http_options", {}).get(key):
+            raise section["http_options"].error(
+                key, f"TLS is not supported. Remove {key}, and end TLS in a proxy in front"
+            )
+    if top.get("grpc_options", {}).get("grpc_servicer_functions"):
+        raise section["grpc_options"].error(
+            "grpc_servicer_functions",
+            "gRPC is not supported. Remove grpc_servicer_functions, and call the app by HTTP",
+        )
+    if top.get("target_capacity") == 0:
+        raise section.error("target_capacity", "target_capacity 0 runs no replica. Raise it")
+    if not _has_proxy(top):
+        warn(f"{section.place('proxy_location')}: the proxy is disabled, so no app has a route")
+
+
+def _has_proxy(top: Options) -> bool:
+    return top.get("proxy_location") not in ("Disabled", "NoServer")
+
+
+def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> Plan:
+    if "import_path" not in app:
+        raise section.error(None, "this app has no import_path. Add one, as in main:app")
+    import_path = app["import_path"].strip()
+    try:
+        importing.split(import_path)
+    except UserError as error:
+        raise section.error("import_path", str(error)) from None
+    for key in "autoscaling_policy", "external_scaler_enabled":
+        if app.get(key):
+            warn(f"{section.place(key)}: ignoring {key}. hotdesk scales on its queues")
+    http = top.get("http_options", {})
+    plan = Plan(
+        name=app.get("name") or "default",
+        import_path=import_path,
+        app_dir=target.app_dir,
+        arguments=config_file.plain(app.get("args", {})),
+        place=section.place("import_path"),
+        route={key: app[key] for key in app.keys() & {"route_prefix"}},
+        root_path=http.get("root_path", ""),
+        runtime_env=config_file.plain(app.get("runtime_env", {})),
+        logging_config=app.get("logging_config") or top.get("logging_config", {}),
+        overrides=_overrides(app.get("deployments", [])),
+        request_timeout_s=max(http.get("request_timeout_s", 0), 0) or None,
+        target_capacity=top.get("target_capacity", 100),
+    )
+    if not _has_proxy(top):
+        plan.route = {"route_prefix": None}
+    folders = (
+        _runtime_env.before_import(plan).get("working_dir", target.app_dir),
+        target.app_dir,
+        os.path.dirname(os.path.abspath(target.text)),
+    )
+    plan.app_dir = next((path for path in folders if importing.peek(import_path, path)), folders[0])
+    return plan
+
+
+def _overrides(sections: list[Section]) -> list[Options]:
+    overrides: dict[str, Options] = {}
+    for section in sections:
+        options = config_file.plain(_options.DEPLOYMENT(section))
+        if "name" not in options:
+            raise section.error(None, "this deployment has no name. Add the one it has in the code")
+        name = options["name"]
+        if name in overrides:
+            first = overrides[name]["place"]
+            raise section.error("name", f"{name!r} is already listed at {first}. Merge the two")
+        overrides[name] = {**options, "place": section.place("name")}
+    return list(overrides.values())
+
+
+def _check_unique(sections: list[Section], plans: list[Plan]) -> None:
+    taken: dict[tuple[str, str], str] = {}
+    for section, plan in zip(sections, plans, strict=True):
+        for key, value in ("name", plan.name), ("route_prefix", _known_prefix(plan)):
+            if value is None:
+                continue
+            if (key, value) in taken:
+                raise section.error(
+                    key,
+                    f"the {key} {value!r} is taken by the app at {taken[key, value]}. "
+                    f"Give each app a {key} of its own",
+                )
+            taken[key, value] = section.place(key)
+
+
+def _known_prefix(plan: Plan) -> str | None:
+    """None if the app has no route, or if older code may yet name one."""
+    for options in plan.route, *plan.overrides:
+        if "route_prefix" in options:
+            prefix: str | None = options["route_prefix"]
+            return prefix
+    return None if "route_prefix" in importing.peek(plan.import_path, plan.app_dir) else "/"
+
+
+def _apply_flags(plans: list[Plan], target: spec.Target) -> None:
+    if len(plans) > 1 and (target.name or target.route_prefix or target.arguments):
+        raise UserError(
+            f"{target.text} has {len(plans)} apps, but --name, --route-prefix and key=value are "
+            "for one. Set name, route_prefix and args in the file"
+        )
+    plans[0].name = target.name or plans[0].name
+    plans[0].arguments.update(target.arguments)
+    if target.route_prefix:
+        plans[0].route = {"route_prefix": target.route_prefix}

@@ -1,0 +1,94 @@
+"""`@serve.deployment`, and what it makes."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from hotdesk.frameworks.ray_serve import _checks, _missing, _options
+from hotdesk.frameworks.ray_serve._plan import Options
+
+_READABLE = ("version", "user_config", "logging_config", "route_prefix", *_options.DEFAULTS)
+
+
+class Deployment:
+    """A class or a function, with its options and arguments. It never changes."""
+
+    def __init__(self, func_or_class: Callable[..., Any]) -> None:
+        self.func_or_class = func_or_class
+        self.init_args: tuple[Any, ...] = ()
+        self.init_kwargs: dict[str, Any] = {}
+        self.given: Options = {"name": getattr(func_or_class, "__name__", "Deployment")}
+
+    @property
+    def name(self) -> str:
+        return str(self.given["name"])
+
+    @property
+    def ray_actor_options(self) -> Options:
+        return {"num_cpus": 1, **self.given.get("ray_actor_options", {})}
+
+    def __getattr__(self, name: str) -> Any:
+        option = (_options.DEPLOYMENT.renamed or {}).get(name, name)
+        if option not in _READABLE:
+            raise AttributeError(
+                f"a Deployment has no attribute {name!r}. The class itself is its func_or_class"
+            )
+        return self.given.get(option, _options.DEFAULTS.get(option))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"a deployment cannot be called. Write {self.name}.bind(...)")
+
+    def __repr__(self) -> str:
+        return f"Deployment(name={self.name})"
+
+    def options(
+        self,
+        func_or_class: Callable[..., Any] | None = None,
+        *,
+        init_args: tuple[Any, ...] | None = None,
+        init_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> "Deployment":
+        table = _options.DEPLOYMENT
+        for key in options.keys() - {*table.keys, *(table.renamed or ())}:
+            raise TypeError(
+                f"a deployment has no option {key!r}. {_checks.suggest(key, table.keys)}"
+            )
+        cleared = {key for key in options if options[key] is None} - {"name", "num_replicas"}
+        kept = {key: value for key, value in self.given.items() if key not in cleared}
+        changed = copy.copy(self)
+        changed.given = _options.override(kept, table(options))
+        changed.func_or_class = func_or_class or self.func_or_class
+        if init_args is not None:
+            changed.init_args = tuple(init_args)
+        if init_kwargs is not None:
+            changed.init_kwargs = dict(init_kwargs)
+        return changed
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> "Application":
+        return Application(self.options(init_args=args or None, init_kwargs=kwargs or None))
+
+    def deploy(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _missing.refusal(
+            "Deployment.deploy()",
+            f"Write `app = {self.name}.bind(...)` in its place, and run module:app",
+        )
+
+    def get_handle(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _missing.refusal("Deployment.get_handle()", _missing.INSTEAD_OF_HANDLES)
+
+
+class Application:
+    """A deployment that has been given its arguments."""
+
+    def __init__(self, bound: Deployment) -> None:
+        self.deployment = bound
+
+
+def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any) -> Any:
+    def decorate(func_or_class: Callable[..., Any]) -> Deployment:
+        if not callable(func_or_class) or isinstance(func_or_class, Deployment):
+            raise TypeError(f"@serve.deployment takes a class or a function, not {func_or_class!r}")
+        return Deployment(func_or_class).options(**options)
+
+    return decorate if _func_or_class is None else decorate(_func_or_class)

@@ -1,0 +1,125 @@
+"""From a deployment's settled options to the spec, with a warning for each that has no effect."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hotdesk.frameworks.ray_serve import _checks, _ingress, _logs, _options
+from hotdesk.frameworks.ray_serve._deployment import Deployment
+from hotdesk.frameworks.ray_serve._plan import Options, Plan
+from hotdesk.worker import spec
+from hotdesk.worker.errors import UserError, warn
+
+_QUEUED_MAX = (1 << 31) - 1
+
+_PLACEMENT = (
+    *("max_replicas_per_node", "placement_group_bundles", "placement_group_strategy"),
+    *("placement_group_bundle_label_selector", "resources", "accelerator_type"),
+    *("label_selector", "fallback_strategy"),
+)
+_SAME_IN_SPEC = (
+    *("target_ongoing_requests", "upscale_delay_s", "downscale_delay_s"),
+    *("downscale_to_zero_delay_s", "look_back_period_s"),
+)
+
+
+def describe(plan: Plan, deployment: Deployment, options: Options) -> spec.App:
+    actor = options.get("ray_actor_options", {})
+    gpus = actor.get("num_gpus", 0.0)
+    if sum(bundle.get("GPU", 0) for bundle in options.get("placement_group_bundles", [])) > gpus:
+        raise UserError(
+            f"{deployment.name} reserves GPUs in placement_group_bundles, and placement groups are "
+            "not supported. Ask for them with num_gpus in ray_actor_options"
+        )
+    _warn(plan, deployment, options)
+    scaling = _scaling(options, plan.target_capacity)
+    first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
+    queued = options["max_queued_requests"]
+    described = spec.Deployment(
+        name=deployment.name,
+        template=plan.template(
+            options["runtime_env"]["env_vars"], actor.get("num_cpus", 1.0), gpus
+        ),
+        lanes=[spec.Lane(slots=min(options["max_ongoing_requests"], spec.SLOTS_MAX))],
+        scaling=scaling,
+        max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
+        request_timeout_s=plan.request_timeout_s,
+        start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
+        health_check_period_s=options["health_check_period_s"],
+        health_check_timeout_s=options["health_check_timeout_s"],
+        drain_timeout_s=options["graceful_shutdown_timeout_s"],
+        access_log=_logs.access_log(options["logging_config"]),
+    )
+    prefix = options["route_prefix"]
+    if prefix is not None and plan.root_path:
+        prefix = (plan.root_path + prefix).rstrip("/")
+    return spec.App(route_prefix=prefix, deployments=[described])
+
+
+def _scaling(options: Options, capacity: float) -> spec.Scaling:
+    def share(count: int) -> int:
+        """Halves round up, and only zero gives zero."""
+        return count and max(1, math.floor(min(count, spec.REPLICAS_MAX) * capacity / 100 + 0.5))
+
+    config = options.get("autoscaling_config")
+    if config is None:
+        count = share(options["num_replicas"])
+        return spec.Scaling(min_replicas=count, max_replicas=count)
+
+    def factor(direction: str) -> float:
+        names = f"{direction}scaling_factor", f"{direction}scale_smoothing_factor"
+        return float(config.get(names[0], config.get(names[1], config.get("smoothing_factor", 1))))
+
+    initial = config.get("initial_replicas")
+    return spec.Scaling(
+        min_replicas=share(config.get("min_replicas", 1)),
+        max_replicas=share(config.get("max_replicas", 1)),
+        initial_replicas=None if initial is None else share(initial),
+        aggregation=config.get("aggregation_function", "mean"),
+        upscaling_factor=factor("up"),
+        downscaling_factor=factor("down"),
+        **{key: config[key] for key in _SAME_IN_SPEC if key in config},
+    )
+
+
+def _warn(plan: Plan, deployment: Deployment, options: Options) -> None:
+    who, code = f"{plan.name}/{deployment.name}", deployment.func_or_class
+    for message in _ignored(plan, options):
+        warn(f"{who}: {message}")
+    if (app := _ingress.app_of(code)) is not None:
+        _ingress.warn_of_websockets(app, who)
+    elif inspect.isclass(code) and "__call__" not in dir(code) and options["route_prefix"]:
+        warn(f"{who}: every request will fail, since it has no __call__ and no @serve.ingress")
+
+
+def _ignored(plan: Plan, options: Options) -> Iterator[str]:
+    merged = {**options, **options.get("ray_actor_options", {})}
+    if placement := [key for key in _PLACEMENT if merged.get(key)]:
+        yield f"ignoring {', '.join(placement)}. Every replica runs on this machine"
+    if _is_custom(options.get("request_router_config"), "request_router_class"):
+        yield "ignoring request_router_config. Replicas take their requests from one queue"
+    scaling = options.get("autoscaling_config")
+    if scaling is None:
+        return
+    if _is_custom(scaling.get("policy"), "policy_function"):
+        yield "ignoring the autoscaling policy. hotdesk scales on its queues"
+    known = _options.AUTOSCALING.keys
+    for key in scaling:
+        if key not in known:
+            yield f"ignoring the unknown autoscaling key {key!r}. {_checks.suggest(key, known)}"
+    for override in plan.overrides:
+        if isinstance(override.get("num_replicas"), int):
+            yield (
+                f"ignoring num_replicas at {override['place']}, since the code sets autoscaling. "
+                "Add `autoscaling_config: null` to switch that off"
+            )
+
+
+def _is_custom(setting: Any, key: str) -> bool:
+    """`serve build` writes out Ray's own router and policy, which are no choice of the user's."""
+    if isinstance(setting, _checks.Settings):
+        setting = vars(setting)
+    if isinstance(setting, Mapping):
+        setting = setting.get(key, setting.get("name"))
+    return bool(setting) and not str(setting).startswith("ray.serve.")

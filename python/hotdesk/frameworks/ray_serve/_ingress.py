@@ -1,0 +1,128 @@
+"""`@serve.ingress`: an ASGI app in front of a class, whose methods may be the app's routes.
+
+FastAPI meets such a method as a plain function, and takes `self` for a query parameter. So each
+replica builds those routes again around bound methods, which then cost a request nothing extra.
+A replica is a process with one deployment, so it may change an app that several classes share.
+"""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hotdesk.worker.adapter import AsgiApp, Replica
+from hotdesk.worker.errors import warn
+
+_APP = "_hotdesk_ingress"
+
+_decorated: list[type] = []
+
+
+class _NoMethods:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+
+def ingress(app: Any) -> Callable[..., type]:
+    if not callable(app) or inspect.isclass(app):
+        raise TypeError(f"@serve.ingress takes an ASGI app or a function that builds one: {app!r}")
+
+    def decorate(cls: Any = _NoMethods) -> type:
+        if not inspect.isclass(cls):
+            raise ValueError("@serve.ingress takes a class, and goes below @serve.deployment")
+        if "__call__" in dir(cls):
+            raise ValueError(f"{cls.__name__} has @serve.ingress, so it must not have __call__")
+        # A subclass, so that one class can be put behind several apps.
+        names = {key: getattr(cls, key) for key in ("__module__", "__qualname__", "__doc__")}
+        subclass = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(names))
+        setattr(subclass, _APP, staticmethod(app))
+        _decorated.append(subclass)
+        return subclass
+
+    return decorate
+
+
+def app_of(code: Any) -> Any:
+    """The app or the builder that a deployment's class was given; None if it has no ingress."""
+    return getattr(code, _APP, None)
+
+
+def is_taken(app: Any) -> bool:
+    return any(app_of(cls) is app for cls in _decorated)
+
+
+def warn_of_websockets(app: Any, who: str) -> None:
+    if routing := sys.modules.get("starlette.routing"):
+        routes = (route for router in _routers(app) for route in router.routes)
+        if paths := [route.path for route in routes if isinstance(route, routing.WebSocketRoute)]:
+            warn(f"{who}: WebSockets are not supported yet, so {', '.join(paths)} will answer 501")
+
+
+def build(instance: Any, replica: Replica) -> AsgiApp:
+    """The app that serves this replica."""
+    given = app_of(type(instance))
+    is_builder = inspect.isfunction(given) and len(inspect.signature(given).parameters) < 3
+    app: AsgiApp = given() if is_builder else given
+    if is_builder and replica.rank == 0:  # Any other app was looked at when it was described.
+        warn_of_websockets(app, f"{replica.app}/{replica.deployment}")
+    if routing := sys.modules.get("fastapi.routing"):
+        _bind_routes(app, instance, routing.APIRoute)
+    return app
+
+
+def _routers(app: Any) -> Iterator[Any]:
+    """The app's router, and all that are included in it or mounted on it."""
+    router = getattr(app, "router", app)
+    if isinstance(getattr(router, "routes", None), list):
+        yield router
+        for route in router.routes:
+            # Older FastAPI copies an included router's routes; newer keeps the router.
+            yield from _routers(getattr(route, "original_router", getattr(route, "app", None)))
+    elif (wrapped := getattr(app, "app", None)) is not None:  # Middleware.
+        yield from _routers(wrapped)
+
+
+def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
+    cls = type(instance)
+    for router in _routers(app):
+        for route in list(router.routes):
+            if not isinstance(route, route_class) or not inspect.isfunction(route.endpoint):
+                continue
+            owners = _owners(route.endpoint, [cls, *_decorated])
+            if cls in owners:
+                _rebuild(route, types.MethodType(route.endpoint, instance), route_class)
+            elif owners:
+                router.routes[:] = [kept for kept in router.routes if kept is not route]
+        if hasattr(router, "_mark_routes_changed"):  # Newer FastAPI caches included routes.
+            router._mark_routes_changed()
+
+
+def _owners(function: Any, classes: list[type]) -> list[type]:
+    """Those of the classes that have the function as a method."""
+    if owners := [cls for cls in classes if function in _methods(cls)]:
+        return owners
+    # A decorator, or a later method of the same name, can hide it from its class.
+    if next(iter(inspect.signature(function).parameters), None) != "self":
+        return []
+    home = function.__module__, function.__qualname__.rpartition(".")[0]
+    return [
+        cls
+        for cls in classes
+        if any((base.__module__, base.__qualname__) == home for base in cls.__mro__)
+    ]
+
+
+@functools.cache
+def _methods(cls: type) -> set[Any]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    functions = [member for member in members if inspect.isfunction(member)]
+    return {*functions, *map(inspect.unwrap, functions)}
+
+
+def _rebuild(route: Any, endpoint: Any, route_class: type[Any]) -> None:
+    """In every version of FastAPI, a route keeps each of its arguments under the same name."""
+    names = inspect.signature(route_class).parameters.keys() - {"path", "endpoint"}
+    arguments = {name: getattr(route, name) for name in names if hasattr(route, name)}
+    route.__init__(route.path, endpoint=endpoint, **arguments)

@@ -1,0 +1,188 @@
+"""Imports an app through our `ray`, and settles its options."""
+
+import gc
+import importlib
+import inspect
+import os
+import sys
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from hotdesk.frameworks.ray_serve import (
+    _describing,
+    _ingress,
+    _logs,
+    _missing,
+    _options,
+    _replica,
+    _runtime_env,
+)
+from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
+from hotdesk.frameworks.ray_serve._plan import Options, Plan
+from hotdesk.frameworks.ray_serve._session import session
+from hotdesk.worker import importing, spec
+from hotdesk.worker.adapter import Lifecycle, Replica
+from hotdesk.worker.errors import UserError, WrongFramework
+
+_SHIM = os.path.join(os.path.dirname(__file__), "shim")
+
+# These lead from any object to all of the program.
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType)
+
+
+@dataclass(frozen=True)
+class LoadedApp:
+    plan: Plan
+    deployment: Deployment
+    options: Options  # The file's over the code's over the defaults.
+
+    def describe(self) -> spec.App:
+        return _describing.describe(self.plan, self.deployment, self.options)
+
+    def construct(self, replica: Replica) -> Lifecycle:
+        return _replica.lifecycle(self.deployment, self.options, replica)
+
+
+def load(plan: Plan) -> LoadedApp:
+    sys.path.insert(0, _SHIM)
+    importlib.import_module("ray")  # Now, before another folder can get ahead of the shim.
+    _logs.start()
+    _runtime_env.enter(_runtime_env.before_import(plan))
+    with _missing.explained():
+        application = _build(_resolve(plan), plan)
+    session.is_importing = False
+    options = _settle(plan, application)
+    _check(application.deployment, options)
+    _runtime_env.enter(options["runtime_env"])
+    return LoadedApp(plan, application.deployment, options)
+
+
+def _complaint(plan: Plan, message: str) -> UserError:
+    return UserError(f"{plan.place}: {message}" if plan.place else message)
+
+
+def _resolve(plan: Plan) -> Any:
+    try:
+        return importing.resolve(plan.import_path, plan.app_dir)
+    except UserError as error:
+        if type(error) is not UserError:  # Raised for a line of the module, which it names.
+            raise
+        raise _complaint(plan, str(error)) from None
+
+
+def _build(found: Any, plan: Plan) -> Application:
+    if isinstance(found, Application):
+        if plan.arguments:
+            raise _complaint(
+                plan,
+                f"{plan.import_path} is already built, so it cannot take the arguments "
+                f"{', '.join(map(str, plan.arguments))}. Name a function that builds the app",
+            )
+        return found
+    if not inspect.isfunction(found) or len(inspect.signature(found).parameters) != 1:
+        raise _not_an_app(found, plan)
+    built = found(_builder_argument(found, plan))
+    if not isinstance(built, Application):
+        raise _complaint(
+            plan, f"{plan.import_path} returned {built!r}. It must return the result of .bind()"
+        )
+    return built
+
+
+def _not_an_app(found: Any, plan: Plan) -> Exception:
+    is_ours = isinstance(found, Deployment) or _ingress.is_taken(found)
+    if callable(found) and not is_ours and plan.place is None:
+        from hotdesk.frameworks import asgi
+
+        target = spec.Target(
+            text=plan.import_path,
+            arguments=plan.arguments,
+            app_dir=plan.app_dir,
+            name=plan.name,
+            route_prefix=plan.route.get("route_prefix"),
+        )
+        if not inspect.isfunction(found) or inspect.signature(found).parameters:
+            return WrongFramework(asgi.template_for(target))
+    module = importing.split(plan.import_path)[0]
+    bound = [
+        name for name, value in vars(sys.modules[module]).items() if type(value) is Application
+    ]
+    return _complaint(
+        plan,
+        f"{plan.import_path} is a {type(found).__name__}, but a Serve app is the result of "
+        ".bind(), or a function of one argument that returns it. "
+        + (f"Did you mean {module}:{bound[-1]}?" if bound else "Add `app = MyDeployment.bind()`"),
+    )
+
+
+def _builder_argument(builder: Any, plan: Plan) -> Any:
+    (parameter,) = inspect.signature(builder).parameters.values()
+    model = parameter.annotation
+    if isinstance(model, str):
+        # Only this one annotation, since the return type may be imported just for type checkers.
+        holder = types.SimpleNamespace(__annotations__={"model": model})
+        try:
+            model = typing.get_type_hints(holder, inspect.unwrap(builder).__globals__)["model"]
+        except NameError:
+            return plan.arguments
+    parse = getattr(model, "model_validate", None) or getattr(model, "parse_obj", None)
+    try:
+        return parse(plan.arguments) if parse else plan.arguments
+    except ValueError as error:
+        raise _complaint(plan, f"the arguments of {plan.import_path} are wrong: {error}") from None
+
+
+def _settle(plan: Plan, application: Application) -> Options:
+    options = application.deployment.given
+    for override in plan.overrides:
+        if override["name"] != options["name"]:
+            _check_alone(application.deployment)  # The likelier reason for a second name.
+            raise UserError(
+                f"{override['place']}: {plan.import_path} has no deployment {override['name']!r}. "
+                f"Did you mean {options['name']!r}?"
+            )
+        options = _options.override(options, override)
+    outer_env = _runtime_env.merge(session.runtime_env, plan.runtime_env)
+    return {
+        **_options.DEFAULTS,
+        "route_prefix": "/",
+        "logging_config": plan.logging_config,
+        **options,
+        **session.routes.get(application, {}),
+        **plan.route,
+        "runtime_env": _runtime_env.merge(outer_env, _runtime_env.of_deployment(options)),
+    }
+
+
+def _check(deployment: Deployment, options: Options) -> None:
+    _check_alone(deployment)
+    code = deployment.func_or_class
+    if options.get("user_config") is not None and not hasattr(code, "reconfigure"):
+        raise UserError(
+            f"{deployment.name} has a user_config, but no reconfigure(self, config) method to "
+            "take it. Add one, or remove the user_config"
+        )
+    if not inspect.isclass(code) and (deployment.init_args or deployment.init_kwargs):
+        raise UserError(
+            f"{deployment.name} is a function, so it has no constructor for the arguments of "
+            ".bind(). Remove them, or make it a class"
+        )
+
+
+def _check_alone(deployment: Deployment) -> None:
+    """Refuses another app at any depth of the arguments. Linear in the objects that they hold."""
+    waiting: list[Any] = [deployment.init_args, deployment.init_kwargs]
+    seen: set[int] = set()
+    while waiting:
+        value = waiting.pop()
+        if type(value) is Application:
+            raise UserError(
+                f"{deployment.name} is given {value.deployment.name}.bind(), and handles between "
+                f"deployments are not supported yet. {_missing.INSTEAD_OF_HANDLES}"
+            )
+        if gc.is_tracked(value) and id(value) not in seen:
+            seen.add(id(value))
+            if not issubclass(type(value), _NOT_DATA):
+                waiting += gc.get_referents(value)

@@ -1,0 +1,45 @@
+"""All that is known of one app before its code is imported."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hotdesk.worker import spec
+
+Options = dict[str, Any]  # Checked against a table of `_options`.
+
+
+@dataclass(kw_only=True)
+class Plan:
+    name: str
+    import_path: str
+    app_dir: str
+    arguments: dict[Any, Any]
+    place: str | None = None  # `file:line` of the app in a config file.
+    # Holds "route_prefix" if the user chose one. None is a choice too: no route.
+    route: Options = field(default_factory=dict)
+    root_path: str = ""
+    runtime_env: Options = field(default_factory=dict)
+    logging_config: Options = field(default_factory=dict)
+    overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
+    request_timeout_s: float | None = None
+    target_capacity: float = 100
+
+    def to_code(self) -> dict[str, Any]:
+        # Users' values may have numbers for keys, or be infinite, and the core's JSON may not.
+        return {"import_path": self.import_path, "plan": json.dumps(_as_pairs(asdict(self)))}
+
+    @classmethod
+    def from_code(cls, code: dict[str, Any]) -> "Plan":
+        return cls(**json.loads(code["plan"], object_hook=lambda mapping: dict(mapping["pairs"])))
+
+    def template(self, env: dict[str, str], cpus: float, gpus: float | None) -> spec.Template:
+        return spec.Template(
+            framework="ray_serve", code=self.to_code(), env=env, cpus=cpus, gpus=gpus
+        )
+
+
+def _as_pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"pairs": [[key, _as_pairs(item)] for key, item in value.items()]}
+    return [_as_pairs(item) for item in value] if isinstance(value, list) else value

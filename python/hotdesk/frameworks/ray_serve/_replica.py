@@ -1,0 +1,106 @@
+"""A replica's life, in Ray's order: __init__, lifespan, reconfigure, check_health, __del__."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing
+from hotdesk.frameworks.ray_serve._deployment import Deployment
+from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker.adapter import Replica, Service
+from hotdesk.worker.errors import UserError
+from hotdesk.worker.lifespan import lifespan
+
+
+@asynccontextmanager
+async def lifecycle(
+    deployment: Deployment, options: Options, replica: Replica
+) -> AsyncIterator[Service]:
+    actor = options.get("ray_actor_options", {})
+    resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
+    context = _context.current = _context.ReplicaContext(replica, resources)
+    _logs.configure(options["logging_config"], context)
+    async with AsyncExitStack() as stack:
+        with _missing.explained():
+            servable = context.servable_object = await _construct(deployment, stack)
+            state = None
+            if _ingress.app_of(deployment.func_or_class) is None:
+                app = _http.plain_app(_handler(servable, options["max_ongoing_requests"]))
+            else:
+                app = _ingress.build(servable, replica)
+                state = await stack.enter_async_context(lifespan(app))
+            await _reconfigure(servable, options.get("user_config"), context.rank)
+            check_health = None
+            if hasattr(servable, "check_health"):
+                check_health = _awaitable(servable.check_health, threads=1)
+                await check_health()
+        app = _http.for_this_starlette(app, replica.route_prefix)
+        yield Service(app=app, state=state, check_health=check_health)
+
+
+async def _construct(deployment: Deployment, stack: AsyncExitStack) -> Any:
+    cls: Any = deployment.func_or_class
+    if not inspect.isclass(cls):
+        return cls
+    instance: Any = object.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls)
+    # The garbage collector must not call it too: not a second time, nor on a half-built object.
+    if destructor := getattr(instance, "__del__", None):
+        stack.callback(setattr, cls, "__del__", lambda self: None)
+    await _call(instance.__init__, *deployment.init_args, **deployment.init_kwargs)
+    if destructor:
+        stack.push_async_callback(_call, destructor)
+    return instance
+
+
+async def _reconfigure(servable: Any, user_config: Any, rank: _context.ReplicaRank) -> None:
+    if not hasattr(servable, "reconfigure"):
+        return
+    if "rank" in inspect.signature(servable.reconfigure).parameters:
+        await _call(servable.reconfigure, user_config, rank=rank)
+    elif user_config is not None:
+        await _call(servable.reconfigure, user_config)
+
+
+def _handler(servable: Any, slots: int) -> Callable[[Any], Awaitable[Any]]:
+    """The user's code as an async function of the request."""
+    if not callable(servable):
+        message = f"{type(servable).__name__} has no __call__ method to take a request"
+
+        async def refuse(request: Any) -> None:
+            raise UserError(message)
+
+        return refuse
+    function = servable if inspect.isroutine(servable) else servable.__call__
+    handler = _awaitable(function, threads=slots)
+    return handler if inspect.signature(function).parameters else lambda request: handler()
+
+
+def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., Awaitable[Any]]:
+    """A plain `def` runs on the event loop, one call at a time, unless threads are asked for."""
+    if inspect.iscoroutinefunction(function):
+        return function
+    if os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") != "1":
+        return functools.partial(_call, function)
+    pool = ThreadPoolExecutor(threads)
+
+    def start(*args: Any) -> Awaitable[Any]:
+        run = contextvars.copy_context().run
+        return asyncio.get_running_loop().run_in_executor(pool, run, function, *args)
+
+    async def call_in_thread(*args: Any) -> Any:
+        result = await start(*args)
+        return await result if inspect.iscoroutine(result) else result
+
+    return call_in_thread
+
+
+async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # A decorator can hide that a function is async, so only its result tells.
+    result = function(*args, **kwargs)
+    return await result if inspect.iscoroutine(result) else result

@@ -1,0 +1,41 @@
+"""hotdesk's own `ray`: the little of Ray's core that Serve apps use.
+
+Whatever is not here is simply absent, so a library that probes for it gets an ImportError.
+"""
+
+from hotdesk.frameworks.ray_serve import _missing
+from hotdesk.frameworks.ray_serve._session import init, is_initialized, shutdown
+
+from . import actor, exceptions, serve
+from ._objects import ObjectRef, get, put, wait
+from .runtime_context import (
+    available_resources,
+    cluster_resources,
+    get_gpu_ids,
+    get_runtime_context,
+)
+
+__all__ = [
+    "ObjectRef",
+    "actor",
+    "available_resources",
+    "cluster_resources",
+    "exceptions",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "put",
+    "remote",
+    "serve",
+    "shutdown",
+    "wait",
+]
+__version__ = "2.54.0"  # The release whose behaviour this follows.
+
+_INSTEAD_OF_ACTORS = "Call the code directly, or in a pool from concurrent.futures"
+
+remote = _missing.refuser("@ray.remote", _INSTEAD_OF_ACTORS)
+get_actor = _missing.refuser("ray.get_actor()", _INSTEAD_OF_ACTORS)

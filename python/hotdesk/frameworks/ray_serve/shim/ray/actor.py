@@ -1,0 +1,5 @@
+"""Only for annotations: nothing here makes an actor."""
+
+
+class ActorHandle:
+    pass

@@ -1,0 +1,51 @@
+"""hotdesk's own `ray.serve`."""
+
+from hotdesk.frameworks.ray_serve import _missing
+from hotdesk.frameworks.ray_serve._context import get_replica_context
+from hotdesk.frameworks.ray_serve._deployment import Application, Deployment, deployment
+from hotdesk.frameworks.ray_serve._ingress import ingress
+from hotdesk.frameworks.ray_serve._session import run, start, stop_apps
+
+from . import config, context, exceptions, handle, schema
+from .config import HTTPOptions
+
+__all__ = [
+    "Application",
+    "Deployment",
+    "HTTPOptions",
+    "batch",
+    "config",
+    "context",
+    "delete",
+    "deployment",
+    "exceptions",
+    "get_app_handle",
+    "get_deployment",
+    "get_deployment_handle",
+    "get_multiplexed_model_id",
+    "get_replica_context",
+    "handle",
+    "ingress",
+    "multiplexed",
+    "run",
+    "run_many",
+    "schema",
+    "shutdown",
+    "start",
+    "status",
+]
+
+_INSTEAD_OF_MULTIPLEXING = "Read the model's id from the request, and cache the models yourself"
+
+shutdown = delete = stop_apps
+
+batch = _missing.refuser("@serve.batch", "Remove it, and call the method with a list of one")
+multiplexed = _missing.refuser("@serve.multiplexed", _INSTEAD_OF_MULTIPLEXING)
+get_multiplexed_model_id = _missing.refuser("model multiplexing", _INSTEAD_OF_MULTIPLEXING)
+get_app_handle = _missing.refuser("serve.get_app_handle()", _missing.INSTEAD_OF_HANDLES)
+get_deployment = _missing.refuser("serve.get_deployment()", _missing.INSTEAD_OF_HANDLES)
+get_deployment_handle = _missing.refuser(
+    "serve.get_deployment_handle()", _missing.INSTEAD_OF_HANDLES
+)
+run_many = _missing.refuser("serve.run_many()", "List the apps in a config file")
+status = _missing.refuser("serve.status()", "Run `hotdesk status`")

@@ -1,0 +1,62 @@
+"""Options as objects. They are checked where they are used."""
+
+import enum
+from typing import Any, ClassVar
+
+from hotdesk.frameworks.ray_serve._checks import Settings
+
+
+class AggregationFunction(str, enum.Enum):
+    MEAN = "mean"
+    MAX = "max"
+    MIN = "min"
+
+
+class ProxyLocation(str, enum.Enum):
+    Disabled = "Disabled"
+    HeadOnly = "HeadOnly"
+    EveryNode = "EveryNode"
+
+
+class AutoscalingConfig(Settings):
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "min_replicas": 1,
+        "initial_replicas": None,
+        "max_replicas": 1,
+        "target_ongoing_requests": 2,
+        "metrics_interval_s": 10.0,
+        "look_back_period_s": 30.0,
+        "smoothing_factor": 1.0,
+        "upscaling_factor": None,
+        "downscaling_factor": None,
+        "upscale_delay_s": 30.0,
+        "downscale_delay_s": 600.0,
+        "downscale_to_zero_delay_s": None,
+        "aggregation_function": AggregationFunction.MEAN,
+    }
+
+
+class AutoscalingPolicy(Settings):
+    pass
+
+
+class RequestRouterConfig(Settings):
+    pass
+
+
+class HTTPOptions(Settings):
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "host": "127.0.0.1",
+        "port": 8000,
+        "root_path": "",
+        "request_timeout_s": None,
+        "keep_alive_timeout_s": 90,
+    }
+
+
+class gRPCOptions(Settings):
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "port": 9000,
+        "grpc_servicer_functions": (),
+        "request_timeout_s": None,
+    }

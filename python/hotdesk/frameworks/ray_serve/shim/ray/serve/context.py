@@ -1,0 +1,3 @@
+from hotdesk.frameworks.ray_serve._context import ReplicaContext
+
+__all__ = ["ReplicaContext"]
