@@ -1,0 +1,1 @@
+"""hotdesk beside its peers, on the same work in the same run. See README.md."""

@@ -1,0 +1,46 @@
+"""Taking turns: how every figure is sampled."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench import _servers
+
+_ROUNDS = 3
+
+Samples = dict[str, list[float]]  # By contender, one for each round.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    contenders: list[str]
+    quick: bool
+
+    def sample(
+        self, app: str, measure: Callable[[_servers.Server, int], dict[str, float]]
+    ) -> dict[str, Samples]:
+        """Calls `measure` with each contender and round, and sorts what it returns by key.
+
+        Rounds are interleaved, so that a noisy minute hurts everyone. Each turn has a fresh server
+        and the machine to itself, because some peers use the CPU while they are idle.
+        """
+        samples: dict[str, Samples] = {}
+        for round_number in range(1 if self.quick else _ROUNDS):
+            for name in self.contenders:
+                _show_progress(f"{app}, round {round_number + 1}: {name}")
+                with _servers.start(name, app) as server:
+                    for key, value in measure(server, round_number).items():
+                        samples.setdefault(key, {}).setdefault(name, []).append(value)
+        _show_progress("")
+        return samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    contenders: list[str]
+    measure: Callable[[Run], None]  # Prints its own tables.
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

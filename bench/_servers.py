@@ -1,0 +1,150 @@
+"""Starting each contender on an app from `bench.apps`, with its defaults but no access log."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import _network, _peers, _processes
+from bench._errors import BenchError
+
+HOST = "127.0.0.1"
+_START_S_MAX = 180
+_REQUEST_S_MAX = 60
+
+
+def _hotdesk(apps: str, port: int, home: Path) -> list[str]:
+    flags = f"--host {HOST} --port {port} --admin-port {_free_port()} --no-access-log"
+    return ["hotdesk", "run", f"{apps}.serve:app", "--app-dir", str(_peers.ROOT), *flags.split()]
+
+
+def _uvicorn(apps: str, port: int, home: Path) -> list[str]:
+    return f"uvicorn {apps}.asgi:app --host {HOST} --port {port} --no-access-log".split()
+
+
+def _granian(apps: str, port: int, home: Path) -> list[str]:
+    flags = f"--host {HOST} --port {port} --interface asginl --loop uvloop"
+    return f"granian {apps}.asgi:app {flags}".split()
+
+
+def _ray(apps: str, port: int, home: Path) -> list[str]:
+    assert _network.is_isolated()
+    # Without this file Ray asks cloud metadata addresses where it is, even with usage stats off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    config = {
+        "http_options": {"host": HOST, "port": port},
+        "logging_config": {"enable_access_log": False},
+        "applications": [{"import_path": f"{apps}.serve:app"}],
+    }
+    (home / "serve.yaml").write_text(json.dumps(config))
+    return ["serve", "run", "serve.yaml"]
+
+
+def _bentoml(apps: str, port: int, home: Path) -> list[str]:
+    return f"bentoml serve {apps}.bento:App --host {HOST} --port {port}".split()
+
+
+def _litserve(apps: str, port: int, home: Path) -> list[str]:
+    options = f"host={HOST!r}, port={port}, log_level='warning'"
+    return ["python", "-c", f"from {apps}.lit import app; app.run({options})"]
+
+
+# Each gives its command, given a package of apps, a port, and the empty folder that it runs in.
+CONTENDERS: dict[str, Callable[[str, int, Path], list[str]]] = {
+    "hotdesk": _hotdesk,
+    "uvicorn": _uvicorn,
+    "granian": _granian,
+    "ray": _ray,
+    "bentoml": _bentoml,
+    "litserve": _litserve,
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: subprocess.Popen[bytes]
+    started_at: float
+
+    def post(self, body: bytes) -> Any:
+        """Sends JSON on a new connection, and returns the answer. Anything but 200 is an error."""
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=_REQUEST_S_MAX)
+        try:
+            connection.request("POST", "/", body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            answer = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise BenchError(f"a request failed: {error!r}") from None
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise BenchError(f"a request got {response.status}: {answer[:200]!r}")
+        return json.loads(answer)
+
+    def first_answer(self, body: bytes) -> Any:
+        """Tries until the app answers. A port that is open says little: some open it early."""
+        while True:
+            try:
+                return self.post(body)
+            except BenchError as error:
+                if self.process.poll() is not None:
+                    raise BenchError(f"it ended with status {self.process.returncode}") from None
+                if (waited_s := time.monotonic() - self.started_at) > _START_S_MAX:
+                    raise BenchError(f"no answer in {_START_S_MAX} s: {error}") from None
+            # Within 1% of the time, without taking a core from a slow starter.
+            time.sleep(max(0.002, waited_s / 100))
+
+
+@contextlib.contextmanager
+def start(name: str, app: str) -> Iterator[Server]:
+    """Yields as soon as the command has been given. On leaving, none of its processes is left."""
+    # The name is short because Ray puts Unix sockets deep below it.
+    with tempfile.TemporaryDirectory(prefix="b") as folder:
+        home, port, programs = Path(folder), _free_port(), _peers.programs(name)
+        program, *arguments = CONTENDERS[name](f"bench.apps.{app}", port, home)
+        with (home / "log").open("wb") as log:
+            started_at = time.monotonic()
+            process = subprocess.Popen(
+                [programs / program, *arguments],
+                cwd=home,
+                env=_environment(home, programs),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            yield Server(port, process, started_at)
+        except BenchError as error:
+            tail = (home / "log").read_text(errors="replace")[-3000:]
+            raise BenchError(f"{name}: {error}\nIts log ends:\n{tail}") from None
+        finally:
+            _processes.stop(process)
+
+
+def _environment(home: Path, programs: Path) -> dict[str, str]:
+    """Nearly nothing is inherited, so that no setting of the user's tunes one contender."""
+    return {
+        "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "LANG": "C.UTF-8",
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PYTHONPATH": str(_peers.ROOT),
+        "HOTDESK_RUNTIME_DIR": str(home / "run"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "BENTOML_DO_NOT_TRACK": "True",
+    }
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])

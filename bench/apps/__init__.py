@@ -1,0 +1,4 @@
+"""One package per kind of work, with a module per framework. All answer JSON on POST /.
+
+hotdesk and Ray run the same `serve.py`; uvicorn and granian run `asgi.py`.
+"""

@@ -1,0 +1,1 @@
+"""One replica that answers with what it was sent."""

@@ -1,0 +1,9 @@
+import litserve
+
+
+class Echo(litserve.LitAPI):
+    def predict(self, body: dict[str, str]) -> dict[str, str]:
+        return body
+
+
+app = litserve.LitServer(Echo(api_path="/"), accelerator="cpu")
