@@ -1,0 +1,56 @@
+"""Finding the handler in a model folder, without running it."""
+
+import os
+from dataclasses import asdict, dataclass
+
+from hotdesk.worker import spec
+from hotdesk.worker.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folder:
+    """What the reader tells the template."""
+
+    path: str  # Absolute.
+    file_name: str
+    class_name: str
+    module_name: str
+    route_prefix: str
+
+    def template(self) -> spec.Template:
+        return spec.Template(
+            framework="huggingface", code=asdict(self), env={"HF_MODEL_DIR": self.path}
+        )
+
+
+def find(target: str, *, route_prefix: str) -> Folder:
+    """`target` is a folder, or the handler's file in it."""
+    path = os.path.abspath(target)
+    wanted = os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
+    if not os.path.isdir(path):
+        path, wanted = os.path.split(path)
+
+    for file_name, class_name, module_name in (
+        (wanted, "EndpointHandler", os.environ.get("HF_MODULE_NAME")),
+        ("pipeline.py", "PreTrainedPipeline", None),
+    ):
+        if os.path.isfile(os.path.join(path, file_name)):
+            stem = os.path.splitext(os.path.basename(file_name))[0]
+            return Folder(
+                path=path,
+                file_name=file_name,
+                class_name=class_name,
+                # An odd name for a module, but pickles and logging configs may rely on it.
+                module_name=module_name or f"{stem}.{class_name}",
+                route_prefix=route_prefix,
+            )
+
+    if os.path.isfile(os.path.join(path, "config.json")):
+        raise UserError(
+            f"{path} has a model but no {wanted}, and default pipelines are not supported yet. "
+            f"Add a {wanted} whose class EndpointHandler loads the model and calls it"
+        )
+    raise UserError(
+        f"there is no {wanted} in {path}. Name the folder that has one, a Ray Serve YAML file, "
+        "or module:attribute"
+    )
