@@ -1,0 +1,122 @@
+#include "base/sink.h"
+
+#include "base/alloc.h"
+#include "base/buffer.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+struct sink {
+    int fd;
+    pthread_t thread;
+    struct buffer writing; /* The thread's own. */
+
+    pthread_mutex_t mutex; /* Guards the rest. */
+    pthread_cond_t changed;
+    struct buffer waiting;
+    size_t dropped;
+    bool closing;
+};
+
+/* Whole lines, and no more than a pipe takes atomically, because replicas write there too. */
+static size_t next_piece(struct bytes text)
+{
+    if (text.size <= PIPE_BUF)
+        return text.size;
+    const char *end = memrchr(text.data, '\n', PIPE_BUF);
+    return end ? (size_t)(end + 1 - text.data) : PIPE_BUF;
+}
+
+static void write_out(int fd, struct bytes text)
+{
+    while (text.size) {
+        ssize_t written = write(fd, text.data, next_piece(text));
+        if (written >= 0)
+            text = bytes_after(text, (size_t)written);
+        else if (errno == EAGAIN)
+            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
+        else if (errno != EINTR)
+            return;
+    }
+}
+
+static void *run(void *argument)
+{
+    struct sink *sink = argument;
+
+    for (;;) {
+        pthread_mutex_lock(&sink->mutex);
+        while (!buffer_size(&sink->waiting) && !sink->closing)
+            pthread_cond_wait(&sink->changed, &sink->mutex);
+        buffer_swap(&sink->waiting, &sink->writing);
+        size_t dropped = sink->dropped;
+        bool closing = sink->closing;
+        sink->dropped = 0;
+        pthread_mutex_unlock(&sink->mutex);
+
+        if (dropped)
+            buffer_add_format(&sink->writing,
+                              "hotdesk: warning: %zu lines were dropped, because nothing read "
+                              "this output fast enough\n",
+                              dropped);
+        write_out(sink->fd, buffer_bytes(&sink->writing));
+        buffer_clear(&sink->writing);
+        if (closing)
+            return NULL;
+
+        /* Under load lines gather meanwhile, and the loop need not wake us for each. */
+        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+    }
+}
+
+struct sink *sink_new(int fd)
+{
+    struct sink *sink = alloc_zeroed(1, sizeof *sink);
+    sink->fd = fd;
+    pthread_mutex_init(&sink->mutex, NULL);
+    pthread_cond_init(&sink->changed, NULL);
+
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&sink->thread, NULL, run, sink)) {
+        write_out(STDERR_FILENO, BYTES("hotdesk: error: cannot start a thread: see ulimit -u\n"));
+        exit(EXIT_FAILURE);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return sink;
+}
+
+void sink_write(struct sink *sink, struct bytes lines)
+{
+    pthread_mutex_lock(&sink->mutex);
+    if (buffer_size(&sink->waiting) < SINK_BYTES_MAX)
+        buffer_add(&sink->waiting, lines);
+    else
+        sink->dropped++;
+    pthread_mutex_unlock(&sink->mutex);
+    pthread_cond_signal(&sink->changed);
+}
+
+void sink_free(struct sink *sink)
+{
+    pthread_mutex_lock(&sink->mutex);
+    sink->closing = true;
+    pthread_mutex_unlock(&sink->mutex);
+    pthread_cond_signal(&sink->changed);
+
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    if (pthread_timedjoin_np(sink->thread, NULL, &deadline))
+        return; /* The thread is stuck in write(), and keeps the sink until the process exits. */
+    buffer_fini(&sink->waiting);
+    buffer_fini(&sink->writing);
+    free(sink);
+}

@@ -1,0 +1,17 @@
+/* Lines on their way to a descriptor that may be slow, such as a pipe that no one reads.
+ *
+ * A thread of its own does the writing, so sink_write() never blocks. Once SINK_BYTES_MAX are
+ * waiting, further lines are dropped, and a line in their place says how many. */
+#pragma once
+
+#include "base/bytes.h"
+
+enum { SINK_BYTES_MAX = 4 << 20 };
+
+struct sink *sink_new(int fd);
+
+/* `lines` ends with a newline. */
+void sink_write(struct sink *sink, struct bytes lines);
+
+/* Waits at most a second for what is unwritten. */
+void sink_free(struct sink *sink);

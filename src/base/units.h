@@ -1,0 +1,55 @@
+/* Times are nanoseconds on the monotonic clock, and sizes are bytes. */
+#pragma once
+
+#include <stdint.h>
+
+#define MS(count) ((uint64_t)(count) * 1000000)
+#define SECONDS(count) ((uint64_t)(count) * 1000000000)
+#define NEVER UINT64_MAX
+
+#define KIB(count) ((uint64_t)(count) << 10)
+#define MIB(count) ((uint64_t)(count) << 20)
+#define GIB(count) ((uint64_t)(count) << 30)
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Anything from a century up is NEVER. */
+static inline uint64_t units_ns(double seconds)
+{
+    return seconds < 3e9 ? (uint64_t)(seconds * 1e9) : NEVER;
+}
+
+static inline double units_seconds(uint64_t ns)
+{
+    return (double)ns / 1e9;
+}
+
+static inline uint64_t units_after(uint64_t time_ns, uint64_t delay_ns)
+{
+    return delay_ns > NEVER - time_ns ? NEVER : time_ns + delay_ns;
+}
+
+static inline uint64_t units_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t units_max(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* The whole milliseconds that a timer must wait so as not to fire before `due_ns`. */
+static inline uint64_t units_ms_until(uint64_t due_ns, uint64_t now_ns)
+{
+    return due_ns > now_ns ? (due_ns - now_ns) / MS(1) + 1 : 0;
+}
+
+/* Reads "512", "64MiB" or "1.5 GB". Returns 0 or -EINVAL. */
+int units_parse_bytes(const char *text, uint64_t *bytes);
+
+/* A size for people to read, such as "1.5 GiB". */
+struct units_text {
+    char text[24];
+};
+struct units_text units_show_bytes(uint64_t bytes);

@@ -1,0 +1,11 @@
+/* The parts of a request's target. The core routes on the same path that the app will see. */
+#pragma once
+
+#include "base/buffer.h"
+
+/* Splits "/path?query#fragment". Neither part is decoded. */
+void url_split(struct bytes target, struct bytes *path, struct bytes *query);
+
+/* Undoes percent-encoding, and leaves a stray '%' as it is. The result is `text` itself if there
+ * is nothing to undo, and otherwise lies in `scratch`. */
+struct bytes url_decode(struct bytes text, struct buffer *scratch);
