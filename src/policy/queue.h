@@ -1,0 +1,72 @@
+/* One deployment's unfinished requests, and the order in which they start. Pure.
+ *
+ *   NEW ─push─▶ WAITING ─offer─▶ OFFERED ─start─▶ RUNNING
+ *                  ▲                │ recall         │ repeat, at most once
+ *                  └────────────────┴────────────────┘
+ *
+ * queue_remove() ends a job in any state. An offered job is in its lane's ring, where any replica
+ * may claim it, and so still counts as waiting. Each lane is first in, first out, and a job that is
+ * recalled or repeated takes the place that its arrival gives it. The caller owns the jobs. */
+#pragma once
+
+#include "base/list.h"
+
+#include <stdint.h>
+
+enum { QUEUE_LANES_MAX = 16 };
+
+#define QUEUE_UNLIMITED UINT32_MAX
+
+enum job_state { JOB_NEW, JOB_WAITING, JOB_OFFERED, JOB_RUNNING };
+
+/* Zero it, then set `lane` and `repeatable`. */
+struct job {
+    unsigned lane;
+    bool repeatable; /* Clear it once part of the reply has left. */
+    bool repeated;
+    enum job_state state;
+    uint64_t order; /* Of arrival. */
+    uint64_t arrived_ns;
+    struct list in_lane, by_age;
+};
+
+struct queue_lane {
+    struct list waiting, offered;
+    uint32_t unfinished;
+};
+
+struct queue {
+    struct queue_lane lanes[QUEUE_LANES_MAX];
+    struct list by_age;
+    uint32_t waiting, running;
+    uint32_t waiting_max;
+    uint64_t timeout_ns; /* From arrival to the end of the reply; NEVER for none. */
+    uint64_t arrivals;
+};
+
+void queue_init(struct queue *queue, uint32_t waiting_max, uint64_t timeout_ns);
+
+/* `slots` is what the replicas have in all for the job's lane. Jobs that fit there are about to
+ * start, so only those beyond count against `waiting_max`. Returns 0 or -ENOBUFS. */
+int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t now_ns);
+
+/* Offers the lane's next job, or returns NULL. */
+struct job *queue_offer(struct queue *queue, unsigned lane);
+
+void queue_start(struct queue *queue, struct job *job);
+void queue_remove(struct queue *queue, struct job *job);
+
+/* The lane's first and last offered jobs, or NULL. Recalling from the last is O(1). */
+struct job *queue_first_offered(const struct queue *queue, unsigned lane);
+struct job *queue_last_offered(const struct queue *queue, unsigned lane);
+void queue_recall(struct queue *queue, struct job *job);
+
+/* For a running job whose replica died. Returns false if it may not run again. Recall the lane's
+ * offers as well, or they stay ahead of it. Linear in the number of older waiting jobs. */
+bool queue_repeat(struct queue *queue, struct job *job);
+
+bool queue_has_unoffered(const struct queue *queue, unsigned lane);
+
+/* The oldest unfinished job, or NULL, and when it times out. */
+struct job *queue_oldest(const struct queue *queue);
+uint64_t queue_deadline_ns(const struct queue *queue);
