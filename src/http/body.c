@@ -1,0 +1,152 @@
+#include "http/body.h"
+
+#include "base/alloc.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { UNWRITTEN_BYTES_MAX = 256 << 10 };
+
+/* Outlives its body for as long as the thread pool is working on it. */
+struct spill {
+    uv_fs_t operation;
+    struct body *body; /* NULL once the body has let go. */
+    int fd;
+    int64_t offset;
+    struct buffer writing; /* Not empty exactly while a write is under way. */
+};
+
+void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *))
+{
+    *body = (struct body){.pool = pool, .on_written = on_written};
+}
+
+static void on_closed(uv_fs_t *operation)
+{
+    struct spill *spill = (struct spill *)operation;
+    uv_fs_req_cleanup(operation);
+    buffer_fini(&spill->writing);
+    free(spill);
+}
+
+/* The last close frees the file's pages, which takes long enough to stall the loop. */
+static void spill_close(struct spill *spill, uv_loop_t *loop)
+{
+    uv_fs_close(loop, &spill->operation, spill->fd, on_closed);
+}
+
+static void on_written(uv_fs_t *operation);
+
+static void write_more(struct body *body)
+{
+    struct spill *spill = body->spill;
+
+    if (!buffer_size(&spill->writing))
+        buffer_swap(&spill->writing, &body->memory);
+    struct bytes bytes = buffer_bytes(&spill->writing);
+    uv_buf_t piece = {.base = (char *)bytes.data, .len = bytes.size};
+    if (bytes.size)
+        uv_fs_write(body->pool->loop, &spill->operation, spill->fd, &piece, 1, spill->offset,
+                    on_written);
+}
+
+static void on_written(uv_fs_t *operation)
+{
+    struct spill *spill = (struct spill *)operation;
+    struct body *body = spill->body;
+    ssize_t written = operation->result;
+
+    uv_fs_req_cleanup(operation);
+    if (!body) {
+        spill_close(spill, operation->loop);
+        return;
+    }
+    if (written > 0) {
+        spill->offset += written;
+        buffer_consume(&spill->writing, (size_t)written);
+        write_more(body);
+    } else {
+        body->error = written ? (int)written : UV_ENOSPC;
+        buffer_clear(&spill->writing);
+    }
+    if (!body_is_writing(body)) {
+        buffer_fini(&spill->writing);
+        buffer_fini(&body->memory);
+    }
+    body->on_written(body);
+}
+
+static void start_spill(struct body *body)
+{
+    const char *folder = getenv("TMPDIR");
+    char *path = alloc_format("%s/hotdesk-body-XXXXXX", folder && *folder ? folder : "/tmp");
+    int fd = mkostemp(path, O_CLOEXEC);
+
+    if (fd < 0) {
+        body->error = -errno;
+    } else {
+        unlink(path);
+        body->pool->memory_bytes -= buffer_size(&body->memory);
+        body->spill = alloc_zeroed(1, sizeof *body->spill);
+        body->spill->body = body;
+        body->spill->fd = fd;
+    }
+    free(path);
+}
+
+void body_expect(struct body *body, uint64_t size)
+{
+    bool crowded = body->pool->memory_bytes > BODY_POOL_BYTES_MAX;
+    if (!body->spill && !body->error && size > (crowded ? BODY_SMALL_BYTES : BODY_MEMORY_BYTES_MAX))
+        start_spill(body);
+}
+
+void body_add(struct body *body, struct bytes bytes)
+{
+    body->size += bytes.size;
+    body_expect(body, body->size);
+    if (body->error)
+        return;
+
+    buffer_add(&body->memory, bytes);
+    if (!body->spill)
+        body->pool->memory_bytes += bytes.size;
+    else if (!body_is_writing(body))
+        write_more(body);
+}
+
+void body_clear(struct body *body)
+{
+    if (!body->spill)
+        body->pool->memory_bytes -= buffer_size(&body->memory);
+    else if (body_is_writing(body))
+        body->spill->body = NULL;
+    else
+        spill_close(body->spill, body->pool->loop);
+    buffer_clear(&body->memory);
+    body->spill = NULL;
+    body->size = 0;
+    body->error = 0;
+}
+
+void body_fini(struct body *body)
+{
+    body_clear(body);
+    buffer_fini(&body->memory);
+}
+
+bool body_is_full(const struct body *body)
+{
+    return body_is_writing(body) && buffer_size(&body->memory) >= UNWRITTEN_BYTES_MAX;
+}
+
+bool body_is_writing(const struct body *body)
+{
+    return body->spill && buffer_size(&body->spill->writing);
+}
+
+int body_fd(const struct body *body)
+{
+    return body->spill ? body->spill->fd : -1;
+}

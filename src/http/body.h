@@ -1,0 +1,48 @@
+/* A request's body: in memory while it is small, otherwise in an unlinked file in $TMPDIR.
+ *
+ * The file is written on libuv's thread pool, so a slow disk stalls only this upload: stop adding
+ * while body_is_full(), and wait for `on_written`. */
+#pragma once
+
+#include "base/buffer.h"
+
+#include <uv.h>
+
+enum {
+    BODY_MEMORY_BYTES_MAX = 4 << 20,
+    /* Once all bodies together hold this much, only small ones stay in memory. */
+    BODY_POOL_BYTES_MAX = 64 << 20,
+    BODY_SMALL_BYTES = 64 << 10,
+};
+
+/* What the bodies of one server share. */
+struct body_pool {
+    uv_loop_t *loop;
+    uint64_t memory_bytes;
+    uint64_t body_bytes_max;
+};
+
+struct body {
+    struct body_pool *pool;
+    void (*on_written)(struct body *body);
+    uint64_t size;
+    struct buffer memory; /* All of it; or, once spilled, what is yet to be written. */
+    struct spill *spill;
+    int error; /* A negative errno once the file has failed. */
+};
+
+void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *));
+
+/* Releases the contents, and makes it ready for the next request. */
+void body_clear(struct body *body);
+void body_fini(struct body *body);
+
+/* Says how much is coming, so that a large body never passes through memory whole. */
+void body_expect(struct body *body, uint64_t size);
+void body_add(struct body *body, struct bytes bytes);
+
+bool body_is_full(const struct body *body);
+bool body_is_writing(const struct body *body);
+
+/* The file, which is borrowed, or -1 if the body is in memory. */
+int body_fd(const struct body *body);

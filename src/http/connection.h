@@ -1,0 +1,106 @@
+/* One client's socket: reads a whole request, lends it to the handler, and writes the reply.
+ *
+ *   IDLE ─▶ READING ─▶ STORING ─▶ HANDLING ─▶ FLUSHING ─▶ IDLE, or LINGERING ─▶ CLOSED
+ *
+ * The handler has the connection from `on_request` until its reply has ended or `on_gone`, and must
+ * not touch it afterwards. No function here calls the handler back before it returns: replies only
+ * fill a buffer, and connection_settle() does the rest before the loop sleeps. Pipelined requests
+ * wait their turn. A client that closes its sending side has left. */
+#pragma once
+
+#include "base/list.h"
+#include "base/units.h"
+#include "http/reply.h"
+
+#include <netinet/in.h>
+
+#define CONNECTION_HEAD_TIMEOUT_NS SECONDS(30)  /* For the whole head. */
+#define CONNECTION_STALL_TIMEOUT_NS SECONDS(60) /* With no byte of a body or a reply moving. */
+#define CONNECTION_LINGER_NS SECONDS(5)
+#define CONNECTION_UNSENT_BYTES_MAX GIB(2)
+
+struct connection;
+
+struct http_handler {
+    void (*on_request)(struct connection *connection);
+    /* Each of these may be NULL. */
+    void (*on_gone)(struct connection *connection);
+    void (*on_flushed)(struct connection *connection); /* All of the reply so far has left. */
+    void (*on_refused)(struct connection *connection, int status); /* Answered without you. */
+};
+
+/* What the connections of one listener share. */
+struct connection_group {
+    const struct http_handler *handler;
+    void *owner;
+    struct body_pool bodies;
+    uint64_t keep_alive_ns;
+    struct list all, unsettled;
+    size_t count;
+    size_t uploading; /* Those that are READING or STORING. */
+    bool closing;     /* No connection gets a further request. */
+};
+
+struct http_address {
+    char host[INET6_ADDRSTRLEN]; /* Empty on a Unix socket. */
+    uint16_t port;
+};
+
+union http_socket {
+    uv_handle_t handle;
+    uv_stream_t stream;
+    uv_tcp_t tcp;
+    uv_pipe_t pipe;
+};
+
+enum connection_state {
+    CONNECTION_IDLE,
+    CONNECTION_READING,
+    CONNECTION_STORING, /* The body has arrived, and is still being written to its file. */
+    CONNECTION_HANDLING,
+    CONNECTION_FLUSHING,
+    CONNECTION_LINGERING, /* Closing now, with input unread, would destroy the reply in transit. */
+    CONNECTION_CLOSED,
+};
+
+struct connection {
+    union http_socket socket;
+    struct connection_group *group;
+    struct http_address client, server;
+    struct parser parser;
+    void *context; /* The handler's. */
+
+    enum connection_state state;
+    struct list link, unsettled;
+    struct reply reply;
+    struct buffer input, output, writing;
+    uv_write_t write;
+    bool is_reading, is_cut;
+    uint64_t since_ms;    /* When the state's timeout began, on the loop's clock. */
+    uint64_t moved_ms;    /* When the client last took some of the output. */
+    size_t backlog_bytes; /* What it had yet to take then. */
+};
+
+/* Accepts a client. One that is `excess` gets a 503. */
+void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess);
+
+void connection_settle(struct connection *connection);
+void connection_check_timeouts(struct connection *connection);
+void connection_close_if_idle(struct connection *connection);
+void connection_close(struct connection *connection);
+
+/* These return NULL or a fault, as in reply.h. After a `last` that succeeds, the reply has ended.
+ */
+const char *connection_start_reply(struct connection *connection, const struct reply_head *head,
+                                   uint64_t body_bytes);
+const char *connection_send(struct connection *connection, struct bytes body, bool last);
+
+/* Ends a started reply so that the client can tell that it is incomplete. */
+void connection_cut_reply(struct connection *connection);
+
+#define HTTP_TEXT "text/plain; charset=utf-8"
+#define HTTP_JSON "application/json"
+
+/* A whole reply of our own. `ours` is as in `struct reply_head`. */
+void connection_answer(struct connection *connection, int status, const char *content_type,
+                       struct bytes ours, struct bytes body);

@@ -1,0 +1,135 @@
+#include "http/listener.h"
+
+#include <netdb.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* One pass over all connections costs less than a timer that each request would have to move. */
+enum { SWEEP_MS = 1000, DRAINING_SWEEP_MS = 100 };
+
+enum { BACKLOG = 65535 }; /* The kernel lowers it to net.core.somaxconn. */
+
+static void on_sweep(uv_timer_t *timer)
+{
+    struct listener *listener = timer->data;
+
+    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+        connection_check_timeouts(connection);
+    if (!listener->connections.count)
+        uv_timer_stop(timer);
+}
+
+static void on_connection(uv_stream_t *stream, int error)
+{
+    struct listener *listener = stream->data;
+
+    if (error)
+        return;
+    connection_accept(&listener->connections, stream,
+                      listener->connections.count >= listener->connections_max);
+    if (!uv_is_active((uv_handle_t *)&listener->sweep))
+        uv_timer_start(&listener->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
+}
+
+void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
+                   void *owner)
+{
+    *listener = (struct listener){
+        .connections = {.handler = handler,
+                        .owner = owner,
+                        .bodies = {.loop = loop, .body_bytes_max = BODY_SMALL_BYTES},
+                        .keep_alive_ns = LISTENER_KEEP_ALIVE_NS},
+        .connections_max = 64,
+    };
+    list_init(&listener->connections.all);
+    list_init(&listener->connections.unsettled);
+    uv_timer_init(loop, &listener->sweep);
+    listener->sweep.data = listener;
+}
+
+/* Returns the socket or an error. libuv's own bind would keep "in use" to itself until later. */
+static int bind_socket(const struct addrinfo *address, uint16_t *port)
+{
+    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return -errno;
+
+    struct sockaddr_in6 bound = {0}; /* The port lies at the same offset in both families. */
+    socklen_t size = sizeof bound;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (bind(fd, address->ai_addr, address->ai_addrlen) ||
+        getsockname(fd, (struct sockaddr *)&bound, &size)) {
+        int error = -errno;
+        close(fd);
+        return error;
+    }
+    *port = ntohs(bound.sin6_port);
+    return fd;
+}
+
+int listener_bind(struct listener *listener, const char *host, uint16_t port)
+{
+    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
+    char service[8];
+
+    snprintf(service, sizeof service, "%u", port);
+    if (getaddrinfo(host, service, &hints, &found))
+        return UV_EAI_NONAME;
+
+    /* Of a name with both kinds of address, such as localhost, clients mostly try IPv4. */
+    const struct addrinfo *chosen = found;
+    while (chosen && chosen->ai_family != AF_INET)
+        chosen = chosen->ai_next;
+    int fd = bind_socket(chosen ? chosen : found, &listener->port);
+    freeaddrinfo(found);
+    if (fd < 0)
+        return fd;
+
+    uv_tcp_init(listener->sweep.loop, &listener->socket.tcp);
+    listener->is_bound = true;
+    return uv_tcp_open(&listener->socket.tcp, fd);
+}
+
+int listener_bind_path(struct listener *listener, const char *path)
+{
+    uv_pipe_init(listener->sweep.loop, &listener->socket.pipe, 0);
+    listener->is_bound = true;
+    return uv_pipe_bind(&listener->socket.pipe, path);
+}
+
+int listener_open(struct listener *listener)
+{
+    listener->socket.handle.data = listener;
+    int error = uv_listen(&listener->socket.stream, BACKLOG, on_connection);
+    listener->is_open = !error;
+    return error;
+}
+
+bool listener_settle(struct listener *listener)
+{
+    struct list *unsettled = &listener->connections.unsettled;
+    bool any = !list_empty(unsettled);
+
+    while (!list_empty(unsettled))
+        connection_settle(LIST_FIRST(unsettled, struct connection, unsettled));
+    return any;
+}
+
+void listener_drain(struct listener *listener)
+{
+    if (listener->is_bound)
+        uv_close(&listener->socket.handle, NULL);
+    listener->is_bound = listener->is_open = false;
+    listener->connections.closing = true;
+    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+        connection_close_if_idle(connection);
+    uv_timer_start(&listener->sweep, on_sweep, DRAINING_SWEEP_MS, DRAINING_SWEEP_MS);
+}
+
+void listener_fini(struct listener *listener)
+{
+    listener_drain(listener);
+    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+        connection_close(connection);
+    uv_close((uv_handle_t *)&listener->sweep, NULL);
+}

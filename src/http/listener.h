@@ -1,0 +1,36 @@
+/* A listening socket and the connections that came from it.
+ *
+ * Binding and opening are separate, so that a port in use is reported before a model is loaded
+ * although the port opens only afterwards. Its memory must outlive the loop. */
+#pragma once
+
+#include "http/connection.h"
+
+#define LISTENER_KEEP_ALIVE_NS SECONDS(90)
+
+struct listener {
+    struct connection_group connections;
+    size_t connections_max;
+    uint16_t port; /* Once bound; the real one, if 0 was asked for. */
+
+    union http_socket socket;
+    bool is_bound, is_open;
+    uv_timer_t sweep;
+};
+
+void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
+                   void *owner);
+
+/* These return 0 or a libuv error. Binding may be tried again after one. */
+int listener_bind(struct listener *listener, const char *host, uint16_t port);
+int listener_bind_path(struct listener *listener, const char *path);
+int listener_open(struct listener *listener);
+
+/* Call before the loop sleeps. Returns whether there was anything to do. */
+bool listener_settle(struct listener *listener);
+
+/* Takes no new connection, and closes each of the others once it has no request. */
+void listener_drain(struct listener *listener);
+
+/* Closes everything now. */
+void listener_fini(struct listener *listener);

@@ -1,0 +1,20 @@
+/* Finds the longest prefix of a path, in whole segments: "/a" takes "/a/b" but not "/ab".
+ *
+ * A lookup is one binary search for each segment. Zeroed means empty. */
+#pragma once
+
+#include "base/bytes.h"
+
+struct router {
+    struct route *routes; /* Sorted. */
+    size_t count;
+    size_t longest_bytes;
+};
+
+void router_fini(struct router *router);
+
+/* `prefix` is borrowed, and is "" for the root. Returns 0 or -EEXIST. Linear. */
+int router_add(struct router *router, const char *prefix, void *target);
+
+/* Returns the target, and what follows its prefix in `rest`; or NULL. */
+void *router_find(const struct router *router, struct bytes path, struct bytes *rest);
