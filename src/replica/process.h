@@ -1,0 +1,59 @@
+/* The core's view of the processes that it starts, all of which are children of the keeper.
+ *
+ * A process is known first by its socket, and says its pid in a "hello". Its owner hears everything
+ * that it sent, and then `on_exit`, exactly once; after that the process is freed. A process that
+ * closes its socket or sends nonsense is killed. */
+#pragma once
+
+#include "replica/channel.h"
+
+/* The keeper, and all that it keeps. Its memory must outlive the loop. */
+struct processes {
+    void (*on_keeper_lost)(struct processes *processes);
+    struct channel channel;
+    uv_process_t keeper;
+    struct list all;
+};
+
+struct process;
+
+struct process_events {
+    void (*on_control)(void *owner, const char *op, json_t *message);
+    void (*on_frame)(void *owner, const struct wire_frame *frame); /* May be NULL. */
+    void (*on_exit)(void *owner, const char *how); /* Such as "exited with status 3". */
+};
+
+struct process {
+    struct channel channel;
+    struct processes *processes;
+    struct list link;
+    const struct process_events *events; /* NULL while it has no owner. */
+    void *owner;
+    pid_t pid; /* 0 until its hello. */
+    bool is_doomed, is_gone;
+};
+
+/* Returns 0 or a negative errno. */
+int processes_start(struct processes *processes, uv_loop_t *loop,
+                    void (*on_keeper_lost)(struct processes *));
+
+/* Has this file removed when the core ends, even if it is killed. */
+void processes_bequeath(struct processes *processes, const char *path);
+
+/* Kills all that is left, and tells no owner. The loop runs until everything has gone. */
+void processes_stop(struct processes *processes);
+
+/* These return NULL and set errno on failure. `argv` is taken, and `env` is added to our own. */
+struct process *process_spawn(struct processes *processes, json_t *argv, json_t *env);
+
+/* Asks a template for a copy of itself. */
+struct process *process_fork(struct process *template);
+
+void process_adopt(struct process *process, const struct process_events *events, void *owner);
+void process_kill(struct process *process);
+
+/* Kills it, and tells its owner nothing more. `process` may be NULL. */
+void process_abandon(struct process *process);
+
+/* Takes `message`. `fd` is -1 or borrowed. A process that cannot be told is killed. */
+void process_tell(struct process *process, json_t *message, int fd);

@@ -1,0 +1,32 @@
+/* A replica's side of the ring, which ring_memory.h describes. */
+#pragma once
+
+#include "replica/ring_memory.h"
+
+#include <stdbool.h>
+
+struct ring_claimant {
+    struct ring_memory *memory;
+    unsigned place, lane_count;
+};
+
+struct ring_wish {
+    uint32_t lanes;   /* A bit for each with a free slot. */
+    uint32_t running; /* A replica with work running leaves requests to idle ones, */
+    bool was_woken;   /* unless the core, which prefers those too, has chosen it. */
+};
+
+struct ring_outcome {
+    bool claimed;
+    unsigned lane;
+    bool tell_core; /* Send WIRE_LOOK. */
+};
+
+/* Maps the memory. Returns 0 or a negative errno. */
+int ring_claimant_init(struct ring_claimant *claimant, int fd, unsigned place, unsigned lane_count);
+
+/* Claims the oldest offer that it may and copies it to `entry`, or else goes to sleep. */
+struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish wish,
+                               struct ring_entry *entry);
+
+void ring_show_running(struct ring_claimant *claimant, uint32_t running);
