@@ -28,16 +28,20 @@ def warn(message: str) -> None:
     sys.stderr.write(f"hotdesk: warning: {message}\n")
 
 
+def report(request_id: str, error: BaseException) -> None:
+    sys.stderr.write(f"hotdesk: error: request {request_id} failed: {explain(error)}\n")
+
+
 def explain(error: BaseException) -> str:
     """The message of a `UserError`, or else the user's own traceback."""
     if isinstance(error, UserError):
         return str(error)
-    report = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in report.stack if not _is_plumbing(frame.filename)]
+    summary = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in summary.stack if not _is_plumbing(frame.filename)]
     # With no frame of theirs, the fault is ours and so is the traceback.
     if theirs or isinstance(error, SyntaxError):
-        report.stack = traceback.StackSummary.from_list(theirs)
-    return "".join(report.format()).rstrip()
+        summary.stack = traceback.StackSummary.from_list(theirs)
+    return "".join(summary.format()).rstrip()
 
 
 def _is_plumbing(filename: str) -> bool:

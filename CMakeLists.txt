@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.26)
+project(hotdesk VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES C)
+
+option(HOTDESK_STRICT "Treat warnings as errors" OFF)
+option(HOTDESK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_C_FLAGS_RELEASE "-O2") # Assertions stay on.
+
+if(HOTDESK_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+include(cmake/libraries.cmake)
+find_package(Threads REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes
+                    -Wno-missing-field-initializers -fstack-protector-strong
+                    $<$<BOOL:${HOTDESK_STRICT}>:-Werror>)
+include_directories(src)
+
+# One library for each folder of src/, linked to only what it may use.
+function(add_layer name)
+  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.c)
+  add_library(${name} STATIC ${sources})
+  target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+add_layer(base Threads::Threads m)
+add_layer(policy base)
+add_layer(http base libuv llhttp)
+add_layer(replica base libuv jansson)
+add_layer(machine base libuv)
+add_layer(server policy http replica machine)
+
+file(GLOB sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(hotdesk ${sources})
+target_link_libraries(hotdesk PRIVATE server)
+target_compile_definitions(hotdesk PRIVATE HOTDESK_VERSION="${PROJECT_VERSION}")
+install(TARGETS hotdesk DESTINATION hotdesk/_bin)
+
+file(GLOB sources CONFIGURE_DEPENDS python/hotdesk/worker/native/*.c)
+Python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${sources})
+target_compile_definitions(_native PRIVATE PY_SSIZE_T_CLEAN)
+target_link_libraries(_native PRIVATE replica)
+install(TARGETS _native DESTINATION hotdesk/worker)

@@ -1,0 +1,101 @@
+"""An imported ASGI app, and its life in a replica."""
+
+import inspect
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from hotdesk.frameworks import asgi
+from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
+from hotdesk.worker import importing, spec
+from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
+from hotdesk.worker.errors import UserError, WrongFramework
+from hotdesk.worker.lifespan import lifespan
+
+
+class AsgiCode:
+    def __init__(self, target: spec.Target) -> None:
+        self._target = target
+        try:
+            self._found = importing.resolve(target.text, target.app_dir)
+        except ModuleNotFoundError as error:
+            if error.name == "ray":
+                raise self._is_ray_serve() from None
+            raise
+        if "ray.serve" in sys.modules:  # The real one, which must give way to ours.
+            raise self._is_ray_serve()
+
+        if not any(_takes(self._found, count) for count in (3, 1, 0)):
+            raise self._not_an_app(self._found)
+        if target.arguments:
+            raise UserError(
+                f"{target.text} is an ASGI app, which takes no key=value arguments. "
+                "Pass settings in environment variables"
+            )
+
+    def _is_ray_serve(self) -> WrongFramework:
+        from hotdesk.frameworks import ray_serve
+
+        return WrongFramework(ray_serve.template_for(self._target))
+
+    def _not_an_app(self, found: Any) -> UserError:
+        if _takes(found, 2):
+            return UserError(
+                f"{self._target.text} looks like a WSGI app. Wrap it, as in "
+                "`app = asgiref.wsgi.WsgiToAsgi(wsgi_app)`, and name that"
+            )
+        return UserError(
+            f"{self._target.text} gives a {type(found).__name__}. Name an ASGI app, a function "
+            "with no parameters that makes one, or a bound Ray Serve deployment"
+        )
+
+    def describe(self) -> spec.App:
+        deployment = spec.Deployment(
+            name=importing.split(self._target.text)[1],
+            template=asgi.template_for(self._target),
+            lanes=[spec.Lane(slots=spec.SLOTS_MAX)],
+        )
+        return spec.App(route_prefix=self._target.route_prefix or "/", deployments=[deployment])
+
+    def construct(self, replica: Replica) -> Lifecycle:
+        return self._serve()
+
+    @asynccontextmanager
+    async def _serve(self) -> AsyncIterator[Service]:
+        app = self._make_app()
+        async with lifespan(app) as state:
+            yield Service(app=behind_proxy(app), state=state)
+
+    def _make_app(self) -> AsgiApp:
+        found = self._found
+        if _is_factory(found):
+            found = found()
+        if _takes(found, 3):
+            app: AsgiApp = found
+            return app
+        if not _takes(found, 1):
+            raise self._not_an_app(found)
+
+        async def from_version_2(scope: Scope, receive: Receive, send: Send) -> None:
+            await found(scope)(receive, send)
+
+        return from_version_2
+
+
+def _is_factory(found: Any) -> bool:
+    """Apps that take `*args` are told from factories by being objects, or asynchronous."""
+    if not _takes(found, 0) or inspect.iscoroutinefunction(found):
+        return False
+    return inspect.isroutine(found) or inspect.isclass(found) or not _takes(found, 3)
+
+
+def _takes(function: Any, count: int) -> bool:
+    """Whether it can be called with that many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Compiled, with no signature to read.
+        return count == 3
+    return True

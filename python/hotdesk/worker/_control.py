@@ -1,0 +1,57 @@
+"""Control messages to and from the core; docs/architecture.md lists them."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+from hotdesk.worker import _native
+from hotdesk.worker.errors import explain
+
+_ERROR_CHARACTERS_MAX = 100_000
+
+
+def tell(op: str, **fields: Any) -> None:
+    try:
+        _native.send_control(json.dumps({"op": op, **fields}, allow_nan=False))
+    except ConnectionError:
+        os._exit(1)
+
+
+def listen() -> tuple[dict[str, Any], int]:
+    """The next message, and the descriptor that came with it or -1."""
+    try:
+        text, fd = _native.receive_control()
+    except ConnectionError:
+        os._exit(1)
+    return json.loads(text), fd
+
+
+def describe(error: BaseException) -> str:
+    """`explain`, within what a message can carry."""
+    text = explain(error).encode(errors="backslashreplace").decode().replace("\0", "\\0")
+    if len(text) > _ERROR_CHARACTERS_MAX:
+        half = _ERROR_CHARACTERS_MAX // 2
+        return f"{text[:half]}\n[...]\n{text[-half:]}"
+    return text
+
+
+def flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def fail(error: BaseException) -> NoReturn:
+    flush()
+    tell("failed", error=describe(error))
+    os._exit(1)
+
+
+def leave() -> NoReturn:
+    """Exits as Python would, except that a thread which the user left running cannot stop it."""
+    atexit._run_exitfuncs()
+    flush()
+    os._exit(0)

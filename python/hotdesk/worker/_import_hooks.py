@@ -1,0 +1,50 @@
+"""Runs a function right after some module is imported, without causing its import."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_hooks: dict[str, Callable[[Any], None]] = {}
+
+
+def after_import(name: str, hook: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        hook(sys.modules[name])
+        return
+    _hooks[name] = hook
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _hooks:
+            return None
+        for finder in sys.meta_path:
+            if finder is not cls and (found := finder.find_spec(name, path, target)):
+                if found.loader:
+                    found.loader = _HookingLoader(found.loader)  # type: ignore[assignment]
+                return found
+        return None
+
+
+class _HookingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        module.__loader__ = self._loader
+        if module.__spec__:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        if hook := _hooks.pop(name, None):
+            hook(module)

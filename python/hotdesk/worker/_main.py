@@ -1,0 +1,37 @@
+"""Where every Python process of hotdesk starts. The core's first message says what it is to be."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import sys
+
+from hotdesk import frameworks
+from hotdesk.worker import _control, _native, spec
+
+# When memory runs out, the kernel should take a replica, which is replaced, and not the core.
+_OOM_SCORE_ADJUSTMENT = 500
+
+
+def main() -> None:
+    os.set_inheritable(_native.WIRE_FD, False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
+        raised = min(int(score.read()) + _OOM_SCORE_ADJUSTMENT, 1000)
+        score.seek(0)
+        score.write(str(raised))
+
+    _control.tell("hello", pid=os.getpid())
+    order, _ = _control.listen()
+    try:
+        if order["op"] == "read":
+            outline = frameworks.read(spec.Target(**order["target"]))
+            _control.tell("outline", version=spec.VERSION, **dataclasses.asdict(outline))
+        else:
+            from hotdesk.worker import _template
+
+            _template.run(order)
+    except BaseException as error:
+        _control.fail(error)
+    _control.leave()

@@ -1,0 +1,59 @@
+"""The C extension, whose source is in native/."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from hotdesk.worker.adapter import Message, Scope
+
+WIRE_FD: int
+
+class Disconnected(OSError):
+    """Raised by `send` once the client has left or the request has timed out."""
+
+def send_control(json: str, /) -> None: ...
+def receive_control() -> tuple[bytes, int]:
+    """Blocks. The second item is a descriptor that came along, or -1."""
+
+def die_with_parent() -> None: ...
+
+class Exchange:
+    task: asyncio.Task[None] | None
+    threads: int
+    @property
+    def request_id(self) -> str: ...
+    @property
+    def is_answered(self) -> bool: ...
+    @property
+    def is_gone(self) -> bool: ...
+    @property
+    def is_listening(self) -> bool:
+        """Whether the app has ever waited for `http.disconnect`."""
+    def receive(self) -> Awaitable[Message]: ...
+    def send(self, message: Message, /) -> Awaitable[None]: ...
+    def fail(self) -> None:
+        """Has the core answer 500, or cut a reply that has started."""
+    def end(self) -> None:
+        """Gives the slot back."""
+
+class Puller:
+    def __init__(
+        self,
+        *,
+        loop: asyncio.AbstractEventLoop,
+        ring_fd: int,
+        place: int,
+        slots: list[int],
+        scope: dict[str, Any],
+        on_request: Callable[[Exchange, Scope], None],
+        on_gone: Callable[[Exchange], None],
+        on_control: Callable[[bytes], None],
+    ) -> None: ...
+    @property
+    def running(self) -> int: ...
+    def pull(self) -> None:
+        """Starts claiming requests."""
+    def read(self) -> None:
+        """For when the socket is readable."""
+    def call_soon(self, *arguments: Any, **keywords: Any) -> asyncio.Handle:
+        """Must replace the loop's own."""

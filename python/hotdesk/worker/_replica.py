@@ -1,0 +1,142 @@
+"""A replica: constructs the user's service, and runs each request that it claims as a task."""
+
+import asyncio
+import contextvars
+import json
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from hotdesk.worker import _control, _event_loop, _native, _threads, errors, requests
+from hotdesk.worker.adapter import AsgiApp, Code, Lifecycle, Replica, Scope, Service
+
+# An app that listens for a disconnect gets this long to act on it before it is cancelled.
+_LISTENER_GRACE_S = 1.0
+_DRAIN_POLL_S = 0.01
+
+
+def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
+    lifecycle = code.construct(Replica(**order["replica"]))
+    loop = _event_loop.get()
+    asyncio.set_event_loop(loop)
+    _threads.watch_loop(loop)
+    loop.run_until_complete(_live(lifecycle, order, ring_fd))
+
+
+async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    context = contextvars.copy_context()
+    draining = asyncio.Event()
+
+    def on_control(message: bytes) -> None:
+        if json.loads(message)["op"] == "drain":
+            draining.set()
+
+    async with lifecycle as service:
+        if service.check_health:
+            await service.check_health()
+            period_s = order["health_check_period_s"]
+            health = loop.create_task(_watch_health(service.check_health, period_s))
+
+        puller = _native.Puller(
+            loop=loop,
+            ring_fd=ring_fd,
+            place=order["replica"]["rank"],
+            slots=order["slots"],
+            scope=_common_scope(service, order["replica"]["route_prefix"]),
+            on_request=_starter(service.app, loop, context),
+            on_gone=_cancel,
+            on_control=on_control,
+        )
+        os.close(ring_fd)
+        loop.call_soon = puller.call_soon  # type: ignore[method-assign]
+        loop.add_reader(_native.WIRE_FD, puller.read)
+        _leave_gently_on_sigterm(loop)
+        _control.tell("awake")
+        puller.pull()
+
+        await draining.wait()
+        while puller.running:
+            await asyncio.sleep(_DRAIN_POLL_S)
+        if service.check_health:
+            health.cancel()
+
+
+def _leave_gently_on_sigterm(loop: asyncio.AbstractEventLoop) -> None:
+    """A service manager may signal every process, and ours have requests to finish."""
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(_control.tell, "leaving"))
+    # Processes that the user's code forks, such as a pool's, must still die of it.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
+    scope: dict[str, Any] = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "scheme": "http",
+        "root_path": route_prefix,
+    }
+    # With every key in place, a request's copy never has to grow.
+    own_keys = "http_version method path raw_path query_string headers client server"
+    scope.update(dict.fromkeys(own_keys.split()))
+    if service.state is not None:
+        scope["state"] = service.state
+    return scope
+
+
+def _starter(
+    app: AsgiApp, loop: asyncio.AbstractEventLoop, context: contextvars.Context
+) -> Callable[[_native.Exchange, Scope], None]:
+    set_current = requests.current.set
+
+    async def serve(exchange: _native.Exchange, scope: Scope) -> None:
+        set_current(exchange)
+        try:
+            await app(scope, exchange.receive, exchange.send)
+            if not exchange.is_answered:
+                await _clean_up(exchange, errors.UserError("the app ended before its response did"))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            await _clean_up(exchange, error)
+        exchange.end()
+
+    def start(exchange: _native.Exchange, scope: Scope) -> None:
+        # This often runs in the task of the previous request, whose context must not leak.
+        exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
+
+    return start
+
+
+async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
+    if not (exchange.is_gone and _is_from_leaving(error)):
+        errors.report(exchange.request_id, error)
+    exchange.fail()
+    await _threads.wait_for(exchange)
+
+
+def _is_from_leaving(error: BaseException) -> bool:
+    if members := getattr(error, "exceptions", None):
+        return all(map(_is_from_leaving, members))
+    ours = asyncio.CancelledError, _native.Disconnected, errors.UserError
+    return isinstance(error, ours) or type(error).__name__ == "ClientDisconnect"
+
+
+def _cancel(exchange: _native.Exchange) -> None:
+    """Never at once: a task that is cancelled before its first step would not free its slot."""
+    if task := exchange.task:
+        task.get_loop().call_later(_LISTENER_GRACE_S if exchange.is_listening else 0, task.cancel)
+
+
+async def _watch_health(check: Callable[[], Awaitable[None]], period_s: float) -> None:
+    """The core times each check, since one that blocks would stop a timer here too."""
+    while True:
+        await asyncio.sleep(period_s)
+        _control.tell("checking")
+        try:
+            await check()
+        except Exception as error:
+            _control.tell("checked", error=_control.describe(error))
+        else:
+            _control.tell("checked")

@@ -1,0 +1,81 @@
+"""Counts the threads that are working for each request.
+
+Cancelling a task does not stop the thread that it was waiting for. Were its slot freed then, a
+client that keeps timing out could pile up calls on a model that allows one.
+"""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+from hotdesk.worker import errors, requests
+from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker._native import Exchange
+
+_lock = threading.Lock()
+_waiters: dict[Exchange, asyncio.Future[None]] = {}
+
+
+def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Covers `run_in_executor` and `asyncio.to_thread`."""
+    original = loop.run_in_executor
+
+    def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            func = _counted(func)
+        return original(executor, func, *args)
+
+    loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
+
+
+def watch_anyio() -> None:
+    """Covers Starlette's and FastAPI's `def` routes."""
+
+    def wrap(to_thread: Any) -> None:
+        original = to_thread.run_sync
+
+        @functools.wraps(original)
+        def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            return original(_counted(func), *args, **options)
+
+        to_thread.run_sync = run_sync
+
+    after_import("anyio.to_thread", wrap)
+
+
+async def wait_for(exchange: Exchange) -> None:
+    with _lock:
+        if not exchange.threads:
+            return
+        waiter = _waiters[exchange] = asyncio.get_running_loop().create_future()
+    while not waiter.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.shield(waiter)
+
+
+def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
+    exchange = requests.current.get()
+    if exchange is None:
+        return function
+
+    def call(*args: Any) -> Any:
+        with _lock:
+            exchange.threads += 1
+        try:
+            return function(*args)
+        except Exception as error:
+            if exchange in _waiters:  # No one else is left to hear of it.
+                errors.report(exchange.request_id, error)
+            raise
+        finally:
+            with _lock:
+                exchange.threads -= 1
+                waiter = None if exchange.threads else _waiters.pop(exchange, None)
+            if waiter:
+                waiter.get_loop().call_soon_threadsafe(waiter.set_result, None)
+
+    return call

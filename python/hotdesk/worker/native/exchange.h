@@ -1,0 +1,56 @@
+/* One request in a replica, from its claim to exchange.end(), which gives its slot back.
+ *
+ * It refers to its task and its waiters only until then, so it needs no garbage collection. */
+#pragma once
+
+#include "scope.h"
+
+enum reply_state {
+    REPLY_UNSTARTED,
+    REPLY_HELD, /* Its head waits here to leave with the body. */
+    REPLY_STARTED,
+    REPLY_ENDED,
+};
+
+/* Which slot a request has. */
+struct claim {
+    uint64_t id;
+    uint64_t claimed_ns;
+    unsigned lane;
+};
+
+struct exchange {
+    PyObject_HEAD
+    struct puller *puller;
+    struct claim claim;
+    PyObject *request_id;
+    PyObject *task; /* Python's, as is `threads`. */
+    int threads;
+    PyObject *waiters; /* A list of futures, or NULL. */
+
+    PyObject *body; /* Until it is received; NULL if it is in a file. */
+    int body_fd;
+    uint64_t body_bytes, received_bytes;
+    bool has_received_body;
+
+    enum reply_state reply;
+    struct buffer head;
+    uint64_t uncredited_bytes;
+
+    bool is_gone;      /* No one waits for the reply any more. */
+    bool is_listening; /* The app has asked to be told so. */
+    bool has_ended;
+};
+
+extern PyType_Spec exchange_spec;
+
+/* Takes `body_fd`, which is -1 unless the body is in a file. */
+struct exchange *exchange_new(struct puller *puller, struct claim claim,
+                              const struct scope_source *source, int body_fd);
+
+bool exchange_must_wait_to_receive(struct exchange *exchange);
+PyObject *exchange_receive(struct exchange *exchange);
+
+/* A future that exchange_notify() completes. That returns 0 or -1. */
+PyObject *exchange_new_waiter(struct exchange *exchange);
+int exchange_notify(struct exchange *exchange);

@@ -1,0 +1,150 @@
+#include "module.h"
+
+#include "base/units.h"
+#include "exchange.h"
+#include "puller.h"
+#include "replica/wire.h"
+#include "step.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+#include <time.h>
+
+struct names names;
+PyObject *disconnected_error;
+PyTypeObject *puller_type, *exchange_type, *step_type;
+
+void *module_new(PyTypeObject *type)
+{
+    return PyType_GenericAlloc(type, 0);
+}
+
+void module_free(void *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+int module_set_item(PyObject *dict, PyObject *key, PyObject *value)
+{
+    int result = value ? PyDict_SetItem(dict, key, value) : -1;
+    Py_XDECREF(value);
+    return result;
+}
+
+uint64_t module_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return SECONDS(now.tv_sec) + (uint64_t)now.tv_nsec;
+}
+
+static PyObject *raise_errno(int error)
+{
+    errno = -error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *send_control(PyObject *module, PyObject *arguments)
+{
+    struct bytes json;
+    Py_ssize_t size;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "s#", &json.data, &size))
+        return NULL;
+    json.size = (size_t)size;
+    int error = wire_send_control(WIRE_FD, json);
+    return error ? raise_errno(error) : Py_NewRef(Py_None);
+}
+
+static PyObject *receive_control(PyObject *module, PyObject *unused)
+{
+    struct buffer input = {0};
+    struct wire_frame frame;
+    int fd = -1;
+
+    (void)module, (void)unused;
+    PyThreadState *thread = PyEval_SaveThread();
+    int error = wire_receive(WIRE_FD, &input, &frame, &fd);
+    PyEval_RestoreThread(thread);
+    PyObject *result =
+        error ? raise_errno(error) : Py_BuildValue("Ni", module_bytes(frame.payload), fd);
+    buffer_fini(&input);
+    return result;
+}
+
+static PyObject *die_with_parent(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return prctl(PR_SET_PDEATHSIG, SIGKILL) ? raise_errno(-errno) : Py_NewRef(Py_None);
+}
+
+static int make_names(void)
+{
+    const struct {
+        PyObject **name;
+        const char *text;
+    } all[] = {
+        {&names.type, "type"},
+        {&names.body, "body"},
+        {&names.more_body, "more_body"},
+        {&names.status, "status"},
+        {&names.headers, "headers"},
+        {&names.state, "state"},
+        {&names.method, "method"},
+        {&names.path, "path"},
+        {&names.raw_path, "raw_path"},
+        {&names.query_string, "query_string"},
+        {&names.http_version, "http_version"},
+        {&names.client, "client"},
+        {&names.server, "server"},
+        {&names.http_request, "http.request"},
+        {&names.http_disconnect, "http.disconnect"},
+        {&names.response_start, "http.response.start"},
+        {&names.response_body, "http.response.body"},
+        {&names.version_1_0, "1.0"},
+        {&names.version_1_1, "1.1"},
+    };
+
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        *all[i].name = PyUnicode_InternFromString(all[i].text);
+        if (!*all[i].name)
+            return -1;
+    }
+    return 0;
+}
+
+static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
+{
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type ? PyModule_AddType(module, *type) : -1;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyMethodDef functions[] = {
+        {"send_control", send_control, METH_VARARGS, NULL},
+        {"receive_control", receive_control, METH_NOARGS, NULL},
+        {"die_with_parent", die_with_parent, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hotdesk.worker._native",
+                                     .m_size = -1, .m_methods = functions};
+
+    PyObject *module = PyModule_Create(&definition);
+    if (!module)
+        return NULL;
+    disconnected_error =
+        PyErr_NewException("hotdesk.worker._native.Disconnected", PyExc_OSError, NULL);
+    if (PyModule_AddObjectRef(module, "Disconnected", disconnected_error) || make_names() ||
+        PyModule_AddIntConstant(module, "WIRE_FD", WIRE_FD) ||
+        add_type(module, &puller_spec, &puller_type) ||
+        add_type(module, &exchange_spec, &exchange_type) ||
+        add_type(module, &step_spec, &step_type))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,48 @@
+/* Pulls requests from the ring, each only when this replica can start it.
+ *
+ * A free slot is not enough, since an `async` handler may block for seconds. With nothing running,
+ * the puller claims at once. Otherwise it waits until the event loop has nothing ready to run, that
+ * is, until every request has really suspended. It learns this by standing in for the loop's
+ * call_soon(): it takes a turn on the loop, and the loop is quiet if nothing was scheduled between
+ * the asking and the turn.
+ *
+ * A process has one puller, which lasts until it exits. If the core goes, the process exits. */
+#pragma once
+
+#include "exchange.h"
+
+#include "policy/queue.h"
+#include "replica/ring_claim.h"
+
+struct puller {
+    PyObject_HEAD
+    PyObject *loop, *call_soon, *take_turn, *scope;
+    PyObject *on_request, *on_gone, *on_control;
+    PyObject *exchanges; /* By id. */
+
+    struct ring_claimant ring;
+    uint32_t free_slots[QUEUE_LANES_MAX];
+    uint32_t running;
+    bool is_alone;  /* The request that is running must stay so. */
+    bool was_woken; /* Since the last claim. */
+
+    struct claim fetching; /* Its id is 0 unless a request is on its way over the socket. */
+    struct buffer input;
+    int passed_fd;
+    uint64_t glanced_ns;
+
+    bool awaits_turn, loop_was_busy;
+    unsigned busy_turns;
+    uint64_t busy_since_ns;
+};
+
+extern PyType_Spec puller_spec;
+
+/* These return 0, or -1 with an exception set. */
+int puller_release(struct puller *puller, const struct exchange *exchange);
+
+/* Reads from the core now and then, for a stream that never lets the loop run. */
+int puller_glance(struct puller *puller);
+
+void puller_write(struct bytes *parts, size_t count);
+void puller_signal(enum wire_type type, uint64_t id);

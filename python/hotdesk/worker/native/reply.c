@@ -1,0 +1,164 @@
+#include "reply.h"
+
+#include "puller.h"
+
+enum { HEAD_BYTES_MAX = 1 << 20 };
+
+static int fail(PyObject *kind, const char *message)
+{
+    PyErr_SetString(kind, message);
+    return -1;
+}
+
+/* Returns a reference to the object that `*bytes` points into, or NULL. */
+static PyObject *view_bytes(PyObject *object, struct bytes *bytes)
+{
+    PyObject *owner = PyBytes_Check(object) ? Py_NewRef(object) : PyBytes_FromObject(object);
+    if (owner)
+        *bytes = (struct bytes){PyBytes_AsString(owner), (size_t)PyBytes_Size(owner)};
+    return owner;
+}
+
+static int add_header_part(struct buffer *head, PyObject *header, Py_ssize_t index, bool *is_length)
+{
+    struct bytes bytes;
+    PyObject *part = PySequence_GetItem(header, index);
+    PyObject *owner = part ? view_bytes(part, &bytes) : NULL;
+    int result = owner ? 0 : -1;
+
+    if (owner && buffer_size(head) + bytes.size > HEAD_BYTES_MAX) {
+        result = fail(PyExc_ValueError, "the response's headers are larger than 1 MiB");
+    } else if (owner) {
+        buffer_add_sized(head, bytes);
+        *is_length |= index == 0 && bytes_equal_nocase(bytes, BYTES("content-length"));
+    }
+    Py_XDECREF(owner);
+    Py_XDECREF(part);
+    return result;
+}
+
+static int add_headers(struct buffer *head, PyObject *headers, bool *has_length)
+{
+    PyObject *each = PyObject_GetIter(headers), *header;
+    int error = each ? 0 : -1;
+
+    while (!error && (header = PyIter_Next(each))) {
+        error = add_header_part(head, header, 0, has_length) ||
+                add_header_part(head, header, 1, has_length);
+        Py_DECREF(header);
+    }
+    Py_XDECREF(each);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static void send_body(struct exchange *exchange, struct bytes body, bool last)
+{
+    exchange->uncredited_bytes += body.size;
+    do {
+        struct bytes head =
+            exchange->reply == REPLY_HELD ? buffer_bytes(&exchange->head) : BYTES("");
+        struct bytes piece = {body.data,
+                              body.size < WIRE_PIECE_BYTES ? body.size : WIRE_PIECE_BYTES};
+        body = bytes_after(body, piece.size);
+
+        struct wire_header header = {
+            .size = (uint32_t)(head.size + piece.size),
+            .type = WIRE_REPLY,
+            .flags = (head.size ? WIRE_HEAD : 0) | (last && !body.size ? WIRE_LAST : 0),
+            .id = exchange->claim.id,
+        };
+        puller_write((struct bytes[]){BYTES_OF(header), head, piece}, 3);
+        exchange->reply = REPLY_STARTED;
+    } while (body.size);
+}
+
+static int on_start(struct exchange *exchange, PyObject *message)
+{
+    PyObject *status = PyDict_GetItem(message, names.status);
+    PyObject *headers = PyDict_GetItem(message, names.headers);
+    struct buffer *head = &exchange->head;
+    bool has_length = false;
+
+    if (exchange->reply != REPLY_UNSTARTED)
+        return fail(PyExc_RuntimeError, "'http.response.start' was sent twice");
+    if (!status)
+        return fail(PyExc_RuntimeError, "'http.response.start' has no 'status'");
+    struct wire_reply fixed = {exchange->claim.claimed_ns, PyLong_AsLong(status)};
+    if (fixed.status == -1 && PyErr_Occurred())
+        return -1;
+
+    buffer_clear(head);
+    buffer_add(head, BYTES_OF(fixed));
+    buffer_add_sized(head, BYTES(""));
+    size_t headers_start = head->end;
+    if (headers && headers != Py_None && add_headers(head, headers, &has_length))
+        return -1;
+    uint32_t size = (uint32_t)(head->end - headers_start);
+    memcpy(head->memory + headers_start - sizeof size, &size, sizeof size);
+
+    /* A body of known length follows at once, but a stream's first piece may take long. */
+    exchange->reply = REPLY_HELD;
+    if (!has_length)
+        send_body(exchange, BYTES(""), false);
+    return 0;
+}
+
+static int on_body(struct exchange *exchange, PyObject *message)
+{
+    PyObject *object = PyDict_GetItem(message, names.body), *owner = NULL;
+    PyObject *more = PyDict_GetItem(message, names.more_body);
+    struct bytes body = BYTES("");
+
+    if (exchange->reply == REPLY_UNSTARTED)
+        return fail(PyExc_RuntimeError, "'http.response.body' came before 'http.response.start'");
+    int has_more = more ? PyObject_IsTrue(more) : 0;
+    if (object && has_more >= 0)
+        owner = view_bytes(object, &body);
+    if (has_more < 0 || (object && !owner))
+        return -1;
+
+    send_body(exchange, body, !has_more);
+    Py_XDECREF(owner);
+    if (has_more)
+        return puller_glance(exchange->puller);
+    exchange->reply = REPLY_ENDED;
+    return exchange_notify(exchange);
+}
+
+static bool is_named(PyObject *type, PyObject *name)
+{
+    return type && (type == name || (PyUnicode_Check(type) && !PyUnicode_Compare(type, name)));
+}
+
+static int on_message(struct exchange *exchange, PyObject *message)
+{
+    PyObject *type = PyDict_GetItem(message, names.type);
+
+    if (is_named(type, names.response_body))
+        return on_body(exchange, message);
+    if (is_named(type, names.response_start))
+        return on_start(exchange, message);
+    PyErr_Format(PyExc_RuntimeError, "unexpected ASGI message of type %R", type ? type : Py_None);
+    return -1;
+}
+
+int reply_send(struct exchange *exchange, PyObject *message)
+{
+    if (exchange->is_gone)
+        return fail(disconnected_error, "the client has left, or the request has timed out");
+    if (exchange->reply == REPLY_ENDED)
+        return fail(PyExc_RuntimeError, "an ASGI message was sent after the response had ended");
+    if (PyDict_Check(message))
+        return on_message(exchange, message);
+
+    PyObject *copy = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, message, NULL);
+    int result = copy ? on_message(exchange, copy) : -1;
+    Py_XDECREF(copy);
+    return result;
+}
+
+bool reply_awaits_credit(const struct exchange *exchange)
+{
+    return exchange->reply == REPLY_STARTED && !exchange->is_gone &&
+           exchange->uncredited_bytes >= WIRE_WINDOW_BYTES;
+}

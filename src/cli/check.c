@@ -1,0 +1,112 @@
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/grid.h"
+#include "cli/target.h"
+#include "server/loader.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* Requests that a framework treats specially have the last lane, so its limit is the telling one.
+ */
+static uint32_t max_ongoing(const struct spec_deployment *deployment)
+{
+    return deployment->lanes[deployment->lane_count - 1].slots;
+}
+
+static json_t *describe_deployment(const struct spec_deployment *deployment)
+{
+    bool has_cap = deployment->waiting_max != QUEUE_UNLIMITED;
+    bool has_timeout = deployment->timeout_ns != NEVER;
+
+    return json_pack("{ss ss si si si si si so? so?}", "name", deployment->name, "framework",
+                     deployment->template.framework, "replicas", plan_target(&deployment->scaling),
+                     "min_replicas", deployment->scaling.min_replicas, "max_replicas",
+                     deployment->scaling.max_replicas, "threads", deployment->threads,
+                     "max_ongoing_requests", max_ongoing(deployment), "max_queued_requests",
+                     has_cap ? json_integer(deployment->waiting_max) : NULL, "request_timeout_s",
+                     has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
+}
+
+static void print_json(const struct spec *spec, FILE *out)
+{
+    json_t *apps = json_array();
+
+    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
+        json_t *deployments = json_array();
+        for (size_t i = 0; i < app->deployment_count; i++)
+            json_array_append_new(deployments, describe_deployment(&app->deployments[i]));
+        json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
+                                              spec_route(app), "deployments", deployments));
+    }
+    json_t *all = json_pack("{ss si so}", "host", spec->host, "port", spec->port, "apps", apps);
+    json_dumpf(all, out, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
+    fputc('\n', out);
+    json_decref(all);
+}
+
+static void print_table(const struct spec *spec, FILE *out)
+{
+    struct grid grid = grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
+                                                  "REPLICAS", "THREADS", "AT ONCE", NULL});
+
+    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
+        for (size_t i = 0; i < app->deployment_count; i++) {
+            const struct spec_deployment *deployment = &app->deployments[i];
+            grid_add(&grid, "%s", app->name);
+            grid_add(&grid, "%s", app->route_prefix ? spec_route(app) : "-");
+            grid_add(&grid, "%s", deployment->name);
+            grid_add(&grid, "%s", deployment->template.framework);
+            grid_add(&grid, "%u", plan_target(&deployment->scaling));
+            grid_add(&grid, "%u", deployment->threads);
+            grid_add(&grid, "%u", max_ongoing(deployment));
+        }
+    }
+    fprintf(out, "This would serve on %s, port %u:\n\n", spec->host, spec->port);
+    grid_print(&grid, out);
+}
+
+static int load_and_print(const struct settings *settings, bool as_json, FILE *out)
+{
+    uv_loop_t *loop = uv_default_loop();
+    struct loader loader;
+
+    if (!loop || loader_init(&loader, loop, settings))
+        return EXIT_FAILURE;
+    while (loader.state != LOADER_DONE && loader.state != LOADER_FAILED) {
+        if (loader.state == LOADER_READ)
+            loader_import(&loader);
+        else
+            uv_run(loop, UV_RUN_ONCE);
+    }
+    if (loader.state == LOADER_DONE)
+        (as_json ? print_json : print_table)(&loader.spec, out);
+    loader_fini(&loader);
+    uv_run(loop, UV_RUN_DEFAULT);
+    return loader.state == LOADER_DONE ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int command_check(int count, char **words)
+{
+    struct settings settings = {0};
+    bool as_json = false;
+
+    target_parse(
+        &settings, "check",
+        "Reads TARGET, imports its code, and prints what `hotdesk run` would start. It runs\n"
+        "no constructor and opens no port.",
+        &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, count, words);
+
+    /* What the user's code prints as it is imported must not get into the answer. */
+    int status = EXIT_FAILURE;
+    FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
+    if (out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0)
+        status = load_and_print(&settings, as_json, out);
+    if (!out || fclose(out)) {
+        log_error("cannot write the answer: %s", strerror(errno));
+        status = EXIT_FAILURE;
+    }
+    json_decref(settings.arguments);
+    return status;
+}

@@ -1,0 +1,95 @@
+#include "cli/client.h"
+
+#include "base/alloc.h"
+#include "base/buffer.h"
+#include "base/log.h"
+#include "server/rendezvous.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20 };
+
+static json_t *read_status(int fd)
+{
+    static const char request[] = "GET /status HTTP/1.0\r\n\r\n";
+    struct buffer reply = {0};
+
+    ssize_t got = send(fd, request, sizeof request - 1, MSG_NOSIGNAL);
+    while (got > 0 && buffer_size(&reply) < REPLY_BYTES_MAX &&
+           (got = read(fd, buffer_reserve(&reply, READ_BYTES), READ_BYTES)) > 0)
+        reply.end += (size_t)got;
+
+    struct bytes all = buffer_bytes(&reply);
+    const char *gap = memmem(all.data, all.size, "\r\n\r\n", 4);
+    json_t *status = gap ? json_loadb(gap, all.size - (size_t)(gap - all.data), 0, NULL) : NULL;
+    buffer_fini(&reply);
+    return status;
+}
+
+static json_t *ask(const char *folder, const char *name)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    struct timeval patience = {.tv_sec = PATIENCE_S};
+    json_t *status = NULL;
+
+    int size = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", folder, name);
+    int fd = size < (int)sizeof address.sun_path ? socket(AF_UNIX, SOCK_STREAM, 0) : -1;
+    if (fd < 0)
+        return NULL;
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address)) {
+        status = read_status(fd);
+        if (!status)
+            log_warning("the server with pid %ld does not answer", strtol(name, NULL, 10));
+    }
+    close(fd);
+    return status;
+}
+
+static json_t *ask_all(void)
+{
+    json_t *servers = json_array();
+    char *folder = rendezvous_folder();
+    DIR *sockets = folder ? opendir(folder) : NULL;
+
+    for (const struct dirent *entry; sockets && (entry = readdir(sockets));)
+        if (strstr(entry->d_name, RENDEZVOUS_SUFFIX))
+            json_array_append_new(servers, ask(folder, entry->d_name)); /* It skips NULL. */
+    if (sockets)
+        closedir(sockets);
+    free(folder);
+    return servers;
+}
+
+json_t *client_find_server(double port)
+{
+    json_t *servers = ask_all(), *server, *found = NULL;
+    struct buffer list = {0};
+    size_t index, matches = 0;
+
+    json_array_foreach (servers, index, server) {
+        json_int_t its_port = json_integer_value(json_object_get(server, "port"));
+        const char *target = json_string_value(json_object_get(server, "target"));
+        buffer_add_format(&list, "\n  --port %lld  %s", its_port, target ? target : "");
+        if (port < 0 || (json_int_t)port == its_port) {
+            found = server;
+            matches++;
+        }
+    }
+    if (!json_array_size(servers))
+        log_error("you have no server running. Start one with `hotdesk run`");
+    else if (matches != 1)
+        log_error("%s. Choose one:%.*s",
+                  matches ? "several servers are running" : "no server of yours is on that port",
+                  BYTES_ARGS(buffer_bytes(&list)));
+    found = matches == 1 ? json_incref(found) : NULL;
+    buffer_fini(&list);
+    json_decref(servers);
+    return found;
+}

@@ -1,0 +1,6 @@
+/* Each takes the words after its name, and returns the exit status. */
+#pragma once
+
+int command_run(int count, char **words);
+int command_check(int count, char **words);
+int command_status(int count, char **words);

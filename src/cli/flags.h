@@ -1,0 +1,42 @@
+/* Command-line flags: one table gives both their parsing and their help.
+ *
+ * Flags must be spelt in full, so that adding one never changes what an old command line means. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { EXIT_USAGE = 2 };
+
+enum flag_kind {
+    FLAG_HEADING, /* Only a line of the help, in `help`. */
+    FLAG_SWITCH,  /* `to` is a bool, */
+    FLAG_TEXT,    /* a const char *, */
+    FLAG_INTEGER, /* or, for the rest, a double, which is -1 if the flag is not given. */
+    FLAG_NUMBER,
+    FLAG_SIZE,
+};
+
+struct flag {
+    enum flag_kind kind;
+    const char *name;
+    const char *placeholder;
+    void *to;
+    const char *help;
+    double low, high;
+};
+
+struct usage {
+    const char *command;
+    const char *operands; /* Such as "TARGET". */
+    const char *about;
+    const struct flag *flags;
+    size_t flag_count;
+};
+
+/* Moves the words that are not flags to the front of `words`, and returns how many there are. Exits
+ * after printing the help, or an error. */
+int flags_parse(const struct usage *usage, int count, char **words);
+
+_Noreturn void flags_refuse(const struct usage *usage, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));

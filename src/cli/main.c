@@ -1,0 +1,72 @@
+#include "base/log.h"
+#include "base/units.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "replica/keeper.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const struct {
+    const char *name;
+    int (*run)(int count, char **words);
+    const char *summary;
+} commands[] = {
+    {"run", command_run, "serve a Ray Serve app, a handler.py folder or an ASGI app"},
+    {"check", command_check, "validate one, and print what would run"},
+    {"status", command_status, "show the replicas and queues of a running server"},
+};
+
+static void print_help(FILE *out)
+{
+    fputs("hotdesk serves models. It runs Ray Serve, Hugging Face and ASGI code unchanged.\n\n"
+          "Usage: hotdesk COMMAND [flags]\n\nCommands:\n",
+          out);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(out, "  %-10s%s\n", commands[i].name, commands[i].summary);
+    fputs(
+        "\nExamples:\n"
+        "  hotdesk run main:app\n"
+        "  hotdesk run serve_config.yaml\n"
+        "  hotdesk run ./my-endpoint --port 8080\n\n"
+        "`hotdesk COMMAND --help` lists a command's flags, and `hotdesk --version` the version.\n",
+        out);
+}
+
+/* Were one closed, the first socket would take its number and be sent the log. */
+static void fill_standard_streams(void)
+{
+    for (int fd = 0; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR);
+}
+
+int main(int argc, char **argv)
+{
+    fill_standard_streams();
+    if (argc > 0 && !strcmp(argv[0], KEEPER_NAME))
+        return keeper_main();
+    signal(SIGPIPE, SIG_IGN);
+
+    if (argc < 2) {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
+        print_help(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (!strcmp(argv[1], "--version")) {
+        puts("hotdesk " HOTDESK_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (!strcmp(argv[1], commands[i].name))
+            return commands[i].run(argc - 2, argv + 2);
+    log_error("there is no command \"%s\". `hotdesk --help` lists them", argv[1]);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,99 @@
+#include "cli/target.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "server/spec.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define TARGETS                                                                                    \
+    "TARGET is one of:\n"                                                                          \
+    "  module:attribute   a bound Ray Serve deployment, an app builder, or an ASGI app\n"          \
+    "  config.yaml        a Ray Serve config file, or a RayService\n"                              \
+    "  a folder           with the handler.py of a Hugging Face endpoint\n"                        \
+    "key=value pairs are the arguments of a Ray Serve app builder. Flags beat the config\n"        \
+    "file, which beats the code."
+
+static void read_operands(struct settings *settings, const struct usage *usage, int count,
+                          char **words)
+{
+    if (count == 0)
+        flags_refuse(usage, "say what to %s, as in `hotdesk %s main:app`", usage->command,
+                     usage->command);
+    settings->target = words[0];
+    settings->arguments = json_object();
+    for (int i = 1; i < count; i++) {
+        const char *equals = strchr(words[i], '=');
+        if (!equals || equals == words[i] ||
+            json_object_setn_new(settings->arguments, words[i], (size_t)(equals - words[i]),
+                                 json_string(equals + 1)))
+            flags_refuse(usage, "only key=value can follow the target, not \"%s\"", words[i]);
+    }
+
+    settings->python = getenv("_HOTDESK_PYTHON");
+    if (!settings->python) {
+        log_error("this program is started by the `hotdesk` command. Use that instead");
+        exit(EXIT_USAGE);
+    }
+}
+
+void target_parse(struct settings *settings, const char *command, const char *about,
+                  const struct flag *extra, int count, char **words)
+{
+    /* clang-format off */
+    const struct flag flags[] = {
+        {FLAG_HEADING, .help = "Where it listens"},
+        {FLAG_TEXT, "--host", "ADDRESS", &settings->host,
+         "127.0.0.1, unless a config file says otherwise"},
+        {FLAG_INTEGER, "--port", "N", &settings->port,
+         "8000, or 5000 for a handler.py; 0 picks a free one", 0, 65535},
+        {FLAG_TEXT, "--admin-host", "ADDRESS", &settings->admin_host,
+         "for the read-only /status (127.0.0.1)"},
+        {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
+         "8265, or a free one if that is taken", 0, 65535},
+
+        {FLAG_HEADING, .help = "What it runs"},
+        {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,
+         "where to look for modules first (.)"},
+        {FLAG_TEXT, "--name", "NAME", &settings->name,
+         "the app's name"},
+        {FLAG_TEXT, "--route-prefix", "PATH", &settings->route_prefix,
+         "serve the app below this path (/)"},
+
+        {FLAG_HEADING, .help = "Replicas, for every deployment"},
+        {FLAG_INTEGER, "--replicas", "N", &settings->replicas,
+         "run exactly this many", 1, SPEC_REPLICAS_MAX},
+        {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
+         "never run more than this many", 1, SPEC_REPLICAS_MAX},
+        {FLAG_NUMBER, "--cpus", "N", &settings->cpus,
+         "cores to share out (all that this process may use)", 0.01, 1e5},
+        {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
+         "start each replica as a fresh process"},
+
+        {FLAG_HEADING, .help = "Requests, for every deployment"},
+        {FLAG_INTEGER, "--max-ongoing-requests", "N", &settings->max_ongoing_requests,
+         "how many one replica runs at once", 1, SPEC_SLOTS_MAX},
+        {FLAG_INTEGER, "--max-queued-requests", "N", &settings->max_queued_requests,
+         "answer 503 when this many are waiting (no limit)", 0, 1e9},
+        {FLAG_NUMBER, "--request-timeout", "SECONDS", &settings->request_timeout_s,
+         "answer 408 after this long (no limit)", 0.001, 1e9},
+        {FLAG_INTEGER, "--retries", "0|1", &settings->retries,
+         "1 repeats any request whose replica dies, not only a GET", 0, 1},
+        {FLAG_NUMBER, "--drain-timeout", "SECONDS", &settings->drain_timeout_s,
+         "how long requests get to finish at shutdown (30; Serve 20)", 0, 1e9},
+        {FLAG_SIZE, "--max-body-size", "SIZE", &settings->body_bytes_max,
+         "answer 413 to a larger body (1GiB)"},
+
+        {FLAG_HEADING, .help = "Output"},
+        {FLAG_SWITCH, "--no-access-log", NULL, &settings->no_access_log,
+         "do not print a line for each request"},
+        extra ? *extra : (struct flag){0},
+    };
+    /* clang-format on */
+    char *text = alloc_format("%s\n\n" TARGETS, about);
+    struct usage usage = {command, "TARGET [key=value ...]", text, flags, COUNT_OF(flags) - !extra};
+
+    read_operands(settings, &usage, flags_parse(&usage, count, words), words);
+    free(text);
+}

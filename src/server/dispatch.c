@@ -1,0 +1,202 @@
+#include "server/dispatch.h"
+
+#include "policy/wake.h"
+#include "server/replica.h"
+#include "server/request.h"
+
+int dispatch_init(struct deployment *deployment)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+
+    int error = ring_init(&dispatch->ring, deployment->spec->lane_count);
+    if (error)
+        return error;
+    queue_init(&dispatch->queue, deployment->spec->waiting_max, deployment->spec->timeout_ns);
+    uv_timer_init(deployment->deployments->loop, &dispatch->timer);
+    dispatch->timer.data = deployment;
+    dispatch->timer_due_ns = NEVER;
+    return 0;
+}
+
+/* ---- Offers ---- */
+
+static void refill(struct dispatch *dispatch, unsigned lane)
+{
+    for (struct job *job;
+         ring_has_room(&dispatch->ring, lane) && (job = queue_offer(&dispatch->queue, lane));) {
+        struct request *request = request_of(job);
+        struct request_payload payload = request_encode(request);
+        struct ring_offer offer = {.item = request,
+                                   .id = request->id,
+                                   .order = job->order,
+                                   .alone = job->repeated,
+                                   .fetch = payload.fd >= 0,
+                                   .head = payload.head,
+                                   .body = payload.body};
+        request->ticket = ring_offer(&dispatch->ring, lane, &offer);
+    }
+    ring_say_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
+}
+
+/* The ring has let go of the request. A place with no replica means that a replica has written
+ * over the ring; the request then waits again, and whoever answers its old offer is ignored. */
+static void settle_offer(struct request *request, unsigned place)
+{
+    struct deployment *deployment = request->deployment;
+    struct replica *replica = place < deployment->place_count ? deployment->places[place] : NULL;
+
+    if (replica && replica->process) {
+        queue_start(&deployment->dispatch.queue, &request->job);
+        request->replica = replica;
+        request->started_ns = uv_hrtime();
+        list_append(&replica->requests, &request->in_replica);
+    } else {
+        queue_recall(&deployment->dispatch.queue, &request->job);
+    }
+}
+
+static void withdraw(struct request *request)
+{
+    struct ring *ring = &request->deployment->dispatch.ring;
+    settle_offer(request, ring_withdraw(ring, request->job.lane, request->ticket));
+}
+
+void dispatch_collect(struct deployment *deployment)
+{
+    struct ring *ring = &deployment->dispatch.ring;
+    struct request *request;
+
+    for (unsigned lane = 0, place; lane < ring->lane_count; lane++)
+        while ((request = ring_collect(ring, lane, &place)))
+            settle_offer(request, place);
+}
+
+void dispatch_recall(struct deployment *deployment)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+
+    for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
+        for (struct job *job; (job = queue_last_offered(&dispatch->queue, lane));)
+            withdraw(request_of(job));
+    deployment_unsettle(deployment);
+}
+
+int dispatch_add(struct request *request)
+{
+    struct deployment *deployment = request->deployment;
+    unsigned lane = request->job.lane;
+    uint64_t slots = (uint64_t)deployment->plan.awake * deployment->spec->lanes[lane].slots;
+
+    int error = queue_push(&deployment->dispatch.queue, &request->job, slots, uv_hrtime());
+    if (error)
+        return error;
+    refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
+    deployment_unsettle(deployment);
+    return 0;
+}
+
+void dispatch_remove(struct request *request)
+{
+    if (request->job.state == JOB_OFFERED)
+        withdraw(request);
+    queue_remove(&request->deployment->dispatch.queue, &request->job);
+    list_remove(&request->in_replica);
+    deployment_unsettle(request->deployment);
+}
+
+/* ---- Waking ---- */
+
+static struct replica *best_sleeper(struct deployment *deployment, struct wake_offers offers)
+{
+    struct replica *best = NULL;
+    struct sleeper best_seen = {0};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
+        if (replica->state != REPLICA_AWAKE || sign->state != RING_ASLEEP)
+            continue;
+        struct sleeper seen = {sign->lanes, sign->running, replica->used_ns};
+        if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
+            best = replica;
+            best_seen = seen;
+        }
+    }
+    return best;
+}
+
+/* Counts the replicas that are getting up, and gives up on those that have taken too long. */
+static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
+{
+    unsigned rising = 0;
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
+        if (replica->state != REPLICA_AWAKE || sign->state != RING_WOKEN)
+            continue;
+        if (now_ns - replica->woken_ns < WAKE_PATIENCE_NS)
+            rising++;
+        else
+            ring_turn_sign(sign, RING_WOKEN, RING_LATE);
+    }
+    return rising;
+}
+
+/* Returns when to look again. The offers are counted before the signs are read, so that a claim
+ * in between makes us wake one too many and never one too few. */
+static uint64_t wake_replicas(struct deployment *deployment)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+    struct wake_offers offers = {0};
+    unsigned open = 0;
+
+    for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++) {
+        const struct job *first = queue_first_offered(&dispatch->queue, lane);
+        if (first) {
+            open += ring_offered(&dispatch->ring, lane);
+            offers.lanes |= 1U << lane;
+            offers.alone |= (uint32_t)first->repeated << lane;
+        }
+    }
+    if (!open)
+        return NEVER;
+
+    uint64_t now_ns = uv_hrtime();
+    unsigned rising = count_rising(deployment, now_ns);
+    for (unsigned tries = deployment->plan.awake; rising < open && tries; tries--) {
+        struct replica *replica = best_sleeper(deployment, offers);
+        if (!replica)
+            break;
+        if (ring_turn_sign(ring_sign(&dispatch->ring, replica->place), RING_ASLEEP, RING_WOKEN)) {
+            replica->woken_ns = now_ns;
+            replica_send(replica, WIRE_WAKE, 0, BYTES(""));
+        }
+        rising++; /* If the sign had changed, it is up already. */
+    }
+    return rising && deployment->plan.awake > 1 ? now_ns + WAKE_PATIENCE_NS : NEVER;
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct deployment *deployment = timer->data;
+    struct queue *queue = &deployment->dispatch.queue;
+
+    deployment->dispatch.timer_due_ns = NEVER;
+    for (uint64_t now_ns = uv_hrtime(); queue_deadline_ns(queue) <= now_ns;)
+        request_time_out(request_of(queue_oldest(queue)));
+    deployment_unsettle(deployment);
+}
+
+void dispatch_settle(struct deployment *deployment)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+
+    dispatch_collect(deployment);
+    for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
+        refill(dispatch, lane);
+
+    uint64_t due_ns = units_min(wake_replicas(deployment), queue_deadline_ns(&dispatch->queue));
+    if (due_ns < dispatch->timer_due_ns) {
+        dispatch->timer_due_ns = due_ns;
+        uv_timer_start(&dispatch->timer, on_timer, units_ms_until(due_ns, uv_hrtime()), 0);
+    }
+}

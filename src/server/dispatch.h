@@ -1,0 +1,40 @@
+/* Keeps a deployment's ring in step with its queue, and wakes replicas to pull from it.
+ *
+ * The core hears of a claim only by looking, so a request that the queue calls offered may already
+ * be running. Collect before relying on the difference. */
+#pragma once
+
+#include "policy/queue.h"
+#include "replica/ring.h"
+
+#include <uv.h>
+
+struct deployment;
+struct replica;
+struct request;
+
+struct dispatch {
+    struct queue queue;
+    struct ring ring;
+    uv_timer_t timer; /* For the oldest request's timeout, and for replicas slow to wake. */
+    uint64_t timer_due_ns;
+};
+
+/* Returns 0 or a negative errno. */
+int dispatch_init(struct deployment *deployment);
+
+/* Returns 0, or -ENOBUFS if the queue is full. */
+int dispatch_add(struct request *request);
+
+/* Takes a request out, from whatever state. Afterwards its `replica` says who had claimed it. */
+void dispatch_remove(struct request *request);
+
+/* Marks as running whatever has been claimed. */
+void dispatch_collect(struct deployment *deployment);
+
+/* Takes back every open offer, so that a request can be put ahead of them. */
+void dispatch_recall(struct deployment *deployment);
+
+/* Collects, refills the ring and wakes replicas. Linear in their number, if anything is on offer.
+ */
+void dispatch_settle(struct deployment *deployment);

@@ -1,0 +1,142 @@
+#include "server/front.h"
+
+#include "server/access_log.h"
+#include "server/request.h"
+
+#include <stdlib.h>
+
+static void log_unrouted(struct connection *connection, int status)
+{
+    struct front *front = connection->group->owner;
+    struct access_entry entry = {.connection = connection, .status = status};
+
+    if (front->access_log != SPEC_LOG_OFF)
+        access_log_write(front->deployments->access_log, front->access_log, &entry);
+}
+
+static void answer(struct connection *connection, int status, const char *text)
+{
+    connection_answer(connection, status, HTTP_TEXT, BYTES(""), bytes_from(text));
+}
+
+/* One app that cannot start is no reason to take the others out of service. */
+static void answer_health(struct front *front, struct connection *connection)
+{
+    bool can_serve = false;
+
+    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+        can_serve = !deployment_refusal(deployment) || !deployment->spec->scaling.max_replicas;
+        if (can_serve)
+            break;
+    }
+    if (connection->group->closing)
+        answer(connection, 503, "The server is stopping.");
+    else if (!front->deployments->has_started)
+        answer(connection, 503, "The apps are starting.");
+    else if (!can_serve)
+        answer(connection, 503, "The replicas fail to start. The server's log says why.");
+    else
+        answer(connection, 200, "success");
+}
+
+static bool answers_probe(struct deployment *deployment, struct connection *connection,
+                          struct bytes path)
+{
+    struct bytes method = connection->parser.request.method;
+    json_t *probe;
+    size_t index;
+
+    json_array_foreach (deployment->app->probes, index, probe) {
+        if (!bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))) ||
+            !(bytes_equal(method, BYTES("GET")) || bytes_equal(method, BYTES("HEAD"))))
+            continue;
+        const char *refusal = deployment_refusal(deployment);
+        if (!refusal && !deployment->deployments->has_started)
+            refusal = "the apps are starting";
+        answer(connection, refusal ? 503 : 200,
+               refusal ? refusal : json_string_value(json_object_get(probe, "body")));
+        return true;
+    }
+    return false;
+}
+
+static void answer_not_found(struct connection *connection)
+{
+    struct buffer text = {0};
+
+    buffer_add(&text, BYTES("Path '"));
+    buffer_add_escaped(&text, bytes_before(connection->parser.request.target, '?'));
+    buffer_add(&text, BYTES("' not found. Ping http://.../-/routes for available routes."));
+    connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
+    log_unrouted(connection, 404);
+    buffer_fini(&text);
+}
+
+static void on_request(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    const struct http_request *request = &connection->parser.request;
+    struct bytes rest;
+
+    if (bytes_equal(request->path, BYTES("/-/healthz"))) {
+        answer_health(front, connection);
+        return;
+    }
+    if (bytes_equal(request->path, BYTES("/-/routes"))) {
+        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(front->routes_json));
+        return;
+    }
+    struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    if (!deployment) {
+        answer_not_found(connection);
+    } else if (request->wants_websocket) {
+        answer(connection, 501, "hotdesk does not serve WebSockets yet.");
+        log_unrouted(connection, 501);
+    } else {
+        rest = rest.size ? rest : BYTES("/");
+        if (!answers_probe(deployment, connection, rest))
+            request_begin(deployment, connection, rest);
+    }
+}
+
+static void on_gone(struct connection *connection)
+{
+    request_abandon(connection->context);
+}
+
+static void on_flushed(struct connection *connection)
+{
+    request_note_flushed(connection->context);
+}
+
+void front_init(struct front *front, struct deployments *deployments)
+{
+    static const struct http_handler handler = {on_request, on_gone, on_flushed, log_unrouted};
+
+    *front = (struct front){.deployments = deployments};
+    listener_init(&front->listener, deployments->loop, &handler, front);
+}
+
+void front_route(struct front *front)
+{
+    json_t *routes = json_object();
+
+    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+        const struct spec_app *app = deployment->app;
+        if (app->route_prefix && deployment->spec == app->deployments) {
+            router_add(&front->apps, app->route_prefix, deployment);
+            json_object_set_new(routes, spec_route(app), json_string(app->name));
+        }
+        if (front->access_log == SPEC_LOG_OFF)
+            front->access_log = deployment->spec->access_log;
+    }
+    front->routes_json = json_dumps(routes, JSON_COMPACT);
+    json_decref(routes);
+}
+
+void front_fini(struct front *front)
+{
+    listener_fini(&front->listener);
+    router_fini(&front->apps);
+    free(front->routes_json);
+}

@@ -1,0 +1,21 @@
+/* The public port: answers probes itself, and gives each other request to its app's queue. */
+#pragma once
+
+#include "http/listener.h"
+#include "server/deployment.h"
+
+struct front {
+    struct listener listener;
+    struct deployments *deployments;
+    struct router apps;              /* To the deployment that takes each app's requests. */
+    char *routes_json;               /* NULL until they are known. */
+    enum spec_access_log access_log; /* For requests that reach no deployment. */
+};
+
+void front_init(struct front *front, struct deployments *deployments);
+
+/* Routes to the deployments that there are now. */
+void front_route(struct front *front);
+
+/* Ends every request. */
+void front_fini(struct front *front);

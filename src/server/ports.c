@@ -1,0 +1,95 @@
+#include "server/ports.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "server/rendezvous.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#define BODY_BYTES_MAX_DEFAULT GIB(1)
+
+enum { DESCRIPTORS_MAX = 1 << 20 };
+
+static bool succeeds(int error, const char *host, unsigned port, const char *flags)
+{
+    if (error == UV_EADDRINUSE)
+        log_error("port %u on %s is in use. Stop what is using it, or choose another with %sport",
+                  port, host, flags);
+    else if (error == UV_EACCES)
+        log_error("port %u needs privileges. Choose one above 1023 with %sport", port, flags);
+    else if (error)
+        log_error("cannot listen on %s: %s. Give an address of this machine with %shost", host,
+                  uv_strerror(error), flags);
+    return !error;
+}
+
+static void open_control_socket(struct server *server)
+{
+    char *path = rendezvous_new_path();
+    if (!path)
+        return;
+
+    int error = listener_bind_path(&server->control, path);
+    if (!error) {
+        processes_bequeath(&server->loader.processes, path);
+        error = chmod(path, 0600) ? -errno : listener_open(&server->control);
+    }
+    if (error)
+        log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
+    free(path);
+}
+
+bool ports_open_admin(struct server *server)
+{
+    const struct settings *settings = server->settings;
+    const char *host = settings->admin_host ? settings->admin_host : "127.0.0.1";
+    uint16_t port = (uint16_t)setting_or(settings->admin_port, PORTS_ADMIN_DEFAULT);
+
+    open_control_socket(server);
+    int error = listener_bind(&server->admin, host, port);
+    /* A second server, or Ray's dashboard, is no reason not to start. */
+    if (error == UV_EADDRINUSE && settings->admin_port < 0) {
+        error = listener_bind(&server->admin, host, 0);
+        log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
+    }
+    return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
+}
+
+/* The keeper has started by now, so users' code keeps the limit that it was given. */
+static size_t raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+bool ports_bind_public(struct server *server)
+{
+    const struct spec *spec = &server->loader.spec;
+    struct listener *listener = &server->front.listener;
+
+    /* A connection may need a second descriptor for its body, and replicas need theirs. */
+    listener->connections_max = raise_descriptor_limit() * 2 / 5;
+    listener->connections.keep_alive_ns = spec->keep_alive_ns;
+    listener->connections.bodies.body_bytes_max =
+        (uint64_t)setting_or(server->settings->body_bytes_max, BODY_BYTES_MAX_DEFAULT);
+    if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
+        return false;
+    server->url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
+                               spec->host, listener->port);
+    return true;
+}
+
+bool ports_open_public(struct server *server)
+{
+    struct listener *listener = &server->front.listener;
+
+    return listener->is_open ||
+           succeeds(listener_open(listener), server->loader.spec.host, listener->port, "--");
+}

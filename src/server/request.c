@@ -1,0 +1,240 @@
+#include "server/request.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "server/access_log.h"
+#include "server/replica.h"
+
+#include <stdlib.h>
+
+enum { STATUS_CLIENT_LEFT = 499 }; /* Only ever logged. */
+
+struct timing {
+    uint64_t queue_ns, run_ns;
+};
+
+static struct timing timing_until_now(const struct request *request)
+{
+    uint64_t now_ns = uv_hrtime(), started_ns = request->replica ? request->started_ns : now_ns;
+    return (struct timing){started_ns - request->job.arrived_ns, now_ns - started_ns};
+}
+
+/* It lasts until the next call. */
+static struct bytes server_timing_line(const struct request *request)
+{
+    static struct buffer line;
+    struct timing timing = timing_until_now(request);
+
+    buffer_clear(&line);
+    buffer_add(&line, BYTES("server-timing: queue;dur="));
+    buffer_add_ms(&line, timing.queue_ns);
+    buffer_add(&line, BYTES(", run;dur="));
+    buffer_add_ms(&line, timing.run_ns);
+    buffer_add(&line, BYTES("\r\n"));
+    return buffer_bytes(&line);
+}
+
+static struct bytes public_id(const struct request *request)
+{
+    return request_id_bytes(&request->connection->parser.request.id);
+}
+
+/* ---- Ending ---- */
+
+enum ending {
+    ENDING_ANSWERED,    /* By its replica, in full. */
+    ENDING_CLIENT_LEFT, /* There is no one to tell. */
+    ENDING_FAILED,      /* The client gets `status` and `text`, or a reply that is cut short. */
+};
+
+static void end(struct request *request, enum ending ending, int status, const char *text)
+{
+    struct deployment *deployment = request->deployment;
+
+    if (request->job.state != JOB_NEW)
+        dispatch_remove(request);
+    if (request->replica && ending != ENDING_ANSWERED)
+        replica_send(request->replica, WIRE_CANCEL, request->id, BYTES(""));
+    if (ending == ENDING_FAILED && request->status) {
+        connection_cut_reply(request->connection);
+    } else if (ending == ENDING_FAILED) {
+        connection_answer(request->connection, status, HTTP_TEXT, server_timing_line(request),
+                          bytes_from(text));
+        request->reply_bytes = strlen(text);
+    }
+
+    deployment->requests++;
+    deployment->errors += status >= 500 || ending == ENDING_FAILED;
+    if (deployment->spec->access_log != SPEC_LOG_OFF) {
+        struct timing timing = timing_until_now(request);
+        struct access_entry entry = {.connection = request->connection,
+                                     .app = deployment->app->name,
+                                     .deployment = deployment->spec->name,
+                                     .status = status,
+                                     .reply_bytes = request->reply_bytes,
+                                     .queue_ns = timing.queue_ns,
+                                     .run_ns = timing.run_ns};
+        access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
+    }
+    request->connection->context = NULL;
+    table_remove(&deployment->deployments->requests, request->id);
+    free(request);
+}
+
+void request_fail(struct request *request, int status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = alloc_vformat(format, arguments);
+    va_end(arguments);
+    end(request, ENDING_FAILED, status, text);
+    free(text);
+}
+
+void request_abandon(struct request *request)
+{
+    end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL);
+}
+
+void request_time_out(struct request *request)
+{
+    request_fail(request, 408, "Request %.*s timed out after %gs.", BYTES_ARGS(public_id(request)),
+                 units_seconds(request->deployment->spec->timeout_ns));
+}
+
+void request_lose_replica(struct request *request, const char *how)
+{
+    bool was_repeated = request->job.repeated;
+
+    if (queue_repeat(&request->deployment->dispatch.queue, &request->job)) {
+        list_remove(&request->in_replica);
+        request->replica = NULL;
+        return;
+    }
+    request_fail(request, 502, "The replica of %s that was running this request %s.%s",
+                 request->deployment->label, how,
+                 was_repeated ? " Another had died with it before." : "");
+}
+
+/* ---- Beginning ---- */
+
+void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
+{
+    struct bytes method = connection->parser.request.method;
+    struct request *request = alloc_resize(NULL, sizeof *request);
+
+    *request = (struct request){
+        .job.lane = deployment_lane_for(deployment, path),
+        .job.repeatable = deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
+                          bytes_equal(method, BYTES("HEAD")),
+        .id = table_add(&deployment->deployments->requests, request),
+        .deployment = deployment,
+        .connection = connection,
+    };
+    list_init(&request->in_replica);
+    connection->context = request;
+
+    const char *refusal = deployment_refusal(deployment);
+    if (!refusal && !dispatch_add(request))
+        return;
+    request->job.arrived_ns = uv_hrtime();
+    if (refusal)
+        request_fail(request, 503, "%s is unavailable: %s.", deployment->label, refusal);
+    else
+        request_fail(request, 503,
+                     "Request dropped due to backpressure (num_queued_requests=%u, "
+                     "max_queued_requests=%u).",
+                     deployment->spec->waiting_max, deployment->spec->waiting_max);
+}
+
+struct request_payload request_encode(const struct request *request)
+{
+    static struct buffer head;
+    const struct connection *connection = request->connection;
+    const struct http_request *http = &connection->parser.request;
+    int fd = body_fd(&http->body);
+    struct wire_request fixed = {http->body.size, connection->client.port, connection->server.port,
+                                 http->minor_version, fd >= 0};
+
+    buffer_clear(&head);
+    buffer_add(&head, BYTES_OF(fixed));
+    buffer_add_sized(&head, http->method);
+    buffer_add_sized(&head, http->target);
+    buffer_add_sized(&head, bytes_from(connection->client.host));
+    buffer_add_sized(&head, bytes_from(connection->server.host));
+    buffer_add_sized(&head, buffer_bytes(&http->headers));
+    return (struct request_payload){buffer_bytes(&head), buffer_bytes(&http->body.memory), fd};
+}
+
+/* ---- The reply ---- */
+
+static void send_payload(struct request *request)
+{
+    struct request_payload payload = request_encode(request);
+    int error = channel_send(&request->replica->process->channel, WIRE_REQUEST, request->id,
+                             payload.head, payload.body, payload.fd);
+    if (error)
+        request_fail(request, 503, "The body cannot be passed on: %s.", strerror(-error));
+}
+
+static int hear_reply(struct request *request, const struct wire_frame *frame)
+{
+    struct bytes body = frame->payload;
+    bool has_head = frame->header.flags & WIRE_HEAD, is_last = frame->header.flags & WIRE_LAST;
+    const char *fault = NULL;
+
+    if (has_head == (request->status != 0))
+        return -EPROTO;
+    if (has_head) {
+        struct wire_reply fixed;
+        struct reply_head head;
+        if (!bytes_take(&body, &fixed, sizeof fixed) || !bytes_take_sized(&body, &head.headers))
+            return -EPROTO;
+        if (fixed.claimed_ns >= request->job.arrived_ns && fixed.claimed_ns < request->started_ns)
+            request->started_ns = fixed.claimed_ns;
+        head.status = fixed.status > 0 && fixed.status < 1000 ? (int)fixed.status : 0;
+        head.ours = server_timing_line(request);
+        fault = connection_start_reply(request->connection, &head,
+                                       is_last ? body.size : REPLY_STREAMED);
+        request->status = fault ? 0 : head.status;
+        request->job.repeatable = false;
+    }
+    if (!fault)
+        fault = connection_send(request->connection, body, is_last);
+    if (fault) {
+        log_error("%s gave request %.*s a reply that cannot be sent: %s",
+                  request->deployment->label, BYTES_ARGS(public_id(request)), fault);
+        request_fail(request, 500, "Internal Server Error");
+        return 0;
+    }
+    request->reply_bytes += body.size;
+    if (is_last)
+        end(request, ENDING_ANSWERED, request->status, NULL);
+    return 0;
+}
+
+int request_hear(struct request *request, const struct wire_frame *frame)
+{
+    switch (frame->header.type) {
+    case WIRE_FETCH:
+        send_payload(request);
+        return 0;
+    case WIRE_REPLY:
+        return hear_reply(request, frame);
+    case WIRE_FAILED:
+        request_fail(request, 500, "Internal Server Error");
+        return 0;
+    default:
+        return -EPROTO;
+    }
+}
+
+void request_note_flushed(struct request *request)
+{
+    uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
+
+    if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
+        replica_send(request->replica, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
+        request->credited_bytes = request->reply_bytes;
+    }
+}

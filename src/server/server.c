@@ -1,0 +1,264 @@
+#include "server/server.h"
+
+#include "base/log.h"
+#include "server/admin.h"
+#include "server/ports.h"
+
+#include <stdlib.h>
+
+enum { PROGRESS_MS = 5000, PROGRESS_MS_MAX = 60000 };
+
+/* Beyond the longest drain timeout, for the last replies to leave. */
+#define LAST_REPLIES_NS MS(500)
+
+const char *server_state_name(enum server_state state)
+{
+    switch (state) {
+    case SERVER_LOADING:
+    case SERVER_STARTING:
+        return "starting";
+    case SERVER_SERVING:
+        return "serving";
+    case SERVER_DRAINING:
+    case SERVER_STOPPED:
+        break;
+    }
+    return "stopping";
+}
+
+static double uptime_s(const struct server *server)
+{
+    return units_seconds(uv_hrtime() - server->began_ns);
+}
+
+static void stop(struct server *server, int exit_status)
+{
+    server->state = SERVER_STOPPED;
+    server->exit_status = exit_status;
+    front_fini(&server->front);
+    listener_fini(&server->admin);
+    listener_fini(&server->control);
+    deployments_fini(&server->deployments);
+    loader_fini(&server->loader);
+    uv_close((uv_handle_t *)&server->before_sleep, NULL);
+    uv_close((uv_handle_t *)&server->timer, NULL);
+
+    /* Still caught, so that one more cannot end us before the keeper has cleaned up. */
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++)
+        uv_unref((uv_handle_t *)&server->signals[i]);
+}
+
+/* ---- Starting ---- */
+
+static void on_progress(uv_timer_t *timer)
+{
+    struct server *server = timer->data;
+
+    if (server->state == SERVER_LOADING)
+        log_info("still importing %s, after %.0f s", server->settings->target, uptime_s(server));
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
+        if (!deployment_is_ready(deployment))
+            log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
+                     deployment->label, uptime_s(server), deployment->plan.awake,
+                     plan_target(&deployment->plan.scaling));
+    uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
+}
+
+static bool start_deployments(struct server *server)
+{
+    struct templates *templates = &server->loader.templates;
+    const struct spec *spec = &server->loader.spec;
+
+    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
+        for (size_t i = 0; i < app->deployment_count; i++) {
+            const struct spec_deployment *wanted = &app->deployments[i];
+            struct deployment *deployment = deployment_new(&server->deployments, app, wanted,
+                                                           templates_use(templates, app, wanted));
+            if (!deployment)
+                return false;
+            uint32_t count = plan_target(&wanted->scaling);
+            log_info("starting %u replica%s of %s", count, count == 1 ? "" : "s",
+                     deployment->label);
+        }
+    }
+    templates_drop_unused(templates);
+    front_route(&server->front);
+    server->state = SERVER_STARTING;
+    return !spec->opens_early || ports_open_public(server);
+}
+
+static bool advance_loading(struct server *server)
+{
+    if (server->loader.state == LOADER_READ) {
+        if (!ports_bind_public(server))
+            return false;
+        log_info("importing %s", server->settings->target);
+        loader_import(&server->loader);
+    }
+    return server->loader.state != LOADER_DONE || start_deployments(server);
+}
+
+static bool advance_starting(struct server *server)
+{
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
+        if (!deployment_is_ready(deployment))
+            return true;
+    if (!ports_open_public(server))
+        return false;
+
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
+        const struct spec_app *app = deployment->app;
+        if (deployment->template->obstacle && deployment->plan.awake > 1)
+            log_info("%s runs in fresh processes, which share less memory, because %s",
+                     deployment->label, deployment->template->obstacle);
+        if (deployment->spec == app->deployments && app->route_prefix && *app->route_prefix)
+            log_info("%s is at %s%s", app->name, server->url, app->route_prefix);
+    }
+    log_info("ready at %s after %.1f s", server->url, uptime_s(server));
+    server->state = SERVER_SERVING;
+    server->deployments.has_started = true;
+    uv_timer_stop(&server->timer);
+    return true;
+}
+
+/* ---- Draining ---- */
+
+static void on_drain_overdue(uv_timer_t *timer)
+{
+    struct server *server = timer->data;
+    server->is_overdue = true;
+}
+
+static void begin_draining(struct server *server)
+{
+    uint64_t longest_ns = 0, unfinished = 0;
+
+    server->state = SERVER_DRAINING;
+    listener_drain(&server->front.listener);
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
+        deployment_wind_down(deployment);
+        longest_ns = units_max(longest_ns, deployment->spec->drain_timeout_ns);
+        unfinished += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
+    }
+    uv_timer_start(&server->timer, on_drain_overdue,
+                   units_ms_until(units_after(longest_ns, LAST_REPLIES_NS), 0), 0);
+    if (unfinished)
+        log_info("stopping once %lu request%s finished. Press Ctrl-C again to stop now", unfinished,
+                 unfinished == 1 ? " has" : "s have");
+    else
+        log_info("stopping");
+}
+
+static bool has_drained(struct server *server)
+{
+    const struct connection_group *connections = &server->front.listener.connections;
+    bool has_replicas = false;
+
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
+        if (!connections->uploading)
+            deployment_close_if_idle(deployment);
+        has_replicas |= !deployment->plan.closed || !list_empty(&deployment->replicas);
+    }
+    return !has_replicas && (!connections->count || server->is_overdue);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct server *server = handle->data;
+
+    (void)number;
+    server->signals_seen++;
+}
+
+/* ---- The loop ---- */
+
+static void settle(struct server *server)
+{
+    /* Replicas are woken first, so that they work while we write. */
+    do
+        deployments_settle(&server->deployments);
+    while (listener_settle(&server->front.listener));
+    listener_settle(&server->admin);
+    listener_settle(&server->control);
+    access_log_flush(&server->access_log);
+}
+
+/* Returns the exit status once it is time to stop, and until then -1. */
+static int advance(struct server *server)
+{
+    if (server->state == SERVER_LOADING && !advance_loading(server))
+        return EXIT_FAILURE;
+    if (server->state == SERVER_STARTING && !advance_starting(server))
+        return EXIT_FAILURE;
+    if (server->signals_seen > 1) {
+        log_warning("stopping now, without waiting for requests or replicas");
+        return EXIT_FAILURE;
+    }
+    if (server->signals_seen && server->state != SERVER_DRAINING)
+        begin_draining(server);
+
+    do {
+        settle(server);
+        if (server->loader.state == LOADER_FAILED || server->deployments.has_failed)
+            return EXIT_FAILURE;
+        if (server->state == SERVER_DRAINING && has_drained(server))
+            return EXIT_SUCCESS;
+    } while (!list_empty(&server->deployments.unsettled));
+    return -1;
+}
+
+static void before_sleep(uv_prepare_t *handle)
+{
+    struct server *server = handle->data;
+    int exit_status = advance(server);
+
+    if (exit_status >= 0)
+        stop(server, exit_status);
+}
+
+static void start(struct server *server)
+{
+    static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
+    struct sigaction hangup;
+
+    sigaction(SIGHUP, NULL, &hangup);
+    for (size_t i = 0; i < COUNT_OF(server->signals); i++) {
+        uv_signal_init(&server->loop, &server->signals[i]);
+        server->signals[i].data = server;
+        if (stop_signals[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* As under nohup. */
+            uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+    }
+    deployments_init(&server->deployments, &server->loop, &server->access_log);
+    front_init(&server->front, &server->deployments);
+    listener_init(&server->admin, &server->loop, &admin_handler, server);
+    listener_init(&server->control, &server->loop, &admin_handler, server);
+    uv_timer_init(&server->loop, &server->timer);
+    uv_prepare_init(&server->loop, &server->before_sleep);
+    server->timer.data = server->before_sleep.data = server;
+    uv_timer_start(&server->timer, on_progress, PROGRESS_MS, PROGRESS_MS);
+    uv_prepare_start(&server->before_sleep, before_sleep);
+    if (!ports_open_admin(server))
+        stop(server, EXIT_FAILURE);
+}
+
+int server_run(const struct settings *settings)
+{
+    /* Static, because its signal handlers last as long as the process. */
+    static struct server server;
+
+    server = (struct server){.settings = settings, .began_ns = uv_hrtime()};
+    int error = uv_loop_init(&server.loop);
+    if (error)
+        log_error("cannot make an event loop: %s", uv_strerror(error));
+    if (error || loader_init(&server.loader, &server.loop, settings))
+        return EXIT_FAILURE;
+
+    log_start();
+    access_log_init(&server.access_log);
+    start(&server);
+    uv_run(&server.loop, UV_RUN_DEFAULT);
+    access_log_fini(&server.access_log);
+    log_stop();
+    free(server.url);
+    return server.exit_status;
+}

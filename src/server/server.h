@@ -1,0 +1,46 @@
+/* The running server: its ports, its deployments, and its life from the command to the exit.
+ *
+ *   LOADING ─▶ STARTING ─▶ SERVING ─▶ DRAINING ─▶ STOPPED, which any of them may go to at once
+ *
+ * It is loading until the spec is known, and starting until every deployment has its replicas. One
+ * hook runs before the loop sleeps. It settles whatever the callbacks have changed, and is the only
+ * place where the state advances. */
+#pragma once
+
+#include "server/access_log.h"
+#include "server/front.h"
+#include "server/loader.h"
+
+enum server_state {
+    SERVER_LOADING,
+    SERVER_STARTING,
+    SERVER_SERVING,
+    SERVER_DRAINING,
+    SERVER_STOPPED,
+};
+
+struct server {
+    const struct settings *settings;
+    enum server_state state;
+    int exit_status;
+    uint64_t began_ns;
+    char *url; /* Once the port is bound. */
+
+    struct loader loader;
+    struct deployments deployments;
+    struct access_log access_log;
+    struct front front;
+    struct listener admin, control;
+
+    uv_loop_t loop;
+    uv_prepare_t before_sleep;
+    uv_timer_t timer; /* For progress while it starts, and for the deadline while it drains. */
+    uv_signal_t signals[3];
+    unsigned signals_seen;
+    bool is_overdue;
+};
+
+/* Serves until it is told to stop or fails to start, and returns the exit status. */
+int server_run(const struct settings *settings);
+
+const char *server_state_name(enum server_state state);

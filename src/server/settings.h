@@ -1,0 +1,34 @@
+/* What the command line says. It beats the spec. A string that is not given is NULL, and a number
+ * is SETTING_UNSET; the command line has checked the range of the others. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#define SETTING_UNSET (-1.0)
+
+struct settings {
+    const char *python;
+    const char *target;
+    json_t *arguments; /* key=value */
+    const char *app_dir, *name, *route_prefix;
+
+    const char *host, *admin_host;
+    double port, admin_port;
+    double body_bytes_max;
+    bool no_access_log;
+
+    double cpus;
+    bool no_fork;
+
+    /* For every deployment. */
+    double replicas, max_replicas;
+    double max_ongoing_requests, max_queued_requests;
+    double request_timeout_s, drain_timeout_s;
+    double retries;
+};
+
+static inline double setting_or(double setting, double otherwise)
+{
+    return setting < 0 ? otherwise : setting;
+}

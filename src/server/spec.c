@@ -1,0 +1,274 @@
+#include "server/spec.h"
+
+#include "base/alloc.h"
+#include "http/listener.h"
+#include "policy/threads.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define LONG_S 1e12
+
+/* Reads fields from an object, and remembers the first that is wrong. */
+struct fields {
+    json_t *object;
+    const char *owner;
+    char **error;
+};
+
+static void complain(struct fields from, const char *key, char *requirement)
+{
+    if (!*from.error)
+        *from.error = alloc_format("%s: %s must be %s", from.owner, key, requirement);
+    free(requirement);
+}
+
+static struct fields inside(struct fields from, json_t *object)
+{
+    from.object = object;
+    return from;
+}
+
+static double number_or(struct fields from, const char *key, double low, double high,
+                        double if_null)
+{
+    json_t *value = json_object_get(from.object, key);
+    double number = json_number_value(value);
+
+    if (json_is_null(value))
+        return if_null;
+    if (json_is_number(value) && number >= low && number <= high)
+        return number;
+    complain(from, key, alloc_format("a number from %g to %g", low, high));
+    return low;
+}
+
+static double number(struct fields from, const char *key, double low, double high)
+{
+    return number_or(from, key, low, high, low);
+}
+
+static const char *text(struct fields from, const char *key, size_t bytes_max)
+{
+    const char *value = json_string_value(json_object_get(from.object, key));
+    bool is_fit = value && *value && strlen(value) <= bytes_max;
+
+    for (const char *c = value; is_fit && *c; c++)
+        is_fit = (unsigned char)*c >= ' ' && *c != 0x7f;
+    if (is_fit)
+        return value;
+    complain(from, key, alloc_format("one line of text, of 1 to %zu bytes", bytes_max));
+    return "";
+}
+
+static const char *text_or_null(struct fields from, const char *key, size_t bytes_max)
+{
+    return json_is_null(json_object_get(from.object, key)) ? NULL : text(from, key, bytes_max);
+}
+
+static json_t *list(struct fields from, const char *key, size_t low, size_t high)
+{
+    json_t *value = json_object_get(from.object, key);
+
+    if (json_is_array(value) && json_array_size(value) >= low && json_array_size(value) <= high)
+        return value;
+    complain(from, key, alloc_format("a list of %zu to %zu", low, high));
+    return NULL;
+}
+
+static bool flag(struct fields from, const char *key)
+{
+    return json_is_true(json_object_get(from.object, key));
+}
+
+static void read_template(struct fields from, struct spec_template *template)
+{
+    const char *name;
+    json_t *value;
+
+    *template = (struct spec_template){
+        .framework = text(from, "framework", SPEC_NAME_BYTES_MAX),
+        .code = json_object_get(from.object, "code"),
+        .env = json_object_get(from.object, "env"),
+        .cpus = number_or(from, "cpus", 0, 1e6, THREADS_UNDECLARED),
+        .gpus = number_or(from, "gpus", 0, 1e6, -1),
+    };
+    if (!json_is_object(template->code) || !json_is_object(template->env))
+        complain(from, "code and env", alloc_string("objects"));
+    json_object_foreach (template->env, name, value)
+        if (!*name || strchr(name, '=') || !json_is_string(value))
+            complain(from, "an environment variable", alloc_string("text, with no = in its name"));
+}
+
+static void read_lanes(struct fields from, struct spec_deployment *deployment,
+                       const struct settings *settings)
+{
+    json_t *lanes = list(from, "lanes", 1, QUEUE_LANES_MAX), *lane, *path;
+    size_t index, path_index;
+
+    json_array_foreach (lanes, index, lane) {
+        double slots = number(inside(from, lane), "slots", 1, SPEC_SLOTS_MAX);
+        json_t *paths = list(inside(from, lane), "paths", 0, 4096);
+
+        /* A lane with paths of its own has a limit that the framework's code relies on. */
+        if (!json_array_size(paths))
+            slots = setting_or(settings->max_ongoing_requests, slots);
+        json_array_foreach (paths, path_index, path)
+            if (!json_is_string(path))
+                complain(from, "a lane's path", alloc_string("text"));
+        deployment->lanes[deployment->lane_count++] = (struct spec_lane){(uint32_t)slots, paths};
+    }
+}
+
+static void read_scaling(struct fields from, struct plan_scaling *scaling,
+                         const struct settings *settings)
+{
+    double cap = setting_or(settings->max_replicas, SPEC_REPLICAS_MAX);
+    double low = number(from, "min_replicas", 0, SPEC_REPLICAS_MAX);
+    double high = number(from, "max_replicas", low, 1e9);
+    double initial = number(from, "initial_replicas", 0, SPEC_REPLICAS_MAX);
+
+    *scaling = (struct plan_scaling){
+        .min_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, low)),
+        .max_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, high)),
+        .initial_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, initial)),
+    };
+}
+
+static void read_deployment(struct fields from, struct spec_deployment *deployment,
+                            const struct settings *settings)
+{
+    deployment->name = text(from, "name", SPEC_NAME_BYTES_MAX);
+    read_template(inside(from, json_object_get(from.object, "template")), &deployment->template);
+    read_lanes(from, deployment, settings);
+    read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
+                 settings);
+
+    double waiting_max = number_or(from, "max_queued_requests", 0, 1e18, QUEUE_UNLIMITED);
+    double timeout_s = number_or(from, "request_timeout_s", 0, LONG_S, LONG_S);
+    double drain_s = number(from, "drain_timeout_s", 0, LONG_S);
+    const char *format = settings->no_access_log ? "off" : text(from, "access_log", 8);
+
+    waiting_max = setting_or(settings->max_queued_requests, waiting_max);
+    deployment->waiting_max = (uint32_t)fmin(waiting_max, QUEUE_UNLIMITED);
+    deployment->timeout_ns = units_ns(setting_or(settings->request_timeout_s, timeout_s));
+    deployment->drain_timeout_ns = units_ns(setting_or(settings->drain_timeout_s, drain_s));
+    deployment->repeatable = setting_or(settings->retries, flag(from, "repeatable")) > 0;
+    deployment->start_attempts = (uint32_t)number(from, "start_attempts", 0, 1e9);
+    deployment->health_period_s = number(from, "health_check_period_s", 0, LONG_S);
+    deployment->health_timeout_ns = units_ns(number(from, "health_check_timeout_s", 0, LONG_S));
+    deployment->access_log = !strcmp(format, "off")    ? SPEC_LOG_OFF
+                             : !strcmp(format, "json") ? SPEC_LOG_JSON
+                                                       : SPEC_LOG_TEXT;
+}
+
+static const char *read_route(struct fields from)
+{
+    const char *prefix = text_or_null(from, "route_prefix", SPEC_PREFIX_BYTES_MAX);
+
+    if (prefix && !strcmp(prefix, "/"))
+        return "";
+    if (prefix && (prefix[0] != '/' || prefix[strlen(prefix) - 1] == '/'))
+        complain(from, "the route prefix", alloc_string("like /api: a slash first, and none last"));
+    return prefix;
+}
+
+char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description,
+                    const struct settings *settings)
+{
+    char *error = NULL;
+    struct fields from = {description, app->name, &error};
+    json_t *deployments = list(from, "deployments", 1, SPEC_DEPLOYMENTS_MAX), *item;
+    size_t index;
+
+    json_array_append(spec->messages, description);
+    app->route_prefix = read_route(from);
+    app->probes = list(from, "probes", 0, 64);
+    json_array_foreach (app->probes, index, item) {
+        text(inside(from, item), "path", SPEC_PREFIX_BYTES_MAX);
+        if (!json_is_string(json_object_get(item, "body")))
+            complain(from, "a probe's body", alloc_string("text"));
+    }
+    app->deployment_count = json_array_size(deployments);
+    app->deployments = alloc_zeroed(app->deployment_count, sizeof *app->deployments);
+    json_array_foreach (deployments, index, item)
+        read_deployment(inside(from, item), &app->deployments[index], settings);
+    return error;
+}
+
+char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template)
+{
+    char *error = NULL;
+
+    json_array_append(spec->messages, template);
+    read_template((struct fields){template, app->name, &error}, &app->guess);
+    return error;
+}
+
+char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings)
+{
+    char *error = NULL;
+    struct fields from = {outline, settings->target, &error};
+    struct fields http = inside(from, json_object_get(outline, "http"));
+
+    spec->messages = json_pack("[O]", outline);
+    number(from, "version", SPEC_VERSION, SPEC_VERSION);
+    const char *host = text_or_null(http, "host", SPEC_NAME_BYTES_MAX);
+    spec->host = settings->host ? settings->host : host ? host : "127.0.0.1";
+    spec->port = (uint16_t)setting_or(settings->port, number_or(http, "port", 0, 65535, 8000));
+    spec->keep_alive_ns =
+        units_ns(number_or(http, "keep_alive_s", 0, LONG_S, units_seconds(LISTENER_KEEP_ALIVE_NS)));
+    spec->opens_early = flag(http, "opens_early");
+
+    json_t *apps = list(from, "apps", 1, SPEC_APPS_MAX);
+    spec->apps = alloc_zeroed(json_array_size(apps), sizeof *spec->apps);
+    while (!error && spec->app_count < json_array_size(apps)) {
+        json_t *item = json_array_get(apps, spec->app_count);
+        struct spec_app *app = &spec->apps[spec->app_count++];
+        app->name = text(inside(from, item), "name", SPEC_NAME_BYTES_MAX);
+        if (!error)
+            error = spec_read_guess(spec, app, json_object_get(item, "template"));
+    }
+    return error;
+}
+
+static void share_cores(struct spec *spec, double cores)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < spec->app_count; i++)
+        count += spec->apps[i].deployment_count;
+
+    struct threads_claim *claims = alloc_zeroed(count, sizeof *claims), *claim = claims;
+    SPEC_EACH_DEPLOYMENT (deployment, spec)
+        *claim++ = (struct threads_claim){.cpus = deployment->template.cpus,
+                                          .replicas = plan_target(&deployment->scaling)};
+    threads_share(claims, count, cores);
+    claim = claims;
+    SPEC_EACH_DEPLOYMENT (deployment, spec)
+        deployment->threads = claim++->threads;
+    free(claims);
+}
+
+/* Quadratic in the number of apps, once. */
+char *spec_finish(struct spec *spec, double cores)
+{
+    for (const struct spec_app *a = spec->apps; a < spec->apps + spec->app_count; a++) {
+        for (const struct spec_app *b = spec->apps; b < a; b++) {
+            if (!strcmp(a->name, b->name))
+                return alloc_format("two apps are named %s. Rename one", a->name);
+            if (a->route_prefix && b->route_prefix && !strcmp(a->route_prefix, b->route_prefix))
+                return alloc_format("%s and %s both have the route prefix %s. Change one", b->name,
+                                    a->name, spec_route(a));
+        }
+    }
+    share_cores(spec, cores);
+    return NULL;
+}
+
+void spec_fini(struct spec *spec)
+{
+    for (size_t i = 0; i < spec->app_count; i++)
+        free(spec->apps[i].deployments);
+    free(spec->apps);
+    json_decref(spec->messages);
+}

@@ -1,0 +1,67 @@
+/* Where replicas' processes come from: a process that has imported the user's code, and forks.
+ *
+ *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies)─▶ EMPTY
+ *                  └──▶ UNFORKABLE
+ *
+ * An unforkable template gives its own process to the first replica, so that the import is not
+ * wasted, and starts a fresh one for each after that. Deployments whose code and environment are
+ * equal share a template. Templates last until templates_fini(), or templates_drop_unused(). */
+#pragma once
+
+#include "replica/process.h"
+#include "server/spec.h"
+
+struct templates {
+    struct processes *processes;
+    const struct settings *settings;
+    struct list all;
+};
+
+enum template_state { TEMPLATE_EMPTY, TEMPLATE_LOADING, TEMPLATE_FORKING, TEMPLATE_UNFORKABLE };
+
+/* Told once how the first import went. `message` is a "loaded" or a "misjudged", or else NULL. */
+typedef void template_report(void *context, json_t *message, const char *error);
+
+struct template
+{
+    struct templates *templates;
+    struct list link;
+    const char *app_name; /* For messages. */
+    struct spec_template spec;
+    json_t *env;
+    bool is_used;
+
+    enum template_state state;
+    struct process *process;
+    char *obstacle; /* Why it is unforkable. */
+    char *error;    /* What its process said before it exited. */
+    struct list orders;
+    template_report *report;
+    void *report_context;
+};
+
+/* A wish for a process. To cancel it, remove its link. */
+struct template_order {
+    struct list link;
+    /* The process has no owner yet. If it is NULL, `error` says why. */
+    void (*on_process)(struct template_order *order, struct process *process, const char *error);
+};
+
+void templates_init(struct templates *templates, struct processes *processes,
+                    const struct settings *settings);
+void templates_fini(struct templates *templates);
+void templates_drop_unused(struct templates *templates);
+
+/* Starts a Python process that waits for its first message, as process_spawn() does. */
+struct process *templates_spawn_python(struct templates *templates, const char *role, json_t *env);
+
+/* Imports an app with its guessed template, to have it described. */
+void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
+                        template_report *report, void *context);
+
+/* Finds or makes a deployment's template. Linear. */
+struct template *templates_use(struct templates *templates, const struct spec_app *app,
+                               const struct spec_deployment *deployment);
+
+/* The answer may come before this returns. */
+void template_order(struct template *template, struct template_order *order);
