@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(hotdesk VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES C)
 
 option(HOTDESK_STRICT "Treat warnings as errors" OFF)
 option(HOTDESK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(HOTDESK_TESTS "Build the C unit tests" OFF)
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -11,13 +12,17 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_C_FLAGS_RELEASE "-O2") # Assertions stay on.
 
 if(HOTDESK_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -O1 -g)
   add_link_options(-fsanitize=address,undefined)
+elseif(CMAKE_BUILD_TYPE STREQUAL Release)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 endif()
 
-include(cmake/libraries.cmake)
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+include(cmake/libraries.cmake)
 
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes
@@ -46,7 +51,14 @@ target_compile_definitions(hotdesk PRIVATE HOTDESK_VERSION="${PROJECT_VERSION}")
 install(TARGETS hotdesk DESTINATION hotdesk/_bin)
 
 file(GLOB sources CONFIGURE_DEPENDS python/hotdesk/worker/native/*.c)
-Python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${sources})
-target_compile_definitions(_native PRIVATE PY_SSIZE_T_CLEAN)
-target_link_libraries(_native PRIVATE replica)
+add_library(_native MODULE ${sources})
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .abi3.so)
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030a0000 PY_SSIZE_T_CLEAN)
+target_link_libraries(_native PRIVATE replica python_headers)
+# The user's process may hold another libuv or jansson.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native DESTINATION hotdesk/worker)
+
+if(HOTDESK_TESTS)
+  include(cmake/tests.cmake)
+endif()
