@@ -5,6 +5,7 @@ asked for is only a warning, because pins are usually older than what the code n
 """
 
 import codecs
+import contextlib
 import importlib.util
 import json
 import os
@@ -17,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
 
 from hotdesk.worker.errors import UserError, warn
 
@@ -142,8 +144,9 @@ def _absent_package(requirement: Requirement, where: str) -> list[str]:
     if (found := _installed(requirement.name)) is None:
         return [requirement.name]
     wanted = requirement.specifier
-    if wanted and not wanted.contains(found.version, prereleases=True):
-        warn(f"{where} asks for {requirement.name}{wanted}, but {found.version} is installed")
+    with contextlib.suppress(InvalidVersion):  # Distributions ship versions like 0.23ubuntu1.
+        if wanted and not wanted.contains(found.version, prereleases=True):
+            warn(f"{where} asks for {requirement.name}{wanted}, but {found.version} is installed")
     return [
         f"{needed.name} (for {requirement.name}[{extra}])"
         for extra in sorted(requirement.extras)
