@@ -1,0 +1,51 @@
+"""Each example, served for real, answers as its model does with no server."""
+
+import runpy
+
+import pytest
+from harness import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_similarity(project):
+    folder = EXAMPLES / "similarity"
+    inputs = {
+        "source_sentence": "The cat sleeps",
+        "sentences": ["A kitten is napping", "Stocks fell today", "The cat sleeps"],
+    }
+    expected = runpy.run_path(folder / "handler.py")["EndpointHandler"]()({"inputs": inputs})
+    assert expected[1] < 0.2 < 0.5 < expected[0] < expected[2] == 1
+
+    server = project.serve(folder)
+    assert server.post("/", {"inputs": inputs}).json() == pytest.approx(expected, abs=2e-4)
+    assert "source_sentence" in server.post("/", {"inputs": "The cat sleeps"}).json()["error"]
+
+
+def test_sentiment(project):
+    from transformers import pipeline
+
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    classify = pipeline("text-classification", model=model)
+
+    folder = EXAMPLES / "sentiment"
+    server = project.serve(folder / "config.yaml", "--app-dir", folder)
+    for text, label in ("What a lovely day", "POSITIVE"), ("It was dull. " * 500, "NEGATIVE"):
+        score = classify(text, truncation=True)[0]["score"]
+        answer = server.post("/sentiment", text.encode()).json()
+        assert answer == {"label": label, "score": pytest.approx(score, abs=1e-4)}
+
+
+def test_completion(project):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = tokenizer("The best thing about cats is", return_tensors="pt")
+    output = model.generate(**prompt, max_new_tokens=12, do_sample=False)
+
+    server = project.serve("completion:app", "--app-dir", EXAMPLES / "completion")
+    reply = server.post("/complete", {"text": "The best thing about cats is", "tokens": 12})
+    assert reply.headers["Transfer-Encoding"] == "chunked"
+    assert reply.text == tokenizer.decode(output[0, -12:])
+    assert server.post("/complete", {"text": ""}).status == 422
