@@ -34,8 +34,10 @@ def main() -> None:
     # Unwinding stops the server that is running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cores = len(os.sched_getaffinity(0))
+    pins = [pinned[0] for name, pinned in _peers.PEERS.items() if name in wanted]
     print(f"{cores} cores ({platform.machine()}), Python {platform.python_version()}")
-    print(*(_peers.PEERS[name][0] for name in _peers.PEERS if name in wanted), sep=", ")
+    if pins:
+        print(", ".join(pins))
     for figure in figures:
         if contenders := [name for name in figure.contenders if name in wanted]:
             figure.measure(Run(contenders=contenders, quick=options.quick))
