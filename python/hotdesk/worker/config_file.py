@@ -25,6 +25,9 @@ _MARKS = (  # UTF-32's first, because its little-endian mark starts with UTF-16'
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+# Where YAML needs a plain space; text that is copied from a web page often has these.
+_ODD_SPACE = re.compile(r"[ -]*(\w+:)?[\xa0\u3000]")
+_ODD_SPACE_PROBLEM = "this line has a no-break or wide space. Use plain ones"
 _ESCAPE = re.compile(r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\.")
 
 
@@ -36,8 +39,8 @@ class _Source:
     first_line: int = 1
     keeps_lines: bool = True  # False for text that a quoted string held.
 
-    def line(self, mark: Any) -> int:
-        return self.first_line + (int(mark.line) if self.keeps_lines else 0)
+    def line(self, index: int) -> int:
+        return self.first_line + (index if self.keeps_lines else 0)
 
 
 @dataclass(frozen=True)
@@ -142,15 +145,20 @@ def _is_json(text: str) -> bool:
 
 def _describe(error: yaml.MarkedYAMLError, text: str, source: _Source) -> str:
     mark: Any = error.problem_mark
-    line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    if re.match(r" *\t", line):
+    lines = text.split("\n")[: mark.line + 1]
+    number = mark.line
+    if re.match(r" *\t", lines[-1]):
         problem = "this line is indented with a tab. YAML needs spaces"
+    elif lines[-1].startswith("```"):
+        problem = "this line is a Markdown fence. Remove it"
+    elif odd := [index for index, line in enumerate(lines) if _ODD_SPACE.match(line)]:
+        number, problem = odd[0], _ODD_SPACE_PROBLEM
     else:
         context = ""
         if error.context and error.context_mark:
-            context = f" {error.context} that starts on line {source.line(error.context_mark)}"
+            context = f" {error.context} that starts on line {source.line(error.context_mark.line)}"
         problem = f"this is not valid YAML: {error.problem}{context}. Check indentation and quotes"
-    return f"{source.path}:{source.line(mark)}: {problem}"
+    return f"{source.path}:{source.line(number)}: {problem}"
 
 
 class _Builder:
@@ -174,7 +182,7 @@ class _Builder:
         return UserError(f"{self._source.path}:{line}: {message}")
 
     def _node(self, event: Any, depth: int) -> _Node:
-        line = self._source.line(event.start_mark)
+        line = self._source.line(event.start_mark.line)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(
@@ -240,8 +248,8 @@ class _Builder:
                 raise self._error(
                     key.line, "a key must be a word. If this file is a template, render it first"
                 )
-            if key.scalar.value[:1] in ("\xa0", "\u3000") and not key.scalar.style:
-                raise self._error(key.line, "this line has no-break or wide spaces. Use plain ones")
+            if _ODD_SPACE.match(key.scalar.value) and not key.scalar.style:
+                raise self._error(key.line, _ODD_SPACE_PROBLEM)
             if key.value == "<<" and not key.scalar.style:
                 self._merge(section, node, key.line)
             elif key.value in own:
