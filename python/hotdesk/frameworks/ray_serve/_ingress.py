@@ -49,10 +49,6 @@ def app_of(code: Any) -> Any:
     return getattr(code, _APP, None)
 
 
-def is_taken(app: Any) -> bool:
-    return any(app_of(cls) is app for cls in _decorated)
-
-
 def warn_of_websockets(app: Any, who: str) -> None:
     if routing := sys.modules.get("starlette.routing"):
         routes = (route for router in _routers(app) for route in router.routes)

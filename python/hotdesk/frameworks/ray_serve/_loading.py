@@ -1,7 +1,6 @@
 """Imports an app through our `ray`, and settles its options."""
 
 import gc
-import importlib
 import inspect
 import os
 import sys
@@ -12,7 +11,6 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import (
     _describing,
-    _ingress,
     _logs,
     _missing,
     _options,
@@ -46,16 +44,17 @@ class LoadedApp:
 
 
 def load(plan: Plan) -> LoadedApp:
-    sys.path.insert(0, _SHIM)
-    importlib.import_module("ray")  # Now, before another folder can get ahead of the shim.
+    from_file = _runtime_env.before_import(plan)
+    _runtime_env.enter(from_file)
+    sys.path[:0] = _SHIM, plan.app_dir
     _logs.start()
-    _runtime_env.enter(_runtime_env.before_import(plan))
     with _missing.explained():
         application = _build(_resolve(plan), plan)
     session.is_importing = False
     options = _settle(plan, application)
     _check(application.deployment, options)
-    _runtime_env.enter(options["runtime_env"])
+    env = options["runtime_env"]
+    _runtime_env.enter({key: env[key] for key in env if env[key] != from_file.get(key)})
     return LoadedApp(plan, application.deployment, options)
 
 
@@ -92,8 +91,8 @@ def _build(found: Any, plan: Plan) -> Application:
 
 
 def _not_an_app(found: Any, plan: Plan) -> Exception:
-    is_ours = isinstance(found, Deployment) or _ingress.is_taken(found)
-    if callable(found) and not is_ours and plan.place is None:
+    # The ASGI adapter sends back whatever imports Ray, so that must not be sent to it.
+    if "ray" not in sys.modules and plan.place is None:
         from hotdesk.frameworks import asgi
 
         target = spec.Target(
@@ -103,8 +102,7 @@ def _not_an_app(found: Any, plan: Plan) -> Exception:
             name=plan.name,
             route_prefix=plan.route.get("route_prefix"),
         )
-        if not inspect.isfunction(found) or inspect.signature(found).parameters:
-            return WrongFramework(asgi.template_for(target))
+        return WrongFramework(asgi.template_for(target))
     module = importing.split(plan.import_path)[0]
     bound = [
         name for name, value in vars(sys.modules[module]).items() if type(value) is Application

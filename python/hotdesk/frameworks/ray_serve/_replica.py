@@ -36,10 +36,9 @@ async def lifecycle(
                 app = _ingress.build(servable, replica)
                 state = await stack.enter_async_context(lifespan(app))
             await _reconfigure(servable, options.get("user_config"), context.rank)
-            check_health = None
-            if hasattr(servable, "check_health"):
-                check_health = _awaitable(servable.check_health, threads=1)
-                await check_health()
+        check_health = None
+        if hasattr(servable, "check_health"):
+            check_health = _awaitable(servable.check_health, threads=1)
         app = _http.for_this_starlette(app, replica.route_prefix)
         yield Service(app=app, state=state, check_health=check_health)
 
@@ -89,12 +88,9 @@ def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., A
         return functools.partial(_call, function)
     pool = ThreadPoolExecutor(threads)
 
-    def start(*args: Any) -> Awaitable[Any]:
-        run = contextvars.copy_context().run
-        return asyncio.get_running_loop().run_in_executor(pool, run, function, *args)
-
     async def call_in_thread(*args: Any) -> Any:
-        result = await start(*args)
+        run = contextvars.copy_context().run
+        result = await asyncio.get_running_loop().run_in_executor(pool, run, function, *args)
         return await result if inspect.iscoroutine(result) else result
 
     return call_in_thread
