@@ -22,7 +22,7 @@ class ForkSafety:
         self._torch_seed: int | None = None
         self._random_was_seeded = False
         self._seed = random.seed
-        random.seed = self._note_seed  # type: ignore[assignment]
+        random.seed = self._note_seed
         after_import("torch", self._note_torch_seed)
         after_import("tqdm.std", _keep_tqdm_private)
 
