@@ -1,32 +1,41 @@
-/* Decides which replicas should exist. Pure: what there is and the time in, an action out.
+/* Decides which replicas should exist, and where. Pure. docs/scheduling.md has the rules.
  *
- * Counts are fixed. A deployment that autoscales runs its initial count, and at least one. */
+ * Each plan starts afresh from the picture in plan.h. It first lets go of what no one needs. Then
+ * deployments claim one replica at a time, most deserving first: those with requests and no
+ * replica, then those below their minimum, then the rest, whoever holds least first. A claim that
+ * must wait for others to leave keeps their room from the claims behind it. */
 #pragma once
 
-#include "policy/backoff.h"
+#include "policy/plan.h"
 
-#include <stdbool.h>
+/* While anything waits on what others do, plans follow each other this closely. */
+#define PLANNER_TICK_NS MS(25)
 
-struct plan_scaling {
-    uint32_t min_replicas, max_replicas, initial_replicas;
+enum plan_verb {
+    PLAN_START, /* `replica` is new: give it an owner. */
+    PLAN_WAKE,
+    PLAN_PARK,
+    PLAN_STOP,
+    PLAN_WAIT,   /* Nothing to do but say why. The same reason comes at most twice a minute. */
+    PLAN_REFUSE, /* Fail its waiting requests: no replica can come. */
 };
-
-/* What the planner knows of a deployment. */
-struct plan_deployment {
-    struct plan_scaling scaling;
-    struct backoff backoff;
-    uint32_t starting, awake;
-    bool closed; /* It will never have another request. */
-};
-
-enum plan_verb { PLAN_WAIT, PLAN_START, PLAN_DRAIN };
 
 struct plan_action {
     enum plan_verb verb;
-    uint64_t again_ns; /* For PLAN_WAIT: when to ask again if nothing changes, or NEVER. */
+    struct plan_deployment *deployment;
+    struct plan_replica *replica; /* NULL for the last two. No replica has two actions in a plan. */
+    struct plan_reason reason;
 };
 
-uint32_t plan_target(const struct plan_scaling *scaling);
+/* Zeroed means empty. It can be used for one plan after another. */
+struct plan_actions {
+    struct plan_action *items;
+    size_t count, capacity;
+    uint64_t again_ns; /* When to plan next if nothing happens, or NEVER. */
+};
 
-/* Apply the action and ask again, until it is PLAN_WAIT. */
-struct plan_action plan_next(const struct plan_deployment *deployment, uint64_t now_ns);
+/* Costs the number of deployments and replicas, and for each claim that has a chance, the number of
+ * replicas that hold room. */
+void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);
+
+void plan_actions_fini(struct plan_actions *actions);

@@ -36,7 +36,7 @@ class Template:
     code: dict[str, Any]  # JSON for that package's `load`; the core only compares it.
     env: dict[str, str] = field(default_factory=dict)
     cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
-    gpus: float | None = None  # 0 hides every GPU. None: one if the machine has any.
+    gpus: float | None = None  # For each replica; 0 hides them all. None: undeclared.
 
 
 @dataclass(kw_only=True)
@@ -51,6 +51,18 @@ class Http:
 
 
 @dataclass(kw_only=True)
+class Machine:
+    """None leaves a setting at hotdesk's default. Flags beat both."""
+
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    max_wait_s: float | None = None
+    admin_host: str | None = None
+    admin_port: int | None = None
+    max_body_bytes: int | None = None
+
+
+@dataclass(kw_only=True)
 class AppOutline:
     name: str
     template: Template
@@ -60,6 +72,7 @@ class AppOutline:
 class Outline:
     apps: list[AppOutline]
     http: Http = field(default_factory=Http)
+    machine: Machine = field(default_factory=Machine)
 
 
 @dataclass(kw_only=True)
@@ -79,7 +92,7 @@ class Scaling:
     initial_replicas: int | None = None
     target_ongoing_requests: float = 2
     upscale_delay_s: float = 30
-    downscale_delay_s: float = 600
+    downscale_delay_s: float | None = None  # None: 600 s awake, and a day parked.
     downscale_to_zero_delay_s: float | None = None
     look_back_period_s: float = 30
     aggregation: Literal["mean", "max", "min"] = "mean"
@@ -93,6 +106,12 @@ class Deployment:
     template: Template
     lanes: list[Lane]
     scaling: Scaling = field(default_factory=Scaling)
+    # Where `template.gpus` is None: sit on one GPU if there is any. Otherwise such a deployment
+    # sees them all, and what it puts there counts as another program's.
+    takes_any_gpu: bool = False
+    gpu_memory_bytes: int | None = None  # On each GPU, in place of what is measured.
+    pinned: bool = False
+    calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     max_queued_requests: int | None = None
     request_timeout_s: float | None = None
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.

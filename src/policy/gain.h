@@ -1,0 +1,34 @@
+/* Whether more replicas have bought more throughput. Pure.
+ *
+ * Throughput is measured only while requests wait, when the replicas are the limit. If a device or
+ * a database is the real limit, adding replicas wastes room. So that there is a figure to compare
+ * with, the count at most doubles between measurements. Zeroed means "nothing known". */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct gain_sample {
+    uint32_t replicas;
+    uint64_t saturated_ns, finished;
+};
+
+struct gain {
+    struct gain_sample present, earlier;
+    uint32_t tried_replicas; /* The count that last ran saturated for a while. */
+    uint64_t observed_ns;
+    bool is_saturated;
+};
+
+/* O(1). */
+void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns);
+void gain_note_finished(struct gain *gain);
+
+/* Whether the present count does little more than a smaller one did. The verdict lapses, since the
+ * work may change. */
+bool gain_is_flat(const struct gain *gain);
+
+/* The most replicas to ask for before the next measurement. */
+uint32_t gain_next_count(const struct gain *gain, uint32_t min_replicas);
+
+double gain_rate(const struct gain_sample *sample); /* Requests a second. */

@@ -1,0 +1,229 @@
+/* The planner's picture of one machine. Pure: events and the time in, actions out.
+ *
+ * The server and `hotdesk simulate` both keep one. They tell it what happens with the plan_note
+ * functions, and write the fields marked "yours". planner.h turns it into actions, and moves a
+ * replica to the state that an action begins; a note ends that state.
+ *
+ *   start ─▶ STARTING ─▶ AWAKE ─park─▶ PARKING ─▶ PARKED ─wake─▶ WAKING ─▶ AWAKE
+ *   stop, from any of them ─▶ STOPPING ─▶ gone
+ *
+ * A replica holds its seat in every state but PARKED, and in STOPPING unless it was parked. Parking
+ * and stopping begin by letting its requests finish. The plan owns its deployments and replicas. */
+#pragma once
+
+#include "base/list.h"
+#include "policy/backoff.h"
+#include "policy/demand.h"
+#include "policy/gain.h"
+
+enum {
+    PLAN_GPUS_MAX = 64,
+    PLAN_WHOLE = 10000, /* The share that is one GPU. */
+    /* For a deployment that declares no share. Only bytes limit it, yet it keeps off a GPU that
+     * others have asked for in full. */
+    PLAN_TOKEN_SHARE = 100,
+};
+
+#define PLAN_MAX_WAIT_NS SECONDS(10)
+
+struct plan_gpu {
+    /* Yours. */
+    unsigned number; /* As people know it. */
+    uint64_t total_bytes;
+    uint64_t foreign_bytes; /* What other programs and the driver hold. */
+    bool is_exclusive;      /* It takes one process at a time. */
+
+    bool has_overflowed; /* A replica on it ran out of memory, and no one has made way yet. */
+};
+
+/* What a deployment declares. */
+struct plan_needs {
+    struct scaling scaling;
+    uint32_t gpus;      /* How many each replica sits on; 0 for a CPU deployment. */
+    uint32_t share;     /* Of each of them. */
+    uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
+    double cpus;
+    bool is_pinned; /* It never lends the seats of its `min_replicas`. */
+};
+
+enum plan_state {
+    PLAN_STARTING,
+    PLAN_AWAKE,
+    PLAN_PARKING,
+    PLAN_PARKED,
+    PLAN_WAKING,
+    PLAN_STOPPING,
+    PLAN_STATES,
+};
+
+struct plan_replica {
+    /* Yours, to be brought up to date before each plan. */
+    void *owner;
+    uint32_t running;    /* Requests, and its framework's own tasks. */
+    uint64_t used_ns;    /* When its last request ended. The plan sets it too, as it wakes. */
+    uint64_t host_bytes; /* Its PSS, not counting device memory that was moved there. */
+
+    struct plan_deployment *deployment;
+    struct list link;
+    enum plan_state state;
+    uint64_t since_ns;
+    uint64_t gpu_mask; /* A bit for each index of `plan->gpus`. */
+    bool was_parked;   /* For STOPPING. */
+
+    bool is_promised; /* Within one plan: its room is counted on by someone. */
+};
+
+/* Why something is done, or not done. reason.h puts it into words. */
+enum plan_why {
+    WHY_NOTHING,
+    /* To start or wake. */
+    WHY_FIRST_REQUEST,
+    WHY_CALLED, /* By `other`. */
+    WHY_MINIMUM,
+    WHY_BACKLOG,
+    WHY_SUSTAINED,
+    /* To park or stop: for the sake of `other`, */
+    WHY_IDLE,
+    WHY_ABOVE_SHARE,
+    WHY_LENT,
+    WHY_TURN_OVER,
+    WHY_CALLEE_MUST_GO,
+    /* or of no one. */
+    WHY_UNNEEDED,
+    WHY_PARKED_TOO_LONG,
+    WHY_HOST_MEMORY,
+    WHY_OVERFLOW,
+    WHY_REPLACED,
+    WHY_CLOSED,
+    /* To wait. */
+    WHY_LOADING,
+    WHY_BACKING_OFF,
+    WHY_UNMEASURED,
+    WHY_WOULD_NOT_PAY,
+    WHY_AT_MAXIMUM,
+    WHY_NO_GAIN,
+    WHY_NO_CORES,
+    WHY_NO_SEAT,
+    WHY_NO_HOST_MEMORY,
+    WHY_MAKING_WAY,    /* `other` is leaving. */
+    WHY_AWAITING_TURN, /* `other` is having its own. */
+    WHY_AWAITING_CALLEE,
+    /* To refuse. */
+    WHY_NEVER_FITS,
+    WHY_CIRCLE,
+};
+
+struct plan_reason {
+    enum plan_why why;
+    const struct plan_deployment *other;
+};
+
+/* One deployment calls another. */
+struct plan_call {
+    struct plan_deployment *caller, *callee;
+    struct list of_caller, of_callee;
+    bool is_declared;
+    uint32_t unanswered; /* Yours. */
+};
+
+struct plan_deployment {
+    /* Yours. */
+    void *owner;
+    bool is_closed;    /* It will never have another request. */
+    bool cannot_park;  /* Parking or waking it has failed. */
+    uint64_t gpu_hint; /* A mask: where its first replica would start soonest. */
+    struct backoff backoff;
+
+    struct plan *plan;
+    struct list link;
+    const char *name; /* Borrowed. */
+    struct plan_needs needs;
+    struct list callees, callers;
+    struct list replicas;
+    uint32_t counts[PLAN_STATES];
+
+    /* Measurements, each 0 until it is known. */
+    bool is_measured;
+    uint64_t gpu_bytes, host_bytes; /* High-water marks, for one more replica. */
+    uint64_t failed_gpu_bytes;      /* A constructor has run out with this much to itself. */
+    uint64_t start_ns, park_ns, wake_ns;
+    struct demand demand;
+    struct gain gain;
+
+    bool has_launched;         /* `initial_replicas` no longer counts. */
+    uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
+    uint64_t next_shrink_ns;
+    struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
+    uint64_t told_waits, told_since_ns;
+
+    /* Within one plan. */
+    uint32_t assured; /* Replicas that it has or has been promised, and is not losing. */
+    uint32_t ceiling; /* How far one step may take it. */
+    uint64_t mark;
+    struct plan_deployment *needed_by;
+};
+
+struct plan {
+    /* Yours. */
+    struct plan_gpu gpus[PLAN_GPUS_MAX];
+    unsigned gpu_count;
+    bool can_park;
+    double cores;
+    uint64_t host_budget_bytes;
+    uint64_t host_overhead_bytes; /* What our processes other than replicas use. */
+    uint64_t max_wait_ns;
+
+    struct list deployments;
+    size_t deployment_count, replica_count;
+    uint64_t marks;
+};
+
+/* It starts with no GPU, one core and no limit on memory. */
+void plan_init(struct plan *plan);
+void plan_fini(struct plan *plan);
+
+struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
+                                            const struct plan_needs *needs, uint64_t now_ns);
+
+/* Declared calls must not form a circle. Add one that was not declared when it is first made. */
+struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_deployment *callee,
+                                bool is_declared);
+
+/* Call it whenever the counts may have changed; it is O(1). Returns whether to plan now. If not,
+ * the time that the last plan gave still holds. */
+bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
+                      uint64_t now_ns);
+void plan_note_finished(struct plan_deployment *deployment, uint64_t run_ns);
+
+/* Plan again after any of the rest. */
+
+/* What one replica takes: on its fullest GPU, and on the host beyond what it shares. */
+void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes,
+                        uint64_t host_bytes);
+
+/* It has started or woken, or been parked, which took `took_ns` not counting any draining. */
+void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
+void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
+
+/* It is going although no plan said so: it has died, is unhealthy, or failed to park or wake. */
+void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns);
+
+/* Its process has gone, and its device memory is free. This frees it. */
+void plan_note_gone(struct plan_replica *replica);
+
+/* It has run out of GPU memory, in its constructor or later. Returns false if it had all there is,
+ * so that making room cannot help. */
+bool plan_note_out_of_memory(struct plan_replica *replica);
+
+/* Starting, awake or waking. */
+uint32_t plan_present(const struct plan_deployment *deployment);
+
+bool plan_holds_seat(const struct plan_replica *replica);
+
+/* What a replica of it is reckoned to take on that GPU. */
+uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
+
+/* For the planner. */
+struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
+                                      uint64_t now_ns);
+void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
