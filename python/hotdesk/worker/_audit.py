@@ -22,7 +22,7 @@ class Baseline:
 
 def find_obstacle(baseline: Baseline) -> str | None:
     """Completes "its import ...", or returns None if forking is safe."""
-    obstacle = _cuda() or _threads()
+    obstacle = "initialised CUDA" if uses_cuda() else _threads()
     if not obstacle and (_files(baseline) or _shared_memory()):
         # Perhaps only garbage holds them. Looking costs time, so it is not done otherwise.
         gc.unfreeze()
@@ -60,12 +60,12 @@ def _open_files() -> Iterator[tuple[int, str]]:
             continue
 
 
-def _cuda() -> str | None:
+def uses_cuda() -> bool:
     for path in loaded_libraries("libcuda.so"):
         count = ctypes.CDLL(path).cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
         if count != _CUDA_ERROR_NOT_INITIALIZED:
-            return "initialised CUDA"
-    return None
+            return True
+    return False
 
 
 def _threads() -> str | None:

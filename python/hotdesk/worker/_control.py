@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from hotdesk.worker import _native
+from hotdesk.worker import _gpu_errors, _native
 from hotdesk.worker.errors import explain
 
 _ERROR_CHARACTERS_MAX = 100_000
@@ -46,7 +46,7 @@ def flush() -> None:
 
 def fail(error: BaseException) -> NoReturn:
     flush()
-    tell("failed", error=describe(error))
+    tell("failed", error=describe(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error))
     os._exit(1)
 
 

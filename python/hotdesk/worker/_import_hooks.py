@@ -6,14 +6,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_hooks: dict[str, Callable[[Any], None]] = {}
+_hooks: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def after_import(name: str, hook: Callable[[Any], None]) -> None:
     if name in sys.modules:
         hook(sys.modules[name])
         return
-    _hooks[name] = hook
+    _hooks.setdefault(name, []).append(hook)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -46,5 +46,5 @@ class _HookingLoader:
         if module.__spec__:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        if hook := _hooks.pop(name, None):
+        for hook in _hooks.pop(name, ()):
             hook(module)

@@ -8,7 +8,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from hotdesk.worker import _control, _event_loop, _native, _threads, errors, requests
+from hotdesk.worker import _control, _event_loop, _native, _pools, _threads, errors, requests
+from hotdesk.worker._seat import Seat
 from hotdesk.worker.adapter import AsgiApp, Code, Lifecycle, Replica, Scope, Service
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
@@ -17,6 +18,10 @@ _DRAIN_POLL_S = 0.01
 
 
 def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
+    if order["devices"] is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = order["devices"]
+    if order["threads"]:
+        _pools.resize(order["threads"])
     lifecycle = code.construct(Replica(**order["replica"]))
     loop = _event_loop.get()
     asyncio.set_event_loop(loop)
@@ -28,16 +33,25 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
     loop = asyncio.get_running_loop()
     context = contextvars.copy_context()
     draining = asyncio.Event()
+    seat = Seat(draining)
 
     def on_control(message: bytes) -> None:
-        if json.loads(message)["op"] == "drain":
-            draining.set()
+        match json.loads(message):
+            case {"op": "drain"}:
+                seat.end_rest()
+                draining.set()
+            case {"op": "rest"}:
+                seat.rest()
+            case {"op": "resume"}:
+                seat.wake(puller)
+            case {"op": "threads", "count": count}:
+                _pools.resize(count)
 
     async with lifecycle as service:
         if service.check_health:
             await service.check_health()
             period_s = order["health_check_period_s"]
-            health = loop.create_task(_watch_health(service.check_health, period_s))
+            health = loop.create_task(_watch_health(service.check_health, period_s, seat))
 
         puller = _native.Puller(
             loop=loop,
@@ -45,7 +59,7 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
             place=order["replica"]["rank"],
             slots=order["slots"],
             scope=_common_scope(service, order["replica"]["route_prefix"]),
-            on_request=_starter(service.app, loop, context),
+            on_request=_starter(service.app, loop, context, seat),
             on_gone=_cancel,
             on_control=on_control,
         )
@@ -53,8 +67,7 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
         loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
         loop.add_reader(_native.WIRE_FD, puller.read)
         _leave_gently_on_sigterm(loop)
-        _control.tell("awake")
-        puller.pull()
+        seat.wake(puller)
 
         await draining.wait()
         while puller.running:
@@ -86,7 +99,7 @@ def _common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
 
 
 def _starter(
-    app: AsgiApp, loop: asyncio.AbstractEventLoop, context: contextvars.Context
+    app: AsgiApp, loop: asyncio.AbstractEventLoop, context: contextvars.Context, seat: Seat
 ) -> Callable[[_native.Exchange, Scope], None]:
     set_current = requests.current.set
 
@@ -100,6 +113,7 @@ def _starter(
             raise
         except BaseException as error:
             await _clean_up(exchange, error)
+        seat.after_request()
         exchange.end()
 
     def start(exchange: _native.Exchange, scope: Scope) -> None:
@@ -129,14 +143,15 @@ def _cancel(exchange: _native.Exchange) -> None:
         task.get_loop().call_later(_LISTENER_GRACE_S if exchange.is_listening else 0, task.cancel)
 
 
-async def _watch_health(check: Callable[[], Awaitable[None]], period_s: float) -> None:
+async def _watch_health(check: Callable[[], Awaitable[None]], period_s: float, seat: Seat) -> None:
     """The core times each check, since one that blocks would stop a timer here too."""
     while True:
         await asyncio.sleep(period_s)
-        _control.tell("checking")
-        try:
-            await check()
-        except Exception as error:
-            _control.tell("checked", error=_control.describe(error))
-        else:
-            _control.tell("checked")
+        async with seat.awake:
+            _control.tell("checking")
+            try:
+                await check()
+            except Exception as error:
+                _control.tell("checked", error=_control.describe(error))
+            else:
+                _control.tell("checked")

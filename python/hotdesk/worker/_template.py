@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Any
 
-from hotdesk.worker import _audit, _control, _event_loop, _native, _replica, _threads
+from hotdesk.worker import _audit, _control, _event_loop, _native, _pools, _replica, _threads
 from hotdesk.worker._fork_safety import ForkSafety
 from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import WrongFramework
@@ -18,6 +18,7 @@ def run(order: dict[str, Any]) -> None:
     baseline = _audit.Baseline()
     safety = ForkSafety() if order["may_fork"] else None
     _threads.watch_anyio()
+    _pools.watch()
     adapter = importlib.import_module(f"hotdesk.frameworks.{order['framework']}")
     try:
         with _event_loop.lent_to_imports():
@@ -31,7 +32,8 @@ def run(order: dict[str, Any]) -> None:
         safety.prepare()
     # A collection writes to every object that it visits, which would unshare their pages.
     gc.freeze()
-    _control.tell("loaded", app=app, obstacle=_audit.find_obstacle(baseline) if safety else None)
+    obstacle = _audit.find_obstacle(baseline) if safety else None
+    _control.tell("loaded", app=app, obstacle=obstacle, uses_cuda=_audit.uses_cuda())
 
     order, fd = _control.listen()
     is_copy = False

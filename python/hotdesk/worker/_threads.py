@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.worker import errors, requests
+from hotdesk.worker import _pools, errors, requests
 from hotdesk.worker._import_hooks import after_import
 from hotdesk.worker._native import Exchange
 
@@ -66,6 +66,7 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
         with _lock:
             exchange.threads += 1
         try:
+            _pools.follow()
             return function(*args)
         except Exception as error:
             if exchange in _waiters:  # No one else is left to hear of it.

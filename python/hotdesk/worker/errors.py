@@ -3,10 +3,14 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 
 from hotdesk.worker import spec
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# Each hears of every reported error, on the thread that reports it.
+listeners: list[Callable[[BaseException], None]] = []
 
 
 class HotdeskError(Exception):
@@ -30,6 +34,8 @@ def warn(message: str) -> None:
 
 def report(request_id: str, error: BaseException) -> None:
     sys.stderr.write(f"hotdesk: error: request {request_id} failed: {explain(error)}\n")
+    for listener in listeners:
+        listener(error)
 
 
 def explain(error: BaseException) -> str:

@@ -1,0 +1,78 @@
+"""Asks the driver and the frameworks about this process's GPUs, and starts none of them."""
+
+import ctypes
+import gc
+import os
+import sys
+from typing import Any
+
+from hotdesk.worker._gpu_errors import RUINOUS_CODES
+
+_driver: ctypes.CDLL | None = None
+
+
+def peak_bytes() -> int:
+    """The most that torch has held on one device. The driver's figure misses a brief peak."""
+    cuda = _torch_cuda()
+    if cuda is None:
+        return 0
+    return max(map(cuda.max_memory_reserved, range(cuda.device_count())), default=0)
+
+
+def empty_caches() -> None:
+    """Whatever is left on the device is copied to host memory when the process is parked."""
+    torch_cuda = _torch_cuda()
+    cupy = sys.modules.get("cupy") if _count_devices() else None
+    if torch_cuda or cupy:
+        gc.collect()  # A tensor in a reference cycle keeps its block.
+    if torch_cuda:
+        torch_cuda.empty_cache()
+    if cupy:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def is_ruined() -> bool | None:
+    """Whether a context has an error that only a new process is rid of; None if it cannot say."""
+    try:
+        results = [_ask_context(ordinal) for ordinal in range(_count_devices())]
+    except AttributeError:  # A library that stands in for the driver, and lacks a call.
+        return None
+    return not RUINOUS_CODES.isdisjoint(results) if any(r is not None for r in results) else None
+
+
+def _torch_cuda() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    # Another thread may be halfway through importing it.
+    return cuda if getattr(cuda, "_initialized", False) else None
+
+
+def _count_devices() -> int:
+    """0 until the user's code has initialised the driver."""
+    global _driver
+    try:
+        _driver = _driver or ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if _driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _ask_context(ordinal: int) -> int | None:
+    """The CUresult of a query that waits for nothing, or None if the device has no context."""
+    assert _driver
+    device, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    context = ctypes.c_void_p()
+
+    _driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    _driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
+    if not is_active:  # Retaining it would make one.
+        return None
+    result = int(_driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    if result:
+        return result
+    result = int(_driver.cuCtxPushCurrent_v2(context))
+    if not result:
+        result = _driver.cuStreamQuery(None)
+        _driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    _driver.cuDevicePrimaryCtxRelease_v2(device)
+    return result

@@ -1,0 +1,104 @@
+"""A replica's side of its seat: what it tells the core of its GPU, and how it gets ready to park.
+
+Nothing here runs on a timer of its own. It all follows from a request's end or from an order.
+"""
+
+import asyncio
+import os
+import select
+import time
+from collections import deque
+
+from hotdesk.worker import _control, _gpu, _gpu_errors, _native, errors
+
+_MEASURE_DELAY_S = 0.25  # Reading torch's counters costs more than a small request does.
+_REST_POLL_S = 0.002
+_DRAIN_ORDER_WAIT_S = 1.0
+
+
+class Seat:
+    def __init__(self, draining: asyncio.Event) -> None:
+        self.awake = asyncio.Lock()  # Held by a health check, and for the length of a rest.
+        self._draining = draining
+        self._has_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self._peak_bytes = 0
+        self._measuring: asyncio.TimerHandle | None = None
+        self._resting: asyncio.Task[None] | None = None
+        self._is_ruined = False
+        # Any thread may report an error, but only the loop's may talk to the core.
+        self._failures: deque[BaseException] = deque()
+        errors.listeners.append(self._failures.append)
+
+    def wake(self, puller: _native.Puller) -> None:
+        """After the constructor, and after each restore."""
+        self._puller = puller
+        self.end_rest()
+        _control.tell("awake", gpu_peak_bytes=self._read_peak())
+        puller.pull()
+
+    def rest(self) -> None:
+        self._resting = asyncio.create_task(self._rest())
+
+    def end_rest(self) -> None:
+        if self._resting:
+            self._resting.cancel()
+            self._resting = None
+
+    def after_request(self) -> None:
+        """While the request still has its slot, so that the next has not been claimed."""
+        if self._failures:
+            self._examine_failures()
+        if not self._has_gpu:
+            return
+        # The user's code may have swallowed the error. Beside another request, which could be
+        # capturing a CUDA graph, the question itself would do harm.
+        if self._puller.running == 1 and _gpu.is_ruined():
+            self._give_up("the driver reports an error that only a new process is rid of")
+        if not self._measuring:
+            self._measuring = asyncio.get_running_loop().call_later(_MEASURE_DELAY_S, self._measure)
+
+    def _read_peak(self) -> int:
+        self._peak_bytes = max(self._peak_bytes, _gpu.peak_bytes())  # Users reset the counter.
+        return self._peak_bytes
+
+    def _measure(self) -> None:
+        self._measuring = None
+        if self._peak_bytes < self._read_peak():
+            _control.tell("measured", gpu_peak_bytes=self._peak_bytes)
+
+    def _examine_failures(self) -> None:
+        while self._failures:
+            error = self._failures.popleft()
+            if _gpu_errors.is_out_of_memory(error):
+                _control.tell("out_of_gpu_memory")
+            # An error may only quote a client's text, or another server's.
+            if (words := _gpu_errors.find_ruin(error)) and _gpu.is_ruined() is not False:
+                self._give_up(words)
+
+    def _give_up(self, why: str) -> None:
+        if self._is_ruined:
+            return
+        self._is_ruined = True
+        _control.tell("ruined", error=why)
+        # The loop is held, and so claims nothing, until the core has closed this replica's place.
+        deadline = time.monotonic() + _DRAIN_ORDER_WAIT_S
+        wire = select.poll()
+        wire.register(_native.WIRE_FD, select.POLLIN)
+        while not self._draining.is_set() and (left_s := deadline - time.monotonic()) > 0:
+            if wire.poll(left_s * 1000):
+                self._puller.read()
+
+    async def _rest(self) -> None:
+        while self._puller.running:
+            await asyncio.sleep(_REST_POLL_S)
+        async with self.awake:
+            if self._measuring:
+                self._measuring.cancel()
+                self._measuring = None
+            try:
+                _gpu.empty_caches()
+            except Exception as error:
+                self._give_up(_control.describe(error))
+                return
+            _control.tell("rested", gpu_peak_bytes=self._read_peak())
+            await asyncio.Event().wait()  # Until `end_rest`.
