@@ -69,6 +69,7 @@ struct plan_replica {
     uint64_t since_ns;
     uint64_t gpu_mask; /* A bit for each index of `plan->gpus`. */
     bool was_parked;   /* For STOPPING. */
+    bool had_company;  /* It has shared a GPU since it started. */
 
     bool is_promised; /* Within one plan: its room is counted on by someone. */
 };
@@ -154,11 +155,12 @@ struct plan_deployment {
     uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
     uint64_t next_shrink_ns;
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
+    bool is_watched;         /* Plans are coming anyway for the sake of its requests. */
     uint64_t told_waits, told_since_ns;
 
     /* Within one plan. */
     uint32_t assured; /* Replicas that it has or has been promised, and is not losing. */
-    uint32_t ceiling; /* How far one step may take it. */
+    uint32_t assured_awake;
     uint64_t mark;
     struct plan_deployment *needed_by;
 };
@@ -223,7 +225,17 @@ bool plan_holds_seat(const struct plan_replica *replica);
 /* What a replica of it is reckoned to take on that GPU. */
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
 
+/* Whether it has the replicas that it starts with, or all of them that there is room for. */
+bool plan_is_settled(const struct plan_deployment *deployment);
+
 /* For the planner. */
+bool plan_wants_more(const struct plan_deployment *deployment);
+bool plan_has_requests(const struct plan_deployment *deployment);
+uint64_t plan_usable_bytes(const struct plan_gpu *gpu);
+
+/* A deployment that is declared to call it and has requests, or running requests; or NULL. */
+struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee, bool running_only);
+
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
                                       uint64_t now_ns);
 void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);

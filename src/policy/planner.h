@@ -6,36 +6,11 @@
  * must wait for others to leave keeps their room from the claims behind it. */
 #pragma once
 
-#include "policy/plan.h"
+#include "policy/action.h"
 
 /* While anything waits on what others do, plans follow each other this closely. */
 #define PLANNER_TICK_NS MS(25)
 
-enum plan_verb {
-    PLAN_START, /* `replica` is new: give it an owner. */
-    PLAN_WAKE,
-    PLAN_PARK,
-    PLAN_STOP,
-    PLAN_WAIT,   /* Nothing to do but say why. The same reason comes at most twice a minute. */
-    PLAN_REFUSE, /* Fail its waiting requests: no replica can come. */
-};
-
-struct plan_action {
-    enum plan_verb verb;
-    struct plan_deployment *deployment;
-    struct plan_replica *replica; /* NULL for the last two. No replica has two actions in a plan. */
-    struct plan_reason reason;
-};
-
-/* Zeroed means empty. It can be used for one plan after another. */
-struct plan_actions {
-    struct plan_action *items;
-    size_t count, capacity;
-    uint64_t again_ns; /* When to plan next if nothing happens, or NEVER. */
-};
-
 /* Costs the number of deployments and replicas, and for each claim that has a chance, the number of
  * replicas that hold room. */
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);
-
-void plan_actions_fini(struct plan_actions *actions);

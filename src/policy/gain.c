@@ -1,0 +1,66 @@
+#include "policy/gain.h"
+
+#include "base/units.h"
+
+#define TRIED_NS MS(500)
+#define VERDICT_NS SECONDS(60) /* Of saturation. */
+
+/* Fewer requests than this, or a smaller step than half as many again, shows only noise. */
+enum { FINISHED_MIN = 16 };
+#define STEP_MIN 1.5
+
+/* The part of the ideal gain below which the replicas were not worth having. */
+#define WORTHWHILE 0.2
+
+static bool is_telling(const struct gain_sample *sample)
+{
+    return sample->finished >= FINISHED_MIN && sample->saturated_ns >= TRIED_NS;
+}
+
+double gain_rate(const struct gain_sample *sample)
+{
+    return (double)sample->finished / units_seconds(sample->saturated_ns);
+}
+
+void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns)
+{
+    struct gain_sample *present = &gain->present;
+
+    if (gain->is_saturated)
+        present->saturated_ns += now_ns - gain->observed_ns;
+    if (present->saturated_ns >= TRIED_NS)
+        gain->tried_replicas = present->replicas;
+    if (awake != present->replicas) {
+        if (is_telling(present) && present->replicas >= gain->earlier.replicas * STEP_MIN)
+            gain->earlier = *present;
+        if (gain->earlier.replicas >= awake)
+            gain->earlier = (struct gain_sample){0};
+        gain->tried_replicas = (uint32_t)units_min(gain->tried_replicas, awake);
+        *present = (struct gain_sample){.replicas = awake};
+    } else if (present->saturated_ns > VERDICT_NS) {
+        gain->earlier = (struct gain_sample){0};
+        present->saturated_ns /= 2;
+        present->finished /= 2;
+    }
+    gain->observed_ns = now_ns;
+    gain->is_saturated = is_saturated && awake;
+}
+
+void gain_note_finished(struct gain *gain)
+{
+    gain->present.finished += gain->is_saturated;
+}
+
+bool gain_is_flat(const struct gain *gain)
+{
+    if (!gain->earlier.replicas || !is_telling(&gain->present))
+        return false;
+    double step = (double)gain->present.replicas / gain->earlier.replicas;
+    double gained = gain_rate(&gain->present) / gain_rate(&gain->earlier);
+    return step >= STEP_MIN && gained - 1 < WORTHWHILE * (step - 1);
+}
+
+uint32_t gain_next_count(const struct gain *gain, uint32_t min_replicas)
+{
+    return 2 * (uint32_t)units_max(units_max(gain->tried_replicas, min_replicas), 1);
+}

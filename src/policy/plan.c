@@ -1,0 +1,268 @@
+#include "policy/plan.h"
+
+#include "base/alloc.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+void plan_init(struct plan *plan)
+{
+    *plan = (struct plan){
+        .cores = 1, .host_budget_bytes = GIB(1) << 30, .max_wait_ns = PLAN_MAX_WAIT_NS};
+    list_init(&plan->deployments);
+}
+
+void plan_fini(struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+            free(replica);
+        LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+            free(call);
+        demand_fini(&deployment->demand);
+        free(deployment);
+    }
+}
+
+struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
+                                            const struct plan_needs *needs, uint64_t now_ns)
+{
+    struct plan_deployment *deployment = alloc_zeroed(1, sizeof *deployment);
+
+    *deployment = (struct plan_deployment){
+        .plan = plan, .name = name, .needs = *needs, .starved_since_ns = NEVER};
+    list_init(&deployment->callees);
+    list_init(&deployment->callers);
+    list_init(&deployment->replicas);
+    demand_init(&deployment->demand, &deployment->needs.scaling, now_ns);
+    list_append(&plan->deployments, &deployment->link);
+    plan->deployment_count++;
+    return deployment;
+}
+
+struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_deployment *callee,
+                                bool is_declared)
+{
+    struct plan_call *call = alloc_zeroed(1, sizeof *call);
+
+    *call = (struct plan_call){.caller = caller, .callee = callee, .is_declared = is_declared};
+    list_append(&caller->callees, &call->of_caller);
+    list_append(&callee->callers, &call->of_callee);
+    return call;
+}
+
+/* ---- Questions ---- */
+
+uint32_t plan_present(const struct plan_deployment *deployment)
+{
+    const uint32_t *counts = deployment->counts;
+    return counts[PLAN_STARTING] + counts[PLAN_AWAKE] + counts[PLAN_WAKING];
+}
+
+bool plan_holds_seat(const struct plan_replica *replica)
+{
+    return replica->state != PLAN_PARKED && !replica->was_parked;
+}
+
+bool plan_has_requests(const struct plan_deployment *deployment)
+{
+    return deployment->demand.waiting || deployment->demand.running;
+}
+
+struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee, bool running_only)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (call->is_declared &&
+            (running_only ? call->caller->demand.running > 0 : plan_has_requests(call->caller)))
+            return call->caller;
+    return NULL;
+}
+
+bool plan_wants_more(const struct plan_deployment *deployment)
+{
+    const struct scaling *scaling = &deployment->needs.scaling;
+    uint32_t present = plan_present(deployment), waiting = deployment->demand.waiting;
+
+    if (waiting && present < units_max(scaling->min_replicas, 1))
+        return true;
+    return (waiting || present < scaling->max_replicas) &&
+           demand_wanted(&deployment->demand) > present;
+}
+
+bool plan_is_settled(const struct plan_deployment *deployment)
+{
+    return deployment->has_launched && !deployment->counts[PLAN_STARTING];
+}
+
+uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
+{
+    return gpu->total_bytes - units_min(gpu->foreign_bytes, gpu->total_bytes);
+}
+
+uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu)
+{
+    const struct plan_needs *needs = &deployment->needs;
+    uint64_t bytes = needs->gpu_bytes ? needs->gpu_bytes : deployment->gpu_bytes;
+
+    if (!needs->gpu_bytes && !deployment->is_measured) {
+        uint32_t share = needs->share == PLAN_TOKEN_SHARE ? PLAN_WHOLE / 2 : needs->share;
+        bytes = plan_usable_bytes(gpu) / PLAN_WHOLE * share;
+    }
+    return units_max(bytes, deployment->failed_gpu_bytes);
+}
+
+/* ---- Requests ---- */
+
+static bool lacks_callee(const struct plan_deployment *deployment)
+{
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        if (call->is_declared && !plan_present(call->callee) && !call->callee->is_watched)
+            return true;
+    return false;
+}
+
+bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
+                      uint64_t now_ns)
+{
+    uint32_t present = plan_present(deployment);
+    bool is_first = waiting && !deployment->demand.waiting && !present;
+
+    demand_observe(&deployment->demand, waiting, running, present, now_ns);
+    gain_observe(&deployment->gain, deployment->counts[PLAN_AWAKE], waiting > 0, now_ns);
+    return is_first || (!deployment->is_watched && plan_wants_more(deployment)) ||
+           (plan_has_requests(deployment) && lacks_callee(deployment));
+}
+
+void plan_note_finished(struct plan_deployment *deployment, uint64_t run_ns)
+{
+    demand_note_finished(&deployment->demand, run_ns);
+    gain_note_finished(&deployment->gain);
+}
+
+/* ---- Replicas ---- */
+
+struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
+                                      uint64_t now_ns)
+{
+    struct plan_replica *replica = alloc_zeroed(1, sizeof *replica);
+
+    *replica = (struct plan_replica){.deployment = deployment,
+                                     .state = PLAN_STARTING,
+                                     .since_ns = now_ns,
+                                     .used_ns = now_ns,
+                                     .gpu_mask = gpu_mask};
+    list_append(&deployment->replicas, &replica->link);
+    deployment->counts[PLAN_STARTING]++;
+    deployment->plan->replica_count++;
+    return replica;
+}
+
+void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns)
+{
+    assert(replica->state != PLAN_STOPPING);
+    replica->deployment->counts[replica->state]--;
+    replica->deployment->counts[state]++;
+    replica->was_parked = replica->state == PLAN_PARKED && state == PLAN_STOPPING;
+    replica->state = state;
+    replica->since_ns = now_ns;
+}
+
+/* A first start reads its weights from the disk, so later times soon count for more. */
+static void note_time(uint64_t *mean_ns, uint64_t took_ns)
+{
+    *mean_ns = units_max(*mean_ns ? (*mean_ns + took_ns) / 2 : took_ns, 1);
+}
+
+void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
+{
+    struct plan_deployment *deployment = replica->deployment;
+
+    assert(replica->state == PLAN_STARTING || replica->state == PLAN_WAKING);
+    if (replica->state == PLAN_STARTING)
+        deployment->failed_gpu_bytes = 0;
+    note_time(replica->state == PLAN_STARTING ? &deployment->start_ns : &deployment->wake_ns,
+              took_ns);
+    plan_enter(replica, PLAN_AWAKE, now_ns);
+    replica->used_ns = now_ns;
+    demand_note_needed(&deployment->demand, plan_present(deployment), now_ns);
+}
+
+void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
+{
+    assert(replica->state == PLAN_PARKING);
+    note_time(&replica->deployment->park_ns, took_ns);
+    plan_enter(replica, PLAN_PARKED, now_ns);
+}
+
+void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns)
+{
+    if (replica->state != PLAN_STOPPING)
+        plan_enter(replica, PLAN_STOPPING, now_ns);
+}
+
+void plan_note_gone(struct plan_replica *replica)
+{
+    replica->deployment->counts[replica->state]--;
+    replica->deployment->plan->replica_count--;
+    list_remove(&replica->link);
+    free(replica);
+}
+
+void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes, uint64_t host_bytes)
+{
+    deployment->is_measured = true;
+    deployment->gpu_bytes = units_max(deployment->gpu_bytes, gpu_bytes);
+    deployment->host_bytes = units_max(deployment->host_bytes, host_bytes);
+}
+
+/* What its neighbours left it, on the GPU where that was least. */
+static uint64_t bytes_left_to(const struct plan_replica *replica)
+{
+    const struct plan *plan = replica->deployment->plan;
+    uint64_t least = UINT64_MAX;
+
+    for (unsigned index = 0; index < plan->gpu_count; index++) {
+        if (!(replica->gpu_mask >> index & 1))
+            continue;
+        uint64_t left = plan_usable_bytes(&plan->gpus[index]);
+        LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+            LIST_EACH (other, &deployment->replicas, struct plan_replica, link)
+                if (other != replica && other->gpu_mask >> index & 1 && plan_holds_seat(other))
+                    left -= units_min(left, plan_gpu_bytes(deployment, &plan->gpus[index]));
+        least = units_min(least, left);
+    }
+    return least;
+}
+
+bool plan_note_out_of_memory(struct plan_replica *replica)
+{
+    struct plan_deployment *deployment = replica->deployment;
+    struct plan *plan = deployment->plan;
+    uint64_t had = bytes_left_to(replica), most = 0;
+
+    if (!replica->gpu_mask)
+        return false;
+    for (unsigned index = 0; index < plan->gpu_count; index++)
+        most = units_max(most, plan_usable_bytes(&plan->gpus[index]));
+    if (!replica->had_company && had + most / 16 >= most)
+        return false;
+
+    /* Each failure asks for more than the last, so the tries are few. */
+    had = units_max(had, deployment->failed_gpu_bytes);
+    if (replica->state == PLAN_STARTING) {
+        deployment->failed_gpu_bytes = units_min(had + most / 16, most);
+        return true;
+    }
+    bool has_neighbours = false;
+    for (unsigned index = 0; index < plan->gpu_count; index++) {
+        struct plan_gpu *gpu = &plan->gpus[index];
+        if (replica->gpu_mask >> index & 1 && had < plan_usable_bytes(gpu))
+            has_neighbours = gpu->has_overflowed = true;
+    }
+    if (has_neighbours) {
+        deployment->gpu_bytes = units_max(deployment->gpu_bytes, had + 1);
+        if (deployment->needs.gpu_bytes)
+            deployment->needs.gpu_bytes = units_max(deployment->needs.gpu_bytes, had + 1);
+    }
+    return has_neighbours;
+}

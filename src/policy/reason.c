@@ -1,0 +1,250 @@
+#include "policy/reason.h"
+
+#include "base/buffer.h"
+
+enum { GPUS_NAMED_MAX = 8, HOLDERS_NAMED_MAX = 4 };
+
+static const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
+static const char *name_of(const struct plan_deployment *deployment)
+{
+    return deployment ? deployment->name : "another replica";
+}
+
+static char *finish(struct buffer *text)
+{
+    buffer_add(text, (struct bytes){"", 1});
+    return text->memory;
+}
+
+/* Such as "GPU 0 is held by app2/SD (2 replicas, pinned)". */
+static void add_holders(struct buffer *text, const struct plan_deployment *claimant, unsigned index)
+{
+    const struct plan_gpu *gpu = &claimant->plan->gpus[index];
+    uint64_t free_bytes = plan_usable_bytes(gpu);
+    unsigned holders = 0;
+
+    buffer_add_format(text, "GPU %u", gpu->number);
+    LIST_EACH (deployment, &claimant->plan->deployments, struct plan_deployment, link) {
+        unsigned count = 0;
+        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+            count += plan_holds_seat(replica) && replica->gpu_mask >> index & 1;
+        free_bytes -= units_min(free_bytes, count * plan_gpu_bytes(deployment, gpu));
+        if (count && ++holders <= HOLDERS_NAMED_MAX)
+            buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
+                              deployment->name, count, plural(count),
+                              deployment->needs.is_pinned ? ", pinned" : "");
+    }
+    if (holders > HOLDERS_NAMED_MAX)
+        buffer_add_format(text, " and %u more", holders - HOLDERS_NAMED_MAX);
+
+    uint64_t bytes = plan_gpu_bytes(claimant, gpu);
+    bool is_known =
+        claimant->is_measured || claimant->needs.gpu_bytes || claimant->failed_gpu_bytes;
+    if (!holders || (is_known && bytes > free_bytes))
+        buffer_add_format(text, "%s has %s free", holders ? ", and" : "",
+                          units_show_bytes(free_bytes).text);
+    if (is_known && bytes > free_bytes)
+        buffer_add_format(text, " of the %s needed", units_show_bytes(bytes).text);
+    if (gpu->foreign_bytes > gpu->total_bytes / 16)
+        buffer_add_format(text, " (other programs hold %s)",
+                          units_show_bytes(gpu->foreign_bytes).text);
+}
+
+static void add_gpus(struct buffer *text, const struct plan_deployment *deployment)
+{
+    unsigned count = deployment->plan->gpu_count;
+
+    for (unsigned index = 0; index < count && index < GPUS_NAMED_MAX; index++) {
+        buffer_add(text, index ? BYTES("; ") : BYTES(""));
+        add_holders(text, deployment, index);
+    }
+    if (count > GPUS_NAMED_MAX)
+        buffer_add_format(text, "; and so on for %u more GPUs", count - GPUS_NAMED_MAX);
+}
+
+static void add_host(struct buffer *text, const struct plan_deployment *deployment)
+{
+    buffer_add_format(text,
+                      "a replica takes %s of host memory, and the budget of %s has no room for it",
+                      units_show_bytes(deployment->host_bytes).text,
+                      units_show_bytes(deployment->plan->host_budget_bytes).text);
+}
+
+static void add_refusal(struct buffer *text, const struct plan_deployment *deployment,
+                        struct plan_reason reason)
+{
+    const struct plan *plan = deployment->plan;
+
+    buffer_add(text, BYTES("cannot get a replica: "));
+    if (reason.why == WHY_CIRCLE)
+        buffer_add_format(text,
+                          "%s holds the room that it needs while waiting for it, through a "
+                          "call that was not declared",
+                          name_of(reason.other));
+    else if (reason.other)
+        buffer_add_format(text, "it calls %s, which does not fit", reason.other->name);
+    else if (deployment->needs.gpus &&
+             deployment->host_bytes + plan->host_overhead_bytes <= plan->host_budget_bytes)
+        add_gpus(text, deployment);
+    else
+        add_host(text, deployment);
+}
+
+static void add_limit(struct buffer *text, const struct plan_deployment *deployment,
+                      enum plan_why why)
+{
+    const struct gain *gain = &deployment->gain;
+    uint32_t present = plan_present(deployment);
+
+    buffer_add_format(text, "stays at %u replica%s: ", present, plural(present));
+    if (why == WHY_AT_MAXIMUM)
+        buffer_add_format(text, "requests are waiting, but that is the most it may have");
+    else if (why == WHY_NO_CORES)
+        buffer_add_format(text,
+                          "each asks for %g of the %g cores, which are taken. --cpus says "
+                          "there are more",
+                          deployment->needs.cpus, deployment->plan->cores);
+    else if (why == WHY_NO_GAIN && gain_is_flat(gain))
+        buffer_add_format(text, "they answer %.1f requests a second, where %u answered %.1f",
+                          gain_rate(&gain->present), gain->earlier.replicas,
+                          gain_rate(&gain->earlier));
+    else if (why == WHY_NO_GAIN)
+        buffer_add_format(text, "more added no throughput");
+    else
+        buffer_add_format(text,
+                          "another would take %.1f s to start, more than the waiting it would save",
+                          units_seconds(deployment->start_ns));
+}
+
+char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reason reason)
+{
+    struct buffer text = {0};
+
+    buffer_add_format(&text, "%s ", deployment->name);
+    switch (reason.why) {
+    case WHY_LOADING:
+        buffer_add_format(&text, "waits for a replica to %s",
+                          deployment->counts[PLAN_WAKING] ? "wake" : "load");
+        break;
+    case WHY_BACKING_OFF:
+        buffer_add(&text,
+                   BYTES("waits a moment before it starts a replica, since the last failed"));
+        break;
+    case WHY_UNMEASURED:
+        buffer_add_format(&text, "waits to measure %s before it starts more",
+                          deployment->is_measured ? "what its replicas can do"
+                                                  : "its first replica");
+        break;
+    case WHY_NO_SEAT:
+        buffer_add(&text, BYTES("waits for a seat: "));
+        add_gpus(&text, deployment);
+        break;
+    case WHY_NO_HOST_MEMORY:
+        buffer_add(&text, BYTES("waits for memory: "));
+        add_host(&text, deployment);
+        break;
+    case WHY_MAKING_WAY:
+        buffer_add_format(&text, "waits for %s to make way", name_of(reason.other));
+        break;
+    case WHY_AWAITING_TURN:
+        buffer_add_format(&text, "waits for its turn: %s is having its own", name_of(reason.other));
+        break;
+    case WHY_AWAITING_CALLEE:
+        buffer_add_format(&text, "waits until %s, which it calls, has room", name_of(reason.other));
+        break;
+    case WHY_NEVER_FITS:
+    case WHY_CIRCLE:
+        add_refusal(&text, deployment, reason);
+        break;
+    default:
+        add_limit(&text, deployment, reason.why);
+    }
+    return finish(&text);
+}
+
+static void add_cause(struct buffer *text, const struct plan_action *action, uint64_t now_ns)
+{
+    const struct demand *demand = &action->deployment->demand;
+    const char *other = name_of(action->reason.other);
+    double unused_s = units_seconds(now_ns - units_min(now_ns, action->replica->used_ns));
+
+    switch (action->reason.why) {
+    case WHY_FIRST_REQUEST:
+        buffer_add_format(text, "it has %u request%s waiting and no replica", demand->waiting,
+                          plural(demand->waiting));
+        break;
+    case WHY_CALLED:
+        buffer_add_format(text, "%s calls it", other);
+        break;
+    case WHY_MINIMUM:
+        buffer_add_format(text, "it is set to have %u",
+                          action->deployment->has_launched ? demand->scaling->min_replicas
+                                                           : scaling_first_count(demand->scaling));
+        break;
+    case WHY_BACKLOG:
+        buffer_add_format(text, "its %u waiting request%s would save more time than that takes",
+                          demand->waiting, plural(demand->waiting));
+        break;
+    case WHY_SUSTAINED:
+        buffer_add_format(text, "it has had over %g requests a replica for %g s",
+                          demand->scaling->target, units_seconds(demand->scaling->up_delay_ns));
+        break;
+    case WHY_IDLE:
+        buffer_add_format(text, "it has been idle for %.1f s, and %s needs the room", unused_s,
+                          other);
+        break;
+    case WHY_ABOVE_SHARE:
+        buffer_add_format(text, "it holds more than its fair share, and %s needs the room", other);
+        break;
+    case WHY_LENT:
+        buffer_add_format(text, "it lends the room to %s, which has none", other);
+        break;
+    case WHY_TURN_OVER:
+        buffer_add_format(text, "its turn is over, and %s is waiting", other);
+        break;
+    case WHY_CALLEE_MUST_GO:
+        buffer_add_format(text, "%s has waited too long for the room of one that it calls", other);
+        break;
+    case WHY_UNNEEDED:
+        buffer_add(text, BYTES("it has not needed so many for its whole downscale delay"));
+        break;
+    case WHY_PARKED_TOO_LONG:
+        buffer_add_format(text, "it is parked, and has not been used for %.0f s", unused_s);
+        break;
+    case WHY_HOST_MEMORY:
+        buffer_add(text, BYTES("it is parked, and its host memory is needed"));
+        break;
+    case WHY_OVERFLOW:
+        buffer_add(text, BYTES("a replica there ran out of GPU memory"));
+        break;
+    case WHY_REPLACED:
+        buffer_add(text, BYTES("it is parked, and one is starting where there is room"));
+        break;
+    default:
+        buffer_add(text, BYTES("it will have no more requests"));
+    }
+}
+
+char *reason_for_action(const struct plan_action *action, uint64_t now_ns)
+{
+    static const char *const verbs[] = {[PLAN_START] = "starts",
+                                        [PLAN_WAKE] = "wakes",
+                                        [PLAN_PARK] = "parks",
+                                        [PLAN_STOP] = "stops"};
+    const struct plan *plan = action->deployment->plan;
+    struct buffer text = {0};
+
+    if (!action->replica)
+        return reason_for_wait(action->deployment, action->reason);
+    buffer_add_format(&text, "%s %s a replica", action->deployment->name, verbs[action->verb]);
+    for (unsigned index = 0, named = 0; index < plan->gpu_count; index++)
+        if (action->replica->gpu_mask >> index & 1)
+            buffer_add_format(&text, named++ ? ", %u" : " on GPU %u", plan->gpus[index].number);
+    buffer_add(&text, BYTES(": "));
+    add_cause(&text, action, now_ns);
+    return finish(&text);
+}

@@ -1,0 +1,155 @@
+#include "policy/yield.h"
+
+#include "policy/cost.h"
+
+/* A turn lasts this many swaps, so that most of the time goes on work. */
+enum { TURN_SWAPS = 4 };
+
+/* A replica is idle once it has been unused for half a swap, or this long. Less is only the gap
+ * between one client's requests. */
+#define GRACE_MAX_NS SECONDS(2)
+
+static const struct yield never = {.rank = YIELD_NEVER};
+
+uint64_t yield_weight(const struct plan_deployment *deployment, bool for_host)
+{
+    const struct plan *plan = deployment->plan;
+
+    if (for_host || !deployment->needs.gpus || !plan->gpu_count)
+        return 1 + deployment->host_bytes / (plan->host_budget_bytes / PLAN_WHOLE + 1);
+    uint64_t share_bytes = plan->gpus[0].total_bytes / PLAN_WHOLE + 1;
+    uint64_t by_bytes = plan_gpu_bytes(deployment, &plan->gpus[0]) / share_bytes;
+    return units_max(deployment->needs.share, by_bytes) * deployment->needs.gpus;
+}
+
+static uint64_t drain_ns(const struct plan_replica *replica)
+{
+    return replica->running ? (uint64_t)replica->deployment->demand.run_ns : 0;
+}
+
+static struct yield judge_leaving(const struct plan_replica *replica)
+{
+    uint64_t leave_ns = replica->state == PLAN_PARKING ? cost_leave_ns(replica->deployment) : 0;
+    return (struct yield){replica->running ? YIELD_DRAINING : YIELD_LEAVING, WHY_NOTHING,
+                          drain_ns(replica) + leave_ns, replica->since_ns};
+}
+
+static uint64_t grace_ns(const struct plan_deployment *holder, const struct claim *claim)
+{
+    /* A lender with nothing to do takes back its seat only from a borrower that seems done. */
+    if (claim->tier == CLAIM_MINIMUM && !claim->deployment->demand.waiting)
+        return TURN_SWAPS * cost_swap_ns(holder);
+    return units_min(cost_swap_ns(holder) / 2, GRACE_MAX_NS);
+}
+
+/* `max_wait` cuts a turn short, but never to less than the swap that began it was worth. */
+static uint64_t turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
+                             const struct claim *claim)
+{
+    uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claim->deployment));
+    uint64_t max_wait_ns = holder->plan->max_wait_ns;
+    uint64_t ends_ns = began_ns + TURN_SWAPS * swap_ns;
+
+    if (claim->tier != CLAIM_STARVED)
+        return ends_ns;
+    return units_min(ends_ns, units_max(units_after(claim->since_ns, max_wait_ns),
+                                        began_ns + units_min(swap_ns, max_wait_ns)));
+}
+
+static struct yield later(const struct plan_deployment *holder, enum plan_why why, uint64_t due_ns,
+                          uint64_t now_ns)
+{
+    uint64_t delay_ns = due_ns - units_min(due_ns, now_ns) + cost_leave_ns(holder);
+    return (struct yield){YIELD_LATER, why, delay_ns, due_ns};
+}
+
+static struct yield busy(const struct plan_replica *replica, enum plan_why why, bool for_host)
+{
+    const struct plan_deployment *holder = replica->deployment;
+    uint64_t held = holder->assured * yield_weight(holder, for_host);
+
+    /* One with nothing running first, then one of whoever holds most; a last replica last. */
+    uint64_t order = (uint64_t)(why == WHY_TURN_OVER) << 63 |
+                     (uint64_t)(replica->running > 0) << 62 | (UINT32_MAX - (uint32_t)held);
+    return (struct yield){YIELD_BUSY, why, drain_ns(replica) + cost_leave_ns(holder), order};
+}
+
+static struct yield judge_last_in_use(const struct plan_replica *replica, const struct claim *claim,
+                                      bool for_host, uint64_t now_ns)
+{
+    const struct plan_deployment *holder = replica->deployment;
+    uint64_t ends_ns = turn_ends_ns(holder, replica->since_ns, claim);
+
+    if (plan_busy_caller(holder, true)) {
+        ends_ns = units_max(ends_ns, units_after(claim->since_ns, holder->plan->max_wait_ns));
+        return later(holder, now_ns < ends_ns ? WHY_NOTHING : WHY_CALLEE_MUST_GO, ends_ns, now_ns);
+    }
+    if (now_ns < ends_ns)
+        return later(holder, WHY_NOTHING, ends_ns, now_ns);
+    return busy(replica, WHY_TURN_OVER, for_host);
+}
+
+static struct yield judge_awake(const struct plan_replica *replica, const struct claim *claim,
+                                bool for_host, uint64_t now_ns)
+{
+    const struct plan_deployment *holder = replica->deployment, *claimant = claim->deployment;
+    bool is_last = holder->assured_awake <= 1;
+    bool is_lent = holder->assured <= holder->needs.scaling.min_replicas;
+
+    if (!replica->running && !holder->demand.waiting &&
+        !(is_last && plan_busy_caller(holder, false)) &&
+        now_ns >= replica->used_ns + grace_ns(holder, claim))
+        return (struct yield){YIELD_IDLE, is_lent ? WHY_LENT : WHY_IDLE, cost_leave_ns(holder),
+                              (uint64_t)is_lent << 63 | replica->used_ns};
+    if (claim->tier == CLAIM_STARVED)
+        return is_last ? judge_last_in_use(replica, claim, for_host, now_ns)
+                       : busy(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE, for_host);
+
+    bool is_fair = claim->tier == CLAIM_MINIMUM ||
+                   (holder->assured - 1) * yield_weight(holder, for_host) >=
+                       (claimant->assured + 1) * yield_weight(claimant, for_host);
+    if (is_last || !is_fair || now_ns < turn_ends_ns(holder, replica->since_ns, claim))
+        return never;
+    return busy(replica, WHY_ABOVE_SHARE, for_host);
+}
+
+static bool is_protected(const struct plan_deployment *holder, const struct claim *claim)
+{
+    if (holder == claim->deployment || (holder->mark == claim->family && holder->assured <= 1))
+        return true;
+    if (holder->assured > holder->needs.scaling.min_replicas)
+        return false;
+    bool may_borrow = claim->tier == CLAIM_STARVED ||
+                      (claim->tier == CLAIM_MINIMUM && claim->deployment->needs.is_pinned);
+    return holder->needs.is_pinned || !may_borrow;
+}
+
+struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
+                         bool for_host, uint64_t now_ns)
+{
+    const struct plan_deployment *holder = replica->deployment;
+
+    if (replica->is_promised)
+        return never;
+    switch (replica->state) {
+    case PLAN_STOPPING:
+        return judge_leaving(replica);
+    case PLAN_PARKING:
+        return for_host ? never : judge_leaving(replica);
+    case PLAN_PARKED:
+        return (struct yield){YIELD_LEAVING, WHY_HOST_MEMORY, 0, now_ns + replica->used_ns};
+    case PLAN_AWAKE:
+        return is_protected(holder, claim) ? never : judge_awake(replica, claim, for_host, now_ns);
+    case PLAN_STARTING:
+    case PLAN_WAKING:
+    case PLAN_STATES:
+        break;
+    }
+    if (claim->tier != CLAIM_STARVED || is_protected(holder, claim))
+        return never;
+    uint64_t awake_ns =
+        units_max(now_ns, replica->since_ns + (replica->state == PLAN_WAKING ? cost_wake_ns(holder)
+                                                                             : holder->start_ns));
+    return later(holder, WHY_NOTHING,
+                 holder->assured > 1 ? awake_ns : turn_ends_ns(holder, awake_ns, claim), now_ns);
+}
