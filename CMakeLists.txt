@@ -39,6 +39,7 @@ endfunction()
 
 add_layer(base Threads::Threads m)
 add_layer(policy base)
+add_layer(sim policy)
 add_layer(http base libuv llhttp)
 add_layer(replica base libuv jansson)
 add_layer(machine base libuv)
@@ -46,7 +47,7 @@ add_layer(server policy http replica machine)
 
 file(GLOB sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(hotdesk ${sources})
-target_link_libraries(hotdesk PRIVATE server)
+target_link_libraries(hotdesk PRIVATE server sim)
 target_compile_definitions(hotdesk PRIVATE HOTDESK_VERSION="${PROJECT_VERSION}")
 install(TARGETS hotdesk DESTINATION hotdesk/_bin)
 

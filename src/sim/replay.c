@@ -1,0 +1,170 @@
+#include "sim/replay.h"
+
+#include "base/alloc.h"
+#include "policy/fit.h"
+#include "policy/reason.h"
+
+#include <stdlib.h>
+
+struct replay {
+    struct sim sim;
+    const struct replay_setup *setup;
+    struct replay_result *result;
+
+    uint64_t *waits_ns;   /* Grouped by deployment. */
+    uint64_t **next_wait; /* By deployment. */
+
+    unsigned gpus_in_use;
+    uint64_t observed_ns;
+    double gpu_ns; /* The integral of `gpus_in_use`. */
+};
+
+static void on_plan(struct sim *sim, const struct plan_actions *actions)
+{
+    struct replay *replay = CONTAINER_OF(sim, struct replay, sim);
+
+    for (size_t i = 0; i < actions->count; i++) {
+        const struct plan_action *action = &actions->items[i];
+        const struct sim_deployment *deployment = action->deployment->owner;
+        struct replay_tally *tally = &replay->result->deployments[deployment->index];
+
+        tally->starts += action->verb == PLAN_START;
+        tally->wakes += action->verb == PLAN_WAKE;
+        tally->swaps += action->reason.why >= WHY_IDLE && action->reason.why <= WHY_CALLEE_MUST_GO;
+        if (replay->setup->on_event) {
+            char *words = reason_for_action(action, sim->now_ns);
+            replay->setup->on_event(replay->setup->context, sim->now_ns, words);
+            free(words);
+        }
+    }
+}
+
+static void on_end(struct sim_request *request, enum sim_ending ending)
+{
+    struct replay *replay = CONTAINER_OF(request->deployment->sim, struct replay, sim);
+    uint64_t waited_until_ns = request->replica ? request->started_ns : replay->sim.now_ns;
+    size_t index = request->deployment->index;
+
+    *replay->next_wait[index]++ = waited_until_ns - request->arrived_ns;
+    replay->result->deployments[index].refused += ending == SIM_REFUSED;
+}
+
+static void on_step(struct sim *sim)
+{
+    struct replay *replay = CONTAINER_OF(sim, struct replay, sim);
+    struct replay_result *result = replay->result;
+
+    replay->gpu_ns += replay->gpus_in_use * (double)(sim->now_ns - replay->observed_ns);
+    replay->observed_ns = sim->now_ns;
+    replay->gpus_in_use = 0;
+    for (unsigned i = 0; i < sim->plan.gpu_count; i++)
+        replay->gpus_in_use += sim->seats[i] > 0;
+    result->peak_gpus = (unsigned)units_max(result->peak_gpus, replay->gpus_in_use);
+    result->peak_host_bytes = units_max(result->peak_host_bytes, sim->host_bytes);
+}
+
+static int ascending(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* By nearest rank, so that each figure is a wait that some request had. */
+static void rank_waits(struct replay_tally *tally, uint64_t *waits_ns)
+{
+    if (!tally->requests)
+        return;
+    qsort(waits_ns, tally->requests, sizeof *waits_ns, ascending);
+    tally->p50_ns = waits_ns[(tally->requests * 50 - 1) / 100];
+    tally->p99_ns = waits_ns[(tally->requests * 99 - 1) / 100];
+    tally->max_ns = waits_ns[tally->requests - 1];
+}
+
+static void lay_out_waits(struct replay *replay, const struct trace *trace)
+{
+    struct replay_tally *tallies = alloc_zeroed(trace->name_count, sizeof *tallies);
+    uint64_t *next = replay->waits_ns = alloc_zeroed(trace->count, sizeof *next);
+
+    replay->result->deployments = tallies;
+    replay->next_wait = alloc_zeroed(trace->name_count, sizeof *replay->next_wait);
+    for (size_t i = 0; i < trace->count; i++)
+        tallies[trace->requests[i].deployment].requests++;
+    for (uint32_t i = 0; i < trace->name_count; next += tallies[i++].requests)
+        replay->next_wait[i] = next;
+}
+
+static void sum_up(struct replay *replay, uint32_t deployment_count)
+{
+    struct replay_result *result = replay->result;
+
+    for (uint32_t i = 0; i < deployment_count; i++) {
+        struct replay_tally *tally = &result->deployments[i];
+        rank_waits(tally, replay->waits_ns + result->all.requests);
+        result->all.requests += tally->requests;
+        result->all.refused += tally->refused;
+        result->all.starts += tally->starts;
+        result->all.wakes += tally->wakes;
+        result->all.swaps += tally->swaps;
+    }
+    rank_waits(&result->all, replay->waits_ns);
+    result->mean_gpus = replay->gpu_ns / (double)units_max(replay->observed_ns, 1);
+    free(replay->waits_ns);
+    free(replay->next_wait);
+}
+
+static bool is_loading(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->counts[PLAN_STARTING])
+            return true;
+    return false;
+}
+
+static void play(struct sim *sim, const struct trace *trace, struct sim_deployment **deployments)
+{
+    sim_run_until(sim, 0);
+    while (is_loading(&sim->plan))
+        sim_step(sim, NEVER);
+
+    uint64_t origin_ns = sim->now_ns;
+    for (size_t i = 0; i < trace->count; i++) {
+        const struct trace_request *request = &trace->requests[i];
+        sim_run_until(sim, origin_ns + request->arrived_ns);
+        sim_submit(deployments[request->deployment], request->run_ns);
+    }
+    while (sim->unfinished && sim_step(sim, NEVER))
+        continue;
+}
+
+char *replay_run(const struct trace *trace, const struct replay_setup *setup,
+                 struct replay_result *result)
+{
+    struct replay replay = {.setup = setup, .result = result};
+    struct sim_deployment *deployments[TRACE_DEPLOYMENTS_MAX];
+    struct sim *sim = &replay.sim;
+
+    *result = (struct replay_result){0};
+    sim_init(sim, (struct sim_hooks){.on_plan = on_plan, .on_end = on_end, .on_step = on_step});
+    sim->plan.gpu_count = setup->gpus;
+    for (unsigned i = 0; i < setup->gpus; i++)
+        sim->plan.gpus[i] = (struct plan_gpu){.number = i, .total_bytes = setup->gpu_bytes};
+    sim->plan.can_park = setup->can_park;
+    if (setup->host_budget_bytes)
+        sim->plan.host_budget_bytes = setup->host_budget_bytes;
+    for (uint32_t i = 0; i < trace->name_count; i++)
+        deployments[i] = sim_add_deployment(sim, trace->names[i], &setup->model);
+
+    char *misfit = fit_check(&sim->plan);
+    if (!misfit) {
+        lay_out_waits(&replay, trace);
+        play(sim, trace, deployments);
+        sum_up(&replay, trace->name_count);
+    }
+    sim_fini(sim);
+    return misfit;
+}
+
+void replay_result_fini(struct replay_result *result)
+{
+    free(result->deployments);
+}

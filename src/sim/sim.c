@@ -1,0 +1,444 @@
+#include "sim/sim.h"
+
+#include "base/alloc.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+static void carry_on(struct sim_request *request);
+static void end_request(struct sim_request *request, enum sim_ending ending);
+
+/* ---- Replicas ---- */
+
+/* What must be added to a total as `part` is taken or given back. It wraps round to subtract. */
+static uint64_t change_in(unsigned part, unsigned before, unsigned after, uint64_t amount)
+{
+    return (after & part ? amount : 0) - (before & part ? amount : 0);
+}
+
+static void hold(struct sim_replica *replica, unsigned after)
+{
+    struct sim *sim = replica->deployment->sim;
+    const struct sim_model *model = &replica->deployment->model;
+    unsigned before = replica->holds;
+
+    sim->host_bytes += change_in(SIM_PROCESS, before, after, model->host_bytes);
+    for (uint64_t rest = replica->gpu_mask; rest; rest &= rest - 1) {
+        int gpu = __builtin_ctzll(rest);
+        sim->seats[gpu] += change_in(SIM_SEAT, before, after, 1);
+        sim->gpu_bytes[gpu] += change_in(SIM_ON_DEVICE, before, after, model->gpu_bytes);
+        sim->host_bytes += change_in(SIM_ON_HOST, before, after, model->gpu_bytes);
+    }
+    replica->holds = after;
+}
+
+static bool fits_on_device(const struct sim_replica *replica)
+{
+    const struct sim *sim = replica->deployment->sim;
+
+    for (uint64_t rest = replica->gpu_mask; rest; rest &= rest - 1) {
+        int index = __builtin_ctzll(rest);
+        const struct plan_gpu *gpu = &sim->plan.gpus[index];
+        uint64_t used_bytes = gpu->foreign_bytes + sim->gpu_bytes[index];
+        if (used_bytes + replica->deployment->model.gpu_bytes > gpu->total_bytes)
+            return false;
+    }
+    return true;
+}
+
+static void begin_change(struct sim_replica *replica, uint64_t takes_ns)
+{
+    struct sim *sim = replica->deployment->sim;
+
+    replica->began_ns = sim->now_ns;
+    replica->is_doomed = replica->planned->state != PLAN_STOPPING && sim->hooks.will_fail &&
+                         sim->hooks.will_fail(replica, &takes_ns);
+    agenda_set(&sim->agenda, &replica->changed, sim->now_ns + takes_ns);
+}
+
+static void leave_if_drained(struct sim_replica *replica)
+{
+    const struct sim_model *model = &replica->deployment->model;
+
+    if (replica->planned->running)
+        return;
+    if (replica->planned->state == PLAN_PARKING) {
+        hold(replica, replica->holds | SIM_ON_HOST);
+        begin_change(replica, model->park_ns);
+    } else if (replica->planned->state == PLAN_STOPPING) {
+        if (replica->planned->was_parked) /* It is killed outright. */
+            hold(replica, 0);
+        begin_change(replica, model->stop_ns);
+    }
+}
+
+static void begin_wake(struct sim_replica *replica)
+{
+    bool fits = fits_on_device(replica);
+
+    hold(replica, replica->holds | SIM_SEAT | (fits ? SIM_ON_DEVICE : 0));
+    begin_change(replica, replica->deployment->model.wake_ns);
+    replica->is_doomed |= !fits;
+}
+
+static void give_up(struct sim_replica *replica)
+{
+    plan_note_stopping(replica->planned, replica->deployment->sim->now_ns);
+    leave_if_drained(replica);
+}
+
+/* ---- Requests ---- */
+
+static void note_demand(struct sim_deployment *deployment)
+{
+    deployment->sim->must_plan |= plan_note_demand(deployment->planned, deployment->waiting,
+                                                   deployment->running, deployment->sim->now_ns);
+}
+
+/* The least busy, and of those the most recently used, so that the others can be released. */
+static struct sim_replica *find_taker(const struct sim_deployment *deployment)
+{
+    const struct plan_replica *best = NULL;
+
+    LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
+        if (replica->state != PLAN_AWAKE || replica->running >= deployment->model.slots)
+            continue;
+        if (!best || replica->running < best->running ||
+            (replica->running == best->running && replica->used_ns > best->used_ns))
+            best = replica;
+    }
+    return best ? best->owner : NULL;
+}
+
+static void dispatch(struct sim_deployment *deployment)
+{
+    struct sim_replica *replica;
+
+    while (deployment->waiting && (replica = find_taker(deployment))) {
+        struct sim_request *request = LIST_FIRST(&deployment->queue, struct sim_request, link);
+        list_remove(&request->link);
+        list_append(&replica->requests, &request->link);
+        deployment->waiting--;
+        deployment->running++;
+        replica->planned->running++;
+        request->replica = replica;
+        request->started_ns = deployment->sim->now_ns;
+        carry_on(request);
+    }
+    note_demand(deployment);
+}
+
+static void on_ran(struct agenda_event *event)
+{
+    struct sim_request *request = CONTAINER_OF(event, struct sim_request, ran);
+    struct sim_deployment *deployment = request->deployment;
+
+    request->replica->has_answered = true;
+    plan_note_finished(deployment->planned, deployment->sim->now_ns - request->started_ns);
+    end_request(request, SIM_ANSWERED);
+}
+
+static struct sim_request *enqueue(struct sim_deployment *deployment, uint64_t run_ns)
+{
+    struct sim_request *request = alloc_zeroed(1, sizeof *request);
+
+    request->deployment = deployment;
+    request->arrived_ns = deployment->sim->now_ns;
+    request->run_ns = run_ns;
+    request->ran.happen = on_ran;
+    list_append(&deployment->queue, &request->link);
+    deployment->waiting++;
+    deployment->sim->unfinished++;
+    return request;
+}
+
+static void carry_on(struct sim_request *request)
+{
+    struct sim_deployment *deployment = request->deployment;
+    struct sim *sim = deployment->sim;
+
+    if (request->calls_made == deployment->call_count) {
+        agenda_set(&sim->agenda, &request->ran, sim->now_ns + request->run_ns);
+        return;
+    }
+    struct sim_call *call = &deployment->calls[request->calls_made++];
+    if (!call->planned) {
+        call->planned = plan_add_call(deployment->planned, call->callee->planned, false);
+        sim->must_plan = true;
+    }
+    call->planned->unanswered++;
+    request->child = enqueue(call->callee, request->run_ns);
+    request->child->parent = request;
+    request->child->call = call->planned;
+    dispatch(call->callee);
+}
+
+static void sever(struct sim_request *child)
+{
+    child->call->unanswered--;
+    child->parent->child = NULL;
+    child->parent = NULL;
+}
+
+static void end_request(struct sim_request *request, enum sim_ending ending)
+{
+    struct sim_deployment *deployment = request->deployment;
+    struct sim_replica *replica = request->replica;
+    struct sim_request *parent = request->parent;
+    struct sim *sim = deployment->sim;
+
+    if (sim->hooks.on_end)
+        sim->hooks.on_end(request, ending);
+    if (request->child)
+        sever(request->child);
+    if (parent)
+        sever(request);
+    agenda_cancel(&sim->agenda, &request->ran);
+    list_remove(&request->link);
+    free(request);
+    sim->unfinished--;
+
+    if (replica) {
+        deployment->running--;
+        replica->planned->running--;
+        replica->planned->used_ns = sim->now_ns;
+        leave_if_drained(replica);
+    } else {
+        deployment->waiting--;
+    }
+    dispatch(deployment);
+    if (parent && ending == SIM_ANSWERED)
+        carry_on(parent);
+    else if (parent)
+        end_request(parent, ending);
+}
+
+/* ---- The ends of changes ---- */
+
+static void become_awake(struct sim_replica *replica)
+{
+    uint64_t now_ns = replica->deployment->sim->now_ns;
+
+    hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+    plan_note_awake(replica->planned, now_ns - replica->began_ns, now_ns);
+    dispatch(replica->deployment);
+}
+
+static void end_load(struct sim_replica *replica)
+{
+    struct sim_deployment *deployment = replica->deployment;
+    struct plan_deployment *planned = deployment->planned;
+
+    if (!replica->is_doomed && fits_on_device(replica)) {
+        plan_note_measured(planned, deployment->model.gpu_bytes, deployment->model.host_bytes);
+        replica->planned->host_bytes = deployment->model.host_bytes;
+        become_awake(replica);
+        return;
+    }
+    if (replica->is_doomed || !plan_note_out_of_memory(replica->planned))
+        backoff_record(&planned->backoff, BACKOFF_FAILED_TO_START, deployment->sim->now_ns);
+    give_up(replica);
+}
+
+static void on_changed(struct agenda_event *event)
+{
+    struct sim_replica *replica = CONTAINER_OF(event, struct sim_replica, changed);
+    struct plan_replica *planned = replica->planned;
+    struct sim *sim = replica->deployment->sim;
+
+    sim->must_plan = true;
+    if (planned->state == PLAN_STARTING) {
+        end_load(replica);
+    } else if (replica->is_doomed) {
+        planned->deployment->cannot_park = true;
+        give_up(replica);
+    } else if (planned->state == PLAN_WAKING) {
+        become_awake(replica);
+    } else if (planned->state == PLAN_PARKING) {
+        hold(replica, SIM_PROCESS | SIM_ON_HOST);
+        plan_note_parked(planned, sim->now_ns - replica->began_ns, sim->now_ns);
+    } else {
+        assert(planned->state == PLAN_STOPPING);
+        hold(replica, 0);
+        plan_note_gone(planned);
+        free(replica);
+    }
+}
+
+/* ---- Plans ---- */
+
+static void start_replica(struct sim_deployment *deployment, struct plan_replica *planned)
+{
+    struct sim_replica *replica = alloc_zeroed(1, sizeof *replica);
+
+    planned->owner = replica;
+    replica->planned = planned;
+    replica->deployment = deployment;
+    replica->gpu_mask = planned->gpu_mask;
+    replica->changed.happen = on_changed;
+    list_init(&replica->requests);
+    hold(replica, SIM_PROCESS | SIM_SEAT);
+    begin_change(replica, deployment->model.load_ns);
+}
+
+static void move_replica(const struct plan_action *action)
+{
+    if (action->verb == PLAN_START)
+        start_replica(action->deployment->owner, action->replica);
+    else if (action->verb == PLAN_WAKE)
+        begin_wake(action->replica->owner);
+    else
+        leave_if_drained(action->replica->owner);
+}
+
+static void refuse_waiting(struct sim_deployment *deployment)
+{
+    /* A caller that fails makes way for one whose call joins this queue, and has yet to be judged.
+     */
+    for (uint32_t left = deployment->waiting; left; left--)
+        end_request(LIST_FIRST(&deployment->queue, struct sim_request, link), SIM_REFUSED);
+    deployment->sim->must_plan = true;
+}
+
+static void run_planner(struct sim *sim)
+{
+    struct plan_actions *actions = &sim->actions;
+
+    sim->must_plan = false;
+    planner_run(&sim->plan, sim->now_ns, actions);
+    assert(actions->again_ns > sim->now_ns);
+    if (actions->again_ns == NEVER)
+        agenda_cancel(&sim->agenda, &sim->plan_due);
+    else
+        agenda_set(&sim->agenda, &sim->plan_due, actions->again_ns);
+    if (sim->hooks.on_plan)
+        sim->hooks.on_plan(sim, actions);
+
+    for (size_t i = 0; i < actions->count; i++)
+        if (actions->items[i].replica)
+            move_replica(&actions->items[i]);
+    /* These come last because they end callers' requests, on replicas that must be up to date. */
+    for (size_t i = 0; i < actions->count; i++)
+        if (actions->items[i].verb == PLAN_REFUSE)
+            refuse_waiting(actions->items[i].deployment->owner);
+}
+
+static void end_step(struct sim *sim)
+{
+    while (sim->must_plan)
+        run_planner(sim);
+    if (sim->hooks.on_step)
+        sim->hooks.on_step(sim);
+}
+
+static void on_plan_due(struct agenda_event *event)
+{
+    CONTAINER_OF(event, struct sim, plan_due)->must_plan = true;
+}
+
+void sim_init(struct sim *sim, struct sim_hooks hooks)
+{
+    *sim = (struct sim){.hooks = hooks, .plan_due.happen = on_plan_due};
+    plan_init(&sim->plan);
+}
+
+static void free_requests(struct list *requests)
+{
+    LIST_EACH (request, requests, struct sim_request, link)
+        free(request);
+}
+
+void sim_fini(struct sim *sim)
+{
+    LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link) {
+        struct sim_deployment *deployment = planned->owner;
+        LIST_EACH (replica, &planned->replicas, struct plan_replica, link) {
+            free_requests(&((struct sim_replica *)replica->owner)->requests);
+            free(replica->owner);
+        }
+        free_requests(&deployment->queue);
+        free(deployment);
+    }
+    plan_fini(&sim->plan);
+    plan_actions_fini(&sim->actions);
+    agenda_fini(&sim->agenda);
+}
+
+struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
+                                          const struct sim_model *model)
+{
+    struct sim_deployment *deployment = alloc_zeroed(1, sizeof *deployment);
+
+    deployment->sim = sim;
+    deployment->index = sim->plan.deployment_count;
+    deployment->model = *model;
+    deployment->planned = plan_add_deployment(&sim->plan, name, &model->needs, sim->now_ns);
+    deployment->planned->owner = deployment;
+    list_init(&deployment->queue);
+    agenda_set(&sim->agenda, &sim->plan_due, sim->now_ns);
+    return deployment;
+}
+
+void sim_add_call(struct sim_deployment *caller, struct sim_deployment *callee, bool is_declared)
+{
+    assert(caller->call_count < SIM_CALLS_MAX);
+    caller->calls[caller->call_count++] = (struct sim_call){
+        callee, is_declared ? plan_add_call(caller->planned, callee->planned, true) : NULL};
+}
+
+bool sim_step(struct sim *sim, uint64_t until_ns)
+{
+    struct agenda_event *event = agenda_first(&sim->agenda);
+
+    if (!event || event->due_ns > until_ns)
+        return false;
+    sim->now_ns = event->due_ns;
+    agenda_cancel(&sim->agenda, event);
+    event->happen(event);
+    end_step(sim);
+    return true;
+}
+
+void sim_run_until(struct sim *sim, uint64_t until_ns)
+{
+    assert(until_ns >= sim->now_ns);
+    while (sim_step(sim, until_ns))
+        continue;
+    sim->now_ns = until_ns;
+}
+
+void sim_submit(struct sim_deployment *deployment, uint64_t run_ns)
+{
+    enqueue(deployment, run_ns);
+    dispatch(deployment);
+    end_step(deployment->sim);
+}
+
+void sim_crash(struct sim_replica *replica)
+{
+    struct sim *sim = replica->deployment->sim;
+    struct plan_replica *planned = replica->planned;
+
+    if (planned->state == PLAN_STARTING)
+        backoff_record(&planned->deployment->backoff, BACKOFF_FAILED_TO_START, sim->now_ns);
+    else if (planned->state != PLAN_STOPPING)
+        backoff_record(&planned->deployment->backoff,
+                       replica->has_answered ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED,
+                       sim->now_ns);
+    give_up(replica);
+    while (planned->running)
+        end_request(LIST_FIRST(&replica->requests, struct sim_request, link), SIM_LOST);
+    sim_replan(sim);
+}
+
+void sim_overflow(struct sim_replica *replica)
+{
+    plan_note_out_of_memory(replica->planned);
+    sim_replan(replica->deployment->sim);
+}
+
+void sim_replan(struct sim *sim)
+{
+    sim->must_plan = true;
+    end_step(sim);
+}

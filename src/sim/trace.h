@@ -1,0 +1,43 @@
+/* When requests came, to which deployments, and how long each ran. Pure. Zeroed means empty. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TRACE_REQUESTS_MAX = 10000000, TRACE_DEPLOYMENTS_MAX = 1000 };
+
+struct trace_request {
+    uint64_t arrived_ns;
+    uint64_t run_ns; /* 0 if it never ran. */
+    uint32_t deployment;
+};
+
+struct trace {
+    struct trace_request *requests;
+    size_t count, capacity;
+    char *names[TRACE_DEPLOYMENTS_MAX];
+    uint32_t name_count;
+};
+
+/* Apps that each go between quiet spells and bursts, independently of the others. The lengths of
+ * both are exponential, and arrivals within a burst are a Poisson process. */
+struct trace_bursts {
+    uint64_t seed;
+    uint32_t apps; /* At most TRACE_DEPLOYMENTS_MAX. */
+    double duration_s, mean_burst_s, mean_quiet_s;
+    double rate; /* Requests a second, in a burst. */
+    uint64_t run_ns;
+};
+
+void trace_fini(struct trace *trace);
+
+/* Adds a request, in any order. Returns 0, -E2BIG at TRACE_REQUESTS_MAX or -ENOSPC at
+ * TRACE_DEPLOYMENTS_MAX. Linear in the number of deployments. */
+int trace_add(struct trace *trace, const char *name, uint64_t arrived_ns, uint64_t run_ns);
+
+/* Adds the requests of a seed. Returns 0 or -E2BIG. */
+int trace_add_bursts(struct trace *trace, const struct trace_bursts *bursts);
+
+/* Makes a trace that is not empty fit to replay: in order, and beginning at 0. A request that never
+ * ran was demand all the same, so it gets its deployment's mean time. */
+void trace_finish(struct trace *trace);
