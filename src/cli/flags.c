@@ -104,7 +104,7 @@ int flags_parse(const struct usage *usage, int count, char **words)
         if (usage->flags[i].kind >= FLAG_INTEGER)
             *(double *)usage->flags[i].to = -1;
     for (int i = 0; i < count; i++) {
-        if (words[i][0] != '-') {
+        if (words[i][0] != '-' || !words[i][1]) {
             words[operands++] = words[i];
             continue;
         }

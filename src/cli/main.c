@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "replica/keeper.h"
+#include "server/driver_helper.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -19,6 +20,7 @@ static const struct {
     {"run", command_run, "serve a Ray Serve app, a handler.py folder or an ASGI app"},
     {"check", command_check, "validate one, and print what would run"},
     {"status", command_status, "show the replicas and queues of a running server"},
+    {"simulate", command_simulate, "replay a log through the planner: how many GPUs do you need?"},
 };
 
 static void print_help(FILE *out)
@@ -50,6 +52,8 @@ int main(int argc, char **argv)
     fill_standard_streams();
     if (argc > 0 && !strcmp(argv[0], KEEPER_NAME))
         return keeper_main();
+    if (argc == 3 && !strcmp(argv[1], DRIVER_HELPER_NAME))
+        return driver_helper_main(argv[2]);
     signal(SIGPIPE, SIG_IGN);
 
     if (argc < 2) {
