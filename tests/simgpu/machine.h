@@ -1,0 +1,59 @@
+/* A simulated NVIDIA driver: the parts of NVML and of the CUDA driver API that a scheduler and a
+ * toy model need. It keeps accounts and computes nothing. One library goes by both names,
+ * libnvidia-ml.so.1 and libcuda.so.1; tests/simgpu.py builds it.
+ *
+ * SIMGPU_STATE names the file that all processes of one simulated machine share. Each other
+ * setting is read from the file $SIMGPU_STATE.NAME, so that a test can change it at any time, or
+ * else from the variable SIMGPU_NAME. The first value is the default.
+ *
+ *   DEVICES     16384, or the MiB of each device, separated by commas
+ *   CHECKPOINT  ok, unsupported, restore-fails, hangs
+ *   NVML        ok, not-loaded, mismatch, hangs, fails, lost (the last device is)
+ *   LIST        ok, unsupported, empty, zero, unknown (the last two are about sizes)
+ *   PID_OFFSET  0, or what is added to each pid that NVML lists, as in a container
+ *   MODE        shared, exclusive, prohibited, mig
+ *   MODELS      alike, faster-last (so that CUDA's order is the reverse of NVML's) */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIB (UINT64_C(1) << 20)
+
+enum { DEVICES_MAX = 8, PROCESSES_MAX = 128, KERNELS_MAX = 2048, UUID_BYTES = 41 };
+
+enum state { RUNNING, LOCKED, CHECKPOINTED };
+
+/* tests/simgpu.py reads the counters and the processes. */
+struct machine {
+    uint64_t out_of_memory, checkpoints, restores, kernels_run;
+    struct process {
+        int pid;
+        enum state state;
+        int failed_restore, fault;
+        uint64_t bytes[DEVICES_MAX]; /* Not 0 where it has a context. */
+    } processes[PROCESSES_MAX];
+    struct kernel {
+        int pid, device;
+        uint64_t start_us, end_us;
+    } kernels[KERNELS_MAX];
+};
+
+/* Valid from machine_lock() to machine_unlock(), which passes `result` through. */
+extern struct machine machine;
+void machine_lock(void);
+int machine_unlock(int result);
+
+/* These need the lock. Pid 0 finds a free slot. */
+struct process *machine_find(int pid);
+uint64_t machine_held_bytes(const struct process *process, int device);
+uint64_t machine_used_bytes(int device);
+
+bool machine_is(const char *setting, const char *value);
+int machine_pid_offset(void);
+int machine_device_count(void);
+uint64_t machine_device_bytes(int device);
+void machine_device_uuid(int device, char uuid[static UUID_BYTES]);
+int machine_device_named(const char *prefix); /* Or -1. */
+uint64_t machine_now_us(void);

@@ -1,0 +1,174 @@
+/* NVML. A device's handle is its index plus one. */
+#include "machine.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+enum { WINDOW_US = 1000000 }; /* What a utilisation figure covers. */
+
+enum {
+    OK,
+    UNINITIALIZED,
+    INVALID_ARGUMENT,
+    NOT_SUPPORTED,
+    INSUFFICIENT_SIZE = 7,
+    DRIVER_NOT_LOADED = 9,
+    GPU_IS_LOST = 15,
+    VERSION_MISMATCH = 18,
+    UNKNOWN = 999,
+};
+
+struct memory {
+    uint64_t total, free, used;
+};
+
+struct utilization {
+    unsigned gpu, memory;
+};
+
+struct listing {
+    unsigned pid;
+    uint64_t bytes;
+    unsigned gpu_instance, compute_instance;
+};
+
+static bool is_initialised;
+
+static void hang_if_told(void)
+{
+    if (machine_is("NVML", "hangs"))
+        for (;;)
+            pause();
+}
+
+static int device_of(intptr_t handle)
+{
+    return (int)handle - 1;
+}
+
+static int check(intptr_t handle)
+{
+    int count = machine_device_count();
+
+    hang_if_told();
+    if (!is_initialised)
+        return UNINITIALIZED;
+    if (handle < 1 || handle > count)
+        return INVALID_ARGUMENT;
+    if (handle == count && machine_is("NVML", "lost"))
+        return GPU_IS_LOST;
+    return machine_is("NVML", "fails") ? UNKNOWN : OK;
+}
+
+EXPORT int nvmlInit_v2(void)
+{
+    hang_if_told();
+    if (machine_is("NVML", "not-loaded"))
+        return DRIVER_NOT_LOADED;
+    if (machine_is("NVML", "mismatch"))
+        return VERSION_MISMATCH;
+    is_initialised = true;
+    return OK;
+}
+
+EXPORT const char *nvmlErrorString(int code)
+{
+    return code ? "Simulated Error" : "Success";
+}
+
+EXPORT int nvmlDeviceGetCount_v2(unsigned *count)
+{
+    *count = (unsigned)machine_device_count();
+    return is_initialised ? OK : UNINITIALIZED;
+}
+
+EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle)
+{
+    *handle = (intptr_t)index + 1;
+    return check(*handle);
+}
+
+EXPORT int nvmlDeviceGetUUID(intptr_t handle, char *text, unsigned size)
+{
+    if (size < UUID_BYTES)
+        return INSUFFICIENT_SIZE;
+    machine_device_uuid(device_of(handle), text);
+    return check(handle);
+}
+
+EXPORT int nvmlDeviceGetName(intptr_t handle, char *text, unsigned size)
+{
+    if (machine_is("MODELS", "faster-last"))
+        snprintf(text, size, "Simulated GPU Mark %d", (int)handle);
+    else
+        snprintf(text, size, "Simulated GPU");
+    return check(handle);
+}
+
+EXPORT int nvmlDeviceGetComputeMode(intptr_t handle, unsigned *mode)
+{
+    *mode = machine_is("MODE", "exclusive") ? 3 : machine_is("MODE", "prohibited") ? 2 : 0;
+    return check(handle);
+}
+
+EXPORT int nvmlDeviceGetMigMode(intptr_t handle, unsigned *now, unsigned *pending)
+{
+    *now = *pending = machine_is("MODE", "mig");
+    return *now ? check(handle) : NOT_SUPPORTED;
+}
+
+EXPORT int nvmlDeviceGetMemoryInfo(intptr_t handle, struct memory *memory)
+{
+    int error = check(handle);
+
+    if (error)
+        return error;
+    machine_lock();
+    memory->total = machine_device_bytes(device_of(handle));
+    memory->used = machine_used_bytes(device_of(handle));
+    memory->free = memory->total - memory->used;
+    return machine_unlock(OK);
+}
+
+EXPORT int nvmlDeviceGetUtilizationRates(intptr_t handle, struct utilization *rates)
+{
+    uint64_t to_us = machine_now_us(), from_us = to_us - WINDOW_US, busy_us = 0;
+    int error = check(handle);
+
+    if (error)
+        return error;
+    machine_lock();
+    for (const struct kernel *kernel = machine.kernels; kernel < machine.kernels + KERNELS_MAX;
+         kernel++)
+        if (kernel->device == device_of(handle) && kernel->end_us > from_us &&
+            kernel->start_us < to_us)
+            busy_us += (kernel->end_us < to_us ? kernel->end_us : to_us) -
+                       (kernel->start_us > from_us ? kernel->start_us : from_us);
+    *rates =
+        (struct utilization){busy_us < WINDOW_US ? (unsigned)(busy_us * 100 / WINDOW_US) : 100};
+    return machine_unlock(OK);
+}
+
+EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count,
+                                                   struct listing *listings)
+{
+    unsigned room = listings ? *count : 0;
+    int error = machine_is("LIST", "unsupported") ? NOT_SUPPORTED : check(handle);
+
+    *count = 0;
+    if (error || machine_is("LIST", "empty"))
+        return error;
+    machine_lock();
+    for (int i = 0; i < PROCESSES_MAX; i++) {
+        uint64_t bytes = machine_held_bytes(&machine.processes[i], device_of(handle));
+        if (!bytes || (*count)++ >= room)
+            continue;
+        if (machine_is("LIST", "zero"))
+            bytes = 0;
+        if (machine_is("LIST", "unknown"))
+            bytes = UINT64_MAX;
+        unsigned pid = (unsigned)(machine.processes[i].pid + machine_pid_offset());
+        listings[*count - 1] = (struct listing){pid, bytes, ~0U, ~0U};
+    }
+    return machine_unlock(*count > room ? INSUFFICIENT_SIZE : OK);
+}
