@@ -31,12 +31,12 @@ static bool is_listed(const char *word, const char *comma_separated)
     return found;
 }
 
-void cgroup_each(const char *controller, void (*visit)(const char *folder, void *context),
-                 void *context)
+void cgroup_each(const char *root, const char *controller,
+                 void (*visit)(const char *folder, void *context), void *context)
 {
     char groups[8192], *rest = groups;
 
-    if (!cgroup_read("/proc/self", "cgroup", groups, sizeof groups))
+    if (!cgroup_read(root, "proc/self/cgroup", groups, sizeof groups))
         return;
     /* Each line is id:controllers:path, and version 2 names no controller. */
     for (char *path; (path = strsep(&rest, "\n"));) {
@@ -48,7 +48,8 @@ void cgroup_each(const char *controller, void (*visit)(const char *folder, void 
         /* A container may show the host's path and mount only its end, which going up finds. */
         for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
             *end = '\0';
-            char *folder = alloc_format(MOUNT "/%s%s", *controllers ? controller : "", path);
+            char *folder =
+                alloc_format("%s" MOUNT "/%s%s", root, *controllers ? controller : "", path);
             visit(folder, context);
             free(folder);
         }

@@ -25,6 +25,6 @@ static void lower_to_quota(const char *folder, void *context)
 double cores_available(void)
 {
     double cores = uv_available_parallelism();
-    cgroup_each("cpu", lower_to_quota, &cores);
+    cgroup_each("", "cpu", lower_to_quota, &cores);
     return cores;
 }

@@ -1,0 +1,132 @@
+#include "machine/memory.h"
+
+#include "base/alloc.h"
+#include "base/units.h"
+#include "machine/cgroup.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { TEXT_BYTES = 8192 };
+
+/* What differs between the versions of cgroups. */
+static const struct dialect {
+    const char *limits[2], *usage;
+    const char *reclaimable[3]; /* Keys of memory.stat that include the groups below. */
+} dialects[] = {
+    /* Above memory.high a group is not killed, but it all but stops. */
+    {{"memory.max", "memory.high"},
+     "memory.current",
+     {"active_file", "inactive_file", "slab_reclaimable"}},
+    {{"memory.limit_in_bytes"},
+     "memory.usage_in_bytes",
+     {"total_active_file", "total_inactive_file"}},
+};
+
+struct reckoning {
+    /* The part of our PSS that the kernel cannot drop. The rest is pages of files, which it counts
+     * as reclaimable already. */
+    uint64_t ours_bytes;
+    uint64_t budget_bytes;
+};
+
+/* The number on the line that begins with `key` and a blank, or `fallback`. */
+static uint64_t find_number(const char *text, const char *key, uint64_t fallback)
+{
+    size_t length = strlen(key);
+
+    for (const char *at = text; (at = strstr(at, key)); at += length)
+        if ((at == text || at[-1] == '\n') && (at[length] == ' ' || at[length] == '\t'))
+            return strtoull(at + length, NULL, 10);
+    return fallback;
+}
+
+/* False for "max" too. */
+static bool read_number(const char *folder, const char *name, uint64_t *number)
+{
+    char text[32], *end;
+
+    if (!name || !cgroup_read(folder, name, text, sizeof text))
+        return false;
+    *number = strtoull(text, &end, 10);
+    return end != text;
+}
+
+/* Returns how much of its PSS cannot be reclaimed. */
+static uint64_t measure(struct memory_use *use, const char *root)
+{
+    char text[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", root, use->pid);
+
+    if (!cgroup_read(folder, "smaps_rollup", text, sizeof text))
+        *text = '\0';
+    free(folder);
+    use->pss_bytes = KIB(find_number(text, "Pss:", 0));
+    use->private_bytes = KIB(find_number(text, "Private_Dirty:", 0));
+
+    /* Before Linux 5.3, PSS is not broken down. */
+    return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1)) +
+               find_number(text, "Pss_Shmem:", 0));
+}
+
+static void lower_to_limit(const char *folder, void *context)
+{
+    struct reckoning *reckoning = context;
+
+    for (const struct dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
+         dialect++) {
+        uint64_t limit = UINT64_MAX, used = 0, kept = reckoning->ours_bytes, number;
+        char stat[TEXT_BYTES];
+
+        for (size_t i = 0; i < COUNT_OF(dialect->limits); i++)
+            if (read_number(folder, dialect->limits[i], &number))
+                limit = units_min(limit, number);
+        if (limit >= INT64_MAX / 2) /* Version 1 spells "none" as nearly INT64_MAX. */
+            continue;
+
+        if (read_number(folder, dialect->usage, &used) &&
+            cgroup_read(folder, "memory.stat", stat, sizeof stat))
+            for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
+                kept += find_number(stat, dialect->reclaimable[i], 0);
+        uint64_t others = used - units_min(used, kept);
+        reckoning->budget_bytes =
+            units_min(reckoning->budget_bytes, limit - units_min(limit, others));
+    }
+}
+
+void memory_survey_take(struct memory_survey *survey, const char *root)
+{
+    struct reckoning reckoning = {.budget_bytes = UINT64_MAX};
+    char text[TEXT_BYTES], *proc = alloc_format("%s/proc", root);
+    uint64_t began_ns = uv_hrtime();
+
+    for (size_t i = 0; i < survey->count; i++)
+        reckoning.ours_bytes += measure(&survey->uses[i], root);
+    if (cgroup_read(proc, "meminfo", text, sizeof text)) {
+        uint64_t available = find_number(text, "MemAvailable:", UINT64_MAX);
+        if (available != UINT64_MAX)
+            reckoning.budget_bytes = KIB(available) + reckoning.ours_bytes;
+    }
+    free(proc);
+    cgroup_each(root, "memory", lower_to_limit, &reckoning);
+    survey->budget_bytes = reckoning.budget_bytes;
+    survey->took_ns = uv_hrtime() - began_ns;
+}
+
+static void on_work(uv_work_t *work)
+{
+    memory_survey_take(work->data, "");
+}
+
+static void on_worked(uv_work_t *work, int status)
+{
+    struct memory_survey *survey = work->data;
+
+    (void)status; /* It is never cancelled. */
+    survey->done(survey);
+}
+
+void memory_survey_start(struct memory_survey *survey, uv_loop_t *loop)
+{
+    survey->work.data = survey;
+    uv_queue_work(loop, &survey->work, on_work, on_worked);
+}

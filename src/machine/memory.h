@@ -1,0 +1,34 @@
+/* Host memory: what our processes use, and how much they may.
+ *
+ * Reading a large process's figures takes milliseconds, so a survey runs on libuv's thread pool. */
+#pragma once
+
+#include <stdint.h>
+#include <uv.h>
+
+struct memory_use {
+    pid_t pid;
+    /* Both are 0 if it has gone. */
+    uint64_t pss_bytes;
+    uint64_t private_bytes; /* Dirty and its own: what one more copy would cost. */
+};
+
+struct memory_survey {
+    struct memory_use *uses;
+    size_t count;
+    uint64_t budget_bytes; /* All that these processes together may use. */
+    uint64_t took_ns;
+    void (*done)(struct memory_survey *survey);
+
+    uv_work_t work; /* Private. */
+};
+
+/* The caller owns `survey`, has set each pid, `count` and `done`, and leaves it alone until `done`,
+ * which always runs, later, on the loop. */
+void memory_survey_start(struct memory_survey *survey, uv_loop_t *loop);
+
+/* The survey itself, which blocks. `root` is where /proc and /sys are: "" for this machine's.
+ *
+ * The budget is the least that the machine or any cgroup above us allows: what is free there or
+ * can be reclaimed, plus what these processes have already. Swap does not count. */
+void memory_survey_take(struct memory_survey *survey, const char *root);
