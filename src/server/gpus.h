@@ -5,8 +5,9 @@
  * memory must outlive the loop. */
 #pragma once
 
+#include "policy/ledger.h"
 #include "policy/plan.h"
-#include "replica/process.h"
+#include "server/driver.h"
 
 struct gpu {
     unsigned number; /* As nvidia-smi shows it. */
@@ -14,6 +15,8 @@ struct gpu {
     uint64_t total_bytes, free_bytes;
     uint64_t foreign_bytes; /* In use, but by no tenant. */
     bool is_exclusive;
+
+    struct ledger ledger; /* Private. */
 };
 
 struct gpu_tenant;
@@ -21,23 +24,58 @@ struct gpu_tenant;
 /* `error` is NULL, or says in a few words what went wrong. */
 typedef void gpu_done(struct gpu_tenant *tenant, const char *error);
 
+/* What a tenant's operation is waiting for. */
+enum gpu_step {
+    GPU_IDLE,
+    GPU_MEASURING,
+    GPU_INSPECTING, /* A sample, to see whether it can be parked. */
+    GPU_CHECKPOINTING,
+    GPU_VACATING,
+    GPU_AWAITING_ROOM,
+    GPU_RESTORING,
+    GPU_RETURNING, /* A sample, to see it back. */
+    GPU_RELEASING,
+    GPU_ENDED, /* Only its callback is left. */
+    GPU_RELEASED,
+};
+
 /* A replica's process, and any that it starts. The caller owns the memory. */
 struct gpu_tenant {
     pid_t pid;
     uint64_t gpu_mask; /* A bit for each index of `devices`. */
     uint64_t bytes;    /* On its fullest GPU, at the last sample in which it was there. */
+
+    /* Private. */
+    struct gpus *gpus;
+    struct list link;
+    struct ledger_account *accounts; /* One for each index of `devices`, open if in the mask. */
+    enum gpu_step step;
+    uint64_t first_sample, deadline_ns; /* The step heeds no earlier sample. */
+    gpu_done *done;
+    char *error;
 };
 
 struct gpus {
     bool is_known; /* The first look is over, and `count` is final. */
     unsigned count;
-    struct gpu devices[PLAN_GPUS_MAX]; /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
-    char *absence;                     /* Why there are none. */
-    bool can_park;                     /* Until the driver says otherwise. */
+    struct gpu devices[PLAN_GPUS_MAX];    /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
+    char *absence;                        /* Why there are none. */
+    bool can_park;                        /* Until the driver says otherwise. */
     void (*on_sample)(struct gpus *gpus); /* May be NULL. */
+
+    /* Private. */
+    struct driver sampler, parker;
+    struct list tenants;
+    uv_timer_t timer;
+    uint64_t samples_wanted, samples_begun, samples_ended;
+    uint64_t sample_promised; /* By gpus_sample(). */
+    uint64_t last_good_sample, sampled_ns;
+    struct backoff backoff; /* Paces samples while they fail. */
+    bool follows_gap, is_closed;
 };
 
-/* Starts the first look. Check `is_known` before the loop sleeps. */
+/* Starts the first look. Set `on_sample` afterwards, and check `is_known` before the loop sleeps.
+ */
 void gpus_init(struct gpus *gpus, struct processes *processes);
 
 /* Forgets every tenant, and calls nothing back. */
@@ -46,8 +84,9 @@ void gpus_fini(struct gpus *gpus);
 /* Call it as soon as the process is known, before it can have touched a GPU if possible. */
 void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_t gpu_mask);
 
-/* Takes a sample that begins after this call, and then calls `on_sample`. Samples are also taken
- * unasked, about once a second. */
+/* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
+ * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
+ * about once a second. */
 void gpus_sample(struct gpus *gpus);
 
 /* A tenant has one of these under way at a time, except that a release supersedes any other. */

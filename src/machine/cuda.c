@@ -1,0 +1,112 @@
+#include "machine/cuda.h"
+
+#include "base/alloc.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* A lock waits for the work that is queued, and a drained replica should have none. */
+enum { LOCK_TIMEOUT_MS = 5000 };
+
+static struct cu_api api;
+static atomic_bool can_park;
+
+char *cuda_load(void)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    int version;
+
+    if (!library)
+        return alloc_format("the NVIDIA driver's CUDA library cannot be loaded (%s)", dlerror());
+    if (!NVIDIA_FIND(api, library, cuInit) || !NVIDIA_FIND(api, library, cuDriverGetVersion) ||
+        !NVIDIA_FIND(api, library, cuGetErrorString))
+        return alloc_format("libcuda.so.1 is not a CUDA driver (%s)", dlerror());
+    if (api.cuDriverGetVersion(&version) == CU_ERROR_STUB_LIBRARY)
+        return alloc_string("libcuda.so.1 is the CUDA toolkit's stub, not a driver; take its "
+                            "folder out of LD_LIBRARY_PATH");
+
+    NVIDIA_FIND(api, library, cuDeviceGet);
+    NVIDIA_FIND(api, library, cuDeviceGetUuid_v2);
+    can_park = NVIDIA_FIND(api, library, cuCheckpointProcessGetState) &&
+               NVIDIA_FIND(api, library, cuCheckpointProcessLock) &&
+               NVIDIA_FIND(api, library, cuCheckpointProcessCheckpoint) &&
+               NVIDIA_FIND(api, library, cuCheckpointProcessRestore) &&
+               NVIDIA_FIND(api, library, cuCheckpointProcessUnlock);
+    return NULL;
+}
+
+static char *failure(const char *verb, unsigned code)
+{
+    const char *text = NULL;
+
+    if (code == CU_SUCCESS)
+        return NULL;
+    if (code == CU_ERROR_NOT_SUPPORTED)
+        can_park = false;
+    api.cuGetErrorString(code, &text);
+    return alloc_format("the driver could not %s: %s (CUDA error %u)", verb,
+                        text ? text : "unknown error", code);
+}
+
+char *cuda_start(void)
+{
+    char *error = failure("start", api.cuInit(0));
+    unsigned state;
+
+    /* The library may have the calls and the kernel's side lack them. Asking about any process
+     * tells, before a replica is drained to find it out. */
+    if (error ||
+        (can_park && api.cuCheckpointProcessGetState(getpid(), &state) == CU_ERROR_NOT_SUPPORTED))
+        can_park = false;
+    return error;
+}
+
+bool cuda_name_device(int ordinal, char uuid[static ML_DEVICE_UUID_V2_BUFFER_SIZE])
+{
+    struct cu_uuid raw;
+    int device;
+
+    if (!api.cuDeviceGet || !api.cuDeviceGetUuid_v2 || api.cuDeviceGet(&device, ordinal) ||
+        api.cuDeviceGetUuid_v2(&raw, device))
+        return false;
+
+    int length = snprintf(uuid, ML_DEVICE_UUID_V2_BUFFER_SIZE, "GPU");
+    for (size_t i = 0; i < sizeof raw.bytes; i++) {
+        bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+        length += snprintf(uuid + length, sizeof "-ff", "%s%02x", starts_group ? "-" : "",
+                           (unsigned char)raw.bytes[i]);
+    }
+    return true;
+}
+
+bool cuda_can_park(void)
+{
+    return can_park;
+}
+
+char *cuda_park(pid_t pid)
+{
+    struct cu_lock_arguments lock = {.timeoutMs = LOCK_TIMEOUT_MS};
+
+    if (!can_park)
+        return alloc_string("the driver has no checkpoints");
+    unsigned code = api.cuCheckpointProcessLock(pid, &lock);
+    if (code == CU_ERROR_NOT_INITIALIZED)
+        return alloc_string("it has no CUDA context");
+    if (code)
+        return failure("lock it", code);
+    return failure("checkpoint it",
+                   api.cuCheckpointProcessCheckpoint(pid, &(struct cu_arguments){0}));
+}
+
+char *cuda_wake(pid_t pid)
+{
+    /* Not `can_park`: what was parked before some other process was refused can still wake. */
+    if (!api.cuCheckpointProcessUnlock)
+        return alloc_string("the driver has no checkpoints");
+    unsigned code = api.cuCheckpointProcessRestore(pid, &(struct cu_arguments){0});
+    if (code)
+        return failure("restore it", code);
+    return failure("unlock it", api.cuCheckpointProcessUnlock(pid, &(struct cu_arguments){0}));
+}

@@ -1,0 +1,197 @@
+#include "machine/nvml.h"
+
+#include "base/alloc.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SAMPLE_TRIES = 3 };
+
+static struct ml_api api;
+
+static char *failure(const char *verb, unsigned code)
+{
+    return alloc_format("the NVIDIA driver could not %s: %s (NVML error %u)", verb,
+                        api.nvmlErrorString(code), code);
+}
+
+/* ---- Starting ---- */
+
+static char *load(void)
+{
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+
+    if (!library)
+        return alloc_format("no NVIDIA driver was found (%s)", dlerror());
+    if (!NVIDIA_FIND(api, library, nvmlInit_v2) || !NVIDIA_FIND(api, library, nvmlErrorString) ||
+        !NVIDIA_FIND(api, library, nvmlDeviceGetCount_v2) ||
+        !NVIDIA_FIND(api, library, nvmlDeviceGetHandleByIndex_v2) ||
+        !NVIDIA_FIND(api, library, nvmlDeviceGetUUID) ||
+        !NVIDIA_FIND(api, library, nvmlDeviceGetName) ||
+        !NVIDIA_FIND(api, library, nvmlDeviceGetMemoryInfo))
+        return alloc_format("the NVIDIA driver is too old (%s)", dlerror());
+
+    NVIDIA_FIND(api, library, nvmlDeviceGetComputeMode);
+    NVIDIA_FIND(api, library, nvmlDeviceGetMigMode);
+    NVIDIA_FIND(api, library, nvmlDeviceGetComputeRunningProcesses_v2);
+    NVIDIA_FIND(api, library, nvmlDeviceGetComputeRunningProcesses_v3);
+    return NULL;
+}
+
+static char *initialise(void)
+{
+    unsigned code = api.nvmlInit_v2();
+    Dl_info library;
+
+    if (code == ML_ERROR_LIB_RM_VERSION_MISMATCH)
+        return alloc_string("the NVIDIA driver's library and its kernel module are of different "
+                            "versions, as after an upgrade with no reboot");
+    if (code != ML_ERROR_DRIVER_NOT_LOADED)
+        return code ? failure("start", code) : NULL;
+    if (dladdr((void *)api.nvmlInit_v2, &library) && strstr(library.dli_fname, "/stubs/"))
+        return alloc_format("%s is the CUDA toolkit's stub, not a driver", library.dli_fname);
+    return alloc_string("the NVIDIA driver's kernel module is not loaded, or libnvidia-ml.so.1 is "
+                        "only the CUDA toolkit's stub");
+}
+
+static unsigned describe(struct nvml_device *device, unsigned number)
+{
+    struct ml_memory memory = {0};
+    unsigned mode = 0, mig = 0, pending;
+
+    *device = (struct nvml_device){.number = number};
+    unsigned code = api.nvmlDeviceGetHandleByIndex_v2(number, &device->handle);
+    if (!code)
+        code = api.nvmlDeviceGetUUID(device->handle, device->uuid, sizeof device->uuid);
+    if (code)
+        return code;
+
+    if (api.nvmlDeviceGetName(device->handle, device->name, sizeof device->name))
+        snprintf(device->name, sizeof device->name, "NVIDIA GPU");
+    if (api.nvmlDeviceGetComputeMode && api.nvmlDeviceGetComputeMode(device->handle, &mode))
+        mode = 0;
+    if (api.nvmlDeviceGetMigMode && !api.nvmlDeviceGetMigMode(device->handle, &mig, &pending) &&
+        mig == ML_DEVICE_MIG_ENABLE)
+        device->flaw = "is in MIG mode, which hotdesk does not support";
+    else if (mode == ML_COMPUTEMODE_PROHIBITED)
+        device->flaw = "is in the compute mode \"Prohibited\"";
+    else if (api.nvmlDeviceGetMemoryInfo(device->handle, &memory) || !memory.total)
+        device->flaw = "does not report its memory";
+    device->total_bytes = memory.total;
+    device->is_exclusive = mode == ML_COMPUTEMODE_EXCLUSIVE_PROCESS;
+    return ML_SUCCESS;
+}
+
+char *nvml_start(struct nvml *nvml)
+{
+    char *error = load();
+    unsigned count = 0;
+
+    if (error || (error = initialise()))
+        return error;
+    unsigned code = api.nvmlDeviceGetCount_v2(&count);
+    if (code)
+        return failure("count its GPUs", code);
+
+    /* The count includes devices that are kept from us, which CUDA passes over too. */
+    for (unsigned number = 0; number < count && nvml->count < NVML_DEVICES_MAX; number++)
+        if (!(code = describe(&nvml->devices[nvml->count], number)))
+            nvml->count++;
+    if (nvml->count)
+        return NULL;
+    return code ? failure("open any GPU", code) : alloc_string("the NVIDIA driver has no GPU");
+}
+
+/* ---- Sampling ---- */
+
+/* A pid of the host's may well name something else in a container, but hardly a user of CUDA. */
+static bool may_use_cuda(pid_t pid)
+{
+    char *path = alloc_format("/proc/%d/maps", pid), *line = NULL;
+    FILE *maps = fopen(path, "re");
+    bool found = !maps && errno == EACCES;
+
+    for (size_t size = 0; maps && !found && getline(&line, &size, maps) > 0;)
+        found = strstr(line, "/libcuda.so");
+    if (maps)
+        fclose(maps);
+    free(line);
+    free(path);
+    return found;
+}
+
+/* Reading a process's maps is slow, so that is done once while it stays in the list. */
+static pid_t group_of(const struct nvml_device *device, pid_t pid)
+{
+    for (unsigned i = 0; i < device->process_count; i++)
+        if (device->processes[i].pid == pid)
+            return device->processes[i].group;
+
+    pid_t group = getpgid(pid);
+    if (group < 0 || !may_use_cuda(pid))
+        return 0;
+    return group ? group : pid; /* Its leader may be outside our namespace. */
+}
+
+static unsigned list_processes(struct ml_device *handle, struct ml_process *list, unsigned *count)
+{
+    unsigned code = ML_ERROR_NOT_SUPPORTED;
+
+    *count = NVML_PROCESSES_MAX;
+    if (api.nvmlDeviceGetComputeRunningProcesses_v3)
+        code = api.nvmlDeviceGetComputeRunningProcesses_v3(handle, count, list);
+    else if (api.nvmlDeviceGetComputeRunningProcesses_v2)
+        code = api.nvmlDeviceGetComputeRunningProcesses_v2(handle, count, list);
+    if (code || *count > NVML_PROCESSES_MAX)
+        *count = 0;
+
+    bool has_no_list = code == ML_ERROR_NOT_SUPPORTED || code == ML_ERROR_NO_PERMISSION ||
+                       code == ML_ERROR_INSUFFICIENT_SIZE;
+    return has_no_list ? ML_SUCCESS : code;
+}
+
+static void keep_processes(struct nvml_device *device, const struct ml_process *list,
+                           unsigned count)
+{
+    struct nvml_process *processes = alloc_zeroed(count + 1, sizeof *processes);
+    unsigned kept = 0;
+
+    /* Some drivers have filled these records with nonsense. */
+    for (const struct ml_process *raw = list; raw < list + count; raw++)
+        if (raw->pid > 0 && raw->pid <= INT_MAX)
+            processes[kept++] = (struct nvml_process){
+                .pid = (pid_t)raw->pid,
+                .group = group_of(device, (pid_t)raw->pid),
+                .bytes = raw->usedGpuMemory <= device->total_bytes ? raw->usedGpuMemory : 0,
+            };
+    free(device->processes);
+    device->processes = processes;
+    device->process_count = kept;
+}
+
+char *nvml_sample(struct nvml_device *device)
+{
+    struct ml_process list[NVML_PROCESSES_MAX];
+    struct ml_memory before = {0}, after = {0};
+    unsigned count = 0, code = api.nvmlDeviceGetMemoryInfo(device->handle, &after);
+
+    /* The list and the total are separate calls, and what a replica allocated between them would
+     * seem to be someone else's. */
+    for (int tries = 0; !code && tries < SAMPLE_TRIES; tries++) {
+        before = after;
+        code = list_processes(device->handle, list, &count);
+        if (!code)
+            code = api.nvmlDeviceGetMemoryInfo(device->handle, &after);
+        if (before.free == after.free)
+            break;
+    }
+    if (code && code != ML_ERROR_GPU_IS_LOST)
+        return failure("report on a GPU", code);
+    device->free_bytes = code ? 0 : before.free > after.free ? before.free : after.free;
+    keep_processes(device, list, code ? 0 : count);
+    return NULL;
+}

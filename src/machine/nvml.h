@@ -1,0 +1,45 @@
+/* NVML: which GPUs there are, and who holds their memory.
+ *
+ * Any of this may block for ever, so it is for a process that can be killed, and for one thread of
+ * it. A `char *` that is returned is NULL or says what went wrong, and the caller frees it. */
+#pragma once
+
+#include "machine/nvidia.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+enum { NVML_DEVICES_MAX = 64, NVML_PROCESSES_MAX = 1024 };
+
+struct nvml_process {
+    pid_t pid;      /* In a container, it may be the host's name for the process. */
+    pid_t group;    /* Its process group, or 0 if the pid names no user of CUDA here. */
+    uint64_t bytes; /* 0 if the driver does not say. */
+};
+
+struct nvml_device {
+    struct ml_device *handle;
+    unsigned number;
+    char uuid[ML_DEVICE_UUID_V2_BUFFER_SIZE], name[ML_DEVICE_NAME_V2_BUFFER_SIZE];
+    uint64_t total_bytes;
+    bool is_exclusive;
+    const char *flaw; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
+
+    /* As of nvml_sample(). */
+    uint64_t free_bytes;
+    struct nvml_process *processes;
+    unsigned process_count; /* 0 also where the driver keeps no list. */
+};
+
+/* The devices that this process may open, in NVML's order. It lasts as long as the process. */
+struct nvml {
+    struct nvml_device devices[NVML_DEVICES_MAX];
+    unsigned count;
+};
+
+/* `nvml` starts zeroed. */
+char *nvml_start(struct nvml *nvml);
+
+/* A device that has fallen off its bus reads as full. */
+char *nvml_sample(struct nvml_device *device);

@@ -1,0 +1,17 @@
+/* Which GPUs CUDA_VISIBLE_DEVICES leaves to this process, by CUDA's rules.
+ *
+ * It lists indices, or UUIDs that may be cut short, and ends at the first entry that names no one
+ * device. Naming one twice hides them all. */
+#pragma once
+
+#include "machine/nvml.h"
+
+struct visible {
+    struct nvml_device *devices[NVML_DEVICES_MAX]; /* In the order named, and without flaws. */
+    unsigned count;
+};
+
+/* `mask` and `order` are CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, or NULL. It may start CUDA,
+ * which must be loaded. Returns NULL, or why there are none, which the caller frees. */
+char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mask,
+                     const char *order);
