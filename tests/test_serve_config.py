@@ -164,6 +164,38 @@ def test_the_file_overrides_the_code_option_by_option(project):
     assert warnings.count("autoscaling key 'max_replica'. Did you mean 'max_replicas'?") == 1
 
 
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ("{}", {"downscale_delay_s": None, "target_ongoing_requests": 2}),
+        ("{downscale_delay_s: 600}", {"downscale_delay_s": 600}),
+        ("{target_num_ongoing_requests_per_replica: 7}", {"target_ongoing_requests": 7}),
+        (
+            "{smoothing_factor: 2, upscale_smoothing_factor: 3}",
+            {"upscaling_factor": 3, "downscaling_factor": 2},
+        ),
+    ],
+)
+def test_autoscaling_keys_reach_the_spec_only_if_they_are_set(project, config, wanted):
+    override = f"{{name: Model, autoscaling_config: {config}}}"
+    _, deployment = describe(project, f"import_path: main:app\ndeployments: [{override}]")
+    assert {key: deployment["scaling"][key] for key in wanted} == wanted
+
+
+def test_placement_that_cannot_be_honoured_gets_a_warning(project):
+    actor = "{accelerator_type: A10G, resources: {disk: 1}}"
+    config = f"import_path: main:app\ndeployments: [{{name: Model, ray_actor_options: {actor}}}]"
+    _, warnings = check(project, config)
+    assert "ignoring accelerator_type" in warnings and "ignoring resources" in warnings
+
+
+def test_a_pip_file_is_read_as_pip_reads_it(project):
+    project.write("needs/all.txt", "starlette\r\n-r more.txt\r\n".encode("utf-16"))
+    project.write("needs/more.txt", "ray[serve]==2.9.0\nabsent-package  # The model.")
+    project.write("serve.yaml", "import_path: main:app\nruntime_env: {pip: needs/all.txt}")
+    assert "serve.yaml:2 asks for absent-package, which" in project.refuse("serve.yaml")
+
+
 def test_ray_actor_options_are_replaced_whole(project):
     project.write(
         "gpu.py",

@@ -9,7 +9,7 @@ The reader imports the package on every start, so it leaves slow imports to `loa
 """
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hotdesk.worker import spec
@@ -31,6 +31,8 @@ class Replica:
     rank: int  # The lowest number that no living sibling had.
     world_size: int
     route_prefix: str  # "" for the root.
+    # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
+    overrides: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)

@@ -25,6 +25,7 @@ from hotdesk.worker.errors import UserError, warn
 FILE_BYTES_MAX = 4 << 20
 INCLUDE_DEPTH_MAX = 16
 
+_INCLUDES = "-r", "--requirement"
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _TRAILING_OPTIONS = re.compile(r"\s+(--[a-z]|-C).*")  # --hash and its like.
@@ -50,6 +51,20 @@ def require(lines: Iterable[str], *, source: str) -> None:
 def require_file(path: str) -> None:
     """Checks a requirements.txt."""
     _refuse_if_any(_absent_from_file(path, depth=0), path, ["-r", os.path.abspath(path)])
+
+
+def read_lines(path: str, depth: int = 0) -> list[str]:
+    """A requirements.txt as lines for `require`, with the files that it includes written out."""
+    _check_depth(path, depth)
+    lines = []
+    for _, line in _logical_lines(_read_text(path).splitlines()):
+        option = _OPTION.match(line)
+        if option and option[1] in _INCLUDES and "://" not in line:
+            included = os.path.join(os.path.dirname(path), option[2].strip("\"'"))
+            lines += read_lines(included, depth + 1)
+        else:
+            lines.append(line)
+    return lines
 
 
 def install_command(*arguments: str) -> str:
@@ -91,9 +106,13 @@ def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
             yield number, " ".join(line.split())
 
 
-def _absent_from_file(path: str, depth: int) -> list[str]:
+def _check_depth(path: str, depth: int) -> None:
     if depth > INCLUDE_DEPTH_MAX:
         raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
+
+
+def _absent_from_file(path: str, depth: int) -> list[str]:
+    _check_depth(path, depth)
     return [
         name
         for number, line in _logical_lines(_read_text(path).splitlines())
@@ -105,7 +124,7 @@ def _absent(line: str, where: str, folder: str, depth: int) -> list[str]:
     """The names of what one line asks for and the environment lacks."""
     if option := _OPTION.match(line):
         flag, line = option[1], option[2].strip("\"'")
-        if flag in ("-r", "--requirement"):
+        if flag in _INCLUDES:
             if "://" not in line:
                 return _absent_from_file(os.path.join(folder, line), depth + 1)
             warn(f"{where}: the requirements at a URL are not checked")

@@ -8,7 +8,7 @@ from typing import Any
 
 from hotdesk.frameworks import asgi
 from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
-from hotdesk.worker import importing, spec
+from hotdesk.worker import importing, old_starlette, spec
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker.errors import UserError, WrongFramework
 from hotdesk.worker.lifespan import lifespan
@@ -59,12 +59,13 @@ class AsgiCode:
         return spec.App(route_prefix=self._target.route_prefix or "/", deployments=[deployment])
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return self._serve()
+        return self._serve(replica.route_prefix)
 
     @asynccontextmanager
-    async def _serve(self) -> AsyncIterator[Service]:
+    async def _serve(self, route_prefix: str) -> AsyncIterator[Service]:
         app = self._make_app()
         async with lifespan(app) as state:
+            app = old_starlette.accommodate(app, route_prefix)
             yield Service(app=behind_proxy(app), state=state)
 
     def _make_app(self) -> AsgiApp:

@@ -28,7 +28,10 @@ class HandlerCode:
             name=self._folder.class_name,
             template=self._folder.template(),
             lanes=_routes.LANES,
-            scaling=spec.Scaling(min_replicas=1, max_replicas=spec.REPLICAS_MAX),
+            scaling=spec.Scaling(
+                min_replicas=1, max_replicas=spec.REPLICAS_MAX, target_ongoing_requests=1
+            ),
+            takes_any_gpu=True,
             repeatable=True,
         )
         return spec.App(

@@ -4,7 +4,9 @@ import os
 from typing import Any
 
 from hotdesk.frameworks.ray_serve import _options, _runtime_env
-from hotdesk.frameworks.ray_serve._checks import (
+from hotdesk.frameworks.ray_serve._plan import Options, Plan
+from hotdesk.worker import config_file, importing, spec
+from hotdesk.worker.checks import (
     Check,
     Table,
     Unfit,
@@ -14,11 +16,10 @@ from hotdesk.frameworks.ray_serve._checks import (
     mapping,
     number,
     one_of,
+    route_prefix,
     text,
     whole,
 )
-from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.worker import config_file, importing, spec
 from hotdesk.worker.config_file import Section
 from hotdesk.worker.errors import UserError, warn
 
@@ -30,7 +31,7 @@ _PORT = whole(0, 65535)
 def _root_path(value: Any) -> str:
     if not isinstance(value, str):
         raise Unfit("a path")
-    return _options.route_prefix(f"/{value.strip('/')}").rstrip("/")
+    return route_prefix(f"/{value.strip('/')}").rstrip("/")
 
 
 _HTTP = Table(
@@ -48,7 +49,7 @@ _GRPC = Table(
 )
 _APP_KEYS: dict[str, Check] = {
     "name": text,
-    "route_prefix": _options.route_prefix,
+    "route_prefix": route_prefix,
     "import_path": text,
     "args": mapping,
     "runtime_env": _runtime_env.TABLE,
@@ -233,8 +234,8 @@ def _known_prefix(plan: Plan) -> str | None:
 def _apply_flags(plans: list[Plan], target: spec.Target) -> None:
     if len(plans) > 1 and (target.name or target.route_prefix or target.arguments):
         raise UserError(
-            f"{target.text} has {len(plans)} apps, but --name, --route-prefix and key=value are "
-            "for one. Set name, route_prefix and args in the file"
+            f"{target.text} has {len(plans)} apps, but a name, a route prefix or arguments are "
+            "for one. Set name, route_prefix and args in that file"
         )
     plans[0].name = target.name or plans[0].name
     plans[0].arguments.update(target.arguments)

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hotdesk.frameworks.ray_serve import _checks, _missing, _options
+from hotdesk.frameworks.ray_serve import _missing, _options
 from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker import checks
 
 _READABLE = ("version", "user_config", "logging_config", "route_prefix", *_options.DEFAULTS)
 
@@ -52,7 +53,7 @@ class Deployment:
         table = _options.DEPLOYMENT
         for key in options.keys() - {*table.keys, *(table.renamed or ())}:
             raise TypeError(
-                f"a deployment has no option {key!r}. {_checks.suggest(key, table.keys)}"
+                f"a deployment has no option {key!r}. {checks.suggest(key, table.keys)}"
             )
         cleared = {key for key in options if options[key] is None} - {"name", "num_replicas"}
         kept = {key: value for key, value in self.given.items() if key not in cleared}

@@ -5,18 +5,17 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _checks, _ingress, _logs, _options
+from hotdesk.frameworks.ray_serve import _ingress, _logs, _options
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.worker import spec
+from hotdesk.worker import checks, spec
 from hotdesk.worker.errors import UserError, warn
 
 _QUEUED_MAX = (1 << 31) - 1
 
 _PLACEMENT = (
     *("max_replicas_per_node", "placement_group_bundles", "placement_group_strategy"),
-    *("placement_group_bundle_label_selector", "resources", "accelerator_type"),
-    *("label_selector", "fallback_strategy"),
+    *("placement_group_bundle_label_selector", "resources", "label_selector", "fallback_strategy"),
 )
 _SAME_IN_SPEC = (
     *("target_ongoing_requests", "upscale_delay_s", "downscale_delay_s"),
@@ -97,6 +96,11 @@ def _ignored(plan: Plan, options: Options) -> Iterator[str]:
     merged = {**options, **options.get("ray_actor_options", {})}
     if placement := [key for key in _PLACEMENT if merged.get(key)]:
         yield f"ignoring {', '.join(placement)}. Every replica runs on this machine"
+    if merged.get("accelerator_type"):
+        yield (
+            "ignoring accelerator_type. A replica gets any GPU that has room; start hotdesk with "
+            "CUDA_VISIBLE_DEVICES to keep it to some"
+        )
     if _is_custom(options.get("request_router_config"), "request_router_class"):
         yield "ignoring request_router_config. Replicas take their requests from one queue"
     scaling = options.get("autoscaling_config")
@@ -107,7 +111,7 @@ def _ignored(plan: Plan, options: Options) -> Iterator[str]:
     known = _options.AUTOSCALING.keys
     for key in scaling:
         if key not in known:
-            yield f"ignoring the unknown autoscaling key {key!r}. {_checks.suggest(key, known)}"
+            yield f"ignoring the unknown autoscaling key {key!r}. {checks.suggest(key, known)}"
     for override in plan.overrides:
         if isinstance(override.get("num_replicas"), int):
             yield (
@@ -118,7 +122,7 @@ def _ignored(plan: Plan, options: Options) -> Iterator[str]:
 
 def _is_custom(setting: Any, key: str) -> bool:
     """`serve build` writes out Ray's own router and policy, which are no choice of the user's."""
-    if isinstance(setting, _checks.Settings):
+    if isinstance(setting, checks.Settings):
         setting = vars(setting)
     if isinstance(setting, Mapping):
         setting = setting.get(key, setting.get("name"))

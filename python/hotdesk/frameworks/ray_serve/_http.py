@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-import starlette
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
@@ -40,18 +39,6 @@ def plain_app(handler: Callable[[Request], Awaitable[Any]]) -> AsgiApp:
         await send({"type": "http.response.body", "body": body})
 
     return app
-
-
-def for_this_starlette(app: AsgiApp, route_prefix: str) -> AsgiApp:
-    """Before 0.33, Starlette wanted `path` without `root_path`."""
-    if not route_prefix or tuple(map(int, starlette.__version__.split(".")[:2])) >= (0, 33):
-        return app
-
-    async def stripping_app(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = scope["path"].removeprefix(route_prefix)
-        await app(scope, receive, send)
-
-    return stripping_app
 
 
 async def _chunks(generator: Any) -> AsyncIterator[bytes]:

@@ -48,6 +48,7 @@ def load(plan: Plan) -> LoadedApp:
     _runtime_env.enter(from_file)
     sys.path[:0] = _SHIM, plan.app_dir
     _logs.start()
+    session.machine_gpus = plan.machine_gpus
     with _missing.explained():
         application = _build(_resolve(plan), plan)
     session.is_importing = False

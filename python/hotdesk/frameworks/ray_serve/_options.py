@@ -1,11 +1,12 @@
 """A deployment's options: their names and checks, and how later ones override earlier ones."""
 
 import json
-import re
 from typing import Any
 
 from hotdesk.frameworks.ray_serve import _runtime_env
-from hotdesk.frameworks.ray_serve._checks import (
+from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker import spec
+from hotdesk.worker.checks import (
     Given,
     Table,
     Unfit,
@@ -13,15 +14,15 @@ from hotdesk.frameworks.ray_serve._checks import (
     boolean,
     complaint,
     either,
+    gpu_count,
     list_of,
     mapping,
     number,
     one_of,
+    route_prefix,
     text,
     whole,
 )
-from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import spec
 
 DEFAULTS: Options = {
     "num_replicas": 1,
@@ -42,12 +43,6 @@ LOG_RECORD_ATTRIBUTES = (
 )
 
 _POSITIVE = number(above=True)
-
-
-def route_prefix(value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"/|/[^{}\0-\x1f]*[^{}\0- /]", value):
-        raise Unfit("a path that starts with /, does not end with one and has no braces")
-    return value
 
 
 def _log_level(value: Any) -> str:
@@ -126,7 +121,7 @@ LOGGING = Table(
 _ACTOR = Table(
     {
         "num_cpus": number(),
-        "num_gpus": number(),
+        "num_gpus": gpu_count,
         "memory": number(),
         "object_store_memory": number(),
         "resources": mapping,

@@ -1,6 +1,7 @@
 """All that is known of one app before its code is imported."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,6 +25,8 @@ class Plan:
     overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
     request_timeout_s: float | None = None
     target_capacity: float = 100
+    # The server's own CUDA_VISIBLE_DEVICES, which the reader has and a replica does not.
+    machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
 
     def to_code(self) -> dict[str, Any]:
         # Users' values may have numbers for keys, or be infinite, and the core's JSON may not.

@@ -13,6 +13,7 @@ from typing import Any
 from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker import old_starlette
 from hotdesk.worker.adapter import Replica, Service
 from hotdesk.worker.errors import UserError
 from hotdesk.worker.lifespan import lifespan
@@ -22,16 +23,17 @@ from hotdesk.worker.lifespan import lifespan
 async def lifecycle(
     deployment: Deployment, options: Options, replica: Replica
 ) -> AsyncIterator[Service]:
-    actor = options.get("ray_actor_options", {})
+    actor = {**options.get("ray_actor_options", {}), **replica.overrides}
     resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
     context = _context.current = _context.ReplicaContext(replica, resources)
+    slots = {**options, **replica.overrides}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
         with _missing.explained():
             servable = context.servable_object = await _construct(deployment, stack)
             state = None
             if _ingress.app_of(deployment.func_or_class) is None:
-                app = _http.plain_app(_handler(servable, options["max_ongoing_requests"]))
+                app = _http.plain_app(_handler(servable, slots))
             else:
                 app = _ingress.build(servable, replica)
                 state = await stack.enter_async_context(lifespan(app))
@@ -39,7 +41,7 @@ async def lifecycle(
         check_health = None
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
-        app = _http.for_this_starlette(app, replica.route_prefix)
+        app = old_starlette.accommodate(app, replica.route_prefix)
         yield Service(app=app, state=state, check_health=check_health)
 
 

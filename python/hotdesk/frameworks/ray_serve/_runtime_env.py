@@ -7,19 +7,18 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from hotdesk.frameworks.ray_serve._checks import (
+from hotdesk.frameworks.ray_serve._plan import Options, Plan
+from hotdesk.worker.checks import (
     Given,
     Table,
     Unfit,
     anything,
-    apply,
     complaint,
+    environment,
     list_of,
-    mapping,
     place,
     text,
 )
-from hotdesk.frameworks.ray_serve._plan import Options, Plan
 
 _RAY_ITSELF = re.compile(r"\s*ray(?![\w.-])", re.IGNORECASE)
 _REFUSED = {
@@ -31,17 +30,6 @@ _REFUSED = {
     "java_jars": "Remove it",
     "nsight": "Run hotdesk under the profiler",
 }
-
-
-def _env_vars(given: Any) -> dict[str, str]:
-    variables = {}
-    for name, value in mapping(given).items():
-        if not re.fullmatch(r"[^=\0]+", str(name)):
-            raise complaint(given, name, f"{name!r} cannot be the name of an environment variable")
-        expanded = os.path.expandvars("" if value is None else apply(text, given, name))
-        # As in a shell, a variable that is not set stands for nothing.
-        variables[str(name)] = re.sub(r"\$\{[A-Z0-9_]+\}", "", expanded)
-    return variables
 
 
 def _local_path(value: Any) -> str:
@@ -67,11 +55,11 @@ def _requirements(value: Any) -> list[str]:
     if isinstance(value, Mapping):
         value = value.get("packages") or []
     if isinstance(value, str):
-        try:
-            with open(value, encoding="utf-8-sig", errors="replace") as file:
-                value = file.read().splitlines()
-        except (OSError, ValueError):
-            raise Unfit("a list of requirements, or a file of them that exists") from None
+        if not os.path.isfile(value):
+            raise Unfit("a list of requirements, or a file of them that exists")
+        from hotdesk.worker import requirements  # Reading package metadata is slow to import.
+
+        value = requirements.read_lines(value)
     return [line for line in list_of(text)(value) if not _RAY_ITSELF.match(line)]
 
 
@@ -86,7 +74,7 @@ def _finish(given: Given, env: Options) -> None:
 
 TABLE = Table(
     {
-        "env_vars": _env_vars,
+        "env_vars": environment,
         "working_dir": _working_dir,
         "py_modules": list_of(_local_path),
         "pip": _requirements,

@@ -7,9 +7,10 @@ can still be honoured, and warned of where it cannot.
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from hotdesk.frameworks.ray_serve import _checks, _missing, _runtime_env
+from hotdesk.frameworks.ray_serve import _missing, _runtime_env
 from hotdesk.frameworks.ray_serve._deployment import Application
 from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker import checks
 from hotdesk.worker.errors import warn
 
 
@@ -19,6 +20,7 @@ class Session:
     is_importing: bool = True
     runtime_env: Options = field(default_factory=dict)
     routes: dict[Application, Options] = field(default_factory=dict)  # Like `Plan.route`.
+    machine_gpus: str | None = None  # From the `Plan`.
 
 
 session = Session()
@@ -36,7 +38,7 @@ class _UnusableHandle:
 def init(*args: Any, runtime_env: Any = None, **kwargs: Any) -> None:
     if runtime_env and session.is_importing:
         given = {"runtime_env": runtime_env}
-        session.runtime_env = _checks.apply(_runtime_env.TABLE, given, "runtime_env")
+        session.runtime_env = checks.apply(_runtime_env.TABLE, given, "runtime_env")
     session.is_initialized = True
 
 
@@ -86,4 +88,4 @@ def stop_apps(*args: Any, **kwargs: Any) -> None:
 
 
 def _as_dict(options: Any) -> Options:
-    return vars(options) if isinstance(options, _checks.Settings) else dict(options or {})
+    return vars(options) if isinstance(options, checks.Settings) else dict(options or {})

@@ -4,16 +4,16 @@ Whatever is not here is simply absent, so a library that probes for it gets an I
 """
 
 from hotdesk.frameworks.ray_serve import _missing
+from hotdesk.frameworks.ray_serve._resources import (
+    available_resources,
+    cluster_resources,
+    get_gpu_ids,
+)
 from hotdesk.frameworks.ray_serve._session import init, is_initialized, shutdown
 
 from . import actor, exceptions, serve
 from ._objects import ObjectRef, get, put, wait
-from .runtime_context import (
-    available_resources,
-    cluster_resources,
-    get_gpu_ids,
-    get_runtime_context,
-)
+from .runtime_context import get_runtime_context
 
 __all__ = [
     "ObjectRef",

@@ -1,9 +1,8 @@
 """Where the code runs: a cluster of one node, this machine, with a process for an actor."""
 
-import glob
 import os
 
-from hotdesk.frameworks.ray_serve import _context
+from hotdesk.frameworks.ray_serve import _context, _resources
 
 
 class RuntimeContext:
@@ -23,31 +22,11 @@ class RuntimeContext:
         return f"{os.getpid():032x}" if _context.current else None
 
     def get_assigned_resources(self) -> dict[str, float]:
-        resources = _context.current.resources if _context.current else {}
-        return {name: amount for name, amount in resources.items() if amount}
+        return _resources.assigned_resources()
 
     def get_accelerator_ids(self) -> dict[str, list[str]]:
-        return {"GPU": [str(gpu) for gpu in get_gpu_ids()]}
+        return {"GPU": [str(gpu) for gpu in _resources.get_gpu_ids()]}
 
 
 def get_runtime_context() -> RuntimeContext:
     return RuntimeContext()
-
-
-def get_gpu_ids() -> list[int | str]:
-    visible = filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
-    return [int(gpu) if gpu.isdecimal() else gpu for gpu in visible]
-
-
-def cluster_resources() -> dict[str, float]:
-    """Only the GPUs that this process may see count. As in Ray, what there is none of is absent."""
-    is_limited = "CUDA_VISIBLE_DEVICES" in os.environ
-    resources = {
-        "CPU": len(os.sched_getaffinity(0)),
-        "GPU": len(get_gpu_ids()) if is_limited else len(glob.glob("/dev/nvidia[0-9]*")),
-        "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    }
-    return {name: float(amount) for name, amount in resources.items() if amount}
-
-
-available_resources = cluster_resources

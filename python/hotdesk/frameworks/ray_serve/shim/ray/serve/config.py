@@ -3,7 +3,7 @@
 import enum
 from typing import Any, ClassVar
 
-from hotdesk.frameworks.ray_serve._checks import Settings
+from hotdesk.worker.checks import Settings
 
 
 class AggregationFunction(str, enum.Enum):

@@ -3,8 +3,8 @@
 import enum
 from typing import Any, ClassVar
 
-from hotdesk.frameworks.ray_serve._checks import Settings
 from hotdesk.frameworks.ray_serve._context import ReplicaRank
+from hotdesk.worker.checks import Settings
 
 __all__ = ["EncodingType", "LoggingConfig", "ReplicaRank"]
 

@@ -8,6 +8,8 @@ traceback ends in the user's code.
 import difflib
 import enum
 import math
+import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,13 +20,15 @@ from hotdesk.worker.errors import HotdeskError, UserError, warn
 Check = Callable[[Any], Any]
 Given = Mapping[Any, Any]  # A `config_file.Section`, or a dict from the user's code.
 
+_GPUS_MAX = 64
+
 
 class Unfit(HotdeskError):
     """Its text completes "... must be"."""
 
 
 class Settings:
-    """A stand-in for one of Ray's pydantic models of options, since pydantic is slow to import."""
+    """A stand-in for a framework's pydantic model of options, since pydantic is slow to import."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}
 
@@ -61,8 +65,11 @@ def complaint(given: Given, key: Any, message: str) -> Exception:
 
 def suggest(word: Any, known: Iterable[str]) -> str:
     known = [name for name in known if not name.startswith("_")]
-    near = difflib.get_close_matches(str(word).lower(), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"The known ones are {', '.join(known)}"
+    folded = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(str(word).lower(), folded, n=1)
+    if near:
+        return f"Did you mean {folded[near[0]]!r}?"
+    return f"The known ones are {', '.join(known)}"
 
 
 @dataclass(frozen=True)
@@ -195,6 +202,30 @@ def mapping(value: Any) -> Any:
     if not isinstance(value, Mapping):
         raise Unfit("a mapping of keys to values")
     return value
+
+
+def environment(given: Any) -> dict[str, str]:
+    variables = {}
+    for name, value in mapping(given).items():
+        if not re.fullmatch(r"[^=\0]+", str(name)):
+            raise complaint(given, name, f"{name!r} cannot be the name of an environment variable")
+        expanded = os.path.expandvars("" if value is None else apply(text, given, name))
+        # As in a shell, a variable that is not set stands for nothing.
+        variables[str(name)] = re.sub(r"\$\{[A-Z0-9_]+\}", "", expanded)
+    return variables
+
+
+def route_prefix(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"/|/[^{}\0-\x1f]*[^{}\0- /]", value):
+        raise Unfit("a path that starts with /, does not end with one and has no braces")
+    return value
+
+
+def gpu_count(value: Any) -> float:
+    found = _to_float(value)
+    if not (0 <= found <= 1 or (1 < found <= _GPUS_MAX and found.is_integer())):
+        raise Unfit(f"a share of one GPU, such as 0.5, or a whole number up to {_GPUS_MAX}")
+    return found
 
 
 def _range(least: float, most: float) -> str:

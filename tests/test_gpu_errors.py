@@ -1,0 +1,53 @@
+"""Telling a GPU's errors from others, in the words of the libraries that raise them."""
+
+import pytest
+from hotdesk.worker import _gpu_errors
+
+OUT_OF_MEMORY = [
+    "CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of 14.58 GiB",
+    "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "cuFFT error: CUFFT_ALLOC_FAILED",
+    "OOM when allocating tensor with shape[9] and type float on /device:GPU:0 by allocator bfc",
+    "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1073741824 bytes.",
+    "onnxruntime::BFCArena::AllocateRawInternal(size_t) Failed to allocate memory for requested",
+    "CUDA failure 2: out of memory ; GPU=0",
+    "CUDA error 2",
+]
+RUINOUS = [
+    "CUDA error: an illegal memory access was encountered",
+    "CUDA error: device-side assert triggered",
+    "CUDA error: unspecified launch failure",
+    "CUDA_ERROR_ILLEGAL_ADDRESS",
+    "CUDA error 700",
+]
+NEITHER = [
+    "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes. Error code 12",
+    "OOM when allocating tensor with shape[9] and type float on /device:CPU:0 by allocator cpu",
+    "RESOURCE_EXHAUSTED: Quota exceeded",
+    "CUDA error 201",
+    "CUDA error 7000",
+    "out of memory",
+]
+
+
+@pytest.mark.parametrize("text", OUT_OF_MEMORY + RUINOUS + NEITHER)
+def test_an_error_is_known_by_its_words(text):
+    assert _gpu_errors.is_out_of_memory(RuntimeError(text)) == (text in OUT_OF_MEMORY)
+    assert _gpu_errors.find_ruin(RuntimeError(text)) == (text if text in RUINOUS else None)
+
+
+def test_cupys_memory_error_counts_and_the_hosts_does_not():
+    cupys = type("OutOfMemoryError", (MemoryError,), {"__module__": "cupy.cuda.memory"})
+    assert _gpu_errors.is_out_of_memory(cupys("Out of memory allocating 8 bytes"))
+    assert not _gpu_errors.is_out_of_memory(MemoryError("Out of memory allocating 8 bytes"))
+
+
+def test_causes_contexts_and_groups_are_searched_even_in_a_circle():
+    outer, group, member = ValueError("no model"), Exception("tasks failed"), KeyError()
+    outer.__cause__, group.exceptions, member.__cause__ = group, (member,), outer
+    assert not _gpu_errors.is_out_of_memory(outer)
+    member.__context__ = RuntimeError("CUDA error 2")
+    assert _gpu_errors.is_out_of_memory(outer)
