@@ -4,14 +4,23 @@ import importlib
 import os
 import re
 
+from hotdesk import machine_file
 from hotdesk.worker import importing, spec
 from hotdesk.worker.errors import UserError
 
-_KINDS = "a Ray Serve YAML file, module:attribute, or a folder with a handler.py"
+_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, module:attribute, or a folder with a handler.py"
 _LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
 
 
 def read(target: spec.Target) -> spec.Outline:
+    if path := machine_file.find(target.text):
+        from hotdesk.machine_file import reading  # It imports yaml, which is slow.
+
+        return reading.read(path, target, _read_framework)
+    return _read_framework(target)
+
+
+def _read_framework(target: spec.Target) -> spec.Outline:
     adapter = importlib.import_module(f"{__name__}.{_choose(target)}")
     outline: spec.Outline = adapter.read(target)
     return outline

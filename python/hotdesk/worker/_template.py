@@ -8,9 +8,9 @@ import signal
 import time
 from typing import Any
 
+from hotdesk.machine_file import overrides
 from hotdesk.worker import _audit, _control, _event_loop, _native, _pools, _replica, _threads
 from hotdesk.worker._fork_safety import ForkSafety
-from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import WrongFramework
 
 
@@ -22,7 +22,7 @@ def run(order: dict[str, Any]) -> None:
     adapter = importlib.import_module(f"hotdesk.frameworks.{order['framework']}")
     try:
         with _event_loop.lent_to_imports():
-            code: Code = adapter.load(order["code"])
+            code = overrides.load(adapter.load, order["code"])
     except WrongFramework as wrong:
         _control.tell("misjudged", template=dataclasses.asdict(wrong.template))
         return

@@ -22,7 +22,7 @@ class Target:
     """What the user typed."""
 
     text: str
-    arguments: dict[str, str]  # key=value
+    arguments: dict[str, Any]  # key=value, or the `args` of a hotdesk.yaml
     app_dir: str  # Absolute; where modules are looked for first.
     name: str | None
     route_prefix: str | None
