@@ -3,6 +3,7 @@
 #include "cli/grid.h"
 #include "cli/target.h"
 #include "server/loader.h"
+#include "server/needs.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -15,16 +16,25 @@ static uint32_t max_ongoing(const struct spec_deployment *deployment)
     return deployment->lanes[deployment->lane_count - 1].slots;
 }
 
+/* 0 also for one that sees the GPUs without having a seat. */
+static double gpus_of(const struct spec_deployment *deployment)
+{
+    const struct plan_needs *needs = &deployment->planned->needs;
+    return deployment->template.gpus >= 0 ? deployment->template.gpus : needs->gpus;
+}
+
 static json_t *describe_deployment(const struct spec_deployment *deployment)
 {
     bool has_cap = deployment->waiting_max != QUEUE_UNLIMITED;
     bool has_timeout = deployment->timeout_ns != NEVER;
 
-    return json_pack("{ss ss si si si si si so? so?}", "name", deployment->name, "framework",
-                     deployment->template.framework, "replicas", plan_target(&deployment->scaling),
-                     "min_replicas", deployment->scaling.min_replicas, "max_replicas",
-                     deployment->scaling.max_replicas, "threads", deployment->threads,
-                     "max_ongoing_requests", max_ongoing(deployment), "max_queued_requests",
+    return json_pack("{ss ss si si si si sf sb si so? so?}", "name", deployment->name, "framework",
+                     deployment->template.framework, "replicas",
+                     scaling_first_count(&deployment->scaling), "min_replicas",
+                     deployment->scaling.min_replicas, "max_replicas",
+                     deployment->scaling.max_replicas, "threads", deployment->threads, "gpus",
+                     gpus_of(deployment), "pinned", deployment->is_pinned, "max_ongoing_requests",
+                     max_ongoing(deployment), "max_queued_requests",
                      has_cap ? json_integer(deployment->waiting_max) : NULL, "request_timeout_s",
                      has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
 }
@@ -49,7 +59,7 @@ static void print_json(const struct spec *spec, FILE *out)
 static void print_table(const struct spec *spec, FILE *out)
 {
     struct grid grid = grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
-                                                  "REPLICAS", "THREADS", "AT ONCE", NULL});
+                                                  "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
 
     for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
         for (size_t i = 0; i < app->deployment_count; i++) {
@@ -58,13 +68,28 @@ static void print_table(const struct spec *spec, FILE *out)
             grid_add(&grid, "%s", app->route_prefix ? spec_route(app) : "-");
             grid_add(&grid, "%s", deployment->name);
             grid_add(&grid, "%s", deployment->template.framework);
-            grid_add(&grid, "%u", plan_target(&deployment->scaling));
+            const struct scaling *scaling = &deployment->scaling;
+            grid_add(&grid, scaling->min_replicas == scaling->max_replicas ? "%u" : "%u to %u",
+                     scaling->min_replicas, scaling->max_replicas);
             grid_add(&grid, "%u", deployment->threads);
+            grid_add(&grid, "%g", gpus_of(deployment));
             grid_add(&grid, "%u", max_ongoing(deployment));
         }
     }
     fprintf(out, "This would serve on %s, port %u:\n\n", spec->host, spec->port);
     grid_print(&grid, out);
+}
+
+/* Configs are often checked on a laptop, so having no GPU at all is only a warning. */
+static bool check_room(const struct loader *loader)
+{
+    char *error = needs_check(&loader->plan, &loader->gpus);
+    bool is_sound = !error || !loader->gpus.count;
+
+    if (error)
+        (is_sound ? log_warning : log_error)("%s", error);
+    free(error);
+    return is_sound;
 }
 
 static int load_and_print(const struct settings *settings, bool as_json, FILE *out)
@@ -75,16 +100,17 @@ static int load_and_print(const struct settings *settings, bool as_json, FILE *o
     if (!loop || loader_init(&loader, loop, settings))
         return EXIT_FAILURE;
     while (loader.state != LOADER_DONE && loader.state != LOADER_FAILED) {
-        if (loader.state == LOADER_READ)
+        if (loader_can_import(&loader))
             loader_import(&loader);
         else
             uv_run(loop, UV_RUN_ONCE);
     }
-    if (loader.state == LOADER_DONE)
+    bool is_sound = loader.state == LOADER_DONE && check_room(&loader);
+    if (is_sound)
         (as_json ? print_json : print_table)(&loader.spec, out);
     loader_fini(&loader);
     uv_run(loop, UV_RUN_DEFAULT);
-    return loader.state == LOADER_DONE ? EXIT_SUCCESS : EXIT_FAILURE;
+    return is_sound ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int command_check(int count, char **words)

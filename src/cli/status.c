@@ -6,6 +6,9 @@
 #include "cli/grid.h"
 
 #include <stdlib.h>
+#include <time.h>
+
+enum { EVENTS_SHOWN = 8 };
 
 static const char *text(json_t *object, const char *key, const char *otherwise)
 {
@@ -21,7 +24,7 @@ static json_int_t integer(json_t *object, const char *key)
 /* Such as "2 awake, 1 starting". */
 static void add_replicas(struct grid *grid, json_t *replicas)
 {
-    static const char *const states[] = {"awake", "starting", "draining"};
+    static const char *const states[] = {"awake", "starting", "parked", "draining"};
     struct buffer cell = {0};
 
     for (size_t i = 0; i < COUNT_OF(states); i++) {
@@ -41,6 +44,7 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
     const char *app_name = text(app, "name", ""), *name = text(deployment, "name", "");
     const char *obstacle = text(deployment, "not_forked_because", NULL);
+    const char *wait = text(deployment, "waits_because", NULL);
     json_int_t failed_starts = integer(deployment, "failed_starts");
 
     grid_add(grid, "%s", app_name);
@@ -50,6 +54,8 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         grid_add(grid, "%lld", integer(deployment, counts[i]));
 
+    if (wait)
+        buffer_add_format(notes, "%s.\n", wait);
     if (failed_starts)
         buffer_add_format(notes, "%s/%s has failed to start (%lld in a row). The log says why.\n",
                           app_name, name, failed_starts);
@@ -57,6 +63,74 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
         buffer_add_format(notes, "%s/%s runs in fresh processes, because ", app_name, name);
         buffer_add_escaped(notes, bytes_from(obstacle));
         buffer_add(notes, BYTES(".\n"));
+    }
+}
+
+static size_t count_seated(json_t *deployment, json_t *uuid)
+{
+    json_t *replica, *its_uuid;
+    size_t index, inner, count = 0;
+
+    json_array_foreach (json_object_get(deployment, "replicas"), index, replica)
+        json_array_foreach (json_object_get(replica, "gpus"), inner, its_uuid)
+            count +=
+                json_equal(uuid, its_uuid) && strcmp(text(replica, "state", ""), "parked") != 0;
+    return count;
+}
+
+static void add_holders(struct grid *grid, json_t *apps, json_t *uuid)
+{
+    struct buffer cell = {0};
+    json_t *app, *deployment;
+    size_t index, inner;
+
+    json_array_foreach (apps, index, app) {
+        json_array_foreach (json_object_get(app, "deployments"), inner, deployment) {
+            size_t count = count_seated(deployment, uuid);
+            if (count)
+                buffer_add_format(&cell, "%s%s/%s (%zu)", buffer_size(&cell) ? ", " : "",
+                                  text(app, "name", ""), text(deployment, "name", ""), count);
+        }
+    }
+    grid_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
+    buffer_fini(&cell);
+}
+
+static void print_gpus(json_t *gpus, json_t *apps)
+{
+    static const char *const sizes[] = {"total_bytes", "free_bytes", "foreign_bytes"};
+    json_t *gpu;
+    size_t index;
+
+    if (!json_array_size(gpus))
+        return;
+    struct grid grid =
+        grid_with((const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
+    json_array_foreach (gpus, index, gpu) {
+        grid_add(&grid, "%lld", integer(gpu, "number"));
+        grid_add(&grid, "%s", text(gpu, "name", ""));
+        for (size_t i = 0; i < COUNT_OF(sizes); i++)
+            grid_add(&grid, "%s", units_show_bytes((uint64_t)integer(gpu, sizes[i])).text);
+        add_holders(&grid, apps, json_object_get(gpu, "uuid"));
+    }
+    putchar('\n');
+    grid_print(&grid, stdout);
+}
+
+static void print_events(json_t *events)
+{
+    size_t count = json_array_size(events);
+
+    if (count)
+        puts("\nRecently:");
+    for (size_t i = count > EVENTS_SHOWN ? count - EVENTS_SHOWN : 0; i < count; i++) {
+        json_t *event = json_array_get(events, i);
+        time_t when = (time_t)json_number_value(json_object_get(event, "time"));
+        char clock[16] = "";
+        struct tm parts;
+        if (localtime_r(&when, &parts))
+            strftime(clock, sizeof clock, "%H:%M:%S", &parts);
+        printf("  %s  %s\n", clock, text(event, "text", ""));
     }
 }
 
@@ -79,9 +153,11 @@ static void print_table(json_t *status)
             add_deployment(&grid, &notes, app, deployment);
     putchar('\n');
     grid_print(&grid, stdout);
+    print_gpus(json_object_get(status, "gpus"), apps);
     if (buffer_size(&notes))
         printf("\n%.*s", BYTES_ARGS(buffer_bytes(&notes)));
     buffer_fini(&notes);
+    print_events(json_object_get(status, "events"));
 }
 
 int command_status(int count, char **words)
@@ -93,9 +169,10 @@ int command_status(int count, char **words)
         {FLAG_INTEGER, "--port", "N", &port, "which server, if you have several", 1, 65535},
         {FLAG_SWITCH, "--json", NULL, &as_json, "print JSON, with a row for each replica"},
     };
-    const struct usage usage = {"status", "",
-                                "Shows the replicas and queues of your running server.", flags,
-                                COUNT_OF(flags)};
+    const struct usage usage = {
+        "status", "",
+        "Shows the replicas, queues and GPUs of your running server, and why anything waits.",
+        flags, COUNT_OF(flags)};
 
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
@@ -103,7 +180,7 @@ int command_status(int count, char **words)
     if (!status)
         return EXIT_FAILURE;
     if (as_json) {
-        json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
+        json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
         putchar('\n');
     } else {
         print_table(status);

@@ -12,8 +12,9 @@
     "  module:attribute   a bound Ray Serve deployment, an app builder, or an ASGI app\n"          \
     "  config.yaml        a Ray Serve config file, or a RayService\n"                              \
     "  a folder           with the handler.py of a Hugging Face endpoint\n"                        \
-    "key=value pairs are the arguments of a Ray Serve app builder. Flags beat the config\n"        \
-    "file, which beats the code."
+    "  hotdesk.yaml       several of these on one machine, with hotdesk's own settings\n"          \
+    "key=value pairs are the arguments of a Ray Serve app builder. Flags beat hotdesk.yaml,\n"     \
+    "which beats the framework's file, which beats the code."
 
 static void read_operands(struct settings *settings, const struct usage *usage, int count,
                           char **words)
@@ -61,13 +62,19 @@ void target_parse(struct settings *settings, const char *command, const char *ab
         {FLAG_TEXT, "--route-prefix", "PATH", &settings->route_prefix,
          "serve the app below this path (/)"},
 
+        {FLAG_HEADING, .help = "What it may use"},
+        {FLAG_NUMBER, "--cpus", "N", &settings->cpus,
+         "cores to share out (all that this process may use)", 0.01, 1e5},
+        {FLAG_SIZE, "--memory", "SIZE", &settings->memory_bytes,
+         "host memory (the cgroup's limit, or what is available)"},
+        {FLAG_SWITCH, "--no-gpu", NULL, &settings->no_gpu,
+         "hide every GPU, and run apps that ask for one on the CPU"},
+
         {FLAG_HEADING, .help = "Replicas, for every deployment"},
         {FLAG_INTEGER, "--replicas", "N", &settings->replicas,
          "run exactly this many", 1, SPEC_REPLICAS_MAX},
         {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
          "never run more than this many", 1, SPEC_REPLICAS_MAX},
-        {FLAG_NUMBER, "--cpus", "N", &settings->cpus,
-         "cores to share out (all that this process may use)", 0.01, 1e5},
         {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
          "start each replica as a fresh process"},
 

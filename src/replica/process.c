@@ -37,9 +37,9 @@ static void on_control(struct channel *channel, const char *op, json_t *message)
         process->pid = (pid_t)json_integer_value(json_object_get(message, "pid"));
         if (process->is_doomed)
             process_kill(process);
-    } else if (process->events) {
-        process->events->on_control(process->owner, op, message);
     }
+    if (process->events)
+        process->events->on_control(process->owner, op, message);
 }
 
 static void on_frame(struct channel *channel, const struct wire_frame *frame)

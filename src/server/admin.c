@@ -1,34 +1,88 @@
 #include "server/admin.h"
 
+#include "policy/reason.h"
 #include "server/replica.h"
 #include "server/server.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
-static json_t *describe_replica(const struct replica *replica)
+static const char *name_state(enum plan_state state)
 {
-    pid_t pid = replica->process ? replica->process->pid : 0;
-    uint32_t running = ring_sign(&replica->deployment->dispatch.ring, replica->place)->running;
+    switch (state) {
+    case PLAN_STARTING:
+    case PLAN_WAKING:
+        return "starting";
+    case PLAN_AWAKE:
+        return "awake";
+    case PLAN_PARKED:
+        return "parked";
+    case PLAN_PARKING:
+    case PLAN_STOPPING:
+    case PLAN_STATES:
+        break;
+    }
+    return "draining";
+}
 
-    return json_pack("{sI so? ss sI sI}", "number", (json_int_t)replica->number, "pid",
-                     pid ? json_integer(pid) : NULL, "state", replica_state_name(replica->state),
-                     "running", (json_int_t)running, "requests", (json_int_t)replica->answered);
+static json_t *known_integer(uint64_t value)
+{
+    return value ? json_integer((json_int_t)value) : json_null();
+}
+
+static json_t *known_seconds(uint64_t ns)
+{
+    return ns ? json_real(units_seconds(ns)) : json_null();
+}
+
+static json_t *describe_replica(const struct replica *replica, const struct gpus *gpus)
+{
+    json_t *uuids = json_array();
+
+    for (unsigned i = 0; i < gpus->count; i++)
+        if (replica->planned->gpu_mask >> i & 1)
+            json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
+    return json_pack("{sI so ss so sI sI}", "number", (json_int_t)replica->number, "pid",
+                     known_integer(replica->process ? (uint64_t)replica->process->pid : 0), "state",
+                     name_state(replica->state), "gpus", uuids, "running",
+                     (json_int_t)replica_running(replica), "requests",
+                     (json_int_t)replica->answered);
 }
 
 static json_t *describe_deployment(struct deployment *deployment)
 {
     const struct queue *queue = &deployment->dispatch.queue;
+    const struct plan_deployment *planned = deployment->planned;
+    char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
     json_t *replicas = json_array();
 
     dispatch_collect(deployment);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        json_array_append_new(replicas, describe_replica(replica));
-    return json_pack("{ss sI sI sI sI sI ss? so}", "name", deployment->spec->name, "waiting",
-                     (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
-                     (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors,
-                     "failed_starts", (json_int_t)deployment->failed_starts, "not_forked_because",
-                     deployment->template->obstacle, "replicas", replicas);
+        json_array_append_new(replicas,
+                              describe_replica(replica, &deployment->deployments->loader->gpus));
+    json_t *described = json_pack(
+        "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
+        (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
+        (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
+        (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
+        deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
+        known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
+        known_seconds(planned->wake_ns), "replicas", replicas);
+    free(wait);
+    return described;
+}
+
+static json_t *describe_gpus(const struct gpus *gpus)
+{
+    json_t *all = json_array();
+
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        json_array_append_new(all, json_pack("{si ss ss sI sI sI}", "number", gpu->number, "uuid",
+                                             gpu->uuid, "name", gpu->name, "total_bytes",
+                                             (json_int_t)gpu->total_bytes, "free_bytes",
+                                             (json_int_t)gpu->free_bytes, "foreign_bytes",
+                                             (json_int_t)gpu->foreign_bytes));
+    return all;
 }
 
 static json_t *describe_server(struct server *server)
@@ -44,9 +98,11 @@ static json_t *describe_server(struct server *server)
         }
         json_array_append_new(deployments, describe_deployment(deployment));
     }
-    return json_pack("{ss si ss ss? so? so}", "state", server_state_name(server->state), "pid",
-                     getpid(), "target", server->settings->target, "url", server->url, "port",
-                     server->url ? json_integer(server->front.listener.port) : NULL, "apps", apps);
+    return json_pack("{ss si ss ss? so? so so so}", "state", server_state_name(server->state),
+                     "pid", getpid(), "target", server->settings->target, "url", server->url,
+                     "port", server->url ? json_integer(server->front.listener.port) : NULL, "apps",
+                     apps, "gpus", describe_gpus(&server->loader.gpus), "events",
+                     events_describe(&server->deployments.events));
 }
 
 static void on_request(struct connection *connection)
@@ -62,7 +118,7 @@ static void on_request(struct connection *connection)
                           BYTES("The admin port is read-only."));
     } else {
         json_t *status = describe_server(connection->group->owner);
-        char *text = json_dumps(status, JSON_COMPACT);
+        char *text = json_dumps(status, JSON_COMPACT | JSON_REAL_PRECISION(13));
         connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(text ? text : "null"));
         free(text);
         json_decref(status);

@@ -1,31 +1,17 @@
-/* A deployment while it runs: its queue, its replicas, and the carrying out of the plan for them.
- *
- * Callbacks only record what happened and call deployment_unsettle(). Starting, draining and waking
- * happen in deployments_settle(), before the loop sleeps. */
+/* A deployment while it runs: its queue, its replicas, and whether it can take requests. */
 #pragma once
 
-#include "base/table.h"
 #include "http/router.h"
+#include "server/deployments.h"
 #include "server/dispatch.h"
-#include "server/template.h"
-
-/* What all deployments share. */
-struct deployments {
-    uv_loop_t *loop;
-    struct list all, unsettled;
-    struct table requests;
-    struct access_log *access_log;
-    uint64_t replicas_started;
-    bool has_started; /* Until then, a deployment that fails ends the server. */
-    bool has_failed;
-};
 
 struct deployment {
     struct deployments *deployments;
     struct list link, unsettled;
     const struct spec_app *app;
     const struct spec_deployment *spec;
-    char *label; /* app/Deployment */
+    struct plan_deployment *planned;
+    const char *label; /* app/Deployment */
     struct router lanes;
     struct template *template;
     struct dispatch dispatch;
@@ -33,10 +19,9 @@ struct deployment {
     struct list replicas;
     struct replica **places; /* By place in the ring; NULL where it is free. */
     unsigned place_count;
+    uint32_t threads; /* That each replica has been told to use. */
 
-    struct plan_deployment plan;
-    bool needs_plan;
-    uv_timer_t timer;     /* For the plan, and for `deadline_ns`. */
+    uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */
 
     uint32_t failed_starts; /* In a row. */
@@ -45,27 +30,30 @@ struct deployment {
     unsigned open_handles;
 };
 
-void deployments_init(struct deployments *deployments, uv_loop_t *loop,
-                      struct access_log *access_log);
-void deployments_settle(struct deployments *deployments);
-
-/* Kills the replicas. Every request must have ended. */
-void deployments_fini(struct deployments *deployments);
-
 /* Returns NULL, having logged why, on failure. */
 struct deployment *deployment_new(struct deployments *deployments, const struct spec_app *app,
                                   const struct spec_deployment *spec, struct template *template);
+void deployment_free(struct deployment *deployment);
 
-void deployment_unsettle(struct deployment *deployment);
-void deployment_replan(struct deployment *deployment);
+/* Its queue or its ring has changed. */
+static inline void deployment_unsettle(struct deployment *deployment)
+{
+    list_append_once(&deployment->deployments->unsettled, &deployment->unsettled);
+}
+
+static inline uint32_t deployment_awake(const struct deployment *deployment)
+{
+    return deployment->planned->counts[PLAN_AWAKE];
+}
 
 /* `path` is what follows the route prefix. */
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path);
 
-bool deployment_is_ready(const struct deployment *deployment);
-
 /* Why it cannot take requests, or NULL if it can. */
 const char *deployment_refusal(const struct deployment *deployment);
+
+/* Answers 503 to its waiting requests. */
+void deployment_refuse(struct deployment *deployment, bool running_too, const char *why);
 
 /* Starts the time that its requests have left. Close it once no more can arrive: it then drains
  * its replicas as soon as it has no request. */
@@ -73,5 +61,6 @@ void deployment_wind_down(struct deployment *deployment);
 void deployment_close_if_idle(struct deployment *deployment);
 
 /* From its replicas. */
+void deployment_note_change(struct deployment *deployment);
 void deployment_note_awake(struct deployment *deployment);
 void deployment_note_failed_start(struct deployment *deployment, const char *error);

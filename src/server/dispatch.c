@@ -85,7 +85,8 @@ int dispatch_add(struct request *request)
 {
     struct deployment *deployment = request->deployment;
     unsigned lane = request->job.lane;
-    uint64_t slots = (uint64_t)deployment->plan.awake * deployment->spec->lanes[lane].slots;
+    uint64_t slots =
+        units_max(deployment_awake(deployment), 1) * deployment->spec->lanes[lane].slots;
 
     int error = queue_push(&deployment->dispatch.queue, &request->job, slots, uv_hrtime());
     if (error)
@@ -113,7 +114,7 @@ static struct replica *best_sleeper(struct deployment *deployment, struct wake_o
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
-        if (replica->state != REPLICA_AWAKE || sign->state != RING_ASLEEP)
+        if (replica->state != PLAN_AWAKE || sign->state != RING_ASLEEP)
             continue;
         struct sleeper seen = {sign->lanes, sign->running, replica->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
@@ -131,7 +132,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
-        if (replica->state != REPLICA_AWAKE || sign->state != RING_WOKEN)
+        if (replica->state != PLAN_AWAKE || sign->state != RING_WOKEN)
             continue;
         if (now_ns - replica->woken_ns < WAKE_PATIENCE_NS)
             rising++;
@@ -162,7 +163,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
 
     uint64_t now_ns = uv_hrtime();
     unsigned rising = count_rising(deployment, now_ns);
-    for (unsigned tries = deployment->plan.awake; rising < open && tries; tries--) {
+    for (unsigned tries = deployment_awake(deployment); rising < open && tries; tries--) {
         struct replica *replica = best_sleeper(deployment, offers);
         if (!replica)
             break;
@@ -172,7 +173,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
         }
         rising++; /* If the sign had changed, it is up already. */
     }
-    return rising && deployment->plan.awake > 1 ? now_ns + WAKE_PATIENCE_NS : NEVER;
+    return rising && deployment_awake(deployment) > 1 ? now_ns + WAKE_PATIENCE_NS : NEVER;
 }
 
 static void on_timer(uv_timer_t *timer)

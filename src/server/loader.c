@@ -2,8 +2,8 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "machine/cores.h"
 #include "policy/threads.h"
+#include "server/needs.h"
 
 #include <stdlib.h>
 
@@ -13,7 +13,8 @@ enum { IMPORTS_AT_ONCE_MIN = 4 };
 struct import {
     struct loader *loader;
     struct spec_app *app;
-    bool was_misjudged;
+    bool has_begun, was_misjudged;
+    bool must_be_alone; /* It ran out of GPU memory beside other imports. */
 };
 
 /* Takes `error`, which may be NULL. Returns whether it was not. Only the first is logged. */
@@ -30,54 +31,103 @@ static bool fails(struct loader *loader, char *error)
 
 /* ---- Importing ---- */
 
-static void on_described(void *context, json_t *message, const char *error);
+static template_report on_described;
+
+/* The emptiest GPUs; among equals, each app begins at another. */
+static uint64_t choose_gpus(const struct import *import)
+{
+    const struct gpus *gpus = &import->loader->gpus;
+    size_t first = (size_t)(import - import->loader->imports);
+    uint64_t mask = 0;
+
+    for (uint64_t left = units_min(needs_count_gpus(import->app->guess.gpus), gpus->count); left;
+         left--) {
+        size_t best = PLAN_GPUS_MAX;
+        for (size_t step = 0; step < gpus->count; step++) {
+            size_t i = (first + step) % gpus->count;
+            if (!(mask >> i & 1) && (best == PLAN_GPUS_MAX ||
+                                     gpus->devices[i].free_bytes > gpus->devices[best].free_bytes))
+                best = i;
+        }
+        mask |= best < PLAN_GPUS_MAX ? 1ULL << best : 0;
+    }
+    return mask;
+}
 
 static void describe(struct import *import)
 {
     struct loader *loader = import->loader;
-    const struct settings *settings = loader->settings;
-    double replicas = setting_or(settings->replicas, 1);
+    double replicas = setting_or(loader->settings->replicas, 1);
     struct threads_claim claim = {.cpus = import->app->guess.cpus, .replicas = (uint32_t)replicas};
 
-    threads_share(&claim, 1, loader->cores);
-    templates_describe(&loader->templates, import->app, claim.threads, on_described, import);
+    import->has_begun = true;
+    loader->importing++;
+    threads_share(&claim, 1, loader->spec.cores);
+    templates_describe(&loader->templates, import->app, claim.threads, choose_gpus(import),
+                       on_described, import);
 }
 
+/* Linear in the number of apps. */
 static void import_more(struct loader *loader)
 {
-    size_t at_once = units_max(IMPORTS_AT_ONCE_MIN, (uint64_t)loader->cores);
+    size_t at_once = units_max(IMPORTS_AT_ONCE_MIN, (uint64_t)loader->spec.cores);
+    struct import *alone = NULL;
 
-    while (loader->state == LOADER_IMPORTING && loader->next_import < loader->spec.app_count &&
-           loader->next_import - loader->imported < at_once)
-        describe(&loader->imports[loader->next_import++]);
+    for (size_t i = 0; i < loader->spec.app_count && loader->state == LOADER_IMPORTING; i++) {
+        struct import *import = &loader->imports[i];
+        if (!import->has_begun && import->must_be_alone)
+            alone = import;
+        else if (!import->has_begun && loader->importing < at_once)
+            describe(import);
+    }
+    if (alone && !loader->importing && loader->state == LOADER_IMPORTING)
+        describe(alone);
 }
 
-static void on_described(void *context, json_t *message, const char *error)
+static char *hear_description(struct import *import, json_t *message,
+                              const struct template_failure *failure)
+{
+    struct loader *loader = import->loader;
+    struct spec *spec = &loader->spec;
+    const char *name = spec->app_count > 1 ? import->app->name : loader->settings->target;
+    json_t *better_guess = json_object_get(message, "template");
+
+    if (failure && failure->is_gpu_memory && spec->app_count > 1 && !import->must_be_alone) {
+        import->must_be_alone = true;
+        import->has_begun = false;
+        return NULL;
+    }
+    if (failure)
+        return alloc_format("cannot load %s: %s", name, failure->error);
+    if (better_guess && import->was_misjudged)
+        return alloc_format("cannot load %s: it is not a Ray Serve app, yet it imports ray.serve. "
+                            "Name a bound deployment",
+                            name);
+    if (better_guess) {
+        import->was_misjudged = true;
+        import->has_begun = false;
+        return spec_read_guess(spec, import->app, better_guess, loader->settings);
+    }
+    loader->imported++;
+    return spec_read_app(spec, import->app, json_object_get(message, "app"), loader->settings);
+}
+
+static void on_described(void *context, json_t *message, const struct template_failure *failure)
 {
     struct import *import = context;
     struct loader *loader = import->loader;
-    struct spec *spec = &loader->spec;
-    struct spec_app *app = import->app;
-    json_t *better_guess = json_object_get(message, "template");
 
-    if (better_guess && import->was_misjudged)
-        error = "it is not a Ray Serve app, yet it imports ray.serve. Name a bound deployment";
-    if (loader->state == LOADER_FAILED)
+    loader->importing--;
+    if (loader->state == LOADER_FAILED || fails(loader, hear_description(import, message, failure)))
         return;
-    if (error) {
-        fails(loader, spec->app_count > 1
-                          ? alloc_format("cannot load %s: %s", app->name, error)
-                          : alloc_format("cannot load %s: %s", loader->settings->target, error));
-    } else if (better_guess) {
-        import->was_misjudged = true;
-        if (!fails(loader, spec_read_guess(spec, app, better_guess)))
-            describe(import);
-    } else if (!fails(loader, spec_read_app(spec, app, json_object_get(message, "app"),
-                                            loader->settings))) {
-        if (++loader->imported < spec->app_count)
-            import_more(loader);
-        else if (!fails(loader, spec_finish(spec, loader->cores)))
-            loader->state = LOADER_DONE;
+    /* What an import has put on a GPU has no seat, and could keep the others from theirs. */
+    if (loader->spec.app_count > 1)
+        templates_drop_spares(&loader->templates, true);
+    if (loader->imported < loader->spec.app_count) {
+        import_more(loader);
+    } else if (!fails(loader, spec_finish(&loader->spec))) {
+        needs_add_to_plan(&loader->plan, &loader->spec, &loader->gpus);
+        loader->state = LOADER_DONE;
     }
 }
 
@@ -97,7 +147,8 @@ static void on_reader_control(void *owner, const char *op, json_t *message)
     struct loader *loader = owner;
     const char *error = json_string_value(json_object_get(message, "error"));
 
-    (void)op;
+    if (!strcmp(op, "hello"))
+        return;
     process_abandon(loader->reader);
     loader->reader = NULL;
     if (!fails(loader, error ? alloc_string(error)
@@ -150,22 +201,25 @@ static void on_keeper_lost(struct processes *processes)
 
 int loader_init(struct loader *loader, uv_loop_t *loop, const struct settings *settings)
 {
-    *loader = (struct loader){.settings = settings,
-                              .cores = setting_or(settings->cpus, cores_available())};
+    *loader = (struct loader){.settings = settings};
     int error = processes_start(&loader->processes, loop, on_keeper_lost);
     if (error) {
         log_error("cannot start the keeper process: %s", uv_strerror(error));
         return error;
     }
-    templates_init(&loader->templates, &loader->processes, settings);
+    plan_init(&loader->plan);
+    templates_init(&loader->templates, &loader->processes, &loader->gpus, settings);
     fails(loader, start_reader(loader));
+    gpus_init(&loader->gpus, &loader->processes);
     return 0;
 }
 
 void loader_fini(struct loader *loader)
 {
     templates_fini(&loader->templates);
+    gpus_fini(&loader->gpus);
     processes_stop(&loader->processes);
+    plan_fini(&loader->plan);
     spec_fini(&loader->spec);
     free(loader->imports);
 }

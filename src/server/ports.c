@@ -8,8 +8,6 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#define BODY_BYTES_MAX_DEFAULT GIB(1)
-
 enum { DESCRIPTORS_MAX = 1 << 20 };
 
 static bool succeeds(int error, const char *host, unsigned port, const char *flags)
@@ -25,7 +23,7 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
-static void open_control_socket(struct server *server)
+void ports_open_control(struct server *server)
 {
     char *path = rendezvous_new_path();
     if (!path)
@@ -43,14 +41,13 @@ static void open_control_socket(struct server *server)
 
 bool ports_open_admin(struct server *server)
 {
-    const struct settings *settings = server->settings;
-    const char *host = settings->admin_host ? settings->admin_host : "127.0.0.1";
-    uint16_t port = (uint16_t)setting_or(settings->admin_port, PORTS_ADMIN_DEFAULT);
+    const struct spec *spec = &server->loader.spec;
+    const char *host = spec->admin_host;
+    uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
 
-    open_control_socket(server);
     int error = listener_bind(&server->admin, host, port);
     /* A second server, or Ray's dashboard, is no reason not to start. */
-    if (error == UV_EADDRINUSE && settings->admin_port < 0) {
+    if (error == UV_EADDRINUSE && spec->admin_port < 0) {
         error = listener_bind(&server->admin, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
     }
@@ -77,8 +74,7 @@ bool ports_bind_public(struct server *server)
     /* A connection may need a second descriptor for its body, and replicas need theirs. */
     listener->connections_max = raise_descriptor_limit() * 2 / 5;
     listener->connections.keep_alive_ns = spec->keep_alive_ns;
-    listener->connections.bodies.body_bytes_max =
-        (uint64_t)setting_or(server->settings->body_bytes_max, BODY_BYTES_MAX_DEFAULT);
+    listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
     if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
         return false;
     server->url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",

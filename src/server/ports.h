@@ -6,7 +6,10 @@
 
 enum { PORTS_ADMIN_DEFAULT = 8265 };
 
-/* The admin port and the Unix socket. */
+/* The server can do without its Unix socket. */
+void ports_open_control(struct server *server);
+
+/* These need the spec's outline. */
 bool ports_open_admin(struct server *server);
 
 bool ports_bind_public(struct server *server);

@@ -2,46 +2,42 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "server/health.h"
 #include "server/request.h"
+#include "server/seat.h"
 
 #include <assert.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
-/* How messages name a replica. */
-#define WHO "%s replica %" PRIu64
-#define WHO_ARGS(replica) (replica)->deployment->label, (replica)->number
+/* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
+#define LAST_WORDS_NS SECONDS(2)
 
-const char *replica_state_name(enum replica_state state)
+static struct events *events_of(const struct replica *replica)
 {
-    switch (state) {
-    case REPLICA_STARTING:
-        return "starting";
-    case REPLICA_AWAKE:
-        return "awake";
-    case REPLICA_DRAINING:
-        break;
-    }
-    return "draining";
+    return &replica->deployment->deployments->events;
 }
 
-static void count(struct replica *replica, int change)
+static bool has_place(const struct replica *replica)
 {
-    struct plan_deployment *plan = &replica->deployment->plan;
-
-    if (replica->state == REPLICA_STARTING)
-        plan->starting += (uint32_t)change;
-    else if (replica->state == REPLICA_AWAKE)
-        plan->awake += (uint32_t)change;
-    deployment_replan(replica->deployment);
+    const struct deployment *deployment = replica->deployment;
+    return replica->place < deployment->place_count &&
+           deployment->places[replica->place] == replica;
 }
 
-static void enter(struct replica *replica, enum replica_state state)
+void replica_follow_plan(struct replica *replica)
 {
-    count(replica, -1);
-    replica->state = state;
+    replica->state = replica->planned->state;
     replica->since_ns = uv_hrtime();
-    count(replica, +1);
+    uv_timer_stop(&replica->timer);
+    deployment_note_change(replica->deployment);
+}
+
+uint32_t replica_running(const struct replica *replica)
+{
+    if (!has_place(replica))
+        return 0;
+    uint32_t shown = ring_sign(&replica->deployment->dispatch.ring, replica->place)->running;
+    return shown ? shown : !list_empty(&replica->requests);
 }
 
 void replica_send(struct replica *replica, enum wire_type type, uint64_t id, struct bytes payload)
@@ -49,52 +45,94 @@ void replica_send(struct replica *replica, enum wire_type type, uint64_t id, str
     channel_send(&replica->process->channel, type, id, payload, BYTES(""), -1);
 }
 
-/* ---- Ending ---- */
+void replica_note_measured(struct replica *replica)
+{
+    if (replica->is_surveyed && !replica->is_measuring)
+        plan_note_measured(
+            replica->deployment->planned,
+            replica->is_tenant ? units_max(replica->tenant.bytes, replica->gpu_peak_bytes) : 0,
+            replica->private_bytes);
+}
+
+/* ---- Leaving ---- */
 
 static void on_timer_closed(uv_handle_t *timer)
 {
     free(timer);
 }
 
+static void give_up_place(struct replica *replica)
+{
+    if (has_place(replica)) {
+        ring_close_place(&replica->deployment->dispatch.ring, replica->place);
+        replica->deployment->places[replica->place] = NULL;
+    }
+}
+
 void replica_free(struct replica *replica)
 {
-    struct deployment *deployment = replica->deployment;
-
     assert(list_empty(&replica->requests));
-    count(replica, -1);
-    ring_close_place(&deployment->dispatch.ring, replica->place);
-    deployment->places[replica->place] = NULL;
+    give_up_place(replica);
+    plan_note_gone(replica->planned);
     process_abandon(replica->process);
     list_remove(&replica->order.link);
     list_remove(&replica->link);
+    deployment_note_change(replica->deployment);
+    survey_soon(&replica->deployment->deployments->survey);
     free(replica->error);
     uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
 }
 
+/* It repeats for as long as a request that may not be cut off is running. */
 static void on_drain_overdue(uv_timer_t *timer)
 {
     struct replica *replica = (struct replica *)timer;
 
-    log_warning(WHO " did not finish in time, and is killed. --drain-timeout sets the time",
-                WHO_ARGS(replica));
+    dispatch_collect(replica->deployment);
+    if (!replica->may_be_cut && (replica->had_requests || !list_empty(&replica->requests))) {
+        replica->had_requests = !list_empty(&replica->requests);
+        LIST_EACH (request, &replica->requests, struct request, in_replica)
+            if (request->status)
+                request_fail(request, 503, "The stream outlasted the drain timeout.");
+        return;
+    }
+    log_warning(REPLICA_NAME
+                " did not finish in time, and is killed. --drain-timeout sets the time",
+                REPLICA_NAME_ARGS(replica));
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
     process_kill(replica->process);
 }
 
-void replica_drain(struct replica *replica, uint64_t deadline_ns)
+void replica_close(struct replica *replica, const char *op)
 {
-    if (!replica->process) {
+    struct deployment *deployment = replica->deployment;
+    uint64_t now_ns = uv_hrtime();
+    uint64_t deadline_ns =
+        units_min(deployment->deadline_ns, units_after(now_ns, deployment->spec->drain_timeout_ns));
+
+    ring_close_place(&deployment->dispatch.ring, replica->place);
+    process_tell(replica->process, json_pack("{ss}", "op", op), -1);
+    replica->had_requests = false;
+    uv_timer_start(&replica->timer, on_drain_overdue,
+                   units_ms_until(units_max(deadline_ns, now_ns + LAST_WORDS_NS), now_ns),
+                   units_ms_until(LAST_WORDS_NS, 0));
+}
+
+void replica_stop(struct replica *replica, bool may_be_cut)
+{
+    bool can_drain =
+        replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
+
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
+    replica->may_be_cut = may_be_cut;
+    if (!replica->process)
         replica_free(replica);
-        return;
-    }
-    ring_close_place(&replica->deployment->dispatch.ring, replica->place);
-    if (replica->state == REPLICA_STARTING) {
+    else if (can_drain)
+        replica_close(replica, "drain");
+    else
         process_kill(replica->process);
-    } else {
-        process_tell(replica->process, json_pack("{ss}", "op", "drain"), -1);
-        uv_timer_start(&replica->timer, on_drain_overdue, units_ms_until(deadline_ns, uv_hrtime()),
-                       0);
-    }
-    enter(replica, REPLICA_DRAINING);
 }
 
 static void note_loss(struct replica *replica)
@@ -102,14 +140,29 @@ static void note_loss(struct replica *replica)
     uint64_t now_ns = uv_hrtime();
     bool is_proven = replica->answered || now_ns - replica->since_ns > BACKOFF_PROVEN_NS;
 
-    backoff_record(&replica->deployment->plan.backoff,
+    backoff_record(&replica->deployment->planned->backoff,
                    is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
 }
 
-static void retire(struct replica *replica)
+void replica_retire(struct replica *replica, const char *why)
 {
+    events_add(events_of(replica),
+               alloc_format(REPLICA_NAME " %s, and is draining", REPLICA_NAME_ARGS(replica), why));
     note_loss(replica);
-    replica_drain(replica, units_after(uv_hrtime(), replica->deployment->spec->drain_timeout_ns));
+    replica_stop(replica, true);
+}
+
+static void note_failed_start(struct replica *replica, const char *error, bool is_gpu_memory)
+{
+    if (is_gpu_memory && plan_note_out_of_memory(replica->planned))
+        events_add(
+            events_of(replica),
+            alloc_format(REPLICA_NAME " ran out of GPU memory as it loaded, and will try "
+                                      "again with at least %s",
+                         REPLICA_NAME_ARGS(replica),
+                         units_show_bytes(replica->deployment->planned->failed_gpu_bytes).text));
+    else
+        deployment_note_failed_start(replica->deployment, error);
 }
 
 static void on_process_exit(void *owner, const char *how)
@@ -117,80 +170,90 @@ static void on_process_exit(void *owner, const char *how)
     struct replica *replica = owner;
     const char *error = replica->error;
 
-    if (replica->state == REPLICA_STARTING) {
+    if (replica->state == PLAN_STARTING) {
         char *silent = alloc_format("its process %s", how);
-        deployment_note_failed_start(replica->deployment, error ? error : silent);
+        note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
         free(silent);
-    } else if (replica->state == REPLICA_AWAKE) {
-        log_error(WHO " (pid %d) %s, and will be replaced%s%s", WHO_ARGS(replica),
-                  replica->process->pid, how, error ? ": " : "", error ? error : "");
+    } else if (replica->state != PLAN_STOPPING) {
+        events_add(events_of(replica),
+                   alloc_format(REPLICA_NAME " (pid %d) %s", REPLICA_NAME_ARGS(replica),
+                                replica->process->pid, how));
         note_loss(replica);
-    } else if (error) {
-        log_error(WHO " failed as it shut down: %s", WHO_ARGS(replica), error);
     }
+    if (error && replica->state != PLAN_STARTING)
+        log_error(REPLICA_NAME " failed%s: %s", REPLICA_NAME_ARGS(replica),
+                  replica->state == PLAN_STOPPING ? " as it shut down" : "", error);
 
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
     dispatch_recall(replica->deployment);
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_lose_replica(request, how);
-    replica_free(replica);
-}
-
-/* ---- Health ---- */
-
-static void fail_check(struct replica *replica, const char *why)
-{
-    replica->failed_checks++;
-    log_warning(WHO " failed its health check (%u of %d before it is replaced): %s",
-                WHO_ARGS(replica), replica->failed_checks, REPLICA_FAILED_CHECKS_MAX, why);
-    if (replica->failed_checks == REPLICA_FAILED_CHECKS_MAX)
-        retire(replica);
-}
-
-/* It repeats, so that a check which never returns fails three times. */
-static void on_check_overdue(uv_timer_t *timer)
-{
-    struct replica *replica = (struct replica *)timer;
-
-    replica->check_is_late = true;
-    fail_check(replica, "it did not return within health_check_timeout_s");
-}
-
-static void hear_of_health(struct replica *replica, const char *op, const char *error)
-{
-    if (!strcmp(op, "checking")) {
-        uint64_t timeout_ms = units_ms_until(replica->deployment->spec->health_timeout_ns, 0);
-        replica->check_is_late = false;
-        uv_timer_start(&replica->timer, on_check_overdue, timeout_ms, timeout_ms);
-    } else if (!strcmp(op, "checked")) {
-        uv_timer_stop(&replica->timer);
-        if (replica->check_is_late)
-            return;
-        if (error)
-            fail_check(replica, error);
-        else
-            replica->failed_checks = 0;
-    }
+    give_up_place(replica);
+    replica->process = NULL;
+    seat_release(replica);
 }
 
 /* ---- Hearing ---- */
+
+static void on_awake(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+    uint64_t now_ns = uv_hrtime(), took_ns = now_ns - replica->since_ns;
+    bool is_new = replica->state == PLAN_STARTING;
+
+    log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", REPLICA_NAME_ARGS(replica),
+             replica->process->pid, units_seconds(took_ns));
+    plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
+                    now_ns);
+    replica_follow_plan(replica);
+    deployment_note_awake(deployment);
+    if (is_new) {
+        seat_measure(replica);
+        (deployment->planned->is_measured ? survey_soon
+                                          : survey_now)(&deployment->deployments->survey);
+    }
+}
+
+static void on_out_of_gpu_memory(struct replica *replica)
+{
+    if (plan_note_out_of_memory(replica->planned)) {
+        events_add(events_of(replica),
+                   alloc_format(REPLICA_NAME " ran out of GPU memory, and is given more room",
+                                REPLICA_NAME_ARGS(replica)));
+        deployment_note_change(replica->deployment);
+    }
+}
 
 static void on_control(void *owner, const char *op, json_t *message)
 {
     struct replica *replica = owner;
     const char *error = json_string_value(json_object_get(message, "error"));
+    json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
+    bool is_serving = replica->state == PLAN_AWAKE || replica->state == PLAN_PARKING;
 
-    if (!strcmp(op, "failed") && error) {
+    if (peak_bytes > 0 && peak_bytes < (json_int_t)GIB(1 << 20))
+        replica->gpu_peak_bytes = (uint64_t)peak_bytes;
+    if (!strcmp(op, "hello")) {
+        seat_admit(replica);
+    } else if (!strcmp(op, "failed") && error) {
         alloc_replace(&replica->error, alloc_string(error));
-    } else if (replica->state == REPLICA_STARTING && !strcmp(op, "awake")) {
-        log_info(WHO " (pid %d) is awake after %.1f s", WHO_ARGS(replica), replica->process->pid,
-                 units_seconds(uv_hrtime() - replica->since_ns));
-        enter(replica, REPLICA_AWAKE);
-        deployment_note_awake(replica->deployment);
-    } else if (replica->state == REPLICA_AWAKE && !strcmp(op, "leaving")) {
-        log_info(WHO " got SIGTERM, and is draining", WHO_ARGS(replica));
-        retire(replica);
-    } else if (replica->state == REPLICA_AWAKE) {
-        hear_of_health(replica, op, error);
+        replica->ran_out_of_gpu_memory =
+            json_is_true(json_object_get(message, "out_of_gpu_memory"));
+    } else if (!strcmp(op, "awake")) {
+        if (replica->state == PLAN_STARTING ||
+            (replica->state == PLAN_WAKING && !replica->has_rested))
+            on_awake(replica);
+    } else if (!strcmp(op, "rested")) {
+        seat_note_rested(replica);
+    } else if (is_serving && !strcmp(op, "leaving")) {
+        replica_retire(replica, "got SIGTERM");
+    } else if (is_serving && !strcmp(op, "ruined")) {
+        replica_retire(replica, "has a CUDA context that can no longer be used");
+    } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
+        on_out_of_gpu_memory(replica);
+    } else if (replica->state == PLAN_AWAKE) {
+        health_hear(replica, op, error);
     }
 }
 
@@ -221,64 +284,78 @@ static json_t *make_serve_order(const struct replica *replica)
     const struct deployment *deployment = replica->deployment;
     const struct spec_deployment *spec = deployment->spec;
     const char *prefix = deployment->app->route_prefix;
+    uint64_t mask = replica->planned->gpu_mask;
+    char *devices = mask ? gpus_name_devices(&deployment->deployments->loader->gpus, mask) : NULL;
+    uint64_t world_size = units_max(spec->scaling.min_replicas, plan_present(deployment->planned));
     json_t *slots = json_array();
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)
         json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
     json_t *identity =
-        json_pack("{ss ss sI si si ss}", "app", deployment->app->name, "deployment", spec->name,
+        json_pack("{ss ss sI si sI ss}", "app", deployment->app->name, "deployment", spec->name,
                   "number", (json_int_t)replica->number, "rank", replica->place, "world_size",
-                  plan_target(&spec->scaling), "route_prefix", prefix ? prefix : "");
-    return json_pack("{ss so so sf}", "op", "serve", "replica", identity, "slots", slots,
-                     "health_check_period_s", spec->health_period_s);
+                  (json_int_t)world_size, "route_prefix", prefix ? prefix : "");
+    json_t *order =
+        json_pack("{ss so so sf ss? so?}", "op", "serve", "replica", identity, "slots", slots,
+                  "health_check_period_s", spec->health_period_s, "devices", devices, "threads",
+                  deployment->threads ? json_integer(deployment->threads) : NULL);
+    free(devices);
+    return order;
 }
 
-static void on_process(struct template_order *order, struct process *process, const char *error)
+static void on_process(struct template_order *order, struct process *process,
+                       const struct template_failure *failure)
 {
     static const struct process_events events = {on_control, on_frame, on_process_exit};
     struct replica *replica = CONTAINER_OF(order, struct replica, order);
 
     if (!process) {
-        deployment_note_failed_start(replica->deployment, error);
+        note_failed_start(replica, failure->error, failure->is_gpu_memory);
         replica_free(replica);
         return;
     }
     replica->process = process;
+    replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
+    seat_admit(replica);
     process_tell(process, make_serve_order(replica), replica->deployment->dispatch.ring.fd);
 }
 
-static unsigned find_free_place(struct deployment *deployment)
+static bool take_place(struct replica *replica)
 {
-    unsigned place = 0;
+    struct deployment *deployment = replica->deployment;
 
-    while (place < deployment->place_count && deployment->places[place])
-        place++;
-    if (place == deployment->place_count && place < RING_PLACES)
-        deployment->places =
-            alloc_resize(deployment->places, ++deployment->place_count * sizeof(struct replica *));
-    return place;
+    while (replica->place < deployment->place_count && deployment->places[replica->place])
+        replica->place++;
+    if (replica->place == RING_PLACES)
+        return false;
+    if (replica->place == deployment->place_count)
+        deployment->places = (struct replica **)alloc_resize(
+            (void *)deployment->places, ++deployment->place_count * sizeof(struct replica *));
+    deployment->places[replica->place] = replica;
+    ring_open_place(&deployment->dispatch.ring, replica->place);
+    return true;
 }
 
-void replica_start(struct deployment *deployment)
+void replica_start(struct deployment *deployment, struct plan_replica *planned)
 {
-    unsigned place = find_free_place(deployment);
-    if (place == RING_PLACES) {
-        deployment_note_failed_start(deployment, "too many of its replicas are still draining");
-        return;
-    }
-
     struct replica *replica = alloc_zeroed(1, sizeof *replica);
+
     uv_timer_init(deployment->deployments->loop, &replica->timer);
     replica->deployment = deployment;
+    replica->planned = planned;
     replica->number = ++deployment->deployments->replicas_started;
-    replica->place = place;
-    replica->since_ns = uv_hrtime();
-    replica->order.on_process = on_process;
+    replica->order =
+        (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};
+    list_init(&replica->order.link);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);
-    deployment->places[place] = replica;
-    ring_open_place(&deployment->dispatch.ring, place);
-    count(replica, +1);
-    template_order(deployment->template, &replica->order);
+    planned->owner = replica;
+    replica_follow_plan(replica);
+
+    if (take_place(replica))
+        template_order(deployment->template, &replica->order);
+    else
+        on_process(&replica->order, NULL,
+                   &(struct template_failure){"too many of its replicas are still draining"});
 }

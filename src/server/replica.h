@@ -1,43 +1,66 @@
-/* One replica's life, as the core sees it.
+/* One replica's process, taken through the states of policy/plan.h.
  *
- *   STARTING ─▶ AWAKE ─▶ DRAINING ─▶ gone, as it may be from any state
- *
- * It is starting from when it is ordered from its template until its constructor has returned. A
- * draining replica claims nothing more, finishes what it has, and exits, or is killed at its
- * deadline. It frees itself once its process has gone, having first given up its requests. */
+ * It is starting from when it is ordered from its template until its constructor has returned. To
+ * leave, it claims nothing more and finishes what it has. It frees itself once its process has gone
+ * and its seat is empty, having first given up its requests. */
 #pragma once
 
 #include "server/deployment.h"
 
-enum { REPLICA_FAILED_CHECKS_MAX = 3 };
+#include <inttypes.h>
 
-enum replica_state { REPLICA_STARTING, REPLICA_AWAKE, REPLICA_DRAINING };
+/* How messages name one. */
+#define REPLICA_NAME "%s replica %" PRIu64
+#define REPLICA_NAME_ARGS(replica) (replica)->deployment->label, (replica)->number
 
 struct replica {
-    uv_timer_t timer; /* For a health check while awake, and for the deadline while draining. */
+    uv_timer_t timer; /* For a health check while awake, and otherwise for its state's deadline. */
     struct deployment *deployment;
     struct list link;
-    enum replica_state state;
+    struct plan_replica *planned;
+    enum plan_state state; /* The plan's, once we have acted on it. */
+    uint64_t since_ns;
     uint64_t number;
-    unsigned place;
+    unsigned place; /* It is this replica's while `places` says so. */
 
     struct template_order order;
-    struct process *process; /* NULL until the order is filled. */
+    struct process *process; /* NULL until the order is filled, and after it has exited. */
     char *error;             /* What it said before it exited. */
+    bool ran_out_of_gpu_memory;
 
     struct list requests;
     uint64_t answered;
-    uint64_t since_ns; /* In its present state. */
     uint64_t used_ns, woken_ns;
+    bool may_be_cut;   /* At its deadline it is killed, whatever it is running. */
+    bool had_requests; /* When its deadline was last put off. */
+
     unsigned failed_checks;
     bool check_is_late;
+
+    struct gpu_tenant tenant;
+    bool is_tenant, is_measuring, has_rested, is_surveyed;
+    uint64_t gpu_peak_bytes, private_bytes;
 };
 
-void replica_start(struct deployment *deployment);
-void replica_drain(struct replica *replica, uint64_t deadline_ns);
+void replica_start(struct deployment *deployment, struct plan_replica *planned);
+
+/* Unless `may_be_cut`, only streams have a deadline. */
+void replica_stop(struct replica *replica, bool may_be_cut);
+
+/* Stops one that is no longer fit to serve. `why` completes "the replica ...". */
+void replica_retire(struct replica *replica, const char *why);
 
 /* Kills it with no more ado. It must have no requests. */
 void replica_free(struct replica *replica);
 
+/* Takes on the state that the plan has for it. */
+void replica_follow_plan(struct replica *replica);
+
+/* Lets it claim nothing more, tells it `op`, and starts its deadline. */
+void replica_close(struct replica *replica, const char *op);
+
+/* Passes its figures to the plan, if they are complete. */
+void replica_note_measured(struct replica *replica);
+
+uint32_t replica_running(const struct replica *replica);
 void replica_send(struct replica *replica, enum wire_type type, uint64_t id, struct bytes payload);
-const char *replica_state_name(enum replica_state state);

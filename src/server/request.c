@@ -63,10 +63,13 @@ static void end(struct request *request, enum ending ending, int status, const c
         request->reply_bytes = strlen(text);
     }
 
+    struct timing timing = timing_until_now(request);
+    if (ending == ENDING_ANSWERED)
+        plan_note_finished(deployment->planned, timing.run_ns);
+    survey_soon(&deployment->deployments->survey);
     deployment->requests++;
     deployment->errors += status >= 500 || ending == ENDING_FAILED;
     if (deployment->spec->access_log != SPEC_LOG_OFF) {
-        struct timing timing = timing_until_now(request);
         struct access_entry entry = {.connection = request->connection,
                                      .app = deployment->app->name,
                                      .deployment = deployment->spec->name,

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "server/admin.h"
+#include "server/needs.h"
 #include "server/ports.h"
 
 #include <stdlib.h>
@@ -57,11 +58,16 @@ static void on_progress(uv_timer_t *timer)
     if (server->state == SERVER_LOADING)
         log_info("still importing %s, after %.0f s", server->settings->target, uptime_s(server));
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
-        if (!deployment_is_ready(deployment))
+        if (!plan_is_settled(deployment->planned))
             log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
-                     deployment->label, uptime_s(server), deployment->plan.awake,
-                     plan_target(&deployment->plan.scaling));
+                     deployment->label, uptime_s(server), deployment_awake(deployment),
+                     scaling_first_count(&deployment->spec->scaling));
     uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
+}
+
+static void on_gpu_sample(struct gpus *gpus)
+{
+    deployments_note_gpu_sample(&CONTAINER_OF(gpus, struct server, loader.gpus)->deployments);
 }
 
 static bool start_deployments(struct server *server)
@@ -69,28 +75,32 @@ static bool start_deployments(struct server *server)
     struct templates *templates = &server->loader.templates;
     const struct spec *spec = &server->loader.spec;
 
+    char *error = needs_check(&server->loader.plan, &server->loader.gpus);
+    if (error) {
+        log_error("%s", error);
+        free(error);
+        return false;
+    }
     for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
         for (size_t i = 0; i < app->deployment_count; i++) {
             const struct spec_deployment *wanted = &app->deployments[i];
-            struct deployment *deployment = deployment_new(&server->deployments, app, wanted,
-                                                           templates_use(templates, app, wanted));
-            if (!deployment)
+            if (!deployment_new(&server->deployments, app, wanted,
+                                templates_use(templates, app, wanted)))
                 return false;
-            uint32_t count = plan_target(&wanted->scaling);
-            log_info("starting %u replica%s of %s", count, count == 1 ? "" : "s",
-                     deployment->label);
         }
     }
     templates_drop_unused(templates);
     front_route(&server->front);
+    server->loader.gpus.on_sample = on_gpu_sample;
+    survey_now(&server->deployments.survey);
     server->state = SERVER_STARTING;
     return !spec->opens_early || ports_open_public(server);
 }
 
 static bool advance_loading(struct server *server)
 {
-    if (server->loader.state == LOADER_READ) {
-        if (!ports_bind_public(server))
+    if (loader_can_import(&server->loader)) {
+        if (!ports_bind_public(server) || !ports_open_admin(server))
             return false;
         log_info("importing %s", server->settings->target);
         loader_import(&server->loader);
@@ -101,20 +111,21 @@ static bool advance_loading(struct server *server)
 static bool advance_starting(struct server *server)
 {
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
-        if (!deployment_is_ready(deployment))
+        if (!plan_is_settled(deployment->planned))
             return true;
     if (!ports_open_public(server))
         return false;
 
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
-        if (deployment->template->obstacle && deployment->plan.awake > 1)
+        if (deployment->template->obstacle && deployment->spec->scaling.max_replicas > 1)
             log_info("%s runs in fresh processes, which share less memory, because %s",
                      deployment->label, deployment->template->obstacle);
         if (deployment->spec == app->deployments && app->route_prefix && *app->route_prefix)
             log_info("%s is at %s%s", app->name, server->url, app->route_prefix);
     }
     log_info("ready at %s after %.1f s", server->url, uptime_s(server));
+    templates_drop_spares(&server->loader.templates, false);
     server->state = SERVER_SERVING;
     server->deployments.has_started = true;
     uv_timer_stop(&server->timer);
@@ -157,7 +168,7 @@ static bool has_drained(struct server *server)
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
         if (!connections->uploading)
             deployment_close_if_idle(deployment);
-        has_replicas |= !deployment->plan.closed || !list_empty(&deployment->replicas);
+        has_replicas |= !deployment->planned->is_closed || !list_empty(&deployment->replicas);
     }
     return !has_replicas && (!connections->count || server->is_overdue);
 }
@@ -188,8 +199,6 @@ static int advance(struct server *server)
 {
     if (server->state == SERVER_LOADING && !advance_loading(server))
         return EXIT_FAILURE;
-    if (server->state == SERVER_STARTING && !advance_starting(server))
-        return EXIT_FAILURE;
     if (server->signals_seen > 1) {
         log_warning("stopping now, without waiting for requests or replicas");
         return EXIT_FAILURE;
@@ -201,9 +210,11 @@ static int advance(struct server *server)
         settle(server);
         if (server->loader.state == LOADER_FAILED || server->deployments.has_failed)
             return EXIT_FAILURE;
+        if (server->state == SERVER_STARTING && !advance_starting(server))
+            return EXIT_FAILURE;
         if (server->state == SERVER_DRAINING && has_drained(server))
             return EXIT_SUCCESS;
-    } while (!list_empty(&server->deployments.unsettled));
+    } while (!deployments_are_settled(&server->deployments));
     return -1;
 }
 
@@ -228,7 +239,7 @@ static void start(struct server *server)
         if (stop_signals[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* As under nohup. */
             uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
     }
-    deployments_init(&server->deployments, &server->loop, &server->access_log);
+    deployments_init(&server->deployments, &server->loop, &server->loader, &server->access_log);
     front_init(&server->front, &server->deployments);
     listener_init(&server->admin, &server->loop, &admin_handler, server);
     listener_init(&server->control, &server->loop, &admin_handler, server);
@@ -237,8 +248,7 @@ static void start(struct server *server)
     server->timer.data = server->before_sleep.data = server;
     uv_timer_start(&server->timer, on_progress, PROGRESS_MS, PROGRESS_MS);
     uv_prepare_start(&server->before_sleep, before_sleep);
-    if (!ports_open_admin(server))
-        stop(server, EXIT_FAILURE);
+    ports_open_control(server);
 }
 
 int server_run(const struct settings *settings)

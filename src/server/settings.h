@@ -18,8 +18,8 @@ struct settings {
     double body_bytes_max;
     bool no_access_log;
 
-    double cpus;
-    bool no_fork;
+    double cpus, memory_bytes;
+    bool no_fork, no_gpu;
 
     /* For every deployment. */
     double replicas, max_replicas;

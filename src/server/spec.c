@@ -2,12 +2,15 @@
 
 #include "base/alloc.h"
 #include "http/listener.h"
+#include "machine/cores.h"
 #include "policy/threads.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define LONG_S 1e12
+#define HUGE_BYTES 0x1p62
+#define BODY_BYTES_MAX_DEFAULT GIB(1)
 
 /* Reads fields from an object, and remembers the first that is wrong. */
 struct fields {
@@ -81,7 +84,8 @@ static bool flag(struct fields from, const char *key)
     return json_is_true(json_object_get(from.object, key));
 }
 
-static void read_template(struct fields from, struct spec_template *template)
+static void read_template(struct fields from, struct spec_template *template,
+                          const struct settings *settings)
 {
     const char *name;
     json_t *value;
@@ -93,6 +97,10 @@ static void read_template(struct fields from, struct spec_template *template)
         .cpus = number_or(from, "cpus", 0, 1e6, THREADS_UNDECLARED),
         .gpus = number_or(from, "gpus", 0, 1e6, -1),
     };
+    if (settings->no_gpu)
+        template->gpus = 0;
+    if (template->gpus > 1 && template->gpus != floor(template->gpus))
+        complain(from, "num_gpus", alloc_string("a part of one GPU, or a whole number of them"));
     if (!json_is_object(template->code) || !json_is_object(template->env))
         complain(from, "code and env", alloc_string("objects"));
     json_object_foreach (template->env, name, value)
@@ -120,18 +128,32 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
     }
 }
 
-static void read_scaling(struct fields from, struct plan_scaling *scaling,
+static void read_scaling(struct fields from, struct scaling *scaling,
                          const struct settings *settings)
 {
     double cap = setting_or(settings->max_replicas, SPEC_REPLICAS_MAX);
     double low = number(from, "min_replicas", 0, SPEC_REPLICAS_MAX);
     double high = number(from, "max_replicas", low, 1e9);
     double initial = number(from, "initial_replicas", 0, SPEC_REPLICAS_MAX);
+    double down_s = number_or(from, "downscale_delay_s", 0, LONG_S, -1);
+    double zero_s = number_or(from, "downscale_to_zero_delay_s", 0, LONG_S, down_s);
+    const char *aggregation = text(from, "aggregation", 8);
 
-    *scaling = (struct plan_scaling){
+    *scaling = (struct scaling){
         .min_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, low)),
         .max_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, high)),
         .initial_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, initial)),
+        .target = number(from, "target_ongoing_requests", 1e-3, 1e9),
+        .up_delay_ns = units_ns(number(from, "upscale_delay_s", 0, LONG_S)),
+        .down_delay_ns = down_s < 0 ? SCALING_DOWN_DELAY_NS : units_ns(down_s),
+        .zero_delay_ns = zero_s < 0 ? SCALING_DOWN_DELAY_NS : units_ns(zero_s),
+        .parked_ns = zero_s < 0 ? SCALING_PARKED_NS : units_ns(fmax(down_s, zero_s)),
+        .look_back_ns = units_ns(number(from, "look_back_period_s", 0, LONG_S)),
+        .aggregation = !strcmp(aggregation, "max")   ? SCALING_MAX
+                       : !strcmp(aggregation, "min") ? SCALING_MIN
+                                                     : SCALING_MEAN,
+        .up_factor = number(from, "upscaling_factor", 1e-6, 1e6),
+        .down_factor = number(from, "downscaling_factor", 1e-6, 1e6),
     };
 }
 
@@ -139,7 +161,13 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
                             const struct settings *settings)
 {
     deployment->name = text(from, "name", SPEC_NAME_BYTES_MAX);
-    read_template(inside(from, json_object_get(from.object, "template")), &deployment->template);
+    read_template(inside(from, json_object_get(from.object, "template")), &deployment->template,
+                  settings);
+    deployment->label = alloc_format("%s/%s", from.owner, deployment->name);
+    deployment->takes_any_gpu = flag(from, "takes_any_gpu");
+    deployment->is_pinned = flag(from, "pinned");
+    deployment->gpu_bytes = (uint64_t)number(from, "gpu_memory_bytes", 0, HUGE_BYTES);
+    deployment->calls = list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
     read_lanes(from, deployment, settings);
     read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
                  settings);
@@ -173,6 +201,16 @@ static const char *read_route(struct fields from)
     return prefix;
 }
 
+const struct spec_deployment *spec_find_callee(const struct spec_app *app,
+                                               const struct spec_deployment *caller, json_t *name)
+{
+    for (const struct spec_deployment *later = caller + 1;
+         json_is_string(name) && later < app->deployments + app->deployment_count; later++)
+        if (!strcmp(later->name, json_string_value(name)))
+            return later;
+    return NULL;
+}
+
 char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description,
                     const struct settings *settings)
 {
@@ -193,16 +231,38 @@ char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description
     app->deployments = alloc_zeroed(app->deployment_count, sizeof *app->deployments);
     json_array_foreach (deployments, index, item)
         read_deployment(inside(from, item), &app->deployments[index], settings);
+    for (size_t i = 0; i < app->deployment_count; i++)
+        json_array_foreach (app->deployments[i].calls, index, item)
+            if (!spec_find_callee(app, &app->deployments[i], item))
+                complain(from, "a callee", alloc_string("a later deployment of the same app"));
     return error;
 }
 
-char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template)
+char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template,
+                      const struct settings *settings)
 {
     char *error = NULL;
 
     json_array_append(spec->messages, template);
-    read_template((struct fields){template, app->name, &error}, &app->guess);
+    read_template((struct fields){template, app->name, &error}, &app->guess, settings);
     return error;
+}
+
+static void read_machine(struct fields from, struct spec *spec, const struct settings *settings)
+{
+    const char *host = text_or_null(from, "admin_host", SPEC_NAME_BYTES_MAX);
+    double body_bytes = number_or(from, "max_body_bytes", 0, HUGE_BYTES, BODY_BYTES_MAX_DEFAULT);
+    double memory_bytes = number_or(from, "memory_bytes", 1, HUGE_BYTES, -1);
+
+    spec->admin_host = settings->admin_host ? settings->admin_host : host ? host : "127.0.0.1";
+    spec->admin_port =
+        (int)setting_or(settings->admin_port, number_or(from, "admin_port", 0, 65535, -1));
+    spec->body_bytes_max = (uint64_t)setting_or(settings->body_bytes_max, body_bytes);
+    spec->cores = setting_or(settings->cpus, number_or(from, "cpus", 0.01, 1e5, cores_available()));
+    memory_bytes = setting_or(settings->memory_bytes, memory_bytes);
+    spec->memory_bytes = memory_bytes < 0 ? 0 : (uint64_t)fmax(memory_bytes, 1);
+    spec->max_wait_ns =
+        units_ns(number_or(from, "max_wait_s", 0, LONG_S, units_seconds(PLAN_MAX_WAIT_NS)));
 }
 
 char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings)
@@ -219,6 +279,7 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
     spec->keep_alive_ns =
         units_ns(number_or(http, "keep_alive_s", 0, LONG_S, units_seconds(LISTENER_KEEP_ALIVE_NS)));
     spec->opens_early = flag(http, "opens_early");
+    read_machine(inside(from, json_object_get(outline, "machine")), spec, settings);
 
     json_t *apps = list(from, "apps", 1, SPEC_APPS_MAX);
     spec->apps = alloc_zeroed(json_array_size(apps), sizeof *spec->apps);
@@ -227,12 +288,12 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
         struct spec_app *app = &spec->apps[spec->app_count++];
         app->name = text(inside(from, item), "name", SPEC_NAME_BYTES_MAX);
         if (!error)
-            error = spec_read_guess(spec, app, json_object_get(item, "template"));
+            error = spec_read_guess(spec, app, json_object_get(item, "template"), settings);
     }
     return error;
 }
 
-static void share_cores(struct spec *spec, double cores)
+static void share_cores(struct spec *spec)
 {
     size_t count = 0;
     for (size_t i = 0; i < spec->app_count; i++)
@@ -241,8 +302,8 @@ static void share_cores(struct spec *spec, double cores)
     struct threads_claim *claims = alloc_zeroed(count, sizeof *claims), *claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)
         *claim++ = (struct threads_claim){.cpus = deployment->template.cpus,
-                                          .replicas = plan_target(&deployment->scaling)};
-    threads_share(claims, count, cores);
+                                          .replicas = scaling_first_count(&deployment->scaling)};
+    threads_share(claims, count, spec->cores);
     claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)
         deployment->threads = claim++->threads;
@@ -250,7 +311,7 @@ static void share_cores(struct spec *spec, double cores)
 }
 
 /* Quadratic in the number of apps, once. */
-char *spec_finish(struct spec *spec, double cores)
+char *spec_finish(struct spec *spec)
 {
     for (const struct spec_app *a = spec->apps; a < spec->apps + spec->app_count; a++) {
         for (const struct spec_app *b = spec->apps; b < a; b++) {
@@ -261,12 +322,14 @@ char *spec_finish(struct spec *spec, double cores)
                                     a->name, spec_route(a));
         }
     }
-    share_cores(spec, cores);
+    share_cores(spec);
     return NULL;
 }
 
 void spec_fini(struct spec *spec)
 {
+    SPEC_EACH_DEPLOYMENT (deployment, spec)
+        free(deployment->label);
     for (size_t i = 0; i < spec->app_count; i++)
         free(spec->apps[i].deployments);
     free(spec->apps);

@@ -5,7 +5,7 @@
  * `char *` return NULL, or a message for the user that the caller frees. */
 #pragma once
 
-#include "policy/planner.h"
+#include "policy/plan.h"
 #include "policy/queue.h"
 #include "server/settings.h"
 
@@ -34,11 +34,16 @@ enum spec_access_log { SPEC_LOG_OFF, SPEC_LOG_TEXT, SPEC_LOG_JSON };
 
 struct spec_deployment {
     const char *name;
+    char *label;                     /* app/Deployment */
+    struct plan_deployment *planned; /* Set by needs_add_to_plan(). */
     struct spec_template template;
     uint32_t threads; /* Set by spec_finish(). */
     struct spec_lane lanes[QUEUE_LANES_MAX];
     unsigned lane_count;
-    struct plan_scaling scaling;
+    struct scaling scaling;
+    bool takes_any_gpu, is_pinned;
+    uint64_t gpu_bytes; /* As declared, or 0. */
+    json_t *calls;      /* Names; see spec_find_callee(). */
     uint32_t waiting_max;
     uint64_t timeout_ns, drain_timeout_ns;
     bool repeatable;
@@ -64,6 +69,14 @@ struct spec {
     uint16_t port;
     uint64_t keep_alive_ns;
     bool opens_early;
+    uint64_t body_bytes_max;
+    const char *admin_host;
+    int admin_port; /* Negative unless the user chose it. */
+
+    double cores;
+    uint64_t memory_bytes; /* 0 unless the user set it. */
+    uint64_t max_wait_ns;
+
     struct spec_app *apps;
     size_t app_count;
     json_t *messages;
@@ -72,20 +85,27 @@ struct spec {
 /* Declares `item`. It is two loops, so `break` leaves only the present app. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define SPEC_EACH_DEPLOYMENT(item, spec)                                                           \
-    for (struct spec_app *app_ = (spec)->apps; app_ < (spec)->apps + (spec)->app_count; app_++)    \
-        for (struct spec_deployment *item = app_->deployments;                                     \
-             item < app_->deployments + app_->deployment_count; item++)
+    for (size_t app_ = 0; app_ < (spec)->app_count; app_++)                                        \
+        for (struct spec_deployment *item = (spec)->apps[app_].deployments;                        \
+             item && item < (spec)->apps[app_].deployments + (spec)->apps[app_].deployment_count;  \
+             item++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings);
-char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template);
+char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template,
+                      const struct settings *settings);
 char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description,
                     const struct settings *settings);
 
 /* Once every app has been read: checks them against each other, and shares out the cores. */
-char *spec_finish(struct spec *spec, double cores);
+char *spec_finish(struct spec *spec);
 
 void spec_fini(struct spec *spec);
+
+/* The deployment that an item of `caller->calls` names. A callee comes after its callers in their
+ * app, so calls cannot form a circle. It is NULL only while the spec is being read. */
+const struct spec_deployment *spec_find_callee(const struct spec_app *app,
+                                               const struct spec_deployment *caller, json_t *name);
 
 /* The route prefix as people write it. */
 static inline const char *spec_route(const struct spec_app *app)

@@ -37,14 +37,25 @@ static json_t *environment_for(const struct spec_template *spec, uint32_t thread
     return env;
 }
 
+static unsigned count_visible(const struct templates *templates, const struct spec_template *spec,
+                              unsigned seated_on)
+{
+    return seated_on || spec->gpus == 0 ? seated_on : templates->gpus->count;
+}
+
 /* Takes `env`. */
 static struct template *template_new(struct templates *templates, const struct spec_app *app,
-                                     const struct spec_template *spec, json_t *env)
+                                     const struct spec_template *spec, json_t *env,
+                                     unsigned gpu_count)
 {
     struct template *template = alloc_zeroed(1, sizeof *template);
 
-    *template =
-        (struct template){.templates = templates, .app_name = app->name, .spec = *spec, .env = env};
+    *template = (struct template){.templates = templates,
+                                  .app_name = app->name,
+                                  .spec = *spec,
+                                  .env = env,
+                                  .gpu_count = gpu_count,
+                                  .sizes_pools = !is_set(spec->env, "OMP_NUM_THREADS")};
     list_init(&template->orders);
     list_append(&templates->all, &template->link);
     return template;
@@ -60,9 +71,17 @@ static void template_free(struct template *template)
     free(template);
 }
 
-static struct process *start_import(struct template *template, bool may_fork)
+static struct process *start_import(struct template *template, bool may_fork, uint64_t gpu_mask)
 {
-    struct process *process = templates_spawn_python(template->templates, "worker", template->env);
+    json_t *env = json_copy(template->env);
+
+    if (gpu_mask) {
+        char *devices = gpus_name_devices(template->templates->gpus, gpu_mask);
+        json_object_set_new(env, "CUDA_VISIBLE_DEVICES", json_string(devices));
+        free(devices);
+    }
+    struct process *process = templates_spawn_python(template->templates, "worker", env);
+    json_decref(env);
     if (process)
         process_tell(process,
                      json_pack("{ss ss sO sb sb}", "op", "load", "framework",
@@ -72,24 +91,28 @@ static struct process *start_import(struct template *template, bool may_fork)
     return process;
 }
 
-static void report(struct template *template, json_t *message, const char *error)
+static void report(struct template *template, json_t *message,
+                   const struct template_failure *failure)
 {
     template_report *tell = template->report;
 
     template->report = NULL;
     if (tell)
-        tell(template->report_context, message, error);
+        tell(template->report_context, message, failure);
 }
 
 static void fail(struct template *template, const char *error)
 {
+    struct template_failure failure = {error, template->ran_out_of_gpu_memory};
+
+    template->ran_out_of_gpu_memory = false;
     template->state = TEMPLATE_EMPTY;
     while (!list_empty(&template->orders)) {
         struct template_order *order = LIST_FIRST(&template->orders, struct template_order, link);
         list_remove(&order->link);
-        order->on_process(order, NULL, error);
+        order->on_process(order, NULL, &failure);
     }
-    report(template, NULL, error);
+    report(template, NULL, &failure);
 }
 
 static char *describe_spawn_error(void)
@@ -97,21 +120,41 @@ static char *describe_spawn_error(void)
     return alloc_format("cannot start a process: %s", strerror(errno));
 }
 
+static void drop_spare(struct template *template)
+{
+    process_abandon(template->process);
+    template->process = NULL;
+}
+
+uint64_t template_spare_gpus(const struct template *template)
+{
+    unsigned count = template->templates->gpus->count;
+
+    if (template->state != TEMPLATE_UNFORKABLE || !template->process || !template->uses_cuda ||
+        !count)
+        return 0;
+    return template->gpu_mask ? template->gpu_mask : UINT64_MAX >> (PLAN_GPUS_MAX - count);
+}
+
 static void fill(struct template *template, struct template_order *order)
 {
+    uint64_t spare_gpus = template_spare_gpus(template);
     struct process *process;
 
+    if (spare_gpus && order->gpu_mask && order->gpu_mask != spare_gpus)
+        drop_spare(template);
     if (template->state == TEMPLATE_FORKING) {
         process = process_fork(template->process);
     } else if (template->process) {
         process = template->process;
         template->process = NULL;
+        order->head_start_ns = template->import_ns;
     } else {
-        process = start_import(template, false);
+        process = start_import(template, false, order->gpu_mask);
     }
     char *error = process ? NULL : describe_spawn_error();
     list_remove(&order->link);
-    order->on_process(order, process, error);
+    order->on_process(order, process, &(struct template_failure){error});
     free(error);
 }
 
@@ -119,6 +162,8 @@ static void on_loaded(struct template *template, json_t *message)
 {
     const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
 
+    template->uses_cuda = json_is_true(json_object_get(message, "uses_cuda"));
+    template->import_ns = uv_hrtime() - template->began_ns;
     if (template->templates->settings->no_fork)
         alloc_replace(&template->obstacle, alloc_string("--no-fork was given"));
     else if (obstacle)
@@ -134,6 +179,7 @@ static void on_control(void *owner, const char *op, json_t *message)
     struct template *template = owner;
     const char *error = json_string_value(json_object_get(message, "error"));
 
+    template->ran_out_of_gpu_memory = json_is_true(json_object_get(message, "out_of_gpu_memory"));
     if (!strcmp(op, "failed") && error)
         alloc_replace(&template->error, alloc_string(error));
     else if (!strcmp(op, "loaded") && template->state == TEMPLATE_LOADING)
@@ -159,12 +205,14 @@ static void on_process_exit(void *owner, const char *how)
     free(error);
 }
 
-static void load(struct template *template)
+static void load(struct template *template, uint64_t gpu_mask)
 {
     static const struct process_events events = {on_control, NULL, on_process_exit};
 
     template->state = TEMPLATE_LOADING;
-    template->process = start_import(template, !template->templates->settings->no_fork);
+    template->gpu_mask = gpu_mask;
+    template->began_ns = uv_hrtime();
+    template->process = start_import(template, !template->templates->settings->no_fork, gpu_mask);
     if (template->process) {
         process_adopt(template->process, &events, template);
     } else {
@@ -179,7 +227,7 @@ void template_order(struct template *template, struct template_order *order)
     list_append(&template->orders, &order->link);
     switch (template->state) {
     case TEMPLATE_EMPTY:
-        load(template);
+        load(template, order->gpu_mask);
         break;
     case TEMPLATE_LOADING:
         break;
@@ -191,14 +239,15 @@ void template_order(struct template *template, struct template_order *order)
 }
 
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
-                        template_report *tell, void *context)
+                        uint64_t gpu_mask, template_report *tell, void *context)
 {
-    struct template *template =
-        template_new(templates, app, &app->guess, environment_for(&app->guess, threads));
+    struct template *template = template_new(
+        templates, app, &app->guess, environment_for(&app->guess, threads),
+        count_visible(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
 
     template->report = tell;
     template->report_context = context;
-    load(template);
+    load(template, gpu_mask);
 }
 
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
@@ -206,24 +255,26 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
 {
     const struct spec_template *spec = &deployment->template;
     json_t *env = environment_for(spec, deployment->threads);
+    unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
         if (!strcmp(template->spec.framework, spec->framework) &&
-            json_equal(template->spec.code, spec->code) && json_equal(template->env, env)) {
+            json_equal(template->spec.code, spec->code) && json_equal(template->env, env) &&
+            template->gpu_count == gpu_count) {
             json_decref(env);
             template->is_used = true;
             return template;
         }
     }
-    struct template *template = template_new(templates, app, spec, env);
+    struct template *template = template_new(templates, app, spec, env, gpu_count);
     template->is_used = true;
     return template;
 }
 
 void templates_init(struct templates *templates, struct processes *processes,
-                    const struct settings *settings)
+                    const struct gpus *gpus, const struct settings *settings)
 {
-    *templates = (struct templates){.processes = processes, .settings = settings};
+    *templates = (struct templates){.processes = processes, .gpus = gpus, .settings = settings};
     list_init(&templates->all);
 }
 
@@ -232,6 +283,13 @@ void templates_drop_unused(struct templates *templates)
     LIST_EACH (template, &templates->all, struct template, link)
         if (!template->is_used)
             template_free(template);
+}
+
+void templates_drop_spares(struct templates *templates, bool only_on_gpus)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        if (template->state == TEMPLATE_UNFORKABLE && (template->uses_cuda || !only_on_gpus))
+            drop_spare(template);
 }
 
 void templates_fini(struct templates *templates)

@@ -1,0 +1,17 @@
+/* Puts a spec's deployments into a plan for this machine, and judges whether they can run on it.
+ * Functions that return `char *` return NULL, or a message for the user that the caller frees. */
+#pragma once
+
+#include "server/gpus.h"
+#include "server/spec.h"
+
+/* Gives each of the spec's deployments its `planned`. */
+void needs_add_to_plan(struct plan *plan, struct spec *spec, const struct gpus *gpus);
+
+/* Copies the driver's latest figures. */
+void needs_update_gpus(struct plan *plan, const struct gpus *gpus);
+
+char *needs_check(const struct plan *plan, const struct gpus *gpus);
+
+/* How many GPUs a replica that declares `gpus` sits on. */
+uint32_t needs_count_gpus(double gpus);

@@ -1,0 +1,21 @@
+/* A replica's dealings with the GPU driver: being measured, parked, woken and released.
+ *
+ *   park:  close its place ─▶ "rest" ─▶ "rested" ─▶ checkpoint ─▶ PARKED
+ *   wake:  restore ─▶ open its place ─▶ "resume" ─▶ "awake"
+ *
+ * Parking is only an optimisation. If any step fails, the replica is killed, and its deployment's
+ * replicas are stopped rather than parked from then on. */
+#pragma once
+
+#include "server/replica.h"
+
+/* For any replica: one with no seat is left alone. Admit it once its pid is known. */
+void seat_admit(struct replica *replica);
+void seat_measure(struct replica *replica);
+
+void seat_park(struct replica *replica);
+void seat_note_rested(struct replica *replica);
+void seat_wake(struct replica *replica);
+
+/* Its process has gone. Frees the replica, once its device memory is free. */
+void seat_release(struct replica *replica);

@@ -1,0 +1,29 @@
+/* Tells the plan how much host memory there is, and what each process uses.
+ *
+ * Reading a large process's figures takes the kernel milliseconds, so it is done off the loop, only
+ * after something has happened, and for at most a hundredth of the time. */
+#pragma once
+
+#include "machine/memory.h"
+
+#include <stdbool.h>
+
+struct deployments;
+
+struct survey {
+    struct memory_survey memory;
+    struct deployments *deployments; /* NULL once it is finished with. */
+    uv_timer_t timer;
+    uint64_t started_ns;
+    bool is_running, is_wanted, is_urgent;
+};
+
+/* Its memory must outlive the loop. */
+void survey_init(struct survey *survey, struct deployments *deployments);
+void survey_fini(struct survey *survey);
+
+/* Something may have changed. It is cheap enough to call for each request. */
+void survey_soon(struct survey *survey);
+
+/* A plan is waiting for the figures. */
+void survey_now(struct survey *survey);
