@@ -189,6 +189,12 @@ def test_placement_that_cannot_be_honoured_gets_a_warning(project):
     assert "ignoring accelerator_type" in warnings and "ignoring resources" in warnings
 
 
+def test_a_builder_may_change_its_arguments(project):
+    project.write("pops.py", "from main import Model\ndef build(a): return Model.bind(a.pop('b'))")
+    guess, deployment = describe(project, "import_path: pops:build\nargs: {b: 1}")
+    assert guess["code"] == deployment["template"]["code"]
+
+
 def test_a_pip_file_is_read_as_pip_reads_it(project):
     project.write("needs/all.txt", "starlette\r\n-r more.txt\r\n".encode("utf-16"))
     project.write("needs/more.txt", "ray[serve]==2.9.0\nabsent-package  # The model.")

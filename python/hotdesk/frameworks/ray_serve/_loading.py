@@ -1,5 +1,6 @@
 """Imports an app through our `ray`, and settles its options."""
 
+import copy
 import gc
 import inspect
 import os
@@ -117,6 +118,8 @@ def _not_an_app(found: Any, plan: Plan) -> Exception:
 
 
 def _builder_argument(builder: Any, plan: Plan) -> Any:
+    # The plan goes on to other templates, so a builder that changes its argument must not touch it.
+    arguments = copy.deepcopy(plan.arguments)
     (parameter,) = inspect.signature(builder).parameters.values()
     model = parameter.annotation
     if isinstance(model, str):
@@ -125,10 +128,10 @@ def _builder_argument(builder: Any, plan: Plan) -> Any:
         try:
             model = typing.get_type_hints(holder, inspect.unwrap(builder).__globals__)["model"]
         except NameError:
-            return plan.arguments
+            return arguments
     parse = getattr(model, "model_validate", None) or getattr(model, "parse_obj", None)
     try:
-        return parse(plan.arguments) if parse else plan.arguments
+        return parse(arguments) if parse else arguments
     except ValueError as error:
         raise _complaint(plan, f"the arguments of {plan.import_path} are wrong: {error}") from None
 
