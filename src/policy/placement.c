@@ -15,104 +15,163 @@ struct room_amount placement_need(const struct placement *placement, const struc
     return need;
 }
 
-/* Among GPUs with free room, lowest first. Minimums are packed, so that whole GPUs stay free for
- * those who need them; the rest are spread, so that they have more of a GPU's time. */
-static uint64_t order_free(const struct room_pool *pool, const struct claim *claim, bool is_hinted)
+/* Minimums are packed, so that whole GPUs stay free for those who need them, and so is whatever
+ * must fit beside its callers or callees. The rest are spread, to have more of a GPU's time. */
+static bool packs(const struct plan_deployment *deployment)
 {
-    const struct plan_deployment *deployment = claim->deployment;
-    bool packs = deployment->assured < deployment->needs.scaling.min_replicas &&
-                 deployment->needs.share != PLAN_TOKEN_SHARE;
+    const struct plan_needs *needs = &deployment->needs;
+
+    if (deployment->assured < needs->scaling.min_replicas)
+        return needs->is_pinned || needs->share != PLAN_TOKEN_SHARE;
+    return !deployment->assured &&
+           !(list_empty(&deployment->callers) && list_empty(&deployment->callees));
+}
+
+/* Among GPUs with free room, lowest first. */
+static uint64_t order_free(const struct room_pool *pool, const struct plan_deployment *deployment,
+                           bool is_hinted)
+{
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
     uint64_t share = (uint64_t)pool->later.share;
 
     return (uint64_t)!is_hinted << 33 | (uint64_t)is_risky << 32 |
-           (packs ? share : PLAN_WHOLE - share);
+           (packs(deployment) ? share : PLAN_WHOLE - share);
 }
 
-static void include(struct placement *placement, unsigned index, struct yield yield)
-{
-    uint64_t delay_ns = units_max(placement->yield.delay_ns, yield.delay_ns);
+struct search {
+    struct room *room;
+    const struct claim *claim;
+    struct placement manner; /* Only `is_squeezed` and `reach`. */
+};
 
-    placement->gpu_mask |= 1ULL << index;
-    if (yield_is_better(placement->yield, yield))
-        placement->yield = yield;
-    placement->yield.delay_ns = delay_ns;
+/* Leaves its victims promised, since what a deployment loses on one GPU bears on the next. */
+static struct yield search_gpu(const struct search *search, unsigned index)
+{
+    const struct plan_deployment *deployment = search->claim->deployment;
+    const struct room_pool *pool = &search->room->gpus[index];
+    struct yield yield =
+        room_search(search->room, pool, search->claim,
+                    placement_need(&search->manner, pool, deployment), search->manner.reach);
+
+    if (yield.rank == YIELD_FREE)
+        yield.order = order_free(pool, deployment, deployment->gpu_hint >> index & 1);
+    return yield;
 }
 
-static struct placement choose_start(const struct room *room, const struct claim *claim,
-                                     const struct yield *yields)
+static struct placement choose_start(const struct search *search)
 {
-    struct placement placement = {0};
+    struct room *room = search->room;
+    struct placement placement = search->manner;
+    size_t before_all = room->victim_count;
 
-    for (uint32_t chosen = 0; chosen < claim->deployment->needs.gpus; chosen++) {
-        unsigned best = PLAN_GPUS_MAX;
-        for (unsigned i = 0; i < room->plan->gpu_count; i++)
-            if (!(placement.gpu_mask >> i & 1) &&
-                (best == PLAN_GPUS_MAX || yield_is_better(yields[i], yields[best])))
-                best = i;
-        if (best == PLAN_GPUS_MAX)
-            return nowhere;
-        include(&placement, best, yields[best]);
+    for (uint32_t left = search->claim->deployment->needs.gpus; left; left--) {
+        struct yield best = nowhere.yield;
+        size_t before = room->victim_count;
+        unsigned chosen = 0;
+
+        for (unsigned i = 0; i < room->plan->gpu_count; i++) {
+            if (placement.gpu_mask >> i & 1)
+                continue;
+            struct yield yield = search_gpu(search, i);
+            room_retract(room, before);
+            if (yield_is_better(yield, best)) {
+                best = yield;
+                chosen = i;
+            }
+        }
+        placement.yield = yield_both(placement.yield, best);
+        placement.gpu_mask |= 1ULL << chosen;
+        if (best.rank == YIELD_NEVER)
+            break;
+        if (left > 1)
+            search_gpu(search, chosen);
     }
+    room_retract(room, before_all);
     return placement;
 }
 
-static struct placement choose_wake(const struct room *room, const struct claim *claim,
-                                    const struct yield *yields)
+static struct placement choose_wake(const struct search *search)
 {
     struct placement best = nowhere;
+    size_t before = search->room->victim_count;
+    uint64_t last_mask = 0;
+    struct yield yield = {0};
 
-    LIST_EACH (replica, &claim->deployment->replicas, struct plan_replica, link) {
-        bool is_parked = replica->state == PLAN_PARKED && !replica->is_promised;
-        if (!is_parked && replica->state != PLAN_PARKING)
+    LIST_EACH (replica, &search->claim->deployment->replicas, struct plan_replica, link) {
+        bool is_parked = replica->state == PLAN_PARKED && !replica->promise;
+        bool is_parking = replica->state == PLAN_PARKING && !yield_is_stuck(replica);
+        if (replica->is_recalled || !(is_parked || is_parking))
             continue;
-        struct placement placement = {.yield.rank = is_parked ? YIELD_FREE : YIELD_LEAVING,
-                                      .parked = replica};
-        for (unsigned i = 0; i < room->plan->gpu_count; i++)
-            if (replica->gpu_mask >> i & 1)
-                include(&placement, i, yields[i]);
+        if (replica->gpu_mask != last_mask) {
+            yield = (struct yield){.rank = YIELD_FREE};
+            for (uint64_t rest = last_mask = replica->gpu_mask; rest; rest &= rest - 1)
+                yield = yield_both(yield, search_gpu(search, (unsigned)__builtin_ctzll(rest)));
+            room_retract(search->room, before);
+        }
+        struct placement placement = {is_parked ? yield
+                                                : yield_both(yield, yield_of_leaver(replica)),
+                                      replica->gpu_mask, replica, .reach = search->manner.reach};
         if (yield_is_better(placement.yield, best.yield))
             best = placement;
     }
     return best;
 }
 
-static struct placement choose(struct room *room, const struct claim *claim, bool may_start,
-                               bool is_squeezed)
+/* Whichever is ready first. But two deployments must not take turns for ever beside a seat that
+ * neither is parked on, so the turns that one has sat out count against waking for another. */
+static bool prefers_wake(const struct plan_deployment *deployment, struct yield wake,
+                         struct yield start)
 {
-    const struct plan_deployment *deployment = claim->deployment;
-    struct placement manner = {.is_squeezed = is_squeezed};
-    struct yield yields[PLAN_GPUS_MAX];
+    uint64_t wake_ns = wake.delay_ns + cost_wake_ns(deployment);
 
-    for (unsigned i = 0; i < room->plan->gpu_count; i++) {
-        const struct room_pool *pool = &room->gpus[i];
-        yields[i] = room_search(room, pool, claim, placement_need(&manner, pool, deployment));
-        if (yields[i].rank == YIELD_FREE)
-            yields[i].order = order_free(pool, claim, deployment->gpu_hint >> i & 1);
-    }
-    struct placement wake = choose_wake(room, claim, yields);
-    struct placement start = may_start ? choose_start(room, claim, yields) : nowhere;
-    start.is_squeezed = is_squeezed;
-    if (wake.yield.rank == YIELD_NEVER || start.yield.rank == YIELD_NEVER)
-        return wake.yield.rank == YIELD_NEVER ? start : wake;
-    return wake.yield.delay_ns + cost_wake_ns(deployment) <=
-                   start.yield.delay_ns + deployment->start_ns
-               ? wake
-               : start;
+    if (wake.rank >= YIELD_DRAINING && start.rank <= YIELD_IDLE)
+        wake_ns += deployment->turn_waits_ns;
+    return wake_ns <= start.delay_ns + deployment->start_ns;
 }
 
-struct placement placement_choose(struct room *room, const struct claim *claim, bool may_start)
+static struct placement choose_within_reach(const struct search *search, bool may_start)
 {
-    const struct plan_deployment *deployment = claim->deployment;
+    const struct plan_deployment *deployment = search->claim->deployment;
+    struct placement wake = choose_wake(search);
 
-    if (!deployment->needs.gpus)
-        return may_start ? (struct placement){0} : nowhere;
-    struct placement roomy = choose(room, claim, may_start, false);
-    if (roomy.yield.rank <= YIELD_IDLE || deployment->is_measured || deployment->needs.gpu_bytes)
-        return roomy;
+    if (!may_start || (wake.yield.rank != YIELD_NEVER &&
+                       prefers_wake(deployment, wake.yield, (struct yield){.rank = YIELD_FREE})))
+        return wake;
+    struct placement start = choose_start(search);
+    if (wake.yield.rank == YIELD_NEVER || start.yield.rank == YIELD_NEVER)
+        return wake.yield.rank == YIELD_NEVER ? start : wake;
+    return prefers_wake(deployment, wake.yield, start.yield) ? wake : start;
+}
+
+/* Most claims are settled by room that is free or about to be, with no need to judge everyone. */
+static struct placement choose(struct room *room, const struct claim *claim,
+                               struct placement_options options, bool is_squeezed)
+{
+    const uint32_t *counts = claim->deployment->counts;
+    struct search search = {room, claim, {.is_squeezed = is_squeezed, .reach = REACH_FREE}};
+
+    for (;; search.manner.reach++) {
+        struct placement placement = choose_within_reach(&search, options.may_start);
+        bool could_wake = !placement.parked && counts[PLAN_PARKED] + counts[PLAN_PARKING];
+        if (search.manner.reach == options.reach ||
+            (placement.yield.rank <= YIELD_LEAVING && !could_wake))
+            return placement;
+    }
+}
+
+struct placement placement_choose(struct room *room, const struct claim *claim,
+                                  struct placement_options options)
+{
+    bool is_guess = plan_is_guess(claim->deployment);
+
+    if (!claim->deployment->needs.gpus)
+        return options.may_start ? (struct placement){0} : nowhere;
+    struct placement first = choose(room, claim, options, is_guess && options.must_squeeze);
+    if (first.yield.rank <= YIELD_IDLE || !is_guess || options.must_squeeze)
+        return first;
 
     /* A guess is no reason to disturb anyone, or to wait. If it runs out, room is made then. */
-    struct placement squeezed = choose(room, claim, may_start, true);
-    return squeezed.yield.rank < roomy.yield.rank ? squeezed : roomy;
+    struct placement squeezed = choose(room, claim, options, true);
+    return squeezed.yield.rank < first.yield.rank ? squeezed : first;
 }

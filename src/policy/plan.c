@@ -59,6 +59,11 @@ uint32_t plan_present(const struct plan_deployment *deployment)
     return counts[PLAN_STARTING] + counts[PLAN_AWAKE] + counts[PLAN_WAKING];
 }
 
+bool plan_is_present(const struct plan_replica *replica)
+{
+    return replica->state <= PLAN_AWAKE || replica->state == PLAN_WAKING;
+}
+
 bool plan_holds_seat(const struct plan_replica *replica)
 {
     return replica->state != PLAN_PARKED && !replica->was_parked;
@@ -69,11 +74,41 @@ bool plan_has_requests(const struct plan_deployment *deployment)
     return deployment->demand.waiting || deployment->demand.running;
 }
 
-struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee, bool running_only)
+uint32_t plan_minimum(const struct plan_deployment *deployment)
+{
+    const struct scaling *scaling = &deployment->needs.scaling;
+    return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
+}
+
+bool plan_is_guess(const struct plan_deployment *deployment)
+{
+    return !deployment->is_measured && !deployment->needs.gpu_bytes;
+}
+
+bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness how)
+{
+    const struct plan_needs *needs = &deployment->needs;
+
+    if (!deployment->demand.running)
+        return how == BUSY_AT_ALL && deployment->demand.waiting && plan_present(deployment);
+    return how != BUSY_ON_A_SEAT ||
+           (needs->gpus && !(needs->is_pinned && needs->scaling.min_replicas)) ||
+           plan_busy_caller(deployment, how);
+}
+
+struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
+                                         enum plan_busyness how)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
-        if (call->is_declared &&
-            (running_only ? call->caller->demand.running > 0 : plan_has_requests(call->caller)))
+        if (call->is_declared && plan_is_busy(call->caller, how))
+            return call->caller;
+    return NULL;
+}
+
+struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (call->unanswered)
             return call->caller;
     return NULL;
 }
@@ -104,7 +139,7 @@ uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct p
     const struct plan_needs *needs = &deployment->needs;
     uint64_t bytes = needs->gpu_bytes ? needs->gpu_bytes : deployment->gpu_bytes;
 
-    if (!needs->gpu_bytes && !deployment->is_measured) {
+    if (plan_is_guess(deployment)) {
         uint32_t share = needs->share == PLAN_TOKEN_SHARE ? PLAN_WHOLE / 2 : needs->share;
         bytes = plan_usable_bytes(gpu) / PLAN_WHOLE * share;
     }
@@ -125,12 +160,12 @@ bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint
                       uint64_t now_ns)
 {
     uint32_t present = plan_present(deployment);
-    bool is_first = waiting && !deployment->demand.waiting && !present;
+    bool is_first = waiting && !deployment->demand.waiting && !deployment->counts[PLAN_AWAKE];
 
     demand_observe(&deployment->demand, waiting, running, present, now_ns);
     gain_observe(&deployment->gain, deployment->counts[PLAN_AWAKE], waiting > 0, now_ns);
     return is_first || (!deployment->is_watched && plan_wants_more(deployment)) ||
-           (plan_has_requests(deployment) && lacks_callee(deployment));
+           (plan_is_busy(deployment, BUSY_AT_ALL) && lacks_callee(deployment));
 }
 
 void plan_note_finished(struct plan_deployment *deployment, uint64_t run_ns)

@@ -56,6 +56,14 @@ enum plan_state {
     PLAN_STATES,
 };
 
+/* What the claims of one plan count on from a replica. */
+enum plan_promise {
+    PROMISE_NONE,
+    PROMISE_STAYS, /* No later claim may have its room. */
+    PROMISE_SEAT,
+    PROMISE_ALL, /* Its host memory too, so it is not to be parked. */
+};
+
 struct plan_replica {
     /* Yours, to be brought up to date before each plan. */
     void *owner;
@@ -71,7 +79,9 @@ struct plan_replica {
     bool was_parked;   /* For STOPPING. */
     bool had_company;  /* It has shared a GPU since it started. */
 
-    bool is_promised; /* Within one plan: its room is counted on by someone. */
+    /* Within one plan. */
+    enum plan_promise promise;
+    bool is_recalled; /* It is parked or parking, and a claim means to wake it. */
 };
 
 /* Why something is done, or not done. reason.h puts it into words. */
@@ -153,16 +163,17 @@ struct plan_deployment {
 
     bool has_launched;         /* `initial_replicas` no longer counts. */
     uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
+    uint64_t turn_waits_ns;    /* The sum of such spells, since it last started or sat idle. */
     uint64_t next_shrink_ns;
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
     bool is_watched;         /* Plans are coming anyway for the sake of its requests. */
     uint64_t told_waits, told_since_ns;
 
     /* Within one plan. */
-    uint32_t assured; /* Replicas that it has or has been promised, and is not losing. */
-    uint32_t assured_awake;
+    uint32_t assured;                /* Replicas that it has, or has room promised for. */
+    uint32_t staying, staying_awake; /* Those that it has, whose room is promised to no one. */
+    bool is_stuck; /* A running request awaits a call that no replica is there to answer. */
     uint64_t mark;
-    struct plan_deployment *needed_by;
 };
 
 struct plan {
@@ -219,6 +230,7 @@ bool plan_note_out_of_memory(struct plan_replica *replica);
 
 /* Starting, awake or waking. */
 uint32_t plan_present(const struct plan_deployment *deployment);
+bool plan_is_present(const struct plan_replica *replica);
 
 bool plan_holds_seat(const struct plan_replica *replica);
 
@@ -233,8 +245,26 @@ bool plan_wants_more(const struct plan_deployment *deployment);
 bool plan_has_requests(const struct plan_deployment *deployment);
 uint64_t plan_usable_bytes(const struct plan_gpu *gpu);
 
-/* A deployment that is declared to call it and has requests, or running requests; or NULL. */
-struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee, bool running_only);
+/* How many it must have: `initial_replicas` counts too, until it has launched. */
+uint32_t plan_minimum(const struct plan_deployment *deployment);
+
+/* Whether its GPU bytes are neither declared nor measured. */
+bool plan_is_guess(const struct plan_deployment *deployment);
+
+enum plan_busyness {
+    BUSY_AT_ALL, /* With requests, and a replica that has them or will take them. */
+    BUSY_RUNNING,
+    BUSY_ON_A_SEAT, /* Running them, on a seat that could be lent or for a caller that is. */
+};
+
+bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness how);
+
+/* A deployment that is declared to call it and is busy in that way, or NULL. */
+struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
+                                         enum plan_busyness how);
+
+/* A deployment that awaits an answer from it, declared or not; or NULL. */
+struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee);
 
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
                                       uint64_t now_ns);

@@ -8,9 +8,8 @@
 
 #include "policy/action.h"
 
-/* While anything waits on what others do, plans follow each other this closely. */
+/* While requests wait on what others do, plans follow each other: no more closely than this. */
 #define PLANNER_TICK_NS MS(25)
 
-/* Costs the number of deployments and replicas, and for each claim that has a chance, the number of
- * replicas that hold room. */
+/* Costs the number of deployments and replicas, and searches for room that claim.h bounds. */
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);

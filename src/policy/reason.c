@@ -42,8 +42,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
         buffer_add_format(text, " and %u more", holders - HOLDERS_NAMED_MAX);
 
     uint64_t bytes = plan_gpu_bytes(claimant, gpu);
-    bool is_known =
-        claimant->is_measured || claimant->needs.gpu_bytes || claimant->failed_gpu_bytes;
+    bool is_known = !plan_is_guess(claimant) || claimant->failed_gpu_bytes;
     if (!holders || (is_known && bytes > free_bytes))
         buffer_add_format(text, "%s has %s free", holders ? ", and" : "",
                           units_show_bytes(free_bytes).text);
@@ -82,8 +81,8 @@ static void add_refusal(struct buffer *text, const struct plan_deployment *deplo
     buffer_add(text, BYTES("cannot get a replica: "));
     if (reason.why == WHY_CIRCLE)
         buffer_add_format(text,
-                          "%s holds the room that it needs while waiting for it, through a "
-                          "call that was not declared",
+                          "%s is waiting for it, and the room that it needs is held by replicas "
+                          "that are waiting for calls to be answered",
                           name_of(reason.other));
     else if (reason.other)
         buffer_add_format(text, "it calls %s, which does not fit", reason.other->name);
@@ -181,9 +180,7 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
         buffer_add_format(text, "%s calls it", other);
         break;
     case WHY_MINIMUM:
-        buffer_add_format(text, "it is set to have %u",
-                          action->deployment->has_launched ? demand->scaling->min_replicas
-                                                           : scaling_first_count(demand->scaling));
+        buffer_add_format(text, "it is set to have %u", plan_minimum(action->deployment));
         break;
     case WHY_BACKLOG:
         buffer_add_format(text, "its %u waiting request%s would save more time than that takes",

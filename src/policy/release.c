@@ -19,7 +19,7 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
     struct plan_replica *least = NULL;
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-        if (replica->state == state && !(state == PLAN_PARKED && replica->is_promised) &&
+        if (replica->state == state && !(state == PLAN_PARKED && replica->promise) &&
             (!least || replica->running < least->running ||
              (replica->running == least->running && replica->used_ns < least->used_ns)))
             least = replica;
@@ -30,8 +30,7 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
                    struct plan_actions *actions)
 {
     const struct scaling *scaling = &deployment->needs.scaling;
-    uint32_t floor =
-        deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
+    uint32_t floor = plan_minimum(deployment);
     uint32_t present = plan_present(deployment), surplus = 0;
 
     while (present - surplus > floor) {
@@ -47,13 +46,14 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
     for (uint32_t gone = 0; gone < surplus; gone++) {
         struct plan_replica *replica = least_used(deployment, PLAN_AWAKE);
         if (gone >= surplus * scaling->down_factor) {
-            deployment->next_shrink_ns = units_after(now_ns, scaling->down_delay_ns);
+            deployment->next_shrink_ns =
+                units_after(now_ns, units_max(scaling->down_delay_ns, PLANNER_TICK_NS));
             plan_actions_again(actions, deployment->next_shrink_ns);
             break;
         }
         if (!replica || (deployment->counts[PLAN_AWAKE] == 1 &&
                          (replica->running || plan_has_requests(deployment) ||
-                          plan_busy_caller(deployment, false)))) {
+                          plan_busy_caller(deployment, BUSY_AT_ALL)))) {
             plan_actions_again(actions, now_ns + RECHECK_NS);
             break;
         }
@@ -70,7 +70,6 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);
-        replica->is_promised = false;
         if (deployment->is_closed && replica->state != PLAN_STOPPING)
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED}, now_ns, actions);
         else if (replica->state == PLAN_PARKED && !awaits_return && expires_ns <= now_ns)
@@ -86,7 +85,8 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 static void drop(struct room *room, struct plan_replica *parked, struct plan_reason reason,
                  struct plan_actions *actions)
 {
-    room_promise(room, parked, true);
+    room_promise(room, parked, PROMISE_ALL);
+    room_add(&room->host.now, room_held(&room->host, parked), +1);
     leave(parked, PLAN_STOP, reason, room->now_ns, actions);
 }
 
@@ -115,8 +115,7 @@ static bool free_host_memory(struct room *room, int64_t bytes, uint64_t before_n
 
         for (size_t i = 0; i < room->host.holder_count; i++) {
             struct plan_replica *replica = room->host.holders[i];
-            if (replica->state != PLAN_PARKED || replica->is_promised ||
-                replica->used_ns >= before_ns)
+            if (replica->state != PLAN_PARKED || replica->promise || replica->used_ns >= before_ns)
                 continue;
             within_reach += room_held(&room->host, replica).bytes;
             if (!oldest || replica->used_ns < oldest->used_ns)
@@ -131,65 +130,72 @@ static bool free_host_memory(struct room *room, int64_t bytes, uint64_t before_n
 
 /* ---- Victims ---- */
 
+/* For an awake replica. It is parked if that is quicker, and the host can spare the memory. */
 static void evict(struct room *room, struct plan_replica *replica, struct plan_reason reason,
-                  bool must_stop, struct plan_actions *actions)
+                  struct plan_actions *actions)
 {
-    const struct plan_deployment *deployment = replica->deployment;
+    struct plan_deployment *deployment = replica->deployment;
     struct room_amount image = {0, (int64_t)(deployment->gpu_bytes * deployment->needs.gpus)};
-    bool parks = !must_stop && replica->state == PLAN_AWAKE && cost_favours_parking(deployment) &&
+    bool parks = replica->promise != PROMISE_ALL && cost_favours_parking(deployment) &&
                  free_host_memory(room, image.bytes, replica->used_ns, false, actions);
 
-    room_promise(room, replica, !parks);
-    if (parks)
-        room_take(&room->host, image, true);
+    room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
+    if (parks) {
+        room_add(&room->host.now, image, -1);
+        room_add(&room->host.later, image, -1);
+    }
     leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
+    deployment->assured--;
+    if (!deployment->assured && deployment->demand.waiting)
+        deployment->wait = (struct plan_reason){WHY_AWAITING_TURN, reason.other};
+    else if (!deployment->assured && !replica->running)
+        deployment->turn_waits_ns = 0;
 }
 
-/* A callee's room is not lent while its callers have requests running, so they must end first. */
+/* A callee's room is not lent while its callers sit running requests, so they must end first. */
 static void evict_callers(struct room *room, const struct plan_deployment *callee,
                           const struct claim *claim, struct plan_actions *actions)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         struct plan_deployment *caller = call->caller;
-        if (!call->is_declared || !caller->demand.running || caller->needs.is_pinned ||
-            caller->mark == claim->family)
+        if (!call->is_declared || !plan_is_busy(caller, BUSY_ON_A_SEAT))
             continue;
-        if (plan_busy_caller(caller, true)) {
+        if (plan_busy_caller(caller, BUSY_ON_A_SEAT)) {
             evict_callers(room, caller, claim, actions);
             continue;
         }
-        LIST_EACH (replica, &caller->replicas, struct plan_replica, link) {
-            if (replica->state == PLAN_AWAKE && !replica->is_promised)
+        LIST_EACH (replica, &caller->replicas, struct plan_replica, link)
+            if (replica->state == PLAN_AWAKE && replica->promise != PROMISE_STAYS &&
+                room->now_ns >= yield_turn_ends_ns(caller, replica->since_ns, claim))
                 evict(room, replica, (struct plan_reason){WHY_CALLEE_MUST_GO, claim->deployment},
-                      false, actions);
-        }
+                      actions);
     }
 }
 
 const struct plan_deployment *release_victims(struct room *room, const struct claim *claim,
-                                              bool is_early, bool must_stop,
-                                              struct plan_actions *actions)
+                                              bool is_early, struct plan_actions *actions)
 {
-    const struct plan_deployment *one = NULL;
+    const struct room_victim *end = room->victims + room->victim_count, *slowest = NULL;
+    bool are_all_due = true;
 
-    for (size_t i = 0; i < room->victim_count; i++) {
-        struct room_victim victim = room->victims[i];
-        struct plan_replica *replica = victim.replica;
-        bool is_leaving = replica->state == PLAN_PARKING || replica->state == PLAN_STOPPING;
-
-        if (!one || victim.yield.rank == YIELD_LATER)
-            one = replica->deployment;
-        if (replica->is_promised)
-            continue;
-        if (is_leaving || (is_early && replica->state != PLAN_PARKED))
-            room_promise(room, replica, is_leaving ? replica->state == PLAN_STOPPING : must_stop);
-        else
-            evict(room, replica, (struct plan_reason){victim.yield.why, claim->deployment},
-                  must_stop, actions);
-        if (victim.yield.why == WHY_CALLEE_MUST_GO)
-            evict_callers(room, replica->deployment, claim, actions);
+    for (const struct room_victim *victim = room->victims; victim < end; victim++) {
+        are_all_due &= victim->yield.rank != YIELD_LATER || victim->yield.why;
+        if (!slowest || yield_is_better(slowest->yield, victim->yield))
+            slowest = victim;
+        /* These go first, since their memory is what lets the others be parked. */
+        if (!is_early && victim->replica->state == PLAN_PARKED)
+            drop(room, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, claim->deployment},
+                 actions);
     }
-    return one;
+    for (const struct room_victim *victim = room->victims; victim < end; victim++) {
+        if (!is_early && victim->replica->state == PLAN_AWAKE)
+            evict(room, victim->replica, (struct plan_reason){victim->yield.why, claim->deployment},
+                  actions);
+        if (are_all_due && victim->yield.why == WHY_CALLEE_MUST_GO)
+            evict_callers(room, victim->replica->deployment, claim, actions);
+    }
+    room->victim_count = 0;
+    return slowest ? slowest->replica->deployment : NULL;
 }
 
 /* ---- Excess ---- */
@@ -203,20 +209,17 @@ static void relieve(struct room *room, const struct room_pool *pool, struct plan
 
         for (size_t i = 0; i < pool->holder_count; i++) {
             struct plan_replica *replica = pool->holders[i];
-            const struct plan_deployment *deployment = replica->deployment;
             if (replica->state == PLAN_PARKING || replica->state == PLAN_STOPPING)
                 continue;
             staying++;
             free_bytes -= room_held(pool, replica).bytes;
-            if (replica->state == PLAN_AWAKE &&
-                !(deployment->needs.is_pinned &&
-                  deployment->assured <= deployment->needs.scaling.min_replicas) &&
+            if (replica->state == PLAN_AWAKE && !replica->promise &&
                 (!chosen || replica->used_ns < chosen->used_ns))
                 chosen = replica;
         }
         if (free_bytes >= 0 || staying < 2 || !chosen)
             return;
-        evict(room, chosen, (struct plan_reason){WHY_OVERFLOW}, false, actions);
+        evict(room, chosen, (struct plan_reason){WHY_OVERFLOW}, actions);
     }
 }
 

@@ -11,11 +11,10 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 /* Relieves the host if it is over its budget, and GPUs that have overflowed. */
 void release_excess(struct room *room, struct plan_actions *actions);
 
-/* Counts on the victims of the room's last search, and unless `is_early` makes them leave. With
- * `must_stop` none is parked. Returns the deployment of one of them, or NULL. */
+/* Empties the room's stack of victims, and unless `is_early` makes them leave for the claim.
+ * Returns the deployment of the one that it will wait for longest, or NULL. */
 const struct plan_deployment *release_victims(struct room *room, const struct claim *claim,
-                                              bool is_early, bool must_stop,
-                                              struct plan_actions *actions);
+                                              bool is_early, struct plan_actions *actions);
 
 /* Stops the deployment's longest-parked replica, if it has one. */
 void release_parked(struct room *room, struct plan_deployment *deployment,

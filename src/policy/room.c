@@ -4,12 +4,6 @@
 
 #include <stdlib.h>
 
-static void add(struct room_amount *to, struct room_amount amount, int sign)
-{
-    to->share += sign * amount.share;
-    to->bytes += sign * amount.bytes;
-}
-
 struct room_amount room_need(const struct room_pool *pool, const struct plan_deployment *deployment)
 {
     if (!pool->gpu)
@@ -37,60 +31,57 @@ static uint64_t seats_of(const struct plan_replica *replica)
     return plan_holds_seat(replica) ? replica->gpu_mask : 0;
 }
 
-/* Takes the lowest bit out of the mask, and returns its pool. */
-static struct room_pool *next_pool(struct room *room, uint64_t *mask)
-{
-    int index = __builtin_ctzll(*mask);
-    *mask &= *mask - 1;
-    return &room->gpus[index];
-}
-
-static void open_pool(struct room_pool *pool, const struct plan_gpu *gpu, int64_t bytes)
+static void open_pool(struct room_pool *pool, const struct plan_gpu *gpu, size_t capacity,
+                      int64_t bytes)
 {
     struct room_amount all = {PLAN_WHOLE, bytes};
-    struct plan_replica **holders = alloc_resize(NULL, pool->holder_count * sizeof(void *));
+    struct plan_replica **holders = alloc_resize(NULL, capacity * sizeof(void *));
     *pool = (struct room_pool){gpu, all, all, all, holders};
 }
 
-static void enrol(struct room_pool *pool, struct plan_replica *replica, bool is_for_good)
+static void enrol(struct room_pool *pool, struct plan_replica *replica)
 {
     struct room_amount held = room_held(pool, replica);
 
     pool->holders[pool->holder_count++] = replica;
-    pool->open_count++;
-    room_take(pool, held, true);
-    if (is_for_good)
-        add(&pool->unpinned, held, -1);
+    if (!plan_is_present(replica)) {
+        pool->holders[pool->holder_count - 1] = pool->holders[pool->going_count];
+        pool->holders[pool->going_count++] = replica;
+    }
+    room_add(&pool->now, held, -1);
+    room_add(&pool->later, held, -1);
+    if (replica->promise == PROMISE_STAYS)
+        room_add(&pool->unpinned, held, -1);
     if (pool->gpu && pool->holder_count > 1)
-        replica->had_company = pool->holders[0]->had_company = true;
+        replica->had_company = pool->holders[0]->had_company = pool->holders[1]->had_company = true;
 }
 
 void room_init(struct room *room, struct plan *plan, uint64_t now_ns)
 {
-    *room = (struct room){.plan = plan, .now_ns = now_ns, .host.holder_count = plan->replica_count};
+    room->plan = plan;
+    room->now_ns = now_ns;
     room->victims = alloc_resize(NULL, plan->replica_count * sizeof *room->victims);
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-            for (uint64_t mask = seats_of(replica); mask;)
-                next_pool(room, &mask)->holder_count++;
+    room->victim_count = room->effort = 0;
 
-    open_pool(&room->host, NULL,
+    /* One long array for each pool is cheaper than counting, as most of it is never touched. */
+    open_pool(&room->host, NULL, plan->replica_count,
               (int64_t)plan->host_budget_bytes - (int64_t)plan->host_overhead_bytes);
     for (unsigned i = 0; i < plan->gpu_count; i++)
-        open_pool(&room->gpus[i], &plan->gpus[i], (int64_t)plan_usable_bytes(&plan->gpus[i]));
+        open_pool(&room->gpus[i], &plan->gpus[i], plan->replica_count,
+                  (int64_t)plan_usable_bytes(&plan->gpus[i]));
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         uint32_t pinned = deployment->needs.is_pinned ? deployment->needs.scaling.min_replicas : 0;
-        deployment->assured = plan_present(deployment);
-        deployment->assured_awake = deployment->counts[PLAN_AWAKE];
-        deployment->needed_by = NULL;
+        deployment->assured = deployment->staying = plan_present(deployment);
+        deployment->staying_awake = deployment->counts[PLAN_AWAKE];
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-            bool is_for_good = pinned && replica->state <= PLAN_AWAKE;
+            bool is_for_good = pinned && plan_is_present(replica);
             pinned -= is_for_good;
-            replica->is_promised = false;
-            enrol(&room->host, replica, is_for_good);
+            replica->promise = is_for_good ? PROMISE_STAYS : PROMISE_NONE;
+            replica->is_recalled = false;
+            enrol(&room->host, replica);
             for (uint64_t mask = seats_of(replica); mask;)
-                enrol(next_pool(room, &mask), replica, is_for_good);
+                enrol(room_next_gpu(room, &mask), replica);
         }
     }
 }
@@ -103,117 +94,115 @@ void room_fini(struct room *room)
     free(room->victims);
 }
 
-void room_take(struct room_pool *pool, struct room_amount amount, bool is_now)
+void room_promise(struct room *room, struct plan_replica *replica, enum plan_promise promise)
 {
-    add(&pool->later, amount, -1);
-    if (is_now)
-        add(&pool->now, amount, -1);
-}
+    struct plan_deployment *holder = replica->deployment;
+    int seats = (promise >= PROMISE_SEAT) - (replica->promise >= PROMISE_SEAT);
+    int memory = (promise == PROMISE_ALL) - (replica->promise == PROMISE_ALL);
 
-void room_keep(struct room *room, struct plan_replica *replica)
-{
-    replica->is_promised = true;
-    room->host.open_count -= room->host.open_count > 0;
+    replica->promise = promise;
+    holder->staying -= (uint32_t)(seats * plan_is_present(replica));
+    holder->staying_awake -= (uint32_t)(seats * (replica->state == PLAN_AWAKE));
     for (uint64_t mask = seats_of(replica); mask;) {
-        struct room_pool *pool = next_pool(room, &mask);
-        pool->open_count -= pool->open_count > 0;
+        struct room_pool *pool = room_next_gpu(room, &mask);
+        room_add(&pool->later, room_held(pool, replica), seats);
     }
-}
-
-static bool is_present(const struct plan_replica *replica)
-{
-    return replica->state <= PLAN_AWAKE || replica->state == PLAN_WAKING;
-}
-
-static void count_as_assured(struct plan_replica *replica, int sign)
-{
-    replica->deployment->assured += (uint32_t)(sign * is_present(replica));
-    replica->deployment->assured_awake += (uint32_t)(sign * (replica->state == PLAN_AWAKE));
-}
-
-void room_promise(struct room *room, struct plan_replica *replica, bool stops)
-{
-    room_keep(room, replica);
-    count_as_assured(replica, -1);
-    for (uint64_t mask = seats_of(replica); mask;) {
-        struct room_pool *pool = next_pool(room, &mask);
-        add(&pool->later, room_held(pool, replica), +1);
-    }
-    if (stops)
-        add(&room->host.later, room_held(&room->host, replica), +1);
-    if (replica->state == PLAN_PARKED)
-        add(&room->host.now, room_held(&room->host, replica), +1);
+    if (memory)
+        room_add(&room->host.later, room_held(&room->host, replica), memory);
 }
 
 /* ---- Searching ---- */
 
-static struct room_victim find_readiest(struct room *room, const struct room_pool *pool,
-                                        const struct claim *claim)
+/* Lists those that could yield, above the top of the stack. No replica is in both. */
+static size_t judge_holders(struct room *room, const struct room_pool *pool,
+                            const struct claim *claim, size_t count)
 {
-    struct room_victim best = {.yield.rank = YIELD_NEVER};
+    size_t end = room->victim_count;
 
-    for (size_t i = 0; i < pool->holder_count; i++) {
+    room->effort += count;
+    for (size_t i = 0; i < count; i++) {
         struct yield yield = yield_judge(pool->holders[i], claim, !pool->gpu, room->now_ns);
-        if (yield_is_better(yield, best.yield))
-            best = (struct room_victim){pool->holders[i], yield};
+        if (yield.rank != YIELD_NEVER)
+            room->victims[end++] = (struct room_victim){pool->holders[i], yield};
     }
-    return best;
+    return end;
 }
 
-/* While a search lasts its victims count as gone, since each changes what the next may lose. */
-static void suppose_gone(struct plan_replica *replica, bool is_gone)
+/* Promises the readiest of that list, which ends at `end`, and returns its new end. */
+static size_t promise_readiest(struct room *room, const struct room_pool *pool,
+                               const struct claim *claim, size_t end)
 {
-    replica->is_promised = is_gone;
-    count_as_assured(replica, is_gone ? -1 : +1);
+    struct room_victim *top = &room->victims[room->victim_count], *best = top;
+
+    for (struct room_victim *other = top + 1; other < room->victims + end; other++)
+        if (yield_is_better(other->yield, best->yield))
+            best = other;
+    struct room_victim victim = *best;
+    *best = *top;
+    *top = victim;
+    room->victim_count++;
+    room_promise(room, victim.replica,
+                 !pool->gpu || victim.replica->state == PLAN_STOPPING ? PROMISE_ALL : PROMISE_SEAT);
+
+    /* Losing one replica changes what its deployment may lose next. */
+    bool has_others = victim.replica->deployment->staying;
+    for (size_t i = end; has_others && i-- > room->victim_count;) {
+        struct room_victim *other = &room->victims[i];
+        if (other->replica->deployment != victim.replica->deployment)
+            continue;
+        other->yield = yield_judge(other->replica, claim, !pool->gpu, room->now_ns);
+        if (other->yield.rank == YIELD_NEVER)
+            *other = room->victims[--end];
+    }
+    return end;
 }
 
 /* A large victim, found late, can make the small ones before it needless. */
-static struct yield spare_needless(struct room *room, const struct room_pool *pool,
-                                   struct room_amount free, struct room_amount need)
+static struct yield spare_needless(struct room *room, const struct room_pool *pool, size_t first,
+                                   struct room_amount need)
 {
     struct yield worst = {.rank = YIELD_FREE};
-    uint64_t delay_ns = 0;
 
-    for (size_t i = room->victim_count; i-- > 0;) {
+    for (size_t i = room->victim_count; i-- > first;) {
         struct room_victim *victim = &room->victims[i];
-        struct room_amount without = free;
-        add(&without, room_held(pool, victim->replica), -1);
+        struct room_amount without = pool->later;
+        room_add(&without, room_held(pool, victim->replica), -1);
         if (room_covers(without, need)) {
-            free = without;
+            room_promise(room, victim->replica, PROMISE_NONE);
             *victim = room->victims[--room->victim_count];
-            continue;
+        } else {
+            worst = yield_both(worst, victim->yield);
         }
-        delay_ns = units_max(delay_ns, victim->yield.delay_ns);
-        if (yield_is_better(worst, victim->yield))
-            worst = victim->yield;
     }
-    worst.delay_ns = delay_ns;
     return worst;
 }
 
-struct yield room_search(struct room *room, const struct room_pool *pool, const struct claim *claim,
-                         struct room_amount need)
+static struct yield find_victims(struct room *room, const struct room_pool *pool,
+                                 const struct claim *claim, struct room_amount need, size_t count)
 {
-    struct room_amount free = pool->later;
+    size_t first = room->victim_count, end = judge_holders(room, pool, claim, count);
 
-    room->victim_count = 0;
-    if (room_covers(free, need)) /* Perhaps as what an earlier claim's victims leave over. */
-        return (struct yield){.rank = room_covers(pool->now, need) ? YIELD_FREE : YIELD_DRAINING};
-    if (!pool->open_count || !room_covers(pool->unpinned, need))
-        return (struct yield){.rank = YIELD_NEVER};
-
-    while (!room_covers(free, need)) {
-        struct room_victim victim = find_readiest(room, pool, claim);
-        if (!victim.replica)
-            break;
-        room->victims[room->victim_count++] = victim;
-        suppose_gone(victim.replica, true);
-        add(&free, room_held(pool, victim.replica), +1);
-    }
-    for (size_t i = 0; i < room->victim_count; i++)
-        suppose_gone(room->victims[i].replica, false);
-    if (room_covers(free, need))
-        return spare_needless(room, pool, free, need);
-    room->victim_count = 0;
+    while (!room_covers(pool->later, need) && room->victim_count < end)
+        end = promise_readiest(room, pool, claim, end);
+    if (room_covers(pool->later, need))
+        return spare_needless(room, pool, first, need);
+    room_retract(room, first);
     return (struct yield){.rank = YIELD_NEVER};
+}
+
+struct yield room_search(struct room *room, const struct room_pool *pool, const struct claim *claim,
+                         struct room_amount need, enum room_reach reach)
+{
+    if (room_covers(pool->later, need)) /* Perhaps as what an earlier claim's victims leave over. */
+        return (struct yield){.rank = room_covers(pool->now, need) ? YIELD_FREE : YIELD_DRAINING};
+    if (reach == REACH_FREE || !room_covers(pool->unpinned, need))
+        return (struct yield){.rank = YIELD_NEVER};
+    return find_victims(room, pool, claim, need,
+                        reach == REACH_ALL ? pool->holder_count : pool->going_count);
+}
+
+void room_retract(struct room *room, size_t count)
+{
+    while (room->victim_count > count)
+        room_promise(room, room->victims[--room->victim_count].replica, PROMISE_NONE);
 }

@@ -2,7 +2,7 @@
  *
  * A pool is counted twice: as it is now, and as it will be once the replicas that have been
  * promised to claims have left and those claims have come. A replica may come only if it fits in
- * both. */
+ * both. A promise changes nothing but these accounts, and can be taken back. */
 #pragma once
 
 #include "policy/yield.h"
@@ -14,10 +14,9 @@ struct room_amount {
 struct room_pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct room_amount now, later;
-    struct room_amount unpinned; /* All that is not held for good. */
-    struct plan_replica **holders;
-    size_t holder_count;
-    size_t open_count; /* Holders that are not promised. */
+    struct room_amount unpinned;   /* All that is not held for good. */
+    struct plan_replica **holders; /* Those that are going anyway come first. */
+    size_t holder_count, going_count;
 };
 
 struct room_victim {
@@ -30,9 +29,13 @@ struct room {
     uint64_t now_ns;
     struct room_pool gpus[PLAN_GPUS_MAX], host;
 
-    struct room_victim *victims; /* Of the last search. */
+    struct room_victim *victims; /* A stack, which searches add to. */
     size_t victim_count;
+    size_t effort; /* How many holders searches have looked at. */
 };
+
+/* Whose room a search may count on. */
+enum room_reach { REACH_FREE, REACH_GOING, REACH_ALL };
 
 /* Also resets the plan's "within one plan" fields. */
 void room_init(struct room *room, struct plan *plan, uint64_t now_ns);
@@ -48,16 +51,27 @@ static inline bool room_covers(struct room_amount free, struct room_amount need)
     return free.share >= need.share && (free.bytes >= need.bytes || !need.bytes);
 }
 
-/* Finds the least painful way to free `need` in the pool, and leaves it in `victims`. Returns the
- * worst of their yields. Changes nothing else. */
+static inline void room_add(struct room_amount *to, struct room_amount amount, int sign)
+{
+    to->share += sign * amount.share;
+    to->bytes += sign * amount.bytes;
+}
+
+/* Takes the lowest bit out of the mask, and returns its pool. */
+static inline struct room_pool *room_next_gpu(struct room *room, uint64_t *mask)
+{
+    int index = __builtin_ctzll(*mask);
+    *mask &= *mask - 1;
+    return &room->gpus[index];
+}
+
+/* Makes a promise, changes it, or takes it back. Do so before the replica's state changes. */
+void room_promise(struct room *room, struct plan_replica *replica, enum plan_promise promise);
+
+/* Finds the least painful way to free `need` in the pool, and promises those victims. Returns the
+ * worst of their yields; or YIELD_NEVER, having promised none. */
 struct yield room_search(struct room *room, const struct room_pool *pool, const struct claim *claim,
-                         struct room_amount need);
+                         struct room_amount need, enum room_reach reach);
 
-/* Counts on a replica's leaving. Its host memory comes back only if it `stops`. */
-void room_promise(struct room *room, struct plan_replica *replica, bool stops);
-
-/* Keeps a replica from every later claim, though it stays. */
-void room_keep(struct room *room, struct plan_replica *replica);
-
-/* Takes from what will be free, and if `is_now` from what is free as well. */
-void room_take(struct room_pool *pool, struct room_amount amount, bool is_now);
+/* Takes back the promises of all but the first `count` victims. */
+void room_retract(struct room *room, size_t count);

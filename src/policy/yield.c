@@ -27,7 +27,7 @@ static uint64_t drain_ns(const struct plan_replica *replica)
     return replica->running ? (uint64_t)replica->deployment->demand.run_ns : 0;
 }
 
-static struct yield judge_leaving(const struct plan_replica *replica)
+struct yield yield_of_leaver(const struct plan_replica *replica)
 {
     uint64_t leave_ns = replica->state == PLAN_PARKING ? cost_leave_ns(replica->deployment) : 0;
     return (struct yield){replica->running ? YIELD_DRAINING : YIELD_LEAVING, WHY_NOTHING,
@@ -43,8 +43,8 @@ static uint64_t grace_ns(const struct plan_deployment *holder, const struct clai
 }
 
 /* `max_wait` cuts a turn short, but never to less than the swap that began it was worth. */
-static uint64_t turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
-                             const struct claim *claim)
+uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
+                            const struct claim *claim)
 {
     uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claim->deployment));
     uint64_t max_wait_ns = holder->plan->max_wait_ns;
@@ -66,7 +66,7 @@ static struct yield later(const struct plan_deployment *holder, enum plan_why wh
 static struct yield busy(const struct plan_replica *replica, enum plan_why why, bool for_host)
 {
     const struct plan_deployment *holder = replica->deployment;
-    uint64_t held = holder->assured * yield_weight(holder, for_host);
+    uint64_t held = holder->staying * yield_weight(holder, for_host);
 
     /* One with nothing running first, then one of whoever holds most; a last replica last. */
     uint64_t order = (uint64_t)(why == WHY_TURN_OVER) << 63 |
@@ -78,14 +78,15 @@ static struct yield judge_last_in_use(const struct plan_replica *replica, const 
                                       bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
-    uint64_t ends_ns = turn_ends_ns(holder, replica->since_ns, claim);
+    uint64_t ends_ns = yield_turn_ends_ns(holder, replica->since_ns, claim);
 
-    if (plan_busy_caller(holder, true)) {
+    if (plan_busy_caller(holder, BUSY_RUNNING))
         ends_ns = units_max(ends_ns, units_after(claim->since_ns, holder->plan->max_wait_ns));
-        return later(holder, now_ns < ends_ns ? WHY_NOTHING : WHY_CALLEE_MUST_GO, ends_ns, now_ns);
-    }
     if (now_ns < ends_ns)
         return later(holder, WHY_NOTHING, ends_ns, now_ns);
+    /* A caller that holds no such seat is in no one's way while it waits for its callee's turn. */
+    if (plan_busy_caller(holder, BUSY_ON_A_SEAT))
+        return later(holder, WHY_CALLEE_MUST_GO, ends_ns, now_ns);
     return busy(replica, WHY_TURN_OVER, for_host);
 }
 
@@ -93,11 +94,11 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
                                 bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment, *claimant = claim->deployment;
-    bool is_last = holder->assured_awake <= 1;
-    bool is_lent = holder->assured <= holder->needs.scaling.min_replicas;
+    bool is_last = holder->staying_awake <= 1;
+    bool is_lent = holder->staying <= holder->needs.scaling.min_replicas;
 
     if (!replica->running && !holder->demand.waiting &&
-        !(is_last && plan_busy_caller(holder, false)) &&
+        !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
         now_ns >= replica->used_ns + grace_ns(holder, claim))
         return (struct yield){YIELD_IDLE, is_lent ? WHY_LENT : WHY_IDLE, cost_leave_ns(holder),
                               (uint64_t)is_lent << 63 | replica->used_ns};
@@ -106,22 +107,37 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
                        : busy(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE, for_host);
 
     bool is_fair = claim->tier == CLAIM_MINIMUM ||
-                   (holder->assured - 1) * yield_weight(holder, for_host) >=
+                   (holder->staying - 1) * yield_weight(holder, for_host) >=
                        (claimant->assured + 1) * yield_weight(claimant, for_host);
-    if (is_last || !is_fair || now_ns < turn_ends_ns(holder, replica->since_ns, claim))
+    if (is_last || !is_fair || now_ns < yield_turn_ends_ns(holder, replica->since_ns, claim))
         return never;
     return busy(replica, WHY_ABOVE_SHARE, for_host);
 }
 
-static bool is_protected(const struct plan_deployment *holder, const struct claim *claim)
+static bool is_protected(const struct plan_replica *replica, const struct claim *claim)
 {
-    if (holder == claim->deployment || (holder->mark == claim->family && holder->assured <= 1))
+    const struct plan_deployment *holder = replica->deployment;
+    uint32_t alike = replica->state == PLAN_AWAKE ? holder->staying_awake : holder->staying;
+
+    if (holder == claim->deployment || (holder->mark == claim->family && alike <= 1))
         return true;
-    if (holder->assured > holder->needs.scaling.min_replicas)
-        return false;
     bool may_borrow = claim->tier == CLAIM_STARVED ||
                       (claim->tier == CLAIM_MINIMUM && claim->deployment->needs.is_pinned);
-    return holder->needs.is_pinned || !may_borrow;
+    return holder->staying <= plan_minimum(holder) && !may_borrow;
+}
+
+bool yield_is_stuck(const struct plan_replica *replica)
+{
+    const struct plan_deployment *holder = replica->deployment;
+
+    if (holder->is_stuck && replica->running)
+        return true;
+    /* A last replica stays for as long as such a caller's requests run. */
+    LIST_EACH (call, &holder->callers, struct plan_call, of_callee)
+        if (call->is_declared && call->caller->is_stuck &&
+            plan_is_busy(call->caller, BUSY_ON_A_SEAT))
+            return replica->state == PLAN_AWAKE && holder->staying_awake <= 1;
+    return false;
 }
 
 struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
@@ -129,27 +145,28 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    if (replica->is_promised)
+    if (replica->promise || yield_is_stuck(replica))
         return never;
     switch (replica->state) {
     case PLAN_STOPPING:
-        return judge_leaving(replica);
+        return yield_of_leaver(replica);
     case PLAN_PARKING:
-        return for_host ? never : judge_leaving(replica);
+        return for_host ? never : yield_of_leaver(replica);
     case PLAN_PARKED:
         return (struct yield){YIELD_LEAVING, WHY_HOST_MEMORY, 0, now_ns + replica->used_ns};
     case PLAN_AWAKE:
-        return is_protected(holder, claim) ? never : judge_awake(replica, claim, for_host, now_ns);
+        return is_protected(replica, claim) ? never : judge_awake(replica, claim, for_host, now_ns);
     case PLAN_STARTING:
     case PLAN_WAKING:
     case PLAN_STATES:
         break;
     }
-    if (claim->tier != CLAIM_STARVED || is_protected(holder, claim))
+    if (claim->tier != CLAIM_STARVED || is_protected(replica, claim))
         return never;
     uint64_t awake_ns =
         units_max(now_ns, replica->since_ns + (replica->state == PLAN_WAKING ? cost_wake_ns(holder)
                                                                              : holder->start_ns));
     return later(holder, WHY_NOTHING,
-                 holder->assured > 1 ? awake_ns : turn_ends_ns(holder, awake_ns, claim), now_ns);
+                 holder->staying > 1 ? awake_ns : yield_turn_ends_ns(holder, awake_ns, claim),
+                 now_ns);
 }

@@ -43,10 +43,28 @@ struct yield {
 struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns);
 
+/* For one that is parking or stopping already. */
+struct yield yield_of_leaver(const struct plan_replica *replica);
+
+/* Until when a holder that is in use, and woke at `began_ns`, may keep the claim waiting. */
+uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
+                            const struct claim *claim);
+
+/* Whether it cannot leave until some deployment that has no replica gets one. */
+bool yield_is_stuck(const struct plan_replica *replica);
+
 /* How much of the machine one replica is, in shares: the measure of fairness. */
 uint64_t yield_weight(const struct plan_deployment *deployment, bool for_host);
 
 static inline bool yield_is_better(struct yield this, struct yield that)
 {
     return this.rank != that.rank ? this.rank < that.rank : this.order < that.order;
+}
+
+/* What it comes to if both are needed. */
+static inline struct yield yield_both(struct yield this, struct yield that)
+{
+    struct yield worse = yield_is_better(this, that) ? that : this;
+    worse.delay_ns = units_max(this.delay_ns, that.delay_ns);
+    return worse;
 }

@@ -300,10 +300,20 @@ static void refuse_waiting(struct sim_deployment *deployment)
     deployment->sim->must_plan = true;
 }
 
+static void bring_up_to_date(const struct sim_deployment *deployment)
+{
+    if (deployment->running)
+        LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link)
+            if (replica->running)
+                replica->used_ns = deployment->sim->now_ns;
+}
+
 static void run_planner(struct sim *sim)
 {
     struct plan_actions *actions = &sim->actions;
 
+    LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link)
+        bring_up_to_date(planned->owner);
     sim->must_plan = false;
     planner_run(&sim->plan, sim->now_ns, actions);
     assert(actions->again_ns > sim->now_ns);

@@ -1,0 +1,468 @@
+#include "policy/claim.h"
+
+#include "base/alloc.h"
+#include "policy/cost.h"
+#include "policy/placement.h"
+#include "policy/release.h"
+
+#include <stdlib.h>
+
+struct booking {
+    struct claim claim;
+    const struct plan_deployment *caller; /* NULL for the claimant itself. */
+    struct placement placement;
+    struct yield seats, memory;
+};
+
+void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+                 struct plan_actions *actions)
+{
+    *claims = (struct claims){.actions = actions};
+    claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
+    room_init(&claims->room, plan, now_ns);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        claims->has_guesses |= deployment->counts[PLAN_STARTING] && !deployment->is_measured;
+        if (deployment->needs.cpus > 0 && plan_has_requests(deployment)) {
+            claims->busy_cpus += deployment->assured * deployment->needs.cpus;
+            claims->busy_count++;
+        }
+    }
+}
+
+void claims_fini(struct claims *claims)
+{
+    room_fini(&claims->room);
+    free(claims->bookings);
+}
+
+/* ---- Whether to ask ---- */
+
+enum claim_tier claim_tier(const struct plan_deployment *deployment)
+{
+    uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
+
+    if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
+        return CLAIM_NONE;
+    if (!deployment->assured && deployment->starved_since_ns != NEVER)
+        return CLAIM_STARVED;
+    if (deployment->assured < plan_minimum(deployment))
+        return CLAIM_MINIMUM;
+    if (deployment->assured && plan_wants_more(deployment) &&
+        deployment->assured < demand_step_up(&deployment->demand, awake))
+        return CLAIM_GROWTH;
+    return CLAIM_NONE;
+}
+
+/* Idle replicas use no core, and a deployment is always good for its equal part of them. */
+static bool has_cores(const struct claims *claims, const struct plan_deployment *deployment)
+{
+    double cores = claims->room.plan->cores + 1e-6, cpus = deployment->needs.cpus;
+
+    return cpus == 0 || claims->busy_cpus + cpus <= cores ||
+           (deployment->assured + 1) * cpus * (double)claims->busy_count <= cores;
+}
+
+static bool pays(const struct plan_deployment *deployment, uint64_t cost_ns)
+{
+    return demand_is_overdue(&deployment->demand) ||
+           demand_pays(&deployment->demand, deployment->assured, cost_ns);
+}
+
+/* Why it may not start a new process now, or WHY_NOTHING. */
+static enum plan_why bar_to_starting(const struct claim *claim, uint64_t now_ns)
+{
+    const struct plan_deployment *deployment = claim->deployment;
+
+    if (now_ns < deployment->backoff.not_before_ns)
+        return WHY_BACKING_OFF;
+    if (!deployment->assured)
+        return WHY_NOTHING;
+    if (!deployment->is_measured)
+        return WHY_UNMEASURED;
+    /* Else a slow start could stand in for the wake that it is waiting for, as its first replica.
+     */
+    if (!plan_present(deployment))
+        return WHY_MAKING_WAY;
+    if (claim->tier != CLAIM_GROWTH || demand_is_overdue(&deployment->demand))
+        return WHY_NOTHING;
+    if (!pays(deployment, deployment->start_ns))
+        return WHY_WOULD_NOT_PAY;
+    if (deployment->assured >=
+        gain_next_count(&deployment->gain, deployment->needs.scaling.min_replicas))
+        return WHY_UNMEASURED;
+    return WHY_NOTHING;
+}
+
+static enum plan_why bar_to_growing(const struct claims *claims,
+                                    const struct plan_deployment *deployment)
+{
+    if (deployment->assured >= deployment->needs.scaling.max_replicas)
+        return WHY_AT_MAXIMUM;
+    if (!deployment->is_measured)
+        return WHY_UNMEASURED;
+    if (gain_is_flat(&deployment->gain))
+        return WHY_NO_GAIN;
+    if (!has_cores(claims, deployment))
+        return WHY_NO_CORES;
+    if (!pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
+        return WHY_WOULD_NOT_PAY;
+    return WHY_NOTHING;
+}
+
+/* ---- Who comes along ---- */
+
+static void mark_callees(struct plan_deployment *deployment, uint64_t family)
+{
+    deployment->mark = family;
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        if (call->is_declared && call->callee->mark != family)
+            mark_callees(call->callee, family);
+}
+
+static uint64_t size_of(const struct booking *booking)
+{
+    const struct plan_needs *needs = &booking->claim.deployment->needs;
+    return (uint64_t)needs->gpus * needs->share;
+}
+
+/* Lists the deployment and its callees that have no replica, largest first, as fit.h packs them.
+ * Returns NULL, or a callee that an earlier claim has yet to bring, or is about to take away. */
+static const struct plan_deployment *gather(struct claims *claims, struct booking booking)
+{
+    struct plan_deployment *deployment = booking.claim.deployment;
+
+    deployment->mark = booking.claim.family;
+    if (!booking.caller || !deployment->assured) {
+        struct booking *place = &claims->bookings[claims->booking_count++];
+        for (; place > claims->bookings && size_of(place - 1) < size_of(&booking); place--)
+            *place = place[-1];
+        *place = booking;
+    } else if (!deployment->staying) {
+        return deployment;
+    }
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller) {
+        if (!call->is_declared || call->callee->mark == booking.claim.family)
+            continue;
+        struct booking next = {booking.claim, deployment};
+        next.claim.deployment = call->callee;
+        const struct plan_deployment *lost = gather(claims, next);
+        if (lost)
+            return lost;
+    }
+    return NULL;
+}
+
+/* It would be pointless to take the last replica of whoever the claimant is wanted by, or of
+ * another that they call. */
+static void mark_callers(struct plan_deployment *claimant, uint64_t family)
+{
+    for (struct plan_deployment *caller = claimant;
+         (caller = plan_busy_caller(caller, BUSY_AT_ALL));)
+        mark_callees(caller, family);
+}
+
+/* So that the claims behind this one do not take away what it is about to call. */
+static void keep_callees(struct room *room, const struct plan_deployment *caller, uint64_t visit)
+{
+    LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
+        if (!call->is_declared || call->callee->mark == visit)
+            continue;
+        call->callee->mark = visit;
+        LIST_EACH (replica, &call->callee->replicas, struct plan_replica, link)
+            if (call->callee->staying == 1 && !replica->promise && plan_is_present(replica))
+                room_promise(room, replica, PROMISE_STAYS);
+        keep_callees(room, call->callee, visit);
+    }
+}
+
+/* ---- Booking ---- */
+
+static struct room_amount host_need(struct room *room, const struct booking *booking)
+{
+    return booking->placement.parked ? (struct room_amount){0}
+                                     : room_need(&room->host, booking->claim.deployment);
+}
+
+/* Takes what a booking needs from the room: `now` and `later` are 1 to take, -1 to give back. */
+static void charge(struct room *room, const struct booking *booking, int now, int later)
+{
+    for (uint64_t mask = booking->placement.gpu_mask; mask;) {
+        struct room_pool *pool = room_next_gpu(room, &mask);
+        struct room_amount need =
+            placement_need(&booking->placement, pool, booking->claim.deployment);
+        room_add(&pool->now, need, -now);
+        room_add(&pool->later, need, -later);
+    }
+    room_add(&room->host.now, host_need(room, booking), -now);
+    room_add(&room->host.later, host_need(room, booking), -later);
+}
+
+static struct yield find_seats(struct room *room, const struct booking *booking,
+                               enum room_reach reach)
+{
+    const struct placement *placement = &booking->placement;
+    bool is_parking = placement->parked && placement->parked->state == PLAN_PARKING;
+    struct yield yield = {.rank = is_parking ? YIELD_LEAVING : YIELD_FREE};
+
+    for (uint64_t mask = placement->gpu_mask; mask;) {
+        struct room_pool *pool = room_next_gpu(room, &mask);
+        struct room_amount need = placement_need(placement, pool, booking->claim.deployment);
+        yield = yield_both(yield, room_search(room, pool, &booking->claim, need, reach));
+    }
+    return yield;
+}
+
+/* Parked replicas go first. Next, those who give up their seats are stopped and not parked. */
+static struct yield find_host_memory(struct room *room, const struct booking *booking,
+                                     enum room_reach reach)
+{
+    struct room_amount need = host_need(room, booking);
+    size_t before = room->victim_count;
+    struct yield yield = room_search(room, &room->host, &booking->claim, need,
+                                     reach == REACH_ALL ? REACH_GOING : reach);
+
+    if (yield.rank <= YIELD_LEAVING || reach != REACH_ALL)
+        return yield;
+    room_retract(room, before);
+    for (size_t i = 0; i < before && !room_covers(room->host.later, need); i++)
+        if (room->victims[i].replica->state != PLAN_PARKING)
+            room_promise(room, room->victims[i].replica, PROMISE_ALL);
+    return room_search(room, &room->host, &booking->claim, need, reach);
+}
+
+static void recall(struct room *room, struct plan_replica *parked, bool is_recalled)
+{
+    parked->is_recalled = is_recalled;
+    if (parked->state == PLAN_PARKED)
+        room_promise(room, parked, is_recalled ? PROMISE_STAYS : PROMISE_NONE);
+}
+
+/* Returns what there is no room of, or WHY_NOTHING. */
+static enum plan_why find_room(struct room *room, struct booking *booking,
+                               struct placement_options options)
+{
+    size_t before = room->victim_count;
+
+    booking->placement = placement_choose(room, &booking->claim, options);
+    booking->seats = booking->placement.yield;
+    if (booking->seats.rank != YIELD_NEVER)
+        booking->seats = find_seats(room, booking, booking->placement.reach);
+    if (booking->seats.rank != YIELD_NEVER)
+        booking->memory = find_host_memory(room, booking, options.reach);
+    if (booking->seats.rank != YIELD_NEVER && booking->memory.rank != YIELD_NEVER)
+        return WHY_NOTHING;
+    room_retract(room, before);
+    return booking->seats.rank == YIELD_NEVER ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY;
+}
+
+/* Returns why it cannot be booked, or WHY_NOTHING. */
+static enum plan_why book(struct claims *claims, struct booking *booking, enum room_reach reach)
+{
+    struct room *room = &claims->room;
+    enum plan_why bar = bar_to_starting(&booking->claim, room->now_ns);
+    struct placement_options options = {!bar, claims->booking_count > 1, reach};
+    enum plan_why lack = find_room(room, booking, options);
+
+    options.may_start = false; /* Waking takes no host memory. */
+    if (lack == WHY_NO_HOST_MEMORY && !find_room(room, booking, options))
+        lack = WHY_NOTHING;
+    if (lack)
+        return bar ? bar : lack;
+    charge(room, booking, 1, 1);
+    if (booking->placement.parked)
+        recall(room, booking->placement.parked, true);
+    return WHY_NOTHING;
+}
+
+static void cancel(struct room *room, const struct booking *booking)
+{
+    charge(room, booking, -1, -1);
+    if (booking->placement.parked)
+        recall(room, booking->placement.parked, false);
+}
+
+/* ---- When there is no room ---- */
+
+/* Whether the pool would hold the booking if all left who ever will. With `counts_stuck`, that
+ * leaves out those who are waiting for calls. */
+static bool could_hold(struct claims *claims, const struct room_pool *pool,
+                       const struct booking *failed, bool counts_stuck)
+{
+    const struct claim *claim = &failed->claim;
+    const struct plan_deployment *deployment = claim->deployment;
+    struct room *room = &claims->room;
+    struct room_amount free = pool->unpinned, need = room_need(pool, deployment);
+    bool has_family = !list_empty(&deployment->callers) || !list_empty(&deployment->callees);
+
+    for (size_t i = 0; has_family && i < pool->holder_count; i++, room->effort++) {
+        const struct plan_replica *replica = pool->holders[i];
+        const struct plan_deployment *holder = replica->deployment;
+        bool is_family = holder->mark == claim->family && plan_present(holder) == 1 &&
+                         replica->state == PLAN_AWAKE;
+        bool is_pinned = holder->needs.is_pinned && replica->promise == PROMISE_STAYS;
+        if (!is_pinned && (is_family || (counts_stuck && yield_is_stuck(replica))))
+            room_add(&free, room_held(pool, replica), -1);
+    }
+    for (const struct booking *booked = claims->bookings; booked < failed; booked++)
+        if (!pool->gpu || booked->placement.gpu_mask >> (pool - room->gpus) & 1)
+            room_add(&free,
+                     pool->gpu ? placement_need(&booked->placement, pool, booked->claim.deployment)
+                               : room_need(pool, booked->claim.deployment),
+                     -1);
+
+    /* Shares will never change, but other programs may give back memory and guesses may be high. */
+    if (claims->has_guesses || room->now_ns - claim->since_ns < room->plan->max_wait_ns)
+        need.bytes = 0;
+    else if (pool->gpu)
+        need = placement_need(&(struct placement){.is_squeezed = plan_is_guess(deployment)}, pool,
+                              deployment);
+    return room_covers(free, need);
+}
+
+static bool could_ever_fit(struct claims *claims, const struct booking *failed, bool counts_stuck)
+{
+    struct room *room = &claims->room;
+    uint32_t missing = failed->claim.deployment->needs.gpus;
+
+    for (unsigned i = 0; i < room->plan->gpu_count && missing; i++)
+        missing -= could_hold(claims, &room->gpus[i], failed, counts_stuck);
+    return !missing && could_hold(claims, &room->host, failed, counts_stuck);
+}
+
+static struct plan_reason explain_failure(struct claims *claims, const struct booking *failed,
+                                          const struct plan_deployment *claimant, enum plan_why why,
+                                          enum room_reach reach)
+{
+    const struct plan_deployment *callee = failed->caller ? failed->claim.deployment : NULL;
+    const struct plan_deployment *caller = plan_waiting_caller(claimant);
+
+    if (failed->claim.tier == CLAIM_STARVED && reach == REACH_ALL &&
+        (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY)) {
+        if (!could_ever_fit(claims, failed, false))
+            return (struct plan_reason){WHY_NEVER_FITS, callee};
+        if (caller && !could_ever_fit(claims, failed, true))
+            return (struct plan_reason){WHY_CIRCLE, caller};
+    }
+    return (struct plan_reason){callee ? WHY_AWAITING_CALLEE : why, callee};
+}
+
+/* ---- When there is ---- */
+
+static struct plan_reason reason_to_come(const struct booking *booking, uint64_t cost_ns)
+{
+    const struct plan_deployment *deployment = booking->claim.deployment;
+    const struct plan_deployment *caller =
+        booking->caller ? booking->caller : plan_busy_caller(deployment, BUSY_AT_ALL);
+
+    if (!deployment->assured && deployment->demand.waiting)
+        return (struct plan_reason){WHY_FIRST_REQUEST};
+    if (!deployment->assured && caller)
+        return (struct plan_reason){WHY_CALLED, caller};
+    if (booking->claim.tier != CLAIM_GROWTH)
+        return (struct plan_reason){WHY_MINIMUM};
+    bool is_backlog = demand_pays(&deployment->demand, deployment->assured, cost_ns);
+    return (struct plan_reason){is_backlog ? WHY_BACKLOG : WHY_SUSTAINED};
+}
+
+static void come(struct claims *claims, const struct booking *booking)
+{
+    struct plan_deployment *deployment = booking->claim.deployment;
+    struct plan_replica *replica = booking->placement.parked;
+    uint64_t now_ns = claims->room.now_ns;
+    uint64_t cost_ns = replica ? cost_wake_ns(deployment) : deployment->start_ns;
+    struct plan_action action = {replica ? PLAN_WAKE : PLAN_START, deployment, replica,
+                                 reason_to_come(booking, cost_ns)};
+
+    demand_spend(&deployment->demand, deployment->assured, cost_ns);
+    if (replica) {
+        plan_enter(replica, PLAN_WAKING, now_ns);
+        deployment->turn_waits_ns += now_ns - units_min(deployment->starved_since_ns, now_ns);
+    } else {
+        if (plan_present(deployment) + deployment->counts[PLAN_PARKED] >=
+            deployment->needs.scaling.max_replicas)
+            release_parked(&claims->room, deployment, claims->actions);
+        action.replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
+        action.replica->promise = PROMISE_STAYS;
+        deployment->turn_waits_ns = 0;
+    }
+    deployment->staying++;
+    plan_actions_add(claims->actions, action);
+}
+
+/* No one leaves before all can, and no one comes before all can. */
+static void carry_out(struct claims *claims, const struct claim *claim)
+{
+    struct room *room = &claims->room;
+    struct booking *first = claims->bookings, *end = first + claims->booking_count;
+    bool is_early = false, is_ready = true;
+    int64_t host_bytes = 0;
+
+    for (const struct booking *booking = first; booking < end; booking++) {
+        is_early |= yield_both(booking->seats, booking->memory).rank == YIELD_LATER;
+        is_ready &= booking->seats.rank == YIELD_FREE && booking->memory.rank <= YIELD_LEAVING;
+        host_bytes += host_need(room, booking).bytes;
+        charge(room, booking, -1, 0);
+    }
+    struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
+                               release_victims(room, claim, is_early, claims->actions)};
+    is_ready &= host_bytes <= room->host.now.bytes || !host_bytes;
+
+    for (const struct booking *booking = first; booking < end; booking++) {
+        struct plan_deployment *deployment = booking->claim.deployment;
+        if (is_ready) {
+            charge(room, booking, 1, 0);
+            come(claims, booking);
+        }
+        if (!deployment->assured || !deployment->wait.why)
+            deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
+        deployment->assured++;
+        claims->busy_cpus += plan_has_requests(deployment) ? deployment->needs.cpus : 0;
+    }
+}
+
+/* Returns why it fails, or WHY_NOTHING. */
+static struct plan_reason book_all(struct claims *claims, struct claim claim)
+{
+    struct room *room = &claims->room;
+    enum room_reach reach = claims->efforts[claim.tier] < CLAIM_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+
+    claims->booking_count = 0;
+    const struct plan_deployment *lost = gather(claims, (struct booking){claim});
+    if (lost)
+        return (struct plan_reason){WHY_AWAITING_CALLEE, lost};
+    mark_callers(claim.deployment, claim.family);
+
+    for (size_t i = 0; i < claims->booking_count; i++) {
+        enum plan_why why = book(claims, &claims->bookings[i], reach);
+        if (!why)
+            continue;
+        room_retract(room, 0);
+        struct plan_reason reason =
+            explain_failure(claims, &claims->bookings[i], claim.deployment, why, reach);
+        while (i-- > 0)
+            cancel(room, &claims->bookings[i]);
+        return reason;
+    }
+    return (struct plan_reason){WHY_NOTHING};
+}
+
+bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier)
+{
+    struct room *room = &claims->room;
+    struct claim claim = {deployment, tier, deployment->starved_since_ns, ++room->plan->marks};
+    struct plan_reason failure = {tier == CLAIM_GROWTH ? bar_to_growing(claims, deployment) : 0};
+
+    room->effort = 0;
+    if (!failure.why)
+        failure = book_all(claims, claim);
+    claims->efforts[tier] += room->effort;
+    if (failure.why) {
+        if (!deployment->wait.why)
+            deployment->wait = failure;
+        return false;
+    }
+    carry_out(claims, &claim);
+    if (tier == CLAIM_STARVED)
+        keep_callees(room, deployment, ++room->plan->marks);
+    return true;
+}

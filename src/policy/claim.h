@@ -1,0 +1,36 @@
+/* One deployment's claim to one more replica: whether it may ask, and what comes of it. Pure.
+ *
+ * A claim books room for its replica and for one of each callee that has none, all or nothing. Only
+ * when all are booked does anyone leave or come. A claim that fails leaves its reason in `wait`. */
+#pragma once
+
+#include "policy/action.h"
+#include "policy/room.h"
+
+/* Once a tier's claims have looked at this many holders in one plan, the rest of that tier take
+ * only free room. They move up the line as those ahead of them are served. */
+enum { CLAIM_EFFORT_MAX = 3000 };
+
+/* What the claims of one plan share. */
+struct claims {
+    struct room room;
+    struct plan_actions *actions;
+    double busy_cpus;  /* Declared by the replicas of deployments that have requests, */
+    size_t busy_count; /* and how many such deployments there are. */
+    bool has_guesses;  /* Some replica that was never measured is starting. */
+    size_t efforts[CLAIM_NONE];
+
+    struct booking *bookings; /* Scratch, for as many as there are deployments. */
+    size_t booking_count;
+};
+
+/* Also counts the room. */
+void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+                 struct plan_actions *actions);
+void claims_fini(struct claims *claims);
+
+/* What its next claim would be, as things stand. */
+enum claim_tier claim_tier(const struct plan_deployment *deployment);
+
+/* Returns whether the deployment is now assured of one more replica. */
+bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier);
