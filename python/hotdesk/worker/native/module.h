@@ -6,6 +6,11 @@
 
 #include "base/bytes.h"
 
+/* The headers of 3.12 and early 3.13 take no reference here, whatever ABI is asked for. A wheel
+ * built with them would run None's count down to zero on 3.10 and 3.11, where it is mortal. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 /* Made once, when the module is imported. */
 struct names {
     PyObject *type, *body, *more_body, *status, *headers, *state;
