@@ -380,9 +380,10 @@ static void read_address(const uv_tcp_t *tcp,
 void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess)
 {
     struct connection *connection = alloc_zeroed(1, sizeof *connection);
-    uv_tcp_t *tcp = listener->type == UV_TCP ? &connection->socket.tcp : NULL;
+    uv_tcp_t *tcp = &connection->socket.tcp;
+    bool is_tcp = listener->type == UV_TCP;
 
-    if (tcp)
+    if (is_tcp)
         uv_tcp_init(listener->loop, tcp);
     else
         uv_pipe_init(listener->loop, &connection->socket.pipe, 0);
@@ -397,7 +398,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener, bo
         connection_close(connection);
         return;
     }
-    if (tcp) {
+    if (is_tcp) {
         uv_tcp_nodelay(tcp, 1);
         read_address(tcp, uv_tcp_getpeername, &connection->client);
         read_address(tcp, uv_tcp_getsockname, &connection->server);

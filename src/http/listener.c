@@ -1,5 +1,6 @@
 #include "http/listener.h"
 
+#include <assert.h>
 #include <netdb.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -75,6 +76,7 @@ int listener_bind(struct listener *listener, const char *host, uint16_t port)
     snprintf(service, sizeof service, "%u", port);
     if (getaddrinfo(host, service, &hints, &found))
         return UV_EAI_NONAME;
+    assert(found);
 
     /* Of a name with both kinds of address, such as localhost, clients mostly try IPv4. */
     const struct addrinfo *chosen = found;

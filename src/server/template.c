@@ -125,7 +125,7 @@ static void on_loaded(struct template *template, json_t *message)
         alloc_replace(&template->obstacle, alloc_format("its import %s", obstacle));
     template->state = template->obstacle ? TEMPLATE_UNFORKABLE : TEMPLATE_FORKING;
     while (!list_empty(&template->orders))
-        fill(template, LIST_FIRST(&template->orders, struct template_order, link));
+        fill(template, CONTAINER_OF(template->orders.next, struct template_order, link));
     report(template, message, NULL);
 }
 

@@ -122,7 +122,7 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
     return *type ? PyModule_AddType(module, *type) : -1;
 }
 
-PyMODINIT_FUNC PyInit__native(void);
+PyMODINIT_FUNC PyInit__native(void); /* NOLINT(misc-use-internal-linkage): Python calls it. */
 
 PyMODINIT_FUNC PyInit__native(void)
 {
