@@ -15,7 +15,7 @@ function(report_missing what packages reason)
 endfunction()
 
 function(unpack what packages)
-  message(STATUS "Unpacking Debian's ${packages}")
+  message(STATUS "Using Debian's ${packages}")
   execute_process(
     COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/debian.py ${HOTDESK_DEBIAN_ROOT}
             ${packages}

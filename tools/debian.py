@@ -33,7 +33,7 @@ def unpack(root: Path, *packages: str) -> None:
     if not missing:
         return
     if not shutil.which("apt-get"):
-        raise UnavailableError("this system has no apt-get to download it with")
+        raise UnavailableError(f"there is no apt-get to download {', '.join(missing)} with.")
 
     unpacked.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as downloads:
@@ -60,7 +60,8 @@ def _download(packages: list[str], downloads: str, state: Path) -> None:
     update = apt_get("--config-file", config, "update")
     download = apt_get("--config-file", config, "download", *packages)
     if download.returncode != 0:
-        raise UnavailableError(f"apt-get cannot download it:\n{update.stderr}{download.stderr}")
+        said = update.stderr + download.stderr
+        raise UnavailableError(f"apt-get cannot download {', '.join(packages)}:\n{said}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,162 @@
+"""Usage: ./dev COMMAND [ARGUMENTS]
+
+Each command first sets up what it needs, in .venv and build/. None needs root."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+from tools import checks, debian, environment
+from tools.environment import PINS, PYTHON, VENV, say
+
+_EXAMPLE = "examples/similarity"
+_QUESTION = {
+    "inputs": {
+        "source_sentence": "The cat sleeps",
+        "sentences": ["A kitten is napping", "Stocks fell today"],
+    }
+}
+
+
+def run(arguments: list[str]) -> None:
+    """serve a small real model; arguments go to `hotdesk run`"""
+    parser = argparse.ArgumentParser(prog="./dev run", add_help=False, allow_abbrev=False)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=5000)
+    address, _ = parser.parse_known_args(arguments)
+
+    environment.install(f"--requirements={_EXAMPLE}/requirements.txt")
+    environment.build(strict=False)
+
+    # This process becomes the server, so that signals reach it. A grandchild waits for it to be
+    # ready, since the server would never reap a child that it did not start.
+    server = os.getpid()
+    if os.fork() == 0:
+        if os.fork() == 0:
+            with contextlib.suppress(ProcessLookupError, KeyboardInterrupt):
+                _announce(server, address.host, address.port)
+        os._exit(0)
+    os.wait()
+    command = ["hotdesk", "run", _EXAMPLE, "--host", address.host, "--port", str(address.port)]
+    os.execv(VENV / "bin" / "hotdesk", [*command, *arguments])
+
+
+def _announce(server: int, host: str, port: int) -> None:
+    """Raises ProcessLookupError if the server ends first."""
+    while True:
+        time.sleep(0.5)
+        os.kill(server, 0)
+        if _is_ready(host, port):
+            break
+    curl = f"curl {host}:{port} -d '{json.dumps(_QUESTION)}'"
+    say(f"try this in another terminal. Ctrl-C stops the server.\n\n  {curl}\n")
+
+
+def _is_ready(host: str, port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as connection:
+        try:
+            connection.request("GET", "/-/healthz")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def test(arguments: list[str]) -> None:
+    """run the linters, the type checker and all tests; with arguments, only pytest"""
+    environment.install_everything()
+    environment.build(strict=True)
+    environment.build_sanitized()
+
+    steps: dict[str, Callable[[], bool]] = {}
+    if not arguments:
+        steps = {
+            "clang-format": checks.clang_format,
+            "ruff": checks.ruff,
+            "mypy": checks.mypy,
+            "clang-tidy": checks.clang_tidy,
+            "C tests": checks.c_tests,
+        }
+    steps["pytest"] = partial(checks.pytest, arguments)
+
+    failed = []
+    for name, step in steps.items():
+        say(name)
+        start = time.monotonic()
+        passed = step()
+        say(f"{name} {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
+        if not passed:
+            failed.append(name)
+    if failed:
+        sys.exit(f"dev: failed: {', '.join(failed)}")
+
+
+def bench(arguments: list[str]) -> None:
+    """measure hotdesk beside other servers; see `./dev bench --help`"""
+    environment.install()
+    environment.build(strict=False)
+    environment.get_wrk()
+    os.execv(PYTHON, [str(PYTHON), "-m", "bench", *arguments])
+
+
+def build(_: list[str]) -> None:
+    """install hotdesk and everything that its tests need in .venv"""
+    environment.install_everything()
+    environment.build(strict=True)
+
+
+def format_code(_: list[str]) -> None:
+    """format the C and the Python, and sort imports"""
+    environment.install("--group=lint")
+    environment.run("clang-format", "-i", *checks.c_files())
+    environment.run("ruff", "check", "--quiet", "--select=I", "--fix")
+    environment.run("ruff", "format")
+
+
+def pin(arguments: list[str]) -> None:
+    """bring tools/pins.txt up to date with the requirements; arguments go to `uv pip compile`"""
+    sources = ["pyproject.toml", *environment.GROUPS, *map(str, environment.EXAMPLES)]
+    flags = ["--quiet", "--universal", "--python-version=3.10", "--no-annotate"]
+    flags += ["--custom-compile-command=./dev pin", f"--output-file={PINS}"]
+    environment.run("uv", "pip", "compile", *flags, *sources, *arguments)
+
+
+_COMMANDS = {
+    "run": run,
+    "test": test,
+    "bench": bench,
+    "build": build,
+    "format": format_code,
+    "pin": pin,
+}
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["help"]
+    if name not in _COMMANDS:
+        lines = [f"  {name:8}{command.__doc__}" for name, command in _COMMANDS.items()]
+        usage = "\n".join([str(__doc__), "", *lines])
+        if name not in ("help", "--help", "-h"):
+            sys.exit(f"dev: error: there is no command {name!r}\n\n{usage}")
+        print(usage)
+        return
+
+    try:
+        environment.activate()
+        _COMMANDS[name](arguments)
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"dev: error: this failed: {' '.join(map(str, error.cmd))}")
+    except debian.UnavailableError as error:
+        sys.exit(f"dev: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
