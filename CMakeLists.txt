@@ -15,6 +15,8 @@ if(HOTDESK_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1 -g)
   add_link_options(-fsanitize=address,undefined)
+  # GCC's two runtimes mix up their symbols when both are shared, and UBSan then ignores log_path.
+  add_link_options("$<$<C_COMPILER_ID:GNU>:-static-libubsan;LINKER:--exclude-libs,libubsan.a>")
 elseif(CMAKE_BUILD_TYPE STREQUAL Release)
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
