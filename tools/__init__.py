@@ -1,1 +1,1 @@
-"""The `./dev` command. It runs before anything is installed, so it imports only the stdlib."""
+"""The `./dev` command. It runs before anything is installed, on the standard library."""

@@ -47,11 +47,12 @@ def c_tests() -> bool:
 
 
 def pytest(arguments: Sequence[str]) -> bool:
-    """Runs each test once: on the release build if it is marked `plain`, else with sanitizers."""
-    common = ["-m", "pytest", f"--numprocesses={_CORES}", "--dist=loadgroup", *arguments]
+    """Passes if each build's tests do, and at least one test was selected."""
+    common = ["-m", "pytest", "-p", "tools.pytest_builds"]
+    common += [f"--numprocesses={_CORES}", "--dist=loadgroup", *arguments]
     statuses = {
-        _status(PYTHON, *common, "-m", "plain"),
-        _status(SANITIZED_PYTHON, *common, "-m", "not plain", env=_sanitizer_environment()),
+        _status(PYTHON, *common, "--build=release"),
+        _status(SANITIZED_PYTHON, *common, "--build=sanitized", env=_sanitizer_environment()),
     }
     return statuses - {_NO_TESTS_SELECTED} == {0}
 
