@@ -1,5 +1,6 @@
 import pytest
 from harness import Project
+from puppet import Puppet
 
 
 @pytest.fixture
@@ -7,3 +8,9 @@ def project(tmp_path):
     """An empty folder to put an app in. Servers started from it end with the test."""
     with Project(tmp_path) as folder:
         yield folder
+
+
+@pytest.fixture
+def puppet(project):
+    """An app that does as each request says, ready to be served from `project`."""
+    return Puppet(project)

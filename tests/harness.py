@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import json
 import os
 import re
@@ -20,6 +21,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOTDESK = Path(sys.executable).with_name("hotdesk")
 PATIENCE_S = 60
+# AddressSanitizer holds on to freed memory, so that sizes say nothing.
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def wait_for(condition, timeout_s=PATIENCE_S):
@@ -68,6 +71,44 @@ def request(port, method, path, body=None, headers=None):
         connection.request(method, path, body, headers or {})
         answer = connection.getresponse()
         return Reply(answer.status, answer.headers, answer.read())
+
+
+def head(path, *headers, method="GET", version="1.1"):
+    """The bytes of a request, up to its body."""
+    return "\r\n".join([f"{method} {path} HTTP/{version}", "Host: test", *headers, "", ""]).encode()
+
+
+def begin_reply(connection, method="GET"):
+    """Reads a reply's head. It never reads ahead, so a reply that follows is left whole."""
+    answer = http.client.HTTPResponse(connection, method=method)
+    answer.fp.close()
+    answer.fp = io.BufferedReader(connection.makefile("rb", buffering=0), buffer_size=1)
+    answer.begin()
+    return answer
+
+
+def read_reply(connection, method="GET"):
+    with begin_reply(connection, method) as answer:
+        return Reply(answer.status, answer.headers, answer.read())
+
+
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def open_files(pid):
+    """What each of a process's descriptors refers to."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.readlink(link))
+    return found
+
+
+def process_status(pid, field):
+    """A number from /proc/PID/status. Sizes are in KiB."""
+    return int(re.search(rf"^{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
 
 
 class Server:
@@ -121,6 +162,14 @@ class Server:
     def deployment(self, app=0):
         """The status of an app's first deployment: waiting, running, replicas and so on."""
         return self.status()["apps"][app]["deployments"][0]
+
+    def replica_pids(self):
+        """Of the first deployment's replicas that are awake."""
+        return [each["pid"] for each in self.deployment()["replicas"] if each["state"] == "awake"]
+
+    def wait_for_counts(self, **counts):
+        """Until the first deployment's status has them, as in `waiting=2, running=1`."""
+        wait_for(lambda: counts.items() <= self.deployment().items())
 
     def log(self):
         return self._log.read_text(errors="replace")
