@@ -1,0 +1,182 @@
+"""One queue for each deployment: no request waits while a replica could start it."""
+
+import re
+import time
+
+import pytest
+from harness import head, read_reply, wait_for
+
+# Each is a handler that keeps its replica from running anything else.
+BLOCKING = ["block", "yield-then-block"]
+
+
+def enqueue(server, *paths):
+    """Sends each once the one before it is waiting, and returns their connections."""
+    connections = []
+    for count, path in enumerate(paths, server.deployment()["waiting"] + 1):
+        connections.append(server.connect(head(path)))
+        server.wait_for_counts(waiting=count)
+    return connections
+
+
+def collect(connection):
+    with connection:
+        return read_reply(connection)
+
+
+@pytest.mark.parametrize("how", BLOCKING)
+def test_a_waiting_request_goes_to_the_first_replica_that_is_free(puppet, how):
+    server = puppet.serve("--replicas", "2")
+    puppet.hold(server, "a", how)
+    _, second = puppet.hold(server, "b", how)
+    waiting = enqueue(server, *["/pid"] * 4)
+    puppet.open("b")
+    assert [collect(each).json() for each in waiting] == [second] * 4
+
+
+@pytest.mark.parametrize("how", BLOCKING)
+def test_a_replica_takes_one_blocking_request_at_a_time_from_a_backlog(puppet, how):
+    server = puppet.serve()
+    puppet.hold(server, "a", "block")
+    waiting = enqueue(server, *[f"/hold?name={name}&how={how}" for name in "bcd"])
+    for left, done, name in (2, "a", "b"), (1, "b", "c"), (0, "c", "d"):
+        puppet.open(done)
+        puppet.wait_for(f"started {name}")
+        server.wait_for_counts(running=1, waiting=left)
+    puppet.open("d")
+    assert [collect(each).status for each in waiting] == [200] * 3
+
+
+def test_a_handler_behind_middleware_does_not_hoard_requests(project):
+    project.write(
+        "main.py",
+        """
+        import os, time
+        from starlette.applications import Starlette
+        from starlette.middleware.base import BaseHTTPMiddleware
+        from starlette.responses import Response
+        from starlette.routing import Route
+
+        async def block(request):
+            open(f"started-{request.url.query}", "w").close()
+            while not os.path.exists(request.url.query):
+                time.sleep(0.005)
+            return Response()
+
+        app = Starlette(routes=[Route("/", block)])
+        for _ in range(2):
+            app.add_middleware(BaseHTTPMiddleware, dispatch=lambda request, call: call(request))
+        """,
+    )
+    server = project.serve("main:app")
+    first = server.later("GET", "/?a")
+    wait_for((project.path / "started-a").exists)
+    waiting = enqueue(server, "/?b", "/?c", "/?d", "/?e")
+    project.write("a", "")
+    wait_for((project.path / "started-b").exists)
+    assert server.deployment()["waiting"] == 3
+    for gate in "bcde":
+        project.write(gate, "")
+    assert [first.result().status, *(collect(each).status for each in waiting)] == [200] * 5
+
+
+@pytest.mark.parametrize("how", ["await", "thread", "spin"])
+def test_a_replica_whose_requests_have_suspended_takes_more(puppet, how):
+    server = puppet.serve()
+    held = [puppet.hold(server, name, how)[0] for name in "abc"]
+    assert server.get("/pid").status == 200
+    puppet.open(*"abc")
+    assert [reply.result().status for reply in held] == [200] * 3
+
+
+def test_a_replica_that_blocks_in_its_sleep_is_passed_over(puppet):
+    server = puppet.serve("--replicas", "2")
+    _, blocked = puppet.hold(server, "a", "await-then-block")
+    puppet.open("a-first")
+    puppet.wait_for("blocked a")
+    # As the other grows busier, the blocked one comes to look the better choice.
+    assert blocked not in [puppet.hold(server, name)[1] for name in "bcde"]
+
+
+def test_more_requests_than_the_ring_holds_start_in_order(puppet):
+    server = puppet.serve()
+    puppet.hold(server, "a", "block")
+    names = [str(number) for number in range(300)]
+    waiting = enqueue(server, *[f"/pid?name={name}" for name in names])
+    for connection in waiting[::3]:
+        connection.close()
+    del waiting[::3], names[::3]
+    server.wait_for_counts(waiting=200)
+    puppet.open("a")
+    assert [collect(each).status for each in waiting] == [200] * 200
+    assert puppet.started() == ["a", *names]
+
+
+def test_a_replica_runs_more_requests_at_once_than_the_ring_holds(puppet):
+    server = puppet.serve()
+    puppet.hold(server, "a", "block")
+    waiting = enqueue(server, *["/listen?name=b"] * 300)
+    puppet.open("a")
+    puppet.wait_for("started b", times=300)
+    for connection in waiting:
+        connection.close()
+    puppet.wait_for("heard http.disconnect", times=300)
+
+
+def test_connections_play_no_part_in_balancing(puppet):
+    server = puppet.serve("--replicas", "4")
+    connections = [server.connect(head("/pid")) for _ in range(4)]
+    for name in "abc":
+        for connection in connections:
+            assert read_reply(connection).status == 200
+        for connection in connections:
+            connection.sendall(head(f"/hold?name={name}&how=block"))
+        puppet.wait_for(f"started {name}", times=4)
+        assert sorted(puppet.pids(f"started {name}")) == sorted(server.replica_pids())
+        puppet.open(name)
+    assert [collect(each).status for each in connections] == [200] * 4
+
+
+def test_no_replica_runs_more_than_max_ongoing_requests(puppet):
+    server = puppet.serve("--replicas", "2", "--max-ongoing-requests", "2")
+    holders = [puppet.hold(server, name)[1] for name in "abcd"]
+    assert sorted(holders) == sorted(server.replica_pids() * 2)
+    [waiting] = enqueue(server, "/pid")
+    puppet.open("c")
+    assert collect(waiting).json() == holders[2]
+
+
+@pytest.mark.parametrize("limit", [0, 2])
+def test_requests_beyond_max_queued_requests_get_a_503(puppet, limit):
+    server = puppet.serve("--max-ongoing-requests", "1", "--max-queued-requests", str(limit))
+    held, _ = puppet.hold(server, "a")
+    waiting = enqueue(server, *["/pid"] * limit)
+    refused = server.get("/pid")
+    assert refused.status == 503
+    assert f"max_queued_requests={limit}" in refused.text
+
+    puppet.open("a")
+    assert held.result().status == 200
+    assert [collect(each).status for each in waiting] == [200] * limit
+    assert server.get("/pid").status == 200
+
+
+def test_server_timing_tells_waiting_from_running(puppet):
+    server = puppet.serve()
+    held, _ = puppet.hold(server, "a", "block")
+    [waiting] = enqueue(server, "/pid")
+    began_s = time.monotonic()
+    for _ in range(20):
+        server.get("/-/healthz")
+    held_ms = (time.monotonic() - began_s) * 1000
+    puppet.open("a")
+    assert float(re.search(r"run;dur=(\S+)", held.result().headers["Server-Timing"])[1]) > held_ms
+    assert float(re.search(r"dur=(\S+),", collect(waiting).headers["Server-Timing"])[1]) > held_ms
+
+
+def test_concurrent_clients_each_get_their_own_answer(puppet):
+    server = puppet.serve("--replicas", "3", "--no-access-log")
+    contents = [b"%d," % number * (number * 7 % 3000) for number in range(600)]
+    replies = [server.later("POST", "/echo", content) for content in contents]
+    assert [reply.result().body for reply in replies] == contents
+    server.wait_for_counts(requests=600, errors=0, waiting=0, running=0)
