@@ -227,11 +227,19 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input)
 
     llhttp_errno_t error = llhttp_execute(&parser->llhttp, input->data, input->size);
     if (error == HPE_OK) {
+        if (input->size)
+            parser->last_byte = input->data[input->size - 1];
         *input = BYTES("");
         return PARSER_MORE;
     }
     if (error == HPE_PAUSED) {
-        *input = bytes_after(*input, (size_t)(llhttp_get_error_pos(&parser->llhttp) - input->data));
+        size_t used = (size_t)(llhttp_get_error_pos(&parser->llhttp) - input->data);
+        /* llhttp 8 lets a bare line feed end a chunked body. */
+        if (parser->encodings && (used > 1 ? input->data[used - 2] : parser->last_byte) != '\r') {
+            refuse(parser, 400, "A chunked body ends with CR and LF.");
+            return PARSER_REFUSED;
+        }
+        *input = bytes_after(*input, used);
         return PARSER_DONE;
     }
     if (error == HPE_PAUSED_H2_UPGRADE)
