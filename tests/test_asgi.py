@@ -194,6 +194,32 @@ def test_receive_waits_for_the_end_and_may_be_polled(project):
     server.wait_for_log("then heard http.disconnect")
 
 
+def test_a_background_task_behind_middleware_outlasts_its_client(project):
+    code = """
+        import os
+        from starlette.background import BackgroundTask
+        from starlette.middleware.base import BaseHTTPMiddleware
+        from starlette.responses import Response
+
+        async def later():
+            while not os.path.exists("gate"):
+                await asyncio.sleep(0.005)
+            print("done in the background")
+
+        inner = Response("text", background=BackgroundTask(later))
+        outer = BaseHTTPMiddleware(inner, dispatch=lambda request, call: call(request))
+
+        async def app(scope, receive, send):
+            assert scope["type"] == "http"
+            await outer(scope, receive, send)
+    """
+    server = serve(project, code)
+    assert server.get().text == "text"
+    server.wait_for_counts(running=0)
+    project.write("gate", "")
+    server.wait_for_log("done in the background")
+
+
 def test_an_app_may_start_and_end_processes_of_its_own(project):
     code = """
         import multiprocessing, time

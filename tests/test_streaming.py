@@ -125,3 +125,25 @@ def test_a_stream_whose_replica_dies_is_cut_short_and_not_repeated(puppet):
         reply.result()
     assert server.get("/pid").status == 200
     assert puppet.started() == ["a"]
+
+
+@pytest.mark.parametrize("status", [200, 204])
+def test_a_client_that_leaves_with_the_whole_body_cancels_nothing(puppet, status):
+    """Middleware sends all of the body, then says that it has ended, then runs background tasks."""
+    server = puppet.serve()
+    whole = {
+        200: [start(200, (b"content-length", b"2")), body(b"o", more=True), body(b"k", more=True)],
+        204: [start(204), body(more=True)],
+    }
+    assert server.get(sending(*whole[status], "a", body())).status == status
+    assert server.wait_for_log(r'"GET /send\S*" (\d+)')[1] == str(status)
+    puppet.open("a")
+    puppet.wait_for("sent all")
+
+
+def test_more_body_than_was_declared_does_not_reach_the_client(puppet):
+    server = puppet.serve()
+    path = sending(start(200, (b"content-length", b"4")), body(b"full", more=True), body(b"extra"))
+    answer = read_to_end(server.connect(head(path, "Connection: close")))
+    assert answer.endswith(b"\r\n\r\nfull")
+    server.wait_for_log("(?s)error: .*Content-Length")

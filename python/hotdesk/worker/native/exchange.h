@@ -9,6 +9,7 @@ enum reply_state {
     REPLY_UNSTARTED,
     REPLY_HELD, /* Its head waits here to leave with the body. */
     REPLY_STARTED,
+    REPLY_WHOLE, /* It has ended for the core and the client, but the app has yet to say so. */
     REPLY_ENDED,
 };
 
@@ -35,6 +36,7 @@ struct exchange {
 
     enum reply_state reply;
     struct buffer head;
+    uint64_t unsent_bytes; /* Of the body's declared length. */
     uint64_t uncredited_bytes;
 
     bool is_gone;      /* No one waits for the reply any more. */

@@ -4,6 +4,8 @@
 
 enum { HEAD_BYTES_MAX = 1 << 20 };
 
+#define LENGTH_UNKNOWN UINT64_MAX
+
 static int fail(PyObject *kind, const char *message)
 {
     PyErr_SetString(kind, message);
@@ -19,36 +21,51 @@ static PyObject *view_bytes(PyObject *object, struct bytes *bytes)
     return owner;
 }
 
-static int add_header_part(struct buffer *head, PyObject *header, Py_ssize_t index, bool *is_length)
+static int add_header_part(struct buffer *head, PyObject *header, Py_ssize_t index)
 {
     struct bytes bytes;
     PyObject *part = PySequence_GetItem(header, index);
     PyObject *owner = part ? view_bytes(part, &bytes) : NULL;
     int result = owner ? 0 : -1;
 
-    if (owner && buffer_size(head) + bytes.size > HEAD_BYTES_MAX) {
+    if (owner && buffer_size(head) + bytes.size > HEAD_BYTES_MAX)
         result = fail(PyExc_ValueError, "the response's headers are larger than 1 MiB");
-    } else if (owner) {
+    else if (owner)
         buffer_add_sized(head, bytes);
-        *is_length |= index == 0 && bytes_equal_nocase(bytes, BYTES("content-length"));
-    }
     Py_XDECREF(owner);
     Py_XDECREF(part);
     return result;
 }
 
-static int add_headers(struct buffer *head, PyObject *headers, bool *has_length)
+static int add_headers(struct buffer *head, PyObject *headers)
 {
     PyObject *each = PyObject_GetIter(headers), *header;
     int error = each ? 0 : -1;
 
     while (!error && (header = PyIter_Next(each))) {
-        error = add_header_part(head, header, 0, has_length) ||
-                add_header_part(head, header, 1, has_length);
+        error = add_header_part(head, header, 0) || add_header_part(head, header, 1);
         Py_DECREF(header);
     }
     Py_XDECREF(each);
     return PyErr_Occurred() ? -1 : 0;
+}
+
+/* The core refuses a Content-Length that is not a number, whatever is made of it here. */
+static uint64_t declared_length(int64_t status, struct bytes headers)
+{
+    struct bytes name, value;
+
+    if (status == 204 || status == 304)
+        return 0;
+    while (bytes_take_pair(&headers, &name, &value)) {
+        if (!bytes_equal_nocase(name, BYTES("content-length")))
+            continue;
+        uint64_t length = 0;
+        for (size_t i = 0; i < value.size; i++)
+            length = length * 10 + (uint64_t)(value.data[i] - '0');
+        return length;
+    }
+    return LENGTH_UNKNOWN;
 }
 
 static void send_body(struct exchange *exchange, struct bytes body, bool last)
@@ -77,7 +94,6 @@ static int on_start(struct exchange *exchange, PyObject *message)
     PyObject *status = PyDict_GetItem(message, names.status);
     PyObject *headers = PyDict_GetItem(message, names.headers);
     struct buffer *head = &exchange->head;
-    bool has_length = false;
 
     if (exchange->reply != REPLY_UNSTARTED)
         return fail(PyExc_RuntimeError, "'http.response.start' was sent twice");
@@ -91,15 +107,34 @@ static int on_start(struct exchange *exchange, PyObject *message)
     buffer_add(head, BYTES_OF(fixed));
     buffer_add_sized(head, BYTES(""));
     size_t headers_start = head->end;
-    if (headers && headers != Py_None && add_headers(head, headers, &has_length))
+    if (headers && headers != Py_None && add_headers(head, headers))
         return -1;
     uint32_t size = (uint32_t)(head->end - headers_start);
     memcpy(head->memory + headers_start - sizeof size, &size, sizeof size);
+    exchange->unsent_bytes =
+        declared_length(fixed.status, (struct bytes){head->memory + headers_start, size});
 
     /* A body of known length follows at once, but a stream's first piece may take long. */
     exchange->reply = REPLY_HELD;
-    if (!has_length)
+    if (exchange->unsent_bytes == LENGTH_UNKNOWN)
         send_body(exchange, BYTES(""), false);
+    return 0;
+}
+
+/* A client that has every byte may leave at once, which must not cancel what the app does next. So
+ * the reply ends with its last byte, even if the app says that there is more. */
+static int add_body(struct exchange *exchange, struct bytes body, bool has_more)
+{
+    if (exchange->reply == REPLY_WHOLE)
+        return body.size ? fail(PyExc_RuntimeError, "the body is longer than its Content-Length")
+                         : 0;
+
+    bool is_whole = body.size >= exchange->unsent_bytes;
+    send_body(exchange, body, is_whole || !has_more);
+    if (is_whole)
+        exchange->reply = REPLY_WHOLE;
+    else
+        exchange->unsent_bytes -= body.size;
     return 0;
 }
 
@@ -117,8 +152,10 @@ static int on_body(struct exchange *exchange, PyObject *message)
     if (has_more < 0 || (object && !owner))
         return -1;
 
-    send_body(exchange, body, !has_more);
+    int error = add_body(exchange, body, has_more);
     Py_XDECREF(owner);
+    if (error)
+        return -1;
     if (has_more)
         return puller_glance(exchange->puller);
     exchange->reply = REPLY_ENDED;
