@@ -56,6 +56,22 @@ def test_whatever_a_client_sends_the_log_stays_one_line_of_text(puppet):
     assert quoted == ['GET /scope/"\\', "default", "app", '"\\']
 
 
+def test_a_pipe_that_no_one_reads_stalls_nothing_and_its_losses_are_counted(puppet):
+    server = puppet.serve("--route-prefix", "/a", stdout=subprocess.PIPE)
+    batch = head("/" + "x" * 1000) * 19 + head("/" + "x" * 1000, "Connection: close")
+    for _ in range(500):  # More than the pipe and the core will hold.
+        assert read_to_end(server.connect(batch)).count(b" 404 Not Found") == 20
+    assert server.get("/a/pid").status == 200
+
+    with ThreadPoolExecutor() as pool:
+        output = pool.submit(server.process.stdout.read)
+        assert server.stop() == 0
+        text = output.result().decode()
+    dropped = sum(map(int, re.findall(r"warning: (\d+) lines were dropped", text)))
+    assert dropped > 0
+    assert text.count("request_id=") + dropped == 10_001
+
+
 def test_a_pipe_that_no_one_reads_does_not_hold_up_the_end(puppet):
     server = puppet.serve(stdout=subprocess.PIPE)
     for _ in range(100):
