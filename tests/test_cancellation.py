@@ -97,6 +97,17 @@ def test_a_running_request_times_out_and_is_cancelled(puppet):
     puppet.wait_for("cancelled a")
 
 
+def test_the_time_of_a_request_that_hangs_counts_as_running(puppet):
+    server = puppet.serve("--request-timeout", "0.3")
+
+    def ran_longer_than_it_waited():
+        timing = server.get("/hold?name=a").headers["Server-Timing"]
+        queue_ms, run_ms = map(float, re.findall(r"dur=([\d.]+)", timing))
+        return run_ms > queue_ms
+
+    wait_for(ran_longer_than_it_waited, 10)
+
+
 def test_a_waiting_request_times_out_and_never_runs(puppet):
     server = puppet.serve("--request-timeout", "0.3")
     time_out_while_running(puppet, server, "/hold?name=a&how=block")

@@ -4,6 +4,10 @@
 #include "server/replica.h"
 #include "server/request.h"
 
+/* A replica does not report its claims, so a request that ends with no reply is known to have
+ * started only when the core has looked. It looks this often while anything is on offer. */
+#define LOOK_AGAIN_NS MS(10)
+
 int dispatch_init(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
@@ -172,7 +176,9 @@ static uint64_t wake_replicas(struct deployment *deployment)
         }
         rising++; /* If the sign had changed, it is up already. */
     }
-    return rising && deployment->plan.awake > 1 ? now_ns + WAKE_PATIENCE_NS : NEVER;
+    if (!deployment->plan.awake)
+        return NEVER;
+    return now_ns + (rising && deployment->plan.awake > 1 ? WAKE_PATIENCE_NS : LOOK_AGAIN_NS);
 }
 
 static void on_timer(uv_timer_t *timer)

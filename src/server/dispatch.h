@@ -16,7 +16,7 @@ struct request;
 struct dispatch {
     struct queue queue;
     struct ring ring;
-    uv_timer_t timer; /* For the oldest request's timeout, and for replicas slow to wake. */
+    uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
     uint64_t timer_due_ns;
 };
 
