@@ -77,6 +77,12 @@ static void on_drain_overdue(uv_timer_t *timer)
 
     log_warning(WHO " did not finish in time, and is killed. --drain-timeout sets the time",
                 WHO_ARGS(replica));
+
+    /* Ended here, so that what has hung one replica is not repeated on another. */
+    dispatch_collect(replica->deployment);
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
+                     replica->deployment->label);
     process_kill(replica->process);
 }
 
