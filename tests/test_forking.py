@@ -195,3 +195,15 @@ def test_a_killed_template_harms_no_replica_and_is_imported_again_when_needed(pu
     os.kill(replica, signal.SIGKILL)
     assert server.get("/pid").json() != replica
     assert len(puppet.pids("imported")) == 2
+
+
+def test_a_template_that_dies_with_an_order_unfilled_fails_no_request(puppet):
+    server = puppet.serve()
+    template = puppet.wait_for("imported")
+    reply, replica = puppet.hold(server, "a")
+    os.kill(template, signal.SIGSTOP)
+    os.kill(replica, signal.SIGKILL)
+    wait_for(lambda: [each["state"] for each in server.deployment()["replicas"]] == ["starting"])
+    os.kill(template, signal.SIGKILL)
+    puppet.open("a")
+    assert reply.result().status == 200

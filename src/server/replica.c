@@ -118,12 +118,22 @@ static void retire(struct replica *replica)
     replica_drain(replica, units_after(uv_hrtime(), replica->deployment->spec->drain_timeout_ns));
 }
 
+/* Its template died first, which says nothing against code that has started before. */
+static bool was_never_forked(const struct replica *replica)
+{
+    const struct deployment *deployment = replica->deployment;
+    return !replica->process->pid && !deployment->template->obstacle &&
+           deployment->deployments->has_started;
+}
+
 static void on_process_exit(void *owner, const char *how)
 {
     struct replica *replica = owner;
     const char *error = replica->error;
 
-    if (replica->state == REPLICA_STARTING) {
+    if (replica->state == REPLICA_STARTING && was_never_forked(replica)) {
+        note_loss(replica);
+    } else if (replica->state == REPLICA_STARTING) {
         char *silent = alloc_format("its process %s", how);
         deployment_note_failed_start(replica->deployment, error ? error : silent);
         free(silent);
