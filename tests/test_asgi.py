@@ -145,6 +145,18 @@ def test_an_app_of_any_shape_is_served(project, code):
     assert "error" not in server.log()
 
 
+def test_an_app_that_takes_the_lifespan_for_a_request_gets_no_further_than_its_head(project):
+    code = """
+        async def app(scope, receive, send):
+            await send({"type": "http.response.start", "status": 200})
+            print("streaming for", scope["type"])
+            await send({"type": "http.response.body"})
+    """
+    server = serve(project, code)
+    assert server.get().status == 200
+    assert re.findall("streaming for (.*)", server.log()) == ["http"]
+
+
 def test_a_factory_runs_in_each_replica(project):
     code = """
         import os

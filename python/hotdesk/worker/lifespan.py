@@ -18,9 +18,14 @@ async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
     answers: asyncio.Queue[Message | None] = asyncio.Queue()
     raised: list[BaseException] = []
 
+    async def send(message: Message) -> None:
+        if not message["type"].startswith("lifespan."):  # It has taken this for a request.
+            raise RuntimeError(f"unexpected ASGI message of type {message['type']!r}")
+        answers.put_nowait(message)
+
     async def run() -> None:
         try:
-            await app(scope, events.get, answers.put)
+            await app(scope, events.get, send)
         except (Exception, SystemExit) as error:
             raised.append(error)
         finally:
