@@ -87,6 +87,16 @@ BARE_LIFESPAN = """
 """
 
 
+@pytest.mark.parametrize(
+    "code", [STARLETTE.format(startup="", shutdown="1 / 0"), BARE_LIFESPAN], ids=["told", "raised"]
+)
+def test_a_shutdown_that_fails_is_logged(project, code):
+    server = serve(project, code)
+    assert server.stop() == 0
+    assert "failed as it shut down" in server.log()
+    assert "ZeroDivisionError" in server.log()
+
+
 def test_a_shutdown_that_hangs_is_killed(project):
     code = STARLETTE.format(startup="", shutdown="await asyncio.Future()")
     server = serve(project, code, "--drain-timeout", "0")

@@ -44,6 +44,6 @@ async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
     task = asyncio.create_task(run())
     has_lifespan = await announce("startup")
     yield state
-    if has_lifespan:
-        await announce("shutdown")
+    if has_lifespan and not await announce("shutdown") and raised:
+        raise raised[0]
     task.cancel()
