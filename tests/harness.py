@@ -34,10 +34,18 @@ def wait_for(condition, timeout_s=PATIENCE_S):
     return value
 
 
+_reserved = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound for a while, so that only a server that asks for it by number can get it."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _reserved.append(holder)
+    if len(_reserved) > 16:
+        _reserved.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def is_alive(pid):
@@ -60,6 +68,10 @@ class Reply:
     def json(self):
         assert self.status == 200 or "json" in self.headers.get("Content-Type", ""), self
         return json.loads(self.body)
+
+    def timing_ms(self):
+        """How long the request waited, and how long it ran."""
+        return [float(ms) for ms in re.findall(r"dur=([\d.]+)", self.headers["Server-Timing"])]
 
 
 def request(port, method, path, body=None, headers=None):
