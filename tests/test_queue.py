@@ -1,6 +1,7 @@
 """One queue for each deployment: no request waits while a replica could start it."""
 
-import re
+import os
+import signal
 import time
 
 import pytest
@@ -22,6 +23,33 @@ def enqueue(server, *paths):
 def collect(connection):
     with connection:
         return read_reply(connection)
+
+
+@pytest.mark.parametrize("how", [*BLOCKING, "await", "thread", "spin"])
+def test_an_idle_replica_is_preferred_to_one_with_a_free_slot(puppet, how):
+    server = puppet.serve("--replicas", "2")
+    _, busy = puppet.hold(server, "a", how)
+    served_by = []
+    for _ in range(20):
+        wait_for(lambda: sum(each["running"] for each in server.deployment()["replicas"]) == 1)
+        served_by.append(server.get("/pid").json())
+    # On a loaded machine an idle one may now and then be too slow to wake.
+    assert served_by.count(busy) < (1 if how in BLOCKING else 10)
+
+
+def test_an_idle_replica_that_is_slow_to_wake_is_waited_for_but_not_for_ever(puppet):
+    server = puppet.serve("--replicas", "2")
+    _, busy = puppet.hold(server, "a")
+    [idle] = set(server.replica_pids()) - {busy}
+
+    def was_waited_for():  # It is not, if it was stopped before it had gone to sleep.
+        os.kill(idle, signal.SIGSTOP)
+        reply = server.get("/pid")
+        os.kill(idle, signal.SIGCONT)
+        queue_ms, _ = reply.timing_ms()
+        return reply.json() == busy and queue_ms >= 20
+
+    wait_for(was_waited_for)
 
 
 @pytest.mark.parametrize("how", BLOCKING)
@@ -170,8 +198,8 @@ def test_server_timing_tells_waiting_from_running(puppet):
         server.get("/-/healthz")
     held_ms = (time.monotonic() - began_s) * 1000
     puppet.open("a")
-    assert float(re.search(r"run;dur=(\S+)", held.result().headers["Server-Timing"])[1]) > held_ms
-    assert float(re.search(r"dur=(\S+),", collect(waiting).headers["Server-Timing"])[1]) > held_ms
+    (_, run_ms), (queue_ms, _) = held.result().timing_ms(), collect(waiting).timing_ms()
+    assert min(run_ms, queue_ms) > held_ms
 
 
 def test_concurrent_clients_each_get_their_own_answer(puppet):

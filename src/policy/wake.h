@@ -10,6 +10,9 @@
 /* A replica that has not got up this long after a wake is blocked in user code: wake another. */
 #define WAKE_PATIENCE_NS 1000000
 
+/* One with nothing running is more likely waiting for a core, and is still the better choice. */
+#define WAKE_IDLE_PATIENCE_NS 20000000
+
 struct sleeper {
     uint32_t lanes; /* A bit for each in which it has a free slot. */
     uint32_t running;

@@ -137,7 +137,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
         struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
         if (replica->state != REPLICA_AWAKE || sign->state != RING_WOKEN)
             continue;
-        if (now_ns - replica->woken_ns < WAKE_PATIENCE_NS)
+        if (now_ns - replica->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
             ring_turn_sign(sign, RING_WOKEN, RING_LATE);
