@@ -1,7 +1,6 @@
 """Requests that end early, because their client leaves or their time runs out."""
 
 import http.client
-import re
 
 import pytest
 from harness import head, wait_for
@@ -101,8 +100,7 @@ def test_the_time_of_a_request_that_hangs_counts_as_running(puppet):
     server = puppet.serve("--request-timeout", "0.3")
 
     def ran_longer_than_it_waited():
-        timing = server.get("/hold?name=a").headers["Server-Timing"]
-        queue_ms, run_ms = map(float, re.findall(r"dur=([\d.]+)", timing))
+        queue_ms, run_ms = server.get("/hold?name=a").timing_ms()
         return run_ms > queue_ms
 
     wait_for(ran_longer_than_it_waited, 10)

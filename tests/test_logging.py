@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import select
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
-from harness import head, read_reply, read_to_end
+from harness import PATIENCE_S, head, read_reply, read_to_end
 
 
 def test_each_request_has_a_line_on_standard_output(puppet):
@@ -63,12 +63,13 @@ def test_a_pipe_that_no_one_reads_stalls_nothing_and_its_losses_are_counted(pupp
         assert read_to_end(server.connect(batch)).count(b" 404 Not Found") == 20
     assert server.get("/a/pid").status == 200
 
-    with ThreadPoolExecutor() as pool:
-        output = pool.submit(server.process.stdout.read)
-        assert server.stop() == 0
-        text = output.result().decode()
+    output = bytearray()
+    while b"dropped" not in output[-100_000:]:
+        assert select.select([server.process.stdout], [], [], PATIENCE_S)[0]
+        output += server.process.stdout.read1()
+    assert server.stop() == 0
+    text = (output + server.process.stdout.read()).decode()
     dropped = sum(map(int, re.findall(r"warning: (\d+) lines were dropped", text)))
-    assert dropped > 0
     assert text.count("request_id=") + dropped == 10_001
 
 

@@ -89,12 +89,13 @@ class Call:
             if then == "raise":
                 raise ValueError(f"{name} went wrong")
 
-        note(f"started {name}")
+        if how != "thread":
+            note(f"started {name}")
         try:
             if how == "block":
                 block()
             elif how == "thread":
-                await asyncio.to_thread(block)
+                await asyncio.to_thread(lambda: (note(f"started {name}"), block()))
             elif how == "yield-then-block":
                 for _ in range(3):
                     await asyncio.sleep(0)
