@@ -8,7 +8,9 @@
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -211,6 +213,31 @@ static void a_replica_cannot_shrink_the_memory(void **state)
     assert_int_equal(ftruncate(((struct world *)*state)->ring.fd, 0), -1);
 }
 
+static struct world *interrupted;
+
+static void offer_now(int number)
+{
+    (void)number;
+    mprotect(interrupted->ring.memory, sizeof(struct ring_memory), PROT_READ | PROT_WRITE);
+    offer(interrupted, 0, 7, false);
+}
+
+/* The core finds it busy, and so does not wake it. A fault on its first write, which is to its
+ * sign, lets the core in at just that moment. */
+static void an_offer_made_as_a_replica_falls_asleep_is_not_missed(void **state)
+{
+    struct sigaction before;
+    struct ring_entry entry;
+
+    interrupted = *state;
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = offer_now}, &before);
+    mprotect(interrupted->ring.memory, sizeof(struct ring_memory), PROT_READ);
+    bool has_claimed = ring_claim(&interrupted->replicas[0].claimant, idle, &entry).claimed;
+    sigaction(SIGSEGV, &before, NULL);
+    assert_true(has_claimed);
+    assert_int_equal(entry.id, 7);
+}
+
 static void scribble(struct world *world, unsigned lane)
 {
     struct ring_lane *shared = &world->ring.memory->lanes[lane];
@@ -313,7 +340,7 @@ static void each_offer_is_claimed_whole_or_withdrawn_exactly_once(void **state)
     }
 }
 
-/* Spinning first puts the next offer just where the replica is going to sleep. */
+/* Spinning first brings the next offer close to when the replica is going to sleep. */
 static void wait_for_claim(struct world *world)
 {
     for (int i = 0; i < 2000; i++)
@@ -348,6 +375,7 @@ int main(void)
         RING_TEST(a_replica_that_empties_a_full_ring_asks_once_for_more),
         RING_TEST(a_payload_that_does_not_fit_must_be_fetched),
         RING_TEST(a_replica_cannot_shrink_the_memory),
+        RING_TEST(an_offer_made_as_a_replica_falls_asleep_is_not_missed),
         RING_TEST(whatever_is_written_over_the_memory_each_offer_ends_once),
         RING_TEST(each_offer_is_claimed_whole_or_withdrawn_exactly_once),
         RING_TEST(no_wake_is_lost),
