@@ -83,7 +83,7 @@ static void escaping_leaves_no_quote_or_control_character(void **state)
 static void a_pair_is_read_whole_or_not_at_all(void **state)
 {
     struct buffer buffer = {0};
-    struct bytes name, value;
+    struct bytes name = {0}, value = {0};
 
     (void)state;
     buffer_add_sized(&buffer, BYTES("name"));

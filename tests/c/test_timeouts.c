@@ -1,0 +1,152 @@
+/* A connection's timeouts, over a real socket, with time made to pass by moving its past. */
+#include "http/listener.h"
+
+#include "base/alloc.h"
+#include "check.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define HEAD "POST / HTTP/1.1\r\nHost: h\r\n"
+
+struct scene {
+    uv_loop_t loop;
+    struct listener listener;
+    struct connection *connection;
+    int client;
+    bool was_told_gone;
+};
+
+static void on_request(struct connection *connection)
+{
+    (void)connection;
+}
+
+static void on_gone(struct connection *connection)
+{
+    ((struct scene *)connection->group->owner)->was_told_gone = true;
+}
+
+static int set_up(void **state)
+{
+    static const struct http_handler handler = {on_request, on_gone};
+    struct scene *scene = *state = alloc_zeroed(1, sizeof *scene);
+    struct sockaddr_in address;
+
+    uv_loop_init(&scene->loop);
+    listener_init(&scene->listener, &scene->loop, &handler, scene);
+    assert_int_equal(listener_bind(&scene->listener, "127.0.0.1", 0), 0);
+    assert_int_equal(listener_open(&scene->listener), 0);
+    uv_ip4_addr("127.0.0.1", scene->listener.port, &address);
+    scene->client = socket(AF_INET, SOCK_STREAM, 0);
+    assert_int_equal(connect(scene->client, (struct sockaddr *)&address, sizeof address), 0);
+    uv_run(&scene->loop, UV_RUN_ONCE);
+    scene->connection = LIST_FIRST(&scene->listener.connections.all, struct connection, link);
+    uv_timer_stop(&scene->listener.sweep); /* Only the test makes time pass. */
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    struct scene *scene = *state;
+
+    listener_fini(&scene->listener);
+    uv_run(&scene->loop, UV_RUN_DEFAULT);
+    assert_int_equal(uv_loop_close(&scene->loop), 0);
+    close(scene->client);
+    free(scene);
+    return 0;
+}
+
+static void say(struct scene *scene, const char *text)
+{
+    assert_int_equal(write(scene->client, text, strlen(text)), strlen(text));
+    uv_run(&scene->loop, UV_RUN_ONCE);
+}
+
+/* Returns the state afterwards. The loop does not run, so its clock stands still meanwhile. */
+static enum connection_state pass(struct scene *scene, uint64_t duration_ns)
+{
+    scene->connection->since_ms -= duration_ns / MS(1);
+    scene->connection->moved_ms -= duration_ns / MS(1);
+    connection_check_timeouts(scene->connection);
+    listener_settle(&scene->listener);
+    return scene->connection->state;
+}
+
+static void expect_408_and_then_the_end(struct scene *scene)
+{
+    char reply[] = "HTTP/1.1 ???";
+
+    assert_int_equal(recv(scene->client, reply, strlen(reply), MSG_WAITALL), strlen(reply));
+    assert_string_equal(reply, "HTTP/1.1 408");
+    assert_int_equal(pass(scene, CONNECTION_LINGER_NS), CONNECTION_LINGERING);
+    assert_int_equal(pass(scene, MS(1)), CONNECTION_CLOSED);
+}
+
+static void an_idle_connection_is_closed_even_if_it_sends_blank_lines(void **state)
+{
+    assert_int_equal(pass(*state, LISTENER_KEEP_ALIVE_NS / 2), CONNECTION_IDLE);
+    say(*state, "\r\n");
+    assert_int_equal(pass(*state, LISTENER_KEEP_ALIVE_NS / 2 + MS(1)), CONNECTION_CLOSED);
+}
+
+static void a_head_that_trickles_in_gets_no_more_time(void **state)
+{
+    say(*state, HEAD);
+    assert_int_equal(pass(*state, CONNECTION_HEAD_TIMEOUT_NS / 2), CONNECTION_READING);
+    say(*state, "A: b\r\n");
+    assert_int_equal(pass(*state, CONNECTION_HEAD_TIMEOUT_NS / 2 + MS(1)), CONNECTION_LINGERING);
+    expect_408_and_then_the_end(*state);
+}
+
+static void a_body_may_take_any_time_as_long_as_it_moves(void **state)
+{
+    say(*state, HEAD "Content-Length: 9\r\n\r\n");
+    for (int i = 0; i < 3; i++) {
+        say(*state, "x");
+        assert_int_equal(pass(*state, CONNECTION_STALL_TIMEOUT_NS / 2), CONNECTION_READING);
+    }
+    assert_int_equal(pass(*state, CONNECTION_STALL_TIMEOUT_NS / 2 + MS(1)), CONNECTION_LINGERING);
+    expect_408_and_then_the_end(*state);
+}
+
+static void a_handler_may_take_any_time(void **state)
+{
+    say(*state, HEAD "\r\n");
+    assert_int_equal(pass(*state, SECONDS(86400)), CONNECTION_HANDLING);
+}
+
+static void a_reader_that_has_stopped_is_dropped(void **state)
+{
+    static const char piece[1 << 20];
+    struct scene *scene = *state;
+    struct reply_head head = {200, BYTES(""), BYTES("")};
+
+    say(scene, HEAD "\r\n");
+    assert_null(connection_start_reply(scene->connection, &head, REPLY_STREAMED));
+    while (!buffer_size(&scene->connection->writing)) {
+        assert_null(connection_send(scene->connection, BYTES_OF(piece), false));
+        listener_settle(&scene->listener);
+    }
+    assert_int_equal(pass(scene, CONNECTION_STALL_TIMEOUT_NS), CONNECTION_HANDLING);
+
+    /* The kernel may still be moving what it holds, which counts as progress. */
+    for (int i = 0; i < 1000 && !scene->was_told_gone; i++)
+        pass(scene, CONNECTION_STALL_TIMEOUT_NS + MS(1));
+    assert_true(scene->was_told_gone);
+}
+
+#define SCENE_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        SCENE_TEST(an_idle_connection_is_closed_even_if_it_sends_blank_lines),
+        SCENE_TEST(a_head_that_trickles_in_gets_no_more_time),
+        SCENE_TEST(a_body_may_take_any_time_as_long_as_it_moves),
+        SCENE_TEST(a_handler_may_take_any_time),
+        SCENE_TEST(a_reader_that_has_stopped_is_dropped),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
