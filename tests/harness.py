@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import json
 import os
 import re
@@ -20,6 +21,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOTDESK = Path(sys.executable).with_name("hotdesk")
 PATIENCE_S = 60
+# AddressSanitizer holds on to freed memory, so that sizes say nothing.
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def wait_for(condition, timeout_s=PATIENCE_S):
@@ -31,10 +34,18 @@ def wait_for(condition, timeout_s=PATIENCE_S):
     return value
 
 
+_reserved = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound for a while, so that only a server that asks for it by number can get it."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _reserved.append(holder)
+    if len(_reserved) > 16:
+        _reserved.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def is_alive(pid):
@@ -58,6 +69,10 @@ class Reply:
         assert self.status == 200 or "json" in self.headers.get("Content-Type", ""), self
         return json.loads(self.body)
 
+    def timing_ms(self):
+        """How long the request waited, and how long it ran."""
+        return [float(ms) for ms in re.findall(r"dur=([\d.]+)", self.headers["Server-Timing"])]
+
 
 def request(port, method, path, body=None, headers=None):
     """One request on a connection of its own. A dict or a list is sent as JSON."""
@@ -68,6 +83,44 @@ def request(port, method, path, body=None, headers=None):
         connection.request(method, path, body, headers or {})
         answer = connection.getresponse()
         return Reply(answer.status, answer.headers, answer.read())
+
+
+def head(path, *headers, method="GET", version="1.1"):
+    """The bytes of a request, up to its body."""
+    return "\r\n".join([f"{method} {path} HTTP/{version}", "Host: test", *headers, "", ""]).encode()
+
+
+def begin_reply(connection, method="GET"):
+    """Reads a reply's head. It never reads ahead, so a reply that follows is left whole."""
+    answer = http.client.HTTPResponse(connection, method=method)
+    answer.fp.close()
+    answer.fp = io.BufferedReader(connection.makefile("rb", buffering=0), buffer_size=1)
+    answer.begin()
+    return answer
+
+
+def read_reply(connection, method="GET"):
+    with begin_reply(connection, method) as answer:
+        return Reply(answer.status, answer.headers, answer.read())
+
+
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def open_files(pid):
+    """What each of a process's descriptors refers to."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.readlink(link))
+    return found
+
+
+def process_status(pid, field):
+    """A number from /proc/PID/status. Sizes are in KiB."""
+    return int(re.search(rf"^{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
 
 
 class Server:
@@ -121,6 +174,14 @@ class Server:
     def deployment(self, app=0):
         """The status of an app's first deployment: waiting, running, replicas and so on."""
         return self.status()["apps"][app]["deployments"][0]
+
+    def replica_pids(self):
+        """Of the first deployment's replicas that are awake."""
+        return [each["pid"] for each in self.deployment()["replicas"] if each["state"] == "awake"]
+
+    def wait_for_counts(self, **counts):
+        """Until the first deployment's status has them, as in `waiting=2, running=1`."""
+        wait_for(lambda: counts.items() <= self.deployment().items())
 
     def log(self):
         return self._log.read_text(errors="replace")

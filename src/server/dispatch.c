@@ -4,6 +4,10 @@
 #include "server/replica.h"
 #include "server/request.h"
 
+/* A replica does not report its claims, so a request that ends with no reply is known to have
+ * started only when the core has looked. It looks this often while anything is on offer. */
+#define LOOK_AGAIN_NS MS(10)
+
 int dispatch_init(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
@@ -134,7 +138,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
         struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
         if (replica->state != PLAN_AWAKE || sign->state != RING_WOKEN)
             continue;
-        if (now_ns - replica->woken_ns < WAKE_PATIENCE_NS)
+        if (now_ns - replica->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
             ring_turn_sign(sign, RING_WOKEN, RING_LATE);
@@ -173,7 +177,8 @@ static uint64_t wake_replicas(struct deployment *deployment)
         }
         rising++; /* If the sign had changed, it is up already. */
     }
-    return rising && deployment_awake(deployment) > 1 ? now_ns + WAKE_PATIENCE_NS : NEVER;
+    uint32_t awake = deployment_awake(deployment);
+    return awake ? now_ns + (rising && awake > 1 ? WAKE_PATIENCE_NS : LOOK_AGAIN_NS) : NEVER;
 }
 
 static void on_timer(uv_timer_t *timer)

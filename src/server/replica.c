@@ -99,6 +99,11 @@ static void on_drain_overdue(uv_timer_t *timer)
     log_warning(REPLICA_NAME
                 " did not finish in time, and is killed. --drain-timeout sets the time",
                 REPLICA_NAME_ARGS(replica));
+
+    /* Ended here, so that what has hung one replica is not repeated on another. */
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
+                     replica->deployment->label);
     plan_note_stopping(replica->planned, uv_hrtime());
     replica_follow_plan(replica);
     process_kill(replica->process);
@@ -165,12 +170,22 @@ static void note_failed_start(struct replica *replica, const char *error, bool i
         deployment_note_failed_start(replica->deployment, error);
 }
 
+/* Its template died first, which says nothing against code that has started before. */
+static bool was_never_forked(const struct replica *replica)
+{
+    const struct deployment *deployment = replica->deployment;
+    return !replica->process->pid && !deployment->template->obstacle &&
+           deployment->deployments->has_started;
+}
+
 static void on_process_exit(void *owner, const char *how)
 {
     struct replica *replica = owner;
     const char *error = replica->error;
 
-    if (replica->state == PLAN_STARTING) {
+    if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
+        note_loss(replica);
+    } else if (replica->state == PLAN_STARTING) {
         char *silent = alloc_format("its process %s", how);
         note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
         free(silent);
