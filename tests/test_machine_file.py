@@ -150,7 +150,7 @@ def test_the_admin_port_comes_from_the_file(project):
     command = [sys.executable, "-m", "hotdesk", "run", "site", "--port", str(port)]
     with subprocess.Popen(command, cwd=project.path, env=project.env) as process:
         try:
-            wait_for(lambda: project.hotdesk("status").returncode == 0)
+            wait_for(lambda: " is serving " in project.hotdesk("status").stdout)
             assert request(admin_port, "GET", "/status").status == 200
         finally:
             process.terminate()

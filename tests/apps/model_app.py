@@ -1,0 +1,51 @@
+"""A Serve deployment that stands for a model. Its builder's arguments say how large it is."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from ray import serve
+from starlette.responses import StreamingResponse
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1)
+class Model:
+    def __init__(self, mebibytes=0, load_s=0, host_mebibytes=0):
+        time.sleep(load_s)
+        self.host_weights = b"w" * (host_mebibytes << 20)
+        self.calls = 0
+        if mebibytes:
+            import toy_gpu
+
+            self.gpu = toy_gpu
+            for device in range(toy_gpu.device_count()):
+                toy_gpu.load_weights(mebibytes, device)
+
+    async def __call__(self, request):
+        query = request.query_params
+        self.calls += 1
+        if "stream" in query:
+            return StreamingResponse(self.tick())
+        if "grow" in query:
+            self.gpu.load_weights(int(query["grow"]))
+        if "ruin" in query:
+            self.gpu.ruin_context()
+        if hasattr(self, "gpu"):
+            self.gpu.run_kernel(0)
+        if "gate" in query:
+            Path(f"at-{query['gate']}").touch()
+            while not Path(query["gate"]).exists():
+                await asyncio.sleep(0.005)
+        time.sleep(float(query.get("work_s", 0)))
+        devices = os.environ["CUDA_VISIBLE_DEVICES"]
+        return {"pid": os.getpid(), "calls": self.calls, "devices": devices}
+
+    async def tick(self):
+        while True:
+            yield b"tick\n"
+            await asyncio.sleep(0.01)
+
+
+def build(arguments):
+    return Model.bind(**arguments)

@@ -1,0 +1,113 @@
+"""Replica counts follow the queue."""
+
+from harness import is_alive, wait_for
+from models import Load, Machine, model
+
+
+def test_no_replica_before_the_first_request_and_none_after_the_delay(project):
+    app = model(min_replicas=0, max_replicas=2, downscale_delay_s=0.3)
+    machine = Machine(project, {"a": app})
+    assert machine.deployment("a")["replicas"] == []
+
+    pid = machine.ask("a")["pid"]
+    wait_for(lambda: machine.deployment("a")["replicas"] == [])
+    assert not is_alive(pid)
+    assert machine.ask("a")["pid"] != pid
+    assert machine.events("a/Model starts a replica: it has 1 request waiting and no replica")
+
+
+def test_requests_are_held_while_the_first_replica_loads(project):
+    machine = Machine(project, {"a": model(load_s=1, min_replicas=0, max_replicas=1)})
+    replies = [machine.server.later("GET", "/a") for _ in range(20)]
+    wait_for(lambda: machine.deployment("a")["waits_because"])
+    assert [reply.result().status for reply in replies] == [200] * 20
+
+
+def test_it_grows_on_the_queue_alone_and_falls_back_with_no_reversal(project):
+    app = model(min_replicas=1, max_replicas=4, target_ongoing_requests=1, downscale_delay_s=1)
+    machine = Machine(project, {"a": app})
+    with machine.load("a", clients=8, work_s=0.05) as load:
+        wait_for(lambda: len(load.pids()) == 4)
+        wait_for(lambda: "the most it may have" in (machine.deployment("a")["waits_because"] or ""))
+    wait_for(lambda: len(machine.deployment("a")["replicas"]) == 1)
+    verbs = [event.split()[1] for event in machine.events(" a replica: ")]
+    assert verbs == ["starts"] * 4 + ["stops"] * 3
+
+
+def test_a_short_request_does_not_wait_for_a_long_one(project):
+    app = model(min_replicas=1, max_replicas=2, target_ongoing_requests=1)
+    machine = Machine(project, {"a": app})
+    long = machine.hold("a", "long")
+    short = machine.ask("a")
+    machine.open("long")
+    assert long.result().json()["pid"] != short["pid"]
+
+
+def test_a_start_that_would_not_pay_waits_and_says_so(project):
+    app = model(load_s=2, min_replicas=1, max_replicas=2, target_ongoing_requests=1)
+    machine = Machine(project, {"a": app})
+    first = machine.hold("a", "first")
+    second = machine.server.later("GET", "/a")
+    machine.server.wait_for_log("stays at 1 replica: another would take 2.. s to start")
+    machine.open("first")
+    assert first.result().json()["pid"] == second.result().json()["pid"]
+
+
+def test_cores_cap_growth_but_never_a_fixed_count(project):
+    grows = model(min_replicas=1, max_replicas=8, num_cpus=1, target_ongoing_requests=1)
+    machine = Machine(project, {"a": grows, "b": model(replicas=3, num_cpus=2)}, "--cpus", "2")
+    assert len(machine.replicas("b")) == 3
+    with machine.load("a", clients=8):
+        machine.server.wait_for_log("a/Model stays at 2 replicas: each asks for 1 of the 2 cores")
+    assert len(machine.deployment("a")["replicas"]) == 2
+
+
+def test_only_what_fits_in_host_memory_is_started(project):
+    app = model(host_mebibytes=400, replicas=8)
+    machine = Machine(project, {"a": app}, "--memory", "1500MiB")
+    assert 2 <= len(machine.replicas("a")) <= 3
+    assert "the budget of 1.46 GiB has no room" in project.hotdesk("status").stdout
+
+
+def test_a_handler_grows_with_no_config_as_far_as_the_cores_allow(project):
+    project.write(
+        "endpoint/handler.py",
+        """
+        import os, time
+
+        class EndpointHandler:
+            def __init__(self, path):
+                pass
+
+            def __call__(self, data):
+                time.sleep(0.05)
+                return {"pid": os.getpid()}
+        """,
+    )
+    server = project.serve("endpoint", "--cpus", "3")
+    assert len(server.deployment()["replicas"]) == 1
+    with Load(lambda: server.post("/", {"inputs": ""}), 8) as load:
+        wait_for(lambda: len(load.pids()) == 3)
+        server.wait_for_log("stays at 3 replicas: each asks for 1 of the 3 cores")
+
+
+def test_replicas_that_add_no_throughput_are_not_added_to(project):
+    project.write(
+        "endpoint/handler.py",
+        """
+        import fcntl, time
+
+        class EndpointHandler:
+            def __init__(self, path):
+                pass
+
+            def __call__(self, data):
+                with open("device", "w") as device:
+                    fcntl.flock(device, fcntl.LOCK_EX)
+                    time.sleep(0.01)
+        """,
+    )
+    server = project.serve("endpoint", "--cpus", "64")
+    with Load(lambda: server.post("/", {"inputs": ""}), 48):
+        server.wait_for_log(r"stays at \d+ replicas: they answer [\d.]+ requests a second, where")
+        assert len(server.deployment()["replicas"]) <= 16

@@ -1,0 +1,177 @@
+"""Which replica sits on which GPU. The driver is simulated."""
+
+import pytest
+from harness import is_alive, wait_for
+from models import Machine, model, write_machine
+from simgpu import CONTEXT_MIB, SimulatedGpus
+
+IDLE = {"min_replicas": 0, "max_replicas": 1}
+
+
+def test_fractions_share_a_gpu_and_whole_ones_do_not(project):
+    gpus = SimulatedGpus([4096] * 3)
+    apps = {"half": model(500, num_gpus=0.5, replicas=2), "two": model(500, num_gpus=2)}
+    machine = Machine(project, {**apps, "cpu": model()}, env=gpus.env)
+
+    shared, other = (replica["gpus"] for replica in machine.replicas("half"))
+    whole = machine.ask("two")["devices"].split(",")
+    assert shared == other == [machine.ask("half")["devices"]]
+    assert sorted(shared + whole) == [gpus.uuid(device) for device in range(3)]
+    assert machine.ask("cpu")["devices"] == ""
+    assert machine.deployment("half")["gpu_bytes"] == (500 + CONTEXT_MIB) << 20
+    assert "half/Model (2)" in project.hotdesk("status").stdout
+
+
+def test_an_inherited_choice_of_gpus_is_respected(project):
+    gpus = SimulatedGpus([4096] * 3)
+    env = {**gpus.env, "CUDA_VISIBLE_DEVICES": "2"}
+    machine = Machine(project, {"a": model(500, num_gpus=1, replicas=2)}, env=env)
+    assert [replica["gpus"] for replica in machine.replicas("a")] == [[gpus.uuid(2)]]
+
+
+def test_no_share_spans_devices_and_status_says_why_the_third_waits(project):
+    gpus = SimulatedGpus([4096, 4096])
+    machine = Machine(project, {"a": model(500, num_gpus=0.6, replicas=3)}, env=gpus.env)
+    assert len(machine.replicas("a")) == 2
+    reason = "a/Model waits for a seat: GPU 0 is held by a/Model (1 replica); GPU 1 is held by"
+    assert reason in project.hotdesk("status").stdout
+    assert reason in machine.server.log()
+
+
+def test_an_idle_replica_makes_way_for_a_larger_share(project):
+    gpus = SimulatedGpus([4096, 4096])
+    apps = {name: model(500, num_gpus=0.5, **IDLE) for name in "ab"}
+    machine = Machine(project, {**apps, "c": model(500, num_gpus=0.8, **IDLE)}, env=gpus.env)
+    first, second = machine.ask("a"), machine.ask("b")
+    assert first["devices"] != second["devices"]
+    assert machine.ask("c")["devices"] == first["devices"]
+    assert is_alive(second["pid"])
+
+
+def test_the_longest_idle_leaves(project):
+    gpus = SimulatedGpus([4096])
+    apps = {name: model(500, num_gpus=0.5, **IDLE) for name in "abc"}
+    machine = Machine(project, apps, env=gpus.env)
+    pids = {name: machine.ask(name)["pid"] for name in "abac"}
+    assert set(gpus.processes()) == {pids["a"], pids["c"]}
+    assert machine.events("b/Model stops a replica on GPU 0: it has been idle for")
+
+
+@pytest.mark.parametrize("settings", [{}, {"pid_offset": 100000}], ids=["host", "container"])
+def test_measured_bytes_limit_what_shares_would_allow(project, settings):
+    gpus = SimulatedGpus([4096], **settings)
+    machine = Machine(project, {"a": model(1500, num_gpus=0.1, replicas=4)}, env=gpus.env)
+    assert len(machine.replicas("a")) == 2
+    assert "496 MiB free of the 1.76 GiB needed" in machine.deployment("a")["waits_because"]
+    assert gpus.counters()["out_of_memory"] == 0
+
+
+def test_what_other_programs_hold_is_not_ours_until_they_leave(project):
+    with SimulatedGpus([4096, 4096]) as gpus:
+        other = gpus.occupy(3000, device=0)
+        machine = Machine(project, {"a": model(2000, num_gpus=1, replicas=2)}, env=gpus.env)
+        assert [replica["gpus"] for replica in machine.replicas("a")] == [[gpus.uuid(1)]]
+        assert "other programs hold 2.93 GiB" in machine.deployment("a")["waits_because"]
+        other.kill()
+        machine.wait_for("a", 2)
+        assert gpus.counters()["out_of_memory"] == 0
+
+
+def test_a_constructor_that_runs_out_gets_room_and_another_try(project):
+    gpus = SimulatedGpus([4096])
+    apps = {"small": model(1000, num_gpus=0.25), "large": model(3000, num_gpus=0.25, **IDLE)}
+    machine = Machine(project, apps, env=gpus.env)
+    pid = machine.ask("large")["pid"]
+    assert list(gpus.processes()) == [pid]
+    assert machine.events("ran out of GPU memory as it loaded, and will try again")
+    assert machine.replicas("small") == []
+    assert "Traceback" not in machine.server.log()
+
+
+def test_a_model_that_is_larger_than_the_gpu_is_an_error_at_start(project):
+    target = write_machine(project, {"a": model(5000, num_gpus=1)})
+    gpus = SimulatedGpus([4096])
+    said = project.refuse(target, env=gpus.env)
+    assert said.count("RuntimeError: CUDA error 2") == 1
+
+
+def test_running_out_in_a_request_moves_a_neighbour(project):
+    gpus = SimulatedGpus([4096])
+    apps = {name: model(1000, num_gpus=0.5) for name in "ab"}
+    machine = Machine(project, apps, env=gpus.env)
+    assert machine.server.get("/a?grow=2000").status == 500
+    wait_for(lambda: len(gpus.processes()) == 1)
+    assert machine.server.get("/a?grow=2000").status == 200
+    assert machine.events("b/Model stops a replica on GPU 0: a replica there ran out of GPU memory")
+
+
+def test_a_replica_with_a_ruined_context_is_replaced(project):
+    gpus = SimulatedGpus([4096])
+    machine = Machine(project, {"a": model(500, num_gpus=1)}, env=gpus.env)
+    before = machine.ask("a")["pid"]
+    assert machine.server.get("/a?ruin=1").status == 500
+    assert machine.ask("a")["pid"] != before
+
+
+def test_an_import_that_uses_the_gpu_counts_against_its_deployment(project):
+    gpus = SimulatedGpus([4096, 4096])
+    project.write(
+        "eager.py",
+        """
+        import os, toy_gpu
+        from ray import serve
+
+        toy_gpu.load_weights(1500)
+
+        @serve.deployment(num_replicas=2, ray_actor_options={"num_gpus": 1})
+        def model(request):
+            return os.getpid()
+
+        app = model.bind()
+        """,
+    )
+    machine = Machine(project, {"a": {"target": "eager:app", "app_dir": "."}}, env=gpus.env)
+    seated = {replica["pid"]: replica["gpus"] for replica in machine.replicas("a")}
+    assert seated == {pid: [gpus.uuid(gpu)] for gpu in (0, 1) for pid in gpus.processes(gpu)}
+    assert len(seated) == 2
+    assert machine.deployment("a")["gpu_bytes"] == (1500 + CONTEXT_MIB) << 20
+
+
+@pytest.mark.parametrize(
+    ("apps", "message"),
+    [
+        ({"a": model(num_gpus=2)}, "a/Model asks for 2 GPUs for each replica, and there is 1"),
+        ({"a": model(num_gpus=1, gpu_memory="8GiB")}, "gpu_memory of 8 GiB, more than any GPU"),
+        ({"a": model(num_gpus=1, replicas=2, pinned=True)}, "pinned replicas do not all fit"),
+        (
+            {"a": model(num_gpus=1, pinned=True), "b": model(num_gpus=0.1, **IDLE)},
+            "b/Model can never have a seat, because pinned replicas hold the GPUs",
+        ),
+    ],
+)
+def test_what_can_never_fit_is_an_error_at_start(project, apps, message):
+    target, gpus = write_machine(project, apps), SimulatedGpus([4096])
+    assert message in project.refuse(target, env=gpus.env)
+    checked = project.hotdesk("check", target, env=gpus.env)
+    assert (checked.returncode, message in checked.stderr) == (1, True)
+
+
+def test_what_turns_out_not_to_fit_gets_a_503_with_the_reason(project):
+    gpus = SimulatedGpus([4096])
+    apps = {
+        "a": model(2500, num_gpus=0.5, pinned=True),
+        "b": model(2500, num_gpus=0.5, **IDLE),
+    }
+    reply = Machine(project, apps, env=gpus.env, max_wait=0.5).server.get("/b")
+    assert reply.status == 503
+    assert (
+        "b/Model cannot get a replica: GPU 0 is held by a/Model (1 replica, pinned)" in reply.text
+    )
+
+
+def test_with_no_gpu_the_error_names_the_flag_that_runs_it_anyway(project):
+    apps, env = {"a": model(num_gpus=0.5)}, {"CUDA_VISIBLE_DEVICES": ""}
+    said = project.refuse(write_machine(project, apps), env=env)
+    assert "a/Model asks for a GPU, and there is none" in said
+    assert "--no-gpu" in said
+    assert Machine(project, apps, "--no-gpu", env=env).ask("a")["devices"] == ""
