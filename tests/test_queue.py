@@ -208,3 +208,18 @@ def test_concurrent_clients_each_get_their_own_answer(puppet):
     replies = [server.later("POST", "/echo", content) for content in contents]
     assert [reply.result().body for reply in replies] == contents
     server.wait_for_counts(requests=600, errors=0, waiting=0, running=0)
+
+
+def test_the_queue_limit_holds_for_an_app_with_no_limit_on_its_slots(puppet):
+    server = puppet.serve("--max-queued-requests", "1")
+    blocker, _ = puppet.hold(server, "blocker", how="block")
+    replies = []
+
+    def one_is_refused():
+        replies.append(server.later("GET", "/"))
+        return any(reply.done() for reply in replies)
+
+    wait_for(one_is_refused)
+    puppet.open("blocker")
+    assert blocker.result().status == 200
+    assert {reply.result().status for reply in replies} == {200, 503}

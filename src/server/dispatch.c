@@ -85,14 +85,30 @@ void dispatch_recall(struct deployment *deployment)
     deployment_unsettle(deployment);
 }
 
+/* Where slots are unlimited they say nothing of what is about to start, since a handler may block.
+ * There is then room for as long as the replicas keep up. */
+static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64_t now_ns)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    uint32_t each = deployment->spec->lanes[lane].slots;
+
+    if (each == SPEC_SLOTS_MAX && queue->waiting_max != QUEUE_UNLIMITED) {
+        dispatch_collect(deployment);
+        const struct job *first = queue_first_offered(queue, lane);
+        if (first && now_ns - first->arrived_ns > WAKE_IDLE_PATIENCE_NS)
+            return queue->running;
+    }
+    return units_max(deployment_awake(deployment), 1) * each;
+}
+
 int dispatch_add(struct request *request)
 {
     struct deployment *deployment = request->deployment;
     unsigned lane = request->job.lane;
-    uint64_t slots =
-        units_max(deployment_awake(deployment), 1) * deployment->spec->lanes[lane].slots;
+    uint64_t now_ns = uv_hrtime();
 
-    int error = queue_push(&deployment->dispatch.queue, &request->job, slots, uv_hrtime());
+    int error = queue_push(&deployment->dispatch.queue, &request->job,
+                           count_slots(deployment, lane, now_ns), now_ns);
     if (error)
         return error;
     refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
