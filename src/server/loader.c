@@ -183,7 +183,9 @@ static char *start_reader(struct loader *loader)
     if (!order)
         return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");
 
-    loader->reader = templates_spawn_python(&loader->templates, "reader", NULL);
+    json_t *env = settings->no_gpu ? json_pack("{ss}", "CUDA_VISIBLE_DEVICES", "") : NULL;
+    loader->reader = templates_spawn_python(&loader->templates, "reader", env);
+    json_decref(env);
     if (!loader->reader) {
         json_decref(order);
         return alloc_format("cannot start %s: %s", settings->python, strerror(errno));
