@@ -105,6 +105,13 @@ def bench(arguments: list[str]) -> None:
     os.execv(PYTHON, [str(PYTHON), "-m", "bench", *arguments])
 
 
+def gpu_check(arguments: list[str]) -> None:
+    """place, park and wake real models on a real GPU; see `./dev gpu-check --help`"""
+    environment.install_everything()
+    environment.build(strict=False)
+    os.execv(PYTHON, [str(PYTHON), "-m", "tools.gpu_check", *arguments])
+
+
 def build(_: list[str]) -> None:
     """install hotdesk and everything that its tests need in .venv"""
     environment.install_everything()
@@ -131,6 +138,7 @@ _COMMANDS = {
     "run": run,
     "test": test,
     "bench": bench,
+    "gpu-check": gpu_check,
     "build": build,
     "format": format_code,
     "pin": pin,
@@ -140,7 +148,7 @@ _COMMANDS = {
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["help"]
     if name not in _COMMANDS:
-        lines = [f"  {name:8}{command.__doc__}" for name, command in _COMMANDS.items()]
+        lines = [f"  {name:11}{command.__doc__}" for name, command in _COMMANDS.items()]
         usage = "\n".join([str(__doc__), "", *lines])
         if name not in ("help", "--help", "-h"):
             sys.exit(f"dev: error: there is no command {name!r}\n\n{usage}")
