@@ -1,5 +1,6 @@
 """hotdesk.yaml: several frameworks in one file, what beats what, and what is said of mistakes."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -148,10 +149,14 @@ def test_the_admin_port_comes_from_the_file(project):
     port, admin_port = free_port(), free_port()
     project.write("site/hotdesk.yaml", f"admin_port: {admin_port}\napps: [target: web:app]")
     command = [sys.executable, "-m", "hotdesk", "run", "site", "--port", str(port)]
+
+    def answers():
+        with contextlib.suppress(OSError):
+            return request(admin_port, "GET", "/status").status == 200
+
     with subprocess.Popen(command, cwd=project.path, env=project.env) as process:
         try:
-            wait_for(lambda: project.hotdesk("status").returncode == 0)
-            assert request(admin_port, "GET", "/status").status == 200
+            wait_for(answers)
         finally:
             process.terminate()
 
