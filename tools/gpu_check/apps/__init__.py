@@ -1,0 +1,1 @@
+"""The Serve app that the check runs, and its two kinds of model."""
