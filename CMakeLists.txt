@@ -42,7 +42,7 @@ add_layer(policy base)
 add_layer(sim policy)
 add_layer(http base libuv llhttp)
 add_layer(replica base libuv jansson)
-add_layer(machine base libuv)
+add_layer(machine base libuv ${CMAKE_DL_LIBS})
 add_layer(server policy http replica machine)
 
 file(GLOB sources CONFIGURE_DEPENDS src/cli/*.c)

@@ -83,8 +83,8 @@ static void lower_to_limit(const char *folder, void *context)
         if (limit >= INT64_MAX / 2) /* Version 1 spells "none" as nearly INT64_MAX. */
             continue;
 
-        if (read_number(folder, dialect->usage, &used) &&
-            cgroup_read(folder, "memory.stat", stat, sizeof stat))
+        read_number(folder, dialect->usage, &used);
+        if (cgroup_read(folder, "memory.stat", stat, sizeof stat))
             for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
                 kept += find_number(stat, dialect->reclaimable[i], 0);
         uint64_t others = used - units_min(used, kept);

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { SAMPLE_TRIES = 3 };
@@ -131,8 +132,9 @@ static pid_t group_of(const struct nvml_device *device, pid_t pid)
         if (device->processes[i].pid == pid)
             return device->processes[i].group;
 
+    /* Threads take numbers from the same range, and getpgid() and /proc answer for them too. */
     pid_t group = getpgid(pid);
-    if (group < 0 || !may_use_cuda(pid))
+    if (group < 0 || (syscall(SYS_tgkill, pid, pid, 0) && errno == ESRCH) || !may_use_cuda(pid))
         return 0;
     return group ? group : pid; /* Its leader may be outside our namespace. */
 }

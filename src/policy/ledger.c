@@ -348,6 +348,22 @@ static void charge_blind(struct ledger *ledger, bool follows_gap)
 
 /* ---- The books ---- */
 
+/* What no one claims; and if guesses overlap so that a process is in no one's share, that too. */
+static uint64_t count_foreign(const struct ledger *ledger)
+{
+    uint64_t unclaimed = units_min(ledger->unlisted_foreign_bytes, ledger->unlisted_bytes);
+    uint64_t uncharged = ledger->unlisted_bytes;
+
+    for (size_t i = 0; i < ledger->entry_count; i++) {
+        const struct ledger_process *process = &ledger->entries[i].process;
+        unclaimed += is_claimed(ledger, process->pid) ? 0 : process->bytes;
+        uncharged += process->bytes;
+    }
+    LIST_EACH (account, &ledger->accounts, struct ledger_account, link)
+        uncharged = less(uncharged, account->bytes);
+    return units_max(unclaimed, uncharged);
+}
+
 static void balance(struct ledger *ledger, bool follows_gap)
 {
     LIST_EACH (account, &ledger->accounts, struct ledger_account, link) {
@@ -362,10 +378,7 @@ static void balance(struct ledger *ledger, bool follows_gap)
         charge(ledger, account);
     charge_blind(ledger, follows_gap);
 
-    ledger->foreign_bytes = units_min(ledger->unlisted_foreign_bytes, ledger->unlisted_bytes);
-    for (size_t i = 0; i < ledger->entry_count; i++)
-        if (!is_claimed(ledger, ledger->entries[i].process.pid))
-            ledger->foreign_bytes += ledger->entries[i].process.bytes;
+    ledger->foreign_bytes = count_foreign(ledger);
 }
 
 static void replace_entries(struct ledger *ledger, const struct ledger_sample *sample)

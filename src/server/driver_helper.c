@@ -140,7 +140,10 @@ int driver_helper_main(const char *role)
     say(json_pack("{ss si}", "op", "hello", "pid", getpid()));
 
     /* The toolkit's stub prints a banner, and this may be the output of `--json`. */
-    dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
+    int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    if (nowhere >= 0)
+        dup2(nowhere, STDOUT_FILENO);
+
     start_error = is_sampler ? nvml_start(&nvml) : cuda_load();
     if (!is_sampler && !start_error)
         start_error = cuda_start();

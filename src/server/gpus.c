@@ -90,11 +90,30 @@ static void heed_parker(struct gpus *gpus, json_t *answer)
         gpus->can_park = false;
 }
 
+static void on_probed(void *context, json_t *answer, const char *error)
+{
+    struct gpus *gpus = context;
+
+    (void)error; /* A helper that was lost is replaced when it is needed. */
+    heed_parker(gpus, answer);
+    if (!gpus->can_park)
+        driver_dismiss(&gpus->parker);
+}
+
+/* cuInit takes seconds, which a park or a wake should not have to wait for. */
+static void warm_parker(struct gpus *gpus)
+{
+    if (gpus->can_park && !gpus->parker.helper)
+        driver_call(&gpus->parker, json_pack("{ss}", "op", "probe"), SAMPLE_TIMEOUT_NS, on_probed,
+                    gpus);
+}
+
 static void on_copied(void *context, json_t *answer, const char *error)
 {
     struct gpu_tenant *tenant = context;
 
     heed_parker(tenant->gpus, answer);
+    warm_parker(tenant->gpus);
     if (error)
         end(tenant, error);
     else
@@ -153,9 +172,11 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
 
         if (!sits_on(tenant, i) || needed + awaited <= gpu->free_bytes)
             continue;
-        if (awaited) { /* Another's restore, which has a deadline, may be counted twice. */
-            tenant->deadline_ns = uv_hrtime() + ROOM_TIMEOUT_NS;
-        } else if (is_late) {
+
+        /* Another's restore may be counted twice, so the wait runs from the end of that. */
+        uint64_t deadline_ns = uv_hrtime() + ROOM_TIMEOUT_NS;
+        tenant->deadline_ns = awaited ? deadline_ns : units_min(deadline_ns, tenant->deadline_ns);
+        if (is_late && !awaited) {
             char *error = alloc_format("it needs %s on GPU %u, where %s is free",
                                        units_show_bytes(needed).text, gpu->number,
                                        units_show_bytes(gpu->free_bytes).text);
@@ -283,17 +304,17 @@ static void on_sampled(void *context, json_t *answer, const char *error)
     gpus->samples_ended++;
     gpus->sampled_ns = uv_hrtime();
     if (error) {
-        if (!is_first && !gpus->backoff.delay_ns)
+        if (!is_first && !gpus->is_failing)
             log_warning("cannot measure the GPUs, and will keep trying: %s", error);
         backoff_record(&gpus->backoff, BACKOFF_FAILED_TO_START, gpus->sampled_ns);
         driver_dismiss(&gpus->sampler);
     } else {
         for (unsigned i = 0; i < gpus->count; i++)
             read_sample(&gpus->devices[i], json_array_get(reports, i), gpus->follows_gap);
-        gpus->last_good_sample = gpus->samples_ended;
         gpus->follows_gap = false;
         gpus->backoff = (struct backoff){0};
     }
+    gpus->is_failing = error;
     if (is_first)
         conclude_look(gpus, error);
     proceed(gpus);
@@ -394,7 +415,7 @@ static void proceed(struct gpus *gpus)
     uint64_t now_ns = uv_hrtime();
 
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
-        if (gpus->last_good_sample >= tenant->first_sample)
+        if (!gpus->is_failing && gpus->samples_ended >= tenant->first_sample)
             advance(tenant, now_ns >= tenant->deadline_ns);
         else if (now_ns >= tenant->deadline_ns)
             give_up(tenant);
@@ -414,24 +435,6 @@ static void begin(struct gpu_tenant *tenant, enum gpu_step step, uint64_t timeou
     tenant->done = done;
     await_samples(tenant, step, timeout_ns);
     schedule(tenant->gpus);
-}
-
-static void on_probed(void *context, json_t *answer, const char *error)
-{
-    (void)error; /* A helper that was lost is replaced when it is needed. */
-    struct gpus *gpus = context;
-
-    heed_parker(gpus, answer);
-    if (!gpus->can_park)
-        driver_dismiss(&gpus->parker);
-}
-
-/* cuInit takes seconds, which a park or a wake should not have to wait for. */
-static void warm_parker(struct gpus *gpus)
-{
-    if (gpus->can_park && !gpus->parker.helper)
-        driver_call(&gpus->parker, json_pack("{ss}", "op", "probe"), SAMPLE_TIMEOUT_NS, on_probed,
-                    gpus);
 }
 
 void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_t gpu_mask)
@@ -477,7 +480,7 @@ void gpus_park(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done)
 void gpus_wake(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done)
 {
     assert(tenant->gpus == gpus);
-    begin(tenant, GPU_AWAITING_ROOM, ROOM_TIMEOUT_NS, done);
+    begin(tenant, GPU_AWAITING_ROOM, STEP_TIMEOUT_NS, done);
 }
 
 void gpus_release(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done)

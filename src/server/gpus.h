@@ -69,8 +69,9 @@ struct gpus {
     uv_timer_t timer;
     uint64_t samples_wanted, samples_begun, samples_ended;
     uint64_t sample_promised; /* By gpus_sample(). */
-    uint64_t last_good_sample, sampled_ns;
+    uint64_t sampled_ns;
     struct backoff backoff; /* Paces samples while they fail. */
+    bool is_failing;        /* The last sample did. */
     bool follows_gap, is_closed;
 };
 
