@@ -11,13 +11,13 @@
 enum { COPY_BYTES_PER_US = 10000 }; /* 10 GB/s between device and host. */
 
 enum {
-    OK,
-    INVALID_VALUE,
-    OUT_OF_MEMORY,
-    NOT_INITIALIZED,
+    OK = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
     DEVICE_UNAVAILABLE = 46,
     NO_DEVICE = 100,
-    INVALID_DEVICE,
+    INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     OPERATING_SYSTEM = 304,
     ILLEGAL_STATE = 401,

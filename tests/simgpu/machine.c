@@ -126,7 +126,6 @@ void machine_lock(void)
         perror("simgpu: SIMGPU_STATE");
         abort();
     }
-    /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the file is what is guarded. */
     if (pread(machine_fd, &machine, sizeof machine, 0) != sizeof machine)
         memset(&machine, 0, sizeof machine);
     for (int i = 0; i < PROCESSES_MAX; i++)

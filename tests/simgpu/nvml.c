@@ -7,10 +7,10 @@
 enum { WINDOW_US = 1000000 }; /* What a utilisation figure covers. */
 
 enum {
-    OK,
-    UNINITIALIZED,
-    INVALID_ARGUMENT,
-    NOT_SUPPORTED,
+    OK = 0,
+    UNINITIALIZED = 1,
+    INVALID_ARGUMENT = 2,
+    NOT_SUPPORTED = 3,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
     GPU_IS_LOST = 15,

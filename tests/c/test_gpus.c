@@ -1,0 +1,530 @@
+/* gpus.h with a real keeper and real helpers, on the simulated driver. This program plays all of
+ * them, and the replicas too. */
+#include "server/gpus.h"
+
+#include "base/alloc.h"
+#include "check.h"
+#include "replica/keeper.h"
+#include "server/driver_helper.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define TOY_NAME "toy"
+#define UUID(digit) "GPU-5111c0d" #digit "-0000-4000-8000-000000000000"
+
+enum { TOYS = 4, CONTEXT_MIB = 300 };
+
+/* A process that takes device memory when it is told to. */
+struct toy {
+    struct gpu_tenant tenant;
+    pid_t pid;
+    int socket;
+    bool is_waiting;
+    char error[200]; /* Of its last operation, or empty. */
+};
+
+struct toy_order {
+    int device;
+    unsigned mib;
+};
+
+static uv_loop_t loop;
+static struct processes processes;
+static struct gpus gpus;
+static struct toy toys[TOYS], *const a = &toys[0], *const b = &toys[1], *const c = &toys[2];
+static char state_path[32];
+static unsigned samples;
+
+static int toy_main(void)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context;
+    int (*init)(unsigned) = dlsym(cuda, "cuInit");
+    int (*retain)(void **, int) = dlsym(cuda, "cuDevicePrimaryCtxRetain");
+    int (*allocate)(uint64_t *, size_t) = dlsym(cuda, "cuMemAlloc_v2");
+    struct toy_order order;
+    uint64_t pointer;
+
+    while (read(STDIN_FILENO, &order, sizeof order) == sizeof order)
+        if (init(0) || retain(&context, order.device) ||
+            allocate(&pointer, MIB(order.mib - CONTEXT_MIB)) || write(STDIN_FILENO, "", 1) != 1)
+            break;
+    _exit(0);
+}
+
+/* `group` is 0 for one of its own. */
+static void spawn_in(struct toy *toy, pid_t group)
+{
+    posix_spawn_file_actions_t files;
+    posix_spawnattr_t attributes;
+    int ends[2];
+
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), 0);
+    posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_adddup2(&files, ends[1], STDIN_FILENO);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    posix_spawnattr_setpgroup(&attributes, group);
+    assert_int_equal(posix_spawn(&toy->pid, "/proc/self/exe", &files, &attributes,
+                                 (char *[]){TOY_NAME, NULL}, environ),
+                     0);
+    posix_spawn_file_actions_destroy(&files);
+    close(ends[1]);
+    toy->socket = ends[0];
+}
+
+/* `mib` includes the context. */
+static void load(struct toy *toy, int device, unsigned mib)
+{
+    struct toy_order order = {device, mib};
+    char done;
+
+    if (!toy->pid)
+        spawn_in(toy, 0);
+    assert_int_equal(write(toy->socket, &order, sizeof order), sizeof order);
+    assert_int_equal(read(toy->socket, &done, 1), 1);
+}
+
+static void kill_toy(struct toy *toy)
+{
+    if (!toy->pid)
+        return;
+    kill(toy->pid, SIGKILL);
+    waitpid(toy->pid, NULL, 0);
+    close(toy->socket);
+    toy->pid = 0;
+}
+
+static void set(const char *setting, const char *value)
+{
+    char *draft = alloc_format("%s.draft", state_path);
+    char *path = alloc_format("%s.%s", state_path, setting);
+    int fd = creat(draft, 0600);
+
+    assert_int_equal(dprintf(fd, "%s", value), strlen(value));
+    close(fd);
+    assert_int_equal(rename(draft, path), 0);
+    free(draft);
+    free(path);
+}
+
+/* What never comes true is ended by CTest's timeout. */
+#define RUN_UNTIL(condition)                                                                       \
+    while (!(condition))                                                                           \
+    uv_run(&loop, UV_RUN_ONCE)
+
+static void on_done(struct gpu_tenant *tenant, const char *error)
+{
+    struct toy *toy = CONTAINER_OF(tenant, struct toy, tenant);
+
+    assert_true(toy->is_waiting);
+    toy->is_waiting = false;
+    snprintf(toy->error, sizeof toy->error, "%s", error ? error : "");
+}
+
+typedef void operation(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+
+static void begin(operation *operate, struct toy *toy)
+{
+    toy->is_waiting = true;
+    operate(&gpus, &toy->tenant, on_done);
+    assert_true(toy->is_waiting);
+}
+
+static const char *finish(struct toy *toy)
+{
+    RUN_UNTIL(!toy->is_waiting);
+    return toy->error;
+}
+
+static const char *perform(operation *operate, struct toy *toy)
+{
+    begin(operate, toy);
+    return finish(toy);
+}
+
+#define ASSERT_DONE(error) assert_string_equal(error, "")
+#define ASSERT_SAYS(text, part) assert_says(text, part, __LINE__)
+
+static void assert_says(const char *text, const char *part, int line)
+{
+    if (!text || !strstr(text, part))
+        fail_msg("line %d: \"%s\" does not say \"%s\"", line, text ? text : "", part);
+}
+
+static void count_sample(struct gpus *sampled)
+{
+    (void)sampled;
+    samples++;
+}
+
+static void sample(void)
+{
+    unsigned before = samples;
+
+    gpus_sample(&gpus);
+    RUN_UNTIL(samples > before);
+}
+
+static void admit(struct toy *toy, uint64_t gpu_mask)
+{
+    if (!toy->pid)
+        spawn_in(toy, 0);
+    gpus_admit(&gpus, &toy->tenant, toy->pid, gpu_mask);
+    sample();
+}
+
+static void start(struct toy *toy, unsigned mib)
+{
+    admit(toy, 1);
+    load(toy, 0, mib);
+    ASSERT_DONE(perform(gpus_measure, toy));
+}
+
+static void release(struct toy *toy)
+{
+    kill_toy(toy);
+    ASSERT_DONE(perform(gpus_release, toy));
+}
+
+static void on_keeper_lost(struct processes *lost)
+{
+    (void)lost;
+    fail();
+}
+
+static void look(const char *devices)
+{
+    set("DEVICES", devices);
+    assert_int_equal(uv_loop_init(&loop), 0);
+    assert_int_equal(processes_start(&processes, &loop, on_keeper_lost), 0);
+    gpus_init(&gpus, &processes);
+    gpus.on_sample = count_sample;
+    RUN_UNTIL(gpus.is_known);
+}
+
+static void look_away(void)
+{
+    for (size_t i = 0; i < TOYS; i++)
+        kill_toy(&toys[i]);
+    if (!gpus.is_known)
+        return;
+    gpus_fini(&gpus);
+    processes_stop(&processes);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    assert_int_equal(uv_loop_close(&loop), 0);
+    gpus.is_known = false;
+}
+
+static int make_machine(void **state)
+{
+    (void)state;
+    snprintf(state_path, sizeof state_path, "/tmp/hotdesk-simgpu-XXXXXX");
+    close(mkstemp(state_path));
+    setenv("SIMGPU_STATE", state_path, 1);
+    setenv("LD_LIBRARY_PATH", SIMGPU_FOLDER, 1);
+    unsetenv("CUDA_VISIBLE_DEVICES");
+    unsetenv("CUDA_DEVICE_ORDER");
+    return 0;
+}
+
+static int remove_machine(void **state)
+{
+    char *pattern = alloc_format("%s*", state_path);
+    glob_t files;
+
+    (void)state;
+    look_away();
+    glob(pattern, 0, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc; i++)
+        unlink(files.gl_pathv[i]);
+    globfree(&files);
+    free(pattern);
+    return 0;
+}
+
+/* ---- The first look ---- */
+
+static void assert_absent(const char *devices, const char *reason)
+{
+    look(devices);
+    assert_int_equal(gpus.count, 0);
+    ASSERT_SAYS(gpus.absence, reason);
+    sample();
+    RUN_UNTIL(list_empty(&processes.all));
+    look_away();
+}
+
+/* `numbers` has a digit for each GPU. */
+static void assert_visible(const char *mask, const char *numbers)
+{
+    char found[8] = "";
+
+    setenv("CUDA_VISIBLE_DEVICES", mask, 1);
+    look("1000,2000,3000");
+    for (unsigned i = 0; i < gpus.count; i++)
+        found[i] = (char)('0' + gpus.devices[i].number);
+    assert_string_equal(found, numbers);
+    look_away();
+}
+
+static void the_first_look_finds_the_gpus_and_what_others_hold(void **state)
+{
+    (void)state;
+    set("DEVICES", "4096,8192");
+    set("MODE", "exclusive");
+    load(a, 1, 1000);
+    look("4096,8192");
+    assert_int_equal(gpus.count, 2);
+    assert_true(gpus.can_park && gpus.devices[1].is_exclusive && !gpus.parker.helper);
+    assert_int_equal(gpus.devices[1].total_bytes, MIB(8192));
+    assert_int_equal(gpus.devices[1].free_bytes, MIB(7192));
+    assert_int_equal(gpus.devices[1].foreign_bytes, MIB(1000));
+    assert_false(uv_is_active((uv_handle_t *)&gpus.timer));
+
+    char *names = gpus_name_devices(&gpus, 3);
+    assert_string_equal(names, UUID(0) "," UUID(1));
+    free(names);
+}
+
+static void an_absence_has_a_reason_and_leaves_no_process(void **state)
+{
+    (void)state;
+    assert_absent("0", "has no GPU");
+    set("NVML", "mismatch");
+    assert_absent("4096", "different versions");
+    set("NVML", "not-loaded");
+    assert_absent("4096", "is not loaded");
+    set("NVML", "fails");
+    assert_absent("4096", "NVML error 999");
+    set("NVML", "ok");
+    set("MODE", "mig");
+    assert_absent("4096", "GPU 0 is in MIG mode");
+    set("MODE", "prohibited");
+    assert_absent("4096", "Prohibited");
+    set("MODE", "shared");
+
+    const char *masks[][2] = {
+        {"", "is empty"}, {"-1", "=-1 does not"}, {"2,0", "which has 2"}, {"GPU-5", "not begin"},
+        {"0,0", "twice"}, {"MIG-12", "MIG"},      {"\xff", "=? does not"}};
+    for (size_t i = 0; i < COUNT_OF(masks); i++) {
+        setenv("CUDA_VISIBLE_DEVICES", masks[i][0], 1);
+        assert_absent("4096,4096", masks[i][1]);
+    }
+}
+
+static void an_inherited_mask_is_read_as_cuda_reads_it(void **state)
+{
+    (void)state;
+    assert_visible("2, 0", "20");
+    assert_visible("1,7,0", "1");
+    assert_visible("GPU-5111c0d2," UUID(1), "21");
+    set("MODELS", "faster-last");
+    assert_visible("0,1", "21");
+    setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
+    assert_visible("0,1", "01");
+}
+
+/* ---- Tenants ---- */
+
+static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
+{
+    const char *drivers[][2] = {{"ok", "0"},    {"ok", "5000000"}, {"unsupported", "0"},
+                                {"empty", "0"}, {"zero", "0"},     {"unknown", "5000000"}};
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(drivers); i++) {
+        set("LIST", drivers[i][0]);
+        set("PID_OFFSET", drivers[i][1]);
+        load(c, 0, 400);
+        look("2048");
+        start(a, 1000);
+        assert_int_equal(a->tenant.bytes, MIB(1000));
+        ASSERT_DONE(perform(gpus_park, a));
+        assert_int_equal(gpus.devices[0].free_bytes, MIB(1648));
+
+        start(b, 1200);
+        begin(gpus_wake, a);
+        sample();
+        sample();
+        assert_true(a->is_waiting);
+        release(b);
+        ASSERT_DONE(finish(a));
+        assert_int_equal(a->tenant.bytes, MIB(1000));
+        assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
+
+        release(a);
+        assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
+        assert_false(uv_is_active((uv_handle_t *)&gpus.timer));
+        look_away();
+    }
+}
+
+static void a_tenant_of_two_gpus_is_charged_for_the_fuller(void **state)
+{
+    (void)state;
+    look("2048,2048,2048");
+    admit(a, 5);
+    load(a, 0, 500);
+    load(a, 2, 900);
+    ASSERT_DONE(perform(gpus_measure, a));
+    assert_int_equal(a->tenant.bytes, MIB(900));
+    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpus_wake, a));
+    assert_int_equal(gpus.devices[2].free_bytes, MIB(2048 - 900));
+}
+
+static void two_wakes_do_not_count_on_the_same_room(void **state)
+{
+    (void)state;
+    look("2048");
+    start(a, 1200);
+    ASSERT_DONE(perform(gpus_park, a));
+    start(b, 1200);
+    ASSERT_DONE(perform(gpus_park, b));
+    begin(gpus_wake, a);
+    begin(gpus_wake, b);
+    ASSERT_DONE(finish(a));
+    assert_string_equal(finish(b), "it needs 1.17 GiB on GPU 0, where 848 MiB is free");
+}
+
+static void what_cannot_be_parked_is_refused_at_once(void **state)
+{
+    (void)state;
+    look("4096");
+    admit(a, 1);
+    ASSERT_SAYS(perform(gpus_park, a), "no CUDA context");
+
+    start(b, 500);
+    spawn_in(c, b->pid);
+    load(c, 0, 400);
+    ASSERT_SAYS(perform(gpus_park, b), "a process that it started");
+    assert_int_equal(b->tenant.bytes, MIB(900));
+    assert_true(gpus.can_park);
+}
+
+static void a_driver_without_checkpoints_is_found_out_before_any_park(void **state)
+{
+    (void)state;
+    set("CHECKPOINT", "unsupported");
+    look("4096");
+    start(a, 500);
+    RUN_UNTIL(!gpus.can_park);
+    assert_null(gpus.parker.helper);
+    ASSERT_SAYS(perform(gpus_park, a), "no checkpoints");
+}
+
+static void a_failed_restore_is_reported(void **state)
+{
+    (void)state;
+    set("CHECKPOINT", "restore-fails");
+    look("4096");
+    start(a, 500);
+    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_SAYS(perform(gpus_wake, a), "could not restore it");
+    release(a);
+}
+
+static void a_release_supersedes_a_park(void **state)
+{
+    (void)state;
+    look("4096");
+    start(a, 2000);
+    begin(gpus_park, a);
+    RUN_UNTIL(a->tenant.step == GPU_CHECKPOINTING);
+    release(a);
+    RUN_UNTIL(list_empty(&gpus.parker.calls));
+    assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
+}
+
+/* ---- Faults ---- */
+
+static void a_hung_checkpoint_holds_up_no_one_else(void **state)
+{
+    (void)state;
+    look("4096");
+    start(a, 400);
+    start(b, 400);
+    ASSERT_DONE(perform(gpus_park, b));
+    pid_t parker = CONTAINER_OF(processes.all.previous, struct process, link)->pid;
+    set("CHECKPOINT", "hangs");
+    begin(gpus_park, a);
+    ASSERT_DONE(perform(gpus_wake, b));
+    assert_true(a->is_waiting);
+    ASSERT_SAYS(finish(a), "did not answer within 10 s");
+    release(a);
+
+    set("CHECKPOINT", "ok");
+    ASSERT_DONE(perform(gpus_park, b));
+    RUN_UNTIL(kill(parker, 0) < 0);
+}
+
+static void a_hung_sampler_is_replaced(void **state)
+{
+    (void)state;
+    look("4096");
+    start(a, 400);
+    set("NVML", "hangs");
+    ASSERT_SAYS(perform(gpus_measure, a), "not reporting");
+    set("NVML", "ok");
+    load(a, 0, CONTEXT_MIB + 100);
+    RUN_UNTIL(a->tenant.bytes == MIB(500));
+}
+
+static void helpers_that_die_are_replaced(void **state)
+{
+    (void)state;
+    look("4096");
+    start(a, 400);
+    ASSERT_DONE(perform(gpus_park, a));
+    LIST_EACH (process, &processes.all, struct process, link)
+        process_kill(process);
+    RUN_UNTIL(!gpus.parker.helper);
+    ASSERT_DONE(perform(gpus_wake, a));
+}
+
+static void a_lost_gpu_reads_as_full_and_the_others_carry_on(void **state)
+{
+    (void)state;
+    look("4096,4096");
+    set("NVML", "lost");
+    start(a, 400);
+    assert_int_equal(a->tenant.bytes, MIB(400));
+    assert_int_equal(gpus.devices[1].foreign_bytes, MIB(4096));
+}
+
+#define SIMULATED(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        SIMULATED(the_first_look_finds_the_gpus_and_what_others_hold),
+        SIMULATED(an_absence_has_a_reason_and_leaves_no_process),
+        SIMULATED(an_inherited_mask_is_read_as_cuda_reads_it),
+        SIMULATED(a_seat_changes_hands_whatever_the_driver_lists),
+        SIMULATED(a_tenant_of_two_gpus_is_charged_for_the_fuller),
+        SIMULATED(two_wakes_do_not_count_on_the_same_room),
+        SIMULATED(what_cannot_be_parked_is_refused_at_once),
+        SIMULATED(a_driver_without_checkpoints_is_found_out_before_any_park),
+        SIMULATED(a_failed_restore_is_reported),
+        SIMULATED(a_release_supersedes_a_park),
+        SIMULATED(a_hung_checkpoint_holds_up_no_one_else),
+        SIMULATED(a_hung_sampler_is_replaced),
+        SIMULATED(helpers_that_die_are_replaced),
+        SIMULATED(a_lost_gpu_reads_as_full_and_the_others_carry_on),
+    };
+
+    if (!strcmp(argv[0], KEEPER_NAME))
+        return keeper_main();
+    if (!strcmp(argv[0], TOY_NAME))
+        return toy_main();
+    if (argc == 3 && !strcmp(argv[1], DRIVER_HELPER_NAME))
+        return driver_helper_main(argv[2]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,173 @@
+#include "machine/memory.h"
+
+#include "base/alloc.h"
+#include "base/units.h"
+#include "check.h"
+
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { PID = 7 };
+
+static char root[32];
+
+/* Writes a file of the made-up machine, and the folders above it. */
+__attribute__((format(printf, 2, 3))) static void put(const char *name, const char *format, ...)
+{
+    char *path = alloc_format("%s/%s", root, name);
+    va_list arguments;
+
+    for (char *slash = path + sizeof "/tmp"; (slash = strchr(slash, '/')); *slash++ = '/') {
+        *slash = '\0';
+        mkdir(path, 0700);
+    }
+    int fd = creat(path, 0600);
+    va_start(arguments, format);
+    assert_true(vdprintf(fd, format, arguments) > 0);
+    va_end(arguments);
+    close(fd);
+    free(path);
+}
+
+static void put_mib(const char *name, unsigned count)
+{
+    put(name, "%ju\n", (uintmax_t)MIB(count));
+}
+
+/* 8000 MiB are available, and our one process has 300 MiB that cannot be reclaimed. */
+static int make_machine(void **state)
+{
+    (void)state;
+    snprintf(root, sizeof root, "/tmp/hotdesk-memory-XXXXXX");
+    assert_non_null(mkdtemp(root));
+    put("proc/meminfo", "MemTotal: 16384000 kB\nMemFree: 1024 kB\nMemAvailable:  8192000 kB\n");
+    put("proc/7/smaps_rollup", "00400000-7ffc95a47000 ---p 00000000 00:00 0  [rollup]\n"
+                               "Rss: 921600 kB\nSwapPss: 5 kB\nPss: 409600 kB\n"
+                               "Pss_Anon: 286720 kB\nPss_File: 102400 kB\nPss_Shmem: 20480 kB\n"
+                               "Private_Clean: 1024 kB\nPrivate_Dirty: 204800 kB\n");
+    return 0;
+}
+
+static int remove_one(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static int remove_machine(void **state)
+{
+    (void)state;
+    return nftw(root, remove_one, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+static uint64_t budget_mib(void)
+{
+    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+
+    memory_survey_take(&survey, root);
+    return survey.budget_bytes / MIB(1);
+}
+
+static void a_process_is_measured_and_one_that_has_gone_is_zero(void **state)
+{
+    struct memory_use uses[] = {{PID}, {PID + 1, 5, 5}};
+
+    (void)state;
+    memory_survey_take(&(struct memory_survey){.uses = uses, .count = 2}, root);
+    assert_int_equal(uses[0].pss_bytes, MIB(400));
+    assert_int_equal(uses[0].private_bytes, MIB(200));
+    assert_int_equal(uses[1].pss_bytes + uses[1].private_bytes, 0);
+}
+
+static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void **state)
+{
+    (void)state;
+    put("proc/self/cgroup", "4:memory:/\n0::/a\n");
+    put("sys/fs/cgroup/a/memory.max", "max\n");
+    put("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+    assert_int_equal(budget_mib(), 8300);
+
+    put("proc/7/smaps_rollup", "Pss: 409600 kB\nPrivate_Dirty: 204800 kB\n"); /* An old kernel. */
+    assert_int_equal(budget_mib(), 8200);
+}
+
+static void version_2_gives_the_limit_less_what_others_cannot_give_back(void **state)
+{
+    (void)state;
+    put("proc/self/cgroup", "0::/pod/box\n");
+    put_mib("sys/fs/cgroup/pod/box/memory.max", 2000);
+    put_mib("sys/fs/cgroup/pod/box/memory.current", 1000);
+    put("sys/fs/cgroup/pod/box/memory.stat", "file 1\ninactive_file %d\nactive_file %d\n",
+        400 << 20, 200 << 20);
+    assert_int_equal(budget_mib(), 1900);
+
+    put_mib("sys/fs/cgroup/pod/box/memory.high", 1500);
+    assert_int_equal(budget_mib(), 1400);
+
+    /* The limit above is higher, but a neighbour has most of it. */
+    put_mib("sys/fs/cgroup/pod/memory.max", 4000);
+    put_mib("sys/fs/cgroup/pod/memory.current", 3300);
+    assert_int_equal(budget_mib(), 1000);
+    put_mib("sys/fs/cgroup/pod/memory.current", 5000);
+    assert_int_equal(budget_mib(), 0);
+}
+
+static void version_1_is_found_in_a_container_that_shows_the_hosts_path(void **state)
+{
+    (void)state;
+    put("proc/self/cgroup", "5:cpu,cpuacct:/docker/f00\n4:memory:/docker/f00\n0::/\n");
+    put_mib("sys/fs/cgroup/memory/memory.limit_in_bytes", 2000);
+    put_mib("sys/fs/cgroup/memory/memory.usage_in_bytes", 1000);
+    put("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file %d\n", 500 << 20);
+    assert_int_equal(budget_mib(), 1800);
+
+    put_mib("sys/fs/cgroup/memory/memory.usage_in_bytes", 100); /* Ours is charged elsewhere. */
+    assert_int_equal(budget_mib(), 2000);
+    put_mib("sys/fs/cgroup/memory/memory.limit_in_bytes", 64000);
+    assert_int_equal(budget_mib(), 8300);
+}
+
+static void forget_uses(struct memory_survey *survey)
+{
+    survey->count = 0;
+}
+
+static void this_machine_is_surveyed_off_the_loop(void **state)
+{
+    struct memory_use use = {.pid = getpid()};
+    struct memory_survey survey = {.uses = &use, .count = 1, .done = forget_uses};
+    char *block = mmap(NULL, MIB(32), PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uint64_t limit = uv_get_constrained_memory();
+    uv_loop_t loop;
+
+    (void)state;
+    memset(block, 1, MIB(32));
+    uv_loop_init(&loop);
+    memory_survey_start(&survey, &loop);
+    assert_int_equal(survey.count, 1);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    assert_int_equal(survey.count, 0);
+    assert_in_range(use.private_bytes, MIB(32), use.pss_bytes);
+    assert_in_range(survey.budget_bytes, MIB(32),
+                    units_min(uv_get_total_memory(), limit ? limit : UINT64_MAX));
+    assert_int_equal(uv_loop_close(&loop), 0);
+    munmap(block, MIB(32));
+}
+
+#define MADE_UP(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        MADE_UP(a_process_is_measured_and_one_that_has_gone_is_zero),
+        MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),
+        MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),
+        MADE_UP(version_1_is_found_in_a_container_that_shows_the_hosts_path),
+        cmocka_unit_test(this_machine_is_surveyed_off_the_loop),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
