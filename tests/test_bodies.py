@@ -139,6 +139,7 @@ def test_a_write_that_fails_halfway_refuses_the_body(puppet):
     assert server.post("/checksum", bytes(5 * MIB)).json() == checksum(bytes(5 * MIB))
 
 
+@pytest.mark.plain
 def test_many_requests_leave_memory_and_descriptors_flat(puppet):
     server = puppet.serve("--no-access-log")
     pids = server.process.pid, *server.replica_pids()
@@ -155,4 +156,4 @@ def test_many_requests_leave_memory_and_descriptors_flat(puppet):
     before_kib, after_kib = measure_after(3), measure_after(20)
     wait_for(lambda: all(len(open_files(p)) <= n for p, n in zip(pids, descriptors, strict=True)))
     # A leak of 32 bytes for each request would come to 630 KiB.
-    assert IS_SANITIZED or all(b - a < 512 for a, b in zip(before_kib, after_kib, strict=True))
+    assert all(b - a < 512 for a, b in zip(before_kib, after_kib, strict=True))
