@@ -30,9 +30,10 @@ def write_machine(project, apps, **settings):
 
 
 class Machine:
-    def __init__(self, project, apps, *flags, env=None, **settings):
+    def __init__(self, project, apps, *flags, env=None, popen=None, **settings):
         self.project = project
-        self.server = project.serve(write_machine(project, apps, **settings), *flags, env=env)
+        target = write_machine(project, apps, **settings)
+        self.server = project.serve(target, *flags, env=env, **(popen or {}))
 
     def ask(self, app, query=""):
         return self.server.get(f"/{app}?{query}").json()
@@ -60,8 +61,8 @@ class Machine:
         texts = [event["text"] for event in self.server.status()["events"]]
         return [text for text in texts if containing in text]
 
-    def load(self, app, clients, work_s=0.02):
-        return Load(lambda: self.server.get(f"/{app}?work_s={work_s}"), clients)
+    def load(self, app, clients, work_s=0.02, query=""):
+        return Load(lambda: self.server.get(f"/{app}?work_s={work_s}&{query}"), clients)
 
 
 class Load:

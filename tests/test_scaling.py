@@ -62,13 +62,6 @@ def test_cores_cap_growth_but_never_a_fixed_count(project):
     assert len(machine.deployment("a")["replicas"]) == 2
 
 
-def test_only_what_fits_in_host_memory_is_started(project):
-    app = model(host_mebibytes=400, replicas=8)
-    machine = Machine(project, {"a": app}, "--memory", "1500MiB")
-    assert 2 <= len(machine.replicas("a")) <= 3
-    assert "the budget of 1.46 GiB has no room" in project.hotdesk("status").stdout
-
-
 def test_a_handler_grows_with_no_config_as_far_as_the_cores_allow(project):
     project.write(
         "endpoint/handler.py",

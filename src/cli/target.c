@@ -75,6 +75,12 @@ void target_parse(struct settings *settings, const char *command, const char *ab
          "run exactly this many", 1, SPEC_REPLICAS_MAX},
         {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
          "never run more than this many", 1, SPEC_REPLICAS_MAX},
+        {FLAG_SIZE, "--max-memory", "SIZE", &settings->max_memory_bytes,
+         "replace a replica that has grown past this"},
+        {FLAG_INTEGER, "--max-requests", "N", &settings->max_requests,
+         "replace a replica after this many requests", 1, 1e15},
+        {FLAG_NUMBER, "--hang-timeout", "SECONDS", &settings->hang_timeout_s,
+         "replace a replica that is stuck for this long (3600)", 0.1, 1e9},
         {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
          "start each replica as a fresh process"},
 

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { TEXT_BYTES = 8192 };
 
@@ -52,6 +53,18 @@ static bool read_number(const char *folder, const char *name, uint64_t *number)
     return end != text;
 }
 
+uint64_t memory_anonymous_bytes(pid_t pid)
+{
+    char text[256], *rest = text, *folder = alloc_format("/proc/%d", pid);
+    uint64_t pages[3] = {0}; /* Mapped; resident; resident from files or shared memory. */
+
+    if (cgroup_read(folder, "statm", text, sizeof text))
+        for (size_t i = 0; i < COUNT_OF(pages); i++)
+            pages[i] = strtoull(rest, &rest, 10);
+    free(folder);
+    return (pages[1] - units_min(pages[1], pages[2])) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
 /* Returns how much of its PSS cannot be reclaimed. */
 static uint64_t measure(struct memory_use *use, const char *root)
 {
@@ -62,6 +75,7 @@ static uint64_t measure(struct memory_use *use, const char *root)
     free(folder);
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
     use->private_bytes = KIB(find_number(text, "Private_Dirty:", 0));
+    use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));
 
     /* Before Linux 5.3, PSS is not broken down. */
     return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1)) +

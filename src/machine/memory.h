@@ -8,10 +8,14 @@
 
 struct memory_use {
     pid_t pid;
-    /* Both are 0 if it has gone. */
+    /* Each is 0 if it has gone. */
     uint64_t pss_bytes;
     uint64_t private_bytes; /* Dirty and its own: what one more copy would cost. */
+    uint64_t anonymous_bytes;
 };
+
+/* Just that one figure, which is quick to get. */
+uint64_t memory_anonymous_bytes(pid_t pid);
 
 struct memory_survey {
     struct memory_use *uses;

@@ -14,6 +14,7 @@
 #include "base/list.h"
 #include "policy/backoff.h"
 #include "policy/demand.h"
+#include "policy/footprint.h"
 #include "policy/gain.h"
 
 enum {
@@ -43,7 +44,8 @@ struct plan_needs {
     uint32_t share;     /* Of each of them. */
     uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
     double cpus;
-    bool is_pinned; /* It never lends the seats of its `min_replicas`. */
+    uint64_t max_host_bytes, max_requests; /* After which a replica is replaced; or 0. */
+    bool is_pinned;                        /* It never lends the seats of its `min_replicas`. */
 };
 
 enum plan_state {
@@ -70,6 +72,7 @@ struct plan_replica {
     uint32_t running;    /* Requests, and its framework's own tasks. */
     uint64_t used_ns;    /* When its last request ended. The plan sets it too, as it wakes. */
     uint64_t host_bytes; /* Its PSS, not counting device memory that was moved there. */
+    struct footprint footprint;
 
     struct plan_deployment *deployment;
     struct list link;
@@ -155,6 +158,7 @@ struct plan_deployment {
 
     /* Measurements, each 0 until it is known. */
     bool is_measured;
+    bool is_warm;                   /* Yours: a replica has been measured after real work. */
     uint64_t gpu_bytes, host_bytes; /* High-water marks, for one more replica. */
     uint64_t failed_gpu_bytes;      /* A constructor has run out with this much to itself. */
     uint64_t start_ns, park_ns, wake_ns;
@@ -183,7 +187,7 @@ struct plan {
     bool can_park;
     double cores;
     uint64_t host_budget_bytes;
-    uint64_t host_overhead_bytes; /* What our processes other than replicas use. */
+    uint64_t host_overhead_bytes; /* What is not for replicas to have. */
     uint64_t max_wait_ns;
 
     struct list deployments;

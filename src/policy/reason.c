@@ -67,10 +67,19 @@ static void add_gpus(struct buffer *text, const struct plan_deployment *deployme
 
 static void add_host(struct buffer *text, const struct plan_deployment *deployment)
 {
-    buffer_add_format(text,
-                      "a replica takes %s of host memory, and the budget of %s has no room for it",
-                      units_show_bytes(deployment->host_bytes).text,
-                      units_show_bytes(deployment->plan->host_budget_bytes).text);
+    uint32_t present = plan_present(deployment), wanted = deployment->needs.scaling.min_replicas;
+
+    if (present && present < wanted)
+        buffer_add_format(text, "it has %u of its %u replicas. Each", present, wanted);
+    else
+        buffer_add(text, BYTES("a replica"));
+    buffer_add_format(
+        text,
+        " takes %s of host memory, and the budget of %s has no room for another. Raise "
+        "--memory or the container's limit, or see `hotdesk status --memory` for what "
+        "could be shared",
+        units_show_bytes(deployment->host_bytes).text,
+        units_show_bytes(deployment->plan->host_budget_bytes).text);
 }
 
 static void add_refusal(struct buffer *text, const struct plan_deployment *deployment,

@@ -30,6 +30,7 @@ enum wire_type {
     WIRE_FETCH, /* It has claimed a request that was too large for the ring. */
     WIRE_REPLY,
     WIRE_FAILED, /* The app ended before its reply did. */
+    WIRE_ENDED,  /* The answer to WIRE_CANCEL, once the call is over. */
 };
 
 enum wire_flag {

@@ -88,6 +88,7 @@ static void run_plan(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         bring_up_to_date(deployment, now_ns);
     needs_update_gpus(&loader->plan, &loader->gpus);
+    watch_relieve(deployments, now_ns);
     deployments->needs_plan = false;
     planner_run(&loader->plan, now_ns, actions);
 
@@ -136,6 +137,7 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
     list_init(&deployments->unsettled);
     uv_timer_init(loop, &deployments->timer);
     survey_init(&deployments->survey, deployments);
+    watch_init(&deployments->watch, loop);
 }
 
 void deployments_fini(struct deployments *deployments)
@@ -143,6 +145,7 @@ void deployments_fini(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         deployment_free(deployment);
     survey_fini(&deployments->survey);
+    watch_fini(&deployments->watch);
     uv_close((uv_handle_t *)&deployments->timer, NULL);
     plan_actions_fini(&deployments->actions);
     events_fini(&deployments->events);

@@ -9,6 +9,7 @@
 #include "server/events.h"
 #include "server/loader.h"
 #include "server/survey.h"
+#include "server/watch.h"
 
 struct deployments {
     uv_loop_t *loop;
@@ -18,6 +19,7 @@ struct deployments {
     struct table requests;
     struct events events;
     struct survey survey;
+    struct watch watch;
 
     bool needs_plan;
     struct plan_actions actions;

@@ -54,6 +54,8 @@ static void settle_offer(struct request *request, unsigned place)
         request->replica = replica;
         request->started_ns = uv_hrtime();
         list_append(&replica->requests, &request->in_replica);
+        if (++replica->planned->footprint.started == deployment->spec->max_requests)
+            deployments_replan(deployment->deployments);
     } else {
         queue_recall(&deployment->dispatch.queue, &request->job);
     }

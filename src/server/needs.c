@@ -17,6 +17,8 @@ static struct plan_needs needs_of(const struct spec_deployment *spec, const stru
     struct plan_needs needs = {.scaling = spec->scaling,
                                .gpus = needs_count_gpus(declared),
                                .cpus = spec->template.cpus < 0 ? 1 : spec->template.cpus,
+                               .max_host_bytes = spec->max_memory_bytes,
+                               .max_requests = spec->max_requests,
                                .is_pinned = spec->is_pinned};
 
     if (declared > 0) {

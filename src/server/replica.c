@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "server/hang.h"
 #include "server/health.h"
 #include "server/request.h"
 #include "server/seat.h"
@@ -51,7 +52,7 @@ void replica_note_measured(struct replica *replica)
         plan_note_measured(
             replica->deployment->planned,
             replica->is_tenant ? units_max(replica->tenant.bytes, replica->gpu_peak_bytes) : 0,
-            replica->private_bytes);
+            replica->planned->footprint.normal_bytes);
 }
 
 /* ---- Leaving ---- */
@@ -79,6 +80,7 @@ void replica_free(struct replica *replica)
     list_remove(&replica->link);
     deployment_note_change(replica->deployment);
     survey_soon(&replica->deployment->deployments->survey);
+    free(replica->cancelled);
     free(replica->error);
     uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
 }
@@ -223,6 +225,8 @@ static void on_awake(struct replica *replica)
                     now_ns);
     replica_follow_plan(replica);
     deployment_note_awake(deployment);
+    replica_send(replica, WIRE_WAKE, 0,
+                 BYTES("")); /* It may have looked just before its admission. */
     if (is_new) {
         seat_measure(replica);
         (deployment->planned->is_measured ? survey_soon
@@ -279,6 +283,10 @@ static void on_frame(void *owner, const struct wire_frame *frame)
     struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
 
     deployment_unsettle(deployment);
+    if (frame->header.type == WIRE_ENDED) {
+        hang_note_ended(replica, frame->header.id);
+        return;
+    }
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
     if (!request || request->replica != replica)
@@ -314,6 +322,7 @@ static json_t *make_serve_order(const struct replica *replica)
         json_pack("{ss so so sf ss? so?}", "op", "serve", "replica", identity, "slots", slots,
                   "health_check_period_s", spec->health_period_s, "devices", devices, "threads",
                   deployment->threads ? json_integer(deployment->threads) : NULL);
+    json_object_set_new(order, "max_requests", json_integer((json_int_t)spec->max_requests));
     free(devices);
     return order;
 }
@@ -349,7 +358,18 @@ static bool take_place(struct replica *replica)
             (void *)deployment->places, ++deployment->place_count * sizeof(struct replica *));
     deployment->places[replica->place] = replica;
     ring_open_place(&deployment->dispatch.ring, replica->place);
+    ring_close_place(&deployment->dispatch.ring, replica->place);
+    replica->is_held = true;
     return true;
+}
+
+void replica_admit(struct replica *replica)
+{
+    replica->is_held = false;
+    if (plan_is_present(replica->planned) && !replica->has_rested)
+        ring_open_place(&replica->deployment->dispatch.ring, replica->place);
+    if (replica->state == PLAN_AWAKE)
+        replica_send(replica, WIRE_WAKE, 0, BYTES(""));
 }
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned)

@@ -34,15 +34,23 @@ struct replica {
     bool may_be_cut;   /* At its deadline it is killed, whatever it is running. */
     bool had_requests; /* When its deadline was last put off. */
 
+    struct cancelled_call *cancelled; /* See hang.h. */
+    size_t cancelled_count;
+    bool is_held; /* Its place stays closed until there is memory for it to grow. */
+    uint64_t anonymous_bytes;
+
     unsigned failed_checks;
     bool check_is_late;
 
     struct gpu_tenant tenant;
     bool is_tenant, is_measuring, has_rested, is_surveyed;
-    uint64_t gpu_peak_bytes, private_bytes;
+    uint64_t gpu_peak_bytes;
 };
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned);
+
+/* Lets one that was held take requests. */
+void replica_admit(struct replica *replica);
 
 /* Unless `may_be_cut`, only streams have a deadline. */
 void replica_stop(struct replica *replica, bool may_be_cut);

@@ -3,7 +3,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "server/access_log.h"
-#include "server/replica.h"
+#include "server/hang.h"
 
 #include <stdlib.h>
 
@@ -53,8 +53,10 @@ static void end(struct request *request, enum ending ending, int status, const c
 
     if (request->job.state != JOB_NEW)
         dispatch_remove(request);
-    if (request->replica && ending != ENDING_ANSWERED)
+    if (request->replica && ending != ENDING_ANSWERED) {
         replica_send(request->replica, WIRE_CANCEL, request->id, BYTES(""));
+        hang_note_cancelled(request->replica, request->id, request->started_ns);
+    }
     if (ending == ENDING_FAILED && request->status) {
         connection_cut_reply(request->connection);
     } else if (ending == ENDING_FAILED) {
@@ -136,6 +138,7 @@ void request_begin(struct deployment *deployment, struct connection *connection,
     };
     list_init(&request->in_replica);
     connection->context = request;
+    watch_alert(&deployment->deployments->watch);
 
     const char *refusal = deployment_refusal(deployment);
     if (!refusal && !dispatch_add(request))

@@ -110,7 +110,8 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
         give_up(replica, "woken", error);
     } else if (replica->state == PLAN_WAKING) {
         replica->has_rested = false;
-        ring_open_place(&replica->deployment->dispatch.ring, replica->place);
+        if (!replica->is_held)
+            ring_open_place(&replica->deployment->dispatch.ring, replica->place);
         process_tell(replica->process, json_pack("{ss}", "op", "resume"), -1);
         uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
     }

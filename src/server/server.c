@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "base/log.h"
+#include "policy/pressure.h"
 #include "server/admin.h"
 #include "server/needs.h"
 #include "server/ports.h"
@@ -108,12 +109,27 @@ static bool advance_loading(struct server *server)
     return server->loader.state != LOADER_DONE || start_deployments(server);
 }
 
+static bool has_room_for_each(struct server *server)
+{
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
+        char *error =
+            pressure_check_one_fits(deployment->planned, server->deployments.survey.others_bytes);
+        if (error) {
+            log_error("%s", error);
+            free(error);
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool advance_starting(struct server *server)
 {
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
-        if (!plan_is_settled(deployment->planned))
+        if (!plan_is_settled(deployment->planned) ||
+            (deployment_awake(deployment) && !deployment->planned->is_measured))
             return true;
-    if (!ports_open_public(server))
+    if (!has_room_for_each(server) || !ports_open_public(server))
         return false;
 
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {

@@ -26,6 +26,7 @@ struct settings {
     double max_ongoing_requests, max_queued_requests;
     double request_timeout_s, drain_timeout_s;
     double retries;
+    double max_memory_bytes, max_requests, hang_timeout_s;
 };
 
 static inline double setting_or(double setting, double otherwise)

@@ -157,6 +157,18 @@ static void read_scaling(struct fields from, struct scaling *scaling,
     };
 }
 
+static void read_replica_limits(struct fields from, struct spec_deployment *deployment,
+                                const struct settings *settings)
+{
+    double bytes = number(from, "max_memory_bytes", 0, HUGE_BYTES);
+    double requests = number(from, "max_requests", 0, 1e15);
+    double hang_s = number(from, "hang_timeout_s", 0, LONG_S);
+
+    deployment->max_memory_bytes = (uint64_t)setting_or(settings->max_memory_bytes, bytes);
+    deployment->max_requests = (uint64_t)setting_or(settings->max_requests, requests);
+    deployment->hang_timeout_ns = units_ns(setting_or(settings->hang_timeout_s, hang_s));
+}
+
 static void read_deployment(struct fields from, struct spec_deployment *deployment,
                             const struct settings *settings)
 {
@@ -169,6 +181,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->gpu_bytes = (uint64_t)number(from, "gpu_memory_bytes", 0, HUGE_BYTES);
     deployment->calls = list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
     read_lanes(from, deployment, settings);
+    read_replica_limits(from, deployment, settings);
     read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
                  settings);
 

@@ -46,6 +46,8 @@ struct spec_deployment {
     json_t *calls;      /* Names; see spec_find_callee(). */
     uint32_t waiting_max;
     uint64_t timeout_ns, drain_timeout_ns;
+    uint64_t hang_timeout_ns;
+    uint64_t max_memory_bytes, max_requests; /* 0 for no limit. */
     bool repeatable;
     uint32_t start_attempts;
     double health_period_s;

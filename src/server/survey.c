@@ -9,9 +9,6 @@
 #define INTERVAL_MIN_NS SECONDS(1)
 enum { INTERVAL_IN_SURVEYS = 100 };
 
-/* Of a limit that the kernel enforces, this much is left for growth between two surveys. */
-#define HEADROOM 0.05
-
 static int by_pid(const void *this, const void *that)
 {
     return ((const struct memory_use *)this)->pid - ((const struct memory_use *)that)->pid;
@@ -27,12 +24,8 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
     if (!use)
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
-    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns) {
-        replica->planned->host_bytes = use->pss_bytes;
-        replica->private_bytes = use->private_bytes;
-        replica->is_surveyed = true;
-        replica_note_measured(replica);
-    }
+    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
+        watch_note_memory(replica, use->pss_bytes, use->private_bytes, use->anonymous_bytes);
     return use->pss_bytes;
 }
 
@@ -43,14 +36,14 @@ static void on_done(struct memory_survey *memory)
 
     if (deployments) {
         struct plan *plan = &deployments->loader->plan;
-        plan->host_overhead_bytes = 0;
+        survey->others_bytes = 0;
         for (size_t i = 0; i < memory->count; i++)
-            plan->host_overhead_bytes += memory->uses[i].pss_bytes;
+            survey->others_bytes += memory->uses[i].pss_bytes;
         LIST_EACH (deployment, &deployments->all, struct deployment, link)
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
-                plan->host_overhead_bytes -= note_replica(survey, replica);
+                survey->others_bytes -= note_replica(survey, replica);
         if (!deployments->loader->spec.memory_bytes)
-            plan->host_budget_bytes = (uint64_t)((double)memory->budget_bytes * (1 - HEADROOM));
+            plan->host_budget_bytes = memory->budget_bytes;
         deployments_replan(deployments);
     }
     free(memory->uses);

@@ -15,6 +15,7 @@ struct survey {
     struct deployments *deployments; /* NULL once it is finished with. */
     uv_timer_t timer;
     uint64_t started_ns;
+    uint64_t others_bytes; /* What our processes other than replicas use. */
     bool is_running, is_wanted, is_urgent;
 };
 

@@ -126,6 +126,12 @@ static void drop_spare(struct template *template)
     template->process = NULL;
 }
 
+void template_unload(struct template *template)
+{
+    drop_spare(template);
+    template->state = TEMPLATE_EMPTY;
+}
+
 uint64_t template_spare_gpus(const struct template *template)
 {
     unsigned count = template->templates->gpus->count;

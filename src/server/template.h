@@ -87,5 +87,8 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
 /* The GPUs on which a replica could take over its process although that has begun to use CUDA. */
 uint64_t template_spare_gpus(const struct template *template);
 
+/* Ends the process of a template that is forking. The next order has it import again. */
+void template_unload(struct template *template);
+
 /* The answer may come before this returns. */
 void template_order(struct template *template, struct template_order *order);

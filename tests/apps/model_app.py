@@ -14,7 +14,7 @@ class Model:
     def __init__(self, mebibytes=0, load_s=0, host_mebibytes=0):
         time.sleep(load_s)
         self.host_weights = b"w" * (host_mebibytes << 20)
-        self.calls = 0
+        self.calls, self.workspace, self.leaked = 0, b"", []
         if mebibytes:
             import toy_gpu
 
@@ -27,6 +27,10 @@ class Model:
         self.calls += 1
         if "stream" in query:
             return StreamingResponse(self.tick())
+        if "workspace" in query and not self.workspace:
+            self.workspace = b"w" * (int(query["workspace"]) << 20)
+        if "leak" in query:
+            self.leaked.append(b"l" * (int(query["leak"]) << 20))
         if "grow" in query:
             self.gpu.load_weights(int(query["grow"]))
         if "ruin" in query:

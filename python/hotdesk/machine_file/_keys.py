@@ -135,6 +135,9 @@ DEPLOYMENT = Table(
         "request_timeout_s": number(0.001, _SECONDS_MAX),
         "retries": whole(0, 1),
         "drain_timeout_s": number(0, _SECONDS_MAX),
+        "hang_timeout_s": number(0.1, _SECONDS_MAX),
+        "max_memory": _MEMORY,
+        "max_requests": whole(1, 10**15),
     },
     renamed={"num_replicas": "replicas"},  # As Serve spells it.
     rule=_check_counts,

@@ -59,6 +59,9 @@ class Overrides:
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)
+        new.hang_timeout_s = settings.get("hang_timeout_s", old.hang_timeout_s)
+        new.max_memory_bytes = settings.get("max_memory", old.max_memory_bytes)
+        new.max_requests = settings.get("max_requests", old.max_requests)
         if (queued := settings.get("max_queued_requests")) is not None:
             new.max_queued_requests = None if queued < 0 else queued
         if self.access_log not in (None, "on"):

@@ -37,6 +37,7 @@ class Exchange:
         """Gives the slot back."""
 
 class Puller:
+    claims_max: int  # How many requests it takes in all; 0 for no limit.
     def __init__(
         self,
         *,

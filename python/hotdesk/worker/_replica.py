@@ -64,6 +64,7 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
             on_control=on_control,
         )
         os.close(ring_fd)
+        puller.claims_max = order["max_requests"]
         loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
         loop.add_reader(_native.WIRE_FD, puller.read)
         _leave_gently_on_sigterm(loop)

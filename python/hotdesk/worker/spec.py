@@ -119,6 +119,9 @@ class Deployment:
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
     drain_timeout_s: float = 30
+    hang_timeout_s: float = 3600
+    max_memory_bytes: int | None = None  # A replica that passes either of these is replaced.
+    max_requests: int | None = None
     access_log: Literal["text", "json", "off"] = "text"
 
 

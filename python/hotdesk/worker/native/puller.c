@@ -46,6 +46,9 @@ void puller_signal(enum wire_type type, uint64_t id)
 static uint32_t lanes_with_room(const struct puller *puller)
 {
     uint32_t lanes = 0;
+
+    if (puller->claims_max && puller->claims == puller->claims_max)
+        return 0;
     for (unsigned lane = 0; lane < puller->ring.lane_count && !puller->is_alone; lane++)
         lanes |= (uint32_t)(puller->free_slots[lane] > 0) << lane;
     return lanes;
@@ -93,6 +96,7 @@ static int claim_or_sleep(struct puller *puller)
         return 0;
 
     struct claim claim = {entry.id, module_now_ns(), outcome.lane};
+    puller->claims++;
     puller->free_slots[claim.lane]--;
     puller->is_alone = entry.flags & RING_ALONE;
     ring_show_running(&puller->ring, ++puller->running);
@@ -140,6 +144,8 @@ int puller_release(struct puller *puller, const struct exchange *exchange)
     PyObject *id = PyLong_FromUnsignedLongLong(exchange->claim.id);
     int error = !id || PyDict_DelItem(puller->exchanges, id);
     Py_XDECREF(id);
+    if (exchange->is_gone)
+        puller_signal(WIRE_ENDED, exchange->claim.id);
     return error ? -1 : free_slot(puller, exchange->claim.lane);
 }
 
@@ -154,7 +160,8 @@ static int on_fetched(struct puller *puller, const struct wire_frame *frame)
     puller->passed_fd = -1;
     if (frame->header.type == WIRE_REQUEST)
         return start(puller, claim, frame->payload, body_fd);
-    return free_slot(puller, claim.lane); /* It was cancelled first. */
+    puller_signal(WIRE_ENDED, claim.id); /* It was cancelled first. */
+    return free_slot(puller, claim.lane);
 }
 
 static int on_news_of_request(struct puller *puller, const struct wire_frame *frame)
@@ -165,8 +172,11 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
     uint64_t credit_bytes;
 
     Py_XDECREF(id);
-    if (!exchange || exchange->reply == REPLY_ENDED)
+    if (!exchange || exchange->reply == REPLY_ENDED) {
+        if (frame->header.type == WIRE_CANCEL)
+            puller_signal(WIRE_ENDED, frame->header.id);
         return id ? 0 : -1;
+    }
     if (frame->header.type == WIRE_CREDIT) {
         if (bytes_take(&payload, &credit_bytes, sizeof credit_bytes))
             exchange->uncredited_bytes -= credit_bytes;
@@ -307,6 +317,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"running", T_UINT, offsetof(struct puller, running), READONLY, NULL},
+    {"claims_max", T_ULONGLONG, offsetof(struct puller, claims_max), 0, NULL},
     {0},
 };
 

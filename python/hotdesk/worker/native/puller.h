@@ -23,8 +23,9 @@ struct puller {
     struct ring_claimant ring;
     uint32_t free_slots[QUEUE_LANES_MAX];
     uint32_t running;
-    bool is_alone;  /* The request that is running must stay so. */
-    bool was_woken; /* Since the last claim. */
+    unsigned long long claims, claims_max; /* The second is 0 for no limit. */
+    bool is_alone;                         /* The request that is running must stay so. */
+    bool was_woken;                        /* Since the last claim. */
 
     struct claim fetching; /* Its id is 0 unless a request is on its way over the socket. */
     struct buffer input;

@@ -1,0 +1,44 @@
+/* Keeps the replicas that exist inside the host's budget, as they grow. Pure.
+ *
+ * The planner starts only what fits as measured. This does the rest, before each plan:
+ *
+ * - Until one replica of a deployment has been seen after real work, no one knows what they grow
+ *   to. So only as many are admitted to requests as would fit if each grew a great deal.
+ * - If what is in use, with a second's more leaking, would pass the budget, it lets go of parked
+ *   replicas, then of idle ones and unused templates, then of whichever replica has leaked most.
+ * - It replaces a replica that has reached its deployment's `max_memory` or `max_requests`. */
+#pragma once
+
+#include "policy/plan.h"
+
+/* Of the budget, this part is kept free for growth between two looks. */
+enum { PRESSURE_HEADROOM_PARTS = 20 };
+
+enum pressure_verb {
+    PRESSURE_NONE,
+    PRESSURE_STOP, /* The caller notes it as stopping. */
+    PRESSURE_DROP_TEMPLATES,
+};
+
+struct pressure_step {
+    enum pressure_verb verb;
+    struct plan_replica *replica;
+    char *reason; /* In plain words; the caller frees it. */
+};
+
+/* What the caller knows of the processes that are not replicas. */
+struct pressure_others {
+    uint64_t bytes;
+    bool has_unused_templates;
+};
+
+/* Carry out the step and ask again, until there is none. Then each replica's `is_admitted` and the
+ * plan's `host_overhead_bytes` are up to date. Linear in the number of replicas. */
+struct pressure_step pressure_next(struct plan *plan, struct pressure_others others,
+                                   uint64_t now_ns);
+
+/* How long the caller may go without looking at its replicas' memory. */
+uint64_t pressure_patience_ns(const struct plan *plan);
+
+/* Returns NULL, or a message to free if not even one replica of it fits. */
+char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes);

@@ -1,0 +1,124 @@
+#include "server/watch.h"
+
+#include "machine/memory.h"
+#include "policy/pressure.h"
+#include "server/hang.h"
+#include "server/replica.h"
+
+#include <stdlib.h>
+
+enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
+
+void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
+                       uint64_t anonymous_bytes)
+{
+    struct plan_replica *planned = replica->planned;
+
+    replica->anonymous_bytes = anonymous_bytes;
+    replica->is_surveyed = true;
+    planned->host_bytes = pss_bytes;
+    planned->footprint.answered = replica->answered;
+    footprint_observe(&planned->footprint, own_bytes, uv_hrtime());
+    planned->deployment->is_warm |= planned->footprint.is_warm;
+    replica_note_measured(replica);
+}
+
+/* Pages that it has gained or lost since the last figure are its own. */
+static void look_at(struct replica *replica)
+{
+    uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
+    uint64_t before_bytes = replica->anonymous_bytes;
+    uint64_t pss_bytes = replica->planned->host_bytes + now_bytes;
+    uint64_t own_bytes = replica->planned->footprint.own_bytes + now_bytes;
+
+    if (now_bytes)
+        watch_note_memory(replica, pss_bytes - units_min(pss_bytes, before_bytes),
+                          own_bytes - units_min(own_bytes, before_bytes), now_bytes);
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
+    uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
+    bool is_busy = deployments->watch.had_request;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        dispatch_collect(deployment);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            is_busy |= replica_running(replica) > 0;
+            if (replica->state == PLAN_AWAKE && replica->is_surveyed)
+                look_at(replica);
+            hang_check(replica, now_ns);
+        }
+    }
+    deployments_replan(deployments);
+
+    deployments->watch.had_request = false;
+    deployments->watch.is_alert = is_busy;
+    if (is_busy)
+        next_ms = pressure_patience_ns(&deployments->loader->plan) / MS(1);
+    uv_timer_start(timer, on_timer, next_ms, 0);
+}
+
+void watch_alert(struct watch *watch)
+{
+    watch->had_request = true;
+    if (!watch->is_alert)
+        uv_timer_start(&watch->timer, on_timer, FIRST_LOOK_MS, 0);
+    watch->is_alert = true;
+}
+
+/* Returns whether there were any. */
+static bool drop_unused_templates(struct deployments *deployments)
+{
+    bool found = false;
+
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        bool is_unused = template->state == TEMPLATE_FORKING;
+        LIST_EACH (deployment, &deployments->all, struct deployment, link)
+            is_unused &=
+                deployment->template != template ||
+                (list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned));
+        if (is_unused)
+            template_unload(template);
+        found |= is_unused;
+    }
+    return found;
+}
+
+void watch_relieve(struct deployments *deployments, uint64_t now_ns)
+{
+    struct plan *plan = &deployments->loader->plan;
+    struct survey *survey = &deployments->survey;
+    struct pressure_others others = {survey->others_bytes, true};
+
+    for (struct pressure_step step; (step = pressure_next(plan, others, now_ns)).verb;) {
+        if (step.verb == PRESSURE_STOP) {
+            events_add(&deployments->events, step.reason);
+            replica_stop(step.replica->owner, false);
+        } else if (drop_unused_templates(deployments)) {
+            events_add(&deployments->events, step.reason);
+            survey_now(survey); /* It will say whether that was enough. */
+            break;
+        } else {
+            free(step.reason);
+            others.has_unused_templates = false;
+        }
+    }
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (replica->is_held && replica->planned->footprint.is_admitted)
+                replica_admit(replica);
+}
+
+void watch_init(struct watch *watch, uv_loop_t *loop)
+{
+    *watch = (struct watch){0};
+    uv_timer_init(loop, &watch->timer);
+    uv_timer_start(&watch->timer, on_timer, IDLE_LOOK_MS, 0);
+}
+
+void watch_fini(struct watch *watch)
+{
+    uv_close((uv_handle_t *)&watch->timer, NULL);
+}

@@ -1,0 +1,31 @@
+/* Keeps an eye on the replicas: on their memory, as policy/pressure.h decides, and for hangs.
+ *
+ * A survey is too slow to follow a fast leak. Between surveys, this reads each replica's count of
+ * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
+#pragma once
+
+#include <stdbool.h>
+#include <uv.h>
+
+struct deployments;
+struct replica;
+
+struct watch {
+    uv_timer_t timer;
+    bool is_alert;    /* It is looking often, because there are requests. */
+    bool had_request; /* Since the last look. */
+};
+
+/* Its memory must outlive the loop. */
+void watch_init(struct watch *watch, uv_loop_t *loop);
+void watch_fini(struct watch *watch);
+
+/* A request has come. It is cheap enough to call for each. */
+void watch_alert(struct watch *watch);
+
+/* Takes a replica's figures from a survey, or from a look. */
+void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
+                       uint64_t anonymous_bytes);
+
+/* Carries out what the pressure on memory calls for. Call it before each plan. */
+void watch_relieve(struct deployments *deployments, uint64_t now_ns);

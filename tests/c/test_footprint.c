@@ -1,0 +1,66 @@
+#include "base/units.h"
+#include "check.h"
+#include "policy/footprint.h"
+
+struct life {
+    struct footprint footprint;
+    uint64_t now_ns;
+};
+
+static void serve(struct life *life, uint64_t own_bytes)
+{
+    life->footprint.started++;
+    life->footprint.answered++;
+    life->now_ns += MS(100);
+    footprint_observe(&life->footprint, own_bytes, life->now_ns);
+}
+
+static void growth_that_levels_off_is_what_any_copy_needs(void **state)
+{
+    struct life life = {0};
+
+    (void)state;
+    footprint_observe(&life.footprint, MIB(10), 0);
+    assert_false(life.footprint.is_warm);
+    for (int i = 0; i < 100; i++)
+        serve(&life, i < 50 ? MIB(300) : MIB(500));
+    assert_true(life.footprint.is_warm);
+    assert_int_equal(life.footprint.normal_bytes, MIB(500));
+    assert_int_equal(footprint_leaked_bytes(&life.footprint), 0);
+}
+
+static void growth_that_goes_on_is_a_leak(void **state)
+{
+    struct life life = {0};
+
+    (void)state;
+    for (uint64_t i = 1; i <= 100; i++)
+        serve(&life, MIB(100 + 5 * i));
+    assert_int_equal(life.footprint.normal_bytes, MIB(120));
+    assert_int_equal(footprint_leaked_bytes(&life.footprint), MIB(480));
+    assert_in_range((uint64_t)life.footprint.growth_per_s, MIB(49), MIB(51));
+}
+
+static void one_long_request_that_keeps_growing_is_no_leak(void **state)
+{
+    struct footprint footprint = {0};
+
+    (void)state;
+    footprint_observe(&footprint, MIB(10), 0);
+    footprint.started = 1;
+    for (uint64_t i = 1; i <= 30; i++) {
+        footprint_observe(&footprint, MIB(50 * i), MS(100 * i));
+        assert_int_equal(footprint.is_warm, i > 20);
+    }
+    assert_int_equal(footprint.normal_bytes, MIB(1500));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(growth_that_levels_off_is_what_any_copy_needs),
+        cmocka_unit_test(growth_that_goes_on_is_a_leak),
+        cmocka_unit_test(one_long_request_that_keeps_growing_is_no_leak),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

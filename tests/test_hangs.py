@@ -1,0 +1,71 @@
+"""A replica that hangs is replaced at a limit. One that is only slow is left alone."""
+
+import os
+import signal
+
+import pytest
+from harness import is_alive, wait_for
+
+
+@pytest.mark.parametrize("how", ["block", "thread"])
+def test_a_hung_replica_gets_no_work_and_is_replaced_at_the_limit(puppet, how):
+    server = puppet.serve("--replicas", "2", "--hang-timeout", "1", "--max-ongoing-requests", "1")
+    reply, hung = puppet.hold(server, "forever", how=how)
+    puppet.open("quick")
+    while is_alive(hung):
+        assert int(server.get("/hold?name=quick").body) != hung
+
+    assert (reply.result().status, "--hang-timeout" in reply.result().text) == (504, True)
+    assert puppet.pids("started forever") == [hung]  # A hang is not repeated.
+    wait_for(lambda: len(set(server.replica_pids()) - {hung}) == 2)
+    assert "has hung" in server.log()
+
+
+def test_a_call_that_ends_when_it_is_cancelled_costs_no_replica(puppet):
+    server = puppet.serve("--hang-timeout", "0.2")
+    reply, pid = puppet.hold(server, "first")
+    assert reply.result().status == 504
+    # Enough of them to outlast the grace that the first one had.
+    for number in range(12):
+        reply, same = puppet.hold(server, f"later-{number}")
+        assert (reply.result().status, same) == (504, pid)
+
+
+def test_a_call_whose_client_has_timed_out_may_go_on_until_the_limit(puppet):
+    server = puppet.serve("--request-timeout", "0.2", "--hang-timeout", "3")
+    reply, pid = puppet.hold(server, "forever", how="block")
+    assert reply.result().status == 408
+    assert is_alive(pid)
+    wait_for(lambda: not is_alive(pid))
+    assert "has hung" in server.log()
+
+
+def test_a_replica_that_stops_while_idle_is_replaced(puppet):
+    server = puppet.serve("--hang-timeout", "0.5")
+    (stopped,) = server.replica_pids()
+    os.kill(stopped, signal.SIGSTOP)
+    puppet.open("quick")
+    assert int(server.get("/hold?name=quick").body) != stopped
+
+
+def test_holding_the_gil_through_many_health_checks_is_no_hang(project):
+    project.write(
+        "main.py",
+        """
+        import ctypes, os
+        from ray import serve
+
+        @serve.deployment(health_check_period_s=0.05, health_check_timeout_s=0.1)
+        class Slow:
+            def check_health(self):
+                pass
+
+            def __call__(self, request):
+                ctypes.PyDLL(None).sleep(int(request.query_params["seconds"]))
+                return os.getpid()
+
+        app = Slow.bind()
+        """,
+    )
+    server = project.serve("main:app")
+    assert server.get("/?seconds=3").json() == server.get("/?seconds=0").json()

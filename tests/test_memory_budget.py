@@ -1,0 +1,128 @@
+"""Only what fits in host memory is started, and growth is met before the kernel meets it."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import pytest
+from harness import is_alive, wait_for
+from models import PARKABLE_LOAD_S, Machine, model, write_machine
+from simgpu import SimulatedGpus
+
+pytestmark = pytest.mark.plain  # A sanitizer multiplies what a process takes.
+
+
+def mebibytes(pids, key="Pss"):
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, TypeError):
+            total += int(
+                re.search(rf"{key}: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]
+            )
+    return total >> 10
+
+
+def peak_until(project, condition):
+    seen = []
+    wait_for(lambda: seen.append(mebibytes(project.pids())) or condition())
+    return max(seen)
+
+
+@pytest.fixture
+def cgroup():
+    """A group below this process's own, limited to 700 MiB, and a function that joins it."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    if "memory" in groups:
+        parent, limit = f"/sys/fs/cgroup/memory{groups['memory']}", "memory.limit_in_bytes"
+    else:
+        parent, limit = f"/sys/fs/cgroup{groups.get('', '')}", "memory.max"
+    folder = Path(parent, f"hotdesk-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+        (folder / limit).write_text(str(700 << 20))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        pytest.skip(f"this machine allows no memory cgroup: {error}")
+    yield lambda: (folder / "cgroup.procs").write_text("0")
+    wait_for(lambda: not (folder / "cgroup.procs").read_text())
+    folder.rmdir()
+
+
+def test_six_of_ten_fit_and_it_says_so_with_the_figures_and_the_remedy(project):
+    machine = Machine(project, {"a": model(host_mebibytes=200, replicas=10)}, "--memory", "1450MiB")
+    assert len(machine.deployment("a")["replicas"]) == 6
+    said = r"it has 6 of its 10 replicas. Each takes 2\d\d MiB .* budget of 1.42 GiB .* --memory"
+    assert re.search(said, project.hotdesk("status").stdout)
+    machine.server.wait_for_log(said)
+    with machine.load("a", clients=12) as load:
+        wait_for(lambda: len(load.pids()) == 6)
+
+
+def test_when_not_even_one_fits_it_is_an_error_at_start(project):
+    target = write_machine(project, {"a": model(host_mebibytes=200)})
+    said = project.refuse(target, "--memory", "150MiB")
+    assert re.search(r"a/Model needs 2\d\d MiB of host memory .* budget is 150 MiB. Raise", said)
+
+
+def test_replicas_that_grow_under_their_first_requests_ramp_up(project):
+    machine = Machine(project, {"a": model(replicas=10)}, "--memory", "700MiB")
+    with machine.load("a", clients=20, query="workspace=150") as load:
+        peak = peak_until(project, lambda: len(load.pids()) >= 3 and len(load.replies) > 200)
+    assert peak <= 700
+    assert len(machine.deployment("a")["replicas"]) == len(load.pids()) <= 4
+
+
+def test_a_cgroups_limit_is_the_budget(cgroup, project):
+    machine = Machine(project, {"a": model(replicas=10)}, popen={"preexec_fn": cgroup})
+    with machine.load("a", clients=20, query="workspace=150") as load:
+        wait_for(lambda: len(load.pids()) >= 3 and len(load.replies) > 200)
+    with machine.load("a", clients=20, query="workspace=150&leak=1"):
+        wait_for(lambda: machine.events("it has grown by"))
+    assert not machine.events("was killed")
+
+
+def test_a_leaking_replica_is_replaced_and_its_neighbour_is_not(project):
+    apps = {"leaky": model(replicas=2), "sound": model(host_mebibytes=100)}
+    machine = Machine(project, apps, "--memory", "600MiB")
+    with machine.load("sound", 2) as sound, machine.load("leaky", 8, query="leak=3") as leaky:
+        peak = peak_until(project, lambda: len(leaky.pids()) >= 6)
+    assert peak <= 600
+    assert len(sound.pids()) == 1
+    assert machine.events("leaky/Model replaces a replica: it has grown by")
+
+
+def test_parked_replicas_go_first_and_then_idle_ones_and_their_templates(project):
+    gpus = SimulatedGpus([4096])
+    on_gpu = model(10, load_s=PARKABLE_LOAD_S, num_gpus=1, min_replicas=0, max_replicas=1)
+    apps = {"parked": on_gpu, "idle": on_gpu, "leaky": model()}
+    machine = Machine(project, apps, "--memory", "700MiB", env=gpus.env)
+    machine.ask("parked"), machine.ask("idle")
+    assert gpus.parked()
+    with machine.load("leaky", clients=2, query="leak=2"):
+        wait_for(lambda: machine.events("it has grown by"))
+    steps = "parked/Model stops|an idle replica|templates with no replica|it has grown by"
+    seen = re.findall(steps, "\n".join(machine.events()))
+    assert list(dict.fromkeys(seen)) == steps.split("|")
+    assert machine.ask("idle")["calls"] == 1
+
+
+def test_max_memory_replaces_a_replica_far_below_the_budget(project):
+    machine = Machine(project, {"a": model(max_memory="100MiB")})
+    first = machine.ask("a", "leak=20")["pid"]
+    assert machine.ask("a", "leak=120")["pid"] == first
+    wait_for(lambda: not is_alive(first))
+    assert machine.ask("a")["calls"] == 1
+    assert machine.events("and max_memory is 100 MiB")
+
+
+def test_a_hundred_replacements_fail_no_request_and_leave_the_core_flat(project):
+    machine = Machine(project, {"a": model(replicas=2)}, "--max-requests", "3")
+    core = [machine.server.process.pid]
+    with machine.load("a", clients=4, work_s=0, query="leak=5") as load:
+        wait_for(lambda: len(load.pids()) >= 20)
+        before = mebibytes(core, "Anonymous")
+        wait_for(lambda: len(load.pids()) >= 100)
+    assert mebibytes(core, "Anonymous") <= before + 1
+    assert max(reply.json()["calls"] for reply in load.replies) == 3
