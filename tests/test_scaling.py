@@ -23,6 +23,18 @@ def test_requests_are_held_while_the_first_replica_loads(project):
     assert [reply.result().status for reply in replies] == [200] * 20
 
 
+def test_with_no_minimum_a_request_tries_again_after_failed_starts(project):
+    machine = Machine(project, {"a": model(min_replicas=0, max_replicas=1)})
+    fault = project.write("no-weights", "")
+    for _ in range(2):
+        reply = machine.server.get("/a")
+        assert (reply.status, "fail to start" in reply.text) == (503, True)
+
+    fault.unlink()
+    wait_for(lambda: machine.server.get("/-/healthz").status == 200)
+    assert machine.ask("a")["calls"] == 1
+
+
 def test_it_grows_on_the_queue_alone_and_falls_back_with_no_reversal(project):
     app = model(min_replicas=1, max_replicas=4, target_ongoing_requests=1, downscale_delay_s=1)
     machine = Machine(project, {"a": app})

@@ -7,6 +7,8 @@
 
 #include <stdlib.h>
 
+#define FAILS_TO_START "its replicas fail to start. The server's log says why"
+
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path)
 {
     struct bytes rest;
@@ -20,14 +22,32 @@ static bool has_failed(const struct deployment *deployment)
            deployment->failed_starts >= deployment->spec->start_attempts;
 }
 
+/* With no replica that has loaded, whether it is awake or could be woken. */
+static bool is_down(const struct deployment *deployment)
+{
+    const uint32_t *counts = deployment->planned->counts;
+    return has_failed(deployment) && !counts[PLAN_AWAKE] && !counts[PLAN_PARKING] &&
+           !counts[PLAN_PARKED] && !counts[PLAN_WAKING];
+}
+
+/* One with no minimum, or whose seat is lent, tries again only for a request that it lets in. */
+static bool needs_request_to_retry(const struct deployment *deployment)
+{
+    const struct plan_deployment *planned = deployment->planned;
+    bool retries_unasked = planned->needs.scaling.min_replicas &&
+                           (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
+
+    return !retries_unasked && uv_hrtime() >= planned->backoff.not_before_ns;
+}
+
 const char *deployment_refusal(const struct deployment *deployment)
 {
     if (deployment->planned->is_closed)
         return "the server is stopping";
     if (!deployment->spec->scaling.max_replicas)
         return "it is set to have no replicas";
-    if (!deployment_awake(deployment) && has_failed(deployment))
-        return "its replicas fail to start. The server's log says why";
+    if (is_down(deployment) && !needs_request_to_retry(deployment))
+        return FAILS_TO_START;
     return NULL;
 }
 
@@ -39,15 +59,13 @@ void deployment_refuse(struct deployment *deployment, bool running_too, const ch
             request_fail(request_of(job), 503, "%s.", why);
 }
 
-static void refuse_if_unavailable(struct deployment *deployment, bool running_too)
+static void refuse_as_unavailable(struct deployment *deployment, bool running_too,
+                                  const char *refusal)
 {
-    const char *refusal = deployment_refusal(deployment);
+    char *why = alloc_format("%s is unavailable: %s", deployment->label, refusal);
 
-    if (refusal) {
-        char *why = alloc_format("%s is unavailable: %s", deployment->label, refusal);
-        deployment_refuse(deployment, running_too, why);
-        free(why);
-    }
+    deployment_refuse(deployment, running_too, why);
+    free(why);
 }
 
 /* ---- Replicas ---- */
@@ -104,7 +122,8 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
                      deployment->failed_starts);
         deployments->has_failed = true;
     }
-    refuse_if_unavailable(deployment, false);
+    if (is_down(deployment))
+        refuse_as_unavailable(deployment, false, FAILS_TO_START);
 }
 
 /* ---- Stopping ---- */
@@ -112,7 +131,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
 static void close_for_good(struct deployment *deployment)
 {
     deployment->planned->is_closed = true;
-    refuse_if_unavailable(deployment, true);
+    refuse_as_unavailable(deployment, true, deployment_refusal(deployment));
     deployments_replan(deployment->deployments);
 }
 

@@ -13,6 +13,8 @@ from starlette.responses import StreamingResponse
 class Model:
     def __init__(self, mebibytes=0, load_s=0, host_mebibytes=0):
         time.sleep(load_s)
+        if Path("no-weights").exists():
+            raise FileNotFoundError("the weights")
         self.host_weights = b"w" * (host_mebibytes << 20)
         self.calls = 0
         if mebibytes:
