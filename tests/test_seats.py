@@ -77,6 +77,15 @@ def test_what_other_programs_hold_is_not_ours_until_they_leave(project):
         assert gpus.counters()["out_of_memory"] == 0
 
 
+def test_other_programs_are_watched_while_no_replica_has_a_seat(project):
+    with SimulatedGpus([4096, 4096]) as gpus:
+        machine = Machine(project, {"a": model(2000, num_gpus=1, **IDLE)}, env=gpus.env)
+        gpus.occupy(3000, device=0)
+        wait_for(lambda: machine.server.status()["gpus"][0]["foreign_bytes"] == 3000 << 20)
+        assert machine.ask("a")["devices"] == gpus.uuid(1)
+        assert gpus.counters()["out_of_memory"] == 0
+
+
 def test_a_constructor_that_runs_out_gets_room_and_another_try(project):
     gpus = SimulatedGpus([4096])
     apps = {"small": model(1000, num_gpus=0.25), "large": model(3000, num_gpus=0.25, **IDLE)}

@@ -389,6 +389,8 @@ static void schedule(struct gpus *gpus)
 
     if (!gpus->is_known || gpus->is_closed)
         return;
+    if (gpus->is_watched)
+        sample_ns = gpus->sampled_ns + SAMPLE_EVERY_NS;
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
         uint64_t every_ns = tenant->deadline_ns == NEVER ? SAMPLE_EVERY_NS : SAMPLE_EAGERLY_NS;
         sample_ns = units_min(sample_ns, gpus->sampled_ns + every_ns);
@@ -462,6 +464,12 @@ void gpus_sample(struct gpus *gpus)
 {
     /* The first sample belongs to the look, and is not announced. */
     gpus->sample_promised = gpus->samples_wanted = units_max(gpus->samples_begun, 1) + 1;
+    schedule(gpus);
+}
+
+void gpus_watch(struct gpus *gpus)
+{
+    gpus->is_watched = gpus->count > 0;
     schedule(gpus);
 }
 

@@ -72,7 +72,7 @@ struct gpus {
     uint64_t sampled_ns;
     struct backoff backoff; /* Paces samples while they fail. */
     bool is_failing;        /* The last sample did. */
-    bool follows_gap, is_closed;
+    bool follows_gap, is_watched, is_closed;
 };
 
 /* Starts the first look. Set `on_sample` afterwards, and check `is_known` before the loop sleeps.
@@ -89,6 +89,9 @@ void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_
  * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
  * about once a second. */
 void gpus_sample(struct gpus *gpus);
+
+/* From now on, they are taken unasked with no tenants too. */
+void gpus_watch(struct gpus *gpus);
 
 /* A tenant has one of these under way at a time, except that a release supersedes any other. */
 

@@ -123,6 +123,9 @@ static bool advance_starting(struct server *server)
                      deployment->label, deployment->template->obstacle);
         if (deployment->spec == app->deployments && app->route_prefix && *app->route_prefix)
             log_info("%s is at %s%s", app->name, server->url, app->route_prefix);
+        /* Not sooner: what an import holds before it has a seat would read as someone else's. */
+        if (deployment->planned->needs.gpus)
+            gpus_watch(&server->loader.gpus);
     }
     log_info("ready at %s after %.1f s", server->url, uptime_s(server));
     templates_drop_spares(&server->loader.templates, false);
