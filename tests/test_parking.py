@@ -46,6 +46,21 @@ def test_when_parking_goes_wrong_the_replica_is_stopped_and_no_request_fails(pro
     assert not is_alive(before)
 
 
+def test_a_spell_with_no_figures_from_the_driver_does_not_end_parking(project):
+    gpus, machine = two_apps(project)
+    machine.ask("a")
+    wait_for(lambda: machine.deployment("a")["gpu_bytes"])
+    gpus.set(nvml="fails")
+    reply = machine.server.later("GET", "/b")
+    machine.server.wait_for_log("a/Model replica 1 could not be parked")
+    gpus.set(nvml="ok")
+    assert reply.result().status == 200
+
+    pid = machine.ask("a")["pid"]
+    machine.ask("b")
+    assert pid in gpus.parked()
+
+
 def test_a_replica_is_stopped_when_the_host_has_no_room_for_its_gpu_memory(project):
     gpus, machine = two_apps(project, "--memory", "700MiB")
     before = machine.ask("a")["pid"]

@@ -180,6 +180,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
             char *error = alloc_format("it needs %s on GPU %u, where %s is free",
                                        units_show_bytes(needed).text, gpu->number,
                                        units_show_bytes(gpu->free_bytes).text);
+            tenant->is_blameless = true;
             end(tenant, error);
             free(error);
         }
@@ -230,6 +231,7 @@ static void give_up(struct gpu_tenant *tenant)
 
     if (is_awake || (tenant->step == GPU_MEASURING && is_in_phase(tenant, LEDGER_STARTING)))
         enter_phase(tenant, LEDGER_RUNNING);
+    tenant->is_blameless = !is_awake;
     end(tenant, is_awake ? NULL : "the NVIDIA driver is not reporting on its GPUs");
 }
 
@@ -435,6 +437,7 @@ static void begin(struct gpu_tenant *tenant, enum gpu_step step, uint64_t timeou
 {
     assert(tenant->accounts && (tenant->step == GPU_IDLE || step == GPU_RELEASING));
     tenant->done = done;
+    tenant->is_blameless = false;
     await_samples(tenant, step, timeout_ns);
     schedule(tenant->gpus);
 }

@@ -26,14 +26,15 @@ void seat_admit(struct replica *replica)
 static void give_up(struct replica *replica, const char *doing, const char *error)
 {
     struct deployment *deployment = replica->deployment;
+    bool would_recur = !replica->tenant.is_blameless;
 
     if (replica->state == PLAN_STOPPING)
         return;
-    deployment->planned->cannot_park = true;
+    deployment->planned->cannot_park |= would_recur;
     events_add(&deployment->deployments->events,
-               alloc_format(REPLICA_NAME " could not be %s: %s. It is stopped instead, as others "
-                                         "will be",
-                            REPLICA_NAME_ARGS(replica), doing, error));
+               alloc_format(REPLICA_NAME " could not be %s: %s. It is stopped instead%s",
+                            REPLICA_NAME_ARGS(replica), doing, error,
+                            would_recur ? ", as others will be" : ""));
     replica_stop(replica, true);
 }
 

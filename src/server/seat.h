@@ -3,8 +3,8 @@
  *   park:  close its place ─▶ "rest" ─▶ "rested" ─▶ checkpoint ─▶ PARKED
  *   wake:  restore ─▶ open its place ─▶ "resume" ─▶ "awake"
  *
- * Parking is only an optimisation. If any step fails, the replica is killed, and its deployment's
- * replicas are stopped rather than parked from then on. */
+ * Parking is only an optimisation. If any step fails, the replica is killed. Unless it only lacked
+ * room or samples, its deployment's replicas are stopped rather than parked from then on. */
 #pragma once
 
 #include "server/replica.h"
