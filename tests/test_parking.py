@@ -46,6 +46,17 @@ def test_when_parking_goes_wrong_the_replica_is_stopped_and_no_request_fails(pro
     assert not is_alive(before)
 
 
+def test_a_process_that_the_driver_cannot_park_does_not_end_parking_for_others(project):
+    gpus, machine = two_apps(project)
+    machine.ask("a")
+    gpus.set(checkpoint="unsupported")  # As it says of a process with managed memory.
+    pid = machine.ask("b")["pid"]
+    assert machine.events("a/Model replica 1 could not be parked")
+    gpus.set(checkpoint="ok")
+    machine.ask("a")
+    assert gpus.parked() == {pid}
+
+
 def test_a_spell_with_no_figures_from_the_driver_does_not_end_parking(project):
     gpus, machine = two_apps(project)
     machine.ask("a")

@@ -42,8 +42,6 @@ static char *failure(const char *verb, unsigned code)
 
     if (code == CU_SUCCESS)
         return NULL;
-    if (code == CU_ERROR_NOT_SUPPORTED)
-        can_park = false;
     api.cuGetErrorString(code, &text);
     return alloc_format("the driver could not %s: %s (CUDA error %u)", verb,
                         text ? text : "unknown error", code);
@@ -102,7 +100,7 @@ char *cuda_park(pid_t pid)
 
 char *cuda_wake(pid_t pid)
 {
-    /* Not `can_park`: what was parked before some other process was refused can still wake. */
+    /* Not `can_park`: what an earlier helper parked is worth a try. */
     if (!api.cuCheckpointProcessUnlock)
         return alloc_string("the driver has no checkpoints");
     unsigned code = api.cuCheckpointProcessRestore(pid, &(struct cu_arguments){0});
