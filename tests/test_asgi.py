@@ -262,6 +262,24 @@ def test_an_app_may_start_and_end_processes_of_its_own(project):
     assert serve(project, code).get().json() == [-signal.SIGTERM] * 2
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_that_the_app_leaves_open_does_not_hold_up_the_stop(project, method):
+    code = f"""
+        import concurrent.futures, multiprocessing
+
+        pool = concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context({method!r}))
+
+        async def app(scope, receive, send):
+            assert scope["type"] == "http"
+            await answer(send, await asyncio.wrap_future(pool.submit(abs, -1)))
+    """
+    server = serve(project, code)
+    assert server.get().json() == 1
+    assert server.stop() == 0
+    assert "did not finish in time" not in server.log()
+    assert "Traceback" not in server.log()
+
+
 def test_a_user_s_module_does_not_stand_in_for_one_that_hotdesk_needs(project):
     for name in "queue", "json", "signal":
         project.write(f"{name}.py", "raise SystemExit('the wrong module')")

@@ -51,7 +51,11 @@ def fail(error: BaseException) -> NoReturn:
 
 
 def leave() -> NoReturn:
-    """Exits as Python would, except that a thread which the user left running cannot stop it."""
+    """Exits as Python would, except that no thread or process of the user's can hold it up."""
+    if multiprocessing := sys.modules.get("multiprocessing.process"):
+        # Its exit function ends daemons, but would wait for ever for a pool's idle workers.
+        for child in multiprocessing.active_children():
+            child._config["daemon"] = True
     atexit._run_exitfuncs()
     flush()
     os._exit(0)
