@@ -309,3 +309,15 @@ def test_a_bad_list_of_proxies_is_refused_by_name(project):
     assert "FORWARDED_ALLOW_IPS: 'x'" in project.refuse(
         "main:app", env={"FORWARDED_ALLOW_IPS": "x"}
     )
+
+
+def test_what_an_app_logs_through_uvicorn_s_loggers_is_shown(project):
+    code = """
+        import logging
+
+        logging.basicConfig()
+        logging.getLogger("uvicorn.access").handlers[0].setLevel("INFO")
+        logging.getLogger("uvicorn.error").info("loading the model")
+    """
+    server = serve(project, textwrap.dedent(code) + textwrap.dedent(SHAPES["factory"]))
+    assert server.log().count("loading the model") == 1

@@ -1,6 +1,7 @@
 """An imported ASGI app, and its life in a replica."""
 
 import inspect
+import logging
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,6 +18,7 @@ from hotdesk.worker.lifespan import lifespan
 class AsgiCode:
     def __init__(self, target: spec.Target) -> None:
         self._target = target
+        _provide_loggers()
         try:
             self._found = importing.resolve(target.text, target.app_dir)
         except ModuleNotFoundError as error:
@@ -82,6 +84,17 @@ class AsgiCode:
             await found(scope)(receive, send)
 
         return from_version_2
+
+
+def _provide_loggers() -> None:
+    """Apps write to uvicorn's loggers, or borrow their handlers, to save setting up their own."""
+    for name in "uvicorn", "uvicorn.access":
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
 
 
 def _is_factory(found: Any) -> bool:
