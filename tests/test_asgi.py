@@ -321,3 +321,17 @@ def test_what_an_app_logs_through_uvicorn_s_loggers_is_shown(project):
     """
     server = serve(project, textwrap.dedent(code) + textwrap.dedent(SHAPES["factory"]))
     assert server.log().count("loading the model") == 1
+
+
+def test_a_module_that_parses_arguments_gets_its_defaults(project):
+    code = """
+        import argparse
+
+        parser = argparse.ArgumentParser()
+        parser.add_argument("model", nargs="?", default="small")
+        model = parser.parse_args().model
+
+        async def app(scope, receive, send):
+            await answer(send, model)
+    """
+    assert serve(project, code).get().json() == "small"

@@ -15,6 +15,7 @@ _OOM_SCORE_ADJUSTMENT = 500
 
 def main() -> None:
     os.set_inheritable(_native.WIRE_FD, False)
+    sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
