@@ -335,3 +335,13 @@ def test_a_module_that_parses_arguments_gets_its_defaults(project):
             await answer(send, model)
     """
     assert serve(project, code).get().json() == "small"
+
+
+def test_a_task_that_the_import_starts_runs_in_the_replica(project):
+    code = """
+        loading = asyncio.create_task(asyncio.sleep(0, "loaded"))
+
+        async def app(scope, receive, send):
+            await answer(send, await loading)
+    """
+    assert serve(project, code, "--replicas", "2").get().json() == "loaded"

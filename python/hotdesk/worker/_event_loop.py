@@ -1,8 +1,9 @@
 """A replica's event loop. It is made as late as can be, since a process with one cannot fork."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvloop
 
@@ -18,15 +19,20 @@ def get() -> asyncio.AbstractEventLoop:
 
 @contextmanager
 def lent_to_imports() -> Iterator[None]:
-    """A module that keeps `asyncio.get_event_loop()` expects the loop that will serve it."""
-    original = asyncio.get_event_loop
+    """A module that keeps the event loop, or starts a task, expects the loop that will serve it."""
 
     def get_event_loop() -> asyncio.AbstractEventLoop:
         return asyncio._get_running_loop() or get()
 
-    asyncio.get_event_loop = get_event_loop
+    def create_task(coro: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:
+        return get_event_loop().create_task(coro, **options)
+
+    lent = {"get_event_loop": get_event_loop, "create_task": create_task}
+    originals = {name: getattr(asyncio, name) for name in lent}
+    vars(asyncio).update(lent)
     try:
         yield
     finally:
-        if asyncio.get_event_loop is get_event_loop:
-            asyncio.get_event_loop = original
+        for name, original in originals.items():
+            if getattr(asyncio, name) is lent[name]:
+                setattr(asyncio, name, original)
