@@ -345,3 +345,16 @@ def test_a_task_that_the_import_starts_runs_in_the_replica(project):
             await answer(send, await loading)
     """
     assert serve(project, code, "--replicas", "2").get().json() == "loaded"
+
+
+def test_a_startup_that_raises_without_saying_that_it_failed_gets_a_warning(project):
+    code = """
+        async def app(scope, receive, send):
+            if scope["type"] == "lifespan":
+                await receive()
+                open("absent.bin")
+            await answer(send, "served")
+    """
+    server = serve(project, code)
+    assert server.get().json() == "served"
+    assert re.search("(?s)without the app's lifespan.*absent.bin", server.log())

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from hotdesk.worker.adapter import AsgiApp, Message
-from hotdesk.worker.errors import UserError
+from hotdesk.worker.errors import UserError, explain, warn
 
 
 @asynccontextmanager
@@ -43,6 +43,8 @@ async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
 
     task = asyncio.create_task(run())
     has_lifespan = await announce("startup")
+    if raised and not has_lifespan and events.empty():  # It had begun, so this may be no refusal.
+        warn(f"serving without the app's lifespan, which raised: {explain(raised[0])}")
     yield state
     if has_lifespan and not await announce("shutdown") and raised:
         raise raised[0]
