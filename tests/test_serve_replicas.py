@@ -326,6 +326,28 @@ def test_each_log_line_has_its_own_requests_id(project):
     )
 
 
+def test_names_can_be_imported_from_the_modules_that_define_them_in_ray(project):
+    project.write(
+        "main.py",
+        """
+        import os
+        from ray import serve
+        from ray.runtime_env import RuntimeEnv
+        from ray.serve._private.constants import SERVE_LOGGER_NAME
+        from ray.serve.deployment import Application
+
+        environment = RuntimeEnv(env_vars={"LOGGER": SERVE_LOGGER_NAME})
+
+        @serve.deployment(ray_actor_options={"runtime_env": environment})
+        def model():
+            return os.environ["LOGGER"]
+
+        app: Application = model.bind()
+        """,
+    )
+    assert project.serve("main:app").get().text == "ray.serve"
+
+
 MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve.deployment(M)\n"
 
 

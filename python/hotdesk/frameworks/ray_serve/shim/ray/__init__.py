@@ -11,7 +11,7 @@ from hotdesk.frameworks.ray_serve._resources import (
 )
 from hotdesk.frameworks.ray_serve._session import init, is_initialized, shutdown
 
-from . import actor, exceptions, serve
+from . import actor, exceptions, runtime_env, serve
 from ._objects import ObjectRef, get, put, wait
 from .runtime_context import get_runtime_context
 
@@ -29,6 +29,7 @@ __all__ = [
     "is_initialized",
     "put",
     "remote",
+    "runtime_env",
     "serve",
     "shutdown",
     "wait",

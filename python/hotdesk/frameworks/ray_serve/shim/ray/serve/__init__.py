@@ -1,12 +1,10 @@
 """hotdesk's own `ray.serve`."""
 
 from hotdesk.frameworks.ray_serve import _missing
-from hotdesk.frameworks.ray_serve._context import get_replica_context
-from hotdesk.frameworks.ray_serve._deployment import Application, Deployment, deployment
-from hotdesk.frameworks.ray_serve._ingress import ingress
-from hotdesk.frameworks.ray_serve._session import run, start, stop_apps
+from hotdesk.frameworks.ray_serve._session import stop_apps
 
 from . import config, context, exceptions, handle, schema
+from .api import Application, Deployment, deployment, get_replica_context, ingress, run, start
 from .config import HTTPOptions
 
 __all__ = [

@@ -1,0 +1,3 @@
+from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
+
+__all__ = ["Application", "Deployment"]
