@@ -362,6 +362,8 @@ MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve
         ("app = D.options(user_config={1})", "user_config must be something that JSON can hold"),
         ("app = D.options(user_config={}).bind()", "no reconfigure(self, config) method"),
         ("app = D.options(placement_group_bundles=[{'GPU': 1}]).bind()", "placement groups"),
+        ("M.__init__ = lambda self, a: None; app = D.bind()", "main.py:5: <lambda>() missing 1"),
+        ("app = D.bind(1)", "The constructor gets the arguments of .bind()"),
         ("app = D()", "Write M.bind(...)"),
         ("app = D", "Add `app = MyDeployment.bind()`"),
         ("def app(): ...", "a function of one argument"),

@@ -38,6 +38,12 @@ def report(request_id: str, error: BaseException) -> None:
         listener(error)
 
 
+def place_of(function: object) -> str:
+    """`file:line: `, to begin a message with; empty if it is not written in Python."""
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+
+
 def explain(error: BaseException) -> str:
     """The message of a `UserError`, or else the user's own traceback."""
     if isinstance(error, UserError):

@@ -13,10 +13,16 @@ from typing import Any
 from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import old_starlette
+from hotdesk.worker import errors, old_starlette
 from hotdesk.worker.adapter import Replica, Service
 from hotdesk.worker.errors import UserError
 from hotdesk.worker.lifespan import lifespan
+
+_REMEDIES = {
+    "__init__": "The constructor gets the arguments of .bind(), so make the two agree",
+    "__call__": "Write __call__(self, request)",
+    "reconfigure": "Write reconfigure(self, config)",
+}
 
 
 @asynccontextmanager
@@ -99,6 +105,14 @@ def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., A
 
 
 async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = function(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        # It never got into the user's code, so a traceback would show nothing of theirs.
+        name = getattr(function, "__name__", "")
+        remedy = _REMEDIES.get(name, "Check its parameters")
+        raise UserError(f"{errors.place_of(function)}{error}. {remedy}") from None
     # A decorator can hide that a function is async, so only its result tells.
-    result = function(*args, **kwargs)
     return await result if inspect.iscoroutine(result) else result
