@@ -1,6 +1,7 @@
 """`@serve.ingress`: FastAPI routes that are methods, and other ASGI apps."""
 
 import json
+import re
 
 import pytest
 from harness import Project
@@ -177,3 +178,8 @@ def test_builders_and_bare_asgi_functions_are_told_apart(server):
 
 def test_a_websocket_route_gets_a_warning(server):
     assert "shop/Shop: WebSockets are not supported yet, so /live will answer 501" in server.log()
+
+
+def test_a_route_that_lacks_self_is_named(project):
+    project.write("main.py", APP.replace("def deep(self)", "def deep()"))
+    assert re.search(r"main.py:\d+: the route \S*/deep is a method", project.refuse("main:shop"))

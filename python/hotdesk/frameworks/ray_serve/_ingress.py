@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hotdesk.worker.adapter import AsgiApp, Replica
-from hotdesk.worker.errors import warn
+from hotdesk.worker.errors import UserError, place_of, warn
 
 _APP = "_hotdesk_ingress"
 
@@ -87,6 +87,11 @@ def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
             if not isinstance(route, route_class) or not inspect.isfunction(route.endpoint):
                 continue
             owners = _owners(route.endpoint, [cls, *_decorated])
+            if cls in owners and not inspect.signature(route.endpoint).parameters:
+                raise UserError(
+                    f"{place_of(route.endpoint)}the route {route.path} is a method, so its first "
+                    "parameter must be self"
+                )
             if cls in owners:
                 _rebuild(route, types.MethodType(route.endpoint, instance), route_class)
             elif owners:
