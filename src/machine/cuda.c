@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -10,7 +9,7 @@
 enum { LOCK_TIMEOUT_MS = 5000 };
 
 static struct cu_api api;
-static atomic_bool can_park;
+static bool can_park;
 
 char *cuda_load(void)
 {

@@ -19,7 +19,7 @@ char *cuda_start(void);
 /* The UUID of CUDA's device `ordinal`, as NVML spells it. False if there is none, or no telling. */
 bool cuda_name_device(int ordinal, char uuid[static ML_DEVICE_UUID_V2_BUFFER_SIZE]);
 
-/* False once the library or any answer from the driver has shown that it has no checkpoints. */
+/* False if cuda_load() or cuda_start() has found that the driver has no checkpoints. */
 bool cuda_can_park(void);
 
 char *cuda_park(pid_t pid);
