@@ -32,7 +32,7 @@ struct listing {
     unsigned gpu_instance, compute_instance;
 };
 
-static bool is_initialised;
+static unsigned users;
 
 static void hang_if_told(void)
 {
@@ -51,7 +51,7 @@ static int check(intptr_t handle)
     int count = machine_device_count();
 
     hang_if_told();
-    if (!is_initialised)
+    if (!users)
         return UNINITIALIZED;
     if (handle < 1 || handle > count)
         return INVALID_ARGUMENT;
@@ -67,8 +67,24 @@ EXPORT int nvmlInit_v2(void)
         return DRIVER_NOT_LOADED;
     if (machine_is("NVML", "mismatch"))
         return VERSION_MISMATCH;
-    is_initialised = true;
+    users++;
     return OK;
+}
+
+/* Each nvmlInit_v2 needs one of these. */
+EXPORT int nvmlShutdown(void)
+{
+    if (!users)
+        return UNINITIALIZED;
+    users--;
+    return OK;
+}
+
+EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size)
+{
+    if (!users)
+        return UNINITIALIZED;
+    return snprintf(text, size, "580.65.06") < (int)size ? OK : INSUFFICIENT_SIZE;
 }
 
 EXPORT const char *nvmlErrorString(int code)
@@ -79,7 +95,7 @@ EXPORT const char *nvmlErrorString(int code)
 EXPORT int nvmlDeviceGetCount_v2(unsigned *count)
 {
     *count = (unsigned)machine_device_count();
-    return is_initialised ? OK : UNINITIALIZED;
+    return users ? OK : UNINITIALIZED;
 }
 
 EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle)

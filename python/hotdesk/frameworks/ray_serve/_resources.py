@@ -1,6 +1,5 @@
 """What Ray calls resources: the machine's, and the part of them that this replica was given."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -57,6 +56,5 @@ def _count_gpus() -> int:
     count = ctypes.c_uint()
     if nvml.nvmlInit_v2() == 0:
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-        with contextlib.suppress(AttributeError):  # A library that stands in for it may lack this.
-            nvml.nvmlShutdown()
+        nvml.nvmlShutdown()
     return count.value
