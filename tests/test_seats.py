@@ -146,6 +146,31 @@ def test_an_import_that_uses_the_gpu_counts_against_its_deployment(project):
     assert machine.deployment("a")["gpu_bytes"] == (1500 + CONTEXT_MIB) << 20
 
 
+def test_in_a_container_a_late_import_is_not_taken_for_another_program(project):
+    gpus = SimulatedGpus([4096, 4096], pid_offset=100000)
+    project.write(
+        "eager.py",
+        """
+        import time, toy_gpu
+        from ray import serve
+
+        toy_gpu.load_weights(1500)
+        time.sleep(1.5)  # Long enough to be sampled.
+        share = dict([("num_" + "gpus", 1)])  # Not to be guessed, so that it is imported again.
+
+        @serve.deployment(autoscaling_config={"min_replicas": 0}, ray_actor_options=share)
+        def model(request):
+            return {}
+
+        app = model.bind()
+        """,
+    )
+    machine = Machine(project, {"a": {"target": "eager:app", "app_dir": "."}}, env=gpus.env)
+    machine.ask("a")
+    wait_for(lambda: machine.deployment("a")["gpu_bytes"] == (1500 + CONTEXT_MIB) << 20)
+    assert [gpu["foreign_bytes"] for gpu in machine.server.status()["gpus"]] == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("apps", "message"),
     [

@@ -453,6 +453,12 @@ void ledger_open(struct ledger *ledger, struct ledger_account *account, pid_t pi
     balance(ledger, false);
 }
 
+void ledger_identify(struct ledger *ledger, struct ledger_account *account, pid_t pid)
+{
+    account->pid = pid;
+    balance(ledger, false);
+}
+
 void ledger_close(struct ledger *ledger, struct ledger_account *account)
 {
     list_remove(&account->link);

@@ -76,8 +76,10 @@ void ledger_init(struct ledger *ledger);
 /* Its accounts must have been closed. */
 void ledger_fini(struct ledger *ledger);
 
-/* Each of these four brings every figure up to date. An account opens as STARTING. */
+/* Each of these five brings every figure up to date. An account opens as STARTING, with a `pid` of
+ * 0 if it is to be identified later. */
 void ledger_open(struct ledger *ledger, struct ledger_account *account, pid_t pid);
+void ledger_identify(struct ledger *ledger, struct ledger_account *account, pid_t pid);
 void ledger_enter(struct ledger *ledger, struct ledger_account *account, enum ledger_phase phase);
 void ledger_close(struct ledger *ledger, struct ledger_account *account);
 void ledger_update(struct ledger *ledger, const struct ledger_sample *sample);

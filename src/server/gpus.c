@@ -463,6 +463,15 @@ void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_
     warm_parker(gpus);
 }
 
+void gpus_identify(struct gpu_tenant *tenant, pid_t pid)
+{
+    tenant->pid = pid;
+    for (unsigned i = 0; i < tenant->gpus->count; i++)
+        if (sits_on(tenant, i))
+            ledger_identify(&tenant->gpus->devices[i].ledger, &tenant->accounts[i], pid);
+    publish(tenant->gpus);
+}
+
 void gpus_sample(struct gpus *gpus)
 {
     /* The first sample belongs to the look, and is not announced. */

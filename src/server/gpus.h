@@ -83,8 +83,10 @@ void gpus_init(struct gpus *gpus, struct processes *processes);
 /* Forgets every tenant, and calls nothing back. */
 void gpus_fini(struct gpus *gpus);
 
-/* Call it as soon as the process is known, before it can have touched a GPU if possible. */
+/* Call it before the process can have touched a GPU, if possible. If `pid` is not known yet, give 0
+ * and identify it later. */
 void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_t gpu_mask);
+void gpus_identify(struct gpu_tenant *tenant, pid_t pid);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
  * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,

@@ -134,8 +134,9 @@ void replica_stop(struct replica *replica, bool may_be_cut)
     plan_note_stopping(replica->planned, uv_hrtime());
     replica_follow_plan(replica);
     replica->may_be_cut = may_be_cut;
+    list_remove(&replica->order.link);
     if (!replica->process)
-        replica_free(replica);
+        seat_release(replica);
     else if (can_drain)
         replica_close(replica, "drain");
     else
@@ -254,7 +255,7 @@ static void on_control(void *owner, const char *op, json_t *message)
     if (peak_bytes > 0 && peak_bytes < (json_int_t)GIB(1 << 20))
         replica->gpu_peak_bytes = (uint64_t)peak_bytes;
     if (!strcmp(op, "hello")) {
-        seat_admit(replica);
+        seat_identify(replica);
     } else if (!strcmp(op, "failed") && error) {
         alloc_replace(&replica->error, alloc_string(error));
         replica->ran_out_of_gpu_memory =
@@ -335,13 +336,13 @@ static void on_process(struct template_order *order, struct process *process,
 
     if (!process) {
         note_failed_start(replica, failure->error, failure->is_gpu_memory);
-        replica_free(replica);
+        replica_stop(replica, true);
         return;
     }
     replica->process = process;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
-    seat_admit(replica);
+    seat_identify(replica);
     process_tell(process, make_serve_order(replica), replica->deployment->dispatch.ring.fd);
 }
 
@@ -387,6 +388,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     list_append(&deployment->replicas, &replica->link);
     planned->owner = replica;
     replica_follow_plan(replica);
+    seat_admit(replica);
 
     if (take_place(replica))
         template_order(deployment->template, &replica->order);

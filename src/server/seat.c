@@ -16,11 +16,15 @@ static struct replica *replica_of(struct gpu_tenant *tenant)
 
 void seat_admit(struct replica *replica)
 {
-    if (replica->planned->gpu_mask && replica->process->pid && !replica->is_tenant) {
-        replica->is_tenant = true;
-        gpus_admit(gpus_of(replica), &replica->tenant, replica->process->pid,
-                   replica->planned->gpu_mask);
-    }
+    replica->is_tenant = replica->planned->gpu_mask;
+    if (replica->is_tenant)
+        gpus_admit(gpus_of(replica), &replica->tenant, 0, replica->planned->gpu_mask);
+}
+
+void seat_identify(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_identify(&replica->tenant, replica->process->pid);
 }
 
 static void give_up(struct replica *replica, const char *doing, const char *error)

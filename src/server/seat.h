@@ -9,13 +9,15 @@
 
 #include "server/replica.h"
 
-/* For any replica: one with no seat is left alone. Admit it once its pid is known. */
+/* For any replica: one with no seat is left alone. Admit it before its template imports for it:
+ * in a container, a process is known only by when it appears. Identify it once it has a pid. */
 void seat_admit(struct replica *replica);
+void seat_identify(struct replica *replica);
 void seat_measure(struct replica *replica);
 
 void seat_park(struct replica *replica);
 void seat_note_rested(struct replica *replica);
 void seat_wake(struct replica *replica);
 
-/* Its process has gone. Frees the replica, once its device memory is free. */
+/* Its process has gone, or never came. Frees the replica, once its device memory is free. */
 void seat_release(struct replica *replica);
