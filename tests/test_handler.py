@@ -25,6 +25,7 @@ HANDLER = """
     RESULTS = {
         "text": "h\\u00e9",
         "numpy": [np.float32(0.5), np.arange(4).reshape(2, 2), np.arange(4).reshape(2, 2).T],
+        "float32": [np.float32(0.1), np.array([[0.1, np.nan]], "f4"), np.bool_(True)],
         "odd": [Point(1), datetime.date(2024, 4, 17), float("nan"), (1, 2), None],
         "image": Image.new("RGBA", (3, 2), "red"),
         "nested image": {"images": [Image.new("RGB", (3, 2), "red")]},
@@ -282,3 +283,15 @@ def test_an_audio_task_decodes_base64_when_there_are_parameters(folder):
     assert server.post("/", {"inputs": "AAE=", "parameters": {}}).json() == {"text": "0001"}
     assert server.post("/", {"inputs": "AAE="}).json() == {"inputs": "AAE="}
     assert "base64" in error_of(server.post("/", {"inputs": "A E", "parameters": {}}))
+
+
+def test_json_is_the_same_without_orjson(project, server):
+    project.write("model/handler.py", HANDLER)
+    project.write("hidden/orjson.py", "raise ImportError")
+    without = project.serve("model", env={"PYTHONPATH": str(project.path / "hidden")})
+    names = "text", "numpy", "float32", "odd", "nested image", "bytes", "set", "number keys"
+    for body in (*({"inputs": name} for name in names), codecs.BOM_UTF8 + b'{"inputs": [1.5]}'):
+        ours, theirs = without.post("/", body), server.post("/", body)
+        assert (ours.status, ours.text) == (theirs.status, theirs.text)
+    for body in b'{"inputs": NaN}', b'{"inputs": "\xff"}', b'{"inputs": ' + b"[" * 1_000_000:
+        assert "not valid JSON" in error_of(without.post("/", body))

@@ -6,10 +6,9 @@ import json
 import re
 from typing import Any
 
-import orjson
 from starlette.requests import Request
 
-from hotdesk.frameworks.huggingface import _container, _media
+from hotdesk.frameworks.huggingface import _container, _json, _media
 from hotdesk.frameworks.huggingface._media import JSON, BadRequest
 
 _AUDIO_TASKS = "automatic-speech-recognition", "audio-classification"
@@ -52,13 +51,13 @@ def decode(request: Request, body: bytes, *, task: str | None) -> dict[str, Any]
 def _decode_json(body: bytes, charset: str | None) -> dict[str, Any]:
     try:
         try:
-            data = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            # orjson reads only plain UTF-8. Windows tools add a byte-order mark, or write UTF-16.
+            data = _json.loads(body)
+        except ValueError:
+            # Windows tools add a byte-order mark, or write UTF-16.
             encoding: str = json.detect_encoding(body)
             if encoding == "utf-8" and charset:
                 encoding = charset
-            data = orjson.loads(body.decode(encoding))
+            data = _json.loads(body.decode(encoding))
     except (ValueError, LookupError) as error:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):

@@ -5,10 +5,9 @@ import io
 import sys
 from typing import Any
 
-import orjson
 from starlette.responses import Response
 
-from hotdesk.frameworks.huggingface import _media
+from hotdesk.frameworks.huggingface import _json, _media
 from hotdesk.frameworks.huggingface._media import JSON, BadRequest
 from hotdesk.worker.errors import UserError
 
@@ -47,8 +46,8 @@ def encode(result: object, accepted: list[str]) -> Response:
             f"{accepted[0]}. Ask for {JSON}"
         )
     try:
-        body = orjson.dumps(result, _simplify, orjson.OPT_SERIALIZE_NUMPY)
-    except orjson.JSONEncodeError as error:
+        body = _json.dumps(result, _simplify)
+    except TypeError as error:
         raise UserError(
             f"the handler's result cannot be sent as JSON: {error}. Return lists, dicts with "
             "string keys, numbers, strings, numpy arrays or PIL images"
@@ -67,7 +66,7 @@ def _simplify(value: Any) -> object:
     # orjson leaves the arrays to us that are not contiguous, or not of numbers.
     if _is_a(value, "numpy", "ndarray"):
         return value.tolist()
-    raise TypeError
+    raise TypeError(f"Type is not JSON serializable: {type(value).__name__}")
 
 
 def _encode_image(image: Any, media_type: str) -> bytes:
