@@ -6,6 +6,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+enum { CHUNK_FRAMING_BYTES = 20 }; /* The longest size, and two line ends. */
+
 /* Returns what makes a callback stop llhttp. The first refusal stands. */
 __attribute__((format(printf, 3, 4))) static int refuse(struct parser *parser, int status,
                                                         const char *format, ...)
@@ -42,8 +44,6 @@ static int on_field(llhttp_t *llhttp, const char *data, size_t size)
 
     if (!parser->has_head)
         buffer_add(&parser->field, (struct bytes){data, size});
-    else if ((parser->trailer_bytes += size) > PARSER_HEAD_BYTES_MAX)
-        return refuse(parser, 431, "The trailers are larger than 64 KiB.");
     return 0;
 }
 
@@ -163,6 +163,7 @@ static int on_headers_complete(llhttp_t *llhttp)
 static int on_chunk_header(llhttp_t *llhttp)
 {
     struct parser *parser = llhttp->data;
+    parser->chunks++;
     return check_body_size(parser, units_after(parser->request.body.size, llhttp->content_length));
 }
 
@@ -220,6 +221,18 @@ static int scan_head(struct parser *parser, struct bytes input)
     return 0;
 }
 
+/* llhttp reads extensions and white space without a word to us, so they are found by subtraction.
+ */
+static int count_input(struct parser *parser, size_t size)
+{
+    uint64_t accounted_bytes =
+        parser->head_bytes + parser->request.body.size + parser->chunks * CHUNK_FRAMING_BYTES;
+
+    if ((parser->input_bytes += size) > accounted_bytes + PARSER_HEAD_BYTES_MAX)
+        return refuse(parser, 431, "The chunk extensions and trailers are larger than 64 KiB.");
+    return 0;
+}
+
 enum parser_result parser_feed(struct parser *parser, struct bytes *input)
 {
     if (scan_head(parser, *input))
@@ -227,6 +240,8 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input)
 
     llhttp_errno_t error = llhttp_execute(&parser->llhttp, input->data, input->size);
     if (error == HPE_OK) {
+        if (count_input(parser, input->size))
+            return PARSER_REFUSED;
         if (input->size)
             parser->last_byte = input->data[input->size - 1];
         *input = BYTES("");
@@ -234,6 +249,8 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input)
     }
     if (error == HPE_PAUSED) {
         size_t used = (size_t)(llhttp_get_error_pos(&parser->llhttp) - input->data);
+        if (count_input(parser, used))
+            return PARSER_REFUSED;
         /* llhttp 8 lets a bare line feed end a chunked body. */
         if (parser->encodings && (used > 1 ? input->data[used - 2] : parser->last_byte) != '\r') {
             refuse(parser, 400, "A chunked body ends with CR and LF.");
@@ -262,7 +279,8 @@ void parser_reset(struct parser *parser)
     buffer_clear(&parser->target);
     buffer_clear(&parser->field);
     parser->has_head = parser->awaits_continue = parser->scanned_head = false;
-    parser->head_bytes = parser->line_bytes = parser->lines = parser->trailer_bytes = 0;
+    parser->head_bytes = parser->line_bytes = parser->lines = 0;
+    parser->input_bytes = parser->chunks = 0;
     parser->headers = parser->hosts = parser->encodings = 0;
     parser->refusal_status = 0;
     llhttp_init(&parser->llhttp, HTTP_REQUEST, &settings);

@@ -37,7 +37,8 @@ struct parser {
     llhttp_t llhttp;
     struct buffer target, path, field;
     size_t name_bytes; /* `field` is a header's name, then its value. */
-    size_t head_bytes, line_bytes, lines, trailer_bytes;
+    size_t head_bytes, line_bytes, lines;
+    uint64_t input_bytes, chunks;
     char last_byte;
     bool scanned_head;
     unsigned headers, hosts, encodings;

@@ -218,6 +218,9 @@ static void nothing_may_go_on_for_ever(void **state)
     expect_repeated("", "\r\n", PARSER_HEAD_BYTES_MAX, "", "414");
     expect_repeated(GET "A:", " ", PARSER_HEAD_BYTES_MAX, "", "431");
     expect_repeated(CHUNKED "0\r\n", "A: a\r\n", PARSER_HEAD_BYTES_MAX, "", "431");
+    expect_repeated(CHUNKED "0\r\nA:", "  ", PARSER_HEAD_BYTES_MAX, "", "431");
+    expect_repeated(CHUNKED "1;a=", "bb", PARSER_HEAD_BYTES_MAX, "", "431");
+    expect_repeated(CHUNKED, "00", PARSER_HEAD_BYTES_MAX, "", "431");
 }
 
 /* Which fault is met first may depend on the pieces, so the refusal's status is left out. */
