@@ -129,6 +129,8 @@ static int on_headers_complete(llhttp_t *llhttp)
     parser->has_head = true;
     if (llhttp->http_major != 1 || llhttp->http_minor > 1)
         return refuse(parser, llhttp->http_major ? 505 : 400, "Use HTTP/1.1 or HTTP/1.0.");
+    if (memcmp(parser->first_line_end, "HTTP/", strlen("HTTP/")) != 0) /* llhttp takes RTSP too. */
+        return refuse(parser, 400, "Use HTTP/1.1 or HTTP/1.0.");
     if (llhttp->method == HTTP_CONNECT)
         return refuse(parser, 400, "This is not a proxy, and does not take CONNECT.");
     if (parser->hosts > 1 || (!parser->hosts && llhttp->http_minor == 1))
@@ -192,6 +194,15 @@ static const llhttp_settings_t settings = {
     .on_message_complete = on_message_complete,
 };
 
+static void extend_first_line(struct parser *parser, struct bytes piece)
+{
+    size_t added = units_min(piece.size, sizeof parser->first_line_end);
+    size_t kept = sizeof parser->first_line_end - added;
+
+    memmove(parser->first_line_end, parser->first_line_end + added, kept);
+    memcpy(parser->first_line_end + kept, piece.data + piece.size - added, added);
+}
+
 /* Looks at the head's lines before llhttp does, since its callbacks never see white space. */
 static int scan_head(struct parser *parser, struct bytes input)
 {
@@ -206,6 +217,8 @@ static int scan_head(struct parser *parser, struct bytes input)
                           parser->lines ? "The headers are" : "The URL is");
         if (line.size)
             parser->last_byte = line.data[line.size - 1];
+        if (!parser->lines)
+            extend_first_line(parser, line);
         parser->line_bytes += line.size;
         if (!ends)
             break;

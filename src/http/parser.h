@@ -40,6 +40,7 @@ struct parser {
     size_t head_bytes, line_bytes, lines;
     uint64_t input_bytes, chunks;
     char last_byte;
+    char first_line_end[sizeof "HTTP/1.1\r" - 1];
     bool scanned_head;
     unsigned headers, hosts, encodings;
 };

@@ -126,6 +126,9 @@ static void what_is_not_http_1_is_refused(void **state)
     expect("\x16\x03\x01", "400");
     expect("get / HTTP/1.1\r\n", "400");
     expect("GET /\r\n\r\n", "400");
+    expect("SETUP / RTSP/1.0\r\n\r\n", "400");
+    expect("GET /HTTP/ RTSP/1.0\r\n\r\n", "400");
+    expect("SOURCE / ICE/1.0\r\n\r\n", "400");
     expect("GET a HTTP/1.1\r\n", "400");
     expect("GET /a b HTTP/1.1\r\n", "400");
     expect("GET /\x1b HTTP/1.1\r\n", "400");
