@@ -188,6 +188,12 @@ def test_flags_for_one_app_beat_it_too(project):
     assert [(app["name"], app["route_prefix"]) for app in checked["apps"]] == [("b", "/b")]
 
 
+def test_app_dir_beats_it_even_when_it_names_the_current_folder(project):
+    project.write("web.py", "from starlette.applications import Starlette as here")
+    checked, _ = check(project, "apps: [{target: 'web:here', app_dir: absent}]", "--app-dir", ".")
+    assert [app["name"] for app in checked["apps"]] == ["web"]
+
+
 def test_one_bound_moves_the_other_only_if_they_would_cross(project):
     checked, _ = check(
         project,

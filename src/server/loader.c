@@ -175,10 +175,10 @@ static char *start_reader(struct loader *loader)
     if (!app_dir)
         return alloc_format("cannot use the folder %s: %s. Check --app-dir", folder,
                             strerror(errno));
-    json_t *order =
-        json_pack("{ss s{ss sO ss ss? ss?}}", "op", "read", "target", "text", settings->target,
-                  "arguments", settings->arguments, "app_dir", app_dir, "name", settings->name,
-                  "route_prefix", settings->route_prefix);
+    json_t *order = json_pack("{ss s{ss sO ss sb ss? ss?}}", "op", "read", "target", "text",
+                              settings->target, "arguments", settings->arguments, "app_dir",
+                              app_dir, "has_app_dir", settings->app_dir != NULL, "name",
+                              settings->name, "route_prefix", settings->route_prefix);
     free(app_dir);
     if (!order)
         return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");

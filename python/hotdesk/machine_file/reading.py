@@ -95,7 +95,7 @@ def _find_settings(path: str) -> Section:
 
 def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target) -> spec.Target:
     app_dir = _resolve(folder, app.get("app_dir", "."))
-    if typed.app_dir != os.getcwd():  # Only --app-dir makes them differ.
+    if typed.has_app_dir:
         app_dir = typed.app_dir
     elif not os.path.isdir(app_dir):
         raise item.error("app_dir", f"there is no folder {app_dir}. A path starts from this file")

@@ -24,6 +24,7 @@ class Target:
     text: str
     arguments: dict[str, Any]  # key=value, or the `args` of a hotdesk.yaml
     app_dir: str  # Absolute; where modules are looked for first.
+    has_app_dir: bool = False  # Whether --app-dir chose it.
     name: str | None
     route_prefix: str | None
 
