@@ -45,6 +45,7 @@ def test_the_version_is_the_package_s(project):
         ("run", "say what to run"),
         ("run a:b --prot 1", "there is no flag --prot, but there is --port"),
         ("run a:b --xyzzy", "there is no flag --xyzzy. See `hotdesk run --help`"),
+        ("run a:b --workers 4", "there is no flag --workers. Use --replicas"),
         ("run a:b --port", "--port needs a value"),
         ("run a:b --host --port 1", "--host needs a value"),
         ("run a:b --port 65536", '--port takes a whole number from 0 to 65535, not "65536"'),

@@ -56,6 +56,26 @@ static uint64_t count_edits(struct bytes typed, const char *known)
     return row[size];
 }
 
+/* What people bring along from `uvicorn` and `serve run`. */
+static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
+{
+    static const char *const remedies[][2] = {
+        {"--workers", "Use --replicas"},
+        {"--reload", "Leave it out, and start again after a change"},
+        {"--factory", "Leave it out: a factory is recognised by itself"},
+        {"--proxy-headers", "Leave it out: they count if they come from FORWARDED_ALLOW_IPS"},
+        {"--forwarded-allow-ips", "Set FORWARDED_ALLOW_IPS in the environment"},
+        {"--env-file", "Set the variables in the environment, or under `env` in a hotdesk.yaml"},
+        {"--working-dir", "Use --app-dir, or working_dir in a Serve config file"},
+        {"--runtime-env", "Put the runtime_env in a Serve config file"},
+        {"--runtime-env-json", "Put the runtime_env in a Serve config file"},
+    };
+
+    for (size_t i = 0; i < COUNT_OF(remedies); i++)
+        if (bytes_equal(name, bytes_from(remedies[i][0])))
+            flags_refuse(usage, "there is no flag %s. %s", remedies[i][0], remedies[i][1]);
+}
+
 static const struct flag *find_flag(const struct usage *usage, struct bytes name)
 {
     const struct flag *nearest = NULL;
@@ -70,6 +90,8 @@ static const struct flag *find_flag(const struct usage *usage, struct bytes name
             fewest = edits;
         }
     }
+    if (!strcmp(usage->command, "run"))
+        refuse_foreign_flag(usage, name);
     if (nearest)
         flags_refuse(usage, "there is no flag %.*s, but there is %s", BYTES_ARGS(name),
                      nearest->name);
