@@ -1,5 +1,9 @@
 """Replica counts follow the queue."""
 
+import os
+import signal
+from pathlib import Path
+
 from harness import is_alive, wait_for
 from models import Load, Machine, model
 
@@ -33,6 +37,17 @@ def test_with_no_minimum_a_request_tries_again_after_failed_starts(project):
     fault.unlink()
     wait_for(lambda: machine.server.get("/-/healthz").status == 200)
     assert machine.ask("a")["calls"] == 1
+
+
+def test_a_template_that_does_not_fork_is_replaced(project):
+    machine = Machine(project, {"a": model(min_replicas=0, max_replicas=1, downscale_delay_s=0.3)})
+    machine.ask("a")
+    wait_for(lambda: machine.deployment("a")["replicas"] == [])
+    for pid in project.pids():
+        if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0worker\0"):
+            os.kill(pid, signal.SIGSTOP)
+    assert machine.ask("a")["calls"] == 1
+    assert "the template of a/Model has not forked within 10 s" in machine.server.log()
 
 
 def test_it_grows_on_the_queue_alone_and_falls_back_with_no_reversal(project):

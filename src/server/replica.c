@@ -13,6 +13,8 @@
 /* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
 #define LAST_WORDS_NS SECONDS(2)
 
+#define FORK_TIMEOUT_NS SECONDS(10)
+
 static struct events *events_of(const struct replica *replica)
 {
     return &replica->deployment->deployments->events;
@@ -328,6 +330,19 @@ static json_t *make_serve_order(const struct replica *replica)
     return order;
 }
 
+/* Its seat would be held for as long as the template is stuck. */
+static void on_fork_overdue(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+    struct template *template = replica->deployment->template;
+
+    if (!replica->process->pid && template->state == TEMPLATE_FORKING) {
+        log_warning("the template of %s has not forked within %.0f s, and is killed",
+                    replica->deployment->label, units_seconds(FORK_TIMEOUT_NS));
+        process_kill(template->process);
+    }
+}
+
 static void on_process(struct template_order *order, struct process *process,
                        const struct template_failure *failure)
 {
@@ -342,6 +357,7 @@ static void on_process(struct template_order *order, struct process *process,
     replica->process = process;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
+    uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);
     seat_identify(replica);
     process_tell(process, make_serve_order(replica), replica->deployment->dispatch.ring.fd);
 }
