@@ -104,6 +104,12 @@ def test_a_model_that_is_larger_than_the_gpu_is_an_error_at_start(project):
     assert said.count("RuntimeError: CUDA error 2") == 1
 
 
+def test_with_no_minimum_a_model_that_is_larger_than_the_gpu_gets_a_503_that_says_so(project):
+    gpus = SimulatedGpus([4096])
+    reply = Machine(project, {"a": model(5000, num_gpus=1, **IDLE)}, env=gpus.env).server.get("/a")
+    assert (reply.status, "out of GPU memory with all the room" in reply.text) == (503, True)
+
+
 def test_running_out_in_a_request_moves_a_neighbour(project):
     gpus = SimulatedGpus([4096])
     apps = {name: model(1000, num_gpus=0.5) for name in "ab"}

@@ -7,8 +7,6 @@
 
 #include <stdlib.h>
 
-#define FAILS_TO_START "its replicas fail to start. The server's log says why"
-
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path)
 {
     struct bytes rest;
@@ -40,6 +38,13 @@ static bool needs_request_to_retry(const struct deployment *deployment)
     return !retries_unasked && uv_hrtime() >= planned->backoff.not_before_ns;
 }
 
+static const char *describe_failure(const struct deployment *deployment)
+{
+    return deployment->outgrew_gpus
+               ? "its replicas fail to start, running out of GPU memory with all the room there is"
+               : "its replicas fail to start. The server's log says why";
+}
+
 const char *deployment_refusal(const struct deployment *deployment)
 {
     if (deployment->planned->is_closed)
@@ -47,7 +52,7 @@ const char *deployment_refusal(const struct deployment *deployment)
     if (!deployment->spec->scaling.max_replicas)
         return "it is set to have no replicas";
     if (is_down(deployment) && !needs_request_to_retry(deployment))
-        return FAILS_TO_START;
+        return describe_failure(deployment);
     return NULL;
 }
 
@@ -99,7 +104,8 @@ void deployment_note_awake(struct deployment *deployment)
     alloc_replace(&deployment->start_error, NULL);
 }
 
-void deployment_note_failed_start(struct deployment *deployment, const char *error)
+void deployment_note_failed_start(struct deployment *deployment, const char *error,
+                                  bool is_gpu_memory)
 {
     struct deployments *deployments = deployment->deployments;
     bool is_news = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
@@ -107,6 +113,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     if (deployments->has_failed)
         return;
     deployment->failed_starts++;
+    deployment->outgrew_gpus = is_gpu_memory && deployment->planned->needs.gpus;
     alloc_replace(&deployment->start_error, alloc_string(error));
     if (is_news)
         log_error("%s failed to start: %s", deployment->label, error);
@@ -123,7 +130,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
         deployments->has_failed = true;
     }
     if (is_down(deployment))
-        refuse_as_unavailable(deployment, false, FAILS_TO_START);
+        refuse_as_unavailable(deployment, false, describe_failure(deployment));
 }
 
 /* ---- Stopping ---- */

@@ -26,6 +26,7 @@ struct deployment {
 
     uint32_t failed_starts; /* In a row. */
     char *start_error;      /* Of the last one. */
+    bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
     uint64_t requests, errors;
     unsigned open_handles;
 };
@@ -63,4 +64,5 @@ void deployment_close_if_idle(struct deployment *deployment);
 /* From its replicas. */
 void deployment_note_change(struct deployment *deployment);
 void deployment_note_awake(struct deployment *deployment);
-void deployment_note_failed_start(struct deployment *deployment, const char *error);
+void deployment_note_failed_start(struct deployment *deployment, const char *error,
+                                  bool is_gpu_memory);

@@ -172,7 +172,7 @@ static void note_failed_start(struct replica *replica, const char *error, bool i
                          REPLICA_NAME_ARGS(replica),
                          units_show_bytes(replica->deployment->planned->failed_gpu_bytes).text));
     else
-        deployment_note_failed_start(replica->deployment, error);
+        deployment_note_failed_start(replica->deployment, error, is_gpu_memory);
 }
 
 /* Its template died first, which says nothing against code that has started before. */
