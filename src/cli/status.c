@@ -2,24 +2,16 @@
 #include "base/units.h"
 #include "cli/client.h"
 #include "cli/commands.h"
+#include "cli/field.h"
 #include "cli/flags.h"
 #include "cli/grid.h"
+#include "cli/memory_table.h"
+#include "cli/memory_tally.h"
 
 #include <stdlib.h>
 #include <time.h>
 
 enum { EVENTS_SHOWN = 8 };
-
-static const char *text(json_t *object, const char *key, const char *otherwise)
-{
-    const char *value = json_string_value(json_object_get(object, key));
-    return value ? value : otherwise;
-}
-
-static json_int_t integer(json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
 
 /* Such as "2 awake, 1 starting". */
 static void add_replicas(struct grid *grid, json_t *replicas)
@@ -31,7 +23,7 @@ static void add_replicas(struct grid *grid, json_t *replicas)
         size_t index, count = 0;
         json_t *replica;
         json_array_foreach (replicas, index, replica)
-            count += !strcmp(text(replica, "state", ""), states[i]);
+            count += !strcmp(field_text(replica, "state", ""), states[i]);
         if (count)
             buffer_add_format(&cell, "%s%zu %s", buffer_size(&cell) ? ", " : "", count, states[i]);
     }
@@ -42,17 +34,17 @@ static void add_replicas(struct grid *grid, json_t *replicas)
 static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app, json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
-    const char *app_name = text(app, "name", ""), *name = text(deployment, "name", "");
-    const char *obstacle = text(deployment, "not_forked_because", NULL);
-    const char *wait = text(deployment, "waits_because", NULL);
-    json_int_t failed_starts = integer(deployment, "failed_starts");
+    const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
+    const char *obstacle = field_text(deployment, "not_forked_because", NULL);
+    const char *wait = field_text(deployment, "waits_because", NULL);
+    json_int_t failed_starts = field_integer(deployment, "failed_starts");
 
     grid_add(grid, "%s", app_name);
-    grid_add(grid, "%s", text(app, "route_prefix", "-"));
+    grid_add(grid, "%s", field_text(app, "route_prefix", "-"));
     grid_add(grid, "%s", name);
     add_replicas(grid, json_object_get(deployment, "replicas"));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        grid_add(grid, "%lld", integer(deployment, counts[i]));
+        grid_add(grid, "%lld", field_integer(deployment, counts[i]));
 
     if (wait)
         buffer_add_format(notes, "%s.\n", wait);
@@ -73,8 +65,8 @@ static size_t count_seated(json_t *deployment, json_t *uuid)
 
     json_array_foreach (json_object_get(deployment, "replicas"), index, replica)
         json_array_foreach (json_object_get(replica, "gpus"), inner, its_uuid)
-            count +=
-                json_equal(uuid, its_uuid) && strcmp(text(replica, "state", ""), "parked") != 0;
+            count += json_equal(uuid, its_uuid) &&
+                     strcmp(field_text(replica, "state", ""), "parked") != 0;
     return count;
 }
 
@@ -89,7 +81,8 @@ static void add_holders(struct grid *grid, json_t *apps, json_t *uuid)
             size_t count = count_seated(deployment, uuid);
             if (count)
                 buffer_add_format(&cell, "%s%s/%s (%zu)", buffer_size(&cell) ? ", " : "",
-                                  text(app, "name", ""), text(deployment, "name", ""), count);
+                                  field_text(app, "name", ""), field_text(deployment, "name", ""),
+                                  count);
         }
     }
     grid_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
@@ -107,10 +100,10 @@ static void print_gpus(json_t *gpus, json_t *apps)
     struct grid grid =
         grid_with((const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
     json_array_foreach (gpus, index, gpu) {
-        grid_add(&grid, "%lld", integer(gpu, "number"));
-        grid_add(&grid, "%s", text(gpu, "name", ""));
+        grid_add(&grid, "%lld", field_integer(gpu, "number"));
+        grid_add(&grid, "%s", field_text(gpu, "name", ""));
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            grid_add(&grid, "%s", units_show_bytes((uint64_t)integer(gpu, sizes[i])).text);
+            grid_add(&grid, "%s", units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
         add_holders(&grid, apps, json_object_get(gpu, "uuid"));
     }
     putchar('\n');
@@ -130,7 +123,7 @@ static void print_events(json_t *events)
         struct tm parts;
         if (localtime_r(&when, &parts))
             strftime(clock, sizeof clock, "%H:%M:%S", &parts);
-        printf("  %s  %s\n", clock, text(event, "text", ""));
+        printf("  %s  %s\n", clock, field_text(event, "text", ""));
     }
 }
 
@@ -139,8 +132,9 @@ static void print_table(json_t *status)
     json_t *apps = json_object_get(status, "apps"), *app, *deployment;
     size_t index, inner;
 
-    printf("%s is %s at %s (pid %lld)\n", text(status, "target", ""), text(status, "state", ""),
-           text(status, "url", "a port not yet known"), integer(status, "pid"));
+    printf("%s is %s at %s (pid %lld)\n", field_text(status, "target", ""),
+           field_text(status, "state", ""), field_text(status, "url", "a port not yet known"),
+           field_integer(status, "pid"));
     if (!json_array_size(apps))
         return;
 
@@ -163,10 +157,11 @@ static void print_table(json_t *status)
 int command_status(int count, char **words)
 {
     double port;
-    bool as_json = false;
+    bool as_json = false, of_memory = false;
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
         {FLAG_INTEGER, "--port", "N", &port, "which server, if you have several", 1, 65535},
+        {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
         {FLAG_SWITCH, "--json", NULL, &as_json, "print JSON, with a row for each replica"},
     };
     const struct usage usage = {
@@ -177,11 +172,18 @@ int command_status(int count, char **words)
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
     json_t *status = client_find_server(port);
+    if (status && of_memory) {
+        json_t *report = memory_tally(status);
+        json_decref(status);
+        status = report;
+    }
     if (!status)
         return EXIT_FAILURE;
     if (as_json) {
         json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
         putchar('\n');
+    } else if (of_memory) {
+        memory_table_print(status);
     } else {
         print_table(status);
     }

@@ -121,7 +121,9 @@ void memory_survey_take(struct memory_survey *survey, const char *root)
             reckoning.budget_bytes = KIB(available) + reckoning.ours_bytes;
     }
     free(proc);
+    uint64_t machine_bytes = reckoning.budget_bytes;
     cgroup_each(root, "memory", lower_to_limit, &reckoning);
+    survey->is_cgroup_bound = reckoning.budget_bytes < machine_bytes;
     survey->budget_bytes = reckoning.budget_bytes;
     survey->took_ns = uv_hrtime() - began_ns;
 }

@@ -3,6 +3,7 @@
  * Reading a large process's figures takes milliseconds, so a survey runs on libuv's thread pool. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <uv.h>
 
@@ -21,6 +22,7 @@ struct memory_survey {
     struct memory_use *uses;
     size_t count;
     uint64_t budget_bytes; /* All that these processes together may use. */
+    bool is_cgroup_bound;  /* A cgroup allows less than the machine has. */
     uint64_t took_ns;
     void (*done)(struct memory_survey *survey);
 

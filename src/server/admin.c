@@ -35,6 +35,11 @@ static json_t *known_seconds(uint64_t ns)
     return ns ? json_real(units_seconds(ns)) : json_null();
 }
 
+static json_t *known_pid(const struct process *process)
+{
+    return known_integer(process ? (uint64_t)process->pid : 0);
+}
+
 static json_t *describe_replica(const struct replica *replica, const struct gpus *gpus)
 {
     json_t *uuids = json_array();
@@ -42,10 +47,10 @@ static json_t *describe_replica(const struct replica *replica, const struct gpus
     for (unsigned i = 0; i < gpus->count; i++)
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack("{sI so ss so sI sI}", "number", (json_int_t)replica->number, "pid",
-                     known_integer(replica->process ? (uint64_t)replica->process->pid : 0), "state",
-                     name_state(replica->state), "gpus", uuids, "running",
-                     (json_int_t)replica_running(replica), "requests",
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)replica->number, "pid",
+                     known_pid(replica->process), "state", name_state(replica->state), "gpus",
+                     uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
+                     "running", (json_int_t)replica_running(replica), "requests",
                      (json_int_t)replica->answered);
 }
 
@@ -68,6 +73,7 @@ static json_t *describe_deployment(struct deployment *deployment)
         deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
         known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
         known_seconds(planned->wake_ns), "replicas", replicas);
+    json_object_set_new(described, "template_pid", known_pid(deployment->template->process));
     free(wait);
     return described;
 }
@@ -85,6 +91,18 @@ static json_t *describe_gpus(const struct gpus *gpus)
     return all;
 }
 
+static json_t *describe_budget(const struct server *server)
+{
+    const char *source =
+        server->loader.spec.memory_bytes ? "setting" : server->deployments.survey.budget_source;
+
+    /* The plan has no budget until it has its deployments. */
+    if (!source || server->state == SERVER_LOADING)
+        return json_null();
+    return json_pack("{sI ss}", "bytes", (json_int_t)server->loader.plan.host_budget_bytes,
+                     "source", source);
+}
+
 static json_t *describe_server(struct server *server)
 {
     json_t *apps = json_array(), *deployments = NULL;
@@ -98,10 +116,11 @@ static json_t *describe_server(struct server *server)
         }
         json_array_append_new(deployments, describe_deployment(deployment));
     }
-    return json_pack("{ss si ss ss? so? so so so}", "state", server_state_name(server->state),
+    return json_pack("{ss si ss ss? so? so so so so}", "state", server_state_name(server->state),
                      "pid", getpid(), "target", server->settings->target, "url", server->url,
                      "port", server->url ? json_integer(server->front.listener.port) : NULL, "apps",
-                     apps, "gpus", describe_gpus(&server->loader.gpus), "events",
+                     apps, "gpus", describe_gpus(&server->loader.gpus), "memory_budget",
+                     describe_budget(server), "events",
                      events_describe(&server->deployments.events));
 }
 

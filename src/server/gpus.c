@@ -510,6 +510,15 @@ void gpus_release(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done)
     begin(tenant, GPU_RELEASING, STEP_TIMEOUT_NS, done);
 }
 
+uint64_t gpus_held_bytes(const struct gpu_tenant *tenant)
+{
+    uint64_t bytes = 0;
+
+    for (unsigned i = 0; tenant->accounts && i < tenant->gpus->count; i++)
+        bytes += tenant->accounts[i].bytes;
+    return bytes;
+}
+
 char *gpus_name_devices(const struct gpus *gpus, uint64_t gpu_mask)
 {
     char *names = alloc_string("");

@@ -112,5 +112,8 @@ void gpus_wake(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
  * the tenant is forgotten, and `done` may free it. */
 void gpus_release(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
 
+/* What it has now, on all its GPUs together: 0 before it is admitted, and while it is parked. */
+uint64_t gpus_held_bytes(const struct gpu_tenant *tenant);
+
 /* A value for CUDA_VISIBLE_DEVICES, which the caller frees. */
 char *gpus_name_devices(const struct gpus *gpus, uint64_t gpu_mask);

@@ -44,6 +44,7 @@ static void on_done(struct memory_survey *memory)
                 survey->others_bytes -= note_replica(survey, replica);
         if (!deployments->loader->spec.memory_bytes)
             plan->host_budget_bytes = memory->budget_bytes;
+        survey->budget_source = memory->is_cgroup_bound ? "cgroup" : "machine";
         deployments_replan(deployments);
     }
     free(memory->uses);

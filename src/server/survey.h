@@ -15,7 +15,8 @@ struct survey {
     struct deployments *deployments; /* NULL once it is finished with. */
     uv_timer_t timer;
     uint64_t started_ns;
-    uint64_t others_bytes; /* What our processes other than replicas use. */
+    uint64_t others_bytes;     /* What our processes other than replicas use. */
+    const char *budget_source; /* "cgroup" or "machine"; NULL before the first survey. */
     bool is_running, is_wanted, is_urgent;
 };
 

@@ -95,6 +95,21 @@ static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void 
     assert_int_equal(budget_mib(), 8200);
 }
 
+static void a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine(void **state)
+{
+    struct memory_survey survey = {0};
+
+    (void)state;
+    put("proc/self/cgroup", "0::/a\n");
+    put_mib("sys/fs/cgroup/a/memory.max", 2000);
+    memory_survey_take(&survey, root);
+    assert_true(survey.is_cgroup_bound);
+
+    put_mib("sys/fs/cgroup/a/memory.max", 9000);
+    memory_survey_take(&survey, root);
+    assert_false(survey.is_cgroup_bound);
+}
+
 static void version_2_gives_the_limit_less_what_others_cannot_give_back(void **state)
 {
     (void)state;
@@ -165,6 +180,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         MADE_UP(a_process_is_measured_and_one_that_has_gone_is_zero),
         MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),
+        MADE_UP(a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine),
         MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),
         MADE_UP(version_1_is_found_in_a_container_that_shows_the_hosts_path),
         cmocka_unit_test(this_machine_is_surveyed_off_the_loop),
