@@ -358,3 +358,10 @@ def test_a_startup_that_raises_without_saying_that_it_failed_gets_a_warning(proj
     server = serve(project, code)
     assert server.get().json() == "served"
     assert re.search("(?s)without the app's lifespan.*absent.bin", server.log())
+
+
+def test_a_failed_request_ends_when_its_traceback_cannot_be_written(project):
+    write_app(project, "async def app(scope, receive, send): raise ValueError")
+    with open("/dev/full", "wb") as full:
+        server = project.serve("main:app", "--max-ongoing-requests", "1", stderr=full)
+    assert [server.get().status for _ in range(2)] == [500, 500]

@@ -1,5 +1,6 @@
 """How trouble reaches the user: once, and without hotdesk's own stack frames."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -28,12 +29,18 @@ class WrongFramework(HotdeskError):
         self.template = template
 
 
+def _log(line: str) -> None:
+    """A full disk or a closed pipe must not keep a failed request from ending."""
+    with contextlib.suppress(Exception):
+        sys.stderr.write(f"hotdesk: {line}\n")
+
+
 def warn(message: str) -> None:
-    sys.stderr.write(f"hotdesk: warning: {message}\n")
+    _log(f"warning: {message}")
 
 
 def report(request_id: str, error: BaseException) -> None:
-    sys.stderr.write(f"hotdesk: error: request {request_id} failed: {explain(error)}\n")
+    _log(f"error: request {request_id} failed: {explain(error)}")
     for listener in listeners:
         listener(error)
 
