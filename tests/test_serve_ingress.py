@@ -43,6 +43,13 @@ APP = """
     def wrapped(function):
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
+    def by_keyword(function):
+        @functools.wraps(function)
+        async def wrapper(**kwargs):
+            return await function(**kwargs)
+
+        return wrapper
+
     @app.get("/free")
     def free(request: Request):
         return [events, request.state.pool]
@@ -74,6 +81,17 @@ APP = """
         @wrapped
         @app.get("/wrapped")
         def under_a_decorator(self):
+            return self.name
+
+        @app.get("/limited")
+        @app.get("/limited/too")
+        @by_keyword
+        async def limited(self, request: Request):
+            return self.name
+
+        @app.get("/cached")
+        @functools.cache
+        def cached(self):
             return self.name
 
         @inner.get("/deep")
@@ -139,7 +157,18 @@ def test_a_method_keeps_all_that_fastapi_does_for_a_route(server):
     assert server.post("/shop/points/10", {"x": "one"}).status == 422
 
 
-@pytest.mark.parametrize("path", ["/name", "/wrapped", "/outer/inner/deep?key", "/mounted/sub"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/name",
+        "/wrapped",
+        "/limited",
+        "/limited/too",
+        "/cached",
+        "/outer/inner/deep?key",
+        "/mounted/sub",
+    ],
+)
 def test_self_is_the_replica_wherever_the_route_is(server, path):
     assert server.get(f"/shop{path}").json() == "shop"
     assert server.get(f"/twin{path}").json() == "twin"

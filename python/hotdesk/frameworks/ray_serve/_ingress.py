@@ -84,7 +84,7 @@ def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
     cls = type(instance)
     for router in _routers(app):
         for route in list(router.routes):
-            if not isinstance(route, route_class) or not inspect.isfunction(route.endpoint):
+            if not isinstance(route, route_class) or not _is_function(route.endpoint):
                 continue
             owners = _owners(route.endpoint, [cls, *_decorated])
             if cls in owners and not inspect.signature(route.endpoint).parameters:
@@ -93,11 +93,31 @@ def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
                     "parameter must be self"
                 )
             if cls in owners:
-                _rebuild(route, types.MethodType(route.endpoint, instance), route_class)
+                _rebuild(route, _bound(route.endpoint, instance), route_class)
             elif owners:
                 router.routes[:] = [kept for kept in router.routes if kept is not route]
         if hasattr(router, "_mark_routes_changed"):  # Newer FastAPI caches included routes.
             router._mark_routes_changed()
+
+
+def _is_function(endpoint: Any) -> bool:
+    return not inspect.ismethod(endpoint) and inspect.isfunction(inspect.unwrap(endpoint))
+
+
+def _bound(function: Any, instance: Any) -> Any:
+    """A decorator gets `self` by keyword, as in Ray, since some count on having no other kind."""
+    if not hasattr(function, "__wrapped__"):
+        return types.MethodType(function, instance)
+
+    async def get_instance() -> Any:
+        return instance
+
+    signature = inspect.signature(function)
+    first, *rest = (each.replace(kind=each.KEYWORD_ONLY) for each in signature.parameters.values())
+    depends = sys.modules["fastapi"].Depends(get_instance)
+    first = first.replace(default=depends, annotation=first.empty)
+    function.__signature__ = signature.replace(parameters=[first, *rest])
+    return function
 
 
 def _owners(function: Any, classes: list[type]) -> list[type]:
