@@ -365,3 +365,16 @@ def test_a_failed_request_ends_when_its_traceback_cannot_be_written(project):
     with open("/dev/full", "wb") as full:
         server = project.serve("main:app", "--max-ongoing-requests", "1", stderr=full)
     assert [server.get().status for _ in range(2)] == [500, 500]
+
+
+def test_an_app_that_imports_nest_asyncio_gets_a_loop_that_it_can_patch(project):
+    project.write("nest_asyncio.py", "")
+    code = """
+        import nest_asyncio
+
+        async def app(scope, receive, send):
+            await answer(send, isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop))
+    """
+    server = serve(project, code)
+    assert server.get().json() is True
+    assert server.stop() == 0

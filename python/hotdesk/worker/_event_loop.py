@@ -1,6 +1,7 @@
 """A replica's event loop. It is made as late as can be, since a process with one cannot fork."""
 
 import asyncio
+import sys
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,9 @@ _loop: asyncio.AbstractEventLoop | None = None
 def get() -> asyncio.AbstractEventLoop:
     global _loop
     if _loop is None or _loop.is_closed():
-        _loop = uvloop.new_event_loop()
+        # nest_asyncio, which lets a handler call asyncio.run(), can patch only asyncio's own loop.
+        is_nested = "nest_asyncio" in sys.modules
+        _loop = asyncio.SelectorEventLoop() if is_nested else uvloop.new_event_loop()
     return _loop
 
 
