@@ -134,7 +134,8 @@ def test_generators_are_streamed(server, value, body):
         ("1 / 0", "ZeroDivisionError"),
         ("throw(HTTPException(403, 'private'))", "HTTPException"),
         ("{'image': bytes([255])}", "can't decode byte 0xff"),
-        ("[1j]", "complex cannot be sent as JSON"),
+        ("[1j]", "failed: a handler's complex cannot be sent as JSON"),
+        ("{'body': request.body()}", "coroutine cannot be sent as JSON. Await it"),
     ],
 )
 def test_a_failure_is_logged_and_tells_the_client_nothing(server, value, logged):

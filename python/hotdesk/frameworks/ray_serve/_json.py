@@ -8,11 +8,19 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import GeneratorType
 from typing import Any, NoReturn
 
+from hotdesk.worker.errors import UserError
+
 Convert = Callable[[Any], Any]
+
+
+class _Unsendable(UserError, TypeError):
+    def __init__(self, value: Any) -> None:
+        remedy = "Await it" if isinstance(value, Awaitable) else "Make it a list, a dict or text"
+        super().__init__(f"a handler's {type(value).__name__} cannot be sent as JSON. {remedy}")
 
 
 def _model(model: Any) -> Any:
@@ -28,12 +36,12 @@ def _fields(value: Any) -> dict[Any, Any]:
         return dict(value)
     except (TypeError, ValueError, LookupError):
         if not hasattr(value, "__dict__"):
-            raise TypeError(f"a handler's {type(value).__name__} cannot be sent as JSON") from None
+            raise _Unsendable(value) from None
     return _without_sqlalchemy(vars(value))
 
 
 def _leave_for_second_pass(value: Any) -> NoReturn:
-    raise TypeError(f"a handler's {type(value).__name__} cannot be sent as JSON")
+    raise _Unsendable(value)
 
 
 def _without_sqlalchemy(fields: dict[Any, Any]) -> dict[Any, Any]:
