@@ -232,6 +232,24 @@ def test_code_that_may_ask_for_a_gpu_is_imported_where_it_can_see_one(project, o
     assert guess["gpus"] is None
 
 
+def test_ordinary_code_is_guessed_right_and_so_imported_only_once(project):
+    project.write(
+        "ordinary.py",
+        """
+        from ray import serve
+
+        @serve.deployment(ray_actor_options=dict(num_cpus=2))
+        class Model:
+            def __call__(self, request):
+                return self.model(**self.tokenizer(request.query_params["text"]))
+
+        app = Model.bind()
+        """,
+    )
+    guess, deployment = describe(project, "import_path: ordinary:app")
+    assert guess == deployment["template"]
+
+
 def test_the_output_of_serve_build_is_understood_in_full(project):
     _, deployment = describe(
         project,

@@ -11,7 +11,10 @@ _MODULES_PEEKED_MAX = 16
 
 _DEFINES_DEPLOYMENT = re.compile(r"\bserve\.deployment\b|@deployment\b")
 _IMPORTED = re.compile(r"^(?:from|import) +(\w[\w.]*)", re.MULTILINE)
-_COMPUTED_OPTIONS = re.compile(r"ray_actor_options\b(?!\s*=\s*\{[^*}]*\})|[(,]\s*\*\*(?!kwargs\b)")
+_COMPUTED_OPTIONS = re.compile(
+    r"ray_actor_options\b(?!\s*=\s*(\{[^*}]*\}|dict\(\s*\w+=[^*)]*\)))"
+    r"|\b(deployment|options)\(([^()]|\([^()]*\))*\*\*"
+)
 
 
 def read(target: spec.Target) -> spec.Outline:
