@@ -39,6 +39,9 @@ class Deployment:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"a deployment cannot be called. Write {self.name}.bind(...)")
 
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> NoReturn:
+        raise TypeError(f"a deployment cannot be a base class. Write {self.name}.func_or_class")
+
     def __repr__(self) -> str:
         return f"Deployment(name={self.name})"
 
