@@ -365,6 +365,7 @@ MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve
         ("M.__init__ = lambda self, a: None; app = D.bind()", "main.py:5: <lambda>() missing 1"),
         ("app = D.bind(1)", "The constructor gets the arguments of .bind()"),
         ("class Sub(D): ...", "a deployment cannot be a base class"),
+        ("if __name__ == '__main__':\n    app = D.bind()", "Move it out of `if __name__"),
         ("app = D()", "Write M.bind(...)"),
         ("app = D", "Add `app = MyDeployment.bind()`"),
         ("def app(): ...", "a function of one argument"),

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import re
 import sys
 from typing import Any
 
@@ -56,5 +57,9 @@ def resolve(import_path: str, app_dir: str) -> Any:
         except AttributeError:
             near = difflib.get_close_matches(name, dir(found), n=1)
             remedy = f"Did you mean {near[0]!r}?" if near else "Name the variable that is the app"
+            if re.search(
+                rf"(?s)__main__.*\n[ \t]+{re.escape(name)} *=", peek(import_path, app_dir)
+            ):
+                remedy = 'Move it out of `if __name__ == "__main__":`, which is not run'
             raise UserError(f"{where} has no attribute {attribute!r}. {remedy}") from None
     return found
