@@ -68,6 +68,7 @@ def test_when_not_even_one_fits_it_is_an_error_at_start(project):
 
 def test_replicas_that_grow_under_their_first_requests_ramp_up(project):
     machine = Machine(project, {"a": model(replicas=10)}, "--memory", "700MiB")
+    assert machine.events("keeps some replicas from requests")
     with machine.load("a", clients=20, query="workspace=150") as load:
         peak = peak_until(project, lambda: len(load.pids()) >= 3 and len(load.replies) > 200)
     assert peak <= 700

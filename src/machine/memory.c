@@ -74,8 +74,11 @@ static uint64_t measure(struct memory_use *use, const char *root)
         *text = '\0';
     free(folder);
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
-    use->private_bytes = KIB(find_number(text, "Private_Dirty:", 0));
     use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));
+    /* The pages of weights that were just downloaded are dirty too, but any copy would share them.
+     */
+    use->private_bytes =
+        units_min(KIB(find_number(text, "Private_Dirty:", 0)), use->anonymous_bytes);
 
     /* Before Linux 5.3, PSS is not broken down. */
     return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1)) +

@@ -27,6 +27,7 @@ struct deployment {
     uint32_t failed_starts; /* In a row. */
     char *start_error;      /* Of the last one. */
     bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
+    bool has_told_of_holding;
     uint64_t requests, errors;
     unsigned open_handles;
 };

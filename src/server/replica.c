@@ -230,10 +230,16 @@ static void on_awake(struct replica *replica)
     deployment_note_awake(deployment);
     replica_send(replica, WIRE_WAKE, 0,
                  BYTES("")); /* It may have looked just before its admission. */
+    if (replica->is_held && !deployment->has_told_of_holding) {
+        deployment->has_told_of_holding = true;
+        events_add(events_of(replica),
+                   alloc_format("%s keeps some replicas from requests until the first has shown "
+                                "how much memory they take",
+                                deployment->label));
+    }
     if (is_new) {
         seat_measure(replica);
-        (deployment->planned->is_measured ? survey_soon
-                                          : survey_now)(&deployment->deployments->survey);
+        survey_now(&deployment->deployments->survey);
     }
 }
 

@@ -48,7 +48,8 @@ static int make_machine(void **state)
     put("proc/7/smaps_rollup", "00400000-7ffc95a47000 ---p 00000000 00:00 0  [rollup]\n"
                                "Rss: 921600 kB\nSwapPss: 5 kB\nPss: 409600 kB\n"
                                "Pss_Anon: 286720 kB\nPss_File: 102400 kB\nPss_Shmem: 20480 kB\n"
-                               "Private_Clean: 1024 kB\nPrivate_Dirty: 204800 kB\n");
+                               "Private_Clean: 1024 kB\nPrivate_Dirty: 256000 kB\n"
+                               "Anonymous: 204800 kB\n");
     return 0;
 }
 
@@ -91,7 +92,8 @@ static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void 
     put("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
     assert_int_equal(budget_mib(), 8300);
 
-    put("proc/7/smaps_rollup", "Pss: 409600 kB\nPrivate_Dirty: 204800 kB\n"); /* An old kernel. */
+    /* An old kernel. */
+    put("proc/7/smaps_rollup", "Pss: 409600 kB\nPrivate_Dirty: 204800 kB\nAnonymous: 300000 kB\n");
     assert_int_equal(budget_mib(), 8200);
 }
 
