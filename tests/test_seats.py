@@ -215,3 +215,11 @@ def test_with_no_gpu_the_error_names_the_flag_that_runs_it_anyway(project):
     assert "a/Model asks for a GPU, and there is none" in said
     assert "--no-gpu" in said
     assert Machine(project, apps, "--no-gpu", env=env).ask("a")["devices"] == ""
+
+
+def test_an_import_that_fails_for_want_of_a_driver_names_the_flag_too(project):
+    project.write("needy.py", "raise OSError('libcuda.so.1: cannot open shared object file')")
+    target = write_machine(project, {"a": {"target": "needy:app", "app_dir": ".", "num_gpus": 1}})
+    said = project.refuse(target, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "cannot open shared object file" in said
+    assert "--no-gpu" in said

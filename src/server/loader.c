@@ -97,6 +97,11 @@ static char *hear_description(struct import *import, json_t *message,
         import->has_begun = false;
         return NULL;
     }
+    if (failure && import->app->guess.gpus > 0 && !loader->gpus.count)
+        return alloc_format(
+            "cannot load %s: %s\nIt asks for a GPU, and there is none: %s. If its code "
+            "can run on the CPU, give --no-gpu",
+            name, failure->error, loader->gpus.absence);
     if (failure)
         return alloc_format("cannot load %s: %s", name, failure->error);
     if (better_guess && import->was_misjudged)
