@@ -7,12 +7,24 @@
 
 #include <stdlib.h>
 
+enum { CIRCLE_WAITS = 3 };
+
 struct booking {
     struct claim claim;
     const struct plan_deployment *caller; /* NULL for the claimant itself. */
     struct placement placement;
     struct yield seats, memory;
 };
+
+static void mark_stuck_callers(struct claims *claims, const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
+        if (call->unanswered && !call->caller->is_stuck) {
+            call->caller->is_stuck = claims->has_stuck = true;
+            mark_stuck_callers(claims, call->caller);
+        }
+    }
+}
 
 void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions)
@@ -21,6 +33,8 @@ void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
     claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
     room_init(&claims->room, plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        if (deployment->demand.waiting && !deployment->assured)
+            mark_stuck_callers(claims, deployment);
         claims->has_guesses |= deployment->counts[PLAN_STARTING] && !deployment->is_measured;
         if (deployment->needs.cpus > 0 && plan_has_requests(deployment)) {
             claims->busy_cpus += deployment->assured * deployment->needs.cpus;
@@ -255,6 +269,20 @@ static enum plan_why find_room(struct room *room, struct booking *booking,
     return booking->seats.rank == YIELD_NEVER ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY;
 }
 
+static uint64_t cost_to_come_ns(const struct booking *booking)
+{
+    const struct plan_deployment *deployment = booking->claim.deployment;
+    return booking->placement.parked ? cost_wake_ns(deployment) : deployment->start_ns;
+}
+
+/* Growth that puts another replica out must pay for that one's leaving as well. */
+static bool is_worth_its_victims(const struct booking *booking)
+{
+    return booking->claim.tier != CLAIM_GROWTH || booking->caller ||
+           (booking->seats.rank != YIELD_IDLE && booking->seats.rank != YIELD_BUSY) ||
+           pays(booking->claim.deployment, booking->seats.delay_ns + cost_to_come_ns(booking));
+}
+
 /* Returns why it cannot be booked, or WHY_NOTHING. */
 static enum plan_why book(struct claims *claims, struct booking *booking, enum room_reach reach)
 {
@@ -268,6 +296,8 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum r
         lack = WHY_NOTHING;
     if (lack)
         return bar ? bar : lack;
+    if (!is_worth_its_victims(booking))
+        return WHY_WOULD_NOT_PAY;
     charge(room, booking, 1, 1);
     if (booking->placement.parked)
         recall(room, booking->placement.parked, true);
@@ -329,6 +359,16 @@ static bool could_ever_fit(struct claims *claims, const struct booking *failed, 
     return !missing && could_hold(claims, &room->host, failed, counts_stuck);
 }
 
+/* The accounts do not show every circle. But a claim that finds nothing to count on for so long,
+ * with no one ahead of it, is in one. */
+static bool is_in_circle(struct claims *claims, const struct booking *failed)
+{
+    uint64_t waited_ns = claims->room.now_ns - failed->claim.since_ns;
+
+    return !could_ever_fit(claims, failed, true) ||
+           (!claims->has_granted && waited_ns / CIRCLE_WAITS >= claims->room.plan->max_wait_ns);
+}
+
 static struct plan_reason explain_failure(struct claims *claims, const struct booking *failed,
                                           const struct plan_deployment *claimant, enum plan_why why,
                                           enum room_reach reach)
@@ -340,7 +380,7 @@ static struct plan_reason explain_failure(struct claims *claims, const struct bo
         (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY)) {
         if (!could_ever_fit(claims, failed, false))
             return (struct plan_reason){WHY_NEVER_FITS, callee};
-        if (caller && !could_ever_fit(claims, failed, true))
+        if (caller && is_in_circle(claims, failed))
             return (struct plan_reason){WHY_CIRCLE, caller};
     }
     return (struct plan_reason){callee ? WHY_AWAITING_CALLEE : why, callee};
@@ -369,7 +409,7 @@ static void come(struct claims *claims, const struct booking *booking)
     struct plan_deployment *deployment = booking->claim.deployment;
     struct plan_replica *replica = booking->placement.parked;
     uint64_t now_ns = claims->room.now_ns;
-    uint64_t cost_ns = replica ? cost_wake_ns(deployment) : deployment->start_ns;
+    uint64_t cost_ns = cost_to_come_ns(booking);
     struct plan_action action = {replica ? PLAN_WAKE : PLAN_START, deployment, replica,
                                  reason_to_come(booking, cost_ns)};
 
@@ -446,11 +486,34 @@ static struct plan_reason book_all(struct claims *claims, struct claim claim)
     return (struct plan_reason){WHY_NOTHING};
 }
 
+/* A claim cannot count on stuck replicas, so it keeps no room from those behind it. If new callers
+ * took that room and stuck in their turn, it could be passed over for ever. */
+static void note_if_overdue(struct claims *claims, const struct claim *claim, enum plan_why why)
+{
+    bool lacks_room = why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE;
+
+    if (claims->has_stuck && !claims->overdue && claim->tier == CLAIM_STARVED && lacks_room &&
+        claims->room.now_ns - claim->since_ns >= claims->room.plan->max_wait_ns)
+        claims->overdue = claim->deployment;
+}
+
+static struct plan_reason bar_to_claiming(const struct claims *claims, const struct claim *claim)
+{
+    const struct plan_deployment *deployment = claim->deployment;
+    bool frees_callers = claim->tier == CLAIM_STARVED && plan_waiting_caller(deployment);
+
+    if (claims->overdue && deployment->needs.gpus && !list_empty(&deployment->callees) &&
+        !frees_callers)
+        return (struct plan_reason){WHY_AWAITING_TURN, claims->overdue};
+    return (struct plan_reason){claim->tier == CLAIM_GROWTH ? bar_to_growing(claims, deployment)
+                                                            : WHY_NOTHING};
+}
+
 bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier)
 {
     struct room *room = &claims->room;
     struct claim claim = {deployment, tier, deployment->starved_since_ns, ++room->plan->marks};
-    struct plan_reason failure = {tier == CLAIM_GROWTH ? bar_to_growing(claims, deployment) : 0};
+    struct plan_reason failure = bar_to_claiming(claims, &claim);
 
     room->effort = 0;
     if (!failure.why)
@@ -459,9 +522,11 @@ bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum 
     if (failure.why) {
         if (!deployment->wait.why)
             deployment->wait = failure;
+        note_if_overdue(claims, &claim, failure.why);
         return false;
     }
     carry_out(claims, &claim);
+    claims->has_granted = true;
     if (tier == CLAIM_STARVED)
         keep_callees(room, deployment, ++room->plan->marks);
     return true;

@@ -29,21 +29,38 @@ static bool packs(const struct plan_deployment *deployment)
 
 /* Among GPUs with free room, lowest first. */
 static uint64_t order_free(const struct room_pool *pool, const struct plan_deployment *deployment,
-                           bool is_hinted)
+                           bool is_hinted, bool is_packed)
 {
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
     uint64_t share = (uint64_t)pool->later.share;
 
     return (uint64_t)!is_hinted << 33 | (uint64_t)is_risky << 32 |
-           (packs(deployment) ? share : PLAN_WHOLE - share);
+           (is_packed ? share : PLAN_WHOLE - share);
 }
 
 struct search {
     struct room *room;
     const struct claim *claim;
     struct placement manner; /* Only `is_squeezed` and `reach`. */
+    bool is_packed;
+    const struct room_amount *needs; /* On each GPU. */
+    uint64_t gpu_mask;               /* Those that are worth a look. */
 };
+
+/* On a crowded machine there are none, and most claims end here. */
+static uint64_t hopeful_gpus(const struct search *search)
+{
+    enum room_reach reach = search->manner.reach;
+    uint64_t mask = 0;
+
+    for (unsigned i = 0; i < search->room->plan->gpu_count; i++) {
+        const struct room_pool *pool = &search->room->gpus[i];
+        struct room_amount most = room_within_reach(pool, reach) ? pool->unpinned : pool->later;
+        mask |= (uint64_t)room_covers(most, search->needs[i]) << i;
+    }
+    return mask;
+}
 
 /* Leaves its victims promised, since what a deployment loses on one GPU bears on the next. */
 static struct yield search_gpu(const struct search *search, unsigned index)
@@ -51,11 +68,11 @@ static struct yield search_gpu(const struct search *search, unsigned index)
     const struct plan_deployment *deployment = search->claim->deployment;
     const struct room_pool *pool = &search->room->gpus[index];
     struct yield yield =
-        room_search(search->room, pool, search->claim,
-                    placement_need(&search->manner, pool, deployment), search->manner.reach);
+        room_search(search->room, pool, search->claim, search->needs[index], search->manner.reach);
 
     if (yield.rank == YIELD_FREE)
-        yield.order = order_free(pool, deployment, deployment->gpu_hint >> index & 1);
+        yield.order =
+            order_free(pool, deployment, deployment->gpu_hint >> index & 1, search->is_packed);
     return yield;
 }
 
@@ -70,9 +87,8 @@ static struct placement choose_start(const struct search *search)
         size_t before = room->victim_count;
         unsigned chosen = 0;
 
-        for (unsigned i = 0; i < room->plan->gpu_count; i++) {
-            if (placement.gpu_mask >> i & 1)
-                continue;
+        for (uint64_t rest = search->gpu_mask & ~placement.gpu_mask; rest; rest &= rest - 1) {
+            unsigned i = (unsigned)__builtin_ctzll(rest);
             struct yield yield = search_gpu(search, i);
             room_retract(room, before);
             if (yield_is_better(yield, best)) {
@@ -101,7 +117,8 @@ static struct placement choose_wake(const struct search *search)
     LIST_EACH (replica, &search->claim->deployment->replicas, struct plan_replica, link) {
         bool is_parked = replica->state == PLAN_PARKED && !replica->promise;
         bool is_parking = replica->state == PLAN_PARKING && !yield_is_stuck(replica);
-        if (replica->is_recalled || !(is_parked || is_parking))
+        if (replica->is_recalled || !(is_parked || is_parking) ||
+            replica->gpu_mask & ~search->gpu_mask)
             continue;
         if (replica->gpu_mask != last_mask) {
             yield = (struct yield){.rank = YIELD_FREE};
@@ -149,10 +166,19 @@ static struct placement choose(struct room *room, const struct claim *claim,
                                struct placement_options options, bool is_squeezed)
 {
     const uint32_t *counts = claim->deployment->counts;
-    struct search search = {room, claim, {.is_squeezed = is_squeezed, .reach = REACH_FREE}};
+    struct room_amount needs[PLAN_GPUS_MAX];
+    struct search search = {room,
+                            claim,
+                            {.is_squeezed = is_squeezed, .reach = REACH_FREE},
+                            packs(claim->deployment),
+                            needs};
 
+    for (unsigned i = 0; i < room->plan->gpu_count; i++)
+        needs[i] = placement_need(&search.manner, &room->gpus[i], claim->deployment);
     for (;; search.manner.reach++) {
-        struct placement placement = choose_within_reach(&search, options.may_start);
+        search.gpu_mask = hopeful_gpus(&search);
+        struct placement placement =
+            search.gpu_mask ? choose_within_reach(&search, options.may_start) : nowhere;
         bool could_wake = !placement.parked && counts[PLAN_PARKED] + counts[PLAN_PARKING];
         if (search.manner.reach == options.reach ||
             (placement.yield.rank <= YIELD_LEAVING && !could_wake))

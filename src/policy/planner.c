@@ -33,16 +33,6 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
     deployment->is_stuck = false;
 }
 
-static void mark_stuck_callers(const struct plan_deployment *callee)
-{
-    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
-        if (call->unanswered && !call->caller->is_stuck) {
-            call->caller->is_stuck = true;
-            mark_stuck_callers(call->caller);
-        }
-    }
-}
-
 /* ---- The line of claimants ---- */
 
 struct claimant {
@@ -66,8 +56,9 @@ static struct claimant claimant_for(struct plan_deployment *deployment, uint32_t
                          (uint64_t)deployment->assured << 32 |
                          (UINT32_MAX - deployment->needs.share * deployment->needs.gpus);
         break;
-    case CLAIM_GROWTH:
-        claimant.order = deployment->assured * yield_weight(deployment, false);
+    case CLAIM_GROWTH: /* Whoever holds least; then the longest queue. */
+        claimant.order = deployment->assured * yield_weight(deployment, false) << 32 |
+                         (UINT32_MAX - deployment->demand.waiting);
         break;
     case CLAIM_NONE:
         break;
@@ -103,8 +94,6 @@ static void hear_claims(struct claims *claims)
     uint32_t count = 0;
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        if (deployment->demand.waiting && !plan_present(deployment))
-            mark_stuck_callers(deployment);
         line[count] = claimant_for(deployment, count);
         count += line[count].tier != CLAIM_NONE;
     }

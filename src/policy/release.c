@@ -130,13 +130,15 @@ static bool free_host_memory(struct room *room, int64_t bytes, uint64_t before_n
 
 /* ---- Victims ---- */
 
-/* For an awake replica. It is parked if that is quicker, and the host can spare the memory. */
+/* For one that is awake or starting. It is parked if that is quicker, and the host can spare the
+ * memory. */
 static void evict(struct room *room, struct plan_replica *replica, struct plan_reason reason,
                   struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
     struct room_amount image = {0, (int64_t)(deployment->gpu_bytes * deployment->needs.gpus)};
-    bool parks = replica->promise != PROMISE_ALL && cost_favours_parking(deployment) &&
+    bool parks = replica->state == PLAN_AWAKE && replica->promise != PROMISE_ALL &&
+                 cost_favours_parking(deployment) &&
                  free_host_memory(room, image.bytes, replica->used_ns, false, actions);
 
     room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
@@ -188,7 +190,7 @@ const struct plan_deployment *release_victims(struct room *room, const struct cl
                  actions);
     }
     for (const struct room_victim *victim = room->victims; victim < end; victim++) {
-        if (!is_early && victim->replica->state == PLAN_AWAKE)
+        if (!is_early && plan_is_present(victim->replica))
             evict(room, victim->replica, (struct plan_reason){victim->yield.why, claim->deployment},
                   actions);
         if (are_all_due && victim->yield.why == WHY_CALLEE_MUST_GO)

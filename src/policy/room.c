@@ -195,10 +195,9 @@ struct yield room_search(struct room *room, const struct room_pool *pool, const 
 {
     if (room_covers(pool->later, need)) /* Perhaps as what an earlier claim's victims leave over. */
         return (struct yield){.rank = room_covers(pool->now, need) ? YIELD_FREE : YIELD_DRAINING};
-    if (reach == REACH_FREE || !room_covers(pool->unpinned, need))
+    if (!room_covers(pool->unpinned, need))
         return (struct yield){.rank = YIELD_NEVER};
-    return find_victims(room, pool, claim, need,
-                        reach == REACH_ALL ? pool->holder_count : pool->going_count);
+    return find_victims(room, pool, claim, need, room_within_reach(pool, reach));
 }
 
 void room_retract(struct room *room, size_t count)

@@ -57,6 +57,12 @@ static inline void room_add(struct room_amount *to, struct room_amount amount, i
     to->bytes += sign * amount.bytes;
 }
 
+/* How many of its holders, from the first. */
+static inline size_t room_within_reach(const struct room_pool *pool, enum room_reach reach)
+{
+    return reach == REACH_ALL ? pool->holder_count : reach == REACH_GOING ? pool->going_count : 0;
+}
+
 /* Takes the lowest bit out of the mask, and returns its pool. */
 static inline struct room_pool *room_next_gpu(struct room *room, uint64_t *mask)
 {

@@ -5,6 +5,9 @@
 /* A turn lasts this many swaps, so that most of the time goes on work. */
 enum { TURN_SWAPS = 4 };
 
+/* Queues within this factor of each other are all long, and swaps would only waste seats. */
+enum { LOPSIDED = 4 };
+
 /* A replica is idle once it has been unused for half a swap, or this long. Less is only the gap
  * between one client's requests. */
 #define GRACE_MAX_NS SECONDS(2)
@@ -63,19 +66,26 @@ static struct yield later(const struct plan_deployment *holder, enum plan_why wh
     return (struct yield){YIELD_LATER, why, delay_ns, due_ns};
 }
 
-static struct yield busy(const struct plan_replica *replica, enum plan_why why, bool for_host)
+/* How long a new request would wait, if it had that many replicas. */
+static double backlog_ns(const struct plan_deployment *deployment, uint32_t replicas)
+{
+    return deployment->demand.waiting * deployment->demand.run_ns / replicas;
+}
+
+/* First from whoever would be least loaded without it, and last a last replica. */
+static struct yield busy(const struct plan_replica *replica, enum plan_why why)
 {
     const struct plan_deployment *holder = replica->deployment;
-    uint64_t held = holder->staying * yield_weight(holder, for_host);
+    uint64_t load = (uint64_t)holder->demand.waiting + holder->demand.running;
+    bool is_last = replica->state == PLAN_AWAKE && holder->staying_awake <= 1;
+    uint64_t order = (uint64_t)is_last << 63 | (uint64_t)(why == WHY_LENT) << 62 |
+                     (load << 8) / units_max(holder->staying - 1, 1) << 1 | (replica->running > 0);
 
-    /* One with nothing running first, then one of whoever holds most; a last replica last. */
-    uint64_t order = (uint64_t)(why == WHY_TURN_OVER) << 63 |
-                     (uint64_t)(replica->running > 0) << 62 | (UINT32_MAX - (uint32_t)held);
     return (struct yield){YIELD_BUSY, why, drain_ns(replica) + cost_leave_ns(holder), order};
 }
 
 static struct yield judge_last_in_use(const struct plan_replica *replica, const struct claim *claim,
-                                      bool for_host, uint64_t now_ns)
+                                      uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
     uint64_t ends_ns = yield_turn_ends_ns(holder, replica->since_ns, claim);
@@ -87,13 +97,44 @@ static struct yield judge_last_in_use(const struct plan_replica *replica, const 
     /* A caller that holds no such seat is in no one's way while it waits for its callee's turn. */
     if (plan_busy_caller(holder, BUSY_ON_A_SEAT))
         return later(holder, WHY_CALLEE_MUST_GO, ends_ns, now_ns);
-    return busy(replica, WHY_TURN_OVER, for_host);
+    return busy(replica, WHY_TURN_OVER);
+}
+
+/* Whether it would still hold as much as the claimant, after giving it one replica. */
+static bool is_above_share(const struct plan_deployment *holder, const struct claim *claim,
+                           bool for_host)
+{
+    return claim->tier != CLAIM_GROWTH ||
+           (holder->staying - 1) * yield_weight(holder, for_host) >=
+               (claim->deployment->assured + 1) * yield_weight(claim->deployment, for_host);
+}
+
+static bool is_parked_at(const struct plan_deployment *deployment, uint64_t gpu_mask)
+{
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        if (replica->state == PLAN_PARKED && replica->gpu_mask & gpu_mask)
+            return true;
+    return false;
+}
+
+/* Seats seldom divide evenly. The odd one goes round, or one queue would grow beside short ones. */
+static bool is_odd_seat_due(const struct plan_replica *replica, const struct claim *claim,
+                            bool for_host)
+{
+    const struct plan_deployment *holder = replica->deployment, *claimant = claim->deployment;
+    uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claimant));
+
+    return holder->staying * yield_weight(holder, for_host) >=
+               (claimant->assured + 1) * yield_weight(claimant, for_host) &&
+           backlog_ns(claimant, claimant->assured) >
+               LOPSIDED * backlog_ns(holder, holder->staying - 1) + 2 * (double)swap_ns &&
+           is_parked_at(claimant, replica->gpu_mask);
 }
 
 static struct yield judge_awake(const struct plan_replica *replica, const struct claim *claim,
                                 bool for_host, uint64_t now_ns)
 {
-    const struct plan_deployment *holder = replica->deployment, *claimant = claim->deployment;
+    const struct plan_deployment *holder = replica->deployment;
     bool is_last = holder->staying_awake <= 1;
     bool is_lent = holder->staying <= holder->needs.scaling.min_replicas;
 
@@ -103,15 +144,32 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
         return (struct yield){YIELD_IDLE, is_lent ? WHY_LENT : WHY_IDLE, cost_leave_ns(holder),
                               (uint64_t)is_lent << 63 | replica->used_ns};
     if (claim->tier == CLAIM_STARVED)
-        return is_last ? judge_last_in_use(replica, claim, for_host, now_ns)
-                       : busy(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE, for_host);
+        return is_last ? judge_last_in_use(replica, claim, now_ns)
+                       : busy(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE);
 
-    bool is_fair = claim->tier == CLAIM_MINIMUM ||
-                   (holder->staying - 1) * yield_weight(holder, for_host) >=
-                       (claimant->assured + 1) * yield_weight(claimant, for_host);
-    if (is_last || !is_fair || now_ns < yield_turn_ends_ns(holder, replica->since_ns, claim))
+    if (is_last || now_ns < yield_turn_ends_ns(holder, replica->since_ns, claim))
         return never;
-    return busy(replica, WHY_ABOVE_SHARE, for_host);
+    if (is_above_share(holder, claim, for_host))
+        return busy(replica, WHY_ABOVE_SHARE);
+    return is_odd_seat_due(replica, claim, for_host) ? busy(replica, WHY_TURN_OVER) : never;
+}
+
+/* Stopping one that is loading wastes the load, but spares the replicas that are doing the work. */
+static struct yield judge_coming(const struct plan_replica *replica, const struct claim *claim,
+                                 uint64_t now_ns)
+{
+    const struct plan_deployment *holder = replica->deployment;
+    bool is_starting = replica->state == PLAN_STARTING;
+
+    if (claim->tier != CLAIM_STARVED)
+        return never;
+    if (is_starting && holder->staying > units_max(plan_minimum(holder), 1))
+        return busy(replica, WHY_ABOVE_SHARE);
+    uint64_t awake_ns = units_max(
+        now_ns, replica->since_ns + (is_starting ? holder->start_ns : cost_wake_ns(holder)));
+    return later(holder, WHY_NOTHING,
+                 holder->staying > 1 ? awake_ns : yield_turn_ends_ns(holder, awake_ns, claim),
+                 now_ns);
 }
 
 static bool is_protected(const struct plan_replica *replica, const struct claim *claim)
@@ -121,8 +179,10 @@ static bool is_protected(const struct plan_replica *replica, const struct claim 
 
     if (holder == claim->deployment || (holder->mark == claim->family && alike <= 1))
         return true;
-    bool may_borrow = claim->tier == CLAIM_STARVED ||
-                      (claim->tier == CLAIM_MINIMUM && claim->deployment->needs.is_pinned);
+    const struct plan_needs *needs = &claim->deployment->needs;
+    bool may_borrow =
+        claim->tier == CLAIM_STARVED ||
+        (needs->is_pinned && claim->deployment->assured < needs->scaling.min_replicas);
     return holder->staying <= plan_minimum(holder) && !may_borrow;
 }
 
@@ -143,8 +203,6 @@ bool yield_is_stuck(const struct plan_replica *replica)
 struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns)
 {
-    const struct plan_deployment *holder = replica->deployment;
-
     if (replica->promise || yield_is_stuck(replica))
         return never;
     switch (replica->state) {
@@ -161,12 +219,5 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
     case PLAN_STATES:
         break;
     }
-    if (claim->tier != CLAIM_STARVED || is_protected(replica, claim))
-        return never;
-    uint64_t awake_ns =
-        units_max(now_ns, replica->since_ns + (replica->state == PLAN_WAKING ? cost_wake_ns(holder)
-                                                                             : holder->start_ns));
-    return later(holder, WHY_NOTHING,
-                 holder->staying > 1 ? awake_ns : yield_turn_ends_ns(holder, awake_ns, claim),
-                 now_ns);
+    return is_protected(replica, claim) ? never : judge_coming(replica, claim, now_ns);
 }
