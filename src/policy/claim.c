@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-enum { CIRCLE_WAITS = 3 };
+enum { HOPELESS_WAITS = 3 }; /* Times `max_wait`. */
 
 struct booking {
     struct claim claim;
@@ -175,17 +175,30 @@ static void mark_callers(struct plan_deployment *claimant, uint64_t family)
         mark_callees(caller, family);
 }
 
+static void keep_one(struct room *room, const struct plan_deployment *deployment)
+{
+    struct plan_replica *kept = NULL;
+
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        if (replica->promise == PROMISE_STAYS)
+            return;
+        if (!replica->promise && plan_is_present(replica) &&
+            (!kept || replica->state == PLAN_AWAKE))
+            kept = replica;
+    }
+    if (kept)
+        room_promise(room, kept, PROMISE_STAYS);
+}
+
 /* So that the claims behind this one do not take away what it is about to call. */
 static void keep_callees(struct room *room, const struct plan_deployment *caller, uint64_t visit)
 {
     LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
-        if (!call->is_declared || call->callee->mark == visit)
-            continue;
-        call->callee->mark = visit;
-        LIST_EACH (replica, &call->callee->replicas, struct plan_replica, link)
-            if (call->callee->staying == 1 && !replica->promise && plan_is_present(replica))
-                room_promise(room, replica, PROMISE_STAYS);
-        keep_callees(room, call->callee, visit);
+        if (call->is_declared && call->callee->mark != visit) {
+            call->callee->mark = visit;
+            keep_one(room, call->callee);
+            keep_callees(room, call->callee, visit);
+        }
     }
 }
 
@@ -359,28 +372,28 @@ static bool could_ever_fit(struct claims *claims, const struct booking *failed, 
     return !missing && could_hold(claims, &room->host, failed, counts_stuck);
 }
 
-/* The accounts do not show every circle. But a claim that finds nothing to count on for so long,
- * with no one ahead of it, is in one. */
-static bool is_in_circle(struct claims *claims, const struct booking *failed)
+/* The accounts above miss a few arrangements. But a claim that has no one ahead of it, and has
+ * found nothing to count on in all this time, never will. */
+static bool is_hopeless(const struct claims *claims, const struct claim *claim)
 {
-    uint64_t waited_ns = claims->room.now_ns - failed->claim.since_ns;
-
-    return !could_ever_fit(claims, failed, true) ||
-           (!claims->has_granted && waited_ns / CIRCLE_WAITS >= claims->room.plan->max_wait_ns);
+    return !claims->has_granted && !claims->has_guesses &&
+           (claims->room.now_ns - claim->since_ns) / HOPELESS_WAITS >=
+               claims->room.plan->max_wait_ns;
 }
 
 static struct plan_reason explain_failure(struct claims *claims, const struct booking *failed,
-                                          const struct plan_deployment *claimant, enum plan_why why,
+                                          const struct claim *claim, enum plan_why why,
                                           enum room_reach reach)
 {
     const struct plan_deployment *callee = failed->caller ? failed->claim.deployment : NULL;
-    const struct plan_deployment *caller = plan_waiting_caller(claimant);
+    const struct plan_deployment *caller = plan_waiting_caller(claim->deployment);
 
-    if (failed->claim.tier == CLAIM_STARVED && reach == REACH_ALL &&
+    if (claim->tier == CLAIM_STARVED && reach == REACH_ALL &&
         (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY)) {
-        if (!could_ever_fit(claims, failed, false))
+        if (!could_ever_fit(claims, failed, false) ||
+            (is_hopeless(claims, claim) && !claims->has_stuck))
             return (struct plan_reason){WHY_NEVER_FITS, callee};
-        if (caller && is_in_circle(claims, failed))
+        if (caller && (!could_ever_fit(claims, failed, true) || is_hopeless(claims, claim)))
             return (struct plan_reason){WHY_CIRCLE, caller};
     }
     return (struct plan_reason){callee ? WHY_AWAITING_CALLEE : why, callee};
@@ -453,6 +466,8 @@ static void carry_out(struct claims *claims, const struct claim *claim)
             charge(room, booking, 1, 0);
             come(claims, booking);
         }
+        for (uint64_t mask = is_ready ? 0 : booking->placement.gpu_mask; mask;)
+            room_next_gpu(room, &mask)->is_awaited = true;
         if (!deployment->assured || !deployment->wait.why)
             deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
         deployment->assured++;
@@ -478,7 +493,7 @@ static struct plan_reason book_all(struct claims *claims, struct claim claim)
             continue;
         room_retract(room, 0);
         struct plan_reason reason =
-            explain_failure(claims, &claims->bookings[i], claim.deployment, why, reach);
+            explain_failure(claims, &claims->bookings[i], &claim, why, reach);
         while (i-- > 0)
             cancel(room, &claims->bookings[i]);
         return reason;
@@ -527,7 +542,7 @@ bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum 
     }
     carry_out(claims, &claim);
     claims->has_granted = true;
-    if (tier == CLAIM_STARVED)
+    if (deployment->assured == 1)
         keep_callees(room, deployment, ++room->plan->marks);
     return true;
 }

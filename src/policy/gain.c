@@ -30,7 +30,9 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
         present->saturated_ns += now_ns - gain->observed_ns;
     if (present->saturated_ns >= TRIED_NS)
         gain->tried_replicas = present->replicas;
+    gain->was_flat &= !is_telling(present);
     if (awake != present->replicas) {
+        gain->was_flat = awake > present->replicas && gain_is_flat(gain);
         if (is_telling(present) && present->replicas >= gain->earlier.replicas * STEP_MIN)
             gain->earlier = *present;
         if (gain->earlier.replicas >= awake)
@@ -53,8 +55,10 @@ void gain_note_finished(struct gain *gain)
 
 bool gain_is_flat(const struct gain *gain)
 {
-    if (!gain->earlier.replicas || !is_telling(&gain->present))
+    if (!gain->earlier.replicas)
         return false;
+    if (!is_telling(&gain->present))
+        return gain->was_flat;
     double step = (double)gain->present.replicas / gain->earlier.replicas;
     double gained = gain_rate(&gain->present) / gain_rate(&gain->earlier);
     return step >= STEP_MIN && gained - 1 < WORTHWHILE * (step - 1);

@@ -18,6 +18,7 @@ struct gain {
     uint32_t tried_replicas; /* The count that last ran saturated for a while. */
     uint64_t observed_ns;
     bool is_saturated;
+    bool was_flat; /* The verdict that stands until `present` has one of its own. */
 };
 
 /* O(1). */

@@ -173,8 +173,12 @@ static struct placement choose(struct room *room, const struct claim *claim,
                             packs(claim->deployment),
                             needs};
 
-    for (unsigned i = 0; i < room->plan->gpu_count; i++)
-        needs[i] = placement_need(&search.manner, &room->gpus[i], claim->deployment);
+    /* Once started it counts as its whole guess, which would put back whoever awaits that GPU. */
+    for (unsigned i = 0; i < room->plan->gpu_count; i++) {
+        const struct room_pool *pool = &room->gpus[i];
+        needs[i] = pool->is_awaited ? room_need(pool, claim->deployment)
+                                    : placement_need(&search.manner, pool, claim->deployment);
+    }
     for (;; search.manner.reach++) {
         search.gpu_mask = hopeful_gpus(&search);
         struct placement placement =

@@ -178,6 +178,8 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
 {
     bool is_needed = plan_has_requests(deployment) || plan_busy_caller(deployment, BUSY_AT_ALL);
 
+    if (deployment->demand.waiting && !plan_present(deployment)) /* Its turn has just ended. */
+        deployment->starved_since_ns = units_min(deployment->starved_since_ns, now_ns);
     if (!deployment->wait.why && deployment->demand.waiting &&
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])
         deployment->wait.why = WHY_LOADING;

@@ -107,7 +107,7 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
                           "each asks for %g of the %g cores, which are taken. --cpus says "
                           "there are more",
                           deployment->needs.cpus, deployment->plan->cores);
-    else if (why == WHY_NO_GAIN && gain_is_flat(gain))
+    else if (why == WHY_NO_GAIN && gain_is_flat(gain) && !gain->was_flat)
         buffer_add_format(text, "they answer %.1f requests a second, where %u answered %.1f",
                           gain_rate(&gain->present), gain->earlier.replicas,
                           gain_rate(&gain->earlier));

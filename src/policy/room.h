@@ -17,6 +17,7 @@ struct room_pool {
     struct room_amount unpinned;   /* All that is not held for good. */
     struct plan_replica **holders; /* Those that are going anyway come first. */
     size_t holder_count, going_count;
+    bool is_awaited; /* A claim is waiting for room in it. */
 };
 
 struct room_victim {
