@@ -1,0 +1,457 @@
+#include "planner_promises.h"
+
+#include "base/alloc.h"
+#include "policy/cost.h"
+#include "policy/reason.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GRACE_NS SECONDS(2)  /* Until a replica counts as idle, */
+#define NOTICE_NS SECONDS(1) /* and then until a plan has seen that it does. */
+
+#define EACH_DEPLOYMENT(item, sim)                                                                 \
+    LIST_EACH (item, &(sim)->plan.deployments, struct plan_deployment, link)
+#define EACH_REPLICA(item, deployment)                                                             \
+    LIST_EACH (item, &(deployment)->replicas, struct plan_replica, link)
+
+static struct promises *promises_of(const struct sim *sim)
+{
+    return CONTAINER_OF(sim, struct promises, sim);
+}
+
+static const struct sim_deployment *truth(const struct plan_deployment *deployment)
+{
+    return deployment->owner;
+}
+
+static bool is_pinned(const struct plan_deployment *deployment)
+{
+    return deployment->needs.is_pinned && deployment->needs.scaling.min_replicas;
+}
+
+static struct promises_record *record_of(const struct plan_deployment *deployment)
+{
+    return &promises_of(truth(deployment)->sim)->records[truth(deployment)->index];
+}
+
+static void add_event(struct promises *promises, char *words)
+{
+    if (!promises->broken)
+        alloc_replace(&promises->events[promises->event_count++ % PROMISES_EVENTS_MAX],
+                      alloc_format("%9.3f  %s", units_seconds(promises->sim.now_ns), words));
+    free(words);
+}
+
+void promises_break(struct promises *promises, const char *format, ...)
+{
+    va_list arguments;
+
+    if (promises->broken)
+        return;
+    va_start(arguments, format);
+    char *message = alloc_vformat(format, arguments);
+    va_end(arguments);
+    add_event(promises, alloc_format("BROKEN: %s", message));
+    promises->broken = message;
+}
+
+static void require(bool is_kept, const struct plan_deployment *deployment, const char *promise)
+{
+    if (!is_kept)
+        promises_break(promises_of(truth(deployment)->sim), "%s (%s)", promise, deployment->name);
+}
+
+/* ---- Room ---- */
+
+/* What the planner has been told. A guess promises nothing. */
+static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
+{
+    const struct sim_model *model = &truth(deployment)->model;
+
+    if (model->needs.gpu_bytes)
+        return model->needs.gpu_bytes;
+    return deployment->is_measured ? model->gpu_bytes : 0;
+}
+
+static uint64_t known_host_bytes(const struct plan_replica *replica)
+{
+    const struct sim_model *model = &truth(replica->deployment)->model;
+    bool has_image = replica->state >= PLAN_PARKING && replica->state <= PLAN_WAKING;
+
+    if (!replica->deployment->is_measured || replica->was_parked)
+        return 0;
+    return model->host_bytes + (has_image ? model->gpu_bytes * model->needs.gpus : 0);
+}
+
+/* A new replica has no owner until its plan is carried out. */
+static bool sits_on(const struct plan_replica *replica, unsigned gpu)
+{
+    const struct sim_replica *real = replica->owner;
+    return replica->gpu_mask >> gpu & 1 &&
+           (!real || real->holds & SIM_SEAT || replica->state == PLAN_WAKING);
+}
+
+static void check_seat(const struct sim *sim, const struct plan_deployment *comer, unsigned index)
+{
+    const struct plan_gpu *gpu = &sim->plan.gpus[index];
+    uint64_t seats = 0, share = 0, bytes = gpu->foreign_bytes;
+
+    EACH_DEPLOYMENT(deployment, sim)
+    {
+        EACH_REPLICA(replica, deployment)
+        {
+            if (!sits_on(replica, index))
+                continue;
+            seats++;
+            share += deployment->needs.share;
+            bytes += known_gpu_bytes(deployment);
+        }
+    }
+    require(share <= PLAN_WHOLE, comer, "a GPU's shares sum to at most 1");
+    require(bytes <= gpu->total_bytes, comer, "a GPU's bytes fit");
+    require(seats == 1 || !gpu->is_exclusive, comer, "an exclusive GPU has one replica");
+}
+
+static uint64_t host_bytes_in_use(const struct sim *sim)
+{
+    uint64_t bytes = sim->plan.host_overhead_bytes;
+
+    EACH_DEPLOYMENT(deployment, sim)
+    EACH_REPLICA(replica, deployment)
+    bytes += known_host_bytes(replica);
+    return bytes;
+}
+
+static void check_host(const struct sim *sim, const struct plan_deployment *taker)
+{
+    require(!taker->is_measured || host_bytes_in_use(sim) <= sim->plan.host_budget_bytes, taker,
+            "host memory fits");
+}
+
+/* ---- Actions ---- */
+
+static bool has_room_coming(const struct plan_deployment *deployment)
+{
+    return plan_present(deployment) || deployment->wait.why == WHY_MAKING_WAY ||
+           deployment->wait.why == WHY_AWAITING_TURN;
+}
+
+static void check_coming(const struct sim *sim, const struct plan_action *action)
+{
+    const struct plan_deployment *deployment = action->deployment;
+    const struct sim_replica *real = action->replica->owner;
+    uint64_t mask = action->replica->gpu_mask;
+    uint32_t present = plan_present(deployment), gpus = 0;
+
+    for (unsigned gpu = 0; gpu < sim->plan.gpu_count; gpu++) {
+        if (mask >> gpu & 1) {
+            check_seat(sim, deployment, gpu);
+            gpus++;
+        }
+    }
+    require(gpus == deployment->needs.gpus, deployment, "a replica has the GPUs that it asks for");
+    require(present <= deployment->needs.scaling.max_replicas, deployment, "at most max_replicas");
+    require(present == 1 || deployment->is_measured, deployment, "one replica until measured");
+    if (action->verb == PLAN_WAKE) {
+        require(real->holds == (SIM_PROCESS | SIM_ON_HOST) && mask == real->gpu_mask, deployment,
+                "only a parked replica wakes, and on its own GPUs");
+    } else {
+        require(sim->now_ns >= deployment->backoff.not_before_ns, deployment, "starts back off");
+        check_host(sim, deployment);
+    }
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        require(!call->is_declared || present > 1 || has_room_coming(call->callee), deployment,
+                "a caller comes with its callees");
+}
+
+static uint64_t longest_starved_ns(const struct sim *sim)
+{
+    uint64_t since_ns = sim->now_ns;
+
+    EACH_DEPLOYMENT(deployment, sim)
+    since_ns = units_min(since_ns, deployment->starved_since_ns);
+    return sim->now_ns - since_ns;
+}
+
+/* After `max_wait`, a caller that holds no seat that could be lent waits for its callee's turn. */
+static bool is_kept_by_caller(const struct sim *sim, const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
+        bool could_lend = call->caller->needs.gpus && !is_pinned(call->caller);
+        if (call->is_declared && truth(call->caller)->running &&
+            (could_lend || longest_starved_ns(sim) < sim->plan.max_wait_ns))
+            return true;
+    }
+    return false;
+}
+
+/* Only `max_wait` may cut a turn short, and then not to less than the swap that began it. */
+static void check_turn(const struct sim *sim, const struct plan_action *action)
+{
+    uint64_t held_ns = 0, max_wait_ns = sim->plan.max_wait_ns;
+    uint64_t swap_ns = cost_swap_ns(action->deployment), longest_ns = longest_starved_ns(sim);
+
+    for (const struct plan_action *other = sim->actions.items;
+         other < sim->actions.items + sim->actions.count; other++) {
+        const struct sim_replica *real = other->replica ? other->replica->owner : NULL;
+        if (other->deployment == action->deployment && real && real->holds & SIM_SEAT)
+            held_ns = units_max(held_ns, sim->now_ns - real->changed.due_ns);
+    }
+    require(held_ns >= (longest_ns >= max_wait_ns ? units_min(swap_ns, max_wait_ns) : 3 * swap_ns),
+            action->deployment, "a turn lasts several swaps");
+}
+
+static bool is_last_to_go(const struct sim *sim, const struct plan_action *action)
+{
+    for (const struct plan_action *next = action + 1;
+         next < sim->actions.items + sim->actions.count; next++)
+        if (next->deployment == action->deployment && next->replica)
+            return false;
+    return true;
+}
+
+static void check_going(const struct sim *sim, const struct plan_action *action)
+{
+    const struct plan_deployment *deployment = action->deployment;
+    const struct sim_replica *real = action->replica->owner;
+    uint32_t present = plan_present(deployment);
+    enum plan_why why = action->reason.why;
+
+    if (action->verb == PLAN_PARK) {
+        require(sim->plan.can_park && !deployment->cannot_park && real->gpu_mask, deployment,
+                "only what can be parked is");
+        check_host(sim, deployment);
+    }
+    if (action->replica->was_parked || why == WHY_CLOSED)
+        return;
+    if (present < deployment->needs.scaling.min_replicas) {
+        require(!deployment->needs.is_pinned, deployment, "what is pinned is never lent");
+        require(why != WHY_UNNEEDED || !is_last_to_go(sim, action), deployment,
+                "at least min_replicas");
+    }
+    if (why == WHY_OVERFLOW)
+        return;
+    require(present || !is_kept_by_caller(sim, deployment), deployment,
+            "a callee stays while its caller has requests running");
+    if (!present && truth(deployment)->waiting)
+        check_turn(sim, action);
+}
+
+static void check_reason(const struct plan_action *action)
+{
+    static const struct {
+        enum plan_why first, last;
+    } fitting[] = {
+        [PLAN_START] = {WHY_FIRST_REQUEST, WHY_SUSTAINED},
+        [PLAN_WAKE] = {WHY_FIRST_REQUEST, WHY_SUSTAINED},
+        [PLAN_PARK] = {WHY_IDLE, WHY_OVERFLOW},
+        [PLAN_STOP] = {WHY_IDLE, WHY_CLOSED},
+        [PLAN_WAIT] = {WHY_LOADING, WHY_CIRCLE},
+        [PLAN_REFUSE] = {WHY_NEVER_FITS, WHY_CIRCLE},
+    };
+    enum plan_why why = action->reason.why;
+
+    require(why >= fitting[action->verb].first && why <= fitting[action->verb].last,
+            action->deployment, "every action has a reason that fits it");
+}
+
+static void on_plan(struct sim *sim, const struct plan_actions *actions)
+{
+    struct promises *promises = promises_of(sim);
+
+    for (size_t i = 0; i < actions->count; i++)
+        add_event(promises, reason_for_action(&actions->items[i], sim->now_ns));
+    for (size_t i = 0; i < actions->count; i++) {
+        const struct plan_action *action = &actions->items[i];
+
+        record_of(action->deployment)->actions[action->verb]++;
+        check_reason(action);
+        if (!action->replica)
+            continue;
+        promises->last_move_ns = sim->now_ns;
+        for (size_t j = 0; j < i; j++)
+            require(actions->items[j].replica != action->replica, action->deployment,
+                    "a replica has one action in a plan");
+        if (action->verb == PLAN_START || action->verb == PLAN_WAKE)
+            check_coming(sim, action);
+        else
+            check_going(sim, action);
+    }
+}
+
+/* ---- Waits ---- */
+
+static bool has_busy_caller(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (truth(call->caller)->waiting || truth(call->caller)->running ||
+            has_busy_caller(call->caller))
+            return true;
+    return false;
+}
+
+/* Whether `busy` could have the seat of an idle replica for the asking. */
+static bool could_replace(const struct plan_deployment *busy, const struct plan_replica *idle)
+{
+    const struct plan_deployment *holder = idle->deployment;
+    const struct sim *sim = truth(busy)->sim;
+    const struct plan_gpu *gpu = &sim->plan.gpus[__builtin_ctzll(idle->gpu_mask)];
+    bool is_minimum = holder->counts[PLAN_AWAKE] <= plan_minimum(holder);
+    int64_t free_bytes = (int64_t)plan_usable_bytes(gpu);
+
+    if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder))
+        return false;
+    EACH_DEPLOYMENT(deployment, sim)
+    EACH_REPLICA(other, deployment)
+    if (other != idle && sits_on(other, gpu->number))
+        free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
+    return busy->needs.gpus == 1 && busy->needs.share <= holder->needs.share &&
+           (int64_t)plan_gpu_bytes(busy, gpu) <= free_bytes;
+}
+
+static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_deployment *busy)
+{
+    enum plan_why why = busy->wait.why;
+
+    if (!truth(busy)->waiting || (why != WHY_NO_SEAT && why != WHY_AWAITING_TURN))
+        return false;
+    /* It may do better to wait and wake one than to load another; or it needs more than a seat. */
+    if (busy->counts[PLAN_PARKED] || busy->counts[PLAN_PARKING] || truth(busy)->call_count ||
+        host_bytes_in_use(sim) + busy->host_bytes > sim->plan.host_budget_bytes)
+        return false;
+    EACH_DEPLOYMENT(ahead, sim) /* The seat may be kept for it. */
+    if (ahead != busy &&
+        (ahead->wait.why == WHY_MAKING_WAY || ahead->wait.why == WHY_AWAITING_TURN))
+        return false;
+    EACH_DEPLOYMENT(holder, sim)
+    {
+        if (!holder->needs.gpus || truth(holder)->waiting || has_busy_caller(holder))
+            continue;
+        EACH_REPLICA(replica, holder)
+        if (replica->state == PLAN_AWAKE && !replica->running &&
+            sim->now_ns > replica->used_ns + GRACE_NS && could_replace(busy, replica))
+            return true;
+    }
+    return false;
+}
+
+/* The first in line waits `max_wait`, the holder's drain and a swap; and the holder may still be
+ * loading. With calls, a caller and its callees may have to go one after the other. */
+static uint64_t longest_passing_over_ns(const struct promises *promises)
+{
+    uint64_t load_ns = 0, leave_ns = 0, rounds = 1;
+
+    EACH_DEPLOYMENT(deployment, &promises->sim)
+    {
+        const struct sim_model *model = &truth(deployment)->model;
+        load_ns = units_max(load_ns, units_max(model->load_ns, model->wake_ns));
+        leave_ns = units_max(leave_ns, model->park_ns + model->stop_ns);
+        rounds += truth(deployment)->call_count;
+    }
+    return rounds *
+           (promises->sim.plan.max_wait_ns + load_ns + promises->run_max_ns + leave_ns + NOTICE_NS);
+}
+
+/* Such a drain takes as long as the callee's queue does. */
+static bool is_draining_a_caller(const struct plan_deployment *deployment)
+{
+    EACH_REPLICA(replica, deployment)
+    if (truth(deployment)->call_count && replica->running && replica->state != PLAN_AWAKE)
+        return true;
+    return false;
+}
+
+static void check_line(struct promises *promises)
+{
+    const struct sim *sim = &promises->sim;
+    const struct sim_deployment *first = NULL;
+    bool is_excused = sim->now_ns <= promises->calm_since_ns;
+
+    EACH_DEPLOYMENT(deployment, sim)
+    {
+        uint64_t *since_ns = &record_of(deployment)->starved_since_ns;
+        bool is_starved = truth(deployment)->waiting && !plan_present(deployment);
+        *since_ns = is_starved ? units_min(*since_ns, sim->now_ns) : NEVER;
+        if (is_starved && deployment->backoff.not_before_ns <= sim->now_ns &&
+            (!first || *since_ns < record_of(first->planned)->starved_since_ns))
+            first = truth(deployment);
+    }
+    if (first != promises->first_in_line || is_excused)
+        promises->passed_over_ns = 0;
+    else if (!promises->was_draining_a_caller)
+        promises->passed_over_ns += sim->now_ns - promises->checked_ns;
+    promises->first_in_line = first;
+    promises->checked_ns = sim->now_ns;
+    promises->was_draining_a_caller = false;
+    EACH_DEPLOYMENT(deployment, sim)
+    promises->was_draining_a_caller |= is_draining_a_caller(deployment);
+    if (first)
+        require(promises->passed_over_ns <= longest_passing_over_ns(promises), first->planned,
+                "no request is passed over for long");
+}
+
+static void on_step(struct sim *sim)
+{
+    EACH_DEPLOYMENT(deployment, sim)
+    {
+        uint64_t *since_ns = &record_of(deployment)->beside_idle_since_ns;
+
+        require(!truth(deployment)->waiting || deployment->wait.why ||
+                    deployment->counts[PLAN_AWAKE],
+                deployment, "every wait has a reason");
+        *since_ns =
+            waits_beside_idle_seat(sim, deployment) ? units_min(*since_ns, sim->now_ns) : NEVER;
+        require(sim->now_ns <= units_after(*since_ns, NOTICE_NS), deployment,
+                "no idle replica keeps a seat that a busy deployment needs");
+    }
+    check_line(promises_of(sim));
+}
+
+static void on_end(struct sim_request *request, enum sim_ending ending)
+{
+    struct promises *promises = promises_of(request->deployment->sim);
+    struct promises_record *record = record_of(request->deployment->planned);
+
+    record->endings[ending]++;
+    if (ending == SIM_REFUSED) /* Finding out that something cannot fit takes its own time. */
+        promises->calm_since_ns = units_max(promises->calm_since_ns, promises->sim.now_ns);
+    if (request->replica)
+        record->longest_wait_ns =
+            units_max(record->longest_wait_ns, request->started_ns - request->arrived_ns);
+}
+
+void promises_init(struct promises *promises)
+{
+    *promises = (struct promises){0};
+    sim_init(&promises->sim,
+             (struct sim_hooks){.on_plan = on_plan, .on_end = on_end, .on_step = on_step});
+    for (size_t i = 0; i < PROMISES_DEPLOYMENTS_MAX; i++)
+        promises->records[i] = (struct promises_record){NEVER, NEVER};
+}
+
+void promises_fini(struct promises *promises)
+{
+    sim_fini(&promises->sim);
+    for (size_t i = 0; i < PROMISES_EVENTS_MAX; i++)
+        free(promises->events[i]);
+    free(promises->broken);
+}
+
+bool promises_were_told(const struct promises *promises, const char *words)
+{
+    for (size_t i = 0; i < PROMISES_EVENTS_MAX && promises->events[i]; i++)
+        if (strstr(promises->events[i], words))
+            return true;
+    return false;
+}
+
+void promises_print_events(const struct promises *promises)
+{
+    for (size_t i = 0; i < PROMISES_EVENTS_MAX; i++) {
+        const char *event = promises->events[(promises->event_count + i) % PROMISES_EVENTS_MAX];
+        if (event)
+            fprintf(stderr, "%s\n", event);
+    }
+}

@@ -1,0 +1,43 @@
+/* A simulated machine that checks the planner's promises after every plan and every step.
+ *
+ * The checks go by what the sim knows to be true, and by the promises as the docs word them, not by
+ * the planner's own accounts. The first that is broken is kept, with the events that led to it. */
+#pragma once
+
+#include "sim/sim.h"
+
+enum { PROMISES_DEPLOYMENTS_MAX = 16, PROMISES_EVENTS_MAX = 256 };
+
+struct promises {
+    struct sim sim;
+
+    /* Yours. */
+    uint64_t run_max_ns;    /* The longest that a request runs, apart from its calls. */
+    uint64_t calm_since_ns; /* The end of the last fault. No wait is judged before it. */
+
+    char *broken; /* NULL while every promise has been kept. */
+    char *events[PROMISES_EVENTS_MAX];
+    size_t event_count;
+    uint64_t last_move_ns; /* Of any replica. */
+
+    struct promises_record {
+        uint64_t starved_since_ns; /* With requests waiting and no replica, or NEVER. */
+        uint64_t beside_idle_since_ns;
+        uint64_t longest_wait_ns;
+        unsigned actions[PLAN_REFUSE + 1], endings[SIM_LOST + 1];
+    } records[PROMISES_DEPLOYMENTS_MAX];
+    const struct sim_deployment *first_in_line;
+    uint64_t passed_over_ns, checked_ns;
+    bool was_draining_a_caller;
+};
+
+void promises_init(struct promises *promises);
+void promises_fini(struct promises *promises);
+
+void promises_break(struct promises *promises, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Whether one of the latest events has these words in it. */
+bool promises_were_told(const struct promises *promises, const char *words);
+
+void promises_print_events(const struct promises *promises);
