@@ -9,24 +9,28 @@
 #include <time.h>
 
 #define DURATION_MAX_MS (30 * 86400e3)
-#define BLANKS " \t"
+#define BLANKS " \t\r\n"
 
-/* Returns what follows a time such as 2026-01-31T09:30:00.250Z, or NULL. */
+/* Returns what follows a time such as 2026-01-31T09:30:00.250Z, or NULL. Some collectors rewrite it
+ * with a space, or in their own zone. */
 static const char *read_time(const char *text, uint64_t *time_ns)
 {
-    struct tm parts = {0};
+    struct tm parts = {0}, zone = {0};
     uint64_t fraction_ns = 0;
 
-    if (!isdigit((unsigned char)*text) || !(text = strptime(text, "%Y-%m-%dT%H:%M:%S", &parts)))
+    if (!isdigit((unsigned char)*text) || !(text = strptime(text, "%Y-%m-%d", &parts)) ||
+        (*text != 'T' && *text != ' ') || !(text = strptime(text + 1, "%H:%M:%S", &parts)))
         return NULL;
     if (*text == '.')
         for (uint64_t digit_ns = MS(100); isdigit((unsigned char)*++text); digit_ns /= 10)
             fraction_ns += (uint64_t)(*text - '0') * digit_ns;
+    text = *text == 'Z' ? text + 1 : strptime(text, "%z", &zone);
+
     /* These years keep every sum and difference of times within 64 bits. */
-    if (*text != 'Z' || parts.tm_year < 2000 - 1900 || parts.tm_year >= 2200 - 1900)
+    if (!text || parts.tm_year < 2000 - 1900 || parts.tm_year >= 2200 - 1900)
         return NULL;
-    *time_ns = SECONDS(timegm(&parts)) + fraction_ns;
-    return text + 1;
+    *time_ns = SECONDS(timegm(&parts) - zone.tm_gmtoff) + fraction_ns;
+    return text;
 }
 
 static bool read_duration(const json_t *fields, const char *key, uint64_t *duration_ns)
@@ -96,10 +100,13 @@ static enum log_line_kind read_text(const char *quote, uint64_t ended_ns, struct
     while (*(rest += strspn(rest, BLANKS))) {
         struct bytes key = {rest, strcspn(rest, BLANKS "=")};
         rest += key.size;
-        if (*rest == '=') {
-            rest++;
-            json_object_setn_new(fields, key.data, key.size, take_value(&rest));
-        }
+        if (*rest != '=')
+            continue;
+        rest++;
+        json_t *value = take_value(&rest);
+        if (!strcspn(rest, BLANKS)) /* Else it was only the start of something, as in 1,500. */
+            json_object_setn(fields, key.data, key.size, value);
+        json_decref(value);
     }
     enum log_line_kind kind = read_fields(fields, ended_ns, line);
     json_decref(fields);
@@ -129,9 +136,12 @@ enum log_line_kind log_line_read(const char *text, struct log_line *line)
     uint64_t ended_ns;
     const char *brace = strchr(text, '{'), *quote = find_text_entry(text, &ended_ns);
     json_t *object = brace && (!quote || brace < quote) ? take_value(&brace) : NULL;
-    enum log_line_kind kind = object  ? read_object(object, line)
-                              : quote ? read_text(quote, ended_ns, line)
-                                      : LOG_LINE_DAMAGED;
+    enum log_line_kind kind = LOG_LINE_DAMAGED;
+
+    if (object && !strstr(brace, "queue_ms")) /* Else it is the first of an array. */
+        kind = read_object(object, line);
+    else if (!object && quote)
+        kind = read_text(quote, ended_ns, line);
     json_decref(object);
     return kind;
 }

@@ -120,7 +120,8 @@ static bool read_logs(int count, char **paths, struct trace *trace)
             log_warning("%s has no requests", paths[i]);
     }
     if (!trace->count)
-        log_error("found no line of hotdesk's access log, which has queue_ms, run_ms, app and "
+        log_error("found no line of hotdesk's access log, which has one request a line, with "
+                  "queue_ms, run_ms, app and "
                   "deployment. `hotdesk run` prints it on standard output. With no log at hand, "
                   "try `hotdesk simulate --seed 1`");
     return trace->count;
