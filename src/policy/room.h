@@ -17,6 +17,7 @@ struct room_pool {
     struct room_amount unpinned;   /* All that is not held for good. */
     struct plan_replica **holders; /* Those that are going anyway come first. */
     size_t holder_count, going_count;
+    bool is_awaited; /* A claim is waiting for room in it. */
 };
 
 struct room_victim {
@@ -55,6 +56,12 @@ static inline void room_add(struct room_amount *to, struct room_amount amount, i
 {
     to->share += sign * amount.share;
     to->bytes += sign * amount.bytes;
+}
+
+/* How many of its holders, from the first. */
+static inline size_t room_within_reach(const struct room_pool *pool, enum room_reach reach)
+{
+    return reach == REACH_ALL ? pool->holder_count : reach == REACH_GOING ? pool->going_count : 0;
 }
 
 /* Takes the lowest bit out of the mask, and returns its pool. */
