@@ -147,3 +147,13 @@ def test_more_body_than_was_declared_does_not_reach_the_client(puppet):
     answer = read_to_end(server.connect(head(path, "Connection: close")))
     assert answer.endswith(b"\r\n\r\nfull")
     server.wait_for_log("(?s)error: .*Content-Length")
+
+
+def test_a_client_that_stops_reading_gives_up_a_slot_that_others_wait_for(puppet):
+    server = puppet.serve("--max-ongoing-requests", "1")
+    with server.connect(head("/flood?name=stalled&pieces=1000000")) as stalled:
+        reply = begin_reply(stalled)
+        assert server.get("/echo").status == 200
+        assert "its client has stopped reading" in server.log()
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            reply.read()

@@ -314,6 +314,12 @@ static bool reader_has_stalled(struct connection *connection, uint64_t now_ms)
     return MS(now_ms - connection->moved_ms) > CONNECTION_STALL_TIMEOUT_NS;
 }
 
+uint64_t connection_stalled_ns(const struct connection *connection)
+{
+    uint64_t now_ms = uv_now(connection->socket.handle.loop);
+    return buffer_size(&connection->writing) ? MS(now_ms - connection->moved_ms) : 0;
+}
+
 void connection_check_timeouts(struct connection *connection)
 {
     uint64_t now_ms = uv_now(connection->socket.handle.loop);

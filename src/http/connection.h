@@ -89,6 +89,9 @@ void connection_check_timeouts(struct connection *connection);
 void connection_close_if_idle(struct connection *connection);
 void connection_close(struct connection *connection);
 
+/* For how long, to within a second, the client has taken none of the output that awaits it. */
+uint64_t connection_stalled_ns(const struct connection *connection);
+
 /* These return NULL or a fault, as in reply.h. After a `last` that succeeds, the reply has ended.
  */
 const char *connection_start_reply(struct connection *connection, const struct reply_head *head,

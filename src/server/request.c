@@ -2,12 +2,16 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "policy/wake.h"
 #include "server/access_log.h"
 #include "server/hang.h"
 
 #include <stdlib.h>
 
 enum { STATUS_CLIENT_LEFT = 499 }; /* Only ever logged. */
+
+/* How long a client that has stopped reading may keep a slot that others are waiting for. */
+#define STALL_IN_THE_WAY_NS SECONDS(3)
 
 struct timing {
     uint64_t queue_ns, run_ns;
@@ -99,6 +103,21 @@ void request_fail(struct request *request, int status, const char *format, ...)
 void request_abandon(struct request *request)
 {
     end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL);
+}
+
+void request_end_if_stalled(struct request *request)
+{
+    struct deployment *deployment = request->deployment;
+    const struct job *next = queue_first_offered(&deployment->dispatch.queue, request->job.lane);
+
+    if (next && uv_hrtime() - next->arrived_ns > WAKE_IDLE_PATIENCE_NS &&
+        connection_stalled_ns(request->connection) > STALL_IN_THE_WAY_NS) {
+        log_warning(
+            "%s cuts the stream of request %.*s: its client has stopped reading, and others "
+            "are waiting",
+            deployment->label, BYTES_ARGS(public_id(request)));
+        end(request, ENDING_FAILED, STATUS_CLIENT_LEFT, "");
+    }
 }
 
 void request_time_out(struct request *request)

@@ -45,6 +45,7 @@ void request_note_flushed(struct request *request);
 
 /* These end it, except that a request whose replica is lost may wait again. */
 void request_abandon(struct request *request);
+void request_end_if_stalled(struct request *request);
 void request_time_out(struct request *request);
 void request_lose_replica(struct request *request, const char *how);
 void request_fail(struct request *request, int status, const char *format, ...)

@@ -4,6 +4,7 @@
 #include "policy/pressure.h"
 #include "server/hang.h"
 #include "server/replica.h"
+#include "server/request.h"
 
 #include <stdlib.h>
 
@@ -48,6 +49,8 @@ static void on_timer(uv_timer_t *timer)
             is_busy |= replica_running(replica) > 0;
             if (replica->state == PLAN_AWAKE && replica->is_surveyed)
                 look_at(replica);
+            LIST_EACH (request, &replica->requests, struct request, in_replica)
+                request_end_if_stalled(request);
             hang_check(replica, now_ns);
         }
     }
