@@ -2,7 +2,7 @@
 
 import pytest
 from harness import is_alive, wait_for
-from models import Machine, model, write_machine
+from models import PARKABLE_LOAD_S, Machine, model, write_machine
 from simgpu import CONTEXT_MIB, SimulatedGpus
 
 IDLE = {"min_replicas": 0, "max_replicas": 1}
@@ -150,6 +150,33 @@ def test_an_import_that_uses_the_gpu_counts_against_its_deployment(project):
     assert seated == {pid: [gpus.uuid(gpu)] for gpu in (0, 1) for pid in gpus.processes(gpu)}
     assert len(seated) == 2
     assert machine.deployment("a")["gpu_bytes"] == (1500 + CONTEXT_MIB) << 20
+
+
+@pytest.mark.parametrize("load_s", [0.3, PARKABLE_LOAD_S], ids=["stopped", "parked"])
+def test_in_a_container_the_figure_of_a_larger_neighbour_does_not_stick(project, load_s):
+    gpus = SimulatedGpus([4096], pid_offset=100000)
+    apps = {
+        "large": model(2200, num_gpus=0.5, load_s=load_s),
+        "small": model(500, num_gpus=0.5, load_s=load_s),
+        "whole": model(500, num_gpus=1, **IDLE),
+    }
+    machine = Machine(project, apps, env=gpus.env)
+    for name in "whole", "large", "small":
+        machine.ask(name)
+    wait_for(lambda: machine.deployment("small")["gpu_bytes"] == (500 + CONTEXT_MIB) << 20)
+    wait_for(lambda: machine.replicas("large") and machine.replicas("small"))
+
+
+def test_in_a_container_a_program_that_came_during_a_start_is_not_held_against_it(project):
+    with SimulatedGpus([4096], pid_offset=100000) as gpus:
+        app = model(1000, num_gpus=1, load_s=2, downscale_delay_s=1, **IDLE)
+        machine = Machine(project, {"a": app}, env=gpus.env, max_wait=0.5)
+        reply = machine.server.later("GET", "/a")
+        machine.wait_for("a", 1, "starting")
+        gpus.occupy(2500)
+        assert reply.result().status == 200
+        wait_for(lambda: machine.deployment("a")["replicas"] == [])
+        assert machine.server.get("/a").status == 200
 
 
 def test_in_a_container_a_late_import_is_not_taken_for_another_program(project):

@@ -466,6 +466,17 @@ void ledger_close(struct ledger *ledger, struct ledger_account *account)
     balance(ledger, false);
 }
 
+bool ledger_is_guess(const struct ledger *ledger, const struct ledger_account *account)
+{
+    return !account->is_named && (account->claim_count > 1 || count_rivals(ledger, account));
+}
+
+uint64_t ledger_revised_bytes(struct ledger_account *account)
+{
+    return !account->is_named && count_listed(account) ? largest_share(account, false, SIZE_MAX)
+                                                       : 0;
+}
+
 bool ledger_has_children(const struct ledger *ledger, const struct ledger_account *account)
 {
     if (account->is_named)

@@ -84,6 +84,13 @@ void ledger_enter(struct ledger *ledger, struct ledger_account *account, enum le
 void ledger_close(struct ledger *ledger, struct ledger_account *account);
 void ledger_update(struct ledger *ledger, const struct ledger_sample *sample);
 
+/* Whether its `bytes` may be those of another process, or include them. */
+bool ledger_is_guess(const struct ledger *ledger, const struct ledger_account *account);
+
+/* For one that has vacated: what it turns out to have had, if a process that it was suspected of
+ * has stayed behind. Otherwise 0. */
+uint64_t ledger_revised_bytes(struct ledger_account *account);
+
 /* Whether processes other than its first seem to hold some of its memory. */
 bool ledger_has_children(const struct ledger *ledger, const struct ledger_account *account);
 

@@ -24,6 +24,9 @@ struct deployment {
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */
 
+    /* High-water marks of a replica's GPU bytes: of figures that were sure, and of guesses. */
+    uint64_t sure_gpu_bytes, guessed_gpu_bytes;
+
     uint32_t failed_starts; /* In a row. */
     char *start_error;      /* Of the last one. */
     bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */

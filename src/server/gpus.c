@@ -30,13 +30,18 @@ static void publish(struct gpus *gpus)
 
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
         uint64_t bytes = 0;
+        bool is_guess = false;
         for (unsigned i = 0; i < gpus->count; i++) {
             const struct ledger_account *account = &tenant->accounts[i];
-            if (account->phase == LEDGER_STARTING || account->phase == LEDGER_RUNNING)
+            if (account->phase == LEDGER_STARTING || account->phase == LEDGER_RUNNING) {
                 bytes = units_max(bytes, account->bytes);
+                is_guess |= ledger_is_guess(&gpus->devices[i].ledger, account);
+            }
         }
-        if (bytes)
+        if (bytes) {
             tenant->bytes = bytes;
+            tenant->is_guess = is_guess;
+        }
     }
 }
 
@@ -163,6 +168,18 @@ static bool has_vacated(const struct gpu_tenant *tenant)
     return true;
 }
 
+static void revise_guess(struct gpu_tenant *tenant)
+{
+    uint64_t bytes = 0;
+
+    for (unsigned i = 0; tenant->is_guess && i < tenant->gpus->count; i++)
+        bytes = units_max(bytes, ledger_revised_bytes(&tenant->accounts[i]));
+    if (bytes) {
+        tenant->bytes = bytes;
+        tenant->is_guess = false;
+    }
+}
+
 static void await_room(struct gpu_tenant *tenant, bool is_late)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++) {
@@ -205,6 +222,7 @@ static void advance(struct gpu_tenant *tenant, bool is_late)
     case GPU_VACATING:
     case GPU_RELEASING:
         if (has_vacated(tenant)) {
+            revise_guess(tenant);
             if (tenant->step == GPU_VACATING)
                 enter_phase(tenant, LEDGER_PARKED);
             end(tenant, NULL);

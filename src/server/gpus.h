@@ -44,6 +44,7 @@ struct gpu_tenant {
     pid_t pid;
     uint64_t gpu_mask; /* A bit for each index of `devices`. */
     uint64_t bytes;    /* On its fullest GPU, at the last sample in which it was there. */
+    bool is_guess; /* Those may be, or include, another process's. Vacating can set them right. */
     bool is_blameless; /* Its operation lacked room or samples, which another might not. */
 
     /* Private. */

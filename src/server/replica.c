@@ -51,10 +51,8 @@ void replica_send(struct replica *replica, enum wire_type type, uint64_t id, str
 void replica_note_measured(struct replica *replica)
 {
     if (replica->is_surveyed && !replica->is_measuring)
-        plan_note_measured(
-            replica->deployment->planned,
-            replica->is_tenant ? units_max(replica->tenant.bytes, replica->gpu_peak_bytes) : 0,
-            replica->planned->footprint.normal_bytes);
+        plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
+                           replica->planned->footprint.normal_bytes);
 }
 
 /* ---- Leaving ---- */

@@ -100,6 +100,24 @@ void seat_measure(struct replica *replica)
         gpus_measure(gpus_of(replica), &replica->tenant, on_measured);
 }
 
+uint64_t seat_settle_bytes(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+    struct plan_deployment *planned = deployment->planned;
+    uint64_t bytes = units_max(replica->tenant.bytes, replica->gpu_peak_bytes);
+
+    if (!replica->is_tenant)
+        return 0;
+    if (replica->tenant.is_guess && bytes > planned->gpu_bytes) {
+        deployment->guessed_gpu_bytes = bytes;
+    } else if (!replica->tenant.is_guess) {
+        deployment->sure_gpu_bytes = units_max(deployment->sure_gpu_bytes, bytes);
+        if (planned->gpu_bytes == deployment->guessed_gpu_bytes)
+            planned->gpu_bytes = deployment->sure_gpu_bytes;
+    }
+    return bytes;
+}
+
 /* ---- Waking ---- */
 
 static void on_resume_overdue(uv_timer_t *timer)
@@ -133,6 +151,7 @@ void seat_wake(struct replica *replica)
 static void on_released(struct gpu_tenant *tenant, const char *error)
 {
     (void)error; /* Memory that stays in use counts as another program's from now on. */
+    replica_note_measured(replica_of(tenant));
     replica_free(replica_of(tenant));
 }
 

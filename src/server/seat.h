@@ -15,6 +15,9 @@ void seat_admit(struct replica *replica);
 void seat_identify(struct replica *replica);
 void seat_measure(struct replica *replica);
 
+/* The figure to give the plan. A sure one first withdraws any higher guess that the plan has. */
+uint64_t seat_settle_bytes(struct replica *replica);
+
 void seat_park(struct replica *replica);
 void seat_note_rested(struct replica *replica);
 void seat_wake(struct replica *replica);
