@@ -104,6 +104,13 @@ def test_a_model_that_is_larger_than_the_gpu_is_an_error_at_start(project):
     assert said.count("RuntimeError: CUDA error 2") == 1
 
 
+def test_a_start_that_other_programs_leave_no_room_for_says_what_they_hold(project):
+    with SimulatedGpus([4096]) as gpus:
+        gpus.occupy(3072)
+        said = project.refuse(write_machine(project, {"a": model(2000, num_gpus=1)}), env=gpus.env)
+    assert said.count("other programs hold 3 GiB of the 4 GiB on GPU 0") == 1
+
+
 def test_with_no_minimum_a_model_that_is_larger_than_the_gpu_gets_a_503_that_says_so(project):
     gpus = SimulatedGpus([4096])
     reply = Machine(project, {"a": model(5000, num_gpus=1, **IDLE)}, env=gpus.env).server.get("/a")

@@ -104,6 +104,15 @@ void deployment_note_awake(struct deployment *deployment)
     alloc_replace(&deployment->start_error, NULL);
 }
 
+static void log_other_programs(const struct gpus *gpus)
+{
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        if (gpu->foreign_bytes > gpu->total_bytes / 16)
+            log_warning("other programs hold %s of the %s on GPU %u. nvidia-smi lists them",
+                        units_show_bytes(gpu->foreign_bytes).text,
+                        units_show_bytes(gpu->total_bytes).text, gpu->number);
+}
+
 void deployment_note_failed_start(struct deployment *deployment, const char *error,
                                   bool is_gpu_memory)
 {
@@ -117,6 +126,8 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     alloc_replace(&deployment->start_error, alloc_string(error));
     if (is_news)
         log_error("%s failed to start: %s", deployment->label, error);
+    if (is_news && deployment->outgrew_gpus)
+        log_other_programs(&deployments->loader->gpus);
 
     if (deployments->has_started) {
         uint64_t now_ns = uv_hrtime();
