@@ -17,7 +17,7 @@ def test_every_step_passes_on_the_simulated_driver(project):
     result = gpu_check(project, "--simulated")
     assert result.returncode == 0, result.stdout + result.stderr
     steps = [line.split()[1] for line in result.stdout.splitlines() if line.startswith("ok")]
-    assert steps == ["placement", "placement", "park", "wake", "answers", "ruin", "stop"]
+    assert steps == ["placement", "placement", "park", "wake", "answers", "ruin", "stop", "threads"]
     assert "Simulated times" in result.stdout
 
 

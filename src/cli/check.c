@@ -28,15 +28,15 @@ static json_t *describe_deployment(const struct spec_deployment *deployment)
     bool has_cap = deployment->waiting_max != QUEUE_UNLIMITED;
     bool has_timeout = deployment->timeout_ns != NEVER;
 
-    return json_pack("{ss ss si si si si sf sb si so? so?}", "name", deployment->name, "framework",
-                     deployment->template.framework, "replicas",
-                     scaling_first_count(&deployment->scaling), "min_replicas",
-                     deployment->scaling.min_replicas, "max_replicas",
-                     deployment->scaling.max_replicas, "threads", deployment->threads, "gpus",
-                     gpus_of(deployment), "pinned", deployment->is_pinned, "max_ongoing_requests",
-                     max_ongoing(deployment), "max_queued_requests",
-                     has_cap ? json_integer(deployment->waiting_max) : NULL, "request_timeout_s",
-                     has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
+    return json_pack(
+        "{ss ss si si si si si sf sb si so? so?}", "name", deployment->name, "framework",
+        deployment->template.framework, "replicas", spec_first_replicas(deployment),
+        "replicas_per_process", deployment->grouping.size, "min_replicas",
+        deployment->scaling.min_replicas, "max_replicas", deployment->scaling.max_replicas,
+        "threads", deployment->threads, "gpus", gpus_of(deployment), "pinned",
+        deployment->is_pinned, "max_ongoing_requests", max_ongoing(deployment),
+        "max_queued_requests", has_cap ? json_integer(deployment->waiting_max) : NULL,
+        "request_timeout_s", has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
 }
 
 static void print_json(const struct spec *spec, FILE *out)
@@ -56,6 +56,22 @@ static void print_json(const struct spec *spec, FILE *out)
     json_decref(all);
 }
 
+/* Such as "1 to 4", or "10 (5 a process)". */
+static void add_counts(struct grid *grid, const struct grouping *grouping)
+{
+    uint32_t low = grouping_count_replicas(grouping, grouping->scaling.min_replicas);
+    uint32_t high = grouping_count_replicas(grouping, grouping->scaling.max_replicas);
+    struct buffer cell = {0};
+
+    buffer_add_format(&cell, "%u", low);
+    if (high > low)
+        buffer_add_format(&cell, " to %u", high);
+    if (grouping->size > 1)
+        buffer_add_format(&cell, " (%u a process)", grouping->size);
+    grid_add(grid, "%.*s", BYTES_ARGS(buffer_bytes(&cell)));
+    buffer_fini(&cell);
+}
+
 static void print_table(const struct spec *spec, FILE *out)
 {
     struct grid grid = grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
@@ -68,9 +84,7 @@ static void print_table(const struct spec *spec, FILE *out)
             grid_add(&grid, "%s", app->route_prefix ? spec_route(app) : "-");
             grid_add(&grid, "%s", deployment->name);
             grid_add(&grid, "%s", deployment->template.framework);
-            const struct scaling *scaling = &deployment->scaling;
-            grid_add(&grid, scaling->min_replicas == scaling->max_replicas ? "%u" : "%u to %u",
-                     scaling->min_replicas, scaling->max_replicas);
+            add_counts(&grid, &deployment->grouping);
             grid_add(&grid, "%u", deployment->threads);
             grid_add(&grid, "%g", gpus_of(deployment));
             grid_add(&grid, "%u", max_ongoing(deployment));

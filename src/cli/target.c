@@ -75,6 +75,8 @@ void target_parse(struct settings *settings, const char *command, const char *ab
          "run exactly this many", 1, SPEC_REPLICAS_MAX},
         {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
          "never run more than this many", 1, SPEC_REPLICAS_MAX},
+        {FLAG_INTEGER, "--replicas-per-process", "N", &settings->replicas_per_process,
+         "run this many as threads of one process (1)", 1, GROUPING_SIZE_MAX},
         {FLAG_SIZE, "--max-memory", "SIZE", &settings->max_memory_bytes,
          "replace a replica that has grown past this"},
         {FLAG_INTEGER, "--max-requests", "N", &settings->max_requests,

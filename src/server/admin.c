@@ -40,18 +40,19 @@ static json_t *known_pid(const struct process *process)
     return known_integer(process ? (uint64_t)process->pid : 0);
 }
 
-static json_t *describe_replica(const struct replica *replica, const struct gpus *gpus)
+static json_t *describe_replica(const struct member *member, const struct gpus *gpus)
 {
+    const struct replica *replica = member->replica;
     json_t *uuids = json_array();
 
     for (unsigned i = 0; i < gpus->count; i++)
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)replica->number, "pid",
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
                      known_pid(replica->process), "state", name_state(replica->state), "gpus",
                      uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
-                     "running", (json_int_t)replica_running(replica), "requests",
-                     (json_int_t)replica->answered);
+                     "running", (json_int_t)member_running(member), "requests",
+                     (json_int_t)member->answered);
 }
 
 static json_t *describe_deployment(struct deployment *deployment)
@@ -63,8 +64,9 @@ static json_t *describe_deployment(struct deployment *deployment)
 
     dispatch_collect(deployment);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        json_array_append_new(replicas,
-                              describe_replica(replica, &deployment->deployments->loader->gpus));
+        MEMBERS_EACH (member, replica)
+            json_array_append_new(replicas,
+                                  describe_replica(member, &deployment->deployments->loader->gpus));
     json_t *described = json_pack(
         "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",

@@ -79,16 +79,14 @@ static void refuse_as_unavailable(struct deployment *deployment, bool running_to
 static void share_threads(struct deployment *deployment)
 {
     const struct spec_deployment *spec = deployment->spec;
-    uint64_t all = spec->threads * units_max(scaling_first_count(&spec->scaling), 1);
+    uint64_t all = spec->threads * units_max(scaling_first_count(&spec->grouping.scaling), 1);
     uint32_t each = (uint32_t)units_max(all / units_max(plan_present(deployment->planned), 1), 1);
 
     if (!deployment->threads || each == deployment->threads)
         return;
     deployment->threads = each;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        if (replica->process)
-            process_tell(replica->process, json_pack("{ss si}", "op", "threads", "count", each),
-                         -1);
+        members_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
 }
 
 void deployment_note_change(struct deployment *deployment)

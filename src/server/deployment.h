@@ -17,7 +17,7 @@ struct deployment {
     struct dispatch dispatch;
 
     struct list replicas;
-    struct replica **places; /* By place in the ring; NULL where it is free. */
+    struct member **places; /* By place in the ring; NULL where it is free. */
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 

@@ -47,14 +47,16 @@ static void refill(struct dispatch *dispatch, unsigned lane)
 static void settle_offer(struct request *request, unsigned place)
 {
     struct deployment *deployment = request->deployment;
-    struct replica *replica = place < deployment->place_count ? deployment->places[place] : NULL;
+    struct member *member = place < deployment->place_count ? deployment->places[place] : NULL;
 
-    if (replica && replica->process) {
+    if (member && member->channel) {
         queue_start(&deployment->dispatch.queue, &request->job);
-        request->replica = replica;
+        request->member = member;
+        member->request_count++;
         request->started_ns = uv_hrtime();
-        list_append(&replica->requests, &request->in_replica);
-        if (++replica->planned->footprint.started == deployment->spec->max_requests)
+        list_append(&member->replica->requests, &request->in_replica);
+        if (++member->replica->planned->footprint.started ==
+            deployment->planned->needs.max_requests)
             deployments_replan(deployment->deployments);
     } else {
         queue_recall(&deployment->dispatch.queue, &request->job);
@@ -87,6 +89,11 @@ void dispatch_recall(struct deployment *deployment)
     deployment_unsettle(deployment);
 }
 
+static uint32_t count_members(const struct deployment *deployment, uint32_t processes)
+{
+    return grouping_count_replicas(&deployment->spec->grouping, processes);
+}
+
 /* Where slots are unlimited they say nothing of what is about to start, since a handler may block.
  * There is then room for as long as the replicas keep up. */
 static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64_t now_ns)
@@ -100,7 +107,9 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
         if (first && now_ns - first->arrived_ns > WAKE_IDLE_PATIENCE_NS)
             return queue->running;
     }
-    return units_max(deployment_awake(deployment), 1) * each;
+    return (uint64_t)count_members(deployment,
+                                   (uint32_t)units_max(deployment_awake(deployment), 1)) *
+           each;
 }
 
 int dispatch_add(struct request *request)
@@ -124,23 +133,33 @@ void dispatch_remove(struct request *request)
         withdraw(request);
     queue_remove(&request->deployment->dispatch.queue, &request->job);
     list_remove(&request->in_replica);
+    if (request->member)
+        request->member->request_count--;
     deployment_unsettle(request->deployment);
 }
 
 /* ---- Waking ---- */
 
-static struct replica *best_sleeper(struct deployment *deployment, struct wake_offers offers)
+/* The member at this place, if it is awake and its sign is in that state. */
+static struct member *member_at(const struct deployment *deployment, unsigned place, uint32_t state)
 {
-    struct replica *best = NULL;
+    struct member *member = deployment->places[place];
+    bool is_awake = member && member->replica->state == PLAN_AWAKE;
+    return is_awake && member->sign->state == state ? member : NULL;
+}
+
+static struct member *best_sleeper(struct deployment *deployment, struct wake_offers offers)
+{
+    struct member *best = NULL;
     struct sleeper best_seen = {0};
 
-    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
-        if (replica->state != PLAN_AWAKE || sign->state != RING_ASLEEP)
+    for (unsigned place = 0; place < deployment->place_count; place++) {
+        struct member *member = member_at(deployment, place, RING_ASLEEP);
+        if (!member)
             continue;
-        struct sleeper seen = {sign->lanes, sign->running, replica->used_ns};
+        struct sleeper seen = {member->sign->lanes, member->sign->running, member->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
-            best = replica;
+            best = member;
             best_seen = seen;
         }
     }
@@ -152,11 +171,12 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
 {
     unsigned rising = 0;
 
-    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        struct ring_sign *sign = ring_sign(&deployment->dispatch.ring, replica->place);
-        if (replica->state != PLAN_AWAKE || sign->state != RING_WOKEN)
+    for (unsigned place = 0; place < deployment->place_count; place++) {
+        struct member *member = member_at(deployment, place, RING_WOKEN);
+        if (!member)
             continue;
-        if (now_ns - replica->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
+        struct ring_sign *sign = member->sign;
+        if (now_ns - member->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
             ring_turn_sign(sign, RING_WOKEN, RING_LATE);
@@ -185,17 +205,17 @@ static uint64_t wake_replicas(struct deployment *deployment)
 
     uint64_t now_ns = uv_hrtime();
     unsigned rising = count_rising(deployment, now_ns);
-    for (unsigned tries = deployment_awake(deployment); rising < open && tries; tries--) {
-        struct replica *replica = best_sleeper(deployment, offers);
-        if (!replica)
+    uint32_t awake = count_members(deployment, deployment_awake(deployment));
+    for (unsigned tries = awake; rising < open && tries; tries--) {
+        struct member *member = best_sleeper(deployment, offers);
+        if (!member)
             break;
-        if (ring_turn_sign(ring_sign(&dispatch->ring, replica->place), RING_ASLEEP, RING_WOKEN)) {
-            replica->woken_ns = now_ns;
-            replica_send(replica, WIRE_WAKE, 0, BYTES(""));
+        if (ring_turn_sign(member->sign, RING_ASLEEP, RING_WOKEN)) {
+            member->woken_ns = now_ns;
+            member_send(member, WIRE_WAKE, 0, BYTES(""));
         }
         rising++; /* If the sign had changed, it is up already. */
     }
-    uint32_t awake = deployment_awake(deployment);
     return awake ? now_ns + (rising && awake > 1 ? WAKE_PATIENCE_NS : LOOK_AGAIN_NS) : NEVER;
 }
 

@@ -10,7 +10,6 @@
 #include <uv.h>
 
 struct deployment;
-struct replica;
 struct request;
 
 struct dispatch {
@@ -26,7 +25,7 @@ int dispatch_init(struct deployment *deployment);
 /* Returns 0, or -ENOBUFS if the queue is full. */
 int dispatch_add(struct request *request);
 
-/* Takes a request out, from whatever state. Afterwards its `replica` says who had claimed it. */
+/* Takes a request out, from whatever state. Afterwards its `member` says who had claimed it. */
 void dispatch_remove(struct request *request);
 
 /* Marks as running whatever has been claimed. */

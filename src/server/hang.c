@@ -33,16 +33,24 @@ void hang_note_ended(struct replica *replica, uint64_t id)
     }
 }
 
+static bool ignores_work(const struct member *member, uint64_t now_ns)
+{
+    uint64_t limit_ns = member->replica->deployment->spec->hang_timeout_ns;
+    uint32_t sign = member->sign->state;
+
+    return (sign == RING_WOKEN || sign == RING_LATE) && !member_running(member) &&
+           now_ns >= units_after(member->woken_ns, limit_ns);
+}
+
 static bool has_hung(const struct replica *replica, uint64_t now_ns)
 {
-    const struct deployment *deployment = replica->deployment;
-    uint32_t sign = ring_sign(&deployment->dispatch.ring, replica->place)->state;
-
     for (size_t i = 0; i < replica->cancelled_count; i++)
         if (now_ns >= replica->cancelled[i].due_ns)
             return true;
-    return (sign == RING_WOKEN || sign == RING_LATE) && !replica_running(replica) &&
-           now_ns >= units_after(replica->woken_ns, deployment->spec->hang_timeout_ns);
+    MEMBERS_EACH (member, replica)
+        if (ignores_work(member, now_ns))
+            return true;
+    return false;
 }
 
 void hang_check(struct replica *replica, uint64_t now_ns)

@@ -6,4 +6,4 @@
 enum { HEALTH_FAILURES_MAX = 3 };
 
 /* For a "checking" or a "checked" from an awake replica. */
-void health_hear(struct replica *replica, const char *op, const char *error);
+void health_hear(struct member *member, const char *op, const char *error);

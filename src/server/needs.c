@@ -11,24 +11,30 @@ uint32_t needs_count_gpus(double gpus)
     return gpus > 0 ? (uint32_t)ceil(gpus) : 0;
 }
 
+static uint64_t times(uint64_t bytes, double factor)
+{
+    return (uint64_t)fmin((double)bytes * factor, 0x1p62);
+}
+
+/* Of one process. */
 static struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus)
 {
-    double declared = spec->template.gpus;
-    struct plan_needs needs = {.scaling = spec->scaling,
+    double declared = spec->template.gpus, size = grouping_mean_size(&spec->grouping);
+    struct plan_needs needs = {.scaling = spec->grouping.scaling,
                                .gpus = needs_count_gpus(declared),
-                               .cpus = spec->template.cpus < 0 ? 1 : spec->template.cpus,
-                               .max_host_bytes = spec->max_memory_bytes,
-                               .max_requests = spec->max_requests,
+                               .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
+                               .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
+                               .max_requests = spec->max_requests * spec->grouping.size,
                                .is_pinned = spec->is_pinned};
 
     if (declared > 0) {
         /* Rounded down, so that three thirds fit. */
-        needs.share = (uint32_t)fmax(1, fmin(declared, 1) * PLAN_WHOLE + 1e-6);
+        needs.share = (uint32_t)fmax(1, fmin(declared * size, 1) * PLAN_WHOLE + 1e-6);
     } else if (declared < 0 && gpus->count && (spec->takes_any_gpu || spec->gpu_bytes)) {
         needs.gpus = 1;
         needs.share = PLAN_TOKEN_SHARE;
     }
-    needs.gpu_bytes = needs.gpus ? spec->gpu_bytes : 0;
+    needs.gpu_bytes = needs.gpus ? times(spec->gpu_bytes, size) : 0;
     if (needs.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
         log_warning("%s sets CUDA_VISIBLE_DEVICES, which its seat replaces. To limit the GPUs, set "
                     "it for hotdesk itself",

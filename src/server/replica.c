@@ -20,32 +20,22 @@ static struct events *events_of(const struct replica *replica)
     return &replica->deployment->deployments->events;
 }
 
-static bool has_place(const struct replica *replica)
-{
-    const struct deployment *deployment = replica->deployment;
-    return replica->place < deployment->place_count &&
-           deployment->places[replica->place] == replica;
-}
-
 void replica_follow_plan(struct replica *replica)
 {
     replica->state = replica->planned->state;
     replica->since_ns = uv_hrtime();
     uv_timer_stop(&replica->timer);
+    MEMBERS_EACH (member, replica)
+        uv_timer_stop(&member->timer);
     deployment_note_change(replica->deployment);
 }
 
 uint32_t replica_running(const struct replica *replica)
 {
-    if (!has_place(replica))
-        return 0;
-    uint32_t shown = ring_sign(&replica->deployment->dispatch.ring, replica->place)->running;
-    return shown ? shown : !list_empty(&replica->requests);
-}
-
-void replica_send(struct replica *replica, enum wire_type type, uint64_t id, struct bytes payload)
-{
-    channel_send(&replica->process->channel, type, id, payload, BYTES(""), -1);
+    uint32_t running = 0;
+    MEMBERS_EACH (member, replica)
+        running += member_running(member);
+    return running;
 }
 
 void replica_note_measured(struct replica *replica)
@@ -62,18 +52,10 @@ static void on_timer_closed(uv_handle_t *timer)
     free(timer);
 }
 
-static void give_up_place(struct replica *replica)
-{
-    if (has_place(replica)) {
-        ring_close_place(&replica->deployment->dispatch.ring, replica->place);
-        replica->deployment->places[replica->place] = NULL;
-    }
-}
-
 void replica_free(struct replica *replica)
 {
     assert(list_empty(&replica->requests));
-    give_up_place(replica);
+    members_free(replica);
     plan_note_gone(replica->planned);
     process_abandon(replica->process);
     list_remove(&replica->order.link);
@@ -118,8 +100,8 @@ void replica_close(struct replica *replica, const char *op)
     uint64_t deadline_ns =
         units_min(deployment->deadline_ns, units_after(now_ns, deployment->spec->drain_timeout_ns));
 
-    ring_close_place(&deployment->dispatch.ring, replica->place);
-    process_tell(replica->process, json_pack("{ss}", "op", op), -1);
+    members_close(replica);
+    members_tell(replica, json_pack("{ss}", "op", op));
     replica->had_requests = false;
     uv_timer_start(&replica->timer, on_drain_overdue,
                    units_ms_until(units_max(deadline_ns, now_ns + LAST_WORDS_NS), now_ns),
@@ -184,8 +166,9 @@ static bool was_never_forked(const struct replica *replica)
 static void on_process_exit(void *owner, const char *how)
 {
     struct replica *replica = owner;
-    const char *error = replica->error;
 
+    members_hear_out(replica);
+    const char *error = replica->error;
     if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
         note_loss(replica);
     } else if (replica->state == PLAN_STARTING) {
@@ -207,7 +190,7 @@ static void on_process_exit(void *owner, const char *how)
     dispatch_recall(replica->deployment);
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_lose_replica(request, how);
-    give_up_place(replica);
+    members_give_up_places(replica);
     replica->process = NULL;
     seat_release(replica);
 }
@@ -220,14 +203,14 @@ static void on_awake(struct replica *replica)
     uint64_t now_ns = uv_hrtime(), took_ns = now_ns - replica->since_ns;
     bool is_new = replica->state == PLAN_STARTING;
 
-    log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", REPLICA_NAME_ARGS(replica),
-             replica->process->pid, units_seconds(took_ns));
+    MEMBERS_EACH (member, replica)
+        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, member->number,
+                 replica->process->pid, units_seconds(took_ns));
     plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
                     now_ns);
     replica_follow_plan(replica);
     deployment_note_awake(deployment);
-    replica_send(replica, WIRE_WAKE, 0,
-                 BYTES("")); /* It may have looked just before its admission. */
+    members_wake(replica); /* It may have looked just before its admission. */
     if (replica->is_held && !deployment->has_told_of_holding) {
         deployment->has_told_of_holding = true;
         events_add(events_of(replica),
@@ -251,9 +234,9 @@ static void on_out_of_gpu_memory(struct replica *replica)
     }
 }
 
-static void on_control(void *owner, const char *op, json_t *message)
+void replica_hear_control(struct member *member, const char *op, json_t *message)
 {
-    struct replica *replica = owner;
+    struct replica *replica = member->replica;
     const char *error = json_string_value(json_object_get(message, "error"));
     json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
     bool is_serving = replica->state == PLAN_AWAKE || replica->state == PLAN_PARKING;
@@ -271,7 +254,8 @@ static void on_control(void *owner, const char *op, json_t *message)
             (replica->state == PLAN_WAKING && !replica->has_rested))
             on_awake(replica);
     } else if (!strcmp(op, "rested")) {
-        seat_note_rested(replica);
+        if (member_note_rested(member))
+            seat_note_rested(replica);
     } else if (is_serving && !strcmp(op, "leaving")) {
         replica_retire(replica, "got SIGTERM");
     } else if (is_serving && !strcmp(op, "ruined")) {
@@ -279,13 +263,13 @@ static void on_control(void *owner, const char *op, json_t *message)
     } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
         on_out_of_gpu_memory(replica);
     } else if (replica->state == PLAN_AWAKE) {
-        health_hear(replica, op, error);
+        health_hear(member, op, error);
     }
 }
 
-static void on_frame(void *owner, const struct wire_frame *frame)
+void replica_hear_frame(struct member *member, const struct wire_frame *frame)
 {
-    struct replica *replica = owner;
+    struct replica *replica = member->replica;
     struct deployment *deployment = replica->deployment;
     struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
 
@@ -296,43 +280,30 @@ static void on_frame(void *owner, const struct wire_frame *frame)
     }
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
-    if (!request || request->replica != replica)
+    if (!request || request->member != member)
         return;
 
-    replica->used_ns = MS(uv_now(replica->timer.loop));
-    replica->answered += (frame->header.flags & WIRE_LAST) != 0;
+    bool is_last = frame->header.flags & WIRE_LAST;
+    replica->used_ns = member->used_ns = MS(uv_now(replica->timer.loop));
+    replica->answered += is_last;
+    member->answered += is_last;
     if (request_hear(request, frame)) {
         alloc_replace(&replica->error, alloc_string("it sent the core a malformed message"));
         process_kill(replica->process);
     }
 }
 
-/* ---- Starting ---- */
-
-static json_t *make_serve_order(const struct replica *replica)
+static void on_control(void *owner, const char *op, json_t *message)
 {
-    const struct deployment *deployment = replica->deployment;
-    const struct spec_deployment *spec = deployment->spec;
-    const char *prefix = deployment->app->route_prefix;
-    uint64_t mask = replica->planned->gpu_mask;
-    char *devices = mask ? gpus_name_devices(&deployment->deployments->loader->gpus, mask) : NULL;
-    uint64_t world_size = units_max(spec->scaling.min_replicas, plan_present(deployment->planned));
-    json_t *slots = json_array();
-
-    for (unsigned lane = 0; lane < spec->lane_count; lane++)
-        json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
-    json_t *identity =
-        json_pack("{ss ss sI si sI ss}", "app", deployment->app->name, "deployment", spec->name,
-                  "number", (json_int_t)replica->number, "rank", replica->place, "world_size",
-                  (json_int_t)world_size, "route_prefix", prefix ? prefix : "");
-    json_t *order =
-        json_pack("{ss so so sf ss? so?}", "op", "serve", "replica", identity, "slots", slots,
-                  "health_check_period_s", spec->health_period_s, "devices", devices, "threads",
-                  deployment->threads ? json_integer(deployment->threads) : NULL);
-    json_object_set_new(order, "max_requests", json_integer((json_int_t)spec->max_requests));
-    free(devices);
-    return order;
+    replica_hear_control(replica_first_member(owner), op, message);
 }
+
+static void on_frame(void *owner, const struct wire_frame *frame)
+{
+    replica_hear_frame(replica_first_member(owner), frame);
+}
+
+/* ---- Starting ---- */
 
 /* Its seat would be held for as long as the template is stuck. */
 static void on_fork_overdue(uv_timer_t *timer)
@@ -363,34 +334,16 @@ static void on_process(struct template_order *order, struct process *process,
     process_adopt(process, &events, replica);
     uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);
     seat_identify(replica);
-    process_tell(process, make_serve_order(replica), replica->deployment->dispatch.ring.fd);
-}
-
-static bool take_place(struct replica *replica)
-{
-    struct deployment *deployment = replica->deployment;
-
-    while (replica->place < deployment->place_count && deployment->places[replica->place])
-        replica->place++;
-    if (replica->place == RING_PLACES)
-        return false;
-    if (replica->place == deployment->place_count)
-        deployment->places = (struct replica **)alloc_resize(
-            (void *)deployment->places, ++deployment->place_count * sizeof(struct replica *));
-    deployment->places[replica->place] = replica;
-    ring_open_place(&deployment->dispatch.ring, replica->place);
-    ring_close_place(&deployment->dispatch.ring, replica->place);
-    replica->is_held = true;
-    return true;
+    members_introduce(replica);
 }
 
 void replica_admit(struct replica *replica)
 {
     replica->is_held = false;
     if (plan_is_present(replica->planned) && !replica->has_rested)
-        ring_open_place(&replica->deployment->dispatch.ring, replica->place);
+        members_open(replica);
     if (replica->state == PLAN_AWAKE)
-        replica_send(replica, WIRE_WAKE, 0, BYTES(""));
+        members_wake(replica);
 }
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned)
@@ -400,19 +353,22 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     uv_timer_init(deployment->deployments->loop, &replica->timer);
     replica->deployment = deployment;
     replica->planned = planned;
+    replica->is_held = true;
     replica->number = ++deployment->deployments->replicas_started;
     replica->order =
         (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};
     list_init(&replica->order.link);
+    list_init(&replica->members);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);
     planned->owner = replica;
     replica_follow_plan(replica);
     seat_admit(replica);
 
-    if (take_place(replica))
+    if (members_add(replica)) {
         template_order(deployment->template, &replica->order);
-    else
-        on_process(&replica->order, NULL,
-                   &(struct template_failure){"too many of its replicas are still draining"});
+    } else {
+        note_failed_start(replica, "too many of its replicas are still draining", false);
+        replica_stop(replica, true);
+    }
 }

@@ -2,10 +2,12 @@
  *
  * It is starting from when it is ordered from its template until its constructor has returned. To
  * leave, it claims nothing more and finishes what it has. It frees itself once its process has gone
- * and its seat is empty, having first given up its requests. */
+ * and its seat is empty, having first given up its requests.
+ *
+ * With `replicas_per_process`, what users call its replicas are its members; see member.h. */
 #pragma once
 
-#include "server/deployment.h"
+#include "server/member.h"
 
 #include <inttypes.h>
 
@@ -14,14 +16,15 @@
 #define REPLICA_NAME_ARGS(replica) (replica)->deployment->label, (replica)->number
 
 struct replica {
-    uv_timer_t timer; /* For a health check while awake, and otherwise for its state's deadline. */
+    uv_timer_t timer; /* For its state's deadline. */
     struct deployment *deployment;
     struct list link;
     struct plan_replica *planned;
     enum plan_state state; /* The plan's, once we have acted on it. */
+    uint32_t member_count;
     uint64_t since_ns;
-    uint64_t number;
-    unsigned place; /* It is this replica's while `places` says so. */
+    uint64_t number; /* Its first member's. */
+    struct list members;
 
     struct template_order order;
     struct process *process; /* NULL until the order is filled, and after it has exited. */
@@ -29,18 +32,14 @@ struct replica {
     bool ran_out_of_gpu_memory;
 
     struct list requests;
-    uint64_t answered;
-    uint64_t used_ns, woken_ns;
-    bool may_be_cut;   /* At its deadline it is killed, whatever it is running. */
-    bool had_requests; /* When its deadline was last put off. */
+    uint64_t answered, used_ns; /* Over all of its members. */
+    bool may_be_cut;            /* At its deadline it is killed, whatever it is running. */
+    bool had_requests;          /* When its deadline was last put off. */
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
-    bool is_held; /* Its place stays closed until there is memory for it to grow. */
+    bool is_held; /* Its places stay closed until there is memory for it to grow. */
     uint64_t anonymous_bytes;
-
-    unsigned failed_checks;
-    bool check_is_late;
 
     struct gpu_tenant tenant;
     bool is_tenant, is_measuring, has_rested, is_surveyed;
@@ -71,4 +70,12 @@ void replica_close(struct replica *replica, const char *op);
 void replica_note_measured(struct replica *replica);
 
 uint32_t replica_running(const struct replica *replica);
-void replica_send(struct replica *replica, enum wire_type type, uint64_t id, struct bytes payload);
+
+/* What comes over a member's socket. */
+void replica_hear_control(struct member *member, const char *op, json_t *message);
+void replica_hear_frame(struct member *member, const struct wire_frame *frame);
+
+static inline struct member *replica_first_member(const struct replica *replica)
+{
+    return CONTAINER_OF(replica->members.next, struct member, link);
+}

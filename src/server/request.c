@@ -15,7 +15,7 @@ struct timing {
 
 static struct timing timing_until_now(const struct request *request)
 {
-    uint64_t now_ns = uv_hrtime(), started_ns = request->replica ? request->started_ns : now_ns;
+    uint64_t now_ns = uv_hrtime(), started_ns = request->member ? request->started_ns : now_ns;
     return (struct timing){started_ns - request->job.arrived_ns, now_ns - started_ns};
 }
 
@@ -53,9 +53,9 @@ static void end(struct request *request, enum ending ending, int status, const c
 
     if (request->job.state != JOB_NEW)
         dispatch_remove(request);
-    if (request->replica && ending != ENDING_ANSWERED) {
-        replica_send(request->replica, WIRE_CANCEL, request->id, BYTES(""));
-        hang_note_cancelled(request->replica, request->id, request->started_ns);
+    if (request->member && ending != ENDING_ANSWERED) {
+        member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
+        hang_note_cancelled(request->member->replica, request->id, request->started_ns);
     }
     if (ending == ENDING_FAILED && request->status) {
         connection_cut_reply(request->connection);
@@ -113,7 +113,8 @@ void request_lose_replica(struct request *request, const char *how)
 
     if (queue_repeat(&request->deployment->dispatch.queue, &request->job)) {
         list_remove(&request->in_replica);
-        request->replica = NULL;
+        request->member->request_count--;
+        request->member = NULL;
         return;
     }
     request_fail(request, 502, "The replica of %s that was running this request %s.%s",
@@ -177,8 +178,8 @@ struct request_payload request_encode(const struct request *request)
 static void send_payload(struct request *request)
 {
     struct request_payload payload = request_encode(request);
-    int error = channel_send(&request->replica->process->channel, WIRE_REQUEST, request->id,
-                             payload.head, payload.body, payload.fd);
+    int error = channel_send(request->member->channel, WIRE_REQUEST, request->id, payload.head,
+                             payload.body, payload.fd);
     if (error)
         request_fail(request, 503, "The body cannot be passed on: %s.", strerror(-error));
 }
@@ -240,7 +241,7 @@ void request_note_flushed(struct request *request)
     uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
 
     if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
-        replica_send(request->replica, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
+        member_send(request->member, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
         request->credited_bytes = request->reply_bytes;
     }
 }

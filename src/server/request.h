@@ -15,7 +15,7 @@ struct request {
     struct connection *connection;
     uint64_t ticket; /* While it is offered. */
 
-    struct replica *replica; /* Once it is running. */
+    struct member *member; /* Once it is running. */
     struct list in_replica;
     uint64_t started_ns;
 

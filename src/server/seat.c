@@ -134,8 +134,8 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
     } else if (replica->state == PLAN_WAKING) {
         replica->has_rested = false;
         if (!replica->is_held)
-            ring_open_place(&replica->deployment->dispatch.ring, replica->place);
-        process_tell(replica->process, json_pack("{ss}", "op", "resume"), -1);
+            members_open(replica);
+        members_tell(replica, json_pack("{ss}", "op", "resume"));
         uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
     }
 }

@@ -60,9 +60,11 @@ static void on_progress(uv_timer_t *timer)
         log_info("still importing %s, after %.0f s", server->settings->target, uptime_s(server));
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
         if (!plan_is_settled(deployment->planned))
-            log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
-                     deployment->label, uptime_s(server), deployment_awake(deployment),
-                     scaling_first_count(&deployment->spec->scaling));
+            log_info(
+                "%s is still loading, after %.0f s: %u of %u replicas awake", deployment->label,
+                uptime_s(server),
+                grouping_count_replicas(&deployment->spec->grouping, deployment_awake(deployment)),
+                spec_first_replicas(deployment->spec));
     uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
 }
 

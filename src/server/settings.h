@@ -22,7 +22,7 @@ struct settings {
     bool no_fork, no_gpu;
 
     /* For every deployment. */
-    double replicas, max_replicas;
+    double replicas, max_replicas, replicas_per_process;
     double max_ongoing_requests, max_queued_requests;
     double request_timeout_s, drain_timeout_s;
     double retries;

@@ -169,6 +169,27 @@ static void read_replica_limits(struct fields from, struct spec_deployment *depl
     deployment->hang_timeout_ns = units_ns(setting_or(settings->hang_timeout_s, hang_s));
 }
 
+static void read_grouping(struct fields from, struct spec_deployment *deployment,
+                          const struct settings *settings)
+{
+    double wanted = number(from, "replicas_per_process", 1, GROUPING_SIZE_MAX);
+    const char *obstacle = text_or_null(from, "one_per_process_because", SPEC_PREFIX_BYTES_MAX);
+    double gpus = deployment->template.gpus;
+
+    deployment->grouping = grouping_of(
+        &deployment->scaling, (uint32_t)setting_or(settings->replicas_per_process, wanted));
+    uint32_t size = deployment->grouping.size;
+    if (size == 1 || *from.error)
+        return;
+    if (obstacle)
+        *from.error = alloc_format("%s cannot have several replicas in a process: %s",
+                                   deployment->label, obstacle);
+    else if (gpus * size > 1 + 1e-6)
+        *from.error = alloc_format("%s would have %u replicas of num_gpus %g in a process, which "
+                                   "is more than one GPU. Lower num_gpus or replicas_per_process",
+                                   deployment->label, size, gpus);
+}
+
 static void read_deployment(struct fields from, struct spec_deployment *deployment,
                             const struct settings *settings)
 {
@@ -184,6 +205,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     read_replica_limits(from, deployment, settings);
     read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
                  settings);
+    read_grouping(from, deployment, settings);
 
     double waiting_max = number_or(from, "max_queued_requests", 0, 1e18, QUEUE_UNLIMITED);
     double timeout_s = number_or(from, "request_timeout_s", 0, LONG_S, LONG_S);
@@ -315,7 +337,7 @@ static void share_cores(struct spec *spec)
     struct threads_claim *claims = alloc_zeroed(count, sizeof *claims), *claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)
         *claim++ = (struct threads_claim){.cpus = deployment->template.cpus,
-                                          .replicas = scaling_first_count(&deployment->scaling)};
+                                          .replicas = spec_first_replicas(deployment)};
     threads_share(claims, count, spec->cores);
     claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)

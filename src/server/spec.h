@@ -7,6 +7,7 @@
 
 #include "policy/plan.h"
 #include "policy/queue.h"
+#include "server/grouping.h"
 #include "server/settings.h"
 
 enum {
@@ -41,6 +42,7 @@ struct spec_deployment {
     struct spec_lane lanes[QUEUE_LANES_MAX];
     unsigned lane_count;
     struct scaling scaling;
+    struct grouping grouping;
     bool takes_any_gpu, is_pinned;
     uint64_t gpu_bytes; /* As declared, or 0. */
     json_t *calls;      /* Names; see spec_find_callee(). */
@@ -108,6 +110,13 @@ void spec_fini(struct spec *spec);
  * app, so calls cannot form a circle. It is NULL only while the spec is being read. */
 const struct spec_deployment *spec_find_callee(const struct spec_app *app,
                                                const struct spec_deployment *caller, json_t *name);
+
+/* How many it has when the server starts, in whole processes. */
+static inline uint32_t spec_first_replicas(const struct spec_deployment *deployment)
+{
+    const struct grouping *grouping = &deployment->grouping;
+    return grouping_count_replicas(grouping, scaling_first_count(&grouping->scaling));
+}
 
 /* The route prefix as people write it. */
 static inline const char *spec_route(const struct spec_app *app)

@@ -195,6 +195,19 @@ static int lock_running(struct process **self)
     }
 }
 
+/* Streams order nothing here, so a handle is only a number of its own. */
+EXPORT int cuStreamCreate(uintptr_t *stream, unsigned flags)
+{
+    static uintptr_t count;
+    struct process *self;
+    int error = lock_running(&self);
+
+    (void)flags;
+    if (!error)
+        *stream = ++count << 8;
+    return machine_unlock(error);
+}
+
 EXPORT int cuStreamQuery(const void *stream)
 {
     struct process *self;

@@ -1,4 +1,4 @@
-"""Checks that two apps can take turns on one GPU: placement, park, wake, answers and times."""
+"""Checks that two apps can take turns on one GPU, and measures ten replicas that share it."""
 
 import argparse
 import contextlib
@@ -8,12 +8,14 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from tools.gpu_check import _crowd
 from tools.gpu_check._nvml import Gpu
 from tools.gpu_check._report import Failure
 from tools.gpu_check._server import Server
-from tools.gpu_check._story import APPS, Story
+from tools.gpu_check._story import APPS, Story, stop_and_see_freed
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LIMIT_S = 540  # With time left to stop, in ten minutes.
@@ -54,22 +56,39 @@ def _simulate(stack: contextlib.ExitStack) -> str:
     """Puts the simulated driver in the environment, and returns the path of its NVML."""
     sys.path.insert(0, str(_ROOT / "tests"))
     # The second GPU is chosen, so a replica that took the first would be noticed.
-    gpus = stack.enter_context(importlib.import_module("simgpu").SimulatedGpus([2048, 4096]))
+    gpus = stack.enter_context(importlib.import_module("simgpu").SimulatedGpus([2048, 15360]))
     os.environ.update(gpus.env)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     return f"{gpus.env['LD_LIBRARY_PATH']}/libnvidia-ml.so.1"
 
 
 def _check(gpu: Gpu, model: str, load_s: float, caption: str) -> None:
+    idle_bytes, deadline = gpu.used_bytes(), time.monotonic() + _LIMIT_S
+    apps = [_app(name, model, load_s) for name in APPS]
+    with _serving(apps, gpu, deadline) as server:
+        times = Story(server, gpu, idle_bytes).run()
+    print(f"\n{caption}, with {load_s:g} s added to each start in place of reading weights:\n")
+    print(times, end="\n\n", flush=True)
+
+    runs = []
+    for per_process in _crowd.PER_PROCESS:
+        with _serving([_crowd_app(model, per_process)], gpu, deadline) as server:
+            runs.append(_crowd.measure(server, gpu, idle_bytes, per_process))
+            stop_and_see_freed(server, gpu, idle_bytes)
+    table = _crowd.compare(runs)
+    print(f"\n{_crowd.REPLICAS} replicas of a 500 MB model on {gpu.name}:\n\n{table}")
+
+
+@contextlib.contextmanager
+def _serving(apps: list[dict[str, object]], gpu: Gpu, deadline: float) -> Iterator[Server]:
     # The server is given a number, so that any UUID in a replica's environment is its own doing.
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": str(gpu.index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    idle_bytes = gpu.used_bytes()
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         config = Path(folder, "hotdesk.yaml")
-        config.write_text(json.dumps({"apps": [_app(name, model, load_s) for name in APPS]}))
-        server = Server(config, env, time.monotonic() + _LIMIT_S)
+        config.write_text(json.dumps({"apps": apps}))
+        server = Server(config, env, deadline)
         try:
-            times = Story(server, gpu, idle_bytes).run()
+            yield server
         except Failure:
             print(
                 "\nThe end of the server's log:", *server.log().splitlines()[-_LOG_LINES:], sep="\n"
@@ -77,19 +96,29 @@ def _check(gpu: Gpu, model: str, load_s: float, caption: str) -> None:
             raise
         finally:
             server.stop()
-    print(f"\n{caption}, with {load_s:g} s added to each start in place of reading weights:\n")
-    print(times)
 
 
-def _app(name: str, model: str, load_s: float) -> dict[str, object]:
+def _served(name: str, model: str, **arguments: object) -> dict[str, object]:
     return {
         "target": "tools.gpu_check.apps.served:build",
         "app_dir": str(_ROOT),
         "name": name,
-        "route_prefix": f"/{name}",
-        "args": {"module": f"tools.gpu_check.apps.{model}", "load_s": load_s, "kind": name},
-        "min_replicas": 0,
-        "num_gpus": 1,
+        "args": {"module": f"tools.gpu_check.apps.{model}", **arguments},
+    }
+
+
+def _app(name: str, model: str, load_s: float) -> dict[str, object]:
+    served = _served(name, model, load_s=load_s, kind=name)
+    return {**served, "route_prefix": f"/{name}", "min_replicas": 0, "num_gpus": 1}
+
+
+def _crowd_app(model: str, per_process: int) -> dict[str, object]:
+    return {
+        **_served(_crowd.APP, model, load_s=0, kind="language", layers=10),
+        "replicas": _crowd.REPLICAS,
+        "replicas_per_process": per_process,
+        "num_cpus": 0.3,
+        "num_gpus": 0.1,
     }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -58,6 +59,17 @@ class Server:
     def deployment(self, app: str) -> Any:
         status = json.loads(self._get(self._admin_port, "/status"))
         return next(each for each in status["apps"] if each["name"] == app)["deployments"][0]
+
+    def host_bytes(self) -> int:
+        """The PSS of the server and of everything below it, by the kernel's account."""
+        total, pids = 0, [str(self._process.pid)]
+        for pid in pids:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                rollup = Path("/proc", pid, "smaps_rollup").read_text()
+                total += sum(int(kib) << 10 for kib in re.findall(r"^Pss: +(\d+)", rollup, re.M))
+                for children in Path("/proc", pid).glob("task/*/children"):
+                    pids += children.read_text().split()
+        return total
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")

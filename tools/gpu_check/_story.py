@@ -14,6 +14,14 @@ _SWAPS_EACH = 3
 _NOISE_BYTES = 64 << 20  # The driver keeps a little for itself.
 
 
+def stop_and_see_freed(server: Server, gpu: Gpu, idle_bytes: int) -> None:
+    status = server.stop()
+    require(status == 0, f"the server's exit status was {status}")
+    server.wait_for(
+        lambda: gpu.used_bytes() <= idle_bytes + _NOISE_BYTES, "the GPU's memory to be freed"
+    )
+
+
 class Story:
     def __init__(self, server: Server, gpu: Gpu, idle_bytes: int) -> None:
         """`idle_bytes` is what was in use on the GPU before the server started."""
@@ -35,7 +43,8 @@ class Story:
         passed("answers", "after every wake, equal to the first bit for bit")
         times = self._times()
         self._ruin(APPS[-1])
-        self._stop()
+        stop_and_see_freed(self._server, self._gpu, self._idle_bytes)
+        passed("stop", "the GPU is as free as it was found")
         return times
 
     def _ask(self, app: str) -> tuple[Any, float]:
@@ -91,15 +100,6 @@ class Story:
         answer, _ = self._ask(app)
         require(answer["pid"] != self._first[app]["pid"], f"{app} was not replaced after {error!r}")
         passed("ruin", f"{app} swallowed {error!r}, and was replaced before its next request")
-
-    def _stop(self) -> None:
-        status = self._server.stop()
-        require(status == 0, f"the server's exit status was {status}")
-        self._server.wait_for(
-            lambda: self._gpu.used_bytes() <= self._idle_bytes + _NOISE_BYTES,
-            "the GPU's memory to be freed",
-        )
-        passed("stop", "the GPU is as free as it was found")
 
     def _times(self) -> str:
         rows = [["app", "GPU memory", "start", "park", "wake", "first reply", "reply by swap"]]

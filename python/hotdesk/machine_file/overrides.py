@@ -56,6 +56,7 @@ class Overrides:
         for each in self.for_all, self.by_name.get(old.name, {}):
             new.scaling = _scaling(new.scaling, each)
         new.pinned = settings.get("pinned", old.pinned)
+        new.replicas_per_process = settings.get("replicas_per_process", old.replicas_per_process)
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)

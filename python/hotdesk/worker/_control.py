@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from typing import Any, NoReturn
 
 from hotdesk.worker import _gpu_errors, _native
@@ -13,9 +14,25 @@ from hotdesk.worker.errors import explain
 _ERROR_CHARACTERS_MAX = 100_000
 
 
+class _Thread(threading.local):
+    wire_fd = _native.WIRE_FD
+
+
+_thread = _Thread()
+
+
+def use_wire(fd: int) -> None:
+    """For a thread that runs a replica of its own, and so has its own socket to the core."""
+    _thread.wire_fd = fd
+
+
+def wire() -> int:
+    return _thread.wire_fd
+
+
 def tell(op: str, **fields: Any) -> None:
     try:
-        _native.send_control(json.dumps({"op": op, **fields}, allow_nan=False))
+        _native.send_control(wire(), json.dumps({"op": op, **fields}, allow_nan=False))
     except ConnectionError:
         os._exit(1)
 

@@ -8,16 +8,19 @@ from typing import Any
 
 import uvloop
 
-_loop: asyncio.AbstractEventLoop | None = None
+from hotdesk.worker import members
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By member.
 
 
 def get() -> asyncio.AbstractEventLoop:
-    global _loop
-    if _loop is None or _loop.is_closed():
+    loop = _loops.get(members.index())
+    if loop is None or loop.is_closed():
         # nest_asyncio, which lets a handler call asyncio.run(), can patch only asyncio's own loop.
         is_nested = "nest_asyncio" in sys.modules
-        _loop = asyncio.SelectorEventLoop() if is_nested else uvloop.new_event_loop()
-    return _loop
+        loop = asyncio.SelectorEventLoop() if is_nested else uvloop.new_event_loop()
+        _loops[members.index()] = loop
+    return loop
 
 
 @contextmanager

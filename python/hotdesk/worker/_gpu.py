@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from hotdesk.worker._gpu_errors import RUINOUS_CODES
@@ -13,7 +14,7 @@ _driver: ctypes.CDLL | None = None
 
 def peak_bytes() -> int:
     """The most that torch has held on one device. The driver's figure misses a brief peak."""
-    cuda = _torch_cuda()
+    cuda = torch_cuda()
     if cuda is None:
         return 0
     return max(map(cuda.max_memory_reserved, range(cuda.device_count())), default=0)
@@ -21,12 +22,12 @@ def peak_bytes() -> int:
 
 def empty_caches() -> None:
     """Whatever is left on the device is copied to host memory when the process is parked."""
-    torch_cuda = _torch_cuda()
+    cuda = torch_cuda()
     cupy = sys.modules.get("cupy") if _count_devices() else None
-    if torch_cuda or cupy:
+    if cuda or cupy:
         gc.collect()  # A tensor in a reference cycle keeps its block.
-    if torch_cuda:
-        torch_cuda.empty_cache()
+    if cuda:
+        cuda.empty_cache()
     if cupy:
         cupy.get_default_memory_pool().free_all_blocks()
 
@@ -34,13 +35,22 @@ def empty_caches() -> None:
 def is_ruined() -> bool | None:
     """Whether a context has an error that only a new process is rid of; None if it cannot say."""
     try:
-        results = [_ask_context(ordinal) for ordinal in range(_count_devices())]
+        results = [_in_context(ordinal, _query) for ordinal in range(_count_devices())]
     except AttributeError:  # A library that stands in for the driver, and lacks a call.
         return None
     return not RUINOUS_CODES.isdisjoint(results) if any(r is not None for r in results) else None
 
 
-def _torch_cuda() -> Any:
+def create_stream() -> int | None:
+    """A blocking stream, if the process sees one device and the user's code has a context there."""
+    stream = ctypes.c_void_p()
+    if _count_devices() == 1:
+        _in_context(0, lambda driver: driver.cuStreamCreate(ctypes.byref(stream), 0))
+    return stream.value
+
+
+def torch_cuda() -> Any:
+    """None until torch has started CUDA."""
     cuda = sys.modules.get("torch.cuda")
     # Another thread may be halfway through importing it.
     return cuda if getattr(cuda, "_initialized", False) else None
@@ -57,8 +67,13 @@ def _count_devices() -> int:
     return 0 if _driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def _ask_context(ordinal: int) -> int | None:
-    """The CUresult of a query that waits for nothing, or None if the device has no context."""
+def _query(driver: ctypes.CDLL) -> int:
+    """It waits for nothing."""
+    return int(driver.cuStreamQuery(None))
+
+
+def _in_context(ordinal: int, call: Callable[[ctypes.CDLL], int]) -> int | None:
+    """The CUresult of the call, or None if the device has no context."""
     assert _driver
     device, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     context = ctypes.c_void_p()
@@ -72,7 +87,7 @@ def _ask_context(ordinal: int) -> int | None:
         return result
     result = int(_driver.cuCtxPushCurrent_v2(context))
     if not result:
-        result = _driver.cuStreamQuery(None)
+        result = call(_driver)
         _driver.cuCtxPopCurrent_v2(ctypes.byref(context))
     _driver.cuDevicePrimaryCtxRelease_v2(device)
     return result

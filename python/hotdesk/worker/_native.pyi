@@ -11,7 +11,7 @@ WIRE_FD: int
 class Disconnected(OSError):
     """Raised by `send` once the client has left or the request has timed out."""
 
-def send_control(json: str, /) -> None: ...
+def send_control(wire_fd: int, json: str, /) -> None: ...
 def receive_control() -> tuple[bytes, int]:
     """Blocks. The second item is a descriptor that came along, or -1."""
 
@@ -37,11 +37,12 @@ class Exchange:
         """Gives the slot back."""
 
 class Puller:
-    claims_max: int  # How many requests it takes in all; 0 for no limit.
+    claims_max: int  # How many requests its process takes in all; 0 for no limit.
     def __init__(
         self,
         *,
         loop: asyncio.AbstractEventLoop,
+        wire_fd: int,
         ring_fd: int,
         place: int,
         slots: list[int],

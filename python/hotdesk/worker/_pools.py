@@ -53,6 +53,7 @@ _given = ""  # OMP_NUM_THREADS, as hotdesk last set it.
 _torch_was_sized = False
 _order: _Order | None = None
 _thread = threading.local()
+_lock = threading.Lock()
 
 
 def watch() -> None:
@@ -63,7 +64,13 @@ def watch() -> None:
 
 
 def resize(count: int) -> None:
-    """On the main thread. The others catch up in `follow`."""
+    """On each replica's own thread. The others catch up in `follow`."""
+    with _lock:
+        _resize(count)
+    follow()
+
+
+def _resize(count: int) -> None:
     global _given, _order
     if str(count) == _given:
         return

@@ -2,13 +2,25 @@
 
 import asyncio
 import contextvars
+import functools
 import json
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
-from hotdesk.worker import _control, _event_loop, _native, _pools, _threads, errors, requests
+from hotdesk.worker import (
+    _control,
+    _event_loop,
+    _native,
+    _pools,
+    _threads,
+    errors,
+    members,
+    requests,
+)
+from hotdesk.worker._crew import Crew
 from hotdesk.worker._seat import Seat
 from hotdesk.worker.adapter import AsgiApp, Code, Lifecycle, Replica, Scope, Service
 
@@ -22,7 +34,25 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = order["devices"]
     if order["threads"]:
         _pools.resize(order["threads"])
-    lifecycle = code.construct(Replica(**order["replica"]))
+
+    def construct(replica: Replica) -> Lifecycle:
+        return _found_healthy(code.construct(replica))
+
+    if order["members"] > 1:
+        Crew(order, construct, functools.partial(_run_loop, ring_fd=ring_fd)).run()
+    else:
+        _run_loop(construct(Replica(**order["replica"])), order, ring_fd=ring_fd)
+
+
+@asynccontextmanager
+async def _found_healthy(lifecycle: Lifecycle) -> AsyncIterator[Service]:
+    async with lifecycle as service:
+        if service.check_health:
+            await service.check_health()
+        yield service
+
+
+def _run_loop(lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int) -> None:
     loop = _event_loop.get()
     asyncio.set_event_loop(loop)
     _threads.watch_loop(loop)
@@ -49,12 +79,12 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
 
     async with lifecycle as service:
         if service.check_health:
-            await service.check_health()
             period_s = order["health_check_period_s"]
             health = loop.create_task(_watch_health(service.check_health, period_s, seat))
 
         puller = _native.Puller(
             loop=loop,
+            wire_fd=_control.wire(),
             ring_fd=ring_fd,
             place=order["replica"]["rank"],
             slots=order["slots"],
@@ -63,11 +93,11 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
             on_gone=_cancel,
             on_control=on_control,
         )
-        os.close(ring_fd)
         puller.claims_max = order["max_requests"]
         loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
-        loop.add_reader(_native.WIRE_FD, puller.read)
-        _leave_gently_on_sigterm(loop)
+        loop.add_reader(_control.wire(), puller.read)
+        if members.index() == 0:
+            _leave_gently_on_sigterm(loop)
         seat.wake(puller)
 
         await draining.wait()

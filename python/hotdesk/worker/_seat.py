@@ -9,11 +9,13 @@ import select
 import time
 from collections import deque
 
-from hotdesk.worker import _control, _gpu, _gpu_errors, _native, errors
+from hotdesk.worker import _control, _gpu, _gpu_errors, _native, errors, members
 
 _MEASURE_DELAY_S = 0.25  # Reading torch's counters costs more than a small request does.
 _REST_POLL_S = 0.002
 _DRAIN_ORDER_WAIT_S = 1.0
+
+_pullers: dict[int, _native.Puller] = {}  # Of all the members of this process.
 
 
 class Seat:
@@ -27,11 +29,12 @@ class Seat:
         self._is_ruined = False
         # Any thread may report an error, but only the loop's may talk to the core.
         self._failures: deque[BaseException] = deque()
-        errors.listeners.append(self._failures.append)
+        self._member = members.index()
+        errors.listeners.append(self._note_failure)
 
     def wake(self, puller: _native.Puller) -> None:
         """After the constructor, and after each restore."""
-        self._puller = puller
+        self._puller = _pullers[self._member] = puller
         self.end_rest()
         _control.tell("awake", gpu_peak_bytes=self._read_peak())
         puller.pull()
@@ -52,10 +55,19 @@ class Seat:
             return
         # The user's code may have swallowed the error. Beside another request, which could be
         # capturing a CUDA graph, the question itself would do harm.
-        if self._puller.running == 1 and _gpu.is_ruined():
+        if self._puller.running == 1 and self._others_are_idle() and _gpu.is_ruined():
             self._give_up("the driver reports an error that only a new process is rid of")
         if not self._measuring:
             self._measuring = asyncio.get_running_loop().call_later(_MEASURE_DELAY_S, self._measure)
+
+    def _others_are_idle(self) -> bool:
+        return len(_pullers) == 1 or not any(
+            puller.running for puller in [*_pullers.values()] if puller is not self._puller
+        )
+
+    def _note_failure(self, error: BaseException) -> None:
+        if members.index() == self._member:
+            self._failures.append(error)
 
     def _read_peak(self) -> int:
         self._peak_bytes = max(self._peak_bytes, _gpu.peak_bytes())  # Users reset the counter.
@@ -83,7 +95,7 @@ class Seat:
         # The loop is held, and so claims nothing, until the core has closed this replica's place.
         deadline = time.monotonic() + _DRAIN_ORDER_WAIT_S
         wire = select.poll()
-        wire.register(_native.WIRE_FD, select.POLLIN)
+        wire.register(_control.wire(), select.POLLIN)
         while not self._draining.is_set() and (left_s := deadline - time.monotonic()) > 0:
             if wire.poll(left_s * 1000):
                 self._puller.read()
@@ -96,7 +108,8 @@ class Seat:
                 self._measuring.cancel()
                 self._measuring = None
             try:
-                _gpu.empty_caches()
+                if self._others_are_idle():  # Or else the last of them to rest will do it.
+                    _gpu.empty_caches()
             except Exception as error:
                 self._give_up(_control.describe(error))
                 return

@@ -23,7 +23,7 @@ AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 @dataclass(frozen=True, kw_only=True)
 class Replica:
-    """Who this process is."""
+    """Who is being constructed."""
 
     app: str
     deployment: str
@@ -31,6 +31,8 @@ class Replica:
     rank: int  # The lowest number that no living sibling had.
     world_size: int
     route_prefix: str  # "" for the root.
+    # Whether others are constructed from the same `Code`, in this process. See `members`.
+    shares_process: bool = False
     # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
     overrides: dict[str, Any] = field(default_factory=dict)
 
@@ -63,4 +65,4 @@ class Code(Protocol):
     def describe(self) -> spec.App: ...
 
     def construct(self, replica: Replica) -> Lifecycle:
-        """Called in a replica, on the main thread, before any event loop runs."""
+        """Called once for each replica, on its own thread, before its event loop runs."""

@@ -14,6 +14,7 @@ from typing import Any, Literal
 VERSION = 1
 
 REPLICAS_MAX = 1024
+MEMBERS_MAX = 64
 SLOTS_MAX = 65535
 
 
@@ -112,6 +113,9 @@ class Deployment:
     takes_any_gpu: bool = False
     gpu_memory_bytes: int | None = None  # On each GPU, in place of what is measured.
     pinned: bool = False
+    replicas_per_process: int = 1
+    # Why there cannot be several, and the remedy; None if there can.
+    one_per_process_because: str | None = None
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     max_queued_requests: int | None = None
     request_timeout_s: float | None = None

@@ -2,17 +2,18 @@
 
 import ctypes
 
-_WEIGHTS_BYTES = 512 << 20
+_LAYER_BYTES = 50 << 20
 _KERNEL_US = 5000
 
 
 class Model:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, layers: int = 10) -> None:
         self._kind = kind
         self._cuda = cuda = ctypes.CDLL("libcuda.so.1")
         _check(cuda.cuInit(0))
         _check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0))
-        _check(cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(_WEIGHTS_BYTES)))
+        size = ctypes.c_size_t(layers * _LAYER_BYTES)
+        _check(cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), size))
 
     def digest(self) -> str:
         _check(self._cuda.simgpu_run_kernel(_KERNEL_US))

@@ -58,6 +58,11 @@ class AsgiCode:
             template=asgi.template_for(self._target),
             lanes=[spec.Lane(slots=spec.SLOTS_MAX)],
         )
+        if not _is_factory(self._found):
+            deployment.one_per_process_because = (
+                "it is one app object, whose state they would all overwrite. Name a function "
+                "that makes the app"
+            )
         return spec.App(route_prefix=self._target.route_prefix or "/", deployments=[deployment])
 
     def construct(self, replica: Replica) -> Lifecycle:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hotdesk.worker import members
 from hotdesk.worker.adapter import Replica
 
 
@@ -47,10 +48,19 @@ class ReplicaContext:
         self.servable_object: Any = None
 
 
-current: ReplicaContext | None = None
+_contexts: dict[int, ReplicaContext] = {}  # By member.
+
+
+def enter(replica: Replica, resources: dict[str, float]) -> ReplicaContext:
+    context = _contexts[members.index()] = ReplicaContext(replica, resources)
+    return context
+
+
+def current() -> ReplicaContext | None:
+    return _contexts.get(members.index())
 
 
 def get_replica_context() -> ReplicaContext:
-    if current is None:
+    if (context := current()) is None:
         raise RayServeException("serve.get_replica_context() works only inside a replica")
-    return current
+    return context

@@ -2,7 +2,7 @@
 
 FastAPI meets such a method as a plain function, and takes `self` for a query parameter. So each
 replica builds those routes again around bound methods, which then cost a request nothing extra.
-A replica is a process with one deployment, so it may change an app that several classes share.
+A process has replicas of one deployment only, so it may change an app that several classes share.
 """
 
 import functools
@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hotdesk.frameworks.ray_serve import _shared_app
 from hotdesk.worker.adapter import AsgiApp, Replica
 from hotdesk.worker.errors import UserError, place_of, warn
 
@@ -64,7 +65,8 @@ def build(instance: Any, replica: Replica) -> AsgiApp:
     if is_builder and replica.rank == 0:  # Any other app was looked at when it was described.
         warn_of_websockets(app, f"{replica.app}/{replica.deployment}")
     if routing := sys.modules.get("fastapi.routing"):
-        _bind_routes(app, instance, routing.APIRoute)
+        _shared_app.add(instance)
+        _bind_routes(app, instance, routing.APIRoute, replica.shares_process)
     return app
 
 
@@ -80,7 +82,7 @@ def _routers(app: Any) -> Iterator[Any]:
         yield from _routers(wrapped)
 
 
-def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
+def _bind_routes(app: Any, instance: Any, route_class: type[Any], is_shared: bool) -> None:
     cls = type(instance)
     for router in _routers(app):
         for route in list(router.routes):
@@ -93,7 +95,7 @@ def _bind_routes(app: Any, instance: Any, route_class: type[Any]) -> None:
                     "parameter must be self"
                 )
             if cls in owners:
-                _rebuild(route, _bound(route.endpoint, instance), route_class)
+                _rebuild(route, _bound(route.endpoint, instance, is_shared), route_class)
             elif owners:
                 router.routes[:] = [kept for kept in router.routes if kept is not route]
         if hasattr(router, "_mark_routes_changed"):  # Newer FastAPI caches included routes.
@@ -104,17 +106,18 @@ def _is_function(endpoint: Any) -> bool:
     return not inspect.ismethod(endpoint) and inspect.isfunction(inspect.unwrap(endpoint))
 
 
-def _bound(function: Any, instance: Any) -> Any:
+def _bound(function: Any, instance: Any, is_shared: bool) -> Any:
     """A decorator gets `self` by keyword, as in Ray, since some count on having no other kind."""
     if not hasattr(function, "__wrapped__"):
-        return types.MethodType(function, instance)
-
-    async def get_instance() -> Any:
-        return instance
+        return (
+            _shared_app.bind_to_each(function)
+            if is_shared
+            else types.MethodType(function, instance)
+        )
 
     signature = inspect.signature(function)
     first, *rest = (each.replace(kind=each.KEYWORD_ONLY) for each in signature.parameters.values())
-    depends = sys.modules["fastapi"].Depends(get_instance)
+    depends = sys.modules["fastapi"].Depends(_shared_app.get_instance)
     first = first.replace(default=depends, annotation=first.empty)
     function.__signature__ = signature.replace(parameters=[first, *rest])
     return function

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from hotdesk.frameworks.ray_serve import _options
 from hotdesk.frameworks.ray_serve._context import ReplicaContext
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import requests
+from hotdesk.worker import members, requests
 from hotdesk.worker.errors import UserError
 
 _FILE_BYTES_MAX = 512 << 20
@@ -53,6 +53,20 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str, skipkeys=True, ensure_ascii=False)
 
 
+class _MembersFormatter(logging.Formatter):
+    """The replicas of a process share the logger, and each signs its own lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_member: dict[int, logging.Formatter] = {0: _TextFormatter([], [])}
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self.by_member[members.index()].format(record)
+
+
+_formatter = _MembersFormatter()
+
+
 def access_log(config: Options) -> Literal["text", "json", "off"]:
     """The core writes it. In Ray it is a part of this logger, at the level INFO."""
     level = _options.LOG_LEVELS[config.get("log_level", "INFO")]
@@ -63,7 +77,7 @@ def access_log(config: Options) -> Literal["text", "json", "off"]:
 
 def start() -> None:
     """For what is logged during the import."""
-    _stderr.setFormatter(_TextFormatter([], []))
+    _stderr.setFormatter(_formatter)
     _logger.addHandler(_stderr)
     _logger.setLevel(logging.INFO)
     _logger.propagate = False
@@ -77,12 +91,14 @@ def configure(config: Options, context: ReplicaContext) -> None:
     if _is_json(config):
         who = {"application": context.app_name, "deployment": context.deployment}
         formatter = _JsonFormatter({**who, "replica": replica}, attributes)
-    _stderr.setFormatter(formatter)
+    member = members.index()
+    _formatter.by_member[member] = formatter
     if "log_level" in config:
         _logger.setLevel(config["log_level"])
     if folder := config.get("logs_dir"):
         handler = _open_file(folder, f"replica_{component}_{replica}.log".replace("/", "_"))
         handler.setFormatter(formatter)
+        handler.addFilter(lambda _: members.index() == member)
         _logger.addHandler(handler)
 
 

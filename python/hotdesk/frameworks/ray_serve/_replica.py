@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing
+from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing, _shared_app
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import errors, old_starlette
@@ -31,7 +31,7 @@ async def lifecycle(
 ) -> AsyncIterator[Service]:
     actor = {**options.get("ray_actor_options", {}), **replica.overrides}
     resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
-    context = _context.current = _context.ReplicaContext(replica, resources)
+    context = _context.enter(replica, resources)
     slots = {**options, **replica.overrides}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
@@ -42,7 +42,8 @@ async def lifecycle(
                 app = _http.plain_app(_handler(servable, slots))
             else:
                 app = _ingress.build(servable, replica)
-                state = await stack.enter_async_context(lifespan(app))
+                with _shared_app.keeping_state(app):
+                    state = await stack.enter_async_context(lifespan(app))
             await _reconfigure(servable, options.get("user_config"), context.rank)
         check_health = None
         if hasattr(servable, "check_health"):

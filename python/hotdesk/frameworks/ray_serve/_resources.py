@@ -15,7 +15,8 @@ def get_gpu_ids() -> list[int | str]:
 
 
 def assigned_resources() -> dict[str, float]:
-    resources = dict(_context.current.resources) if _context.current else {}
+    context = _context.current()
+    resources = dict(context.resources) if context else {}
     if not get_gpu_ids():  # It may have asked for one, and been told to run on the CPU.
         resources.pop("GPU", None)
     return _present(resources)

@@ -160,7 +160,7 @@ static PyObject *method_fail(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
     if (exchange->reply != REPLY_ENDED && !exchange->is_gone)
-        puller_signal(WIRE_FAILED, exchange->claim.id);
+        puller_signal(exchange->puller, WIRE_FAILED, exchange->claim.id);
     exchange->reply = REPLY_ENDED;
     Py_RETURN_NONE;
 }

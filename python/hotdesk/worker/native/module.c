@@ -50,12 +50,13 @@ static PyObject *send_control(PyObject *module, PyObject *arguments)
 {
     struct bytes json;
     Py_ssize_t size;
+    int fd;
 
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "s#", &json.data, &size))
+    if (!PyArg_ParseTuple(arguments, "is#", &fd, &json.data, &size))
         return NULL;
     json.size = (size_t)size;
-    int error = wire_send_control(WIRE_FD, json);
+    int error = wire_send_control(fd, json);
     return error ? raise_errno(error) : Py_NewRef(Py_None);
 }
 

@@ -14,6 +14,9 @@ enum { BUSY_TURNS_MAX = 64, SLOW_TURNS_MAX = 4 };
 
 enum { READ_BYTES = 256 << 10 };
 
+/* Of all the pullers of this process, which is replaced as a whole. The GIL guards it. */
+static unsigned long long claims;
+
 static int discard(PyObject *result)
 {
     Py_XDECREF(result);
@@ -22,23 +25,23 @@ static int discard(PyObject *result)
 
 /* ---- Writing ---- */
 
-void puller_write(struct bytes *parts, size_t count)
+void puller_write(const struct puller *puller, struct bytes *parts, size_t count)
 {
     /* The core never stops reading, so waiting is brief, and rare enough to keep the GIL first. */
-    int error = wire_send(WIRE_FD, parts, count, false);
+    int error = wire_send(puller->wire_fd, parts, count, false);
     if (error == -EAGAIN) {
         PyThreadState *thread = PyEval_SaveThread();
-        error = wire_send(WIRE_FD, parts, count, true);
+        error = wire_send(puller->wire_fd, parts, count, true);
         PyEval_RestoreThread(thread);
     }
     if (error)
         _exit(EXIT_FAILURE);
 }
 
-void puller_signal(enum wire_type type, uint64_t id)
+void puller_signal(const struct puller *puller, enum wire_type type, uint64_t id)
 {
     struct wire_header header = {.type = (uint16_t)type, .id = id};
-    puller_write(&BYTES_OF(header), 1);
+    puller_write(puller, &BYTES_OF(header), 1);
 }
 
 /* ---- Claiming ---- */
@@ -47,7 +50,7 @@ static uint32_t lanes_with_room(const struct puller *puller)
 {
     uint32_t lanes = 0;
 
-    if (puller->claims_max && puller->claims == puller->claims_max)
+    if (puller->claims_max && claims >= puller->claims_max)
         return 0;
     for (unsigned lane = 0; lane < puller->ring.lane_count && !puller->is_alone; lane++)
         lanes |= (uint32_t)(puller->free_slots[lane] > 0) << lane;
@@ -82,28 +85,28 @@ static int start(struct puller *puller, struct claim claim, struct bytes payload
 
 static int claim_or_sleep(struct puller *puller)
 {
-    static struct ring_entry entry;
+    struct ring_entry *entry = &puller->entry;
 
     if (puller->fetching.id)
         return 0;
     struct ring_wish wish = {lanes_with_room(puller), puller->running, puller->was_woken};
-    struct ring_outcome outcome = ring_claim(&puller->ring, wish, &entry);
+    struct ring_outcome outcome = ring_claim(&puller->ring, wish, entry);
     puller->was_woken = false;
     puller->busy_turns = 0;
     if (outcome.tell_core)
-        puller_signal(WIRE_LOOK, 0);
+        puller_signal(puller, WIRE_LOOK, 0);
     if (!outcome.claimed)
         return 0;
 
-    struct claim claim = {entry.id, module_now_ns(), outcome.lane};
-    puller->claims++;
+    struct claim claim = {entry->id, module_now_ns(), outcome.lane};
+    claims++;
     puller->free_slots[claim.lane]--;
-    puller->is_alone = entry.flags & RING_ALONE;
+    puller->is_alone = entry->flags & RING_ALONE;
     ring_show_running(&puller->ring, ++puller->running);
-    if (!(entry.flags & RING_FETCH))
-        return start(puller, claim, (struct bytes){entry.payload, entry.size}, -1);
+    if (!(entry->flags & RING_FETCH))
+        return start(puller, claim, (struct bytes){entry->payload, entry->size}, -1);
     puller->fetching = claim;
-    puller_signal(WIRE_FETCH, claim.id);
+    puller_signal(puller, WIRE_FETCH, claim.id);
     return 0;
 }
 
@@ -145,7 +148,7 @@ int puller_release(struct puller *puller, const struct exchange *exchange)
     int error = !id || PyDict_DelItem(puller->exchanges, id);
     Py_XDECREF(id);
     if (exchange->is_gone)
-        puller_signal(WIRE_ENDED, exchange->claim.id);
+        puller_signal(puller, WIRE_ENDED, exchange->claim.id);
     return error ? -1 : free_slot(puller, exchange->claim.lane);
 }
 
@@ -160,7 +163,7 @@ static int on_fetched(struct puller *puller, const struct wire_frame *frame)
     puller->passed_fd = -1;
     if (frame->header.type == WIRE_REQUEST)
         return start(puller, claim, frame->payload, body_fd);
-    puller_signal(WIRE_ENDED, claim.id); /* It was cancelled first. */
+    puller_signal(puller, WIRE_ENDED, claim.id); /* It was cancelled first. */
     return free_slot(puller, claim.lane);
 }
 
@@ -174,7 +177,7 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
     Py_XDECREF(id);
     if (!exchange || exchange->reply == REPLY_ENDED) {
         if (frame->header.type == WIRE_CANCEL)
-            puller_signal(WIRE_ENDED, frame->header.id);
+            puller_signal(puller, WIRE_ENDED, frame->header.id);
         return id ? 0 : -1;
     }
     if (frame->header.type == WIRE_CREDIT) {
@@ -206,7 +209,7 @@ static int read_from_core(struct puller *puller)
 {
     struct wire_frame frame;
 
-    ssize_t got = wire_read(WIRE_FD, &puller->input, READ_BYTES, &puller->passed_fd);
+    ssize_t got = wire_read(puller->wire_fd, &puller->input, READ_BYTES, &puller->passed_fd);
     if (got <= 0 && got != -EAGAIN)
         _exit(EXIT_FAILURE);
     while (wire_next(&puller->input, &frame) > 0)
@@ -278,17 +281,17 @@ static int read_slots(struct puller *puller, PyObject *slots, int ring_fd, unsig
 
 static PyObject *puller_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *parameters[] = {"loop",       "ring_fd", "place",      "slots", "scope",
-                                 "on_request", "on_gone", "on_control", NULL};
+    static char *parameters[] = {"loop",  "wire_fd",    "ring_fd", "place",      "slots",
+                                 "scope", "on_request", "on_gone", "on_control", NULL};
     struct puller *puller = module_new(type);
     PyObject *slots;
     unsigned place;
     int ring_fd;
 
     if (!puller || !PyArg_ParseTupleAndKeywords(
-                       arguments, keywords, "OiIO!O!OOO", parameters, &puller->loop, &ring_fd,
-                       &place, &PyList_Type, &slots, &PyDict_Type, &puller->scope,
-                       &puller->on_request, &puller->on_gone, &puller->on_control))
+                       arguments, keywords, "OiiIO!O!OOO", parameters, &puller->loop,
+                       &puller->wire_fd, &ring_fd, &place, &PyList_Type, &slots, &PyDict_Type,
+                       &puller->scope, &puller->on_request, &puller->on_gone, &puller->on_control))
         return NULL;
     Py_INCREF(puller->loop);
     Py_INCREF(puller->scope);

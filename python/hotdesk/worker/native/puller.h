@@ -6,7 +6,8 @@
  * call_soon(): it takes a turn on the loop, and the loop is quiet if nothing was scheduled between
  * the asking and the turn.
  *
- * A process has one puller, which lasts until it exits. If the core goes, the process exits. */
+ * Each replica has one puller, which only its event loop's thread uses, and which lasts until the
+ * process exits. If the core goes, the process exits. */
 #pragma once
 
 #include "exchange.h"
@@ -20,12 +21,13 @@ struct puller {
     PyObject *on_request, *on_gone, *on_control;
     PyObject *exchanges; /* By id. */
 
+    int wire_fd;
     struct ring_claimant ring;
     uint32_t free_slots[QUEUE_LANES_MAX];
     uint32_t running;
-    unsigned long long claims, claims_max; /* The second is 0 for no limit. */
-    bool is_alone;                         /* The request that is running must stay so. */
-    bool was_woken;                        /* Since the last claim. */
+    unsigned long long claims_max; /* For the whole process; 0 for no limit. */
+    bool is_alone;                 /* The request that is running must stay so. */
+    bool was_woken;                /* Since the last claim. */
 
     struct claim fetching; /* Its id is 0 unless a request is on its way over the socket. */
     struct buffer input;
@@ -35,6 +37,8 @@ struct puller {
     bool awaits_turn, loop_was_busy;
     unsigned busy_turns;
     uint64_t busy_since_ns;
+
+    struct ring_entry entry; /* The last that it claimed. */
 };
 
 extern PyType_Spec puller_spec;
@@ -45,5 +49,5 @@ int puller_release(struct puller *puller, const struct exchange *exchange);
 /* Reads from the core now and then, for a stream that never lets the loop run. */
 int puller_glance(struct puller *puller);
 
-void puller_write(struct bytes *parts, size_t count);
-void puller_signal(enum wire_type type, uint64_t id);
+void puller_write(const struct puller *puller, struct bytes *parts, size_t count);
+void puller_signal(const struct puller *puller, enum wire_type type, uint64_t id);

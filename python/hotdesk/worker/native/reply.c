@@ -84,7 +84,7 @@ static void send_body(struct exchange *exchange, struct bytes body, bool last)
             .flags = (head.size ? WIRE_HEAD : 0) | (last && !body.size ? WIRE_LAST : 0),
             .id = exchange->claim.id,
         };
-        puller_write((struct bytes[]){BYTES_OF(header), head, piece}, 3);
+        puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), head, piece}, 3);
         exchange->reply = REPLY_STARTED;
     } while (body.size);
 }

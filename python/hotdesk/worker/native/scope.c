@@ -64,6 +64,7 @@ int scope_decode(struct bytes payload, struct scope_source *source)
 
 PyObject *scope_new(const struct scope_source *source, PyObject *common, PyObject **request_id)
 {
+    /* The threads of several replicas may share these: nothing lets go of the GIL in mid-use. */
     static struct remembered method, client, server;
     static struct buffer scratch;
     const struct wire_request *fixed = &source->fixed;

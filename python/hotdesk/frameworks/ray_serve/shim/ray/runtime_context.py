@@ -1,8 +1,9 @@
-"""Where the code runs: a cluster of one node, this machine, with a process for an actor."""
+"""Where the code runs: a cluster of one node, this machine, with a replica for an actor."""
 
 import os
 
 from hotdesk.frameworks.ray_serve import _context, _resources
+from hotdesk.worker import members
 
 
 class RuntimeContext:
@@ -19,7 +20,7 @@ class RuntimeContext:
         return f"{os.getpid():056x}"
 
     def get_actor_id(self) -> str | None:
-        return f"{os.getpid():032x}" if _context.current else None
+        return f"{members.index():016x}{os.getpid():016x}" if _context.current() else None
 
     def get_assigned_resources(self) -> dict[str, float]:
         return _resources.assigned_resources()
