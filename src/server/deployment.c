@@ -79,16 +79,14 @@ static void refuse_as_unavailable(struct deployment *deployment, bool running_to
 static void share_threads(struct deployment *deployment)
 {
     const struct spec_deployment *spec = deployment->spec;
-    uint64_t all = spec->threads * units_max(scaling_first_count(&spec->scaling), 1);
+    uint64_t all = spec->threads * units_max(scaling_first_count(&spec->grouping.scaling), 1);
     uint32_t each = (uint32_t)units_max(all / units_max(plan_present(deployment->planned), 1), 1);
 
     if (!deployment->threads || each == deployment->threads)
         return;
     deployment->threads = each;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        if (replica->process)
-            process_tell(replica->process, json_pack("{ss si}", "op", "threads", "count", each),
-                         -1);
+        members_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
 }
 
 void deployment_note_change(struct deployment *deployment)
@@ -104,6 +102,15 @@ void deployment_note_awake(struct deployment *deployment)
     alloc_replace(&deployment->start_error, NULL);
 }
 
+static void log_other_programs(const struct gpus *gpus)
+{
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        if (gpu->foreign_bytes > gpu->total_bytes / 16)
+            log_warning("other programs hold %s of the %s on GPU %u. nvidia-smi lists them",
+                        units_show_bytes(gpu->foreign_bytes).text,
+                        units_show_bytes(gpu->total_bytes).text, gpu->number);
+}
+
 void deployment_note_failed_start(struct deployment *deployment, const char *error,
                                   bool is_gpu_memory)
 {
@@ -117,6 +124,8 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     alloc_replace(&deployment->start_error, alloc_string(error));
     if (is_news)
         log_error("%s failed to start: %s", deployment->label, error);
+    if (is_news && deployment->outgrew_gpus)
+        log_other_programs(&deployments->loader->gpus);
 
     if (deployments->has_started) {
         uint64_t now_ns = uv_hrtime();

@@ -17,12 +17,15 @@ struct deployment {
     struct dispatch dispatch;
 
     struct list replicas;
-    struct replica **places; /* By place in the ring; NULL where it is free. */
+    struct member **places; /* By place in the ring; NULL where it is free. */
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */
+
+    /* High-water marks of a replica's GPU bytes: of figures that were sure, and of guesses. */
+    uint64_t sure_gpu_bytes, guessed_gpu_bytes;
 
     uint32_t failed_starts; /* In a row. */
     char *start_error;      /* Of the last one. */
