@@ -94,6 +94,13 @@ def test_a_leaking_replica_is_replaced_and_its_neighbour_is_not(project):
     assert machine.events("leaky/Model replaces a replica: it has grown by")
 
 
+def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project):
+    machine = Machine(project, {"a": model()}, "--memory", "150MiB")
+    first = machine.ask("a", "leak=160")["pid"]
+    wait_for(lambda: not is_alive(first))
+    assert machine.ask("a")["calls"] == 1
+
+
 def test_parked_replicas_go_first_and_then_idle_ones_and_their_templates(project):
     gpus = SimulatedGpus([4096])
     on_gpu = model(10, load_s=PARKABLE_LOAD_S, num_gpus=1, min_replicas=0, max_replicas=1)

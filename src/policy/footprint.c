@@ -40,6 +40,12 @@ void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t
     footprint->observed_ns = now_ns;
 }
 
+void footprint_call_leak(struct footprint *footprint, uint64_t normal_bytes)
+{
+    footprint->normal_bytes = units_min(footprint->normal_bytes, normal_bytes);
+    footprint->rises = LEAK_RISES;
+}
+
 uint64_t footprint_leaked_bytes(const struct footprint *footprint)
 {
     return footprint->own_bytes - units_min(footprint->own_bytes, footprint->normal_bytes);

@@ -24,5 +24,8 @@ struct footprint {
 
 void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 
+/* Whatever it has above `normal_bytes` is a leak from now on, however it came. */
+void footprint_call_leak(struct footprint *footprint, uint64_t normal_bytes);
+
 /* How much of it is a leak. */
 uint64_t footprint_leaked_bytes(const struct footprint *footprint);

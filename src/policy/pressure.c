@@ -236,12 +236,28 @@ uint64_t pressure_patience_ns(const struct plan *plan)
     return units_max(patience_ns, PATIENCE_MIN_NS);
 }
 
+static uint64_t with_headroom(uint64_t bytes)
+{
+    return bytes + bytes / (PRESSURE_HEADROOM_PARTS - 1);
+}
+
+void pressure_forget_growth(struct plan_deployment *deployment, uint64_t loaded_bytes,
+                            uint64_t others_bytes)
+{
+    if (deployment->host_bytes <= loaded_bytes ||
+        with_headroom(others_bytes + deployment->host_bytes) <= deployment->plan->host_budget_bytes)
+        return;
+    deployment->host_bytes = loaded_bytes;
+    deployment->is_warm = false;
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        footprint_call_leak(&replica->footprint, loaded_bytes);
+}
+
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes)
 {
     uint64_t budget_bytes = deployment->plan->host_budget_bytes;
-    uint64_t needed_bytes = others_bytes + deployment->host_bytes;
+    uint64_t needed_bytes = with_headroom(others_bytes + deployment->host_bytes);
 
-    needed_bytes += needed_bytes / (PRESSURE_HEADROOM_PARTS - 1);
     if (!deployment->is_measured || needed_bytes <= budget_bytes)
         return NULL;
     return alloc_format(

@@ -40,5 +40,10 @@ struct pressure_step pressure_next(struct plan *plan, struct pressure_others oth
 /* How long the caller may go without looking at its replicas' memory. */
 uint64_t pressure_patience_ns(const struct plan *plan);
 
+/* If its replicas have grown to where not even one would fit, takes all growth beyond
+ * `loaded_bytes` for a leak. Otherwise the planner would never start another. */
+void pressure_forget_growth(struct plan_deployment *deployment, uint64_t loaded_bytes,
+                            uint64_t others_bytes);
+
 /* Returns NULL, or a message to free if not even one replica of it fits. */
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes);

@@ -21,6 +21,8 @@ struct deployment {
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 
+    uint64_t loaded_bytes; /* What the first had to itself when first measured. */
+
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */
 

@@ -15,6 +15,8 @@ void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own
 {
     struct plan_replica *planned = replica->planned;
 
+    if (!replica->deployment->loaded_bytes)
+        replica->deployment->loaded_bytes = own_bytes;
     replica->anonymous_bytes = anonymous_bytes;
     replica->is_surveyed = true;
     planned->host_bytes = pss_bytes;
@@ -95,6 +97,8 @@ void watch_relieve(struct deployments *deployments, uint64_t now_ns)
     struct survey *survey = &deployments->survey;
     struct pressure_others others = {survey->others_bytes, true};
 
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        pressure_forget_growth(deployment->planned, deployment->loaded_bytes, others.bytes);
     for (struct pressure_step step; (step = pressure_next(plan, others, now_ns)).verb;) {
         if (step.verb == PRESSURE_STOP) {
             events_add(&deployments->events, step.reason);
