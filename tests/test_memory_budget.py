@@ -125,6 +125,13 @@ def test_max_memory_replaces_a_replica_far_below_the_budget(project):
     assert machine.events("and max_memory is 100 MiB")
 
 
+def test_a_successor_is_watched_from_its_first_requests(project):
+    machine = Machine(project, {"a": model(max_memory="50MiB")})
+    with machine.load("a", clients=1, query="leak=10") as load:
+        wait_for(lambda: len(load.pids()) >= 5)
+    assert max(reply.json()["calls"] for reply in load.replies) <= 15
+
+
 def test_a_hundred_replacements_fail_no_request_and_leave_the_core_flat(project):
     machine = Machine(project, {"a": model(replicas=2)}, "--max-requests", "3")
     core = [machine.server.process.pid]
