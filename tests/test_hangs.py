@@ -40,6 +40,27 @@ def test_a_call_whose_client_has_timed_out_may_go_on_until_the_limit(puppet):
     assert "has hung" in server.log()
 
 
+@pytest.mark.parametrize("more", ["", "yes"])
+def test_a_replica_that_blocks_once_its_reply_has_begun_is_replaced(puppet, more):
+    server = puppet.serve("--hang-timeout", "0.5", "--drain-timeout", "0.1")
+    (stuck,) = server.replica_pids()
+    server.later("GET", f"/stick?more={more}")
+    wait_for(lambda: not is_alive(stuck))
+    assert "has hung" in server.log()
+    assert int(server.get("/pid").body) != stuck
+
+
+def test_a_quiet_stream_is_no_hang(puppet):
+    server = puppet.serve("--hang-timeout", "0.5", "--max-ongoing-requests", "2")
+    stream = server.later("GET", "/drip?name=quiet")
+    puppet.wait_for("started quiet")
+    for _ in range(6):
+        assert server.get("/hold?name=never").status == 504
+    puppet.open("quiet")
+    assert stream.result().body == b"first\nsecond\n"
+    assert "has hung" not in server.log()
+
+
 def test_a_replica_that_stops_while_idle_is_replaced(puppet):
     server = puppet.serve("--hang-timeout", "0.5")
     (stopped,) = server.replica_pids()

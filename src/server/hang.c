@@ -7,6 +7,10 @@
 #define GRACE_NS SECONDS(10)
 #define GRACE_MIN_NS SECONDS(2)
 
+/* No request has this id. A member answers its cancellation as soon as its event loop turns. */
+#define PROBE_ID UINT64_MAX
+#define PROBE_AFTER_NS SECONDS(1)
+
 struct cancelled_call {
     uint64_t id, due_ns;
 };
@@ -42,13 +46,31 @@ static bool ignores_work(const struct member *member, uint64_t now_ns)
            now_ns >= units_after(member->woken_ns, limit_ns);
 }
 
+/* A call that blocks once its reply has begun, or ended, is never cancelled. */
+static void probe(struct member *member, uint64_t now_ns)
+{
+    if (member->replica->state != PLAN_AWAKE) {
+        member->probed_ns = 0;
+    } else if (!member->probed_ns && member_running(member) &&
+               now_ns >= member->used_ns + PROBE_AFTER_NS) {
+        member->probed_ns = now_ns;
+        member_send(member, WIRE_CANCEL, PROBE_ID, BYTES(""));
+    }
+}
+
+static bool ignores_probe(const struct member *member, uint64_t now_ns)
+{
+    uint64_t limit_ns = units_max(GRACE_MIN_NS, member->replica->deployment->spec->hang_timeout_ns);
+    return member->probed_ns && now_ns >= units_after(member->probed_ns, limit_ns);
+}
+
 static bool has_hung(const struct replica *replica, uint64_t now_ns)
 {
     for (size_t i = 0; i < replica->cancelled_count; i++)
         if (now_ns >= replica->cancelled[i].due_ns)
             return true;
     MEMBERS_EACH (member, replica)
-        if (ignores_work(member, now_ns))
+        if (ignores_work(member, now_ns) || ignores_probe(member, now_ns))
             return true;
     return false;
 }
@@ -64,6 +86,8 @@ void hang_check(struct replica *replica, uint64_t now_ns)
             request_fail(request, 504, "%s gave no reply in %g s. --hang-timeout sets this limit.",
                          replica->deployment->label, units_seconds(limit_ns));
     }
+    MEMBERS_EACH (member, replica)
+        probe(member, now_ns);
     if (replica->state == PLAN_AWAKE && has_hung(replica, now_ns)) {
         replica_retire(replica, "has hung");
         if (list_empty(&replica->requests))

@@ -1,8 +1,9 @@
 /* Tells a replica that has hung from one that is only slow, by one limit: `hang_timeout`.
  *
- * There is no heartbeat, since a call that holds the GIL would miss it. A request that has run for
- * the limit with no reply gets an error, and is cancelled. The replica has hung if a cancelled call
- * is still running at its limit, or if it has ignored a waiting request for as long. */
+ * There is no shorter heartbeat, since a call that holds the GIL would miss it. A request that has
+ * run for the limit with no reply gets an error, and is cancelled. The replica has hung if a
+ * cancelled call is still running at its limit, or if for as long it has ignored a waiting request,
+ * or has said nothing and its event loop has not turned. */
 #pragma once
 
 #include "server/replica.h"

@@ -22,6 +22,7 @@ struct member {
     uint32_t request_count; /* Those of its replica's `requests` that it claimed. */
     uint64_t answered;
     uint64_t used_ns, woken_ns;
+    uint64_t probed_ns; /* For hang.c; 0 once it has said anything since. */
     bool has_rested;
 
     unsigned failed_checks;

@@ -274,6 +274,7 @@ void replica_hear_frame(struct member *member, const struct wire_frame *frame)
     struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
 
     deployment_unsettle(deployment);
+    member->probed_ns = 0;
     if (frame->header.type == WIRE_ENDED) {
         hang_note_ended(replica, frame->header.id);
         return;

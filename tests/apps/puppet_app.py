@@ -128,6 +128,12 @@ class Call:
             raise
         await self._write(b"second\n", more=False)
 
+    async def stick(self, more=""):
+        """Blocks for ever, in the middle of its reply or after it."""
+        await self._start()
+        await self._write(b"first\n", more=bool(more))
+        block_at("never")
+
     async def flood(self, name, pieces):
         """Streams numbered pieces as fast as it may, and never awaits anything else."""
         await self._start()
