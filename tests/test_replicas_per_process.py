@@ -89,6 +89,7 @@ def test_a_range_is_narrowed_to_whole_processes(project):
 def test_each_has_its_own_instance_loop_and_context_and_none_holds_up_another(project, puppet):
     server = project.serve(*MODEL, *grouped(3, 3), "--max-ongoing-requests", "1")
     assert puppet.pids("constructed") == [0, 1, 2]
+    assert all(f"_Model {rank + 1} -- rank {rank}\n" in server.log() for rank in range(3))
 
     replies = occupy(server, puppet, "block", 3)
     assert [each["running"] for each in server.deployment()["replicas"]] == [1, 1, 1]
@@ -181,6 +182,30 @@ def test_handlers_run_side_by_side(project):
     assert (len(set(pids)), len(set(instances))) == (1, 2)
 
 
+def test_seeded_torch_models_are_equal_and_keep_the_imports_grad_mode(project):
+    project.write(
+        "handler.py",
+        """
+        import threading, torch
+        torch.set_grad_enabled(False)
+        both = threading.Barrier(2, timeout=60)
+
+        class EndpointHandler:
+            def __init__(self, path):
+                torch.manual_seed(0)
+                self.output = torch.nn.Linear(256, 256)(torch.ones(256))
+            def __call__(self, data):
+                both.wait()
+                return [self.output.requires_grad, self.output.tolist()]
+        """,
+    )
+    server = project.serve(".", *grouped(2, 2))
+    replies = [server.later("POST", "/", {"inputs": 1}) for _ in range(2)]
+    first, second = (reply.result().json() for reply in replies)
+    assert first == second
+    assert first[0] is False
+
+
 def test_what_cannot_share_a_process_is_refused(project):
     assert "Name a function that makes the app" in project.refuse(*TARGET, *grouped(2, 2))
     stateful = "members_app:stateful", "--app-dir", APPS
@@ -222,6 +247,7 @@ def test_the_process_is_parked_once_all_have_finished_and_wakes_whole(project):
     }
     machine = Machine(project, apps, env=gpus.env, max_wait=0)
     first, second = machine.hold("a", "first"), machine.hold("a", "second")
+    wait_for(lambda: machine.deployment("a")["gpu_bytes"])  # Until then it would be stopped.
     other = machine.server.later("GET", "/b")
     machine.wait_for("a", 2, "draining")
     machine.open("first")
@@ -244,6 +270,7 @@ def test_a_ruined_context_has_the_process_replaced(project):
     machine = Machine(project, {"a": app}, env=gpus.env)
     held = machine.hold("a", "first")
     assert machine.server.get("/a?ruin=1").status == 500
+    machine.server.wait_for_log("can no longer be used")
     machine.open("first")
     assert machine.ask("a")["pid"] != held.result().json()["pid"]
 

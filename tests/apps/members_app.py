@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 import sys
 import threading
@@ -52,6 +53,7 @@ class Model:
 
             toy_gpu.load_weights(100)
             __import__("torch.cuda"), __import__("cupy")
+        logging.getLogger("ray.serve").info("rank %d", self.rank)
         note("constructed")
 
     def check_health(self):
