@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 from harness import open_files, wait_for
+from simgpu import TOY_GPU, SimulatedGpus
 
 # Each replica writes down what the module's `report()` gives there.
 APP = """
@@ -139,7 +140,12 @@ def test_replicas_draw_different_numbers_unless_the_user_chose_a_seed(project, i
         assert run.reports[0][0] == random.Random(1).random()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+@pytest.mark.plain
+@needs("torch")
 @pytest.mark.parametrize("is_seeded", [False, True])
 def test_torch_forks_after_it_has_used_its_threads(project, is_seeded):
     code = f"""
@@ -154,6 +160,110 @@ def test_torch_forks_after_it_has_used_its_threads(project, is_seeded):
     run = Run(project, code, "--cpus", "4", CUDA_VISIBLE_DEVICES="")
     assert run.obstacle is None
     assert [a == b for a, b in zip(*run.reports, strict=True)] == [is_seeded, True]
+
+
+def test_an_import_that_initialises_cuda_is_not_forked(project):
+    project.write("toy_gpu.py", TOY_GPU)
+    code = "from toy_gpu import device_count as report; report()"
+    with SimulatedGpus([4096]) as gpus:
+        run = Run(project, code, **gpus.env)
+        assert run.obstacle == "its import initialised CUDA"
+        assert run.reports == [1, 1]
+
+
+def test_an_import_that_only_loads_the_driver_is_forked(project):
+    project.write("toy_gpu.py", TOY_GPU)
+    with SimulatedGpus([4096]) as gpus:
+        run = Run(project, "from toy_gpu import device_count as report", **gpus.env)
+        assert run.obstacle is None
+        assert run.reports == [1, 1]
+
+
+@pytest.mark.plain
+@needs("torch")
+def test_an_import_may_ask_torch_for_gpus_and_each_replica_sees_only_its_own(project):
+    # CUDA's runtime rejects the simulated driver, so the one call that torch makes of it is
+    # replaced, by one that also initialises the driver and keeps its first answer.
+    project.write("toy/toy_gpu.py", TOY_GPU)
+    runtime = """
+        import functools, toy_gpu
+        from hotdesk.worker._import_hooks import after_import
+
+        def replace(driver):
+            driver._cuda_getDeviceCount = functools.cache(toy_gpu.device_count)
+
+        after_import("torch._C", replace)
+    """
+    project.write("toy/sitecustomize.py", runtime)
+    code = """
+        import os, torch
+        from ray import serve
+
+        def look():
+            return [torch.cuda.is_available(), torch.cuda.device_count()]
+
+        at_import = look()
+
+        @serve.deployment(num_replicas=2, ray_actor_options={"num_gpus": 1})
+        class Model:
+            def __init__(self):
+                with open(f"saw-{os.environ['CUDA_VISIBLE_DEVICES']}", "w") as file:
+                    print(at_import, look(), file=file)
+
+        app = Model.bind()
+    """
+    project.write("main.py", code)
+    with SimulatedGpus([4096, 4096]) as gpus:
+        server = project.serve("main:app", env={**gpus.env, "PYTHONPATH": "toy"})
+        wait_for(lambda: len(server.replica_pids()) == 2)
+        assert server.deployment()["not_forked_because"] is None
+        for device in 0, 1:
+            saw = project.path / f"saw-{gpus.uuid(device)}"
+            assert saw.read_text() == "[True, 1] [True, 1]\n"
+
+
+# y = x + x, of one float.
+ONNX_MODEL = (
+    b'\x08\x07:5\n\x0e\n\x01x\n\x01x\x12\x01y"\x03Add\x12\x01g'
+    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x02\x10\r"
+)
+
+
+@pytest.mark.plain
+@needs("onnxruntime")
+def test_an_onnxruntime_session_with_threads_is_not_forked(project):
+    project.write("model.onnx", ONNX_MODEL)
+    code = """
+        import numpy, onnxruntime
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 2
+        sessions = [onnxruntime.InferenceSession("model.onnx", options)]
+
+        def report():  # It destroys the session, which is when a copy would hang.
+            return sessions.pop().run(None, {"x": numpy.ones(1, "float32")})[0].tolist()
+    """
+    run = Run(project, code)
+    assert run.obstacle == "its import left a library's threads running"
+    assert run.reports == [[2.0]] * 2
+
+
+@pytest.mark.plain
+@needs("tokenizers")
+@pytest.mark.parametrize("setting", [{}, {"TOKENIZERS_PARALLELISM": "true"}])
+def test_a_tokenizer_that_has_run_is_still_parallel_in_each_replica(project, setting):
+    code = """
+        import os, tokenizers
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+        tokenizer.encode_batch(["a", "b"] * 100)
+
+        def report():
+            ids = [each.ids for each in tokenizer.encode_batch(["a", "b"] * 100)]
+            return [ids == [[0], [1]] * 100, len(os.listdir("/proc/self/task")) > 2]
+    """
+    run = Run(project, code, "--cpus", "4", **setting)
+    assert run.obstacle == ("its import left a library's threads running" if setting else None)
+    assert run.reports == [[True, True]] * 2
 
 
 @pytest.mark.parametrize("setting", [{}, {"TOKENIZERS_PARALLELISM": "false"}])

@@ -97,7 +97,7 @@ static void print_table(const struct spec *spec, FILE *out)
 /* Configs are often checked on a laptop, so having no GPU at all is only a warning. */
 static bool check_room(const struct loader *loader)
 {
-    char *error = needs_check(&loader->plan, &loader->gpus);
+    char *error = needs_check(&loader->plan, &loader->spec, &loader->gpus);
     bool is_sound = !error || !loader->gpus.count;
 
     if (error)

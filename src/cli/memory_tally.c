@@ -104,6 +104,7 @@ static void open_deployment(struct tally *tally, json_t *app, json_t *described)
     json_array_foreach (json_object_get(described, "replicas"), index, replica)
         open_replica(tally, deployment, replica);
     open_template(tally, field_integer(described, "template_pid"), deployment);
+    open_template(tally, field_integer(described, "stem_pid"), deployment);
 }
 
 /* ---- The rest ---- */

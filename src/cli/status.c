@@ -36,6 +36,7 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
     const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
     const char *obstacle = field_text(deployment, "not_forked_because", NULL);
+    const char *unshared = field_text(deployment, "weights_not_shared_because", NULL);
     const char *wait = field_text(deployment, "waits_because", NULL);
     json_int_t failed_starts = field_integer(deployment, "failed_starts");
 
@@ -51,6 +52,11 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
     if (failed_starts)
         buffer_add_format(notes, "%s/%s has failed to start (%lld in a row). The log says why.\n",
                           app_name, name, failed_starts);
+    if (unshared) {
+        buffer_add_format(notes, "%s/%s does not share its weights, because ", app_name, name);
+        buffer_add_escaped(notes, bytes_from(unshared));
+        buffer_add(notes, BYTES(".\n"));
+    }
     if (obstacle) {
         buffer_add_format(notes, "%s/%s runs in fresh processes, because ", app_name, name);
         buffer_add_escaped(notes, bytes_from(obstacle));

@@ -85,6 +85,8 @@ void target_parse(struct settings *settings, const char *command, const char *ab
          "replace a replica that is stuck for this long (3600)", 0.1, 1e9},
         {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
          "start each replica as a fresh process"},
+        {FLAG_SWITCH, "--share-weights", NULL, &settings->share_weights,
+         "run the constructor once, and fork replicas after it"},
 
         {FLAG_HEADING, .help = "Requests, for every deployment"},
         {FLAG_INTEGER, "--max-ongoing-requests", "N", &settings->max_ongoing_requests,

@@ -59,6 +59,7 @@ static json_t *describe_deployment(struct deployment *deployment)
 {
     const struct queue *queue = &deployment->dispatch.queue;
     const struct plan_deployment *planned = deployment->planned;
+    const struct template *stem = deployment->template->stem;
     char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
     json_t *replicas = json_array();
 
@@ -75,7 +76,10 @@ static json_t *describe_deployment(struct deployment *deployment)
         deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
         known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
         known_seconds(planned->wake_ns), "replicas", replicas);
-    json_object_set_new(described, "template_pid", known_pid(deployment->template->process));
+    json_object_set_new(described, "template_pid", known_pid(branch_source(&deployment->branch)));
+    json_object_set_new(described, "stem_pid", known_pid(stem ? stem->process : NULL));
+    json_object_set_new(described, "weights_not_shared_because",
+                        json_pack("s?", deployment->branch.obstacle));
     free(wait);
     return described;
 }

@@ -201,6 +201,8 @@ struct deployment *deployment_new(struct deployments *deployments, const struct 
                        (void *)lane);
     uv_timer_init(deployments->loop, &deployment->timer);
     deployment->timer.data = deployment;
+    branch_init(&deployment->branch, deployments->loop, template, app, spec);
+    deployment->branch.timer.data = deployment;
     list_init(&deployment->replicas);
     list_init(&deployment->unsettled);
     list_append(&deployments->all, &deployment->link);
@@ -217,10 +219,12 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void deployment_free(struct deployment *deployment)
 {
-    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer};
+    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer,
+                            &deployment->branch.timer};
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         replica_free(replica);
+    branch_fini(&deployment->branch);
     list_remove(&deployment->unsettled);
     ring_fini(&deployment->dispatch.ring);
     router_fini(&deployment->lanes);

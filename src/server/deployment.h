@@ -2,6 +2,7 @@
 #pragma once
 
 #include "http/router.h"
+#include "server/branch.h"
 #include "server/deployments.h"
 #include "server/dispatch.h"
 
@@ -14,6 +15,7 @@ struct deployment {
     const char *label; /* app/Deployment */
     struct router lanes;
     struct template *template;
+    struct branch branch;
     struct dispatch dispatch;
 
     struct list replicas;

@@ -54,16 +54,36 @@ static uint64_t choose_gpus(const struct import *import)
     return mask;
 }
 
+/* What the app would get if each had one deployment. A wrong guess costs a second import. */
+static uint32_t guess_threads(const struct import *import)
+{
+    const struct loader *loader = import->loader;
+    const struct spec *spec = &loader->spec;
+    uint32_t replicas = (uint32_t)setting_or(loader->settings->replicas, 1);
+    struct threads_claim *claims = alloc_zeroed(spec->app_count, sizeof *claims);
+
+    for (size_t i = 0; i < spec->app_count; i++)
+        claims[i] = (struct threads_claim){.cpus = spec->apps[i].guess.cpus, .replicas = replicas};
+    threads_share(claims, spec->app_count, spec->cores);
+    uint32_t threads = claims[import->app - spec->apps].threads;
+    free(claims);
+    return threads;
+}
+
+/* Linear in the number of apps. */
 static void describe(struct import *import)
 {
     struct loader *loader = import->loader;
-    double replicas = setting_or(loader->settings->replicas, 1);
-    struct threads_claim claim = {.cpus = import->app->guess.cpus, .replicas = (uint32_t)replicas};
+    struct spec_app *app = import->app;
 
+    for (size_t i = 0; i < loader->spec.app_count; i++) {
+        struct spec_app *other = &loader->spec.apps[i];
+        if (other != app && !strcmp(other->guess.module, app->guess.module))
+            app->has_twin = true;
+    }
     import->has_begun = true;
     loader->importing++;
-    threads_share(&claim, 1, loader->spec.cores);
-    templates_describe(&loader->templates, import->app, claim.threads, choose_gpus(import),
+    templates_describe(&loader->templates, app, guess_threads(import), choose_gpus(import),
                        on_described, import);
 }
 

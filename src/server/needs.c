@@ -81,8 +81,19 @@ void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
     }
 }
 
-char *needs_check(const struct plan *plan, const struct gpus *gpus)
+char *needs_check(const struct plan *plan, const struct spec *spec, const struct gpus *gpus)
 {
+    SPEC_EACH_DEPLOYMENT (deployment, spec) {
+        if (deployment->shares_weights && deployment->planned->needs.gpus)
+            return alloc_format(
+                "%s runs on a GPU, so it cannot have share_weights: a fork cannot inherit what is "
+                "on one. Remove the setting, or give it num_gpus: 0 or --no-gpu",
+                deployment->label);
+        if (deployment->shares_weights && deployment->grouping.size > 1)
+            return alloc_format("%s has both share_weights and replicas_per_process, so its "
+                                "replicas would be threads that use one object. Remove one of them",
+                                deployment->label);
+    }
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->needs.gpus && !gpus->count)
             return alloc_format("%s asks for a GPU, and there is none: %s. Give --no-gpu to run it "

@@ -11,7 +11,7 @@ void needs_add_to_plan(struct plan *plan, struct spec *spec, const struct gpus *
 /* Copies the driver's latest figures. */
 void needs_update_gpus(struct plan *plan, const struct gpus *gpus);
 
-char *needs_check(const struct plan *plan, const struct gpus *gpus);
+char *needs_check(const struct plan *plan, const struct spec *spec, const struct gpus *gpus);
 
 /* How many GPUs a replica that declares `gpus` sits on. */
 uint32_t needs_count_gpus(double gpus);

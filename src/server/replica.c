@@ -253,6 +253,9 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
         if (replica->state == PLAN_STARTING ||
             (replica->state == PLAN_WAKING && !replica->has_rested))
             on_awake(replica);
+    } else if (!strcmp(op, "imported")) {
+        branch_learn(&replica->deployment->branch, replica->number,
+                     json_object_get(message, "modules"));
     } else if (!strcmp(op, "rested")) {
         if (member_note_rested(member))
             seat_note_rested(replica);
@@ -310,12 +313,12 @@ static void on_frame(void *owner, const struct wire_frame *frame)
 static void on_fork_overdue(uv_timer_t *timer)
 {
     struct replica *replica = (struct replica *)timer;
-    struct template *template = replica->deployment->template;
+    struct process *source = branch_source(&replica->deployment->branch);
 
-    if (!replica->process->pid && template->state == TEMPLATE_FORKING) {
+    if (!replica->process->pid && source) {
         log_warning("the template of %s has not forked within %.0f s, and is killed",
                     replica->deployment->label, units_seconds(FORK_TIMEOUT_NS));
-        process_kill(template->process);
+        process_kill(source);
     }
 }
 
@@ -367,7 +370,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     seat_admit(replica);
 
     if (members_add(replica)) {
-        template_order(deployment->template, &replica->order);
+        branch_order(&deployment->branch, &replica->order);
     } else {
         note_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);

@@ -78,7 +78,7 @@ static bool start_deployments(struct server *server)
     struct templates *templates = &server->loader.templates;
     const struct spec *spec = &server->loader.spec;
 
-    char *error = needs_check(&server->loader.plan, &server->loader.gpus);
+    char *error = needs_check(&server->loader.plan, spec, &server->loader.gpus);
     if (error) {
         log_error("%s", error);
         free(error);

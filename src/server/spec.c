@@ -92,6 +92,7 @@ static void read_template(struct fields from, struct spec_template *template,
 
     *template = (struct spec_template){
         .framework = text(from, "framework", SPEC_NAME_BYTES_MAX),
+        .module = text(from, "module", SIZE_MAX),
         .code = json_object_get(from.object, "code"),
         .env = json_object_get(from.object, "env"),
         .cpus = number_or(from, "cpus", 0, 1e6, THREADS_UNDECLARED),
@@ -199,6 +200,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->label = alloc_format("%s/%s", from.owner, deployment->name);
     deployment->takes_any_gpu = flag(from, "takes_any_gpu");
     deployment->is_pinned = flag(from, "pinned");
+    deployment->shares_weights = settings->share_weights || flag(from, "share_weights");
     deployment->gpu_bytes = (uint64_t)number(from, "gpu_memory_bytes", 0, HUGE_BYTES);
     deployment->calls = list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
     read_lanes(from, deployment, settings);

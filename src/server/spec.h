@@ -21,7 +21,7 @@ enum {
 };
 
 struct spec_template {
-    const char *framework;
+    const char *framework, *module;
     json_t *code, *env;
     double cpus, gpus; /* Negative if undeclared. */
 };
@@ -43,7 +43,7 @@ struct spec_deployment {
     unsigned lane_count;
     struct scaling scaling;
     struct grouping grouping;
-    bool takes_any_gpu, is_pinned;
+    bool takes_any_gpu, is_pinned, shares_weights;
     uint64_t gpu_bytes; /* As declared, or 0. */
     json_t *calls;      /* Names; see spec_find_callee(). */
     uint32_t waiting_max;
@@ -60,6 +60,7 @@ struct spec_deployment {
 struct spec_app {
     const char *name;
     struct spec_template guess; /* What to import it with. */
+    bool has_twin;              /* Another app comes from the same module. */
 
     /* The rest is known once it has been imported. */
     const char *route_prefix; /* NULL for no route, and "" for the root. */

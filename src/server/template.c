@@ -57,12 +57,42 @@ static struct template *template_new(struct templates *templates, const struct s
                                   .gpu_count = gpu_count,
                                   .sizes_pools = !is_set(spec->env, "OMP_NUM_THREADS")};
     list_init(&template->orders);
+    list_init(&template->stem_order.link);
     list_append(&templates->all, &template->link);
     return template;
 }
 
+static bool imports_alike(const struct template *template, const struct spec_template *spec,
+                          json_t *env, unsigned gpu_count)
+{
+    return !strcmp(template->spec.framework, spec->framework) &&
+           !strcmp(template->spec.module, spec->module) && json_equal(template->env, env) &&
+           template->gpu_count == gpu_count;
+}
+
+/* Finds or makes the stem of a new template, if it should have one. Linear. */
+static void give_stem(struct template *template, const struct spec_app *app)
+{
+    struct templates *templates = template->templates;
+
+    if (!app->has_twin || templates->settings->no_fork)
+        return;
+    LIST_EACH (stem, &templates->all, struct template, link)
+        if (stem->is_stem &&
+            imports_alike(stem, &template->spec, template->env, template->gpu_count))
+            template->stem = stem;
+    if (!template->stem) {
+        template->stem = template_new(templates, app, &template->spec, json_incref(template->env),
+                                      template->gpu_count);
+        template->stem->is_stem = true;
+    }
+}
+
 static void template_free(struct template *template)
 {
+    list_remove(&template->stem_order.link);
+    LIST_EACH (order, &template->orders, struct template_order, link)
+        list_remove(&order->link);
     process_abandon(template->process);
     list_remove(&template->link);
     json_decref(template->env);
@@ -71,7 +101,7 @@ static void template_free(struct template *template)
     free(template);
 }
 
-static struct process *start_import(struct template *template, bool may_fork, uint64_t gpu_mask)
+static struct process *spawn(struct template *template, uint64_t gpu_mask)
 {
     json_t *env = json_copy(template->env);
 
@@ -82,13 +112,16 @@ static struct process *start_import(struct template *template, bool may_fork, ui
     }
     struct process *process = templates_spawn_python(template->templates, "worker", env);
     json_decref(env);
-    if (process)
-        process_tell(process,
-                     json_pack("{ss ss sO sb sb}", "op", "load", "framework",
-                               template->spec.framework, "code", template->spec.code, "may_fork",
-                               may_fork, "describe", template->report != NULL),
-                     -1);
     return process;
+}
+
+static void order_import(struct template *template, struct process *process, bool may_fork)
+{
+    process_tell(process,
+                 json_pack("{ss ss sO sb sb}", "op", template->is_stem ? "import" : "load",
+                           "framework", template->spec.framework, "code", template->spec.code,
+                           "may_fork", may_fork, "describe", template->report != NULL),
+                 -1);
 }
 
 static void report(struct template *template, json_t *message,
@@ -142,6 +175,14 @@ uint64_t template_spare_gpus(const struct template *template)
     return template->gpu_mask ? template->gpu_mask : UINT64_MAX >> (PLAN_GPUS_MAX - count);
 }
 
+void template_fill(struct template_order *order, struct process *process)
+{
+    char *error = process ? NULL : describe_spawn_error();
+
+    order->on_process(order, process, &(struct template_failure){error});
+    free(error);
+}
+
 static void fill(struct template *template, struct template_order *order)
 {
     uint64_t spare_gpus = template_spare_gpus(template);
@@ -156,12 +197,12 @@ static void fill(struct template *template, struct template_order *order)
         template->process = NULL;
         order->head_start_ns = template->import_ns;
     } else {
-        process = start_import(template, false, order->gpu_mask);
+        process = spawn(template, order->gpu_mask);
+        if (process && !template->is_stem)
+            order_import(template, process, false);
     }
-    char *error = process ? NULL : describe_spawn_error();
     list_remove(&order->link);
-    order->on_process(order, process, &(struct template_failure){error});
-    free(error);
+    template_fill(order, process);
 }
 
 static void on_loaded(struct template *template, json_t *message)
@@ -211,16 +252,16 @@ static void on_process_exit(void *owner, const char *how)
     free(error);
 }
 
-static void load(struct template *template, uint64_t gpu_mask)
+/* `process` is NULL if there is no stem, or if that failed. A fresh process then fails in this
+ * app's own words, or finds out that it was misjudged. */
+static void begin_import(struct template *template, struct process *process)
 {
     static const struct process_events events = {on_control, NULL, on_process_exit};
 
-    template->state = TEMPLATE_LOADING;
-    template->gpu_mask = gpu_mask;
-    template->began_ns = uv_hrtime();
-    template->process = start_import(template, !template->templates->settings->no_fork, gpu_mask);
+    template->process = process ? process : spawn(template, template->gpu_mask);
     if (template->process) {
         process_adopt(template->process, &events, template);
+        order_import(template, template->process, !template->templates->settings->no_fork);
     } else {
         char *error = describe_spawn_error();
         fail(template, error);
@@ -228,13 +269,31 @@ static void load(struct template *template, uint64_t gpu_mask)
     }
 }
 
-void template_order(struct template *template, struct template_order *order)
+static void on_stem_process(struct template_order *order, struct process *process,
+                            const struct template_failure *failure)
+{
+    struct template *template = CONTAINER_OF(order, struct template, stem_order);
+
+    (void)failure;
+    if (template->stem->state == TEMPLATE_FORKING)
+        template->gpu_mask = template->stem->gpu_mask;
+    begin_import(template, process);
+}
+
+static void enter_loading(struct template *template, uint64_t gpu_mask)
+{
+    template->state = TEMPLATE_LOADING;
+    template->gpu_mask = gpu_mask;
+    template->began_ns = uv_hrtime();
+}
+
+/* Returns whether the template has yet to be loaded for it. */
+static bool take_order(struct template *template, struct template_order *order)
 {
     list_append(&template->orders, &order->link);
     switch (template->state) {
     case TEMPLATE_EMPTY:
-        load(template, order->gpu_mask);
-        break;
+        return true;
     case TEMPLATE_LOADING:
         break;
     case TEMPLATE_FORKING:
@@ -242,6 +301,28 @@ void template_order(struct template *template, struct template_order *order)
         fill(template, order);
         break;
     }
+    return false;
+}
+
+static void load(struct template *template, uint64_t gpu_mask)
+{
+    enter_loading(template, gpu_mask);
+    if (!template->stem) {
+        begin_import(template, NULL);
+        return;
+    }
+    template->stem_order =
+        (struct template_order){.gpu_mask = gpu_mask, .on_process = on_stem_process};
+    if (take_order(template->stem, &template->stem_order)) {
+        enter_loading(template->stem, gpu_mask);
+        begin_import(template->stem, NULL);
+    }
+}
+
+void template_order(struct template *template, struct template_order *order)
+{
+    if (take_order(template, order))
+        load(template, order->gpu_mask);
 }
 
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
@@ -251,9 +332,18 @@ void templates_describe(struct templates *templates, const struct spec_app *app,
         templates, app, &app->guess, environment_for(&app->guess, threads),
         count_visible(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
 
+    give_stem(template, app);
     template->report = tell;
     template->report_context = context;
     load(template, gpu_mask);
+}
+
+static struct template *use(struct template *template)
+{
+    template->users++;
+    if (template->stem)
+        template->stem->users++;
+    return template;
 }
 
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
@@ -264,17 +354,15 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
     unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
-        if (!strcmp(template->spec.framework, spec->framework) &&
-            json_equal(template->spec.code, spec->code) && json_equal(template->env, env) &&
-            template->gpu_count == gpu_count) {
+        if (!template->is_stem && imports_alike(template, spec, env, gpu_count) &&
+            json_equal(template->spec.code, spec->code)) {
             json_decref(env);
-            template->is_used = true;
-            return template;
+            return use(template);
         }
     }
     struct template *template = template_new(templates, app, spec, env, gpu_count);
-    template->is_used = true;
-    return template;
+    give_stem(template, app);
+    return use(template);
 }
 
 void templates_init(struct templates *templates, struct processes *processes,
@@ -287,7 +375,7 @@ void templates_init(struct templates *templates, struct processes *processes,
 void templates_drop_unused(struct templates *templates)
 {
     LIST_EACH (template, &templates->all, struct template, link)
-        if (!template->is_used)
+        if (!template->users)
             template_free(template);
 }
 

@@ -6,8 +6,9 @@
  *
  * An unforkable template gives its own process to the first replica, so that the import is not
  * wasted, and starts a fresh one for each after that. Deployments whose code and environment are
- * equal, and that see as many GPUs, share a template. Templates last until templates_fini(), or
- * templates_drop_unused(). */
+ * equal, and that see as many GPUs, share a template. Where only the module is equal, their
+ * templates are forked from a stem: a template that has imported it and done nothing for any app.
+ * Templates last until templates_fini(), or templates_drop_unused(). */
 #pragma once
 
 #include "server/gpus.h"
@@ -31,7 +32,18 @@ struct template_failure {
 typedef void template_report(void *context, json_t *message,
                              const struct template_failure *failure);
 
+/* A wish for a process. To cancel it, remove its link. */
+struct template_order {
+    struct list link;
+    uint64_t gpu_mask;
+    uint64_t head_start_ns; /* Of an import that the next process will have to do for itself. */
+    /* The process has no owner yet. If it is NULL, `failure` says why. */
+    void (*on_process)(struct template_order *order, struct process *process,
+                       const struct template_failure *failure);
+};
+
 struct template {
+    struct template_order stem_order; /* For its own process. */
     struct templates *templates;
     struct list link;
     const char *app_name; /* For messages. */
@@ -39,7 +51,9 @@ struct template {
     json_t *env;
     bool sizes_pools;   /* The user has left that to us. */
     unsigned gpu_count; /* That its code sees. */
-    bool is_used;
+    unsigned users;     /* Deployments, through their templates if it is a stem. */
+    bool is_stem;
+    struct template *stem; /* Or NULL. */
 
     enum template_state state;
     struct process *process;
@@ -52,16 +66,6 @@ struct template {
     struct list orders;
     template_report *report;
     void *report_context;
-};
-
-/* A wish for a process. To cancel it, remove its link. */
-struct template_order {
-    struct list link;
-    uint64_t gpu_mask;
-    uint64_t head_start_ns; /* Of an import that the next process will have to do for itself. */
-    /* The process has no owner yet. If it is NULL, `failure` says why. */
-    void (*on_process)(struct template_order *order, struct process *process,
-                       const struct template_failure *failure);
 };
 
 void templates_init(struct templates *templates, struct processes *processes,
@@ -92,3 +96,6 @@ void template_unload(struct template *template);
 
 /* The answer may come before this returns. */
 void template_order(struct template *template, struct template_order *order);
+
+/* Answers an order that is in no list with what process_fork() or process_spawn() just returned. */
+void template_fill(struct template_order *order, struct process *process);

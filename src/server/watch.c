@@ -73,17 +73,24 @@ void watch_alert(struct watch *watch)
     watch->is_alert = true;
 }
 
+static bool is_dormant(const struct deployment *deployment)
+{
+    return list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned);
+}
+
 /* Returns whether there were any. */
 static bool drop_unused_templates(struct deployments *deployments)
 {
     bool found = false;
 
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        found |= is_dormant(deployment) && branch_unload(&deployment->branch);
     LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
         bool is_unused = template->state == TEMPLATE_FORKING;
         LIST_EACH (deployment, &deployments->all, struct deployment, link)
             is_unused &=
-                deployment->template != template ||
-                (list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned));
+                (deployment->template != template && deployment->template->stem != template) ||
+                is_dormant(deployment);
         if (is_unused)
             template_unload(template);
         found |= is_unused;

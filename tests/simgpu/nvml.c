@@ -87,6 +87,12 @@ EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size)
     return snprintf(text, size, "580.65.06") < (int)size ? OK : INSUFFICIENT_SIZE;
 }
 
+/* The name that torch looks for. */
+EXPORT int nvmlInit(void)
+{
+    return nvmlInit_v2();
+}
+
 EXPORT const char *nvmlErrorString(int code)
 {
     return code ? "Simulated Error" : "Success";

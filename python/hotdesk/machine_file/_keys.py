@@ -131,6 +131,7 @@ DEPLOYMENT = Table(
         "num_cpus": number(0, 100_000),
         "gpu_memory": _MEMORY,
         "pinned": boolean,
+        "share_weights": boolean,
         "max_ongoing_requests": whole(1, spec.SLOTS_MAX),
         "max_queued_requests": whole(-1, 1_000_000_000),
         "request_timeout_s": number(0.001, _SECONDS_MAX),

@@ -45,6 +45,7 @@ class Overrides:
         return spec.Template(
             framework=template.framework,
             code={**template.code, _CODE_KEY: asdict(self)},
+            module=template.module,
             env={**template.env, **self.env},
             cpus=settings.get("num_cpus", template.cpus),
             gpus=settings.get("num_gpus", template.gpus),
@@ -57,6 +58,7 @@ class Overrides:
             new.scaling = _scaling(new.scaling, each)
         new.pinned = settings.get("pinned", old.pinned)
         new.replicas_per_process = settings.get("replicas_per_process", old.replicas_per_process)
+        new.share_weights = settings.get("share_weights", old.share_weights)
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)
@@ -115,6 +117,15 @@ class _OverriddenCode:
         settings = self.overrides.settings(replica.deployment)
         return self.code.construct(replace(replica, overrides=settings))
 
+    def construct_once(self, stand_in: Replica) -> Code:
+        settings = self.overrides.settings(stand_in.deployment)
+        return replace(self, code=self.code.construct_once(replace(stand_in, overrides=settings)))
+
+
+def strip(code: dict[str, Any]) -> dict[str, Any]:
+    """The code as its adapter wrote it."""
+    return {key: code[key] for key in code if key != _CODE_KEY}
+
 
 def load(adapters_load: Callable[[dict[str, Any]], Code], code: dict[str, Any]) -> Code:
     """Stands between the worker and an adapter, if the code came from a hotdesk.yaml."""
@@ -122,7 +133,7 @@ def load(adapters_load: Callable[[dict[str, Any]], Code], code: dict[str, Any]) 
         return adapters_load(code)
     overrides = Overrides(**code[_CODE_KEY])
     try:
-        loaded = adapters_load({key: code[key] for key in code if key != _CODE_KEY})
+        loaded = adapters_load(strip(code))
     except WrongFramework as wrong:
         raise WrongFramework(overrides.guess(wrong.template)) from None
     return _OverriddenCode(loaded, overrides)

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from hotdesk.worker import _native
+
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _THREAD_EXIT_S = 0.1  # A thread that has been told to end takes a moment to leave /proc.
 
@@ -83,6 +85,8 @@ def _threads() -> str | None:
 def _files(baseline: Baseline) -> str | None:
     streams = {path for fd, path in baseline.files if fd in (1, 2)}
     for fd, path in _open_files():
+        if fd == _native.WIRE_FD:  # Each copy is given its own.
+            continue
         if (fd, path) in baseline.files or path in streams or _is_harmless(fd, path):
             continue
         if path.startswith("socket:"):

@@ -1,14 +1,19 @@
 """A replica's event loop. It is made as late as can be, since a process with one cannot fork."""
 
 import asyncio
+import gc
 import sys
+import weakref
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import uvloop
 
 from hotdesk.worker import members
+from hotdesk.worker.errors import Unshareable
+
+_T = TypeVar("_T")
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By member.
 
@@ -21,6 +26,24 @@ def get() -> asyncio.AbstractEventLoop:
         loop = asyncio.SelectorEventLoop() if is_nested else uvloop.new_event_loop()
         _loops[members.index()] = loop
     return loop
+
+
+def run_before_fork(constructor: Coroutine[Any, Any, _T]) -> _T:
+    """On a loop that no replica will have, so nothing may go on needing it."""
+    loop: Any = asyncio.SelectorEventLoop()  # Unlike uvloop's, it shows what it has pending.
+    result: _T = loop.run_until_complete(constructor)
+    if asyncio.all_tasks(loop):
+        raise Unshareable("left an asyncio task running")
+    loop.run_until_complete(loop.shutdown_default_executor())
+    if loop._signal_handlers or not all(timer.cancelled() for timer in loop._scheduled):
+        raise Unshareable("left a callback with the event loop")
+    loop.close()
+    kept = weakref.ref(loop)
+    del loop
+    gc.collect()
+    if kept():
+        raise Unshareable("kept the event loop")
+    return result
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 from hotdesk.worker import (
     _control,
     _event_loop,
+    _heap,
     _native,
     _pools,
     _threads,
@@ -21,6 +22,7 @@ from hotdesk.worker import (
     requests,
 )
 from hotdesk.worker._crew import Crew
+from hotdesk.worker._learning import Teacher
 from hotdesk.worker._seat import Seat
 from hotdesk.worker.adapter import AsgiApp, Code, Lifecycle, Replica, Scope, Service
 
@@ -34,14 +36,16 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = order["devices"]
     if order["threads"]:
         _pools.resize(order["threads"])
+    teacher = Teacher() if order["teach"] else None
+    live = functools.partial(_run_loop, ring_fd=ring_fd, teacher=teacher)
 
     def construct(replica: Replica) -> Lifecycle:
         return _found_healthy(code.construct(replica))
 
     if order["members"] > 1:
-        Crew(order, construct, functools.partial(_run_loop, ring_fd=ring_fd)).run()
+        Crew(order, construct, live).run()
     else:
-        _run_loop(construct(Replica(**order["replica"])), order, ring_fd=ring_fd)
+        live(construct(Replica(**order["replica"])), order)
 
 
 @asynccontextmanager
@@ -52,14 +56,18 @@ async def _found_healthy(lifecycle: Lifecycle) -> AsyncIterator[Service]:
         yield service
 
 
-def _run_loop(lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int) -> None:
+def _run_loop(
+    lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int, teacher: Teacher | None
+) -> None:
     loop = _event_loop.get()
     asyncio.set_event_loop(loop)
     _threads.watch_loop(loop)
-    loop.run_until_complete(_live(lifecycle, order, ring_fd))
+    loop.run_until_complete(_live(lifecycle, order, ring_fd, teacher))
 
 
-async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> None:
+async def _live(
+    lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int, teacher: Teacher | None
+) -> None:
     loop = asyncio.get_running_loop()
     context = contextvars.copy_context()
     draining = asyncio.Event()
@@ -98,6 +106,9 @@ async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> No
         loop.add_reader(_control.wire(), puller.read)
         if members.index() == 0:
             _leave_gently_on_sigterm(loop)
+            _heap.trim()
+            if teacher:
+                teacher.report()
         seat.wake(puller)
 
         await draining.wait()

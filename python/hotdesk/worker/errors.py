@@ -29,6 +29,10 @@ class WrongFramework(HotdeskError):
         self.template = template
 
 
+class Unshareable(HotdeskError):
+    """Raised by `construct_once`. Its message completes "its constructor ..."."""
+
+
 def _log(line: str) -> None:
     """A full disk or a closed pipe must not keep a failed request from ending."""
     with contextlib.suppress(Exception):

@@ -5,11 +5,16 @@ import importlib
 import os
 import re
 import sys
+from types import ModuleType
 from typing import Any
 
 from hotdesk.worker.errors import UserError
 
 _SOURCE_BYTES_MAX = 1 << 20
+
+# What targets have named. These are the user's own even if they have been installed.
+users_packages: set[str] = set()
+users_folders: set[str] = set()
 
 
 def split(import_path: str) -> tuple[str, str]:
@@ -35,13 +40,15 @@ def peek(import_path: str, app_dir: str) -> str:
     return ""
 
 
-def resolve(import_path: str, app_dir: str) -> Any:
-    """Imports the module, with `app_dir` on the path, and returns the attribute."""
+def import_module(import_path: str, app_dir: str) -> ModuleType:
+    """With `app_dir` on the path."""
     module, attribute = split(import_path)
+    users_packages.add(module.partition(".")[0])
+    users_folders.add(app_dir)
     if app_dir not in sys.path:
         sys.path.insert(0, app_dir)
     try:
-        found: Any = importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
@@ -50,6 +57,12 @@ def resolve(import_path: str, app_dir: str) -> Any:
             f"there is no module {module!r} in {app_dir} or among the installed packages.{hint} "
             "Give --app-dir if it is in another folder"
         ) from None
+
+
+def resolve(import_path: str, app_dir: str) -> Any:
+    """Imports the module, and returns the attribute."""
+    module, attribute = split(import_path)
+    found: Any = import_module(import_path, app_dir)
     where = getattr(found, "__file__", None) or module
     for name in attribute.split("."):
         try:

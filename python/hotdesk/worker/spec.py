@@ -36,6 +36,7 @@ class Template:
 
     framework: str  # A package in hotdesk.frameworks.
     code: dict[str, Any]  # JSON for that package's `load`; the core only compares it.
+    module: str  # Names the import. Apps that agree in this and the environment share one.
     env: dict[str, str] = field(default_factory=dict)
     cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
     gpus: float | None = None  # For each replica; 0 hides them all. None: undeclared.
@@ -116,6 +117,7 @@ class Deployment:
     replicas_per_process: int = 1
     # Why there cannot be several, and the remedy; None if there can.
     one_per_process_because: str | None = None
+    share_weights: bool = False  # Fork after the constructor.
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     max_queued_requests: int | None = None
     request_timeout_s: float | None = None

@@ -8,13 +8,17 @@ from hotdesk.worker.adapter import Code
 
 
 def template_for(target: spec.Target) -> spec.Template:
-    return spec.Template(framework="asgi", code=dataclasses.asdict(target))
+    module = repr((target.app_dir, importing.split(target.text)[0]))
+    return spec.Template(framework="asgi", code=dataclasses.asdict(target), module=module)
 
 
 def read(target: spec.Target) -> spec.Outline:
-    importing.split(target.text)
     app = spec.AppOutline(name=target.name or "default", template=template_for(target))
     return spec.Outline(apps=[app])
+
+
+def import_module(code: dict[str, Any]) -> None:
+    importing.import_module(code["text"], code["app_dir"])
 
 
 def load(code: dict[str, Any]) -> Code:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hotdesk.frameworks import asgi
 from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
-from hotdesk.worker import importing, old_starlette, spec
+from hotdesk.worker import _event_loop, importing, old_starlette, spec
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker.errors import UserError, WrongFramework
 from hotdesk.worker.lifespan import lifespan
@@ -19,6 +19,7 @@ class AsgiCode:
     def __init__(self, target: spec.Target) -> None:
         self._target = target
         _provide_loggers()
+        self._app: AsgiApp | None = None  # Where replicas share what a factory made.
         try:
             self._found = importing.resolve(target.text, target.app_dir)
         except ModuleNotFoundError as error:
@@ -68,9 +69,16 @@ class AsgiCode:
     def construct(self, replica: Replica) -> Lifecycle:
         return self._serve(replica.route_prefix)
 
+    def construct_once(self, stand_in: Replica) -> "AsgiCode":
+        async def make_app() -> AsgiApp:
+            return self._make_app()
+
+        self._app = _event_loop.run_before_fork(make_app())
+        return self
+
     @asynccontextmanager
     async def _serve(self, route_prefix: str) -> AsyncIterator[Service]:
-        app = self._make_app()
+        app = self._make_app() if self._app is None else self._app
         async with lifespan(app) as state:
             app = old_starlette.accommodate(app, route_prefix)
             yield Service(app=behind_proxy(app), state=state)

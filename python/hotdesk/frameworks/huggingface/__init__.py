@@ -8,7 +8,7 @@ from hotdesk.worker import spec
 from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import UserError
 
-__all__ = ["load", "read"]
+__all__ = ["import_module", "load", "read"]
 
 _PORT = 5000
 
@@ -32,6 +32,13 @@ def read(target: spec.Target) -> spec.Outline:
     return spec.Outline(
         apps=[spec.AppOutline(name=name, template=folder.template())], http=spec.Http(port=_PORT)
     )
+
+
+def import_module(code: dict[str, Any]) -> None:
+    from hotdesk.frameworks.huggingface import _handler
+
+    folder = _folder.Folder(**code)
+    _handler.import_file(folder.path, folder.file_name, folder.module_name)
 
 
 def load(code: dict[str, Any]) -> Code:

@@ -19,7 +19,10 @@ class Folder:
 
     def template(self) -> spec.Template:
         return spec.Template(
-            framework="huggingface", code=asdict(self), env={"HF_MODEL_DIR": self.path}
+            framework="huggingface",
+            code=asdict(self),
+            module=repr((self.path, self.file_name, self.module_name)),
+            env={"HF_MODEL_DIR": self.path},
         )
 
 

@@ -1,10 +1,12 @@
 """Importing the user's handler, and constructing it."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import inspect
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from hotdesk.frameworks.huggingface import _container, _routes
@@ -14,14 +16,27 @@ from hotdesk.worker.adapter import Lifecycle, Replica
 from hotdesk.worker.errors import UserError
 
 
+@functools.cache
+def import_file(folder: str, file_name: str, name: str) -> ModuleType:
+    _container.provide_logging()
+    path = os.path.join(folder, file_name)
+    loader = importlib.machinery.SourceFileLoader(name, path)
+    found = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert found is not None  # It is None only when no loader is given.
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    sys.path.insert(0, folder)
+    with _container.naming_missing_packages():
+        loader.exec_module(module)
+    return module
+
+
 class HandlerCode:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._file = os.path.join(folder.path, folder.file_name)
         self._where = f"{folder.class_name} in {self._file}"
-        _container.provide_logging()
-        with _container.naming_missing_packages():
-            self._class = self._import_class()
+        self._class = self._import_class()
+        self._shared: _routes.Handler | None = None
 
     def describe(self) -> spec.App:
         deployment = spec.Deployment(
@@ -39,9 +54,16 @@ class HandlerCode:
         )
 
     def construct(self, replica: Replica) -> Lifecycle:
+        return _routes.serve(self._make_handler() if self._shared is None else self._shared)
+
+    def construct_once(self, stand_in: Replica) -> "HandlerCode":
+        self._shared = self._make_handler()
+        return self
+
+    def _make_handler(self) -> _routes.Handler:
         try:
             with _container.naming_missing_packages():
-                handler = self._class(self._folder.path)
+                handler: _routes.Handler = self._class(self._folder.path)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
@@ -51,17 +73,10 @@ class HandlerCode:
                 "Give it an __init__(self, path)"
             ) from None
         self._check_call(handler)
-        return _routes.serve(handler)
+        return handler
 
     def _import_class(self) -> Any:
-        name = self._folder.module_name
-        loader = importlib.machinery.SourceFileLoader(name, self._file)
-        found = importlib.util.spec_from_file_location(name, self._file, loader=loader)
-        assert found is not None  # It is None only when no loader is given.
-        module = sys.modules[name] = importlib.util.module_from_spec(found)
-        sys.path.insert(0, self._folder.path)
-        loader.exec_module(module)
-
+        module = import_file(self._folder.path, self._folder.file_name, self._folder.module_name)
         if not hasattr(module, self._folder.class_name):
             raise UserError(
                 f"{self._file} has no class {self._folder.class_name}. Define it, with "

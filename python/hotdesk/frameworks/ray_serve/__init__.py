@@ -12,7 +12,13 @@ from hotdesk.frameworks.ray_serve._outline import read, template_for
 if TYPE_CHECKING:
     from hotdesk.worker.adapter import Code
 
-__all__ = ["load", "read", "template_for"]
+__all__ = ["import_module", "load", "read", "template_for"]
+
+
+def import_module(code: dict[str, Any]) -> None:
+    from hotdesk.frameworks.ray_serve import _loading, _plan
+
+    _loading.import_module(_plan.Plan.from_code(code))
 
 
 def load(code: dict[str, Any]) -> "Code":

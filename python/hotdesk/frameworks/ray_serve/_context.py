@@ -46,6 +46,7 @@ class ReplicaContext:
         self.world_size = replica.world_size
         self.resources = resources
         self.servable_object: Any = None
+        self.was_asked_for = False
 
 
 _contexts: dict[int, ReplicaContext] = {}  # By member.
@@ -63,4 +64,5 @@ def current() -> ReplicaContext | None:
 def get_replica_context() -> ReplicaContext:
     if (context := current()) is None:
         raise RayServeException("serve.get_replica_context() works only inside a replica")
+    context.was_asked_for = True
     return context

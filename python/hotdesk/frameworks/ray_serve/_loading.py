@@ -7,7 +7,7 @@ import os
 import sys
 import types
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hotdesk.frameworks.ray_serve import (
@@ -36,20 +36,40 @@ class LoadedApp:
     plan: Plan
     deployment: Deployment
     options: Options  # The file's over the code's over the defaults.
+    instance: Any = None  # Where replicas share one that the template constructed.
 
     def describe(self) -> spec.App:
         return _describing.describe(self.plan, self.deployment, self.options)
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return _replica.lifecycle(self.deployment, self.options, replica)
+        return _replica.lifecycle(self.deployment, self.options, replica, self.instance)
+
+    def construct_once(self, stand_in: Replica) -> "LoadedApp":
+        instance = _replica.construct_once(self.deployment, self.options, stand_in)
+        return replace(self, instance=instance)
 
 
-def load(plan: Plan) -> LoadedApp:
+def import_module(plan: Plan) -> None:
+    _prepare(plan)
+    with _missing.explained():
+        importing.import_module(plan.import_path, plan.app_dir)
+
+
+def _prepare(plan: Plan) -> Options:
+    """Returns the `runtime_env` that it has entered."""
     from_file = _runtime_env.before_import(plan)
+    if _SHIM in sys.path:  # The module has been imported, and may have moved on from there.
+        _runtime_env.require_packages(from_file)
+        return from_file
     _runtime_env.enter(from_file)
     sys.path[:0] = _SHIM, plan.app_dir
     _logs.start()
     session.machine_gpus = plan.machine_gpus
+    return from_file
+
+
+def load(plan: Plan) -> LoadedApp:
+    from_file = _prepare(plan)
     with _missing.explained():
         application = _build(_resolve(plan), plan)
     session.is_importing = False

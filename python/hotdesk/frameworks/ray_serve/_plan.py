@@ -5,9 +5,11 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hotdesk.worker import spec
+from hotdesk.worker import importing, spec
 
 Options = dict[str, Any]  # Checked against a table of `_options`.
+
+_FOLDER_KEYS = "working_dir", "py_modules"
 
 
 @dataclass(kw_only=True)
@@ -38,8 +40,20 @@ class Plan:
 
     def template(self, env: dict[str, str], cpus: float, gpus: float | None) -> spec.Template:
         return spec.Template(
-            framework="ray_serve", code=self.to_code(), env=env, cpus=cpus, gpus=gpus
+            framework="ray_serve",
+            code=self.to_code(),
+            module=self._module(),
+            env=env,
+            cpus=cpus,
+            gpus=gpus,
         )
+
+    def _module(self) -> str:
+        """An override's `runtime_env` is in force during the import too."""
+        actors = [override.get("ray_actor_options") or {} for override in self.overrides]
+        envs = [self.runtime_env, *(actor.get("runtime_env") or {} for actor in actors)]
+        folders = [(key, env[key]) for env in envs for key in _FOLDER_KEYS if key in env]
+        return repr((self.app_dir, importing.split(self.import_path)[0], folders))
 
 
 def _as_pairs(value: Any) -> Any:

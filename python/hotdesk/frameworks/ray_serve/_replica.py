@@ -13,9 +13,9 @@ from typing import Any
 from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing, _shared_app
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import errors, old_starlette
+from hotdesk.worker import _event_loop, errors, old_starlette
 from hotdesk.worker.adapter import Replica, Service
-from hotdesk.worker.errors import UserError
+from hotdesk.worker.errors import Unshareable, UserError
 from hotdesk.worker.lifespan import lifespan
 
 _REMEDIES = {
@@ -25,18 +25,38 @@ _REMEDIES = {
 }
 
 
-@asynccontextmanager
-async def lifecycle(
-    deployment: Deployment, options: Options, replica: Replica
-) -> AsyncIterator[Service]:
+def construct_once(deployment: Deployment, options: Options, stand_in: Replica) -> Any:
+    """For `share_weights`. What this returns is given to `lifecycle` in each replica."""
+    context = _enter_context(options, stand_in)
+    _logs.configure({**options["logging_config"], "logs_dir": None}, context)
+    with _missing.explained():
+        instance = _event_loop.run_before_fork(_construct(deployment))
+    if context.was_asked_for:
+        raise Unshareable("called serve.get_replica_context(), which differs in each replica")
+    return instance
+
+
+def _enter_context(options: Options, replica: Replica) -> _context.ReplicaContext:
     actor = {**options.get("ray_actor_options", {}), **replica.overrides}
     resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
-    context = _context.enter(replica, resources)
+    return _context.enter(replica, resources)
+
+
+@asynccontextmanager
+async def lifecycle(
+    deployment: Deployment, options: Options, replica: Replica, servable: Any
+) -> AsyncIterator[Service]:
+    context = _enter_context(options, replica)
     slots = {**options, **replica.overrides}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
         with _missing.explained():
-            servable = context.servable_object = await _construct(deployment, stack)
+            if servable is None:
+                servable = await _construct(deployment)
+            context.servable_object = servable
+            if destructor := getattr(servable, "__del__", None):
+                stack.callback(_disarm, type(servable))
+                stack.push_async_callback(_call, destructor)
             state = None
             if _ingress.app_of(deployment.func_or_class) is None:
                 app = _http.plain_app(_handler(servable, slots))
@@ -52,18 +72,23 @@ async def lifecycle(
         yield Service(app=app, state=state, check_health=check_health)
 
 
-async def _construct(deployment: Deployment, stack: AsyncExitStack) -> Any:
+async def _construct(deployment: Deployment) -> Any:
     cls: Any = deployment.func_or_class
     if not inspect.isclass(cls):
         return cls
     instance: Any = object.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls)
-    # The garbage collector must not call it too: not a second time, nor on a half-built object.
-    if destructor := getattr(instance, "__del__", None):
-        stack.callback(setattr, cls, "__del__", lambda self: None)
-    await _call(instance.__init__, *deployment.init_args, **deployment.init_kwargs)
-    if destructor:
-        stack.push_async_callback(_call, destructor)
+    try:
+        await _call(instance.__init__, *deployment.init_args, **deployment.init_kwargs)
+    except BaseException:
+        _disarm(cls)
+        raise
     return instance
+
+
+def _disarm(cls: Any) -> None:
+    """The garbage collector must not call `__del__` a second time, nor on a half-built object."""
+    if hasattr(cls, "__del__"):
+        cls.__del__ = lambda self: None
 
 
 async def _reconfigure(servable: Any, user_config: Any, rank: _context.ReplicaRank) -> None:

@@ -111,6 +111,10 @@ def enter(env: Options) -> None:
         os.chdir(env["working_dir"])
         folders.insert(0, env["working_dir"])
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    require_packages(env)
+
+
+def require_packages(env: Options) -> None:
     for key in "pip", "uv":
         if key in env:
             from hotdesk.worker import requirements  # Reading package metadata is slow to import.

@@ -1,0 +1,109 @@
+"""Apps that come from one module share its import, and nothing else."""
+
+import json
+
+import pytest
+
+COUNTED = """
+import os, random
+with open("imports", "a") as file:
+    print(os.getpid(), file=file)
+"""
+
+BUILDER = """
+from ray import serve
+
+built = []
+
+@serve.deployment
+class Model:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __call__(self, request):
+        app = serve.get_replica_context().app_name
+        return {"app": app, "built": built, "draw": self.draw, "mode": os.getenv("MODE")}
+
+def build(arguments):
+    built.append(arguments["word"])
+    return Model.bind(random.random())
+"""
+
+ASGI = """
+from starlette.responses import PlainTextResponse
+a, b = PlainTextResponse("a"), PlainTextResponse("b")
+"""
+
+HANDLER = """
+class EndpointHandler:
+    def __init__(self, path): ...
+    def __call__(self, data): return os.getpid()
+"""
+
+
+def count_imports(project):
+    return len((project.path / "imports").read_text().split())
+
+
+def write_serve_config(project, module="", **second):
+    project.write("main.py", COUNTED + module + BUILDER)
+    apps = [
+        {
+            "name": name,
+            "route_prefix": f"/{name}",
+            "import_path": "main:build",
+            "args": {"word": name},
+        }
+        for name in "ab"
+    ]
+    apps[1].update(second)
+    project.write("serve.yaml", json.dumps({"applications": apps}))
+    return "serve.yaml"
+
+
+def write_machine(project, *targets):
+    apps = [
+        {"name": name, "route_prefix": f"/{name}", "target": target}
+        for name, target in zip("ab", targets, strict=True)
+    ]
+    project.write("hotdesk.yaml", json.dumps({"apps": apps}))
+    return "hotdesk.yaml"
+
+
+@pytest.mark.parametrize(
+    ("module", "flags", "imports"),
+    [("", [], 1), ("", ["--no-fork"], 2), ("kept = open('main.py')", [], 2)],
+    ids=["forked", "no fork", "unforkable"],
+)
+def test_each_builder_runs_as_if_alone(project, module, flags, imports):
+    server = project.serve(write_serve_config(project, module), *flags)
+    a, b = server.get("/a").json(), server.get("/b").json()
+    assert (a["app"], a["built"], b["app"], b["built"]) == ("a", ["a"], "b", ["b"])
+    assert a["draw"] != b["draw"]
+    assert count_imports(project) == imports
+
+
+def test_another_environment_gets_an_import_of_its_own(project):
+    server = project.serve(write_serve_config(project, runtime_env={"env_vars": {"MODE": "b"}}))
+    assert [server.get(f"/{name}").json()["mode"] for name in "ab"] == [None, "b"]
+    assert count_imports(project) == 2
+
+
+def test_a_module_that_fails_is_reported_once_for_an_app(project):
+    said = project.refuse(write_serve_config(project, "1 / 0"))
+    assert said.count("ZeroDivisionError") == 1
+    assert "cannot load " in said
+
+
+def test_two_asgi_apps_of_one_module(project):
+    project.write("main.py", COUNTED + ASGI)
+    server = project.serve(write_machine(project, "main:a", "main:b"), "--cpus", "4")
+    assert [server.get(f"/{name}").text for name in "ab"] == ["a", "b"]
+    assert count_imports(project) == 1
+
+
+def test_one_handler_at_two_routes(project):
+    project.write("model/handler.py", COUNTED + HANDLER)
+    server = project.serve(write_machine(project, "model", "model"))
+    assert len({server.post(f"/{name}", {"inputs": ""}).json() for name in "ab"}) == 2
+    assert count_imports(project) == 1
