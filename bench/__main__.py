@@ -27,6 +27,10 @@ def main() -> None:
             "addresses, so it runs only in a network namespace, and `unshare -rn` fails here."
         )
     _peers.install(wanted)
+    runs = [(each, [name for name in each.contenders if name in wanted]) for each in figures]
+    runs = [(figure, contenders) for figure, contenders in runs if contenders]
+    for figure, contenders in runs:
+        figure.prepare(contenders)
     if can_isolate:
         _network.execute_isolated([sys.executable, "-m", "bench", *sys.argv[1:]])
     _network.raise_loopback()
@@ -38,9 +42,8 @@ def main() -> None:
     print(f"{cores} cores ({platform.machine()}), Python {platform.python_version()}")
     if pins:
         print(", ".join(pins))
-    for figure in figures:
-        if contenders := [name for name in figure.contenders if name in wanted]:
-            figure.measure(Run(contenders=contenders, quick=options.quick))
+    for figure, contenders in runs:
+        figure.measure(Run(contenders=contenders, quick=options.quick))
 
 
 def _parse_arguments() -> argparse.Namespace:

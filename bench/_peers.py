@@ -41,6 +41,12 @@ def install(names: Collection[str]) -> None:
         stamp.write_text(wanted)
 
 
+def add_packages(name: str, *packages: str) -> None:
+    """At the versions that hotdesk is tested with, so that all run the same model code."""
+    python, pins = programs(name) / "python", ROOT / "tools" / "pins.txt"
+    _uv("pip", "install", "--python", str(python), "--constraints", str(pins), *packages)
+
+
 def _environment(name: str) -> Path:
     return ROOT / "build" / "peers" / name
 
@@ -49,4 +55,4 @@ def _uv(*arguments: str) -> None:
     try:
         subprocess.run(["uv", "--quiet", *arguments], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise BenchError(f"cannot install a peer with uv: {error}") from None
+        raise BenchError(f"cannot install with uv: {error}") from None

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+_GRACE_S = 1  # All that a server leaves behind is in a folder that is then removed.
 _STOP_S_MAX = 20
 
 
@@ -29,13 +30,22 @@ def pss_bytes(leader: int) -> int:
     return total_kib * 1024
 
 
+def cpu_s(leader: int) -> float:
+    """The processor time that they have had. /proc would give it only to the nearest 10 ms."""
+    total_s = 0.0
+    for process in _family(leader):
+        with contextlib.suppress(OSError):
+            total_s += time.clock_gettime(~process.pid << 3 | 2)  # As clock_getcpuclockid() gives.
+    return total_s
+
+
 def stop(leader: subprocess.Popen[bytes]) -> None:
     """Asks a session leader to stop, and then kills whatever it has left."""
     family = _family(leader.pid)  # Taken first, since orphans lose their parent's id.
     try:
         leader.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            leader.wait(_STOP_S_MAX)
+            leader.wait(_GRACE_S)
     finally:
         left = family | _family(leader.pid)
         deadline = time.monotonic() + _STOP_S_MAX

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from bench import _servers
 
-_ROUNDS = 3
-
 Samples = dict[str, list[float]]  # By contender, one for each round.
 
 
@@ -17,7 +15,11 @@ class Run:
     quick: bool
 
     def sample(
-        self, app: str, measure: Callable[[_servers.Server, int], dict[str, float]]
+        self,
+        work: _servers.Work,
+        measure: Callable[[_servers.Server, int], dict[str, float]],
+        *,
+        rounds: int = 3,
     ) -> dict[str, Samples]:
         """Calls `measure` with each contender and round, and sorts what it returns by key.
 
@@ -25,10 +27,10 @@ class Run:
         and the machine to itself, because some peers use the CPU while they are idle.
         """
         samples: dict[str, Samples] = {}
-        for round_number in range(1 if self.quick else _ROUNDS):
+        for round_number in range(1 if self.quick else rounds):
             for name in self.contenders:
-                _show_progress(f"{app}, round {round_number + 1}: {name}")
-                with _servers.start(name, app) as server:
+                _show_progress(f"{work.app}, round {round_number + 1}: {name}")
+                with _servers.start(name, work) as server:
                     for key, value in measure(server, round_number).items():
                         samples.setdefault(key, {}).setdefault(name, []).append(value)
         _show_progress("")
@@ -39,6 +41,8 @@ class Run:
 class Figure:
     contenders: list[str]
     measure: Callable[[Run], None]  # Prints its own tables.
+    # Fetches what these contenders need, while there is still a network.
+    prepare: Callable[[list[str]], None] = lambda contenders: None
 
 
 def _show_progress(text: str) -> None:

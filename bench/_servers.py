@@ -8,8 +8,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from bench._errors import BenchError
 
 HOST = "127.0.0.1"
 _START_S_MAX = 180
-_REQUEST_S_MAX = 60
+_REQUEST_S_MAX = 180
 
 
 def _hotdesk(apps: str, port: int, home: Path) -> list[str]:
     flags = f"--host {HOST} --port {port} --admin-port {_free_port()} --no-access-log"
-    return ["hotdesk", "run", f"{apps}.serve:app", "--app-dir", str(_peers.ROOT), *flags.split()]
+    config = _peers.ROOT.joinpath(*apps.split("."), "serve.yaml")
+    target = str(config) if config.exists() else f"{apps}.serve:app"
+    return ["hotdesk", "run", target, "--app-dir", str(_peers.ROOT), *flags.split()]
 
 
 def _uvicorn(apps: str, port: int, home: Path) -> list[str]:
@@ -69,16 +71,23 @@ CONTENDERS: dict[str, Callable[[str, int, Path], list[str]]] = {
 
 
 @dataclass(frozen=True)
+class Work:
+    app: str  # A package in `bench.apps`.
+    env: Mapping[str, str] = field(default_factory=dict)
+    flags: Collection[str] = ()  # For hotdesk alone.
+
+
+@dataclass(frozen=True)
 class Server:
     port: int
     process: subprocess.Popen[bytes]
     started_at: float
 
-    def post(self, body: bytes) -> Any:
+    def post(self, body: bytes, path: str = "/") -> Any:
         """Sends JSON on a new connection, and returns the answer. Anything but 200 is an error."""
         connection = http.client.HTTPConnection(HOST, self.port, timeout=_REQUEST_S_MAX)
         try:
-            connection.request("POST", "/", body, {"Content-Type": "application/json"})
+            connection.request("POST", path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as error:
@@ -89,11 +98,11 @@ class Server:
             raise BenchError(f"a request got {response.status}: {answer[:200]!r}")
         return json.loads(answer)
 
-    def first_answer(self, body: bytes) -> Any:
+    def first_answer(self, body: bytes, path: str = "/") -> Any:
         """Tries until the app answers. A port that is open says little: some open it early."""
         while True:
             try:
-                return self.post(body)
+                return self.post(body, path)
             except BenchError as error:
                 if self.process.poll() is not None:
                     raise BenchError(f"it ended with status {self.process.returncode}") from None
@@ -103,19 +112,29 @@ class Server:
             time.sleep(max(0.002, waited_s / 100))
 
 
+def wait_for(what: str, condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _REQUEST_S_MAX
+    while not condition():
+        if time.monotonic() > deadline:
+            raise BenchError(f"waited {_REQUEST_S_MAX} s for {what}")
+        time.sleep(0.005)
+
+
 @contextlib.contextmanager
-def start(name: str, app: str) -> Iterator[Server]:
+def start(name: str, work: Work) -> Iterator[Server]:
     """Yields as soon as the command has been given. On leaving, none of its processes is left."""
     # The name is short because Ray puts Unix sockets deep below it.
     with tempfile.TemporaryDirectory(prefix="b") as folder:
         home, port, programs = Path(folder), _free_port(), _peers.programs(name)
-        program, *arguments = CONTENDERS[name](f"bench.apps.{app}", port, home)
+        program, *arguments = CONTENDERS[name](f"bench.apps.{work.app}", port, home)
+        if name == "hotdesk":
+            arguments += work.flags
         with (home / "log").open("wb") as log:
             started_at = time.monotonic()
             process = subprocess.Popen(
                 [programs / program, *arguments],
                 cwd=home,
-                env=_environment(home, programs),
+                env={**_environment(home, programs), **work.env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,5 +1,13 @@
 """One file per figure."""
 
-from bench.figures import echo, queue, start
+from bench.figures import echo, idle, memory, queue, scale, seats, start
 
-FIGURES = {"echo": echo.FIGURE, "queue": queue.FIGURE, "start": start.FIGURE}
+FIGURES = {
+    "echo": echo.FIGURE,
+    "queue": queue.FIGURE,
+    "start": start.FIGURE,
+    "memory": memory.FIGURE,
+    "scale": scale.FIGURE,
+    "seats": seats.FIGURE,
+    "idle": idle.FIGURE,
+}

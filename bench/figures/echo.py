@@ -6,13 +6,13 @@ import math
 from bench import _report, _wrk
 from bench._errors import BenchError
 from bench._run import Figure, Run
-from bench._servers import CONTENDERS, Server
+from bench._servers import CONTENDERS, Server, Work
 
 _BODY = b'{"text":"%s"}' % (b"x" * 89)
 
 
 def _measure(run: Run) -> None:
-    seconds = 1 if run.quick else 5
+    seconds = 1 if run.quick else 2
 
     def load(server: Server, _round: int) -> dict[str, float]:
         if (answer := server.first_answer(_BODY)) != json.loads(_BODY):
@@ -24,7 +24,7 @@ def _measure(run: Run) -> None:
             "busy": _wrk.requests_per_s(server, _BODY, connections=64, seconds=seconds),
         }
 
-    samples = run.sample("echo", load)
+    samples = run.sample(Work("echo"), load)
     busy = samples["busy"]
     _report.table("Echo, 64 connections: requests/s", busy)
     ours = _report.of(busy, "hotdesk")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from bench import _report
 from bench._errors import BenchError
 from bench._run import Figure, Run
-from bench._servers import Server
+from bench._servers import Server, Work
 from bench.apps.uneven.work import REPLICAS
 
 # A user's eleven Whisper transcriptions, which are played 20 times as fast.
@@ -82,7 +82,8 @@ def _measure(run: Run) -> None:
         seen = _p99([call.started - call.sent for call in calls])
         return {"ms": seen * 1000, "ratio": seen / _p99(_ideal_waits(calls))}
 
-    samples = run.sample("uneven", wait)
+    # Each is judged against the ideal for the very same arrivals, so one trace is enough.
+    samples = run.sample(Work("uneven"), wait, rounds=1)
     _report.table(f"p99 wait at {_LOAD:.0%} load on {REPLICAS} replicas: ms", samples["ms"])
     _report.table("The same, over an ideal single queue's", samples["ratio"], digits=2)
     _report.target("hotdesk / ideal", _report.of(samples["ratio"], "hotdesk"), at_most=1.1)

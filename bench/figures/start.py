@@ -4,7 +4,7 @@ import time
 
 from bench import _processes, _report
 from bench._run import Figure, Run
-from bench._servers import CONTENDERS, Server
+from bench._servers import CONTENDERS, Server, Work
 
 _BODY = b'{"text":"hello"}'
 
@@ -18,7 +18,7 @@ def _time_and_weigh(server: Server, _round: int) -> dict[str, float]:
 
 
 def _measure(run: Run) -> None:
-    samples = run.sample("echo", _time_and_weigh)
+    samples = run.sample(Work("echo"), _time_and_weigh)
     _report.table("From the command to the first answer: seconds", samples["seconds"], digits=2)
     _report.target("hotdesk's time", _report.of(samples["seconds"], "hotdesk"), at_most=0.5)
     _report.table("Memory of all processes: MiB of PSS", samples["mib"])

@@ -1,0 +1,1 @@
+"""A real model on the CPU. Its settings come from the environment."""
