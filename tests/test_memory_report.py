@@ -126,6 +126,14 @@ def test_gpu_memory_is_each_replicas_on_all_its_gpus(project):
     assert "and 800 MiB of GPU memory" in project.hotdesk("status", "--memory").stdout
 
 
+def test_replicas_in_one_process_have_one_row(project):
+    gpus = SimulatedGpus([4096])
+    apps = {"a": model(500, num_gpus=0.5, replicas=2)}
+    Machine(project, apps, "--replicas-per-process", "2", env=gpus.env)
+    (row,) = report(project)["deployments"][0]["replicas"]
+    assert (len(row["numbers"]), mib(row, "gpu")) == (2, 2 * 500 + CONTEXT_MIB)
+
+
 def test_a_parked_replica_holds_no_gpu_memory(project):
     gpus = SimulatedGpus([4096])
     slow = model(500, load_s=PARKABLE_LOAD_S, num_gpus=1, min_replicas=0, max_replicas=1)

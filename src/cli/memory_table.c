@@ -159,8 +159,9 @@ static void print_cost(json_t *deployment)
     printf(".\n  top shows %s for each process, because it counts shared pages in every one.\n",
            show(rss / processes).text);
     if (gpu)
-        puts("  CUDA keeps its context and kernels in host memory, in each process that uses a "
-             "GPU.");
+        puts("  CUDA keeps a context and its kernels in the host memory of each process.");
+    if (gpu && replicas > 1 && replicas == processes)
+        puts("  With --replicas-per-process, replicas share a process and pay for that once.");
     if (obstacle) {
         struct buffer escaped = {0};
         buffer_add_escaped(&escaped, bytes_from(obstacle));

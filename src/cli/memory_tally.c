@@ -97,14 +97,14 @@ static void open_deployment(struct tally *tally, json_t *app, json_t *described)
                                    field_text(described, "name", ""), "not_forked_because",
                                    field_text(described, "not_forked_because", NULL), "shared",
                                    with_figures(json_object()), "replicas");
-    json_t *replica;
+    json_t *replica, *pid;
     size_t index;
 
     json_array_append_new(tally->deployments, deployment);
     json_array_foreach (json_object_get(described, "replicas"), index, replica)
         open_replica(tally, deployment, replica);
-    open_template(tally, field_integer(described, "template_pid"), deployment);
-    open_template(tally, field_integer(described, "stem_pid"), deployment);
+    json_array_foreach (json_object_get(described, "template_pids"), index, pid)
+        open_template(tally, json_integer_value(pid), deployment);
 }
 
 /* ---- The rest ---- */

@@ -55,11 +55,24 @@ static json_t *describe_replica(const struct member *member, const struct gpus *
                      (json_int_t)member->answered);
 }
 
+/* The processes that its replicas are forked from, directly or not. */
+static json_t *list_template_pids(const struct deployment *deployment)
+{
+    const struct template *template = deployment->template;
+    const struct process *processes[] = {template->stem ? template->stem->process : NULL,
+                                         template->process, deployment->branch.process};
+    json_t *pids = json_array();
+
+    for (size_t i = 0; i < COUNT_OF(processes); i++)
+        if (processes[i] && processes[i]->pid)
+            json_array_append_new(pids, json_integer(processes[i]->pid));
+    return pids;
+}
+
 static json_t *describe_deployment(struct deployment *deployment)
 {
     const struct queue *queue = &deployment->dispatch.queue;
     const struct plan_deployment *planned = deployment->planned;
-    const struct template *stem = deployment->template->stem;
     char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
     json_t *replicas = json_array();
 
@@ -76,10 +89,9 @@ static json_t *describe_deployment(struct deployment *deployment)
         deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
         known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
         known_seconds(planned->wake_ns), "replicas", replicas);
-    json_object_set_new(described, "template_pid", known_pid(branch_source(&deployment->branch)));
-    json_object_set_new(described, "stem_pid", known_pid(stem ? stem->process : NULL));
     json_object_set_new(described, "weights_not_shared_because",
                         json_pack("s?", deployment->branch.obstacle));
+    json_object_set_new(described, "template_pids", list_template_pids(deployment));
     free(wait);
     return described;
 }
