@@ -122,7 +122,7 @@ def test_gpu_memory_is_each_replicas_on_all_its_gpus(project):
     assert held == [[500 + CONTEXT_MIB] * 2, [2 * (700 + CONTEXT_MIB)], [0]]
     assert mib(memory["total"], "gpu") == sum(map(sum, held))
     assert mib(memory["total"], "host") < 500
-    assert not memory["other"]["pids"]
+    wait_for(lambda: not report(project)["other"]["pids"])  # A template may be learning.
     assert "and 800 MiB of GPU memory" in project.hotdesk("status", "--memory").stdout
 
 
