@@ -75,6 +75,27 @@ def test_replicas_that_grow_under_their_first_requests_ramp_up(project):
     assert len(machine.deployment("a")["replicas"]) == len(load.pids()) <= 4
 
 
+def test_constructors_that_take_more_than_they_keep_take_turns(project):
+    project.write(
+        "main.py",
+        """
+        import time
+        from ray import serve
+
+        @serve.deployment(num_replicas=4)
+        class Converts:
+            def __init__(self):
+                checkpoint = b"w" * (100 << 20)
+                time.sleep(0.3)
+
+        app = Converts.bind()
+        """,
+    )
+    server = project.start("main:app", "--memory", "250MiB")
+    assert peak_until(project, lambda: "ready at" in server.log()) <= 250
+    assert len(server.replica_pids()) == 4
+
+
 def test_a_cgroups_limit_is_the_budget(cgroup, project):
     machine = Machine(project, {"a": model(replicas=10)}, popen={"preexec_fn": cgroup})
     with machine.load("a", clients=20, query="workspace=150") as load:

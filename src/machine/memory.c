@@ -65,6 +65,16 @@ uint64_t memory_anonymous_bytes(pid_t pid)
     return (pages[1] - units_min(pages[1], pages[2])) * (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
+static uint64_t measure_shed(const char *folder)
+{
+    char text[TEXT_BYTES];
+
+    if (!cgroup_read(folder, "status", text, sizeof text))
+        return 0;
+    uint64_t peak = find_number(text, "VmHWM:", 0);
+    return KIB(peak - units_min(peak, find_number(text, "VmRSS:", 0)));
+}
+
 /* Returns how much of its PSS cannot be reclaimed. */
 static uint64_t measure(struct memory_use *use, const char *root)
 {
@@ -72,6 +82,7 @@ static uint64_t measure(struct memory_use *use, const char *root)
 
     if (!cgroup_read(folder, "smaps_rollup", text, sizeof text))
         *text = '\0';
+    use->shed_bytes = measure_shed(folder);
     free(folder);
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
     use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));

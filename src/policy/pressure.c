@@ -222,6 +222,15 @@ struct pressure_step pressure_next(struct plan *plan, struct pressure_others oth
     return step;
 }
 
+uint64_t pressure_spare_bytes(const struct plan *plan)
+{
+    uint64_t used_bytes = plan->host_overhead_bytes;
+
+    EACH_REPLICA (replica, plan)
+        used_bytes += reckoned_bytes(replica);
+    return plan->host_budget_bytes - units_min(used_bytes, plan->host_budget_bytes);
+}
+
 uint64_t pressure_patience_ns(const struct plan *plan)
 {
     uint64_t used_bytes = plan->host_overhead_bytes + count_replicas(plan);

@@ -37,6 +37,9 @@ struct pressure_others {
 struct pressure_step pressure_next(struct plan *plan, struct pressure_others others,
                                    uint64_t now_ns);
 
+/* What is left once every replica has what it is reckoned to take. */
+uint64_t pressure_spare_bytes(const struct plan *plan);
+
 /* How long the caller may go without looking at its replicas' memory. */
 uint64_t pressure_patience_ns(const struct plan *plan);
 

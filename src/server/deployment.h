@@ -23,7 +23,8 @@ struct deployment {
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 
-    uint64_t loaded_bytes; /* What the first had to itself when first measured. */
+    /* Of its first replica: what it had to itself once loaded, and how much more as it loaded. */
+    uint64_t loaded_bytes, loading_extra_bytes;
 
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */

@@ -13,6 +13,8 @@
 /* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
 #define LAST_WORDS_NS SECONDS(2)
 
+#define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
+
 #define FORK_TIMEOUT_NS SECONDS(10)
 
 static struct events *events_of(const struct replica *replica)
@@ -350,6 +352,12 @@ void replica_admit(struct replica *replica)
         members_wake(replica);
 }
 
+void replica_load(struct replica *replica)
+{
+    replica->awaits_room = false;
+    branch_order(&replica->deployment->branch, &replica->order);
+}
+
 void replica_start(struct deployment *deployment, struct plan_replica *planned)
 {
     struct replica *replica = alloc_zeroed(1, sizeof *replica);
@@ -369,10 +377,12 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     replica_follow_plan(replica);
     seat_admit(replica);
 
-    if (members_add(replica)) {
-        branch_order(&deployment->branch, &replica->order);
-    } else {
+    if (!members_add(replica)) {
         note_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);
+    } else if (deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES) {
+        replica->awaits_room = true;
+    } else {
+        replica_load(replica);
     }
 }

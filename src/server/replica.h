@@ -38,7 +38,8 @@ struct replica {
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
-    bool is_held; /* Its places stay closed until there is memory for it to grow. */
+    bool awaits_room; /* It is not ordered until there is memory for its constructor to run. */
+    bool is_held;     /* Its places stay closed until there is memory for it to grow. */
     uint64_t anonymous_bytes;
 
     struct gpu_tenant tenant;
@@ -47,6 +48,9 @@ struct replica {
 };
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned);
+
+/* Orders one that awaited room. */
+void replica_load(struct replica *replica);
 
 /* Lets one that was held take requests. */
 void replica_admit(struct replica *replica);

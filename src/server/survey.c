@@ -24,8 +24,13 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
     if (!use)
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
-    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
+    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes) {
+        if (!replica->deployment->loaded_bytes) {
+            replica->deployment->loaded_bytes = use->private_bytes;
+            replica->deployment->loading_extra_bytes = use->shed_bytes;
+        }
         watch_note_memory(replica, use->pss_bytes, use->private_bytes, use->anonymous_bytes);
+    }
     return use->pss_bytes;
 }
 

@@ -15,8 +15,6 @@ void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own
 {
     struct plan_replica *planned = replica->planned;
 
-    if (!replica->deployment->loaded_bytes)
-        replica->deployment->loaded_bytes = own_bytes;
     replica->anonymous_bytes = anonymous_bytes;
     replica->is_surveyed = true;
     planned->host_bytes = pss_bytes;
@@ -98,6 +96,27 @@ static bool drop_unused_templates(struct deployments *deployments)
     return found;
 }
 
+/* A constructor often takes far more than it keeps, so only as many run at once as have room. */
+static void let_load(struct deployments *deployments)
+{
+    uint64_t spare_bytes = pressure_spare_bytes(&deployments->loader->plan), extra_bytes = 0;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (replica->state == PLAN_STARTING && !replica->awaits_room)
+                extra_bytes += deployment->loading_extra_bytes;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            if (replica->state != PLAN_STARTING || !replica->awaits_room ||
+                (extra_bytes && extra_bytes + deployment->loading_extra_bytes > spare_bytes))
+                continue;
+            extra_bytes += deployment->loading_extra_bytes;
+            replica_load(replica);
+        }
+    }
+}
+
 void watch_relieve(struct deployments *deployments, uint64_t now_ns)
 {
     struct plan *plan = &deployments->loader->plan;
@@ -123,6 +142,7 @@ void watch_relieve(struct deployments *deployments, uint64_t now_ns)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (replica->is_held && replica->planned->footprint.is_admitted)
                 replica_admit(replica);
+    let_load(deployments);
 }
 
 void watch_init(struct watch *watch, uv_loop_t *loop)
