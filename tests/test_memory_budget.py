@@ -96,6 +96,29 @@ def test_constructors_that_take_more_than_they_keep_take_turns(project):
     assert len(server.replica_pids()) == 4
 
 
+def test_the_processes_that_a_replica_starts_count_as_part_of_it(project):
+    project.write(
+        "main.py",
+        """
+        import subprocess, sys
+        from ray import serve
+
+        ENGINE = "weights = b'w' * (100 << 20); print(flush=True); input()"
+
+        @serve.deployment(num_replicas=4)
+        class Front:
+            def __init__(self):
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                self.engine = subprocess.Popen([sys.executable, "-c", ENGINE], **pipes)
+                self.engine.stdout.readline()
+
+        app = Front.bind()
+        """,
+    )
+    server = project.serve("main:app", "--memory", "300MiB")
+    server.wait_for_log(r"it has 2 of its 4 replicas. Each takes 1\d\d MiB")
+
+
 def test_a_cgroups_limit_is_the_budget(cgroup, project):
     machine = Machine(project, {"a": model(replicas=10)}, popen={"preexec_fn": cgroup})
     with machine.load("a", clients=20, query="workspace=150") as load:

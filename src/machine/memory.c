@@ -4,6 +4,7 @@
 #include "base/units.h"
 #include "machine/cgroup.h"
 
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -96,6 +97,43 @@ static uint64_t measure(struct memory_use *use, const char *root)
                find_number(text, "Pss_Shmem:", 0));
 }
 
+static bool is_listed(const struct memory_survey *survey, pid_t pid)
+{
+    for (size_t i = 0; i < survey->count; i++)
+        if (survey->uses[i].pid == pid)
+            return true;
+    return false;
+}
+
+/* Returns how much of what it adds cannot be reclaimed. A kernel built without the `children`
+ * files shows none. */
+static uint64_t add_descendants(const struct memory_survey *survey, struct memory_use *use,
+                                pid_t parent, const char *root)
+{
+    char text[TEXT_BYTES], *pattern = alloc_format("%s/proc/%d/task/*", root, parent);
+    uint64_t kept_bytes = 0;
+    glob_t threads = {0};
+
+    glob(pattern, GLOB_NOSORT, NULL, &threads);
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        char *rest = text;
+        if (!cgroup_read(threads.gl_pathv[i], "children", text, sizeof text))
+            continue;
+        for (struct memory_use child; (child.pid = (pid_t)strtol(rest, &rest, 10)) > 0;) {
+            if (is_listed(survey, child.pid))
+                continue;
+            /* What it shares is mostly its parent's, which another copy would pay for again. */
+            uint64_t own_bytes = measure(&child, root);
+            use->pss_bytes += child.pss_bytes;
+            use->private_bytes += own_bytes;
+            kept_bytes += own_bytes + add_descendants(survey, use, child.pid, root);
+        }
+    }
+    globfree(&threads);
+    free(pattern);
+    return kept_bytes;
+}
+
 static void lower_to_limit(const char *folder, void *context)
 {
     struct reckoning *reckoning = context;
@@ -127,8 +165,11 @@ void memory_survey_take(struct memory_survey *survey, const char *root)
     char text[TEXT_BYTES], *proc = alloc_format("%s/proc", root);
     uint64_t began_ns = uv_hrtime();
 
-    for (size_t i = 0; i < survey->count; i++)
-        reckoning.ours_bytes += measure(&survey->uses[i], root);
+    for (size_t i = 0; i < survey->count; i++) {
+        struct memory_use *use = &survey->uses[i];
+        reckoning.ours_bytes += measure(use, root);
+        reckoning.ours_bytes += add_descendants(survey, use, use->pid, root);
+    }
     if (cgroup_read(proc, "meminfo", text, sizeof text)) {
         uint64_t available = find_number(text, "MemAvailable:", UINT64_MAX);
         if (available != UINT64_MAX)

@@ -9,7 +9,8 @@
 
 struct memory_use {
     pid_t pid;
-    /* Each is 0 if it has gone. */
+    /* Each is 0 if it has gone. The first two include those of its descendants that are not in the
+     * survey themselves, nor below one that is. */
     uint64_t pss_bytes;
     uint64_t private_bytes; /* Dirty and its own: what one more copy would cost. */
     uint64_t anonymous_bytes;
