@@ -73,6 +73,13 @@ def test_later_replicas_do_not_import_a_library_again(project):
     assert len(run.importers("library")) == 2
 
 
+@pytest.mark.plain
+def test_a_library_that_is_learnt_counts_once_against_the_budget(project):
+    library = {"library": "TABLE = b't' * (100 << 20)"}
+    run = Run(project, "import library", library, replicas=6, most=6, flags=("--memory", "500MiB"))
+    assert run.has_learnt("library")
+
+
 def test_the_user_s_modules_are_imported_in_each_replica_but_their_libraries_are_not(project):
     run = Run(project, "import mine", {"library": ""}, {"mine": "import library"})
     assert run.importers("mine")[0] == run.pids[0]

@@ -23,8 +23,10 @@ struct deployment {
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 
-    /* Of its first replica: what it had to itself once loaded, and how much more as it loaded. */
+    /* Of the first replica of its branch's latest generation to be measured: what it had to itself
+     * once loaded, and how much more as it loaded. */
     uint64_t loaded_bytes, loading_extra_bytes;
+    unsigned measured_generation;
 
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */

@@ -42,9 +42,11 @@ uint32_t replica_running(const struct replica *replica)
 
 void replica_note_measured(struct replica *replica)
 {
+    uint64_t normal_bytes = replica->planned->footprint.normal_bytes;
+
     if (replica->is_surveyed && !replica->is_measuring)
         plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
-                           replica->planned->footprint.normal_bytes);
+                           normal_bytes - units_min(normal_bytes, replica->learnt_bytes));
 }
 
 /* ---- Leaving ---- */
@@ -336,6 +338,7 @@ static void on_process(struct template_order *order, struct process *process,
         return;
     }
     replica->process = process;
+    replica->generation = replica->deployment->branch.generation;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
     uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);

@@ -41,6 +41,8 @@ struct replica {
     bool awaits_room; /* It is not ordered until there is memory for its constructor to run. */
     bool is_held;     /* Its places stay closed until there is memory for it to grow. */
     uint64_t anonymous_bytes;
+    unsigned generation;   /* Its branch's, when it was forked. */
+    uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
 
     struct gpu_tenant tenant;
     bool is_tenant, is_measuring, has_rested, is_surveyed;

@@ -14,6 +14,23 @@ static int by_pid(const void *this, const void *that)
     return ((const struct memory_use *)this)->pid - ((const struct memory_use *)that)->pid;
 }
 
+/* Earlier replicas paid for libraries that the template has since learnt. No more will. */
+static void note_loaded(const struct replica *replica, const struct memory_use *use)
+{
+    struct deployment *deployment = replica->deployment;
+    uint64_t *each_bytes = &deployment->planned->host_bytes;
+    uint64_t learnt_bytes =
+        deployment->loaded_bytes - units_min(deployment->loaded_bytes, use->private_bytes);
+
+    LIST_EACH (earlier, &deployment->replicas, struct replica, link)
+        if (earlier->generation < replica->generation)
+            earlier->learnt_bytes += learnt_bytes;
+    *each_bytes -= units_min(*each_bytes, learnt_bytes);
+    deployment->loaded_bytes = use->private_bytes;
+    deployment->loading_extra_bytes = use->shed_bytes;
+    deployment->measured_generation = replica->generation;
+}
+
 /* Returns the replica's part of the total. */
 static uint64_t note_replica(const struct survey *survey, struct replica *replica)
 {
@@ -25,10 +42,9 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
     if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes) {
-        if (!replica->deployment->loaded_bytes) {
-            replica->deployment->loaded_bytes = use->private_bytes;
-            replica->deployment->loading_extra_bytes = use->shed_bytes;
-        }
+        if (!replica->deployment->loaded_bytes ||
+            replica->generation > replica->deployment->measured_generation)
+            note_loaded(replica, use);
         watch_note_memory(replica, use->pss_bytes, use->private_bytes, use->anonymous_bytes);
     }
     return use->pss_bytes;
