@@ -306,16 +306,18 @@ static bool take_order(struct template *template, struct template_order *order)
 
 static void load(struct template *template, uint64_t gpu_mask)
 {
+    struct template *stem = template->stem;
+
     enter_loading(template, gpu_mask);
-    if (!template->stem) {
+    if (!stem) {
         begin_import(template, NULL);
         return;
     }
-    template->stem_order =
-        (struct template_order){.gpu_mask = gpu_mask, .on_process = on_stem_process};
-    if (take_order(template->stem, &template->stem_order)) {
-        enter_loading(template->stem, gpu_mask);
-        begin_import(template->stem, NULL);
+    template->stem_order.gpu_mask = gpu_mask;
+    template->stem_order.on_process = on_stem_process;
+    if (take_order(stem, &template->stem_order)) {
+        enter_loading(stem, gpu_mask);
+        begin_import(stem, NULL);
     }
 }
 
