@@ -104,26 +104,27 @@ static int64_t spare_host_bytes(const struct room *room)
     return host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
 }
 
-/* Drops parked replicas last used before `before_ns`, oldest first, until `bytes` are free. Unless
- * `even_in_vain`, it drops none if that cannot be reached. Returns whether it was. */
-static bool free_host_memory(struct room *room, int64_t bytes, uint64_t before_ns,
-                             bool even_in_vain, struct plan_actions *actions)
+/* Drops parked replicas that are worth less than `worth`, least first, until `bytes` are free.
+ * Unless `even_in_vain`, it drops none if that cannot be reached. Returns whether it was. */
+static bool free_host_memory(struct room *room, int64_t bytes, uint64_t worth, bool even_in_vain,
+                             struct plan_actions *actions)
 {
     while (spare_host_bytes(room) < bytes) {
-        struct plan_replica *oldest = NULL;
+        struct plan_replica *least = NULL;
         int64_t within_reach = spare_host_bytes(room);
 
-        for (size_t i = 0; i < room->host.holder_count; i++) {
+        for (size_t i = 0; i < room->host.going_count; i++) {
             struct plan_replica *replica = room->host.holders[i];
-            if (replica->state != PLAN_PARKED || replica->promise || replica->used_ns >= before_ns)
+            if (replica->state != PLAN_PARKED || replica->promise ||
+                yield_parked_worth(replica) >= worth)
                 continue;
             within_reach += room_held(&room->host, replica).bytes;
-            if (!oldest || replica->used_ns < oldest->used_ns)
-                oldest = replica;
+            if (!least || yield_parked_worth(replica) < yield_parked_worth(least))
+                least = replica;
         }
-        if (!oldest || (within_reach < bytes && !even_in_vain))
+        if (!least || (within_reach < bytes && !even_in_vain))
             return false;
-        drop(room, oldest, (struct plan_reason){WHY_HOST_MEMORY}, actions);
+        drop(room, least, (struct plan_reason){WHY_HOST_MEMORY}, actions);
     }
     return true;
 }
@@ -139,7 +140,7 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
     struct room_amount image = {0, (int64_t)(deployment->gpu_bytes * deployment->needs.gpus)};
     bool parks = replica->state == PLAN_AWAKE && replica->promise != PROMISE_ALL &&
                  cost_favours_parking(deployment) &&
-                 free_host_memory(room, image.bytes, replica->used_ns, false, actions);
+                 free_host_memory(room, image.bytes, yield_parked_worth(replica), false, actions);
 
     room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
     if (parks) {
@@ -227,7 +228,7 @@ static void relieve(struct room *room, const struct room_pool *pool, struct plan
 
 void release_excess(struct room *room, struct plan_actions *actions)
 {
-    free_host_memory(room, 0, NEVER, true, actions);
+    free_host_memory(room, 0, UINT64_MAX, true, actions);
     for (unsigned i = 0; i < room->plan->gpu_count; i++) {
         if (room->plan->gpus[i].has_overflowed)
             relieve(room, &room->gpus[i], actions);

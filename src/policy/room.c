@@ -145,10 +145,10 @@ static size_t promise_readiest(struct room *room, const struct room_pool *pool,
                  !pool->gpu || victim.replica->state == PLAN_STOPPING ? PROMISE_ALL : PROMISE_SEAT);
 
     /* Losing one replica changes what its deployment may lose next. */
-    bool has_others = victim.replica->deployment->staying;
-    for (size_t i = end; has_others && i-- > room->victim_count;) {
+    const struct plan_deployment *holder = victim.replica->deployment;
+    for (size_t i = end; holder->staying && i-- > room->victim_count;) {
         struct room_victim *other = &room->victims[i];
-        if (other->replica->deployment != victim.replica->deployment)
+        if (other->replica->deployment != holder)
             continue;
         other->yield = yield_judge(other->replica, claim, !pool->gpu, room->now_ns);
         if (other->yield.rank == YIELD_NEVER)

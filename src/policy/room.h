@@ -15,7 +15,7 @@ struct room_pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct room_amount now, later;
     struct room_amount unpinned;   /* All that is not held for good. */
-    struct plan_replica **holders; /* Those that are going anyway come first. */
+    struct plan_replica **holders; /* Those that are parked or going anyway come first. */
     size_t holder_count, going_count;
     bool is_awaited; /* A claim is waiting for room in it. */
 };

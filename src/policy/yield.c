@@ -25,6 +25,14 @@ uint64_t yield_weight(const struct plan_deployment *deployment, bool for_host)
     return units_max(deployment->needs.share, by_bytes) * deployment->needs.gpus;
 }
 
+uint64_t yield_parked_worth(const struct plan_replica *replica)
+{
+    const uint32_t *counts = replica->deployment->counts;
+    uint64_t others = counts[PLAN_PARKED] + counts[PLAN_PARKING] - (replica->state == PLAN_PARKED);
+
+    return (UINT16_MAX - units_min(others, UINT16_MAX)) << 47 | replica->used_ns / MS(1);
+}
+
 static uint64_t drain_ns(const struct plan_replica *replica)
 {
     return replica->running ? (uint64_t)replica->deployment->demand.run_ns : 0;
@@ -211,7 +219,8 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
     case PLAN_PARKING:
         return for_host ? never : yield_of_leaver(replica);
     case PLAN_PARKED:
-        return (struct yield){YIELD_LEAVING, WHY_HOST_MEMORY, 0, now_ns + replica->used_ns};
+        return (struct yield){YIELD_LEAVING, WHY_HOST_MEMORY, 0,
+                              1ULL << 63 | yield_parked_worth(replica)};
     case PLAN_AWAKE:
         return is_protected(replica, claim) ? never : judge_awake(replica, claim, for_host, now_ns);
     case PLAN_STARTING:

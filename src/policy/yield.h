@@ -43,6 +43,11 @@ struct yield {
 struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns);
 
+/* What it is worth to keep the replica parked, or to park it. A deployment's only one saves it a
+ * load and its ninth does not, so the most numerous are dropped first, and then the longest unused.
+ */
+uint64_t yield_parked_worth(const struct plan_replica *replica);
+
 /* For one that is parking or stopping already. */
 struct yield yield_of_leaver(const struct plan_replica *replica);
 

@@ -407,6 +407,25 @@ static void a_parked_app_is_back_within_a_swap_while_another_is_busy_on_every_se
     assert_int_equal(times(a, PLAN_START), 1);
 }
 
+static void a_spare_parked_replica_is_dropped_before_an_only_one(void **state)
+{
+    (void)state;
+    machine.sim.plan.host_budget_bytes = GIB(18);
+    add_gpus(1);
+    struct sim_deployment *rare = deploy("rare", model(1, 0, 1)),
+                          *wide = deploy("wide", model(0.5, 0, 2));
+    struct sim_deployment *c = deploy("c", model(1, 0, 1)), *d = deploy("d", model(1, 0, 1));
+
+    call(rare);
+    send_requests(wide, 20, 1);
+    pass(30);
+    call(c);
+    assert_int_equal(count(wide, PLAN_PARKED), 2);
+    call(d);
+    assert_int_equal(count(wide, PLAN_PARKED), 1);
+    assert_int_equal(count(rare, PLAN_PARKED), 1);
+}
+
 static unsigned parks_to_make_way(struct sim_model holder)
 {
     add_gpus(1);
@@ -534,6 +553,7 @@ int main(void)
         EXAMPLE(no_one_takes_turns_for_ever_beside_a_free_gpu),
         EXAMPLE(a_long_line_is_served_in_order),
         EXAMPLE(a_parked_app_is_back_within_a_swap_while_another_is_busy_on_every_seat),
+        EXAMPLE(a_spare_parked_replica_is_dropped_before_an_only_one),
         EXAMPLE(a_replica_is_stopped_if_the_driver_cannot_park),
         EXAMPLE(a_replica_is_stopped_if_the_host_has_no_memory_to_spare),
         EXAMPLE(a_replica_is_stopped_once_parking_has_proved_slower_than_starting),
