@@ -106,9 +106,15 @@ def test_a_range_has_a_row_for_each_count_that_a_server_would_start_on(project):
 
 def test_a_search_ends_when_more_gpus_cannot_help(project):
     assert replay(project, log_of(ENTRIES[:1]), "--p99", "1")["fewest_gpus"] is None
-    assert "not met on 2 GPUs, and more would go unused" in (
+    assert "not met on 1 GPU, and more would go unused" in (
         project.hotdesk("simulate", "server.log", "--p99", "1").stdout
     )
+
+
+def test_a_search_goes_past_a_gpu_that_is_too_few_for_another_replica(project):
+    steady = [entry(i, run_s=0.9, app=app) for i in range(600) for app in "ab"]
+    answer = replay(project, log_of(steady), "--share", "2", "--load", "1", "--p99", "2")
+    assert answer["fewest_gpus"] == 4
 
 
 def test_min_replicas_have_loaded_before_the_trace_begins(project):

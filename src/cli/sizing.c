@@ -12,11 +12,6 @@ static bool meets_goal(const struct sizing *sizing, const struct sizing_row *row
     return !row->result.all.refused && row->result.all.p99_ns <= sizing->goal_ns;
 }
 
-static bool has_spare_gpu(const struct sizing_row *row)
-{
-    return row->result.peak_gpus < row->gpus;
-}
-
 /* The row to look into: the first that meets the goal, or else the last. */
 static const struct sizing_row *chosen_row(const struct sizing *sizing)
 {
@@ -69,7 +64,7 @@ bool sizing_run(struct sizing *sizing, unsigned low, unsigned high, bool is_sear
             continue;
         row->gpus = setup.gpus;
         sizing->row_count++;
-        if (is_search && (meets_goal(sizing, row) || has_spare_gpu(row)))
+        if (is_search && (meets_goal(sizing, row) || !row->result.was_full))
             break;
     }
     if (!sizing->row_count)
@@ -245,7 +240,7 @@ static void print_verdict(const struct sizing *sizing, const struct sizing_row *
     else if (row->result.all.refused)
         printf(": %" PRIu64 " requests were refused. --events says why.\n",
                row->result.all.refused);
-    else if (has_spare_gpu(row))
+    else if (!row->result.was_full)
         puts(", and more would go unused.\nRequests wait for loading, for host memory or at "
              "--max-replicas. --events says which; --min-replicas loads ahead.");
     else

@@ -22,7 +22,8 @@ struct sizing {
 };
 
 /* Replays on each count from `low` to `high` that a server would start on. A search ends early, at
- * the goal or once a GPU goes unused. Returns false, having said why, if there is no such count. */
+ * the goal or once a seat is always free. Returns false, having said why, if there is no such
+ * count. */
 bool sizing_run(struct sizing *sizing, unsigned low, unsigned high, bool is_search);
 
 void sizing_print(const struct sizing *sizing);

@@ -49,16 +49,28 @@ static void on_end(struct sim_request *request, enum sim_ending ending)
     replay->result->deployments[index].refused += ending == SIM_REFUSED;
 }
 
+static uint64_t count_seats(const struct replay_setup *setup)
+{
+    const struct sim_model *model = &setup->model;
+    uint64_t each = units_min(PLAN_WHOLE / model->needs.share, setup->gpu_bytes / model->gpu_bytes);
+
+    return each * (setup->gpus - setup->gpus % model->needs.gpus);
+}
+
 static void on_step(struct sim *sim)
 {
     struct replay *replay = CONTAINER_OF(sim, struct replay, sim);
     struct replay_result *result = replay->result;
+    uint64_t taken = 0;
 
     replay->gpu_ns += replay->gpus_in_use * (double)(sim->now_ns - replay->observed_ns);
     replay->observed_ns = sim->now_ns;
     replay->gpus_in_use = 0;
-    for (unsigned i = 0; i < sim->plan.gpu_count; i++)
+    for (unsigned i = 0; i < sim->plan.gpu_count; i++) {
         replay->gpus_in_use += sim->seats[i] > 0;
+        taken += sim->seats[i];
+    }
+    result->was_full = result->was_full || taken >= count_seats(replay->setup);
     result->peak_gpus = (unsigned)units_max(result->peak_gpus, replay->gpus_in_use);
     result->peak_host_bytes = units_max(result->peak_host_bytes, sim->host_bytes);
 }

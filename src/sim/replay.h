@@ -9,7 +9,7 @@ struct replay_setup {
     uint64_t gpu_bytes;         /* Of each. */
     uint64_t host_budget_bytes; /* Or 0 for no limit. */
     bool can_park;
-    struct sim_model model; /* Of every deployment. */
+    struct sim_model model; /* Of every deployment. It has a share and bytes of a GPU. */
 
     /* May be NULL. The time is since the server started. */
     void (*on_event)(void *context, uint64_t time_ns, const char *words);
@@ -29,6 +29,7 @@ struct replay_result {
     unsigned peak_gpus;               /* With a replica seated on them. */
     double mean_gpus;
     uint64_t peak_host_bytes;
+    bool was_full; /* At some time, no GPU had a seat for one more replica. */
 };
 
 /* The trace must be finished. It begins once the replicas that a server starts with have loaded.
