@@ -1,6 +1,6 @@
 """One file per figure."""
 
-from bench.figures import echo, idle, memory, queue, scale, seats, start
+from bench.figures import echo, idle, memory, planner, queue, scale, seats, start
 
 FIGURES = {
     "echo": echo.FIGURE,
@@ -10,4 +10,6 @@ FIGURES = {
     "scale": scale.FIGURE,
     "seats": seats.FIGURE,
     "idle": idle.FIGURE,
+    "day": planner.DAY,
+    "plan": planner.PLAN,
 }
