@@ -2,8 +2,11 @@
 
 #include "base/units.h"
 
+#include <math.h>
+
 #define TRIED_NS MS(500)
-#define VERDICT_NS SECONDS(60) /* Of saturation. */
+#define VERDICT_NS SECONDS(60) /* Of saturation, after which a verdict is reviewed. */
+#define OTHER_WORK 0.25 /* A change of rate that says that the requests are of another kind. */
 
 /* Fewer requests than this, or a smaller step than half as many again, shows only noise. */
 enum { FINISHED_MIN = 16 };
@@ -20,6 +23,19 @@ static bool is_telling(const struct gain_sample *sample)
 double gain_rate(const struct gain_sample *sample)
 {
     return (double)sample->finished / units_seconds(sample->saturated_ns);
+}
+
+static void review(struct gain *gain)
+{
+    double rate = gain_rate(&gain->present);
+    bool has_changed = gain->settled_rate > 0 && fabs(rate / gain->settled_rate - 1) > OTHER_WORK;
+
+    if (has_changed || gain->earlier.saturated_ns < VERDICT_NS / 2)
+        gain->earlier = (struct gain_sample){0};
+    if (has_changed || gain->settled_rate == 0)
+        gain->settled_rate = rate;
+    gain->present.saturated_ns /= 2;
+    gain->present.finished /= 2;
 }
 
 void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns)
@@ -39,10 +55,9 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
             gain->earlier = (struct gain_sample){0};
         gain->tried_replicas = (uint32_t)units_min(gain->tried_replicas, awake);
         *present = (struct gain_sample){.replicas = awake};
+        gain->settled_rate = 0;
     } else if (present->saturated_ns > VERDICT_NS) {
-        gain->earlier = (struct gain_sample){0};
-        present->saturated_ns /= 2;
-        present->finished /= 2;
+        review(gain);
     }
     gain->observed_ns = now_ns;
     gain->is_saturated = is_saturated && awake;

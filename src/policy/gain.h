@@ -16,6 +16,7 @@ struct gain_sample {
 struct gain {
     struct gain_sample present, earlier;
     uint32_t tried_replicas; /* The count that last ran saturated for a while. */
+    double settled_rate;     /* Of `present`, when it was last reviewed; or 0. */
     uint64_t observed_ns;
     bool is_saturated;
     bool was_flat; /* The verdict that stands until `present` has one of its own. */
@@ -25,8 +26,8 @@ struct gain {
 void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns);
 void gain_note_finished(struct gain *gain);
 
-/* Whether the present count does little more than a smaller one did. The verdict lapses, since the
- * work may change. */
+/* Whether the present count does little more than a smaller one did. The verdict lapses if it
+ * rests on a short measurement, or if the work changes. */
 bool gain_is_flat(const struct gain *gain);
 
 /* The most replicas to ask for before the next measurement. */

@@ -1,0 +1,42 @@
+#include "base/units.h"
+#include "check.h"
+#include "policy/gain.h"
+
+struct saturated {
+    struct gain gain;
+    uint64_t now_ns;
+};
+
+static void run(struct saturated *it, uint32_t replicas, uint64_t per_second, uint64_t seconds)
+{
+    for (uint64_t i = 0; i < per_second * seconds; i++) {
+        gain_observe(&it->gain, replicas, true, it->now_ns);
+        gain_note_finished(&it->gain);
+        it->now_ns += SECONDS(1) / per_second;
+    }
+}
+
+static void a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes(void **state)
+{
+    struct saturated it = {0};
+
+    (void)state;
+    run(&it, 1, 50, 1);
+    run(&it, 2, 50, 5);
+    assert_true(gain_is_flat(&it.gain));
+    run(&it, 2, 50, 60);
+    assert_false(gain_is_flat(&it.gain));
+
+    run(&it, 4, 50, 3600);
+    assert_true(gain_is_flat(&it.gain));
+    run(&it, 4, 20, 120);
+    assert_false(gain_is_flat(&it.gain));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
