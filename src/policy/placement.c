@@ -79,7 +79,8 @@ static struct yield search_gpu(const struct search *search, unsigned index)
 static struct placement choose_start(const struct search *search)
 {
     struct room *room = search->room;
-    struct placement placement = search->manner;
+    struct placement placement = {.is_squeezed = search->manner.is_squeezed,
+                                  .reach = search->manner.reach};
     size_t before_all = room->victim_count;
 
     for (uint32_t left = search->claim->deployment->needs.gpus; left; left--) {
@@ -166,7 +167,7 @@ static struct placement choose(struct room *room, const struct claim *claim,
                                struct placement_options options, bool is_squeezed)
 {
     const uint32_t *counts = claim->deployment->counts;
-    struct room_amount needs[PLAN_GPUS_MAX];
+    struct room_amount needs[PLAN_GPUS_MAX] = {0};
     struct search search = {room,
                             claim,
                             {.is_squeezed = is_squeezed, .reach = REACH_FREE},

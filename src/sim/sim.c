@@ -293,10 +293,12 @@ static void move_replica(const struct plan_action *action)
 
 static void refuse_waiting(struct sim_deployment *deployment)
 {
-    /* A caller that fails makes way for one whose call joins this queue, and has yet to be judged.
-     */
-    for (uint32_t left = deployment->waiting; left; left--)
-        end_request(LIST_FIRST(&deployment->queue, struct sim_request, link), SIM_REFUSED);
+    /* Only those waiting now: a failed caller's successor may call again, and is not yet judged. */
+    for (uint32_t left = deployment->waiting; left; left--) {
+        struct list *first = deployment->queue.next;
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see the list change. */
+        end_request(CONTAINER_OF(first, struct sim_request, link), SIM_REFUSED);
+    }
     deployment->sim->must_plan = true;
 }
 

@@ -43,16 +43,17 @@ void add_gpus(unsigned count)
 
 struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas)
 {
-    struct sim_model made = {.needs = {.scaling = scaling_between(min_replicas, max_replicas),
-                                       .gpus = (uint32_t)ceil(gpus),
-                                       .share = (uint32_t)round(fmin(gpus, 1) * PLAN_WHOLE)},
-                             .slots = 1,
-                             .gpu_bytes = gpus > 0 ? GIB(4) : 0,
-                             .host_bytes = GIB(1),
-                             .load_ns = SECONDS(3),
-                             .park_ns = MS(500),
-                             .wake_ns = MS(500),
-                             .stop_ns = MS(500)};
+    struct sim_model made = {
+        .needs = {.scaling = scaling_between(min_replicas, max_replicas),
+                  .gpus = (uint32_t)ceil(gpus),
+                  .share = (uint32_t)round(fmin(gpus, 1) * (double)PLAN_WHOLE)},
+        .slots = 1,
+        .gpu_bytes = gpus > 0 ? GIB(4) : 0,
+        .host_bytes = GIB(1),
+        .load_ns = SECONDS(3),
+        .park_ns = MS(500),
+        .wake_ns = MS(500),
+        .stop_ns = MS(500)};
     made.needs.scaling.target = 1;
     return made;
 }

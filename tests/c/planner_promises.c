@@ -100,8 +100,7 @@ static void check_seat(const struct sim *sim, const struct plan_deployment *come
 
     EACH_DEPLOYMENT(deployment, sim)
     {
-        EACH_REPLICA(replica, deployment)
-        {
+        EACH_REPLICA (replica, deployment) {
             if (!sits_on(replica, index))
                 continue;
             seats++;
@@ -119,8 +118,8 @@ static uint64_t host_bytes_in_use(const struct sim *sim)
     uint64_t bytes = sim->plan.host_overhead_bytes;
 
     EACH_DEPLOYMENT(deployment, sim)
-    EACH_REPLICA(replica, deployment)
-    bytes += known_host_bytes(replica);
+    EACH_REPLICA (replica, deployment)
+        bytes += known_host_bytes(replica);
     return bytes;
 }
 
@@ -304,9 +303,9 @@ static bool could_replace(const struct plan_deployment *busy, const struct plan_
     if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder))
         return false;
     EACH_DEPLOYMENT(deployment, sim)
-    EACH_REPLICA(other, deployment)
-    if (other != idle && sits_on(other, gpu->number))
-        free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
+    EACH_REPLICA (other, deployment)
+        if (other != idle && sits_on(other, gpu->number))
+            free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
     return busy->needs.gpus == 1 && busy->needs.share <= holder->needs.share &&
            (int64_t)plan_gpu_bytes(busy, gpu) <= free_bytes;
 }
@@ -329,10 +328,10 @@ static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_depl
     {
         if (!holder->needs.gpus || truth(holder)->waiting || has_busy_caller(holder))
             continue;
-        EACH_REPLICA(replica, holder)
-        if (replica->state == PLAN_AWAKE && !replica->running &&
-            sim->now_ns > replica->used_ns + GRACE_NS && could_replace(busy, replica))
-            return true;
+        EACH_REPLICA (replica, holder)
+            if (replica->state == PLAN_AWAKE && !replica->running &&
+                sim->now_ns > replica->used_ns + GRACE_NS && could_replace(busy, replica))
+                return true;
     }
     return false;
 }
@@ -357,9 +356,9 @@ static uint64_t longest_passing_over_ns(const struct promises *promises)
 /* Such a drain takes as long as the callee's queue does. */
 static bool is_draining_a_caller(const struct plan_deployment *deployment)
 {
-    EACH_REPLICA(replica, deployment)
-    if (truth(deployment)->call_count && replica->running && replica->state != PLAN_AWAKE)
-        return true;
+    EACH_REPLICA (replica, deployment)
+        if (truth(deployment)->call_count && replica->running && replica->state != PLAN_AWAKE)
+            return true;
     return false;
 }
 

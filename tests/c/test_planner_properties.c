@@ -156,7 +156,7 @@ static void describe(const struct world *world)
                 deployment->planned->name, plan_present(deployment->planned),
                 needs->scaling.min_replicas, needs->scaling.max_replicas,
                 needs->is_pinned ? " pinned" : "", deployment->waiting, deployment->running,
-                needs->gpus, (double)needs->share / PLAN_WHOLE,
+                needs->gpus, needs->share / (double)PLAN_WHOLE,
                 units_show_bytes(model->gpu_bytes).text, needs->gpu_bytes ? " declared" : "",
                 units_show_bytes(model->host_bytes).text, units_seconds(model->load_ns));
         for (const struct sim_call *call = deployment->calls;
