@@ -138,11 +138,11 @@ def test_a_leaking_replica_is_replaced_and_its_neighbour_is_not(project):
     assert machine.events("leaky/Model replaces a replica: it has grown by")
 
 
-def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project):
+@pytest.mark.parametrize("leak", ["leak", "leak_shared"])
+def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project, leak):
     machine = Machine(project, {"a": model()}, "--memory", "150MiB")
-    first = machine.ask("a", "leak=160")["pid"]
-    wait_for(lambda: not is_alive(first))
-    assert machine.ask("a")["calls"] == 1
+    first = machine.ask("a", f"{leak}=160")["pid"]
+    wait_for(lambda: machine.ask("a")["pid"] != first)
 
 
 def test_parked_replicas_go_first_and_then_idle_ones_and_their_templates(project):

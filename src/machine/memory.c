@@ -86,6 +86,7 @@ static uint64_t measure(struct memory_use *use, const char *root)
     use->shed_bytes = measure_shed(folder);
     free(folder);
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
+    use->shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0));
     use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));
     /* The pages of weights that were just downloaded are dirty too, but any copy would share them.
      */
@@ -93,8 +94,7 @@ static uint64_t measure(struct memory_use *use, const char *root)
         units_min(KIB(find_number(text, "Private_Dirty:", 0)), use->anonymous_bytes);
 
     /* Before Linux 5.3, PSS is not broken down. */
-    return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1)) +
-               find_number(text, "Pss_Shmem:", 0));
+    return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1))) + use->shmem_bytes;
 }
 
 static bool is_listed(const struct memory_survey *survey, pid_t pid)

@@ -14,7 +14,8 @@ struct memory_use {
     uint64_t pss_bytes;
     uint64_t private_bytes; /* Dirty and its own: what one more copy would cost. */
     uint64_t anonymous_bytes;
-    uint64_t shed_bytes; /* How far its resident size is below its peak. */
+    uint64_t shmem_bytes; /* Its part of shared memory, which may be a file's or only its own. */
+    uint64_t shed_bytes;  /* How far its resident size is below its peak. */
 };
 
 /* Just that one figure, which is quick to get. */

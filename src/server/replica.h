@@ -41,6 +41,7 @@ struct replica {
     bool awaits_room; /* It is not ordered until there is memory for its constructor to run. */
     bool is_held;     /* Its places stay closed until there is memory for it to grow. */
     uint64_t anonymous_bytes;
+    uint64_t loaded_shmem_bytes;
     unsigned generation;   /* Its branch's, when it was forked. */
     uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
 

@@ -45,7 +45,13 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
         if (!replica->deployment->loaded_bytes ||
             replica->generation > replica->deployment->measured_generation)
             note_loaded(replica, use);
-        watch_note_memory(replica, use->pss_bytes, use->private_bytes, use->anonymous_bytes);
+        /* Shared memory that it began with may be weights that all map. What it adds is its own. */
+        if (!replica->is_surveyed)
+            replica->loaded_shmem_bytes = use->shmem_bytes;
+        uint64_t added_bytes =
+            use->shmem_bytes - units_min(use->shmem_bytes, replica->loaded_shmem_bytes);
+        watch_note_memory(replica, use->pss_bytes, use->private_bytes + added_bytes,
+                          use->anonymous_bytes);
     }
     return use->pss_bytes;
 }

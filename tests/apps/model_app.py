@@ -1,6 +1,7 @@
 """A Serve deployment that stands for a model. Its builder's arguments say how large it is."""
 
 import asyncio
+import mmap
 import os
 import time
 from pathlib import Path
@@ -33,6 +34,10 @@ class Model:
             self.workspace = b"w" * (int(query["workspace"]) << 20)
         if "leak" in query:
             self.leaked.append(b"l" * (int(query["leak"]) << 20))
+        if "leak_shared" in query:
+            self.leaked.append(mmap.mmap(-1, int(query["leak_shared"]) << 20))
+            while self.leaked[-1].tell() < len(self.leaked[-1]):
+                self.leaked[-1].write(b"s" * (1 << 20))
         if "grow" in query:
             self.gpu.load_weights(int(query["grow"]))
         if "ruin" in query:
