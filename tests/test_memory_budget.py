@@ -60,8 +60,9 @@ def test_six_of_ten_fit_and_it_says_so_with_the_figures_and_the_remedy(project):
         wait_for(lambda: len(load.pids()) == 6)
 
 
-def test_when_not_even_one_fits_it_is_an_error_at_start(project):
-    target = write_machine(project, {"a": model(host_mebibytes=200)})
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_when_not_even_one_fits_it_is_an_error_at_start(project, is_shared):
+    target = write_machine(project, {"a": model(host_mebibytes=200, share_weights=is_shared)})
     said = project.refuse(target, "--memory", "150MiB")
     assert re.search(r"a/Model needs 2\d\d MiB of host memory .* budget is 150 MiB. Raise", said)
 

@@ -265,7 +265,12 @@ void pressure_forget_growth(struct plan_deployment *deployment, uint64_t loaded_
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes)
 {
     uint64_t budget_bytes = deployment->plan->host_budget_bytes;
-    uint64_t needed_bytes = with_headroom(others_bytes + deployment->host_bytes);
+    uint64_t each_bytes = deployment->host_bytes;
+
+    /* Weights that it shares with its template are only partly among the others' bytes. */
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        each_bytes = units_max(each_bytes, replica->host_bytes);
+    uint64_t needed_bytes = with_headroom(others_bytes + each_bytes);
 
     if (!deployment->is_measured || needed_bytes <= budget_bytes)
         return NULL;
