@@ -146,6 +146,14 @@ def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project, leak)
     wait_for(lambda: machine.ask("a")["pid"] != first)
 
 
+def test_an_idle_replica_that_would_free_little_is_left_alone(project):
+    apps = {"idle": model(host_mebibytes=200, replicas=3, share_weights=True), "leaky": model()}
+    machine = Machine(project, apps, "--memory", "400MiB")
+    with machine.load("leaky", clients=1, query="leak=1") as load:
+        wait_for(lambda: len(load.pids()) >= 2)
+    assert not machine.events("idle/Model stops")
+
+
 def test_parked_replicas_go_first_and_then_idle_ones_and_their_templates(project):
     gpus = SimulatedGpus([4096])
     on_gpu = model(10, load_s=PARKABLE_LOAD_S, num_gpus=1, min_replicas=0, max_replicas=1)

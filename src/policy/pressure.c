@@ -13,6 +13,8 @@
 /* Acting only this far past where the planner stops keeps the two from undoing each other. */
 enum { SLACK_PARTS = 50 };
 
+enum { MOSTLY_SHARED_PARTS = 4 };
+
 /* A process can fill fresh memory at about this rate. */
 enum { FILL_BYTES_PER_NS = 4 };
 #define PATIENCE_MIN_NS MS(20)
@@ -101,9 +103,13 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
     }
     if (replica->state != PLAN_AWAKE)
         return LOSS_NEVER;
+    /* Stopping it would free little, and the planner would start it again. */
+    bool is_in_vain = plan_present(deployment) <= needs->scaling.min_replicas &&
+                      replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS;
+
     *merit = replica->host_bytes;
-    if (!replica->running && !deployment->demand.waiting && now_ns >= replica->used_ns + IDLE_NS &&
-        plan_present(deployment) > kept)
+    if (!is_in_vain && !replica->running && !deployment->demand.waiting &&
+        now_ns >= replica->used_ns + IDLE_NS && plan_present(deployment) > kept)
         return LOSS_IDLE;
     if (leaked_bytes > deployment->plan->host_budget_bytes / SLACK_PARTS) {
         *merit = leaked_bytes;
@@ -112,7 +118,7 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
     /* Its deployment turns out to have more than fit. One that has done the least goes. */
     *merit = ((uint64_t)deployment->counts[PLAN_AWAKE] << 40) -
              units_min(replica->footprint.started, UINT32_MAX);
-    return deployment->counts[PLAN_AWAKE] > 1 ? LOSS_SURPLUS : LOSS_NEVER;
+    return deployment->counts[PLAN_AWAKE] > 1 && !is_in_vain ? LOSS_SURPLUS : LOSS_NEVER;
 }
 
 static char *explain_loss(const struct plan_replica *replica, enum loss loss)
