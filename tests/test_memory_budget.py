@@ -144,6 +144,7 @@ def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project, leak)
     machine = Machine(project, {"a": model()}, "--memory", "150MiB")
     first = machine.ask("a", f"{leak}=160")["pid"]
     wait_for(lambda: machine.ask("a")["pid"] != first)
+    assert not machine.events("waits for a/Model")
 
 
 def test_an_idle_replica_that_would_free_little_is_left_alone(project):

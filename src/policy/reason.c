@@ -156,7 +156,8 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
         add_host(&text, deployment);
         break;
     case WHY_MAKING_WAY:
-        buffer_add_format(&text, "waits for %s to make way", name_of(reason.other));
+        buffer_add_format(&text, "waits for %s to make way",
+                          name_of(reason.other == deployment ? NULL : reason.other));
         break;
     case WHY_AWAITING_TURN:
         buffer_add_format(&text, "waits for its turn: %s is having its own", name_of(reason.other));
