@@ -68,15 +68,21 @@ class Story:
 
     def _see_parked(self, parked: str, awake: str) -> None:
         self._require_parked(parked)
-        left, stays = (self._server.deployment(app)["gpu_bytes"] for app in (parked, awake))
+        left, stays = map(self._measured_bytes, (parked, awake))
         used = self._gpu.used_bytes() - self._idle_bytes
-        require(left and stays, "the server has not measured the apps' GPU memory")
         require(
             used < stays + left / 2,
             f"{parked} is parked, yet {mebibytes(used)} are in use, and {awake} takes only "
             f"{mebibytes(stays)}. Has another program started on this GPU?",
         )
         passed("park", f"{parked} gave up {mebibytes(left)}; the driver shows {mebibytes(used)}")
+
+    def _measured_bytes(self, app: str) -> int:
+        """A replica answers before the server has finished measuring it."""
+        measured: int = self._server.wait_for(
+            lambda: self._server.deployment(app)["gpu_bytes"], f"{app}'s GPU memory to be measured"
+        )
+        return measured
 
     def _require_parked(self, app: str) -> None:
         replica = self._replica(app, self._first[app]["pid"])
