@@ -195,3 +195,10 @@ def test_a_hundred_replacements_fail_no_request_and_leave_the_core_flat(project)
         wait_for(lambda: len(load.pids()) >= 100)
     assert mebibytes(core, "Anonymous") <= before + 1
     assert max(reply.json()["calls"] for reply in load.replies) == 3
+
+
+def test_a_shortage_is_told_in_processes_where_replicas_share_them(project):
+    app = model(host_mebibytes=100, replicas=6, replicas_per_process=2)
+    machine = Machine(project, {"a": app}, "--memory", "560MiB")
+    assert len(machine.replicas("a")) == 4
+    assert "it has 2 of its 3 processes" in machine.deployment("a")["waits_because"]

@@ -44,6 +44,7 @@ struct plan_needs {
     uint32_t share;     /* Of each of them. */
     uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
     double cpus;
+    bool is_grouped; /* Each of its replicas here is a process of several, to the user. */
     uint64_t max_host_bytes, max_requests; /* After which a replica is replaced; or 0. */
     bool is_pinned;                        /* It never lends the seats of its `min_replicas`. */
 };

@@ -70,9 +70,10 @@ static void add_host(struct buffer *text, const struct plan_deployment *deployme
     uint32_t present = plan_present(deployment), wanted = deployment->needs.scaling.min_replicas;
 
     if (present && present < wanted)
-        buffer_add_format(text, "it has %u of its %u replicas. Each", present, wanted);
+        buffer_add_format(text, "it has %u of its %u %s. Each", present, wanted,
+                          deployment->needs.is_grouped ? "processes" : "replicas");
     else
-        buffer_add(text, BYTES("a replica"));
+        buffer_add(text, deployment->needs.is_grouped ? BYTES("a process") : BYTES("a replica"));
     buffer_add_format(
         text,
         " takes %s of host memory, and the budget of %s has no room for another. Raise "

@@ -25,6 +25,7 @@ static struct plan_needs needs_of(const struct spec_deployment *spec, const stru
                                .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
                                .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
                                .max_requests = spec->max_requests * spec->grouping.size,
+                               .is_grouped = spec->grouping.size > 1,
                                .is_pinned = spec->is_pinned};
 
     if (declared > 0) {
