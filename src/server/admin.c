@@ -1,165 +1,119 @@
 #include "server/admin.h"
 
-#include "policy/reason.h"
-#include "server/replica.h"
 #include "server/server.h"
+#include "server/status.h"
 
+#include <arpa/inet.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-static const char *name_state(enum plan_state state)
+/* ---- Routes ---- */
+
+/* Takes `json`. */
+static void add_json(struct buffer *body, json_t *json)
 {
-    switch (state) {
-    case PLAN_STARTING:
-    case PLAN_WAKING:
-        return "starting";
-    case PLAN_AWAKE:
-        return "awake";
-    case PLAN_PARKED:
-        return "parked";
-    case PLAN_PARKING:
-    case PLAN_STOPPING:
-    case PLAN_STATES:
-        break;
-    }
-    return "draining";
+    char *text = json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(13));
+
+    buffer_add(body, bytes_from(text ? text : "null"));
+    free(text);
+    json_decref(json);
 }
 
-static json_t *known_integer(uint64_t value)
+static void write_status(struct server *server, struct buffer *body)
 {
-    return value ? json_integer((json_int_t)value) : json_null();
+    add_json(body, status_describe(server));
 }
 
-static json_t *known_seconds(uint64_t ns)
+static const struct route {
+    const char *path, *content_type;
+    void (*write)(struct server *server, struct buffer *body);
+    const char *headers; /* Lines that end in CR LF, or NULL. */
+} routes[] = {
+    {"/status", HTTP_JSON, write_status},
+};
+
+static const struct route *find_route(struct bytes path)
 {
-    return ns ? json_real(units_seconds(ns)) : json_null();
+    for (size_t i = 0; i < COUNT_OF(routes); i++)
+        if (bytes_equal(path, bytes_from(routes[i].path)))
+            return &routes[i];
+    return NULL;
 }
 
-static json_t *known_pid(const struct process *process)
+/* ---- Hosts ---- */
+
+static bool is_loopback(const char *address)
 {
-    return known_integer(process ? (uint64_t)process->pid : 0);
+    struct in_addr four;
+    struct in6_addr six;
+
+    if (inet_pton(AF_INET, address, &four) == 1)
+        return ntohl(four.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return inet_pton(AF_INET6, address, &six) == 1 && IN6_IS_ADDR_LOOPBACK(&six);
 }
 
-static json_t *describe_replica(const struct member *member, const struct gpus *gpus)
+static bool listens_on_loopback(const struct listener *listener)
 {
-    const struct replica *replica = member->replica;
-    json_t *uuids = json_array();
+    struct sockaddr_storage bound;
+    char address[INET6_ADDRSTRLEN];
 
-    for (unsigned i = 0; i < gpus->count; i++)
-        if (replica->planned->gpu_mask >> i & 1)
-            json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
-                     known_pid(replica->process), "state", name_state(replica->state), "gpus",
-                     uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
-                     "running", (json_int_t)member_running(member), "requests",
-                     (json_int_t)member->answered);
+    return !uv_tcp_getsockname(&listener->socket.tcp, (struct sockaddr *)&bound,
+                               &(int){sizeof bound}) &&
+           !uv_ip_name((struct sockaddr *)&bound, address, sizeof address) && is_loopback(address);
 }
 
-/* The processes that its replicas are forked from, directly or not. */
-static json_t *list_template_pids(const struct deployment *deployment)
+/* Any port will do, since a tunnel has its own. */
+static bool names_this_machine(struct bytes host, const char *admin_host)
 {
-    const struct template *template = deployment->template;
-    const struct process *processes[] = {template->stem ? template->stem->process : NULL,
-                                         template->process, deployment->branch.process};
-    json_t *pids = json_array();
+    bool has_brackets = host.size && host.data[0] == '[';
+    struct bytes name =
+        has_brackets ? bytes_before(bytes_after(host, 1), ']') : bytes_before(host, ':');
+    char address[INET6_ADDRSTRLEN];
 
-    for (size_t i = 0; i < COUNT_OF(processes); i++)
-        if (processes[i] && processes[i]->pid)
-            json_array_append_new(pids, json_integer(processes[i]->pid));
-    return pids;
+    return bytes_equal_nocase(name, BYTES("localhost")) ||
+           bytes_equal_nocase(name, bytes_from(admin_host)) ||
+           (snprintf(address, sizeof address, "%.*s", BYTES_ARGS(name)) < (int)sizeof address &&
+            is_loopback(address));
 }
 
-static json_t *describe_deployment(struct deployment *deployment)
+static bool has_foreign_host(const struct server *server, const struct connection *connection)
 {
-    const struct queue *queue = &deployment->dispatch.queue;
-    const struct plan_deployment *planned = deployment->planned;
-    char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
-    json_t *replicas = json_array();
+    struct bytes headers = buffer_bytes(&connection->parser.request.headers), name, value;
 
-    dispatch_collect(deployment);
-    LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        MEMBERS_EACH (member, replica)
-            json_array_append_new(replicas,
-                                  describe_replica(member, &deployment->deployments->loader->gpus));
-    json_t *described = json_pack(
-        "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
-        (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
-        (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
-        (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
-        deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
-        known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
-        known_seconds(planned->wake_ns), "replicas", replicas);
-    json_object_set_new(described, "weights_not_shared_because",
-                        json_pack("s?", deployment->branch.obstacle));
-    json_object_set_new(described, "template_pids", list_template_pids(deployment));
-    free(wait);
-    return described;
-}
-
-static json_t *describe_gpus(const struct gpus *gpus)
-{
-    json_t *all = json_array();
-
-    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
-        json_array_append_new(all, json_pack("{si ss ss sI sI sI}", "number", gpu->number, "uuid",
-                                             gpu->uuid, "name", gpu->name, "total_bytes",
-                                             (json_int_t)gpu->total_bytes, "free_bytes",
-                                             (json_int_t)gpu->free_bytes, "foreign_bytes",
-                                             (json_int_t)gpu->foreign_bytes));
-    return all;
-}
-
-static json_t *describe_budget(const struct server *server)
-{
-    const char *source =
-        server->loader.spec.memory_bytes ? "setting" : server->deployments.survey.budget_source;
-
-    /* The plan has no budget until it has its deployments. */
-    if (!source || server->state == SERVER_LOADING)
-        return json_null();
-    return json_pack("{sI ss}", "bytes", (json_int_t)server->loader.plan.host_budget_bytes,
-                     "source", source);
-}
-
-static json_t *describe_server(struct server *server)
-{
-    json_t *apps = json_array(), *deployments = NULL;
-
-    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
-        const struct spec_app *app = deployment->app;
-        if (deployment->spec == app->deployments) {
-            deployments = json_array();
-            json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
-                                                  spec_route(app), "deployments", deployments));
-        }
-        json_array_append_new(deployments, describe_deployment(deployment));
-    }
-    return json_pack("{ss si ss ss? so? so so so so}", "state", server_state_name(server->state),
-                     "pid", getpid(), "target", server->settings->target, "url", server->url,
-                     "port", server->url ? json_integer(server->front.listener.port) : NULL, "apps",
-                     apps, "gpus", describe_gpus(&server->loader.gpus), "memory_budget",
-                     describe_budget(server), "events",
-                     events_describe(&server->deployments.events));
+    if (connection->group != &server->admin.connections || !listens_on_loopback(&server->admin))
+        return false;
+    while (bytes_take_pair(&headers, &name, &value))
+        if (bytes_equal(name, BYTES("host")))
+            return !names_this_machine(value, server->loader.spec.admin_host);
+    return false; /* Every browser sends one. */
 }
 
 static void on_request(struct connection *connection)
 {
+    struct server *server = connection->group->owner;
     const struct http_request *request = &connection->parser.request;
+    const struct route *route = find_route(request->path);
+    struct buffer body = {0};
 
-    if (!bytes_equal(request->path, BYTES("/status"))) {
-        connection_answer(connection, 404, HTTP_TEXT, BYTES(""),
-                          BYTES("This is hotdesk's admin port, which has /status."));
+    if (has_foreign_host(server, connection)) {
+        connection_answer(connection, 403, HTTP_TEXT, BYTES(""),
+                          BYTES("This admin port answers only to localhost. To reach it by another "
+                                "name, start the server with --admin-host."));
+    } else if (!route) {
+        buffer_add(&body, BYTES("This is hotdesk's admin port. It has:"));
+        for (size_t i = 0; i < COUNT_OF(routes); i++)
+            buffer_add_format(&body, " %s", routes[i].path);
+        connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
     } else if (!bytes_equal(request->method, BYTES("GET")) &&
                !bytes_equal(request->method, BYTES("HEAD"))) {
         connection_answer(connection, 405, HTTP_TEXT, BYTES("allow: GET, HEAD\r\n"),
                           BYTES("The admin port is read-only."));
     } else {
-        json_t *status = describe_server(connection->group->owner);
-        char *text = json_dumps(status, JSON_COMPACT | JSON_REAL_PRECISION(13));
-        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(text ? text : "null"));
-        free(text);
-        json_decref(status);
+        route->write(server, &body);
+        connection_answer(connection, 200, route->content_type,
+                          bytes_from(route->headers ? route->headers : ""), buffer_bytes(&body));
     }
+    buffer_fini(&body);
 }
 
 const struct http_handler admin_handler = {.on_request = on_request};

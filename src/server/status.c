@@ -1,0 +1,143 @@
+#include "server/status.h"
+
+#include "policy/reason.h"
+#include "server/replica.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static const char *name_state(enum plan_state state)
+{
+    switch (state) {
+    case PLAN_STARTING:
+    case PLAN_WAKING:
+        return "starting";
+    case PLAN_AWAKE:
+        return "awake";
+    case PLAN_PARKED:
+        return "parked";
+    case PLAN_PARKING:
+    case PLAN_STOPPING:
+    case PLAN_STATES:
+        break;
+    }
+    return "draining";
+}
+
+static json_t *known_integer(uint64_t value)
+{
+    return value ? json_integer((json_int_t)value) : json_null();
+}
+
+static json_t *known_seconds(uint64_t ns)
+{
+    return ns ? json_real(units_seconds(ns)) : json_null();
+}
+
+static json_t *known_pid(const struct process *process)
+{
+    return known_integer(process ? (uint64_t)process->pid : 0);
+}
+
+static json_t *describe_replica(const struct member *member, const struct gpus *gpus)
+{
+    const struct replica *replica = member->replica;
+    json_t *uuids = json_array();
+
+    for (unsigned i = 0; i < gpus->count; i++)
+        if (replica->planned->gpu_mask >> i & 1)
+            json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
+                     known_pid(replica->process), "state", name_state(replica->state), "gpus",
+                     uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
+                     "running", (json_int_t)member_running(member), "requests",
+                     (json_int_t)member->answered);
+}
+
+/* The processes that its replicas are forked from, directly or not. */
+static json_t *list_template_pids(const struct deployment *deployment)
+{
+    const struct template *template = deployment->template;
+    const struct process *processes[] = {template->stem ? template->stem->process : NULL,
+                                         template->process, deployment->branch.process};
+    json_t *pids = json_array();
+
+    for (size_t i = 0; i < COUNT_OF(processes); i++)
+        if (processes[i] && processes[i]->pid)
+            json_array_append_new(pids, json_integer(processes[i]->pid));
+    return pids;
+}
+
+static json_t *describe_deployment(struct deployment *deployment)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    const struct plan_deployment *planned = deployment->planned;
+    char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
+    json_t *replicas = json_array();
+
+    dispatch_collect(deployment);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        MEMBERS_EACH (member, replica)
+            json_array_append_new(replicas,
+                                  describe_replica(member, &deployment->deployments->loader->gpus));
+    json_t *described = json_pack(
+        "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
+        (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
+        (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
+        (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
+        deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
+        known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
+        known_seconds(planned->wake_ns), "replicas", replicas);
+    json_object_set_new(described, "weights_not_shared_because",
+                        json_pack("s?", deployment->branch.obstacle));
+    json_object_set_new(described, "template_pids", list_template_pids(deployment));
+    free(wait);
+    return described;
+}
+
+static json_t *describe_gpus(const struct gpus *gpus)
+{
+    json_t *all = json_array();
+
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        json_array_append_new(all, json_pack("{si ss ss sI sI sI}", "number", gpu->number, "uuid",
+                                             gpu->uuid, "name", gpu->name, "total_bytes",
+                                             (json_int_t)gpu->total_bytes, "free_bytes",
+                                             (json_int_t)gpu->free_bytes, "foreign_bytes",
+                                             (json_int_t)gpu->foreign_bytes));
+    return all;
+}
+
+static json_t *describe_budget(const struct server *server)
+{
+    const char *source =
+        server->loader.spec.memory_bytes ? "setting" : server->deployments.survey.budget_source;
+
+    /* The plan has no budget until it has its deployments. */
+    if (!source || server->state == SERVER_LOADING)
+        return json_null();
+    return json_pack("{sI ss}", "bytes", (json_int_t)server->loader.plan.host_budget_bytes,
+                     "source", source);
+}
+
+json_t *status_describe(struct server *server)
+{
+    json_t *apps = json_array(), *deployments = NULL;
+
+    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
+        const struct spec_app *app = deployment->app;
+        if (deployment->spec == app->deployments) {
+            deployments = json_array();
+            json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
+                                                  spec_route(app), "deployments", deployments));
+        }
+        json_array_append_new(deployments, describe_deployment(deployment));
+    }
+    return json_pack("{ss si ss ss? so? so so so so}", "state", server_state_name(server->state),
+                     "pid", getpid(), "target", server->settings->target, "url", server->url,
+                     "port", server->url ? json_integer(server->front.listener.port) : NULL, "apps",
+                     apps, "gpus", describe_gpus(&server->loader.gpus), "memory_budget",
+                     describe_budget(server), "events",
+                     events_describe(&server->deployments.events));
+}
