@@ -105,6 +105,13 @@ def bench(arguments: list[str]) -> None:
     os.execv(PYTHON, [str(PYTHON), "-m", "bench", *arguments])
 
 
+def record(arguments: list[str]) -> None:
+    """record a framework's own answers for the tests; see `./dev record --help`"""
+    environment.install()
+    command = [str(PYTHON), "-m", "differential", *arguments]
+    os.execve(PYTHON, command, {**os.environ, "PYTHONPATH": str(environment.ROOT / "tests")})
+
+
 def gpu_check(arguments: list[str]) -> None:
     """place, park and wake real models on a real GPU; see `./dev gpu-check --help`"""
     environment.install_everything()
@@ -138,6 +145,7 @@ _COMMANDS = {
     "run": run,
     "test": test,
     "bench": bench,
+    "record": record,
     "gpu-check": gpu_check,
     "build": build,
     "format": format_code,
