@@ -101,7 +101,7 @@ def test_other_file_names(project, file_name, class_name, env):
     ("file_name", "content", "complaint"),
     [
         ("notes.txt", "", "there is no handler.py in"),
-        ("config.json", "{}", "default pipelines are not supported"),
+        ("config.json", "{}", "Name its task"),
         ("handler.py", "class Handler: pass", "has no class EndpointHandler"),
         ("handler.py", "\n\nx = (", 'handler.py", line 1'),
         ("handler.py", "import absent_module", "No module named 'absent_module'"),

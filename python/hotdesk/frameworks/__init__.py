@@ -8,7 +8,7 @@ from hotdesk import machine_file
 from hotdesk.worker import importing, spec
 from hotdesk.worker.errors import UserError
 
-_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, module:attribute, or a folder with a handler.py"
+_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, module:attribute, hf:MODEL, or a model's folder"
 _LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
 
 
@@ -36,11 +36,16 @@ def _choose(target: spec.Target) -> str:
             f"{text} is a script, and scripts are not supported yet. Name the app in it, as in "
             f"`hotdesk run {module}:app --app-dir {os.path.dirname(text) or '.'}`"
         )
-    if text.startswith("hf:") and "/" in text:
-        raise UserError("hf:MODEL is not supported yet. Write a handler.py that loads the model")
+    if text.startswith("hf:") and not _names_a_module(target):
+        return "huggingface"
     if os.path.exists(text):
         return "ray_serve"
     if text.lower().endswith((".yaml", ".yml", ".json")) or not re.search(r":|\w\.\w", text):
         raise UserError(f"there is no file or folder {text!r}. A target is {_KINDS}")
     # Only a guess, which the adapter corrects once it has imported the module.
     return "ray_serve" if _LOOKS_LIKE_SERVE.search(importing.peek(text, target.app_dir)) else "asgi"
+
+
+def _names_a_module(target: spec.Target) -> bool:
+    """Whether `hf:app` means the `app` in an hf.py."""
+    return target.text[3:].isidentifier() and bool(importing.peek(target.text, target.app_dir))

@@ -103,7 +103,7 @@ def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target)
     text, name = app["target"], typed.name or app.get("name")
     if os.path.exists(path := _resolve(folder, text)):
         text = path
-    elif not name:
+    elif not name and not (text.startswith("hf:") and "/" in text):
         with contextlib.suppress(UserError):  # The adapter says what is wrong with it.
             name = importing.split(text)[0]
     return spec.Target(

@@ -1,9 +1,10 @@
-"""Hugging Face Inference Endpoints: a model folder with a `handler.py`."""
+"""Hugging Face Inference Endpoints: a folder with a `handler.py`, or a model with none."""
 
+import importlib
 import os
 from typing import Any
 
-from hotdesk.frameworks.huggingface import _folder
+from hotdesk.frameworks.huggingface import _container, _folder, _model, _target
 from hotdesk.worker import spec
 from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import UserError
@@ -14,27 +15,27 @@ _PORT = 5000
 
 
 def read(target: spec.Target) -> spec.Outline:
-    if target.arguments:
-        raise UserError(
-            f"a handler takes no arguments, but got {next(iter(target.arguments))}=... "
-            "Pass settings to it in environment variables"
-        )
     if os.environ.get("AIP_MODE") == "PREDICTION":
         raise UserError("Vertex AI's routes are not supported. Unset AIP_MODE, and use /predict")
-    folder = _folder.find(target.text, route_prefix=target.route_prefix or "/")
+    name, found = _target.find(target)
 
-    if os.path.isfile(listed := os.path.join(folder.path, "requirements.txt")):
+    listed = os.path.join(found.path, "requirements.txt")
+    if isinstance(found, _folder.Folder) and os.path.isfile(listed):
         from hotdesk.worker import requirements
 
         requirements.require_file(listed)
 
-    name = target.name or os.path.basename(folder.path) or "default"
+    name = target.name or name or "default"
     return spec.Outline(
-        apps=[spec.AppOutline(name=name, template=folder.template())], http=spec.Http(port=_PORT)
+        apps=[spec.AppOutline(name=name, template=found.template())], http=spec.Http(port=_PORT)
     )
 
 
 def import_module(code: dict[str, Any]) -> None:
+    if "task" in code:
+        with _container.naming_missing_packages():
+            importlib.import_module("transformers.pipelines")
+        return
     from hotdesk.frameworks.huggingface import _handler
 
     folder = _folder.Folder(**code)
@@ -42,6 +43,10 @@ def import_module(code: dict[str, Any]) -> None:
 
 
 def load(code: dict[str, Any]) -> Code:
+    if "task" in code:
+        from hotdesk.frameworks.huggingface.pipelines import ModelCode
+
+        return ModelCode(_model.Model(**code))
     from hotdesk.frameworks.huggingface._handler import HandlerCode
 
     return HandlerCode(_folder.Folder(**code))

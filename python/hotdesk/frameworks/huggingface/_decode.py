@@ -33,7 +33,7 @@ def decode(request: Request, body: bytes, *, task: str | None) -> dict[str, Any]
         if task in _AUDIO_TASKS and "parameters" in data:
             data["inputs"] = _decode_base64(data.get("inputs"), task)
     elif media_type.startswith("image/"):
-        data = {"inputs": _decode_image(body)}
+        data = {"inputs": decode_image(body)}
     elif media_type.startswith("audio/"):
         data = {"inputs": body}
     else:
@@ -72,7 +72,7 @@ def _decode_base64(inputs: Any, task: str) -> bytes:
         raise BadRequest(f'for {task}, "inputs" must be audio in base64: {error}') from None
 
 
-def _decode_image(body: bytes) -> object:
+def decode_image(body: bytes) -> object:
     with _container.naming_missing_packages():
         from PIL import Image, UnidentifiedImageError
 

@@ -4,7 +4,6 @@ import os
 from dataclasses import asdict, dataclass
 
 from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +25,8 @@ class Folder:
         )
 
 
-def find(target: str, *, route_prefix: str) -> Folder:
-    """`target` is a folder, or the handler's file in it."""
+def find(target: str, *, route_prefix: str) -> Folder | None:
+    """`target` is a folder, or the handler's file in it. None if there is no handler."""
     path = os.path.abspath(target)
     wanted = os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
     if not os.path.isdir(path):
@@ -48,12 +47,4 @@ def find(target: str, *, route_prefix: str) -> Folder:
                 route_prefix=route_prefix,
             )
 
-    if os.path.isfile(os.path.join(path, "config.json")):
-        raise UserError(
-            f"{path} has a model but no {wanted}, and default pipelines are not supported yet. "
-            f"Add a {wanted} whose class EndpointHandler loads the model and calls it"
-        )
-    raise UserError(
-        f"there is no {wanted} in {path}. Name the folder that has one, a Ray Serve YAML file, "
-        "or module:attribute"
-    )
+    return None

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hotdesk.frameworks.huggingface import _container, _routes
+from hotdesk.frameworks.huggingface import _calling, _container, _routes
 from hotdesk.frameworks.huggingface._folder import Folder
 from hotdesk.worker import spec
 from hotdesk.worker.adapter import Lifecycle, Replica
@@ -36,13 +36,13 @@ class HandlerCode:
         self._file = os.path.join(folder.path, folder.file_name)
         self._where = f"{folder.class_name} in {self._file}"
         self._class = self._import_class()
-        self._shared: _routes.Handler | None = None
+        self._shared: _calling.Handler | None = None
 
     def describe(self) -> spec.App:
         deployment = spec.Deployment(
             name=self._folder.class_name,
             template=self._folder.template(),
-            lanes=_routes.LANES,
+            lanes=_routes.lanes(1),  # Handlers are not written to be thread-safe.
             scaling=spec.Scaling(
                 min_replicas=1, max_replicas=spec.REPLICAS_MAX, target_ongoing_requests=1
             ),
@@ -54,16 +54,16 @@ class HandlerCode:
         )
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return _routes.serve(self._make_handler() if self._shared is None else self._shared)
+        return _calling.serve(self._make_handler() if self._shared is None else self._shared)
 
     def construct_once(self, stand_in: Replica) -> "HandlerCode":
         self._shared = self._make_handler()
         return self
 
-    def _make_handler(self) -> _routes.Handler:
+    def _make_handler(self) -> _calling.Handler:
         try:
             with _container.naming_missing_packages():
-                handler: _routes.Handler = self._class(self._folder.path)
+                handler: _calling.Handler = self._class(self._folder.path)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise

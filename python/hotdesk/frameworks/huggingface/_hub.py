@@ -1,0 +1,36 @@
+"""Fetching a model from the Hub into its usual cache."""
+
+import glob
+import os
+
+from hotdesk.frameworks.huggingface import _container
+from hotdesk.worker.errors import UserError
+
+# Repositories often hold the same weights in several formats, and torch needs one.
+_OTHER_FORMATS = [
+    *("*.onnx", "*.onnx_data", "onnx/*", "openvino/*", "coreml/*", "*.mlmodel", "*.gguf"),
+    *("*.h5", "*.tflite", "*.msgpack", "*.ot", "original/*", "*.fp16.*", "*.non_ema.*"),
+]
+_PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt"]
+
+
+def download(name: str, revision: str | None) -> str:
+    """Returns its folder. With no network, a copy in the cache will do."""
+    with _container.naming_missing_packages():
+        from huggingface_hub import snapshot_download
+
+    def fetch(ignored: list[str]) -> str:
+        token = os.environ.get("HF_HUB_TOKEN") or None  # The container's name for HF_TOKEN.
+        return str(snapshot_download(name, revision=revision, token=token, ignore_patterns=ignored))
+
+    try:
+        folder = fetch(_OTHER_FORMATS + _PICKLED_WEIGHTS)
+        if not glob.glob(f"{glob.escape(folder)}/**/*.safetensors", recursive=True):
+            folder = fetch(_OTHER_FORMATS)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot get {name!r} from the Hugging Face Hub: {str(error).strip()}\n\nCheck the "
+            "name and the network, set HF_TOKEN if the model is private or gated, or name a folder "
+            "that has it"
+        ) from None
+    return folder

@@ -1,0 +1,62 @@
+"""Text to image, by diffusers. It samples, so requests run one at a time."""
+
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.pipelines import task
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
+from hotdesk.worker.errors import warn
+
+_LIMITS = {"height": 4096, "width": 4096, "num_inference_steps": 1000}
+_FIXED = "num_images_per_prompt", "output_type", "return_dict", "scheduler"  # One PIL image.
+
+
+class Diffusion(Task):
+    def __init__(self, model: Model) -> None:
+        import diffusers
+        import torch
+
+        dtype = torch.float32
+        if model.dtype not in (None, "auto"):
+            dtype = getattr(torch, str(model.dtype))
+        elif task.device() == "cuda":
+            dtype = torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
+        pipeline = diffusers.AutoPipelineForText2Image.from_pretrained(
+            model.path, torch_dtype=dtype
+        )
+        if isinstance(pipeline, diffusers.StableDiffusionPipeline):
+            faster = diffusers.DPMSolverMultistepScheduler
+            pipeline.scheduler = faster.from_config(pipeline.scheduler.config)
+        pipeline.set_progress_bar_config(disable=True)
+        self._pipeline = pipeline.to(task.device())
+
+    @staticmethod
+    def import_libraries() -> None:
+        import diffusers  # noqa: F401
+
+    @staticmethod
+    def can_batch(model: Model) -> bool:
+        return False
+
+    def plan(self, call: Call) -> Work:
+        parameters = call.parameters
+        if not isinstance(call.inputs, str):
+            raise BadRequest('"inputs" must be one prompt, as a string')
+        if isinstance(size := parameters.pop("target_size", None), dict):
+            parameters.update(height=size.get("height"), width=size.get("width"))
+        for key in _FIXED:
+            if parameters.pop(key, None) is not None:
+                warn(f"ignoring a request's {key}")
+        for key, most in _LIMITS.items():
+            if isinstance(parameters.get(key), int | float) and parameters[key] > most:
+                raise BadRequest(f"{key} is {parameters[key]}, and may be at most {most}")
+        return Work(rows=[call.inputs], parameters=parameters, is_alone=True)
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        import torch
+
+        settings = dict(parameters)
+        if (seed := settings.pop("seed", None)) is not None:
+            settings["generator"] = torch.Generator().manual_seed(int(seed))
+        return [self._pipeline(prompt, **settings).images[0] for prompt in rows]

@@ -1,0 +1,92 @@
+"""Images and sound in a request, as the models take them.
+
+Given a string, transformers would fetch it as a URL or open it as a file, on a stranger's word. So
+it is given none.
+"""
+
+import base64
+import io
+import os
+import shutil
+import subprocess
+import wave
+from typing import Any
+
+from hotdesk.frameworks.huggingface import _decode
+from hotdesk.frameworks.huggingface._media import BadRequest
+
+_AUDIO_S_MAX = 3600
+_SAMPLE_RATE_MAX = 384_000
+_FFMPEG_S_MAX = 120
+# No playlists, which name other files.
+_CONTAINERS = "wav,flac,mp3,ogg,matroska,webm,mov,aac,amr,aiff"
+
+
+def image(value: Any) -> Any:
+    if isinstance(value, list):
+        return [image(each) for each in value]
+    if type(value).__module__.startswith("PIL."):
+        return value
+    return _decode.decode_image(_bytes(value, "an image"))
+
+
+def audio(value: Any, rate: int) -> Any:
+    """One channel of float32, at `rate` samples a second."""
+    data = _bytes(value, "audio")
+    samples = _by_ffmpeg(data, rate) if shutil.which("ffmpeg") else _from_wav(data, rate)
+    if not 0 < len(samples) <= _AUDIO_S_MAX * rate:
+        raise BadRequest(f"the audio is empty, or longer than {_AUDIO_S_MAX} s. Send it in parts")
+    return samples
+
+
+def _bytes(value: Any, what: str) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    try:
+        text = value.partition(",")[2] if value.startswith("data:") else value
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (AttributeError, ValueError):
+        raise BadRequest(
+            f"expected {what}, as the request's body or in base64. URLs and paths are not opened"
+        ) from None
+
+
+def _by_ffmpeg(data: bytes, rate: int) -> Any:
+    import numpy
+
+    # A file, because MP4 cannot be read from a pipe.
+    with open(os.memfd_create("audio"), "w+b") as file:
+        file.write(data)
+        file.flush()
+        command = ["ffmpeg", "-v", "error", "-nostdin", "-protocol_whitelist", "file"]
+        command += ["-format_whitelist", _CONTAINERS, "-i", "/dev/stdin"]
+        command += ["-t", str(_AUDIO_S_MAX + 1), "-ac", "1", "-ar", str(rate), "-f", "f32le", "-"]
+        done = subprocess.run(command, stdin=file, capture_output=True, timeout=_FFMPEG_S_MAX)
+    if done.returncode:
+        why = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        raise BadRequest(f"the audio cannot be read: {why}. Send WAV, FLAC, MP3, Ogg, WebM or M4A")
+    return numpy.frombuffer(done.stdout, numpy.float32).copy()
+
+
+def _from_wav(data: bytes, rate: int) -> Any:
+    import numpy
+
+    try:
+        with wave.open(io.BytesIO(data)) as file:
+            channels, width, own_rate = file.getparams()[:3]
+            frames = file.readframes(file.getnframes())
+        if width != 2 or not 0 < own_rate <= _SAMPLE_RATE_MAX:
+            raise wave.Error
+    except (wave.Error, EOFError, RuntimeError):
+        raise BadRequest(
+            "without ffmpeg, the server reads only 16-bit WAV. Send that, or install ffmpeg there"
+        ) from None
+    count = len(frames) // (2 * channels)
+    wanted = count * rate // own_rate
+    if not 0 < wanted <= _AUDIO_S_MAX * rate:
+        return []
+    samples = numpy.frombuffer(frames, "<i2", count * channels).reshape(count, channels)
+    mono = samples.mean(axis=1, dtype=numpy.float32) / 32768
+    if own_rate != rate:
+        mono = numpy.fft.irfft(numpy.fft.rfft(mono), wanted) * (wanted / count)
+    return mono.astype(numpy.float32)

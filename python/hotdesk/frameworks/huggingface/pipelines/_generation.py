@@ -1,0 +1,102 @@
+"""Continuing a text or a chat, whole or as a stream of tokens."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.pipelines import _decoding
+from hotdesk.frameworks.huggingface.pipelines._stock import Text
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Work
+
+
+class Generation(Text):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        tokenizer = self._pipeline.tokenizer
+        tokenizer.padding_side = "left"
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        # The pipeline's own, which apply where neither the request nor the model says otherwise.
+        ours = getattr(self._pipeline, "_default_generation_config", None)
+        theirs = self._pipeline.model.generation_config.to_diff_dict()
+        self._defaults = {**(ours.to_diff_dict() if ours else {}), **theirs}
+        if "max_length" in theirs and "max_new_tokens" not in theirs:
+            self._defaults.pop("max_new_tokens", None)
+
+    def plan(self, call: Call) -> Work:
+        parameters = _decoding.flatten(call.parameters)
+        if stop := parameters.pop("stop", None):
+            parameters["stop_strings"] = stop
+        work = super().plan(replace(call, parameters=parameters))
+        if not call.options.get("stream"):
+            return work
+        if len(work.rows) > 1:
+            raise BadRequest('a stream has one input. Send one, or leave "stream" out')
+        return replace(work, is_stream=True, is_alone=True)
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        with _decoding.seeded(parameters) as rest:
+            if "stop_strings" in rest:
+                return [self._generate(row, rest) for row in rows]
+            return super().run(rows, rest)
+
+    def stream(self, row: Any, parameters: Parameters, emit: Callable[[object], None]) -> None:
+        events = _Events(self._pipeline.tokenizer, emit)
+        with _decoding.seeded(parameters) as rest:
+            self._generate(row, {**rest, "streamer": events})
+
+    def _generate(self, row: Any, parameters: Parameters) -> Any:
+        return self._pipeline(row, tokenizer=self._pipeline.tokenizer, **parameters)
+
+    def _can_share(self, parameters: Parameters) -> bool:
+        model = self._pipeline.model
+        settings = {**self._defaults, **parameters}
+        if "max_length" not in parameters:
+            settings.pop("max_length", None)
+        return (
+            super()._can_share(parameters)
+            and "stop_sequence" not in parameters
+            and not parameters.keys() & {"return_tensors", "skip_special_tokens"}
+            and _decoding.is_repeatable(model, settings)
+            and _decoding.can_pad_prompt(model, settings)
+        )
+
+
+class _Events:
+    """A transformers streamer that makes the events that InferenceClient reads.
+
+    The last has the whole text, so each token is held until the next shows that it was not last.
+    """
+
+    def __init__(self, tokenizer: Any, emit: Callable[[object], None]) -> None:
+        self._tokenizer, self._emit = tokenizer, emit
+        self._has_seen_prompt = False
+        self._ids: list[int] = []
+        self._text = ""
+
+    def put(self, tokens: Any) -> None:
+        if not self._has_seen_prompt:
+            self._has_seen_prompt = True
+            return
+        for token in tokens.flatten().tolist():
+            self._send(is_last=False)
+            self._ids.append(token)
+
+    def end(self) -> None:
+        self._send(is_last=True)
+
+    def _send(self, *, is_last: bool) -> None:
+        if not self._ids:
+            return
+        whole = self._tokenizer.decode(
+            self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        if not is_last:
+            whole = whole.rstrip("\ufffd")  # A character may span several tokens.
+        piece, self._text = whole[len(self._text) :], max(whole, self._text, key=len)
+        is_special = self._ids[-1] in self._tokenizer.all_special_ids
+        token = {"id": self._ids[-1], "text": piece, "logprob": None, "special": is_special}
+        event = {"index": len(self._ids), "token": token, "details": None}
+        self._emit({**event, "generated_text": whole if is_last else None})

@@ -1,0 +1,127 @@
+"""Summaries, translations and captions, for which transformers 5 has no pipelines."""
+
+import re
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, task
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
+
+_NEW_TOKENS = 256  # Where neither the request nor the model sets a length.
+_KEYS = {"summarization": "summary_text", "translation": "translation_text"}
+
+
+class Rewriting(Task):
+    def __init__(self, model: Model) -> None:
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        options = task.loading_options(model)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
+        self.network = AutoModelForSeq2SeqLM.from_pretrained(model.path, **options)
+        self.network.to(task.device())
+        self._task = model.task
+        self._key = _KEYS.get(model.task.partition("_")[0], "generated_text")
+
+    def plan(self, call: Call) -> Work:
+        parameters = _decoding.flatten(call.parameters)
+        parameters = {**self._settings_for_task(parameters), **parameters}
+        return Work(
+            rows=task.texts_of(call.inputs),
+            parameters=parameters,
+            finish=lambda results: [record for result in results for record in result],
+            is_alone=not _decoding.is_repeatable(self.network, parameters),
+        )
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        with _decoding.seeded(parameters) as rest:
+            settings = dict(rest)
+            prefix = settings.pop("prefix", None) or ""
+            tidies = bool(settings.pop("clean_up_tokenization_spaces", False))
+            truncation = settings.pop("truncation", False)
+            self._choose_languages(settings)
+            inputs = self._tokenizer(
+                [prefix + row for row in rows],
+                padding=True,
+                truncation=truncation,
+                return_token_type_ids=False,
+                return_tensors="pt",
+            )
+            tokens = _generate(self.network, inputs, settings)
+        texts = self._tokenizer.batch_decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=tidies
+        )
+        return _by_row(texts, len(rows), self._key)
+
+    def _settings_for_task(self, parameters: Parameters) -> Parameters:
+        """T5 and its kin keep a prompt and settings for each task in their config."""
+        by_task: dict[str, Parameters] = (
+            getattr(self.network.config, "task_specific_params", None) or {}
+        )
+        name = self._task
+        if name == "translation" and (pairs := [key for key in by_task if key.startswith(name)]):
+            source, target = parameters.pop("src_lang", "*"), parameters.pop("tgt_lang", "*")
+            wanted = re.escape(f"translation_{source}_to_{target}").replace(r"\*", ".*")
+            name = next((pair for pair in pairs if re.fullmatch(wanted, pair)), "")
+            if not name:
+                raise BadRequest(f"this model has only {', '.join(pairs)}")
+        settings = dict(by_task.get(name, {}))
+        if "max_new_tokens" in parameters:
+            settings.pop("max_length", None)
+        return settings
+
+    def _choose_languages(self, settings: Parameters) -> None:
+        """For models of many languages, such as NLLB, M2M100 and mBART."""
+        source, target = settings.pop("src_lang", None), settings.pop("tgt_lang", None)
+        if not hasattr(self._tokenizer, "src_lang"):
+            return
+        if not (source and target):
+            raise BadRequest("this model has many languages. Set src_lang and tgt_lang")
+        self._tokenizer.src_lang = source
+        find = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)
+        settings["forced_bos_token_id"] = find(target)
+        if settings["forced_bos_token_id"] == self._tokenizer.unk_token_id:
+            raise BadRequest(f"this model has no language {target!r}. See its card for the codes")
+
+
+class Captioning(Task):
+    takes_media = True
+
+    def __init__(self, model: Model) -> None:
+        from transformers import AutoModelForImageTextToText, AutoTokenizer
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        options = task.loading_options(model)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
+        self._processor: Any = AutoImageProcessor.from_pretrained(model.path, **options)
+        self.network = AutoModelForImageTextToText.from_pretrained(model.path, **options)
+        self.network.to(task.device())
+
+    def plan(self, call: Call) -> Work:
+        parameters, images = _decoding.flatten(call.parameters), _files.image(call.inputs)
+        return Work(
+            rows=images if isinstance(images, list) else [images],
+            parameters=parameters,
+            finish=lambda results: results if isinstance(images, list) else results[0],
+            is_alone=not _decoding.is_repeatable(self.network, parameters),
+        )
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        inputs = self._processor(images=rows, return_tensors="pt").to(self.network.dtype)
+        with _decoding.seeded(parameters) as rest:
+            tokens = _generate(self.network, inputs, rest)
+        texts = self._tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        return _by_row(texts, len(rows), "generated_text")
+
+
+def _generate(model: Any, inputs: Any, settings: Parameters) -> Any:
+    lengths = {"max_length", "max_new_tokens"}
+    if not lengths & {*settings, *model.generation_config.to_diff_dict()}:
+        settings = {**settings, "max_new_tokens": _NEW_TOKENS}
+    return model.generate(**inputs.to(model.device), **settings)
+
+
+def _by_row(texts: list[str], row_count: int, key: str) -> list[Any]:
+    """A row has several texts if `num_return_sequences` asked for them."""
+    each = len(texts) // row_count
+    return [[{key: text} for text in texts[at : at + each]] for at in range(0, len(texts), each)]

@@ -1,0 +1,105 @@
+"""Embeddings, similarities and rankings, by sentence-transformers."""
+
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.pipelines import task
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
+
+# InferenceClient's names, which it sends beside `inputs`, and the library's.
+_OPTIONS = {
+    "normalize": "normalize_embeddings",
+    "prompt_name": "prompt_name",
+    "dimensions": "truncate_dim",
+}
+
+
+class _Sentences(Task):
+    _CLASS: str
+
+    def __init__(self, model: Model) -> None:
+        import sentence_transformers
+
+        options = task.loading_options(model)
+        self.network = getattr(sentence_transformers, self._CLASS)(
+            model.path,
+            device=task.device(),
+            trust_remote_code=options.pop("trust_remote_code"),
+            model_kwargs=options,
+        )
+
+    @staticmethod
+    def import_libraries() -> None:
+        import sentence_transformers  # noqa: F401
+
+
+class Embedding(_Sentences):
+    """It serves embeddings and similarities alike: the inputs show which is wanted."""
+
+    _CLASS = "SentenceTransformer"
+
+    def plan(self, call: Call) -> Work:
+        options = {ours: call.options[key] for key, ours in _OPTIONS.items() if key in call.options}
+        inputs = call.inputs
+        if not isinstance(inputs, dict):
+            name, rows = "embeddings", task.texts_of(inputs)
+            combine: Any = (lambda vectors: vectors[0]) if isinstance(inputs, str) else list
+        elif isinstance(inputs.get("source_sentence"), str):
+            others = task.texts_of(inputs.get("sentences"), "inputs.sentences")
+            name, rows, combine = "similarities", [inputs["source_sentence"], *others], _cosines
+        else:
+            raise BadRequest(
+                '"inputs" must be a string, a list, or {"source_sentence": "...", "sentences": []}'
+            )
+        if call.is_from_client:
+            return Work(rows=rows, parameters=options, finish=combine)
+        return Work(rows=rows, parameters=options, finish=lambda found: {name: combine(found)})
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        encode = self.network.encode
+        return list(encode(rows, batch_size=len(rows), show_progress_bar=False, **parameters))
+
+
+def _cosines(vectors: list[Any]) -> list[float]:
+    import numpy
+
+    units = numpy.array(vectors, numpy.float32)
+    units /= numpy.linalg.norm(units, axis=1, keepdims=True).clip(1e-12)
+    return list((units[1:] @ units[0]).tolist())
+
+
+class Ranking(_Sentences):
+    _CLASS = "CrossEncoder"
+
+    def plan(self, call: Call) -> Work:
+        inputs = call.inputs
+        if isinstance(inputs, dict) and "sentences" in inputs:
+            inputs = inputs["sentences"]
+        if isinstance(inputs, dict):
+            query, texts = inputs.get("query"), task.texts_of(inputs.get("texts"), "inputs.texts")
+            pairs, shows_texts = [[query, text] for text in texts], inputs.get("return_documents")
+
+            def finish(scores: list[Any]) -> object:
+                order = sorted(range(len(texts)), key=lambda index: -scores[index])
+                shown = [{"text": text} if shows_texts else {} for text in texts]
+                return [{"index": i, "score": scores[i], **shown[i]} for i in order]
+        else:
+            is_one = _is_pair(inputs)
+            pairs = [inputs] if is_one else inputs
+
+            def finish(scores: list[Any]) -> object:
+                return {"scores": scores[0] if is_one else scores}
+
+        if not (isinstance(pairs, list) and all(map(_is_pair, pairs))):
+            raise BadRequest('"inputs" must be pairs of texts, or {"query": "...", "texts": []}')
+        return Work(rows=[tuple(pair) for pair in pairs], parameters={}, finish=finish)
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        return list(
+            self.network.predict(rows, batch_size=len(rows), show_progress_bar=False).tolist()
+        )
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and [type(text) for text in value] == [str, str]

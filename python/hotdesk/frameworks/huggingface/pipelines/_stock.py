@@ -1,0 +1,168 @@
+"""The pipelines that transformers has, on text and on images."""
+
+from dataclasses import replace
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.pipelines import _files, task
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
+
+_FILE_KEYS = {"image", "images", "image_url", "url", "path", "base64", "audio", "video"}
+
+
+class Stock(Task):
+    """One request at a time, and the pipeline's answer as it is."""
+
+    def __init__(self, model: Model) -> None:
+        from transformers import pipeline
+
+        self._pipeline: Any = pipeline(model.task, model.path, **task.loading_options(model))
+        self.network = self._pipeline.model
+
+    @staticmethod
+    def can_batch(model: Model) -> bool:
+        return False
+
+    def plan(self, call: Call) -> Work:
+        return Work(rows=[call.inputs], parameters=call.parameters, is_alone=True)
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        calls = (task.spread(row, parameters) for row in rows)
+        return [self._pipeline(*arguments, **keywords) for arguments, keywords in calls]
+
+
+class Text(Stock):
+    """A text, or each of a list, is a row."""
+
+    @staticmethod
+    def can_batch(model: Model) -> bool:
+        return True
+
+    def plan(self, call: Call) -> Work:
+        rows = call.inputs if isinstance(call.inputs, list) else [call.inputs]
+        if not rows:
+            raise BadRequest('"inputs" is an empty list. Send at least one')
+        if not all(isinstance(row, str) for row in rows):
+            return super().plan(call)
+        return Work(
+            rows=rows,
+            parameters=call.parameters,
+            finish=list if rows is call.inputs else lambda results: self._lone(results[0], call),
+            is_alone=not self._can_share(call.parameters),
+        )
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        if not isinstance(rows[0], str):
+            return super().run(rows, parameters)
+        return self._run_texts(rows, parameters)
+
+    def _can_share(self, parameters: Parameters) -> bool:
+        return self._pipeline.tokenizer.pad_token_id is not None
+
+    def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
+        if len(texts) == 1:
+            return [self._pipeline(texts[0], **parameters)]
+        return list(self._pipeline(texts, batch_size=len(texts), **parameters))
+
+    def _lone(self, result: Any, call: Call) -> object:
+        """The answer to a text that was not in a list."""
+        return result
+
+
+class Classification(Text):
+    """Without `top_k`, the pipeline puts its answer to a lone text in a list."""
+
+    def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
+        results = super()._run_texts(texts, parameters)
+        return results[0] if len(texts) == 1 and "top_k" not in parameters else results
+
+    def _lone(self, result: Any, call: Call) -> object:
+        return result if "top_k" in call.parameters else [result]
+
+
+class Features(Text):
+    """A vector for each token, so a batch's padding has to be cut off again."""
+
+    def _can_share(self, parameters: Parameters) -> bool:
+        is_plain = not parameters and self._pipeline.tokenizer.padding_side == "right"
+        return is_plain and super()._can_share(parameters)
+
+    def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
+        results = super()._run_texts(texts, parameters)
+        if len(texts) == 1:
+            return results
+        tokens = self._pipeline.tokenizer(texts)["input_ids"]
+        return [[each[0][: len(ids)]] for each, ids in zip(results, tokens, strict=True)]
+
+
+class ZeroShot(Text):
+    def plan(self, call: Call) -> Work:
+        inputs, parameters = call.inputs, call.parameters
+        if isinstance(inputs, dict):
+            inputs = inputs.get("text", inputs.get("sequences"))
+        labels = parameters.pop("candidateLabels", parameters.get("candidate_labels"))
+        if isinstance(labels, str):
+            labels = [label.strip() for label in labels.split(",") if label.strip()]
+        parameters["candidate_labels"] = task.texts_of(labels, "parameters.candidate_labels")
+        if len(task.texts_of(inputs)) * len(labels) > task.ROWS_MAX:
+            raise BadRequest(f"texts times labels may be at most {task.ROWS_MAX}. Send fewer")
+        return super().plan(replace(call, inputs=inputs))
+
+    def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
+        # The model sees a text once with each label, so even a lone one is a batch.
+        size = max(len(texts), min(len(parameters["candidate_labels"]), 16))
+        results = self._pipeline(texts, batch_size=size, **parameters)
+        return results if isinstance(results, list) else [results]
+
+    def _lone(self, result: Any, call: Call) -> object:
+        if not call.is_from_client:
+            return result
+        pairs = zip(result["labels"], result["scores"], strict=True)
+        return [{"label": label, "score": score} for label, score in pairs]
+
+
+class Table(Stock):
+    def plan(self, call: Call) -> Work:
+        inputs = call.inputs if isinstance(call.inputs, dict) else {}
+        query = inputs.get("query", inputs.get("question"))
+        if not (query and isinstance(inputs.get("table"), dict)):
+            raise BadRequest('"inputs" must be {"query": "...", "table": {"a column": ["..."]}}')
+        return super().plan(replace(call, inputs={"query": query, "table": inputs["table"]}))
+
+
+class Vision(Stock):
+    """Any other task. Detection and segmentation pad images, so a batch changes their answers."""
+
+    takes_media = True
+
+    def plan(self, call: Call) -> Work:
+        is_chat = isinstance(call.inputs, list) and any(isinstance(x, dict) for x in call.inputs)
+        is_named = isinstance(call.inputs, dict) or is_chat
+        inputs = _with_images(call.inputs) if is_named else _files.image(call.inputs)
+        return Work(rows=[inputs], parameters=_with_images(call.parameters), is_alone=True)
+
+
+class ImageClassification(Vision):
+    @staticmethod
+    def can_batch(model: Model) -> bool:
+        return True
+
+    def plan(self, call: Call) -> Work:
+        images = _files.image(call.inputs)
+        if isinstance(images, list):
+            return Work(rows=images, parameters=call.parameters, finish=list)
+        return Work(rows=[images], parameters=call.parameters)
+
+    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        return list(self._pipeline(rows, batch_size=len(rows), **parameters))
+
+
+def _with_images(value: Any, key: str = "") -> Any:
+    """Decodes whatever stands where transformers would look for a file."""
+    if isinstance(value, dict):
+        return {name: _with_images(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_images(item, key) for item in value]
+    is_file = key in _FILE_KEYS or key.rstrip("s") in _FILE_KEYS or key == "inputs"
+    return _files.image(value) if is_file and isinstance(value, str) else value
