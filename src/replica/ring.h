@@ -1,8 +1,8 @@
 /* The core's side of the ring, which ring_memory.h describes.
  *
  * Replicas run users' code, so the memory may hold anything. The core keeps its own copy of the
- * tickets, and reads only two things there: who holds an offer, which the caller must check is a
- * living replica, and the signs, which decide no more than who is woken. */
+ * tickets, and relies on only two things there: who holds an offer, which the caller must check is
+ * a living replica, and the signs, which decide no more than who is woken. */
 #pragma once
 
 #include "base/bytes.h"
@@ -48,6 +48,12 @@ void ring_close_place(struct ring *ring, unsigned place);
 static inline struct ring_sign *ring_sign(const struct ring *ring, unsigned place)
 {
     return &ring->memory->signs[place];
+}
+
+/* It decides no more than how many requests a balancer is asked for. */
+static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
+{
+    return ring->memory->lanes[lane].overlaps;
 }
 
 /* Changes a sign's state if it is still `from`. */

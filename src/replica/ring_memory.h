@@ -39,6 +39,7 @@ struct ring_entry {
 struct ring_lane {
     _Alignas(64) _Atomic uint64_t oldest, next; /* The tickets between them may be open. */
     _Atomic uint32_t has_more;                  /* More are waiting than fit. */
+    _Atomic uint32_t overlaps; /* A replica has been ready for one while it ran another. */
     _Alignas(64) _Atomic uint64_t words[RING_ENTRIES];
     _Alignas(4096) struct ring_entry entries[RING_ENTRIES];
 };
