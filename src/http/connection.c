@@ -7,6 +7,7 @@
 #include <linux/sockios.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 enum { READ_BYTES = 256 << 10, PIPELINED_BYTES_MAX = 64 << 10 };
 
@@ -383,6 +384,20 @@ static void read_address(const uv_tcp_t *tcp,
     }
 }
 
+/* An abstract socket has no permissions of its own. */
+static bool admit_local_client(struct connection *connection)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    uv_os_fd_t fd;
+
+    if (uv_fileno(&connection->socket.handle, &fd) ||
+        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+        return false;
+    connection->client.pid = peer.pid;
+    return peer.uid == geteuid() || peer.uid == 0;
+}
+
 void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess)
 {
     struct connection *connection = alloc_zeroed(1, sizeof *connection);
@@ -400,7 +415,8 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener, bo
     group->count++;
     enter(connection, CONNECTION_IDLE);
 
-    if (uv_accept(listener, &connection->socket.stream)) {
+    if (uv_accept(listener, &connection->socket.stream) ||
+        (!is_tcp && !admit_local_client(connection))) {
         connection_close(connection);
         return;
     }

@@ -44,6 +44,7 @@ struct connection_group {
 struct http_address {
     char host[INET6_ADDRSTRLEN]; /* Empty on a Unix socket. */
     uint16_t port;
+    pid_t pid; /* Of the client, on a Unix socket. */
 };
 
 union http_socket {
@@ -81,7 +82,8 @@ struct connection {
     size_t backlog_bytes; /* What it had yet to take then. */
 };
 
-/* Accepts a client. One that is `excess` gets a 503. */
+/* Accepts a client. One that is `excess` gets a 503. A Unix socket takes only this user and root.
+ */
 void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess);
 
 void connection_settle(struct connection *connection);

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <netdb.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 /* One pass over all connections costs less than a timer that each request would have to move. */
@@ -97,6 +98,26 @@ int listener_bind_path(struct listener *listener, const char *path)
     uv_pipe_init(listener->sweep.loop, &listener->socket.pipe, 0);
     listener->is_bound = true;
     return uv_pipe_bind(&listener->socket.pipe, path);
+}
+
+int listener_bind_abstract(struct listener *listener, const char *name)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    struct bytes text = bytes_from(name);
+
+    assert(text.size < sizeof address.sun_path);
+    memcpy(address.sun_path + 1, text.data, text.size);
+    struct addrinfo where = {
+        .ai_family = AF_UNIX,
+        .ai_addr = (struct sockaddr *)&address,
+        .ai_addrlen = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + text.size)};
+    int fd = bind_socket(&where, &(uint16_t){0});
+    if (fd < 0)
+        return fd;
+
+    uv_pipe_init(listener->sweep.loop, &listener->socket.pipe, 0);
+    listener->is_bound = true;
+    return uv_pipe_open(&listener->socket.pipe, fd);
 }
 
 int listener_open(struct listener *listener)

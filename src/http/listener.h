@@ -24,6 +24,7 @@ void listener_init(struct listener *listener, uv_loop_t *loop, const struct http
 /* These return 0 or a libuv error. Binding may be tried again after one. */
 int listener_bind(struct listener *listener, const char *host, uint16_t port);
 int listener_bind_path(struct listener *listener, const char *path);
+int listener_bind_abstract(struct listener *listener, const char *name);
 int listener_open(struct listener *listener);
 
 /* Call before the loop sleeps. Returns whether there was anything to do. */

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "server/calls.h"
 #include "server/rendezvous.h"
 
 #include <stdlib.h>
@@ -23,10 +24,24 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
+void ports_name_server(struct server *server)
+{
+    server->control_path = rendezvous_new_path();
+    setenv(RENDEZVOUS_VARIABLE, server->control_path, 1);
+}
+
+void ports_open_calls(struct server *server)
+{
+    int error = calls_open(&server->calls, &server->deployments, server->control_path);
+    if (error)
+        log_warning("calls between deployments will fail, for want of a socket: %s",
+                    uv_strerror(error));
+}
+
 void ports_open_control(struct server *server)
 {
-    char *path = rendezvous_new_path();
-    if (!path)
+    const char *path = server->control_path;
+    if (!strchr(path, '/'))
         return;
 
     int error = listener_bind_path(&server->control, path);
@@ -36,7 +51,6 @@ void ports_open_control(struct server *server)
     }
     if (error)
         log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
-    free(path);
 }
 
 bool ports_open_admin(struct server *server)
@@ -71,7 +85,8 @@ bool ports_bind_public(struct server *server)
     const struct spec *spec = &server->loader.spec;
     struct listener *listener = &server->front.listener;
 
-    /* A connection may need a second descriptor for its body, and replicas need theirs. */
+    /* A connection may need a second descriptor for its body, and calls and replicas need theirs.
+     */
     listener->connections_max = raise_descriptor_limit() * 2 / 5;
     listener->connections.keep_alive_ns = spec->keep_alive_ns;
     listener->connections.bodies.body_bytes_max = spec->body_bytes_max;

@@ -1,4 +1,4 @@
-/* The server's three sockets. Each function logs what goes wrong, with the remedy, and returns
+/* The server's sockets. Each function logs what goes wrong, with the remedy, and returns
  * false if the server cannot go on. */
 #pragma once
 
@@ -6,8 +6,12 @@
 
 enum { PORTS_ADMIN_DEFAULT = 8265 };
 
-/* The server can do without its Unix socket. */
+/* Before the keeper starts, since processes inherit the name from it. */
+void ports_name_server(struct server *server);
+
+/* The server can do without its Unix sockets. */
 void ports_open_control(struct server *server);
+void ports_open_calls(struct server *server);
 
 /* These need the spec's outline. */
 bool ports_open_admin(struct server *server);

@@ -47,10 +47,9 @@ char *rendezvous_new_path(void)
     char *folder = rendezvous_folder();
     uint32_t salt = 0; /* Containers can share a folder and a pid. */
 
-    if (!folder)
-        return NULL;
     uv_random(NULL, NULL, &salt, sizeof salt, 0, NULL);
-    char *path = alloc_format("%s/%d-%08x" RENDEZVOUS_SUFFIX, folder, getpid(), salt);
+    char *path = alloc_format("%s%s%d-%08x" RENDEZVOUS_SUFFIX, folder ? folder : "",
+                              folder ? "/" : "", getpid(), salt);
     free(folder);
     return path;
 }

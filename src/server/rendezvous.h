@@ -6,7 +6,11 @@
  */
 char *rendezvous_folder(void);
 
-/* A path for a new socket there, or NULL likewise. */
+/* A path for a new socket there. Without the folder it is a bare name, which still tells this
+ * server from others. */
 char *rendezvous_new_path(void);
+
+/* The environment variable that gives that path to the processes that a server starts. */
+#define RENDEZVOUS_VARIABLE "_HOTDESK_CONTROL"
 
 #define RENDEZVOUS_SUFFIX ".sock"

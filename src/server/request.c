@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "policy/wake.h"
 #include "server/access_log.h"
+#include "server/calls.h"
 #include "server/hang.h"
 
 #include <stdlib.h>
@@ -72,6 +73,8 @@ static void end(struct request *request, enum ending ending, int status, const c
     struct timing timing = timing_until_now(request);
     if (ending == ENDING_ANSWERED)
         plan_note_finished(deployment->planned, timing.run_ns);
+    if (request->call)
+        calls_note_ended(deployment, request->call);
     survey_soon(&deployment->deployments->survey);
     deployment->requests++;
     deployment->errors += status >= 500 || ending == ENDING_FAILED;

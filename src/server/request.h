@@ -13,7 +13,8 @@ struct request {
     uint64_t id;
     struct deployment *deployment;
     struct connection *connection;
-    uint64_t ticket; /* While it is offered. */
+    const struct plan_call *call; /* If a deployment made it; see calls.h. */
+    uint64_t ticket;              /* While it is offered. */
 
     struct member *member; /* Once it is running. */
     struct list in_replica;

@@ -38,6 +38,7 @@ static void stop(struct server *server, int exit_status)
     server->state = SERVER_STOPPED;
     server->exit_status = exit_status;
     front_fini(&server->front);
+    listener_fini(&server->calls);
     listener_fini(&server->admin);
     listener_fini(&server->control);
     deployments_fini(&server->deployments);
@@ -209,7 +210,7 @@ static void settle(struct server *server)
     /* Replicas are woken first, so that they work while we write. */
     do
         deployments_settle(&server->deployments);
-    while (listener_settle(&server->front.listener));
+    while (listener_settle(&server->calls) || listener_settle(&server->front.listener));
     listener_settle(&server->admin);
     listener_settle(&server->control);
     access_log_flush(&server->access_log);
@@ -270,6 +271,7 @@ static void start(struct server *server)
     uv_timer_start(&server->timer, on_progress, PROGRESS_MS, PROGRESS_MS);
     uv_prepare_start(&server->before_sleep, before_sleep);
     ports_open_control(server);
+    ports_open_calls(server);
 }
 
 int server_run(const struct settings *settings)
@@ -278,6 +280,7 @@ int server_run(const struct settings *settings)
     static struct server server;
 
     server = (struct server){.settings = settings, .began_ns = uv_hrtime()};
+    ports_name_server(&server);
     int error = uv_loop_init(&server.loop);
     if (error)
         log_error("cannot make an event loop: %s", uv_strerror(error));
@@ -291,5 +294,6 @@ int server_run(const struct settings *settings)
     access_log_fini(&server.access_log);
     log_stop();
     free(server.url);
+    free(server.control_path);
     return server.exit_status;
 }

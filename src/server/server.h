@@ -24,13 +24,14 @@ struct server {
     enum server_state state;
     int exit_status;
     uint64_t began_ns;
-    char *url; /* Once the port is bound. */
+    char *control_path; /* See rendezvous_new_path(). */
+    char *url;          /* Once the port is bound. */
 
     struct loader loader;
     struct deployments deployments;
     struct access_log access_log;
     struct front front;
-    struct listener admin, control;
+    struct listener admin, control, calls;
 
     uv_loop_t loop;
     uv_prepare_t before_sleep;

@@ -28,6 +28,11 @@ def get() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def is_lasting(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether it is a replica's, which runs for as long as the process."""
+    return loop in _loops.values()
+
+
 def run_before_fork(constructor: Coroutine[Any, Any, _T]) -> _T:
     """On a loop that no replica will have, so nothing may go on needing it."""
     loop: Any = asyncio.SelectorEventLoop()  # Unlike uvloop's, it shows what it has pending.

@@ -3,11 +3,13 @@
 import asyncio
 import contextvars
 import functools
+import importlib
 import json
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from types import ModuleType
 from typing import Any
 
 from hotdesk.worker import (
@@ -24,7 +26,7 @@ from hotdesk.worker import (
 from hotdesk.worker._crew import Crew
 from hotdesk.worker._learning import Teacher
 from hotdesk.worker._seat import Seat
-from hotdesk.worker.adapter import AsgiApp, Code, Lifecycle, Replica, Scope, Service
+from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
 _LISTENER_GRACE_S = 1.0
@@ -97,7 +99,7 @@ async def _live(
             place=order["replica"]["rank"],
             slots=order["slots"],
             scope=_common_scope(service, order["replica"]["route_prefix"]),
-            on_request=_starter(service.app, loop, context, seat),
+            on_request=_starter(service, loop, context, seat),
             on_gone=_cancel,
             on_control=on_control,
         )
@@ -141,14 +143,18 @@ def _common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
 
 
 def _starter(
-    app: AsgiApp, loop: asyncio.AbstractEventLoop, context: contextvars.Context, seat: Seat
+    service: Service, loop: asyncio.AbstractEventLoop, context: contextvars.Context, seat: Seat
 ) -> Callable[[_native.Exchange, Scope], None]:
-    set_current = requests.current.set
+    app, set_current = service.app, requests.current.set
 
     async def serve(exchange: _native.Exchange, scope: Scope) -> None:
         set_current(exchange)
+        exchange.headers = scope["headers"]
         try:
-            await app(scope, exchange.receive, exchange.send)
+            if scope["method"] == "CALL" and scope["server"] == ("", 0):  # See src/server/calls.h.
+                await _answering().answer(service.answer, exchange)
+            else:
+                await app(scope, exchange.receive, exchange.send)
             if not exchange.is_answered:
                 await _clean_up(exchange, errors.UserError("the app ended before its response did"))
         except SystemExit:
@@ -163,6 +169,12 @@ def _starter(
         exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
 
     return start
+
+
+@functools.cache
+def _answering() -> ModuleType:
+    """Most replicas never take a call, and need not spend their start on importing cloudpickle."""
+    return importlib.import_module("hotdesk.worker._answering")
 
 
 async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
@@ -181,6 +193,8 @@ def _is_from_leaving(error: BaseException) -> bool:
 
 def _cancel(exchange: _native.Exchange) -> None:
     """Never at once: a task that is cancelled before its first step would not free its slot."""
+    for listener in requests.cancellation_listeners:
+        listener(exchange)
     if task := exchange.task:
         task.get_loop().call_later(_LISTENER_GRACE_S if exchange.is_listening else 0, task.cancel)
 

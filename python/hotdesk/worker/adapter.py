@@ -13,15 +13,19 @@ The reader imports the package on every start, so it leaves slow imports to `loa
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hotdesk.worker import spec
+
+if TYPE_CHECKING:
+    from hotdesk.worker.calls import Route
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+Answer = Callable[["Route", tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,8 @@ class Service:
     app: AsgiApp
     state: dict[str, Any] | None = None  # Copied into each scope.
     check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
+    # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
+    answer: Answer | None = None
 
 
 class Lifecycle(Protocol):

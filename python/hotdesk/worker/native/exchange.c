@@ -41,6 +41,7 @@ static void exchange_dealloc(struct exchange *exchange)
     drop_body(exchange);
     buffer_fini(&exchange->head);
     Py_XDECREF(exchange->request_id);
+    Py_XDECREF(exchange->headers);
     Py_XDECREF(exchange->task);
     Py_XDECREF(exchange->waiters);
     Py_DECREF(exchange->puller);
@@ -200,6 +201,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"task", T_OBJECT, offsetof(struct exchange, task), 0, NULL},
+    {"headers", T_OBJECT, offsetof(struct exchange, headers), 0, NULL},
     {"threads", T_INT, offsetof(struct exchange, threads), 0, NULL},
     {"is_gone", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
     {"is_listening", T_BOOL, offsetof(struct exchange, is_listening), READONLY, NULL},

@@ -24,7 +24,7 @@ struct exchange {
     PyObject_HEAD
     struct puller *puller;
     struct claim claim;
-    PyObject *request_id;
+    PyObject *request_id, *headers;
     PyObject *task; /* Python's, as is `threads`. */
     int threads;
     PyObject *waiters; /* A list of futures, or NULL. */

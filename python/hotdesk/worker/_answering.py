@@ -1,0 +1,88 @@
+"""The callee's side of a call."""
+
+from collections.abc import AsyncIterator
+from contextlib import closing
+from typing import Any
+
+from hotdesk.worker import _call_wire, errors, parcels
+from hotdesk.worker._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
+from hotdesk.worker._native import Exchange
+from hotdesk.worker.adapter import Answer
+from hotdesk.worker.calls import Route
+
+
+async def answer(service: Answer | None, exchange: Exchange) -> None:
+    body = await _receive(exchange)
+    numbers = ADDRESSES.unpack_from(body)
+    try:
+        route, args, kwargs = _read_arguments(body, numbers[3:])
+        if service is None:
+            raise errors.UserError(f"{route.app} takes only HTTP requests, and cannot be called")
+        result = await service(route, args, kwargs)
+        if not route.is_stream:
+            status, (parts, size) = RETURNED, parcels.pack(result)
+    except Exception as error:
+        status, (parts, size) = RAISED, _report(exchange, error)
+    else:
+        if route.is_stream:
+            return await _stream(exchange, result)
+
+    is_shared = size >= parcels.SHARED_BYTES_MIN and _share(parts, numbers[:3])
+    reply = b"" if is_shared else b"".join(parts)
+    headers = [(b"content-length", b"%d" % len(reply))]
+    await exchange.send({"type": "http.response.start", "status": status, "headers": headers})
+    await exchange.send({"type": "http.response.body", "body": reply})
+
+
+async def _receive(exchange: Exchange) -> bytes:
+    pieces = []
+    while True:
+        message = await exchange.receive()
+        pieces.append(message["body"])
+        if not message["more_body"]:
+            return b"".join(pieces)
+
+
+def _read_arguments(body: bytes, address: Any) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
+    if address == parcels.NOWHERE:
+        parcel = memoryview(body)[ADDRESSES.size :]
+    else:
+        with closing(parcels.SharedFile.open(address)) as file:
+            parcel = file.map()
+    fields, args, kwargs = parcels.unpack(parcel)
+    return Route(**fields), args, kwargs
+
+
+def _share(parts: parcels.Parts, address: Any) -> bool:
+    try:
+        with closing(parcels.SharedFile.open(address)) as file:
+            file.write(parts)
+    except OSError:
+        return False
+    return True
+
+
+def _report(exchange: Exchange, error: Exception) -> tuple[parcels.Parts, int]:
+    if exchange.is_gone:
+        raise error
+    errors.report(exchange.request_id, error)
+    return _call_wire.pack_error(error)
+
+
+async def _stream(exchange: Exchange, items: AsyncIterator[Any]) -> None:
+    """Items go through the core however large they are, so that its credit paces them."""
+
+    async def send(status: int, parts: parcels.Parts, size: int) -> None:
+        body = b"".join([ITEM.pack(status, size), *parts])
+        await exchange.send({"type": "http.response.body", "body": body, "more_body": True})
+
+    try:
+        await exchange.send({"type": "http.response.start", "status": RETURNED})
+        async for item in items:
+            await send(RETURNED, *parcels.pack(item))
+    except Exception as error:
+        await send(RAISED, *_report(exchange, error))
+    finally:
+        if close := getattr(items, "aclose", None):
+            await close()
+    await exchange.send({"type": "http.response.body"})

@@ -1,0 +1,47 @@
+"""What a caller and its callee put in the bodies that the core carries between them.
+
+A call's body is `ADDRESSES`, of a file for a large result and of one with the arguments, then the
+arguments' parcel if there is no such file. The reply is a parcel, or empty if that is in the file;
+its status is 200 for a value and 500 for an error. A stream is `ITEM`s, each with a parcel.
+"""
+
+import struct
+
+from hotdesk.worker import errors, parcels
+
+ADDRESSES = struct.Struct("6Q")
+ITEM = struct.Struct("QQ")  # The status, as for a whole reply, and the parcel's size.
+
+RETURNED, RAISED = 200, 500
+
+
+def pack_error(error: BaseException) -> tuple[parcels.Parts, int]:
+    """In layers, so that what a process cannot pickle or unpickle costs only that layer."""
+    ways = error, (type(error), error.args, vars(error)), (type(error), (str(error),), {})
+    return parcels.pack((errors.explain(error), [_try_to_pack(way) for way in ways]))
+
+
+def unpack_error(parcel: bytes | memoryview) -> tuple[BaseException | None, str]:
+    """The exception, if it can be rebuilt here, and its traceback."""
+    text, ways = parcels.unpack(parcel)
+    for way in filter(None, ways):
+        try:
+            found = parcels.unpack(way)
+            if isinstance(found, BaseException):
+                return found, text
+            # Pickle calls a constructor with `args`, which few constructors of users' can take.
+            cls, args, attributes = found
+            error = cls.__new__(cls)
+            error.args = args
+            vars(error).update(attributes)
+            return error, text
+        except Exception:
+            continue
+    return None, text
+
+
+def _try_to_pack(value: object) -> bytes | None:
+    try:
+        return b"".join(parcels.pack(value)[0])
+    except Exception:
+        return None

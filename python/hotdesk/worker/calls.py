@@ -1,0 +1,382 @@
+"""Calls to a deployment, through the core's queues: from a constructor, a request or a script.
+
+Everything here works on any thread, with or without an event loop. A call goes at once and runs to
+its end whether or not anyone waits for it. Cancelling a task that awaits it does not cancel it, but
+cancelling the request that made it does.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import re
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from hotdesk.worker import _call_wire, parcels, requests
+from hotdesk.worker._line import Line, Piece
+from hotdesk.worker._native import Exchange
+from hotdesk.worker._switchboard import Arguments, Switchboard
+from hotdesk.worker.errors import HotdeskError
+
+__all__ = [
+    "Call",
+    "Cancelled",
+    "Refused",
+    "RemoteError",
+    "Route",
+    "control_path",
+    "find",
+    "point_at",
+    "start",
+]
+
+UNREAD_BYTES_MAX = 1 << 20  # Beyond this, a stream waits for its reader.
+
+_VARIABLE = "_HOTDESK_CONTROL"
+_TRACE_HEADERS = b"traceparent", b"tracestate"
+_HEADER_VALUE = re.compile(rb"[ -~]{1,1024}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    app: str
+    deployment: str  # "" for the app's first.
+    method: str
+    path: str = "/"  # Picks the lane.
+    affinity: str = ""  # Calls with the same key favour the same replicas.
+    is_stream: bool = False
+
+
+class RemoteError(HotdeskError):
+    """The callee raised `original`, which is None if this process cannot rebuild it."""
+
+    def __init__(self, original: BaseException | None, traceback: str) -> None:
+        super().__init__(original, traceback)
+        self.original, self.traceback = original, traceback
+
+    def __str__(self) -> str:
+        return self.traceback
+
+
+class Refused(HotdeskError):
+    """404: no such callee. 408: timed out. 502: its replica died. 503: it cannot take the call."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(status, text)
+        self.status, self.text = status, text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Cancelled(HotdeskError):
+    pass
+
+
+def control_path() -> str | None:
+    """The control socket of the server that calls go to. A bare name if it could not make one."""
+    return os.environ.get(_VARIABLE)
+
+
+def point_at(path: str) -> None:
+    """Sends later calls, and those of child processes, to the server with this control socket."""
+    os.environ[_VARIABLE] = path
+    board = _switchboard()
+    with board.lock:
+        board.point_at(path)
+
+
+def start(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    call = Call(route)
+    call.send(args, kwargs)
+    return call
+
+
+def find(app: str, deployment: str = "") -> str:
+    """The name of that deployment, or of the app's first. Raises `Refused` if there is none."""
+    try:
+        with contextlib.closing(Line(control_path() or "")) as line:
+            answer = line.ask(
+                f"GET /{_quote(app)}/{_quote(deployment)} HTTP/1.1\r\nhost:\r\n\r\n".encode()
+            )
+    except OSError as error:
+        raise _unreachable(error) from None
+    if answer.status != 200:
+        raise _error_of(answer)
+    return str(answer.body, "utf-8")
+
+
+class Call:
+    """Await it or ask for its `result`; or, if it is a stream, iterate over it.
+
+    It belongs to the request in which it was made, even if it is sent later.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.is_done = False  # For a stream: all of it has arrived.
+        self._board = _switchboard()
+        self._exchange = requests.current.get()
+        self._head = _head_of(route) + _inherited_headers(self._exchange)
+        self._pieces: deque[Piece] = deque()
+        self._unread_bytes = 0
+        self._error: BaseException | None = None  # It follows the pieces.
+        self._value: list[Any] = []  # Once it has been unpacked.
+        self._wakers: list[Callable[[], None]] = []
+        self._is_neglected = False
+        with self._board.lock:
+            self._see_to_reading(asyncio._get_running_loop())
+            if self._exchange:
+                _unfinished.setdefault(self._exchange, set()).add(self)
+
+    @property
+    def request_id(self) -> str:
+        """Empty outside a request, where the core makes one up."""
+        return self._exchange.request_id if self._exchange else ""
+
+    def send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Once. The arguments are copied before it returns. What it raises, the call raises too."""
+        try:
+            arguments = self._pack(args, kwargs)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        with self._board.lock:
+            if not self.is_done:
+                self._board.send(self, self._head, arguments)
+            elif not isinstance(arguments, bytes):
+                arguments.close()
+        self._board.run_deferred()
+
+    def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        parts, size = parcels.pack((vars(self.route), args, kwargs))
+        if size < parcels.SHARED_BYTES_MIN or not self._board.can_share():
+            return b"".join(parts)
+        return parcels.SharedFile.holding(parts)
+
+    def fail(self, error: BaseException) -> None:
+        """Ends it with this error, unless it has ended."""
+        with self._board.lock:
+            if not self.is_done:
+                self._end(error)
+                self._board.hang_up(self)
+        self._board.run_deferred()
+
+    def cancel(self) -> None:
+        self.fail(Cancelled("the call was cancelled"))
+
+    def when_done(self, callback: Callable[[], None], *, is_blocking: bool = False) -> None:
+        """It may run on any thread, and must not raise. Say if this thread will block till then."""
+        with self._board.lock:
+            if not self.is_done:
+                self._see_to_reading(None if is_blocking else asyncio._get_running_loop())
+                self._wakers.append(callback)
+                return
+        callback()
+
+    # ---- From the switchboard ----
+
+    def _hear(self, pieces: list[Piece], has_ended: bool) -> None:
+        self._pieces += pieces
+        if has_ended:
+            return self._end(None)
+        self._unread_bytes += sum(len(piece.body) for piece in pieces)
+        if self._unread_bytes > UNREAD_BYTES_MAX:
+            self._board.pace(self, is_reading=False)
+        self._wake()
+
+    def _lose(self, error: OSError) -> None:
+        self._end(_unreachable(error))
+
+    def _end(self, error: BaseException | None) -> None:
+        if self.is_done:
+            return
+        if isinstance(error, Cancelled):
+            self._pieces.clear()
+        self._error = error
+        self.is_done = True
+        if self._is_neglected:
+            self._board.remove_neglected()
+        if self._exchange:
+            siblings = _unfinished[self._exchange]
+            siblings.remove(self)
+            if not siblings:
+                del _unfinished[self._exchange]
+        self._wake()
+
+    def _wake(self) -> None:
+        self._board.defer(self._wakers)
+        self._wakers = []
+
+    # ---- Waiting ----
+
+    def _see_to_reading(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if not self._is_neglected and not self._board.enlist(loop):
+            self._is_neglected = True
+            self._board.add_neglected()
+
+    def _must_wait(self, loop: asyncio.AbstractEventLoop | None, wake: Callable[[], None]) -> bool:
+        with self._board.lock:
+            if self.is_done or self._pieces:
+                return False
+            self._see_to_reading(loop)
+            self._wakers.append(wake)
+            return True
+
+    def _block(self, timeout_s: float | None) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        limit_s = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
+        if self._must_wait(None, gate.release) and not gate.acquire(timeout=limit_s):
+            self._forget(gate.release)
+            raise TimeoutError(f"{self.route.deployment} did not answer within {timeout_s} s")
+
+    @types.coroutine
+    def _suspend(self) -> Generator[Any, None, None]:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        wake = functools.partial(_resume, future)
+        if self._must_wait(loop, wake):
+            try:
+                yield from future
+            except asyncio.CancelledError:
+                self._forget(wake)
+                raise
+
+    def _forget(self, wake: Callable[[], None]) -> None:
+        with self._board.lock, contextlib.suppress(ValueError):
+            self._wakers.remove(wake)
+
+    def result(self, timeout_s: float | None = None) -> Any:
+        """After a TimeoutError the call goes on."""
+        if not self.is_done:
+            self._block(timeout_s)
+        if self._error is not None:
+            raise self._error
+        if not self._value:
+            self._value.append(_value_of(self._pieces[0]))
+        return self._value[0]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from self._suspend()
+        return self.result()
+
+    # ---- Streams ----
+
+    def _take(self) -> Piece | None:
+        with self._board.lock:
+            if not self._pieces:
+                return None
+            piece = self._pieces.popleft()
+            was_full = self._unread_bytes > UNREAD_BYTES_MAX
+            self._unread_bytes -= len(piece.body)
+            if was_full and self._unread_bytes <= UNREAD_BYTES_MAX:
+                self._board.pace(self, is_reading=True)
+            return piece
+
+    def __iter__(self) -> "Call":
+        return self
+
+    def __next__(self) -> Any:
+        while not self.is_done or self._pieces:
+            if piece := self._take():
+                return _value_of(piece)
+            self._block(None)
+        raise self._error or StopIteration
+
+    def __aiter__(self) -> "Call":
+        return self
+
+    async def __anext__(self) -> Any:
+        while not self.is_done or self._pieces:
+            if piece := self._take():
+                return _value_of(piece)
+            await self._suspend()
+        raise self._error or StopAsyncIteration
+
+
+def _resume(future: "asyncio.Future[None]") -> None:
+    loop = future.get_loop()
+    if loop is not asyncio._get_running_loop():
+        with contextlib.suppress(RuntimeError):  # It has been closed.
+            loop.call_soon_threadsafe(_resume, future)
+    elif not future.done():
+        future.set_result(None)
+
+
+def _value_of(piece: Piece) -> Any:
+    if piece.status != _call_wire.RETURNED:
+        raise _error_of(piece)
+    return parcels.unpack(piece.body)
+
+
+def _error_of(piece: Piece) -> HotdeskError:
+    if piece.is_from_core:
+        return Refused(piece.status, str(piece.body, "utf-8", "replace"))
+    return RemoteError(*_call_wire.unpack_error(piece.body))
+
+
+def _unreachable(error: OSError) -> Refused:
+    if isinstance(error, ConnectionRefusedError | BrokenPipeError):
+        return Refused(503, "No hotdesk server is running for this process to call.")
+    if isinstance(error, ConnectionResetError):
+        return Refused(502, "The reply was cut short. The server's log says why.")
+    return Refused(503, f"The call cannot be made: {error}.")
+
+
+def _quote(text: str) -> str:
+    return quote(text, safe="", errors="backslashreplace")
+
+
+@functools.lru_cache(maxsize=1024)
+def _head_of(route: Route) -> bytes:
+    target = "/".join(map(_quote, (route.app, route.deployment, route.method)))
+    head = f"POST /{target} HTTP/1.1\r\nhost:\r\n"
+    if route.path != "/":
+        head += f"lane: {_quote(route.path)}\r\n"
+    if route.affinity:
+        head += f"affinity: {_quote(route.affinity)}\r\n"
+    return head.encode()
+
+
+def _inherited_headers(exchange: Exchange | None) -> bytes:
+    if exchange is None:
+        return b""
+    lines = b"x-request-id: %b\r\n" % exchange.request_id.encode()
+    for name, value in exchange.headers:
+        if name in _TRACE_HEADERS and _HEADER_VALUE.fullmatch(value):
+            lines += b"%b: %b\r\n" % (name, value)
+    return lines
+
+
+# ---- The process's own state ----
+
+_boards: list[Switchboard] = []
+_unfinished: dict[Exchange, set[Call]] = {}  # By the request that made them.
+
+
+def _switchboard() -> Switchboard:
+    if not _boards:  # If threads race here, all use the first one's.
+        _boards.append(Switchboard(control_path() or ""))
+    return _boards[0]
+
+
+def _cancel_calls_of(exchange: Exchange) -> None:
+    for call in list(_unfinished.get(exchange, ())):
+        call.cancel()
+
+
+def _start_afresh() -> None:
+    while _boards:
+        _boards.pop().abandon()
+    _unfinished.clear()
+
+
+requests.cancellation_listeners.append(_cancel_calls_of)
+os.register_at_fork(after_in_child=_start_afresh)
