@@ -57,7 +57,7 @@ file(GLOB sources CONFIGURE_DEPENDS python/hotdesk/worker/native/*.c)
 add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030a0000 PY_SSIZE_T_CLEAN)
-target_link_libraries(_native PRIVATE replica python_headers)
+target_link_libraries(_native PRIVATE policy replica python_headers)
 # The user's process may hold another libuv or jansson.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native DESTINATION hotdesk/worker)

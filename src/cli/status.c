@@ -31,6 +31,31 @@ static void add_replicas(struct grid *grid, json_t *replicas)
     buffer_fini(&cell);
 }
 
+static void add_batches(struct buffer *notes, const char *app_name, json_t *deployment)
+{
+    json_t *tally;
+    size_t index;
+
+    json_array_foreach (json_object_get(deployment, "batching"), index, tally) {
+        const char *off_because = field_text(tally, "off_because", NULL);
+        json_int_t batches = field_integer(tally, "batches");
+
+        buffer_add_format(notes, "%s/%s: ", app_name, field_text(deployment, "name", ""));
+        buffer_add_escaped(notes, bytes_from(field_text(tally, "name", "")));
+        buffer_add_format(notes, " has run %lld batch%s", batches, batches == 1 ? "" : "es");
+        if (batches)
+            buffer_add_format(notes, " of %.1f on average (largest %lld, limit %lld)",
+                              (double)field_integer(tally, "rows") / (double)batches,
+                              field_integer(tally, "largest_rows"),
+                              field_integer(tally, "rows_max"));
+        if (off_because) {
+            buffer_add(notes, BYTES(". Calls run one at a time, because "));
+            buffer_add_escaped(notes, bytes_from(off_because));
+        }
+        buffer_add(notes, BYTES(".\n"));
+    }
+}
+
 static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app, json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
@@ -47,6 +72,7 @@ static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app,
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         grid_add(grid, "%lld", field_integer(deployment, counts[i]));
 
+    add_batches(notes, app_name, deployment);
     if (wait)
         buffer_add_format(notes, "%s.\n", wait);
     if (failed_starts)

@@ -123,3 +123,23 @@ void ring_show_running(struct ring_claimant *claimant, uint32_t running)
     atomic_store_explicit(&claimant->memory->signs[claimant->place].running, running,
                           memory_order_release);
 }
+
+void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes)
+{
+    claimant->memory->signs[claimant->place].lanes &= lanes;
+}
+
+unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane)
+{
+    return first_open(&claimant->memory->lanes[lane], RING_ENTRIES).open;
+}
+
+bool ring_has_others(const struct ring_claimant *claimant)
+{
+    unsigned places = claimant->memory->places;
+
+    for (unsigned place = 0; place < places && place < RING_PLACES; place++)
+        if (place != claimant->place && !claimant->memory->signs[place].is_closed)
+            return true;
+    return false;
+}

@@ -30,3 +30,11 @@ struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish 
                                struct ring_entry *entry);
 
 void ring_show_running(struct ring_claimant *claimant, uint32_t running);
+
+/* Corrects what a sleeper's sign says. It may only take lanes away, or a wake could be lost. */
+void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes);
+
+unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane);
+
+/* Whether any other replica may claim. */
+bool ring_has_others(const struct ring_claimant *claimant);

@@ -32,12 +32,12 @@ _CHARACTERS_MAX = 4096
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Of a GPU's memory, that is."""
-    return any(_OUT_OF_MEMORY.search(_text(each)) or _is_cupys(each) for each in _family(error))
+    return any(_OUT_OF_MEMORY.search(_text(each)) or _is_cupys(each) for each in family(error))
 
 
 def find_ruin(error: BaseException) -> str | None:
     """The words, if any, in which the error says that the CUDA context is beyond use."""
-    for each in _family(error):
+    for each in family(error):
         for line in _text(each).splitlines():
             if _RUINOUS.search(line):
                 return line.encode(errors="backslashreplace").decode().replace("\0", "\\0")
@@ -57,7 +57,7 @@ def _text(error: BaseException) -> str:
         return ""
 
 
-def _family(error: BaseException) -> Iterator[BaseException]:
+def family(error: BaseException) -> Iterator[BaseException]:
     """The error with its causes, its contexts and the members of its groups."""
     seen: set[int] = set()
     pending: list[object] = [error]

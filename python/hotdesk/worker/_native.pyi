@@ -59,3 +59,29 @@ class Puller:
         """For when the socket is readable."""
     def call_soon(self, *arguments: Any, **keywords: Any) -> asyncio.Handle:
         """Must replace the loop's own."""
+    def when_quiet(self, callback: Callable[[], None], /) -> None:
+        """Calls it once, when the loop has nothing ready to run, and before the next claim."""
+    def count_like(self, exchange: Exchange, /) -> int:
+        """How many are on offer in the lane of this request."""
+    def claim_like(self, exchange: Exchange, /) -> bool:
+        """Claims one if that lane has any, even beside an idle sibling."""
+    def hold_like(self, exchange: Exchange, /) -> bool:
+        """Claims nothing from that lane until `release_like`. Refuses if there is no sibling."""
+    def release_like(self, exchange: Exchange, /) -> None: ...
+
+class BatchPolicy:
+    """src/policy/batch.h."""
+
+    def limit(self, rows_max: int, concurrency: int, wait_s: float, /) -> None:
+        """A negative wait is for as long as it pays."""
+    def add(self, number: int, group: int, rows: int, length: int, /) -> None: ...
+    def cancel(self, number: int, /) -> None: ...
+    def is_full(self) -> bool: ...
+    def wait_s(self) -> float | None: ...
+    def hold_s(self) -> float: ...
+    def choose(self) -> list[int]: ...
+    def start(self, count: int, /) -> tuple[int, int, int]:
+        """Starts the first so many of those chosen, and returns a ticket."""
+    def finish(
+        self, ticket: tuple[int, int, int], has_failed: bool, ran_out: bool, unclaimed: int, /
+    ) -> None: ...

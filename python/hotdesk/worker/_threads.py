@@ -57,14 +57,27 @@ async def wait_for(exchange: Exchange) -> None:
             await asyncio.shield(waiter)
 
 
+def enter(exchange: Exchange) -> None:
+    """Until `leave`, something that cancelling does not stop is working for this request."""
+    with _lock:
+        exchange.threads += 1
+
+
+def leave(exchange: Exchange) -> None:
+    with _lock:
+        exchange.threads -= 1
+        waiter = None if exchange.threads else _waiters.pop(exchange, None)
+    if waiter:
+        waiter.get_loop().call_soon_threadsafe(waiter.set_result, None)
+
+
 def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
     exchange = requests.current.get()
     if exchange is None:
         return function
 
     def call(*args: Any) -> Any:
-        with _lock:
-            exchange.threads += 1
+        enter(exchange)
         try:
             _pools.follow()
             return function(*args)
@@ -73,10 +86,6 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
                 errors.report(exchange.request_id, error)
             raise
         finally:
-            with _lock:
-                exchange.threads -= 1
-                waiter = None if exchange.threads else _waiters.pop(exchange, None)
-            if waiter:
-                waiter.get_loop().call_soon_threadsafe(waiter.set_result, None)
+            leave(exchange)
 
     return call

@@ -1,6 +1,7 @@
 #include "module.h"
 
 #include "base/units.h"
+#include "batch_policy.h"
 #include "exchange.h"
 #include "puller.h"
 #include "replica/wire.h"
@@ -136,6 +137,8 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hotdesk.worker._native",
                                      .m_size = -1, .m_methods = functions};
 
+    static PyTypeObject *batch_policy_type;
+
     PyObject *module = PyModule_Create(&definition);
     if (!module)
         return NULL;
@@ -144,6 +147,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (PyModule_AddObjectRef(module, "Disconnected", disconnected_error) || make_names() ||
         PyModule_AddIntConstant(module, "WIRE_FD", WIRE_FD) ||
         add_type(module, &puller_spec, &puller_type) ||
+        add_type(module, &batch_policy_spec, &batch_policy_type) ||
         add_type(module, &exchange_spec, &exchange_type) ||
         add_type(module, &step_spec, &step_type))
         Py_CLEAR(module);

@@ -53,13 +53,13 @@ static uint32_t lanes_with_room(const struct puller *puller)
     if (puller->claims_max && claims >= puller->claims_max)
         return 0;
     for (unsigned lane = 0; lane < puller->ring.lane_count && !puller->is_alone; lane++)
-        lanes |= (uint32_t)(puller->free_slots[lane] > 0) << lane;
+        lanes |= (uint32_t)(puller->free_slots[lane] > 0 && !puller->holds[lane]) << lane;
     return lanes;
 }
 
 static int ask_for_turn(struct puller *puller)
 {
-    if (puller->awaits_turn || !lanes_with_room(puller))
+    if (puller->awaits_turn || !(puller->on_quiet || lanes_with_room(puller)))
         return 0;
     puller->awaits_turn = true;
     puller->loop_was_busy = false;
@@ -124,14 +124,31 @@ static bool has_waited_long(struct puller *puller)
             module_now_ns() - puller->busy_since_ns > SLOW_TURNS_NS);
 }
 
+/* What they start goes before the next claim, which therefore waits for another turn. */
+static int tell_of_quiet(struct puller *puller)
+{
+    PyObject *callbacks = puller->on_quiet;
+    int error = 0;
+
+    if (puller->fetching.id) /* Its arrival asks for a turn. */
+        return 0;
+    puller->on_quiet = NULL;
+    puller->busy_turns = 0;
+    error = ask_for_turn(puller);
+    for (Py_ssize_t i = 0; !error && i < PyList_Size(callbacks); i++)
+        error = discard(PyObject_CallNoArgs(PyList_GetItem(callbacks, i)));
+    Py_DECREF(callbacks);
+    return error;
+}
+
 static int take_turn(struct puller *puller)
 {
     puller->awaits_turn = false;
-    if (!puller->running) /* The last to end has claimed or slept already. */
+    if (!puller->running && !puller->on_quiet) /* The last to end has claimed or slept already. */
         return 0;
     if (puller->loop_was_busy && !has_waited_long(puller))
         return ask_for_turn(puller);
-    return claim_or_sleep(puller);
+    return puller->on_quiet ? tell_of_quiet(puller) : claim_or_sleep(puller);
 }
 
 static int free_slot(struct puller *puller, unsigned lane)
@@ -164,7 +181,7 @@ static int on_fetched(struct puller *puller, const struct wire_frame *frame)
     if (frame->header.type == WIRE_REQUEST)
         return start(puller, claim, frame->payload, body_fd);
     puller_signal(puller, WIRE_ENDED, claim.id); /* It was cancelled first. */
-    return free_slot(puller, claim.lane);
+    return free_slot(puller, claim.lane) || (puller->on_quiet && ask_for_turn(puller)) ? -1 : 0;
 }
 
 static int on_news_of_request(struct puller *puller, const struct wire_frame *frame)
@@ -263,6 +280,51 @@ static PyObject *method_call_soon(struct puller *puller, PyObject *arguments, Py
     return PyObject_Call(puller->call_soon, arguments, keywords);
 }
 
+static PyObject *method_when_quiet(struct puller *puller, PyObject *callback)
+{
+    if (!puller->on_quiet)
+        puller->on_quiet = PyList_New(0);
+    return survive(!puller->on_quiet || PyList_Append(puller->on_quiet, callback) ||
+                   ask_for_turn(puller));
+}
+
+static unsigned lane_of(PyObject *exchange)
+{
+    return Py_IS_TYPE(exchange, exchange_type) ? ((struct exchange *)exchange)->claim.lane : 0;
+}
+
+static PyObject *method_count_like(struct puller *puller, PyObject *exchange)
+{
+    return PyLong_FromUnsignedLong(ring_count_open(&puller->ring, lane_of(exchange)));
+}
+
+static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
+{
+    unsigned long long claims_before = claims;
+    unsigned lane = lane_of(exchange);
+
+    if (lanes_with_room(puller) >> lane & 1 && ring_count_open(&puller->ring, lane)) {
+        puller->was_woken = true; /* It leaves nothing to others. */
+        Py_DECREF(survive(claim_or_sleep(puller)));
+    }
+    return PyBool_FromLong(claims != claims_before);
+}
+
+static PyObject *method_hold_like(struct puller *puller, PyObject *exchange)
+{
+    if (!ring_has_others(&puller->ring))
+        return PyBool_FromLong(false);
+    puller->holds[lane_of(exchange)]++;
+    ring_show_lanes(&puller->ring, lanes_with_room(puller));
+    return PyBool_FromLong(true);
+}
+
+static PyObject *method_release_like(struct puller *puller, PyObject *exchange)
+{
+    puller->holds[lane_of(exchange)]--;
+    return survive(pull(puller));
+}
+
 static int read_slots(struct puller *puller, PyObject *slots, int ring_fd, unsigned place)
 {
     Py_ssize_t lane_count = PyList_Size(slots);
@@ -314,6 +376,11 @@ static PyMethodDef methods[] = {
     {"read", (PyCFunction)method_read, METH_NOARGS, NULL},
     {"call_soon", (PyCFunction)(void (*)(void))method_call_soon, METH_VARARGS | METH_KEYWORDS,
      NULL},
+    {"when_quiet", (PyCFunction)method_when_quiet, METH_O, NULL},
+    {"count_like", (PyCFunction)method_count_like, METH_O, NULL},
+    {"claim_like", (PyCFunction)method_claim_like, METH_O, NULL},
+    {"hold_like", (PyCFunction)method_hold_like, METH_O, NULL},
+    {"release_like", (PyCFunction)method_release_like, METH_O, NULL},
     {"_take_turn", (PyCFunction)method_take_turn, METH_NOARGS, NULL},
     {0},
 };

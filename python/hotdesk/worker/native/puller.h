@@ -24,6 +24,7 @@ struct puller {
     int wire_fd;
     struct ring_claimant ring;
     uint32_t free_slots[QUEUE_LANES_MAX];
+    uint32_t holds[QUEUE_LANES_MAX]; /* Batchers that want no more from that lane for now. */
     uint32_t running;
     unsigned long long claims_max; /* For the whole process; 0 for no limit. */
     bool is_alone;                 /* The request that is running must stay so. */
@@ -34,6 +35,7 @@ struct puller {
     int passed_fd;
     uint64_t glanced_ns;
 
+    PyObject *on_quiet; /* A list of callbacks, or NULL. */
     bool awaits_turn, loop_was_busy;
     unsigned busy_turns;
     uint64_t busy_since_ns;
