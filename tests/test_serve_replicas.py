@@ -379,7 +379,6 @@ MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve
             "app = D.bind({'stages': [D.options(name='B').bind()]})",
             "M is given B.bind(), and handles",
         ),
-        ("serve.batch(max_batch_size=4)", "main.py:5: @serve.batch is not supported yet"),
         ("serve.multiplexed(len)", "main.py:5: @serve.multiplexed is not supported yet"),
         ("import ray; ray.remote(M)", "main.py:5: @ray.remote is not supported yet"),
         ("D.deploy()", "main.py:5: Deployment.deploy() is not supported yet"),

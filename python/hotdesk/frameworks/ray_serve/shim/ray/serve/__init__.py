@@ -5,6 +5,7 @@ from hotdesk.frameworks.ray_serve._session import stop_apps
 
 from . import config, context, exceptions, handle, schema
 from .api import Application, Deployment, deployment, get_replica_context, ingress, run, start
+from .batching import batch
 from .config import HTTPOptions
 
 __all__ = [
@@ -37,7 +38,6 @@ _INSTEAD_OF_MULTIPLEXING = "Read the model's id from the request, and cache the 
 
 shutdown = delete = stop_apps
 
-batch = _missing.refuser("@serve.batch", "Remove it, and call the method with a list of one")
 multiplexed = _missing.refuser("@serve.multiplexed", _INSTEAD_OF_MULTIPLEXING)
 get_multiplexed_model_id = _missing.refuser("model multiplexing", _INSTEAD_OF_MULTIPLEXING)
 get_app_handle = _missing.refuser("serve.get_app_handle()", _missing.INSTEAD_OF_HANDLES)

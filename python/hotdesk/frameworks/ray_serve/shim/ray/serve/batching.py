@@ -1,0 +1,3 @@
+from hotdesk.frameworks.ray_serve._batch import batch
+
+__all__ = ["batch"]
