@@ -21,6 +21,8 @@ CONSTANTS = re.findall(r"\b((?:ML|CU)_\w+) =", OURS)
 TYPES = {
     "ml_memory": ["nvmlMemory_t"],
     "ml_process": ["nvmlProcessInfo_t", "nvmlProcessInfo_v2_t"],
+    "ml_utilization": ["nvmlUtilization_t"],
+    "ml_process_sample": ["nvmlProcessUtilizationSample_t"],
     "cu_uuid": ["CUuuid"],
     "cu_lock_arguments": ["CUcheckpointLockArgs"],
     "cu_arguments": [f"CUcheckpoint{step}Args" for step in ("Checkpoint", "Restore", "Unlock")],

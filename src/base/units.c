@@ -45,3 +45,13 @@ struct units_text units_show_bytes(uint64_t bytes)
     snprintf(shown.text, sizeof shown.text, size < 100 ? "%.3g %s" : "%.0f %s", size, names[unit]);
     return shown;
 }
+
+struct units_text units_show_seconds(double seconds)
+{
+    double count = seconds < 1 ? seconds * 1000 : seconds;
+    int decimals = count == 0 || count >= 10 ? 0 : count >= 1 ? 1 : 2;
+    struct units_text shown;
+
+    snprintf(shown.text, sizeof shown.text, "%.*f %s", decimals, count, seconds < 1 ? "ms" : "s");
+    return shown;
+}

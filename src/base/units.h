@@ -53,3 +53,6 @@ struct units_text {
     char text[24];
 };
 struct units_text units_show_bytes(uint64_t bytes);
+
+/* Likewise a duration, such as "0.25 ms" or "1.5 s". */
+struct units_text units_show_seconds(double seconds);

@@ -37,6 +37,16 @@ struct ml_process {
     unsigned gpuInstanceId, computeInstanceId;
 };
 
+struct ml_utilization {
+    unsigned gpu, memory;
+};
+
+struct ml_process_sample {
+    unsigned pid;
+    unsigned long long timeStamp;
+    unsigned smUtil, memUtil, encUtil, decUtil;
+};
+
 struct ml_api {
     unsigned (*nvmlInit_v2)(void);
     const char *(*nvmlErrorString)(unsigned code);
@@ -51,6 +61,11 @@ struct ml_api {
                                                         struct ml_process *processes);
     unsigned (*nvmlDeviceGetComputeRunningProcesses_v3)(struct ml_device *device, unsigned *count,
                                                         struct ml_process *processes);
+    unsigned (*nvmlDeviceGetUtilizationRates)(struct ml_device *device,
+                                              struct ml_utilization *rates);
+    unsigned (*nvmlDeviceGetProcessUtilization)(struct ml_device *device,
+                                                struct ml_process_sample *samples, unsigned *count,
+                                                unsigned long long since_us);
 };
 
 /* ---- libcuda.so.1 ---- */

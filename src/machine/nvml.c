@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { SAMPLE_TRIES = 3 };
@@ -40,6 +41,8 @@ static char *load(void)
     NVIDIA_FIND(api, library, nvmlDeviceGetMigMode);
     NVIDIA_FIND(api, library, nvmlDeviceGetComputeRunningProcesses_v2);
     NVIDIA_FIND(api, library, nvmlDeviceGetComputeRunningProcesses_v3);
+    NVIDIA_FIND(api, library, nvmlDeviceGetUtilizationRates);
+    NVIDIA_FIND(api, library, nvmlDeviceGetProcessUtilization);
     return NULL;
 }
 
@@ -175,6 +178,45 @@ static void keep_processes(struct nvml_device *device, const struct ml_process *
     device->process_count = kept;
 }
 
+/* Returns whether every sample is of a listed process. In a container, the two calls may not even
+ * agree on whether pids are the host's. */
+static bool share_out_kernels(struct nvml_device *device)
+{
+    struct ml_process_sample samples[NVML_PROCESSES_MAX];
+    unsigned count = NVML_PROCESSES_MAX, matched = 0;
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t since_us = (uint64_t)(now.tv_sec - 1) * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    if (!api.nvmlDeviceGetProcessUtilization ||
+        api.nvmlDeviceGetProcessUtilization(device->handle, samples, &count, since_us) ||
+        count > NVML_PROCESSES_MAX)
+        return false;
+
+    for (unsigned i = 0; i < device->process_count; i++) {
+        unsigned found = 0, sum = 0;
+        for (const struct ml_process_sample *sample = samples; sample < samples + count; sample++) {
+            if (sample->pid == (unsigned)device->processes[i].pid && sample->smUtil <= 100) {
+                found++;
+                sum += sample->smUtil;
+            }
+        }
+        device->processes[i].busy_percent = found ? (sum + found - 1) / found : 0;
+        matched += found;
+    }
+    return count && matched >= count;
+}
+
+static void sample_kernels(struct nvml_device *device)
+{
+    struct ml_utilization rates;
+    bool is_known = api.nvmlDeviceGetUtilizationRates &&
+                    !api.nvmlDeviceGetUtilizationRates(device->handle, &rates) && rates.gpu <= 100;
+
+    device->busy_percent = is_known ? (int)rates.gpu : -1;
+    device->knows_whose = is_known && (!rates.gpu || share_out_kernels(device));
+}
+
 char *nvml_sample(struct nvml_device *device)
 {
     struct ml_process list[NVML_PROCESSES_MAX];
@@ -195,5 +237,6 @@ char *nvml_sample(struct nvml_device *device)
         return failure("report on a GPU", code);
     device->free_bytes = code ? 0 : before.free > after.free ? before.free : after.free;
     keep_processes(device, list, code ? 0 : count);
+    sample_kernels(device);
     return NULL;
 }

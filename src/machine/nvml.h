@@ -1,4 +1,4 @@
-/* NVML: which GPUs there are, and who holds their memory.
+/* NVML: which GPUs there are, who holds their memory, and whose kernels they run.
  *
  * Any of this may block for ever, so it is for a process that can be killed, and for one thread of
  * it. A `char *` that is returned is NULL or says what went wrong, and the caller frees it. */
@@ -16,6 +16,7 @@ struct nvml_process {
     pid_t pid;      /* In a container, it may be the host's name for the process. */
     pid_t group;    /* Its process group, or 0 if the pid names no user of CUDA here. */
     uint64_t bytes; /* 0 if the driver does not say. */
+    unsigned busy_percent;
 };
 
 struct nvml_device {
@@ -30,6 +31,8 @@ struct nvml_device {
     uint64_t free_bytes;
     struct nvml_process *processes;
     unsigned process_count; /* 0 also where the driver keeps no list. */
+    int busy_percent;       /* Of about the last second; negative if the driver does not say. */
+    bool knows_whose;       /* Each process's `busy_percent` can be believed. */
 };
 
 /* The devices that this process may open, in NVML's order. It lasts as long as the process. */

@@ -88,11 +88,13 @@ static char *sample(const char *uuid, json_t *gpus)
     json_t *processes = json_array();
     for (unsigned i = 0; i < device->process_count; i++) {
         const struct nvml_process *process = &device->processes[i];
-        json_array_append_new(processes, json_pack("[iiI]", process->pid, process->group,
-                                                   (json_int_t)process->bytes));
+        json_array_append_new(processes,
+                              json_pack("[iiIi]", process->pid, process->group,
+                                        (json_int_t)process->bytes, process->busy_percent));
     }
-    json_array_append_new(
-        gpus, json_pack("{sI so}", "free", (json_int_t)device->free_bytes, "processes", processes));
+    json_array_append_new(gpus, json_pack("{sI si sb so}", "free", (json_int_t)device->free_bytes,
+                                          "busy", device->busy_percent, "knows_whose",
+                                          device->knows_whose, "processes", processes));
     return NULL;
 }
 

@@ -5,7 +5,8 @@
  * one {"op": "answer", "id", ...}, which has an "error" if it failed.
  *
  *   sampler   look          "can_park", "gpus": [{"number", "uuid", "name", "total", "exclusive"}]
- *             sample uuids  "gpus": [{"free", "processes": [[pid, group, bytes]]}]
+ *             sample uuids  "gpus": [{"free", "busy", "knows_whose",
+ *                                     "processes": [[pid, group, bytes, busy]]}]
  *   parker    probe         "can_park"
  *             park pid      "can_park"; these two run side by side, and answer in any order
  *             wake pid      "can_park" */

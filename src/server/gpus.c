@@ -299,6 +299,7 @@ static void read_sample(struct gpu *gpu, json_t *report, bool follows_gap)
     ledger_update(&gpu->ledger, &(struct ledger_sample){gpu->total_bytes - gpu->free_bytes,
                                                         processes, index, follows_gap});
     free(processes);
+    gpu_load_read(&gpu->load, report, uv_hrtime());
 }
 
 static void conclude_look(struct gpus *gpus, const char *absence)
@@ -563,8 +564,10 @@ void gpus_fini(struct gpus *gpus)
     gpus->is_closed = true;
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
         forget(tenant);
-    for (unsigned i = 0; i < gpus->count; i++)
+    for (unsigned i = 0; i < gpus->count; i++) {
         ledger_fini(&gpus->devices[i].ledger);
+        gpu_load_fini(&gpus->devices[i].load);
+    }
     driver_fini(&gpus->sampler);
     driver_fini(&gpus->parker);
     uv_close((uv_handle_t *)&gpus->timer, NULL);

@@ -8,6 +8,7 @@
 #include "policy/ledger.h"
 #include "policy/plan.h"
 #include "server/driver.h"
+#include "server/gpu_load.h"
 
 struct gpu {
     unsigned number; /* As nvidia-smi shows it. */
@@ -15,6 +16,7 @@ struct gpu {
     uint64_t total_bytes, free_bytes;
     uint64_t foreign_bytes; /* In use, but by no tenant. */
     bool is_exclusive;
+    struct gpu_load load;
 
     struct ledger ledger; /* Private. */
 };

@@ -11,6 +11,7 @@ enum {
     UNINITIALIZED = 1,
     INVALID_ARGUMENT = 2,
     NOT_SUPPORTED = 3,
+    NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
     GPU_IS_LOST = 15,
@@ -24,6 +25,12 @@ struct memory {
 
 struct utilization {
     unsigned gpu, memory;
+};
+
+struct sample {
+    unsigned pid;
+    uint64_t time_us;
+    unsigned sm, memory, encoder, decoder;
 };
 
 struct listing {
@@ -152,23 +159,52 @@ EXPORT int nvmlDeviceGetMemoryInfo(intptr_t handle, struct memory *memory)
     return machine_unlock(OK);
 }
 
-EXPORT int nvmlDeviceGetUtilizationRates(intptr_t handle, struct utilization *rates)
+/* Of one process, or with pid 0 of all. It needs the lock. */
+static unsigned busy_percent(int device, int pid)
 {
     uint64_t to_us = machine_now_us(), from_us = to_us - WINDOW_US, busy_us = 0;
-    int error = check(handle);
+
+    for (const struct kernel *kernel = machine.kernels; kernel < machine.kernels + KERNELS_MAX;
+         kernel++)
+        if (kernel->device == device && (!pid || kernel->pid == pid) && kernel->end_us > from_us &&
+            kernel->start_us < to_us)
+            busy_us += (kernel->end_us < to_us ? kernel->end_us : to_us) -
+                       (kernel->start_us > from_us ? kernel->start_us : from_us);
+    return busy_us < WINDOW_US ? (unsigned)(busy_us * 100 / WINDOW_US) : 100;
+}
+
+EXPORT int nvmlDeviceGetUtilizationRates(intptr_t handle, struct utilization *rates)
+{
+    int error = machine_is("KERNELS", "unsupported") ? NOT_SUPPORTED : check(handle);
 
     if (error)
         return error;
     machine_lock();
-    for (const struct kernel *kernel = machine.kernels; kernel < machine.kernels + KERNELS_MAX;
-         kernel++)
-        if (kernel->device == device_of(handle) && kernel->end_us > from_us &&
-            kernel->start_us < to_us)
-            busy_us += (kernel->end_us < to_us ? kernel->end_us : to_us) -
-                       (kernel->start_us > from_us ? kernel->start_us : from_us);
-    *rates =
-        (struct utilization){busy_us < WINDOW_US ? (unsigned)(busy_us * 100 / WINDOW_US) : 100};
+    *rates = (struct utilization){busy_percent(device_of(handle), 0)};
     return machine_unlock(OK);
+}
+
+/* A process that has run no kernel lately is left out. */
+EXPORT int nvmlDeviceGetProcessUtilization(intptr_t handle, struct sample *samples, unsigned *count,
+                                           uint64_t since_us)
+{
+    unsigned room = samples ? *count : 0;
+    bool is_supported =
+        !machine_is("KERNELS", "unsupported") && !machine_is("KERNELS", "device-only");
+    int error = is_supported ? check(handle) : NOT_SUPPORTED;
+
+    *count = 0;
+    if (error)
+        return error;
+    machine_lock();
+    for (int i = 0; i < PROCESSES_MAX; i++) {
+        int pid = machine.processes[i].pid;
+        unsigned percent = pid ? busy_percent(device_of(handle), pid) : 0;
+        if (percent && (*count)++ < room)
+            samples[*count - 1] =
+                (struct sample){(unsigned)(pid + machine_pid_offset()), since_us + 1, percent};
+    }
+    return machine_unlock(*count > room ? INSUFFICIENT_SIZE : *count ? OK : NOT_FOUND);
 }
 
 EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count,
