@@ -69,12 +69,12 @@ static int bind_socket(const struct addrinfo *address, uint16_t *port)
     return fd;
 }
 
-int listener_bind(struct listener *listener, const char *host, uint16_t port)
+int listener_bind_socket(const char *host, uint16_t *port)
 {
     struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
     char service[8];
 
-    snprintf(service, sizeof service, "%u", port);
+    snprintf(service, sizeof service, "%u", *port);
     if (getaddrinfo(host, service, &hints, &found))
         return UV_EAI_NONAME;
     assert(found);
@@ -83,11 +83,18 @@ int listener_bind(struct listener *listener, const char *host, uint16_t port)
     const struct addrinfo *chosen = found;
     while (chosen && chosen->ai_family != AF_INET)
         chosen = chosen->ai_next;
-    int fd = bind_socket(chosen ? chosen : found, &listener->port);
+    int fd = bind_socket(chosen ? chosen : found, port);
     freeaddrinfo(found);
+    return fd;
+}
+
+int listener_bind(struct listener *listener, const char *host, uint16_t port)
+{
+    int fd = listener_bind_socket(host, &port);
     if (fd < 0)
         return fd;
 
+    listener->port = port;
     uv_tcp_init(listener->sweep.loop, &listener->socket.tcp);
     listener->is_bound = true;
     return uv_tcp_open(&listener->socket.tcp, fd);

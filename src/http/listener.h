@@ -27,6 +27,9 @@ int listener_bind_path(struct listener *listener, const char *path);
 int listener_bind_abstract(struct listener *listener, const char *name);
 int listener_open(struct listener *listener);
 
+/* For a port that speaks no HTTP. Returns a socket or a libuv error, and sets a `port` of 0. */
+int listener_bind_socket(const char *host, uint16_t *port);
+
 /* Call before the loop sleeps. Returns whether there was anything to do. */
 bool listener_settle(struct listener *listener);
 

@@ -129,6 +129,13 @@ void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes)
     claimant->memory->signs[claimant->place].lanes &= lanes;
 }
 
+void ring_show_overlap(struct ring_claimant *claimant, uint32_t lanes)
+{
+    for (unsigned lane = 0; lanes >> lane; lane++)
+        if (lanes >> lane & 1 && !claimant->memory->lanes[lane].overlaps)
+            claimant->memory->lanes[lane].overlaps = true;
+}
+
 unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane)
 {
     return first_open(&claimant->memory->lanes[lane], RING_ENTRIES).open;

@@ -34,6 +34,9 @@ void ring_show_running(struct ring_claimant *claimant, uint32_t running);
 /* Corrects what a sleeper's sign says. It may only take lanes away, or a wake could be lost. */
 void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes);
 
+/* It is ready for more in these lanes, although it runs one of their requests. */
+void ring_show_overlap(struct ring_claimant *claimant, uint32_t lanes);
+
 unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane);
 
 /* Whether any other replica may claim. */

@@ -53,7 +53,17 @@ static uint32_t lanes_with_room(const struct puller *puller)
     if (puller->claims_max && claims >= puller->claims_max)
         return 0;
     for (unsigned lane = 0; lane < puller->ring.lane_count && !puller->is_alone; lane++)
-        lanes |= (uint32_t)(puller->free_slots[lane] > 0 && !puller->holds[lane]) << lane;
+        lanes |= (uint32_t)(puller->taken_slots[lane] < puller->slots[lane] && !puller->holds[lane])
+                 << lane;
+    return lanes;
+}
+
+static uint32_t lanes_in_use(const struct puller *puller)
+{
+    uint32_t lanes = 0;
+
+    for (unsigned lane = 0; lane < puller->ring.lane_count; lane++)
+        lanes |= (uint32_t)(puller->taken_slots[lane] > 0) << lane;
     return lanes;
 }
 
@@ -90,6 +100,8 @@ static int claim_or_sleep(struct puller *puller)
     if (puller->fetching.id)
         return 0;
     struct ring_wish wish = {lanes_with_room(puller), puller->running, puller->was_woken};
+    if (wish.running)
+        ring_show_overlap(&puller->ring, wish.lanes & lanes_in_use(puller));
     struct ring_outcome outcome = ring_claim(&puller->ring, wish, entry);
     puller->was_woken = false;
     puller->busy_turns = 0;
@@ -100,7 +112,7 @@ static int claim_or_sleep(struct puller *puller)
 
     struct claim claim = {entry->id, module_now_ns(), outcome.lane};
     claims++;
-    puller->free_slots[claim.lane]--;
+    puller->taken_slots[claim.lane]++;
     puller->is_alone = entry->flags & RING_ALONE;
     ring_show_running(&puller->ring, ++puller->running);
     if (!(entry->flags & RING_FETCH))
@@ -153,7 +165,7 @@ static int take_turn(struct puller *puller)
 
 static int free_slot(struct puller *puller, unsigned lane)
 {
-    puller->free_slots[lane]++;
+    puller->taken_slots[lane]--;
     puller->is_alone = false;
     ring_show_running(&puller->ring, --puller->running);
     return pull(puller);
@@ -334,7 +346,7 @@ static int read_slots(struct puller *puller, PyObject *slots, int ring_fd, unsig
         return -1;
     }
     for (Py_ssize_t lane = 0; lane < lane_count; lane++)
-        puller->free_slots[lane] = (uint32_t)PyLong_AsLong(PyList_GetItem(slots, lane));
+        puller->slots[lane] = (uint32_t)PyLong_AsLong(PyList_GetItem(slots, lane));
     if (!PyErr_Occurred() &&
         ring_claimant_init(&puller->ring, ring_fd, place, (unsigned)lane_count))
         PyErr_SetFromErrno(PyExc_OSError);

@@ -23,7 +23,7 @@ struct puller {
 
     int wire_fd;
     struct ring_claimant ring;
-    uint32_t free_slots[QUEUE_LANES_MAX];
+    uint32_t slots[QUEUE_LANES_MAX], taken_slots[QUEUE_LANES_MAX];
     uint32_t holds[QUEUE_LANES_MAX]; /* Batchers that want no more from that lane for now. */
     uint32_t running;
     unsigned long long claims_max; /* For the whole process; 0 for no limit. */
