@@ -118,6 +118,12 @@ static double parse_number(const struct usage *usage, const struct flag *flag, c
     return number;
 }
 
+static void add_to_list(struct flag_list *list, const char *value)
+{
+    list->items = (const char **)alloc_resize((void *)list->items, ++list->count * sizeof value);
+    list->items[list->count - 1] = value;
+}
+
 int flags_parse(const struct usage *usage, int count, char **words)
 {
     int operands = 0;
@@ -146,6 +152,8 @@ int flags_parse(const struct usage *usage, int count, char **words)
             flags_refuse(usage, "%s needs a value: %s", flag->name, flag->placeholder);
         if (flag->kind == FLAG_TEXT)
             *(const char **)flag->to = value;
+        else if (flag->kind == FLAG_LIST)
+            add_to_list(flag->to, value);
         else
             *(double *)flag->to = parse_number(usage, flag, value);
     }

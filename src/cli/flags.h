@@ -12,9 +12,16 @@ enum flag_kind {
     FLAG_HEADING, /* Only a line of the help, in `help`. */
     FLAG_SWITCH,  /* `to` is a bool, */
     FLAG_TEXT,    /* a const char *, */
+    FLAG_LIST,    /* a zeroed struct flag_list, */
     FLAG_INTEGER, /* or, for the rest, a double, which is -1 if the flag is not given. */
     FLAG_NUMBER,
     FLAG_SIZE,
+};
+
+/* The values of a flag that may be repeated. Free `items`. */
+struct flag_list {
+    const char **items;
+    size_t count;
 };
 
 struct flag {

@@ -21,6 +21,7 @@ static const struct {
     {"check", command_check, "validate one, and print what would run"},
     {"status", command_status, "show the replicas and queues of a running server"},
     {"simulate", command_simulate, "replay a log through the planner: how many GPUs do you need?"},
+    {"balancer", command_balancer, "print an HAProxy config for several machines"},
 };
 
 static void print_help(FILE *out)

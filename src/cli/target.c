@@ -39,11 +39,11 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
     }
 }
 
-void target_parse(struct settings *settings, const char *command, const char *about,
-                  const struct flag *extra, int count, char **words)
+void target_parse_with(struct settings *settings, const char *command, const char *about,
+                       const struct flag *extras, size_t extra_count, int count, char **words)
 {
     /* clang-format off */
-    const struct flag flags[] = {
+    const struct flag shared[] = {
         {FLAG_HEADING, .help = "Where it listens"},
         {FLAG_TEXT, "--host", "ADDRESS", &settings->host,
          "127.0.0.1, unless a config file says otherwise"},
@@ -53,6 +53,8 @@ void target_parse(struct settings *settings, const char *command, const char *ab
          "for the read-only /status (127.0.0.1)"},
         {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
          "8265, or a free one if that is taken", 0, 65535},
+        {FLAG_INTEGER, "--agent-port", "N", &settings->agent_port,
+         "answer HAProxy's agent check here, on --host (nowhere)", 1, 65535},
 
         {FLAG_HEADING, .help = "What it runs"},
         {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,
@@ -105,12 +107,17 @@ void target_parse(struct settings *settings, const char *command, const char *ab
         {FLAG_HEADING, .help = "Output"},
         {FLAG_SWITCH, "--no-access-log", NULL, &settings->no_access_log,
          "do not print a line for each request"},
-        extra ? *extra : (struct flag){0},
     };
     /* clang-format on */
+    size_t flag_count = COUNT_OF(shared) + extra_count;
+    struct flag *flags = alloc_zeroed(flag_count, sizeof *flags);
+
+    for (size_t i = 0; i < flag_count; i++)
+        flags[i] = i < COUNT_OF(shared) ? shared[i] : extras[i - COUNT_OF(shared)];
     char *text = alloc_format("%s\n\n" TARGETS, about);
-    struct usage usage = {command, "TARGET [key=value ...]", text, flags, COUNT_OF(flags) - !extra};
+    struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
 
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
     free(text);
+    free(flags);
 }

@@ -1,9 +1,16 @@
-/* The command line that `run` and `check` share, so that one can be swapped for the other. */
+/* The command line of the commands that take a target, so that one can be swapped for another. */
 #pragma once
 
 #include "cli/flags.h"
 #include "server/settings.h"
 
-/* `extra` is a further flag, or NULL. Exits as flags_parse() does. Release `arguments` after. */
-void target_parse(struct settings *settings, const char *command, const char *about,
-                  const struct flag *extra, int count, char **words);
+/* `extras` are further flags. Exits as flags_parse() does. Release `arguments` after. */
+void target_parse_with(struct settings *settings, const char *command, const char *about,
+                       const struct flag *extras, size_t extra_count, int count, char **words);
+
+/* `extra` may be NULL. */
+static inline void target_parse(struct settings *settings, const char *command, const char *about,
+                                const struct flag *extra, int count, char **words)
+{
+    target_parse_with(settings, command, about, extra, extra != NULL, count, words);
+}

@@ -68,6 +68,17 @@ bool ports_open_admin(struct server *server)
     return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
 }
 
+bool ports_open_agent(struct server *server)
+{
+    const char *host = server->loader.spec.host;
+    uint16_t port = (uint16_t)setting_or(server->settings->agent_port, 0);
+
+    /* The public port does not listen yet, so the kernel would not object. */
+    if (port == server->front.listener.port)
+        return succeeds(UV_EADDRINUSE, host, port, "--agent-");
+    return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
+}
+
 /* The keeper has started by now, so users' code keeps the limit that it was given. */
 static size_t raise_descriptor_limit(void)
 {

@@ -37,6 +37,7 @@ static void stop(struct server *server, int exit_status)
 {
     server->state = SERVER_STOPPED;
     server->exit_status = exit_status;
+    agent_fini(&server->agent);
     front_fini(&server->front);
     listener_fini(&server->calls);
     listener_fini(&server->admin);
@@ -104,7 +105,7 @@ static bool start_deployments(struct server *server)
 static bool advance_loading(struct server *server)
 {
     if (loader_can_import(&server->loader)) {
-        if (!ports_bind_public(server) || !ports_open_admin(server))
+        if (!ports_bind_public(server) || !ports_open_admin(server) || !ports_open_agent(server))
             return false;
         log_info("importing %s", server->settings->target);
         loader_import(&server->loader);
@@ -225,7 +226,7 @@ static int advance(struct server *server)
         log_warning("stopping now, without waiting for requests or replicas");
         return EXIT_FAILURE;
     }
-    if (server->signals_seen && server->state != SERVER_DRAINING)
+    if (server->signals_seen && server->state != SERVER_DRAINING && agent_leave(&server->agent))
         begin_draining(server);
 
     do {
@@ -263,6 +264,7 @@ static void start(struct server *server)
     }
     deployments_init(&server->deployments, &server->loop, &server->loader, &server->access_log);
     front_init(&server->front, &server->deployments);
+    agent_init(&server->agent, &server->loop, &server->front);
     listener_init(&server->admin, &server->loop, &admin_handler, server);
     listener_init(&server->control, &server->loop, &admin_handler, server);
     uv_timer_init(&server->loop, &server->timer);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "server/access_log.h"
+#include "server/agent.h"
 #include "server/front.h"
 #include "server/loader.h"
 
@@ -31,6 +32,7 @@ struct server {
     struct deployments deployments;
     struct access_log access_log;
     struct front front;
+    struct agent agent;
     struct listener admin, control, calls;
 
     uv_loop_t loop;

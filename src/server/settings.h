@@ -14,7 +14,7 @@ struct settings {
     const char *app_dir, *name, *route_prefix;
 
     const char *host, *admin_host;
-    double port, admin_port;
+    double port, admin_port, agent_port;
     double body_bytes_max;
     bool no_access_log;
 

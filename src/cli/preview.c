@@ -1,0 +1,41 @@
+#include "cli/preview.h"
+
+#include "base/log.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static bool load_and_print(const struct settings *settings, preview_print *print, FILE *out,
+                           void *context)
+{
+    uv_loop_t *loop = uv_default_loop();
+    struct loader loader;
+
+    if (!loop || loader_init(&loader, loop, settings))
+        return false;
+    while (loader.state != LOADER_DONE && loader.state != LOADER_FAILED) {
+        if (loader_can_import(&loader))
+            loader_import(&loader);
+        else
+            uv_run(loop, UV_RUN_ONCE);
+    }
+    bool is_sound = loader.state == LOADER_DONE && print(&loader, out, context);
+    loader_fini(&loader);
+    uv_run(loop, UV_RUN_DEFAULT);
+    return is_sound;
+}
+
+int preview(const struct settings *settings, preview_print *print, void *context)
+{
+    /* What the user's code prints as it is imported must not get into the answer. */
+    FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
+    bool is_sound = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
+                    load_and_print(settings, print, out, context);
+
+    if (!out || fclose(out)) {
+        log_error("cannot write the answer: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    return is_sound ? EXIT_SUCCESS : EXIT_FAILURE;
+}

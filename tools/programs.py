@@ -1,0 +1,73 @@
+"""Fetches the programs that a fleet's tests and benchmarks run, into build/programs.
+
+python -m tools.programs NAME    # prints the path of one
+"""
+
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from tools import debian
+from tools.environment import BUILD
+
+_FOLDER = BUILD / "programs"
+_HAPROXY = ["haproxy", "liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1"]
+_CONDA = {
+    "helm": "kubernetes-helm=4.2.0",
+    "etcd": "etcd=3.4.16",
+    "kube-apiserver": "kubernetes-server=1.34.3",
+}
+
+
+def find(name: str) -> Path:
+    """Several processes may ask at once."""
+    _FOLDER.mkdir(parents=True, exist_ok=True)
+    with (_FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _haproxy() if name == "haproxy" else _from_conda(name)
+
+
+def _haproxy() -> Path:
+    if installed := shutil.which("haproxy"):
+        return Path(installed)
+    root, script = _FOLDER / "debian", _FOLDER / "haproxy"
+    debian.unpack(root, *_HAPROXY)
+    libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+    search = shlex.quote(f"{libraries}:{root / 'usr/lib'}")
+    program = shlex.quote(str(root / "usr/sbin/haproxy"))
+    text = f'#!/bin/sh\nLD_LIBRARY_PATH={search} exec {program} "$@"\n'
+    if not script.exists() or script.read_text() != text:
+        script.write_text(text)
+        script.chmod(0o755)
+    return script
+
+
+def _from_conda(name: str) -> Path:
+    prefix = _FOLDER / "conda"
+    done, wanted = prefix / "installed", " ".join(_CONDA.values())
+    if not done.exists() or done.read_text() != wanted:
+        if not shutil.which("micromamba"):
+            raise debian.UnavailableError(f"there is no micromamba to download {name} with.")
+        shutil.rmtree(prefix, ignore_errors=True)
+        # They are static programs.
+        flags = ["--quiet", "--yes", "--no-deps", "--override-channels", "--channel=conda-forge"]
+        subprocess.run(
+            ["micromamba", "create", *flags, "--prefix", prefix, *_CONDA.values()],
+            env={**os.environ, "MAMBA_ROOT_PREFIX": str(_FOLDER / "mamba")},
+            stdout=sys.stderr,
+            check=True,
+        )
+        done.write_text(wanted)
+    return prefix / "bin" / name
+
+
+if __name__ == "__main__":
+    try:
+        print(find(sys.argv[1]))
+    except debian.UnavailableError as error:
+        sys.exit(str(error))
