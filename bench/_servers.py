@@ -75,6 +75,7 @@ class Work:
     app: str  # A package in `bench.apps`.
     env: Mapping[str, str] = field(default_factory=dict)
     flags: Collection[str] = ()  # For hotdesk alone.
+    target: str | None = None  # What hotdesk runs, if not the package's Serve app.
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ def start(name: str, work: Work) -> Iterator[Server]:
         home, port, programs = Path(folder), _free_port(), _peers.programs(name)
         program, *arguments = CONTENDERS[name](f"bench.apps.{work.app}", port, home)
         if name == "hotdesk":
+            arguments[1] = work.target or arguments[1]
             arguments += work.flags
         with (home / "log").open("wb") as log:
             started_at = time.monotonic()

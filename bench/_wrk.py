@@ -12,11 +12,23 @@ wrk.method = "POST"
 wrk.headers["Content-Type"] = "application/json"
 wrk.body = [==[%s]==]
 """
+_IN_TURN = """
+local bodies, requests, turn = {%s}, {}, 0
+function init()
+  for i, body in ipairs(bodies) do requests[i] = wrk.format(nil, nil, nil, body) end
+end
+function request()
+  turn = turn %% #requests + 1
+  return requests[turn]
+end
+"""
 
 
-def requests_per_s(server: Server, body: bytes, *, connections: int, seconds: int) -> float:
+def requests_per_s(server: Server, *bodies: bytes, connections: int, seconds: int) -> float:
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(_SCRIPT % body.decode())
+        script.write(_SCRIPT % bodies[0].decode())
+        if bodies[1:]:  # Calling Lua for each request costs too much to do it for one body.
+            script.write(_IN_TURN % ",".join(f"[==[{body.decode()}]==]" for body in bodies))
         script.flush()
         flags = f"--threads 1 --connections {connections} --duration {seconds}s --timeout 30s"
         command = ["wrk", *flags.split(), "--script", script.name, f"http://{HOST}:{server.port}/"]

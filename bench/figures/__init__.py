@@ -1,6 +1,6 @@
 """One file per figure."""
 
-from bench.figures import echo, idle, memory, planner, queue, scale, seats, start
+from bench.figures import echo, idle, memory, pipelines, planner, queue, scale, seats, start
 
 FIGURES = {
     "echo": echo.FIGURE,
@@ -8,6 +8,7 @@ FIGURES = {
     "start": start.FIGURE,
     "memory": memory.FIGURE,
     "scale": scale.FIGURE,
+    "pipelines": pipelines.FIGURE,
     "seats": seats.FIGURE,
     "idle": idle.FIGURE,
     "day": planner.DAY,

@@ -7,7 +7,6 @@ model's files says so.
 from typing import Any
 
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task
-from hotdesk.worker.errors import warn
 
 _BATCHES_CHECKED = 3
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
@@ -21,8 +20,8 @@ def length_of(row: Any) -> int:
 
 
 class Checked:
-    def __init__(self, task: Task, name: str) -> None:
-        self._task, self._name = task, name
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._checks_left = _BATCHES_CHECKED
         self.has_failed = False
 
@@ -32,7 +31,6 @@ class Checked:
             if len(rows) == 1 or not self._checks_left or self._holds(rows, parameters, results):
                 return results
             self.has_failed = True
-            warn(f"{self._name} runs one input at a time from now on: a batch changed an answer")
         return [self._task.run([row], parameters)[0] for row in rows]
 
     def _holds(self, rows: list[Any], parameters: Parameters, results: list[Any]) -> bool:

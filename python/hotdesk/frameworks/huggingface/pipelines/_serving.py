@@ -14,10 +14,12 @@ from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _streaming
 from hotdesk.frameworks.huggingface.pipelines._checking import Checked, length_of
 from hotdesk.frameworks.huggingface.pipelines.task import ROWS_MAX, Call, Parameters, Task, Work
+from hotdesk.worker import errors
 from hotdesk.worker.adapter import AsgiApp, Service
 from hotdesk.worker.batching import Batcher
 
 _QUICK_BODY_BYTES = 64 << 10  # A larger one is decoded off the loop.
+_MISMATCH = "an input got another answer in a batch than alone"
 _CLIENTS = "hf_hub/", "@huggingface/inference"
 
 Row = tuple[Any, Parameters]
@@ -37,7 +39,7 @@ async def serve(task: Task, *, name: str, rows_max: int) -> AsyncIterator[Servic
 class _Predictor:
     def __init__(self, task: Task, thread: Executor, name: str, rows_max: int) -> None:
         self._task, self._thread = task, thread
-        self._checked = Checked(task, name)
+        self._checked = Checked(task)
         self._batcher: Batcher[Row, Any] = Batcher(
             self._run, name=name, rows_max=rows_max, isolates_failures=True
         )
@@ -81,6 +83,11 @@ class _Predictor:
                 wait.cancel()
 
     async def _run(self, batch: list[Row]) -> list[Any]:
-        return await asyncio.get_running_loop().run_in_executor(
+        had_failed = self._checked.has_failed
+        results = await asyncio.get_running_loop().run_in_executor(
             self._thread, self._checked.run, [row for row, _ in batch], batch[0][1]
         )
+        if self._checked.has_failed and not had_failed:
+            errors.warn(f"the model runs one input at a time from now on, since {_MISMATCH}")
+            self._batcher.say_off(_MISMATCH)
+        return results

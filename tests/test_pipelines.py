@@ -1,0 +1,227 @@
+"""`hf:MODEL`: real models with no code, through the real InferenceClient."""
+
+import base64
+import io
+import json
+import shutil
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+import pytest
+from harness import Project, wait_for
+from huggingface_hub import InferenceClient, hf_hub_download
+from PIL import Image
+from speech import say
+
+pytestmark = [pytest.mark.plain, pytest.mark.xdist_group("pipelines")]
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+APPS = {
+    "mood": (SST2, {}),
+    "tokens": (SST2, {"task": "feature-extraction"}),
+    "labels": (SST2, {"task": "zero-shot-classification"}),
+    "embed": ("sentence-transformers/all-MiniLM-L6-v2", {}),
+    "rank": ("cross-encoder/ms-marco-MiniLM-L6-v2", {}),
+    "answer": ("distilbert/distilbert-base-cased-distilled-squad", {}),
+    "translate": ("google-t5/t5-small", {}),
+    "write": ("distilbert/distilgpt2", {}),
+    "see": ("microsoft/resnet-50", {}),
+    "hear": ("openai/whisper-tiny", {}),
+}
+TEXTS = ["Awful.", "What a lovely day it is", "The queue was long, and the answer never came."]
+
+
+def write_padding_sensitive_model(project):
+    """A ConvBERT with no weights in its file, which are therefore drawn at random."""
+    config = {"model_type": "convbert", "architectures": ["ConvBertModel"], "num_hidden_layers": 1}
+    config |= {"hidden_size": 32, "embedding_size": 32, "num_attention_heads": 2}
+    project.write("conv/config.json", json.dumps({**config, "initializer_range": 0.5}))
+    header = {"unused": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}
+    header = json.dumps({**header, "__metadata__": {"format": "pt"}}).encode()
+    project.write("conv/model.safetensors", struct.pack("<Q", len(header)) + header + bytes(4))
+    shutil.copy(hf_hub_download(SST2, "vocab.txt"), project.path / "conv")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("pipelines")) as project:
+        write_padding_sensitive_model(project)
+        targets = {name: (f"hf:{model}", args) for name, (model, args) in APPS.items()}
+        apps = [
+            {"name": name, "route_prefix": f"/{name}", "target": target, "args": args}
+            for name, (target, args) in {**targets, "conv": ("conv", {})}.items()
+        ]
+        project.write("hotdesk.yaml", json.dumps({"apps": apps}))
+        yield project.serve("hotdesk.yaml", "--max-replicas", "1", env={"OMP_NUM_THREADS": "1"})
+
+
+def client(server, app):
+    return InferenceClient(f"http://127.0.0.1:{server.port}/{app}", token=False)
+
+
+def ask(server, app, inputs, **parameters):
+    reply = server.post(f"/{app}", {"inputs": inputs, "parameters": parameters})
+    assert reply.status == 200, reply
+    return reply.json()
+
+
+def refusal(server, app, inputs, **parameters):
+    reply = server.post(f"/{app}", {"inputs": inputs, "parameters": parameters})
+    assert reply.status == 400, reply
+    return reply.json()["error"]
+
+
+def batching(server, app):
+    (found,) = [each for each in server.status()["apps"] if each["name"] == app]
+    return next(iter(found["deployments"][0]["batching"]), {"calls": 0, "batches": 0})
+
+
+def png(colour):
+    file = io.BytesIO()
+    Image.new("RGB", (64, 48), colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def test_text_classification_answers_as_the_pipeline_does(server):
+    assert client(server, "mood").text_classification(TEXTS[1]).label == "POSITIVE"
+    assert [each["label"] for each in ask(server, "mood", TEXTS[0])] == ["NEGATIVE"]
+    assert [each["label"] for each in ask(server, "mood", TEXTS[:1])] == ["NEGATIVE"]
+    assert [each["label"] for each in ask(server, "mood", TEXTS[:2])] == ["NEGATIVE", "POSITIVE"]
+    assert [x["label"] for x in ask(server, "mood", TEXTS[0], top_k=2)] == ["NEGATIVE", "POSITIVE"]
+    assert ask(server, "mood", {"inputs": {"text": "Good", "text_pair": "Fine"}})["score"] > 0.9
+
+
+def test_concurrent_requests_share_batches_and_keep_their_own_answers(server):
+    asked = [(text, {"top_k": top_k}) for text in TEXTS for top_k in (1, 2)]
+    alone = [ask(server, "mood", text, **parameters) for text, parameters in asked]
+    with ThreadPoolExecutor(24) as pool:
+        crowd = list(pool.map(lambda each: ask(server, "mood", each[0], **each[1]), asked * 8))
+    for found, expected in zip(crowd, alone * 8, strict=True):
+        assert found == [pytest.approx(each, abs=1e-4) for each in expected]
+    wait_for(lambda: batching(server, "mood")["largest_rows"] > len(TEXTS))
+
+
+def test_only_the_guilty_request_of_a_batch_fails(server):
+    bodies = [{"inputs": "word " * (600 if index == 3 else 1)} for index in range(8)]
+    replies = [server.later("POST", "/mood", body) for body in bodies]
+    assert [reply.result().status for reply in replies] == [200] * 3 + [400] + [200] * 4
+
+
+def test_token_features_lose_a_batchs_padding(server):
+    together = ask(server, "tokens", TEXTS)
+    for text, found in zip(TEXTS, together, strict=True):
+        alone = client(server, "tokens").feature_extraction(text)
+        numpy.testing.assert_allclose(found, alone, atol=1e-3)
+
+
+def test_a_model_that_sees_padding_stops_being_batched(server):
+    together = ask(server, "conv", TEXTS)
+    assert together == [ask(server, "conv", text) for text in TEXTS]
+    wait_for(lambda: batching(server, "conv").get("off_because"))
+    assert not batching(server, "tokens").get("off_because")
+
+
+def test_each_client_gets_the_shape_that_it_can_read(server):
+    found = client(server, "labels").zero_shot_classification("Rain", candidate_labels=["a", "b"])
+    plain = ask(server, "labels", {"text": "Rain"}, candidateLabels="a, b")
+    assert [each.label for each in found] == plain["labels"]
+    assert "candidate_labels" in refusal(server, "labels", "Rain")
+
+    embed = client(server, "embed")
+    vectors = embed.feature_extraction(TEXTS)
+    assert vectors.shape == (3, 384)
+    numpy.testing.assert_allclose(
+        ask(server, "embed", TEXTS[0])["embeddings"], vectors[0], atol=1e-5
+    )
+    assert embed.feature_extraction("Rain", dimensions=8).shape == (8,)
+
+    others = ["A cat is asleep", "Taxes are due"]
+    near, far = embed.sentence_similarity("The kitten sleeps", others)
+    assert near > 0.5 > far
+    plain = ask(server, "embed", {"source_sentence": "The kitten sleeps", "sentences": others})
+    assert plain == {"similarities": pytest.approx([near, far], abs=1e-5)}
+
+
+def test_ranking(server):
+    query, texts = "Where is Paris?", ["Taxes are due", "Paris is in France"]
+    ranked = ask(server, "rank", {"query": query, "texts": texts})
+    assert [each["index"] for each in ranked] == [1, 0]
+    scores = ask(server, "rank", [[query, text] for text in texts])["scores"]
+    assert scores == pytest.approx([ranked[1]["score"], ranked[0]["score"]], abs=1e-3)
+
+
+def test_an_answer_is_found_far_into_a_long_context(server):
+    context = "The weather was mild. " * 120 + "The bridge was built by Ada Quennerstedt in 1911."
+    found = client(server, "answer").question_answering("Who built the bridge?", context)
+    assert found.answer == context[found.start : found.end] == "Ada Quennerstedt"
+    assert '"context"' in refusal(server, "answer", {"question": "Who?"})
+
+
+def test_translation(server):
+    translate = client(server, "translate").translation
+    assert translate("The house is small.").translation_text == "Das Haus ist klein."
+    assert "maison" in translate("The house.", src_lang="en", tgt_lang="fr").translation_text
+    both = ask(server, "translate", ["Thank you.", "The house is small."])
+    assert both[1] == {"translation_text": "Das Haus ist klein."}
+    assert "en_to_ro" in refusal(server, "translate", "Hello", src_lang="en", tgt_lang="xx")
+
+
+def test_greedy_generation_is_batched_and_sampling_is_not(server):
+    def count_batches(**parameters):
+        before = batching(server, "write")
+        answers = ask(server, "write", TEXTS, max_new_tokens=5, **parameters)
+        wait_for(lambda: batching(server, "write")["calls"] >= before["calls"] + len(TEXTS))
+        return answers, batching(server, "write")["batches"] - before["batches"]
+
+    assert count_batches(do_sample=True)[1] == len(TEXTS)
+    assert count_batches(do_sample=False, repetition_penalty=1.3)[1] == len(TEXTS)
+    together, batches = count_batches(generate_kwargs={"do_sample": False})
+    assert batches < len(TEXTS)
+    assert together == [ask(server, "write", x, max_new_tokens=5, do_sample=False) for x in TEXTS]
+
+
+def test_generation_streams_stops_and_takes_a_seed(server):
+    generate = client(server, "write").text_generation
+    settings = {"max_new_tokens": 6, "do_sample": True, "seed": 7}
+    whole = generate(TEXTS[1], return_full_text=False, **settings)
+    pieces = list(generate(TEXTS[1], stream=True, **settings))
+    assert (len(pieces), "".join(pieces)) == (6, whole)
+    stopped = generate(TEXTS[1], return_full_text=False, stop=[pieces[1]], **settings)
+    assert whole.startswith(stopped) and len(stopped) < len(whole)
+
+
+def test_images(server):
+    classify = client(server, "see").image_classification
+    red, blue = classify(png("red")), classify(png("blue"), top_k=2)
+    assert (len(red), len(blue)) == (5, 2)
+    encoded = [base64.b64encode(png(colour)).decode() for colour in ("red", "blue")]
+    both = [found[0]["score"] for found in ask(server, "see", encoded)]
+    assert both == pytest.approx([red[0].score, blue[0].score], abs=1e-4)
+    assert red[0].score != pytest.approx(blue[0].score, abs=1e-4)
+
+
+def test_speech(server):
+    transcribe = client(server, "hear").automatic_speech_recognition
+    sounds = [say("The meeting starts in the morning."), say("Open the window, please.", "kal")]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = (found.text.lower() for found in pool.map(transcribe, sounds))
+    assert "meeting starts" in first and "window" in second
+
+
+@pytest.mark.parametrize(
+    ("app", "inputs", "parameters", "complaint"),
+    [
+        ("see", "http://127.0.0.1:9/cat.png", {}, "URLs and paths are not opened"),
+        ("see", str(Path(__file__)), {}, "URLs and paths are not opened"),
+        ("hear", "./speech.wav", {}, "URLs and paths are not opened"),
+        ("write", "a", {"generate_kwargs": {"custom_generate": "a/b"}}, "may not set"),
+        ("mood", {"inputs": "a", "num_workers": 4}, {}, "may not set num_workers"),
+        ("write", "a", {"num_beams": 10**6}, "at most 64"),
+        ("embed", [], {}, "not an empty one"),
+        ("embed", ["a"] * 4097, {}, "from 1 to 4096"),
+    ],
+)
+def test_refusals(server, app, inputs, parameters, complaint):
+    assert complaint in refusal(server, app, inputs, **parameters)
