@@ -21,6 +21,8 @@ _ALIASES = {
     "text-to-speech": "text-to-audio",
     "text-ranking": "sentence-ranking",
 }
+# Older cards only list these among their tags, and a model's class cannot tell them.
+_TASKS_IN_TAGS = "translation", "summarization", "zero-shot-classification"
 # The first that the name of the model's class matches.
 _TASKS_BY_CLASS = {
     "ForSequenceClassification": "text-classification",
@@ -34,7 +36,8 @@ _TASKS_BY_CLASS = {
     "ForAudioClassification": "audio-classification",
     "ForCTC|^Whisper": "automatic-speech-recognition",
     "^VisionEncoderDecoder|^BlipForConditional": "image-to-text",
-    "ForConditionalGeneration|^Marian": "text2text-generation",
+    "^Marian": "translation",
+    "ForConditionalGeneration": "text2text-generation",
     "Model$": "feature-extraction",
 }
 
@@ -89,10 +92,7 @@ def describe(folder: str, arguments: dict[str, Any], *, route_prefix: str) -> Mo
 
 
 def _guess_task(folder: str) -> str:
-    card = re.match(r"\s*---(.*?)^---", _read(folder, "README.md"), re.DOTALL | re.MULTILINE)
-    tag = card and re.search(r"""^pipeline_tag:\s*["']?([\w-]+)""", card[1], re.MULTILINE)
-    task = tag[1] if tag else None
-    classes = _classes(folder)
+    task, classes = _task_on_card(folder), _classes(folder)
 
     if _read(folder, "modules.json") and task in (None, "feature-extraction"):
         is_cross_encoder = any(name.endswith("ForSequenceClassification") for name in classes)
@@ -108,6 +108,15 @@ def _guess_task(folder: str) -> str:
         f"neither README.md nor config.json in {folder} says what the model is for. "
         "Name its task, as in task=text-classification"
     )
+
+
+def _task_on_card(folder: str) -> str | None:
+    card = re.match(r"\s*---(.*?)^---", _read(folder, "README.md"), re.DOTALL | re.MULTILINE)
+    header = card[1] if card else ""
+    if tag := re.search(r"""^pipeline_tag:\s*["']?([\w-]+)""", header, re.MULTILINE):
+        return tag[1]
+    listed = re.findall(r"^\s*- ([\w-]+)\s*$", header, re.MULTILINE)
+    return next((task for task in _TASKS_IN_TAGS if task in listed), None)
 
 
 def _classes(folder: str) -> list[str]:
