@@ -17,7 +17,8 @@ RETURNED, RAISED = 200, 500
 
 def pack_error(error: BaseException) -> tuple[parcels.Parts, int]:
     """In layers, so that what a process cannot pickle or unpickle costs only that layer."""
-    ways = error, (type(error), error.args, vars(error)), (type(error), (str(error),), {})
+    kind = type(error)
+    ways: list[object] = [error, (kind, error.args, vars(error)), (kind, (str(error),), {})]
     return parcels.pack((errors.explain(error), [_try_to_pack(way) for way in ways]))
 
 

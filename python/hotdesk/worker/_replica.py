@@ -149,7 +149,6 @@ def _starter(
 
     async def serve(exchange: _native.Exchange, scope: Scope) -> None:
         set_current(exchange)
-        exchange.headers = scope["headers"]
         try:
             if scope["method"] == "CALL" and scope["server"] == ("", 0):  # See src/server/calls.h.
                 await _answering().answer(service.answer, exchange)
@@ -173,7 +172,7 @@ def _starter(
 
 @functools.cache
 def _answering() -> ModuleType:
-    """Most replicas never take a call, and need not spend their start on importing cloudpickle."""
+    """Most replicas never take a call, and need not spend their start on this import."""
     return importlib.import_module("hotdesk.worker._answering")
 
 

@@ -4,7 +4,7 @@ All busy lines are in one epoll set, and any thread may read what is ready there
 loop does so for its own calls, which spares them two changes of thread. A thread of ours does so
 while there is a call that such a loop may neglect: one that was made or is awaited elsewhere.
 
-One lock guards everything. It is reentrant for the sake of destructors that cancel.
+One lock guards everything.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class Switchboard:
         self._listeners: dict[int, Listener] = {}  # By descriptor.
         self._waiting: OrderedDict[Listener, tuple[bytes, Arguments]] = OrderedDict()  # For lines.
         self._deferred: deque[Callable[[], None]] = deque()
-        self._deferring = threading.Lock()
+        self._deferring: set[int] = set()  # Threads.
 
         self._ready = select.epoll()
         self._loops: set[asyncio.AbstractEventLoop] = set()
@@ -163,13 +163,25 @@ class Switchboard:
         return not self._waiting and parcels.can_share()
 
     def run_deferred(self) -> None:
-        """One thread at a time, and never nested, so a long chain of calls is no deep recursion."""
-        while self._deferred and self._deferring.acquire(blocking=False):
-            try:
-                while self._deferred:
-                    self._deferred.popleft()()
-            finally:
-                self._deferring.release()
+        """Never nested, so that a long chain of calls is no deep recursion."""
+        if not self._deferred or self.is_calling_back():
+            return
+        self._deferring.add(threading.get_ident())
+        try:
+            while callback := self._take_deferred():
+                callback()
+        finally:
+            self._deferring.remove(threading.get_ident())
+
+    def _take_deferred(self) -> Callable[[], None] | None:
+        with self.lock:
+            return self._deferred.popleft() if self._deferred else None
+
+    def is_calling_back(self) -> bool:
+        return threading.get_ident() in self._deferring
+
+    def is_locked_here(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def abandon(self) -> None:
         """In a forked child, whose copies would keep the parent's cancelled calls alive."""

@@ -26,6 +26,7 @@ from hotdesk.worker.errors import HotdeskError
 
 __all__ = [
     "Call",
+    "CallError",
     "Cancelled",
     "Refused",
     "RemoteError",
@@ -53,7 +54,11 @@ class Route:
     is_stream: bool = False
 
 
-class RemoteError(HotdeskError):
+class CallError(HotdeskError):
+    """The root of the ways in which a call fails."""
+
+
+class RemoteError(CallError):
     """The callee raised `original`, which is None if this process cannot rebuild it."""
 
     def __init__(self, original: BaseException | None, traceback: str) -> None:
@@ -64,7 +69,7 @@ class RemoteError(HotdeskError):
         return self.traceback
 
 
-class Refused(HotdeskError):
+class Refused(CallError):
     """404: no such callee. 408: timed out. 502: its replica died. 503: it cannot take the call."""
 
     def __init__(self, status: int, text: str) -> None:
@@ -75,7 +80,7 @@ class Refused(HotdeskError):
         return self.text
 
 
-class Cancelled(HotdeskError):
+class Cancelled(CallError):
     pass
 
 
@@ -169,10 +174,14 @@ class Call:
         self._board.run_deferred()
 
     def cancel(self) -> None:
-        self.fail(Cancelled("the call was cancelled"))
+        """Safe in a destructor, which may run in the middle of anything."""
+        if self._board.is_locked_here():
+            self._board.defer([self.cancel])
+        else:
+            self.fail(Cancelled("the call was cancelled"))
 
     def when_done(self, callback: Callable[[], None], *, is_blocking: bool = False) -> None:
-        """It may run on any thread, and must not raise. Say if this thread will block till then."""
+        """It runs on any thread, and must not raise or block. Say if this thread will block."""
         with self._board.lock:
             if not self.is_done:
                 self._see_to_reading(None if is_blocking else asyncio._get_running_loop())
@@ -230,11 +239,16 @@ class Call:
             return True
 
     def _block(self, timeout_s: float | None) -> None:
+        if self._board.is_calling_back():
+            raise RuntimeError(
+                "a call that takes another's result cannot also wait for a result that is nested "
+                "in its arguments. Pass each as an argument of its own"
+            )
         gate = threading.Lock()
         gate.acquire()
         limit_s = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
         if self._must_wait(None, gate.release) and not gate.acquire(timeout=limit_s):
-            self._forget(gate.release)
+            self.forget(gate.release)
             raise TimeoutError(f"{self.route.deployment} did not answer within {timeout_s} s")
 
     @types.coroutine
@@ -246,10 +260,11 @@ class Call:
             try:
                 yield from future
             except asyncio.CancelledError:
-                self._forget(wake)
+                self.forget(wake)
                 raise
 
-    def _forget(self, wake: Callable[[], None]) -> None:
+    def forget(self, wake: Callable[[], None]) -> None:
+        """Undoes `when_done`."""
         with self._board.lock, contextlib.suppress(ValueError):
             self._wakers.remove(wake)
 
@@ -316,7 +331,7 @@ def _value_of(piece: Piece) -> Any:
     return parcels.unpack(piece.body)
 
 
-def _error_of(piece: Piece) -> HotdeskError:
+def _error_of(piece: Piece) -> CallError:
     if piece.is_from_core:
         return Refused(piece.status, str(piece.body, "utf-8", "replace"))
     return RemoteError(*_call_wire.unpack_error(piece.body))

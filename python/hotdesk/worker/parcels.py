@@ -11,8 +11,6 @@ import pickle
 import struct
 from typing import Any
 
-import cloudpickle
-
 SHARED_BYTES_MIN = 128 << 10  # Below this, a socket is faster than a mapping.
 
 _NUMBER = struct.Struct("Q")
@@ -26,6 +24,8 @@ NOWHERE: Address = 0, 0, 0
 
 def pack(value: Any) -> tuple[Parts, int]:
     """The parts, which borrow the value's arrays, and their size in all."""
+    import cloudpickle  # type: ignore[import-untyped]  # Slow, and most apps make no call.
+
     buffers: list[pickle.PickleBuffer] = []
     pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
     views = [buffer.raw() for buffer in buffers]

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _context
+from hotdesk.frameworks.ray_serve import _context, _multiplexing
 from hotdesk.worker import errors, members, requests
 from hotdesk.worker.batching import Batcher
 
@@ -45,6 +45,7 @@ class _Call:
     owner: tuple[Any, ...]  # `self`, for a method.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    model_id: str
     # For a generator. It is None again once the caller wants, or can get, no more.
     outputs: asyncio.Queue[Any] | None = None
 
@@ -96,7 +97,8 @@ class _Batched:
         """A mistake here must not fail the batch of others."""
         bound = self._signature.bind(*args, **kwargs)
         owners = self._is_method_call(bound.args)
-        return _Call(bound.args[:owners], bound.args[owners:], bound.kwargs)
+        model_id = _multiplexing.get_multiplexed_model_id()
+        return _Call(bound.args[:owners], bound.args[owners:], bound.kwargs, model_id)
 
     def _is_method_call(self, args: tuple[Any, ...]) -> bool:
         if not args:
@@ -167,6 +169,7 @@ class _Batched:
 
     def _invoke(self, calls: list[_Call]) -> Any:
         first = calls[0]
+        _multiplexing.model_id.set(first.model_id)
         args = map(list, zip(*(call.args for call in calls), strict=True))
         kwargs = {name: [call.kwargs[name] for call in calls] for name in first.kwargs}
         return self._function(*first.owner, *args, **kwargs)
@@ -204,7 +207,7 @@ class _Batched:
 
 
 def _group_of(call: _Call) -> Hashable:
-    return *map(id, call.owner), len(call.args), frozenset(call.kwargs)
+    return *map(id, call.owner), len(call.args), frozenset(call.kwargs), call.model_id
 
 
 def batch(

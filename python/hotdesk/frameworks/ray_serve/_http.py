@@ -5,9 +5,9 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
-from hotdesk.frameworks.ray_serve import _json
+from hotdesk.frameworks.ray_serve import _errors, _json
 from hotdesk.worker.adapter import AsgiApp, Receive, Scope, Send
 
 _TEXT = b"content-type", b"text/plain; charset=utf-8"
@@ -18,9 +18,17 @@ _BINARY = bytes, bytearray, memoryview
 _GENERATORS = GeneratorType, AsyncGeneratorType
 
 
+async def answer_unavailable(request: Request, error: Any) -> Response:
+    return PlainTextResponse(error.message, 503)
+
+
 def plain_app(handler: Callable[[Request], Awaitable[Any]]) -> AsgiApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        result = await handler(Request(scope, receive, send))
+        request = Request(scope, receive, send)
+        try:
+            result = await handler(request)
+        except _errors.UNAVAILABLE as error:
+            result = await answer_unavailable(request, error)
         if isinstance(result, Response):
             return await result(scope, receive, send)
         if isinstance(result, str):

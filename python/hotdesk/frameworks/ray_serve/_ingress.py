@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _shared_app
+from hotdesk.frameworks.ray_serve import _errors, _http, _shared_app
 from hotdesk.worker.adapter import AsgiApp, Replica
 from hotdesk.worker.errors import UserError, place_of, warn
 
@@ -64,6 +64,9 @@ def build(instance: Any, replica: Replica) -> AsgiApp:
     app: AsgiApp = given() if is_builder else given
     if is_builder and replica.rank == 0:  # Any other app was looked at when it was described.
         warn_of_websockets(app, f"{replica.app}/{replica.deployment}")
+    if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
+        for kind in _errors.UNAVAILABLE:
+            handlers.setdefault(kind, _http.answer_unavailable)
     if routing := sys.modules.get("fastapi.routing"):
         _shared_app.add(instance)
         _bind_routes(app, instance, routing.APIRoute, replica.shares_process)

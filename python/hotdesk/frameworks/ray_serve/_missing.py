@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from hotdesk.worker.errors import UserError, explain
 
-INSTEAD_OF_HANDLES = "Construct the other class in this deployment, or call it by HTTP"
+INSTEAD_OF_HANDLES = "Use serve.get_deployment_handle()"
 
 _ADAPTER = os.path.dirname(__file__) + os.sep
 

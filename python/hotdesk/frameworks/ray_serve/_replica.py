@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing, _shared_app
+from hotdesk.frameworks.ray_serve._answers import Answerer
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import _event_loop, errors, old_starlette
@@ -69,7 +70,8 @@ async def lifecycle(
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
         app = old_starlette.accommodate(app, replica.route_prefix)
-        yield Service(app=app, state=state, check_health=check_health)
+        answer = Answerer(servable, slots).answer
+        yield Service(app=app, state=state, check_health=check_health, answer=answer)
 
 
 async def _construct(deployment: Deployment) -> Any:

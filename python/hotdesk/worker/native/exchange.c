@@ -201,7 +201,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"task", T_OBJECT, offsetof(struct exchange, task), 0, NULL},
-    {"headers", T_OBJECT, offsetof(struct exchange, headers), 0, NULL},
+    {"headers", T_OBJECT, offsetof(struct exchange, headers), READONLY, NULL},
     {"threads", T_INT, offsetof(struct exchange, threads), 0, NULL},
     {"is_gone", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
     {"is_listening", T_BOOL, offsetof(struct exchange, is_listening), READONLY, NULL},

@@ -84,6 +84,8 @@ static int start(struct puller *puller, struct claim claim, struct bytes payload
 
     struct exchange *exchange = exchange_new(puller, claim, &source, body_fd);
     PyObject *scope = exchange ? scope_new(&source, puller->scope, &exchange->request_id) : NULL;
+    if (scope)
+        exchange->headers = Py_NewRef(PyDict_GetItem(scope, names.headers));
     PyObject *id = scope ? PyLong_FromUnsignedLongLong(claim.id) : NULL;
     int error = !id || PyDict_SetItem(puller->exchanges, id, (PyObject *)exchange) ||
                 discard(PyObject_CallFunctionObjArgs(puller->on_request, exchange, scope, NULL));

@@ -4,6 +4,7 @@ Whatever is not here is simply absent, so a library that probes for it gets an I
 """
 
 from hotdesk.frameworks.ray_serve import _missing
+from hotdesk.frameworks.ray_serve._objects import ObjectRef, cancel, get, put, wait
 from hotdesk.frameworks.ray_serve._resources import (
     available_resources,
     cluster_resources,
@@ -12,13 +13,13 @@ from hotdesk.frameworks.ray_serve._resources import (
 from hotdesk.frameworks.ray_serve._session import init, is_initialized, shutdown
 
 from . import actor, exceptions, runtime_env, serve
-from ._objects import ObjectRef, get, put, wait
 from .runtime_context import get_runtime_context
 
 __all__ = [
     "ObjectRef",
     "actor",
     "available_resources",
+    "cancel",
     "cluster_resources",
     "exceptions",
     "get",

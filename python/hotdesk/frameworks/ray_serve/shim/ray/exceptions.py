@@ -1,20 +1,25 @@
 """The exceptions that apps name in their `except` clauses."""
 
+from hotdesk.frameworks.ray_serve._errors import (
+    ActorDiedError,
+    GetTimeoutError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+    TaskCancelledError,
+)
 
-class RayError(Exception):
-    pass
-
-
-class RayTaskError(RayError):
-    pass
-
-
-class RayActorError(RayError):
-    pass
-
-
-class ActorDiedError(RayActorError):
-    pass
+__all__ = [
+    "ActorDiedError",
+    "ActorUnavailableError",
+    "GetTimeoutError",
+    "OutOfMemoryError",
+    "RayActorError",
+    "RayError",
+    "RaySystemError",
+    "RayTaskError",
+    "TaskCancelledError",
+]
 
 
 class ActorUnavailableError(RayActorError):
@@ -26,12 +31,4 @@ class RaySystemError(RayError):
 
 
 class OutOfMemoryError(RayError):
-    pass
-
-
-class TaskCancelledError(RayError):
-    pass
-
-
-class GetTimeoutError(RayError, TimeoutError):
     pass

@@ -4,7 +4,19 @@ from hotdesk.frameworks.ray_serve import _missing
 from hotdesk.frameworks.ray_serve._session import stop_apps
 
 from . import config, context, exceptions, handle, schema
-from .api import Application, Deployment, deployment, get_replica_context, ingress, run, start
+from .api import (
+    Application,
+    Deployment,
+    deployment,
+    get_app_handle,
+    get_deployment_handle,
+    get_multiplexed_model_id,
+    get_replica_context,
+    ingress,
+    multiplexed,
+    run,
+    start,
+)
 from .batching import batch
 from .config import HTTPOptions
 
@@ -34,16 +46,8 @@ __all__ = [
     "status",
 ]
 
-_INSTEAD_OF_MULTIPLEXING = "Read the model's id from the request, and cache the models yourself"
-
 shutdown = delete = stop_apps
 
-multiplexed = _missing.refuser("@serve.multiplexed", _INSTEAD_OF_MULTIPLEXING)
-get_multiplexed_model_id = _missing.refuser("model multiplexing", _INSTEAD_OF_MULTIPLEXING)
-get_app_handle = _missing.refuser("serve.get_app_handle()", _missing.INSTEAD_OF_HANDLES)
 get_deployment = _missing.refuser("serve.get_deployment()", _missing.INSTEAD_OF_HANDLES)
-get_deployment_handle = _missing.refuser(
-    "serve.get_deployment_handle()", _missing.INSTEAD_OF_HANDLES
-)
 run_many = _missing.refuser("serve.run_many()", "List the apps in a config file")
 status = _missing.refuser("serve.status()", "Run `hotdesk status`")

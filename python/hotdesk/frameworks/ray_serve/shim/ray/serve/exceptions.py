@@ -1,8 +1,11 @@
 """The exceptions that apps name in their `except` clauses."""
 
 from hotdesk.frameworks.ray_serve._context import RayServeException
-
-from ..exceptions import TaskCancelledError
+from hotdesk.frameworks.ray_serve._errors import (
+    BackPressureError,
+    DeploymentUnavailableError,
+    RequestCancelledError,
+)
 
 __all__ = [
     "BackPressureError",
@@ -10,15 +13,3 @@ __all__ = [
     "RayServeException",
     "RequestCancelledError",
 ]
-
-
-class BackPressureError(RayServeException):
-    pass
-
-
-class DeploymentUnavailableError(RayServeException):
-    pass
-
-
-class RequestCancelledError(RayServeException, TaskCancelledError):
-    pass

@@ -1,20 +1,17 @@
-"""Only for annotations: an app that would be given a handle is refused at start."""
+from hotdesk.frameworks.ray_serve._handles import (
+    DeploymentHandle,
+    DeploymentResponse,
+    DeploymentResponseGenerator,
+)
+from hotdesk.frameworks.ray_serve._old_handles import RayServeHandle, RayServeSyncHandle
 
-from typing import Generic, TypeVar
+__all__ = [
+    "DeploymentHandle",
+    "DeploymentResponse",
+    "DeploymentResponseGenerator",
+    "RayServeDeploymentHandle",
+    "RayServeHandle",
+    "RayServeSyncHandle",
+]
 
-Result = TypeVar("Result")
-
-
-class DeploymentHandle(Generic[Result]):
-    pass
-
-
-class DeploymentResponse(Generic[Result]):
-    pass
-
-
-class DeploymentResponseGenerator(Generic[Result]):
-    pass
-
-
-RayServeHandle = RayServeSyncHandle = RayServeDeploymentHandle = DeploymentHandle
+RayServeDeploymentHandle = RayServeHandle

@@ -1,0 +1,74 @@
+"""The callee's end of a handle: finds the method, and runs it where Ray would."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from hotdesk.frameworks.ray_serve import _multiplexing
+from hotdesk.frameworks.ray_serve._context import RayServeException
+
+if TYPE_CHECKING:
+    from hotdesk.worker.calls import Route
+
+_END = object()
+
+
+class Answerer:
+    def __init__(self, servable: Any, slots: int) -> None:
+        self._servable = servable
+        uses_threads = os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") == "1"
+        self._pool = ThreadPoolExecutor(slots) if uses_threads else None
+
+    async def answer(self, route: "Route", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        method = self._find(route.method)
+        _multiplexing.model_id.set(route.affinity)
+        if self._pool is None or inspect.iscoroutinefunction(method):
+            result = method(*args, **kwargs)
+        else:
+            result = await self._in_thread(functools.partial(method, *args, **kwargs))
+        if isinstance(result, CoroutineType):
+            result = await result
+
+        is_generator = isinstance(result, GeneratorType | AsyncGeneratorType)
+        if is_generator and not route.is_stream:
+            raise TypeError(
+                f"Method '{route.method}' returned a generator. Call it with "
+                "handle.options(stream=True)"
+            )
+        if route.is_stream and not is_generator:
+            raise TypeError(
+                f"Method '{route.method}' was called with handle.options(stream=True), but it did "
+                "not return a generator"
+            )
+        return self._iterate(result) if isinstance(result, GeneratorType) else result
+
+    def _find(self, name: str) -> Any:
+        if inspect.isroutine(self._servable):
+            return self._servable
+        if callable(method := getattr(self._servable, name, None)):
+            return method
+        kind = type(self._servable)
+        public = [each for each in dir(kind) if each[0] != "_" and callable(getattr(kind, each))]
+        raise RayServeException(
+            f"Tried to call a method '{name}' that does not exist. Available methods: {public}."
+        )
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        run = contextvars.copy_context().run
+        return await asyncio.get_running_loop().run_in_executor(self._pool, run, function)
+
+    async def _iterate(self, generator: Generator[Any, None, None]) -> AsyncIterator[Any]:
+        step = functools.partial(next, generator, _END)
+        try:
+            while (item := await self._in_thread(step) if self._pool else step()) is not _END:
+                yield item
+        finally:
+            with contextlib.suppress(ValueError):  # A thread is still in it.
+                generator.close()

@@ -1,0 +1,130 @@
+"""`@serve.multiplexed`: many models behind one deployment, of which each replica keeps a few."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from hotdesk.worker import errors, members, requests
+
+HEADER = "serve_multiplexed_model_id"
+
+_SPELLINGS = HEADER.encode(), HEADER.replace("_", "-").encode()  # Proxies may drop the first.
+_CAPACITY = "_hotdesk_models_max"
+_UNLIMITED = -1
+
+# Set where it does not come from an HTTP request: in a handle's call, a batch or a loader.
+model_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("model_id", default=None)
+
+_capacities: list[int] = []  # Of every loader that has been defined.
+
+
+def get_multiplexed_model_id() -> str:
+    if (chosen := model_id.get()) is not None:
+        return chosen
+    return next(filter(None, map(requests.current_header, _SPELLINGS)), b"").decode(
+        errors="replace"
+    )
+
+
+def models_kept_by(code: Any) -> int:
+    """How many models a replica of this class or function keeps; 0 if it keeps none."""
+    methods = [member for base in getattr(code, "__mro__", ()) for member in vars(base).values()]
+    own = [getattr(method, _CAPACITY, 0) for method in methods if inspect.isfunction(method)]
+    # With no loader of its own, it may call one that is a plain function.
+    return max(own, default=0) or max(_capacities, default=0)
+
+
+class _Models:
+    """One replica's models from one loader. A model that several requests want is loaded once."""
+
+    def __init__(self, load: Callable[[str], Awaitable[Any]], capacity: int) -> None:
+        self._load, self._capacity = load, capacity
+        self._loaded: OrderedDict[str, Any] = OrderedDict()  # The least recently used is first.
+        self._loading: dict[str, asyncio.Task[Any]] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def get(self, name: str) -> Any:
+        if name in self._loaded:
+            self._loaded.move_to_end(name)
+            return self._loaded[name]
+        if name not in self._loading:
+            # In a task of no request's, since it goes on if the one that began it is cancelled.
+            context = contextvars.copy_context()
+            context.run(requests.current.set, None)
+            context.run(model_id.set, name)
+            self._loading[name] = context.run(asyncio.ensure_future, self._bring(name))
+        return await asyncio.shield(self._loading[name])
+
+    async def _bring(self, name: str) -> Any:
+        try:
+            async with self._one_at_a_time:
+                if len(self._loaded) >= self._capacity:
+                    await _unload(*self._loaded.popitem(last=False))
+                model = self._loaded[name] = await self._load(name)
+                return model
+        finally:
+            del self._loading[name]
+
+
+async def _unload(name: str, model: Any) -> None:
+    """As in Ray, `__del__` is called now, since its memory is needed for the next model."""
+    if not (destructor := getattr(model, "__del__", None)):
+        return
+    try:
+        if inspect.iscoroutinefunction(destructor):
+            await destructor()
+        else:
+            await asyncio.to_thread(destructor)
+    except Exception as error:
+        errors.warn(f"the model {name!r} failed to unload: {errors.explain(error)}")
+
+
+def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
+    limit = max_num_models_per_replica
+    if type(limit) is not int:
+        raise TypeError(f"max_num_models_per_replica must be an integer, not {limit!r}")
+    if limit <= 0 and limit != _UNLIMITED:
+        raise ValueError(f"max_num_models_per_replica must be positive, or -1, not {limit}")
+    capacity = 1 << 30 if limit == _UNLIMITED else limit
+
+    def decorate(loader: Any) -> Any:
+        if not inspect.iscoroutinefunction(loader):
+            raise TypeError(f"@serve.multiplexed takes an `async def`, not {loader!r}")
+        parameters = list(inspect.signature(loader).parameters)
+        if len(parameters) not in (1, 2):
+            raise TypeError("@serve.multiplexed takes a function or a method of one model id")
+
+        @functools.wraps(loader)
+        async def get_model(*args: Any, **kwargs: Any) -> Any:
+            return await _get_model(loader, capacity, parameters, [*args, *kwargs.values()])
+
+        setattr(get_model, _CAPACITY, capacity)
+        if len(parameters) == 1:
+            _capacities.append(capacity)
+        return get_model
+
+    return decorate if func is None else decorate(func)
+
+
+_models: dict[tuple[int, Any, tuple[int, ...]], _Models] = {}  # By member, loader and instance.
+
+
+async def _get_model(loader: Any, capacity: int, parameters: list[str], given: list[Any]) -> Any:
+    if len(given) != len(parameters):
+        raise TypeError(f"{loader.__qualname__}() takes exactly one argument, the model's id")
+    *instance, name = given
+    if not isinstance(name, str):
+        raise TypeError(f"a model's id must be a string, not {name!r:.80}")
+    if not name:
+        raise ValueError(
+            f"the model's id is empty. Send the header {HEADER}, or use "
+            "handle.options(multiplexed_model_id=...)"
+        )
+    key = members.index(), loader, tuple(map(id, instance))
+    if key not in _models:
+        _models[key] = _Models(functools.partial(loader, *instance), capacity)
+    return await _models[key].get(name)
