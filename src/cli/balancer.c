@@ -134,9 +134,9 @@ static void parse(struct haproxy_fleet *fleet, struct settings *settings, int co
     free((void *)nodes.items);
 }
 
-static bool print_config(const struct loader *loader, FILE *out, void *fleet)
+static bool print_config(struct load *load, FILE *out, void *fleet)
 {
-    haproxy_write(out, fleet, &loader->spec);
+    haproxy_write(out, fleet, &load->spec);
     return true;
 }
 

@@ -1,13 +1,12 @@
+#include "base/alloc.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/grid.h"
+#include "cli/preview.h"
 #include "cli/target.h"
-#include "server/loader.h"
 #include "server/needs.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* Requests that a framework treats specially have the last lane, so its limit is the telling one.
  */
@@ -95,36 +94,32 @@ static void print_table(const struct spec *spec, FILE *out)
 }
 
 /* Configs are often checked on a laptop, so having no GPU at all is only a warning. */
-static bool check_room(const struct loader *loader)
+static bool check_room(struct loader *loader, struct spec *spec)
 {
-    char *error = needs_check(&loader->plan, &loader->spec, &loader->gpus);
+    const struct spec_app **apps =
+        (const struct spec_app **)alloc_zeroed(spec->app_count, sizeof(void *));
+
+    for (size_t i = 0; i < spec->app_count; i++) {
+        apps[i] = &spec->apps[i];
+        needs_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
+    }
+    char *error = needs_check(apps, spec->app_count, &loader->gpus);
     bool is_sound = !error || !loader->gpus.count;
 
     if (error)
         (is_sound ? log_warning : log_error)("%s", error);
     free(error);
+    free((void *)apps);
     return is_sound;
 }
 
-static int load_and_print(const struct settings *settings, bool as_json, FILE *out)
+static bool print(struct load *load, FILE *out, void *as_json)
 {
-    uv_loop_t *loop = uv_default_loop();
-    struct loader loader;
+    bool is_sound = check_room(load->loader, &load->spec);
 
-    if (!loop || loader_init(&loader, loop, settings))
-        return EXIT_FAILURE;
-    while (loader.state != LOADER_DONE && loader.state != LOADER_FAILED) {
-        if (loader_can_import(&loader))
-            loader_import(&loader);
-        else
-            uv_run(loop, UV_RUN_ONCE);
-    }
-    bool is_sound = loader.state == LOADER_DONE && check_room(&loader);
     if (is_sound)
-        (as_json ? print_json : print_table)(&loader.spec, out);
-    loader_fini(&loader);
-    uv_run(loop, UV_RUN_DEFAULT);
-    return is_sound ? EXIT_SUCCESS : EXIT_FAILURE;
+        (*(bool *)as_json ? print_json : print_table)(&load->spec, out);
+    return is_sound;
 }
 
 int command_check(int count, char **words)
@@ -138,15 +133,7 @@ int command_check(int count, char **words)
         "no constructor and opens no port.",
         &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, count, words);
 
-    /* What the user's code prints as it is imported must not get into the answer. */
-    int status = EXIT_FAILURE;
-    FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
-    if (out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0)
-        status = load_and_print(&settings, as_json, out);
-    if (!out || fclose(out)) {
-        log_error("cannot write the answer: %s", strerror(errno));
-        status = EXIT_FAILURE;
-    }
+    int status = preview(&settings, print, &as_json);
     json_decref(settings.arguments);
     return status;
 }

@@ -11,16 +11,21 @@ static bool load_and_print(const struct settings *settings, preview_print *print
 {
     uv_loop_t *loop = uv_default_loop();
     struct loader loader;
+    struct load load;
 
     if (!loop || loader_init(&loader, loop, settings))
         return false;
-    while (loader.state != LOADER_DONE && loader.state != LOADER_FAILED) {
-        if (loader_can_import(&loader))
-            loader_import(&loader);
+    load_init(&load, &loader, settings, NULL);
+    while (load.state != LOAD_DONE && load.state != LOAD_FAILED && !loader.is_broken) {
+        if (load_can_import(&load))
+            load_import(&load);
         else
             uv_run(loop, UV_RUN_ONCE);
     }
-    bool is_sound = loader.state == LOADER_DONE && print(&loader, out, context);
+    if (load.error)
+        log_error("%s", load.error);
+    bool is_sound = load.state == LOAD_DONE && print(&load, out, context);
+    load_fini(&load);
     loader_fini(&loader);
     uv_run(loop, UV_RUN_DEFAULT);
     return is_sound;

@@ -40,6 +40,57 @@ struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
     return deployment;
 }
 
+static void remove_call(struct plan_call *call)
+{
+    list_remove(&call->of_caller);
+    list_remove(&call->of_callee);
+    free(call);
+}
+
+void plan_remove_deployment(struct plan_deployment *deployment)
+{
+    struct plan *plan = deployment->plan;
+
+    assert(list_empty(&deployment->replicas));
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        remove_call(call);
+    LIST_EACH (call, &deployment->callers, struct plan_call, of_callee)
+        remove_call(call);
+    list_remove(&deployment->link);
+    plan->deployment_count--;
+    LIST_EACH (other, &plan->deployments, struct plan_deployment, link)
+        if (other->wait.other == deployment)
+            other->wait = (struct plan_reason){WHY_NOTHING};
+    demand_fini(&deployment->demand);
+    free(deployment);
+}
+
+void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before)
+{
+    struct scaling *scaling = &deployment->needs.scaling;
+    uint64_t count = units_max(before ? plan_present(before) : 0, 1);
+
+    scaling->initial_replicas = (uint32_t)units_max(scaling->initial_replicas, count);
+    deployment->is_on_trial = scaling->max_replicas > 0;
+    if (before) {
+        deployment->host_bytes = before->host_bytes;
+        deployment->gpu_bytes = deployment->needs.gpus ? before->gpu_bytes : 0;
+    }
+}
+
+void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs)
+{
+    struct plan_needs *ours = &deployment->needs;
+
+    if (needs->scaling.min_replicas > ours->scaling.min_replicas)
+        deployment->has_launched = false;
+    ours->scaling = needs->scaling;
+    ours->scaling.initial_replicas = 0;
+    ours->max_host_bytes = needs->max_host_bytes;
+    ours->is_pinned = needs->is_pinned;
+    deployment->backoff = (struct backoff){0};
+}
+
 struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_deployment *callee,
                                 bool is_declared)
 {
@@ -129,6 +180,14 @@ bool plan_is_settled(const struct plan_deployment *deployment)
     return deployment->has_launched && !deployment->counts[PLAN_STARTING];
 }
 
+bool plan_lacks_room(const struct plan_deployment *deployment)
+{
+    enum plan_why why = deployment->wait.why;
+
+    return why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE ||
+           why >= WHY_NEVER_FITS;
+}
+
 uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
 {
     return gpu->total_bytes - units_min(gpu->foreign_bytes, gpu->total_bytes);
@@ -141,7 +200,7 @@ uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct p
 
     if (plan_is_guess(deployment)) {
         uint32_t share = needs->share == PLAN_TOKEN_SHARE ? PLAN_WHOLE / 2 : needs->share;
-        bytes = plan_usable_bytes(gpu) / PLAN_WHOLE * share;
+        bytes = units_max(bytes, plan_usable_bytes(gpu) / PLAN_WHOLE * share);
     }
     return units_max(bytes, deployment->failed_gpu_bytes);
 }
@@ -213,6 +272,7 @@ void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t no
     struct plan_deployment *deployment = replica->deployment;
 
     assert(replica->state == PLAN_STARTING || replica->state == PLAN_WAKING);
+    deployment->is_on_trial = false;
     if (replica->state == PLAN_STARTING)
         deployment->failed_gpu_bytes = 0;
     note_time(replica->state == PLAN_STARTING ? &deployment->start_ns : &deployment->wake_ns,
@@ -245,6 +305,8 @@ void plan_note_gone(struct plan_replica *replica)
 
 void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes, uint64_t host_bytes)
 {
+    if (!deployment->is_measured) /* They were its predecessor's. */
+        deployment->gpu_bytes = deployment->host_bytes = 0;
     deployment->is_measured = true;
     deployment->gpu_bytes = units_max(deployment->gpu_bytes, gpu_bytes);
     deployment->host_bytes = units_max(deployment->host_bytes, host_bytes);

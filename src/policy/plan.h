@@ -103,6 +103,7 @@ enum plan_why {
     WHY_LENT,
     WHY_TURN_OVER,
     WHY_CALLEE_MUST_GO,
+    WHY_UPDATED,
     /* or of no one. */
     WHY_UNNEEDED,
     WHY_PARKED_TOO_LONG,
@@ -145,6 +146,7 @@ struct plan_deployment {
     /* Yours. */
     void *owner;
     bool is_closed;    /* It will never have another request. */
+    bool is_outgoing;  /* An update replaces it, and may have its room first. */
     bool cannot_park;  /* Parking or waking it has failed. */
     uint64_t gpu_hint; /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
@@ -166,6 +168,7 @@ struct plan_deployment {
     struct demand demand;
     struct gain gain;
 
+    bool is_on_trial;          /* It is needed, requests or none, until a replica has started. */
     bool has_launched;         /* `initial_replicas` no longer counts. */
     uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
     uint64_t turn_waits_ns;    /* The sum of such spells, since it last started or sat idle. */
@@ -202,6 +205,16 @@ void plan_fini(struct plan *plan);
 
 struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
                                             const struct plan_needs *needs, uint64_t now_ns);
+
+/* It must have no replica. Linear. */
+void plan_remove_deployment(struct plan_deployment *deployment);
+
+/* For a new version: it starts with as many replicas as `before` has, and one at least, and until
+ * it is measured is taken to be as large. `before` may be NULL. */
+void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before);
+
+/* Takes the counts, the scaling and the limits from `needs`, and leaves the seats as they are. */
+void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs);
 
 /* Declared calls must not form a circle. Add one that was not declared when it is first made. */
 struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_deployment *callee,
@@ -244,6 +257,9 @@ uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct p
 
 /* Whether it has the replicas that it starts with, or all of them that there is room for. */
 bool plan_is_settled(const struct plan_deployment *deployment);
+
+/* Whether the last plan found no room that it could count on. */
+bool plan_lacks_room(const struct plan_deployment *deployment);
 
 /* For the planner. */
 bool plan_wants_more(const struct plan_deployment *deployment);

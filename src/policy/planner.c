@@ -25,6 +25,7 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
 
     /* A constructor that ran out of memory is owed another try, with room made for it. */
     bool is_needed = deployment->demand.waiting || plan_busy_caller(deployment, BUSY_AT_ALL) ||
+                     deployment->is_on_trial ||
                      (deployment->failed_gpu_bytes && !deployment->has_launched);
     deployment->starved_since_ns = is_needed && !plan_present(deployment)
                                        ? units_min(deployment->starved_since_ns, now_ns)
@@ -176,7 +177,8 @@ static uint64_t tick_ns(const struct plan_deployment *deployment)
 static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns,
                      struct plan_actions *actions)
 {
-    bool is_needed = plan_has_requests(deployment) || plan_busy_caller(deployment, BUSY_AT_ALL);
+    bool is_needed = plan_has_requests(deployment) || deployment->is_on_trial ||
+                     plan_busy_caller(deployment, BUSY_AT_ALL);
 
     if (deployment->demand.waiting && !plan_present(deployment)) /* Its turn has just ended. */
         deployment->starved_since_ns = units_min(deployment->starved_since_ns, now_ns);
@@ -184,10 +186,8 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])
         deployment->wait.why = WHY_LOADING;
     enum plan_why why = deployment->wait.why;
-    bool lacks_room = why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY ||
-                      why == WHY_AWAITING_CALLEE || why >= WHY_NEVER_FITS;
 
-    deployment->has_launched |= lacks_room && is_room_final;
+    deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;
     deployment->is_watched = is_needed && (why || plan_wants_more(deployment));
     if (why)
         tell_wait(deployment, now_ns, actions);

@@ -217,6 +217,9 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
     case WHY_CALLEE_MUST_GO:
         buffer_add_format(text, "%s has waited too long for the room of one that it calls", other);
         break;
+    case WHY_UPDATED:
+        buffer_add_format(text, "there is no room for the new version of %s beside it", other);
+        break;
     case WHY_UNNEEDED:
         buffer_add(text, BYTES("it has not needed so many for its whole downscale delay"));
         break;

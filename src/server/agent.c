@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "policy/intake.h"
+#include "server/apps.h"
 
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -75,13 +76,13 @@ static struct intake find_intake(const struct front *front, const struct deploym
     return intake_of(&facts);
 }
 
-/* Apps come and go, so each check looks afresh. Linear in the number of deployments. */
+/* Apps come and go, so each check looks afresh. Linear in the number of apps. */
 static const struct deployment *find_ingress(const struct front *front, struct bytes name)
 {
-    LIST_EACH (deployment, &front->deployments->all, struct deployment, link)
-        if (deployment->spec == deployment->app->deployments && deployment->app->route_prefix &&
-            bytes_equal(name, bytes_from(deployment->app->name)))
-            return deployment;
+    APPS_EACH (app, front->deployments)
+        if (app->stage == APP_CURRENT && app->spec.route_prefix &&
+            bytes_equal(name, bytes_from(app->spec.name)))
+            return app_deployment(app, 0);
     return NULL;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/url.h"
+#include "server/apps.h"
 #include "server/replica.h"
 #include "server/request.h"
 
@@ -19,16 +20,6 @@ static struct bytes take_name(struct bytes *target, struct buffer *scratch)
     return url_decode(name, scratch);
 }
 
-static struct deployment *find_callee(struct deployments *deployments, struct bytes app,
-                                      struct bytes name)
-{
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        if (bytes_equal(app, bytes_from(deployment->app->name)) &&
-            (!name.size || bytes_equal(name, bytes_from(deployment->spec->name))))
-            return deployment;
-    return NULL;
-}
-
 static struct deployment *find_caller(struct deployments *deployments, pid_t pid)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
@@ -39,9 +30,8 @@ static struct deployment *find_caller(struct deployments *deployments, pid_t pid
 }
 
 /* Returns NULL for a call from a script. */
-static struct plan_call *note_begun(struct deployment *callee, pid_t caller_pid)
+static struct plan_call *note_begun(struct deployment *callee, struct deployment *caller)
 {
-    struct deployment *caller = find_caller(callee->deployments, caller_pid);
     struct plan_call *found = NULL;
 
     if (!caller)
@@ -66,7 +56,7 @@ void calls_note_ended(struct deployment *callee, const struct plan_call *call)
 
 static void answer_not_found(struct connection *connection, struct bytes app, struct bytes name)
 {
-    bool has_app = find_callee(connection->group->owner, app, BYTES(""));
+    bool has_app = apps_find_callee(connection->group->owner, app, BYTES(""), NULL);
     char *text = has_app ? alloc_format("The app '%.*s' has no deployment '%.*s'.", BYTES_ARGS(app),
                                         BYTES_ARGS(name))
                          : alloc_format("There is no app '%.*s'.", BYTES_ARGS(app));
@@ -92,14 +82,15 @@ static void on_request(struct connection *connection)
     struct bytes target = http->target;
     struct bytes app = take_name(&target, &scratch[0]);
     struct bytes name = take_name(&target, &scratch[1]);
-    struct deployment *callee = find_callee(connection->group->owner, app, name);
+    struct deployment *caller = find_caller(connection->group->owner, connection->client.pid);
+    struct deployment *callee = apps_find_callee(connection->group->owner, app, name, caller);
 
     if (!callee) {
         answer_not_found(connection, app, name);
     } else if (bytes_equal(http->method, BYTES("GET"))) {
         connection_answer(connection, 200, HTTP_TEXT, BYTES(""), bytes_from(callee->spec->name));
     } else {
-        struct plan_call *call = note_begun(callee, connection->client.pid);
+        struct plan_call *call = note_begun(callee, caller);
         http->method = BYTES(CALLS_METHOD);
         request_begin(callee, connection, lane_path(http, &scratch[0]));
 

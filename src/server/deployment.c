@@ -2,7 +2,9 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "server/replica.h"
+#include "server/apps.h"
+#include "server/live.h"
+#include "server/needs.h"
 #include "server/request.h"
 
 #include <stdlib.h>
@@ -14,7 +16,7 @@ unsigned deployment_lane_for(const struct deployment *deployment, struct bytes p
     return lane && !rest.size ? (unsigned)(lane - deployment->spec->lanes) : 0;
 }
 
-static bool has_failed(const struct deployment *deployment)
+bool deployment_has_failed(const struct deployment *deployment)
 {
     return deployment->failed_starts &&
            deployment->failed_starts >= deployment->spec->start_attempts;
@@ -24,7 +26,7 @@ static bool has_failed(const struct deployment *deployment)
 static bool is_down(const struct deployment *deployment)
 {
     const uint32_t *counts = deployment->planned->counts;
-    return has_failed(deployment) && !counts[PLAN_AWAKE] && !counts[PLAN_PARKING] &&
+    return deployment_has_failed(deployment) && !counts[PLAN_AWAKE] && !counts[PLAN_PARKING] &&
            !counts[PLAN_PARKED] && !counts[PLAN_WAKING];
 }
 
@@ -47,8 +49,11 @@ static const char *describe_failure(const struct deployment *deployment)
 
 const char *deployment_refusal(const struct deployment *deployment)
 {
+    if (deployment->has_given_up)
+        return describe_failure(deployment);
     if (deployment->planned->is_closed)
-        return "the server is stopping";
+        return app_of(deployment)->stage == APP_GOING ? "its app is being removed or replaced"
+                                                      : "the server is stopping";
     if (!deployment->spec->scaling.max_replicas)
         return "it is set to have no replicas";
     if (is_down(deployment) && !needs_request_to_retry(deployment))
@@ -71,6 +76,11 @@ static void refuse_as_unavailable(struct deployment *deployment, bool running_to
 
     deployment_refuse(deployment, running_too, why);
     free(why);
+}
+
+void deployment_refuse_as_unavailable(struct deployment *deployment)
+{
+    refuse_as_unavailable(deployment, false, deployment_refusal(deployment));
 }
 
 /* ---- Replicas ---- */
@@ -98,6 +108,8 @@ void deployment_note_change(struct deployment *deployment)
 
 void deployment_note_awake(struct deployment *deployment)
 {
+    if (deployment->has_given_up)
+        return;
     deployment->failed_starts = 0;
     alloc_replace(&deployment->start_error, NULL);
 }
@@ -117,7 +129,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     struct deployments *deployments = deployment->deployments;
     bool is_news = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
 
-    if (deployments->has_failed)
+    if (deployment->has_given_up)
         return;
     deployment->failed_starts++;
     deployment->outgrew_gpus = is_gpu_memory && deployment->planned->needs.gpus;
@@ -127,16 +139,16 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     if (is_news && deployment->outgrew_gpus)
         log_other_programs(&deployments->loader->gpus);
 
-    if (deployments->has_started) {
+    if (deployment->has_started) {
         uint64_t now_ns = uv_hrtime();
         backoff_record(&deployment->planned->backoff, BACKOFF_FAILED_TO_START, now_ns);
         log_info("%s: trying again in %.1f s", deployment->label,
                  units_seconds(deployment->planned->backoff.not_before_ns - now_ns));
-    } else if (has_failed(deployment)) {
+    } else if (deployment_has_failed(deployment)) {
         if (deployment->failed_starts > 1)
             log_info("giving up on %s after %u attempts", deployment->label,
                      deployment->failed_starts);
-        deployments->has_failed = true;
+        deployment->has_given_up = deployment->planned->is_closed = true;
     }
     if (is_down(deployment))
         refuse_as_unavailable(deployment, false, describe_failure(deployment));
@@ -144,7 +156,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
 
 /* ---- Stopping ---- */
 
-static void close_for_good(struct deployment *deployment)
+void deployment_close(struct deployment *deployment)
 {
     deployment->planned->is_closed = true;
     refuse_as_unavailable(deployment, true, deployment_refusal(deployment));
@@ -153,52 +165,69 @@ static void close_for_good(struct deployment *deployment)
 
 static void on_deadline(uv_timer_t *timer)
 {
-    close_for_good(timer->data);
+    deployment_close(timer->data);
 }
 
 void deployment_wind_down(struct deployment *deployment)
 {
     uint64_t timeout_ns = deployment->spec->drain_timeout_ns;
 
+    if (deployment->deadline_ns != NEVER)
+        return;
     deployment->deadline_ns = units_after(uv_hrtime(), timeout_ns);
     uv_timer_start(&deployment->timer, on_deadline, units_ms_until(timeout_ns, 0), 0);
 }
 
 void deployment_close_if_idle(struct deployment *deployment)
 {
-    if (!deployment->planned->is_closed && !queue_oldest(&deployment->dispatch.queue))
-        close_for_good(deployment);
+    const struct queue *queue = &deployment->dispatch.queue;
+
+    if (deployment->planned->is_closed) {
+        if (queue->waiting) /* Its replica has died, and no other will come. */
+            deployment_refuse_as_unavailable(deployment);
+    } else if (!queue->waiting && (!queue->running || deployment->deadline_ns == NEVER)) {
+        deployment->planned->is_closed = true;
+        deployments_replan(deployment->deployments);
+    }
 }
 
 /* ---- Lifetime ---- */
 
-struct deployment *deployment_new(struct deployments *deployments, const struct spec_app *app,
-                                  const struct spec_deployment *spec, struct template *template)
+static void route_lanes(struct deployment *deployment)
+{
+    const struct spec_deployment *spec = deployment->spec;
+
+    router_fini(&deployment->lanes);
+    for (const struct spec_lane *lane = spec->lanes; lane < spec->lanes + spec->lane_count; lane++)
+        for (size_t i = 0; i < json_array_size(lane->paths); i++)
+            router_add(&deployment->lanes, json_string_value(json_array_get(lane->paths, i)),
+                       (void *)lane);
+}
+
+int deployment_start(struct deployments *deployments, const struct spec_app *app,
+                     const struct spec_deployment *spec)
 {
     struct deployment *deployment = alloc_zeroed(1, sizeof *deployment);
     *deployment = (struct deployment){.deployments = deployments,
                                       .app = app,
                                       .spec = spec,
-                                      .template = template,
                                       .planned = spec->planned,
                                       .label = spec->label,
                                       .deadline_ns = NEVER};
 
     int error = dispatch_init(deployment);
     if (error) {
-        log_error("cannot make the queue of %s: %s", spec->label, strerror(-error));
         free(deployment);
-        return NULL;
+        return error;
     }
+    struct template *template = templates_use(&deployments->loader->templates, app, spec);
+    deployment->template = template;
     deployment->planned->owner = deployment;
     deployment->planned->gpu_hint = template_spare_gpus(template);
     if (spec->template.cpus < 0 && template->sizes_pools &&
         spec->scaling.min_replicas < spec->scaling.max_replicas)
         deployment->threads = spec->threads;
-    for (const struct spec_lane *lane = spec->lanes; lane < spec->lanes + spec->lane_count; lane++)
-        for (size_t i = 0; i < json_array_size(lane->paths); i++)
-            router_add(&deployment->lanes, json_string_value(json_array_get(lane->paths, i)),
-                       (void *)lane);
+    route_lanes(deployment);
     uv_timer_init(deployments->loop, &deployment->timer);
     deployment->timer.data = deployment;
     branch_init(&deployment->branch, deployments->loop, template, app, spec);
@@ -207,7 +236,30 @@ struct deployment *deployment_new(struct deployments *deployments, const struct 
     list_init(&deployment->unsettled);
     list_append(&deployments->all, &deployment->link);
     deployments_replan(deployments);
-    return deployment;
+    return 0;
+}
+
+void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec)
+{
+    const char *before = deployment->spec->live;
+    struct plan_needs needs = needs_of(spec, &deployment->deployments->loader->gpus);
+
+    if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
+        deployment->threads = deployment->spec->threads;
+    deployment->spec = deployment->branch.spec = spec;
+    deployment->label = deployment->planned->name = spec->label;
+    deployment->dispatch.queue.waiting_max = spec->waiting_max;
+    deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
+    route_lanes(deployment);
+    plan_retune(deployment->planned, &needs);
+
+    /* The new settings may be what mends it. */
+    deployment->failed_starts = 0;
+    alloc_replace(&deployment->live_error, NULL);
+    deployment->live_number += strcmp(before ? before : "", spec->live ? spec->live : "") != 0;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        live_offer(replica);
+    deployment_note_change(deployment);
 }
 
 static void on_timer_closed(uv_handle_t *timer)
@@ -225,11 +277,15 @@ void deployment_free(struct deployment *deployment)
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         replica_free(replica);
     branch_fini(&deployment->branch);
+    template_release(deployment->template);
+    list_remove(&deployment->link);
     list_remove(&deployment->unsettled);
+    batches_fini(&deployment->batches);
     ring_fini(&deployment->dispatch.ring);
     router_fini(&deployment->lanes);
     free(deployment->places);
     free(deployment->start_error);
+    free(deployment->live_error);
     deployment->open_handles = COUNT_OF(timers);
     for (size_t i = 0; i < COUNT_OF(timers); i++)
         uv_close((uv_handle_t *)timers[i], on_timer_closed);

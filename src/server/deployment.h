@@ -2,6 +2,7 @@
 #pragma once
 
 #include "http/router.h"
+#include "server/batches.h"
 #include "server/branch.h"
 #include "server/deployments.h"
 #include "server/dispatch.h"
@@ -17,6 +18,7 @@ struct deployment {
     struct template *template;
     struct branch branch;
     struct dispatch dispatch;
+    struct batches batches;
 
     struct list replicas;
     struct member **places; /* By place in the ring; NULL where it is free. */
@@ -37,14 +39,24 @@ struct deployment {
     uint32_t failed_starts; /* In a row. */
     char *start_error;      /* Of the last one. */
     bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
+    bool has_started;       /* Its app has been current, so that starts are tried again for ever. */
+    bool has_given_up;      /* Before that, too many have failed. */
     bool has_told_of_holding;
+
+    unsigned live_number; /* Counts the changes of its live settings. */
+    char *live_error;     /* Why a replica would not take the last. */
+
     uint64_t requests, errors;
     unsigned open_handles;
 };
 
-/* Returns NULL, having logged why, on failure. */
-struct deployment *deployment_new(struct deployments *deployments, const struct spec_app *app,
-                                  const struct spec_deployment *spec, struct template *template);
+/* Makes the `owner` of its `planned`. Returns 0 or a negative errno. */
+int deployment_start(struct deployments *deployments, const struct spec_app *app,
+                     const struct spec_deployment *spec);
+
+/* As app_retune(). */
+void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec);
+
 void deployment_free(struct deployment *deployment);
 
 /* Its queue or its ring has changed. */
@@ -61,16 +73,25 @@ static inline uint32_t deployment_awake(const struct deployment *deployment)
 /* `path` is what follows the route prefix. */
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path);
 
+/* Whether as many starts in a row have failed as its spec allows. */
+bool deployment_has_failed(const struct deployment *deployment);
+
 /* Why it cannot take requests, or NULL if it can. */
 const char *deployment_refusal(const struct deployment *deployment);
 
 /* Answers 503 to its waiting requests. */
 void deployment_refuse(struct deployment *deployment, bool running_too, const char *why);
+void deployment_refuse_as_unavailable(struct deployment *deployment);
 
-/* Starts the time that its requests have left. Close it once no more can arrive: it then drains
- * its replicas as soon as it has no request. */
+/* Starts the time that its requests have left, unless that has begun. */
 void deployment_wind_down(struct deployment *deployment);
+
+/* For when no more requests can arrive. Its replicas drain once it has no request; or, if it has
+ * not been wound down, once none is waiting, and then only streams have a deadline. */
 void deployment_close_if_idle(struct deployment *deployment);
+
+/* Fails all of its requests. */
+void deployment_close(struct deployment *deployment);
 
 /* From its replicas. */
 void deployment_note_change(struct deployment *deployment);

@@ -1,6 +1,7 @@
 #include "server/deployments.h"
 
 #include "policy/reason.h"
+#include "server/apps.h"
 #include "server/needs.h"
 #include "server/replica.h"
 #include "server/seat.h"
@@ -44,7 +45,8 @@ static void carry_out(const struct plan_action *action)
         seat_park(action->replica->owner);
         break;
     case PLAN_STOP:
-        replica_stop(action->replica->owner, action->reason.why == WHY_CLOSED);
+        replica_stop(action->replica->owner,
+                     action->reason.why == WHY_CLOSED && deployment->deadline_ns != NEVER);
         break;
     case PLAN_REFUSE: {
         char *why = reason_for_wait(action->deployment, action->reason);
@@ -108,7 +110,7 @@ static void run_plan(struct deployments *deployments)
 
 void deployments_settle(struct deployments *deployments)
 {
-    while (!deployments_are_settled(deployments) && !deployments->has_failed) {
+    while (!deployments_are_settled(deployments)) {
         struct deployment *deployment =
             LIST_FIRST(&deployments->unsettled, struct deployment, unsettled);
         if (!deployment) {
@@ -133,6 +135,7 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
                       struct access_log *access_log)
 {
     *deployments = (struct deployments){.loop = loop, .loader = loader, .access_log = access_log};
+    list_init(&deployments->apps);
     list_init(&deployments->all);
     list_init(&deployments->unsettled);
     uv_timer_init(loop, &deployments->timer);
@@ -142,8 +145,8 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
 
 void deployments_fini(struct deployments *deployments)
 {
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        deployment_free(deployment);
+    APPS_EACH (app, deployments)
+        app_free(app);
     survey_fini(&deployments->survey);
     watch_fini(&deployments->watch);
     uv_close((uv_handle_t *)&deployments->timer, NULL);

@@ -15,6 +15,8 @@ struct deployments {
     uv_loop_t *loop;
     struct loader *loader; /* It has the plan, the GPUs and the processes. */
     struct access_log *access_log;
+    struct list apps;   /* See apps.h. */
+    size_t going_count; /* Of them. */
     struct list all, unsettled;
     struct table requests;
     struct events events;
@@ -27,8 +29,7 @@ struct deployments {
     uint64_t sampled_ns; /* When a wait for room last made us look at the machine. */
 
     uint64_t replicas_started;
-    bool has_started; /* Until then, a deployment that fails ends the server. */
-    bool has_failed;
+    bool has_started; /* The server's first update is over. */
 };
 
 /* Its memory must outlive the loop. */

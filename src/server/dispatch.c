@@ -1,6 +1,7 @@
 #include "server/dispatch.h"
 
 #include "policy/wake.h"
+#include "server/calls.h"
 #include "server/replica.h"
 #include "server/request.h"
 
@@ -136,6 +137,22 @@ void dispatch_remove(struct request *request)
     if (request->member)
         request->member->request_count--;
     deployment_unsettle(request->deployment);
+}
+
+void dispatch_hand_over(struct deployment *from, struct deployment *to)
+{
+    dispatch_recall(from);
+    LIST_EACH (job, &from->dispatch.queue.by_age, struct job, by_age) {
+        if (job->state != JOB_WAITING)
+            continue;
+        struct request *request = request_of(job);
+        queue_remove(&from->dispatch.queue, job);
+        calls_note_ended(from, request->call);
+        request->call = NULL;
+        request->deployment = to;
+        queue_push(&to->dispatch.queue, job, QUEUE_UNLIMITED, job->arrived_ns);
+    }
+    deployment_unsettle(to);
 }
 
 /* ---- Waking ---- */

@@ -34,6 +34,9 @@ void dispatch_collect(struct deployment *deployment);
 /* Takes back every open offer, so that a request can be put ahead of them. */
 void dispatch_recall(struct deployment *deployment);
 
+/* Moves the waiting requests to a deployment with the same lanes, whatever its limit. */
+void dispatch_hand_over(struct deployment *from, struct deployment *to);
+
 /* Collects, refills the ring and wakes replicas. Linear in their number, if anything is on offer.
  */
 void dispatch_settle(struct deployment *deployment);

@@ -1,6 +1,7 @@
 #include "server/front.h"
 
 #include "server/access_log.h"
+#include "server/apps.h"
 #include "server/request.h"
 
 #include <stdlib.h>
@@ -22,9 +23,11 @@ static void answer(struct connection *connection, int status, const char *text)
 /* One app that cannot start is no reason to take the others out of service. */
 static void answer_health(struct front *front, struct connection *connection)
 {
-    bool can_serve = false;
+    bool can_serve = true;
 
     LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+        if (app_of(deployment)->stage != APP_CURRENT)
+            continue;
         can_serve = !deployment_refusal(deployment) || !deployment->spec->scaling.max_replicas;
         if (can_serve)
             break;
@@ -121,8 +124,16 @@ void front_route(struct front *front)
 {
     json_t *routes = json_object();
 
+    router_fini(&front->apps);
+    free(front->routes_json);
+    front->access_log = SPEC_LOG_OFF;
     LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
+        /* The first apps hold their requests while they start. Later ones might yet fail. */
+        if (app_of(deployment)->stage !=
+                (front->deployments->has_started ? APP_CURRENT : APP_COMING) &&
+            app_of(deployment)->stage != APP_CURRENT)
+            continue;
         if (app->route_prefix && deployment->spec == app->deployments) {
             router_add(&front->apps, app->route_prefix, deployment);
             json_object_set_new(routes, spec_route(app), json_string(app->name));

@@ -5,6 +5,7 @@
 #include "policy/fit.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 uint32_t needs_count_gpus(double gpus)
 {
@@ -16,8 +17,7 @@ static uint64_t times(uint64_t bytes, double factor)
     return (uint64_t)fmin((double)bytes * factor, 0x1p62);
 }
 
-/* Of one process. */
-static struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus)
+struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus)
 {
     double declared = spec->template.gpus, size = grouping_mean_size(&spec->grouping);
     struct plan_needs needs = {.scaling = spec->grouping.scaling,
@@ -36,38 +36,44 @@ static struct plan_needs needs_of(const struct spec_deployment *spec, const stru
         needs.share = PLAN_TOKEN_SHARE;
     }
     needs.gpu_bytes = needs.gpus ? times(spec->gpu_bytes, size) : 0;
-    if (needs.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
-        log_warning("%s sets CUDA_VISIBLE_DEVICES, which its seat replaces. To limit the GPUs, set "
-                    "it for hotdesk itself",
-                    spec->label);
     return needs;
 }
 
-static void add_calls(const struct spec_app *app, const struct spec_deployment *caller)
+/* Returns its deployments, in an array for the caller to free. */
+static struct plan_deployment **add_app(struct plan *plan, const struct spec_app *app,
+                                        const struct gpus *gpus)
 {
+    struct plan_deployment **all =
+        (struct plan_deployment **)alloc_zeroed(app->deployment_count, sizeof(void *));
+    uint64_t now_ns = uv_hrtime();
     json_t *name;
     size_t index;
 
-    json_array_foreach (caller->calls, index, name)
-        plan_add_call(caller->planned, spec_find_callee(app, caller, name)->planned, true);
+    for (size_t i = 0; i < app->deployment_count; i++) {
+        struct plan_needs needs = needs_of(&app->deployments[i], gpus);
+        all[i] = plan_add_deployment(plan, app->deployments[i].label, &needs, now_ns);
+    }
+    for (size_t i = 0; i < app->deployment_count; i++)
+        json_array_foreach (app->deployments[i].calls, index, name)
+            plan_add_call(all[i],
+                          all[spec_find_callee(app, &app->deployments[i], name) - app->deployments],
+                          true);
+    return all;
 }
 
-void needs_add_to_plan(struct plan *plan, struct spec *spec, const struct gpus *gpus)
+void needs_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus)
 {
-    uint64_t now_ns = uv_hrtime();
+    struct plan_deployment **all = add_app(plan, app, gpus);
 
-    plan->cores = spec->cores;
-    plan->max_wait_ns = spec->max_wait_ns;
-    if (spec->memory_bytes)
-        plan->host_budget_bytes = spec->memory_bytes;
-    needs_update_gpus(plan, gpus);
-    SPEC_EACH_DEPLOYMENT (deployment, spec) {
-        struct plan_needs needs = needs_of(deployment, gpus);
-        deployment->planned = plan_add_deployment(plan, deployment->label, &needs, now_ns);
+    for (size_t i = 0; i < app->deployment_count; i++) {
+        struct spec_deployment *spec = &app->deployments[i];
+        spec->planned = all[i];
+        if (all[i]->needs.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
+            log_warning("%s sets CUDA_VISIBLE_DEVICES, which its seat replaces. To limit the GPUs, "
+                        "set it for hotdesk itself",
+                        spec->label);
     }
-    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++)
-        for (size_t i = 0; i < app->deployment_count; i++)
-            add_calls(app, &app->deployments[i]);
+    free((void *)all);
 }
 
 void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
@@ -82,23 +88,39 @@ void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
     }
 }
 
-char *needs_check(const struct plan *plan, const struct spec *spec, const struct gpus *gpus)
+static char *check_deployment(const struct spec_deployment *deployment, const struct gpus *gpus)
 {
-    SPEC_EACH_DEPLOYMENT (deployment, spec) {
-        if (deployment->shares_weights && deployment->planned->needs.gpus)
-            return alloc_format(
-                "%s runs on a GPU, so it cannot have share_weights: a fork cannot inherit what is "
-                "on one. Remove the setting, or give it num_gpus: 0 or --no-gpu",
-                deployment->label);
-        if (deployment->shares_weights && deployment->grouping.size > 1)
-            return alloc_format("%s has both share_weights and replicas_per_process, so its "
-                                "replicas would be threads that use one object. Remove one of them",
-                                deployment->label);
+    bool has_gpu = needs_of(deployment, gpus).gpus;
+
+    if (deployment->shares_weights && has_gpu)
+        return alloc_format(
+            "%s runs on a GPU, so it cannot have share_weights: a fork cannot inherit what is "
+            "on one. Remove the setting, or give it num_gpus: 0 or --no-gpu",
+            deployment->label);
+    if (deployment->shares_weights && deployment->grouping.size > 1)
+        return alloc_format("%s has both share_weights and replicas_per_process, so its "
+                            "replicas would be threads that use one object. Remove one of them",
+                            deployment->label);
+    if (has_gpu && !gpus->count)
+        return alloc_format("%s asks for a GPU, and there is none: %s. Give --no-gpu to run it "
+                            "on the CPU",
+                            deployment->label, gpus->absence);
+    return NULL;
+}
+
+char *needs_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus)
+{
+    struct plan plan;
+    char *error = NULL;
+
+    plan_init(&plan);
+    needs_update_gpus(&plan, gpus);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = 0; j < apps[i]->deployment_count && !error; j++)
+            error = check_deployment(&apps[i]->deployments[j], gpus);
+        free((void *)add_app(&plan, apps[i], gpus));
     }
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (deployment->needs.gpus && !gpus->count)
-            return alloc_format("%s asks for a GPU, and there is none: %s. Give --no-gpu to run it "
-                                "on the CPU",
-                                deployment->name, gpus->absence);
-    return fit_check(plan);
+    error = error ? error : fit_check(&plan);
+    plan_fini(&plan);
+    return error;
 }

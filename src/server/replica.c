@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "server/hang.h"
 #include "server/health.h"
+#include "server/live.h"
 #include "server/request.h"
 #include "server/seat.h"
 
@@ -163,8 +164,7 @@ static void note_failed_start(struct replica *replica, const char *error, bool i
 static bool was_never_forked(const struct replica *replica)
 {
     const struct deployment *deployment = replica->deployment;
-    return !replica->process->pid && !deployment->template->obstacle &&
-           deployment->deployments->has_started;
+    return !replica->process->pid && !deployment->template->obstacle && deployment->has_started;
 }
 
 static void on_process_exit(void *owner, const char *how)
@@ -214,6 +214,7 @@ static void on_awake(struct replica *replica)
                     now_ns);
     replica_follow_plan(replica);
     deployment_note_awake(deployment);
+    live_offer(replica);
     members_wake(replica); /* It may have looked just before its admission. */
     if (replica->is_held && !deployment->has_told_of_holding) {
         deployment->has_told_of_holding = true;
@@ -260,6 +261,10 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     } else if (!strcmp(op, "imported")) {
         branch_learn(&replica->deployment->branch, replica->number,
                      json_object_get(message, "modules"));
+    } else if (!strcmp(op, "batched")) {
+        batches_hear(&replica->deployment->batches, message);
+    } else if (!strcmp(op, "configured")) {
+        live_hear(member, error);
     } else if (!strcmp(op, "rested")) {
         if (member_note_rested(member))
             seat_note_rested(replica);
@@ -339,6 +344,7 @@ static void on_process(struct template_order *order, struct process *process,
     }
     replica->process = process;
     replica->generation = replica->deployment->branch.generation;
+    replica->live_number = replica->deployment->live_number;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
     uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);

@@ -45,6 +45,9 @@ struct replica {
     unsigned generation;   /* Its branch's, when it was forked. */
     uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
 
+    unsigned live_number;       /* Its deployment's, when it was last given the settings. */
+    uint32_t configuring_count; /* Members that have yet to answer to that. */
+
     struct gpu_tenant tenant;
     bool is_tenant, is_measuring, has_rested, is_surveyed;
     uint64_t gpu_peak_bytes;

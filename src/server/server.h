@@ -2,7 +2,7 @@
  *
  *   LOADING ─▶ STARTING ─▶ SERVING ─▶ DRAINING ─▶ STOPPED, which any of them may go to at once
  *
- * It is loading until the spec is known, and starting until every deployment has its replicas. One
+ * It is loading and starting while its first update is, and fails if that does. One
  * hook runs before the loop sleeps. It settles whatever the callbacks have changed, and is the only
  * place where the state advances. */
 #pragma once
@@ -10,7 +10,7 @@
 #include "server/access_log.h"
 #include "server/agent.h"
 #include "server/front.h"
-#include "server/loader.h"
+#include "server/update.h"
 
 enum server_state {
     SERVER_LOADING,
@@ -30,6 +30,7 @@ struct server {
 
     struct loader loader;
     struct deployments deployments;
+    struct updates updates;
     struct access_log access_log;
     struct front front;
     struct agent agent;
@@ -37,10 +38,10 @@ struct server {
 
     uv_loop_t loop;
     uv_prepare_t before_sleep;
-    uv_timer_t timer; /* For progress while it starts, and for the deadline while it drains. */
+    uv_timer_t timer; /* For the deadline while it drains. */
     uv_signal_t signals[3];
     unsigned signals_seen;
-    bool is_overdue;
+    bool is_overdue, has_failed;
 };
 
 /* Serves until it is told to stop or fails to start, and returns the exit status. */

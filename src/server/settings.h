@@ -10,7 +10,8 @@
 struct settings {
     const char *python;
     const char *target;
-    json_t *arguments; /* key=value */
+    const char *folder; /* Where the target was typed; NULL for our own working folder. */
+    json_t *arguments;  /* key=value */
     const char *app_dir, *name, *route_prefix;
 
     const char *host, *admin_host;
@@ -28,6 +29,12 @@ struct settings {
     double retries;
     double max_memory_bytes, max_requests, hang_timeout_s;
 };
+
+/* The flags that hold for each deployment, as an object that has only those that are given. */
+json_t *settings_encode(const struct settings *settings);
+
+/* Applies such an object. Returns NULL, or the name of a flag that is out of range. */
+const char *settings_decode(struct settings *settings, json_t *flags);
 
 static inline double setting_or(double setting, double otherwise)
 {

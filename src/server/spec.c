@@ -91,6 +91,7 @@ static void read_template(struct fields from, struct spec_template *template,
     json_t *value;
 
     *template = (struct spec_template){
+        .json = from.object,
         .framework = text(from, "framework", SPEC_NAME_BYTES_MAX),
         .module = text(from, "module", SIZE_MAX),
         .code = json_object_get(from.object, "code"),
@@ -194,6 +195,8 @@ static void read_grouping(struct fields from, struct spec_deployment *deployment
 static void read_deployment(struct fields from, struct spec_deployment *deployment,
                             const struct settings *settings)
 {
+    deployment->json = from.object;
+    deployment->live = json_string_value(json_object_get(from.object, "live"));
     deployment->name = text(from, "name", SPEC_NAME_BYTES_MAX);
     read_template(inside(from, json_object_get(from.object, "template")), &deployment->template,
                   settings);
@@ -248,15 +251,16 @@ const struct spec_deployment *spec_find_callee(const struct spec_app *app,
     return NULL;
 }
 
-char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description,
-                    const struct settings *settings)
+char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings)
 {
     char *error = NULL;
     struct fields from = {description, app->name, &error};
     json_t *deployments = list(from, "deployments", 1, SPEC_DEPLOYMENTS_MAX), *item;
     size_t index;
 
-    json_array_append(spec->messages, description);
+    json_array_append(app->messages, description);
+    app->sources = json_object_get(description, "sources");
+    app->fingerprint = json_string_value(json_object_get(description, "fingerprint"));
     app->route_prefix = read_route(from);
     app->probes = list(from, "probes", 0, 64);
     json_array_foreach (app->probes, index, item) {
@@ -275,12 +279,11 @@ char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description
     return error;
 }
 
-char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template,
-                      const struct settings *settings)
+char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings)
 {
     char *error = NULL;
 
-    json_array_append(spec->messages, template);
+    json_array_append(app->messages, template);
     read_template((struct fields){template, app->name, &error}, &app->guess, settings);
     return error;
 }
@@ -308,7 +311,8 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
     struct fields from = {outline, settings->target, &error};
     struct fields http = inside(from, json_object_get(outline, "http"));
 
-    spec->messages = json_pack("[O]", outline);
+    spec->outline = json_incref(outline);
+    spec->is_file = flag(from, "is_file");
     number(from, "version", SPEC_VERSION, SPEC_VERSION);
     const char *host = text_or_null(http, "host", SPEC_NAME_BYTES_MAX);
     spec->host = settings->host ? settings->host : host ? host : "127.0.0.1";
@@ -318,14 +322,18 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
     spec->opens_early = flag(http, "opens_early");
     read_machine(inside(from, json_object_get(outline, "machine")), spec, settings);
 
-    json_t *apps = list(from, "apps", 1, SPEC_APPS_MAX);
+    json_t *apps = list(from, "apps", 0, SPEC_APPS_MAX);
     spec->apps = alloc_zeroed(json_array_size(apps), sizeof *spec->apps);
     while (!error && spec->app_count < json_array_size(apps)) {
         json_t *item = json_array_get(apps, spec->app_count);
         struct spec_app *app = &spec->apps[spec->app_count++];
+        app->request = json_pack("[O s? o]", item, settings->folder, settings_encode(settings));
+        app->messages = json_array();
+        app->folder = json_string_value(json_array_get(app->request, 1));
+        app->flags = json_array_get(app->request, 2);
         app->name = text(inside(from, item), "name", SPEC_NAME_BYTES_MAX);
         if (!error)
-            error = spec_read_guess(spec, app, json_object_get(item, "template"), settings);
+            error = spec_read_guess(app, json_object_get(item, "template"), settings);
     }
     return error;
 }
@@ -347,28 +355,44 @@ static void share_cores(struct spec *spec)
     free(claims);
 }
 
+char *spec_check_apart(const struct spec_app *earlier, const struct spec_app *app)
+{
+    if (!strcmp(app->name, earlier->name))
+        return alloc_format("two apps are named %s. Rename one", app->name);
+    if (app->route_prefix && spec_has_same_route(app, earlier))
+        return alloc_format("%s and %s both have the route prefix %s. Change one", earlier->name,
+                            app->name, spec_route(app));
+    return NULL;
+}
+
 /* Quadratic in the number of apps, once. */
 char *spec_finish(struct spec *spec)
 {
     for (const struct spec_app *a = spec->apps; a < spec->apps + spec->app_count; a++) {
         for (const struct spec_app *b = spec->apps; b < a; b++) {
-            if (!strcmp(a->name, b->name))
-                return alloc_format("two apps are named %s. Rename one", a->name);
-            if (a->route_prefix && b->route_prefix && !strcmp(a->route_prefix, b->route_prefix))
-                return alloc_format("%s and %s both have the route prefix %s. Change one", b->name,
-                                    a->name, spec_route(a));
+            char *error = spec_check_apart(b, a);
+            if (error)
+                return error;
         }
     }
     share_cores(spec);
     return NULL;
 }
 
+void spec_app_fini(struct spec_app *app)
+{
+    for (size_t i = 0; i < app->deployment_count; i++)
+        free(app->deployments[i].label);
+    free(app->deployments);
+    json_decref(app->messages);
+    json_decref(app->request);
+    *app = (struct spec_app){0};
+}
+
 void spec_fini(struct spec *spec)
 {
-    SPEC_EACH_DEPLOYMENT (deployment, spec)
-        free(deployment->label);
     for (size_t i = 0; i < spec->app_count; i++)
-        free(spec->apps[i].deployments);
+        spec_app_fini(&spec->apps[i]);
     free(spec->apps);
-    json_decref(spec->messages);
+    json_decref(spec->outline);
 }

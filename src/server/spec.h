@@ -1,14 +1,16 @@
 /* What to run, as the adapters describe it (python/hotdesk/worker/spec.py), with the settings
  * applied. It is checked as it is read, since it comes from processes that run users' code.
  *
- * Strings and `json_t`s are borrowed from the messages, which the spec keeps. Functions that return
- * `char *` return NULL, or a message for the user that the caller frees. */
+ * Strings and `json_t`s are borrowed from the messages, which each app keeps for itself. Functions
+ * that return `char *` return NULL, or a message for the user that the caller frees. */
 #pragma once
 
 #include "policy/plan.h"
 #include "policy/queue.h"
 #include "server/grouping.h"
 #include "server/settings.h"
+
+#include <string.h>
 
 enum {
     SPEC_VERSION = 1,
@@ -21,6 +23,7 @@ enum {
 };
 
 struct spec_template {
+    json_t *json; /* What the rest is borrowed from. */
     const char *framework, *module;
     json_t *code, *env;
     double cpus, gpus; /* Negative if undeclared. */
@@ -34,6 +37,7 @@ struct spec_lane {
 enum spec_access_log { SPEC_LOG_OFF, SPEC_LOG_TEXT, SPEC_LOG_JSON };
 
 struct spec_deployment {
+    json_t *json;
     const char *name;
     char *label;                     /* app/Deployment */
     struct plan_deployment *planned; /* Set by needs_add_to_plan(). */
@@ -55,10 +59,16 @@ struct spec_deployment {
     double health_period_s;
     uint64_t health_timeout_ns;
     enum spec_access_log access_log;
+    const char *live; /* See live.h. It may be NULL. */
 };
 
 struct spec_app {
     const char *name;
+    uint64_t version; /* Tells its templates from those of its other versions. */
+    json_t *messages;
+    json_t *request;            /* All that decides what it is, other than its files. */
+    json_t *flags;              /* See settings_encode(). */
+    const char *folder;         /* That its processes start in, or NULL for ours. */
     struct spec_template guess; /* What to import it with. */
     bool has_twin;              /* Another app comes from the same module. */
 
@@ -66,7 +76,9 @@ struct spec_app {
     const char *route_prefix; /* NULL for no route, and "" for the root. */
     struct spec_deployment *deployments;
     size_t deployment_count;
-    json_t *probes; /* Objects with the strings "path" and "body". */
+    json_t *probes;          /* Objects with the strings "path" and "body". */
+    json_t *sources;         /* See sources.h. */
+    const char *fingerprint; /* Equal if the code is. */
 };
 
 struct spec {
@@ -84,7 +96,8 @@ struct spec {
 
     struct spec_app *apps;
     size_t app_count;
-    json_t *messages;
+    bool is_file; /* It lists all the apps that files are to have put there. */
+    json_t *outline;
 };
 
 /* Declares `item`. It is two loops, so `break` leaves only the present app. */
@@ -97,15 +110,26 @@ struct spec {
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings);
-char *spec_read_guess(struct spec *spec, struct spec_app *app, json_t *template,
-                      const struct settings *settings);
-char *spec_read_app(struct spec *spec, struct spec_app *app, json_t *description,
-                    const struct settings *settings);
+char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings);
+char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
 
 /* Once every app has been read: checks them against each other, and shares out the cores. */
 char *spec_finish(struct spec *spec);
 
 void spec_fini(struct spec *spec);
+
+/* Leaves it zeroed, as an app is that has been moved out of its spec. */
+void spec_app_fini(struct spec_app *app);
+
+/* Checks that the two can be in one server. */
+char *spec_check_apart(const struct spec_app *earlier, const struct spec_app *app);
+
+static inline bool spec_has_same_route(const struct spec_app *app, const struct spec_app *other)
+{
+    return app->route_prefix && other->route_prefix
+               ? !strcmp(app->route_prefix, other->route_prefix)
+               : app->route_prefix == other->route_prefix;
+}
 
 /* The deployment that an item of `caller->calls` names. A callee comes after its callers in their
  * app, so calls cannot form a circle. It is NULL only while the spec is being read. */

@@ -91,6 +91,7 @@ static json_t *describe_deployment(struct deployment *deployment)
         known_seconds(planned->wake_ns), "replicas", replicas);
     json_object_set_new(described, "weights_not_shared_because",
                         json_pack("s?", deployment->branch.obstacle));
+    json_object_set_new(described, "batching", batches_describe(&deployment->batches));
     json_object_set_new(described, "template_pids", list_template_pids(deployment));
     free(wait);
     return described;
@@ -121,23 +122,54 @@ static json_t *describe_budget(const struct server *server)
                      "source", source);
 }
 
+static const char *name_app_state(const struct app *app, const char **message)
+{
+    *message = app->update_error;
+    if (app->stage == APP_GOING)
+        return "stopping";
+    if (app->stage == APP_COMING || app->is_updating)
+        return app->is_updating ? "updating" : "starting";
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        const struct deployment *deployment = app_deployment(app, i);
+        if (deployment_has_failed(deployment)) {
+            *message = deployment->start_error;
+            return "unhealthy";
+        }
+    }
+    return "serving";
+}
+
+static json_t *describe_app(const struct app *app)
+{
+    json_t *deployments = json_array();
+    const char *message, *state = name_app_state(app, &message);
+
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        json_array_append_new(deployments, describe_deployment(app_deployment(app, i)));
+    return json_pack("{ss ss? ss so? sI so}", "name", app->spec.name, "route_prefix",
+                     spec_route(&app->spec), "state", state, "message", json_string(message),
+                     "version", (json_int_t)app->spec.version, "deployments", deployments);
+}
+
+/* The version that stands for each name, or all the others. Quadratic only during an update. */
+static json_t *describe_apps(const struct deployments *deployments, bool are_foremost)
+{
+    json_t *all = json_array();
+
+    APPS_EACH (app, deployments)
+        if ((app->stage == APP_CURRENT || apps_find_foremost(deployments, app->spec.name) == app) ==
+            are_foremost)
+            json_array_append_new(all, describe_app(app));
+    return all;
+}
+
 json_t *status_describe(struct server *server)
 {
-    json_t *apps = json_array(), *deployments = NULL;
-
-    LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
-        const struct spec_app *app = deployment->app;
-        if (deployment->spec == app->deployments) {
-            deployments = json_array();
-            json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
-                                                  spec_route(app), "deployments", deployments));
-        }
-        json_array_append_new(deployments, describe_deployment(deployment));
-    }
-    return json_pack("{ss si ss ss? so? so so so so}", "state", server_state_name(server->state),
+    return json_pack("{ss si ss ss? so? so so so so so}", "state", server_state_name(server->state),
                      "pid", getpid(), "target", server->settings->target, "url", server->url,
                      "port", server->url ? json_integer(server->front.listener.port) : NULL, "apps",
-                     apps, "gpus", describe_gpus(&server->loader.gpus), "memory_budget",
-                     describe_budget(server), "events",
-                     events_describe(&server->deployments.events));
+                     describe_apps(&server->deployments, true), "other_versions",
+                     describe_apps(&server->deployments, false), "gpus",
+                     describe_gpus(&server->loader.gpus), "memory_budget", describe_budget(server),
+                     "events", events_describe(&server->deployments.events));
 }

@@ -10,9 +10,11 @@
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
     "from hotdesk.worker._main import main; main()"
 
-struct process *templates_spawn_python(struct templates *templates, const char *role, json_t *env)
+struct process *templates_spawn_python(struct templates *templates, const char *role,
+                                       const char *folder, json_t *env)
 {
-    json_t *argv = json_pack("[ssss]", templates->settings->python, "-c", PYTHON_MAIN, role);
+    json_t *argv =
+        json_pack("[ssss s*]", templates->settings->python, "-c", PYTHON_MAIN, role, folder);
     return process_spawn(templates->processes, argv, env);
 }
 
@@ -51,21 +53,24 @@ static struct template *template_new(struct templates *templates, const struct s
     struct template *template = alloc_zeroed(1, sizeof *template);
 
     *template = (struct template){.templates = templates,
-                                  .app_name = app->name,
+                                  .app_name = alloc_string(app->name),
+                                  .version = app->version,
+                                  .folder = app->folder ? alloc_string(app->folder) : NULL,
                                   .spec = *spec,
                                   .env = env,
                                   .gpu_count = gpu_count,
                                   .sizes_pools = !is_set(spec->env, "OMP_NUM_THREADS")};
+    json_incref(spec->json);
     list_init(&template->orders);
     list_init(&template->stem_order.link);
     list_append(&templates->all, &template->link);
     return template;
 }
 
-static bool imports_alike(const struct template *template, const struct spec_template *spec,
-                          json_t *env, unsigned gpu_count)
+static bool imports_alike(const struct template *template, uint64_t version,
+                          const struct spec_template *spec, json_t *env, unsigned gpu_count)
 {
-    return !strcmp(template->spec.framework, spec->framework) &&
+    return template->version == version && !strcmp(template->spec.framework, spec->framework) &&
            !strcmp(template->spec.module, spec->module) && json_equal(template->env, env) &&
            template->gpu_count == gpu_count;
 }
@@ -79,7 +84,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
         return;
     LIST_EACH (stem, &templates->all, struct template, link)
         if (stem->is_stem &&
-            imports_alike(stem, &template->spec, template->env, template->gpu_count))
+            imports_alike(stem, app->version, &template->spec, template->env, template->gpu_count))
             template->stem = stem;
     if (!template->stem) {
         template->stem = template_new(templates, app, &template->spec, json_incref(template->env),
@@ -96,6 +101,9 @@ static void template_free(struct template *template)
     process_abandon(template->process);
     list_remove(&template->link);
     json_decref(template->env);
+    json_decref(template->spec.json);
+    free(template->app_name);
+    free(template->folder);
     free(template->obstacle);
     free(template->error);
     free(template);
@@ -110,7 +118,8 @@ static struct process *spawn(struct template *template, uint64_t gpu_mask)
         json_object_set_new(env, "CUDA_VISIBLE_DEVICES", json_string(devices));
         free(devices);
     }
-    struct process *process = templates_spawn_python(template->templates, "worker", env);
+    struct process *process =
+        templates_spawn_python(template->templates, "worker", template->folder, env);
     json_decref(env);
     return process;
 }
@@ -356,7 +365,7 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
     unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
-        if (!template->is_stem && imports_alike(template, spec, env, gpu_count) &&
+        if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&
             json_equal(template->spec.code, spec->code)) {
             json_decref(env);
             return use(template);
@@ -365,6 +374,16 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
     struct template *template = template_new(templates, app, spec, env, gpu_count);
     give_stem(template, app);
     return use(template);
+}
+
+void template_release(struct template *template)
+{
+    struct template *stem = template->stem;
+
+    if (--template->users == 0)
+        template_free(template);
+    if (stem && --stem->users == 0)
+        template_free(stem);
 }
 
 void templates_init(struct templates *templates, struct processes *processes,

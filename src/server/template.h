@@ -8,7 +8,7 @@
  * wasted, and starts a fresh one for each after that. Deployments whose code and environment are
  * equal, and that see as many GPUs, share a template. Where only the module is equal, their
  * templates are forked from a stem: a template that has imported it and done nothing for any app.
- * Templates last until templates_fini(), or templates_drop_unused(). */
+ * No two versions of an app share a template, since its files may have changed in between. */
 #pragma once
 
 #include "server/gpus.h"
@@ -46,7 +46,9 @@ struct template {
     struct template_order stem_order; /* For its own process. */
     struct templates *templates;
     struct list link;
-    const char *app_name; /* For messages. */
+    char *app_name; /* For messages. */
+    uint64_t version;
+    char *folder;
     struct spec_template spec;
     json_t *env;
     bool sizes_pools;   /* The user has left that to us. */
@@ -77,8 +79,10 @@ void templates_drop_unused(struct templates *templates);
  * hold GPU memory. */
 void templates_drop_spares(struct templates *templates, bool only_on_gpus);
 
-/* Starts a Python process that waits for its first message, as process_spawn() does. */
-struct process *templates_spawn_python(struct templates *templates, const char *role, json_t *env);
+/* Starts a Python process that waits for its first message, as process_spawn() does. `folder` is
+ * where it works, or NULL. */
+struct process *templates_spawn_python(struct templates *templates, const char *role,
+                                       const char *folder, json_t *env);
 
 /* Imports an app with its guessed template, to have it described. */
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
@@ -87,6 +91,9 @@ void templates_describe(struct templates *templates, const struct spec_app *app,
 /* Finds or makes a deployment's template. Linear. */
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
                                const struct spec_deployment *deployment);
+
+/* Undoes templates_use(), and frees what no one uses any more. */
+void template_release(struct template *template);
 
 /* The GPUs on which a replica could take over its process although that has begun to use CUDA. */
 uint64_t template_spare_gpus(const struct template *template);

@@ -8,6 +8,7 @@ import sys
 
 from hotdesk import frameworks
 from hotdesk.worker import _control, _native, spec
+from hotdesk.worker.errors import UserError
 
 # When memory runs out, the kernel should take a replica, which is replaced, and not the core.
 _OOM_SCORE_ADJUSTMENT = 500
@@ -15,6 +16,7 @@ _OOM_SCORE_ADJUSTMENT = 500
 
 def main() -> None:
     os.set_inheritable(_native.WIRE_FD, False)
+    folder = sys.argv[2:]
     sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
@@ -26,6 +28,8 @@ def main() -> None:
     _control.tell("hello", pid=os.getpid())
     order, _ = _control.listen()
     try:
+        if folder:
+            _enter(folder[0])
         if order["op"] == "read":
             outline = frameworks.read(spec.Target(**order["target"]))
             _control.tell("outline", version=spec.VERSION, **dataclasses.asdict(outline))
@@ -36,3 +40,10 @@ def main() -> None:
     except BaseException as error:
         _control.fail(error)
     _control.leave()
+
+
+def _enter(folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise UserError(f"cannot work in {folder}: {error.strerror}") from None

@@ -1,0 +1,208 @@
+#include "server/change.h"
+
+#include "base/alloc.h"
+#include "policy/pressure.h"
+#include "policy/reason.h"
+#include "server/difference.h"
+#include "server/live.h"
+
+#include <stdlib.h>
+
+const char *change_name(enum change_kind kind)
+{
+    static const char *const names[] = {[CHANGE_NONE] = "unchanged",
+                                        [CHANGE_ADD] = "added",
+                                        [CHANGE_REPLACE] = "replaced",
+                                        [CHANGE_RETUNE] = "reconfigured",
+                                        [CHANGE_REMOVE] = "removed"};
+    return names[kind];
+}
+
+struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts)
+{
+    struct change change = {.kind = CHANGE_ADD,
+                            .name = alloc_string(spec->name),
+                            .old = apps_find(deployments, spec->name, APP_CURRENT),
+                            .spec = *spec};
+
+    *spec = (struct spec_app){0};
+    if (change.old && (restarts || difference_needs_restart(&change.old->spec, &change.spec))) {
+        change.kind = CHANGE_REPLACE;
+    } else if (change.old) {
+        change.kind = CHANGE_RETUNE;
+        change.new = change.old;
+    }
+    return change;
+}
+
+struct change change_keep(struct app *app)
+{
+    return (struct change){CHANGE_NONE, alloc_string(app->spec.name), app, app};
+}
+
+struct change change_remove(struct app *app)
+{
+    return (struct change){CHANGE_REMOVE, alloc_string(app->spec.name), app};
+}
+
+void change_fini(struct change *change)
+{
+    spec_app_fini(&change->spec);
+    free(change->name);
+}
+
+static void mark_outgoing(struct app *app, bool is_outgoing)
+{
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        app_deployment(app, i)->planned->is_outgoing = is_outgoing;
+}
+
+char *change_begin(struct change *change, struct deployments *deployments)
+{
+    if (change->kind == CHANGE_RETUNE) {
+        app_retune(change->old, &change->spec);
+    } else if (change->kind == CHANGE_ADD || change->kind == CHANGE_REPLACE) {
+        change->new = app_new(deployments, &change->spec);
+        if (!change->new)
+            return alloc_format("cannot make the queues of %s: %s", change->name, strerror(errno));
+    }
+    if (change->kind == CHANGE_REPLACE) {
+        for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
+            struct deployment *deployment = app_deployment(change->new, i);
+            struct deployment *before = app_find_deployment(change->old, deployment->spec->name);
+            plan_begin_trial(deployment->planned, before ? before->planned : NULL);
+        }
+    }
+    if (change->old) {
+        change->old->is_updating = change->kind != CHANGE_NONE;
+        mark_outgoing(change->old, change->old != change->new);
+    }
+    change->has_begun = true;
+    return NULL;
+}
+
+/* ---- Waiting ---- */
+
+/* Returns whether it had any. */
+static bool lift_pins(struct app *app)
+{
+    bool had_any = false;
+
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        struct plan_needs *needs = &app_deployment(app, i)->planned->needs;
+        had_any |= needs->is_pinned;
+        needs->is_pinned = false;
+    }
+    return had_any;
+}
+
+static char *judge_trial(struct change *change, const struct plan_deployment *planned)
+{
+    if (!planned->is_on_trial || !plan_lacks_room(planned))
+        return NULL;
+    bool old_was_pinned = lift_pins(change->old);
+    if (lift_pins(change->new) || old_was_pinned)
+        deployments_replan(change->old->deployments);
+    else if (planned->wait.why == WHY_NEVER_FITS)
+        return reason_for_wait(planned, planned->wait);
+    return NULL;
+}
+
+/* Whether requests are waiting for room that the new version has taken. */
+static bool is_held(const struct app *old)
+{
+    for (size_t i = 0; i < old->spec.deployment_count; i++)
+        if (app_deployment(old, i)->planned->starved_since_ns != NEVER)
+            return true;
+    return false;
+}
+
+static bool has_come(const struct deployment *deployment, bool is_urgent)
+{
+    const struct plan_deployment *planned = deployment->planned;
+
+    return !planned->is_on_trial && (is_urgent || plan_is_settled(planned)) &&
+           (planned->is_measured || !deployment_awake(deployment));
+}
+
+char *change_advance(struct change *change, bool *is_ready, bool *is_logged)
+{
+    bool is_urgent = change->kind == CHANGE_REPLACE && is_held(change->old);
+
+    if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
+        return NULL;
+    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
+        struct deployment *deployment = app_deployment(change->new, i);
+        if (deployment->has_given_up ||
+            (change->kind == CHANGE_RETUNE && deployment_has_failed(deployment) &&
+             !plan_is_settled(deployment->planned))) {
+            *is_logged = true;
+            return alloc_format("%s failed to start: %s", deployment->label,
+                                deployment->start_error);
+        }
+        if (deployment->live_error)
+            return alloc_format("%s refused its new settings: %s", deployment->label,
+                                deployment->live_error);
+        char *error = judge_trial(change, deployment->planned);
+        if (error)
+            return error;
+        *is_ready &= has_come(deployment, is_urgent) && live_is_taken(deployment);
+    }
+    for (size_t i = 0; *is_ready && i < change->new->spec.deployment_count; i++) {
+        /* Beside an old version, what the other processes take is more than it will be. */
+        uint64_t others_bytes = change->old ? 0 : change->new->deployments->survey.others_bytes;
+        char *error =
+            pressure_check_one_fits(change->new->spec.deployments[i].planned, others_bytes);
+        if (error)
+            return error;
+    }
+    return NULL;
+}
+
+/* ---- Ending ---- */
+
+void change_commit(struct change *change)
+{
+    if (change->old) {
+        change->old->is_updating = false;
+        alloc_replace(&change->old->update_error, NULL);
+    }
+    switch (change->kind) {
+    case CHANGE_NONE:
+        break;
+    case CHANGE_ADD:
+        app_make_current(change->new);
+        break;
+    case CHANGE_REPLACE:
+        app_make_current(change->new);
+        app_retire(change->old, false);
+        break;
+    case CHANGE_RETUNE:
+        app_trim(change->new);
+        if (!difference_in_tuning(&change->new->spec, &change->spec))
+            change->kind = CHANGE_NONE;
+        break;
+    case CHANGE_REMOVE:
+        app_retire(change->old, true);
+        break;
+    }
+    change->old = change->new = NULL;
+}
+
+void change_undo(struct change *change, const char *error)
+{
+    if (change->old && change->kind != CHANGE_NONE) {
+        change->old->is_updating = false;
+        mark_outgoing(change->old, false);
+        alloc_replace(&change->old->update_error, alloc_string(error));
+    }
+    if (change->has_begun && change->kind == CHANGE_RETUNE) {
+        app_retune(change->old, &change->spec);
+        app_trim(change->old);
+    } else if (change->has_begun && change->new != change->old && change->new) {
+        for (size_t i = 0; i < change->new->spec.deployment_count; i++)
+            deployment_close(app_deployment(change->new, i));
+        app_retire(change->new, true);
+    }
+    change->old = change->new = NULL;
+}

@@ -1,0 +1,16 @@
+/* Settings that a replica takes while it runs, such as Ray Serve's `user_config`.
+ *
+ * To the core they are opaque text. A replica starts with the latest, and is sent later ones one at
+ * a time whenever it is awake, so one that is parked gets them as it wakes. */
+#pragma once
+
+#include "server/replica.h"
+
+/* Sends the deployment's settings, if the replica is awake and has others. */
+void live_offer(struct replica *replica);
+
+/* A member's "configured". `error` may be NULL. */
+void live_hear(struct member *member, const char *error);
+
+/* Whether every replica that is awake has them. */
+bool live_is_taken(const struct deployment *deployment);
