@@ -203,6 +203,7 @@ class Project:
         # Short, because a Unix socket's path is.
         self.scratch = Path(tempfile.mkdtemp(prefix="hd-"))
         self.env = {**os.environ, "HOTDESK_RUNTIME_DIR": str(self.scratch / "run")}
+        self.env.update(HOTDESK_INSTALL="0", HOTDESK_CACHE_DIR=str(self.scratch / "cache"))
         for variable in "ASAN_OPTIONS", "UBSAN_OPTIONS":
             self.env[variable] = f"{os.environ.get(variable, '')}:log_path={self.scratch}/sanitizer"
         self._servers = []

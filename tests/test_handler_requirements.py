@@ -1,6 +1,5 @@
 """Requirements are read as people write them."""
 
-import shlex
 import sys
 
 import pytest
@@ -17,15 +16,20 @@ def installed(tmp_path, monkeypatch):
         "Name: Toy_Model\nVersion: 1.2+cpu\n"
         "Requires-Dist: pytest; extra == 'test'\nRequires-Dist: absent; extra == 'audio'\n"
     )
-    (folder / "direct_url.json").write_text('{"url": "https://git.invalid/team/toys.git"}')
+    (folder / "direct_url.json").write_text(
+        '{"url": "https://git.invalid/team/toys.git", "vcs_info": {"vcs": "git"}}'
+    )
     monkeypatch.syspath_prepend(folder.parent)
 
 
-def refusal(path, content):
+def compare(text):
+    lines = requirements.parse(text.splitlines(), where="here", folder="", names={})
+    return requirements.compare(lines, path=sys.path, folder="/app", provided=[])
+
+
+def compare_file(path, content):
     path.write_bytes(content)
-    with pytest.raises(UserError) as raised:
-        requirements.require_file(str(path))
-    return str(raised.value)
+    return compare(f"-r {path}")
 
 
 @pytest.mark.parametrize(
@@ -35,54 +39,52 @@ def refusal(path, content):
         "toy-model[test]>=1,<2",
         "absent; sys_platform == 'win32'",
         "toy-model==1.2 \\\n    --hash=sha256:00 \\\n    --hash=sha256:11\n    # via x",
-        "--extra-index-url https://index.invalid/cpu\n-f wheels\n--pre\n-c limits.txt",
+        "--extra-index-url https://index.invalid/cpu\n-f wheels\n--pre",
+        "git+https://git.invalid/team/toys.git#egg=toy-model",
+        "git+https://git.invalid/team/absent.git ; sys_platform == 'win32'",
+    ],
+)
+def test_what_is_met_needs_nothing(text):
+    short = compare(text)
+    assert short.missing == short.unlike == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "toy-model==1.1",
+        "-c limits.txt",
         "toy-model @ git+https://git.invalid/team/anything.git@main",
         "git+https://git.invalid/team/toy-model.git@release/1",
         "git+ssh://git@git.invalid/team/toys",
         "-e git+https://git.invalid/team/anything#egg=toy_model",
         "https://files.invalid/toy_model-1.2%2Bcpu-py3-none-any.whl",
         "./wheels/toy-model-1.2.tar.gz",
-        "git+https://git.invalid/team/absent.git ; sys_platform == 'win32'",
     ],
 )
-def test_what_is_met_passes_in_silence(text, capsys):
-    requirements.require(text.splitlines(), source="here")
-    assert capsys.readouterr().err == ""
+def test_another_version_or_origin_is_told_from_what_is_missing(line):
+    short = compare(line)
+    assert not short.missing and len(short.unlike) == 1
 
 
 @pytest.mark.parametrize(
     "line", ["absent>=1", "toy-model[audio]", "git+https://git.invalid/absent.git", "-e ./absent"]
 )
 def test_what_is_missing_is_named(line):
-    with pytest.raises(UserError, match=r"^here asks for absent\b"):
-        requirements.require([line], source="here")
-
-
-def test_the_command_installs_what_is_missing_for_this_interpreter():
-    lines = ["--extra-index-url=https://index.invalid", "toy-model", "absent>=1; os_name=='posix'"]
-    with pytest.raises(UserError) as raised:
-        requirements.require(lines, source="here")
-    command = shlex.split(str(raised.value).splitlines()[-1])
-    assert sys.executable in command
-    assert command[-3:] == ["--extra-index-url", "https://index.invalid", lines[2]]
-
-
-def test_another_version_is_a_warning(capsys):
-    requirements.require(["toy-model==1.1"], source="here")
-    assert "here asks for toy-model==1.1, but 1.2+cpu is installed" in capsys.readouterr().err
+    assert [name.split()[0] for name in compare(line).missing] == ["absent"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_files_from_windows(tmp_path, encoding):
     content = "absent\r\n# café\r\ntoy-model \\\r\n ==1.2\r\nlacking".encode(encoding)
-    assert "asks for absent, lacking, which" in refusal(tmp_path / "r.txt", content)
+    assert compare_file(tmp_path / "r.txt", content).missing == ["absent", "lacking"]
 
 
 def test_includes_are_relative_to_their_file(tmp_path):
     (tmp_path / "more").mkdir()
     (tmp_path / "more/a.txt").write_text("--requirement=b.txt")
     (tmp_path / "more/b.txt").write_text("absent")
-    assert "asks for absent" in refusal(tmp_path / "r.txt", b"-r more/a.txt")
+    assert compare_file(tmp_path / "r.txt", b"-r more/a.txt").missing == ["absent"]
 
 
 @pytest.mark.parametrize(
@@ -96,4 +98,6 @@ def test_includes_are_relative_to_their_file(tmp_path):
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, complaint):
-    assert complaint in refusal(tmp_path / "r.txt", content)
+    with pytest.raises(UserError) as raised:
+        compare_file(tmp_path / "r.txt", content)
+    assert complaint in str(raised.value)

@@ -142,7 +142,7 @@ def test_a_missing_requirement_stops_the_start(project):
     project.write("handler.py", ECHO)
     listed = project.write("requirements.txt", "pytest==0.1\nabsent-package")
     said = project.refuse(".")
-    assert "asks for absent-package" in said and f"-r {listed}" in said
+    assert f"{listed} asks for absent-package" in said
 
     project.write("requirements.txt", "pytest==0.1")
     assert project.serve(".").log().count("requirements.txt:1 asks for pytest==0.1") == 1

@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from hotdesk.worker import files
 from hotdesk.worker.errors import UserError
 
 FILE_BYTES_MAX = 1 << 20
@@ -83,16 +84,8 @@ class Section(dict[Any, Any]):
 
 def read(path: str) -> list[Any]:
     """The file's documents, without the empty ones."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > FILE_BYTES_MAX:
-        raise UserError(
-            f"{path} is over {FILE_BYTES_MAX >> 20} MiB, the limit for a config file. "
-            "Keep large data in a file that the app opens"
-        )
+    remedy = "Keep large data in a file that the app opens"
+    content = files.read_bounded(path, FILE_BYTES_MAX, kind="a config file", remedy=remedy)
     return _parse(_decode(content, path), _Source(path))
 
 

@@ -39,6 +39,10 @@ def _log(line: str) -> None:
         sys.stderr.write(f"hotdesk: {line}\n")
 
 
+def note(message: str) -> None:
+    _log(message)
+
+
 def warn(message: str) -> None:
     _log(f"warning: {message}")
 

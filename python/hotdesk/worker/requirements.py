@@ -1,8 +1,4 @@
-"""Checks pip requirements against the user's environment. Installs nothing.
-
-A missing package is an error that gives the command to install it. Another version than the one
-asked for is only a warning, because pins are usually older than what the code needs.
-"""
+"""Reads pip requirements, and compares them with what is installed. Installs nothing."""
 
 import codecs
 import contextlib
@@ -13,58 +9,71 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from hotdesk.worker.errors import UserError, warn
+from hotdesk.worker import files
+from hotdesk.worker.errors import UserError
 
 FILE_BYTES_MAX = 4 << 20
 INCLUDE_DEPTH_MAX = 16
+LINES_MAX = 100_000
 
 _INCLUDES = "-r", "--requirement"
+_CONSTRAINTS = "-c", "--constraint"
+_EDITABLES = "-e", "--editable"
+_LINKS = "-f", "--find-links"
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _TRAILING_OPTIONS = re.compile(r"\s+(--[a-z]|-C).*")  # --hash and its like.
 _ARCHIVE = re.compile(r"(-\d.*)?\.(whl|zip|tgz|tar|tar\.\w+)$|\.git$")
 _LOCATION = re.compile(r"[\w+]+://|file:|[./~$]|[\w.-]+/|[^\s@]+\.(whl|zip|tar\.gz)$")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def require(lines: Iterable[str], *, source: str) -> None:
-    """Checks `lines` in the syntax of requirements.txt. `source` says where the user wrote them."""
-    missing: list[str] = []
-    arguments: list[str] = []
-    for _, line in _logical_lines(lines):
-        absent = _absent(line, where=source, folder="", depth=0)
-        missing += absent
-        # Options such as --extra-index-url say where the missing ones are to be found.
-        if option := _OPTION.match(line):
-            arguments += filter(None, option.groups())
-        elif absent:
-            arguments.append(_TRAILING_OPTIONS.sub("", line))
-    _refuse_if_any(missing, source, arguments)
+@dataclass(frozen=True)
+class Line:
+    """One requirement or option, with no comment."""
+
+    text: str
+    where: str
 
 
-def require_file(path: str) -> None:
-    """Checks a requirements.txt."""
-    _refuse_if_any(_absent_from_file(path, depth=0), path, ["-r", os.path.abspath(path)])
+@dataclass
+class Shortfall:
+    """How what is installed differs from what is asked for."""
+
+    missing: list[str] = field(default_factory=list)  # Names.
+    unlike: list[str] = field(default_factory=list)  # A sentence for each that is there, but other.
+    paths: list[str] = field(default_factory=list)  # The local files and folders that are named.
 
 
-def read_lines(path: str, depth: int = 0) -> list[str]:
-    """A requirements.txt as lines for `require`, with the files that it includes written out."""
-    _check_depth(path, depth)
-    lines = []
-    for _, line in _logical_lines(_read_text(path).splitlines()):
-        option = _OPTION.match(line)
-        if option and option[1] in _INCLUDES and "://" not in line:
-            included = os.path.join(os.path.dirname(path), option[2].strip("\"'"))
-            lines += read_lines(included, depth + 1)
-        else:
-            lines.append(line)
-    return lines
+def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> list[Line]:
+    """With the files that they include written out, and `${NAME}` replaced for each of `names`."""
+    reader = _Reader(names)
+    for _, text in _logical_lines(texts):
+        reader.add(Line(text, where), folder, depth=0)
+    return reader.lines
+
+
+def parse_file(path: str) -> list[Line]:
+    reader = _Reader({})
+    reader.include(path, depth=1)
+    return reader.lines
+
+
+def compare(lines: list[Line], *, path: list[str], folder: str, provided: list[str]) -> Shortfall:
+    """Looks for packages in the folders of `path`. Those in `provided` count as they are asked."""
+    comparison = _Comparison(path, folder, provided)
+    for line in lines:
+        comparison.add(line)
+    return comparison.shortfall
 
 
 def install_command(*arguments: str) -> str:
@@ -74,25 +83,34 @@ def install_command(*arguments: str) -> str:
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
 
 
-def _refuse_if_any(missing: list[str], source: str, arguments: list[str]) -> None:
-    if names := list(dict.fromkeys(missing)):
-        raise UserError(
-            f"{source} asks for {', '.join(names)}, which {'are' if names[1:] else 'is'} not "
-            f"installed. Run:\n\n    {install_command(*arguments)}"
-        )
+class _Reader:
+    def __init__(self, names: dict[str, str]) -> None:
+        self.lines: list[Line] = []
+        self._names = names
+        self._count = 0
 
+    def add(self, line: Line, folder: str, depth: int) -> None:
+        self._count += 1
+        if self._count > LINES_MAX:
+            raise UserError(f"{line.where}: this is over {LINES_MAX:,} lines of requirements")
+        text = _VARIABLE.sub(lambda found: self._names.get(found[1], found[0]), line.text)
+        if (option := _OPTION.match(text)) and "://" not in text:
+            flag, path = option[1], os.path.join(folder, option[2].strip("\"'"))
+            if flag in _INCLUDES:
+                return self.include(path, depth + 1)
+            if flag in _CONSTRAINTS or (flag in _LINKS and os.path.exists(path)):
+                text = f"{flag} {path}"  # It is about to lose the file that it was relative to.
+        self.lines.append(Line(text, line.where))
 
-def _read_text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise UserError(f"cannot read the requirements in {path}: {error.strerror}") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise UserError(f"{path} is over {FILE_BYTES_MAX >> 20} MiB, the limit for requirements")
-    # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8", errors="replace")
+    def include(self, path: str, depth: int) -> None:
+        if depth > INCLUDE_DEPTH_MAX:
+            raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
+        data = files.read_bounded(path, FILE_BYTES_MAX, kind="requirements", remedy="Split it")
+        # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        content = data.decode("utf-16" if is_wide else "utf-8", errors="replace").rstrip("\x1a")
+        for number, text in _logical_lines(content.splitlines()):
+            self.add(Line(text, f"{path}:{number}"), os.path.dirname(path), depth)
 
 
 def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -106,92 +124,96 @@ def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
             yield number, " ".join(line.split())
 
 
-def _check_depth(path: str, depth: int) -> None:
-    if depth > INCLUDE_DEPTH_MAX:
-        raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
+class _Comparison:
+    def __init__(self, path: list[str], folder: str, provided: list[str]) -> None:
+        self.shortfall = Shortfall()
+        self._path, self._folder, self._provided = path, folder, provided
 
+    def add(self, line: Line) -> None:
+        text = line.text
+        if option := _OPTION.match(text):
+            flag, text = option[1], option[2].strip("\"'")
+            if flag in _INCLUDES + _CONSTRAINTS:
+                self.shortfall.unlike.append(f"{line.where}: the file after {flag} is not checked")
+            if flag in _CONSTRAINTS + _LINKS:
+                self._note_path(text)
+            if flag not in _EDITABLES:
+                return
+        text = _TRAILING_OPTIONS.sub("", text)
+        try:
+            if not _LOCATION.match(text):
+                return self._add_package(Requirement(text), line.where)
+            location, _, marker = text.partition("; ")
+            if not marker or _applies(Requirement(f"unnamed; {marker}")):
+                self._add_location(location.strip(), None, line.where)
+        except InvalidRequirement as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(
+                f"{line.where}: {text[:200]!r} is not a requirement ({reason}). "
+                "Write one on each line, as in torch or torch==2.5.1"
+            ) from None
 
-def _absent_from_file(path: str, depth: int) -> list[str]:
-    _check_depth(path, depth)
-    return [
-        name
-        for number, line in _logical_lines(_read_text(path).splitlines())
-        for name in _absent(line, f"{path}:{number}", os.path.dirname(path), depth)
-    ]
+    def _installed(self, name: str) -> metadata.Distribution | None:
+        return next(iter(metadata.distributions(name=name, path=self._path)), None)
 
+    def _add_package(self, requirement: Requirement, where: str) -> None:
+        name, wanted = requirement.name, requirement.specifier
+        if not _applies(requirement) or canonicalize_name(name) in self._provided:
+            return
+        if requirement.url:
+            return self._add_location(requirement.url, name, where)
+        if (found := self._installed(name)) is None:
+            return self.shortfall.missing.append(name)
+        with contextlib.suppress(InvalidVersion):  # Distributions ship versions like 0.23ubuntu1.
+            if wanted and not wanted.contains(found.version, prereleases=True):
+                self.shortfall.unlike.append(
+                    f"{where} asks for {name}{wanted}, but {found.version} is installed"
+                )
+        self.shortfall.missing += [
+            f"{needed.name} (for {name}[{extra}])"
+            for extra in sorted(requirement.extras)
+            for needed in map(Requirement, found.requires or [])
+            if _applies(needed, extra) and not _applies(needed) and not self._installed(needed.name)
+        ]
 
-def _absent(line: str, where: str, folder: str, depth: int) -> list[str]:
-    """The names of what one line asks for and the environment lacks."""
-    if option := _OPTION.match(line):
-        flag, line = option[1], option[2].strip("\"'")
-        if flag in _INCLUDES:
-            if "://" not in line:
-                return _absent_from_file(os.path.join(folder, line), depth + 1)
-            warn(f"{where}: the requirements at a URL are not checked")
-        if flag not in ("-e", "--editable"):
-            return []
-    line = _TRAILING_OPTIONS.sub("", line)
-    try:
-        if not _LOCATION.match(line):
-            return _absent_package(Requirement(line), where)
-        location, _, marker = line.partition("; ")
-        if marker and not _applies(Requirement(f"unnamed; {marker}")):
-            return []
-        return _absent_location(location.strip())
-    except InvalidRequirement as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(
-            f"{where}: {line[:200]!r} is not a requirement ({reason}). "
-            "Write one on each line, as in torch or torch==2.5.1"
-        ) from None
+    def _note_path(self, location: str) -> str | None:
+        if "://" in location and not location.startswith("file:"):
+            return None
+        path = unquote(urlsplit(location).path) if location.startswith("file:") else location
+        path = os.path.expanduser(re.sub(r"\[[\w, -]*\]$", "", path))
+        self.shortfall.paths.append(os.path.normpath(os.path.join(self._folder, path)))
+        return self.shortfall.paths[-1]
+
+    def _add_location(self, location: str, name: str | None, where: str) -> None:
+        """A bare URL or path names no package, so it is known by its last part."""
+        egg = re.search(r"[#&]egg=([\w.-]+)", location)
+        path = self._note_path(location)
+        url = Path(path).as_uri() if path else location.partition("#")[0]
+        name = canonicalize_name(name or (egg[1] if egg else _last_part(url)))
+        origins = [_origin(each) for each in metadata.distributions(path=self._path)]
+        if name in self._provided or url in origins:
+            return
+        if (name and self._installed(name)) or _last_part(url) in map(_last_part, origins):
+            self.shortfall.unlike.append(f"{where} asks for another copy of {name} than is there")
+        else:
+            self.shortfall.missing.append(name or "a package by its URL")
 
 
 def _applies(requirement: Requirement, extra: str = "") -> bool:
     return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
 
 
-def _installed(name: str) -> metadata.Distribution | None:
-    try:
-        return metadata.distribution(name)
-    except metadata.PackageNotFoundError:
-        return None
+def _origin(distribution: metadata.Distribution) -> str:
+    """Where its installer says that it came from, spelt as a requirement; "-" for an index."""
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    url: str = origin.get("url", "-")
+    if checkout := origin.get("vcs_info"):
+        revision = checkout.get("requested_revision")
+        return f"{checkout['vcs']}+{url}" + (f"@{revision}" if revision else "")
+    return url
 
 
-def _absent_package(requirement: Requirement, where: str) -> list[str]:
-    if not _applies(requirement):
-        return []
-    if (found := _installed(requirement.name)) is None:
-        return [requirement.name]
-    wanted = requirement.specifier
-    with contextlib.suppress(InvalidVersion):  # Distributions ship versions like 0.23ubuntu1.
-        if wanted and not wanted.contains(found.version, prereleases=True):
-            warn(f"{where} asks for {requirement.name}{wanted}, but {found.version} is installed")
-    return [
-        f"{needed.name} (for {requirement.name}[{extra}])"
-        for extra in sorted(requirement.extras)
-        for needed in map(Requirement, found.requires or [])
-        if _applies(needed, extra) and not _applies(needed) and not _installed(needed.name)
-    ]
-
-
-def _absent_location(location: str) -> list[str]:
-    """A bare URL or path names no package, so it is known by its last part."""
-    egg = re.search(r"[#&]egg=([\w.-]+)", location)
-    name = egg[1] if egg else _last_part(location)
-    if name and _installed(name):
-        return []
-    # Installers record where a package came from, which finds one that has another name.
-    for distribution in metadata.distributions():
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}").get("url")
-        if origin and _last_part(origin) == _last_part(location):
-            return []
-    return [name or location]
-
-
-def _last_part(location: str) -> str:
-    """'diffusers' for git+https://host/team/diffusers.git@main, or ./diffusers-1.0.tar.gz."""
-    if "://" in location:
-        path = unquote(urlsplit(location).path).partition("@")[0].rstrip("/")
-    else:
-        path = os.path.abspath(location.partition("[")[0])
+def _last_part(url: str) -> str:
+    """'diffusers' for git+https://host/team/diffusers.git@main, or .../diffusers-1.0.tar.gz."""
+    path = unquote(urlsplit(url).path).partition("@")[0].rstrip("/")
     return canonicalize_name(_ARCHIVE.sub("", os.path.basename(path)))

@@ -1,5 +1,6 @@
 """Hugging Face Inference Endpoints: a folder with a `handler.py`, or a model with none."""
 
+import dataclasses
 import importlib
 import os
 from typing import Any
@@ -21,9 +22,9 @@ def read(target: spec.Target) -> spec.Outline:
 
     listed = os.path.join(found.path, "requirements.txt")
     if isinstance(found, _folder.Folder) and os.path.isfile(listed):
-        from hotdesk.worker import requirements
+        from hotdesk.worker import layers
 
-        requirements.require_file(listed)
+        found = dataclasses.replace(found, env=layers.for_file(listed))
 
     name = target.name or name or "default"
     return spec.Outline(

@@ -1,7 +1,7 @@
 """Finding the handler in a model folder, without running it."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from hotdesk.worker import spec
 
@@ -15,13 +15,14 @@ class Folder:
     class_name: str
     module_name: str
     route_prefix: str
+    env: dict[str, str] = field(default_factory=dict)  # Puts its requirements in force.
 
     def template(self) -> spec.Template:
         return spec.Template(
             framework="huggingface",
             code=asdict(self),
             module=repr((self.path, self.file_name, self.module_name)),
-            env={"HF_MODEL_DIR": self.path},
+            env={"HF_MODEL_DIR": self.path, **self.env},
         )
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _ingress, _logs, _options
+from hotdesk.frameworks.ray_serve import _ingress, _logs, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.worker import checks, spec
@@ -38,7 +38,7 @@ def describe(plan: Plan, deployment: Deployment, options: Options) -> spec.App:
     described = spec.Deployment(
         name=deployment.name,
         template=plan.template(
-            options["runtime_env"]["env_vars"], actor.get("num_cpus", 1.0), gpus
+            _runtime_env.variables(plan, options["runtime_env"]), actor.get("num_cpus", 1.0), gpus
         ),
         lanes=[spec.Lane(slots=min(options["max_ongoing_requests"], spec.SLOTS_MAX))],
         scaling=scaling,

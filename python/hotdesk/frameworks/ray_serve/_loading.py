@@ -59,7 +59,6 @@ def _prepare(plan: Plan) -> Options:
     """Returns the `runtime_env` that it has entered."""
     from_file = _runtime_env.before_import(plan)
     if _SHIM in sys.path:  # The module has been imported, and may have moved on from there.
-        _runtime_env.require_packages(from_file)
         return from_file
     _runtime_env.enter(from_file)
     sys.path[:0] = _SHIM, plan.app_dir

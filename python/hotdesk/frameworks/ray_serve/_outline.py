@@ -46,7 +46,8 @@ def _plan_for(target: spec.Target) -> Plan:
 
 def _guess_template(plan: Plan) -> spec.Template:
     """Code often asks for a GPU only if it sees one, so GPUs are hidden only when it cannot be."""
-    env = _runtime_env.before_import(plan).get("env_vars", {})
+    _runtime_env.install(plan)
+    env = _runtime_env.variables(plan, _runtime_env.before_import(plan))
     for override in plan.overrides:
         if (actor := override.get("ray_actor_options")) is not None:
             return plan.template(env, actor.get("num_cpus", 1.0), actor.get("num_gpus", 0.0))

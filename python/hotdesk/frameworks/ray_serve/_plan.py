@@ -23,6 +23,7 @@ class Plan:
     route: Options = field(default_factory=dict)
     root_path: str = ""
     runtime_env: Options = field(default_factory=dict)
+    layers: dict[str, list[str]] = field(default_factory=dict)  # Of `_runtime_env.install`.
     logging_config: Options = field(default_factory=dict)
     overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
     request_timeout_s: float | None = None

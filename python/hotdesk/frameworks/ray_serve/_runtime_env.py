@@ -1,26 +1,31 @@
-"""`runtime_env`, as far as it can be honoured with nothing downloaded or installed."""
+"""`runtime_env`. Checking one downloads and unpacks its archives; `variables` installs for it."""
 
+import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.worker.checks import (
+    Check,
     Given,
     Table,
     Unfit,
     anything,
+    boolean,
     complaint,
     environment,
     list_of,
     place,
     text,
 )
+from hotdesk.worker.errors import UserError
 
-_RAY_ITSELF = re.compile(r"\s*ray(?![\w.-])", re.IGNORECASE)
 _REFUSED = {
     "conda": "Install hotdesk in that environment and run it there",
     "py_executable": "Install hotdesk for that Python and run it there",
@@ -31,54 +36,107 @@ _REFUSED = {
     "nsight": "Run hotdesk under the profiler",
 }
 
+# Like `Plan.layers`, for what only the code asks for.
+_layers_of_code: dict[str, list[str]] = {}
 
-def _local_path(value: Any) -> str:
+
+def _location(value: Any) -> str:
+    """An HTTP URL, or the absolute path of something that exists."""
     if isinstance(value, ModuleType):
         value = next(iter(getattr(value, "__path__", [])), value.__file__)
-    path = os.fspath(value) if isinstance(value, os.PathLike) else text(value)
-    path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
-    if os.path.isdir(path) or (path.endswith(".py") and os.path.isfile(path)):
-        return path
-    if re.search(r"://|\.(zip|whl|gz)$", str(value)):
-        raise Unfit("a local folder (URLs and archives are not supported yet: unpack it into one)")
-    raise Unfit(f"a folder that exists (a relative one starts from {os.getcwd()})")
-
-
-def _working_dir(value: Any) -> str:
-    path = _local_path(value)
-    if not os.path.isdir(path):
-        raise Unfit("a folder")
+    location = os.fspath(value) if isinstance(value, os.PathLike) else text(value).strip()
+    if _is_url(location):
+        return location
+    if found := re.match(r"(?:file|local)://(.*)", location):
+        location = found[1] if os.path.exists(found[1]) else unquote(found[1])
+    elif "://" in location:
+        raise Unfit("a local path, or an HTTP or HTTPS URL such as a bucket's presigned one")
+    path = os.path.abspath(os.path.expanduser(location))
+    if not os.path.isdir(path) and not os.path.isfile(path):
+        raise Unfit(
+            f"a folder or a zip file that exists (a relative one starts from {os.getcwd()})"
+        )
     return path
 
 
-def _requirements(value: Any) -> list[str]:
-    if isinstance(value, Mapping):
-        value = value.get("packages") or []
-    if isinstance(value, str):
-        if not os.path.isfile(value):
-            raise Unfit("a list of requirements, or a file of them that exists")
-        from hotdesk.worker import requirements  # Reading package metadata is slow to import.
+def _is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
 
-        value = requirements.read_lines(value)
-    return [line for line in list_of(text)(value) if not _RAY_ITSELF.match(line)]
+
+def _unpacked(location: str) -> tuple[str, str | None]:
+    """An archive's folder, and the one folder in it if there is nothing else."""
+    from hotdesk.worker import archives  # Most apps have none, and urllib is slow to import.
+
+    if _is_url(location):
+        root = archives.fetch(location, token=os.environ.get("RAY_RUNTIME_ENV_BEARER_TOKEN"))
+    else:
+        root = archives.unpack(location)
+    return root, archives.only_folder(root)
+
+
+def _working_dir(location: str) -> str:
+    if os.path.isdir(location):
+        return location
+    root, inner = _unpacked(location)
+    return inner or root
+
+
+def _module_folders(location: str) -> list[str]:
+    """What goes on the path for one of `py_modules`."""
+    if not _is_url(location) and (os.path.isdir(location) or location.endswith(".py")):
+        return [os.path.dirname(location)]
+    root, inner = _unpacked(location)
+    if inner is None:
+        return [root]
+    # It is a repository, or a package. A package's modules must not hide others of their names.
+    return [root] if os.path.exists(os.path.join(inner, "__init__.py")) else [inner, root]
+
+
+def _lines(value: Any) -> list[str]:
+    """A file becomes a line that includes it."""
+    if not isinstance(value, str | os.PathLike):
+        lines: list[str] = list_of(text)(value)
+        return lines
+    if not os.path.isfile(value):
+        raise Unfit("a list of requirements, or a file of them that exists")
+    return [f"-r {os.path.abspath(value)}"]
+
+
+def _packages(tool: str) -> Check:
+    options = "pip_install_options" if tool == "pip" else "uv_pip_install_options"
+    checks: dict[str, Check] = {"packages": _lines, options: list_of(text)}
+    table = Table({**checks, f"{tool}_check": boolean, f"{tool}_version": anything})
+
+    def check(value: Any) -> Options:
+        given = table(value) if isinstance(value, Mapping) else {"packages": _lines(value)}
+        strict = ["--strict"] if given.get(f"{tool}_check") else []
+        return {"lines": given.get("packages", []), "options": given.get(options, []) + strict}
+
+    return check
 
 
 def _finish(given: Given, env: Options) -> None:
     for key, remedy in _REFUSED.items():
         if env.get(key):
             raise complaint(given, key, f"runtime_env's {key} is not supported. {remedy}")
-    for key in "pip", "uv":
-        if key in env:
-            env[key] = {"lines": env[key], "source": place(given, key) or f"runtime_env's {key}"}
+    for key in env.keys() & {"pip", "uv"}:
+        env[key].update(source=place(given, key) or f"runtime_env's {key}", folder=os.getcwd())
+    try:
+        if (key := "working_dir") in env:
+            env[key] = _working_dir(env[key])
+        if (key := "py_modules") in env:
+            env[key] = [folder for each in env[key] for folder in _module_folders(each)]
+    except UserError as error:
+        raise complaint(given, key, str(error)) from None
 
 
 TABLE = Table(
     {
         "env_vars": environment,
-        "working_dir": _working_dir,
-        "py_modules": list_of(_local_path),
-        "pip": _requirements,
-        "uv": _requirements,
+        "working_dir": _location,
+        "py_modules": list_of(_location),
+        "pip": _packages("pip"),
+        "uv": _packages("uv"),
         # These two only tune uploads and installs.
         "excludes": anything,
         "config": anything,
@@ -105,18 +163,77 @@ def before_import(plan: Plan) -> Options:
 
 
 def enter(env: Options) -> None:
-    """Puts all but the variables into effect; those are part of the template."""
-    folders = [os.path.dirname(path) for path in env.get("py_modules", [])]
+    """Puts into effect all but what `variables` gives; those are part of the template."""
+    folders = list(env.get("py_modules", []))
     if "working_dir" in env:
         os.chdir(env["working_dir"])
         folders.insert(0, env["working_dir"])
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-    require_packages(env)
 
 
-def require_packages(env: Options) -> None:
-    for key in "pip", "uv":
-        if key in env:
-            from hotdesk.worker import requirements  # Reading package metadata is slow to import.
+def install(plan: Plan) -> None:
+    """Installs what the config file asks for, and notes it in the plan for the app's templates."""
+    for override in {}, *plan.overrides:
+        _layers(plan, merge(plan.runtime_env, of_deployment(override)), plan.layers)
 
-            requirements.require(env[key]["lines"], source=env[key]["source"])
+
+def variables(plan: Plan, env: Options) -> dict[str, str]:
+    """The environment of a template, for a `runtime_env` that has been merged with the app's."""
+    given: dict[str, str] = env.get("env_vars", {})
+    if not (found := _layers(plan, env, ChainMap(_layers_of_code, plan.layers))):
+        return given
+    from hotdesk.worker import layers
+
+    return layers.variables(found, given)
+
+
+def _layers(plan: Plan, env: Options, known: MutableMapping[str, list[str]]) -> list[str]:
+    """A deployment's lie on top of the app's, which the import of the app's module needs."""
+    found: list[str] = []
+    asked: list[Any] = []
+    for each in plan.runtime_env, env:
+        for key in "py_modules", "pip", "uv":
+            if each.get(key) and (key, each[key]) not in asked:
+                asked.append((key, each[key]))
+                name = json.dumps(asked, sort_keys=True)
+                if name not in known:
+                    known[name] = _add_layer(key, each, found)
+                found = known[name]
+    return found
+
+
+def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
+    if key == "py_modules":
+        asked: Options = {
+            "lines": _needs_of_wheels(env[key]),
+            "source": key,
+            "folder": "/",
+            "options": [],
+        }
+    else:
+        asked = env[key]
+    if not asked["lines"]:
+        return below
+    from hotdesk.worker import layers, requirements  # Package metadata is slow to import.
+
+    folder: str = env.get("working_dir") or asked["folder"]
+    names = {"RAY_RUNTIME_ENV_CREATE_WORKING_DIR": folder}
+    wanted = layers.Wanted(
+        lines=requirements.parse(asked["lines"], where=asked["source"], folder=folder, names=names),
+        source=asked["source"],
+        folder=folder,
+        options=asked["options"],
+        env={**env.get("env_vars", {}), **names},
+        provided=["ray"],
+        is_for_pip=key != "uv",
+    )
+    return layers.add(wanted, below)
+
+
+def _needs_of_wheels(folders: list[str]) -> list[str]:
+    from importlib import metadata
+
+    from hotdesk.worker import cache
+
+    wheels = metadata.distributions(path=list(filter(cache.holds, folders)))
+    return [need for wheel in wheels for need in wheel.requires or []]

@@ -1,0 +1,370 @@
+"""An app's packages and archives. Every wheel, index and file server is made here."""
+
+import functools
+import http.server
+import io
+import os
+import stat
+import subprocess
+import threading
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from harness import HOTDESK, wait_for
+from hotdesk.worker import archives, cache, layers, requirements
+from hotdesk.worker.errors import UserError
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", method) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+def package(name, version, *needs, more=()):
+    info = f"{name}-{version}.dist-info"
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    files = {
+        f"{name}/__init__.py": f"VERSION = {version!r}",
+        f"{info}/METADATA": "\n".join([*fields, *(f"Requires-Dist: {each}" for each in needs), ""]),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        **dict(more),
+    }
+    return {
+        **files,
+        f"{info}/RECORD": "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"]),
+    }
+
+
+class Files(http.server.SimpleHTTPRequestHandler):
+    """A folder for each package makes it an index too."""
+
+    def do_GET(self):
+        self.server.asked.append((self.path, self.headers.get("Authorization")))
+        self.server.gate.wait()
+        if special := self.server.special.get(self.path):
+            self.wfile.write(special)
+        else:
+            super().do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+class Site(http.server.ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), functools.partial(Files, directory=folder))
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.asked, self.special, self.gate = [], {}, threading.Event()
+        self.gate.set()
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def put(self, name, content):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(content)
+        return f"{self.url}/{name}"
+
+    def publish(self, name, version, *needs, **more):
+        content = zipped(package(name, version, *needs, **more))
+        return self.put(f"{name}/{name}-{version}-py3-none-any.whl", content)
+
+    def stop(self):
+        self.gate.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Some clients are killed."""
+
+
+@pytest.fixture
+def site(project, monkeypatch):
+    """The only index, for a user who has `heavy` 2.0+cpu, which is on none, and `old` 1.0."""
+    server = Site(project.scratch / "site")
+    for name, text in {**package("heavy", "2.0+cpu"), **package("old", "1.0")}.items():
+        project.write(f"theirs/{name}", text)
+    for name in list(project.env):
+        if name.startswith(("PIP_", "UV_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+            del project.env[name]
+    env = {
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_INDEX_URL": server.url,
+        "UV_NO_CONFIG": "1",
+        "UV_HTTP_RETRIES": "0",
+        "HOTDESK_INSTALL": "1",
+        "HOTDESK_CACHE_DIR": "",
+        "XDG_CACHE_HOME": str(project.path / "a cache"),
+        "TMPDIR": str(project.scratch),
+        "PYTHONPATH": str(project.path / "theirs"),
+    }
+    project.env.update(env)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(project.path / "theirs")
+    yield server
+    server.stop()
+
+
+def cached(project, pattern):
+    return sorted(path.name for path in (project.path / "a cache/hotdesk/v1").glob(pattern))
+
+
+def install(project, *lines, **more):
+    """The new layer's packages."""
+    parsed = requirements.parse(lines, where="here", folder=str(project.path), names={})
+    wanted = layers.Wanted(lines=parsed, source="here", folder=str(project.path), **more)
+    found = layers.add(wanted, [])
+    return sorted(name[:-10] for each in found for name in os.listdir(each) if "dist-info" in name)
+
+
+HANDLER = """
+    import heavy, old, toy
+
+    class EndpointHandler:
+        def __init__(self, path): ...
+        def __call__(self, data):
+            return [toy.VERSION, old.VERSION, heavy.__file__]
+"""
+
+
+def test_a_handler_gets_what_it_lacks_and_starts_again_with_no_index(project, site):
+    site.publish("toy", "1.0", "heavy>=2", "old>=2")
+    site.publish("old", "2.0")
+    project.write("model/handler.py", HANDLER)
+    project.write("model/requirements.txt", "toy\nheavy==2.0")
+    theirs = sorted(project.path.glob("theirs/*/[!_]*"))
+    answer = ["1.0", "2.0", str(project.path / "theirs/heavy/__init__.py")]
+
+    first = project.serve("model")
+    assert first.post("/", {"inputs": 1}).json() == answer
+    assert "installing toy for" in first.log() and "installed old-2.0, toy-1.0" in first.log()
+    assert sorted(project.path.glob("theirs/*/[!_]*")) == theirs
+
+    site.stop()
+    second = project.serve("model")
+    assert second.post("/", {"inputs": 1}).json() == answer
+    assert "install" not in second.log().replace(str(project.path), "")
+
+
+SERVE = """
+    import importlib.metadata, os, subprocess
+    from ray import serve
+
+    def build(args):
+        @serve.deployment(ray_actor_options={"runtime_env": args.get("env")})
+        def model(request):
+            return eval(request.query_params["q"])
+        return model.bind()
+"""
+
+
+def test_each_app_and_deployment_has_its_own_packages_and_archives(project, site):
+    tool = {"toy-1.0.data/scripts/tool": "#!/bin/sh\necho tooled", "toy.pth": "toy/inside"}
+    site.publish("toy", "1.0", "ray>=2", more={**tool, "toy/inside/by_pth.py": ""})
+    for name, version in ("toy", "2.0"), ("extra", "1.0"), ("ray", "2.9"), ("needed", "1.0"):
+        site.publish(name, version)
+    source = project.write("source.py", SERVE).read_text()
+    code = site.put("v1.zip", zipped({"repo-v1/main.py": source, "repo-v1/needs.txt": "toy==2"}))
+    project.write("code/main.py", SERVE)
+    project.write("needs.txt", "ray[serve]==2.9\ntoy==1")
+    project.write("package.zip", zipped({"first/__init__.py": "", "first/json.py": "1 / 0"}))
+    project.write("repo.zip", zipped({"repo/second.py": "", "__MACOSX/x": ""}))
+    project.write(
+        "serve.yaml",
+        f"""
+        applications:
+        - name: file
+          route_prefix: /file
+          import_path: main:build
+          runtime_env: {{working_dir: code, pip: needs.txt}}
+          args: {{env: {{uv: {{packages: [extra], uv_pip_install_options: [--no-cache]}}}}}}
+        - name: url
+          route_prefix: /url
+          import_path: main:build
+          runtime_env:
+            working_dir: {code}
+            py_modules: [package.zip, repo.zip, {site.publish("third", "3.0", "needed")}]
+          deployments:
+          - name: model
+            ray_actor_options:
+              runtime_env:
+                pip:
+                  packages: ["-r ${{RAY_RUNTIME_ENV_CREATE_WORKING_DIR}}/needs.txt"]
+                  pip_version: ==22.0.2
+                  pip_install_options: [--disable-pip-version-check, --no-cache-dir]
+        """,
+    )
+    server = project.serve("serve.yaml")
+
+    def ask(app, expression):
+        return server.get(f"/{app}?q={expression}").text
+
+    assert ask("file", "__import__('toy').VERSION") == "1.0"
+    assert ask("file", "__import__('extra').VERSION") == "1.0"
+    assert ask("file", "__import__('by_pth').__name__") == "by_pth"
+    assert ask("file", "subprocess.getoutput('tool')") == "tooled"
+    assert ask("url", "__import__('toy').VERSION") == "2.0"
+    for module in "first", "second", "third", "needed":
+        assert ask("url", f"__import__('{module}').__name__") == module
+    assert "needs.txt" in ask("url", "os.listdir()")
+    assert not [path for path, _ in site.asked if path.startswith("/ray")]
+
+
+def test_check_installs_only_when_asked(project, site):
+    site.publish("toy", "1.0")
+    project.write("handler.py", HANDLER)
+    project.write("requirements.txt", "toy")
+    del project.env["HOTDESK_INSTALL"]
+    refused = project.hotdesk("check", ".")
+    assert refused.returncode and "asks for toy, which is not installed" in refused.stderr
+    assert not site.asked
+    assert project.hotdesk("check", ".", env={"HOTDESK_INSTALL": "1"}).returncode == 0
+    assert project.hotdesk("check", ".").returncode == 0
+
+
+def test_a_second_server_waits_for_an_install_and_takes_over_if_it_is_killed(project, site):
+    site.publish("toy", "1.0")
+    project.write("handler.py", HANDLER)
+    project.write("requirements.txt", "toy")
+    site.gate.clear()
+    command = [HOTDESK, "check", "."]
+    with subprocess.Popen(command, cwd=project.path, env=project.env) as first:
+        try:
+            wait_for(lambda: site.asked)
+            second = project.start(".")
+            second.wait_for_log("waiting for another process")
+        finally:
+            first.kill()
+    site.gate.set()
+    second.wait_until_ready()
+    assert second.post("/", {"inputs": 1}).json()[0] == "1.0"
+    assert cached(project, "layers/*.part") == []
+
+
+def test_a_failure_is_explained_and_leaves_nothing(project, site):
+    with pytest.raises(UserError, match=r"(?s)cannot install absent for here:.*absent was not f"):
+        install(project, "absent")
+    assert [name for name in cached(project, "layers/*") if not name.endswith(".lock")] == []
+    with pytest.raises(UserError, match="Remove the option --target"):
+        install(project, "absent", options=["--target", "elsewhere"])
+
+
+def test_a_pin_is_installed_if_it_can_be_and_is_otherwise_a_warning(project, site, capsys):
+    site.publish("old", "2.0")
+    assert install(project, "old==2", "heavy") == ["old-2.0"]
+    assert install(project, "old==3") == []
+    assert "warning: here asks for old==3, but 1.0 is installed" in capsys.readouterr().err
+
+
+def test_what_hotdesk_needs_is_not_displaced(project, site):
+    site.publish("toy", "1.0", "starlette<0.2")
+    site.publish("starlette", "0.1")
+    with pytest.raises(UserError, match="starlette>="):
+        install(project, "toy")
+
+
+def test_a_local_wheel_is_installed_again_once_it_has_changed(project, site):
+    site.publish("extra", "1.0")
+    name = "toy-1.0-py3-none-any.whl"
+    project.write(name, zipped(package("toy", "1.0", "heavy")))
+    assert install(project, f"./{name}") == ["toy-1.0"]
+    project.write(name, zipped(package("toy", "1.0", "extra")))
+    assert install(project, f"./{name}") == ["extra-1.0", "toy-1.0"]
+
+
+def test_a_change_of_the_users_packages_needs_no_network(project, site):
+    site.publish("toy", "1.0")
+    install(project, "toy")
+    site.stop()
+    project.write("theirs/new-1.0.dist-info/METADATA", "Name: new\nVersion: 1.0")
+    assert install(project, "toy") == ["toy-1.0"]
+
+
+def test_a_home_that_cannot_be_written_to(project, site, monkeypatch):
+    site.publish("toy", "1.0")
+    project.write("a cache", "A file, since root may write to any folder.")
+    assert install(project, "toy") == ["toy-1.0"]
+    (spare,) = project.scratch.glob("hotdesk-cache-*")
+    spare.chmod(0o777)
+    with pytest.raises(UserError, match=r"cannot write to the cache.*HOTDESK_CACHE_DIR"):
+        install(project, "toy")
+
+
+def test_a_url_is_downloaded_again_only_when_it_has_changed(site, capsys):
+    url = site.put("a.zip", zipped({"one": ""})).replace("//", "//me:secret@")
+    first = archives.fetch(url, token=None)
+    assert archives.fetch(url, token=None) == first
+    assert capsys.readouterr().err == f"hotdesk: downloading {site.url}/a.zip\n"
+    assert site.asked[0] == ("/a.zip", "Basic bWU6c2VjcmV0")
+
+    site.put("a.zip", zipped({"two": ""}))
+    os.utime(site.folder / "a.zip", (2**32, 2**32))
+    assert os.listdir(archives.fetch(url, token=None)) == ["two"]
+    site.stop()
+    assert os.listdir(archives.fetch(url, token=None)) == ["two"]
+    said = capsys.readouterr().err
+    assert "Using the copy that was downloaded before" in said and "secret" not in said
+
+
+def test_a_redirect_gets_no_token(site):
+    site.put("a.zip", zipped({"one": ""}))
+    site.special["/moved"] = b"HTTP/1.0 302 Found\r\nLocation: /a.zip\r\n\r\n"
+    archives.fetch(f"{site.url}/moved", token="t")
+    assert site.asked == [("/moved", "Bearer t"), ("/a.zip", None)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "complaint"),
+    [
+        (b"404 Not Found\r\n\r\n", "cannot download .*: 404 Not Found"),
+        (b"200 OK\r\n\r\n<html>", "must be a sound zip file"),
+        (b"200 OK\r\nContent-Length: 9\r\n\r\nPK", "stopped before the end"),
+        (b"200 OK\r\nContent-Length: 9000\r\n\r\nPK", "the limit for an archive"),
+        pytest.param(b"200 OK\r\n\r\n" + bytes(9000), "the limit for an archive", id="endless"),
+    ],
+)
+def test_a_bad_download(project, site, monkeypatch, reply, complaint):
+    monkeypatch.setattr(archives, "DOWNLOAD_BYTES_MAX", 1000)
+    site.special["/a.zip"] = b"HTTP/1.0 " + reply
+    with pytest.raises(UserError, match=complaint):
+        archives.fetch(f"{site.url}/a.zip", token=None)
+    assert [name for name in cached(project, "archives/*") if not name.endswith(".lock")] == []
+
+
+@pytest.mark.parametrize(
+    ("files", "complaint"),
+    [
+        ({"../out": ""}, "outside it"),
+        ({"a\\..\\..\\out": ""}, "outside it"),
+        ({"a": bytes(6000), "b": bytes(6000)}, "unpacks to over"),
+        ({"a/b/c/d/e/f/g/h/i/j/k": ""}, "over 10 files"),
+        ({"a/" * 65 + "b": ""}, "over 64 deep"),
+        ({"a": "", "a/b": ""}, "cannot unpack"),
+    ],
+)
+def test_a_bad_archive(project, site, monkeypatch, files, complaint):
+    monkeypatch.setattr(archives, "UNPACKED_BYTES_MAX", 10_000)
+    monkeypatch.setattr(archives, "FILES_MAX", 10)
+    with pytest.raises(UserError, match=complaint):
+        archives.unpack(str(project.write("a.zip", zipped(files))))
+    assert [name for name in cached(project, "archives/*") if not name.endswith(".lock")] == []
+
+
+def test_an_archive_leaves_room_on_the_disk(project, site, monkeypatch):
+    usage = SimpleNamespace(free=archives.DISK_SPARE_BYTES + 10_000)
+    monkeypatch.setattr(archives.shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UserError, match="would leave less than 256 MiB free"):
+        archives.unpack(str(project.write("a.zip", zipped({"a": bytes(20_000)}))))
+
+
+def test_links_are_left_out_and_programs_stay_programs(project, site):
+    link, program = zipfile.ZipInfo("link"), zipfile.ZipInfo("run")
+    link.external_attr, program.external_attr = stat.S_IFLNK << 16, 0o104755 << 16
+    content = zipped({link: str(project.path), "link/out": "", program: ""})
+    folder = archives.unpack(str(project.write("a.zip", content)))
+    assert cache.holds(os.path.realpath(f"{folder}/link/out"))
+    assert stat.S_IMODE(os.stat(f"{folder}/run").st_mode) == 0o755
