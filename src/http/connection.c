@@ -159,6 +159,7 @@ static int flush(struct connection *connection)
         return 0;
 
     buffer_swap(&connection->output, &connection->writing);
+    connection->was_delayed = true;
     connection->moved_ms = uv_now(connection->socket.handle.loop);
     piece = as_uv(&connection->writing);
     int error = uv_write(&connection->write, &connection->socket.stream, &piece, 1, on_written);
@@ -179,6 +180,8 @@ static void advance_upload(struct connection *connection)
         refuse(connection, 507, "The server has no room for this body.");
     } else if (connection->state == CONNECTION_STORING && !body_is_writing(body)) {
         enter(connection, CONNECTION_HANDLING);
+        connection->upload_ns = connection->began_ns ? uv_hrtime() - connection->began_ns : 0;
+        connection->began_ns = 0;
         connection->group->handler->on_request(connection);
     } else if (connection->parser.has_head && connection->parser.awaits_continue) {
         connection->parser.awaits_continue = false;
@@ -208,6 +211,8 @@ static struct bytes take_input(struct connection *connection, struct bytes input
         enter(connection, CONNECTION_STORING);
     else if (parser->has_head || (connection->state == CONNECTION_IDLE && has_begun))
         enter(connection, CONNECTION_READING);
+    if (connection->state == CONNECTION_READING && !connection->began_ns)
+        connection->began_ns = uv_hrtime();
     advance_upload(connection);
     return input;
 }
@@ -257,6 +262,12 @@ static void on_body_written(struct body *body)
 
 static void after_reply(struct connection *connection)
 {
+    const struct http_handler *handler = connection->group->handler;
+    uint64_t now_ms = uv_now(connection->socket.handle.loop);
+
+    if (connection->was_delayed && handler->on_delivered)
+        handler->on_delivered(connection, MS(now_ms - connection->since_ms));
+    connection->was_delayed = false;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
 

@@ -27,6 +27,8 @@ struct http_handler {
     void (*on_gone)(struct connection *connection);
     void (*on_flushed)(struct connection *connection); /* All of the reply so far has left. */
     void (*on_refused)(struct connection *connection, int status); /* Answered without you. */
+    /* An ended reply has left, after waiting for a slow client. The request can still be read. */
+    void (*on_delivered)(struct connection *connection, uint64_t waited_ns);
 };
 
 /* What the connections of one listener share. */
@@ -69,7 +71,8 @@ struct connection {
     struct connection_group *group;
     struct http_address client, server;
     struct parser parser;
-    void *context; /* The handler's. */
+    void *context;      /* The handler's. */
+    uint64_t upload_ns; /* From the request's first byte to `on_request`; 0 if it came at once. */
 
     enum connection_state state;
     struct list link, unsettled;
@@ -77,6 +80,8 @@ struct connection {
     struct buffer input, output, writing;
     uv_write_t write;
     bool is_reading, is_cut;
+    bool was_delayed;     /* The socket could not take all of this reply at once. */
+    uint64_t began_ns;    /* When a request that comes in pieces began; or 0. */
     uint64_t since_ms;    /* When the state's timeout began, on the loop's clock. */
     uint64_t moved_ms;    /* When the client last took some of the output. */
     size_t backlog_bytes; /* What it had yet to take then. */

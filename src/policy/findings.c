@@ -217,11 +217,17 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
         alloc_format("%s. On average %.1f are waiting, and %s %.1f.", waiting,
                      tally_share(tally->queue_ns, tally->occupied_ns),
                      tally->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
-    finding->advice = alloc_string(
-        tally->batches
-            ? "Raise max_ongoing_requests to the batch's size, so that a batch can fill."
-            : "Batch them: @serve.batch in Ray Serve, batchable=True in BentoML, or --auto-batch "
-              "for a handler.py.");
+    if (symptoms->not_batched_because)
+        finding->advice =
+            alloc_format("Batch them in your own code. --auto-batch cannot, because %s.",
+                         symptoms->not_batched_because);
+    else if (tally->batches)
+        finding->advice =
+            alloc_string("Raise the batch's maximum size, and max_ongoing_requests with it.");
+    else
+        finding->advice = alloc_string(
+            "Batch them: @serve.batch in Ray Serve, batchable=True in BentoML, or --auto-batch "
+            "for a handler.py.");
     free(waiting);
 }
 

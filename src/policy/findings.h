@@ -28,7 +28,8 @@ struct symptoms {
     uint64_t leaker;            /* which has this number, */
     uint64_t loaded_bytes;      /* and began with this much. */
 
-    const char *blocked_at; /* Where its event loop was last found blocked. */
+    const char *blocked_at;          /* Where its event loop was last found blocked. */
+    const char *not_batched_because; /* Although that was asked for. */
     const char *not_forked_because, *weights_not_shared_because;
 };
 

@@ -138,16 +138,36 @@ void meter_tick(struct meter *meter, uint64_t now_ns)
     }
 }
 
+static bool is_within(const struct meter_slice *slice, uint64_t window_ns, uint64_t now_ns)
+{
+    return now_ns - slice->ended_ns + slice->tally.span_ns / 2 <= window_ns;
+}
+
 struct tally meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
 {
     struct tally sum = meter->open;
 
+    for (size_t i = 0; i < meter->slice_count; i++)
+        if (is_within(&meter->slices[i], window_ns, now_ns))
+            add(&sum, &meter->slices[i].tally);
+    return sum;
+}
+
+double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
+{
+    uint64_t count = meter->open.latency.count, length_ns = window_ns;
+
     for (size_t i = 0; i < meter->slice_count; i++) {
         const struct meter_slice *slice = &meter->slices[i];
-        if (now_ns - slice->ended_ns + slice->tally.span_ns / 2 <= window_ns)
-            add(&sum, &slice->tally);
+        uint64_t age_ns = now_ns - slice->ended_ns;
+        bool counts = is_within(slice, window_ns, now_ns);
+
+        /* A slice that lies across the window's edge moves it. */
+        if (age_ns < window_ns && age_ns + slice->tally.span_ns > window_ns)
+            length_ns = counts ? age_ns + slice->tally.span_ns : age_ns;
+        count += counts ? slice->tally.latency.count : 0;
     }
-    return sum;
+    return (double)count / units_seconds(units_max(units_max(length_ns, meter->open.span_ns), 1));
 }
 
 void meter_fini(struct meter *meter)

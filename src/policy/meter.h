@@ -69,6 +69,9 @@ void meter_tick(struct meter *meter, uint64_t now_ns);
 /* The open slice, and those that lie mostly within the last `window_ns`. Linear. */
 struct tally meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
 
+/* Requests a second in that time, idle time included. */
+double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
+
 /* The mean request's time. A part that is not known is negative, and is then within `other_s`.
  *
  * CUDA spins a core while it waits for the GPU, so CPU time counts only for what the GPU leaves of

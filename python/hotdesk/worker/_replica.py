@@ -18,13 +18,17 @@ from hotdesk.worker import (
     _heap,
     _native,
     _pools,
+    _request_threads,
     _threads,
     errors,
     members,
+    metrics,
+    output,
     requests,
 )
 from hotdesk.worker._crew import Crew
 from hotdesk.worker._learning import Teacher
+from hotdesk.worker._loop_watch import LoopWatch
 from hotdesk.worker._seat import Seat
 from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
 
@@ -38,10 +42,12 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = order["devices"]
     if order["threads"]:
         _pools.resize(order["threads"])
+    _request_threads.follow()
     teacher = Teacher() if order["teach"] else None
     live = functools.partial(_run_loop, ring_fd=ring_fd, teacher=teacher)
 
     def construct(replica: Replica) -> Lifecycle:
+        output.name_replica(replica)
         return _found_healthy(code.construct(replica))
 
     if order["members"] > 1:
@@ -64,7 +70,9 @@ def _run_loop(
     loop = _event_loop.get()
     asyncio.set_event_loop(loop)
     _threads.watch_loop(loop)
+    metrics.start(loop)
     loop.run_until_complete(_live(lifecycle, order, ring_fd, teacher))
+    metrics.flush()
 
 
 async def _live(
@@ -86,6 +94,8 @@ async def _live(
                 seat.wake(puller)
             case {"op": "threads", "count": count}:
                 _pools.resize(count)
+            case {"op": "watch_loop"}:
+                loop_watch.renew()
 
     async with lifecycle as service:
         if service.check_health:
@@ -103,6 +113,7 @@ async def _live(
             on_gone=_cancel,
             on_control=on_control,
         )
+        loop_watch = LoopWatch(puller)
         puller.claims_max = order["max_requests"]
         loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
         loop.add_reader(_control.wire(), puller.read)

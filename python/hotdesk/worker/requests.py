@@ -1,5 +1,6 @@
 """Which request the calling code is serving."""
 
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -13,9 +14,21 @@ current: "ContextVar[Exchange | None]" = ContextVar("hotdesk.request", default=N
 cancellation_listeners: "list[Callable[[Exchange], None]]" = []
 
 
+class _Thread(threading.local):
+    helps: "Exchange | None" = None  # See _request_threads.
+
+
+thread = _Thread()
+
+
+def served() -> "Exchange | None":
+    """A thread that outlives the request which started it serves none from then on."""
+    return current.get() or (thread.helps if thread.helps and thread.helps.task else None)
+
+
 def current_header(name: bytes) -> bytes | None:
     """The first value of that header, whose name is in lower case."""
-    if exchange := current.get():
+    if exchange := served():
         for found, value in exchange.headers:
             if found == name:
                 return value
@@ -24,5 +37,5 @@ def current_header(name: bytes) -> bytes | None:
 
 def current_id() -> str | None:
     """Its X-Request-ID; None outside a request."""
-    exchange = current.get()
+    exchange = served()
     return None if exchange is None else exchange.request_id

@@ -44,6 +44,7 @@ class ReplicaContext:
         self.replica_id = ReplicaID(self.replica_tag, DeploymentID(self.deployment, self.app_name))
         self.rank = ReplicaRank(rank=replica.rank, node_rank=0, local_rank=replica.rank)
         self.world_size = replica.world_size
+        self.route_prefix = replica.route_prefix
         self.resources = resources
         self.servable_object: Any = None
         self.was_asked_for = False

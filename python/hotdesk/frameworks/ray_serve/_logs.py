@@ -8,7 +8,7 @@ from typing import Any, Literal
 from hotdesk.frameworks.ray_serve import _options
 from hotdesk.frameworks.ray_serve._context import ReplicaContext
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import members, requests
+from hotdesk.worker import members, output, requests
 from hotdesk.worker.errors import UserError
 
 _FILE_BYTES_MAX = 512 << 20
@@ -16,8 +16,15 @@ _OLD_FILES_MAX = 5
 
 _JSON_ATTRIBUTES = "levelname", "asctime", "message", "filename", "lineno", "process"
 
+
+class _SigningHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        with output.signed():
+            super().emit(record)
+
+
 _logger = logging.getLogger("ray.serve")
-_stderr = logging.StreamHandler()
+_stderr = _SigningHandler()
 
 
 class _TextFormatter(logging.Formatter):
@@ -103,7 +110,8 @@ def configure(config: Options, context: ReplicaContext) -> None:
 
 
 def _is_json(config: Options) -> bool:
-    return bool(config.get("encoding", os.environ.get("RAY_SERVE_LOG_ENCODING")) == "JSON")
+    encoding = config.get("encoding", os.environ.get("RAY_SERVE_LOG_ENCODING"))
+    return output.IS_JSON or encoding == "JSON"
 
 
 def _open_file(folder: str, name: str) -> logging.Handler:

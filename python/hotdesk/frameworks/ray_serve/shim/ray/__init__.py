@@ -12,7 +12,7 @@ from hotdesk.frameworks.ray_serve._resources import (
 )
 from hotdesk.frameworks.ray_serve._session import init, is_initialized, shutdown
 
-from . import actor, exceptions, runtime_env, serve
+from . import actor, exceptions, runtime_env, serve, util
 from .runtime_context import get_runtime_context
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "runtime_env",
     "serve",
     "shutdown",
+    "util",
     "wait",
 ]
 __version__ = "2.54.0"  # The release whose behaviour this follows.

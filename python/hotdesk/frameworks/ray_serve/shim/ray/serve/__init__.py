@@ -3,7 +3,7 @@
 from hotdesk.frameworks.ray_serve import _missing
 from hotdesk.frameworks.ray_serve._session import stop_apps
 
-from . import config, context, exceptions, handle, schema
+from . import config, context, exceptions, handle, metrics, schema
 from .api import (
     Application,
     Deployment,
@@ -37,6 +37,7 @@ __all__ = [
     "get_replica_context",
     "handle",
     "ingress",
+    "metrics",
     "multiplexed",
     "run",
     "run_many",

@@ -1,0 +1,87 @@
+"""Finds where one request blocks the event loop while others are under way.
+
+The core asks for this only of a replica that runs several requests at once. A thread then knocks on
+the loop, and if no answer comes, looks at what the loop's thread is doing.
+"""
+
+import asyncio
+import functools
+import inspect
+import os
+import sys
+import threading
+import time
+from types import FrameType
+
+from hotdesk.worker import _control, _native
+
+_WATCH_S = 3.0  # After each order.
+_KNOCK_EVERY_S = 0.02
+_PATIENCE_S = 0.025
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BATCHING = os.path.join(os.path.dirname(__file__), "batching.py")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+
+class LoopWatch:
+    """Make it on the loop's thread."""
+
+    def __init__(self, puller: _native.Puller) -> None:
+        self._puller = puller
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        self._until = 0.0
+        self._thread: threading.Thread | None = None
+
+    def renew(self) -> None:
+        self._until = time.monotonic() + _WATCH_S
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._watch, name="hotdesk-watch", daemon=True)
+            self._thread.start()
+
+    def _watch(self) -> None:
+        while time.monotonic() < self._until:
+            time.sleep(_KNOCK_EVERY_S)
+            if self._puller.running > 1:
+                self._knock()
+
+    def _knock(self) -> None:
+        answered, began = threading.Event(), time.monotonic()
+        self._loop.call_soon_threadsafe(answered.set)
+        if answered.wait(_PATIENCE_S):
+            return
+        place = _find_culprit(sys._current_frames().get(self._loop_thread))
+        has_neighbours = self._puller.running > 1
+        answered.wait()
+        if place and has_neighbours:
+            seconds = time.monotonic() - began
+            tell = functools.partial(_control.tell, "blocked", seconds=seconds, at=place)
+            self._loop.call_soon_threadsafe(tell)
+
+
+def _find_culprit(frame: FrameType | None) -> str | None:
+    """None if no handler is running, as when the process merely waits for a core."""
+    frames: list[FrameType] = []  # The innermost first.
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    if any(each.f_code.co_filename == _BATCHING for each in frames):
+        return None  # A batch runs for all of them.
+    theirs = [each for each in frames if not each.f_code.co_filename.startswith((_OURS, "<"))]
+    users = [each for each in theirs if not _is_library(each.f_code.co_filename)]
+    # A plain `def` that runs on the loop is to blame if no coroutine of the user's called it.
+    culprits = [*filter(_is_async, users), *reversed(users), *filter(_is_async, theirs)]
+    if not culprits:
+        return None
+    code = culprits[0].f_code
+    place = f"{code.co_filename[-200:]}:{culprits[0].f_lineno} in {code.co_name[:50]}"
+    return place.encode(errors="replace").decode()
+
+
+def _is_async(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
+
+
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_STANDARD) or "-packages" + os.sep in filename

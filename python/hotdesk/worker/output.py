@@ -1,0 +1,203 @@
+"""Signs each line that Python code writes to standard output or error: its replica, its request.
+
+The streams are replaced before the user's import, since a logging handler keeps the one it gets.
+What a C library or a child process writes goes straight to the descriptor, and is not signed.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO
+
+from hotdesk.worker import requests
+
+if TYPE_CHECKING:
+    import logging
+
+    from hotdesk.worker.adapter import Replica
+
+IS_JSON = os.environ.get("_HOTDESK_LOG_FORMAT") == "json"
+
+_HELD_BYTES_MAX = 64 << 10  # Of a line that has not ended.
+
+
+class _Thread(threading.local):
+    fields: dict[str, str] | None = None  # Of the line that is being written.
+    is_signed = False
+
+
+_thread = _Thread()
+_replicas: dict[int, dict[str, Any]] = {}  # By member.
+_member: Callable[[], int] = int
+
+
+def start() -> None:
+    sys.stdout, sys.stderr = _replace(sys.stdout), _replace(sys.stderr)
+    if IS_JSON:
+        from hotdesk.worker._import_hooks import after_import
+
+        after_import("logging", _note_levels)
+
+
+def name_replica(replica: "Replica") -> None:
+    """The one that the calling thread works for."""
+    global _member
+    from hotdesk.worker.members import index as _member  # Too slow an import for the reader.
+
+    who = {"app": replica.app, "deployment": replica.deployment, "replica": replica.number}
+    _replicas[_member()] = who
+
+
+@contextlib.contextmanager
+def signed() -> Iterator[None]:
+    """For text whose first line names its replica and its request already."""
+    _thread.is_signed = True
+    try:
+        yield
+    finally:
+        _thread.is_signed = False
+
+
+def say(level: str, message: str) -> None:
+    """A line of hotdesk's own."""
+    _thread.fields = {"level": level}
+    try:
+        sys.stderr.write(f"{message}\n" if IS_JSON else f"hotdesk: {level}: {message}\n")
+    finally:
+        _thread.fields = None
+
+
+def _replace(stream: TextIO) -> TextIO:
+    return io.TextIOWrapper(
+        _Lines(stream), stream.encoding, stream.errors, line_buffering=True, write_through=True
+    )
+
+
+def _note_levels(logging: Any) -> None:
+    original = logging.StreamHandler.emit
+
+    @functools.wraps(original)
+    def emit(handler: object, record: "logging.LogRecord") -> None:
+        _thread.fields = {"level": record.levelname.lower(), "logger": record.name}
+        try:
+            original(handler, record)
+        finally:
+            _thread.fields = None
+
+    logging.StreamHandler.emit = emit
+
+
+def _who() -> dict[str, Any]:
+    if not (replica := _replicas.get(_member())):
+        return {}
+    return {**replica, "request_id": its} if (its := requests.current_id()) else replica
+
+
+def _as_object(line: bytes) -> dict[str, Any] | None:
+    """The user's own JSON stays JSON, for whatever reads it."""
+    if line.startswith(b"{") and line.endswith(b"}"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return dict(json.loads(line))
+    return None
+
+
+def _as_json(text: bytes, who: dict[str, Any], stream: str) -> bytes:
+    """One record, even of several lines, such as a traceback."""
+    text = text.strip(b"\r\n")
+    if not text:
+        return b""
+    now = time.time()
+    stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03}Z"
+    theirs = _as_object(text) or {"message": text.decode(errors="replace")}
+    record = {"time": stamp, **(_thread.fields or {"stream": stream}), **theirs, **who}
+    return json.dumps(record).encode() + b"\n"
+
+
+def _as_text(text: bytes, who: dict[str, Any], *, is_continued: bool) -> bytes:
+    if not who:
+        return text
+    request = f" {who['request_id']}" if "request_id" in who else ""
+    prefix = f"[{who['app']}/{who['deployment']} replica {who['replica']}{request}] ".encode()
+
+    def sign(line: bytes) -> bytes:
+        theirs = _as_object(line)
+        if theirs is None:
+            return prefix + line
+        ours = {key: value for key, value in who.items() if key not in theirs}
+        if not (ours and theirs):
+            return line
+        return line[:-1] + b", " + json.dumps(ours).encode()[1:]
+
+    first, *rest = text.removesuffix(b"\n").split(b"\n")
+    lines = first if is_continued or _thread.is_signed else sign(first), *map(sign, rest)
+    return b"\n".join(lines) + (b"\n" if text.endswith(b"\n") else b"")
+
+
+class _Unended:
+    """One thread's line so far: `print` writes in pieces, which another must not get between."""
+
+    def __init__(self, send: Callable[[bytes, dict[str, Any]], None]) -> None:
+        self.text = b""
+        self.who: dict[str, Any] = {}
+        self._send = send
+
+    def flush(self) -> None:
+        text, self.text = self.text, b""
+        if text:
+            self._send(text, self.who)
+
+    __del__ = flush  # Its thread has ended.
+
+
+class _Lines(io.BufferedIOBase):
+    mode = "wb"
+
+    def __init__(self, stream: TextIO) -> None:
+        self.name, self._fd = stream.name, stream.fileno()
+        self._thread = threading.local()
+        self._open_line: dict[str, Any] | None = None  # Whose line has been written in part.
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def isatty(self) -> bool:
+        return not IS_JSON and os.isatty(self._fd)
+
+    def write(self, data: Any, /) -> int:
+        piece, who, unended = bytes(data), _who(), self._unended()
+        if who != unended.who:
+            self.flush()
+        whole, end, rest = (unended.text + piece).rpartition(b"\n")
+        unended.text, unended.who = rest, who
+        if end:
+            self._send(whole + end, who)
+        if len(rest) > _HELD_BYTES_MAX:
+            self.flush()
+        return len(piece)
+
+    def flush(self) -> None:
+        self._unended().flush()
+
+    def _unended(self) -> _Unended:
+        mine: dict[str, _Unended] = vars(self._thread)
+        return mine.get("line") or mine.setdefault("line", _Unended(self._send))
+
+    def _send(self, text: bytes, who: dict[str, Any]) -> None:
+        if IS_JSON:
+            text = _as_json(text, who, self.name.strip("<>"))
+        else:
+            open_line, self._open_line = self._open_line, None if text.endswith(b"\n") else who
+            text = _as_text(text, who, is_continued=open_line == who)
+            if open_line is not None and open_line != who:
+                text = b"\n" + text
+        while text:
+            text = text[os.write(self._fd, text) :]
