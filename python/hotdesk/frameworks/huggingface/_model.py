@@ -103,7 +103,8 @@ def _guess_task(folder: str) -> str:
         return "text-to-image"
     for pattern, task in _TASKS_BY_CLASS.items():
         if any(re.search(pattern, name) for name in classes):
-            return task
+            is_of_images = "image_processor" in _read(folder, "preprocessor_config.json")
+            return f"image-{task}" if is_of_images and task == "feature-extraction" else task
     raise UserError(
         f"neither README.md nor config.json in {folder} says what the model is for. "
         "Name its task, as in task=text-classification"
