@@ -18,7 +18,7 @@ from hotdesk.worker.errors import UserError, place_of, warn
 
 _APP = "_hotdesk_ingress"
 
-_decorated: list[type] = []
+decorated: list[type] = []
 
 
 class _NoMethods:
@@ -39,7 +39,7 @@ def ingress(app: Any) -> Callable[..., type]:
         names = {key: getattr(cls, key) for key in ("__module__", "__qualname__", "__doc__")}
         subclass = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(names))
         setattr(subclass, _APP, staticmethod(app))
-        _decorated.append(subclass)
+        decorated.append(subclass)
         return subclass
 
     return decorate
@@ -91,7 +91,7 @@ def _bind_routes(app: Any, instance: Any, route_class: type[Any], is_shared: boo
         for route in list(router.routes):
             if not isinstance(route, route_class) or not _is_function(route.endpoint):
                 continue
-            owners = _owners(route.endpoint, [cls, *_decorated])
+            owners = _owners(route.endpoint, [cls, *decorated])
             if cls in owners and not inspect.signature(route.endpoint).parameters:
                 raise UserError(
                     f"{place_of(route.endpoint)}the route {route.path} is a method, so its first "

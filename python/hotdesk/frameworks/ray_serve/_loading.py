@@ -52,7 +52,8 @@ class LoadedApp:
 def import_module(plan: Plan) -> None:
     _prepare(plan)
     with _missing.explained():
-        importing.import_module(plan.import_path, plan.app_dir)
+        if not plan.shipment:
+            importing.import_module(plan.import_path, plan.app_dir)
 
 
 def _prepare(plan: Plan) -> Options:
@@ -84,6 +85,10 @@ def _complaint(plan: Plan, message: str) -> UserError:
 
 
 def _resolve(plan: Plan) -> Any:
+    if plan.shipment:
+        from hotdesk.frameworks.ray_serve import _shipping
+
+        return _shipping.receive(plan.shipment)
     try:
         return importing.resolve(plan.import_path, plan.app_dir)
     except UserError as error:

@@ -19,6 +19,9 @@ class Plan:
     app_dir: str
     arguments: dict[Any, Any]
     place: str | None = None  # `file:line` of the app in a config file.
+    shipment: Options | None = (
+        None  # A script's app, which then has no import path. See `_shipping`.
+    )
     # Holds "route_prefix" if the user chose one. None is a choice too: no route.
     route: Options = field(default_factory=dict)
     root_path: str = ""
@@ -51,6 +54,8 @@ class Plan:
 
     def _module(self) -> str:
         """An override's `runtime_env` is in force during the import too."""
+        if self.shipment:
+            return str(self.shipment["id"])
         actors = [override.get("ray_actor_options") or {} for override in self.overrides]
         envs = [self.runtime_env, *(actor.get("runtime_env") or {} for actor in actors)]
         folders = [(key, env[key]) for env in envs for key in _FOLDER_KEYS if key in env]

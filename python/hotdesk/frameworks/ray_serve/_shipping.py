@@ -1,0 +1,123 @@
+"""Carries an app from a script to its templates, so that the script need not run again.
+
+As in Ray, what the script defines travels by value, with the globals that it uses as they are now.
+What a module defines travels by name, and a template imports that module.
+"""
+
+import base64
+import contextlib
+import copyreg
+import io
+import os
+import pickle
+import sys
+import threading
+import types
+import zlib
+from collections import ChainMap
+from typing import Any, ClassVar
+
+import cloudpickle
+
+from hotdesk.frameworks.ray_serve import _ingress
+from hotdesk.frameworks.ray_serve._deployment import Application
+from hotdesk.frameworks.ray_serve._plan import Options
+from hotdesk.worker import parcels
+from hotdesk.worker.errors import UserError
+
+_INLINE_BYTES_MAX = 256 << 10  # It is repeated for each deployment, in messages of at most 8 MiB.
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # FastAPI keeps a lock with each included router. Another process can only want a new one.
+    dispatch_table: ClassVar[Any] = ChainMap(
+        {
+            type(threading.Lock()): lambda _: (_new_lock, (False,)),
+            type(threading.RLock()): lambda _: (_new_lock, (True,)),
+        },
+        cloudpickle.Pickler.dispatch_table,
+        copyreg.dispatch_table,
+    )
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.FunctionType and "fastapi" in sys.modules:
+            _evaluate_annotations(value)
+        elif (module := sys.modules.get("starlette.datastructures")) and type(
+            value
+        ) is module.State:
+            return module.State, (value._state,)  # Its __getattr__ would recur for ever.
+        return super().reducer_override(value)
+
+
+def _evaluate_annotations(function: types.FunctionType) -> None:
+    """FastAPI reads them again in the replica, whose globals have only what the code uses."""
+    for name, annotation in function.__annotations__.items():
+        if isinstance(annotation, str):
+            with contextlib.suppress(Exception):
+                function.__annotations__[name] = eval(annotation, function.__globals__)
+
+
+class Shipment:
+    """A pickled app. Its `label` goes in the plan, and is good until `close`."""
+
+    def __init__(self, application: Application, *, is_held_here: bool) -> None:
+        """It is held here, in a file with no name, if this process will outlive the server."""
+        data = _pickle(application)
+        self._file = None
+        self.label: Options = {
+            "id": os.urandom(8).hex(),
+            "path": list(map(os.path.abspath, sys.path)),
+        }
+        if is_held_here and parcels.can_share():
+            self._file = parcels.SharedFile.holding([data])
+            self.label["file"] = list(self._file.address)
+        elif len(data := zlib.compress(data)) <= _INLINE_BYTES_MAX:
+            self.label["data"] = base64.b64encode(data).decode()
+        else:
+            raise ValueError(
+                f"the code and the arguments of {application.deployment.name} take {len(data):,} "
+                f"bytes, and a running server takes {_INLINE_BYTES_MAX:,}. Have the constructor "
+                "load what is large from a file"
+            )
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _pickle(application: Application) -> bytes:
+    """Classes that share its ASGI app go along, so that a replica can tell their routes."""
+    app = _ingress.app_of(application.deployment.func_or_class)
+    sharers = [cls for cls in _ingress.decorated if _ingress.app_of(cls) is app]
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, protocol=5).dump((application, sharers))
+    except (TypeError, pickle.PicklingError, RecursionError) as error:
+        raise TypeError(
+            f"{application.deployment.name} cannot be sent to its replicas: {error}. Its class, "
+            "its arguments and the globals that it uses are pickled, so make that object in the "
+            "constructor"
+        ) from None
+    return buffer.getvalue()
+
+
+def receive(label: Options) -> Application:
+    """In a template."""
+    own = [folder for folder in sys.path if folder not in label["path"]]  # Of its runtime_env.
+    sys.path[:] = dict.fromkeys([*own, *label["path"]])
+    if "data" in label:
+        application, sharers = pickle.loads(zlib.decompress(base64.b64decode(label["data"])))
+    else:
+        try:
+            file = parcels.SharedFile.open(tuple(label["file"]))
+        except OSError as error:
+            raise UserError(f"its script no longer holds its code: {error}") from None
+        with contextlib.closing(file):
+            application, sharers = pickle.loads(file.map())
+    _ingress.decorated.extend(sharers)
+    assert isinstance(application, Application)
+    return application
