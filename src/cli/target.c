@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "cli/script.h"
 #include "server/spec.h"
 
 #include <stdlib.h>
@@ -11,6 +12,7 @@
     "TARGET is one of:\n"                                                                          \
     "  module:attribute   a bound Ray Serve deployment, an app builder, or an ASGI app\n"          \
     "  config.yaml        a Ray Serve config file, or a RayService\n"                              \
+    "  script.py [...]    a Ray Serve script, with its arguments; or -m MODULE, as in -m pytest\n" \
     "  a folder           with the handler.py of a Hugging Face endpoint\n"                        \
     "  hotdesk.yaml       several of these on one machine, with hotdesk's own settings\n"          \
     "key=value pairs are the arguments of a Ray Serve app builder. Flags beat hotdesk.yaml,\n"     \
@@ -117,6 +119,7 @@ void target_parse_with(struct settings *settings, const char *command, const cha
     char *text = alloc_format("%s\n\n" TARGETS, about);
     struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
 
+    script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
     free(text);
     free(flags);

@@ -51,18 +51,29 @@ def main():
 
 
 def _install(environment, requirements):
-    """At the versions that hotdesk is tested with, so that only the servers differ."""
-    pins = harness.ROOT / "tools" / "pins.txt"
+    """What has no version of its own gets hotdesk's, so that only the servers differ."""
     stamp, wanted = environment / "installed.txt", "\n".join([sys.version, *requirements])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing {requirements[0]} in {environment.relative_to(harness.ROOT)}", flush=True)
-    install = ["pip", "install", "--compile-bytecode", f"--constraints={pins}", *requirements]
-    for command in (
-        ["venv", "--clear", f"--python={sys.executable}", environment],
-        [*install, f"--python={environment}"],
-    ):
-        subprocess.run(["uv", "--quiet", *command], check=True)
+    pinned = tuple(line.partition("==")[0] + "==" for line in requirements if "==" in line)
+    pins = (harness.ROOT / "tools" / "pins.txt").read_text().splitlines()
+    uv = ["uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, environment], check=True)
+    subprocess.run(
+        [
+            *uv,
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            environment,
+            "-c-",
+            *requirements,
+        ],
+        input="\n".join(pin for pin in pins if not pin.startswith(pinned)).encode(),
+        check=True,
+    )
     stamp.write_text(wanted)
 
 

@@ -4,20 +4,34 @@ import importlib
 import os
 import re
 
-from hotdesk import machine_file
+from hotdesk import machine_file, scripts
 from hotdesk.worker import importing, spec
 from hotdesk.worker.errors import UserError
 
-_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, module:attribute, hf:MODEL, or a model's folder"
+_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, a script, module:attribute, hf:MODEL, or a folder"
 _LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
 
 
 def read(target: spec.Target) -> spec.Outline:
+    if outline := scripts.outline_for(target.text):
+        return outline
     if path := machine_file.find(target.text):
         from hotdesk.machine_file import reading  # It imports yaml, which is slow.
 
         return reading.read(path, target, _read_framework)
     return _read_framework(target)
+
+
+def is_script(word: str) -> bool:
+    """Whether a Python file is to be run, and not read by an adapter."""
+    return os.path.basename(word) != "handler.py" and not os.path.isdir(word)
+
+
+def for_scripts() -> scripts.Adapter:
+    """Ray Serve is the one framework whose apps are deployed by scripts."""
+    from hotdesk.frameworks.ray_serve import _script
+
+    return _script
 
 
 def _read_framework(target: spec.Target) -> spec.Outline:
@@ -30,17 +44,17 @@ def _choose(target: spec.Target) -> str:
     text = target.text
     if os.path.isdir(text) or (os.path.basename(text) == "handler.py" and os.path.isfile(text)):
         return "huggingface"
-    if text.endswith(".py"):
+    if text.endswith(".py") and os.path.isfile(text):
         module = os.path.basename(text)[:-3]
         raise UserError(
-            f"{text} is a script, and scripts are not supported yet. Name the app in it, as in "
-            f"`hotdesk run {module}:app --app-dir {os.path.dirname(text) or '.'}`"
+            f"{text} is a script, which only the command line can run. Name the app in it, as in "
+            f"{module}:app"
         )
     if text.startswith("hf:") and not _names_a_module(target):
         return "huggingface"
     if os.path.exists(text):
         return "ray_serve"
-    if text.lower().endswith((".yaml", ".yml", ".json")) or not re.search(r":|\w\.\w", text):
+    if text.lower().endswith((".yaml", ".yml", ".json", ".py")) or not re.search(r":|\w\.\w", text):
         raise UserError(f"there is no file or folder {text!r}. A target is {_KINDS}")
     # Only a guess, which the adapter corrects once it has imported the module.
     return "ray_serve" if _LOOKS_LIKE_SERVE.search(importing.peek(text, target.app_dir)) else "asgi"

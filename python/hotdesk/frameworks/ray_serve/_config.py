@@ -3,13 +3,12 @@
 import os
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _options, _runtime_env
+from hotdesk.frameworks.ray_serve import _missing, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.worker import config_file, importing, spec
 from hotdesk.worker.checks import (
     Check,
     Table,
-    Unfit,
     anything,
     boolean,
     list_of,
@@ -18,34 +17,16 @@ from hotdesk.worker.checks import (
     one_of,
     route_prefix,
     text,
-    whole,
 )
 from hotdesk.worker.config_file import Section
 from hotdesk.worker.errors import UserError, warn
 
-_TLS_KEYS = "ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"
-
-_PORT = whole(0, 65535)
-
-
-def _root_path(value: Any) -> str:
-    if not isinstance(value, str):
-        raise Unfit("a path")
-    return route_prefix(f"/{value.strip('/')}").rstrip("/")
-
-
-_HTTP = Table(
-    {
-        "host": text,
-        "port": _PORT,
-        "root_path": _root_path,
-        "request_timeout_s": number(-1),
-        "keep_alive_timeout_s": number(),
-        **dict.fromkeys(_TLS_KEYS, text),
-    }
-)
 _GRPC = Table(
-    {"port": _PORT, "grpc_servicer_functions": list_of(text), "request_timeout_s": number(-1)}
+    {
+        "port": _options.PORT,
+        "grpc_servicer_functions": list_of(text),
+        "request_timeout_s": number(-1),
+    }
 )
 _APP_KEYS: dict[str, Check] = {
     "name": text,
@@ -58,11 +39,11 @@ _APP_KEYS: dict[str, Check] = {
     "autoscaling_policy": anything,
     "external_scaler_enabled": boolean,
     "host": text,
-    "port": _PORT,
+    "port": _options.PORT,
 }
 _TOP_KEYS: dict[str, Check] = {
     "proxy_location": one_of("EveryNode", "HeadOnly", "Disabled", "NoServer"),
-    "http_options": _HTTP,
+    "http_options": _options.HTTP,
     "grpc_options": _GRPC,
     "logging_config": _options.LOGGING,
     "target_capacity": number(0, 100),
@@ -136,7 +117,7 @@ def _unwrap(service: Section) -> Section:
 
 
 def _check_top(section: Section, top: Options) -> None:
-    for key in _TLS_KEYS:
+    for key in _options.TLS_KEYS:
         if top.get("http_options", {}).get(key):
             raise section["http_options"].error(
                 key, f"TLS is not supported. Remove {key}, and end TLS in a proxy in front"
@@ -144,7 +125,7 @@ def _check_top(section: Section, top: Options) -> None:
     if top.get("grpc_options", {}).get("grpc_servicer_functions"):
         raise section["grpc_options"].error(
             "grpc_servicer_functions",
-            "gRPC is not supported. Remove grpc_servicer_functions, and call the app by HTTP",
+            f"gRPC ingress is not supported. {_missing.INSTEAD_OF_GRPC}",
         )
     if top.get("target_capacity") == 0:
         raise section.error("target_capacity", "target_capacity 0 runs no replica. Raise it")

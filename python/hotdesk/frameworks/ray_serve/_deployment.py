@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
-from hotdesk.frameworks.ray_serve import _missing, _options
+from hotdesk.frameworks.ray_serve import _options
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import checks
 
@@ -72,14 +73,18 @@ class Deployment:
     def bind(self, /, *args: Any, **kwargs: Any) -> "Application":
         return Application(self.options(init_args=args or None, init_kwargs=kwargs or None))
 
-    def deploy(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _missing.refusal(
-            "Deployment.deploy()",
-            f"Write `app = {self.name}.bind(...)` in its place, and run module:app",
-        )
+    def deploy(self, /, *args: Any, **kwargs: Any) -> None:
+        _old_api().deploy(self, args, kwargs)
 
-    def get_handle(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _missing.refusal("Deployment.get_handle()", _missing.INSTEAD_OF_HANDLES)
+    def delete(self) -> None:
+        _old_api().delete(self)
+
+    def get_handle(self, sync: bool = True) -> Any:
+        return _old_api().get_handle(self, sync=sync)
+
+    @property
+    def url(self) -> Any:
+        return _old_api().url_of(self)
 
 
 class Application:
@@ -96,3 +101,10 @@ def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any)
         return Deployment(func_or_class).options(**options)
 
     return decorate if _func_or_class is None else decorate(_func_or_class)
+
+
+def _old_api() -> ModuleType:
+    """It is built on this module, and is slow to import."""
+    from hotdesk.frameworks.ray_serve import _old_api
+
+    return _old_api

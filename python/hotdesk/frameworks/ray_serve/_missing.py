@@ -1,6 +1,7 @@
 """What users are told when their code needs a part of Ray that we lack."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,28 @@ from typing import Any, NoReturn
 
 from hotdesk.worker.errors import UserError, explain
 
-INSTEAD_OF_HANDLES = "Use serve.get_deployment_handle()"
+INSTEAD_OF_GRPC = "Remove grpc_servicer_functions, and call the app by HTTP or through a handle"
+INSTEAD_OF_ACTORS = (
+    "Make an actor a deployment, and call it through its handle. Call a task directly, or in a "
+    "pool from concurrent.futures"
+)
+
+_ABSENT = (
+    "That part of Ray is not supported: hotdesk brings its own `ray`, which has only what Serve "
+    "deployments need. Do without it, or keep this app on Ray"
+)
+_ABSENT_PARTS = {
+    "llm": "ray.serve.llm is not supported. Construct the engine, such as vLLM's, in a deployment "
+    "of your own, or run the engine's own server",
+    "grpc_util": f"gRPC ingress is not supported. {INSTEAD_OF_GRPC}",
+    "gradio_integrations": "GradioServer is not supported. Give @serve.ingress a function that "
+    "returns gradio.mount_gradio_app(FastAPI(), blocks, path='/')",
+    **dict.fromkeys(
+        ("dag", "drivers", "deployment_graph", "http_adapters", "air_integrations"),
+        "Deployment graphs are not supported. Write an ingress deployment that is given the "
+        "others by .bind(), and calls them through their handles",
+    ),
+}
 
 _ADAPTER = os.path.dirname(__file__) + os.sep
 
@@ -27,7 +49,7 @@ def caller() -> str:
 
 
 def refusal(feature: str, remedy: str) -> Unsupported:
-    return Unsupported(f"{caller()}: {feature} is not supported yet. {remedy}")
+    return Unsupported(f"{caller()}: {feature} is not supported. {remedy}")
 
 
 def refuser(feature: str, remedy: str) -> Callable[..., NoReturn]:
@@ -39,19 +61,25 @@ def refuser(feature: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def explain_absence(error: BaseException) -> str | None:
+    """Python's "No module named 'ray.data'" would puzzle a user who has Ray installed."""
+    if isinstance(error, ImportError):
+        module = error.name or ""
+    elif isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        module = error.obj.__name__
+    else:
+        return None
+    if module.partition(".")[0] != "ray":
+        return None
+    names = re.split(r"\W+", " ".join(re.findall(r"'([\w.]+)'", str(error))))
+    return next((_ABSENT_PARTS[name] for name in names if name in _ABSENT_PARTS), _ABSENT)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
-    """Python's "No module named 'ray.data'" would puzzle a user who has Ray installed."""
     try:
         yield
     except (ImportError, AttributeError) as error:
-        if isinstance(error, ImportError):
-            module = error.name or ""
-        else:
-            module = error.obj.__name__ if isinstance(error.obj, ModuleType) else ""
-        if module.partition(".")[0] != "ray":
+        if not (hint := explain_absence(error)):
             raise
-        raise UserError(
-            f"{explain(error)}\nThat part of Ray is not supported: hotdesk brings its own `ray`, "
-            "which has only what Serve deployments need. Do without it, or keep this app on Ray"
-        ) from None
+        raise UserError(f"{explain(error)}\n{hint}") from None

@@ -8,7 +8,7 @@ import time
 from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
-from hotdesk.frameworks.ray_serve import _errors
+from hotdesk.frameworks.ray_serve import _context, _errors
 from hotdesk.worker import calls
 
 Value = TypeVar("Value")
@@ -119,6 +119,10 @@ def _checked(reference: Any, function: str) -> ObjectRef[Any]:
     if isinstance(reference, ObjectRef):
         return reference
     is_response = hasattr(type(reference), "_to_object_ref")
+    if (
+        is_response and _context.current() is None
+    ):  # Before 2.10, a script's handle gave references.
+        return ObjectRef(call=reference._call)
     raise ValueError(
         f"{function} takes ObjectRefs, not a {type(reference).__name__}"
         + (". Await a response, or ask for its .result()" if is_response else "")

@@ -1,4 +1,4 @@
-"""A deployment's options: their names and checks, and how later ones override earlier ones."""
+"""Options of deployments and of HTTP: their checks, and how later ones override earlier ones."""
 
 import json
 from typing import Any
@@ -115,6 +115,28 @@ LOGGING = Table(
         "logs_dir": text,
         "enable_access_log": boolean,
         "additional_log_standard_attrs": list_of(one_of(*LOG_RECORD_ATTRIBUTES)),
+    }
+)
+
+TLS_KEYS = "ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"
+
+PORT = whole(0, 65535)
+
+
+def _root_path(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Unfit("a path")
+    return route_prefix(f"/{value.strip('/')}").rstrip("/")
+
+
+HTTP = Table(
+    {
+        "host": text,
+        "port": PORT,
+        "root_path": _root_path,
+        "request_timeout_s": number(-1),
+        "keep_alive_timeout_s": number(),
+        **dict.fromkeys(TLS_KEYS, text),
     }
 )
 

@@ -38,7 +38,5 @@ __all__ = [
 ]
 __version__ = "2.54.0"  # The release whose behaviour this follows.
 
-_INSTEAD_OF_ACTORS = "Call the code directly, or in a pool from concurrent.futures"
-
-remote = _missing.refuser("@ray.remote", _INSTEAD_OF_ACTORS)
-get_actor = _missing.refuser("ray.get_actor()", _INSTEAD_OF_ACTORS)
+remote = _missing.refuser("@ray.remote", _missing.INSTEAD_OF_ACTORS)
+get_actor = _missing.refuser("ray.get_actor()", _missing.INSTEAD_OF_ACTORS)

@@ -2,7 +2,7 @@
 
 import os
 
-from hotdesk.frameworks.ray_serve import _context, _resources
+from hotdesk.frameworks.ray_serve import _context, _resources, _session
 from hotdesk.worker import members
 
 
@@ -14,7 +14,7 @@ class RuntimeContext:
         return "01000000"
 
     def get_node_id(self) -> str:
-        return os.uname().nodename.encode().hex()[:56].rjust(56, "0")
+        return _session.node_id()
 
     def get_worker_id(self) -> str:
         return f"{os.getpid():056x}"

@@ -1,24 +1,56 @@
 """As in Ray, the function `serve.deployment` hides a module of that name, which is loaded first."""
 
+from typing import Any
+
 from hotdesk.frameworks.ray_serve._context import get_replica_context
 from hotdesk.frameworks.ray_serve._deployment import deployment
-from hotdesk.frameworks.ray_serve._handles import get_app_handle, get_deployment_handle
 from hotdesk.frameworks.ray_serve._ingress import ingress
 from hotdesk.frameworks.ray_serve._multiplexing import get_multiplexed_model_id, multiplexed
-from hotdesk.frameworks.ray_serve._session import run, start
+from hotdesk.frameworks.ray_serve._session import (
+    RunTarget,
+    delete,
+    get_app_handle,
+    get_deployment_handle,
+    run,
+    run_many,
+    start,
+    status,
+)
+from hotdesk.frameworks.ray_serve._session import stop as shutdown
+from hotdesk.frameworks.ray_serve._session import stop_async as shutdown_async
 
 from .deployment import Application, Deployment
 
 __all__ = [
     "Application",
     "Deployment",
+    "RunTarget",
+    "delete",
     "deployment",
     "get_app_handle",
+    "get_deployment",
     "get_deployment_handle",
     "get_multiplexed_model_id",
     "get_replica_context",
     "ingress",
+    "list_deployments",
     "multiplexed",
     "run",
+    "run_many",
+    "shutdown",
+    "shutdown_async",
     "start",
+    "status",
 ]
+
+
+def get_deployment(name: str) -> Any:
+    from hotdesk.frameworks.ray_serve import _old_api
+
+    return _old_api.get_deployment(name)
+
+
+def list_deployments() -> dict[str, Any]:
+    from hotdesk.frameworks.ray_serve import _old_api
+
+    return _old_api.list_deployments()

@@ -1,6 +1,7 @@
-"""The parts of the config file's schema that code uses too."""
+"""The parts of the config file's schema that code uses too, and those of `serve.status()`."""
 
 import enum
+import sys
 from typing import Any, ClassVar
 
 from hotdesk.frameworks.ray_serve._context import ReplicaRank
@@ -22,3 +23,15 @@ class LoggingConfig(Settings):
         "enable_access_log": True,
         "additional_log_standard_attrs": (),
     }
+
+
+def __getattr__(name: str) -> Any:
+    """Those of `serve.status()` take milliseconds to define, and few replicas need them."""
+    if name.endswith(("Status", "StatusOverview", "StatusTrigger", "State")):
+        from hotdesk.frameworks.ray_serve import _status
+
+        if hasattr(_status, name):
+            return getattr(_status, name)
+    raise AttributeError(
+        f"module {__name__!r} has no attribute {name!r}", name=name, obj=sys.modules[__name__]
+    )

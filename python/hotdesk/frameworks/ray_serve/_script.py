@@ -1,0 +1,28 @@
+"""What a script needs before it runs, and what it is told if it goes wrong."""
+
+import os
+import sys
+
+from hotdesk.frameworks.ray_serve import _logs, _missing
+from hotdesk.frameworks.ray_serve._deployment import Application
+
+
+def prepare() -> None:
+    sys.path.insert(0, os.path.join(os.path.dirname(__file__), "shim"))
+    _logs.start()
+
+
+def explain_error(error: BaseException) -> str | None:
+    return _missing.explain_absence(error)
+
+
+def explain_idleness(name: str) -> str | None:
+    """A module that only defines an app is easily taken for a script."""
+    found = vars(sys.modules["__main__"])
+    bound = [key for key, value in found.items() if type(value) is Application]
+    asgi = [key for key, value in found.items() if hasattr(type(value), "add_middleware")]
+    if not bound and not asgi:
+        return None
+    folder, module = os.path.split(name.removesuffix(".py"))
+    target = f"{module}:{(bound or asgi)[-1]}" + (f" --app-dir {folder}" if folder else "")
+    return f"{name} has ended without calling serve.run(). To serve its app: hotdesk run {target}"

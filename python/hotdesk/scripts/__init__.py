@@ -1,0 +1,72 @@
+"""`hotdesk run script.py` and `hotdesk run -m MODULE`. Private to hotdesk.
+
+The script runs once, in the process that the user started, so that its streams, signals and exit
+status are what they would be under `python`. Its framework's adapter turns its calls into those of
+`server`, which starts a server as a child when one is first needed.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Protocol
+
+from hotdesk.worker import spec
+
+_VARIABLE = "_HOTDESK_INVOCATION"
+_OUTLINE_VARIABLE = "_HOTDESK_OUTLINE"
+
+
+class Adapter(Protocol):
+    """What a framework gives a script. Each hint is a sentence for the user, or None."""
+
+    def prepare(self) -> None: ...
+
+    def explain_error(self, error: BaseException) -> str | None: ...
+
+    def explain_idleness(self, name: str) -> str | None:
+        """The script has ended well, and has deployed nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """How the script was started. Its child processes, such as pytest's workers, see it too."""
+
+    command: str  # run, check or deploy
+    flags: list[str]  # hotdesk's own, which the command line has checked.
+    name: str  # Of the file or the module.
+
+    def flag(self, name: str) -> str | None:
+        words = [part for word in self.flags for part in _split(word)]
+        values = [words[at + 1] for at, word in enumerate(words) if word == name]
+        return values[-1] if values else None
+
+    def publish(self) -> None:
+        os.environ[_VARIABLE] = json.dumps(asdict(self))
+
+
+def invocation() -> Invocation | None:
+    """None outside a script: in a server's processes."""
+    text = os.environ.get(_VARIABLE)
+    return Invocation(**json.loads(text)) if text else None
+
+
+def environment_for_server(target: str, outline: spec.Outline) -> dict[str, str]:
+    """For a child of this process, which is to read `target` as that outline."""
+    env = {name: value for name, value in os.environ.items() if name != _VARIABLE}
+    given = json.dumps({target: asdict(outline)})
+    return {**env, _OUTLINE_VARIABLE: given, "_HOTDESK_PARENT": str(os.getpid())}
+
+
+def outline_for(target: str) -> spec.Outline | None:
+    """In that child's reader."""
+    if not (given := json.loads(os.environ.get(_OUTLINE_VARIABLE, "{}")).get(target)):
+        return None
+    apps = [
+        spec.AppOutline(name=app["name"], template=spec.Template(**app["template"]))
+        for app in given["apps"]
+    ]
+    return spec.Outline(apps=apps, http=spec.Http(**given["http"]))
+
+
+def _split(word: str) -> list[str]:
+    return word.split("=", 1) if word.startswith("--") else [word]

@@ -1,0 +1,131 @@
+"""Runs the script as `python` would, and decides what becomes of its apps when it ends."""
+
+import atexit
+import builtins
+import importlib.machinery
+import os
+import runpy
+import signal
+import sys
+import types
+from typing import Any, NoReturn
+
+from hotdesk import frameworks
+from hotdesk.scripts import Invocation, server
+from hotdesk.worker import errors
+
+_TEST_RUNNERS = "pytest", "unittest", "nose2"
+
+
+class _Ending:
+    is_good = False
+
+
+def main() -> None:
+    command, *words = sys.argv[1:]
+    flags, program = words[: words.index("--")], words[words.index("--") + 1 :]
+    is_module = program[0] == "-m"
+    invocation = Invocation(command=command, flags=flags, name=program[is_module])
+    if command not in ("run", "check", "deploy"):
+        _fail(f"`hotdesk {command}` does not take a script. Name the app in it, as in main:app")
+    for variable in "_HOTDESK_SCRIPT", "_HOTDESK_CONTROL":
+        os.environ.pop(variable, None)
+    invocation.publish()
+
+    sys.argv[:] = ["-m", *program[2:]] if is_module else program
+    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(invocation.name))
+    app_dir = invocation.flag("--app-dir")
+    sys.path[:0] = [folder, os.path.abspath(app_dir)] if app_dir else [folder]
+    frameworks.for_scripts().prepare()
+    try:
+        server.prepare()
+    except server.ServerError as error:
+        _fail(str(error))
+
+    # Registered first, so that it runs after the script's own exit functions and threads.
+    atexit.register(_end, invocation, os.getpid())
+    signal.signal(signal.SIGTERM, _terminate)
+    _run(invocation.name, is_module=is_module)
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"hotdesk: error: {message}")
+
+
+def _run(name: str, *, is_module: bool) -> None:
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__dict__["__builtins__"] = builtins
+    try:
+        if is_module:
+            runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        else:
+            _run_file(name, module)
+    except SystemExit as leaving:
+        _Ending.is_good = not leaving.code
+        raise
+    except KeyboardInterrupt as interrupt:
+        _show(interrupt)
+        sys.exit(128 + signal.SIGINT)
+    except BaseException as error:
+        _show(error)
+        sys.exit(1)
+    _Ending.is_good = True
+
+
+def _run_file(name: str, module: types.ModuleType) -> None:
+    path = os.path.abspath(name)
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        _fail(f"cannot read the script {name}: {error.strerror}")
+    module.__file__ = path
+    module.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+
+
+def _show(error: BaseException) -> None:
+    if isinstance(error, errors.UserError):
+        print(f"hotdesk: error: {error}", file=sys.stderr)
+        return
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    if hint := frameworks.for_scripts().explain_error(error):
+        print(f"hotdesk: {hint}", file=sys.stderr)
+
+
+def _terminate(number: int, frame: Any) -> None:
+    """As `python` would, but only once the server has finished its requests."""
+    signal.signal(number, signal.SIG_DFL)
+    status = server.stop()
+    if server.is_being_waited_for():
+        os._exit(status)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # The first process of a container ignores it.
+
+
+def _end(invocation: Invocation, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    is_test = invocation.name in _TEST_RUNNERS or "_pytest.main" in sys.modules
+    if not _Ending.is_good or is_test:
+        return
+    adapter = frameworks.for_scripts()
+    if not server.has_deployed() and (hint := adapter.explain_idleness(invocation.name)):
+        errors.warn(hint)
+    if server.should_outlive_script():
+        _flush()
+        print(
+            f"hotdesk: {invocation.name} has ended, and its apps go on serving. Ctrl-C stops them",
+            file=sys.stderr,
+        )
+        if status := server.wait():
+            os._exit(status)
+
+
+def _flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if stream and not stream.closed:
+            stream.flush()

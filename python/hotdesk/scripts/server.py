@@ -1,0 +1,264 @@
+"""The server that this process deploys to.
+
+Under `hotdesk run` it is a child, which `start` starts, and which ends with this process however
+that ends. Under `hotdesk deploy`, and in a replica, it is one that was running already, and is
+never stopped from here. Under `hotdesk check` there is none: the first `deploy` is checked, and
+ends the process.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Any, NoReturn
+
+from hotdesk import _launcher, scripts
+from hotdesk.scripts import _control
+from hotdesk.scripts._control import ServerError as ServerError
+from hotdesk.worker import calls, spec
+
+_POLL_S = 0.005
+
+
+class _NoServer(ServerError):
+    pass
+
+
+class _Child:
+    """The kernel signals it when the thread that started it ends, so it has a thread of its own."""
+
+    def __init__(self, command: list[str], env: dict[str, str]) -> None:
+        self.owner = os.getpid()
+        self.port: int | None = None
+        self._has_ended, has_begun = threading.Event(), threading.Event()
+        self._failure: OSError | None = None
+        threading.Thread(
+            target=self._attend, args=(command, env, has_begun), name="hotdesk", daemon=True
+        ).start()
+        has_begun.wait()
+        if self._failure:
+            raise ServerError(f"cannot start the server: {self._failure}")
+
+    def _attend(self, command: list[str], env: dict[str, str], has_begun: threading.Event) -> None:
+        try:
+            # Ctrl-C and the standard output are the script's.
+            self.process = subprocess.Popen(
+                ["hotdesk", *command],
+                executable=_launcher.find_program(),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._failure = error
+            return
+        finally:
+            has_begun.set()
+        self.process.wait()
+        self._has_ended.set()
+
+    def has_ended(self, timeout_s: float | None = 0) -> bool:
+        return self._has_ended.wait(timeout_s)
+
+    def stop(self) -> int:
+        """Lets requests finish, unless Ctrl-C is pressed meanwhile."""
+        self.process.send_signal(signal.SIGTERM)
+        while True:
+            try:
+                self.has_ended(None)
+                return int(self.process.returncode != 0)
+            except KeyboardInterrupt:
+                self.process.send_signal(signal.SIGINT)
+
+
+@dataclasses.dataclass
+class _State:
+    child: _Child | None = None
+    is_visiting: bool = False  # At a server that this process only calls.
+    has_started: bool = False
+    has_deployed: bool = False
+    was_used: bool = False  # The script has sent its apps a request or a call.
+    is_detached: bool = False
+    is_waiting: bool = False
+    answer_fd: int = 1  # For `hotdesk check`.
+    http: spec.Http = dataclasses.field(default_factory=spec.Http)
+
+
+_state = _State()
+_lock = threading.RLock()
+
+
+def prepare() -> None:
+    """Before the script runs."""
+    if _command() == "deploy":
+        calls.point_at(_find_running())
+    elif _command() == "check":
+        _state.answer_fd = os.dup(1)
+        os.dup2(2, 1)
+
+
+def is_running() -> bool:
+    return bool(calls.control_path()) and not _state.is_visiting
+
+
+def is_own() -> bool:
+    """Whether the server, if there is one, ends with this process."""
+    return _state.child.owner == os.getpid() if _state.child else not is_running()
+
+
+def start(http: spec.Http) -> None:
+    """Does nothing if there is a server already."""
+    with _lock:
+        if is_running():
+            return
+        if _command() == "check":
+            _state.http = _state.http if _state.has_started else http
+            _state.has_started = True
+            return
+        _state.child = child = _Child(*_command_for("run", spec.Outline(apps=[], http=http)))
+        if not _state.has_started:
+            sys.addaudithook(_notice_use)
+        _state.has_started, _state.is_visiting = True, False
+        try:
+            calls.point_at(_wait_for_socket(child))
+        except BaseException:
+            stop()
+            raise
+
+
+def _wait_for_socket(child: _Child) -> str:
+    while not child.has_ended(_POLL_S):
+        for path in _control.sockets_of(child.process.pid):
+            with contextlib.suppress(ServerError):
+                if (state := _control.ask(path, "/status"))["state"] == "serving":
+                    child.port = state["port"]
+                    return path
+    raise ServerError("the server could not start. Its own message, above, says why")
+
+
+def _command() -> str | None:
+    return invocation.command if (invocation := scripts.invocation()) else None
+
+
+def _command_for(command: str, outline: spec.Outline) -> tuple[list[str], dict[str, str]]:
+    invocation = scripts.invocation()
+    assert invocation
+    env = scripts.environment_for_server(invocation.name, outline)
+    return [command, invocation.name, *invocation.flags], env
+
+
+def visit_if_any() -> None:
+    """For a script that calls apps and has started none: they are those of a running server."""
+    if _command() == "run" and not _state.has_started and not calls.control_path():
+        with contextlib.suppress(_NoServer):
+            calls.point_at(_find_running())
+            _state.is_visiting = True
+
+
+def _find_running() -> str:
+    invocation, ports = scripts.invocation(), {}
+    for path in _control.sockets_of("*"):
+        with contextlib.suppress(ServerError):
+            ports[path] = str(_control.ask(path, "/status")["port"])
+    wanted = invocation and invocation.flag("--port")
+    found = [path for path in ports if wanted in (None, ports[path])]
+    if len(found) == 1:
+        return found[0]
+    if not ports:
+        raise _NoServer("you have no server running. Start one with `hotdesk run`")
+    raise ServerError(f"choose one of your servers with --port: {', '.join(ports.values())}")
+
+
+def status() -> dict[str, Any]:
+    """The server's /status. With no server there are no apps."""
+    path = calls.control_path()
+    return _control.ask(path, "/status") if path else {"apps": []}
+
+
+def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
+    """Adds them, or replaces those of the same names, and returns once they are ready."""
+    _state.has_deployed = True
+    if _command() == "check":
+        _check(spec.Outline(apps=apps, http=_state.http), place)
+    outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=apps))}
+    order = {"target": place, "outline": outline, "folder": os.getcwd()}
+    _control.ask(calls.control_path() or "", "/deploy", order)
+
+
+def _check(outline: spec.Outline, place: str) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.write(f"hotdesk: checking what {place} deploys. The rest of the script is not run\n")
+    command, env = _command_for("check", outline)
+    program, answer_fd = _launcher.find_program(), _state.answer_fd
+    done = subprocess.run(["hotdesk", *command], executable=program, env=env, stdout=answer_fd)
+    os._exit(done.returncode)
+
+
+def delete(app: str) -> None:
+    """Returns once its replicas have ended."""
+    if is_running() and any(each["name"] == app for each in status()["apps"]):
+        _control.ask(calls.control_path() or "", "/delete", {"name": app})
+
+
+def stop() -> int:
+    """Stops this process's own server, if it has one. Returns 1 if that did not end well."""
+    child = _state.child
+    if not child or child.owner != os.getpid():
+        return 0
+    status = child.stop()
+    _state.child = None
+    calls.point_at("")
+    return status
+
+
+def wait() -> int:
+    """Until Ctrl-C or the server's end. Returns what `stop` does."""
+    _state.is_waiting = True
+    with contextlib.suppress(KeyboardInterrupt):
+        while not (_state.child and _state.child.has_ended(None)):
+            time.sleep(3600)
+    _state.is_waiting = False
+    return stop()
+
+
+def is_being_waited_for() -> bool:
+    return _state.is_waiting
+
+
+def has_deployed() -> bool:
+    return _state.has_deployed or _state.is_visiting
+
+
+def detach() -> None:
+    """The script means its apps to outlive it."""
+    _state.is_detached = True
+
+
+def is_detached() -> bool:
+    return _state.is_detached
+
+
+def _notice_use(event: str, arguments: tuple[Any, ...]) -> None:
+    """Whichever library sends a request, it connects to the port. Calls have a socket of theirs."""
+    if event == "socket.connect" and _state.child:
+        address = arguments[1]
+        if isinstance(address, tuple):
+            _state.was_used |= address[1:2] == (_state.child.port,)
+        else:
+            _state.was_used |= str(address).startswith("\0hotdesk-calls/")
+
+
+def should_outlive_script() -> bool:
+    """A script that has used its apps was a trial. One that has not can only be meant to serve."""
+    if not _state.child or _state.child.has_ended() or (_state.was_used and not _state.is_detached):
+        return False
+    return bool(status()["apps"])
+
+
+atexit.register(stop)
