@@ -166,6 +166,20 @@ def test_an_invalid_request_among_eight_fails_alone_and_retuning_frees_the_rest(
     assert "max_batch_size must be a whole number of at least 1, not 0" in server.log()
 
 
+def test_batch_sizes_show_in_status(shared):
+    project, server = shared
+    together(server, ["/shapes/add?n=1"] * 4)
+
+    def tally():
+        tallies = {each["name"]: each for each in server.deployment()["batching"]}
+        return tallies.get("add", {}).get("calls", 0) >= 4 and tallies["add"]
+
+    found = wait_for(tally)
+    assert found["rows"] == found["calls"] == 2 * found["batches"]
+    assert (found["largest_rows"], found["rows_max"], found["off_because"]) == (2, 2, None)
+    assert "batches of 2.0 on average (largest 2, limit 2)" in project.hotdesk("status").stdout
+
+
 def test_batch_size_fn_bounds_every_batch(shared):
     sizes = [1, 20, 32, 1, 20, 11]
     *replies, too_large = together(shared[1], [f"/shapes/rows?n={n}" for n in [*sizes, 33]])

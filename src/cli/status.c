@@ -49,7 +49,7 @@ static void add_batches(struct buffer *notes, const char *app_name, json_t *depl
                               field_integer(tally, "largest_rows"),
                               field_integer(tally, "rows_max"));
         if (off_because) {
-            buffer_add(notes, BYTES(". Calls run one at a time, because "));
+            buffer_add(notes, BYTES(". Calls have run alone, because "));
             buffer_add_escaped(notes, bytes_from(off_because));
         }
         buffer_add(notes, BYTES(".\n"));

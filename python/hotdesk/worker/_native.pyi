@@ -67,8 +67,9 @@ class Puller:
         """How many are on offer in the lane of this request."""
     def claim_like(self, exchange: Exchange, /) -> bool:
         """Claims one if that lane has any, even beside an idle sibling."""
-    def hold_like(self, exchange: Exchange, /) -> bool:
-        """Claims nothing from that lane until `release_like`. Refuses if there is no sibling."""
+    def has_siblings(self) -> bool: ...
+    def hold_like(self, exchange: Exchange, /) -> None:
+        """Claims nothing from that lane until `release_like`."""
     def release_like(self, exchange: Exchange, /) -> None: ...
 
 class BatchPolicy:

@@ -73,14 +73,13 @@ def leave(exchange: Exchange) -> None:
 
 def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
     exchange = requests.current.get()
-    if exchange is None:
-        return function
+    if exchange is None:  # As for a batch.
+        return functools.partial(_in_resized_pools, function)
 
     def call(*args: Any) -> Any:
         enter(exchange)
         try:
-            _pools.follow()
-            return function(*args)
+            return _in_resized_pools(function, *args)
         except Exception as error:
             if exchange in _waiters:  # No one else is left to hear of it.
                 errors.report(exchange.request_id, error)
@@ -89,3 +88,8 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
             leave(exchange)
 
     return call
+
+
+def _in_resized_pools(function: Callable[..., Any], *args: Any) -> Any:
+    _pools.follow()
+    return function(*args)

@@ -8,6 +8,7 @@ ring to its siblings, if it has any.
 import asyncio
 import contextvars
 import itertools
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,11 @@ from typing import Any, Generic, TypeVar
 
 from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _threads, errors, requests
 
-__all__ = ["Batcher", "WrongLength"]
-
 _I = TypeVar("_I")
 _O = TypeVar("_O")
 
 _COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
-_CLAIMS_MAX = 256  # For one batch, so that a stream of other requests cannot keep it from leaving.
+_GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
 _REPORT_PERIOD_S = 0.25
 _TEXT_CHARACTERS_MAX = 250  # Within what src/server/batches.h accepts.
 
@@ -47,6 +46,8 @@ class Batcher(Generic[_I, _O]):
     for each. A `wait_s` of None waits for more only as long as that measurably pays. With
     `isolates_failures`, a batch that raises is run again in halves, until only the guilty fail.
     `fits` may refuse a batch whose rows would fit, which then loses its newest items.
+    `count_coming` says how many callers are at work on a thread, on their way here. A batch with
+    room waits for them, so `reconsider` must be called when there are fewer.
     """
 
     def __init__(
@@ -59,12 +60,14 @@ class Batcher(Generic[_I, _O]):
         concurrency: int = 1,
         isolates_failures: bool = False,
         fits: Callable[[list[_I]], bool] | None = None,
+        count_coming: Callable[[], int] = int,
     ) -> None:
         self._run = run
         self._name = name
         self._concurrency = min(concurrency, _COUNT_MAX)
         self._isolates_failures = isolates_failures
         self._fits = fits
+        self._count_coming = count_coming
         self._policy = _native.BatchPolicy()
         self._tally = _Tally(name)
         self._ids = itertools.count()
@@ -75,7 +78,7 @@ class Batcher(Generic[_I, _O]):
         self._puller: _native.Puller | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._will_decide = False
-        self._claims = 0
+        self._gathering_since: float | None = None
         self._hold: tuple[_native.Exchange, asyncio.TimerHandle] | None = None
         self.retune(rows_max=rows_max, wait_s=wait_s)
 
@@ -89,7 +92,7 @@ class Batcher(Generic[_I, _O]):
         self._tally.rows_max = rows_max = min(rows_max, _COUNT_MAX)
         self._policy.limit(rows_max, self._concurrency, -1 if wait_s is None else wait_s)
         if self._loop and self._waiting:
-            self._loop.call_soon_threadsafe(self._decide_soon)
+            self._loop.call_soon_threadsafe(self.reconsider)
 
     async def submit(
         self, item: _I, *, rows: int = 1, group: Hashable = None, length: int = 0
@@ -100,7 +103,7 @@ class Batcher(Generic[_I, _O]):
         runs, its request keeps its slot until the batch ends.
         """
         loop = self._loop = asyncio.get_running_loop()
-        self._puller = _puller_of(loop)
+        self._puller = puller_of(loop)
         number, rows = next(self._ids), min(rows, _COUNT_MAX)
         result: asyncio.Future[_O] = loop.create_future()
         self._policy.add(
@@ -109,7 +112,7 @@ class Batcher(Generic[_I, _O]):
         self._waiting[number] = _Call(
             item, rows, group, contextvars.copy_context(), requests.current.get(), result
         )
-        self._decide_soon()
+        self.reconsider()
         try:
             return await result
         finally:
@@ -127,8 +130,8 @@ class Batcher(Generic[_I, _O]):
 
     # ---- Deciding ----
 
-    def _decide_soon(self) -> None:
-        """Once every request that can get here without waiting has, and every reply has left."""
+    def reconsider(self) -> None:
+        """Decides once every request that is ready to get here has, and every reply has left."""
         if self._will_decide or not self._waiting or len(self._running) >= self._concurrency:
             return
         self._will_decide = True
@@ -142,21 +145,27 @@ class Batcher(Generic[_I, _O]):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if not self._waiting or self._claim_another():
-            self._decide_soon()
-        elif (wait_s := self._policy.wait_s()) == 0:
+        if not self._waiting:
+            self._gathering_since = None
+            return
+        now = time.monotonic()
+        self._gathering_since = self._gathering_since or now
+        wait_s: float | None = self._gathering_since + _GATHERING_MAX_S - now
+        may_gather = not self._policy.is_full() and now < self._gathering_since + _GATHERING_MAX_S
+        if not (may_gather and self._count_coming()):
+            if may_gather and self._claim_another():
+                return self.reconsider()
+            self._gathering_since = None
+            wait_s = self._policy.wait_s()
+        if wait_s == 0:
             self._start()
-            self._decide_soon()
+            self.reconsider()
         elif wait_s is not None:
-            self._timer = asyncio.get_running_loop().call_later(wait_s, self._decide_soon)
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self.reconsider)
 
     def _claim_another(self) -> bool:
         exchange = next(iter(self._waiting.values())).exchange
-        if not (self._puller and exchange) or self._policy.is_full() or self._claims > _CLAIMS_MAX:
-            return False
-        has_claimed = self._puller.claim_like(exchange)
-        self._claims += has_claimed
-        return has_claimed
+        return bool(self._puller and exchange and self._puller.claim_like(exchange))
 
     def _start(self) -> None:
         numbers = self._policy.choose()
@@ -164,7 +173,6 @@ class Batcher(Generic[_I, _O]):
         ticket = self._policy.start(len(numbers))
         calls = [self._waiting.pop(number) for number in numbers]
         self._groups = {call.group: self._groups[call.group] for call in self._waiting.values()}
-        self._claims = 0
         for call in calls:
             if call.exchange:
                 _threads.enter(call.exchange)
@@ -184,7 +192,8 @@ class Batcher(Generic[_I, _O]):
         return len(items)
 
     def _hold_ring(self, exchange: _native.Exchange | None) -> None:
-        if self._puller and exchange and self._puller.hold_like(exchange):
+        if self._puller and exchange and self._puller.has_siblings():
+            self._puller.hold_like(exchange)
             timer = asyncio.get_running_loop().call_later(self._policy.hold_s(), self._release_ring)
             self._hold = exchange, timer
 
@@ -198,6 +207,8 @@ class Batcher(Generic[_I, _O]):
 
     async def _see_through(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
         troubles: list[bool] = []
+        if len(calls) > 1:  # No one request's end may cancel what the batch calls, or name its log.
+            requests.current.set(None)
         try:
             await self._answer(calls, troubles)
         finally:
@@ -207,9 +218,10 @@ class Batcher(Generic[_I, _O]):
                     _threads.leave(call.exchange)
             exchange = calls[0].exchange
             unclaimed = self._puller.count_like(exchange) if self._puller and exchange else 0
-            self._policy.finish(ticket, bool(troubles), any(troubles), unclaimed)
+            elsewhere = unclaimed + self._count_coming()
+            self._policy.finish(ticket, bool(troubles), any(troubles), elsewhere)
             self._running.discard(asyncio.current_task())  # type: ignore[arg-type]
-            self._decide_soon()
+            self.reconsider()
             self._release_ring()
 
     async def _answer(self, calls: list[_Call[_I, _O]], troubles: list[bool]) -> None:
@@ -229,11 +241,11 @@ class Batcher(Generic[_I, _O]):
                     call.result.set_result(result)
         except Exception as error:
             will_retry = self._isolates_failures and len(calls) > 1
-            troubles.append(will_retry and _is_out_of_memory(error))
+            troubles.append(will_retry and is_out_of_memory(error))
             if not will_retry:
                 self._fail(calls, error)
                 return
-            _release_frames(error)
+            release_frames(error)
         else:
             self._tally.add(calls=len(calls), rows=sum(call.rows for call in calls))
             return
@@ -245,8 +257,8 @@ class Batcher(Generic[_I, _O]):
         await self._answer(calls[middle:], troubles)
 
     def _fail(self, calls: list[_Call[_I, _O]], error: Exception) -> None:
-        if _is_out_of_memory(error):
-            _release_frames(error)
+        if is_out_of_memory(error):
+            release_frames(error)
         listeners = [call for call in calls if not call.result.done()]
         for call in listeners:
             call.result.set_exception(error)
@@ -254,18 +266,18 @@ class Batcher(Generic[_I, _O]):
             errors.report(calls[0].exchange.request_id, error)
 
 
-def _puller_of(loop: asyncio.AbstractEventLoop) -> _native.Puller | None:
+def puller_of(loop: asyncio.AbstractEventLoop) -> _native.Puller | None:
     """None in a constructor, in a script, and on a loop of the user's own."""
     owner = getattr(loop.call_soon, "__self__", None)
     return owner if isinstance(owner, _native.Puller) else None
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return is_torchs or isinstance(error, MemoryError) or _gpu_errors.is_out_of_memory(error)
 
 
-def _release_frames(error: BaseException) -> None:
+def release_frames(error: BaseException) -> None:
     """Their variables hold the batch's tensors, for as long as anything holds the error."""
     for each in _gpu_errors.family(error):
         traceback.clear_frames(each.__traceback__)
@@ -292,7 +304,7 @@ class _Tally:
 
     def _tell(self) -> None:
         loop = asyncio.get_running_loop()
-        self._is_pausing = bool(self._news and _puller_of(loop))
+        self._is_pausing = bool(self._news and puller_of(loop))
         if self._is_pausing:
             _control.tell("batched", name=self._name, rows_max=self.rows_max, **self._news)
             self._news = {}

@@ -324,13 +324,17 @@ static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
     return PyBool_FromLong(claims != claims_before);
 }
 
+static PyObject *method_has_siblings(struct puller *puller, PyObject *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(ring_has_others(&puller->ring));
+}
+
 static PyObject *method_hold_like(struct puller *puller, PyObject *exchange)
 {
-    if (!ring_has_others(&puller->ring))
-        return PyBool_FromLong(false);
     puller->holds[lane_of(exchange)]++;
     ring_show_lanes(&puller->ring, lanes_with_room(puller));
-    return PyBool_FromLong(true);
+    Py_RETURN_NONE;
 }
 
 static PyObject *method_release_like(struct puller *puller, PyObject *exchange)
@@ -393,6 +397,7 @@ static PyMethodDef methods[] = {
     {"when_quiet", (PyCFunction)method_when_quiet, METH_O, NULL},
     {"count_like", (PyCFunction)method_count_like, METH_O, NULL},
     {"claim_like", (PyCFunction)method_claim_like, METH_O, NULL},
+    {"has_siblings", (PyCFunction)method_has_siblings, METH_NOARGS, NULL},
     {"hold_like", (PyCFunction)method_hold_like, METH_O, NULL},
     {"release_like", (PyCFunction)method_release_like, METH_O, NULL},
     {"_take_turn", (PyCFunction)method_take_turn, METH_NOARGS, NULL},
