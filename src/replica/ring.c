@@ -11,6 +11,7 @@
 
 struct ring_books {
     uint64_t oldest, next;
+    uint64_t in_order_from; /* No offer from this ticket on is steered, or can be passed. */
     unsigned offered;
     void *items[RING_ENTRIES]; /* NULL where the offer has ended. */
 };
@@ -74,6 +75,8 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
 
     entry->id = offer->id;
     entry->order = offer->order;
+    atomic_store_explicit(&entry->shunned, offer->is_steered ? UINT64_MAX : 0,
+                          memory_order_relaxed);
     entry->flags = (fetch ? RING_FETCH : 0) | (offer->alone ? RING_ALONE : 0);
     entry->size = fetch ? 0 : (uint32_t)size;
     if (!fetch) {
@@ -82,11 +85,18 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
     }
     books->items[ticket % RING_ENTRIES] = offer->item;
     books->offered++;
+    if (offer->is_steered)
+        books->in_order_from = books->next;
     atomic_store_explicit(&shared->words[ticket % RING_ENTRIES], ring_word(ticket, RING_OPEN),
                           memory_order_release);
     atomic_store_explicit(&shared->oldest, books->oldest, memory_order_release);
     shared->next = books->next;
     return ticket;
+}
+
+void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned)
+{
+    ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].shunned = shunned;
 }
 
 /* Returns the place in `word`; RING_PLACES, which no replica has, if it makes no sense. */
@@ -116,17 +126,18 @@ unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
 {
     struct ring_books *books = &ring->books[lane];
-    uint64_t ticket = books->oldest;
 
-    if (ticket == books->next)
-        return NULL;
-    uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
-    if (word == ring_word(ticket, RING_OPEN))
-        return NULL;
-
-    void *item = books->items[ticket % RING_ENTRIES];
-    *place = end_offer(books, ticket, word);
-    return item;
+    for (uint64_t ticket = books->oldest; ticket < books->next; ticket++) {
+        void *item = books->items[ticket % RING_ENTRIES];
+        uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
+        if (item && word != ring_word(ticket, RING_OPEN)) {
+            *place = end_offer(books, ticket, word);
+            return item;
+        }
+        if (item && ticket >= books->in_order_from)
+            break;
+    }
+    return NULL;
 }
 
 void ring_open_place(struct ring *ring, unsigned place)

@@ -19,7 +19,8 @@ struct ring_offer {
     void *item; /* Comes back from ring_collect(). */
     uint64_t id, order;
     bool alone;
-    bool fetch; /* Whatever its size. */
+    bool is_steered; /* No one may claim it until ring_shun() says who. */
+    bool fetch;      /* Whatever its size. */
     struct bytes head, body;
 };
 
@@ -36,10 +37,13 @@ unsigned ring_offered(const struct ring *ring, unsigned lane);
 /* Returns the ticket. */
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer);
 
+void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned);
+
 /* Ends an offer. Returns RING_WITHDRAWN, or the place that had already claimed it. */
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
 
-/* Ends the oldest offer if it has been claimed, and returns its item and the place; else NULL. */
+/* Ends the oldest offer that has been claimed, and returns its item and the place; else NULL. It is
+ * linear in the offers while any is steered. */
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *place);
 
 void ring_open_place(struct ring *ring, unsigned place);

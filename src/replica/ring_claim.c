@@ -22,7 +22,7 @@ struct candidate {
     unsigned open; /* In its lane, counted no further than is asked. */
 };
 
-static struct candidate first_open(struct ring_lane *lane, unsigned count_to)
+static struct candidate first_open(struct ring_lane *lane, unsigned place, unsigned count_to)
 {
     struct candidate found = {.lane = lane};
     uint64_t next = lane->next, ticket = lane->oldest;
@@ -30,7 +30,9 @@ static struct candidate first_open(struct ring_lane *lane, unsigned count_to)
     if (ticket + RING_ENTRIES < next)
         ticket = next - RING_ENTRIES;
     for (; ticket < next && found.open < count_to; ticket++)
-        if (lane->words[ticket % RING_ENTRIES] == ring_word(ticket, RING_OPEN) && !found.open++)
+        if (lane->words[ticket % RING_ENTRIES] == ring_word(ticket, RING_OPEN) &&
+            !(lane->entries[ticket % RING_ENTRIES].shunned & ring_place_bit(place)) &&
+            !found.open++)
             found.ticket = ticket;
     return found;
 }
@@ -62,10 +64,12 @@ static struct candidate choose(struct ring_claimant *claimant, struct ring_wish 
         if (!(wish.lanes >> index & 1))
             continue;
         struct ring_lane *lane = &claimant->memory->lanes[index];
-        struct candidate found = first_open(lane, left_to_others + 1);
+        struct candidate found = first_open(lane, claimant->place, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
             *tell_core = true;
-        if (found.open <= left_to_others || (wish.running && entry_of(found)->flags & RING_ALONE))
+        /* The idle ones may be the very ones that it shuns. */
+        bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->shunned);
+        if (is_left || (wish.running && entry_of(found)->flags & RING_ALONE))
             continue;
         if (!best.lane || entry_of(found)->order < entry_of(best)->order)
             best = found;
@@ -138,7 +142,7 @@ void ring_show_overlap(struct ring_claimant *claimant, uint32_t lanes)
 
 unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane)
 {
-    return first_open(&claimant->memory->lanes[lane], RING_ENTRIES).open;
+    return first_open(&claimant->memory->lanes[lane], claimant->place, RING_ENTRIES).open;
 }
 
 bool ring_has_others(const struct ring_claimant *claimant)

@@ -17,7 +17,7 @@
 
 enum {
     RING_ENTRIES = 128,
-    RING_PAYLOAD_BYTES = 8192 - 24,
+    RING_PAYLOAD_BYTES = 8192 - 32,
     RING_PLACES = 2048, /* Replicas in any state; a place is an index of `signs`. */
 
     RING_OPEN = 0xffff,
@@ -32,6 +32,8 @@ enum ring_flag {
 struct ring_entry {
     uint64_t id;
     uint64_t order; /* Of arrival, across lanes. */
+    _Atomic uint64_t
+        shunned; /* Who may not claim it, as ring_place_bit()s. The core may change it. */
     uint32_t flags, size;
     char payload[RING_PAYLOAD_BYTES];
 };
@@ -63,6 +65,12 @@ struct ring_memory {
     _Alignas(64) struct ring_sign signs[RING_PLACES];
     struct ring_lane lanes[];
 };
+
+/* Places 64 apart share one. */
+static inline uint64_t ring_place_bit(unsigned place)
+{
+    return UINT64_C(1) << place % 64;
+}
 
 static inline uint64_t ring_word(uint64_t ticket, unsigned holder)
 {

@@ -3,7 +3,7 @@
 #include "policy/wake.h"
 #include "server/calls.h"
 #include "server/replica.h"
-#include "server/request.h"
+#include "server/steering.h"
 
 /* A replica does not report its claims, so a request that ends with no reply is known to have
  * started only when the core has looked. It looks this often while anything is on offer. */
@@ -31,10 +31,12 @@ static void refill(struct dispatch *dispatch, unsigned lane)
          ring_has_room(&dispatch->ring, lane) && (job = queue_offer(&dispatch->queue, lane));) {
         struct request *request = request_of(job);
         struct request_payload payload = request_encode(request);
+        request->affinity = request->deployment->spec->affinity_keys ? steering_key(request) : 0;
         struct ring_offer offer = {.item = request,
                                    .id = request->id,
                                    .order = job->order,
                                    .alone = job->repeated,
+                                   .is_steered = request->affinity != 0,
                                    .fetch = payload.fd >= 0,
                                    .head = payload.head,
                                    .body = payload.body};
@@ -55,6 +57,9 @@ static void settle_offer(struct request *request, unsigned place)
         request->member = member;
         member->request_count++;
         request->started_ns = uv_hrtime();
+        if (request->affinity)
+            affinity_note(&member->held, request->affinity, deployment->spec->affinity_keys,
+                          request->started_ns);
         list_append(&member->replica->requests, &request->in_replica);
         if (++member->replica->planned->footprint.started ==
             deployment->planned->needs.max_requests)
@@ -165,14 +170,15 @@ static struct member *member_at(const struct deployment *deployment, unsigned pl
     return is_awake && member->sign->state == state ? member : NULL;
 }
 
-static struct member *best_sleeper(struct deployment *deployment, struct wake_offers offers)
+static struct member *best_sleeper(struct deployment *deployment, struct wake_offers offers,
+                                   uint64_t shunned)
 {
     struct member *best = NULL;
     struct sleeper best_seen = {0};
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
         struct member *member = member_at(deployment, place, RING_ASLEEP);
-        if (!member)
+        if (!member || shunned & ring_place_bit(place))
             continue;
         struct sleeper seen = {member->sign->lanes, member->sign->running, member->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
@@ -221,10 +227,11 @@ static uint64_t wake_replicas(struct deployment *deployment)
         return NEVER;
 
     uint64_t now_ns = uv_hrtime();
+    uint64_t shunned = deployment->spec->affinity_keys ? steering_settle(deployment) : 0;
     unsigned rising = count_rising(deployment, now_ns);
     uint32_t awake = count_members(deployment, deployment_awake(deployment));
     for (unsigned tries = awake; rising < open && tries; tries--) {
-        struct member *member = best_sleeper(deployment, offers);
+        struct member *member = best_sleeper(deployment, offers, shunned);
         if (!member)
             break;
         if (ring_turn_sign(member->sign, RING_ASLEEP, RING_WOKEN)) {

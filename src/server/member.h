@@ -6,6 +6,7 @@
  * every member, and any may speak for it. */
 #pragma once
 
+#include "policy/affinity.h"
 #include "server/deployment.h"
 
 struct member {
@@ -24,6 +25,7 @@ struct member {
     uint64_t used_ns, woken_ns;
     uint64_t probed_ns; /* For hang.c; 0 once it has said anything since. */
     bool has_rested;
+    struct affinity_held held;
 
     unsigned failed_checks;
     bool check_is_late;

@@ -14,6 +14,7 @@ struct request {
     struct deployment *deployment;
     struct connection *connection;
     const struct plan_call *call; /* If a deployment made it; see calls.h. */
+    uint64_t affinity;            /* Its key, or 0; see steering.h. */
     uint64_t ticket;              /* While it is offered. */
 
     struct member *member; /* Once it is running. */

@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "http/listener.h"
 #include "machine/cores.h"
+#include "policy/affinity.h"
 #include "policy/threads.h"
 
 #include <math.h>
@@ -192,6 +193,15 @@ static void read_grouping(struct fields from, struct spec_deployment *deployment
                                    deployment->label, size, gpus);
 }
 
+static void read_affinity(struct fields from, struct spec_deployment *deployment)
+{
+    if (!json_is_string(json_object_get(from.object, "affinity_header")))
+        return;
+    deployment->affinity_header = text(from, "affinity_header", SPEC_NAME_BYTES_MAX);
+    deployment->affinity_keys =
+        (uint32_t)fmin(number(from, "affinity_keys", 1, INFINITY), AFFINITY_KEYS_MAX);
+}
+
 static void read_deployment(struct fields from, struct spec_deployment *deployment,
                             const struct settings *settings)
 {
@@ -222,6 +232,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->timeout_ns = units_ns(setting_or(settings->request_timeout_s, timeout_s));
     deployment->drain_timeout_ns = units_ns(setting_or(settings->drain_timeout_s, drain_s));
     deployment->repeatable = setting_or(settings->retries, flag(from, "repeatable")) > 0;
+    read_affinity(from, deployment);
     deployment->start_attempts = (uint32_t)number(from, "start_attempts", 0, 1e9);
     deployment->health_period_s = number(from, "health_check_period_s", 0, LONG_S);
     deployment->health_timeout_ns = units_ns(number(from, "health_check_timeout_s", 0, LONG_S));

@@ -48,8 +48,10 @@ struct spec_deployment {
     struct scaling scaling;
     struct grouping grouping;
     bool takes_any_gpu, is_pinned, shares_weights;
-    uint64_t gpu_bytes; /* As declared, or 0. */
-    json_t *calls;      /* Names; see spec_find_callee(). */
+    uint64_t gpu_bytes;          /* As declared, or 0. */
+    json_t *calls;               /* Names; see spec_find_callee(). */
+    const char *affinity_header; /* In lower case. */
+    uint32_t affinity_keys;      /* That a replica holds; 0 if requests have no affinity. */
     uint32_t waiting_max;
     uint64_t timeout_ns, drain_timeout_ns;
     uint64_t hang_timeout_ns;

@@ -146,6 +146,23 @@ static void the_oldest_offer_in_a_lane_with_room_is_claimed(void **state)
     assert_int_equal(claim(*state, 0, idle), 1);
 }
 
+static void a_steered_offer_waits_for_its_replica_and_holds_up_no_other(void **state)
+{
+    struct world *world = *state;
+    struct ring_offer steered = {
+        .item = &world->offers[0], .is_steered = true, .head = BYTES(""), .body = BYTES("")};
+    uint64_t ticket = ring_offer(&world->ring, 0, &steered);
+
+    offer(world, 0, 1, false);
+    ring_shun(&world->ring, 0, ticket, ~ring_place_bit(2));
+    assert_int_equal(claim(world, 0, idle), 1);
+    collect(world, 0);
+    assert_int_equal(world->offers[0].endings, 0);
+    assert_int_equal(world->offers[1].endings, 1);
+    assert_int_equal(claim(world, 1, idle), NOTHING);
+    assert_int_equal(claim(world, 2, busy), 0);
+}
+
 static void a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woken(void **state)
 {
     assert_int_equal(claim(*state, 1, idle), NOTHING);
@@ -369,6 +386,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         RING_TEST(the_oldest_offer_in_a_lane_with_room_is_claimed),
+        RING_TEST(a_steered_offer_waits_for_its_replica_and_holds_up_no_other),
         RING_TEST(a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woken),
         RING_TEST(an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica),
         RING_TEST(a_closed_place_claims_nothing_and_nothing_is_left_for_it),

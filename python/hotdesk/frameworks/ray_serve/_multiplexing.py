@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import types
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -19,8 +20,6 @@ _UNLIMITED = -1
 # Set where it does not come from an HTTP request: in a handle's call, a batch or a loader.
 model_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("model_id", default=None)
 
-_capacities: list[int] = []  # Of every loader that has been defined.
-
 
 def get_multiplexed_model_id() -> str:
     if (chosen := model_id.get()) is not None:
@@ -32,10 +31,17 @@ def get_multiplexed_model_id() -> str:
 
 def models_kept_by(code: Any) -> int:
     """How many models a replica of this class or function keeps; 0 if it keeps none."""
-    methods = [member for base in getattr(code, "__mro__", ()) for member in vars(base).values()]
-    own = [getattr(method, _CAPACITY, 0) for method in methods if inspect.isfunction(method)]
-    # With no loader of its own, it may call one that is a plain function.
-    return max(own, default=0) or max(_capacities, default=0)
+    own = _functions_of(code)
+    named = [each.__globals__.get(name) for each in own for name in each.__code__.co_names]
+    reachable = [*own, *(function for each in named for function in _functions_of(each))]
+    return max((getattr(function, _CAPACITY, 0) for function in reachable), default=0)
+
+
+def _functions_of(code: Any) -> list[Any]:
+    """A class's methods, or a function itself."""
+    bases = code.__mro__ if issubclass(type(code), type) else ()
+    found = [code, *(member for base in bases for member in vars(base).values())]
+    return [each for each in found if type(each) is types.FunctionType]
 
 
 class _Models:
@@ -103,8 +109,6 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
             return await _get_model(loader, capacity, parameters, [*args, *kwargs.values()])
 
         setattr(get_model, _CAPACITY, capacity)
-        if len(parameters) == 1:
-            _capacities.append(capacity)
         return get_model
 
     return decorate if func is None else decorate(func)
