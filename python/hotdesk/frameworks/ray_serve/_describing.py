@@ -7,6 +7,7 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import _ingress, _logs, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._deployment import Deployment
+from hotdesk.frameworks.ray_serve._graph import Node
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.worker import checks, spec
 from hotdesk.worker.errors import UserError, warn
@@ -23,7 +24,19 @@ _SAME_IN_SPEC = (
 )
 
 
-def describe(plan: Plan, deployment: Deployment, options: Options) -> spec.App:
+def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) -> spec.App:
+    deployments = [_describe_one(plan, node, options[name]) for name, node in nodes.items()]
+    ingress = deployments[0]
+    ingress.request_timeout_s = plan.request_timeout_s
+    prefix = options[ingress.name]["route_prefix"]
+    _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
+    if prefix is not None and plan.root_path:
+        prefix = (plan.root_path + prefix).rstrip("/")
+    return spec.App(route_prefix=prefix, deployments=deployments)
+
+
+def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
+    deployment = node.deployment
     actor = options.get("ray_actor_options", {})
     gpus = actor.get("num_gpus", 0.0)
     if sum(bundle.get("GPU", 0) for bundle in options.get("placement_group_bundles", [])) > gpus:
@@ -31,11 +44,12 @@ def describe(plan: Plan, deployment: Deployment, options: Options) -> spec.App:
             f"{deployment.name} reserves GPUs in placement_group_bundles, and placement groups are "
             "not supported. Ask for them with num_gpus in ray_actor_options"
         )
-    _warn(plan, deployment, options)
+    for message in _ignored(plan, deployment.name, options):
+        warn(f"{plan.name}/{deployment.name}: {message}")
     scaling = _scaling(options, plan.target_capacity)
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
-    described = spec.Deployment(
+    return spec.Deployment(
         name=deployment.name,
         template=plan.template(
             _runtime_env.variables(plan, options["runtime_env"]), actor.get("num_cpus", 1.0), gpus
@@ -43,17 +57,13 @@ def describe(plan: Plan, deployment: Deployment, options: Options) -> spec.App:
         lanes=[spec.Lane(slots=min(options["max_ongoing_requests"], spec.SLOTS_MAX))],
         scaling=scaling,
         max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
-        request_timeout_s=plan.request_timeout_s,
+        calls=node.calls,
         start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
         health_check_period_s=options["health_check_period_s"],
         health_check_timeout_s=options["health_check_timeout_s"],
         drain_timeout_s=options["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
     )
-    prefix = options["route_prefix"]
-    if prefix is not None and plan.root_path:
-        prefix = (plan.root_path + prefix).rstrip("/")
-    return spec.App(route_prefix=prefix, deployments=[described])
 
 
 def _scaling(options: Options, capacity: float) -> spec.Scaling:
@@ -82,17 +92,15 @@ def _scaling(options: Options, capacity: float) -> spec.Scaling:
     )
 
 
-def _warn(plan: Plan, deployment: Deployment, options: Options) -> None:
-    who, code = f"{plan.name}/{deployment.name}", deployment.func_or_class
-    for message in _ignored(plan, options):
-        warn(f"{who}: {message}")
+def _warn_of_ingress(who: str, deployment: Deployment, prefix: str | None) -> None:
+    code = deployment.func_or_class
     if (app := _ingress.app_of(code)) is not None:
         _ingress.warn_of_websockets(app, who)
-    elif inspect.isclass(code) and "__call__" not in dir(code) and options["route_prefix"]:
+    elif inspect.isclass(code) and "__call__" not in dir(code) and prefix:
         warn(f"{who}: every request will fail, since it has no __call__ and no @serve.ingress")
 
 
-def _ignored(plan: Plan, options: Options) -> Iterator[str]:
+def _ignored(plan: Plan, name: str, options: Options) -> Iterator[str]:
     merged = {**options, **options.get("ray_actor_options", {})}
     if placement := [key for key in _PLACEMENT if merged.get(key)]:
         yield f"ignoring {', '.join(placement)}. Every replica runs on this machine"
@@ -113,7 +121,7 @@ def _ignored(plan: Plan, options: Options) -> Iterator[str]:
         if key not in known:
             yield f"ignoring the unknown autoscaling key {key!r}. {checks.suggest(key, known)}"
     for override in plan.overrides:
-        if isinstance(override.get("num_replicas"), int):
+        if override["name"] == name and isinstance(override.get("num_replicas"), int):
             yield (
                 f"ignoring num_replicas at {override['place']}, since the code sets autoscaling. "
                 "Add `autoscaling_config: null` to switch that off"

@@ -1,7 +1,6 @@
 """Imports an app through our `ray`, and settles its options."""
 
 import copy
-import gc
 import inspect
 import os
 import sys
@@ -12,8 +11,10 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import (
     _describing,
+    _graph,
     _logs,
     _missing,
+    _old_handles,
     _options,
     _replica,
     _runtime_env,
@@ -21,32 +22,50 @@ from hotdesk.frameworks.ray_serve import (
 from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.frameworks.ray_serve._session import session
-from hotdesk.worker import importing, spec
+from hotdesk.worker import checks, importing, spec
 from hotdesk.worker.adapter import Lifecycle, Replica
 from hotdesk.worker.errors import UserError, WrongFramework
 
 _SHIM = os.path.join(os.path.dirname(__file__), "shim")
 
-# These lead from any object to all of the program.
-_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType)
-
 
 @dataclass(frozen=True)
 class LoadedApp:
     plan: Plan
-    deployment: Deployment
-    options: Options  # The file's over the code's over the defaults.
+    nodes: dict[str, _graph.Node]
+    options: dict[str, Options]  # By deployment: the file's over the code's over the defaults.
+    entered: Options  # The `runtime_env` of the import.
     instance: Any = None  # Where replicas share one that the template constructed.
 
     def describe(self) -> spec.App:
-        return _describing.describe(self.plan, self.deployment, self.options)
+        return _describing.describe(self.plan, self.nodes, self.options)
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return _replica.lifecycle(self.deployment, self.options, replica, self.instance)
+        deployment = self._become(replica.deployment)
+        return _replica.lifecycle(deployment, self.options[deployment.name], replica, self.instance)
 
     def construct_once(self, stand_in: Replica) -> "LoadedApp":
-        instance = _replica.construct_once(self.deployment, self.options, stand_in)
+        deployment = self._become(stand_in.deployment)
+        instance = _replica.construct_once(deployment, self.options[deployment.name], stand_in)
         return replace(self, instance=instance)
+
+    def _become(self, name: str) -> Deployment:
+        """A template may serve several deployments, so what is one's own waits until now."""
+        if name not in self.nodes:
+            raise UserError(
+                f"imported with the environment of {name}, {self.plan.import_path} has no such "
+                "deployment. Build the same graph whatever a deployment's own env_vars are"
+            )
+        env = self.options[name]["runtime_env"]
+        if "working_dir" in self.entered:  # It may have been another deployment's.
+            env = {"working_dir": self.plan.app_dir, **env}
+        if self.instance is None:
+            _runtime_env.enter({key: env[key] for key in env if env[key] != self.entered.get(key)})
+        node = self.nodes[name]
+        if not node.callees:
+            return node.deployment
+        kind = _old_handles.kind_for(node.deployment.func_or_class)
+        return node.with_handles(lambda callee: kind(callee, self.plan.name))
 
 
 def import_module(plan: Plan) -> None:
@@ -73,11 +92,17 @@ def load(plan: Plan) -> LoadedApp:
     with _missing.explained():
         application = _build(_resolve(plan), plan)
     session.is_importing = False
-    options = _settle(plan, application)
-    _check(application.deployment, options)
-    env = options["runtime_env"]
-    _runtime_env.enter({key: env[key] for key in env if env[key] != from_file.get(key)})
-    return LoadedApp(plan, application.deployment, options)
+    nodes = _graph.flatten(application)
+    for override in plan.overrides:
+        if override["name"] not in nodes:
+            raise UserError(
+                f"{override['place']}: {plan.import_path} has no deployment {override['name']!r}. "
+                f"{checks.suggest(override['name'], nodes)}"
+            )
+    options = {name: _settle(plan, application, node.deployment) for name, node in nodes.items()}
+    for name, node in nodes.items():
+        _check(node.deployment, options[name])
+    return LoadedApp(plan, nodes, options, from_file)
 
 
 def _complaint(plan: Plan, message: str) -> UserError:
@@ -160,16 +185,11 @@ def _builder_argument(builder: Any, plan: Plan) -> Any:
         raise _complaint(plan, f"the arguments of {plan.import_path} are wrong: {error}") from None
 
 
-def _settle(plan: Plan, application: Application) -> Options:
-    options = application.deployment.given
+def _settle(plan: Plan, application: Application, deployment: Deployment) -> Options:
+    options = deployment.given
     for override in plan.overrides:
-        if override["name"] != options["name"]:
-            _check_alone(application.deployment)  # The likelier reason for a second name.
-            raise UserError(
-                f"{override['place']}: {plan.import_path} has no deployment {override['name']!r}. "
-                f"Did you mean {options['name']!r}?"
-            )
-        options = _options.override(options, override)
+        if override["name"] == deployment.name:
+            options = _options.override(options, override)
     outer_env = _runtime_env.merge(session.runtime_env, plan.runtime_env)
     return {
         **_options.DEFAULTS,
@@ -183,7 +203,6 @@ def _settle(plan: Plan, application: Application) -> Options:
 
 
 def _check(deployment: Deployment, options: Options) -> None:
-    _check_alone(deployment)
     code = deployment.func_or_class
     if options.get("user_config") is not None and not hasattr(code, "reconfigure"):
         raise UserError(
@@ -195,20 +214,3 @@ def _check(deployment: Deployment, options: Options) -> None:
             f"{deployment.name} is a function, so it has no constructor for the arguments of "
             ".bind(). Remove them, or make it a class"
         )
-
-
-def _check_alone(deployment: Deployment) -> None:
-    """Refuses another app at any depth of the arguments. Linear in the objects that they hold."""
-    waiting: list[Any] = [deployment.init_args, deployment.init_kwargs]
-    seen: set[int] = set()
-    while waiting:
-        value = waiting.pop()
-        if type(value) is Application:
-            raise UserError(
-                f"{deployment.name} is given {value.deployment.name}.bind(), and handles between "
-                f"deployments are not supported yet. {_missing.INSTEAD_OF_HANDLES}"
-            )
-        if gc.is_tracked(value) and id(value) not in seen:
-            seen.add(id(value))
-            if not issubclass(type(value), _NOT_DATA):
-                waiting += gc.get_referents(value)

@@ -158,7 +158,7 @@ def of_deployment(options: Options) -> Options:
 
 
 def before_import(plan: Plan) -> Options:
-    """What the config file gives. An app has one deployment, so any override is that one's."""
+    """What the config file gives, with its first override: most apps have one deployment."""
     return merge(plan.runtime_env, of_deployment(plan.overrides[0]) if plan.overrides else {})
 
 
