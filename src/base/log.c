@@ -1,16 +1,23 @@
 #include "base/log.h"
 
 #include "base/alloc.h"
+#include "base/buffer.h"
 #include "base/sink.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-#define PREFIX "hotdesk: "
-#define ERROR "error: "
+static const struct {
+    const char *name, *prefix;
+} levels[] = {
+    [LOG_INFO] = {"info", ""},
+    [LOG_WARNING] = {"warning", "warning: "},
+    [LOG_ERROR] = {"error", "error: "},
+};
 
+static bool is_json;
 static struct sink *sink;
 static void (*listener)(void *context, const char *message);
 static void *listener_context;
@@ -32,24 +39,60 @@ void log_tap(void (*tap)(void *context, const char *message), void *context)
     listener_context = context;
 }
 
-__attribute__((format(printf, 2, 0))) static void say(const char *level, const char *format,
+void log_use_json(void)
+{
+    is_json = true;
+}
+
+bool log_is_json(void)
+{
+    return is_json;
+}
+
+static void add_time(struct buffer *out)
+{
+    struct timespec now;
+    struct tm parts;
+    char second[32];
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(second, sizeof second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
+    buffer_add_format(out, "%s.%03ldZ", second, now.tv_nsec / 1000000);
+}
+
+void log_add_line(struct buffer *out, enum log_level level, const char *message)
+{
+    if (!is_json) {
+        buffer_add_format(out, "hotdesk: %s%s\n", levels[level].prefix, message);
+        return;
+    }
+    buffer_add(out, BYTES("{\"time\":\""));
+    add_time(out);
+    buffer_add_format(out, "\",\"level\":\"%s\",\"logger\":\"hotdesk\",\"message\":\"",
+                      levels[level].name);
+    buffer_add_escaped(out, bytes_from(message));
+    buffer_add(out, BYTES("\"}\n"));
+}
+
+__attribute__((format(printf, 2, 0))) static void say(enum log_level level, const char *format,
                                                       va_list arguments)
 {
     char *message = alloc_vformat(format, arguments);
-    char *line = alloc_format(PREFIX "%s%s\n", level, message);
+    struct buffer line = {0};
 
-    for (char *c = line; *c; c++)
+    for (char *c = message; *c; c++)
         if (((unsigned char)*c < ' ' && *c != '\n' && *c != '\t') || *c == 0x7f)
             *c = '?';
+    log_add_line(&line, level, message);
     if (sink)
-        sink_write(sink, bytes_from(line));
+        sink_write(sink, buffer_bytes(&line));
     else
-        fputs(line, stderr);
-    if (listener && strcmp(level, ERROR) != 0) {
-        line[strlen(line) - 1] = '\0';
-        listener(listener_context, line + strlen(PREFIX));
+        fprintf(stderr, "%.*s", BYTES_ARGS(buffer_bytes(&line)));
+    if (listener && level != LOG_ERROR) {
+        alloc_replace(&message, alloc_format("%s%s", levels[level].prefix, message));
+        listener(listener_context, message);
     }
-    free(line);
+    buffer_fini(&line);
     free(message);
 }
 
@@ -57,7 +100,7 @@ void log_info(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say("", format, arguments);
+    say(LOG_INFO, format, arguments);
     va_end(arguments);
 }
 
@@ -65,7 +108,7 @@ void log_warning(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say("warning: ", format, arguments);
+    say(LOG_WARNING, format, arguments);
     va_end(arguments);
 }
 
@@ -73,6 +116,6 @@ void log_error(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(ERROR, format, arguments);
+    say(LOG_ERROR, format, arguments);
     va_end(arguments);
 }

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/buffer.h"
+#include "base/log.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -60,11 +61,12 @@ static void *run(void *argument)
         sink->dropped = 0;
         pthread_mutex_unlock(&sink->mutex);
 
-        if (dropped)
-            buffer_add_format(&sink->writing,
-                              "hotdesk: warning: %zu lines were dropped, because nothing read "
-                              "this output fast enough\n",
-                              dropped);
+        if (dropped) {
+            char *message = alloc_format(
+                "%zu lines were dropped, because nothing read this output fast enough", dropped);
+            log_add_line(&sink->writing, LOG_WARNING, message);
+            free(message);
+        }
         write_out(sink->fd, buffer_bytes(&sink->writing));
         buffer_clear(&sink->writing);
         if (closing)

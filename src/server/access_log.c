@@ -1,5 +1,7 @@
 #include "server/access_log.h"
 
+#include "base/log.h"
+
 #include <time.h>
 #include <unistd.h>
 
@@ -47,8 +49,9 @@ void access_log_write(struct access_log *log, enum spec_access_log format,
     const struct http_request *request = &entry->connection->parser.request;
     struct bytes target = {request->target.data, units_min(request->target.size, TARGET_BYTES_MAX)};
     struct buffer *out = &log->lines;
+    bool is_json = format == SPEC_LOG_JSON || log_is_json();
 
-#define BETWEEN(text, json) buffer_add(out, format == SPEC_LOG_JSON ? BYTES(json) : BYTES(text))
+#define BETWEEN(text, json) buffer_add(out, is_json ? BYTES(json) : BYTES(text))
     BETWEEN("", "{\"time\":\"");
     add_time(log);
     BETWEEN(" ", "\",\"client\":\"");

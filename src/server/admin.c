@@ -1,5 +1,8 @@
 #include "server/admin.h"
 
+#include "server/explain.h"
+#include "server/exposition.h"
+#include "server/metrics.h"
 #include "server/server.h"
 #include "server/status.h"
 
@@ -19,17 +22,57 @@ static void add_json(struct buffer *body, json_t *json)
     json_decref(json);
 }
 
-static void write_status(struct server *server, struct buffer *body)
+/* Its value, still encoded. `data` is NULL if there is none. */
+static struct bytes find_parameter(struct bytes query, struct bytes name)
 {
+    for (struct bytes pair; query.size; query = bytes_after(query, pair.size + 1)) {
+        pair = bytes_before(query, '&');
+        if (bytes_equal(bytes_before(pair, '='), name))
+            return bytes_after(pair, name.size + 1);
+    }
+    return (struct bytes){0};
+}
+
+static int write_status(struct server *server, struct bytes query, struct buffer *body)
+{
+    (void)query;
     add_json(body, status_describe(server));
+    return 0;
+}
+
+static int write_explain(struct server *server, struct bytes query, struct buffer *body)
+{
+    double window_s = units_seconds(METER_WINDOW_NS), most_s = units_seconds(METER_WINDOW_MAX_NS);
+    struct bytes given = find_parameter(query, BYTES("window"));
+    char text[32], *end = text;
+
+    if (given.data && snprintf(text, sizeof text, "%.*s", BYTES_ARGS(given)) < (int)sizeof text)
+        window_s = strtod(text, &end);
+    if (given.data &&
+        (end != text + given.size || !(window_s >= 1 && window_s <= most_s) || end == text)) {
+        buffer_add_format(body, "window takes a number of seconds from 1 to %.0f.", most_s);
+        return -EINVAL;
+    }
+    add_json(body, explain_describe(&server->deployments, units_ns(window_s)));
+    return 0;
+}
+
+static int write_metrics(struct server *server, struct bytes query, struct buffer *body)
+{
+    (void)query;
+    metrics_write(&server->deployments, body);
+    return 0;
 }
 
 static const struct route {
     const char *path, *content_type;
-    void (*write)(struct server *server, struct buffer *body);
+    /* Returns 0, or -EINVAL having written what is wrong with the query. */
+    int (*write)(struct server *server, struct bytes query, struct buffer *body);
     const char *headers; /* Lines that end in CR LF, or NULL. */
 } routes[] = {
     {"/status", HTTP_JSON, write_status},
+    {"/explain", HTTP_JSON, write_explain},
+    {"/metrics", EXPOSITION_TYPE, write_metrics},
 };
 
 static const struct route *find_route(struct bytes path)
@@ -93,6 +136,7 @@ static void on_request(struct connection *connection)
     struct server *server = connection->group->owner;
     const struct http_request *request = &connection->parser.request;
     const struct route *route = find_route(request->path);
+    struct bytes query = bytes_after(request->target, bytes_before(request->target, '?').size + 1);
     struct buffer body = {0};
 
     if (has_foreign_host(server, connection)) {
@@ -108,8 +152,9 @@ static void on_request(struct connection *connection)
                !bytes_equal(request->method, BYTES("HEAD"))) {
         connection_answer(connection, 405, HTTP_TEXT, BYTES("allow: GET, HEAD\r\n"),
                           BYTES("The admin port is read-only."));
+    } else if (route->write(server, query, &body)) {
+        connection_answer(connection, 400, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
     } else {
-        route->write(server, &body);
         connection_answer(connection, 200, route->content_type,
                           bytes_from(route->headers ? route->headers : ""), buffer_bytes(&body));
     }

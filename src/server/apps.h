@@ -50,6 +50,12 @@ struct app *apps_find(const struct deployments *deployments, const char *name,
 /* The version that stands for the name: the current one, else one that is coming, else going. */
 struct app *apps_find_foremost(const struct deployments *deployments, const char *name);
 
+static inline bool deployment_is_foremost(const struct deployment *deployment)
+{
+    return app_of(deployment)->stage == APP_CURRENT ||
+           app_of(deployment) == apps_find_foremost(deployment->deployments, deployment->app->name);
+}
+
 /* Whom a call reaches. Within an app, that is the caller's own version. `caller` may be NULL, and
  * an empty `name` stands for the app's first deployment. */
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,

@@ -280,6 +280,7 @@ void deployment_free(struct deployment *deployment)
     template_release(deployment->template);
     list_remove(&deployment->link);
     list_remove(&deployment->unsettled);
+    metering_fini(&deployment->metering);
     batches_fini(&deployment->batches);
     ring_fini(&deployment->dispatch.ring);
     router_fini(&deployment->lanes);

@@ -6,6 +6,7 @@
 #include "server/branch.h"
 #include "server/deployments.h"
 #include "server/dispatch.h"
+#include "server/metering.h"
 
 struct deployment {
     struct deployments *deployments;
@@ -47,6 +48,7 @@ struct deployment {
     char *live_error;     /* Why a replica would not take the last. */
 
     uint64_t requests, errors;
+    struct metering metering;
     unsigned open_handles;
 };
 

@@ -14,6 +14,7 @@ static void note_demand(struct deployment *deployment, uint64_t now_ns)
 {
     const struct queue *queue = &deployment->dispatch.queue;
 
+    metering_observe(deployment, now_ns);
     if (plan_note_demand(deployment->planned, queue->waiting, queue->running, now_ns))
         deployments_replan(deployment->deployments);
 }
@@ -34,6 +35,7 @@ static void carry_out(const struct plan_action *action)
 {
     struct deployment *deployment = action->deployment->owner;
 
+    metering_note_action(action);
     switch (action->verb) {
     case PLAN_START:
         replica_start(deployment, action->replica);
@@ -125,9 +127,11 @@ void deployments_settle(struct deployments *deployments)
 
 void deployments_note_gpu_sample(struct deployments *deployments)
 {
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        metering_note_gpu_sample(deployment);
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             replica_note_measured(replica);
+    }
     deployments_replan(deployments);
 }
 
@@ -151,6 +155,7 @@ void deployments_fini(struct deployments *deployments)
     watch_fini(&deployments->watch);
     uv_close((uv_handle_t *)&deployments->timer, NULL);
     plan_actions_fini(&deployments->actions);
+    user_metrics_fini(&deployments->user_metrics);
     events_fini(&deployments->events);
     table_fini(&deployments->requests);
 }

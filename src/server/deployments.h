@@ -9,6 +9,7 @@
 #include "server/events.h"
 #include "server/loader.h"
 #include "server/survey.h"
+#include "server/user_metrics.h"
 #include "server/watch.h"
 
 struct deployments {
@@ -22,6 +23,7 @@ struct deployments {
     struct events events;
     struct survey survey;
     struct watch watch;
+    struct user_metrics user_metrics;
 
     bool needs_plan;
     struct plan_actions actions;

@@ -112,9 +112,21 @@ static void on_flushed(struct connection *connection)
     request_note_flushed(connection->context);
 }
 
+static void on_delivered(struct connection *connection, uint64_t waited_ns)
+{
+    struct front *front = connection->group->owner;
+    struct bytes rest;
+    struct deployment *deployment =
+        router_find(&front->apps, connection->parser.request.path, &rest);
+
+    if (deployment)
+        deployment->metering.meter.open.reply_ns += waited_ns;
+}
+
 void front_init(struct front *front, struct deployments *deployments)
 {
-    static const struct http_handler handler = {on_request, on_gone, on_flushed, log_unrouted};
+    static const struct http_handler handler = {on_request, on_gone, on_flushed, log_unrouted,
+                                                on_delivered};
 
     *front = (struct front){.deployments = deployments};
     listener_init(&front->listener, deployments->loop, &handler, front);

@@ -60,6 +60,8 @@ static void on_timer_closed(uv_handle_t *timer)
 void replica_free(struct replica *replica)
 {
     assert(list_empty(&replica->requests));
+    MEMBERS_EACH (member, replica)
+        user_metrics_forget(&replica->deployment->deployments->user_metrics, member->number);
     members_free(replica);
     plan_note_gone(replica->planned);
     process_abandon(replica->process);
@@ -214,6 +216,7 @@ static void on_awake(struct replica *replica)
                     now_ns);
     replica_follow_plan(replica);
     deployment_note_awake(deployment);
+    metering_note_awake(replica);
     live_offer(replica);
     members_wake(replica); /* It may have looked just before its admission. */
     if (replica->is_held && !deployment->has_told_of_holding) {
@@ -265,6 +268,11 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
         batches_hear(&replica->deployment->batches, message);
     } else if (!strcmp(op, "configured")) {
         live_hear(member, error);
+    } else if (!strcmp(op, "metric")) {
+        user_metrics_hear(&replica->deployment->deployments->user_metrics, message, member->number,
+                          replica->deployment->label);
+    } else if (!strcmp(op, "blocked")) {
+        metering_hear_blocked(&replica->deployment->metering, message);
     } else if (!strcmp(op, "rested")) {
         if (member_note_rested(member))
             seat_note_rested(replica);

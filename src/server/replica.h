@@ -51,6 +51,7 @@ struct replica {
     struct gpu_tenant tenant;
     bool is_tenant, is_measuring, has_rested, is_surveyed;
     uint64_t gpu_peak_bytes;
+    uint64_t cpu_ns; /* As metering.c last read it; 0 until it has been awake. */
 };
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned);

@@ -77,7 +77,13 @@ static void end(struct request *request, enum ending ending, int status, const c
         calls_note_ended(deployment, request->call);
     survey_soon(&deployment->deployments->survey);
     deployment->requests++;
-    deployment->errors += status >= 500 || ending == ENDING_FAILED;
+    struct metered_request metered = {.status = status,
+                                      .is_error = status >= 500 || ending == ENDING_FAILED,
+                                      .upload_ns = request->connection->upload_ns,
+                                      .queue_ns = timing.queue_ns,
+                                      .run_ns = timing.run_ns};
+    deployment->errors += metered.is_error;
+    metering_note_request(&deployment->metering, metered);
     if (deployment->spec->access_log != SPEC_LOG_OFF) {
         struct access_entry entry = {.connection = request->connection,
                                      .app = deployment->app->name,

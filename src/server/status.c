@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static const char *name_state(enum plan_state state)
+const char *status_name_state(enum plan_state state)
 {
     switch (state) {
     case PLAN_STARTING:
@@ -49,8 +49,8 @@ static json_t *describe_replica(const struct member *member, const struct gpus *
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
     return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
-                     known_pid(replica->process), "state", name_state(replica->state), "gpus",
-                     uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
+                     known_pid(replica->process), "state", status_name_state(replica->state),
+                     "gpus", uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
                      "running", (json_int_t)member_running(member), "requests",
                      (json_int_t)member->answered);
 }

@@ -45,6 +45,7 @@ static void on_timer(uv_timer_t *timer)
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         dispatch_collect(deployment);
+        metering_tick(deployment, now_ns);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             is_busy |= replica_running(replica) > 0;
             if (replica->state == PLAN_AWAKE && replica->is_surveyed)

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import io
 import os
 import sys
 
 from hotdesk import frameworks
-from hotdesk.worker import _control, _native, spec
+from hotdesk.worker import _control, _native, output, spec
 from hotdesk.worker.errors import UserError
 
 # When memory runs out, the kernel should take a replica, which is replaced, and not the core.
@@ -18,8 +17,7 @@ def main() -> None:
     os.set_inheritable(_native.WIRE_FD, False)
     folder = sys.argv[2:]
     sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    output.start()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
         raised = min(int(score.read()) + _OOM_SCORE_ADJUSTMENT, 1000)
         score.seek(0)

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import sys
 import traceback
 from collections.abc import Callable
 
-from hotdesk.worker import spec
+from hotdesk.worker import output, spec
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -33,22 +32,22 @@ class Unshareable(HotdeskError):
     """Raised by `construct_once`. Its message completes "its constructor ..."."""
 
 
-def _log(line: str) -> None:
+def _log(level: str, message: str) -> None:
     """A full disk or a closed pipe must not keep a failed request from ending."""
     with contextlib.suppress(Exception):
-        sys.stderr.write(f"hotdesk: {line}\n")
+        output.say(level, message)
 
 
 def note(message: str) -> None:
-    _log(message)
+    _log("info", message)
 
 
 def warn(message: str) -> None:
-    _log(f"warning: {message}")
+    _log("warning", message)
 
 
 def report(request_id: str, error: BaseException) -> None:
-    _log(f"error: request {request_id} failed: {explain(error)}")
+    _log("error", f"request {request_id} failed: {explain(error)}")
     for listener in listeners:
         listener(error)
 

@@ -66,9 +66,10 @@ def signed() -> Iterator[None]:
 
 def say(level: str, message: str) -> None:
     """A line of hotdesk's own."""
+    prefix = "" if IS_JSON else "hotdesk: " if level == "info" else f"hotdesk: {level}: "
     _thread.fields = {"level": level}
     try:
-        sys.stderr.write(f"{message}\n" if IS_JSON else f"hotdesk: {level}: {message}\n")
+        sys.stderr.write(f"{prefix}{message}\n")
     finally:
         _thread.fields = None
 

@@ -1,0 +1,11 @@
+/* Where each deployment's time has gone lately, and the findings, as /explain and `hotdesk explain
+ * --json` show them. docs/explain.md lists the fields. */
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+struct deployments;
+
+/* `window_ns` is from a second to METER_WINDOW_MAX_NS. */
+json_t *explain_describe(struct deployments *deployments, uint64_t window_ns);
