@@ -29,7 +29,8 @@ def answers_of(tmp_path_factory):
         with Project(tmp_path_factory.mktemp(name)) as project:
             differential.copy_apps(name, project.path)
             address = "--host", "127.0.0.1", "--port", str(port)
-            env = {**suite.env, "PORT": str(port)}
+            env = {**suite.env_for(run), "PORT": str(port)}
+            project.path /= run.folder
             server, client = project.start(*run.ours, *address, port=port, env=env), Client(port)
             wait_for(lambda: server.process.poll() is not None or client.answers(run.ready), 300)
             return {case: differential.ask(run.cases[case], client) for case in run.cases}

@@ -134,11 +134,16 @@ def format_code(_: list[str]) -> None:
 
 
 def pin(arguments: list[str]) -> None:
-    """bring tools/pins.txt up to date with the requirements; arguments go to `uv pip compile`"""
+    """bring the pins in tools/ up to date with the requirements; arguments go to `uv pip compile`"""
     sources = ["pyproject.toml", *environment.GROUPS, *map(str, environment.EXAMPLES)]
     flags = ["--quiet", "--universal", "--python-version=3.10", "--no-annotate"]
-    flags += ["--custom-compile-command=./dev pin", f"--output-file={PINS}"]
-    environment.run("uv", "pip", "compile", *flags, *sources, *arguments)
+    flags += ["--custom-compile-command=./dev pin"]
+    environment.run("uv", "pip", "compile", *flags, f"--output-file={PINS}", *sources, *arguments)
+    for source in sorted(PINS.with_name("bentoml").glob("*.in")):
+        # The versions that a file has are preferred, so these agree with the rest where they can.
+        output = source.with_suffix(".txt")
+        output.write_text(PINS.read_text() + output.read_text())
+        environment.run("uv", "pip", "compile", *flags, f"--output-file={output}", source)
 
 
 _COMMANDS = {

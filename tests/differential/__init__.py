@@ -33,6 +33,8 @@ class Run:
     ours: Sequence[str]  # What follows `hotdesk run`.
     ready: Sequence[str]  # Paths that all answer 200 once it is ready.
     cases: Mapping[str, Case]
+    folder: str = "."  # Below `apps`; where both servers start.
+    env: Mapping[str, str] = field(default_factory=dict)  # For both, over the suite's.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ class Suite:
     on_purpose: Mapping[str, Difference] = field(default_factory=dict)  # By case.
     env: Mapping[str, str] = field(default_factory=dict)  # For both servers.
     home: Mapping[str, str] = field(default_factory=dict)  # Files for the framework's $HOME.
+    # For a framework that hotdesk imports too: installs it, and gives its folder. Both servers then
+    # run on the tests' own Python, with that ahead on its path.
+    packages: Callable[[], Path] | None = None
+
+    def env_for(self, run):
+        path = {"PYTHONPATH": str(self.packages())} if self.packages else {}
+        return {**path, **self.env, **run.env}
 
 
 def names():

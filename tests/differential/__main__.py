@@ -30,7 +30,11 @@ def main():
         parser.error(f"{unknown[0]!r} is not one of {', '.join(suite.runs)}")
 
     environment = harness.ROOT / "build" / "recorded" / name
-    _install(environment, suite.requirements)
+    if suite.packages:
+        suite.packages()
+        environment = Path(sys.prefix)
+    else:
+        _install(environment, suite.requirements)
     if not _network.is_isolated():
         if not _network.can_isolate():
             sys.exit(
@@ -87,11 +91,11 @@ def _serving(name, suite, run, programs):
             (home / file).write_text(text)
         program, *arguments = (word.format(port=_PORT) for word in run.theirs)
         env = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "LANG": "C.UTF-8"}
-        env |= {"HOME": folder, "TMPDIR": folder, "PORT": str(_PORT), **suite.env}
+        env |= {"HOME": folder, "TMPDIR": folder, "PORT": str(_PORT), **suite.env_for(run)}
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(
                 [programs / program, *arguments],
-                cwd=home / "apps",
+                cwd=home / "apps" / run.folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
