@@ -121,6 +121,22 @@ static void kill_descendants(void)
     } while (waitpid(-1, NULL, 0) > 0);
 }
 
+/* The folder that python/hotdesk/worker/host.py makes beside the socket. It holds only files. */
+static void remove_scratch(const char *socket_path)
+{
+    const char *suffix = strrchr(socket_path, '.');
+    char *path = alloc_format("%.*s.files", (int)(suffix ? suffix - socket_path : 0), socket_path);
+    DIR *folder = opendir(path);
+
+    if (folder) {
+        for (const struct dirent *entry; (entry = readdir(folder));)
+            unlinkat(dirfd(folder), entry->d_name, 0);
+        closedir(folder);
+        rmdir(path);
+    }
+    free(path);
+}
+
 int keeper_main(void)
 {
     /* Only the core decides when the keeper ends. */
@@ -152,6 +168,8 @@ int keeper_main(void)
     if (leftover)
         unlink(leftover);
     kill_descendants();
+    if (leftover)
+        remove_scratch(leftover);
     free(leftover);
     buffer_fini(&input);
     return EXIT_SUCCESS;

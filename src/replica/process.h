@@ -37,7 +37,7 @@ struct process {
 int processes_start(struct processes *processes, uv_loop_t *loop,
                     void (*on_keeper_lost)(struct processes *));
 
-/* Has this file removed when the core ends, even if it is killed. */
+/* Has this socket and its scratch folder removed when the core ends, even if it is killed. */
 void processes_bequeath(struct processes *processes, const char *path);
 
 /* Kills all that is left, and tells no owner. The loop runs until everything has gone. */

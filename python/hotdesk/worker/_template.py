@@ -17,7 +17,17 @@ import time
 from typing import Any
 
 from hotdesk.machine_file import overrides
-from hotdesk.worker import _audit, _control, _event_loop, _heap, _native, _pools, _replica, _threads
+from hotdesk.worker import (
+    _audit,
+    _control,
+    _event_loop,
+    _heap,
+    _native,
+    _pools,
+    _replica,
+    _threads,
+    host,
+)
 from hotdesk.worker._fork_safety import ForkSafety
 from hotdesk.worker.adapter import Code, Replica
 from hotdesk.worker.errors import Unshareable, WrongFramework
@@ -68,6 +78,7 @@ class _Template:
         return self._code
 
     def _load(self, order: dict[str, Any]) -> None:
+        host.gpu_count = order.get("gpu_count", 0)
         with _event_loop.lent_to_imports():
             self._code = overrides.load(self._adapter.load, order["code"])
         app = dataclasses.asdict(self._code.describe()) if order["describe"] else None

@@ -104,6 +104,15 @@ class Scaling:
 
 
 @dataclass(kw_only=True)
+class Reply:
+    """What the core answers in place of its own words."""
+
+    status: int
+    content_type: str
+    body: str
+
+
+@dataclass(kw_only=True)
 class Deployment:
     name: str
     template: Template
@@ -120,7 +129,11 @@ class Deployment:
     share_weights: bool = False  # Fork after the constructor.
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     max_queued_requests: int | None = None
+    max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
+    overload_reply: Reply | None = None  # Beyond either limit.
     request_timeout_s: float | None = None
+    timeout_spares_replies: bool = False  # Once a reply has started, it may take any time.
+    timeout_reply: Reply | None = None
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.
     health_check_period_s: float = 10
@@ -138,6 +151,9 @@ class Probe:
 
     path: str  # Below the app's route prefix.
     body: str
+    # "ready" needs every deployment of the app, not only the first. "metrics" has for its body
+    # what the app's code has recorded with `metrics`.
+    kind: Literal["alive", "ready", "metrics"] = "alive"
 
 
 @dataclass(kw_only=True)
