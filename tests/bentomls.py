@@ -1,6 +1,6 @@
 """The releases of BentoML that are tested, each in a folder that goes ahead of .venv's packages.
 
-Their requirements conflict with each other's and with tools/pins.txt, so they have pins of their own.
+Their requirements conflict with each other and with tools/pins.txt, so each has its own pins.
 """
 
 import fcntl

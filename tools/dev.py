@@ -134,7 +134,7 @@ def format_code(_: list[str]) -> None:
 
 
 def pin(arguments: list[str]) -> None:
-    """bring the pins in tools/ up to date with the requirements; arguments go to `uv pip compile`"""
+    """bring the pins in tools/ up to date; arguments go to `uv pip compile`"""
     sources = ["pyproject.toml", *environment.GROUPS, *map(str, environment.EXAMPLES)]
     flags = ["--quiet", "--universal", "--python-version=3.10", "--no-annotate"]
     flags += ["--custom-compile-command=./dev pin"]

@@ -28,6 +28,10 @@ class AsgiCode:
             raise
         if "ray.serve" in sys.modules:  # The real one, which must give way to ours.
             raise self._is_ray_serve()
+        if type(self._found).__module__.startswith(("bentoml.", "_bentoml_sdk.")):
+            from hotdesk.frameworks import bentoml
+
+            raise WrongFramework(bentoml.template_for(target))
 
         if not any(_takes(self._found, count) for count in (3, 1, 0)):
             raise self._not_an_app(self._found)
