@@ -14,12 +14,13 @@
 
 enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20 };
 
-static json_t *read_status(int fd)
+static json_t *read_json(int fd, const char *target)
 {
-    static const char request[] = "GET /status HTTP/1.0\r\n\r\n";
+    char *request = alloc_format("GET %s HTTP/1.0\r\n\r\n", target);
     struct buffer reply = {0};
 
-    ssize_t got = send(fd, request, sizeof request - 1, MSG_NOSIGNAL);
+    ssize_t got = send(fd, request, strlen(request), MSG_NOSIGNAL);
+    free(request);
     while (got > 0 && buffer_size(&reply) < REPLY_BYTES_MAX &&
            (got = read(fd, buffer_reserve(&reply, READ_BYTES), READ_BYTES)) > 0)
         reply.end += (size_t)got;
@@ -31,7 +32,7 @@ static json_t *read_status(int fd)
     return status;
 }
 
-static json_t *ask(const char *folder, const char *name)
+static json_t *ask(const char *folder, const char *name, const char *target)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     struct timeval patience = {.tv_sec = PATIENCE_S};
@@ -44,7 +45,7 @@ static json_t *ask(const char *folder, const char *name)
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     if (!connect(fd, (struct sockaddr *)&address, sizeof address)) {
-        status = read_status(fd);
+        status = read_json(fd, target);
         if (!status)
             log_warning("the server with pid %ld does not answer", strtol(name, NULL, 10));
     }
@@ -52,44 +53,64 @@ static json_t *ask(const char *folder, const char *name)
     return status;
 }
 
-static json_t *ask_all(void)
+/* Each server's /status, by the name of its socket. */
+static json_t *ask_all(const char *folder)
 {
-    json_t *servers = json_array();
-    char *folder = rendezvous_folder();
+    json_t *servers = json_object();
     DIR *sockets = folder ? opendir(folder) : NULL;
 
     for (const struct dirent *entry; sockets && (entry = readdir(sockets));)
         if (strstr(entry->d_name, RENDEZVOUS_SUFFIX))
-            json_array_append_new(servers, ask(folder, entry->d_name)); /* It skips NULL. */
+            json_object_set_new(servers, entry->d_name,
+                                ask(folder, entry->d_name, "/status")); /* It skips NULL. */
     if (sockets)
         closedir(sockets);
-    free(folder);
     return servers;
 }
 
-json_t *client_find_server(double port)
+/* Returns a key of `servers`, or NULL after logging why. */
+static const char *choose(json_t *servers, double port)
 {
-    json_t *servers = ask_all(), *server, *found = NULL;
+    const char *name, *found = NULL;
+    json_t *server;
     struct buffer list = {0};
-    size_t index, matches = 0;
+    size_t matches = 0;
 
-    json_array_foreach (servers, index, server) {
+    json_object_foreach (servers, name, server) {
         json_int_t its_port = json_integer_value(json_object_get(server, "port"));
         const char *target = json_string_value(json_object_get(server, "target"));
         buffer_add_format(&list, "\n  --port %lld  %s", its_port, target ? target : "");
         if (port < 0 || (json_int_t)port == its_port) {
-            found = server;
+            found = name;
             matches++;
         }
     }
-    if (!json_array_size(servers))
+    if (!json_object_size(servers))
         log_error("you have no server running. Start one with `hotdesk run`");
     else if (matches != 1)
         log_error("%s. Choose one:%.*s",
                   matches ? "several servers are running" : "no server of yours is on that port",
                   BYTES_ARGS(buffer_bytes(&list)));
-    found = matches == 1 ? json_incref(found) : NULL;
     buffer_fini(&list);
+    return matches == 1 ? found : NULL;
+}
+
+json_t *client_get(double port, const char *target)
+{
+    char *folder = rendezvous_folder();
+    json_t *servers = ask_all(folder), *answer = NULL;
+    const char *name = choose(servers, port);
+
+    if (name && !strcmp(target, "/status"))
+        answer = json_incref(json_object_get(servers, name));
+    else if (name)
+        answer = ask(folder, name, target);
     json_decref(servers);
-    return found;
+    free(folder);
+    return answer;
+}
+
+json_t *client_find_server(double port)
+{
+    return client_get(port, "/status");
 }

@@ -4,5 +4,6 @@
 int command_run(int count, char **words);
 int command_check(int count, char **words);
 int command_status(int count, char **words);
+int command_explain(int count, char **words);
 int command_simulate(int count, char **words);
 int command_balancer(int count, char **words);

@@ -20,6 +20,7 @@ static const struct {
     {"run", command_run, "serve a Ray Serve app, a handler.py folder or an ASGI app"},
     {"check", command_check, "validate one, and print what would run"},
     {"status", command_status, "show the replicas and queues of a running server"},
+    {"explain", command_explain, "show where its time goes, and what to do about it"},
     {"simulate", command_simulate, "replay a log through the planner: how many GPUs do you need?"},
     {"balancer", command_balancer, "print an HAProxy config for several machines"},
 };

@@ -1,0 +1,82 @@
+#include "base/alloc.h"
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "cli/explanation.h"
+#include "cli/field.h"
+#include "cli/flags.h"
+#include "cli/screen.h"
+#include "policy/meter.h"
+
+#include <stdlib.h>
+
+struct options {
+    double port, window_s;
+    bool as_json, watches;
+};
+
+static void print_text(json_t *explanation)
+{
+    json_int_t requests = 0;
+    json_t *deployment;
+    size_t index;
+
+    json_array_foreach (json_object_get(explanation, "deployments"), index, deployment)
+        requests += field_integer(deployment, "requests");
+    printf("Where the mean request's time went, in the last %g s:\n\n",
+           json_number_value(json_object_get(explanation, "window_s")));
+    explanation_print_times(explanation);
+    explanation_print_findings(explanation);
+    if (!requests)
+        puts("\nNo request has ended in that time. Send some load for a few seconds, and ask "
+             "again.");
+    else if (!json_array_size(json_object_get(explanation, "findings")))
+        puts("\nNo findings.");
+}
+
+static bool print(void *context)
+{
+    const struct options *options = context;
+    char *target = alloc_format("/explain?window=%g", options->window_s);
+    json_t *explanation = client_get(options->port, target);
+
+    free(target);
+    if (!explanation)
+        return false;
+    if (options->as_json)
+        json_dumpf(explanation, stdout,
+                   (options->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
+    else
+        print_text(explanation);
+    if (options->as_json || options->watches)
+        putchar('\n');
+    json_decref(explanation);
+    return true;
+}
+
+int command_explain(int count, char **words)
+{
+    struct options options = {0};
+    const struct flag flags[] = {
+        {FLAG_HEADING, .help = "Flags"},
+        {FLAG_INTEGER, "--port", "N", &options.port, "which server, if you have several", 1, 65535},
+        {FLAG_NUMBER, "--window", "SECONDS", &options.window_s, "how far to look back (30)", 1,
+         units_seconds(METER_WINDOW_MAX_NS)},
+        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &options.as_json,
+         "print JSON; with --watch, a line each time"},
+    };
+    const struct usage usage = {
+        "explain", "",
+        "Shows where the time of your running server's recent requests went, what holds each\n"
+        "deployment back, and what to do about it.",
+        flags, COUNT_OF(flags)};
+
+    if (flags_parse(&usage, count, words))
+        flags_refuse(&usage, "explain takes only flags, not \"%s\"", words[0]);
+    if (options.window_s < 0)
+        options.window_s = units_seconds(METER_WINDOW_NS);
+    if (!options.watches)
+        return print(&options) ? EXIT_SUCCESS : EXIT_FAILURE;
+    screen_watch(print, &options);
+    return EXIT_FAILURE;
+}

@@ -1,0 +1,10 @@
+/* A server's /explain, for people to read. */
+#pragma once
+
+#include <jansson.h>
+
+/* Prints the time of each deployment's mean request, as a table. */
+void explanation_print_times(json_t *explanation);
+
+/* Prints each finding as a paragraph, and nothing if there are none. */
+void explanation_print_findings(json_t *explanation);
