@@ -23,11 +23,12 @@ static void answer(struct connection *connection, int status, const char *text)
 /* One app that cannot start is no reason to take the others out of service. */
 static void answer_health(struct front *front, struct connection *connection)
 {
-    bool can_serve = true;
+    bool has_apps = false, can_serve = false;
 
     LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
         if (app_of(deployment)->stage != APP_CURRENT)
             continue;
+        has_apps = true;
         can_serve = !deployment_refusal(deployment) || !deployment->spec->scaling.max_replicas;
         if (can_serve)
             break;
@@ -36,6 +37,8 @@ static void answer_health(struct front *front, struct connection *connection)
         answer(connection, 503, "The server is stopping.");
     else if (!front->deployments->has_started)
         answer(connection, 503, "The apps are starting.");
+    else if (!has_apps)
+        answer(connection, 503, "The server has no app.");
     else if (!can_serve)
         answer(connection, 503, "The replicas fail to start. The server's log says why.");
     else

@@ -69,7 +69,10 @@ static void on_first_update(void *context, const struct update *update, json_t *
         server->has_failed = true;
         return;
     }
-    log_info("ready at %s after %.1f s", server->url, uptime_s(server));
+    if (list_empty(&server->deployments.apps))
+        log_info("listening at %s, with no app yet", server->url);
+    else
+        log_info("ready at %s after %.1f s", server->url, uptime_s(server));
     server->state = SERVER_SERVING;
     server->deployments.has_started = true;
 }
