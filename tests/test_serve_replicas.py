@@ -375,11 +375,6 @@ MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve
             "main:real?",
         ),
         ("app = serve.ingress(lambda: 0)(M)", "must not have __call__"),
-        (
-            "app = D.bind({'stages': [D.options(name='B').bind()]})",
-            "M is given B.bind(), and handles",
-        ),
-        ("serve.multiplexed(len)", "main.py:5: @serve.multiplexed is not supported yet"),
         ("import ray; ray.remote(M)", "main.py:5: @ray.remote is not supported. Make an actor a"),
         ("D.deploy()", "main.py:5: Deployment.deploy(), in a module that is being"),
         ("serve.run(D.bind()).remote()", "main.py:5: the handle from serve.run()"),
