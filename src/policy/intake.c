@@ -5,6 +5,7 @@
 /* From one reply to the request that follows it, by way of the balancer, on a busy network. */
 #define ROUND_TRIP_NS 2e6
 #define RUN_NS_MIN 2e4
+#define STALLED_NS MS(100) /* A request this old shows that the mean is out of date. */
 
 /* A start pays for itself in waiting that goes on without a break. With only one request waiting,
  * the queue would be empty after each reply. */
@@ -27,7 +28,7 @@ struct intake intake_of(const struct intake_facts *facts)
     double replicas = fmax(facts->replicas, 1);
     double at_once = replicas * facts->overlap, limit = at_once;
 
-    if (facts->run_ns > 0)
+    if (facts->run_ns > 0 && facts->oldest_ns < STALLED_NS)
         limit += floor(at_once * ROUND_TRIP_NS / fmax(facts->run_ns, RUN_NS_MIN));
     if (facts->present < facts->scaling->max_replicas)
         limit = fmax(limit + BACKLOG_MIN, to_grow(facts));

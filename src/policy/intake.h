@@ -25,7 +25,8 @@ struct intake_facts {
     uint32_t slots;    /* What one may run at once; or 0 for no limit. */
     uint32_t overlap;  /* What one does run at once, which is 1 if its code blocks. */
     uint32_t unfinished, waiting_max;
-    double run_ns; /* The mean; or 0. */
+    double run_ns;      /* The mean; or 0. */
+    uint64_t oldest_ns; /* The age of the oldest unfinished request. */
 
     /* As the planner has them, in processes. */
     const struct scaling *scaling;

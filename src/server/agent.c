@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-enum { NOTICE_MS = 4 * AGENT_CHECK_MS, SILENCE_MS = 1000 };
+enum { NOTICE_MS = 4 * AGENT_CHECK_MS, SILENCE_MS = 1000, BRIEF_MS = 50 };
 
 #define FORGOTTEN_NS SECONDS(10) /* With no check for this long, no balancer is listening. */
 
@@ -35,13 +35,15 @@ static uint32_t count_overlap(const struct deployment *deployment)
     return overlap ? overlap : 1;
 }
 
-/* The balancer counts these against the limit, although they hold no replica. */
-static uint32_t count_in_transit(const struct connection_group *connections)
+/* The balancer counts these against the limit, although they hold no replica. Brief ones, such
+ * as its own health checks, are over before an answer could matter. */
+static uint32_t count_in_transit(const struct connection_group *connections, uint64_t now_ms)
 {
     uint32_t count = 0;
 
     LIST_EACH (connection, &connections->all, struct connection, link)
-        count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING;
+        count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
+                 connection->since_ms + BRIEF_MS < now_ms;
     return count;
 }
 
@@ -56,6 +58,7 @@ static struct intake find_intake(const struct front *front, const struct deploym
     const struct spec_deployment *spec = ingress->spec;
     const struct plan_deployment *planned = ingress->planned;
     const struct queue *queue = &ingress->dispatch.queue;
+    const struct job *oldest = queue_oldest(queue);
     uint32_t slots = spec->lanes[spec->lane_count - 1].slots;
     struct intake_facts facts = {
         .replicas = grouping_count_replicas(&spec->grouping, deployment_awake(ingress)),
@@ -64,11 +67,13 @@ static struct intake find_intake(const struct front *front, const struct deploym
         .unfinished = queue->waiting + queue->running,
         .waiting_max = queue->waiting_max,
         .run_ns = planned->demand.run_ns,
+        .oldest_ns = oldest ? uv_hrtime() - oldest->arrived_ns : 0,
         .scaling = &planned->needs.scaling,
         .present = plan_present(planned),
         .cannot_grow = cannot_grow(planned->wait.why),
         .is_awake = true,
-        .in_transit = count_in_transit(&front->listener.connections),
+        .in_transit =
+            count_in_transit(&front->listener.connections, uv_now(front->deployments->loop)),
     };
 
     for (size_t i = 0; i < ingress->app->deployment_count; i++)

@@ -259,7 +259,8 @@ static char *begin_import(struct update *update)
 
     if (server->state == SERVER_LOADING) {
         loader_configure(&server->loader, spec->outline);
-        update->is_logged = !ports_bind_public(server) || !ports_open_admin(server);
+        update->is_logged =
+            !ports_bind_public(server) || !ports_open_admin(server) || !ports_open_agent(server);
         if (update->is_logged)
             return alloc_string("a port cannot be opened");
     }
