@@ -95,6 +95,8 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_HEADING, .help = "Requests, for every deployment"},
         {FLAG_INTEGER, "--max-ongoing-requests", "N", &settings->max_ongoing_requests,
          "how many one replica runs at once", 1, SPEC_SLOTS_MAX},
+        {FLAG_SWITCH, "--auto-batch", NULL, &settings->auto_batch,
+         "merge concurrent calls of a transformers model into batches"},
         {FLAG_INTEGER, "--max-queued-requests", "N", &settings->max_queued_requests,
          "answer 503 when this many are waiting (no limit)", 0, 1e9},
         {FLAG_NUMBER, "--request-timeout", "SECONDS", &settings->request_timeout_s,

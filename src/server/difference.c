@@ -38,6 +38,7 @@ static bool is_built_alike(const struct spec_deployment *this, const struct spec
     bool is_alike = this->grouping.size == that->grouping.size &&
                     this->grouping.short_count == that->grouping.short_count &&
                     this->shares_weights == that->shares_weights &&
+                    this->auto_batches == that->auto_batches &&
                     this->max_requests == that->max_requests;
 
     for (unsigned lane = 0; lane < this->lane_count; lane++)

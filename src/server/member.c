@@ -218,6 +218,7 @@ static void order_to_serve(struct member *first)
     json_object_set_new(order, "max_requests",
                         json_integer((json_int_t)deployment->planned->needs.max_requests));
     json_object_set_new(order, "live", json_pack("s?", spec->live));
+    json_object_set_new(order, "auto_batch", json_boolean(spec->auto_batches));
     json_object_set_new(order, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
     free(devices);
     first->channel = &replica->process->channel;

@@ -36,6 +36,8 @@ json_t *settings_encode(const struct settings *settings)
     }
     if (settings->share_weights)
         json_object_set_new(flags, "share_weights", json_true());
+    if (settings->auto_batch)
+        json_object_set_new(flags, "auto_batch", json_true());
     if (settings->no_access_log)
         json_object_set_new(flags, "no_access_log", json_true());
     return flags;
@@ -52,6 +54,7 @@ const char *settings_decode(struct settings *settings, json_t *flags)
             *(double *)((char *)settings + number->offset) = value;
     }
     settings->share_weights |= json_is_true(json_object_get(flags, "share_weights"));
+    settings->auto_batch |= json_is_true(json_object_get(flags, "auto_batch"));
     settings->no_access_log |= json_is_true(json_object_get(flags, "no_access_log"));
     return NULL;
 }

@@ -20,7 +20,7 @@ struct settings {
     bool no_access_log;
 
     double cpus, memory_bytes;
-    bool no_fork, no_gpu, share_weights;
+    bool no_fork, no_gpu, share_weights, auto_batch;
 
     /* For every deployment. */
     double replicas, max_replicas, replicas_per_process;

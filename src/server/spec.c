@@ -121,6 +121,8 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
         double slots = number(inside(from, lane), "slots", 1, SPEC_SLOTS_MAX);
         json_t *paths = list(inside(from, lane), "paths", 0, 4096);
 
+        if (deployment->auto_batches && flag(inside(from, lane), "takes_turns"))
+            slots = fmax(slots, SPEC_TURNS_MAX);
         /* A lane with paths of its own has a limit that the framework's code relies on. */
         if (!json_array_size(paths))
             slots = setting_or(settings->max_ongoing_requests, slots);
@@ -214,6 +216,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->takes_any_gpu = flag(from, "takes_any_gpu");
     deployment->is_pinned = flag(from, "pinned");
     deployment->shares_weights = settings->share_weights || flag(from, "share_weights");
+    deployment->auto_batches = settings->auto_batch || flag(from, "auto_batch");
     deployment->gpu_bytes = (uint64_t)number(from, "gpu_memory_bytes", 0, HUGE_BYTES);
     deployment->calls = list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
     read_lanes(from, deployment, settings);

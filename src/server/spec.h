@@ -17,6 +17,7 @@ enum {
     SPEC_APPS_MAX = 1024,
     SPEC_DEPLOYMENTS_MAX = 256, /* In one app. */
     SPEC_REPLICAS_MAX = 1024,
+    SPEC_TURNS_MAX = 32,
     SPEC_SLOTS_MAX = 65535,
     SPEC_NAME_BYTES_MAX = 256,
     SPEC_PREFIX_BYTES_MAX = 1024,
@@ -47,7 +48,7 @@ struct spec_deployment {
     unsigned lane_count;
     struct scaling scaling;
     struct grouping grouping;
-    bool takes_any_gpu, is_pinned, shares_weights;
+    bool takes_any_gpu, is_pinned, shares_weights, auto_batches;
     uint64_t gpu_bytes;          /* As declared, or 0. */
     json_t *calls;               /* Names; see spec_find_callee(). */
     const char *affinity_header; /* In lower case. */

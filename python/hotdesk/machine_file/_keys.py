@@ -132,6 +132,7 @@ DEPLOYMENT = Table(
         "gpu_memory": _MEMORY,
         "pinned": boolean,
         "share_weights": boolean,
+        "auto_batch": boolean,
         "max_ongoing_requests": whole(1, spec.SLOTS_MAX),
         "max_queued_requests": whole(-1, 1_000_000_000),
         "request_timeout_s": number(0.001, _SECONDS_MAX),

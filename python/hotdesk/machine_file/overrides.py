@@ -59,6 +59,7 @@ class Overrides:
         new.pinned = settings.get("pinned", old.pinned)
         new.replicas_per_process = settings.get("replicas_per_process", old.replicas_per_process)
         new.share_weights = settings.get("share_weights", old.share_weights)
+        new.auto_batch = settings.get("auto_batch", old.auto_batch)
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)

@@ -20,6 +20,7 @@ from hotdesk.worker import (
     _pools,
     _request_threads,
     _threads,
+    auto_batch,
     errors,
     members,
     metrics,
@@ -43,6 +44,8 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
     if order["threads"]:
         _pools.resize(order["threads"])
     _request_threads.follow()
+    if order["auto_batch"]:
+        auto_batch.switch_on()
     teacher = Teacher() if order["teach"] else None
     live = functools.partial(_run_loop, ring_fd=ring_fd, teacher=teacher)
 

@@ -16,6 +16,9 @@ VERSION = 1
 REPLICAS_MAX = 1024
 MEMBERS_MAX = 64
 SLOTS_MAX = 65535
+TURNS_MAX = (
+    32  # Requests in one handler at once under `auto_batch`, and rows in one of its batches.
+)
 
 
 @dataclass(kw_only=True)
@@ -84,6 +87,8 @@ class Lane:
 
     slots: int  # How many of them one replica may have unfinished.
     paths: list[str] = field(default_factory=list)  # Exact, and below the app's route prefix.
+    # Its code runs through `auto_batch.call`, so with that on it gets at least TURNS_MAX slots.
+    takes_turns: bool = False
 
 
 @dataclass(kw_only=True)
@@ -127,6 +132,7 @@ class Deployment:
     # Why there cannot be several, and the remedy; None if there can.
     one_per_process_because: str | None = None
     share_weights: bool = False  # Fork after the constructor.
+    auto_batch: bool = False
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     max_queued_requests: int | None = None
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.

@@ -1,4 +1,4 @@
-"""Calling a constructed handler, on its one thread."""
+"""Calling a constructed handler, one call at a time."""
 
 import asyncio
 import contextvars
@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from hotdesk.frameworks.huggingface import _decode, _encode, _routes
+from hotdesk.worker import auto_batch
 from hotdesk.worker.adapter import Service
 
 Handler = Callable[[dict[str, Any]], object]
@@ -30,6 +31,8 @@ async def serve(handler: Handler) -> AsyncIterator[Service]:
             return _routes.failure(error)
 
     async def predict(request: Request, body: bytes) -> Response:
+        if auto_batch.is_on():
+            return await auto_batch.call(lambda: answer(request, body), owner=handler)
         context = contextvars.copy_context()  # Carries the request's id to the thread.
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(thread, context.run, answer, request, body)

@@ -42,7 +42,7 @@ class HandlerCode:
         deployment = spec.Deployment(
             name=self._folder.class_name,
             template=self._folder.template(),
-            lanes=_routes.lanes(1),  # Handlers are not written to be thread-safe.
+            lanes=_routes.lanes(1, takes_turns=True),  # Handlers are not thread-safe.
             scaling=spec.Scaling(
                 min_replicas=1, max_replicas=spec.REPLICAS_MAX, target_ongoing_requests=1
             ),

@@ -19,9 +19,12 @@ _HEALTH_PATHS = ["/", "/health", "/health/"]
 PROBES = [spec.Probe(path=path, body="Ok") for path in _HEALTH_PATHS]
 
 
-def lanes(slots: int) -> list[spec.Lane]:
+def lanes(slots: int, *, takes_turns: bool = False) -> list[spec.Lane]:
     """The first keeps a 404 from waiting for the model."""
-    return [spec.Lane(slots=64), spec.Lane(slots=slots, paths=_PREDICT_PATHS)]
+    return [
+        spec.Lane(slots=64),
+        spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=takes_turns),
+    ]
 
 
 class Endpoint:

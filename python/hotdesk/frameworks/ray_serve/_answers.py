@@ -13,11 +13,27 @@ from typing import TYPE_CHECKING, Any
 
 from hotdesk.frameworks.ray_serve import _multiplexing
 from hotdesk.frameworks.ray_serve._context import RayServeException
+from hotdesk.worker import auto_batch
 
 if TYPE_CHECKING:
     from hotdesk.worker.calls import Route
 
 _END = object()
+
+
+def is_plain_def(function: Any) -> bool:
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    layers = function, inspect.unwrap(function)
+    return not any(is_kind(layer) for is_kind in kinds for layer in layers)
+
+
+def takes_turns(function: Any) -> bool:
+    return auto_batch.is_on() and is_plain_def(function)
+
+
+async def take_turn(servable: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = await auto_batch.call(functools.partial(function, *args, **kwargs), owner=servable)
+    return await result if isinstance(result, CoroutineType) else result
 
 
 class Answerer:
@@ -29,7 +45,9 @@ class Answerer:
     async def answer(self, route: "Route", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = self._find(route.method)
         _multiplexing.model_id.set(route.affinity)
-        if self._pool is None or inspect.iscoroutinefunction(method):
+        if takes_turns(method):
+            result = await take_turn(self._servable, method, *args, **kwargs)
+        elif self._pool is None or inspect.iscoroutinefunction(method):
             result = method(*args, **kwargs)
         else:
             result = await self._in_thread(functools.partial(method, *args, **kwargs))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _ingress, _logs, _options, _runtime_env
+from hotdesk.frameworks.ray_serve import _answers, _ingress, _logs, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._graph import Node
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
@@ -54,7 +54,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         template=plan.template(
             _runtime_env.variables(plan, options["runtime_env"]), actor.get("num_cpus", 1.0), gpus
         ),
-        lanes=[spec.Lane(slots=min(options["max_ongoing_requests"], spec.SLOTS_MAX))],
+        lanes=[_lane(deployment, options)],
         scaling=scaling,
         max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
         calls=node.calls,
@@ -64,6 +64,20 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         drain_timeout_s=options["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
     )
+
+
+def _lane(deployment: Deployment, options: Options) -> spec.Lane:
+    """`--auto-batch` may lift Ray's default limit, but not one that was chosen."""
+    slots, code = options["max_ongoing_requests"], deployment.func_or_class
+    names = [name for name in dir(code) if name == "__call__" or not name.startswith("_")]
+    members = (
+        [inspect.getattr_static(code, n, None) for n in names] if inspect.isclass(code) else [code]
+    )
+    takes_turns = slots == _options.DEFAULTS["max_ongoing_requests"] and (
+        _ingress.app_of(code) is not None
+        or all(map(_answers.is_plain_def, filter(inspect.isfunction, members)))
+    )
+    return spec.Lane(slots=min(slots, spec.SLOTS_MAX), takes_turns=takes_turns)
 
 
 def _scaling(options: Options, capacity: float) -> spec.Scaling:

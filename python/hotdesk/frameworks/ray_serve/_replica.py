@@ -10,8 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _context, _http, _ingress, _logs, _missing, _shared_app
-from hotdesk.frameworks.ray_serve._answers import Answerer
+from hotdesk.frameworks.ray_serve import (
+    _answers,
+    _context,
+    _http,
+    _ingress,
+    _logs,
+    _missing,
+    _shared_app,
+)
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import _event_loop, errors, old_starlette
@@ -70,7 +77,7 @@ async def lifecycle(
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
         app = old_starlette.accommodate(app, replica.route_prefix)
-        answer = Answerer(servable, slots).answer
+        answer = _answers.Answerer(servable, slots).answer
         yield Service(app=app, state=state, check_health=check_health, answer=answer)
 
 
@@ -113,6 +120,8 @@ def _handler(servable: Any, slots: int) -> Callable[[Any], Awaitable[Any]]:
         return refuse
     function = servable if inspect.isroutine(servable) else servable.__call__
     handler = _awaitable(function, threads=slots)
+    if _answers.takes_turns(function):
+        handler = functools.partial(_answers.take_turn, servable, function)
     return handler if inspect.signature(function).parameters else lambda request: handler()
 
 

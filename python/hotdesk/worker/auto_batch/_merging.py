@@ -1,0 +1,367 @@
+"""Which model calls may be merged, and how they are padded, joined and split again.
+
+Only what is listed here as safe is merged. Importing this imports torch.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+_TOKENS = "input_ids", "attention_mask", "token_type_ids"
+_OTHER_INPUTS = ("pixel_values",)
+
+# Two float32 runs differ by about 1e-6 of their largest value, and the hazards by 1e-2.
+_TOLERANCE = 2e-4
+
+_OWN_HOOKS = "transformers.", "torch."
+_FORWARD_OPTIONS = "return_dict", "output_hidden_states", "use_cache", "interpolate_pos_encoding"
+_PER_TOKEN_OUTPUTS = "start_logits", "end_logits"  # And any with three dimensions.
+
+# Generation options that treat each row by itself.
+_SAFE = {
+    *("max_new_tokens", "min_new_tokens", "use_cache", "num_return_sequences"),
+    *("renormalize_logits", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
+    *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "early_stopping"),
+    "length_penalty",
+}
+# Those that count or read the prompt, and so its padding, in a decoder-only model.
+_SAFE_UNPADDED = {
+    *("max_length", "min_length", "num_beams", "repetition_penalty", "no_repeat_ngram_size"),
+    *("bad_words_ids", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
+    *("exponential_decay_length_penalty", "encoder_no_repeat_ngram_size"),
+    "encoder_repetition_penalty",
+}
+# Those that do nothing without sampling or an assistant, which are refused.
+_INERT = {
+    *("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff"),
+    *("eta_cutoff", "transformers_version", "num_assistant_tokens"),
+    *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind"),
+    "target_lookbehind",
+}
+_NEUTRAL_AT_ONE = {
+    *("num_beams", "num_beam_groups", "repetition_penalty", "encoder_repetition_penalty"),
+    "guidance_scale",
+}
+
+
+class Unsafe(Exception):
+    """Its message completes "the call runs alone, because ..."."""
+
+
+class Modes(NamedTuple):
+    """What torch keeps for each thread, and a batch's thread must take over from its callers."""
+
+    has_gradients: bool
+    is_inference: bool
+    stream: Any
+
+    @classmethod
+    def read(cls, device: torch.device) -> "Modes":
+        if _is_autocast(device.type):
+            raise Unsafe("they run under autocast, where a batch rounds differently")
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), stream)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_gradients))
+            if self.stream is not None:
+                stack.enter_context(torch.cuda.stream(self.stream))
+            yield
+
+
+def _is_autocast(device_type: str) -> bool:
+    try:
+        return torch.is_autocast_enabled(device_type)
+    except TypeError:  # Before torch 2.4.
+        return torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+
+
+def find_fault(model: Any) -> str | None:
+    """What about the model itself makes one row's answer depend on the others."""
+    if getattr(model, "peft_config", None):
+        return "it has adapters, which a request may switch. Merge them into its weights"
+    if getattr(model, "hf_quantizer", None):
+        return "it is quantized, and a batch would round differently"
+    for module in model.modules():
+        if module.training:
+            return "it is in training mode, where dropout is random. Call its eval()"
+        if "quantized" in type(module).__module__:
+            return "it is quantized, and a batch would share one scale"
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        if not all(getattr(hook, "__module__", "").startswith(_OWN_HOOKS) for hook in hooks):
+            return "it has forward hooks, which would see the whole batch"
+        for weights in module._parameters.values():
+            if weights is not None and weights.dtype not in (torch.float32, torch.float64):
+                return f"its weights are {weights.dtype}, in which a batch rounds differently"
+    return None
+
+
+class Call:
+    """One call of a model. Making it raises `Unsafe` unless it may be merged."""
+
+    def __init__(
+        self, model: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.model = model
+        self.run_alone = functools.partial(run, *args, **kwargs)
+        self._run = run
+        self._options = self._name_arguments(args, kwargs)
+        self._inputs = {
+            name: self._options.pop(name)
+            for name in (*_TOKENS, *_OTHER_INPUTS)
+            if self._options.get(name) is not None
+        }
+        first = self._check_inputs()
+        self.rows: int = first.shape[0]
+        self.length: int = first.shape[1] if "input_ids" in self._inputs else 0
+        self.modes = Modes.read(first.device)
+
+        settings, may_be_padded = self._examine()
+        may_be_padded = may_be_padded and self._find_mask()
+        self.weight = self._weigh()
+        self.kind: Hashable = (
+            *self._inputs,
+            *sorted(settings),
+        )  # Calls of a kind share their checks.
+        self.group: Hashable = (
+            self.modes,
+            repr(sorted(settings.items())),
+            None if may_be_padded else self.length,
+            *(
+                (n, t.dtype, t.device, t.shape[1 + (n in _TOKENS) :])
+                for n, t in self._inputs.items()
+            ),
+        )
+
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _examine(self) -> tuple[dict[str, Any], bool]:
+        """The settings in force, and whether they allow padding."""
+        raise NotImplementedError
+
+    def run_merged(self, calls: Sequence["Call"]) -> list[Any]:
+        """Of calls of this one's group."""
+        raise NotImplementedError
+
+    def _weigh(self) -> int:
+        """The length by which its cost goes."""
+        return self.length
+
+    def _check_inputs(self) -> torch.Tensor:
+        if ("input_ids" in self._inputs) == ("pixel_values" in self._inputs):
+            raise Unsafe("they pass neither input_ids nor pixel_values, or both")
+        first: torch.Tensor = self._inputs.get("input_ids", self._inputs.get("pixel_values"))
+        for name, tensor in self._inputs.items():
+            if type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.numel():
+                raise Unsafe(f"{name} is not a plain tensor with something in it")
+            if tensor.ndim < 2 or (
+                name in _TOKENS and (tensor.ndim, tensor.shape) != (2, first.shape)
+            ):
+                raise Unsafe(f"{name} does not have one row for each input")
+        return first
+
+    def _find_pad_id(self) -> int | None:
+        pad_id = getattr(self.model.config, "pad_token_id", None)
+        return pad_id if isinstance(pad_id, int) and pad_id >= 0 else None
+
+    def _find_mask(self) -> bool:
+        """Supplies one that hides nothing, unless the model might have made its own."""
+        rope = getattr(self.model.config, "rope_scaling", None)
+        if not self.length or any(kind in str(rope) for kind in ("dynamic", "longrope")):
+            return False  # Those scale their positions by the longest row.
+        if "attention_mask" not in _parameters(type(self.model)):
+            return False
+        if "attention_mask" not in self._inputs:
+            ids, pad_id = self._inputs["input_ids"], self._find_pad_id()
+            if pad_id is not None and bool((ids == pad_id).any()):
+                return False
+            self._inputs["attention_mask"] = torch.ones_like(ids)
+        return True
+
+    def _join(self, calls: Sequence["Call"], *, pads_left: bool) -> dict[str, torch.Tensor]:
+        longest, pad_id = max(call.length for call in calls), self._find_pad_id() or 0
+
+        def pad(call: Call, name: str) -> torch.Tensor:
+            missing, tensor = longest - call.length, call._inputs[name]
+            sides = (missing, 0) if pads_left else (0, missing)
+            value = pad_id if name == "input_ids" else 0
+            return torch.nn.functional.pad(tensor, sides, value=value) if missing else tensor
+
+        return {name: torch.cat([pad(call, name) for call in calls]) for name in self._inputs}
+
+
+@functools.lru_cache(256)
+def _parameters(cls: Any) -> list[str]:
+    return [*inspect.signature(cls.forward).parameters][1:]
+
+
+class ForwardPass(Call):
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(_parameters(type(self.model)), args, strict=False))
+        if len(named) < len(args) or named.keys() & kwargs.keys():
+            raise Unsafe("their arguments do not fit its forward()")
+        return {**named, **kwargs}
+
+    def _examine(self) -> tuple[dict[str, Any], bool]:
+        for name, value in self._options.items():
+            is_known = name in _FORWARD_OPTIONS and isinstance(value, bool)
+            if not (is_known or value is None or value is False):
+                raise Unsafe(f"they pass {name}, which is not known to be safe in a batch")
+        return self._options, True
+
+    def run_merged(self, calls: Sequence[Call]) -> list[Any]:
+        output = self._run(**self._join(calls, pads_left=False), **self._options)
+        rows, longest = sum(call.rows for call in calls), max(call.length for call in calls)
+
+        def cut(value: Any, name: str, own: slice, length: int) -> Any:
+            if value is None:
+                return None
+            if isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
+                if length == longest or (value.ndim <= 2 and name not in _PER_TOKEN_OUTPUTS):
+                    return value[own].clone()
+                if value.ndim <= 3 and value.shape[1] == longest:
+                    return value[own, :length].clone(memory_format=torch.contiguous_format)
+            elif type(value) in (tuple, list):
+                return type(value)(cut(each, name, own, length) for each in value)
+            elif isinstance(value, dict):
+                return type(value)(**{key: cut(value[key], key, own, length) for key in value})
+            hint = ". Pass use_cache=False" if "Cache" in type(value).__name__ else ""
+            raise Unsafe(f"its {name} cannot be split among the callers{hint}")
+
+        return [cut(output, "output", own, call.length) for call, own in _rows_of(calls, 1)]
+
+
+class Generation(Call):
+    _settings: dict[str, Any]
+
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = {**dict(zip(("inputs", "generation_config"), args, strict=False)), **kwargs}
+        main = self.model.main_input_name
+        if len(named) < len(args) + len(kwargs) or ("inputs" in named and main in named):
+            raise Unsafe("their arguments are not of a kind known to be safe in a batch")
+        if "inputs" in named:
+            named[main] = named.pop("inputs")
+        if "generation_config" in named:  # Its owner may change it while this call waits.
+            named["generation_config"] = copy.copy(named["generation_config"])
+        return named
+
+    def _examine(self) -> tuple[dict[str, Any], bool]:
+        given = dict(self._options)
+        everything: dict[str, Any] = {}
+        for config in self.model.generation_config, given.pop("generation_config", None):
+            if config is not None:
+                everything.update((k, v) for k, v in vars(config).items() if v is not None)
+        everything.update(given)
+        settings = self._settings = {k: v for k, v in everything.items() if _has_effect(k, v)}
+
+        if "do_sample" in settings:
+            raise Unsafe("they sample, and a batch would draw other random numbers")
+        for name, value in settings.items():
+            if not (name in _SAFE or name in _SAFE_UNPADDED) or not _is_plain(value):
+                raise Unsafe(f"they use {name}, which is not known to be safe in a batch")
+        if self.model.config.is_encoder_decoder:
+            return settings, "encoder_repetition_penalty" not in settings
+        if not self.length:
+            raise Unsafe("they give a decoder-only model no input_ids")
+
+        mask = self._inputs.get("attention_mask")
+        counted = settings.keys() & _SAFE_UNPADDED - {"max_length"}
+        is_left_padded = mask is None or bool(mask[:, -1].all())
+        return settings, "max_new_tokens" in settings and not counted and is_left_padded
+
+    def _weigh(self) -> int:
+        """Most of the cost is in the new tokens, which padding leaves as they are."""
+        return self.length + 4 * int(self._settings.get("max_new_tokens", 20))
+
+    def _find_pad_id(self) -> int | None:
+        pad_id = self._settings.get("pad_token_id")
+        return pad_id if isinstance(pad_id, int) and pad_id >= 0 else super()._find_pad_id()
+
+    def run_merged(self, calls: Sequence[Call]) -> list[Any]:
+        has_prompt = not self.model.config.is_encoder_decoder
+        output = self._run(**self._join(calls, pads_left=has_prompt), **self._options)
+        copies = self._settings.get("num_return_sequences", 1)
+        if type(output) is not torch.Tensor or len(output) != copies * sum(c.rows for c in calls):
+            raise Unsafe("its output cannot be split among the callers")
+
+        # Alone, a call would have stopped as soon as its own rows had.
+        first_new = max(call.length for call in calls) if has_prompt else 1
+        stops = self._settings.get("eos_token_id", [])
+        stop_ids = set(stops) if isinstance(stops, list | tuple) else {stops}
+        ends = [
+            next((at + 1 for at in range(first_new, len(row)) if row[at] in stop_ids), len(row))
+            for row in output.tolist()
+        ]
+        return [
+            output[own, first_new - call.length if has_prompt else 0 : max(ends[own])].clone(
+                memory_format=torch.contiguous_format
+            )
+            for call, own in _rows_of(calls, copies)
+        ]
+
+
+def _rows_of(calls: Sequence[Call], copies: int) -> Iterator[tuple[Call, slice]]:
+    start = 0
+    for call in calls:
+        yield call, slice(start, start := start + call.rows * copies)
+
+
+def _has_effect(name: str, value: Any) -> bool:
+    if value is None or name in _INERT or name.startswith("_"):
+        return False
+    if name in _SAFE or name.endswith("_id") or not _is_plain(value):
+        return not (isinstance(value, list | dict) and not value)
+    return value != 1 if name in _NEUTRAL_AT_ONE else bool(value)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its `repr` says all that there is to it."""
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str)
+
+
+def _tensors(output: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
+    if isinstance(output, Mapping):
+        for key, value in output.items():
+            yield from _tensors(value, key)
+    elif isinstance(output, tuple | list):
+        for value in output:
+            yield from _tensors(value, name)
+    elif isinstance(output, torch.Tensor):
+        yield name, output
+
+
+def watch_gradients(output: Any, on_backward: Callable[[], None]) -> None:
+    for _, tensor in _tensors(output):
+        if tensor.requires_grad:
+            tensor.register_hook(lambda _: on_backward())
+
+
+def find_difference(alone: Any, merged: Any) -> str | None:
+    if isinstance(alone, Exception):
+        return f"one of them raises {type(alone).__name__}"
+    expected, found = [*_tensors(alone)], [*_tensors(merged)]
+    if type(alone) is not type(merged) or len(expected) != len(found):
+        return "the outputs are of different kinds"
+    for (name, this), (_, that) in zip(expected, found, strict=True):
+        if not this.is_floating_point():
+            if not torch.equal(this, that):
+                return "the tokens differ"
+        elif this.shape != that.shape:
+            return f"the shape of {name} differs"
+        elif this.numel():
+            this, that = this.detach(), that.detach()
+            scale = float(this.nan_to_num(0, 0, 0).abs().max())
+            if not torch.allclose(this, that, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
+                return f"{name} is off by {float((this - that).abs().nan_to_num(0).max()):.2g}"
+    return None

@@ -1,0 +1,196 @@
+"""Stands in front of every transformers model's `generate` and forward pass."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hotdesk.worker import batching, errors, spec
+from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.auto_batch import _stage
+
+if TYPE_CHECKING:
+    from hotdesk.worker.auto_batch._merging import Call
+
+# Each kind of batch is also run call by call, until this many batches and calls have agreed.
+_CHECKED_BATCHES, _CHECKED_CALLS = 2, 16
+_FAILURES_MAX = 8  # Batches in a row that failed with no call to blame.
+_WARNINGS_MAX = 8
+
+_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_stage.Stage, str], "_Method"]]
+_methods = weakref.WeakKeyDictionary()
+
+
+def watch() -> None:
+    after_import("transformers.modeling_utils", lambda m: _wrap(m.PreTrainedModel, "__call__"))
+    after_import("transformers.generation.utils", lambda m: _wrap(m.GenerationMixin, "generate"))
+
+
+def _wrap(cls: type, name: str) -> None:
+    original = getattr(cls, name)
+    this_thread = _stage.this_thread
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    is_compiling = getattr(compiler, "is_compiling", bool)
+
+    @functools.wraps(original)
+    def intercept(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(model, *args, **kwargs)
+        if (turn := this_thread.turn) is None:
+            if this_thread.on_model:
+                this_thread.on_model()
+            return original(model, *args, **kwargs)
+
+        turn.has_met_model, this_thread.turn = True, None
+        try:
+            methods = _methods.setdefault(model, {})
+            if (turn.stage, name) not in methods:
+                methods[turn.stage, name] = _Method(turn.stage, type(model), name)
+            run = functools.partial(original, model)
+            return methods[turn.stage, name].call(turn, model, run, args, kwargs)
+        finally:
+            this_thread.turn = turn
+
+    setattr(cls, name, intercept)
+
+
+class _Method:
+    """One model's `generate` or forward pass, in one replica. The baton guards it."""
+
+    def __init__(self, stage: _stage.Stage, cls: type, name: str) -> None:
+        self._stage = stage
+        self._generates = name == "generate"
+        self._name = f"{cls.__name__}.generate" if self._generates else cls.__name__
+        self._batcher: batching.Batcher[Call, Any] = batching.Batcher(
+            self._run,
+            name=self._name,
+            rows_max=spec.TURNS_MAX,
+            isolates_failures=True,
+            count_coming=stage.count_coming,
+        )
+        self._off_because: str | None = None
+        self._said: list[str] = []
+        self._is_new = True
+        self._had_company = False
+        self._checked: dict[Hashable, tuple[int, int]] = {}  # Batches and calls, by kind.
+        self._failures = 0
+
+    # ---- On a request's thread ----
+
+    def call(
+        self,
+        turn: _stage.Turn[Any],
+        model: Any,
+        run: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        from hotdesk.worker.auto_batch import _merging
+
+        obstacle = turn.find_obstacle() or self._off_because
+        is_first, self._is_new = self._is_new, False
+        call = None
+        if not obstacle:
+            try:
+                if is_first:
+                    self._inspect(model)
+                describe = _merging.Generation if self._generates else _merging.ForwardPass
+                call = describe(model, run, args, kwargs)
+            except _merging.Unsafe as why:
+                obstacle = str(why)
+        if obstacle:
+            self._say(obstacle)
+
+        # The first request goes through undisturbed, to show what the handler does.
+        turn.must_finish |= is_first
+        if call and not turn.must_finish and (self._had_company or turn.has_company()):
+            return turn.interrupt(functools.partial(self._submit, call))
+        self._stage.loop.call_soon_threadsafe(self._batcher.count_alone, call.rows if call else 1)
+        result = run(*args, **kwargs)
+        if is_first:
+            _merging.watch_gradients(result, lambda: self._turn_off("the handler takes gradients"))
+        return result
+
+    def _inspect(self, model: Any) -> None:
+        from hotdesk.worker.auto_batch import _merging
+
+        if fault := _merging.find_fault(model):
+            self._turn_off(fault)
+            raise _merging.Unsafe(fault)
+
+    def _turn_off(self, because: str) -> None:
+        self._off_because = because
+        self._say(because)
+
+    def _say(self, because: str) -> None:
+        if self._said[-1:] != [because]:
+            self._stage.loop.call_soon_threadsafe(self._batcher.say_off, because)
+        if because not in self._said and len(self._said) < _WARNINGS_MAX:
+            self._said.append(because)
+            errors.warn(f"--auto-batch runs calls of {self._name} alone, because {because}")
+
+    # ---- On the loop ----
+
+    async def _submit(self, call: "Call") -> Any:
+        self._stage.on_free.add(self._batcher.reconsider)
+        outcome = await self._batcher.submit(
+            call, rows=call.rows, group=call.group, length=call.weight
+        )
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    async def _run(self, calls: list["Call"]) -> Sequence[Any]:
+        self._had_company = len(calls) > 1 or self._stage.present > 1
+        return await self._stage.run_batch(functools.partial(self._compute, calls))
+
+    # ---- On the batches' thread ----
+
+    def _compute(self, calls: list["Call"]) -> list[Any]:
+        from hotdesk.worker.auto_batch import _merging
+
+        with calls[0].modes.entered():
+            if len(calls) == 1 or self._off_because:
+                return self._compute_alone(calls)
+            try:
+                self._inspect(calls[0].model)
+                results = calls[0].run_merged(calls)
+            except _merging.Unsafe as why:
+                self._turn_off(str(why))
+                return self._compute_alone(calls)
+            except Exception as error:
+                self._failures += not batching.is_out_of_memory(error)
+                if self._failures >= _FAILURES_MAX:
+                    self._turn_off(f"its batches fail with {type(error).__name__}: {error}")
+                raise
+            self._failures = 0
+            return self._check(calls, results)
+
+    def _compute_alone(self, calls: list["Call"]) -> list[Any]:
+        """An exception is a result here, so that no call is run a second time."""
+        outcomes = []
+        for call in calls:
+            try:
+                outcomes.append(call.run_alone())
+            except Exception as error:
+                self._failures = 0
+                batching.release_frames(error)
+                outcomes.append(error)
+        return outcomes
+
+    def _check(self, calls: list["Call"], merged: list[Any]) -> list[Any]:
+        from hotdesk.worker.auto_batch import _merging
+
+        kind = calls[0].kind, len({call.length for call in calls}) > 1
+        batch_count, call_count = self._checked.get(kind, (0, 0))
+        if batch_count >= _CHECKED_BATCHES and call_count >= _CHECKED_CALLS:
+            return merged
+        self._checked[kind] = batch_count + 1, call_count + len(calls)
+
+        alone = self._compute_alone(calls)
+        for expected, found in zip(alone, merged, strict=True):
+            if difference := _merging.find_difference(expected, found):
+                self._turn_off(f"a batch did not answer as its calls do alone: {difference}")
+                break
+        return alone
