@@ -172,34 +172,60 @@ static bool has_ended(const struct deployment *deployment)
            !queue_oldest(&deployment->dispatch.queue);
 }
 
-/* A destructor may make calls too, so a caller counts for as long as it has a replica. */
-static bool has_declared_caller(const struct deployment *deployment)
+static bool calls_on(struct plan_deployment *from, const struct plan_deployment *to, uint64_t visit)
 {
-    LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee)
-        if (call->is_declared && !has_ended(call->caller->owner))
+    from->mark = visit;
+    LIST_EACH (call, &from->callees, struct plan_call, of_caller)
+        if (call->callee == to ||
+            (call->callee->mark != visit && calls_on(call->callee, to, visit)))
             return true;
     return false;
 }
 
-static bool has_running_caller(const struct deployment *deployment)
+/* A destructor may make calls too, so a caller counts for as long as it has a replica. Another
+ * app's counts only when all are stopping, and not in a circle, where someone must go first. */
+static bool has_caller(const struct deployment *deployment, bool is_stopping)
 {
-    LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee)
-        if (call->caller->demand.running)
+    struct plan_deployment *planned = deployment->planned;
+
+    LIST_EACH (call, &planned->callers, struct plan_call, of_callee) {
+        const struct deployment *caller = call->caller->owner;
+        if (has_ended(caller) || !(is_stopping || caller->app == deployment->app))
+            continue;
+        if (call->is_declared || !calls_on(planned, call->caller, ++planned->plan->marks))
             return true;
+    }
     return false;
 }
 
-/* Returns whether all of its deployments have ended. */
-static bool close_in_order(struct app *app, bool is_stopping, bool may_close)
+/* Of deployments that have been wound down together. */
+struct remainder {
+    bool has_requests, has_time;
+};
+
+static void wind_down(struct app *app, struct remainder *remainder)
+{
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        struct deployment *deployment = app_deployment(app, i);
+        deployment_wind_down(deployment);
+        remainder->has_requests |= queue_oldest(&deployment->dispatch.queue) != NULL;
+        remainder->has_time |= !deployment->is_overdue;
+    }
+}
+
+/* While any of them has a request, that may yet call any other. Returns whether all have ended. */
+static bool close_in_order(struct app *app, struct remainder remainder, bool is_stopping)
 {
     bool is_over = true;
 
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
-        if (!has_declared_caller(deployment)) {
-            if (is_stopping || app->has_deadline)
-                deployment_wind_down(deployment);
-            if (may_close && !(is_stopping && has_running_caller(deployment)))
+        if (deployment->planned->is_closed) {
+            deployment_close_if_idle(deployment);
+        } else if (!has_caller(deployment, is_stopping)) {
+            if (!remainder.has_time)
+                deployment_close(deployment);
+            else if (!remainder.has_requests)
                 deployment_close_if_idle(deployment);
         }
         is_over &= has_ended(deployment);
@@ -222,7 +248,10 @@ void apps_advance(struct deployments *deployments)
         if (app->stage != APP_GOING)
             continue;
         hand_over(app); /* A request whose replica has died may be waiting again. */
-        if (!close_in_order(app, false, true))
+        struct remainder remainder = {.has_time = !app->has_deadline};
+        if (app->has_deadline)
+            wind_down(app, &remainder);
+        if (!close_in_order(app, remainder, false))
             continue;
         struct app *current = apps_find(deployments, app->spec.name, APP_CURRENT);
         if (current && !current->is_updating)
@@ -233,10 +262,13 @@ void apps_advance(struct deployments *deployments)
 
 bool apps_wind_down(struct deployments *deployments, bool may_close)
 {
+    struct remainder remainder = {.has_requests = !may_close};
     bool is_over = true;
 
     APPS_EACH (app, deployments)
-        is_over &= close_in_order(app, true, may_close);
+        wind_down(app, &remainder);
+    APPS_EACH (app, deployments)
+        is_over &= close_in_order(app, remainder, true);
     return is_over;
 }
 

@@ -47,13 +47,18 @@ static const char *describe_failure(const struct deployment *deployment)
                : "its replicas fail to start. The server's log says why";
 }
 
+static const char *describe_closing(const struct deployment *deployment)
+{
+    return app_of(deployment)->stage == APP_GOING ? "its app is being removed or replaced"
+                                                  : "the server is stopping";
+}
+
 const char *deployment_refusal(const struct deployment *deployment)
 {
     if (deployment->has_given_up)
         return describe_failure(deployment);
     if (deployment->planned->is_closed)
-        return app_of(deployment)->stage == APP_GOING ? "its app is being removed or replaced"
-                                                      : "the server is stopping";
+        return describe_closing(deployment);
     if (!deployment->spec->scaling.max_replicas)
         return "it is set to have no replicas";
     if (is_down(deployment) && !needs_request_to_retry(deployment))
@@ -165,7 +170,13 @@ void deployment_close(struct deployment *deployment)
 
 static void on_deadline(uv_timer_t *timer)
 {
-    deployment_close(timer->data);
+    struct deployment *deployment = timer->data;
+
+    deployment->is_overdue = true;
+    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+        if (!request_of(job)->call)
+            request_fail(request_of(job), 503, "%s is unavailable: %s.", deployment->label,
+                         describe_closing(deployment));
 }
 
 void deployment_wind_down(struct deployment *deployment)

@@ -41,6 +41,7 @@ struct deployment {
     char *start_error;      /* Of the last one. */
     bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
     bool has_started;       /* Its app has been current, so that starts are tried again for ever. */
+    bool is_overdue;        /* `deadline_ns` has passed. */
     bool has_given_up;      /* Before that, too many have failed. */
     bool has_told_of_holding;
 
@@ -85,7 +86,8 @@ const char *deployment_refusal(const struct deployment *deployment);
 void deployment_refuse(struct deployment *deployment, bool running_too, const char *why);
 void deployment_refuse_as_unavailable(struct deployment *deployment);
 
-/* Starts the time that its requests have left, unless that has begun. */
+/* Starts the time that its requests have left, unless that has begun. Calls from other deployments
+ * are spared, since they belong to requests that may have longer. */
 void deployment_wind_down(struct deployment *deployment);
 
 /* For when no more requests can arrive. Its replicas drain once it has no request; or, if it has
