@@ -1,9 +1,21 @@
 """One file per figure."""
 
-from bench.figures import echo, idle, memory, pipelines, planner, queue, scale, seats, start
+from bench.figures import (
+    echo,
+    handles,
+    idle,
+    memory,
+    pipelines,
+    planner,
+    queue,
+    scale,
+    seats,
+    start,
+)
 
 FIGURES = {
     "echo": echo.FIGURE,
+    "handles": handles.FIGURE,
     "queue": queue.FIGURE,
     "start": start.FIGURE,
     "memory": memory.FIGURE,

@@ -16,33 +16,10 @@ RETURNED, RAISED = 200, 500
 
 
 def pack_error(error: BaseException) -> tuple[parcels.Parts, int]:
-    """In layers, so that what a process cannot pickle or unpickle costs only that layer."""
-    kind = type(error)
-    ways: list[object] = [error, (kind, error.args, vars(error)), (kind, (str(error),), {})]
-    return parcels.pack((errors.explain(error), [_try_to_pack(way) for way in ways]))
+    return parcels.pack((errors.explain(error), parcels.pack_exception(error)))
 
 
 def unpack_error(parcel: bytes | memoryview) -> tuple[BaseException | None, str]:
     """The exception, if it can be rebuilt here, and its traceback."""
     text, ways = parcels.unpack(parcel)
-    for way in filter(None, ways):
-        try:
-            found = parcels.unpack(way)
-            if isinstance(found, BaseException):
-                return found, text
-            # Pickle calls a constructor with `args`, which few constructors of users' can take.
-            cls, args, attributes = found
-            error = cls.__new__(cls)
-            error.args = args
-            vars(error).update(attributes)
-            return error, text
-        except Exception:
-            continue
-    return None, text
-
-
-def _try_to_pack(value: object) -> bytes | None:
-    try:
-        return b"".join(parcels.pack(value)[0])
-    except Exception:
-        return None
+    return parcels.unpack_exception(ways), text

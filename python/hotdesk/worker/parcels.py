@@ -5,6 +5,7 @@ A large one travels in a file in memory that has no name. The caller owns the fi
 directions, and the callee opens them through /proc, so nothing outlives the last process to use it.
 """
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -50,6 +51,30 @@ def unpack(parcel: bytes | memoryview) -> Any:
         end += -end % _ALIGNMENT + size
         buffers.append(view[end - size : end])
     return pickle.loads(pickled, buffers=buffers)
+
+
+def pack_exception(error: BaseException) -> list[bytes]:
+    """In several ways, the most faithful first, since few of users' exceptions survive a pickle."""
+    kind, ways = type(error), []
+    for way in error, (kind, error.args, vars(error)), (kind, (str(error),), dict[str, Any]()):
+        with contextlib.suppress(Exception):
+            ways.append(b"".join(pack(way)[0]))
+    return ways
+
+
+def unpack_exception(ways: list[bytes]) -> BaseException | None:
+    for way in ways:
+        with contextlib.suppress(Exception):
+            found = unpack(way)
+            if isinstance(found, BaseException):
+                return found
+            # A pickle calls the constructor with `args`, which is where most of them fail.
+            kind, args, attributes = found
+            error: BaseException = kind.__new__(kind)
+            error.args = args
+            vars(error).update(attributes)
+            return error
+    return None
 
 
 def can_share() -> bool:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from hotdesk.frameworks.ray_serve._context import RayServeException
+from hotdesk.worker import parcels
 from hotdesk.worker.calls import CallError, Cancelled, Refused, RemoteError
 
 _BACKPRESSURE = re.compile(r"num_queued_requests=(\d+), max_queued_requests=(\d+)")
@@ -31,7 +32,7 @@ class RayTaskError(RayError):
     def __reduce__(self) -> Any:
         if "cause" not in vars(self):
             return super().__reduce__()
-        return _task_error, (self.cause, self.traceback_str)
+        return _unpickle, (parcels.pack_exception(self.cause), self.traceback_str)
 
     def as_instanceof_cause(self) -> "RayTaskError":
         return self
@@ -88,10 +89,7 @@ def translate(error: CallError, request_id: str) -> Exception:
     if isinstance(error, Cancelled):
         return RequestCancelledError(f"Request {request_id}".rstrip() + " was cancelled.")
     if isinstance(error, RemoteError):
-        cause = RayError(error.traceback) if error.original is None else error.original
-        if isinstance(cause, RayTaskError):  # The callee's own call had failed.
-            cause = getattr(cause, "cause", cause)
-        return _task_error(cause, error.traceback)
+        return _task_error(error.original, error.traceback)
     assert isinstance(error, Refused)
     if error.status == 503 and (counts := _BACKPRESSURE.search(error.text)):
         return BackPressureError(*map(int, counts.groups()))
@@ -99,7 +97,15 @@ def translate(error: CallError, request_id: str) -> Exception:
     return kinds.get(error.status, RayServeException)(error.text)
 
 
-def _task_error(cause: BaseException, traceback: str) -> RayTaskError:
+def _unpickle(ways: list[bytes], traceback: str) -> RayTaskError:
+    return _task_error(parcels.unpack_exception(ways), traceback)
+
+
+def _task_error(cause: BaseException | None, traceback: str) -> RayTaskError:
+    if cause is None:
+        cause = RayError(traceback)
+    elif isinstance(cause, RayTaskError):  # The callee's own call had failed.
+        cause = getattr(cause, "cause", cause)
     kind: Any = type(cause)
     try:
         error: RayTaskError = _blank(_both(kind), cause)

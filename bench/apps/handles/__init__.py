@@ -1,0 +1,1 @@
+"""A deployment that times its own calls to another."""
