@@ -251,8 +251,17 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
     } else {
         struct bytes input = {buffer->base, (size_t)size};
         buffer_add(&connection->input, take_input(connection, input));
+        if (connection->parser.request.wants_websocket &&
+            connection->state == CONNECTION_HANDLING && connection->group->handler->on_input)
+            connection->group->handler->on_input(connection);
         pace_reading(connection);
     }
+}
+
+void connection_note_input_taken(struct connection *connection)
+{
+    if (!connection->is_reading)
+        unsettle(connection);
 }
 
 static void on_body_written(struct body *body)

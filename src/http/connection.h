@@ -29,6 +29,8 @@ struct http_handler {
     void (*on_refused)(struct connection *connection, int status); /* Answered without you. */
     /* An ended reply has left, after waiting for a slow client. The request can still be read. */
     void (*on_delivered)(struct connection *connection, uint64_t waited_ns);
+    /* The client of a WebSocket has added to `input`, from which you consume what you can. */
+    void (*on_input)(struct connection *connection);
 };
 
 /* What the connections of one listener share. */
@@ -95,6 +97,9 @@ void connection_settle(struct connection *connection);
 void connection_check_timeouts(struct connection *connection);
 void connection_close_if_idle(struct connection *connection);
 void connection_close(struct connection *connection);
+
+/* Reading stops while much of `input` is left. This resumes it. */
+void connection_note_input_taken(struct connection *connection);
 
 /* For how long, to within a second, the client has taken none of the output that awaits it. */
 uint64_t connection_stalled_ns(const struct connection *connection);

@@ -12,6 +12,7 @@ struct declared {
 static struct bytes reason_phrase(int status)
 {
     static const char *const phrases[600] = {
+        [101] = "Switching Protocols",
         [200] = "OK",
         [201] = "Created",
         [202] = "Accepted",
@@ -37,6 +38,7 @@ static struct bytes reason_phrase(int status)
         [415] = "Unsupported Media Type",
         [417] = "Expectation Failed",
         [422] = "Unprocessable Content",
+        [426] = "Upgrade Required",
         [429] = "Too Many Requests",
         [431] = "Request Header Fields Too Large",
         [500] = "Internal Server Error",
@@ -160,7 +162,8 @@ static void add_framing(struct reply *reply, struct buffer *out, const struct ht
 const char *reply_start(struct reply *reply, struct buffer *out, const struct http_request *request,
                         const struct reply_head *head, uint64_t body_bytes)
 {
-    if (head->status < 200 || head->status > 999)
+    bool is_upgrade = head->status == 101 && request->wants_websocket;
+    if ((head->status < 200 && !is_upgrade) || head->status > 999)
         return "its status is not from 200 to 999";
 
     size_t size_before = buffer_size(out);
@@ -185,8 +188,13 @@ const char *reply_start(struct reply *reply, struct buffer *out, const struct ht
     }
 
     reply->keep_alive = request->keep_alive && !declared.close;
-    add_framing(reply, out, request, head->status == 204 ? REPLY_STREAMED : declared.length,
-                has_body);
+    if (is_upgrade) {
+        *reply = (struct reply){.framing = REPLY_UNTIL_CLOSE};
+        buffer_add(out, BYTES("upgrade: websocket\r\nconnection: Upgrade\r\n"));
+    } else {
+        add_framing(reply, out, request, head->status == 204 ? REPLY_STREAMED : declared.length,
+                    has_body);
+    }
     if (!declared.date)
         buffer_add(out, date_line());
     if (!declared.request_id)

@@ -23,7 +23,8 @@ enum wire_type {
     WIRE_WAKE,    /* Look at the ring. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
     WIRE_CANCEL,
-    WIRE_CREDIT, /* A uint64_t: this many bytes of the reply have reached the client's socket. */
+    WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
+    WIRE_MESSAGE, /* A piece of what a WebSocket's client sent. Its credit comes the other way. */
 
     /* From a replica. */
     WIRE_LOOK,  /* It has claimed something that changes what the others can claim. */

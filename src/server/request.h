@@ -23,6 +23,7 @@ struct request {
 
     int status; /* 0 until its reply has started. */
     uint64_t reply_bytes, credited_bytes;
+    struct websocket *websocket; /* Once the app has accepted one. */
 };
 
 static inline struct request *request_of(struct job *job)
@@ -40,7 +41,8 @@ struct request_payload {
 };
 struct request_payload request_encode(const struct request *request);
 
-/* A WIRE_FETCH, WIRE_REPLY or WIRE_FAILED. Returns 0, or -EPROTO if it is malformed. */
+/* A WIRE_FETCH, WIRE_REPLY, WIRE_FAILED or WIRE_CREDIT. Returns 0, or -EPROTO if it is malformed.
+ */
 int request_hear(struct request *request, const struct wire_frame *frame);
 
 void request_note_flushed(struct request *request);

@@ -20,6 +20,7 @@ def die_with_parent() -> None: ...
 class Exchange:
     task: asyncio.Task[None] | None
     threads: int
+    on_message: Callable[[bytes], None] | None  # Gets each WIRE_MESSAGE of a WebSocket.
     @property
     def request_id(self) -> str: ...
     @property
@@ -35,6 +36,8 @@ class Exchange:
     def send(self, message: Message, /) -> Awaitable[None]: ...
     def fail(self) -> None:
         """Has the core answer 500, or cut a reply that has started."""
+    def grant_credit(self, size_bytes: int, /) -> None:
+        """Lets the core send so much more to `on_message`."""
     def end(self) -> None:
         """Gives the slot back."""
 

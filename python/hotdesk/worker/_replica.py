@@ -35,6 +35,7 @@ from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
 _LISTENER_GRACE_S = 1.0
+_WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
 _DRAIN_POLL_S = 0.01
 
 
@@ -166,6 +167,8 @@ def _starter(
         try:
             if scope["method"] == "CALL" and scope["server"] == ("", 0):  # See src/server/calls.h.
                 await _answering().answer(service.answer, exchange)
+            elif scope["method"] == "WEBSOCKET":
+                await _websocket().serve(service, exchange, scope)
             else:
                 await app(scope, exchange.receive, exchange.send)
             if not exchange.is_answered:
@@ -190,6 +193,11 @@ def _answering() -> ModuleType:
     return importlib.import_module("hotdesk.worker._answering")
 
 
+@functools.cache
+def _websocket() -> ModuleType:
+    return importlib.import_module("hotdesk.worker._websocket")
+
+
 async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
     if not (exchange.is_gone and _is_from_leaving(error)):
         errors.report(exchange.request_id, error)
@@ -208,8 +216,12 @@ def _cancel(exchange: _native.Exchange) -> None:
     """Never at once: a task that is cancelled before its first step would not free its slot."""
     for listener in requests.cancellation_listeners:
         listener(exchange)
+    grace_s = _LISTENER_GRACE_S if exchange.is_listening else 0
+    if exchange.on_message:
+        exchange.on_message(b"")
+        grace_s = _WEBSOCKET_GRACE_S
     if task := exchange.task:
-        task.get_loop().call_later(_LISTENER_GRACE_S if exchange.is_listening else 0, task.cancel)
+        task.get_loop().call_later(grace_s, task.cancel)
 
 
 async def _watch_health(check: Callable[[], Awaitable[None]], period_s: float, seat: Seat) -> None:

@@ -55,6 +55,7 @@ class Service:
 
     app: AsgiApp
     state: dict[str, Any] | None = None  # Copied into each scope.
+    takes_websockets: bool = False  # Whether `app` gets such scopes too, or they get a 403.
     check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
     # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
     answer: Answer | None = None

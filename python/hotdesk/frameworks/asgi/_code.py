@@ -85,7 +85,7 @@ class AsgiCode:
         app = self._make_app() if self._app is None else self._app
         async with lifespan(app) as state:
             app = old_starlette.accommodate(app, route_prefix)
-            yield Service(app=behind_proxy(app), state=state)
+            yield Service(app=behind_proxy(app), state=state, takes_websockets=True)
 
     def _make_app(self) -> AsgiApp:
         found = self._found

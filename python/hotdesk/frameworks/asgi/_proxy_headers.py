@@ -48,8 +48,9 @@ def _read_trust(setting: str) -> Callable[[str], bool]:
 def _apply(scope: Scope, is_trusted: Callable[[str], bool]) -> None:
     hosts: list[str] = []
     for name, value in scope["headers"]:
-        if name == b"x-forwarded-proto" and value in (b"http", b"https"):
-            scope["scheme"] = value.decode()
+        if name == b"x-forwarded-proto" and value in (b"http", b"https", b"ws", b"wss"):
+            plain = "ws" if scope["type"] == "websocket" else "http"
+            scope["scheme"] = f"{plain}s" if value in (b"https", b"wss") else plain
         elif name == b"x-forwarded-for":
             hosts += filter(None, map(str.strip, value.decode("latin-1").split(",")))
     if hosts:

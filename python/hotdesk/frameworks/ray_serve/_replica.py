@@ -78,7 +78,13 @@ async def lifecycle(
             check_health = _awaitable(servable.check_health, threads=1)
         app = old_starlette.accommodate(app, replica.route_prefix)
         answer = _answers.Answerer(servable, slots).answer
-        yield Service(app=app, state=state, check_health=check_health, answer=answer)
+        yield Service(
+            app=app,
+            state=state,
+            takes_websockets=_ingress.app_of(deployment.func_or_class) is not None,
+            check_health=check_health,
+            answer=answer,
+        )
 
 
 async def _construct(deployment: Deployment) -> Any:

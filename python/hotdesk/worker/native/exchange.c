@@ -43,6 +43,7 @@ static void exchange_dealloc(struct exchange *exchange)
     Py_XDECREF(exchange->request_id);
     Py_XDECREF(exchange->headers);
     Py_XDECREF(exchange->task);
+    Py_XDECREF(exchange->on_message);
     Py_XDECREF(exchange->waiters);
     Py_DECREF(exchange->puller);
     module_free(exchange);
@@ -166,6 +167,17 @@ static PyObject *method_fail(struct exchange *exchange, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *method_grant_credit(struct exchange *exchange, PyObject *count)
+{
+    uint64_t credit_bytes = PyLong_AsUnsignedLongLong(count);
+    struct wire_header header = {sizeof credit_bytes, WIRE_CREDIT, 0, exchange->claim.id};
+
+    if (PyErr_Occurred())
+        return NULL;
+    puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(credit_bytes)}, 2);
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_end(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
@@ -174,6 +186,7 @@ static PyObject *method_end(struct exchange *exchange, PyObject *unused)
     exchange->has_ended = true;
     drop_body(exchange);
     Py_CLEAR(exchange->task);
+    Py_CLEAR(exchange->on_message);
     if (exchange_notify(exchange) || puller_release(exchange->puller, exchange))
         return NULL;
     Py_RETURN_NONE;
@@ -195,6 +208,7 @@ static PyMethodDef methods[] = {
     {"receive", (PyCFunction)method_receive, METH_NOARGS, NULL},
     {"send", (PyCFunction)step_new, METH_O, NULL},
     {"fail", (PyCFunction)method_fail, METH_NOARGS, NULL},
+    {"grant_credit", (PyCFunction)method_grant_credit, METH_O, NULL},
     {"end", (PyCFunction)method_end, METH_NOARGS, NULL},
     {0},
 };
@@ -202,6 +216,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"task", T_OBJECT, offsetof(struct exchange, task), 0, NULL},
     {"headers", T_OBJECT, offsetof(struct exchange, headers), READONLY, NULL},
+    {"on_message", T_OBJECT, offsetof(struct exchange, on_message), 0, NULL},
     {"threads", T_INT, offsetof(struct exchange, threads), 0, NULL},
     {"is_gone", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
     {"is_listening", T_BOOL, offsetof(struct exchange, is_listening), READONLY, NULL},

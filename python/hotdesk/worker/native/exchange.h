@@ -1,6 +1,7 @@
 /* One request in a replica, from its claim to exchange.end(), which gives its slot back.
  *
- * It refers to its task and its waiters only until then, so it needs no garbage collection. */
+ * It refers to its task, callback and waiters only until then, so it needs no garbage collection.
+ */
 #pragma once
 
 #include "scope.h"
@@ -27,7 +28,8 @@ struct exchange {
     PyObject *request_id, *headers;
     PyObject *task; /* Python's, as is `threads`. */
     int threads;
-    PyObject *waiters; /* A list of futures, or NULL. */
+    PyObject *on_message; /* Python's too, for a WebSocket; or NULL. */
+    PyObject *waiters;    /* A list of futures, or NULL. */
 
     PyObject *body; /* Until it is received; NULL if it is in a file. */
     int body_fd;

@@ -211,6 +211,10 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
             puller_signal(puller, WIRE_ENDED, frame->header.id);
         return id ? 0 : -1;
     }
+    if (frame->header.type == WIRE_MESSAGE) {
+        PyObject *hear = exchange->on_message;
+        return hear ? discard(PyObject_CallFunction(hear, "N", module_bytes(payload))) : 0;
+    }
     if (frame->header.type == WIRE_CREDIT) {
         if (bytes_take(&payload, &credit_bytes, sizeof credit_bytes))
             exchange->uncredited_bytes -= credit_bytes;

@@ -1,0 +1,75 @@
+/* WebSocket frames (RFC 6455), with no extension. Pure: bytes and the time in, events out.
+ *
+ * The decoder gives a message in pieces, as its bytes arrive, and so holds none of it. Text has
+ * been checked up to the end of each piece, though a piece may end inside a character. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/units.h"
+
+enum { FRAME_CONTROL_BYTES_MAX = 125, FRAME_UNANSWERED_MAX = 2 };
+
+#define FRAME_PING_AFTER_NS SECONDS(20)
+
+enum frame_opcode {
+    FRAME_CONTINUATION = 0,
+    FRAME_TEXT = 1,
+    FRAME_BINARY = 2,
+    FRAME_CLOSE = 8,
+    FRAME_PING = 9,
+    FRAME_PONG = 10,
+};
+
+enum frame_close_code {
+    CLOSE_GOING_AWAY = 1001,
+    CLOSE_PROTOCOL_ERROR = 1002,
+    CLOSE_BAD_TEXT = 1007,
+    CLOSE_TOO_BIG = 1009,
+    CLOSE_SERVER_ERROR = 1011,
+    CLOSE_RESTART = 1012,
+};
+
+/* How far into a UTF-8 character. Zeroed means between two. */
+struct frame_text {
+    uint8_t missing, low, high; /* Bytes to come, and the range of the next. */
+};
+
+/* Set `message_bytes_max`, and zero the rest. */
+struct frame_decoder {
+    uint64_t message_bytes_max, message_bytes;
+    enum frame_opcode message; /* FRAME_CONTINUATION between messages. */
+    struct frame_text text;
+    bool is_in_frame, is_final;
+    uint64_t left_bytes; /* Of this frame. */
+    uint8_t mask[4];     /* Turned so that its first byte is for the next of the payload. */
+};
+
+enum frame_result { FRAME_NEEDS_MORE, FRAME_DECODED, FRAME_FAULT };
+
+struct frame_event {
+    enum frame_opcode opcode; /* Of the whole message, so never FRAME_CONTINUATION. */
+    struct bytes data;        /* Lasts until `input` is added to. For a fault, its description. */
+    bool is_last;
+    enum frame_close_code fault;
+};
+
+/* Consumes a client's bytes up to one event, unmasking them in place. Stop after a fault. */
+enum frame_result frame_decode(struct frame_decoder *decoder, struct buffer *input,
+                               struct frame_event *event);
+
+/* The header of a server's frame, whose payload is to follow. */
+void frame_add_header(struct buffer *out, enum frame_opcode opcode, bool is_final, uint64_t size);
+
+/* Whether it is empty, or a code that may be sent and a reason in UTF-8. */
+bool frame_is_close_payload(struct bytes payload);
+
+/* Tells a client that is quiet from one that has vanished. Start afresh when it is heard. */
+struct frame_pulse {
+    uint64_t since_ns;
+    unsigned unanswered; /* Pings. */
+};
+
+enum frame_pulse_step { PULSE_WAIT, PULSE_PING, PULSE_GIVE_UP };
+
+/* `is_excused`: an answer could not have reached us. Pings go on, to find a peer that has reset. */
+enum frame_pulse_step frame_pulse_next(struct frame_pulse *pulse, bool is_excused, uint64_t now_ns);
