@@ -7,12 +7,13 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20 };
+enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20, EXIT_POLL_US = 10000 };
 
 static json_t *read_json(int fd, const char *target)
 {
@@ -32,25 +33,37 @@ static json_t *read_json(int fd, const char *target)
     return status;
 }
 
-static json_t *ask(const char *folder, const char *name, const char *target)
+/* Returns the descriptor, or -1. */
+static int connect_to(const char *path, time_t patience_s)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    struct timeval patience = {.tv_sec = PATIENCE_S};
-    json_t *status = NULL;
+    struct timeval patience = {.tv_sec = patience_s};
 
-    int size = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", folder, name);
+    int size = snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
     int fd = size < (int)sizeof address.sun_path ? socket(AF_UNIX, SOCK_STREAM, 0) : -1;
     if (fd < 0)
-        return NULL;
+        return -1;
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    if (!connect(fd, (struct sockaddr *)&address, sizeof address)) {
-        status = read_json(fd, target);
-        if (!status)
-            log_warning("the server with pid %ld does not answer", strtol(name, NULL, 10));
-    }
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address))
+        return fd;
     close(fd);
-    return status;
+    return -1;
+}
+
+static json_t *ask(const char *folder, const char *name, const char *target)
+{
+    char *path = alloc_format("%s/%s", folder, name);
+    int fd = connect_to(path, PATIENCE_S);
+
+    free(path);
+    if (fd < 0)
+        return NULL;
+    json_t *answer = read_json(fd, target);
+    if (!answer)
+        log_warning("the server with pid %ld does not answer", strtol(name, NULL, 10));
+    close(fd);
+    return answer;
 }
 
 /* Each server's /status, by the name of its socket. */
@@ -113,4 +126,72 @@ json_t *client_get(double port, const char *target)
 json_t *client_find_server(double port)
 {
     return client_get(port, "/status");
+}
+
+char *client_find_socket(double port)
+{
+    char *folder = rendezvous_folder();
+    json_t *servers = ask_all(folder);
+    const char *name = choose(servers, port);
+    char *path = name ? alloc_format("%s/%s", folder, name) : NULL;
+
+    json_decref(servers);
+    free(folder);
+    return path;
+}
+
+/* ---- Orders ---- */
+
+/* Returns the first line of JSON that is not a note, or NULL. The reply's head has none. */
+static json_t *follow(FILE *reply)
+{
+    json_t *answer = NULL;
+    char *line = NULL;
+
+    for (size_t capacity = 0; !answer && getline(&line, &capacity, reply) > 0;) {
+        answer = json_loads(line, 0, NULL);
+        const char *note = json_string_value(json_object_get(answer, "note"));
+        if (note) {
+            log_info("%s", note);
+            json_decref(answer);
+            answer = NULL;
+        }
+    }
+    free(line);
+    return answer;
+}
+
+json_t *client_order(const char *socket, const char *route, json_t *order)
+{
+    int fd = connect_to(socket, 0);
+    FILE *reply = fd < 0 ? NULL : fdopen(fd, "r");
+    json_t *answer = NULL, *warning;
+    size_t index;
+
+    json_object_set_new(order, "progress", json_true());
+    char *body = json_dumps(order, JSON_COMPACT);
+    if (reply && dprintf(fd, "POST %s HTTP/1.0\r\nContent-Length: %zu\r\n\r\n%s", route,
+                         strlen(body), body) > 0)
+        answer = follow(reply);
+    if (reply)
+        (void)fclose(reply);
+    free(body);
+
+    json_array_foreach (json_object_get(answer, "warnings"), index, warning)
+        log_warning("%s", json_string_value(warning));
+    const char *error = json_string_value(json_object_get(answer, "error"));
+    if (answer && !error)
+        return answer;
+    log_error("%s",
+              error
+                  ? error
+                  : "the server gave no answer. It may have ended, or be older than this command");
+    json_decref(answer);
+    return NULL;
+}
+
+void client_await_exit(const char *socket)
+{
+    for (int fd; (fd = connect_to(socket, PATIENCE_S)) >= 0; usleep(EXIT_POLL_US))
+        close(fd);
 }

@@ -9,3 +9,13 @@ json_t *client_find_server(double port);
 
 /* The same for another route of that server, such as "/explain". */
 json_t *client_get(double port, const char *target);
+
+/* Returns the path of that server's socket, for the caller to free. */
+char *client_find_socket(double port);
+
+/* Posts `order` to a route of src/server/control.h, and prints the server's notes and warnings as
+ * they come. Returns the answer, or NULL after logging the error. */
+json_t *client_order(const char *socket, const char *route, json_t *order);
+
+/* Returns once nothing listens there. */
+void client_await_exit(const char *socket);

@@ -61,7 +61,7 @@ static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
 {
     static const char *const remedies[][2] = {
         {"--workers", "Use --replicas"},
-        {"--reload", "Leave it out, and start again after a change"},
+        {"--reload-dir", "Leave it out: --reload watches every folder that your modules are in"},
         {"--factory", "Leave it out: a factory is recognised by itself"},
         {"--proxy-headers", "Leave it out: they count if they come from FORWARDED_ALLOW_IPS"},
         {"--forwarded-allow-ips", "Set FORWARDED_ALLOW_IPS in the environment"},

@@ -21,6 +21,8 @@ static const struct {
     {"check", command_check, "validate one, and print what would run"},
     {"status", command_status, "show the replicas and queues of a running server"},
     {"explain", command_explain, "show where its time goes, and what to do about it"},
+    {"deploy", command_deploy, "add or update apps in a running server, with no outage"},
+    {"stop", command_stop, "stop a running server, or one of its apps"},
     {"simulate", command_simulate, "replay a log through the planner: how many GPUs do you need?"},
     {"balancer", command_balancer, "print an HAProxy config for several machines"},
 };

@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "base/units.h"
 #include "cli/commands.h"
 #include "cli/script.h"
 #include "cli/target.h"
@@ -23,14 +24,19 @@ int command_run(int count, char **words)
 {
     struct settings settings = {0};
     const char *log_format = "text";
-    const struct flag flag = {FLAG_TEXT, "--log-format", "text|json", (void *)&log_format,
-                              "of every line: hotdesk's, the access log's, your code's"};
+    const struct flag flags[] = {
+        {FLAG_TEXT, "--log-format", "text|json", (void *)&log_format,
+         "of every line: hotdesk's, the access log's, your code's"},
+        {FLAG_HEADING, .help = "While you develop"},
+        {FLAG_SWITCH, "--reload", NULL, &settings.reloads,
+         "deploy again whenever the code or a config file changes"},
+    };
 
-    target_parse(
+    target_parse_with(
         &settings, "run",
         "Serves TARGET in the foreground. Ctrl-C or SIGTERM lets requests finish and then\n"
         "stops; a second one stops at once.",
-        &flag, count, words);
+        flags, COUNT_OF(flags), count, words);
     choose_log_format(log_format);
     script_follow_parent();
     int status = server_run(&settings);

@@ -1,6 +1,7 @@
 #include "cli/target.h"
 
 #include "base/alloc.h"
+#include "base/bytes.h"
 #include "base/log.h"
 #include "cli/script.h"
 #include "server/spec.h"
@@ -38,6 +39,38 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
     if (!settings->python) {
         log_error("this program is started by the `hotdesk` command. Use that instead");
         exit(EXIT_USAGE);
+    }
+}
+
+/* What holds for a whole server cannot be deployed. A heading of only such flags is named too. */
+static bool is_the_servers(struct bytes name)
+{
+    static const char *const names[] = {
+        "Where it listens", "--host", "--port",   "--admin-host", "--admin-port", "--agent-port",
+        "What it may use",  "--cpus", "--memory", "--no-gpu",     "--no-fork",    "--max-body-size",
+    };
+
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (bytes_equal(name, bytes_from(names[i])))
+            return true;
+    return false;
+}
+
+static void keep_only_deployable(struct usage *usage, struct flag *flags, size_t shared_count,
+                                 int count, char **words)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < usage->flag_count; i++)
+        if (i >= shared_count ||
+            !is_the_servers(bytes_from(flags[i].name ? flags[i].name : flags[i].help)))
+            flags[kept++] = flags[i];
+    usage->flag_count = kept;
+    for (int i = 0; i < count; i++) {
+        struct bytes name = bytes_before(bytes_from(words[i]), '=');
+        if (words[i][0] == '-' && is_the_servers(name) && !bytes_equal(name, BYTES("--port")))
+            flags_refuse(usage, "%.*s cannot change while a server runs. Give it to `hotdesk run`",
+                         BYTES_ARGS(name));
     }
 }
 
@@ -121,6 +154,8 @@ void target_parse_with(struct settings *settings, const char *command, const cha
     char *text = alloc_format("%s\n\n" TARGETS, about);
     struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
 
+    if (!strcmp(command, "deploy"))
+        keep_only_deployable(&usage, flags, COUNT_OF(shared), count, words);
     script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
     free(text);

@@ -36,6 +36,7 @@ static void stop(struct server *server, int exit_status)
     server->exit_status = exit_status;
     agent_fini(&server->agent);
     updates_fini(&server->updates);
+    reload_fini(&server->reload);
     listener_settle(&server->control);
     front_fini(&server->front);
     listener_fini(&server->calls);
@@ -186,6 +187,7 @@ static void start(struct server *server)
     listener_init(&server->admin, &server->loop, &admin_handler, server);
     control_init(&server->control, &server->loop, server);
     updates_init(&server->updates, &server->loop);
+    reload_init(&server->reload, server);
     server->loader.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->timer);
     uv_prepare_init(&server->loop, &server->before_sleep);

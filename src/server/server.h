@@ -10,6 +10,7 @@
 #include "server/access_log.h"
 #include "server/agent.h"
 #include "server/front.h"
+#include "server/reload.h"
 #include "server/update.h"
 
 enum server_state {
@@ -31,6 +32,7 @@ struct server {
     struct loader loader;
     struct deployments deployments;
     struct updates updates;
+    struct reload reload;
     struct access_log access_log;
     struct front front;
     struct agent agent;

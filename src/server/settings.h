@@ -17,7 +17,7 @@ struct settings {
     const char *host, *admin_host;
     double port, admin_port, agent_port;
     double body_bytes_max;
-    bool no_access_log;
+    bool no_access_log, reloads;
 
     double cpus, memory_bytes;
     bool no_fork, no_gpu, share_weights, auto_batch;
