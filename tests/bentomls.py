@@ -36,6 +36,7 @@ def packages(release):
             options = ["--quiet", "--no-deps", f"--python={sys.executable}", f"--target={folder}"]
             command = [uv, "pip", "install", *options, "--requirements=-"]
             subprocess.run(command, input=wanted, text=True, check=True)
+            (folder / "opentelemetry/__init__.py").touch()  # Or it would mix with .venv's.
             stamp.truncate(0)
             stamp.write(wanted)
     return folder

@@ -9,6 +9,7 @@ void queue_init(struct queue *queue, uint32_t waiting_max, uint64_t timeout_ns)
 {
     *queue = (struct queue){.waiting_max = waiting_max, .timeout_ns = timeout_ns};
     list_init(&queue->by_age);
+    list_init(&queue->by_deadline);
     for (unsigned lane = 0; lane < QUEUE_LANES_MAX; lane++) {
         list_init(&queue->lanes[lane].waiting);
         list_init(&queue->lanes[lane].offered);
@@ -65,6 +66,7 @@ int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t no
     enter(queue, job, JOB_WAITING);
     list_append(&lane->waiting, &job->in_lane);
     list_append(&queue->by_age, &job->by_age);
+    list_append(&queue->by_deadline, &job->by_deadline);
     lane->unfinished++;
     return 0;
 }
@@ -90,6 +92,7 @@ void queue_remove(struct queue *queue, struct job *job)
     assert(job->state != JOB_NEW);
     enter(queue, job, JOB_NEW);
     list_remove(&job->by_age);
+    list_remove(&job->by_deadline);
     queue->lanes[job->lane].unfinished--;
 }
 
@@ -130,8 +133,19 @@ struct job *queue_oldest(const struct queue *queue)
     return LIST_FIRST(&queue->by_age, struct job, by_age);
 }
 
+void queue_spare(struct job *job)
+{
+    assert(job->state != JOB_NEW);
+    list_remove(&job->by_deadline);
+}
+
+struct job *queue_first_due(const struct queue *queue)
+{
+    return LIST_FIRST(&queue->by_deadline, struct job, by_deadline);
+}
+
 uint64_t queue_deadline_ns(const struct queue *queue)
 {
-    const struct job *oldest = queue_oldest(queue);
-    return oldest ? units_after(oldest->arrived_ns, queue->timeout_ns) : NEVER;
+    const struct job *first = queue_first_due(queue);
+    return first ? units_after(first->arrived_ns, queue->timeout_ns) : NEVER;
 }

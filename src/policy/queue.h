@@ -27,7 +27,7 @@ struct job {
     enum job_state state;
     uint64_t order; /* Of arrival. */
     uint64_t arrived_ns;
-    struct list in_lane, by_age;
+    struct list in_lane, by_age, by_deadline;
 };
 
 struct queue_lane {
@@ -37,7 +37,7 @@ struct queue_lane {
 
 struct queue {
     struct queue_lane lanes[QUEUE_LANES_MAX];
-    struct list by_age;
+    struct list by_age, by_deadline; /* The second lacks the jobs that have been spared. */
     uint32_t waiting, running;
     uint32_t waiting_max;
     uint64_t timeout_ns; /* From arrival to the end of the reply; NEVER for none. */
@@ -67,6 +67,12 @@ bool queue_repeat(struct queue *queue, struct job *job);
 
 bool queue_has_unoffered(const struct queue *queue, unsigned lane);
 
-/* The oldest unfinished job, or NULL, and when it times out. */
+/* The oldest unfinished job, or NULL. */
 struct job *queue_oldest(const struct queue *queue);
+
+/* Frees a job from the timeout. */
+void queue_spare(struct job *job);
+
+/* The next job to time out, or NULL, and when it will. */
+struct job *queue_first_due(const struct queue *queue);
 uint64_t queue_deadline_ns(const struct queue *queue);

@@ -1,5 +1,6 @@
 #include "server/admin.h"
 
+#include "base/url.h"
 #include "server/explain.h"
 #include "server/exposition.h"
 #include "server/metrics.h"
@@ -59,8 +60,14 @@ static int write_explain(struct server *server, struct bytes query, struct buffe
 
 static int write_metrics(struct server *server, struct bytes query, struct buffer *body)
 {
-    (void)query;
-    metrics_write(&server->deployments, body);
+    struct buffer scratch = {0};
+    struct bytes app = url_decode(find_parameter(query, BYTES("app")), &scratch);
+
+    if (app.size)
+        user_metrics_write(&server->deployments.user_metrics, app, body);
+    else
+        metrics_write(&server->deployments, body);
+    buffer_fini(&scratch);
     return 0;
 }
 

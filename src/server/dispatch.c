@@ -250,7 +250,7 @@ static void on_timer(uv_timer_t *timer)
 
     deployment->dispatch.timer_due_ns = NEVER;
     for (uint64_t now_ns = uv_hrtime(); queue_deadline_ns(queue) <= now_ns;)
-        request_time_out(request_of(queue_oldest(queue)));
+        request_time_out(request_of(queue_first_due(queue)));
     deployment_unsettle(deployment);
 }
 

@@ -2,6 +2,7 @@
 
 #include "server/access_log.h"
 #include "server/apps.h"
+#include "server/exposition.h"
 #include "server/request.h"
 
 #include <stdlib.h>
@@ -45,6 +46,35 @@ static void answer_health(struct front *front, struct connection *connection)
         answer(connection, 200, "success");
 }
 
+static void answer_metrics(const struct deployment *deployment, struct connection *connection)
+{
+    struct buffer text = {0};
+
+    user_metrics_write(&deployment->deployments->user_metrics, bytes_from(deployment->app->name),
+                       &text);
+    connection_answer(connection, 200, EXPOSITION_TYPE, BYTES(""), buffer_bytes(&text));
+    buffer_fini(&text);
+}
+
+static void answer_probe(struct deployment *deployment, struct connection *connection,
+                         json_t *probe)
+{
+    const char *kind = json_string_value(json_object_get(probe, "kind"));
+    size_t needed = strcmp(kind, "ready") ? 1 : deployment->app->deployment_count;
+    const char *refusal = NULL;
+
+    if (!strcmp(kind, "metrics")) {
+        answer_metrics(deployment, connection);
+        return;
+    }
+    for (size_t i = 0; i < needed && !refusal; i++)
+        refusal = deployment_refusal(app_deployment(app_of(deployment), i));
+    if (!refusal && !deployment->deployments->has_started)
+        refusal = "the apps are starting";
+    answer(connection, refusal ? 503 : 200,
+           refusal ? refusal : json_string_value(json_object_get(probe, "body")));
+}
+
 static bool answers_probe(struct deployment *deployment, struct connection *connection,
                           struct bytes path)
 {
@@ -56,11 +86,7 @@ static bool answers_probe(struct deployment *deployment, struct connection *conn
         if (!bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))) ||
             !(bytes_equal(method, BYTES("GET")) || bytes_equal(method, BYTES("HEAD"))))
             continue;
-        const char *refusal = deployment_refusal(deployment);
-        if (!refusal && !deployment->deployments->has_started)
-            refusal = "the apps are starting";
-        answer(connection, refusal ? 503 : 200,
-               refusal ? refusal : json_string_value(json_object_get(probe, "body")));
+        answer_probe(deployment, connection, probe);
         return true;
     }
     return false;

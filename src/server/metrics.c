@@ -228,5 +228,5 @@ void metrics_write(struct deployments *deployments, struct buffer *out)
     exposition_add_head(out, page.name, "counter", "Of users' metrics: invalid, or over a limit.");
     add(&page, (double)deployments->user_metrics.dropped);
     buffer_fini(&page.labels);
-    user_metrics_write(&deployments->user_metrics, NULL, out);
+    user_metrics_write(&deployments->user_metrics, BYTES(""), out);
 }

@@ -270,7 +270,7 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
         live_hear(member, error);
     } else if (!strcmp(op, "metric")) {
         user_metrics_hear(&replica->deployment->deployments->user_metrics, message, member->number,
-                          replica->deployment->label);
+                          replica->deployment->app->name, replica->deployment->label);
     } else if (!strcmp(op, "blocked")) {
         metering_hear_blocked(&replica->deployment->metering, message);
     } else if (!strcmp(op, "rested")) {

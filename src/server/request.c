@@ -52,7 +52,8 @@ enum ending {
     ENDING_FAILED,      /* The client gets `status` and `text`, or a reply that is cut short. */
 };
 
-static void end(struct request *request, enum ending ending, int status, const char *text)
+static void end(struct request *request, enum ending ending, int status, const char *content_type,
+                const char *text)
 {
     struct deployment *deployment = request->deployment;
 
@@ -65,7 +66,7 @@ static void end(struct request *request, enum ending ending, int status, const c
     if (ending == ENDING_FAILED && request->status) {
         connection_cut_reply(request->connection);
     } else if (ending == ENDING_FAILED) {
-        connection_answer(request->connection, status, HTTP_TEXT, server_timing_line(request),
+        connection_answer(request->connection, status, content_type, server_timing_line(request),
                           bytes_from(text));
         request->reply_bytes = strlen(text);
     }
@@ -105,13 +106,13 @@ void request_fail(struct request *request, int status, const char *format, ...)
     va_start(arguments, format);
     char *text = alloc_vformat(format, arguments);
     va_end(arguments);
-    end(request, ENDING_FAILED, status, text);
+    end(request, ENDING_FAILED, status, HTTP_TEXT, text);
     free(text);
 }
 
 void request_abandon(struct request *request)
 {
-    end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL);
+    end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
 }
 
 void request_end_if_stalled(struct request *request)
@@ -125,14 +126,26 @@ void request_end_if_stalled(struct request *request)
             "%s cuts the stream of request %.*s: its client has stopped reading, and others "
             "are waiting",
             deployment->label, BYTES_ARGS(public_id(request)));
-        end(request, ENDING_FAILED, STATUS_CLIENT_LEFT, "");
+        end(request, ENDING_FAILED, STATUS_CLIENT_LEFT, HTTP_TEXT, "");
     }
 }
 
 void request_time_out(struct request *request)
 {
-    request_fail(request, 408, "Request %.*s timed out after %gs.", BYTES_ARGS(public_id(request)),
-                 units_seconds(request->deployment->spec->timeout_ns));
+    const struct spec_reply *reply = &request->deployment->spec->timeout_reply;
+    double seconds = units_seconds(request->deployment->spec->timeout_ns);
+
+    if (!reply->status) {
+        request_fail(request, 408, "Request %.*s timed out after %gs.",
+                     BYTES_ARGS(public_id(request)), seconds);
+        return;
+    }
+    const char *mark = strstr(reply->body, SPEC_SECONDS);
+    char *text = mark ? alloc_format("%.*s%g%s", (int)(mark - reply->body), reply->body, seconds,
+                                     mark + strlen(SPEC_SECONDS))
+                      : alloc_string(reply->body);
+    end(request, ENDING_FAILED, reply->status, reply->content_type, text);
+    free(text);
 }
 
 void request_lose_replica(struct request *request, const char *how)
@@ -152,6 +165,14 @@ void request_lose_replica(struct request *request, const char *how)
 
 /* ---- Beginning ---- */
 
+static bool is_over_limit(const struct deployment *deployment, unsigned lane)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+
+    return queue->waiting + queue->running >= deployment->spec->unfinished_max &&
+           !deployment->spec->lanes[lane].is_exempt;
+}
+
 void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
 {
     struct bytes method = connection->parser.request.method;
@@ -170,11 +191,14 @@ void request_begin(struct deployment *deployment, struct connection *connection,
     watch_alert(&deployment->deployments->watch);
 
     const char *refusal = deployment_refusal(deployment);
-    if (!refusal && !dispatch_add(request))
+    const struct spec_reply *overload = &deployment->spec->overload_reply;
+    if (!refusal && !is_over_limit(deployment, request->job.lane) && !dispatch_add(request))
         return;
     request->job.arrived_ns = uv_hrtime();
     if (refusal)
         request_fail(request, 503, "%s is unavailable: %s.", deployment->label, refusal);
+    else if (overload->status)
+        end(request, ENDING_FAILED, overload->status, overload->content_type, overload->body);
     else
         request_fail(request, 503,
                      "Request dropped due to backpressure (num_queued_requests=%u, "
@@ -233,6 +257,8 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
                                        is_last ? body.size : REPLY_STREAMED);
         request->status = fault ? 0 : head.status;
         request->job.repeatable = false;
+        if (request->deployment->spec->timeout_spares_replies)
+            queue_spare(&request->job);
     }
     if (!fault)
         fault = connection_send(request->connection, body, is_last);
@@ -244,7 +270,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
     }
     request->reply_bytes += body.size;
     if (is_last)
-        end(request, ENDING_ANSWERED, request->status, NULL);
+        end(request, ENDING_ANSWERED, request->status, NULL, NULL);
     return 0;
 }
 

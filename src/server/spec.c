@@ -129,7 +129,8 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
         json_array_foreach (paths, path_index, path)
             if (!json_is_string(path))
                 complain(from, "a lane's path", alloc_string("text"));
-        deployment->lanes[deployment->lane_count++] = (struct spec_lane){(uint32_t)slots, paths};
+        deployment->lanes[deployment->lane_count++] =
+            (struct spec_lane){(uint32_t)slots, paths, flag(inside(from, lane), "is_exempt")};
     }
 }
 
@@ -172,6 +173,26 @@ static void read_replica_limits(struct fields from, struct spec_deployment *depl
     deployment->max_memory_bytes = (uint64_t)setting_or(settings->max_memory_bytes, bytes);
     deployment->max_requests = (uint64_t)setting_or(settings->max_requests, requests);
     deployment->hang_timeout_ns = units_ns(setting_or(settings->hang_timeout_s, hang_s));
+}
+
+static struct spec_reply read_reply(struct fields from, const char *key)
+{
+    from = inside(from, json_object_get(from.object, key));
+    if (json_is_null(from.object))
+        return (struct spec_reply){0};
+    return (struct spec_reply){.status = (int)number(from, "status", 400, 599),
+                               .content_type = text(from, "content_type", SPEC_NAME_BYTES_MAX),
+                               .body = text(from, "body", SPEC_PREFIX_BYTES_MAX)};
+}
+
+static void read_refusals(struct fields from, struct spec_deployment *deployment)
+{
+    double most = number_or(from, "max_unfinished_requests", 1, 1e18, QUEUE_UNLIMITED);
+
+    deployment->unfinished_max = (uint32_t)fmin(most, QUEUE_UNLIMITED);
+    deployment->overload_reply = read_reply(from, "overload_reply");
+    deployment->timeout_reply = read_reply(from, "timeout_reply");
+    deployment->timeout_spares_replies = flag(from, "timeout_spares_replies");
 }
 
 static void read_grouping(struct fields from, struct spec_deployment *deployment,
@@ -221,6 +242,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->calls = list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
     read_lanes(from, deployment, settings);
     read_replica_limits(from, deployment, settings);
+    read_refusals(from, deployment);
     read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
                  settings);
     read_grouping(from, deployment, settings);
@@ -279,6 +301,7 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     app->probes = list(from, "probes", 0, 64);
     json_array_foreach (app->probes, index, item) {
         text(inside(from, item), "path", SPEC_PREFIX_BYTES_MAX);
+        text(inside(from, item), "kind", 8);
         if (!json_is_string(json_object_get(item, "body")))
             complain(from, "a probe's body", alloc_string("text"));
     }

@@ -32,8 +32,17 @@ struct spec_template {
 
 struct spec_lane {
     uint32_t slots;
-    json_t *paths; /* Strings. */
+    json_t *paths;  /* Strings. */
+    bool is_exempt; /* From `unfinished_max`. */
 };
+
+/* What to answer in place of our own words, unless `status` is 0. */
+struct spec_reply {
+    int status;
+    const char *content_type, *body;
+};
+
+#define SPEC_SECONDS "{seconds}" /* In the body of a `timeout_reply`. */
 
 enum spec_access_log { SPEC_LOG_OFF, SPEC_LOG_TEXT, SPEC_LOG_JSON };
 
@@ -53,7 +62,9 @@ struct spec_deployment {
     json_t *calls;               /* Names; see spec_find_callee(). */
     const char *affinity_header; /* In lower case. */
     uint32_t affinity_keys;      /* That a replica holds; 0 if requests have no affinity. */
-    uint32_t waiting_max;
+    uint32_t waiting_max, unfinished_max;
+    struct spec_reply overload_reply, timeout_reply;
+    bool timeout_spares_replies;
     uint64_t timeout_ns, drain_timeout_ns;
     uint64_t hang_timeout_ns;
     uint64_t max_memory_bytes, max_requests; /* 0 for no limit. */
@@ -79,7 +90,7 @@ struct spec_app {
     const char *route_prefix; /* NULL for no route, and "" for the root. */
     struct spec_deployment *deployments;
     size_t deployment_count;
-    json_t *probes;          /* Objects with the strings "path" and "body". */
+    json_t *probes;          /* Objects with the strings "path", "body" and "kind". */
     json_t *sources;         /* See sources.h. */
     const char *fingerprint; /* Equal if the code is. */
 };

@@ -127,9 +127,10 @@ static struct process *spawn(struct template *template, uint64_t gpu_mask)
 static void order_import(struct template *template, struct process *process, bool may_fork)
 {
     process_tell(process,
-                 json_pack("{ss ss sO sb sb}", "op", template->is_stem ? "import" : "load",
+                 json_pack("{ss ss sO sb sb si}", "op", template->is_stem ? "import" : "load",
                            "framework", template->spec.framework, "code", template->spec.code,
-                           "may_fork", may_fork, "describe", template->report != NULL),
+                           "may_fork", may_fork, "describe", template->report != NULL, "gpu_count",
+                           (int)template->templates->gpus->count),
                  -1);
 }
 

@@ -99,9 +99,9 @@ static const char *declare(struct user_metrics *metrics, const char *name, json_
     if (json_object_size(metrics->by_name) == USER_METRICS_MAX)
         return "the server has 1,000 metrics already";
     json_object_set_new(metrics->by_name, name,
-                        json_pack("{ss ss ss sO* s{}}", "kind", text_of(message, "kind"), "help",
-                                  text_of(message, "help"), "merge", text_of(message, "merge"),
-                                  "bounds", bounds, "series"));
+                        json_pack("{ss ss ss sO* s{} s{}}", "kind", text_of(message, "kind"),
+                                  "help", text_of(message, "help"), "merge",
+                                  text_of(message, "merge"), "bounds", bounds, "series", "apps"));
     return NULL;
 }
 
@@ -162,7 +162,7 @@ static void warn(struct user_metrics *metrics, const char *label, const char *na
 }
 
 void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t replica,
-                       const char *label)
+                       const char *app, const char *label)
 {
     const char *name = text_of(message, "name");
     json_t *rows = json_object_get(message, "series"), *row;
@@ -177,6 +177,8 @@ void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t r
 
     const char *refusal = declare(metrics, name, message);
     json_t *metric = json_object_get(metrics->by_name, name);
+    if (!refusal)
+        json_object_set_new(json_object_get(metric, "apps"), app, json_true());
     json_array_foreach (rows, index, row) {
         buffer_clear(&labels);
         const char *why = refusal ? refusal : write_labels(&labels, metric, json_array_get(row, 0));
@@ -255,36 +257,22 @@ static void write_series(struct buffer *out, const char *name, json_t *metric, s
         exposition_add_sample(out, name, labels, json_real_value(json_array_get(series, 0)));
 }
 
-static bool has_label(const char *labels, struct bytes label)
+void user_metrics_write(const struct user_metrics *metrics, struct bytes app, struct buffer *out)
 {
-    for (const char *at = labels; at; at = strstr(at, "\",")) {
-        at += at == labels ? 0 : 2;
-        if (!strncmp(at, label.data, label.size))
-            return true;
-    }
-    return false;
-}
-
-void user_metrics_write(const struct user_metrics *metrics, const char *app, struct buffer *out)
-{
-    struct buffer wanted = {0};
     const char *name, *labels;
     json_t *metric, *series;
 
-    if (app)
-        exposition_add_label(&wanted, "app", app);
     json_object_foreach (metrics->by_name, name, metric) {
         const char *help = text_of(metric, "help");
         size_t written = 0;
+        if (app.size && !json_object_getn(json_object_get(metric, "apps"), app.data, app.size))
+            continue;
         json_object_foreach (json_object_get(metric, "series"), labels, series) {
-            if (!has_label(labels, buffer_bytes(&wanted)))
-                continue;
             if (!written++)
                 exposition_add_head(out, name, text_of(metric, "kind"), *help ? help : name);
             write_series(out, name, metric, bytes_from(labels), series);
         }
     }
-    buffer_fini(&wanted);
 }
 
 void user_metrics_fini(struct user_metrics *metrics)

@@ -31,10 +31,10 @@ void user_metrics_fini(struct user_metrics *metrics);
 
 /* `replica` is the sender's number, and `label` its deployment's, for warnings. */
 void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t replica,
-                       const char *label);
+                       const char *app, const char *label);
 
 /* Removes a replica's gauges. Linear in the number of all gauges' series. */
 void user_metrics_forget(struct user_metrics *metrics, uint64_t replica);
 
-/* All series, or unless `app` is NULL those whose label "app" has that value. */
-void user_metrics_write(const struct user_metrics *metrics, const char *app, struct buffer *out);
+/* All metrics, or unless `app` is empty those that a replica of that app has recorded. */
+void user_metrics_write(const struct user_metrics *metrics, struct bytes app, struct buffer *out);

@@ -190,12 +190,32 @@ static void no_limit_and_no_timeout_do_not_wrap_round(void **state)
     assert_int_equal(queue_deadline_ns(&queue), NEVER);
 }
 
+static void a_spared_job_leaves_the_deadline_to_the_next(void **state)
+{
+    struct job first = {0}, second = {0};
+    struct queue queue;
+
+    (void)state;
+    queue_init(&queue, QUEUE_UNLIMITED, TIMEOUT_NS);
+    assert_int_equal(queue_push(&queue, &first, 1, MS(1)), 0);
+    assert_int_equal(queue_push(&queue, &second, 1, MS(2)), 0);
+    queue_spare(&first);
+    assert_ptr_equal(queue_oldest(&queue), &first);
+    assert_ptr_equal(queue_first_due(&queue), &second);
+    assert_int_equal(queue_deadline_ns(&queue), MS(2) + TIMEOUT_NS);
+    queue_remove(&queue, &second);
+    assert_int_equal(queue_deadline_ns(&queue), NEVER);
+    queue_remove(&queue, &first);
+    assert_null(queue_oldest(&queue));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         SEEDED_TEST(order_and_counts_survive_every_fault_and_then_it_drains),
         cmocka_unit_test(with_no_room_to_wait_only_what_has_a_slot_is_taken),
         cmocka_unit_test(no_limit_and_no_timeout_do_not_wrap_round),
+        cmocka_unit_test(a_spared_job_leaves_the_deadline_to_the_next),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,6 +5,7 @@ import os
 import re
 
 from hotdesk import machine_file, scripts
+from hotdesk.frameworks import bentoml
 from hotdesk.worker import importing, spec
 from hotdesk.worker.errors import UserError
 
@@ -24,7 +25,8 @@ def read(target: spec.Target) -> spec.Outline:
 
 def is_script(word: str) -> bool:
     """Whether a Python file is to be run, and not read by an adapter."""
-    return os.path.basename(word) != "handler.py" and not os.path.isdir(word)
+    is_handler = os.path.basename(word) == "handler.py"
+    return not (is_handler or os.path.isdir(word) or bentoml.recognises(word, "."))
 
 
 def for_scripts() -> scripts.Adapter:
@@ -42,6 +44,8 @@ def _read_framework(target: spec.Target) -> spec.Outline:
 
 def _choose(target: spec.Target) -> str:
     text = target.text
+    if os.path.basename(text) != "handler.py" and bentoml.recognises(text, target.app_dir):
+        return "bentoml"
     if os.path.isdir(text) or (os.path.basename(text) == "handler.py" and os.path.isfile(text)):
         return "huggingface"
     if text.endswith(".py") and os.path.isfile(text):

@@ -78,7 +78,7 @@ class _Template:
         return self._code
 
     def _load(self, order: dict[str, Any]) -> None:
-        host.gpu_count = order.get("gpu_count", 0)
+        host.gpu_count = order["gpu_count"]
         with _event_loop.lent_to_imports():
             self._code = overrides.load(self._adapter.load, order["code"])
         app = dataclasses.asdict(self._code.describe()) if order["describe"] else None

@@ -89,6 +89,7 @@ class Lane:
     paths: list[str] = field(default_factory=list)  # Exact, and below the app's route prefix.
     # Its code runs through `auto_batch.call`, so with that on it gets at least TURNS_MAX slots.
     takes_turns: bool = False
+    is_exempt: bool = False  # From `max_unfinished_requests`, as health probes should be.
 
 
 @dataclass(kw_only=True)
@@ -139,7 +140,7 @@ class Deployment:
     overload_reply: Reply | None = None  # Beyond either limit.
     request_timeout_s: float | None = None
     timeout_spares_replies: bool = False  # Once a reply has started, it may take any time.
-    timeout_reply: Reply | None = None
+    timeout_reply: Reply | None = None  # "{seconds}" in its body stands for the timeout.
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.
     health_check_period_s: float = 10

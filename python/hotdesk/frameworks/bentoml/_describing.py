@@ -1,0 +1,114 @@
+"""What the two APIs have in common, in the words of the spec."""
+
+import inspect
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hotdesk.frameworks.bentoml import _private
+from hotdesk.frameworks.bentoml._source import Source
+from hotdesk.worker import checks, spec
+from hotdesk.worker.errors import UserError, warn
+
+_LANES_MAX = 16
+_PROBE_SLOTS = 64
+_SHARE_STEPS = 10_000
+
+Settings = Mapping[str, Any]  # `api_server`, or those of one runner or service.
+
+
+def deployment(
+    name: str, template: spec.Template, settings: Settings, *, workers: int, lanes: list[spec.Lane]
+) -> spec.Deployment:
+    if not 1 <= workers <= spec.REPLICAS_MAX:
+        raise UserError(f"{name} would have {workers} workers. Give it 1 to {spec.REPLICAS_MAX}")
+    traffic = settings.get("traffic") or {"timeout": settings.get("timeout")}
+    is_logged = settings.get("logging", {}).get("access", {}).get("enabled", True)
+    return spec.Deployment(
+        name=name,
+        template=template,
+        lanes=lanes,
+        scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
+        request_timeout_s=traffic.get("timeout"),
+        timeout_spares_replies=True,
+        max_unfinished_requests=traffic.get("max_concurrency"),
+        timeout_reply=_error(504, "Not able to process the request in {seconds} seconds"),
+        overload_reply=_error(429, "Too many requests"),
+        access_log="text" if is_logged else "off",
+    )
+
+
+def _error(status: int, text: str) -> spec.Reply:
+    if not _private.refuses_in_json():
+        return spec.Reply(status=status, content_type="text/plain; charset=utf-8", body=text)
+    body = json.dumps({"error": text}, separators=(",", ":"))
+    return spec.Reply(status=status, content_type="application/json", body=body)
+
+
+def for_entry(settings: Settings, source: Source) -> Settings:
+    """Those of the service that takes HTTP requests, checked, with `bentoml serve`'s --timeout."""
+    if settings.get("ssl", {}).get("enabled") or os.environ.get("BENTOML_SSL_CERTFILE"):
+        raise UserError(
+            "the service's configuration asks for TLS, which hotdesk does not speak. Put a proxy "
+            "in front of it, and remove the `ssl` settings"
+        )
+    if source.port == 3000 and (port := settings.get("http", {}).get("port", 3000)) != 3000:
+        warn(f"ignoring the port {port}, which is known only after the import. Give --port {port}")
+    if timeout_s := number_in("BENTOML_TIMEOUT"):
+        return {**settings, "traffic": {**settings.get("traffic", {}), "timeout": timeout_s}}
+    return settings
+
+
+def number_in(variable: str) -> int | None:
+    try:
+        return checks.whole(1)(text) if (text := os.environ.get(variable)) else None
+    except checks.Unfit as unfit:
+        raise UserError(f"{variable} must be {unfit}, not {text!r}") from None
+
+
+def lanes(
+    threaded: list[str], threads: int, batched: Mapping[str, int], *, prefix: str | None = None
+) -> list[spec.Lane]:
+    """`threaded` paths take turns on the threads. `batched` has the rows of a path's batch.
+
+    `prefix` is that of the probe routes, where replicas may have to answer them.
+    """
+    found = [spec.Lane(slots=spec.SLOTS_MAX)]
+    if prefix is not None:
+        paths = [f"{prefix}/{name}" for name in ("healthz", "livez", "readyz", "metrics")]
+        found.append(spec.Lane(slots=_PROBE_SLOTS, paths=paths, is_exempt=True))
+    if threaded:
+        found.append(spec.Lane(slots=min(threads, spec.SLOTS_MAX), paths=threaded))
+    for path, rows in batched.items():  # One batch fills while another runs.
+        found.append(spec.Lane(slots=min(2 * rows, spec.SLOTS_MAX), paths=[path]))
+    return found[:_LANES_MAX]
+
+
+def holds_a_thread(function: Callable[..., Any]) -> bool:
+    """A generator holds one only for a step at a time, so that streams interleave."""
+    return not (is_async(function) or inspect.isgeneratorfunction(function))
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def share(gpus: float) -> float:
+    """Rounded down, so that shares which should fill a GPU do not overfill it."""
+    return max(math.floor(gpus * _SHARE_STEPS + 1e-6), 1) / _SHARE_STEPS
+
+
+def probes(
+    prefix: str, *, alive: bool = True, ready: bool = True, metrics: bool
+) -> list[spec.Probe]:
+    """Those routes that the core can answer, which then neither wait nor wake a replica."""
+    found = []
+    if alive:
+        found += [spec.Probe(path=f"{prefix}/{name}", body="\n") for name in ("healthz", "livez")]
+    if ready:
+        found.append(spec.Probe(path=f"{prefix}/readyz", body="\n", kind="ready"))
+    if metrics:
+        found.append(spec.Probe(path=f"{prefix}/metrics", body="", kind="metrics"))
+    return found

@@ -1,0 +1,123 @@
+"""Importing the user's service, as a worker of `bentoml serve` would."""
+
+import importlib.metadata
+import os
+import re
+import sys
+from typing import Any
+
+from hotdesk.frameworks.bentoml import _config, _metrics
+from hotdesk.frameworks.bentoml._source import Source
+from hotdesk.worker import errors, importing, spec
+from hotdesk.worker.adapter import Code
+from hotdesk.worker.errors import UserError, WrongFramework
+
+_OLDEST, _NEWEST = (1, 0), (1, 4)
+_REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
+
+_imported: list[Any] = []  # At most one, which the apps of one module share.
+
+
+def load(source: Source) -> Code:
+    service = import_service(source)
+
+    from hotdesk.frameworks.bentoml import _private
+
+    if _private.is_class_service(service):
+        from hotdesk.frameworks.bentoml._services import ServicesCode
+
+        return ServicesCode(source, service)
+    if _private.is_runners_service(service):
+        from hotdesk.frameworks.bentoml._runners import RunnersCode
+
+        return RunnersCode(source, service)
+    raise _not_a_service(source)
+
+
+def import_service(source: Source) -> Any:
+    if _imported:
+        return _imported[0]
+    version = _check_version()
+    config = _config.read(source.config_path)
+    _config.check_shape(config)
+    os.environ["BENTOML_DO_NOT_TRACK"] = "True"
+    os.environ.pop("BENTOML_CONFIG", None)
+    if config and source.config_path:  # BentoML cannot read an empty one.
+        os.environ["BENTOML_CONFIG"] = source.config_path
+    os.chdir(source.folder)
+    importing.users_folders.add(source.folder)
+
+    try:
+        _imported.append(_import(source, version))
+    except Exception as error:
+        if not type(error).__module__.startswith("bentoml."):
+            raise
+        if str(error).startswith("Invalid configuration"):
+            raise _config.explain(config, str(error)) from None
+        raise _cause_of(error, source) from None
+    return _imported[0]
+
+
+def _import(source: Source, version: str) -> Any:
+    try:
+        from hotdesk.frameworks.bentoml import _private
+
+        _metrics.follow_prometheus_client()
+        _private.prepare(source.arguments, _metrics.scrape)
+    except (ImportError, AttributeError) as error:
+        if (name := error.name) and isinstance(error, ImportError) and "bentoml" not in name:
+            raise UserError(f"BentoML {version} cannot be imported: {error}") from None
+        raise UserError(f"hotdesk cannot drive BentoML {version}: {error}. {_REMEDY}") from None
+    try:
+        return _private.load(source.identifier, source.folder)
+    except Exception:
+        # BentoML stumbles over an attribute that is no service, but has imported its module.
+        module, _, attribute = source.identifier.partition(":")
+        if attribute and (found := getattr(sys.modules.get(module), attribute, None)):
+            return found
+        raise
+
+
+def _check_version() -> str:
+    try:
+        version = importlib.metadata.version("bentoml")
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(
+            f"a BentoML service needs the bentoml package, which {sys.executable} lacks. "
+            "Install it where hotdesk is installed: `pip install bentoml`"
+        ) from None
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release[:1] != _OLDEST[:1]:
+        raise UserError(f"hotdesk cannot drive BentoML {version}, only 1.0 to 1.4. {_REMEDY}")
+    if release > _NEWEST:
+        errors.warn(f"BentoML {version} is newer than 1.4, the last that hotdesk was tested with")
+    return version
+
+
+def _cause_of(error: BaseException, source: Source) -> BaseException:
+    """BentoML wraps a failed import in guesses at what was meant. The first error says most."""
+    first = error
+    while first.__context__ and type(first).__module__.startswith("bentoml."):
+        first = first.__context__
+    module = source.identifier.partition(":")[0]
+    if isinstance(first, ImportError) and not f"{module}.".startswith(f"{first.name}."):
+        return first
+    if type(error).__name__ in ("ImportServiceError", "BentoMLException"):
+        return UserError(" ".join(str(error).split()))
+    return error
+
+
+def _not_a_service(source: Source) -> Exception:
+    """Its module may use BentoML for no more than the model store."""
+    if ".py:" in source.identifier or source.identifier == source.folder:
+        return UserError(f"{source.identifier} is not a BentoML service. Name one")
+    from hotdesk.frameworks import asgi
+
+    target = spec.Target(
+        text=source.identifier,
+        arguments=source.arguments,
+        app_dir=source.folder,
+        name=source.name,
+        route_prefix=source.route_prefix,
+    )
+    return WrongFramework(asgi.template_for(target))

@@ -1,0 +1,361 @@
+"""Every private name of BentoML's that we touch, and every difference between its versions.
+
+Importing this imports BentoML. What only the class API has is imported where it is used, since
+versions before 1.2 lack it, and so that a service of the runners API does not pay for it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import bentoml
+from bentoml._internal import context as _context
+from bentoml._internal.configuration.containers import BentoMLContainer as _Container
+from bentoml._internal.log import configure_server_logging
+from bentoml._internal.resource import CpuResource
+from bentoml._internal.runner.container import AutoContainer
+from bentoml._internal.runner.runner import Runner
+from bentoml._internal.runner.strategy import DefaultStrategy
+from bentoml._internal.server.metrics.prometheus import PrometheusClient
+from bentoml._internal.service.service import Service as _RunnersService
+from bentoml.exceptions import BadInput, BentoMLException
+
+from hotdesk.worker import members
+from hotdesk.worker.errors import UserError
+
+PICKLE = "application/vnd.bentoml+pickle"
+
+_server = _context.component_context
+_IS_BEFORE_1_2 = not hasattr(_server, "worker_index")
+_INDEX = "component_index" if _IS_BEFORE_1_2 else "worker_index"
+_TRACING = "OpenTelemetryMiddleware"
+_DONE_BY_US = (
+    "AccessLogMiddleware",
+    "HTTPTrafficMetricsMiddleware",
+    "MaxConcurrencyMiddleware",
+    "MetricsMiddleware",
+    "RunnerTrafficMetricsMiddleware",
+    "TimeoutMiddleware",
+)
+
+
+# ---- Loading ----
+
+
+def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
+    """What a worker does before the import. `scrape` gives the text of /metrics."""
+    setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
+    configure_server_logging()
+    _Container.development_mode.set(False)
+    client = PrometheusClient(multiproc=False)
+    client.generate_latest = scrape
+    _Container.metrics_client.set(client)
+    if arguments:
+        if not hasattr(_Container, "bento_arguments"):
+            raise UserError(
+                f"BentoML {bentoml.__version__} takes no key=value arguments. Pass settings in "
+                "environment variables"
+            )
+        _Container.bento_arguments.set(arguments)
+
+
+def load(identifier: str, folder: str) -> Any:
+    if not _IS_BEFORE_1_2:
+        loader = importlib.import_module("_bentoml_impl.loader")
+        if hasattr(loader, "normalize_identifier"):  # Its `load` knows only the runners API.
+            with contextlib.suppress(BentoMLException, ImportError):
+                name, path = loader.normalize_identifier(identifier, folder)
+                if is_class_service(service := loader.import_service(name, path)):
+                    return service
+    return bentoml.load(identifier, working_dir=folder, standalone_load=True)
+
+
+def is_class_service(found: Any) -> bool:
+    sdk = sys.modules.get("_bentoml_sdk")
+    return sdk is not None and isinstance(found, sdk.Service)
+
+
+def is_runners_service(found: Any) -> bool:
+    return isinstance(found, _RunnersService)
+
+
+def bento_of(service: Any) -> tuple[str, str]:
+    """The name and the version that logs and metrics show."""
+    tag = service.bento.tag if service.bento else None
+    return (tag.name, tag.version or "not available") if tag else (service.name, "not available")
+
+
+def introduce(kind: str, name: str, bento: tuple[str, str], rank: int, is_shared: bool) -> None:
+    """Fills in `bentoml.server_context`."""
+    _server.bento_name, _server.bento_version = bento
+    if _IS_BEFORE_1_2:
+        _server.component_type, _server.component_name = kind, name
+    else:
+        _server.service_type, _server.service_name = kind, name
+    _indexes[members.index()] = rank + 1
+    if is_shared:
+        setattr(type(_server), _INDEX, property(lambda _: _indexes[members.index()]))
+    else:
+        setattr(_server, _INDEX, rank + 1)
+
+
+_indexes: dict[int, int] = {}  # By member.
+
+
+def config() -> dict[str, Any]:
+    """With every override and older spelling applied."""
+    settings: dict[str, Any] = _Container.config.get()
+    return settings
+
+
+def cores(setting: Any = "system") -> float:
+    return float(
+        CpuResource.from_system() if setting == "system" else CpuResource.from_spec(setting)
+    )
+
+
+# ---- HTTP ----
+
+
+def duration_buckets() -> Sequence[float]:
+    buckets: Sequence[float] = _Container.duration_buckets.get()
+    return buckets
+
+
+def refuses_in_json() -> bool:
+    """After a timeout, or beyond `max_concurrency`. Older versions use plain text."""
+    with contextlib.suppress(ImportError):
+        traffic = importlib.import_module("bentoml._internal.server.http.traffic")
+        return hasattr(traffic, "JSONResponse")
+    return False
+
+
+def set_request_id(number: int) -> None:
+    _context.trace_context.request_id = number
+
+
+def drop_own_middleware(app: Any, service: Any) -> None:
+    """Leaves the user's, CORS, the request's context, and tracing if anything shows its ids."""
+    settings = config()
+    tracing = settings.get("tracing") or {}
+    is_traced = tracing.get("exporter_type") or tracing.get("type")
+    is_traced = is_traced or settings["api_server"]["http"].get("response", {}).get("trace_id")
+    dropped = {*_DONE_BY_US} if is_traced else {*_DONE_BY_US, _TRACING}
+    users = [kind for kind, _ in service.middlewares]
+    app.user_middleware[:] = [
+        each
+        for each in app.user_middleware
+        if each.cls in users or each.cls.__name__ not in dropped
+    ]
+    app.middleware_stack = app.build_middleware_stack()
+
+
+def exception_for(status: int, text: str) -> Exception:
+    kind = getattr(BentoMLException, "error_mapping", {}).get(status, BentoMLException)
+    error: Any = kind(text)
+    error.error_code = HTTPStatus(status)
+    return error  # type: ignore[no-any-return]
+
+
+# ---- Batches ----
+
+
+def join(parts: list[Any], dimension: int) -> Any:
+    return AutoContainer.batches_to_batch(parts, dimension)[0]
+
+
+def cut(batch: Any, edges: list[int], dimension: int) -> list[Any]:
+    return list(AutoContainer.batch_to_batches(batch, edges, dimension))
+
+
+# ---- The runners API ----
+
+
+def is_plain_runner(runner: Any) -> bool:
+    return isinstance(runner, Runner)
+
+
+def has_own_strategy(runner: Any) -> bool:
+    return runner.scheduling_strategy is not DefaultStrategy
+
+
+def route_runner(runner: Any, handle: Any) -> None:
+    """Has the service's start-up give the runner this handle in place of an HTTP client."""
+    connect = functools.partial(object.__setattr__, runner, "_runner_handle", handle)
+    object.__setattr__(runner, "init_client", connect)
+
+
+# ---- The class API ----
+
+
+class Pickled(bytes):
+    """A value that a dependency has pickled, as opposed to text or bytes that it sent as such."""
+
+
+def route_dependencies(proxy_type: type, proxy_for: Callable[[Any], Any]) -> None:
+    from _bentoml_impl.client import RemoteProxy
+    from _bentoml_sdk.service.dependency import Dependency
+
+    original = getattr(Dependency.get, "theirs", Dependency.get)
+
+    def get(dependency: Any) -> Any:
+        return proxy_for(dependency.on) if is_ours(dependency) else original(dependency)
+
+    get.theirs = original  # type: ignore[attr-defined]
+    Dependency.get = get
+    RemoteProxy.register(proxy_type)  # So that /readyz asks it.
+
+
+def is_ours(dependency: Any) -> bool:
+    """As opposed to one that is served elsewhere."""
+    return not (getattr(dependency, "url", None) or getattr(dependency, "deployment", None))
+
+
+def run_deployment_hooks(service: Any) -> None:
+    for name in dir(service.inner):
+        member = getattr(service.inner, name)
+        if callable(member) and getattr(member, "__bentoml_deployment_hook__", False):
+            member()
+
+
+def adopt_instance(service: Any, instance: Any) -> None:
+    """Has the service's start-up take this instance, and not construct one."""
+    construct = type(service).__call__
+    type(service).__call__ = lambda self: instance if self is service else construct(self)
+
+
+def class_app(
+    service: Any,
+    *,
+    is_entry: bool,
+    run_batchable: Callable[[str, Any, Any], Awaitable[Any]],
+    defer_task: Callable[[str, str, Any], Awaitable[None]],
+) -> tuple[Any, "Methods"]:
+    """BentoML's Starlette app, with batches and tasks handed to us."""
+    from _bentoml_impl.server import app as module
+
+    service.inject_config()
+    _guard_fetching()
+    if not is_entry:
+        _mark_pickles()
+    is_main_an_option = "is_main" in module.ServiceAppFactory.__call__.__code__.co_varnames
+    if is_main_an_option:
+        factory = module.ServiceAppFactory(service)
+    else:
+        factory = module.ServiceAppFactory(service, is_main=is_entry)
+    factory.batch_infer = run_batchable
+    factory._run_task = defer_task
+    return factory(is_main=is_entry) if is_main_an_option else factory(), Methods(factory)
+
+
+class Methods:
+    """Those of a running service."""
+
+    def __init__(self, factory: Any) -> None:
+        self._factory = factory
+
+    async def invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A `def` takes its turn on the service's `threads`."""
+        method = getattr(self._factory._service_instance, name)
+        method = getattr(method, "local", method)
+        if asyncio.iscoroutinefunction(self._factory.service.apis[name].func):
+            return await method(*args, **kwargs)
+        return await self._factory._to_thread(functools.partial(method, *args, **kwargs))
+
+    async def run_task(self, task_id: str, name: str, request: Any) -> None:
+        """Stores the result."""
+        with self._factory.service.context.in_request(request):
+            await type(self._factory)._run_task(self._factory, task_id, name, request)
+
+    async def fail_task(self, task_id: str, response: Any) -> None:
+        from _bentoml_impl.tasks import ResultStatus
+
+        failed = getattr(ResultStatus, "FAILED", None) or ResultStatus.FAILURE
+        await self._factory._result_store.set_result(task_id, response, failed)
+
+
+def use_task_store(path: str) -> None:
+    _Container.result_store_file.set(path)
+
+
+def make_task_store(path: str) -> None:
+    from _bentoml_impl.tasks import Sqlite3Store
+
+    Sqlite3Store.init_db(path)
+
+
+def task_status(word: str) -> Any:
+    from _bentoml_impl.tasks import ResultStatus
+
+    return ResultStatus(word)
+
+
+def encode_input(api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """Validates it first, as BentoML's own client does."""
+    return pickle.dumps(api.input_spec.from_inputs(*args, **kwargs).model_dump(), protocol=5)
+
+
+def decode_output(api: Any, pickled: bytes) -> Any:
+    model = pickle.loads(pickled)
+    if not isinstance(model, api.output_spec):
+        model = api.output_spec.model_validate(model)
+    return model.root if getattr(model, "__pydantic_root_model__", False) else model
+
+
+def _mark_pickles() -> None:
+    """Each value is then one chunk, of a type that no text of the user's can pass for."""
+    from _bentoml_impl import serde
+
+    class Marking(serde.PickleSerde):  # type: ignore[misc]
+        def serialize_value(self, value: Any) -> Any:
+            return serde.Payload((Pickled(pickle.dumps(value, protocol=5)),), {"pickled": "1"})
+
+    serde.ALL_SERDE[PICKLE] = Marking
+
+
+def _guard_fetching() -> None:
+    """A URL in place of an upload is fetched only where BentoML keeps it off private addresses."""
+    from _bentoml_impl import serde
+
+    # Its guard is a patch to uvloop.
+    if hasattr(serde, "make_safe_connect") and _is_on_uvloop():
+        return
+
+    def refuse() -> None:
+        raise BadInput("a URL in place of a file is not fetched here. Upload the file")
+
+    async def ensure_file(value: Any) -> Any:
+        return refuse() if isinstance(value, str) else value
+
+    serde.MultipartSerde.ensure_file = staticmethod(ensure_file)
+    if is_url := getattr(serde, "is_http_url", None):
+        serde.is_http_url = lambda text: is_url(text) and refuse()
+
+
+def _is_on_uvloop() -> bool:
+    return type(asyncio.get_running_loop()).__module__.startswith("uvloop")
+
+
+def all_services(entry: Any) -> Iterator[Any]:
+    """The entry and what it depends on here, each after all that call it."""
+    order: list[Any] = []
+
+    def visit(service: Any) -> None:
+        if not any(service is seen for seen in order):
+            for callee in callees_of(service):
+                visit(callee)
+            order.append(service)
+
+    entry.all_services()  # It refuses two of one name.
+    visit(entry)
+    return reversed(order)
+
+
+def callees_of(service: Any) -> list[Any]:
+    return [each.on for each in service.dependencies.values() if is_ours(each)]
