@@ -35,12 +35,12 @@ def test_a_node_drains_while_it_starts_and_gives_notice_before_it_stops(puppet, 
     puppet.open("hold-startup")
     node = start_node(project, *TARGET)
     puppet.wait_for("startup")
-    assert ask(node.agent_port, "default\n") == ask(node.agent_port, "\n") == "drain\n"
+    assert ask(node.agent_port, "default\n") == ask(node.agent_port, "\n") == "drain 0%\n"
     puppet.close("hold-startup")
     wait_for_answer(node, "ready up 100%", name="")
 
     node.process.send_signal(signal.SIGTERM)
-    wait_for_answer(node, "drain")
+    wait_for_answer(node, "drain 0%")
     assert node.post("/echo", b"already on its way").body == b"already on its way"
     assert node.process.wait() == 0
 

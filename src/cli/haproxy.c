@@ -1,13 +1,12 @@
 #include "cli/haproxy.h"
 
 #include "base/alloc.h"
+#include "policy/intake.h"
 #include "server/agent.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <stdlib.h>
-
-/* The most that still rounds INTAKE_ASLEEP, which is 1%, to 1. */
-enum { WEIGHT = 199 };
 
 static const char preamble[] =
     "# Made by `hotdesk balancer`, for HAProxy 2.6 or later. Make it again when the apps change.\n"
@@ -45,6 +44,7 @@ static const char preamble[] =
     "    srvtcpka-idle 5s\n"
     "    srvtcpka-intvl 2s\n"
     "    srvtcpka-cnt 5\n"
+    "    balance leastconn\n"
     "    option httpchk GET /-/healthz\n";
 
 static bool is_plain(char c, const char *others)
@@ -166,10 +166,10 @@ static void write_servers(FILE *out, const struct haproxy_fleet *fleet, const ch
                           uint32_t first_limit)
 {
     fprintf(out,
-            "    default-server weight %d maxconn %u check inter 1s downinter %dms rise 1 fall 2\n"
+            "    default-server weight 100 maxconn %u check inter 1s downinter %dms rise 1 fall 2\n"
             "    default-server observe layer4 error-limit 1 on-error mark-down\n"
             "    default-server agent-inter %dms agent-send ",
-            WEIGHT, first_limit, AGENT_CHECK_MS, AGENT_CHECK_MS);
+            first_limit, AGENT_CHECK_MS, AGENT_CHECK_MS);
     put_text(out, name);
     fputs("\\n\n", out);
 
@@ -200,6 +200,49 @@ static bool may_sleep(const struct spec *spec, const struct spec_app *app)
     return false;
 }
 
+/* Writes `rule` for each server, with its name in place of @, and its position in place of #. */
+static void write_for_each_server(FILE *out, const struct haproxy_fleet *fleet, const char *rule)
+{
+    size_t count = fleet->node_count + (fleet->dns.host.size ? fleet->dns_nodes_max : 0);
+
+    for (size_t i = 0; i < count; i++) {
+        fputs("    ", out);
+        for (const char *c = rule; *c; c++) {
+            if (*c == '#')
+                fprintf(out, "%zu", i);
+            else if (*c != '@')
+                fputc(*c, out);
+            else if (i < fleet->node_count)
+                fprintf(out, "node%zu", i + 1);
+            else
+                fprintf(out, "dns%zu", i - fleet->node_count + 1);
+        }
+        fputc('\n', out);
+    }
+}
+
+/* No balancing rule will do: leastconn takes an idle node first whatever its weight, and roundrobin
+ * and random give every node a share. Either way, a trickle would wake the app everywhere. */
+static void write_steering(FILE *out, const struct haproxy_fleet *fleet)
+{
+    static_assert(INTAKE_ASLEEP == 1 && INTAKE_FREE == 100, "the rules have these weights");
+    static const char *const rules[] = {
+        "http-request set-var(txn.asleep) bool(1) if { srv_is_up(@) } { srv_uweight(@) eq 1 }",
+        "acl @.room srv_conn_free(@) gt 0",
+        "use-server @ if asleep @.room { srv_uweight(@) eq 100 }",
+        "use-server @ if asleep @.room { srv_uweight(@) gt 1 }",
+        "use-server @ if asleep @.room { srv_uweight(@) eq 1 } { be_id,mod(txn.nodes) eq # }",
+    };
+
+    fputs("    # While the app sleeps on any node, prefer one with a free replica; then one where "
+          "it\n"
+          "    # is awake; then one that depends on the app, so that not all wake on the same.\n"
+          "    acl asleep var(txn.asleep) -m found\n",
+          out);
+    for (size_t i = 0; i < COUNT_OF(rules); i++)
+        write_for_each_server(out, fleet, rules[i]);
+}
+
 static void write_app(FILE *out, const struct haproxy_fleet *fleet, const struct spec *spec,
                       const struct spec_app *app)
 {
@@ -208,21 +251,17 @@ static void write_app(FILE *out, const struct haproxy_fleet *fleet, const struct
 
     fputs("\nbackend ", out);
     put_backend_name(out, app);
-    if (may_sleep(spec, app))
-        fputs("\n    # Not leastconn, which takes an idle node first whatever its weight.\n"
-              "    balance roundrobin\n",
-              out);
-    else
-        fputs("\n    balance leastconn\n", out);
-    fprintf(out, "    timeout queue %lums\n", units_max(wait_ns / MS(1), 1));
+    fprintf(out, "\n    timeout queue %lums\n", units_max(wait_ns / MS(1), 1));
+    fputs("    http-request set-var(txn.nodes) nbsrv\n", out);
     if (ingress->waiting_max != QUEUE_UNLIMITED)
         fprintf(out,
-                "    http-request set-var(txn.nodes) nbsrv\n"
                 "    http-request return status 503 content-type text/plain string "
                 "\"The queue is full.\" if { nbsrv gt 0 } { queue,div(txn.nodes) ge %lu }\n",
                 units_max(ingress->waiting_max, 1));
     if (!ingress->repeatable)
         fputs("    http-request disable-l7-retry unless METH_GET\n", out);
+    if (may_sleep(spec, app))
+        write_steering(out, fleet);
     write_servers(out, fleet, app->name, (uint32_t)units_max(spec_first_replicas(ingress), 1));
 }
 
@@ -245,7 +284,6 @@ void haproxy_write(FILE *out, const struct haproxy_fleet *fleet, const struct sp
     for (size_t i = 0; i < count; i++)
         write_app(out, fleet, spec, apps[i]);
     fputs("\nbackend nodes\n"
-          "    balance leastconn\n"
           "    http-request disable-l7-retry unless METH_GET\n",
           out);
     write_servers(out, fleet, "", 0);

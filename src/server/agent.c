@@ -95,7 +95,7 @@ static const struct deployment *find_ingress(const struct front *front, struct b
 static char *describe(const struct agent *agent, struct bytes name)
 {
     if (agent->is_leaving || !agent->front->deployments->has_started)
-        return alloc_string("drain\n");
+        return alloc_string("drain 0%\n");
     if (!name.size)
         return alloc_string("ready up 100%\n");
 

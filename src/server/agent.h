@@ -3,7 +3,7 @@
  * A check sends an app's name and a newline, gets one line, and is closed:
  *
  *   ready up 100% maxconn:4    the weight and the limit of policy/intake.h
- *   drain                      the server is starting or stopping
+ *   drain 0%                   the server is starting or stopping
  *   down #why                  there is no such app here, or it refuses requests
  *
  * An empty name, or silence, asks about the server as a whole, which has no limit. */
