@@ -156,12 +156,6 @@ def test_an_offer_of_http_2_is_declined(server):
     assert ask(server, post(b"plain", "Connection: Upgrade", "Upgrade: h2c")).body == b"plain"
 
 
-def test_a_websocket_is_refused_by_name(server):
-    reply = ask(server, head("/", "Connection: Upgrade", "Upgrade: websocket"))
-    assert reply.status == 501
-    assert "WebSockets" in reply.text
-
-
 def test_the_scope_describes_the_request(server):
     sent = head("/scope/caf%C3%A9%2F?a=%20", "X-Twice: 1 ", "x-twice:2", "Empty:", method="PATCH")
     with server.connect(sent) as connection:

@@ -10,7 +10,7 @@ APP = """
     from __future__ import annotations
 
     import contextlib, functools
-    from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, WebSocket
+    from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
     from pydantic import BaseModel
     from ray import serve
 
@@ -101,10 +101,6 @@ APP = """
         @mounted.get("/sub")
         def sub(self):
             return self.name
-
-        @app.websocket("/live")
-        async def live(self, socket: WebSocket):
-            pass
 
     outer.include_router(inner, prefix="/inner", dependencies=[Depends(guard)])
     app.include_router(outer, prefix="/outer")
@@ -203,10 +199,6 @@ def test_docs_work_under_the_prefix_and_do_not_show_self(server):
 def test_builders_and_bare_asgi_functions_are_told_apart(server):
     assert server.get("/built/").json() == ["argument"]
     assert (server.get("/raw").status, server.get("/raw").text) == (202, "raw")
-
-
-def test_a_websocket_route_gets_a_warning(server):
-    assert "shop/Shop: WebSockets are not supported yet, so /live will answer 501" in server.log()
 
 
 def test_a_route_that_lacks_self_is_named(project):

@@ -4,6 +4,7 @@
 #include "server/apps.h"
 #include "server/exposition.h"
 #include "server/request.h"
+#include "server/websocket.h"
 
 #include <stdlib.h>
 
@@ -121,9 +122,11 @@ static void on_request(struct connection *connection)
     struct deployment *deployment = router_find(&front->apps, request->path, &rest);
     if (!deployment) {
         answer_not_found(connection);
-    } else if (request->wants_websocket) {
-        answer(connection, 501, "hotdesk does not serve WebSockets yet.");
-        log_unrouted(connection, 501);
+        return;
+    }
+    int refusal = request->wants_websocket ? websocket_refuse(connection) : 0;
+    if (refusal) {
+        log_unrouted(connection, refusal);
     } else {
         rest = rest.size ? rest : BYTES("/");
         if (!answers_probe(deployment, connection, rest))
@@ -152,10 +155,18 @@ static void on_delivered(struct connection *connection, uint64_t waited_ns)
         deployment->metering.meter.open.reply_ns += waited_ns;
 }
 
+static void on_input(struct connection *connection)
+{
+    struct request *request = connection->context;
+
+    if (request->websocket)
+        websocket_read(request);
+}
+
 void front_init(struct front *front, struct deployments *deployments)
 {
-    static const struct http_handler handler = {on_request, on_gone, on_flushed, log_unrouted,
-                                                on_delivered};
+    static const struct http_handler handler = {on_request,   on_gone,      on_flushed,
+                                                log_unrouted, on_delivered, on_input};
 
     *front = (struct front){.deployments = deployments};
     listener_init(&front->listener, deployments->loop, &handler, front);

@@ -6,6 +6,7 @@
 #include "server/access_log.h"
 #include "server/calls.h"
 #include "server/hang.h"
+#include "server/websocket.h"
 
 #include <stdlib.h>
 
@@ -59,11 +60,17 @@ static void end(struct request *request, enum ending ending, int status, const c
 
     if (request->job.state != JOB_NEW)
         dispatch_remove(request);
+    bool is_socket = request->websocket;
+    if (is_socket)
+        websocket_end(request, status);
     if (request->member && ending != ENDING_ANSWERED) {
         member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
-        hang_note_cancelled(request->member->replica, request->id, request->started_ns);
+        hang_note_cancelled(request->member->replica, request->id,
+                            is_socket ? uv_hrtime() : request->started_ns);
     }
-    if (ending == ENDING_FAILED && request->status) {
+    if (is_socket) {
+        status = request->status;
+    } else if (ending == ENDING_FAILED && request->status) {
         connection_cut_reply(request->connection);
     } else if (ending == ENDING_FAILED) {
         connection_answer(request->connection, status, content_type, server_timing_line(request),
@@ -217,7 +224,7 @@ struct request_payload request_encode(const struct request *request)
 
     buffer_clear(&head);
     buffer_add(&head, BYTES_OF(fixed));
-    buffer_add_sized(&head, http->method);
+    buffer_add_sized(&head, http->wants_websocket ? BYTES("WEBSOCKET") : http->method);
     buffer_add_sized(&head, http->target);
     buffer_add_sized(&head, bytes_from(connection->client.host));
     buffer_add_sized(&head, bytes_from(connection->server.host));
@@ -259,9 +266,12 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_spares_replies)
             queue_spare(&request->job);
+        if (request->status == WEBSOCKET_STATUS)
+            websocket_open(request);
     }
     if (!fault)
-        fault = connection_send(request->connection, body, is_last);
+        fault = request->websocket ? websocket_send(request, body, is_last)
+                                   : connection_send(request->connection, body, is_last);
     if (fault) {
         log_error("%s gave request %.*s a reply that cannot be sent: %s",
                   request->deployment->label, BYTES_ARGS(public_id(request)), fault);
@@ -271,6 +281,8 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
     request->reply_bytes += body.size;
     if (is_last)
         end(request, ENDING_ANSWERED, request->status, NULL, NULL);
+    else if (has_head && request->websocket)
+        websocket_read(request); /* The client may not have waited for our answer. */
     return 0;
 }
 
@@ -282,6 +294,8 @@ int request_hear(struct request *request, const struct wire_frame *frame)
         return 0;
     case WIRE_REPLY:
         return hear_reply(request, frame);
+    case WIRE_CREDIT:
+        return websocket_hear_credit(request, frame->payload);
     case WIRE_FAILED:
         request_fail(request, 500, "Internal Server Error");
         return 0;
@@ -294,6 +308,8 @@ void request_note_flushed(struct request *request)
 {
     uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
 
+    if (request->websocket)
+        websocket_note_flushed(request);
     if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
         member_send(request->member, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
         request->credited_bytes = request->reply_bytes;

@@ -5,6 +5,7 @@
 #include "server/hang.h"
 #include "server/replica.h"
 #include "server/request.h"
+#include "server/websocket.h"
 
 #include <stdlib.h>
 
@@ -52,6 +53,9 @@ static void on_timer(uv_timer_t *timer)
                 look_at(replica);
             LIST_EACH (request, &replica->requests, struct request, in_replica)
                 request_end_if_stalled(request);
+            LIST_EACH (request, &replica->requests, struct request, in_replica)
+                if (request->websocket)
+                    websocket_watch(request, now_ns);
             hang_check(replica, now_ns);
         }
     }

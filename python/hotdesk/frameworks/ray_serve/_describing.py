@@ -108,9 +108,9 @@ def _scaling(options: Options, capacity: float) -> spec.Scaling:
 
 def _warn_of_ingress(who: str, deployment: Deployment, prefix: str | None) -> None:
     code = deployment.func_or_class
-    if (app := _ingress.app_of(code)) is not None:
-        _ingress.warn_of_websockets(app, who)
-    elif inspect.isclass(code) and "__call__" not in dir(code) and prefix:
+    if _ingress.app_of(code) is not None:
+        return
+    if inspect.isclass(code) and "__call__" not in dir(code) and prefix:
         warn(f"{who}: every request will fail, since it has no __call__ and no @serve.ingress")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import _errors, _http, _shared_app
 from hotdesk.worker.adapter import AsgiApp, Replica
-from hotdesk.worker.errors import UserError, place_of, warn
+from hotdesk.worker.errors import UserError, place_of
 
 _APP = "_hotdesk_ingress"
 
@@ -50,26 +50,18 @@ def app_of(code: Any) -> Any:
     return getattr(code, _APP, None)
 
 
-def warn_of_websockets(app: Any, who: str) -> None:
-    if routing := sys.modules.get("starlette.routing"):
-        routes = (route for router in _routers(app) for route in router.routes)
-        if paths := [route.path for route in routes if isinstance(route, routing.WebSocketRoute)]:
-            warn(f"{who}: WebSockets are not supported yet, so {', '.join(paths)} will answer 501")
-
-
 def build(instance: Any, replica: Replica) -> AsgiApp:
     """The app that serves this replica."""
     given = app_of(type(instance))
     is_builder = inspect.isfunction(given) and len(inspect.signature(given).parameters) < 3
     app: AsgiApp = given() if is_builder else given
-    if is_builder and replica.rank == 0:  # Any other app was looked at when it was described.
-        warn_of_websockets(app, f"{replica.app}/{replica.deployment}")
     if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
         for kind in _errors.UNAVAILABLE:
             handlers.setdefault(kind, _http.answer_unavailable)
     if routing := sys.modules.get("fastapi.routing"):
         _shared_app.add(instance)
-        _bind_routes(app, instance, routing.APIRoute, replica.shares_process)
+        for route_class in routing.APIRoute, routing.APIWebSocketRoute:
+            _bind_routes(app, instance, route_class, replica.shares_process)
     return app
 
 
