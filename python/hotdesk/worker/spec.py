@@ -135,6 +135,10 @@ class Deployment:
     share_weights: bool = False  # Fork after the constructor.
     auto_batch: bool = False
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
+    # Requests with the same value in this header, and calls with the same `affinity`, favour the
+    # replicas that have that among the last `affinity_keys` which they served.
+    affinity_header: str | None = None
+    affinity_keys: int = 0
     max_queued_requests: int | None = None
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
     overload_reply: Reply | None = None  # Beyond either limit.
