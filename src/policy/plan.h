@@ -145,10 +145,11 @@ struct plan_call {
 struct plan_deployment {
     /* Yours. */
     void *owner;
-    bool is_closed;    /* It will never have another request. */
-    bool is_outgoing;  /* An update replaces it, and may have its room first. */
-    bool cannot_park;  /* Parking or waking it has failed. */
-    uint64_t gpu_hint; /* A mask: where its first replica would start soonest. */
+    bool is_closed;            /* It will never have another request. */
+    bool is_outgoing;          /* An update replaces it, and may have its room first. */
+    bool is_vacating, is_held; /* It is to have no replica for a while; and gets no new one. */
+    bool cannot_park;          /* Parking or waking it has failed. */
+    uint64_t gpu_hint;         /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
 
     struct plan *plan;

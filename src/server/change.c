@@ -29,15 +29,11 @@ struct change change_to(struct deployments *deployments, struct spec_app *spec, 
     if (change.old && (restarts || difference_needs_restart(&change.old->spec, &change.spec))) {
         change.kind = CHANGE_REPLACE;
     } else if (change.old) {
-        change.kind = CHANGE_RETUNE;
+        change.kind =
+            difference_in_tuning(&change.old->spec, &change.spec) ? CHANGE_RETUNE : CHANGE_NONE;
         change.new = change.old;
     }
     return change;
-}
-
-struct change change_keep(struct app *app)
-{
-    return (struct change){CHANGE_NONE, alloc_string(app->spec.name), app, app};
 }
 
 struct change change_remove(struct app *app)
@@ -169,6 +165,7 @@ void change_commit(struct change *change)
     }
     switch (change->kind) {
     case CHANGE_NONE:
+        app_retune(change->old, &change->spec); /* For its files' new stamps. */
         break;
     case CHANGE_ADD:
         app_make_current(change->new);
@@ -179,8 +176,6 @@ void change_commit(struct change *change)
         break;
     case CHANGE_RETUNE:
         app_trim(change->new);
-        if (!difference_in_tuning(&change->new->spec, &change->spec))
-            change->kind = CHANGE_NONE;
         break;
     case CHANGE_REMOVE:
         app_retire(change->old, true);

@@ -20,7 +20,6 @@ struct change {
 
 /* Takes `spec`, which has been imported, and leaves it empty. */
 struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts);
-struct change change_keep(struct app *app);
 struct change change_remove(struct app *app);
 void change_fini(struct change *change);
 

@@ -89,6 +89,15 @@ static bool is_all_text(json_t *arguments)
     return json_is_object(arguments);
 }
 
+static bool is_our_folder(const char *folder)
+{
+    char *ours = realpath(".", NULL);
+    bool is_ours = ours && !strcmp(ours, folder);
+
+    free(ours);
+    return is_ours;
+}
+
 /* The server's flags hold for every later app, except those that name and place its first. */
 static void deploy(struct connection *connection, json_t *body)
 {
@@ -110,7 +119,7 @@ static void deploy(struct connection *connection, json_t *body)
     settings->route_prefix = json_string_value(json_object_get(body, "route_prefix"));
     if (order.outline && !settings->target)
         settings->target = server->settings->target;
-    if (!settings->folder)
+    if (!settings->folder || is_our_folder(settings->folder))
         settings->folder = server->settings->folder;
 
     const char *wrong = settings_decode(settings, json_object_get(body, "flags"));

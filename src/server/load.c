@@ -78,7 +78,8 @@ static void describe(struct import *import)
 
     for (size_t i = 0; i < load->spec.app_count; i++) {
         struct spec_app *other = &load->spec.apps[i];
-        if (other != app && !strcmp(other->guess.module, app->guess.module))
+        if (other != app && (!other->description || other->has_twin) &&
+            !strcmp(other->guess.module, app->guess.module))
             app->has_twin = true;
     }
     import->has_begun = true;
@@ -104,6 +105,14 @@ static void import_more(struct load *load)
         describe(alone);
 }
 
+static void import_or_finish(struct load *load)
+{
+    if (load->imported < load->spec.app_count)
+        import_more(load);
+    else if (!fails(load, spec_finish(&load->spec)))
+        load->state = LOAD_DONE;
+}
+
 static char *hear_description(struct import *import, json_t *message,
                               const struct template_failure *failure)
 {
@@ -117,6 +126,7 @@ static char *hear_description(struct import *import, json_t *message,
         import->has_begun = false;
         return NULL;
     }
+    load->ran_out_of_gpu_memory = failure && failure->is_gpu_memory;
     if (failure && import->app->guess.gpus > 0 && !load->loader->gpus.count)
         return alloc_format(
             "cannot load %s: %s\nIt asks for a GPU, and there is none: %s. If its code "
@@ -148,23 +158,21 @@ static void on_described(void *context, json_t *message, const struct template_f
     /* What an import has put on a GPU has no seat, and could keep the others from theirs. */
     if (load->spec.app_count > 1)
         templates_drop_spares(&load->loader->templates, true);
-    if (load->imported < load->spec.app_count) {
-        import_more(load);
-    } else if (!fails(load, spec_finish(&load->spec))) {
-        load->state = LOAD_DONE;
-    }
+    import_or_finish(load);
 }
 
 void load_import(struct load *load)
 {
-    load->state = load->spec.app_count ? LOAD_IMPORTING : LOAD_DONE;
+    load->state = LOAD_IMPORTING;
     load->imports = alloc_zeroed(load->spec.app_count, sizeof *load->imports);
     load->loader->loads++;
     for (size_t i = 0; i < load->spec.app_count; i++) {
-        load->spec.apps[i].version = load->loader->loads;
-        load->imports[i] = (struct import){.load = load, .app = &load->spec.apps[i]};
+        struct spec_app *app = &load->spec.apps[i];
+        app->version = load->loader->loads;
+        load->imports[i] = (struct import){load, app, .has_begun = app->description};
+        load->imported += load->imports[i].has_begun;
     }
-    import_more(load);
+    import_or_finish(load);
 }
 
 /* ---- Reading ---- */

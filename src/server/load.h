@@ -18,6 +18,7 @@ struct load {
     const struct settings *settings;
     struct spec spec;
     char *error; /* For LOAD_FAILED. */
+    bool ran_out_of_gpu_memory;
 
     struct process *reader;
     struct import *imports; /* One for each app. */
@@ -28,7 +29,7 @@ struct load {
 void load_init(struct load *load, struct loader *loader, const struct settings *settings,
                json_t *outline);
 
-/* Until this, apps may be taken out of the spec. */
+/* Skips an app that has been given a description already. */
 void load_import(struct load *load);
 
 static inline bool load_can_import(const struct load *load)

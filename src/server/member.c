@@ -194,9 +194,10 @@ static json_t *describe_identity(const struct member *member)
         units_max(spec->scaling.min_replicas,
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
-    return json_pack("{ss ss sI si sI ss}", "app", deployment->app->name, "deployment", spec->name,
-                     "number", (json_int_t)member->number, "rank", member->place, "world_size",
-                     (json_int_t)world_size, "route_prefix", prefix ? prefix : "");
+    return json_pack("{ss ss sI si sI ss ss?}", "app", deployment->app->name, "deployment",
+                     spec->name, "number", (json_int_t)member->number, "rank", member->place,
+                     "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
+                     "live", spec->live);
 }
 
 static void order_to_serve(struct member *first)
@@ -217,7 +218,6 @@ static void order_to_serve(struct member *first)
                   deployment->threads ? json_integer(deployment->threads) : NULL);
     json_object_set_new(order, "max_requests",
                         json_integer((json_int_t)deployment->planned->needs.max_requests));
-    json_object_set_new(order, "live", json_pack("s?", spec->live));
     json_object_set_new(order, "auto_batch", json_boolean(spec->auto_batches));
     json_object_set_new(order, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
     free(devices);

@@ -295,6 +295,8 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     size_t index;
 
     json_array_append(app->messages, description);
+    app->description = description;
+    app->snapshot = json_object_get(description, "snapshot");
     app->sources = json_object_get(description, "sources");
     app->fingerprint = json_string_value(json_object_get(description, "fingerprint"));
     app->route_prefix = read_route(from);
@@ -364,10 +366,10 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
     while (!error && spec->app_count < json_array_size(apps)) {
         json_t *item = json_array_get(apps, spec->app_count);
         struct spec_app *app = &spec->apps[spec->app_count++];
-        app->request = json_pack("[O s? o]", item, settings->folder, settings_encode(settings));
+        app->request = json_pack("[O s?]", item, settings->folder);
         app->messages = json_array();
         app->folder = json_string_value(json_array_get(app->request, 1));
-        app->flags = json_array_get(app->request, 2);
+        app->flags = settings_encode(settings);
         app->name = text(inside(from, item), "name", SPEC_NAME_BYTES_MAX);
         if (!error)
             error = spec_read_guess(app, json_object_get(item, "template"), settings);
@@ -423,6 +425,7 @@ void spec_app_fini(struct spec_app *app)
     free(app->deployments);
     json_decref(app->messages);
     json_decref(app->request);
+    json_decref(app->flags);
     *app = (struct spec_app){0};
 }
 

@@ -80,7 +80,7 @@ struct spec_app {
     const char *name;
     uint64_t version; /* Tells its templates from those of its other versions. */
     json_t *messages;
-    json_t *request;            /* All that decides what it is, other than its files. */
+    json_t *request;            /* All that decides what it is, other than its files and flags. */
     json_t *flags;              /* See settings_encode(). */
     const char *folder;         /* That its processes start in, or NULL for ours. */
     struct spec_template guess; /* What to import it with. */
@@ -90,8 +90,10 @@ struct spec_app {
     const char *route_prefix; /* NULL for no route, and "" for the root. */
     struct spec_deployment *deployments;
     size_t deployment_count;
-    json_t *probes;          /* Objects with the strings "path", "body" and "kind". */
-    json_t *sources;         /* See sources.h. */
+    json_t *probes;   /* Objects with the strings "path", "body" and "kind". */
+    json_t *sources;  /* See sources.h. */
+    json_t *snapshot; /* Its modules' text, for its later imports. */
+    json_t *description;
     const char *fingerprint; /* Equal if the code is. */
 };
 

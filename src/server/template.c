@@ -101,6 +101,7 @@ static void template_free(struct template *template)
     process_abandon(template->process);
     list_remove(&template->link);
     json_decref(template->env);
+    json_decref(template->snapshot);
     json_decref(template->spec.json);
     free(template->app_name);
     free(template->folder);
@@ -127,9 +128,10 @@ static struct process *spawn(struct template *template, uint64_t gpu_mask)
 static void order_import(struct template *template, struct process *process, bool may_fork)
 {
     process_tell(process,
-                 json_pack("{ss ss sO sb sb si}", "op", template->is_stem ? "import" : "load",
-                           "framework", template->spec.framework, "code", template->spec.code,
-                           "may_fork", may_fork, "describe", template->report != NULL, "gpu_count",
+                 json_pack("{ss sO? ss sO sb sb si}", "op", template->is_stem ? "import" : "load",
+                           "snapshot", template->snapshot, "framework", template->spec.framework,
+                           "code", template->spec.code, "may_fork", may_fork, "describe",
+                           template->report != NULL, "gpu_count",
                            (int)template->templates->gpus->count),
                  -1);
 }
@@ -350,11 +352,18 @@ void templates_describe(struct templates *templates, const struct spec_app *app,
     load(template, gpu_mask);
 }
 
-static struct template *use(struct template *template)
+static void add_user(struct template *template, const struct spec_app *app)
 {
     template->users++;
+    if (!template->snapshot)
+        template->snapshot = json_incref(app->snapshot);
+}
+
+static struct template *use(struct template *template, const struct spec_app *app)
+{
+    add_user(template, app);
     if (template->stem)
-        template->stem->users++;
+        add_user(template->stem, app);
     return template;
 }
 
@@ -369,12 +378,12 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
         if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&
             json_equal(template->spec.code, spec->code)) {
             json_decref(env);
-            return use(template);
+            return use(template, app);
         }
     }
     struct template *template = template_new(templates, app, spec, env, gpu_count);
     give_stem(template, app);
-    return use(template);
+    return use(template, app);
 }
 
 void template_release(struct template *template)

@@ -49,6 +49,7 @@ struct template {
     char *app_name; /* For messages. */
     uint64_t version;
     char *folder;
+    json_t *snapshot; /* Its app's, once a deployment uses it. */
     struct spec_template spec;
     json_t *env;
     bool sizes_pools;   /* The user has left that to us. */

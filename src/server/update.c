@@ -6,6 +6,7 @@
 #include "server/needs.h"
 #include "server/ports.h"
 #include "server/sources.h"
+#include "server/vacate.h"
 
 #include <stdlib.h>
 
@@ -35,6 +36,17 @@ static struct change *find_change(const struct update *update, const char *name)
     return NULL;
 }
 
+/* The process that sent the message has logged them itself. */
+static void pass_on_warnings(struct update *update, json_t *message)
+{
+    json_t *warning;
+    size_t index;
+
+    json_array_foreach (json_object_get(message, "warnings"), index, warning)
+        if (json_is_string(warning))
+            json_array_append(update->warnings, warning);
+}
+
 /* ---- Ending ---- */
 
 /* Takes `result`. */
@@ -50,6 +62,8 @@ static void end(struct update *update, json_t *result)
         update->client.on_end(update->client.context, update, result);
     json_decref(result);
 
+    if (update->has_vacated)
+        vacate_end(deployments_of(update));
     CHANGES_EACH (change, update)
         change_fini(change);
     if (update->load.loader)
@@ -80,7 +94,8 @@ static void fail(struct update *update, char *error)
     front_route(&update->server->front);
 
     json_t *text = json_string(error);
-    end(update, json_pack("{so}", "error", text ? text : json_string("see the server's log")));
+    end(update, json_pack("{so sO}", "error", text ? text : json_string("see the server's log"),
+                          "warnings", update->warnings));
     free(error);
 }
 
@@ -167,8 +182,7 @@ static char *check_outcome(const struct update *update)
         capacity++;
     const struct spec_app **apps = (const struct spec_app **)alloc_zeroed(capacity, sizeof(void *));
     APPS_EACH (app, deployments) {
-        const struct change *change = find_change(update, app->spec.name);
-        if (app->stage == APP_CURRENT && (!change || change->kind == CHANGE_NONE))
+        if (app->stage == APP_CURRENT && !find_change(update, app->spec.name))
             apps[count++] = &app->spec;
     }
     size_t staying = count;
@@ -190,8 +204,10 @@ static char *begin_changes(struct update *update)
     struct server *server = update->server;
     struct spec *spec = &update->load.spec;
 
-    for (size_t i = 0; i < spec->app_count; i++)
+    for (size_t i = 0; i < spec->app_count; i++) {
+        pass_on_warnings(update, spec->apps[i].description);
         add_change(update, change_to(&server->deployments, &spec->apps[i], update->order.restarts));
+    }
     APPS_EACH (app, &server->deployments)
         if (spec->is_file && app->is_from_file && app->stage == APP_CURRENT &&
             !find_change(update, app->spec.name))
@@ -216,22 +232,45 @@ static char *begin_changes(struct update *update)
 /* ---- Loading ---- */
 
 /* Spares an app its import if it was asked for in the same words, and no file of it has changed. */
-static void keep_unchanged(struct update *update)
+static char *reuse_descriptions(struct update *update)
 {
     struct spec *spec = &update->load.spec;
-    size_t left = 0;
+    char *error = NULL;
 
-    for (struct spec_app *wanted = spec->apps; wanted < spec->apps + spec->app_count; wanted++) {
-        struct app *app = apps_find(deployments_of(update), wanted->name, APP_CURRENT);
-        if (app && !update->order.restarts && json_equal(app->spec.request, wanted->request) &&
-            !sources_find_change(app->spec.sources)) {
-            add_change(update, change_keep(app));
-            spec_app_fini(wanted);
-        } else {
-            spec->apps[left++] = *wanted;
-        }
+    for (size_t i = 0; i < spec->app_count && !error && !update->order.restarts; i++) {
+        struct spec_app *wanted = &spec->apps[i];
+        const struct app *app = apps_find(deployments_of(update), wanted->name, APP_CURRENT);
+        if (app && json_equal(app->spec.request, wanted->request) &&
+            !sources_find_change(app->spec.sources))
+            error = spec_read_app(wanted, app->spec.description, &update->order.settings);
     }
-    spec->app_count = left;
+    return error;
+}
+
+static bool has_imports(const struct spec *spec)
+{
+    for (size_t i = 0; i < spec->app_count; i++)
+        if (!spec->apps[i].description)
+            return true;
+    return false;
+}
+
+static bool vacates(struct update *update, enum vacate_want want)
+{
+    if (update->has_vacated || !vacate_begin(deployments_of(update), &update->load.spec, want))
+        return false;
+    update->has_vacated = true;
+    update->step = UPDATE_VACATING;
+    return true;
+}
+
+static void begin_loading(struct update *update)
+{
+    if (update->load.loader)
+        load_fini(&update->load);
+    update->step = UPDATE_LOADING;
+    load_init(&update->load, &update->server->loader, &update->order.settings,
+              update->order.outline);
 }
 
 /* Threads are shared out among the apps of one spec, so that gets only its part of the cores. */
@@ -241,7 +280,7 @@ static void share_cores(struct update *update)
     size_t all = spec->app_count;
 
     APPS_EACH (app, deployments_of(update)) {
-        bool stays = !(spec->is_file && app->is_from_file) || find_change(update, app->spec.name);
+        bool stays = !(spec->is_file && app->is_from_file);
         for (size_t i = 0; i < spec->app_count; i++)
             stays &= strcmp(spec->apps[i].name, app->spec.name) != 0;
         all += stays && app->stage == APP_CURRENT;
@@ -264,15 +303,19 @@ static char *begin_import(struct update *update)
         if (update->is_logged)
             return alloc_string("a port cannot be opened");
     }
-    difference_list_fixed(&server->loader.spec, spec, update->warnings);
-    log_tap(NULL, NULL); /* The result has them. */
-    json_array_foreach (update->warnings, index, warning)
-        log_warning("%s", json_string_value(warning));
-    log_tap(update->client.on_note, update->client.context);
-
-    keep_unchanged(update);
+    if (!update->has_vacated) {
+        difference_list_fixed(&server->loader.spec, spec, update->warnings);
+        log_tap(NULL, NULL); /* The result has them. */
+        json_array_foreach (update->warnings, index, warning)
+            log_warning("%s", json_string_value(warning));
+        log_tap(update->client.on_note, update->client.context);
+        pass_on_warnings(update, spec->outline);
+    }
+    char *error = reuse_descriptions(update);
+    if (error || vacates(update, VACATE_HOST))
+        return error;
     share_cores(update);
-    if (spec->app_count)
+    if (has_imports(spec))
         log_info("importing %s", update->order.settings.target);
     load_import(&update->load);
     return NULL;
@@ -283,6 +326,8 @@ static void advance_loading(struct update *update)
     struct load *load = &update->load;
     char *error = load_can_import(load) ? begin_import(update) : NULL;
 
+    if (load->state == LOAD_FAILED && load->ran_out_of_gpu_memory && vacates(update, VACATE_GPU))
+        return;
     if (!error && load->state == LOAD_FAILED)
         error = alloc_string(load->error);
     if (!error && load->state == LOAD_DONE)
@@ -332,10 +377,9 @@ static void begin(struct update *update)
         begin_removing(update);
         return;
     }
-    update->step = UPDATE_LOADING;
     log_tap(update->client.on_note, update->client.context);
     uv_timer_start(&server->updates.timer, on_progress, PROGRESS_MS, PROGRESS_MS);
-    load_init(&update->load, &server->loader, &update->order.settings, update->order.outline);
+    begin_loading(update);
 }
 
 static void advance(struct update *update)
@@ -347,6 +391,10 @@ static void advance(struct update *update)
         break;
     case UPDATE_LOADING:
         advance_loading(update);
+        break;
+    case UPDATE_VACATING:
+        if (vacate_advance(deployments_of(update)))
+            begin_loading(update);
         break;
     case UPDATE_STARTING:
         advance_starting(update);
@@ -375,17 +423,18 @@ void updates_advance(struct updates *updates)
     LIST_EACH (update, &updates->all, struct update, link)
         if (update->is_abandoned)
             cancel(update, "no one is waiting for it any more");
-    LIST_EACH (update, &updates->all, struct update, link) {
-        size_t before = updates->count;
-        enum update_step step = update->step;
-        struct server *server = update->server;
 
-        advance(update);
-        /* What it has begun may be ready at once, or may be waiting to be planned. */
-        if (updates->count < before || update->step != step)
-            deployments_replan(&server->deployments);
-        break;
-    }
+    struct update *first = LIST_FIRST(&updates->all, struct update, link);
+    if (!first)
+        return;
+    struct deployments *deployments = deployments_of(first);
+    size_t count = updates->count;
+    enum update_step step = first->step;
+
+    advance(first);
+    /* This brings the loop round again, since the next step may be due at once. */
+    if (updates->count < count || first->step != step)
+        deployments_replan(deployments);
 }
 
 void updates_cancel(struct updates *updates)

@@ -1,7 +1,9 @@
 /* Changes to the set of apps. The server's start is the first.
  *
- *   QUEUED ─▶ LOADING ─▶ STARTING ─▶ committed ─▶ REMOVING, for an update that only removes
- *                 └──────────┴─▶ undone
+ *   QUEUED ─▶ LOADING ─▶ STARTING ─▶ committed or undone
+ *      │        ▼  ▲
+ *      │      VACATING, if even the import has no room beside the old version
+ *      └────▶ REMOVING
  *
  * Updates run one at a time, in order. Each takes effect for all of its apps at once, or for none.
  * One whose client has left is undone, which is the way out of a constructor that never returns. */
@@ -33,7 +35,13 @@ struct update_client {
     void *context;
 };
 
-enum update_step { UPDATE_QUEUED, UPDATE_LOADING, UPDATE_STARTING, UPDATE_REMOVING };
+enum update_step {
+    UPDATE_QUEUED,
+    UPDATE_LOADING,
+    UPDATE_VACATING,
+    UPDATE_STARTING,
+    UPDATE_REMOVING
+};
 
 struct update {
     struct list link;
@@ -41,7 +49,7 @@ struct update {
     struct update_order order;
     struct update_client client;
     enum update_step step;
-    bool is_abandoned;
+    bool is_abandoned, has_vacated;
 
     struct load load;
     struct change *changes;

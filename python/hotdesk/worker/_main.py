@@ -6,8 +6,7 @@ import os
 import sys
 
 from hotdesk import frameworks
-from hotdesk.worker import _control, _native, output, spec
-from hotdesk.worker.errors import UserError
+from hotdesk.worker import _control, _native, errors, output, spec
 
 # When memory runs out, the kernel should take a replica, which is replaced, and not the core.
 _OOM_SCORE_ADJUSTMENT = 500
@@ -30,7 +29,12 @@ def main() -> None:
             _enter(folder[0])
         if order["op"] == "read":
             outline = frameworks.read(spec.Target(**order["target"]))
-            _control.tell("outline", version=spec.VERSION, **dataclasses.asdict(outline))
+            _control.tell(
+                "outline",
+                version=spec.VERSION,
+                warnings=errors.warnings,
+                **dataclasses.asdict(outline),
+            )
         else:
             from hotdesk.worker import _template
 
@@ -44,4 +48,4 @@ def _enter(folder: str) -> None:
     try:
         os.chdir(folder)
     except OSError as error:
-        raise UserError(f"cannot work in {folder}: {error.strerror}") from None
+        raise errors.UserError(f"cannot work in {folder}: {error.strerror}") from None

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from hotdesk.worker import (
+    _configuring,
     _control,
     _event_loop,
     _heap,
@@ -96,6 +97,8 @@ async def _live(
                 seat.rest()
             case {"op": "resume"}:
                 seat.wake(puller)
+            case {"op": "configure", "live": live}:
+                _configuring.start(service.configure, live, seat)
             case {"op": "threads", "count": count}:
                 _pools.resize(count)
             case {"op": "watch_loop"}:

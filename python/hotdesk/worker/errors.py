@@ -12,6 +12,11 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Each hears of every reported error, on the thread that reports it.
 listeners: list[Callable[[BaseException], None]] = []
 
+# The first ones that this process gave, for `hotdesk deploy`, which does not see the server's log.
+warnings: list[str] = []
+_WARNINGS_MAX = 100
+_WARNING_CHARACTERS_MAX = 2000
+
 
 class HotdeskError(Exception):
     """The root of our exceptions."""
@@ -44,6 +49,9 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     _log("warning", message)
+    if len(warnings) < _WARNINGS_MAX:
+        text = message[:_WARNING_CHARACTERS_MAX].replace("\0", "\\0")
+        warnings.append(text.encode(errors="backslashreplace").decode())
 
 
 def report(request_id: str, error: BaseException) -> None:

@@ -1,0 +1,181 @@
+"""Which of the user's files an app was made from, so that an update can tell what has changed.
+
+The first import of an app notes each module of the user's, and the modules that those would import
+later. Every other process of that version imports the same text, whatever is on the disk by then.
+So an edit that is half done, or that an update has rejected, never reaches a running version.
+"""
+
+import binascii
+import contextlib
+import importlib.util
+import marshal
+import os
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from hotdesk.worker import importing
+
+FILES_MAX = 4096  # Further ones are not watched.
+KEPT_BYTES_MAX = 2 << 20  # Further modules are read from the disk again.
+_SEARCHED_FILES_MAX = 256
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_IMPORT = rb"(?m)^[ \t]*(?:from +([.\w]+) +import +(\([^)]*|.*)|import +(.*))"
+
+_stamps: dict[str, str] = {}
+_modules: dict[str, bytes] = {}  # Noted, in the order of their import.
+_data: list[str] = []
+_kept: dict[str, bytes] = {}  # Yet to be imported.
+_is_noting = True
+_get_code = SourceFileLoader.get_code
+
+
+def watch() -> None:
+    """Call it before the user's code is imported."""
+    SourceFileLoader.get_code = _get_users_code  # type: ignore[method-assign, assignment]
+
+
+def restore(snapshot: str) -> None:
+    """Makes imports use what `describe` saw."""
+    global _is_noting
+    _is_noting = False
+    _kept.update(marshal.loads(binascii.a2b_base64(snapshot)))
+
+
+def include_folder(folder: str) -> None:
+    """For an adapter whose apps are their folder: any file in it counts, unless it is hidden."""
+    for parent, folders, names in os.walk(folder):
+        if "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        _data.extend(
+            os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")
+        )
+        if len(_data) > FILES_MAX // 2:
+            del _data[FILES_MAX // 2 :]
+            return
+
+
+def describe(identity: str) -> dict[str, Any]:
+    """The fields of an app's description that src/server/spec.c reads about its files."""
+    import hashlib
+
+    global _is_noting
+    _is_noting = False
+    imported = set(_modules)
+    _note_later_imports()
+    digest = hashlib.sha256(ascii(identity).encode())
+    for path in sorted(_modules):
+        digest.update(f"{path!a} {len(_modules[path])}".encode() + _modules[path])
+    for path in _data:
+        if path.endswith(".py") and path not in _modules:
+            digest.update(_note(path) or b"")
+        elif path not in _modules:
+            _stamps[path] = _stamp(path)
+            digest.update(f"{path!a} {_stamps[path]}".encode())
+
+    snapshot, size = {}, 0
+    for path, text in _modules.items():
+        if (size := size + len(text)) <= KEPT_BYTES_MAX:
+            snapshot[path] = text
+    _kept.update((path, text) for path, text in snapshot.items() if path not in imported)
+    _modules.clear()
+    return {
+        "fingerprint": digest.hexdigest(),
+        "sources": {path: stamp for path, stamp in _stamps.items() if path.isprintable()},
+        "snapshot": binascii.b2a_base64(marshal.dumps(snapshot), newline=False).decode(),
+    }
+
+
+def _stamp(path: str) -> str:
+    """As src/server/sources.c writes it."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return ""
+    return "{}.{} {}".format(*divmod(found.st_ctime_ns, 10**9), found.st_size)
+
+
+def _read(path: str) -> bytes | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read()
+    return None
+
+
+def _note(path: str) -> bytes | None:
+    stamp = _stamp(path)  # First, so that a change in between is not missed.
+    text = _read(path)
+    if text is not None and len(_stamps) < FILES_MAX:
+        _stamps[path], _modules[path] = stamp, text
+    return text
+
+
+def _is_library(path: str) -> bool:
+    return "-packages/" in path or path.startswith((_STANDARD, _OURS))
+
+
+def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    path = loader.path
+    if _is_library(path) and name.partition(".")[0] not in importing.users_packages:
+        return _get_code(loader, name)
+    text = _kept.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
+    if _is_noting:
+        _note(os.path.abspath(path))
+    if text is not None and text != _read(path):
+        return loader.source_to_code(text, path)
+    if _has_doubtful_cache(path):
+        return loader.source_to_code(loader.get_data(path), path)
+    return _get_code(loader, name)
+
+
+def _has_doubtful_cache(path: str) -> bool:
+    """Python trusts a .pyc if the size and the whole second agree, as they may after an edit."""
+    try:
+        cache = os.stat(importlib.util.cache_from_source(path))
+        return cache.st_mtime_ns <= os.stat(path).st_mtime_ns
+    except (OSError, NotImplementedError):
+        return False
+
+
+def _note_later_imports() -> None:
+    """Those inside functions, such as a constructor. A name that is computed is missed."""
+    roots = [root for root in sys.path if root and not _is_library(os.path.join(root, ""))]
+    roots = [os.path.abspath(root) for root in roots if os.path.isdir(root)]
+    paths = list(_modules)
+    for count, path in enumerate(paths):
+        if count == _SEARCHED_FILES_MAX:
+            return
+        for name in _imported_names(_modules.get(path, b"")):
+            for found in _candidates(name, path, roots):
+                if found not in _modules and os.path.isfile(found) and _note(found) is not None:
+                    paths.append(found)
+
+
+def _imported_names(text: bytes) -> set[str]:
+    names = set()
+    for package, members, modules in re.findall(_IMPORT, text):
+        base = package.decode()
+        for item in re.sub(rb"#.*|\(", b"", members or modules).split(b","):
+            word = re.match(rb"\s*([.\w]*)", item)
+            member = word[1].decode() if word else ""
+            names.add(base + member if base.endswith(".") or not base else f"{base}.{member}")
+    return names
+
+
+def _candidates(name: str, importer: str, roots: list[str]) -> Iterator[str]:
+    parts = [part for part in name.split(".") if part]
+    if level := len(name) - len(name.lstrip(".")):
+        roots = [os.path.normpath(os.path.join(importer, *[".."] * level))]
+    for stem in roots:
+        for part in parts:
+            stem = os.path.join(stem, part)
+            yield f"{stem}.py"
+            if not os.path.isdir(stem):
+                break
+            yield os.path.join(stem, "__init__.py")
