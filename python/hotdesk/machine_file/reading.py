@@ -57,6 +57,7 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline
     return spec.Outline(
         apps=[app for entry in entries for app in entry.outline.apps],
         http=_http(top, entries),
+        is_file=True,
         machine=spec.Machine(
             cpus=top.get("cpus"),
             memory_bytes=top.get("memory"),

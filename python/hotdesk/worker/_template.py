@@ -26,7 +26,9 @@ from hotdesk.worker import (
     _pools,
     _replica,
     _threads,
+    errors,
     host,
+    sources,
 )
 from hotdesk.worker._fork_safety import ForkSafety
 from hotdesk.worker.adapter import Code, Replica
@@ -54,9 +56,12 @@ class _Template:
         self._safety = ForkSafety() if may_fork else None
         _threads.watch_anyio()
         _pools.watch()
+        sources.watch()
         self._adapter = importlib.import_module(f"hotdesk.frameworks.{framework}")
 
     def obey(self, order: dict[str, Any], fd: int) -> None:
+        if order.get("snapshot"):
+            sources.restore(order["snapshot"])
         match order["op"]:
             case "fork":
                 if _fork(fd) and self._safety:
@@ -81,8 +86,13 @@ class _Template:
         host.gpu_count = order["gpu_count"]
         with _event_loop.lent_to_imports():
             self._code = overrides.load(self._adapter.load, order["code"])
-        app = dataclasses.asdict(self._code.describe()) if order["describe"] else None
+        app = self._describe(order["code"]) if order["describe"] else None
         self._report(self._audit(), app=app)
+
+    def _describe(self, code: dict[str, Any]) -> dict[str, Any]:
+        app = dataclasses.asdict(self._code.describe())
+        identity = app.pop("identity") or repr(overrides.strip(code))
+        return app | sources.describe(identity) | {"warnings": errors.warnings}
 
     def _construct(self, stand_in: Replica) -> None:
         try:

@@ -79,6 +79,8 @@ class Outline:
     apps: list[AppOutline]
     http: Http = field(default_factory=Http)
     machine: Machine = field(default_factory=Machine)
+    # Whether a config file lists these apps. Those that an earlier one listed are then removed.
+    is_file: bool = False
 
 
 @dataclass(kw_only=True)
@@ -154,6 +156,7 @@ class Deployment:
     max_memory_bytes: int | None = None  # A replica that passes either of these is replaced.
     max_requests: int | None = None
     access_log: Literal["text", "json", "off"] = "text"
+    live: str | None = None  # Settings that running replicas can take; see `Service.configure`.
 
 
 @dataclass(kw_only=True)
@@ -172,3 +175,6 @@ class App:
     route_prefix: str | None  # None: not reachable by HTTP.
     deployments: list[Deployment]  # The first one takes the app's HTTP requests.
     probes: list[Probe] = field(default_factory=list)
+    # Stands for the templates' `code`, less what the rest of this spec says too. An update that
+    # leaves it and the app's files as they are need not restart a replica. None: all of `code`.
+    identity: str | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface import _calling, _container, _routes
 from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.worker import spec
+from hotdesk.worker import sources, spec
 from hotdesk.worker.adapter import Lifecycle, Replica
 from hotdesk.worker.errors import UserError
 
@@ -39,6 +39,7 @@ class HandlerCode:
         self._shared: _calling.Handler | None = None
 
     def describe(self) -> spec.App:
+        sources.include_folder(self._folder.path)
         deployment = spec.Deployment(
             name=self._folder.class_name,
             template=self._folder.template(),
