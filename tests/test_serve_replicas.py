@@ -384,7 +384,6 @@ MODEL = "from ray import serve\nclass M:\n    def __call__(self): ...\nD = serve
             "'ray.serve.llm'\nray.serve.llm is not supported. Construct the engine",
         ),
         ("serve.llm.build_openai_app({})", "ray.serve.llm is not supported"),
-        ("from ray.serve.drivers import DAGDriver", "Deployment graphs are not supported"),
         (
             "serve.start(grpc_options={'grpc_servicer_functions': ['a.b']})",
             "main.py:5: gRPC ingress is not supported. Remove",

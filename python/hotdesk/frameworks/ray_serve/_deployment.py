@@ -93,6 +93,17 @@ class Application:
     def __init__(self, bound: Deployment) -> None:
         self.deployment = bound
 
+    def __getattr__(self, name: str) -> Any:
+        """In an older graph, `app.method.bind(...)` stands for a call."""
+        is_special = name.startswith("_") or name == "deployment"  # Unpickling asks for these.
+        if name != "__call__" and (is_special or not hasattr(self.deployment.func_or_class, name)):
+            raise AttributeError(
+                f"an app has no {name!r}. To call one, use the handle from serve.run()"
+            )
+        from hotdesk.frameworks.ray_serve import _dag
+
+        return _dag.Method(self, name)
+
 
 def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any) -> Any:
     def decorate(func_or_class: Callable[..., Any]) -> Deployment:

@@ -26,11 +26,6 @@ _ABSENT_PARTS = {
     "grpc_util": f"gRPC ingress is not supported. {INSTEAD_OF_GRPC}",
     "gradio_integrations": "GradioServer is not supported. Give @serve.ingress a function that "
     "returns gradio.mount_gradio_app(FastAPI(), blocks, path='/')",
-    **dict.fromkeys(
-        ("dag", "drivers", "deployment_graph", "http_adapters", "air_integrations"),
-        "Deployment graphs are not supported. Write an ingress deployment that is given the "
-        "others by .bind(), and calls them through their handles",
-    ),
 }
 
 _ADAPTER = os.path.dirname(__file__) + os.sep
