@@ -16,9 +16,6 @@ enum { PAUSE_DIVISOR = 8, LINGER_DIVISOR = 2 };
 #define LINGER_MAX_NS MS(250)
 enum { BACKOFF_MAX = 32 };
 
-#define HOLD_UNMEASURED_NS SECONDS(1)
-#define HOLD_MAX_NS SECONDS(5)
-
 enum { SUCCESSES_TO_GROW = 64 };
 
 void batch_fini(struct batcher *batcher)
@@ -111,13 +108,6 @@ static void judge_lingering(struct batcher *batcher, uint64_t now_ns)
         batcher->backoff = (unsigned)units_min(2 * batcher->backoff + 1, BACKOFF_MAX);
     }
     batcher->lingering_ns = 0;
-}
-
-uint64_t batch_hold_ns(const struct batcher *batcher)
-{
-    if (batcher->cost.weight == 0)
-        return HOLD_UNMEASURED_NS;
-    return units_min(3 * (uint64_t)batcher->cost.mean_ns, HOLD_MAX_NS);
 }
 
 /* ---- Who ---- */

@@ -87,10 +87,6 @@ size_t batch_choose(const struct batcher *batcher, uint64_t *ids);
 struct batch_size batch_start(struct batcher *batcher, const uint64_t *ids, size_t count,
                               uint64_t now_ns);
 
-/* How long from its start a batch may keep its replica from claiming calls that would only queue
- * behind it. That has an end, because other kinds of request may be among them. */
-uint64_t batch_hold_ns(const struct batcher *batcher);
-
 enum batch_outcome { BATCH_SUCCEEDED, BATCH_FAILED, BATCH_RAN_OUT_OF_MEMORY };
 
 struct batch_end {

@@ -21,6 +21,7 @@ _O = TypeVar("_O")
 
 _COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
 _GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
+_HOLD_MAX_S = 5.0  # Requests that need no batch may be among those that are left in the ring.
 _REPORT_PERIOD_S = 0.25
 _TEXT_CHARACTERS_MAX = 250  # Within what src/server/batches.h accepts.
 
@@ -194,7 +195,7 @@ class Batcher(Generic[_I, _O]):
     def _hold_ring(self, exchange: _native.Exchange | None) -> None:
         if self._puller and exchange and self._puller.has_siblings():
             self._puller.hold_like(exchange)
-            timer = asyncio.get_running_loop().call_later(self._policy.hold_s(), self._release_ring)
+            timer = asyncio.get_running_loop().call_later(_HOLD_MAX_S, self._release_ring)
             self._hold = exchange, timer
 
     def _release_ring(self) -> None:

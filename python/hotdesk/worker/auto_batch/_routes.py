@@ -4,6 +4,7 @@ A route that has run without ever calling a model is left to run beside the othe
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -61,8 +62,8 @@ def _wrap(to_thread: Any) -> None:
             return original(func, *args, **options)
         route = func
         while isinstance(route, functools.partial):
-            route = route.func
-        key = getattr(route, "__code__", type(route))
+            route = _inside(route)
+        key = getattr(inspect.unwrap(route), "__code__", type(route))
         function = functools.partial(func, *args)
         if _calls_a_model.get(key, True):
             return take_turn(function, route, key)
@@ -80,3 +81,8 @@ def _is_called_for_route(frame: FrameType | None) -> bool:
             return (module, frame.f_code.co_name) in _CALLERS
         frame = frame.f_back
     return False
+
+
+def _inside(partial: functools.partial[Any]) -> Any:
+    is_fastapis = getattr(partial.func, "__module__", "").startswith("fastapi.")
+    return partial.keywords.get("function", partial.func) if is_fastapis else partial.func

@@ -67,12 +67,6 @@ static PyObject *method_wait_s(struct batch_policy *policy, PyObject *unused)
     return PyFloat_FromDouble(units_seconds(units_max(due_ns, now_ns) - now_ns));
 }
 
-static PyObject *method_hold_s(struct batch_policy *policy, PyObject *unused)
-{
-    (void)unused;
-    return PyFloat_FromDouble(units_seconds(batch_hold_ns(&policy->batcher)));
-}
-
 static PyObject *method_choose(struct batch_policy *policy, PyObject *unused)
 {
     size_t waiting_count = policy->batcher.waiting_count;
@@ -129,7 +123,6 @@ static PyMethodDef methods[] = {
     {"cancel", (PyCFunction)method_cancel, METH_VARARGS, NULL},
     {"is_full", (PyCFunction)method_is_full, METH_NOARGS, NULL},
     {"wait_s", (PyCFunction)method_wait_s, METH_NOARGS, NULL},
-    {"hold_s", (PyCFunction)method_hold_s, METH_NOARGS, NULL},
     {"choose", (PyCFunction)method_choose, METH_NOARGS, NULL},
     {"start", (PyCFunction)method_start, METH_VARARGS, NULL},
     {"finish", (PyCFunction)method_finish, METH_VARARGS, NULL},
