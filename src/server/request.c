@@ -143,8 +143,9 @@ void request_time_out(struct request *request)
     double seconds = units_seconds(request->deployment->spec->timeout_ns);
 
     if (!reply->status) {
-        request_fail(request, 408, "Request %.*s timed out after %gs.",
-                     BYTES_ARGS(public_id(request)), seconds);
+        const char *point = request->deployment->spec->timeout_ns % MS(1000) ? "" : ".0";
+        request_fail(request, 408, "Request %.*s timed out after %.12g%ss.",
+                     BYTES_ARGS(public_id(request)), seconds, point);
         return;
     }
     const char *mark = strstr(reply->body, SPEC_SECONDS);
