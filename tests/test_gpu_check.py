@@ -1,5 +1,6 @@
 """`./dev gpu-check`: its steps on the simulated driver, and its torch models on the CPU."""
 
+import json
 import subprocess
 import sys
 
@@ -41,3 +42,26 @@ def test_the_torch_models_repeat_their_answers_on_the_cpu(project, kind):
     server = project.serve(".")
     assert server.get().json() == server.get().json()
     assert "out of bounds" in server.get("/?ruin=1").json()["swallowed"]
+
+
+@pytest.mark.plain
+def test_the_batching_step_runs_on_the_cpu(project):
+    script = """
+        import json, os, sys, time
+        from pathlib import Path
+        from tools.gpu_check import _batching, _server
+
+        config = Path(sys.argv[1])
+        config.write_text(json.dumps({"apps": _batching.apps(".", **json.loads(sys.argv[2]))}))
+        server = _server.Server(config, os.environ, time.monotonic() + 300)
+        try:
+            print(_batching.measure(server, rounds=1))
+        finally:
+            server.stop()
+    """
+    shape = {"num_layers": 1, "d_model": 16, "d_kv": 4, "d_ff": 16, "vocab_size": 64}
+    settings = json.dumps({"args": {"device": "cpu", "new_tokens": 2, **shape}})
+    command = [sys.executable, project.write("step.py", script), project.path / "hotdesk.yaml"]
+    env = {**project.env, "PYTHONPATH": str(ROOT)}
+    said = subprocess.check_output([*command, settings], env=env, text=True)
+    assert "ok    auto-batch" in said and "16 clients, req/s" in said

@@ -1,4 +1,4 @@
-"""Checks that two apps can take turns on one GPU, and measures ten replicas that share it."""
+"""Checks that two apps can take turns on one GPU, and measures sharing it, and batching."""
 
 import argparse
 import contextlib
@@ -11,14 +11,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.gpu_check import _crowd
+from tools.gpu_check import _batching, _crowd
 from tools.gpu_check._nvml import Gpu
 from tools.gpu_check._report import Failure
 from tools.gpu_check._server import Server
 from tools.gpu_check._story import APPS, Story, stop_and_see_freed
 
 _ROOT = Path(__file__).resolve().parents[2]
-_LIMIT_S = 540  # With time left to stop, in ten minutes.
+_LIMIT_S = 540
+_BATCHING_LIMIT_S = 180
 _LOG_LINES = 60
 
 
@@ -46,6 +47,7 @@ def main() -> int:
                 gpu = Gpu("libnvidia-ml.so.1")
                 print(f"{gpu.name}, driver {gpu.driver_version()}\n", flush=True)
                 _check(gpu, "torch_model", load_s, "Times")
+                _check_batching(gpu)
     except Failure as failure:
         print(f"FAIL  {failure}")
         return 1
@@ -77,6 +79,14 @@ def _check(gpu: Gpu, model: str, load_s: float, caption: str) -> None:
             stop_and_see_freed(server, gpu, idle_bytes)
     table = _crowd.compare(runs)
     print(f"\n{_crowd.REPLICAS} replicas of a 500 MB model on {gpu.name}:\n\n{table}")
+
+
+def _check_batching(gpu: Gpu) -> None:
+    apps = _batching.apps(str(_ROOT), num_gpus=0.5)
+    print()
+    with _serving(apps, gpu, time.monotonic() + _BATCHING_LIMIT_S) as server:
+        table = _batching.measure(server, rounds=1)
+    print(f"\nA one-text handler of t5-small's shape on {gpu.name}, with auto_batch:\n\n{table}")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""t5-small, as a Hugging Face endpoint."""
