@@ -7,7 +7,8 @@
 
 #define EVIDENCE_NS MS(1500) /* With requests. The driver's figures are a second long. */
 
-#define PRESSED_WAITING 0.5 /* Requests, on average. */
+#define PRESSED_WAITING 0.5    /* Requests, on average. */
+#define PRESSED_WAIT_SHARE 0.2 /* Of the time that they run. */
 #define PRESSED_WAIT_NS SECONDS(1)
 #define DEVICE_FULL 0.85
 #define DEVICE_STARVED 0.7
@@ -57,10 +58,11 @@ static bool has_seen_device(const struct symptoms *symptoms)
 static bool is_pressed(const struct symptoms *symptoms)
 {
     const struct tally *tally = &symptoms->recent;
+    bool have_waited = tally_share(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING &&
+                       tally_share(tally->queue_ns, tally->run_ns) >= PRESSED_WAIT_SHARE;
 
     return tally->crowded_ns >= EVIDENCE_NS && tally->starved_ns < tally->occupied_ns / 2 &&
-           (tally_share(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING ||
-            symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
+           (have_waited || symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
 }
 
 static double queue_share(const struct symptoms *symptoms)

@@ -1,0 +1,107 @@
+#include "check.h"
+#include "policy/meter.h"
+
+struct metered {
+    struct meter meter;
+    uint64_t now_ns;
+};
+
+/* Each second has `per_second` requests of 10 ms, one after another. */
+static void run(struct metered *it, unsigned seconds, unsigned per_second)
+{
+    for (unsigned second = 0; second < seconds; second++) {
+        for (unsigned i = 0; i < per_second; i++) {
+            meter_observe(&it->meter, 1, 1, it->now_ns + MS(10) * i);
+            meter_note_request(&it->meter, 0, MS(10), false);
+            meter_observe(&it->meter, 0, 1, it->now_ns + MS(10) * (i + 1));
+        }
+        meter_tick(&it->meter, it->now_ns += SECONDS(1));
+    }
+}
+
+static struct tally sum(const struct metered *it, unsigned window_s)
+{
+    return meter_sum(&it->meter, SECONDS(window_s), it->now_ns);
+}
+
+static void idle_time_dilutes_the_rate_and_nothing_else(void **state)
+{
+    struct metered it = {0};
+
+    (void)state;
+    run(&it, 100, 0);
+    run(&it, 5, 50);
+    assert_float_equal(meter_rate(&it.meter, SECONDS(2), it.now_ns), 50, 0.01);
+    run(&it, 10, 0);
+    assert_false(it.meter.is_active);
+    assert_int_equal(sum(&it, 30).latency.count, 250);
+    assert_int_equal(sum(&it, 30).span_ns, SECONDS(5));
+    assert_int_equal(sum(&it, 30).occupied_ns, MS(2500));
+    assert_int_equal(sum(&it, 12).latency.count, 100);
+    assert_float_equal(meter_rate(&it.meter, SECONDS(25), it.now_ns), 10, 0.01);
+    meter_fini(&it.meter);
+}
+
+static void a_window_that_cuts_a_slice_still_gives_the_true_rate(void **state)
+{
+    struct metered it = {0};
+
+    (void)state;
+    run(&it, 10, 40);
+    for (uint64_t window_ns = SECONDS(1); window_ns < SECONDS(4); window_ns += MS(130))
+        assert_float_equal(meter_rate(&it.meter, window_ns, it.now_ns), 40, 0.01);
+    meter_fini(&it.meter);
+}
+
+static void what_it_keeps_is_bounded_and_goes_when_it_is_idle(void **state)
+{
+    struct metered it = {0};
+
+    (void)state;
+    run(&it, 2000, 1);
+    assert_in_range(it.meter.slice_count, 300, 301);
+    run(&it, 302, 0);
+    assert_null(it.meter.slices);
+}
+
+static void kernels_that_the_driver_reports_late_still_count(void **state)
+{
+    struct metered it = {0};
+
+    (void)state;
+    run(&it, 1, 10);
+    meter_note_gpu(&it.meter, (struct meter_gpu_sample){MS(500), MS(1500), 0.05, 0.05});
+    run(&it, 3, 0);
+    struct tally tally = sum(&it, 30);
+    assert_float_equal(tally_split(&tally, true).gpu_s, 0.005, 1e-6);
+    meter_fini(&it.meter);
+}
+
+static void a_core_that_spins_on_the_gpu_is_not_the_host_s_time(void **state)
+{
+    struct tally tally = {.latency.count = 10,
+                          .run_ns = MS(1000),
+                          .cpu_ns = MS(990),
+                          .gpu_ns = MS(800),
+                          .device_seen_ns = MS(1000)};
+
+    (void)state;
+    assert_float_equal(tally_split(&tally, true).gpu_s, 0.08, 1e-6);
+    assert_float_equal(tally_split(&tally, true).host_s, 0.02, 1e-6);
+    assert_float_equal(tally_split(&tally, true).other_s, 0, 1e-6);
+    tally.gpu_unknown_ns = MS(500);
+    assert_true(tally_split(&tally, true).gpu_s < 0);
+    assert_true(tally_split(&tally, false).gpu_s == 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(idle_time_dilutes_the_rate_and_nothing_else),
+        cmocka_unit_test(a_window_that_cuts_a_slice_still_gives_the_true_rate),
+        cmocka_unit_test(what_it_keeps_is_bounded_and_goes_when_it_is_idle),
+        cmocka_unit_test(kernels_that_the_driver_reports_late_still_count),
+        cmocka_unit_test(a_core_that_spins_on_the_gpu_is_not_the_host_s_time),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
