@@ -22,7 +22,7 @@ _REQUEST_S_MAX = 180
 
 
 def _hotdesk(apps: str, port: int, home: Path) -> list[str]:
-    flags = f"--host {HOST} --port {port} --admin-port {_free_port()} --no-access-log"
+    flags = f"--host {HOST} --port {port} --admin-port {free_port()} --no-access-log"
     config = _peers.ROOT.joinpath(*apps.split("."), "serve.yaml")
     target = str(config) if config.exists() else f"{apps}.serve:app"
     return ["hotdesk", "run", target, "--app-dir", str(_peers.ROOT), *flags.split()]
@@ -99,6 +99,19 @@ class Server:
             raise BenchError(f"a request got {response.status}: {answer[:200]!r}")
         return json.loads(answer)
 
+    def status_of(self, method: str, path: str) -> int:
+        """0 if no whole answer comes."""
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=_REQUEST_S_MAX)
+        try:
+            connection.request(method, path)
+            response = connection.getresponse()
+            response.read()
+        except (OSError, http.client.HTTPException):
+            return 0
+        finally:
+            connection.close()
+        return response.status
+
     def first_answer(self, body: bytes, path: str = "/") -> Any:
         """Tries until the app answers. A port that is open says little: some open it early."""
         while True:
@@ -126,7 +139,7 @@ def start(name: str, work: Work) -> Iterator[Server]:
     """Yields as soon as the command has been given. On leaving, none of its processes is left."""
     # The name is short because Ray puts Unix sockets deep below it.
     with tempfile.TemporaryDirectory(prefix="b") as folder:
-        home, port, programs = Path(folder), _free_port(), _peers.programs(name)
+        home, port, programs = Path(folder), free_port(), _peers.programs(name)
         program, *arguments = CONTENDERS[name](f"bench.apps.{work.app}", port, home)
         if name == "hotdesk":
             arguments[1] = work.target or arguments[1]
@@ -165,7 +178,7 @@ def _environment(home: Path, programs: Path) -> dict[str, str]:
     }
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])

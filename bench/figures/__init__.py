@@ -2,6 +2,7 @@
 
 from bench.figures import (
     echo,
+    fleet,
     handles,
     idle,
     memory,
@@ -23,6 +24,9 @@ FIGURES = {
     "pipelines": pipelines.FIGURE,
     "seats": seats.FIGURE,
     "idle": idle.FIGURE,
+    "fleet": fleet.WAITS,
+    "restart": fleet.RESTART,
+    "kill": fleet.KILL,
     "day": planner.DAY,
     "plan": planner.PLAN,
 }
