@@ -75,7 +75,7 @@ def _p99(values: list[float]) -> float:
 
 
 def measure(servers: list[Server], *, replicas: int, seed: int, count: int) -> dict[str, float]:
-    """The p99 wait, as `ms` and as a `ratio` to the ideal. Each request picks a server at random."""
+    """The p99 wait, as `ms` and a `ratio` to the ideal. Each request goes to a random server."""
     calls = _play(servers, replicas, seed=seed, count=count)
     seen = _p99([call.started - call.sent for call in calls])
     return {"ms": seen * 1000, "ratio": seen / _p99(_ideal_waits(calls, replicas))}
