@@ -1,14 +1,14 @@
 """The callee's side of a call."""
 
 from collections.abc import AsyncIterator
-from contextlib import closing
 from typing import Any
 
-from hotdesk.worker import _call_wire, errors, parcels
+from hotdesk.worker import _call_wire, errors, parcels, shared_files
 from hotdesk.worker._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
 from hotdesk.worker._native import Exchange
 from hotdesk.worker.adapter import Answer
 from hotdesk.worker.calls import Route
+from hotdesk.worker.shared_files import Address
 
 
 async def answer(service: Answer | None, exchange: Exchange) -> None:
@@ -27,7 +27,7 @@ async def answer(service: Answer | None, exchange: Exchange) -> None:
         if route.is_stream:
             return await _stream(exchange, result)
 
-    is_shared = size >= parcels.SHARED_BYTES_MIN and _share(parts, numbers[:3])
+    is_shared = size >= shared_files.BYTES_MIN and _share(parts, numbers[:3])
     reply = b"" if is_shared else b"".join(parts)
     headers = [(b"content-length", b"%d" % len(reply))]
     await exchange.send({"type": "http.response.start", "status": status, "headers": headers})
@@ -43,20 +43,18 @@ async def _receive(exchange: Exchange) -> bytes:
             return b"".join(pieces)
 
 
-def _read_arguments(body: bytes, address: Any) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
-    if address == parcels.NOWHERE:
+def _read_arguments(body: bytes, address: Address) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
+    if address == shared_files.NOWHERE:
         parcel = memoryview(body)[ADDRESSES.size :]
     else:
-        with closing(parcels.SharedFile.open(address)) as file:
-            parcel = file.map()
+        parcel = shared_files.view(address)
     fields, args, kwargs = parcels.unpack(parcel)
     return Route(**fields), args, kwargs
 
 
-def _share(parts: parcels.Parts, address: Any) -> bool:
+def _share(parts: parcels.Parts, address: Address) -> bool:
     try:
-        with closing(parcels.SharedFile.open(address)) as file:
-            file.write(parts)
+        shared_files.write(address, parts)
     except OSError:
         return False
     return True

@@ -6,10 +6,12 @@ The core writes the HTTP that is read here, so this parses no more than the core
 import os
 import socket
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotdesk.worker import parcels
+from hotdesk.worker import shared_files
 from hotdesk.worker._call_wire import ADDRESSES, ITEM
+from hotdesk.worker.shared_files import SharedFile, Spares
 
 _READ_BYTES = 64 << 10
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -27,12 +29,12 @@ class Piece:
 
 
 class Line:
-    def __init__(self, control_path: str) -> None:
+    def __init__(self, control_path: str, spares: Spares) -> None:
         self.is_stale = False  # It is to carry no further call.
         self._input, self._items = bytearray(), bytearray()
         self._head: bytes | None = None
-        self._arguments: parcels.SharedFile | None = None
-        self._results: parcels.SharedFile | None = None
+        self._spares = spares
+        self._files: list[SharedFile] = []  # Of its call. The last is for the result.
         self._socket = socket.socket(socket.AF_UNIX)
         self.fd = self._socket.fileno()
         try:
@@ -49,14 +51,15 @@ class Line:
         if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
             raise PermissionError("another user has its address")
 
-    def send(self, head: bytes, arguments: bytes | parcels.SharedFile) -> None:
+    def send(self, head: bytes, arguments: bytes | SharedFile) -> None:
         """Takes a file. It may block, but only briefly, since the core never stops reading."""
         if isinstance(arguments, bytes):
-            address = parcels.NOWHERE
+            address = shared_files.NOWHERE
         else:
-            self._arguments, address, arguments = arguments, arguments.address, b""
-        self._results = self._results or parcels.SharedFile.new()
-        addresses = ADDRESSES.pack(*self._results.address, *address)
+            self._files.append(arguments)
+            address, arguments = arguments.address, b""
+        self._files.append(self._spares.take())
+        addresses = ADDRESSES.pack(*self._files[-1].address, *address)
         size = len(addresses) + len(arguments)
         request = b"%bcontent-length: %d\r\n\r\n%b%b" % (head, size, addresses, arguments)
         self._socket.sendall(request, _NO_SIGNAL)
@@ -88,7 +91,7 @@ class Line:
         if has_ended:
             self.is_stale |= b"\r\nconnection: close" in self._head
             self._head = None
-            self._drop_arguments()
+            self._release_files(self._spares.give)
         return pieces, has_ended
 
     def _take_whole(self, head: bytes) -> tuple[list[Piece], bool]:
@@ -97,11 +100,11 @@ class Line:
             return [], False
         piece = Piece(int(head[9:12]), bytes(self._input), b"\r\ncontent-type: " in head)
         self._input.clear()
-        if self._results and not piece.body and not piece.is_from_core:
-            piece.body = self._results.map()
-            self._drop_results()
-        elif piece.is_from_core:  # After a timeout, the callee may yet write there.
-            self._drop_results()
+        if piece.is_from_core:  # After a timeout, the callee may yet write there.
+            self._release_files(SharedFile.close)
+        elif not piece.body:
+            self._files[-1].note_written()
+            piece.body = shared_files.view(self._files[-1].address)
         return [piece], True
 
     def _take_items(self) -> tuple[list[Piece], bool]:
@@ -126,18 +129,11 @@ class Line:
                 return True
         return False
 
-    def _drop_arguments(self) -> None:
-        if self._arguments:
-            self._arguments.close()
-            self._arguments = None
-
-    def _drop_results(self) -> None:
-        if self._results:
-            self._results.close()
-            self._results = None
+    def _release_files(self, release: Callable[[SharedFile], None]) -> None:
+        while self._files:
+            release(self._files.pop())
 
     def close(self) -> None:
         """Cancels its call, if it has one."""
         self._socket.close()
-        self._drop_arguments()
-        self._drop_results()
+        self._release_files(SharedFile.close)

@@ -16,7 +16,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Protocol
 
-from hotdesk.worker import _event_loop, parcels
+from hotdesk.worker import _event_loop, parcels, shared_files
 from hotdesk.worker._line import Line, Piece
 
 LINES_MAX = 2048
@@ -24,7 +24,7 @@ _IDLE_LINES_MAX = 128
 _DESCRIPTORS_PER_LINE = 8  # A line holds up to three. The rest are left for the user's code.
 _DESCRIPTORS_WANTED = 1 << 16
 
-Arguments = bytes | parcels.SharedFile
+Arguments = bytes | shared_files.SharedFile
 
 
 class Listener(Protocol):
@@ -37,6 +37,7 @@ class Listener(Protocol):
 class Switchboard:
     def __init__(self, control_path: str) -> None:
         self.lock = threading.RLock()
+        self.spares = shared_files.Spares()
         self._control_path = control_path
         self._lines_max = min(LINES_MAX, _raise_descriptor_limit() // _DESCRIPTORS_PER_LINE)
         self._idle: list[Line] = []
@@ -62,7 +63,7 @@ class Switchboard:
         while self._waiting and len(self._lines) < self._lines_max:
             listener = next(iter(self._waiting))
             try:
-                line = self._idle.pop() if self._idle else Line(self._control_path)
+                line = self._idle.pop() if self._idle else Line(self._control_path, self.spares)
                 self._lines[listener], self._listeners[line.fd] = line, listener
                 self._ready.register(line.fd, select.EPOLLIN)
                 line.send(*self._waiting.pop(listener))
@@ -158,9 +159,18 @@ class Switchboard:
             self._send_waiting()
         self.run_deferred()
 
-    def can_share(self) -> bool:
-        """Calls that wait for a line are not limited in number, so they hold no descriptor."""
-        return not self._waiting and parcels.can_share()
+    def wrap(self, parts: parcels.Parts, size: int) -> Arguments:
+        """Calls that wait for a line are not limited in number, so they get no descriptor."""
+        if size < shared_files.BYTES_MIN or self._waiting or not shared_files.can_share():
+            return b"".join(parts)
+        file = self.spares.take()
+        try:
+            shared_files.write(file.address, parts)
+        except BaseException:
+            file.close()
+            raise
+        file.note_written()
+        return file
 
     def run_deferred(self) -> None:
         """Never nested, so that a long chain of calls is no deep recursion."""
@@ -188,6 +198,7 @@ class Switchboard:
         for line in *self._idle, *self._lines.values():
             line.close()
         self._ready.close()
+        self.spares.abandon()
 
 
 def _raise_descriptor_limit() -> int:

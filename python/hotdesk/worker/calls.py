@@ -21,7 +21,7 @@ from urllib.parse import quote
 from hotdesk.worker import _call_wire, parcels, requests
 from hotdesk.worker._line import Line, Piece
 from hotdesk.worker._native import Exchange
-from hotdesk.worker._switchboard import Arguments, Switchboard
+from hotdesk.worker._switchboard import Switchboard
 from hotdesk.worker.errors import HotdeskError
 
 __all__ = [
@@ -106,7 +106,7 @@ def start(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call"
 def find(app: str, deployment: str = "") -> str:
     """The name of that deployment, or of the app's first. Raises `Refused` if there is none."""
     try:
-        with contextlib.closing(Line(control_path() or "")) as line:
+        with contextlib.closing(Line(control_path() or "", _switchboard().spares)) as line:
             answer = line.ask(
                 f"GET /{_quote(app)}/{_quote(deployment)} HTTP/1.1\r\nhost:\r\n\r\n".encode()
             )
@@ -148,7 +148,7 @@ class Call:
     def send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Once. The arguments are copied before it returns. What it raises, the call raises too."""
         try:
-            arguments = self._pack(args, kwargs)
+            arguments = self._board.wrap(*parcels.pack((vars(self.route), args, kwargs)))
         except BaseException as error:
             self.fail(error)
             raise
@@ -158,12 +158,6 @@ class Call:
             elif not isinstance(arguments, bytes):
                 arguments.close()
         self._board.run_deferred()
-
-    def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        parts, size = parcels.pack((vars(self.route), args, kwargs))
-        if size < parcels.SHARED_BYTES_MIN or not self._board.can_share():
-            return b"".join(parts)
-        return parcels.SharedFile.holding(parts)
 
     def fail(self, error: BaseException) -> None:
         """Ends it with this error, unless it has ended."""

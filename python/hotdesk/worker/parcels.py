@@ -1,26 +1,17 @@
 """Python values as bytes, with their arrays set apart so that a reader need not copy them.
 
 A parcel is a count, that many sizes, and that many parts: a pickle, then its out-of-band buffers.
-A large one travels in a file in memory that has no name. The caller owns the files of both
-directions, and the callee opens them through /proc, so nothing outlives the last process to use it.
 """
 
 import contextlib
-import mmap
-import os
 import pickle
 import struct
 from typing import Any
-
-SHARED_BYTES_MIN = 128 << 10  # Below this, a socket is faster than a mapping.
 
 _NUMBER = struct.Struct("Q")
 _ALIGNMENT = 64
 
 Parts = list[bytes | memoryview]
-Address = tuple[int, int, int]  # Of a shared file: a pid, its descriptor, and the inode.
-
-NOWHERE: Address = 0, 0, 0
 
 
 def pack(value: Any) -> tuple[Parts, int]:
@@ -75,58 +66,3 @@ def unpack_exception(ways: list[bytes]) -> BaseException | None:
             vars(error).update(attributes)
             return error
     return None
-
-
-def can_share() -> bool:
-    """A process that has gained privileges hides its descriptors from the others."""
-    try:
-        return os.stat(f"/proc/{os.getpid()}/fd").st_uid == os.geteuid()
-    except OSError:
-        return False
-
-
-class SharedFile:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self.address: Address = os.getpid(), fd, os.fstat(fd).st_ino
-
-    @classmethod
-    def new(cls) -> "SharedFile":
-        return cls(os.memfd_create("hotdesk-call"))
-
-    @classmethod
-    def holding(cls, parts: Parts) -> "SharedFile":
-        file = cls.new()
-        try:
-            file.write(parts)
-        except BaseException:
-            file.close()
-            raise
-        return file
-
-    @classmethod
-    def open(cls, address: Address) -> "SharedFile":
-        """Raises FileNotFoundError if its owner has closed it, even if the number is reused."""
-        pid, fd, inode = address
-        handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)
-        try:
-            path = f"/proc/self/fd/{handle}"
-            if os.fstat(handle).st_ino != inode or "memfd:" not in os.readlink(path):
-                raise FileNotFoundError("the caller has given up the call")
-            return cls(os.open(path, os.O_RDWR))
-        finally:
-            os.close(handle)
-
-    def write(self, parts: Parts) -> None:
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
-
-    def map(self) -> memoryview:
-        """The memory lasts as long as any view of it."""
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        return memoryview(mmap.mmap(self._fd, 0, flags=flags, prot=mmap.PROT_READ))
-
-    def close(self) -> None:
-        os.close(self._fd)

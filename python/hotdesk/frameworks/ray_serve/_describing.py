@@ -5,7 +5,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import _answers, _ingress, _logs, _options, _runtime_env
+from hotdesk.frameworks.ray_serve import (
+    _answers,
+    _ingress,
+    _logs,
+    _multiplexing,
+    _options,
+    _runtime_env,
+)
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._graph import Node
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
@@ -49,6 +56,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     scaling = _scaling(options, plan.target_capacity)
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
+    models = _multiplexing.models_kept_by(deployment.func_or_class)
     return spec.Deployment(
         name=deployment.name,
         template=plan.template(
@@ -58,6 +66,8 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         scaling=scaling,
         max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
         calls=node.calls,
+        affinity_header=_multiplexing.HEADER if models else None,
+        affinity_keys=models,
         start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
         health_check_period_s=options["health_check_period_s"],
         health_check_timeout_s=options["health_check_timeout_s"],

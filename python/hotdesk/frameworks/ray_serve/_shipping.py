@@ -22,7 +22,7 @@ import cloudpickle
 from hotdesk.frameworks.ray_serve import _ingress
 from hotdesk.frameworks.ray_serve._deployment import Application
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import parcels
+from hotdesk.worker import shared_files
 from hotdesk.worker.errors import UserError
 
 _INLINE_BYTES_MAX = 256 << 10  # It is repeated for each deployment, in messages of at most 8 MiB.
@@ -72,8 +72,9 @@ class Shipment:
             "id": os.urandom(8).hex(),
             "path": list(map(os.path.abspath, sys.path)),
         }
-        if is_held_here and parcels.can_share():
-            self._file = parcels.SharedFile.holding([data])
+        if is_held_here and shared_files.can_share():
+            self._file = shared_files.SharedFile()
+            shared_files.write(self._file.address, [data])
             self.label["file"] = list(self._file.address)
         elif len(data := zlib.compress(data)) <= _INLINE_BYTES_MAX:
             self.label["data"] = base64.b64encode(data).decode()
@@ -113,11 +114,11 @@ def receive(label: Options) -> Application:
         application, sharers = pickle.loads(zlib.decompress(base64.b64decode(label["data"])))
     else:
         try:
-            file = parcels.SharedFile.open(tuple(label["file"]))
+            data = shared_files.view(tuple(label["file"]))
         except OSError as error:
             raise UserError(f"its script no longer holds its code: {error}") from None
-        with contextlib.closing(file):
-            application, sharers = pickle.loads(file.map())
+        with data:
+            application, sharers = pickle.loads(data)
     _ingress.decorated.extend(sharers)
     assert isinstance(application, Application)
     return application
