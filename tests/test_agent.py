@@ -79,3 +79,11 @@ def test_an_agent_port_that_is_taken_is_reported_before_the_import(puppet, proje
     said = project.refuse(*TARGET, f"--port={port}", f"--agent-port={port}", port=port)
     assert f"port {port} on 127.0.0.1 is in use" in said and "--agent-port" in said
     assert not puppet.pids("imported")
+
+
+def test_the_agent_port_can_be_set_in_a_file(project):
+    port = free_port()
+    project.write("main.py", "async def app(scope, receive, send): ...")
+    project.write("hotdesk.yaml", f"agent_port: {port}\napps: [{{target: 'main:app'}}]")
+    project.serve("hotdesk.yaml")
+    assert ask(port, "main\n") == "ready up 100% maxconn:1\n"

@@ -4,10 +4,14 @@
 #include "policy/intake.h"
 #include "server/apps.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum { NOTICE_MS = 4 * AGENT_CHECK_MS, SILENCE_MS = 1000, BRIEF_MS = 50 };
+
+enum { FUSE_FD_MAX = 16383 }; /* The kernel's table grows to the highest descriptor. */
 
 #define FORGOTTEN_NS SECONDS(10) /* With no check for this long, no balancer is listening. */
 
@@ -197,10 +201,28 @@ static void on_connection(uv_stream_t *listener, int error)
 
 void agent_init(struct agent *agent, uv_loop_t *loop, const struct front *front)
 {
-    *agent = (struct agent){.front = front};
+    *agent = (struct agent){.front = front, .fuse_fd = -1};
     list_init(&agent->checks);
     uv_tcp_init(loop, &agent->socket);
     uv_timer_init(loop, &agent->notice);
+}
+
+/* If the process is killed, its connections must not close before its port does: the balancer would
+ * answer each by sending the next request, which would be accepted and then lost. Linux releases a
+ * dead process's files from the highest descriptor down, so the port gets a second, high one. */
+static void lay_fuse(struct agent *agent)
+{
+    int high = (int)units_min((uint64_t)getdtablesize() - 1, FUSE_FD_MAX), fd;
+
+    if (!uv_fileno(&agent->front->listener.socket.handle, &fd))
+        agent->fuse_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
+}
+
+static void remove_fuse(struct agent *agent)
+{
+    if (agent->fuse_fd >= 0)
+        close(agent->fuse_fd);
+    agent->fuse_fd = -1;
 }
 
 int agent_open(struct agent *agent, const char *host, uint16_t port)
@@ -208,6 +230,7 @@ int agent_open(struct agent *agent, const char *host, uint16_t port)
     int fd = listener_bind_socket(host, &port);
     int error = fd < 0 ? fd : uv_tcp_open(&agent->socket, fd);
 
+    lay_fuse(agent);
     return error ? error : uv_listen((uv_stream_t *)&agent->socket, SOMAXCONN, on_connection);
 }
 
@@ -221,13 +244,17 @@ bool agent_leave(struct agent *agent)
     if (!agent->is_leaving && agent->asked_ns && uv_hrtime() - agent->asked_ns < FORGOTTEN_NS)
         uv_timer_start(&agent->notice, on_notice_over, NOTICE_MS, 0);
     agent->is_leaving = true;
-    return !uv_is_active((uv_handle_t *)&agent->notice);
+    if (uv_is_active((uv_handle_t *)&agent->notice))
+        return false;
+    remove_fuse(agent);
+    return true;
 }
 
 void agent_fini(struct agent *agent)
 {
     LIST_EACH (check, &agent->checks, struct check, link)
         close_check(check);
+    remove_fuse(agent);
     uv_close((uv_handle_t *)&agent->socket, NULL);
     uv_close((uv_handle_t *)&agent->notice, NULL);
 }

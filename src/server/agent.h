@@ -24,13 +24,14 @@ struct agent {
     size_t check_count;
     uint64_t asked_ns; /* Last; or 0. */
     bool is_leaving;
+    int fuse_fd; /* A copy of the public port's socket, or -1. */
 };
 
 /* Its memory must outlive the loop. */
 void agent_init(struct agent *agent, uv_loop_t *loop, const struct front *front);
 void agent_fini(struct agent *agent);
 
-/* Returns 0 or a libuv error. */
+/* The public port must be bound. Returns 0 or a libuv error. */
 int agent_open(struct agent *agent, const char *host, uint16_t port);
 
 /* Answers "drain" from now on. Returns whether every balancer has had the time to hear that; if

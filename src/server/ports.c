@@ -71,7 +71,7 @@ bool ports_open_admin(struct server *server)
 bool ports_open_agent(struct server *server)
 {
     const char *host = server->loader.spec.host;
-    uint16_t port = (uint16_t)setting_or(server->settings->agent_port, 0);
+    uint16_t port = server->loader.spec.agent_port;
 
     /* The public port does not listen yet, so the kernel would not object. */
     if (port == server->front.listener.port)

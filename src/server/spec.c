@@ -336,6 +336,8 @@ static void read_machine(struct fields from, struct spec *spec, const struct set
     spec->admin_host = settings->admin_host ? settings->admin_host : host ? host : "127.0.0.1";
     spec->admin_port =
         (int)setting_or(settings->admin_port, number_or(from, "admin_port", 0, 65535, -1));
+    spec->agent_port =
+        (uint16_t)setting_or(settings->agent_port, number_or(from, "agent_port", 1, 65535, 0));
     spec->body_bytes_max = (uint64_t)setting_or(settings->body_bytes_max, body_bytes);
     spec->cores = setting_or(settings->cpus, number_or(from, "cpus", 0.01, 1e5, cores_available()));
     memory_bytes = setting_or(settings->memory_bytes, memory_bytes);

@@ -104,7 +104,8 @@ struct spec {
     bool opens_early;
     uint64_t body_bytes_max;
     const char *admin_host;
-    int admin_port; /* Negative unless the user chose it. */
+    int admin_port;      /* Negative unless the user chose it. */
+    uint16_t agent_port; /* Or 0. */
 
     double cores;
     uint64_t memory_bytes; /* 0 unless the user set it. */

@@ -168,6 +168,7 @@ TOP = Table(
         "port": whole(0, 65535),
         "admin_host": text,
         "admin_port": whole(0, 65535),
+        "agent_port": whole(1, 65535),
         "cpus": number(0.01, 100_000),
         "memory": _MEMORY,
         "max_wait": number(0, _SECONDS_MAX),

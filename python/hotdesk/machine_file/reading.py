@@ -64,6 +64,7 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline
             max_wait_s=top.get("max_wait"),
             admin_host=top.get("admin_host"),
             admin_port=top.get("admin_port"),
+            agent_port=top.get("agent_port"),
             max_body_bytes=top.get("max_body_size"),
         ),
     )

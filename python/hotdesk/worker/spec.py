@@ -65,6 +65,7 @@ class Machine:
     max_wait_s: float | None = None
     admin_host: str | None = None
     admin_port: int | None = None
+    agent_port: int | None = None
     max_body_bytes: int | None = None
 
 
