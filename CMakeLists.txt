@@ -47,6 +47,11 @@ add_layer(replica base libuv jansson)
 add_layer(machine base libuv ${CMAKE_DL_LIBS})
 add_layer(server policy http replica machine)
 
+set(dashboard ${PROJECT_SOURCE_DIR}/src/server/dashboard)
+file(GLOB files CONFIGURE_DEPENDS ${dashboard}/*)
+set_source_files_properties(${dashboard}.c PROPERTIES OBJECT_DEPENDS "${files}"
+                            COMPILE_DEFINITIONS DASHBOARD_FOLDER="${dashboard}" COMPILE_OPTIONS -fno-lto)
+
 file(GLOB sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(hotdesk ${sources})
 target_link_libraries(hotdesk PRIVATE server sim)

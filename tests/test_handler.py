@@ -243,6 +243,7 @@ def test_calls_take_turns_while_other_routes_answer(folder, server):
     wait_for((folder.path / "a.entered").exists)
     wait_for(lambda: server.deployment()["waiting"] == 3)
     assert server.get("/").text == server.get("/health").text == "Ok"
+    assert server.get("/metrics").text == "inf_batch_current_size 1\ninf_queue_size 3\n"
     assert server.get("/nowhere").status == 404
     folder.write("a", "")
     assert [call.result().json() for call in calls] == [{"inside": 1, "main": False}] * 4

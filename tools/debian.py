@@ -2,9 +2,10 @@
 
     python3 tools/debian.py FOLDER PACKAGE...
 
-A package's dependencies do not come with it. Only the standard library may be imported here.
+Only the standard library may be imported here.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -27,41 +28,51 @@ class UnavailableError(Exception):
 
 
 def unpack(root: Path, *packages: str) -> None:
-    """Afterwards `root` holds what installing the packages would have put in /."""
+    """Afterwards `root` holds what installing the packages would have put in /, but no more."""
     unpacked = root / "unpacked"
     missing = [package for package in packages if not (unpacked / package).exists()]
     if not missing:
         return
-    if not shutil.which("apt-get"):
-        raise UnavailableError(f"there is no apt-get to download {', '.join(missing)} with.")
 
     unpacked.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as downloads:
-        _download(missing, downloads, root.resolve() / "apt")
+        _apt_get(["download", *missing], root, Path(downloads))
         for archive in Path(downloads).glob("*.deb"):
             subprocess.run(["dpkg", "--extract", archive, root], check=True)
     for package in missing:
         (unpacked / package).touch()
 
 
-def _download(packages: list[str], downloads: str, state: Path) -> None:
-    def apt_get(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
-        command = ["apt-get", "--quiet", *arguments]
-        return subprocess.run(command, cwd=downloads, capture_output=True, text=True)
-
-    if apt_get("download", *packages).returncode == 0:
+def unpack_with_dependencies(root: Path, package: str) -> None:
+    """Also unpacks those of its dependencies that this machine lacks."""
+    if (root / "unpacked" / package).exists():
         return
+    simulate = ["install", "--simulate", "--reinstall", "--no-install-recommends", package]
+    plan = _apt_get(simulate, root, Path.cwd())
+    unpack(root, *sorted({*re.findall(r"^Inst (\S+)", plan, re.MULTILINE), package}))
 
-    # The system's package lists are absent or stale, and only root may update them.
-    (state / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+
+def _apt_get(arguments: list[str], root: Path, folder: Path) -> str:
+    def run(*words: str | Path) -> subprocess.CompletedProcess[str]:
+        command = ["apt-get", "--quiet", *words]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    if not shutil.which("apt-get"):
+        raise UnavailableError(f"there is no apt-get to {' '.join(arguments)} with.")
+    state = root.resolve() / "apt"
     config = state / "apt.conf"
-    config.write_text(_PRIVATE_STATE.format(folder=state))
+    if not config.exists():
+        if (done := run(*arguments)).returncode == 0:
+            return done.stdout
+        # The system's package lists are absent or stale, and only root may update them.
+        (state / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+        config.write_text(_PRIVATE_STATE.format(folder=state))
     # One unreachable source fails the update, though the packages may be in another.
-    update = apt_get("--config-file", config, "update")
-    download = apt_get("--config-file", config, "download", *packages)
-    if download.returncode != 0:
-        said = update.stderr + download.stderr
-        raise UnavailableError(f"apt-get cannot download {', '.join(packages)}:\n{said}")
+    update = run("--config-file", config, "update")
+    if (done := run("--config-file", config, *arguments)).returncode != 0:
+        said = update.stderr + done.stderr
+        raise UnavailableError(f"apt-get cannot {' '.join(arguments)}:\n{said}")
+    return done.stdout
 
 
 if __name__ == "__main__":

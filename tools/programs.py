@@ -1,4 +1,4 @@
-"""Fetches the programs that a fleet's tests and benchmarks run, into build/programs.
+"""Fetches the programs that the tests and benchmarks run, into build/programs.
 
 python -m tools.programs NAME    # prints the path of one
 """
@@ -16,7 +16,12 @@ from tools import debian
 from tools.environment import BUILD
 
 _FOLDER = BUILD / "programs"
-_HAPROXY = ["haproxy", "liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1"]
+# Each one's package, and its path there.
+_DEBIAN = {
+    "haproxy": ("haproxy", "usr/sbin/haproxy"),
+    "browser": ("chromium-headless-shell", "usr/lib/chromium/chromium-headless-shell"),
+    "flite": ("flite", "usr/bin/flite"),
+}
 _CONDA = {
     "helm": "kubernetes-helm=4.2.0",
     "etcd": "etcd=3.4.16",
@@ -29,17 +34,18 @@ def find(name: str) -> Path:
     _FOLDER.mkdir(parents=True, exist_ok=True)
     with (_FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _haproxy() if name == "haproxy" else _from_conda(name)
+        return _from_debian(name) if name in _DEBIAN else _from_conda(name)
 
 
-def _haproxy() -> Path:
-    if installed := shutil.which("haproxy"):
+def _from_debian(name: str) -> Path:
+    package, path = _DEBIAN[name]
+    if installed := shutil.which(package):
         return Path(installed)
-    root, script = _FOLDER / "debian", _FOLDER / "haproxy"
-    debian.unpack(root, *_HAPROXY)
+    root, script = _FOLDER / "debian", _FOLDER / name
+    debian.unpack_with_dependencies(root, package)
     libraries = root / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
-    search = shlex.quote(f"{libraries}:{root / 'usr/lib'}")
-    program = shlex.quote(str(root / "usr/sbin/haproxy"))
+    search = shlex.quote(f"{libraries}:{libraries / 'pulseaudio'}:{root / 'usr/lib'}")
+    program = shlex.quote(str(root / path))
     text = f'#!/bin/sh\nLD_LIBRARY_PATH={search} exec {program} "$@"\n'
     if not script.exists() or script.read_text() != text:
         script.write_text(text)

@@ -7,6 +7,7 @@
 #include "cli/grid.h"
 #include "cli/memory_table.h"
 #include "cli/memory_tally.h"
+#include "cli/screen.h"
 
 #include <stdlib.h>
 #include <time.h>
@@ -186,15 +187,45 @@ static void print_table(json_t *status)
     print_events(json_object_get(status, "events"));
 }
 
+struct options {
+    double port;
+    bool as_json, of_memory, watches;
+};
+
+static bool print(void *context)
+{
+    const struct options *options = context;
+    json_t *status = client_find_server(options->port);
+
+    if (status && options->of_memory) {
+        json_t *report = memory_tally(status);
+        json_decref(status);
+        status = report;
+    }
+    if (!status)
+        return false;
+    if (options->as_json)
+        json_dumpf(status, stdout,
+                   (options->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
+    else if (options->of_memory)
+        memory_table_print(status);
+    else
+        print_table(status);
+    if (options->as_json || options->watches)
+        putchar('\n');
+    json_decref(status);
+    return true;
+}
+
 int command_status(int count, char **words)
 {
-    double port;
-    bool as_json = false, of_memory = false;
+    struct options options = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        {FLAG_INTEGER, "--port", "N", &port, "which server, if you have several", 1, 65535},
-        {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
-        {FLAG_SWITCH, "--json", NULL, &as_json, "print JSON, with a row for each replica"},
+        {FLAG_INTEGER, "--port", "N", &options.port, "which server, if you have several", 1, 65535},
+        {FLAG_SWITCH, "--memory", NULL, &options.of_memory, "show where the memory goes instead"},
+        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &options.as_json, "print JSON, with a row for each replica"},
     };
     const struct usage usage = {
         "status", "",
@@ -203,22 +234,8 @@ int command_status(int count, char **words)
 
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
-    json_t *status = client_find_server(port);
-    if (status && of_memory) {
-        json_t *report = memory_tally(status);
-        json_decref(status);
-        status = report;
-    }
-    if (!status)
-        return EXIT_FAILURE;
-    if (as_json) {
-        json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
-        putchar('\n');
-    } else if (of_memory) {
-        memory_table_print(status);
-    } else {
-        print_table(status);
-    }
-    json_decref(status);
-    return EXIT_SUCCESS;
+    if (!options.watches)
+        return print(&options) ? EXIT_SUCCESS : EXIT_FAILURE;
+    screen_watch(print, &options);
+    return EXIT_FAILURE;
 }

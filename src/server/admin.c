@@ -1,6 +1,7 @@
 #include "server/admin.h"
 
 #include "base/url.h"
+#include "server/dashboard.h"
 #include "server/explain.h"
 #include "server/exposition.h"
 #include "server/metrics.h"
@@ -71,15 +72,30 @@ static int write_metrics(struct server *server, struct bytes query, struct buffe
     return 0;
 }
 
+static int write_history(struct server *server, struct bytes query, struct buffer *body)
+{
+    char since[32];
+
+    snprintf(since, sizeof since, "%.*s", BYTES_ARGS(find_parameter(query, BYTES("since"))));
+    history_write(&server->history, strtoll(since, NULL, 10), body);
+    return 0;
+}
+
+/* Those that begin with an underscore are the dashboard's own. */
 static const struct route {
     const char *path, *content_type;
     /* Returns 0, or -EINVAL having written what is wrong with the query. */
     int (*write)(struct server *server, struct bytes query, struct buffer *body);
-    const char *headers; /* Lines that end in CR LF, or NULL. */
+    const char *file; /* In place of `write`. */
 } routes[] = {
+    {"/", "text/html; charset=utf-8", .file = dashboard_html},
     {"/status", HTTP_JSON, write_status},
     {"/explain", HTTP_JSON, write_explain},
     {"/metrics", EXPOSITION_TYPE, write_metrics},
+    {"/_history", HTTP_JSON, write_history},
+    {"/_dashboard.css", "text/css", .file = dashboard_css},
+    {"/_dashboard.js", "text/javascript", .file = dashboard_js},
+    {"/_charts.js", "text/javascript", .file = dashboard_charts_js},
 };
 
 static const struct route *find_route(struct bytes path)
@@ -152,18 +168,20 @@ static void on_request(struct connection *connection)
                                 "name, start the server with --admin-host."));
     } else if (!route) {
         buffer_add(&body, BYTES("This is hotdesk's admin port. It has:"));
-        for (size_t i = 0; i < COUNT_OF(routes); i++)
+        for (size_t i = 0; i < COUNT_OF(routes) && routes[i].path[1] != '_'; i++)
             buffer_add_format(&body, " %s", routes[i].path);
         connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
     } else if (!bytes_equal(request->method, BYTES("GET")) &&
                !bytes_equal(request->method, BYTES("HEAD"))) {
         connection_answer(connection, 405, HTTP_TEXT, BYTES("allow: GET, HEAD\r\n"),
                           BYTES("The admin port is read-only."));
+    } else if (route->file) {
+        connection_answer(connection, 200, route->content_type, BYTES(DASHBOARD_HEADERS),
+                          bytes_from(route->file));
     } else if (route->write(server, query, &body)) {
         connection_answer(connection, 400, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
     } else {
-        connection_answer(connection, 200, route->content_type,
-                          bytes_from(route->headers ? route->headers : ""), buffer_bytes(&body));
+        connection_answer(connection, 200, route->content_type, BYTES(""), buffer_bytes(&body));
     }
     buffer_fini(&body);
 }

@@ -57,10 +57,25 @@ static void answer_metrics(const struct deployment *deployment, struct connectio
     buffer_fini(&text);
 }
 
+static void answer_counts(struct deployment *deployment, struct connection *connection,
+                          struct bytes names)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    struct bytes first = bytes_before(names, ' ');
+    struct buffer text = {0};
+
+    dispatch_collect(deployment);
+    buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), queue->running,
+                      BYTES_ARGS(bytes_after(names, first.size + 1)), queue->waiting);
+    connection_answer(connection, 200, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
+    buffer_fini(&text);
+}
+
 static void answer_probe(struct deployment *deployment, struct connection *connection,
                          json_t *probe)
 {
     const char *kind = json_string_value(json_object_get(probe, "kind"));
+    const char *body = json_string_value(json_object_get(probe, "body"));
     size_t needed = strcmp(kind, "ready") ? 1 : deployment->app->deployment_count;
     const char *refusal = NULL;
 
@@ -68,12 +83,15 @@ static void answer_probe(struct deployment *deployment, struct connection *conne
         answer_metrics(deployment, connection);
         return;
     }
+    if (!strcmp(kind, "counts")) {
+        answer_counts(deployment, connection, bytes_from(body));
+        return;
+    }
     for (size_t i = 0; i < needed && !refusal; i++)
         refusal = deployment_refusal(app_deployment(app_of(deployment), i));
     if (!refusal && !deployment->deployments->has_started)
         refusal = "the apps are starting";
-    answer(connection, refusal ? 503 : 200,
-           refusal ? refusal : json_string_value(json_object_get(probe, "body")));
+    answer(connection, refusal ? 503 : 200, refusal ? refusal : body);
 }
 
 static bool answers_probe(struct deployment *deployment, struct connection *connection,

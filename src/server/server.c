@@ -42,6 +42,7 @@ static void stop(struct server *server, int exit_status)
     listener_fini(&server->calls);
     listener_fini(&server->admin);
     listener_fini(&server->control);
+    history_fini(&server->history);
     deployments_fini(&server->deployments);
     loader_fini(&server->loader);
     uv_close((uv_handle_t *)&server->before_sleep, NULL);
@@ -182,6 +183,7 @@ static void start(struct server *server)
             uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
     }
     deployments_init(&server->deployments, &server->loop, &server->loader, &server->access_log);
+    history_init(&server->history, &server->deployments);
     front_init(&server->front, &server->deployments);
     agent_init(&server->agent, &server->loop, &server->front);
     listener_init(&server->admin, &server->loop, &admin_handler, server);

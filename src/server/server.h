@@ -10,6 +10,7 @@
 #include "server/access_log.h"
 #include "server/agent.h"
 #include "server/front.h"
+#include "server/history.h"
 #include "server/reload.h"
 #include "server/update.h"
 
@@ -34,6 +35,7 @@ struct server {
     struct updates updates;
     struct reload reload;
     struct access_log access_log;
+    struct history history;
     struct front front;
     struct agent agent;
     struct listener admin, control, calls;

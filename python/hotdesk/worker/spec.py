@@ -167,8 +167,9 @@ class Probe:
     path: str  # Below the app's route prefix.
     body: str
     # "ready" needs every deployment of the app, not only the first. "metrics" has for its body
-    # what the app's code has recorded with `metrics`.
-    kind: Literal["alive", "ready", "metrics"] = "alive"
+    # what the app's code has recorded with `metrics`. "counts" has a line each for the running
+    # and the waiting requests, under the two names in `body`.
+    kind: Literal["alive", "ready", "metrics", "counts"] = "alive"
 
 
 @dataclass(kw_only=True)

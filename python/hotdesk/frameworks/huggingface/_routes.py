@@ -17,6 +17,9 @@ _PREDICT_PATHS = ["/", "/predict", "/predict/"]
 _HEALTH_PATHS = ["/", "/health", "/health/"]
 
 PROBES = [spec.Probe(path=path, body="Ok") for path in _HEALTH_PATHS]
+PROBES.append(
+    spec.Probe(path="/metrics", body="inf_batch_current_size inf_queue_size", kind="counts")
+)
 
 
 def lanes(slots: int, *, takes_turns: bool = False) -> list[spec.Lane]:

@@ -1,0 +1,10 @@
+/* The dashboard's files, which the build takes from dashboard/ into the program. */
+#pragma once
+
+extern const char dashboard_html[], dashboard_css[], dashboard_js[], dashboard_charts_js[];
+
+/* The page may load nothing from elsewhere, and run no script that a name could have put in it. */
+#define DASHBOARD_HEADERS                                                                          \
+    "content-security-policy: default-src 'none'; script-src 'self'; style-src 'self'; "           \
+    "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'\r\n"               \
+    "x-content-type-options: nosniff\r\ncache-control: no-cache\r\n"
