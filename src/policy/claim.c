@@ -55,7 +55,10 @@ enum claim_tier claim_tier(const struct plan_deployment *deployment)
 {
     uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
 
-    if (deployment->is_closed || deployment->is_held || !deployment->needs.scaling.max_replicas)
+    if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
+        return CLAIM_NONE;
+    /* Its caller has begun a request, and cannot make way itself until that has ended. */
+    if (deployment->is_held && (deployment->is_vacating || !plan_waiting_caller(deployment)))
         return CLAIM_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
         return CLAIM_STARVED;

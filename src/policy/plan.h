@@ -124,6 +124,7 @@ enum plan_why {
     WHY_MAKING_WAY,    /* `other` is leaving. */
     WHY_AWAITING_TURN, /* `other` is having its own. */
     WHY_AWAITING_CALLEE,
+    WHY_AWAITING_UPDATE,
     /* To refuse. */
     WHY_NEVER_FITS,
     WHY_CIRCLE,
@@ -145,11 +146,12 @@ struct plan_call {
 struct plan_deployment {
     /* Yours. */
     void *owner;
-    bool is_closed;            /* It will never have another request. */
-    bool is_outgoing;          /* An update replaces it, and may have its room first. */
-    bool is_vacating, is_held; /* It is to have no replica for a while; and gets no new one. */
-    bool cannot_park;          /* Parking or waking it has failed. */
-    uint64_t gpu_hint;         /* A mask: where its first replica would start soonest. */
+    bool is_closed;   /* It will never have another request. */
+    bool is_outgoing; /* An update replaces it, and may have its room first. */
+    bool is_vacating; /* It is to have no replica for a while. */
+    bool is_held; /* It claims no room. The plan sets this too, when it makes way for an update. */
+    bool cannot_park;  /* Parking or waking it has failed. */
+    uint64_t gpu_hint; /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
 
     struct plan *plan;

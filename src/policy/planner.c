@@ -185,6 +185,8 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
     if (!deployment->wait.why && deployment->demand.waiting &&
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])
         deployment->wait.why = WHY_LOADING;
+    if (!deployment->wait.why && deployment->demand.waiting && deployment->is_held)
+        deployment->wait.why = WHY_AWAITING_UPDATE;
     enum plan_why why = deployment->wait.why;
 
     deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;

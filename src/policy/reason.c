@@ -166,6 +166,9 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
     case WHY_AWAITING_CALLEE:
         buffer_add_format(&text, "waits until %s, which it calls, has room", name_of(reason.other));
         break;
+    case WHY_AWAITING_UPDATE:
+        buffer_add(&text, BYTES("holds its requests for its new version, which has its room"));
+        break;
     case WHY_NEVER_FITS:
     case WHY_CIRCLE:
         add_refusal(&text, deployment, reason);

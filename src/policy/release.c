@@ -149,6 +149,7 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
     }
     leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
     deployment->assured--;
+    deployment->is_held |= reason.why == WHY_UPDATED;
     if (!deployment->assured && deployment->demand.waiting)
         deployment->wait = (struct plan_reason){WHY_AWAITING_TURN, reason.other};
     else if (!deployment->assured && !replica->running)

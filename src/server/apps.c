@@ -159,8 +159,7 @@ void app_retire(struct app *app, bool has_deadline)
     app->deployments->going_count++;
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct plan_deployment *planned = app_deployment(app, i)->planned;
-        planned->is_on_trial = false;
-        planned->is_outgoing = true;
+        planned->is_on_trial = planned->is_outgoing = false;
         planned->needs.scaling.min_replicas = planned->needs.scaling.initial_replicas = 0;
     }
     hand_over(app);

@@ -155,12 +155,29 @@ char *change_advance(struct change *change, bool *is_ready, bool *is_logged)
     return NULL;
 }
 
+static void stop_holding(struct app *old)
+{
+    for (size_t i = 0; i < old->spec.deployment_count; i++) {
+        struct plan_deployment *planned = app_deployment(old, i)->planned;
+        if (planned->is_held)
+            deployments_replan(old->deployments);
+        planned->is_held = planned->is_vacating = false;
+    }
+}
+
+void change_stand_by(struct change *change)
+{
+    if (change->kind == CHANGE_REPLACE)
+        stop_holding(change->old);
+}
+
 /* ---- Ending ---- */
 
 void change_commit(struct change *change)
 {
     if (change->old) {
         change->old->is_updating = false;
+        stop_holding(change->old);
         alloc_replace(&change->old->update_error, NULL);
     }
     switch (change->kind) {
@@ -188,6 +205,7 @@ void change_undo(struct change *change, const char *error)
 {
     if (change->old && change->kind != CHANGE_NONE) {
         change->old->is_updating = false;
+        stop_holding(change->old);
         mark_outgoing(change->old, false);
         alloc_replace(&change->old->update_error, alloc_string(error));
     }

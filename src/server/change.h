@@ -29,6 +29,9 @@ char *change_begin(struct change *change, struct deployments *deployments);
 /* Clears `is_ready` if it cannot be committed yet. `is_logged` is set with a message that is. */
 char *change_advance(struct change *change, bool *is_ready, bool *is_logged);
 
+/* For one that is ready while others are not: lets the old version take its turn meanwhile. */
+void change_stand_by(struct change *change);
+
 void change_commit(struct change *change);
 void change_undo(struct change *change, const char *error);
 

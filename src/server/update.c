@@ -154,11 +154,15 @@ static void advance_starting(struct update *update)
     bool is_ready = true;
 
     CHANGES_EACH (change, update) {
-        char *error = change_advance(change, &is_ready, &update->is_logged);
+        bool has_come = true;
+        char *error = change_advance(change, &has_come, &update->is_logged);
         if (error) {
             fail(update, error);
             return;
         }
+        if (has_come)
+            change_stand_by(change);
+        is_ready &= has_come;
     }
     if (!is_ready)
         return;
@@ -348,7 +352,8 @@ static void on_progress(uv_timer_t *timer)
         log_info("still importing %s, after %.0f s", update->order.settings.target, taken_s);
     LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
         if (update->step == UPDATE_STARTING && !plan_is_settled(deployment->planned) &&
-            find_change(update, deployment->app->name) && !deployment->planned->is_outgoing)
+            find_change(update, deployment->app->name) && !deployment->planned->is_outgoing &&
+            app_of(deployment)->stage != APP_GOING)
             log_info(
                 "%s is still loading, after %.0f s: %u of %u replicas awake", deployment->label,
                 taken_s,

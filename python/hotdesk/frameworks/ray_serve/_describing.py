@@ -8,6 +8,7 @@ from typing import Any
 from hotdesk.frameworks.ray_serve import (
     _answers,
     _ingress,
+    _live,
     _logs,
     _multiplexing,
     _options,
@@ -39,7 +40,7 @@ def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) ->
     _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
     if prefix is not None and plan.root_path:
         prefix = (plan.root_path + prefix).rstrip("/")
-    return spec.App(route_prefix=prefix, deployments=deployments)
+    return spec.App(route_prefix=prefix, deployments=deployments, identity=_live.identity(plan))
 
 
 def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
@@ -73,6 +74,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         health_check_timeout_s=options["health_check_timeout_s"],
         drain_timeout_s=options["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
+        live=_live.encode(options),
     )
 
 

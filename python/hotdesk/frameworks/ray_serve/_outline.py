@@ -26,7 +26,7 @@ def read(target: spec.Target) -> spec.Outline:
         plans, http = [_plan_for(target)], spec.Http()
     http.opens_early = True
     apps = [spec.AppOutline(name=plan.name, template=_guess_template(plan)) for plan in plans]
-    return spec.Outline(apps=apps, http=http)
+    return spec.Outline(apps=apps, http=http, is_file=os.path.exists(target.text))
 
 
 def template_for(target: spec.Target) -> spec.Template:

@@ -36,11 +36,11 @@ class Plan:
 
     def to_code(self) -> dict[str, Any]:
         # Users' values may have numbers for keys, or be infinite, and the core's JSON may not.
-        return {"import_path": self.import_path, "plan": json.dumps(_as_pairs(asdict(self)))}
+        return {"import_path": self.import_path, "plan": json.dumps(as_pairs(asdict(self)))}
 
     @classmethod
     def from_code(cls, code: dict[str, Any]) -> "Plan":
-        return cls(**json.loads(code["plan"], object_hook=lambda mapping: dict(mapping["pairs"])))
+        return cls(**from_pairs(code["plan"]))
 
     def template(self, env: dict[str, str], cpus: float, gpus: float | None) -> spec.Template:
         return spec.Template(
@@ -62,7 +62,11 @@ class Plan:
         return repr((self.app_dir, importing.split(self.import_path)[0], folders))
 
 
-def _as_pairs(value: Any) -> Any:
+def as_pairs(value: Any) -> Any:
     if isinstance(value, dict):
-        return {"pairs": [[key, _as_pairs(item)] for key, item in value.items()]}
-    return [_as_pairs(item) for item in value] if isinstance(value, list) else value
+        return {"pairs": [[key, as_pairs(item)] for key, item in value.items()]}
+    return [as_pairs(item) for item in value] if isinstance(value, list) else value
+
+
+def from_pairs(text: str) -> Any:
+    return json.loads(text, object_hook=lambda mapping: dict(mapping["pairs"]))

@@ -15,6 +15,7 @@ from hotdesk.frameworks.ray_serve import (
     _context,
     _http,
     _ingress,
+    _live,
     _logs,
     _missing,
     _shared_app,
@@ -72,7 +73,11 @@ async def lifecycle(
                 app = _ingress.build(servable, replica)
                 with _shared_app.keeping_state(app):
                     state = await stack.enter_async_context(lifespan(app))
-            await _reconfigure(servable, options.get("user_config"), context.rank)
+
+            async def configure(live: str | None) -> None:
+                await _reconfigure(servable, _live.user_config(options, live), context.rank)
+
+            await configure(replica.live)
         check_health = None
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
@@ -84,6 +89,7 @@ async def lifecycle(
             takes_websockets=_ingress.app_of(deployment.func_or_class) is not None,
             check_health=check_health,
             answer=answer,
+            configure=configure,
         )
 
 
