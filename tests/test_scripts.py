@@ -139,6 +139,26 @@ def test_ctrl_c_is_the_scripts_to_catch(project):
     assert not project.pids()
 
 
+def test_a_blocking_run_is_interrupted_quietly_and_can_still_clean_up(project):
+    server = serve_script(
+        project,
+        "print('buffered until it blocks')",
+        "try:\n    serve.run(Model.bind(), blocking=True)",
+        "finally:\n    print('last', serve.get_app_handle('default').remote().result())",
+        env={"PYTHONUNBUFFERED": ""},
+    )
+    server.wait_for_log("buffered until it blocks")
+    assert server.stop(signal.SIGINT) == 0
+    assert "last hello" in server.log()
+    assert "Traceback" not in server.log()
+
+
+def test_stopping_the_server_ends_a_script_that_sleeps(project):
+    server = serve_script(project, "serve.run(Model.bind())", "time.sleep(600)")
+    assert project.hotdesk("stop").returncode == 0
+    assert server.process.wait(PATIENCE_S) == 0
+
+
 def test_a_killed_script_takes_its_server_along(project):
     server = serve_script(
         project,

@@ -389,6 +389,10 @@ MISTAKES = [
     (PLAIN + "    runtime_env: {working_dir: 's3://a/b.zip'}", ":7: working_dir must be a local"),
     (PLAIN + "    runtime_env: {pip: [absent-package]}", ":7 asks for absent-package"),
     (PLAIN + "http_options: {ssl_certfile: c.pem}", ":7: TLS is not supported"),
+    (
+        "applications: [{import_path: 'ray.serve.llm:build_openai_app', args: {llm_configs: []}}]",
+        ":1: ray.serve.llm is not supported. Construct the engine",
+    ),
     (PLAIN + "grpc_options: {grpc_servicer_functions: [a.b]}", ":7: gRPC ingress is not supported"),
     (PLAIN + "#" * (1 << 20), " is over 1 MiB"),
     (LAUGHS, ":7: aliases expand this file to over 2 MiB"),

@@ -63,6 +63,8 @@ def _run(name: str, *, is_module: bool) -> None:
     except SystemExit as leaving:
         _Ending.is_good = not leaving.code
         raise
+    except server.Interrupted:
+        sys.exit(server.stop())
     except KeyboardInterrupt as interrupt:
         _show(interrupt)
         sys.exit(128 + signal.SIGINT)
@@ -97,35 +99,36 @@ def _show(error: BaseException) -> None:
 
 
 def _terminate(number: int, frame: Any) -> None:
-    """As `python` would, but only once the server has finished its requests."""
+    """Ends as `python` would, but only once the server has finished its requests."""
     signal.signal(number, signal.SIG_DFL)
+    is_the_server = server.is_all_that_is_left()
     status = server.stop()
-    if server.is_being_waited_for():
-        os._exit(status)
-    signal.raise_signal(number)
-    os._exit(128 + number)  # The first process of a container ignores it.
+    server.flush()
+    if not is_the_server:
+        signal.raise_signal(number)
+        status = 128 + number  # The first process of a container outlives that.
+    os._exit(status)
 
 
 def _end(invocation: Invocation, pid: int) -> None:
-    if os.getpid() != pid:
-        return
     is_test = invocation.name in _TEST_RUNNERS or "_pytest.main" in sys.modules
-    if not _Ending.is_good or is_test:
+    if os.getpid() != pid or not _Ending.is_good or is_test:
         return
-    adapter = frameworks.for_scripts()
-    if not server.has_deployed() and (hint := adapter.explain_idleness(invocation.name)):
-        errors.warn(hint)
+    if not server.has_acted():
+        if hint := frameworks.for_scripts().explain_idleness(invocation.name):
+            errors.warn(hint)
+        elif invocation.command != "run":
+            errors.warn(f"{invocation.name} has ended without deploying anything")
     if server.should_outlive_script():
-        _flush()
-        print(
-            f"hotdesk: {invocation.name} has ended, and its apps go on serving. Ctrl-C stops them",
-            file=sys.stderr,
+        server.flush()
+        sys.stderr.write(
+            f"hotdesk: {invocation.name} has ended, and its apps go on serving. Ctrl-C stops them\n"
         )
-        if status := server.wait():
+        try:
+            server.wait()
+        except server.Interrupted:
+            status = server.stop()
+        except SystemExit as leaving:  # Python would ignore it here.
+            status = int(bool(leaving.code))
+        if status:
             os._exit(status)
-
-
-def _flush() -> None:
-    for stream in sys.stdout, sys.stderr:
-        if stream and not stream.closed:
-            stream.flush()

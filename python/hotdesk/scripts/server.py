@@ -25,6 +25,10 @@ from hotdesk.worker import calls, spec
 _POLL_S = 0.005
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C while the script was only serving, which is how that is meant to end."""
+
+
 class _NoServer(ServerError):
     pass
 
@@ -36,6 +40,7 @@ class _Child:
         self.owner = os.getpid()
         self.port: int | None = None
         self._has_ended, has_begun = threading.Event(), threading.Event()
+        self._is_stopping = False
         self._failure: OSError | None = None
         threading.Thread(
             target=self._attend, args=(command, env, has_begun), name="hotdesk", daemon=True
@@ -61,13 +66,17 @@ class _Child:
         finally:
             has_begun.set()
         self.process.wait()
+        is_sudden = self.port is not None and not self._is_stopping and not _state.is_waiting
         self._has_ended.set()
+        if is_sudden:  # As by `hotdesk stop`. A script that only sleeps would never notice.
+            os.kill(self.owner, signal.SIGTERM)
 
     def has_ended(self, timeout_s: float | None = 0) -> bool:
         return self._has_ended.wait(timeout_s)
 
     def stop(self) -> int:
         """Lets requests finish, unless Ctrl-C is pressed meanwhile."""
+        self._is_stopping = True
         self.process.send_signal(signal.SIGTERM)
         while True:
             try:
@@ -82,7 +91,7 @@ class _State:
     child: _Child | None = None
     is_visiting: bool = False  # At a server that this process only calls.
     has_started: bool = False
-    has_deployed: bool = False
+    has_acted: bool = False  # It has deployed or deleted something.
     was_used: bool = False  # The script has sent its apps a request or a call.
     is_detached: bool = False
     is_waiting: bool = False
@@ -183,7 +192,7 @@ def status() -> dict[str, Any]:
 
 def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
     """Adds them, or replaces those of the same names, and returns once they are ready."""
-    _state.has_deployed = True
+    _state.has_acted = True
     if _command() == "check":
         _check(spec.Outline(apps=apps, http=_state.http), place)
     outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=apps))}
@@ -192,8 +201,8 @@ def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
 
 
 def _check(outline: spec.Outline, place: str) -> NoReturn:
-    sys.stdout.flush()
     sys.stderr.write(f"hotdesk: checking what {place} deploys. The rest of the script is not run\n")
+    flush()
     command, env = _command_for("check", outline)
     program, answer_fd = _launcher.find_program(), _state.answer_fd
     done = subprocess.run(["hotdesk", *command], executable=program, env=env, stdout=answer_fd)
@@ -203,6 +212,7 @@ def _check(outline: spec.Outline, place: str) -> NoReturn:
 def delete(app: str) -> None:
     """Returns once its replicas have ended."""
     if is_running() and any(each["name"] == app for each in status()["apps"]):
+        _state.has_acted = True
         _control.ask(calls.control_path() or "", "/delete", {"name": app})
 
 
@@ -217,22 +227,33 @@ def stop() -> int:
     return status
 
 
-def wait() -> int:
-    """Until Ctrl-C or the server's end. Returns what `stop` does."""
+def wait() -> NoReturn:
+    """Serves until Ctrl-C, which raises `Interrupted`, or until the server ends the script."""
     _state.is_waiting = True
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
+        flush()
         while not (_state.child and _state.child.has_ended(None)):
-            time.sleep(3600)
-    _state.is_waiting = False
-    return stop()
+            time.sleep(3600)  # The server is not this process's own.
+    except KeyboardInterrupt:
+        raise Interrupted from None
+    finally:
+        _state.is_waiting = False
+    sys.exit(stop())
 
 
-def is_being_waited_for() -> bool:
-    return _state.is_waiting
+def flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
 
 
-def has_deployed() -> bool:
-    return _state.has_deployed or _state.is_visiting
+def is_all_that_is_left() -> bool:
+    """Whether the script does nothing but serve, or has lost its server."""
+    return _state.is_waiting or bool(_state.child and _state.child.has_ended())
+
+
+def has_acted() -> bool:
+    return _state.has_acted or _state.is_visiting
 
 
 def detach() -> None:

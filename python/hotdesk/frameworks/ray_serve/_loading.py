@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import re
 import sys
 import types
 import typing
@@ -114,6 +115,8 @@ def _resolve(plan: Plan) -> Any:
         from hotdesk.frameworks.ray_serve import _shipping
 
         return _shipping.receive(plan.shipment)
+    if re.match(r"ray\.(serve\.)?llm\b", plan.import_path):
+        raise _complaint(plan, _missing.NO_LLM)
     try:
         return importing.resolve(plan.import_path, plan.app_dir)
     except UserError as error:

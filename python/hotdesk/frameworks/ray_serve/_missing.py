@@ -16,13 +16,17 @@ INSTEAD_OF_ACTORS = (
     "pool from concurrent.futures"
 )
 
+NO_LLM = (
+    "ray.serve.llm is not supported. Construct the engine, such as vLLM's, in a deployment of your "
+    "own, or run the engine's own server"
+)
+
 _ABSENT = (
     "That part of Ray is not supported: hotdesk brings its own `ray`, which has only what Serve "
     "deployments need. Do without it, or keep this app on Ray"
 )
 _ABSENT_PARTS = {
-    "llm": "ray.serve.llm is not supported. Construct the engine, such as vLLM's, in a deployment "
-    "of your own, or run the engine's own server",
+    "llm": NO_LLM,
     "grpc_util": f"gRPC ingress is not supported. {INSTEAD_OF_GRPC}",
     "gradio_integrations": "GradioServer is not supported. Give @serve.ingress a function that "
     "returns gradio.mount_gradio_app(FastAPI(), blocks, path='/')",

@@ -6,7 +6,6 @@ start nothing: what they ask for is noted where it can still be honoured, and wa
 
 import asyncio
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -193,10 +192,8 @@ def _run(wanted: list[tuple[Any, str, Options]], *, blocking: bool) -> list[Any]
     _changer().deploy(orders, session.runtime_env)
     if session.has_cluster:
         server.detach()
-    if blocking and server.is_own() and server.wait():
-        sys.exit(1)
     if blocking and server.is_own():
-        _deploying.shutdown()
+        server.wait()
     ingresses = (next(iter(_graph.flatten(order.application))) for order in orders)
     return list(map(_handles.DeploymentHandle, ingresses, (order.name for order in orders)))
 
@@ -233,6 +230,8 @@ async def stop_async() -> None:
 def status() -> Any:
     from hotdesk.frameworks.ray_serve import _deploying
 
+    if session.has_cluster:
+        _visit()
     return _deploying.status(node_id())
 
 
