@@ -8,8 +8,13 @@ void live_offer(struct replica *replica)
 {
     const struct deployment *deployment = replica->deployment;
 
-    if (replica->state != PLAN_AWAKE || replica->configuring_count ||
-        replica->live_number == deployment->live_number)
+    if (!replica->process || replica->live_number == deployment->live_number)
+        return;
+    if (replica->state != PLAN_AWAKE) {
+        replica->is_out_of_date = true;
+        members_close(replica);
+    }
+    if (replica->state != PLAN_AWAKE || replica->configuring_count)
         return;
     replica->live_number = deployment->live_number;
     replica->configuring_count = replica->member_count;
@@ -33,6 +38,12 @@ void live_hear(struct member *member, const char *error)
         }
     }
     live_offer(replica);
+    if (replica->is_out_of_date && !error && !replica->configuring_count &&
+        replica->live_number == deployment->live_number) {
+        replica->is_out_of_date = false;
+        if (!replica->is_held)
+            replica_admit(replica);
+    }
 }
 
 bool live_is_taken(const struct deployment *deployment)

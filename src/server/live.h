@@ -1,7 +1,8 @@
 /* Settings that a replica takes while it runs, such as Ray Serve's `user_config`.
  *
  * To the core they are opaque text. A replica starts with the latest, and is sent later ones one at
- * a time whenever it is awake, so one that is parked gets them as it wakes. */
+ * a time whenever it is awake, and one that is parked or loading claims no request until it has
+ * them. */
 #pragma once
 
 #include "server/replica.h"

@@ -36,6 +36,8 @@ uint32_t member_running(const struct member *member)
 
 void members_open(struct replica *replica)
 {
+    if (replica->is_out_of_date)
+        return;
     MEMBERS_EACH (member, replica)
         ring_open_place(&replica->deployment->dispatch.ring, member->place);
 }

@@ -46,6 +46,7 @@ struct replica {
     uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
+    bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
     uint32_t configuring_count; /* Members that have yet to answer to that. */
 
     struct gpu_tenant tenant;
