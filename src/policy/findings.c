@@ -153,16 +153,18 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     free(own);
 }
 
-/* Requests that came independently would overlap, once they fill this much of the time. */
+/* Of requests that came independently, `occupied_share` would find another there before them. */
 static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
     double idle_share = 1 - tally_share(busy_ns(tally), tally->awake_ns);
     double occupied_share = tally_share(tally->occupied_ns, tally->span_ns);
     double crowded_share = tally_share(tally->crowded_ns, tally->occupied_ns);
+    bool would_overlap =
+        occupied_share >= 0.05 && occupied_share * (double)count_requests(tally) >= 5;
 
-    if (tally->occupied_ns - tally->starved_ns < EVIDENCE_NS || count_requests(tally) < 5 ||
-        occupied_share < 0.2 || crowded_share > 0.03 || idle_share < 0.4 || !symptoms->replicas)
+    if (tally->span_ns - tally->starved_ns < EVIDENCE_NS || !symptoms->replicas || !would_overlap ||
+        crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
         return;
     finding->severity = idle_share * 0.6;
     finding->summary =

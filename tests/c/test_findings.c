@@ -106,7 +106,9 @@ static void one_client_leaves_replicas_idle_but_light_traffic_is_no_ailment(void
     it.recent.crowded_ns = SPAN_NS / 10;
     ASSERT_FINDS(it, "");
     it.recent.crowded_ns = 0;
-    it.recent.span_ns *= 10;
+    it.recent.span_ns *= 10; /* The client is slower than the model. */
+    ASSERT_FINDS(it, "client-bound ");
+    it.recent.latency.count = 20;
     ASSERT_FINDS(it, "");
 }
 
