@@ -85,7 +85,7 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_INTEGER, "--port", "N", &settings->port,
          "8000, or 5000 for a handler.py; 0 picks a free one", 0, 65535},
         {FLAG_TEXT, "--admin-host", "ADDRESS", &settings->admin_host,
-         "for the read-only /status (127.0.0.1)"},
+         "for /status, /explain and /metrics (127.0.0.1)"},
         {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
          "8265, or a free one if that is taken", 0, 65535},
         {FLAG_INTEGER, "--agent-port", "N", &settings->agent_port,
