@@ -68,6 +68,7 @@ def deployments(server):
         ("await asyncio.to_thread(lambda: asyncio.run(asyncio.wait_for(one.remote(1), 30)))", 2),
         ("await asyncio.gather(*[threaded.remote() for _ in range(3)])", [2, 2, 2]),
         ("[n async for n in threaded.options(stream=True).count.remote()]", [0, 1]),
+        ("await self.fetch()", 5),
         ("await two_awaits.remote()", [2, 3]),
         ("await annotated.remote()", ["ObjectRef", 2]),
     ],

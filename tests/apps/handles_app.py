@@ -11,7 +11,7 @@ import numpy
 import ray
 from fastapi import FastAPI, HTTPException, Request
 from ray import serve
-from ray.serve.handle import RayServeHandle
+from ray.serve.handle import DeploymentHandle, RayServeHandle
 from starlette.responses import StreamingResponse
 
 logger = logging.getLogger("ray.serve")
@@ -165,6 +165,11 @@ class Front:
         names = {**globals(), **self.handles, "self": self, "request": request}
         exec(await request.body(), names)
         return await names["scenario"]()
+
+    async def fetch(self):
+        """It looks like two awaits, but is today's way to get a reference that a callee returns."""
+        one: DeploymentHandle = self.handles["one"]
+        return await (await one.run.remote(lambda _: ray.put(5)))
 
     @api.get("/hello")
     def hello(self, name: str):

@@ -37,7 +37,7 @@ class Listener(Protocol):
 class Switchboard:
     def __init__(self, control_path: str) -> None:
         self.lock = threading.RLock()
-        self.spares = shared_files.Spares()
+        self.spares = shared_files.Spares(self.lock)
         self._control_path = control_path
         self._lines_max = min(LINES_MAX, _raise_descriptor_limit() // _DESCRIPTORS_PER_LINE)
         self._idle: list[Line] = []

@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import threading
+from contextlib import AbstractContextManager
 
 from hotdesk.worker.parcels import Parts
 
@@ -85,8 +86,8 @@ class SharedFile:
 class Spares:
     """A process's files between calls. Those that hold memory are closed within a second."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._lock = lock
         self._empty: list[SharedFile] = []
         self._written: list[SharedFile] = []  # The oldest is first.
         self._is_timed = False

@@ -5,15 +5,20 @@ deployment's own source decides which kind it is given.
 """
 
 import ast
+import contextlib
 import inspect
 import os
 import textwrap
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from hotdesk.frameworks.ray_serve._handles import Assignment, BaseHandle, DeploymentHandle
 from hotdesk.frameworks.ray_serve._objects import ObjectRef
+from hotdesk.worker import errors
 
+_VARIABLE = "RAY_SERVE_ENABLE_NEW_HANDLE_API"
+_NEW_NAMES = {"DeploymentHandle", "DeploymentResponse"}
 _OLD_NAMES = {"RayServeHandle", "RayServeDeploymentHandle"}
 
 
@@ -33,22 +38,40 @@ class RayServeHandle(BaseHandle):
 
 def kind_for(cls: Any) -> type[BaseHandle]:
     """The handle that a deployment's class was written for."""
-    if chosen := os.environ.get("RAY_SERVE_ENABLE_NEW_HANDLE_API"):
+    if chosen := os.environ.get(_VARIABLE):
         return RayServeHandle if chosen == "0" else DeploymentHandle
-    return RayServeHandle if any(map(_is_old, _method_trees(cls))) else DeploymentHandle
+    methods = list(_method_trees(cls))
+    nodes = [node for method in methods for node in ast.walk(method)]
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    if names & _OLD_NAMES:
+        return RayServeHandle
+    awaits_once = any(isinstance(node, ast.Return) and _awaits_remote(node.value) for node in nodes)
+    if names & _NEW_NAMES or awaits_once or not any(map(_awaits_twice, methods)):
+        return DeploymentHandle
+    errors.warn(
+        f"{cls.__name__} awaits its calls twice, so it gets the handles of Ray before 2.10. If it "
+        f"should get today's, set {_VARIABLE}=1"
+    )
+    return RayServeHandle
 
 
 def _method_trees(cls: Any) -> Iterator[ast.AST]:
+    """Only of those that can tell, since finding a source is slow."""
     for base in getattr(cls, "__mro__", ()):
-        for member in filter(inspect.isfunction, vars(base).values()):
-            try:
-                yield ast.parse(textwrap.dedent(inspect.getsource(member)))
-            except (OSError, SyntaxError, TypeError):
-                continue
+        for method in filter(inspect.isfunction, vars(base).values()):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if code and (code.co_name == "__init__" or _names_remote(code)):
+                with contextlib.suppress(OSError, SyntaxError):
+                    yield ast.parse(textwrap.dedent(inspect.getsource(code)))
 
 
-def _is_old(method: ast.AST) -> bool:
-    """Whether it names an old handle, or takes what an awaited `remote` gave for a reference."""
+def _names_remote(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return "remote" in code.co_names or any(map(_names_remote, inner))
+
+
+def _awaits_twice(method: ast.AST) -> bool:
+    """Whether it takes what an awaited `remote` gave for a reference."""
     nodes = list(ast.walk(method))
     references = {
         ast.unparse(target)
@@ -56,13 +79,8 @@ def _is_old(method: ast.AST) -> bool:
         if isinstance(node, ast.Assign | ast.AnnAssign) and _awaits_remote(node.value)
         for target in getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
     }
-    return any(
-        getattr(node, "id", None) in _OLD_NAMES
-        or any(
-            _awaits_remote(each) or ast.unparse(each) in references for each in _resolved_by(node)
-        )
-        for node in nodes
-    )
+    resolved = (each for node in nodes for each in _resolved_by(node))
+    return any(_awaits_remote(each) or ast.unparse(each) in references for each in resolved)
 
 
 def _awaits_remote(node: ast.AST | None) -> bool:
