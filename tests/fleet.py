@@ -31,6 +31,14 @@ def program(name):
     return Path(subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip())
 
 
+def make_certificate(folder, name, key_name):
+    """For 127.0.0.1, signed by its own key."""
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", key_name]
+    command = ["openssl", "req", "-x509", *subject, *key, "-out", name]
+    subprocess.run(command, cwd=folder, env=BARE_ENV, check=True, capture_output=True)
+
+
 def ask(port, line):
     """One agent check."""
     connection = socket.create_connection(("127.0.0.1", port), timeout=PATIENCE_S)

@@ -1,0 +1,164 @@
+"""deploy/: the chart against a real API server, and its commands against the real programs."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from cluster import Cluster
+from fleet import BARE_ENV, Proxy, make_certificate, program, start_nodes
+from harness import HOTDESK, ROOT, request, wait_for
+from puppet import TARGET
+
+pytestmark = [pytest.mark.plain, pytest.mark.xdist_group("cluster")]
+
+CHART = ROOT / "deploy/chart"
+NAMESPACE = "/namespaces/models"
+
+KEDA = {"engine": "keda", "prometheus": "http://prometheus.test:9090", "ongoingPerNode": 4}
+EVERYTHING = {
+    "target": TARGET[0],
+    "args": [*TARGET[1:], "--name", "it's: #1", "--max-requests", 10_000_000],
+    "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
+    "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+    "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "imagePullSecrets": [{"name": "registry"}],
+    "nodes": {"gpus": 2, "drainSeconds": 300, "tolerations": [{"operator": "Exists"}]},
+    "proxy": {"count": 2, "tlsSecret": "site", "port": 443},
+    "autoscaling": {"engine": "hpa", "ongoingPerNode": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if not shutil.which("micromamba"):
+        pytest.skip("Helm and Kubernetes are downloaded with micromamba, which is not on the PATH")
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        labels = {f"pod-security.kubernetes.io/{how}": "restricted" for how in ("enforce", "warn")}
+        namespace = {"metadata": {"name": "models", "labels": labels}}
+        assert cluster.call("POST", "/api/v1/namespaces", namespace)[0] == 201
+        yield cluster
+
+
+def helm(cluster, *arguments, values):
+    flags = [f"--set-json={key}={json.dumps(value)}" for key, value in values.items()]
+    return cluster.helm(*arguments, CHART, "--namespace=models", "--set=image=app:1", *flags)
+
+
+def render(cluster, values):
+    """The objects, by kind and name."""
+    done = helm(cluster, "template", "demo", values=values)
+    assert done.returncode == 0, done.stderr
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+
+def pod_of(objects, name):
+    return objects["Deployment", name]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    "values", [{}, EVERYTHING, {"autoscaling": KEDA, "podMonitor": {"enabled": True}}]
+)
+def test_the_chart_passes_lint(cluster, values):
+    done = helm(cluster, "lint", "--strict", values=values)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        ({"nodes": {"gpu": 2}}, "'gpu' not allowed"),
+        ({"autoscaling": {"engine": "keda"}}, "Set autoscaling.prometheus"),
+        ({"autoscaling": {"minNodes": 9}}, "minNodes is above"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(cluster, values, message):
+    done = helm(cluster, "template", "demo", values=values)
+    assert done.returncode != 0 and message in done.stderr
+
+
+def test_an_api_server_takes_the_chart_and_admits_its_pods_as_restricted(cluster):
+    def get(group, kind, name):
+        status, found = cluster.call("GET", f"{group}{NAMESPACE}/{kind}/{name}")
+        assert status == 200, found
+        return found["spec"]
+
+    def admit(template):
+        pod = {**template, "metadata": {**template["metadata"], "name": "trial"}}
+        query = "dryRun=All&fieldValidation=Strict"
+        return cluster.call("POST", f"/api/v1{NAMESPACE}/pods?{query}", pod)
+
+    for values, gpus, grace_s in ({}, "1", 45), (EVERYTHING, "2", 315):
+        done = helm(cluster, "upgrade", "--install", "demo", values=values)
+        assert (done.returncode, done.stderr) == (0, "")
+
+        for name, service in ("demo-proxy", "demo"), ("demo-node", "demo-node"):
+            template = get("/apis/apps/v1", "deployments", name)["template"]
+            status, pod = admit(template)
+            assert status == 201, pod
+            selector = get("/api/v1", "services", service)["selector"]
+            assert selector.items() <= template["metadata"]["labels"].items()
+
+        budget = get("/apis/policy/v1", "poddisruptionbudgets", "demo-node")
+        assert budget["selector"]["matchLabels"] == selector
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == gpus
+        assert pod["spec"]["terminationGracePeriodSeconds"] == grace_s
+
+    scaler = get("/apis/autoscaling/v2", "horizontalpodautoscalers", "demo")
+    assert scaler["scaleTargetRef"]["name"] == "demo-node"
+    template["spec"]["securityContext"]["runAsUser"] = 0
+    assert admit(template)[0] == 403
+
+
+def test_the_proxy_pod_makes_a_config_that_haproxy_accepts(cluster, project):
+    pod = pod_of(render(cluster, EVERYTHING), "demo-proxy")
+    [writer], [haproxy] = pod["initContainers"], pod["containers"]
+    [secret] = [volume["secret"] for volume in pod["volumes"] if "secret" in volume]
+    make_certificate(project.path, *(item["path"] for item in secret["items"]))
+
+    def here(words):
+        return [re.sub("/(config|tls)/", f"{project.path}/", word) for word in words]
+
+    env = {**project.env, "PATH": f"{HOTDESK.parent}:{BARE_ENV['PATH']}"}
+    subprocess.run(here(writer["command"] + writer["args"]), cwd=project.path, env=env, check=True)
+    config = (project.path / "haproxy.cfg").read_text()
+    assert "backend app.it:27s:3a:20:231\n" in config
+    assert " demo-node.models.svc.cluster.local:8000 agent-check agent-port 8001 " in config
+    # With -c it reads the config, and neither listens nor resolves.
+    command = [program("haproxy"), "-c", "-dW", *here(haproxy["command"][1:])]
+    subprocess.run(command, env=BARE_ENV, check=True)
+
+
+def test_hotdesk_takes_the_flags_of_the_node_pod(cluster, project):
+    [node] = pod_of(render(cluster, EVERYTHING), "demo-node")["containers"]
+    assert node["command"] == ["hotdesk", "run"]
+    done = project.hotdesk("check", "--json", *node["args"])
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["port"] == node["ports"][0]["containerPort"]
+
+
+def test_the_autoscalers_read_metrics_that_show_waiting_requests(cluster, puppet, project):
+    triggers = render(cluster, {"autoscaling": KEDA})["ScaledObject", "demo"]["spec"]["triggers"]
+    waiting, ongoing = (re.findall(r"(\w+)\{", each["metadata"]["query"]) for each in triggers)
+    scaler = render(cluster, EVERYTHING)["HorizontalPodAutoscaler", "demo"]["spec"]
+    assert {each["external"]["metric"]["name"] for each in scaler["metrics"]} == {
+        *waiting,
+        *ongoing,
+    }
+
+    def total(names):
+        ports = node.admin_port, proxy.metrics_port
+        text = "".join(request(port, "GET", "/metrics").text for port in ports)
+        values = re.findall(rf"^(?:{'|'.join(names)})\{{.*\}} (\S+)$", text, re.M)
+        return sum(map(float, values))
+
+    [node] = start_nodes(project, 1, *TARGET)
+    with Proxy(project, [node], *TARGET) as proxy:
+        replies = [puppet.hold(proxy, "first", "block")[0], node.later("GET", "/pid")]
+        replies += [proxy.later("GET", "/pid") for _ in range(3)]
+        wait_for(lambda: (total(waiting), total(ongoing)) == (4, 4))
+        puppet.open("first")
+        assert [reply.result().status for reply in replies] == [200] * 5
