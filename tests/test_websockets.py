@@ -276,6 +276,13 @@ def test_a_socket_holds_a_slot_outlives_timeouts_and_ends_with_its_replica(proje
     assert not re.search("has hung|Traceback|in time", server.log())
 
 
+def test_a_replica_that_is_replaced_closes_its_sockets_with_1012(project):
+    project.write("main.py", APP)
+    server = project.serve("main:app", "--max-requests", "1", "--drain-timeout", "0.5")
+    with connect(server) as socket:
+        assert ending(socket).code == 1012
+
+
 INGRESS = """
     from fastapi import FastAPI, WebSocket
     from ray import serve

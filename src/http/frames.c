@@ -142,7 +142,7 @@ static enum frame_result begin_frame(struct frame_decoder *decoder, struct buffe
     if (fault)
         return fail(event, CLOSE_PROTOCOL_ERROR, fault);
 
-    enum frame_opcode opcode = start[0] & OPCODE;
+    unsigned opcode = start[0] & OPCODE;
     uint64_t size = start[1] & LENGTH;
     if ((size >= LENGTH_IN_2 && !take_number(&rest, size == LENGTH_IN_8 ? 8 : 2, &size)) ||
         !bytes_take(&rest, decoder->mask, sizeof decoder->mask) ||
@@ -151,12 +151,15 @@ static enum frame_result begin_frame(struct frame_decoder *decoder, struct buffe
     buffer_consume(input, buffer_size(input) - rest.size);
 
     if (opcode & CONTROL) {
-        *event = (struct frame_event){opcode, take_unmasked(input, size, decoder->mask), true};
+        enum frame_opcode ping_or_pong = opcode == FRAME_PING ? FRAME_PING : FRAME_PONG;
+        *event = (struct frame_event){opcode == FRAME_CLOSE ? FRAME_CLOSE : ping_or_pong,
+                                      take_unmasked(input, size, decoder->mask), true};
         return check_control(event);
     }
     if (size > decoder->message_bytes_max - decoder->message_bytes)
         return fail(event, CLOSE_TOO_BIG, "A message is larger than the server's limit.");
-    decoder->message = opcode ? opcode : decoder->message;
+    if (opcode != FRAME_CONTINUATION)
+        decoder->message = opcode == FRAME_TEXT ? FRAME_TEXT : FRAME_BINARY;
     decoder->message_bytes += size;
     decoder->left_bytes = size;
     decoder->is_final = start[0] & FINAL;

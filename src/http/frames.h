@@ -21,6 +21,7 @@ enum frame_opcode {
 };
 
 enum frame_close_code {
+    CLOSE_NONE = 0,
     CLOSE_GOING_AWAY = 1001,
     CLOSE_PROTOCOL_ERROR = 1002,
     CLOSE_BAD_TEXT = 1007,
