@@ -1,6 +1,7 @@
 """One file per figure."""
 
 from bench.figures import (
+    auto_batch,
     echo,
     fleet,
     handles,
@@ -22,6 +23,7 @@ FIGURES = {
     "memory": memory.FIGURE,
     "scale": scale.FIGURE,
     "pipelines": pipelines.FIGURE,
+    "auto-batch": auto_batch.FIGURE,
     "seats": seats.FIGURE,
     "idle": idle.FIGURE,
     "fleet": fleet.WAITS,

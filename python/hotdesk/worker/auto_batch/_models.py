@@ -99,6 +99,8 @@ class _Method:
                 call = describe(model, run, args, kwargs)
             except _merging.Unsafe as why:
                 obstacle = str(why)
+            except Exception as error:  # If the call is at fault, the model will say so itself.
+                obstacle = f"they could not be examined ({type(error).__name__})"
         if obstacle:
             self._say(obstacle)
 

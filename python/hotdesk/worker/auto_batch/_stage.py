@@ -89,11 +89,11 @@ class Turn(Generic[_T]):
             return stage.off_because
         if lock := self._state.find_held_lock():
             return f"the handler holds the lock {lock} across the model call"
-        if self.launch or self.must_finish or not (changes := self._state.find_changes()):
+        if self.launch or not (changes := self._state.find_changes()):
             return None
 
         # Once may be a model that is loaded on first use.
-        self.must_finish = True
+        self.must_finish, self._state = True, _state.Snapshot(self._owner)
         names = {change.name for change in changes}
         if overwrites := [change for change in changes if change.overwrites and stage.interrupted]:
             names = {overwrites[0].name}

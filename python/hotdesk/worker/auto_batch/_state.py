@@ -43,7 +43,10 @@ class _Holder:
         contents = vars(self.live) if self.has_attributes else self.live
         if len(contents) > _ITEMS_MAX and not self.has_attributes:
             return len(contents)
-        return dict(contents) if hasattr(contents, "keys") else list(contents)
+        # A subclass's own ways of iterating are not run, and no other thread can get in between.
+        if isinstance(contents, dict):
+            return dict(dict.items(contents))
+        return contents.copy() if isinstance(contents, types.MappingProxyType) else list(contents)
 
     def write(self, key: Any, value: Any) -> None:
         if isinstance(self.live, types.CellType):
@@ -144,7 +147,7 @@ class Snapshot:
             self._add_holder(name, value, depth)
         elif kind is types.SimpleNamespace or _is_users(kind):
             self._add_holder(f"{name}.", value, depth, has_attributes=True)
-        elif kind.__module__.startswith("transformers."):
+        elif str(kind.__module__).startswith("transformers."):
             if kind.__name__.endswith(
                 ("Tokenizer", "TokenizerFast", "Backend", "GenerationConfig")
             ):
