@@ -1,6 +1,7 @@
 """What passes through HAProxy to one node, and to which of its apps."""
 
 import contextlib
+import functools
 import http.client
 import json
 import ssl
@@ -10,6 +11,7 @@ import pytest
 from fleet import Proxy, make_certificate, start_nodes, write_apps
 from harness import PATIENCE_S, Project, begin_reply, head, request, wait_for
 from puppet import Puppet
+from websockets.sync import client
 
 pytestmark = pytest.mark.xdist_group("balancer")
 
@@ -89,3 +91,24 @@ def test_tls_ends_at_the_proxy(project, nodes):
             claims = {"X-Forwarded-Proto": "http"}
             client.request("GET", "/scope", headers=claims)
             assert json.load(client.getresponse())["scheme"] == "https"
+
+
+def test_websockets_pass_and_leave_room_for_more(project):
+    project.write(
+        "main.py",
+        """
+        async def app(scope, receive, send):
+            if scope["type"] == "websocket":
+                await receive()
+                await send({"type": "websocket.accept"})
+                while text := (await receive()).get("text"):
+                    await send({"type": "websocket.send", "text": text})
+        """,
+    )
+    with Proxy(project, start_nodes(project, 1, "main:app"), "main:app") as proxy:
+        url = f"ws://127.0.0.1:{proxy.port}/"
+        connect = functools.partial(client.connect, url, proxy=None, open_timeout=PATIENCE_S)
+        with connect() as first, connect() as second:
+            for websocket, text in (first, "one"), (second, "two" * 100_000), (first, "three"):
+                websocket.send(text)
+                assert websocket.recv(PATIENCE_S) == text

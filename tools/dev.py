@@ -1,6 +1,6 @@
 """Usage: ./dev COMMAND [ARGUMENTS]
 
-Each command first sets up what it needs, in .venv and build/. None needs root."""
+Each command first sets up what it needs, in .venv and build/. Only image-check needs root."""
 
 import argparse
 import contextlib
@@ -119,6 +119,11 @@ def gpu_check(arguments: list[str]) -> None:
     os.execv(PYTHON, [str(PYTHON), "-m", "tools.gpu_check", *arguments])
 
 
+def image_check(_: list[str]) -> None:
+    """run the steps of deploy/Dockerfile in a bare Debian root, as root"""
+    os.execv(PYTHON, [str(PYTHON), "-m", "tools.image_check"])
+
+
 def build(_: list[str]) -> None:
     """install hotdesk and everything that its tests need in .venv"""
     environment.install_everything()
@@ -152,6 +157,7 @@ _COMMANDS = {
     "bench": bench,
     "record": record,
     "gpu-check": gpu_check,
+    "image-check": image_check,
     "build": build,
     "format": format_code,
     "pin": pin,
@@ -161,7 +167,7 @@ _COMMANDS = {
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["help"]
     if name not in _COMMANDS:
-        lines = [f"  {name:11}{command.__doc__}" for name, command in _COMMANDS.items()]
+        lines = [f"  {name:13}{command.__doc__}" for name, command in _COMMANDS.items()]
         usage = "\n".join([str(__doc__), "", *lines])
         if name not in ("help", "--help", "-h"):
             sys.exit(f"dev: error: there is no command {name!r}\n\n{usage}")

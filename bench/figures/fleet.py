@@ -92,10 +92,12 @@ def _measure_kill(run: Run) -> None:
     kills = NODES if run.quick else 5 * NODES
     outcomes, started = _stop_nodes(signal.SIGKILL, kills)
     failed = [each for each in outcomes if each.status != 200]
-    running = sum(each.method == "POST" and each.name in started for each in failed)
+    posts = [each.name for each in failed if each.method == "POST"]
     print(f"\nA node killed {kills} times, under {len(outcomes):,} requests")
-    print(f"  {running} POSTs that it was running failed")
-    _report.target("other failed requests", len(failed) - running, at_most=0)
+    # A kill can come between a request's arrival at a node and the first line of its handler.
+    print(f"  {len(posts)} POSTs failed, of which {len(started.intersection(posts))} had started")
+    _report.target("failed GETs", len(failed) - len(posts), at_most=0)
+    _report.target("POSTs that failed unstarted", len(set(posts) - started), at_most=0)
 
 
 WAITS = Figure(contenders=["hotdesk"], measure=_measure_waits, prepare=_fleet.prepare)
