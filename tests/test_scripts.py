@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import subprocess
+import textwrap
 
 import pytest
 from harness import HOTDESK, PATIENCE_S, free_port, wait_for
+from simgpu import SimulatedGpus
 
 ANY_PORT = "--port", "0", "--admin-port", "0"
 
@@ -196,10 +198,11 @@ def test_the_api_of_2022(project):
         import ray
         from ray import serve
 
-        ray.init(num_gpus=0)
+        ray.init()
+        half = {"num_gpus": 0.5}
         serve.start(http_options={"port": int(sys.argv[1])})
 
-        @serve.deployment(route_prefix="/mood", num_replicas=2, max_concurrent_queries=3)
+        @serve.deployment(route_prefix="/mood", ray_actor_options=half, num_replicas=2)
         class Judge:
             def __init__(self, verdict):
                 self.verdict = verdict
@@ -207,13 +210,16 @@ def test_the_api_of_2022(project):
             async def __call__(self, request):
                 return f"{(await request.body()).decode()} is {self.verdict}"
 
-        @serve.deployment(name="length", version="1", user_config={"unit": "letters"})
+        @serve.deployment(name="length", ray_actor_options=half, num_replicas=2)
         class Ruler:
             def reconfigure(self, config):
                 self.unit = config["unit"]
 
             def __call__(self, text):
                 return f"{len(text)} {self.unit}"
+
+            def gpus(self):
+                return len(ray.get_gpu_ids())
 
             def pid(self):
                 return os.getpid()
@@ -227,15 +233,19 @@ def test_the_api_of_2022(project):
         post = urllib.request.urlopen(Judge.url, b"tea")
         assert post.read() == b"tea is good"
 
+        Ruler = Ruler.options(version="1", user_config={"unit": "letters"})
         Ruler.deploy()
         ruler = Ruler.get_handle()
         assert ray.get([ruler.remote("a" * n) for n in (1, 2)]) == ["1 letters", "2 letters"]
+        assert ray.get(ruler.gpus.remote()) == 1
         relay.deploy()
         assert ray.get(relay.get_handle().remote("abc")) == "3 letters"
         assert (Ruler.url, relay.url) == (f"http://127.0.0.1:{sys.argv[1]}/length", None)
 
+        Ruler = serve.get_deployment("length").options(num_replicas=1)
+        Ruler.deploy()
         pid = ray.get(ruler.pid.remote())
-        serve.get_deployment("length").options(user_config={"unit": "signs"}).deploy()
+        Ruler.options(user_config={"unit": "signs"}).deploy()
         assert ray.get([ruler.remote("a"), ruler.pid.remote()]) == ["1 signs", pid]
         Ruler.options(version="2").deploy()
         assert ray.get(ruler.pid.remote()) != pid
@@ -244,7 +254,8 @@ def test_the_api_of_2022(project):
         print(sorted(serve.list_deployments()))
         """,
     )
-    done = project.hotdesk("run", "main.py", str(free_port()), "--admin-port", "0")
+    gpus = SimulatedGpus([4096] * 2)
+    done = project.hotdesk("run", "main.py", str(free_port()), "--admin-port", "0", env=gpus.env)
     assert (done.returncode, done.stdout) == (0, "['length', 'relay']\n"), done.stderr
 
 
@@ -327,6 +338,28 @@ def test_a_projects_own_tests(project):
     assert not project.pids()
 
 
+def test_a_request_can_deploy_and_delete(project):
+    project.write(
+        "main.py",
+        MODEL
+        + textwrap.dedent("""
+        @serve.deployment
+        def manager(request):
+            if name := request.query_params.get("add"):
+                serve.run(Model.bind(name), name=name, route_prefix=f"/{name}")
+            else:
+                serve.delete(request.query_params["delete"])
+            return sorted(serve.status().applications)
+
+        app = manager.bind()
+        """),
+    )
+    server = project.serve("main:app", "--route-prefix", "/manage")
+    assert server.get("/manage?add=new").json() == ["default", "new"]
+    assert server.get("/new").text == "new"
+    assert server.get("/manage?delete=new").json() == ["default"]
+
+
 def test_check_stops_at_the_first_deployment(project):
     write_script(
         project,
@@ -360,6 +393,8 @@ def test_a_script_can_call_a_running_server_and_changes_it_only_by_deploy(projec
     write_script(project, "serve.run(Model.bind('second'), name='b', route_prefix='/b')")
     done = project.hotdesk("deploy", "main.py")
     assert done.returncode == 0, done.stderr
+    assert f"b is added, at http://127.0.0.1:{server.port}/b" in done.stderr
+    assert "--replicas does not go" in project.hotdesk("deploy", "main.py", "--replicas=2").stderr
     assert [server.get(path).text for path in ("/", "/b")] == ["first", "second"]
 
     write_script(project, "serve.run(Model.bind(os.urandom(1 << 20)))")

@@ -57,6 +57,7 @@ _Noreturn static void become_python(const struct usage *usage, char **flags, cha
     *end++ = "--";
     while (*program)
         *end++ = *program++;
+    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is the user's own Python. */
     execv(argv[0], (char **)argv);
     log_error("cannot start %s: %s", argv[0], strerror(errno));
     exit(EXIT_FAILURE);

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from hotdesk import _launcher, scripts
 from hotdesk.scripts import _control
 from hotdesk.scripts._control import ServerError as ServerError
-from hotdesk.worker import calls, spec
+from hotdesk.worker import calls, errors, spec
 
 _POLL_S = 0.005
 
@@ -105,9 +105,18 @@ _lock = threading.RLock()
 
 def prepare() -> None:
     """Before the script runs."""
-    if _command() == "deploy":
+    invocation = scripts.invocation()
+    assert invocation
+    if invocation.command == "deploy":
+        names = {word.partition("=")[0] for word in invocation.flags if word.startswith("--")}
+        for name in names - {"--port", "--app-dir"}:
+            raise ServerError(
+                f"{name} does not go with deploying a script. Set that in the script, or put the "
+                "flag after -- if it is the script's"
+            )
         calls.point_at(_find_running())
-    elif _command() == "check":
+    elif invocation.command == "check":
+        os.environ.setdefault("HOTDESK_INSTALL", "0")  # As for any other target.
         _state.answer_fd = os.dup(1)
         os.dup2(2, 1)
 
@@ -197,7 +206,13 @@ def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
         _check(spec.Outline(apps=apps, http=_state.http), place)
     outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=apps))}
     order = {"target": place, "outline": outline, "folder": os.getcwd()}
-    _control.ask(calls.control_path() or "", "/deploy", order)
+    result = _control.ask(calls.control_path() or "", "/deploy", order)
+    if _command() == "deploy":  # That server's log is elsewhere.
+        for warning in result["warnings"]:
+            errors.warn(warning)
+        for app in result["apps"]:
+            where = f", at {result['url']}{app['route_prefix']}" if app["route_prefix"] else ""
+            sys.stderr.write(f"hotdesk: {app['name']} is {app['change']}{where}\n")
 
 
 def _check(outline: spec.Outline, place: str) -> NoReturn:

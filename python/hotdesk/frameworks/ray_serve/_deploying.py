@@ -172,7 +172,7 @@ def status(node_id: str) -> _status.ServeStatus:
 def deployed_ingress(name: str) -> Deployment | None:
     """As this process gave it, with its class."""
     found = _instances[0].deployed.get(name) if _instances else None
-    return found and found.deployment
+    return found.deployment if found else None
 
 
 def order_for(target: Any, name: Any, options: Options) -> Order:

@@ -17,7 +17,7 @@ import zlib
 from collections import ChainMap
 from typing import Any, ClassVar
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from hotdesk.frameworks.ray_serve import _ingress
 from hotdesk.frameworks.ray_serve._deployment import Application
