@@ -57,6 +57,16 @@ static void add_batches(struct buffer *notes, const char *app_name, json_t *depl
     }
 }
 
+static void add_state(struct buffer *notes, json_t *app)
+{
+    const char *name = field_text(app, "name", ""), *state = field_text(app, "state", "");
+
+    if (!strcmp(state, "updating") || !strcmp(state, "stopping"))
+        buffer_add_format(notes, "%s is %s.\n", name, state);
+    else if (!strcmp(state, "serving") && field_text(app, "message", NULL))
+        buffer_add_format(notes, "The last update of %s failed. The log says why.\n", name);
+}
+
 static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app, json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
@@ -175,9 +185,11 @@ static void print_table(json_t *status)
     struct grid grid =
         grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING", "WAITING",
                                    "REQUESTS", "ERRORS", NULL});
-    json_array_foreach (apps, index, app)
+    json_array_foreach (apps, index, app) {
+        add_state(&notes, app);
         json_array_foreach (json_object_get(app, "deployments"), inner, deployment)
             add_deployment(&grid, &notes, app, deployment);
+    }
     putchar('\n');
     grid_print(&grid, stdout);
     print_gpus(json_object_get(status, "gpus"), apps);

@@ -146,10 +146,15 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
     bool is_last = holder->staying_awake <= 1;
     bool is_lent = holder->staying <= holder->needs.scaling.min_replicas;
 
-    /* Its requests are held for its successor, but what its callers have begun must end first. */
-    if (holder->is_outgoing && claim->deployment->is_on_trial && claim->tier == CLAIM_STARVED &&
-        !(is_last && plan_busy_caller(holder, BUSY_ON_A_SEAT)))
-        return (struct yield){YIELD_IDLE, WHY_UPDATED, drain_ns(replica) + cost_leave_ns(holder)};
+    /* Its requests are held for its successor, but what its callers have begun should end first. */
+    if (holder->is_outgoing && claim->deployment->is_on_trial && claim->tier == CLAIM_STARVED) {
+        uint64_t due_ns = units_after(claim->since_ns, holder->plan->max_wait_ns);
+        if (is_last && plan_busy_caller(holder, BUSY_RUNNING) && now_ns < due_ns)
+            return later(holder, WHY_NOTHING, due_ns, now_ns);
+        if (!is_last || !plan_busy_caller(holder, BUSY_ON_A_SEAT))
+            return (struct yield){YIELD_IDLE, WHY_UPDATED,
+                                  drain_ns(replica) + cost_leave_ns(holder)};
+    }
     if (!replica->running && !holder->demand.waiting &&
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
         now_ns >= replica->used_ns + grace_ns(holder, claim))

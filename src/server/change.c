@@ -104,8 +104,27 @@ static char *judge_trial(struct change *change, const struct plan_deployment *pl
     return NULL;
 }
 
+/* A request that the old version began now would find a callee gone, and have to bring it back. */
+static void hold_at_the_door(const struct change *change)
+{
+    struct deployment *first = app_deployment(change->old, 0);
+    bool must_wait = false;
+
+    for (size_t i = 1; i < change->old->spec.deployment_count; i++)
+        must_wait |= app_deployment(change->old, i)->planned->is_held;
+    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
+        const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
+        must_wait |= planned->is_on_trial && planned->wait.why == WHY_AWAITING_TURN &&
+                     planned->wait.other && app_of(planned->wait.other->owner) == change->old;
+    }
+    if (must_wait) {
+        first->planned->is_held = true;
+        dispatch_pause(first, true);
+    }
+}
+
 /* Whether requests are waiting for room that the new version has taken. */
-static bool is_held(const struct app *old)
+static bool is_starved(const struct app *old)
 {
     for (size_t i = 0; i < old->spec.deployment_count; i++)
         if (app_deployment(old, i)->planned->starved_since_ns != NEVER)
@@ -121,12 +140,15 @@ static bool has_come(const struct deployment *deployment, bool is_urgent)
            (planned->is_measured || !deployment_awake(deployment));
 }
 
-char *change_advance(struct change *change, bool *is_ready, bool *is_logged)
+char *change_advance(struct change *change, bool *is_logged)
 {
-    bool is_urgent = change->kind == CHANGE_REPLACE && is_held(change->old);
+    bool is_urgent = change->kind == CHANGE_REPLACE && is_starved(change->old);
 
+    change->is_ready = true;
     if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
         return NULL;
+    if (change->kind == CHANGE_REPLACE)
+        hold_at_the_door(change);
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(change->new, i);
         if (deployment->has_given_up ||
@@ -142,9 +164,9 @@ char *change_advance(struct change *change, bool *is_ready, bool *is_logged)
         char *error = judge_trial(change, deployment->planned);
         if (error)
             return error;
-        *is_ready &= has_come(deployment, is_urgent) && live_is_taken(deployment);
+        change->is_ready &= has_come(deployment, is_urgent) && live_is_taken(deployment);
     }
-    for (size_t i = 0; *is_ready && i < change->new->spec.deployment_count; i++) {
+    for (size_t i = 0; change->is_ready && i < change->new->spec.deployment_count; i++) {
         /* Beside an old version, what the other processes take is more than it will be. */
         uint64_t others_bytes = change->old ? 0 : change->new->deployments->survey.others_bytes;
         char *error =
@@ -163,11 +185,12 @@ static void stop_holding(struct app *old)
             deployments_replan(old->deployments);
         planned->is_held = planned->is_vacating = false;
     }
+    dispatch_pause(app_deployment(old, 0), false);
 }
 
 void change_stand_by(struct change *change)
 {
-    if (change->kind == CHANGE_REPLACE)
+    if (change->kind == CHANGE_REPLACE && change->is_ready)
         stop_holding(change->old);
 }
 

@@ -15,7 +15,7 @@ struct change {
     struct app *old, *new; /* Either may be NULL. `new` is `old` for CHANGE_NONE and _RETUNE. */
     /* The new spec until it begins; after that, for CHANGE_RETUNE, the old one. */
     struct spec_app spec;
-    bool has_begun;
+    bool has_begun, is_ready;
 };
 
 /* Takes `spec`, which has been imported, and leaves it empty. */
@@ -26,10 +26,10 @@ void change_fini(struct change *change);
 /* Those that return `char *` return NULL, or a message for the user that the caller frees. */
 char *change_begin(struct change *change, struct deployments *deployments);
 
-/* Clears `is_ready` if it cannot be committed yet. `is_logged` is set with a message that is. */
-char *change_advance(struct change *change, bool *is_ready, bool *is_logged);
+/* Sets `is_ready` to whether it can be committed. `is_logged` is set with a message that is. */
+char *change_advance(struct change *change, bool *is_logged);
 
-/* For one that is ready while others are not: lets the old version take its turn meanwhile. */
+/* While others are not ready: if this one is, lets its old version take a turn meanwhile. */
 void change_stand_by(struct change *change);
 
 void change_commit(struct change *change);

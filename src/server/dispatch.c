@@ -27,6 +27,10 @@ int dispatch_init(struct deployment *deployment)
 
 static void refill(struct dispatch *dispatch, unsigned lane)
 {
+    if (dispatch->is_paused) {
+        ring_say_more(&dispatch->ring, lane, false);
+        return;
+    }
     for (struct job *job;
          ring_has_room(&dispatch->ring, lane) && (job = queue_offer(&dispatch->queue, lane));) {
         struct request *request = request_of(job);
@@ -142,6 +146,14 @@ void dispatch_remove(struct request *request)
     if (request->member)
         request->member->request_count--;
     deployment_unsettle(request->deployment);
+}
+
+void dispatch_pause(struct deployment *deployment, bool is_paused)
+{
+    if (deployment->dispatch.is_paused != is_paused) {
+        deployment->dispatch.is_paused = is_paused;
+        dispatch_recall(deployment);
+    }
 }
 
 void dispatch_hand_over(struct deployment *from, struct deployment *to)

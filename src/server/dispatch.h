@@ -17,6 +17,7 @@ struct dispatch {
     struct ring ring;
     uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
     uint64_t timer_due_ns;
+    bool is_paused; /* Nothing is offered. */
 };
 
 /* Returns 0 or a negative errno. */
@@ -33,6 +34,8 @@ void dispatch_collect(struct deployment *deployment);
 
 /* Takes back every open offer, so that a request can be put ahead of them. */
 void dispatch_recall(struct deployment *deployment);
+
+void dispatch_pause(struct deployment *deployment, bool is_paused);
 
 /* Moves the waiting requests to a deployment with the same lanes, whatever its limit. */
 void dispatch_hand_over(struct deployment *from, struct deployment *to);

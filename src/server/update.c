@@ -154,18 +154,18 @@ static void advance_starting(struct update *update)
     bool is_ready = true;
 
     CHANGES_EACH (change, update) {
-        bool has_come = true;
-        char *error = change_advance(change, &has_come, &update->is_logged);
+        char *error = change_advance(change, &update->is_logged);
         if (error) {
             fail(update, error);
             return;
         }
-        if (has_come)
-            change_stand_by(change);
-        is_ready &= has_come;
+        is_ready &= change->is_ready;
     }
-    if (!is_ready)
+    if (!is_ready) {
+        CHANGES_EACH (change, update)
+            change_stand_by(change);
         return;
+    }
     if (!ports_open_public(update->server)) {
         update->is_logged = true;
         fail(update, alloc_string("the port cannot be opened"));

@@ -1,0 +1,157 @@
+"""Updates on a machine that cannot hold both versions. The GPU driver is simulated."""
+
+import pytest
+from harness import wait_for
+from models import PARKABLE_LOAD_S
+from simgpu import TOY_GPU, SimulatedGpus
+from updating import (
+    FAILS,
+    deploy,
+    fail_to_deploy,
+    traffic,
+    versions_seen,
+    wait_for_one_version,
+    write_app,
+    write_config,
+)
+
+LOADS = "import toy_gpu; toy_gpu.load_weights({})"
+LOADS_SLOWLY = f"{LOADS.format(500)}; time.sleep({PARKABLE_LOAD_S})"
+
+
+def serve(project, target, *flags, **driver):
+    gpus = SimulatedGpus([4096], **driver)
+    project.write("toy_gpu.py", TOY_GPU)
+    return gpus, project.serve(target, *flags, env=gpus.env)
+
+
+def test_with_room_on_the_gpu_the_old_version_serves_until_the_end(project):
+    write_app(project, 1, gpus=0.4, constructor=LOADS.format(500))
+    gpus, server = serve(project, "model:app")
+    write_app(project, 2, gpus=0.4, constructor=LOADS.format(500))
+    deploy(project, "model:app")
+    assert "no room" not in server.log()
+    wait_for(lambda: list(gpus.processes()) == [server.get().json()["pid"]])
+
+
+@pytest.mark.parametrize(
+    ("share", "mebibytes", "settings"),
+    [(1, 500, ""), (0.25, 2500, ""), (1, 500, ", pinned: true")],
+    ids=["share", "bytes", "pinned"],
+)
+def test_requests_are_held_across_the_swap_and_the_old_version_comes_back(
+    project, share, mebibytes, settings
+):
+    loads = LOADS.format(mebibytes)
+    project.write("hotdesk.yaml", f"apps: [{{target: 'model:app'{settings}}}]")
+    write_app(project, 1, gpus=share, constructor=loads)
+    gpus, server = serve(project, "hotdesk.yaml")
+    with traffic(server) as answers:
+        write_app(project, 2, gpus=share, constructor=f"{loads}; {FAILS}")
+        assert "corrupt" in fail_to_deploy(project, "hotdesk.yaml")
+        assert server.get().json()["version"] == 1
+        write_app(project, 3, gpus=share, constructor=loads)
+        deploy(project, "hotdesk.yaml")
+    assert versions_seen(answers) == [1, 3]
+    assert "no room for the new version" in server.log()
+    assert gpus.counters()["out_of_memory"] == 0
+    wait_for_one_version(server)
+    assert list(gpus.processes()) == [answers[0][-1]["pid"]]
+
+
+def test_the_room_comes_from_the_old_version_and_not_from_an_idle_neighbour(project):
+    for module in "ab":
+        write_app(project, 1, module=module, gpus=0.5, constructor=LOADS.format(500))
+    write_config(project, a={}, b={})
+    gpus, server = serve(project, "serve.yaml")
+    neighbour = server.get("/b").json()
+    with traffic(server, "/a"):
+        write_app(project, 2, module="a", gpus=0.5, constructor=LOADS.format(500))
+        assert deploy(project, "serve.yaml") == {"a": "replaced", "b": "unchanged"}
+    assert neighbour["pid"] in gpus.processes()
+
+    write_app(project, 3, module="a", gpus=2)
+    assert "asks for 2 GPUs" in fail_to_deploy(project, "serve.yaml")
+    write_app(project, 3, module="a", gpus=0.5, constructor=LOADS.format(5000))
+    assert "CUDA error 2" in fail_to_deploy(project, "serve.yaml")
+    assert server.get("/a").json()["version"] == 2
+
+
+def test_a_parked_replica_takes_a_new_user_config_as_it_wakes(project):
+    for module in "ab":
+        write_app(project, 1, module=module, gpus=1, constructor=LOADS_SLOWLY)
+    lazy = {"autoscaling_config": {"min_replicas": 0}}
+    write_config(project, a={"user_config": 1, **lazy}, b=lazy)
+    gpus, server = serve(project, "serve.yaml")
+    before = server.get("/a").json()
+    server.get("/b")
+    write_config(project, a={"user_config": 2, **lazy}, b=lazy)
+    assert deploy(project, "serve.yaml") == {"a": "reconfigured", "b": "unchanged"}
+    assert gpus.parked() == {before["pid"]}
+    assert server.get("/a").json() == {**before, "config": 2}
+
+
+def test_a_model_that_loads_at_import_is_swapped_too(project):
+    loads = LOADS.format(2500)
+    write_app(project, 1, gpus=1, at_import=loads)
+    _, server = serve(project, "model:app")
+    with traffic(server) as answers:
+        write_app(project, 2, gpus=1, at_import=loads, constructor=FAILS)
+        assert "corrupt" in fail_to_deploy(project, "model:app")
+        assert server.get().json()["version"] == 1
+        write_app(project, 3, gpus=1, at_import=loads)
+        deploy(project, "model:app")
+    assert versions_seen(answers) == [1, 3]
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize("where", ["constructor", "at_import"])
+def test_versions_take_turns_in_host_memory(project, where):
+    """Each constructor sees whether the last version's process is still there."""
+    loads = {where: "globals()['weights'] = b'w' * (200 << 20)"}
+    write_app(project, 1, **loads)
+    server = project.serve("model:app", "--memory", "400MiB")
+    old = server.get().json()["pid"]
+    alone = f"assert not os.path.exists('/proc/{old}'); {loads[where]}"
+    with traffic(server) as answers:
+        write_app(project, 2, **{where: alone})
+        deploy(project, "model:app")
+    assert versions_seen(answers) == [1, 2]
+
+
+GRAPH = """
+import asyncio
+from ray import serve
+
+@serve.deployment(ray_actor_options={{"num_gpus": 1}})
+class Model:
+    def __init__(self):
+        import toy_gpu
+        toy_gpu.load_weights(500)
+        print("loaded version", {version})
+
+    def version(self):
+        return {version}
+
+@serve.deployment
+class Front:
+    def __init__(self, model):
+        self.model = model
+
+    async def __call__(self):
+        await asyncio.sleep(0.02)
+        return {{"version": await self.model.version.remote()}}
+
+app = Front.bind(Model.bind())
+"""
+
+
+def test_a_graphs_requests_wait_at_its_door_so_the_old_model_never_loads_again(project):
+    project.write("graph.py", GRAPH.format(version=1))
+    gpus, server = serve(project, "graph:app")
+    with traffic(server) as answers:
+        project.write("graph.py", GRAPH.format(version=2))
+        deploy(project, "graph:app")
+    assert versions_seen(answers) == [1, 2]
+    assert server.log().count("loaded version") == 2
+    assert gpus.counters()["restores"] == 0
