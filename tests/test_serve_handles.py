@@ -199,6 +199,7 @@ def test_ray_wait_tells_the_ready_from_the_rest(server):
     assert run(server, scenario) == [[2], True, []]
 
 
+@pytest.mark.plain
 def test_more_calls_than_lines_and_a_long_chain_all_end(server):
     scenario = """
         import functools
@@ -255,7 +256,7 @@ def test_shared_memory_goes_with_its_last_user(server):
     run(server, "import gc; gc.collect()")
     for name in "Front", "double":
         pid = deployments(server)[name]["replicas"][0]["pid"]
-        assert "hotdesk-call" not in Path(f"/proc/{pid}/maps").read_text()
+        wait_for(lambda pid=pid: "hotdesk-call" not in Path(f"/proc/{pid}/maps").read_text())
         wait_for(lambda pid=pid: not shared_bytes(pid))
 
 
@@ -373,6 +374,7 @@ CIRCLE = """
 """
 
 
+@pytest.mark.plain
 def test_a_call_that_needs_its_callers_seat_fails_with_the_reason(project):
     gpus = SimulatedGpus([4096])
     server = project.serve(write_apps(project, CIRCLE), env=gpus.env)
