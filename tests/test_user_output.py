@@ -190,3 +190,21 @@ def test_with_json_a_failure_to_start_is_an_object_too(project):
 def test_an_unknown_format_is_refused(project):
     result = project.hotdesk("run", "main:app", "--log-format", "xml")
     assert result.returncode == 2 and 'takes text or json, not "xml"' in result.stderr
+
+
+def test_a_handler_s_lines_are_signed_with_several_replicas_in_a_process(project):
+    project.write(
+        "handler.py",
+        """
+        class EndpointHandler:
+            def __init__(self, path):
+                print("loaded")
+
+            def __call__(self, data):
+                print("scoring")
+        """,
+    )
+    server = project.serve(".", "--replicas", "2", "--replicas-per-process", "2")
+    server.post("/", {"inputs": 1}, {"X-Request-ID": "h1"})
+    assert re.findall(r"/EndpointHandler replica (\d)\] loaded", server.log()) == ["1", "2"]
+    assert has_line(server, r"\[.*/EndpointHandler replica [12] h1\] scoring")

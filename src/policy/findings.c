@@ -107,8 +107,10 @@ static bool runs_no_kernels(const struct symptoms *symptoms)
 static void find_gpu_unused(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
+    /* An open WebSocket or stream may be doing nothing at all. */
+    bool has_worked = count_requests(tally) > 1 || tally->cpu_ns >= tally->occupied_ns / 10;
 
-    if (!runs_no_kernels(symptoms))
+    if (!runs_no_kernels(symptoms) || !has_worked)
         return;
     finding->severity = 1;
     finding->summary = alloc_string("It holds a seat on a GPU, and runs no kernels.");

@@ -42,8 +42,8 @@ struct replica {
     bool is_held;     /* Its places stay closed until there is memory for it to grow. */
     uint64_t anonymous_bytes;
     uint64_t loaded_shmem_bytes;
-    unsigned generation;   /* Its branch's, when it was forked. */
     uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
+    unsigned generation;   /* Its branch's, when it was forked. */
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */

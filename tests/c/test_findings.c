@@ -82,6 +82,16 @@ static void a_gpu_is_unused_only_if_the_driver_says_so_for_long_enough(void **st
     ASSERT_FINDS(it, "");
 }
 
+static void a_connection_that_is_open_and_silent_says_nothing_of_the_gpu(void **state)
+{
+    struct symptoms it = under((struct load){1, 1, .sleep_ms = 60000, .has_seat = true});
+
+    (void)state;
+    ASSERT_FINDS(it, "");
+    it.recent.cpu_ns = SPAN_NS;
+    ASSERT_FINDS(it, "gpu-unused ");
+}
+
 static void the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits(void **state)
 {
     struct symptoms python = under((struct load){1, 1, 18, 2, .has_seat = true});
@@ -257,6 +267,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(nothing_is_found_in_health_or_in_idleness),
         cmocka_unit_test(a_gpu_is_unused_only_if_the_driver_says_so_for_long_enough),
+        cmocka_unit_test(a_connection_that_is_open_and_silent_says_nothing_of_the_gpu),
         cmocka_unit_test(the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits),
         cmocka_unit_test(one_client_leaves_replicas_idle_but_light_traffic_is_no_ailment),
         cmocka_unit_test(more_replicas_are_not_advised_for_a_full_gpu),

@@ -16,7 +16,7 @@ from types import FrameType
 from hotdesk.worker import _control, _native
 
 _WATCH_S = 3.0  # After each order.
-_KNOCK_EVERY_S = 0.02
+_PAUSE_MIN_S, _PAUSE_MAX_S = 0.02, 0.25  # Between knocks. It grows while they are answered.
 _PATIENCE_S = 0.025
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -41,16 +41,17 @@ class LoopWatch:
             self._thread.start()
 
     def _watch(self) -> None:
+        pause_s = _PAUSE_MIN_S
         while time.monotonic() < self._until:
-            time.sleep(_KNOCK_EVERY_S)
-            if self._puller.running > 1:
-                self._knock()
+            time.sleep(pause_s)
+            was_late = self._puller.running > 1 and self._knock()
+            pause_s = _PAUSE_MIN_S if was_late else min(pause_s * 1.1, _PAUSE_MAX_S)
 
-    def _knock(self) -> None:
+    def _knock(self) -> bool:
         answered, began = threading.Event(), time.monotonic()
         self._loop.call_soon_threadsafe(answered.set)
         if answered.wait(_PATIENCE_S):
-            return
+            return False
         place = _find_culprit(sys._current_frames().get(self._loop_thread))
         has_neighbours = self._puller.running > 1
         answered.wait()
@@ -58,6 +59,7 @@ class LoopWatch:
             seconds = time.monotonic() - began
             tell = functools.partial(_control.tell, "blocked", seconds=seconds, at=place)
             self._loop.call_soon_threadsafe(tell)
+        return True
 
 
 def _find_culprit(frame: FrameType | None) -> str | None:
