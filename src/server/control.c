@@ -134,15 +134,10 @@ static void deploy(struct connection *connection, json_t *body)
 
 static void delete(struct connection *connection, json_t *body)
 {
-    const struct server *server = connection->group->owner;
     struct update_order order = {.app_name = json_string_value(json_object_get(body, "name"))};
 
     if (!order.app_name)
         refuse(connection, 400, alloc_string("give the name of an app"));
-    else if (!server->updates.count && !apps_find_foremost(&server->deployments, order.app_name))
-        refuse(
-            connection, 404,
-            alloc_format("there is no app named %s. `hotdesk status` lists them", order.app_name));
     else
         submit(connection, body, &order);
 }

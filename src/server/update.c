@@ -389,6 +389,14 @@ static void begin(struct update *update)
 
 static void advance(struct update *update)
 {
+    const char *name = update->order.app_name;
+
+    if (update->step == UPDATE_QUEUED && name &&
+        !apps_find_foremost(deployments_of(update), name)) {
+        update->is_logged = true;
+        fail(update, alloc_format("there is no app named %s. `hotdesk status` lists them", name));
+        return;
+    }
     if (update->step == UPDATE_QUEUED)
         begin(update);
     switch (update->step) {
@@ -405,7 +413,7 @@ static void advance(struct update *update)
         advance_starting(update);
         break;
     case UPDATE_REMOVING:
-        if (!apps_find(deployments_of(update), update->order.app_name, APP_GOING))
+        if (!apps_find(deployments_of(update), name, APP_GOING))
             end(update, describe_result(update));
         break;
     }
