@@ -87,6 +87,7 @@ function showTotals(deployments) {
     ["Replicas awake", number(sum(deployments, awake))],
     ...(busy.length ? [["GPUs busy", percent(sum(busy, (share) => share) / busy.length)]] : []),
     ["Host memory", frame ? size(hostBytes(frame)) : "–"],
+    ["Findings", number(latest.explain.findings.length)],
   ];
   const tile = ([name, value]) =>
     element("div", "card total", element("span", "soft", name), element("b", "", value));
