@@ -128,6 +128,15 @@ json_t *client_find_server(double port)
     return client_get(port, "/status");
 }
 
+json_t *client_peek(const char *folder)
+{
+    json_t *servers = ask_all(folder);
+    json_t *status = json_incref(json_object_iter_value(json_object_iter(servers)));
+
+    json_decref(servers);
+    return status;
+}
+
 char *client_find_socket(double port)
 {
     char *folder = rendezvous_folder();

@@ -10,6 +10,9 @@ json_t *client_find_server(double port);
 /* The same for another route of that server, such as "/explain". */
 json_t *client_get(double port, const char *target);
 
+/* The /status of a server whose socket is in `folder`, or else NULL, which is no error. */
+json_t *client_peek(const char *folder);
+
 /* Returns the path of that server's socket, for the caller to free. */
 char *client_find_socket(double port);
 

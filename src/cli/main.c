@@ -17,12 +17,14 @@ static const struct {
     int (*run)(int count, char **words);
     const char *summary;
 } commands[] = {
-    {"run", command_run, "serve a Ray Serve app, a handler.py folder or an ASGI app"},
+    {"run", command_run, "serve a Ray Serve, BentoML, Hugging Face or ASGI app"},
     {"check", command_check, "validate one, and print what would run"},
     {"status", command_status, "show the replicas and queues of a running server"},
     {"explain", command_explain, "show where its time goes, and what to do about it"},
     {"deploy", command_deploy, "add or update apps in a running server, with no outage"},
     {"stop", command_stop, "stop a running server, or one of its apps"},
+    {"bench", command_bench, "load a running server with ever more clients, and find its knee"},
+    {"tune", command_tune, "try devices, replicas, threads and batching, and print the best"},
     {"simulate", command_simulate, "replay a log through the planner: how many GPUs do you need?"},
     {"balancer", command_balancer, "print an HAProxy config for several machines"},
 };

@@ -15,6 +15,8 @@ static const struct number {
     NUMBER(replicas, 1, SPEC_REPLICAS_MAX),
     NUMBER(max_replicas, 1, SPEC_REPLICAS_MAX),
     NUMBER(replicas_per_process, 1, GROUPING_SIZE_MAX),
+    NUMBER(num_cpus, 0, 1e5),
+    NUMBER(num_gpus, 0.0001, 64),
     NUMBER(max_ongoing_requests, 1, SPEC_SLOTS_MAX),
     NUMBER(max_queued_requests, 0, 1e9),
     NUMBER(request_timeout_s, 0.001, 1e9),

@@ -24,6 +24,7 @@ struct settings {
 
     /* For every deployment. */
     double replicas, max_replicas, replicas_per_process;
+    double num_cpus, num_gpus; /* The second is not for one whose GPUs are hidden. */
     double max_ongoing_requests, max_queued_requests;
     double request_timeout_s, drain_timeout_s;
     double retries;

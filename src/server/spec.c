@@ -100,8 +100,9 @@ static void read_template(struct fields from, struct spec_template *template,
         .cpus = number_or(from, "cpus", 0, 1e6, THREADS_UNDECLARED),
         .gpus = number_or(from, "gpus", 0, 1e6, -1),
     };
-    if (settings->no_gpu)
-        template->gpus = 0;
+    template->cpus = setting_or(settings->num_cpus, template->cpus);
+    if (template->gpus != 0)
+        template->gpus = settings->no_gpu ? 0 : setting_or(settings->num_gpus, template->gpus);
     if (template->gpus > 1 && template->gpus != floor(template->gpus))
         complain(from, "num_gpus", alloc_string("a part of one GPU, or a whole number of them"));
     if (!json_is_object(template->code) || !json_is_object(template->env))

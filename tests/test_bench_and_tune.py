@@ -1,0 +1,102 @@
+"""`hotdesk bench` and `hotdesk tune`, on apps whose time is sleep, so that load does not move it."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+from harness import HOTDESK, is_alive, wait_for
+from simgpu import SimulatedGpus
+
+APP = """
+import os, time
+from ray import serve
+from starlette.responses import Response, StreamingResponse
+
+@serve.deployment(max_ongoing_requests=1, ray_actor_options={"num_gpus": int(os.getenv("GPUS", 0))})
+class Model:
+    async def __call__(self, request):
+        query, body = request.query_params, await request.body()
+        if "expects" in query and body != b'{"a": 1}' * int(query["expects"]):
+            return Response("not \\x1b the sample", 422)
+        if "json" in query and request.headers["content-type"] != "application/json":
+            return Response("not JSON", 415)
+        has_gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        time.sleep(float(query.get("gpu_s" if has_gpu else "cpu_s", 0)))
+        return StreamingResponse(iter("ab"), headers={"connection": query.get("then", "keep-alive")})
+
+app = Model.bind()
+"""
+
+
+def test_bench_finds_the_knee_and_what_limits_it(project):
+    project.write("main.py", APP)
+    server = project.serve("main:app", "--replicas", "2", "--route-prefix", "/m")
+    done = project.hotdesk("bench", "--path", "/m?cpu_s=0.1&json", "--data", "[1]", "--step", "1.2")
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[0] for line in done.stdout.splitlines()[1:5]] == ["1", "2", "4", "8"]
+    assert "The knee is at 2 clients" in done.stdout
+    assert "at-max-replicas" in done.stdout
+
+    project.write("sample", '{"a": 1}' * 300_000)
+    flags = ["--step", "0.1", "--max-clients", "3", "--json", "--data", "@sample"]
+    before = server.deployment()["requests"]
+    found = json.loads(
+        project.hotdesk("bench", "--path", "/m?expects=300000&then=close", *flags).stdout
+    )
+    assert [(step["clients"], step["failures"]) for step in found["steps"]] == [
+        (1, 0),
+        (2, 0),
+        (3, 0),
+    ]
+    assert server.deployment()["requests"] >= before + 7
+
+    refused = project.hotdesk("bench", "--path", "/m?expects=1")
+    assert refused.returncode == 1
+    assert "status 422: not \\u001b the sample" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["bench"], "you have no server running"),
+        (["bench", "--data", "@absent"], "cannot read absent"),
+        (["bench", "--header", "a: b\r\nc: d"], "--header takes one line"),
+        (["bench", "--path", "/a b"], "percent-encoded"),
+        (["tune"], "say what to tune"),
+        (["tune", "absent:app"], "absent"),
+        (["tune", "main:app", "--path", "/?expects=1"], "the sample request failed: status 422"),
+    ],
+)
+def test_mistakes(project, arguments, complaint):
+    project.write("main.py", APP)
+    done = project.hotdesk(*arguments)
+    assert done.returncode and complaint in done.stderr
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize(
+    ("gpu_s", "verdict"), [(0.2, "not worth having"), (0.02, "is worth having")]
+)
+def test_tune_says_whether_the_gpu_is_worth_having(project, gpu_s, verdict):
+    project.write("main.py", APP)
+    with SimulatedGpus([4096]) as gpus:
+        flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "9", "--cpus", "1"]
+        done = project.hotdesk("tune", "main:app", *flags, env={**gpus.env, "GPUS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert verdict in done.stdout
+    lines = done.stdout.partition("hotdesk.yaml:\n\n")[2]
+    assert ("num_gpus: 0\n" in lines) == (verdict == "not worth having")
+    project.write("hotdesk.yaml", f"apps:\n  - target: main:app\n{lines}")
+    checked = project.hotdesk("check", "hotdesk.yaml", "--no-gpu")
+    assert (checked.returncode, "warning" in checked.stderr) == (0, False)
+
+
+def test_a_trials_server_does_not_outlive_tune(project):
+    project.write("main.py", "import os\nopen('pid', 'w').write(str(os.getpid()))\n" + APP)
+    with subprocess.Popen([HOTDESK, "tune", "main:app"], cwd=project.path, env=project.env) as tune:
+        pid = wait_for(
+            lambda: (project.path / "pid").exists() and (project.path / "pid").read_text()
+        )
+        tune.send_signal(signal.SIGKILL)
+    wait_for(lambda: not is_alive(pid))
