@@ -1,4 +1,4 @@
-"""`hotdesk bench` and `hotdesk tune`, on apps whose time is sleep, so that load does not move it."""
+"""`hotdesk bench` and `hotdesk tune`, on an app that sleeps, so that its time is its own."""
 
 import json
 import signal
@@ -9,7 +9,7 @@ from harness import HOTDESK, is_alive, wait_for
 from simgpu import SimulatedGpus
 
 APP = """
-import os, time
+import fcntl, os, time
 from ray import serve
 from starlette.responses import Response, StreamingResponse
 
@@ -22,8 +22,12 @@ class Model:
         if "json" in query and request.headers["content-type"] != "application/json":
             return Response("not JSON", 415)
         has_gpu = os.environ["CUDA_VISIBLE_DEVICES"]
-        time.sleep(float(query.get("gpu_s" if has_gpu else "cpu_s", 0)))
-        return StreamingResponse(iter("ab"), headers={"connection": query.get("then", "keep-alive")})
+        with open("device", "w") as device:
+            if "gpu_s" in query:  # Then more replicas gain nothing, and tuning soon ends.
+                fcntl.flock(device, fcntl.LOCK_EX)
+            time.sleep(float(query.get("gpu_s" if has_gpu else "cpu_s", 0)))
+        headers = {"connection": query.get("then", "keep-alive")}
+        return StreamingResponse(iter("ab"), headers=headers)
 
 app = Model.bind()
 """
@@ -81,7 +85,7 @@ def test_mistakes(project, arguments, complaint):
 def test_tune_says_whether_the_gpu_is_worth_having(project, gpu_s, verdict):
     project.write("main.py", APP)
     with SimulatedGpus([4096]) as gpus:
-        flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "9", "--cpus", "1"]
+        flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "15", "--cpus", "1"]
         done = project.hotdesk("tune", "main:app", *flags, env={**gpus.env, "GPUS": "1"})
     assert done.returncode == 0, done.stderr
     assert verdict in done.stdout

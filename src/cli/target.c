@@ -11,12 +11,14 @@
 
 #define TARGETS                                                                                    \
     "TARGET is one of:\n"                                                                          \
-    "  module:attribute   a bound Ray Serve deployment, an app builder, or an ASGI app\n"          \
+    "  module:attribute   a Ray Serve app or builder, a BentoML service, or an ASGI app\n"         \
     "  config.yaml        a Ray Serve config file, or a RayService\n"                              \
     "  script.py [...]    a Ray Serve script, with its arguments; or -m MODULE, as in -m pytest\n" \
-    "  a folder           with the handler.py of a Hugging Face endpoint\n"                        \
+    "  a folder           with a handler.py, a model, or a BentoML service\n"                      \
+    "  hf:OWNER/MODEL     a model on the Hugging Face Hub, with no code\n"                         \
+    "  name:version       a built bento\n"                                                         \
     "  hotdesk.yaml       several of these on one machine, with hotdesk's own settings\n"          \
-    "key=value pairs are the arguments of a Ray Serve app builder. Flags beat hotdesk.yaml,\n"     \
+    "key=value pairs are the arguments of a Serve builder or a model. Flags beat hotdesk.yaml,\n"  \
     "which beats the framework's file, which beats the code."
 
 static void read_operands(struct settings *settings, const struct usage *usage, int count,
@@ -114,6 +116,10 @@ void target_parse_with(struct settings *settings, const char *command, const cha
          "never run more than this many", 1, SPEC_REPLICAS_MAX},
         {FLAG_INTEGER, "--replicas-per-process", "N", &settings->replicas_per_process,
          "run this many as threads of one process (1)", 1, GROUPING_SIZE_MAX},
+        {FLAG_NUMBER, "--num-cpus", "N", &settings->num_cpus,
+         "cores for each, which size its thread pools", 0, 1e5},
+        {FLAG_NUMBER, "--num-gpus", "N", &settings->num_gpus,
+         "GPUs for each, such as 0.5, unless its deployment has none", 0.0001, 64},
         {FLAG_SIZE, "--max-memory", "SIZE", &settings->max_memory_bytes,
          "replace a replica that has grown past this"},
         {FLAG_INTEGER, "--max-requests", "N", &settings->max_requests,
