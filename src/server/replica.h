@@ -40,17 +40,18 @@ struct replica {
     size_t cancelled_count;
     bool awaits_room; /* It is not ordered until there is memory for its constructor to run. */
     bool is_held;     /* Its places stay closed until there is memory for it to grow. */
+    bool is_surveyed;
     uint64_t anonymous_bytes;
     uint64_t loaded_shmem_bytes;
     uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
     unsigned generation;   /* Its branch's, when it was forked. */
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
+    uint32_t configuring_count; /* Members that have yet to answer to them. */
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
-    uint32_t configuring_count; /* Members that have yet to answer to that. */
 
+    bool is_tenant, is_measuring, has_rested;
     struct gpu_tenant tenant;
-    bool is_tenant, is_measuring, has_rested, is_surveyed;
     uint64_t gpu_peak_bytes;
     uint64_t cpu_ns; /* As metering.c last read it; 0 until it has been awake. */
 };
