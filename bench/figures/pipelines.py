@@ -52,7 +52,7 @@ def _measure(run: Run) -> None:
 
     for title in _MODELS:
         env = {"BENCH_MODEL": str(_folder(title))}
-        target, flags = f"hf:{_folder(title)}", ["--max-replicas", "1"]
+        target, flags = f"hf:{_folder(title)}", ["--max-replicas", "1", "--no-gpu"]
         rates = run.sample(Work("stock", env=env, target=target, flags=flags), load)["rate"]
         loop = [sys.executable, "-m", "bench.apps.stock.loop", str(_CLIENTS), str(seconds / 3)]
         rates["no server"] = [

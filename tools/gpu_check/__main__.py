@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.gpu_check import _batching, _crowd
+from tools.gpu_check import _batching, _crowd, _pipelines
 from tools.gpu_check._nvml import Gpu
 from tools.gpu_check._report import Failure
 from tools.gpu_check._server import Server
@@ -48,6 +48,7 @@ def main() -> int:
                 print(f"{gpu.name}, driver {gpu.driver_version()}\n", flush=True)
                 _check(gpu, "torch_model", load_s, "Times")
                 _check_batching(gpu)
+                _check_pipelines(gpu)
     except Failure as failure:
         print(f"FAIL  {failure}")
         return 1
@@ -89,14 +90,26 @@ def _check_batching(gpu: Gpu) -> None:
     print(f"\nA one-text handler of t5-small's shape on {gpu.name}, with auto_batch:\n\n{table}")
 
 
+def _check_pipelines(gpu: Gpu) -> None:
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+        apps = _pipelines.apps(Path(folder), num_gpus=0.5)
+        with _serving(apps, gpu, time.monotonic() + _BATCHING_LIMIT_S) as server:
+            env = {**_environment(gpu), "BENCH_DEVICE": "cuda"}
+            table = _pipelines.measure(server, Path(folder), env)
+    print(f"\nhf: models with random weights on {gpu.name}:\n\n{table}")
+
+
+def _environment(gpu: Gpu) -> dict[str, str]:
+    """It has a number, so that any UUID in a replica's environment is the server's own doing."""
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": str(gpu.index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 @contextlib.contextmanager
 def _serving(apps: list[dict[str, object]], gpu: Gpu, deadline: float) -> Iterator[Server]:
-    # The server is given a number, so that any UUID in a replica's environment is its own doing.
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": str(gpu.index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         config = Path(folder, "hotdesk.yaml")
         config.write_text(json.dumps({"apps": apps}))
-        server = Server(config, env, deadline)
+        server = Server(config, _environment(gpu), deadline)
         try:
             yield server
         except Failure:

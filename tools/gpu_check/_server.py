@@ -25,8 +25,8 @@ class Server:
         """No wait goes past `deadline`, a `time.monotonic()`."""
         self._deadline = deadline
         self._log = config.with_name("log")
-        self._port, self._admin_port = _free_ports()
-        ports = "--port", str(self._port), "--admin-port", str(self._admin_port)
+        self.port, self._admin_port = _free_ports()
+        ports = "--port", str(self.port), "--admin-port", str(self._admin_port)
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "hotdesk", "run", config, *ports],
@@ -40,7 +40,7 @@ class Server:
         def is_ready() -> bool:
             require(self._process.poll() is None, "the server did not start")
             with contextlib.suppress(Failure):
-                self._get(self._port, "/-/healthz")
+                self._get(self.port, "/-/healthz")
                 return True
             return False
 
@@ -54,7 +54,7 @@ class Server:
         return value
 
     def ask(self, path: str) -> Any:
-        return json.loads(self._get(self._port, path))
+        return json.loads(self._get(self.port, path))
 
     def deployment(self, app: str) -> Any:
         status = json.loads(self._get(self._admin_port, "/status"))
