@@ -181,7 +181,7 @@ static void on_connection(uv_stream_t *listener, int error)
         return;
     /* The oldest is the least likely to be HAProxy's, which speaks at once. */
     if (agent->check_count == AGENT_CHECKS_MAX)
-        close_check(LIST_FIRST(&agent->checks, struct check, link));
+        close_check(CONTAINER_OF(agent->checks.next, struct check, link));
 
     struct check *check = alloc_zeroed(1, sizeof *check);
     check->agent = agent;
