@@ -103,7 +103,9 @@ def test_waiting_requests_move_over_and_a_running_one_is_not_cut_off(project):
     wait_for_one_version(server)
 
 
-@pytest.mark.parametrize("flags", [(), ("--no-fork",)], ids=["forked", "fresh"])
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("--no-fork",), marks=pytest.mark.plain)], ids=["forked", "fresh"]
+)
 def test_an_update_that_fails_under_traffic_leaves_the_old_version_and_says_why(project, flags):
     """ray-project/ray#66252."""
     write_app(project, 1)
@@ -132,6 +134,7 @@ def test_an_update_that_fails_under_traffic_leaves_the_old_version_and_says_why(
     assert server.status()["apps"][0]["message"] is None
 
 
+@pytest.mark.plain
 def test_a_version_that_starts_with_no_replicas_must_still_show_that_it_can(project):
     write_app(project, 1, module="a")
     write_config(project, a={"autoscaling_config": {"min_replicas": 0}})
@@ -213,6 +216,7 @@ def test_old_callers_keep_their_own_callees_to_the_last(project):
     assert (project.path / "last-words-2").read_text() == "2"
 
 
+@pytest.mark.plain
 def test_a_target_is_read_and_run_in_the_commands_folder(project):
     write_app(project, 1)
     server = project.serve("model:app")
@@ -249,6 +253,7 @@ def test_a_target_is_read_and_run_in_the_commands_folder(project):
     assert "--memory cannot change while a server runs" in refused.stderr
 
 
+@pytest.mark.plain
 def test_new_weights_in_a_handlers_folder_are_new_code(project):
     handler = """
         class EndpointHandler:

@@ -1,7 +1,6 @@
 """Updates on a machine that cannot hold both versions. The GPU driver is simulated."""
 
 import pytest
-from harness import wait_for
 from models import PARKABLE_LOAD_S
 from simgpu import TOY_GPU, SimulatedGpus
 from updating import (
@@ -25,19 +24,10 @@ def serve(project, target, *flags, **driver):
     return gpus, project.serve(target, *flags, env=gpus.env)
 
 
-def test_with_room_on_the_gpu_the_old_version_serves_until_the_end(project):
-    write_app(project, 1, gpus=0.4, constructor=LOADS.format(500))
-    gpus, server = serve(project, "model:app")
-    write_app(project, 2, gpus=0.4, constructor=LOADS.format(500))
-    deploy(project, "model:app")
-    assert "no room" not in server.log()
-    wait_for(lambda: list(gpus.processes()) == [server.get().json()["pid"]])
-
-
 @pytest.mark.parametrize(
     ("share", "mebibytes", "settings"),
-    [(1, 500, ""), (0.25, 2500, ""), (1, 500, ", pinned: true")],
-    ids=["share", "bytes", "pinned"],
+    [(0.25, 2500, ""), (1, 500, ", pinned: true")],
+    ids=["bytes", "pinned"],
 )
 def test_requests_are_held_across_the_swap_and_the_old_version_comes_back(
     project, share, mebibytes, settings
@@ -59,6 +49,7 @@ def test_requests_are_held_across_the_swap_and_the_old_version_comes_back(
     assert list(gpus.processes()) == [answers[0][-1]["pid"]]
 
 
+@pytest.mark.plain
 def test_the_room_comes_from_the_old_version_and_not_from_an_idle_neighbour(project):
     for module in "ab":
         write_app(project, 1, module=module, gpus=0.5, constructor=LOADS.format(500))

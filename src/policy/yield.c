@@ -153,7 +153,7 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
             return later(holder, WHY_NOTHING, due_ns, now_ns);
         if (!is_last || !plan_busy_caller(holder, BUSY_ON_A_SEAT))
             return (struct yield){YIELD_IDLE, WHY_UPDATED,
-                                  drain_ns(replica) + cost_leave_ns(holder)};
+                                  drain_ns(replica) + cost_leave_ns(holder), 1};
     }
     if (!replica->running && !holder->demand.waiting &&
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
@@ -217,6 +217,17 @@ bool yield_is_stuck(const struct plan_replica *replica)
     return false;
 }
 
+/* A new version waits for the old one to drain, rather than put out a neighbour that is idle. */
+static struct yield judge_leaver(const struct plan_replica *replica, const struct claim *claim)
+{
+    struct yield yield = yield_of_leaver(replica);
+
+    if (yield.rank == YIELD_DRAINING && replica->deployment->is_outgoing &&
+        claim->deployment->is_on_trial)
+        return (struct yield){YIELD_IDLE, WHY_NOTHING, yield.delay_ns};
+    return yield;
+}
+
 struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns)
 {
@@ -224,9 +235,9 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
         return never;
     switch (replica->state) {
     case PLAN_STOPPING:
-        return yield_of_leaver(replica);
+        return judge_leaver(replica, claim);
     case PLAN_PARKING:
-        return for_host ? never : yield_of_leaver(replica);
+        return for_host ? never : judge_leaver(replica, claim);
     case PLAN_PARKED:
         return (struct yield){YIELD_LEAVING, WHY_HOST_MEMORY, 0,
                               1ULL << 63 | yield_parked_worth(replica)};

@@ -250,13 +250,15 @@ void apps_advance(struct deployments *deployments)
         struct remainder remainder = {.has_time = !app->has_deadline};
         if (app->has_deadline)
             wind_down(app, &remainder);
-        if (!close_in_order(app, remainder, false))
-            continue;
-        struct app *current = apps_find(deployments, app->spec.name, APP_CURRENT);
+        app->is_over = close_in_order(app, remainder, false);
+        struct app *current =
+            app->is_over ? apps_find(deployments, app->spec.name, APP_CURRENT) : NULL;
         if (current && !current->is_updating)
             restore_pins(current);
-        app_free(app);
     }
+    APPS_EACH (app, deployments)
+        if (app->is_over)
+            app_free(app);
 }
 
 bool apps_wind_down(struct deployments *deployments, bool may_close)

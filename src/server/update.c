@@ -12,10 +12,12 @@
 
 enum { PROGRESS_MS = 5000, PROGRESS_MS_MAX = 60000 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define CHANGES_EACH(item, update)                                                                 \
     for (struct change *item = (update)->changes,                                                  \
                        *end_ = item ? item + (update)->change_count : NULL;                        \
          item != end_; item++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static struct deployments *deployments_of(const struct update *update)
 {

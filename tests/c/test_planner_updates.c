@@ -1,0 +1,51 @@
+/* A new version of a deployment, on trial beside the old. */
+#include "planner_examples.h"
+
+static struct sim_deployment *replace(struct sim_deployment *old, struct sim_model next)
+{
+    struct sim_deployment *new = deploy("new", next);
+
+    old->planned->is_outgoing = true;
+    plan_begin_trial(new->planned, old->planned);
+    return new;
+}
+
+static void it_starts_with_as_many_replicas_as_the_old_one_has(void **state)
+{
+    (void)state;
+    struct sim_deployment *old = deploy("old", model(0, 3, 3));
+    pass(10);
+
+    struct sim_deployment *new = replace(old, model(0, 0, 5));
+    pass(10);
+    assert_int_equal(count(new, PLAN_AWAKE), 3);
+    assert_int_equal(count(old, PLAN_AWAKE), 3);
+    assert_false(new->planned->is_on_trial);
+}
+
+static void its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour(void **state)
+{
+    (void)state;
+    add_gpus(1);
+    struct sim_deployment *neighbour = deploy("neighbour", model(0.5, 1, 1));
+    struct sim_deployment *old = deploy("old", model(0.5, 1, 1));
+    pass(10);
+    keep_busy(old, 2, 0.1);
+    pass(10);
+
+    struct sim_deployment *new = replace(old, model(0.5, 1, 1));
+    pass(5);
+    assert_int_equal(count(new, PLAN_AWAKE), 1);
+    assert_int_equal(present(old), 0);
+    assert_int_equal(times(neighbour, PLAN_PARK) + times(neighbour, PLAN_STOP), 0);
+    assert_told("old holds its requests for its new version");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        EXAMPLE(it_starts_with_as_many_replicas_as_the_old_one_has),
+        EXAMPLE(its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
