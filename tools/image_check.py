@@ -112,7 +112,7 @@ def _build(scratch: Path) -> _Stage:
         elif verb == "COPY":
             _copy(stage, stages, words)
         elif verb == "ENV":
-            stage.env.update(word.split("=", 1) for word in words)
+            stage.env.update(word.partition("=")[::2] for word in words)
         elif verb == "WORKDIR":
             stage.folder = rest
             stage.path(".").mkdir(exist_ok=True)
