@@ -25,9 +25,9 @@ def packages(release):
     borrowed = (ROOT / "tools/pins.txt").read_text().splitlines()
     pins = (ROOT / f"tools/bentoml/{release}.txt").read_text().splitlines()
     wanted = "\n".join([f"# {sys.version_info[:2]}", *(pin for pin in pins if pin not in borrowed)])
-    folder = ROOT / "build" / "bentoml" / release
+    folder = ROOT / "build" / "bentoml" / release / "site-packages"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.installed", "a+") as stamp:
+    with open(folder.with_name("installed.txt"), "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         stamp.seek(0)
         if stamp.read() != wanted or not folder.exists():

@@ -2,7 +2,10 @@
 
 import runpy
 
+import bentomls
 import pytest
+import speech
+from differential.bentoml.asking import FORM, form
 from harness import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -49,3 +52,17 @@ def test_completion(project):
     assert reply.headers["Transfer-Encoding"] == "chunked"
     assert reply.text == tokenizer.decode(output[0, -12:])
     assert server.post("/complete", {"text": ""}).status == 422
+
+
+def test_whisper(project):
+    env = {**bentomls.env(), "BENTOML_HOME": str(project.path)}
+    server = project.serve(EXAMPLES / "whisper", env=env)
+
+    def transcribe(audio):
+        return server.later("POST", "/transcribe", form(audio=("a.wav", "audio/wav", audio)), FORM)
+
+    said = {"slt": "The quick brown fox jumps over the lazy dog", "kal": "Good morning everyone"}
+    replies = {text: transcribe(speech.say(text, voice)) for voice, text in said.items()}
+    for text, reply in replies.items():
+        assert reply.result().text.lower().replace(",", "").rstrip(".!") == text.lower()
+    assert transcribe(b"not audio").result().json() == [{"error": "send a WAV file"}]

@@ -2,6 +2,7 @@
 
 from bench.figures import (
     auto_batch,
+    bentoml,
     echo,
     fleet,
     handles,
@@ -19,6 +20,8 @@ FIGURES = {
     "echo": echo.FIGURE,
     "handles": handles.FIGURE,
     "queue": queue.FIGURE,
+    "bento-echo": bentoml.ECHO,
+    "bento-queue": bentoml.QUEUE,
     "start": start.FIGURE,
     "memory": memory.FIGURE,
     "scale": scale.FIGURE,

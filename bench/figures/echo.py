@@ -5,13 +5,14 @@ import math
 
 from bench import _report, _wrk
 from bench._errors import BenchError
-from bench._run import Figure, Run
+from bench._run import Figure, Run, Samples
 from bench._servers import CONTENDERS, Server, Work
 
 _BODY = b'{"text":"%s"}' % (b"x" * 89)
 
 
-def _measure(run: Run) -> None:
+def sample(run: Run, work: Work) -> dict[str, Samples]:
+    """Requests a second: "lone" at one connection, and "busy" at 64."""
     seconds = 1 if run.quick else 2
 
     def load(server: Server, _round: int) -> dict[str, float]:
@@ -24,7 +25,11 @@ def _measure(run: Run) -> None:
             "busy": _wrk.requests_per_s(server, _BODY, connections=64, seconds=seconds),
         }
 
-    samples = run.sample(Work("echo"), load)
+    return run.sample(work, load)
+
+
+def _measure(run: Run) -> None:
+    samples = sample(run, Work("echo"))
     busy = samples["busy"]
     _report.table("Echo, 64 connections: requests/s", busy)
     ours = _report.of(busy, "hotdesk")

@@ -47,6 +47,11 @@ def restore(snapshot: str) -> None:
     _kept.update(marshal.loads(binascii.a2b_base64(snapshot)))
 
 
+def include_file(path: str) -> None:
+    """For a file that the framework itself reads."""
+    _data.append(path)
+
+
 def include_folder(folder: str) -> None:
     """For an adapter whose apps are their folder: any file in it counts, unless it is hidden."""
     for parent, folders, names in os.walk(folder):

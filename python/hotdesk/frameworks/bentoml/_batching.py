@@ -53,7 +53,7 @@ class BatchedMethod:
 
     def _group_of(self, arguments: Arguments) -> Hashable:
         """Joining others would fail, or would change the type of someone's numbers."""
-        kinds = []
+        kinds: list[Any] = []
         for key, value in arguments.items():
             shape = list(getattr(value, "shape", ()))
             if shape:

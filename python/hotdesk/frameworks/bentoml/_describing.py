@@ -20,16 +20,25 @@ Settings = Mapping[str, Any]  # `api_server`, or those of one runner or service.
 
 
 def deployment(
-    name: str, template: spec.Template, settings: Settings, *, workers: int, lanes: list[spec.Lane]
+    name: str,
+    template: spec.Template,
+    settings: Settings,
+    *,
+    workers: int,
+    lanes: list[spec.Lane],
+    probe_prefix: str = "",
 ) -> spec.Deployment:
     if not 1 <= workers <= spec.REPLICAS_MAX:
         raise UserError(f"{name} would have {workers} workers. Give it 1 to {spec.REPLICAS_MAX}")
     traffic = settings.get("traffic") or {"timeout": settings.get("timeout")}
+    if traffic.get("max_concurrency"):
+        paths = [f"{probe_prefix}/{name}" for name in ("healthz", "livez", "readyz", "metrics")]
+        lanes = [lanes[0], spec.Lane(slots=_PROBE_SLOTS, paths=paths, is_exempt=True), *lanes[1:]]
     is_logged = settings.get("logging", {}).get("access", {}).get("enabled", True)
     return spec.Deployment(
         name=name,
         template=template,
-        lanes=lanes,
+        lanes=lanes[:_LANES_MAX],  # The first takes the paths of any more.
         scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
         request_timeout_s=traffic.get("timeout"),
         timeout_spares_replies=True,
@@ -68,22 +77,15 @@ def number_in(variable: str) -> int | None:
         raise UserError(f"{variable} must be {unfit}, not {text!r}") from None
 
 
-def lanes(
-    threaded: list[str], threads: int, batched: Mapping[str, int], *, prefix: str | None = None
-) -> list[spec.Lane]:
-    """`threaded` paths take turns on the threads. `batched` has the rows of a path's batch.
-
-    `prefix` is that of the probe routes, where replicas may have to answer them.
-    """
+def lanes(threaded: list[str], threads: int, batched: Mapping[str, int]) -> list[spec.Lane]:
+    """`threaded` paths take turns on the threads. `batched` has the rows of a path's batch."""
     found = [spec.Lane(slots=spec.SLOTS_MAX)]
-    if prefix is not None:
-        paths = [f"{prefix}/{name}" for name in ("healthz", "livez", "readyz", "metrics")]
-        found.append(spec.Lane(slots=_PROBE_SLOTS, paths=paths, is_exempt=True))
     if threaded:
-        found.append(spec.Lane(slots=min(threads, spec.SLOTS_MAX), paths=threaded))
+        slots = min(threads, spec.SLOTS_MAX)
+        found.append(spec.Lane(slots=slots, paths=threaded, takes_turns=threads == 1))
     for path, rows in batched.items():  # One batch fills while another runs.
         found.append(spec.Lane(slots=min(2 * rows, spec.SLOTS_MAX), paths=[path]))
-    return found[:_LANES_MAX]
+    return found
 
 
 def holds_a_thread(function: Callable[..., Any]) -> bool:

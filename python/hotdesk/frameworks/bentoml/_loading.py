@@ -8,7 +8,7 @@ from typing import Any
 
 from hotdesk.frameworks.bentoml import _config, _metrics
 from hotdesk.frameworks.bentoml._source import Source
-from hotdesk.worker import errors, importing, spec
+from hotdesk.worker import errors, importing, sources, spec
 from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import UserError, WrongFramework
 
@@ -44,6 +44,7 @@ def import_service(source: Source) -> Any:
     os.environ.pop("BENTOML_CONFIG", None)
     if config and source.config_path:  # BentoML cannot read an empty one.
         os.environ["BENTOML_CONFIG"] = source.config_path
+        sources.include_file(source.config_path)
     os.chdir(source.folder)
     importing.users_folders.add(source.folder)
 
@@ -97,7 +98,7 @@ def _check_version() -> str:
 def _cause_of(error: BaseException, source: Source) -> BaseException:
     """BentoML wraps a failed import in guesses at what was meant. The first error says most."""
     first = error
-    while first.__context__ and type(first).__module__.startswith("bentoml."):
+    while first.__context__ and not isinstance(first, ImportError):
         first = first.__context__
     module = source.identifier.partition(":")[0]
     if isinstance(first, ImportError) and not f"{module}.".startswith(f"{first.name}."):

@@ -10,9 +10,9 @@ import functools
 import importlib
 import pickle
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NoReturn
 
 import bentoml
 from bentoml._internal import context as _context
@@ -25,8 +25,11 @@ from bentoml._internal.runner.strategy import DefaultStrategy
 from bentoml._internal.server.metrics.prometheus import PrometheusClient
 from bentoml._internal.service.service import Service as _RunnersService
 from bentoml.exceptions import BadInput, BentoMLException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from hotdesk.worker import members
+from hotdesk.worker import auto_batch, members
 from hotdesk.worker.errors import UserError
 
 PICKLE = "application/vnd.bentoml+pickle"
@@ -148,12 +151,20 @@ def drop_own_middleware(app: Any, service: Any) -> None:
     is_traced = is_traced or settings["api_server"]["http"].get("response", {}).get("trace_id")
     dropped = {*_DONE_BY_US} if is_traced else {*_DONE_BY_US, _TRACING}
     users = [kind for kind, _ in service.middlewares]
+    had_metrics = any("Metrics" in each.cls.__name__ for each in app.user_middleware)
+    if had_metrics and _IS_BEFORE_1_2:  # There, that middleware has the route too.
+        app.routes.insert(0, Route("/metrics", _show_metrics))
     app.user_middleware[:] = [
         each
         for each in app.user_middleware
         if each.cls in users or each.cls.__name__ not in dropped
     ]
     app.middleware_stack = app.build_middleware_stack()
+
+
+def _show_metrics(_: Request) -> Response:
+    client = _Container.metrics_client.get()
+    return Response(client.generate_latest(), media_type=client.CONTENT_TYPE_LATEST)
 
 
 def exception_for(status: int, text: str) -> Exception:
@@ -226,8 +237,9 @@ def run_deployment_hooks(service: Any) -> None:
 
 def adopt_instance(service: Any, instance: Any) -> None:
     """Has the service's start-up take this instance, and not construct one."""
-    construct = type(service).__call__
-    type(service).__call__ = lambda self: instance if self is service else construct(self)
+    kind: Any = type(service)
+    construct = kind.__call__
+    kind.__call__ = lambda self: instance if self is service else construct(self)
 
 
 def class_app(
@@ -251,7 +263,19 @@ def class_app(
         factory = module.ServiceAppFactory(service, is_main=is_entry)
     factory.batch_infer = run_batchable
     factory._run_task = defer_task
+    if auto_batch.is_on() and service.config.get("threads", 1) == 1:
+        factory._to_thread = functools.partial(_take_turn, factory)
     return factory(is_main=is_entry) if is_main_an_option else factory(), Methods(factory)
+
+
+async def _take_turn(factory: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration:  # No future can hold one. BentoML looks for this text in its place.
+            raise RuntimeError("StopIteration") from None
+
+    return await auto_batch.call(run, owner=factory._service_instance)
 
 
 class Methods:
@@ -302,10 +326,13 @@ def encode_input(api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> byt
 
 
 def decode_output(api: Any, pickled: bytes) -> Any:
+    from _bentoml_sdk import io_models
+
     model = pickle.loads(pickled)
     if not isinstance(model, api.output_spec):
         model = api.output_spec.model_validate(model)
-    return model.root if getattr(model, "__pydantic_root_model__", False) else model
+    root_type = getattr(io_models, "IORootModel", None) or io_models.RootModel
+    return model.root if isinstance(model, root_type) else model
 
 
 def _mark_pickles() -> None:
@@ -327,7 +354,7 @@ def _guard_fetching() -> None:
     if hasattr(serde, "make_safe_connect") and _is_on_uvloop():
         return
 
-    def refuse() -> None:
+    def refuse() -> NoReturn:
         raise BadInput("a URL in place of a file is not fetched here. Upload the file")
 
     async def ensure_file(value: Any) -> Any:
@@ -342,7 +369,7 @@ def _is_on_uvloop() -> bool:
     return type(asyncio.get_running_loop()).__module__.startswith("uvloop")
 
 
-def all_services(entry: Any) -> Iterator[Any]:
+def all_services(entry: Any) -> list[Any]:
     """The entry and what it depends on here, each after all that call it."""
     order: list[Any] = []
 
@@ -354,7 +381,7 @@ def all_services(entry: Any) -> Iterator[Any]:
 
     entry.all_services()  # It refuses two of one name.
     visit(entry)
-    return reversed(order)
+    return order[::-1]
 
 
 def callees_of(service: Any) -> list[Any]:

@@ -27,7 +27,7 @@ from hotdesk.frameworks.bentoml import (
 from hotdesk.frameworks.bentoml._batching import BatchedMethod, Invoke
 from hotdesk.frameworks.bentoml._proxy import cancelling
 from hotdesk.frameworks.bentoml._source import Source
-from hotdesk.worker import calls, spec
+from hotdesk.worker import auto_batch, calls, spec
 from hotdesk.worker.adapter import Lifecycle, Replica, Service
 from hotdesk.worker.errors import UserError
 
@@ -67,7 +67,7 @@ class RunnersCode:
             self._source.template(),
             settings,
             workers=workers or max(int(_private.cores()), 1),
-            lanes=_describing.lanes(threaded, _API_THREADS, {}, prefix=""),
+            lanes=_describing.lanes(threaded, _API_THREADS, {}),
         )
         entry.calls = list(self._runners)
         entry.one_per_process_because = (
@@ -240,8 +240,11 @@ async def _serve_runner(
         def run() -> Any:
             return _portable(getattr(runnable, name)(*args, **kwargs))
 
-        context = contextvars.copy_context()
-        result = await asyncio.get_running_loop().run_in_executor(thread, context.run, run)
+        if auto_batch.is_on():
+            result = await auto_batch.call(run, owner=runnable)
+        else:
+            context = contextvars.copy_context()
+            result = await asyncio.get_running_loop().run_in_executor(thread, context.run, run)
         return await result if inspect.iscoroutine(result) else result
 
     methods: dict[str, Invoke] = {}

@@ -85,9 +85,8 @@ class ServicesCode:
             self._source.template(env=self._environment(service), gpus=gpus),
             settings,
             workers=_workers(settings),
-            lanes=_describing.lanes(
-                threaded, service.config.get("threads", 1), batched, prefix=_prefix_of(service)
-            ),
+            lanes=_describing.lanes(threaded, service.config.get("threads", 1), batched),
+            probe_prefix=_prefix_of(service),
         )
         deployment.calls = list({callee.name: 0 for callee in _private.callees_of(service)})
         if service is not self._entry:

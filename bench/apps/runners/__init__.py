@@ -1,0 +1,1 @@
+"""The work of `uneven`, behind BentoML's runners API."""

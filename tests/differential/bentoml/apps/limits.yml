@@ -1,0 +1,5 @@
+services:
+  Limited:
+    traffic:
+      timeout: 2
+      max_concurrency: 8

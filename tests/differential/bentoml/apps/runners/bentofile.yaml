@@ -1,0 +1,1 @@
+service: "service:svc"

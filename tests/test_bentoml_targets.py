@@ -1,0 +1,164 @@
+"""Finding a BentoML service, reading its configuration, and what is said when either is wrong."""
+
+import json
+import subprocess
+import sys
+
+import bentomls
+import pytest
+from simgpu import SimulatedGpus
+
+pytestmark = pytest.mark.plain  # BentoML's import is slow under the sanitizers.
+
+SERVICE = """
+import bentoml
+
+@bentoml.service({options})
+class Hello:
+    @bentoml.api
+    def hello(self) -> str:
+        return "hello"
+"""
+
+RUNNERS = """
+import bentoml
+
+class Model(bentoml.Runnable):
+    SUPPORTED_RESOURCES = ("nvidia.com/gpu", "cpu")
+    SUPPORTS_CPU_MULTI_THREADING = False
+
+    @bentoml.Runnable.method
+    def run(self):
+        pass
+
+svc = bentoml.Service("s", runners=[bentoml.Runner(Model, name=name) for name in "abc"])
+"""
+
+
+def env_of(project, release=bentomls.CURRENT, **more):
+    return {**bentomls.env(release), "BENTOML_HOME": str(project.path / "home"), **more}
+
+
+def check(project, *arguments, env=None):
+    """What `hotdesk check` would run, and what it warns of."""
+    done = project.hotdesk("check", *arguments, "--json", env=env or env_of(project))
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def deployments_of(plan):
+    return {each["name"]: each for each in plan["apps"][0]["deployments"]}
+
+
+def test_a_file_in_another_folder_with_its_port_in_the_code(project):
+    project.write("deep/models.py", SERVICE.format(options='http={"port": 5001}, workers=2'))
+    plan, _ = check(project, "deep/models.py")
+    assert (plan["host"], plan["port"]) == ("127.0.0.1", 5001)
+    assert deployments_of(plan)["Hello"]["max_replicas"] == 2
+
+
+def test_a_module_that_only_passes_a_service_on(project):
+    project.write("models.py", SERVICE.format(options=""))
+    project.write("main.py", "from models import Hello as app")
+    assert list(deployments_of(check(project, "main:app")[0])) == ["Hello"]
+
+
+def test_an_asgi_app_beside_a_service_is_still_an_asgi_app(project):
+    project.write("main.py", SERVICE.format(options="") + "async def app(scope, get, send): pass")
+    assert list(deployments_of(check(project, "main:app")[0])) == ["app"]
+
+
+def test_a_built_bento_by_its_tag(project):
+    project.write("source/models.py", SERVICE.format(options=""))
+    project.write("source/bentofile.yaml", "service: models:Hello\npython: {lock_packages: false}")
+    build = "import bentoml; bentoml.bentos.build_bentofile(build_ctx='source', version='v1')"
+    env = {**project.env, **env_of(project), "BENTOML_BUNDLE_LOCAL_BUILD": "false"}
+    subprocess.run([sys.executable, "-c", build], cwd=project.path, env=env, check=True)
+    server = project.serve("hello:latest", env=env_of(project))
+    assert server.post("/hello").text == "hello"
+    assert 'service_version="v1"' in server.get("/metrics").text
+
+
+def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):
+    project.write("service.py", RUNNERS)
+    project.write(
+        "conf.yaml",
+        """
+        api_server: {host: 0.0.0.0, port: 4000}
+        runners:
+          timeout: 7
+          b: {workers_per_resource: 2}
+          c:
+            resources: {cpu: 2500m, memory: 1Gi}
+          d: {timeout: 1}
+        """,
+    )
+    gpus = SimulatedGpus([4096] * 2)
+    env = env_of(project, bentomls.OLD, **gpus.env, BENTOML_API_WORKERS="5")
+    env |= {"BENTOML_CONFIG": "conf.yaml", "BENTOML_CONFIG_OPTIONS": "api_server.http.port=4001"}
+    plan, warnings = check(project, ".", env=env)
+    assert (plan["host"], plan["port"]) == ("0.0.0.0", 4001)
+    assert {
+        name: (each["max_replicas"], each["gpus"], each["request_timeout_s"])
+        for name, each in deployments_of(plan).items()
+    } == {"api_server": (5, 0, 60), "a": (2, 0.5, 7), "b": (4, 0.25, 7), "c": (3, 0, 7)}
+    assert "conf.yaml:6: ignoring the unknown key 'memory'" in warnings
+    assert "conf.yaml:7: ignoring the unknown key 'd'" in warnings
+
+
+def test_a_service_that_wants_a_gpu_runs_without_one_and_an_unused_file_is_named(project):
+    project.write("service.py", SERVICE.format(options='resources={"gpu": 1}'))
+    project.write("configuration.yml", "services: {workers: 2}")
+    _, warnings = check(project, ".", env=env_of(project, CUDA_VISIBLE_DEVICES=""))
+    assert "Hello asks for a GPU, and runs without" in warnings
+    assert "configuration.yml. To use it, run it as the target" in warnings
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("api_server:\n  wrokers: 2", "c.yml:2: api_server.wrokers: there is no such key. Did you"),
+        ("api_server:\n  timeout: soon", "c.yml:2: api_server.traffic.timeout: BentoML refuses"),
+        ("runners:\n  workers_per_resorce: 2", "c.yml:2: there is no key 'workers_per_resorce'"),
+        ("api_server:\n  port: 70000", "c.yml:2: the port must be a whole number from 1 to 65535"),
+        ("api_server:\n  ssl: {certfile: a.pem}", "asks for TLS"),
+    ],
+)
+def test_a_wrong_configuration_is_explained(project, config, message):
+    project.write("service.py", RUNNERS)
+    project.write("c.yml", config)
+    assert message in project.refuse("c.yml", env=env_of(project, bentomls.OLD))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (
+            SERVICE.format(options='envs=[{"name": "TOKEN"}]'),
+            "needs the environment variable TOKEN",
+        ),
+        (SERVICE.format(options='cmd=["server"]'), "Hello has a command of its own"),
+        ("import bentoml\nwith bentoml.importing():\n  import absent", 'service.py", line 3'),
+        ("import bentoml", "No service found"),
+    ],
+    ids=["envs", "cmd", "import", "none"],
+)
+def test_a_service_that_cannot_run_is_explained(project, source, message):
+    project.write("service.py", source)
+    assert message in project.refuse(".", env=env_of(project))
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        (None, "needs the bentoml package"),
+        ("0.13.1", "cannot drive BentoML 0.13.1, only 1.0 to 1.4"),
+        ("1.9.0", "cannot drive BentoML 1.9.0: No module named 'bentoml._internal'"),
+    ],
+)
+def test_a_bentoml_that_cannot_be_driven_is_refused(project, version, message):
+    project.write("app/service.py", SERVICE.format(options=""))
+    if version:
+        project.write("lib/bentoml/__init__.py", "")
+        project.write("lib/bentoml-0.dist-info/METADATA", f"Name: bentoml\nVersion: {version}\n")
+    assert message in project.refuse("app", env={"PYTHONPATH": str(project.path / "lib")})
