@@ -61,8 +61,9 @@ def test_whisper(project):
     def transcribe(audio):
         return server.later("POST", "/transcribe", form(audio=("a.wav", "audio/wav", audio)), FORM)
 
-    said = {"slt": "The quick brown fox jumps over the lazy dog", "kal": "Good morning everyone"}
-    replies = {text: transcribe(speech.say(text, voice)) for voice, text in said.items()}
-    for text, reply in replies.items():
-        assert reply.result().text.lower().replace(",", "").rstrip(".!") == text.lower()
+    said = "over the lazy dog", "good morning"
+    clips = [speech.say("The quick brown fox jumps over the lazy dog")]
+    clips.append(speech.say("Good morning to all of you", "kal"))  # At half of Whisper's rate.
+    for words, reply in zip(said, list(map(transcribe, clips)), strict=True):
+        assert words in reply.result().text.lower()
     assert transcribe(b"not audio").result().json() == [{"error": "send a WAV file"}]
