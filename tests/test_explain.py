@@ -94,9 +94,11 @@ def ward(tmp_path_factory):
             for name, (_, clients, query) in WARD.items():
                 if clients:
                     loads.enter_context(load(machine, name, clients, query))
-            explanation = explain_once(
-                machine, lambda seen: all(code in findings(seen, app) for code, app, _ in CASES)
-            )
+            with contextlib.suppress(AssertionError):  # The tests say which finding never came.
+                explain_once(
+                    machine, lambda seen: all(code in findings(seen, app) for code, app, _ in CASES)
+                )
+            explanation = explain(machine)
         yield machine, explanation
 
 

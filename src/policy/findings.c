@@ -132,9 +132,9 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     const struct tally *tally = &symptoms->recent;
     bool knows_gpu = tally_knows_gpu(tally);
     uint64_t gpu_at_most_ns = knows_gpu ? tally->gpu_ns : tally->device_busy_ns;
-    double cpu_share = tally_share(tally->cpu_ns, busy_ns(tally));
+    double cpu_share = tally_share(tally->cpu_ns + tally->core_wait_ns, busy_ns(tally));
 
-    /* On a machine that is short of cores, it spends most of its time waiting for one. */
+    /* A thread other than the main one may spend most of its time waiting for a core, unseen. */
     bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && tally->cpu_ns >= 2 * gpu_at_most_ns);
     bool has_work = is_pressed(symptoms) || tally_share(tally->run_ns, tally->awake_ns) >= 0.8;
     if (!has_seen_device(symptoms) || runs_no_kernels(symptoms) || !computes || !has_work ||
@@ -148,10 +148,16 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     finding->evidence =
         alloc_format("A request takes %s of CPU%s. The GPU is busy %.0f%% of the time.",
                      show_mean(tally->cpu_ns, tally).text, own, percent(device_share(tally)));
-    finding->advice = alloc_format(
-        "Run %.0f replicas on this GPU, each with a core and a fraction of num_gpus, so that one "
-        "prepares its input while another computes.",
-        symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(tally), 0.01))));
+    if (tally->core_wait_ns > tally->cpu_ns)
+        finding->advice = alloc_format(
+            "Give the machine more cores, or less other work: a request also waits %s for one.",
+            show_mean(tally->core_wait_ns, tally).text);
+    else
+        finding->advice = alloc_format(
+            "Run %.0f replicas on this GPU, each with a core and a fraction of num_gpus, so that "
+            "one "
+            "prepares its input while another computes.",
+            symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(tally), 0.01))));
     free(own);
 }
 

@@ -29,6 +29,7 @@ static void add(struct tally *to, const struct tally *from)
     to->awake_ns += from->awake_ns;
     to->cpu_ns += from->cpu_ns;
     to->gpu_ns += from->gpu_ns;
+    to->core_wait_ns += from->core_wait_ns;
     to->blocked_ns += from->blocked_ns;
     to->device_seen_ns += from->device_seen_ns;
     to->device_busy_ns += from->device_busy_ns;

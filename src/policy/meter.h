@@ -26,9 +26,10 @@ struct tally {
 
     /* The stretch; and how much of it had a request, had several, or had some and no replica. */
     uint64_t span_ns, occupied_ns, crowded_ns, starved_ns;
-    uint64_t awake_ns; /* Summed over replicas, as are the next three. */
+    uint64_t awake_ns; /* Summed over replicas, as are the next four. */
     uint64_t cpu_ns, gpu_ns;
-    uint64_t blocked_ns; /* One request kept the event loop from the others. */
+    uint64_t core_wait_ns; /* Its main thread could have run, and no core was free. */
+    uint64_t blocked_ns;   /* One request kept the event loop from the others. */
 
     /* The time for which the driver said how busy its GPUs were; in which they ran anyone's
      * kernels; and for which it did not say whose. */

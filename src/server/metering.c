@@ -4,9 +4,12 @@
 #include "policy/reason.h"
 #include "server/replica.h"
 
+#include <fcntl.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
 #define WATCH_LOOPS_EVERY_NS SECONDS(1)
@@ -26,24 +29,51 @@ static uint64_t read_cpu_ns(const struct process *process)
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
 }
 
-/* Returns what its replicas have used since the last call. */
-static uint64_t take_cpu_ns(struct deployment *deployment)
+/* Of its main thread; 0 if the kernel does not say. */
+static uint64_t read_core_wait_ns(const struct process *process)
 {
-    uint64_t sum_ns = 0;
+    char path[64], text[96] = "";
+
+    snprintf(path, sizeof path, "/proc/%d/schedstat", process ? process->pid : 0);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    const char *second = read(fd, text, sizeof text - 1) > 0 ? strchr(text, ' ') : NULL;
+    close(fd);
+    return second ? strtoull(second, NULL, 10) : 0;
+}
+
+/* Returns by how much `*last` has risen. */
+static uint64_t advance(uint64_t *last, uint64_t reading)
+{
+    uint64_t rise = reading - units_min(reading, *last);
+
+    *last += rise;
+    return rise;
+}
+
+struct cpu_use {
+    uint64_t cpu_ns, core_wait_ns;
+};
+
+/* Returns what its replicas have used since the last call. */
+static struct cpu_use take_cpu_use(struct deployment *deployment)
+{
+    struct cpu_use sum = {0};
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         if (!replica->cpu_ns || replica->state == PLAN_PARKED || replica->state == PLAN_WAKING)
             continue;
-        uint64_t cpu_ns = units_max(read_cpu_ns(replica->process), replica->cpu_ns);
-        sum_ns += cpu_ns - replica->cpu_ns;
-        replica->cpu_ns = cpu_ns;
+        sum.cpu_ns += advance(&replica->cpu_ns, read_cpu_ns(replica->process));
+        sum.core_wait_ns += advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
     }
-    return sum_ns;
+    return sum;
 }
 
 void metering_note_awake(struct replica *replica)
 {
     replica->cpu_ns = read_cpu_ns(replica->process);
+    replica->core_wait_ns = read_core_wait_ns(replica->process);
 }
 
 /* ---- Requests ---- */
@@ -61,7 +91,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
 
     meter_observe(meter, queue->waiting + queue->running, count_awake(deployment), now_ns);
     if (meter->is_active && !was_active)
-        take_cpu_ns(deployment); /* What they used while idle is no request's. */
+        take_cpu_use(deployment); /* What they used while idle is no request's. */
 }
 
 void metering_note_request(struct metering *metering, struct metered_request request)
@@ -212,9 +242,10 @@ void metering_refresh(struct deployment *deployment, uint64_t now_ns)
     metering_observe(deployment, now_ns);
     note_limit(deployment, now_ns);
     if (metering->meter.is_active) {
-        uint64_t cpu_ns = take_cpu_ns(deployment);
-        metering->meter.open.cpu_ns += cpu_ns;
-        metering->cpu_ns += cpu_ns;
+        struct cpu_use use = take_cpu_use(deployment);
+        metering->meter.open.cpu_ns += use.cpu_ns;
+        metering->meter.open.core_wait_ns += use.core_wait_ns;
+        metering->cpu_ns += use.cpu_ns;
         take_batches(deployment);
     }
 }

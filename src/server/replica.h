@@ -53,7 +53,7 @@ struct replica {
     bool is_tenant, is_measuring, has_rested;
     struct gpu_tenant tenant;
     uint64_t gpu_peak_bytes;
-    uint64_t cpu_ns; /* As metering.c last read it; 0 until it has been awake. */
+    uint64_t cpu_ns, core_wait_ns; /* As metering.c last read them; 0 until it has been awake. */
 };
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned);

@@ -103,6 +103,8 @@ static void the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits(void **s
     python.recent.gpu_unknown_ns = SPAN_NS;
     ASSERT_FINDS(python, "host-bound ");
     ASSERT_FINDS(database, "");
+    database.recent.core_wait_ns = SPAN_NS * 9 / 10; /* It was the scheduler all along. */
+    ASSERT_FINDS(database, "host-bound ");
     spinning.recent.cpu_ns = SPAN_NS;
     ASSERT_FINDS(spinning, "");
 }
