@@ -90,12 +90,22 @@ def _show(error: BaseException) -> None:
     if isinstance(error, errors.UserError):
         print(f"hotdesk: error: {error}", file=sys.stderr)
         return
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
+    frames = _trim(error.__traceback__)
     sys.excepthook(type(error), error.with_traceback(frames), frames)
     if hint := frameworks.for_scripts().explain_error(error):
         print(f"hotdesk: {hint}", file=sys.stderr)
+
+
+def _trim(frames: types.TracebackType | None) -> types.TracebackType | None:
+    """Leaves out how the script was started, and how it was waiting for the server."""
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    last = frames
+    while last and last.tb_next:
+        if last.tb_next.tb_frame.f_code.co_filename == server.__file__:
+            last.tb_next = None
+        last = last.tb_next
+    return frames
 
 
 def _terminate(number: int, frame: Any) -> None:
