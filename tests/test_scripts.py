@@ -85,6 +85,7 @@ def test_a_mistake_is_explained(project, words, status, said):
     assert said in done.stderr
 
 
+@pytest.mark.plain
 def test_a_script_runs_once_and_ends_with_its_apps_when_it_has_used_them(project):
     project.write("weights.py", "import os; print('imported by', os.getpid(), flush=True)")
     write_script(
@@ -114,6 +115,7 @@ def test_a_script_that_only_deploys_goes_on_serving_until_ctrl_c(project):
     assert server.process.wait(PATIENCE_S) == 0
 
 
+@pytest.mark.plain
 def test_a_script_for_a_cluster_goes_on_serving_though_it_has_tried_its_app(project):
     server = serve_script(
         project,
@@ -127,6 +129,7 @@ def test_a_script_for_a_cluster_goes_on_serving_though_it_has_tried_its_app(proj
     assert server.stop() == 0
 
 
+@pytest.mark.plain
 def test_ctrl_c_is_the_scripts_to_catch(project):
     server = serve_script(
         project,
@@ -141,6 +144,7 @@ def test_ctrl_c_is_the_scripts_to_catch(project):
     assert not project.pids()
 
 
+@pytest.mark.plain
 def test_a_blocking_run_is_interrupted_quietly_and_can_still_clean_up(project):
     server = serve_script(
         project,
@@ -174,6 +178,7 @@ def test_a_killed_script_takes_its_server_along(project):
     wait_for(lambda: not project.pids())
 
 
+@pytest.mark.plain
 def test_failures_end_the_script_with_their_cause(project):
     write_script(
         project,
@@ -189,6 +194,7 @@ def test_failures_end_the_script_with_their_cause(project):
     assert not project.pids()
 
 
+@pytest.mark.plain
 def test_the_api_of_2022(project):
     """One program asks by HTTP and the other through a handle, as those of Ray 1.x did."""
     project.write(
