@@ -159,6 +159,16 @@ def test_a_blocking_run_is_interrupted_quietly_and_can_still_clean_up(project):
     assert "Traceback" not in server.log()
 
 
+@pytest.mark.plain
+def test_two_signals_at_once_end_a_script_that_is_serving(project):
+    server = serve_script(project, "serve.run(Model.bind())")
+    server.wait_for_log("go on serving")
+    for number in signal.SIGSTOP, signal.SIGTERM, signal.SIGINT, signal.SIGCONT:
+        server.process.send_signal(number)
+    server.process.wait(PATIENCE_S)
+    wait_for(lambda: not project.pids())
+
+
 def test_stopping_the_server_ends_a_script_that_sleeps(project):
     server = serve_script(project, "serve.run(Model.bind())", "time.sleep(600)")
     assert project.hotdesk("stop").returncode == 0

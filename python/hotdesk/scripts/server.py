@@ -10,11 +10,13 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from typing import Any, NoReturn
 
 from hotdesk import _launcher, scripts
@@ -39,7 +41,10 @@ class _Child:
     def __init__(self, command: list[str], env: dict[str, str]) -> None:
         self.owner = os.getpid()
         self.port: int | None = None
-        self._has_ended, has_begun = threading.Event(), threading.Event()
+        # Not an Event, whose lock a signal's handler could find held by what it interrupted.
+        self._has_ended, self._bell = False, os.eventfd(0)
+        weakref.finalize(self, os.close, self._bell).atexit = False
+        has_begun = threading.Event()
         self._is_stopping = False
         self._failure: OSError | None = None
         threading.Thread(
@@ -67,12 +72,16 @@ class _Child:
             has_begun.set()
         self.process.wait()
         is_sudden = self.port is not None and not self._is_stopping and not _state.is_waiting
-        self._has_ended.set()
+        self._has_ended = True
+        os.eventfd_write(self._bell, 1)
         if is_sudden:  # As by `hotdesk stop`. A script that only sleeps would never notice.
             os.kill(self.owner, signal.SIGTERM)
 
     def has_ended(self, timeout_s: float | None = 0) -> bool:
-        return self._has_ended.wait(timeout_s)
+        poll = select.poll()
+        poll.register(self._bell, select.POLLIN)
+        poll.poll(None if timeout_s is None else timeout_s * 1000)
+        return self._has_ended
 
     def stop(self) -> int:
         """Lets requests finish, unless Ctrl-C is pressed meanwhile."""
