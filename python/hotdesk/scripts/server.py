@@ -15,7 +15,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from typing import Any, NoReturn
 
@@ -25,6 +24,7 @@ from hotdesk.scripts._control import ServerError as ServerError
 from hotdesk.worker import calls, errors, spec
 
 _POLL_S = 0.005
+_SIGNAL_DELAY_S_MAX = 1  # For one that a thread of the script's has taken.
 
 
 class Interrupted(KeyboardInterrupt):
@@ -69,6 +69,8 @@ class _Child:
             self._failure = error
             return
         finally:
+            # A signal that this thread took would not wake the one that runs Python's handlers.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             has_begun.set()
         self.process.wait()
         is_sudden = self.port is not None and not self._is_stopping and not _state.is_waiting
@@ -256,8 +258,8 @@ def wait() -> NoReturn:
     _state.is_waiting = True
     try:
         flush()
-        while not (_state.child and _state.child.has_ended(None)):
-            time.sleep(3600)  # The server is not this process's own.
+        while _state.child and not _state.child.has_ended(_SIGNAL_DELAY_S_MAX):
+            pass
     except KeyboardInterrupt:
         raise Interrupted from None
     finally:
