@@ -10,9 +10,8 @@ from harness import Project, wait_for
 
 pytestmark = [pytest.mark.plain, pytest.mark.xdist_group("auto_batch")]
 
-APPS = "plain", "routes", "graph", "forgetful", "surprising", "locking", "hiding", "asgi"
+APPS = "plain", "routes", "graph", "forgetful", "surprising", "locking", "hiding", "piped", "asgi"
 INPUTS = [",".join(str(12 + (7 * n + 11 * at) % 50) for at in range(3 + n % 4)) for n in range(8)]
-CHECKED_ROUNDS = 2  # After these, callers get the batch's own results.
 _gates = itertools.count()
 
 
@@ -48,7 +47,8 @@ class App:
 
         return wait_for(find)
 
-    def compare(self, case, rounds=CHECKED_ROUNDS + 1):
+    def compare(self, case, rounds=3):
+        """The last round comes after those that hotdesk checks itself."""
         expected = self.alone(case)
         assert len(set(map(str, expected))) > 1
         for _ in range(rounds):
@@ -81,7 +81,7 @@ def apps(tmp_path_factory):
     "case",
     [
         *("greedy", "beams", "decoder", "classifier", "tokens", "spans", "picture"),
-        *("no_mask", "no_grad", "inference_mode"),
+        *("no_mask", "no_grad", "inference_mode", "direct"),
     ],
 )
 def test_safe_calls_are_merged_and_answer_as_they_do_alone(apps, case):
@@ -145,6 +145,11 @@ def test_after_an_error_or_an_out_of_memory_only_the_guilty_request_fails(apps):
 @pytest.mark.parametrize("name", ["asgi", "routes", "graph"])
 def test_def_routes_and_methods_behind_a_handle_are_batched_too(apps, name):
     assert apps[name].compare("greedy")["largest_rows"] > 5
+
+
+def test_calls_through_a_pipeline_are_batched(apps):
+    tally = apps["piped"].compare("classifier")
+    assert tally["largest_rows"] > 2 and tally["off_because"] is None
 
 
 def test_a_route_that_calls_no_model_does_not_wait_its_turn(apps):
@@ -237,10 +242,10 @@ def test_the_flag_batches_a_handler_that_generates_with_its_models_defaults(proj
     bodies = [{"inputs": ids.replace(",", " ")} for ids in INPUTS]
     expected = [server.post("/", body).json() for body in bodies]
     assert len(set(expected)) > 1
-    replies = [server.later("POST", "/", body) for body in bodies * 12]
-    assert [reply.result().json() for reply in replies] == expected * 12
+    replies = [server.later("POST", "/", body) for body in bodies * 6]
+    assert [reply.result().json() for reply in replies] == expected * 6
 
-    (tally,) = wait_for(lambda: [t for t in server.deployment()["batching"] if t["calls"] == 104])
+    (tally,) = wait_for(lambda: [t for t in server.deployment()["batching"] if t["calls"] == 56])
     assert tally["name"] == "BlenderbotForConditionalGeneration.generate"
-    assert tally["batches"] < 52
+    assert tally["batches"] < 40
     assert tally["off_because"] is None

@@ -2,15 +2,31 @@
 
 import threading
 
-from auto_batch_models import answer
+from auto_batch_models import answer, load, make_tokenizer, wait_at
 from fastapi import FastAPI
 from ray import serve
+from transformers import TextClassificationPipeline
 
 
 @serve.deployment
 class Plain:
     def __call__(self, request):
         return answer(**request.query_params)
+
+
+@serve.deployment
+class Piped:
+    """A pipeline counts its calls, which is no request's state."""
+
+    def __init__(self):
+        self.classify = TextClassificationPipeline(
+            model=load("classifier"), tokenizer=make_tokenizer()
+        )
+
+    def __call__(self, request):
+        if gate := request.query_params.get("gate"):
+            return wait_at(gate)
+        return self.classify(request.query_params["ids"].replace(",", " "))[0]["score"]
 
 
 @serve.deployment
@@ -65,3 +81,4 @@ class Back:
 plain, routes, graph = Plain.bind(), Routes.bind(), Front.bind(Back.bind())
 forgetful = surprising = Forgetful.bind()
 locking, hiding = Locking.bind(False), Locking.bind(True)
+piped = Piped.bind()

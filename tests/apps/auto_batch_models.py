@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers as t
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 SIZES = {"vocab_size": 64, "pad_token_id": 0}
 BERT = {
@@ -96,6 +97,12 @@ def padded_on_the_right(model, ids):
     return model.generate(ids, attention_mask=(ids != 0).long(), max_new_tokens=4)
 
 
+def make_tokenizer():
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(64)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return t.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def picture(model, ids):
     with torch.inference_mode():
         return model(torch.linspace(0, 1, 192).view(1, 3, 8, 8) * ids.sum() / 50).pooler_output
@@ -109,6 +116,7 @@ CASES = {
     "right_padded": (gpt2, padded_on_the_right),
     "classifier": (bert, forward),
     "tokens": (lambda: t.BertModel(t.BertConfig(**BERT)), forward),
+    "direct": (bert, lambda model, ids: model.forward(input_ids=ids, return_dict=True).logits),
     "spans": (lambda: t.BertForQuestionAnswering(t.BertConfig(**BERT)), forward),
     "picture": (lambda: t.ViTModel(t.ViTConfig(**BERT, image_size=8, patch_size=4)), picture),
     "no_mask": (bert, within(contextlib.nullcontext)),

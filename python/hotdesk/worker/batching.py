@@ -221,7 +221,7 @@ class Batcher(Generic[_I, _O]):
             unclaimed = self._puller.count_like(exchange) if self._puller and exchange else 0
             elsewhere = unclaimed + self._count_coming()
             self._policy.finish(ticket, bool(troubles), any(troubles), elsewhere)
-            self._running.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._running.discard(asyncio.current_task())
             self.reconsider()
             self._release_ring()
 

@@ -79,9 +79,9 @@ class Modes(NamedTuple):
 
 def _is_autocast(device_type: str) -> bool:
     try:
-        return torch.is_autocast_enabled(device_type)
+        return bool(torch.is_autocast_enabled(device_type))
     except TypeError:  # Before torch 2.4.
-        return torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+        return bool(torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled())
 
 
 def find_fault(model: Any) -> str | None:
@@ -178,7 +178,7 @@ class Call:
         rope = getattr(self.model.config, "rope_scaling", None)
         if not self.length or any(kind in str(rope) for kind in ("dynamic", "longrope")):
             return False  # Those scale their positions by the longest row.
-        if "attention_mask" not in _parameters(type(self.model)):
+        if "attention_mask" not in _parameters(self.model.__class__):
             return False
         if "attention_mask" not in self._inputs:
             ids, pad_id = self._inputs["input_ids"], self._find_pad_id()
@@ -206,7 +206,7 @@ def _parameters(cls: Any) -> list[str]:
 
 class ForwardPass(Call):
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(_parameters(type(self.model)), args, strict=False))
+        named = dict(zip(_parameters(self.model.__class__), args, strict=False))
         if len(named) < len(args) or named.keys() & kwargs.keys():
             raise Unsafe("their arguments do not fit its forward()")
         return {**named, **kwargs}

@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,22 +14,46 @@ from hotdesk.worker.auto_batch import _stage
 if TYPE_CHECKING:
     from hotdesk.worker.auto_batch._merging import Call
 
-# Each kind of batch is also run call by call, until this many batches and calls have agreed.
-_CHECKED_BATCHES, _CHECKED_CALLS = 2, 16
+# The first batches of each kind have calls that are also run alone: so many each, and in all.
+_CHECKED_AT_ONCE, _CHECKED_CALLS = 8, 16
 _FAILURES_MAX = 8  # Batches in a row that failed with no call to blame.
 _WARNINGS_MAX = 8
 
-_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_stage.Stage, str], "_Method"]]
+_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_stage.Stage, bool], "_Method"]]
 _methods = weakref.WeakKeyDictionary()
 
 
 def watch() -> None:
-    after_import("transformers.modeling_utils", lambda m: _wrap(m.PreTrainedModel, "__call__"))
+    after_import("transformers.modeling_utils", lambda m: _wrap_forward(m.PreTrainedModel))
     after_import("transformers.generation.utils", lambda m: _wrap(m.GenerationMixin, "generate"))
+
+
+def _wrap_forward(base: Any) -> None:
+    """sentence-transformers, for one, calls `forward` itself, which each class has its own of."""
+    construct, wrapped = base.__init__, weakref.WeakSet[type]()
+
+    def wrap_once(cls: type) -> None:
+        if cls not in wrapped:
+            wrapped.add(cls)
+            _wrap(cls, "forward")
+
+    @functools.wraps(construct)
+    def wrap_and_construct(model: Any, /, *args: Any, **kwargs: Any) -> None:
+        wrap_once(type(model))
+        construct(model, *args, **kwargs)
+
+    _wrap(base, "__call__")
+    base.__init__ = wrap_and_construct
+    known = base.__subclasses__()  # Their models may have been made by an import.
+    for cls in known:
+        known += cls.__subclasses__()
+        if "forward" in vars(cls):
+            wrap_once(cls)
 
 
 def _wrap(cls: type, name: str) -> None:
     original = getattr(cls, name)
+    generates = name == "generate"
     this_thread = _stage.this_thread
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
     is_compiling = getattr(compiler, "is_compiling", bool)
@@ -45,10 +70,10 @@ def _wrap(cls: type, name: str) -> None:
         turn.has_met_model, this_thread.turn = True, None
         try:
             methods = _methods.setdefault(model, {})
-            if (turn.stage, name) not in methods:
-                methods[turn.stage, name] = _Method(turn.stage, type(model), name)
+            if (turn.stage, generates) not in methods:
+                methods[turn.stage, generates] = _Method(turn.stage, type(model), generates)
             run = functools.partial(original, model)
-            return methods[turn.stage, name].call(turn, model, run, args, kwargs)
+            return methods[turn.stage, generates].call(turn, model, run, args, kwargs)
         finally:
             this_thread.turn = turn
 
@@ -58,9 +83,9 @@ def _wrap(cls: type, name: str) -> None:
 class _Method:
     """One model's `generate` or forward pass, in one replica. The baton guards it."""
 
-    def __init__(self, stage: _stage.Stage, cls: type, name: str) -> None:
+    def __init__(self, stage: _stage.Stage, cls: type, generates: bool) -> None:
         self._stage = stage
-        self._generates = name == "generate"
+        self._generates = generates
         self._name = f"{cls.__name__}.generate" if self._generates else cls.__name__
         self._batcher: batching.Batcher[Call, Any] = batching.Batcher(
             self._run,
@@ -73,7 +98,7 @@ class _Method:
         self._said: list[str] = []
         self._is_new = True
         self._had_company = False
-        self._checked: dict[Hashable, tuple[int, int]] = {}  # Batches and calls, by kind.
+        self._checked: Counter[Hashable] = Counter()  # Calls, by kind.
         self._failures = 0
 
     # ---- On a request's thread ----
@@ -185,14 +210,15 @@ class _Method:
         from hotdesk.worker.auto_batch import _merging
 
         kind = calls[0].kind, len({call.length for call in calls}) > 1
-        batch_count, call_count = self._checked.get(kind, (0, 0))
-        if batch_count >= _CHECKED_BATCHES and call_count >= _CHECKED_CALLS:
+        if self._checked[kind] >= _CHECKED_CALLS:
             return merged
-        self._checked[kind] = batch_count + 1, call_count + len(calls)
 
-        alone = self._compute_alone(calls)
-        for expected, found in zip(alone, merged, strict=True):
-            if difference := _merging.find_difference(expected, found):
+        # The shortest have the most padding.
+        chosen = sorted(range(len(calls)), key=lambda at: calls[at].length)[:_CHECKED_AT_ONCE]
+        self._checked[kind] += len(chosen)
+        for at in chosen:
+            (alone,) = self._compute_alone([calls[at]])
+            if difference := _merging.find_difference(alone, merged[at]):
                 self._turn_off(f"a batch did not answer as its calls do alone: {difference}")
-                break
-        return alone
+                return self._compute_alone(calls)
+        return merged

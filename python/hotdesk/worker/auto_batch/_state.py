@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 _HOLDERS_MAX = 256
@@ -206,13 +207,21 @@ def _may_be_held(lock: Any) -> bool:
     return bool(lock.locked() if isinstance(lock, _LOCK) else lock._is_owned())
 
 
-@functools.lru_cache(1024)
 def _is_users(cls: type) -> bool:
+    return _is_users_package(str(cls.__module__).partition(".")[0])
+
+
+@functools.lru_cache(1024)
+def _is_users_package(name: str) -> bool:
     """A class from a script that arrived pickled has no module of its own here."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if cls.__module__ == "__main__" or cls.__module__ not in sys.modules:
+    if name == "__main__" or name not in sys.modules:
         return True
-    return bool(file and _is_users_file(file)) and not cls.__module__.startswith("hotdesk.")
+    file = getattr(sys.modules[name], "__file__", None)
+    if file is None:  # Built in, or a folder with no __init__.py.
+        return any(map(_is_users_file, getattr(sys.modules[name], "__path__", ())))
+    # A library may be installed anywhere, but then has its record beside it.
+    is_installed = any(Path(file).parent.parent.glob(f"{name}-*.dist-info"))
+    return _is_users_file(file) and not is_installed and name not in ("hotdesk", "transformers")
 
 
 def _is_users_file(path: str) -> bool:
