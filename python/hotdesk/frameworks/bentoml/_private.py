@@ -69,14 +69,24 @@ def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
 
 
 def load(identifier: str, folder: str) -> Any:
-    if not _IS_BEFORE_1_2:
-        loader = importlib.import_module("_bentoml_impl.loader")
-        if hasattr(loader, "normalize_identifier"):  # Its `load` knows only the runners API.
-            with contextlib.suppress(BentoMLException, ImportError):
-                name, path = loader.normalize_identifier(identifier, folder)
-                if is_class_service(service := loader.import_service(name, path)):
-                    return service
+    loader = None if _IS_BEFORE_1_2 else importlib.import_module("_bentoml_impl.loader")
+    if loader and hasattr(loader, "normalize_identifier"):
+        # In these versions each API has a loader of its own. `bentoml serve` tries both.
+        with contextlib.suppress(Exception):
+            return _load_class_service(loader, identifier, folder)
     return bentoml.load(identifier, working_dir=folder, standalone_load=True)
+
+
+def _load_class_service(loader: Any, identifier: str, folder: str) -> Any:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    if ":" not in identifier and identifier != folder:
+        module = importlib.import_module(identifier.removesuffix(".py").replace("/", "."))
+        found = {name: each for name, each in vars(module).items() if is_class_service(each)}
+        callees = [callee for each in found.values() for callee in callees_of(each)]
+        (entry,) = (name for name in found if not any(found[name] is each for each in callees))
+        identifier = f"{module.__name__}:{entry}"
+    return loader.import_service(*loader.normalize_identifier(identifier, folder))
 
 
 def is_class_service(found: Any) -> bool:
@@ -254,6 +264,7 @@ def class_app(
 
     service.inject_config()
     _guard_fetching()
+    _remember_media_types()
     if not is_entry:
         _mark_pickles()
     is_main_an_option = "is_main" in module.ServiceAppFactory.__call__.__code__.co_varnames
@@ -344,6 +355,14 @@ def _mark_pickles() -> None:
             return serde.Payload((Pickled(pickle.dumps(value, protocol=5)),), {"pickled": "1"})
 
     serde.ALL_SERDE[PICKLE] = Marking
+
+
+@functools.cache
+def _remember_media_types() -> None:
+    """BentoML makes a JSON schema to find that of each reply, which is half of a request's cost."""
+    from _bentoml_sdk.io_models import IOMixin
+
+    IOMixin.mime_type = classmethod(functools.cache(IOMixin.mime_type.__func__))
 
 
 def _guard_fetching() -> None:
