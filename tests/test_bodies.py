@@ -157,3 +157,21 @@ def test_many_requests_leave_memory_and_descriptors_flat(puppet):
     wait_for(lambda: all(len(open_files(p)) <= n for p, n in zip(pids, descriptors, strict=True)))
     # A leak of 32 bytes for each request would come to 630 KiB.
     assert all(b - a < 512 for a, b in zip(before_kib, after_kib, strict=True))
+
+
+@pytest.mark.plain
+def test_the_core_gives_back_what_a_burst_of_bodies_took(puppet):
+    server = puppet.serve()
+    pid, content = server.process.pid, bytes(3 * MIB)
+    server.post("/echo", content)  # Freeing this raises malloc's threshold for using mmap.
+    before_kib = process_status(pid, "RssAnon")
+
+    start = head("/echo", f"Content-Length: {len(content) + 1}", method="POST") + content
+    uploads = [server.connect(start) for _ in range(12)]
+    wait_for(lambda: process_status(pid, "RssAnon") > before_kib + (24 << 10))
+    for upload in uploads:
+        upload.sendall(b".")
+        assert read_reply(upload).status == 200
+    wait_for(lambda: process_status(pid, "RssAnon") < 4 << 10, 10)
+    for upload in uploads:
+        upload.close()

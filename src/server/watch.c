@@ -7,6 +7,7 @@
 #include "server/request.h"
 #include "server/websocket.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
 enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
@@ -38,6 +39,18 @@ static void look_at(struct replica *replica)
                           own_bytes - units_min(own_bytes, before_bytes), now_bytes);
 }
 
+/* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
+ * budget. Giving that back waits for a whole idle look, so that steady traffic never pays for it.
+ */
+static void trim_if_quiet(struct watch *watch, bool is_busy)
+{
+    if (!is_busy && !watch->is_alert && watch->was_busy) {
+        malloc_trim(0);
+        watch->was_busy = false;
+    }
+    watch->was_busy |= is_busy;
+}
+
 static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
@@ -61,6 +74,7 @@ static void on_timer(uv_timer_t *timer)
     }
     deployments_replan(deployments);
 
+    trim_if_quiet(&deployments->watch, is_busy);
     deployments->watch.had_request = false;
     deployments->watch.is_alert = is_busy;
     if (is_busy)

@@ -14,6 +14,7 @@ struct watch {
     uv_timer_t timer;
     bool is_alert;    /* It is looking often, because there are requests. */
     bool had_request; /* Since the last look. */
+    bool was_busy;    /* Since the core last gave its own free memory back. */
 };
 
 /* Its memory must outlive the loop. */
