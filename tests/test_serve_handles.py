@@ -182,6 +182,15 @@ def test_a_client_that_leaves_cancels_even_calls_that_no_one_awaits(server):
     assert run(server, "return await until(one, 'b ended')")
 
 
+def test_a_client_that_leaves_while_a_call_is_awaited_is_not_logged_as_an_error(server):
+    body = program("await ten.hang.remote('d')").encode()
+    headers = f"Content-Length: {len(body)}", "X-Request-ID: impatient"
+    with server.connect(head("/run", *headers, method="POST") + body):
+        assert run(server, "return await until(one, 'd began')")
+    assert run(server, "return await until(one, 'd ended')")
+    assert "request impatient failed" not in server.log()
+
+
 def test_a_call_goes_on_after_its_request_has_been_answered(server):
     scenario = "one.run.remote(lambda w, _: w.events.append('late'), narrow.remote(0.2))"
     assert run(server, scenario) is None

@@ -211,7 +211,12 @@ async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
 def _is_from_leaving(error: BaseException) -> bool:
     if members := getattr(error, "exceptions", None):
         return all(map(_is_from_leaving, members))
-    ours = asyncio.CancelledError, _native.Disconnected, errors.UserError
+    ours = (
+        asyncio.CancelledError,
+        requests.CancellationError,
+        _native.Disconnected,
+        errors.UserError,
+    )
     return isinstance(error, ours) or type(error).__name__ == "ClientDisconnect"
 
 

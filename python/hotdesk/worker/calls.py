@@ -80,7 +80,7 @@ class Refused(CallError):
         return self.text
 
 
-class Cancelled(CallError):
+class Cancelled(CallError, requests.CancellationError):
     pass
 
 

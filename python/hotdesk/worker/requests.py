@@ -14,6 +14,10 @@ current: "ContextVar[Exchange | None]" = ContextVar("hotdesk.request", default=N
 cancellation_listeners: "list[Callable[[Exchange], None]]" = []
 
 
+class CancellationError(Exception):
+    """Something that the code waited for was cancelled. That is no news if its request was too."""
+
+
 class _Thread(threading.local):
     helps: "Exchange | None" = None  # See _request_threads.
 

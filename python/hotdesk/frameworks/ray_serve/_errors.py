@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from hotdesk.frameworks.ray_serve._context import RayServeException
-from hotdesk.worker import parcels
+from hotdesk.worker import parcels, requests
 from hotdesk.worker.calls import CallError, Cancelled, Refused, RemoteError
 
 _BACKPRESSURE = re.compile(r"num_queued_requests=(\d+), max_queued_requests=(\d+)")
@@ -77,7 +77,7 @@ class DeploymentUnavailableError(RayServeException):
         return str(getattr(self, "cause", self))
 
 
-class RequestCancelledError(RayServeException, TaskCancelledError):
+class RequestCancelledError(RayServeException, TaskCancelledError, requests.CancellationError):
     pass
 
 
