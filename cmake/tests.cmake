@@ -29,3 +29,5 @@ file(MAKE_DIRECTORY ${simgpu_folder})
 file(CREATE_LINK libcuda.so.1 ${simgpu_folder}/libnvidia-ml.so.1 SYMBOLIC)
 add_dependencies(test_gpus simgpu)
 target_compile_definitions(test_gpus PRIVATE SIMGPU_FOLDER="${simgpu_folder}")
+
+include(${CMAKE_CURRENT_LIST_DIR}/fuzz.cmake)

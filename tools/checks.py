@@ -46,6 +46,10 @@ def c_tests() -> bool:
     return _status("ctest", "--test-dir", SANITIZED, *flags) == 0
 
 
+def fuzzers() -> bool:
+    return _status(PYTHON, "-m", "tools.fuzz", "--brief") == 0
+
+
 def pytest(arguments: Sequence[str]) -> bool:
     """Passes if each build's tests do, and at least one test was selected."""
     common = ["-m", "pytest", "-p", "tools.pytest_builds"]

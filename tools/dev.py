@@ -82,6 +82,7 @@ def test(arguments: list[str]) -> None:
             "mypy": checks.mypy,
             "clang-tidy": checks.clang_tidy,
             "C tests": checks.c_tests,
+            "fuzzers": checks.fuzzers,
         }
     steps["pytest"] = partial(checks.pytest, arguments)
 
@@ -110,6 +111,26 @@ def record(arguments: list[str]) -> None:
     environment.install("websockets")
     command = [str(PYTHON), "-m", "differential", *arguments]
     os.execve(PYTHON, command, {**os.environ, "PYTHONPATH": str(environment.ROOT / "tests")})
+
+
+def fuzz(arguments: list[str]) -> None:
+    """run each fuzzer for a minute; see `./dev fuzz --help`"""
+    environment.install()
+    environment.build(strict=False)
+    environment.build_sanitized()
+    os.execv(PYTHON, [str(PYTHON), "-m", "tools.fuzz", *arguments])
+
+
+def soak(arguments: list[str]) -> None:
+    """send a million requests while everything goes wrong; see `./dev soak --help`"""
+    environment.install()
+    python, env = PYTHON, {**os.environ, "PYTHONPATH": str(environment.ROOT / "tests")}
+    if "--sanitized" in arguments:
+        environment.build_sanitized()
+        python, env = environment.SANITIZED_PYTHON, {**env, **checks._sanitizer_environment()}
+    else:
+        environment.build(strict=False)
+    os.execve(python, [str(python), "-m", "soak", *arguments], env)
 
 
 def gpu_check(arguments: list[str]) -> None:
@@ -156,6 +177,8 @@ _COMMANDS = {
     "test": test,
     "bench": bench,
     "record": record,
+    "fuzz": fuzz,
+    "soak": soak,
     "gpu-check": gpu_check,
     "image-check": image_check,
     "build": build,

@@ -19,7 +19,7 @@ PINS = Path("tools/pins.txt")
 BUILD = ROOT / "build"
 SANITIZED = BUILD / "sanitized"
 SANITIZED_PYTHON = SANITIZED / "venv" / "bin" / "python"
-_DEBIAN = BUILD / "debian"
+DEBIAN = BUILD / "debian"
 _UV = BUILD / "uv"
 
 GROUPS = ["--group=build", "--group=lint", "--group=test"]
@@ -80,9 +80,9 @@ def build_sanitized() -> None:
 def get_wrk() -> None:
     if not shutil.which("wrk"):
         say("unpacking Debian's wrk")
-        debian.unpack(_DEBIAN, "wrk", "libluajit-5.1-2")
-        _prepend("PATH", _DEBIAN / "usr/bin")
-        _prepend("LD_LIBRARY_PATH", _DEBIAN / "usr/lib" / sysconfig.get_config_var("MULTIARCH"))
+        debian.unpack(DEBIAN, "wrk", "libluajit-5.1-2")
+        _prepend("PATH", DEBIAN / "usr/bin")
+        _prepend("LD_LIBRARY_PATH", DEBIAN / "usr/lib" / sysconfig.get_config_var("MULTIARCH"))
 
 
 def _get_uv() -> None:
@@ -92,8 +92,8 @@ def _get_uv() -> None:
     say("installing uv")
     pip: list[Word] = ["-m", "pip"]
     if not importlib.util.find_spec("pip"):
-        debian.unpack(_DEBIAN, "python3-pip-whl")
-        pip = [next(_DEBIAN.glob("usr/share/python-wheels/pip-*.whl")) / "pip"]
+        debian.unpack(DEBIAN, "python3-pip-whl")
+        pip = [next(DEBIAN.glob("usr/share/python-wheels/pip-*.whl")) / "pip"]
     shutil.rmtree(_UV, ignore_errors=True)
     quiet = ["--quiet", "--quiet", "--disable-pip-version-check"]
     run(sys.executable, *pip, "install", *quiet, "--target", _UV, pin)
@@ -116,7 +116,7 @@ def _pip_install(python: Path, *arguments: Word) -> None:
 def _build(python: Path, folder: Path, options: Iterable[str], mode: str) -> None:
     # CMake remembers an option, so those that are off must be named too.
     defines = {"HOTDESK_STRICT": "OFF", **dict.fromkeys(options, "ON")}
-    defines["HOTDESK_DEBIAN_ROOT"] = str(_DEBIAN)
+    defines["HOTDESK_DEBIAN_ROOT"] = str(DEBIAN)
     settings = [f"-Ccmake.define.{name}={value}" for name, value in defines.items()]
     settings += [f"-Cbuild-dir={folder}", "-Cinstall.strip=false"]
     _pip_install(python, "--no-deps", "--no-build-isolation", "--reinstall", *settings, mode, ".")

@@ -1,0 +1,77 @@
+/* A WebSocket client's bytes. They give the same messages however they are split, text is UTF-8,
+ * and no message passes the limit.
+ *
+ * The first byte is the size of the pieces. */
+#include "fuzz.h"
+#include "http/frames.h"
+
+enum { MESSAGE_BYTES_MAX = 300 };
+
+struct listener {
+    struct buffer message, story;
+    enum frame_opcode opcode; /* Of the message that is under way. */
+};
+
+static void hear(struct listener *listener, struct frame_event event)
+{
+    struct bytes whole = event.data;
+
+    if (event.opcode >= FRAME_CLOSE) {
+        assert(event.is_last && whole.size <= FRAME_CONTROL_BYTES_MAX);
+        assert(event.opcode != FRAME_CLOSE ||
+               (whole.size != 1 && fuzz_is_utf8(bytes_after(whole, 2))));
+    } else {
+        assert(event.opcode == FRAME_TEXT || event.opcode == FRAME_BINARY);
+        assert(!listener->opcode || listener->opcode == event.opcode);
+        listener->opcode = event.is_last ? FRAME_CONTINUATION : event.opcode;
+        buffer_add(&listener->message, event.data);
+        whole = buffer_bytes(&listener->message);
+        assert(whole.size <= MESSAGE_BYTES_MAX);
+        assert(!event.is_last || event.opcode == FRAME_BINARY || fuzz_is_utf8(whole));
+    }
+    if (!event.is_last)
+        return;
+    buffer_add_decimal(&listener->story, event.opcode);
+    buffer_add_sized(&listener->story, whole);
+    if (event.opcode < FRAME_CLOSE)
+        buffer_clear(&listener->message);
+}
+
+/* Returns the fault, if any, and in `story` the messages before it. */
+static enum frame_close_code decode(struct bytes input, size_t piece_bytes, struct buffer *story)
+{
+    struct frame_decoder decoder = {.message_bytes_max = MESSAGE_BYTES_MAX};
+    enum frame_result result = FRAME_NEEDS_MORE;
+    struct listener listener = {0};
+    struct buffer held = {0};
+    struct frame_event event;
+
+    for (; input.size && result != FRAME_FAULT; input = bytes_after(input, piece_bytes)) {
+        buffer_add(&held, (struct bytes){input.data, units_min(input.size, piece_bytes)});
+        while ((result = frame_decode(&decoder, &held, &event)) == FRAME_DECODED)
+            hear(&listener, event);
+        /* It holds back no more than a header and a control frame. */
+        assert(result == FRAME_FAULT || buffer_size(&held) < 14 + FRAME_CONTROL_BYTES_MAX);
+    }
+    buffer_fini(&held);
+    buffer_fini(&listener.message);
+    *story = listener.story;
+    assert(result != FRAME_FAULT ||
+           (event.fault && event.data.size + 2 <= FRAME_CONTROL_BYTES_MAX));
+    return result == FRAME_FAULT ? event.fault : CLOSE_NONE;
+}
+
+bool fuzz_one(struct bytes input)
+{
+    size_t piece_bytes = 1 + fuzz_take(&input, 1) % 32;
+    struct buffer whole, split;
+
+    enum frame_close_code fault = decode(input, SIZE_MAX, &whole);
+    assert(decode(input, piece_bytes, &split) == fault);
+    assert(bytes_equal(buffer_bytes(&whole), buffer_bytes(&split)));
+
+    bool has_any = buffer_size(&whole);
+    buffer_fini(&whole);
+    buffer_fini(&split);
+    return has_any;
+}

@@ -1,0 +1,98 @@
+/* A client's bytes. They mean the same however they are split, and what is accepted is well formed.
+ *
+ * The first byte is the size of the pieces. */
+#include "base/alloc.h"
+#include "base/units.h"
+#include "fuzz.h"
+#include "http/parser.h"
+
+#include <stdlib.h>
+
+enum { BODY_BYTES_MAX = 1000 };
+
+static void check_headers(const struct http_request *request, struct buffer *story)
+{
+    struct bytes headers = buffer_bytes(&request->headers), name, value;
+    unsigned hosts = 0, lengths = 0;
+
+    while (bytes_take_pair(&headers, &name, &value) && headers.size) {
+        assert(name.size && fuzz_is_one_line(value));
+        for (size_t i = 0; i < name.size; i++)
+            assert(name.data[i] > ' ' && !strchr(":ABCDEFGHIJKLMNOPQRSTUVWXYZ", name.data[i]));
+        hosts += bytes_equal(name, BYTES("host"));
+        if (bytes_equal(name, BYTES("content-length"))) {
+            char *text = alloc_format("%.*s", BYTES_ARGS(value)), *end;
+            assert(strtoull(text, &end, 10) == request->body.size && !*end);
+            free(text);
+            lengths++;
+        }
+        lengths += bytes_equal(name, BYTES("transfer-encoding"));
+        buffer_add_sized(story, name);
+        buffer_add_sized(story, value);
+    }
+    assert(hosts <= 1 && hosts >= request->minor_version);
+    assert(lengths <= 1 && (lengths || !request->body.size));
+    assert(bytes_equal(name, BYTES("x-request-id")) && value.size && fuzz_is_one_line(value));
+}
+
+static void check(const struct http_request *request, struct buffer *story)
+{
+    struct bytes target = request->target;
+
+    assert(target.size && (target.data[0] == '/' || target.data[0] == '*'));
+    for (size_t i = 0; i < target.size; i++)
+        assert(target.data[i] > ' ' && target.data[i] <= '~');
+    assert(request->path.size <= target.size && request->body.size <= BODY_BYTES_MAX);
+    assert(!bytes_equal(request->method, BYTES("CALL"))); /* Only such a body is unpickled. */
+    check_headers(request, story);
+    buffer_add_sized(story, request->method);
+    buffer_add_sized(story, target);
+    buffer_add_sized(story, request->path);
+    buffer_add_sized(story, buffer_bytes(&request->body.memory));
+    buffer_add_format(story, "%d%d", request->keep_alive, request->wants_websocket);
+}
+
+/* Returns whether it was refused, and adds what came before that to `story`. */
+static bool parse(struct bytes input, size_t piece_bytes, struct buffer *story)
+{
+    struct body_pool pool = {.body_bytes_max = BODY_BYTES_MAX};
+    struct parser parser;
+    bool goes_on = true;
+
+    parser_init(&parser, &pool, NULL);
+    while (input.size && goes_on) {
+        size_t size = units_min(piece_bytes, input.size);
+        char *copy = memcpy(alloc_resize(NULL, size), input.data, size); /* For ASan to guard. */
+        struct bytes piece = {copy, size};
+        enum parser_result result = parser_feed(&parser, &piece);
+
+        free(copy);
+        input = bytes_after(input, size - piece.size);
+        goes_on = result != PARSER_REFUSED;
+        if (result == PARSER_DONE) {
+            check(&parser.request, story);
+            goes_on = parser.request.keep_alive;
+            parser_reset(&parser);
+        }
+    }
+    int status = parser.refusal_status;
+    assert(!status || (status >= 400 && fuzz_is_one_line(bytes_from(parser.refusal))));
+    parser_fini(&parser);
+    assert(!pool.memory_bytes);
+    return status;
+}
+
+bool fuzz_one(struct bytes input)
+{
+    size_t piece_bytes = 1 + fuzz_take(&input, 1) % 32;
+    struct buffer whole = {0}, split = {0};
+
+    bool is_refused = parse(input, SIZE_MAX, &whole);
+    assert(parse(input, piece_bytes, &split) == is_refused);
+    assert(bytes_equal(buffer_bytes(&whole), buffer_bytes(&split)));
+
+    bool has_any = buffer_size(&whole);
+    buffer_fini(&whole);
+    buffer_fini(&split);
+    return has_any;
+}
