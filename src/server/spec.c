@@ -312,10 +312,15 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     app->deployments = alloc_zeroed(app->deployment_count, sizeof *app->deployments);
     json_array_foreach (deployments, index, item)
         read_deployment(inside(from, item), &app->deployments[index], settings);
-    for (size_t i = 0; i < app->deployment_count; i++)
+    for (size_t i = 0; i < app->deployment_count; i++) {
         json_array_foreach (app->deployments[i].calls, index, item)
             if (!spec_find_callee(app, &app->deployments[i], item))
                 complain(from, "a callee", alloc_string("a later deployment of the same app"));
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (!strcmp(app->deployments[earlier].name, app->deployments[i].name))
+                complain(from, app->deployments[i].name,
+                         alloc_string("the name of only one deployment"));
+    }
     return error;
 }
 

@@ -115,7 +115,8 @@ def _specs() -> Iterator[bytes]:
     graph = spec.App(route_prefix="/a", deployments=[caller, callee])
     plain = spec.App(route_prefix="/", deployments=[callee], probes=[spec.Probe(path="/", body="")])
     flags = {"replicas": 7, "max_replicas": 5, "replicas_per_process": 3, "auto_batch": True}
-    for given, apps in ({}, [graph]), (flags, [plain]), ({}, [plain, graph]):
+    twins = spec.App(route_prefix=None, deployments=[callee, callee])
+    for given, apps in ({}, [graph]), (flags, [plain]), ({}, [plain, graph]), ({}, [twins]):
         outlines = [spec.AppOutline(name=f"app{i}", template=template) for i in range(len(apps))]
         outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=outlines))}
         yield _json([given, outline, *apps])
