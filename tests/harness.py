@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HOTDESK = Path(sys.executable).with_name("hotdesk")
 PATIENCE_S = 60
 # AddressSanitizer holds on to freed memory, so that sizes say nothing.
-IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+IS_SANITIZED = "ASAN_OPTIONS" in os.environ
 
 
 def wait_for(condition, timeout_s=PATIENCE_S):

@@ -8,7 +8,6 @@ import signal
 
 import pytest
 from harness import (
-    IS_SANITIZED,
     head,
     open_files,
     process_status,
@@ -79,7 +78,7 @@ def test_many_uploads_some_cut_off_leave_nothing_behind(puppet, spills):
     assert "error" not in server.log()
 
 
-@pytest.mark.skipif(IS_SANITIZED, reason="it measures memory")
+@pytest.mark.plain
 def test_a_huge_body_never_passes_through_memory_whole(puppet):
     server = puppet.serve()
     pids = server.process.pid, *server.replica_pids()

@@ -11,9 +11,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tools import checks, debian, environment
+from tools import checks, debian, environment, pytest_runs
 from tools.environment import PINS, PYTHON, VENV, say
 
 _EXAMPLE = "examples/similarity"
@@ -74,28 +75,30 @@ def test(arguments: list[str]) -> None:
     environment.build(strict=True)
     environment.build_sanitized()
 
-    steps: dict[str, Callable[[], bool]] = {}
-    if not arguments:
-        steps = {
-            "clang-format": checks.clang_format,
-            "ruff": checks.ruff,
-            "mypy": checks.mypy,
-            "clang-tidy": checks.clang_tidy,
-            "C tests": checks.c_tests,
-            "fuzzers": checks.fuzzers,
-        }
-    steps["pytest"] = partial(checks.pytest, arguments)
-
-    failed = []
-    for name, step in steps.items():
-        say(name)
-        start = time.monotonic()
-        passed = step()
-        say(f"{name} {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
-        if not passed:
-            failed.append(name)
+    steps: dict[str, Callable[[], bool]] = {"pytest": partial(pytest_runs.run, arguments)}
+    with ThreadPoolExecutor() as background:
+        if not arguments:
+            steps = {
+                "clang-format": checks.clang_format,
+                "ruff": checks.ruff,
+                "mypy": checks.mypy,
+                "C tests": checks.c_tests,
+                "fuzzers": checks.fuzzers,
+                **steps,
+                # It is slow, so it runs beside the others, in the time that they leave.
+                "clang-tidy": background.submit(checks.clang_tidy).result,
+            }
+        failed = [name for name, step in steps.items() if not _passes(name, step)]
     if failed:
         sys.exit(f"dev: failed: {', '.join(failed)}")
+
+
+def _passes(name: str, step: Callable[[], bool]) -> bool:
+    say(name)
+    start = time.monotonic()
+    passed = step()
+    say(f"{name} {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
+    return passed
 
 
 def bench(arguments: list[str]) -> None:
@@ -127,7 +130,7 @@ def soak(arguments: list[str]) -> None:
     python, env = PYTHON, {**os.environ, "PYTHONPATH": str(environment.ROOT / "tests")}
     if "--sanitized" in arguments:
         environment.build_sanitized()
-        python, env = environment.SANITIZED_PYTHON, {**env, **checks._sanitizer_environment()}
+        python, env = environment.SANITIZED_PYTHON, {**env, **pytest_runs.sanitizer_environment()}
     else:
         environment.build(strict=False)
     os.execve(python, [str(python), "-m", "soak", *arguments], env)

@@ -2,20 +2,24 @@
 
 import pytest
 
-_LOAD_TORCH = {"test_examples.py"}  # AddressSanitizer makes its import several times slower.
+# These put the extension through its paces. The rest need only the core to be sanitized.
+_TRY_THE_EXTENSION = {
+    *("test_asgi.py", "test_batcher.py", "test_bodies.py", "test_cancellation.py"),
+    *("test_queue.py", "test_serve_batch.py", "test_serve_handles.py", "test_streaming.py"),
+    *("test_replicas_per_process.py", "test_websockets.py"),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--build", choices=["release", "sanitized"], help="run only its tests")
+    builds = ["release", "core", "sanitized"]
+    parser.addoption("--build", choices=builds, help="run only its tests")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    items[:] = [item for item in items if config.getoption("build") in _builds_for(item)]
+    items[:] = [item for item in items if config.getoption("build") == _build_for(item)]
 
 
-def _builds_for(item: pytest.Item) -> set[str]:
-    if item.get_closest_marker("plain") or item.path.name in _LOAD_TORCH:
-        return {"release"}
-    if item.get_closest_marker("skipif"):  # It may be the sanitizers that it skips.
-        return {"release", "sanitized"}
-    return {"sanitized"}
+def _build_for(item: pytest.Item) -> str:
+    if item.get_closest_marker("plain"):
+        return "release"
+    return "sanitized" if item.path.name in _TRY_THE_EXTENSION else "core"
