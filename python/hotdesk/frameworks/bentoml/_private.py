@@ -235,7 +235,7 @@ def route_dependencies(proxy_type: type, proxy_for: Callable[[Any], Any]) -> Non
 
 def is_ours(dependency: Any) -> bool:
     """As opposed to one that is served elsewhere."""
-    return not (getattr(dependency, "url", None) or getattr(dependency, "deployment", None))
+    return not (hasattr(type(dependency), "url") and (dependency.url or dependency.deployment))
 
 
 def run_deployment_hooks(service: Any) -> None:
@@ -362,7 +362,8 @@ def _remember_media_types() -> None:
     """BentoML makes a JSON schema to find that of each reply, which is half of a request's cost."""
     from _bentoml_sdk.io_models import IOMixin
 
-    IOMixin.mime_type = classmethod(functools.cache(IOMixin.mime_type.__func__))
+    remembering: Any = functools.cache(IOMixin.mime_type.__func__)
+    IOMixin.mime_type = classmethod(remembering)
 
 
 def _guard_fetching() -> None:
