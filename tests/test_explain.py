@@ -10,9 +10,10 @@ import subprocess
 import time
 
 import pytest
-from harness import HOTDESK, ROOT, Project, head, request, wait_for
+from harness import HOTDESK, ROOT, Project, head, read_to_end, request, wait_for
 from models import Load, Machine, model
 from simgpu import SimulatedGpus
+from websockets.sync import client
 
 pytestmark = pytest.mark.xdist_group("explain")
 
@@ -59,6 +60,8 @@ WARD = {
     "cache": (patient(), 2, "leak=3&await=0.05"),
     "blocks": (patient(), 4, "await=0.1&block=0.1"),
     "threads": (patient(), 4, "await=0.1&thread=0.1"),
+    "idle": (patient(), 0, ""),
+    "streams": (patient(), 0, ""),
     "unforked": ({"target": "unforkable:app", "replicas": 2}, 0, ""),
 }
 
@@ -81,6 +84,14 @@ threading.Thread(target=threading.Event().wait, name="uploader", daemon=True).st
 async def app(scope, receive, send): ...
 """
 
+SOCKET = """
+async def app(scope, receive, send):
+    if scope["type"] == "websocket":
+        await receive()
+        await send({"type": "websocket.accept"})
+        await receive()
+"""
+
 
 @pytest.fixture(scope="module")
 def ward(tmp_path_factory):
@@ -89,7 +100,7 @@ def ward(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("ward")) as project:
         project.write("toy/unforkable.py", UNFORKABLE)
         apps = {name: app for name, (app, _, _) in WARD.items()}
-        machine = Machine(project, {**apps, "idle": patient()}, "--no-access-log", env=gpus.env)
+        machine = Machine(project, apps, "--no-access-log", env=gpus.env)
         with contextlib.ExitStack() as loads:
             for name, (_, clients, query) in WARD.items():
                 if clients:
@@ -159,6 +170,31 @@ def test_a_slow_client_s_time_is_its_upload_and_its_reply(ward):
         assert len(reply.read(30_000_000)) == 30_000_000
     times = figures(explain(machine), "idle")["time_s"]
     assert times["upload"] > 0.2 and times["reply"] > 0.3
+
+
+@pytest.mark.plain
+def test_a_stream_s_wait_for_its_reader_is_its_reply(ward):
+    machine, _ = ward
+    with machine.server.connect(head("/streams?stream=30e6", "Connection: close")) as connection:
+        assert connection.recv(1)
+        time.sleep(1.5)
+        assert machine.deployment("streams")["running"] == 1
+        read_to_end(connection)
+    seen = figures(explain(machine), "streams")
+    assert seen["time_s"]["reply"] > 0.5
+    assert seen["time_s"]["other"] < seen["latency_s"]["mean"] - 0.5
+
+
+def test_a_websocket_s_life_is_no_latency(project):
+    project.write("main.py", SOCKET)
+    server = project.serve("main:app")
+    began = time.monotonic()
+    with client.connect(f"ws://127.0.0.1:{server.port}", proxy=None):
+        handshake_s = time.monotonic() - began
+        time.sleep(0.3)
+    wait_for(lambda: server.deployment()["requests"])
+    [seen] = request(server.admin_port, "GET", "/explain").json()["deployments"]
+    assert 0 < seen["latency_s"]["mean"] <= handshake_s
 
 
 @pytest.mark.plain

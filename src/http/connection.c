@@ -129,6 +129,7 @@ static void on_written(uv_write_t *write, int error)
 {
     struct connection *connection = CONTAINER_OF(write, struct connection, write);
 
+    connection->delayed_ms += uv_now(connection->socket.handle.loop) - connection->writing_ms;
     buffer_clear(&connection->writing);
     if (error)
         connection_close(connection);
@@ -160,7 +161,7 @@ static int flush(struct connection *connection)
 
     buffer_swap(&connection->output, &connection->writing);
     connection->was_delayed = true;
-    connection->moved_ms = uv_now(connection->socket.handle.loop);
+    connection->moved_ms = connection->writing_ms = uv_now(connection->socket.handle.loop);
     piece = as_uv(&connection->writing);
     int error = uv_write(&connection->write, &connection->socket.stream, &piece, 1, on_written);
     return error ? error : UV_EAGAIN;
@@ -277,6 +278,7 @@ static void after_reply(struct connection *connection)
     if (connection->was_delayed && handler->on_delivered)
         handler->on_delivered(connection, MS(now_ms - connection->since_ms));
     connection->was_delayed = false;
+    connection->delayed_ms = 0;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
 
@@ -339,6 +341,14 @@ uint64_t connection_stalled_ns(const struct connection *connection)
 {
     uint64_t now_ms = uv_now(connection->socket.handle.loop);
     return buffer_size(&connection->writing) ? MS(now_ms - connection->moved_ms) : 0;
+}
+
+uint64_t connection_delayed_ns(const struct connection *connection)
+{
+    if (!buffer_size(&connection->writing))
+        return MS(connection->delayed_ms);
+    return MS(connection->delayed_ms + uv_now(connection->socket.handle.loop) -
+              connection->writing_ms);
 }
 
 void connection_check_timeouts(struct connection *connection)

@@ -83,6 +83,8 @@ struct connection {
     uv_write_t write;
     bool is_reading, is_cut;
     bool was_delayed;     /* The socket could not take all of this reply at once. */
+    uint64_t delayed_ms;  /* For how long, not counting the write under way, */
+    uint64_t writing_ms;  /* which began then. */
     uint64_t began_ns;    /* When a request that comes in pieces began; or 0. */
     uint64_t since_ms;    /* When the state's timeout began, on the loop's clock. */
     uint64_t moved_ms;    /* When the client last took some of the output. */
@@ -103,6 +105,9 @@ void connection_note_input_taken(struct connection *connection);
 
 /* For how long, to within a second, the client has taken none of the output that awaits it. */
 uint64_t connection_stalled_ns(const struct connection *connection);
+
+/* For how long, in all, some of this reply has been waiting for its client. */
+uint64_t connection_delayed_ns(const struct connection *connection);
 
 /* These return NULL or a fault, as in reply.h. After a `last` that succeeds, the reply has ended.
  */

@@ -22,6 +22,7 @@ static void add(struct tally *to, const struct tally *from)
     to->queue_ns += from->queue_ns;
     to->run_ns += from->run_ns;
     to->reply_ns += from->reply_ns;
+    to->reader_ns += from->reader_ns;
     to->span_ns += from->span_ns;
     to->occupied_ns += from->occupied_ns;
     to->crowded_ns += from->crowded_ns;
@@ -188,13 +189,14 @@ struct split tally_split(const struct tally *tally, bool has_gpu)
     bool knows_gpu = has_gpu && tally_knows_gpu(tally);
     uint64_t gpu_ns = knows_gpu ? units_min(tally->gpu_ns, tally->run_ns) : 0;
     uint64_t host_ns = units_min(tally->cpu_ns, tally->run_ns - gpu_ns);
+    uint64_t reader_ns = units_min(tally->reader_ns, tally->run_ns - gpu_ns - host_ns);
 
     return (struct split){
         .upload_s = units_seconds(tally->upload_ns) / count,
         .queue_s = units_seconds(tally->queue_ns) / count,
         .host_s = units_seconds(host_ns) / count,
         .gpu_s = knows_gpu || !has_gpu ? units_seconds(gpu_ns) / count : -1,
-        .other_s = units_seconds(tally->run_ns - gpu_ns - host_ns) / count,
-        .reply_s = units_seconds(tally->reply_ns) / count,
+        .other_s = units_seconds(tally->run_ns - gpu_ns - host_ns - reader_ns) / count,
+        .reply_s = units_seconds(tally->reply_ns + reader_ns) / count,
     };
 }

@@ -23,6 +23,7 @@ struct tally {
     struct histogram latency;
     uint64_t errors;
     uint64_t upload_ns, queue_ns, run_ns, reply_ns;
+    uint64_t reader_ns; /* Of `run_ns`, that in which streams waited for their clients. */
 
     /* The stretch; and how much of it had a request, had several, or had some and no replica. */
     uint64_t span_ns, occupied_ns, crowded_ns, starved_ns;
@@ -76,7 +77,8 @@ double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns
 /* The mean request's time. A part that is not known is negative, and is then within `other_s`.
  *
  * CUDA spins a core while it waits for the GPU, so CPU time counts only for what the GPU leaves of
- * the run. `other_s` is the rest: waiting for I/O, for another deployment, or for a neighbour. */
+ * the run. A stream's wait for its client counts as its reply, as far as those two leave room.
+ * `other_s` is the rest: waiting for I/O, for another deployment, or for a neighbour. */
 struct split {
     double upload_s, queue_s, host_s, gpu_s, other_s, reply_s;
 };

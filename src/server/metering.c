@@ -107,6 +107,7 @@ void metering_note_request(struct metering *metering, struct metered_request req
     histogram_record(&metering->queue, request.queue_ns);
     meter_note_request(&metering->meter, request.queue_ns, request.run_ns, request.is_error);
     metering->meter.open.upload_ns += request.upload_ns;
+    metering->meter.open.reader_ns += request.reader_ns;
 }
 
 /* ---- GPUs ---- */

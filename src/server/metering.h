@@ -42,6 +42,7 @@ struct metered_request {
     int status;
     bool is_error;
     uint64_t upload_ns, queue_ns, run_ns;
+    uint64_t reader_ns; /* Of the run, that in which its stream waited for its client. */
 };
 
 void metering_fini(struct metering *metering);

@@ -90,6 +90,10 @@ static void end(struct request *request, enum ending ending, int status, const c
                                       .upload_ns = request->connection->upload_ns,
                                       .queue_ns = timing.queue_ns,
                                       .run_ns = timing.run_ns};
+    if (is_socket) /* How long it then stays open is no latency. */
+        metered.run_ns = request->handshake_ns;
+    else if (request->connection->was_delayed)
+        metered.reader_ns = units_min(connection_delayed_ns(request->connection), timing.run_ns);
     deployment->errors += metered.is_error;
     metering_note_request(&deployment->metering, metered);
     if (deployment->spec->access_log != SPEC_LOG_OFF) {
@@ -267,8 +271,10 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_spares_replies)
             queue_spare(&request->job);
-        if (request->status == WEBSOCKET_STATUS)
+        if (request->status == WEBSOCKET_STATUS) {
+            request->handshake_ns = timing_until_now(request).run_ns;
             websocket_open(request);
+        }
     }
     if (!fault)
         fault = request->websocket ? websocket_send(request, body, is_last)

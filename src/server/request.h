@@ -23,7 +23,8 @@ struct request {
 
     int status; /* 0 until its reply has started. */
     uint64_t reply_bytes, credited_bytes;
-    struct websocket *websocket; /* Once the app has accepted one. */
+    struct websocket *websocket; /* Once the app has accepted one, */
+    uint64_t handshake_ns;       /* which took this much of its run. */
 };
 
 static inline struct request *request_of(struct job *job)

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from ray import serve
+from starlette.responses import StreamingResponse
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=8)
@@ -32,6 +33,8 @@ class Patient:
         if "thread" in query:
             await asyncio.to_thread(time.sleep, query["thread"])
         time.sleep(query.get("block", 0))  # The line that blocks.
+        if "stream" in query:
+            return StreamingResponse(b"s" * 100_000 for _ in range(int(query["stream"] / 100_000)))
         return b"r" * int(query.get("reply", 1))
 
     @serve.batch(max_batch_size=4, batch_wait_timeout_s=0.01)
