@@ -139,6 +139,13 @@ def test_users_counters_and_histograms_are_merged_and_outlive_a_replica(site, se
     assert [seen[bucket] for bucket in buckets] == [2, 4, 6]
 
 
+def test_a_nan_does_not_take_other_values_with_it(server):
+    code = "c, g = ray.util.metrics.Counter('sum', 'C.'), ray.util.metrics.Gauge('last', 'G.')\n"
+    run(server, code + "for n in 2, 3, float('nan'): c.inc(n), g.set(n)")
+    wait_for_sample(server, "ray_sum_total", 5)
+    wait_for(lambda: re.search(r"^ray_last\{.*\} 3$", page(server), re.M))
+
+
 def test_a_thread_may_record_after_its_request(server):
     run(server, "threading.Timer(0.2, ray.util.metrics.Counter('late', 'Late.').inc).start()")
     wait_for_sample(server, "ray_late_total", 1)

@@ -24,7 +24,7 @@ _Series = tuple[tuple[str, str], ...]
 
 _PERIOD_S = 0.1
 _UNSENT_SERIES_MAX = 1000  # Of one metric, which is all that the core would keep.
-_SERIES_IN_A_MESSAGE_MAX = 100
+_SERIES_IN_A_MESSAGE_MAX = 32  # With the longest labels, they still fit in a frame.
 _TEXT_CHARACTERS_MAX = 256
 _LABELS_MAX = 32
 _BOUNDS_MAX = 128
@@ -47,6 +47,8 @@ class Counter(_Metric):
     def add(self, amount: float, labels: Labels) -> None:
         if amount < 0:
             raise ValueError(f"a counter cannot go down, as {amount} would have it")
+        if not math.isfinite(amount):
+            return
         with _lock:
             _outbox().values(self, labels, 1)[0] += float(amount)
 
@@ -59,6 +61,8 @@ class Gauge(_Metric):
         super().__init__(name, description, kind="gauge", merge=merge)
 
     def set(self, value: float, labels: Labels) -> None:
+        if not math.isfinite(value):
+            return
         with _lock:
             _outbox().values(self, labels, 1)[0] = float(value)
 
