@@ -214,13 +214,14 @@ def test_each_app_and_deployment_has_its_own_packages_and_archives(project, site
     assert not [path for path, _ in site.asked if path.startswith("/ray")]
 
 
-def test_check_installs_only_when_asked(project, site):
+def test_check_and_balancer_install_only_when_asked(project, site):
     site.publish("toy", "1.0")
     project.write("handler.py", HANDLER)
     project.write("requirements.txt", "toy")
     del project.env["HOTDESK_INSTALL"]
-    refused = project.hotdesk("check", ".")
-    assert refused.returncode and "asks for toy, which is not installed" in refused.stderr
+    for command in ["check"], ["balancer", "--listen=127.0.0.1:1", "--node=127.0.0.1:2:3"]:
+        refused = project.hotdesk(*command, ".")
+        assert refused.returncode and "asks for toy, which is not installed" in refused.stderr
     assert not site.asked
     assert project.hotdesk("check", ".", env={"HOTDESK_INSTALL": "1"}).returncode == 0
     assert project.hotdesk("check", ".").returncode == 0

@@ -133,7 +133,6 @@ int command_check(int count, char **words)
         "no constructor and opens no port.",
         &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, count, words);
 
-    setenv("HOTDESK_INSTALL", "0", false); /* Checking installs packages only if asked to. */
     int status = preview(&settings, print, &as_json);
     json_decref(settings.arguments);
     return status;

@@ -33,6 +33,8 @@ static bool load_and_print(const struct settings *settings, preview_print *print
 
 int preview(const struct settings *settings, preview_print *print, void *context)
 {
+    setenv("HOTDESK_INSTALL", "0", false); /* It installs packages only if asked to. */
+
     /* What the user's code prints as it is imported must not get into the answer. */
     FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
     bool is_sound = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&

@@ -34,7 +34,12 @@ spec:
         - name: config
           {{- include "hotdesk.appContainer" . | nindent 10 }}
             - {name: config, mountPath: /config}
-          command: [sh, -c, 'exec hotdesk balancer "$@" > /config/haproxy.cfg', sh]
+          command:
+            - sh
+            - -c
+            # The import needs the packages that a node would install.
+            - HOTDESK_INSTALL="${HOTDESK_INSTALL-1}" exec hotdesk balancer "$@" > /config/haproxy.cfg
+            - sh
           args:
             {{- include "hotdesk.target" . | nindent 12 }}
             - --listen=0.0.0.0:8080

@@ -127,7 +127,7 @@ def _not_installed(wanted: Wanted, short: requirements.Shortfall) -> str:
     return (
         f"{wanted.source} asks for {_listed(short.missing)}, which "
         f"{'are' if short.missing[1:] else 'is'} not installed. With HOTDESK_INSTALL=1, which is "
-        "the default except for `hotdesk check`, hotdesk installs what is missing into its cache"
+        "the default for `hotdesk run`, hotdesk installs what is missing into its cache"
     )
 
 
