@@ -187,6 +187,18 @@ def test_with_json_a_failure_to_start_is_an_object_too(project):
     assert last["level"] == "error" and last["message"].endswith('ValueError: a " b ?')
 
 
+@pytest.mark.parametrize("flags", [[], ["--log-format=text"]], ids=["file", "flag"])
+def test_the_format_can_be_set_in_a_file_and_the_flag_beats_it(project, flags):
+    project.write("main.py", "print('importing')\nasync def app(scope, receive, send): ...")
+    project.write("hotdesk.yaml", "log_format: json\napps: [{target: 'main:app'}]")
+    server = project.serve("hotdesk.yaml", *flags)
+    wait_for(lambda: "ready at" in server.log())
+    if flags:
+        assert has_line(server, "importing") and has_line(server, "hotdesk: ready at .*")
+    else:
+        assert "importing" in [each["message"] for each in records(server)]
+
+
 def test_an_unknown_format_is_refused(project):
     result = project.hotdesk("run", "main:app", "--log-format", "xml")
     assert result.returncode == 2 and 'takes text or json, not "xml"' in result.stderr

@@ -48,8 +48,9 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
 static bool is_the_servers(struct bytes name)
 {
     static const char *const names[] = {
-        "Where it listens", "--host", "--port",   "--admin-host", "--admin-port", "--agent-port",
-        "What it may use",  "--cpus", "--memory", "--no-gpu",     "--no-fork",    "--max-body-size",
+        "Where it listens", "--host",          "--port",       "--admin-host", "--admin-port",
+        "--agent-port",     "What it may use", "--cpus",       "--memory",     "--no-gpu",
+        "--no-fork",        "--max-body-size", "--log-format",
     };
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -91,7 +92,7 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
          "8265, or a free one if that is taken", 0, 65535},
         {FLAG_INTEGER, "--agent-port", "N", &settings->agent_port,
-         "answer HAProxy's agent check here, on --host (nowhere)", 1, 65535},
+         "answer HAProxy's agent check here, on --host (0: nowhere)", 0, 65535},
 
         {FLAG_HEADING, .help = "What it runs"},
         {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,
@@ -150,6 +151,8 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_HEADING, .help = "Output"},
         {FLAG_SWITCH, "--no-access-log", NULL, &settings->no_access_log,
          "do not print a line for each request"},
+        {FLAG_TEXT, "--log-format", "text|json", &settings->log_format,
+         "of the server's lines, the access log, and your Python code's"},
     };
     /* clang-format on */
     size_t flag_count = COUNT_OF(shared) + extra_count;
@@ -164,6 +167,9 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         keep_only_deployable(&usage, flags, COUNT_OF(shared), count, words);
     script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
+    const char *format = settings->log_format;
+    if (format && strcmp(format, "text") != 0 && strcmp(format, "json") != 0)
+        flags_refuse(&usage, "--log-format takes text or json, not \"%s\"", format);
     free(text);
     free(flags);
 }

@@ -103,6 +103,7 @@ void difference_list_fixed(const struct spec *running, const struct spec *wanted
     compare(machine, "admin_host", !strcmp(running->admin_host, wanted->admin_host), warnings);
     compare(machine, "admin_port", running->admin_port == wanted->admin_port, warnings);
     compare(machine, "agent_port", running->agent_port == wanted->agent_port, warnings);
+    compare(machine, "log_format", running->logs_json == wanted->logs_json, warnings);
     compare(machine, "max_body_bytes", running->body_bytes_max == wanted->body_bytes_max, warnings);
     compare(machine, "cpus", running->cores == wanted->cores, warnings);
     compare(machine, "memory_bytes", running->memory_bytes == wanted->memory_bytes, warnings);

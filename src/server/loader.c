@@ -33,6 +33,8 @@ void loader_configure(struct loader *loader, json_t *outline)
     free(spec_read_outline(&loader->spec, bare, loader->settings));
     json_decref(bare);
 
+    if (loader->spec.logs_json)
+        log_use_json();
     loader->plan.cores = loader->spec.cores;
     loader->plan.max_wait_ns = loader->spec.max_wait_ns;
     if (loader->spec.memory_bytes)

@@ -17,6 +17,7 @@ struct settings {
     const char *host, *admin_host;
     double port, admin_port, agent_port;
     double body_bytes_max;
+    const char *log_format;
     bool no_access_log, reloads;
 
     double cpus, memory_bytes;

@@ -336,6 +336,9 @@ char *spec_read_guess(struct spec_app *app, json_t *template, const struct setti
 static void read_machine(struct fields from, struct spec *spec, const struct settings *settings)
 {
     const char *host = text_or_null(from, "admin_host", SPEC_NAME_BYTES_MAX);
+    const char *format = settings->log_format
+                             ? settings->log_format
+                             : text_or_null(from, "log_format", SPEC_NAME_BYTES_MAX);
     double body_bytes = number_or(from, "max_body_bytes", 0, HUGE_BYTES, BODY_BYTES_MAX_DEFAULT);
     double memory_bytes = number_or(from, "memory_bytes", 1, HUGE_BYTES, -1);
 
@@ -344,6 +347,7 @@ static void read_machine(struct fields from, struct spec *spec, const struct set
         (int)setting_or(settings->admin_port, number_or(from, "admin_port", 0, 65535, -1));
     spec->agent_port =
         (uint16_t)setting_or(settings->agent_port, number_or(from, "agent_port", 1, 65535, 0));
+    spec->logs_json = format && !strcmp(format, "json");
     spec->body_bytes_max = (uint64_t)setting_or(settings->body_bytes_max, body_bytes);
     spec->cores = setting_or(settings->cpus, number_or(from, "cpus", 0.01, 1e5, cores_available()));
     memory_bytes = setting_or(settings->memory_bytes, memory_bytes);

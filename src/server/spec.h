@@ -106,6 +106,7 @@ struct spec {
     const char *admin_host;
     int admin_port;      /* Negative unless the user chose it. */
     uint16_t agent_port; /* Or 0. */
+    bool logs_json;
 
     double cores;
     uint64_t memory_bytes; /* 0 unless the user set it. */

@@ -10,12 +10,19 @@
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
     "from hotdesk.worker._main import main; main()"
 
+#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/worker/output.py. */
+
 struct process *templates_spawn_python(struct templates *templates, const char *role,
                                        const char *folder, json_t *env)
 {
     json_t *argv =
         json_pack("[ssss s*]", templates->settings->python, "-c", PYTHON_MAIN, role, folder);
-    return process_spawn(templates->processes, argv, env);
+    json_t *all = env ? json_copy(env) : json_object();
+
+    json_object_set_new(all, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
+    struct process *process = process_spawn(templates->processes, argv, all);
+    json_decref(all);
+    return process;
 }
 
 static bool is_set(json_t *env, const char *name)

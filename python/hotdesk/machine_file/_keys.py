@@ -174,6 +174,7 @@ TOP = Table(
         "max_wait": number(0, _SECONDS_MAX),
         "max_body_size": _size(0, "100MB"),
         "access_log": _access_log,
+        "log_format": one_of("text", "json"),
         "apps": _apps,
     },
     rule=lambda given, top: _strip(given, top, "host", "admin_host"),

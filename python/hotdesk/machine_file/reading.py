@@ -66,6 +66,7 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline
             admin_port=top.get("admin_port"),
             agent_port=top.get("agent_port"),
             max_body_bytes=top.get("max_body_size"),
+            log_format=top.get("log_format"),
         ),
     )
 

@@ -67,6 +67,7 @@ class Machine:
     admin_port: int | None = None
     agent_port: int | None = None
     max_body_bytes: int | None = None
+    log_format: str | None = None
 
 
 @dataclass(kw_only=True)
