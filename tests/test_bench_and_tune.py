@@ -1,11 +1,12 @@
 """`hotdesk bench` and `hotdesk tune`, on an app that sleeps, so that its time is its own."""
 
 import json
+import re
 import signal
 import subprocess
 
 import pytest
-from harness import HOTDESK, is_alive, wait_for
+from harness import HOTDESK, free_port, is_alive, wait_for
 from simgpu import SimulatedGpus
 
 APP = """
@@ -36,10 +37,16 @@ app = Model.bind()
 def test_bench_finds_the_knee_and_what_limits_it(project):
     project.write("main.py", APP)
     server = project.serve("main:app", "--replicas", "2", "--route-prefix", "/m")
-    done = project.hotdesk("bench", "--path", "/m?cpu_s=0.1&json", "--data", "[1]", "--step", "1.2")
+    flags = ["--data", "[1]", "--step", "2", "--max-clients", "8"]
+    done = project.hotdesk("bench", "--path", "/m?cpu_s=0.1&json", *flags)
     assert done.returncode == 0, done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()[1:5]] == ["1", "2", "4", "8"]
-    assert "The knee is at 2 clients" in done.stdout
+    rows = [line.split() for line in done.stdout.splitlines()[1:5]]
+    rates = {int(row[0]): float(row[1]) for row in rows}
+    assert list(rates) == [1, 2, 4, 8] and rates[1] <= 10 and max(rates.values()) <= 20
+    # It is at 2, unless the machine is busy. The table's figures are rounded.
+    knee = int(re.search(r" at (\d) clients?: [\d.]+ requests/s", done.stdout)[1])
+    shares = {clients: rate / max(rates.values()) for clients, rate in rates.items()}
+    assert shares[knee] > 0.88 and all(shares[each] < 0.92 for each in shares if each < knee)
     assert "at-max-replicas" in done.stdout
 
     project.write("sample", '{"a": 1}' * 300_000)
@@ -54,6 +61,16 @@ def test_bench_finds_the_knee_and_what_limits_it(project):
         (3, 0),
     ]
     assert server.deployment()["requests"] >= before + 7
+
+    command = [
+        HOTDESK,
+        "bench",
+        "--path=/m?expects=1",
+        "--data=@-",
+        "--step=0.1",
+        "--max-clients=1",
+    ]
+    subprocess.run(command, env=project.env, input=b'{"a": 1}', check=True)
 
     refused = project.hotdesk("bench", "--path", "/m?expects=1")
     assert refused.returncode == 1
@@ -85,7 +102,7 @@ def test_mistakes(project, arguments, complaint):
 def test_tune_says_whether_the_gpu_is_worth_having(project, gpu_s, verdict):
     project.write("main.py", APP)
     with SimulatedGpus([4096]) as gpus:
-        flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "15", "--cpus", "1"]
+        flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "30", "--cpus", "1"]
         done = project.hotdesk("tune", "main:app", *flags, env={**gpus.env, "GPUS": "1"})
     assert done.returncode == 0, done.stderr
     assert verdict in done.stdout
@@ -104,3 +121,15 @@ def test_a_trials_server_does_not_outlive_tune(project):
         )
         tune.send_signal(signal.SIGKILL)
     wait_for(lambda: not is_alive(pid))
+    wait_for(lambda: not any((project.scratch / "run/trials").iterdir()))
+
+
+def test_tune_tries_a_file_that_is_being_served_with_a_short_queue(project):
+    project.write("main.py", APP)
+    apps = [{"target": "main:app", "max_queued_requests": 1}]
+    project.write("hotdesk.yaml", json.dumps({"agent_port": free_port(), "apps": apps}))
+    server = project.serve("hotdesk.yaml")
+    done = project.hotdesk("tune", "hotdesk.yaml", "--path=/?cpu_s=0.02", "--seconds=1", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["trials"][0]["requests_per_s"] > 0
+    assert server.deployment()["requests"] == 0

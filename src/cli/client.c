@@ -66,14 +66,15 @@ static json_t *ask(const char *folder, const char *name, const char *target)
     return answer;
 }
 
-/* Each server's /status, by the name of its socket. */
-static json_t *ask_all(const char *folder)
+/* Each server's /status, by the name of its socket. A `pid` other than 0 picks one. */
+static json_t *ask_all(const char *folder, pid_t pid)
 {
     json_t *servers = json_object();
     DIR *sockets = folder ? opendir(folder) : NULL;
 
     for (const struct dirent *entry; sockets && (entry = readdir(sockets));)
-        if (strstr(entry->d_name, RENDEZVOUS_SUFFIX))
+        if (strstr(entry->d_name, RENDEZVOUS_SUFFIX) &&
+            (!pid || strtol(entry->d_name, NULL, 10) == pid))
             json_object_set_new(servers, entry->d_name,
                                 ask(folder, entry->d_name, "/status")); /* It skips NULL. */
     if (sockets)
@@ -111,7 +112,7 @@ static const char *choose(json_t *servers, double port)
 json_t *client_get(double port, const char *target)
 {
     char *folder = rendezvous_folder();
-    json_t *servers = ask_all(folder), *answer = NULL;
+    json_t *servers = ask_all(folder, 0), *answer = NULL;
     const char *name = choose(servers, port);
 
     if (name && !strcmp(target, "/status"))
@@ -128,9 +129,9 @@ json_t *client_find_server(double port)
     return client_get(port, "/status");
 }
 
-json_t *client_peek(const char *folder)
+json_t *client_peek(const char *folder, pid_t pid)
 {
-    json_t *servers = ask_all(folder);
+    json_t *servers = ask_all(folder, pid);
     json_t *status = json_incref(json_object_iter_value(json_object_iter(servers)));
 
     json_decref(servers);
@@ -140,7 +141,7 @@ json_t *client_peek(const char *folder)
 char *client_find_socket(double port)
 {
     char *folder = rendezvous_folder();
-    json_t *servers = ask_all(folder);
+    json_t *servers = ask_all(folder, 0);
     const char *name = choose(servers, port);
     char *path = name ? alloc_format("%s/%s", folder, name) : NULL;
 

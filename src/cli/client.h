@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <sys/types.h>
 
 /* Returns the /status of the only server, or of the one on `port` if that is not negative. Returns
  * NULL after logging why there is no such server. */
@@ -10,8 +11,8 @@ json_t *client_find_server(double port);
 /* The same for another route of that server, such as "/explain". */
 json_t *client_get(double port, const char *target);
 
-/* The /status of a server whose socket is in `folder`, or else NULL, which is no error. */
-json_t *client_peek(const char *folder);
+/* The /status of the server `pid`, whose socket is in `folder`; or else NULL, which is no error. */
+json_t *client_peek(const char *folder, pid_t pid);
 
 /* Returns the path of that server's socket, for the caller to free. */
 char *client_find_socket(double port);

@@ -27,7 +27,8 @@ static void read_body(struct sample *sample, const struct usage *usage)
     if (buffer_size(&sample->body) > BODY_BYTES_MAX)
         flags_refuse(usage, "%s is larger than %s. Use a smaller sample", name,
                      units_show_bytes(BODY_BYTES_MAX).text);
-    fclose(file);
+    if (file != stdin) /* Our next descriptor would take its number. */
+        fclose(file);
 }
 
 static bool is_word(struct bytes text)

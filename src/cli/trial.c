@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "cli/client.h"
 #include "cli/field.h"
+#include "server/rendezvous.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,9 +19,11 @@ enum { LOG_TAIL_BYTES = 16 << 10 };
 
 static _Noreturn void become_server(const struct trial *trial, json_t *words, pid_t parent)
 {
+    /* These beat a config file, whose ports may be in use and whose queue may refuse our crowd. */
     static const char *const fixed[] = {
-        "--host=127.0.0.1", "--port=0",        "--admin-host=127.0.0.1",
-        "--admin-port=0",   "--no-access-log", "--drain-timeout=1",
+        "--host=127.0.0.1", "--port=0",          "--admin-host=127.0.0.1",
+        "--admin-port=0",   "--no-access-log",   "--drain-timeout=1",
+        "--agent-port=0",   "--log-format=text", "--max-queued-requests=100000",
     };
     size_t count = 0, fixed_count = sizeof fixed / sizeof *fixed;
     const char **all =
@@ -46,9 +49,10 @@ bool trial_start(struct trial *trial, json_t *words)
 {
     pid_t parent = getpid();
 
-    *trial = (struct trial){.log = tmpfile(), .folder = "/tmp/hotdesk-tune-XXXXXX"};
-    if (!trial->log || !mkdtemp(trial->folder) || (trial->pid = fork()) < 0) {
-        log_error("cannot start a server to try: %s", strerror(errno));
+    *trial = (struct trial){.log = tmpfile(), .folder = rendezvous_trials_folder()};
+    if (!trial->log || !trial->folder || (trial->pid = fork()) < 0) {
+        log_error("cannot start a server to try: %s",
+                  trial->folder ? strerror(errno) : "there is no folder for its socket");
         trial->pid = 0;
         trial_stop(trial);
         return false;
@@ -63,7 +67,7 @@ json_t *trial_status(struct trial *trial)
     if (trial->pid && waitpid(trial->pid, NULL, WNOHANG) == trial->pid)
         trial->pid = 0;
 
-    json_t *status = trial->pid ? client_peek(trial->folder) : NULL;
+    json_t *status = trial->pid ? client_peek(trial->folder, trial->pid) : NULL;
     if (!strcmp(field_text(status, "state", ""), "serving"))
         return status;
     json_decref(status);
@@ -91,6 +95,6 @@ void trial_stop(struct trial *trial)
         waitpid(trial->pid, NULL, 0);
     if (trial->log)
         fclose(trial->log);
-    rmdir(trial->folder);
+    free(trial->folder);
     *trial = (struct trial){0};
 }

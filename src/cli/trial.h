@@ -1,6 +1,6 @@
 /* A server that `tune` starts, on loopback, and that dies with it. One at a time.
  *
- * Its socket is in a folder of its own, so the user's other commands never find it. */
+ * Its socket is in the folder for trials, so the user's other commands never find it. */
 #pragma once
 
 #include <jansson.h>
@@ -11,7 +11,7 @@
 struct trial {
     pid_t pid; /* 0 once it has ended. */
     FILE *log;
-    char folder[32];
+    char *folder;
 };
 
 /* `words` are strings for `hotdesk run`. Returns false after logging why it cannot. */

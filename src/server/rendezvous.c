@@ -26,12 +26,9 @@ static const char *find_fault(const char *folder)
     return NULL;
 }
 
-char *rendezvous_folder(void)
+/* Takes `folder`. */
+static char *if_fit(char *folder)
 {
-    const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
-    char *folder =
-        chosen && *chosen ? alloc_string(chosen) : alloc_format("/tmp/hotdesk-%u", geteuid());
-
     const char *fault = find_fault(folder);
     if (!fault)
         return folder;
@@ -40,6 +37,22 @@ char *rendezvous_folder(void)
                 folder, fault);
     free(folder);
     return NULL;
+}
+
+char *rendezvous_folder(void)
+{
+    const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
+    return if_fit(chosen && *chosen ? alloc_string(chosen)
+                                    : alloc_format("/tmp/hotdesk-%u", geteuid()));
+}
+
+char *rendezvous_trials_folder(void)
+{
+    char *parent = rendezvous_folder();
+    char *folder = parent ? if_fit(alloc_format("%s/trials", parent)) : NULL;
+
+    free(parent);
+    return folder;
 }
 
 char *rendezvous_new_path(void)

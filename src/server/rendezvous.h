@@ -6,8 +6,12 @@
  */
 char *rendezvous_folder(void);
 
-/* A path for a new socket there. Without the folder it is a bare name, which still tells this
- * server from others. */
+/* The same for the folder within it where `tune` has its servers, which other commands pass over.
+ */
+char *rendezvous_trials_folder(void);
+
+/* A path for a new socket in the first, which begins with our pid and a dash. Without the folder it
+ * is a bare name, which still tells this server from others. */
 char *rendezvous_new_path(void);
 
 /* The environment variable that gives that path to the processes that a server starts. */
