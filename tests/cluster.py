@@ -7,8 +7,8 @@ import secrets
 import ssl
 import subprocess
 
-from fleet import BARE_ENV, make_certificate, program
 from harness import PATIENCE_S, free_port, wait_for
+from programs import BARE_ENV, make_certificate, program
 
 
 class Cluster:

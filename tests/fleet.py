@@ -1,42 +1,21 @@
 """Several nodes, and a real HAProxy in front of them with the config that hotdesk prints."""
 
 import contextlib
-import functools
 import json
-import os
 import re
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
-from harness import PATIENCE_S, ROOT, free_port, read_to_end, request, wait_for
+from harness import PATIENCE_S, free_port, read_to_end, request, wait_for
+from programs import BARE_ENV, program
 from puppet import TARGET
-
-# For programs that are not ours: no sanitizer, and none of the user's settings.
-BARE_ENV = {"PATH": os.defpath}
 
 
 class Ports(NamedTuple):
     port: int
     agent_port: int
-
-
-@functools.cache
-def program(name):
-    command = [sys.executable, "-m", "tools.programs", name]
-    env = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
-    return Path(subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip())
-
-
-def make_certificate(folder, name, key_name):
-    """For 127.0.0.1, signed by its own key."""
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", key_name]
-    command = ["openssl", "req", "-x509", *subject, *key, "-out", name]
-    subprocess.run(command, cwd=folder, env=BARE_ENV, check=True, capture_output=True)
 
 
 def ask(port, line):

@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fleet import BARE_ENV, program
+from programs import BARE_ENV, program
 
 
 def say(text, voice="slt"):

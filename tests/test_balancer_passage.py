@@ -8,8 +8,9 @@ import ssl
 from urllib.parse import quote
 
 import pytest
-from fleet import Proxy, make_certificate, start_nodes, write_apps
+from fleet import Proxy, start_nodes, write_apps
 from harness import PATIENCE_S, Project, begin_reply, head, request, wait_for
+from programs import make_certificate
 from puppet import Puppet
 from websockets.sync import client
 

@@ -5,9 +5,9 @@ import json
 import re
 import subprocess
 
-from fleet import BARE_ENV, program
 from harness import HOTDESK, PATIENCE_S, request, wait_for
 from models import Machine, model
+from programs import BARE_ENV, program
 from simgpu import SimulatedGpus
 
 MARKUP = "<img src=x onerror=document.write(1)>"

@@ -8,8 +8,9 @@ import subprocess
 import pytest
 import yaml
 from cluster import Cluster
-from fleet import BARE_ENV, Proxy, make_certificate, program, start_nodes
+from fleet import Proxy, start_nodes
 from harness import HOTDESK, ROOT, request, wait_for
+from programs import BARE_ENV, make_certificate, program
 from puppet import TARGET
 
 pytestmark = [pytest.mark.plain, pytest.mark.xdist_group("cluster")]
@@ -20,7 +21,7 @@ NAMESPACE = "/namespaces/models"
 KEDA = {"engine": "keda", "prometheus": "http://prometheus.test:9090", "ongoingPerNode": 4}
 EVERYTHING = {
     "target": TARGET[0],
-    "args": [*TARGET[1:], "--name", "it's: #1", "--max-requests", 10_000_000],
+    "args": [*TARGET[1:], "--name", "it's: #1", "--max-requests", 10_000_000, "--log-format=json"],
     "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
     "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
