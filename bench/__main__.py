@@ -5,8 +5,9 @@ import os
 import platform
 import signal
 import sys
+from pathlib import Path
 
-from bench import _network, _peers
+from bench import _chart, _network, _peers
 from bench._errors import BenchError
 from bench._run import Run
 from bench._servers import CONTENDERS
@@ -20,8 +21,9 @@ def main() -> None:
 
     isolated = _network.is_isolated()
     can_isolate = not isolated and _network.can_isolate()
-    if "ray" in wanted and not (isolated or can_isolate):
-        wanted.remove("ray")
+    rays = {name for name in wanted if _peers.package_of(name) == "ray"}
+    if rays and not (isolated or can_isolate):
+        wanted -= rays
         print(
             "Skipping Ray Serve. It listens on every interface and may call cloud metadata "
             "addresses, so it runs only in a network namespace, and `unshare -rn` fails here."
@@ -38,12 +40,15 @@ def main() -> None:
     # Unwinding stops the server that is running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cores = len(os.sched_getaffinity(0))
-    pins = [pinned[0] for name, pinned in _peers.PEERS.items() if name in wanted]
+    packages = set(map(_peers.package_of, wanted))
+    pins = [pinned[0] for name, pinned in _peers.PEERS.items() if name in packages]
     print(f"{cores} cores ({platform.machine()}), Python {platform.python_version()}")
     if pins:
         print(", ".join(pins))
     for figure, contenders in runs:
         figure.measure(Run(contenders=contenders, quick=options.quick))
+        if options.chart:  # Each time, so that a figure that fails loses no earlier one.
+            options.chart.write_text(_chart.draw())
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -61,7 +66,12 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help="one short round: shows that it works, and no more"
     )
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="also draw the comparisons, as an SVG file"
+    )
     options = parser.parse_args()
+    if options.chart and not options.chart.parent.is_dir():
+        parser.error(f"--chart: there is no folder {options.chart.parent}")
     for given, known in (options.figures, list(FIGURES)), (options.servers, list(CONTENDERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")

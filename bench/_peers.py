@@ -14,22 +14,29 @@ _SHARED = ["starlette==1.11.2", "uvloop==0.24.0"]
 _UVICORN = ["uvicorn==0.58.0", "httptools==0.9.0", *_SHARED]
 
 PEERS = {
-    "uvicorn": _UVICORN,
+    "uvicorn": [*_UVICORN, "fastapi==0.168.4"],
     "granian": ["granian==2.8.10", *_SHARED],
     "ray": ["ray[serve]==2.61.0", *_UVICORN],
     "bentoml": ["bentoml==1.4.40", *_UVICORN],
     "litserve": ["litserve==0.2.19", *_UVICORN],
+    "mosec": ["mosec==0.9.8"],
 }
 
 
 def programs(name: str) -> Path:
     """The folder of a server's commands. hotdesk is the one beside this interpreter."""
+    name = package_of(name)
     return _environment(name) / "bin" if name in PEERS else Path(sys.executable).parent
+
+
+def package_of(contender: str) -> str:
+    """A contender such as `ray-tuned` is a peer with other settings."""
+    return contender.removesuffix("-tuned")
 
 
 def install(names: Collection[str]) -> None:
     """Needs the network only for a peer that is absent, or whose pins have changed."""
-    for name in sorted(PEERS.keys() & names):
+    for name in sorted(PEERS.keys() & map(package_of, names)):
         folder = _environment(name)
         stamp, wanted = folder / "installed.txt", "\n".join([sys.version, *PEERS[name]])
         if stamp.exists() and stamp.read_text() == wanted:

@@ -20,13 +20,14 @@ class _Process(NamedTuple):
     started: int  # Tells it from a later process that is given the same id.
 
 
-def pss_bytes(leader: int) -> int:
+def pss_bytes(leader: int, *, with_files: bool = True) -> int:
     """Memory in all, with each shared page divided among the processes that map it."""
+    field = "Pss" if with_files else "Pss_(?:Anon|Shmem)"
     total_kib = 0
     for process in _family(leader):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-            total_kib += sum(map(int, re.findall(r"^Pss: +(\d+)", rollup, re.MULTILINE)))
+            total_kib += sum(map(int, re.findall(rf"^{field}: +(\d+)", rollup, re.MULTILINE)))
     return total_kib * 1024
 
 

@@ -1,4 +1,4 @@
-"""Starting each contender on an app from `bench.apps`, with its defaults but no access log."""
+"""Starting each contender on an app from `bench.apps`, with no access log."""
 
 import contextlib
 import http.client
@@ -50,6 +50,17 @@ def _ray(apps: str, port: int, home: Path) -> list[str]:
     return ["serve", "run", "serve.yaml"]
 
 
+def _ray_tuned(apps: str, port: int, home: Path) -> list[str]:
+    """Behind the HAProxy that comes with it, whose files would otherwise stay in /tmp."""
+    switches = ["RAY_SERVE_ENABLE_HA_PROXY=1", "RAY_SERVE_THROUGHPUT_OPTIMIZED=1"]
+    switches.append(f"RAY_SERVE_HAPROXY_NBTHREAD={min(4, len(os.sched_getaffinity(0)))}")
+    switches.append("RAY_SERVE_HAPROXY_MAXCONN=1000")  # Its default needs 40,000 descriptors.
+    switches.append(f"RAY_SERVE_HAPROXY_SERVER_STATE_BASE={home}")
+    files = "CONFIG_FILE_LOC SERVER_STATE_FILE SOCKET_PATH EXPORTER_SOCKET_PATH METRICS_SOCKET_PATH"
+    switches += (f"RAY_SERVE_HAPROXY_{name}={home / name}" for name in files.split())
+    return ["env", *switches, *_ray(apps, port, home)]
+
+
 def _bentoml(apps: str, port: int, home: Path) -> list[str]:
     return f"bentoml serve {apps}.bento:App --host {HOST} --port {port}".split()
 
@@ -59,15 +70,29 @@ def _litserve(apps: str, port: int, home: Path) -> list[str]:
     return ["python", "-c", f"from {apps}.lit import app; app.run({options})"]
 
 
+def _litserve_tuned(apps: str, port: int, home: Path) -> list[str]:
+    return ["env", "BENCH_FAST_QUEUE=1", *_litserve(apps, port, home)]
+
+
+def _mosec(apps: str, port: int, home: Path) -> list[str]:
+    flags = f"--address {HOST} --port {port} --log-level warning"
+    return f"python -m {apps}.mosec_worker {flags}".split()
+
+
 # Each gives its command, given a package of apps, a port, and the empty folder that it runs in.
 CONTENDERS: dict[str, Callable[[str, int, Path], list[str]]] = {
     "hotdesk": _hotdesk,
     "uvicorn": _uvicorn,
     "granian": _granian,
     "ray": _ray,
+    "ray-tuned": _ray_tuned,
     "bentoml": _bentoml,
     "litserve": _litserve,
+    "litserve-tuned": _litserve_tuned,
+    "mosec": _mosec,
 }
+BARE = ["uvicorn", "granian"]
+MODEL_SERVERS = [name for name in CONTENDERS if name not in ("hotdesk", *BARE)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,7 @@ class Work:
     app: str  # A package in `bench.apps`.
     env: Mapping[str, str] = field(default_factory=dict)
     flags: Collection[str] = ()  # For hotdesk alone.
+    logs_access: bool = False  # Likewise.
     target: str | None = None  # What hotdesk runs, if not the package's Serve app.
 
 
@@ -139,17 +165,19 @@ def start(name: str, work: Work) -> Iterator[Server]:
     """Yields as soon as the command has been given. On leaving, none of its processes is left."""
     # The name is short because Ray puts Unix sockets deep below it.
     with tempfile.TemporaryDirectory(prefix="b") as folder:
-        home, port, programs = Path(folder), free_port(), _peers.programs(name)
+        home, port = Path(folder), free_port()
         program, *arguments = CONTENDERS[name](f"bench.apps.{work.app}", port, home)
         if name == "hotdesk":
             arguments[1] = work.target or arguments[1]
             arguments += work.flags
+            if work.logs_access:
+                arguments.remove("--no-access-log")
         with (home / "log").open("wb") as log:
             started_at = time.monotonic()
             process = subprocess.Popen(
-                [programs / program, *arguments],
+                [program, *arguments],
                 cwd=home,
-                env={**_environment(home, programs), **work.env},
+                env={**environment(name, home), **work.env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -164,10 +192,10 @@ def start(name: str, work: Work) -> Iterator[Server]:
             _processes.stop(process)
 
 
-def _environment(home: Path, programs: Path) -> dict[str, str]:
+def environment(name: str, home: Path) -> dict[str, str]:
     """Nearly nothing is inherited, so that no setting of the user's tunes one contender."""
     return {
-        "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PATH": f"{_peers.programs(name)}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "LANG": "C.UTF-8",
         "HOME": str(home),
         "TMPDIR": str(home),

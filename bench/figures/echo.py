@@ -1,14 +1,13 @@
 """What the server itself costs: one replica that sends back the 100 bytes it was sent."""
 
 import json
-import math
 
-from bench import _report, _wrk
+from bench import _chart, _report, _servers, _wrk
 from bench._errors import BenchError
 from bench._run import Figure, Run, Samples
-from bench._servers import CONTENDERS, Server, Work
+from bench._servers import BARE, CONTENDERS, MODEL_SERVERS, Server, Work
 
-_BODY = b'{"text":"%s"}' % (b"x" * 89)
+BODY = b'{"text":"%s"}' % (b"x" * 89)
 
 
 def sample(run: Run, work: Work) -> dict[str, Samples]:
@@ -16,13 +15,13 @@ def sample(run: Run, work: Work) -> dict[str, Samples]:
     seconds = 1 if run.quick else 2
 
     def load(server: Server, _round: int) -> dict[str, float]:
-        if (answer := server.first_answer(_BODY)) != json.loads(_BODY):
+        if (answer := server.first_answer(BODY)) != json.loads(BODY):
             raise BenchError(f"the echo was {answer!r}")
-        _wrk.requests_per_s(server, _BODY, connections=4, seconds=1)  # To warm up.
+        _wrk.requests_per_s(server, BODY, connections=4, seconds=1)  # To warm up.
         # The lone client goes first, as wrk leaves a backlog behind when it stops.
         return {
-            "lone": _wrk.requests_per_s(server, _BODY, connections=1, seconds=seconds),
-            "busy": _wrk.requests_per_s(server, _BODY, connections=64, seconds=seconds),
+            "lone": _wrk.requests_per_s(server, BODY, connections=1, seconds=seconds),
+            "busy": _wrk.requests_per_s(server, BODY, connections=64, seconds=seconds),
         }
 
     return run.sample(work, load)
@@ -30,14 +29,48 @@ def sample(run: Run, work: Work) -> dict[str, Samples]:
 
 def _measure(run: Run) -> None:
     samples = sample(run, Work("echo"))
-    busy = samples["busy"]
+    busy, lone = samples["busy"], samples["lone"]
+    over_bare = "hotdesk / the better of uvicorn and granian"
     _report.table("Echo, 64 connections: requests/s", busy)
-    ours = _report.of(busy, "hotdesk")
-    bare = [_report.of(busy, name) for name in ("uvicorn", "granian")]
-    best = math.nan if any(map(math.isnan, bare)) else max(bare)
-    _report.target("hotdesk / the better of uvicorn and granian", ours / best, at_least=1)
-    _report.target("hotdesk / Ray Serve", ours / _report.of(busy, "ray"), at_least=100)
-    _report.table("Echo, one connection: requests/s", samples["lone"])
+    _report.target(over_bare, _report.over_best(busy, BARE), at_least=1.5)
+    over_models = _report.over_best(busy, MODEL_SERVERS)
+    _report.target("hotdesk / the best model server", over_models, at_least=1)
+    _report.target("hotdesk / Ray Serve", _report.over_best(busy, ["ray"]), at_least=100)
+    _report.table("Echo, one connection: requests/s", lone)
+    _report.target(over_bare, _report.over_best(lone, BARE), at_least=0.7)
+    for clients, rates in ("64 connections", busy), ("one client", lone):
+        _chart.add(f"Echo, {clients}, beside bare servers", rates, is_rate=True, among=BARE)
+        _chart.add(
+            f"Echo, {clients}, beside model servers", rates, is_rate=True, among=MODEL_SERVERS
+        )
+
+
+def _measure_fastapi(run: Run) -> None:
+    samples = sample(run, Work("typed", target="bench.apps.typed.asgi:app"))
+    busy, lone = samples["busy"], samples["lone"]
+    _report.table("A FastAPI app, 64 connections: requests/s", busy)
+    _report.target("hotdesk / uvicorn", _report.over_best(busy, ["uvicorn"]), at_least=1.2)
+    _report.table("The same, one connection: requests/s", lone)
+    _chart.add("FastAPI, 64 connections", busy, is_rate=True)
+    _chart.add("FastAPI, one client", lone, is_rate=True)
+
+
+def _measure_access_log(run: Run) -> None:
+    """The two servers take turns of a second, since the difference is less than the drift."""
+    rates: Samples = {"hotdesk": [], "no log": []}
+    with (
+        _servers.start("hotdesk", Work("echo", logs_access=True)) as logging,
+        _servers.start("hotdesk", Work("echo")) as silent,
+    ):
+        for server in logging, silent:
+            server.first_answer(BODY)
+        for _ in range(1 if run.quick else 7):
+            for name, server in zip(rates, (logging, silent), strict=True):
+                rates[name].append(_wrk.requests_per_s(server, BODY, connections=64, seconds=1))
+    _report.table("Echo with the access log, 64 connections: requests/s", rates)
+    _report.target("with / without", _report.over_best(rates, ["no log"]), at_least=0.9)
 
 
 FIGURE = Figure(contenders=list(CONTENDERS), measure=_measure)
+FASTAPI = Figure(contenders=["hotdesk", "uvicorn"], measure=_measure_fastapi)
+ACCESS_LOG = Figure(contenders=["hotdesk"], measure=_measure_access_log)

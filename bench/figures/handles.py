@@ -2,7 +2,7 @@
 
 import json
 
-from bench import _report
+from bench import _chart, _report
 from bench._run import Figure, Run
 from bench._servers import Server, Work
 
@@ -21,6 +21,7 @@ def _measure(run: Run) -> None:
         _report.table(f"{title} through a handle and back: ms", samples[key], digits=3)
         ratio = _report.of(samples[key], "hotdesk") / _report.of(samples[key], "ray")
         _report.target("hotdesk / Ray Serve", ratio, at_most=limit)
+        _chart.add(f"{title} through a handle", samples[key], is_rate=False)
 
 
-FIGURE = Figure(contenders=["hotdesk", "ray"], measure=_measure)
+FIGURE = Figure(contenders=["hotdesk", "ray", "ray-tuned"], measure=_measure)

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from bench import _model, _processes, _report
+from bench import _chart, _model, _processes, _report
 from bench._errors import BenchError
 from bench._run import Figure, Run, Samples
 from bench._servers import Server
@@ -50,6 +50,7 @@ def _measure(run: Run) -> None:
             f"hotdesk's {many} / its one", ours / _report.of(one, "hotdesk"), at_most=1.6
         )
         _report.target("hotdesk / Ray Serve", ours / _report.of(all_, "ray"), at_most=0.25)
+        _chart.add(" ".join([f"Memory of {many} DistilBERTs", *flags]), all_, is_rate=False)
 
 
 FIGURE = Figure(contenders=["hotdesk", "ray"], measure=_measure, prepare=_model.prepare)

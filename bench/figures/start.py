@@ -2,7 +2,7 @@
 
 import time
 
-from bench import _processes, _report
+from bench import _chart, _processes, _report
 from bench._run import Figure, Run
 from bench._servers import CONTENDERS, Server, Work
 
@@ -23,6 +23,8 @@ def _measure(run: Run) -> None:
     _report.target("hotdesk's time", _report.of(samples["seconds"], "hotdesk"), at_most=0.5)
     _report.table("Memory of all processes: MiB of PSS", samples["mib"])
     _report.target("hotdesk's memory", _report.of(samples["mib"], "hotdesk"), at_most=60)
+    _chart.add("Time to an echo's first answer", samples["seconds"], is_rate=False)
+    _chart.add("Memory of an echo", samples["mib"], is_rate=False)
 
 
-FIGURE = Figure(contenders=list(CONTENDERS), measure=_measure)
+FIGURE = Figure(contenders=[name for name in CONTENDERS if "-tuned" not in name], measure=_measure)

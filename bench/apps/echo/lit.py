@@ -1,3 +1,5 @@
+import os
+
 import litserve
 
 
@@ -6,4 +8,6 @@ class Echo(litserve.LitAPI):
         return body
 
 
-app = litserve.LitServer(Echo(api_path="/"), accelerator="cpu")
+app = litserve.LitServer(
+    Echo(api_path="/"), accelerator="cpu", fast_queue="BENCH_FAST_QUEUE" in os.environ
+)
