@@ -9,7 +9,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import HOTDESK, is_alive, process_status
+from harness import HOTDESK, is_alive, open_files, process_status
 from simgpu import TOY_GPU, SimulatedGpus
 
 # `left` loads slowly enough to be parked when it must give up the GPU. `right` is stopped.
@@ -20,6 +20,7 @@ _APPS = {
     "right": {"target": "seat:build", "args": {"load_s": 0}},
 }
 APPS = tuple(_APPS)
+_CONNECTED = "03"  # In /proc/net/unix.
 
 
 class Machine:
@@ -93,15 +94,29 @@ class Machine:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     async def measure(self):
-        """What the core holds that does not belong to a process which its status accounts for."""
+        """What the core holds, less the sockets of the processes that its status accounts for."""
         known = set()
         for role in "replica", "template", "driver":
             known |= {pid for pid, _ in await self.pids(role)}
         return {
-            "descriptors": self.count_descriptors() - len(known),
+            "descriptors": self.count_descriptors() - len(known) - self._count_lines(known),
             "processes": len(set(self._descendants()) - known),
             "memory_kib": process_status(self.pid, "RssAnon"),
         }
+
+    def _count_lines(self, pids):
+        """The connections that these keep for their next calls, if they have that many ends."""
+        table = map(str.split, Path("/proc/net/unix").read_text(errors="replace").splitlines())
+        lines = {
+            f"socket:[{row[6]}]"
+            for row in table
+            if row[5] == _CONNECTED and "hotdesk-calls/" in row[-1]
+        }
+        ends = 0
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                ends += sum(name.startswith("socket:") for name in open_files(pid))
+        return min(ends, len(lines.intersection(open_files(self.pid))))
 
     def _descendants(self):
         children = {}
@@ -115,10 +130,7 @@ class Machine:
 
 
 def _entry(app):
-    entry = {"name": app, "route_prefix": f"/{app}", **_APPS[app]}
-    if count := entry.pop("replicas", None):
-        entry.update(min_replicas=count, max_replicas=count)
-    return entry
+    return {"name": app, "route_prefix": f"/{app}", **_APPS[app]}
 
 
 def _name(pid):
