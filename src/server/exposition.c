@@ -1,6 +1,8 @@
 #include "server/exposition.h"
 
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
 
@@ -50,15 +52,24 @@ void exposition_add_sample(struct buffer *out, const char *name, struct bytes la
     add_line(out, name, "", labels, value);
 }
 
+/* With as many digits as tell it from any other, since 0.3 and 0.1 + 0.2 may both be bounds. */
+static void add_bound(struct buffer *out, double bound)
+{
+    char text[32];
+    int digits = 15;
+
+    do
+        snprintf(text, sizeof text, "%.*g", digits, bound);
+    while (strtod(text, NULL) != bound && ++digits <= 17);
+    buffer_add(out, isinf(bound) ? BYTES("+Inf") : bytes_from(text));
+}
+
 void exposition_add_bucket(struct buffer *out, const char *name, struct bytes labels, double bound,
                            double count)
 {
     buffer_add_format(out, "%s_bucket{%.*s%sle=\"", name, BYTES_ARGS(labels),
                       labels.size ? "," : "");
-    if (isinf(bound))
-        buffer_add(out, BYTES("+Inf"));
-    else
-        buffer_add_format(out, "%.15g", bound);
+    add_bound(out, bound);
     buffer_add_format(out, "\"} %.15g\n", count);
 }
 

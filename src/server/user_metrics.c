@@ -107,13 +107,16 @@ static const char *declare(struct user_metrics *metrics, const char *name, json_
 
 static const char *write_labels(struct buffer *text, json_t *metric, json_t *labels)
 {
-    const char *name;
+    const char *name, *last = "";
     json_t *value;
 
     json_object_foreach (labels, name, value) {
         if (!exposition_is_name(name, false) || !strncmp(name, "__", 2) || !json_is_string(value) ||
             (!strcmp(name, "le") && is_kind(metric, "histogram")))
             return "Prometheus does not allow the name of one of its labels";
+        if (strcmp(last, name) > 0) /* Or one series could be there twice. */
+            return "its labels are not sorted";
+        last = name;
         if (json_string_length(value)) /* An empty label is the same as none. */
             exposition_add_label(text, name, json_string_value(value));
     }

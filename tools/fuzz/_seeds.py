@@ -69,6 +69,8 @@ def _messages() -> Iterator[bytes]:
     others = [{"name": "f", "off_because": "no", **counts}, {"seconds": 0.5, "at": "f"}]
     yield _json([counter, counter, gauge, gauge, histogram, {"dropped": 1}, *others])
     yield _json([histogram, {**counter, "series": [[{"x": "1"}, [1]], [{"le": ""}, [1]]]}])
+    yield _json([{**histogram, "bounds": [0.3, 0.1 + 0.2]}])
+    yield _json([counter, {**counter, "series": [[{"y": "2", "x": "1"}, [1]]]}])
 
 
 def _ring() -> Iterator[bytes]:
