@@ -121,7 +121,7 @@ def test_a_service_that_wants_a_gpu_runs_without_one_and_an_unused_file_is_named
         ("api_server:\n  timeout: soon", "c.yml:2: api_server.traffic.timeout: BentoML refuses"),
         ("runners:\n  workers_per_resorce: 2", "c.yml:2: there is no key 'workers_per_resorce'"),
         ("api_server:\n  port: 70000", "c.yml:2: the port must be a whole number from 1 to 65535"),
-        ("api_server:\n  ssl: {certfile: a.pem}", "asks for TLS"),
+        ("api_server:\n  ssl: {certfile: a.pem}", "c.yml:2: TLS is not supported"),
     ],
 )
 def test_a_wrong_configuration_is_explained(project, config, message):

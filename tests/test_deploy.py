@@ -25,6 +25,7 @@ EVERYTHING = {
     "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
     "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "apiKeySecret": "clients",
     "imagePullSecrets": [{"name": "registry"}],
     "nodes": {"gpus": 2, "drainSeconds": 300, "tolerations": [{"operator": "Exists"}]},
     "proxy": {"count": 2, "tlsSecret": "site", "port": 443},
@@ -61,7 +62,8 @@ def pod_of(objects, name):
 
 
 @pytest.mark.parametrize(
-    "values", [{}, EVERYTHING, {"autoscaling": KEDA, "podMonitor": {"enabled": True}}]
+    "values",
+    [{}, EVERYTHING, {"apiKeySecret": "a", "autoscaling": KEDA, "podMonitor": {"enabled": True}}],
 )
 def test_the_chart_passes_lint(cluster, values):
     done = helm(cluster, "lint", "--strict", values=values)
@@ -136,7 +138,9 @@ def test_the_proxy_pod_makes_a_config_that_haproxy_accepts(cluster, project):
 def test_hotdesk_takes_the_flags_of_the_node_pod(cluster, project):
     [node] = pod_of(render(cluster, EVERYTHING), "demo-node")["containers"]
     assert node["command"] == ["hotdesk", "run"]
-    done = project.hotdesk("check", "--json", *node["args"])
+    assert node["args"][-1] == f"--api-key-file={node['volumeMounts'][-1]['mountPath']}/keys"
+    project.write("keys", "0123456789abcdef")
+    done = project.hotdesk("check", "--json", *node["args"][:-1], "--api-key-file=keys")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["port"] == node["ports"][0]["containerPort"]
 

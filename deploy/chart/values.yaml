@@ -6,6 +6,10 @@ imagePullSecrets: []
 target: .
 args: []
 
+# A Secret whose entry `keys` has an API key on each line, which clients then need. So does
+# Prometheus: the PodMonitor sends the entry `metrics`, which must be one of those keys.
+apiKeySecret: ""
+
 # For nodes, and for the container that imports the target to write the proxy's config.
 env: []
 volumes: []

@@ -4,6 +4,7 @@
 #include "cli/grid.h"
 #include "cli/preview.h"
 #include "cli/target.h"
+#include "http/keys.h"
 #include "server/needs.h"
 
 #include <stdlib.h>
@@ -113,9 +114,22 @@ static bool check_room(struct loader *loader, struct spec *spec)
     return is_sound;
 }
 
+static bool check_keys(const char *path)
+{
+    struct keys keys = {0};
+    char *error = path ? keys_read(&keys, path) : NULL;
+    bool is_sound = !error;
+
+    if (error)
+        log_error("%s", error);
+    free(error);
+    keys_fini(&keys);
+    return is_sound;
+}
+
 static bool print(struct load *load, FILE *out, void *as_json)
 {
-    bool is_sound = check_room(load->loader, &load->spec);
+    bool is_sound = check_keys(load->spec.api_key_file) && check_room(load->loader, &load->spec);
 
     if (is_sound)
         (*(bool *)as_json ? print_json : print_table)(&load->spec, out);

@@ -3,12 +3,14 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/field.h"
+#include "http/keys.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define BODY_BYTES_MAX MIB(256)
 enum { READ_BYTES = 1 << 20 };
@@ -119,9 +121,28 @@ static bool looks_like_json(struct bytes body)
     return is_json;
 }
 
+/* The server is the user's own, so its keys are too. */
+static bool add_key(struct sample *sample, const char *path)
+{
+    struct keys keys = {0};
+    struct stat file;
+
+    if (!stat(path, &file) && S_ISREG(file.st_mode))
+        free(keys_read(&keys, path));
+    if (!keys.count) {
+        log_error("the server needs an API key, and its file gives none here. Add --header "
+                  "'Authorization: Bearer KEY'");
+        return false;
+    }
+    buffer_add_format(&sample->head, "authorization: Bearer %s\r\n", keys.all[0]);
+    keys_fini(&keys);
+    return true;
+}
+
 bool sample_aim(struct sample *sample, json_t *status)
 {
     const char *authority = field_text(status, "url", "http://") + strlen("http://");
+    const char *key_file = field_text(status, "api_key_file", NULL);
     struct buffer *head = &sample->head;
 
     if (!find_address(sample, authority))
@@ -134,6 +155,8 @@ bool sample_aim(struct sample *sample, json_t *status)
     buffer_add_format(head, "%s %s HTTP/1.1\r\n", sample->method, path);
     for (size_t i = 0; i < sample->headers.count; i++)
         buffer_add_format(head, "%s\r\n", sample->headers.items[i]);
+    if (key_file && !has_header(sample, BYTES("authorization")) && !add_key(sample, key_file))
+        return false;
     if (!has_header(sample, BYTES("host")))
         buffer_add_format(head, "host: %s\r\n", authority);
     if (!has_header(sample, BYTES("content-type")) && looks_like_json(buffer_bytes(&sample->body)))

@@ -48,9 +48,9 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
 static bool is_the_servers(struct bytes name)
 {
     static const char *const names[] = {
-        "Where it listens", "--host",          "--port",       "--admin-host", "--admin-port",
-        "--agent-port",     "What it may use", "--cpus",       "--memory",     "--no-gpu",
-        "--no-fork",        "--max-body-size", "--log-format",
+        "Where it listens", "--host",          "--port",       "--admin-host",   "--admin-port",
+        "--agent-port",     "What it may use", "--cpus",       "--memory",       "--no-gpu",
+        "--no-fork",        "--max-body-size", "--log-format", "--api-key-file",
     };
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -93,6 +93,8 @@ void target_parse_with(struct settings *settings, const char *command, const cha
          "8265, or a free one if that is taken", 0, 65535},
         {FLAG_INTEGER, "--agent-port", "N", &settings->agent_port,
          "answer HAProxy's agent check here, on --host (0: nowhere)", 0, 65535},
+        {FLAG_TEXT, "--api-key-file", "FILE", &settings->api_key_file,
+         "answer 401 unless a request has a key from this file"},
 
         {FLAG_HEADING, .help = "What it runs"},
         {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,

@@ -120,7 +120,8 @@ static void refuse(struct connection *connection, int status, const char *reason
         request_id_make(&request->id);
     request->keep_alive = false;
     enter(connection, CONNECTION_HANDLING);
-    connection_answer(connection, status, HTTP_TEXT, BYTES(""), bytes_from(reason));
+    connection_answer(connection, status, HTTP_TEXT,
+                      status == 401 ? connection->group->challenge : BYTES(""), bytes_from(reason));
     if (handler->on_refused)
         handler->on_refused(connection, status);
 }
@@ -189,6 +190,12 @@ static void advance_upload(struct connection *connection)
         buffer_add(&connection->output, BYTES("HTTP/1.1 100 Continue\r\n\r\n"));
         unsettle(connection);
     }
+}
+
+static const char *screen(struct parser *parser)
+{
+    struct connection *connection = CONTAINER_OF(parser, struct connection, parser);
+    return connection->group->screen(connection);
 }
 
 /* Returns what is left over, which belongs to later requests. */
@@ -440,6 +447,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener, bo
         uv_pipe_init(listener->loop, &connection->socket.pipe, 0);
     connection->group = group;
     parser_init(&connection->parser, &group->bodies, on_body_written);
+    connection->parser.screen = group->screen ? screen : NULL;
     list_init(&connection->unsettled);
     list_append(&group->all, &connection->link);
     group->count++;

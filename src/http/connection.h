@@ -37,6 +37,8 @@ struct http_handler {
 struct connection_group {
     const struct http_handler *handler;
     void *owner;
+    const char *(*screen)(struct connection *connection); /* As in `struct parser`; may be NULL. */
+    struct bytes challenge;                               /* The header lines of its 401. */
     struct body_pool bodies;
     uint64_t keep_alive_ns;
     struct list all, unsettled;

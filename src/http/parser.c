@@ -158,8 +158,17 @@ static int on_headers_complete(llhttp_t *llhttp)
         request_id_make(&request->id);
     buffer_add_sized(&request->headers, BYTES("x-request-id"));
     buffer_add_sized(&request->headers, request_id_bytes(&request->id));
+
+    const char *objection = parser->screen ? parser->screen(parser) : NULL;
+    if (objection)
+        return refuse(parser, 401, "%s", objection);
     body_expect(&request->body, llhttp->content_length);
     return 0;
+}
+
+bool parser_expects_body(const struct parser *parser)
+{
+    return parser->encodings || parser->llhttp.content_length;
 }
 
 static int on_chunk_header(llhttp_t *llhttp)

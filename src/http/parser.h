@@ -31,6 +31,8 @@ struct parser {
     bool has_head;
     bool awaits_continue; /* The client holds back its body until it hears "100 Continue". */
 
+    /* May be NULL. Sees the head before any of the body, and returns NULL or the text of a 401. */
+    const char *(*screen)(struct parser *parser);
     int refusal_status;
     char refusal[200];
 
@@ -53,3 +55,6 @@ void parser_reset(struct parser *parser);
 
 /* Consumes `input` up to the end of the request. Unless it returns PARSER_MORE, reset it next. */
 enum parser_result parser_feed(struct parser *parser, struct bytes *input);
+
+/* For `screen`. */
+bool parser_expects_body(const struct parser *parser);

@@ -81,6 +81,13 @@ static int write_history(struct server *server, struct bytes query, struct buffe
     return 0;
 }
 
+static int write_health(struct server *server, struct bytes query, struct buffer *body)
+{
+    (void)server, (void)query;
+    buffer_add(body, BYTES("success"));
+    return 0;
+}
+
 /* Those that begin with an underscore are the dashboard's own. */
 static const struct route {
     const char *path, *content_type;
@@ -92,6 +99,7 @@ static const struct route {
     {"/status", HTTP_JSON, write_status},
     {"/explain", HTTP_JSON, write_explain},
     {"/metrics", EXPOSITION_TYPE, write_metrics},
+    {"/-/healthz", HTTP_TEXT, write_health},
     {"/_history", HTTP_JSON, write_history},
     {"/_dashboard.css", "text/css", .file = dashboard_css},
     {"/_dashboard.js", "text/javascript", .file = dashboard_js},
@@ -152,6 +160,24 @@ static bool has_foreign_host(const struct server *server, const struct connectio
         if (bytes_equal(name, BYTES("host")))
             return !names_this_machine(value, server->loader.spec.admin_host);
     return false; /* Every browser sends one. */
+}
+
+static const char *screen(struct connection *connection)
+{
+    struct server *server = connection->group->owner;
+    const struct route *route = find_route(connection->parser.request.path);
+
+    if (route && route->write == write_health && !parser_expects_body(&connection->parser))
+        return NULL;
+    return guard_screen(&server->guard, connection);
+}
+
+void admin_guard(struct listener *listener)
+{
+    if (listens_on_loopback(listener))
+        return;
+    listener->connections.screen = screen;
+    listener->connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
 }
 
 static void on_request(struct connection *connection)

@@ -4,7 +4,10 @@
  * request must therefore name this machine as its Host. */
 #pragma once
 
-#include "http/connection.h"
+#include "http/listener.h"
 
 /* Its listeners' owner is the `struct server`. */
 extern const struct http_handler admin_handler;
+
+/* Unless it is bound to loopback, all but its health probe need one of the server's keys. */
+void admin_guard(struct listener *listener);

@@ -101,6 +101,10 @@ void difference_list_fixed(const struct spec *running, const struct spec *wanted
     compare(http, "port", running->port == wanted->port, warnings);
     compare(http, "keep_alive_s", running->keep_alive_ns == wanted->keep_alive_ns, warnings);
     compare(machine, "admin_host", !strcmp(running->admin_host, wanted->admin_host), warnings);
+    compare(machine, "api_key_file",
+            running->api_key_file && wanted->api_key_file &&
+                !strcmp(running->api_key_file, wanted->api_key_file),
+            warnings);
     compare(machine, "admin_port", running->admin_port == wanted->admin_port, warnings);
     compare(machine, "agent_port", running->agent_port == wanted->agent_port, warnings);
     compare(machine, "log_format", running->logs_json == wanted->logs_json, warnings);

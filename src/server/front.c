@@ -71,44 +71,48 @@ static void answer_counts(struct deployment *deployment, struct connection *conn
     buffer_fini(&text);
 }
 
+static bool is_of_kind(json_t *probe, const char *kind)
+{
+    return probe && !strcmp(json_string_value(json_object_get(probe, "kind")), kind);
+}
+
 static void answer_probe(struct deployment *deployment, struct connection *connection,
                          json_t *probe)
 {
-    const char *kind = json_string_value(json_object_get(probe, "kind"));
+    const struct front *front = connection->group->owner;
     const char *body = json_string_value(json_object_get(probe, "body"));
-    size_t needed = strcmp(kind, "ready") ? 1 : deployment->app->deployment_count;
+    size_t needed = is_of_kind(probe, "ready") ? deployment->app->deployment_count : 1;
     const char *refusal = NULL;
 
-    if (!strcmp(kind, "metrics")) {
+    if (is_of_kind(probe, "metrics")) {
         answer_metrics(deployment, connection);
         return;
     }
-    if (!strcmp(kind, "counts")) {
+    if (is_of_kind(probe, "counts")) {
         answer_counts(deployment, connection, bytes_from(body));
         return;
     }
     for (size_t i = 0; i < needed && !refusal; i++)
         refusal = deployment_refusal(app_deployment(app_of(deployment), i));
+    if (refusal && front->guard) /* It may quote an exception, and the client may have no key. */
+        refusal = "the app cannot take requests. `hotdesk status` says why";
     if (!refusal && !deployment->deployments->has_started)
         refusal = "the apps are starting";
     answer(connection, refusal ? 503 : 200, refusal ? refusal : body);
 }
 
-static bool answers_probe(struct deployment *deployment, struct connection *connection,
+static json_t *find_probe(const struct deployment *deployment, struct bytes method,
                           struct bytes path)
 {
-    struct bytes method = connection->parser.request.method;
     json_t *probe;
     size_t index;
 
-    json_array_foreach (deployment->app->probes, index, probe) {
-        if (!bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))) ||
-            !(bytes_equal(method, BYTES("GET")) || bytes_equal(method, BYTES("HEAD"))))
-            continue;
-        answer_probe(deployment, connection, probe);
-        return true;
-    }
-    return false;
+    if (!bytes_equal(method, BYTES("GET")) && !bytes_equal(method, BYTES("HEAD")))
+        return NULL;
+    json_array_foreach (deployment->app->probes, index, probe)
+        if (bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))))
+            return probe;
+    return NULL;
 }
 
 static void answer_not_found(struct connection *connection)
@@ -147,9 +151,43 @@ static void on_request(struct connection *connection)
         log_unrouted(connection, refusal);
     } else {
         rest = rest.size ? rest : BYTES("/");
-        if (!answers_probe(deployment, connection, rest))
+        json_t *probe = find_probe(deployment, request->method, rest);
+        if (probe && !is_of_kind(probe, "own"))
+            answer_probe(deployment, connection, probe);
+        else
             request_begin(deployment, connection, rest);
     }
+}
+
+static bool is_health_probe(const struct front *front, const struct parser *parser)
+{
+    const struct http_request *request = &parser->request;
+    struct bytes rest;
+
+    if (parser_expects_body(parser) || request->wants_websocket)
+        return false;
+    if (bytes_equal(request->path, BYTES("/-/healthz")))
+        return true;
+    const struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    json_t *probe =
+        deployment ? find_probe(deployment, request->method, rest.size ? rest : BYTES("/")) : NULL;
+    return is_of_kind(probe, "alive") || is_of_kind(probe, "ready") || is_of_kind(probe, "own");
+}
+
+static const char *screen(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    const char *objection = guard_screen(front->guard, connection);
+
+    return objection && !is_health_probe(front, &connection->parser) ? objection : NULL;
+}
+
+/* A browser that was asked for Basic would add the key to what any other site has it send here. */
+void front_guard(struct front *front, struct guard *guard)
+{
+    front->guard = guard;
+    front->listener.connections.screen = screen;
+    front->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
 }
 
 static void on_gone(struct connection *connection)

@@ -3,16 +3,21 @@
 
 #include "http/listener.h"
 #include "server/deployment.h"
+#include "server/guard.h"
 
 struct front {
     struct listener listener;
     struct deployments *deployments;
+    struct guard *guard;             /* NULL if no key is needed. */
     struct router apps;              /* To the deployment that takes each app's requests. */
     char *routes_json;               /* NULL until they are known. */
     enum spec_access_log access_log; /* For requests that reach no deployment. */
 };
 
 void front_init(struct front *front, struct deployments *deployments);
+
+/* From now on, all but the health probes need a key. */
+void front_guard(struct front *front, struct guard *guard);
 
 /* Routes to the deployments that there are now. */
 void front_route(struct front *front);

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "server/admin.h"
 #include "server/calls.h"
 #include "server/rendezvous.h"
 
@@ -65,6 +66,8 @@ bool ports_open_admin(struct server *server)
         error = listener_bind(&server->admin, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
     }
+    if (!error && server->guard.path)
+        admin_guard(&server->admin);
     return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
 }
 
@@ -96,6 +99,11 @@ bool ports_bind_public(struct server *server)
     const struct spec *spec = &server->loader.spec;
     struct listener *listener = &server->front.listener;
 
+    if (spec->api_key_file) {
+        if (!guard_init(&server->guard, spec->api_key_file))
+            return false;
+        front_guard(&server->front, &server->guard);
+    }
     /* A connection may need a second descriptor for its body, and calls and replicas need theirs.
      */
     listener->connections_max = raise_descriptor_limit() * 2 / 5;

@@ -220,6 +220,7 @@ int server_run(const struct settings *settings)
     uv_run(&server.loop, UV_RUN_DEFAULT);
     access_log_fini(&server.access_log);
     log_stop();
+    guard_fini(&server.guard);
     free(server.url);
     free(server.control_path);
     return server.exit_status;

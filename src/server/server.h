@@ -36,6 +36,7 @@ struct server {
     struct reload reload;
     struct access_log access_log;
     struct history history;
+    struct guard guard;
     struct front front;
     struct agent agent;
     struct listener admin, control, calls;

@@ -6,6 +6,7 @@
 #include "policy/affinity.h"
 #include "policy/threads.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -339,9 +340,12 @@ static void read_machine(struct fields from, struct spec *spec, const struct set
     const char *format = settings->log_format
                              ? settings->log_format
                              : text_or_null(from, "log_format", SPEC_NAME_BYTES_MAX);
+    bool has_keys = json_is_string(json_object_get(from.object, "api_key_file"));
+    const char *key_file = has_keys ? text(from, "api_key_file", PATH_MAX) : NULL;
     double body_bytes = number_or(from, "max_body_bytes", 0, HUGE_BYTES, BODY_BYTES_MAX_DEFAULT);
     double memory_bytes = number_or(from, "memory_bytes", 1, HUGE_BYTES, -1);
 
+    spec->api_key_file = settings->api_key_file ? settings->api_key_file : key_file;
     spec->admin_host = settings->admin_host ? settings->admin_host : host ? host : "127.0.0.1";
     spec->admin_port =
         (int)setting_or(settings->admin_port, number_or(from, "admin_port", 0, 65535, -1));

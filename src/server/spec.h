@@ -103,6 +103,7 @@ struct spec {
     uint64_t keep_alive_ns;
     bool opens_early;
     uint64_t body_bytes_max;
+    const char *api_key_file; /* Or NULL. */
     const char *admin_host;
     int admin_port;      /* Negative unless the user chose it. */
     uint16_t agent_port; /* Or 0. */

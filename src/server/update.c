@@ -309,6 +309,9 @@ static char *begin_import(struct update *update)
         if (update->is_logged)
             return alloc_string("a port cannot be opened");
     }
+    if (spec->api_key_file && !server->guard.path)
+        return alloc_string("this target sets api_key_file, but the server asks for no key, and "
+                            "would serve it to anyone. Start the server again");
     if (!update->has_vacated) {
         difference_list_fixed(&server->loader.spec, spec, update->warnings);
         log_tap(NULL, NULL); /* The result has them. */

@@ -31,9 +31,15 @@ spec:
       # The notice to the proxy, the drain, and the replicas' own shutdown code.
       terminationGracePeriodSeconds: {{ add $nodes.drainSeconds 15 }}
       {{- include "hotdesk.pod" (list . $nodes) | nindent 6 }}
+        {{- with .Values.apiKeySecret }}
+        - {name: api-keys, secret: {secretName: {{ quote . }}, items: [{key: keys, path: keys}]}}
+        {{- end }}
       containers:
         - name: hotdesk
           {{- include "hotdesk.appContainer" . | nindent 10 }}
+            {{- if .Values.apiKeySecret }}
+            - {name: api-keys, mountPath: /api-keys, readOnly: true}
+            {{- end }}
           command: [hotdesk, run]
           args:
             {{- include "hotdesk.target" . | nindent 12 }}
@@ -43,6 +49,9 @@ spec:
             - --admin-host=0.0.0.0
             - --admin-port=8265
             - --drain-timeout={{ $nodes.drainSeconds }}
+            {{- if .Values.apiKeySecret }}
+            - --api-key-file=/api-keys/keys
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: agent, containerPort: 8001}
@@ -57,7 +66,7 @@ spec:
             periodSeconds: 5
           # Only whether the core answers: it replaces failed replicas itself.
           livenessProbe:
-            httpGet: {path: /status, port: metrics}
+            httpGet: {path: /-/healthz, port: metrics}
             timeoutSeconds: 5
 ---
 # One address for each node. The proxy asks the nodes themselves which are ready.

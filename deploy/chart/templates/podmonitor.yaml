@@ -13,5 +13,9 @@ spec:
     matchLabels: {{- include "hotdesk.selector" (list .) | nindent 6 }}
   podTargetLabels: [app.kubernetes.io/instance]
   podMetricsEndpoints:
-    - {port: metrics, interval: 15s}
+    - port: metrics
+      interval: 15s
+      {{- with .Values.apiKeySecret }}
+      authorization: {credentials: {name: {{ quote . }}, key: metrics}}
+      {{- end }}
 {{- end }}

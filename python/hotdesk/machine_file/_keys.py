@@ -6,7 +6,6 @@ from typing import Any
 
 from hotdesk.worker import config_file, spec
 from hotdesk.worker.checks import (
-    Check,
     Given,
     Table,
     Unfit,
@@ -19,6 +18,7 @@ from hotdesk.worker.checks import (
     number,
     one_of,
     route_prefix,
+    size,
     text,
     whole,
 )
@@ -26,26 +26,9 @@ from hotdesk.worker.checks import (
 VERSION = 1
 
 _SECONDS_MAX = 1e9
-_SIZE = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-
-
-def _size(least: int, example: str) -> Check:
-    """As in the flags and in Kubernetes, G and GB are decimal, and Gi and GiB binary."""
-
-    def check(value: Any) -> int:
-        found = _SIZE.fullmatch(str(value))
-        if found:
-            power = " kmgt".index((found[2] or " ").lower())
-            size = float(found[1]) * (1024 if found[3] else 1000) ** power
-            if least <= size < 2**62:
-                return int(size)
-        raise Unfit(f"a size with its unit, such as {example}")
-
-    return check
-
 
 # No one means `memory: 16` to be sixteen bytes.
-_MEMORY = _size(1_000_000, "6GB or 512MiB")
+_MEMORY = size(1_000_000, "6GB or 512MiB")
 
 
 def _line(value: Any) -> str:
@@ -85,7 +68,25 @@ def _check_counts(given: Given, settings: dict[str, Any]) -> None:
         )
 
 
+def _refuse_stray_key(given: Given, checked: dict[str, Any]) -> None:
+    """To pass over it with a warning would be to serve anyone."""
+    for key in given:
+        if key not in checked and re.match(r"(?i)api.?key|keys?.?file|auth(?!ors?$)", str(key)):
+            raise complaint(
+                given,
+                key,
+                f"this {key} would guard nothing. At the top level, set api_key_file to the path "
+                "of a file that has a key on each line",
+            )
+
+
+def _finish_top(given: Given, top: dict[str, Any]) -> None:
+    _refuse_stray_key(given, top)
+    _strip(given, top, "host", "admin_host", "api_key_file")
+
+
 def _finish_app(given: Given, app: dict[str, Any]) -> None:
+    _refuse_stray_key(given, app)
     if "target" not in app:
         raise complaint(
             given,
@@ -169,13 +170,14 @@ TOP = Table(
         "admin_host": text,
         "admin_port": whole(0, 65535),
         "agent_port": whole(1, 65535),
+        "api_key_file": text,
         "cpus": number(0.01, 100_000),
         "memory": _MEMORY,
         "max_wait": number(0, _SECONDS_MAX),
-        "max_body_size": _size(0, "100MB"),
+        "max_body_size": size(0, "100MB"),
         "access_log": _access_log,
         "log_format": one_of("text", "json"),
         "apps": _apps,
     },
-    rule=lambda given, top: _strip(given, top, "host", "admin_host"),
+    rule=_finish_top,
 )

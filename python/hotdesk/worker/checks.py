@@ -15,12 +15,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from hotdesk.worker import tls
 from hotdesk.worker.errors import HotdeskError, UserError, warn
 
 Check = Callable[[Any], Any]
 Given = Mapping[Any, Any]  # A `config_file.Section`, or a dict from the user's code.
 
 _GPUS_MAX = 64
+_SIZE = r"(?i)\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*"
 
 
 class Unfit(HotdeskError):
@@ -104,6 +106,8 @@ class Table:
 
     def _unknown(self, given: Given, key: Any) -> dict[str, Any]:
         if where := place(given, key):
+            if tls.is_asked_by(key, given[key]):
+                raise UserError(f"{where}: {tls.refusal(key)}")
             if not str(key).startswith("x-"):  # By custom, these only hold anchors.
                 warn(f"{where}: ignoring the unknown key {key!r}. {suggest(key, self.keys)}")
             return {}
@@ -159,6 +163,20 @@ def whole(least: int, most: float = math.inf) -> Check:
         if not (least <= found <= most and found.is_integer()):
             raise Unfit(f"a whole number{_range(least, most)}")
         return int(found)
+
+    return check
+
+
+def size(least: int, example: str) -> Check:
+    """As in the flags and in Kubernetes, G and GB are decimal, and Gi and GiB binary."""
+
+    def check(value: Any) -> int:
+        if found := re.fullmatch(_SIZE, str(value)):
+            power = " kmgt".index((found[2] or " ").lower())
+            count = float(found[1]) * (1024 if found[3] else 1000) ** power
+            if least <= count < 2**62:
+                return int(count)
+        raise Unfit(f"a size with its unit, such as {example}")
 
     return check
 

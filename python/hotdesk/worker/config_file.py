@@ -4,7 +4,6 @@ Values are those of PyYAML's safe loader, which is what the frameworks use, exce
 stays text and a repeated key is an error. Every mapping is a `Section`.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -21,10 +20,6 @@ DEPTH_MAX = 64
 EXPANDED_CHARACTERS_MAX = 2 << 20  # With every alias written out.
 
 _TAG = "tag:yaml.org,2002:"
-_MARKS = (  # UTF-32's first, because its little-endian mark starts with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 # Where YAML needs a plain space; text that is copied from a web page often has these.
 _ODD_SPACE = re.compile(r"[ -]*(\w+:)?[\xa0\u3000]")
@@ -86,7 +81,7 @@ def read(path: str) -> list[Any]:
     """The file's documents, without the empty ones."""
     remedy = "Keep large data in a file that the app opens"
     content = files.read_bounded(path, FILE_BYTES_MAX, kind="a config file", remedy=remedy)
-    return _parse(_decode(content, path), _Source(path))
+    return _parse(decode(content, path), _Source(path))
 
 
 def plain(value: Any) -> Any:
@@ -96,12 +91,9 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _decode(content: bytes, path: str) -> str:
-    encoding = next((name for marks, name in _MARKS if content.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
+def decode(content: bytes, path: str) -> str:
     try:
-        text = content.decode(encoding)
+        text = content.decode(files.encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8") from None

@@ -1,6 +1,5 @@
 """Reads pip requirements, and compares them with what is installed. Installs nothing."""
 
-import codecs
 import contextlib
 import importlib.util
 import json
@@ -106,9 +105,7 @@ class _Reader:
         if depth > INCLUDE_DEPTH_MAX:
             raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
         data = files.read_bounded(path, FILE_BYTES_MAX, kind="requirements", remedy="Split it")
-        # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        content = data.decode("utf-16" if is_wide else "utf-8", errors="replace").rstrip("\x1a")
+        content = data.decode(files.encoding_of(data), errors="replace").rstrip("\x1a")
         for number, text in _logical_lines(content.splitlines()):
             self.add(Line(text, f"{path}:{number}"), os.path.dirname(path), depth)
 

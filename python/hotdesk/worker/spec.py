@@ -67,6 +67,7 @@ class Machine:
     admin_port: int | None = None
     agent_port: int | None = None
     max_body_bytes: int | None = None
+    api_key_file: str | None = None  # Absolute.
     log_format: str | None = None
 
 
@@ -169,8 +170,9 @@ class Probe:
     body: str
     # "ready" needs every deployment of the app, not only the first. "metrics" has for its body
     # what the app's code has recorded with `metrics`. "counts" has a line each for the running
-    # and the waiting requests, under the two names in `body`.
-    kind: Literal["alive", "ready", "metrics", "counts"] = "alive"
+    # and the waiting requests, under the two names in `body`. "own" is left to the app's code.
+    # All but "metrics" and "counts" need no API key.
+    kind: Literal["alive", "ready", "metrics", "counts", "own"] = "alive"
 
 
 @dataclass(kw_only=True)

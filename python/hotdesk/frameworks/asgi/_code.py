@@ -9,7 +9,7 @@ from typing import Any
 
 from hotdesk.frameworks import asgi
 from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
-from hotdesk.worker import _event_loop, importing, old_starlette, spec
+from hotdesk.worker import _event_loop, importing, old_starlette, spec, tls
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker.errors import UserError, WrongFramework
 from hotdesk.worker.lifespan import lifespan
@@ -35,6 +35,7 @@ class AsgiCode:
 
         if not any(_takes(self._found, count) for count in (3, 1, 0)):
             raise self._not_an_app(self._found)
+        tls.refuse_variables("UVICORN")
         if target.arguments:
             raise UserError(
                 f"{target.text} is an ASGI app, which takes no key=value arguments. "

@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from hotdesk.worker import checks, config_file
+from hotdesk.worker import checks, config_file, tls
 from hotdesk.worker.config_file import Section
 from hotdesk.worker.errors import UserError, warn
 
@@ -62,6 +62,14 @@ def address(path: str | None) -> tuple[str | None, int | None]:
         except checks.Unfit as unfit:
             raise UserError(f"{place}: the port must be {unfit}, not {text!r}") from None
     return found.get("host"), found.get("port")
+
+
+def refuse_tls(path: str | None) -> None:
+    """Wherever it is asked for, even in a part that BentoML would pass over."""
+    strongest = {key: (value, place) for key, value, place in _settings(path)}
+    for key, (value, place) in strongest.items():
+        if re.search(r"(^|\.)ssl(\.(enabled|certfile|keyfile))?$", key) and tls.is_on(value):
+            raise UserError(f"{place}: {tls.refusal(key)}")
 
 
 def _settings(path: str | None) -> Iterator[tuple[str, Any, str]]:

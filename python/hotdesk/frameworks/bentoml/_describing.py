@@ -9,7 +9,7 @@ from typing import Any
 
 from hotdesk.frameworks.bentoml import _private
 from hotdesk.frameworks.bentoml._source import Source
-from hotdesk.worker import checks, spec
+from hotdesk.worker import checks, spec, tls
 from hotdesk.worker.errors import UserError, warn
 
 _LANES_MAX = 16
@@ -58,11 +58,10 @@ def _error(status: int, text: str) -> spec.Reply:
 
 def for_entry(settings: Settings, source: Source) -> Settings:
     """Those of the service that takes HTTP requests, checked, with `bentoml serve`'s --timeout."""
-    if settings.get("ssl", {}).get("enabled") or os.environ.get("BENTOML_SSL_CERTFILE"):
-        raise UserError(
-            "the service's configuration asks for TLS, which hotdesk does not speak. Put a proxy "
-            "in front of it, and remove the `ssl` settings"
-        )
+    # BentoML speaks TLS whenever it has a certificate, even if `enabled` is false.
+    if any(settings.get("ssl", {}).get(key) for key in ("enabled", "certfile", "keyfile")):
+        raise UserError(tls.refusal("`ssl` from the service's configuration"))
+    tls.refuse_variables("BENTOML")
     if source.port == 3000 and (port := settings.get("http", {}).get("port", 3000)) != 3000:
         warn(f"ignoring the port {port}, which is known only after the import. Give --port {port}")
     if timeout_s := number_in("BENTOML_TIMEOUT"):
@@ -105,12 +104,12 @@ def share(gpus: float) -> float:
 def probes(
     prefix: str, *, alive: bool = True, ready: bool = True, metrics: bool
 ) -> list[spec.Probe]:
-    """Those routes that the core can answer, which then neither wait nor wake a replica."""
-    found = []
-    if alive:
-        found += [spec.Probe(path=f"{prefix}/{name}", body="\n") for name in ("healthz", "livez")]
-    if ready:
-        found.append(spec.Probe(path=f"{prefix}/readyz", body="\n", kind="ready"))
+    """The flags say which the core can answer. Those neither wait nor wake a replica."""
+    found = [
+        spec.Probe(path=f"{prefix}/healthz", body="\n", kind="alive" if alive else "own"),
+        spec.Probe(path=f"{prefix}/livez", body="\n", kind="alive" if alive else "own"),
+        spec.Probe(path=f"{prefix}/readyz", body="\n", kind="ready" if ready else "own"),
+    ]
     if metrics:
         found.append(spec.Probe(path=f"{prefix}/metrics", body="", kind="metrics"))
     return found

@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hotdesk.worker import spec
+from hotdesk.worker import files, spec
 from hotdesk.worker.errors import UserError
 
 _PORT = 3000
@@ -52,7 +52,7 @@ def recognises(text: str, app_dir: str) -> bool:
 
 
 def find(target: spec.Target) -> Source:
-    from hotdesk.frameworks.bentoml import _config  # It imports yaml, which is slow.
+    from hotdesk.frameworks.bentoml import _config, _saving  # They import yaml, which is slow.
 
     text, config_path = target.text, None
     if text.lower().endswith((".yaml", ".yml")):
@@ -65,6 +65,11 @@ def find(target: spec.Target) -> Source:
             )
     identifier, folder = _locate(text, target.app_dir)
     config_path = config_path or _config.find(folder)
+    if config_path:
+        _saving.check_configuration(config_path)
+    if identifier == folder and (build_path := _build_file_in(folder)):
+        _saving.check_build_file(build_path)
+    _config.refuse_tls(config_path)
     host, port = _config.address(config_path)
     name = os.path.basename(identifier).partition(":")[0].removesuffix(".py")
     return Source(
@@ -83,7 +88,7 @@ def _locate(text: str, app_dir: str) -> tuple[str, str]:
     """The identifier, and the folder that it is imported from."""
     if os.path.isdir(text):
         folder = os.path.realpath(text)
-        return folder if _has_build_file(folder) else "service.py", folder
+        return folder if _build_file_in(folder) else "service.py", folder
     folder = os.path.realpath(app_dir)
     module, colon, attribute = text.partition(":")
     if module.endswith(".py") and (path := _file_of(text, app_dir)):
@@ -97,14 +102,16 @@ def _is_build_file(path: str) -> bool:
     return os.path.basename(path) in _BUILD_FILES and os.path.isfile(path)
 
 
-def _has_build_file(folder: str) -> bool:
-    if any(os.path.isfile(os.path.join(folder, name)) for name in _BUILD_FILES):
-        return True
-    return "[tool.bentoml" in _text_of(os.path.join(folder, "pyproject.toml"))
+def _build_file_in(folder: str) -> str | None:
+    for name in _BUILD_FILES:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            return path
+    path = os.path.join(folder, "pyproject.toml")
+    return path if "[tool.bentoml" in _text_of(path) else None
 
 
 def _is_project(folder: str) -> bool:
-    return _has_build_file(folder) or os.path.isfile(os.path.join(folder, "service.py"))
+    return bool(_build_file_in(folder)) or os.path.isfile(os.path.join(folder, "service.py"))
 
 
 def _is_stored(tag: str) -> bool:
@@ -125,10 +132,11 @@ def _file_of(identifier: str, folder: str) -> str | None:
 
 def _text_of(path: str) -> str:
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_TEXT_BYTES_MAX)
+        with open(path, "rb") as file:
+            content = file.read(_TEXT_BYTES_MAX)
     except OSError:
         return ""
+    return content.decode(files.encoding_of(content), errors="replace").replace("\r", "\n")
 
 
 def _port_in_code(identifier: str, folder: str) -> int | None:

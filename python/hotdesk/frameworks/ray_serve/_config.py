@@ -5,7 +5,7 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import _missing, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.worker import config_file, importing, spec
+from hotdesk.worker import config_file, importing, spec, tls
 from hotdesk.worker.checks import (
     Check,
     Table,
@@ -119,9 +119,7 @@ def _unwrap(service: Section) -> Section:
 def _check_top(section: Section, top: Options) -> None:
     for key in _options.TLS_KEYS:
         if top.get("http_options", {}).get(key):
-            raise section["http_options"].error(
-                key, f"TLS is not supported. Remove {key}, and end TLS in a proxy in front"
-            )
+            raise section["http_options"].error(key, tls.refusal(key))
     if top.get("grpc_options", {}).get("grpc_servicer_functions"):
         raise section["grpc_options"].error(
             "grpc_servicer_functions",

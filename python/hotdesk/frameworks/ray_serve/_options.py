@@ -20,6 +20,7 @@ from hotdesk.worker.checks import (
     number,
     one_of,
     route_prefix,
+    size,
     text,
     whole,
 )
@@ -144,7 +145,7 @@ _ACTOR = Table(
     {
         "num_cpus": number(),
         "num_gpus": gpu_count,
-        "memory": number(),
+        "memory": size(0, "2GB"),
         "object_store_memory": number(),
         "resources": mapping,
         "accelerator_type": text,

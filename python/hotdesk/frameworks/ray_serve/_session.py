@@ -22,7 +22,7 @@ from hotdesk.frameworks.ray_serve import (
 )
 from hotdesk.frameworks.ray_serve._deployment import Application
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import checks
+from hotdesk.worker import checks, tls
 from hotdesk.worker.errors import warn
 
 _NO_PROXY = "Disabled", "NoServer"
@@ -121,11 +121,10 @@ def start(proxy_location: Any = None, http_options: Any = None, **options: Any) 
     http.update(
         {key: options[f"http_{key}"] for key in ("host", "port") if f"http_{key}" in options}
     )
-    if any(key.startswith("ssl_") or key == "middlewares" for key in http if http[key]):
-        raise _missing.refusal(
-            "TLS or middleware in serve.start()",
-            "End TLS in a proxy in front, and add middleware to the FastAPI app",
-        )
+    if any(tls.is_asked_by(*setting) for setting in (*http.items(), *options.items())):
+        raise _missing.refusal("TLS in serve.start()", tls.REMEDY)
+    if http.get("middlewares"):
+        raise _missing.refusal("middleware in serve.start()", "Add it to the FastAPI app")
     if grpc.get("grpc_servicer_functions"):
         raise _missing.refusal("gRPC ingress", _missing.INSTEAD_OF_GRPC)
     session.is_initialized = True

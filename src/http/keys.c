@@ -1,0 +1,176 @@
+#include "http/keys.h"
+
+#include "base/alloc.h"
+#include "base/lines.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+
+/* ---- The file ---- */
+
+/* A comment starts at a # that begins the line or follows white space. */
+static struct bytes strip(const char *line)
+{
+    const char *start = line + strspn(line, " \t"), *end = start;
+
+    while (*end && !(*end == '#' && (end == start || isblank((unsigned char)end[-1]))))
+        end++;
+    while (end > start && (isblank((unsigned char)end[-1]) || end[-1] == '\x1a')) /* DOS's end. */
+        end--;
+    return (struct bytes){start, (size_t)(end - start)};
+}
+
+/* In base64, only the end has an equals sign. */
+static bool is_assignment(struct bytes key)
+{
+    size_t name = strspn(key.data, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_");
+    return name && name + 1 < key.size && key.data[name] == '=' && key.data[name + 1] != '=';
+}
+
+static const char *find_fault(struct bytes key)
+{
+    if (key.size > KEYS_KEY_BYTES_MAX)
+        return "this key is longer than 1,024 characters. Use a shorter one";
+    if (is_assignment(key))
+        return "this sets a variable. Write only the key, with no NAME=";
+    for (size_t i = 0; i < key.size; i++) {
+        unsigned char letter = (unsigned char)key.data[i];
+        if (isblank(letter))
+            return "a key has no spaces. Write only the key, and one on each line";
+        if (strchr("\"'`", letter))
+            return "a key has no quotes. Remove them";
+        if (letter > '~' || letter < '!' || letter == '\\')
+            return "a key has only visible ASCII, and no backslash. Copy it again, as plain text";
+    }
+    return NULL;
+}
+
+static const char *add(struct keys *keys, struct bytes key)
+{
+    const char *fault = find_fault(key);
+
+    if (fault)
+        return fault;
+    if (keys->count == KEYS_MAX)
+        return "a file holds at most 1,024 keys. Remove some";
+    keys->all = alloc_resize(keys->all, (keys->count + 1) * sizeof *keys->all);
+    memset(keys->all[keys->count], 0, sizeof *keys->all);
+    memcpy(keys->all[keys->count++], key.data, key.size);
+    return NULL;
+}
+
+char *keys_parse(struct keys *keys, FILE *stream, const char *name)
+{
+    struct keys found = {0};
+    struct lines lines;
+    const char *fault = NULL;
+
+    lines_init(&lines, stream);
+    for (const char *line; !fault && (line = lines_next(&lines));) {
+        struct bytes key = strip(line);
+        fault = key.size ? add(&found, key) : NULL;
+    }
+    lines_fini(&lines);
+    if (!fault && found.count) {
+        keys_fini(keys);
+        *keys = found;
+        return NULL;
+    }
+    keys_fini(&found);
+    return fault ? alloc_format("%s:%zu: %s", name, lines.number, fault)
+                 : alloc_format("%s has no key. Make one with `openssl rand -hex 32`", name);
+}
+
+/* Returns the size, which is over the limit if the file is, or a negative errno. */
+static ssize_t read_bounded(const char *path, char *content)
+{
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return -errno;
+
+    size_t size = fread(content, 1, KEYS_FILE_BYTES_MAX + 1, file);
+    int error = ferror(file) ? errno : 0;
+    fclose(file);
+    return error ? -error : (ssize_t)size;
+}
+
+char *keys_read(struct keys *keys, const char *path)
+{
+    char *content = alloc_resize(NULL, KEYS_FILE_BYTES_MAX + 1), *error;
+    ssize_t size = read_bounded(path, content);
+    FILE *stream = size < 0 ? NULL : fmemopen(content, (size_t)size, "r");
+
+    /* The path is not shown, since it may be a key that was given in place of one. */
+    if (!stream)
+        error = alloc_format("cannot read the API key file: %s. Give the path of a file that has a "
+                             "key on each line",
+                             strerror(size < 0 ? (int)-size : errno));
+    else if (size > KEYS_FILE_BYTES_MAX)
+        error = alloc_format("%s is over 2 MiB, the limit for API keys. Check the path", path);
+    else
+        error = keys_parse(keys, stream, path);
+    if (stream)
+        fclose(stream);
+    free(content);
+    return error;
+}
+
+void keys_fini(struct keys *keys)
+{
+    free(keys->all);
+    *keys = (struct keys){0};
+}
+
+/* ---- Requests ---- */
+
+static bool holds(const struct keys *keys, struct bytes given)
+{
+    unsigned matches = 0;
+
+    if (given.size > KEYS_KEY_BYTES_MAX || memchr(given.data, 0, given.size))
+        return false;
+    for (size_t k = 0; k < keys->count; k++) {
+        unsigned char difference = (unsigned char)keys->all[k][given.size];
+        for (size_t i = 0; i < given.size; i++)
+            difference |= (unsigned char)(keys->all[k][i] ^ given.data[i]);
+        matches += !difference;
+    }
+    return matches > 0;
+}
+
+/* Stops at the padding, or at whatever else is not base64. */
+static void decode_base64(struct bytes text, struct buffer *out)
+{
+    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    unsigned bits = 0, bit_count = 0;
+
+    for (size_t i = 0; i < text.size; i++) {
+        const char *digit = memchr(digits, text.data[i], sizeof digits - 1);
+        if (!digit)
+            return;
+        bits = (bits & 0xff) << 6 | (unsigned)(digit - digits);
+        if ((bit_count += 6) >= 8) {
+            char byte = (char)(bits >> (bit_count -= 8));
+            buffer_add(out, BYTES_OF(byte));
+        }
+    }
+}
+
+bool keys_admit(const struct keys *keys, struct bytes authorization)
+{
+    struct bytes scheme = bytes_before(authorization, ' ');
+    struct bytes credentials = bytes_after(authorization, scheme.size);
+    struct buffer decoded = {0};
+
+    while (credentials.size && credentials.data[0] == ' ')
+        credentials = bytes_after(credentials, 1);
+    if (!bytes_equal_nocase(scheme, BYTES("Basic")))
+        return bytes_equal_nocase(scheme, BYTES("Bearer")) && holds(keys, credentials);
+
+    decode_base64(credentials, &decoded);
+    struct bytes pair = buffer_bytes(&decoded);
+    bool is_known = holds(keys, bytes_after(pair, bytes_before(pair, ':').size + 1));
+    buffer_fini(&decoded);
+    return is_known;
+}

@@ -1,0 +1,168 @@
+"""--api-key-file. tests/c/test_keys.c has the file's format and the header's."""
+
+import base64
+import json
+import os
+
+import pytest
+from fleet import Proxy, start_nodes
+from harness import PATIENCE_S, Project, head, read_reply, request, wait_for
+from websockets.exceptions import InvalidStatus
+from websockets.sync import client
+
+pytestmark = pytest.mark.xdist_group("api keys")
+
+KEY, OTHER_KEY = "first-0123456789abcdef", "second-0123456789abcdef"
+APP = """
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"inside"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.accept"})
+            await send({"type": "websocket.send", "text": "inside"})
+"""
+HANDLER = """
+    class EndpointHandler:
+        def __init__(self, path):
+            pass
+
+        def __call__(self, data):
+            return [[{"label": data["inputs"], "score": 1.0}]]
+"""
+MACHINE = """
+    api_key_file: keys
+    admin_host: 0.0.0.0
+    apps:
+      - {target: "main:app"}
+      - {target: model, route_prefix: /model, replicas: 1}
+"""
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("guarded")) as project:
+        project.write("site/main.py", APP)
+        project.write("site/model/handler.py", HANDLER)
+        project.write("site/hotdesk.yaml", MACHINE)
+        project.write("site/keys", f"# Ours\r\n{KEY}\r\n{OTHER_KEY}\r\n".encode("utf-16"))
+        [server] = start_nodes(project, 1, "site")
+        server.project = project
+        yield server
+        assert "0123456789abcdef" not in server.log()
+
+
+def test_a_request_needs_one_of_the_keys(guarded):
+    for key in KEY, OTHER_KEY:
+        assert guarded.post("/", b"body", bearer(key)).text == "inside"
+    for headers in {}, bearer(KEY[:-1]), bearer(KEY + "x"), bearer(""):
+        reply = guarded.get("/refused", headers)
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Bearer realm="hotdesk"')
+        assert "Bearer KEY" in reply.text
+    guarded.wait_for_log('"GET /refused" 401')
+
+
+def test_a_key_does_not_cover_the_next_request_on_its_connection(guarded):
+    with guarded.connect(head("/", f"Authorization: Bearer {KEY}") + head("/")) as connection:
+        assert [read_reply(connection).status for _ in range(2)] == [200, 401]
+
+
+def test_only_health_probes_need_none(guarded):
+    for path in "/-/healthz", "/model", "/model/health":
+        assert guarded.get(path).status == 200
+        assert guarded.post(path, b"{}").status == 401
+    for path in "/-/routes", "/model/metrics", "/health", "/-/healthz/..", "/model/health/../..":
+        assert guarded.get(path).status == 401
+    assert guarded.get("/model/metrics", bearer(KEY)).status == 200
+
+
+@pytest.mark.parametrize("framing", ["Content-Length: 100000000", "Transfer-Encoding: chunked"])
+@pytest.mark.parametrize("path", ["/", "/-/healthz"])
+def test_the_refusal_comes_before_the_body(guarded, framing, path):
+    with guarded.connect(head(path, framing, "Expect: 100-continue")) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 401"
+
+
+def test_a_client_that_sends_its_body_regardless_gets_to_read_the_refusal(guarded):
+    assert guarded.post("/", bytes(8 << 20)).status == 401
+
+
+def test_websockets_need_a_key(guarded):
+    url, options = f"ws://127.0.0.1:{guarded.port}/", {"proxy": None, "open_timeout": PATIENCE_S}
+    with client.connect(url, additional_headers=bearer(KEY), **options) as websocket:
+        assert websocket.recv(PATIENCE_S) == "inside"
+    with pytest.raises(InvalidStatus, match="401"):
+        client.connect(url, **options)
+
+
+def test_an_admin_port_beyond_loopback_asks_a_browser_for_a_password(guarded):
+    basic = {"Authorization": f"Basic {base64.b64encode(f'me:{KEY}'.encode()).decode()}"}
+    for path in "/", "/status", "/metrics", "/_history":
+        reply = request(guarded.admin_port, "GET", path)
+        assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Basic realm="hotdesk"')
+        reply = request(guarded.admin_port, "GET", path, None, basic)
+        assert reply.status == 200 and KEY not in reply.text
+    assert request(guarded.admin_port, "GET", "/-/healthz").status == 200
+
+
+@pytest.mark.plain
+def test_inference_client_sends_its_token(guarded):
+    from huggingface_hub import InferenceClient
+
+    url = f"http://127.0.0.1:{guarded.port}/model"
+    assert InferenceClient(url, token=KEY).text_classification("yes")[0].label == "yes"
+    with pytest.raises(Exception, match="401"):
+        InferenceClient(url, token="wrong").text_classification("yes")
+
+
+def test_bench_finds_a_key_by_itself(guarded):
+    done = guarded.project.hotdesk("bench", "--path=/", "--step=0.1", "--max-clients=1", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["knee"]["failures"] == 0
+
+
+def test_haproxy_checks_a_node_with_no_key_and_passes_on_its_clients(guarded):
+    with Proxy(guarded.project, [guarded], "site") as proxy:
+        proxy.wait_for_metric("server_check_code", 200, backend="app.main")
+        assert [proxy.get("/", each).status for each in (bearer(KEY), {})] == [200, 401]
+
+
+def test_keys_are_rotated_by_editing_the_file_and_a_mistake_locks_no_one_out(project):
+    def status_with(key):
+        return server.get("/", bearer(key)).status
+
+    project.write("main.py", APP)
+    os.symlink(project.write("old", KEY), project.path / "keys")
+    server = project.serve("main:app", "--api-key-file", "keys")
+    assert server.status()["api_key_file"] == str(project.path / "keys")  # Loopback needs no key.
+
+    os.symlink(project.write("new", OTHER_KEY), project.path / "link")
+    os.replace(project.path / "link", project.path / "keys")
+    wait_for(lambda: status_with(OTHER_KEY) == 200)
+    assert status_with(KEY) == 401
+
+    project.write("new", f'"{KEY}"')
+    wait_for(lambda: status_with(OTHER_KEY) == 200 and "keys:1: a key has no quo" in server.log())
+    project.write("new", KEY)
+    wait_for(lambda: status_with(OTHER_KEY) == 401)
+    assert "0123456789abcdef" not in server.log()
+
+
+def test_nothing_is_served_with_a_file_that_is_missing_or_empty(project):
+    project.write("main.py", APP)
+    said = project.refuse("main:app", "--api-key-file", KEY)
+    assert "cannot read the API key file: No such file" in said and KEY not in said
+    project.write("keys", "\n")
+    assert "keys has no key" in project.hotdesk("check", "main:app", "--api-key-file=keys").stderr
+
+
+def test_a_server_that_asks_for_no_key_takes_no_target_that_wants_one(project):
+    project.write("main.py", APP)
+    project.write("hotdesk.yaml", "{api_key_file: keys, apps: [{target: 'main:app'}]}")
+    project.serve("main:app")
+    done = project.hotdesk("deploy", "hotdesk.yaml")
+    assert done.returncode == 1 and "would serve it to anyone" in done.stderr

@@ -1,0 +1,122 @@
+"""What the reader makes of files, before any code runs: how they were saved, and what they ask."""
+
+import os
+
+import pytest
+from hotdesk import frameworks
+from hotdesk.worker import requirements, spec
+from hotdesk.worker.errors import UserError
+
+MACHINE = "# Café\nport: 8100\nmemory: 2GB\napps:\n  - target: main:app\n    gpu_memory: 2Gi\n"
+SERVE = "# Café\napplications:\n  - import_path: main:app\n"
+CONFIGURATION = "# Café\napi_server:\n  http:\n    port: 3100\n"
+BENTOFILE = "# Café\nservice: service:Hello\n"
+PYPROJECT = '# Café\n[tool.bentoml.build]\nservice = "service:Hello"\n'
+ENCODINGS = "utf-8-sig", "utf-16", "utf-16-le", "utf-32"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "service.py").write_text("import bentoml")
+
+    def read(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        text = "." if name.endswith(".toml") else name
+        target = spec.Target(
+            text=text, arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None
+        )
+        return frameworks.read(target)
+
+    return read
+
+
+def refusal(read, name, content):
+    with pytest.raises(UserError) as caught:
+        read(name, content)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_hotdesk_yaml_reads_the_same_from_windows(read, encoding):
+    typed = MACHINE.replace("8100", '"8100"').replace("2GB", "2000 mb").replace(": ", ":\t")
+    saved = typed.replace("\n", "\r\n").encode(encoding)
+    assert read("hotdesk.yaml", saved) == read("hotdesk.yaml", MACHINE)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_requirements_read_the_same_from_windows(tmp_path, encoding):
+    (path := tmp_path / "requirements.txt").write_bytes("# é\r\nnumpy\t>=1\r\n".encode(encoding))
+    assert [line.text for line in requirements.parse_file(str(path))] == ["numpy >=1"]
+
+
+@pytest.mark.parametrize("size", ["2GB", "2Gi", "'2000000000'", "2e9"])
+def test_serve_takes_memory_with_a_unit(read, size):
+    options = f"    deployments: [{{name: A, ray_actor_options: {{memory: {size}}}}}]"
+    assert read("serve.yaml", SERVE + options).apps
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bentoml_configuration_is_recognised_from_windows(read, encoding):
+    saved = CONFIGURATION.replace("\n", "\r\n").encode(encoding)
+    assert read("configuration.yml", saved).http.port == 3100
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("c.yml", CONFIGURATION.replace(": ", ":\t"), "c.yml:4: BentoML cannot read a tab"),
+        ("c.yml", CONFIGURATION.encode("utf-32"), "c.yml was saved as UTF-32"),
+        ("bentofile.yaml", BENTOFILE.encode("utf-16"), "bentofile.yaml was saved as UTF-16"),
+        ("bentofile.yaml", BENTOFILE.encode("cp1252"), "bentofile.yaml:1: this is not UTF-8"),
+        ("bentofile.yaml", BENTOFILE + "\x1a", "ends with a Ctrl-Z"),
+        ("pyproject.toml", PYPROJECT.encode("utf-8-sig"), "was saved with a byte-order mark"),
+        ("pyproject.toml", PYPROJECT.encode("utf-16"), "pyproject.toml was saved as UTF-16"),
+        ("pyproject.toml", PYPROJECT.replace('"', "\u201d"), "pyproject.toml is not valid TOML"),
+    ],
+    ids=range(8),
+)
+def test_what_bentoml_could_not_read_is_explained(read, name, content, message):
+    assert message in refusal(read, name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("serve.yaml", SERVE + "http_options: {ssl_keyfile: k.pem}"),
+        ("serve.yaml", SERVE + "http_options: {ssl_cert_file: c.pem}"),
+        ("serve.yaml", SERVE + "ssl_certfile: c.pem"),
+        ("hotdesk.yaml", MACHINE + "tls: {certificate: c.pem}"),
+        ("hotdesk.yaml", MACHINE + "    ssl_certfile: c.pem"),
+        ("c.yml", CONFIGURATION + "  ssl: {enabled: false, certfile: c.pem}"),
+        ("c.yml", "services: {Hello: {ssl: {enabled: true}}}"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_asks_for_tls_is_refused(read, name, content):
+    said = refusal(read, name, content)
+    assert "TLS is not supported" in said and "hotdesk balancer --certificate" in said
+
+
+def test_tls_that_is_switched_off_is_no_obstacle(read):
+    assert read("c.yml", CONFIGURATION + "  ssl: {enabled: false, certfile: ~, version: 17}").apps
+    assert read("hotdesk.yaml", MACHINE + "tls: false").apps
+
+
+def test_bentomls_overrides_cannot_ask_for_tls(read, monkeypatch):
+    monkeypatch.setenv("BENTOML_CONFIG_OPTIONS", "api_server.ssl.certfile=c.pem")
+    assert "BENTOML_CONFIG_OPTIONS: TLS is not" in refusal(read, "c.yml", CONFIGURATION)
+
+
+def test_nor_can_a_flag_or_a_variable(project):
+    project.write("main.py", "async def app(scope, receive, send): pass")
+    for flags, env in (["--ssl-certfile", "c.pem"], {}), ([], {"UVICORN_SSL_CERTFILE": "c.pem"}):
+        assert "hotdesk balancer --certificate" in project.refuse("main:app", *flags, env=env)
+
+
+@pytest.mark.parametrize(
+    "line", ["api-key-file: keys", "api_key: secret", "api_key_file:", "    api_key_file: keys"]
+)
+def test_a_setting_that_only_looks_like_a_guard_is_refused(read, line):
+    said = refusal(read, "hotdesk.yaml", MACHINE + line)
+    assert "hotdesk.yaml:7: this api" in said and "secret" not in said.partition(":7:")[2]
