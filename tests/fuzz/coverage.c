@@ -5,8 +5,6 @@
  * blocks in the section that libFuzzer reads for extra counters. */
 #include <stdint.h>
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage): the compiler names them. */
-
 enum { COUNTERS = 1 << 13 };
 
 __attribute__((section("__libfuzzer_extra_counters"), aligned(64))) uint8_t counters[COUNTERS];
@@ -32,5 +30,3 @@ void __sanitizer_cov_trace_cmpd(double a, double b)
 {
     (void)a, (void)b;
 }
-
-/* NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage) */

@@ -47,7 +47,7 @@ static void check_sample(const char *line, json_t *seen)
     const char *value = read_labels(line + measure_name(line), labels);
     char *end, *series = json_dumps(labels, JSON_SORT_KEYS);
 
-    strtod(value, &end);
+    (void)strtod(value, &end);
     assert(*value == ' ' && end > value && !*end);
     add_once(seen, series, strlen(series), labels);
     free(series);

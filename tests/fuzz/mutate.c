@@ -115,8 +115,11 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t size_max, unsi
         return LLVMFuzzerMutate(data, size, size_max);
     mutate_tree(root, &seed);
     char *text = json_dumps(root, JSON_COMPACT);
-    if (text && strlen(text) <= size_max)
-        memcpy(data, text, size = strlen(text));
+    struct bytes mutated = bytes_from(text ? text : "[]");
+    if (mutated.size <= size_max) {
+        size = mutated.size;
+        memcpy(data, mutated.data, size);
+    }
     free(text);
     json_decref(root);
     return size;
