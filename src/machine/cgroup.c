@@ -1,25 +1,12 @@
 #include "machine/cgroup.h"
 
 #include "base/alloc.h"
+#include "machine/kernel_file.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MOUNT "/sys/fs/cgroup"
-
-bool cgroup_read(const char *folder, const char *name, char *text, size_t size)
-{
-    char *path = alloc_format("%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-
-    free(path);
-    if (!file)
-        return false;
-    text[fread(text, 1, size - 1, file)] = '\0';
-    fclose(file);
-    return true;
-}
 
 static bool is_listed(const char *word, const char *comma_separated)
 {
@@ -36,7 +23,7 @@ void cgroup_each(const char *root, const char *controller,
 {
     char groups[8192], *rest = groups;
 
-    if (!cgroup_read(root, "proc/self/cgroup", groups, sizeof groups))
+    if (!kernel_file_read(root, "proc/self/cgroup", groups, sizeof groups))
         return;
     /* Each line is id:controllers:path, and version 2 names no controller. */
     for (char *path; (path = strsep(&rest, "\n"));) {

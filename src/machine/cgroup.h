@@ -1,13 +1,7 @@
 /* The limits that control groups, version 1 or 2, put on this process. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
 /* Calls `visit` with the folder of our group for `controller`, and then with each above it, since
  * any of them may hold the limit. `root` is where /proc and /sys are: "" for this machine's. */
 void cgroup_each(const char *root, const char *controller,
                  void (*visit)(const char *folder, void *context), void *context);
-
-/* Reads the start of a file in such a folder, as a string. Returns false if there is none. */
-bool cgroup_read(const char *folder, const char *name, char *text, size_t size);

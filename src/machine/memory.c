@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "machine/cgroup.h"
+#include "machine/kernel_file.h"
 
 #include <glob.h>
 #include <stdlib.h>
@@ -48,7 +49,7 @@ static bool read_number(const char *folder, const char *name, uint64_t *number)
 {
     char text[32], *end;
 
-    if (!name || !cgroup_read(folder, name, text, sizeof text))
+    if (!name || !kernel_file_read(folder, name, text, sizeof text))
         return false;
     *number = strtoull(text, &end, 10);
     return end != text;
@@ -59,7 +60,7 @@ uint64_t memory_anonymous_bytes(pid_t pid)
     char text[256], *rest = text, *folder = alloc_format("/proc/%d", pid);
     uint64_t pages[3] = {0}; /* Mapped; resident; resident from files or shared memory. */
 
-    if (cgroup_read(folder, "statm", text, sizeof text))
+    if (kernel_file_read(folder, "statm", text, sizeof text))
         for (size_t i = 0; i < COUNT_OF(pages); i++)
             pages[i] = strtoull(rest, &rest, 10);
     free(folder);
@@ -70,7 +71,7 @@ static uint64_t measure_shed(const char *folder)
 {
     char text[TEXT_BYTES];
 
-    if (!cgroup_read(folder, "status", text, sizeof text))
+    if (!kernel_file_read(folder, "status", text, sizeof text))
         return 0;
     uint64_t peak = find_number(text, "VmHWM:", 0);
     return KIB(peak - units_min(peak, find_number(text, "VmRSS:", 0)));
@@ -81,7 +82,7 @@ static uint64_t measure(struct memory_use *use, const char *root)
 {
     char text[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", root, use->pid);
 
-    if (!cgroup_read(folder, "smaps_rollup", text, sizeof text))
+    if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text))
         *text = '\0';
     use->shed_bytes = measure_shed(folder);
     free(folder);
@@ -117,7 +118,7 @@ static uint64_t add_descendants(const struct memory_survey *survey, struct memor
     glob(pattern, GLOB_NOSORT, NULL, &threads);
     for (size_t i = 0; i < threads.gl_pathc; i++) {
         char *rest = text;
-        if (!cgroup_read(threads.gl_pathv[i], "children", text, sizeof text))
+        if (!kernel_file_read(threads.gl_pathv[i], "children", text, sizeof text))
             continue;
         for (struct memory_use child; (child.pid = (pid_t)strtol(rest, &rest, 10)) > 0;) {
             if (is_listed(survey, child.pid))
@@ -150,7 +151,7 @@ static void lower_to_limit(const char *folder, void *context)
             continue;
 
         read_number(folder, dialect->usage, &used);
-        if (cgroup_read(folder, "memory.stat", stat, sizeof stat))
+        if (kernel_file_read(folder, "memory.stat", stat, sizeof stat))
             for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
                 kept += find_number(stat, dialect->reclaimable[i], 0);
         uint64_t others = used - units_min(used, kept);
@@ -170,7 +171,7 @@ void memory_survey_take(struct memory_survey *survey, const char *root)
         reckoning.ours_bytes += measure(use, root);
         reckoning.ours_bytes += add_descendants(survey, use, use->pid, root);
     }
-    if (cgroup_read(proc, "meminfo", text, sizeof text)) {
+    if (kernel_file_read(proc, "meminfo", text, sizeof text)) {
         uint64_t available = find_number(text, "MemAvailable:", UINT64_MAX);
         if (available != UINT64_MAX)
             reckoning.budget_bytes = KIB(available) + reckoning.ours_bytes;

@@ -1,0 +1,19 @@
+#include "machine/kernel_file.h"
+
+#include "base/alloc.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+bool kernel_file_read(const char *folder, const char *name, char *text, size_t size)
+{
+    char *path = alloc_format("%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+
+    free(path);
+    if (!file)
+        return false;
+    text[fread(text, 1, size - 1, file)] = '\0';
+    fclose(file);
+    return true;
+}
