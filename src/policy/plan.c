@@ -115,6 +115,26 @@ bool plan_is_present(const struct plan_replica *replica)
     return replica->state <= PLAN_AWAKE || replica->state == PLAN_WAKING;
 }
 
+uint32_t plan_kept(const struct plan_deployment *deployment)
+{
+    return plan_present(deployment) + deployment->counts[PLAN_PARKING] +
+           deployment->counts[PLAN_PARKED];
+}
+
+uint64_t plan_image_bytes(const struct plan_replica *replica)
+{
+    const struct plan_deployment *deployment = replica->deployment;
+    bool has_image = replica->state >= PLAN_PARKING && replica->state <= PLAN_WAKING;
+
+    return has_image ? deployment->gpu_bytes * deployment->needs.gpus : 0;
+}
+
+uint64_t plan_host_bytes(const struct plan_replica *replica)
+{
+    return units_max(replica->host_bytes, replica->deployment->host_bytes) +
+           plan_image_bytes(replica);
+}
+
 bool plan_holds_seat(const struct plan_replica *replica)
 {
     return replica->state != PLAN_PARKED && !replica->was_parked;

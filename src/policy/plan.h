@@ -253,7 +253,16 @@ bool plan_note_out_of_memory(struct plan_replica *replica);
 uint32_t plan_present(const struct plan_deployment *deployment);
 bool plan_is_present(const struct plan_replica *replica);
 
+/* Present, parking or parked. */
+uint32_t plan_kept(const struct plan_deployment *deployment);
+
 bool plan_holds_seat(const struct plan_replica *replica);
+
+/* The device memory that it has in host memory, or is moving there or back. */
+uint64_t plan_image_bytes(const struct plan_replica *replica);
+
+/* What it is reckoned to take on the host: no less than any copy has come to, and its image. */
+uint64_t plan_host_bytes(const struct plan_replica *replica);
 
 /* What a replica of it is reckoned to take on that GPU. */
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);

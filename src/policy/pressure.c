@@ -24,19 +24,6 @@ enum { FILL_BYTES_PER_NS = 4 };
     LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
         LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
 
-static uint64_t image_bytes(const struct plan_replica *replica)
-{
-    const struct plan_deployment *deployment = replica->deployment;
-    bool has_image = replica->state >= PLAN_PARKING && replica->state <= PLAN_WAKING;
-    return has_image ? deployment->gpu_bytes * deployment->needs.gpus : 0;
-}
-
-/* As the planner reckons it: no less than any copy has come to. */
-static uint64_t reckoned_bytes(const struct plan_replica *replica)
-{
-    return units_max(replica->host_bytes, replica->deployment->host_bytes) + image_bytes(replica);
-}
-
 /* A replica that is stopping is as good as gone, and one not yet admitted cannot grow. */
 static uint64_t count_replicas(const struct plan *plan)
 {
@@ -44,8 +31,9 @@ static uint64_t count_replicas(const struct plan *plan)
 
     EACH_REPLICA (replica, plan)
         if (replica->state != PLAN_STOPPING)
-            bytes += replica->footprint.is_admitted ? reckoned_bytes(replica)
-                                                    : replica->host_bytes + image_bytes(replica);
+            bytes += replica->footprint.is_admitted
+                         ? plan_host_bytes(replica)
+                         : replica->host_bytes + plan_image_bytes(replica);
     return bytes;
 }
 
@@ -137,7 +125,7 @@ static char *explain_loss(const struct plan_replica *replica, enum loss loss)
                         loss == LOSS_PARKED ? " parked"
                         : loss == LOSS_IDLE ? "n idle"
                                             : "",
-                        units_show_bytes(reckoned_bytes(replica)).text, budget.text);
+                        units_show_bytes(plan_host_bytes(replica)).text, budget.text);
 }
 
 static struct pressure_step relieve(struct plan *plan, bool has_unused_templates, uint64_t now_ns)
@@ -191,7 +179,7 @@ static struct pressure_step admit(struct plan *plan, uint64_t used_bytes, uint64
         const struct plan_deployment *deployment = replica->deployment;
         if (replica->footprint.is_admitted || !plan_is_present(replica))
             continue;
-        uint64_t after_bytes = used_bytes + reckoned_bytes(replica) - replica->host_bytes;
+        uint64_t after_bytes = used_bytes + plan_host_bytes(replica) - replica->host_bytes;
         uint64_t feared = deployment->is_warm ? 0 : feared_total + feared_bytes(deployment);
 
         if (after_bytes + feared <= limit_bytes || !has_admitted(deployment)) {
@@ -233,7 +221,7 @@ uint64_t pressure_spare_bytes(const struct plan *plan)
     uint64_t used_bytes = plan->host_overhead_bytes;
 
     EACH_REPLICA (replica, plan)
-        used_bytes += reckoned_bytes(replica);
+        used_bytes += plan_host_bytes(replica);
     return plan->host_budget_bytes - units_min(used_bytes, plan->host_budget_bytes);
 }
 

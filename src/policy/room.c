@@ -14,16 +14,11 @@ struct room_amount room_need(const struct room_pool *pool, const struct plan_dep
 
 struct room_amount room_held(const struct room_pool *pool, const struct plan_replica *replica)
 {
-    const struct plan_deployment *deployment = replica->deployment;
-
     if (pool->gpu)
-        return room_need(pool, deployment);
+        return room_need(pool, replica->deployment);
     if (replica->was_parked) /* It has been killed, which frees memory faster than any use. */
         return (struct room_amount){0};
-    uint64_t bytes = units_max(replica->host_bytes, deployment->host_bytes);
-    if (replica->state >= PLAN_PARKING && replica->state <= PLAN_WAKING)
-        bytes += deployment->gpu_bytes * deployment->needs.gpus;
-    return (struct room_amount){0, (int64_t)bytes};
+    return (struct room_amount){0, (int64_t)plan_host_bytes(replica)};
 }
 
 static uint64_t seats_of(const struct plan_replica *replica)
