@@ -45,6 +45,12 @@ static inline uint64_t units_ms_until(uint64_t due_ns, uint64_t now_ns)
     return due_ns > now_ns ? (due_ns - now_ns) / MS(1) + 1 : 0;
 }
 
+/* What ends the name of that many things. */
+static inline const char *units_plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
 /* Reads "512", "64MiB" or "1.5 GB". Returns 0 or -EINVAL. */
 int units_parse_bytes(const char *text, uint64_t *bytes);
 

@@ -148,22 +148,17 @@ static void print_json(const struct sizing *sizing)
 
 /* ---- Tables ---- */
 
-static const char *plural(uint64_t count)
-{
-    return count == 1 ? "" : "s";
-}
-
 static void print_assumptions(const struct trace *trace, const struct replay_setup *setup)
 {
     const struct sim_model *model = &setup->model;
     double seconds = span_s(trace);
 
     printf("Trace:     %zu request%s to %u deployment%s, over %.1f %s\n", trace->count,
-           plural(trace->count), trace->name_count, plural(trace->name_count),
+           units_plural(trace->count), trace->name_count, units_plural(trace->name_count),
            seconds < 7200 ? seconds / 60 : seconds / 3600, seconds < 7200 ? "minutes" : "hours");
     printf("Replicas:  %u to %u for each, running %u request%s at a time, loading in %g s, ",
            model->needs.scaling.min_replicas, model->needs.scaling.max_replicas, model->slots,
-           plural(model->slots), units_seconds(model->load_ns));
+           units_plural(model->slots), units_seconds(model->load_ns));
     if (setup->can_park)
         printf("parking or waking in %g s\n", units_seconds(model->park_ns));
     else
@@ -206,7 +201,7 @@ static void print_deployments(const struct trace *trace, const struct sizing_row
         grid_add(&grid, "%" PRIu64, row->result.deployments[i].requests);
         add_tally(&grid, &row->result.deployments[i]);
     }
-    printf("On %u GPU%s:\n", row->gpus, plural(row->gpus));
+    printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
     grid_print(&grid, stdout);
     putchar('\n');
     buffer_fini(&scratch);
@@ -234,7 +229,7 @@ static void print_verdict(const struct sizing *sizing, const struct sizing_row *
     bool is_met = meets_goal(sizing, row);
 
     printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(sizing->goal_ns),
-           is_met ? "met" : "not met", row->gpus, plural(row->gpus));
+           is_met ? "met" : "not met", row->gpus, units_plural(row->gpus));
     if (is_met)
         puts(row > sizing->rows ? ", and on no fewer." : ".");
     else if (row->result.all.refused)

@@ -34,7 +34,7 @@ struct tune {
 static void print_settings(const struct tuning_trial *trial)
 {
     fprintf(stderr, "%u replica%s of %u thread%s%s%s", trial->replicas,
-            trial->replicas == 1 ? "" : "s", trial->threads, trial->threads == 1 ? "" : "s",
+            units_plural(trial->replicas), trial->threads, units_plural(trial->threads),
             trial->on_gpu ? " on the GPU" : "", trial->batches ? ", batching" : "");
 }
 

@@ -27,11 +27,6 @@ static double percent(double share)
     return 100 * fmin(share, 1);
 }
 
-static const char *plural(uint64_t count)
-{
-    return count == 1 ? "" : "s";
-}
-
 static struct units_text show_mean(uint64_t sum_ns, const struct tally *tally)
 {
     return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(tally)));
@@ -180,7 +175,7 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
     finding->evidence = alloc_format(
         "Of the time that it had a request, it had a second for %.0f%%. With %u replica%s, %.0f%% "
         "of its capacity was idle.",
-        percent(crowded_share), symptoms->replicas, plural(symptoms->replicas),
+        percent(crowded_share), symptoms->replicas, units_plural(symptoms->replicas),
         percent(idle_share));
     finding->advice = alloc_format("Send %u requests at once. No setting of the server's can help.",
                                    2 * symptoms->replicas);
@@ -257,7 +252,7 @@ static void find_at_max_replicas(const struct symptoms *symptoms, struct finding
     finding->severity = queue_share(symptoms) * 0.55;
     finding->summary = alloc_string("Requests wait, and it has as many replicas as it may.");
     finding->evidence = alloc_format("%s. It has %u replica%s, which is its maximum.", waiting,
-                                     symptoms->replicas, plural(symptoms->replicas));
+                                     symptoms->replicas, units_plural(symptoms->replicas));
     finding->advice = alloc_format(
         "Raise max_replicas, or its fixed count, to %.0f, if the machine has cores for them.",
         fmax(symptoms->replicas + 1, fmin(round(in_flight / each), 4.0 * symptoms->replicas)));

@@ -4,11 +4,6 @@
 
 enum { GPUS_NAMED_MAX = 8, HOLDERS_NAMED_MAX = 4 };
 
-static const char *plural(uint64_t count)
-{
-    return count == 1 ? "" : "s";
-}
-
 static const char *name_of(const struct plan_deployment *deployment)
 {
     return deployment ? deployment->name : "another replica";
@@ -35,7 +30,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
         free_bytes -= units_min(free_bytes, count * plan_gpu_bytes(deployment, gpu));
         if (count && ++holders <= HOLDERS_NAMED_MAX)
             buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
-                              deployment->name, count, plural(count),
+                              deployment->name, count, units_plural(count),
                               deployment->needs.is_pinned ? ", pinned" : "");
     }
     if (holders > HOLDERS_NAMED_MAX)
@@ -109,7 +104,7 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
     const struct gain *gain = &deployment->gain;
     uint32_t present = plan_present(deployment);
 
-    buffer_add_format(text, "stays at %u replica%s: ", present, plural(present));
+    buffer_add_format(text, "stays at %u replica%s: ", present, units_plural(present));
     if (why == WHY_AT_MAXIMUM)
         buffer_add_format(text, "requests are waiting, but that is the most it may have");
     else if (why == WHY_NO_CORES)
@@ -188,7 +183,7 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
     switch (action->reason.why) {
     case WHY_FIRST_REQUEST:
         buffer_add_format(text, "it has %u request%s waiting and no replica", demand->waiting,
-                          plural(demand->waiting));
+                          units_plural(demand->waiting));
         break;
     case WHY_CALLED:
         buffer_add_format(text, "%s calls it", other);
@@ -198,7 +193,7 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
         break;
     case WHY_BACKLOG:
         buffer_add_format(text, "its %u waiting request%s would save more time than that takes",
-                          demand->waiting, plural(demand->waiting));
+                          demand->waiting, units_plural(demand->waiting));
         break;
     case WHY_SUSTAINED:
         buffer_add_format(text, "it has had over %g requests a replica for %g s",
