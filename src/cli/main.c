@@ -31,7 +31,8 @@ static const struct {
 
 static void print_help(FILE *out)
 {
-    fputs("hotdesk serves models. It runs Ray Serve, Hugging Face and ASGI code unchanged.\n\n"
+    fputs("hotdesk serves models. It runs Ray Serve, BentoML, Hugging Face and ASGI code\n"
+          "unchanged.\n\n"
           "Usage: hotdesk COMMAND [flags]\n\nCommands:\n",
           out);
     for (size_t i = 0; i < COUNT_OF(commands); i++)

@@ -9,17 +9,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define TARGETS                                                                                    \
-    "TARGET is one of:\n"                                                                          \
-    "  module:attribute   a Ray Serve app or builder, a BentoML service, or an ASGI app\n"         \
-    "  config.yaml        a Ray Serve config file, or a RayService\n"                              \
-    "  script.py [...]    a Ray Serve script, with its arguments; or -m MODULE, as in -m pytest\n" \
-    "  a folder           with a handler.py, a model, or a BentoML service\n"                      \
-    "  hf:OWNER/MODEL     a model on the Hugging Face Hub, with no code\n"                         \
-    "  name:version       a built bento\n"                                                         \
-    "  hotdesk.yaml       several of these on one machine, with hotdesk's own settings\n"          \
-    "key=value pairs are the arguments of a Serve builder or a model. Flags beat hotdesk.yaml,\n"  \
-    "which beats the framework's file, which beats the code."
+static const char targets[] =
+    "TARGET is one of:\n"
+    "  module:attribute   a Ray Serve app or builder, a BentoML service, or an ASGI app\n"
+    "  config.yaml        a Serve config, a RayService, a bentofile or a BentoML config\n"
+    "  script.py [...]    a Ray Serve script, with its arguments; or -m MODULE, as in -m pytest\n"
+    "                     (for run, check and deploy)\n"
+    "  a folder           with a handler.py, a model, or a BentoML service\n"
+    "  hf:OWNER/MODEL     a model on the Hugging Face Hub, with no code\n"
+    "  name:version       a built bento\n"
+    "  hotdesk.yaml       several of these on one machine, with hotdesk's own settings\n"
+    "key=value pairs are the arguments of a Serve builder, a BentoML service or a model. Flags\n"
+    "beat hotdesk.yaml, which beats the framework's file, which beats the code.";
 
 static void read_operands(struct settings *settings, const struct usage *usage, int count,
                           char **words)
@@ -86,7 +87,7 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_TEXT, "--host", "ADDRESS", &settings->host,
          "127.0.0.1, unless a config file says otherwise"},
         {FLAG_INTEGER, "--port", "N", &settings->port,
-         "8000, or 5000 for a handler.py; 0 picks a free one", 0, 65535},
+         "8000; BentoML 3000, Hugging Face 5000; 0 picks a free one", 0, 65535},
         {FLAG_TEXT, "--admin-host", "ADDRESS", &settings->admin_host,
          "for /status, /explain and /metrics (127.0.0.1)"},
         {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
@@ -162,7 +163,7 @@ void target_parse_with(struct settings *settings, const char *command, const cha
 
     for (size_t i = 0; i < flag_count; i++)
         flags[i] = i < COUNT_OF(shared) ? shared[i] : extras[i - COUNT_OF(shared)];
-    char *text = alloc_format("%s\n\n" TARGETS, about);
+    char *text = alloc_format("%s\n\n%s", about, targets);
     struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
 
     if (!strcmp(command, "deploy"))
