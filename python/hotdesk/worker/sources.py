@@ -22,6 +22,7 @@ from hotdesk.worker import importing
 FILES_MAX = 4096  # Further ones are not watched.
 KEPT_BYTES_MAX = 2 << 20  # Further modules are read from the disk again.
 _SEARCHED_FILES_MAX = 256
+_COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -58,6 +59,8 @@ def include_folder(folder: str) -> None:
         if "pyvenv.cfg" in names:
             folders.clear()
             continue
+        if len(_stamps) < FILES_MAX:
+            _stamps[parent] = _stamp(parent)  # It changes when a file is added.
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
         _data.extend(
             os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")
@@ -83,7 +86,7 @@ def describe(identity: str) -> dict[str, Any]:
             digest.update(_note(path) or b"")
         elif path not in _modules:
             _stamps[path] = _stamp(path)
-            digest.update(f"{path!a} {_stamps[path]}".encode())
+            digest.update(f"{path!a} {_content_if_small(path) or _stamps[path]!a}".encode())
 
     snapshot, size = {}, 0
     for path, text in _modules.items():
@@ -113,6 +116,13 @@ def _read(path: str) -> bytes | None:
     return None
 
 
+def _content_if_small(path: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _COMPARED_BYTES_MAX:
+            return b"=" + (_read(path) or b"")
+    return None
+
+
 def _note(path: str) -> bytes | None:
     stamp = _stamp(path)  # First, so that a change in between is not missed.
     text = _read(path)
@@ -134,18 +144,26 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         _note(os.path.abspath(path))
     if text is not None and text != _read(path):
         return loader.source_to_code(text, path)
-    if _has_doubtful_cache(path):
+    if not _is_library(path) and not _drop_doubtful_cache(path):
         return loader.source_to_code(loader.get_data(path), path)
     return _get_code(loader, name)
 
 
-def _has_doubtful_cache(path: str) -> bool:
-    """Python trusts a .pyc if the size and the whole second agree, as they may after an edit."""
+def _drop_doubtful_cache(path: str) -> bool:
+    """Returns false if one is still there.
+
+    Python trusts a .pyc if the size and the second of the last edit agree. They may after a quick
+    edit, and after a copy or an archive has set the date, which only the ctime shows.
+    """
     try:
-        cache = os.stat(importlib.util.cache_from_source(path))
-        return cache.st_mtime_ns <= os.stat(path).st_mtime_ns
-    except (OSError, NotImplementedError):
-        return False
+        cache = importlib.util.cache_from_source(path)
+        if os.stat(cache).st_mtime_ns <= os.stat(path).st_ctime_ns:
+            os.unlink(cache)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    except NotImplementedError:
+        pass
+    return True
 
 
 def _note_later_imports() -> None:
