@@ -135,9 +135,10 @@ static char *hear_description(struct import *import, json_t *message,
     if (failure)
         return alloc_format("cannot load %s: %s", name, failure->error);
     if (better_guess && import->was_misjudged)
-        return alloc_format("cannot load %s: it is not a Ray Serve app, yet it imports ray.serve. "
-                            "Name a bound deployment",
-                            name);
+        return alloc_format(
+            "cannot load %s: it imports a serving framework, yet is not one of that "
+            "framework's apps. Name one, or remove the import",
+            name);
     if (better_guess) {
         import->was_misjudged = true;
         import->has_begun = false;

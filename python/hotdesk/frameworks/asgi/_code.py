@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from hotdesk.frameworks import asgi
-from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
 from hotdesk.worker import _event_loop, importing, old_starlette, spec, tls
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker.errors import UserError, WrongFramework
 from hotdesk.worker.lifespan import lifespan
+from hotdesk.worker.proxy_headers import behind_proxy
 
 
 class AsgiCode:

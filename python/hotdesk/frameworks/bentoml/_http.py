@@ -7,12 +7,12 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from hotdesk.frameworks.asgi._proxy_headers import behind_proxy
 from hotdesk.frameworks.bentoml import _private
 from hotdesk.frameworks.bentoml._metrics import Traffic
 from hotdesk.worker import old_starlette
 from hotdesk.worker.adapter import AsgiApp, Message, Receive, Scope, Send, Service
 from hotdesk.worker.lifespan import lifespan
+from hotdesk.worker.proxy_headers import behind_proxy
 
 _PICKLE_REFUSAL = [{"error": f"{_private.PICKLE} is not allowed in main server"}]
 
