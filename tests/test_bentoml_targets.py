@@ -1,12 +1,14 @@
 """Finding a BentoML service, reading its configuration, and what is said when either is wrong."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import bentomls
 import pytest
 from simgpu import SimulatedGpus
+from updating import deploy
 
 pytestmark = pytest.mark.plain  # BentoML's import is slow under the sanitizers.
 
@@ -77,6 +79,14 @@ def test_a_built_bento_by_its_tag(project):
     server = project.serve("hello:latest", env=env_of(project))
     assert server.post("/hello").text == "hello"
     assert 'service_version="v1"' in server.get("/metrics").text
+
+    store = project.path / "home/bentos/hello"
+    shutil.copytree(store / "v1", store / "v2")
+    for path, old, new in ("bento.yaml", "v1", "v2"), ("src/models.py", '"hello"', '"again"'):
+        (store / "v2" / path).write_text((store / "v1" / path).read_text().replace(old, new))
+    (store / "latest").write_text("v2")
+    assert deploy(project, "hello:latest") == {"hello": "replaced"}
+    assert server.post("/hello").text == "again"
 
 
 def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from hotdesk.frameworks.bentoml import _config, _metrics
-from hotdesk.frameworks.bentoml._source import Source
+from hotdesk.frameworks.bentoml._source import BUILD_FILES, Source
 from hotdesk.worker import errors, importing, sources, spec
 from hotdesk.worker.adapter import Code
 from hotdesk.worker.errors import UserError, WrongFramework
@@ -45,6 +45,8 @@ def import_service(source: Source) -> Any:
     if config and source.config_path:  # BentoML cannot read an empty one.
         os.environ["BENTOML_CONFIG"] = source.config_path
         sources.include_file(source.config_path)
+    for name in *BUILD_FILES, "pyproject.toml":  # They say which service, and with what arguments.
+        sources.include_file(os.path.join(source.folder, name))
     os.chdir(source.folder)
     importing.users_folders.add(source.folder)
 

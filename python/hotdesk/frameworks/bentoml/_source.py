@@ -11,7 +11,7 @@ from hotdesk.worker.errors import UserError
 
 _PORT = 3000
 _TEXT_BYTES_MAX = 1 << 20
-_BUILD_FILES = "bento.yaml", "bentofile.yaml", "bentofile.yml"
+BUILD_FILES = "bento.yaml", "bentofile.yaml", "bentofile.yml"
 _IMPORTS_BENTOML = r"(?m)^\s*(from|import)\s.*\bbentoml\b"
 _HAS_SERVICE = r"(?m)^\s*@(\w+\.)?service\b|\bService\(|\bbentoml\.service\("
 _IS_CONFIG = r"(?m)^(api_server|runners|services) *:"
@@ -48,7 +48,7 @@ def recognises(text: str, app_dir: str) -> bool:
     if path := _file_of(text, app_dir):
         source = _text_of(path)
         return bool(re.search(_IMPORTS_BENTOML, source) and re.search(_HAS_SERVICE, source))
-    return _is_stored(text)
+    return _store_of(text) is not None
 
 
 def find(target: spec.Target) -> Source:
@@ -95,15 +95,17 @@ def _locate(text: str, app_dir: str) -> tuple[str, str]:
         if os.path.commonpath([folder, path := os.path.realpath(path)]) != folder:
             folder = os.path.dirname(path)
         text = os.path.relpath(path, folder) + colon + attribute
+    elif not _file_of(text, app_dir):
+        text = _pin(text)
     return text, folder
 
 
 def _is_build_file(path: str) -> bool:
-    return os.path.basename(path) in _BUILD_FILES and os.path.isfile(path)
+    return os.path.basename(path) in BUILD_FILES and os.path.isfile(path)
 
 
 def _build_file_in(folder: str) -> str | None:
-    for name in _BUILD_FILES:
+    for name in BUILD_FILES:
         if os.path.isfile(path := os.path.join(folder, name)):
             return path
     path = os.path.join(folder, "pyproject.toml")
@@ -114,10 +116,20 @@ def _is_project(folder: str) -> bool:
     return bool(_build_file_in(folder)) or os.path.isfile(os.path.join(folder, "service.py"))
 
 
-def _is_stored(tag: str) -> bool:
+def _store_of(tag: str) -> str | None:
+    """The folder that has every build of that bento."""
     home = os.path.expanduser(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml")))
     found = re.fullmatch(r"(\w[\w.-]*)(:[\w.-]+)?", tag)
-    return bool(found and os.path.isdir(os.path.join(home, "bentos", found[1].lower())))
+    folder = found and os.path.join(home, "bentos", found[1].lower())
+    return folder if folder and os.path.isdir(folder) else None
+
+
+def _pin(tag: str) -> str:
+    """So that all replicas run one build, and an update sees that there is a newer."""
+    name, _, version = tag.partition(":")
+    if version in ("", "latest") and (store := _store_of(tag)):
+        version = _text_of(os.path.join(store, "latest")).strip()
+    return f"{name}:{version}" if version else tag
 
 
 def _file_of(identifier: str, folder: str) -> str | None:
