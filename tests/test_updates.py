@@ -175,6 +175,16 @@ def test_user_config_and_counts_change_with_no_restart(project):
     assert server.get("/b").json() == other
 
 
+def test_a_user_config_is_tried_even_while_there_is_no_replica(project):
+    idle = {"autoscaling_config": {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}}
+    write_app(project, 1, module="a")
+    write_config(project, a={**idle, "user_config": 1})
+    server = project.serve("serve.yaml")
+    write_config(project, a={**idle, "user_config": "bad"})
+    assert "no such threshold" in fail_to_deploy(project, "serve.yaml")
+    assert server.post("/a").json()["config"] == 1
+
+
 def test_a_file_takes_effect_whole_and_removes_only_what_a_file_put_there(project):
     for module in "abc":
         write_app(project, 1, module=module)
@@ -269,6 +279,25 @@ def test_new_weights_in_a_handlers_folder_are_new_code(project):
     project.write("endpoint/weights.txt", "new")
     assert deploy(project, "endpoint") == {"endpoint": "replaced"}
     assert server.post("/", {"inputs": ""}).json() == ["new"]
+    project.write("endpoint/weights.txt", "new")
+    assert deploy(project, "endpoint") == {"endpoint": "unchanged"}
+    project.write("endpoint/adapters/second.bin", "more")
+    assert deploy(project, "endpoint") == {"endpoint": "replaced"}
+
+
+@pytest.mark.plain
+def test_an_edit_that_keeps_the_files_size_and_date_is_not_hidden_by_its_bytecode(project):
+    """As when a release is unpacked from a reproducible archive."""
+
+    def unpack(word):
+        os.utime(project.write("words.py", f"WORD = {word!r}"), (1e9, 1e9))
+
+    project.write("main.py", f"import words{ASGI}")
+    unpack("one")
+    server = project.serve("main:app", env={"PYTHONDONTWRITEBYTECODE": ""})
+    unpack("two")
+    deploy(project, "main:app")
+    assert server.get().text.startswith("two ")
 
 
 def test_updates_wait_their_turn_and_one_whose_client_leaves_is_undone(project):
@@ -333,6 +362,16 @@ def test_stopping_an_app_lets_it_finish_and_a_server_can_do_without_any(project)
     assert project.hotdesk("stop", "--now").returncode == 0
     assert stuck.exception()
     assert "no server running" in project.hotdesk("stop").stderr
+
+
+def test_stopping_an_app_does_not_wait_for_ever_on_a_version_that_was_replaced(project):
+    write_app(project, 1)
+    server = project.serve("model:app", "--drain-timeout", "0.1")
+    stuck = server.later("POST", "/?gate=never")
+    wait_for((project.path / "at-never").exists)
+    deploy(project, "model:app", "--restart")
+    assert project.hotdesk("stop", "default").returncode == 0
+    assert stuck.result().status == 503
 
 
 def test_orders_are_checked_and_no_port_takes_them(project):

@@ -110,6 +110,16 @@ def test_versions_take_turns_in_host_memory(project, where):
     assert versions_seen(answers) == [1, 2]
 
 
+@pytest.mark.plain
+def test_a_version_that_left_for_an_import_is_replaced_although_its_code_is_the_same(project):
+    loads = "weights = b'w' * (200 << 20)"
+    write_app(project, 1, at_import=loads)
+    server = project.serve("model:app", "--memory", "400MiB")
+    write_app(project, 1, at_import=loads)
+    assert deploy(project, "model:app", "--replicas", "2") == {"default": "replaced"}
+    assert server.get().json()["version"] == 1
+
+
 GRAPH = """
 import asyncio
 from ray import serve

@@ -189,7 +189,10 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
         buffer_add_format(text, "%s calls it", other);
         break;
     case WHY_MINIMUM:
-        buffer_add_format(text, "it is set to have %u", plan_minimum(action->deployment));
+        if (plan_minimum(action->deployment))
+            buffer_add_format(text, "it is set to have %u", plan_minimum(action->deployment));
+        else
+            buffer_add_format(text, "it has yet to show that it can start");
         break;
     case WHY_BACKLOG:
         buffer_add_format(text, "its %u waiting request%s would save more time than that takes",

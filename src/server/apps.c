@@ -117,9 +117,7 @@ void app_trim(struct app *app)
         struct deployment *deployment = app_deployment(app, i);
         const struct plan_deployment *planned = deployment->planned;
 
-        while (plan_present(planned) + planned->counts[PLAN_PARKING] +
-                   planned->counts[PLAN_PARKED] >
-               planned->needs.scaling.max_replicas)
+        while (plan_kept(planned) > planned->needs.scaling.max_replicas)
             replica_stop(choose_surplus(deployment), false);
         if (!planned->needs.scaling.max_replicas)
             deployment_refuse_as_unavailable(deployment);
@@ -163,6 +161,12 @@ void app_retire(struct app *app, bool has_deadline)
         planned->needs.scaling.min_replicas = planned->needs.scaling.initial_replicas = 0;
     }
     hand_over(app);
+}
+
+void apps_hurry(struct deployments *deployments, const char *name)
+{
+    APPS_EACH (app, deployments)
+        app->has_deadline |= app->stage == APP_GOING && !strcmp(app->spec.name, name);
 }
 
 static bool has_ended(const struct deployment *deployment)

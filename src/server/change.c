@@ -18,6 +18,12 @@ const char *change_name(enum change_kind kind)
     return names[kind];
 }
 
+/* It has given up its replicas and templates for the import, so there is nothing left to keep. */
+static bool has_vacated(const struct app *app)
+{
+    return app_deployment(app, 0)->planned->is_vacating;
+}
+
 struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts)
 {
     struct change change = {.kind = CHANGE_ADD,
@@ -26,7 +32,8 @@ struct change change_to(struct deployments *deployments, struct spec_app *spec, 
                             .spec = *spec};
 
     *spec = (struct spec_app){0};
-    if (change.old && (restarts || difference_needs_restart(&change.old->spec, &change.spec))) {
+    if (change.old && (restarts || has_vacated(change.old) ||
+                       difference_needs_restart(&change.old->spec, &change.spec))) {
         change.kind = CHANGE_REPLACE;
     } else if (change.old) {
         change.kind =
@@ -53,10 +60,22 @@ static void mark_outgoing(struct app *app, bool is_outgoing)
         app_deployment(app, i)->planned->is_outgoing = is_outgoing;
 }
 
+/* New live settings that no replica is there to refuse would fail the next request instead. */
+static void try_unheard_settings(struct app *app, const struct spec_app *before)
+{
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        const struct deployment *deployment = app_deployment(app, i);
+        struct plan_deployment *planned = deployment->planned;
+        if (live_differs(deployment->spec, &before->deployments[i]) && !plan_kept(planned))
+            planned->is_on_trial = planned->needs.scaling.max_replicas > 0;
+    }
+}
+
 char *change_begin(struct change *change, struct deployments *deployments)
 {
     if (change->kind == CHANGE_RETUNE) {
         app_retune(change->old, &change->spec);
+        try_unheard_settings(change->old, &change->spec);
     } else if (change->kind == CHANGE_ADD || change->kind == CHANGE_REPLACE) {
         change->new = app_new(deployments, &change->spec);
         if (!change->new)
@@ -92,10 +111,14 @@ static bool lift_pins(struct app *app)
     return had_any;
 }
 
-static char *judge_trial(struct change *change, const struct plan_deployment *planned)
+static char *judge_trial(struct change *change, struct plan_deployment *planned)
 {
     if (!planned->is_on_trial || !plan_lacks_room(planned))
         return NULL;
+    if (change->kind == CHANGE_RETUNE) { /* There is no other version to take the room from. */
+        planned->is_on_trial = false;
+        return NULL;
+    }
     bool old_was_pinned = lift_pins(change->old);
     if (lift_pins(change->new) || old_was_pinned)
         deployments_replan(change->old->deployments);
@@ -140,6 +163,15 @@ static bool has_come(const struct deployment *deployment, bool is_urgent)
            (planned->is_measured || !deployment_awake(deployment));
 }
 
+static bool fails_to_start(const struct change *change, const struct deployment *deployment)
+{
+    if (change->kind != CHANGE_RETUNE)
+        return deployment->has_given_up;
+    if (deployment->planned->is_on_trial)
+        return deployment->failed_starts;
+    return deployment_has_failed(deployment) && !plan_is_settled(deployment->planned);
+}
+
 char *change_advance(struct change *change, bool *is_logged)
 {
     bool is_urgent = change->kind == CHANGE_REPLACE && is_starved(change->old);
@@ -151,9 +183,7 @@ char *change_advance(struct change *change, bool *is_logged)
         hold_at_the_door(change);
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(change->new, i);
-        if (deployment->has_given_up ||
-            (change->kind == CHANGE_RETUNE && deployment_has_failed(deployment) &&
-             !plan_is_settled(deployment->planned))) {
+        if (fails_to_start(change, deployment)) {
             *is_logged = true;
             return alloc_format("%s failed to start: %s", deployment->label,
                                 deployment->start_error);
@@ -219,6 +249,7 @@ void change_commit(struct change *change)
         break;
     case CHANGE_REMOVE:
         app_retire(change->old, true);
+        apps_hurry(change->old->deployments, change->name);
         break;
     }
     change->old = change->new = NULL;
@@ -234,6 +265,7 @@ void change_undo(struct change *change, const char *error)
     }
     if (change->has_begun && change->kind == CHANGE_RETUNE) {
         app_retune(change->old, &change->spec);
+        app_make_current(change->old); /* It ends any trial. */
         app_trim(change->old);
     } else if (change->has_begun && change->new != change->old && change->new) {
         for (size_t i = 0; i < change->new->spec.deployment_count; i++)

@@ -252,7 +252,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
 
 void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec)
 {
-    const char *before = deployment->spec->live;
+    const struct spec_deployment *before = deployment->spec;
     struct plan_needs needs = needs_of(spec, &deployment->deployments->loader->gpus);
 
     if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
@@ -267,7 +267,7 @@ void deployment_retune(struct deployment *deployment, const struct spec_deployme
     /* The new settings may be what mends it. */
     deployment->failed_starts = 0;
     alloc_replace(&deployment->live_error, NULL);
-    deployment->live_number += strcmp(before ? before : "", spec->live ? spec->live : "") != 0;
+    deployment->live_number += live_differs(before, spec);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         live_offer(replica);
     deployment_note_change(deployment);

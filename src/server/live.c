@@ -4,6 +4,11 @@
 #include "base/log.h"
 #include "server/apps.h"
 
+bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that)
+{
+    return strcmp(this->live ? this->live : "", that->live ? that->live : "") != 0;
+}
+
 void live_offer(struct replica *replica)
 {
     const struct deployment *deployment = replica->deployment;

@@ -7,6 +7,8 @@
 
 #include "server/replica.h"
 
+bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that);
+
 /* Sends the deployment's settings, if the replica is awake and has others. */
 void live_offer(struct replica *replica);
 

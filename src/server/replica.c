@@ -177,6 +177,10 @@ static void on_process_exit(void *owner, const char *how)
     const char *error = replica->error;
     if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
         note_loss(replica);
+    } else if (replica->state == PLAN_STARTING &&
+               replica->live_number != replica->deployment->live_number) {
+        log_info(REPLICA_NAME " failed to start with settings that have changed since",
+                 REPLICA_NAME_ARGS(replica));
     } else if (replica->state == PLAN_STARTING) {
         char *silent = alloc_format("its process %s", how);
         note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
