@@ -54,7 +54,6 @@ def _ray_tuned(apps: str, port: int, home: Path) -> list[str]:
     """Behind the HAProxy that comes with it, whose files would otherwise stay in /tmp."""
     switches = ["RAY_SERVE_ENABLE_HA_PROXY=1", "RAY_SERVE_THROUGHPUT_OPTIMIZED=1"]
     switches.append(f"RAY_SERVE_HAPROXY_NBTHREAD={min(4, len(os.sched_getaffinity(0)))}")
-    switches.append("RAY_SERVE_HAPROXY_MAXCONN=1000")  # Its default needs 40,000 descriptors.
     switches.append(f"RAY_SERVE_HAPROXY_SERVER_STATE_BASE={home}")
     files = "CONFIG_FILE_LOC SERVER_STATE_FILE SOCKET_PATH EXPORTER_SOCKET_PATH METRICS_SOCKET_PATH"
     switches += (f"RAY_SERVE_HAPROXY_{name}={home / name}" for name in files.split())

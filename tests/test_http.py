@@ -288,7 +288,7 @@ def test_a_stalled_upload_holds_no_replica(puppet):
 
 def test_connections_beyond_the_descriptor_limit_get_a_503(puppet):
     server = puppet.serve(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)))
-    crowd = [server.connect() for _ in range(40)]
+    crowd = [server.connect() for _ in range(60)]
     reply = ask(server, b"")
     assert reply.status == 503
     assert "ulimit" in reply.text

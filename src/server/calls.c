@@ -122,7 +122,7 @@ int calls_open(struct listener *listener, struct deployments *deployments, const
 
     getrlimit(RLIMIT_NOFILE, &descriptors);
     listener_init(listener, deployments->loop, &handler, deployments);
-    listener->connections_max = descriptors.rlim_max * 2 / 5;
+    listener->connections_max = descriptors.rlim_max / 4;
     listener->connections.keep_alive_ns = NEVER;
     listener->connections.bodies.body_bytes_max = BODY_BYTES_MAX;
     int error = listener_bind_abstract(listener, address);

@@ -104,9 +104,8 @@ bool ports_bind_public(struct server *server)
             return false;
         front_guard(&server->front, &server->guard);
     }
-    /* A connection may need a second descriptor for its body, and calls and replicas need theirs.
-     */
-    listener->connections_max = raise_descriptor_limit() * 2 / 5;
+    /* The rest are for calls, replicas and the files of large bodies. */
+    listener->connections_max = raise_descriptor_limit() * 3 / 5;
     listener->connections.keep_alive_ns = spec->keep_alive_ns;
     listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
     if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
