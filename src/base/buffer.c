@@ -1,6 +1,7 @@
 #include "base/buffer.h"
 
 #include "base/alloc.h"
+#include "base/utf8.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -96,10 +97,16 @@ void buffer_add_escaped(struct buffer *buffer, struct bytes bytes)
     size_t plain = 0;
     for (size_t i = 0; i < bytes.size; i++) {
         unsigned char byte = (unsigned char)bytes.data[i];
-        if (byte >= ' ' && byte != 0x7f && byte != '"' && byte != '\\')
+        if (byte >= ' ' && byte < 0x7f && byte != '"' && byte != '\\')
             continue;
+        size_t size = utf8_measure(bytes_after(bytes, i));
+        if (size > 1) {
+            i += size - 1;
+            continue;
+        }
         buffer_add(buffer, (struct bytes){bytes.data + plain, i - plain});
-        buffer_add_format(buffer, byte == '"' || byte == '\\' ? "\\%c" : "\\u%04x", byte);
+        buffer_add_format(buffer, byte == '"' || byte == '\\' ? "\\%c" : "\\u%04x",
+                          size ? byte : 0xfffd);
         plain = i + 1;
     }
     buffer_add(buffer, bytes_after(bytes, plain));

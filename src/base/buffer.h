@@ -28,7 +28,8 @@ void buffer_add_format(struct buffer *buffer, const char *format, ...)
 /* A duration as milliseconds with three decimals. */
 void buffer_add_ms(struct buffer *buffer, uint64_t duration_ns);
 
-/* Someone else's bytes as the inside of a JSON string, which is also safe on a terminal. */
+/* Someone else's bytes as the inside of a JSON string, which is also safe on a terminal. A byte
+ * that is not UTF-8 becomes U+FFFD. */
 void buffer_add_escaped(struct buffer *buffer, struct bytes bytes);
 
 static inline size_t buffer_size(const struct buffer *buffer)

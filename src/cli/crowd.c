@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <uv.h>
 
-enum { TICK_MS = 200, EXCERPT_BYTES = 300, READ_BYTES = 256 << 10 };
+enum { TICK_MS = 200, READ_BYTES = 256 << 10 };
 
 struct crowd {
     const struct sample *sample;
@@ -147,8 +147,8 @@ static int on_body(llhttp_t *parser, const char *data, size_t size)
     struct buffer *excerpt = &CONTAINER_OF(parser, struct client, parser)->excerpt;
 
     if (!is_success(parser))
-        buffer_add(excerpt,
-                   (struct bytes){data, units_min(size, EXCERPT_BYTES - buffer_size(excerpt))});
+        buffer_add(excerpt, (struct bytes){
+                                data, units_min(size, CROWD_EXCERPT_BYTES - buffer_size(excerpt))});
     return 0;
 }
 

@@ -4,7 +4,7 @@
 #include "base/histogram.h"
 #include "cli/sample.h"
 
-enum { CROWD_CLIENTS_MAX = 512 };
+enum { CROWD_CLIENTS_MAX = 512, CROWD_EXCERPT_BYTES = 300 };
 
 struct crowd_order {
     unsigned clients;
@@ -18,7 +18,7 @@ struct crowd_result {
     struct histogram latency; /* Of the answers with a status of 2xx. */
     double rate;              /* Of those, until the last of them. */
     uint64_t failures;
-    char first_failure[400];
+    char first_failure[sizeof "status 999: " + (sizeof "\\u0000" - 1) * CROWD_EXCERPT_BYTES];
 };
 
 /* Returns once every client has finished. */

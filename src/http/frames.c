@@ -13,31 +13,17 @@ enum {
 
 /* ---- Text ---- */
 
-/* The narrow ranges rule out overlong forms, surrogates and what is beyond U+10FFFF. */
-static bool add_text(struct frame_text *text, struct bytes bytes)
+static bool add_text(struct utf8 *text, struct bytes bytes)
 {
-    for (size_t i = 0; i < bytes.size; i++) {
-        uint8_t byte = (uint8_t)bytes.data[i];
-        if (text->missing) {
-            if (byte < text->low || byte > text->high)
-                return false;
-            *text = (struct frame_text){(uint8_t)(text->missing - 1), 0x80, 0xbf};
-        } else if (byte >= 0xc2 && byte <= 0xdf) {
-            *text = (struct frame_text){1, 0x80, 0xbf};
-        } else if (byte >= 0xe0 && byte <= 0xef) {
-            *text = (struct frame_text){2, byte == 0xe0 ? 0xa0 : 0x80, byte == 0xed ? 0x9f : 0xbf};
-        } else if (byte >= 0xf0 && byte <= 0xf4) {
-            *text = (struct frame_text){3, byte == 0xf0 ? 0x90 : 0x80, byte == 0xf4 ? 0x8f : 0xbf};
-        } else if (byte >= 0x80) {
+    for (size_t i = 0; i < bytes.size; i++)
+        if (!utf8_add(text, (uint8_t)bytes.data[i]))
             return false;
-        }
-    }
     return true;
 }
 
 static bool is_text(struct bytes bytes)
 {
-    struct frame_text text = {0};
+    struct utf8 text = {0};
     return add_text(&text, bytes) && !text.missing;
 }
 

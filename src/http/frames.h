@@ -6,6 +6,7 @@
 
 #include "base/buffer.h"
 #include "base/units.h"
+#include "base/utf8.h"
 
 enum { FRAME_CONTROL_BYTES_MAX = 125, FRAME_UNANSWERED_MAX = 2 };
 
@@ -30,16 +31,11 @@ enum frame_close_code {
     CLOSE_RESTART = 1012,
 };
 
-/* How far into a UTF-8 character. Zeroed means between two. */
-struct frame_text {
-    uint8_t missing, low, high; /* Bytes to come, and the range of the next. */
-};
-
 /* Set `message_bytes_max`, and zero the rest. */
 struct frame_decoder {
     uint64_t message_bytes_max, message_bytes;
     enum frame_opcode message; /* FRAME_CONTINUATION between messages. */
-    struct frame_text text;
+    struct utf8 text;
     bool is_in_frame, is_final;
     uint64_t left_bytes; /* Of this frame. */
     uint8_t mask[4];     /* Turned so that its first byte is for the next of the payload. */

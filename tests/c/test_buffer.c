@@ -80,6 +80,16 @@ static void escaping_leaves_no_quote_or_control_character(void **state)
     buffer_fini(&buffer);
 }
 
+static void escaping_leaves_nothing_that_is_not_utf8(void **state)
+{
+    struct buffer buffer = {0};
+
+    (void)state;
+    buffer_add_escaped(&buffer, BYTES("\xff€\xc3.😀\xe2\x82"));
+    ASSERT_BYTES(buffer_bytes(&buffer), BYTES("\\ufffd€\\ufffd.😀\\ufffd\\ufffd"));
+    buffer_fini(&buffer);
+}
+
 static void a_pair_is_read_whole_or_not_at_all(void **state)
 {
     struct buffer buffer = {0};
@@ -109,6 +119,7 @@ int main(void)
         cmocka_unit_test(clearing_gives_back_a_large_allocation),
         cmocka_unit_test(numbers_are_written_in_full),
         cmocka_unit_test(escaping_leaves_no_quote_or_control_character),
+        cmocka_unit_test(escaping_leaves_nothing_that_is_not_utf8),
         cmocka_unit_test(a_pair_is_read_whole_or_not_at_all),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

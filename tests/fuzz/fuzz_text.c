@@ -73,6 +73,7 @@ static void check_escape(struct bytes input)
 
     json_t *read = json_loadb(buffer_bytes(&quoted).data, buffer_size(&quoted),
                               JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    assert(read);
     assert(!fuzz_is_utf8(input) ||
            bytes_equal((struct bytes){json_string_value(read), json_string_length(read)}, input));
     json_decref(read);

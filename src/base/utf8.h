@@ -1,0 +1,40 @@
+/* Tells UTF-8 from other bytes. */
+#pragma once
+
+#include "base/bytes.h"
+
+/* How far into a character. Zeroed means between two. */
+struct utf8 {
+    uint8_t missing, low, high; /* Bytes to come, and the range of the next. */
+};
+
+/* Returns whether `byte` may come next. The narrow ranges rule out overlong forms, surrogates and
+ * what is beyond U+10FFFF. */
+static inline bool utf8_add(struct utf8 *text, uint8_t byte)
+{
+    if (text->missing) {
+        if (byte < text->low || byte > text->high)
+            return false;
+        *text = (struct utf8){(uint8_t)(text->missing - 1), 0x80, 0xbf};
+    } else if (byte < 0xc2 || byte > 0xf4) {
+        return byte < 0x80;
+    } else if (byte <= 0xdf) {
+        *text = (struct utf8){1, 0x80, 0xbf};
+    } else if (byte <= 0xef) {
+        *text = (struct utf8){2, byte == 0xe0 ? 0xa0 : 0x80, byte == 0xed ? 0x9f : 0xbf};
+    } else {
+        *text = (struct utf8){3, byte == 0xf0 ? 0x90 : 0x80, byte == 0xf4 ? 0x8f : 0xbf};
+    }
+    return true;
+}
+
+/* The size of the character that `bytes` begins with, or 0 if it begins with none. */
+static inline size_t utf8_measure(struct bytes bytes)
+{
+    struct utf8 text = {0};
+
+    for (size_t i = 0; i < bytes.size && utf8_add(&text, (uint8_t)bytes.data[i]); i++)
+        if (!text.missing)
+            return i + 1;
+    return 0;
+}
