@@ -77,6 +77,15 @@ def test_bench_finds_the_knee_and_what_limits_it(project):
     assert "status 422: not \\u001b the sample" in refused.stderr
 
 
+def test_a_step_in_which_requests_fail_is_not_the_knee(project):
+    project.write("main.py", APP)
+    project.serve("main:app", "--replicas=3", "--max-queued-requests=0")
+    done = project.hotdesk("bench", "--path=/?cpu_s=0.1", "--step=0.3", "--json")
+    found = json.loads(done.stdout)
+    assert found["steps"][-1]["failures"] and "status 503" in done.stderr
+    assert found["knee"]["failures"] == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

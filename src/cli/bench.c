@@ -20,8 +20,8 @@ struct bench {
     bool as_json;
     struct sample sample;
 
-    json_t *steps; /* As --json prints them. */
-    double rates[STEPS_MAX];
+    json_t *steps;           /* As --json prints them. */
+    double rates[STEPS_MAX]; /* 0 where requests failed, which is no knee. */
 };
 
 static double number(json_t *object, const char *key)
@@ -69,7 +69,7 @@ static bool take_step(struct bench *bench, unsigned clients)
                   "failures", (json_int_t)result.failures, "explain", explanation);
 
     free(target);
-    bench->rates[json_array_size(bench->steps)] = result.rate;
+    bench->rates[json_array_size(bench->steps)] = result.failures ? 0 : result.rate;
     json_array_append_new(bench->steps, step);
     if (!bench->as_json)
         print_step(step);
@@ -104,15 +104,23 @@ static void climb(struct bench *bench)
     }
 }
 
-static void print_knee(json_t *step, bool is_last)
+/* `last` is the last step that was taken. */
+static void print_knee(json_t *step, json_t *last)
 {
     json_t *explanation = json_object_get(step, "explain");
     json_int_t clients = field_integer(step, "clients");
+    const char *lead = "The knee is at", *beyond = " More clients mostly wait.";
 
-    printf("\n%s %lld client%s: %.1f requests/s, with a p99 of %s.%s\n\n",
-           is_last ? "It was still gaining at" : "The knee is at", clients, clients == 1 ? "" : "s",
-           number(step, "requests_per_s"), units_show_seconds(number(step, "p99_s")).text,
-           is_last ? "" : " More clients mostly wait.");
+    if (step == last) {
+        lead =
+            field_integer(step, "failures") ? "Requests fail even at" : "It was still gaining at";
+        beyond = "";
+    } else if (field_integer(last, "failures")) {
+        beyond = " With more clients, requests come to fail.";
+    }
+    printf("\n%s %lld client%s: %.1f requests/s, with a p99 of %s.%s\n\n", lead, clients,
+           clients == 1 ? "" : "s", number(step, "requests_per_s"),
+           units_show_seconds(number(step, "p99_s")).text, beyond);
     explanation_print_times(explanation);
     explanation_print_findings(explanation);
 }
@@ -140,7 +148,7 @@ static void report(const struct bench *bench)
         json_decref(all);
         return;
     }
-    print_knee(step, knee + 1 == count);
+    print_knee(step, json_array_get(bench->steps, count - 1));
     if (knee + 1 < count)
         print_beyond(json_array_get(bench->steps, count - 1));
 }
