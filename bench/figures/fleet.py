@@ -5,6 +5,7 @@ import itertools
 import signal
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,10 +40,11 @@ class _Outcome(NamedTuple):
     name: str
     method: str
     status: int
+    stops: int  # How many times a node had been stopped when it ended.
 
 
 @contextlib.contextmanager
-def _load(proxy: Server) -> Iterator[list[_Outcome]]:
+def _load(proxy: Server, stopped: list[Server]) -> Iterator[list[_Outcome]]:
     """Clients that send GETs and POSTs in turn. The list grows as they do."""
     outcomes: list[_Outcome] = []
     numbers, done = itertools.count(), threading.Event()
@@ -52,7 +54,7 @@ def _load(proxy: Server) -> Iterator[list[_Outcome]]:
             number = next(numbers)
             method = "POST" if number % 2 else "GET"
             status = proxy.status_of(method, f"/?name={number}")
-            outcomes.append(_Outcome(str(number), method, status))
+            outcomes.append(_Outcome(str(number), method, status, len(stopped)))
 
     with ThreadPoolExecutor(_CLIENTS) as pool:
         clients = [pool.submit(send) for _ in range(_CLIENTS)]
@@ -71,12 +73,14 @@ def _stop_nodes(how: signal.Signals, times: int) -> tuple[list[_Outcome], set[st
         enough = len(outcomes) + _REQUESTS_BETWEEN
         wait_for("requests", lambda: len(outcomes) >= enough)
 
+    stopped: list[Server] = []
     with tempfile.NamedTemporaryFile() as journal:
         work = Work("journal", env={"JOURNAL": journal.name})
-        with _fleet.start(work) as fleet, _load(fleet.proxy) as outcomes:
+        with _fleet.start(work) as fleet, _load(fleet.proxy, stopped) as outcomes:
             for turn in range(times):
                 let_requests_pass()
-                fleet.nodes[turn % NODES].process.send_signal(how)
+                stopped.append(fleet.nodes[turn % NODES])
+                stopped[-1].process.send_signal(how)
                 fleet.replace(turn % NODES)
             let_requests_pass()
         return outcomes, set(Path(journal.name).read_text().split())
@@ -94,9 +98,12 @@ def _measure_kill(run: Run) -> None:
     failed = [each for each in outcomes if each.status != 200]
     posts = [each.name for each in failed if each.method == "POST"]
     print(f"\nA node killed {kills} times, under {len(outcomes):,} requests")
-    # A kill can come between a request's arrival at a node and the first line of its handler.
     print(f"  {len(posts)} POSTs failed, of which {len(started.intersection(posts))} had started")
     _report.target("failed GETs", len(failed) - len(posts), at_most=0)
+    most = max(Counter(each.stops for each in failed).values(), default=0)
+    _report.target("most requests lost in one kill", most, at_most=REPLICAS_EACH)
+    # A kill can come between HAProxy's sending a request and the first line of its handler. That
+    # is rare on a quiet machine, and no proxy can tell it from a kill just after that line.
     _report.target("POSTs that failed unstarted", len(set(posts) - started), at_most=0)
 
 
