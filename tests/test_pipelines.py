@@ -28,6 +28,7 @@ APPS = {
     "translate": ("google-t5/t5-small", {}),
     "write": ("distilbert/distilgpt2", {}),
     "see": ("microsoft/resnet-50", {}),
+    "look": ("microsoft/resnet-50", {"task": "image-feature-extraction"}),
     "hear": ("openai/whisper-tiny", {}),
 }
 TEXTS = ["Awful.", "What a lovely day it is", "The queue was long, and the answer never came."]
@@ -73,15 +74,23 @@ def refusal(server, app, inputs, **parameters):
     return reply.json()["error"]
 
 
-def batching(server, app):
+def deployment(server, app):
     (found,) = [each for each in server.status()["apps"] if each["name"] == app]
-    return next(iter(found["deployments"][0]["batching"]), {"calls": 0, "batches": 0})
+    return found["deployments"][0]
 
 
-def png(colour):
+def batching(server, app):
+    return next(iter(deployment(server, app)["batching"]), {"calls": 0, "batches": 0})
+
+
+def png(colour, size=(64, 48), mode="RGB"):
     file = io.BytesIO()
-    Image.new("RGB", (64, 48), colour).save(file, "PNG")
+    Image.new(mode, size, colour).save(file, "PNG")
     return file.getvalue()
+
+
+def encoded_png(*size):
+    return base64.b64encode(png(0, size, "1")).decode()
 
 
 def test_text_classification_answers_as_the_pipeline_does(server):
@@ -156,6 +165,8 @@ def test_an_answer_is_found_far_into_a_long_context(server):
     context = "The weather was mild. " * 120 + "The bridge was built by Ada Quennerstedt in 1911."
     found = client(server, "answer").question_answering("Who built the bridge?", context)
     assert found.answer == context[found.start : found.end] == "Ada Quennerstedt"
+    rambling = {"question": "Who built the bridge? " + "Say. " * 120, "context": context}
+    assert ask(server, "answer", rambling)["answer"] in context
     assert '"context"' in refusal(server, "answer", {"question": "Who?"})
 
 
@@ -177,6 +188,7 @@ def test_greedy_generation_is_batched_and_sampling_is_not(server):
 
     assert count_batches(do_sample=True)[1] == len(TEXTS)
     assert count_batches(do_sample=False, repetition_penalty=1.3)[1] == len(TEXTS)
+    assert count_batches(do_sample=False, encoder_no_repeat_ngram_size=1)[1] == len(TEXTS)
     together, batches = count_batches(generate_kwargs={"do_sample": False})
     assert batches < len(TEXTS)
     assert together == [ask(server, "write", x, max_new_tokens=5, do_sample=False) for x in TEXTS]
@@ -190,6 +202,18 @@ def test_generation_streams_stops_and_takes_a_seed(server):
     assert (len(pieces), "".join(pieces)) == (6, whole)
     stopped = generate(TEXTS[1], return_full_text=False, stop=[pieces[1]], **settings)
     assert whole.startswith(stopped) and len(stopped) < len(whole)
+
+
+def test_what_must_run_alone_waits_in_the_queue_for_any_replica(server):
+    body = {"inputs": "a", "parameters": {"min_new_tokens": 1000, "max_new_tokens": 1000}}
+    stream = json.dumps({**body, "stream": True}).encode()
+    head = b"POST /write HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(stream)
+    with server.connect(head + stream):
+        wait_for(lambda: deployment(server, "write")["running"] == 1)
+        short = {"inputs": "a", "parameters": {"max_new_tokens": 1}}
+        replies = [server.later("POST", "/write", short) for _ in range(3)]
+        wait_for(lambda: deployment(server, "write")["waiting"] == 3)
+    assert [reply.result().status for reply in replies] == [200] * 3
 
 
 def test_images(server):
@@ -215,6 +239,16 @@ def test_speech(server):
     [
         ("see", "http://127.0.0.1:9/cat.png", {}, "URLs and paths are not opened"),
         ("see", str(Path(__file__)), {}, "URLs and paths are not opened"),
+        ("see", encoded_png(8, 8), {"images": __file__}, "URLs and paths are not opened"),
+        ("look", [__file__, {}], {}, "URLs and paths are not opened"),
+        ("see", [encoded_png(6000, 6000)] * 2, {}, "pixels in all"),
+        ("see", encoded_png(1, 200), {}, "times as long"),
+        ("translate", "word " * 2100, {}, "may have at most 2048"),
+        ("translate", "a", {"max_new_tokens": 10**5}, "at most 32768"),
+        ("write", {"text_inputs": "a", "num_beams": 65}, {}, "at most 64"),
+        ("mood", "a", {"padding": "max_length", "max_length": 10**5}, "at most 32768"),
+        ("mood", "a" * 250_001, {}, "250000 characters"),
+        ("tokens", ["a" * 1000] * 101, {}, "characters in all"),
         ("hear", "./speech.wav", {}, "URLs and paths are not opened"),
         ("write", "a", {"generate_kwargs": {"custom_generate": "a/b"}}, "may not set"),
         ("mood", {"inputs": "a", "num_workers": 4}, {}, "may not set num_workers"),
@@ -222,6 +256,7 @@ def test_speech(server):
         ("embed", [], {}, "not an empty one"),
         ("embed", ["a"] * 4097, {}, "from 1 to 4096"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_refusals(server, app, inputs, parameters, complaint):
     assert complaint in refusal(server, app, inputs, **parameters)

@@ -35,6 +35,7 @@ class _Call(Generic[_I, _O]):
     item: _I
     rows: int
     group: Hashable
+    is_alone: bool
     context: contextvars.Context
     exchange: _native.Exchange | None
     result: asyncio.Future[_O]
@@ -96,23 +97,33 @@ class Batcher(Generic[_I, _O]):
             self._loop.call_soon_threadsafe(self.reconsider)
 
     async def submit(
-        self, item: _I, *, rows: int = 1, group: Hashable = None, length: int = 0
+        self,
+        item: _I,
+        *,
+        rows: int = 1,
+        group: Hashable = None,
+        length: int = 0,
+        is_alone: bool = False,
     ) -> _O:
         """Only items of equal `group` share a batch, and those of similar `length` by preference.
 
-        One with more than `rows_max` rows runs alone. If the caller is cancelled while its batch
-        runs, its request keeps its slot until the batch ends.
+        One with more than `rows_max` rows runs alone. So does one that `is_alone`, and its lane
+        claims nothing meanwhile, since whoever came would only wait. If the caller is cancelled
+        while its batch runs, its request keeps its slot until the batch ends.
         """
         loop = self._loop = asyncio.get_running_loop()
-        self._puller = puller_of(loop)
+        puller = self._puller = puller_of(loop)
+        exchange, group = requests.current.get(), object() if is_alone else group
         number, rows = next(self._ids), min(rows, _COUNT_MAX)
         result: asyncio.Future[_O] = loop.create_future()
         self._policy.add(
             number, self._groups.setdefault(group, number), rows, min(length, _COUNT_MAX)
         )
-        self._waiting[number] = _Call(
-            item, rows, group, contextvars.copy_context(), requests.current.get(), result
-        )
+        context = contextvars.copy_context()
+        self._waiting[number] = _Call(item, rows, group, is_alone, context, exchange, result)
+        if is_alone and puller and exchange:
+            puller.hold_like(exchange)
+            result.add_done_callback(lambda _: puller.release_like(exchange))
         self.reconsider()
         try:
             return await result
@@ -152,12 +163,13 @@ class Batcher(Generic[_I, _O]):
         now = time.monotonic()
         self._gathering_since = self._gathering_since or now
         wait_s: float | None = self._gathering_since + _GATHERING_MAX_S - now
-        may_gather = not self._policy.is_full() and now < self._gathering_since + _GATHERING_MAX_S
+        is_closed = self._policy.is_full() or any(call.is_alone for call in self._waiting.values())
+        may_gather = not is_closed and now < self._gathering_since + _GATHERING_MAX_S
         if not (may_gather and self._count_coming()):
             if may_gather and self._claim_another():
                 return self.reconsider()
             self._gathering_since = None
-            wait_s = self._policy.wait_s()
+            wait_s = 0 if is_closed else self._policy.wait_s()
         if wait_s == 0:
             self._start()
             self.reconsider()

@@ -17,6 +17,7 @@ _DEFAULTS = {
     "align_to_words": True,
 }
 _WINDOWS_AT_ONCE = 32
+_WINDOW_MIN = 32  # Tokens.
 
 Span = tuple[int, int]  # Of characters in the context.
 
@@ -35,6 +36,8 @@ class Answering(Task):
     def plan(self, call: Call) -> Work:
         for key in call.parameters.keys() - _DEFAULTS:
             raise BadRequest(f"there is no parameter {key!r}. There are {', '.join(_DEFAULTS)}")
+        if call.parameters.get("max_seq_len", _WINDOW_MIN) < _WINDOW_MIN:
+            raise BadRequest(f"max_seq_len must be at least {_WINDOW_MIN}")
         asked = call.inputs if isinstance(call.inputs, list) else [call.inputs]
         rows = [(x.get("question"), x.get("context")) if isinstance(x, dict) else () for x in asked]
         if not all(row and all(isinstance(text, str) and text for text in row) for row in rows):
@@ -49,8 +52,10 @@ class Answering(Task):
         import torch
 
         length = min(parameters["max_seq_len"], self._tokenizer.model_max_length)
+        # The context must keep more of a window than the stride, or the tokenizer would panic.
+        question_length = min(parameters["max_question_len"], length // 4)
         windows = self._tokenizer(
-            [question for question, _ in rows],
+            [self._shorten(question, question_length) for question, _ in rows],
             [context for _, context in rows],
             padding=True,
             truncation="only_second",
@@ -71,6 +76,11 @@ class Answering(Task):
             for index, (start, end) in enumerate(zip(*ends, strict=True), first):
                 _score(windows.encodings[index], start, end, parameters, scores[owners[index]])
         return [_best(found, row[1], parameters) for found, row in zip(scores, rows, strict=True)]
+
+    def _shorten(self, text: str, tokens_max: int) -> str:
+        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        dropped = found["offset_mapping"][tokens_max:]
+        return text[: dropped[0][0]] if dropped else text
 
 
 def _score(window: Any, start: Any, end: Any, asked: Parameters, found: dict[Span, float]) -> None:

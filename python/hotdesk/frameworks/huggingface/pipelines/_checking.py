@@ -6,39 +6,31 @@ model's files says so.
 
 from typing import Any
 
-from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task
+from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, length_of
 
-_BATCHES_CHECKED = 3
+# A batch with little padding proves little, so it counts as one check, and a telling one as eight.
+_CHECKS, _TELLING = 24, 8
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
-
-
-def length_of(row: Any) -> int:
-    """Characters, which are near enough to tokens for sorting. 0 for what is not padded."""
-    if isinstance(row, tuple):
-        return sum(map(length_of, row))
-    return len(row) if isinstance(row, str) else 0
 
 
 class Checked:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._checks_left = _BATCHES_CHECKED
+        self._checks_left = _CHECKS
         self.has_failed = False
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         if not self.has_failed:
             results = self._task.run(rows, parameters)
-            if len(rows) == 1 or not self._checks_left or self._holds(rows, parameters, results):
+            if len(rows) == 1 or self._checks_left <= 0 or self._holds(rows, parameters, results):
                 return results
             self.has_failed = True
         return [self._task.run([row], parameters)[0] for row in rows]
 
     def _holds(self, rows: list[Any], parameters: Parameters, results: list[Any]) -> bool:
-        """Tries the row with the most padding. Texts of one length have none, and prove nothing."""
+        """Tries the row with the most padding."""
         lengths = [length_of(row) for row in rows]
-        if min(lengths) == max(lengths) > 0:
-            return True
-        self._checks_left -= 1
+        self._checks_left -= _TELLING if max(lengths) >= 2 * min(lengths) else 1
         shortest = lengths.index(min(lengths))
         is_half = next(self._task.network.parameters()).element_size() < 4
         return _is_close(

@@ -6,17 +6,13 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters
+from hotdesk.worker import batch_rules
 
 _NESTED = "generation_parameters", "generate_parameters", "generate_kwargs"
-_LIMITS = {"num_beams": 64, "num_return_sequences": 64}
-# With these a decoder-only model would count, or be put off by, a neighbour's padding.
-_SEE_PADDING = {
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "num_beams": 1,
-    "stop_strings": None,
-    "max_time": None,
+# A pipeline's own, which `generate` never sees, and which treat each row by itself.
+_AROUND_GENERATE = {
+    *("seed", "prefix", "truncation", "clean_up_tokenization_spaces", "src_lang", "tgt_lang"),
+    *("return_full_text", "add_special_tokens"),
 }
 
 
@@ -28,10 +24,6 @@ def take_nested(parameters: Parameters) -> Parameters:
         if not isinstance(nested, dict):
             raise BadRequest(f'"{key}" must be an object, as in {{"max_new_tokens": 20}}')
         found.update(nested)
-    for key, most in _LIMITS.items():
-        value = found.get(key, parameters.get(key))
-        if isinstance(value, int | float) and value > most:
-            raise BadRequest(f"{key} is {value}, and may be at most {most}")
     return found
 
 
@@ -40,22 +32,20 @@ def flatten(parameters: Parameters) -> Parameters:
     return {key: value for key, value in {**parameters, **nested}.items() if value is not None}
 
 
-def setting(model: Any, parameters: Parameters, name: str) -> Any:
-    return parameters.get(name, getattr(model.generation_config, name, None))
+def rounds_finely(model: Any) -> bool:
+    """In half precision, or quantized, a batch rounds to other tokens."""
+    return model.dtype.itemsize >= 4 and not getattr(model, "hf_quantizer", None)
 
 
-def is_repeatable(model: Any, parameters: Parameters) -> bool:
-    """Sampling draws other numbers in a batch, and half precision rounds to other tokens."""
-    return model.dtype.itemsize >= 4 and not (
-        setting(model, parameters, "do_sample") or setting(model, parameters, "max_time")
-    )
-
-
-def can_pad_prompt(model: Any, parameters: Parameters) -> bool:
-    counts_prompt = "max_length" in parameters or not setting(model, parameters, "max_new_tokens")
-    return not counts_prompt and all(
-        setting(model, parameters, name) in (None, plain) for name, plain in _SEE_PADDING.items()
-    )
+def can_share(model: Any, parameters: Parameters, *, has_prompts: bool = True) -> bool:
+    given = {key: value for key, value in parameters.items() if key not in _AROUND_GENERATE}
+    try:
+        settings = batch_rules.safe_settings(given, model.generation_config)
+    except batch_rules.Unsafe:
+        return False
+    may_pad = batch_rules.allow_padding(settings, model)
+    may_pad = may_pad and not batch_rules.scales_by_longest_row(model)
+    return rounds_finely(model) and (may_pad or not has_prompts)
 
 
 @contextlib.contextmanager

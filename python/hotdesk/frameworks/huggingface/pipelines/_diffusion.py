@@ -8,7 +8,6 @@ from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 from hotdesk.worker.errors import warn
 
-_LIMITS = {"height": 4096, "width": 4096, "num_inference_steps": 1000}
 _FIXED = "num_images_per_prompt", "output_type", "return_dict", "scheduler"  # One PIL image.
 
 
@@ -48,9 +47,6 @@ class Diffusion(Task):
         for key in _FIXED:
             if parameters.pop(key, None) is not None:
                 warn(f"ignoring a request's {key}")
-        for key, most in _LIMITS.items():
-            if isinstance(parameters.get(key), int | float) and parameters[key] > most:
-                raise BadRequest(f"{key} is {parameters[key]}, and may be at most {most}")
         return Work(rows=[call.inputs], parameters=parameters, is_alone=True)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:

@@ -14,7 +14,10 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface import _decode
 from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.pipelines import _limits
 
+_PIXELS_MAX = 64_000_000  # Of all the images in a request.
+_ASPECT_MAX = 100  # Models scale the short side up to theirs, and the long one with it.
 _AUDIO_S_MAX = 3600
 _SAMPLE_RATE_MAX = 384_000
 _FFMPEG_S_MAX = 120
@@ -23,11 +26,47 @@ _CONTAINERS = "wav,flac,mp3,ogg,matroska,webm,mov,aac,amr,aiff"
 
 
 def image(value: Any) -> Any:
-    if isinstance(value, list):
-        return [image(each) for each in value]
-    if type(value).__module__.startswith("PIL."):
+    """One, or a list of them."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict | list) for item in items):
+        raise BadRequest('"inputs" must be an image in base64, or a list of them')
+    return with_images(value)
+
+
+def with_images(inputs: Any) -> Any:
+    """Decodes whatever stands where transformers would look for a file."""
+    pixels_left = _PIXELS_MAX
+
+    def decode(value: Any, key: str) -> Any:
+        nonlocal pixels_left
+        if isinstance(value, dict):
+            return {name: decode(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [decode(item, key) for item in value]
+        if not _limits.names_file(key):
+            return value
+        if not _is_image(value):
+            value = _decode.decode_image(_bytes(value, "an image"))
+        pixels_left -= value.width * value.height
+        if pixels_left < 0 or max(value.size) > _ASPECT_MAX * min(value.size):
+            raise BadRequest(
+                f"a request's images may have {_PIXELS_MAX} pixels in all, and none be more than "
+                f"{_ASPECT_MAX} times as long as it is wide. Send fewer, or smaller ones"
+            )
         return value
-    return _decode.decode_image(_bytes(value, "an image"))
+
+    return decode(inputs, "inputs")
+
+
+def bytes_in(value: Any) -> int:
+    """Of decoded images and sound."""
+    if isinstance(value, list | dict):
+        return sum(map(bytes_in, value.values() if isinstance(value, dict) else value))
+    return int(4 * value.width * value.height if _is_image(value) else getattr(value, "nbytes", 0))
+
+
+def _is_image(value: Any) -> bool:
+    return type(value).__module__.startswith("PIL.")
 
 
 def audio(value: Any, rate: int) -> Any:

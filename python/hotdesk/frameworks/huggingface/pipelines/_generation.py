@@ -32,8 +32,10 @@ class Generation(Text):
         work = super().plan(replace(call, parameters=parameters))
         if not call.options.get("stream"):
             return work
-        if len(work.rows) > 1:
-            raise BadRequest('a stream has one input. Send one, or leave "stream" out')
+        if len(work.rows) > 1 or parameters.get("num_return_sequences", 1) != 1:
+            raise BadRequest(
+                'a stream has one input and one sequence. Ask for one, or leave "stream" out'
+            )
         return replace(work, is_stream=True, is_alone=True)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
@@ -51,17 +53,10 @@ class Generation(Text):
         return self._pipeline(row, tokenizer=self._pipeline.tokenizer, **parameters)
 
     def _can_share(self, parameters: Parameters) -> bool:
-        model = self._pipeline.model
         settings = {**self._defaults, **parameters}
-        if "max_length" not in parameters:
-            settings.pop("max_length", None)
-        return (
-            super()._can_share(parameters)
-            and "stop_sequence" not in parameters
-            and not parameters.keys() & {"return_tensors", "skip_special_tokens"}
-            and _decoding.is_repeatable(model, settings)
-            and _decoding.can_pad_prompt(model, settings)
-        )
+        if "max_length" in parameters and "max_new_tokens" not in parameters:
+            settings["max_new_tokens"] = None
+        return super()._can_share(parameters) and _decoding.can_share(self.network, settings)
 
 
 class _Events:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
-from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, task
+from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
 _NEW_TOKENS = 256  # Where neither the request nor the model sets a length.
@@ -20,6 +20,7 @@ class Rewriting(Task):
         self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
         self.network = AutoModelForSeq2SeqLM.from_pretrained(model.path, **options)
         self.network.to(task.device())
+        _limits.limit_tokens(self.network, self._tokenizer)
         self._task = model.task
         self._key = _KEYS.get(model.task.partition("_")[0], "generated_text")
 
@@ -30,7 +31,7 @@ class Rewriting(Task):
             rows=task.texts_of(call.inputs),
             parameters=parameters,
             finish=lambda results: [record for result in results for record in result],
-            is_alone=not _decoding.is_repeatable(self.network, parameters),
+            is_alone=not _decoding.can_share(self.network, parameters),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
@@ -103,7 +104,7 @@ class Captioning(Task):
             rows=images if isinstance(images, list) else [images],
             parameters=parameters,
             finish=lambda results: results if isinstance(images, list) else results[0],
-            is_alone=not _decoding.is_repeatable(self.network, parameters),
+            is_alone=not _decoding.can_share(self.network, parameters, has_prompts=False),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:

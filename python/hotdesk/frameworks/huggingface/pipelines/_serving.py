@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
@@ -11,18 +11,20 @@ from starlette.requests import Request
 
 from hotdesk.frameworks.huggingface import _decode, _encode, _routes
 from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface.pipelines import _streaming
-from hotdesk.frameworks.huggingface.pipelines._checking import Checked, length_of
-from hotdesk.frameworks.huggingface.pipelines.task import ROWS_MAX, Call, Parameters, Task, Work
+from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _streaming
+from hotdesk.frameworks.huggingface.pipelines._checking import Checked
+from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work, length_of
 from hotdesk.worker import errors
 from hotdesk.worker.adapter import AsgiApp, Service
 from hotdesk.worker.batching import Batcher
 
 _QUICK_BODY_BYTES = 64 << 10  # A larger one is decoded off the loop.
+# A small file can decode to a large one. So few are decoded at once, and none while this much is.
+_DECODERS, _DECODED_BYTES_MAX = 4, 512 << 20
 _MISMATCH = "an input got another answer in a batch than alone"
 _CLIENTS = "hf_hub/", "@huggingface/inference"
 
-Row = tuple[Any, Parameters]
+Row = tuple[Any, Parameters | None]  # With None, a function that makes a stream.
 
 
 def slots_for(rows_max: int) -> int:
@@ -40,6 +42,9 @@ class _Predictor:
     def __init__(self, task: Task, thread: Executor, name: str, rows_max: int) -> None:
         self._task, self._thread = task, thread
         self._checked = Checked(task)
+        self._decoders = asyncio.Semaphore(_DECODERS)
+        self._decoded_bytes = 0
+        self._has_freed = asyncio.Event()
         self._batcher: Batcher[Row, Any] = Batcher(
             self._run, name=name, rows_max=rows_max, isolates_failures=True
         )
@@ -48,30 +53,52 @@ class _Predictor:
         try:
             accepted = _encode.accepted_types(request.headers.getlist("accept"))
             if self._task.takes_media or len(body) > _QUICK_BODY_BYTES:
-                work = await asyncio.to_thread(self._plan, request, body)
-            else:
-                work = self._plan(request, body)
-            if work.is_stream:
-                return _streaming.Events(self._task, self._thread, work)
-            return _encode.encode(work.finish(await self._submit(work)), accepted)
+                async with self._planned_off_loop(request, body) as work:
+                    return await self._answer(work, accepted)
+            return await self._answer(self._plan(request, body), accepted)
         except Exception as error:
             return _routes.failure(error)
+
+    @asynccontextmanager
+    async def _planned_off_loop(self, request: Request, body: bytes) -> AsyncIterator[Work]:
+        async with self._decoders:
+            while self._decoded_bytes > _DECODED_BYTES_MAX:
+                self._has_freed.clear()
+                await self._has_freed.wait()
+            work = await asyncio.to_thread(self._plan, request, body)
+        size_bytes = _files.bytes_in(work.rows)
+        self._decoded_bytes += size_bytes
+        try:
+            yield work
+        finally:
+            self._decoded_bytes -= size_bytes
+            self._has_freed.set()
 
     def _plan(self, request: Request, body: bytes) -> Work:
         agent = request.headers.get("user-agent", "")
         data = _decode.decode(request, body, task=None)
         work = self._task.plan(Call.of(data, is_from_client=any(x in agent for x in _CLIENTS)))
-        if not 0 < len(work.rows) <= ROWS_MAX:
-            raise BadRequest(f"there are {len(work.rows)} inputs. Send from 1 to {ROWS_MAX}")
+        if not 0 < (count := len(work.rows)) <= _limits.ROWS_MAX:
+            raise BadRequest(f"there are {count} inputs. Send from 1 to {_limits.ROWS_MAX}")
+        if max(map(length_of, [*work.rows, work.parameters])) > _limits.CHARACTERS_MAX:
+            raise BadRequest(f"an input may have {_limits.CHARACTERS_MAX} characters. Shorten it")
         return work
+
+    async def _answer(self, work: Work, accepted: list[str]) -> AsgiApp:
+        if work.is_stream:
+            return _streaming.Events(self._task, work, self._run_alone)
+        return _encode.encode(work.finish(await self._submit(work)), accepted)
+
+    def _run_alone(self, function: Callable[[], None]) -> Awaitable[None]:
+        return self._batcher.submit((function, None), is_alone=True)
 
     async def _submit(self, work: Work) -> list[Any]:
         is_alone = work.is_alone or self._checked.has_failed
-        shared = json.dumps(work.parameters, sort_keys=True) if not is_alone else None
+        group = None if is_alone else json.dumps(work.parameters, sort_keys=True)
 
         def submit(row: Any) -> Any:
-            group: Hashable = shared or object()
-            return self._batcher.submit((row, work.parameters), group=group, length=length_of(row))
+            item = row, work.parameters
+            return self._batcher.submit(item, group=group, length=length_of(row), is_alone=is_alone)
 
         if len(work.rows) == 1:
             return [await submit(work.rows[0])]
@@ -83,10 +110,11 @@ class _Predictor:
                 wait.cancel()
 
     async def _run(self, batch: list[Row]) -> list[Any]:
-        had_failed = self._checked.has_failed
-        results = await asyncio.get_running_loop().run_in_executor(
-            self._thread, self._checked.run, [row for row, _ in batch], batch[0][1]
-        )
+        loop, (first, parameters) = asyncio.get_running_loop(), batch[0]
+        if parameters is None:
+            return [await loop.run_in_executor(self._thread, first)]
+        had_failed, rows = self._checked.has_failed, [row for row, _ in batch]
+        results = await loop.run_in_executor(self._thread, self._checked.run, rows, parameters)
         if self._checked.has_failed and not had_failed:
             errors.warn(f"the model runs one input at a time from now on, since {_MISMATCH}")
             self._batcher.say_off(_MISMATCH)

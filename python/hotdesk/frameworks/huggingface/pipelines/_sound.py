@@ -49,10 +49,11 @@ class Transcription(Listening):
         if is_long:
             parameters = {"chunk_length_s": _WHISPER_WINDOW_S, "ignore_warning": True, **parameters}
         is_plain = not parameters and asked.keys() <= {"language", "task", "max_new_tokens"}
+        is_sampled = getattr(model.generation_config, "do_sample", False)
         return Work(
             rows=[samples],
             parameters={**parameters, "generate_kwargs": asked},
-            is_alone=not (is_plain and _decoding.is_repeatable(model, asked)),
+            is_alone=is_sampled or not (is_plain and _decoding.rounds_finely(model)),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:

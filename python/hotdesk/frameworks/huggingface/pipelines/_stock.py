@@ -5,10 +5,10 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
-from hotdesk.frameworks.huggingface.pipelines import _files, task
+from hotdesk.frameworks.huggingface.pipelines import _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-_FILE_KEYS = {"image", "images", "image_url", "url", "path", "base64", "audio", "video"}
+_FEATURES_CHARACTERS_MAX = 100_000  # In a request. Each token is answered with a vector.
 
 
 class Stock(Task):
@@ -34,6 +34,10 @@ class Stock(Task):
 
 class Text(Stock):
     """A text, or each of a list, is a row."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        _limits.limit_tokens(self.network, self._pipeline.tokenizer)
 
     @staticmethod
     def can_batch(model: Model) -> bool:
@@ -84,6 +88,11 @@ class Classification(Text):
 class Features(Text):
     """A vector for each token, so a batch's padding has to be cut off again."""
 
+    def plan(self, call: Call) -> Work:
+        if task.length_of(call.inputs) > _FEATURES_CHARACTERS_MAX:
+            raise BadRequest(f"the texts may have {_FEATURES_CHARACTERS_MAX} characters in all")
+        return super().plan(call)
+
     def _can_share(self, parameters: Parameters) -> bool:
         is_plain = not parameters and self._pipeline.tokenizer.padding_side == "right"
         return is_plain and super()._can_share(parameters)
@@ -105,8 +114,8 @@ class ZeroShot(Text):
         if isinstance(labels, str):
             labels = [label.strip() for label in labels.split(",") if label.strip()]
         parameters["candidate_labels"] = task.texts_of(labels, "parameters.candidate_labels")
-        if len(task.texts_of(inputs)) * len(labels) > task.ROWS_MAX:
-            raise BadRequest(f"texts times labels may be at most {task.ROWS_MAX}. Send fewer")
+        if len(task.texts_of(inputs)) * len(labels) > _limits.ROWS_MAX:
+            raise BadRequest(f"texts times labels may be at most {_limits.ROWS_MAX}. Send fewer")
         return super().plan(replace(call, inputs=inputs))
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
@@ -137,10 +146,8 @@ class Vision(Stock):
     takes_media = True
 
     def plan(self, call: Call) -> Work:
-        is_chat = isinstance(call.inputs, list) and any(isinstance(x, dict) for x in call.inputs)
-        is_named = isinstance(call.inputs, dict) or is_chat
-        inputs = _with_images(call.inputs) if is_named else _files.image(call.inputs)
-        return Work(rows=[inputs], parameters=_with_images(call.parameters), is_alone=True)
+        inputs = _files.with_images(call.inputs)
+        return Work(rows=[inputs], parameters=call.parameters, is_alone=True)
 
 
 class ImageClassification(Vision):
@@ -156,13 +163,3 @@ class ImageClassification(Vision):
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         return list(self._pipeline(rows, batch_size=len(rows), **parameters))
-
-
-def _with_images(value: Any, key: str = "") -> Any:
-    """Decodes whatever stands where transformers would look for a file."""
-    if isinstance(value, dict):
-        return {name: _with_images(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_with_images(item, key) for item in value]
-    is_file = key in _FILE_KEYS or key.rstrip("s") in _FILE_KEYS or key == "inputs"
-    return _files.image(value) if is_file and isinstance(value, str) else value

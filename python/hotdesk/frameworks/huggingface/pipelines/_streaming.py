@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable
 
 from hotdesk.frameworks.huggingface import _json, _routes
 from hotdesk.frameworks.huggingface.pipelines.task import Task, Work
@@ -17,16 +17,21 @@ class _Left(Exception):
 
 
 class Events:
-    """The reply starts with the first event, so that a bad request still gets its status."""
+    """The reply starts with the first event, so that a bad request still gets its status.
 
-    def __init__(self, task: Task, thread: Executor, work: Work) -> None:
-        self._task, self._thread, self._work = task, thread, work
+    `run_alone` calls a function on the model's thread, in its turn.
+    """
+
+    def __init__(
+        self, task: Task, work: Work, run_alone: Callable[[Callable[[], None]], Awaitable[None]]
+    ) -> None:
+        self._task, self._work, self._run_alone = task, work, run_alone
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
         self._has_left = threading.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        producing = self._loop.run_in_executor(self._thread, self._produce)
+        producing = asyncio.ensure_future(self._run_alone(self._produce))
         try:
             event = await self._queue.get()
             if isinstance(event, Exception):

@@ -10,16 +10,9 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model, trusts_remote_code
+from hotdesk.frameworks.huggingface.pipelines import _limits
 
 Parameters = dict[str, Any]
-
-ROWS_MAX = 4096  # In one request.
-
-# transformers would take these from a stranger: to run code from the Hub, a template, or processes.
-_FORBIDDEN = {
-    *("custom_generate", "trust_remote_code", "assistant_model", "chat_template", "num_workers"),
-    *("compile_config", "cache_implementation", "generation_config", "streamer", "tokenizer"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +32,8 @@ class Call:
             raise BadRequest('"parameters" must be an object, as in {"top_k": 2}')
         if "inputs" not in data:
             raise BadRequest('the body needs an "inputs" key, as in {"inputs": "some text"}')
-        _check_allowed(parameters)
         parameters.pop("batch_size", None)
+        _limits.check(parameters)
         return Call(
             inputs=data["inputs"],
             parameters=parameters,
@@ -112,17 +105,16 @@ def texts_of(inputs: Any, name: str = "inputs") -> list[str]:
     return texts
 
 
-def _check_allowed(parameters: Parameters) -> None:
-    for key, value in parameters.items():
-        if key in _FORBIDDEN:
-            raise BadRequest(f"a request may not set {key}. Write a handler.py if you need it")
-        if isinstance(value, dict):
-            _check_allowed(value)
+def length_of(value: Any) -> int:
+    """Characters, which are near enough to tokens for sorting. 0 for what is not text."""
+    if isinstance(value, tuple | list | dict):
+        return sum(map(length_of, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def spread(inputs: Any, parameters: Parameters) -> tuple[tuple[Any, ...], Parameters]:
     """The arguments of a call, for which the container spreads an object in `inputs`."""
     if not isinstance(inputs, dict):
         return (inputs,), parameters
-    _check_allowed(inputs)
+    _limits.check({key: inputs[key] for key in inputs.keys() - {"table"}}, may_name_files=True)
     return (), {**inputs, **parameters}

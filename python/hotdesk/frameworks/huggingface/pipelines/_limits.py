@@ -1,0 +1,66 @@
+"""What a request may not ask of a model. transformers trusts its caller, and ours is a stranger."""
+
+from typing import Any
+
+from hotdesk.frameworks.huggingface._media import BadRequest
+
+ROWS_MAX = 4096  # In one request.
+CHARACTERS_MAX = 250_000  # In one row.
+_TOKENS_MIN = 2048  # What a model may read, if its files name no more.
+_UNSET = 10**9  # A tokenizer with no limit has a vast one.
+
+# With these transformers would run code from the Hub, a template or processes, or open a file.
+_FORBIDDEN = {
+    *("custom_generate", "trust_remote_code", "assistant_model", "chat_template", "num_workers"),
+    *("compile_config", "cache_implementation", "generation_config", "streamer", "tokenizer"),
+    "voice_preset",
+}
+_FILE_KEYS = {"input", "image", "image_url", "url", "path", "base64", "audio", "video"}
+# Memory is set aside by these numbers, whatever the input.
+_MAXIMA = {
+    **dict.fromkeys(("num_beams", "num_return_sequences"), 64),
+    **dict.fromkeys(("max_new_tokens", "max_length", "pad_to_multiple_of"), 32_768),
+    **dict.fromkeys(("height", "width"), 4096),
+    "num_inference_steps": 1000,
+    "batch_size": 64,
+}
+
+
+def names_file(key: str) -> bool:
+    """Whether transformers would open a string that it found under this key."""
+    return key.removesuffix("s") in _FILE_KEYS
+
+
+def check(value: Any, key: str = "", *, may_name_files: bool = False) -> None:
+    """Looks through a request's keyword arguments, to any depth."""
+    if key in _FORBIDDEN:
+        raise BadRequest(f"a request may not set {key}. Write a handler.py if you need it")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            check(item, name, may_name_files=may_name_files)
+    elif isinstance(value, list):
+        for item in value:
+            check(item, key, may_name_files=may_name_files)
+    elif isinstance(value, str) and names_file(key) and not may_name_files:
+        raise BadRequest(f'{key} belongs in "inputs". URLs and paths are not opened')
+    elif isinstance(value, int | float) and value > _MAXIMA.get(key, value):
+        raise BadRequest(f"{key} is {value}, and may be at most {_MAXIMA[key]}")
+
+
+def limit_tokens(network: Any, tokenizer: Any) -> None:
+    """Relative positions set no limit themselves, and attention's memory grows as the square."""
+    named = getattr(network.config, "max_position_embeddings", None), tokenizer.model_max_length
+    most = max(_TOKENS_MIN, *(count if count and count < _UNSET else 0 for count in named))
+
+    def check_length(_module: Any, arguments: tuple[Any, ...]) -> None:
+        if arguments and (count := arguments[0].shape[-1]) > most:
+            raise BadRequest(
+                f"a text has {count} tokens, and may have at most {most}. "
+                'Shorten it, or send "truncation": true in "parameters"'
+            )
+
+    reader = network.get_encoder() if network.config.is_encoder_decoder else network
+    try:
+        reader.get_input_embeddings().register_forward_pre_hook(check_length)
+    except (AttributeError, NotImplementedError):  # It does not read tokens.
+        return
