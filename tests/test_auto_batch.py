@@ -129,6 +129,18 @@ def test_a_model_whose_first_batches_go_wrong_is_batched_no_more(apps, case, why
     assert why in app.project.hotdesk("status").stdout
 
 
+def test_a_hook_that_one_request_sets_sees_no_other_request(apps):
+    app = apps["plain"]
+    app.alone("probed", INPUTS[:1])
+    replies = app.together("probed")
+    numpy.testing.assert_allclose([r.json() for r in replies], app.alone("probed"), atol=1e-4)
+
+
+def test_calls_of_a_models_own_forward_and_of_its_bases_are_kept_apart(apps):
+    tally = apps["plain"].compare("two_ways", rounds=1)
+    assert tally["largest_rows"] > 1 and tally["off_because"] is None
+
+
 def test_after_an_error_or_an_out_of_memory_only_the_guilty_request_fails(apps):
     app = apps["plain"]
     expected = app.alone("fragile")

@@ -57,6 +57,25 @@ class Unbatchable(t.BertForSequenceClassification):
         return super().forward(input_ids, attention_mask)
 
 
+class TwoWays(t.BertForSequenceClassification):
+    def forward(self, input_ids, attention_mask=None):
+        return -super().forward(input_ids, attention_mask).logits
+
+
+def either_way(model, ids):
+    return model(ids) if ids.shape[1] % 2 else super(TwoWays, model).forward(ids).logits
+
+
+def probe(model, ids):
+    """Some requests look inside the model, with a hook that they remove again."""
+    if ids.shape[1] != 5:
+        return model(ids).logits
+    seen = []
+    with model.classifier.register_forward_hook(lambda *call: seen.append(call[2])):
+        model(ids)
+    return torch.cat(seen)
+
+
 def hooked():
     model = bert()
     model.classifier.register_forward_hook(lambda *_: None)
@@ -130,6 +149,8 @@ CASES = {
     "convbert": (lambda: t.ConvBertModel(t.ConvBertConfig(**BERT, embedding_size=32)), forward),
     "cache": (gpt2, forward),
     "hooked": (hooked, forward),
+    "probed": (bert, probe),
+    "two_ways": (lambda: TwoWays(t.BertConfig(**BERT)), either_way),
     "saliency": (bert, saliency),
     "fragile": (lambda: Fragile(t.BertConfig(**BERT)), forward),
     "unbatchable": (lambda: Unbatchable(t.BertConfig(**BERT)), forward),

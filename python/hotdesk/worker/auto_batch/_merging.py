@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hotdesk.worker import batch_rules
+from hotdesk.worker.batch_rules import Unsafe
+
 _TOKENS = "input_ids", "attention_mask", "token_type_ids"
 _OTHER_INPUTS = ("pixel_values",)
 
@@ -21,36 +24,6 @@ _TOLERANCE = 2e-4
 _OWN_HOOKS = "transformers.", "torch."
 _FORWARD_OPTIONS = "return_dict", "output_hidden_states", "use_cache", "interpolate_pos_encoding"
 _PER_TOKEN_OUTPUTS = "start_logits", "end_logits"  # And any with three dimensions.
-
-# Generation options that treat each row by itself.
-_SAFE = {
-    *("max_new_tokens", "min_new_tokens", "use_cache", "num_return_sequences"),
-    *("renormalize_logits", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
-    *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "early_stopping"),
-    "length_penalty",
-}
-# Those that count or read the prompt, and so its padding, in a decoder-only model.
-_SAFE_UNPADDED = {
-    *("max_length", "min_length", "num_beams", "repetition_penalty", "no_repeat_ngram_size"),
-    *("bad_words_ids", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
-    *("exponential_decay_length_penalty", "encoder_no_repeat_ngram_size"),
-    "encoder_repetition_penalty",
-}
-# Those that do nothing without sampling or an assistant, which are refused.
-_INERT = {
-    *("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff"),
-    *("eta_cutoff", "transformers_version", "num_assistant_tokens"),
-    *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind"),
-    "target_lookbehind",
-}
-_NEUTRAL_AT_ONE = {
-    *("num_beams", "num_beam_groups", "repetition_penalty", "encoder_repetition_penalty"),
-    "guidance_scale",
-}
-
-
-class Unsafe(Exception):
-    """Its message completes "the call runs alone, because ..."."""
 
 
 class Modes(NamedTuple):
@@ -108,11 +81,11 @@ class Call:
     """One call of a model. Making it raises `Unsafe` unless it may be merged."""
 
     def __init__(
-        self, model: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, model: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.model = model
-        self.run_alone = functools.partial(run, *args, **kwargs)
-        self._run = run
+        self._run = functools.partial(method, model)
+        self.run_alone = functools.partial(self._run, *args, **kwargs)
         self._options = self._name_arguments(args, kwargs)
         self._inputs = {
             name: self._options.pop(name)
@@ -127,11 +100,10 @@ class Call:
         settings, may_be_padded = self._examine()
         may_be_padded = may_be_padded and self._find_mask()
         self.weight = self._weigh()
-        self.kind: Hashable = (
-            *self._inputs,
-            *sorted(settings),
-        )  # Calls of a kind share their checks.
+        # Calls of a kind share their checks.
+        self.kind: Hashable = method, *self._inputs, *sorted(settings)
         self.group: Hashable = (
+            method,  # A subclass may call its base's `forward` as well as its own.
             self.modes,
             repr(sorted(settings.items())),
             None if may_be_padded else self.length,
@@ -175,9 +147,8 @@ class Call:
 
     def _find_mask(self) -> bool:
         """Supplies one that hides nothing, unless the model might have made its own."""
-        rope = getattr(self.model.config, "rope_scaling", None)
-        if not self.length or any(kind in str(rope) for kind in ("dynamic", "longrope")):
-            return False  # Those scale their positions by the longest row.
+        if not self.length or batch_rules.scales_by_longest_row(self.model):
+            return False
         if "attention_mask" not in _parameters(self.model.__class__):
             return False
         if "attention_mask" not in self._inputs:
@@ -256,27 +227,17 @@ class Generation(Call):
 
     def _examine(self) -> tuple[dict[str, Any], bool]:
         given = dict(self._options)
-        everything: dict[str, Any] = {}
-        for config in self.model.generation_config, given.pop("generation_config", None):
-            if config is not None:
-                everything.update((k, v) for k, v in vars(config).items() if v is not None)
-        everything.update(given)
-        settings = self._settings = {k: v for k, v in everything.items() if _has_effect(k, v)}
-
-        if "do_sample" in settings:
-            raise Unsafe("they sample, and a batch would draw other random numbers")
-        for name, value in settings.items():
-            if not (name in _SAFE or name in _SAFE_UNPADDED) or not _is_plain(value):
-                raise Unsafe(f"they use {name}, which is not known to be safe in a batch")
+        configs = self.model.generation_config, given.pop("generation_config", None)
+        settings = self._settings = batch_rules.safe_settings(given, *configs)
+        may_be_padded = batch_rules.allow_padding(settings, self.model)
         if self.model.config.is_encoder_decoder:
-            return settings, "encoder_repetition_penalty" not in settings
+            return settings, may_be_padded
         if not self.length:
             raise Unsafe("they give a decoder-only model no input_ids")
 
         mask = self._inputs.get("attention_mask")
-        counted = settings.keys() & _SAFE_UNPADDED - {"max_length"}
         is_left_padded = mask is None or bool(mask[:, -1].all())
-        return settings, "max_new_tokens" in settings and not counted and is_left_padded
+        return settings, may_be_padded and is_left_padded
 
     def _weigh(self) -> int:
         """Most of the cost is in the new tokens, which padding leaves as they are."""
@@ -313,21 +274,6 @@ def _rows_of(calls: Sequence[Call], copies: int) -> Iterator[tuple[Call, slice]]
     start = 0
     for call in calls:
         yield call, slice(start, start := start + call.rows * copies)
-
-
-def _has_effect(name: str, value: Any) -> bool:
-    if value is None or name in _INERT or name.startswith("_"):
-        return False
-    if name in _SAFE or name.endswith("_id") or not _is_plain(value):
-        return not (isinstance(value, list | dict) and not value)
-    return value != 1 if name in _NEUTRAL_AT_ONE else bool(value)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether its `repr` says all that there is to it."""
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    return type(value) in (bool, int, float, str)
 
 
 def _tensors(output: Any, name: str = "output") -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hotdesk.worker import batching, errors, spec
+from hotdesk.worker import batch_rules, batching, errors, spec
 from hotdesk.worker._import_hooks import after_import
 from hotdesk.worker.auto_batch import _stage
 
@@ -72,8 +72,7 @@ def _wrap(cls: type, name: str) -> None:
             methods = _methods.setdefault(model, {})
             if (turn.stage, generates) not in methods:
                 methods[turn.stage, generates] = _Method(turn.stage, type(model), generates)
-            run = functools.partial(original, model)
-            return methods[turn.stage, generates].call(turn, model, run, args, kwargs)
+            return methods[turn.stage, generates].call(turn, model, original, args, kwargs)
         finally:
             this_thread.turn = turn
 
@@ -107,7 +106,7 @@ class _Method:
         self,
         turn: _stage.Turn[Any],
         model: Any,
-        run: Callable[..., Any],
+        method: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
@@ -115,26 +114,28 @@ class _Method:
 
         obstacle = turn.find_obstacle() or self._off_because
         is_first, self._is_new = self._is_new, False
+        # The first request goes through undisturbed, to show what the handler does.
+        turn.must_finish |= is_first
+        gives_way = not turn.must_finish and (self._had_company or turn.has_company())
         call = None
         if not obstacle:
             try:
-                if is_first:
+                # A hook or a mode that this request has set must not meet the calls of others.
+                if is_first or gives_way:
                     self._inspect(model)
                 describe = _merging.Generation if self._generates else _merging.ForwardPass
-                call = describe(model, run, args, kwargs)
-            except _merging.Unsafe as why:
+                call = describe(model, method, args, kwargs)
+            except batch_rules.Unsafe as why:
                 obstacle = str(why)
             except Exception as error:  # If the call is at fault, the model will say so itself.
                 obstacle = f"they could not be examined ({type(error).__name__})"
         if obstacle:
             self._say(obstacle)
 
-        # The first request goes through undisturbed, to show what the handler does.
-        turn.must_finish |= is_first
-        if call and not turn.must_finish and (self._had_company or turn.has_company()):
+        if call and gives_way:
             return turn.interrupt(functools.partial(self._submit, call))
         self._stage.loop.call_soon_threadsafe(self._batcher.count_alone, call.rows if call else 1)
-        result = run(*args, **kwargs)
+        result = method(model, *args, **kwargs)
         if is_first:
             _merging.watch_gradients(result, lambda: self._turn_off("the handler takes gradients"))
         return result
@@ -144,7 +145,7 @@ class _Method:
 
         if fault := _merging.find_fault(model):
             self._turn_off(fault)
-            raise _merging.Unsafe(fault)
+            raise batch_rules.Unsafe(fault)
 
     def _turn_off(self, because: str) -> None:
         self._off_because = because
@@ -175,15 +176,13 @@ class _Method:
     # ---- On the batches' thread ----
 
     def _compute(self, calls: list["Call"]) -> list[Any]:
-        from hotdesk.worker.auto_batch import _merging
-
         with calls[0].modes.entered():
             if len(calls) == 1 or self._off_because:
                 return self._compute_alone(calls)
             try:
                 self._inspect(calls[0].model)
                 results = calls[0].run_merged(calls)
-            except _merging.Unsafe as why:
+            except batch_rules.Unsafe as why:
                 self._turn_off(str(why))
                 return self._compute_alone(calls)
             except Exception as error:

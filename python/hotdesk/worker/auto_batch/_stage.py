@@ -101,7 +101,7 @@ class Turn(Generic[_T]):
             return None
         stage.off_because = (
             f"the handler changes {min(names)} before it calls the model, and another request "
-            "would overwrite that. Keep it in a local variable"
+            "would overwrite that. Keep it in a local variable, or change it after the call"
         )
         if overwrites:
             with _state.undone(changes):

@@ -1,10 +1,12 @@
 """What a handler shares between its requests, as far as that can be seen from outside.
 
 That is the attributes of its object and class, the globals and closures of its functions, the
-containers and user-defined objects that those hold, and the settings of tokenizers and generation.
+containers and user-defined objects that those hold, and the settings of models, tokenizers and
+pipelines. The smallest are looked into first, so that a large table cannot use up the limit.
 """
 
 import functools
+import heapq
 import inspect
 import os
 import sys
@@ -24,6 +26,12 @@ _DEPTH_MAX = 3
 
 _ABSENT = object()
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_PARTS = "model", "tokenizer", "config", "generation_config"  # Of a library's object.
+# A transformers pipeline counts its calls. One of diffusers keeps a call's arguments on itself.
+_WITH_SETTINGS = {
+    "transformers": ("Tokenizer", "TokenizerFast", "Backend", "Config"),
+    "diffusers": ("Pipeline",),
+}
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -35,8 +43,10 @@ class _Holder:
     prefix: str  # Of the names of its contents.
     live: Any
     copy: Any  # A dict, a list or a length.
+    depth: int
     has_attributes: bool = False  # `live` is an object, not a container.
-    only_scalars: bool = False
+    is_librarys: bool = False  # Only its parts are watched,
+    has_settings: bool = False  # and its plain values, if so.
 
     def read(self) -> Any:
         if isinstance(self.live, types.CellType):
@@ -48,6 +58,11 @@ class _Holder:
         if isinstance(contents, dict):
             return dict(dict.items(contents))
         return contents.copy() if isinstance(contents, types.MappingProxyType) else list(contents)
+
+    def watches(self, key: Any, value: Any) -> bool:
+        if not self.is_librarys:
+            return not _is_dunder(key)
+        return key in _PARTS or (self.has_settings and type(value) in (*_SCALARS, list, tuple))
 
     def write(self, key: Any, value: Any) -> None:
         if isinstance(self.live, types.CellType):
@@ -96,6 +111,12 @@ class Snapshot:
         self._holders: list[_Holder] = []
         self._locks: list[tuple[str, Any]] = []
         self._seen: set[int] = set()
+        self._unopened: list[tuple[int, int]] = []  # A heap of sizes and places in `_holders`.
+        self._add_owner(owner)
+        while self._unopened and len(self._holders) < _HOLDERS_MAX:
+            self._add_contents(self._holders[heapq.heappop(self._unopened)[1]])
+
+    def _add_owner(self, owner: object) -> None:
         while isinstance(owner, functools.partial):
             owner = owner.func
         if inspect.ismethod(owner):
@@ -132,13 +153,21 @@ class Snapshot:
         if kind.get("has_attributes") and not hasattr(live, "__dict__"):
             return
         self._seen.add(id(live))
-        holder = _Holder(prefix, live, None, **kind)
+        holder = _Holder(prefix, live, None, depth, **kind)
         holder.copy = holder.read()
+        if not isinstance(holder.copy, int):
+            heapq.heappush(self._unopened, (len(holder.copy), len(self._holders)))
         self._holders.append(holder)
-        if isinstance(holder.copy, dict) and depth < _DEPTH_MAX and not holder.only_scalars:
-            for key, value in holder.copy.items():
+
+    def _add_contents(self, holder: _Holder) -> None:
+        if holder.is_librarys:
+            for part in _PARTS:
+                self._add_value(_name(holder, part), holder.copy.get(part), holder.depth)
+        elif holder.depth < _DEPTH_MAX:
+            is_dict = isinstance(holder.copy, dict)
+            for key, value in holder.copy.items() if is_dict else enumerate(holder.copy):
                 if type(value) not in _SCALARS and not _is_dunder(key):
-                    self._add_value(_name(holder, key), value, depth + 1)
+                    self._add_value(_name(holder, key), value, holder.depth + 1)
 
     def _add_value(self, name: str, value: Any, depth: int) -> None:
         kind = type(value)
@@ -148,14 +177,9 @@ class Snapshot:
             self._add_holder(name, value, depth)
         elif kind is types.SimpleNamespace or _is_users(kind):
             self._add_holder(f"{name}.", value, depth, has_attributes=True)
-        elif str(kind.__module__).startswith("transformers."):
-            if kind.__name__.endswith(
-                ("Tokenizer", "TokenizerFast", "Backend", "GenerationConfig")
-            ):
-                self._add_holder(f"{name}.", value, depth, has_attributes=True, only_scalars=True)
-            for part in "model", "tokenizer", "generation_config":
-                if (inner := getattr(value, "__dict__", {}).get(part)) is not None:
-                    self._add_value(f"{name}.{part}", inner, depth)
+        elif endings := _WITH_SETTINGS.get(str(kind.__module__).partition(".")[0]):
+            how = {"is_librarys": True, "has_settings": kind.__name__.endswith(endings)}
+            self._add_holder(f"{name}.", value, depth, has_attributes=True, **how)
 
 
 def _compare(holder: _Holder) -> Iterator[Change]:
@@ -163,9 +187,7 @@ def _compare(holder: _Holder) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old.keys() | new.keys():
             before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
-            if _is_same(before, after) or _is_dunder(key):
-                continue
-            if not holder.only_scalars or type(after) in _SCALARS:
+            if not _is_same(before, after) and holder.watches(key, after):
                 name = _name(holder, key) if _has_names(holder) else holder.prefix
                 yield Change(name, holder, key, before, after)
     elif isinstance(old, list) and isinstance(new, list):
