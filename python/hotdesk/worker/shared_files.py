@@ -5,10 +5,12 @@ outlives the last process to use it. A mapping holds a shared lock, which tells 
 may write there again. That is worth knowing, since fresh pages cost more than the copy.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
 import threading
+import weakref
 from contextlib import AbstractContextManager
 
 from hotdesk.worker.parcels import Parts
@@ -23,6 +25,13 @@ _EMPTY_MAX = 128
 Address = tuple[int, ...]  # A pid, its descriptor, and the inode.
 
 NOWHERE: Address = 0, 0, 0
+
+# Python's own `mmap` keeps a descriptor for each mapping, and users keep arrays by the thousand.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+_libc.mmap.restype = ctypes.c_void_p
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def can_share() -> bool:
@@ -53,13 +62,23 @@ def write(address: Address, parts: Parts) -> None:
 
 
 def view(address: Address) -> memoryview:
-    """Read-only. The memory lasts as long as any view of it."""
+    """The memory lasts as long as any view of it.
+
+    It is read-only, but torch pays no heed to that, so a page that is written becomes a copy.
+    """
     fd = _open(address)
     try:
         fcntl.flock(fd, fcntl.LOCK_SH)
-        return memoryview(mmap.mmap(fd, 0, prot=mmap.PROT_READ))
+        size = os.fstat(fd).st_size
+        start = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+        if start == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
     finally:
         os.close(fd)
+    # ctypes makes a type for each length, so lengths are rounded up.
+    memory = (ctypes.c_char * (1 << size.bit_length())).from_address(start)
+    weakref.finalize(memory, _libc.munmap, start, size).atexit = False
+    return memoryview(memory).cast("B")[:size].toreadonly()
 
 
 class SharedFile:
