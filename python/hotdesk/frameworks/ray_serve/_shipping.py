@@ -8,6 +8,7 @@ import base64
 import contextlib
 import copyreg
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -33,9 +34,11 @@ def _new_lock(is_reentrant: bool) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    # FastAPI keeps a lock with each included router. Another process can only want a new one.
     dispatch_table: ClassVar[Any] = ChainMap(
         {
+            # cloudpickle would drop the file's name, and with it the source and tracebacks' lines.
+            types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
+            # FastAPI keeps a lock with each included router. Another process wants a new one.
             type(threading.Lock()): lambda _: (_new_lock, (False,)),
             type(threading.RLock()): lambda _: (_new_lock, (True,)),
         },
