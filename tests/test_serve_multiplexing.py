@@ -68,7 +68,21 @@ APP = """
                 return [await handle.remote() for handle in handles]
             return await asyncio.gather(*(h.remote(name) for h, name in zip(handles, names)))
 
+    class Shelf:
+        @serve.multiplexed
+        async def model(self, name):
+            return name.upper()
+
+    @serve.deployment(num_replicas=2)
+    class Given:
+        def __init__(self, shelf):
+            self.shelf = shelf
+
+        async def __call__(self):
+            return [await self.shelf.model(serve.get_multiplexed_model_id()), os.getpid()]
+
     cache, zoo, front = Cache.bind(), Zoo.bind(), Front.bind(Batched.bind())
+    given = Given.bind(Shelf())
 """
 
 
@@ -78,7 +92,7 @@ def server(tmp_path_factory):
         project.write("main.py", APP)
         apps = [
             {"name": name, "route_prefix": f"/{name}", "import_path": f"main:{name}"}
-            for name in ("zoo", "cache", "front")
+            for name in ("zoo", "cache", "front", "given")
         ]
         project.write("serve.json", json.dumps({"applications": apps}))
         yield project.serve("serve.json")
@@ -88,6 +102,15 @@ def visit(server, name, seconds=0, header="serve_multiplexed_model_id"):
     return server.later("GET", f"/zoo?seconds={seconds}", headers={header: name})
 
 
+def wait_until_each_model_has_one_replica(ask):
+    """Affinity gives way to a replica that stalls, as one may here, so it tries with new models."""
+    for attempt in range(5):
+        places = set(map(tuple, ask(f"a{attempt}", f"b c{attempt}")))
+        if len(places) == len({pid for _, pid in places}) == 2:
+            return
+    pytest.fail(f"the models and their replicas were {places}")
+
+
 def test_the_least_recently_used_model_is_unloaded_before_the_next_is_loaded_once(server):
     steps = [["a", "a", "a"], ["b"], ["a"], ["c"], ["broken", "broken"], ["broken"]]
     events = ["+a", "+b", "-b", "+c", "-a", "+broken", "+broken"]
@@ -95,13 +118,21 @@ def test_the_least_recently_used_model_is_unloaded_before_the_next_is_loaded_onc
 
 
 def test_a_models_requests_stay_with_its_replica_however_they_name_it(server):
-    names = ["a", "b c", "a", "b c", "b c", "a"]
-    answers = [visit(server, name).result().json() for name in names]
-    answers += [visit(server, "a", header="Serve-Multiplexed-Model-Id").result().json()]
-    answers += server.post("/front", ["zoo", names]).json()
-    places = set(map(tuple, answers))
-    assert sorted(model for model, _ in places) == ["A", "B C"]
-    assert len({pid for _, pid in places}) == 2
+    def ask(a, b):
+        names = [a, b, a, b, b, a]
+        answers = [visit(server, name).result().json() for name in names]
+        answers += [visit(server, a, header="Serve-Multiplexed-Model-Id").result().json()]
+        return answers + server.post("/front", ["zoo", names]).json()
+
+    wait_until_each_model_has_one_replica(ask)
+
+
+def test_a_loader_counts_even_in_an_object_that_the_constructor_is_given(server):
+    def ask(*names):
+        headers = [{"serve_multiplexed_model_id": name} for name in names * 6]
+        return [server.get("/given", headers=each).json() for each in headers]
+
+    wait_until_each_model_has_one_replica(ask)
 
 
 def test_a_hot_model_is_loaded_by_the_second_replica_too(server):

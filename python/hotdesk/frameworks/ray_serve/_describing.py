@@ -34,6 +34,10 @@ _SAME_IN_SPEC = (
 
 def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) -> spec.App:
     deployments = [_describe_one(plan, node, options[name]) for name, node in nodes.items()]
+    kept = _multiplexing.models_kept_by(list(nodes.values()))
+    for deployment, models in zip(deployments, kept, strict=True):
+        deployment.affinity_header = _multiplexing.HEADER if models else None
+        deployment.affinity_keys = models
     ingress = deployments[0]
     ingress.request_timeout_s = plan.request_timeout_s
     prefix = options[ingress.name]["route_prefix"]
@@ -57,7 +61,6 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     scaling = _scaling(options, plan.target_capacity)
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
-    models = _multiplexing.models_kept_by(deployment.func_or_class)
     return spec.Deployment(
         name=deployment.name,
         template=plan.template(
@@ -67,8 +70,6 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         scaling=scaling,
         max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
         calls=node.calls,
-        affinity_header=_multiplexing.HEADER if models else None,
-        affinity_keys=models,
         start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
         health_check_period_s=options["health_check_period_s"],
         health_check_timeout_s=options["health_check_timeout_s"],

@@ -5,17 +5,21 @@ import contextvars
 import functools
 import inspect
 import types
+import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from hotdesk.frameworks.ray_serve._graph import Node
 from hotdesk.worker import errors, members, requests
 
 HEADER = "serve_multiplexed_model_id"
 
 _SPELLINGS = HEADER.encode(), HEADER.replace("_", "-").encode()  # Proxies may drop the first.
 _CAPACITY = "_hotdesk_models_max"
-_UNLIMITED = -1
+_USUAL_CAPACITY, _UNLIMITED = 3, -1
+
+_loaders: "weakref.WeakSet[Any]" = weakref.WeakSet()  # All that this process has decorated.
 
 # Set where it does not come from an HTTP request: in a handle's call, a batch or a loader.
 model_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("model_id", default=None)
@@ -29,12 +33,27 @@ def get_multiplexed_model_id() -> str:
     )
 
 
-def models_kept_by(code: Any) -> int:
-    """How many models a replica of this class or function keeps; 0 if it keeps none."""
+def models_kept_by(nodes: list[Node]) -> Iterator[int]:
+    """How many models a replica keeps, or 0, for each deployment of an app.
+
+    A loader that none of them shows, such as one in an object that a constructor is given, is put
+    down to those that call no other. To be wrong does no harm until a request names a model.
+    """
+    shown = [_loaders_of(node.deployment.func_or_class) for node in nodes]
+    unclaimed = set(_loaders).difference(*shown)
+    for node, own in zip(nodes, shown, strict=True):
+        functions = _functions_of(node.deployment.func_or_class)
+        makes_one = any("multiplexed" in each.__code__.co_names for each in functions)
+        loaders = own if own or node.callees else unclaimed
+        capacities = (getattr(loader, _CAPACITY) for loader in loaders)
+        yield max(capacities, default=_USUAL_CAPACITY if makes_one else 0)
+
+
+def _loaders_of(code: Any) -> set[Any]:
     own = _functions_of(code)
     named = [each.__globals__.get(name) for each in own for name in each.__code__.co_names]
     reachable = [*own, *(function for each in named for function in _functions_of(each))]
-    return max((getattr(function, _CAPACITY, 0) for function in reachable), default=0)
+    return {function for function in reachable if hasattr(function, _CAPACITY)}
 
 
 def _functions_of(code: Any) -> list[Any]:
@@ -89,7 +108,7 @@ async def _unload(name: str, model: Any) -> None:
         errors.warn(f"the model {name!r} failed to unload: {errors.explain(error)}")
 
 
-def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
+def multiplexed(func: Any = None, max_num_models_per_replica: int = _USUAL_CAPACITY) -> Any:
     limit = max_num_models_per_replica
     if type(limit) is not int:
         raise TypeError(f"max_num_models_per_replica must be an integer, not {limit!r}")
@@ -109,6 +128,7 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
             return await _get_model(loader, capacity, parameters, [*args, *kwargs.values()])
 
         setattr(get_model, _CAPACITY, capacity)
+        _loaders.add(get_model)
         return get_model
 
     return decorate if func is None else decorate(func)
