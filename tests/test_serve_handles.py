@@ -253,6 +253,38 @@ def test_an_array_that_is_kept_is_never_written_over(server):
     assert run(server, scenario) == [[1, 3, 5, 7], [30, 60]]
 
 
+def test_a_large_array_holds_no_descriptor_and_survives_a_write_such_as_torch_makes(server):
+    scenario = """
+        import ctypes
+
+        def keep(worker, array):
+            ctypes.memset(array.ctypes.data, 1, 1)
+            worker.arrays = [*getattr(worker, "arrays", []), array]
+            return len(os.listdir("/proc/self/fd"))
+
+        counts = [await ten.run.remote(keep, numpy.zeros(1 << 17, "uint8")) for _ in range(20)]
+        sums = await ten.run.remote(lambda w: {int(each.sum()) for each in vars(w).pop("arrays")})
+        return [counts[-1] - counts[0] < 10, list(sums)]
+    """
+    assert run(server, scenario) == [True, [1]]
+
+
+def test_a_timeout_of_the_callees_own_keeps_its_class_through_a_chain(server):
+    scenario = """
+        class Late(TimeoutError):
+            pass
+
+        def be_late(worker):
+            raise Late
+
+        try:
+            await asyncio.to_thread(double.remote(one.run.remote(be_late)).result)
+        except Late:
+            return True
+    """
+    assert run(server, scenario) is True
+
+
 def test_shared_memory_goes_with_its_last_user(server):
     scenario = """
         kept = await double.remote(numpy.ones(1 << 18))
@@ -389,3 +421,49 @@ def test_a_call_that_needs_its_callers_seat_fails_with_the_reason(project):
     server = project.serve(write_apps(project, CIRCLE), env=gpus.env)
     assert "app/whole" in (said := server.get().text)
     assert "waiting for calls to be answered" in said
+
+
+SLOTS = """
+    import asyncio, pathlib
+    from ray import serve
+
+    @serve.deployment(max_ongoing_requests=1)
+    class Door:
+        def __init__(self, back):
+            self.back = back
+
+        async def __call__(self, request):
+            return await self.back.remote()
+
+        def knock(self):
+            return "answered"
+
+    @serve.deployment
+    async def back():
+        return await serve.get_app_handle("app").knock.remote()
+
+    @serve.deployment(max_ongoing_requests=1)
+    async def patient(request=None):
+        if request:
+            serve.get_app_handle("other").remote()
+            while not pathlib.Path("go").exists():
+                await asyncio.sleep(0.01)
+        else:
+            print("the call that no one awaited has run")
+
+    app, other = Door.bind(back.bind()), patient.bind()
+"""
+
+
+def test_a_circle_of_slots_fails_with_the_reason_unless_the_call_is_not_awaited(project):
+    server = project.serve(write_apps(project, SLOTS))
+    reply = server.get()
+    assert reply.status == 503
+    assert "app/Door cannot take this call: all of its slots are held" in reply.text
+
+    unawaited = server.later("GET", "/other")
+    wait_for(lambda: server.status()["apps"][1]["deployments"][0]["waiting"])
+    assert server.get().status == 503  # It is younger, so the other has had its patience.
+    project.write("go", "")
+    assert unawaited.result().status == 200
+    server.wait_for_log("the call that no one awaited has run")

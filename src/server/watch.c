@@ -2,6 +2,7 @@
 
 #include "machine/memory.h"
 #include "policy/pressure.h"
+#include "server/circles.h"
 #include "server/hang.h"
 #include "server/replica.h"
 #include "server/request.h"
@@ -71,6 +72,10 @@ static void on_timer(uv_timer_t *timer)
                     websocket_watch(request, now_ns);
             hang_check(replica, now_ns);
         }
+    }
+    if (now_ns >= deployments->watch.circles_due_ns) {
+        deployments->watch.circles_due_ns = now_ns + MS(500);
+        circles_break(deployments, now_ns);
     }
     deployments_replan(deployments);
 

@@ -22,6 +22,9 @@ class Exchange:
     threads: int
     on_message: Callable[[bytes], None] | None  # Gets each WIRE_MESSAGE of a WebSocket.
     @property
+    def id(self) -> int:
+        """The core's own name for it, where `request_id` may be the client's."""
+    @property
     def request_id(self) -> str: ...
     @property
     def headers(self) -> list[tuple[bytes, bytes]]: ...

@@ -31,6 +31,7 @@ __all__ = [
     "Refused",
     "RemoteError",
     "Route",
+    "break_circle",
     "control_path",
     "find",
     "point_at",
@@ -117,6 +118,22 @@ def find(app: str, deployment: str = "") -> str:
     return str(answer.body, "utf-8")
 
 
+def break_circle(request: int, app: str, deployment: str, reason: str) -> None:
+    """Fails that request's calls to that deployment, if they are waited for."""
+    with _switchboard().lock:
+        made = [call for each in _unfinished if each.id == request for call in _unfinished[each]]
+    for call in made:
+        if call._wakers and call.route.app == app and call.route.deployment in (deployment, ""):
+            call.fail(Refused(503, reason))
+
+
+@dataclass(slots=True)
+class _Value(Piece):
+    """From a callee in this process."""
+
+    value: Any = None
+
+
 class Call:
     """Await it or ask for its `result`; or, if it is a stream, iterate over it.
 
@@ -131,7 +148,7 @@ class Call:
         self._head = _head_of(route) + _inherited_headers(self._exchange)
         self._pieces: deque[Piece] = deque()
         self._unread_bytes = 0
-        self._error: BaseException | None = None  # It follows the pieces.
+        self.error: BaseException | None = None  # It follows the pieces.
         self._value: list[Any] = []  # Once it has been unpacked.
         self._wakers: list[Callable[[], None]] = []
         self._is_neglected = False
@@ -165,6 +182,13 @@ class Call:
             if not self.is_done:
                 self._end(error)
                 self._board.hang_up(self)
+        self._board.run_deferred()
+
+    def deliver(self, values: list[Any], *, has_ended: bool) -> None:
+        """For a subclass whose callee is in this process: the result, or items of the stream."""
+        with self._board.lock:
+            if not self.is_done:
+                self._hear([_Value(_call_wire.RETURNED, b"", value=v) for v in values], has_ended)
         self._board.run_deferred()
 
     def cancel(self) -> None:
@@ -202,7 +226,7 @@ class Call:
             return
         if isinstance(error, Cancelled):
             self._pieces.clear()
-        self._error = error
+        self.error = error
         self.is_done = True
         if self._is_neglected:
             self._board.remove_neglected()
@@ -266,8 +290,8 @@ class Call:
         """After a TimeoutError the call goes on."""
         if not self.is_done:
             self._block(timeout_s)
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         if not self._value:
             self._value.append(_value_of(self._pieces[0]))
         return self._value[0]
@@ -297,7 +321,7 @@ class Call:
             if piece := self._take():
                 return _value_of(piece)
             self._block(None)
-        raise self._error or StopIteration
+        raise self.error or StopIteration
 
     def __aiter__(self) -> "Call":
         return self
@@ -307,7 +331,7 @@ class Call:
             if piece := self._take():
                 return _value_of(piece)
             await self._suspend()
-        raise self._error or StopAsyncIteration
+        raise self.error or StopAsyncIteration
 
 
 def _resume(future: "asyncio.Future[None]") -> None:
@@ -322,7 +346,7 @@ def _resume(future: "asyncio.Future[None]") -> None:
 def _value_of(piece: Piece) -> Any:
     if piece.status != _call_wire.RETURNED:
         raise _error_of(piece)
-    return parcels.unpack(piece.body)
+    return piece.value if isinstance(piece, _Value) else parcels.unpack(piece.body)
 
 
 def _error_of(piece: Piece) -> CallError:
@@ -357,7 +381,7 @@ def _head_of(route: Route) -> bytes:
 def _inherited_headers(exchange: Exchange | None) -> bytes:
     if exchange is None:
         return b""
-    lines = b"x-request-id: %b\r\n" % exchange.request_id.encode()
+    lines = b"x-request-id: %b\r\nparent: %d\r\n" % (exchange.request_id.encode(), exchange.id)
     for name, value in exchange.headers:
         if name in _TRACE_HEADERS and _HEADER_VALUE.fullmatch(value):
             lines += b"%b: %b\r\n" % (name, value)

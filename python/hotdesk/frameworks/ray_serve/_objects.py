@@ -21,6 +21,8 @@ def result_of(call: calls.Call, timeout_s: float | None = None) -> Any:
     except calls.CallError as error:
         raise _errors.translate(error, call.request_id) from None
     except TimeoutError as error:
+        if error is call.error:  # Not the wait's: a callee's, such as that of an argument.
+            raise
         raise _errors.GetTimeoutError(str(error)) from None
 
 
@@ -47,6 +49,9 @@ class ObjectRef(Generic[Value]):
     def __reduce__(self) -> Any:
         """No store holds the value for another process to fetch, so it goes along."""
         return ObjectRef, (self._get(),)
+
+    def hex(self) -> str:
+        return f"{id(self):056x}"
 
     def future(self) -> "concurrent.futures.Future[Value]":
         future: concurrent.futures.Future[Value] = concurrent.futures.Future()

@@ -214,6 +214,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyMemberDef members[] = {
+    {"id", T_ULONGLONG, offsetof(struct exchange, claim.id), READONLY, NULL},
     {"task", T_OBJECT, offsetof(struct exchange, task), 0, NULL},
     {"headers", T_OBJECT, offsetof(struct exchange, headers), READONLY, NULL},
     {"on_message", T_OBJECT, offsetof(struct exchange, on_message), 0, NULL},

@@ -1,0 +1,65 @@
+#include "policy/circle.h"
+
+#include "base/units.h"
+#include "check.h"
+
+#define RUNS(pool, parent) {(pool), (parent), true}
+#define WAITS(pool, parent) {(pool), (parent), false}
+#define MARKED(jobs, pools) marked(jobs, COUNT_OF(jobs), pools, COUNT_OF(pools))
+
+/* A bit for each job that is in a circle. */
+static unsigned marked(struct circle_job *jobs, size_t job_count, struct circle_pool *pools,
+                       size_t pool_count)
+{
+    unsigned bits = 0;
+
+    circle_mark(jobs, job_count, pools, pool_count);
+    for (size_t i = 0; i < job_count; i++)
+        bits |= (unsigned)jobs[i].is_in_circle << i;
+    return bits;
+}
+
+static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
+{
+    struct circle_pool pools[] = {{.slots = 2}};
+    struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(0, CIRCLE_NONE), WAITS(0, 0),
+                                WAITS(0, 1)};
+
+    assert_int_equal(MARKED(jobs, pools), 0xf);
+    jobs[3].parent = 0; /* The second will end by itself. */
+    assert_int_equal(MARKED(jobs, pools), 0);
+    jobs[3].parent = 1;
+    jobs[1].pool = CIRCLE_NONE;
+    assert_int_equal(MARKED(jobs, pools), 0);
+}
+
+static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
+{
+    struct circle_pool pools[] = {{.slots = 1}, {.slots = UINT64_MAX}};
+    struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(1, 0), WAITS(0, 1)};
+
+    assert_int_equal(MARKED(jobs, pools), 0x7);
+    pools[0].slots = UINT64_MAX;
+    assert_int_equal(MARKED(jobs, pools), 0);
+}
+
+static void those_that_only_wait_behind_a_circle_are_not_in_it(void **state)
+{
+    struct circle_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
+    struct circle_job jobs[] = {
+        RUNS(0, CIRCLE_NONE), RUNS(1, CIRCLE_NONE), WAITS(1, 0),           WAITS(0, 1),
+        RUNS(2, CIRCLE_NONE), WAITS(0, 4),          WAITS(2, CIRCLE_NONE), WAITS(0, CIRCLE_NONE),
+    };
+
+    assert_int_equal(MARKED(jobs, pools), 0xf);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_call_to_oneself_is_stuck_only_if_every_slot_is),
+        cmocka_unit_test(a_circle_may_pass_through_a_pool_that_has_room),
+        cmocka_unit_test(those_that_only_wait_behind_a_circle_are_not_in_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
