@@ -275,6 +275,86 @@ def test_the_api_of_2022(project):
     assert (done.returncode, done.stdout) == (0, "['length', 'relay']\n"), done.stderr
 
 
+def test_a_scripts_classes_keep_their_source(project):
+    write_script(
+        project,
+        textwrap.dedent("""
+        @serve.deployment
+        class Older:
+            def __init__(self, model):
+                self.model = model
+
+            async def __call__(self):
+                raise ValueError(await (await self.model.remote()))
+
+        serve.run(Older.bind(Model.bind())).remote().result()
+        """),
+    )
+    said = project.hotdesk("run", "main.py", *ANY_PORT).stderr
+    assert "    raise ValueError(await (await self.model.remote()))" in said
+    assert "ValueError: hello" in said
+
+
+def test_local_testing_mode_runs_an_app_beside_the_tests_mocks(project):
+    project.write(
+        "main.py",
+        """
+        import asyncio, threading
+        from unittest import mock
+        from ray import serve
+
+        @serve.deployment(user_config={"tax": 2})
+        class Till:
+            def __init__(self, prices):
+                self.prices = prices
+
+            def reconfigure(self, config):
+                self.tax = config["tax"]
+
+            @serve.batch
+            async def __call__(self, names):
+                return [self.prices(name) + self.tax for name in names]
+
+            def count(self):
+                yield from (1, 2)
+                raise KeyError
+
+            async def hang(self, began, ended):
+                began.set()
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    ended.set()
+
+        @serve.deployment
+        class Shop:
+            def __init__(self, till):
+                self.till = till
+
+            async def __call__(self, name):
+                return await self.till.remote(self.till.remote(name))
+
+        prices = mock.Mock(return_value=10)
+        shop = serve.run(Shop.bind(Till.bind(prices)), _local_testing_mode=True)
+        assert shop.remote("tea").result() == 12
+        assert prices.call_args_list == [mock.call("tea"), mock.call(12)]
+
+        till, seen = serve.run(Till.bind(prices), _local_testing_mode=True), []
+        try:
+            seen.extend(till.options(stream=True).count.remote())
+        except KeyError:
+            print(seen)
+        began, ended = threading.Event(), threading.Event()
+        hanging = till.hang.remote(began, ended)
+        began.wait()
+        hanging.cancel()
+        ended.wait()
+        """,
+    )
+    done = project.hotdesk("run", "main.py", *ANY_PORT)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[1, 2]\n", "")
+
+
 @pytest.mark.plain
 def test_a_projects_own_tests(project):
     project.write(

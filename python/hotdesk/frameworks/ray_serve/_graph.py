@@ -29,6 +29,8 @@ class Node:
 
     def with_handles(self, handle_for: Callable[[str], Any]) -> Deployment:
         """Only the holders are copied, so a model among the arguments stays shared."""
+        if not self.callees:
+            return self.deployment
         memo = {id(part): part for holder in self.holders for part in _parts_of(holder)}
         for holder in self.holders:
             memo.pop(id(holder), None)

@@ -62,7 +62,8 @@ class BaseHandle:
                 f"characters, not {model_id!r:.80}"
             )
         changes = {field: options[key] for key, field in _ROUTE_FIELDS.items() if key in options}
-        kind = DeploymentHandle if options.get("use_new_handle_api") else type(self)
+        is_renewed = options.get("use_new_handle_api") and not isinstance(self, DeploymentHandle)
+        kind = DeploymentHandle if is_renewed else type(self)
         return kind._on(_changed(self._route, **changes))
 
     def __getattr__(self: Handle, name: str) -> Handle:
@@ -79,8 +80,11 @@ class BaseHandle:
     def _init(self, **options: Any) -> None:
         """In Ray it starts the handle's router."""
 
+    def _new_call(self) -> calls.Call:
+        return calls.Call(self._route)
+
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> calls.Call:
-        call = calls.Call(self._route)
+        call = self._new_call()
         _send_when_ready(call, args, kwargs)
         return call
 

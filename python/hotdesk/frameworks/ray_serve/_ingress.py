@@ -50,11 +50,17 @@ def app_of(code: Any) -> Any:
     return getattr(code, _APP, None)
 
 
-def build(instance: Any, replica: Replica) -> AsgiApp:
-    """The app that serves this replica."""
+def unbound(instance: Any) -> AsgiApp:
+    """Its app, whose routes may still lack their `self`."""
     given = app_of(type(instance))
     is_builder = inspect.isfunction(given) and len(inspect.signature(given).parameters) < 3
     app: AsgiApp = given() if is_builder else given
+    return app
+
+
+def build(instance: Any, replica: Replica) -> AsgiApp:
+    """The app that serves this replica."""
+    app = unbound(instance)
     if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
         for kind in _errors.UNAVAILABLE:
             handlers.setdefault(kind, _http.answer_unavailable)

@@ -39,7 +39,7 @@ def construct_once(deployment: Deployment, options: Options, stand_in: Replica) 
     context = _enter_context(options, stand_in)
     _logs.configure({**options["logging_config"], "logs_dir": None}, context)
     with _missing.explained():
-        instance = _event_loop.run_before_fork(_construct(deployment))
+        instance = _event_loop.run_before_fork(construct(deployment))
     if context.was_asked_for:
         raise Unshareable("called serve.get_replica_context(), which differs in each replica")
     return instance
@@ -61,7 +61,7 @@ async def lifecycle(
     async with AsyncExitStack() as stack:
         with _missing.explained():
             if servable is None:
-                servable = await _construct(deployment)
+                servable = await construct(deployment)
             context.servable_object = servable
             if destructor := getattr(servable, "__del__", None):
                 stack.callback(_disarm, type(servable))
@@ -75,7 +75,7 @@ async def lifecycle(
                     state = await stack.enter_async_context(lifespan(app))
 
             async def configure(live: str | None) -> None:
-                await _reconfigure(servable, _live.user_config(options, live), context.rank)
+                await reconfigure(servable, _live.user_config(options, live), context.rank)
 
             await configure(replica.live)
         check_health = None
@@ -93,7 +93,7 @@ async def lifecycle(
         )
 
 
-async def _construct(deployment: Deployment) -> Any:
+async def construct(deployment: Deployment) -> Any:
     cls: Any = deployment.func_or_class
     if not inspect.isclass(cls):
         return cls
@@ -112,7 +112,7 @@ def _disarm(cls: Any) -> None:
         cls.__del__ = lambda self: None
 
 
-async def _reconfigure(servable: Any, user_config: Any, rank: _context.ReplicaRank) -> None:
+async def reconfigure(servable: Any, user_config: Any, rank: _context.ReplicaRank) -> None:
     if not hasattr(servable, "reconfigure"):
         return
     if "rank" in inspect.signature(servable.reconfigure).parameters:

@@ -158,6 +158,10 @@ def run(
     target: Any, blocking: bool = False, name: str = "default", *args: Any, **options: Any
 ) -> Any:
     options.update(zip(("route_prefix", "logging_config"), args, strict=False))
+    if options.get("_local_testing_mode"):
+        from hotdesk.frameworks.ray_serve import _deploying, _local
+
+        return _local.run(_deploying.order_for(target, name, {}).application, name)
     if address := {key: options[key] for key in ("host", "port") if options.get(key)}:
         start(http_options=address)
     given = {key: options[key] for key in options.keys() & {"route_prefix", "logging_config"}}
