@@ -5,9 +5,10 @@ struct scene {
     struct circle_pool *pools, *pools_end;
 };
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `job`. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `job`. */
 #define JOBS_EACH(job, scene)                                                                      \
-    for (struct circle_job *job = (scene).jobs; (job) < (scene).jobs_end; (job)++)
+    for (struct circle_job *job = (scene).jobs; job < (scene).jobs_end; job++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* In each pool, counts the suspects that are running, or those that are waiting. */
 static void tally(struct scene scene, bool is_running)

@@ -101,8 +101,8 @@ async def _live(
                 _configuring.start(service.configure, live, seat)
             case {"op": "threads", "count": count}:
                 _pools.resize(count)
-            case {"op": "circle", **where}:
-                importlib.import_module("hotdesk.worker.calls").break_circle(**where)
+            case {"op": "circle"} as circle:
+                importlib.import_module("hotdesk.worker.calls").break_circle(circle)
             case {"op": "watch_loop"}:
                 loop_watch.renew()
 

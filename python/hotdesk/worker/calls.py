@@ -118,13 +118,14 @@ def find(app: str, deployment: str = "") -> str:
     return str(answer.body, "utf-8")
 
 
-def break_circle(request: int, app: str, deployment: str, reason: str) -> None:
-    """Fails that request's calls to that deployment, if they are waited for."""
+def break_circle(order: dict[str, Any]) -> None:
+    """Fails a request's calls to a deployment, if they are waited for. See src/server/circles.h."""
+    request, app, deployment = order["request"], order["app"], order["deployment"]
     with _switchboard().lock:
         made = [call for each in _unfinished if each.id == request for call in _unfinished[each]]
     for call in made:
         if call._wakers and call.route.app == app and call.route.deployment in (deployment, ""):
-            call.fail(Refused(503, reason))
+            call.fail(Refused(503, order["reason"]))
 
 
 @dataclass(slots=True)
