@@ -261,6 +261,14 @@ def test_a_pin_is_installed_if_it_can_be_and_is_otherwise_a_warning(project, sit
     assert "warning: here asks for old==3, but 1.0 is installed" in capsys.readouterr().err
 
 
+def test_a_pin_does_not_wait_long_for_an_index_that_is_down(project, site, monkeypatch, capsys):
+    monkeypatch.delenv("UV_HTTP_RETRIES")
+    site.special["/old/"] = b"HTTP/1.0 503 Down\r\n\r\n"
+    assert install(project, "old==2") == []
+    assert site.asked.count(("/old/", None)) == 2
+    assert "HOTDESK_INSTALL=0 keeps to what is installed" in capsys.readouterr().err
+
+
 def test_what_hotdesk_needs_is_not_displaced(project, site):
     site.publish("toy", "1.0", "starlette<0.2")
     site.publish("starlette", "0.1")

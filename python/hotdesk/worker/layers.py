@@ -18,6 +18,8 @@ from hotdesk.worker.errors import UserError, note, warn
 _NAMES_SHOWN_MAX = 8
 _LOCAL_FILES_MAX = 20_000
 _NOT_SOURCE = "__pycache__", "build", ".egg-info"
+# For an app that can start without the index. uv would wait two minutes for a silent one.
+_IMPATIENCE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_TIMEOUT": "10"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,11 @@ def _build(
 ) -> None:
     what = _listed(short.missing) or "other versions of packages"
     note(f"installing {what} for {wanted.source}. Your own environment is not changed")
-    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
+    env = wanted.env
+    if not short.missing:
+        note(f"{short.unlike[0]}. HOTDESK_INSTALL=0 keeps to what is installed")
+        env = {**_IMPATIENCE, **os.environ, **env}
+    installer = _uv.Installer(layer, wanted.folder, env, is_for_pip=wanted.is_for_pip)
     lines = [line.text for line in wanted.lines]
     if failure := installer.install(lines, wanted.options, present=path, provided=provided):
         sequel = "Correct the requirement, or install it where hotdesk is"
