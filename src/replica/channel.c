@@ -9,6 +9,7 @@
 
 enum {
     READ_BYTES = 256 << 10,
+    KEPT_BYTES = 4 * READ_BYTES, /* Enough for any reply. A description may need more, once. */
     DRAIN_READS_MAX = 64, /* Far more than a socket holds: a living peer cannot keep us here. */
 };
 
@@ -106,6 +107,8 @@ static bool read_once(struct channel *channel)
         deliver(channel, &frame);
     if (channel->is_reading && (got <= 0 || found < 0))
         breaks(channel);
+    if (!buffer_size(&channel->input) && channel->input.capacity > KEPT_BYTES)
+        buffer_fini(&channel->input);
     return true;
 }
 
