@@ -17,7 +17,7 @@ from soak.faults import Faults
 from soak.ledger import Ledger
 from soak.machine import Machine
 
-_CLIENTS = {"front": 16, "graph": 6, "left": 1, "right": 1}
+_CLIENTS = {"front": 48, "graph": 14, "left": 1, "right": 1}
 # For the dashboard's history and for gaps in the heap. In a million, 5 bytes a request pass it.
 _MEMORY_SLACK_KIB = 4096
 _QUIET_S = 2.5  # By then the core has given back the memory that it has freed.
