@@ -103,6 +103,8 @@ def test_a_graph_lists_callers_before_callees_and_a_shared_callee_once(server):
         ("anext(one.options(stream=True).count.remote(0, 'picky'))", "RayTaskError Picky", "7"),
         ("one.options(stream=True).count.remote(1)", "TypeError", "Use `async for`"),
         ("one.remote([one.remote(1)])", "RayServeException", "not inside a list"),
+        ("one.remote(one.options(stream=True).count.remote(1))", "RayServeException", "Iterate"),
+        ("one.options(method_name='a' + chr(13)).remote()", "RayServeException", r"'a\r' that"),
         ("one.remote(request)", "TypeError", "await request.json()"),
         ("one.remote(threading.Lock())", "TypeError", "pickle"),
         ("one.run.remote(lambda _: threading.Lock())", "RayTaskError TypeError", "pickle"),

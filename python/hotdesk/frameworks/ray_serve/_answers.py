@@ -75,7 +75,7 @@ class Answerer:
         kind = type(self._servable)
         public = [each for each in dir(kind) if each[0] != "_" and callable(getattr(kind, each))]
         raise RayServeException(
-            f"Tried to call a method '{name}' that does not exist. Available methods: {public}."
+            f"Tried to call a method {name!r} that does not exist. Available methods: {public}."
         )
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:

@@ -148,6 +148,12 @@ class DeploymentResponseGenerator(_Response, Generic[Result]):
     def result(self, **options: Any) -> NoReturn:
         raise TypeError("a DeploymentResponseGenerator has no result(). Iterate over it")
 
+    def __reduce__(self) -> NoReturn:
+        raise RayServeException(
+            "a DeploymentResponseGenerator cannot be passed on. Iterate over it here, or pass the "
+            "handle and let the callee make the call"
+        )
+
     def __aiter__(self) -> "DeploymentResponseGenerator[Result]":
         return self
 
