@@ -1,7 +1,5 @@
-"""The releases of BentoML that are tested, each in a folder that goes ahead of .venv's packages.
-
-Their requirements conflict with each other and with tools/pins.txt, so each has its own pins.
-"""
+"""The releases of BentoML that are tested. The current one is in .venv, and the old one is in a
+folder that goes ahead of .venv's packages, with pins of its own."""
 
 import fcntl
 import functools
@@ -11,21 +9,19 @@ import sys
 
 from harness import ROOT
 
-CURRENT, OLD = "1.4", "1.1"
 
-
-def env(release=CURRENT):
-    """What makes a process import that release."""
-    return {"PYTHONPATH": str(packages(release)), "BENTOML_DO_NOT_TRACK": "True"}
+def env(project, *, is_old=False, **more):
+    path = {"PYTHONPATH": str(old_packages())} if is_old else {}
+    return {**path, "BENTOML_HOME": str(project.path / "home"), **more}
 
 
 @functools.cache
-def packages(release):
-    """Installs it on first use, less what .venv has at the same version."""
+def old_packages():
+    """Installs them on first use, less what .venv has at the same version."""
     borrowed = (ROOT / "tools/pins.txt").read_text().splitlines()
-    pins = (ROOT / f"tools/bentoml/{release}.txt").read_text().splitlines()
+    pins = (ROOT / "tools/bentoml/1.1.txt").read_text().splitlines()
     wanted = "\n".join([f"# {sys.version_info[:2]}", *(pin for pin in pins if pin not in borrowed)])
-    folder = ROOT / "build" / "bentoml" / release / "site-packages"
+    folder = ROOT / "build/bentoml/1.1/site-packages"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with open(folder.with_name("installed.txt"), "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
@@ -43,4 +39,4 @@ def packages(release):
 
 
 if __name__ == "__main__":
-    print(packages(sys.argv[1] if sys.argv[1:] else CURRENT))
+    print(old_packages())

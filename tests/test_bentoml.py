@@ -24,10 +24,6 @@ def wait_at(gate):
 """
 
 
-def env_of(project, release=bentomls.CURRENT, **more):
-    return {**bentomls.env(release), "BENTOML_HOME": str(project.path / "home"), **more}
-
-
 def pid_at(project, gate):
     path = project.path / f"at-{gate}"
     return int(wait_for(lambda: path.exists() and path.read_text()))
@@ -85,7 +81,7 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
     project.write("gates.py", GATES)
     project.write("toy_gpu.py", TOY_GPU)
     gpus = SimulatedGpus([4096])
-    server = project.serve("configuration.yml", env=env_of(project, bentomls.OLD, **gpus.env))
+    server = project.serve("configuration.yml", env=bentomls.env(project, is_old=True, **gpus.env))
     assert "configuration.yml:9: taking '<http://nvidia" in server.log()
     assert "Write `nvidia.com/gpu:` here" in server.log()
     wait_for(lambda: len(gpus.processes()) == 3)
@@ -182,7 +178,7 @@ class Front:
 def serve_classes(project, *flags):
     project.write("service.py", CLASSES)
     project.write("gates.py", GATES)
-    return project.serve("service:Front", "colour=red", *flags, env=env_of(project))
+    return project.serve("service:Front", "colour=red", *flags, env=bentomls.env(project))
 
 
 @pytest.fixture(scope="module")
@@ -357,8 +353,7 @@ def test_three_frameworks_take_turns_on_one_gpu(project):
     for name, text in TAKING_TURNS.items():
         project.write(name, text)
     gpus = SimulatedGpus([4096])
-    env = env_of(project, **gpus.env)
-    env["PYTHONPATH"] += f":{project.path / 'toy'}"
+    env = bentomls.env(project, **gpus.env, PYTHONPATH=str(project.path / "toy"))
     server = project.serve("hotdesk.yaml", env=env)
     for app in ["bento", "serve", "handler"] * 2:
         pid = json.loads(server.post(f"/{app}/", {"inputs": ""}).body)

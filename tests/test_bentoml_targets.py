@@ -37,13 +37,9 @@ svc = bentoml.Service("s", runners=[bentoml.Runner(Model, name=name) for name in
 """
 
 
-def env_of(project, release=bentomls.CURRENT, **more):
-    return {**bentomls.env(release), "BENTOML_HOME": str(project.path / "home"), **more}
-
-
 def check(project, *arguments, env=None):
     """What `hotdesk check` would run, and what it warns of."""
-    done = project.hotdesk("check", *arguments, "--json", env=env or env_of(project))
+    done = project.hotdesk("check", *arguments, "--json", env=env or bentomls.env(project))
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
@@ -74,9 +70,10 @@ def test_a_built_bento_by_its_tag(project):
     project.write("source/models.py", SERVICE.format(options=""))
     project.write("source/bentofile.yaml", "service: models:Hello\npython: {lock_packages: false}")
     build = "import bentoml; bentoml.bentos.build_bentofile(build_ctx='source', version='v1')"
-    env = {**project.env, **env_of(project), "BENTOML_BUNDLE_LOCAL_BUILD": "false"}
+    env = {**project.env, **bentomls.env(project), "BENTOML_BUNDLE_LOCAL_BUILD": "false"}
+    env["BENTOML_DO_NOT_TRACK"] = "True"
     subprocess.run([sys.executable, "-c", build], cwd=project.path, env=env, check=True)
-    server = project.serve("hello:latest", env=env_of(project))
+    server = project.serve("hello:latest", env=bentomls.env(project))
     assert server.post("/hello").text == "hello"
     assert 'service_version="v1"' in server.get("/metrics").text
 
@@ -104,7 +101,7 @@ def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):
         """,
     )
     gpus = SimulatedGpus([4096] * 2)
-    env = env_of(project, bentomls.OLD, **gpus.env, BENTOML_API_WORKERS="5")
+    env = bentomls.env(project, is_old=True, **gpus.env, BENTOML_API_WORKERS="5")
     env |= {"BENTOML_CONFIG": "conf.yaml", "BENTOML_CONFIG_OPTIONS": "api_server.http.port=4001"}
     plan, warnings = check(project, ".", env=env)
     assert (plan["host"], plan["port"]) == ("0.0.0.0", 4001)
@@ -119,7 +116,7 @@ def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):
 def test_a_service_that_wants_a_gpu_runs_without_one_and_an_unused_file_is_named(project):
     project.write("service.py", SERVICE.format(options='resources={"gpu": 1}'))
     project.write("configuration.yml", "services: {workers: 2}")
-    _, warnings = check(project, ".", env=env_of(project, CUDA_VISIBLE_DEVICES=""))
+    _, warnings = check(project, ".", env=bentomls.env(project, CUDA_VISIBLE_DEVICES=""))
     assert "Hello asks for a GPU, and runs without" in warnings
     assert "configuration.yml. To use it, run it as the target" in warnings
 
@@ -137,7 +134,7 @@ def test_a_service_that_wants_a_gpu_runs_without_one_and_an_unused_file_is_named
 def test_a_wrong_configuration_is_explained(project, config, message):
     project.write("service.py", RUNNERS)
     project.write("c.yml", config)
-    assert message in project.refuse("c.yml", env=env_of(project, bentomls.OLD))
+    assert message in project.refuse("c.yml", env=bentomls.env(project, is_old=True))
 
 
 @pytest.mark.parametrize(
@@ -155,20 +152,33 @@ def test_a_wrong_configuration_is_explained(project, config, message):
 )
 def test_a_service_that_cannot_run_is_explained(project, source, message):
     project.write("service.py", source)
-    assert message in project.refuse(".", env=env_of(project))
+    assert message in project.refuse(".", env=bentomls.env(project))
 
 
 @pytest.mark.parametrize(
     ("version", "message"),
     [
-        (None, "needs the bentoml package"),
         ("0.13.1", "cannot drive BentoML 0.13.1, only 1.0 to 1.4"),
         ("1.9.0", "cannot drive BentoML 1.9.0: No module named 'bentoml._internal'"),
     ],
 )
 def test_a_bentoml_that_cannot_be_driven_is_refused(project, version, message):
     project.write("app/service.py", SERVICE.format(options=""))
-    if version:
-        project.write("lib/bentoml/__init__.py", "")
-        project.write("lib/bentoml-0.dist-info/METADATA", f"Name: bentoml\nVersion: {version}\n")
+    project.write("lib/bentoml/__init__.py", "")
+    project.write("lib/bentoml-0.dist-info/METADATA", f"Name: bentoml\nVersion: {version}\n")
     assert message in project.refuse("app", env={"PYTHONPATH": str(project.path / "lib")})
+
+
+def test_a_missing_bentoml_is_named(project):
+    project.write("app/service.py", SERVICE.format(options=""))
+    project.write(
+        "lib/sitecustomize.py",
+        """
+        from importlib import metadata
+
+        version = metadata.version
+        metadata.version = lambda name: version("absent" if name == "bentoml" else name)
+        """,
+    )
+    env = {"PYTHONPATH": str(project.path / "lib")}
+    assert "needs the bentoml package" in project.refuse("app", env=env)

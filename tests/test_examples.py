@@ -55,8 +55,7 @@ def test_completion(project):
 
 
 def test_whisper(project):
-    env = {**bentomls.env(), "BENTOML_HOME": str(project.path)}
-    server = project.serve(EXAMPLES / "whisper", env=env)
+    server = project.serve(EXAMPLES / "whisper", env=bentomls.env(project))
 
     def transcribe(audio):
         return server.later("POST", "/transcribe", form(audio=("a.wav", "audio/wav", audio)), FORM)

@@ -111,7 +111,7 @@ def bench(arguments: list[str]) -> None:
 
 def record(arguments: list[str]) -> None:
     """record a framework's own answers for the tests; see `./dev record --help`"""
-    environment.install("websockets")
+    environment.install_everything()
     command = [str(PYTHON), "-m", "differential", *arguments]
     os.execve(PYTHON, command, {**os.environ, "PYTHONPATH": str(environment.ROOT / "tests")})
 

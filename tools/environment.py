@@ -23,12 +23,7 @@ DEBIAN = BUILD / "debian"
 _UV = BUILD / "uv"
 
 GROUPS = ["--group=build", "--group=lint", "--group=test"]
-# BentoML's requirements conflict with the pins, so tests/bentomls.py installs it apart.
-EXAMPLES = sorted(
-    path.relative_to(ROOT)
-    for path in ROOT.glob("examples/*/requirements.txt")
-    if "bentoml" not in path.read_text()
-)
+EXAMPLES = sorted(path.relative_to(ROOT) for path in ROOT.glob("examples/*/requirements.txt"))
 
 Word = str | Path
 

@@ -1,7 +1,6 @@
 """The current BentoML: its class API, and the runners API in its `legacy` module."""
 
 import dataclasses
-import functools
 import json
 import os
 import subprocess
@@ -9,7 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import bentomls
 from differential import Difference, Run, Suite
 from differential.bentoml import runners
 from differential.bentoml.asking import (
@@ -74,7 +72,7 @@ def _url_of_itself(client):
 def _real_clients(client):
     command = [sys.executable, Path(__file__).parent / "apps/clients.py", str(client.port)]
     with tempfile.TemporaryDirectory() as home:
-        env = {**os.environ, **bentomls.env(), "BENTOML_HOME": home}
+        env = {**os.environ, "BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": home}
         return json.loads(subprocess.check_output(command, env=env))
 
 
@@ -148,8 +146,7 @@ _LIMITS = Run(
 )
 
 SUITE = Suite(
-    requirements=["bentoml==1.4.40"],
-    packages=functools.partial(bentomls.packages, bentomls.CURRENT),
+    requirements=["bentoml==1.4.40", "fastapi", "pandas", "pillow"],
     env={"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": "bentoml_home"},
     runs={
         "classes": dataclasses.replace(runners.RUN, folder="classes", env={}, cases=_CASES),
