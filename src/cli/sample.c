@@ -18,7 +18,8 @@ enum { READ_BYTES = 1 << 20 };
 static void read_body(struct sample *sample, const struct usage *usage)
 {
     const char *name = sample->data + 1;
-    FILE *file = strcmp(name, "-") ? fopen(name, "rbe") : stdin;
+    bool is_stdin = !strcmp(name, "-");
+    FILE *file = is_stdin ? stdin : fopen(name, "rbe");
 
     while (file && !feof(file) && !ferror(file) && buffer_size(&sample->body) <= BODY_BYTES_MAX) {
         char *room = buffer_reserve(&sample->body, READ_BYTES);
@@ -29,7 +30,7 @@ static void read_body(struct sample *sample, const struct usage *usage)
     if (buffer_size(&sample->body) > BODY_BYTES_MAX)
         flags_refuse(usage, "%s is larger than %s. Use a smaller sample", name,
                      units_show_bytes(BODY_BYTES_MAX).text);
-    if (file != stdin) /* Our next descriptor would take its number. */
+    if (!is_stdin) /* Else our next descriptor would take its number. */
         fclose(file);
 }
 
