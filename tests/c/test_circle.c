@@ -21,6 +21,7 @@ static unsigned marked(struct circle_job *jobs, size_t job_count, struct circle_
 
 static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
 {
+    (void)state;
     struct circle_pool pools[] = {{.slots = 2}};
     struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(0, CIRCLE_NONE), WAITS(0, 0),
                                 WAITS(0, 1)};
@@ -35,6 +36,7 @@ static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
 
 static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
 {
+    (void)state;
     struct circle_pool pools[] = {{.slots = 1}, {.slots = UINT64_MAX}};
     struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(1, 0), WAITS(0, 1)};
 
@@ -45,6 +47,7 @@ static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
 
 static void those_that_only_wait_behind_a_circle_are_not_in_it(void **state)
 {
+    (void)state;
     struct circle_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
     struct circle_job jobs[] = {
         RUNS(0, CIRCLE_NONE), RUNS(1, CIRCLE_NONE), WAITS(1, 0),           WAITS(0, 1),
