@@ -4,7 +4,7 @@ from hotdesk.frameworks.huggingface import _container, _routes
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _choice, _serving
 from hotdesk.frameworks.huggingface.pipelines.task import Task
-from hotdesk.worker import spec
+from hotdesk.worker import sources, spec
 from hotdesk.worker.adapter import Lifecycle, Replica
 
 __all__ = ["ModelCode"]
@@ -20,6 +20,7 @@ class ModelCode:
         self._rows_max = model.rows_max if self._class.can_batch(model) else 1
 
     def describe(self) -> spec.App:
+        sources.include_folder(self._model.path)
         # Text generation mostly samples, and then each request has the replica to itself.
         target = 1 if self._model.task == "text-generation" else self._rows_max
         deployment = spec.Deployment(
