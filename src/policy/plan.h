@@ -82,6 +82,7 @@ struct plan_replica {
     uint64_t gpu_mask; /* A bit for each index of `plan->gpus`. */
     bool was_parked;   /* For STOPPING. */
     bool had_company;  /* It has shared a GPU since it started. */
+    bool awaits_room;  /* For STARTING: its constructor may not run yet. See pressure.h. */
 
     /* Within one plan. */
     enum plan_promise promise;
@@ -166,6 +167,7 @@ struct plan_deployment {
     bool is_measured;
     bool is_warm;                   /* Yours: a replica has been measured after real work. */
     uint64_t gpu_bytes, host_bytes; /* High-water marks, for one more replica. */
+    uint64_t loading_extra_bytes;   /* Yours: what a constructor takes beyond what it keeps. */
     uint64_t failed_gpu_bytes;      /* A constructor has run out with this much to itself. */
     uint64_t start_ns, park_ns, wake_ns;
     struct demand demand;

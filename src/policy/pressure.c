@@ -7,6 +7,8 @@
 /* What a replica is feared to add under its first requests, or else its own size again. */
 #define FEARED_GROWTH_BYTES GIB(2)
 
+#define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
+
 #define LOOK_AHEAD_S 1.0 /* About the time that it takes to drain a replica. */
 #define IDLE_NS SECONDS(2)
 
@@ -215,6 +217,34 @@ struct pressure_step pressure_next(struct plan *plan, struct pressure_others oth
         step = relieve(plan, others.has_unused_templates, now_ns);
     return step;
 }
+
+/* ---- Constructors ---- */
+
+bool pressure_delays_load(struct plan_replica *replica)
+{
+    replica->awaits_room = replica->deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES;
+    return replica->awaits_room;
+}
+
+struct plan_replica *pressure_next_to_load(struct plan *plan)
+{
+    uint64_t spare_bytes = pressure_spare_bytes(plan), extra_bytes = 0;
+
+    EACH_REPLICA (replica, plan)
+        if (replica->state == PLAN_STARTING && !replica->awaits_room)
+            extra_bytes += replica->deployment->loading_extra_bytes;
+
+    EACH_REPLICA (replica, plan) {
+        bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= spare_bytes;
+        if (replica->state == PLAN_STARTING && replica->awaits_room && (fits || !extra_bytes)) {
+            replica->awaits_room = false;
+            return replica;
+        }
+    }
+    return NULL;
+}
+
+/* ---- Figures ---- */
 
 uint64_t pressure_spare_bytes(const struct plan *plan)
 {

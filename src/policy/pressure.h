@@ -6,6 +6,7 @@
  *   to. So only as many are admitted to requests as would fit if each grew a great deal.
  * - If what is in use, with a second's more leaking, would pass the budget, it lets go of parked
  *   replicas, then of idle ones and unused templates, then of whichever replica has leaked most.
+ * - A constructor often takes far more than it keeps, so only as many run at once as have room.
  * - It replaces a replica that has reached its deployment's `max_memory` or `max_requests`. */
 #pragma once
 
@@ -36,6 +37,13 @@ struct pressure_others {
  * plan's `host_overhead_bytes` are up to date. Linear in the number of replicas. */
 struct pressure_step pressure_next(struct plan *plan, struct pressure_others others,
                                    uint64_t now_ns);
+
+/* For a replica that has just been started. Returns whether its constructor must wait, until
+ * pressure_next_to_load() names it. */
+bool pressure_delays_load(struct plan_replica *replica);
+
+/* One whose constructor may run now, or NULL. Ask again until there is none. Linear. */
+struct plan_replica *pressure_next_to_load(struct plan *plan);
 
 /* What is left once every replica has what it is reckoned to take. */
 uint64_t pressure_spare_bytes(const struct plan *plan);

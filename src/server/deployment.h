@@ -27,8 +27,8 @@ struct deployment {
     uint32_t threads; /* That each replica has been told to use. */
 
     /* Of the first replica of its branch's latest generation to be measured: what it had to itself
-     * once loaded, and how much more as it loaded. */
-    uint64_t loaded_bytes, loading_extra_bytes;
+     * once loaded. */
+    uint64_t loaded_bytes;
     unsigned measured_generation;
 
     uv_timer_t timer;

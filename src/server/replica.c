@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "policy/pressure.h"
 #include "server/hang.h"
 #include "server/health.h"
 #include "server/live.h"
@@ -13,8 +14,6 @@
 
 /* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
 #define LAST_WORDS_NS SECONDS(2)
-
-#define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
 
 #define FORK_TIMEOUT_NS SECONDS(10)
 
@@ -375,7 +374,6 @@ void replica_admit(struct replica *replica)
 
 void replica_load(struct replica *replica)
 {
-    replica->awaits_room = false;
     branch_order(&replica->deployment->branch, &replica->order);
 }
 
@@ -401,9 +399,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     if (!members_add(replica)) {
         note_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);
-    } else if (deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES) {
-        replica->awaits_room = true;
-    } else {
+    } else if (!pressure_delays_load(planned)) {
         replica_load(replica);
     }
 }

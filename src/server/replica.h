@@ -38,8 +38,7 @@ struct replica {
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
-    bool awaits_room; /* It is not ordered until there is memory for its constructor to run. */
-    bool is_held;     /* Its places stay closed until there is memory for it to grow. */
+    bool is_held; /* Its places stay closed until there is memory for it to grow. */
     bool is_surveyed;
     uint64_t anonymous_bytes;
     uint64_t loaded_shmem_bytes;

@@ -27,7 +27,7 @@ static void note_loaded(const struct replica *replica, const struct memory_use *
             earlier->learnt_bytes += learnt_bytes;
     *each_bytes -= units_min(*each_bytes, learnt_bytes);
     deployment->loaded_bytes = use->private_bytes;
-    deployment->loading_extra_bytes = use->shed_bytes;
+    deployment->planned->loading_extra_bytes = use->shed_bytes;
     deployment->measured_generation = replica->generation;
 }
 

@@ -27,9 +27,11 @@ void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own
     replica_note_measured(replica);
 }
 
-/* Pages that it has gained or lost since the last figure are its own. */
-static void look_at(struct replica *replica)
+/* Pages that it has gained or lost since the last figure are its own. Returns whether there is
+ * news. */
+static bool look_at(struct replica *replica)
 {
+    bool was_warm = replica->planned->footprint.is_warm;
     uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
     uint64_t before_bytes = replica->anonymous_bytes;
     uint64_t pss_bytes = replica->planned->host_bytes + now_bytes;
@@ -38,6 +40,30 @@ static void look_at(struct replica *replica)
     if (now_bytes)
         watch_note_memory(replica, pss_bytes - units_min(pss_bytes, before_bytes),
                           own_bytes - units_min(own_bytes, before_bytes), now_bytes);
+    return now_bytes != before_bytes || replica->planned->footprint.is_warm != was_warm;
+}
+
+/* Whether time alone may call for something that the last plan could not foresee: a replica that
+ * becomes idle enough to lose, or room that another program gives back. */
+static bool is_in_suspense(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->wait.why)
+            return true;
+    return !pressure_spare_bytes(plan);
+}
+
+static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
+                                 uint64_t now_ns)
+{
+    struct watch *watch = &deployments->watch;
+    bool is_due = is_busy ? now_ns >= watch->plan_due_ns
+                          : watch->is_alert || is_in_suspense(&deployments->loader->plan);
+
+    if (has_news || is_due) {
+        watch->plan_due_ns = now_ns + MS(IDLE_LOOK_MS / 2);
+        deployments_replan(deployments);
+    }
 }
 
 /* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
@@ -56,7 +82,7 @@ static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
-    bool is_busy = deployments->watch.had_request;
+    bool is_busy = deployments->watch.had_request, has_news = false;
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         dispatch_collect(deployment);
@@ -64,7 +90,7 @@ static void on_timer(uv_timer_t *timer)
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             is_busy |= replica_running(replica) > 0;
             if (replica->state == PLAN_AWAKE && replica->is_surveyed)
-                look_at(replica);
+                has_news |= look_at(replica);
             LIST_EACH (request, &replica->requests, struct request, in_replica)
                 request_end_if_stalled(request);
             LIST_EACH (request, &replica->requests, struct request, in_replica)
@@ -77,7 +103,7 @@ static void on_timer(uv_timer_t *timer)
         deployments->watch.circles_due_ns = now_ns + MS(500);
         circles_break(deployments, now_ns);
     }
-    deployments_replan(deployments);
+    replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
 
     trim_if_quiet(&deployments->watch, is_busy);
     deployments->watch.had_request = false;
@@ -120,27 +146,6 @@ static bool drop_unused_templates(struct deployments *deployments)
     return found;
 }
 
-/* A constructor often takes far more than it keeps, so only as many run at once as have room. */
-static void let_load(struct deployments *deployments)
-{
-    uint64_t spare_bytes = pressure_spare_bytes(&deployments->loader->plan), extra_bytes = 0;
-
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (replica->state == PLAN_STARTING && !replica->awaits_room)
-                extra_bytes += deployment->loading_extra_bytes;
-
-    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-            if (replica->state != PLAN_STARTING || !replica->awaits_room ||
-                (extra_bytes && extra_bytes + deployment->loading_extra_bytes > spare_bytes))
-                continue;
-            extra_bytes += deployment->loading_extra_bytes;
-            replica_load(replica);
-        }
-    }
-}
-
 void watch_relieve(struct deployments *deployments, uint64_t now_ns)
 {
     struct plan *plan = &deployments->loader->plan;
@@ -166,7 +171,8 @@ void watch_relieve(struct deployments *deployments, uint64_t now_ns)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (replica->is_held && replica->planned->footprint.is_admitted)
                 replica_admit(replica);
-    let_load(deployments);
+    for (struct plan_replica *next; (next = pressure_next_to_load(plan));)
+        replica_load(next->owner);
 }
 
 void watch_init(struct watch *watch, uv_loop_t *loop)

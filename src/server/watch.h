@@ -12,7 +12,7 @@ struct replica;
 
 struct watch {
     uv_timer_t timer;
-    uint64_t circles_due_ns;
+    uint64_t circles_due_ns, plan_due_ns;
     bool is_alert;    /* It is looking often, because there are requests. */
     bool had_request; /* Since the last look. */
     bool was_busy;    /* Since the core last gave its own free memory back. */

@@ -113,6 +113,41 @@ static void growth_is_forgotten_only_if_not_even_one_would_fit(void **state)
     assert_ptr_equal(step(machine), replica);
 }
 
+static void only_as_many_constructors_run_as_have_room_and_always_one(void **state)
+{
+    struct machine *machine = *state;
+    struct plan_replica *replicas[4];
+
+    plan_note_measured(machine->deployment, 0, MIB(100));
+    machine->deployment->loading_extra_bytes = MIB(250);
+    for (size_t i = 0; i < COUNT_OF(replicas); i++) {
+        replicas[i] = plan_add_replica(machine->deployment, 0, machine->now_ns);
+        assert_true(pressure_delays_load(replicas[i]));
+    }
+    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[0]);
+    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[1]);
+    assert_null(pressure_next_to_load(&machine->plan));
+
+    plan_note_awake(replicas[0], SECONDS(1), machine->now_ns += SECONDS(1));
+    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[2]);
+    assert_null(pressure_next_to_load(&machine->plan));
+
+    machine->deployment->loading_extra_bytes = GIB(2);
+    plan_note_awake(replicas[1], SECONDS(1), machine->now_ns);
+    assert_null(pressure_next_to_load(&machine->plan));
+    plan_note_awake(replicas[2], SECONDS(1), machine->now_ns += SECONDS(1));
+    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[3]);
+}
+
+static void a_light_constructor_does_not_wait(void **state)
+{
+    struct machine *machine = *state;
+
+    machine->deployment->loading_extra_bytes = MIB(1);
+    assert_false(pressure_delays_load(plan_add_replica(machine->deployment, 0, 0)));
+    assert_null(pressure_next_to_load(&machine->plan));
+}
+
 #define ON_A_MACHINE(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
 
 int main(void)
@@ -121,6 +156,8 @@ int main(void)
         ON_A_MACHINE(the_rest_join_once_one_has_shown_its_growth_if_they_fit),
         ON_A_MACHINE(an_idle_replica_goes_before_one_that_leaks),
         ON_A_MACHINE(growth_is_forgotten_only_if_not_even_one_would_fit),
+        ON_A_MACHINE(only_as_many_constructors_run_as_have_room_and_always_one),
+        ON_A_MACHINE(a_light_constructor_does_not_wait),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
