@@ -11,8 +11,9 @@ target_compile_options(fuzz_support PRIVATE -Wno-missing-prototypes) # libFuzzer
 target_link_libraries(fuzz_support PUBLIC server sim)
 
 # These are compiled again, to report their coverage, and stand in for the libraries' copies.
-set(covered base/units base/url cli/log_file cli/log_line http/frames http/parser http/reply
-            http/request_id http/router replica/channel replica/ring replica/ring_claim replica/wire
+set(covered base/lines base/units base/url cli/log_file cli/log_line http/frames http/keys
+            http/parser http/reply http/request_id http/router
+            replica/channel replica/ring replica/ring_claim replica/wire
             server/agent server/batches server/exposition server/grouping server/spec
             server/user_metrics)
 list(TRANSFORM covered REPLACE ".+" "src/\\0.c")

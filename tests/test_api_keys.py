@@ -3,7 +3,10 @@
 import base64
 import json
 import os
+import subprocess
+import sys
 
+import bentomls
 import pytest
 from fleet import Proxy, start_nodes
 from harness import PATIENCE_S, Project, head, read_reply, request, wait_for
@@ -29,6 +32,18 @@ HANDLER = """
 
         def __call__(self, data):
             return [[{"label": data["inputs"], "score": 1.0}]]
+"""
+SERVICE = """
+    import bentoml
+
+    @bentoml.service
+    class Hello:
+        def __is_ready__(self):
+            return True
+
+        @bentoml.api
+        def hello(self) -> str:
+            return "inside"
 """
 MACHINE = """
     api_key_file: keys
@@ -117,6 +132,21 @@ def test_inference_client_sends_its_token(guarded):
     assert InferenceClient(url, token=KEY).text_classification("yes")[0].label == "yes"
     with pytest.raises(Exception, match="401"):
         InferenceClient(url, token="wrong").text_classification("yes")
+
+
+@pytest.mark.plain
+def test_bentomls_client_sends_its_token_and_a_services_own_probe_needs_none(project):
+    project.write("service.py", SERVICE)
+    project.write("keys", KEY)
+    env = {**bentomls.env(bentomls.CURRENT), "BENTOML_HOME": str(project.path / "home")}
+    server = project.serve(".", "--api-key-file=keys", env=env)
+    paths = "/livez", "/readyz", "/metrics", "/schema.json"
+    assert [server.get(path).status for path in paths] == [200, 200, 401, 401]
+
+    url = f"http://127.0.0.1:{server.port}"
+    code = f"import bentoml; print(bentoml.SyncHTTPClient({url!r}, token={KEY!r}).hello())"
+    env = {**project.env, **env}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"inside\n"
 
 
 def test_bench_finds_a_key_by_itself(guarded):

@@ -137,6 +137,17 @@ static void a_reader_that_has_stopped_is_dropped(void **state)
     assert_true(scene->was_told_gone);
 }
 
+static void a_reply_is_not_held_beyond_its_limit(void **state)
+{
+    struct scene *scene = *state;
+    struct reply_head head = {200, BYTES(""), BYTES("")};
+    struct bytes huge = {"", CONNECTION_UNSENT_BYTES_MAX}; /* It is refused unread. */
+
+    say(scene, HEAD "\r\n");
+    assert_null(connection_start_reply(scene->connection, &head, REPLY_STREAMED));
+    assert_non_null(strstr(connection_send(scene->connection, huge, false), "more than 2 GiB"));
+}
+
 #define SCENE_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -147,6 +158,7 @@ int main(void)
         SCENE_TEST(a_body_may_take_any_time_as_long_as_it_moves),
         SCENE_TEST(a_handler_may_take_any_time),
         SCENE_TEST(a_reader_that_has_stopped_is_dropped),
+        SCENE_TEST(a_reply_is_not_held_beyond_its_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -137,6 +137,11 @@ def _logs() -> Iterator[bytes]:
     yield from (text.encode(encoding) for encoding in ("utf-16", "utf-16-be"))
 
 
+def _keys() -> Iterator[bytes]:
+    for header in b"Bearer one\n", b"Basic bWU6dHdv\n":
+        yield from (header + "# é\r\none\n two #\n".encode(name) for name in ("utf-8", "utf-16"))
+
+
 def _texts() -> Iterator[bytes]:
     yield from (b"2GB", b"1.5 Gi", b"1023.9KiB", b"/a/b%2Fc/%?d=%zz#e", '/ab/"\\\n\0é'.encode())
 
@@ -155,5 +160,6 @@ TARGETS = {
     "spec": Target(_specs, 1_000, 16_000),
     "agent": Target(_checks, 1_000, 400),
     "log": Target(_logs, 5_000, 800, [b"queue_ms=", b'"log":', b"\\u0000", b'{"', b"\xff\xfe"]),
+    "keys": Target(_keys, 5_000, 200, [b"\xef\xbb\xbf", b"\xfe\xff", b"KEY=", b"=="]),
     "text": Target(_texts, 10_000, 60, [b"KiB", b"TB", b"e9", b"nan", b"0x", b"%2f"]),
 }

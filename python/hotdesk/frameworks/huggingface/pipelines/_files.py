@@ -100,7 +100,12 @@ def _by_ffmpeg(data: bytes, rate: int) -> Any:
         command = ["ffmpeg", "-v", "error", "-nostdin", "-protocol_whitelist", "file"]
         command += ["-format_whitelist", _CONTAINERS, "-i", "/dev/stdin"]
         command += ["-t", str(_AUDIO_S_MAX + 1), "-ac", "1", "-ar", str(rate), "-f", "f32le", "-"]
-        done = subprocess.run(command, stdin=file, capture_output=True, timeout=_FFMPEG_S_MAX)
+        try:
+            done = subprocess.run(command, stdin=file, capture_output=True, timeout=_FFMPEG_S_MAX)
+        except subprocess.TimeoutExpired:
+            raise BadRequest(
+                f"the audio takes over {_FFMPEG_S_MAX} s to decode. Send it in parts"
+            ) from None
     if done.returncode:
         why = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
         raise BadRequest(f"the audio cannot be read: {why}. Send WAV, FLAC, MP3, Ogg, WebM or M4A")

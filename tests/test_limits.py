@@ -1,0 +1,218 @@
+"""Those of docs/limits.md that their features' own tests do not reach."""
+
+import io
+import json
+import logging
+import os
+import socket
+import struct
+import subprocess
+import wave
+import zlib
+
+import pytest
+from harness import PATIENCE_S, Project, head, read_reply
+from hotdesk.frameworks.huggingface import _decode
+from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.pipelines import _files
+from hotdesk.frameworks.ray_serve import _deployment, _graph, _handles, _logs, _shipping
+from hotdesk.worker import layers, requirements, sources
+from hotdesk.worker.errors import UserError
+from websockets.sync import client
+
+pytestmark = pytest.mark.xdist_group("limits")
+
+NODES = " ".join(f"--node=127.0.0.1:{port}:2" for port in range(3, 1028))
+APP = """
+    from hotdesk.worker import _websocket
+
+    _websocket._SENT_BYTES_MAX = 100  # In place of a gibibyte.
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            headers = [(b"x", b"x" * int(scope["path"][1:]))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.accept"})
+            try:
+                await send({"type": "websocket.send", "bytes": bytes(101)})
+            except ValueError as error:
+                await send({"type": "websocket.send", "text": str(error)})
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("limits")) as project:
+        project.write("main.py", APP)
+        server = project.serve("main:app")
+        server.project = project
+        yield server
+
+
+def order(server, body=None):
+    """A connection to the control socket, on which this deploy has been asked for."""
+    [path] = (server.project.scratch / "run").glob("*.sock")
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(PATIENCE_S)
+    connection.connect(str(path))
+    if body:
+        data = json.dumps(body).encode()
+        connection.sendall(head("/deploy", f"Content-Length: {len(data)}", method="POST") + data)
+    return connection
+
+
+def test_a_replys_headers(server):
+    with server.connect(head("/1000000")) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+    assert server.get(f"/{1 << 20}").status == 500
+    server.wait_for_log("headers are larger than 1 MiB")
+
+
+def test_a_url_in_the_access_log(server):
+    assert server.get("/1?" + "q" * 2000).status == 200
+    assert len(server.wait_for_log(r'"GET (/1\?q+)" 200')[1]) == 1024
+
+
+def test_an_apps_websocket_message(server):
+    with client.connect(f"ws://127.0.0.1:{server.port}/", proxy=None) as websocket:
+        assert "Send it as several" in websocket.recv(PATIENCE_S)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"name": "n" * 257}, "1 to 256 bytes"),
+        ({"route_prefix": "/" + "r" * 1024}, "1 to 1024 bytes"),
+        ({"target": "many.yaml"}, "a list of 0 to 1024"),
+    ],
+    ids=["name", "route", "apps"],
+)
+def test_names_and_apps(server, flags, message):
+    apps = [{"target": "main:app", "name": f"a{n}", "route_prefix": f"/{n}"} for n in range(1025)]
+    server.project.write("many.yaml", json.dumps({"apps": apps}))
+    with order(server, {"target": "main:app", **flags}) as connection:
+        assert message in read_reply(connection).text
+
+
+def test_updates_and_commands_at_once(server):
+    server.project.write("slow.py", "import signal; signal.pause()")
+    waiting = [order(server, {"target": "slow:app", "name": "slow"})]
+    try:
+        waiting += [order(server, {"target": "slow:app", "progress": True}) for _ in range(31)]
+        for connection in waiting[1:]:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        waiting.append(order(server, {"target": "main:app"}))
+        assert "32 updates are waiting already" in read_reply(waiting[-1]).text
+
+        waiting += [order(server) for _ in range(257 - len(waiting))]
+        assert read_reply(waiting[-1]).status == 503
+    finally:
+        for connection in reversed(waiting):
+            connection.close()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run a:b --replicas 1025", "from 1 to 1024"),
+        ("run a:b --replicas-per-process 65", "from 1 to 64"),
+        ("run a:b --max-ongoing-requests 65536", "from 1 to 65535"),
+        ("run a:b --num-gpus 65", "to 64"),
+        ("bench --max-clients 513", "from 1 to 512"),
+        ("bench --data @/dev/zero", "larger than 256 MiB"),
+        (f"balancer a:b --listen=127.0.0.1:1 {NODES}", "1024"),
+    ],
+    ids=range(7),
+)
+def test_flags(project, words, message):
+    done = project.hotdesk(*words.split())
+    assert done.returncode == 2 and message in done.stderr
+
+
+def bind(*arguments):
+    return _deployment.deployment(type("Model", (), {})).bind(*arguments)
+
+
+def test_deployments_in_an_app():
+    assert len(_graph.flatten(bind(*(bind() for _ in range(255))))) == 256
+    with pytest.raises(UserError, match="may have 256 deployments"):
+        _graph.flatten(bind(*(bind() for _ in range(256))))
+
+
+def test_a_models_id():
+    handle = _handles.DeploymentHandle("Model", "app")
+    handle.options(multiplexed_model_id="m" * 1024)
+    with pytest.raises(TypeError, match="at most 1024"):
+        handle.options(multiplexed_model_id="m" * 1025)
+
+
+def test_a_deployed_pickle():
+    assert _shipping.Shipment(bind(os.urandom(250 << 10)), is_held_here=False).label["data"]
+    with pytest.raises(ValueError, match="a running server takes 262,144"):
+        _shipping.Shipment(bind(os.urandom(256 << 10)), is_held_here=False)
+
+
+def test_a_file_in_logs_dir(tmp_path):
+    (path := tmp_path / "a.log").touch()
+    os.truncate(path, 512 << 20)
+    handler = _logs._open_file(str(tmp_path), path.name)
+    handler.emit(logging.makeLogRecord({"msg": "more"}))
+    handler.close()
+    assert path.read_text() == "more\n" and (tmp_path / "a.log.1").exists()
+
+
+@pytest.mark.plain
+def test_an_images_pixels():
+    def chunk(content):
+        size, check = struct.pack(">I", len(content) - 4), struct.pack(">I", zlib.crc32(content))
+        return size + content + check
+
+    header = chunk(b"IHDR" + struct.pack(">IIB4x", 14_000, 14_000, 8))
+    with pytest.raises(BadRequest, match="exceeds limit of 178956970 pixels"):
+        _decode.decode_image(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+
+
+@pytest.mark.plain
+def test_audio(monkeypatch):
+    def silence(rate, frames):
+        with wave.open(content := io.BytesIO(), "wb") as file:
+            file.setparams((1, 2, rate, 0, "NONE", ""))
+            file.writeframes(bytes(2 * frames))
+        return content.getvalue()
+
+    def time_out(command, timeout, **_):
+        raise subprocess.TimeoutExpired(command, timeout)
+
+    monkeypatch.setattr(_files.shutil, "which", lambda _: None)
+    assert len(_files.audio(silence(1, 3600), 1)) == 3600
+    with pytest.raises(BadRequest, match="longer than 3600 s"):
+        _files.audio(silence(1, 3601), 1)
+    with pytest.raises(BadRequest, match="only 16-bit WAV"):
+        _files.audio(silence(384_001, 100), 16_000)
+    monkeypatch.setattr(_files.shutil, "which", str)
+    monkeypatch.setattr(_files.subprocess, "run", time_out)
+    with pytest.raises(BadRequest, match="over 120 s to decode"):
+        _files.audio(b"", 16_000)
+
+
+def test_lines_of_requirements(tmp_path, monkeypatch):
+    monkeypatch.setattr(requirements, "LINES_MAX", 10)
+    (tmp_path / "more.txt").write_text("a\n" * 5)
+    (path := tmp_path / "requirements.txt").write_text("-r more.txt\n" * 2)
+    with pytest.raises(UserError, match="over 10 lines of requirements"):
+        requirements.parse_file(str(path))
+
+
+def test_files_that_are_watched(tmp_path, monkeypatch):
+    for name, value in {"FILES_MAX": 6, "_data": [], "_stamps": {}, "_modules": {}}.items():
+        monkeypatch.setattr(sources, name, value)
+    monkeypatch.setattr(layers, "_LOCAL_FILES_MAX", 4)
+    for number in range(8):
+        (tmp_path / f"{number}.py").touch()
+    sources.include_folder(str(tmp_path))
+    for path in tmp_path.iterdir():
+        sources._note(str(path))
+    assert (len(sources._data), len(sources._stamps)) == (3, 6)
+    assert 3 <= len(list(layers._stamps(str(tmp_path)))) <= 4
