@@ -163,10 +163,12 @@ void app_retire(struct app *app, bool has_deadline)
     hand_over(app);
 }
 
-void apps_hurry(struct deployments *deployments, const char *name)
+void app_remove(struct app *app)
 {
-    APPS_EACH (app, deployments)
-        app->has_deadline |= app->stage == APP_GOING && !strcmp(app->spec.name, name);
+    app_retire(app, true);
+    APPS_EACH (other, app->deployments)
+        other->has_deadline |=
+            other->stage == APP_GOING && !strcmp(other->spec.name, app->spec.name);
 }
 
 static bool has_ended(const struct deployment *deployment)

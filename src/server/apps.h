@@ -67,8 +67,8 @@ void app_make_current(struct app *app);
 /* Its successor, if it has one, must be current by now. */
 void app_retire(struct app *app, bool has_deadline);
 
-/* From now on, every version of it that is going has a deadline. */
-void apps_hurry(struct deployments *deployments, const char *name);
+/* Retires it with a deadline, which its earlier versions that are still going get too. */
+void app_remove(struct app *app);
 
 /* Gives a running app a spec that differs only in what needs no restart (see difference.h), and
  * leaves the one that it had in `spec`. Replicas beyond a new maximum stay until app_trim(). */

@@ -248,8 +248,7 @@ void change_commit(struct change *change)
         app_trim(change->new);
         break;
     case CHANGE_REMOVE:
-        app_retire(change->old, true);
-        apps_hurry(change->old->deployments, change->name);
+        app_remove(change->old);
         break;
     }
     change->old = change->new = NULL;
