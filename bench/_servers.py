@@ -108,12 +108,15 @@ class Server:
     port: int
     process: subprocess.Popen[bytes]
     started_at: float
+    path: str = "/"  # Of the app.
 
-    def post(self, body: bytes, path: str = "/") -> Any:
+    def post(self, body: bytes, path: str = "") -> Any:
         """Sends JSON on a new connection, and returns the answer. Anything but 200 is an error."""
         connection = http.client.HTTPConnection(HOST, self.port, timeout=_REQUEST_S_MAX)
         try:
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
+            connection.request(
+                "POST", path or self.path, body, {"Content-Type": "application/json"}
+            )
             response = connection.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as error:
@@ -137,7 +140,7 @@ class Server:
             connection.close()
         return response.status
 
-    def first_answer(self, body: bytes, path: str = "/") -> Any:
+    def first_answer(self, body: bytes, path: str = "") -> Any:
         """Tries until the app answers. A port that is open says little: some open it early."""
         while True:
             try:
@@ -183,7 +186,8 @@ def start(name: str, work: Work) -> Iterator[Server]:
                 start_new_session=True,
             )
         try:
-            yield Server(port, process, started_at)
+            # mosec keeps the root for itself.
+            yield Server(port, process, started_at, "/inference" if name == "mosec" else "/")
         except BenchError as error:
             tail = (home / "log").read_text(errors="replace")[-3000:]
             raise BenchError(f"{name}: {error}\nIts log ends:\n{tail}") from None

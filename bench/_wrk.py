@@ -31,7 +31,8 @@ def requests_per_s(server: Server, *bodies: bytes, connections: int, seconds: in
             script.write(_IN_TURN % ",".join(f"[==[{body.decode()}]==]" for body in bodies))
         script.flush()
         flags = f"--threads 1 --connections {connections} --duration {seconds}s --timeout 30s"
-        command = ["wrk", *flags.split(), "--script", script.name, f"http://{HOST}:{server.port}/"]
+        url = f"http://{HOST}:{server.port}{server.path}"
+        command = ["wrk", *flags.split(), "--script", script.name, url]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 60)
         except FileNotFoundError:

@@ -14,5 +14,5 @@ class Echo(mosec.Worker):
 
 if __name__ == "__main__":
     server = mosec.Server()
-    server.append_worker(Echo, route="/")
+    server.append_worker(Echo)
     server.run()
