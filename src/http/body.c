@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { UNWRITTEN_BYTES_MAX = 256 << 10 };
+enum { UNWRITTEN_BYTES_MAX = 1 << 20 };
 
 /* Outlives its body for as long as the thread pool is working on it. */
 struct spill {
