@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import _peers, _report, _wrk
@@ -40,12 +41,12 @@ def _prepare(contenders: Collection[str]) -> None:
 
 
 def _measure(run: Run) -> None:
-    seconds = 2 if run.quick else 6
+    seconds = 8 if run.quick else 15  # A batch can take a second, and only whole ones count.
 
     def load(server: Server, _round: int) -> dict[str, float]:
         server.first_answer(_BODIES[0])
-        _wrk.requests_per_s(server, *_BODIES, connections=_CLIENTS, seconds=2)  # To warm up.
-        server.post(_BODIES[0])  # It follows the backlog that wrk has left.
+        with ThreadPoolExecutor(_CLIENTS) as clients:  # The first batches are checked.
+            list(clients.map(server.post, _BODIES))
         return {
             "rate": _wrk.requests_per_s(server, *_BODIES, connections=_CLIENTS, seconds=seconds)
         }
