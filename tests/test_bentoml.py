@@ -36,7 +36,7 @@ def deployments(server, app=0):
 # ---- The runners API ----
 
 RUNNERS = """
-import bentoml, gates, toy_gpu
+import bentoml, gates, numpy, toy_gpu
 from bentoml.io import Text
 
 class Whisper(bentoml.Runnable):
@@ -50,12 +50,23 @@ class Whisper(bentoml.Runnable):
     def transcribe(self, gate):
         return gates.wait_at(gate)
 
+    @bentoml.Runnable.method
+    def louder(self, clip):
+        clip["samples"] *= 2
+        return clip
+
 runner = bentoml.Runner(Whisper, name="whisper")
 svc = bentoml.Service("transcriber", runners=[runner])
 
 @svc.api(input=Text(), output=Text())
 async def transcribe(gate):
     return str(await runner.transcribe.async_run(gate))
+
+@svc.api(input=Text(), output=Text())
+def louder(_):
+    samples = runner.louder.run({"samples": numpy.ones(2)})["samples"]
+    samples += 1
+    return str(samples)
 """
 
 PASTED_FROM_A_CHAT = """
@@ -87,6 +98,8 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
     wait_for(lambda: len(gpus.processes()) == 3)
     assert len(deployments(server)["api_server"]["replicas"]) == 3
 
+    assert server.post("/louder").text == "[3. 3.]"  # Both ends write to the array they got.
+
     held = {gate: server.later("POST", "/transcribe", gate.encode()) for gate in "ab"}
     (free,) = gpus.processes().keys() - {pid_at(project, gate) for gate in held}
     assert {server.post("/transcribe").text for _ in range(12)} == {str(free)}
@@ -112,7 +125,7 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
 # ---- The class API ----
 
 CLASSES = """
-import bentoml, fastapi, gates, prometheus_client
+import bentoml, fastapi, gates, pandas, pathlib, prometheus_client
 
 seen = prometheus_client.Counter("seen", "Requests", ["gate"])
 busy = prometheus_client.Gauge("busy", "Now", multiprocess_mode="livesum")
@@ -132,6 +145,16 @@ class Model:
             raise bentoml.exceptions.BadInput("a bad row")
         gates.wait_at("hold" * ("hold" in rows))
         return [rows for row in rows if row != "lost"]
+
+    @bentoml.api(batchable=True, max_latency_ms=0)
+    def hasty(self, rows: list[str]) -> list[str]:
+        gates.wait_at("hold" * ("hold" in rows))
+        return rows
+
+    @bentoml.api(batchable=True)
+    def frame(self, rows: pandas.DataFrame) -> pandas.DataFrame:
+        gates.wait_at("hold" * ("hold" in rows))
+        return rows.astype(str)
 
     @bentoml.api
     def untyped(self, text):
@@ -159,6 +182,19 @@ class Front:
     @bentoml.api
     async def rows(self, rows: list[str]) -> list:
         return await self.model.to_async.rows(rows)
+
+    @bentoml.api
+    async def hasty(self, rows: list[str]) -> list:
+        return await self.model.to_async.hasty(rows)
+
+    @bentoml.api
+    async def frame(self, rows: list) -> list:
+        frame = pandas.DataFrame({"hold" if "hold" in rows else "n": rows})
+        return list((await self.model.to_async.frame(frame)).iloc[:, 0])
+
+    @bentoml.api
+    def size(self, file: pathlib.Path, /) -> int:
+        return file.stat().st_size
 
     @bentoml.api
     async def about(self) -> list:
@@ -201,16 +237,16 @@ class TestOnOneServer:
             assert server.get(f"/v/{route}").status == 200
         assert server.deployment()["requests"] == before
 
-    def batches_of(self, shared, *bodies):
+    def batches_of(self, shared, *bodies, path="/v/rows"):
         """The replies to requests that all wait while a batch runs."""
         project, server = shared
         for name in "hold", "at-hold":
             (project.path / name).unlink(missing_ok=True)
-        first = server.later("POST", "/v/rows", {"rows": ["hold"]})
+        first = server.later("POST", path, {"rows": ["hold"]})
         pid_at(project, "hold")
         replies = []
         for rows in bodies:
-            replies.append(server.later("POST", "/v/rows", {"rows": rows}))
+            replies.append(server.later("POST", path, {"rows": rows}))
             wait_for(lambda: deployments(server)["Model"]["running"] == 1 + len(replies))
         project.write("hold", "")
         assert first.result().status == 200
@@ -235,6 +271,20 @@ class TestOnOneServer:
     def test_a_short_result_gives_no_one_the_rows_of_another(self, shared):
         short, other = self.batches_of(shared, ["lost"], ["b"])
         assert (short.json(), other.json()) == ([], [["b"]])
+
+    def test_a_frame_keeps_its_types_whoever_waits_with_it(self, shared):
+        replies = self.batches_of(shared, [1], [2.5], path="/v/frame")
+        assert [reply.json() for reply in replies] == [["1"], ["2.5"]]
+
+    def test_only_a_call_that_waited_behind_batches_for_max_latency_is_shed(self, shared):
+        (late,) = self.batches_of(shared, ["a"], path="/v/hasty")
+        assert late.status == 503
+        assert shared[1].post("/v/hasty", {"rows": ["a"]}).json() == ["a"]
+
+    def test_a_url_in_place_of_a_file_is_not_fetched(self, shared):
+        _, server = shared
+        reply = server.post("/v/size", f"http://127.0.0.1:{server.port}/v/livez".encode())
+        assert reply.status == 400 and "is not fetched" in reply.text
 
     def test_a_task_goes_to_a_free_worker_and_any_gives_its_result(self, shared):
         project, server = shared

@@ -33,7 +33,18 @@ class Model(bentoml.Runnable):
     def run(self):
         pass
 
-svc = bentoml.Service("s", runners=[bentoml.Runner(Model, name=name) for name in "abc"])
+class Pairs(bentoml.Strategy):
+    @classmethod
+    def get_worker_count(cls, *_):
+        return 4
+
+    @classmethod
+    def get_worker_env(cls, *args):
+        return {"CUDA_VISIBLE_DEVICES": str(args[-1] // 2)}
+
+runners = [bentoml.Runner(Model, name=name) for name in "abc"]
+runners.append(bentoml.Runner(Model, name="own", scheduling_strategy=Pairs))
+svc = bentoml.Service("s", runners=runners)
 """
 
 
@@ -48,11 +59,16 @@ def deployments_of(plan):
     return {each["name"]: each for each in plan["apps"][0]["deployments"]}
 
 
-def test_a_file_in_another_folder_with_its_port_in_the_code(project):
-    project.write("deep/models.py", SERVICE.format(options='http={"port": 5001}, workers=2'))
-    plan, _ = check(project, "deep/models.py")
+def test_a_file_in_another_folder_with_its_port_in_the_code_and_a_gpu_that_is_not_there(project):
+    options = 'http={"port": 5001}, workers=2, resources={"gpu": 1}'
+    project.write("deep/models.py", SERVICE.format(options=options))
+    project.write("configuration.yml", "services: {workers: 3}")
+    env = bentomls.env(project, CUDA_VISIBLE_DEVICES="")
+    plan, warnings = check(project, "deep/models.py", env=env)
     assert (plan["host"], plan["port"]) == ("127.0.0.1", 5001)
     assert deployments_of(plan)["Hello"]["max_replicas"] == 2
+    assert "Hello asks for a GPU, and runs without" in warnings
+    assert "configuration.yml. To use it, run it as the target" in warnings
 
 
 def test_a_module_that_only_passes_a_service_on(project):
@@ -108,17 +124,15 @@ def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):
     assert {
         name: (each["max_replicas"], each["gpus"], each["request_timeout_s"])
         for name, each in deployments_of(plan).items()
-    } == {"api_server": (5, 0, 60), "a": (2, 0.5, 7), "b": (4, 0.25, 7), "c": (3, 0, 7)}
+    } == {
+        "api_server": (5, 0, 60),
+        "a": (2, 0.3333, 7),
+        "b": (4, 0.1666, 7),
+        "c": (3, 0, 7),
+        "own": (4, 0.1666, 7),
+    }
     assert "conf.yaml:6: ignoring the unknown key 'memory'" in warnings
     assert "conf.yaml:7: ignoring the unknown key 'd'" in warnings
-
-
-def test_a_service_that_wants_a_gpu_runs_without_one_and_an_unused_file_is_named(project):
-    project.write("service.py", SERVICE.format(options='resources={"gpu": 1}'))
-    project.write("configuration.yml", "services: {workers: 2}")
-    _, warnings = check(project, ".", env=bentomls.env(project, CUDA_VISIBLE_DEVICES=""))
-    assert "Hello asks for a GPU, and runs without" in warnings
-    assert "configuration.yml. To use it, run it as the target" in warnings
 
 
 @pytest.mark.parametrize(

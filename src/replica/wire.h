@@ -54,6 +54,7 @@ struct wire_frame {
  * then by the body, unless that is in a file, whose descriptor travels with the frame. */
 struct wire_request {
     uint64_t body_bytes;
+    uint64_t arrived_ns; /* When it joined the queue, by CLOCK_MONOTONIC. */
     uint16_t client_port, server_port;
     uint16_t minor_version;
     uint16_t is_in_file;

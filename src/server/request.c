@@ -224,8 +224,9 @@ struct request_payload request_encode(const struct request *request)
     const struct connection *connection = request->connection;
     const struct http_request *http = &connection->parser.request;
     int fd = body_fd(&http->body);
-    struct wire_request fixed = {http->body.size, connection->client.port, connection->server.port,
-                                 http->minor_version, fd >= 0};
+    struct wire_request fixed = {http->body.size,         request->job.arrived_ns,
+                                 connection->client.port, connection->server.port,
+                                 http->minor_version,     fd >= 0};
 
     buffer_clear(&head);
     buffer_add(&head, BYTES_OF(fixed));

@@ -25,6 +25,9 @@ class Exchange:
     def id(self) -> int:
         """The core's own name for it, where `request_id` may be the client's."""
     @property
+    def arrived_ns(self) -> int:
+        """When it joined the queue, as `time.monotonic_ns` counts."""
+    @property
     def request_id(self) -> str: ...
     @property
     def headers(self) -> list[tuple[bytes, bytes]]: ...

@@ -14,9 +14,22 @@ _ALIGNMENT = 64
 Parts = list[bytes | memoryview]
 
 
+class Copied:
+    """It is unpacked as its value, whose arrays are then copies that may be written to."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # type: ignore[import-untyped]
+
+        # Protocol 5 would keep an array read-only that was so.
+        return pickle.loads, (pickle.PickleBuffer(cloudpickle.dumps(self._value, protocol=4)),)
+
+
 def pack(value: Any) -> tuple[Parts, int]:
     """The parts, which borrow the value's arrays, and their size in all."""
-    import cloudpickle  # type: ignore[import-untyped]  # Slow, and most apps make no call.
+    import cloudpickle  # Slow, and most apps make no call.
 
     buffers: list[pickle.PickleBuffer] = []
     pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)

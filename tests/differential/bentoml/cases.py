@@ -26,6 +26,7 @@ from harness import wait_for
 
 _KINDS = "InvalidArgument", "NotFound", "Forbidden", "ServiceUnavailable", "ValueError"
 _TEXT = "a.txt", "text/plain", b"quiet"
+_NOT_FETCHED = "a URL in place of a file is not fetched here. Upload the file"
 _URLENCODED = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
@@ -157,6 +158,9 @@ SUITE = Suite(
         **runners.ON_PURPOSE,
         "runners: ValueError in a runner": Difference(
             [500, "application/json", '""'], "BentoML 1.1 answers so, and 1.4 lets it time out"
+        ),
+        "a URL on a private address": Difference(
+            [400, "application/json", f'[{{"error":"{_NOT_FETCHED}"}}]'], "No URL is fetched"
         ),
         "dependency's task": Difference(
             [200, "application/json", '["completed", 49]'],

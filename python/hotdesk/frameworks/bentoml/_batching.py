@@ -1,14 +1,32 @@
 """Batchable methods: arguments are joined along one dimension, and results cut at the same rows."""
 
 import asyncio
+import itertools
+import time
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
+from bentoml.exceptions import ServiceUnavailable
+
 from hotdesk.frameworks.bentoml import _private
+from hotdesk.worker import requests
 from hotdesk.worker.batching import Batcher
 
 Arguments = dict[int | str, Any]  # By position, or by name.
 Invoke = Callable[..., Awaitable[Any]]
+
+_PAUSE_MAX_NS = 500_000_000  # After a longer one, the method was not what kept anyone waiting.
+_SHED = object()  # In place of a result.
+
+
+@dataclass
+class _Part:
+    """One caller's rows."""
+
+    arguments: Arguments
+    rows: int
+    waiting_since_ns: int | None  # None if it is not to be shed.
 
 
 class BatchedMethod:
@@ -20,11 +38,15 @@ class BatchedMethod:
         *,
         name: str,
         rows_max: int,
+        wait_max_ms: float,
         dimensions: tuple[int, int],
         on_batch: Callable[[int], None],
     ) -> None:
         self._invoke = invoke
         self._rows_max = rows_max
+        self._wait_max_ns = wait_max_ms * 1e6
+        self._busy_until_ns = 0
+        self._busy_since_ns = 0
         self._in_dimension, self._out_dimension = dimensions
         self._on_batch = on_batch
         self._batcher = Batcher(self._run, name=name, rows_max=rows_max, isolates_failures=True)
@@ -39,17 +61,27 @@ class BatchedMethod:
 
         rows, group = counts.pop() or 0, self._group_of(arguments)
         if rows <= self._rows_max:
-            return await self._batcher.submit((arguments, rows), rows=rows, group=group)
+            return await self._submit(_Part(arguments, rows, self._arrival_ns()), group)
+
+        # Its parts wait for each other, which is no sign of overload.
         edges = [*range(0, rows, self._rows_max), rows]
-        parts = {key: _private.cut(arguments[key], edges, self._in_dimension) for key in arguments}
-        results = await asyncio.gather(
-            *(
-                self(*args, **kwargs)
-                for values in zip(*parts.values(), strict=True)
-                for args, kwargs in [_unpack(dict(zip(parts, values, strict=True)))]
-            )
-        )
+        cuts = [_private.cut(value, edges, self._in_dimension) for value in arguments.values()]
+        parts = [
+            _Part(dict(zip(arguments, values, strict=True)), end - start, None)
+            for (start, end), *values in zip(itertools.pairwise(edges), *cuts, strict=True)
+        ]
+        results = await asyncio.gather(*(self._submit(part, group) for part in parts))
         return self._join_results(results)
+
+    @staticmethod
+    def _arrival_ns() -> int:
+        exchange = requests.current.get()
+        return exchange.arrived_ns if exchange else time.monotonic_ns()
+
+    async def _submit(self, part: _Part, group: Hashable) -> Any:
+        if (result := await self._batcher.submit(part, rows=part.rows, group=group)) is _SHED:
+            raise ServiceUnavailable("process is overloaded")
+        return result
 
     def _group_of(self, arguments: Arguments) -> Hashable:
         """Joining others would fail, or would change the type of someone's numbers."""
@@ -58,17 +90,35 @@ class BatchedMethod:
             shape = list(getattr(value, "shape", ()))
             if shape:
                 del shape[self._in_dimension]
-            columns = tuple(getattr(value, "columns", ())) if self._in_dimension == 0 else ()
+            columns = tuple(value.dtypes.items()) if hasattr(value, "columns") else ()
             kinds.append((key, type(value), *shape, str(getattr(value, "dtype", "")), columns))
         return tuple(kinds)
 
-    async def _run(self, calls: list[tuple[Arguments, int]]) -> list[Any]:
-        edges = [0]
-        for _, rows in calls:
-            edges.append(edges[-1] + rows)
+    async def _run(self, parts: list[_Part]) -> list[Any]:
+        if (now_ns := time.monotonic_ns()) - self._busy_until_ns > _PAUSE_MAX_NS:
+            self._busy_since_ns = now_ns
+        overdue = list(map(self._is_overdue, parts))
+        kept = [part for part, is_overdue in zip(parts, overdue, strict=True) if not is_overdue]
+        for part in kept:
+            part.waiting_since_ns = None  # The batch may run again in halves.
+        try:
+            results = iter(await self._run_joined(kept) if kept else ())
+        finally:
+            self._busy_until_ns = time.monotonic_ns()
+        return [_SHED if is_overdue else next(results) for is_overdue in overdue]
+
+    def _is_overdue(self, part: _Part) -> bool:
+        """Only time behind other batches counts, not that in which a replica starts or wakes."""
+        if part.waiting_since_ns is None:
+            return False
+        waited_ns = self._busy_until_ns - max(part.waiting_since_ns, self._busy_since_ns)
+        return waited_ns > self._wait_max_ns
+
+    async def _run_joined(self, parts: list[_Part]) -> list[Any]:
+        edges = [0, *itertools.accumulate(part.rows for part in parts)]
         joined = {
-            key: _private.join([arguments[key] for arguments, _ in calls], self._in_dimension)
-            for key in calls[0][0]
+            key: _private.join([part.arguments[key] for part in parts], self._in_dimension)
+            for key in parts[0].arguments
         }
         self._on_batch(edges[-1])
         args, kwargs = _unpack(joined)

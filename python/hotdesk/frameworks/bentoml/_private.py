@@ -263,7 +263,7 @@ def class_app(
     from _bentoml_impl.server import app as module
 
     service.inject_config()
-    _guard_fetching()
+    _refuse_urls()
     _remember_media_types()
     if not is_entry:
         _mark_pickles()
@@ -366,13 +366,14 @@ def _remember_media_types() -> None:
     IOMixin.mime_type = classmethod(remembering)
 
 
-def _guard_fetching() -> None:
-    """A URL in place of an upload is fetched only where BentoML keeps it off private addresses."""
-    from _bentoml_impl import serde
+@functools.cache
+def _refuse_urls() -> None:
+    """BentoML fetches one that stands in place of an upload, whatever its size.
 
-    # Its guard is a patch to uvloop.
-    if hasattr(serde, "make_safe_connect") and _is_on_uvloop():
-        return
+    Where it has a guard against private addresses, that is a patch to the whole event loop, which
+    the first of two overlapping fetches takes away from the second.
+    """
+    from _bentoml_impl import serde
 
     def refuse() -> NoReturn:
         raise BadInput("a URL in place of a file is not fetched here. Upload the file")
@@ -383,10 +384,6 @@ def _guard_fetching() -> None:
     serde.MultipartSerde.ensure_file = staticmethod(ensure_file)
     if is_url := getattr(serde, "is_http_url", None):
         serde.is_http_url = lambda text: is_url(text) and refuse()
-
-
-def _is_on_uvloop() -> bool:
-    return type(asyncio.get_running_loop()).__module__.startswith("uvloop")
 
 
 def all_services(entry: Any) -> list[Any]:

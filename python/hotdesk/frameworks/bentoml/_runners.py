@@ -27,7 +27,7 @@ from hotdesk.frameworks.bentoml import (
 from hotdesk.frameworks.bentoml._batching import BatchedMethod, Invoke
 from hotdesk.frameworks.bentoml._proxy import cancelling
 from hotdesk.frameworks.bentoml._source import Source
-from hotdesk.worker import auto_batch, calls, spec
+from hotdesk.worker import auto_batch, calls, parcels, spec
 from hotdesk.worker.adapter import Lifecycle, Replica, Service
 from hotdesk.worker.errors import UserError
 
@@ -208,7 +208,7 @@ class _Handle:
             path=f"/{method.name}",
             is_stream=is_stream,
         )
-        return calls.start(route, args, kwargs)
+        return calls.start(route, (parcels.Copied((args, kwargs)),), {})
 
     @contextlib.contextmanager
     def _as_bentoml_errors(self) -> Iterator[None]:
@@ -255,19 +255,22 @@ async def _serve_runner(
                 methods[method.name],
                 name=method.name,
                 rows_max=method.max_batch_size,
+                wait_max_ms=method.max_latency_ms,
                 dimensions=method.config.batch_dim,
                 on_batch=_metrics.batch_noter(traffic, method.name),
             )
 
-    async def answer(route: calls.Route, args: Any, kwargs: Any) -> Any:
+    async def answer(route: calls.Route, copied: Any, _: Any) -> Any:
+        ((args, kwargs),) = copied
         endpoint, status = _endpoint_of(route.method), 500
         began = traffic.begin(endpoint) if traffic else 0
         try:
             if route.is_stream:
                 items = getattr(runnable, route.method)(*args, **kwargs)
-                result = items if inspect.isasyncgen(items) else iterate_in_threadpool(items)
+                items = items if inspect.isasyncgen(items) else iterate_in_threadpool(items)
+                result: Any = _copies_of(items)
             else:
-                result = await methods[route.method](*args, **kwargs)
+                result = parcels.Copied(await methods[route.method](*args, **kwargs))
             status = 200
             return result
         finally:
@@ -276,6 +279,12 @@ async def _serve_runner(
 
     with thread:
         yield Service(app=Response(status_code=404), answer=answer)
+
+
+async def _copies_of(items: Any) -> AsyncIterator[parcels.Copied]:
+    async with contextlib.aclosing(items):
+        async for item in items:
+            yield parcels.Copied(_portable(item))
 
 
 def _portable(result: Any) -> Any:

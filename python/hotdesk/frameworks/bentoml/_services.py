@@ -169,6 +169,7 @@ class ServicesCode:
                     functools.partial(methods.invoke, name, **context),
                     name=name,
                     rows_max=api.max_batch_size,
+                    wait_max_ms=api.max_latency_ms,
                     dimensions=api.batch_dim,
                     on_batch=_metrics.batch_noter(traffic, name),
                 )

@@ -18,6 +18,7 @@ struct exchange *exchange_new(struct puller *puller, struct claim claim,
     exchange->puller = (struct puller *)Py_NewRef((PyObject *)puller);
     exchange->claim = claim;
     exchange->body_fd = body_fd;
+    exchange->arrived_ns = source->fixed.arrived_ns;
     exchange->body_bytes = source->fixed.body_bytes;
     if (!source->fixed.is_in_file) {
         exchange->body = module_bytes(source->body);
@@ -215,6 +216,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"id", T_ULONGLONG, offsetof(struct exchange, claim.id), READONLY, NULL},
+    {"arrived_ns", T_ULONGLONG, offsetof(struct exchange, arrived_ns), READONLY, NULL},
     {"task", T_OBJECT, offsetof(struct exchange, task), 0, NULL},
     {"headers", T_OBJECT, offsetof(struct exchange, headers), READONLY, NULL},
     {"on_message", T_OBJECT, offsetof(struct exchange, on_message), 0, NULL},

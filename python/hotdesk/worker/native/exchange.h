@@ -25,6 +25,7 @@ struct exchange {
     PyObject_HEAD
     struct puller *puller;
     struct claim claim;
+    uint64_t arrived_ns;
     PyObject *request_id, *headers;
     PyObject *task; /* Python's, as is `threads`. */
     int threads;
