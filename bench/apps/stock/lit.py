@@ -9,8 +9,8 @@ class Model(litserve.LitAPI):
     def setup(self, device: str) -> None:
         self.answer = work.load()
 
-    def decode_request(self, body: dict[str, str]) -> str:
-        return body["inputs"]
+    def decode_request(self, request: dict[str, str]) -> str:
+        return request["inputs"]
 
     def predict(self, texts: list[str]) -> list[Any]:
         return self.answer(texts)
