@@ -138,7 +138,7 @@ def test_inference_client_sends_its_token(guarded):
 def test_bentomls_client_sends_its_token_and_a_services_own_probe_needs_none(project):
     project.write("service.py", SERVICE)
     project.write("keys", KEY)
-    env = {**bentomls.env(bentomls.CURRENT), "BENTOML_HOME": str(project.path / "home")}
+    env = bentomls.env(project)
     server = project.serve(".", "--api-key-file=keys", env=env)
     paths = "/livez", "/readyz", "/metrics", "/schema.json"
     assert [server.get(path).status for path in paths] == [200, 200, 401, 401]

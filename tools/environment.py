@@ -42,6 +42,8 @@ def activate() -> None:
     _prepend("PATH", _UV / "bin", VENV / "bin")
     # As pip and apt do, so that a company's own certificate authority works.
     os.environ.setdefault("UV_SYSTEM_CERTS", "1")
+    # Container images often set it. Each process of the tests would then compile torch anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     _make_venv(PYTHON)
 
 

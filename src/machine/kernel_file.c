@@ -13,6 +13,7 @@ bool kernel_file_read(const char *folder, const char *name, char *text, size_t s
     free(path);
     if (!file)
         return false;
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): fread() returns at most size - 1.
     text[fread(text, 1, size - 1, file)] = '\0';
     fclose(file);
     return true;
