@@ -214,6 +214,9 @@ def test_every_setting_reaches_the_spec(project):
         x-slow: &slow {upscale_delay_s: 1, downscale_delay_s: "2"}
         admin_host: "::1"
         admin_port: 9
+        agent_port: 10
+        api_key_file: /etc/keys
+        log_format: json
         cpus: 2.5
         memory: 6 GiB
         max_wait: 3
@@ -236,6 +239,9 @@ def test_every_setting_reaches_the_spec(project):
     assert machine == {
         "admin_host": "::1",
         "admin_port": 9,
+        "agent_port": 10,
+        "api_key_file": "/etc/keys",
+        "log_format": "json",
         "cpus": 2.5,
         "memory_bytes": 6 << 30,
         "max_wait_s": 3,
