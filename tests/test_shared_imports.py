@@ -107,3 +107,18 @@ def test_one_handler_at_two_routes(project):
     server = project.serve(write_machine(project, "model", "model"))
     assert len({server.post(f"/{name}", {"inputs": ""}).json() for name in "ab"}) == 2
     assert count_imports(project) == 1
+
+
+def test_computed_options_cost_no_second_import_where_there_is_no_gpu_to_hide(project):
+    code = """
+from ray import serve
+
+@serve.deployment(**{"max_ongoing_requests": 3})
+def devices(request):
+    return [os.getenv("CUDA_VISIBLE_DEVICES")]
+
+app = devices.bind()
+"""
+    project.write("main.py", COUNTED + code)
+    assert project.serve("main:app").get().json() == [""]
+    assert count_imports(project) == 1

@@ -207,8 +207,7 @@ static void order_to_serve(struct member *first)
     const struct replica *replica = first->replica;
     const struct deployment *deployment = replica->deployment;
     const struct spec_deployment *spec = deployment->spec;
-    uint64_t mask = replica->planned->gpu_mask;
-    char *devices = mask ? gpus_name_devices(&deployment->deployments->loader->gpus, mask) : NULL;
+    char *devices = template_name_devices(deployment->template, replica->planned->gpu_mask);
     json_t *slots = json_array();
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)

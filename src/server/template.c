@@ -10,6 +10,7 @@
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
     "from hotdesk.worker._main import main; main()"
 
+#define DEVICES_VARIABLE "CUDA_VISIBLE_DEVICES"
 #define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/worker/output.py. */
 
 struct process *templates_spawn_python(struct templates *templates, const char *role,
@@ -30,6 +31,12 @@ static bool is_set(json_t *env, const char *name)
     return json_object_get(env, name) || getenv(name);
 }
 
+static void hide_gpus(json_t *env)
+{
+    if (!json_object_get(env, DEVICES_VARIABLE))
+        json_object_set_new(env, DEVICES_VARIABLE, json_string(""));
+}
+
 static json_t *environment_for(const struct spec_template *spec, uint32_t threads)
 {
     /* OpenBLAS, MKL and numexpr fall back on the first. */
@@ -41,8 +48,8 @@ static json_t *environment_for(const struct spec_template *spec, uint32_t thread
         for (size_t i = 0; i < COUNT_OF(pools); i++)
             if (!is_set(env, pools[i]))
                 json_object_set_new(env, pools[i], json_sprintf("%u", threads));
-    if (spec->gpus == 0 && !json_object_get(env, "CUDA_VISIBLE_DEVICES"))
-        json_object_set_new(env, "CUDA_VISIBLE_DEVICES", json_string(""));
+    if (spec->gpus == 0)
+        hide_gpus(env);
     return env;
 }
 
@@ -94,7 +101,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
             imports_alike(stem, app->version, &template->spec, template->env, template->gpu_count))
             template->stem = stem;
     if (!template->stem) {
-        template->stem = template_new(templates, app, &template->spec, json_incref(template->env),
+        template->stem = template_new(templates, app, &template->spec, json_copy(template->env),
                                       template->gpu_count);
         template->stem->is_stem = true;
     }
@@ -123,7 +130,7 @@ static struct process *spawn(struct template *template, uint64_t gpu_mask)
 
     if (gpu_mask) {
         char *devices = gpus_name_devices(template->templates->gpus, gpu_mask);
-        json_object_set_new(env, "CUDA_VISIBLE_DEVICES", json_string(devices));
+        json_object_set_new(env, DEVICES_VARIABLE, json_string(devices));
         free(devices);
     }
     struct process *process =
@@ -182,6 +189,15 @@ void template_unload(struct template *template)
 {
     drop_spare(template);
     template->state = TEMPLATE_EMPTY;
+}
+
+char *template_name_devices(const struct template *template, uint64_t gpu_mask)
+{
+    const char *fixed = json_string_value(json_object_get(template->env, DEVICES_VARIABLE));
+
+    if (gpu_mask)
+        return gpus_name_devices(template->templates->gpus, gpu_mask);
+    return fixed && !*fixed ? alloc_string("") : NULL;
 }
 
 uint64_t template_spare_gpus(const struct template *template)
@@ -374,6 +390,14 @@ static struct template *use(struct template *template, const struct spec_app *ap
     return template;
 }
 
+/* An import that was left free to find a GPU, on a machine with none, need not be done again for
+ * a deployment that turns out to want none. */
+static bool hid_nothing(const struct template *template, const struct spec_template *spec)
+{
+    return !template->users && template->spec.gpus < 0 && spec->gpus == 0 &&
+           !template->templates->gpus->count;
+}
+
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
                                const struct spec_deployment *deployment)
 {
@@ -382,8 +406,12 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
     unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
-        if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&
-            json_equal(template->spec.code, spec->code)) {
+        if (template->is_stem || template->version != app->version ||
+            !json_equal(template->spec.code, spec->code))
+            continue;
+        if (hid_nothing(template, spec))
+            hide_gpus(template->env);
+        if (imports_alike(template, app->version, spec, env, gpu_count)) {
             json_decref(env);
             return use(template, app);
         }
