@@ -30,6 +30,7 @@ uint64_t table_add(struct table *table, void *item)
     struct table_row *row = &table->rows[number - 1];
     table->first_free = row->next_free;
     row->item = item;
+    table->items++;
     return (uint64_t)row->generation << 32 | number;
 }
 
@@ -47,4 +48,5 @@ void table_remove(struct table *table, uint64_t id)
     struct table_row *row = &table->rows[(uint32_t)id - 1];
     *row = (struct table_row){.generation = row->generation + 1, .next_free = table->first_free};
     table->first_free = (uint32_t)id;
+    table->items--;
 }

@@ -8,7 +8,8 @@
 
 struct table {
     struct table_row *rows;
-    uint32_t count, capacity;
+    uint32_t count, capacity; /* Of rows. */
+    uint32_t items;
     uint32_t first_free; /* An index plus one, or 0. */
 };
 

@@ -5,6 +5,7 @@
 #include "server/control.h"
 #include "server/ports.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 /* Beyond the longest drain timeout, for the last replies to leave. */
@@ -46,6 +47,7 @@ static void stop(struct server *server, int exit_status)
     deployments_fini(&server->deployments);
     loader_fini(&server->loader);
     uv_close((uv_handle_t *)&server->before_sleep, NULL);
+    uv_close((uv_handle_t *)&server->spinner, NULL);
     uv_close((uv_handle_t *)&server->timer, NULL);
 
     /* Still caught, so that one more cannot end us before the keeper has cleaned up. */
@@ -161,6 +163,22 @@ static int advance(struct server *server)
     return -1;
 }
 
+/* The kernel often queues the process that we woke behind us. */
+static void on_spin(uv_idle_t *handle)
+{
+    (void)handle;
+    sched_yield();
+}
+
+static void spin_or_sleep(struct server *server)
+{
+    if (server->loader.spec.cores >= 2 &&
+        spin_is_wanted(&server->spin, server->deployments.requests.items, uv_hrtime()))
+        uv_idle_start(&server->spinner, on_spin);
+    else
+        uv_idle_stop(&server->spinner);
+}
+
 static void before_sleep(uv_prepare_t *handle)
 {
     struct server *server = handle->data;
@@ -168,6 +186,8 @@ static void before_sleep(uv_prepare_t *handle)
 
     if (exit_status >= 0)
         stop(server, exit_status);
+    else
+        spin_or_sleep(server);
 }
 
 static void start(struct server *server)
@@ -192,6 +212,7 @@ static void start(struct server *server)
     reload_init(&server->reload, server);
     server->loader.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->timer);
+    uv_idle_init(&server->loop, &server->spinner);
     uv_prepare_init(&server->loop, &server->before_sleep);
     server->timer.data = server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, before_sleep);

@@ -7,6 +7,7 @@
  * place where the state advances. */
 #pragma once
 
+#include "policy/spin.h"
 #include "server/access_log.h"
 #include "server/agent.h"
 #include "server/front.h"
@@ -43,6 +44,8 @@ struct server {
 
     uv_loop_t loop;
     uv_prepare_t before_sleep;
+    uv_idle_t spinner; /* While it is active, the loop polls and does not sleep. */
+    struct spin spin;
     uv_timer_t timer; /* For the deadline while it drains. */
     uv_signal_t signals[3];
     unsigned signals_seen;
