@@ -34,7 +34,7 @@ include_directories(src)
 
 # One library for each folder of src/, linked to only what it may use.
 function(add_layer name)
-  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.c)
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
@@ -47,7 +47,7 @@ add_layer(replica base libuv jansson)
 add_layer(machine base libuv ${CMAKE_DL_LIBS})
 add_layer(server policy http replica machine)
 
-set(dashboard ${PROJECT_SOURCE_DIR}/src/server/dashboard)
+set(dashboard ${PROJECT_SOURCE_DIR}/src/server/reports/dashboard)
 file(GLOB files CONFIGURE_DEPENDS ${dashboard}/*)
 set_source_files_properties(${dashboard}.c PROPERTIES OBJECT_DEPENDS "${files}"
                             COMPILE_DEFINITIONS DASHBOARD_FOLDER="${dashboard}" COMPILE_OPTIONS -fno-lto)

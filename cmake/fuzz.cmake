@@ -12,10 +12,10 @@ target_link_libraries(fuzz_support PUBLIC server sim)
 
 # These are compiled again, to report their coverage, and stand in for the libraries' copies.
 set(covered base/lines base/units base/url cli/log_file cli/log_line http/frames http/keys
-            http/parser http/reply http/request_id http/router
+            http/parser http/reply http/request_id http/router policy/grouping
             replica/channel replica/ring replica/ring_claim replica/wire
-            server/agent server/batches server/exposition server/grouping server/spec
-            server/user_metrics)
+            server/loading/spec server/ports/agent server/reports/batches
+            server/reports/exposition server/reports/user_metrics)
 list(TRANSFORM covered REPLACE ".+" "src/\\0.c")
 add_library(fuzz_covered OBJECT EXCLUDE_FROM_ALL ${covered})
 target_compile_options(fuzz_covered PRIVATE -fsanitize-coverage=trace-pc,trace-cmp)

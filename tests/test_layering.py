@@ -151,10 +151,10 @@ def test_only_adapters_import_frameworks(imports):
     assert users <= {("worker", "auto_batch")}
 
 
-def test_no_adapter_imports_what_is_private_to_another(imports):
+def test_no_adapter_imports_what_is_private_to_the_worker_or_to_another(imports):
     assert not [
         (path, name)
         for path, name in imports
-        if path[0] == "frameworks" and path[2:] and name[:2] == ["hotdesk", "frameworks"]
-        if name[2:3] != [path[1]] and any(part.startswith("_") for part in name[3:])
+        if path[0] == "frameworks" and path[2:] and name[0] == "hotdesk"
+        if name[2:3] != [path[1]] and any(part.startswith("_") for part in name[2:])
     ]

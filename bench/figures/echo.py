@@ -1,6 +1,8 @@
 """What the server itself costs: one replica that sends back the 100 bytes it was sent."""
 
 import json
+import operator
+import statistics
 
 from bench import _chart, _report, _servers, _wrk
 from bench._errors import BenchError
@@ -56,7 +58,8 @@ def _measure_fastapi(run: Run) -> None:
 
 
 def _measure_access_log(run: Run) -> None:
-    """The two servers take turns of a second, since the difference is less than the drift."""
+    """The two servers take turns of a second, since the difference is less than the drift. For the
+    same reason, each turn is compared with its neighbour."""
     rates: Samples = {"hotdesk": [], "no log": []}
     with (
         _servers.start("hotdesk", Work("echo", logs_access=True)) as logging,
@@ -64,11 +67,12 @@ def _measure_access_log(run: Run) -> None:
     ):
         for server in logging, silent:
             server.first_answer(BODY)
-        for _ in range(1 if run.quick else 7):
+        for _ in range(1 if run.quick else 21):
             for name, server in zip(rates, (logging, silent), strict=True):
                 rates[name].append(_wrk.requests_per_s(server, BODY, connections=64, seconds=1))
     _report.table("Echo with the access log, 64 connections: requests/s", rates)
-    _report.target("with / without", _report.over_best(rates, ["no log"]), at_least=0.9)
+    ratios = map(operator.truediv, *rates.values())
+    _report.target("with / without", statistics.median(ratios), at_least=0.9)
 
 
 FIGURE = Figure(contenders=list(CONTENDERS), measure=_measure)

@@ -5,7 +5,7 @@
 #include "cli/preview.h"
 #include "cli/target.h"
 #include "http/keys.h"
-#include "server/needs.h"
+#include "server/loading/needs.h"
 
 #include <stdlib.h>
 

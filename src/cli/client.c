@@ -3,7 +3,7 @@
 #include "base/alloc.h"
 #include "base/buffer.h"
 #include "base/log.h"
-#include "server/rendezvous.h"
+#include "server/ports/rendezvous.h"
 
 #include <dirent.h>
 #include <errno.h>

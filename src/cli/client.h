@@ -17,8 +17,8 @@ json_t *client_peek(const char *folder, pid_t pid);
 /* Returns the path of that server's socket, for the caller to free. */
 char *client_find_socket(double port);
 
-/* Posts `order` to a route of src/server/control.h, and prints the server's notes and warnings as
- * they come. Returns the answer, or NULL after logging the error. */
+/* Posts `order` to a route of src/server/ports/control.h, and prints the server's notes and
+ * warnings as they come. Returns the answer, or NULL after logging the error. */
 json_t *client_order(const char *socket, const char *route, json_t *order);
 
 /* Returns once nothing listens there. */

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "policy/intake.h"
-#include "server/agent.h"
+#include "server/ports/agent.h"
 
 #include <assert.h>
 #include <ctype.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/bytes.h"
-#include "server/spec.h"
+#include "server/loading/spec.h"
 
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-/* Reads back what server/access_log.c writes, in either format.
+/* Reads back what server/requests/access_log.c writes, in either format.
  *
  * Whatever a log collector puts in front of a line is passed over, and a line that Docker has
  * wrapped in JSON is unwrapped. */

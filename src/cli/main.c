@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "replica/keeper.h"
-#include "server/driver_helper.h"
+#include "server/gpu/driver_helper.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,7 +1,7 @@
 /* For a command that imports a target and prints something about it, without serving it. */
 #pragma once
 
-#include "server/load.h"
+#include "server/loading/load.h"
 
 #include <stdio.h>
 

@@ -4,7 +4,7 @@
 #include "base/bytes.h"
 #include "base/log.h"
 #include "cli/script.h"
-#include "server/spec.h"
+#include "server/loading/spec.h"
 
 #include <stdlib.h>
 #include <string.h>

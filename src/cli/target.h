@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/flags.h"
-#include "server/settings.h"
+#include "server/loading/settings.h"
 
 /* `extras` are further flags. Exits as flags_parse() does. Release `arguments` after. */
 void target_parse_with(struct settings *settings, const char *command, const char *about,

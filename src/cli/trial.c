@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "cli/client.h"
 #include "cli/field.h"
-#include "server/rendezvous.h"
+#include "server/ports/rendezvous.h"
 
 #include <errno.h>
 #include <fcntl.h>

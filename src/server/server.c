@@ -1,9 +1,9 @@
 #include "server/server.h"
 
 #include "base/log.h"
-#include "server/admin.h"
-#include "server/control.h"
-#include "server/ports.h"
+#include "server/ports/admin.h"
+#include "server/ports/control.h"
+#include "server/ports/ports.h"
 
 #include <sched.h>
 #include <stdlib.h>

@@ -8,12 +8,12 @@
 #pragma once
 
 #include "policy/spin.h"
-#include "server/access_log.h"
-#include "server/agent.h"
-#include "server/front.h"
-#include "server/history.h"
-#include "server/reload.h"
-#include "server/update.h"
+#include "server/ports/agent.h"
+#include "server/ports/front.h"
+#include "server/reports/history.h"
+#include "server/requests/access_log.h"
+#include "server/updates/reload.h"
+#include "server/updates/update.h"
 
 enum server_state {
     SERVER_LOADING,

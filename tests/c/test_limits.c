@@ -2,9 +2,9 @@
 #include "base/alloc.h"
 #include "base/lines.h"
 #include "check.h"
-#include "server/batches.h"
-#include "server/events.h"
-#include "server/user_metrics.h"
+#include "server/reports/batches.h"
+#include "server/reports/events.h"
+#include "server/reports/user_metrics.h"
 
 #include <stdlib.h>
 

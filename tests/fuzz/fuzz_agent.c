@@ -3,7 +3,7 @@
  *
  * The first byte is the size of the pieces. */
 #include "fuzz.h"
-#include "server/agent.h"
+#include "server/ports/agent.h"
 
 #include <netinet/tcp.h>
 #include <sys/socket.h>

@@ -4,7 +4,7 @@
 #include "cli/log_file.h"
 #include "cli/log_line.h"
 #include "fuzz.h"
-#include "server/access_log.h"
+#include "server/requests/access_log.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -2,9 +2,9 @@
  * /metrics stays a page that Prometheus takes, and the books of its samples balance. */
 #include "base/alloc.h"
 #include "fuzz.h"
-#include "server/batches.h"
-#include "server/metering.h"
-#include "server/user_metrics.h"
+#include "server/reports/batches.h"
+#include "server/reports/metering.h"
+#include "server/reports/user_metrics.h"
 
 #include <stdlib.h>
 

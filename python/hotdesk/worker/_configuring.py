@@ -1,4 +1,4 @@
-"""A replica's side of src/server/live.h."""
+"""A replica's side of src/server/updates/live.h."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

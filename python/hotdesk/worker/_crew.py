@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.worker import _control, _event_loop, _pools, _streams, members
+from hotdesk.worker import _control, _pools, _streams, event_loop, members
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 
 Order = dict[str, Any]
@@ -56,7 +56,7 @@ class Crew:
             _pools.follow()
             if self._has_no_grad:
                 sys.modules["torch"].set_grad_enabled(False)
-            asyncio.set_event_loop(_event_loop.get())
+            asyncio.set_event_loop(event_loop.get())
             self._run_member(index)
         except BaseException as error:
             _control.fail(error)

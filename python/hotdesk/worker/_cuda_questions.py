@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotdesk.worker import _audit
-from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.import_hooks import after_import
 
 _ANSWER_TIMEOUT_S = 60  # A copy of a process with threads can hang on a lock that one of them held.
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from hotdesk.worker import _audit, _cuda_questions, _generators
-from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.import_hooks import after_import
 
 _OMP_PAUSE_HARD = 2
 _TOKENIZERS = "TOKENIZERS_PARALLELISM"

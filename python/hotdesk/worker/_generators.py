@@ -4,7 +4,7 @@ import random
 import sys
 from typing import Any
 
-from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.import_hooks import after_import
 
 
 class Seeds:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotdesk.worker import _audit
-from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.import_hooks import after_import
 
 _OURS = "OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"
 _USERS = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"

@@ -15,7 +15,6 @@ from typing import Any
 from hotdesk.worker import (
     _configuring,
     _control,
-    _event_loop,
     _heap,
     _native,
     _pools,
@@ -23,6 +22,7 @@ from hotdesk.worker import (
     _threads,
     auto_batch,
     errors,
+    event_loop,
     members,
     metrics,
     output,
@@ -72,7 +72,7 @@ async def _found_healthy(lifecycle: Lifecycle) -> AsyncIterator[Service]:
 def _run_loop(
     lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int, teacher: Teacher | None
 ) -> None:
-    loop = _event_loop.get()
+    loop = event_loop.get()
     asyncio.set_event_loop(loop)
     _threads.watch_loop(loop)
     metrics.start(loop)
@@ -170,7 +170,10 @@ def _starter(
     async def serve(exchange: _native.Exchange, scope: Scope) -> None:
         set_current(exchange)
         try:
-            if scope["method"] == "CALL" and scope["server"] == ("", 0):  # See src/server/calls.h.
+            if scope["method"] == "CALL" and scope["server"] == (
+                "",
+                0,
+            ):  # See src/server/ports/calls.h.
                 await _answering().answer(service.answer, exchange)
             elif scope["method"] == "WEBSOCKET":
                 await _websocket().serve(service, exchange, scope)

@@ -16,7 +16,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Protocol
 
-from hotdesk.worker import _event_loop, parcels, shared_files
+from hotdesk.worker import event_loop, parcels, shared_files
 from hotdesk.worker._line import Line, Piece
 
 LINES_MAX = 2048
@@ -99,7 +99,7 @@ class Switchboard:
 
     def enlist(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Has the running loop read the lines, if it can be relied on to."""
-        if loop is None or not _event_loop.is_lasting(loop):
+        if loop is None or not event_loop.is_lasting(loop):
             return False
         if loop not in self._loops:
             self._loops.add(loop)

@@ -20,13 +20,13 @@ from hotdesk.machine_file import overrides
 from hotdesk.worker import (
     _audit,
     _control,
-    _event_loop,
     _heap,
     _native,
     _pools,
     _replica,
     _threads,
     errors,
+    event_loop,
     host,
     sources,
 )
@@ -67,7 +67,7 @@ class _Template:
                 if _fork(fd) and self._safety:
                     self._safety.seeds.after_fork()
             case "import":
-                with _event_loop.lent_to_imports():
+                with event_loop.lent_to_imports():
                     self._adapter.import_module(overrides.strip(order["code"]))
                 self._report(self._audit())
             case "load":
@@ -84,7 +84,7 @@ class _Template:
 
     def _load(self, order: dict[str, Any]) -> None:
         host.gpu_count = order["gpu_count"]
-        with _event_loop.lent_to_imports():
+        with event_loop.lent_to_imports():
             self._code = overrides.load(self._adapter.load, order["code"])
         app = self._describe(order["code"]) if order["describe"] else None
         self._report(self._audit(), app=app)

@@ -13,8 +13,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from hotdesk.worker import _pools, errors, requests
-from hotdesk.worker._import_hooks import after_import
 from hotdesk.worker._native import Exchange
+from hotdesk.worker.import_hooks import after_import
 
 _lock = threading.Lock()
 _waiters: dict[Exchange, asyncio.Future[None]] = {}

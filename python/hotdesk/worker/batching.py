@@ -23,7 +23,7 @@ _COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
 _GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
 _HOLD_MAX_S = 5.0  # Requests that need no batch may be among those that are left in the ring.
 _REPORT_PERIOD_S = 0.25
-_TEXT_CHARACTERS_MAX = 250  # Within what src/server/batches.h accepts.
+_TEXT_CHARACTERS_MAX = 250  # Within what src/server/reports/batches.h accepts.
 
 
 class WrongLength(errors.UserError):

@@ -119,7 +119,7 @@ def find(app: str, deployment: str = "") -> str:
 
 
 def break_circle(order: dict[str, Any]) -> None:
-    """Fails a request's calls to a deployment, if they are waited for. See src/server/circles.h."""
+    """Fails a request's awaited calls to a deployment. See src/server/requests/circles.h."""
     request, app, deployment = order["request"], order["app"], order["deployment"]
     with _switchboard().lock:
         made = [call for each in _unfinished if each.id == request for call in _unfinished[each]]

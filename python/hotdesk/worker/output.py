@@ -40,7 +40,7 @@ _member: Callable[[], int] = int
 def start() -> None:
     sys.stdout, sys.stderr = _replace(sys.stdout), _replace(sys.stderr)
     if IS_JSON:
-        from hotdesk.worker._import_hooks import after_import
+        from hotdesk.worker.import_hooks import after_import
 
         after_import("logging", _note_levels)
 

@@ -71,7 +71,7 @@ def include_folder(folder: str) -> None:
 
 
 def describe(identity: str) -> dict[str, Any]:
-    """The fields of an app's description that src/server/spec.c reads about its files."""
+    """The fields of an app's description that src/server/loading/spec.c reads about its files."""
     import hashlib
 
     global _is_noting
@@ -102,7 +102,7 @@ def describe(identity: str) -> dict[str, Any]:
 
 
 def _stamp(path: str) -> str:
-    """As src/server/sources.c writes it."""
+    """As src/server/updates/sources.c writes it."""
     try:
         found = os.stat(path)
     except OSError:

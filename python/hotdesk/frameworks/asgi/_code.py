@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from hotdesk.frameworks import asgi
-from hotdesk.worker import _event_loop, importing, old_starlette, spec, tls
+from hotdesk.worker import event_loop, importing, old_starlette, spec, tls
 from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker.errors import UserError, WrongFramework
 from hotdesk.worker.lifespan import lifespan
@@ -78,7 +78,7 @@ class AsgiCode:
         async def make_app() -> AsgiApp:
             return self._make_app()
 
-        self._app = _event_loop.run_before_fork(make_app())
+        self._app = event_loop.run_before_fork(make_app())
         return self
 
     @asynccontextmanager

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from hotdesk.worker import calls, metrics
-from hotdesk.worker._import_hooks import after_import
+from hotdesk.worker.import_hooks import after_import
 
 _SCRAPE_TIMEOUT_S = 10
 

@@ -21,7 +21,7 @@ from hotdesk.frameworks.bentoml import (
 from hotdesk.frameworks.bentoml._batching import BatchedMethod
 from hotdesk.frameworks.bentoml._source import Source
 from hotdesk.frameworks.bentoml._tasks import Tasks
-from hotdesk.worker import _event_loop, calls, host, spec
+from hotdesk.worker import calls, event_loop, host, spec
 from hotdesk.worker.adapter import Lifecycle, Replica, Service
 from hotdesk.worker.errors import UserError, warn
 
@@ -129,7 +129,7 @@ class ServicesCode:
             return service()
 
         service.inject_config()
-        _private.adopt_instance(service, _event_loop.run_before_fork(construct()))
+        _private.adopt_instance(service, event_loop.run_before_fork(construct()))
         return self
 
     def _introduce(self, replica: Replica) -> Any:

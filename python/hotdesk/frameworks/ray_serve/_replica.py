@@ -22,7 +22,7 @@ from hotdesk.frameworks.ray_serve import (
 )
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import _event_loop, errors, old_starlette
+from hotdesk.worker import errors, event_loop, old_starlette
 from hotdesk.worker.adapter import Replica, Service
 from hotdesk.worker.errors import Unshareable, UserError
 from hotdesk.worker.lifespan import lifespan
@@ -39,7 +39,7 @@ def construct_once(deployment: Deployment, options: Options, stand_in: Replica) 
     context = _enter_context(options, stand_in)
     _logs.configure({**options["logging_config"], "logs_dir": None}, context)
     with _missing.explained():
-        instance = _event_loop.run_before_fork(construct(deployment))
+        instance = event_loop.run_before_fork(construct(deployment))
     if context.was_asked_for:
         raise Unshareable("called serve.get_replica_context(), which differs in each replica")
     return instance

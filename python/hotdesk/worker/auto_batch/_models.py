@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hotdesk.worker import batch_rules, batching, errors, spec
-from hotdesk.worker._import_hooks import after_import
 from hotdesk.worker.auto_batch import _stage
+from hotdesk.worker.import_hooks import after_import
 
 if TYPE_CHECKING:
     from hotdesk.worker.auto_batch._merging import Call

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotdesk.worker._import_hooks import after_import
 from hotdesk.worker.auto_batch import _stage
+from hotdesk.worker.import_hooks import after_import
 
 # Those who call `run_in_threadpool` with a route, and not with a dependency or a file's read.
 _CALLERS = {

@@ -1,0 +1,164 @@
+#include "server/gpu/driver_helper.h"
+
+#include "base/alloc.h"
+#include "machine/cuda.h"
+#include "machine/visible.h"
+#include "replica/wire.h"
+
+#include <fcntl.h>
+#include <jansson.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+static struct nvml nvml;
+static char *start_error; /* If there is one, it is the answer to every order. */
+
+/* Takes `message`. */
+static void say(json_t *message)
+{
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    char *text = json_dumps(message, JSON_COMPACT);
+
+    pthread_mutex_lock(&mutex);
+    if (!text || wire_send_control(WIRE_FD, bytes_from(text)))
+        _exit(EXIT_FAILURE);
+    pthread_mutex_unlock(&mutex);
+    free(text);
+    json_decref(message);
+}
+
+/* Takes `order`, and `error`, which may be NULL. What is to be said is already in `order`. */
+static void answer(json_t *order, char *error)
+{
+    json_object_set_new(order, "op", json_string("answer"));
+    json_object_set_new(order, "can_park", json_boolean(cuda_can_park()));
+    if (error) {
+        for (char *at = error; *at; at++) /* It may quote a path, which need not be UTF-8. */
+            if (*at < ' ' || *at > '~')
+                *at = '?';
+        json_object_set_new(order, "error", json_string(error));
+    }
+    free(error);
+    say(order);
+}
+
+static bool is_op(json_t *order, const char *op)
+{
+    const char *given = json_string_value(json_object_get(order, "op"));
+    return given && !strcmp(given, op);
+}
+
+/* ---- The sampler ---- */
+
+static char *look(json_t *gpus)
+{
+    struct visible visible = {0};
+    char *absence = cuda_load();
+
+    if (!absence)
+        absence = visible_choose(&visible, &nvml, getenv("CUDA_VISIBLE_DEVICES"),
+                                 getenv("CUDA_DEVICE_ORDER"));
+    for (unsigned i = 0; i < visible.count; i++) {
+        const struct nvml_device *device = visible.devices[i];
+        json_array_append_new(gpus, json_pack("{si ss ss sI sb}", "number", (int)device->number,
+                                              "uuid", device->uuid, "name", device->name, "total",
+                                              (json_int_t)device->total_bytes, "exclusive",
+                                              device->is_exclusive));
+    }
+    return absence;
+}
+
+static char *sample(const char *uuid, json_t *gpus)
+{
+    struct nvml_device *device = NULL;
+
+    for (unsigned i = 0; uuid && i < nvml.count; i++)
+        if (!strcmp(nvml.devices[i].uuid, uuid))
+            device = &nvml.devices[i];
+    if (!device) { /* It was lost before this helper started, and reads as full. */
+        json_array_append_new(gpus, json_pack("{si s[]}", "free", 0, "processes"));
+        return NULL;
+    }
+    char *error = nvml_sample(device);
+    if (error)
+        return error;
+
+    json_t *processes = json_array();
+    for (unsigned i = 0; i < device->process_count; i++) {
+        const struct nvml_process *process = &device->processes[i];
+        json_array_append_new(processes,
+                              json_pack("[iiIi]", process->pid, process->group,
+                                        (json_int_t)process->bytes, process->busy_percent));
+    }
+    json_array_append_new(gpus, json_pack("{sI si sb so}", "free", (json_int_t)device->free_bytes,
+                                          "busy", device->busy_percent, "knows_whose",
+                                          device->knows_whose, "processes", processes));
+    return NULL;
+}
+
+static void obey_as_sampler(json_t *order)
+{
+    json_t *gpus = json_array(), *uuids = json_object_get(order, "uuids");
+    char *error = is_op(order, "look") ? look(gpus) : NULL;
+
+    for (size_t i = 0; !error && i < json_array_size(uuids); i++)
+        error = sample(json_string_value(json_array_get(uuids, i)), gpus);
+    json_object_set_new(order, "gpus", gpus);
+    answer(order, error);
+}
+
+/* ---- The parker ---- */
+
+static void *move_memory(void *order)
+{
+    pid_t pid = (pid_t)json_integer_value(json_object_get(order, "pid"));
+
+    answer(order, is_op(order, "park") ? cuda_park(pid) : cuda_wake(pid));
+    return NULL;
+}
+
+static void obey_as_parker(json_t *order)
+{
+    pthread_t thread;
+
+    if (is_op(order, "probe"))
+        answer(order, NULL);
+    else if (pthread_create(&thread, NULL, move_memory, order) == 0)
+        pthread_detach(thread);
+    else
+        move_memory(order);
+}
+
+int driver_helper_main(const char *role)
+{
+    bool is_sampler = !strcmp(role, DRIVER_SAMPLER);
+    struct buffer input = {0};
+    struct wire_frame frame;
+
+    prctl(PR_SET_NAME, DRIVER_HELPER_NAME);
+    fcntl(WIRE_FD, F_SETFD, FD_CLOEXEC); /* The libraries may run nvidia-modprobe. */
+    say(json_pack("{ss si}", "op", "hello", "pid", getpid()));
+
+    /* The toolkit's stub prints a banner, and this may be the output of `--json`. */
+    int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    if (nowhere >= 0)
+        dup2(nowhere, STDOUT_FILENO);
+
+    start_error = is_sampler ? nvml_start(&nvml) : cuda_load();
+    if (!is_sampler && !start_error)
+        start_error = cuda_start();
+    say(json_pack("{ss}", "op", "ready"));
+
+    while (!wire_receive(WIRE_FD, &input, &frame, NULL)) {
+        json_t *order = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
+        if (start_error)
+            answer(order, alloc_string(start_error));
+        else if (is_sampler)
+            obey_as_sampler(order);
+        else
+            obey_as_parker(order);
+    }
+    _exit(EXIT_SUCCESS); /* The libraries' exit handlers could wait for a call that hangs. */
+}

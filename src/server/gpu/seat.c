@@ -1,0 +1,164 @@
+#include "server/gpu/seat.h"
+
+#include "base/alloc.h"
+
+#define RESUME_TIMEOUT_NS SECONDS(30)
+
+static struct gpus *gpus_of(const struct replica *replica)
+{
+    return &replica->deployment->deployments->loader->gpus;
+}
+
+static struct replica *replica_of(struct gpu_tenant *tenant)
+{
+    return CONTAINER_OF(tenant, struct replica, tenant);
+}
+
+void seat_admit(struct replica *replica)
+{
+    replica->is_tenant = replica->planned->gpu_mask;
+    if (replica->is_tenant)
+        gpus_admit(gpus_of(replica), &replica->tenant, 0, replica->planned->gpu_mask);
+}
+
+void seat_identify(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_identify(&replica->tenant, replica->process->pid);
+}
+
+static void give_up(struct replica *replica, const char *doing, const char *error)
+{
+    struct deployment *deployment = replica->deployment;
+    bool would_recur = !replica->tenant.is_blameless;
+
+    if (replica->state == PLAN_STOPPING)
+        return;
+    deployment->planned->cannot_park |= would_recur;
+    events_add(&deployment->deployments->events,
+               alloc_format(REPLICA_NAME " could not be %s: %s. It is stopped instead%s",
+                            REPLICA_NAME_ARGS(replica), doing, error,
+                            would_recur ? ", as others will be" : ""));
+    replica_stop(replica, true);
+}
+
+/* ---- Parking ---- */
+
+static void on_parked(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+    uint64_t now_ns = uv_hrtime();
+
+    if (error) {
+        give_up(replica, "parked", error);
+    } else if (replica->state == PLAN_PARKING) {
+        plan_note_parked(replica->planned, now_ns - replica->since_ns, now_ns);
+        replica_follow_plan(replica);
+    }
+}
+
+static void checkpoint_if_ready(struct replica *replica)
+{
+    if (replica->state == PLAN_PARKING && replica->has_rested && !replica->is_measuring) {
+        replica->since_ns = uv_hrtime();
+        gpus_park(gpus_of(replica), &replica->tenant, on_parked);
+    }
+}
+
+void seat_park(struct replica *replica)
+{
+    replica_follow_plan(replica);
+    replica_close(replica, "rest");
+}
+
+void seat_note_rested(struct replica *replica)
+{
+    if (replica->state != PLAN_PARKING || replica->has_rested)
+        return;
+    replica->has_rested = true;
+    uv_timer_stop(&replica->timer);
+    checkpoint_if_ready(replica);
+}
+
+/* ---- Measuring ---- */
+
+static void on_measured(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+
+    (void)error; /* With no figure from the driver, the framework's own is all there is. */
+    replica->is_measuring = false;
+    replica_note_measured(replica);
+    deployment_note_change(replica->deployment);
+    checkpoint_if_ready(replica);
+}
+
+void seat_measure(struct replica *replica)
+{
+    replica->is_measuring = replica->is_tenant;
+    if (replica->is_tenant)
+        gpus_measure(gpus_of(replica), &replica->tenant, on_measured);
+}
+
+uint64_t seat_settle_bytes(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+    struct plan_deployment *planned = deployment->planned;
+    uint64_t bytes = units_max(replica->tenant.bytes, replica->gpu_peak_bytes);
+
+    if (!replica->is_tenant)
+        return 0;
+    if (replica->tenant.is_guess && bytes > planned->gpu_bytes) {
+        deployment->guessed_gpu_bytes = bytes;
+    } else if (!replica->tenant.is_guess) {
+        deployment->sure_gpu_bytes = units_max(deployment->sure_gpu_bytes, bytes);
+        if (planned->gpu_bytes == deployment->guessed_gpu_bytes)
+            planned->gpu_bytes = deployment->sure_gpu_bytes;
+    }
+    return bytes;
+}
+
+/* ---- Waking ---- */
+
+static void on_resume_overdue(uv_timer_t *timer)
+{
+    give_up((struct replica *)timer, "woken", "it did not answer once its memory was back");
+}
+
+static void on_restored(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+
+    if (error) {
+        give_up(replica, "woken", error);
+    } else if (replica->state == PLAN_WAKING) {
+        replica->has_rested = false;
+        if (!replica->is_held)
+            members_open(replica);
+        members_tell(replica, json_pack("{ss}", "op", "resume"));
+        uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
+    }
+}
+
+void seat_wake(struct replica *replica)
+{
+    replica_follow_plan(replica);
+    gpus_wake(gpus_of(replica), &replica->tenant, on_restored);
+}
+
+/* ---- Leaving ---- */
+
+static void on_released(struct gpu_tenant *tenant, const char *error)
+{
+    (void)error; /* Memory that stays in use counts as another program's from now on. */
+    replica_note_measured(replica_of(tenant));
+    replica_free(replica_of(tenant));
+}
+
+void seat_release(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_release(gpus_of(replica), &replica->tenant, on_released);
+    else
+        replica_free(replica);
+}

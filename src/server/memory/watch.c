@@ -1,0 +1,188 @@
+#include "server/memory/watch.h"
+
+#include "machine/memory.h"
+#include "policy/pressure.h"
+#include "server/replicas/hang.h"
+#include "server/replicas/replica.h"
+#include "server/requests/circles.h"
+#include "server/requests/request.h"
+#include "server/requests/websocket.h"
+
+#include <malloc.h>
+#include <stdlib.h>
+
+enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
+
+void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
+                       uint64_t anonymous_bytes)
+{
+    struct plan_replica *planned = replica->planned;
+
+    replica->anonymous_bytes = anonymous_bytes;
+    replica->is_surveyed = true;
+    planned->host_bytes = pss_bytes;
+    planned->footprint.answered = replica->answered;
+    footprint_observe(&planned->footprint, own_bytes, uv_hrtime());
+    planned->deployment->is_warm |= planned->footprint.is_warm;
+    replica_note_measured(replica);
+}
+
+/* Pages that it has gained or lost since the last figure are its own. Returns whether there is
+ * news. */
+static bool look_at(struct replica *replica)
+{
+    bool was_warm = replica->planned->footprint.is_warm;
+    uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
+    uint64_t before_bytes = replica->anonymous_bytes;
+    uint64_t pss_bytes = replica->planned->host_bytes + now_bytes;
+    uint64_t own_bytes = replica->planned->footprint.own_bytes + now_bytes;
+
+    if (now_bytes)
+        watch_note_memory(replica, pss_bytes - units_min(pss_bytes, before_bytes),
+                          own_bytes - units_min(own_bytes, before_bytes), now_bytes);
+    return now_bytes != before_bytes || replica->planned->footprint.is_warm != was_warm;
+}
+
+/* Whether time alone may call for something that the last plan could not foresee: a replica that
+ * becomes idle enough to lose, or room that another program gives back. */
+static bool is_in_suspense(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->wait.why)
+            return true;
+    return !pressure_spare_bytes(plan);
+}
+
+static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
+                                 uint64_t now_ns)
+{
+    struct watch *watch = &deployments->watch;
+    bool is_due = is_busy ? now_ns >= watch->plan_due_ns
+                          : watch->is_alert || is_in_suspense(&deployments->loader->plan);
+
+    if (has_news || is_due) {
+        watch->plan_due_ns = now_ns + MS(IDLE_LOOK_MS / 2);
+        deployments_replan(deployments);
+    }
+}
+
+/* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
+ * budget. Giving that back waits for a whole idle look, so that steady traffic never pays for it.
+ */
+static void trim_if_quiet(struct watch *watch, bool is_busy)
+{
+    if (!is_busy && !watch->is_alert && watch->was_busy) {
+        malloc_trim(0);
+        watch->was_busy = false;
+    }
+    watch->was_busy |= is_busy;
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
+    uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
+    bool is_busy = deployments->watch.had_request, has_news = false;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        dispatch_collect(deployment);
+        metering_tick(deployment, now_ns);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            is_busy |= replica_running(replica) > 0;
+            if (replica->state == PLAN_AWAKE && replica->is_surveyed)
+                has_news |= look_at(replica);
+            LIST_EACH (request, &replica->requests, struct request, in_replica)
+                request_end_if_stalled(request);
+            LIST_EACH (request, &replica->requests, struct request, in_replica)
+                if (request->websocket)
+                    websocket_watch(request, now_ns);
+            hang_check(replica, now_ns);
+        }
+    }
+    if (now_ns >= deployments->watch.circles_due_ns) {
+        deployments->watch.circles_due_ns = now_ns + MS(500);
+        circles_break(deployments, now_ns);
+    }
+    replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
+
+    trim_if_quiet(&deployments->watch, is_busy);
+    deployments->watch.had_request = false;
+    deployments->watch.is_alert = is_busy;
+    if (is_busy)
+        next_ms = pressure_patience_ns(&deployments->loader->plan) / MS(1);
+    uv_timer_start(timer, on_timer, next_ms, 0);
+}
+
+void watch_alert(struct watch *watch)
+{
+    watch->had_request = true;
+    if (!watch->is_alert)
+        uv_timer_start(&watch->timer, on_timer, FIRST_LOOK_MS, 0);
+    watch->is_alert = true;
+}
+
+static bool is_dormant(const struct deployment *deployment)
+{
+    return list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned);
+}
+
+/* Returns whether there were any. */
+static bool drop_unused_templates(struct deployments *deployments)
+{
+    bool found = false;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        found |= is_dormant(deployment) && branch_unload(&deployment->branch);
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        bool is_unused = template->state == TEMPLATE_FORKING;
+        LIST_EACH (deployment, &deployments->all, struct deployment, link)
+            is_unused &=
+                (deployment->template != template && deployment->template->stem != template) ||
+                is_dormant(deployment);
+        if (is_unused)
+            template_unload(template);
+        found |= is_unused;
+    }
+    return found;
+}
+
+void watch_relieve(struct deployments *deployments, uint64_t now_ns)
+{
+    struct plan *plan = &deployments->loader->plan;
+    struct survey *survey = &deployments->survey;
+    struct pressure_others others = {survey->others_bytes, true};
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        pressure_forget_growth(deployment->planned, deployment->loaded_bytes, others.bytes);
+    for (struct pressure_step step; (step = pressure_next(plan, others, now_ns)).verb;) {
+        if (step.verb == PRESSURE_STOP) {
+            events_add(&deployments->events, step.reason);
+            replica_stop(step.replica->owner, false);
+        } else if (drop_unused_templates(deployments)) {
+            events_add(&deployments->events, step.reason);
+            survey_now(survey); /* It will say whether that was enough. */
+            break;
+        } else {
+            free(step.reason);
+            others.has_unused_templates = false;
+        }
+    }
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (replica->is_held && replica->planned->footprint.is_admitted)
+                replica_admit(replica);
+    for (struct plan_replica *next; (next = pressure_next_to_load(plan));)
+        replica_load(next->owner);
+}
+
+void watch_init(struct watch *watch, uv_loop_t *loop)
+{
+    *watch = (struct watch){0};
+    uv_timer_init(loop, &watch->timer);
+    uv_timer_start(&watch->timer, on_timer, IDLE_LOOK_MS, 0);
+}
+
+void watch_fini(struct watch *watch)
+{
+    uv_close((uv_handle_t *)&watch->timer, NULL);
+}

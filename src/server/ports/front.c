@@ -1,0 +1,261 @@
+#include "server/ports/front.h"
+
+#include "server/reports/exposition.h"
+#include "server/requests/access_log.h"
+#include "server/requests/request.h"
+#include "server/requests/websocket.h"
+#include "server/updates/apps.h"
+
+#include <stdlib.h>
+
+static void log_unrouted(struct connection *connection, int status)
+{
+    struct front *front = connection->group->owner;
+    struct access_entry entry = {.connection = connection, .status = status};
+
+    if (front->access_log != SPEC_LOG_OFF)
+        access_log_write(front->deployments->access_log, front->access_log, &entry);
+}
+
+static void answer(struct connection *connection, int status, const char *text)
+{
+    connection_answer(connection, status, HTTP_TEXT, BYTES(""), bytes_from(text));
+}
+
+/* One app that cannot start is no reason to take the others out of service. */
+static void answer_health(struct front *front, struct connection *connection)
+{
+    bool has_apps = false, can_serve = false;
+
+    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+        if (app_of(deployment)->stage != APP_CURRENT)
+            continue;
+        has_apps = true;
+        can_serve = !deployment_refusal(deployment) || !deployment->spec->scaling.max_replicas;
+        if (can_serve)
+            break;
+    }
+    if (connection->group->closing)
+        answer(connection, 503, "The server is stopping.");
+    else if (!front->deployments->has_started)
+        answer(connection, 503, "The apps are starting.");
+    else if (!has_apps)
+        answer(connection, 503, "The server has no app.");
+    else if (!can_serve)
+        answer(connection, 503, "The replicas fail to start. The server's log says why.");
+    else
+        answer(connection, 200, "success");
+}
+
+static void answer_metrics(const struct deployment *deployment, struct connection *connection)
+{
+    struct buffer text = {0};
+
+    user_metrics_write(&deployment->deployments->user_metrics, bytes_from(deployment->app->name),
+                       &text);
+    connection_answer(connection, 200, EXPOSITION_TYPE, BYTES(""), buffer_bytes(&text));
+    buffer_fini(&text);
+}
+
+static void answer_counts(struct deployment *deployment, struct connection *connection,
+                          struct bytes names)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    struct bytes first = bytes_before(names, ' ');
+    struct buffer text = {0};
+
+    dispatch_collect(deployment);
+    buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), queue->running,
+                      BYTES_ARGS(bytes_after(names, first.size + 1)), queue->waiting);
+    connection_answer(connection, 200, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
+    buffer_fini(&text);
+}
+
+static bool is_of_kind(json_t *probe, const char *kind)
+{
+    return probe && !strcmp(json_string_value(json_object_get(probe, "kind")), kind);
+}
+
+static void answer_probe(struct deployment *deployment, struct connection *connection,
+                         json_t *probe)
+{
+    const struct front *front = connection->group->owner;
+    const char *body = json_string_value(json_object_get(probe, "body"));
+    size_t needed = is_of_kind(probe, "ready") ? deployment->app->deployment_count : 1;
+    const char *refusal = NULL;
+
+    if (is_of_kind(probe, "metrics")) {
+        answer_metrics(deployment, connection);
+        return;
+    }
+    if (is_of_kind(probe, "counts")) {
+        answer_counts(deployment, connection, bytes_from(body));
+        return;
+    }
+    for (size_t i = 0; i < needed && !refusal; i++)
+        refusal = deployment_refusal(app_deployment(app_of(deployment), i));
+    if (refusal && front->guard) /* It may quote an exception, and the client may have no key. */
+        refusal = "the app cannot take requests. `hotdesk status` says why";
+    if (!refusal && !deployment->deployments->has_started)
+        refusal = "the apps are starting";
+    answer(connection, refusal ? 503 : 200, refusal ? refusal : body);
+}
+
+static json_t *find_probe(const struct deployment *deployment, struct bytes method,
+                          struct bytes path)
+{
+    json_t *probe;
+    size_t index;
+
+    if (!bytes_equal(method, BYTES("GET")) && !bytes_equal(method, BYTES("HEAD")))
+        return NULL;
+    json_array_foreach (deployment->app->probes, index, probe)
+        if (bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))))
+            return probe;
+    return NULL;
+}
+
+static void answer_not_found(struct connection *connection)
+{
+    struct buffer text = {0};
+
+    buffer_add(&text, BYTES("Path '"));
+    buffer_add_escaped(&text, bytes_before(connection->parser.request.target, '?'));
+    buffer_add(&text, BYTES("' not found. Ping http://.../-/routes for available routes."));
+    connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
+    log_unrouted(connection, 404);
+    buffer_fini(&text);
+}
+
+static void on_request(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    const struct http_request *request = &connection->parser.request;
+    struct bytes rest;
+
+    if (bytes_equal(request->path, BYTES("/-/healthz"))) {
+        answer_health(front, connection);
+        return;
+    }
+    if (bytes_equal(request->path, BYTES("/-/routes"))) {
+        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(front->routes_json));
+        return;
+    }
+    struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    if (!deployment) {
+        answer_not_found(connection);
+        return;
+    }
+    int refusal = request->wants_websocket ? websocket_refuse(connection) : 0;
+    if (refusal) {
+        log_unrouted(connection, refusal);
+    } else {
+        rest = rest.size ? rest : BYTES("/");
+        json_t *probe = find_probe(deployment, request->method, rest);
+        if (probe && !is_of_kind(probe, "own"))
+            answer_probe(deployment, connection, probe);
+        else
+            request_begin(deployment, connection, rest);
+    }
+}
+
+static bool is_health_probe(const struct front *front, const struct parser *parser)
+{
+    const struct http_request *request = &parser->request;
+    struct bytes rest;
+
+    if (parser_expects_body(parser) || request->wants_websocket)
+        return false;
+    if (bytes_equal(request->path, BYTES("/-/healthz")))
+        return true;
+    const struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    json_t *probe =
+        deployment ? find_probe(deployment, request->method, rest.size ? rest : BYTES("/")) : NULL;
+    return is_of_kind(probe, "alive") || is_of_kind(probe, "ready") || is_of_kind(probe, "own");
+}
+
+static const char *screen(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    const char *objection = guard_screen(front->guard, connection);
+
+    return objection && !is_health_probe(front, &connection->parser) ? objection : NULL;
+}
+
+/* A browser that was asked for Basic would add the key to what any other site has it send here. */
+void front_guard(struct front *front, struct guard *guard)
+{
+    front->guard = guard;
+    front->listener.connections.screen = screen;
+    front->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
+}
+
+static void on_gone(struct connection *connection)
+{
+    request_abandon(connection->context);
+}
+
+static void on_flushed(struct connection *connection)
+{
+    request_note_flushed(connection->context);
+}
+
+static void on_delivered(struct connection *connection, uint64_t waited_ns)
+{
+    struct front *front = connection->group->owner;
+    struct bytes rest;
+    struct deployment *deployment =
+        router_find(&front->apps, connection->parser.request.path, &rest);
+
+    if (deployment)
+        deployment->metering.meter.open.reply_ns += waited_ns;
+}
+
+static void on_input(struct connection *connection)
+{
+    struct request *request = connection->context;
+
+    if (request->websocket)
+        websocket_read(request);
+}
+
+void front_init(struct front *front, struct deployments *deployments)
+{
+    static const struct http_handler handler = {on_request,   on_gone,      on_flushed,
+                                                log_unrouted, on_delivered, on_input};
+
+    *front = (struct front){.deployments = deployments};
+    listener_init(&front->listener, deployments->loop, &handler, front);
+}
+
+void front_route(struct front *front)
+{
+    json_t *routes = json_object();
+
+    router_fini(&front->apps);
+    free(front->routes_json);
+    front->access_log = SPEC_LOG_OFF;
+    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+        const struct spec_app *app = deployment->app;
+        /* The first apps hold their requests while they start. Later ones might yet fail. */
+        if (app_of(deployment)->stage !=
+                (front->deployments->has_started ? APP_CURRENT : APP_COMING) &&
+            app_of(deployment)->stage != APP_CURRENT)
+            continue;
+        if (app->route_prefix && deployment->spec == app->deployments) {
+            router_add(&front->apps, app->route_prefix, deployment);
+            json_object_set_new(routes, spec_route(app), json_string(app->name));
+        }
+        if (front->access_log == SPEC_LOG_OFF)
+            front->access_log = deployment->spec->access_log;
+    }
+    front->routes_json = json_dumps(routes, JSON_COMPACT);
+    json_decref(routes);
+}
+
+void front_fini(struct front *front)
+{
+    listener_fini(&front->listener);
+    router_fini(&front->apps);
+    free(front->routes_json);
+}

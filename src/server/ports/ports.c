@@ -1,0 +1,124 @@
+#include "server/ports/ports.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "server/ports/admin.h"
+#include "server/ports/calls.h"
+#include "server/ports/rendezvous.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+enum { DESCRIPTORS_MAX = 1 << 20 };
+
+static bool succeeds(int error, const char *host, unsigned port, const char *flags)
+{
+    if (error == UV_EADDRINUSE)
+        log_error("port %u on %s is in use. Stop what is using it, or choose another with %sport",
+                  port, host, flags);
+    else if (error == UV_EACCES)
+        log_error("port %u needs privileges. Choose one above 1023 with %sport", port, flags);
+    else if (error)
+        log_error("cannot listen on %s: %s. Give an address of this machine with %shost", host,
+                  uv_strerror(error), flags);
+    return !error;
+}
+
+void ports_name_server(struct server *server)
+{
+    server->control_path = rendezvous_new_path();
+    setenv(RENDEZVOUS_VARIABLE, server->control_path, 1);
+}
+
+void ports_open_calls(struct server *server)
+{
+    int error = calls_open(&server->calls, &server->deployments, server->control_path);
+    if (error)
+        log_warning("calls between deployments will fail, for want of a socket: %s",
+                    uv_strerror(error));
+}
+
+void ports_open_control(struct server *server)
+{
+    const char *path = server->control_path;
+    if (!strchr(path, '/'))
+        return;
+
+    int error = listener_bind_path(&server->control, path);
+    if (!error) {
+        processes_bequeath(&server->loader.processes, path);
+        error = chmod(path, 0600) ? -errno : listener_open(&server->control);
+    }
+    if (error)
+        log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
+}
+
+bool ports_open_admin(struct server *server)
+{
+    const struct spec *spec = &server->loader.spec;
+    const char *host = spec->admin_host;
+    uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
+
+    int error = listener_bind(&server->admin, host, port);
+    /* A second server, or Ray's dashboard, is no reason not to start. */
+    if (error == UV_EADDRINUSE && spec->admin_port < 0) {
+        error = listener_bind(&server->admin, host, 0);
+        log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
+    }
+    if (!error && server->guard.path)
+        admin_guard(&server->admin);
+    return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
+}
+
+bool ports_open_agent(struct server *server)
+{
+    const char *host = server->loader.spec.host;
+    uint16_t port = server->loader.spec.agent_port;
+
+    /* The public port does not listen yet, so the kernel would not object. */
+    if (port == server->front.listener.port)
+        return succeeds(UV_EADDRINUSE, host, port, "--agent-");
+    return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
+}
+
+/* The keeper has started by now, so users' code keeps the limit that it was given. */
+static size_t raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+bool ports_bind_public(struct server *server)
+{
+    const struct spec *spec = &server->loader.spec;
+    struct listener *listener = &server->front.listener;
+
+    if (spec->api_key_file) {
+        if (!guard_init(&server->guard, spec->api_key_file))
+            return false;
+        front_guard(&server->front, &server->guard);
+    }
+    /* The rest are for calls, replicas and the files of large bodies. */
+    listener->connections_max = raise_descriptor_limit() * 3 / 5;
+    listener->connections.keep_alive_ns = spec->keep_alive_ns;
+    listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
+    if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
+        return false;
+    server->url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
+                               spec->host, listener->port);
+    return true;
+}
+
+bool ports_open_public(struct server *server)
+{
+    struct listener *listener = &server->front.listener;
+
+    return listener->is_open ||
+           succeeds(listener_open(listener), server->loader.spec.host, listener->port, "--");
+}

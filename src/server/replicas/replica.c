@@ -1,0 +1,405 @@
+#include "server/replicas/replica.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "policy/pressure.h"
+#include "server/gpu/seat.h"
+#include "server/replicas/hang.h"
+#include "server/replicas/health.h"
+#include "server/requests/request.h"
+#include "server/updates/live.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+/* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
+#define LAST_WORDS_NS SECONDS(2)
+
+#define FORK_TIMEOUT_NS SECONDS(10)
+
+static struct events *events_of(const struct replica *replica)
+{
+    return &replica->deployment->deployments->events;
+}
+
+void replica_follow_plan(struct replica *replica)
+{
+    replica->state = replica->planned->state;
+    replica->since_ns = uv_hrtime();
+    uv_timer_stop(&replica->timer);
+    MEMBERS_EACH (member, replica)
+        uv_timer_stop(&member->timer);
+    deployment_note_change(replica->deployment);
+}
+
+uint32_t replica_running(const struct replica *replica)
+{
+    uint32_t running = 0;
+    MEMBERS_EACH (member, replica)
+        running += member_running(member);
+    return running;
+}
+
+void replica_note_measured(struct replica *replica)
+{
+    uint64_t normal_bytes = replica->planned->footprint.normal_bytes;
+
+    if (replica->is_surveyed && !replica->is_measuring)
+        plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
+                           normal_bytes - units_min(normal_bytes, replica->learnt_bytes));
+}
+
+/* ---- Leaving ---- */
+
+static void on_timer_closed(uv_handle_t *timer)
+{
+    free(timer);
+}
+
+void replica_free(struct replica *replica)
+{
+    assert(list_empty(&replica->requests));
+    MEMBERS_EACH (member, replica)
+        user_metrics_forget(&replica->deployment->deployments->user_metrics, member->number);
+    members_free(replica);
+    plan_note_gone(replica->planned);
+    process_abandon(replica->process);
+    list_remove(&replica->order.link);
+    list_remove(&replica->link);
+    deployment_note_change(replica->deployment);
+    survey_soon(&replica->deployment->deployments->survey);
+    free(replica->cancelled);
+    free(replica->error);
+    uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
+}
+
+/* It repeats for as long as a request that may not be cut off is running. */
+static void on_drain_overdue(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+
+    dispatch_collect(replica->deployment);
+    if (!replica->may_be_cut && (replica->had_requests || !list_empty(&replica->requests))) {
+        replica->had_requests = !list_empty(&replica->requests);
+        LIST_EACH (request, &replica->requests, struct request, in_replica)
+            if (request->status)
+                request_fail(request, 503, "The stream outlasted the drain timeout.");
+        return;
+    }
+    log_warning(REPLICA_NAME
+                " did not finish in time, and is killed. --drain-timeout sets the time",
+                REPLICA_NAME_ARGS(replica));
+
+    /* Ended here, so that what has hung one replica is not repeated on another. */
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
+                     replica->deployment->label);
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
+    process_kill(replica->process);
+}
+
+void replica_close(struct replica *replica, const char *op)
+{
+    struct deployment *deployment = replica->deployment;
+    uint64_t now_ns = uv_hrtime();
+    uint64_t deadline_ns =
+        units_min(deployment->deadline_ns, units_after(now_ns, deployment->spec->drain_timeout_ns));
+
+    members_close(replica);
+    members_tell(replica, json_pack("{ss}", "op", op));
+    replica->had_requests = false;
+    uv_timer_start(&replica->timer, on_drain_overdue,
+                   units_ms_until(units_max(deadline_ns, now_ns + LAST_WORDS_NS), now_ns),
+                   units_ms_until(LAST_WORDS_NS, 0));
+}
+
+void replica_stop(struct replica *replica, bool may_be_cut)
+{
+    bool can_drain =
+        replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
+
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
+    replica->may_be_cut = may_be_cut;
+    list_remove(&replica->order.link);
+    if (!replica->process)
+        seat_release(replica);
+    else if (can_drain)
+        replica_close(replica, "drain");
+    else
+        process_kill(replica->process);
+}
+
+static void note_loss(struct replica *replica)
+{
+    uint64_t now_ns = uv_hrtime();
+    bool is_proven = replica->answered || now_ns - replica->since_ns > BACKOFF_PROVEN_NS;
+
+    backoff_record(&replica->deployment->planned->backoff,
+                   is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
+}
+
+void replica_retire(struct replica *replica, const char *why)
+{
+    events_add(events_of(replica),
+               alloc_format(REPLICA_NAME " %s, and is draining", REPLICA_NAME_ARGS(replica), why));
+    note_loss(replica);
+    replica_stop(replica, true);
+}
+
+static void note_failed_start(struct replica *replica, const char *error, bool is_gpu_memory)
+{
+    if (is_gpu_memory && plan_note_out_of_memory(replica->planned))
+        events_add(
+            events_of(replica),
+            alloc_format(REPLICA_NAME " ran out of GPU memory as it loaded, and will try "
+                                      "again with at least %s",
+                         REPLICA_NAME_ARGS(replica),
+                         units_show_bytes(replica->deployment->planned->failed_gpu_bytes).text));
+    else
+        deployment_note_failed_start(replica->deployment, error, is_gpu_memory);
+}
+
+/* Its template died first, which says nothing against code that has started before. */
+static bool was_never_forked(const struct replica *replica)
+{
+    const struct deployment *deployment = replica->deployment;
+    return !replica->process->pid && !deployment->template->obstacle && deployment->has_started;
+}
+
+static void on_process_exit(void *owner, const char *how)
+{
+    struct replica *replica = owner;
+
+    members_hear_out(replica);
+    const char *error = replica->error;
+    if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
+        note_loss(replica);
+    } else if (replica->state == PLAN_STARTING &&
+               replica->live_number != replica->deployment->live_number) {
+        log_info(REPLICA_NAME " failed to start with settings that have changed since",
+                 REPLICA_NAME_ARGS(replica));
+    } else if (replica->state == PLAN_STARTING) {
+        char *silent = alloc_format("its process %s", how);
+        note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
+        free(silent);
+    } else if (replica->state != PLAN_STOPPING) {
+        events_add(events_of(replica),
+                   alloc_format(REPLICA_NAME " (pid %d) %s", REPLICA_NAME_ARGS(replica),
+                                replica->process->pid, how));
+        note_loss(replica);
+    }
+    if (error && replica->state != PLAN_STARTING)
+        log_error(REPLICA_NAME " failed%s: %s", REPLICA_NAME_ARGS(replica),
+                  replica->state == PLAN_STOPPING ? " as it shut down" : "", error);
+
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
+    dispatch_recall(replica->deployment);
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        request_lose_replica(request, how);
+    members_give_up_places(replica);
+    replica->process = NULL;
+    seat_release(replica);
+}
+
+/* ---- Hearing ---- */
+
+static void on_awake(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+    uint64_t now_ns = uv_hrtime(), took_ns = now_ns - replica->since_ns;
+    bool is_new = replica->state == PLAN_STARTING;
+
+    MEMBERS_EACH (member, replica)
+        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, member->number,
+                 replica->process->pid, units_seconds(took_ns));
+    plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
+                    now_ns);
+    replica_follow_plan(replica);
+    deployment_note_awake(deployment);
+    metering_note_awake(replica);
+    live_offer(replica);
+    members_wake(replica); /* It may have looked just before its admission. */
+    if (replica->is_held && !deployment->has_told_of_holding) {
+        deployment->has_told_of_holding = true;
+        events_add(events_of(replica),
+                   alloc_format("%s keeps some replicas from requests until the first has shown "
+                                "how much memory they take",
+                                deployment->label));
+    }
+    if (is_new) {
+        seat_measure(replica);
+        survey_now(&deployment->deployments->survey);
+    }
+}
+
+static void on_out_of_gpu_memory(struct replica *replica)
+{
+    if (plan_note_out_of_memory(replica->planned)) {
+        events_add(events_of(replica),
+                   alloc_format(REPLICA_NAME " ran out of GPU memory, and is given more room",
+                                REPLICA_NAME_ARGS(replica)));
+        deployment_note_change(replica->deployment);
+    }
+}
+
+void replica_hear_control(struct member *member, const char *op, json_t *message)
+{
+    struct replica *replica = member->replica;
+    const char *error = json_string_value(json_object_get(message, "error"));
+    json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
+    bool is_serving = replica->state == PLAN_AWAKE || replica->state == PLAN_PARKING;
+
+    if (peak_bytes > 0 && peak_bytes < (json_int_t)GIB(1 << 20))
+        replica->gpu_peak_bytes = (uint64_t)peak_bytes;
+    if (!strcmp(op, "hello")) {
+        seat_identify(replica);
+    } else if (!strcmp(op, "failed") && error) {
+        alloc_replace(&replica->error, alloc_string(error));
+        replica->ran_out_of_gpu_memory =
+            json_is_true(json_object_get(message, "out_of_gpu_memory"));
+    } else if (!strcmp(op, "awake")) {
+        if (replica->state == PLAN_STARTING ||
+            (replica->state == PLAN_WAKING && !replica->has_rested))
+            on_awake(replica);
+    } else if (!strcmp(op, "imported")) {
+        branch_learn(&replica->deployment->branch, replica->number,
+                     json_object_get(message, "modules"));
+    } else if (!strcmp(op, "batched")) {
+        batches_hear(&replica->deployment->batches, message);
+    } else if (!strcmp(op, "configured")) {
+        live_hear(member, error);
+    } else if (!strcmp(op, "metric")) {
+        user_metrics_hear(&replica->deployment->deployments->user_metrics, message, member->number,
+                          replica->deployment->app->name, replica->deployment->label);
+    } else if (!strcmp(op, "blocked")) {
+        metering_hear_blocked(&replica->deployment->metering, message);
+    } else if (!strcmp(op, "rested")) {
+        if (member_note_rested(member))
+            seat_note_rested(replica);
+    } else if (is_serving && !strcmp(op, "leaving")) {
+        replica_retire(replica, "got SIGTERM");
+    } else if (is_serving && !strcmp(op, "ruined")) {
+        replica_retire(replica, "has a CUDA context that can no longer be used");
+    } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
+        on_out_of_gpu_memory(replica);
+    } else if (replica->state == PLAN_AWAKE) {
+        health_hear(member, op, error);
+    }
+}
+
+void replica_hear_frame(struct member *member, const struct wire_frame *frame)
+{
+    struct replica *replica = member->replica;
+    struct deployment *deployment = replica->deployment;
+    struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
+
+    deployment_unsettle(deployment);
+    member->probed_ns = 0;
+    if (frame->header.type == WIRE_ENDED) {
+        hang_note_ended(replica, frame->header.id);
+        return;
+    }
+    if (request && request->job.state == JOB_OFFERED)
+        dispatch_collect(deployment);
+    if (!request || request->member != member)
+        return;
+
+    bool is_last = frame->header.flags & WIRE_LAST;
+    replica->used_ns = member->used_ns = MS(uv_now(replica->timer.loop));
+    replica->answered += is_last;
+    member->answered += is_last;
+    if (request_hear(request, frame)) {
+        alloc_replace(&replica->error, alloc_string("it sent the core a malformed message"));
+        process_kill(replica->process);
+    }
+}
+
+static void on_control(void *owner, const char *op, json_t *message)
+{
+    replica_hear_control(replica_first_member(owner), op, message);
+}
+
+static void on_frame(void *owner, const struct wire_frame *frame)
+{
+    replica_hear_frame(replica_first_member(owner), frame);
+}
+
+/* ---- Starting ---- */
+
+/* Its seat would be held for as long as the template is stuck. */
+static void on_fork_overdue(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+    struct process *source = branch_source(&replica->deployment->branch);
+
+    if (!replica->process->pid && source) {
+        log_warning("the template of %s has not forked within %.0f s, and is killed",
+                    replica->deployment->label, units_seconds(FORK_TIMEOUT_NS));
+        process_kill(source);
+    }
+}
+
+static void on_process(struct template_order *order, struct process *process,
+                       const struct template_failure *failure)
+{
+    static const struct process_events events = {on_control, on_frame, on_process_exit};
+    struct replica *replica = CONTAINER_OF(order, struct replica, order);
+
+    if (!process) {
+        note_failed_start(replica, failure->error, failure->is_gpu_memory);
+        replica_stop(replica, true);
+        return;
+    }
+    replica->process = process;
+    replica->generation = replica->deployment->branch.generation;
+    replica->live_number = replica->deployment->live_number;
+    replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
+    process_adopt(process, &events, replica);
+    uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);
+    seat_identify(replica);
+    members_introduce(replica);
+}
+
+void replica_admit(struct replica *replica)
+{
+    replica->is_held = false;
+    if (plan_is_present(replica->planned) && !replica->has_rested)
+        members_open(replica);
+    if (replica->state == PLAN_AWAKE)
+        members_wake(replica);
+}
+
+void replica_load(struct replica *replica)
+{
+    branch_order(&replica->deployment->branch, &replica->order);
+}
+
+void replica_start(struct deployment *deployment, struct plan_replica *planned)
+{
+    struct replica *replica = alloc_zeroed(1, sizeof *replica);
+
+    uv_timer_init(deployment->deployments->loop, &replica->timer);
+    replica->deployment = deployment;
+    replica->planned = planned;
+    replica->is_held = true;
+    replica->number = ++deployment->deployments->replicas_started;
+    replica->order =
+        (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};
+    list_init(&replica->order.link);
+    list_init(&replica->members);
+    list_init(&replica->requests);
+    list_append(&deployment->replicas, &replica->link);
+    planned->owner = replica;
+    replica_follow_plan(replica);
+    seat_admit(replica);
+
+    if (!members_add(replica)) {
+        note_failed_start(replica, "too many of its replicas are still draining", false);
+        replica_stop(replica, true);
+    } else if (!pressure_delays_load(planned)) {
+        replica_load(replica);
+    }
+}

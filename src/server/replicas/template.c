@@ -1,0 +1,459 @@
+#include "server/replicas/template.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+
+#include <stdlib.h>
+
+/* With the working folder on the path, a user's queue.py could stand in for the library's. */
+#define PYTHON_MAIN                                                                                \
+    "import sys; sys.path[:] = filter(None, sys.path); "                                           \
+    "from hotdesk.worker._main import main; main()"
+
+#define DEVICES_VARIABLE "CUDA_VISIBLE_DEVICES"
+#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/worker/output.py. */
+
+struct process *templates_spawn_python(struct templates *templates, const char *role,
+                                       const char *folder, json_t *env)
+{
+    json_t *argv =
+        json_pack("[ssss s*]", templates->settings->python, "-c", PYTHON_MAIN, role, folder);
+    json_t *all = env ? json_copy(env) : json_object();
+
+    json_object_set_new(all, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
+    struct process *process = process_spawn(templates->processes, argv, all);
+    json_decref(all);
+    return process;
+}
+
+static bool is_set(json_t *env, const char *name)
+{
+    return json_object_get(env, name) || getenv(name);
+}
+
+static void hide_gpus(json_t *env)
+{
+    if (!json_object_get(env, DEVICES_VARIABLE))
+        json_object_set_new(env, DEVICES_VARIABLE, json_string(""));
+}
+
+static json_t *environment_for(const struct spec_template *spec, uint32_t threads)
+{
+    /* OpenBLAS, MKL and numexpr fall back on the first. */
+    static const char *const pools[] = {"OMP_NUM_THREADS", "RAYON_NUM_THREADS",
+                                        "TF_NUM_INTRAOP_THREADS"};
+    json_t *env = json_copy(spec->env);
+
+    if (!is_set(env, pools[0]))
+        for (size_t i = 0; i < COUNT_OF(pools); i++)
+            if (!is_set(env, pools[i]))
+                json_object_set_new(env, pools[i], json_sprintf("%u", threads));
+    if (spec->gpus == 0)
+        hide_gpus(env);
+    return env;
+}
+
+static unsigned count_visible(const struct templates *templates, const struct spec_template *spec,
+                              unsigned seated_on)
+{
+    return seated_on || spec->gpus == 0 ? seated_on : templates->gpus->count;
+}
+
+/* Takes `env`. */
+static struct template *template_new(struct templates *templates, const struct spec_app *app,
+                                     const struct spec_template *spec, json_t *env,
+                                     unsigned gpu_count)
+{
+    struct template *template = alloc_zeroed(1, sizeof *template);
+
+    *template = (struct template){.templates = templates,
+                                  .app_name = alloc_string(app->name),
+                                  .version = app->version,
+                                  .folder = app->folder ? alloc_string(app->folder) : NULL,
+                                  .spec = *spec,
+                                  .env = env,
+                                  .gpu_count = gpu_count,
+                                  .sizes_pools = !is_set(spec->env, "OMP_NUM_THREADS")};
+    json_incref(spec->json);
+    list_init(&template->orders);
+    list_init(&template->stem_order.link);
+    list_append(&templates->all, &template->link);
+    return template;
+}
+
+static bool imports_alike(const struct template *template, uint64_t version,
+                          const struct spec_template *spec, json_t *env, unsigned gpu_count)
+{
+    return template->version == version && !strcmp(template->spec.framework, spec->framework) &&
+           !strcmp(template->spec.module, spec->module) && json_equal(template->env, env) &&
+           template->gpu_count == gpu_count;
+}
+
+/* Finds or makes the stem of a new template, if it should have one. Linear. */
+static void give_stem(struct template *template, const struct spec_app *app)
+{
+    struct templates *templates = template->templates;
+
+    if (!app->has_twin || templates->settings->no_fork)
+        return;
+    LIST_EACH (stem, &templates->all, struct template, link)
+        if (stem->is_stem &&
+            imports_alike(stem, app->version, &template->spec, template->env, template->gpu_count))
+            template->stem = stem;
+    if (!template->stem) {
+        template->stem = template_new(templates, app, &template->spec, json_copy(template->env),
+                                      template->gpu_count);
+        template->stem->is_stem = true;
+    }
+}
+
+static void template_free(struct template *template)
+{
+    list_remove(&template->stem_order.link);
+    LIST_EACH (order, &template->orders, struct template_order, link)
+        list_remove(&order->link);
+    process_abandon(template->process);
+    list_remove(&template->link);
+    json_decref(template->env);
+    json_decref(template->snapshot);
+    json_decref(template->spec.json);
+    free(template->app_name);
+    free(template->folder);
+    free(template->obstacle);
+    free(template->error);
+    free(template);
+}
+
+static struct process *spawn(struct template *template, uint64_t gpu_mask)
+{
+    json_t *env = json_copy(template->env);
+
+    if (gpu_mask) {
+        char *devices = gpus_name_devices(template->templates->gpus, gpu_mask);
+        json_object_set_new(env, DEVICES_VARIABLE, json_string(devices));
+        free(devices);
+    }
+    struct process *process =
+        templates_spawn_python(template->templates, "worker", template->folder, env);
+    json_decref(env);
+    return process;
+}
+
+static void order_import(struct template *template, struct process *process, bool may_fork)
+{
+    process_tell(process,
+                 json_pack("{ss sO? ss sO sb sb si}", "op", template->is_stem ? "import" : "load",
+                           "snapshot", template->snapshot, "framework", template->spec.framework,
+                           "code", template->spec.code, "may_fork", may_fork, "describe",
+                           template->report != NULL, "gpu_count",
+                           (int)template->templates->gpus->count),
+                 -1);
+}
+
+static void report(struct template *template, json_t *message,
+                   const struct template_failure *failure)
+{
+    template_report *tell = template->report;
+
+    template->report = NULL;
+    if (tell)
+        tell(template->report_context, message, failure);
+}
+
+static void fail(struct template *template, const char *error)
+{
+    struct template_failure failure = {error, template->ran_out_of_gpu_memory};
+
+    template->ran_out_of_gpu_memory = false;
+    template->state = TEMPLATE_EMPTY;
+    while (!list_empty(&template->orders)) {
+        struct template_order *order = LIST_FIRST(&template->orders, struct template_order, link);
+        list_remove(&order->link);
+        order->on_process(order, NULL, &failure);
+    }
+    report(template, NULL, &failure);
+}
+
+static char *describe_spawn_error(void)
+{
+    return alloc_format("cannot start a process: %s", strerror(errno));
+}
+
+static void drop_spare(struct template *template)
+{
+    process_abandon(template->process);
+    template->process = NULL;
+}
+
+void template_unload(struct template *template)
+{
+    drop_spare(template);
+    template->state = TEMPLATE_EMPTY;
+}
+
+char *template_name_devices(const struct template *template, uint64_t gpu_mask)
+{
+    const char *fixed = json_string_value(json_object_get(template->env, DEVICES_VARIABLE));
+
+    if (gpu_mask)
+        return gpus_name_devices(template->templates->gpus, gpu_mask);
+    return fixed && !*fixed ? alloc_string("") : NULL;
+}
+
+uint64_t template_spare_gpus(const struct template *template)
+{
+    unsigned count = template->templates->gpus->count;
+
+    if (template->state != TEMPLATE_UNFORKABLE || !template->process || !template->uses_cuda ||
+        !count)
+        return 0;
+    return template->gpu_mask ? template->gpu_mask : UINT64_MAX >> (PLAN_GPUS_MAX - count);
+}
+
+void template_fill(struct template_order *order, struct process *process)
+{
+    char *error = process ? NULL : describe_spawn_error();
+
+    order->on_process(order, process, &(struct template_failure){error});
+    free(error);
+}
+
+static void fill(struct template *template, struct template_order *order)
+{
+    uint64_t spare_gpus = template_spare_gpus(template);
+    struct process *process;
+
+    if (spare_gpus && order->gpu_mask && order->gpu_mask != spare_gpus)
+        drop_spare(template);
+    if (template->state == TEMPLATE_FORKING) {
+        process = process_fork(template->process);
+    } else if (template->process) {
+        process = template->process;
+        template->process = NULL;
+        order->head_start_ns = template->import_ns;
+    } else {
+        process = spawn(template, order->gpu_mask);
+        if (process && !template->is_stem)
+            order_import(template, process, false);
+    }
+    list_remove(&order->link);
+    template_fill(order, process);
+}
+
+static void on_loaded(struct template *template, json_t *message)
+{
+    const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
+
+    template->uses_cuda = json_is_true(json_object_get(message, "uses_cuda"));
+    template->import_ns = uv_hrtime() - template->began_ns;
+    if (template->templates->settings->no_fork)
+        alloc_replace(&template->obstacle, alloc_string("--no-fork was given"));
+    else if (obstacle)
+        alloc_replace(&template->obstacle, alloc_format("its import %s", obstacle));
+    template->state = template->obstacle ? TEMPLATE_UNFORKABLE : TEMPLATE_FORKING;
+    while (!list_empty(&template->orders))
+        fill(template, CONTAINER_OF(template->orders.next, struct template_order, link));
+    report(template, message, NULL);
+}
+
+static void on_control(void *owner, const char *op, json_t *message)
+{
+    struct template *template = owner;
+    const char *error = json_string_value(json_object_get(message, "error"));
+
+    template->ran_out_of_gpu_memory = json_is_true(json_object_get(message, "out_of_gpu_memory"));
+    if (!strcmp(op, "failed") && error)
+        alloc_replace(&template->error, alloc_string(error));
+    else if (!strcmp(op, "loaded") && template->state == TEMPLATE_LOADING)
+        on_loaded(template, message);
+    else if (!strcmp(op, "misjudged"))
+        report(template, message, NULL);
+}
+
+static void on_process_exit(void *owner, const char *how)
+{
+    struct template *template = owner;
+    char *error = template->error ? template->error : alloc_format("its process %s", how);
+
+    template->error = NULL;
+    template->process = NULL;
+    if (template->state == TEMPLATE_LOADING) {
+        fail(template, error);
+    } else if (template->state == TEMPLATE_FORKING) {
+        log_warning("%s has lost its template, and will import again for its next replica: %s",
+                    template->app_name, error);
+        template->state = TEMPLATE_EMPTY;
+    }
+    free(error);
+}
+
+/* `process` is NULL if there is no stem, or if that failed. A fresh process then fails in this
+ * app's own words, or finds out that it was misjudged. */
+static void begin_import(struct template *template, struct process *process)
+{
+    static const struct process_events events = {on_control, NULL, on_process_exit};
+
+    template->process = process ? process : spawn(template, template->gpu_mask);
+    if (template->process) {
+        process_adopt(template->process, &events, template);
+        order_import(template, template->process, !template->templates->settings->no_fork);
+    } else {
+        char *error = describe_spawn_error();
+        fail(template, error);
+        free(error);
+    }
+}
+
+static void on_stem_process(struct template_order *order, struct process *process,
+                            const struct template_failure *failure)
+{
+    struct template *template = CONTAINER_OF(order, struct template, stem_order);
+
+    (void)failure;
+    if (template->stem->state == TEMPLATE_FORKING)
+        template->gpu_mask = template->stem->gpu_mask;
+    begin_import(template, process);
+}
+
+static void enter_loading(struct template *template, uint64_t gpu_mask)
+{
+    template->state = TEMPLATE_LOADING;
+    template->gpu_mask = gpu_mask;
+    template->began_ns = uv_hrtime();
+}
+
+/* Returns whether the template has yet to be loaded for it. */
+static bool take_order(struct template *template, struct template_order *order)
+{
+    list_append(&template->orders, &order->link);
+    switch (template->state) {
+    case TEMPLATE_EMPTY:
+        return true;
+    case TEMPLATE_LOADING:
+        break;
+    case TEMPLATE_FORKING:
+    case TEMPLATE_UNFORKABLE:
+        fill(template, order);
+        break;
+    }
+    return false;
+}
+
+static void load(struct template *template, uint64_t gpu_mask)
+{
+    struct template *stem = template->stem;
+
+    enter_loading(template, gpu_mask);
+    if (!stem) {
+        begin_import(template, NULL);
+        return;
+    }
+    template->stem_order.gpu_mask = gpu_mask;
+    template->stem_order.on_process = on_stem_process;
+    if (take_order(stem, &template->stem_order)) {
+        enter_loading(stem, gpu_mask);
+        begin_import(stem, NULL);
+    }
+}
+
+void template_order(struct template *template, struct template_order *order)
+{
+    if (take_order(template, order))
+        load(template, order->gpu_mask);
+}
+
+void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
+                        uint64_t gpu_mask, template_report *tell, void *context)
+{
+    struct template *template = template_new(
+        templates, app, &app->guess, environment_for(&app->guess, threads),
+        count_visible(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
+
+    give_stem(template, app);
+    template->report = tell;
+    template->report_context = context;
+    load(template, gpu_mask);
+}
+
+static void add_user(struct template *template, const struct spec_app *app)
+{
+    template->users++;
+    if (!template->snapshot)
+        template->snapshot = json_incref(app->snapshot);
+}
+
+static struct template *use(struct template *template, const struct spec_app *app)
+{
+    add_user(template, app);
+    if (template->stem)
+        add_user(template->stem, app);
+    return template;
+}
+
+/* An import that was left free to find a GPU, on a machine with none, need not be done again for
+ * a deployment that turns out to want none. */
+static bool hid_nothing(const struct template *template, const struct spec_template *spec)
+{
+    return !template->users && template->spec.gpus < 0 && spec->gpus == 0 &&
+           !template->templates->gpus->count;
+}
+
+struct template *templates_use(struct templates *templates, const struct spec_app *app,
+                               const struct spec_deployment *deployment)
+{
+    const struct spec_template *spec = &deployment->template;
+    json_t *env = environment_for(spec, deployment->threads);
+    unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
+
+    LIST_EACH (template, &templates->all, struct template, link) {
+        if (template->is_stem || template->version != app->version ||
+            !json_equal(template->spec.code, spec->code))
+            continue;
+        if (hid_nothing(template, spec))
+            hide_gpus(template->env);
+        if (imports_alike(template, app->version, spec, env, gpu_count)) {
+            json_decref(env);
+            return use(template, app);
+        }
+    }
+    struct template *template = template_new(templates, app, spec, env, gpu_count);
+    give_stem(template, app);
+    return use(template, app);
+}
+
+void template_release(struct template *template)
+{
+    struct template *stem = template->stem;
+
+    if (--template->users == 0)
+        template_free(template);
+    if (stem && --stem->users == 0)
+        template_free(stem);
+}
+
+void templates_init(struct templates *templates, struct processes *processes,
+                    const struct gpus *gpus, const struct settings *settings)
+{
+    *templates = (struct templates){.processes = processes, .gpus = gpus, .settings = settings};
+    list_init(&templates->all);
+}
+
+void templates_drop_unused(struct templates *templates)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        if (!template->users)
+            template_free(template);
+}
+
+void templates_drop_spares(struct templates *templates, bool only_on_gpus)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        if (template->state == TEMPLATE_UNFORKABLE && (template->uses_cuda || !only_on_gpus))
+            drop_spare(template);
+}
+
+void templates_fini(struct templates *templates)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        template_free(template);
+}

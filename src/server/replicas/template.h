@@ -1,0 +1,112 @@
+// clang-format Language: C
+/* Where replicas' processes come from: a process that has imported the user's code, and forks.
+ *
+ *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies)─▶ EMPTY
+ *                  └──▶ UNFORKABLE
+ *
+ * An unforkable template gives its own process to the first replica, so that the import is not
+ * wasted, and starts a fresh one for each after that. Deployments whose code and environment are
+ * equal, and that see as many GPUs, share a template. Where only the module is equal, their
+ * templates are forked from a stem: a template that has imported it and done nothing for any app.
+ * No two versions of an app share a template, since its files may have changed in between. */
+#pragma once
+
+#include "server/gpu/gpus.h"
+#include "server/loading/spec.h"
+
+struct templates {
+    struct processes *processes;
+    const struct gpus *gpus;
+    const struct settings *settings;
+    struct list all;
+};
+
+enum template_state { TEMPLATE_EMPTY, TEMPLATE_LOADING, TEMPLATE_FORKING, TEMPLATE_UNFORKABLE };
+
+struct template_failure {
+    const char *error;
+    bool is_gpu_memory; /* It ran out. */
+};
+
+/* Told once how the first import went. `message` is a "loaded" or a "misjudged", or else NULL. */
+typedef void template_report(void *context, json_t *message,
+                             const struct template_failure *failure);
+
+/* A wish for a process. To cancel it, remove its link. */
+struct template_order {
+    struct list link;
+    uint64_t gpu_mask;
+    uint64_t head_start_ns; /* Of an import that the next process will have to do for itself. */
+    /* The process has no owner yet. If it is NULL, `failure` says why. */
+    void (*on_process)(struct template_order *order, struct process *process,
+                       const struct template_failure *failure);
+};
+
+struct template {
+    struct template_order stem_order; /* For its own process. */
+    struct templates *templates;
+    struct list link;
+    char *app_name; /* For messages. */
+    uint64_t version;
+    char *folder;
+    json_t *snapshot; /* Its app's, once a deployment uses it. */
+    struct spec_template spec;
+    json_t *env;
+    bool sizes_pools;   /* The user has left that to us. */
+    unsigned gpu_count; /* That its code sees. */
+    unsigned users;     /* Deployments, through their templates if it is a stem. */
+    bool is_stem;
+    struct template *stem; /* Or NULL. */
+
+    enum template_state state;
+    struct process *process;
+    uint64_t gpu_mask; /* Which GPUs its process sees; 0 for as many as we inherited. */
+    bool uses_cuda;    /* Its process can then never see others. */
+    uint64_t began_ns, import_ns;
+    bool ran_out_of_gpu_memory;
+    char *obstacle; /* Why it is unforkable. */
+    char *error;    /* What its process said before it exited. */
+    struct list orders;
+    template_report *report;
+    void *report_context;
+};
+
+void templates_init(struct templates *templates, struct processes *processes,
+                    const struct gpus *gpus, const struct settings *settings);
+void templates_fini(struct templates *templates);
+void templates_drop_unused(struct templates *templates);
+
+/* Ends the processes of unforkable templates that no replica has taken: all of them, or those that
+ * hold GPU memory. */
+void templates_drop_spares(struct templates *templates, bool only_on_gpus);
+
+/* Starts a Python process that waits for its first message, as process_spawn() does. `folder` is
+ * where it works, or NULL. */
+struct process *templates_spawn_python(struct templates *templates, const char *role,
+                                       const char *folder, json_t *env);
+
+/* Imports an app with its guessed template, to have it described. */
+void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
+                        uint64_t gpu_mask, template_report *report, void *context);
+
+/* Finds or makes a deployment's template. Linear. */
+struct template *templates_use(struct templates *templates, const struct spec_app *app,
+                               const struct spec_deployment *deployment);
+
+/* Undoes templates_use(), and frees what no one uses any more. */
+void template_release(struct template *template);
+
+/* CUDA_VISIBLE_DEVICES for a replica on these GPUs, or NULL to leave it be. The caller frees it. */
+char *template_name_devices(const struct template *template, uint64_t gpu_mask);
+
+/* The GPUs on which a replica could take over its process although that has begun to use CUDA. */
+uint64_t template_spare_gpus(const struct template *template);
+
+/* Ends the process of a template that is forking. The next order has it import again. */
+void template_unload(struct template *template);
+
+/* The answer may come before this returns. */
+void template_order(struct template *template, struct template_order *order);
+
+/* Answers an order that is in no list with what process_fork() or process_spawn() just returned. */
+void template_fill(struct template_order *order, struct process *process);

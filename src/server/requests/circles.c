@@ -1,0 +1,143 @@
+#include "server/requests/circles.h"
+
+#include "base/alloc.h"
+#include "policy/circle.h"
+#include "server/replicas/member.h"
+#include "server/replicas/replica.h"
+#include "server/requests/request.h"
+
+#include <stdlib.h>
+
+/* A caller may have a short timeout of its own, and a plan for when that passes. */
+#define PATIENCE_NS SECONDS(2)
+
+struct entry {
+    uint64_t id; /* It is first, so that an id can be compared with an entry. */
+    const struct request *request;
+    size_t pool;
+};
+
+/* Declared calls form no circle by themselves. */
+static bool could_have_circle(const struct deployments *deployments)
+{
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee)
+            if (!call->is_declared && call->unanswered)
+                return true;
+    return false;
+}
+
+static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane, uint64_t now_ns)
+{
+    const struct plan_deployment *planned = deployment->planned;
+    const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
+    bool may_grow = deployment_awake(deployment) < planned->needs.scaling.max_replicas;
+    uint64_t patience_ns =
+        units_after(PATIENCE_NS, may_grow ? planned->needs.scaling.up_delay_ns : 0);
+    uint64_t slots = 0;
+
+    if (!first || now_ns < units_after(first->arrived_ns, patience_ns) ||
+        planned->counts[PLAN_STARTING])
+        return UINT64_MAX;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        MEMBERS_EACH (member, replica)
+            slots += replica->state == PLAN_AWAKE ? deployment->spec->lanes[lane].slots : 0;
+    return slots ? slots : UINT64_MAX;
+}
+
+static int compare_ids(const void *this, const void *that)
+{
+    uint64_t this_id = *(const uint64_t *)this, that_id = *(const uint64_t *)that;
+    return (this_id > that_id) - (this_id < that_id);
+}
+
+/* 0, which is no request's id, unless a deployment has made this call in a request. */
+static uint64_t parent_id(const struct request *request)
+{
+    struct bytes pairs = buffer_bytes(&request->connection->parser.request.headers), name, value;
+    char digits[24] = {0};
+
+    while (request->call && bytes_take_pair(&pairs, &name, &value))
+        if (bytes_equal(name, BYTES("parent")) && value.size < sizeof digits)
+            memcpy(digits, value.data, value.size);
+    return strtoull(digits, NULL, 10);
+}
+
+static struct circle_job describe(const struct entry *entry, const struct entry *all, size_t count)
+{
+    const struct member *member = entry->request->member;
+    uint64_t id = parent_id(entry->request);
+    const struct entry *parent = bsearch(&id, all, count, sizeof *all, compare_ids);
+
+    return (struct circle_job){
+        .pool = member && member->replica->state != PLAN_AWAKE ? CIRCLE_NONE : entry->pool,
+        .parent = parent && parent->request->member ? (size_t)(parent - all) : CIRCLE_NONE,
+        .is_running = member,
+    };
+}
+
+static void tell_caller(const struct request *call, const struct request *parent)
+{
+    char *reason = alloc_format(
+        "%s cannot take this call: all of its slots are held by requests that wait for calls, in a "
+        "circle. Raise its max_ongoing_requests, or call a method of its own directly.",
+        call->deployment->label);
+
+    if (parent->member->channel)
+        channel_send_control(parent->member->channel,
+                             json_pack("{ss sI ss ss ss}", "op", "circle", "request",
+                                       (json_int_t)parent->id, "app", call->deployment->app->name,
+                                       "deployment", call->deployment->spec->name, "reason",
+                                       reason),
+                             -1);
+    free(reason);
+}
+
+/* One at a time, since its caller's slot may be all that the others need. */
+static void break_youngest(const struct entry *entries, const struct circle_job *jobs, size_t count)
+{
+    const struct request *youngest = NULL, *parent = NULL;
+
+    for (size_t i = 0; i < count; i++) {
+        const struct request *request = entries[i].request;
+        if (jobs[i].is_in_circle && !jobs[i].is_running &&
+            (!youngest || request->job.arrived_ns > youngest->job.arrived_ns)) {
+            youngest = request;
+            parent = entries[jobs[i].parent].request;
+        }
+    }
+    if (youngest)
+        tell_caller(youngest, parent);
+}
+
+void circles_break(struct deployments *deployments, uint64_t now_ns)
+{
+    size_t count = 0, pool_count = 0;
+
+    if (!could_have_circle(deployments))
+        return;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        count += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
+        pool_count += deployment->spec->lane_count;
+    }
+    struct entry *entries = alloc_zeroed(count, sizeof *entries);
+    struct circle_job *jobs = alloc_zeroed(count, sizeof *jobs);
+    struct circle_pool *pools = alloc_zeroed(pool_count, sizeof *pools);
+
+    count = pool_count = 0;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+            entries[count++] =
+                (struct entry){request_of(job)->id, request_of(job), pool_count + job->lane};
+        for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
+            pools[pool_count++].slots = lasting_slots(deployment, lane, now_ns);
+    }
+    qsort(entries, count, sizeof *entries, compare_ids);
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = describe(&entries[i], entries, count);
+    circle_mark(jobs, count, pools, pool_count);
+    break_youngest(entries, jobs, count);
+    free(entries);
+    free(jobs);
+    free(pools);
+}

@@ -1,0 +1,325 @@
+#include "server/requests/request.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "policy/wake.h"
+#include "server/ports/calls.h"
+#include "server/replicas/hang.h"
+#include "server/requests/access_log.h"
+#include "server/requests/websocket.h"
+
+#include <stdlib.h>
+
+enum { STATUS_CLIENT_LEFT = 499 }; /* Only ever logged. */
+
+/* How long a client that has stopped reading may keep a slot that others are waiting for. */
+#define STALL_IN_THE_WAY_NS SECONDS(3)
+
+struct timing {
+    uint64_t queue_ns, run_ns;
+};
+
+static struct timing timing_until_now(const struct request *request)
+{
+    uint64_t now_ns = uv_hrtime(), started_ns = request->member ? request->started_ns : now_ns;
+    return (struct timing){started_ns - request->job.arrived_ns, now_ns - started_ns};
+}
+
+/* It lasts until the next call. */
+static struct bytes server_timing_line(const struct request *request)
+{
+    static struct buffer line;
+    struct timing timing = timing_until_now(request);
+
+    buffer_clear(&line);
+    buffer_add(&line, BYTES("server-timing: queue;dur="));
+    buffer_add_ms(&line, timing.queue_ns);
+    buffer_add(&line, BYTES(", run;dur="));
+    buffer_add_ms(&line, timing.run_ns);
+    buffer_add(&line, BYTES("\r\n"));
+    return buffer_bytes(&line);
+}
+
+static struct bytes public_id(const struct request *request)
+{
+    return request_id_bytes(&request->connection->parser.request.id);
+}
+
+/* ---- Ending ---- */
+
+enum ending {
+    ENDING_ANSWERED,    /* By its replica, in full. */
+    ENDING_CLIENT_LEFT, /* There is no one to tell. */
+    ENDING_FAILED,      /* The client gets `status` and `text`, or a reply that is cut short. */
+};
+
+static void end(struct request *request, enum ending ending, int status, const char *content_type,
+                const char *text)
+{
+    struct deployment *deployment = request->deployment;
+
+    if (request->job.state != JOB_NEW)
+        dispatch_remove(request);
+    bool is_socket = request->websocket;
+    if (is_socket)
+        websocket_end(request, status);
+    if (request->member && ending != ENDING_ANSWERED) {
+        member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
+        hang_note_cancelled(request->member->replica, request->id,
+                            is_socket ? uv_hrtime() : request->started_ns);
+    }
+    if (is_socket) {
+        status = request->status;
+    } else if (ending == ENDING_FAILED && request->status) {
+        connection_cut_reply(request->connection);
+    } else if (ending == ENDING_FAILED) {
+        connection_answer(request->connection, status, content_type, server_timing_line(request),
+                          bytes_from(text));
+        request->reply_bytes = strlen(text);
+    }
+
+    struct timing timing = timing_until_now(request);
+    if (ending == ENDING_ANSWERED)
+        plan_note_finished(deployment->planned, timing.run_ns);
+    if (request->call)
+        calls_note_ended(deployment, request->call);
+    survey_soon(&deployment->deployments->survey);
+    deployment->requests++;
+    struct metered_request metered = {.status = status,
+                                      .is_error = status >= 500 || ending == ENDING_FAILED,
+                                      .upload_ns = request->connection->upload_ns,
+                                      .queue_ns = timing.queue_ns,
+                                      .run_ns = timing.run_ns};
+    if (is_socket) /* How long it then stays open is no latency. */
+        metered.run_ns = request->handshake_ns;
+    else if (request->connection->was_delayed)
+        metered.reader_ns = units_min(connection_delayed_ns(request->connection), timing.run_ns);
+    deployment->errors += metered.is_error;
+    metering_note_request(&deployment->metering, metered);
+    if (deployment->spec->access_log != SPEC_LOG_OFF) {
+        struct access_entry entry = {.connection = request->connection,
+                                     .app = deployment->app->name,
+                                     .deployment = deployment->spec->name,
+                                     .status = status,
+                                     .reply_bytes = request->reply_bytes,
+                                     .queue_ns = timing.queue_ns,
+                                     .run_ns = timing.run_ns};
+        access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
+    }
+    request->connection->context = NULL;
+    table_remove(&deployment->deployments->requests, request->id);
+    free(request);
+}
+
+void request_fail(struct request *request, int status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = alloc_vformat(format, arguments);
+    va_end(arguments);
+    end(request, ENDING_FAILED, status, HTTP_TEXT, text);
+    free(text);
+}
+
+void request_abandon(struct request *request)
+{
+    end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
+}
+
+void request_end_if_stalled(struct request *request)
+{
+    struct deployment *deployment = request->deployment;
+    const struct job *next = queue_first_offered(&deployment->dispatch.queue, request->job.lane);
+
+    if (next && uv_hrtime() - next->arrived_ns > WAKE_IDLE_PATIENCE_NS &&
+        connection_stalled_ns(request->connection) > STALL_IN_THE_WAY_NS) {
+        log_warning(
+            "%s cuts the stream of request %.*s: its client has stopped reading, and others "
+            "are waiting",
+            deployment->label, BYTES_ARGS(public_id(request)));
+        end(request, ENDING_FAILED, STATUS_CLIENT_LEFT, HTTP_TEXT, "");
+    }
+}
+
+void request_time_out(struct request *request)
+{
+    const struct spec_reply *reply = &request->deployment->spec->timeout_reply;
+    double seconds = units_seconds(request->deployment->spec->timeout_ns);
+
+    if (!reply->status) {
+        const char *point = request->deployment->spec->timeout_ns % MS(1000) ? "" : ".0";
+        request_fail(request, 408, "Request %.*s timed out after %.12g%ss.",
+                     BYTES_ARGS(public_id(request)), seconds, point);
+        return;
+    }
+    const char *mark = strstr(reply->body, SPEC_SECONDS);
+    char *text = mark ? alloc_format("%.*s%g%s", (int)(mark - reply->body), reply->body, seconds,
+                                     mark + strlen(SPEC_SECONDS))
+                      : alloc_string(reply->body);
+    end(request, ENDING_FAILED, reply->status, reply->content_type, text);
+    free(text);
+}
+
+void request_lose_replica(struct request *request, const char *how)
+{
+    bool was_repeated = request->job.repeated;
+
+    if (queue_repeat(&request->deployment->dispatch.queue, &request->job)) {
+        list_remove(&request->in_replica);
+        request->member->request_count--;
+        request->member = NULL;
+        return;
+    }
+    request_fail(request, 502, "The replica of %s that was running this request %s.%s",
+                 request->deployment->label, how,
+                 was_repeated ? " Another had died with it before." : "");
+}
+
+/* ---- Beginning ---- */
+
+static bool is_over_limit(const struct deployment *deployment, unsigned lane)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+
+    return queue->waiting + queue->running >= deployment->spec->unfinished_max &&
+           !deployment->spec->lanes[lane].is_exempt;
+}
+
+void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
+{
+    struct bytes method = connection->parser.request.method;
+    struct request *request = alloc_resize(NULL, sizeof *request);
+
+    *request = (struct request){
+        .job.lane = deployment_lane_for(deployment, path),
+        .job.repeatable = deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
+                          bytes_equal(method, BYTES("HEAD")),
+        .id = table_add(&deployment->deployments->requests, request),
+        .deployment = deployment,
+        .connection = connection,
+    };
+    list_init(&request->in_replica);
+    connection->context = request;
+    watch_alert(&deployment->deployments->watch);
+
+    const char *refusal = deployment_refusal(deployment);
+    const struct spec_reply *overload = &deployment->spec->overload_reply;
+    if (!refusal && !is_over_limit(deployment, request->job.lane) && !dispatch_add(request))
+        return;
+    request->job.arrived_ns = uv_hrtime();
+    if (refusal)
+        request_fail(request, 503, "%s is unavailable: %s.", deployment->label, refusal);
+    else if (overload->status)
+        end(request, ENDING_FAILED, overload->status, overload->content_type, overload->body);
+    else
+        request_fail(request, 503,
+                     "Request dropped due to backpressure (num_queued_requests=%u, "
+                     "max_queued_requests=%u).",
+                     deployment->spec->waiting_max, deployment->spec->waiting_max);
+}
+
+struct request_payload request_encode(const struct request *request)
+{
+    static struct buffer head;
+    const struct connection *connection = request->connection;
+    const struct http_request *http = &connection->parser.request;
+    int fd = body_fd(&http->body);
+    struct wire_request fixed = {http->body.size,         request->job.arrived_ns,
+                                 connection->client.port, connection->server.port,
+                                 http->minor_version,     fd >= 0};
+
+    buffer_clear(&head);
+    buffer_add(&head, BYTES_OF(fixed));
+    buffer_add_sized(&head, http->wants_websocket ? BYTES("WEBSOCKET") : http->method);
+    buffer_add_sized(&head, http->target);
+    buffer_add_sized(&head, bytes_from(connection->client.host));
+    buffer_add_sized(&head, bytes_from(connection->server.host));
+    buffer_add_sized(&head, buffer_bytes(&http->headers));
+    return (struct request_payload){buffer_bytes(&head), buffer_bytes(&http->body.memory), fd};
+}
+
+/* ---- The reply ---- */
+
+static void send_payload(struct request *request)
+{
+    struct request_payload payload = request_encode(request);
+    int error = channel_send(request->member->channel, WIRE_REQUEST, request->id, payload.head,
+                             payload.body, payload.fd);
+    if (error)
+        request_fail(request, 503, "The body cannot be passed on: %s.", strerror(-error));
+}
+
+static int hear_reply(struct request *request, const struct wire_frame *frame)
+{
+    struct bytes body = frame->payload;
+    bool has_head = frame->header.flags & WIRE_HEAD, is_last = frame->header.flags & WIRE_LAST;
+    const char *fault = NULL;
+
+    if (has_head == (request->status != 0))
+        return -EPROTO;
+    if (has_head) {
+        struct wire_reply fixed;
+        struct reply_head head;
+        if (!bytes_take(&body, &fixed, sizeof fixed) || !bytes_take_sized(&body, &head.headers))
+            return -EPROTO;
+        if (fixed.claimed_ns >= request->job.arrived_ns && fixed.claimed_ns < request->started_ns)
+            request->started_ns = fixed.claimed_ns;
+        head.status = fixed.status > 0 && fixed.status < 1000 ? (int)fixed.status : 0;
+        head.ours = server_timing_line(request);
+        fault = connection_start_reply(request->connection, &head,
+                                       is_last ? body.size : REPLY_STREAMED);
+        request->status = fault ? 0 : head.status;
+        request->job.repeatable = false;
+        if (request->deployment->spec->timeout_spares_replies)
+            queue_spare(&request->job);
+        if (request->status == WEBSOCKET_STATUS) {
+            request->handshake_ns = timing_until_now(request).run_ns;
+            websocket_open(request);
+        }
+    }
+    if (!fault)
+        fault = request->websocket ? websocket_send(request, body, is_last)
+                                   : connection_send(request->connection, body, is_last);
+    if (fault) {
+        log_error("%s gave request %.*s a reply that cannot be sent: %s",
+                  request->deployment->label, BYTES_ARGS(public_id(request)), fault);
+        request_fail(request, 500, "Internal Server Error");
+        return 0;
+    }
+    request->reply_bytes += body.size;
+    if (is_last)
+        end(request, ENDING_ANSWERED, request->status, NULL, NULL);
+    else if (has_head && request->websocket)
+        websocket_read(request); /* The client may not have waited for our answer. */
+    return 0;
+}
+
+int request_hear(struct request *request, const struct wire_frame *frame)
+{
+    switch (frame->header.type) {
+    case WIRE_FETCH:
+        send_payload(request);
+        return 0;
+    case WIRE_REPLY:
+        return hear_reply(request, frame);
+    case WIRE_CREDIT:
+        return websocket_hear_credit(request, frame->payload);
+    case WIRE_FAILED:
+        request_fail(request, 500, "Internal Server Error");
+        return 0;
+    default:
+        return -EPROTO;
+    }
+}
+
+void request_note_flushed(struct request *request)
+{
+    uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
+
+    if (request->websocket)
+        websocket_note_flushed(request);
+    if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
+        member_send(request->member, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
+        request->credited_bytes = request->reply_bytes;
+    }
+}

@@ -1,0 +1,95 @@
+#include "server/updates/vacate.h"
+
+#include "base/alloc.h"
+#include "machine/memory.h"
+#include "policy/pressure.h"
+#include "server/replicas/replica.h"
+#include "server/updates/sources.h"
+
+/* Where a template cannot fork, nothing tells what the import took from what the replica did. */
+static uint64_t measure_import(const struct app *app)
+{
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        const struct deployment *deployment = app_deployment(app, i);
+        const struct process *source = branch_source(&deployment->branch);
+        if (source && source->pid)
+            bytes = units_max(bytes, memory_anonymous_bytes(source->pid));
+        else if (!list_empty(&deployment->replicas))
+            bytes = units_max(bytes, deployment->loaded_bytes);
+    }
+    return bytes;
+}
+
+static bool is_in_the_way(const struct app *app, enum vacate_want want)
+{
+    /* With the same files, the update may well need no restart, which is worth a tight moment. */
+    if (want == VACATE_HOST)
+        return sources_find_change(app->spec.sources) &&
+               measure_import(app) > pressure_spare_bytes(&app->deployments->loader->plan);
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        if (app->spec.deployments[i].template.gpus != 0)
+            return true;
+    return false;
+}
+
+bool vacate_begin(struct deployments *deployments, const struct spec *wanted, enum vacate_want want)
+{
+    bool has_any = false;
+
+    for (size_t i = 0; i < wanted->app_count; i++) {
+        struct app *app = apps_find(deployments, wanted->apps[i].name, APP_CURRENT);
+        if (!app || wanted->apps[i].description || !is_in_the_way(app, want))
+            continue;
+        has_any = true;
+        for (size_t j = 0; j < app->spec.deployment_count; j++)
+            app->spec.deployments[j].planned->is_vacating = true;
+        events_add(&deployments->events,
+                   alloc_format("%s stops, and its requests wait: there is too little %s memory to "
+                                "import the new version beside it",
+                                app->spec.name, want == VACATE_GPU ? "GPU" : "host"));
+    }
+    return has_any;
+}
+
+static bool has_caller_left(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (call->is_declared && (!call->caller->is_held || !list_empty(&call->caller->replicas)))
+            return true;
+    return false;
+}
+
+bool vacate_advance(struct deployments *deployments)
+{
+    bool have_gone = true;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        struct plan_deployment *planned = deployment->planned;
+        if (planned->is_vacating && !planned->is_held && !has_caller_left(planned)) {
+            planned->is_held = true;
+            LIST_EACH (replica, &deployment->replicas, struct replica, link)
+                if (replica->state != PLAN_STOPPING)
+                    replica_stop(replica, false);
+        }
+        have_gone &=
+            !planned->is_vacating || (planned->is_held && list_empty(&deployment->replicas));
+    }
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        if (!have_gone || !deployment->planned->is_vacating)
+            continue;
+        branch_unload(&deployment->branch);
+        if (deployment->template->state == TEMPLATE_FORKING)
+            template_unload(deployment->template);
+        survey_now(&deployments->survey);
+    }
+    return have_gone;
+}
+
+void vacate_end(struct deployments *deployments)
+{
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        deployment->planned->is_vacating = deployment->planned->is_held = false;
+    deployments_replan(deployments);
+}
