@@ -344,6 +344,13 @@ def test_a_bad_download(project, site, monkeypatch, reply, complaint):
     assert [name for name in cached(project, "archives/*") if not name.endswith(".lock")] == []
 
 
+def test_a_download_that_takes_too_long(project, site, monkeypatch):
+    monkeypatch.setattr(archives, "DOWNLOAD_S_MAX", 0)
+    site.special["/a.zip"] = b"HTTP/1.0 200 OK\r\n\r\nPK"
+    with pytest.raises(UserError, match="took over 0 s"):
+        archives.fetch(f"{site.url}/a.zip", token=None)
+
+
 @pytest.mark.parametrize(
     ("files", "complaint"),
     [

@@ -1,9 +1,12 @@
 """Those of docs/limits.md that their features' own tests do not reach."""
 
+import contextlib
 import io
 import json
 import logging
 import os
+import resource
+import select
 import socket
 import struct
 import subprocess
@@ -12,9 +15,10 @@ import zlib
 
 import pytest
 from harness import PATIENCE_S, Project, head, read_reply
+from hotdesk.frameworks.bentoml import _describing
 from hotdesk.frameworks.huggingface import _decode
 from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface.pipelines import _files
+from hotdesk.frameworks.huggingface.pipelines import _files, _limits
 from hotdesk.frameworks.ray_serve import _deployment, _graph, _handles, _logs, _shipping
 from hotdesk.worker import layers, requirements, sources
 from hotdesk.worker.errors import UserError
@@ -68,6 +72,54 @@ def test_a_replys_headers(server):
         assert connection.recv(12) == b"HTTP/1.1 200"
     assert server.get(f"/{1 << 20}").status == 500
     server.wait_for_log("headers are larger than 1 MiB")
+
+
+def test_connections_to_the_admin_port(server):
+    address = "127.0.0.1", server.admin_port
+    with contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(socket.create_connection(address, 9)) for _ in range(65)]
+        crowd[63].sendall(b"GET /-/healthz HTTP/1.0\r\n\r\n")
+        assert read_reply(crowd[64]).status == 503
+        assert read_reply(crowd[63]).status == 200
+
+
+def test_calls_that_the_server_has_under_way(project):
+    project.write("main.py", APP)
+    project.serve(
+        "main:app", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+    )
+    [control] = (project.scratch / "run").glob("*.sock")
+    with contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(51)]
+        for line in crowd:
+            line.connect(f"\0hotdesk-calls/{control.name}")
+            line.settimeout(PATIENCE_S)
+        assert read_reply(crowd[50]).status == 503
+        assert select.select(crowd[:50], [], [], 0)[0] == []
+
+
+def test_the_last_folder_that_reload_watches(project):
+    for number in range(255):
+        project.write(f"part{number}/__init__.py", "")
+    project.write("main.py", APP + "    [__import__(f'part{n}') for n in range(255)]")
+    server = project.serve("main:app", "--reload")
+    project.write("part254/__init__.py", "edited = True")
+    server.wait_for_log("reloading, because .*part254")
+
+
+def test_batched_endpoints_of_a_service():
+    lanes = _describing.lanes(["/plain"], 1, {f"/{number}": 4 for number in range(20)})
+    kept = _describing.deployment("Service", None, {}, workers=1, lanes=lanes).lanes
+    assert [lane.paths for lane in kept[2:]] == [[f"/{number}"] for number in range(14)]
+
+
+@pytest.mark.parametrize(
+    ("key", "most"), [("height", 4096), ("width", 4096), ("num_inference_steps", 1000)]
+)
+def test_a_generated_image(key, most):
+    _limits.check({"target_size": {key: most}})
+    with pytest.raises(BadRequest, match=f"may be at most {most}"):
+        _limits.check({"target_size": {key: most + 1}})
 
 
 def test_a_url_in_the_access_log(server):
