@@ -245,7 +245,7 @@ async def _serve_runner(
         else:
             context = contextvars.copy_context()
             result = await asyncio.get_running_loop().run_in_executor(thread, context.run, run)
-        return await result if inspect.iscoroutine(result) else result
+        return _portable(await result) if inspect.iscoroutine(result) else result
 
     methods: dict[str, Invoke] = {}
     for method in runner.runner_methods:
