@@ -76,8 +76,8 @@ class Overrides:
         if slots := settings.get("max_ongoing_requests"):
             # As with the flag: a lane with paths has a limit that the framework's code relies on.
             new.lanes = [lane if lane.paths else spec.Lane(slots=slots) for lane in old.lanes]
-            if old.lanes[-1].paths:
-                why = f"Its framework fixes that at {old.lanes[-1].slots}; raise replicas instead"
+            if fixed := [lane for lane in old.lanes if lane.paths and not lane.is_exempt]:
+                why = f"Its framework fixes that at {fixed[-1].slots}; raise replicas instead"
                 self._ignore("max_ongoing_requests", old.name, why)
         if "gpu_memory" in settings:
             new.gpu_memory_bytes, new.takes_any_gpu = settings["gpu_memory"], True
