@@ -48,6 +48,6 @@ def choose(task: str) -> type[Task]:
     if task in others:
         return _stock.Vision
     raise UserError(
-        f"there is no default pipeline for the task {task!r}. "
-        f"{checks.suggest(task, sorted({*_CLASSES, *others}))} Or write a handler.py"
+        f"there is no default pipeline for the task {task!r}. Name another, or write a handler.py. "
+        f"{checks.suggest(task, sorted({*_CLASSES, *others}))}"
     )
