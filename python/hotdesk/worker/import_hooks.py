@@ -26,7 +26,9 @@ class _Finder:
         if name not in _hooks:
             return None
         for finder in sys.meta_path:
-            if finder is not cls and (found := finder.find_spec(name, path, target)):
+            if finder is cls or not hasattr(finder, "find_spec"):  # That of an old six lacks it.
+                continue
+            if found := finder.find_spec(name, path, target):
                 if found.loader:
                     found.loader = _HookingLoader(found.loader)  # type: ignore[assignment]
                 return found
