@@ -83,12 +83,6 @@ class Histogram(_Metric):
             values[bisect.bisect_left(self._bounds, value)] += 1
             values[-1] += float(value)
 
-    def add(self, counts: Iterable[float], total: float, labels: Labels) -> None:
-        """Many observations: how many fell in each bucket alone, and their sum."""
-        with _lock:
-            values = _outbox().values(self, labels, len(self._bounds) + 2)
-            values[:] = [old + new for old, new in zip(values, [*counts, total], strict=True)]
-
 
 class _Outbox:
     """What one replica has yet to tell the core. Only its loop's thread may use its socket."""
