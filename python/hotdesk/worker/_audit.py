@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from hotdesk.worker import _native
+from hotdesk.worker import _native, _texts
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _THREAD_EXIT_S = 0.1  # A thread that has been told to end takes a moment to leave /proc.
@@ -31,7 +31,7 @@ def find_obstacle(baseline: Baseline) -> str | None:
         gc.collect()
         gc.freeze()
         obstacle = _files(baseline) or _shared_memory()
-    return obstacle and obstacle.encode(errors="backslashreplace").decode()
+    return obstacle and _texts.escaped(obstacle)
 
 
 def count_threads() -> int:

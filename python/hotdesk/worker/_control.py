@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from hotdesk.worker import _gpu_errors, _native
+from hotdesk.worker import _gpu_errors, _native, _texts
 from hotdesk.worker.errors import explain
 
 _ERROR_CHARACTERS_MAX = 100_000
@@ -48,7 +48,7 @@ def listen() -> tuple[dict[str, Any], int]:
 
 def describe(error: BaseException) -> str:
     """`explain`, within what a message can carry."""
-    text = explain(error).encode(errors="backslashreplace").decode().replace("\0", "\\0")
+    text = _texts.escaped(explain(error))
     if len(text) > _ERROR_CHARACTERS_MAX:
         half = _ERROR_CHARACTERS_MAX // 2
         return f"{text[:half]}\n[...]\n{text[-half:]}"

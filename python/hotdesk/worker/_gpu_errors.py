@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from hotdesk.worker import _texts
+
 _OUT_OF_MEMORY = re.compile(
     "|".join(
         (
@@ -40,7 +42,7 @@ def find_ruin(error: BaseException) -> str | None:
     for each in family(error):
         for line in _text(each).splitlines():
             if _RUINOUS.search(line):
-                return line.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+                return _texts.escaped(line)
     return None
 
 

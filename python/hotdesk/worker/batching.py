@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _threads, errors, requests
+from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _texts, _threads, errors, requests
 
 _I = TypeVar("_I")
 _O = TypeVar("_O")
@@ -301,7 +301,7 @@ class _Tally:
 
     def __init__(self, name: str) -> None:
         self.rows_max = 0
-        self._name = _fit_to_send(name)
+        self._name = _texts.cut(name, _TEXT_CHARACTERS_MAX)
         self._news: dict[str, Any] = {}
         self._is_pausing = False
 
@@ -311,7 +311,7 @@ class _Tally:
             news[key] = news.get(key, 0) + count
         news["largest_rows"] = max(news.get("largest_rows", 0), rows)
         if off_because:
-            news["off_because"] = _fit_to_send(off_because)
+            news["off_because"] = _texts.cut(off_because, _TEXT_CHARACTERS_MAX)
         if not self._is_pausing:
             self._tell()
 
@@ -322,7 +322,3 @@ class _Tally:
             _control.tell("batched", name=self._name, rows_max=self.rows_max, **self._news)
             self._news = {}
             loop.call_later(_REPORT_PERIOD_S, self._tell)
-
-
-def _fit_to_send(text: str) -> str:
-    return text.encode(errors="replace").decode().replace("\0", "?")[:_TEXT_CHARACTERS_MAX]

@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Callable
 
-from hotdesk.worker import output, spec
+from hotdesk.worker import _texts, output, spec
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -50,8 +50,7 @@ def note(message: str) -> None:
 def warn(message: str) -> None:
     _log("warning", message)
     if len(warnings) < _WARNINGS_MAX:
-        text = message[:_WARNING_CHARACTERS_MAX].replace("\0", "\\0")
-        warnings.append(text.encode(errors="backslashreplace").decode())
+        warnings.append(_texts.escaped(message[:_WARNING_CHARACTERS_MAX]))
 
 
 def report(request_id: str, error: BaseException) -> None:

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from hotdesk.worker import _control, members
+from hotdesk.worker import _control, _texts, members
 
 __all__ = ["Counter", "Gauge", "Histogram"]
 
@@ -141,8 +141,7 @@ def _outbox() -> _Outbox:
 
 
 def _clean(text: object) -> str:
-    """The core's JSON takes no NUL and no lone surrogate."""
-    return str(text)[:_TEXT_CHARACTERS_MAX].encode(errors="replace").decode().replace("\0", "?")
+    return _texts.cut(str(text), _TEXT_CHARACTERS_MAX)
 
 
 def _forget_after_fork() -> None:
