@@ -13,15 +13,14 @@ import threading
 import time
 from types import FrameType
 
-from hotdesk.worker import _control, _native
+from hotdesk.worker import _control, _native, _origins
 
 _WATCH_S = 3.0  # After each order.
 _PAUSE_MIN_S, _PAUSE_MAX_S = 0.02, 0.25  # Between knocks. It grows while they are answered.
 _PATIENCE_S = 0.025
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THEIRS = _origins.OURS, "<"  # The second is frozen or generated.
 _BATCHING = os.path.join(os.path.dirname(__file__), "batching.py")
-_STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 class LoopWatch:
@@ -70,8 +69,8 @@ def _find_culprit(frame: FrameType | None) -> str | None:
         frame = frame.f_back
     if any(each.f_code.co_filename == _BATCHING for each in frames):
         return None  # A batch runs for all of them.
-    theirs = [each for each in frames if not each.f_code.co_filename.startswith((_OURS, "<"))]
-    users = [each for each in theirs if not _is_library(each.f_code.co_filename)]
+    theirs = [each for each in frames if not each.f_code.co_filename.startswith(_NOT_THEIRS)]
+    users = [each for each in theirs if not _origins.is_library(each.f_code.co_filename)]
     # A plain `def` that runs on the loop is to blame if no coroutine of the user's called it.
     culprits = [*filter(_is_async, users), *reversed(users), *filter(_is_async, theirs)]
     if not culprits:
@@ -83,7 +82,3 @@ def _find_culprit(frame: FrameType | None) -> str | None:
 
 def _is_async(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
-
-
-def _is_library(filename: str) -> bool:
-    return filename.startswith(_STANDARD) or "-packages" + os.sep in filename

@@ -1,13 +1,13 @@
 """How trouble reaches the user: once, and without hotdesk's own stack frames."""
 
 import contextlib
-import os
 import traceback
 from collections.abc import Callable
 
-from hotdesk.worker import _texts, output, spec
+from hotdesk.worker import _origins, _texts, output, spec
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUMBING_STARTS = _origins.OURS, "<frozen importlib", "uvloop/"
+_PLUMBING_ENDS = "/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py"
 
 # Each hears of every reported error, on the thread that reports it.
 listeners: list[Callable[[BaseException], None]] = []
@@ -78,6 +78,4 @@ def explain(error: BaseException) -> str:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return filename.startswith((_PACKAGE, "<frozen importlib", "uvloop/")) or filename.endswith(
-        ("/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py")
-    )
+    return filename.startswith(_PLUMBING_STARTS) or filename.endswith(_PLUMBING_ENDS)

@@ -17,15 +17,13 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from hotdesk.worker import importing
+from hotdesk.worker import _origins, importing
 
 FILES_MAX = 4096  # Further ones are not watched.
 KEPT_BYTES_MAX = 2 << 20  # Further modules are read from the disk again.
 _SEARCHED_FILES_MAX = 256
 _COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = os.path.dirname(os.__file__) + os.sep
 _IMPORT = rb"(?m)^[ \t]*(?:from +([.\w]+) +import +(\([^)]*|.*)|import +(.*))"
 
 _stamps: dict[str, str] = {}
@@ -132,7 +130,7 @@ def _note(path: str) -> bytes | None:
 
 
 def _is_library(path: str) -> bool:
-    return "-packages/" in path or path.startswith((_STANDARD, _OURS))
+    return _origins.is_library(path) or path.startswith(_origins.OURS)
 
 
 def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:

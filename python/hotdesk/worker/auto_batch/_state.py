@@ -8,9 +8,7 @@ pipelines. The smallest are looked into first, so that a large table cannot use 
 import functools
 import heapq
 import inspect
-import os
 import sys
-import sysconfig
 import threading
 import types
 from collections import deque
@@ -19,6 +17,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from hotdesk.worker import _origins
 
 _HOLDERS_MAX = 256
 _ITEMS_MAX = 1024  # Of a larger container, only the length is watched.
@@ -33,7 +33,6 @@ _WITH_SETTINGS = {
     "diffusers": ("Pipeline",),
 }
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @dataclass
@@ -247,4 +246,4 @@ def _is_users_package(name: str) -> bool:
 
 
 def _is_users_file(path: str) -> bool:
-    return not path.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in path
+    return not _origins.is_library(path)
