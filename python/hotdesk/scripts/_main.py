@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from hotdesk import frameworks
 from hotdesk.scripts import Invocation, server
-from hotdesk.worker import errors
+from hotdesk.worker import errors, output
 
 _TEST_RUNNERS = "pytest", "unittest", "nose2"
 
@@ -113,7 +113,7 @@ def _terminate(number: int, frame: Any) -> None:
     signal.signal(number, signal.SIG_DFL)
     is_the_server = server.is_all_that_is_left()
     status = server.stop()
-    server.flush()
+    output.flush()
     if not is_the_server:
         signal.raise_signal(number)
         status = 128 + number  # The first process of a container outlives that.
@@ -130,7 +130,7 @@ def _end(invocation: Invocation, pid: int) -> None:
         elif invocation.command != "run":
             errors.warn(f"{invocation.name} has ended without deploying anything")
     if server.should_outlive_script():
-        server.flush()
+        output.flush()
         sys.stderr.write(
             f"hotdesk: {invocation.name} has ended, and its apps go on serving. Ctrl-C stops them\n"
         )

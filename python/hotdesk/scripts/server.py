@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 from hotdesk import _launcher, scripts
 from hotdesk.scripts import _control
 from hotdesk.scripts._control import ServerError as ServerError
-from hotdesk.worker import calls, errors, spec
+from hotdesk.worker import calls, errors, output, spec
 
 _POLL_S = 0.005
 _SIGNAL_DELAY_S_MAX = 1  # For one that a thread of the script's has taken.
@@ -228,7 +228,7 @@ def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
 
 def _check(outline: spec.Outline, place: str) -> NoReturn:
     sys.stderr.write(f"hotdesk: checking what {place} deploys. The rest of the script is not run\n")
-    flush()
+    output.flush()
     command, env = _command_for("check", outline)
     program, answer_fd = _launcher.find_program(), _state.answer_fd
     done = subprocess.run(["hotdesk", *command], executable=program, env=env, stdout=answer_fd)
@@ -257,7 +257,7 @@ def wait() -> NoReturn:
     """Serves until Ctrl-C, which raises `Interrupted`, or until the server ends the script."""
     _state.is_waiting = True
     try:
-        flush()
+        output.flush()
         while _state.child and not _state.child.has_ended(_SIGNAL_DELAY_S_MAX):
             pass
     except KeyboardInterrupt:
@@ -265,12 +265,6 @@ def wait() -> NoReturn:
     finally:
         _state.is_waiting = False
     sys.exit(stop())
-
-
-def flush() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
 
 
 def is_all_that_is_left() -> bool:

@@ -1,14 +1,13 @@
 """Control messages to and from the core; docs/architecture.md lists them."""
 
 import atexit
-import contextlib
 import json
 import os
 import sys
 import threading
 from typing import Any, NoReturn
 
-from hotdesk.worker import _gpu_errors, _native, _texts
+from hotdesk.worker import _gpu_errors, _native, _texts, output
 from hotdesk.worker.errors import explain
 
 _ERROR_CHARACTERS_MAX = 100_000
@@ -55,14 +54,8 @@ def describe(error: BaseException) -> str:
     return text
 
 
-def flush() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
 def fail(error: BaseException) -> NoReturn:
-    flush()
+    output.flush()
     tell("failed", error=describe(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error))
     os._exit(1)
 
@@ -74,5 +67,5 @@ def leave() -> NoReturn:
         for child in multiprocessing.active_children():
             child._config["daemon"] = True
     atexit._run_exitfuncs()
-    flush()
+    output.flush()
     os._exit(0)

@@ -28,6 +28,7 @@ from hotdesk.worker import (
     errors,
     event_loop,
     host,
+    output,
     sources,
 )
 from hotdesk.worker._fork_safety import ForkSafety
@@ -130,7 +131,7 @@ class _Template:
 
 def _fork(wire_fd: int) -> bool:
     """Returns true in the copy. It forks twice, so that the keeper becomes the copy's parent."""
-    _control.flush()
+    output.flush()
     # A handler that the user's import installed could reap our child before we do.
     on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:

@@ -74,6 +74,12 @@ def say(level: str, message: str) -> None:
         _thread.fields = None
 
 
+def flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
 def _replace(stream: TextIO) -> TextIO:
     return io.TextIOWrapper(
         _Lines(stream), stream.encoding, stream.errors, line_buffering=True, write_through=True
