@@ -3,31 +3,15 @@
 asyncio.to_thread and anyio copy the context by themselves. A pool and a plain thread do not.
 """
 
-import functools
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.worker import requests
+from hotdesk.worker import _handoffs, requests
 
 
 def follow() -> None:
-    start = threading.Thread.start
-    submit: Callable[..., Any] = ThreadPoolExecutor.submit
-
-    @functools.wraps(start)
-    def start_for_request(thread: threading.Thread) -> None:
-        if requests.served():
-            thread.run = _for_this_request(thread.run)  # type: ignore[method-assign]
-        start(thread)
-
-    @functools.wraps(submit)
-    def submit_for_request(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, _for_this_request(function), *args, **kwargs)
-
-    threading.Thread.start = start_for_request  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_for_request  # type: ignore[method-assign]
+    _handoffs.wrap_threads(_for_this_request, when=requests.served)
+    _handoffs.wrap_pools(_for_this_request)
 
 
 def _for_this_request(function: Callable[..., Any]) -> Callable[..., Any]:

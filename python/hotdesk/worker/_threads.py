@@ -12,9 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.worker import _pools, errors, requests
+from hotdesk.worker import _handoffs, _pools, errors, requests
 from hotdesk.worker._native import Exchange
-from hotdesk.worker.import_hooks import after_import
 
 _lock = threading.Lock()
 _waiters: dict[Exchange, asyncio.Future[None]] = {}
@@ -34,17 +33,7 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 def watch_anyio() -> None:
     """Covers Starlette's and FastAPI's `def` routes."""
-
-    def wrap(to_thread: Any) -> None:
-        original = to_thread.run_sync
-
-        @functools.wraps(original)
-        def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-            return original(_counted(func), *args, **options)
-
-        to_thread.run_sync = run_sync
-
-    after_import("anyio.to_thread", wrap)
+    _handoffs.wrap_anyio(_counted)
 
 
 async def wait_for(exchange: Exchange) -> None:

@@ -5,14 +5,11 @@ loop. Any other thread works for the member that started it, and a pool's thread
 whose call it is running. In a process with one member none of this is set up, and costs nothing.
 """
 
-import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.worker import _streams
-from hotdesk.worker.import_hooks import after_import
+from hotdesk.worker import _handoffs, _streams
 
 
 class _Thread(threading.local):
@@ -33,31 +30,9 @@ def work_for(member: int) -> None:
 
 def follow_threads() -> None:
     """From now on, work that is handed to another thread takes its member along."""
-    start = threading.Thread.start
-    submit: Callable[..., Any] = ThreadPoolExecutor.submit
-
-    @functools.wraps(start)
-    def start_for_member(thread: threading.Thread) -> None:
-        thread.run = _for_this_member(thread.run)  # type: ignore[method-assign]
-        start(thread)
-
-    @functools.wraps(submit)
-    def submit_for_member(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, _for_this_member(function), *args, **kwargs)
-
-    threading.Thread.start = start_for_member  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_for_member  # type: ignore[method-assign]
-    after_import("anyio.to_thread", _follow_anyio)
-
-
-def _follow_anyio(to_thread: Any) -> None:
-    original = to_thread.run_sync
-
-    @functools.wraps(original)
-    def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        return original(_for_this_member(func), *args, **options)
-
-    to_thread.run_sync = run_sync
+    _handoffs.wrap_threads(_for_this_member)
+    _handoffs.wrap_pools(_for_this_member)
+    _handoffs.wrap_anyio(_for_this_member)
 
 
 def _for_this_member(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,47 @@
+"""Stands where work is handed to another thread, so that something of the caller's can go along."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from hotdesk.worker.import_hooks import after_import
+
+# Called on the thread that hands the work over. What it returns runs in the work's place.
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def wrap_threads(wrap: Wrap, *, when: Callable[[], object] = lambda: True) -> None:
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_wrapped(thread: threading.Thread) -> None:
+        if when():
+            thread.run = wrap(thread.run)  # type: ignore[method-assign]
+        start(thread)
+
+    threading.Thread.start = start_wrapped  # type: ignore[method-assign, assignment]
+
+
+def wrap_pools(wrap: Wrap) -> None:
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit)
+    def submit_wrapped(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, wrap(function), *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit_wrapped  # type: ignore[method-assign]
+
+
+def wrap_anyio(wrap: Wrap) -> None:
+    def patch(to_thread: Any) -> None:
+        original = to_thread.run_sync
+
+        @functools.wraps(original)
+        def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            return original(wrap(func), *args, **options)
+
+        to_thread.run_sync = run_sync
+
+    after_import("anyio.to_thread", patch)
