@@ -179,20 +179,13 @@ def _overrides(
 
 def _check_unique(entries: list[_Entry]) -> None:
     """Routes that only Serve's code or file can tell are left to the core, which knows no lines."""
-    taken: dict[tuple[str, str], str] = {}
+    claims: list[tuple[Section, str, str]] = []
     for entry in entries:
-        claims = [("name", app.name) for app in entry.outline.apps]
+        claims += [(entry.section, "name", app.name) for app in entry.outline.apps]
         is_serve = entry.outline.apps[0].template.framework == "ray_serve"
         if entry.target.route_prefix or not is_serve:
-            claims.append(("route_prefix", entry.target.route_prefix or "/"))
-        for key, value in claims:
-            if (key, value) in taken:
-                raise entry.section.error(
-                    key,
-                    f"the {key} {value!r} is taken by the app at {taken[key, value]}. "
-                    f"Give each app a {key} of its own",
-                )
-            taken[key, value] = entry.section.place(key)
+            claims.append((entry.section, "route_prefix", entry.target.route_prefix or "/"))
+    config_file.refuse_repeats(claims)
 
 
 def _http(top: dict[str, Any], entries: list[_Entry]) -> spec.Http:

@@ -74,6 +74,11 @@ def suggest(word: Any, known: Iterable[str]) -> str:
     return f"The known ones are {', '.join(known)}"
 
 
+def warn_unknown(given: Given, key: Any, known: Iterable[str]) -> None:
+    """Of a key in a file."""
+    warn(f"{place(given, key)}: ignoring the unknown key {key!r}. {suggest(key, known)}")
+
+
 @dataclass(frozen=True)
 class Table:
     """The check of a mapping. A null counts as absent, unless its key is `nullable`."""
@@ -109,7 +114,7 @@ class Table:
             if tls.is_asked_by(key, given[key]):
                 raise UserError(f"{where}: {tls.refusal(key)}")
             if not str(key).startswith("x-"):  # By custom, these only hold anchors.
-                warn(f"{where}: ignoring the unknown key {key!r}. {suggest(key, self.keys)}")
+                warn_unknown(given, key, self.keys)
             return {}
         if not self.tolerant:
             raise ValueError(f"there is no option {key!r}. {suggest(key, self.keys)}")

@@ -6,7 +6,7 @@ stays text and a repeated key is an error. Every mapping is a `Section`.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,19 @@ def read(path: str) -> list[Any]:
     remedy = "Keep large data in a file that the app opens"
     content = files.read_bounded(path, FILE_BYTES_MAX, kind="a config file", remedy=remedy)
     return _parse(decode(content, path), _Source(path))
+
+
+def refuse_repeats(claims: Iterable[tuple[Section, str, str]]) -> None:
+    """Each is an app's section, a key, and a value that no other app may have for that key."""
+    taken: dict[tuple[str, str], str] = {}
+    for section, key, value in claims:
+        if (key, value) in taken:
+            raise section.error(
+                key,
+                f"the {key} {value!r} is taken by the app at {taken[key, value]}. "
+                f"Give each app a {key} of its own",
+            )
+        taken[key, value] = section.place(key)
 
 
 def plain(value: Any) -> Any:

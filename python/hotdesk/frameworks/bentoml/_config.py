@@ -117,7 +117,7 @@ def review_for_runners(top: Section, names: Collection[str]) -> None:
             if key != GPU and GPU in str(key):
                 warn(f"{resources.place(key)}: taking {key!r} for {GPU}. Write `{GPU}:` here")
             elif key not in (GPU, "cpu"):
-                _warn_unknown(resources, key, [GPU, "cpu"])
+                checks.warn_unknown(resources, key, [GPU, "cpu"])
 
 
 def review_for_services(top: Section, names: Collection[str]) -> None:
@@ -125,7 +125,7 @@ def review_for_services(top: Section, names: Collection[str]) -> None:
         _review_part(top, part, "a class with @bentoml.service reads only `services`")
     for section in _shared_and_own(_section(top, "services"), _SERVICE_KEYS, names)[1:]:
         for key in section.keys() - _SERVICE_KEYS.split():
-            _warn_unknown(section, key, _SERVICE_KEYS.split())
+            checks.warn_unknown(section, key, _SERVICE_KEYS.split())
 
 
 def _review_part(top: Section, part: str, why: str) -> None:
@@ -136,12 +136,8 @@ def _review_part(top: Section, part: str, why: str) -> None:
 def _shared_and_own(shared: Section, keys: str, names: Collection[str]) -> list[Section]:
     for key in shared:
         if key not in names and key not in keys.split():
-            _warn_unknown(shared, key, [*names, *keys.split()])
+            checks.warn_unknown(shared, key, [*names, *keys.split()])
     return [shared, *(_section(shared, name) for name in names)]
-
-
-def _warn_unknown(section: Section, key: Any, known: list[str]) -> None:
-    warn(f"{section.place(key)}: ignoring the unknown key {key!r}. {checks.suggest(key, known)}")
 
 
 def _section(parent: Section, key: str) -> Section:

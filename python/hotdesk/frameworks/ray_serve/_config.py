@@ -187,18 +187,12 @@ def _overrides(sections: list[Section]) -> list[Options]:
 
 
 def _check_unique(sections: list[Section], plans: list[Plan]) -> None:
-    taken: dict[tuple[str, str], str] = {}
-    for section, plan in zip(sections, plans, strict=True):
-        for key, value in ("name", plan.name), ("route_prefix", _known_prefix(plan)):
-            if value is None:
-                continue
-            if (key, value) in taken:
-                raise section.error(
-                    key,
-                    f"the {key} {value!r} is taken by the app at {taken[key, value]}. "
-                    f"Give each app a {key} of its own",
-                )
-            taken[key, value] = section.place(key)
+    config_file.refuse_repeats(
+        (section, key, value)
+        for section, plan in zip(sections, plans, strict=True)
+        for key, value in (("name", plan.name), ("route_prefix", _known_prefix(plan)))
+        if value is not None
+    )
 
 
 def _known_prefix(plan: Plan) -> str | None:
