@@ -40,18 +40,13 @@ class HandlerCode:
 
     def describe(self) -> spec.App:
         sources.include_folder(self._folder.path)
-        deployment = spec.Deployment(
-            name=self._folder.class_name,
-            template=self._folder.template(),
-            lanes=_routes.lanes(1, takes_turns=True),  # Handlers are not thread-safe.
-            scaling=spec.Scaling(
-                min_replicas=1, max_replicas=spec.REPLICAS_MAX, target_ongoing_requests=1
-            ),
-            takes_any_gpu=True,
-            repeatable=True,
-        )
-        return spec.App(
-            route_prefix=self._folder.route_prefix, deployments=[deployment], probes=_routes.PROBES
+        return _routes.describe(
+            self._folder.class_name,
+            self._folder.template(),
+            route_prefix=self._folder.route_prefix,
+            slots=1,  # Handlers are not thread-safe.
+            target_ongoing_requests=1,
+            takes_turns=True,
         )
 
     def construct(self, replica: Replica) -> Lifecycle:

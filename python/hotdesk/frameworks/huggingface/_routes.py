@@ -16,18 +16,37 @@ Predict = Callable[[Request, bytes], Awaitable[AsgiApp]]
 _PREDICT_PATHS = ["/", "/predict", "/predict/"]
 _HEALTH_PATHS = ["/", "/health", "/health/"]
 
-PROBES = [spec.Probe(path=path, body="Ok") for path in _HEALTH_PATHS]
-PROBES.append(
+_PROBES = [spec.Probe(path=path, body="Ok") for path in _HEALTH_PATHS]
+_PROBES.append(
     spec.Probe(path="/metrics", body="inf_batch_current_size inf_queue_size", kind="counts")
 )
 
 
-def lanes(slots: int, *, takes_turns: bool = False) -> list[spec.Lane]:
-    """The first keeps a 404 from waiting for the model."""
-    return [
-        spec.Lane(slots=64),
-        spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=takes_turns),
-    ]
+def describe(
+    name: str,
+    template: spec.Template,
+    *,
+    route_prefix: str,
+    slots: int,
+    target_ongoing_requests: int,
+    takes_turns: bool = False,
+) -> spec.App:
+    deployment = spec.Deployment(
+        name=name,
+        template=template,
+        lanes=[
+            spec.Lane(slots=64),  # It keeps a 404 from waiting for the model.
+            spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=takes_turns),
+        ],
+        scaling=spec.Scaling(
+            min_replicas=1,
+            max_replicas=spec.REPLICAS_MAX,
+            target_ongoing_requests=target_ongoing_requests,
+        ),
+        takes_any_gpu=True,
+        repeatable=True,
+    )
+    return spec.App(route_prefix=route_prefix, deployments=[deployment], probes=_PROBES)
 
 
 class Endpoint:

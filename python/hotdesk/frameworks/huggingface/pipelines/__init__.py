@@ -23,18 +23,12 @@ class ModelCode:
         sources.include_folder(self._model.path)
         # Text generation mostly samples, and then each request has the replica to itself.
         target = 1 if self._model.task == "text-generation" else self._rows_max
-        deployment = spec.Deployment(
-            name=self._model.task,
-            template=self._model.template(),
-            lanes=_routes.lanes(_serving.slots_for(self._rows_max)),
-            scaling=spec.Scaling(
-                min_replicas=1, max_replicas=spec.REPLICAS_MAX, target_ongoing_requests=target
-            ),
-            takes_any_gpu=True,
-            repeatable=True,
-        )
-        return spec.App(
-            route_prefix=self._model.route_prefix, deployments=[deployment], probes=_routes.PROBES
+        return _routes.describe(
+            self._model.task,
+            self._model.template(),
+            route_prefix=self._model.route_prefix,
+            slots=_serving.slots_for(self._rows_max),
+            target_ongoing_requests=target,
         )
 
     def construct(self, replica: Replica) -> Lifecycle:
