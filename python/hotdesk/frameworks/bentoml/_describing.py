@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hotdesk.frameworks.bentoml import _private
-from hotdesk.frameworks.bentoml._source import Source
+from hotdesk.frameworks.bentoml._source import DEFAULT_PORT, Source
 from hotdesk.worker import checks, spec, tls
 from hotdesk.worker.errors import UserError, warn
 
@@ -62,7 +62,8 @@ def for_entry(settings: Settings, source: Source) -> Settings:
     if any(settings.get("ssl", {}).get(key) for key in ("enabled", "certfile", "keyfile")):
         raise UserError(tls.refusal("`ssl` from the service's configuration"))
     tls.refuse_variables("BENTOML")
-    if source.port == 3000 and (port := settings.get("http", {}).get("port", 3000)) != 3000:
+    port = settings.get("http", {}).get("port", DEFAULT_PORT)
+    if source.port == DEFAULT_PORT and port != DEFAULT_PORT:
         warn(f"ignoring the port {port}, which is known only after the import. Give --port {port}")
     if timeout_s := number_in("BENTOML_TIMEOUT"):
         return {**settings, "traffic": {**settings.get("traffic", {}), "timeout": timeout_s}}

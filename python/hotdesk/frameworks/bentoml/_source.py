@@ -9,7 +9,7 @@ from typing import Any
 from hotdesk.worker import files, spec
 from hotdesk.worker.errors import UserError
 
-_PORT = 3000
+DEFAULT_PORT = 3000
 _TEXT_BYTES_MAX = 1 << 20
 BUILD_FILES = "bento.yaml", "bentofile.yaml", "bentofile.yml"
 _IMPORTS_BENTOML = r"(?m)^\s*(from|import)\s.*\bbentoml\b"
@@ -80,7 +80,7 @@ def find(target: spec.Target) -> Source:
         name=(os.path.basename(folder) if name == "service" else name) or "default",
         route_prefix=target.route_prefix or "/",
         host=host,
-        port=port or _port_in_code(identifier, folder) or _PORT,
+        port=port or _port_in_code(identifier, folder) or DEFAULT_PORT,
     )
 
 

@@ -27,6 +27,11 @@ def is_plain_def(function: Any) -> bool:
     return not any(is_kind(layer) for is_kind in kinds for layer in layers)
 
 
+def uses_threads() -> bool:
+    """Whether a plain `def` is to run on a thread, and not on the event loop."""
+    return os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") == "1"
+
+
 def takes_turns(function: Any) -> bool:
     return auto_batch.is_on() and is_plain_def(function)
 
@@ -39,8 +44,7 @@ async def take_turn(servable: Any, function: Any, /, *args: Any, **kwargs: Any) 
 class Answerer:
     def __init__(self, servable: Any, slots: int) -> None:
         self._servable = servable
-        uses_threads = os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") == "1"
-        self._pool = ThreadPoolExecutor(slots) if uses_threads else None
+        self._pool = ThreadPoolExecutor(slots) if uses_threads() else None
 
     async def answer(self, route: "Route", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = self._find(route.method)

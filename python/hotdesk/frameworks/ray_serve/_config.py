@@ -42,7 +42,7 @@ _APP_KEYS: dict[str, Check] = {
     "port": _options.PORT,
 }
 _TOP_KEYS: dict[str, Check] = {
-    "proxy_location": one_of("EveryNode", "HeadOnly", "Disabled", "NoServer"),
+    "proxy_location": one_of("EveryNode", "HeadOnly", *_options.NO_PROXY),
     "http_options": _options.HTTP,
     "grpc_options": _GRPC,
     "logging_config": _options.LOGGING,
@@ -132,7 +132,7 @@ def _check_top(section: Section, top: Options) -> None:
 
 
 def _has_proxy(top: Options) -> bool:
-    return top.get("proxy_location") not in ("Disabled", "NoServer")
+    return top.get("proxy_location") not in _options.NO_PROXY
 
 
 def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> Plan:
@@ -158,7 +158,7 @@ def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> 
         runtime_env=config_file.plain(app.get("runtime_env", {})),
         logging_config=app.get("logging_config") or top.get("logging_config", {}),
         overrides=_overrides(app.get("deployments", [])),
-        request_timeout_s=max(http.get("request_timeout_s", 0), 0) or None,
+        request_timeout_s=_options.request_timeout_s(http),
         target_capacity=top.get("target_capacity", 100),
     )
     if not _has_proxy(top):

@@ -116,7 +116,7 @@ def _prepare(order: Order, runtime_env: Options, instance: _Instance) -> _Deploy
         root_path=instance.http.get("root_path", ""),
         runtime_env=runtime_env,
         logging_config=order.logging_config or instance.logging_config,
-        request_timeout_s=max(instance.http.get("request_timeout_s", 0), 0) or None,
+        request_timeout_s=_options.request_timeout_s(instance.http),
     )
     return _Deployed(ingress, plan, shipment)
 

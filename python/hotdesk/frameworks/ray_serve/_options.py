@@ -122,6 +122,7 @@ LOGGING = Table(
 TLS_KEYS = "ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"
 
 PORT = whole(0, 65535)
+NO_PROXY = "Disabled", "NoServer"  # Values of proxy_location.
 
 
 def _root_path(value: Any) -> str:
@@ -191,6 +192,12 @@ DEPLOYMENT = Table(
     nullable=("route_prefix", "user_config", "autoscaling_config"),
     rule=_check_counts,
 )
+
+
+def request_timeout_s(http: Options) -> float | None:
+    """In Ray, zero or less means none."""
+    seconds: float = http.get("request_timeout_s", 0)
+    return seconds if seconds > 0 else None
 
 
 def override(earlier: Options, later: Options) -> Options:

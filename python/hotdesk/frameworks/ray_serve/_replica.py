@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -141,7 +140,7 @@ def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., A
     """A plain `def` runs on the event loop, one call at a time, unless threads are asked for."""
     if inspect.iscoroutinefunction(function):
         return function
-    if os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") != "1":
+    if not _answers.uses_threads():
         return functools.partial(_call, function)
     pool = ThreadPoolExecutor(threads)
 

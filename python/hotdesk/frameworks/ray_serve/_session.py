@@ -25,7 +25,6 @@ from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import checks, tls
 from hotdesk.worker.errors import warn
 
-_NO_PROXY = "Disabled", "NoServer"
 _IS_IN_SERVER = scripts.invocation() is None
 
 
@@ -143,7 +142,8 @@ def _start_for_script(proxy_location: Any, http: Options, options: Options) -> N
 
     location = proxy_location or http.get("location")
     has_proxy = (
-        getattr(location, "value", location) not in _NO_PROXY and http.get("host", "") is not None
+        getattr(location, "value", location) not in _options.NO_PROXY
+        and http.get("host", "") is not None
     )
     _deploying.start(
         _options.HTTP({key: http[key] for key in http.keys() & _options.HTTP.keys}),
