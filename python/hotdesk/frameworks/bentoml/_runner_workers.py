@@ -15,7 +15,9 @@ from hotdesk.worker.errors import UserError, warn
 
 
 @dataclass(kw_only=True)
-class Crew:
+class Allotment:
+    """What one runner gets."""
+
     workers: int
     devices: frozenset[str] = frozenset()  # That BentoML would spread them over.
     gpus: float = 0  # For each.
@@ -23,20 +25,20 @@ class Crew:
     env: dict[str, str] = field(default_factory=dict)
 
 
-def count(runners: list[Any]) -> list[tuple[Any, Crew]]:
-    crews = [
+def allot(runners: list[Any]) -> list[tuple[Any, Allotment]]:
+    allotments = [
         _by_own_strategy(runner) if _private.has_own_strategy(runner) else _by_default(runner)
         for runner in runners
     ]
-    asked = sum(len(crew.devices) for crew in crews)
-    distinct = len(frozenset().union(*(crew.devices for crew in crews)))
-    for crew in crews:
-        if 0 < crew.gpus <= 1:
-            crew.gpus = _describing.share(crew.gpus * distinct / asked)
-    return list(zip(runners, crews, strict=True))
+    asked = sum(len(each.devices) for each in allotments)
+    distinct = len(frozenset().union(*(each.devices for each in allotments)))
+    for allotment in allotments:
+        if 0 < allotment.gpus <= 1:
+            allotment.gpus = _describing.share(allotment.gpus * distinct / asked)
+    return list(zip(runners, allotments, strict=True))
 
 
-def _by_default(runner: Any) -> Crew:
+def _by_default(runner: Any) -> Allotment:
     resources = runner.resource_config
     if not isinstance(resources, dict):
         resources = {"cpu": "system", GPU: "system"}
@@ -47,7 +49,7 @@ def _by_default(runner: Any) -> Crew:
     if GPU in kind.SUPPORTED_RESOURCES and (devices := _devices(runner.name, wish)):
         gpus = 1 / math.ceil(per_resource) if per_resource >= 1 else round(1 / per_resource)
         workers = math.ceil(len(devices) * per_resource)
-        return Crew(workers=workers, devices=devices, gpus=gpus)
+        return Allotment(workers=workers, devices=devices, gpus=gpus)
 
     cores = math.ceil(_private.cores(resources.get("cpu") or "system"))
     if kind.SUPPORTS_CPU_MULTI_THREADING:
@@ -56,7 +58,7 @@ def _by_default(runner: Any) -> Crew:
         threads = cores if resources.get("cpu", "system") != "system" else max(cores // workers, 1)
     else:
         workers, threads = math.ceil(cores * per_resource), 1
-    return Crew(workers=workers, cpus=threads, env={"BENTOML_NUM_THREAD": str(threads)})
+    return Allotment(workers=workers, cpus=threads, env={"BENTOML_NUM_THREAD": str(threads)})
 
 
 def _devices(runner: str, wish: Any) -> frozenset[str]:
@@ -75,7 +77,7 @@ def _devices(runner: str, wish: Any) -> frozenset[str]:
         ) from None
 
 
-def _by_own_strategy(runner: Any) -> Crew:
+def _by_own_strategy(runner: Any) -> Allotment:
     """Of the workers' environments, only what they have in common can be kept."""
     each = [dict(env) for env in runner.scheduled_worker_env_map.values()]
     seen = [set(str(env.pop("CUDA_VISIBLE_DEVICES", "")).split(",")) - {"", "-1"} for env in each]
@@ -87,7 +89,7 @@ def _by_own_strategy(runner: Any) -> Crew:
     devices = frozenset().union(*seen)
     most = max(map(len, seen), default=0)
     crowd = max((sum(device in own for own in seen) for device in devices), default=1)
-    return Crew(
+    return Allotment(
         workers=len(each),
         devices=devices,
         gpus=most if most > 1 else most / crowd,

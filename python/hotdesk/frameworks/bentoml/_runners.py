@@ -74,8 +74,8 @@ class RunnersCode:
             "they would all be one Service object. Set replicas_per_process for its runners alone"
         )
         runners = [
-            self._describe_runner(runner, crew)
-            for runner, crew in _runner_workers.count(list(self._runners.values()))
+            self._describe_runner(runner, allotment)
+            for runner, allotment in _runner_workers.allot(list(self._runners.values()))
         ]
         metrics = settings["metrics"]["enabled"] and not self._service.middlewares
         return spec.App(
@@ -84,13 +84,15 @@ class RunnersCode:
             probes=_describing.probes("", metrics=metrics),
         )
 
-    def _describe_runner(self, runner: Any, crew: _runner_workers.Crew) -> spec.Deployment:
+    def _describe_runner(
+        self, runner: Any, allotment: _runner_workers.Allotment
+    ) -> spec.Deployment:
         methods = [each for each in runner.runner_methods if not _is_stream(each)]
         deployment = _describing.deployment(
             runner.name,
-            self._source.template(env=crew.env, cpus=crew.cpus, gpus=crew.gpus),
+            self._source.template(env=allotment.env, cpus=allotment.cpus, gpus=allotment.gpus),
             _settings_of(runner),
-            workers=crew.workers,
+            workers=allotment.workers,
             lanes=_describing.lanes(
                 [f"/{each.name}" for each in methods if not each.config.batchable],
                 1,

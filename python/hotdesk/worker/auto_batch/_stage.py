@@ -97,7 +97,7 @@ class Turn(Generic[_T]):
         names = {change.name for change in changes}
         if overwrites := [change for change in changes if change.overwrites and stage.interrupted]:
             names = {overwrites[0].name}
-        elif not (names := names & stage.changed_once(names)):
+        elif not (names := stage.note_changes(names)):
             return None
         stage.off_because = (
             f"the handler changes {min(names)} before it calls the model, and another request "
@@ -145,7 +145,7 @@ class Stage:
         self.present = 0
         self.interrupted = 0
         self.on_free: set[Callable[[], None]] = set()
-        self._seats = asyncio.Semaphore(spec.TURNS_MAX)
+        self._admissions = asyncio.Semaphore(spec.TURNS_MAX)
         self._holder: _Claim | None = None
         self._claims: deque[_Claim] = deque()
         self._jam_timer: asyncio.TimerHandle | None = None
@@ -157,8 +157,8 @@ class Stage:
         self._idle_threads: list[ThreadPoolExecutor] = []
         self._batch_thread = ThreadPoolExecutor(1, thread_name_prefix="batch")
 
-    def changed_once(self, names: set[str]) -> set[str]:
-        """Those of them that had changed before."""
+    def note_changes(self, names: set[str]) -> set[str]:
+        """Returns those of them that had changed before."""
         again = names & self._changed
         self._changed |= names
         return again
@@ -187,7 +187,7 @@ class Stage:
     async def _conduct(self, turn: Turn[_T]) -> _T:
         self.present += 1
         try:
-            async with self._seats:
+            async with self._admissions:
                 if not turn.launch:
                     self._lane_like = turn.exchange
                 await self._take(turn, is_newcomer=True)
