@@ -38,6 +38,7 @@ from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
 _LISTENER_GRACE_S = 1.0
 _WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
 _DRAIN_POLL_S = 0.01
+_CALLS_ADDRESS = "", 0  # See src/server/ports/calls.h.
 
 
 def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
@@ -170,10 +171,7 @@ def _starter(
     async def serve(exchange: _native.Exchange, scope: Scope) -> None:
         set_current(exchange)
         try:
-            if scope["method"] == "CALL" and scope["server"] == (
-                "",
-                0,
-            ):  # See src/server/ports/calls.h.
+            if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
                 await _answering().answer(service.answer, exchange)
             elif scope["method"] == "WEBSOCKET":
                 await _websocket().serve(service, exchange, scope)

@@ -16,9 +16,8 @@ VERSION = 1
 REPLICAS_MAX = 1024
 MEMBERS_MAX = 64
 SLOTS_MAX = 65535
-TURNS_MAX = (
-    32  # Requests in one handler at once under `auto_batch`, and rows in one of its batches.
-)
+# Requests in one handler at once under `auto_batch`, and rows in one of its batches.
+TURNS_MAX = 32
 
 
 @dataclass(kw_only=True)

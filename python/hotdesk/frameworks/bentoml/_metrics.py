@@ -95,9 +95,8 @@ def _follow(module: Any) -> None:
         _twin(metrics.Counter, theirs, "_total").add(amount, _labels_of(theirs))
 
     def observe(theirs: Any, amount: float, *_: Any, **__: Any) -> None:
-        bounds = tuple(
-            getattr(theirs, "_upper_bounds", ())
-        )  # A summary has only a sum and a count.
+        # A summary has only a sum and a count.
+        bounds = tuple(getattr(theirs, "_upper_bounds", ()))
         _twin(metrics.Histogram, theirs, bounds=bounds).observe(amount, _labels_of(theirs))
 
     def show(theirs: Any, *_: Any, **__: Any) -> None:

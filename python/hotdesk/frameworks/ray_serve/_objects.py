@@ -124,9 +124,8 @@ def _checked(reference: Any, function: str) -> ObjectRef[Any]:
     if isinstance(reference, ObjectRef):
         return reference
     is_response = hasattr(type(reference), "_to_object_ref")
-    if (
-        is_response and _context.current() is None
-    ):  # Before 2.10, a script's handle gave references.
+    # Before 2.10, a script's handle gave references.
+    if is_response and _context.current() is None:
         return ObjectRef(call=reference._call)
     raise ValueError(
         f"{function} takes ObjectRefs, not a {type(reference).__name__}"

@@ -19,9 +19,8 @@ class Plan:
     app_dir: str
     arguments: dict[Any, Any]
     place: str | None = None  # `file:line` of the app in a config file.
-    shipment: Options | None = (
-        None  # A script's app, which then has no import path. See `_shipping`.
-    )
+    # A script's app, which then has no import path. See `_shipping`.
+    shipment: Options | None = None
     # Holds "route_prefix" if the user chose one. None is a choice too: no route.
     route: Options = field(default_factory=dict)
     root_path: str = ""

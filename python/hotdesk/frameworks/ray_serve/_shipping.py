@@ -47,12 +47,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     )
 
     def reducer_override(self, value: Any) -> Any:
+        starlette = sys.modules.get("starlette.datastructures")
         if type(value) is types.FunctionType and "fastapi" in sys.modules:
             _evaluate_annotations(value)
-        elif (module := sys.modules.get("starlette.datastructures")) and type(
-            value
-        ) is module.State:
-            return module.State, (value._state,)  # Its __getattr__ would recur for ever.
+        elif starlette and type(value) is starlette.State:
+            return starlette.State, (value._state,)  # Its __getattr__ would recur for ever.
         return super().reducer_override(value)
 
 
