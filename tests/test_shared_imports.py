@@ -109,7 +109,18 @@ def test_one_handler_at_two_routes(project):
     assert count_imports(project) == 1
 
 
-def test_computed_options_cost_no_second_import_where_there_is_no_gpu_to_hide(project):
+@pytest.mark.parametrize(
+    ("line", "env", "seen", "imports"),
+    [
+        ("", {}, "", 1),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '3'", {}, "3", 1),
+        ("", {"CUDA_VISIBLE_DEVICES": "MIG-1"}, "", 2),
+    ],
+)
+def test_computed_options_cost_a_second_import_only_if_a_gpu_may_need_hiding(
+    project, line, env, seen, imports
+):
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
     code = """
 from ray import serve
 
@@ -119,6 +130,6 @@ def devices(request):
 
 app = devices.bind()
 """
-    project.write("main.py", COUNTED + code)
-    assert project.serve("main:app").get().json() == [""]
-    assert count_imports(project) == 1
+    project.write("main.py", COUNTED + line + code)
+    assert project.serve("main:app", env=env).get().json() == [seen]
+    assert count_imports(project) == imports

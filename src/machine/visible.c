@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 static struct nvml_device *find_by_uuid(struct nvml *nvml, const char *prefix)
 {
@@ -106,4 +107,17 @@ char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mas
     if (named.count && !visible->count)
         return alloc_format("GPU %u %s", named.devices[0]->number, named.devices[0]->flaw);
     return absence;
+}
+
+bool visible_may_have_others(void)
+{
+    static const char *const drivers[] = {"/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd"};
+    const char *mask = getenv("CUDA_VISIBLE_DEVICES");
+
+    if (mask)
+        return *mask;
+    for (size_t i = 0; i < COUNT_OF(drivers); i++)
+        if (!access(drivers[i], F_OK))
+            return true;
+    return false;
 }

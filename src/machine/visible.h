@@ -15,3 +15,6 @@ struct visible {
  * which must be loaded. Returns NULL, or why there are none, which the caller frees. */
 char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mask,
                      const char *order);
+
+/* Whether a framework might find a GPU although we can use none: one in MIG mode, or AMD's. */
+bool visible_may_have_others(void);

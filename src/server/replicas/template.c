@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "machine/visible.h"
 
 #include <stdlib.h>
 
@@ -395,7 +396,7 @@ static struct template *use(struct template *template, const struct spec_app *ap
 static bool hid_nothing(const struct template *template, const struct spec_template *spec)
 {
     return !template->users && template->spec.gpus < 0 && spec->gpus == 0 &&
-           !template->templates->gpus->count;
+           !template->templates->gpus->count && !visible_may_have_others();
 }
 
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
