@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "base/log.h"
+#include "machine/cores.h"
 #include "server/ports/admin.h"
 #include "server/ports/control.h"
 #include "server/ports/ports.h"
@@ -172,7 +173,7 @@ static void on_spin(uv_idle_t *handle)
 
 static void spin_or_sleep(struct server *server)
 {
-    if (server->loader.spec.cores >= 2 &&
+    if (server->has_second_core && server->loader.spec.cores >= 2 &&
         spin_is_wanted(&server->spin, server->deployments.requests.items, uv_hrtime()))
         uv_idle_start(&server->spinner, on_spin);
     else
@@ -212,6 +213,7 @@ static void start(struct server *server)
     reload_init(&server->reload, server);
     server->loader.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->timer);
+    server->has_second_core = cores_available() >= 2;
     uv_idle_init(&server->loop, &server->spinner);
     uv_prepare_init(&server->loop, &server->before_sleep);
     server->timer.data = server->before_sleep.data = server;

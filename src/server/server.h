@@ -46,7 +46,8 @@ struct server {
     uv_prepare_t before_sleep;
     uv_idle_t spinner; /* While it is active, the loop polls and does not sleep. */
     struct spin spin;
-    uv_timer_t timer; /* For the deadline while it drains. */
+    bool has_second_core; /* Whatever --cpus says. */
+    uv_timer_t timer;     /* For the deadline while it drains. */
     uv_signal_t signals[3];
     unsigned signals_seen;
     bool is_overdue, has_failed;
