@@ -1,6 +1,8 @@
 """Finding a model and its task. Nothing here loads one."""
 
+import huggingface_hub
 import pytest
+from hotdesk.frameworks.huggingface import _hub
 
 HANDLER = """
 class EndpointHandler:
@@ -23,6 +25,35 @@ def test_code_from_the_hub_runs_only_when_trusted(project, hub):
     server = project.serve("hf:", env={"HF_MODEL_ID": "acme/model", "HF_TRUST_REMOTE_CODE": "yes"})
     assert server.post("/", {"inputs": 1}).json() == str(hub)
     assert server.status()["apps"][0]["name"] == "model"
+
+
+@pytest.mark.parametrize(
+    ("files", "left"),
+    [
+        ("model.safetensors model.bin dense/config.json dense/model.bin", "model.bin"),
+        ("dense/config.json dense/model.bin dense/model.safetensors", "dense/model.bin"),
+        ("config.json model.bin model.onnx", "model.onnx"),
+    ],
+)
+def test_pickled_weights_are_fetched_only_where_there_are_no_others(
+    project, monkeypatch, files, left
+):
+    fetched = set()
+
+    def snapshot_download(name, revision, token, **patterns):
+        for path in huggingface_hub.utils.filter_repo_objects(files.split(), **patterns):
+            project.write(f"model/{path}", "")
+            fetched.add(path)
+        return project.path / "model"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    _hub.download("acme/model", None)
+    assert set(files.split()) - fetched == {left}
+
+
+def test_a_revision_of_a_folder_is_not_ignored_in_silence(project):
+    project.write("model/config.json", "{}")
+    assert "ignoring revision" in project.refuse("hf:model", "revision=v2")
 
 
 def test_a_bare_hf_serves_the_containers_folder(project):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from pathlib import Path
 
 from hotdesk.frameworks.huggingface import _container
 from hotdesk.worker.errors import UserError
@@ -19,14 +20,14 @@ def download(name: str, revision: str | None) -> str:
     with _container.naming_missing_packages():
         from huggingface_hub import snapshot_download
 
-    def fetch(ignored: list[str]) -> str:
+    def fetch(**patterns: list[str]) -> str:
         token = os.environ.get("HF_HUB_TOKEN") or None  # The container's name for HF_TOKEN.
-        return str(snapshot_download(name, revision=revision, token=token, ignore_patterns=ignored))
+        return str(snapshot_download(name, revision=revision, token=token, **patterns))
 
     try:
-        folder = fetch(_OTHER_FORMATS + _PICKLED_WEIGHTS)
-        if not glob.glob(f"{glob.escape(folder)}/**/*.safetensors", recursive=True):
-            folder = fetch(_OTHER_FORMATS)
+        folder = fetch(ignore_patterns=_OTHER_FORMATS + _PICKLED_WEIGHTS)
+        if missing := _pickles_needed(Path(folder)):
+            folder = fetch(ignore_patterns=_OTHER_FORMATS, allow_patterns=missing)
     except (OSError, ValueError) as error:
         raise UserError(
             f"cannot get {name!r} from the Hugging Face Hub: {str(error).strip()}\n\nCheck the "
@@ -34,3 +35,12 @@ def download(name: str, revision: str | None) -> str:
             "that has it"
         ) from None
     return folder
+
+
+def _pickles_needed(folder: Path) -> list[str]:
+    """Parts of a model, such as a sentence model's last layer, may each have their own format."""
+    if not any(folder.rglob("*.safetensors")):
+        return _PICKLED_WEIGHTS
+    parts = [config.parent for config in folder.glob("*/config.json")]
+    bare = [glob.escape(part.name) for part in parts if not any(part.glob("*.safetensors"))]
+    return [f"{part}/{pattern}" for part in bare for pattern in _PICKLED_WEIGHTS]
