@@ -72,9 +72,11 @@ def deploy(orders: Sequence[Order], runtime_env: Options) -> None:
     """All of them take effect, or none."""
     start({})
     instance, place = _instances[0], _missing.caller()
-    coming = {order.name: _prepare(order, runtime_env, instance) for order in orders}
+    coming: dict[str, _Deployed] = {}
     leaving = coming
     try:
+        for order in orders:
+            coming[order.name] = _prepare(order, runtime_env, instance)
         outlines = [_outline(each) for each in coming.values()]
         server.deploy(outlines, place=os.path.relpath(place))
     except server.ServerError as error:
