@@ -410,3 +410,27 @@ def test_three_frameworks_take_turns_on_one_gpu(project):
         assert server.get("/bento/readyz").status == 200
         assert set(gpus.processes()) == {pid}
     assert gpus.counters()["out_of_memory"] == 0
+
+
+def test_an_async_runners_result_is_made_fit_to_travel(project):
+    code = """
+        import bentoml
+
+        class Model(bentoml.Runnable):
+            SUPPORTED_RESOURCES = ("cpu",)
+            SUPPORTS_CPU_MULTI_THREADING = True
+
+            @bentoml.Runnable.method
+            async def run(self):
+                return (number for number in range(3))
+
+        runner = bentoml.Runner(Model, name="model")
+        svc = bentoml.Service("s", runners=[runner])
+
+        @svc.api(input=bentoml.io.Text(), output=bentoml.io.JSON())
+        async def count(text):
+            return await runner.run.async_run()
+    """
+    project.write("service.py", code)
+    server = project.serve(".", env=bentomls.env(project, is_old=True, BENTOML_API_WORKERS="1"))
+    assert server.post("/count").json() == [0, 1, 2]

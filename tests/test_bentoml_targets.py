@@ -196,3 +196,10 @@ def test_a_missing_bentoml_is_named(project):
     )
     env = {"PYTHONPATH": str(project.path / "lib")}
     assert "needs the bentoml package" in project.refuse("app", env=env)
+
+
+def test_an_async_service_takes_max_ongoing_requests_beside_max_concurrency(project):
+    service = SERVICE.format(options='traffic={"max_concurrency": 9}')
+    project.write("service.py", service.replace("def hello", "async def hello"))
+    project.write("hotdesk.yaml", "apps: [{target: 'service:Hello', max_ongoing_requests: 2}]")
+    assert "ignoring" not in check(project, "hotdesk.yaml")[1]

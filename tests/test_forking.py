@@ -317,3 +317,18 @@ def test_a_template_that_dies_with_an_order_unfilled_fails_no_request(puppet):
     os.kill(template, signal.SIGKILL)
     puppet.open("a")
     assert reply.result().status == 200
+
+
+def test_a_finder_with_no_find_spec_does_not_break_a_probe_for_a_library(project):
+    code = """
+        import importlib.util, sys
+        from starlette.responses import JSONResponse
+
+        class OldFinder:
+            def find_module(self, name, path=None): ...
+
+        sys.meta_path.insert(1, OldFinder())
+        app = JSONResponse(bool(importlib.util.find_spec("torch")))
+    """
+    project.write("main.py", code)
+    assert project.serve("main:app").get().json() is True

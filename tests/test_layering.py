@@ -107,7 +107,7 @@ def test_each_folder_of_c_includes_only_what_it_may():
         for path in c_files(folder):
             for mark, name in includes_of(path):
                 first = name.partition("/")[0]
-                is_ruled = "/" in name if mark == '"' else first in LIBRARIES
+                is_ruled = first in LIBRARIES or (mark == '"' and "/" in name)
                 if is_ruled and first not in {*allowed, Path(folder).name}:
                     strays.append(f"{folder}/{path.name}: {name}.h")
     assert not strays

@@ -1,9 +1,11 @@
 """Those of docs/limits.md that their features' own tests do not reach."""
 
+import base64
 import contextlib
 import io
 import json
 import logging
+import marshal
 import os
 import resource
 import select
@@ -20,7 +22,7 @@ from hotdesk.frameworks.huggingface import _decode
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits
 from hotdesk.frameworks.ray_serve import _deployment, _graph, _handles, _logs, _shipping
-from hotdesk.worker import layers, requirements, sources
+from hotdesk.worker import _control, archives, layers, requirements, sources
 from hotdesk.worker.errors import UserError
 from websockets.sync import client
 
@@ -114,9 +116,10 @@ def test_batched_endpoints_of_a_service():
 
 
 @pytest.mark.parametrize(
-    ("key", "most"), [("height", 4096), ("width", 4096), ("num_inference_steps", 1000)]
+    ("key", "most"),
+    [("height", 4096), ("width", 4096), ("num_inference_steps", 1000), ("batch_size", 64)],
 )
-def test_a_generated_image(key, most):
+def test_a_models_parameters(key, most):
     _limits.check({"target_size": {key: most}})
     with pytest.raises(BadRequest, match=f"may be at most {most}"):
         _limits.check({"target_size": {key: most + 1}})
@@ -268,3 +271,46 @@ def test_files_that_are_watched(tmp_path, monkeypatch):
         sources._note(str(path))
     assert (len(sources._data), len(sources._stamps)) == (3, 6)
     assert 3 <= len(list(layers._stamps(str(tmp_path)))) <= 4
+
+
+def test_text_that_a_version_keeps_searches_and_compares(tmp_path, monkeypatch):
+    state = {"_data": [], "_stamps": {}, "_modules": {}, "_kept": {}, "_is_noting": True}
+    for name, value in {**state, "KEPT_BYTES_MAX": 30, "_SEARCHED_FILES_MAX": 3}.items():
+        monkeypatch.setattr(sources, name, value)
+    monkeypatch.syspath_prepend(tmp_path)
+    for number in range(9):
+        (tmp_path / f"link{number}.py").write_text(f"import link{number + 1}\n")
+    sources._note(str(tmp_path / "link0.py"))
+    described = sources.describe("")
+    assert len(described["sources"]) == 4
+    assert len(marshal.loads(base64.b64decode(described["snapshot"]))) == 2
+
+    (data := tmp_path / "data").write_bytes(bytes(64 << 10))
+    assert sources._content_if_small(str(data))
+    data.write_bytes(bytes((64 << 10) + 1))
+    assert sources._content_if_small(str(data)) is None
+
+
+def test_an_error_at_start():
+    text = _control.describe(UserError("<" + "e" * 200_000 + ">"))
+    assert (text[0], text[-1]) == ("<", ">") and len(text) < 100_010
+
+
+def test_a_silent_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTDESK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(archives, "SILENCE_S_MAX", 0.01)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        pytest.raises(UserError, match="timed out"),
+    ):
+        archives.fetch(f"http://127.0.0.1:{mute.getsockname()[1]}/a.zip", token=None)
+
+
+def test_a_calls_body(server):
+    [control] = (server.project.scratch / "run").glob("*.sock")
+    with socket.socket(socket.AF_UNIX) as line:
+        line.connect(f"\0hotdesk-calls/{control.name}")
+        line.settimeout(PATIENCE_S)
+        line.sendall(head("/", f"Content-Length: {(4 << 30) + 1}", method="POST"))
+        assert read_reply(line).status == 413
