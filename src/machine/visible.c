@@ -1,6 +1,7 @@
 #include "machine/visible.h"
 
 #include "base/alloc.h"
+#include "base/units.h"
 #include "machine/cuda.h"
 
 #include <ctype.h>
