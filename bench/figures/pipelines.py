@@ -7,9 +7,9 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import _peers, _report, _wrk
+from bench import _chart, _peers, _report, _wrk
 from bench._errors import BenchError
-from bench._run import Figure, Run
+from bench._run import Figure, Run, Samples
 from bench._servers import Server, Work
 from bench.apps.stock import work
 
@@ -54,19 +54,22 @@ def _measure(run: Run) -> None:
     for title in _MODELS:
         env = {"BENCH_MODEL": str(_folder(title))}
         target, flags = f"hf:{_folder(title)}", ["--max-replicas", "1", "--no-gpu"]
-        rates = run.sample(Work("stock", env=env, target=target, flags=flags), load)["rate"]
-        loop = [sys.executable, "-m", "bench.apps.stock.loop", str(_CLIENTS), str(seconds / 3)]
-        rates["no server"] = [
-            float(
-                subprocess.check_output(loop, env=env, cwd=_peers.ROOT, stderr=subprocess.DEVNULL)
+        loop = [sys.executable, "-m", "bench.apps.stock.loop", str(_CLIENTS), str(seconds)]
+        rates: Samples = {name: [] for name in (*run.contenders, "no server")}
+        for _ in range(1 if run.quick else 3):
+            said = subprocess.check_output(
+                loop, env=env, cwd=_peers.ROOT, stderr=subprocess.DEVNULL
             )
-            for _ in rates[run.contenders[0]]
-        ]
+            rates["no server"].append(float(said))
+            stock = Work("stock", env=env, target=target, flags=flags)
+            for name, found in run.sample(stock, load, rounds=1)["rate"].items():
+                rates[name] += found
 
         _report.table(f"{title}, {_CLIENTS} clients with one text each: requests/s", rates)
         ours = _report.of(rates, "hotdesk")
         for name, least in ("no server", 0.9), ("litserve", 1), ("ray", 1):
             _report.target(f"hotdesk / {name}", ours / _report.of(rates, name), at_least=least)
+        _chart.add(f"{title}, batched", rates, is_rate=True, among=["litserve", "ray"])
 
 
 FIGURE = Figure(contenders=["hotdesk", "litserve", "ray"], measure=_measure, prepare=_prepare)

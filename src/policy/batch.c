@@ -17,6 +17,7 @@ enum { PAUSE_DIVISOR = 8, LINGER_DIVISOR = 2 };
 enum { BACKOFF_MAX = 32 };
 
 enum { SUCCESSES_TO_GROW = 64 };
+enum { TRIAL_BATCHES = 3, TRIAL_PERIOD_MIN = 8, TRIAL_PERIOD_MAX = 256 };
 
 void batch_fini(struct batcher *batcher)
 {
@@ -132,12 +133,27 @@ static int compare_ids(const void *left, const void *right)
     return (*this > *that) - (*this < *that);
 }
 
+/* A steady crowd makes batches that are all alike, and so can never correct a wrong line. A few are
+ * therefore kept tight: after the 8th, the 16th, the 32nd and so on. */
+static bool is_trial(const struct batch_cost *cost)
+{
+    uint64_t period = TRIAL_PERIOD_MIN;
+
+    while (period < TRIAL_PERIOD_MAX && 2 * period <= cost->samples)
+        period *= 2;
+    return cost->samples >= period && cost->samples % period < TRIAL_BATCHES;
+}
+
 /* Two batches would have about half of the padding between them, and the fixed cost once more. */
 static bool padding_pays(const struct batch_cost *cost, uint64_t padding, uint64_t useful)
 {
+    if (padding <= useful / 8)
+        return true;
+    if (is_trial(cost))
+        return false;
     if (!cost->is_known)
         return padding <= useful;
-    return padding <= useful / 8 || (double)padding / 2 * cost->unit_ns <= cost->fixed_ns;
+    return (double)padding / 2 * cost->unit_ns <= cost->fixed_ns;
 }
 
 size_t batch_choose(const struct batcher *batcher, uint64_t *ids)
@@ -185,8 +201,10 @@ struct batch_size batch_start(struct batcher *batcher, const uint64_t *ids, size
 /* Least squares, in which old samples fade. */
 static void measure(struct batch_cost *cost, double work, double took_ns)
 {
-    double work_off = work - cost->mean_work;
+    if (++cost->samples == 2) /* The first also paid for warming up. */
+        *cost = (struct batch_cost){.samples = 2};
 
+    double work_off = work - cost->mean_work;
     cost->weight = cost->weight * COST_MEMORY + 1;
     cost->mean_work += work_off / cost->weight;
     cost->mean_ns += (took_ns - cost->mean_ns) / cost->weight;

@@ -42,6 +42,7 @@ struct batch_size {
 struct batch_cost {
     double fixed_ns, unit_ns;
     double weight, mean_work, mean_ns, work_spread, shared_spread;
+    uint64_t samples;
     bool is_known;
 };
 

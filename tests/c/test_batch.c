@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "check.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { CALLS_MAX = 512 };
@@ -187,6 +188,40 @@ static void lengths_are_mixed_only_while_padding_is_cheaper_than_another_batch(v
     }
 }
 
+/* Texts a second for 64 clients, over what a loop reaches that sorts 64 at a time. */
+static double keep_up_with_a_sorting_loop(uint64_t fixed_ns, uint64_t unit_ns)
+{
+    enum { CLIENTS = 64, SHORTEST = 25, SPAN = 175 };
+    struct rig rig = rig_with(32, 0);
+    uint64_t answered = 0, began_ns = 0;
+    double loop_ns = INFINITY;
+
+    for (int round = 0; round < 400; round++) {
+        while (rig.batcher.waiting_count < (round ? CLIENTS / 2 : 1))
+            add(&rig, (struct batch_call){.length = SHORTEST + check_below(SPAN)});
+        uint32_t count = start(&rig);
+        while (rig.batcher.waiting_count + count < CLIENTS) /* Too late for this batch. */
+            add(&rig, (struct batch_call){.length = SHORTEST + check_below(SPAN)});
+        uint64_t took_ns = (fixed_ns + unit_ns * rig.size.work) * (85 + check_below(31)) / 100;
+        finish(&rig, BATCH_SUCCEEDED, round ? took_ns : SECONDS(1));
+        answered += round > 20 ? count : 0;
+        began_ns = round > 20 ? began_ns : rig.now_ns;
+    }
+    for (unsigned size = 8; size <= 32; size *= 2) {
+        double padded = SHORTEST + SPAN * (1 + (double)size / CLIENTS) / 2;
+        loop_ns = fmin(loop_ns, (double)fixed_ns / size + (double)unit_ns * padded);
+    }
+    batch_fini(&rig.batcher);
+    return loop_ns * (double)answered / (double)(rig.now_ns - began_ns);
+}
+
+static void a_steady_crowd_after_a_cold_start_is_batched_nearly_as_well_as_by_hand(void **state)
+{
+    (void)state;
+    assert_true(keep_up_with_a_sorting_loop(MS(12), 47000) > 0.9); /* As on a processor. */
+    assert_true(keep_up_with_a_sorting_loop(MS(10), 100) > 0.9);   /* Where size is free. */
+}
+
 static void batches_shrink_when_memory_runs_out_and_grow_back_slowly(void **state)
 {
     struct rig rig = rig_with(16, 0);
@@ -268,6 +303,7 @@ int main(void)
         cmocka_unit_test(no_one_waits_where_a_batch_saves_nothing),
         cmocka_unit_test(waiting_that_brings_no_one_becomes_rare),
         cmocka_unit_test(lengths_are_mixed_only_while_padding_is_cheaper_than_another_batch),
+        SEEDED_TEST(a_steady_crowd_after_a_cold_start_is_batched_nearly_as_well_as_by_hand),
         cmocka_unit_test(batches_shrink_when_memory_runs_out_and_grow_back_slowly),
         SEEDED_TEST(every_call_leaves_once_within_the_limits_and_the_oldest_first),
     };

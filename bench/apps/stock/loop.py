@@ -13,7 +13,7 @@ def main(clients: int, seconds: float) -> None:
     answer, texts = work.load(), work.texts(4 * clients)
     answer(texts[:8])
 
-    def rate(size: int) -> float:
+    def rate(size: int, seconds: float) -> float:
         began, done = time.monotonic(), 0
         while time.monotonic() - began < seconds:
             window = sorted(texts[done % len(texts) :][:clients], key=len)
@@ -22,7 +22,9 @@ def main(clients: int, seconds: float) -> None:
             done += clients
         return done / (time.monotonic() - began)
 
-    print(max(rate(size) for size in (8, 16, 32, 64)))
+    # The greatest of several noisy rates would flatter it, so the winner is timed again.
+    best = max((8, 16, 32, 64), key=lambda size: rate(size, seconds / 6))
+    print(rate(best, seconds))
 
 
 if __name__ == "__main__":
