@@ -105,6 +105,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Server:
+    name: str
     port: int
     process: subprocess.Popen[bytes]
     started_at: float
@@ -187,7 +188,7 @@ def start(name: str, work: Work) -> Iterator[Server]:
             )
         try:
             # mosec keeps the root for itself.
-            yield Server(port, process, started_at, "/inference" if name == "mosec" else "/")
+            yield Server(name, port, process, started_at, "/inference" if name == "mosec" else "/")
         except BenchError as error:
             tail = (home / "log").read_text(errors="replace")[-3000:]
             raise BenchError(f"{name}: {error}\nIts log ends:\n{tail}") from None

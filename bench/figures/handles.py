@@ -14,7 +14,10 @@ def _measure(run: Run) -> None:
             server.first_answer(body)  # To warm up.
             return float(server.post(body))
 
-        return {"number": time_ms(0, 500), "array": time_ms(16 << 20, 30)}
+        times = {"number": time_ms(0, 500)}
+        if server.name != "ray-tuned":  # It answers 500 to an array of this size.
+            times["array"] = time_ms(16 << 20, 30)
+        return times
 
     samples = run.sample(Work("handles"), load)
     for key, title, limit in ("number", "A number", 0.1), ("array", "A 16 MiB array", 1):
