@@ -49,7 +49,7 @@ class Fleet:
             start_new_session=True,
         )
         self._stack.callback(_processes.stop, process)
-        proxy = Server(port, process, time.monotonic())
+        proxy = Server("haproxy", port, process, time.monotonic())
         _servers.wait_for("HAProxy", lambda: proxy.status_of("GET", "/-/healthz") == 200)
         return proxy
 
