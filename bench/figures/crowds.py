@@ -48,7 +48,7 @@ def _cpu_us_for_an_echo(server: Server) -> float:
         rate = _wrk.requests_per_s(server, BODY, connections=64, seconds=1)
         return (_processes.cpu_s(server.process.pid) - before_s) / rate * 1e6
 
-    return median(once() for _ in range(3))
+    return median(once() for _ in range(9))
 
 
 def _bytes(server: Server) -> int:

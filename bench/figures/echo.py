@@ -1,5 +1,6 @@
 """What the server itself costs: one replica that sends back the 100 bytes it was sent."""
 
+import contextlib
 import json
 import operator
 import statistics
@@ -12,7 +13,7 @@ from bench._servers import BARE, CONTENDERS, MODEL_SERVERS, Server, Work
 BODY = b'{"text":"%s"}' % (b"x" * 89)
 
 
-def sample(run: Run, work: Work) -> dict[str, Samples]:
+def sample(run: Run, work: Work, *, rounds: int = 3) -> dict[str, Samples]:
     """Requests a second: "lone" at one connection, and "busy" at 64."""
     seconds = 1 if run.quick else 2
 
@@ -26,7 +27,7 @@ def sample(run: Run, work: Work) -> dict[str, Samples]:
             "busy": _wrk.requests_per_s(server, BODY, connections=64, seconds=seconds),
         }
 
-    return run.sample(work, load)
+    return run.sample(work, load, rounds=rounds)
 
 
 def _measure(run: Run) -> None:
@@ -48,7 +49,7 @@ def _measure(run: Run) -> None:
 
 
 def _measure_fastapi(run: Run) -> None:
-    samples = sample(run, Work("typed", target="bench.apps.typed.asgi:app"))
+    samples = sample(run, Work("typed", target="bench.apps.typed.asgi:app"), rounds=7)
     busy, lone = samples["busy"], samples["lone"]
     _report.table("A FastAPI app, 64 connections: requests/s", busy)
     _report.target("hotdesk / uvicorn", _report.over_best(busy, ["uvicorn"]), at_least=1.2)
@@ -58,17 +59,17 @@ def _measure_fastapi(run: Run) -> None:
 
 
 def _measure_access_log(run: Run) -> None:
-    """The two servers take turns of a second, since the difference is less than the drift. For the
-    same reason, each turn is compared with its neighbour."""
-    rates: Samples = {"hotdesk": [], "no log": []}
-    with (
-        _servers.start("hotdesk", Work("echo", logs_access=True)) as logging,
-        _servers.start("hotdesk", Work("echo")) as silent,
-    ):
-        for server in logging, silent:
-            server.first_answer(BODY)
-        for _ in range(1 if run.quick else 21):
-            for name, server in zip(rates, (logging, silent), strict=True):
+    """The difference is less than the drift, so each turn of a second is compared with its
+    neighbour. A server's luck with the scheduler can last, so there are several pairs."""
+    works = {"hotdesk": Work("echo", logs_access=True), "no log": Work("echo")}
+    rates: Samples = {name: [] for name in works}
+    for pair in range(1 if run.quick else 8):
+        with contextlib.ExitStack() as stack:
+            names = sorted(works, reverse=pair % 2 == 1)
+            servers = [stack.enter_context(_servers.start("hotdesk", works[n])) for n in names]
+            for server in servers:
+                server.first_answer(BODY)
+            for name, server in [*zip(names, servers, strict=True)] * 4:
                 rates[name].append(_wrk.requests_per_s(server, BODY, connections=64, seconds=1))
     _report.table("Echo with the access log, 64 connections: requests/s", rates)
     ratios = map(operator.truediv, *rates.values())
