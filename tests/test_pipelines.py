@@ -180,18 +180,20 @@ def test_translation(server):
 
 
 def test_greedy_generation_is_batched_and_sampling_is_not(server):
+    texts = [*TEXTS, "Extraordinary happenings"]  # So like another in length that they must meet.
+
     def count_batches(**parameters):
         before = batching(server, "write")
-        answers = ask(server, "write", TEXTS, max_new_tokens=5, **parameters)
-        wait_for(lambda: batching(server, "write")["calls"] >= before["calls"] + len(TEXTS))
+        answers = ask(server, "write", texts, max_new_tokens=5, **parameters)
+        wait_for(lambda: batching(server, "write")["calls"] >= before["calls"] + len(texts))
         return answers, batching(server, "write")["batches"] - before["batches"]
 
-    assert count_batches(do_sample=True)[1] == len(TEXTS)
-    assert count_batches(do_sample=False, repetition_penalty=1.3)[1] == len(TEXTS)
-    assert count_batches(do_sample=False, encoder_no_repeat_ngram_size=1)[1] == len(TEXTS)
+    assert count_batches(do_sample=True)[1] == len(texts)
+    assert count_batches(do_sample=False, repetition_penalty=1.3)[1] == len(texts)
+    assert count_batches(do_sample=False, encoder_no_repeat_ngram_size=1)[1] == len(texts)
     together, batches = count_batches(generate_kwargs={"do_sample": False})
-    assert batches < len(TEXTS)
-    assert together == [ask(server, "write", x, max_new_tokens=5, do_sample=False) for x in TEXTS]
+    assert batches < len(texts)
+    assert together == [ask(server, "write", x, max_new_tokens=5, do_sample=False) for x in texts]
 
 
 def test_generation_streams_stops_and_takes_a_seed(server):

@@ -3,6 +3,7 @@
 import glob
 import os
 from pathlib import Path
+from typing import Any
 
 from hotdesk.frameworks.huggingface import _container
 from hotdesk.worker.errors import UserError
@@ -20,7 +21,7 @@ def download(name: str, revision: str | None) -> str:
     with _container.naming_missing_packages():
         from huggingface_hub import snapshot_download
 
-    def fetch(**patterns: list[str]) -> str:
+    def fetch(**patterns: Any) -> str:
         token = os.environ.get("HF_HUB_TOKEN") or None  # The container's name for HF_TOKEN.
         return str(snapshot_download(name, revision=revision, token=token, **patterns))
 
