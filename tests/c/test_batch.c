@@ -208,7 +208,7 @@ static double keep_up_with_a_sorting_loop(uint64_t fixed_ns, uint64_t unit_ns)
         began_ns = round > 20 ? began_ns : rig.now_ns;
     }
     for (unsigned size = 8; size <= 32; size *= 2) {
-        double padded = SHORTEST + SPAN * (1 + (double)size / CLIENTS) / 2;
+        unsigned padded = SHORTEST + SPAN * (CLIENTS + size) / CLIENTS / 2;
         loop_ns = fmin(loop_ns, (double)fixed_ns / size + (double)unit_ns * padded);
     }
     batch_fini(&rig.batcher);
