@@ -10,8 +10,11 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+
+enum { PAUSE_NS = 5000000, BUSY_PAUSE_NS = 50000000 };
 
 struct sink {
     int fd;
@@ -34,10 +37,18 @@ static size_t next_piece(struct bytes text)
     return end ? (size_t)(end + 1 - text.data) : PIPE_BUF;
 }
 
+static bool is_file(int fd)
+{
+    struct stat status;
+    return !fstat(fd, &status) && S_ISREG(status.st_mode);
+}
+
 static void write_out(int fd, struct bytes text)
 {
+    bool takes_all = text.size > PIPE_BUF && is_file(fd);
+
     while (text.size) {
-        ssize_t written = write(fd, text.data, next_piece(text));
+        ssize_t written = write(fd, text.data, takes_all ? text.size : next_piece(text));
         if (written >= 0)
             text = bytes_after(text, (size_t)written);
         else if (errno == EAGAIN)
@@ -67,13 +78,16 @@ static void *run(void *argument)
             log_add_line(&sink->writing, LOG_WARNING, message);
             free(message);
         }
+        bool is_busy = buffer_size(&sink->writing) > PIPE_BUF;
         write_out(sink->fd, buffer_bytes(&sink->writing));
-        buffer_clear(&sink->writing);
+        buffer_consume(&sink->writing, buffer_size(&sink->writing));
+        if (!is_busy) /* Under load its memory is kept for the next lines. */
+            buffer_clear(&sink->writing);
         if (closing)
             return NULL;
 
         /* Under load lines gather meanwhile, and the loop need not wake us for each. */
-        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = is_busy ? BUSY_PAUSE_NS : PAUSE_NS}, NULL);
     }
 }
 
