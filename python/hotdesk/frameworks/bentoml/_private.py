@@ -265,6 +265,7 @@ def class_app(
     service.inject_config()
     _refuse_urls()
     _remember_media_types()
+    _remember_bound_methods()
     if not is_entry:
         _mark_pickles()
     is_main_an_option = "is_main" in module.ServiceAppFactory.__call__.__code__.co_varnames
@@ -364,6 +365,24 @@ def _remember_media_types() -> None:
 
     remembering: Any = functools.cache(IOMixin.mime_type.__func__)
     IOMixin.mime_type = classmethod(remembering)
+
+
+@functools.cache
+def _remember_bound_methods() -> None:
+    """BentoML reads a method's signature anew for each request, just before it runs."""
+    from _bentoml_sdk.method import APIMethod
+
+    if not (bind := getattr(APIMethod, "_local_call", None)):
+        return
+    last: dict[int, tuple[Any, Any, Any]] = {}  # It holds each method, so no id is used again.
+
+    def remembering(method: Any, instance: Any) -> Any:
+        found = last.get(id(method))
+        if not found or found[1] is not instance:
+            found = last[id(method)] = method, instance, bind(method, instance)
+        return found[2]
+
+    APIMethod._local_call = remembering
 
 
 @functools.cache
