@@ -213,6 +213,12 @@ static void end_request(struct sim_request *request, enum sim_ending ending)
         end_request(parent, ending);
 }
 
+static void end_first(const struct list *requests, enum sim_ending ending)
+{
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see the list change. */
+    end_request(CONTAINER_OF(requests->next, struct sim_request, link), ending);
+}
+
 /* ---- The ends of changes ---- */
 
 static void become_awake(struct sim_replica *replica)
@@ -294,11 +300,8 @@ static void move_replica(const struct plan_action *action)
 static void refuse_waiting(struct sim_deployment *deployment)
 {
     /* Only those waiting now: a failed caller's successor may call again, and is not yet judged. */
-    for (uint32_t left = deployment->waiting; left; left--) {
-        struct list *first = deployment->queue.next;
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see the list change. */
-        end_request(CONTAINER_OF(first, struct sim_request, link), SIM_REFUSED);
-    }
+    for (uint32_t left = deployment->waiting; left; left--)
+        end_first(&deployment->queue, SIM_REFUSED);
     deployment->sim->must_plan = true;
 }
 
@@ -439,7 +442,7 @@ void sim_crash(struct sim_replica *replica)
                        sim->now_ns);
     give_up(replica);
     while (planned->running)
-        end_request(LIST_FIRST(&replica->requests, struct sim_request, link), SIM_LOST);
+        end_first(&replica->requests, SIM_LOST);
     sim_replan(sim);
 }
 
