@@ -118,8 +118,9 @@ int main(void)
         for (int round = 0; round < ROUNDS; round++)
             play(mix);
         qsort(times_ns, timed, sizeof *times_ns, ascending);
-        printf("%.0f %.0f %s\n", (double)times_ns[timed / 2] / 1e3,
-               (double)times_ns[timed - 1] / 1e3, mix->name);
+        uint64_t median_ns = times_ns[timed / 2];
+        printf("%.0f %.0f %s\n", (double)median_ns / 1e3, (double)times_ns[timed - 1] / 1e3,
+               mix->name);
         fflush(stdout);
     }
 }

@@ -39,6 +39,12 @@ static inline uint64_t units_max(uint64_t a, uint64_t b)
     return a > b ? a : b;
 }
 
+/* What is left of `amount`, which may be nothing. */
+static inline uint64_t units_less(uint64_t amount, uint64_t taken)
+{
+    return amount > taken ? amount - taken : 0;
+}
+
 /* The whole milliseconds that a timer must wait so as not to fire before `due_ns`. */
 static inline uint64_t units_ms_until(uint64_t due_ns, uint64_t now_ns)
 {

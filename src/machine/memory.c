@@ -6,6 +6,7 @@
 #include "machine/kernel_file.h"
 
 #include <glob.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -74,7 +75,25 @@ static uint64_t measure_shed(const char *folder)
     if (!kernel_file_read(folder, "status", text, sizeof text))
         return 0;
     uint64_t peak = find_number(text, "VmHWM:", 0);
-    return KIB(peak - units_min(peak, find_number(text, "VmRSS:", 0)));
+    return KIB(units_less(peak, find_number(text, "VmRSS:", 0)));
+}
+
+/* For gVisor, and Linux before 4.14: writes the part of smaps_rollup that we read. */
+static void roll_up(const char *folder, char *text, size_t size)
+{
+    static const char *const keys[] = {"Rss:", "Pss:", "Private_Dirty:", "Anonymous:"};
+    uint64_t sums[COUNT_OF(keys)] = {0};
+    char *path = alloc_format("%s/smaps", folder);
+    FILE *file = fopen(path, "re");
+
+    while (file && fgets(text, (int)size, file))
+        for (size_t i = 0; i < COUNT_OF(keys); i++)
+            sums[i] += find_number(text, keys[i], 0);
+    if (file)
+        fclose(file);
+    free(path);
+    for (size_t i = 0, used = 0; i < COUNT_OF(keys); i++)
+        used += (size_t)snprintf(text + used, size - used, "%s %lu\n", keys[i], sums[i]);
 }
 
 /* Returns how much of its PSS cannot be reclaimed. */
@@ -83,11 +102,12 @@ static uint64_t measure(struct memory_use *use, const char *root)
     char text[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", root, use->pid);
 
     if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text))
-        *text = '\0';
+        roll_up(folder, text, sizeof text);
     use->shed_bytes = measure_shed(folder);
     free(folder);
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
     use->shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0));
+    use->resident_bytes = KIB(find_number(text, "Rss:", 0));
     use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));
     /* The pages of weights that were just downloaded are dirty too, but any copy would share them.
      */
@@ -154,9 +174,8 @@ static void lower_to_limit(const char *folder, void *context)
         if (kernel_file_read(folder, "memory.stat", stat, sizeof stat))
             for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
                 kept += find_number(stat, dialect->reclaimable[i], 0);
-        uint64_t others = used - units_min(used, kept);
-        reckoning->budget_bytes =
-            units_min(reckoning->budget_bytes, limit - units_min(limit, others));
+        uint64_t others = units_less(used, kept);
+        reckoning->budget_bytes = units_min(reckoning->budget_bytes, units_less(limit, others));
     }
 }
 

@@ -13,7 +13,7 @@ struct memory_use {
      * survey themselves, nor below one that is. */
     uint64_t pss_bytes;
     uint64_t private_bytes; /* Dirty and its own: what one more copy would cost. */
-    uint64_t anonymous_bytes;
+    uint64_t resident_bytes, anonymous_bytes;
     uint64_t shmem_bytes; /* Its part of shared memory, which may be a file's or only its own. */
     uint64_t shed_bytes;  /* How far its resident size is below its peak. */
 };

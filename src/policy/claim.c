@@ -41,6 +41,8 @@ void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
             claims->busy_count++;
         }
     }
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        claims->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
 }
 
 void claims_fini(struct claims *claims)
@@ -136,12 +138,6 @@ static void mark_callees(struct plan_deployment *deployment, uint64_t family)
             mark_callees(call->callee, family);
 }
 
-static uint64_t size_of(const struct booking *booking)
-{
-    const struct plan_needs *needs = &booking->claim.deployment->needs;
-    return (uint64_t)needs->gpus * needs->share;
-}
-
 /* Lists the deployment and its callees that have no replica, largest first, as fit.h packs them.
  * Returns NULL, or a callee that an earlier claim has yet to bring, or is about to take away. */
 static const struct plan_deployment *gather(struct claims *claims, struct booking booking)
@@ -151,7 +147,8 @@ static const struct plan_deployment *gather(struct claims *claims, struct bookin
     deployment->mark = booking.claim.family;
     if (!booking.caller || !deployment->assured) {
         struct booking *place = &claims->bookings[claims->booking_count++];
-        for (; place > claims->bookings && size_of(place - 1) < size_of(&booking); place--)
+        for (; place > claims->bookings && plan_is_larger(deployment, place[-1].claim.deployment);
+             place--)
             *place = place[-1];
         *place = booking;
     } else if (!deployment->staying) {
@@ -379,7 +376,7 @@ static bool could_ever_fit(struct claims *claims, const struct booking *failed, 
  * found nothing to count on in all this time, never will. */
 static bool is_hopeless(const struct claims *claims, const struct claim *claim)
 {
-    return !claims->has_granted && !claims->has_guesses &&
+    return !claims->has_granted && !claims->has_guesses && !claims->has_parking &&
            (claims->room.now_ns - claim->since_ns) / HOPELESS_WAITS >=
                claims->room.plan->max_wait_ns;
 }
@@ -395,7 +392,7 @@ static struct plan_reason explain_failure(struct claims *claims, const struct bo
         (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY)) {
         if (!could_ever_fit(claims, failed, false) ||
             (is_hopeless(claims, claim) && !claims->has_stuck))
-            return (struct plan_reason){WHY_NEVER_FITS, callee};
+            return (struct plan_reason){WHY_NEVER_FITS, callee, why == WHY_NO_HOST_MEMORY};
         if (caller && (!could_ever_fit(claims, failed, true) || is_hopeless(claims, claim)))
             return (struct plan_reason){WHY_CIRCLE, caller};
     }
@@ -432,7 +429,7 @@ static void come(struct claims *claims, const struct booking *booking)
     demand_spend(&deployment->demand, deployment->assured, cost_ns);
     if (replica) {
         plan_enter(replica, PLAN_WAKING, now_ns);
-        deployment->turn_waits_ns += now_ns - units_min(deployment->starved_since_ns, now_ns);
+        deployment->turn_waits_ns += units_less(now_ns, deployment->starved_since_ns);
     } else {
         if (plan_present(deployment) + deployment->counts[PLAN_PARKED] >=
             deployment->needs.scaling.max_replicas)
@@ -508,9 +505,8 @@ static struct plan_reason book_all(struct claims *claims, struct claim claim)
  * took that room and stuck in their turn, it could be passed over for ever. */
 static void note_if_overdue(struct claims *claims, const struct claim *claim, enum plan_why why)
 {
-    bool lacks_room = why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE;
-
-    if (claims->has_stuck && !claims->overdue && claim->tier == CLAIM_STARVED && lacks_room &&
+    if (claims->has_stuck && !claims->overdue && claim->tier == CLAIM_STARVED &&
+        plan_awaits_room(why) &&
         claims->room.now_ns - claim->since_ns >= claims->room.plan->max_wait_ns)
         claims->overdue = claim->deployment;
 }

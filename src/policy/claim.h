@@ -18,8 +18,9 @@ struct claims {
     double busy_cpus;  /* Declared by the replicas of deployments that have requests, */
     size_t busy_count; /* and how many such deployments there are. */
     bool has_guesses;  /* Some replica that was never measured is starting. */
-    bool has_stuck;    /* Some deployment is. */
-    const struct plan_deployment *overdue; /* Past `max_wait`, and held up by those that are. */
+    bool has_parking;  /* Some replica is parking, after which its host memory can be had. */
+    bool has_stuck;    /* Some deployment is stuck. */
+    const struct plan_deployment *overdue; /* Past `max_wait`, and held up by the stuck. */
     bool has_granted; /* Some claim has succeeded, so those behind it may fail for its sake. */
     size_t efforts[CLAIM_NONE];
 

@@ -150,8 +150,7 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     else
         finding->advice = alloc_format(
             "Run %.0f replicas on this GPU, each with a core and a fraction of num_gpus, so that "
-            "one "
-            "prepares its input while another computes.",
+            "one prepares its input while another computes.",
             symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(tally), 0.01))));
     free(own);
 }
@@ -326,7 +325,9 @@ static void find_leaking(const struct symptoms *symptoms, struct finding *findin
 {
     const struct footprint *footprint = &symptoms->footprint;
     uint64_t own_bytes = footprint->own_bytes;
-    uint64_t grown_bytes = own_bytes - units_min(own_bytes, symptoms->loaded_bytes);
+    uint64_t grown_bytes = units_less(own_bytes, symptoms->loaded_bytes);
+    /* The limit is on PSS, which has all that it shares once its siblings have gone. */
+    uint64_t limit_bytes = 2 * footprint->normal_bytes + symptoms->shared_bytes;
 
     if (footprint_leaked_bytes(footprint) < LEAK_MIN_BYTES ||
         footprint->started > 2 * footprint->risen_started)
@@ -341,7 +342,7 @@ static void find_leaking(const struct symptoms *symptoms, struct finding *findin
     finding->advice = alloc_format(
         "Look for a list or a cache that each request adds to. Until then, --max-memory %luMiB "
         "replaces such a replica without losing a request.",
-        2 * footprint->normal_bytes / MIB(1) + 1);
+        limit_bytes / units_max(symptoms->group_size, 1) / MIB(1) + 1);
 }
 
 static void find_loop_blocked(const struct symptoms *symptoms, struct finding *finding)

@@ -15,6 +15,7 @@ struct symptoms {
     uint64_t oldest_wait_ns; /* Of the requests that are waiting now. */
 
     uint32_t replicas, max_replicas;
+    uint32_t group_size; /* Replicas in a process. */
     bool has_seat;       /* Its replicas are given a GPU. */
     bool has_gpu_memory; /* One has been seen to hold some. */
     uint64_t swap_ns;    /* What it takes to get a replica back. */
@@ -26,6 +27,7 @@ struct symptoms {
 
     struct footprint footprint; /* Of the replica that has leaked most, */
     uint64_t leaker;            /* which has this number, */
+    uint64_t shared_bytes;      /* maps this much beyond its own, */
     uint64_t loaded_bytes;      /* and began with this much. */
 
     const char *blocked_at;          /* Where its event loop was last found blocked. */

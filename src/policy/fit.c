@@ -34,17 +34,8 @@ static bool place(struct space *space, const struct plan_deployment *deployment)
 
 static int larger_first(const void *this, const void *that)
 {
-    const struct plan_needs *a = &(*(const struct plan_deployment *const *)this)->needs;
-    const struct plan_needs *b = &(*(const struct plan_deployment *const *)that)->needs;
-
-    if (a->share * a->gpus != b->share * b->gpus)
-        return a->share * a->gpus > b->share * b->gpus ? -1 : 1;
-    return (a->gpu_bytes < b->gpu_bytes) - (a->gpu_bytes > b->gpu_bytes);
-}
-
-static uint32_t pinned_count(const struct plan_deployment *deployment)
-{
-    return deployment->needs.is_pinned ? deployment->needs.scaling.min_replicas : 0;
+    const struct plan_deployment *const *a = this, *const *b = that;
+    return plan_is_larger(*b, *a) - plan_is_larger(*a, *b);
 }
 
 struct group {
@@ -70,7 +61,7 @@ static const struct plan_deployment *place_all(struct space *space, struct group
 {
     qsort((void *)group->members, group->count, sizeof(void *), larger_first);
     for (size_t i = 0; i < group->count; i++) {
-        uint32_t count = pinned_count(group->members[i]);
+        uint32_t count = plan_pinned_count(group->members[i]);
         for (count = pinned ? count : !count; count; count--)
             if (!place(space, group->members[i]))
                 return group->members[i];

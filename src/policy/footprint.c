@@ -48,5 +48,5 @@ void footprint_call_leak(struct footprint *footprint, uint64_t normal_bytes)
 
 uint64_t footprint_leaked_bytes(const struct footprint *footprint)
 {
-    return footprint->own_bytes - units_min(footprint->own_bytes, footprint->normal_bytes);
+    return units_less(footprint->own_bytes, footprint->normal_bytes);
 }

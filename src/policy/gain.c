@@ -29,8 +29,12 @@ static void review(struct gain *gain)
 {
     double rate = gain_rate(&gain->present);
     bool has_changed = gain->settled_rate > 0 && fabs(rate / gain->settled_rate - 1) > OTHER_WORK;
+    /* The work may have grown heavier just as the count did, which looks the same as no gain. */
+    bool is_doubtful = gain_is_flat(gain) && !gain->was_doubted;
 
-    if (has_changed || gain->earlier.saturated_ns < VERDICT_NS / 2)
+    if (gain->earlier.replicas || has_changed)
+        gain->was_doubted = gain_is_flat(gain) && !has_changed;
+    if (has_changed || is_doubtful || gain->earlier.saturated_ns < VERDICT_NS / 2)
         gain->earlier = (struct gain_sample){0};
     if (has_changed || gain->settled_rate == 0)
         gain->settled_rate = rate;
@@ -48,6 +52,7 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
         gain->tried_replicas = present->replicas;
     gain->was_flat &= !is_telling(present);
     if (awake != present->replicas) {
+        gain->was_doubted &= awake > present->replicas;
         gain->was_flat = awake > present->replicas && gain_is_flat(gain);
         if (is_telling(present) && present->replicas >= gain->earlier.replicas * STEP_MIN)
             gain->earlier = *present;

@@ -19,7 +19,8 @@ struct gain {
     double settled_rate;     /* Of `present`, when it was last reviewed; or 0. */
     uint64_t observed_ns;
     bool is_saturated;
-    bool was_flat; /* The verdict that stands until `present` has one of its own. */
+    bool was_flat;    /* The verdict that stands until `present` has one of its own. */
+    bool was_doubted; /* The last verdict lapsed, so the next is a second opinion. */
 };
 
 /* O(1). */
@@ -27,7 +28,7 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
 void gain_note_finished(struct gain *gain);
 
 /* Whether the present count does little more than a smaller one did. The verdict lapses if it
- * rests on a short measurement, or if the work changes. */
+ * is the first, if it rests on a short measurement, or if the work changes. */
 bool gain_is_flat(const struct gain *gain);
 
 /* The most replicas to ask for before the next measurement. */

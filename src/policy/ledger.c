@@ -19,11 +19,6 @@ struct ledger_claim {
     bool is_listed;
 };
 
-static uint64_t less(uint64_t bytes, uint64_t taken)
-{
-    return bytes - units_min(bytes, taken);
-}
-
 static bool is_resident(const struct ledger_account *account)
 {
     return account->phase == LEDGER_STARTING || account->phase == LEDGER_RUNNING;
@@ -287,7 +282,7 @@ static uint64_t level_up(struct ledger *ledger, uint64_t bytes)
         LIST_EACH (account, &ledger->accounts, struct ledger_account, link) {
             if (takes_growth(account) && account->bytes == lowest) {
                 account->bytes += units_min(step, bytes);
-                bytes = less(bytes, step);
+                bytes = units_less(bytes, step);
             }
         }
     }
@@ -298,7 +293,7 @@ static void share_growth(struct ledger *ledger, uint64_t bytes)
 {
     LIST_EACH (account, &ledger->accounts, struct ledger_account, link) {
         if (account->is_blind && account->phase == LEDGER_WAKING) {
-            uint64_t part = units_min(bytes, less(account->held_bytes, account->bytes));
+            uint64_t part = units_min(bytes, units_less(account->held_bytes, account->bytes));
             account->bytes += part;
             bytes -= part;
         }
@@ -360,7 +355,7 @@ static uint64_t count_foreign(const struct ledger *ledger)
         uncharged += process->bytes;
     }
     LIST_EACH (account, &ledger->accounts, struct ledger_account, link)
-        uncharged = less(uncharged, account->bytes);
+        uncharged = units_less(uncharged, account->bytes);
     return units_max(unclaimed, uncharged);
 }
 
@@ -399,7 +394,7 @@ static void replace_entries(struct ledger *ledger, const struct ledger_sample *s
             .appeared = old ? old->appeared : ledger->samples,
             .grew = old && process.bytes <= old->process.bytes ? old->grew : ledger->samples,
         };
-        ledger->unlisted_bytes = less(ledger->unlisted_bytes, process.bytes);
+        ledger->unlisted_bytes = units_less(ledger->unlisted_bytes, process.bytes);
         ledger->has_sizes |= process.bytes > 0;
     }
     for (size_t i = 0; i < ledger->entry_count; i++)
@@ -430,7 +425,7 @@ static uint64_t freed_bytes(const struct ledger *ledger, struct ledger_account *
         bytes = largest_share(account, false, account->is_named ? 0 : SIZE_MAX);
     else if (!any_blind(ledger, LEDGER_STARTING, NULL) && !any_blind(ledger, LEDGER_WAKING, NULL) &&
              !any_blind(ledger, LEDGER_PARKING, account))
-        bytes = less(expected_bytes(ledger), ledger->unlisted_bytes);
+        bytes = units_less(expected_bytes(ledger), ledger->unlisted_bytes);
     return bytes ? bytes : account->held_bytes;
 }
 
@@ -512,7 +507,7 @@ uint64_t ledger_awaited_bytes(const struct ledger *ledger)
 
     LIST_EACH (account, &ledger->accounts, struct ledger_account, link)
         if (account->phase == LEDGER_WAKING)
-            bytes += less(account->held_bytes, account->is_named ? account->bytes : 0);
+            bytes += units_less(account->held_bytes, account->is_named ? account->bytes : 0);
     return bytes;
 }
 

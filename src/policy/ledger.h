@@ -1,7 +1,7 @@
 /* Whose memory is on one GPU. Pure: the driver's samples in, each tenant's bytes out.
  *
- * A byte in use is some tenant's or is foreign, never both. How well tenants are told apart
- * depends on what the driver says:
+ * A tenant is a process of ours, with any that it starts. A byte in use is some tenant's or is
+ * foreign, never both. How well tenants are told apart depends on what the driver says:
  *
  * - If it lists our own pids, a tenant has its process and its process group, exactly.
  * - In a container it may list the host's. A tenant then claims the strangers that appear while it
@@ -11,7 +11,7 @@
  *   use changed while it started. Those that start together share that evenly, and growth at other
  *   times is foreign, so the sum is right even where the parts are not.
  *
- * Each change costs about the number of accounts times the number of processes. */
+ * Each change costs about the number of accounts squared, times the number of processes. */
 #pragma once
 
 #include "base/list.h"

@@ -43,7 +43,7 @@ static void add(struct tally *to, const struct tally *from)
 void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns)
 {
     struct tally *open = &meter->open;
-    uint64_t elapsed_ns = now_ns - units_min(now_ns, meter->observed_ns);
+    uint64_t elapsed_ns = units_less(now_ns, meter->observed_ns);
 
     if (meter->is_active) {
         open->span_ns += elapsed_ns;

@@ -22,7 +22,7 @@ static bool packs(const struct plan_deployment *deployment)
     const struct plan_needs *needs = &deployment->needs;
 
     if (deployment->assured < needs->scaling.min_replicas)
-        return needs->is_pinned || needs->share != PLAN_TOKEN_SHARE;
+        return needs->is_pinned || !needs->is_token;
     return !deployment->assured &&
            !(list_empty(&deployment->callers) && list_empty(&deployment->callees));
 }

@@ -112,7 +112,8 @@ uint32_t plan_present(const struct plan_deployment *deployment)
 
 bool plan_is_present(const struct plan_replica *replica)
 {
-    return replica->state <= PLAN_AWAKE || replica->state == PLAN_WAKING;
+    return replica->state == PLAN_STARTING || replica->state == PLAN_AWAKE ||
+           replica->state == PLAN_WAKING;
 }
 
 uint32_t plan_kept(const struct plan_deployment *deployment)
@@ -121,12 +122,25 @@ uint32_t plan_kept(const struct plan_deployment *deployment)
            deployment->counts[PLAN_PARKED];
 }
 
+bool plan_is_anyone_starting(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->counts[PLAN_STARTING])
+            return true;
+    return false;
+}
+
+uint64_t plan_parked_bytes(const struct plan_deployment *deployment)
+{
+    return deployment->gpu_bytes * deployment->needs.gpus;
+}
+
 uint64_t plan_image_bytes(const struct plan_replica *replica)
 {
-    const struct plan_deployment *deployment = replica->deployment;
-    bool has_image = replica->state >= PLAN_PARKING && replica->state <= PLAN_WAKING;
+    enum plan_state state = replica->state;
+    bool has_image = state == PLAN_PARKING || state == PLAN_PARKED || state == PLAN_WAKING;
 
-    return has_image ? deployment->gpu_bytes * deployment->needs.gpus : 0;
+    return has_image ? plan_parked_bytes(replica->deployment) : 0;
 }
 
 uint64_t plan_host_bytes(const struct plan_replica *replica)
@@ -151,6 +165,24 @@ uint32_t plan_minimum(const struct plan_deployment *deployment)
     return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
 }
 
+uint32_t plan_pinned_count(const struct plan_deployment *deployment)
+{
+    return deployment->needs.is_pinned ? deployment->needs.scaling.min_replicas : 0;
+}
+
+static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
+{
+    return deployment->needs.gpu_bytes ? deployment->needs.gpu_bytes : deployment->gpu_bytes;
+}
+
+bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that)
+{
+    uint32_t shares = this->needs.share * this->needs.gpus;
+    uint32_t others = that->needs.share * that->needs.gpus;
+
+    return shares != others ? shares > others : known_gpu_bytes(this) > known_gpu_bytes(that);
+}
+
 bool plan_is_guess(const struct plan_deployment *deployment)
 {
     return !deployment->is_measured && !deployment->needs.gpu_bytes;
@@ -158,12 +190,9 @@ bool plan_is_guess(const struct plan_deployment *deployment)
 
 bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness how)
 {
-    const struct plan_needs *needs = &deployment->needs;
-
     if (!deployment->demand.running)
         return how == BUSY_AT_ALL && deployment->demand.waiting && plan_present(deployment);
-    return how != BUSY_ON_A_SEAT ||
-           (needs->gpus && !(needs->is_pinned && needs->scaling.min_replicas)) ||
+    return how != BUSY_ON_A_SEAT || (deployment->needs.gpus && !plan_pinned_count(deployment)) ||
            plan_busy_caller(deployment, how);
 }
 
@@ -200,26 +229,28 @@ bool plan_is_settled(const struct plan_deployment *deployment)
     return deployment->has_launched && !deployment->counts[PLAN_STARTING];
 }
 
+bool plan_awaits_room(enum plan_why why)
+{
+    return why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE;
+}
+
 bool plan_lacks_room(const struct plan_deployment *deployment)
 {
-    enum plan_why why = deployment->wait.why;
-
-    return why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE ||
-           why >= WHY_NEVER_FITS;
+    return plan_awaits_room(deployment->wait.why) || deployment->wait.why >= WHY_NEVER_FITS;
 }
 
 uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
 {
-    return gpu->total_bytes - units_min(gpu->foreign_bytes, gpu->total_bytes);
+    return units_less(gpu->total_bytes, gpu->foreign_bytes);
 }
 
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu)
 {
     const struct plan_needs *needs = &deployment->needs;
-    uint64_t bytes = needs->gpu_bytes ? needs->gpu_bytes : deployment->gpu_bytes;
+    uint64_t bytes = known_gpu_bytes(deployment);
 
     if (plan_is_guess(deployment)) {
-        uint32_t share = needs->share == PLAN_TOKEN_SHARE ? PLAN_WHOLE / 2 : needs->share;
+        uint32_t share = needs->is_token ? PLAN_WHOLE / 2 : needs->share;
         bytes = units_max(bytes, plan_usable_bytes(gpu) / PLAN_WHOLE * share);
     }
     return units_max(bytes, deployment->failed_gpu_bytes);
@@ -345,7 +376,7 @@ static uint64_t bytes_left_to(const struct plan_replica *replica)
         LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
             LIST_EACH (other, &deployment->replicas, struct plan_replica, link)
                 if (other != replica && other->gpu_mask >> index & 1 && plan_holds_seat(other))
-                    left -= units_min(left, plan_gpu_bytes(deployment, &plan->gpus[index]));
+                    left = units_less(left, plan_gpu_bytes(deployment, &plan->gpus[index]));
         least = units_min(least, left);
     }
     return least;

@@ -33,6 +33,7 @@ struct plan_gpu {
     uint64_t total_bytes;
     uint64_t foreign_bytes; /* What other programs and the driver hold. */
     bool is_exclusive;      /* It takes one process at a time. */
+    bool is_silent;         /* The driver has no figures for it, so all its bytes are foreign. */
 
     bool has_overflowed; /* A replica on it ran out of memory, and no one has made way yet. */
 };
@@ -42,6 +43,7 @@ struct plan_needs {
     struct scaling scaling;
     uint32_t gpus;      /* How many each replica sits on; 0 for a CPU deployment. */
     uint32_t share;     /* Of each of them. */
+    bool is_token;      /* It declares no share, and has PLAN_TOKEN_SHARE. */
     uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
     double cpus;
     bool is_grouped; /* Each of its replicas here is a process of several, to the user. */
@@ -89,7 +91,7 @@ struct plan_replica {
     bool is_recalled; /* It is parked or parking, and a claim means to wake it. */
 };
 
-/* Why something is done, or not done. reason.h puts it into words. */
+/* Why something is done, or not done. reason.h puts it into words. Each group is a range. */
 enum plan_why {
     WHY_NOTHING,
     /* To start or wake. */
@@ -134,6 +136,7 @@ enum plan_why {
 struct plan_reason {
     enum plan_why why;
     const struct plan_deployment *other;
+    bool lacks_host_memory; /* For WHY_NEVER_FITS, as against a seat. */
 };
 
 /* One deployment calls another. */
@@ -218,7 +221,7 @@ void plan_remove_deployment(struct plan_deployment *deployment);
  * it is measured is taken to be as large. `before` may be NULL. */
 void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before);
 
-/* Takes the counts, the scaling and the limits from `needs`, and leaves the seats as they are. */
+/* Takes the scaling, `max_host_bytes` and `is_pinned` from `needs`, and forgets past failures. */
 void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs);
 
 /* Declared calls must not form a circle. Add one that was not declared when it is first made. */
@@ -260,6 +263,12 @@ uint32_t plan_kept(const struct plan_deployment *deployment);
 
 bool plan_holds_seat(const struct plan_replica *replica);
 
+/* Whether any replica of any deployment is starting. Linear. */
+bool plan_is_anyone_starting(const struct plan *plan);
+
+/* What parking a replica of it moves to the host. */
+uint64_t plan_parked_bytes(const struct plan_deployment *deployment);
+
 /* The device memory that it has in host memory, or is moving there or back. */
 uint64_t plan_image_bytes(const struct plan_replica *replica);
 
@@ -280,6 +289,15 @@ bool plan_wants_more(const struct plan_deployment *deployment);
 bool plan_has_requests(const struct plan_deployment *deployment);
 uint64_t plan_usable_bytes(const struct plan_gpu *gpu);
 
+/* How many of its replicas never lend their room. */
+uint32_t plan_pinned_count(const struct plan_deployment *deployment);
+
+/* Whether `this` is the harder to seat, and so goes first where both must fit. */
+bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that);
+
+/* Whether it is a reason to wait that only another's leaving can end. */
+bool plan_awaits_room(enum plan_why why);
+
 /* How many it must have: `initial_replicas` counts too, until it has launched. */
 uint32_t plan_minimum(const struct plan_deployment *deployment);
 
@@ -292,6 +310,7 @@ enum plan_busyness {
     BUSY_ON_A_SEAT, /* Running them, on a seat that could be lent or for a caller that is. */
 };
 
+/* BUSY_ON_A_SEAT follows each path up through running callers that hold no such seat. */
 bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness how);
 
 /* A deployment that is declared to call it and is busy in that way, or NULL. */

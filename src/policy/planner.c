@@ -158,14 +158,6 @@ static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
     deployment->told_waits |= 1ULL << why;
 }
 
-static bool is_anyone_starting(const struct plan *plan)
-{
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (deployment->counts[PLAN_STARTING])
-            return true;
-    return false;
-}
-
 static uint64_t tick_ns(const struct plan_deployment *deployment)
 {
     if (!deployment->is_watched || deployment->wait.why == WHY_AT_MAXIMUM)
@@ -214,7 +206,7 @@ void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *action
     claims_fini(&claims);
 
     reprieve_circles(plan);
-    bool is_room_final = !is_anyone_starting(plan); /* Guesses have given way to measurements. */
+    bool is_room_final = !plan_is_anyone_starting(plan); /* No guess is left to be measured. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         conclude(deployment, is_room_final, now_ns, actions);
 }

@@ -80,15 +80,15 @@ static struct pressure_step enforce_limits(struct plan *plan)
 /* Best to lose first. */
 enum loss { LOSS_PARKED, LOSS_IDLE, LOSS_LEAKING, LOSS_SURPLUS, LOSS_NEVER };
 
-static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint64_t *merit)
+/* Within one kind of loss, the greatest `urgency` goes first. */
+static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint64_t *urgency)
 {
     const struct plan_deployment *deployment = replica->deployment;
     const struct plan_needs *needs = &deployment->needs;
     uint64_t leaked_bytes = footprint_leaked_bytes(&replica->footprint);
-    uint32_t kept = needs->is_pinned ? needs->scaling.min_replicas : 0;
 
     if (replica->state == PLAN_PARKED) {
-        *merit = NEVER - replica->used_ns;
+        *urgency = NEVER - replica->used_ns;
         return LOSS_PARKED;
     }
     if (replica->state != PLAN_AWAKE)
@@ -97,17 +97,18 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
     bool is_in_vain = plan_present(deployment) <= needs->scaling.min_replicas &&
                       replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS;
 
-    *merit = replica->host_bytes;
+    *urgency = replica->host_bytes;
     if (!is_in_vain && !replica->running && !deployment->demand.waiting &&
-        now_ns >= replica->used_ns + IDLE_NS && plan_present(deployment) > kept)
+        now_ns >= replica->used_ns + IDLE_NS &&
+        plan_present(deployment) > plan_pinned_count(deployment))
         return LOSS_IDLE;
     if (leaked_bytes > deployment->plan->host_budget_bytes / SLACK_PARTS) {
-        *merit = leaked_bytes;
+        *urgency = leaked_bytes;
         return LOSS_LEAKING;
     }
     /* Its deployment turns out to have more than fit. One that has done the least goes. */
-    *merit = ((uint64_t)deployment->counts[PLAN_AWAKE] << 40) -
-             units_min(replica->footprint.started, UINT32_MAX);
+    *urgency = ((uint64_t)deployment->counts[PLAN_AWAKE] << 40) -
+               units_min(replica->footprint.started, UINT32_MAX);
     return deployment->counts[PLAN_AWAKE] > 1 && !is_in_vain ? LOSS_SURPLUS : LOSS_NEVER;
 }
 
@@ -134,15 +135,15 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
 {
     struct plan_replica *chosen = NULL;
     enum loss least = LOSS_NEVER;
-    uint64_t most_merit = 0;
+    uint64_t most_urgency = 0;
 
     EACH_REPLICA (replica, plan) {
-        uint64_t merit = 0;
-        enum loss loss = judge(replica, now_ns, &merit);
-        if (loss < least || (loss == least && chosen && merit > most_merit)) {
+        uint64_t urgency = 0;
+        enum loss loss = judge(replica, now_ns, &urgency);
+        if (loss < least || (loss == least && chosen && urgency > most_urgency)) {
             chosen = replica;
             least = loss;
-            most_merit = merit;
+            most_urgency = urgency;
         }
     }
     if (least > LOSS_IDLE && has_unused_templates)
@@ -252,13 +253,13 @@ uint64_t pressure_spare_bytes(const struct plan *plan)
 
     EACH_REPLICA (replica, plan)
         used_bytes += plan_host_bytes(replica);
-    return plan->host_budget_bytes - units_min(used_bytes, plan->host_budget_bytes);
+    return units_less(plan->host_budget_bytes, used_bytes);
 }
 
 uint64_t pressure_patience_ns(const struct plan *plan)
 {
     uint64_t used_bytes = plan->host_overhead_bytes + count_replicas(plan);
-    uint64_t free_bytes = plan->host_budget_bytes - units_min(used_bytes, plan->host_budget_bytes);
+    uint64_t free_bytes = units_less(plan->host_budget_bytes, used_bytes);
     uint64_t patience_ns = units_min(PATIENCE_MAX_NS, free_bytes / FILL_BYTES_PER_NS);
 
     /* Others may be waiting to learn what a first request takes. */
@@ -283,7 +284,8 @@ void pressure_forget_growth(struct plan_deployment *deployment, uint64_t loaded_
     deployment->host_bytes = loaded_bytes;
     deployment->is_warm = false;
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-        footprint_call_leak(&replica->footprint, loaded_bytes);
+        if (replica->footprint.own_bytes) /* It has been seen. */
+            footprint_call_leak(&replica->footprint, loaded_bytes);
 }
 
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes)

@@ -5,7 +5,8 @@
  * - Until one replica of a deployment has been seen after real work, no one knows what they grow
  *   to. So only as many are admitted to requests as would fit if each grew a great deal.
  * - If what is in use, with a second's more leaking, would pass the budget, it lets go of parked
- *   replicas, then of idle ones and unused templates, then of whichever replica has leaked most.
+ *   replicas, then of idle ones and unused templates, then of whichever replica has leaked most,
+ *   and last of any, busy or pinned, whose deployment has another.
  * - A constructor often takes far more than it keeps, so only as many run at once as have room.
  * - It replaces a replica that has reached its deployment's `max_memory` or `max_requests`. */
 #pragma once

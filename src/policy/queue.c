@@ -52,6 +52,17 @@ static void wait_again(struct queue *queue, struct job *job)
     list_insert_before(place, &job->in_lane);
 }
 
+/* `offset` is that of the link. O(1), but for a job that has waited in another queue before. */
+static void insert_by_age(struct list *head, struct job *job, size_t offset)
+{
+    struct list *place = head;
+
+    while (place->previous != head &&
+           ((struct job *)((char *)place->previous - offset))->arrived_ns > job->arrived_ns)
+        place = place->previous;
+    list_insert_before(place, (struct list *)((char *)job + offset));
+}
+
 int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t now_ns)
 {
     assert(job->state == JOB_NEW && job->lane < QUEUE_LANES_MAX);
@@ -65,8 +76,8 @@ int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t no
     list_init(&job->in_lane);
     enter(queue, job, JOB_WAITING);
     list_append(&lane->waiting, &job->in_lane);
-    list_append(&queue->by_age, &job->by_age);
-    list_append(&queue->by_deadline, &job->by_deadline);
+    insert_by_age(&queue->by_age, job, offsetof(struct job, by_age));
+    insert_by_age(&queue->by_deadline, job, offsetof(struct job, by_deadline));
     lane->unfinished++;
     return 0;
 }

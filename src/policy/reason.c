@@ -23,11 +23,15 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
     unsigned holders = 0;
 
     buffer_add_format(text, "GPU %u", gpu->number);
+    if (gpu->is_silent) {
+        buffer_add(text, BYTES(" does not answer"));
+        return;
+    }
     LIST_EACH (deployment, &claimant->plan->deployments, struct plan_deployment, link) {
         unsigned count = 0;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
             count += plan_holds_seat(replica) && replica->gpu_mask >> index & 1;
-        free_bytes -= units_min(free_bytes, count * plan_gpu_bytes(deployment, gpu));
+        free_bytes = units_less(free_bytes, count * plan_gpu_bytes(deployment, gpu));
         if (count && ++holders <= HOLDERS_NAMED_MAX)
             buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
                               deployment->name, count, units_plural(count),
@@ -81,8 +85,6 @@ static void add_host(struct buffer *text, const struct plan_deployment *deployme
 static void add_refusal(struct buffer *text, const struct plan_deployment *deployment,
                         struct plan_reason reason)
 {
-    const struct plan *plan = deployment->plan;
-
     buffer_add(text, BYTES("cannot get a replica: "));
     if (reason.why == WHY_CIRCLE)
         buffer_add_format(text,
@@ -91,11 +93,10 @@ static void add_refusal(struct buffer *text, const struct plan_deployment *deplo
                           name_of(reason.other));
     else if (reason.other)
         buffer_add_format(text, "it calls %s, which does not fit", reason.other->name);
-    else if (deployment->needs.gpus &&
-             deployment->host_bytes + plan->host_overhead_bytes <= plan->host_budget_bytes)
-        add_gpus(text, deployment);
-    else
+    else if (reason.lacks_host_memory)
         add_host(text, deployment);
+    else
+        add_gpus(text, deployment);
 }
 
 static void add_limit(struct buffer *text, const struct plan_deployment *deployment,
@@ -168,8 +169,14 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
     case WHY_CIRCLE:
         add_refusal(&text, deployment, reason);
         break;
-    default:
+    case WHY_WOULD_NOT_PAY:
+    case WHY_AT_MAXIMUM:
+    case WHY_NO_GAIN:
+    case WHY_NO_CORES:
         add_limit(&text, deployment, reason.why);
+        break;
+    default: /* The rest are reasons to act. */
+        buffer_add(&text, BYTES("waits"));
     }
     return finish(&text);
 }
@@ -178,7 +185,7 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
 {
     const struct demand *demand = &action->deployment->demand;
     const char *other = name_of(action->reason.other);
-    double unused_s = units_seconds(now_ns - units_min(now_ns, action->replica->used_ns));
+    double unused_s = units_seconds(units_less(now_ns, action->replica->used_ns));
 
     switch (action->reason.why) {
     case WHY_FIRST_REQUEST:
@@ -236,8 +243,11 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
     case WHY_REPLACED:
         buffer_add(text, BYTES("it is parked, and one is starting where there is room"));
         break;
-    default:
+    case WHY_CLOSED:
         buffer_add(text, BYTES("it will have no more requests"));
+        break;
+    default: /* The rest are reasons to wait. */
+        buffer_add(text, BYTES("no reason was given"));
     }
 }
 

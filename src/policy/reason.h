@@ -2,7 +2,7 @@
  * returns a string for the caller to free. */
 #pragma once
 
-#include "policy/planner.h"
+#include "policy/action.h"
 
 /* Such as "app1/SD waits for a seat: GPU 0 is held by app2/SD (2 replicas, pinned)". */
 char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reason reason);

@@ -1,8 +1,9 @@
 #include "policy/release.h"
 
 #include "policy/cost.h"
+#include "policy/planner.h"
 
-/* For a last replica that only its framework's own tasks, or its callers, are keeping. */
+/* For a replica that is no longer needed, and cannot go yet. */
 #define RECHECK_NS SECONDS(1)
 
 static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason,
@@ -24,6 +25,18 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
              (replica->running == least->running && replica->used_ns < least->used_ns)))
             least = replica;
     return least;
+}
+
+/* Replicas that are still coming cannot stand in for it yet. */
+static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
+{
+    const struct plan_deployment *deployment = awake->deployment;
+
+    if (deployment->counts[PLAN_AWAKE] <= needed)
+        return true;
+    return deployment->counts[PLAN_AWAKE] == 1 &&
+           (awake->running || plan_has_requests(deployment) ||
+            plan_busy_caller(deployment, BUSY_AT_ALL));
 }
 
 static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
@@ -51,9 +64,7 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
             plan_actions_again(actions, deployment->next_shrink_ns);
             break;
         }
-        if (!replica || (deployment->counts[PLAN_AWAKE] == 1 &&
-                         (replica->running || plan_has_requests(deployment) ||
-                          plan_busy_caller(deployment, BUSY_AT_ALL)))) {
+        if (!replica || is_relied_on(replica, present - surplus)) {
             plan_actions_again(actions, now_ns + RECHECK_NS);
             break;
         }
@@ -137,7 +148,7 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
                   struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
-    struct room_amount image = {0, (int64_t)(deployment->gpu_bytes * deployment->needs.gpus)};
+    struct room_amount image = {0, (int64_t)plan_parked_bytes(deployment)};
     bool parks = replica->state == PLAN_AWAKE && replica->promise != PROMISE_ALL &&
                  cost_favours_parking(deployment) &&
                  free_host_memory(room, image.bytes, yield_parked_worth(replica), false, actions);

@@ -1,7 +1,7 @@
 /* The half of a plan that makes replicas leave: unneeded ones, and the victims of claims. Pure. */
 #pragma once
 
-#include "policy/planner.h"
+#include "policy/action.h"
 #include "policy/room.h"
 
 /* Stops what the deployment no longer needs. It runs before the room is counted. */
@@ -16,6 +16,6 @@ void release_excess(struct room *room, struct plan_actions *actions);
 const struct plan_deployment *release_victims(struct room *room, const struct claim *claim,
                                               bool is_early, struct plan_actions *actions);
 
-/* Stops the deployment's longest-parked replica, if it has one. */
+/* Stops the deployment's longest-unused parked replica, if it has one. */
 void release_parked(struct room *room, struct plan_deployment *deployment,
                     struct plan_actions *actions);

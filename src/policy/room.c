@@ -66,7 +66,7 @@ void room_init(struct room *room, struct plan *plan, uint64_t now_ns)
                   (int64_t)plan_usable_bytes(&plan->gpus[i]));
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        uint32_t pinned = deployment->needs.is_pinned ? deployment->needs.scaling.min_replicas : 0;
+        uint32_t pinned = plan_pinned_count(deployment);
         deployment->assured = deployment->staying = plan_present(deployment);
         deployment->staying_awake = deployment->counts[PLAN_AWAKE];
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {

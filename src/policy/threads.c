@@ -1,6 +1,6 @@
 #include "policy/threads.h"
 
-void threads_share(struct threads_claim *claims, size_t count, double cores)
+void threads_share(struct threads_need *claims, size_t count, double cores)
 {
     double left = cores, sharers = 0;
 

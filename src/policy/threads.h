@@ -9,7 +9,7 @@
 
 #define THREADS_UNDECLARED (-1.0)
 
-struct threads_claim {
+struct threads_need {
     double cpus; /* For each replica, or THREADS_UNDECLARED. */
     uint32_t replicas;
     uint32_t threads; /* The answer: at least 1. */
@@ -17,4 +17,4 @@ struct threads_claim {
 
 /* A declared amount is granted, as far as the deployment's own replicas fit on `cores` together.
  * Replicas that declare nothing share equally what is left. */
-void threads_share(struct threads_claim *claims, size_t count, double cores);
+void threads_share(struct threads_need *claims, size_t count, double cores);

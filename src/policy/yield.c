@@ -30,7 +30,7 @@ uint64_t yield_parked_worth(const struct plan_replica *replica)
     const uint32_t *counts = replica->deployment->counts;
     uint64_t others = counts[PLAN_PARKED] + counts[PLAN_PARKING] - (replica->state == PLAN_PARKED);
 
-    return (UINT16_MAX - units_min(others, UINT16_MAX)) << 47 | replica->used_ns / MS(1);
+    return units_less(UINT16_MAX, others) << 47 | replica->used_ns / MS(1);
 }
 
 static uint64_t drain_ns(const struct plan_replica *replica)
@@ -70,7 +70,7 @@ uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began
 static struct yield later(const struct plan_deployment *holder, enum plan_why why, uint64_t due_ns,
                           uint64_t now_ns)
 {
-    uint64_t delay_ns = due_ns - units_min(due_ns, now_ns) + cost_leave_ns(holder);
+    uint64_t delay_ns = units_less(due_ns, now_ns) + cost_leave_ns(holder);
     return (struct yield){YIELD_LATER, why, delay_ns, due_ns};
 }
 

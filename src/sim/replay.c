@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "policy/fit.h"
+#include "policy/pressure.h"
 #include "policy/reason.h"
 
 #include <stdlib.h>
@@ -124,18 +125,10 @@ static void sum_up(struct replay *replay, uint32_t deployment_count)
     free(replay->next_wait);
 }
 
-static bool is_loading(const struct plan *plan)
-{
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (deployment->counts[PLAN_STARTING])
-            return true;
-    return false;
-}
-
 static void play(struct sim *sim, const struct trace *trace, struct sim_deployment **deployments)
 {
     sim_run_until(sim, 0);
-    while (is_loading(&sim->plan))
+    while (plan_is_anyone_starting(&sim->plan))
         sim_step(sim, NEVER);
 
     uint64_t origin_ns = sim->now_ns;
@@ -161,8 +154,10 @@ char *replay_run(const struct trace *trace, const struct replay_setup *setup,
     for (unsigned i = 0; i < setup->gpus; i++)
         sim->plan.gpus[i] = (struct plan_gpu){.number = i, .total_bytes = setup->gpu_bytes};
     sim->plan.can_park = setup->can_park;
-    if (setup->host_budget_bytes)
+    if (setup->host_budget_bytes) {
         sim->plan.host_budget_bytes = setup->host_budget_bytes;
+        sim->plan.host_overhead_bytes = setup->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
+    }
     for (uint32_t i = 0; i < trace->name_count; i++)
         deployments[i] = sim_add_deployment(sim, trace->names[i], &setup->model);
 

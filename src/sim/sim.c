@@ -1,6 +1,7 @@
 #include "sim/sim.h"
 
 #include "base/alloc.h"
+#include "policy/wake.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -95,7 +96,6 @@ static void note_demand(struct sim_deployment *deployment)
                                                    deployment->running, deployment->sim->now_ns);
 }
 
-/* The least busy, and of those the most recently used, so that the others can be released. */
 static struct sim_replica *find_taker(const struct sim_deployment *deployment)
 {
     const struct plan_replica *best = NULL;
@@ -103,8 +103,8 @@ static struct sim_replica *find_taker(const struct sim_deployment *deployment)
     LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
         if (replica->state != PLAN_AWAKE || replica->running >= deployment->model.slots)
             continue;
-        if (!best || replica->running < best->running ||
-            (replica->running == best->running && replica->used_ns > best->used_ns))
+        if (!best || wake_prefers(&(struct sleeper){0, replica->running, replica->used_ns},
+                                  &(struct sleeper){0, best->running, best->used_ns}))
             best = replica;
     }
     return best ? best->owner : NULL;

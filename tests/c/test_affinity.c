@@ -60,6 +60,18 @@ static void a_replica_forgets_the_key_that_it_used_least_recently(void **state)
     assert_int_equal(held.keys[1], 1);
 }
 
+static void beyond_the_most_that_are_remembered_a_key_counts_as_new(void **state)
+{
+    struct scene scene;
+
+    (void)state;
+    set_up(&scene);
+    for (uint64_t key = 1; key <= 257; key++)
+        affinity_note(&scene.held[0], key, AFFINITY_KEYS_MAX, 0);
+    assert_int_equal(ask(&scene, 2, 0), 1U << 0);
+    assert_int_equal(ask(&scene, 1, 0), 1U << 1);
+}
+
 static void it_gives_way_to_the_idle_and_later_to_the_busy(void **state)
 {
     struct scene scene;
@@ -122,6 +134,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(new_keys_are_spread_and_then_stay),
         cmocka_unit_test(a_replica_forgets_the_key_that_it_used_least_recently),
+        cmocka_unit_test(beyond_the_most_that_are_remembered_a_key_counts_as_new),
         cmocka_unit_test(it_gives_way_to_the_idle_and_later_to_the_busy),
         cmocka_unit_test(a_hot_key_gives_way_sooner_and_takes_no_other_along),
         SEEDED_TEST(someone_may_take_each_and_none_waits_long_beside_an_idle_replica),

@@ -264,6 +264,22 @@ static void any_symptoms_give_whole_findings_with_real_figures(void **state)
     }
 }
 
+static void the_limit_advised_for_a_leak_leaves_room_for_what_is_shared(void **state)
+{
+    struct symptoms it = healthy();
+    struct findings findings = {0};
+
+    (void)state;
+    serve(&it.footprint, 1, MIB(30));
+    serve(&it.footprint, 200, MIB(1));
+    it.footprint.normal_bytes = MIB(30);
+    it.shared_bytes = MIB(270);
+    it.group_size = 2;
+    findings_add(&findings, &it, NULL);
+    assert_non_null(strstr(findings.items[0].advice, "--max-memory 166MiB"));
+    findings_fini(&findings);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -280,6 +296,7 @@ int main(void)
         cmocka_unit_test(memory_that_has_stopped_rising_is_no_leak),
         cmocka_unit_test(a_loop_that_is_seldom_blocked_is_left_alone),
         SEEDED_TEST(any_symptoms_give_whole_findings_with_real_figures),
+        cmocka_unit_test(the_limit_advised_for_a_leak_leaves_room_for_what_is_shared),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

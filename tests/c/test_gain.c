@@ -33,10 +33,23 @@ static void a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes(
     assert_false(gain_is_flat(&it.gain));
 }
 
+static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void **state)
+{
+    struct saturated it = {0};
+
+    (void)state;
+    run(&it, 1, 100, 45);
+    run(&it, 2, 2, 70);
+    assert_false(gain_is_flat(&it.gain));
+    run(&it, 4, 4, 600);
+    assert_false(gain_is_flat(&it.gain));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes),
+        cmocka_unit_test(work_that_grew_heavier_as_the_count_did_is_not_held_against_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -84,6 +84,20 @@ static void a_process_is_measured_and_one_that_has_gone_is_zero(void **state)
     assert_int_equal(uses[1].pss_bytes + uses[1].private_bytes, 0);
 }
 
+static void with_no_rollup_its_mappings_are_summed(void **state)
+{
+    static const char mapping[] = "00400000-00500000 rw-p 00000000 00:00 0\nRss: 4096 kB\n"
+                                  "Pss: 3072 kB\nPrivate_Dirty: 1024 kB\nAnonymous: 2048 kB\n";
+    struct memory_use use = {PID + 1};
+
+    (void)state;
+    put("proc/8/smaps", "%s%s", mapping, mapping);
+    memory_survey_take(&(struct memory_survey){.uses = &use, .count = 1}, root);
+    assert_int_equal(use.resident_bytes, MIB(8));
+    assert_int_equal(use.pss_bytes, MIB(6));
+    assert_int_equal(use.private_bytes, MIB(2));
+}
+
 static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void **state)
 {
     (void)state;
@@ -181,6 +195,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         MADE_UP(a_process_is_measured_and_one_that_has_gone_is_zero),
+        MADE_UP(with_no_rollup_its_mappings_are_summed),
         MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),
         MADE_UP(a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine),
         MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),

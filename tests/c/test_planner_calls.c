@@ -145,6 +145,23 @@ static void a_caller_that_turns_out_not_to_fit_beside_its_callee_is_refused(void
     assert_int_equal(ended(caller, SIM_REFUSED), 1);
 }
 
+static void of_equal_shares_the_one_with_most_bytes_is_seated_first(void **state)
+{
+    static const char *const names[] = {"caller", "small", "large", "another"};
+    struct sim_deployment *all[COUNT_OF(names)];
+
+    (void)state;
+    add_gpus(2);
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        struct sim_model sized = model(0.25, 0, 1);
+        sized.gpu_bytes = sized.needs.gpu_bytes = i < 2 ? GIB(4) : GIB(12);
+        all[i] = deploy(names[i], sized);
+        if (i)
+            sim_add_call(all[0], all[i], true);
+    }
+    assert_float_equal(call(all[0]), 3, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -159,6 +176,7 @@ int main(void)
         EXAMPLE(a_callee_does_not_keep_room_from_the_one_that_would_free_its_seat),
         EXAMPLE(one_refusal_frees_callers_that_hold_the_room_of_each_others_callees),
         EXAMPLE(a_caller_that_turns_out_not_to_fit_beside_its_callee_is_refused),
+        EXAMPLE(of_equal_shares_the_one_with_most_bytes_is_seated_first),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -96,6 +96,7 @@ static struct sim_model make_model(struct world *world)
         needs->share = (uint32_t)PICK(world, PLAN_TOKEN_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
         if (needs->gpus > 1)
             needs->share = PLAN_WHOLE;
+        needs->is_token = needs->share == PLAN_TOKEN_SHARE;
         model.gpu_bytes = GIB(PICK(world, 1, 2, 4, 6, 10));
         needs->gpu_bytes = one_in(world, 4) ? model.gpu_bytes + MIB(500) : 0;
     }

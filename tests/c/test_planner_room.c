@@ -524,6 +524,62 @@ static void bytes_that_turn_out_not_to_fit_refuse_requests_with_the_reason(void 
     assert_told("guest cannot get a replica: GPU 0 is held by owner (1 replica, pinned)");
 }
 
+static void a_declared_hundredth_is_a_share_like_any_other(void **state)
+{
+    struct sim_model tiny = model(0.01, 1, 1);
+    struct sim_deployment *last = NULL;
+
+    (void)state;
+    add_gpus(1);
+    tiny.gpu_bytes = MIB(100);
+    for (int i = 0; i < 5; i++)
+        last = deploy("tiny", tiny);
+    pass(1);
+    assert_int_equal(count(last, PLAN_STARTING), 1);
+}
+
+static void a_refusal_for_host_memory_does_not_blame_the_gpu(void **state)
+{
+    struct sim_model large = model(0, 1, 1);
+
+    (void)state;
+    add_gpus(1);
+    machine.sim.plan.host_budget_bytes = GIB(4) + MIB(500);
+    struct sim_deployment *app = deploy("app", model(1, 0, 1));
+    call(app);
+    large.needs.is_pinned = true;
+    large.host_bytes = GIB(4);
+    deploy("large", large);
+    pass(7200);
+    send_requests(app, 1, 1);
+    pass(60);
+    assert_told("app cannot get a replica: a replica takes 1 GiB of host memory");
+}
+
+static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void **state)
+{
+    struct sim_model slow = model(1, 0, 1), large = model(0, 0, 1);
+
+    (void)state;
+    add_gpus(1);
+    machine.sim.plan.host_budget_bytes = GIB(7);
+    slow.load_ns = SECONDS(600);
+    slow.park_ns = SECONDS(50);
+    large.host_bytes = GIB(3);
+    large.needs.scaling.down_delay_ns = 0;
+    struct sim_deployment *cpu = deploy("cpu", large), *holder = deploy("holder", slow);
+    struct sim_deployment *other = deploy("other", model(1, 0, 1));
+    call(cpu);
+    call(holder);
+    pass(5);
+    send_requests(other, 1, 1);
+    pass(1);
+    assert_int_equal(count(holder, PLAN_PARKING), 1);
+    send_requests(cpu, 1, 1);
+    pass(120);
+    assert_int_equal(ended(cpu, SIM_ANSWERED), 2);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -562,6 +618,9 @@ int main(void)
         EXAMPLE(a_seat_that_pins_hold_for_good_is_an_error_at_start),
         EXAMPLE(a_caller_that_cannot_sit_beside_its_callee_is_an_error_at_start),
         EXAMPLE(bytes_that_turn_out_not_to_fit_refuse_requests_with_the_reason),
+        EXAMPLE(a_declared_hundredth_is_a_share_like_any_other),
+        EXAMPLE(a_refusal_for_host_memory_does_not_blame_the_gpu),
+        EXAMPLE(host_memory_that_a_parking_replica_holds_is_worth_waiting_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -311,6 +311,24 @@ static void the_look_back_period_is_how_long_a_burst_is_remembered(void **state)
     assert_false(grows_on_bursts(SCALING_MAX, 1, 2));
 }
 
+static void a_loaded_replica_is_not_stopped_for_one_that_is_still_loading(void **state)
+{
+    struct sim_model slow = model(0, 1, 2);
+
+    (void)state;
+    slow.load_ns = SECONDS(60);
+    slow.needs.scaling.up_delay_ns = SECONDS(1);
+    slow.needs.scaling.down_delay_ns = SECONDS(10);
+    struct sim_deployment *app = deploy("app", slow);
+    pass(70);
+    send_requests(app, 5, 1);
+    pass(40);
+    assert_int_equal(count(app, PLAN_STARTING), 1);
+    assert_float_equal(call(app), 0, 0);
+    pass(60);
+    assert_int_equal(present(app), 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -335,6 +353,7 @@ int main(void)
         EXAMPLE(a_downscale_delay_of_zero_still_lets_time_pass_between_steps),
         EXAMPLE(the_aggregation_function_says_which_dips_restart_the_upscale_delay),
         EXAMPLE(the_look_back_period_is_how_long_a_burst_is_remembered),
+        EXAMPLE(a_loaded_replica_is_not_stopped_for_one_that_is_still_loading),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

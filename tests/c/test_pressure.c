@@ -148,6 +148,19 @@ static void a_light_constructor_does_not_wait(void **state)
     assert_null(pressure_next_to_load(&machine->plan));
 }
 
+static void a_replica_that_is_still_loading_has_leaked_nothing(void **state)
+{
+    struct machine *machine = *state;
+    struct plan_replica *grown = start(machine, MIB(100));
+    struct plan_replica *loading = plan_add_replica(machine->deployment, 0, machine->now_ns);
+
+    serve(machine, grown, MIB(1100));
+    pressure_forget_growth(machine->deployment, MIB(100), 0);
+    look(machine, loading, MIB(100));
+    assert_int_equal(footprint_leaked_bytes(&grown->footprint), MIB(1000));
+    assert_int_equal(footprint_leaked_bytes(&loading->footprint), 0);
+}
+
 #define ON_A_MACHINE(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
 
 int main(void)
@@ -158,6 +171,7 @@ int main(void)
         ON_A_MACHINE(growth_is_forgotten_only_if_not_even_one_would_fit),
         ON_A_MACHINE(only_as_many_constructors_run_as_have_room_and_always_one),
         ON_A_MACHINE(a_light_constructor_does_not_wait),
+        ON_A_MACHINE(a_replica_that_is_still_loading_has_leaked_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -209,6 +209,19 @@ static void a_spared_job_leaves_the_deadline_to_the_next(void **state)
     assert_null(queue_oldest(&queue));
 }
 
+static void a_job_that_has_waited_elsewhere_keeps_its_deadline(void **state)
+{
+    struct queue queue;
+    struct job young = {0}, old = {0};
+
+    (void)state;
+    queue_init(&queue, WAITING_MAX, TIMEOUT_NS);
+    assert_int_equal(queue_push(&queue, &young, SLOTS, MS(5)), 0);
+    assert_int_equal(queue_push(&queue, &old, SLOTS, MS(1)), 0);
+    assert_ptr_equal(queue_oldest(&queue), &old);
+    assert_int_equal(queue_deadline_ns(&queue), MS(1) + TIMEOUT_NS);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -216,6 +229,7 @@ int main(void)
         cmocka_unit_test(with_no_room_to_wait_only_what_has_a_slot_is_taken),
         cmocka_unit_test(no_limit_and_no_timeout_do_not_wrap_round),
         cmocka_unit_test(a_spared_job_leaves_the_deadline_to_the_next),
+        cmocka_unit_test(a_job_that_has_waited_elsewhere_keeps_its_deadline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

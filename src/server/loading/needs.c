@@ -34,6 +34,7 @@ struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus
     } else if (declared < 0 && gpus->count && (spec->takes_any_gpu || spec->gpu_bytes)) {
         needs.gpus = 1;
         needs.share = PLAN_TOKEN_SHARE;
+        needs.is_token = true;
     }
     needs.gpu_bytes = needs.gpus ? times(spec->gpu_bytes, size) : 0;
     return needs;
@@ -85,6 +86,7 @@ void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
         plan->gpus[i].total_bytes = gpus->devices[i].total_bytes;
         plan->gpus[i].foreign_bytes = gpus->devices[i].foreign_bytes;
         plan->gpus[i].is_exclusive = gpus->devices[i].is_exclusive;
+        plan->gpus[i].is_silent = gpus->devices[i].fault;
     }
 }
 

@@ -19,13 +19,12 @@ static void note_loaded(const struct replica *replica, const struct memory_use *
 {
     struct deployment *deployment = replica->deployment;
     uint64_t *each_bytes = &deployment->planned->host_bytes;
-    uint64_t learnt_bytes =
-        deployment->loaded_bytes - units_min(deployment->loaded_bytes, use->private_bytes);
+    uint64_t learnt_bytes = units_less(deployment->loaded_bytes, use->private_bytes);
 
     LIST_EACH (earlier, &deployment->replicas, struct replica, link)
         if (earlier->generation < replica->generation)
             earlier->learnt_bytes += learnt_bytes;
-    *each_bytes -= units_min(*each_bytes, learnt_bytes);
+    *each_bytes = units_less(*each_bytes, learnt_bytes);
     deployment->loaded_bytes = use->private_bytes;
     deployment->planned->loading_extra_bytes = use->shed_bytes;
     deployment->measured_generation = replica->generation;
@@ -48,8 +47,8 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
         /* Shared memory that it began with may be weights that all map. What it adds is its own. */
         if (!replica->is_surveyed)
             replica->loaded_shmem_bytes = use->shmem_bytes;
-        uint64_t added_bytes =
-            use->shmem_bytes - units_min(use->shmem_bytes, replica->loaded_shmem_bytes);
+        uint64_t added_bytes = units_less(use->shmem_bytes, replica->loaded_shmem_bytes);
+        replica->shared_bytes = units_less(use->resident_bytes, use->private_bytes + added_bytes);
         watch_note_memory(replica, use->pss_bytes, use->private_bytes + added_bytes,
                           use->anonymous_bytes);
     }
