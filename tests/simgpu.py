@@ -55,7 +55,7 @@ def ruin_context():
 
 # The start of `struct machine`.
 _COUNTERS = struct.Struct("4Q")
-_PROCESS = struct.Struct("4i8Q")
+_PROCESS = struct.Struct("4i65Q")
 _PROCESSES_MAX = 128
 _CHECKPOINTED = 2
 
@@ -74,7 +74,8 @@ class SimulatedGpus:
     """Devices of the given sizes, which any process that is given `env` sees."""
 
     def __init__(self, mebibytes, **settings):
-        self._scratch = tempfile.TemporaryDirectory(prefix="simgpu-")
+        # A server that outlives this object may still be writing there.
+        self._scratch = tempfile.TemporaryDirectory(prefix="simgpu-", ignore_cleanup_errors=True)
         self._state = Path(self._scratch.name, "state")
         self._state.write_bytes(bytes(_COUNTERS.size + _PROCESSES_MAX * _PROCESS.size))
         self._foreigners = []
@@ -87,7 +88,7 @@ class SimulatedGpus:
 
     @staticmethod
     def uuid(device):
-        return f"GPU-5111c0d{device}-0000-4000-8000-000000000000"
+        return f"GPU-5111c0d{device % 10}-000{device // 10}-4000-8000-000000000000"
 
     def set(self, **settings):
         """Changes settings, such as `nvml="hangs"`, for running processes too."""

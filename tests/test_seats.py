@@ -35,7 +35,7 @@ def test_no_share_spans_devices_and_status_says_why_the_third_waits(project):
     assert len(machine.replicas("a")) == 2
     reason = "a/Model waits for a seat: GPU 0 is held by a/Model (1 replica); GPU 1 is held by"
     assert reason in project.hotdesk("status").stdout
-    assert reason in machine.server.log()
+    machine.server.wait_for_text(reason)
 
 
 def test_an_idle_replica_makes_way_for_a_larger_share(project):
@@ -257,3 +257,12 @@ def test_an_import_that_fails_for_want_of_a_driver_names_the_flag_too(project):
     said = project.refuse(target, env={"CUDA_VISIBLE_DEVICES": ""})
     assert "cannot open shared object file" in said
     assert "--no-gpu" in said
+
+
+def test_a_lost_gpu_is_not_blamed_on_other_programs(project):
+    gpus = SimulatedGpus([4096, 4096], nvml="ok")
+    machine = Machine(project, {"a": model(500, num_gpus=1, **IDLE)}, env=gpus.env)
+    gpus.set(nvml="lost")
+    machine.server.wait_for_log("GPU 1 gets no new replica until it answers again")
+    assert "GPU 1 does not answer" in project.hotdesk("status").stdout
+    assert machine.ask("a")["devices"] == gpus.uuid(0)

@@ -1,3 +1,4 @@
+/* The processors of this machine, or of this container. */
 #pragma once
 
 /* How many cores this process may keep busy: those that it may run on, or its cgroup's quota if

@@ -53,8 +53,8 @@ char *cuda_start(void)
 
     /* The library may have the calls and the kernel's side lack them. Asking about any process
      * tells, before a replica is drained to find it out. */
-    if (error ||
-        (can_park && api.cuCheckpointProcessGetState(getpid(), &state) == CU_ERROR_NOT_SUPPORTED))
+    if (!error && can_park &&
+        api.cuCheckpointProcessGetState(getpid(), &state) == CU_ERROR_NOT_SUPPORTED)
         can_park = false;
     return error;
 }

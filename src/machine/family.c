@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
+#include "machine/kernel_file.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -37,13 +38,11 @@ static FILE *open_in_proc(pid_t pid, const char *name)
 
 static bool read_kin(struct kin *kin)
 {
-    FILE *file = open_in_proc(kin->pid, "stat");
-    char text[256];
+    char folder[32], text[256];
 
-    if (!file)
+    snprintf(folder, sizeof folder, "/proc/%d", kin->pid);
+    if (!kernel_file_read(folder, "stat", text, sizeof text))
         return false;
-    text[fread(text, 1, sizeof text - 1, file)] = '\0';
-    fclose(file);
 
     /* "pid (name) state parent group", where the name may hold anything. */
     char *rest = strrchr(text, ')');

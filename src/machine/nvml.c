@@ -233,10 +233,11 @@ char *nvml_sample(struct nvml_device *device)
         if (before.free == after.free)
             break;
     }
-    if (code && code != ML_ERROR_GPU_IS_LOST)
+    device->is_lost = code == ML_ERROR_GPU_IS_LOST;
+    if (code)
         return failure("report on a GPU", code);
-    device->free_bytes = code ? 0 : before.free > after.free ? before.free : after.free;
-    keep_processes(device, list, code ? 0 : count);
+    device->free_bytes = before.free > after.free ? before.free : after.free;
+    keep_processes(device, list, count);
     sample_kernels(device);
     return NULL;
 }

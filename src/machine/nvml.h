@@ -28,6 +28,7 @@ struct nvml_device {
     const char *flaw; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
 
     /* As of nvml_sample(). */
+    bool is_lost; /* It failed, because it has fallen off its bus. */
     uint64_t free_bytes;
     struct nvml_process *processes;
     unsigned process_count; /* 0 also where the driver keeps no list. */
@@ -44,5 +45,4 @@ struct nvml {
 /* `nvml` starts zeroed. */
 char *nvml_start(struct nvml *nvml);
 
-/* A device that has fallen off its bus reads as full. */
 char *nvml_sample(struct nvml_device *device);

@@ -101,12 +101,14 @@ char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mas
     for (unsigned i = 0; !mask && i < nvml->count; i++)
         named.devices[named.count++] = &nvml->devices[i];
 
-    visible->count = 0;
+    *visible = (struct visible){0};
     for (unsigned i = 0; i < named.count; i++)
         if (!named.devices[i]->flaw)
             visible->devices[visible->count++] = named.devices[i];
-    if (named.count && !visible->count)
-        return alloc_format("GPU %u %s", named.devices[0]->number, named.devices[0]->flaw);
+        else if (!visible->flawed)
+            visible->flawed = named.devices[i];
+    if (visible->flawed && !visible->count)
+        return alloc_format("GPU %u %s", visible->flawed->number, visible->flawed->flaw);
     return absence;
 }
 

@@ -9,6 +9,7 @@
 struct visible {
     struct nvml_device *devices[NVML_DEVICES_MAX]; /* In the order named, and without flaws. */
     unsigned count;
+    const struct nvml_device *flawed; /* The first that was named and is left out; or NULL. */
 };
 
 /* `mask` and `order` are CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, or NULL. It may start CUDA,

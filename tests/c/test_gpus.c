@@ -128,12 +128,12 @@ static void on_done(struct gpu_tenant *tenant, const char *error)
     snprintf(toy->error, sizeof toy->error, "%s", error ? error : "");
 }
 
-typedef void operation(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+typedef void operation(struct gpu_tenant *tenant, gpu_done *done);
 
 static void begin(operation *operate, struct toy *toy)
 {
     toy->is_waiting = true;
-    operate(&gpus, &toy->tenant, on_done);
+    operate(&toy->tenant, on_done);
     assert_true(toy->is_waiting);
 }
 
@@ -176,7 +176,8 @@ static void admit(struct toy *toy, uint64_t gpu_mask)
 {
     if (!toy->pid)
         spawn_in(toy, 0);
-    gpus_admit(&gpus, &toy->tenant, toy->pid, gpu_mask);
+    gpus_admit(&gpus, &toy->tenant, gpu_mask);
+    gpus_identify(&toy->tenant, toy->pid);
     sample();
 }
 
@@ -499,6 +500,49 @@ static void a_lost_gpu_reads_as_full_and_the_others_carry_on(void **state)
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(4096));
 }
 
+static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
+{
+    (void)state;
+    look("4096,4096");
+    set("NVML", "sick");
+    start(a, 400);
+    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_SAYS(gpus.devices[1].fault, "report on a GPU");
+    assert_int_equal(gpus.devices[1].foreign_bytes, MIB(4096));
+
+    set("NVML", "ok");
+    sample();
+    assert_null(gpus.devices[1].fault);
+    assert_int_equal(gpus.devices[1].foreign_bytes, 0);
+}
+
+static void a_parker_that_could_not_start_is_tried_again(void **state)
+{
+    (void)state;
+    look("4096");
+    set("CHECKPOINT", "init-fails");
+    admit(a, 1);
+    RUN_UNTIL(gpus.has_told_of_parker);
+    set("CHECKPOINT", "ok");
+    load(a, 0, 400);
+    ASSERT_DONE(perform(gpus_measure, a));
+    ASSERT_DONE(perform(gpus_park, a));
+}
+
+static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
+{
+    (void)state;
+    look("4096");
+    start(a, 400);
+    gpus.parker.dying = DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
+    RUN_UNTIL(list_empty(&gpus.parker.calls));
+    driver_dismiss(&gpus.parker);
+    assert_int_equal(gpus.parker.dying, DRIVER_DYING_MAX + 1);
+    RUN_UNTIL(gpus.parker.dying == DRIVER_DYING_MAX);
+    ASSERT_SAYS(perform(gpus_park, a), "8 helpers are stuck");
+}
+
 #define SIMULATED(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
 
 int main(int argc, char **argv)
@@ -518,6 +562,9 @@ int main(int argc, char **argv)
         SIMULATED(a_hung_sampler_is_replaced),
         SIMULATED(helpers_that_die_are_replaced),
         SIMULATED(a_lost_gpu_reads_as_full_and_the_others_carry_on),
+        SIMULATED(a_gpu_that_fails_holds_up_no_other_and_may_recover),
+        SIMULATED(a_parker_that_could_not_start_is_tried_again),
+        SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
     };
 
     if (!strcmp(argv[0], KEEPER_NAME))

@@ -85,6 +85,8 @@ EXPORT int cuInit(unsigned flags)
         return INVALID_VALUE;
     if (cuda_pid)
         return check_ready();
+    if (machine_is("CHECKPOINT", "init-fails"))
+        return NO_DEVICE;
     read_visible_devices();
     if (!visible_count)
         return NO_DEVICE;

@@ -81,7 +81,8 @@ int machine_device_count(void)
 
 void machine_device_uuid(int device, char uuid[static UUID_BYTES])
 {
-    snprintf(uuid, UUID_BYTES, "GPU-5111c0d%c-0000-4000-8000-000000000000", '0' + device);
+    snprintf(uuid, UUID_BYTES, "GPU-5111c0d%c-000%c-4000-8000-000000000000", '0' + device % 10,
+             '0' + device / 10);
 }
 
 int machine_device_named(const char *prefix)

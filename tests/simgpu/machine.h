@@ -7,8 +7,8 @@
  * else from the variable SIMGPU_NAME. The first value is the default.
  *
  *   DEVICES     16384, or the MiB of each device, separated by commas
- *   CHECKPOINT  ok, unsupported, restore-fails, hangs
- *   NVML        ok, not-loaded, mismatch, hangs, fails, lost (the last device is)
+ *   CHECKPOINT  ok, unsupported, restore-fails, hangs, init-fails (cuInit does)
+ *   NVML        ok, not-loaded, mismatch, hangs, fails, lost or sick (the last device is)
  *   LIST        ok, unsupported, empty, zero, unknown (the last two are about sizes)
  *   KERNELS     ok, device-only (no figure for each process), unsupported
  *   PID_OFFSET  0, or what is added to each pid that NVML lists, as in a container
@@ -22,7 +22,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #define MIB (UINT64_C(1) << 20)
 
-enum { DEVICES_MAX = 8, PROCESSES_MAX = 128, KERNELS_MAX = 2048, UUID_BYTES = 41 };
+enum { DEVICES_MAX = 65, PROCESSES_MAX = 128, KERNELS_MAX = 2048, UUID_BYTES = 41 };
 
 enum state { RUNNING, LOCKED, CHECKPOINTED };
 

@@ -64,6 +64,8 @@ static int check(intptr_t handle)
         return INVALID_ARGUMENT;
     if (handle == count && machine_is("NVML", "lost"))
         return GPU_IS_LOST;
+    if (handle == count && machine_is("NVML", "sick"))
+        return UNKNOWN;
     return machine_is("NVML", "fails") ? UNKNOWN : OK;
 }
 

@@ -56,11 +56,28 @@ static void set_timer(struct driver *driver)
         uv_timer_stop(&driver->timer);
 }
 
+static void on_last_words(void *owner, const char *op, json_t *message)
+{
+    (void)owner, (void)op, (void)message;
+}
+
+static void on_died(void *owner, const char *how)
+{
+    (void)how;
+    ((struct driver *)owner)->dying--;
+}
+
 static void free_if_unused(struct driver_helper *helper)
 {
+    static const struct process_events dying = {on_last_words, NULL, on_died};
+
     if (helper->call_count || helper == helper->driver->helper)
         return;
-    process_abandon(helper->process);
+    if (helper->process) {
+        helper->driver->dying++;
+        process_adopt(helper->process, &dying, helper->driver);
+        process_kill(helper->process);
+    }
     free(helper->loss);
     free(helper);
 }
@@ -140,10 +157,16 @@ static struct driver_helper *start_helper(struct driver *driver)
     static const struct process_events events = {on_control, NULL, on_helper_exit};
     struct driver_helper *helper = alloc_zeroed(1, sizeof *helper);
 
-    /* To the keeper, that path is this very build, even if the package has since been replaced. */
-    json_t *argv = json_pack("[sss]", "/proc/self/exe", DRIVER_HELPER_NAME, driver->role);
     helper->driver = driver;
     helper->started_ns = uv_hrtime();
+    if (driver->dying >= DRIVER_DYING_MAX) {
+        helper->loss = alloc_format("%u helpers are stuck in the NVIDIA driver, and cannot be "
+                                    "killed. See dmesg; the machine may need a restart",
+                                    driver->dying);
+        return helper;
+    }
+    /* To the keeper, that path is this very build, even if the package has since been replaced. */
+    json_t *argv = json_pack("[sss]", "/proc/self/exe", DRIVER_HELPER_NAME, driver->role);
     helper->process = process_spawn(driver->processes, argv, NULL);
     if (helper->process)
         process_adopt(helper->process, &events, helper);

@@ -11,10 +11,14 @@
 /* For a helper to load its library. Without persistence mode that takes seconds for each GPU. */
 #define DRIVER_START_NS SECONDS(30)
 
+/* A process that is stuck inside the driver outlasts SIGKILL. With this many, no more start. */
+enum { DRIVER_DYING_MAX = 8 };
+
 struct driver {
     struct processes *processes;
     const char *role;
     struct driver_helper *helper; /* The one that takes new calls, or NULL. */
+    unsigned dying;               /* Helpers that were killed, and have yet to exit. */
     struct list calls;
     json_int_t last_id;
     uv_timer_t timer;

@@ -29,18 +29,25 @@ static void say(json_t *message)
     json_decref(message);
 }
 
+/* Takes `error`, which may quote a path, and so need not be UTF-8. */
+static json_t *as_text(char *error)
+{
+    for (char *at = error; *at; at++)
+        if (*at < ' ' || *at > '~')
+            *at = '?';
+    json_t *text = json_string(error);
+    free(error);
+    return text;
+}
+
 /* Takes `order`, and `error`, which may be NULL. What is to be said is already in `order`. */
 static void answer(json_t *order, char *error)
 {
     json_object_set_new(order, "op", json_string("answer"));
     json_object_set_new(order, "can_park", json_boolean(cuda_can_park()));
-    if (error) {
-        for (char *at = error; *at; at++) /* It may quote a path, which need not be UTF-8. */
-            if (*at < ' ' || *at > '~')
-                *at = '?';
-        json_object_set_new(order, "error", json_string(error));
-    }
-    free(error);
+    json_object_set_new(order, "has_started", json_boolean(!start_error));
+    if (error)
+        json_object_set_new(order, "error", as_text(error));
     say(order);
 }
 
@@ -52,7 +59,7 @@ static bool is_op(json_t *order, const char *op)
 
 /* ---- The sampler ---- */
 
-static char *look(json_t *gpus)
+static char *look(json_t *order, json_t *gpus)
 {
     struct visible visible = {0};
     char *absence = cuda_load();
@@ -67,23 +74,26 @@ static char *look(json_t *gpus)
                                               (json_int_t)device->total_bytes, "exclusive",
                                               device->is_exclusive));
     }
+    if (visible.flawed)
+        json_object_set_new(
+            order, "left_out",
+            json_sprintf("GPU %u %s", visible.flawed->number, visible.flawed->flaw));
     return absence;
 }
 
-static char *sample(const char *uuid, json_t *gpus)
+/* Returns whether it failed in a way that a fresh helper might not. */
+static bool sample(const char *uuid, json_t *gpus)
 {
     struct nvml_device *device = NULL;
 
     for (unsigned i = 0; uuid && i < nvml.count; i++)
         if (!strcmp(nvml.devices[i].uuid, uuid))
             device = &nvml.devices[i];
-    if (!device) { /* It was lost before this helper started, and reads as full. */
-        json_array_append_new(gpus, json_pack("{si s[]}", "free", 0, "processes"));
-        return NULL;
+    char *fault = device ? nvml_sample(device) : alloc_string("the NVIDIA driver has lost it");
+    if (fault) {
+        json_array_append_new(gpus, json_pack("{so}", "fault", as_text(fault)));
+        return device && !device->is_lost;
     }
-    char *error = nvml_sample(device);
-    if (error)
-        return error;
 
     json_t *processes = json_array();
     for (unsigned i = 0; i < device->process_count; i++) {
@@ -95,16 +105,19 @@ static char *sample(const char *uuid, json_t *gpus)
     json_array_append_new(gpus, json_pack("{sI si sb so}", "free", (json_int_t)device->free_bytes,
                                           "busy", device->busy_percent, "knows_whose",
                                           device->knows_whose, "processes", processes));
-    return NULL;
+    return false;
 }
 
 static void obey_as_sampler(json_t *order)
 {
     json_t *gpus = json_array(), *uuids = json_object_get(order, "uuids");
-    char *error = is_op(order, "look") ? look(gpus) : NULL;
+    char *error = is_op(order, "look") ? look(order, gpus) : NULL;
+    size_t failures = 0;
 
-    for (size_t i = 0; !error && i < json_array_size(uuids); i++)
-        error = sample(json_string_value(json_array_get(uuids, i)), gpus);
+    for (size_t i = 0; i < json_array_size(uuids); i++)
+        failures += sample(json_string_value(json_array_get(uuids, i)), gpus);
+    if (failures && failures == json_array_size(uuids))
+        json_object_set(order, "error", json_object_get(json_array_get(gpus, 0), "fault"));
     json_object_set_new(order, "gpus", gpus);
     answer(order, error);
 }

@@ -1,8 +1,8 @@
 #include "server/gpu/gpu_load.h"
 
-#include <stdbool.h>
+#include "server/gpu/driver_helper.h"
 
-enum { ROW_PID, ROW_GROUP, ROW_BYTES, ROW_BUSY };
+#include <stdbool.h>
 
 void gpu_load_read(struct gpu_load *load, json_t *report, uint64_t now_ns)
 {
@@ -32,11 +32,11 @@ double gpu_load_of(const struct gpu_load *load, pid_t pid)
     if (!json_is_true(json_object_get(load->report, "knows_whose")))
         return -1;
     json_array_foreach (json_object_get(load->report, "processes"), index, row) {
-        json_int_t group = json_integer_value(json_array_get(row, ROW_GROUP));
-        double share = json_number_value(json_array_get(row, ROW_BUSY)) / 100;
+        json_int_t group = json_integer_value(json_array_get(row, DRIVER_ROW_GROUP));
+        double share = json_number_value(json_array_get(row, DRIVER_ROW_BUSY)) / 100;
         if (!group) {
             strangers += share;
-        } else if (group == pid || json_integer_value(json_array_get(row, ROW_PID)) == pid) {
+        } else if (group == pid || json_integer_value(json_array_get(row, DRIVER_ROW_PID)) == pid) {
             is_listed = true;
             own += share;
         }

@@ -1,8 +1,8 @@
 /* The machine's GPUs, and our replicas' use of them, as the driver tells it.
  *
  * Driver calls can hang, so they run in helper processes that can be killed, and every operation
- * here ends by a deadline. No callback runs before the call that asked for it has returned. Its
- * memory must outlive the loop. */
+ * here ends by a deadline. No callback runs before the call that asked for it has returned. A
+ * `struct gpus` must outlive the loop. */
 #pragma once
 
 #include "policy/ledger.h"
@@ -16,6 +16,7 @@ struct gpu {
     uint64_t total_bytes, free_bytes;
     uint64_t foreign_bytes; /* In use, but by no tenant. */
     bool is_exclusive;
+    char *fault; /* Why the driver has no figures for it, if so. It then reads as full. */
     struct gpu_load load;
 
     struct ledger ledger; /* Private. */
@@ -76,7 +77,7 @@ struct gpus {
     uint64_t sampled_ns;
     struct backoff backoff; /* Paces samples while they fail. */
     bool is_failing;        /* The last sample did. */
-    bool follows_gap, is_watched, is_closed;
+    bool follows_gap, is_watched, is_closed, has_told_of_parker;
 };
 
 /* Starts the first look. Set `on_sample` afterwards, and check `is_known` before the loop sleeps.
@@ -86,9 +87,9 @@ void gpus_init(struct gpus *gpus, struct processes *processes);
 /* Forgets every tenant, and calls nothing back. */
 void gpus_fini(struct gpus *gpus);
 
-/* Call it before the process can have touched a GPU, if possible. If `pid` is not known yet, give 0
- * and identify it later. */
-void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, pid_t pid, uint64_t gpu_mask);
+/* Call it before the process can have touched a GPU, if possible, and identify it once its pid
+ * is known. */
+void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask);
 void gpus_identify(struct gpu_tenant *tenant, pid_t pid);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
@@ -102,18 +103,18 @@ void gpus_watch(struct gpus *gpus);
 /* A tenant has one of these under way at a time, except that a release supersedes any other. */
 
 /* Brings `bytes` and the devices' figures up to date. */
-void gpus_measure(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+void gpus_measure(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Moves its device memory to the host, and succeeds once the driver says that the memory is free.
  * After an error in this or in a wake, the process is fit only to be killed. */
-void gpus_park(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+void gpus_park(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Moves it back. One failed restore ruins a process, so this first makes sure of the room. */
-void gpus_wake(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+void gpus_wake(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Its process has exited. Once the driver says that its memory is free, or has taken too long to,
  * the tenant is forgotten, and `done` may free it. */
-void gpus_release(struct gpus *gpus, struct gpu_tenant *tenant, gpu_done *done);
+void gpus_release(struct gpu_tenant *tenant, gpu_done *done);
 
 /* What it has now, on all its GPUs together: 0 before it is admitted, and while it is parked. */
 uint64_t gpus_held_bytes(const struct gpu_tenant *tenant);

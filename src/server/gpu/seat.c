@@ -18,7 +18,7 @@ void seat_admit(struct replica *replica)
 {
     replica->is_tenant = replica->planned->gpu_mask;
     if (replica->is_tenant)
-        gpus_admit(gpus_of(replica), &replica->tenant, 0, replica->planned->gpu_mask);
+        gpus_admit(gpus_of(replica), &replica->tenant, replica->planned->gpu_mask);
 }
 
 void seat_identify(struct replica *replica)
@@ -61,7 +61,7 @@ static void checkpoint_if_ready(struct replica *replica)
 {
     if (replica->state == PLAN_PARKING && replica->has_rested && !replica->is_measuring) {
         replica->since_ns = uv_hrtime();
-        gpus_park(gpus_of(replica), &replica->tenant, on_parked);
+        gpus_park(&replica->tenant, on_parked);
     }
 }
 
@@ -97,7 +97,7 @@ void seat_measure(struct replica *replica)
 {
     replica->is_measuring = replica->is_tenant;
     if (replica->is_tenant)
-        gpus_measure(gpus_of(replica), &replica->tenant, on_measured);
+        gpus_measure(&replica->tenant, on_measured);
 }
 
 uint64_t seat_settle_bytes(struct replica *replica)
@@ -133,7 +133,7 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
         give_up(replica, "woken", error);
     } else if (replica->state == PLAN_WAKING) {
         replica->has_rested = false;
-        if (!replica->is_held)
+        if (!replica->awaits_admission)
             members_open(replica);
         members_tell(replica, json_pack("{ss}", "op", "resume"));
         uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
@@ -143,7 +143,7 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
 void seat_wake(struct replica *replica)
 {
     replica_follow_plan(replica);
-    gpus_wake(gpus_of(replica), &replica->tenant, on_restored);
+    gpus_wake(&replica->tenant, on_restored);
 }
 
 /* ---- Leaving ---- */
@@ -158,7 +158,7 @@ static void on_released(struct gpu_tenant *tenant, const char *error)
 void seat_release(struct replica *replica)
 {
     if (replica->is_tenant)
-        gpus_release(gpus_of(replica), &replica->tenant, on_released);
+        gpus_release(&replica->tenant, on_released);
     else
         replica_free(replica);
 }
