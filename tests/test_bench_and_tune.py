@@ -142,3 +142,9 @@ def test_tune_tries_a_file_that_is_being_served_with_a_short_queue(project):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["trials"][0]["requests_per_s"] > 0
     assert server.deployment()["requests"] == 0
+
+
+def test_bench_encodes_the_route_that_it_chooses(project, puppet):
+    puppet.serve("--route-prefix", "/my model?")
+    done = project.hotdesk("bench", "--step", "0.1", "--max-clients", "1")
+    assert done.returncode == 0, done.stderr

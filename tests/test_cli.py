@@ -2,12 +2,14 @@
 
 import json
 import re
+import signal
 import socket
 import stat
+import subprocess
 from importlib import metadata
 
 import pytest
-from harness import request
+from harness import HOTDESK, free_port, request
 from puppet import TARGET
 
 
@@ -224,3 +226,28 @@ def test_the_admin_port_is_read_only_and_serves_no_app(puppet):
     server = puppet.serve()
     assert request(server.admin_port, "POST", "/status", b"{}").status == 405
     assert request(server.admin_port, "GET", "/pid").status == 404
+
+
+def test_a_server_that_does_not_answer_is_not_mistaken_for_none(project, puppet):
+    hung, healthy = puppet.serve(), puppet.serve()
+    hung.process.send_signal(signal.SIGSTOP)
+    try:
+        done = project.hotdesk("stop")
+    finally:
+        hung.process.send_signal(signal.SIGCONT)
+    assert done.returncode == 1 and f"pid {hung.process.pid} does not answer" in done.stderr
+    assert healthy.get("/pid").status == 200
+
+
+def test_output_that_cannot_be_written_is_a_failure(project):
+    with open("/dev/full", "w") as full:
+        command = [HOTDESK, "simulate", "--seed", "1", "--hours", "0.1", "--gpus", "8"]
+        done = subprocess.run(command, env=project.env, stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1 and b"cannot write the output" in done.stderr
+
+
+def test_the_admin_port_cannot_be_the_public_one(project, puppet):
+    port = str(free_port())
+    done = project.hotdesk("run", *TARGET, "--port", port, "--admin-port", port)
+    assert done.returncode == 1 and "--admin-port" in done.stderr
+    assert not puppet.pids("imported")

@@ -140,7 +140,7 @@ def test_ctrl_c_is_the_scripts_to_catch(project):
     server.wait_for_log("waiting")
     os.killpg(server.process.pid, signal.SIGINT)
     assert server.process.wait(PATIENCE_S) == 130
-    assert "last hello" in server.log()
+    server.wait_for_text("last hello")
     assert not project.pids()
 
 
@@ -155,7 +155,7 @@ def test_a_blocking_run_is_interrupted_quietly_and_can_still_clean_up(project):
     )
     server.wait_for_log("buffered until it blocks")
     assert server.stop(signal.SIGINT) == 0
-    assert "last hello" in server.log()
+    server.wait_for_text("last hello")
     assert "Traceback" not in server.log()
 
 
@@ -492,6 +492,9 @@ def test_a_script_can_call_a_running_server_and_changes_it_only_by_deploy(projec
     assert f"b is added, at http://127.0.0.1:{server.port}/b" in done.stderr
     assert "--replicas does not go" in project.hotdesk("deploy", "main.py", "--replicas=2").stderr
     assert [server.get(path).text for path in ("/", "/b")] == ["first", "second"]
+
+    write_script(project, "print(sys.argv[1:])")
+    assert "['--host', 'db']" in project.hotdesk("deploy", "main.py", "--", "--host", "db").stdout
 
     write_script(project, "serve.run(Model.bind(os.urandom(1 << 20)))")
     assert "Have the constructor load what is large" in project.hotdesk("deploy", "main.py").stderr

@@ -34,3 +34,14 @@ struct bytes url_decode(struct bytes text, struct buffer *scratch)
     }
     return buffer_bytes(scratch);
 }
+
+void url_encode_path(struct buffer *out, struct bytes path)
+{
+    for (size_t i = 0; i < path.size; i++) {
+        unsigned char byte = (unsigned char)path.data[i];
+        if (byte <= ' ' || byte > '~' || strchr("\"#%<>?", byte))
+            buffer_add_format(out, "%%%02X", byte);
+        else
+            buffer_add(out, BYTES_OF(path.data[i]));
+    }
+}

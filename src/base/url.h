@@ -9,3 +9,6 @@ void url_split(struct bytes target, struct bytes *path, struct bytes *query);
 /* Undoes percent-encoding, and leaves a stray '%' as it is. The result is `text` itself if there
  * is nothing to undo, and otherwise lies in `scratch`. */
 struct bytes url_decode(struct bytes text, struct buffer *scratch);
+
+/* Adds what url_decode() would turn back into `path`. */
+void url_encode_path(struct buffer *out, struct bytes path);

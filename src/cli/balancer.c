@@ -107,12 +107,11 @@ static void parse(struct haproxy_fleet *fleet, struct settings *settings, int co
          "the DNS server to ask (those of /etc/resolv.conf)"},
     };
     /* clang-format on */
-    target_parse_with(
-        settings, usage.command,
-        "Prints an HAProxy config for several nodes that each run `hotdesk run TARGET\n"
-        "--agent-port N`. It imports TARGET to learn its apps and routes, so give it the\n"
-        "nodes' flags too.",
-        flags, COUNT_OF(flags), count, words);
+    target_parse(settings, usage.command,
+                 "Prints an HAProxy config for several nodes that each run `hotdesk run TARGET\n"
+                 "--agent-port N`. It imports TARGET to learn its apps and routes, so give it the\n"
+                 "nodes' flags too.",
+                 flags, COUNT_OF(flags), count, words);
 
     if (!listen)
         flags_refuse(&usage, "say where HAProxy listens, as in --listen 0.0.0.0:8080");

@@ -7,6 +7,7 @@
 #include "cli/explanation.h"
 #include "cli/field.h"
 #include "policy/knee.h"
+#include "server/loading/settings.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -20,14 +21,10 @@ struct bench {
     bool as_json;
     struct sample sample;
 
+    bool has_lost_server;
     json_t *steps;           /* As --json prints them. */
     double rates[STEPS_MAX]; /* 0 where requests failed, which is no knee. */
 };
-
-static double number(json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
-}
 
 /* Leaves out the deployments that the sample never reached. Returns the replicas of the rest. */
 static json_int_t keep_those_reached(json_t *explanation)
@@ -48,8 +45,9 @@ static json_int_t keep_those_reached(json_t *explanation)
 static void print_step(json_t *step)
 {
     printf("%7lld  %10.1f  %9s  %9s  %8lld  %6lld\n", field_integer(step, "clients"),
-           number(step, "requests_per_s"), units_show_seconds(number(step, "p50_s")).text,
-           units_show_seconds(number(step, "p99_s")).text, field_integer(step, "replicas"),
+           field_number(step, "requests_per_s"),
+           units_show_seconds(field_number(step, "p50_s")).text,
+           units_show_seconds(field_number(step, "p99_s")).text, field_integer(step, "replicas"),
            field_integer(step, "failures"));
     fflush(stdout);
 }
@@ -59,8 +57,8 @@ static bool take_step(struct bench *bench, unsigned clients)
 {
     struct crowd_order order = {clients, units_ns(bench->step_s), PATIENCE_NS};
     struct crowd_result result = crowd_send(&bench->sample, &order);
-    char *target = alloc_format("/explain?window=%g", fmax(1, bench->step_s));
-    json_t *explanation = client_get(bench->port, target);
+    char *route = alloc_format("/explain?window=%g", fmax(1, bench->step_s));
+    json_t *explanation = client_get(bench->port, route);
     json_int_t replicas = keep_those_reached(explanation);
     json_t *step =
         json_pack("{si sf sf sf sI sI so?}", "clients", clients, "requests_per_s", result.rate,
@@ -68,19 +66,20 @@ static bool take_step(struct bench *bench, unsigned clients)
                   units_seconds(histogram_quantile_ns(&result.latency, 0.99)), "replicas", replicas,
                   "failures", (json_int_t)result.failures, "explain", explanation);
 
-    free(target);
+    free(route);
     bench->rates[json_array_size(bench->steps)] = result.failures ? 0 : result.rate;
     json_array_append_new(bench->steps, step);
     if (!bench->as_json)
         print_step(step);
     if (result.failures)
         log_warning("stopping, since requests fail. The first: %s", result.first_failure);
+    bench->has_lost_server = !explanation;
     return explanation && !result.failures;
 }
 
 static bool has_replica_starting(double port)
 {
-    json_t *status = client_find_server(port), *app, *deployment, *replica;
+    json_t *status = client_get(port, "/status"), *app, *deployment, *replica;
     size_t apps, deployments, replicas;
     bool found = false;
 
@@ -119,8 +118,8 @@ static void print_knee(json_t *step, json_t *last)
         beyond = " With more clients, requests come to fail.";
     }
     printf("\n%s %lld client%s: %.1f requests/s, with a p99 of %s.%s\n\n", lead, clients,
-           clients == 1 ? "" : "s", number(step, "requests_per_s"),
-           units_show_seconds(number(step, "p99_s")).text, beyond);
+           units_plural((uint64_t)clients), field_number(step, "requests_per_s"),
+           units_show_seconds(field_number(step, "p99_s")).text, beyond);
     explanation_print_times(explanation);
     explanation_print_findings(explanation);
 }
@@ -156,7 +155,7 @@ static void report(const struct bench *bench)
 /* One request, which also wakes the app. */
 static bool is_answered(struct bench *bench)
 {
-    json_t *status = client_find_server(bench->port);
+    json_t *status = client_get(bench->port, "/status");
     bool is_aimed = status && sample_aim(&bench->sample, status);
 
     bench->port = (double)field_integer(status, "port");
@@ -178,7 +177,7 @@ int command_bench(int count, char **words)
     const struct flag flags[] = {
         SAMPLE_FLAGS(bench.sample),
         {FLAG_HEADING, .help = "Flags"},
-        {FLAG_INTEGER, "--port", "N", &bench.port, "which server, if you have several", 1, 65535},
+        CLIENT_PORT_FLAG(bench.port),
         {FLAG_NUMBER, "--step", "SECONDS", &bench.step_s, "for each number of clients (3)", 0.1,
          300},
         {FLAG_INTEGER, "--max-clients", "N", &bench.clients_max, "go no higher (256)", 1,
@@ -196,14 +195,15 @@ int command_bench(int count, char **words)
         flags_refuse(&usage, "bench loads your running server, so it takes only flags, not \"%s\"",
                      words[0]);
     sample_read(&bench.sample, &usage);
-    bench.step_s = bench.step_s < 0 ? 3 : bench.step_s;
-    bench.clients_max = bench.clients_max < 0 ? 256 : bench.clients_max;
+    bench.step_s = setting_or(bench.step_s, 3);
+    bench.clients_max = setting_or(bench.clients_max, 256);
     bench.steps = json_array();
 
     bool works = is_answered(&bench);
     if (works) {
         climb(&bench);
         report(&bench);
+        works = !bench.has_lost_server;
     }
     json_decref(bench.steps);
     sample_fini(&bench.sample);

@@ -145,7 +145,7 @@ int command_check(int count, char **words)
         &settings, "check",
         "Reads TARGET, imports its code, and prints what `hotdesk run` would start. It runs\n"
         "no constructor and opens no port.",
-        &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, count, words);
+        &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, 1, count, words);
 
     int status = preview(&settings, print, &as_json);
     json_decref(settings.arguments);

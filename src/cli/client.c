@@ -15,9 +15,9 @@
 
 enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20, EXIT_POLL_US = 10000 };
 
-static json_t *read_json(int fd, const char *target)
+static json_t *read_json(int fd, const char *route)
 {
-    char *request = alloc_format("GET %s HTTP/1.0\r\n\r\n", target);
+    char *request = alloc_format("GET %s HTTP/1.0\r\n\r\n", route);
     struct buffer reply = {0};
 
     ssize_t got = send(fd, request, strlen(request), MSG_NOSIGNAL);
@@ -51,7 +51,8 @@ static int connect_to(const char *path, time_t patience_s)
     return -1;
 }
 
-static json_t *ask(const char *folder, const char *name, const char *target)
+/* Returns NULL if no server is there, and JSON's null if one is there and does not answer. */
+static json_t *ask(const char *folder, const char *name, const char *route)
 {
     char *path = alloc_format("%s/%s", folder, name);
     int fd = connect_to(path, PATIENCE_S);
@@ -59,11 +60,12 @@ static json_t *ask(const char *folder, const char *name, const char *target)
     free(path);
     if (fd < 0)
         return NULL;
-    json_t *answer = read_json(fd, target);
+    json_t *answer = read_json(fd, route);
     if (!answer)
-        log_warning("the server with pid %ld does not answer", strtol(name, NULL, 10));
+        log_warning("the server with pid %ld does not answer. If it has hung, `kill` ends it",
+                    strtol(name, NULL, 10));
     close(fd);
-    return answer;
+    return answer ? answer : json_null();
 }
 
 /* Each server's /status, by the name of its socket. A `pid` other than 0 picks one. */
@@ -88,9 +90,13 @@ static const char *choose(json_t *servers, double port)
     const char *name, *found = NULL;
     json_t *server;
     struct buffer list = {0};
-    size_t matches = 0;
+    size_t matches = 0, silent = 0;
 
     json_object_foreach (servers, name, server) {
+        if (json_is_null(server)) {
+            silent++;
+            continue;
+        }
         json_int_t its_port = json_integer_value(json_object_get(server, "port"));
         const char *target = json_string_value(json_object_get(server, "target"));
         buffer_add_format(&list, "\n  --port %lld  %s", its_port, target ? target : "");
@@ -99,8 +105,12 @@ static const char *choose(json_t *servers, double port)
             matches++;
         }
     }
+    if (port < 0) /* The user may well mean one of those. */
+        matches += silent;
     if (!json_object_size(servers))
         log_error("you have no server running. Start one with `hotdesk run`");
+    else if (silent == json_object_size(servers))
+        log_error("no server of yours answers");
     else if (matches != 1)
         log_error("%s. Choose one:%.*s",
                   matches ? "several servers are running" : "no server of yours is on that port",
@@ -109,24 +119,19 @@ static const char *choose(json_t *servers, double port)
     return matches == 1 ? found : NULL;
 }
 
-json_t *client_get(double port, const char *target)
+json_t *client_get(double port, const char *route)
 {
     char *folder = rendezvous_folder();
     json_t *servers = ask_all(folder, 0), *answer = NULL;
     const char *name = choose(servers, port);
 
-    if (name && !strcmp(target, "/status"))
+    if (name && !strcmp(route, "/status"))
         answer = json_incref(json_object_get(servers, name));
     else if (name)
-        answer = ask(folder, name, target);
+        answer = ask(folder, name, route);
     json_decref(servers);
     free(folder);
-    return answer;
-}
-
-json_t *client_find_server(double port)
-{
-    return client_get(port, "/status");
+    return json_is_null(answer) ? NULL : answer;
 }
 
 json_t *client_peek(const char *folder, pid_t pid)
@@ -135,7 +140,7 @@ json_t *client_peek(const char *folder, pid_t pid)
     json_t *status = json_incref(json_object_iter_value(json_object_iter(servers)));
 
     json_decref(servers);
-    return status;
+    return json_is_null(status) ? NULL : status;
 }
 
 char *client_find_socket(double port)

@@ -4,18 +4,17 @@
 #include <jansson.h>
 #include <sys/types.h>
 
-/* Returns the /status of the only server, or of the one on `port` if that is not negative. Returns
- * NULL after logging why there is no such server. */
-json_t *client_find_server(double port);
+/* A row of a command's flags. */
+#define CLIENT_PORT_FLAG(port)                                                                     \
+    {FLAG_INTEGER, "--port", "N", &(port), "which server, if you have several", 1, 65535}
 
-/* The same for another route of that server, such as "/explain". */
-json_t *client_get(double port, const char *target);
+/* These ask the only server, or the one on `port` if that is not negative. They return NULL after
+ * logging why there is no such server. The caller frees the socket's path. */
+json_t *client_get(double port, const char *route);
+char *client_find_socket(double port);
 
 /* The /status of the server `pid`, whose socket is in `folder`; or else NULL, which is no error. */
 json_t *client_peek(const char *folder, pid_t pid);
-
-/* Returns the path of that server's socket, for the caller to free. */
-char *client_find_socket(double port);
 
 /* Posts `order` to a route of src/server/ports/control.h, and prints the server's notes and
  * warnings as they come. Returns the answer, or NULL after logging the error. */

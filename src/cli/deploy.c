@@ -54,11 +54,11 @@ int command_deploy(int count, char **words)
     double port;
     const struct flag extras[] = {
         {FLAG_HEADING, .help = "The update"},
-        {FLAG_INTEGER, "--port", "N", &port, "which server, if you have several", 1, 65535},
+        CLIENT_PORT_FLAG(port),
         {FLAG_SWITCH, "--restart", NULL, &restarts, "replace even apps that have not changed"},
     };
 
-    target_parse_with(
+    target_parse(
         &settings, "deploy",
         "Adds the apps of TARGET to your running server, or updates those of the same name. New\n"
         "code starts beside the old and takes over once it is ready. If it fails, or you press\n"

@@ -23,7 +23,7 @@ static void print_text(json_t *explanation)
     json_array_foreach (json_object_get(explanation, "deployments"), index, deployment)
         requests += field_integer(deployment, "requests");
     printf("Where the mean request's time went, in the last %g s:\n\n",
-           json_number_value(json_object_get(explanation, "window_s")));
+           field_number(explanation, "window_s"));
     explanation_print_times(explanation);
     explanation_print_findings(explanation);
     if (!requests)
@@ -36,10 +36,10 @@ static void print_text(json_t *explanation)
 static bool print(void *context)
 {
     const struct options *options = context;
-    char *target = alloc_format("/explain?window=%g", options->window_s);
-    json_t *explanation = client_get(options->port, target);
+    char *route = alloc_format("/explain?window=%g", options->window_s);
+    json_t *explanation = client_get(options->port, route);
 
-    free(target);
+    free(route);
     if (!explanation)
         return false;
     if (options->as_json)
@@ -58,7 +58,7 @@ int command_explain(int count, char **words)
     struct options options = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        {FLAG_INTEGER, "--port", "N", &options.port, "which server, if you have several", 1, 65535},
+        CLIENT_PORT_FLAG(options.port),
         {FLAG_NUMBER, "--window", "SECONDS", &options.window_s, "how far to look back (30)", 1,
          units_seconds(METER_WINDOW_MAX_NS)},
         {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},

@@ -14,3 +14,8 @@ static inline json_int_t field_integer(json_t *object, const char *key)
 {
     return json_integer_value(json_object_get(object, key));
 }
+
+static inline double field_number(json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}

@@ -114,6 +114,9 @@ static double parse_number(const struct usage *usage, const struct flag *flag, c
         if (units_parse_bytes(value, &bytes))
             flags_refuse(usage, "%s takes a size such as 512MiB or 2GB, not \"%s\"", flag->name,
                          value);
+        if (bytes && (double)bytes < flag->low)
+            flags_refuse(usage, "%s %s is only %s. Give it a unit, as in 512MiB or 2GB", flag->name,
+                         value, units_show_bytes(bytes).text);
         return (double)bytes;
     }
     double number = strtod(value, &end);

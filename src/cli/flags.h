@@ -30,7 +30,7 @@ struct flag {
     const char *placeholder;
     void *to;
     const char *help;
-    double low, high;
+    double low, high; /* A size has only `low`, and may be 0 all the same. */
 };
 
 struct usage {

@@ -119,12 +119,9 @@ static void put_match(FILE *out, const char *how, const char *prefix, const char
 
 static void write_route(FILE *out, const struct spec_app *app)
 {
-    json_t *probe;
-    size_t index;
-
-    json_array_foreach (app->probes, index, probe) {
+    for (size_t i = 0; i < app->probe_count; i++) {
         fputs("    use_backend nodes if METH_GET ", out);
-        put_match(out, "str", app->route_prefix, json_string_value(json_object_get(probe, "path")));
+        put_match(out, "str", app->route_prefix, app->probes[i].path);
         fputc('\n', out);
     }
     fputs("    use_backend ", out);

@@ -5,6 +5,7 @@
 #include "replica/keeper.h"
 #include "server/gpu/driver_helper.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -54,6 +55,15 @@ static void fill_standard_streams(void)
             open("/dev/null", O_RDWR);
 }
 
+/* A reader that has seen enough, as `head` has, is no failure. */
+static int flush_output(int status)
+{
+    if (status || (!fflush(stdout) && !ferror(stdout)) || errno == EPIPE)
+        return status;
+    log_error("cannot write the output: %s", strerror(errno));
+    return EXIT_FAILURE;
+}
+
 int main(int argc, char **argv)
 {
     fill_standard_streams();
@@ -77,7 +87,7 @@ int main(int argc, char **argv)
     }
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (!strcmp(argv[1], commands[i].name))
-            return commands[i].run(argc - 2, argv + 2);
+            return flush_output(commands[i].run(argc - 2, argv + 2));
     log_error("there is no command \"%s\". `hotdesk --help` lists them", argv[1]);
     return EXIT_USAGE;
 }

@@ -16,7 +16,7 @@ int command_run(int count, char **words)
          "deploy again whenever the code or a config file changes"},
     };
 
-    target_parse_with(
+    target_parse(
         &settings, "run",
         "Serves TARGET in the foreground. Ctrl-C or SIGTERM lets requests finish and then\n"
         "stops; a second one stops at once.",

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/units.h"
+#include "base/url.h"
 #include "cli/field.h"
 #include "http/keys.h"
 
@@ -153,7 +154,12 @@ bool sample_aim(struct sample *sample, json_t *status)
         return false;
 
     buffer_clear(head);
-    buffer_add_format(head, "%s %s HTTP/1.1\r\n", sample->method, path);
+    buffer_add_format(head, "%s ", sample->method);
+    if (sample->path)
+        buffer_add(head, bytes_from(path));
+    else
+        url_encode_path(head, bytes_from(path));
+    buffer_add(head, BYTES(" HTTP/1.1\r\n"));
     for (size_t i = 0; i < sample->headers.count; i++)
         buffer_add_format(head, "%s\r\n", sample->headers.items[i]);
     if (key_file && !has_header(sample, BYTES("authorization")) && !add_key(sample, key_file))

@@ -3,6 +3,7 @@
 #include "cli/flags.h"
 #include "cli/log_file.h"
 #include "cli/sizing.h"
+#include "server/loading/settings.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -28,11 +29,6 @@ struct options {
     bool has_no_parking;
 };
 
-static double given_or(double value, double otherwise)
-{
-    return value < 0 ? otherwise : value;
-}
-
 static void parse_gpus(const struct usage *usage, const char *text, unsigned *low, unsigned *high)
 {
     char *end;
@@ -47,8 +43,9 @@ static void parse_gpus(const struct usage *usage, const char *text, unsigned *lo
 
 static struct plan_needs needs_from(const struct usage *usage, const struct options *options)
 {
-    double share = given_or(options->share, 0.5);
-    double low = given_or(options->min_replicas, 0), high = given_or(options->max_replicas, 100);
+    double share = setting_or(options->share, 0.5);
+    double low = setting_or(options->min_replicas, 0),
+           high = setting_or(options->max_replicas, 100);
 
     if (share > 1 && share != floor(share))
         flags_refuse(usage, "--share takes a part of one GPU or a whole number, not %g", share);
@@ -58,22 +55,22 @@ static struct plan_needs needs_from(const struct usage *usage, const struct opti
     struct plan_needs needs = {.scaling = scaling_between((uint32_t)low, (uint32_t)high),
                                .gpus = (uint32_t)ceil(share),
                                .share = (uint32_t)round(fmin(share, 1) * PLAN_WHOLE)};
-    needs.scaling.target = given_or(options->concurrency, 1);
+    needs.scaling.target = setting_or(options->concurrency, 1);
     return needs;
 }
 
 static struct replay_setup setup_from(const struct usage *usage, const struct options *options)
 {
-    uint64_t park_ns = units_ns(given_or(options->park_s, 2));
+    uint64_t park_ns = units_ns(setting_or(options->park_s, 2));
     struct replay_setup setup = {
-        .gpu_bytes = (uint64_t)given_or(options->gpu_bytes, 16e9),
-        .host_budget_bytes = (uint64_t)given_or(options->host_bytes, 0),
+        .gpu_bytes = (uint64_t)setting_or(options->gpu_bytes, 16e9),
+        .host_budget_bytes = (uint64_t)setting_or(options->host_bytes, 0),
         .can_park = !options->has_no_parking,
         .model = {.needs = needs_from(usage, options),
-                  .slots = (uint32_t)given_or(options->concurrency, 1),
-                  .gpu_bytes = (uint64_t)given_or(options->model_bytes, 6e9),
+                  .slots = (uint32_t)setting_or(options->concurrency, 1),
+                  .gpu_bytes = (uint64_t)setting_or(options->model_bytes, 6e9),
                   .host_bytes = PROCESS_BYTES,
-                  .load_ns = units_ns(given_or(options->load_s, 30)),
+                  .load_ns = units_ns(setting_or(options->load_s, 30)),
                   .park_ns = park_ns,
                   .wake_ns = park_ns,
                   .stop_ns = STOP_NS},
@@ -93,12 +90,12 @@ static struct replay_setup setup_from(const struct usage *usage, const struct op
 static bool generate(const struct options *options, struct trace *trace)
 {
     const struct trace_bursts bursts = {.seed = (uint64_t)options->seed,
-                                        .apps = (uint32_t)given_or(options->apps, 20),
-                                        .duration_s = given_or(options->hours, 24) * 3600,
-                                        .mean_burst_s = given_or(options->burst_s, 60),
-                                        .mean_quiet_s = given_or(options->quiet_s, 600),
-                                        .rate = given_or(options->rate, 1.5),
-                                        .run_ns = units_ns(given_or(options->run_s, 1))};
+                                        .apps = (uint32_t)setting_or(options->apps, 20),
+                                        .duration_s = setting_or(options->hours, 24) * 3600,
+                                        .mean_burst_s = setting_or(options->burst_s, 60),
+                                        .mean_quiet_s = setting_or(options->quiet_s, 600),
+                                        .rate = setting_or(options->rate, 1.5),
+                                        .run_ns = units_ns(setting_or(options->run_s, 1))};
 
     if (trace_add_bursts(trace, &bursts)) {
         log_error("a trace has at most %d requests. Lower --hours, --apps or --rate",
@@ -156,7 +153,7 @@ static int simulate(const struct usage *usage, const struct options *options, st
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
     sizing->trace = &trace;
     sizing->setup = setup_from(usage, options);
-    sizing->goal_ns = units_ns(given_or(options->goal_s, 15));
+    sizing->goal_ns = units_ns(setting_or(options->goal_s, 15));
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);
     if (is_done) {

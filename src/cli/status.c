@@ -151,6 +151,10 @@ static void print_gpus(json_t *gpus, json_t *apps)
     }
     putchar('\n');
     grid_print(&grid, stdout);
+    json_array_foreach (gpus, index, gpu)
+        if (field_text(gpu, "fault", NULL))
+            printf("GPU %lld does not answer: %s.\n", field_integer(gpu, "number"),
+                   field_text(gpu, "fault", NULL));
 }
 
 static void print_events(json_t *events)
@@ -161,7 +165,7 @@ static void print_events(json_t *events)
         puts("\nRecently:");
     for (size_t i = count > EVENTS_SHOWN ? count - EVENTS_SHOWN : 0; i < count; i++) {
         json_t *event = json_array_get(events, i);
-        time_t when = (time_t)json_number_value(json_object_get(event, "time"));
+        time_t when = (time_t)field_number(event, "time");
         char clock[16] = "";
         struct tm parts;
         if (localtime_r(&when, &parts))
@@ -207,7 +211,7 @@ struct options {
 static bool print(void *context)
 {
     const struct options *options = context;
-    json_t *status = client_find_server(options->port);
+    json_t *status = client_get(options->port, "/status");
 
     if (status && options->of_memory) {
         json_t *report = memory_tally(status);
@@ -234,7 +238,7 @@ int command_status(int count, char **words)
     struct options options = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        {FLAG_INTEGER, "--port", "N", &options.port, "which server, if you have several", 1, 65535},
+        CLIENT_PORT_FLAG(options.port),
         {FLAG_SWITCH, "--memory", NULL, &options.of_memory, "show where the memory goes instead"},
         {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
         {FLAG_SWITCH, "--json", NULL, &options.as_json, "print JSON, with a row for each replica"},

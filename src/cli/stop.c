@@ -42,7 +42,7 @@ int command_stop(int count, char **words)
     bool is_now = false;
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        {FLAG_INTEGER, "--port", "N", &port, "which server, if you have several", 1, 65535},
+        CLIENT_PORT_FLAG(port),
         {FLAG_SWITCH, "--now", NULL, &is_now, "stop the server without waiting for requests"},
     };
     const struct usage usage = {

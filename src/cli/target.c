@@ -3,8 +3,8 @@
 #include "base/alloc.h"
 #include "base/bytes.h"
 #include "base/log.h"
+#include "base/units.h"
 #include "cli/script.h"
-#include "server/loading/spec.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -70,7 +70,7 @@ static void keep_only_deployable(struct usage *usage, struct flag *flags, size_t
             !is_the_servers(bytes_from(flags[i].name ? flags[i].name : flags[i].help)))
             flags[kept++] = flags[i];
     usage->flag_count = kept;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count && strcmp(words[i], "--") != 0; i++) {
         struct bytes name = bytes_before(bytes_from(words[i]), '=');
         if (words[i][0] == '-' && is_the_servers(name) && !bytes_equal(name, BYTES("--port")))
             flags_refuse(usage, "%.*s cannot change while a server runs. Give it to `hotdesk run`",
@@ -78,8 +78,9 @@ static void keep_only_deployable(struct usage *usage, struct flag *flags, size_t
     }
 }
 
-void target_parse_with(struct settings *settings, const char *command, const char *about,
-                       const struct flag *extras, size_t extra_count, int count, char **words)
+/* Returns the flags of every such command and then `extras`, for the caller to free. */
+static struct flag *list_flags(struct settings *settings, const struct flag *extras,
+                               size_t extra_count, size_t *flag_count)
 {
     /* clang-format off */
     const struct flag shared[] = {
@@ -109,27 +110,27 @@ void target_parse_with(struct settings *settings, const char *command, const cha
         {FLAG_NUMBER, "--cpus", "N", &settings->cpus,
          "cores to share out (all that this process may use)", 0.01, 1e5},
         {FLAG_SIZE, "--memory", "SIZE", &settings->memory_bytes,
-         "host memory (the cgroup's limit, or what is available)"},
+         "host memory (the cgroup's limit, or what is available)", 1e6},
         {FLAG_SWITCH, "--no-gpu", NULL, &settings->no_gpu,
          "hide every GPU, and run apps that ask for one on the CPU"},
 
         {FLAG_HEADING, .help = "Replicas, for every deployment"},
         {FLAG_INTEGER, "--replicas", "N", &settings->replicas,
-         "run exactly this many", 1, SPEC_REPLICAS_MAX},
+         "run exactly this many"},
         {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
-         "never run more than this many", 1, SPEC_REPLICAS_MAX},
+         "never run more than this many"},
         {FLAG_INTEGER, "--replicas-per-process", "N", &settings->replicas_per_process,
-         "run this many as threads of one process (1)", 1, GROUPING_SIZE_MAX},
+         "run this many as threads of one process (1)"},
         {FLAG_NUMBER, "--num-cpus", "N", &settings->num_cpus,
-         "cores for each, which size its thread pools", 0, 1e5},
+         "cores for each, which size its thread pools"},
         {FLAG_NUMBER, "--num-gpus", "N", &settings->num_gpus,
-         "GPUs for each, such as 0.5, unless its deployment has none", 0.0001, 64},
+         "GPUs for each, such as 0.5, unless its deployment has none"},
         {FLAG_SIZE, "--max-memory", "SIZE", &settings->max_memory_bytes,
-         "replace a replica that has grown past this"},
+         "replace a replica that has grown past this", 1e6},
         {FLAG_INTEGER, "--max-requests", "N", &settings->max_requests,
-         "replace a replica after this many requests", 1, 1e15},
+         "replace a replica after this many requests"},
         {FLAG_NUMBER, "--hang-timeout", "SECONDS", &settings->hang_timeout_s,
-         "replace a replica that is stuck for this long (3600)", 0.1, 1e9},
+         "replace a replica that is stuck for this long (3600)"},
         {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
          "start each replica as a fresh process"},
         {FLAG_SWITCH, "--share-weights", NULL, &settings->share_weights,
@@ -137,17 +138,17 @@ void target_parse_with(struct settings *settings, const char *command, const cha
 
         {FLAG_HEADING, .help = "Requests, for every deployment"},
         {FLAG_INTEGER, "--max-ongoing-requests", "N", &settings->max_ongoing_requests,
-         "how many one replica runs at once", 1, SPEC_SLOTS_MAX},
+         "how many one replica runs at once"},
         {FLAG_SWITCH, "--auto-batch", NULL, &settings->auto_batch,
          "merge concurrent calls of a transformers model into batches"},
         {FLAG_INTEGER, "--max-queued-requests", "N", &settings->max_queued_requests,
-         "answer 503 when this many are waiting (no limit)", 0, 1e9},
+         "answer 503 when this many are waiting (no limit)"},
         {FLAG_NUMBER, "--request-timeout", "SECONDS", &settings->request_timeout_s,
-         "answer 408 after this long (no limit)", 0.001, 1e9},
+         "answer 408 after this long (no limit)"},
         {FLAG_INTEGER, "--retries", "0|1", &settings->retries,
-         "1 repeats any request whose replica dies, not only a GET", 0, 1},
+         "1 repeats any request whose replica dies, not only a GET"},
         {FLAG_NUMBER, "--drain-timeout", "SECONDS", &settings->drain_timeout_s,
-         "how long requests get to finish at shutdown (30; Serve 20)", 0, 1e9},
+         "how long requests get to finish at shutdown (30; Serve 20)"},
         {FLAG_SIZE, "--max-body-size", "SIZE", &settings->body_bytes_max,
          "answer 413 to a larger body (1GiB)"},
 
@@ -158,16 +159,26 @@ void target_parse_with(struct settings *settings, const char *command, const cha
          "of the server's lines, the access log, and your Python code's"},
     };
     /* clang-format on */
-    size_t flag_count = COUNT_OF(shared) + extra_count;
-    struct flag *flags = alloc_zeroed(flag_count, sizeof *flags);
+    *flag_count = COUNT_OF(shared) + extra_count;
+    struct flag *flags = alloc_zeroed(*flag_count, sizeof *flags);
 
-    for (size_t i = 0; i < flag_count; i++)
+    for (size_t i = 0; i < *flag_count; i++) {
         flags[i] = i < COUNT_OF(shared) ? shared[i] : extras[i - COUNT_OF(shared)];
+        settings_find_range(settings, flags[i].to, &flags[i].low, &flags[i].high);
+    }
+    return flags;
+}
+
+void target_parse(struct settings *settings, const char *command, const char *about,
+                  const struct flag *extras, size_t extra_count, int count, char **words)
+{
+    size_t flag_count;
+    struct flag *flags = list_flags(settings, extras, extra_count, &flag_count);
     char *text = alloc_format("%s\n\n%s", about, targets);
     struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
 
     if (!strcmp(command, "deploy"))
-        keep_only_deployable(&usage, flags, COUNT_OF(shared), count, words);
+        keep_only_deployable(&usage, flags, flag_count - extra_count, count, words);
     script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
     const char *format = settings->log_format;

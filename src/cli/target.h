@@ -5,12 +5,5 @@
 #include "server/loading/settings.h"
 
 /* `extras` are further flags. Exits as flags_parse() does. Release `arguments` after. */
-void target_parse_with(struct settings *settings, const char *command, const char *about,
-                       const struct flag *extras, size_t extra_count, int count, char **words);
-
-/* `extra` may be NULL. */
-static inline void target_parse(struct settings *settings, const char *command, const char *about,
-                                const struct flag *extra, int count, char **words)
-{
-    target_parse_with(settings, command, about, extra, extra != NULL, count, words);
-}
+void target_parse(struct settings *settings, const char *command, const char *about,
+                  const struct flag *extras, size_t extra_count, int count, char **words);

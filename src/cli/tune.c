@@ -4,9 +4,10 @@
 #include "cli/commands.h"
 #include "cli/crowd.h"
 #include "cli/field.h"
-#include "cli/trial.h"
+#include "cli/trial_server.h"
 #include "cli/verdict.h"
 #include "machine/cores.h"
+#include "server/loading/settings.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -21,11 +22,12 @@ enum { POLL_MS = 50, BAR_COLUMNS = 24, CLIENTS_MAX = 64 };
 struct tune {
     struct sample sample;
     double budget_s, cpus;
+    bool no_gpu;
     json_t *words; /* For `hotdesk run`, in every trial. */
     struct verdict verdict;
 
     uint64_t began_ns, deadline_ns; /* The deadline is the present trial's. */
-    struct tuning_trial *now;
+    struct tuning_trial *trial;
     struct verdict_row *row;
 };
 
@@ -49,7 +51,7 @@ static void draw_bar(void *context)
     for (int column = 0; column < BAR_COLUMNS; column++)
         fputc(column + 1 <= BAR_COLUMNS * spent_s / tune->budget_s ? '#' : '.', stderr);
     fprintf(stderr, "] %.0f of %.0f s  ", spent_s, tune->budget_s);
-    print_settings(tune->now);
+    print_settings(tune->trial);
     fputs("\x1b[K", stderr);
 }
 
@@ -61,7 +63,7 @@ static void note_trial_ended(const struct tune *tune)
     }
     fprintf(stderr, "hotdesk: after %.0f of %.0f s, tried ",
             units_seconds(uv_hrtime() - tune->began_ns), tune->budget_s);
-    print_settings(tune->now);
+    print_settings(tune->trial);
     fputc('\n', stderr);
 }
 
@@ -69,7 +71,7 @@ static void note_trial_ended(const struct tune *tune)
 
 static json_t *choose_words(const struct tune *tune)
 {
-    const struct tuning_trial *trial = tune->now;
+    const struct tuning_trial *trial = tune->trial;
     size_t gpu_count = tune->verdict.gpu_count;
     json_t *words = json_copy(tune->words);
 
@@ -121,21 +123,22 @@ static bool fail(struct tune *tune, char *why)
     return false;
 }
 
-static bool await_start(struct tune *tune, struct trial *server)
+static bool await_start(struct tune *tune, struct trial_server *server)
 {
     json_t *status;
 
-    while (!(status = trial_status(server))) {
+    while (!(status = trial_server_status(server))) {
         if (!server->pid)
-            return fail(tune, trial_read_error(server));
+            return fail(tune, trial_server_read_error(server));
         if (uv_hrtime() > tune->deadline_ns)
             return fail(tune, alloc_string("the time ran out before it had started"));
         draw_bar(tune);
         uv_sleep(POLL_MS);
     }
     if (!tune->verdict.tuning.count) { /* The first shows where the app runs when left alone. */
-        tune->verdict.gpu_count = json_array_size(json_object_get(status, "gpus"));
-        tune->verdict.tuning.has_gpu = tune->now->on_gpu = look_at(status).has_seat;
+        tune->verdict.gpu_count =
+            tune->no_gpu ? 0 : json_array_size(json_object_get(status, "gpus"));
+        tune->verdict.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
     }
     bool is_aimed = sample_aim(&tune->sample, status);
     json_decref(status);
@@ -145,7 +148,7 @@ static bool await_start(struct tune *tune, struct trial *server)
 static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
                        struct crowd_result *result)
 {
-    uint64_t left_ns = tune->deadline_ns - units_min(tune->deadline_ns, uv_hrtime());
+    uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
 
     *result = crowd_send(
         &tune->sample, &(struct crowd_order){clients, units_ns(seconds), left_ns, draw_bar, tune});
@@ -153,7 +156,7 @@ static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
            fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
 }
 
-static bool measure(struct tune *tune, struct trial *server)
+static bool measure(struct tune *tune, struct trial_server *server)
 {
     double step_s = fmin(5, fmax(0.3, tune->budget_s / 45));
     struct verdict_row *row = tune->row;
@@ -161,37 +164,38 @@ static bool measure(struct tune *tune, struct trial *server)
 
     if (!send_crowd(tune, 1, 0, &result) || !send_crowd(tune, 1, step_s / 4, &result))
         return false;
-    row->lone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
+    row->alone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
 
     /* Enough to keep it busy, but no more than a slow model can answer in about a step. */
-    double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / row->lone_s));
-    unsigned clients = (unsigned)fmax(wanted, 2 * tune->now->replicas);
+    double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / row->alone_s));
+    unsigned clients = (unsigned)fmax(wanted, 2 * tune->trial->replicas);
     if (!send_crowd(tune, clients, step_s / 2, &result) ||
         !send_crowd(tune, clients, step_s, &result))
         return false;
 
-    json_t *status = trial_status(server);
+    json_t *status = trial_server_status(server);
     struct sighting seen = look_at(status);
     json_decref(status);
     row->batch_rows = seen.batch_rows;
     row->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
-    if (seen.fewest_replicas < tune->now->replicas)
+    if (seen.fewest_replicas < tune->trial->replicas)
         return fail(tune, alloc_format("only %u fit", seen.fewest_replicas));
-    if (tune->now->batches && (seen.batch_rows <= 1 || tune->verdict.rows[0].batch_rows > 1))
+    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->verdict.rows[0].batch_rows > 1))
         return fail(tune, alloc_string(seen.batch_rows > 1 ? "it batches by itself"
                                                            : "it had no calls to merge"));
-    tune->now->rate = result.rate;
+    tune->trial->rate = result.rate;
     return true;
 }
 
 static bool try_settings(struct tune *tune)
 {
     json_t *words = choose_words(tune);
-    struct trial server;
+    struct trial_server server;
 
-    bool works = trial_start(&server, words) ? await_start(tune, &server) && measure(tune, &server)
-                                             : fail(tune, alloc_string("it could not be started"));
-    trial_stop(&server);
+    bool works = trial_server_start(&server, words)
+                     ? await_start(tune, &server) && measure(tune, &server)
+                     : fail(tune, alloc_string("it could not be started"));
+    trial_server_stop(&server);
     json_decref(words);
     note_trial_ended(tune);
     return works;
@@ -213,7 +217,7 @@ static bool try_all(struct tune *tune)
             break;
         }
         tuning->trials[tuning->count] = next;
-        tune->now = &tuning->trials[tuning->count];
+        tune->trial = &tuning->trials[tuning->count];
         tune->row = &tune->verdict.rows[tuning->count];
         tune->deadline_ns = tuning->count ? end_ns : now_ns + FIRST_TRIAL_NS;
         if (!try_settings(tune) && !tuning->count) {
@@ -234,14 +238,13 @@ static void add_word(struct tune *tune, const struct usage *usage, json_t *word)
 static void read_flags(struct tune *tune, bool *as_json, int count, char **words)
 {
     const char *app_dir = NULL, *memory = NULL;
-    bool no_gpu = false;
     const struct flag flags[] = {
         SAMPLE_FLAGS(tune->sample),
         {FLAG_HEADING, .help = "As for `hotdesk run`"},
         {FLAG_TEXT, "--app-dir", "FOLDER", (void *)&app_dir, "where to look for modules first (.)"},
         {FLAG_NUMBER, "--cpus", "N", &tune->cpus, "cores to share out (all)", 1, 1e5},
         {FLAG_TEXT, "--memory", "SIZE", (void *)&memory, "host memory (all that is available)"},
-        {FLAG_SWITCH, "--no-gpu", NULL, &no_gpu, "try only the CPU"},
+        {FLAG_SWITCH, "--no-gpu", NULL, &tune->no_gpu, "try only the CPU"},
         {FLAG_HEADING, .help = "Flags"},
         {FLAG_NUMBER, "--seconds", "N", &tune->budget_s, "the most time to take (180)", 1, 86400},
         {FLAG_SWITCH, "--json", NULL, as_json, "print JSON"},
@@ -261,8 +264,8 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
     if (script && !strcmp(script, words[0]))
         flags_refuse(&usage, "a script starts its own server. Name its app, as module:attribute");
     sample_read(&tune->sample, &usage);
-    tune->budget_s = tune->budget_s < 0 ? 180 : tune->budget_s;
-    tune->cpus = tune->cpus < 0 ? fmax(1, cores_available()) : tune->cpus;
+    tune->budget_s = setting_or(tune->budget_s, 180);
+    tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
     tune->verdict.tuning.cores = (uint32_t)tune->cpus;
 
     tune->words = json_array();
@@ -273,7 +276,7 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
         add_word(tune, &usage, json_sprintf("--app-dir=%s", app_dir));
     if (memory)
         add_word(tune, &usage, json_sprintf("--memory=%s", memory));
-    if (no_gpu)
+    if (tune->no_gpu)
         add_word(tune, &usage, json_string("--no-gpu"));
 }
 

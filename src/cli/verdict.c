@@ -45,7 +45,7 @@ static void print_table(const struct verdict *verdict, const struct tuning_trial
         }
         grid_add(&grid, "%.1f", trial->rate);
         grid_add(&grid, "%s", units_show_seconds(row->p99_s).text);
-        grid_add(&grid, "%s", units_show_seconds(row->lone_s).text);
+        grid_add(&grid, "%s", units_show_seconds(row->alone_s).text);
         grid_add(&grid, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
         grid_add(&grid, "%s", trial == best ? "best" : "");
     }
@@ -62,8 +62,8 @@ static void print_gpus_worth(const struct verdict *verdict, const struct tuning_
                "one client waits %s against %s.\n",
                best == gpu ? "worth having" : "not worth having", gpu->rate / cpu->rate,
                verdict->tuning.cores, verdict->tuning.cores == 1 ? " does" : "s do",
-               units_show_seconds(row_of(verdict, gpu)->lone_s).text,
-               units_show_seconds(row_of(verdict, cpu)->lone_s).text);
+               units_show_seconds(row_of(verdict, gpu)->alone_s).text,
+               units_show_seconds(row_of(verdict, cpu)->alone_s).text);
     else if (gpu)
         puts("\nNo trial on the CPU gave a figure, so the GPU could not be compared with it.");
     else if (verdict->gpu_count && !verdict->tuning.has_gpu)
@@ -101,11 +101,11 @@ json_t *verdict_describe(const struct verdict *verdict)
     for (size_t i = 0; i < tuning->count; i++) {
         const struct tuning_trial *trial = &tuning->trials[i];
         const struct verdict_row *row = &verdict->rows[i];
-        json_array_append_new(trials, json_pack("{ss so sf sf sf so?}", "device",
-                                                trial->on_gpu ? "gpu" : "cpu", "settings",
-                                                describe_settings(verdict, trial), "requests_per_s",
-                                                trial->rate, "p99_s", row->p99_s, "alone_s",
-                                                row->lone_s, "failure", json_string(row->failure)));
+        json_array_append_new(
+            trials,
+            json_pack("{ss so sf sf sf so?}", "device", trial->on_gpu ? "gpu" : "cpu", "settings",
+                      describe_settings(verdict, trial), "requests_per_s", trial->rate, "p99_s",
+                      row->p99_s, "alone_s", row->alone_s, "failure", json_string(row->failure)));
     }
     return json_pack("{so so so}", "best", describe_settings(verdict, best), "gpu_is_worth_having",
                      has_compared ? json_boolean(best->on_gpu) : json_null(), "trials", trials);

@@ -7,10 +7,10 @@
 
 /* What was seen in a trial besides its rate. */
 struct verdict_row {
-    double lone_s, p99_s; /* The median of one client, and the tail of many. */
-    double batch_rows;    /* The mean; 0 if nothing batches. */
-    double gpu_share;     /* That each replica was given; 0 if that was left alone. */
-    char *failure;        /* Why it has no rate, or NULL. Owned. */
+    double alone_s, p99_s; /* The median of one client, and the tail of many. */
+    double batch_rows;     /* The mean; 0 if nothing batches. */
+    double gpu_share;      /* That each replica was given; 0 if that was left alone. */
+    char *failure;         /* Why it has no rate, or NULL. Owned. */
 };
 
 struct verdict {

@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "server/loading/spec.h"
 
+#include <math.h>
 #include <stddef.h>
 
 #define NUMBER(name, low, high) {#name, offsetof(struct settings, name), low, high}
@@ -43,6 +44,17 @@ json_t *settings_encode(const struct settings *settings)
     if (settings->no_access_log)
         json_object_set_new(flags, "no_access_log", json_true());
     return flags;
+}
+
+void settings_find_range(const struct settings *settings, const void *number, double *low,
+                         double *high)
+{
+    for (const struct number *each = numbers; each < numbers + COUNT_OF(numbers); each++) {
+        if ((const char *)settings + each->offset == number) {
+            *low = fmax(*low, each->low);
+            *high = each->high;
+        }
+    }
 }
 
 const char *settings_decode(struct settings *settings, json_t *flags)

@@ -35,6 +35,11 @@ struct settings {
 /* The flags that hold for each deployment, as an object that has only those that are given. */
 json_t *settings_encode(const struct settings *settings);
 
+/* Narrows the range of `number`, if that is a field of `settings` that holds for each deployment.
+ */
+void settings_find_range(const struct settings *settings, const void *number, double *low,
+                         double *high);
+
 /* Applies such an object. Returns NULL, or the name of a flag that is out of range. */
 const char *settings_decode(struct settings *settings, json_t *flags);
 

@@ -8,19 +8,19 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-struct trial {
+struct trial_server {
     pid_t pid; /* 0 once it has ended. */
     FILE *log;
     char *folder;
 };
 
 /* `words` are strings for `hotdesk run`. Returns false after logging why it cannot. */
-bool trial_start(struct trial *trial, json_t *words);
+bool trial_server_start(struct trial_server *server, json_t *words);
 
 /* Its /status if it is serving; otherwise NULL, and it may have ended. */
-json_t *trial_status(struct trial *trial);
+json_t *trial_server_status(struct trial_server *server);
 
-/* The first error in its log, or else the log's end. The caller frees it. */
-char *trial_read_error(struct trial *trial);
+/* The first error near the end of its log, or else the last line. The caller frees it. */
+char *trial_server_read_error(struct trial_server *server);
 
-void trial_stop(struct trial *trial);
+void trial_server_stop(struct trial_server *server);
