@@ -18,7 +18,7 @@ def test_a_hung_replica_gets_no_work_and_is_replaced_at_the_limit(puppet, how):
     assert (reply.result().status, "--hang-timeout" in reply.result().text) == (504, True)
     assert puppet.pids("started forever") == [hung]  # A hang is not repeated.
     wait_for(lambda: len(set(server.replica_pids()) - {hung}) == 2)
-    assert "has hung" in server.log()
+    server.wait_for_text("has hung")
 
 
 def test_a_call_that_ends_when_it_is_cancelled_costs_no_replica(puppet):
@@ -37,7 +37,7 @@ def test_a_call_whose_client_has_timed_out_may_go_on_until_the_limit(puppet):
     assert reply.result().status == 408
     assert is_alive(pid)
     wait_for(lambda: not is_alive(pid))
-    assert "has hung" in server.log()
+    server.wait_for_text("has hung")
 
 
 @pytest.mark.parametrize("more", ["", "yes"])
@@ -46,7 +46,7 @@ def test_a_replica_that_blocks_once_its_reply_has_begun_is_replaced(puppet, more
     (stuck,) = server.replica_pids()
     server.later("GET", f"/stick?more={more}")
     wait_for(lambda: not is_alive(stuck))
-    assert "has hung" in server.log()
+    server.wait_for_text("has hung")
     assert int(server.get("/pid").body) != stuck
 
 
@@ -90,3 +90,22 @@ def test_holding_the_gil_through_many_health_checks_is_no_hang(project):
     )
     server = project.serve("main:app")
     assert server.get("/?seconds=3").json() == server.get("/?seconds=0").json()
+
+
+@pytest.mark.parametrize("answer", ["", "yes"])
+def test_a_failed_request_whose_thread_hangs_is_a_hang(puppet, answer):
+    server = puppet.serve("--hang-timeout", "0.5", "--max-ongoing-requests", "1")
+    (stuck,) = server.replica_pids()
+    assert server.get(f"/abandon?name=never&answer={answer}").status == (200 if answer else 500)
+    assert int(server.get("/pid").body) != stuck
+    server.wait_for_log("has hung")
+
+
+def test_a_failed_request_whose_thread_ends_is_none(puppet):
+    server = puppet.serve("--hang-timeout", "0.5", "--max-ongoing-requests", "1")
+    (pid,) = server.replica_pids()
+    assert server.get("/abandon?name=first&answer=yes").status == 200
+    puppet.open("first")
+    for _ in range(15):  # Enough to outlast the grace of the first.
+        assert server.get("/abandon?name=later&then=listen").status == 500
+    assert int(server.get("/pid").body) == pid

@@ -154,6 +154,19 @@ def test_a_client_that_stops_reading_gives_up_a_slot_that_others_wait_for(puppet
     with server.connect(head("/flood?name=stalled&pieces=1000000")) as stalled:
         reply = begin_reply(stalled)
         assert server.get("/echo").status == 200
-        assert "its client has stopped reading" in server.log()
+        server.wait_for_text("its client has stopped reading")
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             reply.read()
+
+
+def test_a_stream_that_was_repeated_does_not_keep_its_replica_to_itself(puppet):
+    server = puppet.serve()
+    messages = "first", start(), body(b"a", more=True), "second", body()
+    stream = server.later("GET", sending(*messages))
+    server.wait_for_counts(running=1)
+    os.kill(server.replica_pids()[0], signal.SIGKILL)
+    server.wait_for_log("was killed")
+    puppet.open("first")
+    assert server.get("/pid").status == 200
+    puppet.open("second")
+    assert stream.result().body == b"a"

@@ -6,7 +6,8 @@
  *
  *   from the core   {"op": "spawn", "argv": [...], "env": {...}} with the child's socket
  *                   {"op": "kill", "pid": ...}
- *                   {"op": "bequeath", "path": ...}, a file to remove in the end
+ *                   {"op": "bequeath", "path": ...}, a socket to remove in the end, with the
+ *                   scratch folder beside it
  *   to the core     {"op": "exited", "pid": ..., "status": ...} as waitpid() gives it */
 #pragma once
 

@@ -141,6 +141,7 @@ static char *describe_exit(int status)
                                                     : strsignal(WTERMSIG(status)));
 }
 
+/* Linear in the number of processes. */
 static void on_keeper_report(struct channel *channel, const char *op, json_t *message)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);

@@ -30,8 +30,8 @@ enum wire_type {
     WIRE_LOOK,  /* It has claimed something that changes what the others can claim. */
     WIRE_FETCH, /* It has claimed a request that was too large for the ring. */
     WIRE_REPLY,
-    WIRE_FAILED, /* The app ended before its reply did. */
-    WIRE_ENDED,  /* The answer to WIRE_CANCEL, once the call is over. */
+    WIRE_FAILED, /* The app ended before its reply did, or before its threads. */
+    WIRE_ENDED,  /* Follows that, and answers WIRE_CANCEL, once the call is over. */
 };
 
 enum wire_flag {

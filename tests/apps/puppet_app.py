@@ -156,6 +156,23 @@ class Call:
         note("started fail")
         raise ValueError("the model went wrong")
 
+    async def abandon(self, name, answer="", then="block"):
+        """Fails while a thread of its own goes on: until the gate opens, or the client leaves."""
+        loop = asyncio.get_running_loop()
+        await self._body()
+
+        def work():
+            note(f"started {name}")
+            if then == "block":
+                return block_at(name)
+            asyncio.run_coroutine_threadsafe(self._receive(), loop).result()
+
+        try:
+            await asyncio.wait_for(asyncio.to_thread(work), 0.2)
+        finally:
+            if answer:  # As Starlette does.
+                await self._answer(b"sorry")
+
     async def exit(self):
         note("started exit")
         os._exit(3)

@@ -15,26 +15,34 @@ struct cancelled_call {
     uint64_t id, due_ns;
 };
 
+/* Linear in the number of its cancelled calls, which its slots limit. */
+static struct cancelled_call *find(const struct replica *replica, uint64_t id)
+{
+    for (size_t i = 0; i < replica->cancelled_count; i++)
+        if (replica->cancelled[i].id == id)
+            return &replica->cancelled[i];
+    return NULL;
+}
+
 void hang_note_cancelled(struct replica *replica, uint64_t id, uint64_t started_ns)
 {
     uint64_t limit_ns = replica->deployment->spec->hang_timeout_ns;
     uint64_t grace_ns = units_max(GRACE_MIN_NS, units_min(GRACE_NS, limit_ns));
-    size_t count = ++replica->cancelled_count;
 
+    if (replica->cancelled_count == SPEC_SLOTS_MAX || find(replica, id))
+        return;
+    size_t count = ++replica->cancelled_count;
     replica->cancelled = alloc_resize(replica->cancelled, count * sizeof *replica->cancelled);
     replica->cancelled[count - 1] = (struct cancelled_call){
         id, units_max(units_after(started_ns, limit_ns), uv_hrtime() + grace_ns)};
 }
 
-/* Linear in the number of its cancelled calls, which its slots limit. */
 void hang_note_ended(struct replica *replica, uint64_t id)
 {
-    for (size_t i = 0; i < replica->cancelled_count; i++) {
-        if (replica->cancelled[i].id == id) {
-            replica->cancelled[i] = replica->cancelled[--replica->cancelled_count];
-            return;
-        }
-    }
+    struct cancelled_call *call = find(replica, id);
+
+    if (call)
+        *call = replica->cancelled[--replica->cancelled_count];
 }
 
 static bool ignores_work(const struct member *member, uint64_t now_ns)

@@ -46,7 +46,7 @@ void replica_note_measured(struct replica *replica)
 
     if (replica->is_surveyed && !replica->is_measuring)
         plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
-                           normal_bytes - units_min(normal_bytes, replica->learnt_bytes));
+                           units_less(normal_bytes, replica->learnt_bytes));
 }
 
 /* ---- Leaving ---- */
@@ -222,7 +222,7 @@ static void on_awake(struct replica *replica)
     metering_note_awake(replica);
     live_offer(replica);
     members_wake(replica); /* It may have looked just before its admission. */
-    if (replica->is_held && !deployment->has_told_of_holding) {
+    if (replica->awaits_admission && !deployment->has_told_of_holding) {
         deployment->has_told_of_holding = true;
         events_add(events_of(replica),
                    alloc_format("%s keeps some replicas from requests until the first has shown "
@@ -304,6 +304,8 @@ void replica_hear_frame(struct member *member, const struct wire_frame *frame)
     }
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
+    if (!request && frame->header.type == WIRE_FAILED) /* After its reply, with work left. */
+        hang_note_cancelled(replica, frame->header.id, uv_hrtime());
     if (!request || request->member != member)
         return;
 
@@ -365,7 +367,7 @@ static void on_process(struct template_order *order, struct process *process,
 
 void replica_admit(struct replica *replica)
 {
-    replica->is_held = false;
+    replica->awaits_admission = false;
     if (plan_is_present(replica->planned) && !replica->has_rested)
         members_open(replica);
     if (replica->state == PLAN_AWAKE)
@@ -384,7 +386,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     uv_timer_init(deployment->deployments->loop, &replica->timer);
     replica->deployment = deployment;
     replica->planned = planned;
-    replica->is_held = true;
+    replica->awaits_admission = true;
     replica->number = ++deployment->deployments->replicas_started;
     replica->order =
         (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};

@@ -99,6 +99,12 @@ int exchange_notify(struct exchange *exchange)
     return result < 0 ? -1 : 0;
 }
 
+int exchange_end_reply(struct exchange *exchange)
+{
+    exchange->reply = REPLY_ENDED;
+    return exchange_notify(exchange);
+}
+
 /* ---- Receiving ---- */
 
 bool exchange_must_wait_to_receive(struct exchange *exchange)
@@ -162,9 +168,12 @@ static PyObject *method_receive(struct exchange *exchange, PyObject *unused)
 static PyObject *method_fail(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
-    if (exchange->reply != REPLY_ENDED && !exchange->is_gone)
+    if ((exchange->reply != REPLY_ENDED || exchange->threads) && !exchange->is_gone) {
         puller_signal(exchange->puller, WIRE_FAILED, exchange->claim.id);
-    exchange->reply = REPLY_ENDED;
+        exchange->has_failed = true;
+    }
+    if (exchange_end_reply(exchange))
+        return NULL;
     Py_RETURN_NONE;
 }
 
@@ -188,8 +197,9 @@ static PyObject *method_end(struct exchange *exchange, PyObject *unused)
     drop_body(exchange);
     Py_CLEAR(exchange->task);
     Py_CLEAR(exchange->on_message);
-    if (exchange_notify(exchange) || puller_release(exchange->puller, exchange))
+    if (exchange_notify(exchange))
         return NULL;
+    puller_release(exchange->puller, exchange);
     Py_RETURN_NONE;
 }
 

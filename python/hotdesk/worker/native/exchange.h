@@ -44,6 +44,7 @@ struct exchange {
 
     bool is_gone;      /* No one waits for the reply any more. */
     bool is_listening; /* The app has asked to be told so. */
+    bool has_failed;   /* The core has been told so, and waits to hear of the end. */
     bool has_ended;
 };
 
@@ -59,3 +60,6 @@ PyObject *exchange_receive(struct exchange *exchange);
 /* A future that exchange_notify() completes. That returns 0 or -1. */
 PyObject *exchange_new_waiter(struct exchange *exchange);
 int exchange_notify(struct exchange *exchange);
+
+/* Whoever waits to send or to receive then stops waiting. Returns 0 or -1. */
+int exchange_end_reply(struct exchange *exchange);

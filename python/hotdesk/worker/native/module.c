@@ -13,7 +13,7 @@
 
 struct names names;
 PyObject *disconnected_error;
-PyTypeObject *puller_type, *exchange_type, *step_type;
+PyTypeObject *exchange_type, *step_type;
 
 void *module_new(PyTypeObject *type)
 {
@@ -137,7 +137,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hotdesk.worker._native",
                                      .m_size = -1, .m_methods = functions};
 
-    static PyTypeObject *batch_policy_type;
+    static PyTypeObject *puller_type, *batch_policy_type;
 
     PyObject *module = PyModule_Create(&definition);
     if (!module)

@@ -21,7 +21,7 @@ struct names {
 
 extern struct names names;
 extern PyObject *disconnected_error;
-extern PyTypeObject *puller_type, *exchange_type, *step_type;
+extern PyTypeObject *exchange_type, *step_type;
 
 /* A zeroed instance of one of those types, and the end of its `tp_dealloc`. */
 void *module_new(PyTypeObject *type);

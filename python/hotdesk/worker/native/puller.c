@@ -23,6 +23,15 @@ static int discard(PyObject *result)
     return result ? 0 : -1;
 }
 
+/* A failure while claiming would strand the request. Exiting lets the core deal with it. */
+static void exit_on(int error)
+{
+    if (error) {
+        PyErr_Print();
+        _exit(EXIT_FAILURE);
+    }
+}
+
 /* ---- Writing ---- */
 
 void puller_write(const struct puller *puller, struct bytes *parts, size_t count)
@@ -142,13 +151,12 @@ static bool has_waited_long(struct puller *puller)
 static int tell_of_quiet(struct puller *puller)
 {
     PyObject *callbacks = puller->on_quiet;
-    int error = 0;
 
     if (puller->fetching.id) /* Its arrival asks for a turn. */
         return 0;
     puller->on_quiet = NULL;
     puller->busy_turns = 0;
-    error = ask_for_turn(puller);
+    int error = ask_for_turn(puller);
     for (Py_ssize_t i = 0; !error && i < PyList_Size(callbacks); i++)
         error = discard(PyObject_CallNoArgs(PyList_GetItem(callbacks, i)));
     Py_DECREF(callbacks);
@@ -173,14 +181,22 @@ static int free_slot(struct puller *puller, unsigned lane)
     return pull(puller);
 }
 
-int puller_release(struct puller *puller, const struct exchange *exchange)
+void puller_release(struct puller *puller, const struct exchange *exchange)
 {
     PyObject *id = PyLong_FromUnsignedLongLong(exchange->claim.id);
     int error = !id || PyDict_DelItem(puller->exchanges, id);
     Py_XDECREF(id);
-    if (exchange->is_gone)
+    if (exchange->is_gone || exchange->has_failed)
         puller_signal(puller, WIRE_ENDED, exchange->claim.id);
-    return error ? -1 : free_slot(puller, exchange->claim.lane);
+    exit_on(error || free_slot(puller, exchange->claim.lane));
+}
+
+void puller_allow_company(struct puller *puller)
+{
+    if (puller->is_alone) {
+        puller->is_alone = false;
+        exit_on(pull(puller));
+    }
 }
 
 /* ---- Reading ---- */
@@ -207,7 +223,7 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
 
     Py_XDECREF(id);
     if (!exchange || exchange->reply == REPLY_ENDED) {
-        if (frame->header.type == WIRE_CANCEL)
+        if (frame->header.type == WIRE_CANCEL && !(exchange && exchange->has_failed))
             puller_signal(puller, WIRE_ENDED, frame->header.id);
         return id ? 0 : -1;
     }
@@ -253,24 +269,20 @@ static int read_from_core(struct puller *puller)
     return 0;
 }
 
-int puller_glance(struct puller *puller)
+void puller_glance(struct puller *puller)
 {
     uint64_t now_ns = module_now_ns();
     if (now_ns - puller->glanced_ns < GLANCE_NS)
-        return 0;
+        return;
     puller->glanced_ns = now_ns;
-    return read_from_core(puller);
+    exit_on(read_from_core(puller));
 }
 
 /* ---- Methods ---- */
 
-/* A failure here would strand a claimed request. Exiting lets the core deal with it. */
 static PyObject *survive(int error)
 {
-    if (error) {
-        PyErr_Print();
-        _exit(EXIT_FAILURE);
-    }
+    exit_on(error);
     Py_RETURN_NONE;
 }
 
@@ -323,7 +335,7 @@ static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
 
     if (lanes_with_room(puller) >> lane & 1 && ring_count_open(&puller->ring, lane)) {
         puller->was_woken = true; /* It leaves nothing to others. */
-        Py_DECREF(survive(claim_or_sleep(puller)));
+        exit_on(claim_or_sleep(puller));
     }
     return PyBool_FromLong(claims != claims_before);
 }

@@ -45,11 +45,13 @@ struct puller {
 
 extern PyType_Spec puller_spec;
 
-/* These return 0, or -1 with an exception set. */
-int puller_release(struct puller *puller, const struct exchange *exchange);
+void puller_release(struct puller *puller, const struct exchange *exchange);
+
+/* A request that was to run alone has become a stream, which may never end. */
+void puller_allow_company(struct puller *puller);
 
 /* Reads from the core now and then, for a stream that never lets the loop run. */
-int puller_glance(struct puller *puller);
+void puller_glance(struct puller *puller);
 
 void puller_write(const struct puller *puller, struct bytes *parts, size_t count);
 void puller_signal(const struct puller *puller, enum wire_type type, uint64_t id);

@@ -116,8 +116,10 @@ static int on_start(struct exchange *exchange, PyObject *message)
 
     /* A body of known length follows at once, but a stream's first piece may take long. */
     exchange->reply = REPLY_HELD;
-    if (exchange->unsent_bytes == LENGTH_UNKNOWN)
+    if (exchange->unsent_bytes == LENGTH_UNKNOWN) {
         send_body(exchange, BYTES(""), false);
+        puller_allow_company(exchange->puller);
+    }
     return 0;
 }
 
@@ -156,10 +158,10 @@ static int on_body(struct exchange *exchange, PyObject *message)
     Py_XDECREF(owner);
     if (error)
         return -1;
-    if (has_more)
-        return puller_glance(exchange->puller);
-    exchange->reply = REPLY_ENDED;
-    return exchange_notify(exchange);
+    if (!has_more)
+        return exchange_end_reply(exchange);
+    puller_glance(exchange->puller);
+    return 0;
 }
 
 static bool is_named(PyObject *type, PyObject *name)
