@@ -174,3 +174,20 @@ def test_the_core_gives_back_what_a_burst_of_bodies_took(puppet):
     wait_for(lambda: process_status(pid, "RssAnon") < 4 << 10, 10)
     for upload in uploads:
         upload.close()
+
+
+def test_waiting_bodies_leave_descriptors_for_replicas(puppet):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+
+    server = puppet.serve("--max-ongoing-requests", "1", preexec_fn=limit)
+    _, pid = puppet.hold(server, "busy", method="POST")
+    crowd = [server.connect() for _ in range(55)]
+    for connection in crowd:
+        connection.sendall(head("/echo", f"Content-Length: {5 << 20}", method="POST"))
+    refusal = read_reply(crowd[-1])
+    assert (refusal.status, "ulimit" in refusal.text) == (503, True)
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: set(server.replica_pids()) - {pid})
+    for connection in crowd:
+        connection.close()

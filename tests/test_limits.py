@@ -1,5 +1,6 @@
 """Those of docs/limits.md that their features' own tests do not reach."""
 
+import asyncio
 import base64
 import contextlib
 import io
@@ -12,18 +13,23 @@ import select
 import socket
 import struct
 import subprocess
+import threading
+import types
 import wave
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE_S, Project, head, read_reply
-from hotdesk.frameworks.bentoml import _describing
+from harness import PATIENCE_S, Project, head, read_reply, wait_for
 from hotdesk.frameworks.huggingface import _decode
 from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface.pipelines import _files, _limits
+from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _serving, task
 from hotdesk.frameworks.ray_serve import _deployment, _graph, _handles, _logs, _shipping
 from hotdesk.worker import _control, archives, layers, requirements, sources
 from hotdesk.worker.errors import UserError
+from models import Machine, model
+from simgpu import SimulatedGpus
+from starlette.requests import Request
 from websockets.sync import client
 
 pytestmark = pytest.mark.xdist_group("limits")
@@ -81,7 +87,8 @@ def test_connections_to_the_admin_port(server):
     with contextlib.ExitStack() as stack:
         crowd = [stack.enter_context(socket.create_connection(address, 9)) for _ in range(65)]
         crowd[63].sendall(b"GET /-/healthz HTTP/1.0\r\n\r\n")
-        assert read_reply(crowd[64]).status == 503
+        refusal = read_reply(crowd[64])
+        assert (refusal.status, "ulimit" in refusal.text) == (503, False)
         assert read_reply(crowd[63]).status == 200
 
 
@@ -100,16 +107,100 @@ def test_calls_that_the_server_has_under_way(project):
         assert select.select(crowd[:50], [], [], 0)[0] == []
 
 
-def test_the_last_folder_that_reload_watches(project):
-    for number in range(255):
-        project.write(f"part{number}/__init__.py", "")
-    project.write("main.py", APP + "    [__import__(f'part{n}') for n in range(255)]")
+def test_folders_that_reload_watches(project):
+    for number in range(256):
+        project.write(f"part{number:03}/__init__.py", "")
+    project.write("main.py", APP + "    [__import__(f'part{n:03}') for n in range(256)]")
     server = project.serve("main:app", "--reload")
+    server.wait_for_log("watches 256 folders, and so not .*part255")
     project.write("part254/__init__.py", "edited = True")
     server.wait_for_log("reloading, because .*part254")
 
 
+def test_gpus(project):
+    gpus = SimulatedGpus([4096] * 65)
+    machine = Machine(project, {"all": model(500, num_gpus=64)}, env=gpus.env)
+    assert sorted(machine.ask("all")["devices"].split(",")) == sorted(map(gpus.uuid, range(64)))
+    assert len(machine.server.status()["gpus"]) == 64
+
+
+def test_models_that_a_replica_holds_beyond_what_the_core_remembers(project):
+    project.write(
+        "main.py",
+        """
+        from ray import serve
+
+        @serve.deployment
+        class Zoo:
+            @serve.multiplexed(max_num_models_per_replica=-1)
+            async def model(self, name):
+                return name
+
+            async def __call__(self):
+                return await self.model(serve.get_multiplexed_model_id())
+
+        app = Zoo.bind()
+        """,
+    )
+    server = project.serve("main:app", "--replicas", "2")
+    for name in map(str, range(2 * 256 + 8)):
+        assert server.get("/", {"serve_multiplexed_model_id": name}).text == name
+
+
+class Decoding(task.Task):
+    """Each request decodes to `size_bytes`. It takes until it is let go, as does the answer."""
+
+    takes_media = True
+
+    def __init__(self, size_bytes):
+        self.size_bytes, self.begun, self.decoded = size_bytes, [], []
+        self.may_decode, self.may_answer = threading.Event(), threading.Event()
+
+    def plan(self, call):
+        self.begun.append(call)
+        self.may_decode.wait(PATIENCE_S)
+        self.decoded.append(call)
+        return task.Work(rows=[types.SimpleNamespace(nbytes=self.size_bytes)], parameters={})
+
+    def run(self, rows, parameters):
+        self.may_answer.wait(PATIENCE_S)
+        return ["done"]
+
+
+@pytest.mark.parametrize(("size_bytes", "admitted"), [(1, 9), ((512 << 20) + 1, 4)])
+def test_requests_whose_media_are_decoded(size_bytes, admitted):
+    decoding = Decoding(size_bytes)
+    request = Request(
+        {"type": "http", "query_string": b"", "headers": [(b"content-type", b"application/json")]}
+    )
+
+    async def stops_at(calls, count):
+        await asyncio.to_thread(wait_for, lambda: len(calls) >= count)
+        for _ in range(20):  # Turns of the loop and of its threads, in which more would show.
+            await asyncio.to_thread(int)
+        assert len(calls) == count
+
+    async def main(thread):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))
+        predict = _serving._Predictor(decoding, thread, "model", 1)
+        replies = asyncio.gather(*(predict(request, b'{"inputs": 1}') for _ in range(9)))
+        try:
+            await stops_at(decoding.begun, 4)
+            decoding.may_decode.set()
+            await stops_at(decoding.decoded, admitted)
+        finally:
+            decoding.may_decode.set()
+            decoding.may_answer.set()
+        return await replies
+
+    with ThreadPoolExecutor(1) as thread:
+        assert [reply.body for reply in asyncio.run(main(thread))] == [b'"done"'] * 9
+
+
+@pytest.mark.plain
 def test_batched_endpoints_of_a_service():
+    from hotdesk.frameworks.bentoml import _describing  # Importing BentoML takes a while.
+
     lanes = _describing.lanes(["/plain"], 1, {f"/{number}": 4 for number in range(20)})
     kept = _describing.deployment("Service", None, {}, workers=1, lanes=lanes).lanes
     assert [lane.paths for lane in kept[2:]] == [[f"/{number}"] for number in range(14)]
@@ -123,6 +214,17 @@ def test_a_models_parameters(key, most):
     _limits.check({"target_size": {key: most}})
     with pytest.raises(BadRequest, match=f"may be at most {most}"):
         _limits.check({"target_size": {key: most + 1}})
+
+
+def test_paths_in_a_services_metrics(monkeypatch):
+    from hotdesk.frameworks.bentoml import _metrics
+
+    traffic = _metrics.Traffic("limits", {}, endpoints=["/ask"], buckets=[1], rank=0)
+    seen = []
+    monkeypatch.setattr(traffic._total, "add", lambda _, labels: seen.append(labels["endpoint"]))
+    for path in *(f"/items/{number}" for number in range(33)), "/ask", "/items/0":
+        traffic.end(path, 200, traffic.begin(path))
+    assert seen[31:] == ["/items/31", "other", "/ask", "/items/0"]
 
 
 def test_a_url_in_the_access_log(server):
@@ -175,11 +277,12 @@ def test_updates_and_commands_at_once(server):
         ("run a:b --replicas-per-process 65", "from 1 to 64"),
         ("run a:b --max-ongoing-requests 65536", "from 1 to 65535"),
         ("run a:b --num-gpus 65", "to 64"),
+        ("run a:b --max-memory 16", "Give it a unit"),
         ("bench --max-clients 513", "from 1 to 512"),
         ("bench --data @/dev/zero", "larger than 256 MiB"),
         (f"balancer a:b --listen=127.0.0.1:1 {NODES}", "1024"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_flags(project, words, message):
     done = project.hotdesk(*words.split())

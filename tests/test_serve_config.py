@@ -406,3 +406,10 @@ def test_a_mistake_gets_one_error_with_its_line(project, config, said):
     assert result.returncode > 0
     assert result.stderr.count(f"serve.yaml{said}") == 1, result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_an_option_is_cleared_by_its_old_name():
+    from hotdesk.frameworks.ray_serve._deployment import deployment
+
+    limited = deployment(type("Model", (), {}), max_ongoing_requests=3)
+    assert limited.options(max_concurrent_queries=None).max_ongoing_requests == 5

@@ -1,7 +1,9 @@
 """A Serve replica's life, its threads, its logger, and the `ray` that it sees."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 from harness import wait_for
@@ -72,7 +74,7 @@ def test_a_replica_that_fails_its_health_checks_is_replaced(project):
     server = project.serve("main:app")
     sick = server.post().json()
     wait_for(lambda: server.get().json() != sick)
-    assert "lost the database" in server.log()
+    server.wait_for_text("lost the database")
 
 
 def test_a_failing_constructor_is_tried_as_often_as_it_says_and_never_destructed(project):
@@ -396,3 +398,56 @@ def test_code_that_cannot_run_gets_one_message(project, line, said):
     log = project.refuse("main:app")
     assert log.count(said) == 1
     assert "ray_serve" not in log
+
+
+FRAGILE = """
+    import os, time
+    from ray import serve
+
+    @serve.deployment
+    class Callee:
+        pass
+
+    @serve.deployment
+    class Ingress:
+        def __init__(self, callee=None):
+            while os.path.exists("wait"):
+                time.sleep(0.01)
+            assert not os.path.exists("broken")
+
+        def __call__(self):
+            return os.getpid()
+
+    app = Ingress.bind(Callee.bind())
+"""
+
+
+def test_a_server_whose_only_ingress_cannot_start_is_not_healthy(project):
+    project.write("main.py", FRAGILE)
+    server = project.serve("main:app")
+    pid = server.get().json()
+    project.write("broken", "")
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: server.get("/-/healthz").status == 503)
+
+
+def test_those_who_wait_for_a_start_that_fails_are_answered(project):
+    project.write("main.py", FRAGILE)
+    project.write(
+        "other.py",
+        FRAGILE.replace('while os.path.exists("wait")', 'while not os.path.exists("fail")').replace(
+            '"broken"', '"fail"'
+        ),
+    )
+    apps = [
+        {"name": name, "route_prefix": f"/{name}", "import_path": f"{name}:app"}
+        for name in ("main", "other")
+    ]
+    project.write("config.yaml", json.dumps({"applications": apps}))
+    project.write("wait", "")
+    server = project.start("config.yaml")
+    server.wait_for_log("main/Ingress starts a replica")
+    reply = server.later("GET", "/main")
+    server.wait_for_counts(waiting=1)
+    project.write("fail", "")
+    assert reply.result().status == 503

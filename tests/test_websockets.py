@@ -8,7 +8,16 @@ import signal
 import time
 
 import pytest
-from harness import PATIENCE_S, Project, begin_reply, head, read_reply, read_to_end, wait_for
+from harness import (
+    PATIENCE_S,
+    Project,
+    begin_reply,
+    head,
+    process_status,
+    read_reply,
+    read_to_end,
+    wait_for,
+)
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync import client
 
@@ -333,3 +342,15 @@ def test_a_serve_ingress_through_an_update(project):
         assert json.loads(socket.recv())[0] == "Good day"
     server.wait_for_counts(running=0)
     assert "Traceback" not in server.log()
+
+
+@pytest.mark.plain
+def test_an_idle_socket_gives_back_the_room_of_its_largest_message(project):
+    project.write("main.py", APP)
+    server = project.serve("main:app")
+    with contextlib.ExitStack() as stack:
+        for _ in range(100):
+            socket = stack.enter_context(connect(server))
+            socket.send(bytes(1 << 20))
+            assert len(socket.recv(PATIENCE_S)) == 1 << 20
+        wait_for(lambda: process_status(server.process.pid, "RssAnon") < 8 << 10, 10)

@@ -100,11 +100,14 @@ void buffer_add_escaped(struct buffer *buffer, struct bytes bytes)
         if (byte >= ' ' && byte < 0x7f && byte != '"' && byte != '\\')
             continue;
         size_t size = utf8_measure(bytes_after(bytes, i));
-        if (size > 1) {
+        bool is_c1_control = size == 2 && byte == 0xc2 && (unsigned char)bytes.data[i + 1] < 0xa0;
+        if (size > 1 && !is_c1_control) {
             i += size - 1;
             continue;
         }
         buffer_add(buffer, (struct bytes){bytes.data + plain, i - plain});
+        if (is_c1_control)
+            byte = (unsigned char)bytes.data[++i];
         buffer_add_format(buffer, byte == '"' || byte == '\\' ? "\\%c" : "\\u%04x",
                           size ? byte : 0xfffd);
         plain = i + 1;

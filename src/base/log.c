@@ -19,8 +19,8 @@ static const struct {
 
 static bool is_json;
 static struct sink *sink;
-static void (*listener)(void *context, const char *message);
-static void *listener_context;
+static void (*tapped)(void *context, const char *message);
+static void *tapped_context;
 
 void log_start(void)
 {
@@ -35,8 +35,8 @@ void log_stop(void)
 
 void log_tap(void (*tap)(void *context, const char *message), void *context)
 {
-    listener = tap;
-    listener_context = context;
+    tapped = tap;
+    tapped_context = context;
 }
 
 void log_use_json(void)
@@ -88,9 +88,9 @@ __attribute__((format(printf, 2, 0))) static void say(enum log_level level, cons
         sink_write(sink, buffer_bytes(&line));
     else
         fprintf(stderr, "%.*s", BYTES_ARGS(buffer_bytes(&line)));
-    if (listener && level != LOG_ERROR) {
+    if (tapped && level != LOG_ERROR) {
         alloc_replace(&message, alloc_format("%s%s", levels[level].prefix, message));
-        listener(listener_context, message);
+        tapped(tapped_context, message);
     }
     buffer_fini(&line);
     free(message);

@@ -18,6 +18,7 @@ enum { PAUSE_NS = 5000000, BUSY_PAUSE_NS = 50000000 };
 
 struct sink {
     int fd;
+    bool is_file; /* Which takes a write of any size whole. */
     pthread_t thread;
     struct buffer writing; /* The thread's own. */
 
@@ -37,16 +38,8 @@ static size_t next_piece(struct bytes text)
     return end ? (size_t)(end + 1 - text.data) : PIPE_BUF;
 }
 
-static bool is_file(int fd)
+static void write_out(int fd, struct bytes text, bool takes_all)
 {
-    struct stat status;
-    return !fstat(fd, &status) && S_ISREG(status.st_mode);
-}
-
-static void write_out(int fd, struct bytes text)
-{
-    bool takes_all = text.size > PIPE_BUF && is_file(fd);
-
     while (text.size) {
         ssize_t written = write(fd, text.data, takes_all ? text.size : next_piece(text));
         if (written >= 0)
@@ -79,7 +72,7 @@ static void *run(void *argument)
             free(message);
         }
         bool is_busy = buffer_size(&sink->writing) > PIPE_BUF;
-        write_out(sink->fd, buffer_bytes(&sink->writing));
+        write_out(sink->fd, buffer_bytes(&sink->writing), sink->is_file);
         buffer_consume(&sink->writing, buffer_size(&sink->writing));
         if (!is_busy) /* Under load its memory is kept for the next lines. */
             buffer_clear(&sink->writing);
@@ -94,7 +87,10 @@ static void *run(void *argument)
 struct sink *sink_new(int fd)
 {
     struct sink *sink = alloc_zeroed(1, sizeof *sink);
+    struct stat status;
+
     sink->fd = fd;
+    sink->is_file = !fstat(fd, &status) && S_ISREG(status.st_mode);
     pthread_mutex_init(&sink->mutex, NULL);
     pthread_cond_init(&sink->changed, NULL);
 
@@ -102,7 +98,8 @@ struct sink *sink_new(int fd)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&sink->thread, NULL, run, sink)) {
-        write_out(STDERR_FILENO, BYTES("hotdesk: error: cannot start a thread: see ulimit -u\n"));
+        write_out(STDERR_FILENO, BYTES("hotdesk: error: cannot start a thread: see ulimit -u\n"),
+                  true);
         exit(EXIT_FAILURE);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);

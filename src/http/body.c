@@ -79,6 +79,12 @@ static void on_written(uv_fs_t *operation)
 
 static void start_spill(struct body *body)
 {
+    struct body_pool *pool = body->pool;
+
+    if (pool->descriptors_max && pool->descriptors >= pool->descriptors_max) {
+        body->error = UV_EMFILE;
+        return;
+    }
     const char *folder = getenv("TMPDIR");
     char *path = alloc_format("%s/hotdesk-body-XXXXXX", folder && *folder ? folder : "/tmp");
     int fd = mkostemp(path, O_CLOEXEC);
@@ -87,7 +93,8 @@ static void start_spill(struct body *body)
         body->error = -errno;
     } else {
         unlink(path);
-        body->pool->memory_bytes -= buffer_size(&body->memory);
+        pool->descriptors++;
+        pool->memory_bytes -= buffer_size(&body->memory);
         body->spill = alloc_zeroed(1, sizeof *body->spill);
         body->spill->body = body;
         body->spill->fd = fd;
@@ -118,6 +125,7 @@ void body_add(struct body *body, struct bytes bytes)
 
 void body_clear(struct body *body)
 {
+    body->pool->descriptors -= body->spill != NULL;
     if (!body->spill)
         body->pool->memory_bytes -= buffer_size(&body->memory);
     else if (body_is_writing(body))

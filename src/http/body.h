@@ -15,11 +15,14 @@ enum {
     BODY_SMALL_BYTES = 64 << 10,
 };
 
-/* What the bodies of one server share. */
+/* What the bodies of one listener share. */
 struct body_pool {
     uv_loop_t *loop;
     uint64_t memory_bytes;
     uint64_t body_bytes_max;
+    const char *size_advice; /* A sentence for those who pass that; or NULL. */
+    /* Those of the files, and whatever else the owner counts. With a limit of 0 there is none. */
+    size_t descriptors, descriptors_max;
 };
 
 struct body {

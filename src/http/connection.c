@@ -49,6 +49,7 @@ void connection_close(struct connection *connection)
     list_remove(&connection->link);
     list_remove(&connection->unsettled);
     group->count--;
+    group->bodies.descriptors--;
     if (was_handling && group->handler->on_gone)
         group->handler->on_gone(connection);
     parser_fini(&connection->parser);
@@ -176,7 +177,9 @@ static void advance_upload(struct connection *connection)
 
     if (!is_upload(connection->state))
         return;
-    if (body->error) {
+    if (body->error == UV_EMFILE || body->error == UV_ENFILE) {
+        refuse(connection, 503, "The server holds as many large bodies as `ulimit -Hn` allows.");
+    } else if (body->error) {
         log_error("cannot store a request's body: %s. Set TMPDIR to a folder that has room",
                   uv_strerror(body->error));
         refuse(connection, 507, "The server has no room for this body.");
@@ -363,6 +366,11 @@ void connection_check_timeouts(struct connection *connection)
     uint64_t now_ms = uv_now(connection->socket.handle.loop);
     uint64_t waited_ns = MS(now_ms - connection->since_ms);
 
+    /* Or a quiet stream would keep the room of its largest piece. */
+    if (!buffer_size(&connection->input))
+        buffer_clear(&connection->input);
+    if (!buffer_size(&connection->output))
+        buffer_clear(&connection->output);
     switch (connection->state) {
     case CONNECTION_IDLE:
         if (waited_ns > units_max(connection->group->keep_alive_ns, SECONDS(1)))
@@ -435,11 +443,12 @@ static bool admit_local_client(struct connection *connection)
     return peer.uid == geteuid() || peer.uid == 0;
 }
 
-void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess)
+void connection_accept(struct connection_group *group, uv_stream_t *listener)
 {
     struct connection *connection = alloc_zeroed(1, sizeof *connection);
     uv_tcp_t *tcp = &connection->socket.tcp;
     bool is_tcp = listener->type == UV_TCP;
+    bool is_excess = group->bodies.descriptors >= group->count_max;
 
     if (is_tcp)
         uv_tcp_init(listener->loop, tcp);
@@ -451,6 +460,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener, bo
     list_init(&connection->unsettled);
     list_append(&group->all, &connection->link);
     group->count++;
+    group->bodies.descriptors++;
     enter(connection, CONNECTION_IDLE);
 
     if (uv_accept(listener, &connection->socket.stream) ||
@@ -463,7 +473,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener, bo
         read_address(tcp, uv_tcp_getpeername, &connection->client);
         read_address(tcp, uv_tcp_getsockname, &connection->server);
     }
-    if (excess)
-        refuse(connection, 503, "The server has as many connections as `ulimit -Hn` allows.");
+    if (is_excess)
+        refuse(connection, 503, group->when_full);
     pace_reading(connection);
 }

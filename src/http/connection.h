@@ -42,9 +42,10 @@ struct connection_group {
     struct body_pool bodies;
     uint64_t keep_alive_ns;
     struct list all, unsettled;
-    size_t count;
-    size_t uploading; /* Those that are READING or STORING. */
-    bool closing;     /* No connection gets a further request. */
+    size_t count, count_max; /* The files of bodies count against that too. */
+    const char *when_full;   /* What the 503 says then. */
+    size_t uploading;        /* Those that are READING or STORING. */
+    bool closing;            /* No connection gets a further request. */
 };
 
 struct http_address {
@@ -93,9 +94,8 @@ struct connection {
     size_t backlog_bytes; /* What it had yet to take then. */
 };
 
-/* Accepts a client. One that is `excess` gets a 503. A Unix socket takes only this user and root.
- */
-void connection_accept(struct connection_group *group, uv_stream_t *listener, bool excess);
+/* Accepts a client. A Unix socket takes only this user and root. */
+void connection_accept(struct connection_group *group, uv_stream_t *listener);
 
 void connection_settle(struct connection *connection);
 void connection_check_timeouts(struct connection *connection);

@@ -27,10 +27,17 @@ static void on_connection(uv_stream_t *stream, int error)
 
     if (error)
         return;
-    connection_accept(&listener->connections, stream,
-                      listener->connections.count >= listener->connections_max);
+    connection_accept(&listener->connections, stream);
     if (!uv_is_active((uv_handle_t *)&listener->sweep))
         uv_timer_start(&listener->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
+}
+
+void listener_limit(struct listener *listener, size_t count, const char *when_full)
+{
+    listener->connections.count_max = count;
+    listener->connections.when_full = when_full;
+    /* A little more, so that the last connections can still bring large bodies. */
+    listener->connections.bodies.descriptors_max = count + count / 16 + 1;
 }
 
 void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
@@ -41,8 +48,9 @@ void listener_init(struct listener *listener, uv_loop_t *loop, const struct http
                         .owner = owner,
                         .bodies = {.loop = loop, .body_bytes_max = BODY_SMALL_BYTES},
                         .keep_alive_ns = LISTENER_KEEP_ALIVE_NS},
-        .connections_max = 64,
     };
+    listener_limit(listener, LISTENER_CONNECTIONS_MAX,
+                   "This port takes only a few connections at once. Close some.");
     list_init(&listener->connections.all);
     list_init(&listener->connections.unsettled);
     uv_timer_init(loop, &listener->sweep);

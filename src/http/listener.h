@@ -8,9 +8,10 @@
 
 #define LISTENER_KEEP_ALIVE_NS SECONDS(90)
 
+enum { LISTENER_CONNECTIONS_MAX = 64 }; /* Until listener_limit(). */
+
 struct listener {
     struct connection_group connections;
-    size_t connections_max;
     uint16_t port; /* Once bound; the real one, if 0 was asked for. */
 
     union http_socket socket;
@@ -21,7 +22,10 @@ struct listener {
 void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
                    void *owner);
 
-/* These return 0 or a libuv error. Binding may be tried again after one. */
+/* With this many connections and files of bodies, a new client gets a 503 with that text. */
+void listener_limit(struct listener *listener, size_t count, const char *when_full);
+
+/* These return 0 or a libuv error. Only the first may be tried again after one. */
 int listener_bind(struct listener *listener, const char *host, uint16_t port);
 int listener_bind_path(struct listener *listener, const char *path);
 int listener_bind_abstract(struct listener *listener, const char *name);

@@ -24,10 +24,12 @@ __attribute__((format(printf, 3, 4))) static int refuse(struct parser *parser, i
 
 static int check_body_size(struct parser *parser, uint64_t size)
 {
-    uint64_t limit = parser->request.body.pool->body_bytes_max;
-    if (size > limit)
-        return refuse(parser, 413, "The body is larger than %s. --max-body-size sets this limit.",
-                      units_show_bytes(limit).text);
+    const struct body_pool *pool = parser->request.body.pool;
+
+    if (size > pool->body_bytes_max)
+        return refuse(parser, 413, "The body is larger than %s. %s",
+                      units_show_bytes(pool->body_bytes_max).text,
+                      pool->size_advice ? pool->size_advice : "Send less.");
     return 0;
 }
 
@@ -323,4 +325,14 @@ void parser_fini(struct parser *parser)
     buffer_fini(&parser->target);
     buffer_fini(&parser->path);
     buffer_fini(&parser->field);
+}
+
+bool parser_find_header(const struct http_request *request, struct bytes name, struct bytes *value)
+{
+    struct bytes rest = buffer_bytes(&request->headers), each;
+
+    while (bytes_take_pair(&rest, &each, value))
+        if (bytes_equal(each, name))
+            return true;
+    return false;
 }

@@ -58,3 +58,6 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input);
 
 /* For `screen`. */
 bool parser_expects_body(const struct parser *parser);
+
+/* Finds the first with this name, which is in lower case. */
+bool parser_find_header(const struct http_request *request, struct bytes name, struct bytes *value);

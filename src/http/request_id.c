@@ -5,16 +5,15 @@
 
 enum { UUID_BYTES = 16 };
 
-bool request_id_adopt(struct request_id *id, struct bytes offered)
+void request_id_adopt(struct request_id *id, struct bytes offered)
 {
     if (offered.size == 0 || offered.size > sizeof id->text)
-        return false;
+        return;
     for (size_t i = 0; i < offered.size; i++)
         if (offered.data[i] < ' ' || offered.data[i] > '~')
-            return false;
+            return;
     memcpy(id->text, offered.data, offered.size);
     id->size = (uint8_t)offered.size;
-    return true;
 }
 
 /* One system call serves 256 requests. */

@@ -10,8 +10,8 @@ struct request_id {
     char text[REQUEST_ID_BYTES_MAX];
 };
 
-/* Takes printable ASCII that fits, and returns false for anything else. */
-bool request_id_adopt(struct request_id *id, struct bytes offered);
+/* Takes printable ASCII that fits, and passes over anything else. */
+void request_id_adopt(struct request_id *id, struct bytes offered);
 void request_id_make(struct request_id *id);
 
 static inline struct bytes request_id_bytes(const struct request_id *id)

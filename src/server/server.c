@@ -40,6 +40,7 @@ static void stop(struct server *server, int exit_status)
     updates_fini(&server->updates);
     reload_fini(&server->reload);
     listener_settle(&server->control);
+    listener_settle(&server->front.listener); /* Those who waited for a failed start hear of it. */
     front_fini(&server->front);
     listener_fini(&server->calls);
     listener_fini(&server->admin);
@@ -123,7 +124,7 @@ static void on_signal(uv_signal_t *handle, int number)
     struct server *server = handle->data;
 
     (void)number;
-    server->signals_seen++;
+    server->stop_requests++;
 }
 
 /* ---- The loop ---- */
@@ -142,11 +143,11 @@ static void settle(struct server *server)
 /* Returns the exit status once it is time to stop, and until then -1. */
 static int advance(struct server *server)
 {
-    if (server->signals_seen > 1) {
+    if (server->stop_requests > 1) {
         log_warning("stopping now, without waiting for requests or replicas");
         return EXIT_FAILURE;
     }
-    if (server->signals_seen && server->state != SERVER_DRAINING && agent_leave(&server->agent))
+    if (server->stop_requests && server->state != SERVER_DRAINING && agent_leave(&server->agent))
         begin_draining(server);
 
     do {

@@ -4,7 +4,7 @@
  *
  * It is loading and starting while its first update is, and fails if that does. One
  * hook runs before the loop sleeps. It settles whatever the callbacks have changed, and is the only
- * place where the state advances. */
+ * place where the state advances, itself or through an update. */
 #pragma once
 
 #include "policy/spin.h"
@@ -49,7 +49,7 @@ struct server {
     bool has_second_core; /* Whatever --cpus says. */
     uv_timer_t timer;     /* For the deadline while it drains. */
     uv_signal_t signals[3];
-    unsigned signals_seen;
+    unsigned stop_requests; /* By signal or by command. The second stops it at once. */
     bool is_overdue, has_failed;
 };
 

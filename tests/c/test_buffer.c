@@ -75,8 +75,8 @@ static void escaping_leaves_no_quote_or_control_character(void **state)
     struct buffer buffer = {0};
 
     (void)state;
-    buffer_add_escaped(&buffer, BYTES("\"é\\\n\0\x1b\x7f."));
-    ASSERT_BYTES(buffer_bytes(&buffer), BYTES("\\\"é\\\\\\u000a\\u0000\\u001b\\u007f."));
+    buffer_add_escaped(&buffer, BYTES("\"é\\\n\0\x1b\x7f\xc2\x9b."));
+    ASSERT_BYTES(buffer_bytes(&buffer), BYTES("\\\"é\\\\\\u000a\\u0000\\u001b\\u007f\\u009b."));
     buffer_fini(&buffer);
 }
 

@@ -2,8 +2,10 @@
 #include "base/alloc.h"
 #include "base/lines.h"
 #include "check.h"
+#include "server/replicas/deployments.h"
 #include "server/reports/batches.h"
 #include "server/reports/events.h"
+#include "server/reports/history.h"
 #include "server/reports/user_metrics.h"
 
 #include <stdlib.h>
@@ -51,6 +53,37 @@ static void samples_buckets_and_labels_beyond_their_limits_are_dropped(void **st
     free(label);
 }
 
+static void a_metric_that_is_refused_again_and_again_is_warned_of_once(void **state)
+{
+    struct user_metrics metrics = {0};
+
+    (void)state;
+    for (int i = 0; i < 12; i++)
+        record(&metrics, 0, "a", 129);
+    record(&metrics, 1, "a", 129);
+    assert_int_equal(json_object_size(metrics.warned), 2);
+    user_metrics_fini(&metrics);
+}
+
+static void an_app_is_shown_only_its_own_series(void **state)
+{
+    struct user_metrics metrics = {0};
+    struct buffer page = {0};
+    json_t *message = json_pack("{ss ss s[[{ss} [i]]]}", "name", "m0", "kind", "counter", "series",
+                                "l", "ours", 1);
+
+    (void)state;
+    user_metrics_hear(&metrics, message, 1, "a", "a/Model");
+    json_t *row = json_array_get(json_object_get(message, "series"), 0);
+    json_object_set_new(json_array_get(row, 0), "l", json_string("theirs"));
+    user_metrics_hear(&metrics, message, 2, "b", "b/Model");
+    user_metrics_write(&metrics, BYTES("a"), &page);
+    ASSERT_BYTES(buffer_bytes(&page), BYTES("# HELP m0 m0\n# TYPE m0 counter\nm0{l=\"ours\"} 1\n"));
+    json_decref(message);
+    buffer_fini(&page);
+    user_metrics_fini(&metrics);
+}
+
 static void only_the_first_batched_functions_are_shown(void **state)
 {
     struct batches batches = {0};
@@ -82,6 +115,40 @@ static void the_oldest_event_goes(void **state)
     events_fini(&events);
 }
 
+/* Of a thousand frames that all differ, and are this large, how many of the newest are kept. */
+static size_t count_frames_kept(int frame_bytes)
+{
+    uv_loop_t loop;
+    struct deployments deployments = {.loop = &loop};
+    struct history history;
+    struct buffer out = {0};
+
+    assert_int_equal(uv_loop_init(&loop), 0);
+    history_init(&history, &deployments);
+    for (int i = 1; i <= 1000; i++)
+        history_add(&history, alloc_format("{\"n\":%*d}", frame_bytes - 6, i), i);
+    history_write(&history, 0, &out);
+
+    json_t *all = json_loadb(buffer_bytes(&out).data, buffer_size(&out), 0, NULL);
+    json_t *frames = json_object_get(all, "frames");
+    size_t count = json_array_size(frames);
+    assert_int_equal(json_integer_value(json_object_get(json_array_get(frames, 0), "n")),
+                     1001 - count);
+    json_decref(all);
+    buffer_fini(&out);
+    history_fini(&history);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    assert_int_equal(uv_loop_close(&loop), 0);
+    return count;
+}
+
+static void the_dashboards_oldest_frames_go(void **state)
+{
+    (void)state;
+    assert_int_equal(count_frames_kept(100), 15 * 60 / 2);
+    assert_int_equal(count_frames_kept(32 << 10), (8 << 20) / (32 << 10));
+}
+
 static void the_rest_of_a_long_line_is_passed_over(void **state)
 {
     char *text = alloc_format("%0*d\nnext", LINES_BYTES_MAX + 1, 0);
@@ -103,8 +170,11 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(metrics_beyond_their_count_are_dropped),
         cmocka_unit_test(samples_buckets_and_labels_beyond_their_limits_are_dropped),
+        cmocka_unit_test(a_metric_that_is_refused_again_and_again_is_warned_of_once),
+        cmocka_unit_test(an_app_is_shown_only_its_own_series),
         cmocka_unit_test(only_the_first_batched_functions_are_shown),
         cmocka_unit_test(the_oldest_event_goes),
+        cmocka_unit_test(the_dashboards_oldest_frames_go),
         cmocka_unit_test(the_rest_of_a_long_line_is_passed_over),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

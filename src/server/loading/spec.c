@@ -10,6 +10,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum { AUTO_BATCH_SLOTS_MIN = 32, PROBES_MAX = 64 };
+
 #define LONG_S 1e12
 #define HUGE_BYTES 0x1p62
 #define BODY_BYTES_MAX_DEFAULT GIB(1)
@@ -124,7 +126,7 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
         json_t *paths = list(inside(from, lane), "paths", 0, 4096);
 
         if (deployment->auto_batches && flag(inside(from, lane), "takes_turns"))
-            slots = fmax(slots, SPEC_TURNS_MAX);
+            slots = fmax(slots, AUTO_BATCH_SLOTS_MIN);
         /* A lane with paths of its own has a limit that the framework's code relies on. */
         if (!json_array_size(paths))
             slots = setting_or(settings->max_ongoing_requests, slots);
@@ -289,6 +291,32 @@ const struct spec_deployment *spec_find_callee(const struct spec_app *app,
     return NULL;
 }
 
+static void read_probes(struct fields from, struct spec_app *app)
+{
+    static const char *const kinds[] = {[PROBE_ALIVE] = "alive",
+                                        [PROBE_READY] = "ready",
+                                        [PROBE_METRICS] = "metrics",
+                                        [PROBE_COUNTS] = "counts",
+                                        [PROBE_OWN] = "own"};
+    json_t *probes = list(from, "probes", 0, PROBES_MAX), *item;
+    size_t index;
+
+    app->probe_count = json_array_size(probes);
+    app->probes = alloc_zeroed(app->probe_count, sizeof *app->probes);
+    json_array_foreach (probes, index, item) {
+        struct spec_probe *probe = &app->probes[index];
+        const char *kind = text(inside(from, item), "kind", 8);
+        probe->path = text(inside(from, item), "path", SPEC_PREFIX_BYTES_MAX);
+        probe->body = json_string_value(json_object_get(item, "body"));
+        while (probe->kind < PROBE_OWN && strcmp(kind, kinds[probe->kind]) != 0)
+            probe->kind++;
+        if (strcmp(kind, kinds[probe->kind]) != 0)
+            complain(from, "a probe's kind", alloc_string("one that this build knows"));
+        if (!probe->body)
+            complain(from, "a probe's body", alloc_string("text"));
+    }
+}
+
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings)
 {
     char *error = NULL;
@@ -302,13 +330,7 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     app->sources = json_object_get(description, "sources");
     app->fingerprint = json_string_value(json_object_get(description, "fingerprint"));
     app->route_prefix = read_route(from);
-    app->probes = list(from, "probes", 0, 64);
-    json_array_foreach (app->probes, index, item) {
-        text(inside(from, item), "path", SPEC_PREFIX_BYTES_MAX);
-        text(inside(from, item), "kind", 8);
-        if (!json_is_string(json_object_get(item, "body")))
-            complain(from, "a probe's body", alloc_string("text"));
-    }
+    read_probes(from, app);
     app->deployment_count = json_array_size(deployments);
     app->deployments = alloc_zeroed(app->deployment_count, sizeof *app->deployments);
     json_array_foreach (deployments, index, item)
@@ -399,10 +421,10 @@ static void share_cores(struct spec *spec)
     for (size_t i = 0; i < spec->app_count; i++)
         count += spec->apps[i].deployment_count;
 
-    struct threads_claim *claims = alloc_zeroed(count, sizeof *claims), *claim = claims;
+    struct threads_need *claims = alloc_zeroed(count, sizeof *claims), *claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)
-        *claim++ = (struct threads_claim){.cpus = deployment->template.cpus,
-                                          .replicas = spec_first_replicas(deployment)};
+        *claim++ = (struct threads_need){.cpus = deployment->template.cpus,
+                                         .replicas = spec_first_replicas(deployment)};
     threads_share(claims, count, spec->cores);
     claim = claims;
     SPEC_EACH_DEPLOYMENT (deployment, spec)
@@ -439,6 +461,7 @@ void spec_app_fini(struct spec_app *app)
     for (size_t i = 0; i < app->deployment_count; i++)
         free(app->deployments[i].label);
     free(app->deployments);
+    free(app->probes);
     json_decref(app->messages);
     json_decref(app->request);
     json_decref(app->flags);

@@ -17,10 +17,15 @@ enum {
     SPEC_APPS_MAX = 1024,
     SPEC_DEPLOYMENTS_MAX = 256, /* In one app. */
     SPEC_REPLICAS_MAX = 1024,
-    SPEC_TURNS_MAX = 32,
     SPEC_SLOTS_MAX = 65535,
     SPEC_NAME_BYTES_MAX = 256,
     SPEC_PREFIX_BYTES_MAX = 1024,
+};
+
+/* A GET route that the core answers. python/hotdesk/worker/spec.py says what each kind means. */
+struct spec_probe {
+    const char *path, *body;
+    enum spec_probe_kind { PROBE_ALIVE, PROBE_READY, PROBE_METRICS, PROBE_COUNTS, PROBE_OWN } kind;
 };
 
 struct spec_template {
@@ -90,7 +95,8 @@ struct spec_app {
     const char *route_prefix; /* NULL for no route, and "" for the root. */
     struct spec_deployment *deployments;
     size_t deployment_count;
-    json_t *probes;   /* Objects with the strings "path", "body" and "kind". */
+    struct spec_probe *probes;
+    size_t probe_count;
     json_t *sources;  /* See sources.h. */
     json_t *snapshot; /* Its modules' text, for its later imports. */
     json_t *description;
@@ -101,7 +107,7 @@ struct spec {
     const char *host;
     uint16_t port;
     uint64_t keep_alive_ns;
-    bool opens_early;
+    bool opens_early; /* The port opens, and holds requests, while replicas start. */
     uint64_t body_bytes_max;
     const char *api_key_file; /* Or NULL. */
     const char *admin_host;
@@ -128,6 +134,7 @@ struct spec {
              item++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+/* In this order, the last two for each app. After an error, spec_fini() is still due. */
 char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings);
 char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings);
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);

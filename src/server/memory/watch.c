@@ -38,8 +38,8 @@ static bool look_at(struct replica *replica)
     uint64_t own_bytes = replica->planned->footprint.own_bytes + now_bytes;
 
     if (now_bytes)
-        watch_note_memory(replica, pss_bytes - units_min(pss_bytes, before_bytes),
-                          own_bytes - units_min(own_bytes, before_bytes), now_bytes);
+        watch_note_memory(replica, units_less(pss_bytes, before_bytes),
+                          units_less(own_bytes, before_bytes), now_bytes);
     return now_bytes != before_bytes || replica->planned->footprint.is_warm != was_warm;
 }
 
@@ -169,7 +169,7 @@ void watch_relieve(struct deployments *deployments, uint64_t now_ns)
     }
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (replica->is_held && replica->planned->footprint.is_admitted)
+            if (replica->awaits_admission && replica->planned->footprint.is_admitted)
                 replica_admit(replica);
     for (struct plan_replica *next; (next = pressure_next_to_load(plan));)
         replica_load(next->owner);

@@ -152,14 +152,13 @@ static bool names_this_machine(struct bytes host, const char *admin_host)
 
 static bool has_foreign_host(const struct server *server, const struct connection *connection)
 {
-    struct bytes headers = buffer_bytes(&connection->parser.request.headers), name, value;
+    struct bytes host;
 
     if (connection->group != &server->admin.connections || !listens_on_loopback(&server->admin))
         return false;
-    while (bytes_take_pair(&headers, &name, &value))
-        if (bytes_equal(name, BYTES("host")))
-            return !names_this_machine(value, server->loader.spec.admin_host);
-    return false; /* Every browser sends one. */
+    /* Every browser sends one. */
+    return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
+           !names_this_machine(host, server->loader.spec.admin_host);
 }
 
 static const char *screen(struct connection *connection)
@@ -185,9 +184,10 @@ static void on_request(struct connection *connection)
     struct server *server = connection->group->owner;
     const struct http_request *request = &connection->parser.request;
     const struct route *route = find_route(request->path);
-    struct bytes query = bytes_after(request->target, bytes_before(request->target, '?').size + 1);
+    struct bytes path, query;
     struct buffer body = {0};
 
+    url_split(request->target, &path, &query);
     if (has_foreign_host(server, connection)) {
         connection_answer(connection, 403, HTTP_TEXT, BYTES(""),
                           BYTES("This admin port answers only to localhost. To reach it by another "

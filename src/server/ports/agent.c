@@ -40,15 +40,20 @@ static uint32_t count_overlap(const struct deployment *deployment)
 }
 
 /* The balancer counts these against the limit, although they hold no replica. Brief ones, such
- * as its own health checks, are over before an answer could matter. */
-static uint32_t count_in_transit(const struct connection_group *connections, uint64_t now_ms)
+ * as its own health checks, are over before an answer could matter. Linear in the number of
+ * connections, so the checks of all apps share one count. */
+static uint32_t count_in_transit(struct agent *agent)
 {
+    uint64_t now_ms = uv_now(agent->socket.loop);
     uint32_t count = 0;
 
-    LIST_EACH (connection, &connections->all, struct connection, link)
+    if (now_ms < agent->counted_ms + AGENT_CHECK_MS / 2)
+        return agent->in_transit;
+    LIST_EACH (connection, &agent->front->listener.connections.all, struct connection, link)
         count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
                  connection->since_ms + BRIEF_MS < now_ms;
-    return count;
+    agent->counted_ms = now_ms;
+    return agent->in_transit = count;
 }
 
 static bool cannot_grow(enum plan_why why)
@@ -57,15 +62,15 @@ static bool cannot_grow(enum plan_why why)
            why == WHY_NO_HOST_MEMORY;
 }
 
-static struct intake find_intake(const struct front *front, const struct deployment *ingress)
+static struct intake find_intake(struct agent *agent, const struct deployment *ingress)
 {
     const struct spec_deployment *spec = ingress->spec;
     const struct plan_deployment *planned = ingress->planned;
     const struct queue *queue = &ingress->dispatch.queue;
     const struct job *oldest = queue_oldest(queue);
-    uint32_t slots = spec->lanes[spec->lane_count - 1].slots;
+    uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The lane of the real work. */
     struct intake_facts facts = {
-        .replicas = grouping_count_replicas(&spec->grouping, deployment_awake(ingress)),
+        .replicas = deployment_awake_replicas(ingress),
         .slots = slots == SPEC_SLOTS_MAX ? 0 : slots,
         .overlap = count_overlap(ingress),
         .unfinished = queue->waiting + queue->running,
@@ -76,8 +81,7 @@ static struct intake find_intake(const struct front *front, const struct deploym
         .present = plan_present(planned),
         .cannot_grow = cannot_grow(planned->wait.why),
         .is_awake = true,
-        .in_transit =
-            count_in_transit(&front->listener.connections, uv_now(front->deployments->loop)),
+        .in_transit = count_in_transit(agent),
     };
 
     for (size_t i = 0; i < ingress->app->deployment_count; i++)
@@ -96,7 +100,7 @@ static const struct deployment *find_ingress(const struct front *front, struct b
 }
 
 /* HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and "down". */
-static char *describe(const struct agent *agent, struct bytes name)
+static char *describe(struct agent *agent, struct bytes name)
 {
     if (agent->is_leaving || !agent->front->deployments->has_started)
         return alloc_string("drain 0%\n");
@@ -108,7 +112,7 @@ static char *describe(const struct agent *agent, struct bytes name)
     if (refusal)
         return alloc_format("down #%s\n", refusal);
 
-    struct intake intake = find_intake(agent->front, ingress);
+    struct intake intake = find_intake(agent, ingress);
     return alloc_format("ready up %u%% maxconn:%u\n", intake.weight, intake.limit);
 }
 

@@ -22,7 +22,9 @@ struct agent {
     uv_timer_t notice; /* Runs while balancers are learning that the server leaves. */
     struct list checks;
     size_t check_count;
-    uint64_t asked_ns; /* Last; or 0. */
+    uint64_t asked_ns;   /* Last; or 0. */
+    uint32_t in_transit; /* Of the public port's connections, */
+    uint64_t counted_ms; /* as of then. */
     bool is_leaving;
     int fuse_fd; /* A copy of the public port's socket, or -1. */
 };

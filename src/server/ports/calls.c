@@ -7,7 +7,6 @@
 #include "server/updates/apps.h"
 
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #define BODY_BYTES_MAX GIB(4)
 
@@ -67,12 +66,9 @@ static void answer_not_found(struct connection *connection, struct bytes app, st
 
 static struct bytes lane_path(const struct http_request *http, struct buffer *scratch)
 {
-    struct bytes pairs = buffer_bytes(&http->headers), name, value;
-
-    while (bytes_take_pair(&pairs, &name, &value))
-        if (bytes_equal(name, BYTES("lane")))
-            return url_decode(value, scratch);
-    return BYTES("/");
+    struct bytes value;
+    return parser_find_header(http, BYTES("lane"), &value) ? url_decode(value, scratch)
+                                                           : BYTES("/");
 }
 
 static void on_request(struct connection *connection)
@@ -102,27 +98,14 @@ static void on_request(struct connection *connection)
     }
 }
 
-static void on_gone(struct connection *connection)
-{
-    request_abandon(connection->context);
-}
-
-static void on_flushed(struct connection *connection)
-{
-    request_note_flushed(connection->context);
-}
-
 int calls_open(struct listener *listener, struct deployments *deployments, const char *server_name)
 {
     static const struct http_handler handler = {
-        .on_request = on_request, .on_gone = on_gone, .on_flushed = on_flushed};
+        .on_request = on_request, .on_gone = request_on_gone, .on_flushed = request_on_flushed};
     const char *slash = strrchr(server_name, '/');
     char *address = alloc_format("hotdesk-calls/%s", slash ? slash + 1 : server_name);
-    struct rlimit descriptors;
 
-    getrlimit(RLIMIT_NOFILE, &descriptors);
     listener_init(listener, deployments->loop, &handler, deployments);
-    listener->connections_max = descriptors.rlim_max / 4;
     listener->connections.keep_alive_ns = NEVER;
     listener->connections.bodies.body_bytes_max = BODY_BYTES_MAX;
     int error = listener_bind_abstract(listener, address);

@@ -58,7 +58,7 @@ static void submit(struct connection *connection, json_t *body, struct update_or
     struct server *server = connection->group->owner;
     struct update_client client = {.on_end = on_end, .context = connection};
 
-    if (server->state == SERVER_DRAINING || server->signals_seen) {
+    if (server->state == SERVER_DRAINING || server->stop_requests) {
         refuse(connection, 503, alloc_string("the server is stopping"));
         return;
     }
@@ -147,7 +147,7 @@ static void stop(struct connection *connection, json_t *body)
     struct server *server = connection->group->owner;
     bool is_now = json_is_true(json_object_get(body, "now"));
 
-    server->signals_seen = (unsigned)units_max(server->signals_seen, is_now ? 2 : 1);
+    server->stop_requests = (unsigned)units_max(server->stop_requests, is_now ? 2 : 1);
     connection_answer(connection, 200, HTTP_JSON, BYTES(""), BYTES("{}\n"));
 }
 
@@ -200,6 +200,6 @@ void control_init(struct listener *listener, uv_loop_t *loop, void *server)
     static const struct http_handler handler = {.on_request = on_request, .on_gone = on_gone};
 
     listener_init(listener, loop, &handler, server);
-    listener->connections_max = CONNECTIONS_MAX;
+    listener_limit(listener, CONNECTIONS_MAX, "Too many commands are connected. End some.");
     listener->connections.bodies.body_bytes_max = WIRE_PAYLOAD_BYTES_MAX;
 }

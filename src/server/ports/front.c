@@ -27,11 +27,12 @@ static void answer_health(struct front *front, struct connection *connection)
 {
     bool has_apps = false, can_serve = false;
 
-    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
-        if (app_of(deployment)->stage != APP_CURRENT)
+    APPS_EACH (app, front->deployments) {
+        if (app->stage != APP_CURRENT)
             continue;
+        const struct deployment *ingress = app_deployment(app, 0);
         has_apps = true;
-        can_serve = !deployment_refusal(deployment) || !deployment->spec->scaling.max_replicas;
+        can_serve = !deployment_refusal(ingress) || !ingress->spec->scaling.max_replicas;
         if (can_serve)
             break;
     }
@@ -71,47 +72,51 @@ static void answer_counts(struct deployment *deployment, struct connection *conn
     buffer_fini(&text);
 }
 
-static bool is_of_kind(json_t *probe, const char *kind)
+/* It says `body` if the first `needed` deployments of its app can take requests. */
+static void answer_if_serving(const struct deployment *deployment, struct connection *connection,
+                              size_t needed, const char *body)
 {
-    return probe && !strcmp(json_string_value(json_object_get(probe, "kind")), kind);
-}
-
-static void answer_probe(struct deployment *deployment, struct connection *connection,
-                         json_t *probe)
-{
-    const struct front *front = connection->group->owner;
-    const char *body = json_string_value(json_object_get(probe, "body"));
-    size_t needed = is_of_kind(probe, "ready") ? deployment->app->deployment_count : 1;
     const char *refusal = NULL;
 
-    if (is_of_kind(probe, "metrics")) {
-        answer_metrics(deployment, connection);
-        return;
-    }
-    if (is_of_kind(probe, "counts")) {
-        answer_counts(deployment, connection, bytes_from(body));
-        return;
-    }
     for (size_t i = 0; i < needed && !refusal; i++)
         refusal = deployment_refusal(app_deployment(app_of(deployment), i));
-    if (refusal && front->guard) /* It may quote an exception, and the client may have no key. */
-        refusal = "the app cannot take requests. `hotdesk status` says why";
     if (!refusal && !deployment->deployments->has_started)
         refusal = "the apps are starting";
     answer(connection, refusal ? 503 : 200, refusal ? refusal : body);
 }
 
-static json_t *find_probe(const struct deployment *deployment, struct bytes method,
-                          struct bytes path)
+static void answer_probe(struct deployment *deployment, struct connection *connection,
+                         const struct spec_probe *probe)
 {
-    json_t *probe;
-    size_t index;
+    switch (probe->kind) {
+    case PROBE_ALIVE:
+        answer_if_serving(deployment, connection, 1, probe->body);
+        break;
+    case PROBE_READY:
+        answer_if_serving(deployment, connection, deployment->app->deployment_count, probe->body);
+        break;
+    case PROBE_METRICS:
+        answer_metrics(deployment, connection);
+        break;
+    case PROBE_COUNTS:
+        answer_counts(deployment, connection, bytes_from(probe->body));
+        break;
+    case PROBE_OWN:
+        request_begin(deployment, connection, bytes_from(probe->path));
+        break;
+    }
+}
+
+static const struct spec_probe *find_probe(const struct deployment *deployment, struct bytes method,
+                                           struct bytes path)
+{
+    const struct spec_app *app = deployment->app;
 
     if (!bytes_equal(method, BYTES("GET")) && !bytes_equal(method, BYTES("HEAD")))
         return NULL;
-    json_array_foreach (deployment->app->probes, index, probe)
-        if (bytes_equal(path, bytes_from(json_string_value(json_object_get(probe, "path")))))
-            return probe;
+    for (size_t i = 0; i < app->probe_count; i++)
+        if (bytes_equal(path, bytes_from(app->probes[i].path)))
+            return &app->probes[i];
     return NULL;
 }
 
@@ -151,8 +156,8 @@ static void on_request(struct connection *connection)
         log_unrouted(connection, refusal);
     } else {
         rest = rest.size ? rest : BYTES("/");
-        json_t *probe = find_probe(deployment, request->method, rest);
-        if (probe && !is_of_kind(probe, "own"))
+        const struct spec_probe *probe = find_probe(deployment, request->method, rest);
+        if (probe)
             answer_probe(deployment, connection, probe);
         else
             request_begin(deployment, connection, rest);
@@ -169,9 +174,9 @@ static bool is_health_probe(const struct front *front, const struct parser *pars
     if (bytes_equal(request->path, BYTES("/-/healthz")))
         return true;
     const struct deployment *deployment = router_find(&front->apps, request->path, &rest);
-    json_t *probe =
+    const struct spec_probe *probe =
         deployment ? find_probe(deployment, request->method, rest.size ? rest : BYTES("/")) : NULL;
-    return is_of_kind(probe, "alive") || is_of_kind(probe, "ready") || is_of_kind(probe, "own");
+    return probe && probe->kind != PROBE_METRICS && probe->kind != PROBE_COUNTS;
 }
 
 static const char *screen(struct connection *connection)
@@ -188,16 +193,6 @@ void front_guard(struct front *front, struct guard *guard)
     front->guard = guard;
     front->listener.connections.screen = screen;
     front->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
-}
-
-static void on_gone(struct connection *connection)
-{
-    request_abandon(connection->context);
-}
-
-static void on_flushed(struct connection *connection)
-{
-    request_note_flushed(connection->context);
 }
 
 static void on_delivered(struct connection *connection, uint64_t waited_ns)
@@ -221,8 +216,8 @@ static void on_input(struct connection *connection)
 
 void front_init(struct front *front, struct deployments *deployments)
 {
-    static const struct http_handler handler = {on_request,   on_gone,      on_flushed,
-                                                log_unrouted, on_delivered, on_input};
+    static const struct http_handler handler = {on_request,   request_on_gone, request_on_flushed,
+                                                log_unrouted, on_delivered,    on_input};
 
     *front = (struct front){.deployments = deployments};
     listener_init(&front->listener, deployments->loop, &handler, front);
@@ -238,9 +233,8 @@ void front_route(struct front *front)
     LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
         /* The first apps hold their requests while they start. Later ones might yet fail. */
-        if (app_of(deployment)->stage !=
-                (front->deployments->has_started ? APP_CURRENT : APP_COMING) &&
-            app_of(deployment)->stage != APP_CURRENT)
+        bool is_first = app_of(deployment)->stage == APP_COMING && !front->deployments->has_started;
+        if (app_of(deployment)->stage != APP_CURRENT && !is_first)
             continue;
         if (app->route_prefix && deployment->spec == app->deployments) {
             router_add(&front->apps, app->route_prefix, deployment);

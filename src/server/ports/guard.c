@@ -73,18 +73,17 @@ static void follow_file(struct guard *guard)
 
 const char *guard_screen(struct guard *guard, struct connection *connection)
 {
-    struct bytes headers = buffer_bytes(&connection->parser.request.headers), name, value;
+    struct bytes value;
     uint64_t now_ms = uv_now(connection->socket.handle.loop);
 
     if (guard->is_watched && now_ms - guard->looked_ms >= LOOK_PERIOD_MS) {
         guard->looked_ms = now_ms;
         follow_file(guard);
     }
-    while (bytes_take_pair(&headers, &name, &value))
-        if (bytes_equal(name, BYTES("authorization")))
-            return keys_admit(&guard->keys, value)
-                       ? NULL
-                       : "The Authorization header has no key that this server knows. Send "
-                         "\"Bearer KEY\", or the key as the password.";
-    return "This server needs an API key. Send the header \"Authorization: Bearer KEY\".";
+    if (!parser_find_header(&connection->parser.request, BYTES("authorization"), &value))
+        return "This server needs an API key. Send the header \"Authorization: Bearer KEY\".";
+    if (!keys_admit(&guard->keys, value))
+        return "The Authorization header has no key that this server knows. Send "
+               "\"Bearer KEY\", or the key as the password.";
+    return NULL;
 }

@@ -12,6 +12,9 @@
 
 enum { DESCRIPTORS_MAX = 1 << 20 };
 
+static const char out_of_descriptors[] =
+    "The server has as many connections as `ulimit -Hn` allows.";
+
 static bool succeeds(int error, const char *host, unsigned port, const char *flags)
 {
     if (error == UV_EADDRINUSE)
@@ -25,6 +28,18 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
+/* The keeper has started by now, so users' code keeps the limit that it was given. */
+static size_t raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
 void ports_name_server(struct server *server)
 {
     server->control_path = rendezvous_new_path();
@@ -34,6 +49,8 @@ void ports_name_server(struct server *server)
 void ports_open_calls(struct server *server)
 {
     int error = calls_open(&server->calls, &server->deployments, server->control_path);
+
+    listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
     if (error)
         log_warning("calls between deployments will fail, for want of a socket: %s",
                     uv_strerror(error));
@@ -60,7 +77,9 @@ bool ports_open_admin(struct server *server)
     const char *host = spec->admin_host;
     uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
 
-    int error = listener_bind(&server->admin, host, port);
+    /* Those do not listen yet, so the kernel would not object. */
+    bool is_ours = port && (port == server->front.listener.port || port == spec->agent_port);
+    int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin, host, port);
     /* A second server, or Ray's dashboard, is no reason not to start. */
     if (error == UV_EADDRINUSE && spec->admin_port < 0) {
         error = listener_bind(&server->admin, host, 0);
@@ -82,18 +101,6 @@ bool ports_open_agent(struct server *server)
     return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
 }
 
-/* The keeper has started by now, so users' code keeps the limit that it was given. */
-static size_t raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-
-    getrlimit(RLIMIT_NOFILE, &limit);
-    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
-    setrlimit(RLIMIT_NOFILE, &limit);
-    getrlimit(RLIMIT_NOFILE, &limit);
-    return limit.rlim_cur;
-}
-
 bool ports_bind_public(struct server *server)
 {
     const struct spec *spec = &server->loader.spec;
@@ -104,8 +111,9 @@ bool ports_bind_public(struct server *server)
             return false;
         front_guard(&server->front, &server->guard);
     }
-    /* The rest are for calls, replicas and the files of large bodies. */
-    listener->connections_max = raise_descriptor_limit() * 3 / 5;
+    /* The rest are for calls and replicas. */
+    listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
+    listener->connections.bodies.size_advice = "--max-body-size sets this limit.";
     listener->connections.keep_alive_ns = spec->keep_alive_ns;
     listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
     if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))

@@ -53,6 +53,15 @@ static const char *describe_closing(const struct deployment *deployment)
                                                   : "the server is stopping";
 }
 
+uint64_t deployment_host_bytes(const struct deployment *deployment)
+{
+    uint64_t bytes = 0;
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        bytes += replica->planned->host_bytes;
+    return bytes;
+}
+
 const char *deployment_refusal(const struct deployment *deployment)
 {
     if (deployment->has_given_up)

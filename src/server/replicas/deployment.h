@@ -68,10 +68,20 @@ static inline void deployment_unsettle(struct deployment *deployment)
     list_append_once(&deployment->deployments->unsettled, &deployment->unsettled);
 }
 
-static inline uint32_t deployment_awake(const struct deployment *deployment)
+static inline uint32_t deployment_awake_processes(const struct deployment *deployment)
 {
     return deployment->planned->counts[PLAN_AWAKE];
 }
+
+/* As the user counts them: a process may hold several. */
+static inline uint32_t deployment_awake_replicas(const struct deployment *deployment)
+{
+    return grouping_count_replicas(&deployment->spec->grouping,
+                                   deployment_awake_processes(deployment));
+}
+
+/* The PSS of all its replicas. */
+uint64_t deployment_host_bytes(const struct deployment *deployment);
 
 /* `path` is what follows the route prefix. */
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path);

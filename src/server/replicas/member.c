@@ -202,12 +202,22 @@ static json_t *describe_identity(const struct member *member)
                      "live", spec->live);
 }
 
+/* Its CUDA_VISIBLE_DEVICES, or NULL to leave that be. The caller frees it. */
+static char *name_devices(const struct replica *replica)
+{
+    const struct deployment *deployment = replica->deployment;
+
+    if (replica->planned->gpu_mask)
+        return gpus_name_devices(deployment->template->templates->gpus, replica->planned->gpu_mask);
+    return deployment->spec->template.gpus == 0 ? alloc_string("") : NULL;
+}
+
 static void order_to_serve(struct member *first)
 {
     const struct replica *replica = first->replica;
     const struct deployment *deployment = replica->deployment;
     const struct spec_deployment *spec = deployment->spec;
-    char *devices = template_name_devices(deployment->template, replica->planned->gpu_mask);
+    char *devices = name_devices(replica);
     json_t *slots = json_array();
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)

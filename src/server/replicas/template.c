@@ -32,13 +32,8 @@ static bool is_set(json_t *env, const char *name)
     return json_object_get(env, name) || getenv(name);
 }
 
-static void hide_gpus(json_t *env)
-{
-    if (!json_object_get(env, DEVICES_VARIABLE))
-        json_object_set_new(env, DEVICES_VARIABLE, json_string(""));
-}
-
-static json_t *environment_for(const struct spec_template *spec, uint32_t threads)
+static json_t *environment_for(const struct templates *templates, const struct spec_template *spec,
+                               uint32_t threads)
 {
     /* OpenBLAS, MKL and numexpr fall back on the first. */
     static const char *const pools[] = {"OMP_NUM_THREADS", "RAYON_NUM_THREADS",
@@ -49,8 +44,10 @@ static json_t *environment_for(const struct spec_template *spec, uint32_t thread
         for (size_t i = 0; i < COUNT_OF(pools); i++)
             if (!is_set(env, pools[i]))
                 json_object_set_new(env, pools[i], json_sprintf("%u", threads));
-    if (spec->gpus == 0)
-        hide_gpus(env);
+    /* With none to hide, an import made before we knew that it wants none is as good as any. */
+    if (spec->gpus == 0 && !json_object_get(env, DEVICES_VARIABLE) &&
+        (templates->gpus->count || visible_may_have_others()))
+        json_object_set_new(env, DEVICES_VARIABLE, json_string(""));
     return env;
 }
 
@@ -102,7 +99,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
             imports_alike(stem, app->version, &template->spec, template->env, template->gpu_count))
             template->stem = stem;
     if (!template->stem) {
-        template->stem = template_new(templates, app, &template->spec, json_copy(template->env),
+        template->stem = template_new(templates, app, &template->spec, json_incref(template->env),
                                       template->gpu_count);
         template->stem->is_stem = true;
     }
@@ -190,15 +187,6 @@ void template_unload(struct template *template)
 {
     drop_spare(template);
     template->state = TEMPLATE_EMPTY;
-}
-
-char *template_name_devices(const struct template *template, uint64_t gpu_mask)
-{
-    const char *fixed = json_string_value(json_object_get(template->env, DEVICES_VARIABLE));
-
-    if (gpu_mask)
-        return gpus_name_devices(template->templates->gpus, gpu_mask);
-    return fixed && !*fixed ? alloc_string("") : NULL;
 }
 
 uint64_t template_spare_gpus(const struct template *template)
@@ -367,7 +355,7 @@ void templates_describe(struct templates *templates, const struct spec_app *app,
                         uint64_t gpu_mask, template_report *tell, void *context)
 {
     struct template *template = template_new(
-        templates, app, &app->guess, environment_for(&app->guess, threads),
+        templates, app, &app->guess, environment_for(templates, &app->guess, threads),
         count_visible(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
 
     give_stem(template, app);
@@ -391,28 +379,16 @@ static struct template *use(struct template *template, const struct spec_app *ap
     return template;
 }
 
-/* An import that was left free to find a GPU, on a machine with none, need not be done again for
- * a deployment that turns out to want none. */
-static bool hid_nothing(const struct template *template, const struct spec_template *spec)
-{
-    return !template->users && template->spec.gpus < 0 && spec->gpus == 0 &&
-           !template->templates->gpus->count && !visible_may_have_others();
-}
-
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
                                const struct spec_deployment *deployment)
 {
     const struct spec_template *spec = &deployment->template;
-    json_t *env = environment_for(spec, deployment->threads);
+    json_t *env = environment_for(templates, spec, deployment->threads);
     unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
-        if (template->is_stem || template->version != app->version ||
-            !json_equal(template->spec.code, spec->code))
-            continue;
-        if (hid_nothing(template, spec))
-            hide_gpus(template->env);
-        if (imports_alike(template, app->version, spec, env, gpu_count)) {
+        if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&
+            json_equal(template->spec.code, spec->code)) {
             json_decref(env);
             return use(template, app);
         }

@@ -96,9 +96,6 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
 /* Undoes templates_use(), and frees what no one uses any more. */
 void template_release(struct template *template);
 
-/* CUDA_VISIBLE_DEVICES for a replica on these GPUs, or NULL to leave it be. The caller frees it. */
-char *template_name_devices(const struct template *template, uint64_t gpu_mask);
-
 /* The GPUs on which a replica could take over its process although that has begun to use CUDA. */
 uint64_t template_spare_gpus(const struct template *template);
 

@@ -11,6 +11,7 @@ static void find_leaker(const struct deployment *deployment, struct symptoms *sy
         if (footprint_leaked_bytes(footprint) > footprint_leaked_bytes(&symptoms->footprint)) {
             symptoms->footprint = *footprint;
             symptoms->leaker = replica->number;
+            symptoms->shared_bytes = replica->shared_bytes;
         }
     }
 }
@@ -35,8 +36,9 @@ static struct symptoms examine(struct deployment *deployment, uint64_t window_ns
         .recent = meter_sum(&metering->meter, window_ns, now_ns),
         .longest = meter_sum(&metering->meter, METER_WINDOW_MAX_NS, now_ns),
         .oldest_wait_ns = oldest_wait_ns(deployment, now_ns),
-        .replicas = grouping_count_replicas(grouping, deployment_awake(deployment)),
+        .replicas = deployment_awake_replicas(deployment),
         .max_replicas = grouping_count_replicas(grouping, planned->needs.scaling.max_replicas),
+        .group_size = grouping->size,
         .has_seat = planned->needs.gpus > 0,
         .has_gpu_memory = deployment->sure_gpu_bytes || deployment->guessed_gpu_bytes,
         .swap_ns = planned->wake_ns ? planned->wake_ns : planned->start_ns,
@@ -95,15 +97,6 @@ static const char *describe_unknown(const struct deployment *deployment, const s
     return "the driver has yet to report on these requests";
 }
 
-static uint64_t sum_host_bytes(const struct deployment *deployment)
-{
-    uint64_t bytes = 0;
-
-    LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        bytes += replica->planned->host_bytes;
-    return bytes;
-}
-
 static json_t *describe_deployment(const struct deployment *deployment,
                                    const struct symptoms *symptoms, double rate)
 {
@@ -116,7 +109,7 @@ static json_t *describe_deployment(const struct deployment *deployment,
         "{ss ss sI sI sI sI sI sI sf so so sf so ss?}", "app", deployment->app->name, "deployment",
         deployment->spec->name, "replicas", (json_int_t)symptoms->replicas, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "host_bytes",
-        (json_int_t)sum_host_bytes(deployment), "requests", (json_int_t)tally->latency.count,
+        (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)tally->latency.count,
         "errors", (json_int_t)tally->errors, "requests_per_s", rate, "latency_s",
         describe_latency(&tally->latency), "time_s", describe_split(symptoms), "cpu_cores",
         tally_share(tally->cpu_ns, tally->span_ns), "gpu_busy", known(gpu_busy),

@@ -35,8 +35,7 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
     add_to(figures, "waiting", queue->waiting);
     add_to(figures, "running", queue->running);
     add_to(figures, "rate", meter_rate(meter, MS(PERIOD_MS), now_ns));
-    LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        add_to(figures, "host_bytes", (double)replica->planned->host_bytes);
+    add_to(figures, "host_bytes", (double)deployment_host_bytes(deployment));
 
     struct tally tally = meter_sum(meter, MS(PERIOD_MS), now_ns);
     if (tally.latency.count) {
@@ -87,16 +86,12 @@ static void drop_oldest(struct history *history)
     free(json);
 }
 
-static void on_timer(uv_timer_t *timer)
+void history_add(struct history *history, char *json, int64_t now_ms)
 {
-    struct history *history = CONTAINER_OF(timer, struct history, timer);
     struct history_frame *last = &history->frames[(history->end - 1) % HISTORY_FRAMES_MAX];
     bool has_last = history->end > history->first;
-    int64_t now_ms = wall_ms(), from_ms = has_last ? last->to_ms : now_ms - PERIOD_MS;
-    char *json = describe_now(history->deployments);
+    int64_t from_ms = has_last ? last->to_ms : now_ms - PERIOD_MS;
 
-    if (!json)
-        return;
     if (has_last && !strcmp(json, last->json)) {
         last->to_ms = now_ms;
         free(json);
@@ -108,6 +103,15 @@ static void on_timer(uv_timer_t *timer)
         drop_oldest(history);
     history->frames[history->end++ % HISTORY_FRAMES_MAX] =
         (struct history_frame){from_ms, now_ms, json};
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct history *history = CONTAINER_OF(timer, struct history, timer);
+    char *json = describe_now(history->deployments);
+
+    if (json)
+        history_add(history, json, wall_ms());
 }
 
 void history_write(const struct history *history, int64_t since_ms, struct buffer *out)

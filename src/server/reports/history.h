@@ -25,5 +25,8 @@ struct history {
 void history_init(struct history *history, struct deployments *deployments);
 void history_fini(struct history *history);
 
+/* Takes `json`, an object. The oldest frames make room for it. */
+void history_add(struct history *history, char *json, int64_t now_ms);
+
 /* Adds the frames that ended after `since_ms`, as JSON. */
 void history_write(const struct history *history, int64_t since_ms, struct buffer *out);

@@ -46,7 +46,7 @@ static uint64_t read_core_wait_ns(const struct process *process)
 /* Returns by how much `*last` has risen. */
 static uint64_t advance(uint64_t *last, uint64_t reading)
 {
-    uint64_t rise = reading - units_min(reading, *last);
+    uint64_t rise = units_less(reading, *last);
 
     *last += rise;
     return rise;
@@ -78,18 +78,14 @@ void metering_note_awake(struct replica *replica)
 
 /* ---- Requests ---- */
 
-static uint32_t count_awake(const struct deployment *deployment)
-{
-    return grouping_count_replicas(&deployment->spec->grouping, deployment_awake(deployment));
-}
-
 void metering_observe(struct deployment *deployment, uint64_t now_ns)
 {
     const struct queue *queue = &deployment->dispatch.queue;
     struct meter *meter = &deployment->metering.meter;
     bool was_active = meter->is_active;
 
-    meter_observe(meter, queue->waiting + queue->running, count_awake(deployment), now_ns);
+    meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
+                  now_ns);
     if (meter->is_active && !was_active)
         take_cpu_use(deployment); /* What they used while idle is no request's. */
 }
@@ -142,8 +138,8 @@ void metering_note_gpu_sample(struct deployment *deployment)
     struct meter_gpu_sample sample = {.to_ns = gpus->devices[0].load.sampled_ns};
     uint64_t gpu_mask = 0, before_ns = metering->meter.open.gpu_ns;
 
-    sample.from_ns = units_max(metering->gpu_sampled_ns,
-                               sample.to_ns - units_min(sample.to_ns, GPU_SAMPLE_MAX_NS));
+    sample.from_ns =
+        units_max(metering->gpu_sampled_ns, units_less(sample.to_ns, GPU_SAMPLE_MAX_NS));
     metering->gpu_sampled_ns = sample.to_ns;
     if (!metering->meter.is_active)
         return;

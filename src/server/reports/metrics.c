@@ -121,11 +121,7 @@ static void add_replicas(struct page *page, const struct deployment *deployment)
 
 static void add_host_bytes(struct page *page, const struct deployment *deployment)
 {
-    uint64_t bytes = 0;
-
-    LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        bytes += replica->planned->host_bytes;
-    add(page, (double)bytes);
+    add(page, (double)deployment_host_bytes(deployment));
 }
 
 static void add_gpu_bytes(struct page *page, const struct deployment *deployment)

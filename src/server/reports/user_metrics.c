@@ -43,6 +43,12 @@ static size_t count_values(json_t *metric)
                                         : 1;
 }
 
+/* The set of apps that have recorded a series. */
+static json_t *apps_of(json_t *metric, struct bytes labels)
+{
+    return json_object_getn(json_object_get(metric, "apps"), labels.data, labels.size);
+}
+
 /* ---- Hearing. A `const char *` that is returned is NULL, or why something is dropped. ---- */
 
 /* A histogram's samples have names that a metric of its own could have. */
@@ -141,6 +147,8 @@ static const char *record(struct user_metrics *metrics, json_t *metric, struct b
         for (size_t i = 0; !is_gauge && i < count; i++)
             json_array_append_new(series, json_real(0));
         json_object_setn_new_nocheck(all_series, labels.data, labels.size, series);
+        json_object_setn_new_nocheck(json_object_get(metric, "apps"), labels.data, labels.size,
+                                     json_object());
         metrics->value_count += count;
     }
     if (is_gauge)
@@ -155,12 +163,9 @@ static const char *record(struct user_metrics *metrics, json_t *metric, struct b
 
 static void warn(struct user_metrics *metrics, const char *label, const char *name, const char *why)
 {
-    json_t *metric = json_object_get(metrics->by_name, name);
-
-    if (metrics->warnings == WARNINGS_MAX || json_object_get(metric, "has_warned"))
+    if (json_object_size(metrics->warned) == WARNINGS_MAX || json_object_get(metrics->warned, name))
         return;
-    metrics->warnings++;
-    json_object_set_new(metric, "has_warned", json_true());
+    json_object_set_new(metrics->warned, name, json_true());
     log_warning("%s records the metric %s, and that is dropped: %s", label, name, why);
 }
 
@@ -175,13 +180,13 @@ void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t r
     metrics->dropped += (uint32_t)json_integer_value(json_object_get(message, "dropped"));
     if (!json_array_size(rows))
         return;
-    if (!metrics->by_name)
+    if (!metrics->by_name) {
         metrics->by_name = json_object();
+        metrics->warned = json_object();
+    }
 
     const char *refusal = declare(metrics, name, message);
     json_t *metric = json_object_get(metrics->by_name, name);
-    if (!refusal)
-        json_object_set_new(json_object_get(metric, "apps"), app, json_true());
     json_array_foreach (rows, index, row) {
         buffer_clear(&labels);
         const char *why = refusal ? refusal : write_labels(&labels, metric, json_array_get(row, 0));
@@ -190,6 +195,8 @@ void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t r
         if (why) {
             metrics->dropped++;
             warn(metrics, label, name, why);
+        } else {
+            json_object_set_new(apps_of(metric, buffer_bytes(&labels)), app, json_true());
         }
     }
     buffer_fini(&labels);
@@ -206,6 +213,7 @@ void user_metrics_forget(struct user_metrics *metrics, uint64_t replica)
         json_t *all_series = is_kind(metric, "gauge") ? json_object_get(metric, "series") : NULL;
         json_object_foreach_safe (all_series, next, labels, series) {
             if (!json_object_del(series, key.text) && !json_object_size(series)) {
+                json_object_del(json_object_get(metric, "apps"), labels);
                 json_object_del(all_series, labels);
                 metrics->value_count--;
             }
@@ -268,9 +276,10 @@ void user_metrics_write(const struct user_metrics *metrics, struct bytes app, st
     json_object_foreach (metrics->by_name, name, metric) {
         const char *help = text_of(metric, "help");
         size_t written = 0;
-        if (app.size && !json_object_getn(json_object_get(metric, "apps"), app.data, app.size))
-            continue;
         json_object_foreach (json_object_get(metric, "series"), labels, series) {
+            if (app.size &&
+                !json_object_getn(apps_of(metric, bytes_from(labels)), app.data, app.size))
+                continue;
             if (!written++)
                 exposition_add_head(out, name, text_of(metric, "kind"), *help ? help : name);
             write_series(out, name, metric, bytes_from(labels), series);
@@ -281,4 +290,5 @@ void user_metrics_write(const struct user_metrics *metrics, struct bytes app, st
 void user_metrics_fini(struct user_metrics *metrics)
 {
     json_decref(metrics->by_name);
+    json_decref(metrics->warned);
 }

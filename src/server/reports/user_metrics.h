@@ -24,7 +24,7 @@ struct user_metrics {
     json_t *by_name; /* Each is as its first message, but has "series" by their labels. */
     size_t value_count;
     uint64_t dropped;
-    unsigned warnings;
+    json_t *warned; /* The names of those whose dropping has been logged. */
 };
 
 void user_metrics_fini(struct user_metrics *metrics);
@@ -36,5 +36,6 @@ void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t r
 /* Removes a replica's gauges. Linear in the number of all gauges' series. */
 void user_metrics_forget(struct user_metrics *metrics, uint64_t replica);
 
-/* All metrics, or unless `app` is empty those that a replica of that app has recorded. */
+/* All series, or unless `app` is empty those that a replica of that app has recorded. Where two
+ * apps record the same one, both show the sum. */
 void user_metrics_write(const struct user_metrics *metrics, struct bytes app, struct buffer *out);

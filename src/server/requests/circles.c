@@ -31,7 +31,7 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
 {
     const struct plan_deployment *planned = deployment->planned;
     const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
-    bool may_grow = deployment_awake(deployment) < planned->needs.scaling.max_replicas;
+    bool may_grow = deployment_awake_processes(deployment) < planned->needs.scaling.max_replicas;
     uint64_t patience_ns =
         units_after(PATIENCE_NS, may_grow ? planned->needs.scaling.up_delay_ns : 0);
     uint64_t slots = 0;
@@ -54,12 +54,13 @@ static int compare_ids(const void *this, const void *that)
 /* 0, which is no request's id, unless a deployment has made this call in a request. */
 static uint64_t parent_id(const struct request *request)
 {
-    struct bytes pairs = buffer_bytes(&request->connection->parser.request.headers), name, value;
+    const struct http_request *http = &request->connection->parser.request;
+    struct bytes value;
     char digits[24] = {0};
 
-    while (request->call && bytes_take_pair(&pairs, &name, &value))
-        if (bytes_equal(name, BYTES("parent")) && value.size < sizeof digits)
-            memcpy(digits, value.data, value.size);
+    if (request->call && parser_find_header(http, BYTES("parent"), &value) &&
+        value.size < sizeof digits)
+        memcpy(digits, value.data, value.size);
     return strtoull(digits, NULL, 10);
 }
 

@@ -118,7 +118,7 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
             return queue->running;
     }
     return (uint64_t)count_members(deployment,
-                                   (uint32_t)units_max(deployment_awake(deployment), 1)) *
+                                   (uint32_t)units_max(deployment_awake_processes(deployment), 1)) *
            each;
 }
 
@@ -241,7 +241,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
     uint64_t now_ns = uv_hrtime();
     uint64_t shunned = deployment->spec->affinity_keys ? steering_settle(deployment) : 0;
     unsigned rising = count_rising(deployment, now_ns);
-    uint32_t awake = count_members(deployment, deployment_awake(deployment));
+    uint32_t awake = deployment_awake_replicas(deployment);
     for (unsigned tries = awake; rising < open && tries; tries--) {
         struct member *member = best_sleeper(deployment, offers, shunned);
         if (!member)

@@ -53,32 +53,11 @@ enum ending {
     ENDING_FAILED,      /* The client gets `status` and `text`, or a reply that is cut short. */
 };
 
-static void end(struct request *request, enum ending ending, int status, const char *content_type,
-                const char *text)
+static void record(const struct request *request, enum ending ending, int status, bool is_socket)
 {
     struct deployment *deployment = request->deployment;
-
-    if (request->job.state != JOB_NEW)
-        dispatch_remove(request);
-    bool is_socket = request->websocket;
-    if (is_socket)
-        websocket_end(request, status);
-    if (request->member && ending != ENDING_ANSWERED) {
-        member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
-        hang_note_cancelled(request->member->replica, request->id,
-                            is_socket ? uv_hrtime() : request->started_ns);
-    }
-    if (is_socket) {
-        status = request->status;
-    } else if (ending == ENDING_FAILED && request->status) {
-        connection_cut_reply(request->connection);
-    } else if (ending == ENDING_FAILED) {
-        connection_answer(request->connection, status, content_type, server_timing_line(request),
-                          bytes_from(text));
-        request->reply_bytes = strlen(text);
-    }
-
     struct timing timing = timing_until_now(request);
+
     if (ending == ENDING_ANSWERED)
         plan_note_finished(deployment->planned, timing.run_ns);
     if (request->call)
@@ -106,6 +85,34 @@ static void end(struct request *request, enum ending ending, int status, const c
                                      .run_ns = timing.run_ns};
         access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
     }
+}
+
+static void end(struct request *request, enum ending ending, int status, const char *content_type,
+                const char *text)
+{
+    struct deployment *deployment = request->deployment;
+
+    if (request->job.state != JOB_NEW)
+        dispatch_remove(request);
+    bool is_socket = request->websocket;
+    if (is_socket)
+        websocket_end(request, status);
+    if (request->member && ending != ENDING_ANSWERED) {
+        member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
+        hang_note_cancelled(request->member->replica, request->id,
+                            is_socket ? uv_hrtime() : request->started_ns);
+    }
+    if (is_socket) {
+        status = request->status;
+    } else if (ending == ENDING_FAILED && request->status) {
+        connection_cut_reply(request->connection);
+    } else if (ending == ENDING_FAILED) {
+        connection_answer(request->connection, status, content_type, server_timing_line(request),
+                          bytes_from(text));
+        request->reply_bytes = strlen(text);
+    }
+
+    record(request, ending, status, is_socket);
     request->connection->context = NULL;
     table_remove(&deployment->deployments->requests, request->id);
     free(request);
@@ -121,9 +128,9 @@ void request_fail(struct request *request, int status, const char *format, ...)
     free(text);
 }
 
-void request_abandon(struct request *request)
+void request_on_gone(struct connection *connection)
 {
-    end(request, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
+    end(connection->context, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
 }
 
 void request_end_if_stalled(struct request *request)
@@ -312,8 +319,9 @@ int request_hear(struct request *request, const struct wire_frame *frame)
     }
 }
 
-void request_note_flushed(struct request *request)
+void request_on_flushed(struct connection *connection)
 {
+    struct request *request = connection->context;
     uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
 
     if (request->websocket)

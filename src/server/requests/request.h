@@ -46,11 +46,14 @@ struct request_payload request_encode(const struct request *request);
  */
 int request_hear(struct request *request, const struct wire_frame *frame);
 
-void request_note_flushed(struct request *request);
+/* For the `struct http_handler` of a port whose connections have requests. */
+void request_on_gone(struct connection *connection);
+void request_on_flushed(struct connection *connection);
+
+/* Ends it if its client has stopped reading, and others are waiting for its slot. */
+void request_end_if_stalled(struct request *request);
 
 /* These end it, except that a request whose replica is lost may wait again. */
-void request_abandon(struct request *request);
-void request_end_if_stalled(struct request *request);
 void request_time_out(struct request *request);
 void request_lose_replica(struct request *request, const char *how);
 void request_fail(struct request *request, int status, const char *format, ...)

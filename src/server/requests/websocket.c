@@ -193,7 +193,7 @@ void websocket_read(struct request *request)
     if (decode(request, WIRE_WINDOW_BYTES))
         connection_note_input_taken(request->connection);
     else
-        request_abandon(request);
+        request_on_gone(request->connection);
 }
 
 int websocket_hear_credit(struct request *request, struct bytes payload)
@@ -231,7 +231,7 @@ void websocket_watch(struct request *request, uint64_t now_ns)
     else if (step == PULSE_PING)
         write_frame(request, FRAME_PING, true, BYTES(""));
     if (websocket->app_knows_of_close)
-        request_abandon(request);
+        request_on_gone(request->connection);
 }
 
 void websocket_end(struct request *request, int status)

@@ -160,7 +160,7 @@ static bool has_come(const struct deployment *deployment, bool is_urgent)
     const struct plan_deployment *planned = deployment->planned;
 
     return !planned->is_on_trial && (is_urgent || plan_is_settled(planned)) &&
-           (planned->is_measured || !deployment_awake(deployment));
+           (planned->is_measured || !deployment_awake_processes(deployment));
 }
 
 static bool fails_to_start(const struct change *change, const struct deployment *deployment)

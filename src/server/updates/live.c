@@ -46,7 +46,7 @@ void live_hear(struct member *member, const char *error)
     if (replica->is_out_of_date && !error && !replica->configuring_count &&
         replica->live_number == deployment->live_number) {
         replica->is_out_of_date = false;
-        if (!replica->is_held)
+        if (!replica->awaits_admission)
             replica_admit(replica);
     }
 }

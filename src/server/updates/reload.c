@@ -41,9 +41,16 @@ static json_t *stamp_folder(const char *folder)
 /* Returns whether it is new. */
 static bool add_folder(struct reload *reload, const char *folder)
 {
-    return !json_object_get(reload->folders, folder) &&
-           json_object_size(reload->folders) < FOLDERS_MAX &&
-           !json_object_set_new(reload->folders, folder, stamp_folder(folder));
+    if (json_object_get(reload->folders, folder))
+        return false;
+    if (json_object_size(reload->folders) < FOLDERS_MAX)
+        return !json_object_set_new(reload->folders, folder, stamp_folder(folder));
+    if (!reload->is_full)
+        log_warning("--reload watches %d folders, and so not %s or any more. After a change there, "
+                    "use `hotdesk deploy`",
+                    FOLDERS_MAX, folder);
+    reload->is_full = true;
+    return false;
 }
 
 /* Each file starts from the stamp that it had at its import, in case it has changed since. */

@@ -16,6 +16,7 @@ struct reload {
     uv_timer_t timer;
     struct server *server;
     json_t *folders;       /* From a path to the stamps of the files in it. */
+    bool is_full;          /* A folder has been left out. */
     char *edited;          /* The last file to change, until it has been acted on. */
     struct update *update; /* Its own, while that runs. */
 };

@@ -359,11 +359,9 @@ static void on_progress(uv_timer_t *timer)
         if (update->step == UPDATE_STARTING && !plan_is_settled(deployment->planned) &&
             find_change(update, deployment->app->name) && !deployment->planned->is_outgoing &&
             app_of(deployment)->stage != APP_GOING)
-            log_info(
-                "%s is still loading, after %.0f s: %u of %u replicas awake", deployment->label,
-                taken_s,
-                grouping_count_replicas(&deployment->spec->grouping, deployment_awake(deployment)),
-                spec_first_replicas(deployment->spec));
+            log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
+                     deployment->label, taken_s, deployment_awake_replicas(deployment),
+                     spec_first_replicas(deployment->spec));
     uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
 }
 

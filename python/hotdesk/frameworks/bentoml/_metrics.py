@@ -16,6 +16,7 @@ from hotdesk.worker import calls, metrics
 from hotdesk.worker.import_hooks import after_import
 
 _SCRAPE_TIMEOUT_S = 10
+_OTHER_PATHS_MAX = 32  # Or any client could use up the series that a metric may have.
 
 app_name = ""  # Whose metrics `scrape` asks for.
 
@@ -42,6 +43,7 @@ class Traffic:
         self._batch_rows = metrics.Histogram(
             f"{namespace}_adaptive_batch_size", "Rows in a batch", bounds=(2**n for n in range(11))
         )
+        self._other_paths: set[str] = set()  # Such as those of a mounted app.
         self._running = dict.fromkeys(endpoints, 0)
         for endpoint in self._running:  # A rate needs a sample from before the first request.
             for status in "200", "500":
@@ -53,8 +55,11 @@ class Traffic:
 
     def end(self, endpoint: str, status: int, began: float) -> None:
         self._count(endpoint, -1)
-        if status == 404 and endpoint not in self._running:
-            endpoint = "other"  # Or any client could use up the series that a metric may have.
+        if endpoint not in self._running and endpoint not in self._other_paths:
+            if status == 404 or len(self._other_paths) == _OTHER_PATHS_MAX:
+                endpoint = "other"
+            else:
+                self._other_paths.add(endpoint)
         labels = {**self._labels, "endpoint": endpoint, "http_response_code": str(status)}
         self._total.add(1, labels)
         self._duration.observe(time.perf_counter() - began, labels)

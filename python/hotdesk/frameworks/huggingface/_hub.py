@@ -14,6 +14,7 @@ _OTHER_FORMATS = [
     *("*.h5", "*.tflite", "*.msgpack", "*.ot", "original/*", "*.fp16.*", "*.non_ema.*"),
 ]
 _PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt"]
+_PARTS_WITHOUT_WEIGHTS = "_Pooling", "_Normalize"
 
 
 def download(name: str, revision: str | None) -> str:
@@ -43,5 +44,6 @@ def _pickles_needed(folder: Path) -> list[str]:
     if not any(folder.rglob("*.safetensors")):
         return _PICKLED_WEIGHTS
     parts = [config.parent for config in folder.glob("*/config.json")]
-    bare = [glob.escape(part.name) for part in parts if not any(part.glob("*.safetensors"))]
+    weighty = [part for part in parts if not part.name.endswith(_PARTS_WITHOUT_WEIGHTS)]
+    bare = [glob.escape(part.name) for part in weighty if not any(part.glob("*.safetensors"))]
     return [f"{part}/{pattern}" for part in bare for pattern in _PICKLED_WEIGHTS]

@@ -30,7 +30,7 @@ class Deployment:
         return {"num_cpus": 1, **self.given.get("ray_actor_options", {})}
 
     def __getattr__(self, name: str) -> Any:
-        option = (_options.DEPLOYMENT.renamed or {}).get(name, name)
+        option = _today(name)
         if option not in _READABLE:
             raise AttributeError(
                 f"a Deployment has no attribute {name!r}. The class itself is its func_or_class"
@@ -59,7 +59,8 @@ class Deployment:
             raise TypeError(
                 f"a deployment has no option {key!r}. {checks.suggest(key, table.keys)}"
             )
-        cleared = {key for key in options if options[key] is None} - {"name", "num_replicas"}
+        cleared = {_today(key) for key in options if options[key] is None}
+        cleared -= {"name", "num_replicas"}
         kept = {key: value for key, value in self.given.items() if key not in cleared}
         changed = copy.copy(self)
         changed.given = _options.override(kept, table(options))
@@ -112,6 +113,11 @@ def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any)
         return Deployment(func_or_class).options(**options)
 
     return decorate if _func_or_class is None else decorate(_func_or_class)
+
+
+def _today(option: str) -> str:
+    """What an option is called now."""
+    return (_options.DEPLOYMENT.renamed or {}).get(option, option)
 
 
 def _old_api() -> ModuleType:
