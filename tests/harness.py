@@ -27,10 +27,11 @@ IS_SANITIZED = "ASAN_OPTIONS" in os.environ
 
 def wait_for(condition, timeout_s=PATIENCE_S):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"still false after {timeout_s} s"
+        time.sleep(min(0.01 + waited_s / 50, 0.1))  # Asking takes cores from what it waits for.
     return value
 
 
@@ -188,6 +189,10 @@ class Server:
 
     def wait_for_log(self, pattern):
         return wait_for(lambda: re.search(pattern, self.log()))
+
+    def wait_for_text(self, text):
+        """The log is written a moment after what it tells of."""
+        self.wait_for_log(re.escape(text))
 
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""

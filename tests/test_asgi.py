@@ -70,7 +70,7 @@ def test_a_startup_that_says_it_failed_stops_the_server(puppet):
     puppet.open("fail-startup")
     server = puppet.start()
     assert server.process.wait(PATIENCE_S) == 1
-    assert "failed to start: the app's startup failed: the weights are missing" in server.log()
+    server.wait_for_text("failed to start: the app's startup failed: the weights are missing")
 
 
 def test_a_startup_that_crashes_its_process_stops_the_server(project):
@@ -93,15 +93,15 @@ BARE_LIFESPAN = """
 def test_a_shutdown_that_fails_is_logged(project, code):
     server = serve(project, code)
     assert server.stop() == 0
-    assert "failed as it shut down" in server.log()
-    assert "ZeroDivisionError" in server.log()
+    server.wait_for_text("failed as it shut down")
+    server.wait_for_text("ZeroDivisionError")
 
 
 def test_a_shutdown_that_hangs_is_killed(project):
     code = STARLETTE.format(startup="", shutdown="await asyncio.Future()")
     server = serve(project, code, "--drain-timeout", "0")
     assert server.stop() == 0
-    assert "did not finish in time" in server.log()
+    server.wait_for_text("did not finish in time")
 
 
 SHAPES = {

@@ -150,7 +150,7 @@ def test_after_an_error_or_an_out_of_memory_only_the_guilty_request_fails(apps):
     tally = app.tally("fragile", 16)
     assert 1 < tally["largest_rows"] <= 4
     assert tally["off_because"] is None
-    assert "ValueError: poison" in app.server.log()
+    app.server.wait_for_text("ValueError: poison")
     assert "out of memory" not in app.server.log()
 
 

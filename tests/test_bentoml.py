@@ -93,8 +93,8 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
     project.write("toy_gpu.py", TOY_GPU)
     gpus = SimulatedGpus([4096])
     server = project.serve("configuration.yml", env=bentomls.env(project, is_old=True, **gpus.env))
-    assert "configuration.yml:9: taking '<http://nvidia" in server.log()
-    assert "Write `nvidia.com/gpu:` here" in server.log()
+    server.wait_for_text("configuration.yml:9: taking '<http://nvidia")
+    server.wait_for_text("Write `nvidia.com/gpu:` here")
     wait_for(lambda: len(gpus.processes()) == 3)
     assert len(deployments(server)["api_server"]["replicas"]) == 3
 

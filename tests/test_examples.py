@@ -8,6 +8,9 @@ import speech
 from differential.bentoml.asking import FORM, form
 from harness import ROOT
 
+# One worker takes all of these, so that it alone imports transformers.
+pytestmark = pytest.mark.xdist_group("examples")
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -131,7 +131,7 @@ def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
     project, code, reason
 ):
     run = Run(project, "sys.prepared = 1\nimport fine, culprit", {"fine": "", "culprit": code})
-    assert reason in run.server.log()
+    run.server.wait_for_text(reason)
     assert run.server.deployment()["not_forked_because"] is None
     assert run.has_learnt("fine")
     assert not run.has_learnt("culprit")
@@ -140,7 +140,7 @@ def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
 def test_a_library_that_kills_the_copy_harms_no_replica(project):
     code = "import sys; hasattr(sys, 'prepared') or os._exit(7)"
     run = Run(project, "sys.prepared = 1\nimport culprit", {"culprit": code})
-    assert "a copy of its template exited with status 7" in run.server.log()
+    run.server.wait_for_text("a copy of its template exited with status 7")
     assert not run.has_learnt("culprit")
 
 

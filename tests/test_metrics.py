@@ -162,7 +162,7 @@ def test_a_thread_may_record_after_its_request(server):
 )
 def test_misuse_raises_as_in_ray(server, code, error):
     assert server.get(f"/?code={quote(code)}").status == 500
-    assert error in server.log()
+    server.wait_for_text(error)
 
 
 def test_labels_are_bounded(server):
@@ -205,7 +205,7 @@ def test_promtool_accepts_the_page_whatever_users_record(server, programs):
     assert (result.returncode, result.stderr) == (0, "")
     assert samples(server)[f"ray_twice_count{{{THEIRS}}}"] == 1
     assert r'user="a\"} 9\nforged 1\\?? é"' in page(server)
-    assert "it was first recorded with other buckets" in server.log()
+    server.wait_for_text("it was first recorded with other buckets")
 
 
 def test_prometheus_scrapes_it(site, server, programs):

@@ -21,7 +21,8 @@ def uv(*arguments):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     downloaded = f"-Ccmake.define.HOTDESK_DEBIAN_ROOT={ROOT / 'build/debian'}"
-    uv("build", "--python", sys.executable, "--out-dir", folder, downloaded, ROOT)
+    quick = "-Ccmake.build-type=None"  # The other tests run the optimised build.
+    uv("build", "--python", sys.executable, "--out-dir", folder, downloaded, quick, ROOT)
     [path] = folder.glob("*.whl")
     return path
 

@@ -47,7 +47,7 @@ def test_a_template_that_does_not_fork_is_replaced(project):
         if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0worker\0"):
             os.kill(pid, signal.SIGSTOP)
     assert machine.ask("a")["calls"] == 1
-    assert "the template of a/Model has not forked within 10 s" in machine.server.log()
+    machine.server.wait_for_text("the template of a/Model has not forked within 10 s")
 
 
 def test_it_grows_on_the_queue_alone_and_falls_back_with_no_reversal(project):

@@ -163,7 +163,7 @@ def test_an_invalid_request_among_eight_fails_alone_and_retuning_frees_the_rest(
     assert server.get("/shapes/retune?size=0").status == 500
     assert server.get("/shapes/retune?size=7").status == 200
     assert [sorted(future.result().json()) for future in futures] == [[*range(7)]] * 7
-    assert "max_batch_size must be a whole number of at least 1, not 0" in server.log()
+    server.wait_for_text("max_batch_size must be a whole number of at least 1, not 0")
 
 
 def test_batch_sizes_show_in_status(shared):

@@ -41,7 +41,7 @@ def test_a_driver_makes_the_calls_of_its_graph(project):
     project.write("main.py", GRAPH)
     server = project.start("main.py")
     server.wait_for_log("raw is added|Traceback")
-    assert "by handle: [2, 6]" in server.log()
+    server.wait_for_text("by handle: [2, 6]")
     assert server.post("/sum/", {"count": 5}).json() == {"first": 10, "both": [10, 30], "zero": 0}
     assert server.post("/sum/", {"count": None}).status == 500
     assert server.post("/raw/echo?unit=kg", [1]).json() == ["kg", [1]]

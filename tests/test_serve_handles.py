@@ -400,7 +400,7 @@ def test_callees_answer_while_the_server_stops(project):
     project.write("go", "")
     assert reply.result().text == "late"
     assert server.process.wait(60) == 0
-    assert "heard goodbye" in server.log()
+    server.wait_for_text("heard goodbye")
 
 
 CIRCLE = """

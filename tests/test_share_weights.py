@@ -130,7 +130,7 @@ def test_a_constructor_that_cannot_be_shared_runs_in_each_replica(project, code,
     server = serve(project, write_serve_app(project, code), "--share-weights")
     assert reason in server.deployment()["weights_not_shared_because"]
     assert server.deployment()["not_forked_because"] is None
-    assert "cannot share its weights" in server.log()
+    server.wait_for_text("cannot share its weights")
     assert "does not share its weights, because" in project.hotdesk("status").stdout
     assert set(server.replica_pids()) < {pid for pid, _ in notes(project, "constructed")}
 

@@ -160,5 +160,5 @@ def test_nothing_outlives_the_keeper(project, puppet):
     _, pid = puppet.hold(server, "a", "block")
     os.kill(process_status(pid, "PPid"), signal.SIGKILL)
     assert server.process.wait(PATIENCE_S) == 1
-    assert "the keeper process was killed" in server.log()
+    server.wait_for_text("the keeper process was killed")
     wait_for(lambda: not project.pids())

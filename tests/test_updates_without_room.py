@@ -43,7 +43,7 @@ def test_requests_are_held_across_the_swap_and_the_old_version_comes_back(
         write_app(project, 3, gpus=share, constructor=loads)
         deploy(project, "hotdesk.yaml")
     assert versions_seen(answers) == [1, 3]
-    assert "no room for the new version" in server.log()
+    server.wait_for_text("no room for the new version")
     assert gpus.counters()["out_of_memory"] == 0
     wait_for_one_version(server)
     assert list(gpus.processes()) == [answers[0][-1]["pid"]]

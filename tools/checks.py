@@ -11,7 +11,7 @@ _CORES = len(os.sched_getaffinity(0))
 
 
 def c_files() -> list[Path]:
-    folders = "src", "python", "tests"
+    folders = "bench", "src", "python", "tests"
     return sorted(path for folder in folders for path in Path(folder).rglob("*.[ch]"))
 
 

@@ -1,5 +1,7 @@
 """A pytest plugin that gives each build its share of the tests, so that none is run twice."""
 
+from pathlib import Path
+
 import pytest
 
 # These put the extension through its paces. The rest need only the core to be sanitized.
@@ -13,6 +15,12 @@ _TRY_THE_EXTENSION = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     builds = ["release", "core", "sanitized"]
     parser.addoption("--build", choices=builds, help="run only its tests")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Importing a file only to leave out its tests is slowest under the sanitizers."""
+    is_another = collection_path.suffix == ".py" and collection_path.name not in _TRY_THE_EXTENSION
+    return True if is_another and config.getoption("build") == "sanitized" else None
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
