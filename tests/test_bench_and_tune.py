@@ -148,3 +148,19 @@ def test_bench_encodes_the_route_that_it_chooses(project, puppet):
     puppet.serve("--route-prefix", "/my model?")
     done = project.hotdesk("bench", "--step", "0.1", "--max-clients", "1")
     assert done.returncode == 0, done.stderr
+
+
+def test_bench_fails_if_the_server_ends_under_it(project, puppet):
+    server = puppet.serve("--no-access-log")
+    with subprocess.Popen([HOTDESK, "bench", "--step", "30"], env=project.env) as bench:
+        wait_for(lambda: server.deployment()["requests"] > 1)
+        server.stop(signal.SIGKILL)
+    assert bench.returncode == 1
+
+
+def test_tune_does_not_blame_the_app_for_no_gpu(project):
+    project.write("main.py", APP)
+    gpus = SimulatedGpus([4096])
+    flags = "--no-gpu", "--seconds=1"
+    done = project.hotdesk("tune", "main:app", *flags, env={**gpus.env, "GPUS": "1"})
+    assert done.returncode == 0 and "asks for no GPU" not in done.stdout

@@ -185,3 +185,25 @@ def test_the_kernel_is_asked_to_kill_a_replica_before_the_core(puppet):
         for pid in (server.process.pid, *server.replica_pids())
     )
     assert replica > core or replica == 1000
+
+
+def test_a_replica_that_cannot_start_what_it_has_claimed_exits(project):
+    project.write(
+        "main.py",
+        """
+        import asyncio, os
+
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                while not os.path.exists("gate"):
+                    await asyncio.sleep(0.01)
+                asyncio.Task = None
+                await send({"type": "http.response.start", "status": 200})
+                await send({"type": "http.response.body"})
+        """,
+    )
+    server = project.serve("main:app", "--max-ongoing-requests", "1")
+    replies = [server.later("POST", "/") for _ in range(2)]
+    server.wait_for_counts(running=1, waiting=1)
+    project.write("gate", "")
+    assert sorted(reply.result().status for reply in replies) == [200, 502]

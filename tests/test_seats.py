@@ -266,3 +266,9 @@ def test_a_lost_gpu_is_not_blamed_on_other_programs(project):
     machine.server.wait_for_log("GPU 1 gets no new replica until it answers again")
     assert "GPU 1 does not answer" in project.hotdesk("status").stdout
     assert machine.ask("a")["devices"] == gpus.uuid(0)
+
+
+def test_a_gpu_that_is_left_out_is_named(project):
+    gpus = SimulatedGpus([4096, 4096], mode="mig-last")
+    machine = Machine(project, {"a": model(500, num_gpus=1)}, env=gpus.env)
+    machine.server.wait_for_log("GPU 1 is in MIG mode.*so it is not used")

@@ -138,6 +138,12 @@ def test_parking_saves_starts_and_costs_host_memory(project, flags, starts, wake
     assert run["peak_host_bytes"] == peak_gb * 10**9
 
 
+def test_the_budget_keeps_the_servers_headroom(project):
+    turns = [entry(100 * i, app="ab"[i % 2]) for i in range(4)]
+    (run,) = replay(project, log_of(turns), *ONE_SEAT, "--memory", "14GB")["runs"]
+    assert run["peak_host_bytes"] <= 0.95 * 14e9
+
+
 def test_events_say_what_the_planner_did(project):
     turns = [entry(0, app="a"), entry(3700, app="b")]
     events = replay(project, log_of(turns), *ONE_SEAT, "--events")["events"]

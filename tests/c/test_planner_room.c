@@ -568,12 +568,11 @@ static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void *
     large.host_bytes = GIB(3);
     large.needs.scaling.down_delay_ns = 0;
     struct sim_deployment *cpu = deploy("cpu", large), *holder = deploy("holder", slow);
-    struct sim_deployment *other = deploy("other", model(1, 0, 1));
     call(cpu);
     call(holder);
-    pass(5);
-    send_requests(other, 1, 1);
-    pass(1);
+    deploy("other", model(1, 1, 1));
+    for (int i = 0; i < 100 && !count(holder, PLAN_PARKING); i++)
+        pass(1);
     assert_int_equal(count(holder, PLAN_PARKING), 1);
     send_requests(cpu, 1, 1);
     pass(120);

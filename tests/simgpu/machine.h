@@ -12,7 +12,7 @@
  *   LIST        ok, unsupported, empty, zero, unknown (the last two are about sizes)
  *   KERNELS     ok, device-only (no figure for each process), unsupported
  *   PID_OFFSET  0, or what is added to each pid that NVML lists, as in a container
- *   MODE        shared, exclusive, prohibited, mig
+ *   MODE        shared, exclusive, prohibited, mig, mig-last
  *   MODELS      alike, faster-last (so that CUDA's order is the reverse of NVML's) */
 #pragma once
 

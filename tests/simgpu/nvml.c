@@ -144,7 +144,8 @@ EXPORT int nvmlDeviceGetComputeMode(intptr_t handle, unsigned *mode)
 
 EXPORT int nvmlDeviceGetMigMode(intptr_t handle, unsigned *now, unsigned *pending)
 {
-    *now = *pending = machine_is("MODE", "mig");
+    *now = *pending = machine_is("MODE", "mig") ||
+                      (machine_is("MODE", "mig-last") && handle == machine_device_count());
     return *now ? check(handle) : NOT_SUPPORTED;
 }
 
