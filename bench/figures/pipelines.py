@@ -5,11 +5,12 @@ import subprocess
 import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from bench import _chart, _peers, _report, _wrk
 from bench._errors import BenchError
-from bench._run import Figure, Run, Samples
+from bench._run import Figure, Run
 from bench._servers import Server, Work
 from bench.apps.stock import work
 
@@ -40,6 +41,12 @@ def _prepare(contenders: Collection[str]) -> None:
                 raise BenchError(f"cannot download {name}: {error}") from None
 
 
+def _loop(env: dict[str, str], seconds: int) -> dict[str, float]:
+    command = [sys.executable, "-m", "bench.apps.stock.loop", str(_CLIENTS), str(seconds)]
+    said = subprocess.check_output(command, env=env, cwd=_peers.ROOT, stderr=subprocess.DEVNULL)
+    return {"rate": float(said)}
+
+
 def _measure(run: Run) -> None:
     seconds = 8 if run.quick else 15  # A batch can take a second, and only whole ones count.
 
@@ -54,16 +61,8 @@ def _measure(run: Run) -> None:
     for title in _MODELS:
         env = {"BENCH_MODEL": str(_folder(title))}
         target, flags = f"hf:{_folder(title)}", ["--max-replicas", "1", "--no-gpu"]
-        loop = [sys.executable, "-m", "bench.apps.stock.loop", str(_CLIENTS), str(seconds)]
-        rates: Samples = {name: [] for name in (*run.contenders, "no server")}
-        for _ in range(1 if run.quick else 3):
-            said = subprocess.check_output(
-                loop, env=env, cwd=_peers.ROOT, stderr=subprocess.DEVNULL
-            )
-            rates["no server"].append(float(said))
-            stock = Work("stock", env=env, target=target, flags=flags)
-            for name, found in run.sample(stock, load, rounds=1)["rate"].items():
-                rates[name] += found
+        stock = Work("stock", env=env, target=target, flags=flags)
+        rates = run.sample(stock, load, no_server=partial(_loop, env, seconds))["rate"]
 
         _report.table(f"{title}, {_CLIENTS} clients with one text each: requests/s", rates)
         ours = _report.of(rates, "hotdesk")
