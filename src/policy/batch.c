@@ -144,7 +144,8 @@ static bool is_trial(const struct batch_cost *cost)
     return cost->samples >= period && cost->samples % period < TRIAL_BATCHES;
 }
 
-/* Two batches would have about half of the padding between them, and the fixed cost once more. */
+/* A row's part of the fixed cost falls as the batch grows, and its part of the padding rises. Their
+ * sum is least where the two are equal. */
 static bool padding_pays(const struct batch_cost *cost, uint64_t padding, uint64_t useful)
 {
     if (padding <= useful / 8)
@@ -153,7 +154,7 @@ static bool padding_pays(const struct batch_cost *cost, uint64_t padding, uint64
         return false;
     if (!cost->is_known)
         return padding <= useful;
-    return (double)padding / 2 * cost->unit_ns <= cost->fixed_ns;
+    return (double)padding * cost->unit_ns <= cost->fixed_ns;
 }
 
 size_t batch_choose(const struct batcher *batcher, uint64_t *ids)

@@ -293,6 +293,19 @@ static void every_call_leaves_once_within_the_limits_and_the_oldest_first(void *
     }
 }
 
+static void padding_may_cost_as_much_as_a_batch_and_no_more(void **state)
+{
+    (void)state;
+    for (uint32_t longer = 19; longer <= 21; longer += 2) {
+        struct rig rig = rig_with(8, 0);
+        teach(&rig, MS(10), MS(1));
+        add(&rig, (struct batch_call){.length = 10});
+        add(&rig, (struct batch_call){.length = longer});
+        assert_int_equal(start(&rig), longer < 20 ? 2 : 1);
+        batch_fini(&rig.batcher);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -306,6 +319,7 @@ int main(void)
         SEEDED_TEST(a_steady_crowd_after_a_cold_start_is_batched_nearly_as_well_as_by_hand),
         cmocka_unit_test(batches_shrink_when_memory_runs_out_and_grow_back_slowly),
         SEEDED_TEST(every_call_leaves_once_within_the_limits_and_the_oldest_first),
+        cmocka_unit_test(padding_may_cost_as_much_as_a_batch_and_no_more),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
