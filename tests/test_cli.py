@@ -251,3 +251,13 @@ def test_the_admin_port_cannot_be_the_public_one(project, puppet):
     done = project.hotdesk("run", *TARGET, "--port", port, "--admin-port", port)
     assert done.returncode == 1 and "--admin-port" in done.stderr
     assert not puppet.pids("imported")
+
+
+def test_the_two_ports_may_have_one_number_on_two_addresses(project, puppet):
+    port = str(free_port())
+    flags = "--host", "127.0.0.2", "--port", port, "--admin-port", port
+    options = {"cwd": project.path, "env": project.env, "stderr": subprocess.PIPE}
+    with subprocess.Popen([HOTDESK, "run", *TARGET, *flags], **options) as server:
+        is_ready = any(b"ready at" in line for line in server.stderr)
+        server.terminate()
+    assert is_ready

@@ -62,7 +62,7 @@ static json_t *ask(const char *folder, const char *name, const char *route)
         return NULL;
     json_t *answer = read_json(fd, route);
     if (!answer)
-        log_warning("the server with pid %ld does not answer. If it has hung, `kill` ends it",
+        log_warning("the server with pid %ld does not answer. If it has hung, `kill -9` ends it",
                     strtol(name, NULL, 10));
     close(fd);
     return answer ? answer : json_null();
@@ -113,7 +113,9 @@ static const char *choose(json_t *servers, double port)
         log_error("no server of yours answers");
     else if (matches != 1)
         log_error("%s. Choose one:%.*s",
-                  matches ? "several servers are running" : "no server of yours is on that port",
+                  matches  ? "several servers are running"
+                  : silent ? "no server that answers is on that port"
+                           : "no server of yours is on that port",
                   BYTES_ARGS(buffer_bytes(&list)));
     buffer_fini(&list);
     return matches == 1 ? found : NULL;

@@ -25,6 +25,12 @@ double gain_rate(const struct gain_sample *sample)
     return (double)sample->finished / units_seconds(sample->saturated_ns);
 }
 
+/* Whether the count has risen far enough for a verdict. */
+static bool has_stepped(const struct gain *gain)
+{
+    return gain->earlier.replicas && gain->present.replicas >= gain->earlier.replicas * STEP_MIN;
+}
+
 static void review(struct gain *gain)
 {
     double rate = gain_rate(&gain->present);
@@ -32,7 +38,7 @@ static void review(struct gain *gain)
     /* The work may have grown heavier just as the count did, which looks the same as no gain. */
     bool is_doubtful = gain_is_flat(gain) && !gain->was_doubted;
 
-    if (gain->earlier.replicas || has_changed)
+    if (has_changed || has_stepped(gain))
         gain->was_doubted = gain_is_flat(gain) && !has_changed;
     if (has_changed || is_doubtful || gain->earlier.saturated_ns < VERDICT_NS / 2)
         gain->earlier = (struct gain_sample){0};
@@ -81,7 +87,7 @@ bool gain_is_flat(const struct gain *gain)
         return gain->was_flat;
     double step = (double)gain->present.replicas / gain->earlier.replicas;
     double gained = gain_rate(&gain->present) / gain_rate(&gain->earlier);
-    return step >= STEP_MIN && gained - 1 < WORTHWHILE * (step - 1);
+    return has_stepped(gain) && gained - 1 < WORTHWHILE * (step - 1);
 }
 
 uint32_t gain_next_count(const struct gain *gain, uint32_t min_replicas)

@@ -61,9 +61,12 @@ void room_init(struct room *room, struct plan *plan, uint64_t now_ns)
     /* One long array for each pool is cheaper than counting, as most of it is never touched. */
     open_pool(&room->host, NULL, plan->replica_count,
               (int64_t)plan->host_budget_bytes - (int64_t)plan->host_overhead_bytes);
-    for (unsigned i = 0; i < plan->gpu_count; i++)
+    for (unsigned i = 0; i < plan->gpu_count; i++) {
         open_pool(&room->gpus[i], &plan->gpus[i], plan->replica_count,
                   (int64_t)plan_usable_bytes(&plan->gpus[i]));
+        if (plan->gpus[i].is_silent) /* It may come back, so no one is refused for its sake yet. */
+            room->gpus[i].now.share = room->gpus[i].later.share = 0;
+    }
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         uint32_t pinned = plan_pinned_count(deployment);

@@ -45,11 +45,24 @@ static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void 
     assert_false(gain_is_flat(&it.gain));
 }
 
+static void a_second_opinion_stands_however_slowly_the_count_rose(void **state)
+{
+    struct saturated it = {0};
+
+    (void)state;
+    run(&it, 2, 50, 45);
+    for (uint32_t replicas = 4; replicas <= 5; replicas++)
+        run(&it, replicas, 50, 100);
+    run(&it, 6, 50, 600);
+    assert_true(gain_is_flat(&it.gain));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes),
         cmocka_unit_test(work_that_grew_heavier_as_the_count_did_is_not_held_against_it),
+        cmocka_unit_test(a_second_opinion_stands_however_slowly_the_count_rose),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

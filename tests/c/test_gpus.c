@@ -511,10 +511,23 @@ static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
     ASSERT_SAYS(gpus.devices[1].fault, "report on a GPU");
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(4096));
 
+    RUN_UNTIL(gpus.replaced_ns > gpus.faulty_since_ns);
     set("NVML", "ok");
-    sample();
+    RUN_UNTIL(gpus.replaced_ns == 0);
     assert_null(gpus.devices[1].fault);
     assert_int_equal(gpus.devices[1].foreign_bytes, 0);
+}
+
+static void a_tenant_of_a_gpu_that_fails_is_not_to_blame(void **state)
+{
+    (void)state;
+    look("4096,4096");
+    admit(a, 2);
+    load(a, 1, 400);
+    ASSERT_DONE(perform(gpus_measure, a));
+    set("NVML", "sick");
+    ASSERT_SAYS(perform(gpus_park, a), "not reporting");
+    assert_true(a->tenant.is_blameless);
 }
 
 static void a_parker_that_could_not_start_is_tried_again(void **state)
@@ -523,10 +536,13 @@ static void a_parker_that_could_not_start_is_tried_again(void **state)
     look("4096");
     set("CHECKPOINT", "init-fails");
     admit(a, 1);
-    RUN_UNTIL(gpus.has_told_of_parker);
+    RUN_UNTIL(gpus.parker_failures);
+    ASSERT_SAYS(perform(gpus_park, a), "could not start");
+    assert_true(a->tenant.is_blameless);
+    release(a);
+    RUN_UNTIL(list_empty(&gpus.parker.calls));
     set("CHECKPOINT", "ok");
-    load(a, 0, 400);
-    ASSERT_DONE(perform(gpus_measure, a));
+    start(a, 400);
     ASSERT_DONE(perform(gpus_park, a));
 }
 
@@ -563,6 +579,7 @@ int main(int argc, char **argv)
         SIMULATED(helpers_that_die_are_replaced),
         SIMULATED(a_lost_gpu_reads_as_full_and_the_others_carry_on),
         SIMULATED(a_gpu_that_fails_holds_up_no_other_and_may_recover),
+        SIMULATED(a_tenant_of_a_gpu_that_fails_is_not_to_blame),
         SIMULATED(a_parker_that_could_not_start_is_tried_again),
         SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
     };

@@ -579,6 +579,21 @@ static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void *
     assert_int_equal(ended(cpu, SIM_ANSWERED), 2);
 }
 
+static void a_silent_gpu_gets_no_replica_however_small_the_guess(void **state)
+{
+    (void)state;
+    add_gpus(2);
+    call(deploy("idle", model(1, 0, 1)));
+    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].foreign_bytes = GIB(16);
+    pass(10);
+
+    struct sim_deployment *fresh = deploy("fresh", model(1, 0, 1));
+    call(fresh);
+    assert_int_equal(first_replica(fresh)->planned->gpu_mask, 1);
+    assert_int_equal(times(fresh, PLAN_START), 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -620,6 +635,7 @@ int main(void)
         EXAMPLE(a_declared_hundredth_is_a_share_like_any_other),
         EXAMPLE(a_refusal_for_host_memory_does_not_blame_the_gpu),
         EXAMPLE(host_memory_that_a_parking_replica_holds_is_worth_waiting_for),
+        EXAMPLE(a_silent_gpu_gets_no_replica_however_small_the_guess),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

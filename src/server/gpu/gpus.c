@@ -52,6 +52,24 @@ static void read_sample(struct gpu *gpu, json_t *report, bool follows_gap)
     gpu_load_read(&gpu->load, report, uv_hrtime());
 }
 
+/* A fresh helper may have handles that work. Starting one takes long, so it is tried ever more
+ * rarely. */
+static void replace_sampler_if_due(struct gpus *gpus)
+{
+    uint64_t now_ns = gpus->sampled_ns;
+    bool has_fault = false;
+
+    for (unsigned i = 0; i < gpus->count; i++)
+        has_fault |= gpus->devices[i].fault != NULL;
+    if (!has_fault || !gpus->faulty_since_ns) {
+        gpus->faulty_since_ns = gpus->replaced_ns = has_fault ? now_ns : 0;
+    } else if (now_ns - gpus->replaced_ns >
+               gpus->replaced_ns - gpus->faulty_since_ns + SAMPLE_EVERY_NS) {
+        gpus->replaced_ns = now_ns;
+        driver_dismiss(&gpus->sampler);
+    }
+}
+
 static void conclude_look(struct gpus *gpus, const char *absence)
 {
     gpus->is_known = true;
@@ -82,6 +100,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
     } else {
         for (unsigned i = 0; i < gpus->count; i++)
             read_sample(&gpus->devices[i], json_array_get(reports, i), gpus->follows_gap);
+        replace_sampler_if_due(gpus);
         gpus->follows_gap = false;
         gpus->backoff = (struct backoff){0};
     }

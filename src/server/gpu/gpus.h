@@ -77,7 +77,9 @@ struct gpus {
     uint64_t sampled_ns;
     struct backoff backoff; /* Paces samples while they fail. */
     bool is_failing;        /* The last sample did. */
-    bool follows_gap, is_watched, is_closed, has_told_of_parker;
+    bool follows_gap, is_watched, is_closed;
+    unsigned parker_failures;
+    uint64_t faulty_since_ns, replaced_ns; /* While some GPU has a fault; and the sampler was. */
 };
 
 /* Starts the first look. Set `on_sample` afterwards, and check `is_known` before the loop sleeps.

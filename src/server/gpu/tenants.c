@@ -12,6 +12,8 @@
 #define ROOM_TIMEOUT_NS SECONDS(2)
 #define COPY_TIMEOUT_NS SECONDS(10) /* And a nanosecond for each byte, or 1 s for each GB. */
 
+enum { PARKER_FAILURES_MAX = 8 }; /* To start, in a row. Parking is then given up. */
+
 static bool sits_on(const struct gpu_tenant *tenant, unsigned index)
 {
     return tenant->gpu_mask >> index & 1;
@@ -84,15 +86,21 @@ static void end(struct gpu_tenant *tenant, const char *error)
 
 static void heed_parker(struct gpus *gpus, json_t *answer, const char *error)
 {
-    bool has_failed = json_is_false(json_object_get(answer, "has_started"));
+    json_t *has_started = json_object_get(answer, "has_started");
 
     if (json_is_false(json_object_get(answer, "can_park")))
         gpus->can_park = false;
-    if (has_failed && !gpus->has_told_of_parker)
+    if (json_is_true(has_started))
+        gpus->parker_failures = 0;
+    if (!json_is_false(has_started))
+        return;
+    driver_dismiss(&gpus->parker);
+    if (++gpus->parker_failures == 1)
         log_warning("cannot get ready to park replicas, and will try again: %s", error);
-    gpus->has_told_of_parker |= has_failed;
-    if (has_failed)
-        driver_dismiss(&gpus->parker);
+    if (gpus->parker_failures == PARKER_FAILURES_MAX) {
+        log_warning("replicas will be stopped, not parked, from now on: %s", error);
+        gpus->can_park = false;
+    }
 }
 
 static void on_probed(void *context, json_t *answer, const char *error)
@@ -117,6 +125,7 @@ static void on_copied(void *context, json_t *answer, const char *error)
     struct gpu_tenant *tenant = context;
 
     heed_parker(tenant->gpus, answer, error);
+    tenant->is_blameless = json_is_false(json_object_get(answer, "has_started"));
     warm_parker(tenant->gpus);
     if (error)
         end(tenant, error);
@@ -272,12 +281,23 @@ static bool call_one_back(struct gpus *gpus)
     return false;
 }
 
+/* Of all its GPUs, and from since its step began. */
+static bool has_figures(const struct gpu_tenant *tenant)
+{
+    const struct gpus *gpus = tenant->gpus;
+
+    for (unsigned i = 0; i < gpus->count; i++)
+        if (sits_on(tenant, i) && gpus->devices[i].fault)
+            return false;
+    return !gpus->is_failing && gpus->samples_ended >= tenant->first_sample;
+}
+
 void tenants_proceed(struct gpus *gpus)
 {
     uint64_t now_ns = uv_hrtime();
 
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
-        if (!gpus->is_failing && gpus->samples_ended >= tenant->first_sample)
+        if (has_figures(tenant))
             advance(tenant, now_ns >= tenant->deadline_ns);
         else if (now_ns >= tenant->deadline_ns)
             give_up(tenant);

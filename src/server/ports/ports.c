@@ -71,6 +71,16 @@ void ports_open_control(struct server *server)
         log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
 }
 
+static bool is_wildcard(const char *host)
+{
+    return !strcmp(host, "0.0.0.0") || !strcmp(host, "::");
+}
+
+static bool may_overlap(const char *host, const char *other)
+{
+    return !strcmp(host, other) || is_wildcard(host) || is_wildcard(other);
+}
+
 bool ports_open_admin(struct server *server)
 {
     const struct spec *spec = &server->loader.spec;
@@ -78,7 +88,8 @@ bool ports_open_admin(struct server *server)
     uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
 
     /* Those do not listen yet, so the kernel would not object. */
-    bool is_ours = port && (port == server->front.listener.port || port == spec->agent_port);
+    bool is_ours = port && may_overlap(host, spec->host) &&
+                   (port == server->front.listener.port || port == spec->agent_port);
     int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin, host, port);
     /* A second server, or Ray's dashboard, is no reason not to start. */
     if (error == UV_EADDRINUSE && spec->admin_port < 0) {
