@@ -394,6 +394,23 @@ def test_text_that_a_version_keeps_searches_and_compares(tmp_path, monkeypatch):
     assert sources._content_if_small(str(data)) is None
 
 
+def test_an_apps_description(project):
+    project.write(
+        "main.py",
+        """
+        from ray import serve
+
+        @serve.deployment(user_config="x" * (9 << 20))
+        class Model:
+            def reconfigure(self, config):
+                pass
+
+        app = Model.bind()
+        """,
+    )
+    assert "larger than 8 MiB" in project.hotdesk("check", "main:app").stderr
+
+
 def test_an_error_at_start():
     text = _control.describe(UserError("<" + "e" * 200_000 + ">"))
     assert (text[0], text[-1]) == ("<", ">") and len(text) < 100_010

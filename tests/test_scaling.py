@@ -4,7 +4,8 @@ import os
 import signal
 from pathlib import Path
 
-from harness import is_alive, wait_for
+import pytest
+from harness import head, is_alive, wait_for
 from models import Load, Machine, model
 
 
@@ -39,15 +40,21 @@ def test_with_no_minimum_a_request_tries_again_after_failed_starts(project):
     assert machine.ask("a")["calls"] == 1
 
 
-def test_a_template_that_does_not_fork_is_replaced(project):
+@pytest.mark.parametrize("then", ["waits", "stops"])
+def test_a_template_that_does_not_fork_is_replaced(project, then):
     machine = Machine(project, {"a": model(min_replicas=0, max_replicas=1, downscale_delay_s=0.3)})
     machine.ask("a")
     wait_for(lambda: machine.deployment("a")["replicas"] == [])
     for pid in project.pids():
         if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0worker\0"):
             os.kill(pid, signal.SIGSTOP)
-    assert machine.ask("a")["calls"] == 1
-    machine.server.wait_for_text("the template of a/Model has not forked within 10 s")
+    if then == "waits":
+        assert machine.ask("a")["calls"] == 1
+    else:
+        with machine.server.connect(head("/a")):
+            machine.wait_for("a", 1, "starting")
+        assert machine.server.stop() == 0
+    machine.server.wait_for_text("has not forked within 10 s")
 
 
 def test_it_grows_on_the_queue_alone_and_falls_back_with_no_reversal(project):

@@ -8,7 +8,7 @@ import signal
 import socket
 
 import pytest
-from harness import PATIENCE_S, is_alive, open_files, request, wait_for
+from harness import PATIENCE_S, is_alive, open_files, process_status, request, wait_for
 from updating import (
     AWAITS_FILE,
     FAILS,
@@ -413,3 +413,58 @@ def test_reload_follows_edits_and_outlasts_a_bad_one(project):
     write_app(project, 4)
     wait_for(lambda: server.get().json()["version"] == 4)
     assert server.stop() == 0
+
+
+@pytest.mark.parametrize(("config", "fate"), [("fatal", "exited"), ("endless", "has hung")])
+def test_settings_that_a_replica_does_not_survive_are_refused(project, config, fate):
+    write_app(project, 1)
+    write_config(project, model={"user_config": 1})
+    server = project.serve("serve.yaml", "--hang-timeout", "1")
+    write_config(project, model={"user_config": config})
+    assert f"given them, a replica {fate}" in fail_to_deploy(project, "serve.yaml")
+    assert server.get("/model").json()["config"] == 1
+
+
+def test_a_flag_that_changes_a_replicas_cores_replaces_it(project):
+    write_app(project, 1)
+    project.serve("model:app")
+    assert deploy(project, "model:app", "--num-cpus", "2") == {"default": "replaced"}
+
+
+def test_stopping_an_app_cuts_off_anothers_call_on_a_version_that_was_replaced(project):
+    for module in "ab":
+        write_app(project, 1, module=module)
+    write_config(project, a={}, b={})
+    server = project.serve("serve.yaml", "--drain-timeout", "0.1")
+    stuck = server.later("POST", "/a?calls=b&until=never")
+    wait_for((project.path / "at-never").exists)
+    write_app(project, 2, module="b")
+    assert deploy(project, "serve.yaml") == {"a": "unchanged", "b": "replaced"}
+    assert project.hotdesk("stop", "b").returncode == 0
+    assert stuck.result().status == 503
+
+
+def test_a_replica_that_is_stopped_as_it_comes_up_claims_nothing(project):
+    write_app(project, 1, constructor=AWAITS_FILE + "\n        Path('loaded').touch()")
+    go = project.write("go", "")
+    server = project.serve("model:app")
+    assert server.get().status == 200  # The second is now let have requests at once.
+    for name in "go", "loading", "loaded":
+        (project.path / name).unlink()
+    replies = [server.later("POST", "/?gate=end") for _ in range(2)]
+    update = begin(project, "deploy", "model:app", "--replicas", "2")
+    wait_for((project.path / "loading").exists)
+
+    keeper = process_status(server.replica_pids()[0], "PPid")
+    os.kill(keeper, signal.SIGSTOP)  # It is the keeper that kills.
+    try:
+        update.kill()
+        update.communicate()
+        wait_for(lambda: server.deployment()["replicas"][-1]["state"] == "draining")
+        go.touch()
+        wait_for((project.path / "loaded").exists)
+        assert all(server.deployment()["running"] == 1 for _ in range(100))
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    project.write("end", "")
+    assert [reply.result().status for reply in replies] == [200, 200]

@@ -1,10 +1,15 @@
 """Updates on a machine that cannot hold both versions. The GPU driver is simulated."""
 
+import json
+
 import pytest
+from harness import PATIENCE_S, wait_for
 from models import PARKABLE_LOAD_S
 from simgpu import TOY_GPU, SimulatedGpus
 from updating import (
+    AWAITS_FILE,
     FAILS,
+    begin,
     deploy,
     fail_to_deploy,
     traffic,
@@ -156,3 +161,55 @@ def test_a_graphs_requests_wait_at_its_door_so_the_old_model_never_loads_again(p
     assert versions_seen(answers) == [1, 2]
     assert server.log().count("loaded version") == 2
     assert gpus.counters()["restores"] == 0
+
+
+@pytest.mark.plain
+def test_apps_that_leave_for_an_import_finish_their_calls_to_each_other(project):
+    def write(version):
+        for module in "ab":
+            write_app(project, version, module=module, at_import="weights = b'w' * (120 << 20)")
+
+    write(1)
+    write_config(project, a={}, b={})
+    server = project.serve("serve.yaml", "--memory", "430MiB")
+    reply = server.later("POST", "/a?gate=on&calls=b")
+    wait_for((project.path / "at-on").exists)
+    write(2)
+    update = begin(project, "deploy", "serve.yaml")
+    server.wait_for_text("b stops, and its requests wait")
+    project.write("on", "")
+    assert reply.result().json() == 1
+    update.communicate(timeout=PATIENCE_S)
+    assert server.get("/b").json()["version"] == 2
+
+
+@pytest.mark.plain
+def test_apps_of_one_module_leave_nothing_of_its_import_behind(project):
+    loads = "Path('importer').write_text(str(os.getpid())); weights = b'w' * (200 << 20)"
+    apps = [{"target": "model:app", "name": name, "route_prefix": f"/{name}"} for name in "ab"]
+    project.write("hotdesk.yaml", json.dumps({"apps": apps}))
+    write_app(project, 1, at_import=loads)
+    server = project.serve("hotdesk.yaml", "--memory", "400MiB")
+    old = (project.path / "importer").read_text()
+    write_app(project, 2, at_import=f"assert not os.path.exists('/proc/{old}'); {loads}")
+    deploy(project, "hotdesk.yaml")
+    assert server.get("/a").json()["version"] == 2
+
+
+def test_settings_that_a_waking_replica_refuses_are_not_blamed_on_new_code(project):
+    for module in "ab":
+        write_app(project, 1, module=module, gpus=1, constructor=LOADS_SLOWLY)
+    lazy = {"autoscaling_config": {"min_replicas": 0}}
+    write_config(project, a={"user_config": 1, **lazy}, b=lazy)
+    _, server = serve(project, "serve.yaml")
+    server.get("/a")
+    server.get("/b")
+    write_config(project, a={"user_config": "bad", **lazy}, b=lazy)
+    deploy(project, "serve.yaml")
+
+    write_app(project, 2, module="a", constructor=AWAITS_FILE)
+    with begin(project, "deploy", "serve.yaml") as update:
+        wait_for((project.path / "loading").exists)
+        server.later("GET", "/a")
+        server.wait_for_text("refused its settings")
+        update.kill()

@@ -26,6 +26,10 @@ class Model:
     def reconfigure(self, config):
         if config == "bad":
             raise ValueError("no such threshold")
+        if config == "fatal":
+            os._exit(1)
+        if config == "endless":
+            time.sleep(3600)
         self.config = config
 
     async def __call__(self, request):
@@ -33,7 +37,15 @@ class Model:
             Path(f"at-{{gate}}").touch()
             while not Path(gate).exists():
                 await asyncio.sleep(0.005)
+        if other := request.query_params.get("calls"):
+            return await serve.get_app_handle(other).wait.remote(request.query_params.get("until"))
         return {{"version": VERSION, "pid": os.getpid(), "config": self.config}}
+
+    async def wait(self, gate):
+        Path(f"at-{{gate}}").touch()
+        while gate and not Path(gate).exists():
+            await asyncio.sleep(0.005)
+        return VERSION
 
 app = Model.bind()
 """

@@ -60,7 +60,7 @@ enum claim_tier claim_tier(const struct plan_deployment *deployment)
     if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
         return CLAIM_NONE;
     /* Its caller has begun a request, and cannot make way itself until that has ended. */
-    if (deployment->is_held && (deployment->is_vacating || !plan_waiting_caller(deployment)))
+    if (deployment->is_held && !plan_holds_up_caller(deployment))
         return CLAIM_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
         return CLAIM_STARVED;

@@ -213,6 +213,14 @@ struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee
     return NULL;
 }
 
+bool plan_holds_up_caller(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (call->unanswered && (!callee->is_vacating || call->caller->is_vacating))
+            return true;
+    return false;
+}
+
 bool plan_wants_more(const struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->needs.scaling;

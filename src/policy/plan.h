@@ -320,6 +320,9 @@ struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
 /* A deployment that awaits an answer from it, declared or not; or NULL. */
 struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee);
 
+/* For one that is held: whether a caller that must make way too awaits an answer from it. */
+bool plan_holds_up_caller(const struct plan_deployment *callee);
+
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
                                       uint64_t now_ns);
 void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);

@@ -2,12 +2,15 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "base/units.h"
 #include "replica/keeper.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#define FORK_TIMEOUT_NS SECONDS(10)
 
 /* ---- One process ---- */
 
@@ -103,7 +106,29 @@ struct process *process_spawn(struct processes *processes, json_t *argv, json_t 
 
 struct process *process_fork(struct process *template)
 {
-    return order_from(template->processes, &template->channel, json_pack("{ss}", "op", "fork"));
+    struct process *copy =
+        order_from(template->processes, &template->channel, json_pack("{ss}", "op", "fork"));
+
+    if (copy) {
+        copy->template_pid = template->pid;
+        copy->ordered_ns = uv_hrtime();
+    }
+    return copy;
+}
+
+void processes_check_forks(struct processes *processes, uint64_t now_ns)
+{
+    LIST_EACH (copy, &processes->all, struct process, link) {
+        if (copy->pid || !copy->template_pid || now_ns < copy->ordered_ns + FORK_TIMEOUT_NS)
+            continue;
+        LIST_EACH (template, &processes->all, struct process, link) {
+            if (template->pid == copy->template_pid && !template->is_doomed) {
+                log_warning("a template (pid %d) has not forked within %.0f s, and is killed",
+                            template->pid, units_seconds(FORK_TIMEOUT_NS));
+                process_kill(template);
+            }
+        }
+    }
 }
 
 void process_adopt(struct process *process, const struct process_events *events, void *owner)

@@ -29,7 +29,9 @@ struct process {
     struct list link;
     const struct process_events *events; /* NULL while it has no owner. */
     void *owner;
-    pid_t pid; /* 0 until its hello. */
+    pid_t pid;           /* 0 until its hello. */
+    pid_t template_pid;  /* Of the one that was asked to fork it, */
+    uint64_t ordered_ns; /* and when. */
     bool is_doomed, is_gone;
 };
 
@@ -48,6 +50,10 @@ struct process *process_spawn(struct processes *processes, json_t *argv, json_t 
 
 /* Asks a template for a copy of itself. */
 struct process *process_fork(struct process *template);
+
+/* Kills the templates that were asked long ago, and have not forked. Call it now and then. Linear.
+ */
+void processes_check_forks(struct processes *processes, uint64_t now_ns);
 
 void process_adopt(struct process *process, const struct process_events *events, void *owner);
 void process_kill(struct process *process);

@@ -1,6 +1,7 @@
 """Control messages to and from the core; docs/architecture.md lists them."""
 
 import atexit
+import errno
 import json
 import os
 import sys
@@ -8,7 +9,7 @@ import threading
 from typing import Any, NoReturn
 
 from hotdesk.worker import _gpu_errors, _native, _texts, output
-from hotdesk.worker.errors import explain
+from hotdesk.worker.errors import UserError, explain
 
 _ERROR_CHARACTERS_MAX = 100_000
 
@@ -34,6 +35,13 @@ def tell(op: str, **fields: Any) -> None:
         _native.send_control(wire(), json.dumps({"op": op, **fields}, allow_nan=False))
     except ConnectionError:
         os._exit(1)
+    except OSError as error:
+        if error.errno != errno.EMSGSIZE:
+            raise
+        raise UserError(
+            "the app's description is larger than 8 MiB. Have its constructors load what is "
+            "large from files, in place of arguments or a user_config"
+        ) from None
 
 
 def listen() -> tuple[dict[str, Any], int]:

@@ -1,4 +1,5 @@
-/* Keeps an eye on the replicas: on their memory, as policy/pressure.h decides, and for hangs.
+/* The server's round: what no event announces. It looks at each replica's memory, and has hangs,
+ * stalled streams, silent WebSockets, circles of calls and overdue forks looked for.
  *
  * A survey is too slow to follow a fast leak. Between surveys, this reads each replica's count of
  * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
@@ -12,7 +13,7 @@ struct replica;
 
 struct watch {
     uv_timer_t timer;
-    uint64_t circles_due_ns, plan_due_ns;
+    uint64_t slow_checks_due_ns, plan_due_ns;
     bool is_alert;    /* It is looking often, because there are requests. */
     bool had_request; /* Since the last look. */
     bool was_busy;    /* Since the core last gave its own free memory back. */
@@ -28,6 +29,3 @@ void watch_alert(struct watch *watch);
 /* Takes a replica's figures from a survey, or from a look. */
 void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
                        uint64_t anonymous_bytes);
-
-/* Carries out what the pressure on memory calls for. Call it before each plan. */
-void watch_relieve(struct deployments *deployments, uint64_t now_ns);

@@ -42,7 +42,7 @@ struct deployment {
     bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
     bool has_started;       /* Its app has been current, so that starts are tried again for ever. */
     bool is_overdue;        /* `deadline_ns` has passed. */
-    bool has_given_up;      /* Before that, too many have failed. */
+    bool has_given_up;      /* Too many starts failed before `has_started`. */
     bool has_told_of_holding;
 
     unsigned live_number; /* Counts the changes of its live settings. */

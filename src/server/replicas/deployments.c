@@ -3,6 +3,7 @@
 #include "policy/reason.h"
 #include "server/gpu/seat.h"
 #include "server/loading/needs.h"
+#include "server/memory/relief.h"
 #include "server/replicas/replica.h"
 #include "server/updates/apps.h"
 
@@ -92,7 +93,7 @@ static void run_plan(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         bring_up_to_date(deployment, now_ns);
     needs_update_gpus(&loader->plan, &loader->gpus);
-    watch_relieve(deployments, now_ns);
+    relief_give(deployments, now_ns);
     deployments->needs_plan = false;
     planner_run(&loader->plan, now_ns, actions);
 

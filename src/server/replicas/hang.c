@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "server/requests/request.h"
+#include "server/updates/live.h"
 
 /* What any call gets to act on its cancellation, unless the limit itself is less. */
 #define GRACE_NS SECONDS(10)
@@ -74,6 +75,10 @@ static bool ignores_probe(const struct member *member, uint64_t now_ns)
 
 static bool has_hung(const struct replica *replica, uint64_t now_ns)
 {
+    uint64_t limit_ns = units_max(GRACE_MIN_NS, replica->deployment->spec->hang_timeout_ns);
+
+    if (replica->configuring_count && now_ns >= units_after(replica->configuring_ns, limit_ns))
+        return true;
     for (size_t i = 0; i < replica->cancelled_count; i++)
         if (now_ns >= replica->cancelled[i].due_ns)
             return true;
@@ -97,6 +102,7 @@ void hang_check(struct replica *replica, uint64_t now_ns)
     MEMBERS_EACH (member, replica)
         probe(member, now_ns);
     if (replica->state == PLAN_AWAKE && has_hung(replica, now_ns)) {
+        live_note_loss(replica, "has hung");
         replica_retire(replica, "has hung");
         if (list_empty(&replica->requests))
             process_kill(replica->process);

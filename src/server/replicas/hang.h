@@ -3,7 +3,8 @@
  * There is no shorter heartbeat, since a call that holds the GIL would miss it. A request that has
  * run for the limit with no reply gets an error, and is cancelled. The replica has hung if a
  * cancelled or failed call is still running at its limit, or if for as long it has ignored a
- * waiting request, or has said nothing and its event loop has not turned. */
+ * waiting request, or has said nothing and its event loop has not turned, or has been taking new
+ * settings. */
 #pragma once
 
 #include "server/replicas/replica.h"

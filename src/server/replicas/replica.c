@@ -15,8 +15,6 @@
 /* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
 #define LAST_WORDS_NS SECONDS(2)
 
-#define FORK_TIMEOUT_NS SECONDS(10)
-
 static struct events *events_of(const struct replica *replica)
 {
     return &replica->deployment->deployments->events;
@@ -119,6 +117,12 @@ void replica_stop(struct replica *replica, bool may_be_cut)
     bool can_drain =
         replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
 
+    /* One that is just coming up may have claimed before we heard that it is awake. */
+    if (replica->process && !can_drain) {
+        members_close(replica);
+        dispatch_collect(replica->deployment);
+        can_drain = !list_empty(&replica->requests);
+    }
     plan_note_stopping(replica->planned, uv_hrtime());
     replica_follow_plan(replica);
     replica->may_be_cut = may_be_cut;
@@ -188,6 +192,7 @@ static void on_process_exit(void *owner, const char *how)
         events_add(events_of(replica),
                    alloc_format(REPLICA_NAME " (pid %d) %s", REPLICA_NAME_ARGS(replica),
                                 replica->process->pid, how));
+        live_note_loss(replica, how);
         note_loss(replica);
     }
     if (error && replica->state != PLAN_STARTING)
@@ -331,19 +336,6 @@ static void on_frame(void *owner, const struct wire_frame *frame)
 
 /* ---- Starting ---- */
 
-/* Its seat would be held for as long as the template is stuck. */
-static void on_fork_overdue(uv_timer_t *timer)
-{
-    struct replica *replica = (struct replica *)timer;
-    struct process *source = branch_source(&replica->deployment->branch);
-
-    if (!replica->process->pid && source) {
-        log_warning("the template of %s has not forked within %.0f s, and is killed",
-                    replica->deployment->label, units_seconds(FORK_TIMEOUT_NS));
-        process_kill(source);
-    }
-}
-
 static void on_process(struct template_order *order, struct process *process,
                        const struct template_failure *failure)
 {
@@ -360,7 +352,6 @@ static void on_process(struct template_order *order, struct process *process,
     replica->live_number = replica->deployment->live_number;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
-    uv_timer_start(&replica->timer, on_fork_overdue, units_ms_until(FORK_TIMEOUT_NS, 0), 0);
     seat_identify(replica);
     members_introduce(replica);
 }

@@ -48,6 +48,7 @@ struct replica {
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
     uint32_t configuring_count; /* Members that have yet to answer to them. */
+    uint64_t configuring_ns;    /* Since when. */
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
 
     bool is_tenant, is_measuring, has_rested;

@@ -1,8 +1,9 @@
 // clang-format Language: C
 /* Where replicas' processes come from: a process that has imported the user's code, and forks.
  *
- *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies)─▶ EMPTY
- *                  └──▶ UNFORKABLE
+ *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies, or is unloaded)─▶ EMPTY
+ *                  ├──▶ UNFORKABLE
+ *                  └─(it fails)─▶ EMPTY
  *
  * An unforkable template gives its own process to the first replica, so that the import is not
  * wasted, and starts a fresh one for each after that. Deployments whose code and environment are

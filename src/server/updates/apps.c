@@ -226,6 +226,9 @@ static bool close_in_order(struct app *app, struct remainder remainder, bool is_
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
         if (deployment->planned->is_closed) {
+            if (!remainder.has_time && queue_oldest(&deployment->dispatch.queue) &&
+                !has_caller(deployment, is_stopping))
+                deployment_close(deployment);
             deployment_close_if_idle(deployment);
         } else if (!has_caller(deployment, is_stopping)) {
             if (!remainder.has_time)

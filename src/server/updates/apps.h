@@ -19,6 +19,7 @@ struct app {
     enum app_stage stage;
     bool is_from_file;  /* A later file that does not list it removes it. */
     bool is_updating;   /* An update is about to change or replace it. */
+    bool is_retuning;   /* That update keeps its replicas, and fails if they refuse it. */
     bool has_deadline;  /* It is going, and its requests have only their drain timeout. */
     bool is_over;       /* It is going, and has nothing left. */
     char *update_error; /* Of the last update of it, if that failed. */

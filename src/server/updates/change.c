@@ -90,6 +90,7 @@ char *change_begin(struct change *change, struct deployments *deployments)
     }
     if (change->old) {
         change->old->is_updating = change->kind != CHANGE_NONE;
+        change->old->is_retuning = change->kind == CHANGE_RETUNE;
         mark_outgoing(change->old, change->old != change->new);
     }
     change->has_begun = true;
@@ -229,7 +230,7 @@ void change_stand_by(struct change *change)
 void change_commit(struct change *change)
 {
     if (change->old) {
-        change->old->is_updating = false;
+        change->old->is_updating = change->old->is_retuning = false;
         stop_holding(change->old);
         alloc_replace(&change->old->update_error, NULL);
     }
@@ -254,15 +255,29 @@ void change_commit(struct change *change)
     change->old = change->new = NULL;
 }
 
+/* A replica that is loading with the settings that are being taken back might never finish. */
+static void stop_misled(struct app *app, const struct spec_app *before)
+{
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        struct deployment *deployment = app_deployment(app, i);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (replica->state == PLAN_STARTING && replica->process &&
+                replica->live_number == deployment->live_number &&
+                live_differs(deployment->spec, &before->deployments[i]))
+                replica_stop(replica, true);
+    }
+}
+
 void change_undo(struct change *change, const char *error)
 {
     if (change->old && change->kind != CHANGE_NONE) {
-        change->old->is_updating = false;
+        change->old->is_updating = change->old->is_retuning = false;
         stop_holding(change->old);
         mark_outgoing(change->old, false);
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
     if (change->has_begun && change->kind == CHANGE_RETUNE) {
+        stop_misled(change->old, &change->spec);
         app_retune(change->old, &change->spec);
         app_make_current(change->old); /* It ends any trial. */
         app_trim(change->old);

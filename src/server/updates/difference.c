@@ -45,11 +45,12 @@ static bool is_described_alike(const struct spec_deployment *this,
 /* In what flags can change, and replicas are told as they start. */
 static bool is_built_alike(const struct spec_deployment *this, const struct spec_deployment *that)
 {
-    bool is_alike = this->grouping.size == that->grouping.size &&
-                    this->grouping.short_count == that->grouping.short_count &&
-                    this->shares_weights == that->shares_weights &&
-                    this->auto_batches == that->auto_batches &&
-                    this->max_requests == that->max_requests;
+    bool is_alike =
+        this->template.cpus == that->template.cpus && this->template.gpus == that->template.gpus &&
+        this->grouping.size == that->grouping.size &&
+        this->grouping.short_count == that->grouping.short_count &&
+        this->shares_weights == that->shares_weights && this->auto_batches == that->auto_batches &&
+        this->max_requests == that->max_requests;
 
     for (unsigned lane = 0; lane < this->lane_count; lane++)
         is_alike &= this->lanes[lane].slots == that->lanes[lane].slots;

@@ -23,6 +23,7 @@ void live_offer(struct replica *replica)
         return;
     replica->live_number = deployment->live_number;
     replica->configuring_count = replica->member_count;
+    replica->configuring_ns = uv_hrtime();
     members_tell(replica, json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
 }
 
@@ -35,7 +36,7 @@ void live_hear(struct member *member, const char *error)
         return;
     replica->configuring_count--;
     if (error && replica->live_number == deployment->live_number) {
-        if (app_of(deployment)->is_updating) {
+        if (app_of(deployment)->is_retuning) {
             alloc_replace(&deployment->live_error, alloc_string(error));
         } else if (replica->state == PLAN_AWAKE) {
             log_error(REPLICA_NAME " refused its settings: %s", REPLICA_NAME_ARGS(replica), error);
@@ -49,6 +50,15 @@ void live_hear(struct member *member, const char *error)
         if (!replica->awaits_admission)
             replica_admit(replica);
     }
+}
+
+void live_note_loss(const struct replica *replica, const char *how)
+{
+    struct deployment *deployment = replica->deployment;
+
+    if (replica->configuring_count && replica->live_number == deployment->live_number &&
+        app_of(deployment)->is_retuning)
+        alloc_replace(&deployment->live_error, alloc_format("given them, a replica %s", how));
 }
 
 bool live_is_taken(const struct deployment *deployment)

@@ -15,5 +15,8 @@ void live_offer(struct replica *replica);
 /* A member's "configured". `error` may be NULL. */
 void live_hear(struct member *member, const char *error);
 
+/* It has died or hung. If it was taking the settings, that counts as refusing them. */
+void live_note_loss(const struct replica *replica, const char *how);
+
 /* Whether every replica that is awake has them. */
 bool live_is_taken(const struct deployment *deployment);

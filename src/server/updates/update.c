@@ -5,6 +5,7 @@
 #include "server/loading/needs.h"
 #include "server/ports/ports.h"
 #include "server/updates/difference.h"
+#include "server/updates/live.h"
 #include "server/updates/sources.h"
 #include "server/updates/vacate.h"
 
@@ -280,7 +281,7 @@ static void begin_loading(struct update *update)
 }
 
 /* Threads are shared out among the apps of one spec, so that gets only its part of the cores. */
-static void share_cores(struct update *update)
+static void take_part_of_cores(struct update *update)
 {
     struct spec *spec = &update->load.spec;
     size_t all = spec->app_count;
@@ -323,7 +324,7 @@ static char *begin_import(struct update *update)
     char *error = reuse_descriptions(update);
     if (error || vacates(update, VACATE_HOST))
         return error;
-    share_cores(update);
+    take_part_of_cores(update);
     if (has_imports(spec))
         log_info("importing %s", update->order.settings.target);
     load_import(&update->load);
@@ -362,6 +363,13 @@ static void on_progress(uv_timer_t *timer)
             log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
                      deployment->label, taken_s, deployment_awake_replicas(deployment),
                      spec_first_replicas(deployment->spec));
+    LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
+        if (app_of(deployment)->is_retuning && !live_is_taken(deployment))
+            log_info("%s is still taking its settings, after %.0f s. If it is stuck, press Ctrl-C "
+                     "and deploy with --restart",
+                     deployment->label, taken_s);
+    if (update->step == UPDATE_VACATING)
+        log_info("still waiting for the old version's requests to end, after %.0f s", taken_s);
     uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
 }
 

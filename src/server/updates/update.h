@@ -5,7 +5,8 @@
  *      │      VACATING, if even the import has no room beside the old version
  *      └────▶ REMOVING
  *
- * Updates run one at a time, in order. Each takes effect for all of its apps at once, or for none.
+ * Updates run one at a time, in order. Each takes effect for all of its apps at once, or for none;
+ * only new settings for replicas that stay apply sooner, and are put back if it fails.
  * One whose client has left is undone, which is the way out of a constructor that never returns. */
 #pragma once
 

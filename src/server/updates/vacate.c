@@ -61,13 +61,26 @@ static bool has_caller_left(const struct plan_deployment *callee)
     return false;
 }
 
+/* It did the import for the templates that are its copies. `stem` may be NULL. */
+static void unload_stem(const struct deployments *deployments, struct template *stem)
+{
+    if (!stem || stem->state != TEMPLATE_FORKING)
+        return;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        if (deployment->template->stem == stem && !deployment->planned->is_vacating)
+            return;
+    template_unload(stem);
+}
+
 bool vacate_advance(struct deployments *deployments)
 {
     bool have_gone = true;
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         struct plan_deployment *planned = deployment->planned;
-        if (planned->is_vacating && !planned->is_held && !has_caller_left(planned)) {
+        /* Once held, it gets a replica only for a call that was not declared, and only so long. */
+        if (planned->is_vacating &&
+            !(planned->is_held ? plan_holds_up_caller(planned) : has_caller_left(planned))) {
             planned->is_held = true;
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
                 if (replica->state != PLAN_STOPPING)
@@ -82,6 +95,7 @@ bool vacate_advance(struct deployments *deployments)
         branch_unload(&deployment->branch);
         if (deployment->template->state == TEMPLATE_FORKING)
             template_unload(deployment->template);
+        unload_stem(deployments, deployment->template->stem);
         survey_now(&deployments->survey);
     }
     return have_gone;
