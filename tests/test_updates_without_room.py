@@ -208,8 +208,9 @@ def test_settings_that_a_waking_replica_refuses_are_not_blamed_on_new_code(proje
     deploy(project, "serve.yaml")
 
     write_app(project, 2, module="a", constructor=AWAITS_FILE)
-    with begin(project, "deploy", "serve.yaml") as update:
-        wait_for((project.path / "loading").exists)
-        server.later("GET", "/a")
-        server.wait_for_text("refused its settings")
-        update.kill()
+    update = begin(project, "deploy", "serve.yaml")
+    wait_for((project.path / "loading").exists)
+    server.later("GET", "/a")
+    server.wait_for_text("refused its settings")
+    update.kill()
+    update.communicate()
