@@ -6,6 +6,7 @@
 #include "server/updates/difference.h"
 #include "server/updates/live.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 const char *change_name(enum change_kind kind)
@@ -277,6 +278,7 @@ void change_undo(struct change *change, const char *error)
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
     if (change->has_begun && change->kind == CHANGE_RETUNE) {
+        assert(change->old);
         stop_misled(change->old, &change->spec);
         app_retune(change->old, &change->spec);
         app_make_current(change->old); /* It ends any trial. */
