@@ -1,13 +1,14 @@
-"""The steps of `./dev test` before pytest. Each returns whether it passed."""
+"""The steps of `./dev test` but pytest. Each returns whether it passed."""
 
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor
 from pathlib import Path
 
 from tools.environment import PYTHON, ROOT, SANITIZED, Word
 
-_CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0))
 
 
 def c_files() -> list[Path]:
@@ -27,20 +28,25 @@ def mypy() -> bool:
     return _status("mypy") == 0
 
 
-def clang_tidy() -> bool:
-    def passes(source: Path) -> bool:
-        command: list[Word] = ["nice", "-19", "clang-tidy", "--quiet", "-p", SANITIZED, source]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode != 0:
-            print(done.stdout or done.stderr, flush=True)
-        return done.returncode == 0
+def start_clang_tidy(pool: Executor) -> Callable[[], bool]:
+    """It is slow, so it runs in the time that the other steps leave. Returns the step itself."""
 
-    with ThreadPoolExecutor(_CORES) as pool:
-        return all(list(pool.map(passes, (path for path in c_files() if path.suffix == ".c"))))
+    def examine(source: Path) -> subprocess.CompletedProcess[str]:
+        command: list[Word] = ["nice", "-19", "clang-tidy", "--quiet", "-p", SANITIZED, source]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def report() -> bool:
+        failures = [done for done in runs if done.returncode != 0]
+        for done in failures:
+            print(done.stdout or done.stderr, flush=True)
+        return not failures
+
+    runs = pool.map(examine, [path for path in c_files() if path.suffix == ".c"])
+    return report
 
 
 def c_tests() -> bool:
-    flags = ["--output-on-failure", "--no-tests=error", f"--parallel={_CORES}"]
+    flags = ["--output-on-failure", "--no-tests=error", f"--parallel={CORES}"]
     return _status("ctest", "--test-dir", SANITIZED, *flags) == 0
 
 

@@ -76,7 +76,7 @@ def test(arguments: list[str]) -> None:
     environment.build_sanitized()
 
     steps: dict[str, Callable[[], bool]] = {"pytest": partial(pytest_runs.run, arguments)}
-    with ThreadPoolExecutor() as background:
+    with ThreadPoolExecutor(checks.CORES) as background:
         if not arguments:
             steps = {
                 "clang-format": checks.clang_format,
@@ -85,8 +85,7 @@ def test(arguments: list[str]) -> None:
                 "C tests": checks.c_tests,
                 "fuzzers": checks.fuzzers,
                 **steps,
-                # It is slow, so it runs beside the others, in the time that they leave.
-                "clang-tidy": background.submit(checks.clang_tidy).result,
+                "clang-tidy": checks.start_clang_tidy(background),
             }
         failed = [name for name, step in steps.items() if not _passes(name, step)]
     if failed:
