@@ -16,14 +16,9 @@ struct ring_books {
     void *items[RING_ENTRIES]; /* NULL where the offer has ended. */
 };
 
-static size_t memory_bytes(unsigned lane_count)
-{
-    return sizeof(struct ring_memory) + lane_count * sizeof(struct ring_lane);
-}
-
 int ring_init(struct ring *ring, unsigned lane_count)
 {
-    size_t size = memory_bytes(lane_count);
+    size_t size = ring_memory_bytes(lane_count);
     void *memory = MAP_FAILED;
 
     /* Sealed, since a replica that shrank the file would make the core's next read a SIGBUS. */
@@ -42,7 +37,7 @@ int ring_init(struct ring *ring, unsigned lane_count)
 
 void ring_fini(struct ring *ring)
 {
-    munmap(ring->memory, memory_bytes(ring->lane_count));
+    munmap(ring->memory, ring_memory_bytes(ring->lane_count));
     close(ring->fd);
     free(ring->books);
 }

@@ -7,7 +7,7 @@
 
 int ring_claimant_init(struct ring_claimant *claimant, int fd, unsigned place, unsigned lane_count)
 {
-    size_t size = sizeof(struct ring_memory) + lane_count * sizeof(struct ring_lane);
+    size_t size = ring_memory_bytes(lane_count);
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
     if (memory == MAP_FAILED)

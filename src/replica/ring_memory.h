@@ -13,6 +13,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 
 enum {
@@ -65,6 +66,11 @@ struct ring_memory {
     _Alignas(64) struct ring_sign signs[RING_PLACES];
     struct ring_lane lanes[];
 };
+
+static inline size_t ring_memory_bytes(unsigned lane_count)
+{
+    return sizeof(struct ring_memory) + lane_count * sizeof(struct ring_lane);
+}
 
 /* Places 64 apart share one. */
 static inline uint64_t ring_place_bit(unsigned place)
