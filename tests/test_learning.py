@@ -94,6 +94,21 @@ def test_what_a_library_does_to_the_environment_is_learnt_with_it(project):
     assert run.server.get().json()["found"] == "set"
 
 
+def test_learning_ends_after_2000_imports(project):
+    constructor = """
+import before
+for _ in range(2000):
+    try:
+        import missing
+    except ImportError:
+        pass
+import beyond
+"""
+    run = Run(project, constructor, {"before": "", "beyond": ""})
+    assert run.has_learnt("before")
+    assert sorted(run.importers("beyond")) == sorted(run.pids)
+
+
 PREPARATIONS = {
     "environment": "os.environ['MODE'] = 'fast'",
     "path": "sys.path.append('elsewhere')",
