@@ -11,7 +11,6 @@
 
 struct options {
     double port, window_s;
-    bool as_json, watches;
 };
 
 static void print_text(json_t *explanation)
@@ -33,36 +32,27 @@ static void print_text(json_t *explanation)
         puts("\nNo findings.");
 }
 
-static bool print(void *context)
+static json_t *fetch(void *context)
 {
     const struct options *options = context;
     char *route = alloc_format("/explain?window=%g", options->window_s);
     json_t *explanation = client_get(options->port, route);
 
     free(route);
-    if (!explanation)
-        return false;
-    if (options->as_json)
-        json_dumpf(explanation, stdout,
-                   (options->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
-    else
-        print_text(explanation);
-    if (options->as_json || options->watches)
-        putchar('\n');
-    json_decref(explanation);
-    return true;
+    return explanation;
 }
 
 int command_explain(int count, char **words)
 {
     struct options options = {0};
+    struct screen screen = {fetch, print_text, &options};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
         CLIENT_PORT_FLAG(options.port),
         {FLAG_NUMBER, "--window", "SECONDS", &options.window_s, "how far to look back (30)", 1,
          units_seconds(METER_WINDOW_MAX_NS)},
-        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
-        {FLAG_SWITCH, "--json", NULL, &options.as_json,
+        {FLAG_SWITCH, "--watch", NULL, &screen.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &screen.as_json,
          "print JSON; with --watch, a line each time"},
     };
     const struct usage usage = {
@@ -75,8 +65,5 @@ int command_explain(int count, char **words)
         flags_refuse(&usage, "explain takes only flags, not \"%s\"", words[0]);
     if (options.window_s < 0)
         options.window_s = units_seconds(METER_WINDOW_NS);
-    if (!options.watches)
-        return print(&options) ? EXIT_SUCCESS : EXIT_FAILURE;
-    screen_watch(print, &options);
-    return EXIT_FAILURE;
+    return screen_show(&screen);
 }

@@ -1,7 +1,6 @@
 #include "cli/flags.h"
 
 #include "base/alloc.h"
-#include "base/bytes.h"
 #include "base/log.h"
 #include "base/units.h"
 
@@ -56,33 +55,6 @@ static uint64_t count_edits(struct bytes typed, const char *known)
     return row[size];
 }
 
-/* What people bring along from `uvicorn` and `serve run`. */
-static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
-{
-    static const char *const remedies[][2] = {
-        {"--workers", "Use --replicas"},
-        {"--reload-dir", "Leave it out: --reload watches every folder that your modules are in"},
-        {"--factory", "Leave it out: a factory is recognised by itself"},
-        {"--proxy-headers", "Leave it out: they count if they come from FORWARDED_ALLOW_IPS"},
-        {"--forwarded-allow-ips", "Set FORWARDED_ALLOW_IPS in the environment"},
-        {"--api-key", "Put the key in a file, where `ps` cannot show it, and give --api-key-file"},
-        {"--env-file", "Set the variables in the environment, or under `env` in a hotdesk.yaml"},
-        {"--working-dir", "Use --app-dir, or working_dir in a Serve config file"},
-        {"--runtime-env", "Put the runtime_env in a Serve config file"},
-        {"--runtime-env-json", "Put the runtime_env in a Serve config file"},
-    };
-
-    if (!strncmp(name.data, "--ssl", strlen("--ssl")) ||
-        !strncmp(name.data, "--tls", strlen("--tls")))
-        flags_refuse(usage,
-                     "TLS is not supported. Remove %.*s. End TLS in HAProxy, whose config `hotdesk "
-                     "balancer --certificate` prints (docs/security.md#tls)",
-                     BYTES_ARGS(name));
-    for (size_t i = 0; i < COUNT_OF(remedies); i++)
-        if (bytes_equal(name, bytes_from(remedies[i][0])))
-            flags_refuse(usage, "there is no flag %s. %s", remedies[i][0], remedies[i][1]);
-}
-
 static const struct flag *find_flag(const struct usage *usage, struct bytes name)
 {
     const struct flag *nearest = NULL;
@@ -97,8 +69,8 @@ static const struct flag *find_flag(const struct usage *usage, struct bytes name
             fewest = edits;
         }
     }
-    if (!strcmp(usage->command, "run"))
-        refuse_foreign_flag(usage, name);
+    if (usage->on_unknown_flag)
+        usage->on_unknown_flag(usage, name);
     if (nearest)
         flags_refuse(usage, "there is no flag %.*s, but there is %s", BYTES_ARGS(name),
                      nearest->name);

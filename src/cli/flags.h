@@ -3,6 +3,8 @@
  * Flags must be spelt in full, so that adding one never changes what an old command line means. */
 #pragma once
 
+#include "base/bytes.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -39,6 +41,8 @@ struct usage {
     const char *about;
     const struct flag *flags;
     size_t flag_count;
+    /* Optional. It may refuse the flag with better advice than the nearest name. */
+    void (*on_unknown_flag)(const struct usage *usage, struct bytes name);
 };
 
 /* Moves the words that are not flags to the front of `words`, and returns how many there are. Exits

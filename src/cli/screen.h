@@ -1,8 +1,17 @@
-/* Output that is printed again and again, for `--watch`. */
+/* Prints a report from a running server: as text or JSON, and once or again and again. */
 #pragma once
 
+#include <jansson.h>
 #include <stdbool.h>
 
-/* Calls `print` once a second until it returns false. On a terminal, each call's output takes the
- * place of the last. Ctrl-C ends the process, and leaves the last on the screen. */
-void screen_watch(bool (*print)(void *context), void *context);
+struct screen {
+    json_t *(*fetch)(void *context); /* Returns NULL once it has said why. */
+    void (*print)(json_t *report);
+    void *context;
+    bool as_json, watches;
+};
+
+/* Returns the exit status. A watch fetches once a second until that fails. On a terminal, each
+ * report takes the place of the last. Ctrl-C ends the process, and leaves the last on the screen.
+ */
+int screen_show(const struct screen *screen);

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "cli/log_file.h"
-#include "cli/sizing.h"
+#include "cli/sizing_report.h"
 #include "server/loading/settings.h"
 
 #include <math.h>
@@ -137,8 +137,8 @@ static void refuse_seed_flags(const struct usage *usage, const struct options *o
                          flag->name);
 }
 
-static int simulate(const struct usage *usage, const struct options *options, struct sizing *sizing,
-                    int path_count, char **paths)
+static int simulate(const struct usage *usage, const struct options *options,
+                    struct sizing_report *report, int path_count, char **paths)
 {
     unsigned low = 1, high = PLAN_GPUS_MAX;
     struct trace trace = {0};
@@ -149,20 +149,21 @@ static int simulate(const struct usage *usage, const struct options *options, st
         flags_refuse(usage, "name a log to replay, or - for standard input, or give a --seed");
     if (options->gpus)
         parse_gpus(usage, options->gpus, &low, &high);
-    if (sizing->shows_events && low != high)
+    if (report->shows_events && low != high)
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
-    sizing->trace = &trace;
-    sizing->setup = setup_from(usage, options);
-    sizing->goal_ns = units_ns(setting_or(options->goal_s, 15));
+    struct sizing sizing = {&trace, setup_from(usage, options),
+                            units_ns(setting_or(options->goal_s, 15))};
+    sizing_report_init(report, &sizing.setup);
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);
     if (is_done) {
         trace_finish(&trace);
-        is_done = sizing_run(sizing, low, high, !options->gpus);
+        is_done = sizing_run(&sizing, low, high, !options->gpus);
     }
     if (is_done)
-        sizing_print(sizing);
-    sizing_fini(sizing);
+        sizing_report_print(report, &sizing);
+    sizing_report_fini(report);
+    sizing_fini(&sizing);
     trace_fini(&trace);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -170,7 +171,7 @@ static int simulate(const struct usage *usage, const struct options *options, st
 int command_simulate(int count, char **words)
 {
     struct options o = {0};
-    struct sizing sizing = {0};
+    struct sizing_report report = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "The machine"},
         {FLAG_TEXT, "--gpus", "N|A-B", &o.gpus, "a count or a range (from 1 until --p99 is met)"},
@@ -197,10 +198,10 @@ int command_simulate(int count, char **words)
         {FLAG_NUMBER, "--run", "SECONDS", &o.run_s, "to run a request (1)", 1e-6, 3600},
         {FLAG_HEADING, .help = "The answer"},
         {FLAG_NUMBER, "--p99", "SECONDS", &o.goal_s, "the p99 wait to meet (15)", 0, 1e6},
-        {FLAG_SWITCH, "--events", NULL, &sizing.shows_events, "say what the planner does, and why"},
-        {FLAG_SWITCH, "--json", NULL, &sizing.as_json, "print JSON"},
+        {FLAG_SWITCH, "--events", NULL, &report.shows_events, "say what the planner does, and why"},
+        {FLAG_SWITCH, "--json", NULL, &report.as_json, "print JSON"},
     };
     const struct usage usage = {"simulate", "[LOG ...]", about, flags, COUNT_OF(flags)};
 
-    return simulate(&usage, &o, &sizing, flags_parse(&usage, count, words), words);
+    return simulate(&usage, &o, &report, flags_parse(&usage, count, words), words);
 }

@@ -9,7 +9,6 @@
 #include "cli/memory_tally.h"
 #include "cli/screen.h"
 
-#include <stdlib.h>
 #include <time.h>
 
 enum { EVENTS_SHOWN = 8 };
@@ -203,45 +202,30 @@ static void print_table(json_t *status)
     print_events(json_object_get(status, "events"));
 }
 
-struct options {
-    double port;
-    bool as_json, of_memory, watches;
-};
-
-static bool print(void *context)
+static json_t *fetch_status(void *port)
 {
-    const struct options *options = context;
-    json_t *status = client_get(options->port, "/status");
+    return client_get(*(double *)port, "/status");
+}
 
-    if (status && options->of_memory) {
-        json_t *report = memory_tally(status);
-        json_decref(status);
-        status = report;
-    }
-    if (!status)
-        return false;
-    if (options->as_json)
-        json_dumpf(status, stdout,
-                   (options->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
-    else if (options->of_memory)
-        memory_table_print(status);
-    else
-        print_table(status);
-    if (options->as_json || options->watches)
-        putchar('\n');
+static json_t *fetch_memory(void *port)
+{
+    json_t *status = fetch_status(port), *report = status ? memory_tally(status) : NULL;
+
     json_decref(status);
-    return true;
+    return report;
 }
 
 int command_status(int count, char **words)
 {
-    struct options options = {0};
+    double port;
+    bool of_memory = false;
+    struct screen screen = {fetch_status, print_table, &port};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        CLIENT_PORT_FLAG(options.port),
-        {FLAG_SWITCH, "--memory", NULL, &options.of_memory, "show where the memory goes instead"},
-        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
-        {FLAG_SWITCH, "--json", NULL, &options.as_json, "print JSON, with a row for each replica"},
+        CLIENT_PORT_FLAG(port),
+        {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
+        {FLAG_SWITCH, "--watch", NULL, &screen.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &screen.as_json, "print JSON, with a row for each replica"},
     };
     const struct usage usage = {
         "status", "",
@@ -250,8 +234,9 @@ int command_status(int count, char **words)
 
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
-    if (!options.watches)
-        return print(&options) ? EXIT_SUCCESS : EXIT_FAILURE;
-    screen_watch(print, &options);
-    return EXIT_FAILURE;
+    if (of_memory) {
+        screen.fetch = fetch_memory;
+        screen.print = memory_table_print;
+    }
+    return screen_show(&screen);
 }

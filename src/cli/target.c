@@ -45,6 +45,33 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
     }
 }
 
+/* What people bring along from `uvicorn` and `serve run`. */
+static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
+{
+    static const char *const remedies[][2] = {
+        {"--workers", "Use --replicas"},
+        {"--reload-dir", "Leave it out: --reload watches every folder that your modules are in"},
+        {"--factory", "Leave it out: a factory is recognised by itself"},
+        {"--proxy-headers", "Leave it out: they count if they come from FORWARDED_ALLOW_IPS"},
+        {"--forwarded-allow-ips", "Set FORWARDED_ALLOW_IPS in the environment"},
+        {"--api-key", "Put the key in a file, where `ps` cannot show it, and give --api-key-file"},
+        {"--env-file", "Set the variables in the environment, or under `env` in a hotdesk.yaml"},
+        {"--working-dir", "Use --app-dir, or working_dir in a Serve config file"},
+        {"--runtime-env", "Put the runtime_env in a Serve config file"},
+        {"--runtime-env-json", "Put the runtime_env in a Serve config file"},
+    };
+
+    if (!strncmp(name.data, "--ssl", strlen("--ssl")) ||
+        !strncmp(name.data, "--tls", strlen("--tls")))
+        flags_refuse(usage,
+                     "TLS is not supported. Remove %.*s. End TLS in HAProxy, whose config `hotdesk "
+                     "balancer --certificate` prints (docs/security.md#tls)",
+                     BYTES_ARGS(name));
+    for (size_t i = 0; i < COUNT_OF(remedies); i++)
+        if (bytes_equal(name, bytes_from(remedies[i][0])))
+            flags_refuse(usage, "there is no flag %s. %s", remedies[i][0], remedies[i][1]);
+}
+
 /* What holds for a whole server cannot be deployed. A heading of only such flags is named too. */
 static bool is_the_servers(struct bytes name)
 {
@@ -175,7 +202,8 @@ void target_parse(struct settings *settings, const char *command, const char *ab
     size_t flag_count;
     struct flag *flags = list_flags(settings, extras, extra_count, &flag_count);
     char *text = alloc_format("%s\n\n%s", about, targets);
-    struct usage usage = {command, "TARGET [key=value ...]", text, flags, flag_count};
+    struct usage usage = {command,    "TARGET [key=value ...]", text, flags,
+                          flag_count, refuse_foreign_flag};
 
     if (!strcmp(command, "deploy"))
         keep_only_deployable(&usage, flags, flag_count - extra_count, count, words);
