@@ -24,7 +24,11 @@ class Model:
         {constructor}
 
     def reconfigure(self, config):
-        if config == "bad":
+        if config == "bad in the end":
+            Path("configuring").touch()
+            while not Path("go").exists():
+                time.sleep(0.005)
+        if config in ("bad", "bad in the end"):
             raise ValueError("no such threshold")
         if config == "fatal":
             os._exit(1)
@@ -38,10 +42,12 @@ class Model:
             while not Path(gate).exists():
                 await asyncio.sleep(0.005)
         if other := request.query_params.get("calls"):
-            return await serve.get_app_handle(other).wait.remote(request.query_params.get("until"))
+            return await self.wait(request.query_params.get("until"), *other.split(","))
         return {{"version": VERSION, "pid": os.getpid(), "config": self.config}}
 
-    async def wait(self, gate):
+    async def wait(self, gate, *others):
+        if others:
+            return await serve.get_app_handle(others[0]).wait.remote(gate, *others[1:])
         Path(f"at-{{gate}}").touch()
         while gate and not Path(gate).exists():
             await asyncio.sleep(0.005)

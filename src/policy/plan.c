@@ -213,12 +213,23 @@ struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee
     return NULL;
 }
 
+static bool holds_up_vacating(const struct plan_deployment *callee, uint64_t visit)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
+        if (!call->unanswered || call->caller->upward_mark == visit)
+            continue;
+        call->caller->upward_mark = visit;
+        if (call->caller->is_vacating || holds_up_vacating(call->caller, visit))
+            return true;
+    }
+    return false;
+}
+
 bool plan_holds_up_caller(const struct plan_deployment *callee)
 {
-    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
-        if (call->unanswered && (!callee->is_vacating || call->caller->is_vacating))
-            return true;
-    return false;
+    if (callee->is_vacating)
+        return holds_up_vacating(callee, ++callee->plan->marks);
+    return plan_waiting_caller(callee);
 }
 
 bool plan_wants_more(const struct plan_deployment *deployment)

@@ -189,7 +189,7 @@ struct plan_deployment {
     uint32_t assured;                /* Replicas that it has, or has room promised for. */
     uint32_t staying, staying_awake; /* Those that it has, whose room is promised to no one. */
     bool is_stuck; /* A running request awaits a call that no replica is there to answer. */
-    uint64_t mark;
+    uint64_t mark, upward_mark; /* The last walk to reach it: through callees; through callers. */
 };
 
 struct plan {
@@ -320,7 +320,8 @@ struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
 /* A deployment that awaits an answer from it, declared or not; or NULL. */
 struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee);
 
-/* For one that is held: whether a caller that must make way too awaits an answer from it. */
+/* For one that is held: whether a caller that must make way too awaits an answer from it,
+ * even by way of others. */
 bool plan_holds_up_caller(const struct plan_deployment *callee);
 
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
