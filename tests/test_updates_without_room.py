@@ -164,15 +164,17 @@ def test_a_graphs_requests_wait_at_its_door_so_the_old_model_never_loads_again(p
 
 
 @pytest.mark.plain
-def test_apps_that_leave_for_an_import_finish_their_calls_to_each_other(project):
+@pytest.mark.parametrize("path", ["b", "staying,b"])
+def test_apps_that_leave_for_an_import_finish_their_calls_to_each_other(project, path):
     def write(version):
         for module in "ab":
             write_app(project, version, module=module, at_import="weights = b'w' * (120 << 20)")
 
     write(1)
-    write_config(project, a={}, b={})
-    server = project.serve("serve.yaml", "--memory", "430MiB")
-    reply = server.later("POST", "/a?gate=on&calls=b")
+    write_app(project, 1, module="staying")
+    write_config(project, a={}, b={}, staying={})
+    server = project.serve("serve.yaml", "--memory", "450MiB")
+    reply = server.later("POST", f"/a?gate=on&calls={path}")
     wait_for((project.path / "at-on").exists)
     write(2)
     update = begin(project, "deploy", "serve.yaml")
@@ -214,3 +216,21 @@ def test_settings_that_a_waking_replica_refuses_are_not_blamed_on_new_code(proje
     server.wait_for_text("refused its settings")
     update.kill()
     update.communicate()
+
+
+def test_settings_are_not_taken_as_good_because_their_replica_is_being_parked(project):
+    for module in "ab":
+        write_app(project, 1, module=module, gpus=1, constructor=LOADS_SLOWLY)
+    lazy = {"autoscaling_config": {"min_replicas": 0}}
+    write_config(project, a={"user_config": 1, **lazy}, b=lazy)
+    _, server = serve(project, "serve.yaml")
+    server.get("/a")
+    write_config(project, a={"user_config": "bad in the end", **lazy}, b=lazy)
+    update = begin(project, "deploy", "serve.yaml")
+    wait_for((project.path / "configuring").exists)
+    reply = server.later("GET", "/b")
+    server.wait_for_text("a/Model parks a replica")
+    project.write("go", "")
+    assert "refused its new settings" in update.communicate(timeout=PATIENCE_S)[1]
+    assert reply.result().status == 200
+    assert server.get("/a").json()["config"] == 1

@@ -87,6 +87,7 @@ static void on_drain_overdue(uv_timer_t *timer)
     log_warning(REPLICA_NAME
                 " did not finish in time, and is killed. --drain-timeout sets the time",
                 REPLICA_NAME_ARGS(replica));
+    live_note_loss(replica, "did not finish within the drain timeout");
 
     /* Ended here, so that what has hung one replica is not repeated on another. */
     LIST_EACH (request, &replica->requests, struct request, in_replica)

@@ -38,7 +38,7 @@ void live_hear(struct member *member, const char *error)
     if (error && replica->live_number == deployment->live_number) {
         if (app_of(deployment)->is_retuning) {
             alloc_replace(&deployment->live_error, alloc_string(error));
-        } else if (replica->state == PLAN_AWAKE) {
+        } else if (replica->state != PLAN_STOPPING) {
             log_error(REPLICA_NAME " refused its settings: %s", REPLICA_NAME_ARGS(replica), error);
             replica_retire(replica, "has settings that are out of date");
         }
@@ -64,7 +64,8 @@ void live_note_loss(const struct replica *replica, const char *how)
 bool live_is_taken(const struct deployment *deployment)
 {
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        if (replica->state == PLAN_AWAKE && replica->configuring_count)
+        if (replica->process && replica->configuring_count &&
+            (replica->state == PLAN_AWAKE || replica->live_number == deployment->live_number))
             return false;
     return true;
 }

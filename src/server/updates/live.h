@@ -18,5 +18,5 @@ void live_hear(struct member *member, const char *error);
 /* It has died or hung. If it was taking the settings, that counts as refusing them. */
 void live_note_loss(const struct replica *replica, const char *how);
 
-/* Whether every replica that is awake has them. */
+/* Whether every replica that is awake has them, and any that was has answered to them. */
 bool live_is_taken(const struct deployment *deployment);
