@@ -246,9 +246,10 @@ def test_output_that_cannot_be_written_is_a_failure(project):
     assert done.returncode == 1 and b"cannot write the output" in done.stderr
 
 
-def test_the_admin_port_cannot_be_the_public_one(project, puppet):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_the_admin_port_cannot_be_the_public_one(project, puppet, host):
     port = str(free_port())
-    done = project.hotdesk("run", *TARGET, "--port", port, "--admin-port", port)
+    done = project.hotdesk("run", *TARGET, "--host", host, "--port", port, "--admin-port", port)
     assert done.returncode == 1 and "--admin-port" in done.stderr
     assert not puppet.pids("imported")
 

@@ -71,14 +71,18 @@ void ports_open_control(struct server *server)
         log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
 }
 
-static bool is_wildcard(const char *host)
+/* As against a wildcard, or a name, which may stand for any. */
+static bool is_one_address(const char *host)
 {
-    return !strcmp(host, "0.0.0.0") || !strcmp(host, "::");
+    struct in6_addr address = {0};
+
+    return (!uv_inet_pton(AF_INET, host, &address) || !uv_inet_pton(AF_INET6, host, &address)) &&
+           !IN6_IS_ADDR_UNSPECIFIED(&address);
 }
 
 static bool may_overlap(const char *host, const char *other)
 {
-    return !strcmp(host, other) || is_wildcard(host) || is_wildcard(other);
+    return !strcmp(host, other) || !is_one_address(host) || !is_one_address(other);
 }
 
 bool ports_open_admin(struct server *server)
