@@ -498,6 +498,7 @@ static void a_lost_gpu_reads_as_full_and_the_others_carry_on(void **state)
     start(a, 400);
     assert_int_equal(a->tenant.bytes, MIB(400));
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(4096));
+    assert_int_equal(gpus.faulty_since_ns, 0); /* The sampler that works is kept. */
 }
 
 static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
@@ -539,11 +540,26 @@ static void a_parker_that_could_not_start_is_tried_again(void **state)
     RUN_UNTIL(gpus.parker_failures);
     ASSERT_SAYS(perform(gpus_park, a), "could not start");
     assert_true(a->tenant.is_blameless);
+    assert_int_equal(gpus.parker_failures, 1); /* Parks that fail with one helper count once. */
     release(a);
     RUN_UNTIL(list_empty(&gpus.parker.calls));
     set("CHECKPOINT", "ok");
     start(a, 400);
     ASSERT_DONE(perform(gpus_park, a));
+}
+
+static void a_parker_that_never_starts_is_given_up(void **state)
+{
+    (void)state;
+    look("4096");
+    set("CHECKPOINT", "init-fails");
+    for (unsigned failures = 1; failures <= 8; failures++) {
+        assert_true(gpus.can_park);
+        admit(a, 1);
+        RUN_UNTIL(gpus.parker_failures == failures);
+        release(a);
+    }
+    assert_false(gpus.can_park);
 }
 
 static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
@@ -581,6 +597,7 @@ int main(int argc, char **argv)
         SIMULATED(a_gpu_that_fails_holds_up_no_other_and_may_recover),
         SIMULATED(a_tenant_of_a_gpu_that_fails_is_not_to_blame),
         SIMULATED(a_parker_that_could_not_start_is_tried_again),
+        SIMULATED(a_parker_that_never_starts_is_given_up),
         SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
     };
 

@@ -91,7 +91,8 @@ static bool sample(const char *uuid, json_t *gpus)
             device = &nvml.devices[i];
     char *fault = device ? nvml_sample(device) : alloc_string("the NVIDIA driver has lost it");
     if (fault) {
-        json_array_append_new(gpus, json_pack("{so}", "fault", as_text(fault)));
+        json_array_append_new(gpus, json_pack("{so sb}", "fault", as_text(fault), "is_lost",
+                                              device && device->is_lost));
         return device && !device->is_lost;
     }
 

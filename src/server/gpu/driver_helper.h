@@ -8,7 +8,8 @@
  *   sampler   look          "can_park", "gpus": [{"number", "uuid", "name", "total", "exclusive"}],
  *                           and "left_out" if one has a flaw
  *             sample uuids  "gpus": [{"free", "busy", "knows_whose",
- *                                     "processes": [[pid, group, bytes, busy]]} or {"fault"}]
+ *                                     "processes": [[pid, group, bytes, busy]]}
+ *                                    or {"fault", "is_lost"}]
  *   parker    probe         "can_park"
  *             park pid      "can_park"; these two run side by side, and answer in any order
  *             wake pid      "can_park" */

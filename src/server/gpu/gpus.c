@@ -49,22 +49,32 @@ static void read_sample(struct gpu *gpu, json_t *report, bool follows_gap)
     else
         read_figures(gpu, report, follows_gap);
     alloc_replace(&gpu->fault, fault ? alloc_string(fault) : NULL);
+    gpu->is_lost = json_is_true(json_object_get(report, "is_lost"));
     gpu_load_read(&gpu->load, report, uv_hrtime());
 }
 
-/* A fresh helper may have handles that work. Starting one takes long, so it is tried ever more
- * rarely. */
+static bool has_operation(const struct gpus *gpus)
+{
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
+        if (tenant->step != GPU_IDLE)
+            return true;
+    return false;
+}
+
+/* A fresh helper may have handles that work, unless the GPU is lost. Starting one takes long, so it
+ * is tried ever more rarely, and not while an operation needs samples. */
 static void replace_sampler_if_due(struct gpus *gpus)
 {
     uint64_t now_ns = gpus->sampled_ns;
     bool has_fault = false;
 
     for (unsigned i = 0; i < gpus->count; i++)
-        has_fault |= gpus->devices[i].fault != NULL;
+        has_fault |= gpus->devices[i].fault && !gpus->devices[i].is_lost;
     if (!has_fault || !gpus->faulty_since_ns) {
         gpus->faulty_since_ns = gpus->replaced_ns = has_fault ? now_ns : 0;
     } else if (now_ns - gpus->replaced_ns >
-               gpus->replaced_ns - gpus->faulty_since_ns + SAMPLE_EVERY_NS) {
+                   gpus->replaced_ns - gpus->faulty_since_ns + SAMPLE_EVERY_NS &&
+               !has_operation(gpus)) {
         gpus->replaced_ns = now_ns;
         driver_dismiss(&gpus->sampler);
     }

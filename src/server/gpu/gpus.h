@@ -16,7 +16,8 @@ struct gpu {
     uint64_t total_bytes, free_bytes;
     uint64_t foreign_bytes; /* In use, but by no tenant. */
     bool is_exclusive;
-    char *fault; /* Why the driver has no figures for it, if so. It then reads as full. */
+    char *fault;  /* Why the driver has no figures for it, if so. It then reads as full. */
+    bool is_lost; /* It has fallen off its bus. */
     struct gpu_load load;
 
     struct ledger ledger; /* Private. */
@@ -48,7 +49,8 @@ struct gpu_tenant {
     uint64_t gpu_mask; /* A bit for each index of `devices`. */
     uint64_t bytes;    /* On its fullest GPU, at the last sample in which it was there. */
     bool is_guess; /* Those may be, or include, another process's. Vacating can set them right. */
-    bool is_blameless; /* Its operation lacked room or samples, which another might not. */
+    bool
+        is_blameless; /* Its operation lacked room, samples or a helper, which another might not. */
 
     /* Private. */
     struct gpus *gpus;

@@ -84,7 +84,7 @@ static void end(struct gpu_tenant *tenant, const char *error)
     alloc_replace(&tenant->error, error ? alloc_string(error) : NULL);
 }
 
-static void heed_parker(struct gpus *gpus, json_t *answer, const char *error)
+static void heed_parker(struct gpus *gpus, json_t *answer)
 {
     json_t *has_started = json_object_get(answer, "has_started");
 
@@ -92,9 +92,12 @@ static void heed_parker(struct gpus *gpus, json_t *answer, const char *error)
         gpus->can_park = false;
     if (json_is_true(has_started))
         gpus->parker_failures = 0;
-    if (!json_is_false(has_started))
-        return;
-    driver_dismiss(&gpus->parker);
+    if (json_is_false(has_started))
+        driver_dismiss(&gpus->parker);
+}
+
+static void note_parker_failure(struct gpus *gpus, const char *error)
+{
     if (++gpus->parker_failures == 1)
         log_warning("cannot get ready to park replicas, and will try again: %s", error);
     if (gpus->parker_failures == PARKER_FAILURES_MAX) {
@@ -107,7 +110,9 @@ static void on_probed(void *context, json_t *answer, const char *error)
 {
     struct gpus *gpus = context;
 
-    heed_parker(gpus, answer, error); /* One that was lost is replaced when it is needed. */
+    heed_parker(gpus, answer); /* One that was lost is replaced when it is needed. */
+    if (json_is_false(json_object_get(answer, "has_started")))
+        note_parker_failure(gpus, error);
     if (!gpus->can_park)
         driver_dismiss(&gpus->parker);
 }
@@ -124,7 +129,7 @@ static void on_copied(void *context, json_t *answer, const char *error)
 {
     struct gpu_tenant *tenant = context;
 
-    heed_parker(tenant->gpus, answer, error);
+    heed_parker(tenant->gpus, answer);
     tenant->is_blameless = json_is_false(json_object_get(answer, "has_started"));
     warm_parker(tenant->gpus);
     if (error)
