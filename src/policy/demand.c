@@ -24,7 +24,7 @@ static double load(const struct demand *demand)
 
 static uint32_t round_up(double replicas)
 {
-    return (uint32_t)ceil(fmin(replicas, 1e9) - 1e-9);
+    return (uint32_t)ceil(fmin(replicas, 1e9) - SCALING_SLACK);
 }
 
 uint32_t demand_wanted(const struct demand *demand)

@@ -20,7 +20,7 @@ static double to_grow(const struct intake_facts *facts)
 
 static double to_keep(const struct intake_facts *facts)
 {
-    return floor(facts->scaling->target * (facts->present - 1)) + 1;
+    return floor(facts->scaling->target * (facts->present - 1 + SCALING_SLACK)) + 1;
 }
 
 struct intake intake_of(const struct intake_facts *facts)

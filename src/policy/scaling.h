@@ -11,6 +11,9 @@
  * lasts for all of that time, or always. */
 enum scaling_aggregation { SCALING_MEAN, SCALING_MAX, SCALING_MIN };
 
+/* Of a replica. A count that is this little above a whole one is so only by rounding. */
+#define SCALING_SLACK 1e-9
+
 struct scaling {
     uint32_t min_replicas, max_replicas, initial_replicas;
     double target; /* Running and waiting requests for each replica. */

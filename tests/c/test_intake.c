@@ -77,6 +77,16 @@ static void a_node_that_cannot_grow_asks_for_only_one_replica_more(void **state)
     assert_int_equal(intake_of(&facts).limit, 18);
 }
 
+static void rounding_costs_a_full_node_no_replica(void **state)
+{
+    struct scaling scaling = scaling_between(1, 26);
+    struct intake_facts facts = blocking(&scaling, 26);
+
+    (void)state;
+    scaling.target = 4.6; /* Times 25, it is a hair under 115. */
+    assert_int_equal(intake_of(&facts).limit, 116);
+}
+
 /* The planner's own measure of demand is the judge. */
 static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state)
 {
@@ -126,6 +136,7 @@ int main(void)
         cmocka_unit_test(the_weight_prefers_a_free_replica_and_then_an_awake_one),
         cmocka_unit_test(a_node_that_cannot_grow_asks_for_only_one_replica_more),
         SEEDED_TEST(a_full_node_wants_to_grow_if_it_may_and_never_to_shrink),
+        cmocka_unit_test(rounding_costs_a_full_node_no_replica),
         cmocka_unit_test(the_largest_settings_stay_within_the_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
