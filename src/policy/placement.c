@@ -15,6 +15,11 @@ struct room_amount placement_need(const struct placement *placement, const struc
     return need;
 }
 
+static bool has_family(const struct plan_deployment *deployment)
+{
+    return !list_empty(&deployment->callers) || !list_empty(&deployment->callees);
+}
+
 /* Minimums are packed, so that whole GPUs stay free for those who need them, and so is whatever
  * must fit beside its callers or callees. The rest are spread, to have more of a GPU's time. */
 static bool packs(const struct plan_deployment *deployment)
@@ -23,20 +28,22 @@ static bool packs(const struct plan_deployment *deployment)
 
     if (deployment->assured < needs->scaling.min_replicas)
         return needs->is_pinned || !needs->is_token;
-    return !deployment->assured &&
-           !(list_empty(&deployment->callers) && list_empty(&deployment->callees));
+    return !deployment->assured && has_family(deployment);
 }
 
-/* Among GPUs with free room, lowest first. */
+/* Among GPUs with free room, lowest first. One of a family takes the smallest that will do, since
+ * the next may fit only on a larger. */
 static uint64_t order_free(const struct room_pool *pool, const struct plan_deployment *deployment,
                            bool is_hinted, bool is_packed)
 {
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
     uint64_t share = (uint64_t)pool->later.share;
+    bool takes_smallest = is_packed && has_family(deployment) && !plan_is_guess(deployment);
+    uint64_t size = takes_smallest ? units_min(plan_usable_bytes(pool->gpu) >> 30, UINT16_MAX) : 0;
 
-    return (uint64_t)!is_hinted << 33 | (uint64_t)is_risky << 32 |
-           (is_packed ? share : PLAN_WHOLE - share);
+    return (uint64_t)!is_hinted << 49 | (uint64_t)is_risky << 48 |
+           (is_packed ? share : PLAN_WHOLE - share) << 16 | size;
 }
 
 struct search {

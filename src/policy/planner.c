@@ -130,10 +130,11 @@ static void reprieve_circles(struct plan *plan)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->wait.why != WHY_CIRCLE)
             continue;
-        if (has_way_out)
+        if (has_way_out || !deployment->demand.waiting) /* To refuse none would free no one. */
             deployment->wait =
                 (struct plan_reason){deployment->needs.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
-        has_way_out = true;
+        else
+            has_way_out = true;
     }
 }
 

@@ -167,6 +167,27 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
         deployment->turn_waits_ns = 0;
 }
 
+/* Those that are calling it undeclared go too, or their next request would bring it back. */
+static void evict_caller(struct room *room, struct plan_deployment *caller,
+                         const struct claim *claim, struct plan_actions *actions)
+{
+    bool has_evicted = false;
+
+    LIST_EACH (replica, &caller->replicas, struct plan_replica, link) {
+        if (replica->state == PLAN_AWAKE && replica->promise != PROMISE_STAYS &&
+            room->now_ns >= yield_turn_ends_ns(caller, replica->since_ns, claim)) {
+            evict(room, replica, (struct plan_reason){WHY_CALLEE_MUST_GO, claim->deployment},
+                  actions);
+            has_evicted = true;
+        }
+    }
+    LIST_EACH (call, &caller->callers, struct plan_call, of_callee)
+        if (has_evicted && !call->is_declared && call->unanswered &&
+            plan_is_busy(call->caller, BUSY_ON_A_SEAT) &&
+            !plan_busy_caller(call->caller, BUSY_ON_A_SEAT))
+            evict_caller(room, call->caller, claim, actions);
+}
+
 /* A callee's room is not lent while its callers sit running requests, so they must end first. */
 static void evict_callers(struct room *room, const struct plan_deployment *callee,
                           const struct claim *claim, struct plan_actions *actions)
@@ -179,11 +200,7 @@ static void evict_callers(struct room *room, const struct plan_deployment *calle
             evict_callers(room, caller, claim, actions);
             continue;
         }
-        LIST_EACH (replica, &caller->replicas, struct plan_replica, link)
-            if (replica->state == PLAN_AWAKE && replica->promise != PROMISE_STAYS &&
-                room->now_ns >= yield_turn_ends_ns(caller, replica->since_ns, claim))
-                evict(room, replica, (struct plan_reason){WHY_CALLEE_MUST_GO, claim->deployment},
-                      actions);
+        evict_caller(room, caller, claim, actions);
     }
 }
 

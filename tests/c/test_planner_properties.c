@@ -355,6 +355,24 @@ static void promises_hold_with_calls_and_faults(void **state)
     run_seeds(HAS_CALLS | HAS_FAULTS);
 }
 
+static void an_undeclared_caller_does_not_bring_back_one_that_must_go(void **state)
+{
+    (void)state;
+    assert_true(run_seed(1908, HAS_CALLS));
+}
+
+static void a_circle_is_broken_where_requests_wait(void **state)
+{
+    (void)state;
+    assert_true(run_seed(4934, HAS_CALLS | HAS_FAULTS));
+}
+
+static void a_callee_leaves_the_larger_gpu_to_its_caller(void **state)
+{
+    (void)state;
+    assert_true(run_seed(2710, HAS_CALLS | HAS_FAULTS));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -362,6 +380,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(promises_hold_with_calls),
         cmocka_unit_test(promises_hold_with_faults),
         cmocka_unit_test(promises_hold_with_calls_and_faults),
+        cmocka_unit_test(an_undeclared_caller_does_not_bring_back_one_that_must_go),
+        cmocka_unit_test(a_circle_is_broken_where_requests_wait),
+        cmocka_unit_test(a_callee_leaves_the_larger_gpu_to_its_caller),
     };
 
     if (argc == 3) {
