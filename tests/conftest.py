@@ -1,6 +1,14 @@
+import signal
+
 import pytest
 from harness import Project
 from puppet import Puppet
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and what the tests start would inherit
+    # that. A handler is not inherited.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import signal
 import socket
 
 from fleet import ask, start_node, start_nodes
-from harness import free_port, head, read_to_end, wait_for
+from harness import PATIENCE_S, free_port, head, read_to_end, wait_for
 from puppet import TARGET
 
 
@@ -42,7 +42,7 @@ def test_a_node_drains_while_it_starts_and_gives_notice_before_it_stops(puppet, 
     node.process.send_signal(signal.SIGTERM)
     wait_for_answer(node, "drain 0%")
     assert node.post("/echo", b"already on its way").body == b"already on its way"
-    assert node.process.wait() == 0
+    assert node.process.wait(PATIENCE_S) == 0
 
 
 def test_whatever_else_is_sent_does_no_harm(puppet, project):

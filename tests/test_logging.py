@@ -16,7 +16,7 @@ def test_each_request_has_a_line_on_standard_output(puppet):
     assert re.fullmatch(
         r'\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z 127\.0\.0\.1 "POST /echo\?" 200 bytes=4 '
         r'queue_ms=\d+\.\d{3} run_ms=\d+\.\d{3} app="default" deployment="app" request_id="mine"\n',
-        server.process.communicate()[0].decode(),
+        server.process.communicate(timeout=PATIENCE_S)[0].decode(),
     )
 
 
@@ -36,7 +36,7 @@ def test_the_access_log_can_be_turned_off(puppet):
     server = puppet.serve("--no-access-log", "--route-prefix", "/a", stdout=subprocess.PIPE)
     assert [server.get(path).status for path in ("/a", "/b")] == [200, 404]
     assert server.stop() == 0
-    assert server.process.communicate()[0] == b""
+    assert server.process.communicate(timeout=PATIENCE_S)[0] == b""
 
 
 def test_whatever_a_client_sends_the_log_stays_one_line_of_text(puppet):
@@ -49,7 +49,7 @@ def test_whatever_a_client_sends_the_log_stays_one_line_of_text(puppet):
             read_reply(connection)
     assert server.stop() == 0
 
-    lines = server.process.communicate()[0].decode().split("\n")[:-1]
+    lines = server.process.communicate(timeout=PATIENCE_S)[0].decode().split("\n")[:-1]
     assert len(lines) == len(targets)
     assert all(line.isprintable() and len(line) < 1300 for line in lines)
     quoted = [json.loads(each) for each in re.findall(r'"(?:\\.|[^"\\])*"', lines[0])]

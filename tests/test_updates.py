@@ -238,7 +238,7 @@ def test_a_target_is_read_and_run_in_the_commands_folder(project):
 
     def deploy_there(*flags):
         command = begin(project, "deploy", "hotdesk.yaml", *flags, cwd=there)
-        printed, said = command.communicate()
+        printed, said = command.communicate(timeout=PATIENCE_S)
         assert command.returncode == 0, said
         return printed, said
 
@@ -314,8 +314,8 @@ def test_updates_wait_their_turn_and_one_whose_client_leaves_is_undone(project):
     assert server.get().json()["version"] == 1
 
     stuck.send_signal(signal.SIGINT)
-    stuck.communicate()
-    second.communicate()
+    stuck.communicate(timeout=PATIENCE_S)
+    second.communicate(timeout=PATIENCE_S)
     assert second.returncode == 0
     assert server.get().json()["version"] == 3
     wait_for(lambda: not is_alive(loading))
@@ -331,7 +331,7 @@ def test_sigterm_midway_finishes_the_old_requests_and_tells_the_client(project):
     wait_for((project.path / "loading").exists)
 
     server.process.terminate()
-    assert "the server is stopping" in command.communicate()[1]
+    assert "the server is stopping" in command.communicate(timeout=PATIENCE_S)[1]
     assert command.returncode == 1
     assert "the server is stopping" in fail_to_deploy(project, "model:app")
     (project.path / "open").touch()
@@ -349,7 +349,7 @@ def test_stopping_an_app_lets_it_finish_and_a_server_can_do_without_any(project)
     wait_for(lambda: server.status()["apps"][0]["state"] == "stopping")
     assert server.get().status == 404
     (project.path / "open").touch()
-    assert command.communicate()[0] == "default: removed\n"
+    assert command.communicate(timeout=PATIENCE_S)[0] == "default: removed\n"
     assert not is_alive(running.result().json()["pid"])
 
     assert server.status()["apps"] == []
@@ -459,7 +459,7 @@ def test_a_replica_that_is_stopped_as_it_comes_up_claims_nothing(project):
     os.kill(keeper, signal.SIGSTOP)  # It is the keeper that kills.
     try:
         update.kill()
-        update.communicate()
+        update.communicate(timeout=PATIENCE_S)
         wait_for(lambda: server.deployment()["replicas"][-1]["state"] == "draining")
         go.touch()
         wait_for((project.path / "loaded").exists)

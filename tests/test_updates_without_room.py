@@ -215,7 +215,7 @@ def test_settings_that_a_waking_replica_refuses_are_not_blamed_on_new_code(proje
     server.later("GET", "/a")
     server.wait_for_text("refused its settings")
     update.kill()
-    update.communicate()
+    update.communicate(timeout=PATIENCE_S)
 
 
 def test_settings_are_not_taken_as_good_because_their_replica_is_being_parked(project):
