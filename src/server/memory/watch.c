@@ -12,6 +12,9 @@
 
 enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
 
+#define TRIM_AFTER_NS SECONDS(2) /* By then the listener's sweep has freed idle sockets' buffers.  \
+                                  */
+
 void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
                        uint64_t anonymous_bytes)
 {
@@ -66,22 +69,23 @@ static void replan_if_worthwhile(struct deployments *deployments, bool has_news,
 }
 
 /* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
- * budget. Giving that back waits for a whole idle look, so that steady traffic never pays for it.
- */
-static void trim_if_quiet(struct watch *watch, bool is_busy)
+ * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
+ * that is open but silent is no traffic. */
+static void trim_if_quiet(struct watch *watch, bool has_traffic, uint64_t now_ns)
 {
-    if (!is_busy && !watch->is_alert && watch->was_busy) {
+    if (has_traffic) {
+        watch->trim_due_ns = now_ns + TRIM_AFTER_NS;
+    } else if (watch->trim_due_ns && now_ns >= watch->trim_due_ns) {
         malloc_trim(0);
-        watch->was_busy = false;
+        watch->trim_due_ns = 0;
     }
-    watch->was_busy |= is_busy;
 }
 
 static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
-    bool is_busy = deployments->watch.had_request, has_news = false;
+    bool is_busy = deployments->watch.had_request, has_traffic = is_busy, has_news = false;
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         dispatch_collect(deployment);
@@ -92,9 +96,12 @@ static void on_timer(uv_timer_t *timer)
                 has_news |= look_at(replica);
             LIST_EACH (request, &replica->requests, struct request, in_replica)
                 request_end_if_stalled(request);
-            LIST_EACH (request, &replica->requests, struct request, in_replica)
+            LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 if (request->websocket)
                     websocket_watch(request, now_ns);
+                else
+                    has_traffic = true;
+            }
             hang_check(replica, now_ns);
         }
     }
@@ -105,7 +112,7 @@ static void on_timer(uv_timer_t *timer)
     }
     replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
 
-    trim_if_quiet(&deployments->watch, is_busy);
+    trim_if_quiet(&deployments->watch, has_traffic, now_ns);
     deployments->watch.had_request = false;
     deployments->watch.is_alert = is_busy;
     if (is_busy)

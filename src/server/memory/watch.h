@@ -14,16 +14,16 @@ struct replica;
 struct watch {
     uv_timer_t timer;
     uint64_t slow_checks_due_ns, plan_due_ns;
-    bool is_alert;    /* It is looking often, because there are requests. */
-    bool had_request; /* Since the last look. */
-    bool was_busy;    /* Since the core last gave its own free memory back. */
+    uint64_t trim_due_ns; /* When the core gives its own free memory back; 0 once it has. */
+    bool is_alert;        /* It is looking often, because there are requests. */
+    bool had_request;     /* Since the last look. */
 };
 
 /* Its memory must outlive the loop. */
 void watch_init(struct watch *watch, uv_loop_t *loop);
 void watch_fini(struct watch *watch);
 
-/* A request has come. It is cheap enough to call for each. */
+/* A request, or a WebSocket's message, has come. It is cheap enough to call for each. */
 void watch_alert(struct watch *watch);
 
 /* Takes a replica's figures from a survey, or from a look. */
