@@ -111,7 +111,7 @@ static void refresh_claims(const struct ledger *ledger, struct ledger_account *a
         claim->is_listed = entry;
         if (entry && (account->phase != LEDGER_PARKING || entry->process.bytes > claim->bytes))
             claim->bytes = entry->process.bytes;
-        if (entry ? account->phase == LEDGER_PARKED : is_resident(account))
+        if (entry ? account->phase == LEDGER_PARKED : is_resident(account) && !account->may_exit)
             drop_claim(account, claim);
     }
 }
@@ -452,6 +452,11 @@ void ledger_identify(struct ledger *ledger, struct ledger_account *account, pid_
 {
     account->pid = pid;
     balance(ledger, false);
+}
+
+void ledger_expect_exit(struct ledger_account *account)
+{
+    account->may_exit = true;
 }
 
 void ledger_close(struct ledger *ledger, struct ledger_account *account)

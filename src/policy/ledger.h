@@ -56,6 +56,7 @@ struct ledger_account {
     size_t claim_count;
     bool is_named; /* The driver has listed it by a pid of ours, so its claims are no guesses. */
     bool is_blind;
+    bool may_exit;
     bool is_in_wave; /* It has been starting at some time since no one was. */
 };
 
@@ -83,6 +84,10 @@ void ledger_identify(struct ledger *ledger, struct ledger_account *account, pid_
 void ledger_enter(struct ledger *ledger, struct ledger_account *account, enum ledger_phase phase);
 void ledger_close(struct ledger *ledger, struct ledger_account *account);
 void ledger_update(struct ledger *ledger, const struct ledger_sample *sample);
+
+/* Its memory may go at any time before it is known to be LEAVING. A process that vanishes from now
+ * on may therefore be its own, and the one that stays another's. */
+void ledger_expect_exit(struct ledger_account *account);
 
 /* Whether its `bytes` may be those of another process, or include them. */
 bool ledger_is_guess(const struct ledger *ledger, const struct ledger_account *account);

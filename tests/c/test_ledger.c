@@ -226,6 +226,24 @@ static void a_program_that_came_while_no_one_watched_is_foreign(void **state)
     }
 }
 
+static void a_tenant_whose_memory_goes_before_its_exit_is_not_given_a_strangers(void **state)
+{
+    (void)state;
+    begin_world(HOST_PIDS);
+    admit(A);
+    hold(OTHER, 2500);
+    hold(A, 1000);
+    enter(A, LEDGER_RUNNING);
+
+    ledger_expect_exit(&world.accounts[A]);
+    hold(A, 0);
+    assert_true(ledger_is_guess(&world.ledger, &world.accounts[A]));
+    enter(A, LEDGER_LEAVING);
+    take_sample(false);
+    assert_true(is_vacated(A));
+    assert_int_equal(ledger_revised_bytes(&world.accounts[A]), 1000);
+}
+
 static void a_template_that_becomes_a_tenant_brings_its_memory(void **state)
 {
     (void)state;
@@ -372,6 +390,7 @@ int main(void)
         cmocka_unit_test(blind_replicas_that_start_together_end_up_alike),
         cmocka_unit_test(a_tenant_that_loads_on_its_first_request_is_charged_then),
         cmocka_unit_test(a_program_that_came_while_no_one_watched_is_foreign),
+        cmocka_unit_test(a_tenant_whose_memory_goes_before_its_exit_is_not_given_a_strangers),
         cmocka_unit_test(a_template_that_becomes_a_tenant_brings_its_memory),
         cmocka_unit_test(a_wake_needs_what_the_checkpoint_freed_even_if_that_seemed_foreign),
         SEEDED_TEST(no_byte_goes_uncounted_and_no_listed_tenant_is_undercharged),

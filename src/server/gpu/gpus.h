@@ -96,6 +96,9 @@ void gpus_fini(struct gpus *gpus);
 void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask);
 void gpus_identify(struct gpu_tenant *tenant, pid_t pid);
 
+/* Its process has been told to end. */
+void gpus_expect_exit(struct gpu_tenant *tenant);
+
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
  * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
  * about once a second. */

@@ -148,6 +148,12 @@ void seat_wake(struct replica *replica)
 
 /* ---- Leaving ---- */
 
+void seat_expect_exit(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_expect_exit(&replica->tenant);
+}
+
 static void on_released(struct gpu_tenant *tenant, const char *error)
 {
     (void)error; /* Memory that stays in use counts as another program's from now on. */

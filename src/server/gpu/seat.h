@@ -22,5 +22,8 @@ void seat_park(struct replica *replica);
 void seat_note_rested(struct replica *replica);
 void seat_wake(struct replica *replica);
 
+/* Its process is about to be told to end, or killed. */
+void seat_expect_exit(struct replica *replica);
+
 /* Its process has gone, or never came. Frees the replica, once its device memory is free. */
 void seat_release(struct replica *replica);

@@ -369,6 +369,13 @@ void gpus_wake(struct gpu_tenant *tenant, gpu_done *done)
     begin(tenant, GPU_AWAITING_ROOM, STEP_TIMEOUT_NS, done);
 }
 
+void gpus_expect_exit(struct gpu_tenant *tenant)
+{
+    for (unsigned i = 0; i < tenant->gpus->count; i++)
+        if (sits_on(tenant, i))
+            ledger_expect_exit(&tenant->accounts[i]);
+}
+
 void gpus_release(struct gpu_tenant *tenant, gpu_done *done)
 {
     driver_forget(&tenant->gpus->parker, tenant);

@@ -95,6 +95,7 @@ static void on_drain_overdue(uv_timer_t *timer)
                      replica->deployment->label);
     plan_note_stopping(replica->planned, uv_hrtime());
     replica_follow_plan(replica);
+    seat_expect_exit(replica);
     process_kill(replica->process);
 }
 
@@ -128,6 +129,7 @@ void replica_stop(struct replica *replica, bool may_be_cut)
     replica_follow_plan(replica);
     replica->may_be_cut = may_be_cut;
     list_remove(&replica->order.link);
+    seat_expect_exit(replica);
     if (!replica->process)
         seat_release(replica);
     else if (can_drain)
