@@ -12,8 +12,8 @@
 
 enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
 
-#define TRIM_AFTER_NS SECONDS(2) /* By then the listener's sweep has freed idle sockets' buffers.  \
-                                  */
+/* By then the listener's sweep has freed the buffers of idle sockets. */
+#define TRIM_AFTER_NS SECONDS(2)
 
 void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
                        uint64_t anonymous_bytes)
