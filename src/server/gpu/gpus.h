@@ -96,7 +96,7 @@ void gpus_fini(struct gpus *gpus);
 void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask);
 void gpus_identify(struct gpu_tenant *tenant, pid_t pid);
 
-/* Its process has been told to end. */
+/* Its process is ending, so its memory may go before gpus_release() is called. */
 void gpus_expect_exit(struct gpu_tenant *tenant);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or

@@ -22,7 +22,7 @@ void seat_park(struct replica *replica);
 void seat_note_rested(struct replica *replica);
 void seat_wake(struct replica *replica);
 
-/* Its process is about to be told to end, or killed. */
+/* It is stopping, so its device memory may go at any time. */
 void seat_expect_exit(struct replica *replica);
 
 /* Its process has gone, or never came. Frees the replica, once its device memory is free. */

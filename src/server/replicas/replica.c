@@ -71,6 +71,13 @@ void replica_free(struct replica *replica)
     uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
 }
 
+static void enter_stopping(struct replica *replica)
+{
+    plan_note_stopping(replica->planned, uv_hrtime());
+    replica_follow_plan(replica);
+    seat_expect_exit(replica);
+}
+
 /* It repeats for as long as a request that may not be cut off is running. */
 static void on_drain_overdue(uv_timer_t *timer)
 {
@@ -93,9 +100,7 @@ static void on_drain_overdue(uv_timer_t *timer)
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
                      replica->deployment->label);
-    plan_note_stopping(replica->planned, uv_hrtime());
-    replica_follow_plan(replica);
-    seat_expect_exit(replica);
+    enter_stopping(replica);
     process_kill(replica->process);
 }
 
@@ -125,11 +130,9 @@ void replica_stop(struct replica *replica, bool may_be_cut)
         dispatch_collect(replica->deployment);
         can_drain = !list_empty(&replica->requests);
     }
-    plan_note_stopping(replica->planned, uv_hrtime());
-    replica_follow_plan(replica);
+    enter_stopping(replica);
     replica->may_be_cut = may_be_cut;
     list_remove(&replica->order.link);
-    seat_expect_exit(replica);
     if (!replica->process)
         seat_release(replica);
     else if (can_drain)
@@ -202,8 +205,7 @@ static void on_process_exit(void *owner, const char *how)
         log_error(REPLICA_NAME " failed%s: %s", REPLICA_NAME_ARGS(replica),
                   replica->state == PLAN_STOPPING ? " as it shut down" : "", error);
 
-    plan_note_stopping(replica->planned, uv_hrtime());
-    replica_follow_plan(replica);
+    enter_stopping(replica);
     dispatch_recall(replica->deployment);
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_lose_replica(request, how);
