@@ -28,15 +28,16 @@ static json_t *describe_deployment(const struct spec_deployment *deployment)
     bool has_cap = deployment->waiting_max != QUEUE_UNLIMITED;
     bool has_timeout = deployment->timeout_ns != NEVER;
 
-    return json_pack(
-        "{ss ss si si si si si sf sb si so? so?}", "name", deployment->name, "framework",
-        deployment->template.framework, "replicas", spec_first_replicas(deployment),
-        "replicas_per_process", deployment->grouping.size, "min_replicas",
-        deployment->scaling.min_replicas, "max_replicas", deployment->scaling.max_replicas,
-        "threads", deployment->threads, "gpus", gpus_of(deployment), "pinned",
-        deployment->is_pinned, "max_ongoing_requests", max_ongoing(deployment),
-        "max_queued_requests", has_cap ? json_integer(deployment->waiting_max) : NULL,
-        "request_timeout_s", has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
+    return json_pack("{ss ss si si si si si sf sb sb si so? so?}", "name", deployment->name,
+                     "framework", deployment->template.framework, "replicas",
+                     spec_first_replicas(deployment), "replicas_per_process",
+                     deployment->grouping.size, "min_replicas", deployment->scaling.min_replicas,
+                     "max_replicas", deployment->scaling.max_replicas, "threads",
+                     deployment->threads, "gpus", gpus_of(deployment), "pinned",
+                     deployment->is_pinned, "evictable", !deployment->keeps_state,
+                     "max_ongoing_requests", max_ongoing(deployment), "max_queued_requests",
+                     has_cap ? json_integer(deployment->waiting_max) : NULL, "request_timeout_s",
+                     has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
 }
 
 static void print_json(const struct spec *spec, FILE *out)

@@ -145,7 +145,7 @@ static struct flag *list_flags(struct settings *settings, const struct flag *ext
         {FLAG_INTEGER, "--replicas", "N", &settings->replicas,
          "run exactly this many"},
         {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
-         "never run more than this many"},
+         "let whatever scales have this many, and lower a fixed count to it"},
         {FLAG_INTEGER, "--replicas-per-process", "N", &settings->replicas_per_process,
          "run this many as threads of one process (1)"},
         {FLAG_NUMBER, "--num-cpus", "N", &settings->num_cpus,

@@ -91,6 +91,8 @@ void plan_retune(struct plan_deployment *deployment, const struct plan_needs *ne
     ours->scaling.initial_replicas = 0;
     ours->max_host_bytes = needs->max_host_bytes;
     ours->is_pinned = needs->is_pinned;
+    ours->keeps_state = needs->keeps_state;
+    ours->cuts_streams = needs->cuts_streams;
     deployment->backoff = (struct backoff){0};
 }
 

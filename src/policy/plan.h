@@ -55,6 +55,8 @@ struct plan_needs {
     bool is_grouped; /* Each of its replicas here is a process of several, to the user. */
     uint64_t max_host_bytes, max_requests; /* After which a replica is replaced; or 0. */
     bool is_pinned;                        /* It never lends the seats of its `min_replicas`. */
+    bool keeps_state;  /* A replica may be parked for another deployment, but never stopped. */
+    bool cuts_streams; /* A replica that makes way has its streams cut at the drain timeout. */
 };
 
 enum plan_state {
@@ -239,7 +241,7 @@ void plan_remove_deployment(struct plan_deployment *deployment);
  * it is measured is taken to be as large. `before` may be NULL. */
 void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before);
 
-/* Takes the scaling, `max_host_bytes` and `is_pinned` from `needs`, and forgets past failures. */
+/* Takes from `needs` what does not change the size of a seat, and forgets past failures. */
 void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs);
 
 /* Declared calls must not form a circle. Add one that was not declared when it is first made. */

@@ -132,6 +132,7 @@ DEPLOYMENT = Table(
         "num_cpus": number(0, 100_000),
         "gpu_memory": _MEMORY,
         "pinned": boolean,
+        "evictable": boolean,
         "share_weights": boolean,
         "auto_batch": boolean,
         "max_ongoing_requests": whole(1, spec.SLOTS_MAX),

@@ -57,12 +57,14 @@ class Overrides:
         for each in self.for_all, self.by_name.get(old.name, {}):
             new.scaling = _scaling(new.scaling, each)
         new.pinned = settings.get("pinned", old.pinned)
+        new.evictable = settings.get("evictable", old.evictable)
         new.replicas_per_process = settings.get("replicas_per_process", old.replicas_per_process)
         new.share_weights = settings.get("share_weights", old.share_weights)
         new.auto_batch = settings.get("auto_batch", old.auto_batch)
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)
+        new.cuts_streams = old.cuts_streams or "drain_timeout_s" in settings
         new.hang_timeout_s = settings.get("hang_timeout_s", old.hang_timeout_s)
         new.max_memory_bytes = settings.get("max_memory", old.max_memory_bytes)
         new.max_requests = settings.get("max_requests", old.max_requests)
@@ -101,6 +103,7 @@ def _scaling(old: spec.Scaling, settings: Settings) -> spec.Scaling:
     same = "target_ongoing_requests", "upscale_delay_s", "downscale_delay_s"
     new = replace(old, **{key: settings[key] for key in same if key in settings})
     new.min_replicas, new.max_replicas = least, most
+    new.raisable = old.raisable and "replicas" not in settings
     if old.initial_replicas is not None:
         new.initial_replicas = min(max(old.initial_replicas, least), most)
     return new

@@ -98,10 +98,11 @@ class Lane:
 
 @dataclass(kw_only=True)
 class Scaling:
-    """A fixed count has `min_replicas == max_replicas`."""
+    """A fixed count has `min_replicas == max_replicas`, and is not `raisable`."""
 
     min_replicas: int = 1
     max_replicas: int = 1
+    raisable: bool = False  # `--max-replicas` may raise the maximum even if it equals the minimum.
     initial_replicas: int | None = None
     target_ongoing_requests: float = 2
     upscale_delay_s: float = 30
@@ -133,6 +134,8 @@ class Deployment:
     takes_any_gpu: bool = False
     gpu_memory_bytes: int | None = None  # On each GPU, in place of what is measured.
     pinned: bool = False
+    # Whether a replica may be stopped for another deployment. None: unless the count is fixed.
+    evictable: bool | None = None
     replicas_per_process: int = 1
     # Why there cannot be several, and the remedy; None if there can.
     one_per_process_because: str | None = None
@@ -154,6 +157,7 @@ class Deployment:
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
     drain_timeout_s: float = 30
+    cuts_streams: bool = False  # The user set the drain timeout, so it binds any leaving replica.
     hang_timeout_s: float = 3600
     max_memory_bytes: int | None = None  # A replica that passes either of these is replaced.
     max_requests: int | None = None

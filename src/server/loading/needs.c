@@ -26,7 +26,9 @@ struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus
                                .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
                                .max_requests = spec->max_requests * spec->grouping.size,
                                .is_grouped = spec->grouping.size > 1,
-                               .is_pinned = spec->is_pinned};
+                               .is_pinned = spec->is_pinned,
+                               .keeps_state = spec->keeps_state,
+                               .cuts_streams = spec->cuts_streams};
 
     if (declared > 0) {
         /* Rounded down, so that three thirds fit. */

@@ -138,7 +138,8 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
     }
 }
 
-static void read_scaling(struct fields from, struct scaling *scaling,
+/* Returns whether the count is fixed. */
+static bool read_scaling(struct fields from, struct scaling *scaling,
                          const struct settings *settings)
 {
     double cap = setting_or(settings->max_replicas, SPEC_REPLICAS_MAX);
@@ -148,7 +149,10 @@ static void read_scaling(struct fields from, struct scaling *scaling,
     double down_s = number_or(from, "downscale_delay_s", 0, LONG_S, -1);
     double zero_s = number_or(from, "downscale_to_zero_delay_s", 0, LONG_S, down_s);
     const char *aggregation = text(from, "aggregation", 8);
+    bool is_fixed = settings->replicas >= 0 || (low == high && !flag(from, "raisable"));
 
+    if (!is_fixed)
+        high = setting_or(settings->max_replicas, high);
     *scaling = (struct scaling){
         .min_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, low)),
         .max_replicas = (uint32_t)fmin(cap, setting_or(settings->replicas, high)),
@@ -165,6 +169,7 @@ static void read_scaling(struct fields from, struct scaling *scaling,
         .up_factor = number(from, "upscaling_factor", 1e-6, 1e6),
         .down_factor = number(from, "downscaling_factor", 1e-6, 1e6),
     };
+    return is_fixed;
 }
 
 static void read_replica_limits(struct fields from, struct spec_deployment *deployment,
@@ -247,8 +252,10 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     read_lanes(from, deployment, settings);
     read_replica_limits(from, deployment, settings);
     read_refusals(from, deployment);
-    read_scaling(inside(from, json_object_get(from.object, "scaling")), &deployment->scaling,
-                 settings);
+    bool is_fixed = read_scaling(inside(from, json_object_get(from.object, "scaling")),
+                                 &deployment->scaling, settings);
+    json_t *evictable = json_object_get(from.object, "evictable");
+    deployment->keeps_state = json_is_null(evictable) ? is_fixed : !json_is_true(evictable);
     read_grouping(from, deployment, settings);
 
     double waiting_max = number_or(from, "max_queued_requests", 0, 1e18, QUEUE_UNLIMITED);
@@ -260,6 +267,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     deployment->waiting_max = (uint32_t)fmin(waiting_max, QUEUE_UNLIMITED);
     deployment->timeout_ns = units_ns(setting_or(settings->request_timeout_s, timeout_s));
     deployment->drain_timeout_ns = units_ns(setting_or(settings->drain_timeout_s, drain_s));
+    deployment->cuts_streams = settings->drain_timeout_s >= 0 || flag(from, "cuts_streams");
     deployment->repeatable = setting_or(settings->retries, flag(from, "repeatable")) > 0;
     read_affinity(from, deployment);
     deployment->start_attempts = (uint32_t)number(from, "start_attempts", 0, 1e9);

@@ -63,6 +63,7 @@ struct spec_deployment {
     struct scaling scaling;
     struct grouping grouping;
     bool takes_any_gpu, is_pinned, shares_weights, auto_batches;
+    bool keeps_state;            /* See plan_needs. */
     uint64_t gpu_bytes;          /* As declared, or 0. */
     json_t *calls;               /* Names; see spec_find_callee(). */
     const char *affinity_header; /* In lower case. */
@@ -71,6 +72,7 @@ struct spec_deployment {
     struct spec_reply overload_reply, timeout_reply;
     bool timeout_spares_replies;
     uint64_t timeout_ns, drain_timeout_ns;
+    bool cuts_streams; /* The drain timeout binds any leaving replica, not only at shutdown. */
     uint64_t hang_timeout_ns;
     uint64_t max_memory_bytes, max_requests; /* 0 for no limit. */
     bool repeatable;

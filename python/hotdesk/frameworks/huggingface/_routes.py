@@ -41,9 +41,11 @@ def describe(
         scaling=spec.Scaling(
             min_replicas=1,
             max_replicas=spec.REPLICAS_MAX,
+            raisable=True,
             target_ongoing_requests=target_ongoing_requests,
         ),
         takes_any_gpu=True,
+        evictable=True,
         repeatable=True,
     )
     return spec.App(route_prefix=route_prefix, deployments=[deployment], probes=_PROBES)

@@ -61,6 +61,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     scaling = _scaling(options, plan.target_capacity)
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
+    drain_s = options["graceful_shutdown_timeout_s"]
     return spec.Deployment(
         name=deployment.name,
         template=plan.template(
@@ -73,7 +74,9 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
         health_check_period_s=options["health_check_period_s"],
         health_check_timeout_s=options["health_check_timeout_s"],
-        drain_timeout_s=options["graceful_shutdown_timeout_s"],
+        drain_timeout_s=drain_s,
+        # `serve build` writes out the default, which is no choice of the user's.
+        cuts_streams=drain_s != _options.DEFAULTS["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
         live=_live.encode(options),
     )
