@@ -195,15 +195,10 @@ static void advance_upload(struct connection *connection)
     }
 }
 
-static struct objection screen(struct parser *parser)
+static const char *screen(struct parser *parser)
 {
     struct connection *connection = CONTAINER_OF(parser, struct connection, parser);
-    const struct connection_group *group = connection->group;
-    const char *text = group->screen ? group->screen(connection) : NULL;
-
-    if (text)
-        return (struct objection){401, text};
-    return group->screen_head ? group->screen_head(connection) : (struct objection){0};
+    return connection->group->screen(connection);
 }
 
 /* Returns what is left over, which belongs to later requests. */
@@ -461,7 +456,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
         uv_pipe_init(listener->loop, &connection->socket.pipe, 0);
     connection->group = group;
     parser_init(&connection->parser, &group->bodies, on_body_written);
-    connection->parser.screen = screen;
+    connection->parser.screen = group->screen ? screen : NULL;
     list_init(&connection->unsettled);
     list_append(&group->all, &connection->link);
     group->count++;

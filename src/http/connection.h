@@ -37,10 +37,8 @@ struct http_handler {
 struct connection_group {
     const struct http_handler *handler;
     void *owner;
-    const char *(*screen)(struct connection *connection); /* Gives the text of a 401, or NULL. */
-    /* May be NULL. Sees a request's head before any of its body. */
-    struct objection (*screen_head)(struct connection *connection);
-    struct bytes challenge; /* The header lines of a 401. */
+    const char *(*screen)(struct connection *connection); /* As in `struct parser`; may be NULL. */
+    struct bytes challenge;                               /* The header lines of its 401. */
     struct body_pool bodies;
     uint64_t keep_alive_ns;
     struct list all, unsettled;

@@ -161,9 +161,9 @@ static int on_headers_complete(llhttp_t *llhttp)
     buffer_add_sized(&request->headers, BYTES("x-request-id"));
     buffer_add_sized(&request->headers, request_id_bytes(&request->id));
 
-    struct objection objection = parser->screen ? parser->screen(parser) : (struct objection){0};
-    if (objection.status)
-        return refuse(parser, objection.status, "%s", objection.text);
+    const char *objection = parser->screen ? parser->screen(parser) : NULL;
+    if (objection)
+        return refuse(parser, 401, "%s", objection);
     body_expect(&request->body, llhttp->content_length);
     return 0;
 }

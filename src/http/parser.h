@@ -26,19 +26,13 @@ struct http_request {
 
 enum parser_result { PARSER_MORE, PARSER_DONE, PARSER_REFUSED };
 
-/* Why a request is turned away at its head. Zeroed means that it is not. */
-struct objection {
-    int status;
-    const char *text; /* Under 200 bytes. */
-};
-
 struct parser {
     struct http_request request;
     bool has_head;
     bool awaits_continue; /* The client holds back its body until it hears "100 Continue". */
 
-    /* May be NULL. Sees the head before any of the body. */
-    struct objection (*screen)(struct parser *parser);
+    /* May be NULL. Sees the head before any of the body, and returns NULL or the text of a 401. */
+    const char *(*screen)(struct parser *parser);
     int refusal_status;
     char refusal[200];
 
