@@ -80,7 +80,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    return folder.serve(".", "--max-replicas", "1")
+    return folder.serve(".", "--cpus", "4")
 
 
 def picture(file_format, mode="RGB"):
@@ -262,8 +262,11 @@ def test_a_call_whose_client_left_keeps_its_turn(folder, server):
     assert second.result().json()["inside"] == 1
 
 
-def test_a_call_runs_again_when_its_replica_dies(folder, server):
-    assert server.post("/", {"inputs": "crash once"}).json() == {"inputs": "crash once"}
+def test_a_call_whose_replica_dies_runs_again_only_if_the_user_allows_it(folder, server):
+    assert server.post("/", {"inputs": "crash once"}).status == 502
+    (folder.path / "crashed").unlink()
+    retrying = folder.serve(".", "--retries", "1")
+    assert retrying.post("/", {"inputs": "crash once"}).json() == {"inputs": "crash once"}
     assert (folder.path / "crashed").exists()
 
 

@@ -1,5 +1,7 @@
 """How a handler.py folder is found, imported and constructed, and how that fails."""
 
+import json
+
 import pytest
 from harness import wait_for
 
@@ -146,3 +148,15 @@ def test_a_missing_requirement_stops_the_start(project):
 
     project.write("requirements.txt", "pytest==0.1")
     assert project.serve(".").log().count("requirements.txt:1 asks for pytest==0.1") == 1
+
+
+def test_a_handler_has_one_replica_until_the_user_allows_more(project):
+    def counts(*arguments):
+        (app,) = json.loads(project.hotdesk("check", *arguments, "--json").stdout)["apps"]
+        return app["deployments"][0]["min_replicas"], app["deployments"][0]["max_replicas"]
+
+    project.write("model/handler.py", ECHO)
+    project.write("more.yaml", "apps: [{target: model, max_replicas: 3}]")
+    assert counts("model") == (1, 1)
+    assert counts("model", "--max-replicas", "4") == (1, 4)
+    assert counts("more.yaml") == (1, 3)

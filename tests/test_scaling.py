@@ -106,7 +106,7 @@ def test_cores_cap_growth_but_never_a_fixed_count(project):
     assert len(machine.deployment("a")["replicas"]) == 2
 
 
-def test_a_handler_grows_with_no_config_as_far_as_the_cores_allow(project):
+def test_a_handler_that_may_grow_does_so_as_far_as_the_cores_allow(project):
     project.write(
         "endpoint/handler.py",
         """
@@ -122,7 +122,7 @@ def test_a_handler_grows_with_no_config_as_far_as_the_cores_allow(project):
                 return {"pid": os.getpid()}
         """,
     )
-    server = project.serve("endpoint", "--cpus", "3")
+    server = project.serve("endpoint", "--cpus", "3", "--max-replicas", "8")
     assert len(server.deployment()["replicas"]) == 1
     # No request ends yet, so a slow moment cannot read as a replica that adds no throughput.
     gate = project.path / "gate"
@@ -149,7 +149,7 @@ def test_replicas_that_add_no_throughput_are_not_added_to(project):
                     time.sleep(0.01)
         """,
     )
-    server = project.serve("endpoint", "--cpus", "64")
+    server = project.serve("endpoint", "--cpus", "64", "--max-replicas", "64")
     with Load(lambda: server.post("/", {"inputs": ""}), 48):
         server.wait_for_log(r"stays at \d+ replicas: they answer [\d.]+ requests a second, where")
         assert len(server.deployment()["replicas"]) <= 16

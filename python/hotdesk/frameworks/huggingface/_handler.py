@@ -46,7 +46,7 @@ class HandlerCode:
             route_prefix=self._folder.route_prefix,
             slots=1,  # Handlers are not thread-safe.
             target_ongoing_requests=1,
-            takes_turns=True,
+            is_handler=True,
         )
 
     def construct(self, replica: Replica) -> Lifecycle:

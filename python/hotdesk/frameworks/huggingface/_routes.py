@@ -29,24 +29,27 @@ def describe(
     route_prefix: str,
     slots: int,
     target_ongoing_requests: int,
-    takes_turns: bool = False,
+    is_handler: bool,
 ) -> spec.App:
+    """A handler is the user's code, written for a container that runs each call once, in one
+    process. A default pipeline has no side effects, so it may scale and its calls may be repeated.
+    """
     deployment = spec.Deployment(
         name=name,
         template=template,
         lanes=[
             spec.Lane(slots=64),  # It keeps a 404 from waiting for the model.
-            spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=takes_turns),
+            spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=is_handler),
         ],
         scaling=spec.Scaling(
             min_replicas=1,
-            max_replicas=spec.REPLICAS_MAX,
+            max_replicas=1 if is_handler else spec.REPLICAS_MAX,
             raisable=True,
             target_ongoing_requests=target_ongoing_requests,
         ),
         takes_any_gpu=True,
         evictable=True,
-        repeatable=True,
+        repeatable=not is_handler,
     )
     return spec.App(route_prefix=route_prefix, deployments=[deployment], probes=_PROBES)
 

@@ -29,6 +29,7 @@ class ModelCode:
             route_prefix=self._model.route_prefix,
             slots=_serving.slots_for(self._rows_max),
             target_ongoing_requests=target,
+            is_handler=False,
         )
 
     def construct(self, replica: Replica) -> Lifecycle:
