@@ -2,19 +2,35 @@
 
 import json
 import os
+import pty
 import re
 import select
 import subprocess
 
+import pytest
 from harness import PATIENCE_S, head, read_reply, read_to_end
+
+NOISY = """
+    import os, subprocess, sys
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            print("by print", "x" * 1000)
+            print("to standard error", "x" * 1000, file=sys.stderr)
+            for _ in range(int(scope["path"][1:])):
+                os.write(1, b"by descriptor " + b"x" * 1000 + b"\\n")
+            subprocess.run(["echo", "by a child"], check=True)
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"%d" % sys.stdout.isatty()})
+"""
 
 
 def test_each_request_has_a_line_on_standard_output(puppet):
     server = puppet.serve(stdout=subprocess.PIPE)
-    server.post("/echo?", b"four", {"X-Request-ID": "mine"})
+    server.post("/echo?secret", b"four", {"X-Request-ID": "mine"})
     assert server.stop() == 0
     assert re.fullmatch(
-        r'\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z 127\.0\.0\.1 "POST /echo\?" 200 bytes=4 '
+        r'\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z 127\.0\.0\.1 "POST /echo\?\.\.\." 200 bytes=4 '
         r'queue_ms=\d+\.\d{3} run_ms=\d+\.\d{3} app="default" deployment="app" request_id="mine"\n',
         server.process.communicate(timeout=PATIENCE_S)[0].decode(),
     )
@@ -78,6 +94,60 @@ def test_a_pipe_that_no_one_reads_does_not_hold_up_the_end(puppet):
     for _ in range(100):
         server.get("/scope/" + "x" * 1000)
     assert server.stop() == 0
+
+
+def test_an_app_that_prints_to_a_stalled_pipe_is_served_and_its_losses_are_counted(project):
+    project.write("main.py", NOISY)
+    server = project.serve("main:app", "--no-access-log", stdout=subprocess.PIPE)
+    assert [server.get("/5000").text for _ in range(3)] == ["0"] * 3
+    server.process.terminate()
+    text = server.process.communicate(timeout=PATIENCE_S)[0].decode()
+    dropped = sum(map(int, re.findall(r"warning: (\d+) lines were dropped", text)))
+    assert dropped
+    assert text.count("by ") + dropped == 3 * 5002
+
+
+def test_an_app_that_prints_is_served_after_the_reader_has_gone(project):
+    project.write("main.py", NOISY)
+    server = project.serve("main:app", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    server.process.stdout.close()
+    assert [server.get("/100").status for _ in range(3)] == [200] * 3
+    assert server.stop() == 0
+
+
+def test_a_terminal_stays_one_and_may_stall_too(project):
+    project.write("main.py", NOISY)
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as written:
+        server = project.serve("main:app", "--no-access-log", stdout=written)
+        assert server.get("/1000").text == "1"
+        assert b"by print" in shown.readline()
+        assert server.stop() == 0
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_an_app_may_wrap_its_streams_again(project, stream):
+    project.write(
+        "main.py",
+        f"""
+        import codecs, gc, io, sys
+
+        sys.{stream} = wrapper = io.TextIOWrapper(sys.{stream}.buffer, line_buffering=True)
+        gc.collect()
+        print("wrapped", file=sys.{stream})
+        sys.{stream} = codecs.getwriter("utf-8")(wrapper.detach().raw)
+
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                print("detached", file=sys.{stream})
+                sys.{stream}.close()
+                raise ValueError("reported all the same")
+        """,
+    )
+    server = project.serve("main:app")
+    assert server.get().status == 500
+    for text in "wrapped\n", "detached\n", "ValueError: reported all the same":
+        server.wait_for_text(text)
 
 
 def test_output_that_has_been_closed_harms_nothing(puppet):

@@ -7,20 +7,26 @@
 #include <errno.h>
 #include <limits.h>
 #include <poll.h>
-#include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { PAUSE_NS = 5000000, BUSY_PAUSE_NS = 50000000 };
+enum { PAUSE_NS = 5000000, BUSY_PAUSE_NS = 50000000, LAST_SECONDS_MAX = 10 };
+enum { FILLING_BYTES = SINK_BYTES_MAX / 16 };
 
 struct sink {
     int fd;
     bool is_file; /* Which takes a write of any size whole. */
     pthread_t thread;
     struct buffer writing; /* The thread's own. */
+    atomic_bool has_written;
+    sem_t
+        is_filling; /* Ends the thread's pause, so that a quick reader loses nothing of a burst. */
 
     pthread_mutex_t mutex; /* Guards the rest. */
     pthread_cond_t changed;
@@ -38,16 +44,18 @@ static size_t next_piece(struct bytes text)
     return end ? (size_t)(end + 1 - text.data) : PIPE_BUF;
 }
 
-static void write_out(int fd, struct bytes text, bool takes_all)
+static void write_out(struct sink *sink, struct bytes text)
 {
     while (text.size) {
-        ssize_t written = write(fd, text.data, takes_all ? text.size : next_piece(text));
-        if (written >= 0)
+        ssize_t written = write(sink->fd, text.data, sink->is_file ? text.size : next_piece(text));
+        if (written >= 0) {
             text = bytes_after(text, (size_t)written);
-        else if (errno == EAGAIN)
-            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
-        else if (errno != EINTR)
+            sink->has_written = true;
+        } else if (errno == EAGAIN) {
+            poll(&(struct pollfd){.fd = sink->fd, .events = POLLOUT}, 1, -1);
+        } else if (errno != EINTR) {
             return;
+        }
     }
 }
 
@@ -72,7 +80,7 @@ static void *run(void *argument)
             free(message);
         }
         bool is_busy = buffer_size(&sink->writing) > PIPE_BUF;
-        write_out(sink->fd, buffer_bytes(&sink->writing), sink->is_file);
+        write_out(sink, buffer_bytes(&sink->writing));
         buffer_consume(&sink->writing, buffer_size(&sink->writing));
         if (!is_busy) /* Under load its memory is kept for the next lines. */
             buffer_clear(&sink->writing);
@@ -80,8 +88,28 @@ static void *run(void *argument)
             return NULL;
 
         /* Under load lines gather meanwhile, and the loop need not wake us for each. */
-        nanosleep(&(struct timespec){.tv_nsec = is_busy ? BUSY_PAUSE_NS : PAUSE_NS}, NULL);
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_nsec += is_busy ? BUSY_PAUSE_NS : PAUSE_NS;
+        until.tv_sec += until.tv_nsec / 1000000000;
+        until.tv_nsec %= 1000000000;
+        sem_timedwait(&sink->is_filling, &until);
     }
+}
+
+pthread_t sink_start_thread(void *(*body)(void *), void *argument)
+{
+    pthread_t thread;
+    sigset_t all, before;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&thread, NULL, body, argument)) {
+        fputs("hotdesk: error: cannot start a thread: see ulimit -u\n", stderr);
+        exit(EXIT_FAILURE);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return thread;
 }
 
 struct sink *sink_new(int fd)
@@ -93,16 +121,8 @@ struct sink *sink_new(int fd)
     sink->is_file = !fstat(fd, &status) && S_ISREG(status.st_mode);
     pthread_mutex_init(&sink->mutex, NULL);
     pthread_cond_init(&sink->changed, NULL);
-
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (pthread_create(&sink->thread, NULL, run, sink)) {
-        write_out(STDERR_FILENO, BYTES("hotdesk: error: cannot start a thread: see ulimit -u\n"),
-                  true);
-        exit(EXIT_FAILURE);
-    }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    sem_init(&sink->is_filling, 0, 0);
+    sink->thread = sink_start_thread(run, sink);
     return sink;
 }
 
@@ -117,7 +137,10 @@ static size_t count_lines(struct bytes text)
 void sink_write(struct sink *sink, struct bytes lines)
 {
     pthread_mutex_lock(&sink->mutex);
-    if (buffer_size(&sink->waiting) < SINK_BYTES_MAX)
+    size_t size = buffer_size(&sink->waiting);
+    if (size < FILLING_BYTES && size + lines.size >= FILLING_BYTES)
+        sem_post(&sink->is_filling);
+    if (size < SINK_BYTES_MAX)
         buffer_add(&sink->waiting, lines);
     else
         sink->dropped += count_lines(lines);
@@ -134,9 +157,14 @@ void sink_free(struct sink *sink)
 
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec++;
-    if (pthread_timedjoin_np(sink->thread, NULL, &deadline))
-        return; /* The thread is stuck in write(), and keeps the sink until the process exits. */
+    for (int seconds = 1;; seconds++) {
+        sink->has_written = false;
+        deadline.tv_sec++;
+        if (!pthread_timedjoin_np(sink->thread, NULL, &deadline))
+            break;
+        if (!sink->has_written || seconds == LAST_SECONDS_MAX)
+            return; /* The thread is in write(), and keeps the sink until the process exits. */
+    }
     buffer_fini(&sink->waiting);
     buffer_fini(&sink->writing);
     free(sink);

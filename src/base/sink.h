@@ -6,12 +6,16 @@
 
 #include "base/bytes.h"
 
+#include <pthread.h>
+
 enum { SINK_BYTES_MAX = 4 << 20 };
 
 struct sink *sink_new(int fd);
 
-/* `lines` ends with a newline. */
 void sink_write(struct sink *sink, struct bytes lines);
 
-/* Waits at most a second for what is unwritten. */
+/* Waits for what is unwritten while the reader takes some each second, and 10 s at most. */
 void sink_free(struct sink *sink);
+
+/* Starts a thread that takes no signals, or else exits. */
+pthread_t sink_start_thread(void *(*body)(void *), void *argument);

@@ -35,10 +35,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 _replicas: dict[int, dict[str, Any]] = {}  # By member.
 _member: Callable[[], int] = int
+_ours: TextIO | None = None  # The user's code may replace, detach or close `sys.stderr`.
 
 
 def start() -> None:
-    sys.stdout, sys.stderr = _replace(sys.stdout), _replace(sys.stderr)
+    global _ours
+    _ours, sys.stdout, sys.stderr = map(_replace, (sys.stderr, sys.stdout, sys.stderr))
+    # These keep them open when `sys.stdout` becomes another wrapper of the same buffer.
+    sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
     if IS_JSON:
         from hotdesk.worker.import_hooks import after_import
 
@@ -69,21 +73,23 @@ def say(level: str, message: str) -> None:
     prefix = "" if IS_JSON else "hotdesk: " if level == "info" else f"hotdesk: {level}: "
     _thread.fields = {"level": level}
     try:
-        sys.stderr.write(f"{prefix}{message}\n")
+        (_ours or sys.stderr).write(f"{prefix}{message}\n")
     finally:
         _thread.fields = None
 
 
 def flush() -> None:
-    for stream in sys.stdout, sys.stderr:
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
         with contextlib.suppress(Exception):
-            stream.flush()
+            stream.flush()  # type: ignore[union-attr]
 
 
 def _replace(stream: TextIO) -> TextIO:
-    return io.TextIOWrapper(
+    wrapper = io.TextIOWrapper(
         _Lines(stream), stream.encoding, stream.errors, line_buffering=True, write_through=True
     )
+    wrapper.mode = "w"  # type: ignore[misc]
+    return wrapper
 
 
 def _note_levels(logging: Any) -> None:
@@ -170,6 +176,10 @@ class _Lines(io.BufferedIOBase):
         self._thread = threading.local()
         self._open_line: dict[str, Any] | None = None  # Whose line has been written in part.
 
+    @property
+    def raw(self) -> "_Lines":  # type: ignore[override]
+        return self
+
     def writable(self) -> bool:
         return True
 
@@ -206,5 +216,6 @@ class _Lines(io.BufferedIOBase):
             text = _as_text(text, who, is_continued=open_line == who)
             if open_line is not None and open_line != who:
                 text = b"\n" + text
-        while text:
-            text = text[os.write(self._fd, text) :]
+        with contextlib.suppress(OSError):  # A log on a full disk must not fail requests.
+            while text:
+                text = text[os.write(self._fd, text) :]

@@ -1,6 +1,7 @@
 #include "server/requests/access_log.h"
 
 #include "base/log.h"
+#include "base/url.h"
 
 #include <time.h>
 #include <unistd.h>
@@ -42,12 +43,22 @@ static void add_time(struct access_log *log)
     buffer_add(&log->lines, BYTES_OF(rest));
 }
 
+/* A query may hold a token or a prompt, even with no name before it, so none of it is shown. */
+static void add_target(struct buffer *out, struct bytes target)
+{
+    struct bytes path, query;
+
+    url_split(target, &path, &query);
+    buffer_add_escaped(out, (struct bytes){path.data, units_min(path.size, TARGET_BYTES_MAX)});
+    if (query.size)
+        buffer_add(out, BYTES("?..."));
+}
+
 /* Both formats have the same fields in the same order, and differ in what stands between them. */
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry)
 {
     const struct http_request *request = &entry->connection->parser.request;
-    struct bytes target = {request->target.data, units_min(request->target.size, TARGET_BYTES_MAX)};
     struct buffer *out = &log->lines;
     bool is_json = format == SPEC_LOG_JSON || log_is_json();
 
@@ -59,7 +70,7 @@ void access_log_write(struct access_log *log, enum spec_access_log format,
     BETWEEN(" \"", "\",\"method\":\"");
     buffer_add(out, request->method);
     BETWEEN(" ", "\",\"target\":\"");
-    buffer_add_escaped(out, target);
+    add_target(out, request->target);
     BETWEEN("\" ", "\",\"status\":");
     buffer_add_decimal(out, (uint64_t)entry->status);
     BETWEEN(" bytes=", ",\"bytes\":");
