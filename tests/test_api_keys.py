@@ -124,6 +124,18 @@ def test_an_admin_port_beyond_loopback_asks_a_browser_for_a_password(guarded):
     assert request(guarded.admin_port, "GET", "/-/healthz").status == 200
 
 
+def test_on_loopback_the_admin_port_gives_only_its_metrics_and_health_with_no_key(project):
+    def statuses(paths, headers=None):
+        return {request(server.admin_port, "GET", path, None, headers).status for path in paths}
+
+    project.write("main.py", APP)
+    project.write("keys", KEY)
+    server = project.serve("main:app", "--api-key-file", "keys")
+    private = "/", "/status", "/explain", "/_history"
+    assert statuses(private) == {401}
+    assert statuses(private, bearer(KEY)) == statuses(["/metrics", "/-/healthz"]) == {200}
+
+
 @pytest.mark.plain
 def test_inference_client_sends_its_token(guarded):
     from huggingface_hub import InferenceClient
@@ -168,7 +180,8 @@ def test_keys_are_rotated_by_editing_the_file_and_a_mistake_locks_no_one_out(pro
     project.write("main.py", APP)
     os.symlink(project.write("old", KEY), project.path / "keys")
     server = project.serve("main:app", "--api-key-file", "keys")
-    assert server.status()["api_key_file"] == str(project.path / "keys")  # Loopback needs no key.
+    shown = json.loads(project.hotdesk("status", "--json").stdout)
+    assert shown["api_key_file"] == str(project.path / "keys")
 
     os.symlink(project.write("new", OTHER_KEY), project.path / "link")
     os.replace(project.path / "link", project.path / "keys")

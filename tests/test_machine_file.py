@@ -207,6 +207,28 @@ def test_one_bound_moves_the_other_only_if_they_would_cross(project):
     assert counts(checked) == {"up": (2, 2), "zero": (0, 1), "one": (1, 1), "two": (1, 1)}
 
 
+@pytest.mark.parametrize(
+    ("flags", "settings", "wanted"),
+    [
+        ("", "target: chat", (1, 1, True)),
+        ("--max-replicas=4", "target: chat", (1, 4, True)),
+        ("--max-replicas=4", "target: chat, replicas: 2", (2, 2, True)),
+        ("--max-replicas=4", "target: 'web:app'", (1, 1, False)),
+        ("--max-replicas=4", "target: 'web:app', replicas: 6", (4, 4, False)),
+        ("--max-replicas=4", "target: 'web:app', max_replicas: 2", (1, 4, True)),
+        ("--max-replicas=1", "target: 'web:app', min_replicas: 2, max_replicas: 3", (1, 1, True)),
+        ("--replicas=2", "target: 'web:app', max_replicas: 3", (2, 2, False)),
+        ("", "target: 'web:app', evictable: true", (1, 1, True)),
+    ],
+)
+def test_what_scales_takes_its_maximum_from_the_flag_and_may_be_evicted(
+    project, flags, settings, wanted
+):
+    checked, _ = check(project, f"apps: [{{{settings}}}]", *flags.split())
+    [found] = checked["apps"][0]["deployments"]
+    assert (found["min_replicas"], found["max_replicas"], found["evictable"]) == wanted
+
+
 def test_every_setting_reaches_the_spec(project):
     machine, deployment = describe(
         project,
@@ -216,6 +238,7 @@ def test_every_setting_reaches_the_spec(project):
         admin_port: 9
         agent_port: 10
         api_key_file: /etc/keys
+        allowed_origins: https://ours.test
         log_format: json
         cpus: 2.5
         memory: 6 GiB
@@ -230,6 +253,7 @@ def test_every_setting_reaches_the_spec(project):
             num_cpus: 2
             gpu_memory: 6GB
             pinned: yes
+            evictable: no
             max_queued_requests: 0
             request_timeout_s: 5
             retries: 0
@@ -241,6 +265,7 @@ def test_every_setting_reaches_the_spec(project):
         "admin_port": 9,
         "agent_port": 10,
         "api_key_file": "/etc/keys",
+        "allowed_origins": "https://ours.test",
         "log_format": "json",
         "cpus": 2.5,
         "memory_bytes": 6 << 30,
@@ -255,10 +280,12 @@ def test_every_setting_reaches_the_spec(project):
         "cpus": 2,
         "gpu_memory_bytes": 6_000_000_000,
         "pinned": True,
+        "evictable": False,
         "max_queued_requests": 0,
         "request_timeout_s": 5,
         "repeatable": False,
         "drain_timeout_s": 6,
+        "cuts_streams": True,
         "access_log": "json",
     }
     found = {**deployment, **deployment["scaling"], **deployment["template"]}

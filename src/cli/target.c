@@ -76,9 +76,11 @@ static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
 static bool is_the_servers(struct bytes name)
 {
     static const char *const names[] = {
-        "Where it listens", "--host",          "--port",       "--admin-host",   "--admin-port",
-        "--agent-port",     "What it may use", "--cpus",       "--memory",       "--no-gpu",
-        "--no-fork",        "--max-body-size", "--log-format", "--api-key-file",
+        "Where it listens", "--host",         "--port",
+        "--admin-host",     "--admin-port",   "--agent-port",
+        "What it may use",  "--cpus",         "--memory",
+        "--no-gpu",         "--no-fork",      "--max-body-size",
+        "--log-format",     "--api-key-file", "--allowed-origins",
     };
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -124,6 +126,8 @@ static struct flag *list_flags(struct settings *settings, const struct flag *ext
          "answer HAProxy's agent check here, on --host (0: nowhere)", 0, 65535},
         {FLAG_TEXT, "--api-key-file", "FILE", &settings->api_key_file,
          "answer 401 unless a request has a key from this file"},
+        {FLAG_TEXT, "--allowed-origins", "URL,...", &settings->allowed_origins,
+         "web pages that may call a handler or a model on loopback"},
 
         {FLAG_HEADING, .help = "What it runs"},
         {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,

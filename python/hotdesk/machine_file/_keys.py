@@ -44,6 +44,10 @@ def _access_log(value: Any) -> str:
         return str(one_of("text", "json", "off")(value))
 
 
+def _origins(value: Any) -> str:
+    return ",".join(list_of(text)([value] if isinstance(value, str) else value))
+
+
 def _arguments(value: Any) -> Any:
     arguments = config_file.plain(mapping(value))
     try:
@@ -172,6 +176,7 @@ TOP = Table(
         "admin_port": whole(0, 65535),
         "agent_port": whole(1, 65535),
         "api_key_file": text,
+        "allowed_origins": _origins,
         "cpus": number(0.01, 100_000),
         "memory": _MEMORY,
         "max_wait": number(0, _SECONDS_MAX),

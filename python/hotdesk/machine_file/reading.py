@@ -67,6 +67,7 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline
             agent_port=top.get("agent_port"),
             max_body_bytes=top.get("max_body_size"),
             api_key_file=_resolve(folder, top["api_key_file"]) if "api_key_file" in top else None,
+            allowed_origins=top.get("allowed_origins") or None,
             log_format=top.get("log_format"),
         ),
     )

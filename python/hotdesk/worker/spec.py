@@ -67,6 +67,7 @@ class Machine:
     agent_port: int | None = None
     max_body_bytes: int | None = None
     api_key_file: str | None = None  # Absolute.
+    allowed_origins: str | None = None  # With commas between them.
     log_format: str | None = None
 
 
@@ -183,6 +184,8 @@ class App:
     route_prefix: str | None  # None: not reachable by HTTP.
     deployments: list[Deployment]  # The first one takes the app's HTTP requests.
     probes: list[Probe] = field(default_factory=list)
+    # Its routes are ours, so it cannot itself keep web pages from a loopback port that has no key.
+    refuses_other_origins: bool = False
     # Stands for the templates' `code`, less what the rest of this spec says too. An update that
     # leaves it and the app's files as they are need not restart a replica. None: all of `code`.
     identity: str | None = None

@@ -14,7 +14,7 @@ struct settings {
     json_t *arguments;  /* key=value */
     const char *app_dir, *name, *route_prefix;
 
-    const char *host, *admin_host, *api_key_file;
+    const char *host, *admin_host, *api_key_file, *allowed_origins;
     double port, admin_port, agent_port;
     double body_bytes_max;
     const char *log_format;

@@ -8,9 +8,10 @@
 
 #include <limits.h>
 #include <math.h>
+#include <regex.h>
 #include <stdlib.h>
 
-enum { AUTO_BATCH_SLOTS_MIN = 32, PROBES_MAX = 64 };
+enum { AUTO_BATCH_SLOTS_MIN = 32, PROBES_MAX = 64, ORIGINS_BYTES_MAX = 64 << 10 };
 
 #define LONG_S 1e12
 #define HUGE_BYTES 0x1p62
@@ -338,6 +339,7 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     app->sources = json_object_get(description, "sources");
     app->fingerprint = json_string_value(json_object_get(description, "fingerprint"));
     app->route_prefix = read_route(from);
+    app->refuses_other_origins = flag(from, "refuses_other_origins");
     read_probes(from, app);
     app->deployment_count = json_array_size(deployments);
     app->deployments = alloc_zeroed(app->deployment_count, sizeof *app->deployments);
@@ -364,6 +366,26 @@ char *spec_read_guess(struct spec_app *app, json_t *template, const struct setti
     return error;
 }
 
+/* An origin that is written in any other way would never match a browser's. */
+static const char *read_origins(struct fields from, const struct settings *settings)
+{
+    const char *origins = settings->allowed_origins
+                              ? settings->allowed_origins
+                              : text_or_null(from, "allowed_origins", ORIGINS_BYTES_MAX);
+    regex_t form;
+
+    if (!origins)
+        return "";
+#define ORIGIN "([*]|null|[[:alpha:]][[:alnum:]+.-]*://[][[:alnum:]:._-]+)"
+    regcomp(&form, "^" ORIGIN "(," ORIGIN ")*$", REG_EXTENDED | REG_NOSUB);
+#undef ORIGIN
+    if (regexec(&form, origins, 0, NULL, 0))
+        complain(from, "each allowed origin",
+                 alloc_string("* or like https://example.com:8443, with no path or space"));
+    regfree(&form);
+    return origins;
+}
+
 static void read_machine(struct fields from, struct spec *spec, const struct settings *settings)
 {
     const char *host = text_or_null(from, "admin_host", SPEC_NAME_BYTES_MAX);
@@ -376,6 +398,7 @@ static void read_machine(struct fields from, struct spec *spec, const struct set
     double memory_bytes = number_or(from, "memory_bytes", 1, HUGE_BYTES, -1);
 
     spec->api_key_file = settings->api_key_file ? settings->api_key_file : key_file;
+    spec->allowed_origins = read_origins(from, settings);
     spec->admin_host = settings->admin_host ? settings->admin_host : host ? host : "127.0.0.1";
     spec->admin_port =
         (int)setting_or(settings->admin_port, number_or(from, "admin_port", 0, 65535, -1));

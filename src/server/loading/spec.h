@@ -99,6 +99,7 @@ struct spec_app {
     size_t deployment_count;
     struct spec_probe *probes;
     size_t probe_count;
+    bool refuses_other_origins;
     json_t *sources;  /* See sources.h. */
     json_t *snapshot; /* Its modules' text, for its later imports. */
     json_t *description;
@@ -111,7 +112,8 @@ struct spec {
     uint64_t keep_alive_ns;
     bool opens_early; /* The port opens, and holds requests, while replicas start. */
     uint64_t body_bytes_max;
-    const char *api_key_file; /* Or NULL. */
+    const char *api_key_file;    /* Or NULL. */
+    const char *allowed_origins; /* With commas between them. It may be empty. */
     const char *admin_host;
     int admin_port;      /* Negative unless the user chose it. */
     uint16_t agent_port; /* Or 0. */

@@ -1,6 +1,7 @@
 #include "server/ports/admin.h"
 
 #include "base/url.h"
+#include "server/ports/loopback.h"
 #include "server/reports/dashboard.h"
 #include "server/reports/explain.h"
 #include "server/reports/exposition.h"
@@ -8,7 +9,6 @@
 #include "server/reports/status.h"
 #include "server/server.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -116,65 +116,33 @@ static const struct route *find_route(struct bytes path)
 
 /* ---- Hosts ---- */
 
-static bool is_loopback(const char *address)
-{
-    struct in_addr four;
-    struct in6_addr six;
-
-    if (inet_pton(AF_INET, address, &four) == 1)
-        return ntohl(four.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    return inet_pton(AF_INET6, address, &six) == 1 && IN6_IS_ADDR_LOOPBACK(&six);
-}
-
-static bool listens_on_loopback(const struct listener *listener)
-{
-    struct sockaddr_storage bound;
-    char address[INET6_ADDRSTRLEN];
-
-    return !uv_tcp_getsockname(&listener->socket.tcp, (struct sockaddr *)&bound,
-                               &(int){sizeof bound}) &&
-           !uv_ip_name((struct sockaddr *)&bound, address, sizeof address) && is_loopback(address);
-}
-
-/* Any port will do, since a tunnel has its own. */
-static bool names_this_machine(struct bytes host, const char *admin_host)
-{
-    bool has_brackets = host.size && host.data[0] == '[';
-    struct bytes name =
-        has_brackets ? bytes_before(bytes_after(host, 1), ']') : bytes_before(host, ':');
-    char address[INET6_ADDRSTRLEN];
-
-    return bytes_equal_nocase(name, BYTES("localhost")) ||
-           bytes_equal_nocase(name, bytes_from(admin_host)) ||
-           (snprintf(address, sizeof address, "%.*s", BYTES_ARGS(name)) < (int)sizeof address &&
-            is_loopback(address));
-}
-
 static bool has_foreign_host(const struct server *server, const struct connection *connection)
 {
     struct bytes host;
 
-    if (connection->group != &server->admin.connections || !listens_on_loopback(&server->admin))
+    if (connection->group != &server->admin.connections || !loopback_has_listener(&server->admin))
         return false;
     /* Every browser sends one. */
     return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
-           !names_this_machine(host, server->loader.spec.admin_host);
+           !loopback_has_host(host) &&
+           !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(server->loader.spec.admin_host));
 }
 
 static const char *screen(struct connection *connection)
 {
     struct server *server = connection->group->owner;
     const struct route *route = find_route(connection->parser.request.path);
+    bool is_open =
+        route && (route->write == write_health ||
+                  (route->write == write_metrics && loopback_has_listener(&server->admin)));
 
-    if (route && route->write == write_health && !parser_expects_body(&connection->parser))
+    if (is_open && !parser_expects_body(&connection->parser))
         return NULL;
     return guard_screen(&server->guard, connection);
 }
 
 void admin_guard(struct listener *listener)
 {
-    if (listens_on_loopback(listener))
-        return;
     listener->connections.screen = screen;
     listener->connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
 }

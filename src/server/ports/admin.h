@@ -9,5 +9,5 @@
 /* Its listeners' owner is the `struct server`. */
 extern const struct http_handler admin_handler;
 
-/* Unless it is bound to loopback, all but its health probe need one of the server's keys. */
+/* All but its health probe, and on loopback its metrics, need one of the server's keys. */
 void admin_guard(struct listener *listener);

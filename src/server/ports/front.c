@@ -1,5 +1,6 @@
 #include "server/ports/front.h"
 
+#include "server/ports/loopback.h"
 #include "server/reports/exposition.h"
 #include "server/requests/access_log.h"
 #include "server/requests/request.h"
@@ -132,6 +133,26 @@ static void answer_not_found(struct connection *connection)
     buffer_fini(&text);
 }
 
+static bool is_allowed(struct bytes origin, const char *allowed)
+{
+    for (struct bytes rest = bytes_from(allowed), item; rest.size;
+         rest = bytes_after(rest, item.size + 1)) {
+        item = bytes_before(rest, ',');
+        if (bytes_equal(item, BYTES("*")) || bytes_equal_nocase(item, origin))
+            return true;
+    }
+    return false;
+}
+
+static bool is_from_foreign_page(const struct front *front, const struct http_request *request)
+{
+    struct bytes origin;
+
+    return !front->guard && parser_find_header(request, BYTES("origin"), &origin) &&
+           !loopback_has_origin(origin) && loopback_has_listener(&front->listener) &&
+           !is_allowed(origin, front->deployments->loader->spec.allowed_origins);
+}
+
 static void on_request(struct connection *connection)
 {
     struct front *front = connection->group->owner;
@@ -149,6 +170,13 @@ static void on_request(struct connection *connection)
     struct deployment *deployment = router_find(&front->apps, request->path, &rest);
     if (!deployment) {
         answer_not_found(connection);
+        return;
+    }
+    if (deployment->app->refuses_other_origins && is_from_foreign_page(front, request)) {
+        answer(connection, 403,
+               "This server takes no requests from web pages of other origins. To allow this "
+               "Origin, start it with --allowed-origins, or with --api-key-file.");
+        log_unrouted(connection, 403);
         return;
     }
     int refusal = request->wants_websocket ? websocket_refuse(connection) : 0;

@@ -108,6 +108,8 @@ void difference_list_fixed(const struct spec *running, const struct spec *wanted
             running->api_key_file && wanted->api_key_file &&
                 !strcmp(running->api_key_file, wanted->api_key_file),
             warnings);
+    compare(machine, "allowed_origins", !strcmp(running->allowed_origins, wanted->allowed_origins),
+            warnings);
     compare(machine, "admin_port", running->admin_port == wanted->admin_port, warnings);
     compare(machine, "agent_port", running->agent_port == wanted->agent_port, warnings);
     compare(machine, "log_format", running->logs_json == wanted->logs_json, warnings);

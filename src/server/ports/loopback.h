@@ -1,0 +1,15 @@
+/* Whether an address or a name means this machine and no other.
+ *
+ * A loopback port keeps other machines out, but not the web pages that its user visits. The Host
+ * and the Origin of a request give such a page away. */
+#pragma once
+
+#include "http/listener.h"
+
+bool loopback_has_listener(const struct listener *listener);
+
+/* `host` is as in a Host header. Any port will do, since a tunnel has its own. */
+bool loopback_has_host(struct bytes host);
+
+/* `origin` is as in an Origin header. */
+bool loopback_has_origin(struct bytes origin);
