@@ -51,7 +51,12 @@ def describe(
         evictable=True,
         repeatable=not is_handler,
     )
-    return spec.App(route_prefix=route_prefix, deployments=[deployment], probes=_PROBES)
+    return spec.App(
+        route_prefix=route_prefix,
+        deployments=[deployment],
+        probes=_PROBES,
+        refuses_other_origins=True,
+    )
 
 
 class Endpoint:
