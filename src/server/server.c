@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "base/log.h"
+#include "base/relay.h"
 #include "machine/cores.h"
 #include "server/ports/admin.h"
 #include "server/ports/control.h"
@@ -232,6 +233,7 @@ int server_run(const struct settings *settings)
 
     server = (struct server){.settings = settings, .began_ns = uv_hrtime()};
     ports_name_server(&server);
+    relay_start();
     int error = uv_loop_init(&server.loop);
     if (error)
         log_error("cannot make an event loop: %s", uv_strerror(error));
@@ -242,6 +244,7 @@ int server_run(const struct settings *settings)
     access_log_init(&server.access_log);
     start(&server);
     uv_run(&server.loop, UV_RUN_DEFAULT);
+    relay_stop();
     access_log_fini(&server.access_log);
     log_stop();
     guard_fini(&server.guard);

@@ -50,13 +50,16 @@ class Service:
     """A replica that is ready for requests.
 
     `app` gets a scope whose `path` includes the route prefix, and whose `root_path` is that
-    prefix. What it raises is logged, and answered with a plain 500. When a client leaves, its
-    task is cancelled; its slot stays taken until any thread that it was waiting for has ended.
+    prefix. What it raises is logged, and answered with a plain 500. A request that times out has
+    its task cancelled; its slot stays taken until any thread that it was waiting for has ended.
     """
 
     app: AsgiApp
     state: dict[str, Any] | None = None  # Copied into each scope.
     takes_websockets: bool = False  # Whether `app` gets such scopes too, or they get a 403.
+    # When a client or a caller leaves, `receive` says so and `send` does nothing, as under uvicorn.
+    # Otherwise the request is cancelled, with the calls that it has made.
+    runs_on_after_disconnect: bool = False
     check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
     # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
     answer: Answer | None = None

@@ -7,6 +7,7 @@
  * With `replicas_per_process`, what users call its replicas are its members; see member.h. */
 #pragma once
 
+#include "server/replicas/activity.h"
 #include "server/replicas/member.h"
 
 #include <inttypes.h>
@@ -54,6 +55,7 @@ struct replica {
     bool is_tenant, is_measuring, has_rested, has_told_of_turn;
     struct gpu_tenant tenant;
     uint64_t gpu_peak_bytes;
+    struct activity activity;
     uint64_t cpu_ns, core_wait_ns; /* As metering.c last read them; 0 until it has been awake. */
 };
 
