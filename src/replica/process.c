@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "base/relay.h"
 #include "base/units.h"
 #include "replica/keeper.h"
 
@@ -229,8 +230,8 @@ int processes_start(struct processes *processes, uv_loop_t *loop,
         .exit_cb = on_keeper_exit,
         .stdio_count = WIRE_FD + 1,
         .stdio = (uv_stdio_container_t[]){{.flags = UV_IGNORE},
-                                          {UV_INHERIT_FD, .data.fd = STDOUT_FILENO},
-                                          {UV_INHERIT_FD, .data.fd = STDERR_FILENO},
+                                          {UV_INHERIT_FD, .data.fd = relay_child_fd(STDOUT_FILENO)},
+                                          {UV_INHERIT_FD, .data.fd = relay_child_fd(STDERR_FILENO)},
                                           {UV_INHERIT_FD, .data.fd = fd}},
     };
     error = uv_spawn(loop, &processes->keeper, &options);
