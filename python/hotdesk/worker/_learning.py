@@ -97,6 +97,15 @@ class Teacher:
                 self._loop.call_soon_threadsafe(self._loop.call_later, _REPORT_DELAY_S, self.report)
 
 
+_teacher: Teacher | None = None
+
+
+def note_ready() -> None:
+    """On the event loop of a replica that is about to take requests."""
+    if _teacher:
+        _teacher.report()
+
+
 def _surroundings() -> object:
     folder = os.stat(".")
     return dict(os.environb), list(sys.path), folder.st_dev, folder.st_ino

@@ -250,9 +250,24 @@ bool branch_unload(struct branch *branch)
     return true;
 }
 
+void branch_note_divergence(struct branch *branch)
+{
+    if (branch->has_diverged)
+        return;
+    log_info("%s: each replica will import some libraries for itself, because they differ in the "
+             "environment variables that they set first",
+             branch->spec->label);
+    branch->has_diverged = true;
+    list_remove(&branch->copy_order.link);
+    end_step(branch);
+    process_abandon(branch->process);
+    forget(branch);
+    advance(branch);
+}
+
 bool branch_wants_teacher(const struct branch *branch)
 {
-    return !branch->teacher && !branch->template->obstacle &&
+    return !branch->teacher && !branch->has_diverged && !branch->template->obstacle &&
            branch->spec->scaling.max_replicas > 1;
 }
 

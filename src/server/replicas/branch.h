@@ -30,6 +30,7 @@ struct branch {
     json_t *lesson;   /* Names of modules, in order, that are yet to be learnt. */
     size_t in_hand;   /* How many of them the copy was given. */
     bool has_stopped_learning;
+    bool has_diverged; /* Nothing is learnt again. */
 
     char *obstacle; /* Why it does not share weights, though it was asked to. */
 };
@@ -46,6 +47,9 @@ struct process *branch_source(const struct branch *branch);
 
 /* Ends its copy, if it has one that is at rest, and returns whether it did. */
 bool branch_unload(struct branch *branch);
+
+/* A replica did not prepare for a learnt library as the first did. Drops what was learnt. */
+void branch_note_divergence(struct branch *branch);
 
 /* Whether a replica that starts now should report what it imports. */
 bool branch_wants_teacher(const struct branch *branch);
