@@ -11,6 +11,7 @@
 struct footprint {
     uint64_t started, answered; /* Requests. The caller counts them. */
     bool is_admitted;           /* It may take requests; see pressure.h. */
+    bool is_unreserved;         /* The plan keeps no room for it to grow into. */
 
     uint64_t own_bytes;    /* What it shares with no one. */
     uint64_t normal_bytes; /* The most that it has had, short of leaking. */
