@@ -152,6 +152,7 @@ class Deployment:
     overload_reply: Reply | None = None  # Beyond either limit.
     request_timeout_s: float | None = None
     timeout_spares_replies: bool = False  # Once a reply has started, it may take any time.
+    timeout_spares_calls: bool = False  # The timeout is for HTTP alone, unless a flag sets it.
     timeout_reply: Reply | None = None  # "{seconds}" in its body stands for the timeout.
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.

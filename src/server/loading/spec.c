@@ -267,6 +267,8 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     waiting_max = setting_or(settings->max_queued_requests, waiting_max);
     deployment->waiting_max = (uint32_t)fmin(waiting_max, QUEUE_UNLIMITED);
     deployment->timeout_ns = units_ns(setting_or(settings->request_timeout_s, timeout_s));
+    deployment->timeout_spares_calls =
+        settings->request_timeout_s < 0 && flag(from, "timeout_spares_calls");
     deployment->drain_timeout_ns = units_ns(setting_or(settings->drain_timeout_s, drain_s));
     deployment->cuts_streams = settings->drain_timeout_s >= 0 || flag(from, "cuts_streams");
     deployment->repeatable = setting_or(settings->retries, flag(from, "repeatable")) > 0;

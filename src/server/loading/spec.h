@@ -70,7 +70,7 @@ struct spec_deployment {
     uint32_t affinity_keys;      /* That a replica holds; 0 if requests have no affinity. */
     uint32_t waiting_max, unfinished_max;
     struct spec_reply overload_reply, timeout_reply;
-    bool timeout_spares_replies;
+    bool timeout_spares_replies, timeout_spares_calls;
     uint64_t timeout_ns, drain_timeout_ns;
     bool cuts_streams; /* The drain timeout binds any leaving replica, not only at shutdown. */
     uint64_t hang_timeout_ns;
