@@ -3,7 +3,8 @@
 import asyncio
 import weakref
 
-from hotdesk.worker.batching import Batcher, WrongLength
+import pytest
+from hotdesk.worker.batching import Batcher, WrongLength, contained
 
 
 def outcomes(run, submissions, **options):
@@ -61,6 +62,43 @@ def test_a_batch_that_ran_out_of_memory_has_let_go_of_it_when_its_halves_run():
 
     assert outcomes(run, plain(range(16)), rows_max=8, isolates_failures=True) == [*range(16)]
     assert sizes == [8, 4, 4, 4, 4]  # It does not try eight again.
+
+
+def test_a_call_that_runs_out_of_memory_even_alone_does_not_shrink_later_batches():
+    sizes = []
+
+    async def run(items):
+        if "vast" in items:
+            raise MemoryError
+        sizes.append(len(items))
+        return items
+
+    results = outcomes(run, plain(["vast", *range(7)]), rows_max=4, isolates_failures=True)
+    assert isinstance(results[0], MemoryError)
+    assert sizes == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "kind", [StopIteration, SystemExit, KeyboardInterrupt, asyncio.CancelledError, BaseException]
+)
+@pytest.mark.parametrize("is_on_thread", [False, True])
+def test_whatever_a_batch_raises_fails_its_calls_once_and_no_others(kind, is_on_thread):
+    seen = []
+
+    def compute(items):
+        seen.append(items)
+        if "a" in items:
+            raise kind
+        return items
+
+    async def run(items):
+        if is_on_thread:
+            return await asyncio.to_thread(contained, lambda: compute(items))
+        return compute(items)
+
+    first, second, *rest = outcomes(run, plain("abcd"), rows_max=2)
+    assert isinstance(first, RuntimeError) and isinstance(second.__cause__, kind)
+    assert (rest, seen) == (["c", "d"], [["a", "b"], ["c", "d"]])
 
 
 def test_a_wrong_number_of_results_is_an_error():

@@ -52,6 +52,10 @@ HANDLER = """
                     raise ValueError("no such language")
                 case "exit":
                     sys.exit("giving up")
+                case "stop":
+                    next(iter(()))
+                case "interrupt":
+                    raise KeyboardInterrupt("no more")
                 case "log":
                     return logger.info("a line of the handler's")
                 case {"hold": gate}:
@@ -229,6 +233,8 @@ def test_an_exception_is_a_400_and_its_traceback_is_logged(server):
     logged = server.wait_for_log(f"(?s){reply.headers['X-Request-ID']} failed.*?ValueError: no")[0]
     assert "handler.py" in logged and "_routes.py" not in logged
     assert error_of(server.post("/", {"inputs": "exit"})) == "giving up"
+    assert error_of(server.post("/", {"inputs": "interrupt"})) == "no more"
+    assert error_of(server.post("/", {"inputs": "stop"})) == ""
 
 
 def test_the_toolkits_logger_is_there(server):

@@ -16,7 +16,9 @@ enum { PAUSE_DIVISOR = 8, LINGER_DIVISOR = 2 };
 #define LINGER_MAX_NS MS(250)
 enum { BACKOFF_MAX = 32 };
 
-enum { SUCCESSES_TO_GROW = 64 };
+enum { SUCCESSES_TO_GROW = 32 };
+#define SHORTAGE_NS SECONDS(30)
+
 enum { TRIAL_BATCHES = 3, TRIAL_PERIOD_MIN = 8, TRIAL_PERIOD_MAX = 256 };
 
 void batch_fini(struct batcher *batcher)
@@ -30,6 +32,8 @@ void batch_add(struct batcher *batcher, struct batch_call call)
         batcher->waiting_capacity = 2 * batcher->waiting_capacity + 16;
         batcher->waiting = alloc_resize(batcher->waiting, batcher->waiting_capacity * sizeof call);
     }
+    if (call.arrived_ns >= batcher->work_max_ends_ns)
+        batcher->work_max = 0;
     batcher->waiting[batcher->waiting_count++] = call;
     batcher->waiting_rows += call.rows;
 }
@@ -227,10 +231,11 @@ void batch_finish(struct batcher *batcher, struct batch_end end, uint64_t now_ns
         measure(&batcher->cost, (double)end.size.work, (double)end.took_ns);
         /* The shortage may have been a neighbour's doing. */
         if (batcher->work_max && ++batcher->successes % SUCCESSES_TO_GROW == 0)
-            batcher->work_max = units_after(batcher->work_max, batcher->work_max / 8 + 1);
+            batcher->work_max = units_after(batcher->work_max, batcher->work_max);
         break;
     case BATCH_RAN_OUT_OF_MEMORY:
         batcher->work_max = units_max(end.size.work / 2, 1);
+        batcher->work_max_ends_ns = units_after(now_ns, SHORTAGE_NS);
         batcher->successes = 0;
         break;
     case BATCH_FAILED:

@@ -9,7 +9,8 @@
  * back. That wait is a fraction of the measured cost of running a batch at all, which is what it
  * may save, and it is tried ever more rarely while it fails to pay. A lone caller never waits.
  *
- * A batch's work is its rows times its greatest length. */
+ * A batch's work is its rows times its greatest length. After memory has run out, work is limited
+ * to half of that batch's. The limit doubles with every 32 successes, and ends after 30 s. */
 #pragma once
 
 #include <stdbool.h>
@@ -56,7 +57,8 @@ struct batcher {
 
     struct batch_cost cost;
     uint64_t work_max;  /* Since memory ran out; or 0. */
-    unsigned successes; /* Since `work_max` changed. */
+    uint64_t work_max_ends_ns;
+    unsigned successes; /* Since memory ran out. */
 
     uint64_t freed_ns;       /* When the last batch ended, */
     size_t crowd;            /* and how many callers there were then, answered or not. */

@@ -235,7 +235,18 @@ static void batches_shrink_when_memory_runs_out_and_grow_back_slowly(void **stat
     do {
         add_plain(&rig, 16 - (unsigned)rig.batcher.waiting_count);
     } while (run(&rig, 1, 1) < 16 && ++rounds < 1000);
-    assert_in_range(rounds, 100, 999);
+    assert_in_range(rounds, 30, 32);
+
+    /* With few requests there are few successes, so time ends the limit too. */
+    add_plain(&rig, 16);
+    start(&rig);
+    finish(&rig, BATCH_RAN_OUT_OF_MEMORY, 1);
+    rig.now_ns += SECONDS(29);
+    add_plain(&rig, 16);
+    assert_int_equal(run(&rig, 1, 1), 8);
+    rig.now_ns += SECONDS(1);
+    add_plain(&rig, 8);
+    assert_int_equal(run(&rig, 1, 1), 16);
     batch_fini(&rig.batcher);
 }
 

@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _texts, _threads, errors, requests
 
@@ -42,12 +42,20 @@ class _Call(Generic[_I, _O]):
     result: asyncio.Future[_O]
 
 
+class _Trouble(NamedTuple):
+    """A run that raised."""
+
+    call_count: int
+    is_out_of_memory: bool
+
+
 class Batcher(Generic[_I, _O]):
     """It may be made anywhere, and then belongs to the event loop of its callers.
 
     `run` gets items in their order of arrival, in the context of the first, and returns a result
-    for each. A `wait_s` of None waits for more only as long as that measurably pays. With
-    `isolates_failures`, a batch that raises is run again in halves, until only the guilty fail.
+    for each. A `wait_s` of None waits for more only as long as that measurably pays. A batch that
+    raises fails whole. With `isolates_failures` it is run again in halves, until only the guilty
+    fail. That is never for the user's code, which may have side effects or change its inputs.
     `fits` may refuse a batch whose rows would fit, which then loses its newest items.
     `count_coming` says how many callers are at work on a thread, on their way here. A batch with
     room waits for them, so `reconsider` must be called when there are fewer.
@@ -220,26 +228,27 @@ class Batcher(Generic[_I, _O]):
     # ---- Running ----
 
     async def _see_through(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
-        troubles: list[bool] = []
+        troubles: list[_Trouble] = []
         if len(calls) > 1:  # No one request's end may cancel what the batch calls, or name its log.
             requests.current.set(None)
         try:
             await self._answer(calls, troubles)
         finally:
             for call in calls:
-                call.result.cancel()  # Only if `run` was.
                 if call.exchange:
                     _threads.leave(call.exchange)
             exchange = calls[0].exchange
             unclaimed = self._puller.count_like(exchange) if self._puller and exchange else 0
             elsewhere = unclaimed + self._count_coming()
-            self._policy.finish(ticket, bool(troubles), any(troubles), elsewhere)
+            # If one call runs out of memory even alone, the batch's size was not at fault.
+            short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
+            was_too_large = self._isolates_failures and min(short_counts, default=0) > 1
+            self._policy.finish(ticket, bool(troubles), was_too_large, elsewhere)
             self._running.discard(asyncio.current_task())
             self.reconsider()
             self._release_ring()
 
-    async def _answer(self, calls: list[_Call[_I, _O]], troubles: list[bool]) -> None:
-        """Adds to `troubles`, for each failure, whether smaller batches are called for."""
+    async def _answer(self, calls: list[_Call[_I, _O]], troubles: list[_Trouble]) -> None:
         calls = [call for call in calls if not call.result.done()]
         if not calls:
             return
@@ -253,18 +262,17 @@ class Batcher(Generic[_I, _O]):
             for call, result in zip(calls, results, strict=True):
                 if not call.result.done():
                     call.result.set_result(result)
-        except Exception as error:
-            will_retry = self._isolates_failures and len(calls) > 1
-            troubles.append(will_retry and is_out_of_memory(error))
-            if not will_retry:
-                self._fail(calls, error)
+        except BaseException as raised:
+            troubles.append(_Trouble(len(calls), is_out_of_memory(_ordinary(raised))))
+            if not (self._isolates_failures and len(calls) > 1 and isinstance(raised, Exception)):
+                self._fail(calls, _ordinary(raised))
                 return
-            release_frames(error)
+            release_frames(raised)
         else:
             self._tally.add(calls=len(calls), rows=sum(call.rows for call in calls))
             return
 
-        if troubles[-1]:
+        if troubles[-1].is_out_of_memory:
             _gpu.empty_caches()
         middle = len(calls) // 2
         await self._answer(calls[:middle], troubles)
@@ -284,6 +292,25 @@ def puller_of(loop: asyncio.AbstractEventLoop) -> _native.Puller | None:
     """None in a constructor, in a script, and on a loop of the user's own."""
     owner = getattr(loop.call_soon, "__self__", None)
     return owner if isinstance(owner, _native.Puller) else None
+
+
+def contained(function: Callable[[], _O]) -> _O:
+    """Calls it, on a thread whose outcome a future carries, and lets only ordinary errors out."""
+    try:
+        return function()
+    except BaseException as raised:
+        if (error := _ordinary(raised)) is raised:
+            raise
+        raise error from raised
+
+
+def _ordinary(raised: BaseException) -> Exception:
+    """A future cannot carry StopIteration, and SystemExit would end the loop that awaits it."""
+    if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
+        return raised
+    error = RuntimeError(f"the code raised {raised!r}")
+    error.__cause__ = raised
+    return error
 
 
 def is_out_of_memory(error: Exception) -> bool:

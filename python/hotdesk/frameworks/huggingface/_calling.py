@@ -27,7 +27,7 @@ async def serve(handler: Handler) -> AsyncIterator[Service]:
         try:
             accepted = _encode.accepted_types(request.headers.getlist("accept"))
             return _encode.encode(handler(_decode.decode(request, body, task=task)), accepted)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Even SystemExit ends only this call.
             return _routes.failure(error)
 
     async def predict(request: Request, body: bytes) -> Response:

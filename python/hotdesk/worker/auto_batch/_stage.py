@@ -77,7 +77,7 @@ class Turn(Generic[_T]):
         self.thread, this_thread.turn = threading.current_thread(), self
         try:
             self._state = _state.Snapshot(self._owner)
-            return self._function()
+            return batching.contained(self._function)
         finally:
             this_thread.turn = None
             del self._function
@@ -229,7 +229,7 @@ class Stage:
 
     async def run_batch(self, function: Callable[[], _T]) -> _T:
         async with self._baton_for_batch():
-            return await self.loop.run_in_executor(self._batch_thread, function)
+            return await self.loop.run_in_executor(self._batch_thread, batching.contained, function)
 
     @contextlib.asynccontextmanager
     async def _baton_for_batch(self) -> AsyncIterator[None]:
