@@ -1,5 +1,6 @@
 """Asks the driver and the frameworks about this process's GPUs, and starts none of them."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -18,6 +19,15 @@ def peak_bytes() -> int:
     if cuda is None:
         return 0
     return max(map(cuda.max_memory_reserved, range(cuda.device_count())), default=0)
+
+
+def forget_peak() -> None:
+    cuda = torch_cuda()
+    if cuda is None:
+        return
+    with contextlib.suppress(AttributeError):  # A library that stands in for torch.
+        for device in range(cuda.device_count()):
+            cuda.reset_peak_memory_stats(device)
 
 
 def empty_caches() -> None:

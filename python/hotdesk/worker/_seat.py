@@ -112,4 +112,8 @@ class Seat:
                 self._give_up(_control.describe(error))
                 return
             _control.tell("rested", gpu_peak_bytes=self._read_peak())
+            # Each turn on the GPU has its own peak, so that the core's estimate can fall.
+            self._peak_bytes = 0
+            if self._others_are_idle():
+                _gpu.forget_peak()
             await asyncio.Event().wait()  # Until `end_rest`.
