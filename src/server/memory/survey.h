@@ -18,6 +18,8 @@ struct survey {
     uint64_t started_ns;
     uint64_t others_bytes;     /* What our processes other than replicas use. */
     const char *budget_source; /* "cgroup" or "machine"; NULL before the first survey. */
+    /* Yours: the size of the core's files that are in memory, which no PSS shows. May be NULL. */
+    const uint64_t *spilled_bytes;
     bool is_running, is_wanted, is_urgent;
 };
 

@@ -95,8 +95,6 @@ static void on_timer(uv_timer_t *timer)
             is_busy |= replica_running(replica) > 0;
             if (replica->state == PLAN_AWAKE && replica->is_surveyed)
                 has_news |= look_at(replica);
-            LIST_EACH (request, &replica->requests, struct request, in_replica)
-                request_end_if_stalled(request);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 if (request->websocket)
                     websocket_watch(request, now_ns);

@@ -1,5 +1,5 @@
 /* The server's round: what no event announces. It looks at each replica's memory, and has hangs,
- * stalled streams, silent WebSockets, circles of calls and overdue forks looked for.
+ * silent WebSockets, circles of calls and overdue forks looked for.
  *
  * A survey is too slow to follow a fast leak. Between surveys, this reads each replica's count of
  * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
