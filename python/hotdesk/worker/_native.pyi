@@ -15,6 +15,9 @@ def send_control(wire_fd: int, json: str, /) -> None: ...
 def receive_control() -> tuple[bytes, int]:
     """Blocks. The second item is a descriptor that came along, or -1."""
 
+def addresses_in(namespace: dict[Any, Any], /) -> bytes:
+    """The `id` of each key and its value in turn, as C pointers."""
+
 def die_with_parent() -> None: ...
 
 class Exchange:

@@ -16,6 +16,7 @@ from hotdesk.worker import (
     _configuring,
     _control,
     _heap,
+    _learning,
     _native,
     _pools,
     _request_threads,
@@ -29,7 +30,6 @@ from hotdesk.worker import (
     requests,
 )
 from hotdesk.worker._crew import Crew
-from hotdesk.worker._learning import Teacher
 from hotdesk.worker._loop_watch import LoopWatch
 from hotdesk.worker._seat import Seat
 from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
@@ -50,8 +50,7 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
     _request_threads.follow()
     if order["auto_batch"]:
         auto_batch.switch_on()
-    teacher = Teacher() if order["teach"] else None
-    live = functools.partial(_run_loop, ring_fd=ring_fd, teacher=teacher)
+    live = functools.partial(_run_loop, ring_fd=ring_fd)
 
     def construct(replica: Replica) -> Lifecycle:
         output.name_replica(replica)
@@ -71,20 +70,16 @@ async def _found_healthy(lifecycle: Lifecycle) -> AsyncIterator[Service]:
         yield service
 
 
-def _run_loop(
-    lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int, teacher: Teacher | None
-) -> None:
+def _run_loop(lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int) -> None:
     loop = event_loop.get()
     asyncio.set_event_loop(loop)
     _threads.watch_loop(loop)
     metrics.start(loop)
-    loop.run_until_complete(_live(lifecycle, order, ring_fd, teacher))
+    loop.run_until_complete(_live(lifecycle, order, ring_fd))
     metrics.flush()
 
 
-async def _live(
-    lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int, teacher: Teacher | None
-) -> None:
+async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> None:
     loop = asyncio.get_running_loop()
     context = contextvars.copy_context()
     draining = asyncio.Event()
@@ -131,8 +126,7 @@ async def _live(
         if members.index() == 0:
             _leave_gently_on_sigterm(loop)
             _heap.trim()
-            if teacher:
-                teacher.report()
+            _learning.note_ready()
         seat.wake(puller)
 
         await draining.wait()

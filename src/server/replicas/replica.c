@@ -277,6 +277,9 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     } else if (!strcmp(op, "imported")) {
         branch_learn(&replica->deployment->branch, replica->number,
                      json_object_get(message, "modules"));
+    } else if (!strcmp(op, "diverged") && replica->state == PLAN_STARTING) {
+        branch_note_divergence(&replica->deployment->branch);
+        replica_stop(replica, true);
     } else if (!strcmp(op, "batched")) {
         batches_hear(&replica->deployment->batches, message);
     } else if (!strcmp(op, "configured")) {

@@ -83,6 +83,23 @@ static PyObject *die_with_parent(PyObject *module, PyObject *unused)
     return prctl(PR_SET_PDEATHSIG, SIGKILL) ? raise_errno(-errno) : Py_NewRef(Py_None);
 }
 
+/* Python code could not look at so many objects without writing to their reference counts, which
+ * would unshare their pages. */
+static PyObject *addresses_in(PyObject *module, PyObject *dict)
+{
+    struct buffer found = {0};
+    PyObject *key, *value;
+
+    (void)module;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+        uintptr_t pair[] = {(uintptr_t)key, (uintptr_t)value};
+        buffer_add(&found, BYTES_OF(pair));
+    }
+    PyObject *result = module_bytes(buffer_bytes(&found));
+    buffer_fini(&found);
+    return result;
+}
+
 static int make_names(void)
 {
     const struct {
@@ -132,6 +149,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"send_control", send_control, METH_VARARGS, NULL},
         {"receive_control", receive_control, METH_NOARGS, NULL},
         {"die_with_parent", die_with_parent, METH_NOARGS, NULL},
+        {"addresses_in", addresses_in, METH_O, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hotdesk.worker._native",
