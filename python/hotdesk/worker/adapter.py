@@ -38,6 +38,7 @@ class Replica:
     rank: int  # The lowest number that no living sibling had.
     world_size: int
     route_prefix: str  # "" for the root.
+    version: int = 0  # Of its app. It rises whenever an update replaces the app.
     # Whether others are constructed from the same `Code`, in this process. See `members`.
     shares_process: bool = False
     # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.

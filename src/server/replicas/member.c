@@ -197,10 +197,10 @@ static json_t *describe_identity(const struct member *member)
         units_max(spec->scaling.min_replicas,
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
-    return json_pack("{ss ss sI si sI ss ss?}", "app", deployment->app->name, "deployment",
+    return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
                      spec->name, "number", (json_int_t)member->number, "rank", member->place,
                      "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
-                     "live", spec->live);
+                     "live", spec->live, "version", (json_int_t)deployment->app->version);
 }
 
 static void order_to_serve(struct member *first)
