@@ -114,15 +114,25 @@ char *cuda_park(pid_t pid, enum cuda_hitch *hitch)
         *hitch = CUDA_BUSY;
         return alloc_string("it is still running kernels, although it has no request");
     }
-    if (code)
+    if (code) {
+        *hitch = CUDA_REFUSED;
         return failure("lock it", code);
+    }
     return failure("checkpoint it",
                    api.cuCheckpointProcessCheckpoint(pid, &(struct cu_arguments){0}));
 }
 
 char *cuda_wake(pid_t pid)
 {
-    unsigned code = api.cuCheckpointProcessRestore(pid, &(struct cu_arguments){0});
+    unsigned state;
+
+    if (api.cuCheckpointProcessGetState(pid, &state) != CU_SUCCESS)
+        state = CU_PROCESS_STATE_CHECKPOINTED;
+    if (state == CU_PROCESS_STATE_RUNNING)
+        return NULL;
+    unsigned code = state == CU_PROCESS_STATE_LOCKED
+                        ? CU_SUCCESS
+                        : api.cuCheckpointProcessRestore(pid, &(struct cu_arguments){0});
     if (code)
         return failure("restore it", code);
     return failure("unlock it", api.cuCheckpointProcessUnlock(pid, &(struct cu_arguments){0}));

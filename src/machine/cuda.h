@@ -29,12 +29,15 @@ char *cuda_make_context(void);
 /* Whether a process in the group that `leader` leads, other than itself, uses CUDA. */
 bool cuda_has_children(pid_t leader);
 
-/* In both cases the process is running and unharmed. */
+/* In each case the process is running and unharmed. */
 enum cuda_hitch {
     CUDA_NO_HITCH,
     CUDA_NO_CONTEXT, /* There is nothing to park, or to wake afterwards. This is no error. */
     CUDA_BUSY,       /* Its kernels did not finish in time. */
+    CUDA_REFUSED,    /* The driver would not lock it. */
 };
 
 char *cuda_park(pid_t pid, enum cuda_hitch *hitch);
+
+/* Makes it run again, however far a park or an earlier wake had come. */
 char *cuda_wake(pid_t pid);

@@ -84,6 +84,12 @@ enum {
     CU_ERROR_NOT_READY = 600,
 };
 
+enum {
+    CU_PROCESS_STATE_RUNNING = 0,
+    CU_PROCESS_STATE_LOCKED = 1,
+    CU_PROCESS_STATE_CHECKPOINTED = 2,
+};
+
 struct cu_context;
 
 struct cu_uuid {

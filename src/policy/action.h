@@ -8,6 +8,7 @@ enum plan_verb {
     PLAN_WAKE,
     PLAN_PARK,
     PLAN_STOP,
+    PLAN_REOPEN, /* Its park or stop is called off: let it take requests again. */
     PLAN_WAIT,   /* Nothing to do but say why. The same reason comes at most twice a minute. */
     PLAN_REFUSE, /* Fail its waiting requests: no replica can come. */
 };

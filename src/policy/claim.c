@@ -1,7 +1,8 @@
 #include "policy/claim.h"
 
 #include "base/alloc.h"
-#include "policy/cost.h"
+#include "policy/bar.h"
+#include "policy/hold.h"
 #include "policy/placement.h"
 #include "policy/release.h"
 
@@ -52,82 +53,6 @@ void claims_fini(struct claims *claims)
 {
     room_fini(&claims->room);
     free(claims->bookings);
-}
-
-/* ---- Whether to ask ---- */
-
-enum claim_tier claim_tier(const struct plan_deployment *deployment)
-{
-    uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
-
-    if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
-        return CLAIM_NONE;
-    /* Its caller has begun a request, and cannot make way itself until that has ended. */
-    if (deployment->is_held && !plan_holds_up_caller(deployment))
-        return CLAIM_NONE;
-    if (!deployment->assured && deployment->starved_since_ns != NEVER)
-        return CLAIM_STARVED;
-    if (deployment->assured < plan_minimum(deployment))
-        return CLAIM_MINIMUM;
-    if (deployment->assured && plan_wants_more(deployment) &&
-        deployment->assured < demand_step_up(&deployment->demand, awake))
-        return CLAIM_GROWTH;
-    return CLAIM_NONE;
-}
-
-/* Idle replicas use no core, and a deployment is always good for its equal part of them. */
-static bool has_cores(const struct claims *claims, const struct plan_deployment *deployment)
-{
-    double cores = claims->room.plan->cores + 1e-6, cpus = deployment->needs.cpus;
-
-    return cpus == 0 || claims->busy_cpus + cpus <= cores ||
-           (deployment->assured + 1) * cpus * (double)claims->busy_count <= cores;
-}
-
-static bool pays(const struct plan_deployment *deployment, uint64_t cost_ns)
-{
-    return demand_is_overdue(&deployment->demand) ||
-           demand_pays(&deployment->demand, deployment->assured, cost_ns);
-}
-
-/* Why it may not start a new process now, or WHY_NOTHING. */
-static enum plan_why bar_to_starting(const struct claim *claim, uint64_t now_ns)
-{
-    const struct plan_deployment *deployment = claim->deployment;
-
-    if (now_ns < deployment->backoff.not_before_ns)
-        return WHY_BACKING_OFF;
-    if (!deployment->assured)
-        return WHY_NOTHING;
-    if (!deployment->is_measured)
-        return WHY_UNMEASURED;
-    /* Else a slow start could stand in for the wake that it awaits, as its first replica. */
-    if (!plan_present(deployment))
-        return WHY_MAKING_WAY;
-    if (claim->tier != CLAIM_GROWTH)
-        return WHY_NOTHING;
-    if ((claim->is_ahead && deployment->counts[PLAN_PARKED]) ||
-        !pays(deployment, deployment->start_ns))
-        return WHY_WOULD_NOT_PAY;
-    uint32_t most = gain_next_count(&deployment->gain, deployment->needs.scaling.min_replicas);
-    return deployment->assured < most || demand_is_overdue(&deployment->demand) ? WHY_NOTHING
-                                                                                : WHY_UNMEASURED;
-}
-
-static enum plan_why bar_to_growing(const struct claims *claims,
-                                    const struct plan_deployment *deployment)
-{
-    if (deployment->assured >= deployment->needs.scaling.max_replicas)
-        return WHY_AT_MAXIMUM;
-    if (!deployment->is_measured)
-        return WHY_UNMEASURED;
-    if (gain_is_flat(&deployment->gain))
-        return WHY_NO_GAIN;
-    if (!has_cores(claims, deployment))
-        return WHY_NO_CORES;
-    if (!pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
-        return WHY_WOULD_NOT_PAY;
-    return WHY_NOTHING;
 }
 
 /* ---- Who comes along ---- */
@@ -258,9 +183,9 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum r
 {
     struct room *room = &claims->room;
     enum plan_why bar = bar_to_starting(&booking->claim, room->now_ns);
-    struct placement_options options = {!bar, claims->booking_count > 1, reach,
-                                        booking == claims->bookings ? booking->claim.avoided_mask
-                                                                    : 0};
+    struct placement_options options = {
+        !bar && !hold_bars_start(&booking->claim), claims->booking_count > 1, reach,
+        booking == claims->bookings ? booking->claim.avoided_mask : 0};
     enum plan_why lack = find_room(room, booking, options);
 
     options.may_start = false; /* Waking takes no host memory. */
@@ -275,8 +200,8 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum r
     struct yield yield = booking->placement.yield;
     double harm_ns = yield.kind > YIELD_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
     if (booking->claim.tier == CLAIM_GROWTH && !booking->caller && yield.harm_ns > 0 &&
-        !pays(booking->claim.deployment,
-              yield.delay_ns + booking->placement.come_ns + units_ns(fmin(harm_ns / 1e9, 1e9))))
+        !bar_pays(booking->claim.deployment,
+                  yield.delay_ns + booking->placement.come_ns + units_ns(fmin(harm_ns / 1e9, 1e9))))
         return WHY_WOULD_NOT_PAY;
     charge(room, booking, 1, 1);
     recall(room, booking->placement.parked, true);
@@ -335,6 +260,8 @@ static struct plan_reason reason_to_come(const struct booking *booking)
         return (struct plan_reason){WHY_FIRST_REQUEST};
     if (!deployment->assured && caller)
         return (struct plan_reason){WHY_CALLED, caller};
+    if (booking->placement.parked && booking->placement.parked->is_working)
+        return (struct plan_reason){WHY_PAUSED_WORK};
     if (booking->claim.tier != CLAIM_GROWTH)
         return (struct plan_reason){WHY_MINIMUM};
     bool is_backlog =
@@ -421,9 +348,25 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
     return wait;
 }
 
+/* Whether a booking met a hold, and is to wait for it. An update does not wait for state to go. */
+static bool awaits_hold(const struct claims *claims)
+{
+    for (size_t i = 0; i < claims->booking_count; i++) {
+        const struct plan_deployment *deployment = claims->bookings[i].claim.deployment;
+        struct plan_obstacle obstacle = deployment->obstacle;
+        bool may_pass =
+            obstacle.hold == HOLD_STREAM || (obstacle.hold && !obstacle.holder->needs.keeps_state);
+        if (obstacle.hold && !obstacle.is_stuck && (may_pass || !deployment->is_on_trial))
+            return true;
+        if (deployment->needs.keeps_state && deployment->counts[PLAN_PARKING])
+            return true;
+    }
+    return false;
+}
+
 /* For a first replica that found no room. Unless an earlier claim was in its way, it could count on
- * every replica that will ever leave, but for those that are stuck. So it never fits, or its own
- * caller is stuck in a circle, or it must put out stuck replicas so as not to starve. */
+ * every replica that will ever leave, but for those that are stuck or held. So it never fits, or
+ * its own caller is stuck in a circle, or it must put out stuck replicas so as not to starve. */
 static struct plan_reason judge_failure(struct claims *claims, struct claim claim,
                                         struct plan_reason failure)
 {
@@ -437,11 +380,15 @@ static struct plan_reason judge_failure(struct claims *claims, struct claim clai
     bool is_final = is_unhindered && !claims->has_guesses &&
                     !(failure.lack == WHY_NO_HOST_MEMORY && claims->has_parking);
     bool may_return = failure.lack == WHY_NO_SEAT && room->silent_mask;
+    bool is_held_up = awaits_hold(claims);
 
     claim.takes_stuck = true;
     if (!claims->has_stuck || book_all(claims, claim, REACH_ALL).why) {
         uint64_t *since_ns = &claim.deployment->misfit_since_ns;
         bool has_waited = is_overdue || room->now_ns - claim.since_ns >= PLAN_MAX_WAIT_NS;
+        if (is_held_up)
+            *since_ns = 0;
+        is_final &= !is_held_up;
         if (is_final && *since_ns <= claim.since_ns)
             *since_ns = room->now_ns;
         if (is_final && has_waited && !may_return && room->now_ns - *since_ns >= MISFIT_MIN_NS)

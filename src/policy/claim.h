@@ -34,9 +34,6 @@ void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions);
 void claims_fini(struct claims *claims);
 
-/* What its next claim would be, as things stand. */
-enum claim_tier claim_tier(const struct plan_deployment *deployment);
-
 /* Returns whether the deployment is now assured of one more replica. One that has waited
  * `max_wait` in line for its first puts out even replicas that are waiting for calls. */
 bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier,

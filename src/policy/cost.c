@@ -29,7 +29,11 @@ uint64_t cost_wake_ns(const struct plan_deployment *deployment)
 /* An unmeasured park counts as free, so that it gets measured wherever it might pay. */
 bool cost_favours_parking(const struct plan_deployment *deployment)
 {
-    return deployment->plan->can_park && !deployment->cannot_park && deployment->gpu_bytes &&
+    if (!deployment->plan->can_park || deployment->cannot_park)
+        return false;
+    if (deployment->needs.keeps_state)
+        return deployment->needs.gpus;
+    return deployment->gpu_bytes &&
            deployment->park_ns + cost_wake_ns(deployment) < deployment->start_ns;
 }
 

@@ -7,8 +7,8 @@
 uint64_t cost_start_ns(const struct plan_deployment *deployment);
 uint64_t cost_wake_ns(const struct plan_deployment *deployment);
 
-/* Whether its replicas can be parked, and that is quicker than stopping and starting again; and
- * whether the host has the memory too. If not, it or another will have to load again. */
+/* Whether its replicas can be parked, and either keep state or are quicker to wake than to start;
+ * and whether the host has the memory too. If not, it or another will have to load again. */
 bool cost_favours_parking(const struct plan_deployment *deployment);
 bool cost_expects_parking(const struct plan_deployment *deployment);
 

@@ -61,9 +61,12 @@ void plan_remove_deployment(struct plan_deployment *deployment)
         remove_call(call);
     list_remove(&deployment->link);
     plan->deployment_count--;
-    LIST_EACH (other, &plan->deployments, struct plan_deployment, link)
+    LIST_EACH (other, &plan->deployments, struct plan_deployment, link) {
         if (other->wait.other == deployment)
             other->wait = (struct plan_reason){WHY_NOTHING};
+        if (other->obstacle.holder == deployment)
+            other->obstacle = (struct plan_obstacle){HOLD_NONE};
+    }
     demand_fini(&deployment->demand);
     free(deployment);
 }
@@ -150,8 +153,9 @@ uint64_t plan_image_bytes(const struct plan_replica *replica)
 
 uint64_t plan_host_bytes(const struct plan_replica *replica)
 {
-    return units_max(replica->host_bytes, replica->deployment->host_bytes) +
-           plan_image_bytes(replica);
+    uint64_t each_bytes = replica->footprint.is_unreserved ? 0 : replica->deployment->host_bytes;
+
+    return units_max(replica->host_bytes, each_bytes) + plan_image_bytes(replica);
 }
 
 bool plan_holds_seat(const struct plan_replica *replica)
@@ -186,7 +190,9 @@ uint32_t plan_pinned_count(const struct plan_deployment *deployment)
 
 static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
 {
-    return deployment->needs.gpu_bytes ? deployment->needs.gpu_bytes : deployment->gpu_bytes;
+    return deployment->needs.gpu_bytes
+               ? units_max(deployment->needs.gpu_bytes, deployment->overflow_gpu_bytes)
+               : deployment->gpu_bytes;
 }
 
 bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that)
@@ -372,10 +378,11 @@ struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64
 
 void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns)
 {
-    assert(replica->state != PLAN_STOPPING);
+    assert(replica->state != PLAN_STOPPING || (replica->may_reopen && state == PLAN_AWAKE));
     replica->deployment->counts[replica->state]--;
     replica->deployment->counts[state]++;
     replica->was_parked = replica->state == PLAN_PARKED && state == PLAN_STOPPING;
+    replica->may_reopen &= state == PLAN_STOPPING;
     replica->state = state;
     replica->since_ns = now_ns;
 }
@@ -399,7 +406,8 @@ void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t no
     plan_enter(replica, PLAN_AWAKE, now_ns);
     deployment->plan->come_ns += ((double)took_ns - deployment->plan->come_ns) / 10;
     deployment->backlog = deployment->demand.waiting;
-    replica->used_ns = now_ns;
+    replica->used_ns = replica->awake_ns = now_ns;
+    replica->patience_ns = 0;
     demand_note_needed(&deployment->demand, plan_present(deployment), now_ns);
 }
 
@@ -410,8 +418,32 @@ void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t n
     plan_enter(replica, PLAN_PARKED, now_ns);
 }
 
+/* It does not begin a new turn. */
+void plan_note_reopened(struct plan_replica *replica, uint64_t now_ns)
+{
+    if (replica->state == PLAN_WAKING)
+        replica->used_ns = replica->awake_ns = now_ns;
+    plan_enter(replica, PLAN_AWAKE, replica->awake_ns);
+}
+
+void plan_note_still_parked(struct plan_replica *replica, uint64_t now_ns)
+{
+    assert(replica->state == PLAN_WAKING);
+    plan_enter(replica, PLAN_PARKED, now_ns);
+}
+
+void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint64_t now_ns)
+{
+    assert(replica->state == PLAN_AWAKE);
+    plan_enter(replica, state, now_ns);
+    replica->may_reopen = true;
+    replica->is_surplus = false;
+    replica->leaves_at_work = replica->is_working && state == PLAN_PARKING;
+}
+
 void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns)
 {
+    replica->may_reopen = false;
     if (replica->state != PLAN_STOPPING)
         plan_enter(replica, PLAN_STOPPING, now_ns);
 }
@@ -482,8 +514,6 @@ bool plan_note_out_of_memory(struct plan_replica *replica)
     if (has_neighbours) {
         deployment->overflow_gpu_bytes = units_max(deployment->overflow_gpu_bytes, had + 1);
         deployment->gpu_bytes = units_max(deployment->gpu_bytes, had + 1);
-        if (deployment->needs.gpu_bytes)
-            deployment->needs.gpu_bytes = units_max(deployment->needs.gpu_bytes, had + 1);
     }
     return has_neighbours;
 }

@@ -8,12 +8,14 @@
  *   stop, from any of them ─▶ STOPPING ─▶ gone
  *
  * A replica holds its seat in every state but PARKED, and in STOPPING unless it was parked. Parking
- * and stopping begin by letting its requests finish. The plan owns its deployments and replicas. */
+ * and stopping begin by letting its requests finish, and until then may be called off; see hold.h.
+ * The plan owns its deployments and replicas. */
 #pragma once
 
 #include "base/list.h"
 #include "policy/backoff.h"
 #include "policy/demand.h"
+#include "policy/estimate.h"
 #include "policy/footprint.h"
 #include "policy/gain.h"
 
@@ -85,6 +87,10 @@ struct plan_replica {
     uint64_t oldest_ns;  /* When the oldest of those that it is running began. */
     uint64_t host_bytes; /* Its PSS, not counting device memory that was moved there. */
     struct footprint footprint;
+    bool is_streaming;           /* A reply has begun and not ended, or a WebSocket is open; */
+    uint64_t streaming_since_ns; /* the oldest, since then. */
+    bool is_working;             /* It was found at work with no request, */
+    uint64_t working_since_ns;   /* and has not been seen quiet since then. */
 
     struct plan_deployment *deployment;
     struct list link;
@@ -95,6 +101,17 @@ struct plan_replica {
     bool had_company;  /* It has shared a GPU since it started. */
     bool is_filler;    /* It came into room that stood empty for another's claim. */
     bool awaits_room;  /* For STARTING: its constructor may not run yet. See pressure.h. */
+
+    /* For PARKING and STOPPING. Clear `may_reopen` as you tell the replica. */
+    bool may_reopen;     /* It knows nothing yet, so the plan may call this off. */
+    bool is_surplus;     /* It leaves for no other deployment. */
+    bool leaves_at_work; /* Its work is not waited for. */
+    uint64_t awake_ns;   /* When it last started or woke. */
+
+    /* For hold.c. */
+    uint64_t patience_ns; /* 0 until it has grown. */
+    bool had_lasting_stream;
+    uint64_t lasting_since_ns;
 
     /* Within one plan. */
     enum plan_promise promise;
@@ -108,6 +125,7 @@ enum plan_why {
     WHY_FIRST_REQUEST,
     WHY_CALLED, /* By `other`. */
     WHY_MINIMUM,
+    WHY_PAUSED_WORK,
     WHY_BACKLOG,
     WHY_SUSTAINED,
     /* To park or stop: for the sake of `other`, */
@@ -124,6 +142,9 @@ enum plan_why {
     WHY_OVERFLOW,
     WHY_REPLACED,
     WHY_CLOSED,
+    /* To reopen. */
+    WHY_STREAMING,
+    WHY_AT_WORK,
     /* To wait. */
     WHY_LOADING,
     WHY_BACKING_OFF,
@@ -150,6 +171,22 @@ struct plan_reason {
     uint64_t parked_mask; /* For WHY_NO_SEAT: the GPUs that it is in line to wake on. */
 };
 
+/* Why a replica could not make way. See hold.h. */
+enum plan_hold {
+    HOLD_NONE,
+    HOLD_STREAM,
+    HOLD_HOST_MEMORY, /* It must be kept, and the room in question is on the host. */
+    HOLD_UNPARKABLE,  /* It must be kept, and the driver cannot park it; */
+    HOLD_NO_IMAGE,    /* or the host has no room to. */
+};
+
+/* A holder whose room a claim would have considered, but for its hold. */
+struct plan_obstacle {
+    enum plan_hold hold;
+    const struct plan_deployment *holder;
+    bool is_stuck; /* It could not have left anyway. */
+};
+
 /* One deployment calls another. */
 struct plan_call {
     struct plan_deployment *caller, *callee;
@@ -165,8 +202,9 @@ struct plan_deployment {
     bool is_outgoing; /* An update replaces it, and may have its room first. */
     bool is_vacating; /* It is to have no replica for a while. */
     bool is_held; /* It claims no room. The plan sets this too, when it makes way for an update. */
-    bool cannot_park;  /* Parking or waking it has failed. */
-    uint64_t gpu_hint; /* A mask: where its first replica would start soonest. */
+    bool cannot_park;            /* Parking or waking it has failed. */
+    uint64_t park_not_before_ns; /* After a failure that may pass. */
+    uint64_t gpu_hint;           /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
 
     struct plan *plan;
@@ -180,7 +218,8 @@ struct plan_deployment {
     /* Measurements, each 0 until it is known. */
     bool is_measured;
     bool is_warm;                   /* Yours: a replica has been measured after real work. */
-    uint64_t gpu_bytes, host_bytes; /* High-water marks, for one more replica. */
+    uint64_t gpu_bytes, host_bytes; /* For one more replica. */
+    struct estimate estimate;       /* Yours: it lets those two fall again. */
     uint64_t loading_extra_bytes;   /* Yours: what a constructor takes beyond what it keeps. */
     /* A constructor has run out with this much to itself. It counts until a replica has loaded and
      * the deployment is measured. */
@@ -199,8 +238,10 @@ struct plan_deployment {
     uint32_t backlog; /* Of the requests that waited for its newest replica, those not yet ended. */
     uint64_t next_shrink_ns;
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
-    bool is_watched;         /* Plans are coming anyway for the sake of its requests. */
-    bool is_next_out;        /* A claim can have its room as soon as it runs out of requests. */
+    struct plan_obstacle obstacle; /* What is behind that, if anything. */
+    bool has_paused_work;          /* A replica was parked while it was at work. */
+    bool is_watched;               /* Plans are coming anyway for the sake of its requests. */
+    bool is_next_out; /* A claim can have its room as soon as it runs out of requests. */
     uint64_t told_waits, told_since_ns;
 
     /* Within one plan. */
@@ -215,6 +256,7 @@ struct plan {
     struct plan_gpu gpus[PLAN_GPUS_MAX];
     unsigned gpu_count;
     bool can_park;
+    char parking_obstacle[200]; /* Why not, in words; empty while that is not yet known. */
     double cores;
     uint64_t host_budget_bytes;
     uint64_t host_overhead_bytes; /* What is not for replicas to have. */
@@ -263,6 +305,16 @@ void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes,
 /* It has started or woken, or been parked, which took `took_ns` not counting any draining. */
 void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
+
+/* It is awake again: its park or stop was called off or failed, or it has woken without saying so.
+ */
+void plan_note_reopened(struct plan_replica *replica, uint64_t now_ns);
+
+/* It found no room to wake in, and is unharmed. */
+void plan_note_still_parked(struct plan_replica *replica, uint64_t now_ns);
+
+/* An awake replica is to be parked or stopped, unless that is called off. */
+void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
 
 /* It is going although no plan said so: it has died, is unhealthy, or failed to park or wake. */
 void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns);

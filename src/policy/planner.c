@@ -1,8 +1,10 @@
 #include "policy/planner.h"
 
 #include "base/alloc.h"
-#include "policy/claim.h"
+#include "policy/bar.h"
 #include "policy/cost.h"
+#include "policy/hold.h"
+#include "policy/reason.h"
 #include "policy/release.h"
 
 #include <stdlib.h>
@@ -47,7 +49,7 @@ struct claimant {
 
 static struct claimant claimant_for(struct plan_deployment *deployment, uint32_t position)
 {
-    struct claimant claimant = {deployment, 0, claim_tier(deployment), position};
+    struct claimant claimant = {deployment, 0, bar_tier(deployment), position};
 
     switch (claimant.tier) {
     case CLAIM_STARVED:
@@ -99,7 +101,7 @@ static void hear_claims(struct claims *claims)
     /* Whoever is in line may be waiting for a replica that cannot leave until these have answered.
      */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (claim_tier(deployment) == CLAIM_STARVED && plan_holds_up_leaver(deployment))
+        if (bar_tier(deployment) == CLAIM_STARVED && plan_holds_up_leaver(deployment))
             claim_make(claims, deployment, CLAIM_STARVED, true);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         line[count] = claimant_for(deployment, count);
@@ -113,7 +115,7 @@ static void hear_claims(struct claims *claims)
         bool is_ahead = line->tier == CLAIM_GROWTH && !(line->order & SECOND_ROUND);
 
         /* An earlier claim may have taken from it, or claimed for it as a callee. */
-        if (claim_tier(deployment) != line->tier ||
+        if (bar_tier(deployment) != line->tier ||
             claim_make(claims, deployment, line->tier, is_ahead))
             *line = claimant_for(deployment, line->position);
         else if (is_ahead)
@@ -153,6 +155,8 @@ static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
                       struct plan_actions *actions)
 {
     enum plan_why why = deployment->wait.why;
+    /* The same wait is news again once a hold is behind it. */
+    unsigned kind = reason_names_hold(deployment, deployment->wait) ? WHY_CIRCLE + 1 : why;
 
     if (now_ns - deployment->told_since_ns > RETELL_NS) {
         deployment->told_waits = 0;
@@ -162,12 +166,12 @@ static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
         plan_actions_add(actions,
                          (struct plan_action){PLAN_REFUSE, deployment, NULL, deployment->wait});
     /* A wait that keeps no request waiting can last for days, and is told once. */
-    if (!plan_has_requests(deployment) && deployment->told_waits >> why & 1)
+    if (!plan_has_requests(deployment) && deployment->told_waits >> kind & 1)
         deployment->told_since_ns = now_ns;
-    if (!(deployment->told_waits >> why & 1) && why != WHY_LOADING)
+    if (!(deployment->told_waits >> kind & 1) && why != WHY_LOADING)
         plan_actions_add(actions,
                          (struct plan_action){PLAN_WAIT, deployment, NULL, deployment->wait});
-    deployment->told_waits |= 1ULL << why;
+    deployment->told_waits |= 1ULL << kind;
 }
 
 static uint64_t tick_ns(const struct plan_deployment *deployment)
@@ -209,6 +213,7 @@ void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *action
 
     actions->count = 0;
     actions->again_ns = NEVER;
+    hold_prepare(plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         prepare(deployment, now_ns, actions);
 
@@ -218,6 +223,8 @@ void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *action
     claims_fini(&claims);
 
     reprieve_circles(plan);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        hold_review(deployment, now_ns, actions);
     bool is_room_final = !plan_is_anyone_starting(plan); /* No guess is left to be measured. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         conclude(deployment, is_room_final, now_ns, actions);

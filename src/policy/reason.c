@@ -7,6 +7,7 @@ enum { GPUS_NAMED_MAX = 8, HOLDERS_NAMED_MAX = 4 };
 /* The reasons that are the same words every time, around the name of `other` if there are two. */
 static const char *const phrases[WHY_CIRCLE + 1][2] = {
     [WHY_CALLED] = {"", " calls it"},
+    [WHY_PAUSED_WORK] = {"it was parked while it was at work"},
     [WHY_ABOVE_SHARE] = {"it holds more than its fair share, and ", " needs the room"},
     [WHY_LENT] = {"it lends the room to ", ", which has none"},
     [WHY_TURN_OVER] = {"its turn is over, and ", " is waiting"},
@@ -17,6 +18,8 @@ static const char *const phrases[WHY_CIRCLE + 1][2] = {
     [WHY_OVERFLOW] = {"a replica there ran out of GPU memory"},
     [WHY_REPLACED] = {"one is starting where there is room, in place of this one"},
     [WHY_CLOSED] = {"it will have no more requests"},
+    [WHY_STREAMING] = {"a stream or WebSocket is still open, and is not cut"},
+    [WHY_AT_WORK] = {"it is still at work, although it has no request"},
     [WHY_BACKING_OFF] = {"waits a moment before it starts a replica, since the last failed"},
     [WHY_MAKING_WAY] = {"waits for ", " to make way"},
     [WHY_AWAITING_TURN] = {"waits for its turn: ", " is having its own"},
@@ -160,6 +163,53 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
                           units_seconds(deployment->start_ns));
 }
 
+static struct plan_obstacle obstacle_behind(const struct plan_deployment *deployment,
+                                            struct plan_reason reason)
+{
+    bool is_for_callee =
+        reason.other && (reason.why == WHY_AWAITING_CALLEE || reason.why == WHY_NEVER_FITS);
+    return is_for_callee ? reason.other->obstacle : deployment->obstacle;
+}
+
+bool reason_names_hold(const struct plan_deployment *deployment, struct plan_reason reason)
+{
+    struct plan_obstacle obstacle = obstacle_behind(deployment, reason);
+    const struct plan *plan = deployment->plan;
+
+    if (!obstacle.hold || !(plan_awaits_room(reason.why) || reason.why == WHY_NEVER_FITS))
+        return false;
+    if (obstacle.hold == HOLD_UNPARKABLE && !plan->can_park && !*plan->parking_obstacle)
+        return false;
+    /* A fixed count would lend nothing to a deployment that has a replica, evictable or not. */
+    return obstacle.hold == HOLD_STREAM || !plan_present(deployment) || reason.other ||
+           obstacle.holder->counts[PLAN_PARKED];
+}
+
+static void add_hold(struct buffer *text, struct plan_obstacle obstacle)
+{
+    const struct plan_deployment *holder = obstacle.holder;
+
+    if (obstacle.hold == HOLD_STREAM) {
+        buffer_add_format(text,
+                          ". %s has a stream or WebSocket open, which is not cut for another "
+                          "deployment. Set its drain_timeout_s to allow that",
+                          holder->name);
+        return;
+    }
+    buffer_add_format(text, ". %s %s, so it is not stopped for another deployment", holder->name,
+                      holder->needs.keeps_state ? "may hold state"
+                                                : "is still at work after its reply");
+    if (obstacle.hold == HOLD_NO_IMAGE)
+        buffer_add_format(text, ", and the host has no room for the %s that parking it takes",
+                          units_show_bytes(plan_parked_bytes(holder)).text);
+    else if (obstacle.hold == HOLD_UNPARKABLE)
+        buffer_add_format(text, ", and it cannot be parked: %s",
+                          holder->plan->can_park ? "the last try failed"
+                                                 : holder->plan->parking_obstacle);
+    if (holder->needs.keeps_state)
+        buffer_add_format(text, ". Set `evictable: true` for it in hotdesk.yaml to allow the stop");
+}
+
 char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reason reason)
 {
     struct buffer text = {0};
@@ -198,6 +248,8 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
     default:
         add_phrase(&text, reason.why, reason.other == deployment ? NULL : reason.other);
     }
+    if (reason_names_hold(deployment, reason))
+        add_hold(&text, obstacle_behind(deployment, reason));
     return finish(&text);
 }
 
@@ -242,7 +294,8 @@ char *reason_for_action(const struct plan_action *action, uint64_t now_ns)
     static const char *const verbs[] = {[PLAN_START] = "starts",
                                         [PLAN_WAKE] = "wakes",
                                         [PLAN_PARK] = "parks",
-                                        [PLAN_STOP] = "stops"};
+                                        [PLAN_STOP] = "stops",
+                                        [PLAN_REOPEN] = "reopens"};
     struct buffer text = {0};
 
     if (!action->replica)

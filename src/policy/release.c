@@ -1,9 +1,11 @@
 #include "policy/release.h"
 
 #include "policy/cost.h"
+#include "policy/hold.h"
 #include "policy/planner.h"
 #include "policy/pressure.h"
 
+#include <float.h>
 #include <math.h>
 
 /* For a replica that is no longer needed, and cannot go yet. */
@@ -15,7 +17,15 @@
 static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason,
                   uint64_t now_ns, struct plan_actions *actions)
 {
-    plan_enter(replica, verb == PLAN_PARK ? PLAN_PARKING : PLAN_STOPPING, now_ns);
+    enum plan_state state = verb == PLAN_PARK ? PLAN_PARKING : PLAN_STOPPING;
+
+    if (verb == PLAN_STOP && (reason.why == WHY_CLOSED || reason.why == WHY_UPDATED))
+        plan_note_stopping(replica, now_ns);
+    else if (replica->state == PLAN_AWAKE)
+        plan_begin_drain(replica, state, now_ns);
+    else
+        plan_enter(replica, state, now_ns);
+    replica->is_surplus = reason.why == WHY_UNNEEDED;
     plan_actions_add(actions, (struct plan_action){verb, replica->deployment, replica, reason});
 }
 
@@ -25,6 +35,7 @@ static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns
     const struct scaling *scaling = &replica->deployment->needs.scaling;
 
     return replica->state == PLAN_AWAKE && cost_favours_parking(replica->deployment) &&
+           hold_can_park(replica->deployment, now_ns) &&
            (plan_present(replica->deployment) <= scaling->min_replicas ||
             now_ns < units_after(replica->used_ns, scaling->parked_ns));
 }
@@ -37,6 +48,7 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
         if (replica->state == state && !(state == PLAN_PARKED && replica->promise) &&
+            !replica->is_working &&
             (!least || replica->running < least->running ||
              (replica->running == least->running && replica->used_ns < least->used_ns)))
             least = replica;
@@ -101,11 +113,13 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);
-        if (deployment->is_closed && replica->state != PLAN_STOPPING)
+        bool expires =
+            replica->state == PLAN_PARKED && !awaits_return && !hold_must_be_kept(replica);
+        if (deployment->is_closed && (replica->state != PLAN_STOPPING || replica->may_reopen))
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED}, now_ns, actions);
-        else if (replica->state == PLAN_PARKED && !awaits_return && expires_ns <= now_ns)
+        else if (expires && expires_ns <= now_ns)
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_PARKED_TOO_LONG}, now_ns, actions);
-        else if (replica->state == PLAN_PARKED && !awaits_return)
+        else if (expires)
             plan_actions_again(actions, expires_ns);
     }
     shrink(deployment, now_ns, actions);
@@ -141,7 +155,7 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
     const struct room_pool *host = &room->host;
 
     for (;;) {
-        int64_t spare = host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
+        int64_t spare = room_spare_host_bytes(room);
         struct plan_replica *least = NULL;
         double least_ns = worth_ns;
 
@@ -149,7 +163,7 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
             return true;
         for (size_t i = 0; i < host->going_count; i++) {
             struct plan_replica *replica = host->holders[i];
-            if (replica->state != PLAN_PARKED || replica->promise)
+            if (!room_may_drop(replica))
                 continue;
             double its_ns = yield_parked_worth_ns(replica, room->now_ns);
             spare += its_ns < worth_ns ? room_held(host, replica).bytes : 0;
@@ -164,23 +178,42 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
 
 /* ---- Victims ---- */
 
-/* For one that is awake or starting. It is parked if that is quicker, and the host can spare the
- * memory. */
+/* Promises its seat, and takes the host memory to park it. Returns whether it is to be parked:
+ * because it must be kept, or because that is quicker. */
+static bool prepare_to_park(struct room *room, struct plan_replica *replica,
+                            struct plan_actions *actions)
+{
+    struct room_amount image = {0, (int64_t)plan_parked_bytes(replica->deployment)};
+    double worth_ns = yield_parked_worth_ns(replica, room->now_ns) / DISPLACING;
+
+    room_promise(room, replica, PROMISE_SEAT);
+    if (hold_must_be_kept(replica))
+        return hold_can_park(replica->deployment, room->now_ns) &&
+               free_host_memory(room, 0, DBL_MAX, actions);
+    if (!is_worth_parking(replica, room->now_ns) ||
+        !free_host_memory(room, image.bytes, worth_ns, actions))
+        return false;
+    room_add(&room->host.now, image, -1);
+    room_add(&room->host.later, image, -1);
+    return true;
+}
+
+/* For one that is awake or starting. If its hold keeps it where it is, it is promised to stay. */
 static void evict(struct room *room, struct plan_replica *replica, struct plan_reason reason,
                   struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
-    struct room_amount image = {0, (int64_t)plan_parked_bytes(deployment)};
-    double worth_ns = yield_parked_worth_ns(replica, room->now_ns) / DISPLACING;
+    bool may_stop = replica->promise == PROMISE_ALL || !hold_forbids_stop(replica, room->now_ns);
+    /* A park would wait for a lasting stream, and an old version has no later turn to work in. */
+    bool may_park = !hold_has_lasting_stream(replica, room->now_ns) &&
+                    !(replica->is_working && reason.why == WHY_UPDATED);
+    bool parks = may_park && prepare_to_park(room, replica, actions);
 
-    room_promise(room, replica, PROMISE_SEAT);
-    bool parks = is_worth_parking(replica, room->now_ns) &&
-                 free_host_memory(room, image.bytes, worth_ns, actions);
-    room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
-    if (parks) {
-        room_add(&room->host.now, image, -1);
-        room_add(&room->host.later, image, -1);
+    if (!parks && !may_stop) {
+        room_promise(room, replica, PROMISE_STAYS);
+        return;
     }
+    room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
     leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
     deployment->assured--;
     deployment->is_held |= reason.why == WHY_UPDATED;

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "policy/cost.h"
+#include "policy/hold.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -130,7 +131,13 @@ void room_promise(struct room *room, struct plan_replica *replica, enum plan_pro
     struct plan_deployment *holder = replica->deployment;
     int seats = (promise >= PROMISE_SEAT) - (replica->promise >= PROMISE_SEAT);
     int memory = (promise == PROMISE_ALL) - (replica->promise == PROMISE_ALL);
+    int images = (promise == PROMISE_SEAT) - (replica->promise == PROMISE_SEAT);
 
+    if (replica->state == PLAN_AWAKE && hold_must_be_kept(replica)) {
+        struct room_amount image = {0, (int64_t)plan_parked_bytes(holder)};
+        room_add(&room->host.now, image, -images);
+        room_add(&room->host.later, image, -images);
+    }
     replica->promise = promise;
     holder->staying -= (uint32_t)(seats * plan_is_present(replica));
     holder->staying_awake -= (uint32_t)(seats * (replica->state == PLAN_AWAKE));
@@ -142,13 +149,70 @@ void room_promise(struct room *room, struct plan_replica *replica, enum plan_pro
         room_add(&room->host.later, room_held(&room->host, replica), memory);
 }
 
+int64_t room_spare_host_bytes(const struct room *room)
+{
+    const struct room_pool *host = &room->host;
+    return host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
+}
+
+bool room_may_drop(const struct plan_replica *replica)
+{
+    return replica->state == PLAN_PARKED && !replica->promise && !hold_must_be_kept(replica);
+}
+
 /* ---- Searching ---- */
+
+/* Whether the host has room to park it, if other parked replicas are dropped. */
+static bool has_room_to_park(const struct room *room, const struct claim *claim,
+                             const struct plan_replica *replica)
+{
+    const struct room_pool *host = &room->host;
+    int64_t bytes = (int64_t)(plan_parked_bytes(replica->deployment) - plan_image_bytes(replica));
+    int64_t spare = room_spare_host_bytes(room);
+
+    for (size_t i = 0; i < host->going_count && spare < bytes; i++)
+        if (room_may_drop(host->holders[i]) && host->holders[i]->deployment->mark != claim->family)
+            spare += room_held(host, host->holders[i]).bytes;
+    return spare >= bytes;
+}
+
+static enum plan_hold find_hold(const struct room *room, const struct room_pool *pool,
+                                const struct claim *claim, const struct plan_replica *replica)
+{
+    if (claim_replaces(claim, replica))
+        return HOLD_NONE;
+    if (hold_has_lasting_stream(replica, room->now_ns))
+        return HOLD_STREAM;
+    if (!hold_must_be_kept(replica) || (pool->gpu && replica->state == PLAN_PARKING))
+        return HOLD_NONE;
+    if (!pool->gpu)
+        return HOLD_HOST_MEMORY;
+    if (!hold_can_park(replica->deployment, room->now_ns))
+        return HOLD_UNPARKABLE;
+    return has_room_to_park(room, claim, replica) ? HOLD_NONE : HOLD_NO_IMAGE;
+}
+
+/* One that is not stuck is the better explanation, since waiting for it may help. */
+static void note_obstacle(const struct claim *claim, const struct plan_replica *replica,
+                          enum plan_hold hold)
+{
+    struct plan_obstacle *obstacle = &claim->deployment->obstacle;
+
+    if (yield_is_family(replica, claim))
+        return;
+    if (!obstacle->hold || !yield_is_stuck(replica))
+        *obstacle = (struct plan_obstacle){hold, replica->deployment, yield_is_stuck(replica)};
+}
 
 static struct room_victim judge(struct room *room, const struct room_pool *pool,
                                 const struct claim *claim, struct plan_replica *replica)
 {
-    struct yield yield = yield_judge(replica, claim, !pool->gpu, room->now_ns);
+    enum plan_hold hold = find_hold(room, pool, claim, replica);
+    struct yield yield =
+        hold ? (struct yield){YIELD_NEVER} : yield_judge(replica, claim, !pool->gpu, room->now_ns);
 
+    if (hold)
+        note_obstacle(claim, replica, hold);
     room->effort++;
     return (struct room_victim){replica, yield, yield_order(yield, claim)};
 }
@@ -179,8 +243,9 @@ static void promise_cheapest(struct room *room, const struct room_pool *pool,
         *best = *top;
         *top++ = victim;
         room->victim_count++;
-        room_promise(room, victim.replica,
-                     victim.replica->state == PLAN_PARKING ? PROMISE_SEAT : PROMISE_ALL);
+        bool parks = victim.replica->state == PLAN_PARKING ||
+                     (hold_must_be_kept(victim.replica) && !claim_replaces(claim, victim.replica));
+        room_promise(room, victim.replica, parks ? PROMISE_SEAT : PROMISE_ALL);
     }
 }
 

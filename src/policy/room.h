@@ -89,8 +89,16 @@ static inline struct room_pool *room_next_gpu(struct room *room, uint64_t *mask)
     return &room->gpus[index];
 }
 
-/* Makes a promise, changes it, or takes it back. Do so before the replica's state changes. */
+/* Makes a promise, changes it, or takes it back. Do so before the replica's state changes. The seat
+ * of an awake replica that must be kept can be had only by parking it, so PROMISE_SEAT also takes
+ * the host memory for that. */
 void room_promise(struct room *room, struct plan_replica *replica, enum plan_promise promise);
+
+/* What is free both now and later. */
+int64_t room_spare_host_bytes(const struct room *room);
+
+/* Whether it is parked, and may be stopped for its host memory. */
+bool room_may_drop(const struct plan_replica *replica);
 
 /* Finds the cheapest way to free `need` in the pool, and promises those victims. Returns what their
  * yields come to; or YIELD_NEVER, having promised none. */

@@ -182,7 +182,14 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
         if (!is_last || !plan_busy_caller(holder, BUSY_ON_A_SEAT))
             return leaves_now(replica, WHY_UPDATED, now_ns);
     }
-    if (!replica->running && !holder->demand.waiting &&
+    if (replica->is_working) {
+        uint64_t due_ns = units_after(replica->working_since_ns, holder->plan->max_wait_ns);
+        if (claim->tier != CLAIM_STARVED)
+            return never;
+        if (now_ns < due_ns)
+            return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
+    }
+    if (!replica->running && !replica->is_working && !holder->demand.waiting &&
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
         now_ns >= replica->used_ns + grace_ns(holder, claim))
         return leaves_now(replica, is_lent ? WHY_LENT : WHY_IDLE, now_ns);
@@ -215,15 +222,24 @@ static struct yield judge_coming(const struct plan_replica *replica, const struc
     return leaves_later(replica, WHY_NOTHING, turn_ns + cost_leave_ns(holder), now_ns);
 }
 
+bool yield_is_family(const struct plan_replica *replica, const struct claim *claim)
+{
+    const struct plan_deployment *holder = replica->deployment;
+
+    return holder == claim->deployment ||
+           (holder->mark == claim->family && count_alike(replica) <= 1);
+}
+
 static bool is_protected(const struct plan_replica *replica, const struct claim *claim)
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    if (holder == claim->deployment || (holder->mark == claim->family && count_alike(replica) <= 1))
+    if (yield_is_family(replica, claim))
         return true;
     const struct plan_needs *needs = &claim->deployment->needs;
     bool may_borrow =
         claim->tier == CLAIM_STARVED ||
+        (claim->tier == CLAIM_MINIMUM && claim->deployment->has_paused_work) ||
         (needs->is_pinned && claim->deployment->assured < needs->scaling.min_replicas);
     return holder->staying <= plan_minimum(holder) && !may_borrow;
 }
@@ -246,7 +262,7 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
                          bool for_host, uint64_t now_ns)
 {
     bool is_update = claim->deployment->is_on_trial;
-    bool is_replaced = is_update && replica->deployment->is_outgoing;
+    bool is_replaced = claim_replaces(claim, replica);
 
     if (replica->promise || (!claim->takes_stuck && yield_is_stuck(replica)) ||
         (plan_is_present(replica) ? is_protected(replica, claim)

@@ -29,6 +29,12 @@ static inline bool claim_is_overdue(const struct claim *claim, uint64_t now_ns)
     return now_ns >= units_after(claim->since_ns, claim->deployment->plan->max_wait_ns);
 }
 
+/* Whether it is an update's claim, and the replica is of a version that the update replaces. */
+static inline bool claim_replaces(const struct claim *claim, const struct plan_replica *replica)
+{
+    return claim->deployment->is_on_trial && replica->deployment->is_outgoing;
+}
+
 /* What it takes to have some room. Each involves more than the one before. */
 enum yield_kind {
     YIELD_FREE,
@@ -63,6 +69,9 @@ double yield_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns
 /* Until when a holder that is in use, and woke at `began_ns`, may keep the claim waiting. */
 uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                             const struct claim *claim);
+
+/* Whether it is the claimant's own, or the last of a deployment that the claimant needs. */
+bool yield_is_family(const struct plan_replica *replica, const struct claim *claim);
 
 /* Whether it cannot leave until some deployment that has no replica gets one. */
 bool yield_is_stuck(const struct plan_replica *replica);

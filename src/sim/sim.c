@@ -1,6 +1,7 @@
 #include "sim/sim.h"
 
 #include "base/alloc.h"
+#include "policy/hold.h"
 #include "policy/wake.h"
 
 #include <assert.h>
@@ -63,6 +64,7 @@ static void leave_if_drained(struct sim_replica *replica)
 
     if (replica->planned->running)
         return;
+    replica->planned->may_reopen = false;
     if (replica->planned->state == PLAN_PARKING) {
         hold(replica, replica->holds | SIM_ON_HOST);
         begin_change(replica, model->park_ns);
@@ -264,6 +266,28 @@ static void end_load(struct sim_replica *replica)
     give_up(replica);
 }
 
+/* A replica that must be kept survives a failed park, and waits for room to wake in. */
+static void fail_change(struct sim_replica *replica)
+{
+    struct plan_replica *planned = replica->planned;
+    uint64_t now_ns = replica->deployment->sim->now_ns;
+    bool is_kept = hold_must_be_kept(planned);
+
+    if (is_kept && !(replica->holds & SIM_ON_DEVICE)) {
+        hold(replica, SIM_PROCESS | SIM_ON_HOST);
+        plan_note_still_parked(planned, now_ns);
+        return;
+    }
+    planned->deployment->cannot_park = true;
+    if (is_kept && planned->state == PLAN_PARKING) {
+        hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+        plan_note_reopened(planned, now_ns);
+        dispatch(replica->deployment);
+    } else {
+        give_up(replica);
+    }
+}
+
 static void on_changed(struct agenda_event *event)
 {
     struct sim_replica *replica = CONTAINER_OF(event, struct sim_replica, changed);
@@ -274,8 +298,7 @@ static void on_changed(struct agenda_event *event)
     if (planned->state == PLAN_STARTING) {
         end_load(replica);
     } else if (replica->is_doomed) {
-        planned->deployment->cannot_park = true;
-        give_up(replica);
+        fail_change(replica);
     } else if (planned->state == PLAN_WAKING) {
         become_awake(replica);
     } else if (planned->state == PLAN_PARKING) {
@@ -313,7 +336,7 @@ static void move_replica(const struct plan_action *action)
         start_replica(action->deployment->owner, action->replica);
     else if (action->verb == PLAN_WAKE)
         begin_wake(action->replica->owner);
-    else
+    else if (action->verb != PLAN_REOPEN)
         leave_if_drained(action->replica->owner);
 }
 
@@ -327,16 +350,23 @@ static void refuse_waiting(struct sim_deployment *deployment)
 
 static void bring_up_to_date(const struct sim_deployment *deployment)
 {
-    if (deployment->running)
-        LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
-            const struct sim_replica *real = replica->owner;
-            const struct sim_request *oldest =
-                LIST_FIRST(&real->requests, struct sim_request, link);
-            if (oldest) {
-                replica->used_ns = deployment->sim->now_ns;
-                replica->oldest_ns = oldest->started_ns;
+    LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
+        const struct sim_replica *real = replica->owner;
+        const struct sim_request *oldest = LIST_FIRST(&real->requests, struct sim_request, link);
+
+        if (oldest)
+            replica->oldest_ns = oldest->started_ns;
+        if (oldest || (replica->is_working && replica->state == PLAN_AWAKE))
+            replica->used_ns = deployment->sim->now_ns;
+        replica->is_streaming = false;
+        LIST_EACH (request, &real->requests, struct sim_request, link) {
+            if (request->is_stream) {
+                replica->is_streaming = true;
+                replica->streaming_since_ns = request->started_ns;
+                break;
             }
         }
+    }
 }
 
 static void run_planner(struct sim *sim)
@@ -362,9 +392,14 @@ static void run_planner(struct sim *sim)
         if (actions->items[i].replica)
             move_replica(&actions->items[i]);
     /* These come last because they end callers' requests, on replicas that must be up to date. */
-    for (size_t i = 0; i < actions->count; i++)
-        if (actions->items[i].verb == PLAN_REFUSE)
+    for (size_t i = 0; i < actions->count; i++) {
+        if (actions->items[i].verb == PLAN_REFUSE) {
             refuse_waiting(actions->items[i].deployment->owner);
+        } else if (actions->items[i].verb == PLAN_REOPEN) {
+            dispatch(actions->items[i].deployment->owner);
+            sim->must_plan = true;
+        }
+    }
 }
 
 static void end_step(struct sim *sim)
@@ -457,6 +492,20 @@ void sim_submit(struct sim_deployment *deployment, uint64_t run_ns)
     enqueue(deployment, run_ns);
     dispatch(deployment);
     end_step(deployment->sim);
+}
+
+void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns)
+{
+    enqueue(deployment, run_ns)->is_stream = true;
+    dispatch(deployment);
+    end_step(deployment->sim);
+}
+
+void sim_set_working(struct sim_replica *replica, bool is_working)
+{
+    replica->planned->is_working = is_working;
+    replica->planned->working_since_ns = replica->deployment->sim->now_ns;
+    sim_replan(replica->deployment->sim);
 }
 
 void sim_crash(struct sim_replica *replica)

@@ -61,6 +61,7 @@ struct sim_request {
     struct sim_replica *replica; /* NULL while it waits. */
     struct list link;
     uint64_t arrived_ns, started_ns, run_ns;
+    bool is_stream; /* Its reply begins as it starts. */
     struct agenda_event ran;
 
     unsigned calls_made;
@@ -117,8 +118,12 @@ void sim_run_until(struct sim *sim, uint64_t until_ns);
 
 /* Each of these is a step. */
 void sim_submit(struct sim_deployment *deployment, uint64_t run_ns);
+void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns);
 void sim_crash(struct sim_replica *replica);
 void sim_replan(struct sim *sim);
+
+/* It begins or ends work of its own, which the planner learns at once. */
+void sim_set_working(struct sim_replica *replica, bool is_working);
 
 /* An awake replica runs out of GPU memory, and carries on. */
 void sim_overflow(struct sim_replica *replica);

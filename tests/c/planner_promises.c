@@ -224,6 +224,12 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
                 "only what can be parked is");
         check_host(sim, deployment);
     }
+    if (action->verb == PLAN_STOP && why != WHY_CLOSED && !deployment->is_outgoing) {
+        require(!deployment->needs.keeps_state || why == WHY_UNNEEDED ||
+                    !(real->holds & (SIM_ON_DEVICE | SIM_ON_HOST)),
+                deployment, "a replica that keeps state is never stopped for another");
+        require(!action->replica->is_working, deployment, "a replica at work is not stopped");
+    }
     if (action->replica->was_parked || why == WHY_CLOSED)
         return;
     if (present < deployment->needs.scaling.min_replicas) {
@@ -248,6 +254,7 @@ static void check_reason(const struct plan_action *action)
         [PLAN_WAKE] = {WHY_FIRST_REQUEST, WHY_SUSTAINED},
         [PLAN_PARK] = {WHY_IDLE, WHY_OVERFLOW},
         [PLAN_STOP] = {WHY_IDLE, WHY_CLOSED},
+        [PLAN_REOPEN] = {WHY_STREAMING, WHY_AT_WORK},
         [PLAN_WAIT] = {WHY_LOADING, WHY_CIRCLE},
         [PLAN_REFUSE] = {WHY_NEVER_FITS, WHY_CIRCLE},
     };
@@ -276,6 +283,9 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
                     "a replica has one action in a plan");
         if (action->verb == PLAN_START || action->verb == PLAN_WAKE)
             check_coming(sim, action);
+        else if (action->verb == PLAN_REOPEN)
+            require(plan_kept(action->deployment) <= action->deployment->needs.scaling.max_replicas,
+                    action->deployment, "at most max_replicas");
         else
             check_going(sim, action);
     }
@@ -292,6 +302,19 @@ static bool has_busy_caller(const struct plan_deployment *callee)
     return false;
 }
 
+/* Whether it is sure that the replica may leave: by being stopped, or by a park that cannot fail.
+ */
+static bool may_leave(const struct plan_replica *replica)
+{
+    const struct plan_deployment *holder = replica->deployment;
+    const struct sim *sim = truth(holder)->sim;
+
+    if (replica->is_working)
+        return false;
+    return !holder->needs.keeps_state ||
+           (sim->plan.can_park && !holder->cannot_park && sim->plan.host_budget_bytes > GIB(256));
+}
+
 /* Whether `busy` could have the seat of an idle replica for the asking. */
 static bool could_replace(const struct plan_deployment *busy, const struct plan_replica *idle)
 {
@@ -304,7 +327,8 @@ static bool could_replace(const struct plan_deployment *busy, const struct plan_
     for (unsigned i = 0; i < sim->plan.gpu_count; i++)
         if (sits_on(idle, i) && sim->plan.gpus[i].is_silent)
             return false;
-    if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder))
+    if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder) ||
+        !may_leave(idle))
         return false;
     EACH_DEPLOYMENT(deployment, sim)
     EACH_REPLICA (other, deployment)
@@ -402,6 +426,7 @@ static void check_line(struct promises *promises)
     {
         uint64_t *since_ns = &record_of(deployment)->starved_since_ns;
         bool is_starved = truth(deployment)->waiting && !plan_present(deployment);
+        is_excused |= is_starved && deployment->obstacle.hold;
         *since_ns = is_starved ? units_min(*since_ns, sim->now_ns) : NEVER;
         if (is_starved && deployment->backoff.not_before_ns <= sim->now_ns &&
             (!first || *since_ns < record_of(first->planned)->starved_since_ns))
@@ -460,6 +485,7 @@ void promises_init(struct promises *promises)
     *promises = (struct promises){0};
     sim_init(&promises->sim,
              (struct sim_hooks){.on_plan = on_plan, .on_end = on_end, .on_step = on_step});
+    strcpy(promises->sim.plan.parking_obstacle, "the driver has no checkpoints");
     for (size_t i = 0; i < PROMISES_DEPLOYMENTS_MAX; i++)
         promises->records[i] = (struct promises_record){NEVER, NEVER};
 }

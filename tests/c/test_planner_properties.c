@@ -7,14 +7,17 @@
 
 #include "base/alloc.h"
 #include "policy/fit.h"
+#include "policy/reason.h"
 #include "sim/random.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define STORM_NS SECONDS(150)
 #define RUN_MAX_NS SECONDS(3)
+#define STREAM_MAX_NS SECONDS(25)
 #define PATIENCE_NS SECONDS(120) /* With no request ending. */
 #define HANG_NS SECONDS(20)      /* Until the driver's helper is given up on. */
 #define DELAY_MAX_NS SECONDS(60) /* Of every downscale delay, and of staying parked. */
@@ -22,7 +25,7 @@
 #define PICK(world, ...)                                                                           \
     ((const uint64_t[]){__VA_ARGS__})[below(world, COUNT_OF(((const uint64_t[]){__VA_ARGS__})))]
 
-enum { HAS_CALLS = 1, HAS_FAULTS = 2, MEASURES_LATE = 4 };
+enum { HAS_CALLS = 1, HAS_FAULTS = 2, MEASURES_LATE = 4, KEEPS_STATE = 8, HAS_STREAMS = 16 };
 
 static uint64_t first_seed = 1, seed_count = 40;
 
@@ -108,6 +111,12 @@ static struct sim_model make_model(struct world *world)
     model.stop_ns = MS(PICK(world, 10, 500));
     if (world->features & MEASURES_LATE)
         model.measure_ns = MS(PICK(world, 5, 50, 500));
+    if (world->features & KEEPS_STATE) {
+        needs->keeps_state = one_in(world, 2);
+        if (needs->keeps_state && !one_in(world, 4))
+            needs->scaling.min_replicas = needs->scaling.max_replicas =
+                (uint32_t)PICK(world, 1, 1, 2);
+    }
     return model;
 }
 
@@ -153,15 +162,17 @@ static void describe(const struct world *world)
         const struct sim_model *model = &deployment->model;
         const struct plan_needs *needs = &model->needs;
 
-        fprintf(stderr,
-                "%s has %u of %u to %u%s, %u waiting, %u running; %u x %g GPU, %s%s, host %s, load "
-                "%g s",
-                deployment->planned->name, plan_present(deployment->planned),
-                needs->scaling.min_replicas, needs->scaling.max_replicas,
-                needs->is_pinned ? " pinned" : "", deployment->waiting, deployment->running,
-                needs->gpus, needs->share / (double)PLAN_WHOLE,
-                units_show_bytes(model->gpu_bytes).text, needs->gpu_bytes ? " declared" : "",
-                units_show_bytes(model->host_bytes).text, units_seconds(model->load_ns));
+        fprintf(
+            stderr,
+            "%s has %u of %u to %u%s%s, %u waiting, %u running; %u x %g GPU, %s%s, host %s, load "
+            "%g s",
+            deployment->planned->name, plan_present(deployment->planned),
+            needs->scaling.min_replicas, needs->scaling.max_replicas,
+            needs->is_pinned ? " pinned" : "", needs->keeps_state ? " with state" : "",
+            deployment->waiting, deployment->running, needs->gpus,
+            needs->share / (double)PLAN_WHOLE, units_show_bytes(model->gpu_bytes).text,
+            needs->gpu_bytes ? " declared" : "", units_show_bytes(model->host_bytes).text,
+            units_seconds(model->load_ns));
         for (const struct sim_call *call = deployment->calls;
              call < deployment->calls + deployment->call_count; call++)
             fprintf(stderr, "; calls %s%s", call->callee->planned->name,
@@ -237,7 +248,10 @@ static void send_traffic(struct world *world)
         sim_run_until(sim, sim->now_ns + below(world, MS(400)));
         if (one_in(world, world->is_busy[i] ? 15 : 25))
             world->is_busy[i] = !world->is_busy[i];
-        if (world->is_busy[i])
+        if (world->is_busy[i] && world->features & HAS_STREAMS && one_in(world, 6))
+            sim_submit_stream(world->deployments[i],
+                              PICK(world, SECONDS(2), SECONDS(8), STREAM_MAX_NS));
+        else if (world->is_busy[i])
             sim_submit(world->deployments[i], PICK(world, MS(5), MS(100), MS(800), RUN_MAX_NS));
         if (world->is_stormy && one_in(world, 40))
             strike(world);
@@ -260,7 +274,8 @@ static void check_at_rest(struct world *world, size_t index)
     const struct plan_deployment *deployment = world->deployments[index]->planned;
     uint32_t awake = deployment->counts[PLAN_AWAKE], low = deployment->needs.scaling.min_replicas;
 
-    if (awake > low || (awake == low && deployment->counts[PLAN_PARKED]))
+    if (awake > low ||
+        (awake == low && deployment->counts[PLAN_PARKED] && !deployment->needs.keeps_state))
         promises_break(promises, "%s stays above its minimum", deployment->name);
     if (awake < low && deployment->wait.why < WHY_NO_SEAT &&
         deployment->wait.why != WHY_BACKING_OFF)
@@ -279,6 +294,31 @@ static uint64_t count_ended(const struct world *world)
     return count;
 }
 
+/* As a user would, whom status has told to. Returns whether any deployment was told so. */
+static bool make_obstacles_evictable(struct world *world)
+{
+    bool has_any = false;
+
+    for (size_t i = 0; i < world->count; i++) {
+        const struct plan_deployment *waiter = world->deployments[i]->planned;
+        char *words = reason_for_wait(waiter, waiter->wait);
+
+        for (size_t j = 0; j < world->count && strstr(words, "evictable: true"); j++) {
+            struct plan_deployment *holder = world->deployments[j]->planned;
+            char *named = alloc_format(". %s may hold state", holder->name);
+            if (strstr(words, named)) {
+                holder->needs.keeps_state = false;
+                has_any = true;
+            }
+            free(named);
+        }
+        free(words);
+    }
+    disturb(world, 0);
+    sim_replan(&world->promises.sim);
+    return has_any;
+}
+
 static void settle(struct world *world)
 {
     struct promises *promises = &world->promises;
@@ -288,7 +328,7 @@ static void settle(struct world *world)
         uint64_t ended = count_ended(world), deadline_ns = sim->now_ns + PATIENCE_NS;
         while (count_ended(world) == ended && sim_step(sim, deadline_ns))
             continue;
-        if (count_ended(world) == ended)
+        if (count_ended(world) == ended && !make_obstacles_evictable(world))
             promises_break(promises, "%zu requests never end", sim->unfinished);
     }
 
@@ -306,7 +346,7 @@ static bool run_seed(uint64_t seed, unsigned features)
 
     for (promises_init(&world.promises); !make_world(&world); promises_init(&world.promises))
         promises_fini(&world.promises);
-    world.promises.run_max_ns = RUN_MAX_NS;
+    world.promises.run_max_ns = features & HAS_STREAMS ? STREAM_MAX_NS : RUN_MAX_NS;
     world.promises.sim.hooks.will_fail = will_fail;
     send_traffic(&world);
     if (!world.promises.broken)
@@ -363,6 +403,24 @@ static void promises_hold_when_replicas_are_measured_late(void **state)
     run_seeds(HAS_CALLS | HAS_FAULTS | MEASURES_LATE);
 }
 
+static void promises_hold_with_state(void **state)
+{
+    (void)state;
+    run_seeds(KEEPS_STATE);
+}
+
+static void promises_hold_with_streams(void **state)
+{
+    (void)state;
+    run_seeds(HAS_STREAMS);
+}
+
+static void promises_hold_with_state_streams_calls_and_faults(void **state)
+{
+    (void)state;
+    run_seeds(KEEPS_STATE | HAS_STREAMS | HAS_CALLS | HAS_FAULTS);
+}
+
 static void an_undeclared_caller_does_not_bring_back_one_that_must_go(void **state)
 {
     (void)state;
@@ -400,6 +458,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(promises_hold_with_faults),
         cmocka_unit_test(promises_hold_with_calls_and_faults),
         cmocka_unit_test(promises_hold_when_replicas_are_measured_late),
+        cmocka_unit_test(promises_hold_with_state),
+        cmocka_unit_test(promises_hold_with_streams),
+        cmocka_unit_test(promises_hold_with_state_streams_calls_and_faults),
         cmocka_unit_test(an_undeclared_caller_does_not_bring_back_one_that_must_go),
         cmocka_unit_test(a_circle_is_broken_where_requests_wait),
         cmocka_unit_test(a_callee_leaves_the_larger_gpu_to_its_caller),

@@ -41,6 +41,7 @@ enum gpu_step {
     GPU_CHECKPOINTING,
     GPU_VACATING,
     GPU_AWAITING_ROOM,
+    GPU_RECOVERING, /* A sample, before a restore that needs no room. */
     GPU_RESTORING,
     GPU_RETURNING, /* A sample, to see it back. */
     GPU_RELEASING,
@@ -61,6 +62,7 @@ struct gpu_tenant {
     bool is_measured;      /* `loaded_bytes` is known. */
     bool is_corrected;     /* Its park or release has set `bytes` to what it freed. See ledger.h. */
     bool is_blameless;     /* Its operation failed for a reason that another's need not. */
+    bool is_unharmed;      /* Its park or wake failed before the driver did anything to it. */
     bool was_held_up;      /* It has had to wait for another tenant to be measured. */
     bool has_no_context;   /* So its park moved nothing. */
 
@@ -155,13 +157,17 @@ bool gpus_take_turn(struct gpu_tenant *tenant, gpu_done *done);
 void gpus_measure(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Moves its device memory to the host, and succeeds once the driver says that the memory is free.
- * This needs `can_park`. After an error in this or in a wake, the process is fit only to be killed.
- */
+ * This needs `can_park`. After an error in this or in a wake, the process is to be recovered or
+ * killed, unless it `is_unharmed`. */
 void gpus_park(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Moves it back. One failed restore ruins a process, so this first makes sure of the room: by the
  * last figures, if the driver is silent. */
 void gpus_wake(struct gpu_tenant *tenant, gpu_done *done);
+
+/* Makes it run again after a failed park or wake, if the driver allows. Its seat must be its own.
+ */
+void gpus_recover(struct gpu_tenant *tenant, gpu_done *done);
 
 /* Its process has exited. Once the driver says that its memory is free, or has taken too long to,
  * the tenant is forgotten, and `done` may free it. */

@@ -1,8 +1,13 @@
 #include "server/gpu/seat.h"
 
 #include "base/alloc.h"
+#include "policy/hold.h"
+#include "server/replicas/departure.h"
 
 #define RESUME_TIMEOUT_NS SECONDS(30)
+#define REST_TIMEOUT_NS SECONDS(10)
+#define PARK_AGAIN_MIN_NS SECONDS(1)
+enum { PARK_AGAIN_FACTOR = 4, RECOVER_AGAIN_MS = 1000 };
 
 static struct gpus *gpus_of(const struct replica *replica)
 {
@@ -21,7 +26,7 @@ static uint64_t worked_ns(struct gpu_tenant *tenant)
 {
     const struct replica *replica = replica_of(tenant);
 
-    if (replica_running(replica) || replica->state == PLAN_PARKING)
+    if (replica_running(replica) || replica->planned->is_working || replica->state == PLAN_PARKING)
         return NEVER;
     return replica->used_ns;
 }
@@ -94,19 +99,93 @@ static void heed_correction(struct replica *replica)
         replica_note_measured(other);
 }
 
+/* ---- Failures ---- */
+
+static void tell_event(struct replica *replica, const char *doing, const char *error,
+                       const char *outcome)
+{
+    events_add(&replica->deployment->deployments->events,
+               alloc_format(REPLICA_NAME " could not be %s: %s. %s", REPLICA_NAME_ARGS(replica),
+                            doing, error, outcome));
+}
+
 static void give_up(struct replica *replica, const char *doing, const char *error)
 {
-    struct deployment *deployment = replica->deployment;
     bool would_recur = !replica->tenant.is_blameless;
+    bool can_drain = replica->tenant.is_unharmed && replica->state == PLAN_PARKING;
+
+    replica->deployment->planned->cannot_park |= would_recur;
+    tell_event(replica, doing, error,
+               would_recur && !replica->deployment->spec->keeps_state
+                   ? "It is stopped instead, as others will be"
+                   : "It is stopped instead");
+    replica->has_rested &= !can_drain;
+    replica_stop(replica, !can_drain);
+}
+
+/* Its memory is on its GPUs, and it is taken to be awake without waiting for its word. */
+static void reopen(struct replica *replica)
+{
+    replica->has_rested = false;
+    plan_note_reopened(replica->planned, uv_hrtime());
+    members_tell(replica, json_pack("{ss}", "op", "resume"));
+    departure_call_off(replica);
+}
+
+static gpu_done on_recovered;
+
+static void recover(uv_timer_t *timer)
+{
+    gpus_recover(&((struct replica *)timer)->tenant, on_recovered);
+}
+
+static void on_recovered(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
 
     if (replica->state == PLAN_STOPPING)
         return;
-    deployment->planned->cannot_park |= would_recur;
-    events_add(&deployment->deployments->events,
-               alloc_format(REPLICA_NAME " could not be %s: %s. It is stopped instead%s",
-                            REPLICA_NAME_ARGS(replica), doing, error,
-                            would_recur ? ", as others will be" : ""));
-    replica_stop(replica, true);
+    if (!error)
+        reopen(replica);
+    else if (tenant->is_blameless)
+        uv_timer_start(&replica->timer, recover, RECOVER_AGAIN_MS, 0);
+    else
+        give_up(replica, "kept", error);
+}
+
+static void fail_park(struct replica *replica, const char *error)
+{
+    struct plan_deployment *planned = replica->deployment->planned;
+    uint64_t now_ns = uv_hrtime();
+
+    if (!hold_must_be_kept(replica->planned)) {
+        give_up(replica, "parked", error);
+        return;
+    }
+    /* Each try keeps it from its requests, so tries take a small part of its time. */
+    planned->cannot_park |= !replica->tenant.is_blameless;
+    planned->park_not_before_ns =
+        now_ns + PARK_AGAIN_MIN_NS + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns);
+    tell_event(replica, "parked", error, "It keeps its seat");
+    if (replica->tenant.is_unharmed)
+        reopen(replica);
+    else
+        gpus_recover(&replica->tenant, on_recovered);
+}
+
+static void fail_wake(struct replica *replica, const char *error)
+{
+    if (!hold_must_be_kept(replica->planned) || !replica->tenant.is_blameless) {
+        give_up(replica, "woken", error);
+        return;
+    }
+    tell_event(replica, "woken", error, "It will be tried again");
+    if (replica->tenant.is_unharmed) {
+        plan_note_still_parked(replica->planned, uv_hrtime());
+        replica_follow_plan(replica);
+    } else {
+        gpus_recover(&replica->tenant, on_recovered);
+    }
 }
 
 /* ---- Parking ---- */
@@ -116,9 +195,11 @@ static void on_parked(struct gpu_tenant *tenant, const char *error)
     struct replica *replica = replica_of(tenant);
     uint64_t now_ns = uv_hrtime();
 
+    if (replica->state != PLAN_PARKING)
+        return;
     if (error) {
-        give_up(replica, "parked", error);
-    } else if (replica->state == PLAN_PARKING) {
+        fail_park(replica, error);
+    } else {
         heed_correction(replica);
         plan_note_parked(replica->planned, now_ns - replica->since_ns, now_ns);
         replica_follow_plan(replica);
@@ -133,15 +214,26 @@ static void checkpoint_if_ready(struct replica *replica)
     }
 }
 
+/* It rests only once the work that its requests left has ended. Parking pauses that work. */
+static void on_rest_overdue(uv_timer_t *timer)
+{
+    activity_note_work((struct replica *)timer, uv_hrtime());
+    seat_note_rested((struct replica *)timer);
+}
+
 void seat_park(struct replica *replica)
 {
-    replica_follow_plan(replica);
-    replica_close(replica, "rest");
+    if (replica->planned->leaves_at_work) {
+        seat_note_rested(replica);
+        return;
+    }
+    members_tell(replica, json_pack("{ss}", "op", "rest"));
+    uv_timer_start(&replica->timer, on_rest_overdue, units_ms_until(REST_TIMEOUT_NS, 0), 0);
 }
 
 void seat_note_rested(struct replica *replica)
 {
-    if (replica->state != PLAN_PARKING || replica->has_rested)
+    if (replica->state != PLAN_PARKING || replica->has_rested || replica->planned->may_reopen)
         return;
     replica->has_rested = true;
     uv_timer_stop(&replica->timer);
@@ -183,16 +275,26 @@ uint64_t seat_settle_bytes(struct replica *replica)
 
 static void on_resume_overdue(uv_timer_t *timer)
 {
-    give_up((struct replica *)timer, "woken", "it did not answer once its memory was back");
+    struct replica *replica = (struct replica *)timer;
+
+    if (hold_must_be_kept(replica->planned))
+        reopen(replica); /* Its work may be holding up its event loop. If not, it has hung. */
+    else
+        give_up(replica, "woken", "it did not answer once its memory was back");
 }
 
 static void on_restored(struct gpu_tenant *tenant, const char *error)
 {
     struct replica *replica = replica_of(tenant);
 
+    if (replica->state != PLAN_WAKING)
+        return;
     if (error) {
-        give_up(replica, "woken", error);
-    } else if (replica->state == PLAN_WAKING) {
+        fail_wake(replica, error);
+    } else if (replica->planned->is_working) {
+        replica->activity.watched_ns = 0;
+        reopen(replica);
+    } else {
         replica->has_rested = false;
         if (!replica->awaits_admission)
             members_open(replica);

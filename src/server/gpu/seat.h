@@ -1,11 +1,11 @@
 /* A replica's dealings with the GPU driver: being measured, parked, woken and released.
  *
- *   park:  close its place ─▶ "rest" ─▶ "rested" ─▶ checkpoint ─▶ PARKED
+ *   park:  (departure.h) ─▶ "rest" ─▶ "rested" ─▶ checkpoint ─▶ PARKED
  *   wake:  restore ─▶ open its place ─▶ "resume" ─▶ "awake"
  *
- * Parking is only an optimisation. If any step fails, the replica is killed. If the next one
- * would fail too, its deployment's replicas are stopped rather than parked from then on. A silent
- * driver fails no step. */
+ * If a step fails, the replica is stopped. One that must be kept (policy/hold.h) goes back to
+ * serving or stays parked instead, unless the driver has ruined it. If the next park would fail
+ * too, its deployment is not parked again. A silent driver fails no step. */
 #pragma once
 
 #include "server/replicas/replica.h"
@@ -25,6 +25,7 @@ void seat_watch_turn(struct replica *replica);
 /* Takes note of its figures, and returns the one to give the plan. */
 uint64_t seat_settle_bytes(struct replica *replica);
 
+/* It has no request, and is closed to more. */
 void seat_park(struct replica *replica);
 void seat_note_rested(struct replica *replica);
 void seat_wake(struct replica *replica);

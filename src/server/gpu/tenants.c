@@ -209,13 +209,17 @@ static void on_copied(void *context, json_t *answer, const char *error)
     tenant->is_blameless = is_busy || json_is_true(json_object_get(answer, "is_unfit"));
     if (tenant->gpus->can_park)
         tenants_warm_parker(tenant->gpus);
-    if (is_busy && ++tenant->lock_tries < LOCK_TRIES_MAX)
+    if (is_busy && ++tenant->lock_tries < LOCK_TRIES_MAX) {
         copy(tenant, GPU_CHECKPOINTING);
-    else if (error)
+    } else if (error) {
+        tenant->is_unharmed = json_is_true(json_object_get(answer, "is_unharmed"));
+        if (tenant->is_unharmed)
+            enter_phase(tenant, LEDGER_PRESENT);
         end(tenant, error);
-    else
+    } else {
         await_samples(tenant, tenant->step == GPU_CHECKPOINTING ? GPU_VACATING : GPU_RETURNING,
                       STEP_TIMEOUT_NS);
+    }
     tenants_proceed(tenant->gpus);
 }
 
@@ -223,6 +227,7 @@ static void inspect(struct gpu_tenant *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++) {
         if (tenant->accounts[i].has_children) {
+            tenant->is_unharmed = true;
             end(tenant, DRIVER_HAS_CHILDREN);
             return;
         }
@@ -293,7 +298,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
             char *error = alloc_format("it needs %s on GPU %u, where %s is free",
                                        units_show_bytes(needed).text, gpu->number,
                                        units_show_bytes(free_bytes).text);
-            tenant->is_blameless = true;
+            tenant->is_blameless = tenant->is_unharmed = true;
             end(tenant, error);
             free(error);
         }
@@ -337,6 +342,9 @@ static void advance(struct gpu_tenant *tenant, bool is_late)
         break;
     case GPU_AWAITING_ROOM:
         await_room(tenant, is_late);
+        break;
+    case GPU_RECOVERING:
+        copy(tenant, GPU_RESTORING);
         break;
     case GPU_RETURNING:
         enter_phase(tenant, LEDGER_PRESENT);
@@ -411,7 +419,7 @@ static void begin(struct gpu_tenant *tenant, enum gpu_step step, uint64_t timeou
 {
     assert(tenant->accounts && (tenant->step == GPU_IDLE || step == GPU_RELEASING));
     tenant->done = done;
-    tenant->is_blameless = tenant->is_corrected = false;
+    tenant->is_blameless = tenant->is_unharmed = tenant->is_corrected = false;
     tenant->gpus->has_news |= is_silent(tenant);
     await_samples(tenant, step, timeout_ns);
     gpus_schedule(tenant->gpus);
@@ -497,6 +505,11 @@ void gpus_park(struct gpu_tenant *tenant, gpu_done *done)
 void gpus_wake(struct gpu_tenant *tenant, gpu_done *done)
 {
     begin(tenant, GPU_AWAITING_ROOM, STEP_TIMEOUT_NS, done);
+}
+
+void gpus_recover(struct gpu_tenant *tenant, gpu_done *done)
+{
+    begin(tenant, GPU_RECOVERING, STEP_TIMEOUT_NS, done);
 }
 
 void gpus_note_leaving(struct gpu_tenant *tenant)

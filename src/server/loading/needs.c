@@ -5,6 +5,7 @@
 #include "policy/fit.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 uint32_t needs_count_gpus(double gpus)
@@ -83,6 +84,8 @@ void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
 {
     plan->gpu_count = gpus->count;
     plan->can_park = gpus->can_park;
+    snprintf(plan->parking_obstacle, sizeof plan->parking_obstacle, "%s",
+             gpus->parking_obstacle ? gpus->parking_obstacle : "");
     for (unsigned i = 0; i < gpus->count; i++) {
         plan->gpus[i].number = gpus->devices[i].number;
         plan->gpus[i].total_bytes = gpus->devices[i].total_bytes;

@@ -1,24 +1,32 @@
 /* Whether a replica that has no request is at work: in a task of its framework, in its threads or
  * child processes, or with kernels on its GPUs.
  *
- * It is measured only while the replica is about to leave, and after it has been found at work.
- * Zeroed means "not being measured". */
+ * It is measured only while the replica is about to leave, and after it has been found at work. The
+ * result is the plan's `is_working`. Zeroed means "not being measured". */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct replica;
 
 struct activity {
-    uint64_t began_ns; /* Of the window that is being measured, or 0. */
-    uint64_t cpu_ns;   /* Its processes' CPU time then. */
-    uint64_t seen_ns;  /* When it was last found at work. */
+    uint64_t watched_ns;  /* Since when it has been measured with no request, or 0. */
+    uint64_t seen_ns;     /* When it was last seen at work. */
+    unsigned quiet_count; /* Of windows, since then. */
+
+    uint64_t began_ns; /* Of the window that is being measured, */
+    uint64_t cpu_ns;   /* and the figures then. */
+    double gpu_load;   /* Negative if it is not known. */
 };
 
-enum activity_verdict { ACTIVITY_UNKNOWN, ACTIVITY_QUIET, ACTIVITY_AT_WORK };
+/* Call it again and again for a replica that is closed to requests. Returns whether it has been
+ * seen to be quiet, which takes two windows at least. One that stays at work becomes `is_working`.
+ */
+bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
 
-/* Ends the window if it has lasted `window_ns` with no request, and begins the next. */
-enum activity_verdict activity_look(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
+/* It is known by other means to have work unfinished. */
+void activity_note_work(struct replica *replica, uint64_t now_ns);
 
-/* Before each plan: keeps `is_working` up to date, for a replica that has been found at work. */
+/* Call it before each plan, to notice when the work ends. */
 void activity_follow(struct replica *replica, uint64_t now_ns);

@@ -4,7 +4,7 @@
 #include "server/gpu/seat.h"
 #include "server/loading/needs.h"
 #include "server/memory/relief.h"
-#include "server/replicas/replica.h"
+#include "server/replicas/departure.h"
 #include "server/requests/request.h"
 #include "server/updates/apps.h"
 
@@ -21,6 +21,17 @@ static void note_demand(struct deployment *deployment, uint64_t now_ns)
         deployments_replan(deployment->deployments);
 }
 
+static void note_streams(struct replica *replica)
+{
+    uint64_t since_ns = NEVER;
+
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        if (request->status)
+            since_ns = units_min(since_ns, request->started_ns);
+    replica->planned->is_streaming = since_ns != NEVER;
+    replica->planned->streaming_since_ns = since_ns;
+}
+
 static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
 {
     dispatch_collect(deployment);
@@ -31,8 +42,10 @@ static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
         planned->running = replica_running(replica);
         planned->oldest_ns =
             oldest ? oldest->started_ns : units_max(replica->used_ns, planned->since_ns);
-        planned->used_ns =
-            planned->running ? now_ns : units_max(planned->used_ns, replica->used_ns);
+        note_streams(replica);
+        activity_follow(replica, now_ns);
+        bool is_in_use = planned->running || planned->is_working;
+        planned->used_ns = is_in_use ? now_ns : units_max(planned->used_ns, replica->used_ns);
         seat_watch_turn(replica);
     }
 }
@@ -50,11 +63,15 @@ static void carry_out(const struct plan_action *action)
         seat_wake(action->replica->owner);
         break;
     case PLAN_PARK:
-        seat_park(action->replica->owner);
-        break;
     case PLAN_STOP:
-        replica_stop(action->replica->owner,
-                     action->reason.why == WHY_CLOSED && deployment->deadline_ns != NEVER);
+        if (action->replica->may_reopen)
+            departure_begin(action->replica->owner);
+        else
+            replica_stop(action->replica->owner,
+                         action->reason.why == WHY_CLOSED && deployment->deadline_ns != NEVER);
+        break;
+    case PLAN_REOPEN:
+        departure_call_off(action->replica->owner);
         break;
     case PLAN_REFUSE: {
         char *why = reason_for_wait(action->deployment, action->reason);
@@ -131,12 +148,24 @@ void deployments_settle(struct deployments *deployments)
     }
 }
 
+/* The plan would wait for ever to wake a replica that keeps state, rather than start another. */
+static void retire_if_lost(struct replica *replica)
+{
+    const struct gpus *gpus = &replica->deployment->deployments->loader->gpus;
+
+    for (unsigned i = 0; i < gpus->count && replica->state == PLAN_PARKED; i++)
+        if (replica->planned->gpu_mask >> i & 1 && gpus->devices[i].is_lost)
+            replica_retire(replica, "was parked on a GPU that is lost");
+}
+
 void deployments_note_gpu_sample(struct deployments *deployments)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         metering_note_gpu_sample(deployment);
-        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             replica_note_measured(replica);
+            retire_if_lost(replica);
+        }
     }
     deployments_replan(deployments);
 }

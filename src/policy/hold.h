@@ -1,0 +1,37 @@
+/* What a replica would lose by leaving, and so how it may make way for another deployment. Pure.
+ *
+ *   State, or work after its reply    It may be parked, but not stopped.
+ *   A lasting stream                  It may be neither, unless it `cuts_streams`.
+ *
+ * A replica that drains takes no requests, so an endless stream would shut out its own deployment
+ * as well as the one that waits. A stream is therefore "lasting" once it has outlived its replica's
+ * patience, and a drain that meets one is called off. The patience grows each time that such a
+ * stream ends while another deployment waits, so a flow of finite streams does give up its turn. */
+#pragma once
+
+#include "policy/action.h"
+#include "policy/yield.h"
+
+#define HOLD_PATIENCE_FIRST_NS SECONDS(5)
+#define HOLD_PATIENCE_MAX_NS SECONDS(600)
+
+/* Whether it has state or unfinished work, so that only its own update may stop it. */
+bool hold_must_be_kept(const struct plan_replica *replica);
+
+bool hold_has_lasting_stream(const struct plan_replica *replica, uint64_t now_ns);
+
+/* Either of those. */
+bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
+
+/* Whether the driver can be asked to park a replica of it now. */
+bool hold_can_park(const struct plan_deployment *deployment, uint64_t now_ns);
+
+/* Whether the claim is to wake a replica, because a new one would stand in for one that must be
+ * kept. */
+bool hold_bars_start(const struct claim *claim);
+
+/* Before the claims: brings each replica's patience, and each `has_paused_work`, up to date. */
+void hold_prepare(struct plan *plan, uint64_t now_ns);
+
+/* After them: calls off the drains that have met a lasting stream, or work. */
+void hold_review(struct plan_deployment *deployment, uint64_t now_ns, struct plan_actions *actions);

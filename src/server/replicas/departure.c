@@ -1,0 +1,78 @@
+#include "server/replicas/departure.h"
+
+#include "server/gpu/seat.h"
+#include "server/requests/request.h"
+#include "server/updates/live.h"
+
+enum { POLL_MS = 5, SLOW_POLL_MS = 50 };
+#define SLOW_AFTER_NS SECONDS(2)
+
+/* Requests may be waiting for its room, unless it is only surplus. */
+#define WINDOW_NS MS(25)
+#define SURPLUS_WINDOW_NS MS(250)
+
+static void cut_streams_if_due(struct replica *replica, uint64_t now_ns)
+{
+    const struct spec_deployment *spec = replica->deployment->spec;
+
+    if (!spec->cuts_streams || now_ns < units_after(replica->since_ns, spec->drain_timeout_ns))
+        return;
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        if (request->status)
+            request_fail(request, 503, "The stream outlasted the drain timeout.");
+}
+
+static void on_poll(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+    struct plan_replica *planned = replica->planned;
+    uint64_t now_ns = uv_hrtime();
+
+    if (now_ns - replica->since_ns > SLOW_AFTER_NS)
+        uv_timer_set_repeat(timer, SLOW_POLL_MS);
+    dispatch_collect(replica->deployment);
+    cut_streams_if_due(replica, now_ns);
+    bool is_ready = planned->leaves_at_work
+                        ? list_empty(&replica->requests)
+                        : activity_is_quiet(
+                              replica, planned->is_surplus ? SURPLUS_WINDOW_NS : WINDOW_NS, now_ns);
+    if (!is_ready)
+        return;
+    uv_timer_stop(timer);
+    planned->may_reopen = false;
+    if (planned->state == PLAN_PARKING)
+        seat_park(replica);
+    else
+        replica_stop(replica, false);
+}
+
+void departure_begin(struct replica *replica)
+{
+    if (replica->state == PLAN_PARKING) /* Its park has become a stop. */
+        return;
+    replica_follow_plan(replica);
+    replica->state = PLAN_PARKING;
+    replica->activity.watched_ns = 0;
+    members_close(replica);
+    uv_timer_start(&replica->timer, on_poll, 0, POLL_MS);
+}
+
+void departure_stop(struct replica *replica)
+{
+    if (replica->planned->state != PLAN_AWAKE) {
+        replica_stop(replica, false);
+        return;
+    }
+    plan_begin_drain(replica->planned, PLAN_STOPPING, uv_hrtime());
+    departure_begin(replica);
+}
+
+void departure_call_off(struct replica *replica)
+{
+    replica_follow_plan(replica);
+    /* Not members_open(), which would also wipe the count of what it is running. */
+    MEMBERS_EACH (member, replica)
+        member->sign->is_closed = replica->awaits_admission || replica->is_out_of_date;
+    live_offer(replica);
+    members_wake(replica);
+}
