@@ -6,6 +6,7 @@
 #include "server/ports/admin.h"
 #include "server/ports/control.h"
 #include "server/ports/ports.h"
+#include "server/replicas/replica.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -146,6 +147,9 @@ static int advance(struct server *server)
 {
     if (server->stop_requests > 1) {
         log_warning("stopping now, without waiting for requests or replicas");
+        LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
+            LIST_EACH (replica, &deployment->replicas, struct replica, link)
+                leaving_log_loss(replica);
         return EXIT_FAILURE;
     }
     if (server->stop_requests && server->state != SERVER_DRAINING && agent_leave(&server->agent))

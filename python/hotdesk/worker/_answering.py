@@ -5,7 +5,7 @@ from typing import Any
 
 from hotdesk.worker import _call_wire, errors, parcels, shared_files
 from hotdesk.worker._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
-from hotdesk.worker._native import Exchange
+from hotdesk.worker._native import Disconnected, Exchange
 from hotdesk.worker.adapter import Answer
 from hotdesk.worker.calls import Route
 from hotdesk.worker.shared_files import Address
@@ -38,6 +38,8 @@ async def _receive(exchange: Exchange) -> bytes:
     pieces = []
     while True:
         message = await exchange.receive()
+        if message["type"] == "http.disconnect":
+            raise Disconnected("the caller has left")
         pieces.append(message["body"])
         if not message["more_body"]:
             return b"".join(pieces)
@@ -78,6 +80,8 @@ async def _stream(exchange: Exchange, items: AsyncIterator[Any]) -> None:
         await exchange.send({"type": "http.response.start", "status": RETURNED})
         async for item in items:
             await send(RETURNED, *parcels.pack(item))
+            if exchange.is_gone:
+                break
     except Exception as error:
         await send(RAISED, *_report(exchange, error))
     finally:

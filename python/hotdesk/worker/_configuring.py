@@ -22,7 +22,7 @@ async def _run(configure: Configure | None, live: str | None, seat: Seat) -> Non
         try:
             if configure:
                 await configure(live)
-        except Exception as error:
+        except BaseException as error:
             _control.tell("configured", error=_control.describe(error))
         else:
             _control.tell("configured")

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from hotdesk.worker import _gpu_errors, _native, _texts, output
+from hotdesk.worker import _gpu_errors, _native, _open_files, _texts, output
 from hotdesk.worker.errors import UserError, explain
 
 _ERROR_CHARACTERS_MAX = 100_000
@@ -55,7 +55,10 @@ def listen() -> tuple[dict[str, Any], int]:
 
 def describe(error: BaseException) -> str:
     """`explain`, within what a message can carry."""
-    text = _texts.escaped(explain(error))
+    try:
+        text = _texts.escaped(explain(error))
+    except BaseException:  # Describing an exception runs its own code.
+        text = type(error).__name__
     if len(text) > _ERROR_CHARACTERS_MAX:
         half = _ERROR_CHARACTERS_MAX // 2
         return f"{text[:half]}\n[...]\n{text[-half:]}"
@@ -69,11 +72,12 @@ def fail(error: BaseException) -> NoReturn:
 
 
 def leave() -> NoReturn:
-    """Exits as Python would, except that no thread or process of the user's can hold it up."""
+    """Exits as Python would, but joins nothing: `_leaving` has waited for what was at work."""
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         # Its exit function ends daemons, but would wait for ever for a pool's idle workers.
         for child in multiprocessing.active_children():
             child._config["daemon"] = True
     atexit._run_exitfuncs()
     output.flush()
+    _open_files.flush()
     os._exit(0)

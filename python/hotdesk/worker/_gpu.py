@@ -42,6 +42,12 @@ def empty_caches() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
 
+def skip_housekeeping() -> None:
+    """For the shutdown code of a parked replica, where any call to the driver would block."""
+    if cuda := torch_cuda():
+        cuda.empty_cache = cuda.ipc_collect = cuda.synchronize = lambda *_, **__: None
+
+
 def is_ruined() -> bool | None:
     """Whether a context has an error that only a new process is rid of; None if it cannot say."""
     try:

@@ -9,7 +9,7 @@ from hotdesk.worker.adapter import Message, Scope
 WIRE_FD: int
 
 class Disconnected(OSError):
-    """Raised by `send` once the client has left or the request has timed out."""
+    """Raised by `send` once no one waits for the reply, if the request is cancelled for it."""
 
 def send_control(wire_fd: int, json: str, /) -> None: ...
 def receive_control() -> tuple[bytes, int]:
@@ -23,6 +23,7 @@ def die_with_parent() -> None: ...
 class Exchange:
     task: asyncio.Task[None] | None
     threads: int
+    is_cancelled: bool  # Without it, `send` does nothing once the request is gone.
     on_message: Callable[[bytes], None] | None  # Gets each WIRE_MESSAGE of a WebSocket.
     @property
     def id(self) -> int:
@@ -62,7 +63,7 @@ class Puller:
         slots: list[int],
         scope: dict[str, Any],
         on_request: Callable[[Exchange, Scope], None],
-        on_gone: Callable[[Exchange], None],
+        on_gone: Callable[[Exchange, bool], None],  # True if its client has only left.
         on_control: Callable[[bytes], None],
     ) -> None: ...
     @property

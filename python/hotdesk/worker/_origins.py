@@ -10,3 +10,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 def is_library(path: str) -> bool:
     """Python's own, or installed. An editable copy of hotdesk is neither."""
     return path.startswith(_STANDARD) or "-packages" + os.sep in path
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith((OURS, "<frozen ")) and not is_library(path)

@@ -1,4 +1,4 @@
-"""A replica: constructs the user's service, and runs each request that it claims as a task."""
+"""A replica: constructs the user's service, and runs its event loop as the core orders."""
 
 import asyncio
 import contextvars
@@ -6,20 +6,21 @@ import functools
 import importlib
 import json
 import os
-import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from types import ModuleType
 from typing import Any
 
 from hotdesk.worker import (
+    _background,
     _configuring,
     _control,
+    _gpu,
+    _health,
     _heap,
     _learning,
     _native,
     _pools,
     _request_threads,
+    _serving,
+    _stop_signals,
     _threads,
     auto_batch,
     errors,
@@ -27,18 +28,12 @@ from hotdesk.worker import (
     members,
     metrics,
     output,
-    requests,
 )
 from hotdesk.worker._crew import Crew
+from hotdesk.worker._leaving import Leaving
 from hotdesk.worker._loop_watch import LoopWatch
 from hotdesk.worker._seat import Seat
-from hotdesk.worker.adapter import Code, Lifecycle, Replica, Scope, Service
-
-# An app that listens for a disconnect gets this long to act on it before it is cancelled.
-_LISTENER_GRACE_S = 1.0
-_WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
-_DRAIN_POLL_S = 0.01
-_CALLS_ADDRESS = "", 0  # See src/server/ports/calls.h.
+from hotdesk.worker.adapter import Code, Lifecycle, Replica, Service
 
 
 def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
@@ -48,13 +43,18 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
     if order["threads"]:
         _pools.resize(order["threads"])
     _request_threads.follow()
+    _threads.convert_stop_iteration()
+    _background.watch_children()
+    _stop_signals.catch()
     if order["auto_batch"]:
         auto_batch.switch_on()
-    live = functools.partial(_run_loop, ring_fd=ring_fd)
 
     def construct(replica: Replica) -> Lifecycle:
         output.name_replica(replica)
-        return _found_healthy(code.construct(replica))
+        return _health.checked_first(code.construct(replica))
+
+    def live(lifecycle: Lifecycle, order: dict[str, Any]) -> None:
+        _Member(order, ring_fd).run(lifecycle)
 
     if order["members"] > 1:
         Crew(order, construct, live).run()
@@ -62,183 +62,120 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         live(construct(Replica(**order["replica"])), order)
 
 
-@asynccontextmanager
-async def _found_healthy(lifecycle: Lifecycle) -> AsyncIterator[Service]:
-    async with lifecycle as service:
-        if service.check_health:
-            await service.check_health()
-        yield service
+class _Member:
+    """One event loop. A process has several only with `replicas_per_process`."""
 
+    _seat: Seat
+    _service: Service
+    _puller: _native.Puller
+    _checks: _health.Checks
+    _leaving: Leaving
+    _loop_watch: LoopWatch
 
-def _run_loop(lifecycle: Lifecycle, order: dict[str, Any], *, ring_fd: int) -> None:
-    loop = event_loop.get()
-    asyncio.set_event_loop(loop)
-    _threads.watch_loop(loop)
-    metrics.start(loop)
-    loop.run_until_complete(_live(lifecycle, order, ring_fd))
-    metrics.flush()
+    def __init__(self, order: dict[str, Any], ring_fd: int) -> None:
+        self._order, self._ring_fd = order, ring_fd
+        self._loop = event_loop.get()
+        self._is_first = members.index() == 0  # It has the main thread, and so the signals.
+        self._draining = asyncio.Event()
 
+    def run(self, lifecycle: Lifecycle) -> None:
+        loop = self._loop
+        asyncio.set_event_loop(loop)
+        _threads.watch_loop(loop)
+        metrics.start(loop)
+        life = loop.create_task(self._live(lifecycle))
+        life.add_done_callback(lambda _: loop.stop())
+        while not life.done():
+            # asyncio lets these two out of any task. Whoever awaits that task gets them as well.
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                continue
+        life.result()
+        metrics.flush()
 
-async def _live(lifecycle: Lifecycle, order: dict[str, Any], ring_fd: int) -> None:
-    loop = asyncio.get_running_loop()
-    context = contextvars.copy_context()
-    draining = asyncio.Event()
-    seat = Seat()
+    async def _live(self, lifecycle: Lifecycle) -> None:
+        context = contextvars.copy_context()
+        self._seat = Seat()
+        try:
+            async with lifecycle as service:
+                self._serve(service, context)
+                await self._draining.wait()
+                await self._leaving.before_shutdown()
+        except BaseException as error:
+            if not self._draining.is_set():
+                raise
+            _control.tell("failed", error=_control.describe(error))
+        if self._is_first:
+            _stop_signals.announce_end()
+        await self._leaving.after_shutdown()
 
-    def on_control(message: bytes) -> None:
+    def _serve(self, service: Service, context: contextvars.Context) -> None:
+        loop, order = self._loop, self._order
+        for task in asyncio.all_tasks():
+            task.add_done_callback(_leave_if_it_exited)
+        self._service = service
+        self._checks = _health.Checks(
+            service.check_health, order["health_check_period_s"], self._seat
+        )
+        self._puller = puller = _native.Puller(
+            loop=loop,
+            wire_fd=_control.wire(),
+            ring_fd=self._ring_fd,
+            place=order["replica"]["rank"],
+            slots=order["slots"],
+            scope=_serving.common_scope(service, order["replica"]["route_prefix"]),
+            on_request=_serving.starter(service, context, self._seat),
+            on_gone=functools.partial(_serving.on_gone, service),
+            on_control=self._obey,
+        )
+        self._leaving = Leaving(puller)
+        self._loop_watch = LoopWatch(puller)
+        puller.claims_max = order["max_requests"]
+        loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
+        loop.add_reader(_control.wire(), puller.read)
+        if self._is_first:
+            _heap.trim()
+            _learning.note_ready()
+        self._seat.wake(puller)
+        if self._is_first:
+            _stop_signals.note_serving()
+
+    def _obey(self, message: bytes) -> None:
         match json.loads(message):
-            case {"op": "drain"}:
-                seat.end_rest()
-                draining.set()
+            case {"op": "stopping"}:
+                self._announce_stop()
+            case {"op": "drain", "is_parked": is_parked}:
+                if is_parked:
+                    _gpu.skip_housekeeping()
+                self._checks.stop()
+                self._seat.end_rest()
+                self._announce_stop()
+                self._draining.set()
+            case {"op": "cut"}:
+                self._leaving.cut()
             case {"op": "rest"}:
-                seat.rest()
+                contextvars.Context().run(self._seat.rest, self._leaving.before_rest)
             case {"op": "resume"}:
-                seat.wake(puller)
+                self._seat.wake(self._puller)
             case {"op": "configure", "live": live}:
-                _configuring.start(service.configure, live, seat)
+                _configuring.start(self._service.configure, live, self._seat)
             case {"op": "threads", "count": count}:
                 _pools.resize(count)
             case {"op": "circle"} as circle:
                 importlib.import_module("hotdesk.worker.calls").break_circle(circle)
             case {"op": "watch_loop"}:
-                loop_watch.renew()
+                self._loop_watch.renew()
 
-    async with lifecycle as service:
-        if service.check_health:
-            period_s = order["health_check_period_s"]
-            health = loop.create_task(_watch_health(service.check_health, period_s, seat))
-
-        puller = _native.Puller(
-            loop=loop,
-            wire_fd=_control.wire(),
-            ring_fd=ring_fd,
-            place=order["replica"]["rank"],
-            slots=order["slots"],
-            scope=_common_scope(service, order["replica"]["route_prefix"]),
-            on_request=_starter(service, loop, context, seat),
-            on_gone=_cancel,
-            on_control=on_control,
-        )
-        loop_watch = LoopWatch(puller)
-        puller.claims_max = order["max_requests"]
-        loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
-        loop.add_reader(_control.wire(), puller.read)
-        if members.index() == 0:
-            _leave_gently_on_sigterm(loop)
-            _heap.trim()
-            _learning.note_ready()
-        seat.wake(puller)
-
-        await draining.wait()
-        while puller.running:
-            await asyncio.sleep(_DRAIN_POLL_S)
-        if service.check_health:
-            health.cancel()
+    def _announce_stop(self) -> None:
+        """Not from here, which may be in the middle of a stream's `send`."""
+        if self._is_first:
+            self._loop.call_soon(_stop_signals.announce_stop, context=contextvars.Context())
 
 
-def _leave_gently_on_sigterm(loop: asyncio.AbstractEventLoop) -> None:
-    """A service manager may signal every process, and ours have requests to finish."""
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(_control.tell, "leaving"))
-    # Processes that the user's code forks, such as a pool's, must still die of it.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
-    scope: dict[str, Any] = {
-        "type": "http",
-        "asgi": {"version": "3.0", "spec_version": "2.4"},
-        "scheme": "http",
-        "root_path": route_prefix,
-    }
-    # With every key in place, a request's copy never has to grow.
-    own_keys = "http_version method path raw_path query_string headers client server"
-    scope.update(dict.fromkeys(own_keys.split()))
-    if service.state is not None:
-        scope["state"] = service.state
-    return scope
-
-
-def _starter(
-    service: Service, loop: asyncio.AbstractEventLoop, context: contextvars.Context, seat: Seat
-) -> Callable[[_native.Exchange, Scope], None]:
-    app, set_current = service.app, requests.current.set
-
-    async def serve(exchange: _native.Exchange, scope: Scope) -> None:
-        set_current(exchange)
-        try:
-            if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
-                await _answering().answer(service.answer, exchange)
-            elif scope["method"] == "WEBSOCKET":
-                await _websocket().serve(service, exchange, scope)
-            else:
-                await app(scope, exchange.receive, exchange.send)
-            if not exchange.is_answered:
-                await _clean_up(exchange, errors.UserError("the app ended before its response did"))
-        except SystemExit:
-            raise
-        except BaseException as error:
-            await _clean_up(exchange, error)
-        seat.after_request()
-        exchange.end()
-
-    def start(exchange: _native.Exchange, scope: Scope) -> None:
-        # This often runs in the task of the previous request, whose context must not leak.
-        exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
-
-    return start
-
-
-@functools.cache
-def _answering() -> ModuleType:
-    """Most replicas never take a call, and need not spend their start on this import."""
-    return importlib.import_module("hotdesk.worker._answering")
-
-
-@functools.cache
-def _websocket() -> ModuleType:
-    return importlib.import_module("hotdesk.worker._websocket")
-
-
-async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
-    if not (exchange.is_gone and _is_from_leaving(error)):
-        errors.report(exchange.request_id, error)
-    exchange.fail()
-    await _threads.wait_for(exchange)
-
-
-def _is_from_leaving(error: BaseException) -> bool:
-    if members := getattr(error, "exceptions", None):
-        return all(map(_is_from_leaving, members))
-    ours = (
-        asyncio.CancelledError,
-        requests.CancellationError,
-        _native.Disconnected,
-        errors.UserError,
-    )
-    return isinstance(error, ours) or type(error).__name__ == "ClientDisconnect"
-
-
-def _cancel(exchange: _native.Exchange) -> None:
-    """Never at once: a task that is cancelled before its first step would not free its slot."""
-    for listener in requests.cancellation_listeners:
-        listener(exchange)
-    grace_s = _LISTENER_GRACE_S if exchange.is_listening else 0
-    if exchange.on_message:
-        exchange.on_message(b"")
-        grace_s = _WEBSOCKET_GRACE_S
-    if task := exchange.task:
-        task.get_loop().call_later(grace_s, task.cancel)
-
-
-async def _watch_health(check: Callable[[], Awaitable[None]], period_s: float, seat: Seat) -> None:
-    """The core times each check, since one that blocks would stop a timer here too."""
-    while True:
-        await asyncio.sleep(period_s)
-        async with seat.awake:
-            _control.tell("checking")
-            try:
-                await check()
-            except Exception as error:
-                _control.tell("checked", error=_control.describe(error))
-            else:
-                _control.tell("checked")
+def _leave_if_it_exited(task: "asyncio.Task[Any]") -> None:
+    """A task that no request started, such as a watchdog, means its exit for the whole process."""
+    error = None if task.cancelled() else task._exception
+    if isinstance(error, SystemExit | KeyboardInterrupt):
+        errors.warn(f"a task of the app ends the replica: {errors.explain(error)}")
+        _control.tell("leaving", why=f"has a task that raised {type(error).__name__}")

@@ -7,11 +7,11 @@ import asyncio
 import os
 import threading
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from hotdesk.worker import _control, _gpu, _gpu_errors, _native, errors, members
 
 _MEASURE_DELAY_S = 0.25  # Reading torch's counters costs more than a small request does.
-_REST_POLL_S = 0.002
 
 _pullers: dict[int, _native.Puller] = {}  # Of all the members of this process.
 _ruined = threading.Event()  # They share one CUDA context.
@@ -43,8 +43,8 @@ class Seat:
         _control.tell("awake", gpu_peak_bytes=self._read_peak())
         puller.pull()
 
-    def rest(self) -> None:
-        self._resting = asyncio.create_task(self._rest())
+    def rest(self, finish_work: Callable[[], Awaitable[None]]) -> None:
+        self._resting = asyncio.create_task(self._rest(finish_work))
 
     def end_rest(self) -> None:
         if self._resting:
@@ -98,9 +98,8 @@ class Seat:
         _stop_claiming()
         _control.tell("ruined", error=why)
 
-    async def _rest(self) -> None:
-        while self._puller.running:
-            await asyncio.sleep(_REST_POLL_S)
+    async def _rest(self, finish_work: Callable[[], Awaitable[None]]) -> None:
+        await finish_work()
         async with self.awake:
             if self._measuring:
                 self._measuring.cancel()

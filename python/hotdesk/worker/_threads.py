@@ -31,6 +31,21 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
 
 
+def convert_stop_iteration() -> None:
+    """asyncio's futures cannot hold one, so whoever awaits a pool's call would wait for ever."""
+    futures: Any = asyncio.futures
+    original = futures._convert_future_exc
+
+    def convert(error: BaseException) -> Any:
+        if not isinstance(error, StopIteration):
+            return original(error)
+        converted = RuntimeError("a function that ran in a pool raised StopIteration")
+        converted.__cause__ = error
+        return converted
+
+    futures._convert_future_exc = convert
+
+
 def watch_anyio() -> None:
     """Covers Starlette's and FastAPI's `def` routes."""
     _handoffs.wrap_anyio(_counted)

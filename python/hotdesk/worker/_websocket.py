@@ -26,6 +26,7 @@ async def serve(service: Service, exchange: _native.Exchange, scope: Scope) -> N
     del scope["method"]
     scope.update(
         type="websocket",
+        asgi={"version": "3.0", "spec_version": "2.4"},
         scheme="ws",
         subprotocols=list(filter(None, map(str.strip, offers.decode("latin-1").split(",")))),
         extensions={"websocket.http.response": {}},

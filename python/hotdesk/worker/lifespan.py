@@ -5,13 +5,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from hotdesk.worker import _control
 from hotdesk.worker.adapter import AsgiApp, Message
 from hotdesk.worker.errors import UserError, explain, warn
 
 
 @asynccontextmanager
-async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
-    """Runs the app's start-up and shutdown around the block, and yields the state that it set."""
+async def lifespan(app: AsgiApp, *, holds_stop: bool = False) -> AsyncIterator[dict[str, Any]]:
+    """Runs the app's start-up and shutdown around the block, and yields the state that it set.
+
+    With `holds_stop`, a server that stops meanwhile lets the start-up finish, as uvicorn does.
+    """
+    if holds_stop:
+        _control.tell("holds_stop")
     state: dict[str, Any] = {}
     scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
     events: asyncio.Queue[Message] = asyncio.Queue()
@@ -26,7 +32,7 @@ async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
     async def run() -> None:
         try:
             await app(scope, events.get, send)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raised.append(error)
         finally:
             answers.put_nowait(None)

@@ -196,6 +196,8 @@ void deployment_wind_down(struct deployment *deployment)
         return;
     deployment->deadline_ns = units_after(uv_hrtime(), timeout_ns);
     uv_timer_start(&deployment->timer, on_deadline, units_ms_until(timeout_ns, 0), 0);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        leaving_announce_stop(replica);
 }
 
 void deployment_close_if_idle(struct deployment *deployment)

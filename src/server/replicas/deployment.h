@@ -102,7 +102,7 @@ void deployment_refuse_as_unavailable(struct deployment *deployment);
 void deployment_wind_down(struct deployment *deployment);
 
 /* For when no more requests can arrive. Its replicas drain once it has no request; or, if it has
- * not been wound down, once none is waiting, and then only streams have a deadline. */
+ * not been wound down, once none is waiting. */
 void deployment_close_if_idle(struct deployment *deployment);
 
 /* Fails all of its requests. */

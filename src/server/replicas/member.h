@@ -27,8 +27,9 @@ struct member {
     bool has_rested;
     struct affinity_held held;
 
-    unsigned failed_checks;
-    bool check_is_late;
+    uint64_t checked_ns; /* When its last health check ended. */
+    unsigned failed_checks, missed_checks;
+    bool has_checks, check_is_late;
     unsigned open_handles;
 };
 

@@ -12,9 +12,6 @@
 #include <assert.h>
 #include <stdlib.h>
 
-/* What a replica gets for its own shutdown even when its requests used up the drain timeout. */
-#define LAST_WORDS_NS SECONDS(2)
-
 static struct events *events_of(const struct replica *replica)
 {
     return &replica->deployment->deployments->events;
@@ -67,6 +64,7 @@ void replica_free(struct replica *replica)
     deployment_note_change(replica->deployment);
     survey_soon(&replica->deployment->deployments->survey);
     free(replica->cancelled);
+    free(replica->leaving.work);
     free(replica->error);
     uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
 }
@@ -78,51 +76,10 @@ static void enter_stopping(struct replica *replica)
     seat_note_leaving(replica);
 }
 
-/* It repeats for as long as a request that may not be cut off is running. */
-static void on_drain_overdue(uv_timer_t *timer)
+void replica_stop(struct replica *replica, bool is_unfit)
 {
-    struct replica *replica = (struct replica *)timer;
-
-    dispatch_collect(replica->deployment);
-    if (!replica->may_be_cut && (replica->had_requests || !list_empty(&replica->requests))) {
-        replica->had_requests = !list_empty(&replica->requests);
-        LIST_EACH (request, &replica->requests, struct request, in_replica)
-            if (request->status)
-                request_fail(request, 503, "The stream outlasted the drain timeout.");
-        return;
-    }
-    log_warning(REPLICA_NAME
-                " did not finish in time, and is killed. --drain-timeout sets the time",
-                REPLICA_NAME_ARGS(replica));
-    live_note_loss(replica, "did not finish within the drain timeout");
-
-    /* Ended here, so that what has hung one replica is not repeated on another. */
-    LIST_EACH (request, &replica->requests, struct request, in_replica)
-        request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
-                     replica->deployment->label);
-    enter_stopping(replica);
-    process_kill(replica->process);
-}
-
-void replica_close(struct replica *replica, const char *op)
-{
-    struct deployment *deployment = replica->deployment;
-    uint64_t now_ns = uv_hrtime();
-    uint64_t deadline_ns =
-        units_min(deployment->deadline_ns, units_after(now_ns, deployment->spec->drain_timeout_ns));
-
-    members_close(replica);
-    members_tell(replica, json_pack("{ss}", "op", op));
-    replica->had_requests = false;
-    uv_timer_start(&replica->timer, on_drain_overdue,
-                   units_ms_until(units_max(deadline_ns, now_ns + LAST_WORDS_NS), now_ns),
-                   units_ms_until(LAST_WORDS_NS, 0));
-}
-
-void replica_stop(struct replica *replica, bool may_be_cut)
-{
-    bool can_drain =
-        replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
+    bool can_drain = replica->state != PLAN_STARTING ||
+                     (replica->holds_stop && replica->deployment->deadline_ns != NEVER);
 
     /* One that is just coming up may have claimed before we heard that it is awake. */
     if (replica->process && !can_drain) {
@@ -131,12 +88,11 @@ void replica_stop(struct replica *replica, bool may_be_cut)
         can_drain = !list_empty(&replica->requests);
     }
     enter_stopping(replica);
-    replica->may_be_cut = may_be_cut;
     list_remove(&replica->order.link);
     if (!replica->process)
         seat_release(replica);
     else if (can_drain)
-        replica_close(replica, "drain");
+        leaving_begin(replica, is_unfit);
     else
         process_kill(replica->process);
 }
@@ -150,12 +106,17 @@ static void note_loss(struct replica *replica)
                    is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
 }
 
-void replica_retire(struct replica *replica, const char *why)
+static void replace(struct replica *replica, const char *why, bool is_unfit)
 {
     events_add(events_of(replica),
                alloc_format(REPLICA_NAME " %s, and is draining", REPLICA_NAME_ARGS(replica), why));
     note_loss(replica);
-    replica_stop(replica, true);
+    replica_stop(replica, is_unfit);
+}
+
+void replica_retire(struct replica *replica, const char *why)
+{
+    replace(replica, why, true);
 }
 
 static void note_failed_start(struct replica *replica, const char *error, bool is_gpu_memory)
@@ -260,6 +221,7 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     struct replica *replica = member->replica;
     const char *error = json_string_value(json_object_get(message, "error"));
     json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
+    const char *why = json_string_value(json_object_get(message, "why"));
     bool is_serving = replica->state == PLAN_AWAKE || replica->state == PLAN_PARKING;
 
     if (peak_bytes > 0 && peak_bytes < (json_int_t)GIB(1 << 20))
@@ -292,13 +254,17 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     } else if (!strcmp(op, "rested")) {
         if (member_note_rested(member))
             seat_note_rested(replica);
-    } else if (is_serving && !strcmp(op, "leaving")) {
-        replica_retire(replica, "got SIGTERM");
+    } else if (!strcmp(op, "holds_stop")) {
+        replica->holds_stop = true;
+    } else if (!strcmp(op, "finishing")) {
+        leaving_hear_work(replica, json_string_value(json_object_get(message, "work")));
+    } else if (is_serving && !strcmp(op, "leaving") && why) {
+        replace(replica, why, false);
     } else if (is_serving && !strcmp(op, "ruined")) {
         replica_retire(replica, "has a CUDA context that can no longer be used");
     } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
         on_out_of_gpu_memory(replica);
-    } else if (replica->state == PLAN_AWAKE) {
+    } else {
         health_hear(member, op, error);
     }
 }
@@ -318,7 +284,7 @@ void replica_hear_frame(struct member *member, const struct wire_frame *frame)
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
     if (!request && frame->header.type == WIRE_FAILED) /* After its reply, with work left. */
-        hang_note_cancelled(replica, frame->header.id, uv_hrtime());
+        hang_note_failed(member, frame->header.id);
     if (!request || request->member != member)
         return;
 

@@ -1,13 +1,14 @@
 /* One replica's process, taken through the states of policy/plan.h.
  *
  * It is starting from when it is ordered from its template until its constructor has returned. To
- * leave, it claims nothing more and finishes what it has. It frees itself once its process has gone
- * and its seat is empty, having first given up its requests.
+ * leave, it claims nothing more and finishes what it has; see leaving.h. It frees itself once its
+ * process has gone and its seat is empty, having first given up its requests.
  *
  * With `replicas_per_process`, what users call its replicas are its members; see member.h. */
 #pragma once
 
 #include "server/replicas/activity.h"
+#include "server/replicas/leaving.h"
 #include "server/replicas/member.h"
 
 #include <inttypes.h>
@@ -34,8 +35,8 @@ struct replica {
 
     struct list requests;
     uint64_t answered, used_ns; /* Over all of its members. */
-    bool may_be_cut;            /* At its deadline it is killed, whatever it is running. */
-    bool had_requests;          /* When its deadline was last put off. */
+    struct leaving leaving;
+    bool holds_stop; /* A server that stops lets its start finish. */
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
@@ -69,8 +70,8 @@ void replica_order(struct replica *replica);
 /* Lets one that was held take requests. */
 void replica_admit(struct replica *replica);
 
-/* Unless `may_be_cut`, only streams have a deadline. */
-void replica_stop(struct replica *replica, bool may_be_cut);
+/* Has it leave. One that `is_unfit` may have its work cut short if it is in the way. */
+void replica_stop(struct replica *replica, bool is_unfit);
 
 /* Stops one that is no longer fit to serve. `why` completes "the replica ...". */
 void replica_retire(struct replica *replica, const char *why);
@@ -81,9 +82,6 @@ void replica_free(struct replica *replica);
 /* Takes on the state that the plan has for it. */
 void replica_follow_plan(struct replica *replica);
 
-/* Lets it claim nothing more, tells it `op`, and starts its deadline. */
-void replica_close(struct replica *replica, const char *op);
-
 /* Passes its figures to the plan, if they are complete. */
 void replica_note_measured(struct replica *replica);
 
@@ -92,6 +90,12 @@ uint32_t replica_running(const struct replica *replica);
 /* What comes over a member's socket. */
 void replica_hear_control(struct member *member, const char *op, json_t *message);
 void replica_hear_frame(struct member *member, const struct wire_frame *frame);
+
+/* Whether its event loop should be turning, with its GPU at hand. */
+static inline bool replica_is_live(const struct replica *replica)
+{
+    return replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
+}
 
 static inline struct member *replica_first_member(const struct replica *replica)
 {

@@ -84,9 +84,14 @@ class AsgiCode:
     @asynccontextmanager
     async def _serve(self, route_prefix: str) -> AsyncIterator[Service]:
         app = self._make_app() if self._app is None else self._app
-        async with lifespan(app) as state:
+        async with lifespan(app, holds_stop=True) as state:
             app = old_starlette.accommodate(app, route_prefix)
-            yield Service(app=behind_proxy(app), state=state, takes_websockets=True)
+            yield Service(
+                app=behind_proxy(app),
+                state=state,
+                takes_websockets=True,
+                runs_on_after_disconnect=True,
+            )
 
     def _make_app(self) -> AsgiApp:
         found = self._found

@@ -99,6 +99,14 @@ int exchange_notify(struct exchange *exchange)
     return result < 0 ? -1 : 0;
 }
 
+int exchange_notify_later(struct exchange *exchange, double delay_s)
+{
+    PyObject *timer = PyObject_CallMethod(exchange->puller->loop, "call_later", "dN", delay_s,
+                                          PyObject_GetAttrString((PyObject *)exchange, "_notify"));
+    Py_XDECREF(timer);
+    return timer ? 0 : -1;
+}
+
 int exchange_end_reply(struct exchange *exchange)
 {
     exchange->reply = REPLY_ENDED;
@@ -138,7 +146,7 @@ PyObject *exchange_receive(struct exchange *exchange)
     PyObject *message = PyDict_New();
     if (!message)
         return NULL;
-    if (exchange->has_received_body) {
+    if (exchange->has_received_body || exchange->is_gone) {
         if (PyDict_SetItem(message, names.type, names.http_disconnect))
             Py_CLEAR(message);
         return message;
@@ -203,6 +211,12 @@ static PyObject *method_end(struct exchange *exchange, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *method_notify(struct exchange *exchange, PyObject *unused)
+{
+    (void)unused;
+    return exchange_notify(exchange) ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *get_request_id(struct exchange *exchange, void *unused)
 {
     (void)unused;
@@ -221,6 +235,7 @@ static PyMethodDef methods[] = {
     {"fail", (PyCFunction)method_fail, METH_NOARGS, NULL},
     {"grant_credit", (PyCFunction)method_grant_credit, METH_O, NULL},
     {"end", (PyCFunction)method_end, METH_NOARGS, NULL},
+    {"_notify", (PyCFunction)method_notify, METH_NOARGS, NULL},
     {0},
 };
 
@@ -232,6 +247,7 @@ static PyMemberDef members[] = {
     {"on_message", T_OBJECT, offsetof(struct exchange, on_message), 0, NULL},
     {"threads", T_INT, offsetof(struct exchange, threads), 0, NULL},
     {"is_gone", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
+    {"is_cancelled", T_BOOL, offsetof(struct exchange, is_cancelled), 0, NULL},
     {"is_listening", T_BOOL, offsetof(struct exchange, is_listening), READONLY, NULL},
     {0},
 };

@@ -43,6 +43,8 @@ struct exchange {
     uint64_t uncredited_bytes;
 
     bool is_gone;      /* No one waits for the reply any more. */
+    bool is_cancelled; /* Python's. Without it, what a request sends once it is gone is dropped. */
+    unsigned dropped_count;
     bool is_listening; /* The app has asked to be told so. */
     bool has_failed;   /* The core has been told so, and waits to hear of the end. */
     bool has_ended;
@@ -57,9 +59,10 @@ struct exchange *exchange_new(struct puller *puller, struct claim claim,
 bool exchange_must_wait_to_receive(struct exchange *exchange);
 PyObject *exchange_receive(struct exchange *exchange);
 
-/* A future that exchange_notify() completes. That returns 0 or -1. */
+/* A future that exchange_notify() completes. The last two return 0 or -1. */
 PyObject *exchange_new_waiter(struct exchange *exchange);
 int exchange_notify(struct exchange *exchange);
+int exchange_notify_later(struct exchange *exchange, double delay_s);
 
 /* Whoever waits to send or to receive then stops waiting. Returns 0 or -1. */
 int exchange_end_reply(struct exchange *exchange);

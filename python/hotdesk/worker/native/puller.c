@@ -181,12 +181,17 @@ static int free_slot(struct puller *puller, unsigned lane)
     return pull(puller);
 }
 
+static bool owes_end(const struct exchange *exchange)
+{
+    return exchange->is_gone || exchange->has_failed;
+}
+
 void puller_release(struct puller *puller, const struct exchange *exchange)
 {
     PyObject *id = PyLong_FromUnsignedLongLong(exchange->claim.id);
     int error = !id || PyDict_DelItem(puller->exchanges, id);
     Py_XDECREF(id);
-    if (exchange->is_gone || exchange->has_failed)
+    if (owes_end(exchange))
         puller_signal(puller, WIRE_ENDED, exchange->claim.id);
     exit_on(error || free_slot(puller, exchange->claim.lane));
 }
@@ -223,7 +228,7 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
 
     Py_XDECREF(id);
     if (!exchange || exchange->reply == REPLY_ENDED) {
-        if (frame->header.type == WIRE_CANCEL && !(exchange && exchange->has_failed))
+        if (frame->header.type == WIRE_CANCEL && !(exchange && owes_end(exchange)))
             puller_signal(puller, WIRE_ENDED, frame->header.id);
         return id ? 0 : -1;
     }
@@ -239,7 +244,8 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
     exchange->is_gone = true;
     if (exchange_notify(exchange))
         return -1;
-    return discard(PyObject_CallFunctionObjArgs(puller->on_gone, exchange, NULL));
+    PyObject *is_disconnect = payload.size ? Py_True : Py_False;
+    return discard(PyObject_CallFunctionObjArgs(puller->on_gone, exchange, is_disconnect, NULL));
 }
 
 static int on_frame(struct puller *puller, const struct wire_frame *frame)

@@ -2,6 +2,11 @@
 
 #include "reply.h"
 
+/* An app may stream for ever to a client that has left, and await nothing else. Pausing it now and
+ * then lets the loop run, and with it whatever listens for the disconnect. */
+enum { DROPS_PER_PAUSE = 64 };
+#define PAUSE_S 0.005
+
 struct step {
     PyObject_HEAD
     struct exchange *exchange;
@@ -49,7 +54,12 @@ static PySendResult step_advance(struct step *step, PyObject *sent, PyObject **r
         return *result ? PYGEN_RETURN : PYGEN_ERROR;
     }
 
-    if (step->message) {
+    if (step->message && step->exchange->is_gone && !step->exchange->is_cancelled) {
+        Py_CLEAR(step->message);
+        if (step->exchange->dropped_count++ % DROPS_PER_PAUSE == 0)
+            return exchange_notify_later(step->exchange, PAUSE_S) ? PYGEN_ERROR
+                                                                  : wait_for_change(step, result);
+    } else if (step->message) {
         int error = reply_send(step->exchange, step->message);
         Py_CLEAR(step->message);
         if (error)

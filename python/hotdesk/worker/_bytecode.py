@@ -1,0 +1,120 @@
+"""What a paused frame can still do, going by its bytecode and its variables. No user code runs.
+
+The source would be easier to read, but in an update the file on disk is already the new version.
+"""
+
+import asyncio
+import bisect
+import dis
+import functools
+import inspect
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType, MemberDescriptorType
+
+_NOISE = {"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "TO_BOOL"}
+_LOADS = "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "STORE_FAST_LOAD_FAST"
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RERAISE"}
+_GOTOS = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+@dataclass(frozen=True)
+class Use:
+    """A dotted name in the code, such as `self.jobs.get`."""
+
+    names: tuple[str, ...]
+    line: int | None
+    end: int  # The index of the step that follows it.
+
+
+class Frame:
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._steps, self._offsets, self.uses = _read(frame.f_code)
+        self._here = max(bisect.bisect_right(self._offsets, frame.f_lasti) - 1, 0)
+        self._ahead = self._walk({})
+
+    def is_at(self, use: Use) -> bool:
+        return use.line == self._frame.f_lineno
+
+    def will_reach(self, use: Use) -> bool:
+        return use.end - 1 in self._ahead
+
+    def is_looping(self) -> bool:
+        return self._has_loop(self._ahead)
+
+    def is_endless(self) -> bool:
+        """Whether only an exception, or a flag that someone else sets, can make it return."""
+        ahead = self._walk(dict(self._settled_branches()))
+        return self._has_loop(ahead) and not any(self._steps[i].opname in _ENDS for i in ahead)
+
+    def value_of(self, names: tuple[str, ...]) -> object:
+        """None where only a property or `__getattr__` could tell."""
+        value = self._frame.f_locals.get(names[0], self._frame.f_globals.get(names[0]))
+        for name in names[1:]:
+            state = inspect.getattr_static(value, "_state", None)  # Starlette's `app.state`.
+            kept = state.get(name) if type(state) is dict else None
+            owner, value = value, inspect.getattr_static(value, name, kept)
+            if type(value) is MemberDescriptorType:  # A slot.
+                value = getattr(owner, name, None)
+        return value
+
+    def _has_loop(self, indices: set[int]) -> bool:
+        """An `await` has a backward jump of its own kind, which is no loop of the author's."""
+        jumps = (self._steps[i] for i in indices if self._steps[i].opcode in _JUMPS)
+        return any(
+            each.argval <= each.offset and not each.opname.endswith("NO_INTERRUPT")
+            for each in jumps
+        )
+
+    def _settled_branches(self) -> Iterator[tuple[int, bool]]:
+        """Each test of a flag that this code does not set, and whether it would jump now."""
+        stored = {self._steps[i].argval for i in self._ahead if "STORE" in self._steps[i].opname}
+        for use in self.uses:
+            is_call = use.names[-1] == "is_set"
+            index = min(use.end + is_call, len(self._steps) - 1)
+            opname = self._steps[index].opname
+            if use.names[-1] in stored or not opname.endswith(("IF_TRUE", "IF_FALSE")):
+                continue
+            flag = self.value_of(use.names[:-1] if is_call else use.names)
+            if is_call and (type(flag) is threading.Event or type(flag) is asyncio.Event):
+                flag = flag.is_set()
+            if type(flag) is bool:
+                yield index, flag == opname.endswith("IF_TRUE")
+
+    def _walk(self, settled: dict[int, bool]) -> set[int]:
+        found: set[int] = set()
+        pending = [self._here]
+        while pending:
+            index = pending.pop()
+            if index < len(self._steps) and index not in found:
+                found.add(index)
+                pending += self._successors(index, settled.get(index))
+        return found
+
+    def _successors(self, index: int, jumps: bool | None) -> Iterator[int]:
+        step = self._steps[index]
+        if step.opcode in _JUMPS and not step.opname.startswith("SETUP_") and jumps is not False:
+            yield bisect.bisect_left(self._offsets, step.argval)
+        if step.opname not in (*_ENDS, *_GOTOS, "RAISE_VARARGS") and not jumps:
+            yield index + 1
+        if step.opname == "GET_ANEXT":  # An `async for` ends by an exception.
+            yield from (i for i, each in enumerate(self._steps) if each.opname == "END_ASYNC_FOR")
+
+
+@functools.lru_cache(maxsize=256)
+def _read(code: CodeType) -> tuple[list[dis.Instruction], list[int], list[Use]]:
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _NOISE]
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    uses = []
+    for index, step in enumerate(steps):
+        if step.opname.startswith(_LOADS):
+            names = [step.argval[-1] if isinstance(step.argval, tuple) else step.argval]
+            end = index + 1
+            while end < len(steps) and steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                names.append(steps[end].argval)
+                end += 1
+            uses.append(Use(tuple(names), lines.get(steps[end - 1].offset), end))
+    return steps, [each.offset for each in steps], uses

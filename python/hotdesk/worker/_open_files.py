@@ -1,0 +1,59 @@
+"""Writes out the files that the app has left open, as Python would while it tears itself down.
+
+A replica skips that teardown, which takes a second with torch loaded and blocks if it is parked.
+"""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import stat
+import sys
+
+_BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+# These are whole only once they are closed.
+_CONTAINERS = {
+    "gzip": "GzipFile",
+    "bz2": "BZ2File",
+    "lzma": "LZMAFile",
+    "zipfile": "ZipFile",
+    "shelve": "Shelf",
+}
+
+
+def flush() -> None:
+    if not _has_written_file():  # Looking at every object takes time, and unshares its page.
+        return
+    containers = tuple(
+        kind
+        for name, cls in _CONTAINERS.items()
+        if (kind := getattr(sys.modules.get(name), cls, 0))
+    )
+    gc.unfreeze()
+    found = [each for each in gc.get_objects() if _is_a(each, (*_BUFFERS, *containers))]
+    # A buffer may be in front of a container, or behind it.
+    for kinds, method in (_BUFFERS, "flush"), (containers, "close"), (_BUFFERS, "flush"):
+        for each in found:
+            with contextlib.suppress(Exception):
+                if _is_a(each, kinds) and (method == "close" or each.writable()):
+                    getattr(each, method)()
+    ctypes.CDLL(None).fflush(None)
+
+
+def _is_a(thing: object, kinds: tuple[type, ...]) -> bool:
+    """`isinstance` would run the code of lazy proxies."""
+    return any(type.__subclasscheck__(kind, type(thing)) for kind in kinds)
+
+
+def _has_written_file() -> bool:
+    try:
+        names = os.listdir("/proc/self/fd")
+    except OSError:  # No descriptor is left to ask with.
+        return True
+    for fd in map(int, names):
+        with contextlib.suppress(OSError):
+            about, may_write = os.fstat(fd), os.lstat(f"/proc/self/fd/{fd}").st_mode & stat.S_IWUSR
+            if fd > 2 and may_write and stat.S_ISREG(about.st_mode) and about.st_nlink:
+                return True
+    return False
