@@ -1,5 +1,6 @@
 """An app's packages and archives. Every wheel, index and file server is made here."""
 
+import contextlib
 import functools
 import http.server
 import io
@@ -8,11 +9,13 @@ import stat
 import subprocess
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from harness import HOTDESK, wait_for
-from hotdesk.worker import archives, cache, layers, requirements
+from hotdesk.worker import archives, layers, requirements
 from hotdesk.worker.errors import UserError
 
 
@@ -47,8 +50,15 @@ class Files(http.server.SimpleHTTPRequestHandler):
         self.server.gate.wait()
         if special := self.server.special.get(self.path):
             self.wfile.write(special)
+        elif self.server.etag and self.headers.get("If-None-Match") == self.server.etag:
+            self.send_error(304)
         else:
             super().do_GET()
+
+    def end_headers(self):
+        if self.server.etag:
+            self.send_header("ETag", self.server.etag)
+        super().end_headers()
 
     def log_message(self, *_):
         pass
@@ -59,6 +69,7 @@ class Site(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), functools.partial(Files, directory=folder))
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.asked, self.special, self.gate = [], {}, threading.Event()
+        self.etag = None
         self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
 
@@ -254,19 +265,91 @@ def test_a_failure_is_explained_and_leaves_nothing(project, site):
         install(project, "absent", options=["--target", "elsewhere"])
 
 
-def test_a_pin_is_installed_if_it_can_be_and_is_otherwise_a_warning(project, site, capsys):
+def test_a_pin_is_installed_or_else_is_an_error(project, site, monkeypatch):
     site.publish("old", "2.0")
     assert install(project, "old==2", "heavy") == ["old-2.0"]
-    assert install(project, "old==3") == []
-    assert "warning: here asks for old==3, but 1.0 is installed" in capsys.readouterr().err
-
-
-def test_a_pin_does_not_wait_long_for_an_index_that_is_down(project, site, monkeypatch, capsys):
-    monkeypatch.delenv("UV_HTTP_RETRIES")
     site.special["/old/"] = b"HTTP/1.0 503 Down\r\n\r\n"
-    assert install(project, "old==2") == []
-    assert site.asked.count(("/old/", None)) == 2
-    assert "HOTDESK_INSTALL=0 keeps to what is installed" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"(?s)cannot install.*old==3, but 1.0 is installed"):
+        install(project, "old==3")
+
+    monkeypatch.setenv("HOTDESK_INSTALL", "0")
+    assert install(project, "old==2", "heavy") == ["old-2.0"]
+    project.write("met.txt", "old<2\nabsent==1")
+    project.write("unmet.txt", "old>=2")
+    assert install(project, "old", "-c met.txt") == []
+    for lines in ["old==3"], ["old", "-c unmet.txt"]:
+        with pytest.raises(UserError, match=r"but 1.0 is installed. With HOTDESK_INSTALL=1"):
+            install(project, *lines)
+
+
+def test_pip_says_which_index_to_use(project, site, monkeypatch):
+    """Whatever the outcome, uv reaches only this site, which is its proxy too."""
+    site.publish("toy", "1.0")
+    monkeypatch.delenv("PIP_INDEX_URL")
+    monkeypatch.delenv("PIP_CONFIG_FILE")
+    private = site.url.replace("//", "//me:secret@")
+    project.write(
+        "settings/pip/pip.conf",
+        f"[install]\nindex-url = {private}\nextra-index-url =\nfind-links =\n"
+        f"[global]\nindex-url = {site.url}/other\nquiet = 3",
+    )
+    env = {"XDG_CONFIG_HOME": str(project.path / "settings"), "HTTPS_PROXY": site.url}
+    assert install(project, "toy", env=env) == ["toy-1.0"]
+    assert ("/toy/", "Basic bWU6c2VjcmV0") in site.asked
+
+    project.write("settings/pip/pip.conf", f"index-url = {private}")
+    with pytest.raises(UserError, match="pip cannot tell its settings") as raised:
+        install(project, "absent", env=env)
+    assert "secret" not in str(raised.value)
+
+
+def command_lines_naming(word):
+    found = ""
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += text if word in (text := path.read_text(errors="replace")) else ""
+    return found
+
+
+def test_an_indexs_password_is_on_no_command_line_and_in_no_message(project, site):
+    index = site.url.replace("//", "//secret@") + "/private"
+    links = f"--find-links={site.url}/absent?key=secret"
+    site.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        failed = pool.submit(install, project, "toy", options=["--index-url", index, links])
+        wait_for(lambda: site.asked)
+        commands = command_lines_naming(str(project.path))
+        site.gate.set()
+    assert "--target" in commands and "secret" not in commands
+    assert "/absent" in str(failed.exception()) and "secret" not in str(failed.exception())
+
+
+BACKEND = """
+    import pathlib, shutil
+
+    def build_wheel(folder, *_):
+        (wheel,) = pathlib.Path("ready").iterdir()
+        return pathlib.Path(shutil.copy(wheel, folder)).name
+"""
+
+
+def test_a_local_project_is_built_again_once_its_source_has_changed(project, site):
+    system = 'requires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    project.write("toy/pyproject.toml", f"[build-system]\n{system}")
+    project.write("toy/backend.py", BACKEND)
+    for text in "one", "two":
+        files = package("toy", "1.0", more={"toy/text": text})
+        wheel = project.write("toy/ready/toy-1.0-py3-none-any.whl", zipped(files, 0))
+        os.utime(wheel, (0, 0))
+        layer = layers.for_file(project.write("needs.txt", "./toy"))["PYTHONPATH"].split(":")[0]
+        assert Path(layer, "toy/text").read_text() == text
+
+
+def test_a_variable_that_chooses_a_version_is_followed(project, site):
+    line = f"toy @ {site.url}/toy/toy-${{RELEASE}}-py3-none-any.whl"
+    for version in "1.0", "2.0":
+        site.publish("toy", version)
+        assert install(project, line, env={"RELEASE": version}) == [f"toy-{version}"]
 
 
 def test_what_hotdesk_needs_is_not_displaced(project, site):
@@ -303,20 +386,24 @@ def test_a_home_that_cannot_be_written_to(project, site, monkeypatch):
         install(project, "toy")
 
 
-def test_a_url_is_downloaded_again_only_when_it_has_changed(site, capsys):
-    url = site.put("a.zip", zipped({"one": ""})).replace("//", "//me:secret@")
-    first = archives.fetch(url, token=None)
-    assert archives.fetch(url, token=None) == first
-    assert capsys.readouterr().err == f"hotdesk: downloading {site.url}/a.zip\n"
-    assert site.asked[0] == ("/a.zip", "Basic bWU6c2VjcmV0")
+def test_a_url_gives_what_it_has_now_or_an_error(site, capsys):
+    url = site.put("a.zip", zipped({"one": ""})).replace("//", "//me:secret@") + "?key=secret"
+    archives.fetch(url, token=None)
+    assert site.asked[0] == ("/a.zip?key=secret", "Basic bWU6c2VjcmV0")
 
     site.put("a.zip", zipped({"two": ""}))
-    os.utime(site.folder / "a.zip", (2**32, 2**32))
-    assert os.listdir(archives.fetch(url, token=None)) == ["two"]
+    os.utime(site.folder / "a.zip", (1, 1))  # As after a rollback.
+    site.etag = '"two"'
+    for _ in range(2):
+        assert os.listdir(archives.fetch(url, token=None)) == ["two"]
+    assert capsys.readouterr().err == f"hotdesk: downloading {site.url}/a.zip\n" * 2
+
+    site.special["/a.zip?key=secret"] = b"HTTP/1.0 403 Forbidden\r\n\r\n"
+    with pytest.raises(UserError, match=r"a.zip: 403 Forbidden.*The last download is in"):
+        archives.fetch(url, token=None)
     site.stop()
-    assert os.listdir(archives.fetch(url, token=None)) == ["two"]
-    said = capsys.readouterr().err
-    assert "Using the copy that was downloaded before" in said and "secret" not in said
+    with pytest.raises(UserError, match=f"cannot download {site.url}/a.zip: .*refused"):
+        archives.fetch(url, token=None)
 
 
 def test_a_redirect_gets_no_token(site):
@@ -377,10 +464,23 @@ def test_an_archive_leaves_room_on_the_disk(project, site, monkeypatch):
         archives.unpack(str(project.write("a.zip", zipped({"a": bytes(20_000)}))))
 
 
-def test_links_are_left_out_and_programs_stay_programs(project, site):
-    link, program = zipfile.ZipInfo("link"), zipfile.ZipInfo("run")
-    link.external_attr, program.external_attr = stat.S_IFLNK << 16, 0o104755 << 16
-    content = zipped({link: str(project.path), "link/out": "", program: ""})
-    folder = archives.unpack(str(project.write("a.zip", content)))
-    assert cache.holds(os.path.realpath(f"{folder}/link/out"))
-    assert stat.S_IMODE(os.stat(f"{folder}/run").st_mode) == 0o755
+def link(name):
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = stat.S_IFLNK << 16
+    return entry
+
+
+def test_links_stay_links_and_programs_stay_programs(project, site):
+    program = zipfile.ZipInfo("v2/run")
+    program.external_attr = 0o104755 << 16
+    content = zipped({link("current"): "v2", program: "text"})
+    found = Path(archives.unpack(str(project.write("a.zip", content))), "current/run")
+    assert (found.read_text(), stat.S_IMODE(found.stat().st_mode)) == ("text", 0o755)
+
+
+@pytest.mark.parametrize("entry", ["link/out", link("link/out")], ids=["file", "link"])
+def test_nothing_is_written_through_a_link(project, site, entry):
+    content = zipped({link("link"): str(project.path), entry: "x"})
+    with pytest.raises(UserError, match="cannot unpack"):
+        archives.unpack(str(project.write("a.zip", content)))
+    assert not os.path.lexists(project.path / "out")

@@ -58,9 +58,10 @@ def _build_wheel(wheels: Path) -> None:
 
 
 def _download_dependencies(wheels: Path, python_version: str, scratch: Path) -> None:
-    """All but uv, which is larger than the rest together, and only installs from a network."""
+    """All but uv and pip, which are large, and only serve to install from a network."""
     version, pins = f"--python-version={python_version}", scratch / "pins.txt"
-    flags = [f"--constraints={PINS}", "--no-emit-package=uv", f"--output-file={pins}"]
+    flags = [f"--constraints={PINS}", f"--output-file={pins}"]
+    flags += "--no-emit-package=uv", "--no-emit-package=pip"
     _uv("pip", "compile", version, *flags, "pyproject.toml")
     flags = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in _GLIBC_MINORS]
     flags += ["--quiet", "--no-deps", "--only-binary=:all:", "--disable-pip-version-check"]

@@ -6,7 +6,6 @@ do, needing no index that has them, and replaces the others.
 """
 
 import collections
-import configparser
 import contextlib
 import glob
 import os
@@ -23,7 +22,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from hotdesk.worker import cache
+from hotdesk.worker import _pip, cache, urls
 from hotdesk.worker.errors import UserError, note
 
 _STAND_IN = "hotdesk-stand-in"
@@ -31,7 +30,17 @@ _FAILURE_LINES_MAX = 60
 _PROGRESS_PERIOD_S = 15
 _PROGRESS = "Resolved ", "Download", "Building ", "Built ", "Updat", "Installed ", "warning: "
 _DESTINATIONS = "--target", "-t", "--prefix", "--root", "--user", "--system", "--python", "-p"
-_PIP_FILES = "/etc/pip.conf", "/etc/xdg/pip/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf"
+# Their values may hold passwords, which any user could read on a command line. Each has the
+# variable that uv takes in its place, and what separates that variable's values if it has several.
+_INDEX_OPTIONS = {
+    "-i": ("UV_INDEX_URL", ""),
+    "--index-url": ("UV_INDEX_URL", ""),
+    "--default-index": ("UV_DEFAULT_INDEX", ""),
+    "--extra-index-url": ("UV_EXTRA_INDEX_URL", " "),
+    "--index": ("UV_INDEX", " "),
+    "-f": ("UV_FIND_LINKS", ","),
+    "--find-links": ("UV_FIND_LINKS", ","),
+}
 
 # Python reads .pth files only in site folders, and a folder on PYTHONPATH is not one.
 _SITECUSTOMIZE = '''\
@@ -50,30 +59,46 @@ class Installer:
     def __init__(self, layer: str, folder: str, env: dict[str, str], *, is_for_pip: bool) -> None:
         self._layer, self._folder = Path(layer), folder
         self._env = {**os.environ, **env}
-        self._pip = _pip_settings(self._env)
+        self._pip = _pip.settings(self._env)
         if is_for_pip:  # uv would take a package from the first index that has any version.
             self._env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
-        if "cert" in self._pip:
-            self._env.setdefault("SSL_CERT_FILE", self._pip["cert"])
-        if "trusted-host" in self._pip:
-            self._env.setdefault("UV_INSECURE_HOST", " ".join(self._pip["trusted-host"].split()))
+        for name, value in (
+            ("SSL_CERT_FILE", self._pip.cert),
+            ("SSL_CLIENT_CERT", self._pip.client_cert),
+            ("UV_INSECURE_HOST", " ".join(self._pip.trusted_hosts)),
+            ("HTTP_PROXY", self._pip.proxy),
+            ("HTTPS_PROXY", self._pip.proxy),
+        ):
+            if value:
+                self._env.setdefault(name, value)
         if "UV_CACHE_DIR" not in self._env and not cache.can_write(cache.usual_folder("uv")):
             self._env["UV_CACHE_DIR"] = cache.folder_for("uv")
 
     def install(
-        self, lines: list[str], options: list[str], *, present: list[str], provided: list[str]
+        self,
+        lines: list[str],
+        options: list[str],
+        *,
+        projects: list[str],
+        present: list[str],
+        provided: list[str],
     ) -> str | None:
-        """Returns uv's complaint if it fails. `present` are the folders of the user's packages."""
+        """Returns uv's complaint if it fails. `present` are the folders of the user's packages.
+
+        `projects` are the local folders among the lines. uv builds one afresh only if it is on the
+        command line, and otherwise takes an earlier build of any that has the same pyproject.toml.
+        """
+        options = list(self._take_indexes(options))
         for option in options:
-            if option.partition("=")[0] in _DESTINATIONS:
-                raise UserError(f"hotdesk chooses where packages go. Remove the option {option}")
+            if (flag := option.partition("=")[0]) in _DESTINATIONS:
+                raise UserError(f"hotdesk chooses where packages go. Remove the option {flag}")
         self._add_stand_ins(present)
         # The lines may hold passwords, so they go in a folder that only we can read.
         with tempfile.TemporaryDirectory(dir=self._layer, prefix=".lists") as lists:
             command = [_find_uv(), "pip", "install", "--color=never", "--compile-bytecode"]
-            command += f"--python={sys.executable}", f"--target={self._layer}", *options
+            command += f"--python={sys.executable}", f"--target={self._layer}", *options, *projects
             for flag, content in (
-                ("--requirements", [*self._indexes(lines), *lines]),
+                ("--requirements", [*self._lines_of_pip(lines), *lines]),
                 ("--constraints", _own_needs()),
                 ("--excludes", provided),
             ):
@@ -87,17 +112,36 @@ class Installer:
         self._finish()
         return None
 
-    def _indexes(self, lines: list[str]) -> Iterator[str]:
+    def _take_indexes(self, options: list[str]) -> Iterator[str]:
+        """Moves the options that name an index to uv's environment, and yields the others."""
+        words = iter(options)
+        for word in words:
+            flag, equals, value = word.partition("=")
+            if flag not in _INDEX_OPTIONS:
+                yield word
+                continue
+            name, separator = _INDEX_OPTIONS[flag]
+            values = self._env.get(name) if separator else "", value if equals else next(words, "")
+            self._env[name] = separator.join(filter(None, values))
+
+    def _lines_of_pip(self, lines: list[str]) -> Iterator[str]:
         """pip's settings, since a private name must not be looked for on the public index."""
+        pip = self._pip
         has_own = any(line.startswith(("-i", "--index-url", "--no-index")) for line in lines)
-        if self._pip.get("no-index", "").lower() in ("1", "true", "yes", "on") and not has_own:
+        if pip.no_index and not has_own:
             yield "--no-index"
-        elif "index-url" in self._pip and not has_own:
-            yield f"--index-url {self._pip['index-url']}"
-        for name in "extra-index-url", "find-links":
-            for value in self._pip.get(name, "").split():
-                if "://" in value or os.path.exists(value):  # pip passes over an absent folder.
-                    yield f"--{name} {value}"
+        elif pip.index_url and not has_own:
+            yield f"--index-url {pip.index_url}"
+        for flag, values in (
+            ("--extra-index-url", pip.extra_index_urls),
+            ("--find-links", pip.find_links),
+            ("--constraint", pip.constraints),
+        ):
+            for value in values:
+                if "://" in value:
+                    yield f"{flag} {value}"
+                elif os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
+                    yield f"{flag} {path}"  # pip passes over an absent folder.
 
     def _add_stand_ins(self, present: list[str]) -> None:
         seen = set()
@@ -140,7 +184,7 @@ class Installer:
                 errors="replace",
             ) as process,
         ):
-            for line in process.stdout or ():
+            for line in map(urls.without_secrets, process.stdout or ()):
                 if line.lstrip().startswith(_PROGRESS):
                     note(f"uv: {line.strip()}")
                 elif not line.startswith("Using "):
@@ -192,19 +236,3 @@ def _own_needs() -> list[str]:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return [need for need in metadata.requires("hotdesk") or [] if "extra ==" not in need]
     return []
-
-
-def _pip_settings(env: dict[str, str]) -> dict[str, str]:
-    """What `pip install` would take from its files and variables."""
-    chosen = env.get("PIP_CONFIG_FILE", "")
-    paths = [*map(os.path.expanduser, _PIP_FILES), os.path.join(sys.prefix, "pip.conf"), chosen]
-    parser = configparser.RawConfigParser(strict=False)
-    try:
-        parser.read([] if chosen == os.devnull else paths, encoding="utf-8-sig")
-    except (configparser.Error, UnicodeDecodeError) as error:
-        cause = getattr(error, "source", "pip.conf")  # The message could quote a password.
-        raise UserError(f"cannot read pip's settings in {cause}. Correct the file") from None
-    found = [parser[name].items() for name in ("global", "install") if name in parser]
-    variables = [(name[4:], value) for name, value in env.items() if name.startswith("PIP_")]
-    pairs = [*(pair for section in found for pair in section), *variables]
-    return {name.lower().replace("_", "-"): value for name, value in pairs if value}

@@ -1,7 +1,7 @@
 """Zip files of code, local or behind a URL, unpacked into the cache.
 
-They are kept by their content. A URL is asked again at each start whether it has changed, and its
-last content serves if it does not answer.
+They are kept by their content. A URL is asked again at each start, and the earlier download serves
+only if the server says that its ETag still holds. A date would miss a rollback.
 """
 
 import base64
@@ -21,8 +21,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from hotdesk.worker import cache
-from hotdesk.worker.errors import UserError, note, warn
+from hotdesk.worker import cache, urls
+from hotdesk.worker.errors import UserError, note
 
 DOWNLOAD_BYTES_MAX = 2 << 30
 UNPACKED_BYTES_MAX = 4 << 30
@@ -35,7 +35,9 @@ DOWNLOAD_S_MAX = 3600
 _BLOCK_BYTES = 4096  # The least that a file or a folder takes.
 _CHUNK_BYTES = 1 << 20
 _PROGRESS_PERIOD_S = 5
-_VALIDATORS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
+_LINK_BYTES_MAX = 4096
+
+_Entry = tuple[zipfile.ZipInfo, str]  # With its path in the cache.
 
 
 def unpack(path: str) -> str:
@@ -49,22 +51,22 @@ def unpack(path: str) -> str:
 
 def fetch(url: str, *, token: str | None) -> str:
     """The folder with the content of the archive at an HTTP or HTTPS address."""
-    known, folder = _recall(url)
-    name = _without_secrets(url)
+    etag, known = _recall(url)
+    name = urls.without_secrets(url)
     try:
-        with _open(url, token, known) as reply, _download(reply, name) as file:
+        with _open(url, token, etag) as reply, _download(reply, name) as file:
             folder = _unpack(file, name)
-            _remember(url, folder, reply.headers)
+            _remember(url, folder, reply.headers.get("ETag"))
     except (OSError, ValueError, http.client.HTTPException) as error:
         status = error.code if isinstance(error, urllib.error.HTTPError) else None
+        if status == http.HTTPStatus.NOT_MODIFIED and etag and known:
+            return known
         # The text of a ValueError would quote the URL, password and all.
         is_malformed = isinstance(error, ValueError | http.client.InvalidURL)
         cause = "it is not a proper URL" if is_malformed else getattr(error, "reason", error)
         problem = f"cannot download {name}: {f'{status} ' if status else ''}{cause}"
-        if folder is None:
-            raise UserError(f"{problem}. Check the address, or name a local copy") from None
-        if status != http.HTTPStatus.NOT_MODIFIED:
-            warn(f"{problem}. Using the copy that was downloaded before")
+        earlier = f". The last download is in {only_folder(known) or known}" if known else ""
+        raise UserError(f"{problem}. Check the address, or name a local copy{earlier}") from None
     return folder
 
 
@@ -74,36 +76,30 @@ def only_folder(root: str) -> str | None:
     return paths[0] if len(paths) == 1 and os.path.isdir(paths[0]) else None
 
 
-def _without_secrets(url: str) -> str:
-    scheme, _, rest = url.partition("://")
-    host, slash, path = rest.partition("?")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-
-
-def _recall(url: str) -> tuple[dict[str, str], str | None]:
-    """The headers that ask for a changed archive only, and the folder of the unchanged one."""
+def _recall(url: str) -> tuple[str | None, str | None]:
+    """The ETag and the folder of the last download."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         with open(cache.find("urls", cache.key_of(url)) or "") as file:
             record = json.load(file)
         if folder := cache.find("archives", record["archive"]):
-            return record["conditions"], folder
-    return {}, None
+            return record["etag"], folder
+    return None, None
 
 
-def _remember(url: str, folder: str, headers: http.client.HTTPMessage) -> None:
-    conditions = {ask: headers[name] for name, ask in _VALIDATORS.items() if name in headers}
+def _remember(url: str, folder: str, etag: str | None) -> None:
     records = cache.folder_for("urls")
     with tempfile.NamedTemporaryFile("w", dir=records, delete=False) as file:
-        json.dump({"archive": os.path.basename(folder), "conditions": conditions}, file)
+        json.dump({"archive": os.path.basename(folder), "etag": etag}, file)
     os.replace(file.name, os.path.join(records, cache.key_of(url)))
 
 
-def _open(url: str, token: str | None, conditions: dict[str, str]) -> http.client.HTTPResponse:
+def _open(url: str, token: str | None, etag: str | None) -> http.client.HTTPResponse:
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
-    request = urllib.request.Request(
-        urlunsplit(parts._replace(netloc=host)), headers={"User-Agent": "hotdesk", **conditions}
-    )
+    headers = {"User-Agent": "hotdesk", "Cache-Control": "no-cache"}
+    if etag:
+        headers["If-None-Match"] = etag
+    request = urllib.request.Request(urlunsplit(parts._replace(netloc=host)), headers=headers)
     # A redirect, which may lead to anyone, gets neither.
     if login:
         pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()
@@ -168,21 +164,18 @@ def _unpack(file: IO[bytes], name: str) -> str:
     def build(folder: str) -> None:
         try:
             with zipfile.ZipFile(file) as archive:
-                for entry, parts in _survey(archive, folder, name):
-                    _write(archive, entry, os.path.join(folder, *parts))
+                _write_all(archive, _survey(archive, folder, name))
         except UserError:
             raise
         except Exception as error:  # Each method of compression has errors of its own.
             raise UserError(f"cannot unpack {name}: {error}. It must be a sound zip file") from None
 
-    return cache.provide("archives", digest.hexdigest()[:32], name, build)
+    return cache.provide("archives", cache.key_of(digest.hexdigest()), name, build)
 
 
-def _survey(
-    archive: zipfile.ZipFile, folder: str, name: str
-) -> list[tuple[zipfile.ZipInfo, list[str]]]:
-    """Each entry to write, with its path. `zipfile` never yields more than an entry declares."""
-    entries: list[tuple[zipfile.ZipInfo, list[str]]] = []
+def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
+    """What to write. `zipfile` never yields more than an entry declares."""
+    entries: list[_Entry] = []
     paths: set[str] = set()
     for entry in archive.infolist():
         path = entry.filename.replace("\\", "/")  # As some Windows tools write it.
@@ -191,13 +184,11 @@ def _survey(
             raise UserError(f"{name} holds {path[:200]!r}, which is outside it. Pack it again")
         if len(parts) > DEPTH_MAX:
             raise _too_much(name, f"has folders over {DEPTH_MAX} deep")
-        if stat.S_ISLNK(entry.external_attr >> 16):
-            warn(f"{name}: leaving out the link {path[:200]!r}. Pack the file itself")
-        elif entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # With the others, `zipfile` expands each block in memory with no bound.
             raise UserError(f"{name} is not compressed with deflate. Pack it again with `zip -r`")
         elif parts and parts[0] != "__MACOSX":
-            entries.append((entry, parts))
+            entries.append((entry, os.path.join(folder, *parts)))
             paths.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
         if max(len(entries), len(paths)) > FILES_MAX:
             raise _too_much(name, f"holds over {FILES_MAX:,} files")
@@ -208,11 +199,19 @@ def _survey(
     return entries
 
 
-def _write(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: str) -> None:
-    is_folder = entry.filename.endswith(("/", "\\"))
-    os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
-    if not is_folder:
-        with archive.open(entry) as source, open(path, "wb") as target:
-            shutil.copyfileobj(source, target)
-        if entry.external_attr >> 16 & stat.S_IXUSR:
-            os.chmod(path, 0o755)
+def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> None:
+    """Links are made last, so nothing is ever written through one."""
+    links: list[_Entry] = []
+    for entry, path in entries:
+        is_folder = entry.filename.endswith(("/", "\\"))
+        os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            links.append((entry, path))
+        elif not is_folder:
+            with archive.open(entry) as source, open(path, "wb") as target:
+                shutil.copyfileobj(source, target)
+            if entry.external_attr >> 16 & stat.S_IXUSR:
+                os.chmod(path, 0o755)
+    for entry, path in links:
+        with archive.open(entry) as source:
+            os.symlink(source.read(_LINK_BYTES_MAX), path)

@@ -6,20 +6,21 @@ variables, it is part of an app's template, and is in force before anything has 
 
 import functools
 import glob
+import hashlib
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from hotdesk.worker import _uv, cache, importing, requirements
-from hotdesk.worker.errors import UserError, note, warn
+from hotdesk.worker import _uv, cache, importing, requirements, urls
+from hotdesk.worker.errors import UserError, note
 
 _NAMES_SHOWN_MAX = 8
 _LOCAL_FILES_MAX = 20_000
 _NOT_SOURCE = "__pycache__", "build", ".egg-info"
-# For an app that can start without the index. uv would wait two minutes for a silent one.
-_IMPATIENCE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_TIMEOUT": "10"}
+_COMPARED_BYTES_MAX = 1 << 20  # A larger file has changed if its size or its date has.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,22 +51,14 @@ def add(wanted: Wanted, below: list[str]) -> list[str]:
         return below
     key = cache.key_of(
         [sys.implementation.cache_tag, sysconfig.get_platform(), sys.executable],
-        [[line.text for line in wanted.lines], wanted.options, provided, wanted.is_for_pip],
+        [list(_as_uv_reads(wanted)), wanted.options, provided, wanted.is_for_pip],
         [_installed_in(path), below, [list(_stamps(each)) for each in short.paths]],
     )
-    try:
+    if (layer := cache.find("layers", key)) is None:
+        if not _may_install():
+            raise UserError(_not_installed(wanted, short))
         build = functools.partial(_build, wanted, short, path, provided)
-        layer = cache.find("layers", key)
-        if layer is None and not _may_install():
-            raise UserError(_not_installed(wanted, short) if short.missing else "")
-        layer = layer or cache.provide("layers", key, wanted.source, build)
-    except UserError as error:
-        if short.missing:
-            raise
-        # Pins are often older than what the code needs, and may have no wheel for this Python.
-        for complaint in filter(None, [str(error), *short.unlike]):
-            warn(complaint)
-        return below
+        layer = cache.provide("layers", key, wanted.source, build)
     return [layer, *below] if _installed_in([layer]) else below
 
 
@@ -90,6 +83,15 @@ def _may_install() -> bool:
     return os.environ.get("HOTDESK_INSTALL", "").lower() not in ("0", "false", "no", "off")
 
 
+def _as_uv_reads(wanted: Wanted) -> Iterator[str]:
+    """The lines. A variable may choose a package's version; a password that changes does not."""
+    names = {**os.environ, **wanted.env}
+    for line in wanted.lines:
+        yield line.text
+        if "${" in line.text and not line.text.startswith(("--", "-i", "-f")):
+            yield urls.without_secrets(requirements.expand(line.text, names))
+
+
 def _users_path() -> list[str]:
     """The same in the reader as in a template, which has layers and the app's folders too."""
     folders = (folder for folder in sys.path if folder not in importing.users_folders)
@@ -101,14 +103,17 @@ def _installed_in(path: list[str]) -> list[str]:
     return [name for folder in path for name in sorted(glob.glob("*.*-info", root_dir=folder))]
 
 
-def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
+def _stamps(path: str) -> Iterator[tuple[str, int, int | str]]:
     """What changes when a local wheel or project does."""
     for count, each in enumerate(_files_under(path)):
         if count == _LOCAL_FILES_MAX:
             return
         if os.path.isfile(each):
             status = os.stat(each)
-            yield each, status.st_size, status.st_mtime_ns
+            if status.st_size > _COMPARED_BYTES_MAX or not os.access(each, os.R_OK):
+                yield each, status.st_size, status.st_mtime_ns
+            else:  # Some builds give every file the same date.
+                yield each, status.st_size, hashlib.sha256(Path(each).read_bytes()).hexdigest()
 
 
 def _files_under(path: str) -> Iterator[str]:
@@ -126,10 +131,14 @@ def _listed(names: list[str]) -> str:
 
 
 def _not_installed(wanted: Wanted, short: requirements.Shortfall) -> str:
+    problems = short.unlike[:_NAMES_SHOWN_MAX]
+    if short.missing:
+        verb = "are" if short.missing[1:] else "is"
+        missing = f"{wanted.source} asks for {_listed(short.missing)}, which {verb} not installed"
+        problems.insert(0, missing)
     return (
-        f"{wanted.source} asks for {_listed(short.missing)}, which "
-        f"{'are' if short.missing[1:] else 'is'} not installed. With HOTDESK_INSTALL=1, which is "
-        "the default for `hotdesk run`, hotdesk installs what is missing into its cache"
+        f"{'. '.join(problems)}. With HOTDESK_INSTALL=1, which is the default for `hotdesk run`, "
+        "hotdesk installs what is asked for into its cache"
     )
 
 
@@ -138,15 +147,14 @@ def _build(
 ) -> None:
     what = _listed(short.missing) or "other versions of packages"
     note(f"installing {what} for {wanted.source}. Your own environment is not changed")
-    env = wanted.env
-    if not short.missing:
-        note(f"{short.unlike[0]}. HOTDESK_INSTALL=0 keeps to what is installed")
-        env = {**_IMPATIENCE, **os.environ, **env}
-    installer = _uv.Installer(layer, wanted.folder, env, is_for_pip=wanted.is_for_pip)
+    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
     lines = [line.text for line in wanted.lines]
-    if failure := installer.install(lines, wanted.options, present=path, provided=provided):
-        sequel = "Correct the requirement, or install it where hotdesk is"
-        raise UserError(
-            f"cannot install {what} for {wanted.source}:\n\n{failure}\n\n"
-            + (sequel if short.missing else "Going on with the versions that are installed")
-        )
+    if failure := installer.install(
+        lines, wanted.options, projects=short.projects, present=path, provided=provided
+    ):
+        remedy = "Correct the requirement, or install it where hotdesk is"
+        if short.unlike:
+            remedy = (
+                f"{short.unlike[0]}. {remedy}. To use the copy that you have, list only its name"
+            )
+        raise UserError(f"cannot install {what} for {wanted.source}:\n\n{failure}\n\n{remedy}")

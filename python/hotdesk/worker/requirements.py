@@ -1,13 +1,12 @@
 """Reads pip requirements, and compares them with what is installed. Installs nothing."""
 
-import contextlib
 import importlib.util
 import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from hotdesk.worker import files
+from hotdesk.worker import files, urls
 from hotdesk.worker.errors import UserError
 
 FILE_BYTES_MAX = 4 << 20
@@ -51,6 +50,7 @@ class Shortfall:
     missing: list[str] = field(default_factory=list)  # Names.
     unlike: list[str] = field(default_factory=list)  # A sentence for each that is there, but other.
     paths: list[str] = field(default_factory=list)  # The local files and folders that are named.
+    projects: list[str] = field(default_factory=list)  # Those of them that are built.
 
 
 def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> list[Line]:
@@ -75,6 +75,19 @@ def compare(lines: list[Line], *, path: list[str], folder: str, provided: list[s
     return comparison.shortfall
 
 
+def expand(text: str, names: Mapping[str, str]) -> str:
+    """As under pip, a `${NAME}` that has no value stays."""
+    return _VARIABLE.sub(lambda found: names.get(found[1], found[0]), text)
+
+
+def pins_excluding(lines: list[Line], name: str, version: str) -> Iterator[Line]:
+    """The lines that ask for another version of this package."""
+    for line in lines:
+        asked = _named(line)
+        if asked and canonicalize_name(asked.name) == name and not _allows(asked, version):
+            yield line
+
+
 def install_command(*arguments: str) -> str:
     """A shell command that installs into the environment of this interpreter."""
     if importlib.util.find_spec("pip"):
@@ -92,7 +105,7 @@ class _Reader:
         self._count += 1
         if self._count > LINES_MAX:
             raise UserError(f"{line.where}: this is over {LINES_MAX:,} lines of requirements")
-        text = _VARIABLE.sub(lambda found: self._names.get(found[1], found[0]), line.text)
+        text = expand(line.text, self._names)
         if (option := _OPTION.match(text)) and "://" not in text:
             flag, path = option[1], os.path.join(folder, option[2].strip("\"'"))
             if flag in _INCLUDES:
@@ -130,7 +143,9 @@ class _Comparison:
         text = line.text
         if option := _OPTION.match(text):
             flag, text = option[1], option[2].strip("\"'")
-            if flag in _INCLUDES + _CONSTRAINTS:
+            if flag in _CONSTRAINTS and os.path.isfile(text):
+                self._add_constraints(parse_file(text))
+            elif flag in _INCLUDES + _CONSTRAINTS:
                 self.shortfall.unlike.append(f"{line.where}: the file after {flag} is not checked")
             if flag in _CONSTRAINTS + _LINKS:
                 self._note_path(text)
@@ -142,13 +157,19 @@ class _Comparison:
                 return self._add_package(Requirement(text), line.where)
             location, _, marker = text.partition("; ")
             if not marker or _applies(Requirement(f"unnamed; {marker}")):
-                self._add_location(location.strip(), None, line.where)
+                self._add_location(location.strip(), None, line.where, is_editable=bool(option))
         except InvalidRequirement as error:
             reason = str(error).splitlines()[0]
             raise UserError(
-                f"{line.where}: {text[:200]!r} is not a requirement ({reason}). "
-                "Write one on each line, as in torch or torch==2.5.1"
+                f"{line.where}: {urls.without_secrets(text)[:200]!r} is not a requirement "
+                f"({reason}). Write one on each line, as in torch or torch==2.5.1"
             ) from None
+
+    def _add_constraints(self, lines: list[Line]) -> None:
+        """They bind only the packages that are there."""
+        for line in lines:
+            if (requirement := _named(line)) and self._installed(requirement.name):
+                self._add_package(requirement, line.where)
 
     def _installed(self, name: str) -> metadata.Distribution | None:
         return next(iter(metadata.distributions(name=name, path=self._path)), None)
@@ -161,17 +182,20 @@ class _Comparison:
             return self._add_location(requirement.url, name, where)
         if (found := self._installed(name)) is None:
             return self.shortfall.missing.append(name)
-        with contextlib.suppress(InvalidVersion):  # Distributions ship versions like 0.23ubuntu1.
-            if wanted and not wanted.contains(found.version, prereleases=True):
-                self.shortfall.unlike.append(
-                    f"{where} asks for {name}{wanted}, but {found.version} is installed"
-                )
+        if not _allows(requirement, found.version):
+            self.shortfall.unlike.append(
+                f"{where} asks for {name}{wanted}, but {found.version} is installed"
+            )
         self.shortfall.missing += [
             f"{needed.name} (for {name}[{extra}])"
             for extra in sorted(requirement.extras)
             for needed in map(Requirement, found.requires or [])
-            if _applies(needed, extra) and not _applies(needed) and not self._installed(needed.name)
+            if _applies(needed, extra) and not _applies(needed) and not self._has(needed)
         ]
+
+    def _has(self, requirement: Requirement) -> bool:
+        found = self._installed(requirement.name)
+        return found is not None and _allows(requirement, found.version)
 
     def _note_path(self, location: str) -> str | None:
         if "://" in location and not location.startswith("file:"):
@@ -181,10 +205,14 @@ class _Comparison:
         self.shortfall.paths.append(os.path.normpath(os.path.join(self._folder, path)))
         return self.shortfall.paths[-1]
 
-    def _add_location(self, location: str, name: str | None, where: str) -> None:
+    def _add_location(
+        self, location: str, name: str | None, where: str, *, is_editable: bool = False
+    ) -> None:
         """A bare URL or path names no package, so it is known by its last part."""
         egg = re.search(r"[#&]egg=([\w.-]+)", location)
         path = self._note_path(location)
+        if path and os.path.isdir(path) and not is_editable:
+            self.shortfall.projects.append(path)
         url = Path(path).as_uri() if path else location.partition("#")[0]
         name = canonicalize_name(name or (egg[1] if egg else _last_part(url)))
         origins = [_origin(each) for each in metadata.distributions(path=self._path)]
@@ -194,6 +222,23 @@ class _Comparison:
             self.shortfall.unlike.append(f"{where} asks for another copy of {name} than is there")
         else:
             self.shortfall.missing.append(name or "a package by its URL")
+
+
+def _named(line: Line) -> Requirement | None:
+    """None for an option, a bare path or URL, and a line for another platform."""
+    try:
+        requirement = Requirement(_TRAILING_OPTIONS.sub("", line.text))
+    except InvalidRequirement:
+        return None
+    return requirement if _applies(requirement) else None
+
+
+def _allows(requirement: Requirement, version: str) -> bool:
+    wanted = requirement.specifier
+    try:
+        return not wanted or wanted.contains(version, prereleases=True)
+    except InvalidVersion:  # Distributions ship versions like 0.23ubuntu1.
+        return False
 
 
 def _applies(requirement: Requirement, extra: str = "") -> bool:
