@@ -77,6 +77,22 @@ def test_a_call_gives_its_value(server, expression, value):
     assert run(server, f"return {expression}") == value
 
 
+def test_each_get_of_a_reference_or_a_response_is_a_new_copy(server):
+    scenario = """
+        value = {"words": ["put"], "array": numpy.zeros(2)}
+        reference, response = ray.put(value), one.run.remote(lambda _: {"words": ["returned"]})
+        value["words"].append("later")
+        value["array"] += 1
+        for each in await reference, ray.get(reference), await response:
+            each["words"].append("another client's")
+        array = (await reference)["array"]
+        nested = await one.run.remote(lambda _, refs: ray.get(refs[0])["words"], [reference])
+        passed = await one.run.remote(lambda _, found: found["words"], response)
+        return [nested, passed, array.tolist(), array.flags.writeable]
+    """
+    assert run(server, scenario) == [["put"], ["returned"], [0, 0], False]
+
+
 def test_a_route_on_a_thread_may_block_for_a_result(server):
     assert server.get("/blocking").json() == 2
 

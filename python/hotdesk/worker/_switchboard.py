@@ -146,6 +146,11 @@ class Switchboard:
 
     # ---- Outside it ----
 
+    def listeners(self) -> list[Listener]:
+        """Of the calls that have been sent and have not ended."""
+        with self.lock:
+            return [*self._lines, *self._waiting]
+
     def _attend(self, duty: select.epoll) -> None:
         while True:
             duty.poll(-1, 1)

@@ -34,6 +34,7 @@ __all__ = [
     "break_circle",
     "control_path",
     "find",
+    "finish",
     "point_at",
     "start",
 ]
@@ -118,6 +119,18 @@ def find(app: str, deployment: str = "") -> str:
     return str(answer.body, "utf-8")
 
 
+async def finish() -> None:
+    """Waits for the calls that this process has sent, since its exit would cancel them.
+
+    A stream is left out, as it has no one left to read it.
+    """
+    while _boards:
+        sent = (call for call in _boards[0].listeners() if isinstance(call, Call))
+        if (unanswered := next((call for call in sent if not call.route.is_stream), None)) is None:
+            return
+        await unanswered._suspend()
+
+
 def break_circle(order: dict[str, Any]) -> None:
     """Fails a request's awaited calls to a deployment. See src/server/requests/circles.h."""
     request, app, deployment = order["request"], order["app"], order["deployment"]
@@ -150,7 +163,6 @@ class Call:
         self._pieces: deque[Piece] = deque()
         self._unread_bytes = 0
         self.error: BaseException | None = None  # It follows the pieces.
-        self._value: list[Any] = []  # Once it has been unpacked.
         self._wakers: list[Callable[[], None]] = []
         self._is_neglected = False
         with self._board.lock:
@@ -288,14 +300,12 @@ class Call:
             self._wakers.remove(wake)
 
     def result(self, timeout_s: float | None = None) -> Any:
-        """After a TimeoutError the call goes on."""
+        """A new copy each time. After a TimeoutError the call goes on."""
         if not self.is_done:
             self._block(timeout_s)
         if self.error is not None:
             raise self.error
-        if not self._value:
-            self._value.append(_value_of(self._pieces[0]))
-        return self._value[0]
+        return _value_of(self._pieces[0])
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from self._suspend()

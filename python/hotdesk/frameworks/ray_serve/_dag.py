@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from hotdesk.frameworks.ray_serve import _objects
 from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
-from hotdesk.frameworks.ray_serve._objects import ObjectRef
 
 
 class InputNode:
@@ -117,7 +117,7 @@ async def run(graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def value_of(node: Any) -> Any:
         """As in Ray, a result is a reference, which a call resolves only at the top level."""
         if type(node) is Step:
-            return ObjectRef(tasks[node].result())
+            return _objects.put(tasks[node].result())
         return node._pick(args, kwargs) if type(node) is InputNode else node
 
     try:

@@ -59,7 +59,7 @@ def start(http: Options, *, has_proxy: bool = True, logging_config: Options | No
         return
     server.start(
         spec.Http(
-            host=http.get("host"),
+            host=http.get("host") or None,
             port=http.get("port", None if has_proxy else 0),
             keep_alive_s=http.get("keep_alive_timeout_s") or None,
             opens_early=True,
@@ -136,7 +136,7 @@ def _outline(deployed: _Deployed) -> spec.AppOutline:
     plan, ingress = deployed.plan, deployed.deployment
     _runtime_env.install(plan)
     env = _runtime_env.merge(plan.runtime_env, _runtime_env.of_deployment(ingress.given))
-    actor = ingress.ray_actor_options
+    actor = ingress.given["ray_actor_options"]
     variables = _runtime_env.variables(plan, env)
     template = plan.template(variables, actor["num_cpus"], actor.get("num_gpus", 0.0))
     return spec.AppOutline(name=plan.name, template=template)

@@ -6,28 +6,62 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from hotdesk.frameworks.ray_serve import _options
+from hotdesk.frameworks.ray_serve._copying import copy_of_data
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import checks
 
+_ACTOR = "ray_actor_options"
 _READABLE = ("version", "user_config", "logging_config", "route_prefix", *_options.DEFAULTS)
 
 
+class _ActorOptions:
+    """As in Ray, this is the user's own dict, and `options` and `bind` pass it on uncopied."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        if isinstance(given, dict) and given.get("num_cpus") is None:
+            given["num_cpus"] = 1
+        self._check()
+
+    def _check(self) -> None:
+        self._checked: Options = _options.DEPLOYMENT({_ACTOR: self.given})[_ACTOR]
+        self._seen = copy_of_data(self.given)
+
+    def checked(self) -> Options:
+        """Checked again only after a change, since that may download an archive."""
+        if self.given != self._seen:
+            self._check()
+        return {"num_cpus": 1.0, **self._checked}
+
+
 class Deployment:
-    """A class or a function, with its options and arguments. It never changes."""
+    """A class or a function, with its options and arguments.
+
+    As in Ray, its `ray_actor_options`, `user_config` and `logging_config` may be changed in place.
+    """
 
     def __init__(self, func_or_class: Callable[..., Any]) -> None:
         self.func_or_class = func_or_class
         self.init_args: tuple[Any, ...] = ()
         self.init_kwargs: dict[str, Any] = {}
-        self.given: Options = {"name": getattr(func_or_class, "__name__", "Deployment")}
+        self._given: Options = {"name": getattr(func_or_class, "__name__", "Deployment")}
+        self._actor = _ActorOptions({})
+
+    @property
+    def given(self) -> Options:
+        """The options that the code has chosen by now, checked."""
+        return {**self._given, _ACTOR: self._actor.checked()}
 
     @property
     def name(self) -> str:
-        return str(self.given["name"])
+        return str(self._given["name"])
 
     @property
-    def ray_actor_options(self) -> Options:
-        return {"num_cpus": 1, **self.given.get("ray_actor_options", {})}
+    def ray_actor_options(self) -> Any:
+        return self._actor.given
+
+    def set_logging_config(self, logging_config: Any) -> None:
+        self._given = self.options(logging_config=logging_config)._given
 
     def __getattr__(self, name: str) -> Any:
         option = _today(name)
@@ -35,7 +69,7 @@ class Deployment:
             raise AttributeError(
                 f"a Deployment has no attribute {name!r}. The class itself is its func_or_class"
             )
-        return self.given.get(option, _options.DEFAULTS.get(option))
+        return self._given.get(option, _options.DEFAULTS.get(option))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"a deployment cannot be called. Write {self.name}.bind(...)")
@@ -61,9 +95,12 @@ class Deployment:
             )
         cleared = {_today(key) for key in options if options[key] is None}
         cleared -= {"name", "num_replicas"}
-        kept = {key: value for key, value in self.given.items() if key not in cleared}
+        kept = {key: value for key, value in self._given.items() if key not in cleared}
         changed = copy.copy(self)
-        changed.given = _options.override(kept, table(options))
+        if _ACTOR in options:
+            actor = options.pop(_ACTOR)
+            changed._actor = _ActorOptions({} if actor is None else actor)
+        changed._given = _options.override(copy_of_data(kept), table(options))
         changed.func_or_class = func_or_class or self.func_or_class
         if init_args is not None:
             changed.init_args = tuple(init_args)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
+from hotdesk.frameworks.ray_serve._copying import copy_of_data
 from hotdesk.frameworks.ray_serve._plan import Options, Plan, as_pairs, from_pairs
 
 # What a config file can say of a deployment that only the spec, or `reconfigure`, acts on.
@@ -37,7 +38,7 @@ def encode(options: Options) -> str | None:
 
 
 def user_config(options: Options, live: str | None) -> Any:
-    """The template's own if that is still the latest, since JSON would lose its types."""
+    """A copy of the code's own if that is still the latest, since JSON would lose its types."""
     if live is None or live == encode(options):
-        return options.get("user_config")
+        return copy_of_data(options.get("user_config"))
     return from_pairs(live)

@@ -94,6 +94,10 @@ class _Models:
         finally:
             del self._loading[name]
 
+    async def unload_all(self) -> None:
+        while self._loaded:
+            await _unload(*self._loaded.popitem(last=False))
+
 
 async def _unload(name: str, model: Any) -> None:
     """As in Ray, `__del__` is called now, since its memory is needed for the next model."""
@@ -152,3 +156,10 @@ async def _get_model(loader: Any, capacity: int, parameters: list[str], given: l
     if key not in _models:
         _models[key] = _Models(functools.partial(loader, *instance), capacity)
     return await _models[key].get(name)
+
+
+async def unload_all() -> None:
+    """As a replica stops, since a model's `__del__` may have something to save."""
+    for (member, *_), models in list(_models.items()):
+        if member == members.index():
+            await models.unload_all()

@@ -1,15 +1,19 @@
-"""Object references: a value from `ray.put`, which forked replicas share, or a call's result."""
+"""Object references: a value from `ray.put`, or a call's result.
+
+As in Ray, neither can change: each get makes a new copy, whose numpy arrays are read-only views.
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import pickle
 import threading
 import time
 from collections.abc import Generator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar
 
 from hotdesk.frameworks.ray_serve import _context, _errors
-from hotdesk.worker import calls
+from hotdesk.worker import calls, parcels
 
 Value = TypeVar("Value")
 
@@ -34,21 +38,22 @@ def await_result_of(call: calls.Call) -> Generator[Any, None, Any]:
 
 
 class ObjectRef(Generic[Value]):
-    def __init__(self, value: Any = None, *, call: calls.Call | None = None) -> None:
-        self._value, self._call = value, call
+    def __init__(self, parcel: bytes | memoryview = b"", *, call: calls.Call | None = None) -> None:
+        self._parcel, self._call = parcel, call
 
     def _is_ready(self) -> bool:
         return self._call is None or self._call.is_done
 
     def _get(self, timeout_s: float | None = None) -> Any:
-        return self._value if self._call is None else result_of(self._call, timeout_s)
+        return result_of(self._call, timeout_s) if self._call else parcels.unpack(self._parcel)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._value if self._call is None else (yield from await_result_of(self._call))
+        return (yield from await_result_of(self._call)) if self._call else self._get()
 
-    def __reduce__(self) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """No store holds the value for another process to fetch, so it goes along."""
-        return ObjectRef, (self._get(),)
+        parcel = put(self._get())._parcel if self._call else self._parcel
+        return ObjectRef, (pickle.PickleBuffer(parcel) if int(protocol) >= 5 else bytes(parcel),)
 
     def hex(self) -> str:
         return f"{id(self):056x}"
@@ -74,7 +79,7 @@ class ObjectRef(Generic[Value]):
 
 
 def put(value: Value) -> ObjectRef[Value]:
-    return ObjectRef(value)
+    return ObjectRef(b"".join(parcels.pack(value)[0]))
 
 
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import copy
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -17,11 +18,13 @@ from hotdesk.frameworks.ray_serve import (
     _live,
     _logs,
     _missing,
+    _multiplexing,
     _shared_app,
 )
+from hotdesk.frameworks.ray_serve._copying import copy_of_data
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import errors, event_loop, old_starlette
+from hotdesk.worker import calls, errors, event_loop, old_starlette
 from hotdesk.worker.adapter import Replica, Service
 from hotdesk.worker.errors import Unshareable, UserError
 from hotdesk.worker.lifespan import lifespan
@@ -38,7 +41,7 @@ def construct_once(deployment: Deployment, options: Options, stand_in: Replica) 
     context = _enter_context(options, stand_in)
     _logs.configure({**options["logging_config"], "logs_dir": None}, context)
     with _missing.explained():
-        instance = event_loop.run_before_fork(construct(deployment))
+        instance = event_loop.run_before_fork(construct(_with_own_arguments(deployment, stand_in)))
     if context.was_asked_for:
         raise Unshareable("called serve.get_replica_context(), which differs in each replica")
     return instance
@@ -58,9 +61,11 @@ async def lifecycle(
     slots = {**options, **replica.overrides}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(calls.finish)  # Those that a destructor makes.
+        stack.push_async_callback(_multiplexing.unload_all)
         with _missing.explained():
             if servable is None:
-                servable = await construct(deployment)
+                servable = await construct(_with_own_arguments(deployment, replica))
             context.servable_object = servable
             if destructor := getattr(servable, "__del__", None):
                 stack.callback(_disarm, type(servable))
@@ -90,6 +95,20 @@ async def lifecycle(
             answer=answer,
             configure=configure,
         )
+        await calls.finish()
+
+
+def _with_own_arguments(deployment: Deployment, replica: Replica) -> Deployment:
+    """Under Ray, a replica's arguments are neither its module's globals nor another replica's."""
+    copy_of = copy.deepcopy if replica.shares_process else copy_of_data
+    try:
+        args, kwargs = copy_of(deployment.init_args), copy_of(deployment.init_kwargs)
+    except TypeError as error:
+        raise UserError(
+            f"each replica of {deployment.name} needs its own copy of the arguments of .bind(): "
+            f"{error}. Make that object in the constructor"
+        ) from None
+    return deployment.options(init_args=args, init_kwargs=kwargs)
 
 
 async def construct(deployment: Deployment) -> Any:
