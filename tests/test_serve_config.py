@@ -101,13 +101,13 @@ def test_a_running_app_gets_what_its_file_gives(project):
             import_path: main.build
             args: {{labels: {{0: bad, 1: good}}, limit: .inf, day: 2020-01-02}}
             runtime_env:
-              env_vars: {{MY_APP: 1.10, MY_BOTH: app, MY_PATH: "${{MY_BASE}}:more${{UNSET}}"}}
-              pip: ["ray[serve]==2.9.0", starlette]
+              env_vars: {{MY_APP: 1.10, MY_BOTH: app, MY_PATH: "${{MY_BASE}}:${{UNSET:-more}}"}}
+              pip: ["ray[serve]>=2.9", starlette]
             deployments:
               - name: Model
                 user_config: {{1: file}}
                 ray_actor_options:
-                  runtime_env: {{env_vars: {{MY_BOTH: no}}}}
+                  runtime_env: {{env_vars: {{MY_BOTH: no, MY_USE: "${{MY_APP}} $PIN ${{name}}"}}}}
           - name: moved
             route_prefix: /moved
             import_path: inside:app
@@ -118,7 +118,13 @@ def test_a_running_app_gets_what_its_file_gives(project):
     assert server.get("/api").json() == {
         "config": "{1: 'file'}",
         "arguments": "{'labels': {0: 'bad', 1: 'good'}, 'limit': inf, 'day': '2020-01-02'}",
-        "env": {"MY_BASE": "base", "MY_APP": "1.10", "MY_BOTH": "no", "MY_PATH": "base:more"},
+        "env": {
+            "MY_BASE": "base",
+            "MY_APP": "1.10",
+            "MY_BOTH": "no",
+            "MY_PATH": "base:more",
+            "MY_USE": "1.10 $PIN ${name}",
+        },
         "cwd": str(project.path),
     }
     assert server.get("/api/moved").json()["cwd"] == str(project.path / "work")
@@ -126,6 +132,51 @@ def test_a_running_app_gets_what_its_file_gives(project):
     assert server.get("/api?pause=60").status == 408
     assert (project.path / "imports").read_text() == "x", "the first import is the template"
     assert "warning" not in server.log()
+
+
+def test_a_manifest_stays_on_loopback_and_gives_its_pods_variables(project):
+    manifest = """
+        kind: RayService
+        spec:
+          serveConfigV2: |
+            applications:
+            - import_path: main:app
+              runtime_env: {pip: [ray==2.9.0], env_vars: {MY_FILE: "${MY_POD}/file"}}
+              deployments: [{name: Model, num_replicas: 3, max_replicas_per_node: 2}]
+          rayClusterConfig:
+            workerGroupSpecs:
+            - template:
+                spec:
+                  containers:
+                  - env: [{name: MY_POD, value: pod}, {name: MY_OWN, value: pod}]
+    """
+    checked, warnings = check(project, manifest)
+    assert checked["host"] == "127.0.0.1" and counts(deployments(checked)["default"]) == (2, 2)
+    assert "serve.yaml:6: not installing ray==2.9.0" in warnings
+    server = project.serve("serve.yaml", "--replicas=1", env={"MY_OWN": "own"})
+    assert server.get("/").json()["env"] == {
+        "MY_POD": "pod",
+        "MY_OWN": "own",
+        "MY_FILE": "pod/file",
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ('runtime_env: {env_vars: {A: "secret${UNSET}"}}', ":3: A uses ${UNSET}, which is not set"),
+        ("runtime_env: {env_vars: [A=secret]}", ":3: env_vars must be a mapping"),
+        ('runtime_env: {working_dir: "s3://me:secret@b/a.zip"}', "not 's3://b/a.zip'"),
+        (
+            "deployments: [{name: Model, num_replicas: 2, request_router_config: my.Router}]",
+            "custom routers are not supported",
+        ),
+    ],
+)
+def test_what_cannot_run_as_asked_is_refused_with_no_secret(project, setting, complaint):
+    project.write("serve.yaml", f"applications:\n- import_path: main:app\n  {setting}")
+    refused = project.hotdesk("check", "serve.yaml")
+    assert refused.returncode and complaint in refused.stderr and "secret" not in refused.stderr
 
 
 def test_the_file_overrides_the_code_option_by_option(project):
@@ -299,6 +350,7 @@ def test_the_output_of_serve_build_is_understood_in_full(project):
         "min_replicas": 0,
         "initial_replicas": 1,
         "max_replicas": 3,
+        "raisable": False,
         "target_ongoing_requests": 4,
         "look_back_period_s": 20,
         "upscaling_factor": 2,

@@ -5,28 +5,35 @@ into the error that suits where the value came from: a file and a line, or an ex
 traceback ends in the user's code.
 """
 
+import contextlib
 import difflib
 import enum
 import math
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hotdesk.worker import tls
+from hotdesk.worker import tls, urls
 from hotdesk.worker.errors import HotdeskError, UserError, warn
 
 Check = Callable[[Any], Any]
 Given = Mapping[Any, Any]  # A `config_file.Section`, or a dict from the user's code.
 
 _GPUS_MAX = 64
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|\$(\w+)", re.ASCII)
 _SIZE = r"(?i)\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*"
 
 
 class Unfit(HotdeskError):
     """Its text completes "... must be"."""
+
+
+class Unset(HotdeskError):
+    """Its text says which variable a setting uses, and follows that setting's name."""
 
 
 class Settings:
@@ -53,6 +60,13 @@ class Settings:
         return {**({} if exclude_unset else self.DEFAULTS), **vars(self)}
 
     dict = model_dump
+
+
+class _Brief(reprlib.Repr):
+    """Shows a value in a complaint."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(urls.without_secrets(x), level)
 
 
 def place(given: Given, key: Any = None) -> str | None:
@@ -128,7 +142,9 @@ def apply(check: Check, given: Given, key: Any) -> Any:
     try:
         return check(value)
     except Unfit as unfit:
-        shown = reprlib.repr(dict(value) if isinstance(value, Mapping) else value)
+        shown = _Brief().repr(dict(value) if isinstance(value, Mapping) else value)
+        if check is environment:
+            shown = f"a {type(value).__name__}"
         raise complaint(given, key, f"{key} must be {unfit}, not {shown}") from None
 
 
@@ -228,14 +244,50 @@ def mapping(value: Any) -> Any:
 
 
 def environment(given: Any) -> dict[str, str]:
-    variables = {}
+    """A value may use the variables above it. No complaint shows one, since it may be a secret."""
+    variables: dict[str, str] = {}
     for name, value in mapping(given).items():
         if not re.fullmatch(r"[^=\0]+", str(name)):
-            raise complaint(given, name, f"{name!r} cannot be the name of an environment variable")
-        expanded = os.path.expandvars("" if value is None else apply(text, given, name))
-        # As in a shell, a variable that is not set stands for nothing.
-        variables[str(name)] = re.sub(r"\$\{[A-Z0-9_]+\}", "", expanded)
+            shown = str(name).partition("=")[0]
+            raise complaint(given, name, f"write the variable {shown!r} as NAME: value")
+        written = "" if value is None else apply(text, given, name)
+        try:
+            variables[str(name)] = expand(written, ChainMap(variables, os.environ))
+        except Unset as unset:
+            raise complaint(given, name, f"{name} {unset}") from None
     return variables
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """For checking what is nested in a setting that gives these."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def expand(written: str, variables: Mapping[str, str]) -> str:
+    """Replaces `${NAME}`, `${NAME:-default}` and `$NAME`.
+
+    `$NAME` and `${name}` stay if they are not set, since passwords and prompts have their like.
+    """
+
+    def value_of(found: re.Match[str]) -> str:
+        name, default = found[1] or found[3], found[2]
+        if default is not None:
+            return variables.get(name) or default
+        if name not in variables and found[1] and name == name.upper():
+            raise Unset(
+                f"uses ${{{name}}}, which is not set. Set it where hotdesk is started, or give a "
+                f"default, as in ${{{name}:-value}}"
+            )
+        return variables.get(name, found[0])
+
+    return _VARIABLE.sub(value_of, written)
 
 
 def route_prefix(value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotdesk.frameworks.ray_serve import _missing, _options, _runtime_env
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.worker import config_file, importing, spec, tls
+from hotdesk.worker import checks, config_file, importing, spec, tls
 from hotdesk.worker.checks import (
     Check,
     Table,
@@ -20,6 +20,8 @@ from hotdesk.worker.checks import (
 )
 from hotdesk.worker.config_file import Section
 from hotdesk.worker.errors import UserError, warn
+
+_GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "NVIDIA_"  # hotdesk gives each replica its GPUs.
 
 _GRPC = Table(
     {
@@ -54,7 +56,15 @@ _SINGLE_APP_TOP = Table({**_APP_KEYS, **_TOP_KEYS}, nullable=("route_prefix",))
 
 
 def read(target: spec.Target) -> tuple[list[Plan], spec.Http]:
-    section = _find_config(config_file.read(target.text), target.text)
+    section, service = _find_config(config_file.read(target.text), target.text)
+    pods = _pod_variables(service["spec"]) if service else {}
+    with checks.variables_set(pods):
+        return _read(section, target, pods)
+
+
+def _read(
+    section: Section, target: spec.Target, pods: dict[str, str]
+) -> tuple[list[Plan], spec.Http]:
     if "import_path" in section and "applications" not in section:
         top = _SINGLE_APP_TOP(section)
         apps = [(section, top)]
@@ -68,19 +78,20 @@ def read(target: spec.Target) -> tuple[list[Plan], spec.Http]:
             "import_path",
         )
     _check_top(section, top)
-    plans = [_plan(*app, top, target) for app in apps]
+    plans = [_plan(*app, top, target, pods) for app in apps]
     _check_unique([app for app, _ in apps], plans)
     _apply_flags(plans, target)
     # Older files have the address beside the app.
-    http = {"host": "0.0.0.0", **apps[0][1], **top.get("http_options", {})}
+    http = {**apps[0][1], **top.get("http_options", {})}
     return plans, spec.Http(
-        host=http["host"].strip() or "0.0.0.0",
+        host=http.get("host", "").strip() or None,
         port=http.get("port"),
         keep_alive_s=http.get("keep_alive_timeout_s") or None,
     )
 
 
-def _find_config(documents: list[Any], path: str) -> Section:
+def _find_config(documents: list[Any], path: str) -> tuple[Section, Section | None]:
+    """The config, and the RayService that holds it, if any."""
     sections = [document for document in documents if isinstance(document, Section)]
     services = [section for section in sections if section.get("kind") == "RayService"]
     found = services or [section for section in sections if "kind" not in section]
@@ -93,7 +104,7 @@ def _find_config(documents: list[Any], path: str) -> Section:
         raise found[1].error(
             None, f"a second config starts here, after {found[0].place()}. Keep one in a file"
         )
-    return _unwrap(found[0]) if services else found[0]
+    return (_unwrap(found[0]), found[0]) if services else (found[0], None)
 
 
 def _unwrap(service: Section) -> Section:
@@ -104,8 +115,8 @@ def _unwrap(service: Section) -> Section:
         )
     if "rayClusterConfig" in body:
         warn(
-            f"{body.place('rayClusterConfig')}: ignoring rayClusterConfig. The apps run here, "
-            "without the image, variables and volumes of its pods"
+            f"{body.place('rayClusterConfig')}: ignoring rayClusterConfig, but for its plain `env` "
+            "values. The apps run here, without the image, secrets and volumes of its pods"
         )
     config = body["serveConfigV2"]
     documents = body.embedded("serveConfigV2") if isinstance(config, str) else [config]
@@ -114,6 +125,33 @@ def _unwrap(service: Section) -> Section:
             "serveConfigV2", "serveConfigV2 must hold one config, with `applications:`"
         )
     return documents[0]
+
+
+def _pod_variables(body: Section) -> dict[str, str]:
+    """What the app would find set in a RayService's pods, unless this machine has its own value."""
+    found: dict[str, str] = {}
+    for groups in "headGroupSpec", "workerGroupSpecs":
+        for pod in _below(body, "rayClusterConfig", groups, "template", "spec"):
+            for container in _below(pod, "containers")[:1]:  # Any others are sidecars.
+                for variable in _below(container, "env"):
+                    name, value = variable.get("name"), variable.get("value")
+                    if isinstance(name, str) and isinstance(value, str):
+                        found[name] = value
+    return {
+        name: value
+        for name, value in found.items()
+        if name not in os.environ and not name.startswith(_GPU_VARIABLES)
+    }
+
+
+def _below(section: Section, *keys: str) -> list[Section]:
+    """The mappings at the end of a path, on which any value may be a list."""
+    found = [section]
+    for key in keys:
+        values = (each.get(key) for each in found)
+        items = (item for each in values for item in (each if isinstance(each, list) else [each]))
+        found = [item for item in items if isinstance(item, Section)]
+    return found
 
 
 def _check_top(section: Section, top: Options) -> None:
@@ -135,7 +173,9 @@ def _has_proxy(top: Options) -> bool:
     return top.get("proxy_location") not in _options.NO_PROXY
 
 
-def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> Plan:
+def _plan(
+    section: Section, app: Options, top: Options, target: spec.Target, pods: dict[str, str]
+) -> Plan:
     if "import_path" not in app:
         raise section.error(None, "this app has no import_path. Add one, as in main:app")
     import_path = app["import_path"].strip()
@@ -147,6 +187,11 @@ def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> 
         if app.get(key):
             warn(f"{section.place(key)}: ignoring {key}. hotdesk scales on its queues")
     http = top.get("http_options", {})
+    runtime_env = config_file.plain(app.get("runtime_env", {}))
+    if pods:
+        runtime_env = _runtime_env.merge({"env_vars": pods}, runtime_env)
+    with checks.variables_set(runtime_env.get("env_vars", {})):  # A deployment's may use them.
+        overrides = _overrides(app.get("deployments", []))
     plan = Plan(
         name=app.get("name") or "default",
         import_path=import_path,
@@ -155,9 +200,9 @@ def _plan(section: Section, app: Options, top: Options, target: spec.Target) -> 
         place=section.place("import_path"),
         route={key: app[key] for key in app.keys() & {"route_prefix"}},
         root_path=http.get("root_path", ""),
-        runtime_env=config_file.plain(app.get("runtime_env", {})),
+        runtime_env=runtime_env,
         logging_config=app.get("logging_config") or top.get("logging_config", {}),
-        overrides=_overrides(app.get("deployments", [])),
+        overrides=overrides,
         request_timeout_s=_options.request_timeout_s(http),
         target_capacity=top.get("target_capacity", 100),
     )

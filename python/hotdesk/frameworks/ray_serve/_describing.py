@@ -23,7 +23,7 @@ from hotdesk.worker.errors import UserError, warn
 _QUEUED_MAX = (1 << 31) - 1
 
 _PLACEMENT = (
-    *("max_replicas_per_node", "placement_group_bundles", "placement_group_strategy"),
+    *("placement_group_bundles", "placement_group_strategy"),
     *("placement_group_bundle_label_selector", "resources", "label_selector", "fallback_strategy"),
 )
 _SAME_IN_SPEC = (
@@ -33,6 +33,7 @@ _SAME_IN_SPEC = (
 
 
 def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) -> spec.App:
+    plan = _runtime_env.with_archives(plan)
     deployments = [_describe_one(plan, node, options[name]) for name, node in nodes.items()]
     kept = _multiplexing.models_kept_by(list(nodes.values()))
     for deployment, models in zip(deployments, kept, strict=True):
@@ -40,6 +41,7 @@ def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) ->
         deployment.affinity_keys = models
     ingress = deployments[0]
     ingress.request_timeout_s = plan.request_timeout_s
+    ingress.timeout_spares_calls = True
     prefix = options[ingress.name]["route_prefix"]
     _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
     if prefix is not None and plan.root_path:
@@ -59,6 +61,11 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     for message in _ignored(plan, deployment.name, options):
         warn(f"{plan.name}/{deployment.name}: {message}")
     scaling = _scaling(options, plan.target_capacity)
+    if scaling.max_replicas > 1 and _has_own_router(options):
+        raise UserError(
+            f"{deployment.name} has a request_router_config, and custom routers are not supported: "
+            "replicas take their requests from one queue. Remove it, or run one replica"
+        )
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
     drain_s = options["graceful_shutdown_timeout_s"]
@@ -99,7 +106,8 @@ def _lane(deployment: Deployment, options: Options) -> spec.Lane:
 def _scaling(options: Options, capacity: float) -> spec.Scaling:
     def share(count: int) -> int:
         """Halves round up, and only zero gives zero."""
-        return count and max(1, math.floor(min(count, spec.REPLICAS_MAX) * capacity / 100 + 0.5))
+        wanted = count and max(1, math.floor(min(count, spec.REPLICAS_MAX) * capacity / 100 + 0.5))
+        return min(wanted, int(options.get("max_replicas_per_node", wanted)))
 
     config = options.get("autoscaling_config")
     if config is None:
@@ -139,7 +147,7 @@ def _ignored(plan: Plan, name: str, options: Options) -> Iterator[str]:
             "ignoring accelerator_type. A replica gets any GPU that has room; start hotdesk with "
             "CUDA_VISIBLE_DEVICES to keep it to some"
         )
-    if _is_custom(options.get("request_router_config"), "request_router_class"):
+    if _has_own_router(options):
         yield "ignoring request_router_config. Replicas take their requests from one queue"
     scaling = options.get("autoscaling_config")
     if scaling is None:
@@ -156,6 +164,10 @@ def _ignored(plan: Plan, name: str, options: Options) -> Iterator[str]:
                 f"ignoring num_replicas at {override['place']}, since the code sets autoscaling. "
                 "Add `autoscaling_config: null` to switch that off"
             )
+
+
+def _has_own_router(options: Options) -> bool:
+    return _is_custom(options.get("request_router_config"), "request_router_class")
 
 
 def _is_custom(setting: Any, key: str) -> bool:

@@ -26,6 +26,8 @@ class Plan:
     root_path: str = ""
     runtime_env: Options = field(default_factory=dict)
     layers: dict[str, list[str]] = field(default_factory=dict)  # Of `_runtime_env.install`.
+    # Where the first import unpacked the archives that the code names. See `_runtime_env.recall`.
+    archives: dict[str, str] = field(default_factory=dict)
     logging_config: Options = field(default_factory=dict)
     overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
     request_timeout_s: float | None = None

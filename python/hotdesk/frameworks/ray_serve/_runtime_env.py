@@ -6,6 +6,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
@@ -24,7 +25,9 @@ from hotdesk.worker.checks import (
     place,
     text,
 )
-from hotdesk.worker.errors import UserError
+from hotdesk.worker.errors import UserError, warn
+
+RAY_VERSION = "2.54.0"  # The release whose behaviour hotdesk follows.
 
 _REFUSED = {
     "conda": "Install hotdesk in that environment and run it there",
@@ -38,6 +41,9 @@ _REFUSED = {
 
 # Like `Plan.layers`, for what only the code asks for.
 _layers_of_code: dict[str, list[str]] = {}
+# The folders of archives, by the hash of their locations, which may have passwords.
+_archives_unpacked: dict[str, str] = {}
+_archives_recalled: dict[str, str] = {}
 
 
 def _location(value: Any) -> str:
@@ -65,12 +71,17 @@ def _is_url(location: str) -> bool:
 
 def _unpacked(location: str) -> tuple[str, str | None]:
     """An archive's folder, and the one folder in it if there is nothing else."""
-    from hotdesk.worker import archives  # Most apps have none, and urllib is slow to import.
+    from hotdesk.worker import archives, cache, sources  # Most apps have none, and they are slow.
 
-    if _is_url(location):
+    key = cache.key_of(location)
+    if key in _archives_recalled:
+        root = _archives_recalled[key]
+    elif _is_url(location):
         root = archives.fetch(location, token=os.environ.get("RAY_RUNTIME_ENV_BEARER_TOKEN"))
     else:
         root = archives.unpack(location)
+        sources.include_file(location)
+    _archives_unpacked[key] = root
     return root, archives.only_folder(root)
 
 
@@ -144,6 +155,16 @@ TABLE = Table(
     },
     rule=_finish,
 )
+
+
+def with_archives(plan: Plan) -> Plan:
+    """After the import. It makes their content part of the app's version."""
+    return replace(plan, archives=dict(_archives_unpacked))
+
+
+def recall(plan: Plan) -> None:
+    """Before an import. A later one of the same version downloads nothing, and gets the same."""
+    _archives_recalled.update(plan.archives)
 
 
 def merge(outer: Options, inner: Options) -> Options:
@@ -227,6 +248,11 @@ def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
         provided=["ray"],
         is_for_pip=key != "uv",
     )
+    for line in requirements.pins_excluding(wanted.lines, "ray", RAY_VERSION):
+        warn(
+            f"{line.where}: not installing {line.text}. hotdesk stands in for Ray, and behaves as "
+            f"{RAY_VERSION} does. Check that the app suits that release, and remove the line"
+        )
     return layers.add(wanted, below)
 
 

@@ -3,7 +3,7 @@
 Whatever is not here is simply absent, so a library that probes for it gets an ImportError.
 """
 
-from hotdesk.frameworks.ray_serve import _missing
+from hotdesk.frameworks.ray_serve import _missing, _runtime_env
 from hotdesk.frameworks.ray_serve._objects import ObjectRef, cancel, get, put, wait
 from hotdesk.frameworks.ray_serve._resources import (
     available_resources,
@@ -36,7 +36,7 @@ __all__ = [
     "util",
     "wait",
 ]
-__version__ = "2.54.0"  # The release whose behaviour this follows.
+__version__ = _runtime_env.RAY_VERSION
 
 remote = _missing.refuser("@ray.remote", _missing.INSTEAD_OF_ACTORS)
 get_actor = _missing.refuser("ray.get_actor()", _missing.INSTEAD_OF_ACTORS)
