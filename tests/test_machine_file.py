@@ -48,7 +48,7 @@ HANDLER = """
             return [AT_IMPORT, data["inputs"]]
 """
 TWO_APPS = """
-    http_options: {port: 8123}
+    http_options: {host: 0.0.0.0, port: 8123}
     applications:
       - {name: one, route_prefix: /one, import_path: "model:app"}
       - name: two

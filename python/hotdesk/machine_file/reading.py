@@ -127,17 +127,15 @@ def _resolve(folder: str, path: str) -> str:
 @contextlib.contextmanager
 def _reading(item: Section, folder: str, env: dict[str, str]) -> Iterator[None]:
     """An adapter reads as if the target had been typed in `folder`, with `env` set."""
-    outer_folder, outer_env = os.getcwd(), dict(os.environ)
+    outer_folder = os.getcwd()
     os.chdir(folder)
-    os.environ.update(env)
     try:
-        yield
+        with checks.variables_set(env):
+            yield
     except UserError as error:
         raise item.error("target", str(error)) from None
     finally:
         os.chdir(outer_folder)
-        os.environ.clear()
-        os.environ.update(outer_env)
 
 
 def _check_not_nested(path: str) -> None:
