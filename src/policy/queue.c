@@ -134,6 +134,16 @@ bool queue_repeat(struct queue *queue, struct job *job)
     return true;
 }
 
+bool queue_put_back(struct queue *queue, struct job *job)
+{
+    assert(job->state == JOB_RUNNING);
+    if (job->put_backs == QUEUE_PUT_BACKS_MAX)
+        return false;
+    job->put_backs++;
+    wait_again(queue, job);
+    return true;
+}
+
 bool queue_has_unoffered(const struct queue *queue, unsigned lane)
 {
     return !list_empty(&queue->lanes[lane].waiting);

@@ -1,7 +1,7 @@
 /* One deployment's unfinished requests, and the order in which they start. Pure.
  *
  *   NEW ─push─▶ WAITING ─offer─▶ OFFERED ─start─▶ RUNNING
- *                  ▲                │ recall         │ repeat, at most once
+ *                  ▲                │ recall         │ repeat, at most once; put back
  *                  └────────────────┴────────────────┘
  *
  * queue_remove() ends a job in any state. An offered job is in its lane's ring, where any replica
@@ -13,7 +13,7 @@
 
 #include <stdint.h>
 
-enum { QUEUE_LANES_MAX = 16 };
+enum { QUEUE_LANES_MAX = 16, QUEUE_PUT_BACKS_MAX = 8 };
 
 #define QUEUE_UNLIMITED UINT32_MAX
 
@@ -24,6 +24,7 @@ struct job {
     unsigned lane;
     bool repeatable; /* Clear it once part of the reply has left. */
     bool repeated;
+    uint8_t put_backs;
     enum job_state state;
     uint64_t order; /* Of arrival. */
     uint64_t arrived_ns;
@@ -64,6 +65,10 @@ void queue_recall(struct queue *queue, struct job *job);
 /* For a running job whose replica died. Returns false if it may not run again. Recall the lane's
  * offers as well, or they stay ahead of it. Linear in the number of older waiting jobs. */
 bool queue_repeat(struct queue *queue, struct job *job);
+
+/* Likewise for one that its replica had claimed and not started, and so may always run. Returns
+ * false once that has happened so often that the job itself must be the cause. */
+bool queue_put_back(struct queue *queue, struct job *job);
 
 bool queue_has_unoffered(const struct queue *queue, unsigned lane);
 

@@ -2,7 +2,8 @@
  *
  * Replicas run users' code, so the memory may hold anything. The core keeps its own copy of the
  * tickets, and relies on only two things there: who holds an offer, which the caller must check is
- * a living replica, and the signs, which decide no more than who is woken. */
+ * a living replica, and the signs, which decide no more than who is woken, and whether a dead
+ * replica's last claim waits again. */
 #pragma once
 
 #include "base/bytes.h"

@@ -77,7 +77,8 @@ static struct candidate choose(struct ring_claimant *claimant, struct ring_wish 
     return best;
 }
 
-static bool take(struct candidate candidate, unsigned place, struct ring_entry *copy)
+static bool take(struct candidate candidate, unsigned place, struct ring_sign *sign,
+                 struct ring_entry *copy)
 {
     const struct ring_entry *entry = entry_of(candidate);
     uint64_t open = ring_word(candidate.ticket, RING_OPEN);
@@ -87,6 +88,7 @@ static bool take(struct candidate candidate, unsigned place, struct ring_entry *
     if (copy->size > RING_PAYLOAD_BYTES)
         copy->size = 0;
     memcpy(copy->payload, entry->payload, copy->size);
+    atomic_store_explicit(&sign->unstarted, copy->id, memory_order_relaxed);
     return atomic_compare_exchange_strong(&candidate.lane->words[candidate.ticket % RING_ENTRIES],
                                           &open, ring_word(candidate.ticket, place));
 }
@@ -112,7 +114,7 @@ struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish 
         if (sign->state != RING_BUSY)
             sign->state = RING_BUSY;
         shows_asleep = false;
-        if (take(best, claimant->place, entry)) {
+        if (take(best, claimant->place, sign, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - claimant->memory->lanes);
             outcome.tell_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
@@ -126,6 +128,14 @@ void ring_show_running(struct ring_claimant *claimant, uint32_t running)
 {
     atomic_store_explicit(&claimant->memory->signs[claimant->place].running, running,
                           memory_order_release);
+}
+
+void ring_show_started(struct ring_claimant *claimant, uint64_t id)
+{
+    struct ring_sign *sign = &claimant->memory->signs[claimant->place];
+
+    if (sign->unstarted == id)
+        atomic_store_explicit(&sign->unstarted, 0, memory_order_release);
 }
 
 void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes)

@@ -31,6 +31,10 @@ struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish 
 
 void ring_show_running(struct ring_claimant *claimant, uint32_t running);
 
+/* Call it before any of the user's code sees a request. Until then, the core gives the request to
+ * another replica if this one dies. */
+void ring_show_started(struct ring_claimant *claimant, uint64_t id);
+
 /* Corrects what a sleeper's sign says. It may only take lanes away, or a wake could be lost. */
 void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes);
 

@@ -59,6 +59,8 @@ struct ring_sign {
     _Atomic uint32_t lanes;     /* While asleep: a bit for each lane with a free slot. */
     _Atomic uint32_t running;   /* Slots taken, by cancelled calls and background tasks too. */
     _Atomic uint32_t is_closed; /* Set by the core: claim nothing more. */
+    /* The id of its last claim, from just before the claim until the user's code starts on it. */
+    _Atomic uint64_t unstarted;
 };
 
 struct ring_memory {
