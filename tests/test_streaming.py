@@ -3,6 +3,7 @@
 import http.client
 import os
 import signal
+from concurrent.futures import wait
 
 import pytest
 from harness import begin_reply, head, read_reply, read_to_end, wait_for
@@ -149,14 +150,15 @@ def test_more_body_than_was_declared_does_not_reach_the_client(puppet):
     server.wait_for_log("(?s)error: .*Content-Length")
 
 
-def test_a_client_that_stops_reading_gives_up_a_slot_that_others_wait_for(puppet):
+def test_a_reader_that_pauses_keeps_its_stream_although_others_wait(puppet):
     server = puppet.serve("--max-ongoing-requests", "1")
-    with server.connect(head("/flood?name=stalled&pieces=1000000")) as stalled:
-        reply = begin_reply(stalled)
-        assert server.get("/echo").status == 200
-        server.wait_for_text("its client has stopped reading")
-        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
-            reply.read()
+    with server.connect(head("/flood?name=paused&pieces=200")) as paused:
+        reply = begin_reply(paused)
+        waiting = server.later("GET", "/pid")
+        server.wait_for_counts(waiting=1)
+        assert not wait([waiting], timeout=5).done  # Buffers hide a listener's reading for longer.
+        assert len(reply.read()) == 200 * PIECE_BYTES
+        assert waiting.result().status == 200
 
 
 def test_a_stream_that_was_repeated_does_not_keep_its_replica_to_itself(puppet):

@@ -98,10 +98,13 @@ def _measure_routes(run: Run) -> None:
 
 
 def _connections_max() -> int:
-    """What the server will take, less room for wrk's. It raises our own limit to match."""
+    """What the server will take for one app, which leaves room for wrk's.
+
+    It raises our own limit to match.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return hard * 3 // 5 - 100
+    return hard // 2
 
 
 @contextlib.contextmanager

@@ -77,64 +77,73 @@ static void on_written(uv_fs_t *operation)
     body->on_written(body);
 }
 
-static void start_spill(struct body *body)
+const char *body_folder(void)
 {
-    struct body_pool *pool = body->pool;
-
-    if (pool->descriptors_max && pool->descriptors >= pool->descriptors_max) {
-        body->error = UV_EMFILE;
-        return;
-    }
     const char *folder = getenv("TMPDIR");
-    char *path = alloc_format("%s/hotdesk-body-XXXXXX", folder && *folder ? folder : "/tmp");
-    int fd = mkostemp(path, O_CLOEXEC);
+    return folder && *folder ? folder : "/tmp";
+}
 
+int body_open_file(struct body_pool *pool)
+{
+    if (pool->descriptors_max && pool->descriptors >= pool->descriptors_max)
+        return UV_EMFILE;
+
+    char *path = alloc_format("%s/hotdesk-body-XXXXXX", body_folder());
+    int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0) {
-        body->error = -errno;
+        fd = -errno;
     } else {
         unlink(path);
         pool->descriptors++;
-        pool->memory_bytes -= buffer_size(&body->memory);
-        body->spill = alloc_zeroed(1, sizeof *body->spill);
-        body->spill->body = body;
-        body->spill->fd = fd;
     }
     free(path);
+    return fd;
+}
+
+static void spill_if_large(struct body *body, uint64_t size)
+{
+    if (size <= BODY_SMALL_BYTES || body->spill || body->error ||
+        (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(body->pool->store)))
+        return;
+
+    int fd = body_open_file(body->pool);
+    if (fd < 0) {
+        body->error = fd;
+        return;
+    }
+    body->spill = alloc_zeroed(1, sizeof *body->spill);
+    body->spill->body = body;
+    body->spill->fd = fd;
 }
 
 void body_expect(struct body *body, uint64_t size)
 {
-    bool crowded = body->pool->memory_bytes > BODY_POOL_BYTES_MAX;
-    if (!body->spill && !body->error && size > (crowded ? BODY_SMALL_BYTES : BODY_MEMORY_BYTES_MAX))
-        start_spill(body);
+    body->declared_size = size;
+    spill_if_large(body, size);
 }
 
 void body_add(struct body *body, struct bytes bytes)
 {
     body->size += bytes.size;
-    body_expect(body, body->size);
+    spill_if_large(body, body->size);
     if (body->error)
         return;
 
     buffer_add(&body->memory, bytes);
-    if (!body->spill)
-        body->pool->memory_bytes += bytes.size;
-    else if (!body_is_writing(body))
+    if (body->spill && !body_is_writing(body))
         write_more(body);
 }
 
 void body_clear(struct body *body)
 {
     body->pool->descriptors -= body->spill != NULL;
-    if (!body->spill)
-        body->pool->memory_bytes -= buffer_size(&body->memory);
-    else if (body_is_writing(body))
+    if (body_is_writing(body))
         body->spill->body = NULL;
-    else
+    else if (body->spill)
         spill_close(body->spill, body->pool->loop);
     buffer_clear(&body->memory);
     body->spill = NULL;
-    body->size = 0;
+    body->size = body->declared_size = 0;
     body->error = 0;
 }
 
@@ -146,7 +155,13 @@ void body_fini(struct body *body)
 
 bool body_is_full(const struct body *body)
 {
-    return body_is_writing(body) && buffer_size(&body->memory) >= UNWRITTEN_BYTES_MAX;
+    return body_is_writing(body) && (buffer_size(&body->memory) >= UNWRITTEN_BYTES_MAX ||
+                                     store_is_crowded(body->pool->store));
+}
+
+size_t body_memory_bytes(const struct body *body)
+{
+    return body->memory.end + (body->spill ? body->spill->writing.end : 0);
 }
 
 bool body_is_writing(const struct body *body)

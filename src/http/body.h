@@ -5,20 +5,19 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "http/store.h"
 
 #include <uv.h>
 
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
-    /* Once all bodies together hold this much, only small ones stay in memory. */
-    BODY_POOL_BYTES_MAX = 64 << 20,
-    BODY_SMALL_BYTES = 64 << 10,
+    BODY_SMALL_BYTES = 64 << 10, /* Only these stay in memory once the store is crowded. */
 };
 
 /* What the bodies of one listener share. */
 struct body_pool {
     uv_loop_t *loop;
-    uint64_t memory_bytes;
+    struct store *store;
     uint64_t body_bytes_max;
     const char *size_advice; /* A sentence for those who pass that; or NULL. */
     /* Those of the files, and whatever else the owner counts. With a limit of 0 there is none. */
@@ -28,11 +27,16 @@ struct body_pool {
 struct body {
     struct body_pool *pool;
     void (*on_written)(struct body *body);
-    uint64_t size;
-    struct buffer memory; /* All of it; or, once spilled, what is yet to be written. */
+    uint64_t size, declared_size; /* The second is 0 for a body in chunks. */
+    struct buffer memory;         /* All of it; or, once spilled, what is yet to be written. */
     struct spill *spill;
     int error; /* A negative errno once the file has failed. */
 };
+
+const char *body_folder(void);
+
+/* Returns an unlinked file, which counts among the pool's descriptors, or a negative errno. */
+int body_open_file(struct body_pool *pool);
 
 void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *));
 
@@ -46,6 +50,8 @@ void body_add(struct body *body, struct bytes bytes);
 
 bool body_is_full(const struct body *body);
 bool body_is_writing(const struct body *body);
+
+size_t body_memory_bytes(const struct body *body);
 
 /* The file, which is borrowed, or -1 if the body is in memory. */
 int body_fd(const struct body *body);

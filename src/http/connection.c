@@ -2,14 +2,21 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "http/admission.h"
+#include "http/output.h"
 
 #include <assert.h>
 #include <linux/sockios.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 enum { READ_BYTES = 256 << 10, PIPELINED_BYTES_MAX = 64 << 10 };
+enum { CROWDED_READ_BYTES = 32 << 10, CROWDED_PIPELINED_BYTES_MAX = 1 << 10 };
+
+/* A client that closes its sending side this soon after its request may be waiting to read. */
+enum { HALF_CLOSE_MS = 50 };
 
 static bool is_upload(enum connection_state state)
 {
@@ -24,9 +31,12 @@ static void enter(struct connection *connection, enum connection_state state)
     connection->since_ms = uv_now(connection->socket.handle.loop);
 }
 
-static void unsettle(struct connection *connection)
+int connection_fd(const struct connection *connection)
 {
-    list_append_once(&connection->group->unsettled, &connection->unsettled);
+    uv_os_fd_t fd = -1;
+
+    uv_fileno(&connection->socket.handle, &fd);
+    return fd;
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -53,6 +63,8 @@ void connection_close(struct connection *connection)
     if (was_handling && group->handler->on_gone)
         group->handler->on_gone(connection);
     parser_fini(&connection->parser);
+    spool_close(&connection->spool, &group->bodies);
+    admission_forget(connection);
 
     /* Where only closing marks the end of a body, a reset is the only way to say "incomplete". */
     bool reset = connection->is_cut && connection->reply.framing == REPLY_UNTIL_CLOSE &&
@@ -68,22 +80,58 @@ const char *connection_start_reply(struct connection *connection, const struct r
 {
     assert(connection->state == CONNECTION_HANDLING);
     struct http_request *request = &connection->parser.request;
+    struct buffer *output = &connection->output;
+    size_t size_before = buffer_size(output);
 
-    request->keep_alive &= !connection->group->closing;
-    unsettle(connection);
-    return reply_start(&connection->reply, &connection->output, request, head, body_bytes);
+    request->keep_alive &= !connection->group->closing && !connection->is_excess;
+    connection_unsettle(connection);
+    const char *fault = reply_start(&connection->reply, output, request, head, body_bytes);
+    if (fault)
+        return fault;
+    if (connection->is_half_closed)
+        buffer_consume(output, 1);
+    connection->has_started_reply = true;
+    connection->reader.before_bytes = connection->reader.sent_bytes;
+
+    /* If its first piece finds no room, a status says so more clearly than a cut would. */
+    if (body_bytes == REPLY_STREAMED && !request->wants_websocket && connection->share &&
+        connection->share->held.file_bytes && !connection->coming_bytes &&
+        store_is_short_of_files(connection->group->bodies.store))
+        connection->withheld_bytes = buffer_size(output) - size_before;
+    return NULL;
+}
+
+void connection_release_head(struct connection *connection)
+{
+    if (connection->withheld_bytes)
+        connection_unsettle(connection);
+    connection->withheld_bytes = 0;
+}
+
+bool connection_retract_reply(struct connection *connection)
+{
+    if (!connection->withheld_bytes)
+        return false;
+    connection->output.end -= connection->withheld_bytes;
+    connection->withheld_bytes = 0;
+    connection->has_started_reply = false;
+    return true;
 }
 
 const char *connection_send(struct connection *connection, struct bytes body, bool last)
 {
     assert(connection->state == CONNECTION_HANDLING);
 
-    if (buffer_size(&connection->output) + body.size > CONNECTION_UNSENT_BYTES_MAX)
+    if (buffer_size(&connection->output) + spool_size(&connection->spool) + body.size >
+        CONNECTION_UNSENT_BYTES_MAX)
         return "more than 2 GiB of it is waiting for the client: stream it";
+    if (body.size || last)
+        connection->withheld_bytes = 0;
+    connection->coming_bytes = last ? 0 : units_less(connection->coming_bytes, body.size);
     const char *fault = reply_add(&connection->reply, &connection->output, body, last);
     if (last && !fault)
         enter(connection, CONNECTION_FLUSHING);
-    unsettle(connection);
+    connection_unsettle(connection);
     return fault;
 }
 
@@ -91,8 +139,9 @@ void connection_cut_reply(struct connection *connection)
 {
     assert(connection->state == CONNECTION_HANDLING);
     connection->is_cut = true;
+    connection->withheld_bytes = connection->coming_bytes = 0;
     enter(connection, CONNECTION_FLUSHING);
-    unsettle(connection);
+    connection_unsettle(connection);
 }
 
 void connection_answer(struct connection *connection, int status, const char *content_type,
@@ -111,8 +160,7 @@ void connection_answer(struct connection *connection, int status, const char *co
     buffer_fini(&headers);
 }
 
-/* Answers a request that cannot be read to its end, after which no other can be found. */
-static void refuse(struct connection *connection, int status, const char *reason)
+void connection_refuse(struct connection *connection, int status, const char *reason)
 {
     const struct http_handler *handler = connection->group->handler;
     struct http_request *request = &connection->parser.request;
@@ -127,46 +175,12 @@ static void refuse(struct connection *connection, int status, const char *reason
         handler->on_refused(connection, status);
 }
 
-static void on_written(uv_write_t *write, int error)
+uint64_t connection_delayed_ns(const struct connection *connection)
 {
-    struct connection *connection = CONTAINER_OF(write, struct connection, write);
-
-    connection->delayed_ms += uv_now(connection->socket.handle.loop) - connection->writing_ms;
-    buffer_clear(&connection->writing);
-    if (error)
-        connection_close(connection);
-    else if (connection->state != CONNECTION_CLOSED)
-        unsettle(connection);
-}
-
-static uv_buf_t as_uv(const struct buffer *buffer)
-{
-    struct bytes bytes = buffer_bytes(buffer);
-    return (uv_buf_t){.base = (char *)bytes.data, .len = bytes.size};
-}
-
-/* Returns 0 once everything has been written, UV_EAGAIN until then, or an error. */
-static int flush(struct connection *connection)
-{
-    if (buffer_size(&connection->writing))
-        return UV_EAGAIN;
-    if (!buffer_size(&connection->output))
-        return 0;
-
-    uv_buf_t piece = as_uv(&connection->output);
-    int written = uv_try_write(&connection->socket.stream, &piece, 1);
-    if (written < 0 && written != UV_EAGAIN)
-        return written;
-    buffer_consume(&connection->output, written < 0 ? 0 : (size_t)written);
-    if (!buffer_size(&connection->output))
-        return 0;
-
-    buffer_swap(&connection->output, &connection->writing);
-    connection->was_delayed = true;
-    connection->moved_ms = connection->writing_ms = uv_now(connection->socket.handle.loop);
-    piece = as_uv(&connection->writing);
-    int error = uv_write(&connection->write, &connection->socket.stream, &piece, 1, on_written);
-    return error ? error : UV_EAGAIN;
+    if (!buffer_size(&connection->writing))
+        return MS(connection->delayed_ms);
+    return MS(connection->delayed_ms + uv_now(connection->socket.handle.loop) -
+              connection->writing_ms);
 }
 
 /* ---- Requests ---- */
@@ -178,11 +192,12 @@ static void advance_upload(struct connection *connection)
     if (!is_upload(connection->state))
         return;
     if (body->error == UV_EMFILE || body->error == UV_ENFILE) {
-        refuse(connection, 503, "The server holds as many large bodies as `ulimit -Hn` allows.");
+        connection_refuse(connection, 503,
+                          "The server holds as many large bodies as `ulimit -Hn` allows.");
     } else if (body->error) {
         log_error("cannot store a request's body: %s. Set TMPDIR to a folder that has room",
                   uv_strerror(body->error));
-        refuse(connection, 507, "The server has no room for this body.");
+        connection_refuse(connection, 507, "The server has no room for this body.");
     } else if (connection->state == CONNECTION_STORING && !body_is_writing(body)) {
         enter(connection, CONNECTION_HANDLING);
         connection->upload_ns = connection->began_ns ? uv_hrtime() - connection->began_ns : 0;
@@ -191,7 +206,7 @@ static void advance_upload(struct connection *connection)
     } else if (connection->parser.has_head && connection->parser.awaits_continue) {
         connection->parser.awaits_continue = false;
         buffer_add(&connection->output, BYTES("HTTP/1.1 100 Continue\r\n\r\n"));
-        unsettle(connection);
+        connection_unsettle(connection);
     }
 }
 
@@ -206,14 +221,16 @@ static struct bytes take_input(struct connection *connection, struct bytes input
 {
     struct parser *parser = &connection->parser;
 
-    if (connection->state == CONNECTION_LINGERING)
+    if (connection->state == CONNECTION_LINGERING) {
+        connection->heard_ms = uv_now(connection->socket.handle.loop);
         return BYTES("");
+    }
     if (!input.size || connection->state > CONNECTION_READING)
         return input;
 
     enum parser_result result = parser_feed(parser, &input);
     if (result == PARSER_REFUSED) {
-        refuse(connection, parser->refusal_status, parser->refusal);
+        connection_refuse(connection, parser->refusal_status, parser->refusal);
         return BYTES("");
     }
     /* Some clients follow a body with a blank line, which starts no request. */
@@ -224,6 +241,16 @@ static struct bytes take_input(struct connection *connection, struct bytes input
         enter(connection, CONNECTION_READING);
     if (connection->state == CONNECTION_READING && !connection->began_ns)
         connection->began_ns = uv_hrtime();
+
+    const char *refusal = is_upload(connection->state) ? admission_check_upload(connection) : NULL;
+    if (refusal) {
+        const struct body *body = &parser->request.body;
+        if (body_fd(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
+            connection_refuse(connection, 507, "The server has no room for a body of this size.");
+        else
+            connection_refuse(connection, 503, refusal);
+        return BYTES("");
+    }
     advance_upload(connection);
     return input;
 }
@@ -231,18 +258,36 @@ static struct bytes take_input(struct connection *connection, struct bytes input
 static void on_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
 {
     static char shared[READ_BYTES];
-    (void)handle, (void)suggested;
-    *buffer = (uv_buf_t){.base = shared, .len = sizeof shared};
+    bool is_crowded = store_is_crowded(((struct connection *)handle)->group->bodies.store);
+
+    (void)suggested;
+    *buffer = (uv_buf_t){.base = shared, .len = is_crowded ? CROWDED_READ_BYTES : sizeof shared};
 }
 
 static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer);
 
+void connection_trim(struct connection *connection)
+{
+    if (!buffer_size(&connection->input))
+        buffer_clear(&connection->input);
+    if (!buffer_size(&connection->output))
+        buffer_clear(&connection->output);
+}
+
 /* Reading goes on while a request is handled, since that is how we learn that its client left. */
 static void pace_reading(struct connection *connection)
 {
-    bool wanted = buffer_size(&connection->input) < PIPELINED_BYTES_MAX &&
-                  !body_is_full(&connection->parser.request.body);
+    if (connection->state == CONNECTION_CLOSED)
+        return;
 
+    bool is_crowded = store_is_crowded(connection->group->bodies.store);
+    size_t pipelined_bytes_max = is_crowded ? CROWDED_PIPELINED_BYTES_MAX : PIPELINED_BYTES_MAX;
+    bool wanted = buffer_size(&connection->input) < pipelined_bytes_max &&
+                  !body_is_full(&connection->parser.request.body) && !connection->is_half_closed;
+
+    if (is_crowded)
+        connection_trim(connection);
+    admission_count(connection);
     if (wanted && !connection->is_reading)
         uv_read_start(&connection->socket.stream, on_allocate, on_read);
     else if (!wanted && connection->is_reading)
@@ -250,12 +295,40 @@ static void pace_reading(struct connection *connection)
     connection->is_reading = wanted;
 }
 
+bool connection_was_reset(const struct connection *connection)
+{
+    return poll(&(struct pollfd){.fd = connection_fd(connection)}, 1, 0) > 0;
+}
+
+/* Only a write tells a half-close from a close, and every reply begins with the same byte. A reset
+ * from another machine takes a while, and is found by the next check of the timeouts. */
+static bool may_await_reply(struct connection *connection)
+{
+    const struct connection_group *group = connection->group;
+
+    if ((connection->state != CONNECTION_STORING && connection->state != CONNECTION_HANDLING) ||
+        connection->has_started_reply || connection->parser.request.wants_websocket ||
+        connection->socket.handle.type != UV_TCP ||
+        uv_now(connection->socket.handle.loop) - connection->since_ms > HALF_CLOSE_MS ||
+        buffer_size(&connection->output) ||
+        uv_try_write(&connection->socket.stream, &(uv_buf_t){.base = "H", .len = 1}, 1) != 1)
+        return false;
+    connection->reader.sent_bytes++;
+    connection->is_half_closed = true;
+
+    /* Whether a request that has no wait runs must not depend on who is faster. */
+    return !connection_was_reset(connection) ||
+           (connection->state == CONNECTION_HANDLING && group->is_starting &&
+            group->is_starting(connection));
+}
+
 static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
 {
     struct connection *connection = (struct connection *)stream;
 
-    if (size == UV_EOF && connection->state == CONNECTION_FLUSHING) {
-        connection->reply.keep_alive = false; /* It may still be reading its answer. */
+    /* The end of the input is found again, once the reply has left. */
+    if (size == UV_EOF &&
+        (connection->state == CONNECTION_FLUSHING || may_await_reply(connection))) {
         connection->is_reading = false;
     } else if (size < 0) {
         connection_close(connection);
@@ -269,15 +342,25 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
     }
 }
 
+void connection_read_now(struct connection *connection)
+{
+    uv_buf_t buffer;
+
+    on_allocate(&connection->socket.handle, 0, &buffer);
+    ssize_t size = recv(connection_fd(connection), buffer.base, buffer.len, MSG_DONTWAIT);
+    if (size > 0)
+        on_read(&connection->socket.stream, size, &buffer);
+}
+
 void connection_note_input_taken(struct connection *connection)
 {
     if (!connection->is_reading)
-        unsettle(connection);
+        connection_unsettle(connection);
 }
 
 static void on_body_written(struct body *body)
 {
-    unsettle(CONTAINER_OF(body, struct connection, parser.request.body));
+    connection_unsettle(CONTAINER_OF(body, struct connection, parser.request.body));
 }
 
 static void after_reply(struct connection *connection)
@@ -287,21 +370,22 @@ static void after_reply(struct connection *connection)
 
     if (connection->was_delayed && handler->on_delivered)
         handler->on_delivered(connection, MS(now_ms - connection->since_ms));
-    connection->was_delayed = false;
-    connection->delayed_ms = 0;
+    connection->was_delayed = connection->has_started_reply = connection->is_half_closed = false;
+    connection->delayed_ms = connection->promised_bytes = connection->began_ns = 0;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
+    admission_discharge(connection);
+    admission_count(connection);
 
     if (connection->reply.keep_alive && !connection->group->closing) {
         enter(connection, CONNECTION_IDLE);
         struct bytes pipelined = buffer_bytes(&connection->input);
         buffer_consume(&connection->input, pipelined.size - take_input(connection, pipelined).size);
     } else {
-        uv_os_fd_t fd;
-        if (!uv_fileno(&connection->socket.handle, &fd))
-            shutdown(fd, SHUT_WR);
+        shutdown(connection_fd(connection), SHUT_WR);
         buffer_clear(&connection->input);
         enter(connection, CONNECTION_LINGERING);
+        admission_note_lingering(connection);
     }
 }
 
@@ -312,7 +396,11 @@ void connection_settle(struct connection *connection)
     advance_upload(connection);
     list_remove(&connection->unsettled);
 
-    int error = flush(connection);
+    if (connection->state == CONNECTION_FLUSHING) { /* It is not kept for a slow reader. */
+        body_clear(&connection->parser.request.body);
+        connection->promised_bytes = 0;
+    }
+    int error = output_flush(connection);
     bool has_ended = !error && connection->state == CONNECTION_FLUSHING;
     if ((error && error != UV_EAGAIN) || (has_ended && connection->is_cut)) {
         connection_close(connection);
@@ -325,83 +413,14 @@ void connection_settle(struct connection *connection)
     pace_reading(connection);
 }
 
-/* ---- Timeouts ---- */
-
-static size_t ask_socket(struct connection *connection, unsigned long question)
-{
-    uv_os_fd_t fd;
-    int bytes = 0;
-    if (!uv_fileno(&connection->socket.handle, &fd))
-        ioctl(fd, question, &bytes);
-    return (size_t)bytes;
-}
-
-/* The kernel's share counts, since a slow reader can take minutes to make room in it. */
-static bool reader_has_stalled(struct connection *connection, uint64_t now_ms)
-{
-    size_t backlog_bytes = uv_stream_get_write_queue_size(&connection->socket.stream) +
-                           ask_socket(connection, SIOCOUTQ);
-    if (backlog_bytes != connection->backlog_bytes)
-        connection->moved_ms = now_ms;
-    connection->backlog_bytes = backlog_bytes;
-    return MS(now_ms - connection->moved_ms) > CONNECTION_STALL_TIMEOUT_NS;
-}
-
-uint64_t connection_stalled_ns(const struct connection *connection)
-{
-    uint64_t now_ms = uv_now(connection->socket.handle.loop);
-    return buffer_size(&connection->writing) ? MS(now_ms - connection->moved_ms) : 0;
-}
-
-uint64_t connection_delayed_ns(const struct connection *connection)
-{
-    if (!buffer_size(&connection->writing))
-        return MS(connection->delayed_ms);
-    return MS(connection->delayed_ms + uv_now(connection->socket.handle.loop) -
-              connection->writing_ms);
-}
-
-void connection_check_timeouts(struct connection *connection)
-{
-    uint64_t now_ms = uv_now(connection->socket.handle.loop);
-    uint64_t waited_ns = MS(now_ms - connection->since_ms);
-
-    /* Or a quiet stream would keep the room of its largest piece. */
-    if (!buffer_size(&connection->input))
-        buffer_clear(&connection->input);
-    if (!buffer_size(&connection->output))
-        buffer_clear(&connection->output);
-    switch (connection->state) {
-    case CONNECTION_IDLE:
-        if (waited_ns > units_max(connection->group->keep_alive_ns, SECONDS(1)))
-            connection_close(connection);
-        break;
-    case CONNECTION_READING:
-        if (!connection->parser.has_head && waited_ns > CONNECTION_HEAD_TIMEOUT_NS)
-            refuse(connection, 408, "The request's headers did not arrive within 30 s.");
-        else if (waited_ns > CONNECTION_STALL_TIMEOUT_NS)
-            refuse(connection, 408, "No more of the request's body arrived for 60 s.");
-        break;
-    case CONNECTION_HANDLING:
-    case CONNECTION_FLUSHING:
-        if (buffer_size(&connection->writing) && reader_has_stalled(connection, now_ms)) {
-            connection->is_cut = true;
-            connection_close(connection);
-        }
-        break;
-    case CONNECTION_LINGERING:
-        if (waited_ns > (connection->group->closing ? 0 : CONNECTION_LINGER_NS))
-            connection_close(connection);
-        break;
-    case CONNECTION_STORING:
-    case CONNECTION_CLOSED:
-        break;
-    }
-}
-
 void connection_close_if_idle(struct connection *connection)
 {
-    if (connection->state == CONNECTION_IDLE && !ask_socket(connection, SIOCINQ))
+    int unread_bytes = 0;
+
+    if (connection->state != CONNECTION_IDLE)
+        return;
+    ioctl(connection_fd(connection), SIOCINQ, &unread_bytes);
+    if (!unread_bytes)
         connection_close(connection);
 }
 
@@ -434,10 +453,8 @@ static bool admit_local_client(struct connection *connection)
 {
     struct ucred peer;
     socklen_t size = sizeof peer;
-    uv_os_fd_t fd;
 
-    if (uv_fileno(&connection->socket.handle, &fd) ||
-        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+    if (getsockopt(connection_fd(connection), SOL_SOCKET, SO_PEERCRED, &peer, &size))
         return false;
     connection->client.pid = peer.pid;
     return peer.uid == geteuid() || peer.uid == 0;
@@ -448,7 +465,6 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
     struct connection *connection = alloc_zeroed(1, sizeof *connection);
     uv_tcp_t *tcp = &connection->socket.tcp;
     bool is_tcp = listener->type == UV_TCP;
-    bool is_excess = group->bodies.descriptors >= group->count_max;
 
     if (is_tcp)
         uv_tcp_init(listener->loop, tcp);
@@ -458,10 +474,12 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
     parser_init(&connection->parser, &group->bodies, on_body_written);
     connection->parser.screen = group->screen ? screen : NULL;
     list_init(&connection->unsettled);
+    list_init(&connection->surplus);
     list_append(&group->all, &connection->link);
     group->count++;
     group->bodies.descriptors++;
     enter(connection, CONNECTION_IDLE);
+    connection->reader.moved_ms = connection->since_ms;
 
     if (uv_accept(listener, &connection->socket.stream) ||
         (!is_tcp && !admit_local_client(connection))) {
@@ -473,7 +491,6 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
         read_address(tcp, uv_tcp_getpeername, &connection->client);
         read_address(tcp, uv_tcp_getsockname, &connection->server);
     }
-    if (is_excess)
-        refuse(connection, 503, group->when_full);
     pace_reading(connection);
+    admission_greet(connection);
 }

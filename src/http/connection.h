@@ -5,18 +5,20 @@
  * The handler has the connection from `on_request` until its reply has ended or `on_gone`, and must
  * not touch it afterwards. No function here calls the handler back before it returns: replies only
  * fill a buffer, and connection_settle() does the rest before the loop sleeps. Pipelined requests
- * wait their turn. A client that closes its sending side has left. */
+ * wait their turn. A client that closes its sending side has left, unless it does so right after
+ * its request and is still there to read.
+ *
+ * A reply leaves in this order: `writing`, then `spool`, then `output`, to which it is added. */
 #pragma once
 
 #include "base/list.h"
 #include "base/units.h"
+#include "http/reader.h"
 #include "http/reply.h"
+#include "http/spool.h"
 
 #include <netinet/in.h>
 
-#define CONNECTION_HEAD_TIMEOUT_NS SECONDS(30)  /* For the whole head. */
-#define CONNECTION_STALL_TIMEOUT_NS SECONDS(60) /* With no byte of a body or a reply moving. */
-#define CONNECTION_LINGER_NS SECONDS(5)
 #define CONNECTION_UNSENT_BYTES_MAX GIB(2)
 
 struct connection;
@@ -40,12 +42,24 @@ struct connection_group {
     const char *(*screen)(struct connection *connection); /* As in `struct parser`; may be NULL. */
     struct bytes challenge;                               /* The header lines of its 401. */
     struct body_pool bodies;
-    uint64_t keep_alive_ns;
+    uint64_t keep_alive_ns, stall_ns;
     struct list all, unsettled;
-    size_t count, count_max; /* The files of bodies count against that too. */
-    const char *when_full;   /* What the 503 says then. */
-    size_t uploading;        /* Those that are READING or STORING. */
-    bool closing;            /* No connection gets a further request. */
+    size_t count;
+
+    /* Each of these may be NULL. */
+    uint64_t (*count_room)(const struct connection_group *group); /* As in `struct store_room`. */
+    struct share *(*find_share)(struct connection *connection);   /* By its head; or NULL. */
+    bool (*is_starting)(struct connection *connection); /* Its request has no wait ahead of it. */
+
+    /* See admission.h. */
+    size_t count_max, margin;
+    size_t charged_count, surplus_count;
+    struct list surplus;
+    uint64_t measured_ms;
+    const char *when_full; /* What the 503 says. */
+
+    size_t uploading; /* Those that are READING or STORING. */
+    bool closing;     /* No connection gets a further request. */
 };
 
 struct http_address {
@@ -83,30 +97,37 @@ struct connection {
     struct list link, unsettled;
     struct reply reply;
     struct buffer input, output, writing;
+    struct spool spool;
+    struct reader reader;
     uv_write_t write;
-    bool is_reading, is_cut;
-    bool was_delayed;     /* The socket could not take all of this reply at once. */
-    uint64_t delayed_ms;  /* For how long, not counting the write under way, */
-    uint64_t writing_ms;  /* which began then. */
-    uint64_t began_ns;    /* When a request that comes in pieces began; or 0. */
-    uint64_t since_ms;    /* When the state's timeout began, on the loop's clock. */
-    uint64_t moved_ms;    /* When the client last took some of the output. */
-    size_t backlog_bytes; /* What it had yet to take then. */
+    bool is_reading, is_cut, has_started_reply;
+    bool is_half_closed;   /* Then the first byte of the reply has been sent ahead. */
+    size_t withheld_bytes; /* A stream's head, which ends `output` and can still be taken back. */
+    bool was_delayed;      /* The socket could not take all of this reply at once. */
+    uint64_t delayed_ms;   /* For how long, not counting the write under way, */
+    uint64_t writing_ms;   /* which began then. */
+    uint64_t began_ns;     /* When a request that comes in pieces began; or 0. */
+    uint64_t since_ms;     /* When the state's timeout began, on the loop's clock. */
+    uint64_t heard_ms;     /* When input last came while it was lingering. */
+
+    /* See admission.h. */
+    bool is_excess;
+    struct list surplus;
+    struct share *share; /* Or NULL. */
+    struct holding held;
+    uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
+    uint64_t coming_bytes;   /* Of its reply, for which `spool` has been promised room. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */
 void connection_accept(struct connection_group *group, uv_stream_t *listener);
 
 void connection_settle(struct connection *connection);
-void connection_check_timeouts(struct connection *connection);
 void connection_close_if_idle(struct connection *connection);
 void connection_close(struct connection *connection);
 
 /* Reading stops while much of `input` is left. This resumes it. */
 void connection_note_input_taken(struct connection *connection);
-
-/* For how long, to within a second, the client has taken none of the output that awaits it. */
-uint64_t connection_stalled_ns(const struct connection *connection);
 
 /* For how long, in all, some of this reply has been waiting for its client. */
 uint64_t connection_delayed_ns(const struct connection *connection);
@@ -117,6 +138,9 @@ const char *connection_start_reply(struct connection *connection, const struct r
                                    uint64_t body_bytes);
 const char *connection_send(struct connection *connection, struct bytes body, bool last);
 
+/* Takes back a started reply, if none of it has left, so that another can be started. */
+bool connection_retract_reply(struct connection *connection);
+
 /* Ends a started reply so that the client can tell that it is incomplete. */
 void connection_cut_reply(struct connection *connection);
 
@@ -126,3 +150,25 @@ void connection_cut_reply(struct connection *connection);
 /* A whole reply of our own. `ours` is as in `struct reply_head`. */
 void connection_answer(struct connection *connection, int status, const char *content_type,
                        struct bytes ours, struct bytes body);
+
+/* ---- For the other files of this folder ---- */
+
+static inline void connection_unsettle(struct connection *connection)
+{
+    list_append_once(&connection->group->unsettled, &connection->unsettled);
+}
+
+int connection_fd(const struct connection *connection);
+bool connection_was_reset(const struct connection *connection);
+
+/* Answers a request that cannot be read to its end, after which no other can be found. */
+void connection_refuse(struct connection *connection, int status, const char *reason);
+
+/* Takes what has arrived, without waiting for the loop to say so. It may call the handler. */
+void connection_read_now(struct connection *connection);
+
+/* Lets a withheld head leave. */
+void connection_release_head(struct connection *connection);
+
+/* Frees the large buffers that are empty. */
+void connection_trim(struct connection *connection);

@@ -1,7 +1,11 @@
 #include "http/listener.h"
 
+#include "http/admission.h"
+#include "http/timeouts.h"
+
 #include <assert.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -9,14 +13,17 @@
 /* One pass over all connections costs less than a timer that each request would have to move. */
 enum { SWEEP_MS = 1000, DRAINING_SWEEP_MS = 100 };
 
+enum { KERNEL_UNSENT_BYTES = 256 << 10 };
 enum { BACKLOG = 65535 }; /* The kernel lowers it to net.core.somaxconn. */
 
 static void on_sweep(uv_timer_t *timer)
 {
     struct listener *listener = timer->data;
 
+    admission_measure(&listener->connections);
+    bool is_crowded = admission_is_crowded(&listener->connections);
     LIST_EACH (connection, &listener->connections.all, struct connection, link)
-        connection_check_timeouts(connection);
+        timeouts_check(connection, is_crowded);
     if (!listener->connections.count)
         uv_timer_stop(timer);
 }
@@ -27,17 +34,20 @@ static void on_connection(uv_stream_t *stream, int error)
 
     if (error)
         return;
-    connection_accept(&listener->connections, stream);
-    if (!uv_is_active((uv_handle_t *)&listener->sweep))
+    if (!uv_is_active((uv_handle_t *)&listener->sweep)) {
+        admission_measure(&listener->connections);
         uv_timer_start(&listener->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
+    }
+    connection_accept(&listener->connections, stream);
 }
 
 void listener_limit(struct listener *listener, size_t count, const char *when_full)
 {
     listener->connections.count_max = count;
     listener->connections.when_full = when_full;
+    listener->connections.margin = count / 16 + 4;
     /* A little more, so that the last connections can still bring large bodies. */
-    listener->connections.bodies.descriptors_max = count + count / 16 + 1;
+    listener->connections.bodies.descriptors_max = count + listener->connections.margin / 2;
 }
 
 void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
@@ -46,13 +56,17 @@ void listener_init(struct listener *listener, uv_loop_t *loop, const struct http
     *listener = (struct listener){
         .connections = {.handler = handler,
                         .owner = owner,
-                        .bodies = {.loop = loop, .body_bytes_max = BODY_SMALL_BYTES},
-                        .keep_alive_ns = LISTENER_KEEP_ALIVE_NS},
+                        .bodies = {.loop = loop,
+                                   .store = &listener->store,
+                                   .body_bytes_max = BODY_SMALL_BYTES},
+                        .keep_alive_ns = LISTENER_KEEP_ALIVE_NS,
+                        .stall_ns = TIMEOUTS_STALL_NS},
     };
     listener_limit(listener, LISTENER_CONNECTIONS_MAX,
                    "This port takes only a few connections at once. Close some.");
     list_init(&listener->connections.all);
     list_init(&listener->connections.unsettled);
+    list_init(&listener->connections.surplus);
     uv_timer_init(loop, &listener->sweep);
     listener->sweep.data = listener;
 }
@@ -102,6 +116,9 @@ int listener_bind(struct listener *listener, const char *host, uint16_t port)
     if (fd < 0)
         return fd;
 
+    /* Connections inherit it. Or the kernel would hold megabytes for each slow reader, which a
+     * cgroup counts as ours. */
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){KERNEL_UNSENT_BYTES}, sizeof(int));
     listener->port = port;
     uv_tcp_init(listener->sweep.loop, &listener->socket.tcp);
     listener->is_bound = true;

@@ -12,7 +12,8 @@ enum { LISTENER_CONNECTIONS_MAX = 64 }; /* Until listener_limit(). */
 
 struct listener {
     struct connection_group connections;
-    uint16_t port; /* Once bound; the real one, if 0 was asked for. */
+    struct store store; /* Unless its connections are pointed at another listener's. */
+    uint16_t port;      /* Once bound; the real one, if 0 was asked for. */
 
     union http_socket socket;
     bool is_bound, is_open;
@@ -22,7 +23,8 @@ struct listener {
 void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
                    void *owner);
 
-/* With this many connections and files of bodies, a new client gets a 503 with that text. */
+/* With this many connections and files of bodies, a new client is an excess one; see
+ * admission.h. `when_full` is the text of its 503. */
 void listener_limit(struct listener *listener, size_t count, const char *when_full);
 
 /* These return 0 or a libuv error. Only the first may be tried again after one. */

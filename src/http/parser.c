@@ -301,6 +301,7 @@ void parser_reset(struct parser *parser)
     request->id.size = 0;
 
     buffer_clear(&parser->target);
+    buffer_clear(&parser->path);
     buffer_clear(&parser->field);
     parser->has_head = parser->awaits_continue = parser->scanned_head = false;
     parser->head_bytes = parser->line_bytes = parser->lines = 0;
@@ -325,6 +326,12 @@ void parser_fini(struct parser *parser)
     buffer_fini(&parser->target);
     buffer_fini(&parser->path);
     buffer_fini(&parser->field);
+}
+
+size_t parser_memory_bytes(const struct parser *parser)
+{
+    return parser->request.headers.capacity + parser->target.capacity + parser->path.capacity +
+           parser->field.capacity + body_memory_bytes(&parser->request.body);
 }
 
 bool parser_find_header(const struct http_request *request, struct bytes name, struct bytes *value)

@@ -56,6 +56,8 @@ void parser_reset(struct parser *parser);
 /* Consumes `input` up to the end of the request. Unless it returns PARSER_MORE, reset it next. */
 enum parser_result parser_feed(struct parser *parser, struct bytes *input);
 
+size_t parser_memory_bytes(const struct parser *parser);
+
 /* For `screen`. */
 bool parser_expects_body(const struct parser *parser);
 

@@ -22,7 +22,7 @@ enum wire_type {
     /* To a replica. */
     WIRE_WAKE,    /* Look at the ring. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
-    WIRE_CANCEL,
+    WIRE_CANCEL,  /* With a payload if only its client has left; see hang.h. */
     WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
     WIRE_MESSAGE, /* A piece of what a WebSocket's client sent. Its credit comes the other way. */
 
@@ -32,6 +32,7 @@ enum wire_type {
     WIRE_REPLY,
     WIRE_FAILED, /* The app ended before its reply did, or before its threads. */
     WIRE_ENDED,  /* Follows that, and answers WIRE_CANCEL, once the call is over. */
+    WIRE_COMING, /* A uint64_t: so many bytes of the reply follow at once, in several pieces. */
 };
 
 enum wire_flag {

@@ -53,7 +53,6 @@ static struct buffer parse(struct bytes input, size_t piece_max)
         }
     }
     parser_fini(&parser);
-    assert_int_equal(pool.memory_bytes, 0);
     return story;
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "check.h"
+#include "http/timeouts.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -14,7 +15,7 @@ struct scene {
     struct listener listener;
     struct connection *connection;
     int client;
-    bool was_told_gone;
+    bool was_told_gone, is_crowded;
 };
 
 static void on_request(struct connection *connection)
@@ -68,8 +69,10 @@ static void say(struct scene *scene, const char *text)
 static enum connection_state pass(struct scene *scene, uint64_t duration_ns)
 {
     scene->connection->since_ms -= duration_ns / MS(1);
-    scene->connection->moved_ms -= duration_ns / MS(1);
-    connection_check_timeouts(scene->connection);
+    scene->connection->reader.moved_ms -= duration_ns / MS(1);
+    scene->connection->heard_ms -= duration_ns / MS(1);
+    scene->connection->began_ns -= scene->connection->began_ns ? duration_ns : 0;
+    timeouts_check(scene->connection, scene->is_crowded);
     listener_settle(&scene->listener);
     return scene->connection->state;
 }
@@ -80,7 +83,7 @@ static void expect_408_and_then_the_end(struct scene *scene)
 
     assert_int_equal(recv(scene->client, reply, strlen(reply), MSG_WAITALL), strlen(reply));
     assert_string_equal(reply, "HTTP/1.1 408");
-    assert_int_equal(pass(scene, CONNECTION_LINGER_NS), CONNECTION_LINGERING);
+    assert_int_equal(pass(scene, TIMEOUTS_LINGER_NS), CONNECTION_LINGERING);
     assert_int_equal(pass(scene, MS(1)), CONNECTION_CLOSED);
 }
 
@@ -94,9 +97,9 @@ static void an_idle_connection_is_closed_even_if_it_sends_blank_lines(void **sta
 static void a_head_that_trickles_in_gets_no_more_time(void **state)
 {
     say(*state, HEAD);
-    assert_int_equal(pass(*state, CONNECTION_HEAD_TIMEOUT_NS / 2), CONNECTION_READING);
+    assert_int_equal(pass(*state, TIMEOUTS_HEAD_NS / 2), CONNECTION_READING);
     say(*state, "A: b\r\n");
-    assert_int_equal(pass(*state, CONNECTION_HEAD_TIMEOUT_NS / 2 + MS(1)), CONNECTION_LINGERING);
+    assert_int_equal(pass(*state, TIMEOUTS_HEAD_NS / 2 + MS(1)), CONNECTION_LINGERING);
     expect_408_and_then_the_end(*state);
 }
 
@@ -105,9 +108,9 @@ static void a_body_may_take_any_time_as_long_as_it_moves(void **state)
     say(*state, HEAD "Content-Length: 9\r\n\r\n");
     for (int i = 0; i < 3; i++) {
         say(*state, "x");
-        assert_int_equal(pass(*state, CONNECTION_STALL_TIMEOUT_NS / 2), CONNECTION_READING);
+        assert_int_equal(pass(*state, TIMEOUTS_STALL_NS / 2), CONNECTION_READING);
     }
-    assert_int_equal(pass(*state, CONNECTION_STALL_TIMEOUT_NS / 2 + MS(1)), CONNECTION_LINGERING);
+    assert_int_equal(pass(*state, TIMEOUTS_STALL_NS / 2 + MS(1)), CONNECTION_LINGERING);
     expect_408_and_then_the_end(*state);
 }
 
@@ -129,11 +132,11 @@ static void a_reader_that_has_stopped_is_dropped(void **state)
         assert_null(connection_send(scene->connection, BYTES_OF(piece), false));
         listener_settle(&scene->listener);
     }
-    assert_int_equal(pass(scene, CONNECTION_STALL_TIMEOUT_NS), CONNECTION_HANDLING);
+    assert_int_equal(pass(scene, TIMEOUTS_STALL_NS), CONNECTION_HANDLING);
 
     /* The kernel may still be moving what it holds, which counts as progress. */
     for (int i = 0; i < 1000 && !scene->was_told_gone; i++)
-        pass(scene, CONNECTION_STALL_TIMEOUT_NS + MS(1));
+        pass(scene, TIMEOUTS_STALL_NS + MS(1));
     assert_true(scene->was_told_gone);
 }
 

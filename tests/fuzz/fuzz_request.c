@@ -78,7 +78,6 @@ static bool parse(struct bytes input, size_t piece_bytes, struct buffer *story)
     int status = parser.refusal_status;
     assert(!status || (status >= 400 && fuzz_is_one_line(bytes_from(parser.refusal))));
     parser_fini(&parser);
-    assert(!pool.memory_bytes);
     return status;
 }
 

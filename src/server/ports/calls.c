@@ -10,6 +10,9 @@
 
 #define BODY_BYTES_MAX GIB(4)
 
+/* A caller may work on what it has for long, and one that dies closes its socket. */
+#define STALL_NS SECONDS(3600)
+
 /* Consumes "/name", and returns the name, which may lie in `scratch`. */
 static struct bytes take_name(struct bytes *target, struct buffer *scratch)
 {
@@ -107,6 +110,7 @@ int calls_open(struct listener *listener, struct deployments *deployments, const
 
     listener_init(listener, deployments->loop, &handler, deployments);
     listener->connections.keep_alive_ns = NEVER;
+    listener->connections.stall_ns = STALL_NS;
     listener->connections.bodies.body_bytes_max = BODY_BYTES_MAX;
     int error = listener_bind_abstract(listener, address);
     free(address);

@@ -5,6 +5,7 @@
 #include "server/ports/admin.h"
 #include "server/ports/calls.h"
 #include "server/ports/rendezvous.h"
+#include "server/requests/request.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -40,6 +41,38 @@ static size_t raise_descriptor_limit(void)
     return limit.rlim_cur;
 }
 
+/* What replicas and templates leave of the memory budget. */
+static uint64_t count_room(const struct server *server)
+{
+    const struct deployments *deployments = &server->deployments;
+    uint64_t used_bytes = units_less(deployments->survey.others_bytes,
+                                     server->front.listener.store.held.memory_bytes);
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        used_bytes += deployment_host_bytes(deployment);
+    return units_less(server->loader.plan.host_budget_bytes, used_bytes);
+}
+
+static uint64_t count_room_for_public(const struct connection_group *group)
+{
+    return count_room(CONTAINER_OF(group, struct server, front.listener.connections));
+}
+
+static uint64_t count_room_for_calls(const struct connection_group *group)
+{
+    return count_room(CONTAINER_OF(group, struct server, calls.connections));
+}
+
+static struct share *find_share(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    struct bytes rest;
+    struct deployment *deployment =
+        router_find(&front->apps, connection->parser.request.path, &rest);
+
+    return deployment ? deployment->dispatch.share : NULL;
+}
+
 void ports_name_server(struct server *server)
 {
     server->control_path = rendezvous_new_path();
@@ -51,6 +84,9 @@ void ports_open_calls(struct server *server)
     int error = calls_open(&server->calls, &server->deployments, server->control_path);
 
     listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
+    server->calls.connections.bodies.store = &server->front.listener.store;
+    server->deployments.survey.spilled_bytes = &server->front.listener.store.files_in_memory_bytes;
+    server->calls.connections.count_room = count_room_for_calls;
     if (error)
         log_warning("calls between deployments will fail, for want of a socket: %s",
                     uv_strerror(error));
@@ -128,6 +164,9 @@ bool ports_bind_public(struct server *server)
     }
     /* The rest are for calls and replicas. */
     listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
+    listener->connections.count_room = count_room_for_public;
+    listener->connections.find_share = find_share;
+    listener->connections.is_starting = request_is_starting;
     listener->connections.bodies.size_advice = "--max-body-size sets this limit.";
     listener->connections.keep_alive_ns = spec->keep_alive_ns;
     listener->connections.bodies.body_bytes_max = spec->body_bytes_max;

@@ -20,7 +20,16 @@ int dispatch_init(struct deployment *deployment)
     uv_timer_init(deployment->deployments->loop, &dispatch->timer);
     dispatch->timer.data = deployment;
     dispatch->timer_due_ns = NEVER;
+    dispatch->share = share_new();
+    dispatch->probe_share = share_new();
     return 0;
+}
+
+void dispatch_fini(struct deployment *deployment)
+{
+    ring_fini(&deployment->dispatch.ring);
+    share_abandon(deployment->dispatch.share);
+    share_abandon(deployment->dispatch.probe_share);
 }
 
 /* ---- Offers ---- */
@@ -122,6 +131,13 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
            each;
 }
 
+static void spare_if_call(struct request *request)
+{
+    if (request->deployment->spec->timeout_spares_calls &&
+        bytes_equal(request->connection->parser.request.method, BYTES(CALLS_METHOD)))
+        queue_spare(&request->job);
+}
+
 int dispatch_add(struct request *request)
 {
     struct deployment *deployment = request->deployment;
@@ -132,6 +148,7 @@ int dispatch_add(struct request *request)
                            count_slots(deployment, lane, now_ns), now_ns);
     if (error)
         return error;
+    spare_if_call(request);
     refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
     deployment_unsettle(deployment);
     return 0;
@@ -168,6 +185,7 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
         request->call = NULL;
         request->deployment = to;
         queue_push(&to->dispatch.queue, job, QUEUE_UNLIMITED, job->arrived_ns);
+        spare_if_call(request);
     }
     deployment_unsettle(to);
 }

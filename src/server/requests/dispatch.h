@@ -4,6 +4,7 @@
  * be running. Collect before relying on the difference. */
 #pragma once
 
+#include "http/store.h"
 #include "policy/queue.h"
 #include "replica/ring.h"
 
@@ -15,6 +16,8 @@ struct request;
 struct dispatch {
     struct queue queue;
     struct ring ring;
+    struct share *share;       /* What its clients hold. */
+    struct share *probe_share; /* Probes that its replicas answer have this once that is full. */
     uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
     uint64_t timer_due_ns;
     bool is_paused; /* Nothing is offered. */
@@ -22,6 +25,9 @@ struct dispatch {
 
 /* Returns 0 or a negative errno. */
 int dispatch_init(struct deployment *deployment);
+
+/* The caller closes the timer. */
+void dispatch_fini(struct deployment *deployment);
 
 /* Returns 0, or -ENOBUFS if the queue is full. */
 int dispatch_add(struct request *request);

@@ -2,18 +2,16 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "policy/wake.h"
+#include "http/admission.h"
 #include "server/ports/calls.h"
 #include "server/replicas/hang.h"
+#include "server/replicas/replica.h"
 #include "server/requests/access_log.h"
 #include "server/requests/websocket.h"
 
 #include <stdlib.h>
 
 enum { STATUS_CLIENT_LEFT = 499 }; /* Only ever logged. */
-
-/* How long a client that has stopped reading may keep a slot that others are waiting for. */
-#define STALL_IN_THE_WAY_NS SECONDS(3)
 
 struct timing {
     uint64_t queue_ns, run_ns;
@@ -133,19 +131,18 @@ void request_on_gone(struct connection *connection)
     end(connection->context, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
 }
 
-void request_end_if_stalled(struct request *request)
+bool request_is_starting(struct connection *connection)
 {
+    struct request *request = connection->context;
     struct deployment *deployment = request->deployment;
-    const struct job *next = queue_first_offered(&deployment->dispatch.queue, request->job.lane);
+    uint32_t idle_count = 0;
 
-    if (next && uv_hrtime() - next->arrived_ns > WAKE_IDLE_PATIENCE_NS &&
-        connection_stalled_ns(request->connection) > STALL_IN_THE_WAY_NS) {
-        log_warning(
-            "%s cuts the stream of request %.*s: its client has stopped reading, and others "
-            "are waiting",
-            deployment->label, BYTES_ARGS(public_id(request)));
-        end(request, ENDING_FAILED, STATUS_CLIENT_LEFT, HTTP_TEXT, "");
+    dispatch_collect(deployment);
+    for (unsigned place = 0; place < deployment->place_count; place++) {
+        const struct member *member = deployment->places[place];
+        idle_count += member && member->replica->state == PLAN_AWAKE && !member_running(member);
     }
+    return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
 }
 
 void request_time_out(struct request *request)
@@ -192,15 +189,43 @@ static bool is_over_limit(const struct deployment *deployment, unsigned lane)
            !deployment->spec->lanes[lane].is_exempt;
 }
 
-void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
+static bool is_safe_to_repeat(const struct deployment *deployment,
+                              const struct connection *connection)
 {
     struct bytes method = connection->parser.request.method;
+
+    return deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
+           bytes_equal(method, BYTES("HEAD"));
+}
+
+static bool is_probe(const struct request *request, struct bytes path)
+{
+    const struct spec_app *app = request->deployment->app;
+
+    for (size_t i = 0; i < app->probe_count; i++)
+        if (bytes_equal(path, bytes_from(app->probes[i].path)))
+            return true;
+    return request->deployment->spec->lanes[request->job.lane].is_exempt;
+}
+
+/* Returns NULL, or why the server has no room for it. */
+static const char *charge(struct request *request, struct bytes path)
+{
+    struct dispatch *dispatch = &request->deployment->dispatch;
+    const char *shortage = admission_charge(request->connection, dispatch->share);
+
+    if (shortage && is_probe(request, path))
+        return admission_charge(request->connection, dispatch->probe_share);
+    return shortage;
+}
+
+void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
+{
     struct request *request = alloc_resize(NULL, sizeof *request);
 
     *request = (struct request){
         .job.lane = deployment_lane_for(deployment, path),
-        .job.repeatable = deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
-                          bytes_equal(method, BYTES("HEAD")),
+        .job.repeatable = is_safe_to_repeat(deployment, connection),
         .id = table_add(&deployment->deployments->requests, request),
         .deployment = deployment,
         .connection = connection,
@@ -211,11 +236,16 @@ void request_begin(struct deployment *deployment, struct connection *connection,
 
     const char *refusal = deployment_refusal(deployment);
     const struct spec_reply *overload = &deployment->spec->overload_reply;
-    if (!refusal && !is_over_limit(deployment, request->job.lane) && !dispatch_add(request))
+    const char *shortage = refusal ? NULL : charge(request, path);
+    if (!refusal && !shortage && !is_over_limit(deployment, request->job.lane) &&
+        !dispatch_add(request))
         return;
     request->job.arrived_ns = uv_hrtime();
+    connection->parser.request.keep_alive &= !shortage; /* Others need the descriptor. */
     if (refusal)
         request_fail(request, 503, "%s is unavailable: %s.", deployment->label, refusal);
+    else if (shortage)
+        request_fail(request, 503, "%s", shortage);
     else if (overload->status)
         end(request, ENDING_FAILED, overload->status, overload->content_type, overload->body);
     else
@@ -276,6 +306,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         fault = connection_start_reply(request->connection, &head,
                                        is_last ? body.size : REPLY_STREAMED);
         request->status = fault ? 0 : head.status;
+        request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_spares_replies)
             queue_spare(&request->job);
@@ -301,12 +332,40 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
     return 0;
 }
 
+/* The bytes exist already, so pausing the replica would only leave them in its memory. */
+static int hear_of_large_piece(struct request *request, struct bytes payload)
+{
+    struct connection *connection = request->connection;
+    uint64_t size;
+
+    if (!bytes_take(&payload, &size, sizeof size))
+        return -EPROTO;
+    if (bytes_equal(connection->parser.request.method, BYTES("HEAD")) ||
+        admission_expect_reply(connection, units_min(size, CONNECTION_UNSENT_BYTES_MAX)))
+        return 0;
+
+    log_warning("%s gave request %.*s a reply of %s, and there is no room to hold it for its "
+                "client. Raise --memory, or set TMPDIR to a disk that has room",
+                request->deployment->label, BYTES_ARGS(public_id(request)),
+                units_show_bytes(size).text);
+    if (connection_retract_reply(connection))
+        request->status = 0;
+    /* A 503 invites the client to send the request again. */
+    bool may_retry = is_safe_to_repeat(request->deployment, connection) && !request->websocket;
+    request_fail(request, may_retry ? 503 : 507,
+                 "The request has run, but the server has no room to hold its reply of %s.",
+                 units_show_bytes(size).text);
+    return 0;
+}
+
 int request_hear(struct request *request, const struct wire_frame *frame)
 {
     switch (frame->header.type) {
     case WIRE_FETCH:
         send_payload(request);
         return 0;
+    case WIRE_COMING:
+        return hear_of_large_piece(request, frame->payload);
     case WIRE_REPLY:
         return hear_reply(request, frame);
     case WIRE_CREDIT:

@@ -22,7 +22,8 @@ struct request {
     uint64_t started_ns;
     uint64_t told_of_circle_ns; /* When it last was, or 0; see circles.h. */
 
-    int status; /* 0 until its reply has started. */
+    int status;          /* 0 until its reply has started. */
+    uint64_t replied_ns; /* When its reply started. */
     uint64_t reply_bytes, credited_bytes;
     struct websocket *websocket; /* Once the app has accepted one, */
     uint64_t handshake_ns;       /* which took this much of its run. */
@@ -43,16 +44,15 @@ struct request_payload {
 };
 struct request_payload request_encode(const struct request *request);
 
-/* A WIRE_FETCH, WIRE_REPLY, WIRE_FAILED or WIRE_CREDIT. Returns 0, or -EPROTO if it is malformed.
- */
+/* A replica's frame about this request. Returns 0, or -EPROTO if it is malformed. */
 int request_hear(struct request *request, const struct wire_frame *frame);
 
 /* For the `struct http_handler` of a port whose connections have requests. */
 void request_on_gone(struct connection *connection);
 void request_on_flushed(struct connection *connection);
 
-/* Ends it if its client has stopped reading, and others are waiting for its slot. */
-void request_end_if_stalled(struct request *request);
+/* For its `struct connection_group`: whether an idle replica is about to claim the request. */
+bool request_is_starting(struct connection *connection);
 
 /* These end it, except that a request whose replica is lost may wait again. */
 void request_time_out(struct request *request);

@@ -1,14 +1,19 @@
 #include "server/requests/websocket.h"
 
 #include "base/alloc.h"
+#include "http/timeouts.h"
 #include "server/replicas/member.h"
 
 #include <stdlib.h>
+
+/* Each socket has a window of its own, so this bounds them all while their replica is blocked. */
+enum { UNSENT_TO_REPLICA_BYTES_MAX = 8 << 20 };
 
 struct websocket {
     struct frame_decoder decoder;
     struct frame_pulse pulse;
     uint64_t uncredited_bytes; /* Sent to the replica. */
+    bool awaits_replica;       /* Its input waits for room in the replica's channel. */
     bool app_knows_of_close;
 
     uint32_t unsent_bytes; /* Of the message that the replica is sending. */
@@ -173,6 +178,11 @@ static bool decode(struct request *request, uint64_t window_bytes)
     struct frame_event event;
 
     while (websocket->uncredited_bytes < window_bytes && !websocket->app_knows_of_close) {
+        websocket->awaits_replica =
+            window_bytes != UINT64_MAX &&
+            buffer_size(&request->member->channel->output) > UNSENT_TO_REPLICA_BYTES_MAX;
+        if (websocket->awaits_replica)
+            break;
         enum frame_result result =
             frame_decode(&websocket->decoder, &request->connection->input, &event);
         if (result == FRAME_NEEDS_MORE)
@@ -223,8 +233,19 @@ static void send_away(struct request *request)
 void websocket_watch(struct request *request, uint64_t now_ns)
 {
     struct websocket *websocket = request->websocket;
-    bool is_excused = websocket->uncredited_bytes >= WIRE_WINDOW_BYTES || is_backed_up(request);
+    bool is_excused = websocket->uncredited_bytes >= WIRE_WINDOW_BYTES ||
+                      websocket->awaits_replica || is_backed_up(request);
     enum frame_pulse_step step = frame_pulse_next(&websocket->pulse, is_excused, now_ns);
+
+    /* Our pings may lie behind messages that the client is still reading. */
+    if (step != PULSE_WAIT && !timeouts_reader_has_stopped(request->connection))
+        step = PULSE_PING;
+    if (websocket->awaits_replica && decode(request, WIRE_WINDOW_BYTES))
+        connection_note_input_taken(request->connection);
+    if (websocket->app_knows_of_close) {
+        request_on_gone(request->connection);
+        return;
+    }
 
     if (now_ns >= request->deployment->deadline_ns)
         send_away(request);

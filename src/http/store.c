@@ -1,0 +1,100 @@
+#include "http/store.h"
+
+#include "base/alloc.h"
+#include "base/units.h"
+
+#include <stdlib.h>
+
+#define ROOM_MIN_BYTES MIB(64)
+#define MEMORY_LIMIT_MIN_BYTES MIB(32)
+#define CROWDED_MAX_BYTES MIB(64)
+#define DISK_LIMIT_MIN_BYTES GIB(4) /* Where the disk has twice that. */
+
+enum { SHARE_TIMES_FREE = 3 };
+
+void store_set_room(struct store *store, struct store_room room)
+{
+    uint64_t room_bytes = units_max(room.memory_bytes, ROOM_MIN_BYTES);
+    uint64_t disk_bytes = units_after(room.free_disk_bytes, store->held.file_bytes);
+    uint64_t limit_bytes =
+        room.files_are_memory ? room_bytes / 3 : units_max(room_bytes, DISK_LIMIT_MIN_BYTES);
+    uint64_t ceiling_bytes = room.files_are_memory ? room_bytes / 4 * 3 : limit_bytes * 2;
+
+    store->memory_limit_bytes = units_max(room_bytes / 8, MEMORY_LIMIT_MIN_BYTES);
+    store->memory_ceiling_bytes = room_bytes / 4 * 3;
+    store->crowded_bytes = units_min(store->memory_limit_bytes / 2, CROWDED_MAX_BYTES);
+    store->file_limit_bytes = units_min(limit_bytes, disk_bytes / 2);
+    store->file_ceiling_bytes = units_min(ceiling_bytes, disk_bytes / 10 * 9);
+    store->files_are_memory = room.files_are_memory;
+    store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
+}
+
+static void change(struct holding *sum, const struct holding *held, const struct holding *now)
+{
+    sum->descriptors += now->descriptors - held->descriptors;
+    sum->memory_bytes += now->memory_bytes - held->memory_bytes;
+    sum->file_bytes += now->file_bytes - held->file_bytes;
+    sum->promised_bytes += now->promised_bytes - held->promised_bytes;
+}
+
+void store_change(struct store *store, struct share *share, struct holding held, struct holding now)
+{
+    change(&store->held, &held, &now);
+    if (share)
+        change(&share->held, &held, &now);
+    store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
+}
+
+bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size)
+{
+    uint64_t limit_bytes =
+        size > STORE_SMALL_BYTES ? store->memory_limit_bytes / 4 * 3 : store->memory_limit_bytes;
+    uint64_t free_bytes = units_less(limit_bytes, store->held.memory_bytes);
+
+    return free_bytes && (!share || share->held.memory_bytes <= SHARE_TIMES_FREE * free_bytes);
+}
+
+static uint64_t count_files(const struct holding *holding)
+{
+    return holding->file_bytes + holding->promised_bytes;
+}
+
+bool store_takes_file(const struct store *store, const struct share *share, struct holding held,
+                      uint64_t size)
+{
+    uint64_t own_bytes = count_files(&held), all_bytes = count_files(&store->held);
+
+    if (all_bytes - own_bytes <= store->file_limit_bytes / 16) /* It is as good as alone. */
+        return store_extends_file(store, size);
+    if (units_after(all_bytes, size) > store->file_limit_bytes)
+        return false;
+    return !share || units_less(count_files(&share->held), own_bytes) <=
+                         SHARE_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
+}
+
+bool store_extends_file(const struct store *store, uint64_t size)
+{
+    return units_after(count_files(&store->held), size) <= store->file_ceiling_bytes;
+}
+
+bool store_is_short_of_files(const struct store *store)
+{
+    return count_files(&store->held) > store->file_limit_bytes / 4;
+}
+
+struct share *share_new(void)
+{
+    return alloc_zeroed(1, sizeof(struct share));
+}
+
+void share_abandon(struct share *share)
+{
+    share->is_abandoned = true;
+    share_note_left(share);
+}
+
+void share_note_left(struct share *share)
+{
+    if (share->is_abandoned && !share->held.descriptors)
+        free(share);
+}

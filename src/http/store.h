@@ -1,0 +1,75 @@
+/* One bound on the memory and the files that the core holds for all clients together.
+ * Pure: its owner says how much room there is.
+ *
+ * The limits are parts of the room, which is what replicas and templates leave of the memory
+ * budget. New work must fit the limits. Work that has begun, and a body or a reply that is alone,
+ * may go on to the ceiling.
+ *
+ * A share is what one deployment's clients hold. It may grow to only a few times what is still
+ * free, so a deployment with no neighbours gets most of a limit, and never the last of it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* A connection that holds no more is served for as long as there is any room. */
+enum { STORE_SMALL_BYTES = 16 << 10 };
+
+struct holding {
+    uint64_t descriptors;
+    uint64_t memory_bytes, file_bytes;
+    uint64_t promised_bytes; /* Of files, and yet to be written. */
+};
+
+/* It outlives its owner for as long as a connection is charged to it. */
+struct share {
+    struct holding held;
+    bool is_abandoned;
+};
+
+struct store_room {
+    uint64_t memory_bytes;
+    uint64_t free_disk_bytes; /* In the folder of the files. */
+    bool files_are_memory;    /* As on tmpfs. */
+};
+
+struct store {
+    struct holding held;
+    uint64_t files_in_memory_bytes; /* They count against the budget, but are in no PSS. */
+
+    bool files_are_memory;
+    uint64_t crowded_bytes, memory_limit_bytes, memory_ceiling_bytes;
+    uint64_t file_limit_bytes, file_ceiling_bytes;
+};
+
+/* Call it first, on a zeroed store, and again whenever the room may have changed. */
+void store_set_room(struct store *store, struct store_room room);
+
+/* Records that a holder's `held` has become `now`. `share` may be NULL. */
+void store_change(struct store *store, struct share *share, struct holding held,
+                  struct holding now);
+
+/* Whatever can wait in a file or in the kernel should. */
+static inline bool store_is_crowded(const struct store *store)
+{
+    return store->held.memory_bytes > store->crowded_bytes;
+}
+
+/* Whether a request that holds `size` in memory may go on. `share` may be NULL. */
+bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size);
+
+/* Whether a holder of `held` may begin a file of `size` more bytes. `share` may be NULL. */
+bool store_takes_file(const struct store *store, const struct share *share, struct holding held,
+                      uint64_t size);
+
+/* Whether work that has begun may add `size` bytes to its file. */
+bool store_extends_file(const struct store *store, uint64_t size);
+
+/* Whether files are near enough to their limit that a large reply may find no room. */
+bool store_is_short_of_files(const struct store *store);
+
+struct share *share_new(void);
+void share_abandon(struct share *share);
+
+/* A connection has stopped being charged to it. */
+void share_note_left(struct share *share);

@@ -1,0 +1,204 @@
+"""What all clients together can make the core hold, and what one app's backlog leaves to others."""
+
+import contextlib
+import os
+import resource
+import select
+import socket
+import tempfile
+
+import pytest
+from harness import (
+    begin_reply,
+    head,
+    open_files,
+    process_status,
+    read_reply,
+    read_to_end,
+    request,
+    wait_for,
+)
+
+MIB = 1 << 20
+
+APP = """
+    import asyncio
+    import os
+
+    async def app(scope, receive, send):
+        if scope["type"] != "http":
+            return
+        size = int(scope["query_string"] or 0)
+        while (await receive()).get("more_body"):
+            pass
+        while scope["path"].endswith("/hold") and not os.path.exists("gate"):
+            await asyncio.sleep(0.05)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(range(251)) * (size // 251)})
+"""
+APPS = """
+    apps:
+      - {name: busy, target: "main:app", route_prefix: /busy}
+      - {name: quiet, target: "main:app", route_prefix: /quiet}
+"""
+
+
+def content(size):
+    return bytes(range(251)) * (size // 251)
+
+
+def upload(path, size):
+    return head(path, f"Content-Length: {size}", "Expect: 100-continue", method="POST")
+
+
+def files_of(server):
+    return [path for path in open_files(server.process.pid) if "hotdesk-body" in path]
+
+
+@pytest.fixture
+def serve(project):
+    project.write("main.py", APP)
+    project.write("hotdesk.yaml", APPS)
+    return lambda *flags, **options: project.serve("hotdesk.yaml", *flags, **options)
+
+
+@pytest.fixture
+def keep():
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def tmpfs():
+    if not os.access("/dev/shm", os.W_OK) or os.statvfs("/dev/shm").f_bavail < (1 << 30) // 4096:
+        pytest.skip("this machine has no tmpfs with a gibibyte free")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield {"TMPDIR": folder}
+
+
+def with_descriptors(count):
+    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))}
+
+
+@pytest.mark.plain
+def test_unread_replies_wait_in_files_and_arrive_whole(serve, keep):
+    server = serve()
+    readers = [keep(server.connect(head(f"/busy?{12 * MIB}"))) for _ in range(12)]
+    server.wait_for_counts(requests=12, running=0)
+    assert len(files_of(server)) == 12
+    assert process_status(server.process.pid, "VmHWM") < 64 << 10
+    for reader in readers:
+        assert read_reply(reader).body == content(12 * MIB)
+    wait_for(lambda: not files_of(server))
+
+
+def test_a_reply_stays_in_memory_if_no_file_can_be_written(serve):
+    server = serve()
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (6 * MIB, 6 * MIB))
+    with server.connect(head(f"/busy?{20 * MIB}")) as reader:
+        server.wait_for_counts(requests=1)
+        assert read_reply(reader).body == content(20 * MIB)
+
+
+@pytest.mark.plain
+def test_files_on_tmpfs_have_a_part_of_the_budget(serve, keep, tmpfs):
+    server = serve("--memory", "400MiB", env=tmpfs)
+    size = 10 * MIB
+    replies = []
+    for count in range(1, 17):
+        reader = keep(server.connect(head(f"/busy?{size}")))
+        server.wait_for_counts(requests=count)
+        replies.append(begin_reply(reader))
+    taken = [reply for reply in replies if reply.status == 200]
+    assert {reply.status for reply in replies} == {200, 503}
+    assert 5 <= len(taken) <= 12
+
+    assert server.get("/busy?1000").body == content(1000)
+    assert server.get(f"/quiet?{size}").body == content(size)
+    assert server.post(f"/busy?{8 * size}").status == 507  # It has run, so a retry is not invited.
+    assert read_reply(keep(server.connect(upload("/busy", 8 * size)))).status == 503
+    for reply in taken:
+        assert reply.read() == content(size)
+
+    wait_for(lambda: not files_of(server))
+    assert server.post("/busy", bytes(160 * MIB)).status == 200  # Alone, it may pass the limit.
+    assert read_reply(keep(server.connect(upload("/busy", 390 * MIB)))).status == 507
+
+
+@pytest.mark.plain
+def test_a_body_is_promised_its_room_or_refused_before_it_is_sent(serve, keep, tmpfs):
+    server = serve("--memory", "400MiB", env=tmpfs)
+    size = 10 * MIB
+    clients = [keep(server.connect(upload("/busy", size))) for _ in range(16)]
+    statuses = [client.recv(len("HTTP/1.1 100 Continue\r\n\r\n"))[9:12] for client in clients]
+    assert set(statuses) == {b"100", b"503"}
+
+    assert server.post("/quiet", bytes(size)).status == 200
+    for client, status in zip(clients, statuses, strict=True):
+        if status == b"100":
+            client.sendall(bytes(size))
+            assert read_reply(client).status == 200
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"GET /busy HTTP/1.1\r\nx: " + b"x" * 60_000,
+        head("/busy/hold", "Content-Length: 60000", method="POST") + bytes(60_000),
+    ],
+    ids=["half-sent heads", "waiting bodies"],
+)
+def test_what_stays_in_memory_has_a_bound(serve, keep, sent):
+    server = serve("--memory", "256MiB", "--max-ongoing-requests", "1")
+    clients = [keep(server.connect(sent)) for _ in range(700)]
+    assert "memory for requests and replies is full" in read_reply(clients[-1]).text
+    assert process_status(server.process.pid, "VmHWM") < 48 << 10
+    assert server.get("/quiet").status == server.get("/-/healthz").status == 200
+
+
+def test_a_backlog_leaves_places_for_other_apps(serve, project, keep):
+    server = serve(**with_descriptors(200))
+    clients = [keep(server.connect(head("/busy/hold"))) for _ in range(300)]
+    wait_for(lambda: len(select.select(clients, [], [], 0)[0]) >= 190)
+    for path in "/quiet", "/-/healthz":
+        assert server.get(path).status == 200
+    assert "its share of `ulimit -Hn`" in server.get("/busy").text
+
+    project.write("gate", "")
+    statuses = [read_reply(client).status for client in clients]
+    assert set(statuses) == {200, 503} and statuses.count(200) >= 100
+
+
+def test_silent_connections_lock_out_no_probe_and_no_one_for_long(serve, keep):
+    server = serve(**with_descriptors(200))
+
+    def crowd(port):
+        clients = [keep(socket.create_connection(("127.0.0.1", port))) for _ in range(250)]
+        assert request(port, "GET", "/-/healthz").status == 200
+        assert len(open_files(server.process.pid)) < 180
+        return clients
+
+    for client in crowd(server.admin_port):
+        client.close()
+    crowd(server.port)
+    wait_for(lambda: server.get("/quiet").status == 200, 30)
+
+
+def test_a_client_that_closes_only_its_sending_side_gets_its_replies(serve, project):
+    server = serve()
+
+    def ask(sent):
+        client = server.connect()
+        client.sendall(sent, socket.MSG_MORE)  # The end of the input travels with it.
+        client.shutdown(socket.SHUT_WR)
+        return client
+
+    def is_answered_twice():  # A core that is kept off the CPU takes the client to have left.
+        with contextlib.suppress(ConnectionResetError):
+            answer = read_to_end(ask(head("/busy?251") * 2))
+            return answer.startswith(b"HTTP/1.1 200") and answer.count(b"HTTP/1.1 200") == 2
+
+    wait_for(is_answered_twice, 10)
+    ask(head("/busy/hold")).close()
+    server.wait_for_log(r'/busy/hold" 499')
