@@ -95,11 +95,8 @@ static void end(struct request *request, enum ending ending, int status, const c
     bool is_socket = request->websocket;
     if (is_socket)
         websocket_end(request, status);
-    if (request->member && ending != ENDING_ANSWERED) {
-        member_send(request->member, WIRE_CANCEL, request->id, BYTES(""));
-        hang_note_cancelled(request->member->replica, request->id,
-                            is_socket ? uv_hrtime() : request->started_ns);
-    }
+    if (request->member && ending != ENDING_ANSWERED)
+        hang_abandon(request, status == STATUS_CLIENT_LEFT);
     if (is_socket) {
         status = request->status;
     } else if (ending == ENDING_FAILED && request->status) {

@@ -224,7 +224,7 @@ int websocket_hear_credit(struct request *request, struct bytes payload)
 
 static void send_away(struct request *request)
 {
-    if (request->connection->group->closing)
+    if (request->connection->group->closing && request->deployment->spec->cuts_streams)
         close_both_ends(request, CLOSE_GOING_AWAY, BYTES("The server is stopping."));
     else
         close_both_ends(request, CLOSE_RESTART, BYTES("The replica is leaving. Connect again."));
