@@ -5,6 +5,7 @@
 #include "machine/cgroup.h"
 #include "machine/kernel_file.h"
 #include "machine/overlap.h"
+#include "machine/unlinked.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -29,11 +30,20 @@ static const struct dialect {
      {"total_active_file", "total_inactive_file"}},
 };
 
-struct reckoning {
-    /* The part of our PSS that the kernel cannot drop. The rest is pages of files, which it counts
-     * as reclaimable already. */
-    uint64_t ours_bytes;
-    uint64_t budget_bytes;
+/* What is free or can be reclaimed, at one moment. Each is UNBOUNDED if nothing says. */
+struct vacancy {
+    int64_t machine_bytes;
+    int64_t cgroup_bytes; /* The least of any group, and negative for one above its limit. */
+    int64_t limit_bytes;  /* The least limit of any group. */
+};
+#define UNBOUNDED (INT64_MAX / 2)
+
+/* The state of one survey. */
+struct measuring {
+    struct memory_survey *survey;
+    const char *root;
+    struct overlap overlap;
+    struct unlinked unlinked;
 };
 
 /* The number on the line that begins with `key` and a blank, or `fallback`. */
@@ -80,14 +90,23 @@ struct memory_machine memory_read_machine(void)
                                    KIB(find_number(text, "MemAvailable:", 0))};
 }
 
-static uint64_t measure_shed(const char *folder)
+uint64_t memory_shed_bytes(pid_t pid)
 {
-    char text[TEXT_BYTES];
+    char text[TEXT_BYTES], *folder = alloc_format("/proc/%d", pid);
+    bool is_read = kernel_file_read(folder, "status", text, sizeof text);
 
-    if (!kernel_file_read(folder, "status", text, sizeof text))
+    free(folder);
+    if (!is_read)
         return 0;
-    uint64_t peak = find_number(text, "VmHWM:", 0);
-    return KIB(units_less(peak, find_number(text, "VmRSS:", 0)));
+    return KIB(units_less(find_number(text, "VmHWM:", 0), find_number(text, "VmRSS:", 0)));
+}
+
+/* It shows no memory from the moment that it begins to exit, and has given all back only when its
+ * last thread is a zombie. For a large process that takes seconds. */
+static bool is_exiting(const char *status)
+{
+    return !strstr(status, "\nVmRSS:") &&
+           (!strstr(status, "\nState:\tZ") || find_number(status, "Threads:", 1) > 1);
 }
 
 struct summing {
@@ -107,17 +126,16 @@ static void add_mapping(const struct smaps_mapping *mapping, void *context)
 }
 
 /* Returns how much of its PSS cannot be reclaimed. */
-static uint64_t measure(struct memory_use *use, const char *root, struct overlap *overlap)
+static uint64_t measure_mapped(struct memory_use *use, const char *folder, struct overlap *overlap)
 {
-    char text[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", root, use->pid);
-    bool has_rollup = kernel_file_read(folder, "smaps_rollup", text, sizeof text);
+    char text[TEXT_BYTES];
 
-    *use = (struct memory_use){use->pid, use->source, .shed_bytes = measure_shed(folder)};
-    if (!has_rollup) /* gVisor, or Linux before 4.14. */
-        smaps_each(folder, add_mapping, &(struct summing){use, overlap});
-    free(folder);
-    if (!has_rollup)
+    *use = (struct memory_use){use->pid, use->source};
+    if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text)) {
+        smaps_each(folder, add_mapping,
+                   &(struct summing){use, overlap}); /* gVisor, or old Linux. */
         return use->private_bytes;
+    }
 
     use->pss_bytes = KIB(find_number(text, "Pss:", 0));
     use->shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0));
@@ -133,6 +151,25 @@ static uint64_t measure(struct memory_use *use, const char *root, struct overlap
     return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1))) + use->shmem_bytes;
 }
 
+/* Likewise, with its files. */
+static uint64_t measure(struct memory_use *use, struct measuring *measuring)
+{
+    char status[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", measuring->root, use->pid);
+    uint64_t kept_bytes = measure_mapped(use, folder, &measuring->overlap), file_bytes = 0;
+
+    if (kernel_file_read(folder, "status", status, sizeof status)) {
+        measuring->survey->saw_exit |= is_exiting(status);
+        /* gVisor does not say what is mapped. */
+        uint64_t mapped_kib = find_number(status, "RssShmem:", UINT64_MAX);
+        if (use->pid != getpid() && mapped_kib != UINT64_MAX)
+            file_bytes = units_less(unlinked_add(&measuring->unlinked, folder), KIB(mapped_kib));
+    }
+    free(folder);
+    use->pss_bytes += file_bytes;
+    use->shmem_bytes += file_bytes;
+    return kept_bytes + file_bytes;
+}
+
 static bool is_listed(const struct memory_survey *survey, pid_t pid)
 {
     for (size_t i = 0; i < survey->count; i++)
@@ -143,10 +180,9 @@ static bool is_listed(const struct memory_survey *survey, pid_t pid)
 
 /* Returns how much of what it adds cannot be reclaimed. A kernel built without the `children`
  * files shows none. */
-static uint64_t add_descendants(const struct memory_survey *survey, struct memory_use *use,
-                                pid_t parent, const char *root, struct overlap *overlap)
+static uint64_t add_descendants(struct memory_use *use, pid_t parent, struct measuring *measuring)
 {
-    char text[TEXT_BYTES], *pattern = alloc_format("%s/proc/%d/task/*", root, parent);
+    char text[TEXT_BYTES], *pattern = alloc_format("%s/proc/%d/task/*", measuring->root, parent);
     uint64_t kept_bytes = 0;
     glob_t threads = {0};
 
@@ -156,13 +192,14 @@ static uint64_t add_descendants(const struct memory_survey *survey, struct memor
         if (!kernel_file_read(threads.gl_pathv[i], "children", text, sizeof text))
             continue;
         for (struct memory_use child = {0}; (child.pid = (pid_t)strtol(rest, &rest, 10)) > 0;) {
-            if (is_listed(survey, child.pid))
+            if (is_listed(measuring->survey, child.pid))
                 continue;
             /* What it shares is mostly its parent's, which another copy would pay for again. */
-            uint64_t own_bytes = measure(&child, root, overlap);
+            uint64_t own_bytes = measure(&child, measuring);
             use->pss_bytes += child.pss_bytes;
+            use->descendants_bytes += child.pss_bytes;
             use->private_bytes += own_bytes;
-            kept_bytes += own_bytes + add_descendants(survey, use, child.pid, root, overlap);
+            kept_bytes += own_bytes + add_descendants(use, child.pid, measuring);
         }
     }
     globfree(&threads);
@@ -209,43 +246,71 @@ static uint64_t find_unlisted(const struct memory_survey *survey)
 static uint64_t measure_all(struct memory_survey *survey, const char *root)
 {
     uint64_t *written = alloc_zeroed(survey->count + 1, sizeof *written), kept_bytes = 0;
-    struct overlap overlap = {0};
+    struct measuring measuring = {survey, root};
 
+    if (survey->spilled_bytes) /* A replica may have been passed one of those files. */
+        unlinked_add(&measuring.unlinked, "/proc/self");
     for (size_t i = 0; i < survey->count; i++) {
         struct memory_use *use = &survey->uses[i];
-        kept_bytes += measure(use, root, &overlap);
+        kept_bytes += measure(use, &measuring);
         written[i] = use->private_bytes;
-        kept_bytes += add_descendants(survey, use, use->pid, root, &overlap);
+        kept_bytes += add_descendants(use, use->pid, &measuring);
     }
-    if (!overlap.is_told)
-        kept_bytes = units_less(kept_bytes, count_shared_once(survey, written, &overlap));
-    overlap_fini(&overlap);
+    if (!measuring.overlap.is_told)
+        kept_bytes = units_less(kept_bytes, count_shared_once(survey, written, &measuring.overlap));
+    overlap_fini(&measuring.overlap);
+    unlinked_fini(&measuring.unlinked);
     free(written);
     return kept_bytes;
 }
 
+static int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
 static void lower_to_limit(const char *folder, void *context)
 {
-    struct reckoning *reckoning = context;
+    struct vacancy *vacancy = context;
 
     for (const struct dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
          dialect++) {
-        uint64_t limit = UINT64_MAX, used = 0, kept = reckoning->ours_bytes, number;
+        uint64_t limit = UINT64_MAX, used = 0, number;
         char stat[TEXT_BYTES];
 
         for (size_t i = 0; i < COUNT_OF(dialect->limits); i++)
             if (read_number(folder, dialect->limits[i], &number))
                 limit = units_min(limit, number);
-        if (limit >= INT64_MAX / 2) /* Version 1 spells "none" as nearly INT64_MAX. */
+        if (limit >= UNBOUNDED) /* Version 1 spells "none" as nearly INT64_MAX. */
             continue;
 
         read_number(folder, dialect->usage, &used);
         if (kernel_file_read(folder, "memory.stat", stat, sizeof stat))
             for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
-                kept += find_number(stat, dialect->reclaimable[i], 0);
-        uint64_t others = units_less(used, kept);
-        reckoning->budget_bytes = units_min(reckoning->budget_bytes, units_less(limit, others));
+                used = units_less(used, find_number(stat, dialect->reclaimable[i], 0));
+        vacancy->limit_bytes = lesser(vacancy->limit_bytes, (int64_t)limit);
+        vacancy->cgroup_bytes = lesser(vacancy->cgroup_bytes, (int64_t)limit - (int64_t)used);
     }
+}
+
+static struct vacancy read_vacancy(const char *root)
+{
+    struct vacancy vacancy = {UNBOUNDED, UNBOUNDED, UNBOUNDED};
+    char text[TEXT_BYTES];
+
+    if (kernel_file_read(root, "proc/meminfo", text, sizeof text))
+        vacancy.machine_bytes = (int64_t)KIB(find_number(text, "MemAvailable:", UNBOUNDED >> 10));
+    cgroup_each(root, "memory", lower_to_limit, &vacancy);
+    return vacancy;
+}
+
+/* `ours_bytes` leaves out pages of files, which are counted as reclaimable already. */
+static uint64_t find_budget(struct vacancy vacancy, uint64_t ours_bytes)
+{
+    int64_t free_bytes = lesser(vacancy.machine_bytes, vacancy.cgroup_bytes);
+    int64_t bytes = lesser(free_bytes + (int64_t)ours_bytes, vacancy.limit_bytes);
+
+    return bytes < 0 ? 0 : (uint64_t)bytes;
 }
 
 static uint64_t thread_cpu_ns(void)
@@ -258,23 +323,26 @@ static uint64_t thread_cpu_ns(void)
 
 void memory_survey_take(struct memory_survey *survey, const char *root)
 {
-    struct reckoning reckoning = {.budget_bytes = UINT64_MAX};
-    char text[TEXT_BYTES], *proc = alloc_format("%s/proc", root);
-    uint64_t began_ns = thread_cpu_ns();
+    uint64_t began_ns = thread_cpu_ns(), pss_bytes = 0;
+    unsigned shortages = kernel_file_shortages();
+    struct vacancy before = read_vacancy(root);
 
-    reckoning.ours_bytes = measure_all(survey, root);
+    survey->saw_exit = false;
+    uint64_t ours_bytes = measure_all(survey, root);
+    struct vacancy after = read_vacancy(root);
+
+    for (size_t i = 0; i < survey->count; i++)
+        pss_bytes += survey->uses[i].pss_bytes;
+    survey->droppable_bytes = units_less(pss_bytes, ours_bytes);
     survey->unlisted_bytes = find_unlisted(survey);
-    reckoning.ours_bytes += survey->unlisted_bytes;
-    if (kernel_file_read(proc, "meminfo", text, sizeof text)) {
-        uint64_t available = find_number(text, "MemAvailable:", UINT64_MAX);
-        if (available != UINT64_MAX)
-            reckoning.budget_bytes = KIB(available) + reckoning.ours_bytes;
-    }
-    free(proc);
-    uint64_t machine_bytes = reckoning.budget_bytes;
-    cgroup_each(root, "memory", lower_to_limit, &reckoning);
-    survey->is_cgroup_bound = reckoning.budget_bytes < machine_bytes;
-    survey->budget_bytes = reckoning.budget_bytes;
+    ours_bytes += survey->unlisted_bytes + survey->spilled_bytes;
+
+    uint64_t first_bytes = find_budget(before, ours_bytes);
+    uint64_t last_bytes = find_budget(after, ours_bytes);
+    survey->least_budget_bytes = units_min(first_bytes, last_bytes);
+    survey->most_budget_bytes = units_max(first_bytes, last_bytes);
+    survey->is_cgroup_bound = last_bytes < (uint64_t)after.machine_bytes + ours_bytes;
+    survey->is_incomplete = kernel_file_shortages() != shortages;
     survey->cpu_ns = thread_cpu_ns() - began_ns;
 }
 

@@ -10,8 +10,7 @@
 struct plan_deployment;
 
 struct estimate {
-    uint64_t loaded_bytes; /* Yours. */
-
+    uint64_t loaded_bytes, loaded_ns; /* Of the newest replica, and when that was first seen. */
     struct peak growth, gpu;
     uint64_t kept_bytes;      /* Growth that outlasted requests, when a replica last showed any. */
     uint64_t held_gpu_bytes;  /* What the last replicas had. */

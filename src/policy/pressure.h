@@ -1,61 +1,64 @@
 /* Keeps the replicas that exist inside the host's budget, as they grow. Pure.
  *
- * The planner starts only what fits as measured. This does the rest, before each plan:
- *
- * - Until one replica of a deployment has been seen after real work, no one knows what they grow
- *   to. So only as many are admitted to requests as would fit if each grew a great deal.
- * - If what is in use, with a second's more leaking, would pass the budget, it lets go of parked
- *   replicas, then of idle ones and unused templates, then of whichever replica has leaked most,
- *   and last of any, busy or pinned, whose deployment has another.
- * - A constructor often takes far more than it keeps, so only as many run at once as have room.
- * - It replaces a replica that has reached its deployment's `max_memory` or `max_requests`. */
+ * The planner starts only what fits by its estimates. This does the rest, before each plan, by what
+ * replicas hold now. When that nears the budget it lets go of what has no state to lose: replicas
+ * that have grown, parked ones, idle ones, unused templates, and any whose deployment has another.
+ * If what replicas keep still does not fit, it stops the one whose growth is the cause (blame.h).
+ * That, and the user's `max_memory` and `max_requests`, are the only ways that it stops a replica
+ * with state. */
 #pragma once
 
-#include "policy/plan.h"
+#include "policy/admission.h"
 
 /* Of the budget, this part is kept free for growth between two looks. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
 
+#define EACH_PLANNED(replica, plan)                                                                \
+    LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
+        LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
+
+/* Zeroed to begin with. */
+struct pressure {
+    /* Since when memory has been short: by all that is in use, and by what replicas keep. Or 0. */
+    uint64_t short_since_ns, outgrown_since_ns;
+    bool has_starved; /* A deployment with no replica has found no room, and still has none. */
+};
+
 enum pressure_verb {
     PRESSURE_NONE,
-    PRESSURE_STOP, /* The caller notes it as stopping. */
+    PRESSURE_STOP,     /* For the replica's own size or age. The caller notes it as stopping. */
+    PRESSURE_MAKE_WAY, /* Likewise, but for the sake of others. */
     PRESSURE_DROP_TEMPLATES,
+    PRESSURE_SURVEY, /* The next step needs new figures. Ask no more until the next plan. */
 };
 
 struct pressure_step {
     enum pressure_verb verb;
     struct plan_replica *replica;
-    char *reason; /* In plain words; the caller frees it. */
+    char *reason; /* In plain words, or NULL for PRESSURE_SURVEY. The caller frees it. */
 };
 
-/* What the caller knows of the processes that are not replicas. */
-struct pressure_others {
-    uint64_t bytes;
+/* What the caller knows beyond the plan. */
+struct pressure_facts {
+    uint64_t others_bytes;    /* All that is in use outside replicas. */
+    uint64_t core_bytes;      /* The part of that which is the core's buffers and files. */
+    uint64_t droppable_bytes; /* Pages of files, in any process, that the kernel can drop. */
+    uint64_t surveyed_ns;     /* When the last complete survey began. */
     bool has_unused_templates;
 };
 
-/* Carry out the step and ask again, until there is none. Then each replica's `is_admitted` and the
- * plan's `host_overhead_bytes` are up to date. Linear in the number of replicas. */
-struct pressure_step pressure_next(struct plan *plan, struct pressure_others others,
-                                   uint64_t now_ns);
+/* Carry out the step and ask again, until there is none. Then admission_is_open() and the plan's
+ * `host_overhead_bytes` are up to date. Linear in the number of replicas. */
+struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
+                                   struct pressure_facts facts, uint64_t now_ns);
 
-/* For a replica that has just been started. Returns whether its constructor must wait, until
- * pressure_next_to_load() names it. */
-bool pressure_delays_load(struct plan_replica *replica);
-
-/* One whose constructor may run now, or NULL. Ask again until there is none. Linear. */
-struct plan_replica *pressure_next_to_load(struct plan *plan);
+#define pressure_delays_load admission_delays_load
 
 /* What is left once every replica has what it is reckoned to take. */
 uint64_t pressure_spare_bytes(const struct plan *plan);
 
 /* How long the caller may go without looking at its replicas' memory. */
-uint64_t pressure_patience_ns(const struct plan *plan);
-
-/* If its replicas have grown to where not even one would fit, takes all growth beyond
- * `loaded_bytes` for a leak. Otherwise the planner would never start another. */
-void pressure_forget_growth(struct plan_deployment *deployment, uint64_t loaded_bytes,
-                            uint64_t others_bytes);
+uint64_t pressure_patience_ns(const struct plan *plan, uint64_t now_ns);
 
 /* Returns NULL, or a message to free if not even one replica of it fits. */
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes);

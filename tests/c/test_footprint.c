@@ -38,7 +38,26 @@ static void growth_that_goes_on_is_a_leak(void **state)
         serve(&life, MIB(100 + 5 * i));
     assert_int_equal(life.footprint.normal_bytes, MIB(120));
     assert_int_equal(footprint_leaked_bytes(&life.footprint), MIB(480));
-    assert_in_range((uint64_t)life.footprint.growth_per_s, MIB(49), MIB(51));
+
+    serve(&life, MIB(100));
+    serve(&life, MIB(150));
+    assert_int_equal(footprint_leaked_bytes(&life.footprint), 0); /* It gave it all back. */
+}
+
+static void memory_is_kept_once_it_has_outlasted_the_requests_that_ran_beside_it(void **state)
+{
+    struct footprint footprint = {.loaded_bytes = MIB(10)};
+
+    (void)state;
+    footprint_observe(&footprint, MIB(10), MS(1));
+    footprint.busy_since_ns = MS(2);
+    footprint_observe(&footprint, MIB(500), MS(3));
+    footprint_observe(&footprint, MIB(500), MS(4));
+    assert_int_equal(footprint.kept_bytes, MIB(10));
+
+    footprint.busy_since_ns = MS(5); /* It is never without a request. */
+    footprint_observe(&footprint, MIB(30), MS(6));
+    assert_int_equal(footprint.kept_bytes, MIB(30));
 }
 
 static void one_long_request_that_keeps_growing_is_no_leak(void **state)
@@ -47,12 +66,12 @@ static void one_long_request_that_keeps_growing_is_no_leak(void **state)
 
     (void)state;
     footprint_observe(&footprint, MIB(10), 0);
-    footprint.started = 1;
+    footprint.started = footprint.busy_since_ns = 1;
     for (uint64_t i = 1; i <= 30; i++) {
         footprint_observe(&footprint, MIB(50 * i), MS(100 * i));
         assert_int_equal(footprint.is_warm, i > 21); /* 2 s from the first look at it. */
     }
-    assert_int_equal(footprint.normal_bytes, MIB(1500));
+    assert_int_equal(footprint_leaked_bytes(&footprint), 0);
 }
 
 static void a_replica_first_seen_at_work_is_not_yet_warm(void **state)
@@ -69,6 +88,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(growth_that_levels_off_is_what_any_copy_needs),
         cmocka_unit_test(growth_that_goes_on_is_a_leak),
+        cmocka_unit_test(memory_is_kept_once_it_has_outlasted_the_requests_that_ran_beside_it),
         cmocka_unit_test(one_long_request_that_keeps_growing_is_no_leak),
         cmocka_unit_test(a_replica_first_seen_at_work_is_not_yet_warm),
     };

@@ -3,11 +3,13 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "check.h"
+#include "machine/unlinked.h"
 
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -70,7 +72,7 @@ static uint64_t budget_mib(void)
     struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
 
     memory_survey_take(&survey, root);
-    return survey.budget_bytes / MIB(1);
+    return survey.least_budget_bytes / MIB(1);
 }
 
 static void a_process_is_measured_and_one_that_has_gone_is_zero(void **state)
@@ -98,8 +100,68 @@ static void pages_that_a_dead_process_still_shares_are_counted(void **state)
         put("proc/21/smaps_rollup", rollup, 307200 / sharers, 307200 / sharers);
         memory_survey_take(&survey, root);
         assert_int_equal(uses[0].pss_bytes + uses[1].pss_bytes + survey.unlisted_bytes, MIB(300));
-        assert_int_equal(survey.budget_bytes, MIB(8000 + 300));
+        assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300));
     }
+}
+
+static void a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zombie(void **state)
+{
+    static const struct {
+        const char *status;
+        bool is_exiting;
+    } stages[] = {{"State:\tS (sleeping)\nVmRSS:\t100 kB\nThreads:\t4", false},
+                  {"State:\tR (running)\nThreads:\t1", true},
+                  {"State:\tZ (zombie)\nThreads:\t2", true},
+                  {"State:\tZ (zombie)\nThreads:\t1", false}};
+    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+
+    (void)state;
+    put("proc/7/task/7/children", "8 ");
+    for (size_t i = 0; i < COUNT_OF(stages); i++) {
+        put("proc/8/status", "Name:\tpython\n%s\n", stages[i].status);
+        memory_survey_take(&survey, root);
+        assert_int_equal(survey.saw_exit, stages[i].is_exiting);
+    }
+}
+
+static void the_cores_files_are_ours_and_not_another_programs(void **state)
+{
+    struct memory_survey survey = {
+        .uses = &(struct memory_use){.pid = PID}, .count = 1, .spilled_bytes = MIB(50)};
+
+    (void)state;
+    memory_survey_take(&survey, root);
+    assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300 + 50));
+    assert_int_equal(survey.droppable_bytes, MIB(100));
+}
+
+static void a_survey_with_no_descriptor_to_spare_says_so(void **state)
+{
+    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct rlimit limit;
+
+    (void)state;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max});
+    memory_survey_take(&survey, root);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    assert_true(survey.is_incomplete);
+    memory_survey_take(&survey, root);
+    assert_false(survey.is_incomplete);
+}
+
+static void a_file_in_memory_with_no_name_counts_once(void **state)
+{
+    int fd = memfd_create("test", 0), copy = dup(fd);
+    struct unlinked counted = {0};
+
+    (void)state;
+    assert_int_equal(posix_fallocate(fd, 0, MIB(4)), 0);
+    assert_int_equal(unlinked_add(&counted, "/proc/self"), MIB(4));
+    assert_int_equal(unlinked_add(&counted, "/proc/self"), 0);
+    unlinked_fini(&counted);
+    close(fd);
+    close(copy);
 }
 
 static void with_no_rollup_its_mappings_are_summed(void **state)
@@ -150,7 +212,7 @@ static void under_gvisor_what_is_shared_counts_once(void **state)
         assert_int_equal(uses[i].pss_bytes, MIB(own_mib[i] + 300 / 4));
         assert_int_equal(uses[i].anonymous_bytes, uses[i].resident_bytes); /* As in its statm. */
     }
-    assert_int_equal(survey.budget_bytes, MIB(8000 + 770));
+    assert_int_equal(survey.least_budget_bytes, MIB(8000 + 770));
 }
 
 static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void **state)
@@ -238,7 +300,7 @@ static void this_machine_is_surveyed_off_the_loop(void **state)
     uv_run(&loop, UV_RUN_DEFAULT);
     assert_int_equal(survey.count, 0);
     assert_in_range(use.private_bytes, MIB(32), use.pss_bytes);
-    assert_in_range(survey.budget_bytes, MIB(32),
+    assert_in_range(survey.least_budget_bytes, MIB(32),
                     units_min(uv_get_total_memory(), limit ? limit : UINT64_MAX));
     assert_int_equal(uv_loop_close(&loop), 0);
     munmap(block, MIB(32));
@@ -251,6 +313,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         MADE_UP(a_process_is_measured_and_one_that_has_gone_is_zero),
         MADE_UP(pages_that_a_dead_process_still_shares_are_counted),
+        MADE_UP(a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zombie),
+        MADE_UP(the_cores_files_are_ours_and_not_another_programs),
+        MADE_UP(a_survey_with_no_descriptor_to_spare_says_so),
+        cmocka_unit_test(a_file_in_memory_with_no_name_counts_once),
         MADE_UP(with_no_rollup_its_mappings_are_summed),
         MADE_UP(under_gvisor_what_is_shared_counts_once),
         MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),

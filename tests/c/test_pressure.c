@@ -1,164 +1,472 @@
+/* Pressure, admission, blame and estimates, driven together as the server drives them. */
 #include "base/units.h"
 #include "check.h"
+#include "policy/blame.h"
 #include "policy/pressure.h"
 
 #include <stdlib.h>
 
 struct machine {
     struct plan plan;
-    struct plan_deployment *deployment;
-    uint64_t now_ns;
+    struct pressure pressure;
+    struct pressure_facts facts;
+    uint64_t now_ns, requests, gpu_bytes;
 };
+
+static struct machine machine;
+
+static void empty_machine(void)
+{
+    machine = (struct machine){.now_ns = SECONDS(1)};
+    plan_init(&machine.plan);
+    machine.plan.host_budget_bytes = MIB(1000);
+}
 
 static int make_machine(void **state)
 {
-    static struct machine machine;
-
-    plan_init(&machine.plan);
-    machine.plan.host_budget_bytes = MIB(1000);
-    machine.now_ns = 0;
-    machine.deployment = plan_add_deployment(
-        &machine.plan, "a", &(struct plan_needs){.scaling = {.max_replicas = 10}}, 0);
-    *state = &machine;
-    return 0;
+    empty_machine();
+    return check_seed(state);
 }
 
 static int remove_machine(void **state)
 {
-    plan_fini(&((struct machine *)*state)->plan);
+    (void)state;
+    plan_fini(&machine.plan);
     return 0;
 }
 
-static void look(struct machine *machine, struct plan_replica *replica, uint64_t bytes)
+enum { STATELESS, WITH_STATE };
+
+static struct plan_deployment *deploy(bool keeps_state)
 {
-    replica->host_bytes = bytes;
-    footprint_observe(&replica->footprint, bytes, machine->now_ns);
-    machine->deployment->is_warm |= replica->footprint.is_warm;
-    plan_note_measured(machine->deployment, 0, replica->footprint.normal_bytes);
+    struct plan_needs needs = {.scaling = {.max_replicas = 10}, .keeps_state = keeps_state};
+    return plan_add_deployment(&machine.plan, "a", &needs, machine.now_ns);
 }
 
-static struct plan_replica *start(struct machine *machine, uint64_t bytes)
+static void look(struct plan_replica *replica, uint64_t mib)
 {
-    struct plan_replica *replica = plan_add_replica(machine->deployment, 0, machine->now_ns);
+    replica->host_bytes = MIB(mib);
+    footprint_observe(&replica->footprint, MIB(mib), machine.now_ns += MS(10));
+}
 
-    plan_note_awake(replica, 0, machine->now_ns);
-    look(machine, replica, bytes);
+/* Carries out one step, and returns the replica that it stops, if any. A survey takes no time. */
+static struct plan_replica *step(void)
+{
+    LIST_EACH (deployment, &machine.plan.deployments, struct plan_deployment, link)
+        estimate_update(deployment, (struct estimate_facts){machine.requests, machine.gpu_bytes},
+                        machine.now_ns);
+    struct pressure_step next =
+        pressure_next(&machine.pressure, &machine.plan, machine.facts, machine.now_ns);
+
+    if (next.verb == PRESSURE_SURVEY) {
+        machine.facts.surveyed_ns = machine.now_ns;
+        return step();
+    }
+    if (next.replica)
+        plan_note_stopping(next.replica, machine.now_ns);
+    free(next.reason);
+    return next.replica;
+}
+
+static struct plan_replica *start(struct plan_deployment *deployment, uint64_t mib)
+{
+    struct plan_replica *replica = plan_add_replica(deployment, 0, machine.now_ns);
+
+    plan_note_awake(replica, 0, machine.now_ns);
+    replica->footprint.loaded_bytes = MIB(mib);
+    replica->footprint.is_first = !deployment->is_measured;
+    look(replica, mib);
+    plan_note_measured(deployment, 0, MIB(mib));
     return replica;
 }
 
-static void serve(struct machine *machine, struct plan_replica *replica, uint64_t bytes)
+static void begin_request(struct plan_replica *replica, uint64_t mib)
 {
     replica->footprint.started++;
-    replica->footprint.answered++;
-    replica->used_ns = machine->now_ns += SECONDS(1);
-    look(machine, replica, bytes);
+    replica->running = 1;
+    replica->footprint.busy_since_ns = machine.now_ns += MS(1);
+    look(replica, mib);
 }
 
-/* Carries out one step, and returns the replica that it stops, if any. */
-static struct plan_replica *step(struct machine *machine)
+static void end_request(struct plan_replica *replica, uint64_t mib)
 {
-    struct pressure_step step =
-        pressure_next(&machine->plan, (struct pressure_others){0}, machine->now_ns);
-
-    if (step.replica)
-        plan_note_stopping(step.replica, machine->now_ns);
-    free(step.reason);
-    return step.replica;
+    replica->footprint.answered++;
+    replica->running = 0;
+    replica->footprint.busy_since_ns = 0;
+    replica->used_ns = machine.now_ns;
+    machine.requests++;
+    look(replica, mib);
 }
+
+static struct plan_replica *serve(struct plan_replica *replica, uint64_t mib)
+{
+    begin_request(replica, mib);
+    end_request(replica, mib);
+    return step();
+}
+
+static struct plan_replica *start_warm(struct plan_deployment *deployment, uint64_t mib)
+{
+    struct plan_replica *replica = start(deployment, mib);
+
+    assert_null(step());
+    assert_null(serve(replica, mib));
+    return replica;
+}
+
+static uint64_t mib_of(const struct plan_replica *replica)
+{
+    return replica->host_bytes / MIB(1);
+}
+
+/* Returns the first replica that is stopped. */
+static struct plan_replica *leak(struct plan_replica *replica, uint64_t each_mib)
+{
+    struct plan_replica *stopped = NULL;
+
+    while (!stopped && mib_of(replica) < 2000)
+        stopped = serve(replica, mib_of(replica) + each_mib);
+    return stopped;
+}
+
+static void pass_time(uint64_t seconds)
+{
+    for (; seconds; seconds--) {
+        machine.now_ns += SECONDS(1);
+        assert_null(step());
+    }
+}
+
+/* ---- Who is stopped ---- */
+
+static void data_that_fits_is_kept_however_fast_it_comes(void **state)
+{
+    struct plan_replica *replica = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    while (mib_of(replica) < 960)
+        assert_null(serve(replica, mib_of(replica) + 50));
+    pass_time(100);
+    assert_ptr_equal(serve(replica, 980), replica);
+}
+
+static void the_replica_that_is_growing_goes_and_not_a_larger_one_that_grew_before(void **state)
+{
+    struct plan_replica *index = start_warm(deploy(WITH_STATE), 10);
+    struct plan_replica *leaky = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    while (mib_of(index) < 900)
+        assert_null(serve(index, mib_of(index) + 10));
+    assert_ptr_equal(leak(leaky, 1), leaky);
+    assert_null(step());
+}
+
+static void what_has_no_state_goes_before_a_replica_with_state(void **state)
+{
+    struct plan_replica *idle = start_warm(deploy(STATELESS), 100);
+    struct plan_replica *parked = start_warm(deploy(STATELESS), 100);
+    struct plan_replica *grown = start_warm(deploy(STATELESS), 10);
+    struct plan_replica *kept = start_warm(deploy(WITH_STATE), 100);
+    struct plan_replica *leaky = start_warm(deploy(WITH_STATE), 10);
+    struct plan_replica *order[] = {grown, parked, idle, leaky};
+
+    (void)state;
+    plan_enter(parked, PLAN_PARKED, machine.now_ns);
+    plan_enter(kept, PLAN_PARKED, machine.now_ns);
+    serve(grown, 50);
+    pass_time(3);
+    for (size_t i = 0; i < COUNT_OF(order); i++)
+        assert_ptr_equal(leak(leaky, 5), order[i]);
+}
+
+static void state_is_not_lost_to_scratch_or_to_what_others_take(void **state)
+{
+    struct plan_replica *replica = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    assert_null(serve(replica, 600));
+    begin_request(replica, 1200);
+    pass_time(30);
+    end_request(replica, 600);
+    assert_null(step());
+
+    machine.facts.others_bytes = machine.facts.core_bytes = MIB(390);
+    assert_null(serve(replica, 700));
+    machine.facts.others_bytes = machine.facts.droppable_bytes = MIB(290);
+    machine.facts.core_bytes = 0;
+    assert_null(serve(replica, 800));
+    machine.facts = (struct pressure_facts){0};
+
+    machine.plan.host_budget_bytes = MIB(500);
+    assert_null(serve(replica, 800));
+    pass_time(100);
+}
+
+static void a_stream_that_never_ends_does_not_hide_growth(void **state)
+{
+    struct plan_replica *replica = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    begin_request(replica, 1100);
+    pass_time(60);
+    look(replica, 1100);
+    assert_ptr_equal(step(), replica);
+}
+
+static void a_first_replica_that_proves_too_large_goes_and_not_its_neighbour(void **state)
+{
+    struct plan_replica *index = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    assert_null(serve(index, 800));
+    struct plan_replica *newcomer = start(deploy(WITH_STATE), 300);
+    assert_ptr_equal(step(), newcomer);
+    assert_null(step());
+}
+
+static void max_memory_holds_before_the_first_survey(void **state)
+{
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *replica = plan_add_replica(deployment, 0, machine.now_ns);
+
+    (void)state;
+    deployment->needs.max_host_bytes = MIB(50);
+    plan_note_awake(replica, 0, machine.now_ns);
+    replica->footprint.started = 1;
+    footprint_glimpse(&replica->footprint, MIB(60), machine.now_ns);
+    assert_ptr_equal(step(), replica);
+}
+
+static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
+{
+    struct plan_replica *index = start_warm(deploy(WITH_STATE), 10);
+    struct plan_replica *other = start_warm(deploy(WITH_STATE), 10);
+
+    (void)state;
+    serve(index, 700);
+    assert_ptr_equal(blame_find_suspect(&machine.plan, machine.now_ns), index);
+    begin_request(other, 100);
+    assert_ptr_equal(blame_find_suspect(&machine.plan, machine.now_ns), other);
+    end_request(other, 10);
+    pass_time(10);
+    assert_null(blame_find_suspect(&machine.plan, machine.now_ns));
+}
+
+/* ---- Who waits ---- */
 
 static void the_rest_join_once_one_has_shown_its_growth_if_they_fit(void **state)
 {
-    struct plan_replica *first = start(*state, MIB(10)), *second = start(*state, MIB(10));
-    struct plan_replica *third = start(*state, MIB(10));
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *first = start(deployment, 10), *second = start(deployment, 10);
+    struct plan_replica *third = start(deployment, 10);
 
-    assert_null(step(*state));
-    assert_true(first->footprint.is_admitted);
-    assert_false(second->footprint.is_admitted);
+    (void)state;
+    assert_null(step());
+    assert_true(admission_is_open(first));
+    assert_false(admission_is_open(second));
 
-    serve(*state, first, MIB(400));
-    assert_ptr_equal(step(*state), third);
-    assert_null(step(*state));
-    assert_true(second->footprint.is_admitted);
+    assert_ptr_equal(serve(first, 400), third);
+    assert_null(step());
+    assert_true(admission_is_open(second));
 }
 
-static void an_idle_replica_goes_before_one_that_leaks(void **state)
+static void a_growing_replica_is_paused_while_another_exits_but_not_for_ever(void **state)
 {
-    struct plan_replica *idle = start(*state, MIB(100)), *leaky = start(*state, MIB(100));
-    struct plan_replica *stopped[2] = {0};
-    uint64_t bytes = MIB(100);
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *first = start_warm(deployment, 10), *second = start_warm(deployment, 10);
+    struct plan_replica *quiet = start_warm(deploy(WITH_STATE), 10);
 
-    for (size_t i = 0; i < COUNT_OF(stopped); i++) {
-        while (!(stopped[i] = step(*state))) {
-            serve(*state, leaky, bytes += MIB(20));
-            assert_true(bytes + (i ? 0 : idle->host_bytes) < MIB(1000));
-        }
-    }
-    assert_ptr_equal(stopped[0], idle);
-    assert_ptr_equal(stopped[1], leaky);
-}
-
-static void growth_is_forgotten_only_if_not_even_one_would_fit(void **state)
-{
-    struct machine *machine = *state;
-    struct plan_replica *replica = start(machine, MIB(10));
-
-    serve(machine, replica, MIB(900));
-    pressure_forget_growth(machine->deployment, MIB(10), 0);
-    assert_int_equal(machine->deployment->host_bytes, MIB(900));
-    assert_null(step(machine));
-
-    serve(machine, replica, MIB(1100));
-    pressure_forget_growth(machine->deployment, MIB(10), 0);
-    assert_int_equal(machine->deployment->host_bytes, MIB(10));
-    assert_ptr_equal(step(machine), replica);
+    (void)state;
+    pass_time(2);
+    assert_null(serve(second, 400));
+    assert_ptr_equal(leak(first, 20), first);
+    assert_null(step());
+    assert_false(admission_is_open(second));
+    assert_true(admission_is_open(quiet));
+    pass_time(5);
+    assert_true(admission_is_open(second));
 }
 
 static void only_as_many_constructors_run_as_have_room_and_always_one(void **state)
 {
-    struct machine *machine = *state;
+    struct plan_deployment *deployment = deploy(STATELESS);
     struct plan_replica *replicas[4];
 
-    plan_note_measured(machine->deployment, 0, MIB(100));
-    machine->deployment->loading_extra_bytes = MIB(250);
+    (void)state;
+    plan_note_measured(deployment, 0, MIB(100));
+    deployment->loading_extra_bytes = MIB(250);
     for (size_t i = 0; i < COUNT_OF(replicas); i++) {
-        replicas[i] = plan_add_replica(machine->deployment, 0, machine->now_ns);
-        assert_true(pressure_delays_load(replicas[i]));
+        replicas[i] = plan_add_replica(deployment, 0, machine.now_ns);
+        assert_true(admission_delays_load(replicas[i]));
     }
-    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[0]);
-    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[1]);
-    assert_null(pressure_next_to_load(&machine->plan));
+    assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[0]);
+    assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[1]);
+    assert_null(admission_next_to_load(&machine.plan));
 
-    plan_note_awake(replicas[0], SECONDS(1), machine->now_ns += SECONDS(1));
-    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[2]);
-    assert_null(pressure_next_to_load(&machine->plan));
+    plan_note_awake(replicas[0], SECONDS(1), machine.now_ns);
+    assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[2]);
+    assert_null(admission_next_to_load(&machine.plan));
 
-    machine->deployment->loading_extra_bytes = GIB(2);
-    plan_note_awake(replicas[1], SECONDS(1), machine->now_ns);
-    assert_null(pressure_next_to_load(&machine->plan));
-    plan_note_awake(replicas[2], SECONDS(1), machine->now_ns += SECONDS(1));
-    assert_ptr_equal(pressure_next_to_load(&machine->plan), replicas[3]);
+    deployment->loading_extra_bytes = GIB(2);
+    plan_note_awake(replicas[1], SECONDS(1), machine.now_ns);
+    assert_null(admission_next_to_load(&machine.plan));
+    plan_note_awake(replicas[2], SECONDS(1), machine.now_ns);
+    assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[3]);
+
+    deployment->loading_extra_bytes = MIB(1);
+    assert_false(admission_delays_load(plan_add_replica(deployment, 0, machine.now_ns)));
 }
 
-static void a_light_constructor_does_not_wait(void **state)
-{
-    struct machine *machine = *state;
+/* ---- Estimates ---- */
 
-    machine->deployment->loading_extra_bytes = MIB(1);
-    assert_false(pressure_delays_load(plan_add_replica(machine->deployment, 0, 0)));
-    assert_null(pressure_next_to_load(&machine->plan));
+static void one_large_request_stops_no_replica_and_is_forgotten(void **state)
+{
+    struct plan_deployment *deployment = deploy(STATELESS);
+    struct plan_replica *replica = start_warm(deployment, 10);
+
+    (void)state;
+    for (int i = 0; i < 3; i++)
+        start_warm(deployment, 10);
+    begin_request(replica, 600);
+    assert_null(step());
+    assert_int_equal(deployment->host_bytes, MIB(600));
+    end_request(replica, 10);
+    pass_time(5);
+    assert_int_equal(deployment->host_bytes, MIB(10));
+
+    /* No request has yet borne that out. */
+    struct plan_replica *added = start(deployment, 10);
+    assert_null(step());
+    assert_false(admission_is_open(added));
+    assert_null(serve(replica, 10));
+    assert_true(admission_is_open(added));
 }
 
-static void a_replica_that_is_still_loading_has_leaked_nothing(void **state)
+static void the_estimate_is_the_newest_load_and_the_most_growth_short_of_a_leak(void **state)
 {
-    struct machine *machine = *state;
-    struct plan_replica *grown = start(machine, MIB(100));
-    struct plan_replica *loading = plan_add_replica(machine->deployment, 0, machine->now_ns);
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *first = start_warm(deployment, 200);
 
-    serve(machine, grown, MIB(1100));
-    pressure_forget_growth(machine->deployment, MIB(100), 0);
-    look(machine, loading, MIB(100));
-    assert_int_equal(footprint_leaked_bytes(&grown->footprint), MIB(1000));
-    assert_int_equal(footprint_leaked_bytes(&loading->footprint), 0);
+    (void)state;
+    assert_null(serve(first, 250));
+    plan_note_gone(start_warm(deployment, 20));
+    assert_null(step());
+    assert_int_equal(deployment->host_bytes, MIB(20 + 50));
+    while (mib_of(first) < 700)
+        assert_null(serve(first, mib_of(first) + 10));
+    assert_in_range(deployment->host_bytes, MIB(70), MIB(100));
+}
+
+static void growth_is_remembered_with_no_replica_unless_it_allows_none(void **state)
+{
+    struct plan_deployment *deployment = deploy(STATELESS);
+    struct plan_replica *replica = start(deployment, 10);
+
+    (void)state;
+    assert_null(serve(replica, 600));
+    plan_note_gone(replica);
+    pass_time(1000);
+    assert_int_equal(deployment->host_bytes, MIB(600));
+
+    deployment->wait = (struct plan_reason){WHY_NO_HOST_MEMORY, .lack = WHY_NO_HOST_MEMORY};
+    assert_null(step());
+    assert_int_equal(deployment->host_bytes, MIB(10));
+}
+
+static void room_to_grow_into_is_lent_to_a_deployment_with_no_replica(void **state)
+{
+    struct plan_deployment *holder = deploy(WITH_STATE), *starved = deploy(WITH_STATE);
+    struct plan_replica *grown = start_warm(holder, 10);
+
+    (void)state;
+    start_warm(holder, 10);
+    assert_null(serve(grown, 500));
+    assert_int_equal(pressure_spare_bytes(&machine.plan), 0);
+
+    starved->starved_since_ns = machine.now_ns;
+    starved->wait = (struct plan_reason){WHY_NO_HOST_MEMORY, .lack = WHY_NO_HOST_MEMORY};
+    assert_null(step());
+    assert_int_equal(pressure_spare_bytes(&machine.plan), MIB(950 - 510));
+}
+
+static void a_gpu_estimate_falls_by_requests_and_later_each_time_it_was_wrong(void **state)
+{
+    struct plan_deployment *deployment = deploy(STATELESS);
+    struct plan_replica *replica = start_warm(deployment, 10);
+    static const uint64_t spans[] = {100, 150};
+
+    (void)state;
+    machine.gpu_bytes = GIB(1);
+    for (size_t i = 0; i < COUNT_OF(spans); i++) {
+        deployment->gpu_bytes = deployment->overflow_gpu_bytes = GIB(8);
+        pass_time(1000);
+        for (uint64_t served = 0; served < 150; served++) {
+            assert_int_equal(deployment->gpu_bytes, served < spans[i] ? GIB(8) : GIB(1));
+            serve(replica, 10);
+        }
+        assert_int_equal(deployment->overflow_gpu_bytes, GIB(1));
+    }
+}
+
+/* ---- Properties ---- */
+
+static uint64_t staying_mib(bool with_scratch)
+{
+    uint64_t bytes = 0;
+
+    EACH_PLANNED (replica, &machine.plan)
+        if (replica->state != PLAN_STOPPING)
+            bytes += with_scratch ? replica->host_bytes : replica->footprint.kept_bytes;
+    return bytes / MIB(1);
+}
+
+/* Each of several apps keeps a steady size, takes scratch, or leaks, as the seed has it. */
+static void live_one_day(void)
+{
+    struct plan_replica *replicas[5];
+    uint64_t leak_mib[COUNT_OF(replicas)], kept_mib[COUNT_OF(replicas)];
+
+    for (size_t i = 0; i < COUNT_OF(replicas); i++) {
+        kept_mib[i] = 10 + check_below(150);
+        leak_mib[i] = check_one_in(3) ? 1 + check_below(30) : 0;
+        replicas[i] = start_warm(deploy(check_one_in(2)), kept_mib[i]);
+    }
+    for (int turn = 0; turn < 1000; turn++) {
+        size_t i = check_below(COUNT_OF(replicas));
+        machine.now_ns += check_one_in(20) ? SECONDS(3) : 0;
+        if (!replicas[i] || !admission_is_open(replicas[i]))
+            continue;
+        if (replicas[i]->running)
+            end_request(replicas[i], kept_mib[i] += leak_mib[i]);
+        else
+            begin_request(replicas[i], kept_mib[i] + (check_one_in(10) ? check_below(600) : 0));
+
+        for (;;) {
+            uint64_t all_before = staying_mib(true), kept_before = staying_mib(false);
+            struct plan_replica *stopped = step();
+            if (!stopped)
+                break;
+            for (i = 0; replicas[i] != stopped;)
+                i++;
+            assert_true(all_before >= 970);
+            if (stopped->deployment->needs.keeps_state)
+                assert_true(leak_mib[i] && kept_before >= 970);
+            plan_note_gone(stopped);
+            replicas[i] = NULL;
+        }
+        assert_true(staying_mib(false) <= 980);
+    }
+}
+
+static void only_a_real_shortage_stops_a_replica_and_only_its_own_growth_loses_state(void **state)
+{
+    (void)state;
+    for (int day = 0; day < 200; day++) {
+        live_one_day();
+        plan_fini(&machine.plan);
+        empty_machine();
+    }
 }
 
 #define ON_A_MACHINE(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
@@ -166,12 +474,23 @@ static void a_replica_that_is_still_loading_has_leaked_nothing(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        ON_A_MACHINE(data_that_fits_is_kept_however_fast_it_comes),
+        ON_A_MACHINE(the_replica_that_is_growing_goes_and_not_a_larger_one_that_grew_before),
+        ON_A_MACHINE(what_has_no_state_goes_before_a_replica_with_state),
+        ON_A_MACHINE(state_is_not_lost_to_scratch_or_to_what_others_take),
+        ON_A_MACHINE(a_stream_that_never_ends_does_not_hide_growth),
+        ON_A_MACHINE(a_first_replica_that_proves_too_large_goes_and_not_its_neighbour),
+        ON_A_MACHINE(max_memory_holds_before_the_first_survey),
+        ON_A_MACHINE(the_kernel_is_pointed_at_the_replica_that_is_growing),
         ON_A_MACHINE(the_rest_join_once_one_has_shown_its_growth_if_they_fit),
-        ON_A_MACHINE(an_idle_replica_goes_before_one_that_leaks),
-        ON_A_MACHINE(growth_is_forgotten_only_if_not_even_one_would_fit),
+        ON_A_MACHINE(a_growing_replica_is_paused_while_another_exits_but_not_for_ever),
         ON_A_MACHINE(only_as_many_constructors_run_as_have_room_and_always_one),
-        ON_A_MACHINE(a_light_constructor_does_not_wait),
-        ON_A_MACHINE(a_replica_that_is_still_loading_has_leaked_nothing),
+        ON_A_MACHINE(one_large_request_stops_no_replica_and_is_forgotten),
+        ON_A_MACHINE(the_estimate_is_the_newest_load_and_the_most_growth_short_of_a_leak),
+        ON_A_MACHINE(growth_is_remembered_with_no_replica_unless_it_allows_none),
+        ON_A_MACHINE(room_to_grow_into_is_lent_to_a_deployment_with_no_replica),
+        ON_A_MACHINE(a_gpu_estimate_falls_by_requests_and_later_each_time_it_was_wrong),
+        ON_A_MACHINE(only_a_real_shortage_stops_a_replica_and_only_its_own_growth_loses_state),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,10 @@
 #include "server/memory/relief.h"
 
-#include "policy/pressure.h"
-#include "server/replicas/replica.h"
+#include "policy/admission.h"
+#include "server/gpu/seat.h"
+#include "server/memory/gauge.h"
+#include "server/memory/oom.h"
+#include "server/replicas/departure.h"
 
 #include <stdlib.h>
 
@@ -30,31 +33,85 @@ static bool drop_unused_templates(struct deployments *deployments)
     return found;
 }
 
+static void update_estimate(struct deployment *deployment, uint64_t now_ns)
+{
+    struct estimate_facts facts = {.requests = deployment->requests};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        if (replica->state == PLAN_AWAKE && !replica->anonymous_bytes) {
+            gauge_note_loaded(replica);
+            oom_rank(replica);
+        }
+        if (replica->state != PLAN_STOPPING && replica->is_surveyed && !replica->is_measuring)
+            facts.gpu_bytes = units_max(facts.gpu_bytes, seat_settle_bytes(replica));
+    }
+    estimate_update(deployment->planned, facts, now_ns);
+}
+
+/* Returns whether to ask for another step. */
+static bool take_step(struct deployments *deployments, struct pressure_step step,
+                      struct pressure_facts *facts)
+{
+    switch (step.verb) {
+    case PRESSURE_NONE:
+        break;
+    case PRESSURE_STOP:
+    case PRESSURE_MAKE_WAY:
+        events_add(&deployments->events, step.reason);
+        if (step.verb == PRESSURE_MAKE_WAY)
+            departure_stop(step.replica->owner);
+        else
+            replica_stop(step.replica->owner, false);
+        return true;
+    case PRESSURE_DROP_TEMPLATES:
+        if (!drop_unused_templates(deployments)) {
+            free(step.reason);
+            facts->has_unused_templates = false;
+            return true;
+        }
+        events_add(&deployments->events, step.reason);
+        survey_now(&deployments->survey); /* It will say whether that was enough. */
+        break;
+    case PRESSURE_SURVEY:
+        survey_now(&deployments->survey);
+        break;
+    }
+    return false;
+}
+
+static void open_or_close(struct replica *replica)
+{
+    bool is_open = admission_is_open(replica->planned);
+
+    if (is_open && replica->awaits_admission) {
+        replica_admit(replica);
+    } else if (!is_open && !replica->awaits_admission) {
+        replica->awaits_admission = true;
+        members_close(replica);
+    }
+}
+
 void relief_give(struct deployments *deployments, uint64_t now_ns)
 {
     struct plan *plan = &deployments->loader->plan;
-    struct survey *survey = &deployments->survey;
-    struct pressure_others others = {survey->others_bytes, true};
+    struct pressure *pressure = &deployments->watch.pressure;
+    const struct survey *survey = &deployments->survey;
+    struct pressure_facts facts = {
+        .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
+        .core_bytes = survey->core_bytes + survey_spilled_bytes(survey),
+        .droppable_bytes = survey->droppable_bytes,
+        .surveyed_ns = survey->complete_ns,
+        .has_unused_templates = true,
+    };
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        pressure_forget_growth(deployment->planned, deployment->loaded_bytes, others.bytes);
-    for (struct pressure_step step; (step = pressure_next(plan, others, now_ns)).verb;) {
-        if (step.verb == PRESSURE_STOP) {
-            events_add(&deployments->events, step.reason);
-            replica_stop(step.replica->owner, false);
-        } else if (drop_unused_templates(deployments)) {
-            events_add(&deployments->events, step.reason);
-            survey_now(survey); /* It will say whether that was enough. */
-            break;
-        } else {
-            free(step.reason);
-            others.has_unused_templates = false;
-        }
-    }
+        update_estimate(deployment, now_ns);
+    while (take_step(deployments, pressure_next(pressure, plan, facts, now_ns), &facts))
+        continue;
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (replica->awaits_admission && replica->planned->footprint.is_admitted)
-                replica_admit(replica);
-    for (struct plan_replica *next; (next = pressure_next_to_load(plan));)
+            open_or_close(replica);
+    for (struct plan_replica *next; (next = admission_next_to_load(plan));)
         replica_load(next->owner);
+    oom_name_suspect(deployments, now_ns);
 }

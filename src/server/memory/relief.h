@@ -1,4 +1,5 @@
-/* Carries out what policy/pressure.h decides: admits replicas, stops them, and drops templates. */
+/* Brings the plan's estimates up to date, and carries out what policy/pressure.h decides: admits
+ * replicas, pauses them, stops them, and drops templates. */
 #pragma once
 
 #include <stdint.h>

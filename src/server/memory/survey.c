@@ -1,6 +1,7 @@
 #include "server/memory/survey.h"
 
 #include "base/alloc.h"
+#include "server/memory/gauge.h"
 #include "server/replicas/replica.h"
 
 #include <stdlib.h>
@@ -14,49 +15,69 @@ static int by_pid(const void *this, const void *that)
     return ((const struct memory_use *)this)->pid - ((const struct memory_use *)that)->pid;
 }
 
-/* Earlier replicas paid for libraries that the template has since learnt. No more will. */
-static void note_loaded(const struct replica *replica, const struct memory_use *use)
-{
-    struct deployment *deployment = replica->deployment;
-    uint64_t *each_bytes = &deployment->planned->host_bytes;
-    uint64_t learnt_bytes = units_less(deployment->loaded_bytes, use->private_bytes);
-
-    LIST_EACH (earlier, &deployment->replicas, struct replica, link)
-        if (earlier->generation < replica->generation)
-            earlier->learnt_bytes += learnt_bytes;
-    *each_bytes = units_less(*each_bytes, learnt_bytes);
-    deployment->loaded_bytes = use->private_bytes;
-    deployment->planned->loading_extra_bytes = use->shed_bytes;
-    deployment->measured_generation = replica->generation;
-}
-
 static struct memory_use *find_use(const struct survey *survey, pid_t pid)
 {
     struct memory_use wanted = {.pid = pid};
     return bsearch(&wanted, survey->memory.uses, survey->memory.count, sizeof wanted, by_pid);
 }
 
+/* NULL if it was not measured, or is about to go. */
+static const struct memory_use *find_staying(const struct survey *survey,
+                                             const struct process *process)
+{
+    return process->is_doomed || process->is_gone ? NULL : find_use(survey, process->pid);
+}
+
 /* Returns the replica's part of the total. */
 static uint64_t note_replica(const struct survey *survey, struct replica *replica)
 {
-    const struct memory_use *use = find_use(survey, replica->process ? replica->process->pid : 0);
+    const struct memory_use *use = replica->process ? find_staying(survey, replica->process) : NULL;
 
     if (!use)
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
-    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes) {
-        if (!replica->deployment->loaded_bytes ||
-            replica->generation > replica->deployment->measured_generation)
-            note_loaded(replica, use);
-        /* Shared memory that it began with may be weights that all map. What it adds is its own. */
-        if (!replica->is_surveyed)
-            replica->loaded_shmem_bytes = use->shmem_bytes;
-        uint64_t added_bytes = units_less(use->shmem_bytes, replica->loaded_shmem_bytes);
-        replica->shared_bytes = units_less(use->resident_bytes, use->private_bytes + added_bytes);
-        watch_note_memory(replica, use->pss_bytes, use->private_bytes + added_bytes,
-                          use->anonymous_bytes);
-    }
+    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
+        gauge_note_survey(replica, use);
     return use->pss_bytes;
+}
+
+/* All that is in use, but for processes that have gone since they were measured. */
+static uint64_t count_all(struct survey *survey)
+{
+    const struct processes *processes = &survey->deployments->loader->processes;
+    const struct memory_use *core = find_use(survey, getpid());
+    const struct memory_use *keeper = find_use(survey, processes->keeper.pid);
+
+    /* A process with no pid yet is measured as the keeper's child, and the plan has counted it. */
+    bool has_new = survey->had_nameless;
+    LIST_EACH (process, &processes->all, struct process, link)
+        has_new |= !process->is_gone && !find_use(survey, process->pid);
+    survey->orphans_bytes = has_new ? units_min(survey->orphans_bytes, keeper->descendants_bytes)
+                                    : keeper->descendants_bytes;
+    survey->core_bytes = core->anonymous_bytes;
+    uint64_t bytes = survey->memory.unlisted_bytes + core->pss_bytes + survey->orphans_bytes +
+                     units_less(keeper->pss_bytes, keeper->descendants_bytes);
+
+    LIST_EACH (process, &processes->all, struct process, link) {
+        const struct memory_use *use = find_staying(survey, process);
+        bytes += use ? use->pss_bytes : 0;
+    }
+    return bytes;
+}
+
+static void note_budget(struct survey *survey)
+{
+    const struct memory_survey *memory = &survey->memory;
+    struct loader *loader = survey->deployments->loader;
+    struct budget_reading reading = {memory->least_budget_bytes, memory->most_budget_bytes,
+                                     memory->saw_exit};
+
+    survey->budget_source = memory->is_cgroup_bound ? "cgroup" : "machine";
+    if (loader->spec.memory_bytes)
+        return;
+    survey->is_wanted |= budget_note(&survey->budget, reading, survey->started_ns);
+    survey->droppable_bytes = memory->droppable_bytes;
+    loader->plan.host_budget_bytes = survey->budget.bytes;
 }
 
 static void on_done(struct memory_survey *memory)
@@ -64,17 +85,16 @@ static void on_done(struct memory_survey *memory)
     struct survey *survey = CONTAINER_OF(memory, struct survey, memory);
     struct deployments *deployments = survey->deployments;
 
-    if (deployments) {
-        struct plan *plan = &deployments->loader->plan;
-        survey->others_bytes = memory->unlisted_bytes;
-        for (size_t i = 0; i < memory->count; i++)
-            survey->others_bytes += memory->uses[i].pss_bytes;
-        LIST_EACH (deployment, &deployments->all, struct deployment, link)
+    survey->is_wanted |= memory->is_incomplete;
+    if (deployments && !memory->is_incomplete) {
+        survey->others_bytes = count_all(survey);
+        LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+            dispatch_collect(deployment);
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
                 survey->others_bytes -= note_replica(survey, replica);
-        if (!deployments->loader->spec.memory_bytes)
-            plan->host_budget_bytes = memory->budget_bytes;
-        survey->budget_source = memory->is_cgroup_bound ? "cgroup" : "machine";
+        }
+        note_budget(survey);
+        survey->complete_ns = survey->started_ns;
         deployments_replan(deployments);
     }
     free(memory->uses);
@@ -110,12 +130,16 @@ static void start(uv_timer_t *timer)
     struct survey *survey = CONTAINER_OF(timer, struct survey, timer);
     struct processes *processes = &survey->deployments->loader->processes;
 
-    survey->memory = (struct memory_survey){.done = on_done};
+    survey->memory =
+        (struct memory_survey){.spilled_bytes = survey_spilled_bytes(survey), .done = on_done};
+    survey->had_nameless = false;
     add_pid(&survey->memory, getpid(), 0);
     add_pid(&survey->memory, processes->keeper.pid, 0);
-    LIST_EACH (process, &processes->all, struct process, link)
+    LIST_EACH (process, &processes->all, struct process, link) {
+        survey->had_nameless |= !process->pid;
         if (process->pid && !process->is_gone)
             add_pid(&survey->memory, process->pid, process->template_pid);
+    }
     qsort(survey->memory.uses, survey->memory.count, sizeof *survey->memory.uses, by_pid);
     LIST_EACH (deployment, &survey->deployments->all, struct deployment, link)
         replace_lost_sources(survey, deployment);
@@ -124,6 +148,21 @@ static void start(uv_timer_t *timer)
     survey->is_wanted = survey->is_urgent = false;
     survey->started_ns = uv_hrtime();
     memory_survey_start(&survey->memory, timer->loop);
+}
+
+bool survey_look_at_core(struct survey *survey)
+{
+    uint64_t core_bytes = memory_anonymous_bytes(getpid());
+    uint64_t bytes = core_bytes + survey_spilled_bytes(survey);
+
+    if (!survey->complete_ns || !core_bytes)
+        return false;
+    survey->others_bytes = units_less(survey->others_bytes + core_bytes, survey->core_bytes);
+    survey->core_bytes = core_bytes;
+    if (units_max(bytes, survey->told_bytes) - units_min(bytes, survey->told_bytes) < MIB(1))
+        return false;
+    survey->told_bytes = bytes;
+    return true;
 }
 
 void survey_soon(struct survey *survey)

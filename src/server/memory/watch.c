@@ -1,7 +1,6 @@
 #include "server/memory/watch.h"
 
-#include "machine/memory.h"
-#include "policy/pressure.h"
+#include "server/memory/gauge.h"
 #include "server/replicas/hang.h"
 #include "server/replicas/replica.h"
 #include "server/requests/circles.h"
@@ -14,37 +13,6 @@ enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
 
 /* By then the listener's sweep has freed the buffers of idle sockets. */
 #define TRIM_AFTER_NS SECONDS(2)
-
-void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
-                       uint64_t anonymous_bytes)
-{
-    struct plan_replica *planned = replica->planned;
-
-    replica->anonymous_bytes = anonymous_bytes;
-    replica->is_surveyed = true;
-    planned->host_bytes = pss_bytes;
-    footprint_observe(&planned->footprint, own_bytes, uv_hrtime());
-    planned->deployment->is_warm |= planned->footprint.is_warm;
-    replica_note_measured(replica);
-}
-
-/* Pages that it has gained or lost since the last figure are its own. Returns whether there is
- * news. */
-static bool look_at(struct replica *replica)
-{
-    bool was_warm = replica->planned->footprint.is_warm;
-    uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
-    uint64_t before_bytes = replica->anonymous_bytes;
-    uint64_t pss_bytes = replica->planned->host_bytes + now_bytes;
-    uint64_t own_bytes = replica->planned->footprint.own_bytes + now_bytes;
-
-    /* Set here and not by a survey, whose figures may predate the answer. */
-    replica->planned->footprint.answered = replica->answered;
-    if (now_bytes)
-        watch_note_memory(replica, units_less(pss_bytes, before_bytes),
-                          units_less(own_bytes, before_bytes), now_bytes);
-    return now_bytes != before_bytes || replica->planned->footprint.is_warm != was_warm;
-}
 
 /* Whether time alone may call for something that the last plan could not foresee: a replica that
  * becomes idle enough to lose, or room that another program gives back. */
@@ -86,15 +54,16 @@ static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
-    bool is_busy = deployments->watch.had_request, has_traffic = is_busy, has_news = false;
+    bool is_busy = deployments->watch.had_request, has_traffic = is_busy;
+    bool has_news = survey_look_at_core(&deployments->survey);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         dispatch_collect(deployment);
         metering_tick(deployment, now_ns);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-            is_busy |= replica_running(replica) > 0;
-            if (replica->state == PLAN_AWAKE && replica->is_surveyed)
-                has_news |= look_at(replica);
+            is_busy |= replica_running(replica) || replica->state == PLAN_STARTING ||
+                       replica->planned->footprint.is_paused;
+            has_news |= gauge_look(replica);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 if (request->websocket)
                     websocket_watch(request, now_ns);
@@ -115,7 +84,7 @@ static void on_timer(uv_timer_t *timer)
     deployments->watch.had_request = false;
     deployments->watch.is_alert = is_busy;
     if (is_busy)
-        next_ms = pressure_patience_ns(&deployments->loader->plan) / MS(1);
+        next_ms = pressure_patience_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
 

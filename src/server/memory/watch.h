@@ -5,11 +5,12 @@
  * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
 #pragma once
 
+#include "policy/pressure.h"
+
 #include <stdbool.h>
 #include <uv.h>
 
 struct deployments;
-struct replica;
 
 struct watch {
     uv_timer_t timer;
@@ -17,6 +18,10 @@ struct watch {
     uint64_t trim_due_ns; /* When the core gives its own free memory back; 0 once it has. */
     bool is_alert;        /* It is looking often, because there are requests. */
     bool had_request;     /* Since the last look. */
+
+    /* For relief.h. */
+    struct pressure pressure;
+    pid_t suspect; /* The replica that the kernel has been told to kill first, or 0. */
 };
 
 /* Its memory must outlive the loop. */
@@ -25,7 +30,3 @@ void watch_fini(struct watch *watch);
 
 /* A request, or a WebSocket's message, has come. It is cheap enough to call for each. */
 void watch_alert(struct watch *watch);
-
-/* Takes a replica's figures from a survey, or from a look. */
-void watch_note_memory(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes,
-                       uint64_t anonymous_bytes);
