@@ -23,13 +23,52 @@ def test_a_waiting_request_whose_client_leaves_never_runs(puppet):
     assert puppet.started() == ["a", "next"]
 
 
-@pytest.mark.parametrize("how", ["await", "spin"])
-def test_a_running_request_whose_client_leaves_is_cancelled(puppet, how):
+@pytest.mark.parametrize("how", ["await", "spin", "thread", "block"])
+def test_a_running_request_whose_client_leaves_runs_on_in_its_slot(puppet, how):
     server = puppet.serve("--max-ongoing-requests", "1")
     leave_once_started(puppet, server, f"/hold?name=a&how={how}")
-    puppet.wait_for("cancelled a")
-    assert server.get("/pid").status == 200
+    reply = server.later("GET", "/pid")
+    server.wait_for_counts(waiting=1)
+    assert server.deployment()["replicas"][0]["running"] == 1
+    puppet.open("a")
+    assert reply.result().status == 200
+    assert not puppet.pids("cancelled a")
     assert server.deployment()["errors"] == 0
+    assert "error" not in server.log()
+
+
+@pytest.mark.parametrize("limit", ["--request-timeout", "--hang-timeout"])
+def test_a_stream_to_no_one_lets_others_run_and_ends_at_a_timeout(puppet, limit):
+    server = puppet.serve(limit, "2")
+    with server.connect(head("/babble?name=a")):
+        pid = puppet.wait_for("started a")
+    assert wait_for(lambda: server.get("/pid").status == 200)
+    puppet.wait_for("cancelled a")
+    assert server.get("/pid").json() == pid
+
+
+def test_a_stream_that_is_left_ends_and_runs_its_background_task(project):
+    project.write(
+        "main.py",
+        """
+        import asyncio
+        from starlette.background import BackgroundTask
+        from starlette.responses import StreamingResponse
+
+        async def quiet():
+            yield "first"
+            await asyncio.Event().wait()
+
+        async def app(scope, receive, send):
+            assert scope["type"] == "http"
+            tidy = BackgroundTask(print, "tidied up")
+            await StreamingResponse(quiet(), background=tidy)(scope, receive, send)
+        """,
+    )
+    server = project.serve("main:app")
+    with server.connect(head("/")) as connection:
+        assert connection.recv(1)
+    server.wait_for_text("tidied up")
     assert "error" not in server.log()
 
 
@@ -38,20 +77,6 @@ def test_an_app_that_listens_hears_that_its_client_has_left(puppet):
     leave_once_started(puppet, server, "/listen?name=a")
     puppet.wait_for("heard http.disconnect")
     assert server.get("/pid").status == 200
-    assert "error" not in server.log()
-
-
-@pytest.mark.parametrize("how", ["thread", "block"])
-def test_a_call_that_cannot_be_cancelled_keeps_its_slot(puppet, how):
-    server = puppet.serve("--max-ongoing-requests", "1")
-    leave_once_started(puppet, server, f"/hold?name=a&how={how}")
-    if how == "thread":
-        puppet.wait_for("cancelled a")
-    reply = server.later("GET", "/pid")
-    server.wait_for_counts(waiting=1)
-    assert server.deployment()["replicas"][0]["running"] == 1
-    puppet.open("a")
-    assert reply.result().status == 200
     assert "error" not in server.log()
 
 

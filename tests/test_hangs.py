@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from harness import is_alive, wait_for
+from puppet import body, sending, start
 
 
 @pytest.mark.parametrize("how", ["block", "thread"])
@@ -69,7 +70,7 @@ def test_a_replica_that_stops_while_idle_is_replaced(puppet):
     assert int(server.get("/hold?name=quick").body) != stopped
 
 
-def test_holding_the_gil_through_many_health_checks_is_no_hang(project):
+def test_holding_the_gil_is_no_hang_without_a_health_check_but_being_stopped_is(project):
     project.write(
         "main.py",
         """
@@ -78,9 +79,6 @@ def test_holding_the_gil_through_many_health_checks_is_no_hang(project):
 
         @serve.deployment(health_check_period_s=0.05, health_check_timeout_s=0.1)
         class Slow:
-            def check_health(self):
-                pass
-
             def __call__(self, request):
                 ctypes.PyDLL(None).sleep(int(request.query_params["seconds"]))
                 return os.getpid()
@@ -89,7 +87,55 @@ def test_holding_the_gil_through_many_health_checks_is_no_hang(project):
         """,
     )
     server = project.serve("main:app")
-    assert server.get("/?seconds=3").json() == server.get("/?seconds=0").json()
+    pid = server.get("/?seconds=2").json()
+    assert server.get("/?seconds=0").json() == pid
+    os.kill(pid, signal.SIGSTOP)
+    assert server.get("/?seconds=0").json() != pid
+    server.wait_for_text("its process is stopped")
+
+
+def test_a_deadlock_fails_the_health_check_and_a_start_that_hangs_is_tried_again(project):
+    project.write(
+        "main.py",
+        """
+        import os, threading
+        from ray import serve
+
+        @serve.deployment(
+            health_check_period_s=0.05, health_check_timeout_s=0.5, graceful_shutdown_timeout_s=0
+        )
+        class Model:
+            def __init__(self):
+                if os.path.exists("stall"):
+                    os.unlink("stall")
+                    threading.Event().wait()
+
+            def check_health(self):
+                pass
+
+            def __call__(self, request):
+                if request.url.path == "/deadlock":
+                    open("stall", "w").close()
+                    threading.Event().wait()
+                return os.getpid()
+
+        app = Model.bind()
+        """,
+    )
+    server = project.serve("main:app", "--hang-timeout", "10")
+    pid = server.get().json()
+    reply = server.get("/deadlock")
+    assert (reply.status, "did not finish" in reply.text) == (502, True)
+    assert server.get().json() != pid
+    server.wait_for_text("it could not begin within health_check_timeout_s")
+    server.wait_for_text("had not started after 10 s")
+
+
+def test_background_tasks_that_keep_every_slot_are_a_hang(puppet):
+    server = puppet.serve("--hang-timeout", "0.5", "--max-ongoing-requests", "1")
+    (clogged,) = server.replica_pids()
+    assert server.get(sending(start(), body(), "never")).status == 200
+    assert server.get("/pid").json() != clogged
 
 
 @pytest.mark.parametrize("answer", ["", "yes"])

@@ -107,17 +107,6 @@ def test_an_exception_is_never_retried(puppet):
     assert server.replica_pids() == replicas
 
 
-def test_a_hang_is_never_retried(puppet):
-    server = puppet.serve("--drain-timeout", "0.1")
-    reply, pid = puppet.hold(server, "a")
-    os.kill(pid, signal.SIGTERM)
-    wait_for(lambda: reply.done() or len(puppet.started()) > 1)
-    assert puppet.started() == ["a"]
-    assert reply.result().status == 502
-    assert "did not finish" in reply.result().text
-    wait_until_reaped(pid)
-
-
 def test_a_short_request_runs_on_a_new_replica_while_a_long_one_goes_on(puppet):
     server = puppet.serve("--replicas", "2")
     long, busy = puppet.hold(server, "a", "block")

@@ -115,9 +115,9 @@ def test_a_sibling_of_a_blocked_replica_cancels_streams_and_takes_large_bodies(
     server = serve_puppets(*grouped(2, 2))
     blocked, _ = puppet.hold(server, "first", "block")
 
-    with server.connect(head("/hold?name=left")):
+    with server.connect(head("/listen?name=left")):
         puppet.wait_for("started left")
-    puppet.wait_for("cancelled left")
+    puppet.wait_for("heard http.disconnect")
     assert len(server.get("/flood?name=flood&pieces=64").body) == 64 << 16
     body = os.urandom(20 << 20)
     assert server.post("/echo", body).body == body

@@ -117,10 +117,21 @@ def test_a_second_signal_stops_at_once(project, puppet):
     assert isinstance(reply.exception(), ConnectionError)
 
 
-def test_a_signal_during_a_constructor_stops_it(project, puppet):
+def test_a_signal_during_a_lifespan_s_start_up_lets_it_finish(project, puppet):
     puppet.open("hold-startup")
     server = puppet.start()
-    puppet.wait_for("startup")
+    pid = puppet.wait_for("startup")
+    begin_stopping(server)
+    puppet.close("hold-startup")
+    assert exit_status(project, server) == 0
+    assert puppet.pids("shutdown") == [pid]
+    assert "error" not in server.log()
+
+
+def test_a_signal_during_a_constructor_stops_it(project):
+    project.write("main.py", "import time\ndef app(): print('constructing'); time.sleep(300)")
+    server = project.start("main:app", "--drain-timeout", "1000")
+    server.wait_for_log("constructing")
     server.process.send_signal(signal.SIGINT)
     assert exit_status(project, server) == 0
     assert "error" not in server.log()

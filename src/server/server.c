@@ -110,7 +110,7 @@ static void begin_draining(struct server *server)
         log_info("stopping once %lu request%s finished. Press Ctrl-C again to stop now", unfinished,
                  unfinished == 1 ? " has" : "s have");
     else
-        log_info("stopping");
+        log_info("stopping. Press Ctrl-C again to stop now");
 }
 
 static bool has_drained(struct server *server)

@@ -146,6 +146,17 @@ class Call:
             raise
         await self._write(b"", more=False)
 
+    async def babble(self, name):
+        """Streams for ever, and never awaits anything else."""
+        await self._start()
+        note(f"started {name}")
+        try:
+            while True:
+                await self._write(b"x" * 1024)
+        except (OSError, asyncio.CancelledError):
+            note(f"cancelled {name}")
+            raise
+
     async def send(self, messages):
         """Sends these messages as they are. A string among them is a gate to wait at."""
         for message in ast.literal_eval(messages):

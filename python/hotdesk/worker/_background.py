@@ -40,9 +40,9 @@ def watch_children() -> None:
         def start_noted(child: Any) -> None:
             code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
             start(child)
-            if requests.served() and not child.daemon and code:
-                if _origins.is_users(code.co_filename):
-                    _children.add(child)
+            is_users = code and _origins.is_users(code.co_filename)
+            if is_users and requests.served() and not child.daemon:
+                _children.add(child)
 
         module.BaseProcess.start = start_noted
 
@@ -72,8 +72,8 @@ class Background:
     def accepted_work(self) -> Iterator[str]:
         """What requests have left. It may need what the app's shutdown code takes down."""
         for task in asyncio.all_tasks():
-            stack = Stack.of_task(task)
-            is_job = request_of(task) is not None
+            stack, request = Stack.of_task(task), request_of(task)
+            is_job = request is not None and request.task is not task
             if (is_job or stack.is_users) and self._is_unfinished(task, stack, is_job):
                 yield f"a task{stack.describe()}"
         for thread, frames in _threads():
@@ -93,14 +93,25 @@ class Background:
             outlook = stack.outlook()
             if outlook is Outlook.BLOCKED or _is_pools_own(thread, frames):
                 continue
-            if outlook is Outlook.FINITE and not is_parking and _would_be_joined(thread, frames):
+            is_finite = outlook is Outlook.FINITE
+            is_joined = is_finite and not is_parking and _would_be_joined(thread, frames)
+            # Parking loses nothing, so a loop with no end need not keep the GPU.
+            if is_joined or (
+                self._is_computing(thread)
+                and (is_finite or not is_parking or self._has_doubt_left(thread))
+            ):
                 yield f"a thread{stack.describe()}"
-            elif self._is_computing(thread):
-                # Parking loses nothing, so a loop with no end need not keep the GPU.
-                if not is_parking or outlook is Outlook.FINITE or self._has_doubt_left(thread):
-                    yield f"a thread{stack.describe()}"
         if not is_parking:
             yield from (f"the process {each.name}" for each in list(_children) if _is_alive(each))
+
+    def left_waiting(self) -> Iterator[str]:
+        """The user's code that requests started, once `accepted_work` has nothing more."""
+        for task in asyncio.all_tasks():
+            if request_of(task) and (stack := Stack.of_task(task)).is_users:
+                yield f"a task{stack.describe()}"
+        for _, frames in _threads():
+            if _is_for_request(frames) and (stack := Stack.of_thread(frames)).is_users:
+                yield f"a thread{stack.describe()}"
 
     def _is_unfinished(
         self, worker: object, stack: Stack, is_job: bool, *, is_sure: bool = False
@@ -148,8 +159,14 @@ def _threads() -> Iterator[tuple[threading.Thread, list[FrameType]]]:
 
 def _is_for_request(frames: list[FrameType]) -> bool:
     """Work that a request hands to a thread runs inside a function of ours that has the request."""
-    ours = (each for each in frames if each.f_code.co_filename.startswith(_origins.OURS))
-    return any(isinstance(each.f_locals.get("exchange"), Exchange) for each in ours)
+    for frame in reversed(frames):
+        if _is_pool_loop(frame):  # Which request started a pool's thread is of no account.
+            break
+        if frame.f_code.co_filename.startswith(_origins.OURS) and isinstance(
+            frame.f_locals.get("exchange"), Exchange
+        ):
+            return True
+    return False
 
 
 def _is_one_call(thread: threading.Thread, frames: list[FrameType]) -> bool:

@@ -21,6 +21,8 @@ Order = dict[str, Any]
 Construct = Callable[[Replica], Lifecycle]
 Live = Callable[[Lifecycle, Order], None]
 
+_DRAIN_POLL_S = 0.01
+
 
 class Crew:
     def __init__(self, order: Order, construct: Construct, live: Live) -> None:
@@ -31,6 +33,7 @@ class Crew:
             joining, wire_fd = _control.listen()
             self._orders.append({**order, "replica": joining["replica"], "wire_fd": wire_fd})
         self._together = threading.Barrier(len(self._orders))
+        self._drained: set[int] = set()
         self._threads: list[threading.Thread] = []
         # What the import set for the main thread was meant for every replica.
         self._context = contextvars.copy_context()
@@ -76,7 +79,9 @@ class Crew:
             _streams.allow(index)
             _streams.follow(index)
             yield replace(service, app=_on_its_stream(service.app, index))
-            self._together.wait()
+            self._drained.add(index)
+            while len(self._drained) < len(self._orders):  # The core must see this loop turn.
+                await asyncio.sleep(_DRAIN_POLL_S)
 
 
 def _on_its_stream(app: AsgiApp, index: int) -> AsgiApp:

@@ -38,6 +38,8 @@ class Leaving:
     async def before_shutdown(self) -> None:
         self._background.forget()
         await self._wait_for(self._background.accepted_work)
+        if not self._is_cut and (left := _sum_up(self._background.left_waiting())):
+            errors.note(f"the replica does not wait for {left}, which only waits or loops")
         if tasks := _request_tasks():
             for exchange in tasks.values():
                 _serving.cancel(exchange)

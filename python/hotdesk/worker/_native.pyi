@@ -44,6 +44,8 @@ class Exchange:
         """Whether the app has ever waited for `http.disconnect`."""
     def receive(self) -> Awaitable[Message]: ...
     def send(self, message: Message, /) -> Awaitable[None]: ...
+    def begin(self) -> None:
+        """Before any of the user's code. Until then, a crash puts the request back."""
     def fail(self) -> None:
         """Has the core answer 500, or cut a reply that has started."""
     def grant_credit(self, size_bytes: int, /) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -39,8 +40,10 @@ def starter(
     service: Service, context: contextvars.Context, seat: Seat
 ) -> Callable[[_native.Exchange, Scope], None]:
     app, set_current, loop = service.app, requests.current.set, asyncio.get_running_loop()
+    pid = os.getpid()
 
     async def serve(exchange: _native.Exchange, scope: Scope) -> None:
+        exchange.begin()
         set_current(exchange)
         try:
             if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
@@ -52,6 +55,8 @@ def starter(
             if not exchange.is_answered:
                 await _clean_up(exchange, errors.UserError("the app ended before its response did"))
         except BaseException as error:
+            if os.getpid() != pid:  # The app forked, and its child must not serve.
+                os._exit(isinstance(error, Exception) or bool(getattr(error, "code", 1)))
             await _clean_up(exchange, error)
         try:
             seat.after_request()

@@ -2,7 +2,7 @@
 
 Apps learn that uvicorn is stopping in four ways, and each works here: by a handler that their
 start-up installed, by `should_exit` on the object behind the handler, by a patch of
-`uvicorn.Server.handle_exit`, and, after the shutdown code, by a handler that their import installed.
+`uvicorn.Server.handle_exit`, and, after the shutdown code, by a handler from their import.
 
 All of this is for the main thread.
 """

@@ -304,7 +304,7 @@ void deployment_free(struct deployment *deployment)
     list_remove(&deployment->unsettled);
     metering_fini(&deployment->metering);
     batches_fini(&deployment->batches);
-    ring_fini(&deployment->dispatch.ring);
+    dispatch_fini(deployment);
     router_fini(&deployment->lanes);
     free(deployment->places);
     free(deployment->start_error);

@@ -70,11 +70,6 @@ void hang_abandon(const struct request *request, bool has_client_left)
     await_end(request->member, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
 }
 
-void hang_note_cancelled(struct replica *replica, uint64_t id, uint64_t started_ns)
-{
-    await_end(replica_first_member(replica), id, started_ns, NEVER);
-}
-
 void hang_note_failed(struct member *member, uint64_t id)
 {
     await_end(member, id, uv_hrtime(), NEVER);

@@ -16,7 +16,6 @@ struct request;
 /* Tells its member that no one waits for the reply. After a disconnect, which WIRE_CANCEL marks
  * with a payload, the call may run on, and is cancelled when it would have timed out. */
 void hang_abandon(const struct request *request, bool has_client_left);
-void hang_note_cancelled(struct replica *replica, uint64_t id, uint64_t started_ns);
 
 /* A call has failed, and left work behind that keeps its slot. */
 void hang_note_failed(struct member *member, uint64_t id);

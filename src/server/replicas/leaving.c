@@ -177,7 +177,7 @@ void leaving_begin(struct replica *replica, bool is_unfit)
     if (leaving->began_ns)
         return;
     leaving->began_ns = leaving->served_ns = uv_hrtime();
-    leaving_hear_work(replica, NULL);
+    leaving_hear_work(replica, replica->holds_stop ? "its start-up" : NULL);
     members_close(replica);
     members_tell(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
 }

@@ -186,6 +186,7 @@ static void on_awake(struct replica *replica)
     MEMBERS_EACH (member, replica)
         log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, member->number,
                  replica->process->pid, units_seconds(took_ns));
+    replica->holds_stop = false;
     plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
                     now_ns);
     replica_follow_plan(replica);

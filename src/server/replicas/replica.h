@@ -36,7 +36,7 @@ struct replica {
     struct list requests;
     uint64_t answered, used_ns; /* Over all of its members. */
     struct leaving leaving;
-    bool holds_stop; /* A server that stops lets its start finish. */
+    bool holds_stop; /* It is starting, and a server that stops lets it finish that. */
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;

@@ -173,6 +173,13 @@ static PyObject *method_receive(struct exchange *exchange, PyObject *unused)
     return step_new(exchange, NULL);
 }
 
+static PyObject *method_begin(struct exchange *exchange, PyObject *unused)
+{
+    (void)unused;
+    ring_show_started(&exchange->puller->ring, exchange->claim.id);
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_fail(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
@@ -230,6 +237,7 @@ static PyObject *get_is_answered(struct exchange *exchange, void *unused)
 }
 
 static PyMethodDef methods[] = {
+    {"begin", (PyCFunction)method_begin, METH_NOARGS, NULL},
     {"receive", (PyCFunction)method_receive, METH_NOARGS, NULL},
     {"send", (PyCFunction)step_new, METH_O, NULL},
     {"fail", (PyCFunction)method_fail, METH_NOARGS, NULL},
