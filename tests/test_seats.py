@@ -141,7 +141,7 @@ def test_with_no_minimum_a_model_that_is_larger_than_the_gpu_gets_a_503_that_say
 
 def test_running_out_in_a_request_moves_a_neighbour(project):
     gpus = SimulatedGpus([4096], checkpoint="lock-only")  # Or a slow start would get it parked.
-    apps = {name: model(1000, num_gpus=0.5) for name in "ab"}
+    apps = {name: model(1000, num_gpus=0.5, evictable=True) for name in "ab"}
     machine = Machine(project, apps, env=gpus.env)
     assert machine.server.get("/a?grow=2000").status == 500
     wait_for(lambda: len(gpus.processes()) == 1)
@@ -264,7 +264,7 @@ def test_in_a_container_a_program_that_came_during_a_start_is_not_held_against_i
 def test_in_a_container_running_out_beside_another_program_is_not_held_against_it(project):
     apps = {
         "a": model(500, num_gpus=0.5, downscale_delay_s=5, **IDLE),
-        "b": model(200, num_gpus=0.25),
+        "b": model(200, num_gpus=0.25, evictable=True),
     }
     with SimulatedGpus([4096], pid_offset=100000, checkpoint="lock-only") as gpus:
         machine = Machine(project, apps, env=gpus.env, max_wait=0.5)

@@ -65,6 +65,16 @@ static void adjust_patience(struct plan_replica *replica, bool is_contended, uin
     replica->lasting_since_ns = replica->streaming_since_ns;
 }
 
+/* One large request is no reason to keep all the others waiting behind a hold for ever. */
+static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint64_t now_ns)
+{
+    if (deployment->overflow_gpu_bytes && list_empty(&deployment->replicas) &&
+        now_ns >= units_after(deployment->starved_since_ns, deployment->plan->max_wait_ns)) {
+        deployment->overflow_gpu_bytes = deployment->gpu_bytes = 0;
+        deployment->is_measured = false;
+    }
+}
+
 void hold_prepare(struct plan *plan, uint64_t now_ns)
 {
     size_t waiting_count = 0;
@@ -74,6 +84,8 @@ void hold_prepare(struct plan *plan, uint64_t now_ns)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         bool is_contended = waiting_count > waits_for_others(deployment);
 
+        if (deployment->obstacle.hold)
+            forget_overflow_if_overdue(deployment, now_ns);
         deployment->obstacle = (struct plan_obstacle){HOLD_NONE};
         deployment->has_paused_work = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {

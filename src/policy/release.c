@@ -283,10 +283,10 @@ const struct plan_deployment *release_victims(struct room *room, const struct cl
 
 static void relieve(struct room *room, const struct room_pool *pool, struct plan_actions *actions)
 {
-    for (;;) {
+    for (bool has_met_hold = false;;) {
         struct plan_replica *chosen = NULL;
         int64_t free_bytes = (int64_t)plan_usable_bytes(pool->gpu);
-        size_t staying = 0;
+        size_t staying = 0, movable = 0;
 
         for (size_t i = 0; i < pool->holder_count; i++) {
             struct plan_replica *replica = pool->holders[i];
@@ -294,13 +294,16 @@ static void relieve(struct room *room, const struct room_pool *pool, struct plan
                 continue;
             staying++;
             free_bytes -= room_held(pool, replica).bytes;
-            if (replica->state == PLAN_AWAKE && !replica->promise &&
-                (!chosen || replica->used_ns < chosen->used_ns))
-                chosen = replica;
+            if (replica->state != PLAN_AWAKE || replica->promise)
+                continue;
+            movable++;
+            chosen = !chosen || replica->used_ns < chosen->used_ns ? replica : chosen;
         }
-        if (free_bytes >= 0 || staying < 2 || !chosen)
+        /* The last is the one that ran out. Beside a hold it might never get back in. */
+        if (free_bytes >= 0 || staying < 2 || !chosen || (has_met_hold && movable < 2))
             return;
         evict(room, chosen, (struct plan_reason){WHY_OVERFLOW}, actions);
+        has_met_hold |= chosen->state == PLAN_AWAKE;
     }
 }
 

@@ -3,6 +3,8 @@
 import asyncio
 import mmap
 import os
+import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -44,6 +46,8 @@ class Model:
             self.gpu.ruin_context()
         if hasattr(self, "gpu"):
             self.gpu.run_kernel(0)
+        if "job" in query:
+            threading.Thread(target=self.work, args=[query["job"]], daemon=True).start()
         if "gate" in query:
             Path(f"at-{query['gate']}").touch()
             while not Path(query["gate"]).exists():
@@ -51,6 +55,17 @@ class Model:
         time.sleep(float(query.get("work_s", 0)))
         devices = os.environ["CUDA_VISIBLE_DEVICES"]
         return {"pid": os.getpid(), "calls": self.calls, "devices": devices}
+
+    def work(self, job):
+        """Goes on after the reply, until a file says that it may end."""
+        if job == "child":
+            subprocess.run(["nice", "sh", "-c", "until [ -e job-may-end ]; do :; done"], check=True)
+        while not Path("job-may-end").exists():
+            if job == "kernels":
+                self.gpu.run_kernel(0.2)
+            elif job == "heartbeat":
+                time.sleep(0.1)
+        Path(f"{job}-is-done").touch()
 
     async def tick(self):
         while True:

@@ -237,11 +237,12 @@ void gpus_schedule(struct gpus *gpus)
 
 /* ---- The whole ---- */
 
-void gpus_sample(struct gpus *gpus)
+uint64_t gpus_sample(struct gpus *gpus)
 {
     /* The first sample belongs to the look, and is not announced. */
     gpus->sample_promised = gpus->samples_wanted = units_max(gpus->samples_begun, 1) + 1;
     gpus_schedule(gpus);
+    return gpus->sample_promised;
 }
 
 void gpus_watch(struct gpus *gpus)

@@ -139,8 +139,13 @@ void gpus_note_leaving(struct gpu_tenant *tenant);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
  * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
- * about once a second. */
-void gpus_sample(struct gpus *gpus);
+ * about once a second. Returns its number, for gpus_have_sample(). */
+uint64_t gpus_sample(struct gpus *gpus);
+
+static inline bool gpus_have_sample(const struct gpus *gpus, uint64_t number)
+{
+    return gpus->samples_ended >= number;
+}
 
 /* From now on, they are taken unasked with no tenants too. */
 void gpus_watch(struct gpus *gpus);

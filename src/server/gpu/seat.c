@@ -6,7 +6,8 @@
 
 #define RESUME_TIMEOUT_NS SECONDS(30)
 #define REST_TIMEOUT_NS SECONDS(10)
-#define PARK_AGAIN_MIN_NS SECONDS(1)
+#define PARK_AGAIN_NS SECONDS(2)
+#define PARK_AFTER_REFUSAL_NS SECONDS(30)
 enum { PARK_AGAIN_FACTOR = 4, RECOVER_AGAIN_MS = 1000 };
 
 static struct gpus *gpus_of(const struct replica *replica)
@@ -162,10 +163,11 @@ static void fail_park(struct replica *replica, const char *error)
         give_up(replica, "parked", error);
         return;
     }
-    /* Each try keeps it from its requests, so tries take a small part of its time. */
-    planned->cannot_park |= !replica->tenant.is_blameless;
+    /* A try keeps it from its requests, and one that reaches the checkpoint may ruin it. */
+    planned->cannot_park |= !replica->tenant.is_blameless && !replica->tenant.is_unharmed;
     planned->park_not_before_ns =
-        now_ns + PARK_AGAIN_MIN_NS + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns);
+        now_ns + (replica->tenant.is_blameless ? PARK_AGAIN_NS : PARK_AFTER_REFUSAL_NS) +
+        PARK_AGAIN_FACTOR * (now_ns - replica->since_ns);
     tell_event(replica, "parked", error, "It keeps its seat");
     if (replica->tenant.is_unharmed)
         reopen(replica);

@@ -18,13 +18,19 @@ static struct gpus *gpus_of(const struct replica *replica)
     return &replica->deployment->deployments->loader->gpus;
 }
 
-/* NEVER if there is no figure to wait for. */
-static uint64_t gpu_sampled_ns(const struct replica *replica)
+static const struct gpu *first_gpu(const struct replica *replica)
 {
-    if (!replica->is_tenant)
-        return NEVER;
-    const struct gpu *gpu = &gpus_of(replica)->devices[__builtin_ctzll(replica->tenant.gpu_mask)];
-    return gpu->fault ? NEVER : gpu->load.sampled_ns;
+    return &gpus_of(replica)->devices[__builtin_ctzll(replica->tenant.gpu_mask)];
+}
+
+/* Asks for a sample to end the window with, and returns whether that has yet to come. */
+static bool awaits_sample(struct replica *replica)
+{
+    if (!replica->is_tenant || first_gpu(replica)->fault)
+        return false;
+    if (!replica->activity.sample)
+        replica->activity.sample = gpus_sample(gpus_of(replica));
+    return !gpus_have_sample(gpus_of(replica), replica->activity.sample);
 }
 
 /* On its busiest GPU; negative if the driver does not say. */
@@ -48,7 +54,9 @@ static bool runs_kernels(const struct replica *replica, double load)
 {
     double before = replica->activity.gpu_load;
 
-    if (gpu_sampled_ns(replica) >= replica->used_ns + GPU_FIGURE_SPAN_NS)
+    if (load < 0)
+        return false;
+    if (first_gpu(replica)->load.sampled_ns >= replica->used_ns + GPU_FIGURE_SPAN_NS)
         return load >= BUSY_SHARE;
     return before >= 0 && (load > before || load >= 1);
 }
@@ -58,8 +66,7 @@ static void begin_window(struct replica *replica, uint64_t cpu_ns, double gpu_lo
     replica->activity.began_ns = now_ns;
     replica->activity.cpu_ns = cpu_ns;
     replica->activity.gpu_load = gpu_load;
-    if (replica->is_tenant)
-        gpus_sample(gpus_of(replica));
+    replica->activity.sample = 0;
 }
 
 /* Returns whether a window has ended. */
@@ -78,7 +85,7 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
         begin_window(replica, effort_read(replica->process->pid).cpu_ns, -1, now_ns);
         return false;
     }
-    if (span_ns < window_ns || gpu_sampled_ns(replica) < activity->began_ns)
+    if (span_ns < window_ns || awaits_sample(replica))
         return false;
 
     struct effort effort = effort_read(replica->process->pid);

@@ -18,6 +18,7 @@ struct activity {
     uint64_t began_ns; /* Of the window that is being measured, */
     uint64_t cpu_ns;   /* and the figures then. */
     double gpu_load;   /* Negative if it is not known. */
+    uint64_t sample;   /* The one that will end it, or 0. */
 };
 
 /* Call it again and again for a replica that is closed to requests. Returns whether it has been
