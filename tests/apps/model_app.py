@@ -36,6 +36,11 @@ class Model:
             self.workspace = b"w" * (int(query["workspace"]) << 20)
         if "leak" in query:
             self.leaked.append(b"l" * (int(query["leak"]) << 20))
+        if "scratch" in query:
+            _scratch = b"s" * (int(query["scratch"]) << 20)
+        if "leak_file" in query:
+            self.leaked.append(os.memfd_create("leak"))
+            os.posix_fallocate(self.leaked[-1], 0, int(query["leak_file"]) << 20)
         if "leak_shared" in query:
             self.leaked.append(mmap.mmap(-1, int(query["leak_shared"]) << 20))
             while self.leaked[-1].tell() < len(self.leaked[-1]):

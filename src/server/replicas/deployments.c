@@ -27,7 +27,7 @@ static void note_streams(struct replica *replica)
 
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         if (request->status)
-            since_ns = units_min(since_ns, request->started_ns);
+            since_ns = units_min(since_ns, request->replied_ns);
     replica->planned->is_streaming = since_ns != NEVER;
     replica->planned->streaming_since_ns = since_ns;
 }
