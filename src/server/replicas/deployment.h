@@ -26,10 +26,7 @@ struct deployment {
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 
-    /* Of the first replica of its branch's latest generation to be measured: what it had to itself
-     * once loaded. */
-    uint64_t loaded_bytes;
-    unsigned measured_generation;
+    uint64_t loaded_bytes; /* What its newest replica had to itself once loaded. */
 
     uv_timer_t timer;
     uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */

@@ -43,6 +43,13 @@ void members_open(struct replica *replica)
         ring_open_place(&replica->deployment->dispatch.ring, member->place);
 }
 
+void members_reopen(struct replica *replica)
+{
+    MEMBERS_EACH (member, replica)
+        if (has_place(member))
+            member->sign->is_closed = replica->is_out_of_date;
+}
+
 void members_close(struct replica *replica)
 {
     MEMBERS_EACH (member, replica)

@@ -57,6 +57,7 @@ void members_tell(struct replica *replica, json_t *message);
 
 /* Lets them claim requests, or nothing more; or gives their places back for good. */
 void members_open(struct replica *replica);
+void members_reopen(struct replica *replica); /* Keeps the count of what each is running. */
 void members_close(struct replica *replica);
 void members_give_up_places(struct replica *replica);
 

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "policy/pressure.h"
+#include "policy/admission.h"
 #include "server/gpu/seat.h"
 #include "server/replicas/hang.h"
 #include "server/replicas/health.h"
@@ -37,11 +37,9 @@ uint32_t replica_running(const struct replica *replica)
 
 void replica_note_measured(struct replica *replica)
 {
-    uint64_t normal_bytes = replica->planned->footprint.normal_bytes;
-
     if (replica->is_surveyed && !replica->is_measuring)
         plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
-                           units_less(normal_bytes, replica->learnt_bytes));
+                           replica->planned->footprint.loaded_bytes);
 }
 
 /* ---- Leaving ---- */
@@ -323,7 +321,6 @@ static void on_process(struct template_order *order, struct process *process,
         return;
     }
     replica->process = process;
-    replica->generation = replica->deployment->branch.generation;
     replica->live_number = replica->deployment->live_number;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
@@ -334,7 +331,9 @@ static void on_process(struct template_order *order, struct process *process,
 void replica_admit(struct replica *replica)
 {
     replica->awaits_admission = false;
-    if (plan_is_present(replica->planned) && !replica->has_rested)
+    if (replica->state == PLAN_AWAKE && replica_running(replica))
+        members_reopen(replica);
+    else if (plan_is_present(replica->planned) && !replica->has_rested)
         members_open(replica);
     if (replica->state == PLAN_AWAKE)
         members_wake(replica);
@@ -375,7 +374,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     if (!members_add(replica)) {
         note_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);
-    } else if (!pressure_delays_load(planned)) {
+    } else if (!admission_delays_load(planned)) {
         replica_load(replica);
     }
 }

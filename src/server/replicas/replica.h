@@ -40,13 +40,11 @@ struct replica {
 
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
-    bool awaits_admission; /* Its places stay closed until there is memory for it to grow. */
+    bool awaits_admission; /* Its places are closed until there is memory for it to grow. */
     bool is_surveyed;
     uint64_t anonymous_bytes;
     uint64_t shared_bytes; /* Resident, and not its own. */
     uint64_t loaded_shmem_bytes;
-    uint64_t learnt_bytes; /* What it has to itself that later replicas share. */
-    unsigned generation;   /* Its branch's, when it was forked. */
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
     uint32_t configuring_count; /* Members that have yet to answer to them. */
