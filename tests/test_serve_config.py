@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import free_port
+from harness import free_port, wait_for
 
 APP = """
     import asyncio, os
@@ -25,8 +25,15 @@ APP = """
         def reconfigure(self, config):
             self.config = config
 
+        async def outlast(self):
+            while not os.path.exists("gate"):
+                await asyncio.sleep(0.01)
+            open("outlasted", "w")
+
         async def __call__(self, request):
             await asyncio.sleep(float(request.query_params.get("pause", 0)))
+            if "call" in request.query_params:
+                self.call = serve.get_app_handle("built").outlast.remote()
             return {
                 "config": repr(getattr(self, "config", None)),
                 "arguments": repr(self.arguments),
@@ -129,7 +136,10 @@ def test_a_running_app_gets_what_its_file_gives(project):
     }
     assert server.get("/api/moved").json()["cwd"] == str(project.path / "work")
     assert server.get("/moved").status == 404
+    assert server.get("/api?call=1").status == 200
     assert server.get("/api?pause=60").status == 408
+    project.write("gate", "")
+    wait_for((project.path / "outlasted").exists)  # The timeout spares a handle's call.
     assert (project.path / "imports").read_text() == "x", "the first import is the template"
     assert "warning" not in server.log()
 
