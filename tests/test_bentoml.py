@@ -112,10 +112,10 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
     project.write("b", "")
     assert late.result().text == held["b"].result().text
 
-    # A call whose worker dies runs again on another.
-    os.kill(dead := pid_at(project, "a"), signal.SIGKILL)
+    # A call whose worker dies does not run again on another.
+    os.kill(pid_at(project, "a"), signal.SIGKILL)
     project.write("a", "")
-    assert held["a"].result().status == 200 and held["a"].result().text != str(dead)
+    assert held["a"].result().status == 500
     project.write("c", "")
 
     assert server.get("/readyz").text == "\n"
@@ -125,7 +125,7 @@ def test_three_runner_workers_on_one_gpu_have_one_queue(project):
 # ---- The class API ----
 
 CLASSES = """
-import bentoml, fastapi, gates, pandas, pathlib, prometheus_client
+import asyncio, bentoml, fastapi, gates, gc, numpy, os, pandas, pathlib, prometheus_client
 
 seen = prometheus_client.Counter("seen", "Requests", ["gate"])
 busy = prometheus_client.Gauge("busy", "Now", multiprocess_mode="livesum")
@@ -142,6 +142,7 @@ class Model:
     @bentoml.api(batchable=True, max_batch_size=4)
     def rows(self, rows: list[str]) -> list[list[str]]:
         if "bad" in rows:
+            open("failed", "a").write("".join(rows))
             raise bentoml.exceptions.BadInput("a bad row")
         gates.wait_at("hold" * ("hold" in rows))
         return [rows for row in rows if row != "lost"]
@@ -156,9 +157,32 @@ class Model:
         gates.wait_at("hold" * ("hold" in rows))
         return rows.astype(str)
 
+    buffer = numpy.zeros(2)
+
+    @bentoml.api(batchable=True, max_batch_size=2)
+    def refill(self, rows: numpy.ndarray) -> numpy.ndarray:
+        self.buffer[:] = rows
+        return self.buffer
+
+    @bentoml.api
+    async def steps(self, gate: str) -> None:
+        await asyncio.to_thread(gates.wait_at, gate)
+        while not os.path.exists("after-endless"):
+            gc.collect()  # Starlette leaves a generator to it.
+            await asyncio.sleep(0.05)
+        open(f"after-{gate}", "w")
+
+    @bentoml.api
+    async def endless(self):
+        try:
+            while True:
+                yield "more"
+        finally:
+            open("after-endless", "w")
+
     @bentoml.api
     def untyped(self, text):
-        return text
+        return text + os.environ["HOOKED"]
 
 @bentoml.service(workers=2)
 @bentoml.asgi_app(api)
@@ -166,11 +190,12 @@ class Front:
     model = bentoml.depends(Model)
 
     def __init__(self):
-        self.first = self.model.untyped("from a constructor")
+        self.first = self.model.untyped(os.environ["HOOKED"] + ", ")
 
     @bentoml.on_deployment
     def deploy():
         open("deployed", "a").write("once")
+        os.environ["HOOKED"] = "by the hook"
 
     @bentoml.api
     def work(self, gate: str = "") -> int:
@@ -191,6 +216,20 @@ class Front:
     async def frame(self, rows: list) -> list:
         frame = pandas.DataFrame({"hold" if "hold" in rows else "n": rows})
         return list((await self.model.to_async.frame(frame)).iloc[:, 0])
+
+    @bentoml.api
+    def refill(self, rows: list) -> list:
+        return self.model.refill(numpy.array(rows)).tolist()
+
+    @bentoml.api
+    async def abandon(self, gate: str) -> str:
+        call = asyncio.ensure_future(self.model.steps(gate))
+        while not os.path.exists(f"at-{gate}"):
+            await asyncio.sleep(0.01)
+        call.cancel()
+        async for item in (stream := self.model.endless()):
+            await stream.aclose()
+            return item
 
     @bentoml.api
     def size(self, file: pathlib.Path, /) -> int:
@@ -227,7 +266,7 @@ def shared(tmp_path_factory):
 class TestOnOneServer:
     def test_hooks_arguments_and_calls_from_a_constructor(self, shared):
         project, server = shared
-        assert server.post("/v/about").json() == ["from a constructor", "red"]
+        assert server.post("/v/about").json() == ["by the hook, by the hook", "red"]
         assert (project.path / "deployed").read_text() == "once"
 
     def test_probes_and_scrapes_are_not_demand(self, shared):
@@ -264,13 +303,26 @@ class TestOnOneServer:
         answer = shared[1].post("/v/rows", {"rows": list("abcdef")}).json()
         assert answer == [list("abcd")] * 4 + [list("ef")] * 2
 
-    def test_a_bad_request_fails_alone(self, shared):
+    def test_a_split_request_gets_each_of_its_rows_or_an_error(self, shared):
+        _, server = shared
+        assert server.post("/v/refill", {"rows": [1, 2, 3, 4]}).json() == [1, 2, 3, 4]
+        assert server.post("/v/rows", {"rows": ["lost", *"bcdef"]}).status == 500
+
+    def test_a_batch_that_fails_runs_once_and_fails_whole(self, shared):
         replies = self.batches_of(shared, ["a"], ["bad"], ["b"])
-        assert [reply.status for reply in replies] == [200, 400, 200]
+        assert [reply.status for reply in replies] == [400] * 3
+        assert (shared[0].path / "failed").read_text() == "abadb"
 
     def test_a_short_result_gives_no_one_the_rows_of_another(self, shared):
-        short, other = self.batches_of(shared, ["lost"], ["b"])
-        assert (short.json(), other.json()) == ([], [["b"]])
+        replies = self.batches_of(shared, ["lost"], ["b"])
+        assert [reply.status for reply in replies] == [500, 500]
+        shared[1].wait_for_text("rows gave 1 rows for a batch of 2 rows")
+
+    def test_a_dependency_runs_on_when_its_caller_leaves(self, shared):
+        project, server = shared
+        assert server.post("/v/abandon", {"gate": "left"}).text == "more"
+        project.write("left", "")
+        wait_for((project.path / "after-left").exists)
 
     def test_a_frame_keeps_its_types_whoever_waits_with_it(self, shared):
         replies = self.batches_of(shared, [1], [2.5], path="/v/frame")
@@ -327,7 +379,7 @@ class TestOnOneServer:
         assert shared[1].get("/v/socket", headers).status == 101
 
 
-def test_waiting_tasks_outlive_a_crash_and_a_stop_which_leaves_no_files(project):
+def test_waiting_tasks_outlive_a_crash_an_update_and_a_stop_which_leaves_no_files(project):
     server = serve_classes(project, "--replicas", "1", "--share-weights", "--auto-batch")
     assert server.post("/spell", {"word": "abc"}).text == "abc"
     tasks = [server.post("/job/submit", {"gate": gate}).json()["task_id"] for gate in ("die", "")]
@@ -337,6 +389,15 @@ def test_waiting_tasks_outlive_a_crash_and_a_stop_which_leaves_no_files(project)
         path = f"/job/status?task_id={task}"
         wait_for(lambda: server.get(path).json()["status"] == status)  # noqa: B023
 
+    tasks = [server.post("/job/submit", {"gate": gate}).json()["task_id"] for gate in ("old", "")]
+    pid_at(project, "old")
+    assert (
+        "replaced" in project.hotdesk("deploy", "service:Front", "colour=red", "--restart").stdout
+    )
+    project.write("old", "")
+    for task in tasks:
+        wait_for(lambda: server.get(f"/job/get?task_id={task}").status == 200)  # noqa: B023
+
     for gate in "first", "second":
         assert server.post("/job/submit", {"gate": gate}).status == 200
     pid_at(project, "first")
@@ -345,7 +406,7 @@ def test_waiting_tasks_outlive_a_crash_and_a_stop_which_leaves_no_files(project)
     project.write("second", "")
     project.write("first", "")
     assert server.process.wait(60) == 0
-    assert (project.path / "jobs").read_text() == "die  first second "
+    assert (project.path / "jobs").read_text() == "die  old  first second "
     wait_for(lambda: not list((project.scratch / "run").iterdir()))
 
 

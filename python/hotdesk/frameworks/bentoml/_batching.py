@@ -1,7 +1,9 @@
 """Batchable methods: arguments are joined along one dimension, and results cut at the same rows."""
 
 import asyncio
+import copy
 import itertools
+import sys
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
@@ -30,7 +32,10 @@ class _Part:
 
 
 class BatchedMethod:
-    """Callers pass a small batch and get their own rows back, whoever else was in the batch."""
+    """Callers pass a small batch and get their own rows back, whoever else was in the batch.
+
+    No row runs twice, since the method may have changed it. So a batch that fails, fails whole.
+    """
 
     def __init__(
         self,
@@ -42,14 +47,14 @@ class BatchedMethod:
         dimensions: tuple[int, int],
         on_batch: Callable[[int], None],
     ) -> None:
-        self._invoke = invoke
+        self._invoke, self._name = invoke, name
         self._rows_max = rows_max
         self._wait_max_ns = wait_max_ms * 1e6
         self._busy_until_ns = 0
         self._busy_since_ns = 0
         self._in_dimension, self._out_dimension = dimensions
         self._on_batch = on_batch
-        self._batcher = Batcher(self._run, name=name, rows_max=rows_max, isolates_failures=True)
+        self._batcher = Batcher(self._run, name=name, rows_max=rows_max)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
@@ -70,8 +75,20 @@ class BatchedMethod:
             _Part(dict(zip(arguments, values, strict=True)), end - start, None)
             for (start, end), *values in zip(itertools.pairwise(edges), *cuts, strict=True)
         ]
-        results = await asyncio.gather(*(self._submit(part, group) for part in parts))
-        return self._join_results(results)
+        return await self._submit_split(parts, group)
+
+    async def _submit_split(self, parts: list[_Part], group: Hashable) -> Any:
+        async def submit(part: _Part) -> Any:
+            result = await self._submit(part, group)
+            self._require_rows(result, part.rows)
+            return _snapshot(result)
+
+        tasks = [asyncio.ensure_future(submit(part)) for part in parts]
+        try:
+            return self._join_results(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
 
     @staticmethod
     def _arrival_ns() -> int:
@@ -99,8 +116,6 @@ class BatchedMethod:
             self._busy_since_ns = now_ns
         overdue = list(map(self._is_overdue, parts))
         kept = [part for part, is_overdue in zip(parts, overdue, strict=True) if not is_overdue]
-        for part in kept:
-            part.waiting_since_ns = None  # The batch may run again in halves.
         try:
             results = iter(await self._run_joined(kept) if kept else ())
         finally:
@@ -125,18 +140,29 @@ class BatchedMethod:
         return self._cut_result(await self._invoke(*args, **kwargs), edges)
 
     def _cut_result(self, result: Any, edges: list[int]) -> list[Any]:
-        if len(edges) == 2:
-            return [result]
-        if isinstance(result, tuple):
+        """A lone caller's is cut too if it can be, since that resets a frame's index."""
+        if isinstance(result, tuple) and result:
             return list(zip(*(self._cut_result(each, edges) for each in result), strict=True))
-        if _count_rows(result, self._out_dimension) != edges[-1]:
-            # The batch runs again in halves, so that no caller gets rows of another.
-            raise ValueError(f"a batch of {edges[-1]} rows gave a result of another size")
+        if len(edges) == 2 and _count_rows(result, self._out_dimension) != edges[-1]:
+            return [result]
+        self._require_rows(result, edges[-1])
         return _private.cut(result, edges, self._out_dimension)
+
+    def _require_rows(self, result: Any, rows: int) -> None:
+        """Otherwise no one could tell whose rows are whose."""
+        for each in result if isinstance(result, tuple) and result else [result]:
+            if (found := _count_rows(each, self._out_dimension)) != rows:
+                what = f"a {type(each).__name__}" if found is None else f"{found} rows"
+                raise ValueError(
+                    f"{self._name} gave {what} for a batch of {rows} rows. A batchable method must "
+                    "give a list or an array with one result for each row"
+                )
 
     def _join_results(self, results: list[Any]) -> Any:
         if isinstance(results[0], tuple):
             return tuple(self._join_results(list(each)) for each in zip(*results, strict=True))
+        if (torch := sys.modules.get("torch")) and isinstance(results[0], torch.Tensor):
+            return torch.cat(results, self._out_dimension)  # BentoML might make a list of rows.
         return _private.join(results, self._out_dimension)
 
 
@@ -146,6 +172,17 @@ def _count_rows(value: Any, dimension: int) -> int | None:
         return len(value)
     shape = getattr(value, "shape", ())
     return int(shape[dimension]) if -len(shape) <= dimension < len(shape) else None
+
+
+def _snapshot(result: Any) -> Any:
+    """A method may fill the same array for each batch."""
+    if isinstance(result, tuple):
+        return tuple(map(_snapshot, result))
+    if isinstance(result, list):
+        return list(map(_snapshot, result))
+    if hasattr(result, "shape"):
+        return result.clone() if hasattr(result, "clone") else copy.copy(result)
+    return result
 
 
 def _unpack(arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:

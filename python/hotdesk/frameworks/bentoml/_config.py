@@ -23,7 +23,6 @@ _SERVICE_KEYS = (
     "backlog batching extra_ports grpc http logging max_runner_connections metrics monitoring name "
     "replicate_process resources runner_connection runner_probe ssl threads tracing traffic workers"
 )
-_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 def find(folder: str) -> str | None:
@@ -53,15 +52,18 @@ def address(path: str | None) -> tuple[str | None, int | None]:
     """The host and the port, if any setting gives them."""
     found: dict[str, Any] = {}
     for key, value, place in _settings(path):
+        try:  # In any setting. BentoML would take empty text for a variable that is not set.
+            text = checks.expand(str(value), os.environ)
+        except checks.Unset as unset:
+            raise UserError(f"{place}: {key} {unset}") from None
         named = re.fullmatch(r"(?:api_server|api_server\.http|services\.http)\.(host|port)", key)
         if not named or value is None:
             continue
-        text = _REFERENCE.sub(lambda name: os.environ.get(name[1], name[2] or ""), str(value))
         try:
             found[named[1]] = checks.whole(1, 65535)(text) if named[1] == "port" else text
         except checks.Unfit as unfit:
             raise UserError(f"{place}: the port must be {unfit}, not {text!r}") from None
-    return found.get("host"), found.get("port")
+    return found.get("host") or None, found.get("port")
 
 
 def refuse_tls(path: str | None) -> None:
@@ -79,7 +81,7 @@ def _settings(path: str | None) -> Iterator[tuple[str, Any, str]]:
         try:
             yield from _flatten(checks.mapping(json.loads(text)), "", variable)
         except (ValueError, checks.Unfit):
-            raise UserError(f"{variable} must be a JSON object, not {text[:80]!r}") from None
+            raise UserError(f"{variable} must be a JSON object. Correct it or unset it") from None
     variable = "BENTOML_CONFIG_OPTIONS"
     for option in re.findall(r'(?:"[^"]*"|\S)+', os.environ.get(variable, "")):
         key, equals, value = option.replace('"', "").partition("=")

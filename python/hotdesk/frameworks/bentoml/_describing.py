@@ -9,7 +9,7 @@ from typing import Any
 
 from hotdesk.frameworks.bentoml import _private
 from hotdesk.frameworks.bentoml._source import DEFAULT_PORT, Source
-from hotdesk.worker import checks, spec, tls
+from hotdesk.worker import checks, sources, spec, tls
 from hotdesk.worker.errors import UserError, warn
 
 _LANES_MAX = 16
@@ -68,6 +68,13 @@ def for_entry(settings: Settings, source: Source) -> Settings:
     if timeout_s := number_in("BENTOML_TIMEOUT"):
         return {**settings, "traffic": {**settings.get("traffic", {}), "timeout": timeout_s}}
     return settings
+
+
+def watch_models(owner: Any) -> None:
+    """So that an update notices when a model of this service or runner has a new `latest`."""
+    for model in getattr(owner, "models", None) or ():
+        if tag := getattr(model, "tag", None):
+            sources.include_file(_private.latest_file_of(str(tag).partition(":")[0]))
 
 
 def number_in(variable: str) -> int | None:

@@ -2,7 +2,7 @@
 
 import fcntl
 import hashlib
-import inspect
+import json
 import os
 from collections.abc import Callable
 
@@ -15,20 +15,20 @@ def path_for(*key: object) -> str:
 
 
 def run(action: Callable[[], None], *key: object) -> None:
-    """Returns once some replica has run it to its end. If one fails, the next tries."""
-    with open(path_for("once", *key), "ab") as mark:
+    """Returns once some replica has run it to its end. If one fails, the next tries.
+
+    Every caller gets the variables that it set, as BentoML's workers do from their supervisor.
+    """
+    with open(path_for("once", *key), "a+") as mark:
         fcntl.flock(mark, fcntl.LOCK_EX)
         try:
-            if not os.fstat(mark.fileno()).st_size:
-                action()
-                os.write(mark.fileno(), b"done")
+            mark.seek(0)
+            if done := mark.read():
+                os.environ.update(json.loads(done))
+                return
+            before = set(os.environ.items())
+            action()
+            mark.write(json.dumps(dict(set(os.environ.items()) - before)))
+            mark.flush()
         finally:
             fcntl.flock(mark, fcntl.LOCK_UN)  # A process that the action forked has it open too.
-
-
-def edition_of(thing: object) -> object:
-    """Changes when the file that defines it does, so that deploying new code runs hooks again."""
-    try:
-        return os.stat(inspect.getfile(thing)).st_mtime_ns  # type: ignore[arg-type]
-    except (TypeError, OSError):
-        return None

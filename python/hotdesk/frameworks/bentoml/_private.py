@@ -133,6 +133,11 @@ def introduce(kind: str, name: str, bento: tuple[str, str], rank: int, is_shared
 _indexes: dict[int, int] = {}  # By member.
 
 
+def latest_file_of(model: str) -> str:
+    """It holds the newest version of that model in the store."""
+    return os.path.join(_Container.bentoml_home.get(), "models", model.lower(), "latest")
+
+
 def config() -> dict[str, Any]:
     """With every override and older spelling applied."""
     settings: dict[str, Any] = _Container.config.get()

@@ -53,6 +53,8 @@ class RunnersCode:
         self._shared: Any = None  # With `share_weights`, a runnable.
 
     def describe(self) -> spec.App:
+        for owner in self._service, *self._service.runners:
+            _describing.watch_models(owner)
         names = [runner.name for runner in self._service.runners]
         _config.review_for_runners(_config.read(self._source.config_path), names)
         settings = _describing.for_entry(_private.config()["api_server"], self._source)
@@ -99,7 +101,6 @@ class RunnersCode:
                 {f"/{each.name}": each.max_batch_size for each in methods if each.config.batchable},
             ),
         )
-        deployment.repeatable = True
         deployment.access_log = "off"  # The API server's line has the same request id.
         return deployment
 
@@ -123,7 +124,7 @@ class RunnersCode:
         _private.introduce(kind, name, bento, replica.rank, replica.shares_process)
         _metrics.app_name = replica.app
         for number, hook in enumerate(getattr(self._service, "deployment_hooks", ())):
-            _once.run(hook, replica.app, self._source, number, _once.edition_of(hook))
+            _once.run(hook, "hook", replica.app, replica.version, number)
         return runner
 
     @asynccontextmanager
@@ -280,7 +281,7 @@ async def _serve_runner(
                 traffic.end(endpoint, status, began)
 
     with thread:
-        yield Service(app=Response(status_code=404), answer=answer)
+        yield Service(app=Response(status_code=404), answer=answer, runs_on_after_disconnect=True)
 
 
 async def _copies_of(items: Any) -> AsyncIterator[parcels.Copied]:

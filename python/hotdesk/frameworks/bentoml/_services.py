@@ -50,6 +50,8 @@ class ServicesCode:
                 raise _config.explain(top, str(error)) from None
             raise
         _config.review_for_services(top, self._services)
+        for service in self._services.values():
+            _describing.watch_models(service)
         settings = {name: _private.config()["services"][name] for name in self._services}
         own = settings[self._entry.name] = _describing.for_entry(
             settings[self._entry.name], self._source
@@ -141,7 +143,7 @@ class ServicesCode:
         _metrics.app_name = replica.app
         for each in self._services.values():  # All come before any constructor.
             hooks = functools.partial(_private.run_deployment_hooks, each)
-            _once.run(hooks, replica.app, self._source, each.name, _once.edition_of(each.inner))
+            _once.run(hooks, "hooks", replica.app, replica.version, each.name)
         return service
 
     @asynccontextmanager

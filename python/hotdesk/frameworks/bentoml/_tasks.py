@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from hotdesk.frameworks.bentoml import _once, _private, _proxy
+from hotdesk.frameworks.bentoml import _once, _private, _proxy, _tunnel
 from hotdesk.worker import calls
 from hotdesk.worker.adapter import Message
 
@@ -130,7 +130,8 @@ class Tasks:
     async def answer(self, ticket: _Ticket) -> AsyncIterator[None]:
         yield None
         if ours := ticket.take(_RUNNING):
-            await self._run(ours)
+            # It was accepted, so it outlasts this call, whose maker may die.
+            await _tunnel.see_through(asyncio.create_task(self._run(ours)))
 
     async def _run(self, ticket: _Ticket) -> None:
         async def receive() -> Message:
