@@ -1,9 +1,10 @@
-"""Replicas fork from one import, unless the audit finds something that a fork would break."""
+"""Replicas fork from a template of libraries, and the audit finds what a fork would break."""
 
 import importlib.util
 import json
 import os
 import random
+import re
 import signal
 import textwrap
 
@@ -25,19 +26,33 @@ async def app(scope, receive, send):
         json.dump(await found if inspect.isawaitable(found) else found, file)
     await send({"type": "lifespan.startup.complete"})
 """
+NOTE = """
+with open("library-imports", "a") as file:
+    file.write("x")
+"""
+SHARE = "--share-weights"
 
 
 class Run:
-    def __init__(self, project, code, *flags, **env):
-        project.write("main.py", f"def report(): ...\n{textwrap.dedent(code)}\n{APP}")
+    """Two replicas. `library` is installed, and imported before `code`."""
+
+    def __init__(self, project, code, *flags, library="", **env):
+        project.write("site/library-1.dist-info/METADATA", "")
+        project.write("site/library.py", f"{textwrap.dedent(library)}\n{NOTE}")
+        project.write(
+            "main.py", f"import library\ndef report(): ...\n{textwrap.dedent(code)}\n{APP}"
+        )
         for name in "OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM":
             project.env.pop(name, None)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, ["site", env.get("PYTHONPATH")]))
         self.server = project.serve("main:app", "--replicas", "2", *flags, env=env)
-        self.obstacle = self.server.deployment()["not_forked_because"]
+        deployment = self.server.deployment()
+        self.obstacle = deployment["not_forked_because"] or deployment["weights_not_shared_because"]
         self.imports = len((project.path / "imports").read_text().split())
+        self.library_imports = len((project.path / "library-imports").read_text())
         self.reports = [json.loads(path.read_text()) for path in project.path.glob("report-*")]
         assert len(self.reports) == 2
-        assert self.imports == (2 if self.obstacle else 1)
+        assert self.imports == (1 if SHARE in flags and not self.obstacle else 2)
 
 
 HAZARDS = {
@@ -63,16 +78,54 @@ HAZARDS = {
     "file being written": ("kept = open('out', 'w')", "out open"),
     "pipe": ("import os; os.pipe()", "left pipe:"),
     "shared mapping": ("import mmap; kept = mmap.mmap(-1, 4096)", "mapped shared memory"),
-    "process lock": ("import multiprocessing; kept = multiprocessing.Lock()", "shared memory"),
+    "process lock": ("import multiprocessing; kept = multiprocessing.Lock()", "process id"),
+    "child": ("import subprocess; subprocess.Popen(['sleep', '300'])", "started a process"),
+    "temporary folder": ("import tempfile; tempfile.mkdtemp(dir='.')", "the temporary folder"),
+    "exit handler": ("import atexit; atexit.register(int)", "an exit handler"),
+    "uuid": ("from uuid import uuid4; ID = uuid4()", "drew a random id"),
+    "token": ("import secrets; ID = secrets.randbits(64)", "drew a random id"),
+    "pid": ("from os import getpid; PID = getpid()", "read its process id"),
+    "generator": ("import random, time; kept = random.Random(time.time())", "a random generator"),
+    "draw": ("import random; ID = random.random()", "used a global random generator"),
 }
 
 
 @pytest.mark.parametrize(("code", "reason"), HAZARDS.values(), ids=HAZARDS)
-def test_a_hazard_makes_replicas_fresh_processes(project, code, reason):
+def test_a_library_that_is_tied_to_its_process_is_imported_by_each_replica(project, code, reason):
+    run = Run(project, "", library=code)
+    assert (run.obstacle, run.library_imports) == (None, 2)
+    run.server.wait_for_log(
+        f"each replica imports library for itself, because .*{re.escape(reason)}"
+    )
+
+
+def test_a_module_s_own_state_is_each_replica_s_own(project):
+    code = """
+        import atexit, os, random, subprocess, tempfile, threading, time, uuid
+        own = [uuid.uuid4().hex, random.Random().random(), tempfile.mkdtemp(dir="."), os.getpid()]
+        child = subprocess.Popen(["sleep", "300"])
+        thread = threading.Thread(target=time.sleep, args=[300], daemon=True)
+        thread.start()
+        atexit.register(os.rmdir, own[2])
+
+        def report():
+            assert (child.poll(), thread.is_alive(), own[3]) == (None, True, os.getpid())
+            return own
+    """
     run = Run(project, code)
-    assert reason in run.obstacle
+    assert (run.obstacle, run.library_imports) == (None, 1)
+    assert all(a != b for a, b in zip(*run.reports, strict=True))
+    [first, second] = run.reports
+    os.kill(first[3], signal.SIGTERM)
+    wait_for(lambda: not (project.path / first[2]).exists())
+    assert (project.path / second[2]).exists()
+
+
+def test_an_environment_that_cannot_fork_starts_fresh_processes(project):
+    project.write("early/sitecustomize.py", HAZARDS["native thread"][0])
+    run = Run(project, "", PYTHONPATH="early")
+    assert (run.obstacle, run.library_imports) == ("its import left a library's threads running", 2)
     run.server.wait_for_log("runs in fresh processes, which share less memory, because its import")
-    assert run.server.stop() == 0
 
 
 HARMLESS = {
@@ -83,19 +136,19 @@ HARMLESS = {
     "finished thread": "import threading; t = threading.Thread(); t.start(); t.join()",
     "finished event loop": "import asyncio; asyncio.run(asyncio.sleep(0))",
     "file held by garbage": "cycle = [open('main.py')]; cycle.append(cycle); del cycle",
+    "log record": "logging.warning('it has the pid')",
     "ignored children": "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
     "handler set from C": "import ctypes; c = ctypes.CDLL(None); c.signal(17, c.getpid)",
 }
 
 
-@pytest.mark.parametrize("code", HARMLESS.values(), ids=HARMLESS)
-def test_what_copies_can_share_does_not_prevent_a_fork(project, code):
-    assert Run(project, code).obstacle is None
+def test_what_copies_can_share_leaves_a_library_shared(project):
+    assert Run(project, "", library="\n".join(HARMLESS.values())).library_imports == 1
 
 
 def test_a_progress_bar_does_not_prevent_a_fork(project):
     pytest.importorskip("tqdm")
-    assert Run(project, "import tqdm; list(tqdm.tqdm(range(3)))").obstacle is None
+    assert Run(project, "import tqdm; list(tqdm.tqdm(range(3)))", SHARE).obstacle is None
 
 
 def test_no_fork_imports_in_each_replica(project):
@@ -115,13 +168,11 @@ def test_a_loop_that_the_import_keeps_is_the_one_that_serves(project):
         async def report():
             return [loop is asyncio.get_running_loop(), await task]
     """
-    run = Run(project, code)
-    assert run.obstacle == "its import made an event loop"
-    assert run.reports == [[True, "ran"]] * 2
+    assert Run(project, code).reports == [[True, "ran"]] * 2
 
 
-@pytest.mark.parametrize("is_seeded", [False, True])
-def test_replicas_draw_different_numbers_unless_the_user_chose_a_seed(project, is_seeded):
+@pytest.mark.parametrize(("is_seeded", "flags"), [(False, []), (False, [SHARE]), (True, [SHARE])])
+def test_replicas_draw_different_numbers_unless_the_user_chose_a_seed(project, is_seeded, flags):
     pytest.importorskip("numpy")
     code = f"""
         import random, numpy.random
@@ -133,7 +184,7 @@ def test_replicas_draw_different_numbers_unless_the_user_chose_a_seed(project, i
             product = numpy.ones((300, 300)) @ numpy.ones((300, 300))
             return [random.random(), numpy.random.random(), product[0, 0]]
     """
-    run = Run(project, code, "--cpus", "4")
+    run = Run(project, code, "--cpus", "4", *flags, library="import numpy.random")
     assert run.obstacle is None
     assert [a == b for a, b in zip(*run.reports, strict=True)] == [is_seeded, is_seeded, True]
     if is_seeded:
@@ -157,25 +208,26 @@ def test_torch_forks_after_it_has_used_its_threads(project, is_seeded):
         def report():
             return [torch.rand(4).tolist(), torch.ones(1 << 20).sum().item()]
     """
-    run = Run(project, code, "--cpus", "4", CUDA_VISIBLE_DEVICES="")
+    run = Run(project, code, "--cpus", "4", SHARE, CUDA_VISIBLE_DEVICES="")
     assert run.obstacle is None
     assert [a == b for a, b in zip(*run.reports, strict=True)] == [is_seeded, True]
 
 
-def test_an_import_that_initialises_cuda_is_not_forked(project):
-    project.write("toy_gpu.py", TOY_GPU)
+def test_a_library_that_initialises_cuda_is_not_shared(project):
+    project.write("site/toy_gpu.py", TOY_GPU)
     code = "from toy_gpu import device_count as report; report()"
     with SimulatedGpus([4096]) as gpus:
-        run = Run(project, code, **gpus.env)
-        assert run.obstacle == "its import initialised CUDA"
+        run = Run(project, "from library import report", library=code, **gpus.env)
+        run.server.wait_for_text("that import initialised CUDA")
         assert run.reports == [1, 1]
 
 
-def test_an_import_that_only_loads_the_driver_is_forked(project):
-    project.write("toy_gpu.py", TOY_GPU)
+def test_a_library_that_only_loads_the_driver_is_shared(project):
+    project.write("site/toy_gpu.py", TOY_GPU)
     with SimulatedGpus([4096]) as gpus:
         run = Run(project, "from toy_gpu import device_count as report", **gpus.env)
-        assert run.obstacle is None
+        assert run.server.deployment()["template_pids"]
+        assert "for itself" not in run.server.log()
         assert run.reports == [1, 1]
 
 
@@ -235,7 +287,7 @@ ARCH_LIST = """
 @needs("torch")
 def test_an_import_after_which_torch_denies_forks_their_gpu_is_not_forked(project):
     with SimulatedGpus([4096]) as gpus:
-        run = Run(project, ARCH_LIST, **gpus.env)
+        run = Run(project, ARCH_LIST, SHARE, **gpus.env)
     assert run.obstacle == "its import made torch refuse CUDA in a fork"
     assert run.reports == [False, False]
 
@@ -243,7 +295,7 @@ def test_an_import_after_which_torch_denies_forks_their_gpu_is_not_forked(projec
 @pytest.mark.plain
 @needs("torch")
 def test_the_same_import_is_forked_where_there_is_no_gpu_to_deny(project):
-    assert Run(project, ARCH_LIST, CUDA_VISIBLE_DEVICES="").obstacle is None
+    assert Run(project, ARCH_LIST, SHARE, CUDA_VISIBLE_DEVICES="").obstacle is None
 
 
 # y = x + x, of one float.
@@ -267,7 +319,7 @@ def test_an_onnxruntime_session_with_threads_is_not_forked(project):
         def report():  # It destroys the session, which is when a copy would hang.
             return sessions.pop().run(None, {"x": numpy.ones(1, "float32")})[0].tolist()
     """
-    run = Run(project, code)
+    run = Run(project, code, SHARE)
     assert run.obstacle == "its import left a library's threads running"
     assert run.reports == [[2.0]] * 2
 
@@ -285,20 +337,19 @@ def test_a_tokenizer_that_has_run_is_still_parallel_in_each_replica(project, set
             ids = [each.ids for each in tokenizer.encode_batch(["a", "b"] * 100)]
             return [ids == [[0], [1]] * 100, len(os.listdir("/proc/self/task")) > 2]
     """
-    run = Run(project, code, "--cpus", "4", **setting)
+    run = Run(project, code, "--cpus", "4", SHARE, **setting)
     assert run.obstacle == ("its import left a library's threads running" if setting else None)
     assert run.reports == [[True, True]] * 2
 
 
-@pytest.mark.parametrize("setting", [{}, {"TOKENIZERS_PARALLELISM": "false"}])
-def test_tokenizers_are_serial_until_the_fork(project, setting):
+@pytest.mark.parametrize(("flags", "at_import"), [([], ""), ([SHARE], "false")])
+def test_tokenizers_are_serial_only_in_an_import_that_is_shared(project, flags, at_import):
     code = """
         import os
-        at_import = os.environ["TOKENIZERS_PARALLELISM"].lower()
+        at_import = os.getenv("TOKENIZERS_PARALLELISM", "").lower()
         def report(): return [at_import, os.environ.get("TOKENIZERS_PARALLELISM")]
     """
-    expected = ["false", setting.get("TOKENIZERS_PARALLELISM")]
-    assert Run(project, code, **setting).reports == [expected] * 2
+    assert Run(project, code, *flags).reports == [[at_import, None]] * 2
 
 
 @pytest.mark.parametrize(
@@ -312,7 +363,7 @@ def test_replicas_share_the_cores_unless_the_user_says_otherwise(project, cpus, 
 
 def test_a_replica_has_no_socket_of_its_sibling_s_or_its_template_s(puppet):
     server = puppet.serve("--replicas", "2")
-    pids = puppet.wait_for("imported"), *server.replica_pids()
+    pids = *server.deployment()["template_pids"], *server.replica_pids()
     sockets = [{path for path in open_files(pid) if path.startswith("socket:")} for pid in pids]
     assert all(sockets)
     assert len(set.union(*sockets)) == sum(map(len, sockets))
@@ -321,7 +372,7 @@ def test_a_replica_has_no_socket_of_its_sibling_s_or_its_template_s(puppet):
 def test_a_killed_template_harms_no_replica_and_is_imported_again_when_needed(puppet):
     server = puppet.serve()
     [replica] = server.replica_pids()
-    os.kill(puppet.wait_for("imported"), signal.SIGKILL)
+    os.kill(*server.deployment()["template_pids"], signal.SIGKILL)
     server.wait_for_log("has lost its template")
     assert server.get("/pid").json() == replica
     assert len(puppet.pids("imported")) == 1
@@ -333,7 +384,7 @@ def test_a_killed_template_harms_no_replica_and_is_imported_again_when_needed(pu
 
 def test_a_template_that_dies_with_an_order_unfilled_fails_no_request(puppet):
     server = puppet.serve()
-    template = puppet.wait_for("imported")
+    [template] = server.deployment()["template_pids"]
     reply, replica = puppet.hold(server, "a")
     os.kill(template, signal.SIGSTOP)
     os.kill(replica, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """A template learns the libraries that its first replica imports, where that changes nothing."""
 
+import ast
 import os
 import signal
 import textwrap
@@ -8,6 +9,7 @@ import pytest
 from harness import wait_for
 
 APP = """
+{top}
 import os, sys
 from ray import serve
 
@@ -16,6 +18,8 @@ class Model:
     def __init__(self):
         self.found = None
 {constructor}
+        with open(f"found-{{os.getpid()}}", "w") as file:
+            file.write(repr(self.found))
 
     def __call__(self, request):
         import late
@@ -28,21 +32,25 @@ app = Model.bind()
 MODULE = """
 import os
 with open(f"{folder}/{{__name__}}.imports", "a") as file:
-    print(os.getpid(), file=file)
+    print(os.readlink("/proc/self"), file=file)  # Reading the pid would tie it to its process.
 """
 
 
 class Run:
     """Serves three replicas, with some installed `libraries` and some modules of the user's."""
 
-    def __init__(self, project, constructor, libraries, own=None, *, replicas=3, most=3, flags=()):
+    def __init__(
+        self, project, constructor, libraries, own=None, *, top="", replicas=3, most=3, flags=()
+    ):
         self.project = project
         project.write("site/library-1.dist-info/METADATA", "")
         for folder, modules in ("site", {"late": "", **libraries}), (".", own or {}):
             for name, code in modules.items():
                 project.write(f"{folder}/{name}.py", MODULE.format(folder=project.path) + code)
         body = textwrap.indent(constructor, " " * 8)
-        project.write("main.py", APP.format(replicas=replicas, most=most, constructor=body))
+        project.write(
+            "main.py", APP.format(top=top, replicas=replicas, most=most, constructor=body)
+        )
         env = {"PYTHONPATH": str(project.path / "site")}
         self.server = project.serve("main:app", *flags, env=env)
         wait_for(lambda: len(self.server.replica_pids()) == replicas)
@@ -51,6 +59,12 @@ class Run:
     def importers(self, module):
         path = self.project.path / f"{module}.imports"
         return [int(pid) for pid in path.read_text().split()]
+
+    def found(self):
+        """What each replica's constructor left in `self.found`."""
+        return [
+            ast.literal_eval((self.project.path / f"found-{pid}").read_text()) for pid in self.pids
+        ]
 
     def has_learnt(self, module):
         """Either the first replica and a template imported it, or every replica did."""
@@ -109,35 +123,108 @@ import beyond
     assert sorted(run.importers("beyond")) == sorted(run.pids)
 
 
+SETTINGS = """
+import logging, os, warnings
+os.environ["MODE"] = {}
+os.environ.setdefault("SIZE", "3")
+warnings.filterwarnings("ignore", message="noise")
+logging.basicConfig(level=logging.INFO)
+import mine
+"""
+SEES_SETTINGS = """
+import logging, warnings
+logging.basicConfig(level=logging.ERROR)
+is_quiet = any(each[1] and each[1].pattern == "noise" for each in warnings.filters)
+saw = [os.getenv("MODE"), os.getenv("SIZE"), is_quiet, logging.root.level]
+"""
+
+
+@pytest.mark.parametrize(("value", "imports"), [("'fast'", 1), ("'FAST'.lower()", 2)])
+def test_a_library_is_shared_with_the_settings_that_came_before_it(project, value, imports):
+    """Literal ones are read from the text, so that the first replica shares it too."""
+    constructor = "self.found = [*mine.library.saw, logging.root.level, len(logging.root.handlers)]"
+    project.write("mine.py", "import library")
+    run = Run(project, constructor, {"library": SEES_SETTINGS}, top=SETTINGS.format(value))
+    assert run.found() == [["fast", "3", True, 20, 20, 1]] * 3
+    assert len(run.importers("library")) == imports
+
+
+def test_replicas_that_set_a_variable_differently_each_import_the_library(project):
+    constructor = "os.environ['MODE'] = str(os.getpid())\nimport library\nself.found = library.saw"
+    run = Run(project, constructor, {"library": "saw = int(os.environ['MODE'])"})
+    assert run.found() == run.pids
+    assert run.server.deployment()["failed_starts"] == 0
+
+
+def test_a_module_of_the_user_s_that_has_a_library_s_name_is_not_shared(project):
+    project.write("vendor/library.py", "saw = 'vendored'")
+    top = "import sys\nsys.path.insert(0, 'vendor')\nimport library, after"
+    run = Run(project, "self.found = library.saw", {"library": "", "after": ""}, top=top)
+    assert run.found() == ["vendored"] * 3
+    assert run.has_learnt("after")
+
+
+BEFORE = """
+import socket
+mode, options = "slow", {}
+
+class Settings: ...
+
+def configure():
+    global mode
+    mode = "fast"
+
+def patch_all():
+    socket.fast = True
+"""
 PREPARATIONS = {
-    "environment": "os.environ['MODE'] = 'fast'",
-    "path": "sys.path.append('elsewhere')",
-    "working folder": "os.chdir('site')",
-    "stub": "sys.modules['accelerator'] = None",
-    "by the user's module": "import mine",
+    "working folder": ("os.chdir('site')", "os.getcwd().endswith('site')"),
+    "stub": ("sys.modules['accelerator'] = None", "'accelerator' in sys.modules"),
+    "arguments": ("sys.argv.append('-x')", "'-x' in sys.argv"),
+    "strict warnings": ("import warnings; warnings.simplefilter('error', BytesWarning)", "True"),
+    "patch": ("before.mode = 'fast'", "before.mode == 'fast'"),
+    "patch by a library": ("before.patch_all()", "hasattr(before.socket, 'fast')"),
+    "patched class": ("before.Settings.fast = True", "hasattr(before.Settings, 'fast')"),
+    "call": ("before.configure()", "before.mode == 'fast'"),
+    "option": ("before.options['fast'] = True", "bool(before.options)"),
 }
 
 
-@pytest.mark.parametrize("preparation", PREPARATIONS.values(), ids=PREPARATIONS)
-def test_an_import_that_the_constructor_prepared_for_is_not_learnt(project, preparation):
-    libraries, own = {"before": "", "after": ""}, {"mine": "os.environ['MODE'] = 'fast'"}
-    run = Run(project, f"import before\n{preparation}\nimport after", libraries, own)
-    assert run.has_learnt("before")
+@pytest.mark.parametrize(("preparation", "test"), PREPARATIONS.values(), ids=PREPARATIONS)
+def test_an_import_that_the_module_prepared_for_is_not_learnt(project, preparation, test):
+    libraries = {"before": BEFORE, "after": f"import before, sys\nsaw = {test}"}
+    top = f"import os, sys, before\n{preparation}\nimport after\nos.chdir({str(project.path)!r})"
+    run = Run(project, "self.found = after.saw", libraries, top=top)
+    assert run.found() == [True] * 3
+    assert len(run.importers("before")) == 1
     assert sorted(run.importers("after")) == sorted(run.pids)
+
+
+def test_the_libraries_around_one_that_is_tied_to_its_process_are_shared(project):
+    libraries = {"inner": "", "after": ""}
+    project.write("site/tied.py", "import inner, uuid\nID = uuid.uuid4().hex")
+    run = Run(project, "self.found = tied.ID", libraries, top="import tied, after")
+    assert len(set(run.found())) == 3
+    assert run.has_learnt("inner")
+    assert run.has_learnt("after")
 
 
 @pytest.mark.parametrize("code", ["import mine", "import random; random.random()"])
 def test_a_library_that_reaches_beyond_itself_is_not_learnt(project, code):
     run = Run(project, "import library", {"library": code}, {"mine": ""})
-    assert sorted(run.importers("library")) == sorted(run.pids)
+    assert set(run.importers("library")) >= set(run.pids)
 
 
+PREPARE = "open(f'prepared-{os.getpid()}', 'w').close()"  # In a way that no teacher can see.
 TROUBLES = {
     "thread": (
         "import threading, time; threading.Thread(target=time.sleep, args=[300], name='t').start()",
-        "the import of culprit left the thread 't' running",
+        "imports culprit for itself, because that import left the thread 't' running",
     ),
-    "error": ("import sys; sys.prepared", "the import of culprit raised AttributeError"),
+    "error": (
+        "open('prepared-' + os.readlink('/proc/self')).close()",
+        "the import of culprit raised FileNotFoundError",
+    ),
 }
 
 
@@ -145,7 +232,7 @@ TROUBLES = {
 def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
     project, code, reason
 ):
-    run = Run(project, "sys.prepared = 1\nimport fine, culprit", {"fine": "", "culprit": code})
+    run = Run(project, f"{PREPARE}\nimport fine, culprit", {"fine": "", "culprit": code})
     run.server.wait_for_text(reason)
     assert run.server.deployment()["not_forked_because"] is None
     assert run.has_learnt("fine")
@@ -153,8 +240,8 @@ def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
 
 
 def test_a_library_that_kills_the_copy_harms_no_replica(project):
-    code = "import sys; hasattr(sys, 'prepared') or os._exit(7)"
-    run = Run(project, "sys.prepared = 1\nimport culprit", {"culprit": code})
+    code = "os.path.exists('prepared-' + os.readlink('/proc/self')) or os._exit(7)"
+    run = Run(project, f"{PREPARE}\nimport culprit", {"culprit": code})
     run.server.wait_for_text("a copy of its template exited with status 7")
     assert not run.has_learnt("culprit")
 

@@ -17,10 +17,9 @@ MIB = 1 << 20
 NO_SUCH_PID = 1 << 23  # Above the kernel's greatest.
 
 APP = """
-import mmap, os, subprocess, sys
+import library, mmap, os, subprocess, sys
 from ray import serve
 
-IMPORTED = b"i" * (60 << 20)
 HOLD = "import signal; held = b'c' * (40 << 20); print(flush=True); signal.pause()"
 
 
@@ -48,7 +47,9 @@ app = Model.bind()
 def serve(project, *flags):
     project.write("weights.bin", b"w" * (100 * MIB))
     project.write("main.py", APP)
-    return project.serve("main:app", *flags)
+    project.write("site/library-1.dist-info/METADATA", "")
+    project.write("site/library.py", "TABLE = b'i' * (60 << 20)")
+    return project.serve("main:app", *flags, env={"PYTHONPATH": "site"})
 
 
 def report(project):
@@ -74,7 +75,7 @@ def all_rows(memory):
 
 @pytest.mark.parametrize("replicas", [1, 3])
 @pytest.mark.plain
-def test_weights_and_imports_are_shared_and_a_constructors_heap_is_not(project, replicas):
+def test_weights_and_libraries_are_shared_and_a_constructors_heap_is_not(project, replicas):
     serve(project, "--replicas", str(replicas))
     memory = report(project)
     (deployment,), (template,) = memory["deployments"], memory["templates"]

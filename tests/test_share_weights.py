@@ -15,6 +15,8 @@ import asyncio, json, os, random
 def note(what, value=None):
     with open(what, "a") as file:
         print(json.dumps([os.getpid(), value]), file=file)
+
+note("imported")
 """
 
 SERVE = """
@@ -93,7 +95,7 @@ def test_a_serve_class_is_constructed_once_and_each_replica_has_its_own_life(pro
     ranks, are_servable, draws = zip(*dict(notes(project, "started")).values(), strict=True)
     assert (sorted(ranks), all(are_servable), len(set(draws))) == ([0, 1, 2], True, 3)
     assert server.stop() == 0
-    assert len(notes(project, "constructed")) == 1
+    assert len(notes(project, "constructed")) == len(notes(project, "imported")) == 1
     assert sorted(pid for pid, _ in notes(project, "destroyed")) == pids
 
 
@@ -139,7 +141,7 @@ def test_an_import_that_cannot_be_forked_shares_no_weights(project):
     target = write_serve_app(project, module="kept = open('main.py')")
     server = serve(project, target, "--share-weights")
     assert server.deployment()["weights_not_shared_because"].startswith("its import left")
-    assert len(notes(project, "constructed")) == 3
+    assert len(notes(project, "constructed")) == len(notes(project, "imported")) == 3
 
 
 def test_a_constructor_that_fails_is_reported_as_a_replica_s_would_be(project):

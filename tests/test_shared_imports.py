@@ -1,11 +1,11 @@
-"""Apps that come from one module share its import, and nothing else."""
+"""Apps that come from one module share its libraries, and nothing else."""
 
 import json
 
 import pytest
 
 COUNTED = """
-import os, random
+import os, random, library
 with open("imports", "a") as file:
     print(os.getpid(), file=file)
 """
@@ -41,8 +41,15 @@ class EndpointHandler:
 """
 
 
-def count_imports(project):
-    return len((project.path / "imports").read_text().split())
+@pytest.fixture(autouse=True)
+def library(project):
+    project.write("site/library-1.dist-info/METADATA", "")
+    project.write("site/library.py", "with open('library-imports', 'a') as f: f.write('x ')")
+    project.env["PYTHONPATH"] = str(project.path / "site")
+
+
+def count_imports(project, journal="library-imports"):
+    return len((project.path / journal).read_text().split())
 
 
 def write_serve_config(project, module="", **second):
@@ -70,16 +77,13 @@ def write_machine(project, *targets):
     return "hotdesk.yaml"
 
 
-@pytest.mark.parametrize(
-    ("module", "flags", "imports"),
-    [("", [], 1), ("", ["--no-fork"], 2), ("kept = open('main.py')", [], 2)],
-    ids=["forked", "no fork", "unforkable"],
-)
-def test_each_builder_runs_as_if_alone(project, module, flags, imports):
-    server = project.serve(write_serve_config(project, module), *flags)
+@pytest.mark.parametrize(("flags", "imports"), [([], 1), (["--no-fork"], 2)])
+def test_each_builder_runs_as_if_alone(project, flags, imports):
+    server = project.serve(write_serve_config(project), *flags)
     a, b = server.get("/a").json(), server.get("/b").json()
     assert (a["app"], a["built"], b["app"], b["built"]) == ("a", ["a"], "b", ["b"])
     assert a["draw"] != b["draw"]
+    assert count_imports(project, "imports") == 2
     assert count_imports(project) == imports
 
 
@@ -132,4 +136,4 @@ app = devices.bind()
 """
     project.write("main.py", COUNTED + line + code)
     assert project.serve("main:app", env=env).get().json() == [seen]
-    assert count_imports(project) == imports
+    assert count_imports(project, "imports") == imports

@@ -2,6 +2,8 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "base/units.h"
+#include "replica/wards.h"
 #include "replica/wire.h"
 
 #include <dirent.h>
@@ -54,7 +56,7 @@ static void kill_with_group(pid_t child)
 }
 
 /* Returns false once the core has gone. */
-static bool obey(struct buffer *input, char **leftover)
+static bool obey(struct buffer *input, char **leftover, struct wards *wards)
 {
     struct wire_frame frame;
     int fd = -1;
@@ -62,8 +64,10 @@ static bool obey(struct buffer *input, char **leftover)
     if (wire_receive(WIRE_FD, input, &frame, &fd))
         return false;
     json_t *order = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
-    pid_t victim = (pid_t)json_integer_value(json_object_get(order, "pid"));
+    pid_t subject = (pid_t)json_integer_value(json_object_get(order, "pid"));
     const char *path = json_string_value(json_object_get(order, "path"));
+    const char *folder = json_string_value(json_object_get(order, "folder"));
+    const char *op = json_string_value(json_object_get(order, "op"));
 
     if (path) {
         alloc_replace(leftover, alloc_string(path));
@@ -74,14 +78,21 @@ static bool obey(struct buffer *input, char **leftover)
         if (child < 0) /* The core sees the socket close. */
             log_error("cannot start a process: %s", strerror(errno));
         close(fd);
-    } else if (is_child(victim)) {
-        kill_with_group(victim);
+    } else if (folder) {
+        wards_hold_folder(wards, subject, folder);
+        if (!is_child(subject))
+            wards_note_exit(wards, subject);
+    } else if (is_child(subject)) {
+        if (op && !strcmp(op, "dismiss"))
+            wards_dismiss(wards, subject);
+        else
+            kill_with_group(subject);
     }
     json_decref(order);
     return true;
 }
 
-static void report_exits(void)
+static void report_exits(struct wards *wards)
 {
     for (;;) {
         siginfo_t info = {0};
@@ -95,17 +106,18 @@ static void report_exits(void)
             alloc_format("{\"op\":\"exited\",\"pid\":%d,\"status\":%d}", info.si_pid, status);
         wire_send_control(WIRE_FD, bytes_from(report));
         free(report);
+        wards_note_exit(wards, info.si_pid);
     }
 }
 
-static void kill_children(void)
+static void kill_children(const struct wards *spared)
 {
     DIR *processes = opendir("/proc");
     if (!processes)
         return;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (is_child(pid))
+        if (is_child(pid) && !wards_is_dismissed(spared, pid))
             kill_with_group(pid);
     }
     closedir(processes);
@@ -117,8 +129,18 @@ static void kill_descendants(void)
     do {
         while (waitpid(-1, NULL, WNOHANG) > 0)
             continue;
-        kill_children();
+        kill_children(&(struct wards){0});
     } while (waitpid(-1, NULL, 0) > 0);
+}
+
+/* Waits for the next of `sources`, whose first tells of exits, or for the timeout. */
+static void await_news(struct pollfd *sources, nfds_t count, int timeout_ms, struct wards *wards)
+{
+    struct signalfd_siginfo ignored;
+
+    poll(sources, count, timeout_ms);
+    if (sources[0].revents && read(sources[0].fd, &ignored, sizeof ignored) > 0)
+        report_exits(wards);
 }
 
 /* The folder that python/hotdesk/worker/host.py makes beside the socket. It holds only files. */
@@ -155,19 +177,21 @@ int keeper_main(void)
 
     struct buffer input = {0};
     char *leftover = NULL;
+    struct wards wards = {0};
     for (bool has_core = true; has_core;) {
-        struct pollfd sources[] = {{WIRE_FD, POLLIN, 0}, {signals, POLLIN, 0}};
-        struct signalfd_siginfo ignored;
+        struct pollfd sources[] = {{signals, POLLIN, 0}, {WIRE_FD, POLLIN, 0}};
 
-        poll(sources, 2, -1);
-        if (sources[1].revents && read(signals, &ignored, sizeof ignored) > 0)
-            report_exits();
-        if (sources[0].revents)
-            has_core = obey(&input, &leftover);
+        await_news(sources, COUNT_OF(sources), wards_kill_overdue(&wards), &wards);
+        if (sources[1].revents)
+            has_core = obey(&input, &leftover, &wards);
     }
     if (leftover)
         unlink(leftover);
+    kill_children(&wards);
+    for (int timeout_ms; (timeout_ms = wards_kill_overdue(&wards)) >= 0;)
+        await_news(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms, &wards);
     kill_descendants();
+    wards_fini(&wards);
     if (leftover)
         remove_scratch(leftover);
     free(leftover);

@@ -12,6 +12,8 @@
 #include <unistd.h>
 
 #define FORK_TIMEOUT_NS SECONDS(10)
+#define LIMIT_MIN_NS SECONDS(10)
+#define OVERDUE "was killed, since it hung as it loaded. --hang-timeout sets the time"
 
 /* ---- One process ---- */
 
@@ -42,7 +44,12 @@ static void on_control(struct channel *channel, const char *op, json_t *message)
         if (process->is_doomed)
             process_kill(process);
     }
-    if (process->events)
+    const char *folder = json_string_value(json_object_get(message, "folder"));
+    if (process->pid && folder && !strcmp(op, "holds"))
+        channel_send_control(
+            &process->processes->channel,
+            json_pack("{ss si ss}", "op", "hold", "pid", process->pid, "folder", folder), -1);
+    else if (process->events)
         process->events->on_control(process->owner, op, message);
 }
 
@@ -119,6 +126,12 @@ struct process *process_fork(struct process *template)
 
 void processes_check_forks(struct processes *processes, uint64_t now_ns)
 {
+    LIST_EACH (process, &processes->all, struct process, link) {
+        if (process->deadline_ns && process->deadline_ns <= now_ns && !process->is_doomed) {
+            process->is_overdue = true;
+            process_kill(process);
+        }
+    }
     LIST_EACH (copy, &processes->all, struct process, link) {
         if (copy->pid || !copy->template_pid || now_ns < copy->ordered_ns + FORK_TIMEOUT_NS)
             continue;
@@ -136,6 +149,19 @@ void process_adopt(struct process *process, const struct process_events *events,
 {
     process->events = events;
     process->owner = owner;
+    process->deadline_ns = 0;
+}
+
+void process_limit(struct process *process, uint64_t hang_timeout_ns)
+{
+    process->deadline_ns = units_after(uv_hrtime(), units_max(hang_timeout_ns, LIMIT_MIN_NS));
+}
+
+void process_dismiss(struct process *process)
+{
+    process_tell(process, json_pack("{ss}", "op", "leave"), -1);
+    channel_send_control(&process->processes->channel,
+                         json_pack("{ss si}", "op", "dismiss", "pid", process->pid), -1);
 }
 
 void process_abandon(struct process *process)
@@ -179,7 +205,7 @@ static void on_keeper_report(struct channel *channel, const char *op, json_t *me
         if (!process->pid || process->pid == pid) /* Its hello may be unread too. */
             channel_drain(&process->channel);
         if (process->pid == pid)
-            finish(process, how);
+            finish(process, process->is_overdue ? OVERDUE : how);
     }
     free(how);
 }

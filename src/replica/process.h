@@ -29,10 +29,11 @@ struct process {
     struct list link;
     const struct process_events *events; /* NULL while it has no owner. */
     void *owner;
-    pid_t pid;           /* 0 until its hello. */
-    pid_t template_pid;  /* Of the one that was asked to fork it, */
-    uint64_t ordered_ns; /* and when. */
-    bool is_doomed, is_gone;
+    pid_t pid;            /* 0 until its hello. */
+    pid_t template_pid;   /* Of the one that was asked to fork it, */
+    uint64_t ordered_ns;  /* and when. */
+    uint64_t deadline_ns; /* Or 0. */
+    bool is_doomed, is_gone, is_overdue;
 };
 
 /* Returns 0 or a negative errno. */
@@ -51,12 +52,19 @@ struct process *process_spawn(struct processes *processes, json_t *argv, json_t 
 /* Asks a template for a copy of itself. */
 struct process *process_fork(struct process *template);
 
-/* Kills the templates that were asked long ago, and have not forked. Call it now and then. Linear.
- */
+/* Kills the processes that are past their limit, and the templates that were asked long ago and
+ * have not forked. Call it now and then. Linear. */
 void processes_check_forks(struct processes *processes, uint64_t now_ns);
 
 void process_adopt(struct process *process, const struct process_events *events, void *owner);
 void process_kill(struct process *process);
+
+/* Gives it so long, and at least 10 s, unless it is adopted again before that. */
+void process_limit(struct process *process, uint64_t hang_timeout_ns);
+
+/* Has a process that has said hello, and awaits an order, run its exit handlers and exit. The
+ * keeper kills it after WARDS_GRACE_S, and no sooner even if the core ends. */
+void process_dismiss(struct process *process);
 
 /* Kills it, and tells its owner nothing more. `process` may be NULL. */
 void process_abandon(struct process *process);

@@ -23,16 +23,16 @@ class Baseline:
         self.files = set(_open_files())
 
 
-def find_obstacle(baseline: Baseline) -> str | None:
-    """Completes "its import ...", or returns None if forking is safe."""
-    obstacle = "initialised CUDA" if uses_cuda() else _threads()
+def find_obstacle(baseline: Baseline, *, asks_torch: bool) -> str | None:
+    """Completes "its import ...", or returns None if forking is safe. Asking torch is slow."""
+    obstacle = "initialised CUDA" if uses_cuda() else _threads() or _children()
     if not obstacle and (_files(baseline) or _shared_memory()):
         # Perhaps only garbage holds them. Looking costs time, so it is not done otherwise.
         gc.unfreeze()
         gc.collect()
         gc.freeze()
         obstacle = _files(baseline) or _shared_memory()
-    return _texts.escaped(obstacle) if obstacle else _torch_refusal()
+    return _texts.escaped(obstacle) if obstacle else _torch_refusal() if asks_torch else None
 
 
 def count_threads() -> int:
@@ -94,6 +94,14 @@ def _threads() -> str | None:
             return "left a library's threads running"
         time.sleep(0.002)
     return None
+
+
+def _children() -> str | None:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return None
+    return "started a process"
 
 
 def _files(baseline: Baseline) -> str | None:

@@ -14,11 +14,14 @@ _OFF = "False"  # Spelt unlike the "false" that users set, so that theirs can be
 
 class ForkSafety:
     def __init__(self) -> None:
-        # A tokenizer that has run in parallel is serial after a fork, or hangs.
-        os.environ.setdefault(_TOKENIZERS, _OFF)
         self.seeds = _generators.Seeds()
         _cuda_questions.divert()
         after_import("tqdm.std", _keep_tqdm_private)
+
+    def expect_users_code(self) -> None:
+        """Before an import or a constructor that replicas are to share."""
+        # A tokenizer that has run in parallel is serial after a fork, or hangs.
+        os.environ.setdefault(_TOKENIZERS, _OFF)
 
     def prepare(self) -> None:
         """Before the audit: stops the thread pools that can start again by themselves."""

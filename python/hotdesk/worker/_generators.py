@@ -1,9 +1,13 @@
 """The global random generators of Python, numpy and torch, which a fork would duplicate."""
 
+import contextlib
 import random
 import sys
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
+from hotdesk.worker._intercepting import Interception
 from hotdesk.worker.import_hooks import after_import
 
 
@@ -17,6 +21,19 @@ class Seeds:
         self._seed = random.seed
         random.seed = self._note_seed
         after_import("torch", self._note_torch_seed)
+        self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()  # Such as sympy's.
+        self._hooks = (
+            Interception(random.Random, "seed", self._note_object),
+            Interception(random.Random, "setstate", self._note_object),
+        )
+
+    def _note_object(self, original: Any, generator: Any, *args: Any, **kwargs: Any) -> None:
+        original(generator, *args, **kwargs)
+        with contextlib.suppress(TypeError):  # A subclass that cannot be hashed.
+            if all(each is None for each in (*args, *kwargs.values())):
+                self._unseeded.add(generator)
+            else:
+                self._unseeded.discard(generator)
 
     def _note_seed(self, a: Any = None, version: int = 2) -> None:
         self._random_was_seeded = a is not None
@@ -33,6 +50,8 @@ class Seeds:
         """In the copy. Each ends up as in a fresh process: seeded only if the user did so."""
         if self._random_state:
             random.setstate(self._random_state)  # Python has reseeded it.
+        for each in list(self._unseeded):
+            random.Random.seed(each)
         # numpy.random.seed() drops the sequence that the generator was born with, and so is no
         # way to reseed a copy that may be copied again.
         legacy = sys.modules.get("numpy.random.mtrand")
@@ -48,9 +67,28 @@ class Seeds:
     def stop_watching(self) -> None:
         if random.seed == self._note_seed:
             random.seed = self._seed
+        for hook in self._hooks:
+            hook.end()
 
 
-def states() -> dict[str, object]:
+@contextlib.contextmanager
+def watching(found: list[str]) -> Iterator[None]:
+    """Tells `found` if an import draws from one of them or seeds it."""
+    earlier, is_over = _states(), False
+
+    def note_new(_: object) -> None:
+        if not is_over:
+            earlier.update(_states() | earlier)
+
+    after_import("numpy.random", note_new)
+    after_import("torch", note_new)
+    yield
+    is_over, now = True, _states()
+    if any(now.get(name) != state for name, state in earlier.items()):
+        found.append("used a global random generator")
+
+
+def _states() -> dict[str, object]:
     """Of those that have been imported."""
     found: dict[str, object] = {"random": random.getstate()}
     if get_state := getattr(sys.modules.get("numpy.random.mtrand"), "get_state", None):
@@ -61,8 +99,3 @@ def states() -> dict[str, object]:
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         found["torch"] = generator.get_state().tolist()
     return found
-
-
-def were_used(earlier: dict[str, object]) -> bool:
-    now = states()
-    return any(now.get(name) != state for name, state in earlier.items())

@@ -1,152 +1,231 @@
 """Notes the libraries that a replica imports, so that its template can import them for the rest.
 
-Importing a library sooner must not change what it does. So the notes end for good at the first
-import that could have gone differently in the template: one that follows a change to the
-environment, the path, the working folder or `sys.modules`, that uses a global random generator, or
-that leads back to the user's own code.
+Importing a library sooner must not change what it does. Each note has the surroundings that the
+library saw, which the template replays. The notes end for good at the first import that follows a
+change of another kind, or that leads back to the user's code. A later replica checks that it sets
+the same variables before it uses a library that was learnt.
 """
 
 import asyncio
+import atexit
+import builtins
 import contextlib
-import importlib
-import importlib.util
+import json
 import os
 import sys
-import sysconfig
-from typing import Any
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypedDict
 
-from hotdesk.worker import _control, _generators, importing
+from hotdesk.worker import _control, _intercepting, _libraries, output
+from hotdesk.worker._patches import Patches
+from hotdesk.worker._surroundings import Baseline, Changes
 
 _IMPORTS_MAX = 2000  # Code that tries a missing module in every request must not pay for ever.
+_LESSON_BYTES_MAX = 2 << 20
 _REPORTS_MAX = 4  # Each costs the template a fork and an audit.
 _REPORT_DELAY_S = 1.0  # A request's imports go in one report.
 
-# `import` and `import_module` both end up in its `_find_and_load`. A finder would be public, but
-# is not told when an import ends.
-_machinery: Any = sys.modules["_frozen_importlib"]
 
-_first_path = list(sys.path)  # This module is imported before any of the user's.
-
-
-class Teacher:
-    """Make one just before the constructor."""
-
-    def __init__(self) -> None:
-        self._libraries = _Libraries()
-        self._surroundings = _surroundings()
-        self._known = set(sys.modules)
-        self._names: list[str] = []
-        self._imports = self._reports = 0
-        self._is_watching = True
-        self._is_in_library = False
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._find_and_load = _machinery._find_and_load
-        _machinery._find_and_load = self._import
-
-    def report(self) -> None:
-        """Call it once the replica is ready. It calls itself for what requests import."""
-        self._loop = asyncio.get_running_loop()
-        names, self._names = self._names, []
-        _control.tell("imported", modules=names)
-        self._reports += 1
-        if self._reports == _REPORTS_MAX:
-            self._stop()
-
-    def _stop(self) -> None:
-        self._is_watching = False
-        if _machinery._find_and_load == self._import:
-            _machinery._find_and_load = self._find_and_load
-
-    def _import(self, name: str, *rest: Any) -> Any:
-        if self._is_watching and name not in sys.modules:
-            is_library = self._libraries.has(name)
-            if self._is_in_library:
-                if not is_library:
-                    self._stop()
-            elif not is_library:
-                self._known.update((name, name.partition(".")[0]))
-            elif self._is_as_in_template():
-                return self._import_library(name, *rest)
-            else:
-                self._stop()
-        return self._find_and_load(name, *rest)
-
-    def _is_as_in_template(self) -> bool:
-        return self._surroundings == _surroundings() and self._known.issuperset(list(sys.modules))
-
-    def _import_library(self, name: str, *rest: Any) -> Any:
-        generators = _generators.states()
-        self._is_in_library = True
-        try:
-            module = self._find_and_load(name, *rest)
-        finally:
-            self._is_in_library = False
-            self._known = set(sys.modules)
-            self._imports += 1
-            if self._imports == _IMPORTS_MAX or _generators.were_used(generators):
-                self._stop()
-        if self._is_watching:
-            self._surroundings = _surroundings()  # It will change them in the template too.
-            self._note(name)
-        return module
-
-    def _note(self, name: str) -> None:
-        self._names.append(name)
-        if self._loop and len(self._names) == 1:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._loop.call_later, _REPORT_DELAY_S, self.report)
+class Step(TypedDict):
+    module: str
+    changes: Changes
+    is_vouched_for: bool  # A well-known library imported it.
 
 
-_teacher: Teacher | None = None
+_baseline: Baseline | None = None
+_teacher: "_Teacher | None" = None
+_checker: "_Checker | None" = None
+_may_teach = True
+# For each library that was learnt: the variables that were set for it, and all that it saw.
+_expected: dict[str, tuple[set[str], dict[str, str | None]]] = {}
+
+
+def expect(module: str, env: dict[str, str | None]) -> None:
+    """In a template that is about to learn it."""
+    _expected[module] = set(env), {**os.environ, **env}
+
+
+def disqualify() -> None:
+    """This process has been changed in a way that a teacher would not see."""
+    global _may_teach
+    _may_teach = False
+
+
+def begin(*, teaches: bool) -> None:
+    """Just before the first of the user's code that this process runs for itself."""
+    global _baseline, _teacher, _checker
+    _baseline = Baseline()
+    _checker = _Checker(_baseline) if _expected else None
+    _teacher = _Teacher(_baseline) if teaches and _may_teach else None
+
+
+def stop_teaching() -> None:
+    global _teacher
+    if _teacher:
+        _teacher.stop()
+    _teacher = None
+
+
+@contextlib.contextmanager
+def excusing() -> Iterator[None]:
+    """For what hotdesk itself changes."""
+    assert _baseline
+    with _teacher.excusing() if _teacher else _baseline.following():
+        yield
 
 
 def note_ready() -> None:
     """On the event loop of a replica that is about to take requests."""
+    if _checker:
+        _checker.finish()
     if _teacher:
         _teacher.report()
 
 
-def _surroundings() -> object:
-    folder = os.stat(".")
-    return dict(os.environb), list(sys.path), folder.st_dev, folder.st_ino
+class _Teacher:
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._patches: Patches | None = Patches()  # None once it has stopped.
+        self._steps: list[Step] = []
+        self._imports = self._reports = self._bytes = 0
+        self._is_in_library = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._env_when_ready: object = None
+        self._hook = _intercepting.imports(self._import)
+
+    def report(self) -> None:
+        """Call it once the replica is ready. It calls itself for what requests import."""
+        if not self._loop:
+            self._loop = asyncio.get_running_loop()
+            self._env_when_ready = self._baseline.env_changes()
+        steps, self._steps = self._steps, []
+        _control.tell("imported", modules=steps)
+        self._reports += 1
+        if self._reports == _REPORTS_MAX:
+            self.stop()
+
+    def stop(self) -> None:
+        self._patches = None
+        self._hook.end()
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        if self._patches and self._patches.find():
+            self.stop()
+        with self._baseline.following():
+            yield
+        if self._patches:
+            self._patches.accept()
+
+    def _import(self, original: Any, name: str, *rest: Any) -> Any:
+        patches = self._patches
+        if patches and name not in sys.modules:
+            is_library = _libraries.has(name)
+            if self._is_in_library:
+                if not is_library:
+                    self.stop()
+            elif not is_library:
+                patches.expect(name, name.partition(".")[0])
+            elif step := self._make_step(name, patches):
+                return self._import_library(original, step, *rest)
+            else:
+                self.stop()
+        return original(name, *rest)
+
+    def _make_step(self, name: str, patches: Patches) -> Step | None:
+        """None if the import could go differently in a template."""
+        changes, is_vouched_for = self._baseline.changes(), _libraries.is_well_known(_importer())
+        if changes is None or patches.find():
+            return None
+        if patches.is_configured and not (is_vouched_for or _libraries.is_standard(name)):
+            return None
+        if self._loop and changes["env"] != self._env_when_ready:  # No replica could check that.
+            return None
+        step = Step(module=name, changes=changes, is_vouched_for=is_vouched_for)
+        try:
+            self._bytes += len(json.dumps(step, ensure_ascii=False).encode())
+        except UnicodeError:
+            return None
+        return step if self._bytes <= _LESSON_BYTES_MAX else None
+
+    def _import_library(self, original: Any, step: Step, *rest: Any) -> Any:
+        self._is_in_library = True
+        count = len(sys.modules)
+        try:
+            with self._baseline.following():  # It will do the same in the template.
+                module = original(step["module"], *rest)
+        finally:
+            self._is_in_library = False
+            self._imports += 1
+            if self._imports == _IMPORTS_MAX:
+                self.stop()
+            if self._patches and len(sys.modules) != count:
+                self._patches.accept()
+        if self._patches:
+            self._steps.append(step)
+            if self._loop and len(self._steps) == 1:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    later = self._loop.call_later
+                    self._loop.call_soon_threadsafe(later, _REPORT_DELAY_S, self.report)
+        return module
 
 
-class _Libraries:
-    """Tells Python's own modules and installed packages from the user's."""
+def _importer() -> str:
+    """The module whose code asked for the import that is beginning."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = str(frame.f_globals.get("__name__"))
+        if not (_libraries.is_standard(name) or name in (__name__, _intercepting.__name__)):
+            return name
+        frame = frame.f_back
+    return ""
 
-    def __init__(self) -> None:
-        folders = [folder for folder in _first_path if _has_installed_packages(folder)]
-        folders += sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED") or ""
-        self._folders = tuple(
-            os.path.join(folder, "")
-            for folder in folders
-            if folder and folder not in importing.users_folders
+
+class _Checker:
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._hooks = (
+            _intercepting.imports(self._import_module),
+            _intercepting.Interception(builtins, "__import__", self._import_statement),
         )
-        self._verdicts = dict.fromkeys(importing.users_packages, False)
 
-    def has(self, name: str) -> bool:
-        """Also true of a module that does not exist, whose import does nothing."""
-        package = name.partition(".")[0]
-        if package not in self._verdicts:
-            self._verdicts[package] = True  # A finder may import it while it looks.
-            self._verdicts[package] = all(
-                place.startswith(self._folders) for place in _places(package)
-            )
-        return self._verdicts[package]
+    def finish(self) -> None:
+        """For the libraries that only other libraries ask for, which may be none the wiser."""
+        for hook in self._hooks:
+            hook.end()
+        for names, seen in _expected.values():
+            _compare(names, seen)
+
+    def _import_module(self, original: Any, name: str, *rest: Any) -> Any:
+        self._check(name)
+        return original(name, *rest)
+
+    def _import_statement(
+        self,
+        original: Any,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Any = (),
+        level: int = 0,
+    ) -> Any:
+        if not level:
+            self._check(name)
+            for member in fromlist or ():
+                self._check(f"{name}.{member}")
+        return original(name, globals, locals, fromlist, level)
+
+    def _check(self, module: str) -> None:
+        if expected := _expected.pop(module, None):
+            _compare(expected[0] | self._baseline.env_changes().keys(), expected[1])
 
 
-def _has_installed_packages(folder: str) -> bool:
-    try:
-        return any(name.endswith(".dist-info") for name in os.listdir(folder))
-    except OSError:
-        return False
-
-
-def _places(package: str) -> list[str]:
-    try:
-        found = importlib.util.find_spec(package)
-    except (ImportError, ValueError):  # Made by hand, so from no folder of libraries.
-        return [""]
-    if found and found.has_location:
-        return [str(found.origin)]
-    return list(found.submodule_search_locations or ()) if found else []
+def _compare(names: set[str], seen: dict[str, str | None]) -> None:
+    """Raising would let the user's code catch it, and go on with the wrong library."""
+    if any(os.environ.get(name) != seen.get(name) for name in names):
+        atexit._run_exitfuncs()
+        output.flush()
+        _control.tell("diverged")
+        threading.Event().wait()  # The core kills this process, and starts another.

@@ -1,19 +1,28 @@
-"""A template: imports the user's code once, and then forks replicas or becomes one.
+"""A template: imports libraries, stops before the user's first line, and forks.
 
 The core orders each step, and may have a copy take the next while this process stays as it is:
 
-    import      the module alone, where several apps come from it
-    load        one app
-    construct   its constructor, for `share_weights`
-    learn       the libraries that its first replica went on to import
+    import      the libraries of a module that several apps come from
+    load        those of one app
+    learn       the libraries that a replica went on to import
+
+These orders make a process go on, and run the user's import:
+
+    describe    and say what the app is. The process may yet serve, or is told to `leave`
+    construct   and the constructor too, for `share_weights`. The process is then a template again
+    serve       and be a replica
 """
 
+import atexit
 import dataclasses
 import gc
 import importlib
+import json
 import os
 import signal
 import time
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from hotdesk.machine_file import overrides
@@ -22,113 +31,185 @@ from hotdesk.worker import (
     _audit,
     _control,
     _heap,
+    _learning,
+    _libraries,
     _native,
     _pools,
+    _preloading,
     _replica,
     _threads,
+    boundary,
     errors,
     event_loop,
     host,
     output,
     sources,
+    temp_folder,
 )
 from hotdesk.worker._fork_safety import ForkSafety
+from hotdesk.worker._preloading import Finding
 from hotdesk.worker.adapter import Code, Replica
 from hotdesk.worker.errors import Unshareable, WrongFramework
 
+Order = dict[str, Any]
 
-def run(order: dict[str, Any]) -> None:
+
+def run(order: Order) -> None:
     template = _Template(order["framework"], may_fork=order["may_fork"])
-    fd = -1
     try:
-        while order["op"] != "serve":
-            template.obey(order, fd)
-            order, fd = _control.listen()
+        code, order, ring_fd = template.run(order)
     except WrongFramework as wrong:
         _control.tell("misjudged", template=dataclasses.asdict(wrong.template))
         return
-    _replica.run(template.release(), order, ring_fd=fd)
+    except BaseException:
+        atexit._run_exitfuncs()  # An import that failed half way may have made things.
+        raise
+    _replica.run(code, order, ring_fd=ring_fd)
 
 
 class _Template:
-    _code: Code
-
     def __init__(self, framework: str, *, may_fork: bool) -> None:
         _allocators.grow_on_demand()
         self._baseline = _audit.Baseline()
         self._safety = ForkSafety() if may_fork else None
+        self._finding: Finding | None = None  # Against the libraries that it has imported.
+        self._app: dict[str, Any] = {}  # The adapter's code for it.
+        self._order: Order = {}  # The last.
+        self._fd = -1  # That came with it.
+        self._has_gone_on = False
         _threads.watch_anyio()
         _pools.watch()
         sources.watch()
         self._adapter = importlib.import_module(f"hotdesk.frameworks.{framework}")
 
-    def obey(self, order: dict[str, Any], fd: int) -> None:
+    def run(self, order: Order) -> tuple[Code, Order, int]:
+        """Returns in a replica."""
+        self._note(order)
+        with event_loop.lent_to_imports(), boundary.watching(self._stop):
+            if order["op"] == "import":
+                self._adapter.import_module(overrides.strip(order["code"]))
+                if not self._has_gone_on:
+                    self._report(self._audit())
+                    self._wait()
+            code = overrides.load(self._adapter.load, self._app)
+        if not self._has_gone_on:  # The app has no code of the user's.
+            self._stop(None, ())
+
+        if self._order["op"] == "describe":
+            self._describe(code)
+            self._wait()
+        if self._order["op"] == "construct":
+            code = self._construct(code)
+        self._take_seat()
+        return code, self._order, self._fd
+
+    def _note(self, order: Order) -> None:
+        self._order = order
         if order.get("snapshot"):
             sources.restore(order["snapshot"])
-        match order["op"]:
-            case "fork":
-                if _fork(fd) and self._safety:
-                    self._safety.seeds.after_fork()
-            case "import":
-                with event_loop.lent_to_imports():
-                    self._adapter.import_module(overrides.strip(order["code"]))
-                self._report(self._audit())
-            case "load":
-                self._load(order)
-            case "construct":
-                self._construct(Replica(**order["replica"]))
-            case "learn":
-                self._learn(order["modules"])
+        _libraries.leave(order.get("left", ()))
+        if order["op"] == "load":
+            self._app, host.gpu_count = order["code"], order["gpu_count"]
 
-    def release(self) -> Code:
+    def _wait(self) -> None:
+        """Obeys the orders that leave this process a template, until another comes."""
+        while True:
+            order, self._fd = _control.listen()
+            self._note(order)
+            match order["op"]:
+                case "fork":
+                    if _fork(self._fd) and self._safety:
+                        self._safety.seeds.after_fork()
+                case "learn":
+                    finding = _preloading.learn(order["lesson"], self._find_obstacle)
+                    self._report(finding or self._audit())
+                case "leave":
+                    _control.leave()
+                case "remember":
+                    pass
+                case _:
+                    return
+
+    def _stop(self, first: SourceFileLoader | None, modules: Sequence[str]) -> None:
+        """Returns in each process that is to run the user's code."""
         if self._safety:
-            self._safety.release()
-        return self._code
+            # What the adapter has imported is no library's fault.
+            self._finding = self._audit(asks_torch=False) or _preloading.import_leading(
+                first, modules, lambda: self._find_obstacle(asks_torch=False)
+            )
+        while self._order["op"] in ("import", "load"):
+            self._report(self._finding or self._audit())
+            self._wait()
 
-    def _load(self, order: dict[str, Any]) -> None:
-        host.gpu_count = order["gpu_count"]
-        with event_loop.lent_to_imports():
-            self._code = overrides.load(self._adapter.load, order["code"])
-        app = self._describe(order["code"]) if order["describe"] else None
-        self._report(self._audit(), app=app)
+        self._has_gone_on = True
+        order = self._order
+        if order["op"] == "serve":
+            self._release()
+        elif self._safety and self._may_share_weights():
+            self._safety.expect_users_code()
+        temp_folder.enter()
+        for listener in boundary.rank_listeners:
+            listener(order.get("replica", {}).get("rank", 0))
+        _learning.begin(teaches=self._safety is not None and order.get("teach", True))
 
-    def _describe(self, code: dict[str, Any]) -> dict[str, Any]:
-        app = dataclasses.asdict(self._code.describe())
-        identity = app.pop("identity") or repr(overrides.strip(code))
-        return app | sources.describe(identity) | {"warnings": errors.warnings}
+    def _may_share_weights(self) -> bool:
+        is_in_file = '"share_weights": true' in json.dumps(self._app)
+        return is_in_file or self._order["op"] == "construct" or self._order["share_weights"]
 
-    def _construct(self, stand_in: Replica) -> None:
+    def _describe(self, code: Code) -> None:
+        app = dataclasses.asdict(code.describe())
+        identity = app.pop("identity") or repr(overrides.strip(self._app))
+        app |= sources.describe(identity) | {"warnings": errors.warnings}
+        _control.tell("described", app=app, uses_cuda=_audit.uses_cuda())
+
+    def _construct(self, code: Code) -> Code:
+        """Returns in a replica."""
+        if finding := self._finding or self._audit():
+            self._report(finding, has_only_imported=True)
+            self._wait()
+            return code
+        _learning.stop_teaching()
         try:
-            self._code = self._code.construct_once(stand_in)
+            code = code.construct_once(Replica(**self._order["replica"]))
         except Unshareable as why:
-            self._report(str(why))
+            self._report(Finding(obstacle=str(why)))
         else:
             gc.collect()  # What loading left in cycles would otherwise be frozen for good.
             self._report(self._audit())
+        self._wait()
+        temp_folder.enter()
+        _learning.begin(teaches=self._order["teach"])
+        return code
 
-    def _learn(self, modules: list[str]) -> None:
-        for count, name in enumerate(modules):
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                obstacle: str | None = f"raised {type(error).__name__} before the constructor"
-            else:
-                obstacle = self._audit()
-            if obstacle:
-                self._report(f"the import of {name} {obstacle}", harmless=count)
-                return
-        self._report(None)
-
-    def _audit(self) -> str | None:
+    def _release(self) -> None:
+        os.environ.update(self._order["device_env"])
         if self._safety:
-            self._safety.prepare()
+            self._safety.release()
+
+    def _take_seat(self) -> None:
+        if not self._order["teach"]:
+            _learning.stop_teaching()
+        with _learning.excusing():
+            self._release()
+            if self._order["threads"]:
+                _pools.resize(self._order["threads"])
+
+    def _find_obstacle(self, *, asks_torch: bool = True) -> str | None:
+        if not self._safety:
+            return None
+        self._safety.prepare()
         # A collection writes to every object that it visits, which would unshare their pages.
         gc.freeze()
-        return _audit.find_obstacle(self._baseline) if self._safety else None
+        return _audit.find_obstacle(self._baseline, asks_torch=asks_torch)
 
-    def _report(self, obstacle: str | None, **fields: Any) -> None:
+    def _audit(self, *, asks_torch: bool = True) -> Finding | None:
+        obstacle = self._find_obstacle(asks_torch=asks_torch)
+        return Finding(obstacle=obstacle) if obstacle else None
+
+    def _report(self, finding: Finding | None, **fields: Any) -> None:
         _heap.trim()
-        _control.tell("loaded", obstacle=obstacle, uses_cuda=_audit.uses_cuda(), **fields)
+        found = dataclasses.asdict(finding) if finding else {}
+        _control.tell("loaded", uses_cuda=_audit.uses_cuda(), **found, **fields)
 
 
 def _fork(wire_fd: int) -> bool:
@@ -154,4 +235,5 @@ def _fork(wire_fd: int) -> bool:
         time.sleep(0.0005)
     _native.die_with_parent()
     _control.tell("hello", pid=os.getpid())
+    temp_folder.hold_inherited()
     return True

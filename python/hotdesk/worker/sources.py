@@ -12,15 +12,17 @@ import marshal
 import os
 import re
 import sys
-from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
+import zlib
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from hotdesk.worker import _origins, importing
+from hotdesk.worker import _libraries, _origins, importing
+from hotdesk.worker.errors import UserError
 
 FILES_MAX = 4096  # Further ones are not watched.
-KEPT_BYTES_MAX = 2 << 20  # Further modules are read from the disk again.
+KEPT_BYTES_MAX = 3 << 20  # Compressed. Further modules must stay as they are on the disk.
 _SEARCHED_FILES_MAX = 256
 _COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
 
@@ -29,7 +31,8 @@ _IMPORT = rb"(?m)^[ \t]*(?:from +([.\w]+) +import +(\([^)]*|.*)|import +(.*))"
 _stamps: dict[str, str] = {}
 _modules: dict[str, bytes] = {}  # Noted, in the order of their import.
 _data: list[str] = []
-_kept: dict[str, bytes] = {}  # Yet to be imported.
+# Yet to be imported: each one's compressed text, or its checksum if there was no room for that.
+_kept: dict[str, bytes | int] = {}
 _is_noting = True
 _get_code = SourceFileLoader.get_code
 
@@ -37,6 +40,7 @@ _get_code = SourceFileLoader.get_code
 def watch() -> None:
     """Call it before the user's code is imported."""
     SourceFileLoader.get_code = _get_users_code  # type: ignore[method-assign, assignment]
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _DeletedModules)
 
 
 def restore(snapshot: str) -> None:
@@ -46,9 +50,28 @@ def restore(snapshot: str) -> None:
     _kept.update(marshal.loads(binascii.a2b_base64(snapshot)))
 
 
+def text_of(path: str) -> bytes:
+    """What an import of that module would run."""
+    kept = _kept.get(path)
+    if isinstance(kept, bytes):
+        return zlib.decompress(kept)
+    text = _read(path)
+    if text is None or kept not in (None, zlib.crc32(text)):
+        raise UserError(
+            f"{path} has changed since this version of the app was loaded, and the app is too "
+            "large for hotdesk to keep all of its text. Deploy it again"
+        )
+    return text
+
+
 def include_file(path: str) -> None:
     """For a file that the framework itself reads."""
     _data.append(path)
+
+
+def include_download(folder: str) -> None:
+    """Only another import can tell whether its URL has changed, so no stamp will match."""
+    _stamps[folder] = "downloaded"
 
 
 def include_folder(folder: str) -> None:
@@ -86,10 +109,16 @@ def describe(identity: str) -> dict[str, Any]:
             _stamps[path] = _stamp(path)
             digest.update(f"{path!a} {_content_if_small(path) or _stamps[path]!a}".encode())
 
-    snapshot, size = {}, 0
+    for folder in _find_distributions():
+        _stamps[folder] = _stamp(folder)
+        digest.update(ascii(folder).encode())
+
+    snapshot: dict[str, bytes | int] = {}
+    size = 0
     for path, text in _modules.items():
-        if (size := size + len(text)) <= KEPT_BYTES_MAX:
-            snapshot[path] = text
+        packed = zlib.compress(text, 1) if size <= KEPT_BYTES_MAX else b""
+        size += len(packed)
+        snapshot[path] = packed if size <= KEPT_BYTES_MAX else zlib.crc32(text)
     _kept.update((path, text) for path, text in snapshot.items() if path not in imported)
     _modules.clear()
     return {
@@ -97,6 +126,20 @@ def describe(identity: str) -> dict[str, Any]:
         "sources": {path: stamp for path, stamp in _stamps.items() if path.isprintable()},
         "snapshot": binascii.b2a_base64(marshal.dumps(snapshot), newline=False).decode(),
     }
+
+
+def _find_distributions() -> Iterator[str]:
+    """The `NAME-VERSION.dist-info` folders of the packages that the app has imported, or names."""
+    named = (name for text in _modules.values() for name in _imported_names(text))
+    packages = {name.partition(".")[0].lower() for name in (*list(sys.modules), *named)}
+    for folder in _libraries.folders():
+        for entry in sorted(os.listdir(folder)):
+            if not entry.endswith(".dist-info"):
+                continue
+            path = os.path.join(folder, entry)
+            listed = (_read(os.path.join(path, "top_level.txt")) or b"").decode(errors="replace")
+            if packages.intersection([entry.partition("-")[0].lower(), *listed.lower().split()]):
+                yield path
 
 
 def _stamp(path: str) -> str:
@@ -137,7 +180,8 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     path = loader.path
     if _is_library(path) and name.partition(".")[0] not in importing.users_packages:
         return _get_code(loader, name)
-    text = _kept.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
+    text = text_of(path) if path in _kept else None
+    _kept.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
     if _is_noting:
         _note(os.path.abspath(path))
     if text is not None and text != _read(path):
@@ -145,6 +189,22 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     if not _is_library(path) and not _drop_doubtful_cache(path):
         return loader.source_to_code(loader.get_data(path), path)
     return _get_code(loader, name)
+
+
+class _DeletedModules:
+    """A finder for the kept modules whose files have gone."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        for folder in (sys.path if path is None else path) if _kept else ():
+            stem = os.path.join(str(folder), name.rpartition(".")[2])
+            for file in os.path.join(stem, "__init__.py"), f"{stem}.py":
+                if file in _kept:
+                    is_there = os.path.exists(file)
+                    return None if is_there else importlib.util.spec_from_file_location(name, file)
+        return None
 
 
 def _drop_doubtful_cache(path: str) -> bool:

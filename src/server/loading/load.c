@@ -86,7 +86,7 @@ static void describe(struct import *import)
     import->has_begun = true;
     load->importing++;
     templates_describe(&load->loader->templates, app, guess_threads(import), choose_gpus(import),
-                       on_described, import);
+                       load->settings->share_weights, on_described, import);
 }
 
 /* Linear in the number of apps. */

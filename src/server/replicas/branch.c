@@ -46,15 +46,28 @@ static void keep_copy(struct branch *branch)
         template_unload(branch->template);
 }
 
-/* The first `harmless` modules get another try. Later ones might import the culprit. */
+static void shorten_lesson(struct branch *branch, size_t count)
+{
+    while (json_array_size(branch->lesson) > count)
+        json_array_remove(branch->lesson, json_array_size(branch->lesson) - 1);
+}
+
+/* The first `harmless` imports get another try. Later ones might depend on the culprit. */
 static void stop_learning(struct branch *branch, size_t harmless, const char *why)
 {
     log_info("%s: each replica will import some libraries for itself, because %s",
              branch->spec->label, why);
     branch->has_stopped_learning = true;
-    harmless = harmless < branch->in_hand ? harmless : 0;
-    while (json_array_size(branch->lesson) > harmless)
-        json_array_remove(branch->lesson, json_array_size(branch->lesson) - 1);
+    shorten_lesson(branch, harmless < branch->in_hand ? harmless : 0);
+}
+
+/* The next try takes only the libraries that the culprit begins with. A later replica, which knows
+ * to watch the culprit as it does the user's code, teaches the rest. */
+static void change_teacher(struct branch *branch, size_t harmless)
+{
+    shorten_lesson(branch, harmless + 1);
+    branch->last_teacher = units_max(branch->last_teacher, branch->teacher);
+    branch->teacher = 0;
 }
 
 /* Takes `why`. */
@@ -79,17 +92,51 @@ static void fail_step(struct branch *branch, const char *error)
     advance(branch);
 }
 
+/* Gives a process that is no use as a template to the first order. */
+static void hand_over(struct branch *branch, struct process *process)
+{
+    struct template_order *first = take_order(branch);
+
+    if (first)
+        first->on_process(first, process, NULL);
+    else if (process->pid)
+        template_dismiss(branch->template, process);
+    else
+        process_abandon(process);
+}
+
+static void reject_copy(struct branch *branch, json_t *message, const char *obstacle)
+{
+    size_t harmless = (size_t)json_integer_value(json_object_get(message, "harmless"));
+    bool has_only_imported = json_is_true(json_object_get(message, "has_only_imported"));
+    struct process *copy = branch->copy;
+
+    if (branch->step == BRANCH_CONSTRUCTING)
+        stop_sharing_weights(
+            branch,
+            alloc_format("its %s %s", has_only_imported ? "import" : "constructor", obstacle));
+    else if (template_leave_library(branch->template, message))
+        change_teacher(branch, harmless);
+    else
+        stop_learning(branch, harmless, obstacle);
+
+    branch->copy = NULL;
+    if (has_only_imported)
+        hand_over(branch, copy);
+    else if (branch->spec->shares_weights && !branch->obstacle)
+        process_abandon(copy); /* Its exit handlers are those of the weights' holder. */
+    else
+        template_dismiss(branch->template, copy);
+}
+
 static void on_loaded(struct branch *branch, json_t *message)
 {
     const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
-    json_int_t harmless = json_integer_value(json_object_get(message, "harmless"));
 
-    if (!obstacle)
-        keep_copy(branch);
-    else if (branch->step == BRANCH_LEARNING)
-        stop_learning(branch, (size_t)harmless, obstacle);
+    if (obstacle)
+        reject_copy(branch, message, obstacle);
     else
-        stop_sharing_weights(branch, alloc_format("its constructor %s", obstacle));
+        keep_copy(branch);
     end_step(branch);
     advance(branch);
 }
@@ -159,10 +206,12 @@ static json_t *make_step_order(struct branch *branch)
 
     branch->in_hand = json_array_size(branch->lesson);
     if (branch->step == BRANCH_LEARNING)
-        return json_pack("{ss sO}", "op", "learn", "modules", branch->lesson);
-    return json_pack("{ss s{ss ss si si si ss}}", "op", "construct", "replica", "app",
+        return json_pack("{ss sO sO}", "op", "learn", "lesson", branch->lesson, "left",
+                         branch->template->left);
+    return json_pack("{ss s{ss ss si si si ss sI}}", "op", "construct", "replica", "app",
                      branch->app->name, "deployment", branch->spec->name, "number", 0, "rank", 0,
-                     "world_size", 1, "route_prefix", prefix ? prefix : "");
+                     "world_size", 1, "route_prefix", prefix ? prefix : "", "version",
+                     (json_int_t)branch->app->version);
 }
 
 static void on_copy(struct template_order *order, struct process *process,
@@ -174,16 +223,13 @@ static void on_copy(struct template_order *order, struct process *process,
         fail_step(branch, failure->error);
     } else if (branch->template->obstacle) {
         /* Only a first import finds that out. It is no copy, but will do as a replica. */
-        struct template_order *first = take_order(branch);
-        if (first)
-            first->on_process(first, process, NULL);
-        else
-            process_abandon(process);
+        hand_over(branch, process);
         end_step(branch);
         advance(branch);
     } else {
         branch->copy = process;
         process_adopt(process, &copy_events, branch);
+        process_limit(process, branch->spec->hang_timeout_ns);
         process_tell(process, make_step_order(branch), -1);
     }
 }
@@ -199,6 +245,7 @@ static void pass_on(struct branch *branch, struct template_order *order)
 static void begin_step(struct branch *branch, enum branch_step step)
 {
     branch->step = step;
+    branch->copy_order.is_for_learning = step == BRANCH_LEARNING;
     if (step == BRANCH_LEARNING)
         uv_timer_start(&branch->timer, on_overdue, units_ms_until(LEARNING_MAX_NS, 0), 0);
     pass_on(branch, &branch->copy_order);
@@ -219,8 +266,8 @@ static void advance(struct branch *branch)
     if (must_construct(branch)) {
         if (!list_empty(&branch->orders))
             begin_step(branch, BRANCH_CONSTRUCTING);
-    } else if (json_array_size(branch->lesson) &&
-               (branch->process || branch->template->state == TEMPLATE_FORKING)) {
+    } else if (json_array_size(branch->lesson) && !branch->template->obstacle &&
+               (branch_source(branch) || !list_empty(&branch->orders))) {
         begin_step(branch, BRANCH_LEARNING);
     } else {
         for (struct template_order *order; (order = take_order(branch));)
@@ -267,13 +314,15 @@ void branch_note_divergence(struct branch *branch)
 
 bool branch_wants_teacher(const struct branch *branch)
 {
+    const struct scaling *scaling = &branch->spec->scaling;
+
     return !branch->teacher && !branch->has_diverged && !branch->template->obstacle &&
-           branch->spec->scaling.max_replicas > 1;
+           (scaling->max_replicas > 1 || scaling->min_replicas == 0);
 }
 
 void branch_learn(struct branch *branch, uint64_t number, json_t *modules)
 {
-    if (branch_wants_teacher(branch) && !must_construct(branch))
+    if (branch_wants_teacher(branch) && !must_construct(branch) && number > branch->last_teacher)
         branch->teacher = number;
     if (number != branch->teacher || branch->has_stopped_learning ||
         json_array_size(branch->lesson) + json_array_size(modules) > LESSON_MODULES_MAX)

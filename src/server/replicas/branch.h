@@ -1,6 +1,6 @@
 /* One deployment's own copy of its template, which has gone further before it forks replicas: it
  * has imported the libraries that the first replica went on to import, or, for `share_weights`,
- * run the constructor.
+ * run the user's import and the constructor.
  *
  * Each such step is taken by a new copy, which replaces the last only if it passes the audit, so a
  * step can never cost a deployment its forks. Orders wait while one is being taken. Until one has
@@ -26,9 +26,10 @@ struct branch {
     struct process *copy; /* That is taking the step. */
     char *error;          /* What the copy said before it exited. */
 
-    uint64_t teacher; /* The number of the replica whose imports count, or 0. */
-    json_t *lesson;   /* Names of modules, in order, that are yet to be learnt. */
-    size_t in_hand;   /* How many of them the copy was given. */
+    uint64_t teacher;      /* The number of the replica whose imports count, or 0. */
+    uint64_t last_teacher; /* Its successor has a higher number. */
+    json_t *lesson;        /* Imports, in order, that are yet to be learnt. */
+    size_t in_hand;        /* How many of them the copy was given. */
     bool has_stopped_learning;
     bool has_diverged; /* Nothing is learnt again. */
 

@@ -1,15 +1,20 @@
 // clang-format Language: C
-/* Where replicas' processes come from: a process that has imported the user's code, and forks.
+/* Where replicas' processes come from: a process that has imported libraries, has stopped before
+ * the first line of the user's code, and forks.
  *
  *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies, or is unloaded)─▶ EMPTY
- *                  ├──▶ UNFORKABLE
- *                  └─(it fails)─▶ EMPTY
+ *                  ├──▶ UNFORKABLE, which starts a fresh process for each order
+ *                  └─(it fails, or finds a library to leave to each replica)─▶ EMPTY
  *
- * An unforkable template gives its own process to the first replica, so that the import is not
- * wasted, and starts a fresh one for each after that. Deployments whose code and environment are
- * equal, and that see as many GPUs, share a template. Where only the module is equal, their
- * templates are forked from a stem: a template that has imported it and done nothing for any app.
- * No two versions of an app share a template, since its files may have changed in between. */
+ * The **spare** is a process that has gone too far to fork, and fills the next order so that its
+ * import is not wasted: the one that described the app, or the template's own if it failed the
+ * audit. A spare that no order takes is dismissed. That version's orders wait until it has gone,
+ * since its exit handlers could undo what the next import does.
+ *
+ * Deployments whose code and environment are equal, and that see as many GPUs, share a template.
+ * Where only the module is equal, their templates are forked from a stem: a template that has that
+ * module's libraries, and has done nothing for any app. No two versions of an app share a template,
+ * since its files and its packages may have changed in between. */
 #pragma once
 
 #include "server/gpu/gpus.h"
@@ -19,7 +24,7 @@ struct templates {
     struct processes *processes;
     const struct gpus *gpus;
     const struct settings *settings;
-    struct list all;
+    struct list all, leavers;
 };
 
 enum template_state { TEMPLATE_EMPTY, TEMPLATE_LOADING, TEMPLATE_FORKING, TEMPLATE_UNFORKABLE };
@@ -29,7 +34,8 @@ struct template_failure {
     bool is_gpu_memory; /* It ran out. */
 };
 
-/* Told once how the first import went. `message` is a "loaded" or a "misjudged", or else NULL. */
+/* Told once how the first import went. `message` is a "described" or a "misjudged", or else NULL.
+ */
 typedef void template_report(void *context, json_t *message,
                              const struct template_failure *failure);
 
@@ -38,6 +44,7 @@ struct template_order {
     struct list link;
     uint64_t gpu_mask;
     uint64_t head_start_ns; /* Of an import that the next process will have to do for itself. */
+    bool is_for_learning;   /* The spare will not do. */
     /* The process has no owner yet. If it is NULL, `failure` says why. */
     void (*on_process)(struct template_order *order, struct process *process,
                        const struct template_failure *failure);
@@ -45,6 +52,7 @@ struct template_order {
 
 struct template {
     struct template_order stem_order; /* For its own process. */
+    struct template_order describer_order;
     struct templates *templates;
     struct list link;
     char *app_name; /* For messages. */
@@ -62,8 +70,16 @@ struct template {
     enum template_state state;
     struct process *process;
     uint64_t gpu_mask; /* Which GPUs its process sees; 0 for as many as we inherited. */
-    bool uses_cuda;    /* Its process can then never see others. */
-    uint64_t began_ns, import_ns;
+    uint64_t began_ns;
+    uint64_t hang_timeout_ns;
+    json_t *left; /* The names of the libraries that each replica imports for itself. */
+
+    struct process *spare; /* Or NULL. */
+    uint64_t spare_ns;     /* How long it has worked on what a new process would have to repeat. */
+    bool spare_uses_cuda;  /* It can then never see other GPUs. */
+    bool is_describing;    /* The spare is importing the user's code. */
+    bool shares_weights;   /* The flags say so. */
+
     bool ran_out_of_gpu_memory;
     char *obstacle; /* Why it is unforkable. */
     char *error;    /* What its process said before it exited. */
@@ -77,8 +93,7 @@ void templates_init(struct templates *templates, struct processes *processes,
 void templates_fini(struct templates *templates);
 void templates_drop_unused(struct templates *templates);
 
-/* Ends the processes of unforkable templates that no replica has taken: all of them, or those that
- * hold GPU memory. */
+/* Dismisses the spares that no replica has taken: all of them, or those that hold GPU memory. */
 void templates_drop_spares(struct templates *templates, bool only_on_gpus);
 
 /* Starts a Python process that waits for its first message, as process_spawn() does. `folder` is
@@ -88,7 +103,8 @@ struct process *templates_spawn_python(struct templates *templates, const char *
 
 /* Imports an app with its guessed template, to have it described. */
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
-                        uint64_t gpu_mask, template_report *report, void *context);
+                        uint64_t gpu_mask, bool shares_weights, template_report *report,
+                        void *context);
 
 /* Finds or makes a deployment's template. Linear. */
 struct template *templates_use(struct templates *templates, const struct spec_app *app,
@@ -97,11 +113,20 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
 /* Undoes templates_use(), and frees what no one uses any more. */
 void template_release(struct template *template);
 
-/* The GPUs on which a replica could take over its process although that has begun to use CUDA. */
+/* The GPUs on which a replica could take over its spare although that has begun to use CUDA. */
 uint64_t template_spare_gpus(const struct template *template);
 
-/* Ends the process of a template that is forking. The next order has it import again. */
+/* Ends the process of a template that is forking, and its spare. The next order has it import
+ * again. */
 void template_unload(struct template *template);
+
+/* Takes a process that has run the user's code and will not serve, and has it exit as Python does.
+ */
+void template_dismiss(struct template *template, struct process *process);
+
+/* Hears a "loaded" that failed the audit. Returns whether it names a library, which is from now on
+ * left to each replica. */
+bool template_leave_library(struct template *template, json_t *message);
 
 /* The answer may come before this returns. */
 void template_order(struct template *template, struct template_order *order);

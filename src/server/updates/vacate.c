@@ -6,7 +6,7 @@
 #include "server/replicas/replica.h"
 #include "server/updates/sources.h"
 
-/* Where a template cannot fork, nothing tells what the import took from what the replica did. */
+/* Nothing tells what a replica's import took from what its constructor did. */
 static uint64_t measure_import(const struct app *app)
 {
     uint64_t bytes = 0;
@@ -14,10 +14,9 @@ static uint64_t measure_import(const struct app *app)
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
         const struct process *source = branch_source(&deployment->branch);
-        if (source && source->pid)
-            bytes = units_max(bytes, memory_anonymous_bytes(source->pid));
-        else if (!list_empty(&deployment->replicas))
-            bytes = units_max(bytes, deployment->loaded_bytes);
+        uint64_t shared_bytes = source && source->pid ? memory_anonymous_bytes(source->pid) : 0;
+        uint64_t own_bytes = list_empty(&deployment->replicas) ? 0 : deployment->loaded_bytes;
+        bytes = units_max(bytes, shared_bytes + own_bytes);
     }
     return bytes;
 }

@@ -49,6 +49,7 @@ def import_service(source: Source) -> Any:
         sources.include_file(os.path.join(source.folder, name))
     os.chdir(source.folder)
     importing.users_folders.add(source.folder)
+    importing.users_packages.add(re.split("[.:]", source.identifier)[0])
 
     try:
         _imported.append(_import(source, version))

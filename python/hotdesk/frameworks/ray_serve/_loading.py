@@ -78,6 +78,7 @@ def import_module(plan: Plan) -> None:
 
 def _prepare(plan: Plan) -> Options:
     """Returns the `runtime_env` that it has entered."""
+    _runtime_env.recall(plan)
     from_file = _runtime_env.before_import(plan)
     if _SHIM in sys.path:  # The module has been imported, and may have moved on from there.
         return from_file

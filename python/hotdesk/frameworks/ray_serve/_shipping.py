@@ -1,7 +1,7 @@
 """Carries an app from a script to its templates, so that the script need not run again.
 
 As in Ray, what the script defines travels by value, with the globals that it uses as they are now.
-What a module defines travels by name, and a template imports that module.
+What a module defines travels by name, and each replica imports that module.
 """
 
 import base64
@@ -23,10 +23,11 @@ import cloudpickle  # type: ignore[import-untyped]
 from hotdesk.frameworks.ray_serve import _ingress
 from hotdesk.frameworks.ray_serve._deployment import Application
 from hotdesk.frameworks.ray_serve._plan import Options
-from hotdesk.worker import shared_files
+from hotdesk.worker import boundary, shared_files
 from hotdesk.worker.errors import UserError
 
 _INLINE_BYTES_MAX = 256 << 10  # It is repeated for each deployment, in messages of at most 8 MiB.
+_MODULES_MAX = 256  # Each replica imports any more for itself, until they are learnt.
 
 
 def _new_lock(is_reentrant: bool) -> Any:
@@ -46,7 +47,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         copyreg.dispatch_table,
     )
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.modules: dict[str, None] = {}  # That unpickling will import, in order.
+
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.ModuleType:
+            self.modules[value.__name__] = None
+        elif issubclass(type(value), type | types.FunctionType):
+            self.modules[value.__module__] = None
         starlette = sys.modules.get("starlette.datastructures")
         if type(value) is types.FunctionType and "fastapi" in sys.modules:
             _evaluate_annotations(value)
@@ -68,11 +77,12 @@ class Shipment:
 
     def __init__(self, application: Application, *, is_held_here: bool) -> None:
         """It is held here, in a file with no name, if this process will outlive the server."""
-        data = _pickle(application)
+        data, modules = _pickle(application)
         self._file = None
         self.label: Options = {
             "id": os.urandom(8).hex(),
             "path": list(map(os.path.abspath, sys.path)),
+            "modules": modules[:_MODULES_MAX],
         }
         if is_held_here and shared_files.can_share():
             self._file = shared_files.SharedFile()
@@ -92,26 +102,33 @@ class Shipment:
             self._file.close()
 
 
-def _pickle(application: Application) -> bytes:
+def _pickle(application: Application) -> tuple[bytes, list[str]]:
     """Classes that share its ASGI app go along, so that a replica can tell their routes."""
     app = _ingress.app_of(application.deployment.func_or_class)
     sharers = [cls for cls in _ingress.decorated if _ingress.app_of(cls) is app]
     buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
     try:
-        _Pickler(buffer, protocol=5).dump((application, sharers))
+        pickler.dump((application, sharers))
     except (TypeError, pickle.PicklingError, RecursionError) as error:
         raise TypeError(
             f"{application.deployment.name} cannot be sent to its replicas: {error}. Its class, "
             "its arguments and the globals that it uses are pickled, so make that object in the "
             "constructor"
         ) from None
-    return buffer.getvalue()
+    return buffer.getvalue(), list(filter(_travels_by_name, pickler.modules))
+
+
+def _travels_by_name(name: str) -> bool:
+    is_importable = name != "__main__" and getattr(sys.modules.get(name), "__spec__", None)
+    return bool(is_importable) and name not in cloudpickle.list_registry_pickle_by_value()
 
 
 def receive(label: Options) -> Application:
-    """In a template."""
+    """Each replica unpickles for itself, since that runs the user's code."""
     own = [folder for folder in sys.path if folder not in label["path"]]  # Of its runtime_env.
     sys.path[:] = dict.fromkeys([*own, *label["path"]])
+    boundary.reach(label["modules"])
     if "data" in label:
         application, sharers = pickle.loads(zlib.decompress(base64.b64decode(label["data"])))
     else:

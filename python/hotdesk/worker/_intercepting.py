@@ -1,0 +1,41 @@
+"""Stands in for a function for a while."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# `import` and `import_module` both end up in its `_find_and_load`. A finder would be public, but
+# is not told when an import ends.
+_machinery = sys.modules["_frozen_importlib"]
+
+
+class Interception:
+    """Calls `instead` with the original function and the arguments, until `end`.
+
+    Whoever has kept or wrapped the stand-in meanwhile reaches the original from then on.
+    """
+
+    def __init__(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
+        self._owner, self._name = owner, name
+        self._instead: Callable[..., Any] | None = instead
+        self._original = getattr(owner, name)
+        # A method must bind, and a built-in function that some class keeps must not.
+        self._stand_in: Any = self._call
+        if isinstance(owner, type):
+            self._stand_in = lambda *args, **kwargs: self._call(*args, **kwargs)
+        setattr(owner, name, self._stand_in)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if instead := self._instead:
+            return instead(self._original, *args, **kwargs)
+        return self._original(*args, **kwargs)
+
+    def end(self) -> None:
+        self._instead = None
+        if getattr(self._owner, self._name, None) is self._stand_in:
+            setattr(self._owner, self._name, self._original)
+
+
+def imports(instead: Callable[..., Any]) -> Interception:
+    """The first argument is a module's full name. An `import` of a loaded module is not seen."""
+    return Interception(_machinery, "_find_and_load", instead)

@@ -1,0 +1,129 @@
+"""Imports libraries in a template, ahead of the user's code, and says if one cannot be shared."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from hotdesk.worker import (
+    _generators,
+    _intercepting,
+    _leading,
+    _learning,
+    _libraries,
+    _surroundings,
+)
+from hotdesk.worker._leading import Import
+from hotdesk.worker._patches import Patches
+
+Audit = Callable[[], str | None]
+
+
+@dataclass(kw_only=True)
+class Finding:
+    obstacle: str
+    culprit: str | None = None  # The library to leave to each replica, if that would do.
+    harmless: int = 0  # How many of a lesson's imports came before it.
+
+
+def import_leading(
+    first: SourceFileLoader | None, modules: Sequence[str], audit: Audit
+) -> Finding | None:
+    """After a finding, the process is still fit to run the user's code itself."""
+    for each in _leading.imports(first, modules, {}):
+        is_trusted = _libraries.is_standard(each.module) or _libraries.is_well_known(each.module)
+        before = None if is_trusted else (Patches(), _surroundings.Baseline())
+        try:
+            obstacle = _import(each, audit, is_trusted=is_trusted, may_run_users_code=True)
+        except BaseException as error:
+            sys.meta_path.insert(0, _Failure(each.module, error))
+            return Finding(obstacle=f"raised {type(error).__name__}", culprit=each.module)
+        if obstacle:
+            _libraries.leave([each.module])
+            if not before or _has_disturbed(*before):
+                _learning.disqualify()
+            return Finding(obstacle=obstacle, culprit=each.module)
+    return None
+
+
+def _has_disturbed(patches: Patches, surroundings: _surroundings.Baseline) -> bool:
+    """Whether an import changed more than its own modules."""
+    patches.expect(*sys.modules)
+    is_patched = patches.find() or patches.is_configured
+    return bool(is_patched or surroundings.changes() != {"env": {}, "filters": []})
+
+
+def learn(lesson: list[_learning.Step], audit: Audit) -> Finding | None:
+    """After a finding, the process is of no use."""
+    for count, step in enumerate(lesson):
+        name, changes = step["module"], step["changes"]
+        is_left = _libraries.is_left(name)
+        for each in (
+            _leading.imports(None, [name], changes) if is_left else [Import(name, (), changes)]
+        ):
+            is_trusted = (
+                _libraries.is_standard(each.module)
+                or _libraries.is_well_known(each.module)
+                or (step["is_vouched_for"] and not is_left)
+            )
+            if each.module not in sys.modules:
+                _learning.expect(each.module, each.changes.get("env", {}))
+            try:
+                obstacle = _import(each, audit, is_trusted=is_trusted, may_run_users_code=False)
+            except Exception as error:
+                why = f"the import of {each.module} raised {type(error).__name__} in a template"
+                return Finding(obstacle=why, harmless=count)
+            if obstacle:
+                return Finding(obstacle=obstacle, culprit=each.module, harmless=count)
+        if is_left:  # Its teacher did not watch what it did to the rest.
+            break
+    return None
+
+
+def _import(
+    wanted: Import, audit: Audit, *, is_trusted: bool, may_run_users_code: bool
+) -> str | None:
+    if wanted.module in sys.modules and not wanted.names:
+        return None
+    found: list[str] = []
+    count = len(sys.modules)
+
+    def guard(original: Any, name: str, *rest: Any) -> Any:
+        if name not in sys.modules and not _libraries.has(name):
+            found.append(f"imported {name}")
+            if not may_run_users_code:
+                raise ImportError(name=name)
+        return original(name, *rest)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            _surroundings.replaying(wanted.changes, found, minds_filters=not is_trusted)
+        )
+        if not is_trusted:
+            from hotdesk.worker import _ties  # Most apps need not spend their start on this import.
+
+            stack.enter_context(_generators.watching(found))
+            stack.enter_context(_ties.watching(found))
+        stack.callback(_intercepting.imports(guard).end)
+        try:
+            __import__(wanted.module, fromlist=wanted.names)
+        except ImportError:
+            if may_run_users_code or not found:
+                raise
+    is_plain = len(sys.modules) == count or _libraries.is_standard(wanted.module)
+    return found[0] if found else None if is_plain else audit()
+
+
+@dataclass
+class _Failure:
+    """A finder that gives the user's import the first error. A second try may fail differently."""
+
+    module: str
+    error: BaseException
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == self.module and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            raise self.error

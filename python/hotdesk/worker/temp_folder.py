@@ -1,0 +1,51 @@
+"""A TMPDIR for each replica, where the framework's own server gives each a container.
+
+The workers of other servers share one, and code that is right there may rely on that.
+"""
+
+import getpass
+import os
+import sys
+
+from hotdesk.worker import _control
+from hotdesk.worker.errors import UserError
+
+_parent: str | None = None  # None: replicas share the server's.
+_held: list[str] = []
+
+
+def give_each_replica_its_own() -> None:
+    """For an adapter, before the user's import."""
+    global _parent
+    import tempfile
+
+    _parent = _parent or tempfile.gettempdir()
+    # torch keeps compiled kernels below the temporary folder, and locks them for sharing.
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{_parent}/torchinductor_{user}")
+
+
+def enter() -> None:
+    """Makes this process's folder, if it is to have one. The keeper removes it."""
+    if _parent is None:
+        return
+    folder = os.path.join(_parent, f"hd-{os.urandom(5).hex()}")  # A socket's path has 108 bytes.
+    _held.append(folder)
+    _control.tell("holds", folder=folder)
+    try:
+        os.mkdir(folder, 0o700)
+    except OSError as error:
+        raise UserError(
+            f"cannot make {folder}: {error.strerror}. Set TMPDIR to another folder"
+        ) from None
+    os.environ["TMPDIR"] = folder
+    vars(sys.modules["tempfile"])["tempdir"] = None
+
+
+def hold_inherited() -> None:
+    """In a fork of a shared constructor, whose files must last for as long as any replica."""
+    for folder in _held:
+        _control.tell("holds", folder=folder)
