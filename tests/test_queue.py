@@ -3,9 +3,10 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
-from harness import head, read_reply, wait_for
+from harness import head, is_alive, read_reply, wait_for
 
 # Each is a handler that keeps its replica from running anything else.
 BLOCKING = ["block", "yield-then-block"]
@@ -223,3 +224,29 @@ def test_the_queue_limit_holds_for_an_app_with_no_limit_on_its_slots(puppet):
     puppet.open("blocker")
     assert blocker.result().status == 200
     assert {reply.result().status for reply in replies} == {200, 503}
+
+
+def test_a_post_that_a_dead_replica_had_claimed_and_not_started_runs_once(puppet):
+    def wait_for_state(pid, letter):
+        wait_for(lambda: f") {letter} " in Path(f"/proc/{pid}/stat").read_text())
+
+    server = puppet.serve()
+    [replica], core = server.replica_pids(), server.process.pid
+    assert server.get("/pid").status == 200
+    wait_for_state(replica, "S")
+    os.kill(replica, signal.SIGSTOP)
+    wait_for_state(replica, "T")
+    reply = server.later("POST", "/pid?name=a", bytes(20_000))  # Too large for the ring.
+    server.wait_for_counts(waiting=1)
+
+    os.kill(core, signal.SIGSTOP)  # So the replica claims it, and waits for its body.
+    try:
+        wait_for_state(core, "T")
+        os.kill(replica, signal.SIGCONT)
+        wait_for_state(replica, "S")
+        os.kill(replica, signal.SIGKILL)
+        wait_for(lambda: not is_alive(replica))
+    finally:
+        os.kill(core, signal.SIGCONT)
+    assert reply.result().json() != replica
+    assert puppet.started() == ["a"]

@@ -222,6 +222,23 @@ static void a_job_that_has_waited_elsewhere_keeps_its_deadline(void **state)
     assert_int_equal(queue_deadline_ns(&queue), MS(1) + TIMEOUT_NS);
 }
 
+static void an_unstarted_job_is_put_back_first_in_line_but_not_for_ever(void **state)
+{
+    struct queue queue;
+    struct job first = {0}, second = {0};
+
+    (void)state;
+    queue_init(&queue, WAITING_MAX, TIMEOUT_NS);
+    assert_int_equal(queue_push(&queue, &first, SLOTS, MS(1)), 0);
+    assert_int_equal(queue_push(&queue, &second, SLOTS, MS(2)), 0);
+    for (unsigned deaths = 0; deaths <= QUEUE_PUT_BACKS_MAX; deaths++) {
+        assert_ptr_equal(queue_offer(&queue, 0), &first);
+        queue_start(&queue, &first);
+        assert_int_equal(queue_put_back(&queue, &first), deaths < QUEUE_PUT_BACKS_MAX);
+    }
+    assert_false(first.repeated);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -230,6 +247,7 @@ int main(void)
         cmocka_unit_test(no_limit_and_no_timeout_do_not_wrap_round),
         cmocka_unit_test(a_spared_job_leaves_the_deadline_to_the_next),
         cmocka_unit_test(a_job_that_has_waited_elsewhere_keeps_its_deadline),
+        cmocka_unit_test(an_unstarted_job_is_put_back_first_in_line_but_not_for_ever),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

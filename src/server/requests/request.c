@@ -163,9 +163,11 @@ void request_time_out(struct request *request)
 
 void request_lose_replica(struct request *request, const char *how)
 {
+    struct queue *queue = &request->deployment->dispatch.queue;
     bool was_repeated = request->job.repeated;
+    bool has_started = request->member->sign->unstarted != request->id;
 
-    if (queue_repeat(&request->deployment->dispatch.queue, &request->job)) {
+    if (has_started ? queue_repeat(queue, &request->job) : queue_put_back(queue, &request->job)) {
         list_remove(&request->in_replica);
         request->member->request_count--;
         request->member = NULL;
