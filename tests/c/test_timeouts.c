@@ -120,24 +120,113 @@ static void a_handler_may_take_any_time(void **state)
     assert_int_equal(pass(*state, SECONDS(86400)), CONNECTION_HANDLING);
 }
 
-static void a_reader_that_has_stopped_is_dropped(void **state)
+static void a_crowded_port_closes_an_idle_connection_sooner(void **state)
+{
+    struct scene *scene = *state;
+
+    assert_int_equal(pass(scene, TIMEOUTS_CROWDED_NS + MS(1)), CONNECTION_IDLE);
+    scene->is_crowded = true;
+    assert_int_equal(pass(scene, 0), CONNECTION_CLOSED);
+}
+
+static void a_crowded_port_refuses_a_slow_head_sooner(void **state)
+{
+    ((struct scene *)*state)->is_crowded = true;
+    say(*state, HEAD);
+    assert_int_equal(pass(*state, TIMEOUTS_CROWDED_NS), CONNECTION_READING);
+    assert_int_equal(pass(*state, MS(1)), CONNECTION_LINGERING);
+    expect_408_and_then_the_end(*state);
+}
+
+static void a_crowded_port_keeps_a_slow_body_but_not_a_trickle(void **state)
+{
+    char piece[10 * 2 * TIMEOUTS_CROWDED_BYTES_PER_S] = {0};
+
+    ((struct scene *)*state)->is_crowded = true;
+    say(*state, HEAD "Content-Length: 60000\r\n\r\n");
+    say(*state, memset(piece, 'x', sizeof piece - 1));
+    assert_int_equal(pass(*state, SECONDS(10)), CONNECTION_READING);
+    say(*state, "x");
+    assert_int_equal(pass(*state, SECONDS(20)), CONNECTION_LINGERING);
+}
+
+static void a_refused_client_may_go_on_sending_for_a_while(void **state)
+{
+    uint64_t lingered_ns = 0;
+
+    say(*state, HEAD "Content-Length: 999999999\r\n\r\n");
+    assert_int_equal(pass(*state, 0), CONNECTION_LINGERING);
+    do {
+        say(*state, "x");
+        lingered_ns += TIMEOUTS_LINGER_NS;
+    } while (pass(*state, TIMEOUTS_LINGER_NS) == CONNECTION_LINGERING);
+    assert_in_range(lingered_ns, TIMEOUTS_LINGER_MAX_NS / 2, 2 * TIMEOUTS_LINGER_MAX_NS);
+}
+
+/* Sends a stream until some of it has to wait. */
+static void back_up(struct scene *scene)
 {
     static const char piece[1 << 20];
-    struct scene *scene = *state;
     struct reply_head head = {200, BYTES(""), BYTES("")};
 
-    say(scene, HEAD "\r\n");
-    assert_null(connection_start_reply(scene->connection, &head, REPLY_STREAMED));
+    if (scene->connection->state == CONNECTION_IDLE) {
+        say(scene, HEAD "\r\n");
+        assert_null(connection_start_reply(scene->connection, &head, REPLY_STREAMED));
+    }
     while (!buffer_size(&scene->connection->writing)) {
         assert_null(connection_send(scene->connection, BYTES_OF(piece), false));
         listener_settle(&scene->listener);
     }
-    assert_int_equal(pass(scene, TIMEOUTS_STALL_NS), CONNECTION_HANDLING);
+}
 
-    /* The kernel may still be moving what it holds, which counts as progress. */
-    for (int i = 0; i < 1000 && !scene->was_told_gone; i++)
-        pass(scene, TIMEOUTS_STALL_NS + MS(1));
+static void take(struct scene *scene, size_t size)
+{
+    char piece[1 << 10];
+
+    for (size_t taken = 0; taken < size; taken += sizeof piece) {
+        uv_run(&scene->loop, UV_RUN_NOWAIT);
+        back_up(scene);
+        assert_int_equal(recv(scene->client, piece, sizeof piece, MSG_WAITALL), sizeof piece);
+    }
+}
+
+/* The kernel may still be moving what it holds, which counts as progress and adds to this. */
+static unsigned count_seconds_until_dropped(struct scene *scene)
+{
+    unsigned seconds = 1;
+
+    while (pass(scene, SECONDS(1)) == CONNECTION_HANDLING)
+        assert_true(++seconds < 100000);
     assert_true(scene->was_told_gone);
+    return seconds;
+}
+
+static void a_client_that_reads_nothing_is_dropped(void **state)
+{
+    back_up(*state);
+    assert_true(SECONDS(count_seconds_until_dropped(*state)) >= TIMEOUTS_STALL_NS);
+}
+
+static void a_reader_gets_the_time_to_empty_its_buffers(void **state)
+{
+    take(*state, KIB(400));
+    assert_true(SECONDS(count_seconds_until_dropped(*state)) >=
+                TIMEOUTS_STALL_NS + SECONDS(KIB(390) / READER_SLOW_BYTES_PER_S));
+}
+
+static void a_reader_on_this_machine_is_seen_through_its_buffers(void **state)
+{
+    struct scene *scene = *state;
+
+    back_up(scene);
+    for (int i = 0; i < 3 && !scene->connection->reader.knows_unread; i++)
+        pass(scene, SECONDS(15));
+    if (!scene->connection->reader.knows_unread)
+        skip();                    /* This kernel has no sock_diag. */
+    for (int i = 0; i < 20; i++) { /* Far too little to open its window. */
+        take(scene, KIB(1));
+        assert_int_equal(pass(scene, SECONDS(20)), CONNECTION_HANDLING);
+    }
 }
 
 static void a_reply_is_not_held_beyond_its_limit(void **state)
@@ -160,7 +249,13 @@ int main(void)
         SCENE_TEST(a_head_that_trickles_in_gets_no_more_time),
         SCENE_TEST(a_body_may_take_any_time_as_long_as_it_moves),
         SCENE_TEST(a_handler_may_take_any_time),
-        SCENE_TEST(a_reader_that_has_stopped_is_dropped),
+        SCENE_TEST(a_crowded_port_closes_an_idle_connection_sooner),
+        SCENE_TEST(a_crowded_port_refuses_a_slow_head_sooner),
+        SCENE_TEST(a_crowded_port_keeps_a_slow_body_but_not_a_trickle),
+        SCENE_TEST(a_refused_client_may_go_on_sending_for_a_while),
+        SCENE_TEST(a_client_that_reads_nothing_is_dropped),
+        SCENE_TEST(a_reader_gets_the_time_to_empty_its_buffers),
+        SCENE_TEST(a_reader_on_this_machine_is_seen_through_its_buffers),
         SCENE_TEST(a_reply_is_not_held_beyond_its_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
