@@ -162,7 +162,7 @@ def test_the_scope_describes_the_request(server):
         reply = read_reply(connection)
         assert reply.json() == {
             "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.4"},
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
             "method": "PATCH",
             "scheme": "http",

@@ -78,19 +78,10 @@ def test_a_slow_reader_of_a_whole_reply_holds_no_slot(puppet):
         assert read_reply(connection).body == content
 
 
-def test_a_reader_that_leaves_cancels_a_stream_that_is_waiting(puppet):
-    server = puppet.serve("--max-ongoing-requests", "1")
-    with server.connect(head("/drip?name=a")):
-        puppet.wait_for("started a")
-    puppet.wait_for("cancelled a")
-    assert server.get("/pid").status == 200
-    assert "error" not in server.log()
-
-
-def test_a_reader_that_leaves_cancels_a_stream_that_is_paused(puppet):
+def test_a_reader_that_leaves_lets_a_paused_stream_run_to_its_end(puppet):
     server = puppet.serve()
     flood_until_paused(puppet, server, 1000).close()
-    puppet.wait_for("cancelled a")
+    puppet.wait_for("sent a", times=1000)
     assert server.get("/pid").status == 200
     assert "error" not in server.log()
 
