@@ -83,6 +83,8 @@ static void expect_408_and_then_the_end(struct scene *scene)
 
     assert_int_equal(recv(scene->client, reply, strlen(reply), MSG_WAITALL), strlen(reply));
     assert_string_equal(reply, "HTTP/1.1 408");
+    while (reader_undelivered_bytes(connection_fd(scene->connection)))
+        usleep(1000); /* The client's kernel may delay its acknowledgement. */
     assert_int_equal(pass(scene, TIMEOUTS_LINGER_NS), CONNECTION_LINGERING);
     assert_int_equal(pass(scene, MS(1)), CONNECTION_CLOSED);
 }
