@@ -426,7 +426,7 @@ static void check_line(struct promises *promises)
     {
         uint64_t *since_ns = &record_of(deployment)->starved_since_ns;
         bool is_starved = truth(deployment)->waiting && !plan_present(deployment);
-        is_excused |= is_starved && deployment->obstacle.hold;
+        is_excused |= is_starved && reason_names_hold(deployment, deployment->wait);
         *since_ns = is_starved ? units_min(*since_ns, sim->now_ns) : NEVER;
         if (is_starved && deployment->backoff.not_before_ns <= sim->now_ns &&
             (!first || *since_ns < record_of(first->planned)->starved_since_ns))

@@ -44,7 +44,7 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
 
     proof->failures += proof->tenant.pid != 0;
     if (is_final || proof->failures == FAILURES_MAX) {
-        log_warning("replicas will be stopped, not parked, because %s", why);
+        log_warning("evictable replicas will be stopped, not parked, because %s", why);
         proof_rule_out(gpus, why);
     } else {
         if (!proof->attempts)

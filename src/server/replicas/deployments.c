@@ -50,6 +50,13 @@ static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
     }
 }
 
+/* The plan has given its host memory away already. */
+static bool is_dropped(const struct plan_action *action)
+{
+    return action->replica->was_parked &&
+           (action->reason.why == WHY_HOST_MEMORY || action->reason.why == WHY_REPLACED);
+}
+
 static void carry_out(const struct plan_action *action)
 {
     struct deployment *deployment = action->deployment->owner;
@@ -67,8 +74,7 @@ static void carry_out(const struct plan_action *action)
         if (action->replica->may_reopen)
             departure_begin(action->replica->owner);
         else
-            replica_stop(action->replica->owner,
-                         action->reason.why == WHY_CLOSED && deployment->deadline_ns != NEVER);
+            replica_stop(action->replica->owner, is_dropped(action));
         break;
     case PLAN_REOPEN:
         departure_call_off(action->replica->owner);
