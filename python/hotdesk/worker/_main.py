@@ -8,8 +8,9 @@ import sys
 from hotdesk import frameworks
 from hotdesk.worker import _control, _native, errors, output, spec
 
-# When memory runs out, the kernel should take a replica, which is replaced, and not the core.
-_OOM_SCORE_ADJUSTMENT = 500
+# When memory runs out, the kernel should take a process that is loading before any replica that
+# has state, and before the core. The core lowers a replica's score once it has loaded.
+_OOM_SCORE_ADJUSTMENT = "1000"
 
 
 def main() -> None:
@@ -17,10 +18,8 @@ def main() -> None:
     folder = sys.argv[2:]
     sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
     output.start()
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
-        raised = min(int(score.read()) + _OOM_SCORE_ADJUSTMENT, 1000)
-        score.seek(0)
-        score.write(str(raised))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write(_OOM_SCORE_ADJUSTMENT)
 
     _control.tell("hello", pid=os.getpid())
     order, _ = _control.listen()
