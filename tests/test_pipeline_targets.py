@@ -21,7 +21,9 @@ def hub(project):
 
 
 def test_code_from_the_hub_runs_only_when_trusted(project, hub):
-    assert "set HF_TRUST_REMOTE_CODE=1" in project.refuse("hf:acme/model")
+    (hub / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
+    for arguments in [], ["task=fill-mask"]:
+        assert "is served by its handler.py" in project.refuse("hf:acme/model", *arguments)
     server = project.serve("hf:", env={"HF_MODEL_ID": "acme/model", "HF_TRUST_REMOTE_CODE": "yes"})
     assert server.post("/", {"inputs": 1}).json() == str(hub)
     assert server.status()["apps"][0]["name"] == "model"
@@ -51,9 +53,10 @@ def test_pickled_weights_are_fetched_only_where_there_are_no_others(
     assert set(files.split()) - fetched == {left}
 
 
-def test_a_revision_of_a_folder_is_not_ignored_in_silence(project):
-    project.write("model/config.json", "{}")
-    assert "ignoring revision" in project.refuse("hf:model", "revision=v2")
+def test_nothing_stands_in_for_a_handler_that_was_named(project):
+    project.write("model/config.json", '{"architectures": ["BertForMaskedLM"]}')
+    said = project.refuse("model", env={"HF_DEFAULT_PIPELINE_NAME": "mine.py"})
+    assert "has no such file" in said
 
 
 def test_a_bare_hf_serves_the_containers_folder(project):
@@ -71,6 +74,9 @@ def test_a_module_named_hf_is_still_a_module(project):
     ("arguments", "complaint"),
     [
         (["hf:acme/absent"], "cannot get 'acme/absent' from the Hugging Face Hub"),
+        (["hf:acme/model", "revision=v2"], "cannot get revision 'v2' of 'acme/model'"),
+        (["hf:acme/model", "revision="], "Write a branch, a tag or a commit"),
+        (["model", "revision=v2"], "is a folder, which has no revisions"),
         (["hf:./absent"], "there is no folder './absent'"),
         (["broken"], "config.json is not a model's config"),
         (["model", "max_batch_size=0"], "max_batch_size is '0'. It must be from 1 to 1024"),

@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict, dataclass, field
 
 from hotdesk.worker import spec
+from hotdesk.worker.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ def find(target: str, *, route_prefix: str) -> Folder | None:
     wanted = os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
     if not os.path.isdir(path):
         path, wanted = os.path.split(path)
+    elif wanted != "handler.py" and not os.path.isfile(os.path.join(path, wanted)):
+        raise UserError(f"HF_DEFAULT_PIPELINE_NAME is {wanted!r}, but {path} has no such file")
 
     for file_name, class_name, module_name in (
         (wanted, "EndpointHandler", os.environ.get("HF_MODULE_NAME")),

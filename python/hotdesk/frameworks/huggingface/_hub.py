@@ -17,8 +17,12 @@ _PICKLED_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt"]
 _PARTS_WITHOUT_WEIGHTS = "_Pooling", "_Normalize"
 
 
-def download(name: str, revision: str | None) -> str:
-    """Returns its folder. With no network, a copy in the cache will do."""
+def download(name: str, revision: str | None, *, is_whole: bool = False) -> str:
+    """Returns its folder, which is named after the commit.
+
+    With no network, that revision's copy in the cache will do. `is_whole` is for a handler, which
+    may read any of the files.
+    """
     with _container.naming_missing_packages():
         from huggingface_hub import snapshot_download
 
@@ -27,12 +31,15 @@ def download(name: str, revision: str | None) -> str:
         return str(snapshot_download(name, revision=revision, token=token, **patterns))
 
     try:
+        if is_whole:
+            return fetch()
         folder = fetch(ignore_patterns=_OTHER_FORMATS + _PICKLED_WEIGHTS)
         if missing := _pickles_needed(Path(folder)):
             folder = fetch(ignore_patterns=_OTHER_FORMATS, allow_patterns=missing)
     except (OSError, ValueError) as error:
+        wanted = f"revision {revision!r} of {name!r}" if revision else repr(name)
         raise UserError(
-            f"cannot get {name!r} from the Hugging Face Hub: {str(error).strip()}\n\nCheck the "
+            f"cannot get {wanted} from the Hugging Face Hub: {str(error).strip()}\n\nCheck the "
             "name and the network, set HF_TOKEN if the model is private or gated, or name a folder "
             "that has it"
         ) from None

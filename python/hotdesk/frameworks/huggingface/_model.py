@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError, warn
+from hotdesk.worker.errors import UserError
 
 _ROWS_MAX = 1024
 _METADATA_BYTES_MAX = 16 << 20
@@ -76,7 +76,10 @@ def describe(folder: str, arguments: dict[str, Any], *, route_prefix: str) -> Mo
     for key in arguments.keys() - known:
         raise UserError(f"a model has no setting {key!r}. It has {', '.join(known)}")
     if "revision" in arguments:
-        warn(f"ignoring revision, since {folder} is a folder and not a name on the Hub")
+        raise UserError(
+            f"{folder} is a folder, which has no revisions. Name the model on the Hub, or leave "
+            "revision out"
+        )
     if (dtype := arguments.get("dtype")) not in (None, *_DTYPES):
         raise UserError(f"dtype is {dtype!r}. It must be one of {', '.join(_DTYPES)}")
     rows_max = str(arguments.get("max_batch_size", 32))

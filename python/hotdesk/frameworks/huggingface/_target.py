@@ -1,12 +1,13 @@
 """From what the user typed to a folder that has a handler or a model."""
 
 import os
+from typing import Any
 
 from hotdesk.frameworks.huggingface import _folder, _hub, _model
 from hotdesk.frameworks.huggingface._folder import Folder
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError, warn
+from hotdesk.worker.errors import UserError
 
 # Where Inference Endpoints puts the model, and where its container looks by default.
 _CONTAINER_FOLDERS = "/repository", "/opt/huggingface/model"
@@ -17,22 +18,25 @@ def find(target: spec.Target) -> tuple[str, Folder | Model]:
     arguments, route_prefix = dict(target.arguments), target.route_prefix or "/"
     path, hub_name = _locate(target.text)
     if hub_name:
-        revision = arguments.pop("revision", None) or os.environ.get("HF_REVISION")
-        path = _hub.download(hub_name, revision and str(revision))
+        path = _hub.download(hub_name, _take_revision(arguments))
     folder = _folder.find(path, route_prefix=route_prefix)
     name = os.path.basename(hub_name or (folder.path if folder else os.path.abspath(path)))
 
     if folder and hub_name and not _model.trusts_remote_code():
-        warn(
-            f"ignoring the {folder.file_name} of {hub_name}, which is code from the Hub. "
-            "To run it, set HF_TRUST_REMOTE_CODE=1"
+        raise UserError(
+            f"{hub_name} is served by its {folder.file_name}, which is code from the Hub. To run "
+            f"that, set HF_TRUST_REMOTE_CODE=1. To serve the bare model instead, name a folder "
+            f"that this has filled:\n\n    hf download {hub_name} --exclude {folder.file_name} "
+            "--local-dir FOLDER"
         )
-    elif folder and arguments:
+    if folder and arguments:
         raise UserError(
             f"a handler takes no arguments, but got {next(iter(arguments))}=... "
             "Pass settings to it in environment variables"
         )
-    elif folder:
+    if folder:
+        if hub_name:
+            _hub.download(hub_name, os.path.basename(path), is_whole=True)
         return name, folder
 
     if not _model.is_in(path):
@@ -41,6 +45,15 @@ def find(target: spec.Target) -> tuple[str, Folder | Model]:
             "the folder that has one, a Ray Serve YAML file, or module:attribute"
         )
     return name, _model.describe(os.path.abspath(path), arguments, route_prefix=route_prefix)
+
+
+def _take_revision(arguments: dict[str, Any]) -> str | None:
+    if "revision" not in arguments:
+        return os.environ.get("HF_REVISION") or None
+    revision = arguments.pop("revision")
+    if not (isinstance(revision, str) and revision):  # YAML reads the tag 1.10 as the number 1.1.
+        raise UserError(f"revision is {revision!r}. Write a branch, a tag or a commit, in quotes")
+    return revision
 
 
 def _locate(text: str) -> tuple[str, str | None]:
