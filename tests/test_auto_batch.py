@@ -47,15 +47,15 @@ class App:
 
         return wait_for(find)
 
-    def compare(self, case, rounds=3):
-        """The last round comes after those that hotdesk checks itself."""
-        expected = self.alone(case)
+    def compare(self, case, rounds=2, inputs=INPUTS):
+        """The last round comes after those that hotdesk probes."""
+        expected = self.alone(case, inputs)
         assert len(set(map(str, expected))) > 1
         for _ in range(rounds):
-            for reply, wanted in zip(self.together(case), expected, strict=True):
+            for reply, wanted in zip(self.together(case, inputs), expected, strict=True):
                 assert numpy.shape(reply.json()) == numpy.shape(wanted)
                 numpy.testing.assert_allclose(reply.json(), wanted, atol=1e-4)
-        return self.tally(case, len(INPUTS) * (rounds + 1))
+        return self.tally(case, len(inputs) * (rounds + 1))
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def apps(tmp_path_factory):
     "case",
     [
         *("greedy", "beams", "decoder", "classifier", "tokens", "spans", "picture"),
-        *("no_mask", "no_grad", "inference_mode", "direct"),
+        *("no_mask", "no_grad", "inference_mode", "direct", "seeded"),
     ],
 )
 def test_safe_calls_are_merged_and_answer_as_they_do_alone(apps, case):
@@ -118,6 +118,7 @@ def test_unsafe_calls_run_alone_and_status_says_why(apps, case, why):
     ("case", "why"),
     [
         ("convbert", "a batch did not answer as its calls do alone: last_hidden_state is off by"),
+        ("misplaced", "a batch did not answer as its calls do alone: logits is off by"),
         ("cache", "cannot be split among the callers. Pass use_cache=False"),
         ("unbatchable", "its batches fail with AssertionError: one at a time"),
     ],
@@ -125,8 +126,38 @@ def test_unsafe_calls_run_alone_and_status_says_why(apps, case, why):
 def test_a_model_whose_first_batches_go_wrong_is_batched_no_more(apps, case, why):
     app = apps["plain"]
     assert why in app.compare(case, rounds=3)["off_because"]
-    app.server.wait_for_log(f"--auto-batch runs calls of {case} alone, because .*{why}")
+    app.server.wait_for_log(f"--auto-batch runs calls of {case}.* alone, because .*{why}")
     assert why in app.project.hotdesk("status").stdout
+
+
+@pytest.mark.parametrize(
+    ("case", "easy", "hard"),
+    [
+        ("farsighted", INPUTS, [",".join(["20"] * count) for count in (8, 9, 9, 8)]),
+        ("mixing", ["5,6,7"] * 8, [f"5,6,{last}" for last in range(10, 18)]),
+    ],
+)
+def test_batches_that_a_model_gets_right_prove_nothing_of_harder_ones(apps, case, easy, hard):
+    app = apps["plain"]
+    for _ in range(4):
+        app.together(case, easy)
+    tally = app.tally(case, 4 * len(easy))
+    assert tally["largest_rows"] > 2 and tally["off_because"] is None
+    app.compare(case, rounds=1, inputs=hard)
+    app.server.wait_for_log(f"runs calls of {case} alone, because a batch did not answer")
+
+
+def test_a_users_own_forward_runs_once_for_each_request_around_a_merged_model(apps):
+    app = apps["plain"]
+    tally = app.compare("custom")
+    assert tally["largest_rows"] > 2 and tally["off_because"] is None
+    assert len((app.project.path / "custom-calls").read_text()) == 3 * len(INPUTS)
+
+
+def test_whatever_a_handler_raises_fails_only_its_own_request(apps):
+    app = apps["plain"]
+    replies = app.together("odd", ["5,6", "0,6", "1,6", "2,6", "7,6"])
+    assert [reply.status for reply in replies] == [200, 500, 500, 500, 200]
 
 
 def test_a_hook_that_one_request_sets_sees_no_other_request(apps):

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import struct
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from harness import Project, wait_for
 from huggingface_hub import InferenceClient, hf_hub_download
 from PIL import Image
-from speech import say
+from speech import say, say_in_german
 
 pytestmark = [pytest.mark.plain, pytest.mark.xdist_group("pipelines")]
 
@@ -21,6 +22,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 APPS = {
     "mood": (SST2, {}),
     "tokens": (SST2, {"task": "feature-extraction"}),
+    "half": (SST2, {"dtype": "bfloat16"}),
     "labels": (SST2, {"task": "zero-shot-classification"}),
     "embed": ("sentence-transformers/all-MiniLM-L6-v2", {}),
     "rank": ("cross-encoder/ms-marco-MiniLM-L6-v2", {}),
@@ -30,6 +32,10 @@ APPS = {
     "see": ("microsoft/resnet-50", {}),
     "look": ("microsoft/resnet-50", {"task": "image-feature-extraction"}),
     "hear": ("openai/whisper-tiny", {}),
+}
+CONVOLUTIONS = {
+    "conv": ("conv", {}),
+    "half-conv": ("conv", {"task": "zero-shot-classification", "dtype": "float16"}),
 }
 TEXTS = ["Awful.", "What a lovely day it is", "The queue was long, and the answer never came."]
 
@@ -52,7 +58,7 @@ def server(tmp_path_factory):
         targets = {name: (f"hf:{model}", args) for name, (model, args) in APPS.items()}
         apps = [
             {"name": name, "route_prefix": f"/{name}", "target": target, "args": args}
-            for name, (target, args) in {**targets, "conv": ("conv", {})}.items()
+            for name, (target, args) in (targets | CONVOLUTIONS).items()
         ]
         project.write("hotdesk.yaml", json.dumps({"apps": apps}))
         yield project.serve("hotdesk.yaml", "--max-replicas", "1", env={"OMP_NUM_THREADS": "1"})
@@ -125,11 +131,27 @@ def test_token_features_lose_a_batchs_padding(server):
         numpy.testing.assert_allclose(found, alone, atol=1e-3)
 
 
-def test_a_model_that_sees_padding_stops_being_batched(server):
-    together = ask(server, "conv", TEXTS)
-    assert together == [ask(server, "conv", text) for text in TEXTS]
+def test_a_model_that_sees_padding_is_found_out_however_easy_its_first_batches_are(server):
+    for _ in range(30):
+        ask(server, "conv", [TEXTS[1]] * 2)
+    assert ask(server, "conv", TEXTS) == [ask(server, "conv", text) for text in TEXTS]
     wait_for(lambda: batching(server, "conv").get("off_because"))
-    assert not batching(server, "tokens").get("off_because")
+
+
+def test_the_labels_of_one_text_are_not_padded_for_a_model_that_sees_padding(server):
+    def score(*labels):
+        found = ask(server, "half-conv", "Rain", candidate_labels=labels, multi_label=True)
+        return found["scores"][found["labels"].index("wet")]
+
+    assert score("wet", "dry and very warm") == score("wet")
+    wait_for(lambda: "did not answer" in (batching(server, "half-conv").get("off_because") or ""))
+
+
+def test_half_precision_is_not_taken_for_a_leak(server):
+    labels = [each["label"] for each in ask(server, "half", TEXTS * 2)]
+    assert labels == ["NEGATIVE", "POSITIVE", "NEGATIVE"] * 2
+    wait_for(lambda: batching(server, "half")["calls"] == 6)
+    assert batching(server, "half")["batches"] < 6
 
 
 def test_each_client_gets_the_shape_that_it_can_read(server):
@@ -145,6 +167,7 @@ def test_each_client_gets_the_shape_that_it_can_read(server):
         ask(server, "embed", TEXTS[0])["embeddings"], vectors[0], atol=1e-5
     )
     assert embed.feature_extraction("Rain", dimensions=8).shape == (8,)
+    assert len(ask(server, "embed", "Rain", dimensions=8)["embeddings"]) == 8
 
     others = ["A cat is asleep", "Taxes are due"]
     near, far = embed.sentence_similarity("The kitten sleeps", others)
@@ -165,8 +188,10 @@ def test_an_answer_is_found_far_into_a_long_context(server):
     context = "The weather was mild. " * 120 + "The bridge was built by Ada Quennerstedt in 1911."
     found = client(server, "answer").question_answering("Who built the bridge?", context)
     assert found.answer == context[found.start : found.end] == "Ada Quennerstedt"
-    rambling = {"question": "Who built the bridge? " + "Say. " * 120, "context": context}
-    assert ask(server, "answer", rambling)["answer"] in context
+    late = {"question": "Say. " * 40 + "Who built the bridge?", "context": context[-80:]}
+    assert ask(server, "answer", late) != ask(server, "answer", late, max_question_len=64)
+    endless = {"question": "Say. " * 200, "context": context}
+    assert "max_question_len" in refusal(server, "answer", endless)
     assert '"context"' in refusal(server, "answer", {"question": "Who?"})
 
 
@@ -194,6 +219,24 @@ def test_greedy_generation_is_batched_and_sampling_is_not(server):
     together, batches = count_batches(generate_kwargs={"do_sample": False})
     assert batches < len(texts)
     assert together == [ask(server, "write", x, max_new_tokens=5, do_sample=False) for x in texts]
+
+
+def test_a_text_that_ends_early_does_not_show_what_fills_its_row(server):
+    texts = ["It was the end of the", "I would like to thank my"]
+    settings = {"do_sample": False, "max_new_tokens": 12, "eos_token_id": 13}  # A full stop.
+    assert ask(server, "write", texts, **settings) == [
+        ask(server, "write", text, **settings) for text in texts
+    ]
+
+
+def test_a_generation_stops_when_its_client_leaves(server):
+    """Its end is hours away."""
+    endless = {"min_new_tokens": 30_000, "max_new_tokens": 30_000}
+    body = json.dumps({"inputs": "a", "parameters": endless}).encode()
+    head = b"POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with server.connect(head + body):
+        wait_for(lambda: deployment(server, "translate")["running"] == 1)
+    assert "Haus" in ask(server, "translate", "The house.")[0]["translation_text"]
 
 
 def test_generation_streams_stops_and_takes_a_seed(server):
@@ -234,6 +277,29 @@ def test_speech(server):
     with ThreadPoolExecutor(2) as pool:
         first, second = (found.text.lower() for found in pool.map(transcribe, sounds))
     assert "in the morning" in first and "window" in second
+
+
+def test_speech_is_written_down_in_its_own_language(server):
+    sound = say_in_german("Guten Abend. Das Wetter ist heute sehr schön, und wir gehen nach Hause.")
+    assert "heute" in client(server, "hear").automatic_speech_recognition(sound).text
+
+
+def test_speech_beyond_whispers_window_is_written_down_once(server):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        for text, pause_s in ("The meeting starts in the morning.", 26), ("Open the window.", 4):
+            with wave.open(io.BytesIO(say(text))) as reader:
+                writer.writeframes(reader.readframes(reader.getnframes()) + bytes(pause_s * 32_000))
+    encoded = base64.b64encode(file.getvalue()).decode()
+    found = ask(server, "hear", encoded, generate_kwargs={"num_beams": 1})
+    assert list(found) == ["text"]
+    assert [found["text"].count(word) for word in ("morning", "window")] == [1, 1]
+    assert "at most 30" in refusal(server, "hear", encoded, chunk_length_s=60)
+
+
+def test_none_of_these_models_was_taken_for_one_that_sees_padding(server):
+    assert not {app: why for app in APPS if (why := batching(server, app).get("off_because"))}
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ _DEBIAN = {
     "haproxy": ("haproxy", "usr/sbin/haproxy"),
     "browser": ("chromium-headless-shell", "usr/lib/chromium/chromium-headless-shell"),
     "flite": ("flite", "usr/bin/flite"),
+    "espeak-ng": ("espeak-ng", "usr/bin/espeak-ng"),
 }
 _CONDA = {
     "helm": "kubernetes-helm=4.2.0",

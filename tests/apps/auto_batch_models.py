@@ -6,9 +6,11 @@ A request with `gate` stays in the handler until that file exists, so that other
 import contextlib
 import functools
 import os
+import random
 import time
 from pathlib import Path
 
+import numpy
 import torch
 import transformers as t
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -38,12 +40,25 @@ def t5():
     return model
 
 
+def bart_decoder():
+    """It counts positions from the start of its padding."""
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.5}
+    return t.BartForCausalLM(t.BartConfig(**SIZES, **sizes, forced_eos_token_id=None))
+
+
 def bert():
     return t.BertForSequenceClassification(t.BertConfig(**BERT))
 
 
+def as_librarys(cls):
+    """Stands for one of transformers' own models that has this quirk."""
+    cls.__module__ = t.BertForSequenceClassification.__module__
+    return cls
+
+
+@as_librarys
 class Fragile(t.BertForSequenceClassification):
-    def forward(self, input_ids, attention_mask=None):
+    def forward(self, input_ids, attention_mask=None, **_):
         if len(input_ids) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
         if (input_ids == POISON).any():
@@ -51,14 +66,61 @@ class Fragile(t.BertForSequenceClassification):
         return super().forward(input_ids, attention_mask)
 
 
+@as_librarys
 class Unbatchable(t.BertForSequenceClassification):
-    def forward(self, input_ids, attention_mask=None):
+    def forward(self, input_ids, attention_mask=None, **_):
         assert len(input_ids) == 1, "one at a time"
         return super().forward(input_ids, attention_mask)
 
 
+@as_librarys
+class Farsighted(t.BertForSequenceClassification):
+    """Sees its padding only in a long batch."""
+
+    def forward(self, input_ids, attention_mask=None, **_):
+        return super().forward(input_ids, attention_mask if input_ids.shape[1] < 9 else None)
+
+
+@as_librarys
+class Mixing(t.BertForSequenceClassification):
+    def forward(self, input_ids):
+        logits = super().forward(input_ids).logits
+        return [logits + logits.mean(0)]
+
+
+class Custom(t.BertForSequenceClassification):
+    """The user's own, with a side effect and with code that only one row may meet."""
+
+    def forward(self, input_ids, attention_mask=None, **_):
+        with open("custom-calls", "a") as file:
+            file.write(".")
+        logits = super().forward(input_ids, attention_mask).logits
+        return [logits - logits.max()]
+
+
+def custom():
+    model = Custom(t.BertConfig(**BERT))
+    model.bert.__class__ = as_librarys(type("custom", (t.BertModel,), {}))
+    return model
+
+
+def draw_after_seeding(model, ids):
+    seed = int(ids.sum())
+    random.seed(seed), numpy.random.seed(seed), torch.manual_seed(seed)
+    forward(model, ids)
+    return torch.tensor([random.random(), numpy.random.rand(), torch.rand(())])
+
+
+def raise_oddly(model, ids):
+    logits = forward(model, ids)
+    if ids[0, 0] < 3:
+        raise (StopIteration, SystemExit, KeyboardInterrupt)[ids[0, 0]]
+    return logits
+
+
+@as_librarys
 class TwoWays(t.BertForSequenceClassification):
-    def forward(self, input_ids, attention_mask=None):
+    def forward(self, input_ids, attention_mask=None, **_):
         return -super().forward(input_ids, attention_mask).logits
 
 
@@ -147,6 +209,12 @@ CASES = {
     "bf16": (lambda: gpt2().bfloat16(), generate(max_new_tokens=2)),
     "int8": (lambda: torch.ao.quantization.quantize_dynamic(bert()), forward),
     "convbert": (lambda: t.ConvBertModel(t.ConvBertConfig(**BERT, embedding_size=32)), forward),
+    "farsighted": (lambda: Farsighted(t.BertConfig(**BERT)), forward),
+    "mixing": (lambda: Mixing(t.BertConfig(**BERT)), lambda model, ids: model(ids)[0]),
+    "misplaced": (bart_decoder, generate(max_new_tokens=4)),
+    "custom": (custom, forward),
+    "seeded": (bert, draw_after_seeding),
+    "odd": (bert, raise_oddly),
     "cache": (gpt2, forward),
     "hooked": (hooked, forward),
     "probed": (bert, probe),

@@ -32,9 +32,36 @@ _NEUTRAL_AT_ONE = {
     "guidance_scale",
 }
 
+# Their models have no side effects, so a call may be repeated, and no code for particular inputs.
+_LIBRARIES = "torch", "transformers", "sentence_transformers", "timm", "peft"
+_OWN_HOOKS = "transformers.", "torch.", "hotdesk."
+
 
 class Unsafe(Exception):
     """Its message completes "calls run alone, because ..."."""
+
+
+def is_librarys(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+def find_fault(model: Any) -> str | None:
+    """What about a torch module rules out batches. Completes "calls run alone, because ..."."""
+    for module in model.modules():
+        if not is_librarys(type(module)):
+            return f"{type(module).__name__} is custom code, which may treat a batch differently"
+        if "forward" in vars(module) and "_hf_hook" not in vars(module):  # That is accelerate's.
+            return f"the forward() of its {type(module).__name__} has been replaced"
+        if module.training:
+            return "it is in training mode, where dropout is random. Call its eval()"
+        if vars(module).get("hf_quantizer") or "quantized" in type(module).__module__:
+            return "it is quantized, and a batch would round differently"
+        if vars(module).get("attention_type") == "block_sparse":
+            return "its sparse attention depends on the length of the batch"
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        if not all(getattr(hook, "__module__", "").startswith(_OWN_HOOKS) for hook in hooks):
+            return "it has forward hooks, which would see the whole batch"
+    return None
 
 
 def safe_settings(given: Mapping[str, Any], *configs: Any) -> dict[str, Any]:
@@ -60,7 +87,8 @@ def allow_padding(settings: Mapping[str, Any], model: Any) -> bool:
 
 
 def scales_by_longest_row(model: Any) -> bool:
-    rope = str(getattr(model.config, "rope_scaling", None))
+    config = getattr(model.config, "text_config", None) or model.config
+    rope = str(getattr(config, "rope_scaling", None))
     return "dynamic" in rope or "longrope" in rope
 
 

@@ -38,4 +38,4 @@ async def serve(handler: Handler) -> AsyncIterator[Service]:
         return await loop.run_in_executor(thread, context.run, answer, request, body)
 
     with ThreadPoolExecutor(1, thread_name_prefix="handler") as thread:
-        yield Service(app=_routes.Endpoint(predict))
+        yield Service(app=_routes.Endpoint(predict), runs_on_after_disconnect=True)

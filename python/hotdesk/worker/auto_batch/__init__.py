@@ -2,7 +2,8 @@
 
     _stage     lets several requests into a handler, and one thread at a time into its code
     _state     notices a handler that cannot be interrupted at a model call
-    _models    stands in front of transformers' models, and checks merged runs against lone ones
+    _seeds     keeps the random streams that a request has seeded
+    _models    stands in front of transformers' models, and runs their batches
     _merging   which calls may be merged, and how they are padded and split
     _routes    the `def` routes of Starlette and FastAPI
 
@@ -22,11 +23,12 @@ _is_on = False
 def switch_on() -> None:
     """For the whole process, before its constructors."""
     global _is_on
-    from hotdesk.worker.auto_batch import _models, _routes
+    from hotdesk.worker.auto_batch import _models, _routes, _seeds
 
     _is_on = True
     _models.watch()
     _routes.watch()
+    _seeds.watch()
 
 
 def is_on() -> bool:

@@ -6,22 +6,19 @@ Only what is listed here as safe is merged. Importing this imports torch.
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from hotdesk.worker import batch_rules
+from hotdesk.worker import batch_proof, batch_rules
+from hotdesk.worker.batch_proof import tensors_in
 from hotdesk.worker.batch_rules import Unsafe
 
 _TOKENS = "input_ids", "attention_mask", "token_type_ids"
 _OTHER_INPUTS = ("pixel_values",)
 
-# Two float32 runs differ by about 1e-6 of their largest value, and the hazards by 1e-2.
-_TOLERANCE = 2e-4
-
-_OWN_HOOKS = "transformers.", "torch."
 _FORWARD_OPTIONS = "return_dict", "output_hidden_states", "use_cache", "interpolate_pos_encoding"
 _PER_TOKEN_OUTPUTS = "start_logits", "end_logits"  # And any with three dimensions.
 
@@ -61,19 +58,11 @@ def find_fault(model: Any) -> str | None:
     """What about the model itself makes one row's answer depend on the others."""
     if getattr(model, "peft_config", None):
         return "it has adapters, which a request may switch. Merge them into its weights"
-    if getattr(model, "hf_quantizer", None):
-        return "it is quantized, and a batch would round differently"
-    for module in model.modules():
-        if module.training:
-            return "it is in training mode, where dropout is random. Call its eval()"
-        if "quantized" in type(module).__module__:
-            return "it is quantized, and a batch would share one scale"
-        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-        if not all(getattr(hook, "__module__", "").startswith(_OWN_HOOKS) for hook in hooks):
-            return "it has forward hooks, which would see the whole batch"
-        for weights in module._parameters.values():
-            if weights is not None and weights.dtype not in (torch.float32, torch.float64):
-                return f"its weights are {weights.dtype}, in which a batch rounds differently"
+    if fault := batch_rules.find_fault(model):
+        return fault
+    for weights in model.parameters():
+        if weights.dtype not in (torch.float32, torch.float64):
+            return f"its weights are {weights.dtype}, in which a batch rounds differently"
     return None
 
 
@@ -98,10 +87,10 @@ class Call:
         self.modes = Modes.read(first.device)
 
         settings, may_be_padded = self._examine()
-        may_be_padded = may_be_padded and self._find_mask()
+        self._may_be_padded = may_be_padded = may_be_padded and self._find_mask()
         self.weight = self._weigh()
-        # Calls of a kind share their checks.
-        self.kind: Hashable = method, *self._inputs, *sorted(settings)
+        # Calls of a kind share a proof.
+        self.kind: Hashable = method, may_be_padded, *self._inputs, *sorted(settings)
         self.group: Hashable = (
             method,  # A subclass may call its base's `forward` as well as its own.
             self.modes,
@@ -120,8 +109,11 @@ class Call:
         """The settings in force, and whether they allow padding."""
         raise NotImplementedError
 
-    def run_merged(self, calls: Sequence["Call"]) -> list[Any]:
+    def join(self, calls: Sequence["Call"]) -> batch_proof.Batch:
         """Of calls of this one's group."""
+        raise NotImplementedError
+
+    def run_merged(self, calls: Sequence["Call"], batch: batch_proof.Batch) -> list[Any]:
         raise NotImplementedError
 
     def _weigh(self) -> int:
@@ -158,16 +150,21 @@ class Call:
             self._inputs["attention_mask"] = torch.ones_like(ids)
         return True
 
-    def _join(self, calls: Sequence["Call"], *, pads_left: bool) -> dict[str, torch.Tensor]:
-        longest, pad_id = max(call.length for call in calls), self._find_pad_id() or 0
-
-        def pad(call: Call, name: str) -> torch.Tensor:
-            missing, tensor = longest - call.length, call._inputs[name]
-            sides = (missing, 0) if pads_left else (0, missing)
-            value = pad_id if name == "input_ids" else 0
-            return torch.nn.functional.pad(tensor, sides, value=value) if missing else tensor
-
-        return {name: torch.cat([pad(call, name) for call in calls]) for name in self._inputs}
+    def _join(
+        self, calls: Sequence["Call"], forward: Callable[..., Any] | None, *, pads_left: bool
+    ) -> batch_proof.Batch:
+        if not self._may_be_padded:
+            inputs = {n: torch.cat([call._inputs[n] for call in calls]) for n in self._inputs}
+            return batch_proof.Batch(model=self.model, forward=forward, inputs=inputs)
+        padding = batch_proof.Padding(self._find_pad_id() or 0, pads_left)
+        lengths = [call.length for call in calls for _ in range(call.rows)]
+        inputs = {
+            name: torch.cat([padding.add(name, call._inputs[name], max(lengths)) for call in calls])
+            for name in self._inputs
+        }
+        return batch_proof.Batch(
+            model=self.model, forward=forward, inputs=inputs, padding=padding, lengths=lengths
+        )
 
 
 @functools.lru_cache(256)
@@ -187,10 +184,15 @@ class ForwardPass(Call):
             is_known = name in _FORWARD_OPTIONS and isinstance(value, bool)
             if not (is_known or value is None or value is False):
                 raise Unsafe(f"they pass {name}, which is not known to be safe in a batch")
-        return self._options, True
+        # A decoder's padding on the left attends to nothing, and so to every position alike.
+        mask = self._inputs.get("attention_mask")
+        return self._options, mask is None or bool(mask[:, 0].all())
 
-    def run_merged(self, calls: Sequence[Call]) -> list[Any]:
-        output = self._run(**self._join(calls, pads_left=False), **self._options)
+    def join(self, calls: Sequence[Call]) -> batch_proof.Batch:
+        return self._join(calls, functools.partial(self._run, **self._options), pads_left=False)
+
+    def run_merged(self, calls: Sequence[Call], batch: batch_proof.Batch) -> list[Any]:
+        output = self._run(**batch.inputs, **self._options)
         rows, longest = sum(call.rows for call in calls), max(call.length for call in calls)
 
         def cut(value: Any, name: str, own: slice, length: int) -> Any:
@@ -247,9 +249,12 @@ class Generation(Call):
         pad_id = self._settings.get("pad_token_id")
         return pad_id if isinstance(pad_id, int) and pad_id >= 0 else super()._find_pad_id()
 
-    def run_merged(self, calls: Sequence[Call]) -> list[Any]:
+    def join(self, calls: Sequence[Call]) -> batch_proof.Batch:
+        return self._join(calls, None, pads_left=not self.model.config.is_encoder_decoder)
+
+    def run_merged(self, calls: Sequence[Call], batch: batch_proof.Batch) -> list[Any]:
         has_prompt = not self.model.config.is_encoder_decoder
-        output = self._run(**self._join(calls, pads_left=has_prompt), **self._options)
+        output = self._run(**batch.inputs, **self._options)
         copies = self._settings.get("num_return_sequences", 1)
         if type(output) is not torch.Tensor or len(output) != copies * sum(c.rows for c in calls):
             raise Unsafe("its output cannot be split among the callers")
@@ -276,38 +281,16 @@ def _rows_of(calls: Sequence[Call], copies: int) -> Iterator[tuple[Call, slice]]
         yield call, slice(start, start := start + call.rows * copies)
 
 
-def _tensors(output: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
-    if isinstance(output, Mapping):
-        for key, value in output.items():
-            yield from _tensors(value, key)
-    elif isinstance(output, tuple | list):
-        for value in output:
-            yield from _tensors(value, name)
-    elif isinstance(output, torch.Tensor):
-        yield name, output
-
-
 def watch_gradients(output: Any, on_backward: Callable[[], None]) -> None:
-    for _, tensor in _tensors(output):
+    for _, tensor in tensors_in(output):
         if tensor.requires_grad:
             tensor.register_hook(lambda _: on_backward())
 
 
 def find_difference(alone: Any, merged: Any) -> str | None:
-    if isinstance(alone, Exception):
-        return f"one of them raises {type(alone).__name__}"
-    expected, found = [*_tensors(alone)], [*_tensors(merged)]
+    expected, found = [*tensors_in(alone)], [*tensors_in(merged)]
     if type(alone) is not type(merged) or len(expected) != len(found):
         return "the outputs are of different kinds"
-    for (name, this), (_, that) in zip(expected, found, strict=True):
-        if not this.is_floating_point():
-            if not torch.equal(this, that):
-                return "the tokens differ"
-        elif this.shape != that.shape:
-            return f"the shape of {name} differs"
-        elif this.numel():
-            this, that = this.detach(), that.detach()
-            scale = float(this.nan_to_num(0, 0, 0).abs().max())
-            if not torch.allclose(this, that, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
-                return f"{name} is off by {float((this - that).abs().nan_to_num(0).max()):.2g}"
-    return None
+    pairs = zip(expected, found, strict=True)
+    differences = (batch_proof.find_difference(*this, that) for this, (_, that) in pairs)
+    return next(filter(None, differences), None)

@@ -3,8 +3,7 @@
 import functools
 import sys
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hotdesk.worker import batch_rules, batching, errors, spec
@@ -14,8 +13,6 @@ from hotdesk.worker.import_hooks import after_import
 if TYPE_CHECKING:
     from hotdesk.worker.auto_batch._merging import Call
 
-# The first batches of each kind have calls that are also run alone: so many each, and in all.
-_CHECKED_AT_ONCE, _CHECKED_CALLS = 8, 16
 _FAILURES_MAX = 8  # Batches in a row that failed with no call to blame.
 _WARNINGS_MAX = 8
 
@@ -67,7 +64,12 @@ def _wrap(cls: type, name: str) -> None:
                 this_thread.on_model()
             return original(model, *args, **kwargs)
 
-        turn.has_met_model, this_thread.turn = True, None
+        turn.has_met_model = True
+        if not generates and not batch_rules.is_librarys(type(model)):
+            # The user's own forward() is part of the handler. The models within it may be merged.
+            return original(model, *args, **kwargs)
+
+        this_thread.turn = None
         try:
             methods = _methods.setdefault(model, {})
             if (turn.stage, generates) not in methods:
@@ -83,6 +85,8 @@ class _Method:
     """One model's `generate` or forward pass, in one replica. The baton guards it."""
 
     def __init__(self, stage: _stage.Stage, cls: type, generates: bool) -> None:
+        from hotdesk.worker import batch_proof
+
         self._stage = stage
         self._generates = generates
         self._name = f"{cls.__name__}.generate" if self._generates else cls.__name__
@@ -90,14 +94,14 @@ class _Method:
             self._run,
             name=self._name,
             rows_max=spec.TURNS_MAX,
-            isolates_failures=True,
+            isolates_failures=True,  # Only a library's code runs in these batches.
             count_coming=stage.count_coming,
         )
         self._off_because: str | None = None
         self._said: list[str] = []
         self._is_new = True
         self._had_company = False
-        self._checked: Counter[Hashable] = Counter()  # Calls, by kind.
+        self._proof = batch_proof.Proof()
         self._failures = 0
 
     # ---- On a request's thread ----
@@ -181,7 +185,7 @@ class _Method:
                 return self._compute_alone(calls)
             try:
                 self._inspect(calls[0].model)
-                results = calls[0].run_merged(calls)
+                results = self._compute_merged(calls)
             except batch_rules.Unsafe as why:
                 self._turn_off(str(why))
                 return self._compute_alone(calls)
@@ -191,7 +195,7 @@ class _Method:
                     self._turn_off(f"its batches fail with {type(error).__name__}: {error}")
                 raise
             self._failures = 0
-            return self._check(calls, results)
+            return results
 
     def _compute_alone(self, calls: list["Call"]) -> list[Any]:
         """An exception is a result here, so that no call is run a second time."""
@@ -205,19 +209,15 @@ class _Method:
                 outcomes.append(error)
         return outcomes
 
-    def _check(self, calls: list["Call"], merged: list[Any]) -> list[Any]:
+    def _compute_merged(self, calls: list["Call"]) -> list[Any]:
         from hotdesk.worker.auto_batch import _merging
 
-        kind = calls[0].kind, len({call.length for call in calls}) > 1
-        if self._checked[kind] >= _CHECKED_CALLS:
-            return merged
+        batch = calls[0].join(calls)
+        results = calls[0].run_merged(calls, batch)
 
-        # The shortest have the most padding.
-        chosen = sorted(range(len(calls)), key=lambda at: calls[at].length)[:_CHECKED_AT_ONCE]
-        self._checked[kind] += len(chosen)
-        for at in chosen:
-            (alone,) = self._compute_alone([calls[at]])
-            if difference := _merging.find_difference(alone, merged[at]):
-                self._turn_off(f"a batch did not answer as its calls do alone: {difference}")
-                return self._compute_alone(calls)
-        return merged
+        def compare() -> str | None:
+            at = min(range(len(calls)), key=lambda at: calls[at].length)  # The most padded.
+            return _merging.find_difference(calls[at].run_alone(), results[at])
+
+        self._proof.require(calls[0].kind, [batch], compare)
+        return results

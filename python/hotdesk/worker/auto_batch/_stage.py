@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from hotdesk.worker import _native, batching, errors, requests, spec
-from hotdesk.worker.auto_batch import _state
+from hotdesk.worker.auto_batch import _seeds, _state
 
 _T = TypeVar("_T")
 
@@ -75,6 +75,7 @@ class Turn(Generic[_T]):
 
     def run(self) -> _T:
         self.thread, this_thread.turn = threading.current_thread(), self
+        _seeds.begin_request()
         try:
             self._state = _state.Snapshot(self._owner)
             return batching.contained(self._function)
@@ -120,8 +121,9 @@ class Turn(Generic[_T]):
 
     def _ask(self, wait: Callable[[], Awaitable[Any]] | None) -> Any:
         interruption = _Interruption(wait, queue.SimpleQueue())
-        self.stage.loop.call_soon_threadsafe(self.events.put_nowait, interruption)
-        result, error = interruption.outcome.get()
+        with _seeds.kept():
+            self.stage.loop.call_soon_threadsafe(self.events.put_nowait, interruption)
+            result, error = interruption.outcome.get()
         if error:
             raise error
         return result

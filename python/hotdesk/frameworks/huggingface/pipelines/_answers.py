@@ -1,6 +1,6 @@
 """Finding a question's answer in a text, for which transformers 5 has no pipeline."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
@@ -11,7 +11,7 @@ _DEFAULTS = {
     "top_k": 1,
     "max_answer_len": 15,
     "max_seq_len": 384,
-    "max_question_len": 64,
+    "max_question_len": None,
     "doc_stride": 128,
     "handle_impossible_answer": False,
     "align_to_words": True,
@@ -22,6 +22,12 @@ _WINDOW_MIN = 32  # Tokens.
 Span = tuple[int, int]  # Of characters in the context.
 
 
+class _Window(NamedTuple):
+    inputs: dict[str, list[int]]
+    encoding: Any
+    scores: dict[Span, float]  # Shared by the windows of one context.
+
+
 class Answering(Task):
     """A long context is read in overlapping windows. A span's score is P(start) times P(end)."""
 
@@ -29,7 +35,8 @@ class Answering(Task):
         from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
         options = task.loading_options(model)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
+        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
+        self.tokenizer.padding_side = "right"
         self.network = AutoModelForQuestionAnswering.from_pretrained(model.path, **options)
         self.network.to(task.device())
 
@@ -49,38 +56,59 @@ class Answering(Task):
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        return self._answer(rows, parameters, _WINDOWS_AT_ONCE)
+
+    def run_alone(self, row: Any, parameters: Parameters) -> Any:
+        return self._answer([row], parameters, 1)[0]
+
+    def _answer(self, rows: list[Any], parameters: Parameters, windows_at_once: int) -> list[Any]:
         import torch
 
-        length = min(parameters["max_seq_len"], self._tokenizer.model_max_length)
-        # The context must keep more of a window than the stride, or the tokenizer would panic.
-        question_length = min(parameters["max_question_len"], length // 4)
-        windows = self._tokenizer(
-            [self._shorten(question, question_length) for question, _ in rows],
-            [context for _, context in rows],
-            padding=True,
-            truncation="only_second",
-            max_length=length,
-            stride=min(parameters["doc_stride"], length // 2),
-            return_overflowing_tokens=True,
-            return_tensors="pt",
-        )
-        owners = windows.pop("overflow_to_sample_mapping").tolist()
         scores: list[dict[Span, float]] = [{} for _ in rows]
-        for first in range(0, len(owners), _WINDOWS_AT_ONCE):
-            part = slice(first, first + _WINDOWS_AT_ONCE)
+        windows = [
+            window
+            for (question, context), found in zip(rows, scores, strict=True)
+            for window in self._cut_into_windows(question, context, parameters, found)
+        ]
+        for first in range(0, len(windows), windows_at_once):
+            part = windows[first : first + windows_at_once]
+            inputs = self.tokenizer.pad([window.inputs for window in part], return_tensors="pt")
             with torch.inference_mode():
-                logits = self.network(
-                    **{k: v[part].to(self.network.device) for k, v in windows.items()}
-                )
+                logits = self.network(**inputs.to(self.network.device))
             ends = logits.start_logits.float().cpu(), logits.end_logits.float().cpu()
-            for index, (start, end) in enumerate(zip(*ends, strict=True), first):
-                _score(windows.encodings[index], start, end, parameters, scores[owners[index]])
+            for window, start, end in zip(part, *ends, strict=True):
+                count = len(window.encoding)
+                _score(window.encoding, start[:count], end[:count], parameters, window.scores)
         return [_best(found, row[1], parameters) for found, row in zip(scores, rows, strict=True)]
 
-    def _shorten(self, text: str, tokens_max: int) -> str:
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        dropped = found["offset_mapping"][tokens_max:]
-        return text[: dropped[0][0]] if dropped else text
+    def _cut_into_windows(
+        self, question: str, context: str, asked: Parameters, scores: dict[Span, float]
+    ) -> list[_Window]:
+        """The question is shortened only if the request says so."""
+        length = min(asked["max_seq_len"], self.tokenizer.model_max_length)
+        found = self.tokenizer(question, add_special_tokens=False, return_offsets_mapping=True)
+        offsets, most = found["offset_mapping"], asked["max_question_len"]
+        if most is not None and len(offsets) > most:
+            question, offsets = question[: offsets[most][0]], offsets[:most]
+        room = length - len(offsets) - self.tokenizer.num_special_tokens_to_add(pair=True)
+        if room < length // 4:
+            raise BadRequest(
+                f"the question has {len(offsets)} tokens, and may fill only three quarters of a "
+                f"window of {length}. Shorten it, or set max_question_len or max_seq_len"
+            )
+        cut = self.tokenizer(
+            question,
+            context,
+            truncation="only_second",
+            max_length=length,
+            stride=min(asked["doc_stride"], length // 2, room * 3 // 4),  # Windows must advance.
+            return_overflowing_tokens=True,
+        )
+        del cut["overflow_to_sample_mapping"]
+        return [
+            _Window({name: values[at] for name, values in cut.items()}, encoding, scores)
+            for at, encoding in enumerate(cut.encodings)
+        ]
 
 
 def _score(window: Any, start: Any, end: Any, asked: Parameters, found: dict[Span, float]) -> None:

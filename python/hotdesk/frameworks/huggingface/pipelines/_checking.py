@@ -1,42 +1,95 @@
-"""Making sure that a model answers a row in a batch as it does alone.
+"""Runs a task's rows together only while that is proved to keep their answers.
 
-Some architectures, ConvBERT and FNet among them, let padding into their answers, and nothing in a
-model's files says so.
+The libraries pad and join the rows themselves. So this records what they give the model, and has
+`batch_proof` judge that before any answer is used. Importing this imports torch.
 """
 
+import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, length_of
+import torch
 
-# A batch with little padding proves little, so it counts as one check, and a telling one as eight.
-_CHECKS, _TELLING = 24, 8
-_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
+from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, length_of
+from hotdesk.worker import batch_proof, batch_rules
+from hotdesk.worker.batch_rules import Unsafe
+
+# Between whole answers. The model itself is proved in float32, whatever its weights are.
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
 class Checked:
+    """`run` is called on the model's thread."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._checks_left = _CHECKS
-        self.has_failed = False
+        self._proof = batch_proof.Proof()
+        self._recording: list[batch_proof.Batch] | None = None
+        self.off_because = batch_rules.find_fault(task.network)
+        is_half = any(weights.element_size() < 4 for weights in task.network.parameters())
+        self._tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        # With TF32, a GPU's convolutions round to three digits, and differently for each size.
+        torch.backends.cudnn.allow_tf32 = False
+        if model := next(iter(task.models()), None):
+            self._record(model, "generate" if task.generates else "forward")
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        if not self.has_failed:
-            results = self._task.run(rows, parameters)
-            if len(rows) == 1 or self._checks_left <= 0 or self._holds(rows, parameters, results):
-                return results
-            self.has_failed = True
-        return [self._task.run([row], parameters)[0] for row in rows]
+        if not self.off_because:
+            try:
+                return self._run_together(rows, parameters)
+            except Unsafe as why:
+                self.off_because = str(why)
+        return [self._task.run_alone(row, parameters) for row in rows]
 
-    def _holds(self, rows: list[Any], parameters: Parameters, results: list[Any]) -> bool:
-        """Tries the row with the most padding."""
-        lengths = [length_of(row) for row in rows]
-        self._checks_left -= _TELLING if max(lengths) >= 2 * min(lengths) else 1
-        shortest = lengths.index(min(lengths))
-        is_half = next(self._task.network.parameters()).element_size() < 4
-        return _is_close(
-            results[shortest],
-            self._task.run([rows[shortest]], parameters)[0],
-            _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE,
+    def _run_together(self, rows: list[Any], parameters: Parameters) -> list[Any]:
+        batches = self._recording = []
+        try:
+            results = self._task.run(rows, copy.deepcopy(parameters))
+        finally:
+            self._recording = None
+
+        def compare() -> str | None:
+            at = min(range(len(rows)), key=lambda at: length_of(rows[at]))  # The most padded.
+            alone = self._task.run_alone(rows[at], parameters)
+            return None if _is_close(results[at], alone, self._tolerance) else "the answers differ"
+
+        if batches or len(rows) > 1:  # Even one row may be a batch, of its labels or its windows.
+            self._proof.require(frozenset(parameters), batches, compare)
+        return results
+
+    def _record(self, model: Any, name: str) -> None:
+        original = getattr(model, name)
+
+        @functools.wraps(original)
+        def record(*args: Any, **kwargs: Any) -> Any:
+            if self._recording is not None and (batch := self._describe(model, original, kwargs)):
+                self._recording.append(batch)
+            return original(*args, **kwargs)
+
+        setattr(model, name, record)
+
+    def _describe(
+        self, model: Any, method: Callable[..., Any], arguments: dict[str, Any]
+    ) -> batch_proof.Batch | None:
+        """None for a single row."""
+        inputs = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
+        if not inputs or len(next(iter(inputs.values()))) == 1:
+            return None
+        options = {key: x for key, x in arguments.items() if key not in inputs}
+        forward = None if self._task.generates else functools.partial(method, **options)
+        if "input_ids" not in inputs:
+            return batch_proof.Batch(model=model, forward=forward, inputs=inputs)
+
+        if "attention_mask" not in inputs:
+            raise Unsafe("it takes no attention mask, and so would read the padding")
+        lengths = inputs["attention_mask"].sum(1).tolist()
+        if not all(lengths):  # The batcher then gives that row a run of its own.
+            raise ValueError("an input has no tokens")
+        tokenizer = self._task.tokenizer
+        padding = batch_proof.Padding(tokenizer.pad_token_id, tokenizer.padding_side == "left")
+        return batch_proof.Batch(
+            model=model, forward=forward, inputs=inputs, padding=padding, lengths=lengths
         )
 
 
@@ -45,7 +98,9 @@ def _is_close(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return abs(one - other) <= tolerance * max(1, abs(other))
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
-        return all(_is_close(one[key], other[key], tolerance) for key in one)
+        # Of two labels with nearly the same score, either may come first.
+        keys = one.keys() & {"score", "scores"} or one.keys()
+        return all(_is_close(one[key], other[key], tolerance) for key in keys)
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
         return all(_is_close(*pair, tolerance) for pair in zip(one, other, strict=True))
     return bool(one == other)

@@ -15,8 +15,8 @@ from hotdesk.worker.errors import UserError
 
 _CLASSES: dict[str, type[Task]] = {
     "text-classification": _stock.Classification,
-    "token-classification": _stock.Text,
-    "fill-mask": _stock.Text,
+    "token-classification": _stock.Entities,
+    "fill-mask": _stock.Masks,
     "feature-extraction": _stock.Features,
     "zero-shot-classification": _stock.ZeroShot,
     "table-question-answering": _stock.Table,

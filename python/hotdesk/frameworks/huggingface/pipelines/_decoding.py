@@ -37,12 +37,26 @@ def rounds_finely(model: Any) -> bool:
     return model.dtype.itemsize >= 4 and not getattr(model, "hf_quantizer", None)
 
 
-def can_share(model: Any, parameters: Parameters, *, has_prompts: bool = True) -> bool:
+def unprinted_ids(tokenizer: Any) -> set[int]:
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    return {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
+
+
+def can_share(
+    model: Any, parameters: Parameters, unprinted: set[int], *, has_prompts: bool = True
+) -> bool:
     given = {key: value for key, value in parameters.items() if key not in _AROUND_GENERATE}
     try:
         settings = batch_rules.safe_settings(given, model.generation_config)
     except batch_rules.Unsafe:
         return False
+    # A row that ends early is filled with one of these, which must not show in its text.
+    fillers = [settings.get(name, []) for name in ("pad_token_id", "eos_token_id")]
+    for ids in fillers:
+        if not all(
+            type(x) is int and x in unprinted for x in (ids if type(ids) is list else [ids])
+        ):
+            return False
     may_pad = batch_rules.allow_padding(settings, model)
     may_pad = may_pad and not batch_rules.scales_by_longest_row(model)
     return rounds_finely(model) and (may_pad or not has_prompts)

@@ -6,9 +6,8 @@ from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
-from hotdesk.worker.errors import warn
 
-_FIXED = "num_images_per_prompt", "output_type", "return_dict", "scheduler"  # One PIL image.
+_FIXED = {"num_images_per_prompt": 1, "output_type": "pil", "return_dict": True, "scheduler": None}
 
 
 class Diffusion(Task):
@@ -29,6 +28,11 @@ class Diffusion(Task):
             pipeline.scheduler = faster.from_config(pipeline.scheduler.config)
         pipeline.set_progress_bar_config(disable=True)
         self._pipeline = pipeline.to(task.device())
+        parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        self.network = torch.nn.ModuleList(parts)
+
+    def models(self) -> list[Any]:
+        return list(self.network)
 
     @staticmethod
     def import_libraries() -> None:
@@ -44,9 +48,12 @@ class Diffusion(Task):
             raise BadRequest('"inputs" must be one prompt, as a string')
         if isinstance(size := parameters.pop("target_size", None), dict):
             parameters.update(height=size.get("height"), width=size.get("width"))
-        for key in _FIXED:
-            if parameters.pop(key, None) is not None:
-                warn(f"ignoring a request's {key}")
+        for key, value in _FIXED.items():
+            if parameters.pop(key, None) not in (None, value):
+                raise BadRequest(
+                    f"a request may not change {key}: it gets one image, by the model's scheduler. "
+                    "Write a handler.py if you need more"
+                )
         return Work(rows=[call.inputs], parameters=parameters, is_alone=True)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:

@@ -12,12 +12,15 @@ from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Work
 
 
 class Generation(Text):
+    generates = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        tokenizer = self._pipeline.tokenizer
+        tokenizer = self.tokenizer
         tokenizer.padding_side = "left"
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
+        self._unprinted = _decoding.unprinted_ids(tokenizer)
         # The pipeline's own, which apply where neither the request nor the model says otherwise.
         ours = getattr(self._pipeline, "_default_generation_config", None)
         theirs = self._pipeline.model.generation_config.to_diff_dict()
@@ -45,18 +48,22 @@ class Generation(Text):
             return super().run(rows, rest)
 
     def stream(self, row: Any, parameters: Parameters, emit: Callable[[object], None]) -> None:
-        events = _Events(self._pipeline.tokenizer, emit)
+        events = _Events(self.tokenizer, emit)
         with _decoding.seeded(parameters) as rest:
             self._generate(row, {**rest, "streamer": events})
 
     def _generate(self, row: Any, parameters: Parameters) -> Any:
-        return self._pipeline(row, tokenizer=self._pipeline.tokenizer, **parameters)
+        return self._pipeline(row, tokenizer=self.tokenizer, **parameters)
 
     def _can_share(self, parameters: Parameters) -> bool:
         settings = {**self._defaults, **parameters}
         if "max_length" in parameters and "max_new_tokens" not in parameters:
             settings["max_new_tokens"] = None
-        return super()._can_share(parameters) and _decoding.can_share(self.network, settings)
+        if self.tokenizer.pad_token_id is None or getattr(
+            self.tokenizer, "response_template", None
+        ):
+            return False  # With that template, the pipeline prints special tokens.
+        return _decoding.can_share(self.network, settings, self._unprinted)
 
 
 class _Events:

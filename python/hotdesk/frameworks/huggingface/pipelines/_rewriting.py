@@ -8,19 +8,22 @@ from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-_NEW_TOKENS = 256  # Where neither the request nor the model sets a length.
+_POSITIONS_MAX = 2048  # Of a text whose length neither the request nor the model sets.
 _KEYS = {"summarization": "summary_text", "translation": "translation_text"}
 
 
 class Rewriting(Task):
+    generates = True
+
     def __init__(self, model: Model) -> None:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         options = task.loading_options(model)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
+        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
         self.network = AutoModelForSeq2SeqLM.from_pretrained(model.path, **options)
         self.network.to(task.device())
-        _limits.limit_tokens(self.network, self._tokenizer)
+        _limits.limit_tokens(self.network, self.tokenizer)
+        self._unprinted = _decoding.unprinted_ids(self.tokenizer)
         self._task = model.task
         self._key = _KEYS.get(model.task.partition("_")[0], "generated_text")
 
@@ -31,17 +34,17 @@ class Rewriting(Task):
             rows=task.texts_of(call.inputs),
             parameters=parameters,
             finish=lambda results: [record for result in results for record in result],
-            is_alone=not _decoding.can_share(self.network, parameters),
+            is_alone=not _decoding.can_share(self.network, parameters, self._unprinted),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         with _decoding.seeded(parameters) as rest:
             settings = dict(rest)
-            prefix = settings.pop("prefix", None) or ""
+            prefix = settings.pop("prefix", getattr(self.network.config, "prefix", None)) or ""
             tidies = bool(settings.pop("clean_up_tokenization_spaces", False))
             truncation = settings.pop("truncation", False)
             self._choose_languages(settings)
-            inputs = self._tokenizer(
+            inputs = self.tokenizer(
                 [prefix + row for row in rows],
                 padding=True,
                 truncation=truncation,
@@ -49,7 +52,7 @@ class Rewriting(Task):
                 return_tensors="pt",
             )
             tokens = _generate(self.network, inputs, settings)
-        texts = self._tokenizer.batch_decode(
+        texts = self.tokenizer.batch_decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=tidies
         )
         return _by_row(texts, len(rows), self._key)
@@ -60,8 +63,11 @@ class Rewriting(Task):
             getattr(self.network.config, "task_specific_params", None) or {}
         )
         name = self._task
-        if name == "translation" and (pairs := [key for key in by_task if key.startswith(name)]):
-            source, target = parameters.pop("src_lang", "*"), parameters.pop("tgt_lang", "*")
+        pairs = [key for key in by_task if key.startswith("translation_")]
+        if name.startswith("translation") and pairs:
+            source, _, target = name.removeprefix("translation").lstrip("_").partition("_to_")
+            source = parameters.pop("src_lang", source or "*")
+            target = parameters.pop("tgt_lang", target or "*")
             wanted = re.escape(f"translation_{source}_to_{target}").replace(r"\*", ".*")
             name = next((pair for pair in pairs if re.fullmatch(wanted, pair)), "")
             if not name:
@@ -74,26 +80,28 @@ class Rewriting(Task):
     def _choose_languages(self, settings: Parameters) -> None:
         """For models of many languages, such as NLLB, M2M100 and mBART."""
         source, target = settings.pop("src_lang", None), settings.pop("tgt_lang", None)
-        if not hasattr(self._tokenizer, "src_lang"):
+        if not hasattr(self.tokenizer, "src_lang"):
             return
         if not (source and target):
             raise BadRequest("this model has many languages. Set src_lang and tgt_lang")
-        self._tokenizer.src_lang = source
-        find = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)
+        find = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)
+        for language in source, target:
+            if find(language) == self.tokenizer.unk_token_id:
+                raise BadRequest(f"this model has no language {language!r}. Its card has the codes")
+        self.tokenizer.src_lang = source
         settings["forced_bos_token_id"] = find(target)
-        if settings["forced_bos_token_id"] == self._tokenizer.unk_token_id:
-            raise BadRequest(f"this model has no language {target!r}. See its card for the codes")
 
 
 class Captioning(Task):
-    takes_media = True
+    generates = takes_media = True
 
     def __init__(self, model: Model) -> None:
         from transformers import AutoModelForImageTextToText, AutoTokenizer
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         options = task.loading_options(model)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **options)
+        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
+        self._unprinted = _decoding.unprinted_ids(self.tokenizer)
         self._processor: Any = AutoImageProcessor.from_pretrained(model.path, **options)
         self.network = AutoModelForImageTextToText.from_pretrained(model.path, **options)
         self.network.to(task.device())
@@ -104,21 +112,27 @@ class Captioning(Task):
             rows=images if isinstance(images, list) else [images],
             parameters=parameters,
             finish=lambda results: results if isinstance(images, list) else results[0],
-            is_alone=not _decoding.can_share(self.network, parameters, has_prompts=False),
+            is_alone=not _decoding.can_share(
+                self.network, parameters, self._unprinted, has_prompts=False
+            ),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         inputs = self._processor(images=rows, return_tensors="pt").to(self.network.dtype)
         with _decoding.seeded(parameters) as rest:
             tokens = _generate(self.network, inputs, rest)
-        texts = self._tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        texts = self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
         return _by_row(texts, len(rows), "generated_text")
 
 
 def _generate(model: Any, inputs: Any, settings: Parameters) -> Any:
     lengths = {"max_length", "max_new_tokens"}
     if not lengths & {*settings, *model.generation_config.to_diff_dict()}:
-        settings = {**settings, "max_new_tokens": _NEW_TOKENS}
+        # The library would stop after 20 tokens. Here only the end of the model's positions does.
+        decoder = model.config.get_text_config(decoder=True)
+        names = "max_position_embeddings", "max_decoder_position_embeddings"
+        positions = min(getattr(decoder, name, None) or _POSITIONS_MAX for name in names)
+        settings = {**settings, "max_new_tokens": min(positions, _POSITIONS_MAX) - 1}
     return model.generate(**inputs.to(model.device), **settings)
 
 

@@ -1,11 +1,13 @@
 """Embeddings, similarities and rankings, by sentence-transformers."""
 
+from collections.abc import Set
 from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
+from hotdesk.worker.errors import warn
 
 # InferenceClient's names, which it sends beside `inputs`, and the library's.
 _OPTIONS = {
@@ -27,7 +29,15 @@ class _Sentences(Task):
             device=task.device(),
             trust_remote_code=options.pop("trust_remote_code"),
             model_kwargs=options,
-        )
+        ).eval()
+        self.tokenizer = getattr(self.network, "tokenizer", None)
+        self._has_warned = False
+
+    def _ignore(self, names: Set[str]) -> None:
+        """The container ignores every parameter of these tasks, so clients may send any."""
+        if names and not self._has_warned:
+            self._has_warned = True
+            warn(f"ignoring a request's parameter {min(names)[:100]!r}, which this task lacks")
 
     @staticmethod
     def import_libraries() -> None:
@@ -40,7 +50,10 @@ class Embedding(_Sentences):
     _CLASS = "SentenceTransformer"
 
     def plan(self, call: Call) -> Work:
+        given = {_OPTIONS.get(key, key): value for key, value in call.parameters.items()}
+        self._ignore(given.keys() - _OPTIONS.values())
         options = {ours: call.options[key] for key, ours in _OPTIONS.items() if key in call.options}
+        options |= {key: given[key] for key in _OPTIONS.values() if key in given}
         inputs = call.inputs
         if not isinstance(inputs, dict):
             name, rows = "embeddings", task.texts_of(inputs)
@@ -73,6 +86,7 @@ class Ranking(_Sentences):
     _CLASS = "CrossEncoder"
 
     def plan(self, call: Call) -> Work:
+        self._ignore(call.parameters.keys())
         inputs = call.inputs
         if isinstance(inputs, dict) and "sentences" in inputs:
             inputs = inputs["sentences"]

@@ -1,10 +1,12 @@
 """Running a task for many requests at once: batches on the model's thread, the rest on the loop."""
 
 import asyncio
+import functools
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
@@ -12,19 +14,26 @@ from starlette.requests import Request
 from hotdesk.frameworks.huggingface import _decode, _encode, _routes
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _streaming
-from hotdesk.frameworks.huggingface.pipelines._checking import Checked
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work, length_of
-from hotdesk.worker import errors
+from hotdesk.worker import batching, errors
 from hotdesk.worker.adapter import AsgiApp, Service
-from hotdesk.worker.batching import Batcher
 
 _QUICK_BODY_BYTES = 64 << 10  # A larger one is decoded off the loop.
 # A small file can decode to a large one. So few are decoded at once, and none while this much is.
 _DECODERS, _DECODED_BYTES_MAX = 4, 512 << 20
-_MISMATCH = "an input got another answer in a batch than alone"
 _CLIENTS = "hf_hub/", "@huggingface/inference"
 
-Row = tuple[Any, Parameters | None]  # With None, a function that makes a stream.
+
+@dataclass(slots=True)
+class _Row:
+    value: Any
+    parameters: Parameters
+    run_alone: Callable[[], Any] | None  # None: it may share a batch.
+    is_wanted: bool = True
+
+
+class _Abandoned(BaseException):
+    """Every client of the running batch has left. Nothing may take this for the model's failure."""
 
 
 def slots_for(rows_max: int) -> int:
@@ -40,12 +49,20 @@ async def serve(task: Task, *, name: str, rows_max: int) -> AsyncIterator[Servic
 
 class _Predictor:
     def __init__(self, task: Task, thread: Executor, name: str, rows_max: int) -> None:
+        from hotdesk.frameworks.huggingface.pipelines._checking import Checked
+
         self._task, self._thread = task, thread
-        self._checked = Checked(task)
+        self._checked = Checked(task) if rows_max > 1 else None
+        self._has_said_off = False
+        self._running: list[_Row] = []
+        self._is_abandoned = False
+        # A generation calls one of these for each token, and diffusion for each step.
+        for module in {task.network, *task.models()}:
+            module.register_forward_pre_hook(self._stop_if_abandoned)
         self._decoders = asyncio.Semaphore(_DECODERS)
         self._decoded_bytes = 0
         self._has_freed = asyncio.Event()
-        self._batcher: Batcher[Row, Any] = Batcher(
+        self._batcher: batching.Batcher[_Row, Any] = batching.Batcher(
             self._run, name=name, rows_max=rows_max, isolates_failures=True
         )
 
@@ -90,15 +107,17 @@ class _Predictor:
         return _encode.encode(work.finish(await self._submit(work)), accepted)
 
     def _run_alone(self, function: Callable[[], None]) -> Awaitable[None]:
-        return self._batcher.submit((function, None), is_alone=True)
+        return self._submit_row(_Row(None, {}, function), group=None)
 
     async def _submit(self, work: Work) -> list[Any]:
-        is_alone = work.is_alone or self._checked.has_failed
+        is_alone = work.is_alone or not self._may_batch()
         group = None if is_alone else json.dumps(work.parameters, sort_keys=True)
 
-        def submit(row: Any) -> Any:
-            item = row, work.parameters
-            return self._batcher.submit(item, group=group, length=length_of(row), is_alone=is_alone)
+        def submit(value: Any) -> Awaitable[Any]:
+            alone = functools.partial(self._task.run_alone, value, work.parameters)
+            return self._submit_row(
+                _Row(value, work.parameters, alone if is_alone else None), group
+            )
 
         if len(work.rows) == 1:
             return [await submit(work.rows[0])]
@@ -109,13 +128,49 @@ class _Predictor:
             for wait in waits:
                 wait.cancel()
 
-    async def _run(self, batch: list[Row]) -> list[Any]:
-        loop, (first, parameters) = asyncio.get_running_loop(), batch[0]
-        if parameters is None:
-            return [await loop.run_in_executor(self._thread, first)]
-        had_failed, rows = self._checked.has_failed, [row for row, _ in batch]
-        results = await loop.run_in_executor(self._thread, self._checked.run, rows, parameters)
-        if self._checked.has_failed and not had_failed:
-            errors.warn(f"the model runs one input at a time from now on, since {_MISMATCH}")
-            self._batcher.say_off(_MISMATCH)
-        return results
+    async def _submit_row(self, row: _Row, group: str | None) -> Any:
+        try:
+            return await self._batcher.submit(
+                row, group=group, length=length_of(row.value), is_alone=bool(row.run_alone)
+            )
+        except asyncio.CancelledError:
+            row.is_wanted = False
+            self._note_leavers()
+            raise
+
+    def _may_batch(self) -> bool:
+        """Says why not, once."""
+        because = self._checked and self._checked.off_because
+        if because and not self._has_said_off:
+            self._has_said_off = True
+            errors.warn(f"the model runs one input at a time, because {because}")
+            self._batcher.say_off(because)
+        return bool(self._checked) and not because
+
+    async def _run(self, batch: list[_Row]) -> list[Any]:
+        self._running = batch
+        self._note_leavers()
+        try:
+            loop, compute = asyncio.get_running_loop(), functools.partial(self._compute, batch)
+            return await loop.run_in_executor(self._thread, batching.contained, compute)
+        finally:
+            self._running = []
+            self._may_batch()
+
+    def _note_leavers(self) -> None:
+        self._is_abandoned = not any(row.is_wanted for row in self._running)
+
+    # ---- On the model's thread ----
+
+    def _compute(self, batch: list[_Row]) -> list[Any]:
+        try:
+            if run_alone := batch[0].run_alone:
+                return [run_alone()]
+            assert self._checked
+            return self._checked.run([row.value for row in batch], batch[0].parameters)
+        except _Abandoned:
+            return [None] * len(batch)
+
+    def _stop_if_abandoned(self, _module: Any, _arguments: Any) -> None:
+        if self._is_abandoned:
+            raise _Abandoned

@@ -1,13 +1,18 @@
 """Speech to text, classifying sound, and text to speech."""
 
+from dataclasses import replace
 from typing import Any
 
+from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, task
 from hotdesk.frameworks.huggingface.pipelines._stock import Stock
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Work
 
 _WHISPER_WINDOW_S = 30
+_SHAREABLE = {"language": str, "task": str, "max_new_tokens": int}  # Of a request's settings.
+# With these of its own, a model samples, or carries text from one window to the next.
+_UNSHAREABLE = "do_sample", "condition_on_prev_tokens", "return_timestamps"
 
 
 class Listening(Stock):
@@ -24,6 +29,8 @@ class Listening(Stock):
 
 class Transcription(Listening):
     """Whisper pads every piece of sound to its window anyway, so it can be batched."""
+
+    generates = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -42,22 +49,34 @@ class Transcription(Listening):
             parameters = {**parameters, "generate_kwargs": asked} if asked else parameters
             return Work(rows=[samples], parameters=parameters, is_alone=True)
 
-        model = self._pipeline.model
-        if getattr(model.generation_config, "is_multilingual", False):
-            asked = {"language": "en", "task": "transcribe", **asked}
+        if (parameters.get("chunk_length_s") or 0) > _WHISPER_WINDOW_S:
+            raise BadRequest(f"chunk_length_s may be at most {_WHISPER_WINDOW_S}, Whisper's window")
         is_long = len(samples) > _WHISPER_WINDOW_S * self._pipeline.feature_extractor.sampling_rate
-        if is_long:
-            parameters = {"chunk_length_s": _WHISPER_WINDOW_S, "ignore_warning": True, **parameters}
-        is_plain = not parameters and asked.keys() <= {"language", "task", "max_new_tokens"}
-        is_sampled = getattr(model.generation_config, "do_sample", False)
-        return Work(
+        is_plain = not parameters and all(type(asked[key]) is _SHAREABLE.get(key) for key in asked)
+        work = Work(
             rows=[samples],
             parameters={**parameters, "generate_kwargs": asked},
-            is_alone=is_sampled or not (is_plain and _decoding.rounds_finely(model)),
+            is_alone=is_long or not (is_plain and self._can_share()),
         )
+        if is_long and not (
+            parameters.get("chunk_length_s") or parameters.get("return_timestamps")
+        ):
+            # Whisper goes from one window to the next by its timestamps, which no one asked for.
+            timed = {**work.parameters, "return_timestamps": True}
+            return replace(work, parameters=timed, finish=_text_only)
+        return work
+
+    def _can_share(self) -> bool:
+        own = self.network.generation_config
+        is_plain = not any(getattr(own, name, None) for name in _UNSHAREABLE)
+        return is_plain and _decoding.rounds_finely(self.network)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         return list(self._pipeline(rows, batch_size=len(rows), **parameters))
+
+
+def _text_only(results: list[Any]) -> object:
+    return {"text": results[0]["text"]}
 
 
 class Speech(Stock):

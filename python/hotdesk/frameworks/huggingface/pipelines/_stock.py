@@ -9,6 +9,12 @@ from hotdesk.frameworks.huggingface.pipelines import _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
 _FEATURES_CHARACTERS_MAX = 100_000  # In a request. Each token is answered with a vector.
+# The parameters of text pipelines that treat each row by itself.
+_SHAREABLE = {
+    *("top_k", "function_to_apply", "truncation", "max_length", "padding", "add_special_tokens"),
+    *("aggregation_strategy", "ignore_labels", "stride", "targets"),
+    *("candidate_labels", "hypothesis_template", "multi_label"),
+}
 
 
 class Stock(Task):
@@ -37,7 +43,8 @@ class Text(Stock):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        _limits.limit_tokens(self.network, self._pipeline.tokenizer)
+        self.tokenizer = self._pipeline.tokenizer
+        _limits.limit_tokens(self.network, self.tokenizer)
 
     @staticmethod
     def can_batch(model: Model) -> bool:
@@ -62,7 +69,7 @@ class Text(Stock):
         return self._run_texts(rows, parameters)
 
     def _can_share(self, parameters: Parameters) -> bool:
-        return self._pipeline.tokenizer.pad_token_id is not None
+        return self.tokenizer.pad_token_id is not None and parameters.keys() <= _SHAREABLE
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         if len(texts) == 1:
@@ -85,6 +92,24 @@ class Classification(Text):
         return result if "top_k" in call.parameters else [result]
 
 
+class Entities(Text):
+    def plan(self, call: Call) -> Work:
+        if call.parameters.get("is_split_into_words"):  # Then a list is the words of one text.
+            return Stock.plan(self, call)
+        return super().plan(call)
+
+    def _can_share(self, parameters: Parameters) -> bool:
+        """Padding on the left would shift each token's index."""
+        return self.tokenizer.padding_side == "right" and super()._can_share(parameters)
+
+
+class Masks(Text):
+    def plan(self, call: Call) -> Work:
+        """The pipeline answers a list of one text as it does the text."""
+        is_one = isinstance(call.inputs, list) and len(call.inputs) == 1
+        return super().plan(replace(call, inputs=call.inputs[0]) if is_one else call)
+
+
 class Features(Text):
     """A vector for each token, so a batch's padding has to be cut off again."""
 
@@ -94,14 +119,14 @@ class Features(Text):
         return super().plan(call)
 
     def _can_share(self, parameters: Parameters) -> bool:
-        is_plain = not parameters and self._pipeline.tokenizer.padding_side == "right"
+        is_plain = not parameters and self.tokenizer.padding_side == "right"
         return is_plain and super()._can_share(parameters)
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         results = super()._run_texts(texts, parameters)
         if len(texts) == 1:
             return results
-        tokens = self._pipeline.tokenizer(texts)["input_ids"]
+        tokens = self.tokenizer(texts)["input_ids"]
         return [[each[0][: len(ids)]] for each, ids in zip(results, tokens, strict=True)]
 
 
@@ -117,6 +142,9 @@ class ZeroShot(Text):
         if len(task.texts_of(inputs)) * len(labels) > _limits.ROWS_MAX:
             raise BadRequest(f"texts times labels may be at most {_limits.ROWS_MAX}. Send fewer")
         return super().plan(replace(call, inputs=inputs))
+
+    def run_alone(self, row: Any, parameters: Parameters) -> Any:
+        return self._pipeline(row, **parameters)
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         # The model sees a text once with each label, so even a lone one is a batch.

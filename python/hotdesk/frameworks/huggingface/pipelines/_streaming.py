@@ -1,8 +1,6 @@
 """A task's stream, as server-sent events."""
 
 import asyncio
-import contextlib
-import threading
 from collections.abc import Awaitable, Callable
 
 from hotdesk.frameworks.huggingface import _json, _routes
@@ -12,14 +10,10 @@ from hotdesk.worker.adapter import Receive, Scope, Send
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-class _Left(Exception):
-    """The client has gone."""
-
-
 class Events:
     """The reply starts with the first event, so that a bad request still gets its status.
 
-    `run_alone` calls a function on the model's thread, in its turn.
+    `run_alone` calls a function on the model's thread, in its turn. Cancelling that stops it.
     """
 
     def __init__(
@@ -27,41 +21,33 @@ class Events:
     ) -> None:
         self._task, self._work, self._run_alone = task, work, run_alone
         self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
-        self._has_left = threading.Event()
+        self._queue: asyncio.Queue[bytes | BaseException | None] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         producing = asyncio.ensure_future(self._run_alone(self._produce))
+        producing.add_done_callback(self._end)
         try:
             event = await self._queue.get()
-            if isinstance(event, Exception):
+            if isinstance(event, BaseException):
                 await _routes.failure(event)(scope, receive, send)
                 return
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             while event is not None:
-                data = _routes.failure(event).body if isinstance(event, Exception) else event
+                data = _routes.failure(event).body if isinstance(event, BaseException) else event
                 line = b"data:%s\n\n" % data
                 await send({"type": "http.response.body", "body": line, "more_body": True})
                 event = await self._queue.get()
             await send({"type": "http.response.body"})
         finally:
-            self._has_left.set()
             producing.cancel()
 
     def _produce(self) -> None:
-        with contextlib.suppress(_Left):
-            try:
-                self._task.stream(self._work.rows[0], self._work.parameters, self._emit)
-            except _Left:
-                raise
-            except Exception as error:
-                self._put(error)
-            self._put(None)
+        self._task.stream(self._work.rows[0], self._work.parameters, self._emit)
 
     def _emit(self, event: object) -> None:
-        self._put(_json.dumps(event, str))
+        self._loop.call_soon_threadsafe(self._queue.put_nowait, _json.dumps(event, str))
 
-    def _put(self, item: bytes | Exception | None) -> None:
-        if self._has_left.is_set():
-            raise _Left
-        self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+    def _end(self, producing: asyncio.Future[None]) -> None:
+        if not producing.cancelled() and (error := producing.exception()):
+            self._queue.put_nowait(error)
+        self._queue.put_nowait(None)

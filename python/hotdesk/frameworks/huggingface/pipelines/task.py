@@ -4,6 +4,7 @@ A request becomes `Work`: some rows, the parameters that they share, and a way t
 their results. Rows of any requests with equal parameters may then run as one batch.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,9 +53,11 @@ class Work:
 
 
 class Task:
-    """Constructed once in each replica. `run` and `stream` are called on the model's one thread."""
+    """Constructed once in each replica. What runs the model is called on the model's thread."""
 
-    network: Any  # The torch module, where `can_batch`.
+    network: Any  # The torch module.
+    tokenizer: Any  # Where texts are batched.
+    generates = False  # Whether its batches go through the model's `generate`.
     takes_media = False  # If so, `plan` is too slow for the event loop.
 
     def __init__(self, model: Model) -> None:
@@ -76,8 +79,17 @@ class Task:
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         raise NotImplementedError
 
+    def run_alone(self, row: Any, parameters: Parameters) -> Any:
+        """With no padding at all. Pipelines change some of the values that they are given."""
+        return self.run([row], copy.deepcopy(parameters))[0]
+
+    def models(self) -> list[Any]:
+        """The whole models in `network`, the outermost first."""
+        from transformers import PreTrainedModel
+
+        return [each for each in self.network.modules() if isinstance(each, PreTrainedModel)]
+
     def stream(self, row: Any, parameters: Parameters, emit: Callable[[object], None]) -> None:
-        """What `emit` raises ends it."""
         raise NotImplementedError
 
 
