@@ -11,7 +11,7 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface import _calling, _container, _routes
 from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.worker import sources, spec
+from hotdesk.worker import sources, spec, temp_folder
 from hotdesk.worker.adapter import Lifecycle, Replica
 from hotdesk.worker.errors import UserError
 
@@ -19,6 +19,7 @@ from hotdesk.worker.errors import UserError
 @functools.cache
 def import_file(folder: str, file_name: str, name: str) -> ModuleType:
     _container.provide_logging()
+    temp_folder.give_each_replica_its_own()
     path = os.path.join(folder, file_name)
     loader = importlib.machinery.SourceFileLoader(name, path)
     found = importlib.util.spec_from_file_location(name, path, loader=loader)
