@@ -65,8 +65,12 @@ static void *run(void *argument)
 
     for (;;) {
         pthread_mutex_lock(&sink->mutex);
-        while (!buffer_size(&sink->waiting) && !sink->closing)
+        while (!buffer_size(&sink->waiting) && !sink->closing) {
+            /* Their memory is kept only while lines keep coming. */
+            buffer_clear(&sink->waiting);
+            buffer_clear(&sink->writing);
             pthread_cond_wait(&sink->changed, &sink->mutex);
+        }
         buffer_swap(&sink->waiting, &sink->writing);
         size_t dropped = sink->dropped;
         bool closing = sink->closing;
@@ -82,8 +86,6 @@ static void *run(void *argument)
         bool is_busy = buffer_size(&sink->writing) > PIPE_BUF;
         write_out(sink, buffer_bytes(&sink->writing));
         buffer_consume(&sink->writing, buffer_size(&sink->writing));
-        if (!is_busy) /* Under load its memory is kept for the next lines. */
-            buffer_clear(&sink->writing);
         if (closing)
             return NULL;
 
