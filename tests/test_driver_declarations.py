@@ -57,7 +57,9 @@ def compile_assertions(conditions):
 
 def test_constants_have_nvidias_values():
     def theirs(name):
-        return re.sub("^CU_(?!PROCESS)", "CUDA_", re.sub("^ML_", "NVML_", name))
+        if name.startswith("CU_STATE_"):
+            return name.replace("CU_", "CU_PROCESS_")
+        return re.sub("^CU_", "CUDA_", re.sub("^ML_", "NVML_", name))
 
     assert len(CONSTANTS) == OURS.count(" = ") - 1  # The other is in NVIDIA_FIND.
     assert not compile_assertions(f"{name} == {theirs(name)}" for name in CONSTANTS)

@@ -127,10 +127,10 @@ char *cuda_wake(pid_t pid)
     unsigned state;
 
     if (api.cuCheckpointProcessGetState(pid, &state) != CU_SUCCESS)
-        state = CU_PROCESS_STATE_CHECKPOINTED;
-    if (state == CU_PROCESS_STATE_RUNNING)
+        state = CU_STATE_CHECKPOINTED;
+    if (state == CU_STATE_RUNNING)
         return NULL;
-    unsigned code = state == CU_PROCESS_STATE_LOCKED
+    unsigned code = state == CU_STATE_LOCKED
                         ? CU_SUCCESS
                         : api.cuCheckpointProcessRestore(pid, &(struct cu_arguments){0});
     if (code)

@@ -85,9 +85,9 @@ enum {
 };
 
 enum {
-    CU_PROCESS_STATE_RUNNING = 0,
-    CU_PROCESS_STATE_LOCKED = 1,
-    CU_PROCESS_STATE_CHECKPOINTED = 2,
+    CU_STATE_RUNNING = 0,
+    CU_STATE_LOCKED = 1,
+    CU_STATE_CHECKPOINTED = 2,
 };
 
 struct cu_context;
