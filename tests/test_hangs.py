@@ -102,7 +102,10 @@ def test_a_deadlock_fails_the_health_check_and_a_start_that_hangs_is_tried_again
         from ray import serve
 
         @serve.deployment(
-            health_check_period_s=0.05, health_check_timeout_s=0.5, graceful_shutdown_timeout_s=0
+            health_check_period_s=0.05,
+            health_check_timeout_s=0.5,
+            graceful_shutdown_timeout_s=0,
+            max_constructor_retry_count=1,
         )
         class Model:
             def __init__(self):

@@ -124,7 +124,7 @@ def test_a_replica_that_gets_sigterm_finishes_its_work_and_is_replaced(puppet):
     server = puppet.serve()
     reply, pid = puppet.hold(server, "a", method="POST")
     os.kill(pid, signal.SIGTERM)
-    server.wait_for_log("got SIGTERM, and is draining")
+    server.wait_for_log("got SIGTERM or SIGINT, and is draining")
     assert server.get("/pid").json() != pid
     puppet.open("a")
     assert reply.result().json() == pid

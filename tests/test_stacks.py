@@ -1,6 +1,7 @@
 """Which tasks and threads a leaving replica can expect to end."""
 
 import asyncio
+import contextlib
 import itertools
 import queue
 import sys
@@ -81,6 +82,10 @@ async def awaits_an_event(state):
     await state.stop.wait()
 
 
+async def awaits_nothing(state):
+    await asyncio.Future()
+
+
 async def sleeps_for_an_hour(state):
     await asyncio.sleep(3600)
 
@@ -102,11 +107,25 @@ async def will_gather_jobs(state):
         state.one.get_nowait()
 
 
-async def may_have_a_job(state):
+async def polls_for_a_job(state):
     while True:
-        if not state.empty.empty():
+        with contextlib.suppress(asyncio.QueueEmpty):
             state.empty.get_nowait()
         await asyncio.sleep(30)
+
+
+async def has_polled_the_last_job(state):
+    while True:
+        if state.listed:
+            await counts(state.listed.pop())
+        await asyncio.sleep(30)
+
+
+async def may_have_a_batch(state):
+    while True:
+        while not state.empty.empty():
+            state.empty.get_nowait()
+        await asyncio.gather(counts(state))
 
 
 async def borrows_from_a_pool(state):
@@ -119,11 +138,11 @@ TASKS = {
     Outlook.FINITE: [sleeps, counts, polls, retries, sets_its_own_flag, reads_a_stream],
     Outlook.ENDLESS: [
         *(ticks, ticks_until_a_flag, ticks_until_an_event),
-        *(reads_streams_for_ever, borrows_from_a_pool),
+        *(reads_streams_for_ever, borrows_from_a_pool, polls_for_a_job),
     ],
-    Outlook.BLOCKED: [awaits_an_event, sleeps_for_an_hour, awaits_a_job],
-    Outlook.BACKLOG: [has_the_last_job, will_gather_jobs],
-    Outlook.POLLS: [may_have_a_job],
+    Outlook.BLOCKED: [awaits_an_event, awaits_nothing, sleeps_for_an_hour, awaits_a_job],
+    Outlook.BACKLOG: [has_the_last_job, has_polled_the_last_job, will_gather_jobs],
+    Outlook.POLLS: [may_have_a_batch],
 }
 
 
@@ -136,6 +155,7 @@ def test_the_outlook_of_a_task(function, outlook):
             is_running=True, stop=asyncio.Event(), empty=asyncio.Queue(), one=asyncio.Queue()
         )
         state.one.put_nowait("job")
+        state.listed = ["job"]
         task = asyncio.create_task(function(state))
         await asyncio.sleep(0)
         return Stack.of_task(task).outlook()
@@ -145,6 +165,21 @@ def test_the_outlook_of_a_task(function, outlook):
 
 def pauses(stop, jobs):
     stop.wait(50)
+
+
+def paces_itself(stop, jobs):
+    for _ in range(3):
+        stop.wait(50)
+
+
+def runs_out(stop, jobs):
+    rows = iter(range(3))
+    try:
+        while True:
+            stop.wait(50)
+            next(rows)
+    except StopIteration:
+        pass
 
 
 def beats(stop, jobs):
@@ -166,7 +201,9 @@ def consumes(stop, jobs):
     ("function", "outlook"),
     [
         (pauses, Outlook.FINITE),
-        (beats, Outlook.BLOCKED),
+        (paces_itself, Outlook.FINITE),
+        (runs_out, Outlook.FINITE),
+        (beats, Outlook.ENDLESS),
         (naps, Outlook.ENDLESS),
         (consumes, Outlook.BLOCKED),
     ],

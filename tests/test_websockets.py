@@ -178,7 +178,7 @@ def test_close_codes_cross_both_ways_and_the_socket_is_logged(server):
         socket.close(4001, "bye")
         assert socket.protocol.close_rcvd.code == 4001
     assert wait_for(lambda: heard(server, "theirs")) == [[4001, "bye"]]
-    server.wait_for_log(r'"GET /\?theirs" 101 bytes=5 ')
+    server.wait_for_log(r'"GET /\?\.\.\." 101 bytes=5 ')
 
     with connect(server, "/?ours") as socket:
         socket.send("close 4002")
@@ -222,7 +222,7 @@ def test_a_ping_inside_a_message_and_a_close_with_no_code(server):
 def test_a_client_that_vanishes_is_heard_out(server):
     with open_raw(server, "/slow?gone") as connection:
         connection.sendall(frame(0x82, bytes(1 << 18)) + frame(0x81, b"last"))
-    server.wait_for_log(r'"GET /slow\?gone" 101')
+    server.wait_for_counts(running=0)
     server.get("/open?gone")
     wait_for(lambda: heard(server, "gone") == [1 << 18, "last", [1006, ""]])
 

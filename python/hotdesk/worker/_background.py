@@ -80,6 +80,8 @@ class Background:
             stack = Stack.of_thread(frames)
             if count := _count_pool_items(thread, frames):
                 yield f"{count} call{'s' * (count > 1)} in a pool"
+            elif (stack.is_empty or stack.outlook() is Outlook.BLOCKED) and _wants_core(thread):
+                yield f"a thread{stack.describe()}"  # It has been woken, and has yet to run.
             elif _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames)):
                 if self._is_unfinished(thread, stack, is_job=True, is_sure=True):
                     yield f"a thread{stack.describe()}"
@@ -93,12 +95,11 @@ class Background:
             outlook = stack.outlook()
             if outlook is Outlook.BLOCKED or _is_pools_own(thread, frames):
                 continue
-            is_finite = outlook is Outlook.FINITE
-            is_joined = is_finite and not is_parking and _would_be_joined(thread, frames)
+            is_joined = not is_parking and _would_be_joined(thread, frames)
             # Parking loses nothing, so a loop with no end need not keep the GPU.
-            if is_joined or (
-                self._is_computing(thread)
-                and (is_finite or not is_parking or self._has_doubt_left(thread))
+            may_hold = not is_parking or outlook is Outlook.FINITE
+            if (is_joined and self._may_end(thread, frames, stack)) or (
+                self._is_computing(thread) and (may_hold or self._has_doubt_left(thread))
             ):
                 yield f"a thread{stack.describe()}"
         if not is_parking:
@@ -127,6 +128,13 @@ class Background:
                 return is_sure or stack.is_users or self._has_doubt_left(worker)
         return False
 
+    def _may_end(self, thread: threading.Thread, frames: list[FrameType], stack: Stack) -> bool:
+        # A library's own loop may be waiting for Python's exit.
+        is_service = not stack.is_users and stack.is_looping() and not _is_in_pool(frames)
+        if stack.outlook() is Outlook.FINITE and not is_service:
+            return True
+        return stack.has_way_out() and self._has_doubt_left(thread)
+
     def _has_doubt_left(self, worker: object) -> bool:
         now = time.monotonic()
         return now < self._doubted.setdefault(worker, now) + DOUBT_S
@@ -136,14 +144,12 @@ class Background:
         number, now = thread.native_id or 0, time.monotonic()
         try:
             used_s = time.clock_gettime(~number << 3 | 6)  # Linux's clock for that thread.
-            with open(f"/proc/self/task/{number}/stat") as file:
-                wants_core = file.read().rpartition(")")[2].split()[0] == "R"
         except OSError:  # It has just ended.
             return False
         began, before_s = self._cpu.setdefault(number, (now, used_s))
         if now - began < _CPU_WINDOW_S:
             return True
-        if wants_core or used_s - before_s >= _CPU_SHARE_MIN * (now - began):
+        if _wants_core(thread) or used_s - before_s >= _CPU_SHARE_MIN * (now - began):
             self._cpu[number] = now, used_s
             return True
         return False
@@ -155,6 +161,14 @@ def _threads() -> Iterator[tuple[threading.Thread, list[FrameType]]]:
         is_ours = thread.ident in _loop_threads or thread.name.startswith("hotdesk-")
         if thread.ident in innermost and not is_ours:
             yield thread, _stacks.frames_from(innermost[thread.ident])
+
+
+def _wants_core(thread: threading.Thread) -> bool:
+    try:
+        with open(f"/proc/self/task/{thread.native_id}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].startswith(b" R")
+    except OSError:  # It has just ended.
+        return False
 
 
 def _is_for_request(frames: list[FrameType]) -> bool:

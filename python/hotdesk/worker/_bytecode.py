@@ -15,8 +15,12 @@ from types import CodeType, FrameType, MemberDescriptorType
 
 _NOISE = {"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "TO_BOOL"}
 _LOADS = "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "STORE_FAST_LOAD_FAST"
-_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RERAISE"}
+_RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
+_ENDS = {*_RETURNS, "RERAISE"}
 _GOTOS = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+# Code that catches one of these may have a loop that ends by it.
+_EXHAUSTIONS = {"StopIteration", "StopAsyncIteration", "IndexError", "KeyError", "EOFError"}
+_EXHAUSTIONS |= {"Empty", "QueueEmpty", "TimeoutError"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -34,7 +38,7 @@ class Frame:
         self._frame = frame
         self._steps, self._offsets, self.uses = _read(frame.f_code)
         self._here = max(bisect.bisect_right(self._offsets, frame.f_lasti) - 1, 0)
-        self._ahead = self._walk({})
+        self._ahead = self._walk([self._here])
 
     def is_at(self, use: Use) -> bool:
         return use.line == self._frame.f_lineno
@@ -42,13 +46,27 @@ class Frame:
     def will_reach(self, use: Use) -> bool:
         return use.end - 1 in self._ahead
 
+    def has_come_through(self, use: Use) -> bool:
+        """Whether no other way leads here, from the start or from an `except`."""
+        return self._here not in self._walk([0, *self._handlers()], barrier=use.end - 1)
+
+    def constant_after(self, use: Use) -> object:
+        """The first argument of its call, if that is written out."""
+        step = self._steps[min(use.end, len(self._steps) - 1)]
+        return step.argval if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
+
     def is_looping(self) -> bool:
         return self._has_loop(self._ahead)
 
     def is_endless(self) -> bool:
-        """Whether only an exception, or a flag that someone else sets, can make it return."""
-        ahead = self._walk(dict(self._settled_branches()))
-        return self._has_loop(ahead) and not any(self._steps[i].opname in _ENDS for i in ahead)
+        """Whether only a failure, or a flag that someone else sets, can make it return."""
+        starts = [self._here, *self._exhaustion_handlers()]
+        ahead = self._walk(starts, settled=dict(self._settled_branches()))
+        return self.is_looping() and self._has_loop(ahead) and not self._has_any(ahead, _ENDS)
+
+    def has_way_out(self) -> bool:
+        """Whether it could return if any flag were set, or any exception caught."""
+        return self._has_any(self._walk([self._here, *self._handlers()]), _RETURNS)
 
     def value_of(self, names: tuple[str, ...]) -> object:
         """None where only a property or `__getattr__` could tell."""
@@ -60,6 +78,25 @@ class Frame:
             if type(value) is MemberDescriptorType:  # A slot.
                 value = getattr(owner, name, None)
         return value
+
+    def _has_any(self, indices: set[int], opnames: set[str]) -> bool:
+        return any(self._steps[index].opname in opnames for index in indices)
+
+    def _handlers(self) -> Iterator[int]:
+        for index, step in enumerate(self._steps):
+            if step.opname == "PUSH_EXC_INFO":
+                yield index
+            elif step.opname.startswith("SETUP_") and step.opcode in _JUMPS:  # Python 3.10.
+                yield bisect.bisect_left(self._offsets, step.argval)
+
+    def _exhaustion_handlers(self) -> Iterator[int]:
+        for use in self.uses:
+            if use.names[-1] not in _EXHAUSTIONS:
+                continue
+            for index, step in enumerate(self._steps[use.end : use.end + 5], use.end):
+                if step.opname.endswith("EXC_MATCH"):  # Its jump is for other exceptions.
+                    yield index + (1 if step.opcode in _JUMPS else 2)
+                    break
 
     def _has_loop(self, indices: set[int]) -> bool:
         """An `await` has a backward jump of its own kind, which is no loop of the author's."""
@@ -73,9 +110,11 @@ class Frame:
         """Each test of a flag that this code does not set, and whether it would jump now."""
         stored = {self._steps[i].argval for i in self._ahead if "STORE" in self._steps[i].opname}
         for use in self.uses:
-            is_call = use.names[-1] == "is_set"
-            index = min(use.end + is_call, len(self._steps) - 1)
-            opname = self._steps[index].opname
+            is_call = use.names[-1] in ("is_set", "wait")
+            index, last = use.end, len(self._steps) - 1
+            while is_call and index < last and not self._steps[index - 1].opname.startswith("CALL"):
+                index += 1
+            opname = self._steps[min(index, last)].opname
             if use.names[-1] in stored or not opname.endswith(("IF_TRUE", "IF_FALSE")):
                 continue
             flag = self.value_of(use.names[:-1] if is_call else use.names)
@@ -84,14 +123,17 @@ class Frame:
             if type(flag) is bool:
                 yield index, flag == opname.endswith("IF_TRUE")
 
-    def _walk(self, settled: dict[int, bool]) -> set[int]:
+    def _walk(
+        self, starts: list[int], *, settled: dict[int, bool] | None = None, barrier: int = -1
+    ) -> set[int]:
+        """The steps that can follow those, exceptions aside."""
         found: set[int] = set()
-        pending = [self._here]
+        pending = list(starts)
         while pending:
             index = pending.pop()
-            if index < len(self._steps) and index not in found:
+            if index < len(self._steps) and index != barrier and index not in found:
                 found.add(index)
-                pending += self._successors(index, settled.get(index))
+                pending += self._successors(index, settled.get(index) if settled else None)
         return found
 
     def _successors(self, index: int, jumps: bool | None) -> Iterator[int]:

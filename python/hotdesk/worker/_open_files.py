@@ -31,19 +31,22 @@ def flush() -> None:
         if (kind := getattr(sys.modules.get(name), cls, 0))
     )
     gc.unfreeze()
-    found = [each for each in gc.get_objects() if _is_a(each, (*_BUFFERS, *containers))]
+    # `isinstance` would run the code of lazy proxies.
+    wanted = {id(kind) for kind in _with_subclasses([*_BUFFERS, *containers])}
+    found = [each for each in gc.get_objects() if id(type(each)) in wanted]
     # A buffer may be in front of a container, or behind it.
     for kinds, method in (_BUFFERS, "flush"), (containers, "close"), (_BUFFERS, "flush"):
         for each in found:
             with contextlib.suppress(Exception):
-                if _is_a(each, kinds) and (method == "close" or each.writable()):
+                if isinstance(each, kinds) and (method == "close" or each.writable()):
                     getattr(each, method)()
     ctypes.CDLL(None).fflush(None)
 
 
-def _is_a(thing: object, kinds: tuple[type, ...]) -> bool:
-    """`isinstance` would run the code of lazy proxies."""
-    return any(type.__subclasscheck__(kind, type(thing)) for kind in kinds)
+def _with_subclasses(kinds: list[type]) -> list[type]:
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return kinds
 
 
 def _has_written_file() -> bool:

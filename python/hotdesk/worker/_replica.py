@@ -76,6 +76,7 @@ class _Member:
         self._order, self._ring_fd = order, ring_fd
         self._loop = event_loop.get()
         self._is_first = members.index() == 0  # It has the main thread, and so the signals.
+        self._has_started = False
         self._draining = asyncio.Event()
 
     def run(self, lifecycle: Lifecycle) -> None:
@@ -90,7 +91,8 @@ class _Member:
             try:
                 loop.run_forever()
             except (SystemExit, KeyboardInterrupt):
-                continue
+                if not self._has_started:
+                    raise
         life.result()
         metrics.flush()
 
@@ -114,7 +116,7 @@ class _Member:
         loop, order = self._loop, self._order
         for task in asyncio.all_tasks():
             task.add_done_callback(_leave_if_it_exited)
-        self._service = service
+        self._service, self._has_started = service, True
         self._checks = _health.Checks(
             service.check_health, order["health_check_period_s"], self._seat
         )

@@ -1,6 +1,7 @@
 """Tells from the stack of a task or a thread whether waiting for it can do any good."""
 
 import asyncio
+import collections
 import enum
 import inspect
 import os
@@ -18,6 +19,8 @@ _PLUMBING = "/concurrent/futures/thread.py", "/anyio/_backends/_asyncio.py"
 _STARTERS = "_bootstrap", "_bootstrap_inner", "run"
 _WAITS = threading.__file__, asyncio.locks.__file__
 _QUEUES = queue.Queue, queue.SimpleQueue, asyncio.Queue
+_TAKES = "get", "get_nowait", "popleft", "pop"
+_GIVES = "put", "put_nowait", "append"
 
 
 class Outlook(enum.Enum):
@@ -54,6 +57,17 @@ class Stack:
     def is_users(self) -> bool:
         return bool(self._users)
 
+    @property
+    def is_empty(self) -> bool:
+        """The thread is between two calls, or in one that is not written in Python."""
+        return not self._frames
+
+    def is_looping(self) -> bool:
+        return any(_bytecode.Frame(each).is_looping() for each in self._own)
+
+    def has_way_out(self) -> bool:
+        return all(_bytecode.Frame(each).has_way_out() for each in self._own)
+
     def describe(self) -> str:
         if not self._own:
             return ""
@@ -67,13 +81,15 @@ class Stack:
         reads = [(frame, use, found) for frame in frames for use, found in _queue_reads(frame)]
         if self._users and any(_has_items(found) for _, _, found in reads):
             return Outlook.BACKLOG
-        if self._is_blocked(frames[-1]) or any(frames[-1] is f and f.is_at(u) for f, u, _ in reads):
+        innermost = frames[-1]
+        is_at_read = any(frame is innermost and frame.is_at(use) for frame, use, _ in reads)
+        if self._is_blocked(innermost, is_at_read):
             return Outlook.BLOCKED
-        for frame, use, _ in reads if self._users else ():
-            if frame.will_reach(use):
-                names = {each.names[-1] for each in frame.uses}
-                is_polling = not names.isdisjoint(("get_nowait", "empty", "qsize"))
-                return Outlook.POLLS if is_polling or self._expects_empty() else Outlook.BACKLOG
+        repeated = [(f, use) for f, use, _ in reads if self._users and f.will_reach(use)]
+        if any(frame.has_come_through(use) for frame, use in repeated):
+            return Outlook.BACKLOG
+        if repeated and not _calls_here(innermost, "sleep"):
+            return Outlook.POLLS
         # A generator's loop ends when its reader likes.
         is_endless = any(
             frame.is_endless() and not raw.f_code.co_flags & inspect.CO_GENERATOR
@@ -81,21 +97,24 @@ class Stack:
         )
         return Outlook.ENDLESS if is_endless else Outlook.FINITE
 
-    def _expects_empty(self) -> bool:
-        return any("Empty" in each.f_code.co_names for each in self._own)
-
-    def _is_blocked(self, innermost: _bytecode.Frame) -> bool:
-        if any(
-            innermost.is_at(use) and use.names[-1].endswith("_forever") for use in innermost.uses
-        ):
+    def _is_blocked(self, innermost: _bytecode.Frame, is_at_read: bool) -> bool:
+        # It is among these, as a task or a thread may have been given the waiting function itself.
+        callees = self._frames[self._frames.index(self._own[-1]) :][:2]
+        if is_at_read and (not callees[1:] or callees[1].f_code.co_name in ("get", "wait_for")):
             return True
-        # A task or a thread may have been given the waiting function itself.
-        for callee in self._frames[self._frames.index(self._own[-1]) :][:2]:
+        if _calls_here(innermost, "_forever", "Future", "create_future"):
+            return True
+        for use in _calls_here(innermost, "sleep"):
+            if isinstance(delay_s := innermost.constant_after(use), int | float):
+                return delay_s > SLEEP_MAX_S
+        for callee in callees:
             if callee.f_code is asyncio.sleep.__code__:
                 return bool(callee.f_locals["delay"] > SLEEP_MAX_S)
             if callee.f_code.co_name == "wait" and callee.f_code.co_filename in _WAITS:
+                if getattr(callee.f_locals["self"], "_flag", False):  # It is about to wake.
+                    return False
                 timeout_s = callee.f_locals.get("timeout")
-                return timeout_s is None or timeout_s > SLEEP_MAX_S or innermost.is_looping()
+                return timeout_s is None or timeout_s > SLEEP_MAX_S
         return False
 
 
@@ -114,24 +133,30 @@ def _is_plumbing(frame: FrameType) -> bool:
     return code.co_filename.startswith(_origins.OURS) or code.co_filename.endswith(_PLUMBING)
 
 
+def _calls_here(frame: _bytecode.Frame, *endings: str) -> list[_bytecode.Use]:
+    return [use for use in frame.uses if frame.is_at(use) and use.names[-1].endswith(endings)]
+
+
 def _queue_reads(frame: _bytecode.Frame) -> list[tuple[_bytecode.Use, Any]]:
     """A queue that the same code fills, and never reports on, is a pool of connections or such."""
     dotted = {use.names for use in frame.uses}
     reads = []
     for use in frame.uses:
         owner = use.names[:-1]
-        if not owner or use.names[-1] not in ("get", "get_nowait"):
+        if not owner or use.names[-1] not in _TAKES:
             continue
-        is_filled = not dotted.isdisjoint([(*owner, "put"), (*owner, "put_nowait")])
+        is_filled = not dotted.isdisjoint((*owner, name) for name in _GIVES)
         kind = type(found := frame.value_of(owner))
         is_queue = issubclass(kind, _QUEUES) or kind.__module__ == "multiprocessing.queues"
-        if is_queue and (not is_filled or (*owner, "task_done") in dotted):
+        if (is_queue or kind is collections.deque or kind is list) and (
+            not is_filled or (*owner, "task_done") in dotted
+        ):
             reads.append((use, found))
     return reads
 
 
 def _has_items(found: Any) -> bool:
     try:
-        return not found.empty()
+        return bool(found) if isinstance(found, collections.deque | list) else not found.empty()
     except (OSError, ValueError):  # It has been closed.
         return False

@@ -125,7 +125,16 @@ void deployment_note_awake(struct deployment *deployment)
     if (deployment->has_given_up)
         return;
     deployment->failed_starts = 0;
+    deployment->had_hung_start = false;
     alloc_replace(&deployment->start_error, NULL);
+}
+
+bool deployment_forgives_hung_start(struct deployment *deployment)
+{
+    bool is_first = !deployment->had_hung_start;
+
+    deployment->had_hung_start = true;
+    return is_first && deployment->has_started;
 }
 
 static void log_other_programs(const struct gpus *gpus)

@@ -41,6 +41,7 @@ struct deployment {
     bool has_started;       /* Its app has been current, so that starts are tried again for ever. */
     bool is_overdue;        /* `deadline_ns` has passed. */
     bool has_given_up;      /* Too many starts failed before `has_started`. */
+    bool had_hung_start;    /* Since a replica last started. */
     bool has_told_of_holding;
 
     unsigned live_number; /* Counts the changes of its live settings. */
@@ -110,3 +111,6 @@ void deployment_note_change(struct deployment *deployment);
 void deployment_note_awake(struct deployment *deployment);
 void deployment_note_failed_start(struct deployment *deployment, const char *error,
                                   bool is_gpu_memory);
+
+/* Code that has started before may stall once, as on a download, without failing those who wait. */
+bool deployment_forgives_hung_start(struct deployment *deployment);

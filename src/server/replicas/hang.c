@@ -184,6 +184,7 @@ static void check_transition(struct replica *replica, uint64_t now_ns)
                       alloc_format("it had not started after %g s, and was killed. "
                                    "--hang-timeout sets this limit",
                                    units_seconds(limit_ns)));
+        replica->leaving.has_hung = true;
         process_kill(replica->process);
     } else if (replica->state == PLAN_PARKING) {
         retire_as_hung(replica, "has hung while being parked");

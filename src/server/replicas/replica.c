@@ -149,6 +149,10 @@ static void on_process_exit(void *owner, const char *how)
                replica->live_number != replica->deployment->live_number) {
         log_info(REPLICA_NAME " failed to start with settings that have changed since",
                  REPLICA_NAME_ARGS(replica));
+    } else if (replica->state == PLAN_STARTING && replica->leaving.has_hung && error &&
+               deployment_forgives_hung_start(replica->deployment)) {
+        events_add(events_of(replica), alloc_format(REPLICA_NAME " is tried again: %s",
+                                                    REPLICA_NAME_ARGS(replica), error));
     } else if (replica->state == PLAN_STARTING) {
         char *silent = alloc_format("its process %s", how);
         note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
