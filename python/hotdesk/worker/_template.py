@@ -208,6 +208,8 @@ class _Template:
 
     def _report(self, finding: Finding | None, **fields: Any) -> None:
         _heap.trim()
+        if self._safety and not finding:
+            _heap.fill_holes()
         found = dataclasses.asdict(finding) if finding else {}
         _control.tell("loaded", uses_cuda=_audit.uses_cuda(), **found, **fields)
 
