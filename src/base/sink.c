@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <malloc.h>
 #include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -104,6 +105,8 @@ pthread_t sink_start_thread(void *(*body)(void *), void *argument)
     pthread_t thread;
     sigset_t all, before;
 
+    /* malloc_trim() does not shrink the heap that a thread would get for itself. */
+    mallopt(M_ARENA_MAX, 1);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&thread, NULL, body, argument)) {
