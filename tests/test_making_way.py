@@ -93,11 +93,12 @@ def test_work_after_a_reply_keeps_a_replica_but_a_heartbeat_does_not(project):
     apps = {job: model(**brief) for job in (*jobs, "heartbeat")}
     apps["kernels"] = model(100, num_gpus=1, **brief)
     machine = Machine(project, apps, env=gpus.env)
-    pids = {job: machine.ask(job, f"job={job}")["pid"] for job in apps}
+    beating = machine.ask("heartbeat", "heartbeat=1")["pid"]
+    pids = {job: machine.ask(job, f"job={job}")["pid"] for job in jobs}
     for job in jobs:
         wait_for(lambda job=job: machine.events(f"{job}/Model reopens a replica"))
         assert machine.ask(job)["pid"] == pids[job]
-    wait_for(lambda: not is_alive(pids["heartbeat"]))
+    wait_for(lambda: not is_alive(beating))
 
     machine.open("job-may-end")
     wait_for(lambda: not any(map(is_alive, pids.values())))

@@ -51,6 +51,8 @@ class Model:
             self.gpu.ruin_context()
         if hasattr(self, "gpu"):
             self.gpu.run_kernel(0)
+        if "heartbeat" in query:
+            threading.Thread(target=self.beat, daemon=True).start()
         if "job" in query:
             threading.Thread(target=self.work, args=[query["job"]], daemon=True).start()
         if "gate" in query:
@@ -61,6 +63,10 @@ class Model:
         devices = os.environ["CUDA_VISIBLE_DEVICES"]
         return {"pid": os.getpid(), "calls": self.calls, "devices": devices}
 
+    def beat(self):
+        while True:
+            time.sleep(0.1)
+
     def work(self, job):
         """Goes on after the reply, until a file says that it may end."""
         if job == "child":
@@ -68,8 +74,6 @@ class Model:
         while not Path("job-may-end").exists():
             if job == "kernels":
                 self.gpu.run_kernel(0.2)
-            elif job == "heartbeat":
-                time.sleep(0.1)
         Path(f"{job}-is-done").touch()
 
     async def tick(self):
