@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import is_alive, wait_for
+from harness import is_alive, request, wait_for
 from models import PARKABLE_LOAD_S, Machine, model, write_machine
 from simgpu import SimulatedGpus
 
@@ -27,6 +27,12 @@ def peak_until(project, condition):
     seen = []
     wait_for(lambda: seen.append(mebibytes(project.pids())) or condition())
     return max(seen)
+
+
+def most_seen(server):
+    """Of any one deployment, in mebibytes, as the core has it."""
+    page = request(server.admin_port, "GET", "/metrics").text
+    return max(map(float, re.findall(r"hotdesk_replicas_memory_bytes{.*} (\S+)", page))) / 2**20
 
 
 @pytest.fixture
@@ -130,9 +136,54 @@ def test_a_cgroups_limit_is_the_budget(cgroup, project):
     machine = Machine(project, {"a": model(replicas=10)}, popen={"preexec_fn": cgroup})
     with machine.load("a", clients=20, query="workspace=150") as load:
         wait_for(lambda: len(load.pids()) >= 3 and len(load.replies) > 200)
-    with machine.load("a", clients=20, query="workspace=150&leak=1"):
-        wait_for(lambda: machine.events("it has grown by"))
+    budgets = []
+
+    def has_replaced_three():
+        budgets.append(machine.server.status()["memory_budget"]["bytes"] >> 20)
+        return len(machine.events("it has grown by")) >= 3
+
+    with machine.load("a", clients=20, query="workspace=150&leak=3"):
+        wait_for(has_replaced_three)
     assert not machine.events("was killed")
+    assert 650 < min(budgets) <= max(budgets) <= 700  # Though replicas came and went.
+
+
+def test_the_kernel_kills_the_replica_that_grows_and_not_the_largest(cgroup, project):
+    apps = {"large": model(host_mebibytes=450), "greedy": model()}
+    machine = Machine(project, apps, popen={"preexec_fn": cgroup})
+    large = machine.ask("large")["pid"]
+    score = Path(f"/proc/{machine.ask('greedy')['pid']}/oom_score_adj")
+    wait_for(lambda: score.read_text() != "1000\n")
+    wait_for(lambda: machine.ask("greedy", "leak=2&work_s=0.02") and score.read_text() == "1000\n")
+    machine.server.post("/greedy?scratch=400")
+    assert machine.ask("large")["pid"] == large
+
+
+def test_data_that_fits_is_kept_beside_a_leak_and_through_a_large_request(project):
+    machine = Machine(project, {"index": model(), "leaky": model()}, "--memory", "400MiB")
+    for _ in range(12):
+        machine.ask("index", "leak=20")
+
+    held = machine.server.later("GET", "/index?scratch=200&gate=scratch")
+    wait_for(lambda: most_seen(machine.server) > 400)
+    machine.open("scratch")
+    assert held.result().status == 200
+
+    with machine.load("leaky", clients=1, work_s=0.005, query="leak=2") as load:
+        wait_for(lambda: len(load.pids()) >= 3)
+    assert machine.ask("index")["calls"] == 14
+
+
+def test_the_count_comes_back_after_one_large_request(project):
+    machine = Machine(project, {"a": model(replicas=3)}, "--memory", "400MiB")
+    held = machine.server.later("GET", "/a?scratch=250&gate=scratch")
+    wait_for(lambda: machine.events("it has 1 of its 3 replicas"))
+    machine.open("scratch")
+    first = held.result().json()["pid"]
+    machine.wait_for("a", 3)
+    with machine.load("a", clients=6) as load:
+        wait_for(lambda: len(load.pids()) == 3)
+    assert first in load.pids()
 
 
 def test_a_leaking_replica_is_replaced_and_its_neighbour_is_not(project):
@@ -145,7 +196,7 @@ def test_a_leaking_replica_is_replaced_and_its_neighbour_is_not(project):
     assert machine.events("leaky/Model replaces a replica: it has grown by")
 
 
-@pytest.mark.parametrize("leak", ["leak", "leak_shared"])
+@pytest.mark.parametrize("leak", ["leak", "leak_shared", "leak_file"])
 def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project, leak):
     machine = Machine(project, {"a": model()}, "--memory", "150MiB")
     first = machine.ask("a", f"{leak}=160")["pid"]

@@ -5,7 +5,7 @@
 /* Parts of the budget. A replica that has grown by less than the second has not grown. */
 enum { RECENT_PARTS = 20, DRIFT_PARTS = 1000 };
 
-#define SUSPECT_NS SECONDS(10)
+#define SUSPECT_NS SECONDS(2)
 
 void blame_note_calm(struct plan *plan)
 {
@@ -56,10 +56,25 @@ static struct plan_replica *find_among(struct plan *plan, bool with_state)
     return total_bytes >= plan->host_budget_bytes / BLAME_CAUSE_PARTS ? culprit : NULL;
 }
 
+static uint64_t gained_bytes(const struct plan_replica *replica)
+{
+    return units_less(replica->footprint.kept_bytes, replica->footprint.loaded_bytes);
+}
+
 struct plan_replica *blame_find_culprit(struct plan *plan)
 {
-    struct plan_replica *stateless = find_among(plan, false);
-    return stateless ? stateless : find_among(plan, true);
+    struct plan_replica *culprit = find_among(plan, false);
+
+    if (!culprit)
+        culprit = find_among(plan, true);
+    if (!culprit)
+        return NULL;
+    /* The same code runs in each, and the one that has run it longest frees most. */
+    struct plan_deployment *deployment = culprit->deployment;
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        if (replica->state == PLAN_AWAKE && gained_bytes(replica) > gained_bytes(culprit))
+            culprit = replica;
+    return culprit;
 }
 
 struct plan_replica *blame_find_suspect(struct plan *plan, uint64_t now_ns)

@@ -13,8 +13,9 @@ enum { BLAME_CAUSE_PARTS = 100 };
 /* What replicas keep fits with that much to spare, so no growth up to now has caused a shortage. */
 void blame_note_calm(struct plan *plan);
 
-/* It does not fit. Returns the replica whose growth is the cause, preferring one without state; or
- * NULL if no replica has grown since it did fit, as when another program has taken memory. */
+/* It does not fit. Finds the deployment whose growth is the cause, preferring one without state,
+ * and returns its most grown replica. Returns NULL if no replica has grown since it did fit, as
+ * when another program has taken memory. */
 struct plan_replica *blame_find_culprit(struct plan *plan);
 
 /* The replica that the kernel should kill if memory ran out now, or NULL. Scratch counts too. */

@@ -38,7 +38,9 @@ static struct use count_use(const struct plan *plan)
         const struct footprint *footprint = &replica->footprint;
         uint64_t bytes = replica->host_bytes + plan_image_bytes(replica);
 
-        use.all_bytes += bytes;
+        /* A figure from before its first survey is too rough to stop any replica for. */
+        use.all_bytes +=
+            bytes + (footprint->started && !footprint->is_seen ? footprint->own_bytes : 0);
         if (replica->state == PLAN_STOPPING)
             continue;
         use.staying_bytes += bytes;

@@ -162,6 +162,16 @@ static void the_replica_that_is_growing_goes_and_not_a_larger_one_that_grew_befo
     assert_null(step());
 }
 
+static void of_one_deployments_replicas_the_most_grown_goes(void **state)
+{
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *old = start_warm(deployment, 10), *young = start_warm(deployment, 10);
+
+    (void)state;
+    assert_null(serve(old, 800));
+    assert_ptr_equal(leak(young, 20), old);
+}
+
 static void what_has_no_state_goes_before_a_replica_with_state(void **state)
 {
     struct plan_replica *idle = start_warm(deploy(STATELESS), 100);
@@ -249,7 +259,7 @@ static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
     begin_request(other, 100);
     assert_ptr_equal(blame_find_suspect(&machine.plan, machine.now_ns), other);
     end_request(other, 10);
-    pass_time(10);
+    pass_time(2);
     assert_null(blame_find_suspect(&machine.plan, machine.now_ns));
 }
 
@@ -476,6 +486,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_A_MACHINE(data_that_fits_is_kept_however_fast_it_comes),
         ON_A_MACHINE(the_replica_that_is_growing_goes_and_not_a_larger_one_that_grew_before),
+        ON_A_MACHINE(of_one_deployments_replicas_the_most_grown_goes),
         ON_A_MACHINE(what_has_no_state_goes_before_a_replica_with_state),
         ON_A_MACHINE(state_is_not_lost_to_scratch_or_to_what_others_take),
         ON_A_MACHINE(a_stream_that_never_ends_does_not_hide_growth),

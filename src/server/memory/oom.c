@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 /* In thousandths of all memory, which the kernel adds to a process's size. The first two are above
- * the core's own, and every Python process gives itself the second as it starts. */
-enum { WITH_STATE = 250, WITHOUT_STATE = 500, SUSPECT = 1000 };
+ * the core's own. Every Python process gives itself the last as it starts. */
+enum { WITH_STATE = 100, WITHOUT_STATE = 500, SUSPECT = 1000 };
 
 /* It may fail, as under gVisor, and then the kernel goes by size. */
 static void adjust(pid_t pid, long score)
@@ -56,6 +56,6 @@ void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
         adjust(pid, SUSPECT);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (former && replica->process && replica->process->pid == former)
+            if (former && replica->state != PLAN_STARTING && replica->process && replica->process->pid == former)
                 restore(replica);
 }

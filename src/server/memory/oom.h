@@ -1,7 +1,7 @@
 /* Tells the kernel's out-of-memory killer whom to take.
  *
- * Left alone it takes the largest process. It should take the replica that is growing; then a
- * template or a replica with no state; then one with state; and the core last. */
+ * Left alone it takes the largest process. It should take the replica that is growing, one that is
+ * loading, or a template; then a replica with no state; then one with state; and the core last. */
 #pragma once
 
 #include <stdint.h>

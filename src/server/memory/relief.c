@@ -113,5 +113,4 @@ void relief_give(struct deployments *deployments, uint64_t now_ns)
             open_or_close(replica);
     for (struct plan_replica *next; (next = admission_next_to_load(plan));)
         replica_load(next->owner);
-    oom_name_suspect(deployments, now_ns);
 }

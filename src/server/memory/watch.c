@@ -1,6 +1,7 @@
 #include "server/memory/watch.h"
 
 #include "server/memory/gauge.h"
+#include "server/memory/oom.h"
 #include "server/replicas/hang.h"
 #include "server/replicas/replica.h"
 #include "server/requests/circles.h"
@@ -78,6 +79,7 @@ static void on_timer(uv_timer_t *timer)
         circles_break(deployments, now_ns);
         processes_check_forks(&deployments->loader->processes, now_ns);
     }
+    oom_name_suspect(deployments, now_ns);
     replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
 
     trim_if_quiet(&deployments->watch, has_traffic, now_ns);

@@ -19,8 +19,7 @@ struct watch {
     bool is_alert;        /* It is looking often, because there are requests. */
     bool had_request;     /* Since the last look. */
 
-    /* For relief.h. */
-    struct pressure pressure;
+    struct pressure pressure; /* For relief.h. */
     pid_t suspect; /* The replica that the kernel has been told to kill first, or 0. */
 };
 
