@@ -3,11 +3,11 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "machine/cgroup.h"
+#include "machine/children.h"
 #include "machine/kernel_file.h"
 #include "machine/overlap.h"
 #include "machine/unlinked.h"
 
-#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -178,32 +178,25 @@ static bool is_listed(const struct memory_survey *survey, pid_t pid)
     return false;
 }
 
-/* Returns how much of what it adds cannot be reclaimed. A kernel built without the `children`
- * files shows none. */
+/* Returns how much of what it adds cannot be reclaimed. */
 static uint64_t add_descendants(struct memory_use *use, pid_t parent, struct measuring *measuring)
 {
-    char text[TEXT_BYTES], *pattern = alloc_format("%s/proc/%d/task/*", measuring->root, parent);
+    pid_t *children;
+    size_t count = children_list(measuring->root, parent, &children);
     uint64_t kept_bytes = 0;
-    glob_t threads = {0};
 
-    glob(pattern, GLOB_NOSORT, NULL, &threads);
-    for (size_t i = 0; i < threads.gl_pathc; i++) {
-        char *rest = text;
-        if (!kernel_file_read(threads.gl_pathv[i], "children", text, sizeof text))
+    for (size_t i = 0; i < count; i++) {
+        struct memory_use child = {children[i]};
+        if (is_listed(measuring->survey, child.pid))
             continue;
-        for (struct memory_use child = {0}; (child.pid = (pid_t)strtol(rest, &rest, 10)) > 0;) {
-            if (is_listed(measuring->survey, child.pid))
-                continue;
-            /* What it shares is mostly its parent's, which another copy would pay for again. */
-            uint64_t own_bytes = measure(&child, measuring);
-            use->pss_bytes += child.pss_bytes;
-            use->descendants_bytes += child.pss_bytes;
-            use->private_bytes += own_bytes;
-            kept_bytes += own_bytes + add_descendants(use, child.pid, measuring);
-        }
+        /* What it shares is mostly its parent's, which another copy would pay for again. */
+        uint64_t own_bytes = measure(&child, measuring);
+        use->pss_bytes += child.pss_bytes;
+        use->descendants_bytes += child.pss_bytes;
+        use->private_bytes += own_bytes;
+        kept_bytes += own_bytes + add_descendants(use, child.pid, measuring);
     }
-    globfree(&threads);
-    free(pattern);
+    free(children);
     return kept_bytes;
 }
 

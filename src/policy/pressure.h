@@ -8,7 +8,7 @@
  * with state. */
 #pragma once
 
-#include "policy/admission.h"
+#include "policy/plan.h"
 
 /* Of the budget, this part is kept free for growth between two looks. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
@@ -51,8 +51,6 @@ struct pressure_facts {
  * `host_overhead_bytes` are up to date. Linear in the number of replicas. */
 struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns);
-
-#define pressure_delays_load admission_delays_load
 
 /* What is left once every replica has what it is reckoned to take. */
 uint64_t pressure_spare_bytes(const struct plan *plan);

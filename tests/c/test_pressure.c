@@ -1,6 +1,7 @@
 /* Pressure, admission, blame and estimates, driven together as the server drives them. */
 #include "base/units.h"
 #include "check.h"
+#include "policy/admission.h"
 #include "policy/blame.h"
 #include "policy/pressure.h"
 

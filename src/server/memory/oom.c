@@ -1,5 +1,6 @@
 #include "server/memory/oom.h"
 
+#include "machine/children.h"
 #include "machine/kernel_file.h"
 #include "policy/blame.h"
 #include "server/replicas/replica.h"
@@ -13,10 +14,11 @@
  * the core's own. Every Python process gives itself the last as it starts. */
 enum { WITH_STATE = 100, WITHOUT_STATE = 500, SUSPECT = 1000 };
 
-/* It may fail, as under gVisor, and then the kernel goes by size. */
+/* With its descendants. It may fail, as under gVisor, and then the kernel goes by size. */
 static void adjust(pid_t pid, long score)
 {
     char path[64];
+    pid_t *children;
 
     snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
     int fd = open(path, O_WRONLY | O_CLOEXEC);
@@ -24,6 +26,10 @@ static void adjust(pid_t pid, long score)
         return;
     dprintf(fd, "%ld", score < SUSPECT ? score : SUSPECT);
     close(fd);
+
+    for (size_t left = children_list("", pid, &children); left; left--)
+        adjust(children[left - 1], score);
+    free(children);
 }
 
 static void restore(const struct replica *replica)
@@ -56,6 +62,7 @@ void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
         adjust(pid, SUSPECT);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (former && replica->state != PLAN_STARTING && replica->process && replica->process->pid == former)
+            if (former && replica->state != PLAN_STARTING && replica->process &&
+                replica->process->pid == former)
                 restore(replica);
 }

@@ -20,7 +20,7 @@ struct watch {
     bool had_request;     /* Since the last look. */
 
     struct pressure pressure; /* For relief.h. */
-    pid_t suspect; /* The replica that the kernel has been told to kill first, or 0. */
+    pid_t suspect;            /* The replica that the kernel has been told to kill first, or 0. */
 };
 
 /* Its memory must outlive the loop. */
