@@ -33,8 +33,12 @@ APP = """
             pass
         while scope["path"].endswith("/hold") and not os.path.exists("gate"):
             await asyncio.sleep(0.05)
+        message = {"type": "http.response.body", "body": bytes(range(251)) * (size // 251)}
         await send({"type": "http.response.start", "status": 200})
-        await send({"type": "http.response.body", "body": bytes(range(251)) * (size // 251)})
+        if scope["path"].endswith("/stream"):
+            await send({**message, "more_body": True})
+            message["body"] = b""
+        await send(message)
 """
 APPS = """
     apps:
@@ -123,6 +127,35 @@ def test_files_on_tmpfs_have_a_part_of_the_budget(serve, keep, tmpfs):
     wait_for(lambda: not files_of(server))
     assert server.post("/busy", bytes(160 * MIB)).status == 200  # Alone, it may pass the limit.
     assert read_reply(keep(server.connect(upload("/busy", 390 * MIB)))).status == 507
+
+
+@pytest.mark.plain
+def test_streams_that_wait_at_a_large_piece_do_not_fill_their_replica(serve, keep):
+    server = serve("--memory", "250MiB")
+    size, replies = 20 * MIB, []
+    while not replies or replies[-1].status == 200:
+        assert len(replies) < 12
+        replies.append(begin_reply(keep(server.connect(head(f"/busy/stream?{size}")))))
+        server.get("/busy")  # Its piece has been sent by the time that this is answered.
+    assert replies.pop().status == 503
+    assert server.get(f"/quiet/stream?{size}").body == content(size)
+    for reply in replies:
+        assert reply.read() == content(size)
+
+
+@pytest.mark.plain
+def test_many_unread_streams_leave_memory_for_small_requests(puppet, keep):
+    server = puppet.serve("--memory", "256MiB")
+    for _ in range(250):
+        assert keep(server.connect(head("/flood?name=a&pieces=100"))).recv(12) == b"HTTP/1.1 200"
+
+    def has_paused():
+        before = len(puppet.pids("sent a"))
+        assert [server.get("/pid").status for _ in range(3)] == [200] * 3
+        return len(puppet.pids("sent a")) == before
+
+    wait_for(has_paused)
+    assert process_status(server.process.pid, "VmHWM") < 48 << 10
 
 
 @pytest.mark.plain

@@ -63,8 +63,9 @@ void admission_count(struct connection *connection)
                              connection->input.capacity + connection->output.capacity +
                              connection->writing.capacity,
              .file_bytes = body_bytes + connection->spool.end,
-             .promised_bytes =
-                 units_less(connection->promised_bytes, body_bytes) + connection->coming_bytes,
+             .promised_bytes = units_less(connection->promised_bytes, body_bytes) +
+                               (connection->spool.is_open ? connection->coming_bytes : 0),
+             .paused_bytes = connection->paused_bytes,
          });
 }
 
@@ -257,22 +258,30 @@ const char *admission_check_upload(struct connection *connection)
 
 /* ---- Replies ---- */
 
-bool admission_expect_reply(struct connection *connection, uint64_t size)
+static bool takes_piece(struct connection *connection, uint64_t size, bool is_last)
 {
     struct connection_group *group = connection->group;
     const struct store *store = group->bodies.store;
     bool has_begun = connection->has_started_reply && !connection->withheld_bytes;
 
+    admission_measure(group);
+    if (!has_begun && !is_last && !store_takes_pause(store, connection->share, size))
+        return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
         return true;
-    admission_measure(group);
     if (spool_open(&connection->spool, &group->bodies))
         return (has_begun || store_takes_memory(store, connection->share, size)) &&
                store->held.memory_bytes + size <= store->memory_ceiling_bytes;
+    return has_begun ? store_extends_file(store, size)
+                     : store_takes_file(store, connection->share, connection->held, size);
+}
 
-    bool fits = has_begun ? store_extends_file(store, size)
-                          : store_takes_file(store, connection->share, connection->held, size);
-    connection->coming_bytes = fits ? size : 0;
+bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last)
+{
+    if (!takes_piece(connection, size, is_last))
+        return false;
+    connection->coming_bytes = size;
+    connection->paused_bytes = is_last ? 0 : size;
     admission_count(connection);
-    return fits;
+    return true;
 }

@@ -95,17 +95,11 @@ const char *connection_start_reply(struct connection *connection, const struct r
 
     /* If its first piece finds no room, a status says so more clearly than a cut would. */
     if (body_bytes == REPLY_STREAMED && !request->wants_websocket && connection->share &&
-        connection->share->held.file_bytes && !connection->coming_bytes &&
-        store_is_short_of_files(connection->group->bodies.store))
+        !connection->coming_bytes &&
+        store_may_refuse(connection->group->bodies.store, connection->share))
         connection->withheld_bytes = buffer_size(output) - size_before;
+    connection->withheld_ms = uv_now(connection->socket.handle.loop);
     return NULL;
-}
-
-void connection_release_head(struct connection *connection)
-{
-    if (connection->withheld_bytes)
-        connection_unsettle(connection);
-    connection->withheld_bytes = 0;
 }
 
 bool connection_retract_reply(struct connection *connection)
@@ -398,9 +392,11 @@ void connection_settle(struct connection *connection)
 
     if (connection->state == CONNECTION_FLUSHING) { /* It is not kept for a slow reader. */
         body_clear(&connection->parser.request.body);
-        connection->promised_bytes = 0;
+        connection->promised_bytes = connection->paused_bytes = 0;
     }
     int error = output_flush(connection);
+    if (!error && !connection->coming_bytes)
+        connection->paused_bytes = 0;
     bool has_ended = !error && connection->state == CONNECTION_FLUSHING;
     if ((error && error != UV_EAGAIN) || (has_ended && connection->is_cut)) {
         connection_close(connection);

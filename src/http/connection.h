@@ -103,6 +103,7 @@ struct connection {
     bool is_reading, is_cut, has_started_reply;
     bool is_half_closed;   /* Then the first byte of the reply has been sent ahead. */
     size_t withheld_bytes; /* A stream's head, which ends `output` and can still be taken back. */
+    uint64_t withheld_ms;  /* Since when. */
     bool was_delayed;      /* The socket could not take all of this reply at once. */
     uint64_t delayed_ms;   /* For how long, not counting the write under way, */
     uint64_t writing_ms;   /* which began then. */
@@ -116,7 +117,8 @@ struct connection {
     struct share *share; /* Or NULL. */
     struct holding held;
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
-    uint64_t coming_bytes;   /* Of its reply, for which `spool` has been promised room. */
+    uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
+    uint64_t paused_bytes;   /* As in `struct holding`. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */
@@ -166,9 +168,6 @@ void connection_refuse(struct connection *connection, int status, const char *re
 
 /* Takes what has arrived, without waiting for the loop to say so. It may call the handler. */
 void connection_read_now(struct connection *connection);
-
-/* Lets a withheld head leave. */
-void connection_release_head(struct connection *connection);
 
 /* Frees the large buffers that are empty. */
 void connection_trim(struct connection *connection);

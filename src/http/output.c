@@ -3,7 +3,7 @@
 #include "base/log.h"
 
 /* All that a spooled reply keeps in memory while it waits for the socket. */
-enum { WAITING_PIECE_BYTES = 16 << 10 };
+enum { WAITING_PIECE_BYTES = 4 << 10 };
 
 static void on_written(uv_write_t *write, int error)
 {
@@ -29,7 +29,7 @@ static int spool_if_large(struct connection *connection)
     struct bytes output = buffer_bytes(&connection->output);
     bool is_tight = store_is_crowded(pool->store) || spool_size(&connection->spool);
 
-    if (output.size <= (is_tight ? BODY_SMALL_BYTES : BODY_MEMORY_BYTES_MAX))
+    if (output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
     bool has_room = connection->held.promised_bytes || store_extends_file(pool->store, output.size);
     int error = has_room ? spool_open(&connection->spool, pool) : UV_ENOSPC;
@@ -79,6 +79,10 @@ static int start_write(struct connection *connection)
             return error;
         buffer_add(&connection->writing, piece);
         spool->start += piece.size;
+    } else if (buffer_size(&connection->output) <= WAITING_PIECE_BYTES) {
+        /* The end of a large piece must not keep the room of all of it. */
+        buffer_add(&connection->writing, buffer_bytes(&connection->output));
+        buffer_clear(&connection->output);
     } else {
         buffer_swap(&connection->output, &connection->writing);
     }

@@ -10,7 +10,7 @@
 #define CROWDED_MAX_BYTES MIB(64)
 #define DISK_LIMIT_MIN_BYTES GIB(4) /* Where the disk has twice that. */
 
-enum { SHARE_TIMES_FREE = 3 };
+enum { SHARE_TIMES_FREE = 3, SMALL_SHARE_TIMES_FREE = 7 };
 
 void store_set_room(struct store *store, struct store_room room)
 {
@@ -22,7 +22,7 @@ void store_set_room(struct store *store, struct store_room room)
 
     store->memory_limit_bytes = units_max(room_bytes / 8, MEMORY_LIMIT_MIN_BYTES);
     store->memory_ceiling_bytes = room_bytes / 4 * 3;
-    store->crowded_bytes = units_min(store->memory_limit_bytes / 2, CROWDED_MAX_BYTES);
+    store->crowded_bytes = units_min(store->memory_limit_bytes / 4, CROWDED_MAX_BYTES);
     store->file_limit_bytes = units_min(limit_bytes, disk_bytes / 2);
     store->file_ceiling_bytes = units_min(ceiling_bytes, disk_bytes / 10 * 9);
     store->files_are_memory = room.files_are_memory;
@@ -35,6 +35,7 @@ static void change(struct holding *sum, const struct holding *held, const struct
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
     sum->file_bytes += now->file_bytes - held->file_bytes;
     sum->promised_bytes += now->promised_bytes - held->promised_bytes;
+    sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
 
 void store_change(struct store *store, struct share *share, struct holding held, struct holding now)
@@ -47,11 +48,12 @@ void store_change(struct store *store, struct share *share, struct holding held,
 
 bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size)
 {
-    uint64_t limit_bytes =
-        size > STORE_SMALL_BYTES ? store->memory_limit_bytes / 4 * 3 : store->memory_limit_bytes;
+    bool is_small = size <= STORE_SMALL_BYTES;
+    uint64_t limit_bytes = is_small ? store->memory_limit_bytes : store->memory_limit_bytes / 4 * 3;
     uint64_t free_bytes = units_less(limit_bytes, store->held.memory_bytes);
+    uint64_t times = is_small ? SMALL_SHARE_TIMES_FREE : SHARE_TIMES_FREE;
 
-    return free_bytes && (!share || share->held.memory_bytes <= SHARE_TIMES_FREE * free_bytes);
+    return free_bytes && (!share || share->held.memory_bytes <= times * free_bytes);
 }
 
 static uint64_t count_files(const struct holding *holding)
@@ -77,9 +79,17 @@ bool store_extends_file(const struct store *store, uint64_t size)
     return units_after(count_files(&store->held), size) <= store->file_ceiling_bytes;
 }
 
-bool store_is_short_of_files(const struct store *store)
+/* The room shrinks by what apps do keep, so copies that are real stop at under half of it. */
+bool store_takes_pause(const struct store *store, const struct share *share, uint64_t size)
 {
-    return count_files(&store->held) > store->file_limit_bytes / 4;
+    return !share->held.paused_bytes ||
+           store->held.paused_bytes + size <= store->memory_ceiling_bytes;
+}
+
+bool store_may_refuse(const struct store *store, const struct share *share)
+{
+    return (share->held.file_bytes && count_files(&store->held) > store->file_limit_bytes / 4) ||
+           (share->held.paused_bytes && store->held.paused_bytes > store->memory_ceiling_bytes / 4);
 }
 
 struct share *share_new(void)

@@ -19,6 +19,8 @@ struct holding {
     uint64_t descriptors;
     uint64_t memory_bytes, file_bytes;
     uint64_t promised_bytes; /* Of files, and yet to be written. */
+    /* Of the large piece at which a stream waits for its client. Its app usually keeps a copy. */
+    uint64_t paused_bytes;
 };
 
 /* It outlives its owner for as long as a connection is charged to it. */
@@ -65,8 +67,11 @@ bool store_takes_file(const struct store *store, const struct share *share, stru
 /* Whether work that has begun may add `size` bytes to its file. */
 bool store_extends_file(const struct store *store, uint64_t size);
 
-/* Whether files are near enough to their limit that a large reply may find no room. */
-bool store_is_short_of_files(const struct store *store);
+/* Whether a stream may begin with a piece of this size. */
+bool store_takes_pause(const struct store *store, const struct share *share, uint64_t size);
+
+/* Whether the share is near enough to a limit that its next large reply may find no room. */
+bool store_may_refuse(const struct store *store, const struct share *share);
 
 struct share *share_new(void);
 void share_abandon(struct share *share);

@@ -5,6 +5,9 @@
 /* A body keeps the promise of as much room as it would fill in this time, at its pace so far. */
 #define PROMISE_NS SECONDS(60)
 
+/* How long a stream's head may wait for its first piece. */
+#define WITHHELD_NS SECONDS(1)
+
 bool timeouts_reader_has_stopped(struct connection *connection)
 {
     return reader_has_stopped(&connection->reader, connection_fd(connection),
@@ -56,15 +59,16 @@ static void check_body(struct connection *connection, uint64_t waited_ns, bool i
     }
 }
 
-static void check_reply(struct connection *connection)
+static void check_reply(struct connection *connection, uint64_t now_ms)
 {
     if (connection->is_half_closed && connection_was_reset(connection)) {
         connection_close(connection);
     } else if (buffer_size(&connection->writing) && timeouts_reader_has_stopped(connection)) {
         connection->is_cut = true;
         connection_close(connection);
-    } else {
-        connection_release_head(connection);
+    } else if (connection->withheld_bytes && MS(now_ms - connection->withheld_ms) > WITHHELD_NS) {
+        connection->withheld_bytes = 0;
+        connection_unsettle(connection);
     }
 }
 
@@ -100,7 +104,7 @@ void timeouts_check(struct connection *connection, bool is_crowded)
         break;
     case CONNECTION_HANDLING:
     case CONNECTION_FLUSHING:
-        check_reply(connection);
+        check_reply(connection, now_ms);
         break;
     case CONNECTION_LINGERING:
         check_lingering(connection, waited_ns, now_ms);

@@ -32,7 +32,7 @@ enum wire_type {
     WIRE_REPLY,
     WIRE_FAILED, /* The app ended before its reply did, or before its threads. */
     WIRE_ENDED,  /* Follows that, and answers WIRE_CANCEL, once the call is over. */
-    WIRE_COMING, /* A uint64_t: so many bytes of the reply follow at once, in several pieces. */
+    WIRE_COMING, /* A `struct wire_coming`. */
 };
 
 enum wire_flag {
@@ -65,6 +65,12 @@ struct wire_request {
 struct wire_reply {
     uint64_t claimed_ns;
     int64_t status;
+};
+
+/* So many bytes of a reply's body follow at once, in several pieces. */
+struct wire_coming {
+    uint64_t size;
+    uint64_t is_last;
 };
 
 /* Takes the next whole frame, which lasts until `input` is added to. Returns 1, 0 if there is none

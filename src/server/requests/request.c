@@ -335,12 +335,14 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
 static int hear_of_large_piece(struct request *request, struct bytes payload)
 {
     struct connection *connection = request->connection;
-    uint64_t size;
+    struct wire_coming coming;
 
-    if (!bytes_take(&payload, &size, sizeof size))
+    if (!bytes_take(&payload, &coming, sizeof coming))
         return -EPROTO;
+    uint64_t size = coming.size;
     if (bytes_equal(connection->parser.request.method, BYTES("HEAD")) ||
-        admission_expect_reply(connection, units_min(size, CONNECTION_UNSENT_BYTES_MAX)))
+        admission_expect_reply(connection, units_min(size, CONNECTION_UNSENT_BYTES_MAX),
+                               coming.is_last))
         return 0;
 
     log_warning("%s gave request %.*s a reply of %s, and there is no room to hold it for its "

@@ -72,9 +72,9 @@ static void send_body(struct exchange *exchange, struct bytes body, bool last)
 {
     exchange->uncredited_bytes += body.size;
     if (body.size > WIRE_PIECE_BYTES) {
-        uint64_t size = body.size;
-        struct wire_header header = {sizeof size, WIRE_COMING, 0, exchange->claim.id};
-        puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(size)}, 2);
+        struct wire_coming coming = {body.size, last};
+        struct wire_header header = {sizeof coming, WIRE_COMING, 0, exchange->claim.id};
+        puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(coming)}, 2);
     }
     do {
         struct bytes head =
