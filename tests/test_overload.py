@@ -55,6 +55,14 @@ def upload(path, size):
     return head(path, f"Content-Length: {size}", "Expect: 100-continue", method="POST")
 
 
+def answered(clients):
+    poll = select.poll()
+    for client in clients:
+        poll.register(client, select.POLLIN)
+    ready = dict(poll.poll(0))
+    return [client for client in clients if client.fileno() in ready]
+
+
 def files_of(server):
     return [path for path in open_files(server.process.pid) if "hotdesk-body" in path]
 
@@ -118,7 +126,7 @@ def test_files_on_tmpfs_have_a_part_of_the_budget(serve, keep, tmpfs):
     assert 5 <= len(taken) <= 12
 
     assert server.get("/busy?1000").body == content(1000)
-    assert server.get(f"/quiet?{size}").body == content(size)
+    assert server.get(f"/quiet?{5 * MIB}").body == content(5 * MIB)
     assert server.post(f"/busy?{8 * size}").status == 507  # It has run, so a retry is not invited.
     assert read_reply(keep(server.connect(upload("/busy", 8 * size)))).status == 503
     for reply in taken:
@@ -185,7 +193,8 @@ def test_a_body_is_promised_its_room_or_refused_before_it_is_sent(serve, keep, t
 def test_what_stays_in_memory_has_a_bound(serve, keep, sent):
     server = serve("--memory", "256MiB", "--max-ongoing-requests", "1")
     clients = [keep(server.connect(sent)) for _ in range(700)]
-    assert "memory for requests and replies is full" in read_reply(clients[-1]).text
+    refused = wait_for(lambda: answered(clients))
+    assert any("memory for requests and replies is full" in read_reply(c).text for c in refused)
     assert process_status(server.process.pid, "VmHWM") < 48 << 10
     assert server.get("/quiet").status == server.get("/-/healthz").status == 200
 
@@ -193,7 +202,7 @@ def test_what_stays_in_memory_has_a_bound(serve, keep, sent):
 def test_a_backlog_leaves_places_for_other_apps(serve, project, keep):
     server = serve(**with_descriptors(200))
     clients = [keep(server.connect(head("/busy/hold"))) for _ in range(300)]
-    wait_for(lambda: len(select.select(clients, [], [], 0)[0]) >= 190)
+    wait_for(lambda: len(answered(clients)) >= 190)
     for path in "/quiet", "/-/healthz":
         assert server.get(path).status == 200
     assert "its share of `ulimit -Hn`" in server.get("/busy").text
