@@ -70,16 +70,16 @@ struct spec_deployment {
     uint32_t affinity_keys;      /* That a replica holds; 0 if requests have no affinity. */
     uint32_t waiting_max, unfinished_max;
     struct spec_reply overload_reply, timeout_reply;
-    bool timeout_spares_replies, timeout_spares_calls;
     uint64_t timeout_ns, drain_timeout_ns;
+    bool timeout_spares_replies, timeout_spares_calls;
     bool cuts_streams; /* The drain timeout binds any leaving replica, not only at shutdown. */
+    bool repeatable;
     uint64_t hang_timeout_ns;
     uint64_t max_memory_bytes, max_requests; /* 0 for no limit. */
-    bool repeatable;
     uint32_t start_attempts;
+    enum spec_access_log access_log;
     double health_period_s;
     uint64_t health_timeout_ns;
-    enum spec_access_log access_log;
     const char *live; /* See live.h. It may be NULL. */
 };
 
