@@ -5,12 +5,14 @@ import functools
 import http.server
 import io
 import os
+import signal
 import stat
 import subprocess
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from textwrap import dedent
 from types import SimpleNamespace
 
 import pytest
@@ -223,6 +225,20 @@ def test_each_app_and_deployment_has_its_own_packages_and_archives(project, site
         assert ask("url", f"__import__('{module}').__name__") == module
     assert "needs.txt" in ask("url", "os.listdir()")
     assert not [path for path, _ in site.asked if path.startswith("/ray")]
+
+
+def test_an_archive_that_the_code_names_is_part_of_its_version(project, site):
+    url = site.put("data.zip", zipped({"text": "one"}))
+    project.write("main.py", f"{dedent(SERVE)}\napp = build({{'env': {{'working_dir': {url!r}}}}})")
+    server = project.serve("main:app")
+    question = "/?q=open('text').read()"
+    site.put("data.zip", zipped({"text": "two"}))
+    (pid,) = server.replica_pids()
+    os.kill(pid, signal.SIGKILL)
+    assert server.get(question).text == "one"
+    for outcome in "replaced", "unchanged":
+        assert outcome in project.hotdesk("deploy", "main:app").stdout
+        assert server.get(question).text == "two"
 
 
 def test_check_and_balancer_install_only_when_asked(project, site):

@@ -78,6 +78,7 @@ def _unpacked(location: str) -> tuple[str, str | None]:
         root = _archives_recalled[key]
     elif _is_url(location):
         root = archives.fetch(location, token=os.environ.get("RAY_RUNTIME_ENV_BEARER_TOKEN"))
+        sources.include_download(root)
     else:
         root = archives.unpack(location)
         sources.include_file(location)
