@@ -131,6 +131,7 @@ seen = prometheus_client.Counter("seen", "Requests", ["gate"])
 busy = prometheus_client.Gauge("busy", "Now", multiprocess_mode="livesum")
 sizes = prometheus_client.Histogram("sizes", "Sizes", buckets=[1, 5])
 api = fastapi.FastAPI()
+index_at_import = bentoml.server_context.worker_index
 
 @api.websocket("/socket")
 async def socket(websocket: fastapi.WebSocket):
@@ -190,6 +191,7 @@ class Front:
     model = bentoml.depends(Model)
 
     def __init__(self):
+        open("indexes", "a").write(f"{index_at_import}={bentoml.server_context.worker_index} ")
         self.first = self.model.untyped(os.environ["HOOKED"] + ", ")
 
     @bentoml.on_deployment
@@ -268,6 +270,7 @@ class TestOnOneServer:
         project, server = shared
         assert server.post("/v/about").json() == ["by the hook, by the hook", "red"]
         assert (project.path / "deployed").read_text() == "once"
+        assert sorted((project.path / "indexes").read_text().split()) == ["1=1", "2=2"]
 
     def test_probes_and_scrapes_are_not_demand(self, shared):
         _, server = shared
@@ -356,6 +359,16 @@ class TestOnOneServer:
         project.write("t1", "")
         assert result(slow) == busy
 
+    def test_no_result_is_lost_while_clients_ask_for_them(self, shared):
+        _, server = shared
+        for _ in range(15):
+            ids = [server.post("/v/job/submit").json()["task_id"] for _ in range(4)]
+            paths = [f"/v/job/get?task_id={each}" for each in ids]
+            asked = [server.later("GET", path) for path in paths * 5]
+            assert {each.result().status for each in asked} <= {200, 400}
+            for path in paths:
+                wait_for(lambda: server.get(path).status == 200)  # noqa: B023
+
     def test_users_metrics_are_merged_across_replicas(self, shared):
         project, server = shared
         held = [server.later("POST", "/v/work", {"gate": gate}) for gate in ("m1", "m2")]
@@ -397,6 +410,7 @@ def test_waiting_tasks_outlive_a_crash_an_update_and_a_stop_which_leaves_no_file
     project.write("old", "")
     for task in tasks:
         wait_for(lambda: server.get(f"/job/get?task_id={task}").status == 200)  # noqa: B023
+    assert (project.path / "deployed").read_text() == "onceonce", "one for each version"
 
     for gate in "first", "second":
         assert server.post("/job/submit", {"gate": gate}).status == 200

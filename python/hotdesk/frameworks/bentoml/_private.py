@@ -31,7 +31,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from hotdesk.worker import auto_batch, errors, members
+from hotdesk.worker import auto_batch, boundary, errors, members
 from hotdesk.worker.errors import UserError
 from hotdesk.worker.import_hooks import after_import
 
@@ -57,6 +57,7 @@ _DONE_BY_US = (
 def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
     """What a worker does before the import. `scrape` gives the text of /metrics."""
     setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
+    boundary.rank_listeners.append(lambda rank: setattr(_server, _INDEX, rank + 1))
     configure_server_logging()
     logging.getLogger("bentoml._internal.server.http_app").addFilter(_announce_failure)
     _Container.development_mode.set(False)
@@ -353,6 +354,37 @@ class Methods:
 
 def use_task_store(path: str) -> None:
     _Container.result_store_file.set(path)
+    _make_task_store_shareable()
+
+
+@functools.cache
+def _make_task_store_shareable() -> None:
+    """With several workers, BentoML's loses a result now and then to "database is locked".
+
+    SQLite refuses a write at once if its connection is in the middle of an older read, so a
+    replica's operations take turns. And no write waits for a commit, since the event loop that
+    would send it may be blocked for longer than the other replicas wait.
+    """
+    import sqlite3
+
+    from _bentoml_impl.tasks import Sqlite3Store
+
+    def connect(store: Any, path: str) -> Any:
+        types = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
+        aiosqlite = importlib.import_module("aiosqlite")
+        return aiosqlite.connect(path, detect_types=types, isolation_level=None)
+
+    def in_turn(operation: Any) -> Any:
+        async def run(store: Any, *args: Any, **kwargs: Any) -> Any:
+            async with vars(store).setdefault("_hotdesk_turn", asyncio.Lock()):
+                return await operation(store, *args, **kwargs)
+
+        return run
+
+    Sqlite3Store._connect = connect
+    for name in "new_entry", "get", "get_status", "set_status", "set_result":
+        if operation := getattr(Sqlite3Store, name, None):
+            setattr(Sqlite3Store, name, in_turn(operation))
 
 
 def make_task_store(path: str) -> None:
