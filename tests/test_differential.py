@@ -31,7 +31,8 @@ def answers_of(tmp_path_factory):
             address = "--host", "127.0.0.1", "--port", str(port)
             env = {**suite.env_for(run), "PORT": str(port)}
             project.path /= run.folder
-            server, client = project.start(*run.ours, *address, port=port, env=env), Client(port)
+            server = project.start(*run.ours, *address, port=port, env=env)
+            client = Client(port, server.process, project.path, server.log)
             wait_for(lambda: server.process.poll() is not None or client.answers(run.ready), 300)
             return {case: differential.ask(run.cases[case], client) for case in run.cases}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -43,7 +44,9 @@ def main():
             )
         _network.execute_isolated([sys.executable, "-m", "differential", *sys.argv[1:]])
     _network.raise_loopback()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the server.
+    # Unwinding stops the server. Nor may it inherit an ignored SIGINT from a background job.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
 
     answers = differential.read_recording(name) if options.runs else {}
     for run in options.runs or suite.runs:
@@ -103,12 +106,14 @@ def _serving(name, suite, run, programs):
                 start_new_session=True,
             )
         try:
-            client, deadline = Client(_PORT), time.monotonic() + _START_S_MAX
+            log = functools.partial((home / "log").read_text, errors="replace")
+            client = Client(_PORT, process, home / "apps" / run.folder, log)
+            deadline = time.monotonic() + _START_S_MAX
             while not client.answers(run.ready):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    tail = (home / "log").read_text(errors="replace")[-8000:]
+                    tail = log()[-8000:]
                     sys.exit(f"record: error: the server did not get ready. Its log ends:\n{tail}")
-                time.sleep(1)
+                time.sleep(0.2)
             yield client
         finally:
             _processes.stop(process)

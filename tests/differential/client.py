@@ -3,8 +3,11 @@
 import contextlib
 import http.client
 import json
+import subprocess
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import harness
 
@@ -12,6 +15,9 @@ import harness
 @dataclass(frozen=True)
 class Client:
     port: int
+    process: subprocess.Popen  # The server, which leads a process group. A case may stop it.
+    folder: Path  # Where the server started.
+    log: Callable[[], str]  # Its standard output and error so far.
 
     def request(self, path, body=None, headers=None, method=None):
         method = method or ("GET" if body is None else "POST")
