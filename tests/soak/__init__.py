@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import uvloop
 from harness import IS_SANITIZED
 
-from soak.clients import PATIENCE_S, Client
+from soak.clients import JOBS, PATIENCE_S, Client
 from soak.faults import Faults
 from soak.ledger import Ledger
 from soak.machine import Machine
 
-_CLIENTS = {"front": 48, "graph": 14, "left": 1, "right": 1}
+_CLIENTS = {"front": 48, "graph": 14, "left": 1, "right": 1, "keeper": 1}
 # For the dashboard's history and for gaps in the heap. In a million, 5 bytes a request pass it.
 _MEMORY_SLACK_KIB = 4096
 _QUIET_S = 2.5  # By then the core has given back the memory that it has freed.
@@ -34,12 +34,13 @@ class Plan:
 
 def run(project, plan):
     """Returns the ledger, which has the problems."""
-    return uvloop.run(_Soak(Machine(project), plan).run())
+    ledger = Ledger()
+    return uvloop.run(_Soak(Machine(project, ledger.read_access_log), plan, ledger).run())
 
 
 class _Soak:
-    def __init__(self, machine, plan):
-        self._machine, self._plan, self._ledger = machine, plan, Ledger()
+    def __init__(self, machine, plan, ledger):
+        self._machine, self._plan, self._ledger = machine, plan, ledger
         self._chance = random.Random(plan.seed)
         self._clients = [
             Client(machine.server.port, app, self._ledger, self._new_chance())
@@ -63,7 +64,6 @@ class _Soak:
                 yield chance.uniform(0, 2 * self._plan.pause_s), name, group[name]
 
     async def run(self):
-        log = asyncio.create_task(self._follow_access_log())
         tasks = list(map(asyncio.create_task, [self._rounds(), self._watch()]))
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
@@ -76,17 +76,9 @@ class _Soak:
         if not self._ledger.problems:
             if status := await asyncio.to_thread(self._machine.server.stop, signal.SIGTERM):
                 self._ledger.complain(f"the server stopped with the status {status}")
-            await log
-            self._ledger.balance((self._machine.project.path / "runs").read_bytes())
+            await asyncio.to_thread(self._machine.collector.finish)
+            self._ledger.balance((self._machine.project.path / "effects").read_text())
         return self._ledger
-
-    async def _follow_access_log(self):
-        reader = asyncio.StreamReader()
-        await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), self._machine.server.process.stdout
-        )
-        while piece := await reader.read(1 << 20):
-            self._ledger.read_access_log(piece)
 
     async def _watch(self):
         """Returns once there is a problem."""
@@ -115,13 +107,15 @@ class _Soak:
                 f"and {held['descriptors']} descriptors of its own",
                 flush=True,
             )
+        for kind in JOBS:  # For the server's stop to meet.
+            await self._clients[0].ask(may_vanish=False, kind=kind)
 
     async def _ask(self, client):
         while self._faulting:
             if not await client.ask():
                 await asyncio.sleep(0.01)
             # Past the goal, a trickle is enough for the last faults to meet.
-            if client.app in ("left", "right") or self._ledger.requests >= self._goal:
+            if _CLIENTS[client.app] == 1 or self._ledger.requests >= self._goal:
                 await asyncio.sleep(0.05)
         client.hang_up()
 

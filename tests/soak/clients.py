@@ -12,7 +12,7 @@ from soak.apps.answers import content, digest
 
 PATIENCE_S = 120
 SPILLED_BYTES = 4_300_000
-_VANISHING = 0.03
+_VANISHING, _VANISHING_FROM_TRANSFERS = 0.03, 0.5
 # In the ring; fetched; in shared memory or several frames; beyond a stream's credit; in a file.
 _SIZES = {0: 50, 100: 800, 9_000: 120, 140_000: 20, 600_000: 4, SPILLED_BYTES: 1}
 _UPGRADE = (
@@ -23,11 +23,16 @@ _BINARY, _CLOSE = 2, 8
 
 # How often each kind of request is made of each app.
 MIXES = {
-    "front": {"plain": 70, "upload": 16, "stream": 8, "slow": 3, "socket": 3},
-    "graph": {"call": 5, "batch": 4, "relay": 1},
+    "front": {
+        **{"plain": 68, "upload": 14, "stream": 8, "slow": 2, "socket": 3},
+        **{"transfer": 2, "background": 1, "pool": 1, "thread": 1},
+    },
+    "graph": {"call": 10, "batch": 8, "relay": 2, "pool": 1},
     "left": {"gpu": 1},
     "right": {"gpu": 1},
+    "keeper": {"gpu": 1},
 }
+JOBS = "transfer", "background", "pool", "thread"
 
 
 class Failure(Exception):
@@ -72,7 +77,8 @@ class Client:
         request = self.request = self._invent(
             kind or self._pick(MIXES[self.app]), size or self._pick(_SIZES)
         )
-        vanishes = may_vanish and self._chance.random() < _VANISHING
+        share = _VANISHING_FROM_TRANSFERS if request.kind == "transfer" else _VANISHING
+        vanishes = may_vanish and self._chance.random() < share
         self._steps_left = self._chance.randrange(3 + request.pieces) if vanishes else -1
         self.waiting_since_s = time.monotonic()
         try:
@@ -157,7 +163,8 @@ class Client:
 
     async def _exchange(self, request):
         expected = content(request.number, request.size) * request.pieces
-        method, headers, body = "POST" if self.app == "graph" else "GET", "", b""
+        method = "POST" if self.app == "graph" or request.kind in JOBS else "GET"
+        headers, body = "", b""
         if request.kind == "upload":
             method, body, expected = "POST", expected, digest(expected)
             headers = f"Content-Length: {len(body)}\r\n"
@@ -170,6 +177,8 @@ class Client:
             raise Failure(status, answer)
         if answer != expected:
             raise Wrong(f"{len(answer)} bytes, from {answer[:60]}")
+        if self.app == "keeper":
+            self._ledger.note_state(self.app, fields[b"x-state"], self.waiting_since_s)
         if fields.get(b"connection") == b"close":
             self.hang_up()
 

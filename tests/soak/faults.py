@@ -10,11 +10,14 @@ from functools import partial
 from harness import is_alive
 
 from soak.clients import PATIENCE_S, SPILLED_BYTES, Client
+from soak.ledger import LOST_STATE
 from soak.machine import APPS
 
 UPDATE = "update"  # Its failure is excused as a request's is.
 # A callee's death is an exception in its caller, and so a 500.
-_OF_A_DEATH = {500, 502, 503, 1011, "cut", UPDATE}
+_OF_A_DEATH = {500, 502, 503, 1011, "cut", UPDATE, LOST_STATE}
+# Together, the second is more than the server may keep for a reader.
+_PRINTS, _PRINTED_BYTES = (2, 24), 250_000
 
 
 class Faults:
@@ -31,10 +34,11 @@ class Faults:
                 "stop a driver helper": partial(self._stop, "driver"),
                 "run out of descriptors": self._run_out_of_descriptors,
                 "run out of disk": self._run_out_of_disk,
+                "stall the log reader": self._stall_log_reader,
             },
             {
-                "replace an app": partial(self._update, "--restart"),
-                "deploy no change": self._update,
+                "replace an app": self._replace,
+                "deploy no change": self._deploy_no_change,
                 "deploy a broken app": self._deploy_broken,
                 "interrupt a deploy": self._interrupt_deploy,
                 "delete an app": self._delete,
@@ -69,6 +73,7 @@ class Faults:
             if self._chance.random() < 0.5:  # So that more is under way when it dies.
                 send(signal.SIGSTOP)
             await asyncio.sleep(self._chance.uniform(0.01, 0.2))
+            self._ledger.killed.add(pid)
             send(signal.SIGKILL)
             while is_alive(pid) or pid in dict(await self._machine.pids(role)):
                 await asyncio.sleep(0.02)
@@ -111,6 +116,17 @@ class Faults:
     async def _run_out_of_disk(self):
         await self._limit(resource.RLIMIT_FSIZE, SPILLED_BYTES - 1, {507, "cut", UPDATE})
 
+    # ---- The log's reader ----
+
+    async def _stall_log_reader(self):
+        """It reads again only when both pipes are full, and every app has answered since."""
+        client = Client(self._machine.server.port, "front", self._ledger, self._chance)
+        with self._machine.collector.stalled():
+            for _ in range(self._chance.choice(_PRINTS)):
+                await client.ask(may_vanish=False, kind="print", size=_PRINTED_BYTES)
+            client.hang_up()
+            await self._heal(APPS)
+
     # ---- Updates ----
 
     async def _require(self, app, *words):
@@ -124,9 +140,14 @@ class Faults:
                 return
             await asyncio.sleep(0.2)
 
-    async def _update(self, *flags):
+    async def _deploy_no_change(self):
         app = self._chance.choice(APPS)
-        await self._require(app, *self._machine.deploy_words(app), *flags)
+        await self._require(app, *self._machine.deploy_words(app))
+
+    async def _replace(self):
+        app = self._chance.choice(APPS)
+        with self._ledger.excusing([app], {LOST_STATE}):
+            await self._require(app, *self._machine.deploy_words(app), "--restart")
 
     async def _deploy_broken(self):
         app = self._chance.choice([app for app in APPS if app != "front"])
@@ -134,14 +155,15 @@ class Faults:
             self._ledger.complain(f"a broken version of {app} was deployed")
 
     async def _interrupt_deploy(self):
-        words = self._machine.deploy_words(self._chance.choice(APPS))
-        await self._machine.command(
-            *words, "--restart", interrupt_after_s=self._chance.uniform(0, 2)
-        )
+        app = self._chance.choice(APPS)
+        words = *self._machine.deploy_words(app), "--restart"
+        with self._ledger.excusing([app], {LOST_STATE}):  # The update may be quicker.
+            await self._machine.command(*words, interrupt_after_s=self._chance.uniform(0, 2))
+            await self._heal([app])
 
     async def _delete(self):
         app = self._chance.choice(APPS)
-        with self._ledger.excusing([app], {404, 503}):
+        with self._ledger.excusing([app], {404, 503, LOST_STATE}):
             # A try that loses its connection may yet have deleted the app.
             await self._machine.command("stop", app)
             await self._require(app, *self._machine.deploy_words(app))

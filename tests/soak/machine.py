@@ -12,26 +12,41 @@ from pathlib import Path
 from harness import HOTDESK, is_alive, open_files, process_status
 from simgpu import TOY_GPU, SimulatedGpus
 
+from soak.collector import Collector
+
 # `left` loads slowly enough to be parked when it must give up the GPU. `right` is stopped.
+# `keeper` would be quicker to stop too, but its count is fixed, so it may hold state.
 _APPS = {
     "front": {"target": "front:app", "replicas": 2},
     "graph": {"target": "graph:build"},
     "left": {"target": "seat:build", "args": {"load_s": 1.2}},
     "right": {"target": "seat:build", "args": {"load_s": 0}},
+    "keeper": {"target": "seat:build", "args": {"load_s": 0, "fixed": 1}},
 }
 APPS = tuple(_APPS)
 _CONNECTED = "03"  # In /proc/net/unix.
 
 
+def install_apps(project):
+    shutil.copytree(Path(__file__).with_name("apps"), project.path, dirs_exist_ok=True)
+
+
+def log_of(project):
+    return next(project.scratch.glob("*.log"))
+
+
 class Machine:
-    def __init__(self, project):
+    def __init__(self, project, on_output):
         self.project, self._gpus = project, SimulatedGpus([4096])
-        shutil.copytree(Path(__file__).with_name("apps"), project.path, dirs_exist_ok=True)
+        install_apps(project)
         project.write("toy_gpu.py", TOY_GPU)
-        project.write("runs", "")
+        project.write("effects", "")
         project.write("hotdesk.yaml", json.dumps({"max_wait": 1, "apps": list(map(_entry, APPS))}))
         env = {**self._gpus.env, "TMPDIR": str(project.scratch)}
-        self.server = project.serve("hotdesk.yaml", env=env, stdout=subprocess.PIPE)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.server = project.start("hotdesk.yaml", env=env, **pipes)
+        self.collector = Collector(self.server.process, on_output, log_of(project))
+        self.server.wait_until_ready()
         self.pid = self.server.process.pid
 
     async def status(self):

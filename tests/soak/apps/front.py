@@ -1,8 +1,10 @@
 """An ASGI app. Its paths are /KIND/NUMBER/SIZE/PIECES."""
 
 import asyncio
+import zlib
 
-from answers import content, digest, note_run
+import effects
+from answers import content, describe
 
 
 async def app(scope, receive, send):
@@ -19,19 +21,35 @@ async def echo(receive, send):
         await send({"type": "websocket.send", "bytes": event["bytes"]})
 
 
+async def digest_body(receive):
+    size, checksum, event = 0, 0, {"more_body": True}
+    while event.get("more_body"):
+        event = await receive()
+        piece = event.get("body", b"")
+        size, checksum = size + len(piece), zlib.crc32(piece, checksum)
+    return describe(size, checksum)
+
+
 async def answer(scope, receive, send):
     kind, *numbers = scope["path"].split("/")[-4:]
     number, size, pieces = map(int, numbers)
-    body = content(number, size)
-    if kind == "upload":
-        note_run(number)
-        parts = [await receive()]
-        while parts[-1].get("more_body"):
-            parts.append(await receive())
-        body = digest(b"".join(part.get("body", b"") for part in parts))
-    elif kind == "slow":
+    if scope["method"] == "POST":
+        effects.note_run(number)
+    if kind == "slow":
         await asyncio.sleep(0.005)
-    await send({"type": "http.response.start", "status": 200})
+    elif kind == "transfer":  # It must be finished even if its client leaves.
+        await effects.work(number, 0.03)
+    elif kind == "pool":
+        effects.work_in_pool(number)
+    elif kind == "thread":
+        effects.work_in_thread(number)
+    elif kind == "print":
+        effects.chatter(size)
+    body = await digest_body(receive) if kind == "upload" else content(number, size)
+    headers = [(b"x-state", effects.state().encode())]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     for _ in range(pieces - 1):
         await send({"type": "http.response.body", "body": body, "more_body": True})
     await send({"type": "http.response.body", "body": body})
+    if kind == "background":
+        await effects.work(number)

@@ -1,6 +1,7 @@
 """A Serve app whose answers come from a second deployment. Its paths are those of front.py."""
 
-from answers import content, note_run
+import effects
+from answers import content
 from ray import serve
 from ray.serve import metrics
 from starlette.responses import Response, StreamingResponse
@@ -39,7 +40,10 @@ class Caller:
     async def __call__(self, request):
         kind, *numbers = request.scope["path"].split("/")[-4:]
         number, size, pieces = map(int, numbers)
-        note_run(number)
+        effects.note_run(number)
+        if kind == "pool":
+            effects.work_in_pool(number)
+            return Response(content(number, size))
         if kind == "relay":
             items = self.callee.options(stream=True).relay.remote(number, size, pieces)
             return StreamingResponse(items)
