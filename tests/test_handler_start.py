@@ -147,7 +147,7 @@ def test_a_missing_requirement_stops_the_start(project):
     assert f"{listed} asks for absent-package" in said
 
     project.write("requirements.txt", "pytest==0.1")
-    assert project.serve(".").log().count("requirements.txt:1 asks for pytest==0.1") == 1
+    assert project.refuse(".").count("requirements.txt:1 asks for pytest==0.1") == 1
 
 
 def test_a_handler_has_one_replica_until_the_user_allows_more(project):

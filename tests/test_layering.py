@@ -148,7 +148,7 @@ def test_only_adapters_import_frameworks(imports):
     assert not [(path, name) for path, name in outside if name[0] in FRAMEWORK_PACKAGES]
     # That is imported only into a process in which the user's code has imported torch.
     users = {path[:2] for path, name in outside if name[0] == "torch"}
-    assert users <= {("worker", "auto_batch")}
+    assert users <= {("worker", "auto_batch"), ("worker", "batch_proof.py")}
 
 
 def test_no_adapter_imports_what_is_private_to_the_worker_or_to_another(imports):

@@ -56,7 +56,7 @@ struct batcher {
     uint32_t running;
 
     struct batch_cost cost;
-    uint64_t work_max;  /* Since memory ran out; or 0. */
+    uint64_t work_max; /* Since memory ran out; or 0. */
     uint64_t work_max_ends_ns;
     unsigned successes; /* Since memory ran out. */
 

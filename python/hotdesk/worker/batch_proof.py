@@ -193,8 +193,6 @@ def _observe(batch: Batch, inputs: Mapping[str, Any]) -> list[tuple[str, torch.T
         start = torch.arange(_STEPS, device=batch.main.device).repeat(count, 1)
         return [*tensors_in(batch.model(**inputs, decoder_input_ids=start, use_cache=False))]
 
-    from transformers import LogitsProcessorList
-
     output = batch.model.generate(
         **{name: inputs[name] for name in batch.inputs},
         **({"pad_token_id": batch.padding.token_id} if batch.padding else {}),
@@ -203,7 +201,7 @@ def _observe(batch: Batch, inputs: Mapping[str, Any]) -> list[tuple[str, torch.T
         do_sample=False,
         num_beams=1,
         num_return_sequences=1,
-        logits_processor=LogitsProcessorList([_SameToken()]),
+        logits_processor=[_SameToken()],
         output_logits=True,
         return_dict_in_generate=True,
     )
