@@ -62,7 +62,7 @@ WARD = {
     "threads": (patient(), 4, "await=0.1&thread=0.1"),
     "idle": (patient(), 0, ""),
     "streams": (patient(), 0, ""),
-    "unforked": ({"target": "unforkable:app", "replicas": 2}, 0, ""),
+    "unforked": ({"target": "unforkable:app", "replicas": 2, "share_weights": True}, 0, ""),
 }
 
 # A finding, an app that must have it, and those that must not.

@@ -149,6 +149,14 @@ def test_a_library_is_shared_with_the_settings_that_came_before_it(project, valu
     assert len(run.importers("library")) == imports
 
 
+def test_a_library_that_overrides_a_setting_has_the_last_word(project):
+    top = "import os\nos.environ['MODE'] = 'mine'\nimport library"
+    library = {"library": "os.environ['MODE'] = 'theirs'"}
+    assert (
+        Run(project, "self.found = os.getenv('MODE')", library, top=top).found() == ["theirs"] * 3
+    )
+
+
 def test_replicas_that_set_a_variable_differently_each_import_the_library(project):
     constructor = "os.environ['MODE'] = str(os.getpid())\nimport library\nself.found = library.saw"
     run = Run(project, constructor, {"library": "saw = int(os.environ['MODE'])"})
@@ -198,6 +206,14 @@ def test_an_import_that_the_module_prepared_for_is_not_learnt(project, preparati
     assert run.found() == [True] * 3
     assert len(run.importers("before")) == 1
     assert sorted(run.importers("after")) == sorted(run.pids)
+
+
+@pytest.mark.parametrize("between", ["", "print()"], ids=["leading", "learnt"])
+def test_a_library_s_patch_comes_after_what_the_module_took_first(project, between):
+    libraries = {"before": BEFORE, "patcher": "import before\nbefore.options = {'patched': 1}"}
+    top = f"from before import options\n{between}\nimport before, patcher"
+    run = Run(project, "self.found = options, before.options", libraries, top=top)
+    assert run.found() == [({}, {"patched": 1})] * 3
 
 
 def test_the_libraries_around_one_that_is_tied_to_its_process_are_shared(project):

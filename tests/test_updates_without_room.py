@@ -187,13 +187,20 @@ def test_apps_that_leave_for_an_import_finish_their_calls_to_each_other(project,
 
 @pytest.mark.plain
 def test_apps_of_one_module_leave_nothing_of_its_import_behind(project):
-    loads = "Path('importer').write_text(str(os.getpid())); weights = b'w' * (200 << 20)"
+    library = """
+        import os
+        assert not os.path.exists("importer/status")
+        os.symlink(os.path.realpath("/proc/self"), "next")
+        os.replace("next", "importer")
+        table = b"t" * (200 << 20)
+    """
+    project.write("site/library.py", library)
+    project.write("site/library-1.dist-info/METADATA", "")
     apps = [{"target": "model:app", "name": name, "route_prefix": f"/{name}"} for name in "ab"]
     project.write("hotdesk.yaml", json.dumps({"apps": apps}))
-    write_app(project, 1, at_import=loads)
-    server = project.serve("hotdesk.yaml", "--memory", "400MiB")
-    old = (project.path / "importer").read_text()
-    write_app(project, 2, at_import=f"assert not os.path.exists('/proc/{old}'); {loads}")
+    write_app(project, 1, at_import="import library")
+    server = project.serve("hotdesk.yaml", "--memory", "400MiB", env={"PYTHONPATH": "site"})
+    write_app(project, 2, at_import="import library")
     deploy(project, "hotdesk.yaml")
     assert server.get("/a").json()["version"] == 2
 

@@ -128,11 +128,18 @@ class _Teacher:
                     self.stop()
             elif not is_library:
                 patches.expect(name, name.partition(".")[0])
+            elif "." not in name and _libraries.is_missing(name):
+                self._count_import()
             elif step := self._make_step(name, patches):
                 return self._import_library(original, step, *rest)
             else:
                 self.stop()
         return original(name, *rest)
+
+    def _count_import(self) -> None:
+        self._imports += 1
+        if self._imports == _IMPORTS_MAX:
+            self.stop()
 
     def _make_step(self, name: str, patches: Patches) -> Step | None:
         """None if the import could go differently in a template."""
@@ -158,9 +165,7 @@ class _Teacher:
                 module = original(step["module"], *rest)
         finally:
             self._is_in_library = False
-            self._imports += 1
-            if self._imports == _IMPORTS_MAX:
-                self.stop()
+            self._count_import()
             if self._patches and len(sys.modules) != count:
                 self._patches.accept()
         if self._patches:

@@ -14,7 +14,8 @@ from hotdesk.worker import _origins, importing
 _WELL_KNOWN = frozenset(
     """
     hotdesk ray bentoml _bentoml_sdk _bentoml_impl fastapi starlette pydantic anyio uvicorn
-    certifi httpx requests urllib3 filelock tqdm PIL cv2 matplotlib numpy pandas scipy sklearn sympy
+    aiohttp certifi joblib psutil
+    httpx requests urllib3 filelock tqdm PIL cv2 matplotlib numpy pandas scipy sklearn sympy
     torch torchaudio torchvision triton jax keras tensorflow onnxruntime accelerate diffusers
     huggingface_hub peft safetensors sentence_transformers tokenizers transformers
     """.split()  # noqa: SIM905
@@ -43,6 +44,10 @@ def is_well_known(name: str) -> bool:
     return name.partition(".")[0] in _WELL_KNOWN
 
 
+def is_trusted(name: str) -> bool:
+    return is_standard(name) or is_well_known(name)
+
+
 def has(name: str) -> bool:
     """Also true of a module that does not exist, whose import does nothing."""
     package = name.partition(".")[0]
@@ -55,6 +60,10 @@ def has(name: str) -> bool:
         if package in sys.modules:
             _verdicts[package] = verdict
     return verdict
+
+
+def is_missing(package: str) -> bool:
+    return not (package in _sought or is_standard(package) or _places(package))
 
 
 def folders() -> list[str]:

@@ -67,6 +67,17 @@ class Patches:
                 return f"{name}.{key}"
         return None
 
+    def find_in_others(self) -> str | None:
+        """As `find`, but only the names of libraries that are not well known."""
+        for (name, seen), addresses in zip(self._seen.items(), self._addresses, strict=True):
+            is_changed = (
+                not _libraries.is_trusted(name)
+                and _native.addresses_in(seen.namespace) != addresses
+            )
+            if is_changed and (key := self._find_in(name, seen, addresses)):
+                return f"{name}.{key}"
+        return None
+
     def _find_in(self, name: str, seen: _Seen, addresses: bytes) -> str | None:
         pointers = memoryview(addresses).cast("P").tolist()
         before = dict(zip(pointers[::2], pointers[1::2], strict=True))
@@ -90,10 +101,6 @@ class Patches:
             if seen.inner or seen.lists:
                 found += *map(_native.addresses_in, seen.inner), *map(len, seen.lists)
         return found
-
-
-def _is_trusted(name: str) -> bool:
-    return _libraries.is_standard(name) or _libraries.is_well_known(name)
 
 
 def _declares_global(namespace: dict[str, Any], name: str) -> bool:
@@ -127,7 +134,7 @@ def _namespace(value: object) -> dict[Any, Any] | None:
 
 def _look_at(name: str, module: object) -> _Seen:
     seen = _Seen(module, _namespace(module) or {}, [], [])
-    for key, value in [] if _is_trusted(name) else list(seen.namespace.items()):
+    for key, value in [] if _libraries.is_trusted(name) else list(seen.namespace.items()):
         kind = type(value)
         if (
             key.startswith("__")

@@ -1,10 +1,12 @@
 """Imports libraries in a template, ahead of the user's code, and says if one cannot be shared."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 from hotdesk.worker import (
@@ -26,26 +28,57 @@ class Finding:
     obstacle: str
     culprit: str | None = None  # The library to leave to each replica, if that would do.
     harmless: int = 0  # How many of a lesson's imports came before it.
+    is_spoilt: bool = False  # The user's code would now run otherwise than in a fresh process.
 
 
 def import_leading(
     first: SourceFileLoader | None, modules: Sequence[str], audit: Audit
 ) -> Finding | None:
-    """After a finding, the process is still fit to run the user's code itself."""
+    """After a finding, the process is as a rule still fit to run the user's code itself."""
     for each in _leading.imports(first, modules, {}):
-        is_trusted = _libraries.is_standard(each.module) or _libraries.is_well_known(each.module)
-        before = None if is_trusted else (Patches(), _surroundings.Baseline())
+        if _is_done(each):
+            continue
+        before = None if _libraries.is_trusted(each.module) else Patches()
+        surroundings = _surroundings.Baseline()
         try:
-            obstacle = _import(each, audit, is_trusted=is_trusted, may_run_users_code=True)
+            finding = _import(each, before, audit, may_run_users_code=True)
         except BaseException as error:
             sys.meta_path.insert(0, _Failure(each.module, error))
             return Finding(obstacle=f"raised {type(error).__name__}", culprit=each.module)
-        if obstacle:
+        if finding:
             _libraries.leave([each.module])
-            if not before or _has_disturbed(*before):
+            if not before or _has_disturbed(before, surroundings):
                 _learning.disqualify()
-            return Finding(obstacle=obstacle, culprit=each.module)
+            return finding
     return None
+
+
+def learn(lesson: list[_learning.Step], audit: Audit) -> Finding | None:
+    """After a finding, the process is of no use."""
+    for count, step in enumerate(lesson):
+        name, changes = step["module"], step["changes"]
+        is_left = _libraries.is_left(name)
+        due = _leading.imports(None, [name], changes) if is_left else [Import(name, (), changes)]
+        for each in itertools.filterfalse(_is_done, due):
+            is_vouched_for = step["is_vouched_for"] and not is_left
+            before = None if is_vouched_for or _libraries.is_trusted(each.module) else Patches()
+            if each.module not in sys.modules:
+                _learning.expect(each.module, each.changes.get("env", {}))
+            try:
+                finding = _import(each, before, audit, may_run_users_code=False)
+            except Exception as error:
+                why = f"the import of {each.module} raised {type(error).__name__} in a template"
+                return Finding(obstacle=why, harmless=count)
+            if finding:
+                return replace(finding, harmless=count)
+        if is_left:  # Its teacher did not watch what it did to the rest.
+            break
+    return None
+
+
+def _is_done(wanted: Import) -> bool:
+    module = sys.modules.get(wanted.module)
+    return type(module) is ModuleType and vars(module).keys() >= set(wanted.names)
 
 
 def _has_disturbed(patches: Patches, surroundings: _surroundings.Baseline) -> bool:
@@ -55,39 +88,12 @@ def _has_disturbed(patches: Patches, surroundings: _surroundings.Baseline) -> bo
     return bool(is_patched or surroundings.changes() != {"env": {}, "filters": []})
 
 
-def learn(lesson: list[_learning.Step], audit: Audit) -> Finding | None:
-    """After a finding, the process is of no use."""
-    for count, step in enumerate(lesson):
-        name, changes = step["module"], step["changes"]
-        is_left = _libraries.is_left(name)
-        for each in (
-            _leading.imports(None, [name], changes) if is_left else [Import(name, (), changes)]
-        ):
-            is_trusted = (
-                _libraries.is_standard(each.module)
-                or _libraries.is_well_known(each.module)
-                or (step["is_vouched_for"] and not is_left)
-            )
-            if each.module not in sys.modules:
-                _learning.expect(each.module, each.changes.get("env", {}))
-            try:
-                obstacle = _import(each, audit, is_trusted=is_trusted, may_run_users_code=False)
-            except Exception as error:
-                why = f"the import of {each.module} raised {type(error).__name__} in a template"
-                return Finding(obstacle=why, harmless=count)
-            if obstacle:
-                return Finding(obstacle=obstacle, culprit=each.module, harmless=count)
-        if is_left:  # Its teacher did not watch what it did to the rest.
-            break
-    return None
-
-
 def _import(
-    wanted: Import, audit: Audit, *, is_trusted: bool, may_run_users_code: bool
-) -> str | None:
-    if wanted.module in sys.modules and not wanted.names:
-        return None
+    wanted: Import, before: Patches | None, audit: Audit, *, may_run_users_code: bool
+) -> Finding | None:
+    """With no `before`, the library is trusted, and only audited."""
     found: list[str] = []
+    clashes: list[str] = []  # With what the user's code does before this import.
     count = len(sys.modules)
 
     def guard(original: Any, name: str, *rest: Any) -> Any:
@@ -98,22 +104,28 @@ def _import(
         return original(name, *rest)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            _surroundings.replaying(wanted.changes, found, minds_filters=not is_trusted)
-        )
-        if not is_trusted:
+        if before:
             from hotdesk.worker import _ties  # Most apps need not spend their start on this import.
 
             stack.enter_context(_generators.watching(found))
             stack.enter_context(_ties.watching(found))
+        stack.enter_context(
+            _surroundings.replaying(wanted.changes, clashes, minds_filters=bool(before))
+        )
         stack.callback(_intercepting.imports(guard).end)
         try:
             __import__(wanted.module, fromlist=wanted.names)
         except ImportError:
             if may_run_users_code or not found:
                 raise
+    # The user's code may have taken the original first.
+    if before and (patched := before.find_in_others()):
+        clashes.append(f"patched {patched}")
     is_plain = len(sys.modules) == count or _libraries.is_standard(wanted.module)
-    return found[0] if found else None if is_plain else audit()
+    obstacle = next(iter(clashes + found), None) or (None if is_plain else audit())
+    if not obstacle:
+        return None
+    return Finding(obstacle=obstacle, culprit=wanted.module, is_spoilt=bool(clashes))
 
 
 @dataclass

@@ -4,6 +4,7 @@
 #include "policy/threads.h"
 #include "server/loading/needs.h"
 #include "server/replicas/device_env.h"
+#include "server/replicas/interpreter.h"
 
 #include <stdlib.h>
 
@@ -228,8 +229,7 @@ static char *start_reader(struct load *load)
         return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");
 
     json_t *env = settings->no_gpu ? json_pack("{ss}", DEVICE_ENV_VISIBLE, "") : NULL;
-    load->reader =
-        templates_spawn_python(&load->loader->templates, "reader", settings->folder, env);
+    load->reader = interpreter_start(&load->loader->templates, "reader", settings->folder, env);
     json_decref(env);
     if (!load->reader) {
         json_decref(order);

@@ -37,7 +37,6 @@ static void keep_copy(struct branch *branch)
 {
     process_abandon(branch->process);
     branch->process = branch->copy;
-    branch->generation++;
     branch->copy = NULL;
     process_adopt(branch->process, &process_events, branch);
     for (; branch->in_hand; branch->in_hand--)

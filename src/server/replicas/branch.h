@@ -18,7 +18,6 @@ struct branch {
     const struct spec_app *app;
     const struct spec_deployment *spec;
     struct process *process; /* The last copy that passed, or NULL. */
-    unsigned generation;     /* How many copies have passed. */
     struct list orders;
 
     enum branch_step step;

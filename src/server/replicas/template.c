@@ -2,30 +2,9 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "machine/visible.h"
-#include "server/replicas/device_env.h"
+#include "server/replicas/interpreter.h"
 
 #include <stdlib.h>
-
-/* With the working folder on the path, a user's queue.py could stand in for the library's. */
-#define PYTHON_MAIN                                                                                \
-    "import sys; sys.path[:] = filter(None, sys.path); "                                           \
-    "from hotdesk.worker._main import main; main()"
-
-#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/worker/output.py. */
-
-struct process *templates_spawn_python(struct templates *templates, const char *role,
-                                       const char *folder, json_t *env)
-{
-    json_t *argv =
-        json_pack("[ssss s*]", templates->settings->python, "-c", PYTHON_MAIN, role, folder);
-    json_t *all = env ? json_copy(env) : json_object();
-
-    json_object_set_new(all, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
-    struct process *process = process_spawn(templates->processes, argv, all);
-    json_decref(all);
-    return process;
-}
 
 enum { LEFT_MAX = 16, HANG_TIMEOUT_S = 3600 };
 
@@ -36,36 +15,6 @@ struct leaver {
     struct process *process;
     uint64_t version;
 };
-
-static bool is_set(json_t *env, const char *name)
-{
-    return json_object_get(env, name) || getenv(name);
-}
-
-static json_t *environment_for(const struct templates *templates, const struct spec_template *spec,
-                               uint32_t threads)
-{
-    /* OpenBLAS, MKL and numexpr fall back on the first. */
-    static const char *const pools[] = {"OMP_NUM_THREADS", "RAYON_NUM_THREADS",
-                                        "TF_NUM_INTRAOP_THREADS"};
-    json_t *env = json_copy(spec->env);
-
-    if (!is_set(env, pools[0]))
-        for (size_t i = 0; i < COUNT_OF(pools); i++)
-            if (!is_set(env, pools[i]))
-                json_object_set_new(env, pools[i], json_sprintf("%u", threads));
-    /* With none to hide, an import made before we knew that it wants none is as good as any. */
-    if (spec->gpus == 0 && !json_object_get(env, DEVICE_ENV_VISIBLE) &&
-        (templates->gpus->count || visible_may_have_others()))
-        json_object_set_new(env, DEVICE_ENV_VISIBLE, json_string(""));
-    return env;
-}
-
-static unsigned count_visible(const struct templates *templates, const struct spec_template *spec,
-                              unsigned seated_on)
-{
-    return seated_on || spec->gpus == 0 ? seated_on : templates->gpus->count;
-}
 
 static uint64_t default_hang_timeout_ns(const struct settings *settings)
 {
@@ -88,7 +37,7 @@ static struct template *template_new(struct templates *templates, const struct s
                                   .left = json_array(),
                                   .hang_timeout_ns = default_hang_timeout_ns(templates->settings),
                                   .gpu_count = gpu_count,
-                                  .sizes_pools = !is_set(spec->env, "OMP_NUM_THREADS")};
+                                  .sizes_pools = interpreter_sizes_pools(spec)};
     json_incref(spec->json);
     list_init(&template->orders);
     list_init(&template->stem_order.link);
@@ -150,21 +99,6 @@ static void template_free(struct template *template)
     free(template->obstacle);
     free(template->error);
     free(template);
-}
-
-static struct process *spawn(struct template *template, uint64_t gpu_mask)
-{
-    const struct gpus *gpus = template->templates->gpus;
-    json_t *env = json_copy(template->env);
-
-    /* With no seat, it would inherit our list of GPUs, which may hold UUIDs. */
-    if (!gpu_mask && getenv(DEVICE_ENV_VISIBLE) && !json_object_get(env, DEVICE_ENV_VISIBLE))
-        gpu_mask = plan_mask_of_all(gpus->count);
-    json_object_update_new(env, device_env_new(gpus, gpu_mask));
-    struct process *process =
-        templates_spawn_python(template->templates, "worker", template->folder, env);
-    json_decref(env);
-    return process;
 }
 
 static void order_import(struct template *template, struct process *process, bool may_fork)
@@ -240,7 +174,7 @@ static void fill(struct template *template, struct template_order *order)
     } else if (template->state == TEMPLATE_FORKING) {
         process = process_fork(template->process);
     } else {
-        process = spawn(template, order->gpu_mask);
+        process = interpreter_start_worker(template, order->gpu_mask);
         if (process && !template->is_stem)
             order_import(template, process, false);
     }
@@ -282,7 +216,7 @@ static const struct process_events process_events, spare_events;
  * app's own words. */
 static void begin_import(struct template *template, struct process *process)
 {
-    template->process = process ? process : spawn(template, template->gpu_mask);
+    template->process = process ? process : interpreter_start_worker(template, template->gpu_mask);
     if (template->process) {
         process_adopt(template->process, &process_events, template);
         process_limit(template->process, template->hang_timeout_ns);
@@ -378,6 +312,8 @@ static void on_loaded(struct template *template, json_t *message)
         template->spare_uses_cuda = json_is_true(json_object_get(message, "uses_cuda"));
         template->process = NULL;
         process_adopt(template->spare, &spare_events, template);
+        if (json_is_true(json_object_get(message, "is_spoilt")))
+            drop_spare(template);
     } else {
         template->state = TEMPLATE_FORKING;
         process_adopt(template->process, &process_events, template); /* It lifts the limit. */
@@ -493,8 +429,8 @@ void templates_describe(struct templates *templates, const struct spec_app *app,
                         void *context)
 {
     struct template *template = template_new(
-        templates, app, &app->guess, environment_for(templates, &app->guess, threads),
-        count_visible(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
+        templates, app, &app->guess, interpreter_environment(templates, &app->guess, threads),
+        interpreter_count_gpus(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
 
     give_stem(template, app);
     template->shares_weights = shares_weights;
@@ -562,8 +498,8 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
                                const struct spec_deployment *deployment)
 {
     const struct spec_template *spec = &deployment->template;
-    json_t *env = environment_for(templates, spec, deployment->threads);
-    unsigned gpu_count = count_visible(templates, spec, deployment->planned->needs.gpus);
+    json_t *env = interpreter_environment(templates, spec, deployment->threads);
+    unsigned gpu_count = interpreter_count_gpus(templates, spec, deployment->planned->needs.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
         if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&

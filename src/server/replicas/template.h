@@ -96,11 +96,6 @@ void templates_drop_unused(struct templates *templates);
 /* Dismisses the spares that no replica has taken: all of them, or those that hold GPU memory. */
 void templates_drop_spares(struct templates *templates, bool only_on_gpus);
 
-/* Starts a Python process that waits for its first message, as process_spawn() does. `folder` is
- * where it works, or NULL. */
-struct process *templates_spawn_python(struct templates *templates, const char *role,
-                                       const char *folder, json_t *env);
-
 /* Imports an app with its guessed template, to have it described. */
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
                         uint64_t gpu_mask, bool shares_weights, template_report *report,
