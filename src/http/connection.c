@@ -332,6 +332,10 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
         if (connection->parser.request.wants_websocket &&
             connection->state == CONNECTION_HANDLING && connection->group->handler->on_input)
             connection->group->handler->on_input(connection);
+        /* Or all that one turn of the loop refuses would be held until its end. */
+        if (connection->state == CONNECTION_FLUSHING &&
+            store_is_crowded(connection->group->bodies.store))
+            connection_settle(connection);
         pace_reading(connection);
     }
 }
