@@ -82,36 +82,36 @@ enum plan_promise {
 struct plan_replica {
     /* Yours, to be brought up to date before each plan. */
     void *owner;
-    uint32_t running;    /* Requests, and its framework's own tasks. */
     uint64_t used_ns;    /* When its last request ended. The plan sets it too, as it wakes. */
     uint64_t oldest_ns;  /* When the oldest of those that it is running began. */
     uint64_t host_bytes; /* Its PSS, not counting device memory that was moved there. */
     struct footprint footprint;
-    bool is_streaming;           /* A reply has begun and not ended, or a WebSocket is open; */
-    uint64_t streaming_since_ns; /* the oldest, since then. */
-    bool is_working;             /* It was found at work with no request, */
-    uint64_t working_since_ns;   /* and has not been seen quiet since then. */
+    uint64_t streaming_since_ns; /* When its oldest open stream began. */
+    uint64_t working_since_ns;   /* When it was first found at work since it was last quiet. */
+    uint32_t running;            /* Requests, and its framework's own tasks. */
+    bool is_streaming;           /* A reply has begun and not ended, or a WebSocket is open. */
+    bool is_working;             /* It was found at work with no request. */
 
     struct plan_deployment *deployment;
     struct list link;
-    enum plan_state state;
     uint64_t since_ns;
+    uint64_t awake_ns; /* When it last started or woke. */
     uint64_t gpu_mask; /* A bit for each index of `plan->gpus`. */
-    bool was_parked;   /* For STOPPING. */
-    bool had_company;  /* It has shared a GPU since it started. */
-    bool is_filler;    /* It came into room that stood empty for another's claim. */
-    bool awaits_room;  /* For STARTING: its constructor may not run yet. See pressure.h. */
+    enum plan_state state;
+    bool was_parked;  /* For STOPPING. */
+    bool had_company; /* It has shared a GPU since it started. */
+    bool is_filler;   /* It came into room that stood empty for another's claim. */
+    bool awaits_room; /* For STARTING: its constructor may not run yet. See pressure.h. */
 
     /* For PARKING and STOPPING. Clear `may_reopen` as you tell the replica. */
     bool may_reopen;     /* It knows nothing yet, so the plan may call this off. */
     bool is_surplus;     /* It leaves for no other deployment. */
     bool leaves_at_work; /* Its work is not waited for. */
-    uint64_t awake_ns;   /* When it last started or woke. */
 
     /* For hold.c. */
-    uint64_t patience_ns; /* 0 until it has grown. */
     bool had_lasting_stream;
     uint64_t lasting_since_ns;
+    uint64_t patience_ns; /* 0 until it has grown. */
 
     /* Within one plan. */
     enum plan_promise promise;
