@@ -177,7 +177,7 @@ class _Lines(io.BufferedIOBase):
         self._open_line: dict[str, Any] | None = None  # Whose line has been written in part.
 
     @property
-    def raw(self) -> "_Lines":  # type: ignore[override]
+    def raw(self) -> "_Lines":
         return self
 
     def writable(self) -> bool:
