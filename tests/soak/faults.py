@@ -163,7 +163,7 @@ class Faults:
 
     async def _delete(self):
         app = self._chance.choice(APPS)
-        with self._ledger.excusing([app], {404, 503, LOST_STATE}):
+        with self._ledger.excusing([app], {404, 503, 1012, LOST_STATE}):
             # A try that loses its connection may yet have deleted the app.
             await self._machine.command("stop", app)
             await self._require(app, *self._machine.deploy_words(app))
