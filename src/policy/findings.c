@@ -377,9 +377,9 @@ static void find_not_shared(const struct symptoms *symptoms, struct finding *fin
                      obstacle ? "start as fresh processes" : "each run the constructor",
                      obstacle ? obstacle : symptoms->weights_not_shared_because);
     finding->advice = alloc_string(
-        obstacle ? "Move what the import starts or opens into the constructor, and leave out "
-                   "--no-fork if you gave it."
-                 : "Move that out of the constructor, to the first request.");
+        obstacle ? "Leave out --no-fork if you gave it, or look for what starts with Python, such "
+                   "as a sitecustomize."
+                 : "Move that out of the import and the constructor, to the first request.");
 }
 
 static const struct {

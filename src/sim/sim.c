@@ -352,20 +352,18 @@ static void bring_up_to_date(const struct sim_deployment *deployment)
 {
     LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
         const struct sim_replica *real = replica->owner;
-        const struct sim_request *oldest = LIST_FIRST(&real->requests, struct sim_request, link);
+        uint64_t oldest_ns = NEVER, stream_ns = NEVER;
 
-        if (oldest)
-            replica->oldest_ns = oldest->started_ns;
-        if (oldest || (replica->is_working && replica->state == PLAN_AWAKE))
-            replica->used_ns = deployment->sim->now_ns;
-        replica->is_streaming = false;
         LIST_EACH (request, &real->requests, struct sim_request, link) {
-            if (request->is_stream) {
-                replica->is_streaming = true;
-                replica->streaming_since_ns = request->started_ns;
-                break;
-            }
+            oldest_ns = units_min(oldest_ns, request->started_ns);
+            stream_ns = units_min(stream_ns, request->is_stream ? request->started_ns : NEVER);
         }
+        replica->is_streaming = stream_ns != NEVER;
+        replica->streaming_since_ns = stream_ns;
+        if (replica->running)
+            replica->oldest_ns = oldest_ns;
+        if (replica->running || (replica->is_working && replica->state == PLAN_AWAKE))
+            replica->used_ns = deployment->sim->now_ns;
     }
 }
 

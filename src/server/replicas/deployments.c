@@ -38,11 +38,11 @@ static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
     note_demand(deployment, now_ns);
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         struct plan_replica *planned = replica->planned;
+        note_streams(replica);
         const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
         planned->running = replica_running(replica);
         planned->oldest_ns =
             oldest ? oldest->started_ns : units_max(replica->used_ns, planned->since_ns);
-        note_streams(replica);
         activity_follow(replica, now_ns);
         bool is_in_use = planned->running || planned->is_working;
         planned->used_ns = is_in_use ? now_ns : units_max(planned->used_ns, replica->used_ns);
