@@ -25,11 +25,8 @@ _CONTAINERS = {
 def flush() -> None:
     if not _has_written_file():  # Looking at every object takes time, and unshares its page.
         return
-    containers = tuple(
-        kind
-        for name, cls in _CONTAINERS.items()
-        if (kind := getattr(sys.modules.get(name), cls, 0))
-    )
+    named = (getattr(sys.modules.get(module), name, None) for module, name in _CONTAINERS.items())
+    containers = tuple(kind for kind in named if isinstance(kind, type))
     gc.unfreeze()
     # `isinstance` would run the code of lazy proxies.
     wanted = {id(kind) for kind in _with_subclasses([*_BUFFERS, *containers])}
