@@ -23,7 +23,7 @@ def behave_badly(server, chance):
                 how = chance.choice([signal.SIGKILL, signal.SIGTERM])
                 os.kill(chance.choice(server.replica_pids()), how)
         elif choice < 0.4:
-            held, flood = head("/hold?name=never"), head("/flood?name=a&pieces=20")
+            held, flood = head("/listen?name=a"), head("/flood?name=a&pieces=20")
             with server.connect(chance.choice([whole, whole[:-1], held, flood])):
                 if chance.random() < 0.5:
                     server.get("/-/healthz")

@@ -24,7 +24,7 @@ def test_a_dead_replica_is_reaped_and_replaced(puppet):
     wait_until_reaped(first)
     assert server.get("/pid").json() != first
     server.wait_for_log(rf"default/app replica 1 \(pid {first}\) was killed by signal 9")
-    assert len(puppet.pids("imported")) == 1
+    assert len(puppet.pids("imported")) == 2
 
 
 @pytest.mark.parametrize(

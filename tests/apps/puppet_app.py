@@ -42,8 +42,8 @@ class Call:
     async def _pieces(self):
         while True:
             message = await self._receive()
-            yield message["body"]
-            if not message["more_body"]:
+            yield message.get("body", b"")
+            if not message.get("more_body"):
                 return
 
     async def _body(self):

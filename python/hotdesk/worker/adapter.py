@@ -3,10 +3,11 @@
 An adapter is a package in `hotdesk.frameworks` with three functions:
 
     read(target: spec.Target) -> spec.Outline    in the reader; runs no user code
-    load(code: dict[str, Any]) -> Code           in a template; imports the user's code
+    load(code: dict[str, Any]) -> Code           imports the user's code
     import_module(code: dict[str, Any]) -> None  the part of `load` that `Template.module` fixes
 
-`load` may follow `import_module`, with the code of any app that has the same `module`.
+A template stops `load` before the user's first line (see `boundary`), and each replica goes on from
+there. `load` may follow `import_module`, with the code of any app that has the same `module`.
 
 The reader imports the package on every start, so it leaves slow imports to `load`.
 """
@@ -85,7 +86,7 @@ class Code(Protocol):
         """Called once for each replica, on its own thread, before its event loop runs."""
 
     def construct_once(self, stand_in: Replica) -> "Code":
-        """Runs the constructor in a template, and returns code whose `construct` does the rest.
+        """Runs the constructor before replicas fork; returns code whose `construct` does the rest.
 
         Only the names and the route of `stand_in` are true. May raise `errors.Unshareable`.
         """

@@ -171,8 +171,7 @@ void leaving_begin(struct replica *replica, bool is_unfit)
 {
     struct leaving *leaving = &replica->leaving;
 
-    /* When the server stops, the deadline says how long everything has. */
-    leaving->is_unfit |= is_unfit && !is_stopping(replica);
+    leaving->is_unfit |= is_unfit;
     uv_timer_start(&replica->timer, on_look, LOOK_EVERY_MS, LOOK_EVERY_MS);
     if (leaving->began_ns)
         return;
