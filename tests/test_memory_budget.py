@@ -259,3 +259,24 @@ def test_a_shortage_is_told_in_processes_where_replicas_share_them(project):
     machine = Machine(project, {"a": app}, "--memory", "560MiB")
     assert len(machine.replicas("a")) == 4
     assert "it has 2 of its 3 processes" in machine.deployment("a")["waits_because"]
+
+
+def test_an_import_that_takes_most_of_the_budget_is_not_counted_again_as_its_replica(project):
+    app = """
+        import time
+        from fastapi import FastAPI
+
+        weights = b"w" * (250 << 20)
+        if {version} > 1:
+            time.sleep(1.5)  # A survey follows the old replica's exit by a second.
+        app = FastAPI()
+        app.get("/")(lambda: {version})
+    """
+    project.write("main.py", app.format(version=1))
+    server = project.serve("main:app", "--memory", "400MiB")
+    project.write("main.py", app.format(version=22))
+    update = project.hotdesk("deploy", "main:app")
+    assert update.returncode == 0, update.stderr
+    assert server.get("/").json() == 22
+    assert "too little host memory to import the new version" in server.log()
+    assert "are dropped" not in server.log()

@@ -22,16 +22,15 @@ static uint64_t limit_bytes(const struct plan *plan)
     return plan->host_budget_bytes + plan->host_budget_bytes / SLACK_PARTS;
 }
 
-/* Each includes the plan's overhead. */
+/* Each includes the headroom, and all that is outside replicas. */
 struct use {
     uint64_t all_bytes;
     uint64_t staying_bytes; /* Without replicas that are stopping. */
     uint64_t kept_bytes;    /* Without those that an update replaces either, or any scratch. */
 };
 
-static struct use count_use(const struct plan *plan)
+static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
 {
-    uint64_t overhead_bytes = plan->host_overhead_bytes;
     struct use use = {overhead_bytes, overhead_bytes, overhead_bytes};
 
     EACH_PLANNED (replica, plan) {
@@ -250,11 +249,12 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
 struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns)
 {
-    plan->host_overhead_bytes =
+    uint64_t overhead_bytes =
         facts.others_bytes + plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
-    struct use use = count_use(plan);
+    struct use use = count_use(plan, overhead_bytes);
     bool is_outgrown = take_stock(pressure, plan, facts, use, now_ns);
 
+    plan->host_overhead_bytes = units_less(overhead_bytes, facts.promised_bytes);
     lend_reserves(pressure, plan);
     struct pressure_step step = enforce_limits(plan);
     if (!step.verb)
@@ -287,7 +287,9 @@ uint64_t pressure_patience_ns(const struct plan *plan, uint64_t now_ns)
 {
     uint64_t patience_ns =
         units_max(pressure_spare_bytes(plan) / FILL_BYTES_PER_NS, PATIENCE_MIN_NS);
-    uint64_t full_ns = units_less(limit_bytes(plan), count_use(plan).all_bytes) / FILL_BYTES_PER_NS;
+    uint64_t full_ns =
+        units_less(limit_bytes(plan), count_use(plan, plan->host_overhead_bytes).all_bytes) /
+        FILL_BYTES_PER_NS;
 
     /* Others may be waiting to learn what a first request takes. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)

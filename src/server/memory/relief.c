@@ -48,6 +48,33 @@ static void update_estimate(struct deployment *deployment, uint64_t now_ns)
     estimate_update(deployment->planned, facts, now_ns);
 }
 
+/* The process that imported an app becomes its first replica, so that replica needs only the rest
+ * of its estimate. */
+static uint64_t count_promised(const struct deployments *deployments)
+{
+    const struct survey *survey = &deployments->survey;
+    uint64_t bytes = 0;
+
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        uint64_t spare_bytes = survey_part_of_others(survey, template->spare), wanted_bytes = 0;
+        if (!spare_bytes)
+            continue;
+        LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+            const struct plan_deployment *planned = deployment->planned;
+            if (deployment->template == template &&
+                (planned->is_on_trial || plan_has_requests(planned)))
+                wanted_bytes = units_max(wanted_bytes, planned->host_bytes);
+        }
+        bytes += units_min(spare_bytes, wanted_bytes);
+    }
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (!replica->is_surveyed)
+                bytes += units_min(survey_part_of_others(survey, replica->process),
+                                   deployment->planned->host_bytes);
+    return bytes;
+}
+
 /* Returns whether to ask for another step. */
 static bool take_step(struct deployments *deployments, struct pressure_step step,
                       struct pressure_facts *facts)
@@ -99,6 +126,7 @@ void relief_give(struct deployments *deployments, uint64_t now_ns)
     struct pressure_facts facts = {
         .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
         .core_bytes = survey->core_bytes + survey_spilled_bytes(survey),
+        .promised_bytes = count_promised(deployments),
         .droppable_bytes = survey->droppable_bytes,
         .surveyed_ns = survey->complete_ns,
         .has_unused_templates = true,

@@ -22,8 +22,7 @@ static struct memory_use *find_use(const struct survey *survey, pid_t pid)
 }
 
 /* NULL if it was not measured, or is about to go. */
-static const struct memory_use *find_staying(const struct survey *survey,
-                                             const struct process *process)
+static struct memory_use *find_staying(const struct survey *survey, const struct process *process)
 {
     return process->is_doomed || process->is_gone ? NULL : find_use(survey, process->pid);
 }
@@ -31,13 +30,14 @@ static const struct memory_use *find_staying(const struct survey *survey,
 /* Returns the replica's part of the total. */
 static uint64_t note_replica(const struct survey *survey, struct replica *replica)
 {
-    const struct memory_use *use = replica->process ? find_staying(survey, replica->process) : NULL;
+    struct memory_use *use = replica->process ? find_staying(survey, replica->process) : NULL;
 
     if (!use)
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
     if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
         gauge_note_survey(replica, use);
+    use->private_bytes = 0; /* For survey_part_of_others(). */
     return use->pss_bytes;
 }
 
@@ -95,9 +95,13 @@ static void on_done(struct memory_survey *memory)
         }
         note_budget(survey);
         survey->complete_ns = survey->started_ns;
+        free(survey->last_uses);
+        survey->last_uses = memory->uses;
+        survey->last_count = memory->count;
         deployments_replan(deployments);
+    } else {
+        free(memory->uses);
     }
-    free(memory->uses);
 
     bool is_wanted = survey->is_wanted;
     survey->is_running = survey->is_wanted = false;
@@ -150,6 +154,17 @@ static void start(uv_timer_t *timer)
     memory_survey_start(&survey->memory, timer->loop);
 }
 
+uint64_t survey_part_of_others(const struct survey *survey, const struct process *process)
+{
+    if (!process || !survey->last_count)
+        return 0;
+    struct memory_use wanted = {.pid = process->pid};
+    const struct memory_use *use =
+        bsearch(&wanted, survey->last_uses, survey->last_count, sizeof wanted, by_pid);
+
+    return use ? use->private_bytes : 0;
+}
+
 bool survey_look_at_core(struct survey *survey)
 {
     uint64_t core_bytes = memory_anonymous_bytes(getpid());
@@ -192,5 +207,7 @@ void survey_init(struct survey *survey, struct deployments *deployments)
 void survey_fini(struct survey *survey)
 {
     survey->deployments = NULL;
+    free(survey->last_uses);
+    survey->last_count = 0;
     uv_close((uv_handle_t *)&survey->timer, NULL);
 }

@@ -11,6 +11,7 @@
 #include <stdbool.h>
 
 struct deployments;
+struct process;
 
 struct survey {
     struct memory_survey memory;
@@ -19,6 +20,9 @@ struct survey {
     uint64_t started_ns;
     uint64_t complete_ns; /* When the last survey that has ended began. */
     bool had_nameless;    /* As this one began, a process had yet to say its pid. */
+
+    struct memory_use *last_uses; /* Of that survey, with no figures for replicas. */
+    size_t last_count;
 
     struct budget budget;
     uint64_t others_bytes;  /* What our processes other than replicas use. */
@@ -39,6 +43,10 @@ void survey_fini(struct survey *survey);
 /* Brings `others_bytes` up to date with the core's buffers, in microseconds. Returns whether they
  * or its files have changed by enough to plan for. */
 bool survey_look_at_core(struct survey *survey);
+
+/* What that process has to itself, if it is counted in `others_bytes`; or else 0. It may be NULL.
+ */
+uint64_t survey_part_of_others(const struct survey *survey, const struct process *process);
 
 static inline uint64_t survey_spilled_bytes(const struct survey *survey)
 {
