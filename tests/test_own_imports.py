@@ -174,3 +174,45 @@ def test_the_workers_of_an_asgi_app_share_the_server_s_temporary_folder(project)
     project.write("main.py", NOTES_ITS_FOLDER + ASGI)
     server = project.serve("main:app", "--replicas", "2", env={"TMPDIR": str(parent)})
     assert list(temp_folders(project, server).values()) == [parent] * 2
+
+
+MAKES_AN_ID = "import os, uuid\nopen(f'id-{os.getpid()}', 'w').write(uuid.uuid4().hex)\n"
+
+BENTO = """
+import bentoml
+
+@bentoml.service(workers=2)
+class Model:
+    @bentoml.api
+    def ask(self) -> int: ...
+"""
+
+SCRIPT = """
+import mine
+from ray import serve
+
+@serve.deployment(num_replicas=2)
+def model(request):
+    return mine.__name__
+
+serve.run(model.bind(), blocking=True)
+"""
+
+
+@pytest.mark.plain
+@pytest.mark.parametrize(
+    ("files", "target"),
+    [
+        ({"service.py": MAKES_AN_ID + BENTO}, "service:Model"),
+        ({"mine.py": MAKES_AN_ID, "script.py": SCRIPT}, "script.py"),
+    ],
+    ids=["bentoml", "script"],
+)
+def test_replicas_of_other_targets_fork_before_the_user_s_modules(project, files, target):
+    for name, text in files.items():
+        project.write(name, text)
+    server = project.serve(target)
+    wait_for(lambda: len(server.replica_pids()) == 2)
+    assert len({(project.path / f"id-{pid}").read_text() for pid in server.replica_pids()}) == 2
+    assert server.deployment()["template_pids"]
+    assert "for itself" not in server.log()
