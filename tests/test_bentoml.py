@@ -189,6 +189,7 @@ class Model:
 @bentoml.asgi_app(api)
 class Front:
     model = bentoml.depends(Model)
+    weights = bentoml.models.BentoModel("weights")
 
     def __init__(self):
         open("indexes", "a").write(f"{index_at_import}={bentoml.server_context.worker_index} ")
@@ -404,9 +405,8 @@ def test_waiting_tasks_outlive_a_crash_an_update_and_a_stop_which_leaves_no_file
 
     tasks = [server.post("/job/submit", {"gate": gate}).json()["task_id"] for gate in ("old", "")]
     pid_at(project, "old")
-    assert (
-        "replaced" in project.hotdesk("deploy", "service:Front", "colour=red", "--restart").stdout
-    )
+    project.write("home/models/weights/latest", "v2")
+    assert "replaced" in project.hotdesk("deploy", "service:Front", "colour=red").stdout
     project.write("old", "")
     for task in tasks:
         wait_for(lambda: server.get(f"/job/get?task_id={task}").status == 200)  # noqa: B023
