@@ -1,14 +1,16 @@
 """Only what fits in host memory is started, and growth is met before the kernel meets it."""
 
 import contextlib
-import os
+import json
 import re
 from pathlib import Path
 
+import cgroups
 import pytest
-from harness import is_alive, request, wait_for
+from harness import PATIENCE_S, is_alive, request, wait_for
 from models import PARKABLE_LOAD_S, Machine, model, write_machine
 from simgpu import SimulatedGpus
+from updating import begin
 
 pytestmark = pytest.mark.plain  # A sanitizer multiplies what a process takes.
 
@@ -38,22 +40,12 @@ def most_seen(server):
 @pytest.fixture
 def cgroup():
     """A group below this process's own, limited to 700 MiB, and a function that joins it."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    if "memory" in groups:
-        parent, limit = f"/sys/fs/cgroup/memory{groups['memory']}", "memory.limit_in_bytes"
-    else:
-        parent, limit = f"/sys/fs/cgroup{groups.get('', '')}", "memory.max"
-    folder = Path(parent, f"hotdesk-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-        (folder / limit).write_text(str(700 << 20))
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
-        pytest.skip(f"this machine allows no memory cgroup: {error}")
-    yield lambda: (folder / "cgroup.procs").write_text("0")
-    wait_for(lambda: not (folder / "cgroup.procs").read_text())
-    folder.rmdir()
+    with contextlib.ExitStack() as stack:
+        try:
+            group = stack.enter_context(cgroups.limited_to(700))
+        except OSError as error:
+            pytest.skip(f"this machine allows no memory cgroup: {error}")
+        yield group.join
 
 
 def test_six_of_ten_fit_and_it_says_so_with_the_figures_and_the_remedy(project):
@@ -263,20 +255,32 @@ def test_a_shortage_is_told_in_processes_where_replicas_share_them(project):
 
 def test_an_import_that_takes_most_of_the_budget_is_not_counted_again_as_its_replica(project):
     app = """
-        import time
+        import os, time
         from fastapi import FastAPI
 
-        weights = b"w" * (250 << 20)
-        if {version} > 1:
-            time.sleep(1.5)  # A survey follows the old replica's exit by a second.
+        weights = b"w" * ({mebibytes} << 20)
+        while os.path.exists("hold"):
+            time.sleep(0.01)
         app = FastAPI()
-        app.get("/")(lambda: {version})
+        app.get("/")(lambda: {mebibytes})
     """
-    project.write("main.py", app.format(version=1))
-    server = project.serve("main:app", "--memory", "400MiB")
-    project.write("main.py", app.format(version=22))
-    update = project.hotdesk("deploy", "main:app")
-    assert update.returncode == 0, update.stderr
-    assert server.get("/").json() == 22
-    assert "too little host memory to import the new version" in server.log()
-    assert "are dropped" not in server.log()
+    project.write("large.py", app.format(mebibytes=290))
+    project.write("small.py", app.format(mebibytes=0))
+    apps = [{"name": n, "target": f"{n}:app", "route_prefix": f"/{n}"} for n in ("large", "small")]
+    project.write("hotdesk.yaml", json.dumps({"apps": apps}))
+    server = project.serve("hotdesk.yaml", "--memory", "550MiB")
+
+    def has_surveyed_import():
+        server.get("/small/")  # A survey follows a request.
+        frames = request(server.admin_port, "GET", "/_history").json()["frames"]
+        return frames and frames[-1]["other_bytes"] > 300 << 20
+
+    project.write("hold", "")
+    project.write("large.py", app.format(mebibytes=300))
+    update = begin(project, "deploy", "hotdesk.yaml")
+    server.wait_for_log("large stops, and its requests wait")
+    wait_for(has_surveyed_import)
+    (project.path / "hold").unlink()
+    _, errors = update.communicate(timeout=PATIENCE_S)
+    assert update.returncode == 0, errors
+    assert server.get("/large/").json() == 300
