@@ -16,12 +16,13 @@ from soak.collector import Collector
 
 # `left` loads slowly enough to be parked when it must give up the GPU. `right` is stopped.
 # `keeper` would be quicker to stop too, but its count is fixed, so it may hold state.
+# Arguments are text, as on the command line, so that to deploy them again is no change.
 _APPS = {
     "front": {"target": "front:app", "replicas": 2},
     "graph": {"target": "graph:build"},
-    "left": {"target": "seat:build", "args": {"load_s": 1.2}},
-    "right": {"target": "seat:build", "args": {"load_s": 0}},
-    "keeper": {"target": "seat:build", "args": {"load_s": 0, "fixed": 1}},
+    "left": {"target": "seat:build", "args": {"load_s": "1.2"}},
+    "right": {"target": "seat:build", "args": {"load_s": "0"}},
+    "keeper": {"target": "seat:build", "args": {"load_s": "0", "fixed": "1"}},
 }
 APPS = tuple(_APPS)
 _CONNECTED = "03"  # In /proc/net/unix.
