@@ -143,19 +143,13 @@ static void await_news(struct pollfd *sources, nfds_t count, int timeout_ms, str
         report_exits(wards);
 }
 
-/* The folder that python/hotdesk/worker/host.py makes beside the socket. It holds only files. */
-static void remove_scratch(const char *socket_path)
+/* The folder that python/hotdesk/worker/host.py makes beside the socket. */
+static void hold_scratch(struct wards *wards, const char *socket_path)
 {
     const char *suffix = strrchr(socket_path, '.');
     char *path = alloc_format("%.*s.files", (int)(suffix ? suffix - socket_path : 0), socket_path);
-    DIR *folder = opendir(path);
 
-    if (folder) {
-        for (const struct dirent *entry; (entry = readdir(folder));)
-            unlinkat(dirfd(folder), entry->d_name, 0);
-        closedir(folder);
-        rmdir(path);
-    }
+    wards_hold_folder(wards, getpid(), path);
     free(path);
 }
 
@@ -191,9 +185,9 @@ int keeper_main(void)
     for (int timeout_ms; (timeout_ms = wards_kill_overdue(&wards)) >= 0;)
         await_news(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms, &wards);
     kill_descendants();
-    wards_fini(&wards);
     if (leftover)
-        remove_scratch(leftover);
+        hold_scratch(&wards, leftover);
+    wards_fini(&wards);
     free(leftover);
     buffer_fini(&input);
     return EXIT_SUCCESS;

@@ -38,6 +38,8 @@ def import_leading(
     for each in _leading.imports(first, modules, {}):
         if _is_done(each):
             continue
+        if "." not in each.module and _libraries.is_missing(each.module):
+            break
         before = None if _libraries.is_trusted(each.module) else Patches()
         surroundings = _surroundings.Baseline()
         try:
