@@ -99,6 +99,15 @@ def test_a_module_that_fails_is_reported_once_for_an_app(project):
     assert "cannot load " in said
 
 
+def test_apps_of_one_module_whose_text_hides_its_framework(project):
+    project.write(
+        "inner.py", "from ray import serve\napp = serve.deployment(lambda _: 'ok').bind()"
+    )
+    project.write("main.py", "from inner import app")
+    server = project.serve(write_machine(project, "main:app", "main:app"))
+    assert [server.get(f"/{name}").text for name in "ab"] == ["ok", "ok"]
+
+
 def test_two_asgi_apps_of_one_module(project):
     project.write("main.py", COUNTED + ASGI)
     server = project.serve(write_machine(project, "main:a", "main:b"), "--cpus", "4")

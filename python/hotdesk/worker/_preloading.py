@@ -45,7 +45,7 @@ def import_leading(
         try:
             finding = _import(each, before, audit, may_run_users_code=True)
         except BaseException as error:
-            sys.meta_path.insert(0, _Failure(each.module, error))
+            fail_again(each.module, error)
             return Finding(obstacle=f"raised {type(error).__name__}", culprit=each.module)
         if finding:
             _libraries.leave([each.module])
@@ -130,10 +130,13 @@ def _import(
     return Finding(obstacle=obstacle, culprit=wanted.module, is_spoilt=bool(clashes))
 
 
+def fail_again(module: str, error: BaseException) -> None:
+    """Gives the module's next import the same error. A second run could fail differently."""
+    sys.meta_path.insert(0, _Failure(module, error))
+
+
 @dataclass
 class _Failure:
-    """A finder that gives the user's import the first error. A second try may fail differently."""
-
     module: str
     error: BaseException
 

@@ -77,6 +77,7 @@ class _Template:
         self._order: Order = {}  # The last.
         self._fd = -1  # That came with it.
         self._has_gone_on = False
+        self._target: str | None = None  # The module whose import it has stopped in.
         _threads.watch_anyio()
         _pools.watch()
         sources.watch()
@@ -87,10 +88,7 @@ class _Template:
         self._note(order)
         with event_loop.lent_to_imports(), boundary.watching(self._stop):
             if order["op"] == "import":
-                self._adapter.import_module(overrides.strip(order["code"]))
-                if not self._has_gone_on:
-                    self._report(self._audit())
-                    self._wait()
+                self._import_for_several(overrides.strip(order["code"]))
             code = overrides.load(self._adapter.load, self._app)
         if not self._has_gone_on:  # The app has no code of the user's.
             self._stop(None, ())
@@ -102,6 +100,19 @@ class _Template:
             code = self._construct(code)
         self._take_seat()
         return code, self._order, self._fd
+
+    def _import_for_several(self, code: dict[str, Any]) -> None:
+        """Returns in a process that has been given one app."""
+        try:
+            self._adapter.import_module(code)
+        except ModuleNotFoundError as error:
+            if not self._target:
+                raise
+            # To `load`, it may show that the app is another framework's.
+            _preloading.fail_again(self._target, error)
+        if not self._has_gone_on:
+            self._report(self._audit())
+            self._wait()
 
     def _note(self, order: Order) -> None:
         self._order = order
@@ -142,6 +153,7 @@ class _Template:
             self._wait()
 
         self._has_gone_on = True
+        self._target = modules[-1] if modules else None
         order = self._order
         if order["op"] == "serve":
             self._release()
