@@ -7,7 +7,7 @@ from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-_FIXED = {"num_images_per_prompt": 1, "output_type": "pil", "return_dict": True, "scheduler": None}
+_FIXED = {"num_images_per_prompt": 1, "output_type": "pil", "return_dict": True}
 
 
 class Diffusion(Task):
@@ -26,6 +26,9 @@ class Diffusion(Task):
         if isinstance(pipeline, diffusers.StableDiffusionPipeline):
             faster = diffusers.DPMSolverMultistepScheduler
             pipeline.scheduler = faster.from_config(pipeline.scheduler.config)
+        self._scheduler = pipeline.scheduler
+        others = getattr(self._scheduler, "compatibles", [])
+        self._scheduler_classes = {cls.__name__: cls for cls in (*others, type(self._scheduler))}
         pipeline.set_progress_bar_config(disable=True)
         self._pipeline = pipeline.to(task.device())
         parts = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
@@ -51,15 +54,22 @@ class Diffusion(Task):
         for key, value in _FIXED.items():
             if parameters.pop(key, None) not in (None, value):
                 raise BadRequest(
-                    f"a request may not change {key}: it gets one image, by the model's scheduler. "
+                    f"a request may not change {key}: it gets one image. "
                     "Write a handler.py if you need more"
                 )
+        names = sorted(self._scheduler_classes)
+        if parameters.get("scheduler") not in (None, *names):
+            raise BadRequest(f"this model's schedulers are {', '.join(names)}. Name one of those")
         return Work(rows=[call.inputs], parameters=parameters, is_alone=True)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         import torch
 
         settings = dict(parameters)
+        scheduler = self._scheduler
+        if name := settings.pop("scheduler", None):
+            scheduler = self._scheduler_classes[name].from_config(scheduler.config)
+        self._pipeline.scheduler = scheduler
         if (seed := settings.pop("seed", None)) is not None:
             settings["generator"] = torch.Generator().manual_seed(int(seed))
         return [self._pipeline(prompt, **settings).images[0] for prompt in rows]
