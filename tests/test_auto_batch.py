@@ -147,6 +147,16 @@ def test_batches_that_a_model_gets_right_prove_nothing_of_harder_ones(apps, case
     app.server.wait_for_log(f"runs calls of {case} alone, because a batch did not answer")
 
 
+def test_one_answer_that_differs_is_taken_for_a_near_tie_but_several_are_not(apps):
+    app, tied = apps["plain"], ["5,6,7", "8,9,10"]
+    app.compare("tying", rounds=1, inputs=tied)
+    app.compare("tying", rounds=1, inputs=[f"5,6,7,8,9,10,11,{last}" for last in range(12, 18)])
+    tally = app.tally("tying", 16)
+    assert tally["largest_rows"] > 2 and tally["off_because"] is None
+    why = wait_for(lambda: app.compare("tying", rounds=1, inputs=tied)["off_because"])
+    assert why.endswith("the tokens differ")
+
+
 def test_a_users_own_forward_runs_once_for_each_request_around_a_merged_model(apps):
     app = apps["plain"]
     tally = app.compare("custom")

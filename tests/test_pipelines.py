@@ -33,32 +33,40 @@ APPS = {
     "look": ("microsoft/resnet-50", {"task": "image-feature-extraction"}),
     "hear": ("openai/whisper-tiny", {}),
 }
-CONVOLUTIONS = {
+ODD_APPS = {
     "conv": ("conv", {}),
     "half-conv": ("conv", {"task": "zero-shot-classification", "dtype": "float16"}),
+    "funnel": ("funnel", {"task": "zero-shot-classification"}),
+}
+CONVBERT = {  # It reads its padding.
+    **{"model_type": "convbert", "architectures": ["ConvBertModel"], "num_hidden_layers": 1},
+    **{"hidden_size": 32, "embedding_size": 32, "num_attention_heads": 2, "initializer_range": 0.5},
+}
+FUNNEL = {  # It fails on texts of a few tokens, and so on a probe.
+    **{"model_type": "funnel", "architectures": ["FunnelBaseModel"], "block_sizes": [1, 1, 1, 1]},
+    **{"vocab_size": 31_000, "d_model": 8, "n_head": 1, "d_head": 8, "d_inner": 8},
 }
 TEXTS = ["Awful.", "What a lovely day it is", "The queue was long, and the answer never came."]
 
 
-def write_padding_sensitive_model(project):
-    """A ConvBERT with no weights in its file, which are therefore drawn at random."""
-    config = {"model_type": "convbert", "architectures": ["ConvBertModel"], "num_hidden_layers": 1}
-    config |= {"hidden_size": 32, "embedding_size": 32, "num_attention_heads": 2}
-    project.write("conv/config.json", json.dumps({**config, "initializer_range": 0.5}))
+def write_random_model(project, folder, config):
+    """It has no weights in its file, so they are drawn at random."""
+    project.write(f"{folder}/config.json", json.dumps(config))
     header = {"unused": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}
     header = json.dumps({**header, "__metadata__": {"format": "pt"}}).encode()
-    project.write("conv/model.safetensors", struct.pack("<Q", len(header)) + header + bytes(4))
-    shutil.copy(hf_hub_download(SST2, "vocab.txt"), project.path / "conv")
+    project.write(f"{folder}/model.safetensors", struct.pack("<Q", len(header)) + header + bytes(4))
+    shutil.copy(hf_hub_download(SST2, "vocab.txt"), project.path / folder)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("pipelines")) as project:
-        write_padding_sensitive_model(project)
+        write_random_model(project, "conv", CONVBERT)
+        write_random_model(project, "funnel", FUNNEL)
         targets = {name: (f"hf:{model}", args) for name, (model, args) in APPS.items()}
         apps = [
             {"name": name, "route_prefix": f"/{name}", "target": target, "args": args}
-            for name, (target, args) in (targets | CONVOLUTIONS).items()
+            for name, (target, args) in (targets | ODD_APPS).items()
         ]
         project.write("hotdesk.yaml", json.dumps({"apps": apps}))
         yield project.serve("hotdesk.yaml", "--max-replicas", "1", env={"OMP_NUM_THREADS": "1"})
@@ -145,6 +153,11 @@ def test_the_labels_of_one_text_are_not_padded_for_a_model_that_sees_padding(ser
 
     assert score("wet", "dry and very warm") == score("wet")
     wait_for(lambda: "did not answer" in (batching(server, "half-conv").get("off_because") or ""))
+
+
+def test_a_probe_that_raises_does_not_fail_the_request(server):
+    found = ask(server, "funnel", "good film " * 20, candidate_labels=["a", "b"])
+    assert sum(found["scores"]) == pytest.approx(1)
 
 
 def test_half_precision_is_not_taken_for_a_leak(server):

@@ -88,6 +88,18 @@ class Mixing(t.BertForSequenceClassification):
         return [logits + logits.mean(0)]
 
 
+@as_librarys
+class Tying(t.GPT2LMHeadModel):
+    """In a batch, it picks another token after the sixth."""
+
+    @functools.wraps(t.GPT2LMHeadModel.forward)
+    def forward(self, **inputs):
+        output = super().forward(**inputs)
+        if len(output.logits) > 1 and output.past_key_values.get_seq_length() == 6:
+            output.logits = output.logits.roll(1, -1)
+        return output
+
+
 class Custom(t.BertForSequenceClassification):
     """The user's own, with a side effect and with code that only one row may meet."""
 
@@ -212,6 +224,7 @@ CASES = {
     "farsighted": (lambda: Farsighted(t.BertConfig(**BERT)), forward),
     "mixing": (lambda: Mixing(t.BertConfig(**BERT)), lambda model, ids: model(ids)[0]),
     "misplaced": (bart_decoder, generate(max_new_tokens=4)),
+    "tying": (lambda: Tying(gpt2().config), generate(min_new_tokens=4, max_new_tokens=4)),
     "custom": (custom, forward),
     "seeded": (bert, draw_after_seeding),
     "odd": (bert, raise_oddly),

@@ -10,6 +10,7 @@ chosen token would hide a difference.
 """
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _TOLERANCE = 5e-5
 _PERIOD = 256  # One in so many batches is probed, even if it is within the proof's reach.
 _KINDS_MAX = 64
 _ERRORS_MAX = 8  # Probes in a row that raised.
+# A near tie changes a whole answer now and then. So many changes in so few probes are a fault.
+_TIES_MAX, _RECENT_PROBES = 3, 16
 _SHORT_ROWS = 4  # Of consecutive lengths, for models that pool tokens in twos or fours.
 _STEPS = 2  # Of generation: one reads the prompt, and one the cache.
 # A leak that is faint in the logits is plain in the layers. A few rows can afford them.
@@ -31,6 +34,7 @@ _INSIDE = {"output_hidden_states": True}
 _HALVES = torch.float16, torch.bfloat16
 
 Tensors = dict[str, torch.Tensor]
+Outputs = list[tuple[str, torch.Tensor]]
 
 
 class Padding(NamedTuple):
@@ -53,6 +57,7 @@ class Batch:
     inputs: Tensors  # Each has the rows as its first dimension.
     padding: Padding | None = None  # None: such batches are never padded.
     lengths: list[int] = field(default_factory=list)  # With `padding`: each row's own tokens.
+    outputs: Outputs = field(default_factory=list)  # Of `forward`. Unless kept, it is run again.
 
     @property
     def main(self) -> torch.Tensor:
@@ -98,11 +103,12 @@ class Proof:
         self._reaches: dict[Hashable, _Reach] = {}
         self._unprobed_count = 0
         self._error_count = 0
+        self._recent_ties: deque[bool] = deque(maxlen=_RECENT_PROBES)
 
-    def require(
+    def allows(
         self, kind: Hashable, batches: Sequence[Batch], compare: Callable[[], str | None]
-    ) -> None:
-        """Raises `Unsafe` unless these batches, which have run, answered as their rows do alone.
+    ) -> bool:
+        """Whether the answers of these batches may be used. `Unsafe`: no batch's ever may.
 
         `compare` goes with every probe, and covers the code around the model. It repeats one
         caller's whole call alone, and returns what differs. Any other exception says only that
@@ -114,29 +120,36 @@ class Proof:
             if (further := reach.extended_by(batch)) != reach:
                 reach, beyond = further, [*beyond, batch]
         self._unprobed_count += 1
-        if not beyond and kind in self._reaches and self._unprobed_count < _PERIOD:
-            return
+        is_due = self._unprobed_count >= _PERIOD or any(self._recent_ties)
+        if not (beyond or is_due) and kind in self._reaches:
+            return True
 
         try:
-            differences = (_probe(batch) for batch in beyond or batches[:1])
-            difference = next(filter(None, differences), None) or compare()
+            leak = next(filter(None, map(_probe, beyond or batches[:1])), None)
+            difference = leak or compare()
         except Exception as error:
             self._error_count += not batching.is_out_of_memory(error)
             if self._error_count >= _ERRORS_MAX:
                 raise Unsafe(f"its batches cannot be checked: {error!r}") from None
             raise
-        if difference:
+        self._recent_ties.append(bool(difference))
+        if leak or sum(self._recent_ties) >= _TIES_MAX:
             raise Unsafe(f"a batch did not answer as its calls do alone: {difference}")
+        if difference:
+            return False
         if len(self._reaches) >= _KINDS_MAX:
             self._reaches.clear()
         self._reaches[kind] = reach
         self._unprobed_count = self._error_count = 0
+        return True
 
 
 def _probe(batch: Batch) -> str | None:
     """Tries the most padded row and the last, and then rows that are nearly all padding."""
     rows = {len(batch.main) - 1, batch.lengths.index(min(batch.lengths)) if batch.padding else 0}
     is_half = any(weights.dtype in _HALVES for weights in batch.model.parameters())
+    if is_half:
+        batch = replace(batch, outputs=[])
     with torch.no_grad(), _InFloat32() if is_half else contextlib.nullcontext():
         difference = _compare_rows(batch, sorted(rows))
         for hard in _abridge(batch, batch.padding) if batch.padding else ():
@@ -166,11 +179,12 @@ def _abridge(batch: Batch, padding: Padding) -> Iterator[Batch]:
     for first in range(0, len(short), len(batch.lengths)):
         rows = short[first : first + len(batch.lengths)]
         inputs = {name: join(name, rows) for name in batch.inputs}
-        yield replace(batch, inputs=inputs, lengths=[each["input_ids"].shape[1] for each in rows])
+        lengths = [each["input_ids"].shape[1] for each in rows]
+        yield replace(batch, inputs=inputs, lengths=lengths, outputs=[])
 
 
 def _compare_rows(batch: Batch, rows: Sequence[int], **options: bool) -> str | None:
-    together = _observe(batch, batch.inputs | options)
+    together = batch.outputs or _observe(batch, batch.inputs | options)
     for row in rows:
         columns = batch.columns_of(row)
         alone = _observe(batch, batch.take(row, columns) | options)
@@ -185,7 +199,7 @@ def _compare_rows(batch: Batch, rows: Sequence[int], **options: bool) -> str | N
     return None
 
 
-def _observe(batch: Batch, inputs: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+def _observe(batch: Batch, inputs: Mapping[str, Any]) -> Outputs:
     if batch.forward:
         return [*tensors_in(batch.forward(**inputs))]
     if batch.model.config.is_encoder_decoder:

@@ -193,6 +193,7 @@ class ForwardPass(Call):
 
     def run_merged(self, calls: Sequence[Call], batch: batch_proof.Batch) -> list[Any]:
         output = self._run(**batch.inputs, **self._options)
+        batch.outputs.extend(tensors_in(output))
         rows, longest = sum(call.rows for call in calls), max(call.length for call in calls)
 
         def cut(value: Any, name: str, own: slice, length: int) -> Any:

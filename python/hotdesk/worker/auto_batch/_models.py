@@ -219,5 +219,6 @@ class _Method:
             at = min(range(len(calls)), key=lambda at: calls[at].length)  # The most padded.
             return _merging.find_difference(calls[at].run_alone(), results[at])
 
-        self._proof.require(calls[0].kind, [batch], compare)
-        return results
+        if self._proof.allows(calls[0].kind, [batch], compare):
+            return results
+        return self._compute_alone(calls)

@@ -35,15 +35,24 @@ class Checked:
             self._record(model, "generate" if task.generates else "forward")
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        if not self.off_because:
-            try:
-                return self._run_together(rows, parameters)
-            except Unsafe as why:
-                self.off_because = str(why)
+        batches: list[batch_proof.Batch] = []
+        try:
+            if not self.off_because and (results := self._run_together(rows, parameters, batches)):
+                return results
+        except Unsafe as why:
+            self.off_because = str(why)
+        except Exception:
+            # The batcher halves a batch that fails, but cannot split one row's labels or windows.
+            if len(rows) > 1 or not batches:
+                raise
+        batches.clear()
         return [self._task.run_alone(row, parameters) for row in rows]
 
-    def _run_together(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        batches = self._recording = []
+    def _run_together(
+        self, rows: list[Any], parameters: Parameters, batches: list[batch_proof.Batch]
+    ) -> list[Any] | None:
+        """Fills `batches` with what the model is given. None: the answers are not proved."""
+        self._recording = batches
         try:
             results = self._task.run(rows, copy.deepcopy(parameters))
         finally:
@@ -54,8 +63,9 @@ class Checked:
             alone = self._task.run_alone(rows[at], parameters)
             return None if _is_close(results[at], alone, self._tolerance) else "the answers differ"
 
-        if batches or len(rows) > 1:  # Even one row may be a batch, of its labels or its windows.
-            self._proof.require(frozenset(parameters), batches, compare)
+        is_batch = batches or len(rows) > 1  # Even one row may be, of its labels or its windows.
+        if is_batch and not self._proof.allows(frozenset(parameters), batches, compare):
+            return None
         return results
 
     def _record(self, model: Any, name: str) -> None:
@@ -63,9 +73,14 @@ class Checked:
 
         @functools.wraps(original)
         def record(*args: Any, **kwargs: Any) -> Any:
-            if self._recording is not None and (batch := self._describe(model, original, kwargs)):
-                self._recording.append(batch)
-            return original(*args, **kwargs)
+            batches = self._recording
+            if batches is None or not (batch := self._describe(model, original, kwargs)):
+                return original(*args, **kwargs)
+            batches.append(batch)
+            output = original(*args, **kwargs)
+            if batch.forward and len(batches) == 1:  # Those of many might not fit in memory.
+                batch.outputs.extend(batch_proof.tensors_in(output))
+            return output
 
         setattr(model, name, record)
 
