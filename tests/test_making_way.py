@@ -105,14 +105,17 @@ def test_work_after_a_reply_keeps_a_replica_but_a_heartbeat_does_not(project):
     assert all((project.path / f"{job}-is-done").exists() for job in jobs)
 
 
-def test_endless_work_is_parked_for_another_app_and_woken_to_go_on(project):
+@pytest.mark.parametrize("stops", [False, True])
+def test_endless_work_is_parked_for_another_app_and_woken_to_go_on(project, stops):
     gpus = SimulatedGpus([4096])
     machine = Machine(project, {"a": SCALES, "b": SCALES}, env=gpus.env, max_wait=0.1)
     pid = machine.ask("a", "job=kernels")["pid"]
     running = machine.hold("b", "gate")
     assert gpus.parked() == {pid}
+    if stops:
+        machine.server.process.terminate()
     machine.open("job-may-end")
     machine.open("gate")
     assert running.result().status == 200
     wait_for((project.path / "kernels-is-done").exists)
-    assert machine.events("it was parked while it was at work")
+    machine.server.wait_for_log("it was parked while it was at work")

@@ -5,16 +5,16 @@
 enum claim_tier bar_tier(const struct plan_deployment *deployment)
 {
     uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
+    bool resumes_work = deployment->has_paused_work && deployment->assured < plan_kept(deployment);
 
     if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
-        return CLAIM_NONE;
+        return resumes_work ? CLAIM_MINIMUM : CLAIM_NONE;
     /* Its caller has begun a request, and cannot make way itself until that has ended. */
     if (deployment->is_held && !plan_holds_up_caller(deployment))
         return CLAIM_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
         return CLAIM_STARVED;
-    if (deployment->assured < plan_minimum(deployment) ||
-        (deployment->has_paused_work && deployment->assured < plan_kept(deployment)))
+    if (deployment->assured < plan_minimum(deployment) || resumes_work)
         return CLAIM_MINIMUM;
     if (deployment->assured && plan_wants_more(deployment) &&
         deployment->assured < demand_step_up(&deployment->demand, awake))

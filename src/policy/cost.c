@@ -29,7 +29,7 @@ uint64_t cost_wake_ns(const struct plan_deployment *deployment)
 /* An unmeasured park counts as free, so that it gets measured wherever it might pay. */
 bool cost_favours_parking(const struct plan_deployment *deployment)
 {
-    if (!deployment->plan->can_park || deployment->cannot_park)
+    if (!deployment->plan->can_park || deployment->park_not_before_ns)
         return false;
     if (deployment->needs.keeps_state)
         return deployment->needs.gpus;

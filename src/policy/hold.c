@@ -24,16 +24,24 @@ bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns)
     return hold_must_be_kept(replica) || hold_has_lasting_stream(replica, now_ns);
 }
 
-bool hold_can_park(const struct plan_deployment *deployment, uint64_t now_ns)
+bool hold_can_park(const struct plan_deployment *deployment)
 {
-    return deployment->needs.gpus && deployment->plan->can_park && !deployment->cannot_park &&
-           now_ns >= deployment->park_not_before_ns;
+    return deployment->needs.gpus && deployment->plan->can_park && !deployment->park_not_before_ns;
+}
+
+bool hold_has_paused_work(const struct plan_replica *replica)
+{
+    return replica->is_working && !replica->may_reopen &&
+           (replica->state == PLAN_PARKING || replica->state == PLAN_PARKED ||
+            replica->state == PLAN_WAKING);
 }
 
 bool hold_bars_start(const struct claim *claim)
 {
     const struct plan_deployment *deployment = claim->deployment;
 
+    if (deployment->is_closed && deployment->has_paused_work)
+        return true;
     if (plan_kept(deployment) >= deployment->needs.scaling.max_replicas)
         return deployment->needs.keeps_state || deployment->has_paused_work;
     return claim->tier == CLAIM_MINIMUM && deployment->assured >= plan_minimum(deployment);
@@ -75,6 +83,14 @@ static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint6
     }
 }
 
+/* An old version is put out for its update, whatever it holds. */
+static bool is_anchored(const struct plan_replica *replica, uint64_t now_ns)
+{
+    return replica->state == PLAN_AWAKE && !replica->deployment->is_outgoing &&
+           (hold_has_lasting_stream(replica, now_ns) ||
+            (hold_must_be_kept(replica) && !hold_can_park(replica->deployment)));
+}
+
 void hold_prepare(struct plan *plan, uint64_t now_ns)
 {
     size_t waiting_count = 0;
@@ -87,10 +103,13 @@ void hold_prepare(struct plan *plan, uint64_t now_ns)
         if (deployment->obstacle.hold)
             forget_overflow_if_overdue(deployment, now_ns);
         deployment->obstacle = (struct plan_obstacle){HOLD_NONE};
-        deployment->has_paused_work = false;
+        if (now_ns >= deployment->park_not_before_ns)
+            deployment->park_not_before_ns = 0;
+        deployment->has_paused_work = deployment->is_anchored = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             adjust_patience(replica, is_contended, now_ns);
             deployment->has_paused_work |= replica->is_working && replica->state == PLAN_PARKED;
+            deployment->is_anchored |= is_anchored(replica, now_ns);
         }
     }
 }

@@ -15,6 +15,9 @@
 #define HOLD_PATIENCE_FIRST_NS SECONDS(5)
 #define HOLD_PATIENCE_MAX_NS SECONDS(600)
 
+/* How long a deployment is not parked after a failure that is likely to recur. */
+#define HOLD_NO_PARKING_NS SECONDS(600)
+
 /* Whether it has state or unfinished work, so that only its own update may stop it. */
 bool hold_must_be_kept(const struct plan_replica *replica);
 
@@ -24,13 +27,16 @@ bool hold_has_lasting_stream(const struct plan_replica *replica, uint64_t now_ns
 bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
 
 /* Whether the driver can be asked to park a replica of it now. */
-bool hold_can_park(const struct plan_deployment *deployment, uint64_t now_ns);
+bool hold_can_park(const struct plan_deployment *deployment);
+
+/* Whether it has work that cannot go on until it is awake again. */
+bool hold_has_paused_work(const struct plan_replica *replica);
 
 /* Whether the claim is to wake a replica, because a new one would stand in for one that must be
  * kept. */
 bool hold_bars_start(const struct claim *claim);
 
-/* Before the claims: brings each replica's patience, and each `has_paused_work`, up to date. */
+/* Before the claims: brings each replica's patience, and what holds each deployment, up to date. */
 void hold_prepare(struct plan *plan, uint64_t now_ns);
 
 /* After them: calls off the drains that have met a lasting stream, or work. */

@@ -217,8 +217,9 @@ bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness h
 {
     if (!deployment->demand.running)
         return how == BUSY_AT_ALL && deployment->demand.waiting && plan_present(deployment);
-    return how != BUSY_ON_A_SEAT || (deployment->needs.gpus && !plan_pinned_count(deployment)) ||
-           plan_busy_caller(deployment, how);
+    bool could_lend =
+        deployment->needs.gpus && !plan_pinned_count(deployment) && !deployment->is_anchored;
+    return how != BUSY_ON_A_SEAT || could_lend || plan_busy_caller(deployment, how);
 }
 
 struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
@@ -421,8 +422,12 @@ void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t n
 /* It does not begin a new turn. */
 void plan_note_reopened(struct plan_replica *replica, uint64_t now_ns)
 {
-    if (replica->state == PLAN_WAKING)
+    struct plan_deployment *deployment = replica->deployment;
+
+    if (replica->state == PLAN_WAKING) {
         replica->used_ns = replica->awake_ns = now_ns;
+        demand_note_needed(&deployment->demand, plan_present(deployment), now_ns);
+    }
     plan_enter(replica, PLAN_AWAKE, replica->awake_ns);
 }
 

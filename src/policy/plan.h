@@ -202,8 +202,7 @@ struct plan_deployment {
     bool is_outgoing; /* An update replaces it, and may have its room first. */
     bool is_vacating; /* It is to have no replica for a while. */
     bool is_held; /* It claims no room. The plan sets this too, when it makes way for an update. */
-    bool cannot_park;            /* Parking or waking it has failed. */
-    uint64_t park_not_before_ns; /* After a failure that may pass. */
+    uint64_t park_not_before_ns; /* After a failure; may be NEVER. The plan clears it. */
     uint64_t gpu_hint;           /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
 
@@ -240,6 +239,7 @@ struct plan_deployment {
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
     struct plan_obstacle obstacle; /* What is behind that, if anything. */
     bool has_paused_work;          /* A replica was parked while it was at work. */
+    bool is_anchored;              /* A replica can be neither parked nor stopped. */
     bool is_watched;               /* Plans are coming anyway for the sake of its requests. */
     bool is_next_out; /* A claim can have its room as soon as it runs out of requests. */
     uint64_t told_waits, told_since_ns;

@@ -35,7 +35,7 @@ static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns
     const struct scaling *scaling = &replica->deployment->needs.scaling;
 
     return replica->state == PLAN_AWAKE && cost_favours_parking(replica->deployment) &&
-           hold_can_park(replica->deployment, now_ns) &&
+           hold_can_park(replica->deployment) &&
            (plan_present(replica->deployment) <= scaling->min_replicas ||
             now_ns < units_after(replica->used_ns, scaling->parked_ns));
 }
@@ -115,6 +115,8 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);
         bool expires =
             replica->state == PLAN_PARKED && !awaits_return && !hold_must_be_kept(replica);
+        if (hold_has_paused_work(replica))
+            continue;
         if (deployment->is_closed && (replica->state != PLAN_STOPPING || replica->may_reopen))
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED}, now_ns, actions);
         else if (expires && expires_ns <= now_ns)
@@ -188,8 +190,7 @@ static bool prepare_to_park(struct room *room, struct plan_replica *replica,
 
     room_promise(room, replica, PROMISE_SEAT);
     if (hold_must_be_kept(replica))
-        return hold_can_park(replica->deployment, room->now_ns) &&
-               free_host_memory(room, 0, DBL_MAX, actions);
+        return hold_can_park(replica->deployment) && free_host_memory(room, 0, DBL_MAX, actions);
     if (!is_worth_parking(replica, room->now_ns) ||
         !free_host_memory(room, image.bytes, worth_ns, actions))
         return false;

@@ -187,7 +187,7 @@ static enum plan_hold find_hold(const struct room *room, const struct room_pool 
         return HOLD_NONE;
     if (!pool->gpu)
         return HOLD_HOST_MEMORY;
-    if (!hold_can_park(replica->deployment, room->now_ns))
+    if (!hold_can_park(replica->deployment))
         return HOLD_UNPARKABLE;
     return has_room_to_park(room, claim, replica) ? HOLD_NONE : HOLD_NO_IMAGE;
 }

@@ -278,7 +278,7 @@ static void fail_change(struct sim_replica *replica)
         plan_note_still_parked(planned, now_ns);
         return;
     }
-    planned->deployment->cannot_park = true;
+    planned->deployment->park_not_before_ns = now_ns + HOLD_NO_PARKING_NS;
     if (is_kept && planned->state == PLAN_PARKING) {
         hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
         plan_note_reopened(planned, now_ns);

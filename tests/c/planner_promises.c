@@ -179,7 +179,8 @@ static uint64_t longest_starved_ns(const struct sim *sim)
 static bool is_kept_by_caller(const struct sim *sim, const struct plan_deployment *callee)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
-        bool could_lend = call->caller->needs.gpus && !is_pinned(call->caller);
+        bool could_lend =
+            call->caller->needs.gpus && !is_pinned(call->caller) && !call->caller->is_anchored;
         if (call->is_declared && truth(call->caller)->running &&
             (could_lend || longest_starved_ns(sim) < sim->plan.max_wait_ns))
             return true;
@@ -220,7 +221,7 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
     enum plan_why why = action->reason.why;
 
     if (action->verb == PLAN_PARK) {
-        require(sim->plan.can_park && !deployment->cannot_park && real->gpu_mask, deployment,
+        require(sim->plan.can_park && !deployment->park_not_before_ns && real->gpu_mask, deployment,
                 "only what can be parked is");
         check_host(sim, deployment);
     }
@@ -311,8 +312,8 @@ static bool may_leave(const struct plan_replica *replica)
 
     if (replica->is_working)
         return false;
-    return !holder->needs.keeps_state ||
-           (sim->plan.can_park && !holder->cannot_park && sim->plan.host_budget_bytes > GIB(256));
+    return !holder->needs.keeps_state || (sim->plan.can_park && !holder->park_not_before_ns &&
+                                          sim->plan.host_budget_bytes > GIB(256));
 }
 
 /* Whether `busy` could have the seat of an idle replica for the asking. */

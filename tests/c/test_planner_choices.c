@@ -395,7 +395,7 @@ static void a_parked_replica_is_dropped_rather_than_wait_for_what_a_drain_leaves
     call(cpu);
     call(deploy_quick("unused", 1, 3));
     call(next);
-    video->planned->cannot_park = true;
+    video->planned->park_not_before_ns = NEVER;
     send_requests(video, 1, 500);
     pass(10);
     machine.sim.plan.host_budget_bytes = machine.sim.host_bytes;

@@ -147,6 +147,21 @@ static void other_parked_replicas_are_dropped_to_park_state(void **state)
     assert_int_equal(count(index, PLAN_PARKED), 1);
 }
 
+static void parking_is_tried_again_some_time_after_it_has_failed(void **state)
+{
+    (void)state;
+    add_gpus(1);
+    struct sim_deployment *index = deploy("index", stateful(1));
+    struct sim_deployment *other = deploy("other", model(1, 0, 1));
+    pass(10);
+    index->planned->park_not_before_ns = machine.sim.now_ns + SECONDS(100);
+    send_requests(other, 1, 0);
+    pass(90);
+    assert_waits(other, "the last try failed");
+    pass(30);
+    assert_int_equal(ended(other, SIM_ANSWERED), 1);
+}
+
 static void running_out_beside_state_moves_no_one_and_is_not_held_against_it(void **state)
 {
     (void)state;
@@ -241,6 +256,24 @@ static void the_other_takes_a_busy_gpu_rather_than_wait_for_a_stream(void **stat
     assert_int_equal(times(chat, PLAN_PARK), 0);
 }
 
+static void the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself(void **state)
+{
+    (void)state;
+    add_gpus(2);
+    struct sim_deployment *callee = deploy("callee", model(1, 0, 1));
+    struct sim_deployment *chat = deploy("chat", streaming());
+    sim_add_call(chat, callee, true);
+    call(chat);
+    machine.run_max_ns = ENDLESS_NS;
+    sim_submit_stream(chat, 0);
+    struct sim_request *stream =
+        LIST_FIRST(&first_replica(chat)->requests, struct sim_request, link);
+    stream->run_ns = ENDLESS_NS; /* Its call, which has begun, is brief. */
+    pass(30);
+    assert_true(call(deploy("other", model(1, 0, 1))) < 20);
+    assert_int_equal(first_replica(chat)->planned->running, 1);
+}
+
 /* ---- Work ---- */
 
 static void a_replica_at_work_is_not_scaled_away(void **state)
@@ -276,6 +309,25 @@ static void endless_work_is_parked_after_max_wait_and_woken_to_go_on(void **stat
     assert_true(call(other) < 2);
 }
 
+static void paused_work_is_woken_before_its_deployment_ends(void **state)
+{
+    (void)state;
+    add_gpus(1);
+    struct sim_deployment *jobs = deploy("jobs", model(1, 1, 2));
+    call(jobs);
+    sim_set_working(first_replica(jobs), true);
+    send_requests(deploy("other", model(1, 0, 1)), 1, 100);
+    pass(30);
+    jobs->planned->is_closed = true;
+    pass(30);
+    assert_int_equal(count(jobs, PLAN_PARKED), 1);
+
+    pass(100);
+    assert_int_equal(times(jobs, PLAN_WAKE), 1);
+    assert_int_equal(times(jobs, PLAN_START), 1);
+    assert_true(list_empty(&jobs->planned->replicas));
+}
+
 static void work_that_cannot_be_parked_is_waited_for(void **state)
 {
     (void)state;
@@ -303,14 +355,17 @@ int main(void)
         EXAMPLE(state_is_not_stopped_for_host_memory),
         EXAMPLE(state_stays_awake_when_the_host_has_no_room_to_park_it),
         EXAMPLE(other_parked_replicas_are_dropped_to_park_state),
+        EXAMPLE(parking_is_tried_again_some_time_after_it_has_failed),
         EXAMPLE(running_out_beside_state_moves_no_one_and_is_not_held_against_it),
         EXAMPLE(only_its_own_update_stops_state),
         EXAMPLE(an_endless_stream_holds_up_the_other_but_not_its_own_deployment),
         EXAMPLE(a_stop_is_called_off_as_a_park_is),
         EXAMPLE(a_flow_of_long_streams_gives_up_its_turn),
         EXAMPLE(the_other_takes_a_busy_gpu_rather_than_wait_for_a_stream),
+        EXAMPLE(the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself),
         EXAMPLE(a_replica_at_work_is_not_scaled_away),
         EXAMPLE(endless_work_is_parked_after_max_wait_and_woken_to_go_on),
+        EXAMPLE(paused_work_is_woken_before_its_deployment_ends),
         EXAMPLE(work_that_cannot_be_parked_is_waited_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -112,13 +112,16 @@ static void tell_event(struct replica *replica, const char *doing, const char *e
 
 static void give_up(struct replica *replica, const char *doing, const char *error)
 {
+    struct plan_deployment *planned = replica->deployment->planned;
     bool would_recur = !replica->tenant.is_blameless;
     bool can_drain = replica->tenant.is_unharmed && replica->state == PLAN_PARKING;
 
-    replica->deployment->planned->cannot_park |= would_recur;
+    if (would_recur) /* State that the driver has lost once is not put at risk again. */
+        planned->park_not_before_ns =
+            planned->needs.keeps_state ? NEVER : uv_hrtime() + HOLD_NO_PARKING_NS;
     tell_event(replica, doing, error,
-               would_recur && !replica->deployment->spec->keeps_state
-                   ? "It is stopped instead, as others will be"
+               would_recur && !planned->needs.keeps_state
+                   ? "It is stopped instead, as others will be for 10 minutes"
                    : "It is stopped instead");
     replica->has_rested &= !can_drain;
     replica_stop(replica, !can_drain);
@@ -164,10 +167,12 @@ static void fail_park(struct replica *replica, const char *error)
         return;
     }
     /* A try keeps it from its requests, and one that reaches the checkpoint may ruin it. */
-    planned->cannot_park |= !replica->tenant.is_blameless && !replica->tenant.is_unharmed;
+    uint64_t pause_ns = replica->tenant.is_blameless  ? PARK_AGAIN_NS
+                        : replica->tenant.is_unharmed ? PARK_AFTER_REFUSAL_NS
+                                                      : HOLD_NO_PARKING_NS;
     planned->park_not_before_ns =
-        now_ns + (replica->tenant.is_blameless ? PARK_AGAIN_NS : PARK_AFTER_REFUSAL_NS) +
-        PARK_AGAIN_FACTOR * (now_ns - replica->since_ns);
+        units_max(planned->park_not_before_ns,
+                  now_ns + pause_ns + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns));
     tell_event(replica, "parked", error, "It keeps its seat");
     if (replica->tenant.is_unharmed)
         reopen(replica);

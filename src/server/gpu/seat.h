@@ -5,7 +5,7 @@
  *
  * If a step fails, the replica is stopped. One that must be kept (policy/hold.h) goes back to
  * serving or stays parked instead, unless the driver has ruined it. If the next park would fail
- * too, its deployment is not parked again. A silent driver fails no step. */
+ * too, its deployment is not parked for a while. A silent driver fails no step. */
 #pragma once
 
 #include "server/replicas/replica.h"

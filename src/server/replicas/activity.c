@@ -143,6 +143,8 @@ void activity_follow(struct replica *replica, uint64_t now_ns)
 {
     struct activity *activity = &replica->activity;
 
+    if (replica->deployment->is_overdue) /* A stop waits no longer for paused work to be woken. */
+        note_quiet(replica);
     if (!replica->planned->is_working || replica->state != PLAN_AWAKE)
         return;
     if (measure(replica, FOLLOW_WINDOW_NS, now_ns) && activity->quiet_count >= 2)

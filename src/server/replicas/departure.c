@@ -70,9 +70,8 @@ void departure_stop(struct replica *replica)
 void departure_call_off(struct replica *replica)
 {
     replica_follow_plan(replica);
-    /* Not members_open(), which would also wipe the count of what it is running. */
-    MEMBERS_EACH (member, replica)
-        member->sign->is_closed = replica->awaits_admission || replica->is_out_of_date;
+    if (!replica->awaits_admission)
+        members_reopen(replica);
     live_offer(replica);
     members_wake(replica);
 }
