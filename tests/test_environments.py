@@ -494,6 +494,12 @@ def test_links_stay_links_and_programs_stay_programs(project, site):
     assert (found.read_text(), stat.S_IMODE(found.stat().st_mode)) == ("text", 0o755)
 
 
+def test_no_link_leads_out_of_an_archive(project, site):
+    links = {"absolute": str(project.path), "up": "..", "here": ".", "chained": "here/.."}
+    content = zipped({link(name): target for name, target in links.items()})
+    assert os.listdir(archives.unpack(str(project.write("a.zip", content)))) == ["here"]
+
+
 @pytest.mark.parametrize("entry", ["link/out", link("link/out")], ids=["file", "link"])
 def test_nothing_is_written_through_a_link(project, site, entry):
     content = zipped({link("link"): str(project.path), entry: "x"})

@@ -18,11 +18,12 @@ import urllib.error
 import urllib.request
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from hotdesk.worker import cache, urls
-from hotdesk.worker.errors import UserError, note
+from hotdesk.worker.errors import UserError, note, warn
 
 DOWNLOAD_BYTES_MAX = 2 << 30
 UNPACKED_BYTES_MAX = 4 << 30
@@ -164,7 +165,8 @@ def _unpack(file: IO[bytes], name: str) -> str:
     def build(folder: str) -> None:
         try:
             with zipfile.ZipFile(file) as archive:
-                _write_all(archive, _survey(archive, folder, name))
+                links = _write_all(archive, _survey(archive, folder, name))
+            _remove_ways_out(links, folder, name)
         except UserError:
             raise
         except Exception as error:  # Each method of compression has errors of its own.
@@ -187,7 +189,7 @@ def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # With the others, `zipfile` expands each block in memory with no bound.
             raise UserError(f"{name} is not compressed with deflate. Pack it again with `zip -r`")
-        elif parts and parts[0] != "__MACOSX":
+        if parts and parts[0] != "__MACOSX":
             entries.append((entry, os.path.join(folder, *parts)))
             paths.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
         if max(len(entries), len(paths)) > FILES_MAX:
@@ -199,8 +201,8 @@ def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
     return entries
 
 
-def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> None:
-    """Links are made last, so nothing is ever written through one."""
+def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> list[str]:
+    """Returns the links. They are made last, so nothing is ever written through one."""
     links: list[_Entry] = []
     for entry, path in entries:
         is_folder = entry.filename.endswith(("/", "\\"))
@@ -215,3 +217,13 @@ def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> None:
     for entry, path in links:
         with archive.open(entry) as source:
             os.symlink(source.read(_LINK_BYTES_MAX), path)
+    return [path for _, path in links]
+
+
+def _remove_ways_out(links: list[str], folder: str, name: str) -> None:
+    """They are no error, since a packed virtual environment has some that its app never uses."""
+    root = Path(os.path.realpath(folder))
+    for link in [each for each in links if not Path(os.path.realpath(each)).is_relative_to(root)]:
+        os.unlink(link)
+        shown = os.path.relpath(link, folder)[:200]
+        warn(f"{name}: leaving out the link {shown!r}, which leads outside. Pack the file itself")
