@@ -18,7 +18,7 @@ COPIES = """
 
     @serve.deployment(user_config=CONFIG)
     class Part:
-        def __init__(self, settings, tally):
+        def __init__(self, settings, tally, module):
             settings.words.append("own")
             tally.count += 1
             self.settings, self.tally = settings, tally
@@ -41,7 +41,7 @@ COPIES = """
     parts = []
     for name in "ab":
         Part.user_config["names"][:] = [name]
-        parts.append(Part.bind(DEFAULTS, Tally()))
+        parts.append(Part.bind(DEFAULTS, Tally(), os))
     Part.ray_actor_options["runtime_env"] = {"env_vars": {"CHOICE": "late"}}
     app = Front.bind(*parts)
 """
@@ -70,10 +70,18 @@ LEAVING = """
                 await asyncio.sleep(0.01)
             pathlib.Path("written").touch()
 
+        async def poll(self):
+            await asyncio.sleep(0.01)
+
     @serve.deployment
     class Front:
         def __init__(self, writer):
             self.writer = writer
+            self.polling = asyncio.create_task(self.poll())
+
+        async def poll(self):
+            while True:
+                await self.writer.poll.remote()
 
         @serve.multiplexed
         async def load(self, name):
@@ -91,7 +99,7 @@ LEAVING = """
 
 def test_a_replica_that_stops_unloads_its_models_and_waits_for_its_calls(project):
     project.write("main.py", LEAVING)
-    server = project.serve("main:app")
+    server = project.serve("main:app", "--drain-timeout=600")  # Endless polling must not hold it.
     assert server.get("/").status == 200
     server.process.terminate()
     wait_for(lambda: all((project.path / name).exists() for name in ("began", "unloaded")))

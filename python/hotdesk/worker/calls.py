@@ -120,13 +120,10 @@ def find(app: str, deployment: str = "") -> str:
 
 
 async def finish() -> None:
-    """Waits for the calls that this process has sent, since its exit would cancel them.
-
-    A stream is left out, as it has no one left to read it.
-    """
+    """Waits for the calls that were left to run, since this process's exit would cancel them."""
     while _boards:
         sent = (call for call in _boards[0].listeners() if isinstance(call, Call))
-        if (unanswered := next((call for call in sent if not call.route.is_stream), None)) is None:
+        if (unanswered := next((call for call in sent if call._is_left_to_run()), None)) is None:
             return
         await unanswered._suspend()
 
@@ -165,6 +162,7 @@ class Call:
         self.error: BaseException | None = None  # It follows the pieces.
         self._wakers: list[Callable[[], None]] = []
         self._is_neglected = False
+        self._was_awaited = False
         with self._board.lock:
             self._see_to_reading(asyncio._get_running_loop())
             if self._exchange:
@@ -267,7 +265,16 @@ class Call:
                 return False
             self._see_to_reading(loop)
             self._wakers.append(wake)
+            self._was_awaited = True
             return True
+
+    def _is_left_to_run(self) -> bool:
+        """No one has waited for it, or a request has stopped waiting.
+
+        Any other is part of its waiter's work, which may be a loop that polls for ever.
+        """
+        is_given_up = self._exchange is not None and not self._wakers
+        return not self.route.is_stream and (is_given_up or not self._was_awaited)
 
     def _block(self, timeout_s: float | None) -> None:
         if self._board.is_calling_back():

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import sys
 import types
 from typing import Any, TypeVar
 
@@ -33,6 +34,11 @@ def copy_of_data(value: Value) -> Value:
         else:
             kept[id(each)] = each
     return copy.deepcopy(value, kept)
+
+
+def copy_of_all(value: Value) -> Value:
+    """Copies everything but modules, which Ray sends by name."""
+    return copy.deepcopy(value, {id(module): module for module in list(sys.modules.values())})
 
 
 def _is_data(kind: type) -> bool:

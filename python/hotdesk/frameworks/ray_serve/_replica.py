@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import copy
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,7 +20,7 @@ from hotdesk.frameworks.ray_serve import (
     _multiplexing,
     _shared_app,
 )
-from hotdesk.frameworks.ray_serve._copying import copy_of_data
+from hotdesk.frameworks.ray_serve._copying import copy_of_all, copy_of_data
 from hotdesk.frameworks.ray_serve._deployment import Deployment
 from hotdesk.frameworks.ray_serve._plan import Options
 from hotdesk.worker import calls, errors, event_loop, old_starlette
@@ -61,7 +60,6 @@ async def lifecycle(
     slots = {**options, **replica.overrides}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(calls.finish)  # Those that a destructor makes.
         stack.push_async_callback(_multiplexing.unload_all)
         with _missing.explained():
             if servable is None:
@@ -95,12 +93,12 @@ async def lifecycle(
             answer=answer,
             configure=configure,
         )
-        await calls.finish()
+    await calls.finish()  # Last, since a destructor may make some.
 
 
 def _with_own_arguments(deployment: Deployment, replica: Replica) -> Deployment:
     """Under Ray, a replica's arguments are neither its module's globals nor another replica's."""
-    copy_of = copy.deepcopy if replica.shares_process else copy_of_data
+    copy_of = copy_of_all if replica.shares_process else copy_of_data
     try:
         args, kwargs = copy_of(deployment.init_args), copy_of(deployment.init_kwargs)
     except TypeError as error:
