@@ -138,7 +138,7 @@ def test_runners_divide_the_gpus_that_bentoml_would_give_to_each(project):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("api_server:\n  host: ${UNSET}", "c.yml:2: api_server.host uses ${UNSET}, which is not"),
+        ("api_server:\n  host: ${unset}", "c.yml:2: api_server.host uses ${unset}, which is not"),
         ("api_server:\n  wrokers: 2", "c.yml:2: api_server.wrokers: there is no such key. Did you"),
         ("api_server:\n  timeout: soon", "c.yml:2: api_server.traffic.timeout: BentoML refuses"),
         ("runners:\n  workers_per_resorce: 2", "c.yml:2: there is no key 'workers_per_resorce'"),

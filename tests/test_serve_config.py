@@ -108,7 +108,10 @@ def test_a_running_app_gets_what_its_file_gives(project):
             import_path: main.build
             args: {{labels: {{0: bad, 1: good}}, limit: .inf, day: 2020-01-02}}
             runtime_env:
-              env_vars: {{MY_APP: 1.10, MY_BOTH: app, MY_PATH: "${{MY_BASE}}:${{UNSET:-more}}"}}
+              env_vars:
+                MY_APP: 1.10
+                MY_BOTH: app
+                MY_PATH: "${{MY_PATH}}:${{MY_BASE}}:${{UNSET:-more}}"
               pip: ["ray[serve]>=2.9", starlette]
             deployments:
               - name: Model
@@ -140,7 +143,7 @@ def test_a_running_app_gets_what_its_file_gives(project):
     assert server.get("/api?pause=60").status == 408
     project.write("gate", "")
     wait_for((project.path / "outlasted").exists)  # The timeout spares a handle's call.
-    assert (project.path / "imports").read_text() == "x", "the first import is the template"
+    assert (project.path / "imports").read_text() == "x", "the first import is the first replica"
     assert "warning" not in server.log()
 
 
@@ -175,6 +178,7 @@ def test_a_manifest_stays_on_loopback_and_gives_its_pods_variables(project):
     ("setting", "complaint"),
     [
         ('runtime_env: {env_vars: {A: "secret${UNSET}"}}', ":3: A uses ${UNSET}, which is not set"),
+        ('runtime_env: {env_vars: {MY_PATH: "${MY_PATH}"}}', "${MY_PATH}, which is not set"),
         ("runtime_env: {env_vars: [A=secret]}", ":3: env_vars must be a mapping"),
         ('runtime_env: {working_dir: "s3://me:secret@b/a.zip"}', "not 's3://b/a.zip'"),
         (

@@ -251,11 +251,19 @@ def environment(given: Any) -> dict[str, str]:
             shown = str(name).partition("=")[0]
             raise complaint(given, name, f"write the variable {shown!r} as NAME: value")
         written = "" if value is None else apply(text, given, name)
+        if str(name).endswith("PATH") and name not in os.environ:
+            written = _without_itself(str(name), written)
         try:
             variables[str(name)] = expand(written, ChainMap(variables, os.environ))
         except Unset as unset:
             raise complaint(given, name, f"{name} {unset}") from None
     return variables
+
+
+def _without_itself(name: str, search_path: str) -> str:
+    """`LD_LIBRARY_PATH: ${LD_LIBRARY_PATH}:/opt/lib` adds to a list, which need not exist yet."""
+    others = (part for part in search_path.split(":") if part != f"${{{name}}}")
+    return ":".join(others) or search_path
 
 
 @contextlib.contextmanager
@@ -270,17 +278,18 @@ def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def expand(written: str, variables: Mapping[str, str]) -> str:
+def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = False) -> str:
     """Replaces `${NAME}`, `${NAME:-default}` and `$NAME`.
 
     `$NAME` and `${name}` stay if they are not set, since passwords and prompts have their like.
+    With `in_any_case`, the second raises `Unset`, as `${NAME}` does.
     """
 
     def value_of(found: re.Match[str]) -> str:
         name, default = found[1] or found[3], found[2]
         if default is not None:
             return variables.get(name) or default
-        if name not in variables and found[1] and name == name.upper():
+        if name not in variables and found[1] and (in_any_case or name == name.upper()):
             raise Unset(
                 f"uses ${{{name}}}, which is not set. Set it where hotdesk is started, or give a "
                 f"default, as in ${{{name}:-value}}"

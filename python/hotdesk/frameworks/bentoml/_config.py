@@ -53,7 +53,7 @@ def address(path: str | None) -> tuple[str | None, int | None]:
     found: dict[str, Any] = {}
     for key, value, place in _settings(path):
         try:  # In any setting. BentoML would take empty text for a variable that is not set.
-            text = checks.expand(str(value), os.environ)
+            text = checks.expand(str(value), os.environ, in_any_case=True)
         except checks.Unset as unset:
             raise UserError(f"{place}: {key} {unset}") from None
         named = re.fullmatch(r"(?:api_server|api_server\.http|services\.http)\.(host|port)", key)
