@@ -116,7 +116,7 @@ class ServicesCode:
                     )
                 is_declared = real is None or (variable.value and owner is not self._entry)
                 env[variable.name] = str(variable.value if is_declared else real)
-        # A template with nothing to add is the one that has already been imported.
+        # A template with nothing to add is the one that already exists.
         return {name: value for name, value in env.items() if os.environ.get(name) != value}
 
     # ---- Running ----

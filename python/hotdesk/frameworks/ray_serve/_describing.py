@@ -64,7 +64,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     if scaling.max_replicas > 1 and _has_own_router(options):
         raise UserError(
             f"{deployment.name} has a request_router_config, and custom routers are not supported: "
-            "replicas take their requests from one queue. Remove it, or run one replica"
+            "replicas take their requests from one queue. Remove it, or set num_replicas to 1"
         )
     first_replicas = scaling.initial_replicas or scaling.min_replicas or 1
     queued = options["max_queued_requests"]
