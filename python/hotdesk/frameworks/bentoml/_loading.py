@@ -15,7 +15,7 @@ from hotdesk.worker.errors import UserError, WrongFramework
 _OLDEST, _NEWEST = (1, 0), (1, 4)
 _REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
 
-_imported: list[Any] = []  # At most one, which the apps of one module share.
+_imported: list[Any] = []  # At most one.
 
 
 def load(source: Source) -> Code:

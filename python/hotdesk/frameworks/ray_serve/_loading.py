@@ -36,7 +36,7 @@ class LoadedApp:
     nodes: dict[str, _graph.Node]
     options: dict[str, Options]  # By deployment: the file's over the code's over the defaults.
     entered: Options  # The `runtime_env` of the import.
-    instance: Any = None  # Where replicas share one that the template constructed.
+    instance: Any = None  # With `share_weights`, the one that replicas share.
 
     def describe(self) -> spec.App:
         return _describing.describe(self.plan, self.nodes, self.options)
@@ -51,7 +51,7 @@ class LoadedApp:
         return replace(self, instance=instance)
 
     def _become(self, name: str) -> Deployment:
-        """A template may serve several deployments, so what is one's own waits until now."""
+        """An import may become any of its deployments, so what is one's own waits until now."""
         if name not in self.nodes:
             raise UserError(
                 f"imported with the environment of {name}, {self.plan.import_path} has no such "

@@ -1,4 +1,4 @@
-"""Carries an app from a script to its templates, so that the script need not run again.
+"""Carries an app from a script to its replicas, so that the script need not run again.
 
 As in Ray, what the script defines travels by value, with the globals that it uses as they are now.
 What a module defines travels by name, and each replica imports that module.
