@@ -139,6 +139,15 @@ def test_only_nodes_with_gpus_may_run_on_gpu_machines(cluster, values, taints, r
     assert proxy["tolerations"] == [] and "runtimeClassName" not in proxy
 
 
+@pytest.mark.parametrize(("seconds", "grace_s"), [(None, 45), (0, 15), (300, 315)])
+def test_nodes_get_a_drain_timeout_only_if_asked_since_it_cuts_streams(cluster, seconds, grace_s):
+    objects = render(cluster, {} if seconds is None else {"nodes.drainSeconds": seconds})
+    node, proxy = pod_of(objects, "demo-node"), pod_of(objects, "demo-proxy")
+    flags = [each for each in node["containers"][0]["args"] if "drain" in each]
+    assert flags == ([] if seconds is None else [f"--drain-timeout={seconds}"])
+    assert {each["terminationGracePeriodSeconds"] for each in (node, proxy)} == {grace_s}
+
+
 def test_keda_does_not_take_missing_metrics_for_an_idle_fleet(cluster):
     triggers = render(cluster, {"autoscaling": KEDA})["ScaledObject", "demo"]["spec"]["triggers"]
     assert [each["metadata"]["ignoreNullValues"] for each in triggers] == ["false"] * 2

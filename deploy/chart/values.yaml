@@ -2,7 +2,7 @@
 image: ""
 imagePullSecrets: []
 
-# What follows `hotdesk run`. The chart sets the hosts, the ports and --drain-timeout.
+# What follows `hotdesk run`. The chart sets the hosts and the ports.
 target: .
 args: []
 
@@ -26,7 +26,9 @@ nodes:
     requests: {cpu: 2, memory: 8Gi}
     limits: {memory: 8Gi}
   startSeconds: 900 # How long models may take to download and load.
-  drainSeconds: 30 # How long requests get to finish when a node stops.
+  # Sets --drain-timeout: how long requests get to finish when a node stops, and how long streams get
+  # on any replica that leaves. Without it each app has its own, and a node that stops gets 45 s.
+  drainSeconds: null
   # With no GPU to spare for a new node, use maxSurge: 0 and maxUnavailable: 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   maxDisrupted: 1 # How many nodes may be evicted at once.

@@ -17,6 +17,12 @@ app.kubernetes.io/component: {{ first . }}
 app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
+{{/* `default` would take a drainSeconds of 0 for none. */}}
+{{- define "hotdesk.graceSeconds" -}}
+{{- $drain := .Values.nodes.drainSeconds -}}
+{{ add 15 (kindIs "invalid" $drain | ternary 30 $drain) }}
+{{- end }}
+
 {{- define "hotdesk.image" -}}
 {{ required "Set image to one made from deploy/Dockerfile, with your apps in it" .Values.image | quote }}
 {{- end }}

@@ -31,7 +31,7 @@ spec:
         prometheus.io/port: "8265"
     spec:
       # The notice to the proxy, the drain, and the replicas' own shutdown code.
-      terminationGracePeriodSeconds: {{ add $nodes.drainSeconds 15 }}
+      terminationGracePeriodSeconds: {{ include "hotdesk.graceSeconds" . }}
       {{- with $nodes.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -53,7 +53,9 @@ spec:
             - --agent-port=8001
             - --admin-host=0.0.0.0
             - --admin-port=8265
+            {{- if not (kindIs "invalid" $nodes.drainSeconds) }}
             - --drain-timeout={{ $nodes.drainSeconds }}
+            {{- end }}
             {{- if .Values.apiKeySecret }}
             - --api-key-file=/api-keys/keys
             {{- end }}

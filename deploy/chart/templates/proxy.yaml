@@ -1,6 +1,6 @@
 {{- $name := include "hotdesk.name" . }}
 {{- $proxy := .Values.proxy }}
-{{- $grace := add .Values.nodes.drainSeconds 15 }}
+{{- $grace := include "hotdesk.graceSeconds" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
