@@ -17,6 +17,7 @@ TARGET = "leaving_app:app", "--app-dir", str(Path(__file__).with_name("apps"))
 KINDS = [
     *("background", "task", "task-queue", "thread", "thread-queue"),
     *("thread-pool", "process-pool", "multiprocessing-pool", "process"),
+    *("handed-to-task", "handed-to-thread", "program"),
 ]
 
 
@@ -68,14 +69,28 @@ def test_a_stop_goes_in_order_and_is_not_held_by_what_only_waits(project):
     assert "does not wait for a task in tick_async" in server.log()
 
 
-def test_an_update_keeps_a_websocket_and_a_stop_says_what_it_cuts(project):
+def test_an_update_tells_the_app_only_once_its_streams_have_ended(project):
     server = project.serve(*TARGET)
-    accept(server, "background")
-    with client.connect(f"ws://127.0.0.1:{server.port}/socket", proxy=None) as socket:
-        deploy(project, *TARGET, "--restart", "--drain-timeout", "0")
-        wait_for(lambda: "told" in journal(project))
+    with (
+        server.connect(head("/tokens")) as stream,
+        client.connect(f"ws://127.0.0.1:{server.port}/socket", proxy=None) as socket,
+    ):
+        events = begin_reply(stream)
+        deploy(project, *TARGET, "--restart")
+        project.write("gate", "")
+        assert events.read().split() == [b"data:", b"first", b"data:", b"last"]
         socket.send("still here")
         assert socket.recv(PATIENCE_S) == "still here"
+        assert "told" not in journal(project)
+    wait_for(lambda: "atexit" in journal(project))
+    assert journal(project).index("told") < journal(project).index("shutdown")
+
+
+def test_a_stop_says_what_it_cuts(project):
+    server = project.serve(*TARGET)
+    accept(server, "background")
+    deploy(project, *TARGET, "--restart", "--drain-timeout", "0")
+    wait_for(lambda: "told" in journal(project))
     accept(server, "thread")
     server.process.terminate()
     server.wait_for_text("leaves without finishing a thread in work (leaving_app.py:")

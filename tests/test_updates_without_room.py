@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import PATIENCE_S, wait_for
+from harness import PATIENCE_S, begin_reply, head, wait_for
 from models import PARKABLE_LOAD_S
 from simgpu import TOY_GPU, SimulatedGpus
 from updating import (
@@ -123,6 +123,46 @@ def test_a_version_that_left_for_an_import_is_replaced_although_its_code_is_the_
     write_app(project, 1, at_import=loads)
     assert deploy(project, "model:app", "--replicas", "2") == {"default": "replaced"}
     assert server.get().json()["version"] == 1
+
+
+STREAMS = """
+import asyncio, os, toy_gpu
+from starlette.responses import StreamingResponse
+from ray import serve
+
+{at_import}
+
+async def ticks():
+    while True:
+        yield b"tick\\n"
+        await asyncio.sleep(0.05)
+
+@serve.deployment(ray_actor_options={{"num_cpus": 0, "num_gpus": 1}})
+def model(request):
+    if "stream" in request.query_params:
+        return StreamingResponse(ticks())
+    return {{"version": {version}, "pid": os.getpid()}}
+
+app = model.bind()
+"""
+
+
+@pytest.mark.parametrize("at_import", ["", LOADS.format(2500)], ids=["seat", "import"])
+def test_the_old_version_serves_on_while_an_endless_stream_keeps_its_room(project, at_import):
+    project.write("model.py", STREAMS.format(version=1, at_import=at_import))
+    _, server = serve(project, "model:app")
+    with server.connect(head("/?stream")) as connection:
+        stream = begin_reply(connection)
+        project.write("model.py", STREAMS.format(version=2, at_import=at_import))
+        update = begin(project, "deploy", "model:app")
+        server.wait_for_text("serves on until")
+        assert any("deploy with --drain-timeout" in line for line in update.stderr)
+        assert server.get().json()["version"] == 1
+        assert stream.readline() == b"tick\n"
+        update.kill()
+        update.communicate(timeout=PATIENCE_S)
+        deploy(project, "model:app", "--drain-timeout", "0")
+    assert server.get().json()["version"] == 2
 
 
 GRAPH = """

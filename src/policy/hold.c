@@ -1,6 +1,7 @@
 #include "policy/hold.h"
 
 enum { PATIENCE_FACTOR = 4 };
+#define RECHECK_NS MS(250)
 
 bool hold_must_be_kept(const struct plan_replica *replica)
 {
@@ -22,6 +23,11 @@ bool hold_has_lasting_stream(const struct plan_replica *replica, uint64_t now_ns
 bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns)
 {
     return hold_must_be_kept(replica) || hold_has_lasting_stream(replica, now_ns);
+}
+
+bool hold_is_relieved(const struct plan_replica *replica)
+{
+    return replica->is_spent && plan_present(replica->deployment);
 }
 
 bool hold_can_park(const struct plan_deployment *deployment)
@@ -98,7 +104,7 @@ void hold_prepare(struct plan *plan, uint64_t now_ns)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         waiting_count += waits_for_others(deployment);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        bool is_contended = waiting_count > waits_for_others(deployment);
+        bool is_contended = waiting_count > waits_for_others(deployment) || deployment->is_vacating;
 
         if (deployment->obstacle.hold)
             forget_overflow_if_overdue(deployment, now_ns);
@@ -107,7 +113,7 @@ void hold_prepare(struct plan *plan, uint64_t now_ns)
             deployment->park_not_before_ns = 0;
         deployment->has_paused_work = deployment->is_anchored = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-            adjust_patience(replica, is_contended, now_ns);
+            adjust_patience(replica, is_contended || replica->is_spent, now_ns);
             deployment->has_paused_work |= replica->is_working && replica->state == PLAN_PARKED;
             deployment->is_anchored |= is_anchored(replica, now_ns);
         }
@@ -130,14 +136,18 @@ static enum plan_why judge_drain(const struct plan_replica *replica, uint64_t no
 void hold_review(struct plan_deployment *deployment, uint64_t now_ns, struct plan_actions *actions)
 {
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        /* No event tells of a stream's age or end. */
+        if ((replica->is_spent && replica->state == PLAN_AWAKE) || deployment->is_vacating)
+            plan_actions_again(actions, now_ns + RECHECK_NS);
         if (!replica->may_reopen || replica->since_ns == now_ns)
             continue;
         enum plan_why why = judge_drain(replica, now_ns);
         bool is_replaced = replica->state == PLAN_STOPPING &&
-                           plan_kept(deployment) >= deployment->needs.scaling.max_replicas;
+                           (plan_kept(deployment) >= deployment->needs.scaling.max_replicas ||
+                            hold_is_relieved(replica));
 
-        if (why && deployment->is_outgoing && deployment->is_held) {
-            plan_note_stopping(replica, now_ns); /* Being told to stop is what ends its streams. */
+        if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_held) {
+            plan_note_stopping(replica, now_ns); /* Being told to stop may be what ends its work. */
             plan_actions_add(
                 actions,
                 (struct plan_action){PLAN_STOP, deployment, replica, {WHY_UPDATED, deployment}});

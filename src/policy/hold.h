@@ -6,7 +6,8 @@
  * A replica that drains takes no requests, so an endless stream would shut out its own deployment
  * as well as the one that waits. A stream is therefore "lasting" once it has outlived its replica's
  * patience, and a drain that meets one is called off. The patience grows each time that such a
- * stream ends while another deployment waits, so a flow of finite streams does give up its turn. */
+ * stream ends while another deployment waits, so a flow of finite streams does give up its turn.
+ * The same goes for a replica whose room is wanted by its next version, or by its replacement. */
 #pragma once
 
 #include "policy/action.h"
@@ -25,6 +26,9 @@ bool hold_has_lasting_stream(const struct plan_replica *replica, uint64_t now_ns
 
 /* Either of those. */
 bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
+
+/* For one that is draining: whether it is spent, and its deployment can do without it. */
+bool hold_is_relieved(const struct plan_replica *replica);
 
 /* Whether the driver can be asked to park a replica of it now. */
 bool hold_can_park(const struct plan_deployment *deployment);

@@ -442,7 +442,7 @@ void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint6
     assert(replica->state == PLAN_AWAKE);
     plan_enter(replica, state, now_ns);
     replica->may_reopen = true;
-    replica->is_surplus = false;
+    replica->is_surplus = replica->is_spent = false;
     replica->leaves_at_work = replica->is_working && state == PLAN_PARKING;
 }
 

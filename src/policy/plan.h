@@ -107,6 +107,7 @@ struct plan_replica {
     bool may_reopen;     /* It knows nothing yet, so the plan may call this off. */
     bool is_surplus;     /* It leaves for no other deployment. */
     bool leaves_at_work; /* Its work is not waited for. */
+    bool is_spent; /* It is past `max_requests` or `max_host_bytes`. It stays so if reopened. */
 
     /* For hold.c. */
     bool had_lasting_stream;

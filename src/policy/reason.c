@@ -189,6 +189,13 @@ static void add_hold(struct buffer *text, struct plan_obstacle obstacle)
 {
     const struct plan_deployment *holder = obstacle.holder;
 
+    if (obstacle.hold == HOLD_STREAM && holder->is_outgoing) {
+        buffer_add_format(text,
+                          ". The old version of %s serves on until its streams and WebSockets "
+                          "have ended. To cut them, deploy with --drain-timeout SECONDS",
+                          holder->name);
+        return;
+    }
     if (obstacle.hold == HOLD_STREAM) {
         buffer_add_format(text,
                           ". %s has a stream or WebSocket open, which is not cut for another "

@@ -19,13 +19,14 @@ static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan
 {
     enum plan_state state = verb == PLAN_PARK ? PLAN_PARKING : PLAN_STOPPING;
 
-    if (verb == PLAN_STOP && (reason.why == WHY_CLOSED || reason.why == WHY_UPDATED))
+    if (reason.why == WHY_CLOSED)
         plan_note_stopping(replica, now_ns);
     else if (replica->state == PLAN_AWAKE)
         plan_begin_drain(replica, state, now_ns);
     else
         plan_enter(replica, state, now_ns);
     replica->is_surplus = reason.why == WHY_UNNEEDED;
+    replica->leaves_at_work |= verb == PLAN_STOP && reason.why == WHY_UPDATED;
     plan_actions_add(actions, (struct plan_action){verb, replica->deployment, replica, reason});
 }
 

@@ -179,10 +179,10 @@ static bool has_room_to_park(const struct room *room, const struct claim *claim,
 static enum plan_hold find_hold(const struct room *room, const struct room_pool *pool,
                                 const struct claim *claim, const struct plan_replica *replica)
 {
-    if (claim_replaces(claim, replica))
-        return HOLD_NONE;
     if (hold_has_lasting_stream(replica, room->now_ns))
         return HOLD_STREAM;
+    if (claim_replaces(claim, replica))
+        return HOLD_NONE;
     if (!hold_must_be_kept(replica) || (pool->gpu && replica->state == PLAN_PARKING))
         return HOLD_NONE;
     if (!pool->gpu)
@@ -198,7 +198,7 @@ static void note_obstacle(const struct claim *claim, const struct plan_replica *
 {
     struct plan_obstacle *obstacle = &claim->deployment->obstacle;
 
-    if (yield_is_family(replica, claim))
+    if (yield_is_family(replica, claim) && replica->state != PLAN_STOPPING)
         return;
     if (!obstacle->hold || !yield_is_stuck(replica))
         *obstacle = (struct plan_obstacle){hold, replica->deployment, yield_is_stuck(replica)};

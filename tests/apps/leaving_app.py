@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from sse_starlette import EventSourceResponse
 
 FORK = multiprocessing.get_context("fork")
 kept = []
-thread_jobs, task_jobs = queue.Queue(), asyncio.Queue()
+thread_jobs, task_jobs, handed_on = queue.Queue(), asyncio.Queue(), asyncio.Queue()
 shut_down = threading.Event()
 
 
@@ -53,6 +54,15 @@ async def consume_async():
         await work_async(await task_jobs.get())
 
 
+async def hand_on():
+    while True:
+        name = await handed_on.get()
+        if name == "handed-to-task":
+            kept.append(asyncio.create_task(work_async(name)))
+        else:
+            threading.Thread(target=work, args=[name], daemon=True).start()
+
+
 def tick():
     while True:
         time.sleep(0.05)
@@ -83,7 +93,7 @@ async def lifespan(app):
     atexit.register(note, "atexit")
     threading.Thread(target=consume, daemon=True).start()
     threading.Thread(target=work_after_shutdown).start()
-    kept.append(asyncio.create_task(consume_async()))
+    kept.extend(map(asyncio.create_task, (consume_async(), hand_on())))
     yield
     note("shutdown")
     shut_down.set()
@@ -105,6 +115,11 @@ async def accept(kind: str, tasks: BackgroundTasks):
             thread_jobs.put(kind)
         case "task-queue":
             task_jobs.put_nowait(kind)
+        case "handed-to-task" | "handed-to-thread":
+            handed_on.put_nowait(kind)
+        case "program":
+            script = "until [ -e gate ]; do sleep 0.05; done; sleep 0.2; echo program >> journal"
+            subprocess.Popen(script, shell=True)
         case "thread-pool":
             kept.append(pool := ThreadPoolExecutor(1))
             pool.submit(time.sleep, 0.1)
@@ -120,6 +135,8 @@ async def accept(kind: str, tasks: BackgroundTasks):
         case "waiting":
             threading.Thread(target=tick).start()
             threading.Timer(3600, note, ["timer"]).start()
+            kept.append(subprocess.Popen("cat", stdin=subprocess.PIPE))
+            atexit.register(subprocess.Popen(["sleep", "3600"]).terminate)
             kept.append(asyncio.create_task(tick_async()))
             kept.append(asyncio.create_task(asyncio.sleep(3600)))
         case "files":
@@ -137,6 +154,16 @@ async def events():
             await asyncio.sleep(0.05)
 
     return EventSourceResponse(ticks())
+
+
+@app.get("/tokens")
+async def tokens():
+    async def two():
+        yield "first"
+        await work_async("tokens")
+        yield "last"
+
+    return EventSourceResponse(two())
 
 
 @app.websocket("/socket")

@@ -228,6 +228,28 @@ static void a_stop_is_called_off_as_a_park_is(void **state)
     assert_told("chat stops a replica");
 }
 
+static void an_update_waits_for_a_stream_and_the_old_version_serves_on(void **state)
+{
+    (void)state;
+    add_gpus(1);
+    machine.sim.plan.can_park = false;
+    struct sim_deployment *old = deploy("old", streaming());
+    call(old);
+    machine.run_max_ns = SECONDS(100);
+    sim_submit_stream(old, SECONDS(100));
+    pass(1);
+    struct sim_deployment *new = deploy("new", streaming());
+    old->planned->is_outgoing = true;
+    plan_begin_trial(new->planned, old->planned);
+
+    pass(60);
+    assert_int_equal(times(old, PLAN_REOPEN), 1);
+    assert_true(call(old) == 0);
+    assert_waits(new, "deploy with --drain-timeout");
+    pass(60);
+    assert_false(new->planned->is_on_trial);
+}
+
 static void a_flow_of_long_streams_gives_up_its_turn(void **state)
 {
     (void)state;
@@ -360,6 +382,7 @@ int main(void)
         EXAMPLE(only_its_own_update_stops_state),
         EXAMPLE(an_endless_stream_holds_up_the_other_but_not_its_own_deployment),
         EXAMPLE(a_stop_is_called_off_as_a_park_is),
+        EXAMPLE(an_update_waits_for_a_stream_and_the_old_version_serves_on),
         EXAMPLE(a_flow_of_long_streams_gives_up_its_turn),
         EXAMPLE(the_other_takes_a_busy_gpu_rather_than_wait_for_a_stream),
         EXAMPLE(the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself),

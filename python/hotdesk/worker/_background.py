@@ -6,7 +6,6 @@ or be parked.
 
 import asyncio
 import contextvars
-import functools
 import gc
 import sys
 import threading
@@ -16,10 +15,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from hotdesk.worker import _origins, _stacks, requests
+from hotdesk.worker import _children, _origins, _stacks, requests
 from hotdesk.worker._native import Exchange
 from hotdesk.worker._stacks import Outlook, Stack
-from hotdesk.worker.import_hooks import after_import
 
 DOUBT_S = 5.0  # What a task or a thread gets if its stack cannot show that it will end.
 
@@ -27,26 +25,6 @@ _CPU_WINDOW_S = 0.05
 _CPU_SHARE_MIN = 0.05
 
 _loop_threads: set[int] = set()  # One for each member.
-_children: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
-
-def watch_children() -> None:
-    """Notes the processes in which a request runs the user's code, and that Python would join."""
-
-    def patch(module: Any) -> None:
-        start = module.BaseProcess.start
-
-        @functools.wraps(start)
-        def start_noted(child: Any) -> None:
-            code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
-            start(child)
-            is_users = code and _origins.is_users(code.co_filename)
-            if is_users and requests.served() and not child.daemon:
-                _children.add(child)
-
-        module.BaseProcess.start = start_noted
-
-    after_import("multiprocessing.process", patch)
 
 
 def request_of(task: "asyncio.Task[Any]") -> Exchange | None:
@@ -58,22 +36,40 @@ def request_of(task: "asyncio.Task[Any]") -> Exchange | None:
 
 
 class Background:
-    """Make it on the loop's thread. Each method describes what is unfinished now."""
+    """Describes what is unfinished now. Make it on the loop's thread, as the start-up ends."""
 
     def __init__(self) -> None:
         _loop_threads.add(threading.get_ident())
+        self._from_start_up = weakref.WeakSet[Any]([*asyncio.all_tasks(), *threading.enumerate()])
+        self._handed_on = weakref.WeakSet[Any]()
         self._doubted: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
         self._cpu: dict[int, tuple[float, float]] = {}  # By thread: when, and its CPU time then.
 
     def forget(self) -> None:
         self._doubted.clear()
+        self._handed_on.clear()
         self._cpu.clear()
+
+    def adopt_handed_on_work(self) -> bool:
+        """A queue's reader may start a task or a thread for each item, and no request shows there.
+
+        Those that there are now count as accepted work. Later ones do not, or a timer that starts
+        one after another would hold the replica for ever. Returns whether there are any."""
+        stacks: dict[Any, Stack] = {task: Stack.of_task(task) for task in asyncio.all_tasks()}
+        stacks.update((thread, Stack.of_thread(frames)) for thread, frames in _threads())
+        if any(stack.reads_queue() for stack in stacks.values()):
+            self._handed_on.update(
+                worker
+                for worker, stack in stacks.items()
+                if stack.is_users and worker not in self._from_start_up
+            )
+        return bool(self._handed_on)
 
     def accepted_work(self) -> Iterator[str]:
         """What requests have left. It may need what the app's shutdown code takes down."""
         for task in asyncio.all_tasks():
             stack, request = Stack.of_task(task), request_of(task)
-            is_job = request is not None and request.task is not task
+            is_job = request.task is not task if request else task in self._handed_on
             if (is_job or stack.is_users) and self._is_unfinished(task, stack, is_job):
                 yield f"a task{stack.describe()}"
         for thread, frames in _threads():
@@ -82,7 +78,9 @@ class Background:
                 yield f"{count} call{'s' * (count > 1)} in a pool"
             elif (stack.is_empty or stack.outlook() is Outlook.BLOCKED) and _wants_core(thread):
                 yield f"a thread{stack.describe()}"  # It has been woken, and has yet to run.
-            elif _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames)):
+            elif (stack.is_users and thread in self._handed_on) or (
+                _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames))
+            ):
                 if self._is_unfinished(thread, stack, is_job=True, is_sure=True):
                     yield f"a thread{stack.describe()}"
             elif stack.is_users and self._is_unfinished(thread, stack, is_job=False):
@@ -103,7 +101,7 @@ class Background:
             ):
                 yield f"a thread{stack.describe()}"
         if not is_parking:
-            yield from (f"the process {each.name}" for each in list(_children) if _is_alive(each))
+            yield from _children.unjoined()
 
     def left_waiting(self) -> Iterator[str]:
         """The user's code that requests started, once `accepted_work` has nothing more."""
@@ -214,10 +212,3 @@ def _count_pool_items(thread: threading.Thread, frames: list[FrameType]) -> int:
 def _would_be_joined(thread: threading.Thread, frames: list[FrameType]) -> bool:
     """Python would wait for a timer too, but one that starts its successor never ends."""
     return _is_in_pool(frames) or not (thread.daemon or isinstance(thread, threading.Timer))
-
-
-def _is_alive(child: Any) -> bool:
-    try:
-        return bool(child.is_alive())
-    except ValueError:  # It has been closed.
-        return False

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from hotdesk.worker import _gpu_errors, _native, _open_files, _texts, output
+from hotdesk.worker import _children, _gpu_errors, _native, _open_files, _texts, output
 from hotdesk.worker.errors import UserError, explain
 
 _ERROR_CHARACTERS_MAX = 100_000
@@ -80,4 +80,5 @@ def leave() -> NoReturn:
     atexit._run_exitfuncs()
     output.flush()
     _open_files.flush()
+    _children.outlast_programs(lambda work: tell("finishing", work=work))
     os._exit(0)

@@ -29,7 +29,7 @@ class Leaving:
 
     async def before_rest(self) -> None:
         background = self._background
-        await self._wait_for(
+        await self._finish(
             lambda: itertools.chain(
                 background.accepted_work(), background.other_work(is_parking=True)
             )
@@ -37,7 +37,7 @@ class Leaving:
 
     async def before_shutdown(self) -> None:
         self._background.forget()
-        await self._wait_for(self._background.accepted_work)
+        await self._finish(self._background.accepted_work)
         if not self._is_cut and (left := _sum_up(self._background.left_waiting())):
             errors.note(f"the replica does not wait for {left}, which only waits or loops")
         if tasks := _request_tasks():
@@ -70,6 +70,11 @@ class Leaving:
         if work != self._told:
             self._told = work
             _control.tell("finishing", work=_texts.escaped(work))
+
+    async def _finish(self, find: Callable[[], Iterator[str]]) -> None:
+        await self._wait_for(find)
+        if not self._is_cut and self._background.adopt_handed_on_work():
+            await self._wait_for(find)
 
     async def _wait_for(self, find: Callable[[], Iterator[str]]) -> None:
         """Until two looks in a row find nothing, since one may fall just as work is handed on."""

@@ -10,6 +10,7 @@ import io
 import os
 import stat
 import sys
+from typing import Any
 
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
 # These are whole only once they are closed.
@@ -30,12 +31,12 @@ def flush() -> None:
     gc.unfreeze()
     # `isinstance` would run the code of lazy proxies.
     wanted = {id(kind) for kind in _with_subclasses([*_BUFFERS, *containers])}
-    found = [each for each in gc.get_objects() if id(type(each)) in wanted]
+    found: list[Any] = [each for each in gc.get_objects() if id(type(each)) in wanted]
     # A buffer may be in front of a container, or behind it.
     for kinds, method in (_BUFFERS, "flush"), (containers, "close"), (_BUFFERS, "flush"):
         for each in found:
             with contextlib.suppress(Exception):
-                if isinstance(each, kinds) and (method == "close" or each.writable()):
+                if issubclass(type(each), kinds) and (method == "close" or each.writable()):
                     getattr(each, method)()
     ctypes.CDLL(None).fflush(None)
 

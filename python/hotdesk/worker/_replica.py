@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from hotdesk.worker import (
-    _background,
+    _children,
     _configuring,
     _control,
     _gpu,
@@ -44,7 +44,7 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         _pools.resize(order["threads"])
     _request_threads.follow()
     _threads.convert_stop_iteration()
-    _background.watch_children()
+    _children.watch()
     _stop_signals.catch()
     if order["auto_batch"]:
         auto_batch.switch_on()
@@ -77,7 +77,7 @@ class _Member:
         self._loop = event_loop.get()
         self._is_first = members.index() == 0  # It has the main thread, and so the signals.
         self._has_started = False
-        self._draining = asyncio.Event()
+        self._draining, self._stopping = asyncio.Event(), asyncio.Event()
 
     def run(self, lifecycle: Lifecycle) -> None:
         loop = self._loop
@@ -103,6 +103,7 @@ class _Member:
             async with lifecycle as service:
                 self._serve(service, context)
                 await self._draining.wait()
+                await self._stopping.wait()
                 await self._leaving.before_shutdown()
         except BaseException as error:
             if not self._draining.is_set():
@@ -146,18 +147,21 @@ class _Member:
     def _obey(self, message: bytes) -> None:
         match json.loads(message):
             case {"op": "stopping"}:
-                self._announce_stop()
+                if self._is_first:  # Not from here, which may be in the middle of a `send`.
+                    self._loop.call_soon(_stop_signals.announce_stop, context=contextvars.Context())
+                self._stopping.set()
             case {"op": "drain", "is_parked": is_parked}:
                 if is_parked:
                     _gpu.skip_housekeeping()
                 self._checks.stop()
                 self._seat.end_rest()
-                self._announce_stop()
                 self._draining.set()
             case {"op": "cut"}:
                 self._leaving.cut()
             case {"op": "rest"}:
                 contextvars.Context().run(self._seat.rest, self._leaving.before_rest)
+            case {"op": "serve_on"}:
+                self._seat.lift_max_requests()
             case {"op": "resume"}:
                 self._seat.wake(self._puller)
             case {"op": "configure", "live": live}:
@@ -168,11 +172,6 @@ class _Member:
                 importlib.import_module("hotdesk.worker.calls").break_circle(circle)
             case {"op": "watch_loop"}:
                 self._loop_watch.renew()
-
-    def _announce_stop(self) -> None:
-        """Not from here, which may be in the middle of a stream's `send`."""
-        if self._is_first:
-            self._loop.call_soon(_stop_signals.announce_stop, context=contextvars.Context())
 
 
 def _leave_if_it_exited(task: "asyncio.Task[Any]") -> None:

@@ -51,6 +51,11 @@ class Seat:
             self._resting.cancel()
             self._resting = None
 
+    def lift_max_requests(self) -> None:
+        self._puller.claims_max = 0
+        if _ruined.is_set():
+            _stop_claiming()
+
     def after_request(self) -> None:
         """While the request still has its slot, so that the next has not been claimed."""
         if self._failures:

@@ -68,6 +68,9 @@ class Stack:
     def has_way_out(self) -> bool:
         return all(_bytecode.Frame(each).has_way_out() for each in self._own)
 
+    def reads_queue(self) -> bool:
+        return any(_queue_reads(_bytecode.Frame(each)) for each in self._users)
+
     def describe(self) -> str:
         if not self._own:
             return ""

@@ -1,5 +1,6 @@
 #include "server/replicas/departure.h"
 
+#include "policy/hold.h"
 #include "server/gpu/seat.h"
 #include "server/requests/request.h"
 #include "server/updates/live.h"
@@ -13,9 +14,7 @@ enum { POLL_MS = 5, SLOW_POLL_MS = 50 };
 
 static void cut_streams_if_due(struct replica *replica, uint64_t now_ns)
 {
-    const struct spec_deployment *spec = replica->deployment->spec;
-
-    if (!spec->cuts_streams || now_ns < units_after(replica->since_ns, spec->drain_timeout_ns))
+    if (now_ns < units_after(replica->since_ns, replica->deployment->stream_limit_ns))
         return;
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         if (request->status)
@@ -36,7 +35,7 @@ static void on_poll(uv_timer_t *timer)
                         ? list_empty(&replica->requests)
                         : activity_is_quiet(
                               replica, planned->is_surplus ? SURPLUS_WINDOW_NS : WINDOW_NS, now_ns);
-    if (!is_ready)
+    if (!is_ready && !hold_is_relieved(planned))
         return;
     uv_timer_stop(timer);
     planned->may_reopen = false;
@@ -57,14 +56,33 @@ void departure_begin(struct replica *replica)
     uv_timer_start(&replica->timer, on_poll, 0, POLL_MS);
 }
 
-void departure_stop(struct replica *replica)
+static void stop(struct replica *replica, bool leaves_at_work, bool is_spent)
 {
-    if (replica->planned->state != PLAN_AWAKE) {
+    struct plan_replica *planned = replica->planned;
+
+    if (planned->state != PLAN_AWAKE) {
         replica_stop(replica, false);
         return;
     }
-    plan_begin_drain(replica->planned, PLAN_STOPPING, uv_hrtime());
+    plan_begin_drain(planned, PLAN_STOPPING, uv_hrtime());
+    planned->leaves_at_work = leaves_at_work;
+    planned->is_spent = planned->is_surplus = is_spent;
     departure_begin(replica);
+}
+
+void departure_stop(struct replica *replica)
+{
+    stop(replica, false, false);
+}
+
+void departure_vacate(struct replica *replica)
+{
+    stop(replica, true, false);
+}
+
+void departure_replace(struct replica *replica)
+{
+    stop(replica, true, true);
 }
 
 void departure_call_off(struct replica *replica)
@@ -72,6 +90,8 @@ void departure_call_off(struct replica *replica)
     replica_follow_plan(replica);
     if (!replica->awaits_admission)
         members_reopen(replica);
+    if (replica->planned->is_spent)
+        members_tell(replica, json_pack("{ss}", "op", "serve_on"));
     live_offer(replica);
     members_wake(replica);
 }

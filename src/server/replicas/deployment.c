@@ -179,6 +179,12 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
 
 /* ---- Stopping ---- */
 
+void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns)
+{
+    deployment->stream_limit_ns = limit_ns;
+    deployment->planned->needs.cuts_streams = limit_ns != NEVER;
+}
+
 void deployment_close(struct deployment *deployment)
 {
     deployment->planned->is_closed = true;
@@ -244,7 +250,8 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
                                       .spec = spec,
                                       .planned = spec->planned,
                                       .label = spec->label,
-                                      .deadline_ns = NEVER};
+                                      .deadline_ns = NEVER,
+                                      .stream_limit_ns = deployment_stream_limit_of(spec)};
 
     int error = dispatch_init(deployment);
     if (error) {
@@ -283,6 +290,7 @@ void deployment_retune(struct deployment *deployment, const struct spec_deployme
     deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
     route_lanes(deployment);
     plan_retune(deployment->planned, &needs);
+    deployment_limit_streams(deployment, deployment_stream_limit_of(spec));
 
     /* The new settings may be what mends it. */
     deployment->failed_starts = 0;

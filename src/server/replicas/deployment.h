@@ -29,7 +29,8 @@ struct deployment {
     uint64_t loaded_bytes; /* What its newest replica had to itself once loaded. */
 
     uv_timer_t timer;
-    uint64_t deadline_ns; /* When the server stops waiting for its requests; or NEVER. */
+    uint64_t deadline_ns;     /* When the server stops waiting for its requests; or NEVER. */
+    uint64_t stream_limit_ns; /* See deployment_limit_streams(). */
 
     /* What a replica has on its fullest GPU once it has loaded, if that has been measured. */
     uint64_t loaded_gpu_bytes;
@@ -58,6 +59,15 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
 
 /* As app_retune(). */
 void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec);
+
+/* Sets how long streams get on a replica that leaves, or NEVER. That is the drain timeout if the
+ * user set one, for this version or for the update that replaces it. */
+void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns);
+
+static inline uint64_t deployment_stream_limit_of(const struct spec_deployment *spec)
+{
+    return spec->cuts_streams ? spec->drain_timeout_ns : NEVER;
+}
 
 void deployment_free(struct deployment *deployment);
 

@@ -21,29 +21,22 @@ static bool is_stopping(const struct replica *replica)
     return replica->deployment->deadline_ns != NEVER;
 }
 
-static void end_streams(struct replica *replica, bool only_websockets)
+static void tell_app(struct replica *replica)
 {
-    LIST_EACH (request, &replica->requests, struct request, in_replica) {
-        if (only_websockets ? !request->websocket : !request->status)
-            continue;
-        if (!only_websockets)
-            log_warning(REPLICA_NAME " is leaving, and cuts a stream at the %s timeout",
-                        REPLICA_NAME_ARGS(replica),
-                        replica->deployment->spec->cuts_streams ? "drain" : "hang");
-        request_fail(request, 503, "The replica is leaving.");
-    }
+    if (!replica->leaving.knows_of_stop)
+        members_tell(replica, json_pack("{ss}", "op", "stopping"));
+    replica->leaving.knows_of_stop = true;
 }
 
 void leaving_announce_stop(struct replica *replica)
 {
     if (!is_stopping(replica) || replica->state == PLAN_STARTING)
         return;
-    if (!replica->leaving.knows_of_stop && replica_is_live(replica)) {
-        replica->leaving.knows_of_stop = true;
-        members_tell(replica, json_pack("{ss}", "op", "stopping"));
-    }
-    if (!replica->deployment->spec->cuts_streams)
-        end_streams(replica, true);
+    if (replica_is_live(replica) || replica->leaving.began_ns)
+        tell_app(replica);
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        if (request->websocket && !replica->deployment->spec->cuts_streams)
+            request_fail(request, 503, "The replica is leaving.");
 }
 
 void leaving_hear_work(struct replica *replica, const char *work)
@@ -71,14 +64,45 @@ void leaving_log_loss(const struct replica *replica)
     free(work);
 }
 
+static bool waits_for_room(const struct deployment *deployment)
+{
+    enum plan_why why = deployment->planned->wait.why;
+
+    return why == WHY_MAKING_WAY || why == WHY_AWAITING_UPDATE || plan_awaits_room(why);
+}
+
 static bool is_room_wanted(const struct deployments *deployments)
 {
-    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        enum plan_why why = deployment->planned->wait.why;
-        if (why == WHY_MAKING_WAY || plan_awaits_room(why))
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        if (waits_for_room(deployment))
             return true;
-    }
     return false;
+}
+
+/* Completes "it cuts a stream ...", or is NULL if its streams may go on. */
+static const char *judge_streams(const struct replica *replica, uint64_t taken_ns)
+{
+    const struct deployment *deployment = replica->deployment;
+
+    if (deployment->stream_limit_ns != NEVER)
+        return taken_ns >= deployment->stream_limit_ns ? "at the drain timeout" : NULL;
+    if (taken_ns >= deployment->spec->drain_timeout_ns && deployment->planned->demand.waiting &&
+        !plan_present(deployment->planned) && waits_for_room(deployment))
+        return "at the drain timeout, since its replacement has no other room";
+    return taken_ns >= hang_limit_ns(replica) ? "at the hang timeout" : NULL;
+}
+
+static void cut_streams_if_due(struct replica *replica, uint64_t taken_ns)
+{
+    const char *when = judge_streams(replica, taken_ns);
+
+    LIST_EACH (request, &replica->requests, struct request, in_replica) {
+        if (!when || !request->status)
+            continue;
+        log_warning(REPLICA_NAME " is leaving, and cuts a stream %s", REPLICA_NAME_ARGS(replica),
+                    when);
+        request_fail(request, 503, "The replica is leaving.");
+    }
 }
 
 static bool must_cut(const struct replica *replica, uint64_t now_ns)
@@ -114,6 +138,7 @@ static void cut(struct replica *replica, uint64_t now_ns)
         replica->leaving.kill_ns = now_ns + DRAIN_MIN_NS;
     if (hang_blocked_ns(replica, now_ns) >= LAST_WORDS_NS)
         replica->leaving.kill_ns = now_ns;
+    tell_app(replica);
     members_tell(replica, json_pack("{ss}", "op", "cut"));
 
     /* Ended here, so that what has hung one replica is not repeated on another. */
@@ -150,16 +175,15 @@ static void log_long_wait(struct replica *replica, uint64_t now_ns)
 static void on_look(uv_timer_t *timer)
 {
     struct replica *replica = (struct replica *)timer;
-    const struct spec_deployment *spec = replica->deployment->spec;
     struct leaving *leaving = &replica->leaving;
-    uint64_t now_ns = uv_hrtime();
+    uint64_t now_ns = uv_hrtime(), taken_ns = now_ns - leaving->began_ns;
 
     dispatch_collect(replica->deployment);
     if (!list_empty(&replica->requests))
         leaving->served_ns = now_ns;
-    if (now_ns - leaving->began_ns >=
-        (spec->cuts_streams ? spec->drain_timeout_ns : hang_limit_ns(replica)))
-        end_streams(replica, false);
+    if (list_empty(&replica->requests) || taken_ns >= replica->deployment->spec->drain_timeout_ns)
+        tell_app(replica);
+    cut_streams_if_due(replica, taken_ns);
     log_long_wait(replica, now_ns);
     if (!leaving->kill_ns && must_cut(replica, now_ns))
         cut(replica, now_ns);
@@ -179,4 +203,7 @@ void leaving_begin(struct replica *replica, bool is_unfit)
     leaving_hear_work(replica, replica->holds_stop ? "its start-up" : NULL);
     members_close(replica);
     members_tell(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
+    dispatch_collect(replica->deployment);
+    if (is_stopping(replica) || list_empty(&replica->requests))
+        tell_app(replica);
 }

@@ -1,12 +1,16 @@
 /* A replica's way out, and the few things that cut it short.
  *
- *   "drain" ─▶ requests ─▶ background work ─▶ shutdown code ─▶ threads ─▶ exit
- *                          "cut" ─▶ shutdown code ─▶ exit, or a kill
+ *   "drain" ─▶ requests ─▶ "stopping" ─▶ background work ─▶ shutdown code ─▶ threads ─▶ exit
+ *                                        "cut" ─▶ shutdown code ─▶ exit, or a kill
+ *
+ * An app may end its streams when it hears "stopping". So outside a stop it hears that only once
+ * its requests have ended, or at the drain timeout.
  *
  * It is cut at the deadline of a deployment that is being stopped, and otherwise only once it has
- * had no request for the hang timeout. Its streams end at the hang timeout, or at the drain timeout
- * if the user set that. A replica that is unfit has only the drain timeout if its event loop is
- * blocked or if others wait for room. So has a parked one, whose first call to the GPU blocks. */
+ * had no request for the hang timeout. Its streams end at the hang timeout; or at the drain
+ * timeout, if the user set that or if its deployment's requests wait for its room. A replica that
+ * is unfit has only the drain timeout if its event loop is blocked or if others wait for room. So
+ * has a parked one, whose first call to the GPU blocks. */
 #pragma once
 
 #include <stdbool.h>

@@ -87,6 +87,8 @@ char *change_begin(struct change *change, struct deployments *deployments)
             struct deployment *deployment = app_deployment(change->new, i);
             struct deployment *before = app_find_deployment(change->old, deployment->spec->name);
             plan_begin_trial(deployment->planned, before ? before->planned : NULL);
+            if (before && deployment->spec->cuts_streams)
+                deployment_limit_streams(before, deployment->stream_limit_ns);
         }
     }
     if (change->old) {
@@ -127,6 +129,30 @@ static char *judge_trial(struct change *change, struct plan_deployment *planned)
     else if (planned->wait.why == WHY_NEVER_FITS)
         return reason_for_wait(planned, planned->wait);
     return NULL;
+}
+
+static void stop_holding(struct app *old)
+{
+    for (size_t i = 0; i < old->spec.deployment_count; i++) {
+        struct plan_deployment *planned = app_deployment(old, i)->planned;
+        if (planned->is_held)
+            deployments_replan(old->deployments);
+        planned->is_held = planned->is_vacating = false;
+    }
+    dispatch_pause(app_deployment(old, 0), false);
+}
+
+/* Whether the new version needs room that a stream of the old one keeps, perhaps for ever. */
+static bool awaits_stream(const struct change *change)
+{
+    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
+        const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
+        if (planned->is_on_trial && plan_lacks_room(planned) &&
+            planned->obstacle.hold == HOLD_STREAM &&
+            app_of(planned->obstacle.holder->owner) == change->old)
+            return true;
+    }
+    return false;
 }
 
 /* A request that the old version began now would find a callee gone, and have to bring it back. */
@@ -181,7 +207,9 @@ char *change_advance(struct change *change, bool *is_logged)
     change->is_ready = true;
     if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
         return NULL;
-    if (change->kind == CHANGE_REPLACE)
+    if (change->kind == CHANGE_REPLACE && awaits_stream(change))
+        stop_holding(change->old);
+    else if (change->kind == CHANGE_REPLACE)
         hold_at_the_door(change);
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(change->new, i);
@@ -207,17 +235,6 @@ char *change_advance(struct change *change, bool *is_logged)
             return error;
     }
     return NULL;
-}
-
-static void stop_holding(struct app *old)
-{
-    for (size_t i = 0; i < old->spec.deployment_count; i++) {
-        struct plan_deployment *planned = app_deployment(old, i)->planned;
-        if (planned->is_held)
-            deployments_replan(old->deployments);
-        planned->is_held = planned->is_vacating = false;
-    }
-    dispatch_pause(app_deployment(old, 0), false);
 }
 
 void change_stand_by(struct change *change)
@@ -275,6 +292,9 @@ void change_undo(struct change *change, const char *error)
         change->old->is_updating = change->old->is_retuning = false;
         stop_holding(change->old);
         mark_outgoing(change->old, false);
+        for (size_t i = 0; i < change->old->spec.deployment_count; i++)
+            deployment_limit_streams(app_deployment(change->old, i),
+                                     deployment_stream_limit_of(&change->old->spec.deployments[i]));
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
     if (change->has_begun && change->kind == CHANGE_RETUNE) {

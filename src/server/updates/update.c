@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "policy/reason.h"
 #include "server/loading/needs.h"
 #include "server/ports/ports.h"
 #include "server/updates/difference.h"
@@ -264,7 +265,8 @@ static bool has_imports(const struct spec *spec)
 
 static bool vacates(struct update *update, enum vacate_want want)
 {
-    if (update->has_vacated || !vacate_begin(deployments_of(update), &update->load.spec, want))
+    if (update->has_vacated || !vacate_begin(deployments_of(update), &update->load.spec, want,
+                                             update->order.settings.drain_timeout_s))
         return false;
     update->has_vacated = true;
     update->step = UPDATE_VACATING;
@@ -348,6 +350,33 @@ static void advance_loading(struct update *update)
 
 /* ---- The line ---- */
 
+static void log_coming(const struct deployment *deployment, double taken_s)
+{
+    const struct plan_deployment *planned = deployment->planned;
+
+    if (planned->is_on_trial && plan_lacks_room(planned)) {
+        char *why = reason_for_wait(planned, planned->wait);
+        log_info("after %.0f s, %s", taken_s, why);
+        free(why);
+    } else {
+        log_info("%s is still loading, after %.0f s: %u of %u replicas awake", deployment->label,
+                 taken_s, deployment_awake_replicas(deployment),
+                 spec_first_replicas(deployment->spec));
+    }
+}
+
+static void log_vacating(const struct deployments *deployments, double taken_s)
+{
+    const struct deployment *streaming = vacate_find_streaming(deployments);
+
+    if (streaming)
+        log_info("still waiting, after %.0f s. The old version of %s serves on until its streams "
+                 "and WebSockets have ended. To cut them, deploy with --drain-timeout SECONDS",
+                 taken_s, streaming->label);
+    else
+        log_info("still waiting for the old version's requests to end, after %.0f s", taken_s);
+}
+
 static void on_progress(uv_timer_t *timer)
 {
     struct updates *updates = CONTAINER_OF(timer, struct updates, timer);
@@ -360,16 +389,14 @@ static void on_progress(uv_timer_t *timer)
         if (update->step == UPDATE_STARTING && !plan_is_settled(deployment->planned) &&
             find_change(update, deployment->app->name) && !deployment->planned->is_outgoing &&
             app_of(deployment)->stage != APP_GOING)
-            log_info("%s is still loading, after %.0f s: %u of %u replicas awake",
-                     deployment->label, taken_s, deployment_awake_replicas(deployment),
-                     spec_first_replicas(deployment->spec));
+            log_coming(deployment, taken_s);
     LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
         if (app_of(deployment)->is_retuning && !live_is_taken(deployment))
             log_info("%s is still taking its settings, after %.0f s. If it is stuck, press Ctrl-C "
                      "and deploy with --restart",
                      deployment->label, taken_s);
     if (update->step == UPDATE_VACATING)
-        log_info("still waiting for the old version's requests to end, after %.0f s", taken_s);
+        log_vacating(deployments_of(update), taken_s);
     uv_timer_set_repeat(timer, units_min(uv_timer_get_repeat(timer) * 3 / 2, PROGRESS_MS_MAX));
 }
 

@@ -2,8 +2,9 @@
 
 #include "base/alloc.h"
 #include "machine/memory.h"
+#include "policy/hold.h"
 #include "policy/pressure.h"
-#include "server/replicas/replica.h"
+#include "server/replicas/departure.h"
 #include "server/updates/sources.h"
 
 /* Nothing tells what a replica's import took from what its constructor did. */
@@ -33,7 +34,8 @@ static bool is_in_the_way(const struct app *app, enum vacate_want want)
     return false;
 }
 
-bool vacate_begin(struct deployments *deployments, const struct spec *wanted, enum vacate_want want)
+bool vacate_begin(struct deployments *deployments, const struct spec *wanted, enum vacate_want want,
+                  double drain_timeout_s)
 {
     bool has_any = false;
 
@@ -42,8 +44,11 @@ bool vacate_begin(struct deployments *deployments, const struct spec *wanted, en
         if (!app || wanted->apps[i].description || !is_in_the_way(app, want))
             continue;
         has_any = true;
-        for (size_t j = 0; j < app->spec.deployment_count; j++)
+        for (size_t j = 0; j < app->spec.deployment_count; j++) {
             app->spec.deployments[j].planned->is_vacating = true;
+            if (drain_timeout_s >= 0)
+                deployment_limit_streams(app_deployment(app, j), units_ns(drain_timeout_s));
+        }
         events_add(&deployments->events,
                    alloc_format("%s stops, and its requests wait: there is too little %s memory to "
                                 "import the new version beside it",
@@ -71,10 +76,35 @@ static void unload_stem(const struct deployments *deployments, struct template *
     template_unload(stem);
 }
 
+const struct deployment *vacate_find_streaming(const struct deployments *deployments)
+{
+    uint64_t now_ns = uv_hrtime();
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link)
+            if (deployment->planned->is_vacating && replica->state == PLAN_AWAKE &&
+                hold_has_lasting_stream(replica, now_ns))
+                return deployment;
+    return NULL;
+}
+
+static void serve_on(struct deployments *deployments)
+{
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        if (deployment->planned->is_held)
+            deployments_replan(deployments);
+        deployment->planned->is_held = false;
+    }
+}
+
 bool vacate_advance(struct deployments *deployments)
 {
     bool have_gone = true;
 
+    if (vacate_find_streaming(deployments)) {
+        serve_on(deployments);
+        return false;
+    }
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         struct plan_deployment *planned = deployment->planned;
         /* Once held, it gets a replica only for a call that was not declared, and only so long. */
@@ -82,8 +112,8 @@ bool vacate_advance(struct deployments *deployments)
             !(planned->is_held ? plan_holds_up_caller(planned) : has_caller_left(planned))) {
             planned->is_held = true;
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
-                if (replica->state != PLAN_STOPPING)
-                    replica_stop(replica, false);
+                if (replica->planned->state != PLAN_STOPPING)
+                    departure_vacate(replica);
         }
         have_gone &=
             !planned->is_vacating || (planned->is_held && list_empty(&deployment->replicas));
@@ -102,7 +132,10 @@ bool vacate_advance(struct deployments *deployments)
 
 void vacate_end(struct deployments *deployments)
 {
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        if (deployment->planned->is_vacating)
+            deployment_limit_streams(deployment, deployment_stream_limit_of(deployment->spec));
         deployment->planned->is_vacating = deployment->planned->is_held = false;
+    }
     deployments_replan(deployments);
 }

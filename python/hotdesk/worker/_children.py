@@ -1,0 +1,66 @@
+"""The processes that requests start. A replica's children end with it, so it waits for these."""
+
+import functools
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hotdesk.worker import _origins, requests
+from hotdesk.worker.import_hooks import after_import
+
+_joined: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# `subprocess` keeps a running one alive even if the user's code does not.
+_programs: "weakref.WeakSet[subprocess.Popen[Any]]" = weakref.WeakSet()
+
+
+def watch() -> None:
+    after_import("multiprocessing.process", _watch_multiprocessing)
+    construct: Callable[..., None] = subprocess.Popen.__init__
+
+    @functools.wraps(construct)
+    def construct_noted(child: Any, *args: Any, **kwargs: Any) -> None:
+        construct(child, *args, **kwargs)
+        # A library's child is more likely its server than a job.
+        if requests.served() and _origins.is_users(sys._getframe(1).f_code.co_filename):
+            _programs.add(child)
+
+    subprocess.Popen.__init__ = construct_noted  # type: ignore[method-assign, assignment]
+
+
+def unjoined() -> Iterator[str]:
+    """Those that run the user's Python, and that Python would join before its exit handlers."""
+    for child in list(_joined):
+        try:
+            if child.is_alive():
+                yield f"the process {child.name}"
+        except ValueError:  # It has been closed.
+            pass
+
+
+def outlast_programs(tell: Callable[[str], None]) -> None:
+    """Those that would outlive another server: nothing has ended them, not even its exit."""
+    running = [child for child in list(_programs) if child.poll() is None]
+    for child in running:
+        for pipe in child.stdin, child.stdout, child.stderr:
+            if pipe and not pipe.closed:  # `close` would wait for a thread that is reading it.
+                with open(os.devnull, "r+b") as nothing:
+                    os.dup2(nothing.fileno(), pipe.fileno())
+    for child in running:
+        tell(f"a child process (pid {child.pid}) that a request started")
+        child.wait()
+
+
+def _watch_multiprocessing(module: Any) -> None:
+    start = module.BaseProcess.start
+
+    @functools.wraps(start)
+    def start_noted(child: Any) -> None:
+        code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
+        start(child)
+        if code and _origins.is_users(code.co_filename) and requests.served() and not child.daemon:
+            _joined.add(child)
+
+    module.BaseProcess.start = start_noted
