@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "machine/memory.h"
 #include "server/replicas/interpreter.h"
 
 #include <stdlib.h>
@@ -275,7 +276,8 @@ void template_order(struct template *template, struct template_order *order)
 
 void template_unload(struct template *template)
 {
-    drop_spare(template);
+    if (!template->is_describing)
+        drop_spare(template);
     process_abandon(template->process);
     template->process = NULL;
     template->state = TEMPLATE_EMPTY;
@@ -386,6 +388,9 @@ static void on_spare_control(void *owner, const char *op, json_t *message)
     process_adopt(template->spare, &spare_events, template); /* It lifts the limit. */
     if (was_misjudged)
         template_unload(template);
+    else
+        json_object_set_new(json_object_get(message, "app"), "import_bytes",
+                            json_integer((json_int_t)memory_anonymous_bytes(template->spare->pid)));
     report(template, message, NULL);
 }
 
@@ -396,6 +401,7 @@ static void on_spare_exit(void *owner, const char *how)
 
     template->spare = NULL;
     if (template->is_describing) {
+        template->is_describing = false;
         template_unload(template);
         report(template, NULL, &(struct template_failure){error, template->ran_out_of_gpu_memory});
     }

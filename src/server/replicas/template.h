@@ -35,7 +35,7 @@ struct template_failure {
 };
 
 /* Told once how the first import went. `message` is a "described" or a "misjudged", or else NULL.
- */
+ * The app in a "described" gains "import_bytes": the memory that its process held at that point. */
 typedef void template_report(void *context, json_t *message,
                              const struct template_failure *failure);
 
@@ -111,8 +111,8 @@ void template_release(struct template *template);
 /* The GPUs on which a replica could take over its spare although that has begun to use CUDA. */
 uint64_t template_spare_gpus(const struct template *template);
 
-/* Ends the process of a template that is forking, and its spare. The next order has it import
- * again. */
+/* Ends the process of a template that is forking, and its spare unless that is still describing.
+ * The next order has it import again. */
 void template_unload(struct template *template);
 
 /* Takes a process that has run the user's code and will not serve, and has it exit as Python does.

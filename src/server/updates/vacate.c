@@ -1,25 +1,15 @@
 #include "server/updates/vacate.h"
 
 #include "base/alloc.h"
-#include "machine/memory.h"
 #include "policy/hold.h"
 #include "policy/pressure.h"
 #include "server/replicas/departure.h"
 #include "server/updates/sources.h"
 
-/* Nothing tells what a replica's import took from what its constructor did. */
+/* What the running version's import took, without its constructors. */
 static uint64_t measure_import(const struct app *app)
 {
-    uint64_t bytes = 0;
-
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        const struct deployment *deployment = app_deployment(app, i);
-        const struct process *source = branch_source(&deployment->branch);
-        uint64_t shared_bytes = source && source->pid ? memory_anonymous_bytes(source->pid) : 0;
-        uint64_t own_bytes = list_empty(&deployment->replicas) ? 0 : deployment->loaded_bytes;
-        bytes = units_max(bytes, shared_bytes + own_bytes);
-    }
-    return bytes;
+    return (uint64_t)json_integer_value(json_object_get(app->spec.description, "import_bytes"));
 }
 
 static bool is_in_the_way(const struct app *app, enum vacate_want want)
