@@ -7,7 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import wait_for
+from harness import PATIENCE_S, wait_for
+from updating import begin, fail_to_deploy, traffic, write_app
 
 # The folder stands for whatever an import makes and its exit handler removes.
 JOURNAL = """
@@ -52,6 +53,13 @@ def test_one_replica_is_one_import(project):
     project.write("main.py", JOURNAL + ASGI)
     assert project.serve("main:app").stop() == 0
     assert journal(project) == ["imported", "exited"]
+
+
+def test_the_replicas_that_a_file_asks_for_are_as_many_imports(project):
+    project.write("main.py", MAKES_AN_ID + ASGI)
+    project.write("hotdesk.yaml", "{cpus: 4, apps: [{target: 'main:app', replicas: 2}]}")
+    project.serve("hotdesk.yaml")
+    assert len(list(project.path.glob("id-*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -121,6 +129,35 @@ def test_a_deploy_restarts_an_app_only_for_the_packages_that_it_imports(project)
     (site / "library-1.dist-info").rename(site / "library-2.dist-info")
     assert project.hotdesk("deploy", "main:app").returncode == 0
     wait_for(lambda: server.replica_pids() not in ([], before))
+
+
+@pytest.mark.plain
+def test_a_large_constructor_does_not_cost_its_state_for_an_import_that_fails(project):
+    write_app(project, 1, constructor="self.weights = b'w' * (200 << 20)")
+    server = project.serve("model:app", "--memory", "400MiB")
+    before = server.get().json()
+    write_app(project, 2, at_import="1 / 0")
+    assert "ZeroDivisionError" in fail_to_deploy(project, "model:app")
+    assert server.get().json() == before
+
+
+@pytest.mark.plain
+def test_an_import_goes_on_when_a_shortage_of_memory_drops_templates(project):
+    write_app(project, 1)
+    server = project.serve("model:app", "--memory", "300MiB")
+    swells = """
+weights = b"w" * (400 << 20)
+while not Path("go").exists():
+    time.sleep(0.005)
+del weights
+"""
+    write_app(project, 2, at_import=swells)
+    update = begin(project, "deploy", "model:app")
+    with traffic(server):  # An idle server does not measure its memory.
+        server.wait_for_text("templates with no replica are dropped")
+    project.write("go", "")
+    update.communicate(timeout=PATIENCE_S)
+    assert server.get().json()["version"] == 2
 
 
 def test_an_import_that_hangs_is_ended(project):
@@ -201,18 +238,19 @@ serve.run(model.bind(), blocking=True)
 
 @pytest.mark.plain
 @pytest.mark.parametrize(
-    ("files", "target"),
+    ("files", "target", "imports"),
     [
-        ({"service.py": MAKES_AN_ID + BENTO}, "service:Model"),
-        ({"mine.py": MAKES_AN_ID, "script.py": SCRIPT}, "script.py"),
+        ({"service.py": MAKES_AN_ID + BENTO}, "service:Model", 2),
+        ({"mine.py": MAKES_AN_ID, "script.py": SCRIPT}, "script.py", 3),  # One is the script's.
     ],
     ids=["bentoml", "script"],
 )
-def test_replicas_of_other_targets_fork_before_the_user_s_modules(project, files, target):
+def test_replicas_of_other_targets_fork_before_the_user_s_modules(project, files, target, imports):
     for name, text in files.items():
         project.write(name, text)
-    server = project.serve(target)
+    server = project.serve(target, "--cpus", "4")
     wait_for(lambda: len(server.replica_pids()) == 2)
     assert len({(project.path / f"id-{pid}").read_text() for pid in server.replica_pids()}) == 2
+    assert len(list(project.path.glob("id-*"))) == imports
     assert server.deployment()["template_pids"]
     assert "for itself" not in server.log()

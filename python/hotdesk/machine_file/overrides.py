@@ -27,7 +27,9 @@ class Overrides:
 
     def guess(self, template: spec.Template) -> spec.Template:
         """The first deployment that the file names is the likeliest to keep the first import."""
-        return self._template(template, self.settings(next(iter(self.by_name), "")))
+        settings = self.settings(next(iter(self.by_name), ""))
+        replicas = settings.get("replicas", settings.get("min_replicas", template.replicas))
+        return replace(self._template(template, settings), replicas=replicas)
 
     def apply(self, app: spec.App) -> spec.App:
         names = [deployment.name for deployment in app.deployments]

@@ -42,6 +42,7 @@ class Template:
     env: dict[str, str] = field(default_factory=dict)
     cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
     gpus: float | None = None  # For each replica; 0 hides them all. None: undeclared.
+    replicas: int = 1  # Only in a guess: how many are likely to share the cores at first.
 
 
 @dataclass(kw_only=True)

@@ -61,11 +61,15 @@ static uint32_t guess_threads(const struct import *import)
 {
     const struct load *load = import->load;
     const struct spec *spec = &load->spec;
-    uint32_t replicas = (uint32_t)setting_or(load->settings->replicas, 1);
     struct threads_need *claims = alloc_zeroed(spec->app_count, sizeof *claims);
 
-    for (size_t i = 0; i < spec->app_count; i++)
-        claims[i] = (struct threads_need){.cpus = spec->apps[i].guess.cpus, .replicas = replicas};
+    for (size_t i = 0; i < spec->app_count; i++) {
+        const struct spec_template *guess = &spec->apps[i].guess;
+        double replicas = json_number_value(json_object_get(guess->json, "replicas"));
+        claims[i] = (struct threads_need){
+            .cpus = guess->cpus,
+            .replicas = (uint32_t)setting_or(load->settings->replicas, replicas)};
+    }
     threads_share(claims, spec->app_count, spec->cores);
     uint32_t threads = claims[import->app - spec->apps].threads;
     free(claims);

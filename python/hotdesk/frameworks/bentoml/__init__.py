@@ -15,12 +15,12 @@ __all__ = ["import_module", "load", "read", "recognises", "template_for"]
 
 
 def template_for(target: spec.Target) -> spec.Template:
-    return _source.find(target).template()
+    return _source.find(target).guess()
 
 
 def read(target: spec.Target) -> spec.Outline:
     source = _source.find(target)
-    app = spec.AppOutline(name=target.name or source.name, template=source.template())
+    app = spec.AppOutline(name=target.name or source.name, template=source.guess())
     return spec.Outline(apps=[app], http=spec.Http(host=source.host, port=source.port))
 
 

@@ -35,6 +35,11 @@ class Source:
         template = spec.Template(framework="bentoml", code=asdict(self), module=module)
         return replace(template, **particulars)
 
+    def guess(self) -> spec.Template:
+        workers = _option_in_code(self.identifier, self.folder, "workers")
+        is_count = isinstance(workers, int) and 1 <= workers <= spec.REPLICAS_MAX
+        return self.template(replicas=int(workers) if is_count else 1)
+
 
 def recognises(text: str, app_dir: str) -> bool:
     """For a module it is a guess, which is put right once that has been imported."""
@@ -153,8 +158,15 @@ def _text_of(path: str) -> str:
 
 def _port_in_code(identifier: str, folder: str) -> int | None:
     """The port is bound before any import, so only a literal `http={"port": N}` can choose it."""
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        return int(_option_in_code(identifier, folder, "http")["port"])
+    return None
+
+
+def _option_in_code(identifier: str, folder: str, name: str) -> Any:
+    """An argument of the service's decorator, or None unless it is a literal."""
     path = _file_of("service.py" if identifier == folder else identifier, folder)
-    if not path or "port" not in (text := _text_of(path)):
+    if not path or name not in (text := _text_of(path)):
         return None
     import ast
 
@@ -165,6 +177,6 @@ def _port_in_code(identifier: str, folder: str) -> int | None:
         # A service comes after those that it depends on.
         for decorator in (named or classes)[-1].decorator_list:
             for keyword in getattr(decorator, "keywords", ()):
-                if keyword.arg == "http":
-                    return int(ast.literal_eval(keyword.value)["port"])
+                if keyword.arg == name:
+                    return ast.literal_eval(keyword.value)
     return None
