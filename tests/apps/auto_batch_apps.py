@@ -2,10 +2,13 @@
 
 import threading
 
-from auto_batch_models import answer, load, make_tokenizer, wait_at
 from fastapi import FastAPI
 from ray import serve
 from transformers import TextClassificationPipeline
+
+# isort: split
+# Last, since the apps share only the libraries that come before this module's classes.
+from auto_batch_models import answer, load, make_tokenizer, wait_at
 
 
 @serve.deployment

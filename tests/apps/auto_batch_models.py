@@ -15,6 +15,9 @@ import torch
 import transformers as t
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+# Named here, the classes are imported once for all apps of a module, and not by each.
+from transformers import BertForSequenceClassification, GPT2LMHeadModel
+
 SIZES = {"vocab_size": 64, "pad_token_id": 0}
 BERT = {
     **SIZES,
@@ -29,7 +32,7 @@ def gpt2():
         vocab_size=64, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=7
     )
     config.initializer_range = 0.5
-    return t.GPT2LMHeadModel(config)
+    return GPT2LMHeadModel(config)
 
 
 def t5():
@@ -47,17 +50,17 @@ def bart_decoder():
 
 
 def bert():
-    return t.BertForSequenceClassification(t.BertConfig(**BERT))
+    return BertForSequenceClassification(t.BertConfig(**BERT))
 
 
 def as_librarys(cls):
     """Stands for one of transformers' own models that has this quirk."""
-    cls.__module__ = t.BertForSequenceClassification.__module__
+    cls.__module__ = BertForSequenceClassification.__module__
     return cls
 
 
 @as_librarys
-class Fragile(t.BertForSequenceClassification):
+class Fragile(BertForSequenceClassification):
     def forward(self, input_ids, attention_mask=None, **_):
         if len(input_ids) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
@@ -67,14 +70,14 @@ class Fragile(t.BertForSequenceClassification):
 
 
 @as_librarys
-class Unbatchable(t.BertForSequenceClassification):
+class Unbatchable(BertForSequenceClassification):
     def forward(self, input_ids, attention_mask=None, **_):
         assert len(input_ids) == 1, "one at a time"
         return super().forward(input_ids, attention_mask)
 
 
 @as_librarys
-class Farsighted(t.BertForSequenceClassification):
+class Farsighted(BertForSequenceClassification):
     """Sees its padding only in a long batch."""
 
     def forward(self, input_ids, attention_mask=None, **_):
@@ -82,17 +85,17 @@ class Farsighted(t.BertForSequenceClassification):
 
 
 @as_librarys
-class Mixing(t.BertForSequenceClassification):
+class Mixing(BertForSequenceClassification):
     def forward(self, input_ids):
         logits = super().forward(input_ids).logits
         return [logits + logits.mean(0)]
 
 
 @as_librarys
-class Tying(t.GPT2LMHeadModel):
+class Tying(GPT2LMHeadModel):
     """In a batch, it picks another token after the sixth."""
 
-    @functools.wraps(t.GPT2LMHeadModel.forward)
+    @functools.wraps(GPT2LMHeadModel.forward)
     def forward(self, **inputs):
         output = super().forward(**inputs)
         if len(output.logits) > 1 and output.past_key_values.get_seq_length() == 6:
@@ -100,7 +103,7 @@ class Tying(t.GPT2LMHeadModel):
         return output
 
 
-class Custom(t.BertForSequenceClassification):
+class Custom(BertForSequenceClassification):
     """The user's own, with a side effect and with code that only one row may meet."""
 
     def forward(self, input_ids, attention_mask=None, **_):
@@ -131,7 +134,7 @@ def raise_oddly(model, ids):
 
 
 @as_librarys
-class TwoWays(t.BertForSequenceClassification):
+class TwoWays(BertForSequenceClassification):
     def forward(self, input_ids, attention_mask=None, **_):
         return -super().forward(input_ids, attention_mask).logits
 
