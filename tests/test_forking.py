@@ -85,6 +85,7 @@ HAZARDS = {
     "uuid": ("from uuid import uuid4; ID = uuid4()", "drew a random id"),
     "token": ("import secrets; ID = secrets.randbits(64)", "drew a random id"),
     "pid": ("from os import getpid; PID = getpid()", "read its process id"),
+    "clock": ("import time; ID = time.time_ns()", "read the clock"),
     "generator": ("import random, time; kept = random.Random(time.time())", "a random generator"),
     "draw": ("import random; ID = random.random()", "used a global random generator"),
 }

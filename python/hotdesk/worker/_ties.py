@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from types import FrameType
@@ -28,6 +29,7 @@ _WATCHED: list[tuple[Any, str, str]] = [
     (os, "getrandom", _ENTROPY),
     (random, "_urandom", _ENTROPY),
     (uuid, "uuid1", _ENTROPY),
+    (time, "time_ns", "read the clock in nanoseconds"),
     (random.Random, "seed", "made a random generator"),
     (os, "getpid", "read its process id"),
     (atexit, "register", "registered an exit handler"),

@@ -19,7 +19,10 @@ def give_each_replica_its_own() -> None:
     global _parent
     import tempfile
 
-    _parent = _parent or tempfile.gettempdir()
+    try:
+        _parent = _parent or tempfile.gettempdir()
+    except FileNotFoundError:  # Nothing can be written, which many a handler never tries.
+        return
     # torch keeps compiled kernels below the temporary folder, and locks them for sharing.
     try:
         user = getpass.getuser()
