@@ -1,6 +1,7 @@
 """Only what fits in host memory is started, and growth is met before the kernel meets it."""
 
 import contextlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,8 @@ from harness import PATIENCE_S, is_alive, request, wait_for
 from models import PARKABLE_LOAD_S, Machine, model, write_machine
 from simgpu import SimulatedGpus
 from updating import begin
+from websockets.exceptions import ConnectionClosed
+from websockets.sync import client
 
 pytestmark = pytest.mark.plain  # A sanitizer multiplies what a process takes.
 
@@ -26,9 +29,10 @@ def mebibytes(pids, key="Pss"):
 
 
 def peak_until(project, condition):
-    seen = []
+    """A sum is not of one instant, and may have a replica and its successor. So two must agree."""
+    seen = [mebibytes(project.pids())]
     wait_for(lambda: seen.append(mebibytes(project.pids())) or condition())
-    return max(seen)
+    return max(map(min, itertools.pairwise(seen)))
 
 
 def most_seen(server):
@@ -194,6 +198,33 @@ def test_a_replica_that_outgrows_the_whole_budget_has_a_successor(project, leak)
     first = machine.ask("a", f"{leak}=160")["pid"]
     wait_for(lambda: machine.ask("a")["pid"] != first)
     assert not machine.events("waits for a/Model")
+
+
+def test_an_open_websocket_neither_hides_a_leak_nor_keeps_the_successor_out(project):
+    project.write(
+        "main.py",
+        """
+        import os
+        from fastapi import FastAPI, WebSocket
+
+        app, leaked = FastAPI(), []
+        app.get("/")(lambda: os.getpid())
+        app.post("/")(lambda: leaked.append(b"l" * (300 << 20)))
+
+        @app.websocket("/")
+        async def listen(socket: WebSocket):
+            await socket.accept()
+            await socket.receive()
+        """,
+    )
+    server = project.serve("main:app", "--memory", "300MiB")
+    url = f"ws://127.0.0.1:{server.port}/"
+    with client.connect(url, proxy=None, open_timeout=PATIENCE_S) as socket:
+        first = server.get("/").json()
+        assert server.post("/").status == 200
+        wait_for(lambda: server.get("/").json() != first)
+        with pytest.raises(ConnectionClosed):
+            socket.recv(PATIENCE_S)
 
 
 def test_an_idle_replica_that_would_free_little_is_left_alone(project):

@@ -18,5 +18,6 @@ void blame_note_calm(struct plan *plan);
  * when another program has taken memory. */
 struct plan_replica *blame_find_culprit(struct plan *plan);
 
-/* The replica that the kernel should kill if memory ran out now, or NULL. Scratch counts too. */
-struct plan_replica *blame_find_suspect(struct plan *plan, uint64_t now_ns);
+/* The replica that the kernel should kill if memory ran out now, or NULL. Scratch counts too.
+ * While an app is being imported, that process should go before any replica with state. */
+struct plan_replica *blame_find_suspect(struct plan *plan, bool is_importing, uint64_t now_ns);

@@ -29,8 +29,7 @@ static struct growth find_growth(const struct plan_deployment *deployment, uint6
         most.own_bytes = units_max(most.own_bytes, units_less(footprint->own_bytes, base_bytes));
         most.kept_bytes = units_max(most.kept_bytes, units_less(footprint->kept_bytes, base_bytes));
         most.has_warm |= footprint->is_warm;
-        most.has_long_request |=
-            footprint->busy_since_ns && now_ns > footprint->busy_since_ns + SHOWN_NS;
+        most.has_long_request |= replica->running && now_ns > replica->oldest_ns + SHOWN_NS;
     }
     return most;
 }

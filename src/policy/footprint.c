@@ -1,7 +1,5 @@
 #include "policy/footprint.h"
 
-#include "base/units.h"
-
 /* It leaks once it has risen this many times, under different requests, each time by a part in
  * RISE_PARTS or by RISE_MIN_BYTES. */
 enum { LEAK_RISES = 4, RISE_PARTS = 32 };
@@ -9,9 +7,6 @@ enum { LEAK_RISES = 4, RISE_PARTS = 32 };
 
 /* A first request that has run this long has shown what it needs, although it has not ended. */
 #define WARM_UP_NS SECONDS(2)
-
-/* A stream or a WebSocket may never end, so memory that is held this long is kept. */
-#define SCRATCH_MAX_NS SECONDS(60)
 
 void footprint_glimpse(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns)
 {
@@ -32,7 +27,7 @@ static void find_kept(struct footprint *footprint, uint64_t now_ns)
     if (!footprint->busy_since_ns)
         footprint->kept_bytes = own_bytes;
     else if (footprint->busy_since_ns > footprint->pending_ns ||
-             now_ns - footprint->pending_ns >= SCRATCH_MAX_NS)
+             now_ns - footprint->pending_ns >= FOOTPRINT_SCRATCH_MAX_NS)
         footprint->kept_bytes = footprint->pending_bytes;
     else
         return;
@@ -85,6 +80,10 @@ void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t
     find_warm(footprint, now_ns);
     footprint->recent_bytes =
         units_less(footprint->recent_bytes + footprint_grown_bytes(footprint), grown_before);
+    if (footprint->kept_bytes >= footprint->record_bytes + MIB(1)) {
+        footprint->record_bytes = footprint->kept_bytes;
+        footprint->grew_ns = now_ns;
+    }
     footprint->observed_ns = now_ns;
 }
 

@@ -6,8 +6,13 @@
  * request after request, may be a leak or the app's data, and counts only against this replica. */
 #pragma once
 
+#include "base/units.h"
+
 #include <stdbool.h>
 #include <stdint.h>
+
+/* A stream or a background task may never end, so memory that is held this long is kept. */
+#define FOOTPRINT_SCRATCH_MAX_NS SECONDS(60)
 
 struct footprint {
     /* Yours. */
@@ -24,6 +29,8 @@ struct footprint {
     uint64_t seen_ns;      /* first at this time. */
     bool is_warm;          /* It has been seen after real work. */
     uint64_t rose_ns;      /* When `own_bytes` last rose by a mebibyte, or 0. */
+    uint64_t grew_ns;      /* When `kept_bytes` last passed its record by a mebibyte, or 0. */
+    bool is_too_large;     /* It has been stopped for what it holds. */
 
     /* See admission.h. */
     bool is_admitted, is_paused;
@@ -35,6 +42,7 @@ struct footprint {
 
     /* Private. */
     uint64_t observed_ns, first_started_ns;
+    uint64_t record_bytes;               /* As of `grew_ns`. */
     uint64_t low_bytes;                  /* The least since `rose_ns`. */
     uint64_t warm_bytes;                 /* The least since it was warm. */
     uint64_t pending_bytes, pending_ns;  /* Kept, if it outlasts the work that ran then. */

@@ -54,6 +54,12 @@ static struct pressure_step stop(struct plan_replica *replica, char *reason)
     return (struct pressure_step){PRESSURE_STOP, replica, reason};
 }
 
+static struct pressure_step stop_too_large(struct plan_replica *replica, char *reason)
+{
+    replica->footprint.is_too_large = true;
+    return stop(replica, reason);
+}
+
 /* ---- The user's own limits ---- */
 
 static struct pressure_step enforce_limits(struct plan *plan)
@@ -71,10 +77,10 @@ static struct pressure_step enforce_limits(struct plan *plan)
             return stop(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
                                               deployment->name, needs->max_requests));
         if (needs->max_host_bytes && bytes > needs->max_host_bytes)
-            return stop(replica,
-                        alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
-                                     deployment->name, units_show_bytes(bytes).text,
-                                     units_show_bytes(needs->max_host_bytes).text));
+            return stop_too_large(
+                replica, alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
+                                      deployment->name, units_show_bytes(bytes).text,
+                                      units_show_bytes(needs->max_host_bytes).text));
     }
     return (struct pressure_step){0};
 }
@@ -155,17 +161,18 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
     uint64_t grown_bytes = units_less(footprint->kept_bytes, footprint->loaded_bytes);
 
     if (!footprint->calm_bytes && grown_bytes < footprint->loaded_bytes)
-        return stop(replica,
-                    alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
-                                 "room for that. Raise --memory or the container's limit",
-                                 deployment->name, units_show_bytes(replica->host_bytes).text,
-                                 budget.text));
-    return stop(replica,
-                alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
-                             "budget of %s is used up. If that is the app's data, raise --memory "
-                             "or the container's limit; if it is a leak, max_memory acts sooner",
-                             deployment->name, units_show_bytes(grown_bytes).text,
-                             footprint->started, units_plural(footprint->started), budget.text));
+        return stop_too_large(
+            replica,
+            alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
+                         "room for that. Raise --memory or the container's limit",
+                         deployment->name, units_show_bytes(replica->host_bytes).text,
+                         budget.text));
+    return stop_too_large(
+        replica, alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
+                              "budget of %s is used up. If that is the app's data, raise --memory "
+                              "or the container's limit; if it is a leak, max_memory acts sooner",
+                              deployment->name, units_show_bytes(grown_bytes).text,
+                              footprint->started, units_plural(footprint->started), budget.text));
 }
 
 static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
@@ -230,10 +237,11 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
 {
     uint64_t headroom_bytes = plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
 
-    /* The core's buffers pass, and have their own bound. The kernel drops mapped files before it
-     * kills, but as much as the headroom is taken for code in use. */
+    /* The core's buffers have their own bound, and an import is judged once it is a replica. The
+     * kernel drops mapped files before it kills, but as much as the headroom is taken for code in
+     * use. */
     uint64_t hard_bytes =
-        limit_bytes(plan) + facts.core_bytes + units_less(facts.droppable_bytes, headroom_bytes);
+        limit_bytes(plan) + facts.passing_bytes + units_less(facts.droppable_bytes, headroom_bytes);
 
     if (use.all_bytes <= hard_bytes)
         pressure->short_since_ns = 0;

@@ -41,7 +41,7 @@ struct pressure_step {
 /* What the caller knows beyond the plan. */
 struct pressure_facts {
     uint64_t others_bytes;    /* All that is in use outside replicas. */
-    uint64_t core_bytes;      /* The part of that which is the core's buffers and files. */
+    uint64_t passing_bytes;   /* The part that is the core's buffers and files, or an import. */
     uint64_t promised_bytes;  /* The part that is becoming replicas, and is in their estimates. */
     uint64_t droppable_bytes; /* Pages of files, in any process, that the kernel can drop. */
     uint64_t surveyed_ns;     /* When the last complete survey began. */

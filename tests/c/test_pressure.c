@@ -85,7 +85,7 @@ static void begin_request(struct plan_replica *replica, uint64_t mib)
 {
     replica->footprint.started++;
     replica->running = 1;
-    replica->footprint.busy_since_ns = machine.now_ns += MS(1);
+    replica->oldest_ns = replica->footprint.busy_since_ns = machine.now_ns += MS(1);
     look(replica, mib);
 }
 
@@ -173,6 +173,22 @@ static void of_one_deployments_replicas_the_most_grown_goes(void **state)
     assert_ptr_equal(leak(young, 20), old);
 }
 
+static void a_leak_that_is_spread_over_many_replicas_ends_within_the_budget(void **state)
+{
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *replicas[100], *stopped = NULL;
+
+    (void)state;
+    machine.plan.host_budget_bytes = MIB(10000);
+    for (size_t i = 0; i < COUNT_OF(replicas); i++)
+        replicas[i] = start_warm(deployment, 90);
+    for (size_t turn = 0; !stopped; turn++) {
+        struct plan_replica *replica = replicas[turn % COUNT_OF(replicas)];
+        assert_true(turn < 800);
+        stopped = serve(replica, mib_of(replica) + 1);
+    }
+}
+
 static void what_has_no_state_goes_before_a_replica_with_state(void **state)
 {
     struct plan_replica *idle = start_warm(deploy(STATELESS), 100);
@@ -202,10 +218,10 @@ static void state_is_not_lost_to_scratch_or_to_what_others_take(void **state)
     end_request(replica, 600);
     assert_null(step());
 
-    machine.facts.others_bytes = machine.facts.core_bytes = MIB(390);
+    machine.facts.others_bytes = machine.facts.passing_bytes = MIB(390);
     assert_null(serve(replica, 700));
     machine.facts.others_bytes = machine.facts.droppable_bytes = MIB(290);
-    machine.facts.core_bytes = 0;
+    machine.facts.passing_bytes = 0;
     assert_null(serve(replica, 800));
     machine.facts = (struct pressure_facts){0};
 
@@ -256,12 +272,16 @@ static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
 
     (void)state;
     serve(index, 700);
-    assert_ptr_equal(blame_find_suspect(&machine.plan, machine.now_ns), index);
+    assert_ptr_equal(blame_find_suspect(&machine.plan, false, machine.now_ns), index);
+    assert_null(blame_find_suspect(&machine.plan, true, machine.now_ns));
     begin_request(other, 100);
-    assert_ptr_equal(blame_find_suspect(&machine.plan, machine.now_ns), other);
+    assert_ptr_equal(blame_find_suspect(&machine.plan, false, machine.now_ns), other);
     end_request(other, 10);
     pass_time(2);
-    assert_null(blame_find_suspect(&machine.plan, machine.now_ns));
+    assert_null(blame_find_suspect(&machine.plan, false, machine.now_ns));
+
+    begin_request(index, 702); /* Its growth is long past. */
+    assert_null(blame_find_suspect(&machine.plan, false, machine.now_ns));
 }
 
 /* ---- Who waits ---- */
@@ -488,6 +508,7 @@ int main(void)
         ON_A_MACHINE(data_that_fits_is_kept_however_fast_it_comes),
         ON_A_MACHINE(the_replica_that_is_growing_goes_and_not_a_larger_one_that_grew_before),
         ON_A_MACHINE(of_one_deployments_replicas_the_most_grown_goes),
+        ON_A_MACHINE(a_leak_that_is_spread_over_many_replicas_ends_within_the_budget),
         ON_A_MACHINE(what_has_no_state_goes_before_a_replica_with_state),
         ON_A_MACHINE(state_is_not_lost_to_scratch_or_to_what_others_take),
         ON_A_MACHINE(a_stream_that_never_ends_does_not_hide_growth),

@@ -4,13 +4,13 @@
 #include "server/replicas/replica.h"
 #include "server/requests/request.h"
 
-/* A framework's task may have begun with the last request. */
-static uint64_t busy_since_ns(const struct replica *replica)
+/* What may stay open for days must not hide a leak. Its work, like a framework's task, is taken to
+ * have begun when the replica last sent anything. */
+static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
 {
-    const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
-
-    if (oldest)
-        return oldest->started_ns;
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        if (!request->websocket && now_ns < request->started_ns + FOOTPRINT_SCRATCH_MAX_NS)
+            return request->started_ns;
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }
 
@@ -19,7 +19,7 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
 {
     struct plan_replica *planned = replica->planned;
     struct footprint *footprint = &planned->footprint, before = *footprint;
-    uint64_t then_bytes = replica->anonymous_bytes;
+    uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
     uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
 
     if (!now_bytes) /* It is exiting, or we are out of descriptors. */
@@ -28,8 +28,8 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
     replica->is_surveyed = true;
     planned->host_bytes = units_less(pss_bytes + now_bytes, then_bytes);
     footprint->answered = replica->answered;
-    footprint->busy_since_ns = busy_since_ns(replica);
-    footprint_observe(footprint, units_less(own_bytes + now_bytes, then_bytes), uv_hrtime());
+    footprint->busy_since_ns = busy_since_ns(replica, now_ns);
+    footprint_observe(footprint, units_less(own_bytes + now_bytes, then_bytes), now_ns);
     replica_note_measured(replica);
     return footprint->own_bytes != before.own_bytes || footprint->kept_bytes != before.kept_bytes ||
            footprint->is_warm != before.is_warm;

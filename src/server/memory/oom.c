@@ -37,7 +37,9 @@ static void restore(const struct replica *replica)
     bool has_state = replica->deployment->planned->needs.keeps_state;
     char ours[16];
 
-    if (kernel_file_read("/proc/self", "oom_score_adj", ours, sizeof ours))
+    if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
+        adjust(replica->process->pid, SUSPECT);
+    else if (kernel_file_read("/proc/self", "oom_score_adj", ours, sizeof ours))
         adjust(replica->process->pid,
                strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
 }
@@ -48,9 +50,19 @@ void oom_rank(const struct replica *replica)
         restore(replica);
 }
 
+static bool is_importing(const struct templates *templates)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        if (template->state == TEMPLATE_LOADING || (template->spare && template->is_describing))
+            return true;
+    return false;
+}
+
 void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
 {
-    const struct plan_replica *planned = blame_find_suspect(&deployments->loader->plan, now_ns);
+    struct loader *loader = deployments->loader;
+    const struct plan_replica *planned =
+        blame_find_suspect(&loader->plan, is_importing(&loader->templates), now_ns);
     const struct replica *suspect = planned ? planned->owner : NULL;
     pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
     pid_t former = deployments->watch.suspect;

@@ -9,7 +9,7 @@
 struct deployments;
 struct replica;
 
-/* For a replica that has just loaded. */
+/* For a replica that has just loaded, or has been stopped for its size. */
 void oom_rank(const struct replica *replica);
 
 /* Linear, and makes a system call only if the suspect has changed. */

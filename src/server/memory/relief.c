@@ -1,10 +1,12 @@
 #include "server/memory/relief.h"
 
+#include "base/log.h"
 #include "policy/admission.h"
 #include "server/gpu/seat.h"
 #include "server/memory/gauge.h"
 #include "server/memory/oom.h"
 #include "server/replicas/departure.h"
+#include "server/requests/request.h"
 
 #include <stdlib.h>
 
@@ -75,6 +77,44 @@ static uint64_t count_promised(const struct deployments *deployments)
     return bytes;
 }
 
+static uint64_t count_imports(const struct deployments *deployments)
+{
+    uint64_t bytes = 0;
+
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        bytes += survey_part_of_others(&deployments->survey, template->spare);
+        if (template->state == TEMPLATE_LOADING)
+            bytes += survey_part_of_others(&deployments->survey, template->process);
+    }
+    return bytes;
+}
+
+/* Whether requests wait for a deployment that has no replica, and no room for one yet. */
+static bool is_anyone_shut_out(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->starved_since_ns != NEVER &&
+            (deployment->wait.why == WHY_MAKING_WAY || deployment->wait.why == WHY_NO_HOST_MEMORY))
+            return true;
+    return false;
+}
+
+/* One open stream would otherwise keep the budget full, and the app down, until the hang timeout.
+ * They end as they do at a stop. */
+static void end_streams(struct replica *replica, uint64_t now_ns)
+{
+    bool is_overdue =
+        now_ns >= units_after(replica->since_ns, replica->deployment->spec->drain_timeout_ns);
+
+    LIST_EACH (request, &replica->requests, struct request, in_replica) {
+        if (!request->websocket && !(request->status && is_overdue))
+            continue;
+        log_warning(REPLICA_NAME " cuts a stream, since requests wait for the memory that it holds",
+                    REPLICA_NAME_ARGS(replica));
+        request_fail(request, 503, "The replica is leaving.");
+    }
+}
+
 /* Returns whether to ask for another step. */
 static bool take_step(struct deployments *deployments, struct pressure_step step,
                       struct pressure_facts *facts)
@@ -85,6 +125,8 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
     case PRESSURE_STOP:
     case PRESSURE_MAKE_WAY:
         events_add(&deployments->events, step.reason);
+        if (step.replica->footprint.is_too_large)
+            oom_rank(step.replica->owner);
         if (step.verb == PRESSURE_MAKE_WAY)
             departure_stop(step.replica->owner);
         else
@@ -125,7 +167,8 @@ void relief_give(struct deployments *deployments, uint64_t now_ns)
     const struct survey *survey = &deployments->survey;
     struct pressure_facts facts = {
         .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
-        .core_bytes = survey->core_bytes + survey_spilled_bytes(survey),
+        .passing_bytes =
+            survey->core_bytes + survey_spilled_bytes(survey) + count_imports(deployments),
         .promised_bytes = count_promised(deployments),
         .droppable_bytes = survey->droppable_bytes,
         .surveyed_ns = survey->complete_ns,
@@ -137,8 +180,11 @@ void relief_give(struct deployments *deployments, uint64_t now_ns)
     while (take_step(deployments, pressure_next(pressure, plan, facts, now_ns), &facts))
         continue;
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             open_or_close(replica);
+            if (replica->planned->footprint.is_too_large && is_anyone_shut_out(plan))
+                end_streams(replica, now_ns);
+        }
     for (struct plan_replica *next; (next = admission_next_to_load(plan));)
         replica_load(next->owner);
 }

@@ -12,6 +12,9 @@
 
 enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
 
+/* A thread can leak with no request. Looks stay frequent for this long after a rise. */
+#define GROWING_NS SECONDS(1)
+
 /* By then the listener's sweep has freed the buffers of idle sockets. */
 #define TRIM_AFTER_NS SECONDS(2)
 
@@ -56,6 +59,7 @@ static void on_timer(uv_timer_t *timer)
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
     bool is_busy = deployments->watch.had_request, has_traffic = is_busy;
+    bool is_growing = false, wants_survey = is_busy;
     bool has_news = survey_look_at_core(&deployments->survey);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
@@ -65,7 +69,9 @@ static void on_timer(uv_timer_t *timer)
             is_busy |= replica_running(replica) || replica->state == PLAN_STARTING ||
                        replica->planned->footprint.is_paused;
             has_news |= gauge_look(replica);
+            is_growing |= footprint_rose_within(&replica->planned->footprint, GROWING_NS, now_ns);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
+                wants_survey |= !request->status;
                 if (request->websocket)
                     websocket_watch(request, now_ns);
                 else
@@ -79,13 +85,15 @@ static void on_timer(uv_timer_t *timer)
         circles_break(deployments, now_ns);
         processes_check_forks(&deployments->loader->processes, now_ns);
     }
+    if (wants_survey) /* Only that shows what child processes take. */
+        survey_soon(&deployments->survey);
     oom_name_suspect(deployments, now_ns);
     replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
 
     trim_if_quiet(&deployments->watch, has_traffic, now_ns);
     deployments->watch.had_request = false;
     deployments->watch.is_alert = is_busy;
-    if (is_busy)
+    if (is_busy || is_growing)
         next_ms = pressure_patience_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
