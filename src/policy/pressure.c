@@ -24,10 +24,25 @@ static uint64_t limit_bytes(const struct plan *plan)
 
 /* Each includes the headroom, and all that is outside replicas. */
 struct use {
-    uint64_t all_bytes;
-    uint64_t staying_bytes; /* Without replicas that are stopping. */
+    uint64_t all_bytes;     /* With what is imminent, which stops no replica. */
+    uint64_t staying_bytes; /* Without that, or replicas that are stopping. */
     uint64_t kept_bytes;    /* Without those that an update replaces either, or any scratch. */
 };
+
+/* Beyond its PSS: what no survey has confirmed, or what its first request is about to take. Others
+ * that are growing must leave it that room. */
+static uint64_t imminent_bytes(const struct plan_replica *replica)
+{
+    const struct footprint *footprint = &replica->footprint;
+    const struct estimate *estimate = &replica->deployment->estimate;
+    uint64_t bytes = footprint->started && !footprint->is_seen ? footprint->own_bytes : 0;
+
+    if (footprint->is_warm || !footprint->is_admitted || !plan_is_present(replica) ||
+        !plan_has_requests(replica->deployment))
+        return bytes;
+    return units_max(
+        bytes, units_less(estimate->loaded_bytes + estimate->kept_bytes, replica->host_bytes));
+}
 
 static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
 {
@@ -37,9 +52,7 @@ static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
         const struct footprint *footprint = &replica->footprint;
         uint64_t bytes = replica->host_bytes + plan_image_bytes(replica);
 
-        /* A figure from before its first survey is too rough to stop any replica for. */
-        use.all_bytes +=
-            bytes + (footprint->started && !footprint->is_seen ? footprint->own_bytes : 0);
+        use.all_bytes += bytes + imminent_bytes(replica);
         if (replica->state == PLAN_STOPPING)
             continue;
         use.staying_bytes += bytes;

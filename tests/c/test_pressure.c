@@ -319,6 +319,23 @@ static void a_growing_replica_is_paused_while_another_exits_but_not_for_ever(voi
     assert_true(admission_is_open(second));
 }
 
+static void a_leak_leaves_a_new_replica_the_room_that_its_first_request_will_take(void **state)
+{
+    struct plan_deployment *deployment = deploy(WITH_STATE);
+    struct plan_replica *old = start(deployment, 10);
+
+    (void)state;
+    deployment->demand.waiting = 1;
+    for (uint64_t mib = 200; mib < 600; mib += 10)
+        assert_null(serve(old, mib));
+    struct plan_replica *successor = start(deployment, 10);
+    assert_null(step());
+    while (admission_is_open(old))
+        assert_null(serve(old, mib_of(old) + 10));
+    assert_in_range(mib_of(old), 700, 780);
+    assert_true(admission_is_open(successor));
+}
+
 static void only_as_many_constructors_run_as_have_room_and_always_one(void **state)
 {
     struct plan_deployment *deployment = deploy(STATELESS);
@@ -517,6 +534,7 @@ int main(void)
         ON_A_MACHINE(the_kernel_is_pointed_at_the_replica_that_is_growing),
         ON_A_MACHINE(the_rest_join_once_one_has_shown_its_growth_if_they_fit),
         ON_A_MACHINE(a_growing_replica_is_paused_while_another_exits_but_not_for_ever),
+        ON_A_MACHINE(a_leak_leaves_a_new_replica_the_room_that_its_first_request_will_take),
         ON_A_MACHINE(only_as_many_constructors_run_as_have_room_and_always_one),
         ON_A_MACHINE(one_large_request_stops_no_replica_and_is_forgotten),
         ON_A_MACHINE(the_estimate_is_the_newest_load_and_the_most_growth_short_of_a_leak),
