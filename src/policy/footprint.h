@@ -30,7 +30,7 @@ struct footprint {
     bool is_warm;          /* It has been seen after real work. */
     uint64_t rose_ns;      /* When `own_bytes` last rose by a mebibyte, or 0. */
     uint64_t grew_ns;      /* When `kept_bytes` last passed its record by a mebibyte, or 0. */
-    bool is_too_large;     /* It has been stopped for what it holds. */
+    bool is_too_large;     /* It has been stopped for outgrowing the budget. */
 
     /* See admission.h. */
     bool is_admitted, is_paused;

@@ -67,15 +67,14 @@ static struct pressure_step stop(struct plan_replica *replica, char *reason)
     return (struct pressure_step){PRESSURE_STOP, replica, reason};
 }
 
-static struct pressure_step stop_too_large(struct plan_replica *replica, char *reason)
-{
-    replica->footprint.is_too_large = true;
-    return stop(replica, reason);
-}
-
 /* ---- The user's own limits ---- */
 
-static struct pressure_step enforce_limits(struct plan *plan)
+static struct pressure_step spend(struct plan_replica *replica, char *reason)
+{
+    return (struct pressure_step){PRESSURE_SPENT, replica, reason};
+}
+
+static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
 {
     EACH_PLANNED (replica, plan) {
         const struct plan_deployment *deployment = replica->deployment;
@@ -83,15 +82,16 @@ static struct pressure_step enforce_limits(struct plan *plan)
         const struct footprint *footprint = &replica->footprint;
         uint64_t bytes = footprint->is_seen ? replica->host_bytes : footprint->own_bytes;
 
-        if (replica->state != PLAN_AWAKE || !footprint->started)
+        if (replica->state != PLAN_AWAKE || !footprint->started ||
+            (replica->is_spent && hold_has_lasting_stream(replica, now_ns)))
             continue;
         if (needs->max_requests && footprint->started >= needs->max_requests &&
             !(replica->gpu_mask & plan_silent_mask(plan)))
-            return stop(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
-                                              deployment->name, needs->max_requests));
+            return spend(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
+                                               deployment->name, needs->max_requests));
         if (needs->max_host_bytes && bytes > needs->max_host_bytes)
-            return stop_too_large(
-                replica, alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
+            return spend(replica,
+                         alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
                                       deployment->name, units_show_bytes(bytes).text,
                                       units_show_bytes(needs->max_host_bytes).text));
     }
@@ -173,19 +173,19 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
     struct units_text budget = units_show_bytes(deployment->plan->host_budget_bytes);
     uint64_t grown_bytes = units_less(footprint->kept_bytes, footprint->loaded_bytes);
 
+    replica->footprint.is_too_large = true;
     if (!footprint->calm_bytes && grown_bytes < footprint->loaded_bytes)
-        return stop_too_large(
-            replica,
-            alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
-                         "room for that. Raise --memory or the container's limit",
-                         deployment->name, units_show_bytes(replica->host_bytes).text,
-                         budget.text));
-    return stop_too_large(
-        replica, alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
-                              "budget of %s is used up. If that is the app's data, raise --memory "
-                              "or the container's limit; if it is a leak, max_memory acts sooner",
-                              deployment->name, units_show_bytes(grown_bytes).text,
-                              footprint->started, units_plural(footprint->started), budget.text));
+        return stop(replica,
+                    alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
+                                 "room for that. Raise --memory or the container's limit",
+                                 deployment->name, units_show_bytes(replica->host_bytes).text,
+                                 budget.text));
+    return stop(replica,
+                alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
+                             "budget of %s is used up. If that is the app's data, raise --memory "
+                             "or the container's limit; if it is a leak, max_memory acts sooner",
+                             deployment->name, units_show_bytes(grown_bytes).text,
+                             footprint->started, units_plural(footprint->started), budget.text));
 }
 
 static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
@@ -277,7 +277,7 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 
     plan->host_overhead_bytes = units_less(overhead_bytes, facts.promised_bytes);
     lend_reserves(pressure, plan);
-    struct pressure_step step = enforce_limits(plan);
+    struct pressure_step step = enforce_limits(plan, now_ns);
     if (!step.verb)
         step = admit(plan);
     if (!step.verb && use.staying_bytes > limit_bytes(plan))

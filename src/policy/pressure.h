@@ -26,7 +26,8 @@ struct pressure {
 
 enum pressure_verb {
     PRESSURE_NONE,
-    PRESSURE_STOP,     /* For the replica's own size or age. The caller notes it as stopping. */
+    PRESSURE_STOP,  /* For the replica's own size. The caller notes it as stopping. */
+    PRESSURE_SPENT, /* Likewise, for a limit of the user's, so a lasting stream may put it off. */
     PRESSURE_MAKE_WAY, /* Likewise, but for the sake of others. */
     PRESSURE_DROP_TEMPLATES,
     PRESSURE_SURVEY, /* The next step needs new figures. Ask no more until the next plan. */

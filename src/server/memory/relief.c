@@ -123,12 +123,15 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
     case PRESSURE_NONE:
         break;
     case PRESSURE_STOP:
+    case PRESSURE_SPENT:
     case PRESSURE_MAKE_WAY:
         events_add(&deployments->events, step.reason);
         if (step.replica->footprint.is_too_large)
             oom_rank(step.replica->owner);
         if (step.verb == PRESSURE_MAKE_WAY)
             departure_stop(step.replica->owner);
+        else if (step.verb == PRESSURE_SPENT)
+            departure_replace(step.replica->owner);
         else
             replica_stop(step.replica->owner, false);
         return true;
