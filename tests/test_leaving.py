@@ -151,3 +151,15 @@ def test_a_parked_replica_has_finished_its_work_and_runs_its_shutdown_code(proje
     wait_for(lambda: machine.ask("b") and gpus.parked() == {pid})
     assert machine.server.stop() == 0
     assert (project.path / "shut-down").exists()
+
+
+def test_a_replica_serves_past_max_requests_while_an_endless_stream_keeps_its_seat(project):
+    apps = {"a": model(500, num_gpus=1, max_ongoing_requests=2, max_requests=2)}
+    gpus = SimulatedGpus([4096])
+    machine = Machine(project, apps, env=gpus.env)
+    pid = machine.ask("a")["pid"]
+    with machine.server.connect(head("/a?stream=1")) as connection:
+        stream = begin_reply(connection)
+        assert [machine.ask("a")["pid"] for _ in range(3)] == [pid] * 3
+        stream.close()
+    wait_for(lambda: machine.ask("a")["pid"] != pid)
