@@ -28,7 +28,7 @@ class Overrides:
     def guess(self, template: spec.Template) -> spec.Template:
         """The first deployment that the file names is the likeliest to keep the first import."""
         settings = self.settings(next(iter(self.by_name), ""))
-        replicas = settings.get("replicas", settings.get("min_replicas", template.replicas))
+        replicas = settings.get("replicas") or settings.get("min_replicas") or template.replicas
         return replace(self._template(template, settings), replicas=replicas)
 
     def apply(self, app: spec.App) -> spec.App:
