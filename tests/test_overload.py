@@ -6,6 +6,7 @@ import resource
 import select
 import socket
 import tempfile
+import time
 
 import pytest
 from harness import (
@@ -104,12 +105,14 @@ def test_unread_replies_wait_in_files_and_arrive_whole(serve, keep):
     wait_for(lambda: not files_of(server))
 
 
-def test_a_reply_stays_in_memory_if_no_file_can_be_written(serve):
-    server = serve()
+@pytest.mark.plain
+def test_a_reply_with_no_file_stays_in_memory_and_keeps_no_one_out(serve):
+    server = serve("--memory", "400MiB")
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (6 * MIB, 6 * MIB))
-    with server.connect(head(f"/busy?{20 * MIB}")) as reader:
+    with server.connect(head(f"/busy?{70 * MIB}")) as reader:
         server.wait_for_counts(requests=1)
-        assert read_reply(reader).body == content(20 * MIB)
+        assert server.get("/quiet").status == server.get("/busy").status == 200
+        assert read_reply(reader).body == content(70 * MIB)
 
 
 @pytest.mark.plain
@@ -127,14 +130,46 @@ def test_files_on_tmpfs_have_a_part_of_the_budget(serve, keep, tmpfs):
 
     assert server.get("/busy?1000").body == content(1000)
     assert server.get(f"/quiet?{5 * MIB}").body == content(5 * MIB)
-    assert server.post(f"/busy?{8 * size}").status == 507  # It has run, so a retry is not invited.
+    # A POST that has run may go on to the ceiling. Beyond that, a retry is not invited.
+    assert server.post(f"/busy?{5 * size}").body == content(5 * size)
+    assert server.post(f"/busy?{15 * size}").status == 507
     assert read_reply(keep(server.connect(upload("/busy", 8 * size)))).status == 503
     for reply in taken:
         assert reply.read() == content(size)
 
     wait_for(lambda: not files_of(server))
-    assert server.post("/busy", bytes(160 * MIB)).status == 200  # Alone, it may pass the limit.
+    # Alone, a body may pass the limit, once the replica is seen to have freed its replies.
+    wait_for(lambda: server.post("/busy", bytes(160 * MIB)).status == 200)
     assert read_reply(keep(server.connect(upload("/busy", 390 * MIB)))).status == 507
+
+
+@pytest.mark.plain
+def test_a_burst_of_large_replies_is_slowed_down_for_its_readers(serve, project, keep, tmpfs):
+    server = serve("--memory", "300MiB", "--max-ongoing-requests", "1", env=tmpfs)
+    size, clients = 8 * MIB, []
+    for count in range(30):
+        clients.append(keep(server.connect(head(f"/busy/hold?{size}", method="POST"))))
+        server.wait_for_counts(running=1, waiting=count)  # So that they are answered in order.
+    project.write("gate", "")
+    expected = content(size)
+    for client in clients:
+        time.sleep(0.06)  # They read more slowly than the replica answers.
+        reply = read_reply(client)
+        assert reply.status == 200 and reply.body == expected
+
+
+@pytest.mark.plain
+def test_a_burst_of_bodies_waits_in_files_when_memory_is_short(serve, project, keep):
+    server = serve("--memory", "256MiB", "--max-ongoing-requests", "1")
+    sent = head("/busy/hold", "Content-Length: 60000", method="POST") + bytes(60_000)
+    clients = [keep(server.connect(sent)) for _ in range(700)]
+    server.wait_for_counts(waiting=699)
+    assert process_status(server.process.pid, "VmHWM") < 48 << 10
+    assert server.post("/quiet", bytes(MIB)).status == 200
+
+    project.write("gate", "")
+    assert {read_reply(client).status for client in clients} == {200}
+    wait_for(lambda: not files_of(server))
 
 
 @pytest.mark.plain
@@ -186,9 +221,9 @@ def test_a_body_is_promised_its_room_or_refused_before_it_is_sent(serve, keep, t
     "sent",
     [
         b"GET /busy HTTP/1.1\r\nx: " + b"x" * 60_000,
-        head("/busy/hold", "Content-Length: 60000", method="POST") + bytes(60_000),
+        head("/busy/hold", "x: " + "x" * 60_000),
     ],
-    ids=["half-sent heads", "waiting bodies"],
+    ids=["half-sent heads", "waiting heads"],
 )
 def test_what_stays_in_memory_has_a_bound(serve, keep, sent):
     server = serve("--memory", "256MiB", "--max-ongoing-requests", "1")

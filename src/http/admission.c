@@ -55,18 +55,23 @@ void admission_count(struct connection *connection)
     const struct body *body = &connection->parser.request.body;
     bool has_file = body_fd(body) >= 0;
     uint64_t body_bytes = has_file ? body->size : 0;
+    struct holding now = {
+        .descriptors = 1U + has_file + connection->spool.is_open,
+        .memory_bytes = sizeof *connection + parser_memory_bytes(&connection->parser) +
+                        connection->input.capacity,
+        .file_bytes = body_bytes + connection->spool.end,
+        .promised_bytes = units_less(connection->promised_bytes, body_bytes),
+        .paused_bytes = connection->paused_bytes,
+    };
 
-    hold(connection,
-         (struct holding){
-             .descriptors = 1U + has_file + connection->spool.is_open,
-             .memory_bytes = sizeof *connection + parser_memory_bytes(&connection->parser) +
-                             connection->input.capacity + connection->output.capacity +
-                             connection->writing.capacity,
-             .file_bytes = body_bytes + connection->spool.end,
-             .promised_bytes = units_less(connection->promised_bytes, body_bytes) +
-                               (connection->spool.is_open ? connection->coming_bytes : 0),
-             .paused_bytes = connection->paused_bytes,
-         });
+    if (connection->is_kept) {
+        now.kept_bytes =
+            connection->output.end + connection->writing.end + connection->coming_bytes;
+    } else {
+        now.memory_bytes += connection->output.capacity + connection->writing.capacity;
+        now.promised_bytes += connection->spool.is_open ? connection->coming_bytes : 0;
+    }
+    hold(connection, now);
 }
 
 static void move_to(struct connection *connection, struct share *share)
@@ -219,7 +224,7 @@ static const char *begin_file(struct connection *connection)
 
     if (refusal)
         return refusal;
-    if (!store_takes_memory(group->bodies.store, share, UINT64_MAX))
+    if (!store_takes_memory(group->bodies.store, share, connection->held.memory_bytes))
         return no_memory;
     move_to(connection, share);
     if (!store_takes_file(group->bodies.store, share, connection->held,
@@ -258,7 +263,8 @@ const char *admission_check_upload(struct connection *connection)
 
 /* ---- Replies ---- */
 
-static bool takes_piece(struct connection *connection, uint64_t size, bool is_last)
+static bool takes_piece(struct connection *connection, uint64_t size, bool is_last,
+                        bool is_repeatable)
 {
     struct connection_group *group = connection->group;
     const struct store *store = group->bodies.store;
@@ -269,16 +275,21 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
         return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
         return true;
-    if (spool_open(&connection->spool, &group->bodies))
-        return (has_begun || store_takes_memory(store, connection->share, size)) &&
-               store->held.memory_bytes + size <= store->memory_ceiling_bytes;
-    return has_begun ? store_extends_file(store, size)
-                     : store_takes_file(store, connection->share, connection->held, size);
+
+    bool fits_file = has_begun ? store_extends_file(store, size)
+                               : store_takes_file(store, connection->share, connection->held, size);
+    if (fits_file && !connection->is_kept && !spool_open(&connection->spool, &group->bodies))
+        return true;
+    if (!store_keeps_reply(store, connection->share, size, is_repeatable && !has_begun))
+        return false;
+    connection->is_kept = true;
+    return true;
 }
 
-bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last)
+bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last,
+                            bool is_repeatable)
 {
-    if (!takes_piece(connection, size, is_last))
+    if (!takes_piece(connection, size, is_last, is_repeatable))
         return false;
     connection->coming_bytes = size;
     connection->paused_bytes = is_last ? 0 : size;

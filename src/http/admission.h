@@ -30,7 +30,8 @@ const char *admission_check_upload(struct connection *connection);
 const char *admission_charge(struct connection *connection, struct share *share);
 
 /* Whether `size` more bytes of a reply, which come at once, can be held for the client. */
-bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last);
+bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last,
+                            bool is_repeatable);
 
 /* The reply has left; the connection has begun to linger; it is closing. */
 void admission_discharge(struct connection *connection);

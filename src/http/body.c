@@ -1,6 +1,7 @@
 #include "http/body.h"
 
 #include "base/alloc.h"
+#include "base/units.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -100,15 +101,42 @@ int body_open_file(struct body_pool *pool)
     return fd;
 }
 
-static void spill_if_large(struct body *body, uint64_t size)
+int body_write_file(int fd, struct bytes bytes, uint64_t offset)
 {
-    if (size <= BODY_SMALL_BYTES || body->spill || body->error ||
-        (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(body->pool->store)))
+    for (size_t done = 0; done < bytes.size;) {
+        ssize_t written = pwrite(fd, bytes.data + done, bytes.size - done, (off_t)(offset + done));
+        if (written <= 0)
+            return written ? -errno : -ENOSPC;
+        done += (size_t)written;
+    }
+    return 0;
+}
+
+static void write_now(struct body *body)
+{
+    struct bytes bytes = buffer_bytes(&body->memory);
+
+    body->error = body_write_file(body->spill->fd, bytes, (uint64_t)body->spill->offset);
+    body->spill->offset += (int64_t)bytes.size;
+    buffer_fini(&body->memory);
+}
+
+static bool may_stay_in_memory(const struct store *store, uint64_t size)
+{
+    return size <= BODY_TINY_BYTES || (size <= BODY_SMALL_BYTES && !store_is_short(store)) ||
+           (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store));
+}
+
+static void spill_if_large(struct body *body)
+{
+    uint64_t size = units_max(body->size, body->declared_size);
+
+    if (may_stay_in_memory(body->pool->store, size) || body->spill || body->error)
         return;
 
     int fd = body_open_file(body->pool);
     if (fd < 0) {
-        body->error = fd;
+        body->error = size > BODY_SMALL_BYTES ? fd : 0; /* A small one can do without. */
         return;
     }
     body->spill = alloc_zeroed(1, sizeof *body->spill);
@@ -119,18 +147,22 @@ static void spill_if_large(struct body *body, uint64_t size)
 void body_expect(struct body *body, uint64_t size)
 {
     body->declared_size = size;
-    spill_if_large(body, size);
+    spill_if_large(body);
 }
 
 void body_add(struct body *body, struct bytes bytes)
 {
     body->size += bytes.size;
-    spill_if_large(body, body->size);
+    spill_if_large(body);
     if (body->error)
         return;
 
     buffer_add(&body->memory, bytes);
-    if (body->spill && !body_is_writing(body))
+    if (!body->spill || body_is_writing(body))
+        return;
+    if (store_is_short(body->pool->store))
+        write_now(body);
+    else
         write_more(body);
 }
 

@@ -1,7 +1,8 @@
 /* A request's body: in memory while it is small, otherwise in an unlinked file in $TMPDIR.
  *
  * The file is written on libuv's thread pool, so a slow disk stalls only this upload: stop adding
- * while body_is_full(), and wait for `on_written`. */
+ * while body_is_full(), and wait for `on_written`. But while the store is short of memory it is
+ * written at once, since what a burst leaves waiting for the pool would get others refused. */
 #pragma once
 
 #include "base/buffer.h"
@@ -11,7 +12,8 @@
 
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
-    BODY_SMALL_BYTES = 64 << 10, /* Only these stay in memory once the store is crowded. */
+    BODY_SMALL_BYTES = 64 << 10, /* Only these stay in memory once the store is crowded, */
+    BODY_TINY_BYTES = 8 << 10,   /* and only these once it is short. */
 };
 
 /* What the bodies of one listener share. */
@@ -37,6 +39,9 @@ const char *body_folder(void);
 
 /* Returns an unlinked file, which counts among the pool's descriptors, or a negative errno. */
 int body_open_file(struct body_pool *pool);
+
+/* Writes all of `bytes` there, on this thread. Returns 0 or a negative errno. */
+int body_write_file(int fd, struct bytes bytes, uint64_t offset);
 
 void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *));
 

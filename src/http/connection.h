@@ -119,6 +119,7 @@ struct connection {
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
     uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
     uint64_t paused_bytes;   /* As in `struct holding`. */
+    bool is_kept;            /* Its reply got no file, and waits in memory. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */

@@ -186,5 +186,7 @@ void listener_fini(struct listener *listener)
     listener_drain(listener);
     LIST_EACH (connection, &listener->connections.all, struct connection, link)
         connection_close(connection);
+    assert(!listener->connections.bodies.descriptors && !listener->connections.charged_count &&
+           !listener->connections.surplus_count);
     uv_close((uv_handle_t *)&listener->sweep, NULL);
 }

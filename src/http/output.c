@@ -29,15 +29,21 @@ static int spool_if_large(struct connection *connection)
     struct bytes output = buffer_bytes(&connection->output);
     bool is_tight = store_is_crowded(pool->store) || spool_size(&connection->spool);
 
-    if (output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
+    if (connection->is_kept ||
+        output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
     bool has_room = connection->held.promised_bytes || store_extends_file(pool->store, output.size);
     int error = has_room ? spool_open(&connection->spool, pool) : UV_ENOSPC;
     if (!error)
         error = spool_add(&connection->spool, output);
-    if (!error)
+    if (!error) {
         buffer_clear(&connection->output);
-    if (!error || pool->store->held.memory_bytes <= pool->store->memory_ceiling_bytes)
+        return 0;
+    }
+    const struct holding *all = &pool->store->held;
+    connection->is_kept = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
+    if (all->memory_bytes + all->kept_bytes + connection->coming_bytes <=
+        pool->store->memory_ceiling_bytes)
         return 0;
 
     log_error("the reply to request %.*s is cut, since it fits neither memory nor a file: %s. Set "
@@ -103,8 +109,10 @@ int output_flush(struct connection *connection)
     if (error)
         return error;
     if (!is_writing && !buffer_size(&connection->output) && !spool_size(&connection->spool)) {
-        if (!connection->coming_bytes)
+        if (!connection->coming_bytes) {
             spool_close(&connection->spool, &connection->group->bodies);
+            connection->is_kept = false;
+        }
         return 0;
     }
     error = spool_if_large(connection);

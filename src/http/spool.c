@@ -20,15 +20,11 @@ int spool_open(struct spool *spool, struct body_pool *pool)
 
 int spool_add(struct spool *spool, struct bytes bytes)
 {
-    for (size_t done = 0; done < bytes.size;) {
-        ssize_t written =
-            pwrite(spool->fd, bytes.data + done, bytes.size - done, (off_t)(spool->end + done));
-        if (written <= 0)
-            return written ? -errno : -ENOSPC;
-        done += (size_t)written;
-    }
-    spool->end += bytes.size;
-    return 0;
+    int error = body_write_file(spool->fd, bytes, spool->end);
+
+    if (!error)
+        spool->end += bytes.size;
+    return error;
 }
 
 int spool_peek(const struct spool *spool, size_t size, struct bytes *piece)

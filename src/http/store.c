@@ -35,6 +35,7 @@ static void change(struct holding *sum, const struct holding *held, const struct
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
     sum->file_bytes += now->file_bytes - held->file_bytes;
     sum->promised_bytes += now->promised_bytes - held->promised_bytes;
+    sum->kept_bytes += now->kept_bytes - held->kept_bytes;
     sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
 
@@ -64,19 +65,42 @@ static uint64_t count_files(const struct holding *holding)
 bool store_takes_file(const struct store *store, const struct share *share, struct holding held,
                       uint64_t size)
 {
-    uint64_t own_bytes = count_files(&held), all_bytes = count_files(&store->held);
+    uint64_t all_bytes = count_files(&store->held);
+    uint64_t others_bytes =
+        units_less(share ? count_files(&share->held) : all_bytes, count_files(&held));
 
-    if (all_bytes - own_bytes <= store->file_limit_bytes / 16) /* It is as good as alone. */
+    if (others_bytes <= store->file_limit_bytes / 16) /* It is as good as alone. */
         return store_extends_file(store, size);
     if (units_after(all_bytes, size) > store->file_limit_bytes)
         return false;
-    return !share || units_less(count_files(&share->held), own_bytes) <=
-                         SHARE_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
+    return !share ||
+           others_bytes <= SHARE_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
 }
 
 bool store_extends_file(const struct store *store, uint64_t size)
 {
-    return units_after(count_files(&store->held), size) <= store->file_ceiling_bytes;
+    uint64_t file_bytes = units_after(count_files(&store->held), size);
+
+    return file_bytes <= store->file_ceiling_bytes &&
+           (!store->files_are_memory ||
+            file_bytes + store->held.kept_bytes <= store->memory_ceiling_bytes);
+}
+
+static uint64_t count_large_in_memory(const struct store *store, const struct holding *holding)
+{
+    return holding->kept_bytes + (store->files_are_memory ? count_files(holding) : 0);
+}
+
+bool store_keeps_reply(const struct store *store, const struct share *share, uint64_t size,
+                       bool is_repeatable)
+{
+    bool is_alone = !share->held.kept_bytes && !share->held.file_bytes;
+    uint64_t limit_bytes =
+        is_repeatable && !is_alone ? store->memory_limit_bytes : store->memory_ceiling_bytes;
+    uint64_t all_bytes = count_large_in_memory(store, &store->held) + size;
+
+    return all_bytes <= limit_bytes && count_large_in_memory(store, &share->held) <=
+                                           SHARE_TIMES_FREE * (limit_bytes - all_bytes);
 }
 
 /* The room shrinks by what apps do keep, so copies that are real stop at under half of it. */

@@ -2,8 +2,8 @@
  * Pure: its owner says how much room there is.
  *
  * The limits are parts of the room, which is what replicas and templates leave of the memory
- * budget. New work must fit the limits. Work that has begun, and a body or a reply that is alone,
- * may go on to the ceiling.
+ * budget. New work must fit the limits. Work that has begun, and a deployment's only large body or
+ * reply, may go on to the ceiling.
  *
  * A share is what one deployment's clients hold. It may grow to only a few times what is still
  * free, so a deployment with no neighbours gets most of a limit, and never the last of it. */
@@ -19,6 +19,9 @@ struct holding {
     uint64_t descriptors;
     uint64_t memory_bytes, file_bytes;
     uint64_t promised_bytes; /* Of files, and yet to be written. */
+    /* Of a large reply that got no file. It is no part of `memory_bytes`, so that one slow reader
+     * cannot close the port. */
+    uint64_t kept_bytes;
     /* Of the large piece at which a stream waits for its client. Its app usually keeps a copy. */
     uint64_t paused_bytes;
 };
@@ -57,6 +60,12 @@ static inline bool store_is_crowded(const struct store *store)
     return store->held.memory_bytes > store->crowded_bytes;
 }
 
+/* Requests will soon be refused, so even small bodies should be in files, and at once. */
+static inline bool store_is_short(const struct store *store)
+{
+    return store->held.memory_bytes > store->memory_limit_bytes / 8 * 3;
+}
+
 /* Whether a request that holds `size` in memory may go on. `share` may be NULL. */
 bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size);
 
@@ -66,6 +75,11 @@ bool store_takes_file(const struct store *store, const struct share *share, stru
 
 /* Whether work that has begun may add `size` bytes to its file. */
 bool store_extends_file(const struct store *store, uint64_t size);
+
+/* Whether a reply that gets no file may stay in memory. One that its client can simply ask for
+ * again counts as new work. */
+bool store_keeps_reply(const struct store *store, const struct share *share, uint64_t size,
+                       bool is_repeatable);
 
 /* Whether a stream may begin with a piece of this size. */
 bool store_takes_pause(const struct store *store, const struct share *share, uint64_t size);

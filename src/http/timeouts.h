@@ -3,10 +3,8 @@
 
 #include "http/connection.h"
 
-#define TIMEOUTS_HEAD_NS SECONDS(30) /* For the whole head. */
-#define TIMEOUTS_STALL_NS                                                                          \
-    SECONDS(60)                       /* With no byte of a body or a reply moving; see reader.h.   \
-                                       */
+#define TIMEOUTS_HEAD_NS SECONDS(30)  /* For the whole head. */
+#define TIMEOUTS_STALL_NS SECONDS(60) /* With no byte moving; see reader.h. */
 #define TIMEOUTS_LINGER_NS SECONDS(5) /* Of silence. */
 #define TIMEOUTS_LINGER_MAX_NS SECONDS(60)
 #define TIMEOUTS_EXCESS_NS SECONDS(1)

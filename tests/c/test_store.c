@@ -30,7 +30,10 @@ static void a_share_gets_most_of_the_files_and_never_the_last(void **state)
     assert_in_range(fill(&store, &first, MIB(10)), 70, 80);
     assert_in_range(fill(&store, &second, MIB(10)), 15, 20);
     assert_in_range(fill(&store, &third, MIB(10)), 3, 10);
-    assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1000));
+    assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1100));
+
+    /* Whatever the others hold, a deployment's only large body may pass the limit. */
+    assert_true(store_takes_file(&store, &(struct share){0}, (struct holding){0}, MIB(500)));
 }
 
 static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
@@ -63,6 +66,26 @@ static void a_body_and_its_reply_may_pass_the_limit_if_they_are_alone(void **sta
     assert_false(store_extends_file(&store, GIB(2)));
 }
 
+static void replies_that_get_no_file_stay_in_memory(void **state)
+{
+    struct store store = store_with(GIB(8), MIB(1), false);
+    struct share busy = {0}, quiet = {0};
+    struct holding reply = {.kept_bytes = MIB(100)};
+
+    (void)state;
+    assert_int_equal(fill(&store, &busy, reply.kept_bytes), 0);
+    while (store_keeps_reply(&store, &busy, reply.kept_bytes, true))
+        store_change(&store, &busy, (struct holding){0}, reply);
+    assert_in_range(store.held.kept_bytes, MIB(500), GIB(1));
+
+    /* Those that cannot be asked for again go further, and still leave room for a neighbour. */
+    while (store_keeps_reply(&store, &busy, reply.kept_bytes, false))
+        store_change(&store, &busy, (struct holding){0}, reply);
+    assert_in_range(store.held.kept_bytes, GIB(4), GIB(5));
+    assert_true(store_keeps_reply(&store, &quiet, GIB(1), true));
+    assert_true(store_takes_memory(&store, &quiet, MIB(1)));
+}
+
 static void large_requests_leave_memory_for_small_ones_and_for_other_shares(void **state)
 {
     struct store store = store_with(GIB(1), GIB(100), false);
@@ -87,6 +110,7 @@ int main(void)
         cmocka_unit_test(a_share_gets_most_of_the_files_and_never_the_last),
         cmocka_unit_test(files_on_a_disk_are_bounded_by_it_and_cost_no_memory),
         cmocka_unit_test(a_body_and_its_reply_may_pass_the_limit_if_they_are_alone),
+        cmocka_unit_test(replies_that_get_no_file_stay_in_memory),
         cmocka_unit_test(large_requests_leave_memory_for_small_ones_and_for_other_shares),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -45,8 +45,9 @@ static size_t raise_descriptor_limit(void)
 static uint64_t count_room(const struct server *server)
 {
     const struct deployments *deployments = &server->deployments;
-    uint64_t used_bytes = units_less(deployments->survey.others_bytes,
-                                     server->front.listener.store.held.memory_bytes);
+    const struct holding *held = &server->front.listener.store.held;
+    uint64_t used_bytes =
+        units_less(deployments->survey.others_bytes, held->memory_bytes + held->kept_bytes);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         used_bytes += deployment_host_bytes(deployment);

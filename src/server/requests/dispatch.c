@@ -9,6 +9,9 @@
  * started only when the core has looked. It looks this often while anything is on offer. */
 #define LOOK_AGAIN_NS MS(10)
 
+/* It is short, since slow readers must not hold up the deployment's other clients. */
+#define REPLY_WAIT_NS SECONDS(2)
+
 int dispatch_init(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
@@ -36,7 +39,7 @@ void dispatch_fini(struct deployment *deployment)
 
 static void refill(struct dispatch *dispatch, unsigned lane)
 {
-    if (dispatch->is_paused) {
+    if (dispatch->is_paused || dispatch->wait.bytes) {
         ring_say_more(&dispatch->ring, lane, false);
         return;
     }
@@ -173,6 +176,42 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
     }
 }
 
+static bool has_room(const struct dispatch *dispatch, uint64_t size)
+{
+    return store_takes_file(dispatch->wait.store, dispatch->share, (struct holding){0}, size) ||
+           store_keeps_reply(dispatch->wait.store, dispatch->share, size, true);
+}
+
+void dispatch_pace_replies(struct request *request, uint64_t size)
+{
+    struct dispatch *dispatch = &request->deployment->dispatch;
+    uint64_t wanted_bytes = 2 * size; /* The room may shrink before the next reply comes. */
+
+    dispatch->wait.store = request->connection->group->bodies.store;
+    if (has_room(dispatch, wanted_bytes)) {
+        dispatch->wait.was_in_vain = false;
+    } else if (dispatch->queue.waiting && !dispatch->wait.was_in_vain && !dispatch->wait.bytes) {
+        dispatch->wait.bytes = wanted_bytes;
+        dispatch->wait.until_ns = uv_hrtime() + REPLY_WAIT_NS;
+        dispatch_recall(request->deployment);
+    }
+}
+
+/* Returns when to look again. */
+static uint64_t check_wait(struct dispatch *dispatch)
+{
+    if (!dispatch->wait.bytes)
+        return NEVER;
+
+    uint64_t now_ns = uv_hrtime();
+    bool lacks_room = !has_room(dispatch, dispatch->wait.bytes);
+    if (lacks_room && now_ns < dispatch->wait.until_ns)
+        return now_ns + LOOK_AGAIN_NS;
+    dispatch->wait.was_in_vain = lacks_room;
+    dispatch->wait.bytes = 0;
+    return NEVER;
+}
+
 void dispatch_hand_over(struct deployment *from, struct deployment *to)
 {
     dispatch_recall(from);
@@ -287,12 +326,14 @@ static void on_timer(uv_timer_t *timer)
 void dispatch_settle(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
+    uint64_t due_ns = check_wait(dispatch);
 
     dispatch_collect(deployment);
     for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
         refill(dispatch, lane);
 
-    uint64_t due_ns = units_min(wake_replicas(deployment), queue_deadline_ns(&dispatch->queue));
+    due_ns = units_min(due_ns, wake_replicas(deployment));
+    due_ns = units_min(due_ns, queue_deadline_ns(&dispatch->queue));
     if (due_ns < dispatch->timer_due_ns) {
         dispatch->timer_due_ns = due_ns;
         uv_timer_start(&dispatch->timer, on_timer, units_ms_until(due_ns, uv_hrtime()), 0);

@@ -21,6 +21,13 @@ struct dispatch {
     uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
     uint64_t timer_due_ns;
     bool is_paused; /* Nothing is offered. */
+
+    /* Nor is anything offered while `bytes` is not 0; see dispatch_pace_replies(). */
+    struct {
+        const struct store *store;
+        uint64_t bytes, until_ns;
+        bool was_in_vain; /* There has been no room since. */
+    } wait;
 };
 
 /* Returns 0 or a negative errno. */
@@ -42,6 +49,10 @@ void dispatch_collect(struct deployment *deployment);
 void dispatch_recall(struct deployment *deployment);
 
 void dispatch_pause(struct deployment *deployment, bool is_paused);
+
+/* A request's large reply has just been taken. If there is little room for more, the queue waits a
+ * moment for clients to read, so that a burst is slowed down and its replies are not refused. */
+void dispatch_pace_replies(struct request *request, uint64_t size);
 
 /* Moves the waiting requests to a deployment with the same lanes, whatever its limit. */
 void dispatch_hand_over(struct deployment *from, struct deployment *to);

@@ -339,11 +339,16 @@ static int hear_of_large_piece(struct request *request, struct bytes payload)
 
     if (!bytes_take(&payload, &coming, sizeof coming))
         return -EPROTO;
-    uint64_t size = coming.size;
-    if (bytes_equal(connection->parser.request.method, BYTES("HEAD")) ||
-        admission_expect_reply(connection, units_min(size, CONNECTION_UNSENT_BYTES_MAX),
-                               coming.is_last))
+    if (bytes_equal(connection->parser.request.method, BYTES("HEAD")))
         return 0;
+
+    uint64_t size = units_min(coming.size, CONNECTION_UNSENT_BYTES_MAX);
+    bool is_repeatable = is_safe_to_repeat(request->deployment, connection) && !request->websocket;
+    if (admission_expect_reply(connection, size, coming.is_last, is_repeatable)) {
+        if (coming.is_last)
+            dispatch_pace_replies(request, size);
+        return 0;
+    }
 
     log_warning("%s gave request %.*s a reply of %s, and there is no room to hold it for its "
                 "client. Raise --memory, or set TMPDIR to a disk that has room",
@@ -352,8 +357,7 @@ static int hear_of_large_piece(struct request *request, struct bytes payload)
     if (connection_retract_reply(connection))
         request->status = 0;
     /* A 503 invites the client to send the request again. */
-    bool may_retry = is_safe_to_repeat(request->deployment, connection) && !request->websocket;
-    request_fail(request, may_retry ? 503 : 507,
+    request_fail(request, is_repeatable ? 503 : 507,
                  "The request has run, but the server has no room to hold its reply of %s.",
                  units_show_bytes(size).text);
     return 0;
