@@ -163,7 +163,7 @@ async def tokens():
         await work_async("tokens")
         yield "last"
 
-    return EventSourceResponse(two())
+    return EventSourceResponse(two(), ping=3600)
 
 
 @app.websocket("/socket")
