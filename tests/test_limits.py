@@ -18,6 +18,7 @@ import types
 import wave
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from harness import PATIENCE_S, Project, head, read_reply, wait_for
@@ -151,10 +152,14 @@ class Decoding(task.Task):
     """Each request decodes to `size_bytes`. It takes until it is let go, as does the answer."""
 
     takes_media = True
+    network = mock.Mock()
 
     def __init__(self, size_bytes):
         self.size_bytes, self.begun, self.decoded = size_bytes, [], []
         self.may_decode, self.may_answer = threading.Event(), threading.Event()
+
+    def models(self):
+        return []
 
     def plan(self, call):
         self.begun.append(call)
@@ -227,9 +232,9 @@ def test_paths_in_a_services_metrics(monkeypatch):
     assert seen[31:] == ["/items/31", "other", "/ask", "/items/0"]
 
 
-def test_a_url_in_the_access_log(server):
-    assert server.get("/1?" + "q" * 2000).status == 200
-    assert len(server.wait_for_log(r'"GET (/1\?q+)" 200')[1]) == 1024
+def test_a_path_in_the_access_log(server):
+    assert server.get("/" + "0" * 2000).status == 200
+    assert len(server.wait_for_log(r'"GET (/00+)" 200')[1]) == 1024
 
 
 def test_an_apps_websocket_message(server):
@@ -378,15 +383,16 @@ def test_files_that_are_watched(tmp_path, monkeypatch):
 
 def test_text_that_a_version_keeps_searches_and_compares(tmp_path, monkeypatch):
     state = {"_data": [], "_stamps": {}, "_modules": {}, "_kept": {}, "_is_noting": True}
-    for name, value in {**state, "KEPT_BYTES_MAX": 30, "_SEARCHED_FILES_MAX": 3}.items():
+    for name, value in {**state, "KEPT_BYTES_MAX": 50, "_SEARCHED_FILES_MAX": 3}.items():
         monkeypatch.setattr(sources, name, value)
     monkeypatch.syspath_prepend(tmp_path)
     for number in range(9):
         (tmp_path / f"link{number}.py").write_text(f"import link{number + 1}\n")
     sources._note(str(tmp_path / "link0.py"))
     described = sources.describe("")
-    assert len(described["sources"]) == 4
-    assert len(marshal.loads(base64.b64decode(described["snapshot"]))) == 2
+    assert sum(path.startswith(str(tmp_path)) for path in described["sources"]) == 4
+    kept = marshal.loads(base64.b64decode(described["snapshot"]))
+    assert [type(text) for text in kept.values()] == [bytes, bytes, int, int]  # Or checksums.
 
     (data := tmp_path / "data").write_bytes(bytes(64 << 10))
     assert sources._content_if_small(str(data))
