@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -79,6 +80,9 @@ static bool obey(struct buffer *input, char **leftover, struct wards *wards)
             log_error("cannot start a process: %s", strerror(errno));
         close(fd);
     } else if (folder) {
+        /* Made here, it cannot exist without our knowing, whenever the core is killed. */
+        if (mkdir(folder, S_IRWXU) && errno != EEXIST)
+            log_error("cannot make %s: %s", folder, strerror(errno));
         wards_hold_folder(wards, subject, folder);
         if (!is_child(subject))
             wards_note_exit(wards, subject);

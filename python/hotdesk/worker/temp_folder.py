@@ -6,9 +6,12 @@ The workers of other servers share one, and code that is right there may rely on
 import getpass
 import os
 import sys
+import time
 
 from hotdesk.worker import _control
 from hotdesk.worker.errors import UserError
+
+_PATIENCE_S = 30  # The keeper may be removing a large folder.
 
 _parent: str | None = None  # None: replicas share the server's.
 _held: list[str] = []
@@ -32,18 +35,17 @@ def give_each_replica_its_own() -> None:
 
 
 def enter() -> None:
-    """Makes this process's folder, if it is to have one. The keeper removes it."""
+    """Waits for this process's folder, if it is to have one. The keeper makes and removes it."""
     if _parent is None:
         return
     folder = os.path.join(_parent, f"hd-{os.urandom(5).hex()}")  # A socket's path has 108 bytes.
     _held.append(folder)
     _control.tell("holds", folder=folder)
-    try:
-        os.mkdir(folder, 0o700)
-    except OSError as error:
-        raise UserError(
-            f"cannot make {folder}: {error.strerror}. Set TMPDIR to another folder"
-        ) from None
+    deadline = time.monotonic() + _PATIENCE_S
+    while not os.path.isdir(folder):
+        if time.monotonic() > deadline:
+            raise UserError(f"cannot make {folder}. Set TMPDIR to another folder")
+        time.sleep(0.001)
     os.environ["TMPDIR"] = folder
     vars(sys.modules["tempfile"])["tempdir"] = None
 
