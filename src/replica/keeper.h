@@ -8,8 +8,8 @@
  *                   {"op": "kill", "pid": ...}
  *                   {"op": "dismiss", "pid": ...}, to kill only if it has not exited in time,
  *                   even if the core ends first
- *                   {"op": "hold", "pid": ..., "folder": ...}, to make, and to remove once that
- * child has gone
+ *                   {"op": "hold", "pid": ..., "folder": ...}, to make now, and to remove once
+ *                   that child has gone
  *                   {"op": "bequeath", "path": ...}, a socket to remove in the end, with the
  *                   scratch folder beside it
  *   to the core     {"op": "exited", "pid": ..., "status": ...} as waitpid() gives it */
