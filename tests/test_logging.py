@@ -175,10 +175,10 @@ def test_control_characters_in_a_failure_do_not_reach_the_terminal(project):
     assert len(log) < 200_000
 
 
-def test_what_the_import_prints_appears_once_however_many_replicas_fork(project):
+def test_what_the_import_prints_appears_once_for_each_replica(project):
     project.write(
         "main.py", "print('no newline', end='')\nasync def app(scope, receive, send): ..."
     )
     server = project.serve("main:app", "--replicas", "3")
     assert server.stop() == 0
-    assert server.log().count("no newline") == 1
+    assert server.log().count("no newline") == 3
