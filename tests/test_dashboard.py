@@ -63,6 +63,7 @@ def test_the_page_shows_who_held_the_gpu_and_names_stay_text(project):
     assert f"{shown} starts a replica" in parts["events"]
 
 
+@pytest.mark.plain  # Under ASan, each request makes the core larger, and a frame has its size.
 def test_an_idle_servers_history_stops_growing(puppet):
     server = puppet.serve()
 

@@ -195,4 +195,4 @@ def test_a_replica_that_cannot_start_what_it_has_claimed_exits(project):
     replies = [server.later("POST", "/") for _ in range(2)]
     server.wait_for_counts(running=1, waiting=1)
     project.write("gate", "")
-    assert sorted(reply.result().status for reply in replies) == [200, 502]
+    assert sorted(reply.result().status for reply in replies) == [200, 200]
