@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 
+import pytest
 from harness import HOTDESK, PATIENCE_S, request, wait_for
 from models import Machine, model
 from programs import BARE_ENV, program

@@ -25,7 +25,12 @@ async def serve(
     async with lifespan(app) as state:
         inner = old_starlette.accommodate(app, route_prefix)
         inner = behind_proxy(_refusing_pickles(inner)) if is_public else inner
-        yield Service(app=_observed(inner, traffic), state=state, takes_websockets=True, runs_on_after_disconnect=True)
+        yield Service(
+            app=_observed(inner, traffic),
+            state=state,
+            takes_websockets=True,
+            runs_on_after_disconnect=True,
+        )
 
 
 def _refusing_pickles(app: AsgiApp) -> AsgiApp:
