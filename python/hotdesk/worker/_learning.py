@@ -127,7 +127,7 @@ class _Teacher:
                 if not is_library:
                     self.stop()
             elif not is_library:
-                patches.expect(name, name.partition(".")[0])
+                patches.expect(name.partition(".")[0])
             elif "." not in name and _libraries.is_missing(name):
                 self._count_import()
             elif step := self._make_step(name, patches):

@@ -54,7 +54,7 @@ class Patches:
     def find(self) -> str | None:
         """What has been changed, if anything has."""
         modules = sys.modules.copy()
-        if by_hand := modules.keys() - self._names:
+        if by_hand := [name for name in modules.keys() - self._names if not self._is_users(name)]:
             return f"sys.modules[{min(by_hand)!r}]"
         if _process_state() != self._process:
             return "the working folder, sys.argv or the import system"
@@ -77,6 +77,11 @@ class Patches:
             if is_changed and (key := self._find_in(name, seen, addresses)):
                 return f"{name}.{key}"
         return None
+
+    def _is_users(self, module: str) -> bool:
+        """Whether it is in a package of the user's, whose import may have been under way."""
+        package = module.partition(".")[0]
+        return package in self._names and not _libraries.has(module)
 
     def _find_in(self, name: str, seen: _Seen, addresses: bytes) -> str | None:
         pointers = memoryview(addresses).cast("P").tolist()
