@@ -40,7 +40,17 @@ class Run:
     """Serves three replicas, with some installed `libraries` and some modules of the user's."""
 
     def __init__(
-        self, project, constructor, libraries, own=None, *, top="", replicas=3, most=3, flags=()
+        self,
+        project,
+        constructor,
+        libraries,
+        own=None,
+        *,
+        top="",
+        replicas=3,
+        most=3,
+        flags=(),
+        target="main",
     ):
         self.project = project
         project.write("site/library-1.dist-info/METADATA", "")
@@ -48,11 +58,10 @@ class Run:
             for name, code in modules.items():
                 project.write(f"{folder}/{name}.py", MODULE.format(folder=project.path) + code)
         body = textwrap.indent(constructor, " " * 8)
-        project.write(
-            "main.py", APP.format(top=top, replicas=replicas, most=most, constructor=body)
-        )
+        text = APP.format(top=top, replicas=replicas, most=most, constructor=body)
+        project.write(f"{target.replace('.', '/')}.py", text)
         env = {"PYTHONPATH": str(project.path / "site")}
-        self.server = project.serve("main:app", *flags, env=env)
+        self.server = project.serve(f"{target}:app", *flags, env=env)
         wait_for(lambda: len(self.server.replica_pids()) == replicas)
         self.pids = self.server.replica_pids()
 
@@ -80,8 +89,10 @@ class Run:
         self.pids = self.server.replica_pids()
 
 
-def test_later_replicas_do_not_import_a_library_again(project):
-    run = Run(project, "import library", {"library": "import inner", "inner": ""})
+@pytest.mark.parametrize("target", ["main", "package.inside.main"])
+def test_later_replicas_do_not_import_a_library_again(project, target):
+    project.write("package/__init__.py", "")
+    run = Run(project, "import library", {"library": "import inner", "inner": ""}, target=target)
     assert run.has_learnt("library")
     assert run.has_learnt("inner")
     assert len(run.importers("library")) == 2
