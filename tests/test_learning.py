@@ -160,6 +160,17 @@ def test_a_library_is_shared_with_the_settings_that_came_before_it(project, valu
     assert len(run.importers("library")) == imports
 
 
+def test_the_first_replica_shares_a_library_that_follows_paths(project):
+    top = """
+import os
+from pathlib import Path
+ROOT = Path(__file__).resolve().parent / "models"
+HERE = os.path.dirname(os.path.abspath(__file__))
+import library
+"""
+    assert len(Run(project, "pass", {"library": ""}, top=top).importers("library")) == 1
+
+
 def test_a_library_that_overrides_a_setting_has_the_last_word(project):
     top = "import os\nos.environ['MODE'] = 'mine'\nimport library"
     library = {"library": "os.environ['MODE'] = 'theirs'"}

@@ -11,6 +11,7 @@ import copy
 import importlib.util
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,12 @@ from hotdesk.worker import _libraries, sources
 from hotdesk.worker._surroundings import Changes
 from hotdesk.worker.errors import UserError
 
-_READERS = "logging.getLogger", "os.getenv", "os.environ.get", "os.path.join", "int", "float"
+# Calls that change nothing.
+_READERS = re.compile(
+    r"logging\.getLogger|os\.(getenv|environ\.get|getcwd|cpu_count|path\.\w+)|int|float|str"
+    r"|(pathlib\.)?Path(\(__file__\)(\.parent)*\.(resolve|absolute))?"
+)
+_IMPORT_BLOCK = "bentoml.importing()"  # It does nothing while a service is served.
 _NEVER_TRUE = "TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'"
 
 
@@ -85,8 +91,13 @@ class _Reading:
             return
         self._read.add(path)
         package = name if os.path.basename(path) == "__init__.py" else name.rpartition(".")[0]
-        for statement in _parse(sources.text_of(path)):
+        yield from self._read_block(_parse(sources.text_of(path)), package)
+
+    def _read_block(self, statements: list[ast.stmt], package: str) -> Iterator[Import]:
+        for statement in statements:
             match statement:
+                case ast.With(items=[item], body=body) if ast.unparse(item) == _IMPORT_BLOCK:
+                    yield from self._read_block(body, package)
                 case ast.Import(names=aliases):
                     for alias in aliases:
                         yield from self.follow(alias.name, ())
@@ -177,4 +188,4 @@ def _is_inert(statement: ast.stmt) -> bool:
 
 def _only_reads(tree: ast.AST) -> bool:
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return all(ast.unparse(call.func) in _READERS for call in calls)
+    return all(_READERS.fullmatch(ast.unparse(call.func)) for call in calls)
