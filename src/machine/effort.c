@@ -1,6 +1,7 @@
 #include "machine/effort.h"
 
 #include "base/units.h"
+#include "machine/children.h"
 #include "machine/kernel_file.h"
 
 #include <dirent.h>
@@ -24,7 +25,7 @@ static const char *read_stat(const char *folder, char *text, size_t size)
     return rest && rest[1] ? rest + 2 : NULL;
 }
 
-static uint64_t read_own_ns(pid_t pid)
+uint64_t effort_own_cpu_ns(pid_t pid)
 {
     struct timespec used;
     clockid_t clock;
@@ -32,6 +33,15 @@ static uint64_t read_own_ns(pid_t pid)
     if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
         return 0;
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
+}
+
+bool effort_is_stopped(pid_t pid)
+{
+    char folder[32], text[128];
+
+    snprintf(folder, sizeof folder, "/proc/%d", pid);
+    const char *state = read_stat(folder, text, sizeof text);
+    return state && *state == 'T';
 }
 
 static uint64_t read_reaped_ns(pid_t pid)
@@ -49,18 +59,17 @@ static uint64_t read_reaped_ns(pid_t pid)
     return ticks * (SECONDS(1) / (uint64_t)sysconf(_SC_CLK_TCK));
 }
 
-static void add_children(struct tree *tree, const char *thread_folder)
+static void add_children(struct tree *tree, pid_t parent)
 {
-    char text[EFFORT_PROCESSES_MAX * sizeof "4194304"], *next = text;
+    pid_t *children;
+    size_t count = children_list("", parent, &children);
 
-    if (!kernel_file_read(thread_folder, "children", text, sizeof text))
-        return;
-    for (long pid; tree->count < EFFORT_PROCESSES_MAX && (pid = strtol(next, &next, 10)) > 0;)
-        tree->pids[tree->count++] = (pid_t)pid;
+    for (size_t i = 0; i < count && tree->count < EFFORT_PROCESSES_MAX; i++)
+        tree->pids[tree->count++] = children[i];
+    free(children);
 }
 
-/* Adds their children to the tree, and returns whether any is runnable. */
-static bool visit_threads(struct tree *tree, pid_t pid)
+static bool has_runnable_thread(pid_t pid)
 {
     char folder[64], text[128];
     bool is_runnable = false;
@@ -74,7 +83,6 @@ static bool visit_threads(struct tree *tree, pid_t pid)
         snprintf(folder, sizeof folder, "/proc/%d/task/%ld", pid, thread);
         const char *state = read_stat(folder, text, sizeof text);
         is_runnable |= state && *state == 'R';
-        add_children(tree, folder);
     }
     if (threads)
         closedir(threads);
@@ -87,8 +95,9 @@ struct effort effort_read(pid_t head)
     struct effort effort = {0};
 
     for (size_t i = 0; i < tree.count; i++) {
-        effort.cpu_ns += read_own_ns(tree.pids[i]) + read_reaped_ns(tree.pids[i]);
-        effort.is_runnable |= visit_threads(&tree, tree.pids[i]);
+        effort.cpu_ns += effort_own_cpu_ns(tree.pids[i]) + read_reaped_ns(tree.pids[i]);
+        effort.is_runnable |= has_runnable_thread(tree.pids[i]);
+        add_children(&tree, tree.pids[i]);
     }
     return effort;
 }

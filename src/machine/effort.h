@@ -15,3 +15,9 @@ struct effort {
 
 /* It reads two small files for each thread. A process that has gone counts as nothing. */
 struct effort effort_read(pid_t head);
+
+/* Of all its threads, and of no descendant; 0 if it has gone. */
+uint64_t effort_own_cpu_ns(pid_t pid);
+
+/* By a signal, and not by a debugger. */
+bool effort_is_stopped(pid_t pid);

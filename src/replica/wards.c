@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
+#include <uv.h>
 
 enum { OPEN_FOLDERS_MAX = 32 };
 
@@ -19,14 +19,6 @@ struct ward {
     char *folder;         /* NULL for one that is dismissed, */
     uint64_t deadline_ns; /* which has this instead. */
 };
-
-static uint64_t read_clock_ns(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return SECONDS(now.tv_sec) + (uint64_t)now.tv_nsec;
-}
 
 static int unlock_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
 {
@@ -66,7 +58,7 @@ void wards_hold_folder(struct wards *wards, pid_t child, const char *folder)
 
 void wards_dismiss(struct wards *wards, pid_t child)
 {
-    uint64_t deadline_ns = read_clock_ns() + SECONDS(WARDS_GRACE_S);
+    uint64_t deadline_ns = uv_hrtime() + SECONDS(WARDS_GRACE_S);
     add(wards, (struct ward){.child = child, .deadline_ns = deadline_ns});
 }
 
@@ -80,7 +72,7 @@ bool wards_is_dismissed(const struct wards *wards, pid_t child)
 
 int wards_kill_overdue(struct wards *wards)
 {
-    uint64_t now_ns = read_clock_ns(), next_ns = NEVER;
+    uint64_t now_ns = uv_hrtime(), next_ns = NEVER;
 
     for (size_t i = 0; i < wards->count; i++) {
         const struct ward *ward = &wards->all[i];

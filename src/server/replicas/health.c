@@ -1,9 +1,7 @@
 #include "server/replicas/health.h"
 
 #include "base/log.h"
-#include "machine/kernel_file.h"
-
-#include <stdio.h>
+#include "machine/effort.h"
 
 static void note_failure(struct member *member, unsigned *count, const char *why)
 {
@@ -48,17 +46,6 @@ void health_hear(struct member *member, const char *op, const char *error)
     }
 }
 
-/* By a signal. A debugger's stop has another letter. */
-static bool is_stopped(pid_t pid)
-{
-    char folder[32], text[128];
-
-    snprintf(folder, sizeof folder, "/proc/%d", pid);
-    const char *name_end =
-        kernel_file_read(folder, "stat", text, sizeof text) ? strrchr(text, ')') : NULL;
-    return name_end && !strncmp(name_end, ") T", 3);
-}
-
 /* It counts one miss at most, so that a core which was itself stopped hears the replica first. */
 void health_watch(struct member *member, uint64_t now_ns)
 {
@@ -81,7 +68,7 @@ void health_watch(struct member *member, uint64_t now_ns)
         note_failure(member, &member->missed_checks,
                      "it could not begin within health_check_timeout_s, as its event loop is "
                      "blocked or its process is stopped");
-    else if (is_stopped(replica->process->pid))
+    else if (effort_is_stopped(replica->process->pid))
         note_failure(member, &member->missed_checks, "its process is stopped, as by SIGSTOP");
     else
         member->checked_ns = now_ns;

@@ -19,7 +19,7 @@ struct leaver {
 
 static uint64_t default_hang_timeout_ns(const struct settings *settings)
 {
-    return (uint64_t)(setting_or(settings->hang_timeout_s, HANG_TIMEOUT_S) * 1e9);
+    return units_ns(setting_or(settings->hang_timeout_s, HANG_TIMEOUT_S));
 }
 
 /* Takes `env`. */

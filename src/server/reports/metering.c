@@ -1,6 +1,7 @@
 #include "server/reports/metering.h"
 
 #include "base/alloc.h"
+#include "machine/effort.h"
 #include "policy/reason.h"
 #include "server/replicas/replica.h"
 
@@ -8,7 +9,6 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
@@ -20,13 +20,7 @@ enum { PLACE_BYTES_MAX = 1024 };
 /* Of all its threads; 0 if it has gone. */
 static uint64_t read_cpu_ns(const struct process *process)
 {
-    struct timespec used;
-    clockid_t clock;
-
-    if (!process || !process->pid || clock_getcpuclockid(process->pid, &clock) ||
-        clock_gettime(clock, &used))
-        return 0;
-    return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
+    return process && process->pid ? effort_own_cpu_ns(process->pid) : 0;
 }
 
 /* Of its main thread; 0 if the kernel does not say. */
