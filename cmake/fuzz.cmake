@@ -8,18 +8,18 @@ list(FILTER shared EXCLUDE REGEX "/fuzz_[^/]*$")
 
 add_library(fuzz_support OBJECT EXCLUDE_FROM_ALL ${shared})
 target_compile_options(fuzz_support PRIVATE -Wno-missing-prototypes) # libFuzzer calls them.
-target_link_libraries(fuzz_support PUBLIC server sim)
+target_link_libraries(fuzz_support PUBLIC cli)
 
 # These are compiled again, to report their coverage, and stand in for the libraries' copies.
-set(covered base/lines base/units base/url cli/log_file cli/log_line http/frames http/keys
-            http/parser http/reply http/request_id http/router policy/grouping
-            replica/channel replica/ring replica/ring_claim replica/wire
-            server/loading/spec server/ports/agent server/reports/batches
-            server/reports/exposition server/reports/user_metrics)
+set(covered base/lines base/units base/url cli/simulate/log_file cli/simulate/log_line http/h1/frames http/keys
+            http/h1/parser http/h1/reply http/request_id http/router policy/planner/grouping
+            wire/channel wire/ring wire/ring_claim wire/wire
+            spec/spec admin/agent telemetry/batches
+            telemetry/exposition telemetry/user_metrics)
 list(TRANSFORM covered REPLACE ".+" "src/\\0.c")
 add_library(fuzz_covered OBJECT EXCLUDE_FROM_ALL ${covered})
 target_compile_options(fuzz_covered PRIVATE -fsanitize-coverage=trace-pc,trace-cmp)
-target_link_libraries(fuzz_covered PUBLIC server sim)
+target_link_libraries(fuzz_covered PUBLIC cli)
 
 add_custom_target(fuzzers)
 foreach(source IN LISTS targets)

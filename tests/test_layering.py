@@ -34,7 +34,12 @@ IMPURE_CALLS = r"\b(getenv|s?rand(om)?|[dlm]rand48|system|exit)\("  # Those of s
 
 FRAMEWORK = r"(?i)(?<![a-z])(ray|bento(ml)?|hugging ?_?face|torch|transformers)(?![a-z])"
 # Help and advice speak to the user of their own tools.
-HAS_ADVICE = {"src/cli/main.c", "src/cli/target.c", "src/cli/flags.c", "src/policy/findings.c"}
+HAS_ADVICE = {
+    "src/cli/main.c",
+    "src/cli/common/target.c",
+    "src/cli/common/flags.c",
+    "src/policy/advice/findings.c",
+}
 COMMENT_OR_STRING = r"""(?s)/\*.*?\*/|//[^\n]*|'(?:\\.|[^'\\])+'|"(?:\\.|[^"\\])*\""""
 
 FRAMEWORK_PACKAGES = {"ray", "bentoml", "_bentoml_sdk", "_bentoml_impl", "fastapi", "transformers"}

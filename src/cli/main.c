@@ -1,9 +1,9 @@
 #include "base/log.h"
 #include "base/units.h"
-#include "cli/commands.h"
-#include "cli/flags.h"
-#include "replica/keeper.h"
-#include "server/gpu/driver_helper.h"
+#include "cli/common/commands.h"
+#include "cli/common/flags.h"
+#include "gpu/driver_helper.h"
+#include "process/supervisor.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -9,7 +9,7 @@
  * functions that may refuse return NULL, or the text of a 503. */
 #pragma once
 
-#include "http/connection.h"
+#include "http/h1/connection.h"
 
 /* A new connection has its socket. It may be closed on return. */
 void admission_greet(struct connection *connection);

@@ -1,7 +1,7 @@
 #include "http/listener.h"
 
 #include "http/admission.h"
-#include "http/timeouts.h"
+#include "http/h1/timeouts.h"
 
 #include <assert.h>
 #include <netdb.h>

@@ -4,7 +4,7 @@
  * although the port opens only afterwards. Its memory must outlive the loop. */
 #pragma once
 
-#include "http/connection.h"
+#include "http/h1/connection.h"
 
 #define LISTENER_KEEP_ALIVE_NS SECONDS(90)
 

@@ -1,12 +1,12 @@
 #include "server/server.h"
 
+#include "admin/admin.h"
+#include "admin/control.h"
 #include "base/log.h"
 #include "base/relay.h"
+#include "core/replica.h"
 #include "machine/cores.h"
-#include "server/ports/admin.h"
-#include "server/ports/control.h"
-#include "server/ports/ports.h"
-#include "server/replicas/replica.h"
+#include "server/ports.h"
 
 #include <sched.h>
 #include <stdlib.h>

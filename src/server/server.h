@@ -7,13 +7,13 @@
  * place where the state advances, itself or through an update. */
 #pragma once
 
-#include "policy/spin.h"
-#include "server/ports/agent.h"
-#include "server/ports/front.h"
-#include "server/reports/history.h"
-#include "server/requests/access_log.h"
-#include "server/updates/reload.h"
-#include "server/updates/update.h"
+#include "admin/agent.h"
+#include "admin/history.h"
+#include "ingress/ingress.h"
+#include "policy/queue/busy_poll.h"
+#include "rollout/reload.h"
+#include "rollout/update.h"
+#include "telemetry/access_log.h"
 
 enum server_state {
     SERVER_LOADING,

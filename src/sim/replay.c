@@ -2,9 +2,9 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
-#include "policy/fit.h"
-#include "policy/pressure.h"
-#include "policy/reason.h"
+#include "policy/memory/pressure.h"
+#include "policy/planner/feasibility.h"
+#include "policy/planner/reason.h"
 
 #include <stdlib.h>
 

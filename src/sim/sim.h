@@ -8,7 +8,7 @@
  * same instant. The sim owns its deployments, replicas and requests. */
 #pragma once
 
-#include "policy/planner.h"
+#include "policy/planner/planner.h"
 #include "sim/agenda.h"
 
 enum { SIM_CALLS_MAX = 4 };

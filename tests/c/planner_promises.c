@@ -1,8 +1,8 @@
 #include "planner_promises.h"
 
 #include "base/alloc.h"
-#include "policy/cost.h"
-#include "policy/reason.h"
+#include "policy/planner/cost.h"
+#include "policy/planner/reason.h"
 
 #include <stdio.h>
 #include <stdlib.h>

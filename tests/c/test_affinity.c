@@ -1,4 +1,4 @@
-#include "policy/affinity.h"
+#include "policy/queue/affinity.h"
 
 #include "check.h"
 

@@ -1,4 +1,4 @@
-#include "policy/backoff.h"
+#include "policy/planner/backoff.h"
 
 #include "check.h"
 

@@ -1,4 +1,4 @@
-#include "policy/batch.h"
+#include "policy/queue/batch.h"
 
 #include "base/units.h"
 #include "check.h"

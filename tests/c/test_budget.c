@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/budget.h"
+#include "policy/memory/budget.h"
 
 static bool survey(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t now_s)
 {

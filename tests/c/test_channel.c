@@ -1,4 +1,4 @@
-#include "replica/channel.h"
+#include "wire/channel.h"
 
 #include "base/units.h"
 #include "check.h"

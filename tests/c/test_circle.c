@@ -1,4 +1,4 @@
-#include "policy/circle.h"
+#include "policy/queue/deadlock.h"
 
 #include "base/units.h"
 #include "check.h"

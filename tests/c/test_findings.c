@@ -1,6 +1,6 @@
 #include "base/buffer.h"
 #include "check.h"
-#include "policy/findings.h"
+#include "policy/advice/findings.h"
 
 #define SPAN_NS SECONDS(10)
 

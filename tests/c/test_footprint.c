@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/footprint.h"
+#include "policy/planner/footprint.h"
 
 struct life {
     struct footprint footprint;

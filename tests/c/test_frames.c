@@ -1,4 +1,4 @@
-#include "http/frames.h"
+#include "http/h1/frames.h"
 
 #include "check.h"
 

@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/gain.h"
+#include "policy/planner/scaling_efficiency.h"
 
 struct saturated {
     struct gain gain;

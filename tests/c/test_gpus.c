@@ -1,11 +1,11 @@
 /* gpus.h with a real keeper and real helpers, on the simulated driver. This program plays all of
  * them, and the replicas too. */
-#include "server/gpu/gpus.h"
+#include "gpu/gpus.h"
 
 #include "base/alloc.h"
 #include "check.h"
-#include "replica/keeper.h"
-#include "server/gpu/driver_helper.h"
+#include "gpu/driver_helper.h"
+#include "process/supervisor.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "policy/ledger.h"
+#include "policy/memory/gpu_accounting.h"
 
 #include "base/units.h"
 #include "check.h"
@@ -287,7 +287,7 @@ static bool has_neighbour_in_transit(int tenant)
     return false;
 }
 
-/* Moves a tenant one step through its life, sampling only where tenants.c is sure to. A `size` of 0
+/* Moves a tenant one step through its life, sampling only where clients.c is sure to. A `size` of 0
  * means that it has no account. */
 static void step_tenant(int tenant, uint64_t *size, bool *is_starting)
 {

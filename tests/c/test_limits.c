@@ -1,12 +1,12 @@
 /* Those of docs/limits.md that a running server would take long to reach. */
+#include "admin/history.h"
 #include "base/alloc.h"
 #include "base/lines.h"
 #include "check.h"
-#include "server/replicas/deployments.h"
-#include "server/reports/batches.h"
-#include "server/reports/events.h"
-#include "server/reports/history.h"
-#include "server/reports/user_metrics.h"
+#include "core/deployments.h"
+#include "telemetry/batches.h"
+#include "telemetry/events.h"
+#include "telemetry/user_metrics.h"
 
 #include <stdlib.h>
 

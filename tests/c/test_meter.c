@@ -1,5 +1,5 @@
 #include "check.h"
-#include "policy/meter.h"
+#include "policy/advice/meter.h"
 
 struct metered {
     struct meter meter;

@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/peak.h"
+#include "policy/planner/peak.h"
 
 static const struct peak_memory memory = {5, 100};
 

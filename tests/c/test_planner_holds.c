@@ -1,7 +1,7 @@
 /* Replicas that would lose something by making way: state, a stream, or work after a reply. */
 #include "planner_examples.h"
 
-#include "policy/reason.h"
+#include "policy/planner/reason.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -6,8 +6,8 @@
 #include "planner_promises.h"
 
 #include "base/alloc.h"
-#include "policy/fit.h"
-#include "policy/reason.h"
+#include "policy/planner/feasibility.h"
+#include "policy/planner/reason.h"
 #include "sim/random.h"
 
 #include <inttypes.h>

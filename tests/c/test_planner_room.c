@@ -1,7 +1,7 @@
 /* Who gets room on GPUs and on the host, and who gives it up. */
 #include "planner_examples.h"
 
-#include "policy/fit.h"
+#include "policy/planner/feasibility.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,9 +1,9 @@
 /* Pressure, admission, blame and estimates, driven together as the server drives them. */
 #include "base/units.h"
 #include "check.h"
-#include "policy/admission.h"
-#include "policy/blame.h"
-#include "policy/pressure.h"
+#include "policy/memory/admission.h"
+#include "policy/memory/blame.h"
+#include "policy/memory/pressure.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "policy/queue.h"
+#include "policy/queue/queue.h"
 
 #include "base/units.h"
 #include "check.h"

@@ -1,9 +1,9 @@
-#include "replica/ring.h"
+#include "wire/ring.h"
 
 #include "base/alloc.h"
 #include "base/units.h"
 #include "check.h"
-#include "replica/ring_claim.h"
+#include "wire/ring_claim.h"
 
 #include <pthread.h>
 #include <sched.h>

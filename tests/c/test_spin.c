@@ -1,4 +1,4 @@
-#include "policy/spin.h"
+#include "policy/queue/busy_poll.h"
 
 #include "check.h"
 

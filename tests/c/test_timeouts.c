@@ -3,7 +3,7 @@
 
 #include "base/alloc.h"
 #include "check.h"
-#include "http/timeouts.h"
+#include "http/h1/timeouts.h"
 
 #include <stdlib.h>
 #include <unistd.h>

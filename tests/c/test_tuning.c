@@ -1,7 +1,7 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/knee.h"
-#include "policy/tuning.h"
+#include "cli/bench/saturation.h"
+#include "cli/bench/tuning.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "policy/wake.h"
+#include "policy/queue/wake.h"
 
 #include "check.h"
 

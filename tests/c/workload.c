@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
-#include "policy/reason.h"
+#include "policy/planner/reason.h"
 #include "sim/random.h"
 
 #include <assert.h>

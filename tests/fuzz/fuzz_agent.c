@@ -2,8 +2,8 @@
  * The check gets one line, which follows from the first that it sent, and is then forgotten.
  *
  * The first byte is the size of the pieces. */
+#include "admin/agent.h"
 #include "fuzz.h"
-#include "server/ports/agent.h"
 
 #include <netinet/tcp.h>
 #include <sys/socket.h>

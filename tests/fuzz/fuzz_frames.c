@@ -3,7 +3,7 @@
  *
  * The first byte is the size of the pieces. */
 #include "fuzz.h"
-#include "http/frames.h"
+#include "http/h1/frames.h"
 
 enum { MESSAGE_BYTES_MAX = 300 };
 

@@ -1,10 +1,10 @@
 /* A saved log. Whatever it holds, the requests that are read from it have times that can be added.
  * And with the same bytes as a request's target and id, the line that we write reads back as it was
  * meant: a client cannot forge a field or a line. */
-#include "cli/log_file.h"
-#include "cli/log_line.h"
+#include "cli/simulate/log_file.h"
+#include "cli/simulate/log_line.h"
 #include "fuzz.h"
-#include "server/requests/access_log.h"
+#include "telemetry/access_log.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

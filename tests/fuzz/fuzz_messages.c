@@ -1,10 +1,10 @@
 /* A JSON array of what replicas say of their metrics, batches and blocked loops. Whatever it is,
  * /metrics stays a page that Prometheus takes, and the books of its samples balance. */
 #include "base/alloc.h"
+#include "core/metering.h"
 #include "fuzz.h"
-#include "server/reports/batches.h"
-#include "server/reports/metering.h"
-#include "server/reports/user_metrics.h"
+#include "telemetry/batches.h"
+#include "telemetry/user_metrics.h"
 
 #include <stdlib.h>
 

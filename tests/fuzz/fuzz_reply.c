@@ -4,7 +4,7 @@
  * The input is a byte of choices, two of status, and then NAME:VALUE lines, a blank one and a body.
  */
 #include "fuzz.h"
-#include "http/reply.h"
+#include "http/h1/reply.h"
 
 enum { IS_HEAD = 1, IS_OLD = 2, KEEPS_ALIVE = 4, IS_STREAMED = 8 };
 

@@ -4,7 +4,7 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "fuzz.h"
-#include "http/parser.h"
+#include "http/h1/parser.h"
 
 #include <stdlib.h>
 

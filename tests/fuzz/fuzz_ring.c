@@ -2,8 +2,8 @@
  * anywhere. The core gets each offer back exactly once regardless. Until the first such write, it
  * also learns the truth of who claimed what, and a claim's copy is whole. */
 #include "fuzz.h"
-#include "replica/ring.h"
-#include "replica/ring_claim.h"
+#include "wire/ring.h"
+#include "wire/ring_claim.h"
 
 #include <stddef.h>
 

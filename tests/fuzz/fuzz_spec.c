@@ -1,7 +1,7 @@
 /* A JSON array: flags, an outline, and a description of each app. What is refused has a reason, and
  * what is accepted has all that the rest of the core takes for granted. */
 #include "fuzz.h"
-#include "server/loading/spec.h"
+#include "spec/spec.h"
 
 #include <stdlib.h>
 

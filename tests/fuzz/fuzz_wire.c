@@ -4,7 +4,7 @@
  * The first byte is the size of the pieces. */
 #include "base/units.h"
 #include "fuzz.h"
-#include "replica/channel.h"
+#include "wire/channel.h"
 
 #include <unistd.h>
 

@@ -19,7 +19,7 @@ class ServerError(UserError):
 
 
 def sockets_of(pid: int | str) -> list[str]:
-    """As src/server/ports/rendezvous.c names them. The pid may be "*"."""
+    """As src/admin/discovery.c names them. The pid may be "*"."""
     folder = os.environ.get("HOTDESK_RUNTIME_DIR") or f"/tmp/hotdesk-{os.geteuid()}"
     return glob.glob(f"{glob.escape(os.path.abspath(folder))}/{pid}-*.sock")
 

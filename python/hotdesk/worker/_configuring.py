@@ -1,4 +1,4 @@
-"""A replica's side of src/server/updates/live.h."""
+"""A replica's side of src/core/runtime_config.h."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""A replica's side of src/server/replicas/health.h."""
+"""A replica's side of src/core/health.h."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -88,7 +88,7 @@ class Puller:
     def release_like(self, exchange: Exchange, /) -> None: ...
 
 class BatchPolicy:
-    """src/policy/batch.h."""
+    """src/policy/queue/batch.h."""
 
     def limit(self, rows_max: int, concurrency: int, wait_s: float, /) -> None:
         """A negative wait is for as long as it pays."""

@@ -16,7 +16,7 @@ from hotdesk.worker.adapter import Scope, Service
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
 _LISTENER_GRACE_S = 1.0
 _WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
-_CALLS_ADDRESS = "", 0  # See src/server/ports/calls.h.
+_CALLS_ADDRESS = "", 0  # See src/ingress/calls.h.
 
 
 def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:

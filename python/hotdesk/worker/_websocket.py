@@ -1,4 +1,4 @@
-"""ASGI's WebSocket protocol over an exchange. src/server/requests/websocket.h has the wire."""
+"""ASGI's WebSocket protocol over an exchange. src/core/websocket.h has the wire."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""Gathers concurrent calls into batches. src/policy/batch.h decides when, and of whom.
+"""Gathers concurrent calls into batches. src/policy/queue/batch.h decides when, and of whom.
 
 A batcher also steers its replica's claims. Before a batch leaves with room in it, the replica takes
 what waits in the ring, even if a sibling is idle. While no further batch could start, it leaves the
@@ -24,7 +24,7 @@ _COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
 _GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
 _HOLD_MAX_S = 5.0  # Requests that need no batch may be among those that are left in the ring.
 _REPORT_PERIOD_S = 0.25
-_TEXT_CHARACTERS_MAX = 250  # Within what src/server/reports/batches.h accepts.
+_TEXT_CHARACTERS_MAX = 250  # Within what src/telemetry/batches.h accepts.
 
 
 class WrongLength(errors.UserError):

@@ -129,7 +129,7 @@ async def finish() -> None:
 
 
 def break_circle(order: dict[str, Any]) -> None:
-    """Fails a request's awaited calls to a deployment. See src/server/requests/circles.h."""
+    """Fails a request's awaited calls to a deployment. See src/core/deadlocks.h."""
     request, app, deployment = order["request"], order["app"], order["deployment"]
     with _switchboard().lock:
         made = [call for each in _unfinished if each.id == request for call in _unfinished[each]]

@@ -3,7 +3,7 @@
 Any thread may record, at any time from the import on. A replica sends the core only what is new, so
 counters and histograms outlive it, but for what it recorded in its last `_PERIOD_S`. Its gauges go
 when it does. Metrics of one name are one metric, whichever deployment records them; the core adds
-no label. src/server/reports/user_metrics.h has the limits.
+no label. src/telemetry/user_metrics.h has the limits.
 """
 
 import asyncio

@@ -92,7 +92,7 @@ def include_folder(folder: str) -> None:
 
 
 def describe(identity: str) -> dict[str, Any]:
-    """The fields of an app's description that src/server/loading/spec.c reads about its files."""
+    """The fields of an app's description that src/spec/spec.c reads about its files."""
     import hashlib
 
     global _is_noting
@@ -143,7 +143,7 @@ def _find_distributions() -> Iterator[str]:
 
 
 def _stamp(path: str) -> str:
-    """As src/server/updates/sources.c writes it."""
+    """As src/spec/sources.c writes it."""
     try:
         found = os.stat(path)
     except OSError:

@@ -5,7 +5,7 @@ It is made in two steps. Reading a target gives an `Outline` and runs no user co
 stays on as the template of every deployment whose `Template` turns out to equal its own, so a
 good guess in the outline saves a second import, and a bad one costs only time.
 
-`src/server/loading/spec.c` reads these, and enforces their limits.
+`src/spec/spec.c` reads these, and enforces their limits.
 """
 
 from dataclasses import dataclass, field

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
-#include "policy/batch.h"
+#include "policy/queue/batch.h"
 
 struct batch_policy {
     PyObject_HEAD

@@ -1,4 +1,4 @@
-/* policy/batch.h as a Python type, on the monotonic clock. */
+/* policy/queue/batch.h as a Python type, on the monotonic clock. */
 #pragma once
 
 #include "module.h"

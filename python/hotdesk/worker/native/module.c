@@ -4,8 +4,8 @@
 #include "batch_policy.h"
 #include "exchange.h"
 #include "puller.h"
-#include "replica/wire.h"
 #include "step.h"
+#include "wire/wire.h"
 
 #include <signal.h>
 #include <sys/prctl.h>

@@ -12,8 +12,8 @@
 
 #include "exchange.h"
 
-#include "policy/queue.h"
-#include "replica/ring_claim.h"
+#include "policy/queue/queue.h"
+#include "wire/ring_claim.h"
 
 struct puller {
     PyObject_HEAD

@@ -3,7 +3,7 @@
 
 #include "module.h"
 
-#include "replica/wire.h"
+#include "wire/wire.h"
 
 struct scope_source {
     struct wire_request fixed;

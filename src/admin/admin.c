@@ -1,0 +1,183 @@
+#include "admin/admin.h"
+
+#include "admin/dashboard.h"
+#include "admin/explain.h"
+#include "admin/metrics.h"
+#include "admin/status.h"
+#include "base/url.h"
+#include "ingress/loopback.h"
+#include "server/server.h"
+#include "telemetry/exposition.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- Routes ---- */
+
+/* Takes `json`. */
+static void add_json(struct buffer *body, json_t *json)
+{
+    char *text = json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(13));
+
+    buffer_add(body, bytes_from(text ? text : "null"));
+    free(text);
+    json_decref(json);
+}
+
+/* Its value, still encoded. `data` is NULL if there is none. */
+static struct bytes find_parameter(struct bytes query, struct bytes name)
+{
+    for (struct bytes pair; query.size; query = bytes_after(query, pair.size + 1)) {
+        pair = bytes_before(query, '&');
+        if (bytes_equal(bytes_before(pair, '='), name))
+            return bytes_after(pair, name.size + 1);
+    }
+    return (struct bytes){0};
+}
+
+static int write_status(struct server *server, struct bytes query, struct buffer *body)
+{
+    (void)query;
+    add_json(body, status_describe(server));
+    return 0;
+}
+
+static int write_explain(struct server *server, struct bytes query, struct buffer *body)
+{
+    double window_s = units_seconds(METER_WINDOW_NS), most_s = units_seconds(METER_WINDOW_MAX_NS);
+    struct bytes given = find_parameter(query, BYTES("window"));
+    char text[32], *end = text;
+
+    if (given.data && snprintf(text, sizeof text, "%.*s", BYTES_ARGS(given)) < (int)sizeof text)
+        window_s = strtod(text, &end);
+    if (given.data &&
+        (end != text + given.size || !(window_s >= 1 && window_s <= most_s) || end == text)) {
+        buffer_add_format(body, "window takes a number of seconds from 1 to %.0f.", most_s);
+        return -EINVAL;
+    }
+    add_json(body, explain_describe(&server->deployments, units_ns(window_s)));
+    return 0;
+}
+
+static int write_metrics(struct server *server, struct bytes query, struct buffer *body)
+{
+    struct buffer scratch = {0};
+    struct bytes app = url_decode(find_parameter(query, BYTES("app")), &scratch);
+
+    if (app.size)
+        user_metrics_write(&server->deployments.user_metrics, app, body);
+    else
+        metrics_write(&server->deployments, body);
+    buffer_fini(&scratch);
+    return 0;
+}
+
+static int write_history(struct server *server, struct bytes query, struct buffer *body)
+{
+    char since[32];
+
+    snprintf(since, sizeof since, "%.*s", BYTES_ARGS(find_parameter(query, BYTES("since"))));
+    history_write(&server->history, strtoll(since, NULL, 10), body);
+    return 0;
+}
+
+static int write_health(struct server *server, struct bytes query, struct buffer *body)
+{
+    (void)server, (void)query;
+    buffer_add(body, BYTES("success"));
+    return 0;
+}
+
+/* Those that begin with an underscore are the dashboard's own. */
+static const struct route {
+    const char *path, *content_type;
+    /* Returns 0, or -EINVAL having written what is wrong with the query. */
+    int (*write)(struct server *server, struct bytes query, struct buffer *body);
+    const char *file; /* In place of `write`. */
+} routes[] = {
+    {"/", "text/html; charset=utf-8", .file = dashboard_html},
+    {"/status", HTTP_JSON, write_status},
+    {"/explain", HTTP_JSON, write_explain},
+    {"/metrics", EXPOSITION_TYPE, write_metrics},
+    {"/-/healthz", HTTP_TEXT, write_health},
+    {"/_history", HTTP_JSON, write_history},
+    {"/_dashboard.css", "text/css", .file = dashboard_css},
+    {"/_dashboard.js", "text/javascript", .file = dashboard_js},
+    {"/_charts.js", "text/javascript", .file = dashboard_charts_js},
+};
+
+static const struct route *find_route(struct bytes path)
+{
+    for (size_t i = 0; i < COUNT_OF(routes); i++)
+        if (bytes_equal(path, bytes_from(routes[i].path)))
+            return &routes[i];
+    return NULL;
+}
+
+/* ---- Hosts ---- */
+
+static bool has_foreign_host(const struct server *server, const struct connection *connection)
+{
+    struct bytes host;
+
+    if (connection->group != &server->admin.connections || !loopback_has_listener(&server->admin))
+        return false;
+    /* Every browser sends one. */
+    return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
+           !loopback_has_host(host) &&
+           !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(server->loader.spec.admin_host));
+}
+
+static const char *screen(struct connection *connection)
+{
+    struct server *server = connection->group->owner;
+    const struct route *route = find_route(connection->parser.request.path);
+    bool is_open =
+        route && (route->write == write_health ||
+                  (route->write == write_metrics && loopback_has_listener(&server->admin)));
+
+    if (is_open && !parser_expects_body(&connection->parser))
+        return NULL;
+    return guard_screen(&server->guard, connection);
+}
+
+void admin_guard(struct listener *listener)
+{
+    listener->connections.screen = screen;
+    listener->connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
+}
+
+static void on_request(struct connection *connection)
+{
+    struct server *server = connection->group->owner;
+    const struct http_request *request = &connection->parser.request;
+    const struct route *route = find_route(request->path);
+    struct bytes path, query;
+    struct buffer body = {0};
+
+    url_split(request->target, &path, &query);
+    if (has_foreign_host(server, connection)) {
+        connection_answer(connection, 403, HTTP_TEXT, BYTES(""),
+                          BYTES("This admin port answers only to localhost. To reach it by another "
+                                "name, start the server with --admin-host."));
+    } else if (!route) {
+        buffer_add(&body, BYTES("This is hotdesk's admin port. It has:"));
+        for (size_t i = 0; i < COUNT_OF(routes) && routes[i].path[1] != '_'; i++)
+            buffer_add_format(&body, " %s", routes[i].path);
+        connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
+    } else if (!bytes_equal(request->method, BYTES("GET")) &&
+               !bytes_equal(request->method, BYTES("HEAD"))) {
+        connection_answer(connection, 405, HTTP_TEXT, BYTES("allow: GET, HEAD\r\n"),
+                          BYTES("The admin port is read-only."));
+    } else if (route->file) {
+        connection_answer(connection, 200, route->content_type, BYTES(DASHBOARD_HEADERS),
+                          bytes_from(route->file));
+    } else if (route->write(server, query, &body)) {
+        connection_answer(connection, 400, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
+    } else {
+        connection_answer(connection, 200, route->content_type, BYTES(""), buffer_bytes(&body));
+    }
+    buffer_fini(&body);
+}
+
+const struct http_handler admin_handler = {.on_request = on_request};

@@ -1,0 +1,264 @@
+#include "admin/agent.h"
+
+#include "base/alloc.h"
+#include "core/apps.h"
+#include "policy/queue/advertised_capacity.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { NOTICE_MS = 4 * AGENT_CHECK_MS, SILENCE_MS = 1000, BRIEF_MS = 50 };
+
+enum { FUSE_FD_MAX = 16383 }; /* The kernel's table grows to the highest descriptor. */
+
+#define FORGOTTEN_NS SECONDS(10) /* With no check for this long, no balancer is listening. */
+
+struct check {
+    uv_tcp_t socket;
+    uv_timer_t timer;
+    unsigned open_handles;
+    struct agent *agent;
+    struct list link;
+    size_t size;
+    char line[SPEC_NAME_BYTES_MAX + sizeof "\r\n"];
+};
+
+/* ---- The answer ---- */
+
+/* Slots say little, since an `async` handler may block. They count once a replica has shown that it
+ * can turn from one of the lane's requests to another. */
+static uint32_t count_overlap(const struct deployment *deployment)
+{
+    uint32_t overlap = 0;
+
+    for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
+        if (ring_overlaps(&deployment->dispatch.ring, lane))
+            overlap += deployment->spec->lanes[lane].slots;
+    return overlap ? overlap : 1;
+}
+
+/* The balancer counts these against the limit, although they hold no replica. Brief ones, such
+ * as its own health checks, are over before an answer could matter. Linear in the number of
+ * connections, so the checks of all apps share one count. */
+static uint32_t count_in_transit(struct agent *agent)
+{
+    uint64_t now_ms = uv_now(agent->socket.loop);
+    uint32_t count = 0;
+
+    if (now_ms < agent->counted_ms + AGENT_CHECK_MS / 2)
+        return agent->in_transit;
+    LIST_EACH (connection, &agent->front->listener.connections.all, struct connection, link)
+        count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
+                 connection->since_ms + BRIEF_MS < now_ms;
+    agent->counted_ms = now_ms;
+    return agent->in_transit = count;
+}
+
+static bool cannot_grow(enum plan_why why)
+{
+    return why == WHY_NO_GAIN || why == WHY_NO_CORES || why == WHY_NO_SEAT ||
+           why == WHY_NO_HOST_MEMORY;
+}
+
+static struct intake find_intake(struct agent *agent, const struct deployment *ingress)
+{
+    const struct spec_deployment *spec = ingress->spec;
+    const struct plan_deployment *planned = ingress->planned;
+    const struct queue *queue = &ingress->dispatch.queue;
+    const struct job *oldest = queue_oldest(queue);
+    uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The lane of the real work. */
+    struct intake_facts facts = {
+        .replicas = deployment_awake_replicas(ingress),
+        .slots = slots == SPEC_SLOTS_MAX ? 0 : slots,
+        .overlap = count_overlap(ingress),
+        .unfinished = queue->waiting + queue->running,
+        .waiting_max = queue->waiting_max,
+        .run_ns = planned->demand.run_ns,
+        .oldest_ns = oldest ? uv_hrtime() - oldest->arrived_ns : 0,
+        .scaling = &planned->needs.scaling,
+        .present = plan_present(planned),
+        .cannot_grow = cannot_grow(planned->wait.why),
+        .is_awake = true,
+        .in_transit = count_in_transit(agent),
+    };
+
+    for (size_t i = 0; i < ingress->app->deployment_count; i++)
+        facts.is_awake &= ingress->app->deployments[i].planned->counts[PLAN_AWAKE] > 0;
+    return intake_of(&facts);
+}
+
+/* Apps come and go, so each check looks afresh. Linear in the number of apps. */
+static const struct deployment *find_ingress(const struct front *front, struct bytes name)
+{
+    APPS_EACH (app, front->deployments)
+        if (app->stage == APP_CURRENT && app->spec.route_prefix &&
+            bytes_equal(name, bytes_from(app->spec.name)))
+            return app_deployment(app, 0);
+    return NULL;
+}
+
+/* HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and "down". */
+static char *describe(struct agent *agent, struct bytes name)
+{
+    if (agent->is_leaving || !agent->front->deployments->has_started)
+        return alloc_string("drain 0%\n");
+    if (!name.size)
+        return alloc_string("ready up 100%\n");
+
+    const struct deployment *ingress = find_ingress(agent->front, name);
+    const char *refusal = ingress ? deployment_refusal(ingress) : "no app here has that name";
+    if (refusal)
+        return alloc_format("down #%s\n", refusal);
+
+    struct intake intake = find_intake(agent, ingress);
+    return alloc_format("ready up %u%% maxconn:%u\n", intake.weight, intake.limit);
+}
+
+/* ---- One check ---- */
+
+static void on_closed(uv_handle_t *handle)
+{
+    struct check *check = handle->data;
+    if (--check->open_handles == 0)
+        free(check);
+}
+
+static void close_check(struct check *check)
+{
+    list_remove(&check->link);
+    check->agent->check_count--;
+    uv_close((uv_handle_t *)&check->socket, on_closed);
+    uv_close((uv_handle_t *)&check->timer, on_closed);
+}
+
+/* One line always fits in a new socket's buffer. */
+static void answer(struct check *check, struct bytes name)
+{
+    char *line = describe(check->agent, name);
+
+    uv_try_write((uv_stream_t *)&check->socket, &(uv_buf_t){line, strlen(line)}, 1);
+    free(line);
+    check->agent->asked_ns = uv_hrtime();
+    close_check(check);
+}
+
+static void on_silence(uv_timer_t *timer)
+{
+    struct check *check = timer->data;
+
+    if (check->size)
+        close_check(check);
+    else
+        answer(check, BYTES(""));
+}
+
+static void on_need_room(uv_handle_t *socket, size_t suggested, uv_buf_t *room)
+{
+    struct check *check = socket->data;
+
+    (void)suggested;
+    *room = (uv_buf_t){check->line + check->size, sizeof check->line - check->size};
+}
+
+static void on_read(uv_stream_t *socket, ssize_t got, const uv_buf_t *room)
+{
+    struct check *check = socket->data;
+
+    (void)room;
+    if (got < 0 && got != UV_EOF) {
+        close_check(check);
+        return;
+    }
+    check->size += got > 0 ? (size_t)got : 0;
+    struct bytes name = bytes_before((struct bytes){check->line, check->size}, '\n');
+    if (got == UV_EOF || name.size < check->size || check->size == sizeof check->line)
+        answer(check, bytes_before(name, '\r'));
+}
+
+static void on_connection(uv_stream_t *listener, int error)
+{
+    struct agent *agent = CONTAINER_OF(listener, struct agent, socket);
+
+    if (error)
+        return;
+    /* The oldest is the least likely to be HAProxy's, which speaks at once. */
+    if (agent->check_count == AGENT_CHECKS_MAX)
+        close_check(CONTAINER_OF(agent->checks.next, struct check, link));
+
+    struct check *check = alloc_zeroed(1, sizeof *check);
+    check->agent = agent;
+    check->open_handles = 2;
+    uv_tcp_init(listener->loop, &check->socket);
+    uv_timer_init(listener->loop, &check->timer);
+    check->socket.data = check->timer.data = check;
+    list_append(&agent->checks, &check->link);
+    agent->check_count++;
+    uv_timer_start(&check->timer, on_silence, SILENCE_MS, 0);
+    if (uv_accept(listener, (uv_stream_t *)&check->socket) ||
+        uv_read_start((uv_stream_t *)&check->socket, on_need_room, on_read))
+        close_check(check);
+}
+
+/* ---- The port ---- */
+
+void agent_init(struct agent *agent, uv_loop_t *loop, const struct front *front)
+{
+    *agent = (struct agent){.front = front, .fuse_fd = -1};
+    list_init(&agent->checks);
+    uv_tcp_init(loop, &agent->socket);
+    uv_timer_init(loop, &agent->notice);
+}
+
+/* If the process is killed, its connections must not close before its port does: the balancer would
+ * answer each by sending the next request, which would be accepted and then lost. Linux releases a
+ * dead process's files from the highest descriptor down, so the port gets a second, high one. */
+static void lay_fuse(struct agent *agent)
+{
+    int high = (int)units_min((uint64_t)getdtablesize() - 1, FUSE_FD_MAX), fd;
+
+    if (!uv_fileno(&agent->front->listener.socket.handle, &fd))
+        agent->fuse_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
+}
+
+static void remove_fuse(struct agent *agent)
+{
+    if (agent->fuse_fd >= 0)
+        close(agent->fuse_fd);
+    agent->fuse_fd = -1;
+}
+
+int agent_open(struct agent *agent, const char *host, uint16_t port)
+{
+    int fd = listener_bind_socket(host, &port);
+    int error = fd < 0 ? fd : uv_tcp_open(&agent->socket, fd);
+
+    lay_fuse(agent);
+    return error ? error : uv_listen((uv_stream_t *)&agent->socket, SOMAXCONN, on_connection);
+}
+
+static void on_notice_over(uv_timer_t *timer)
+{
+    (void)timer; /* The loop has woken, and will ask again. */
+}
+
+bool agent_leave(struct agent *agent)
+{
+    if (!agent->is_leaving && agent->asked_ns && uv_hrtime() - agent->asked_ns < FORGOTTEN_NS)
+        uv_timer_start(&agent->notice, on_notice_over, NOTICE_MS, 0);
+    agent->is_leaving = true;
+    if (uv_is_active((uv_handle_t *)&agent->notice))
+        return false;
+    remove_fuse(agent);
+    return true;
+}
+
+void agent_fini(struct agent *agent)
+{
+    LIST_EACH (check, &agent->checks, struct check, link)
+        close_check(check);
+    remove_fuse(agent);
+    uv_close((uv_handle_t *)&agent->socket, NULL);
+    uv_close((uv_handle_t *)&agent->notice, NULL);
+}

@@ -1,0 +1,68 @@
+#include "admin/discovery.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+#include <uv.h>
+
+enum { NAME_BYTES_MAX = sizeof("/4194304-12345678" RENDEZVOUS_SUFFIX) };
+
+static const char *find_fault(const char *folder)
+{
+    struct stat found;
+
+    if (strlen(folder) + NAME_BYTES_MAX > sizeof((struct sockaddr_un){0}.sun_path))
+        return "its path is too long for a socket";
+    if ((mkdir(folder, 0700) && errno != EEXIST) || lstat(folder, &found))
+        return strerror(errno);
+    /* Anyone can make a folder in /tmp before we do. */
+    if (!S_ISDIR(found.st_mode) || found.st_uid != geteuid() || found.st_mode & 022)
+        return "it is not a folder that only you can write to";
+    return NULL;
+}
+
+/* Takes `folder`. */
+static char *if_fit(char *folder)
+{
+    const char *fault = find_fault(folder);
+    if (!fault)
+        return folder;
+    log_warning("commands cannot find servers through %s: %s. Set HOTDESK_RUNTIME_DIR to another "
+                "folder",
+                folder, fault);
+    free(folder);
+    return NULL;
+}
+
+char *rendezvous_folder(void)
+{
+    const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
+    return if_fit(chosen && *chosen ? alloc_string(chosen)
+                                    : alloc_format("/tmp/hotdesk-%u", geteuid()));
+}
+
+char *rendezvous_trials_folder(void)
+{
+    char *parent = rendezvous_folder();
+    char *folder = parent ? if_fit(alloc_format("%s/trials", parent)) : NULL;
+
+    free(parent);
+    return folder;
+}
+
+char *rendezvous_new_path(void)
+{
+    char *folder = rendezvous_folder();
+    uint32_t salt = 0; /* Containers can share a folder and a pid. */
+
+    uv_random(NULL, NULL, &salt, sizeof salt, 0, NULL);
+    char *path = alloc_format("%s%s%d-%08x" RENDEZVOUS_SUFFIX, folder ? folder : "",
+                              folder ? "/" : "", getpid(), salt);
+    free(folder);
+    return path;
+}

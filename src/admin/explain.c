@@ -1,0 +1,165 @@
+#include "admin/explain.h"
+
+#include "core/apps.h"
+#include "core/replica.h"
+#include "policy/advice/findings.h"
+
+static void find_leaker(const struct deployment *deployment, struct symptoms *symptoms)
+{
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        const struct footprint *footprint = &replica->planned->footprint;
+        if (footprint_leaked_bytes(footprint) > footprint_leaked_bytes(&symptoms->footprint)) {
+            symptoms->footprint = *footprint;
+            symptoms->leaker = replica->number;
+            symptoms->shared_bytes = replica->shared_bytes;
+        }
+    }
+}
+
+static uint64_t oldest_wait_ns(const struct deployment *deployment, uint64_t now_ns)
+{
+    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+        if (job->state != JOB_RUNNING)
+            return now_ns - job->arrived_ns;
+    return 0;
+}
+
+static struct symptoms examine(struct deployment *deployment, uint64_t window_ns, uint64_t now_ns)
+{
+    const struct grouping *grouping = &deployment->spec->grouping;
+    const struct plan_deployment *planned = deployment->planned;
+    const struct metering *metering = &deployment->metering;
+
+    dispatch_collect(deployment);
+    metering_refresh(deployment, now_ns);
+    struct symptoms symptoms = {
+        .recent = meter_sum(&metering->meter, window_ns, now_ns),
+        .longest = meter_sum(&metering->meter, METER_WINDOW_MAX_NS, now_ns),
+        .oldest_wait_ns = oldest_wait_ns(deployment, now_ns),
+        .replicas = deployment_awake_replicas(deployment),
+        .max_replicas = grouping_count_replicas(grouping, planned->needs.scaling.max_replicas),
+        .group_size = grouping->size,
+        .has_seat = planned->needs.gpus > 0,
+        .has_gpu_memory = deployment->planned->is_measured && deployment->planned->gpu_bytes,
+        .swap_ns = planned->wake_ns ? planned->wake_ns : planned->start_ns,
+        .rival = metering->rival,
+        .limit = now_ns - metering->limit_ns <= window_ns ? metering->limit : WHY_NOTHING,
+        .limit_reason = metering->limit_reason,
+        .loaded_bytes = deployment->loaded_bytes,
+        .blocked_at = metering->blocked_at,
+        .not_forked_because = deployment->template->obstacle,
+        .weights_not_shared_because = deployment->branch.obstacle,
+    };
+    for (unsigned i = 0; i < deployment->batches.count; i++)
+        if (deployment->batches.tallies[i].off_because)
+            symptoms.not_batched_because = deployment->batches.tallies[i].off_because;
+    find_leaker(deployment, &symptoms);
+    return symptoms;
+}
+
+static json_t *known(double figure)
+{
+    return figure < 0 ? json_null() : json_real(figure);
+}
+
+static json_t *describe_latency(const struct histogram *latency)
+{
+    if (!latency->count)
+        return json_null();
+    return json_pack("{sf sf sf sf}", "mean", latency->sum_ns / 1e9 / (double)latency->count, "p50",
+                     units_seconds(histogram_quantile_ns(latency, 0.5)), "p90",
+                     units_seconds(histogram_quantile_ns(latency, 0.9)), "p99",
+                     units_seconds(histogram_quantile_ns(latency, 0.99)));
+}
+
+static json_t *describe_split(const struct symptoms *symptoms)
+{
+    struct split split = tally_split(&symptoms->recent, symptoms->has_seat);
+
+    if (!symptoms->recent.latency.count)
+        return json_null();
+    return json_pack("{sf sf sf so sf sf}", "upload", split.upload_s, "queue", split.queue_s,
+                     "host_cpu", split.host_s, "gpu", known(split.gpu_s), "other", split.other_s,
+                     "reply", split.reply_s);
+}
+
+static const char *describe_unknown(const struct deployment *deployment, const struct tally *tally)
+{
+    const struct gpus *gpus = &deployment->deployments->loader->gpus;
+
+    if (!deployment->planned->needs.gpus || !tally->latency.count || tally_knows_gpu(tally))
+        return NULL;
+    if (tally->device_seen_ns)
+        return "the driver says how busy the GPU is, but not with whose kernels, as in some "
+               "containers. Sharing the host's pids (docker run --pid=host) often helps";
+    if (gpu_load_of_all(&gpus->devices[0].load) < 0)
+        return "the driver does not say how busy the GPU is, as under WSL or on a virtual GPU";
+    return "the driver has yet to report on these requests";
+}
+
+static json_t *describe_deployment(const struct deployment *deployment,
+                                   const struct symptoms *symptoms, double rate)
+{
+    const struct tally *tally = &symptoms->recent;
+    const struct queue *queue = &deployment->dispatch.queue;
+    double gpu_busy =
+        tally->device_seen_ns ? tally_share(tally->device_busy_ns, tally->device_seen_ns) : -1;
+
+    return json_pack(
+        "{ss ss sI sI sI sI sI sI sf so so sf so ss?}", "app", deployment->app->name, "deployment",
+        deployment->spec->name, "replicas", (json_int_t)symptoms->replicas, "waiting",
+        (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "host_bytes",
+        (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)tally->latency.count,
+        "errors", (json_int_t)tally->errors, "requests_per_s", rate, "latency_s",
+        describe_latency(&tally->latency), "time_s", describe_split(symptoms), "cpu_cores",
+        tally_share(tally->cpu_ns, tally->span_ns), "gpu_busy", known(gpu_busy),
+        "gpu_unknown_because", describe_unknown(deployment, tally));
+}
+
+static json_t *describe_findings(struct findings *findings)
+{
+    json_t *all = json_array();
+
+    findings_sort(findings);
+    for (size_t i = 0; i < findings->count; i++) {
+        const struct finding *finding = &findings->items[i];
+        const struct deployment *deployment = finding->owner;
+        json_array_append_new(all,
+                              json_pack("{ss ss ss ss ss ss}", "code", finding->code, "app",
+                                        deployment->app->name, "deployment", deployment->spec->name,
+                                        "summary", finding->summary, "evidence", finding->evidence,
+                                        "advice", finding->advice));
+    }
+    findings_fini(findings);
+    return all;
+}
+
+static json_t *describe_gpus(const struct gpus *gpus)
+{
+    json_t *all = json_array();
+
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        json_array_append_new(all, json_pack("{si ss so}", "number", gpu->number, "uuid", gpu->uuid,
+                                             "busy", known(gpu_load_of_all(&gpu->load))));
+    return all;
+}
+
+json_t *explain_describe(struct deployments *deployments, uint64_t window_ns)
+{
+    uint64_t now_ns = uv_hrtime();
+    struct findings findings = {0};
+    json_t *all = json_array();
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        if (!deployment_is_foremost(deployment))
+            continue;
+        struct symptoms symptoms = examine(deployment, window_ns, now_ns);
+        const struct meter *meter = &deployment->metering.meter;
+        findings_add(&findings, &symptoms, deployment);
+        json_array_append_new(
+            all, describe_deployment(deployment, &symptoms, meter_rate(meter, window_ns, now_ns)));
+    }
+    return json_pack("{so sf so so}", "findings", describe_findings(&findings), "window_s",
+                     units_seconds(window_ns), "deployments", all, "gpus",
+                     describe_gpus(&deployments->loader->gpus));
+}

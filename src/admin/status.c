@@ -1,0 +1,178 @@
+#include "admin/status.h"
+
+#include "core/replica.h"
+#include "policy/planner/reason.h"
+#include "server/server.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+const char *status_name_state(enum plan_state state)
+{
+    switch (state) {
+    case PLAN_STARTING:
+    case PLAN_WAKING:
+        return "starting";
+    case PLAN_AWAKE:
+        return "awake";
+    case PLAN_PARKED:
+        return "parked";
+    case PLAN_PARKING:
+    case PLAN_STOPPING:
+    case PLAN_STATES:
+        break;
+    }
+    return "draining";
+}
+
+static json_t *known_integer(uint64_t value)
+{
+    return value ? json_integer((json_int_t)value) : json_null();
+}
+
+static json_t *known_seconds(uint64_t ns)
+{
+    return ns ? json_real(units_seconds(ns)) : json_null();
+}
+
+static json_t *known_pid(const struct process *process)
+{
+    return known_integer(process ? (uint64_t)process->pid : 0);
+}
+
+static json_t *describe_replica(const struct member *member, const struct gpus *gpus)
+{
+    const struct replica *replica = member->replica;
+    json_t *uuids = json_array();
+
+    for (unsigned i = 0; i < gpus->count; i++)
+        if (replica->planned->gpu_mask >> i & 1)
+            json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
+                     known_pid(replica->process), "state", status_name_state(replica->state),
+                     "gpus", uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
+                     "running", (json_int_t)member_running(member), "requests",
+                     (json_int_t)member->answered);
+}
+
+/* The processes that its replicas are forked from, directly or not. */
+static json_t *list_template_pids(const struct deployment *deployment)
+{
+    const struct template *template = deployment->template;
+    const struct process *processes[] = {template->stem ? template->stem->process : NULL,
+                                         template->process, deployment->branch.process};
+    json_t *pids = json_array();
+
+    for (size_t i = 0; i < COUNT_OF(processes); i++)
+        if (processes[i] && processes[i]->pid)
+            json_array_append_new(pids, json_integer(processes[i]->pid));
+    return pids;
+}
+
+static json_t *describe_deployment(struct deployment *deployment)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    const struct plan_deployment *planned = deployment->planned;
+    char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
+    json_t *replicas = json_array();
+
+    dispatch_collect(deployment);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        MEMBERS_EACH (member, replica)
+            json_array_append_new(replicas,
+                                  describe_replica(member, &deployment->deployments->loader->gpus));
+    json_t *described = json_pack(
+        "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
+        (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
+        (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
+        (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
+        deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
+        known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
+        known_seconds(planned->wake_ns), "replicas", replicas);
+    json_object_set_new(described, "weights_not_shared_because",
+                        json_pack("s?", deployment->branch.obstacle));
+    json_object_set_new(described, "batching", batches_describe(&deployment->batches));
+    json_object_set_new(described, "template_pids", list_template_pids(deployment));
+    free(wait);
+    return described;
+}
+
+static json_t *describe_gpus(const struct gpus *gpus)
+{
+    json_t *all = json_array();
+
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        json_array_append_new(
+            all,
+            json_pack("{si ss ss sI sI sI ss? sb sb ss?}", "number", gpu->number, "uuid", gpu->uuid,
+                      "name", gpu->name, "total_bytes", (json_int_t)gpu->total_bytes, "free_bytes",
+                      (json_int_t)gpu->free_bytes, "foreign_bytes", (json_int_t)gpu->foreign_bytes,
+                      "fault", gpu->fault, "is_measured_by_pid", gpus->is_by_pid, "can_park",
+                      gpus->can_park, "cannot_park_because", gpus->parking_obstacle));
+    return all;
+}
+
+static json_t *describe_budget(const struct server *server)
+{
+    const char *source =
+        server->loader.spec.memory_bytes ? "setting" : server->deployments.survey.budget_source;
+
+    /* The plan has no budget until it has its deployments. */
+    if (!source || server->state == SERVER_LOADING)
+        return json_null();
+    return json_pack("{sI ss}", "bytes", (json_int_t)server->loader.plan.host_budget_bytes,
+                     "source", source);
+}
+
+static const char *name_app_state(const struct app *app, const char **message)
+{
+    *message = app->update_error;
+    if (app->stage == APP_GOING)
+        return "stopping";
+    if (app->stage == APP_COMING || app->is_updating)
+        return app->is_updating ? "updating" : "starting";
+    for (size_t i = 0; i < app->spec.deployment_count; i++) {
+        const struct deployment *deployment = app_deployment(app, i);
+        if (deployment_has_failed(deployment)) {
+            *message = deployment->start_error;
+            return "unhealthy";
+        }
+    }
+    return "serving";
+}
+
+static json_t *describe_app(const struct app *app)
+{
+    json_t *deployments = json_array();
+    const char *message, *state = name_app_state(app, &message);
+
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        json_array_append_new(deployments, describe_deployment(app_deployment(app, i)));
+    return json_pack("{ss ss? ss so? sI so}", "name", app->spec.name, "route_prefix",
+                     spec_route(&app->spec), "state", state, "message", json_string(message),
+                     "version", (json_int_t)app->spec.version, "deployments", deployments);
+}
+
+/* The version that stands for each name, or all the others. Quadratic only during an update. */
+static json_t *describe_apps(const struct deployments *deployments, bool are_foremost)
+{
+    json_t *all = json_array();
+
+    APPS_EACH (app, deployments)
+        if ((app->stage == APP_CURRENT || apps_find_foremost(deployments, app->spec.name) == app) ==
+            are_foremost)
+            json_array_append_new(all, describe_app(app));
+    return all;
+}
+
+json_t *status_describe(struct server *server)
+{
+    return json_pack(
+        "{ss si ss ss? so? so? so so so so so}", "state", server_state_name(server->state), "pid",
+        getpid(), "target", server->settings->target, "url", server->url, "port",
+        server->url ? json_integer(server->front.listener.port) : NULL, "api_key_file",
+        json_string(server->guard.path), "apps", describe_apps(&server->deployments, true),
+        "other_versions", describe_apps(&server->deployments, false), "gpus",
+        describe_gpus(&server->loader.gpus), "memory_budget", describe_budget(server), "events",
+        events_describe(&server->deployments.events));
+}

@@ -1,0 +1,151 @@
+#include "base/log.h"
+#include "cli/balancer/haproxy.h"
+#include "cli/common/commands.h"
+#include "cli/common/preview.h"
+#include "cli/common/target.h"
+
+#include <arpa/inet.h>
+#include <ctype.h>
+#include <stdlib.h>
+
+enum { HOST_BYTES_MAX = 254, DNS_NODES_DEFAULT = 32 };
+
+static const struct usage usage = {.command = "balancer"};
+
+static bool is_ipv6(struct bytes host)
+{
+    char text[INET6_ADDRSTRLEN] = {0};
+    struct in6_addr address;
+
+    if (host.size < 2 || host.size - 2 >= sizeof text || host.data[0] != '[' ||
+        host.data[host.size - 1] != ']')
+        return false;
+    memcpy(text, host.data + 1, host.size - 2);
+    return inet_pton(AF_INET6, text, &address) == 1;
+}
+
+/* HAProxy takes a name that starts with an underscore for that of an SRV record. */
+static bool is_name(struct bytes host)
+{
+    for (size_t i = 0; i < host.size; i++)
+        if (!isalnum((unsigned char)host.data[i]) && !(i && strchr("._-", host.data[i])))
+            return false;
+    return host.size && host.size <= HOST_BYTES_MAX;
+}
+
+/* Takes ":PORT" from the end. */
+static bool take_port(struct bytes *text, uint16_t *port)
+{
+    const char *colon = memrchr(text->data, ':', text->size);
+    char *end;
+
+    if (!colon || !isdigit((unsigned char)colon[1]))
+        return false;
+    unsigned long number = strtoul(colon + 1, &end, 10);
+    bool is_port = end == text->data + text->size && number >= 1 && number <= UINT16_MAX;
+    text->size = (size_t)(colon - text->data);
+    *port = (uint16_t)number;
+    return is_port;
+}
+
+/* `text` may be NULL. */
+static struct haproxy_address read_address(const char *flag, const char *text, bool has_agent)
+{
+    struct haproxy_address address = {0};
+
+    if (!text)
+        return address;
+    address.host = bytes_from(text);
+    if ((has_agent && !take_port(&address.host, &address.agent_port)) ||
+        !take_port(&address.host, &address.port) ||
+        !(is_name(address.host) || is_ipv6(address.host)))
+        flags_refuse(&usage, "%s takes %s, with any IPv6 address in brackets, not \"%s\"", flag,
+                     has_agent ? "HOST:PORT:AGENT_PORT, such as 10.0.0.5:8000:8001"
+                               : "HOST:PORT, such as 0.0.0.0:8080",
+                     text);
+    if (address.port == address.agent_port)
+        flags_refuse(&usage, "%s %s has the same port twice. The second is the node's --agent-port",
+                     flag, text);
+    return address;
+}
+
+static void add_node(struct haproxy_fleet *fleet, const char *text)
+{
+    struct haproxy_address node = read_address("--node", text, true);
+
+    for (size_t i = 0; i < fleet->node_count; i++)
+        if (bytes_equal_nocase(fleet->nodes[i].host, node.host) &&
+            fleet->nodes[i].port == node.port)
+            flags_refuse(&usage, "--node %s is given twice, and would get twice its share", text);
+    if (fleet->node_count == HAPROXY_NODES_MAX)
+        flags_refuse(&usage, "there can be at most %d of --node", HAPROXY_NODES_MAX);
+    fleet->nodes[fleet->node_count++] = node;
+}
+
+static void parse(struct haproxy_fleet *fleet, struct settings *settings, int count, char **words)
+{
+    const char *listen = NULL, *metrics = NULL, *dns = NULL, *resolver = NULL;
+    struct flag_list nodes = {0};
+    double nodes_max;
+
+    /* clang-format off */
+    const struct flag flags[] = {
+        {FLAG_HEADING, .help = "The balancer"},
+        {FLAG_TEXT, "--listen", "HOST:PORT", &listen,
+         "where HAProxy takes requests"},
+        {FLAG_TEXT, "--certificate", "FILE", &fleet->certificate,
+         "speak TLS there: a PEM file with the chain and the key"},
+        {FLAG_TEXT, "--metrics", "HOST:PORT", &metrics,
+         "where it serves its own /metrics and /healthz (nowhere)"},
+        {FLAG_LIST, "--node", "HOST:PORT:AGENT", &nodes,
+         "a node's --port and --agent-port; repeat it for each"},
+        {FLAG_TEXT, "--nodes", "NAME:PORT:AGENT", &dns,
+         "a full DNS name, with an address for each node"},
+        {FLAG_INTEGER, "--max-nodes", "N", &nodes_max,
+         "how many of those addresses to use (32)", 1, HAPROXY_NODES_MAX},
+        {FLAG_TEXT, "--resolver", "HOST:PORT", &resolver,
+         "the DNS server to ask (those of /etc/resolv.conf)"},
+    };
+    /* clang-format on */
+    target_parse(settings, usage.command,
+                 "Prints an HAProxy config for several nodes that each run `hotdesk run TARGET\n"
+                 "--agent-port N`. It imports TARGET to learn its apps and routes, so give it the\n"
+                 "nodes' flags too.",
+                 flags, COUNT_OF(flags), count, words);
+
+    if (!listen)
+        flags_refuse(&usage, "say where HAProxy listens, as in --listen 0.0.0.0:8080");
+    if (!nodes.count && !dns)
+        flags_refuse(&usage, "name each node with --node HOST:PORT:AGENT_PORT, or all of them with "
+                             "--nodes NAME:PORT:AGENT_PORT");
+    if (!dns && (resolver || nodes_max >= 0))
+        flags_refuse(&usage, "%s goes with --nodes", resolver ? "--resolver" : "--max-nodes");
+    fleet->listen = read_address("--listen", listen, false);
+    fleet->metrics = read_address("--metrics", metrics, false);
+    fleet->resolver = read_address("--resolver", resolver, false);
+    fleet->dns = read_address("--nodes", dns, true);
+    fleet->dns_nodes_max = (unsigned)setting_or(nodes_max, DNS_NODES_DEFAULT);
+    /* HAProxy would let the two share the port, and give each some of the connections. */
+    if (fleet->metrics.port == fleet->listen.port)
+        flags_refuse(&usage, "--metrics and --listen need different ports");
+    for (size_t i = 0; i < nodes.count; i++)
+        add_node(fleet, nodes.items[i]);
+    free((void *)nodes.items);
+}
+
+static bool print_config(struct load *load, FILE *out, void *fleet)
+{
+    haproxy_write(out, fleet, &load->spec);
+    return true;
+}
+
+int command_balancer(int count, char **words)
+{
+    struct haproxy_fleet fleet = {0};
+    struct settings settings = {0};
+
+    parse(&fleet, &settings, count, words);
+    int status = preview(&settings, print_config, &fleet);
+    json_decref(settings.arguments);
+    return status;
+}

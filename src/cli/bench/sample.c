@@ -1,0 +1,182 @@
+#include "cli/bench/sample.h"
+
+#include "base/log.h"
+#include "base/units.h"
+#include "base/url.h"
+#include "cli/common/field.h"
+#include "http/keys.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define BODY_BYTES_MAX MIB(256)
+enum { READ_BYTES = 1 << 20 };
+
+static void read_body(struct sample *sample, const struct usage *usage)
+{
+    const char *name = sample->data + 1;
+    bool is_stdin = !strcmp(name, "-");
+    FILE *file = is_stdin ? stdin : fopen(name, "rbe");
+
+    while (file && !feof(file) && !ferror(file) && buffer_size(&sample->body) <= BODY_BYTES_MAX) {
+        char *room = buffer_reserve(&sample->body, READ_BYTES);
+        sample->body.end += fread(room, 1, READ_BYTES, file);
+    }
+    if (!file || ferror(file))
+        flags_refuse(usage, "cannot read %s: %s", name, strerror(errno));
+    if (buffer_size(&sample->body) > BODY_BYTES_MAX)
+        flags_refuse(usage, "%s is larger than %s. Use a smaller sample", name,
+                     units_show_bytes(BODY_BYTES_MAX).text);
+    if (!is_stdin) /* Else our next descriptor would take its number. */
+        fclose(file);
+}
+
+static bool is_word(struct bytes text)
+{
+    for (size_t i = 0; i < text.size; i++)
+        if (!isgraph((unsigned char)text.data[i]))
+            return false;
+    return text.size > 0;
+}
+
+void sample_read(struct sample *sample, const struct usage *usage)
+{
+    if (sample->path && (sample->path[0] != '/' || !is_word(bytes_from(sample->path))))
+        flags_refuse(usage, "--path must start with /, and be percent-encoded, as in /a%%20b?c=1");
+    if (sample->method && !is_word(bytes_from(sample->method)))
+        flags_refuse(usage, "--method takes one word, such as PUT");
+    for (size_t i = 0; i < sample->headers.count; i++) {
+        const char *header = sample->headers.items[i];
+        if (!strchr(header, ':') || strpbrk(header, "\r\n") ||
+            !is_word(bytes_before(bytes_from(header), ':')))
+            flags_refuse(usage, "--header takes one line, as in 'Accept: image/png'");
+    }
+    if (!sample->method)
+        sample->method = sample->data ? "POST" : "GET";
+    if (sample->data && sample->data[0] == '@')
+        read_body(sample, usage);
+    else if (sample->data)
+        buffer_add(&sample->body, bytes_from(sample->data));
+}
+
+static const char *choose_path(const struct sample *sample, json_t *status)
+{
+    struct buffer routes = {0};
+    const char *path = sample->path, *route = NULL;
+    size_t index, count = 0;
+    json_t *app;
+
+    json_array_foreach (json_object_get(status, "apps"), index, app) {
+        if (field_text(app, "route_prefix", NULL)) {
+            route = field_text(app, "route_prefix", NULL);
+            buffer_add_format(&routes, "%s%s", count++ ? ", " : "", route);
+        }
+    }
+    if (!path && count == 1)
+        path = route;
+    else if (!path && count)
+        log_error("say which app with --path. There are %.*s", BYTES_ARGS(buffer_bytes(&routes)));
+    else if (!path)
+        log_error("the server has no app with a route to send requests to");
+    buffer_fini(&routes);
+    return path;
+}
+
+/* `authority` is HOST:PORT. Linux takes an address of all interfaces for loopback. */
+static bool find_address(struct sample *sample, const char *authority)
+{
+    const char *colon = strrchr(authority, ':');
+    int brackets = authority[0] == '[';
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
+    char host[NI_MAXHOST];
+
+    if (colon)
+        snprintf(host, sizeof host, "%.*s", (int)(colon - authority) - 2 * brackets,
+                 authority + brackets);
+    if (!colon || getaddrinfo(host, colon + 1, &hints, &found)) {
+        log_error("the server is not listening yet. Wait until it says that it is ready");
+        return false;
+    }
+    memcpy(&sample->address, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
+    return true;
+}
+
+static bool has_header(const struct sample *sample, struct bytes name)
+{
+    for (size_t i = 0; i < sample->headers.count; i++)
+        if (bytes_equal_nocase(bytes_before(bytes_from(sample->headers.items[i]), ':'), name))
+            return true;
+    return false;
+}
+
+static bool looks_like_json(struct bytes body)
+{
+    json_t *parsed = json_loadb(body.data, body.size, JSON_ALLOW_NUL, NULL);
+    bool is_json = parsed != NULL;
+
+    json_decref(parsed);
+    return is_json;
+}
+
+/* The server is the user's own, so its keys are too. */
+static bool add_key(struct sample *sample, const char *path)
+{
+    struct keys keys = {0};
+    struct stat file;
+
+    if (!stat(path, &file) && S_ISREG(file.st_mode))
+        free(keys_read(&keys, path));
+    if (!keys.count) {
+        log_error("the server needs an API key, and its file gives none here. Add --header "
+                  "'Authorization: Bearer KEY'");
+        return false;
+    }
+    buffer_add_format(&sample->head, "authorization: Bearer %s\r\n", keys.all[0]);
+    keys_fini(&keys);
+    return true;
+}
+
+bool sample_aim(struct sample *sample, json_t *status)
+{
+    const char *authority = field_text(status, "url", "http://") + strlen("http://");
+    const char *key_file = field_text(status, "api_key_file", NULL);
+    struct buffer *head = &sample->head;
+
+    if (!find_address(sample, authority))
+        return false;
+    const char *path = choose_path(sample, status);
+    if (!path)
+        return false;
+
+    buffer_clear(head);
+    buffer_add_format(head, "%s ", sample->method);
+    if (sample->path)
+        buffer_add(head, bytes_from(path));
+    else
+        url_encode_path(head, bytes_from(path));
+    buffer_add(head, BYTES(" HTTP/1.1\r\n"));
+    for (size_t i = 0; i < sample->headers.count; i++)
+        buffer_add_format(head, "%s\r\n", sample->headers.items[i]);
+    if (key_file && !has_header(sample, BYTES("authorization")) && !add_key(sample, key_file))
+        return false;
+    if (!has_header(sample, BYTES("host")))
+        buffer_add_format(head, "host: %s\r\n", authority);
+    if (!has_header(sample, BYTES("content-type")) && looks_like_json(buffer_bytes(&sample->body)))
+        buffer_add(head, BYTES("content-type: application/json\r\n"));
+    if (sample->data)
+        buffer_add_format(head, "content-length: %zu\r\n", buffer_size(&sample->body));
+    buffer_add(head, BYTES("\r\n"));
+    return true;
+}
+
+void sample_fini(struct sample *sample)
+{
+    free((void *)sample->headers.items);
+    buffer_fini(&sample->body);
+    buffer_fini(&sample->head);
+}

@@ -1,0 +1,36 @@
+/* The request that `bench` and `tune` send, as the user describes it in flags like curl's. */
+#pragma once
+
+#include "base/buffer.h"
+#include "cli/common/flags.h"
+
+#include <jansson.h>
+#include <sys/socket.h>
+
+struct sample {
+    const char *path, *data, *method;
+    struct flag_list headers;
+    struct buffer body;
+
+    /* Set by sample_aim(). */
+    struct sockaddr_storage address;
+    struct buffer head;
+};
+
+/* Items for a command's table. */
+/* clang-format off */
+#define SAMPLE_FLAGS(sample)                                                                       \
+    {FLAG_HEADING, .help = "The sample request"},                                                  \
+    {FLAG_TEXT, "--data", "TEXT|@FILE", (void *)&(sample).data, "its body (none)"},                \
+    {FLAG_TEXT, "--path", "PATH", (void *)&(sample).path, "with any query (the app's route)"},     \
+    {FLAG_TEXT, "--method", "NAME", (void *)&(sample).method, "GET, or POST with --data"},         \
+    {FLAG_LIST, "--header", "'NAME: VALUE'", &(sample).headers, "may be repeated"}
+/* clang-format on */
+
+/* Checks the flags and reads the body. Exits on a mistake. */
+void sample_read(struct sample *sample, const struct usage *usage);
+
+/* Addresses it to the server whose /status this is. Returns false after logging why it cannot. */
+bool sample_aim(struct sample *sample, json_t *status);
+
+void sample_fini(struct sample *sample);

@@ -1,0 +1,303 @@
+#include "base/alloc.h"
+#include "base/log.h"
+#include "base/units.h"
+#include "cli/bench/load_generator.h"
+#include "cli/bench/trial_server.h"
+#include "cli/bench/tune_report.h"
+#include "cli/common/commands.h"
+#include "cli/common/field.h"
+#include "machine/cores.h"
+#include "spec/settings.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include <uv.h>
+
+enum { POLL_MS = 50, BAR_COLUMNS = 24, CLIENTS_MAX = 64 };
+
+/* The first trial is let finish, since it may download a model. */
+#define FIRST_TRIAL_NS SECONDS(3600)
+
+struct tune {
+    struct sample sample;
+    double budget_s, cpus;
+    bool no_gpu;
+    json_t *words; /* For `hotdesk run`, in every trial. */
+    struct verdict verdict;
+
+    uint64_t began_ns, deadline_ns; /* The deadline is the present trial's. */
+    struct tuning_trial *trial;
+    struct verdict_row *row;
+};
+
+/* ---- Progress ---- */
+
+static void print_settings(const struct tuning_trial *trial)
+{
+    fprintf(stderr, "%u replica%s of %u thread%s%s%s", trial->replicas,
+            units_plural(trial->replicas), trial->threads, units_plural(trial->threads),
+            trial->on_gpu ? " on the GPU" : "", trial->batches ? ", batching" : "");
+}
+
+static void draw_bar(void *context)
+{
+    const struct tune *tune = context;
+    double spent_s = units_seconds(uv_hrtime() - tune->began_ns);
+
+    if (!isatty(STDERR_FILENO))
+        return;
+    fputs("\r[", stderr);
+    for (int column = 0; column < BAR_COLUMNS; column++)
+        fputc(column + 1 <= BAR_COLUMNS * spent_s / tune->budget_s ? '#' : '.', stderr);
+    fprintf(stderr, "] %.0f of %.0f s  ", spent_s, tune->budget_s);
+    print_settings(tune->trial);
+    fputs("\x1b[K", stderr);
+}
+
+static void note_trial_ended(const struct tune *tune)
+{
+    if (isatty(STDERR_FILENO)) {
+        fputs("\r\x1b[K", stderr);
+        return;
+    }
+    fprintf(stderr, "hotdesk: after %.0f of %.0f s, tried ",
+            units_seconds(uv_hrtime() - tune->began_ns), tune->budget_s);
+    print_settings(tune->trial);
+    fputc('\n', stderr);
+}
+
+/* ---- One trial ---- */
+
+static json_t *choose_words(const struct tune *tune)
+{
+    const struct tuning_trial *trial = tune->trial;
+    size_t gpu_count = tune->verdict.gpu_count;
+    json_t *words = json_copy(tune->words);
+
+    json_array_append_new(words, json_sprintf("--replicas=%u", trial->replicas));
+    json_array_append_new(words, json_sprintf("--num-cpus=%u", trial->threads));
+    if (trial->batches)
+        json_array_append_new(words, json_string("--auto-batch"));
+    if (tune->verdict.tuning.has_gpu && !trial->on_gpu)
+        json_array_append_new(words, json_string("--no-gpu"));
+    if (trial->on_gpu && trial->replicas > gpu_count) {
+        tune->row->gpu_share = floor(1e4 / ceil(trial->replicas / (double)gpu_count)) / 1e4;
+        json_array_append_new(words, json_sprintf("--num-gpus=%g", tune->row->gpu_share));
+    }
+    return words;
+}
+
+struct sighting {
+    bool has_seat;
+    uint32_t fewest_replicas;
+    double batch_rows;
+};
+
+static struct sighting look_at(json_t *status)
+{
+    struct sighting seen = {.fewest_replicas = UINT32_MAX};
+    json_t *app, *deployment, *item;
+    size_t apps, deployments, index;
+
+    json_array_foreach (json_object_get(status, "apps"), apps, app) {
+        json_array_foreach (json_object_get(app, "deployments"), deployments, deployment) {
+            uint32_t awake = 0;
+            json_array_foreach (json_object_get(deployment, "replicas"), index, item) {
+                seen.has_seat |= json_array_size(json_object_get(item, "gpus")) > 0;
+                awake += !strcmp(field_text(item, "state", ""), "awake");
+            }
+            seen.fewest_replicas = (uint32_t)units_min(seen.fewest_replicas, awake);
+            json_array_foreach (json_object_get(deployment, "batching"), index, item)
+                seen.batch_rows =
+                    fmax(seen.batch_rows, (double)field_integer(item, "rows") /
+                                              fmax(1, (double)field_integer(item, "batches")));
+        }
+    }
+    return seen;
+}
+
+static bool fail(struct tune *tune, char *why)
+{
+    tune->row->failure = why;
+    return false;
+}
+
+static bool await_start(struct tune *tune, struct trial_server *server)
+{
+    json_t *status;
+
+    while (!(status = trial_server_status(server))) {
+        if (!server->pid)
+            return fail(tune, trial_server_read_error(server));
+        if (uv_hrtime() > tune->deadline_ns)
+            return fail(tune, alloc_string("the time ran out before it had started"));
+        draw_bar(tune);
+        uv_sleep(POLL_MS);
+    }
+    if (!tune->verdict.tuning.count) { /* The first shows where the app runs when left alone. */
+        tune->verdict.gpu_count =
+            tune->no_gpu ? 0 : json_array_size(json_object_get(status, "gpus"));
+        tune->verdict.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
+    }
+    bool is_aimed = sample_aim(&tune->sample, status);
+    json_decref(status);
+    return is_aimed || fail(tune, alloc_string("the sample request has nowhere to go"));
+}
+
+static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
+                       struct crowd_result *result)
+{
+    uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
+
+    *result = crowd_send(
+        &tune->sample, &(struct crowd_order){clients, units_ns(seconds), left_ns, draw_bar, tune});
+    return !result->failures ||
+           fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
+}
+
+static bool measure(struct tune *tune, struct trial_server *server)
+{
+    double step_s = fmin(5, fmax(0.3, tune->budget_s / 45));
+    struct verdict_row *row = tune->row;
+    struct crowd_result result;
+
+    if (!send_crowd(tune, 1, 0, &result) || !send_crowd(tune, 1, step_s / 4, &result))
+        return false;
+    row->alone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
+
+    /* Enough to keep it busy, but no more than a slow model can answer in about a step. */
+    double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / row->alone_s));
+    unsigned clients = (unsigned)fmax(wanted, 2 * tune->trial->replicas);
+    if (!send_crowd(tune, clients, step_s / 2, &result) ||
+        !send_crowd(tune, clients, step_s, &result))
+        return false;
+
+    json_t *status = trial_server_status(server);
+    struct sighting seen = look_at(status);
+    json_decref(status);
+    row->batch_rows = seen.batch_rows;
+    row->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
+    if (seen.fewest_replicas < tune->trial->replicas)
+        return fail(tune, alloc_format("only %u fit", seen.fewest_replicas));
+    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->verdict.rows[0].batch_rows > 1))
+        return fail(tune, alloc_string(seen.batch_rows > 1 ? "it batches by itself"
+                                                           : "it had no calls to merge"));
+    tune->trial->rate = result.rate;
+    return true;
+}
+
+static bool try_settings(struct tune *tune)
+{
+    json_t *words = choose_words(tune);
+    struct trial_server server;
+
+    bool works = trial_server_start(&server, words)
+                     ? await_start(tune, &server) && measure(tune, &server)
+                     : fail(tune, alloc_string("it could not be started"));
+    trial_server_stop(&server);
+    json_decref(words);
+    note_trial_ended(tune);
+    return works;
+}
+
+/* ---- All of them ---- */
+
+static bool try_all(struct tune *tune)
+{
+    struct tuning *tuning = &tune->verdict.tuning;
+    uint64_t last_ns = 0; /* What the last trial took. */
+
+    tune->began_ns = uv_hrtime();
+    uint64_t end_ns = tune->began_ns + units_ns(tune->budget_s);
+    for (struct tuning_trial next; tuning_next(tuning, &next); tuning->count++) {
+        uint64_t now_ns = uv_hrtime();
+        if (now_ns + last_ns > end_ns) {
+            tune->verdict.is_out_of_time = true;
+            break;
+        }
+        tuning->trials[tuning->count] = next;
+        tune->trial = &tuning->trials[tuning->count];
+        tune->row = &tune->verdict.rows[tuning->count];
+        tune->deadline_ns = tuning->count ? end_ns : now_ns + FIRST_TRIAL_NS;
+        if (!try_settings(tune) && !tuning->count) {
+            log_error("%s", tune->row->failure);
+            return false;
+        }
+        last_ns = uv_hrtime() - now_ns;
+    }
+    return true;
+}
+
+static void add_word(struct tune *tune, const struct usage *usage, json_t *word)
+{
+    if (json_array_append_new(tune->words, word))
+        flags_refuse(usage, "the target and its arguments must be UTF-8");
+}
+
+static void read_flags(struct tune *tune, bool *as_json, int count, char **words)
+{
+    const char *app_dir = NULL, *memory = NULL;
+    const struct flag flags[] = {
+        SAMPLE_FLAGS(tune->sample),
+        {FLAG_HEADING, .help = "As for `hotdesk run`"},
+        {FLAG_TEXT, "--app-dir", "FOLDER", (void *)&app_dir, "where to look for modules first (.)"},
+        {FLAG_NUMBER, "--cpus", "N", &tune->cpus, "cores to share out (all)", 1, 1e5},
+        {FLAG_TEXT, "--memory", "SIZE", (void *)&memory, "host memory (all that is available)"},
+        {FLAG_SWITCH, "--no-gpu", NULL, &tune->no_gpu, "try only the CPU"},
+        {FLAG_HEADING, .help = "Flags"},
+        {FLAG_NUMBER, "--seconds", "N", &tune->budget_s, "the most time to take (180)", 1, 86400},
+        {FLAG_SWITCH, "--json", NULL, as_json, "print JSON"},
+    };
+    const struct usage usage = {
+        "tune", "TARGET [key=value ...]",
+        "Runs TARGET with several settings, one after another on loopback: on the GPU and on the\n"
+        "CPU, with and without batching, and with more replicas and fewer threads. Prints what\n"
+        "each served of a sample request, and the best as lines for hotdesk.yaml.\n\n"
+        "  hotdesk tune ./my-endpoint --data '{\"inputs\": \"What a lovely day\"}'",
+        flags, COUNT_OF(flags)};
+
+    count = flags_parse(&usage, count, words);
+    if (!count)
+        flags_refuse(&usage, "say what to tune, as in `hotdesk tune main:app --data @sample.json`");
+    const char *script = getenv("_HOTDESK_SCRIPT");
+    if (script && !strcmp(script, words[0]))
+        flags_refuse(&usage, "a script starts its own server. Name its app, as module:attribute");
+    sample_read(&tune->sample, &usage);
+    tune->budget_s = setting_or(tune->budget_s, 180);
+    tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
+    tune->verdict.tuning.cores = (uint32_t)tune->cpus;
+
+    tune->words = json_array();
+    for (int i = 0; i < count; i++)
+        add_word(tune, &usage, json_string(words[i]));
+    add_word(tune, &usage, json_sprintf("--cpus=%g", tune->cpus));
+    if (app_dir)
+        add_word(tune, &usage, json_sprintf("--app-dir=%s", app_dir));
+    if (memory)
+        add_word(tune, &usage, json_sprintf("--memory=%s", memory));
+    if (tune->no_gpu)
+        add_word(tune, &usage, json_string("--no-gpu"));
+}
+
+int command_tune(int count, char **words)
+{
+    struct tune tune = {0};
+    bool as_json = false;
+
+    read_flags(&tune, &as_json, count, words);
+    bool works = try_all(&tune);
+    if (works && as_json) {
+        json_t *described = verdict_describe(&tune.verdict);
+        json_dumpf(described, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+        putchar('\n');
+        json_decref(described);
+    } else if (works) {
+        verdict_print(&tune.verdict);
+    }
+    for (size_t i = 0; i < COUNT_OF(tune.verdict.rows); i++)
+        free(tune.verdict.rows[i].failure);
+    json_decref(tune.words);
+    sample_fini(&tune.sample);
+    return works ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,112 @@
+#include "cli/bench/tune_report.h"
+
+#include "base/buffer.h"
+#include "base/units.h"
+#include "cli/common/table.h"
+
+static const struct verdict_row *row_of(const struct verdict *verdict,
+                                        const struct tuning_trial *trial)
+{
+    return &verdict->rows[trial - verdict->tuning.trials];
+}
+
+/* The keys of hotdesk.yaml. */
+static json_t *describe_settings(const struct verdict *verdict, const struct tuning_trial *trial)
+{
+    json_t *settings =
+        json_pack("{si si}", "replicas", trial->replicas, "num_cpus", trial->threads);
+    double gpu_share = row_of(verdict, trial)->gpu_share;
+
+    if (verdict->tuning.has_gpu && (!trial->on_gpu || gpu_share > 0))
+        json_object_set_new(settings, "num_gpus",
+                            gpu_share > 0 ? json_real(gpu_share) : json_integer(0));
+    if (trial->batches)
+        json_object_set_new(settings, "auto_batch", json_true());
+    return settings;
+}
+
+static void print_table(const struct verdict *verdict, const struct tuning_trial *best)
+{
+    struct grid grid = grid_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
+                                                  "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
+
+    for (size_t i = 0; i < verdict->tuning.count; i++) {
+        const struct tuning_trial *trial = &verdict->tuning.trials[i];
+        const struct verdict_row *row = &verdict->rows[i];
+        grid_add(&grid, "%s", trial->on_gpu ? "GPU" : "CPU");
+        grid_add(&grid, "%u", trial->replicas);
+        grid_add(&grid, "%u", trial->threads);
+        grid_add(&grid, "%s", trial->batches ? "on" : "off");
+        if (row->failure) {
+            for (int blank = 0; blank < 4; blank++)
+                grid_add(&grid, "-");
+            grid_add(&grid, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
+            continue;
+        }
+        grid_add(&grid, "%.1f", trial->rate);
+        grid_add(&grid, "%s", units_show_seconds(row->p99_s).text);
+        grid_add(&grid, "%s", units_show_seconds(row->alone_s).text);
+        grid_add(&grid, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
+        grid_add(&grid, "%s", trial == best ? "best" : "");
+    }
+    grid_print(&grid, stdout);
+}
+
+static void print_gpus_worth(const struct verdict *verdict, const struct tuning_trial *best)
+{
+    const struct tuning_trial *gpu = tuning_best_on(&verdict->tuning, true);
+    const struct tuning_trial *cpu = tuning_best_on(&verdict->tuning, false);
+
+    if (gpu && cpu)
+        printf("\nThe GPU is %s for this request: it serves %.1f times what %u core%s alone, and "
+               "one client waits %s against %s.\n",
+               best == gpu ? "worth having" : "not worth having", gpu->rate / cpu->rate,
+               verdict->tuning.cores, verdict->tuning.cores == 1 ? " does" : "s do",
+               units_show_seconds(row_of(verdict, gpu)->alone_s).text,
+               units_show_seconds(row_of(verdict, cpu)->alone_s).text);
+    else if (gpu)
+        puts("\nNo trial on the CPU gave a figure, so the GPU could not be compared with it.");
+    else if (verdict->gpu_count && !verdict->tuning.has_gpu)
+        puts("\nThe app asks for no GPU, so none was tried. To compare, give it num_gpus.");
+}
+
+void verdict_print(const struct verdict *verdict)
+{
+    const struct tuning_trial *best = tuning_best(&verdict->tuning);
+    json_t *settings = describe_settings(verdict, best), *value;
+    const char *key;
+
+    print_table(verdict, best);
+    if (verdict->is_out_of_time)
+        puts("\nThe time ran out with more to try. --seconds gives it longer.");
+    print_gpus_worth(verdict, best);
+    puts("\nFor the best, paste these below the app's `target` in hotdesk.yaml:\n");
+    json_object_foreach (settings, key, value) {
+        printf("    %s: ", key);
+        json_dumpf(value, stdout, JSON_ENCODE_ANY | JSON_REAL_PRECISION(6));
+        putchar('\n');
+    }
+    if (best->batches)
+        puts("\nauto_batch does not suit every handler. Read docs/batching.md first.");
+    json_decref(settings);
+}
+
+json_t *verdict_describe(const struct verdict *verdict)
+{
+    const struct tuning *tuning = &verdict->tuning;
+    const struct tuning_trial *best = tuning_best(tuning);
+    bool has_compared = tuning_best_on(tuning, true) && tuning_best_on(tuning, false);
+    json_t *trials = json_array();
+
+    for (size_t i = 0; i < tuning->count; i++) {
+        const struct tuning_trial *trial = &tuning->trials[i];
+        const struct verdict_row *row = &verdict->rows[i];
+        json_array_append_new(
+            trials,
+            json_pack("{ss so sf sf sf so?}", "device", trial->on_gpu ? "gpu" : "cpu", "settings",
+                      describe_settings(verdict, trial), "requests_per_s", trial->rate, "p99_s",
+                      row->p99_s, "alone_s", row->alone_s, "failure", json_string(row->failure)));
+    }
+    return json_pack("{so so so}", "best", describe_settings(verdict, best), "gpu_is_worth_having",
+                     has_compared ? json_boolean(best->on_gpu) : json_null(), "trials", trials);
+}

@@ -1,0 +1,91 @@
+#include "cli/common/explanation.h"
+
+#include "base/alloc.h"
+#include "base/bytes.h"
+#include "base/units.h"
+#include "cli/common/field.h"
+#include "cli/common/table.h"
+
+#include <stdlib.h>
+
+enum { COLUMNS = 96, INDENT = 3 };
+
+/* It may quote a file's name or an exception, which must not drive the terminal. */
+static void print_word(struct bytes word)
+{
+    for (size_t i = 0; i < word.size; i++)
+        putchar((unsigned char)word.data[i] < ' ' || word.data[i] == 0x7f ? '?' : word.data[i]);
+}
+
+static void print_paragraph(const char *lead, const char *text)
+{
+    size_t column = (size_t)printf("%*s%s", INDENT, "", lead), start = column;
+
+    for (struct bytes rest = bytes_from(text), word; rest.size;
+         rest = bytes_after(rest, word.size + 1)) {
+        word = bytes_before(rest, ' ');
+        if (column > start && column + 1 + word.size > COLUMNS)
+            column = (size_t)printf("\n%*s", (int)start, "") - 1;
+        else if (column > start)
+            column += (size_t)printf(" ");
+        print_word(word);
+        column += word.size;
+    }
+    putchar('\n');
+}
+
+static void add_seconds(struct grid *grid, json_t *figures, const char *key)
+{
+    json_t *seconds = json_object_get(figures, key);
+
+    if (json_is_number(seconds))
+        grid_add(grid, "%s", units_show_seconds(json_number_value(seconds)).text);
+    else
+        grid_add(grid, "%s", json_is_object(figures) ? "unknown" : "-");
+}
+
+void explanation_print_times(json_t *explanation)
+{
+    static const char *const parts[] = {"upload", "queue", "host_cpu", "gpu", "other", "reply"};
+    json_t *deployments = json_object_get(explanation, "deployments"), *deployment;
+    struct grid grid =
+        grid_with((const char *[]){"DEPLOYMENT", "REQUESTS", "P50", "P99", "UPLOAD", "QUEUE",
+                                   "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
+    size_t index;
+
+    json_array_foreach (deployments, index, deployment) {
+        grid_add(&grid, "%s/%s", field_text(deployment, "app", ""),
+                 field_text(deployment, "deployment", ""));
+        grid_add(&grid, "%lld", field_integer(deployment, "requests"));
+        add_seconds(&grid, json_object_get(deployment, "latency_s"), "p50");
+        add_seconds(&grid, json_object_get(deployment, "latency_s"), "p99");
+        for (size_t i = 0; i < COUNT_OF(parts); i++)
+            add_seconds(&grid, json_object_get(deployment, "time_s"), parts[i]);
+    }
+    grid_print(&grid, stdout);
+
+    json_array_foreach (deployments, index, deployment) {
+        const char *why = field_text(deployment, "gpu_unknown_because", NULL);
+        if (!why)
+            continue;
+        printf("\nThe GPU time of %s/%s is unknown, and is within HOST CPU or OTHER:\n",
+               field_text(deployment, "app", ""), field_text(deployment, "deployment", ""));
+        char *sentence = alloc_format("%s.", why);
+        print_paragraph("", sentence);
+        free(sentence);
+    }
+}
+
+void explanation_print_findings(json_t *explanation)
+{
+    json_t *finding;
+    size_t index;
+
+    json_array_foreach (json_object_get(explanation, "findings"), index, finding) {
+        printf("\n%zu. %s/%s: %s\n", index + 1, field_text(finding, "app", ""),
+               field_text(finding, "deployment", ""), field_text(finding, "code", ""));
+        print_paragraph("", field_text(finding, "summary", ""));
+        print_paragraph("Evidence: ", field_text(finding, "evidence", ""));
+        print_paragraph("Remedy:   ", field_text(finding, "advice", ""));
+    }
+}

@@ -1,0 +1,143 @@
+#include "cli/common/flags.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "base/units.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { HELP_COLUMN = 30, NAME_BYTES_MAX = 64 };
+
+_Noreturn void flags_refuse(const struct usage *usage, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    char *message = alloc_vformat(format, arguments);
+    va_end(arguments);
+    log_error("%s. See `hotdesk %s --help`", message, usage->command);
+    free(message);
+    exit(EXIT_USAGE);
+}
+
+_Noreturn static void print_help(const struct usage *usage)
+{
+    printf("Usage: hotdesk %s %s%s[flags]\n\n%s\n", usage->command, usage->operands,
+           *usage->operands ? " " : "", usage->about);
+    for (const struct flag *flag = usage->flags; flag < usage->flags + usage->flag_count; flag++) {
+        if (flag->kind == FLAG_HEADING) {
+            printf("\n%s:\n", flag->help);
+            continue;
+        }
+        int width = printf("  %s %s", flag->name, flag->placeholder ? flag->placeholder : "");
+        printf("%*s%s\n", HELP_COLUMN - width, "", flag->help);
+    }
+    exit(EXIT_SUCCESS);
+}
+
+/* Levenshtein's distance. `known` is shorter than NAME_BYTES_MAX. */
+static uint64_t count_edits(struct bytes typed, const char *known)
+{
+    size_t size = strlen(known);
+    uint64_t row[NAME_BYTES_MAX] = {0};
+
+    for (size_t j = 0; j <= size; j++)
+        row[j] = j;
+    for (size_t i = 0; i < typed.size; i++) {
+        uint64_t diagonal = row[0]++;
+        for (size_t j = 0; j < size; j++) {
+            uint64_t changed = diagonal + (typed.data[i] != known[j]);
+            diagonal = row[j + 1];
+            row[j + 1] = units_min(changed, units_min(row[j], row[j + 1]) + 1);
+        }
+    }
+    return row[size];
+}
+
+static const struct flag *find_flag(const struct usage *usage, struct bytes name)
+{
+    const struct flag *nearest = NULL;
+    uint64_t fewest = name.size / 3 + 1;
+
+    for (const struct flag *flag = usage->flags; flag < usage->flags + usage->flag_count; flag++) {
+        uint64_t edits = flag->name ? count_edits(name, flag->name) : UINT64_MAX;
+        if (edits == 0)
+            return flag;
+        if (edits < fewest) {
+            nearest = flag;
+            fewest = edits;
+        }
+    }
+    if (usage->on_unknown_flag)
+        usage->on_unknown_flag(usage, name);
+    if (nearest)
+        flags_refuse(usage, "there is no flag %.*s, but there is %s", BYTES_ARGS(name),
+                     nearest->name);
+    flags_refuse(usage, "there is no flag %.*s", BYTES_ARGS(name));
+}
+
+static double parse_number(const struct usage *usage, const struct flag *flag, const char *value)
+{
+    uint64_t bytes;
+    char *end;
+
+    if (flag->kind == FLAG_SIZE) {
+        if (units_parse_bytes(value, &bytes))
+            flags_refuse(usage, "%s takes a size such as 512MiB or 2GB, not \"%s\"", flag->name,
+                         value);
+        if (bytes && (double)bytes < flag->low)
+            flags_refuse(usage, "%s %s is only %s. Give it a unit, as in 512MiB or 2GB", flag->name,
+                         value, units_show_bytes(bytes).text);
+        return (double)bytes;
+    }
+    double number = strtod(value, &end);
+    bool is_whole = flag->kind == FLAG_INTEGER;
+    if (end == value || *end || !(number >= flag->low && number <= flag->high) ||
+        (is_whole && number != floor(number)))
+        flags_refuse(usage, "%s takes a %snumber from %.10g to %.10g, not \"%s\"", flag->name,
+                     is_whole ? "whole " : "", flag->low, flag->high, value);
+    return number;
+}
+
+static void add_to_list(struct flag_list *list, const char *value)
+{
+    list->items = (const char **)alloc_resize((void *)list->items, ++list->count * sizeof value);
+    list->items[list->count - 1] = value;
+}
+
+int flags_parse(const struct usage *usage, int count, char **words)
+{
+    int operands = 0;
+
+    for (size_t i = 0; i < usage->flag_count; i++)
+        if (usage->flags[i].kind >= FLAG_INTEGER)
+            *(double *)usage->flags[i].to = -1;
+    for (int i = 0; i < count; i++) {
+        if (words[i][0] != '-' || !words[i][1]) {
+            words[operands++] = words[i];
+            continue;
+        }
+        if (!strcmp(words[i], "--help") || !strcmp(words[i], "-h"))
+            print_help(usage);
+
+        const struct flag *flag = find_flag(usage, bytes_before(bytes_from(words[i]), '='));
+        const char *equals = strchr(words[i], '=');
+        if (flag->kind == FLAG_SWITCH) {
+            if (equals)
+                flags_refuse(usage, "%s takes no value", flag->name);
+            *(bool *)flag->to = true;
+            continue;
+        }
+        const char *value = equals ? equals + 1 : ++i < count ? words[i] : "";
+        if (!*value || (!equals && !strncmp(value, "--", 2)))
+            flags_refuse(usage, "%s needs a value: %s", flag->name, flag->placeholder);
+        if (flag->kind == FLAG_TEXT)
+            *(const char **)flag->to = value;
+        else if (flag->kind == FLAG_LIST)
+            add_to_list(flag->to, value);
+        else
+            *(double *)flag->to = parse_number(usage, flag, value);
+    }
+    return operands;
+}

@@ -1,0 +1,48 @@
+#include "cli/common/preview.h"
+
+#include "base/log.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static bool load_and_print(const struct settings *settings, preview_print *print, FILE *out,
+                           void *context)
+{
+    uv_loop_t *loop = uv_default_loop();
+    struct loader loader;
+    struct load load;
+
+    if (!loop || loader_init(&loader, loop, settings))
+        return false;
+    load_init(&load, &loader, settings, NULL);
+    while (load.state != LOAD_DONE && load.state != LOAD_FAILED && !loader.is_broken) {
+        if (load_can_import(&load))
+            load_import(&load);
+        else
+            uv_run(loop, UV_RUN_ONCE);
+    }
+    if (load.error)
+        log_error("%s", load.error);
+    bool is_sound = load.state == LOAD_DONE && print(&load, out, context);
+    load_fini(&load);
+    loader_fini(&loader);
+    uv_run(loop, UV_RUN_DEFAULT);
+    return is_sound;
+}
+
+int preview(const struct settings *settings, preview_print *print, void *context)
+{
+    setenv("HOTDESK_INSTALL", "0", false); /* It installs packages only if asked to. */
+
+    /* What the user's code prints as it is imported must not get into the answer. */
+    FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
+    bool is_sound = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
+                    load_and_print(settings, print, out, context);
+
+    if (!out || fclose(out)) {
+        log_error("cannot write the answer: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    return is_sound ? EXIT_SUCCESS : EXIT_FAILURE;
+}

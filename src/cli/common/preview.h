@@ -1,0 +1,12 @@
+/* For a command that imports a target and prints something about it, without serving it. */
+#pragma once
+
+#include "rollout/load.h"
+
+#include <stdio.h>
+
+/* `out` is the real standard output. Returns false, having logged why, if the command fails. */
+typedef bool preview_print(struct load *load, FILE *out, void *context);
+
+/* Returns the exit status. */
+int preview(const struct settings *settings, preview_print *print, void *context);

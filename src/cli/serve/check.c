@@ -1,0 +1,154 @@
+#include "base/alloc.h"
+#include "base/log.h"
+#include "cli/common/commands.h"
+#include "cli/common/preview.h"
+#include "cli/common/table.h"
+#include "cli/common/target.h"
+#include "core/resources.h"
+#include "http/keys.h"
+
+#include <stdlib.h>
+
+/* Requests that a framework treats specially have the last lane, so its limit is the telling one.
+ */
+static uint32_t max_ongoing(const struct spec_deployment *deployment)
+{
+    return deployment->lanes[deployment->lane_count - 1].slots;
+}
+
+/* 0 also for one that sees the GPUs without having a seat. */
+static double gpus_of(const struct spec_deployment *deployment)
+{
+    const struct plan_needs *needs = &deployment->planned->needs;
+    return deployment->template.gpus >= 0 ? deployment->template.gpus : needs->gpus;
+}
+
+static json_t *describe_deployment(const struct spec_deployment *deployment)
+{
+    bool has_cap = deployment->waiting_max != QUEUE_UNLIMITED;
+    bool has_timeout = deployment->timeout_ns != NEVER;
+
+    return json_pack("{ss ss si si si si si sf sb sb si so? so?}", "name", deployment->name,
+                     "framework", deployment->template.framework, "replicas",
+                     spec_first_replicas(deployment), "replicas_per_process",
+                     deployment->grouping.size, "min_replicas", deployment->scaling.min_replicas,
+                     "max_replicas", deployment->scaling.max_replicas, "threads",
+                     deployment->threads, "gpus", gpus_of(deployment), "pinned",
+                     deployment->is_pinned, "evictable", !deployment->keeps_state,
+                     "max_ongoing_requests", max_ongoing(deployment), "max_queued_requests",
+                     has_cap ? json_integer(deployment->waiting_max) : NULL, "request_timeout_s",
+                     has_timeout ? json_real(units_seconds(deployment->timeout_ns)) : NULL);
+}
+
+static void print_json(const struct spec *spec, FILE *out)
+{
+    json_t *apps = json_array();
+
+    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
+        json_t *deployments = json_array();
+        for (size_t i = 0; i < app->deployment_count; i++)
+            json_array_append_new(deployments, describe_deployment(&app->deployments[i]));
+        json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
+                                              spec_route(app), "deployments", deployments));
+    }
+    json_t *all = json_pack("{ss si so}", "host", spec->host, "port", spec->port, "apps", apps);
+    json_dumpf(all, out, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
+    fputc('\n', out);
+    json_decref(all);
+}
+
+/* Such as "1 to 4", or "10 (5 a process)". */
+static void add_counts(struct grid *grid, const struct grouping *grouping)
+{
+    uint32_t low = grouping_count_replicas(grouping, grouping->scaling.min_replicas);
+    uint32_t high = grouping_count_replicas(grouping, grouping->scaling.max_replicas);
+    struct buffer cell = {0};
+
+    buffer_add_format(&cell, "%u", low);
+    if (high > low)
+        buffer_add_format(&cell, " to %u", high);
+    if (grouping->size > 1)
+        buffer_add_format(&cell, " (%u a process)", grouping->size);
+    grid_add(grid, "%.*s", BYTES_ARGS(buffer_bytes(&cell)));
+    buffer_fini(&cell);
+}
+
+static void print_table(const struct spec *spec, FILE *out)
+{
+    struct grid grid = grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
+                                                  "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
+
+    for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
+        for (size_t i = 0; i < app->deployment_count; i++) {
+            const struct spec_deployment *deployment = &app->deployments[i];
+            grid_add(&grid, "%s", app->name);
+            grid_add(&grid, "%s", app->route_prefix ? spec_route(app) : "-");
+            grid_add(&grid, "%s", deployment->name);
+            grid_add(&grid, "%s", deployment->template.framework);
+            add_counts(&grid, &deployment->grouping);
+            grid_add(&grid, "%u", deployment->threads);
+            grid_add(&grid, "%g", gpus_of(deployment));
+            grid_add(&grid, "%u", max_ongoing(deployment));
+        }
+    }
+    fprintf(out, "This would serve on %s, port %u:\n\n", spec->host, spec->port);
+    grid_print(&grid, out);
+}
+
+/* Configs are often checked on a laptop, so having no GPU at all is only a warning. */
+static bool check_room(struct loader *loader, struct spec *spec)
+{
+    const struct spec_app **apps =
+        (const struct spec_app **)alloc_zeroed(spec->app_count, sizeof(void *));
+
+    for (size_t i = 0; i < spec->app_count; i++) {
+        apps[i] = &spec->apps[i];
+        needs_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
+    }
+    char *error = needs_check(apps, spec->app_count, &loader->gpus);
+    bool is_sound = !error || !loader->gpus.count;
+
+    if (error)
+        (is_sound ? log_warning : log_error)("%s", error);
+    free(error);
+    free((void *)apps);
+    return is_sound;
+}
+
+static bool check_keys(const char *path)
+{
+    struct keys keys = {0};
+    char *error = path ? keys_read(&keys, path) : NULL;
+    bool is_sound = !error;
+
+    if (error)
+        log_error("%s", error);
+    free(error);
+    keys_fini(&keys);
+    return is_sound;
+}
+
+static bool print(struct load *load, FILE *out, void *as_json)
+{
+    bool is_sound = check_keys(load->spec.api_key_file) && check_room(load->loader, &load->spec);
+
+    if (is_sound)
+        (*(bool *)as_json ? print_json : print_table)(&load->spec, out);
+    return is_sound;
+}
+
+int command_check(int count, char **words)
+{
+    struct settings settings = {0};
+    bool as_json = false;
+
+    target_parse(
+        &settings, "check",
+        "Reads TARGET, imports its code, and prints what `hotdesk run` would start. It runs\n"
+        "no constructor and opens no port.",
+        &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, 1, count, words);
+
+    int status = preview(&settings, print, &as_json);
+    json_decref(settings.arguments);
+    return status;
+}

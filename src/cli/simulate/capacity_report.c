@@ -1,0 +1,220 @@
+#include "cli/simulate/capacity_report.h"
+
+#include "base/buffer.h"
+#include "cli/common/table.h"
+
+#include <inttypes.h>
+
+/* Names come from a file, which may hold anything. The result lies in `scratch`. */
+static struct bytes printable(const char *text, struct buffer *scratch)
+{
+    buffer_clear(scratch);
+    buffer_add_escaped(scratch, bytes_from(text));
+    return buffer_bytes(scratch);
+}
+
+static void print_event(void *context, uint64_t time_ns, const char *words)
+{
+    struct buffer scratch = {0};
+    uint64_t ms = time_ns / MS(1);
+
+    (void)context;
+    printf("%02" PRIu64 ":%02" PRIu64 ":%06.3f  %.*s\n", ms / 3600000, ms / 60000 % 60,
+           (double)(ms % 60000) / 1000, BYTES_ARGS(printable(words, &scratch)));
+    buffer_fini(&scratch);
+}
+
+static void keep_event(void *events, uint64_t time_ns, const char *words)
+{
+    json_array_append_new(events,
+                          json_pack("{sf ss}", "time_s", units_seconds(time_ns), "text", words));
+}
+
+void sizing_report_init(struct sizing_report *report, struct replay_setup *setup)
+{
+    if (!report->shows_events)
+        return;
+    setup->on_event = report->as_json ? keep_event : print_event;
+    setup->context = report->events = json_array();
+}
+
+void sizing_report_fini(struct sizing_report *report)
+{
+    json_decref(report->events);
+}
+
+static double span_s(const struct trace *trace)
+{
+    return units_seconds(trace->requests[trace->count - 1].arrived_ns);
+}
+
+/* ---- JSON ---- */
+
+static json_t *with_tally(json_t *object, const struct replay_tally *tally)
+{
+    json_object_update_new(
+        object, json_pack("{sI sI s{sf sf sf} sI sI sI}", "requests", (json_int_t)tally->requests,
+                          "refused", (json_int_t)tally->refused, "wait_s", "p50",
+                          units_seconds(tally->p50_ns), "p99", units_seconds(tally->p99_ns), "max",
+                          units_seconds(tally->max_ns), "swaps", (json_int_t)tally->swaps, "starts",
+                          (json_int_t)tally->starts, "wakes", (json_int_t)tally->wakes));
+    return object;
+}
+
+static json_t *describe_row(const struct trace *trace, const struct sizing_row *row)
+{
+    const struct replay_result *result = &row->result;
+    json_t *deployments = json_array();
+    json_t *object = with_tally(json_pack("{si}", "gpus", row->gpus), &result->all);
+
+    for (uint32_t i = 0; i < trace->name_count; i++)
+        json_array_append_new(deployments, with_tally(json_pack("{ss}", "name", trace->names[i]),
+                                                      &result->deployments[i]));
+    json_object_update_new(object, json_pack("{s{sf si} sI so}", "gpus_used", "mean",
+                                             result->mean_gpus, "peak", result->peak_gpus,
+                                             "peak_host_bytes", (json_int_t)result->peak_host_bytes,
+                                             "deployments", deployments));
+    return object;
+}
+
+static json_t *describe_assumptions(const struct replay_setup *setup)
+{
+    const struct sim_model *model = &setup->model;
+    json_int_t budget = (json_int_t)setup->host_budget_bytes;
+
+    return json_pack("{sI so? sf sI sI si si si sf so?}", "gpu_bytes", (json_int_t)setup->gpu_bytes,
+                     "host_budget_bytes", budget ? json_integer(budget) : NULL, "share",
+                     (double)model->needs.gpus * model->needs.share / PLAN_WHOLE, "model_bytes",
+                     (json_int_t)model->gpu_bytes, "process_bytes", (json_int_t)model->host_bytes,
+                     "concurrency", model->slots, "min_replicas", model->needs.scaling.min_replicas,
+                     "max_replicas", model->needs.scaling.max_replicas, "load_s",
+                     units_seconds(model->load_ns), "park_s",
+                     setup->can_park ? json_real(units_seconds(model->park_ns)) : NULL);
+}
+
+static void print_json(const struct sizing *sizing, json_t *events)
+{
+    const struct sizing_row *chosen = sizing_chosen_row(sizing);
+    json_t *runs = json_array();
+
+    for (size_t i = 0; i < sizing->row_count; i++)
+        json_array_append_new(runs, describe_row(sizing->trace, &sizing->rows[i]));
+    json_t *all = json_pack("{sf so sf so? so sO*}", "span_s", span_s(sizing->trace), "assumed",
+                            describe_assumptions(&sizing->setup), "goal_p99_s",
+                            units_seconds(sizing->goal_ns), "fewest_gpus",
+                            sizing_meets_goal(sizing, chosen) ? json_integer(chosen->gpus) : NULL,
+                            "runs", runs, "events", events);
+    json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
+    putchar('\n');
+    json_decref(all);
+}
+
+/* ---- Tables ---- */
+
+static void print_assumptions(const struct trace *trace, const struct replay_setup *setup)
+{
+    const struct sim_model *model = &setup->model;
+    double seconds = span_s(trace);
+
+    printf("Trace:     %zu request%s to %u deployment%s, over %.1f %s\n", trace->count,
+           units_plural(trace->count), trace->name_count, units_plural(trace->name_count),
+           seconds < 7200 ? seconds / 60 : seconds / 3600, seconds < 7200 ? "minutes" : "hours");
+    printf("Replicas:  %u to %u for each, running %u request%s at a time, loading in %g s, ",
+           model->needs.scaling.min_replicas, model->needs.scaling.max_replicas, model->slots,
+           units_plural(model->slots), units_seconds(model->load_ns));
+    if (setup->can_park)
+        printf("parking or waking in %g s\n", units_seconds(model->park_ns));
+    else
+        puts("never parking");
+    printf("GPUs:      %.4g GB each; a replica takes a share of %g and %.4g GB%s\n",
+           (double)setup->gpu_bytes / 1e9,
+           (double)model->needs.gpus * model->needs.share / PLAN_WHOLE,
+           (double)model->gpu_bytes / 1e9, model->needs.gpus > 1 ? " on each" : "");
+    if (!setup->host_budget_bytes)
+        printf("Host:      memory without limit (see --memory)");
+    else
+        printf("Host:      %.4g GB", (double)setup->host_budget_bytes / 1e9);
+    printf("; a replica takes %.4g GB", (double)model->host_bytes / 1e9);
+    if (setup->can_park)
+        printf(", or %.4g GB while it is parked",
+               (double)(model->host_bytes + model->gpu_bytes * model->needs.gpus) / 1e9);
+    puts("\n");
+}
+
+#define TALLY_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
+
+static void add_tally(struct grid *grid, const struct replay_tally *tally)
+{
+    const uint64_t waits_ns[] = {tally->p50_ns, tally->p99_ns, tally->max_ns};
+    const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};
+
+    for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
+        grid_add(grid, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        grid_add(grid, "%" PRIu64, counts[i]);
+}
+
+static void print_deployments(const struct trace *trace, const struct sizing_row *row)
+{
+    struct grid grid = grid_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
+    struct buffer scratch = {0};
+
+    for (uint32_t i = 0; i < trace->name_count; i++) {
+        grid_add(&grid, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
+        grid_add(&grid, "%" PRIu64, row->result.deployments[i].requests);
+        add_tally(&grid, &row->result.deployments[i]);
+    }
+    printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
+    grid_print(&grid, stdout);
+    putchar('\n');
+    buffer_fini(&scratch);
+}
+
+static void print_rows(const struct sizing *sizing)
+{
+    struct grid grid = grid_with(
+        (const char *[]){"GPUS", TALLY_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
+
+    for (const struct sizing_row *row = sizing->rows; row < sizing->rows + sizing->row_count;
+         row++) {
+        grid_add(&grid, "%u", row->gpus);
+        add_tally(&grid, &row->result.all);
+        grid_add(&grid, "%.1f", row->result.mean_gpus);
+        grid_add(&grid, "%u", row->result.peak_gpus);
+        grid_add(&grid, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
+    }
+    grid_print(&grid, stdout);
+    putchar('\n');
+}
+
+static void print_verdict(const struct sizing *sizing, const struct sizing_row *row)
+{
+    bool is_met = sizing_meets_goal(sizing, row);
+
+    printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(sizing->goal_ns),
+           is_met ? "met" : "not met", row->gpus, units_plural(row->gpus));
+    if (is_met)
+        puts(row > sizing->rows ? ", and on no fewer." : ".");
+    else if (row->result.all.refused)
+        printf(": %" PRIu64 " requests were refused. --events says why.\n",
+               row->result.all.refused);
+    else if (!row->result.was_full)
+        puts(", and more would go unused.\nRequests wait for loading, for host memory or at "
+             "--max-replicas. --events says which; --min-replicas loads ahead.");
+    else
+        puts(". Try more.");
+}
+
+void sizing_report_print(const struct sizing_report *report, const struct sizing *sizing)
+{
+    if (report->as_json) {
+        print_json(sizing, report->events);
+        return;
+    }
+    if (report->shows_events)
+        putchar('\n');
+    print_assumptions(sizing->trace, &sizing->setup);
+    print_deployments(sizing->trace, sizing_chosen_row(sizing));
+    print_rows(sizing);
+    print_verdict(sizing, sizing_chosen_row(sizing));
+}

@@ -1,0 +1,242 @@
+#include "base/buffer.h"
+#include "base/units.h"
+#include "cli/common/client.h"
+#include "cli/common/commands.h"
+#include "cli/common/field.h"
+#include "cli/common/flags.h"
+#include "cli/common/screen.h"
+#include "cli/common/table.h"
+#include "cli/status/memory_accounting.h"
+#include "cli/status/memory_table.h"
+
+#include <time.h>
+
+enum { EVENTS_SHOWN = 8 };
+
+/* Such as "2 awake, 1 starting". */
+static void add_replicas(struct grid *grid, json_t *replicas)
+{
+    static const char *const states[] = {"awake", "starting", "parked", "draining"};
+    struct buffer cell = {0};
+
+    for (size_t i = 0; i < COUNT_OF(states); i++) {
+        size_t index, count = 0;
+        json_t *replica;
+        json_array_foreach (replicas, index, replica)
+            count += !strcmp(field_text(replica, "state", ""), states[i]);
+        if (count)
+            buffer_add_format(&cell, "%s%zu %s", buffer_size(&cell) ? ", " : "", count, states[i]);
+    }
+    grid_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
+    buffer_fini(&cell);
+}
+
+static void add_batches(struct buffer *notes, const char *app_name, json_t *deployment)
+{
+    json_t *tally;
+    size_t index;
+
+    json_array_foreach (json_object_get(deployment, "batching"), index, tally) {
+        const char *off_because = field_text(tally, "off_because", NULL);
+        json_int_t batches = field_integer(tally, "batches");
+
+        buffer_add_format(notes, "%s/%s: ", app_name, field_text(deployment, "name", ""));
+        buffer_add_escaped(notes, bytes_from(field_text(tally, "name", "")));
+        buffer_add_format(notes, " has run %lld batch%s", batches, batches == 1 ? "" : "es");
+        if (batches)
+            buffer_add_format(notes, " of %.1f on average (largest %lld, limit %lld)",
+                              (double)field_integer(tally, "rows") / (double)batches,
+                              field_integer(tally, "largest_rows"),
+                              field_integer(tally, "rows_max"));
+        if (off_because) {
+            buffer_add(notes, BYTES(". Calls have run alone, because "));
+            buffer_add_escaped(notes, bytes_from(off_because));
+        }
+        buffer_add(notes, BYTES(".\n"));
+    }
+}
+
+static void add_state(struct buffer *notes, json_t *app)
+{
+    const char *name = field_text(app, "name", ""), *state = field_text(app, "state", "");
+
+    if (!strcmp(state, "updating") || !strcmp(state, "stopping"))
+        buffer_add_format(notes, "%s is %s.\n", name, state);
+    else if (!strcmp(state, "serving") && field_text(app, "message", NULL))
+        buffer_add_format(notes, "The last update of %s failed. The log says why.\n", name);
+}
+
+static void add_deployment(struct grid *grid, struct buffer *notes, json_t *app, json_t *deployment)
+{
+    static const char *const counts[] = {"running", "waiting", "requests", "errors"};
+    const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
+    const char *obstacle = field_text(deployment, "not_forked_because", NULL);
+    const char *unshared = field_text(deployment, "weights_not_shared_because", NULL);
+    const char *wait = field_text(deployment, "waits_because", NULL);
+    json_int_t failed_starts = field_integer(deployment, "failed_starts");
+
+    grid_add(grid, "%s", app_name);
+    grid_add(grid, "%s", field_text(app, "route_prefix", "-"));
+    grid_add(grid, "%s", name);
+    add_replicas(grid, json_object_get(deployment, "replicas"));
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        grid_add(grid, "%lld", field_integer(deployment, counts[i]));
+
+    add_batches(notes, app_name, deployment);
+    if (wait)
+        buffer_add_format(notes, "%s.\n", wait);
+    if (failed_starts)
+        buffer_add_format(notes, "%s/%s has failed to start (%lld in a row). The log says why.\n",
+                          app_name, name, failed_starts);
+    if (unshared) {
+        buffer_add_format(notes, "%s/%s does not share its weights, because ", app_name, name);
+        buffer_add_escaped(notes, bytes_from(unshared));
+        buffer_add(notes, BYTES(".\n"));
+    }
+    if (obstacle) {
+        buffer_add_format(notes, "%s/%s runs in fresh processes, because ", app_name, name);
+        buffer_add_escaped(notes, bytes_from(obstacle));
+        buffer_add(notes, BYTES(".\n"));
+    }
+}
+
+static size_t count_seated(json_t *deployment, json_t *uuid)
+{
+    json_t *replica, *its_uuid;
+    size_t index, inner, count = 0;
+
+    json_array_foreach (json_object_get(deployment, "replicas"), index, replica)
+        json_array_foreach (json_object_get(replica, "gpus"), inner, its_uuid)
+            count += json_equal(uuid, its_uuid) &&
+                     strcmp(field_text(replica, "state", ""), "parked") != 0;
+    return count;
+}
+
+static void add_holders(struct grid *grid, json_t *apps, json_t *uuid)
+{
+    struct buffer cell = {0};
+    json_t *app, *deployment;
+    size_t index, inner;
+
+    json_array_foreach (apps, index, app) {
+        json_array_foreach (json_object_get(app, "deployments"), inner, deployment) {
+            size_t count = count_seated(deployment, uuid);
+            if (count)
+                buffer_add_format(&cell, "%s%s/%s (%zu)", buffer_size(&cell) ? ", " : "",
+                                  field_text(app, "name", ""), field_text(deployment, "name", ""),
+                                  count);
+        }
+    }
+    grid_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
+    buffer_fini(&cell);
+}
+
+static void print_gpus(json_t *gpus, json_t *apps)
+{
+    static const char *const sizes[] = {"total_bytes", "free_bytes", "foreign_bytes"};
+    json_t *gpu;
+    size_t index;
+
+    if (!json_array_size(gpus))
+        return;
+    struct grid grid =
+        grid_with((const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
+    json_array_foreach (gpus, index, gpu) {
+        grid_add(&grid, "%lld", field_integer(gpu, "number"));
+        grid_add(&grid, "%s", field_text(gpu, "name", ""));
+        for (size_t i = 0; i < COUNT_OF(sizes); i++)
+            grid_add(&grid, "%s", units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
+        add_holders(&grid, apps, json_object_get(gpu, "uuid"));
+    }
+    putchar('\n');
+    grid_print(&grid, stdout);
+    json_array_foreach (gpus, index, gpu)
+        if (field_text(gpu, "fault", NULL))
+            printf("GPU %lld does not answer: %s.\n", field_integer(gpu, "number"),
+                   field_text(gpu, "fault", NULL));
+}
+
+static void print_events(json_t *events)
+{
+    size_t count = json_array_size(events);
+
+    if (count)
+        puts("\nRecently:");
+    for (size_t i = count > EVENTS_SHOWN ? count - EVENTS_SHOWN : 0; i < count; i++) {
+        json_t *event = json_array_get(events, i);
+        time_t when = (time_t)field_number(event, "time");
+        char clock[16] = "";
+        struct tm parts;
+        if (localtime_r(&when, &parts))
+            strftime(clock, sizeof clock, "%H:%M:%S", &parts);
+        printf("  %s  %s\n", clock, field_text(event, "text", ""));
+    }
+}
+
+static void print_table(json_t *status)
+{
+    json_t *apps = json_object_get(status, "apps"), *app, *deployment;
+    size_t index, inner;
+
+    printf("%s is %s at %s (pid %lld)\n", field_text(status, "target", ""),
+           field_text(status, "state", ""), field_text(status, "url", "a port not yet known"),
+           field_integer(status, "pid"));
+    if (!json_array_size(apps))
+        return;
+
+    struct buffer notes = {0};
+    struct grid grid =
+        grid_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING", "WAITING",
+                                   "REQUESTS", "ERRORS", NULL});
+    json_array_foreach (apps, index, app) {
+        add_state(&notes, app);
+        json_array_foreach (json_object_get(app, "deployments"), inner, deployment)
+            add_deployment(&grid, &notes, app, deployment);
+    }
+    putchar('\n');
+    grid_print(&grid, stdout);
+    print_gpus(json_object_get(status, "gpus"), apps);
+    if (buffer_size(&notes))
+        printf("\n%.*s", BYTES_ARGS(buffer_bytes(&notes)));
+    buffer_fini(&notes);
+    print_events(json_object_get(status, "events"));
+}
+
+static json_t *fetch_status(void *port)
+{
+    return client_get(*(double *)port, "/status");
+}
+
+static json_t *fetch_memory(void *port)
+{
+    json_t *status = fetch_status(port), *report = status ? memory_tally(status) : NULL;
+
+    json_decref(status);
+    return report;
+}
+
+int command_status(int count, char **words)
+{
+    double port;
+    bool of_memory = false;
+    struct screen screen = {fetch_status, print_table, &port};
+    const struct flag flags[] = {
+        {FLAG_HEADING, .help = "Flags"},
+        CLIENT_PORT_FLAG(port),
+        {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
+        {FLAG_SWITCH, "--watch", NULL, &screen.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &screen.as_json, "print JSON, with a row for each replica"},
+    };
+    const struct usage usage = {
+        "status", "",
+        "Shows the replicas, queues and GPUs of your running server, and why anything waits.",
+        flags, COUNT_OF(flags)};
+
+    if (flags_parse(&usage, count, words))
+        flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
+    if (of_memory) {
+        screen.fetch = fetch_memory;
+        screen.print = memory_table_print;
+    }
+    return screen_show(&screen);
+}

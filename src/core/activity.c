@@ -1,0 +1,154 @@
+#include "core/activity.h"
+
+#include "core/replica.h"
+#include "machine/effort.h"
+
+#define BUSY_SHARE 0.1 /* Of one core, or of a GPU. */
+#define GPU_FIGURE_SPAN_NS SECONDS(1)
+
+/* Work that ends this soon after the last reply is waited for, like the rest of the request. */
+#define AFTERMATH_NS SECONDS(5)
+#define EVIDENCE_NS MS(300)
+
+#define FOLLOW_WINDOW_NS MS(500)
+#define UNCONFIRMED_MAX_NS SECONDS(60) /* While requests leave no window to measure in. */
+
+static struct gpus *gpus_of(const struct replica *replica)
+{
+    return &replica->deployment->deployments->loader->gpus;
+}
+
+static const struct gpu *first_gpu(const struct replica *replica)
+{
+    return &gpus_of(replica)->devices[__builtin_ctzll(replica->tenant.gpu_mask)];
+}
+
+/* Asks for a sample to end the window with, and returns whether that has yet to come. */
+static bool awaits_sample(struct replica *replica)
+{
+    if (!replica->is_tenant || first_gpu(replica)->fault)
+        return false;
+    if (!replica->activity.sample)
+        replica->activity.sample = gpus_sample(gpus_of(replica));
+    return !gpus_have_sample(gpus_of(replica), replica->activity.sample);
+}
+
+/* On its busiest GPU; negative if the driver does not say. */
+static double read_gpu_load(const struct replica *replica)
+{
+    const struct gpus *gpus = gpus_of(replica);
+    double most = -1;
+
+    for (unsigned i = 0; i < gpus->count; i++) {
+        if (replica->planned->gpu_mask >> i & 1 && !gpus->devices[i].fault) {
+            double load = gpu_load_of(&gpus->devices[i].load, replica->process->pid);
+            most = load > most ? load : most;
+        }
+    }
+    return most;
+}
+
+/* The driver's figure covers about a second, which may include the last request. Even so, only
+ * kernels that are running now can make it rise, or keep it full. */
+static bool runs_kernels(const struct replica *replica, double load)
+{
+    double before = replica->activity.gpu_load;
+
+    if (load < 0)
+        return false;
+    if (first_gpu(replica)->load.sampled_ns >= replica->used_ns + GPU_FIGURE_SPAN_NS)
+        return load >= BUSY_SHARE;
+    return before >= 0 && (load > before || load >= 1);
+}
+
+static void begin_window(struct replica *replica, uint64_t cpu_ns, double gpu_load, uint64_t now_ns)
+{
+    replica->activity.began_ns = now_ns;
+    replica->activity.cpu_ns = cpu_ns;
+    replica->activity.gpu_load = gpu_load;
+    replica->activity.sample = 0;
+}
+
+/* Returns whether a window has ended. */
+static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
+{
+    struct activity *activity = &replica->activity;
+    uint64_t span_ns = now_ns - activity->began_ns;
+
+    if (!list_empty(&replica->requests)) {
+        activity->watched_ns = 0;
+        return false;
+    }
+    if (activity->watched_ns <= replica->used_ns) {
+        activity->watched_ns = now_ns;
+        activity->quiet_count = 0;
+        begin_window(replica, effort_read(replica->process->pid).cpu_ns, -1, now_ns);
+        return false;
+    }
+    if (span_ns < window_ns || awaits_sample(replica))
+        return false;
+
+    struct effort effort = effort_read(replica->process->pid);
+    double gpu_load = read_gpu_load(replica);
+    bool is_at_work =
+        replica_running(replica) || effort.is_runnable ||
+        (double)units_less(effort.cpu_ns, activity->cpu_ns) >= BUSY_SHARE * (double)span_ns ||
+        runs_kernels(replica, gpu_load);
+
+    activity->seen_ns = is_at_work ? now_ns : activity->seen_ns;
+    activity->quiet_count = is_at_work ? 0 : activity->quiet_count + 1;
+    begin_window(replica, effort.cpu_ns, gpu_load, now_ns);
+    return true;
+}
+
+static void note_quiet(struct replica *replica)
+{
+    replica->planned->is_working = false;
+    replica->planned->working_since_ns = 0;
+}
+
+void activity_note_work(struct replica *replica, uint64_t now_ns)
+{
+    struct plan_replica *planned = replica->planned;
+
+    replica->activity.seen_ns = now_ns;
+    if (!planned->working_since_ns)
+        planned->working_since_ns =
+            replica->activity.watched_ns ? replica->activity.watched_ns : now_ns;
+    if (!planned->is_working)
+        deployment_note_change(replica->deployment);
+    planned->is_working = true;
+}
+
+bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
+{
+    const struct activity *activity = &replica->activity;
+
+    if (!measure(replica, window_ns, now_ns))
+        return false;
+    uint64_t worked_ns = units_less(activity->seen_ns, activity->watched_ns);
+    if (!activity->quiet_count && worked_ns >= EVIDENCE_NS &&
+        now_ns >= replica->used_ns + AFTERMATH_NS)
+        activity_note_work(replica, now_ns);
+
+    /* Work may pause between its steps, so the longer it has run, the longer a pause must be. */
+    if (activity->quiet_count < 2 ||
+        now_ns - activity->seen_ns < units_min(worked_ns / 2, FOLLOW_WINDOW_NS))
+        return false;
+    note_quiet(replica);
+    return true;
+}
+
+void activity_follow(struct replica *replica, uint64_t now_ns)
+{
+    struct activity *activity = &replica->activity;
+
+    if (replica->deployment->is_overdue) /* A stop waits no longer for paused work to be woken. */
+        note_quiet(replica);
+    if (!replica->planned->is_working || replica->state != PLAN_AWAKE)
+        return;
+    if (measure(replica, FOLLOW_WINDOW_NS, now_ns) && activity->quiet_count >= 2)
+        note_quiet(replica);
+    else if (now_ns >= units_max(activity->seen_ns, replica->since_ns) + UNCONFIRMED_MAX_NS)
+        replica->planned->is_working = false;
+}

@@ -1,0 +1,91 @@
+#include "core/affinity.h"
+
+#include "base/url.h"
+#include "core/replica.h"
+#include "ingress/calls.h"
+
+/* FNV-1a. A collision costs no more than a load. */
+static uint64_t hash(struct bytes text)
+{
+    uint64_t sum = 0xcbf29ce484222325;
+
+    for (size_t i = 0; i < text.size; i++)
+        sum = (sum ^ (unsigned char)text.data[i]) * 0x100000001b3;
+    return text.size ? sum : 0;
+}
+
+/* Proxies drop names with underscores, so a hyphen may stand for one. */
+static bool is_spelling_of(struct bytes name, struct bytes wanted)
+{
+    size_t same = 0;
+
+    while (same < name.size && same < wanted.size &&
+           (name.data[same] == wanted.data[same] ||
+            (name.data[same] == '-' && wanted.data[same] == '_')))
+        same++;
+    return same == name.size && same == wanted.size;
+}
+
+uint64_t steering_key(const struct request *request)
+{
+    static struct buffer scratch;
+    const struct http_request *http = &request->connection->parser.request;
+    bool is_call = bytes_equal(http->method, BYTES(CALLS_METHOD));
+    struct bytes wanted =
+        bytes_from(is_call ? "affinity" : request->deployment->spec->affinity_header);
+    struct bytes pairs = buffer_bytes(&http->headers), name, value;
+
+    while (bytes_take_pair(&pairs, &name, &value))
+        if (is_spelling_of(name, wanted))
+            return hash(is_call ? url_decode(value, &scratch) : value);
+    return 0;
+}
+
+static struct affinity_replicas list_replicas(const struct deployment *deployment)
+{
+    static struct affinity_replica items[RING_PLACES];
+    size_t count = 0;
+
+    for (unsigned place = 0; place < deployment->place_count; place++) {
+        struct member *member = deployment->places[place];
+        if (member && member->replica->state == PLAN_AWAKE && !member->sign->is_closed)
+            items[count++] = (struct affinity_replica){&member->held, ring_place_bit(place),
+                                                       !member_running(member)};
+    }
+    return (struct affinity_replicas){items, count, deployment->spec->affinity_keys};
+}
+
+static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+    struct affinity_waiter waiters[RING_ENTRIES];
+    uint64_t tickets[RING_ENTRIES], now_ns = uv_hrtime(), shunned_by_all = UINT64_MAX;
+    size_t count = 0;
+
+    LIST_EACH (job, &dispatch->queue.lanes[lane].offered, struct job, in_lane) {
+        const struct request *request = request_of(job);
+        if (request->affinity) {
+            waiters[count] = (struct affinity_waiter){.key = request->affinity,
+                                                      .waited_ns = now_ns - job->arrived_ns};
+            tickets[count++] = request->ticket;
+        } else {
+            shunned_by_all = 0;
+        }
+    }
+    if (count)
+        affinity_assign(waiters, count, list_replicas(deployment), now_ns);
+    for (size_t i = 0; i < count; i++) {
+        ring_shun(&dispatch->ring, lane, tickets[i], waiters[i].shunned);
+        shunned_by_all &= waiters[i].shunned;
+    }
+    return shunned_by_all;
+}
+
+uint64_t steering_settle(struct deployment *deployment)
+{
+    uint64_t shunned_by_all = UINT64_MAX;
+
+    for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
+        shunned_by_all &= settle_lane(deployment, lane);
+    return shunned_by_all;
+}

@@ -1,0 +1,84 @@
+/* The apps of a running server. One name may have several versions while it is being updated:
+ *
+ *   COMING ─▶ CURRENT ─▶ GOING ─▶ freed, once it has no request and no replica
+ *      └────────────────────▲
+ *
+ * A name has at most one version that is coming and one that is current. A version that is going
+ * gets no new request from outside, and finishes those that it has. Its deployments close callers
+ * first, so that none meets a missing callee; so do those of a server that is stopping. */
+#pragma once
+
+#include "core/deployment.h"
+
+enum app_stage { APP_COMING, APP_CURRENT, APP_GOING };
+
+struct app {
+    struct list link;
+    struct deployments *deployments;
+    struct spec_app spec;
+    enum app_stage stage;
+    bool is_from_file;  /* A later file that does not list it removes it. */
+    bool is_updating;   /* An update is about to change or replace it. */
+    bool is_retuning;   /* That update keeps its replicas, and fails if they refuse it. */
+    bool has_deadline;  /* It is going, and its requests have only their drain timeout. */
+    bool is_over;       /* It is going, and has nothing left. */
+    char *update_error; /* Of the last update of it, if that failed. */
+};
+
+/* Declares `item`. */
+#define APPS_EACH(item, deployments) LIST_EACH (item, &(deployments)->apps, struct app, link)
+
+/* Takes `spec`, and leaves it empty. Returns NULL and sets errno on failure. */
+struct app *app_new(struct deployments *deployments, struct spec_app *spec);
+
+/* Kills its replicas. It must have no requests. */
+void app_free(struct app *app);
+
+static inline struct deployment *app_deployment(const struct app *app, size_t index)
+{
+    return app->spec.deployments[index].planned->owner;
+}
+
+static inline struct app *app_of(const struct deployment *deployment)
+{
+    return CONTAINER_OF(deployment->app, struct app, spec);
+}
+
+/* These return NULL if there is none, and are linear. */
+struct deployment *app_find_deployment(const struct app *app, const char *name);
+struct app *apps_find(const struct deployments *deployments, const char *name,
+                      enum app_stage stage);
+
+/* The version that stands for the name: the current one, else one that is coming, else going. */
+struct app *apps_find_foremost(const struct deployments *deployments, const char *name);
+
+static inline bool deployment_is_foremost(const struct deployment *deployment)
+{
+    return app_of(deployment)->stage == APP_CURRENT ||
+           app_of(deployment) == apps_find_foremost(deployment->deployments, deployment->app->name);
+}
+
+/* Whom a call reaches. Within an app, that is the caller's own version. `caller` may be NULL, and
+ * an empty `name` stands for the app's first deployment. */
+struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
+                                    struct bytes name, const struct deployment *caller);
+
+void app_make_current(struct app *app);
+
+/* Its successor, if it has one, must be current by now. */
+void app_retire(struct app *app, bool has_deadline);
+
+/* Retires it with a deadline, which its earlier versions that are still going get too. */
+void app_remove(struct app *app);
+
+/* Gives a running app a spec that differs only in what needs no restart (see difference.h), and
+ * leaves the one that it had in `spec`. Replicas beyond a new maximum stay until app_trim(). */
+void app_retune(struct app *app, struct spec_app *spec);
+void app_trim(struct app *app);
+
+/* Closes and frees what is going. Call it before the loop sleeps. */
+void apps_advance(struct deployments *deployments);
+
+/* The same for a server that is stopping. `may_close` once no more requests can arrive. Returns
+ * whether every deployment is closed and has no replica. */
+bool apps_wind_down(struct deployments *deployments, bool may_close);

@@ -1,0 +1,65 @@
+/* What pulls requests in a replica's process: an event loop, with a place in the ring and a socket.
+ *
+ * A process has one member unless `replicas_per_process` is set, and to users each member is a
+ * replica. What is the process's stays with `struct replica`: its state, its seat, its memory and
+ * its fate. The first member talks over the process's own socket. An order for the process goes to
+ * every member, and any may speak for it. */
+#pragma once
+
+#include "core/deployment.h"
+#include "policy/queue/affinity.h"
+
+struct member {
+    uv_timer_t timer; /* For a health check. */
+    struct replica *replica;
+    struct list link;
+    uint64_t number;
+    unsigned place; /* It is this member's while `places` says so. */
+    struct ring_sign *sign;
+
+    struct channel *channel; /* NULL while there is no process. */
+    struct channel own_channel;
+
+    uint32_t request_count; /* Those of its replica's `requests` that it claimed. */
+    uint64_t answered;
+    uint64_t used_ns, woken_ns;
+    uint64_t probed_ns; /* For hang.c; 0 once it has said anything since. */
+    bool has_rested;
+    struct affinity_held held;
+
+    uint64_t checked_ns; /* When its last health check ended. */
+    unsigned failed_checks, missed_checks;
+    bool has_checks, check_is_late;
+    unsigned open_handles;
+};
+
+/* Declares `item`. */
+#define MEMBERS_EACH(item, replica) LIST_EACH (item, &(replica)->members, struct member, link)
+
+uint32_t member_running(const struct member *member);
+void member_send(struct member *member, enum wire_type type, uint64_t id, struct bytes payload);
+
+/* Gives a new replica its members, with closed places. Returns false if the ring has too few. */
+bool members_add(struct replica *replica);
+void members_free(struct replica *replica);
+
+/* Tells the new process what to serve. If it cannot be told, it is killed. */
+void members_introduce(struct replica *replica);
+
+/* The process has exited: delivers what its members had still to say. */
+void members_hear_out(struct replica *replica);
+
+/* Has them all look at the ring. */
+void members_wake(struct replica *replica);
+
+/* Takes `message`. */
+void members_tell(struct replica *replica, json_t *message);
+
+/* Lets them claim requests, or nothing more; or gives their places back for good. */
+void members_open(struct replica *replica);
+void members_reopen(struct replica *replica); /* Keeps the count of what each is running. */
+void members_close(struct replica *replica);
+void members_give_up_places(struct replica *replica);
+
+/* Returns whether it was the last of its process to rest. */
+bool member_note_rested(struct member *member);

@@ -1,0 +1,167 @@
+#include "core/deadlocks.h"
+
+#include "base/alloc.h"
+#include "base/units.h"
+#include "core/consumer.h"
+#include "core/replica.h"
+#include "core/request.h"
+#include "policy/queue/deadlock.h"
+
+#include <stdlib.h>
+
+/* A caller may have a short timeout of its own, and a plan for when that passes. */
+#define PATIENCE_NS SECONDS(2)
+
+struct entry {
+    uint64_t id; /* It is first, so that an id can be compared with an entry. */
+    struct request *request;
+    size_t pool;
+};
+
+/* Declared calls form no circle by themselves. */
+static bool could_have_circle(const struct deployments *deployments)
+{
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee)
+            if (!call->is_declared && call->unanswered)
+                return true;
+    return false;
+}
+
+static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane, uint64_t now_ns)
+{
+    const struct plan_deployment *planned = deployment->planned;
+    const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
+    bool may_grow = deployment_awake_processes(deployment) < planned->needs.scaling.max_replicas;
+    uint64_t patience_ns =
+        units_after(PATIENCE_NS, may_grow ? planned->needs.scaling.up_delay_ns : 0);
+    uint64_t slots = 0;
+
+    if (!first || now_ns < units_after(first->arrived_ns, patience_ns) ||
+        planned->counts[PLAN_STARTING])
+        return UINT64_MAX;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        MEMBERS_EACH (member, replica)
+            slots += replica->state == PLAN_AWAKE ? deployment->spec->lanes[lane].slots : 0;
+    return slots ? slots : UINT64_MAX;
+}
+
+/* 0, which is no request's id, unless a deployment has made this call in a request. */
+static uint64_t parent_id(const struct request *request)
+{
+    const struct http_request *http = &request->connection->parser.request;
+    struct bytes value;
+    char digits[24] = {0};
+
+    if (request->call && parser_find_header(http, BYTES("parent"), &value) &&
+        value.size < sizeof digits)
+        memcpy(digits, value.data, value.size);
+    return strtoull(digits, NULL, 10);
+}
+
+static struct circle_job describe(const struct entry *entry, const struct entry *all, size_t count)
+{
+    const struct member *member = entry->request->member;
+    uint64_t id = parent_id(entry->request);
+    const struct entry *parent = bsearch(&id, all, count, sizeof *all, units_compare);
+
+    return (struct circle_job){
+        .pool = member && member->replica->state != PLAN_AWAKE ? CIRCLE_NONE : entry->pool,
+        .parent = parent && parent->request->member ? (size_t)(parent - all) : CIRCLE_NONE,
+        .is_running = member,
+    };
+}
+
+static void tell_caller(const struct request *call, const struct request *parent)
+{
+    char *reason = alloc_format(
+        "%s cannot take this call: all of its slots are held by requests that wait for calls, in a "
+        "circle. Raise its max_ongoing_requests, or call a method of its own directly.",
+        call->deployment->label);
+
+    if (parent->member->channel)
+        channel_send_control(parent->member->channel,
+                             json_pack("{ss sI ss ss ss}", "op", "circle", "request",
+                                       (json_int_t)parent->id, "app", call->deployment->app->name,
+                                       "deployment", call->deployment->spec->name, "reason",
+                                       reason),
+                             -1);
+    free(reason);
+}
+
+static bool waits_in_circle(const struct circle_job *job)
+{
+    return job->is_in_circle && !job->is_running;
+}
+
+/* One caller at a time, since its slot may be all that the others need. Callers take turns, as one
+ * that does not await its call frees nothing. Among equals, the youngest call's caller is first. */
+static struct request *choose_caller(const struct entry *entries, const struct circle_job *jobs,
+                                     size_t count)
+{
+    struct request *chosen = NULL;
+    uint64_t youngest_ns = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        if (!waits_in_circle(&jobs[i]))
+            continue;
+        struct request *caller = entries[jobs[i].parent].request;
+        uint64_t arrived_ns = entries[i].request->job.arrived_ns;
+        if (!chosen || caller->told_of_circle_ns < chosen->told_of_circle_ns ||
+            (caller->told_of_circle_ns == chosen->told_of_circle_ns && arrived_ns > youngest_ns)) {
+            chosen = caller;
+            youngest_ns = arrived_ns;
+        }
+    }
+    return chosen;
+}
+
+static void tell_next_caller(const struct entry *entries, const struct circle_job *jobs,
+                             size_t count, size_t pool_count, uint64_t now_ns)
+{
+    struct request *caller = choose_caller(entries, jobs, count);
+
+    if (!caller)
+        return;
+    bool *is_told = alloc_zeroed(pool_count, sizeof *is_told);
+    caller->told_of_circle_ns = now_ns;
+    for (size_t i = 0; i < count; i++)
+        if (waits_in_circle(&jobs[i]) && entries[jobs[i].parent].request == caller &&
+            !is_told[entries[i].pool]) {
+            is_told[entries[i].pool] = true;
+            tell_caller(entries[i].request, caller);
+        }
+    free(is_told);
+}
+
+void circles_break(struct deployments *deployments, uint64_t now_ns)
+{
+    size_t count = 0, pool_count = 0;
+
+    if (!could_have_circle(deployments))
+        return;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        count += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
+        pool_count += deployment->spec->lane_count;
+    }
+    struct entry *entries = alloc_zeroed(count, sizeof *entries);
+    struct circle_job *jobs = alloc_zeroed(count, sizeof *jobs);
+    struct circle_pool *pools = alloc_zeroed(pool_count, sizeof *pools);
+
+    count = pool_count = 0;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+            entries[count++] =
+                (struct entry){request_of(job)->id, request_of(job), pool_count + job->lane};
+        for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
+            pools[pool_count++].slots = lasting_slots(deployment, lane, now_ns);
+    }
+    qsort(entries, count, sizeof *entries, units_compare);
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = describe(&entries[i], entries, count);
+    circle_mark(jobs, count, pools, pool_count);
+    tell_next_caller(entries, jobs, count, pool_count, now_ns);
+    free(entries);
+    free(jobs);
+    free(pools);
+}

@@ -1,0 +1,12 @@
+/* Breaks circles of calls that wait for slots, as policy/queue/deadlock.h finds them.
+ *
+ * A call names the request that made it in the header `parent`. Only that request's replica knows
+ * whether it is waiting for the answer, so the core fails nothing. It sends the order `circle`, and
+ * the replica fails the call if so. The planner deals with circles that wait for seats. */
+#pragma once
+
+#include "core/deployment.h"
+
+/* Call it every second or so. If any call that was not declared is unanswered, it sorts all of the
+ * server's requests. */
+void circles_break(struct deployments *deployments, uint64_t now_ns);

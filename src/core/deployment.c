@@ -1,0 +1,332 @@
+#include "core/deployment.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "core/apps.h"
+#include "core/request.h"
+#include "core/resources.h"
+#include "core/runtime_config.h"
+
+#include <stdlib.h>
+
+unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path)
+{
+    struct bytes rest;
+    const struct spec_lane *lane = router_find(&deployment->lanes, path, &rest);
+    return lane && !rest.size ? (unsigned)(lane - deployment->spec->lanes) : 0;
+}
+
+bool deployment_has_failed(const struct deployment *deployment)
+{
+    return deployment->failed_starts &&
+           deployment->failed_starts >= deployment->spec->start_attempts;
+}
+
+/* With no replica that has loaded, whether it is awake or could be woken. */
+static bool is_down(const struct deployment *deployment)
+{
+    const uint32_t *counts = deployment->planned->counts;
+    return deployment_has_failed(deployment) && !counts[PLAN_AWAKE] && !counts[PLAN_PARKING] &&
+           !counts[PLAN_PARKED] && !counts[PLAN_WAKING];
+}
+
+/* One with no minimum, or whose seat is lent, tries again only for a request that it lets in. */
+static bool needs_request_to_retry(const struct deployment *deployment)
+{
+    const struct plan_deployment *planned = deployment->planned;
+    bool retries_unasked = planned->needs.scaling.min_replicas &&
+                           (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
+
+    return !retries_unasked && uv_hrtime() >= planned->backoff.not_before_ns;
+}
+
+static const char *describe_failure(const struct deployment *deployment)
+{
+    return deployment->outgrew_gpus
+               ? "its replicas fail to start, running out of GPU memory with all the room there is"
+               : "its replicas fail to start. The server's log says why";
+}
+
+static const char *describe_closing(const struct deployment *deployment)
+{
+    return app_of(deployment)->stage == APP_GOING ? "its app is being removed or replaced"
+                                                  : "the server is stopping";
+}
+
+uint64_t deployment_host_bytes(const struct deployment *deployment)
+{
+    uint64_t bytes = 0;
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        bytes += replica->planned->host_bytes;
+    return bytes;
+}
+
+const char *deployment_refusal(const struct deployment *deployment)
+{
+    if (deployment->has_given_up)
+        return describe_failure(deployment);
+    if (deployment->planned->is_closed)
+        return describe_closing(deployment);
+    if (!deployment->spec->scaling.max_replicas)
+        return "it is set to have no replicas";
+    if (is_down(deployment) && !needs_request_to_retry(deployment))
+        return describe_failure(deployment);
+    return NULL;
+}
+
+void deployment_refuse(struct deployment *deployment, bool running_too, const char *why)
+{
+    dispatch_collect(deployment);
+    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+        if (running_too || job->state != JOB_RUNNING)
+            request_fail(request_of(job), 503, "%s.", why);
+}
+
+static void refuse_as_unavailable(struct deployment *deployment, bool running_too,
+                                  const char *refusal)
+{
+    char *why = alloc_format("%s is unavailable: %s", deployment->label, refusal);
+
+    deployment_refuse(deployment, running_too, why);
+    free(why);
+}
+
+void deployment_refuse_as_unavailable(struct deployment *deployment)
+{
+    refuse_as_unavailable(deployment, false, deployment_refusal(deployment));
+}
+
+/* ---- Replicas ---- */
+
+/* Replicas that declare no CPUs share what one of them would have had to itself. */
+static void share_threads(struct deployment *deployment)
+{
+    const struct spec_deployment *spec = deployment->spec;
+    uint64_t all = spec->threads * units_max(scaling_first_count(&spec->grouping.scaling), 1);
+    uint32_t each = (uint32_t)units_max(all / units_max(plan_present(deployment->planned), 1), 1);
+
+    if (!deployment->threads || each == deployment->threads)
+        return;
+    deployment->threads = each;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        members_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
+}
+
+void deployment_note_change(struct deployment *deployment)
+{
+    share_threads(deployment);
+    deployment_unsettle(deployment);
+    deployments_replan(deployment->deployments);
+}
+
+void deployment_note_awake(struct deployment *deployment)
+{
+    if (deployment->has_given_up)
+        return;
+    deployment->failed_starts = 0;
+    deployment->had_hung_start = false;
+    alloc_replace(&deployment->start_error, NULL);
+}
+
+bool deployment_forgives_hung_start(struct deployment *deployment)
+{
+    bool is_first = !deployment->had_hung_start;
+
+    deployment->had_hung_start = true;
+    return is_first && deployment->has_started;
+}
+
+static void log_other_programs(const struct gpus *gpus)
+{
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        if (gpu->foreign_bytes > gpu->total_bytes / 16)
+            log_warning("other programs hold %s of the %s on GPU %u. nvidia-smi lists them",
+                        units_show_bytes(gpu->foreign_bytes).text,
+                        units_show_bytes(gpu->total_bytes).text, gpu->number);
+}
+
+void deployment_note_failed_start(struct deployment *deployment, const char *error,
+                                  bool is_gpu_memory)
+{
+    struct deployments *deployments = deployment->deployments;
+    bool is_news = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
+
+    if (deployment->has_given_up)
+        return;
+    deployment->failed_starts++;
+    deployment->outgrew_gpus = is_gpu_memory && deployment->planned->needs.gpus;
+    alloc_replace(&deployment->start_error, alloc_string(error));
+    if (is_news)
+        log_error("%s failed to start: %s", deployment->label, error);
+    if (is_news && deployment->outgrew_gpus)
+        log_other_programs(&deployments->loader->gpus);
+
+    if (deployment->has_started) {
+        uint64_t now_ns = uv_hrtime();
+        backoff_record(&deployment->planned->backoff, BACKOFF_FAILED_TO_START, now_ns);
+        log_info("%s: trying again in %.1f s", deployment->label,
+                 units_seconds(deployment->planned->backoff.not_before_ns - now_ns));
+    } else if (deployment_has_failed(deployment)) {
+        if (deployment->failed_starts > 1)
+            log_info("giving up on %s after %u attempts", deployment->label,
+                     deployment->failed_starts);
+        deployment->has_given_up = deployment->planned->is_closed = true;
+    }
+    if (is_down(deployment))
+        refuse_as_unavailable(deployment, false, describe_failure(deployment));
+}
+
+/* ---- Stopping ---- */
+
+void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns)
+{
+    deployment->stream_limit_ns = limit_ns;
+    deployment->planned->needs.cuts_streams = limit_ns != NEVER;
+}
+
+void deployment_close(struct deployment *deployment)
+{
+    deployment->planned->is_closed = true;
+    refuse_as_unavailable(deployment, true, deployment_refusal(deployment));
+    deployments_replan(deployment->deployments);
+}
+
+static void on_deadline(uv_timer_t *timer)
+{
+    struct deployment *deployment = timer->data;
+
+    deployment->is_overdue = true;
+    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+        if (!request_of(job)->call)
+            request_fail(request_of(job), 503, "%s is unavailable: %s.", deployment->label,
+                         describe_closing(deployment));
+}
+
+void deployment_wind_down(struct deployment *deployment)
+{
+    uint64_t timeout_ns = deployment->spec->drain_timeout_ns;
+
+    if (deployment->deadline_ns != NEVER)
+        return;
+    deployment->deadline_ns = units_after(uv_hrtime(), timeout_ns);
+    uv_timer_start(&deployment->timer, on_deadline, units_ms_until(timeout_ns, 0), 0);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        leaving_announce_stop(replica);
+}
+
+void deployment_close_if_idle(struct deployment *deployment)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+
+    if (deployment->planned->is_closed) {
+        if (queue->waiting) /* Its replica has died, and no other will come. */
+            deployment_refuse_as_unavailable(deployment);
+    } else if (!queue->waiting && (!queue->running || deployment->deadline_ns == NEVER)) {
+        deployment->planned->is_closed = true;
+        deployments_replan(deployment->deployments);
+    }
+}
+
+/* ---- Lifetime ---- */
+
+static void route_lanes(struct deployment *deployment)
+{
+    const struct spec_deployment *spec = deployment->spec;
+
+    router_fini(&deployment->lanes);
+    for (const struct spec_lane *lane = spec->lanes; lane < spec->lanes + spec->lane_count; lane++)
+        for (size_t i = 0; i < json_array_size(lane->paths); i++)
+            router_add(&deployment->lanes, json_string_value(json_array_get(lane->paths, i)),
+                       (void *)lane);
+}
+
+int deployment_start(struct deployments *deployments, const struct spec_app *app,
+                     const struct spec_deployment *spec)
+{
+    struct deployment *deployment = alloc_zeroed(1, sizeof *deployment);
+    *deployment = (struct deployment){.deployments = deployments,
+                                      .app = app,
+                                      .spec = spec,
+                                      .planned = spec->planned,
+                                      .label = spec->label,
+                                      .deadline_ns = NEVER,
+                                      .stream_limit_ns = deployment_stream_limit_of(spec)};
+
+    int error = dispatch_init(deployment);
+    if (error) {
+        free(deployment);
+        return error;
+    }
+    struct template *template = templates_use(&deployments->loader->templates, app, spec);
+    deployment->template = template;
+    deployment->planned->owner = deployment;
+    deployment->planned->gpu_hint = template_spare_gpus(template);
+    if (spec->template.cpus < 0 && template->sizes_pools &&
+        spec->scaling.min_replicas < spec->scaling.max_replicas)
+        deployment->threads = spec->threads;
+    route_lanes(deployment);
+    uv_timer_init(deployments->loop, &deployment->timer);
+    deployment->timer.data = deployment;
+    branch_init(&deployment->branch, deployments->loop, template, app, spec);
+    deployment->branch.timer.data = deployment;
+    list_init(&deployment->replicas);
+    list_init(&deployment->unsettled);
+    list_append(&deployments->all, &deployment->link);
+    deployments_replan(deployments);
+    return 0;
+}
+
+void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec)
+{
+    const struct spec_deployment *before = deployment->spec;
+    struct plan_needs needs = needs_of(spec, &deployment->deployments->loader->gpus);
+
+    if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
+        deployment->threads = deployment->spec->threads;
+    deployment->spec = deployment->branch.spec = spec;
+    deployment->label = deployment->planned->name = spec->label;
+    deployment->dispatch.queue.waiting_max = spec->waiting_max;
+    deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
+    route_lanes(deployment);
+    plan_retune(deployment->planned, &needs);
+    deployment_limit_streams(deployment, deployment_stream_limit_of(spec));
+
+    /* The new settings may be what mends it. */
+    deployment->failed_starts = 0;
+    alloc_replace(&deployment->live_error, NULL);
+    deployment->live_number += live_differs(before, spec);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        live_offer(replica);
+    deployment_note_change(deployment);
+}
+
+static void on_timer_closed(uv_handle_t *timer)
+{
+    struct deployment *deployment = timer->data;
+    if (--deployment->open_handles == 0)
+        free(deployment);
+}
+
+void deployment_free(struct deployment *deployment)
+{
+    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer,
+                            &deployment->branch.timer};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        replica_free(replica);
+    branch_fini(&deployment->branch);
+    template_release(deployment->template);
+    list_remove(&deployment->link);
+    list_remove(&deployment->unsettled);
+    metering_fini(&deployment->metering);
+    batches_fini(&deployment->batches);
+    dispatch_fini(deployment);
+    router_fini(&deployment->lanes);
+    free(deployment->places);
+    free(deployment->start_error);
+    free(deployment->live_error);
+    deployment->open_handles = COUNT_OF(timers);
+    for (size_t i = 0; i < COUNT_OF(timers); i++)
+        uv_close((uv_handle_t *)timers[i], on_timer_closed);
+}

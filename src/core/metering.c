@@ -1,0 +1,262 @@
+#include "core/metering.h"
+
+#include "base/alloc.h"
+#include "core/replica.h"
+#include "machine/effort.h"
+#include "policy/planner/reason.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
+#define WATCH_LOOPS_EVERY_NS SECONDS(1)
+enum { PLACE_BYTES_MAX = 1024 };
+
+/* ---- CPU time ---- */
+
+/* Of all its threads; 0 if it has gone. */
+static uint64_t read_cpu_ns(const struct process *process)
+{
+    return process && process->pid ? effort_own_cpu_ns(process->pid) : 0;
+}
+
+/* Of its main thread; 0 if the kernel does not say. */
+static uint64_t read_core_wait_ns(const struct process *process)
+{
+    char path[64], text[96] = "";
+
+    snprintf(path, sizeof path, "/proc/%d/schedstat", process ? process->pid : 0);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    const char *second = read(fd, text, sizeof text - 1) > 0 ? strchr(text, ' ') : NULL;
+    close(fd);
+    return second ? strtoull(second, NULL, 10) : 0;
+}
+
+/* Returns by how much `*last` has risen. */
+static uint64_t advance(uint64_t *last, uint64_t reading)
+{
+    uint64_t rise = units_less(reading, *last);
+
+    *last += rise;
+    return rise;
+}
+
+struct cpu_use {
+    uint64_t cpu_ns, core_wait_ns;
+};
+
+/* Returns what its replicas have used since the last call. */
+static struct cpu_use take_cpu_use(struct deployment *deployment)
+{
+    struct cpu_use sum = {0};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        if (!replica->cpu_ns || replica->state == PLAN_PARKED || replica->state == PLAN_WAKING)
+            continue;
+        sum.cpu_ns += advance(&replica->cpu_ns, read_cpu_ns(replica->process));
+        sum.core_wait_ns += advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
+    }
+    return sum;
+}
+
+void metering_note_awake(struct replica *replica)
+{
+    replica->cpu_ns = read_cpu_ns(replica->process);
+    replica->core_wait_ns = read_core_wait_ns(replica->process);
+}
+
+/* ---- Requests ---- */
+
+void metering_observe(struct deployment *deployment, uint64_t now_ns)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    struct meter *meter = &deployment->metering.meter;
+    bool was_active = meter->is_active;
+
+    meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
+                  now_ns);
+    if (meter->is_active && !was_active)
+        take_cpu_use(deployment); /* What they used while idle is no request's. */
+}
+
+void metering_note_request(struct metering *metering, struct metered_request request)
+{
+    struct metering_status *row = metering->statuses;
+
+    while (row < metering->statuses + METERING_STATUSES_MAX && row->status &&
+           row->status != request.status)
+        row++;
+    row->status = request.status;
+    row->count++;
+    histogram_record(&metering->latency, request.queue_ns + request.run_ns);
+    histogram_record(&metering->queue, request.queue_ns);
+    meter_note_request(&metering->meter, request.queue_ns, request.run_ns, request.is_error);
+    metering->meter.open.upload_ns += request.upload_ns;
+    metering->meter.open.reader_ns += request.reader_ns;
+}
+
+/* ---- GPUs ---- */
+
+static bool runs_on_gpu(const struct replica *replica)
+{
+    return replica->process && replica->cpu_ns && replica->state != PLAN_PARKED &&
+           replica->state != PLAN_WAKING;
+}
+
+/* The mean over some GPUs, of one process or with pid 0 of all; negative if any is unknown. */
+static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
+{
+    double sum = 0;
+
+    for (unsigned i = 0; i < gpus->count; i++) {
+        const struct gpu_load *load = &gpus->devices[i].load;
+        double share = !(gpu_mask >> i & 1) ? 0
+                       : pid                ? gpu_load_of(load, pid)
+                                            : gpu_load_of_all(load);
+        if (share < 0)
+            return -1;
+        sum += share;
+    }
+    return sum / fmax(1, __builtin_popcountll(gpu_mask));
+}
+
+void metering_note_gpu_sample(struct deployment *deployment)
+{
+    const struct gpus *gpus = &deployment->deployments->loader->gpus;
+    struct metering *metering = &deployment->metering;
+    struct meter_gpu_sample sample = {.to_ns = gpus->devices[0].load.sampled_ns};
+    uint64_t gpu_mask = 0, before_ns = metering->meter.open.gpu_ns;
+
+    sample.from_ns =
+        units_max(metering->gpu_sampled_ns, units_less(sample.to_ns, GPU_SAMPLE_MAX_NS));
+    metering->gpu_sampled_ns = sample.to_ns;
+    if (!metering->meter.is_active)
+        return;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        if (!runs_on_gpu(replica))
+            continue;
+        double own = mean_load(gpus, replica->planned->gpu_mask, replica->process->pid);
+        sample.own = own < 0 || sample.own < 0 ? -1 : sample.own + own;
+        gpu_mask |= replica->planned->gpu_mask;
+    }
+    sample.device = mean_load(gpus, gpu_mask, 0);
+    if (gpu_mask && sample.device >= 0)
+        meter_note_gpu(&metering->meter, sample);
+    metering->gpu_ns += metering->meter.open.gpu_ns - before_ns;
+}
+
+/* ---- Room ---- */
+
+void metering_note_action(const struct plan_action *action)
+{
+    struct deployment *deployment = action->deployment->owner;
+    const struct plan_deployment *other = action->reason.other;
+
+    /* It is a turn only if it gives up its last replica. */
+    if ((action->verb == PLAN_PARK || action->verb == PLAN_STOP) && other &&
+        other != action->deployment && !plan_present(action->deployment) &&
+        deployment->metering.yielded_ms != uv_now(deployment->deployments->loop)) {
+        deployment->metering.yielded_ms = uv_now(deployment->deployments->loop);
+        deployment->metering.meter.open.turns++;
+        alloc_replace(&deployment->metering.rival, alloc_string(other->name));
+    }
+}
+
+static void note_limit(struct deployment *deployment, uint64_t now_ns)
+{
+    const struct plan_deployment *planned = deployment->planned;
+    struct metering *metering = &deployment->metering;
+    enum plan_why why = planned->wait.why;
+
+    if (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_NO_CORES) {
+        metering->limit = why;
+        metering->limit_ns = now_ns;
+        metering->limit_present = plan_present(planned);
+        alloc_replace(&metering->limit_reason, reason_for_wait(planned, planned->wait));
+    } else if (plan_present(planned) > metering->limit_present) {
+        metering->limit = WHY_NOTHING;
+    }
+}
+
+/* ---- Event loops ---- */
+
+/* A replica watches its loop for a while after each order, and otherwise pays nothing for it. */
+static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
+{
+    if (now_ns - deployment->metering.loops_watched_ns < WATCH_LOOPS_EVERY_NS)
+        return;
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        if (replica->state == PLAN_AWAKE && replica_running(replica) > replica->member_count) {
+            deployment->metering.loops_watched_ns = now_ns;
+            members_tell(replica, json_pack("{ss}", "op", "watch_loop"));
+        }
+    }
+}
+
+void metering_hear_blocked(struct metering *metering, json_t *message)
+{
+    double seconds = json_number_value(json_object_get(message, "seconds"));
+    json_t *place = json_object_get(message, "at");
+
+    if (seconds > 0 && json_is_string(place) && json_string_length(place) <= PLACE_BYTES_MAX) {
+        metering->meter.open.blocked_ns += units_min(units_ns(seconds), METER_WINDOW_MAX_NS);
+        alloc_replace(&metering->blocked_at, alloc_string(json_string_value(place)));
+    }
+}
+
+/* ---- The clock ---- */
+
+static void take_batches(struct deployment *deployment)
+{
+    struct metering *metering = &deployment->metering;
+    uint64_t batches = 0, batched = 0;
+
+    for (unsigned i = 0; i < deployment->batches.count; i++) {
+        batches += deployment->batches.tallies[i].batches;
+        batched += deployment->batches.tallies[i].calls;
+    }
+    metering->meter.open.batches += batches - metering->batches;
+    metering->meter.open.batched += batched - metering->batched;
+    metering->batches = batches;
+    metering->batched = batched;
+}
+
+void metering_refresh(struct deployment *deployment, uint64_t now_ns)
+{
+    struct metering *metering = &deployment->metering;
+
+    metering_observe(deployment, now_ns);
+    note_limit(deployment, now_ns);
+    if (metering->meter.is_active) {
+        struct cpu_use use = take_cpu_use(deployment);
+        metering->meter.open.cpu_ns += use.cpu_ns;
+        metering->meter.open.core_wait_ns += use.core_wait_ns;
+        metering->cpu_ns += use.cpu_ns;
+        take_batches(deployment);
+    }
+}
+
+void metering_tick(struct deployment *deployment, uint64_t now_ns)
+{
+    struct meter *meter = &deployment->metering.meter;
+
+    metering_observe(deployment, now_ns);
+    if (meter->open.span_ns >= METER_SLICE_NS)
+        metering_refresh(deployment, now_ns);
+    if (meter->is_active)
+        watch_crowded_loops(deployment, now_ns);
+    meter_tick(meter, now_ns);
+}
+
+void metering_fini(struct metering *metering)
+{
+    meter_fini(&metering->meter);
+    free(metering->blocked_at);
+    free(metering->rival);
+    free(metering->limit_reason);
+}

@@ -1,0 +1,80 @@
+#include "core/oom.h"
+
+#include "core/replica.h"
+#include "machine/children.h"
+#include "machine/kernel_file.h"
+#include "policy/memory/blame.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* In thousandths of all memory, which the kernel adds to a process's size. The first two are above
+ * the core's own. Every Python process gives itself the last as it starts. */
+enum { WITH_STATE = 100, WITHOUT_STATE = 500, SUSPECT = 1000 };
+
+/* With its descendants. It may fail, as under gVisor, and then the kernel goes by size. */
+static void adjust(pid_t pid, long score)
+{
+    char path[64];
+    pid_t *children;
+
+    snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    dprintf(fd, "%ld", score < SUSPECT ? score : SUSPECT);
+    close(fd);
+
+    for (size_t left = children_list("", pid, &children); left; left--)
+        adjust(children[left - 1], score);
+    free(children);
+}
+
+static void restore(const struct replica *replica)
+{
+    bool has_state = replica->deployment->planned->needs.keeps_state;
+    char ours[16];
+
+    if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
+        adjust(replica->process->pid, SUSPECT);
+    else if (kernel_file_read("/proc/self", "oom_score_adj", ours, sizeof ours))
+        adjust(replica->process->pid,
+               strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
+}
+
+void oom_rank(const struct replica *replica)
+{
+    if (replica->process->pid != replica->deployment->deployments->watch.suspect)
+        restore(replica);
+}
+
+static bool is_importing(const struct templates *templates)
+{
+    LIST_EACH (template, &templates->all, struct template, link)
+        if (template->state == TEMPLATE_LOADING || (template->spare && template->is_describing))
+            return true;
+    return false;
+}
+
+void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
+{
+    struct loader *loader = deployments->loader;
+    const struct plan_replica *planned =
+        blame_find_suspect(&loader->plan, is_importing(&loader->templates), now_ns);
+    const struct replica *suspect = planned ? planned->owner : NULL;
+    pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
+    pid_t former = deployments->watch.suspect;
+
+    if (pid == former)
+        return;
+    deployments->watch.suspect = pid;
+    if (pid)
+        adjust(pid, SUSPECT);
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (former && replica->state != PLAN_STARTING && replica->process &&
+                replica->process->pid == former)
+                restore(replica);
+}

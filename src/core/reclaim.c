@@ -1,0 +1,193 @@
+#include "core/reclaim.h"
+
+#include "base/log.h"
+#include "core/departure.h"
+#include "core/gauge.h"
+#include "core/oom.h"
+#include "core/request.h"
+#include "core/seat.h"
+#include "policy/memory/admission.h"
+
+#include <stdlib.h>
+
+static bool is_dormant(const struct deployment *deployment)
+{
+    return list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned);
+}
+
+/* Returns whether there were any. */
+static bool drop_unused_templates(struct deployments *deployments)
+{
+    bool found = false;
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        found |= is_dormant(deployment) && branch_unload(&deployment->branch);
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        bool is_unused = template->state == TEMPLATE_FORKING;
+        LIST_EACH (deployment, &deployments->all, struct deployment, link)
+            is_unused &=
+                (deployment->template != template && deployment->template->stem != template) ||
+                is_dormant(deployment);
+        if (is_unused)
+            template_unload(template);
+        found |= is_unused;
+    }
+    return found;
+}
+
+static void update_estimate(struct deployment *deployment, uint64_t now_ns)
+{
+    struct estimate_facts facts = {.requests = deployment->requests};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        if (replica->state == PLAN_AWAKE && !replica->anonymous_bytes) {
+            gauge_note_loaded(replica);
+            oom_rank(replica);
+        }
+        if (replica->state != PLAN_STOPPING && replica->is_surveyed && !replica->is_measuring)
+            facts.gpu_bytes = units_max(facts.gpu_bytes, seat_settle_bytes(replica));
+    }
+    estimate_update(deployment->planned, facts, now_ns);
+}
+
+/* The process that imported an app becomes its first replica, so that replica needs only the rest
+ * of its estimate. */
+static uint64_t count_promised(const struct deployments *deployments)
+{
+    const struct survey *survey = &deployments->survey;
+    uint64_t bytes = 0;
+
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        uint64_t spare_bytes = survey_part_of_others(survey, template->spare), wanted_bytes = 0;
+        if (!spare_bytes)
+            continue;
+        LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+            const struct plan_deployment *planned = deployment->planned;
+            if (deployment->template == template &&
+                (planned->is_on_trial || plan_has_requests(planned)))
+                wanted_bytes = units_max(wanted_bytes, planned->host_bytes);
+        }
+        bytes += units_min(spare_bytes, wanted_bytes);
+    }
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            if (!replica->is_surveyed)
+                bytes += units_min(survey_part_of_others(survey, replica->process),
+                                   deployment->planned->host_bytes);
+    return bytes;
+}
+
+static uint64_t count_imports(const struct deployments *deployments)
+{
+    uint64_t bytes = 0;
+
+    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+        bytes += survey_part_of_others(&deployments->survey, template->spare);
+        if (template->state == TEMPLATE_LOADING)
+            bytes += survey_part_of_others(&deployments->survey, template->process);
+    }
+    return bytes;
+}
+
+/* Whether requests wait for a deployment that has no replica, and no room for one yet. */
+static bool is_anyone_shut_out(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->starved_since_ns != NEVER &&
+            (deployment->wait.why == WHY_MAKING_WAY || deployment->wait.why == WHY_NO_HOST_MEMORY))
+            return true;
+    return false;
+}
+
+/* One open stream would otherwise keep the budget full, and the app down, until the hang timeout.
+ * They end as they do at a stop. */
+static void end_streams(struct replica *replica, uint64_t now_ns)
+{
+    bool is_overdue =
+        now_ns >= units_after(replica->since_ns, replica->deployment->spec->drain_timeout_ns);
+
+    LIST_EACH (request, &replica->requests, struct request, in_replica) {
+        if (!request->websocket && !(request->status && is_overdue))
+            continue;
+        log_warning(REPLICA_NAME " cuts a stream, since requests wait for the memory that it holds",
+                    REPLICA_NAME_ARGS(replica));
+        request_fail(request, 503, "The replica is leaving.");
+    }
+}
+
+/* Returns whether to ask for another step. */
+static bool take_step(struct deployments *deployments, struct pressure_step step,
+                      struct pressure_facts *facts)
+{
+    switch (step.verb) {
+    case PRESSURE_NONE:
+        break;
+    case PRESSURE_STOP:
+    case PRESSURE_SPENT:
+    case PRESSURE_MAKE_WAY:
+        events_add(&deployments->events, step.reason);
+        if (step.replica->footprint.is_too_large)
+            oom_rank(step.replica->owner);
+        if (step.verb == PRESSURE_MAKE_WAY)
+            departure_stop(step.replica->owner);
+        else if (step.verb == PRESSURE_SPENT)
+            departure_replace(step.replica->owner);
+        else
+            replica_stop(step.replica->owner, false);
+        return true;
+    case PRESSURE_DROP_TEMPLATES:
+        if (!drop_unused_templates(deployments)) {
+            free(step.reason);
+            facts->has_unused_templates = false;
+            return true;
+        }
+        events_add(&deployments->events, step.reason);
+        survey_now(&deployments->survey); /* It will say whether that was enough. */
+        break;
+    case PRESSURE_SURVEY:
+        survey_now(&deployments->survey);
+        break;
+    }
+    return false;
+}
+
+static void open_or_close(struct replica *replica)
+{
+    bool is_open = admission_is_open(replica->planned);
+
+    if (is_open && replica->awaits_admission) {
+        replica_admit(replica);
+    } else if (!is_open && !replica->awaits_admission) {
+        replica->awaits_admission = true;
+        members_close(replica);
+    }
+}
+
+void relief_give(struct deployments *deployments, uint64_t now_ns)
+{
+    struct plan *plan = &deployments->loader->plan;
+    struct pressure *pressure = &deployments->watch.pressure;
+    const struct survey *survey = &deployments->survey;
+    struct pressure_facts facts = {
+        .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
+        .passing_bytes =
+            survey->core_bytes + survey_spilled_bytes(survey) + count_imports(deployments),
+        .promised_bytes = count_promised(deployments),
+        .droppable_bytes = survey->droppable_bytes,
+        .surveyed_ns = survey->complete_ns,
+        .has_unused_templates = true,
+    };
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        update_estimate(deployment, now_ns);
+    while (take_step(deployments, pressure_next(pressure, plan, facts, now_ns), &facts))
+        continue;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            open_or_close(replica);
+            if (replica->planned->footprint.is_too_large && is_anyone_shut_out(plan))
+                end_streams(replica, now_ns);
+        }
+    for (struct plan_replica *next; (next = admission_next_to_load(plan));)
+        replica_load(next->owner);
+}

@@ -1,0 +1,134 @@
+#include "core/resources.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "policy/planner/feasibility.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+uint32_t needs_count_gpus(double gpus)
+{
+    return gpus > 0 ? (uint32_t)ceil(gpus) : 0;
+}
+
+static uint64_t times(uint64_t bytes, double factor)
+{
+    return (uint64_t)fmin((double)bytes * factor, 0x1p62);
+}
+
+struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus)
+{
+    double declared = spec->template.gpus, size = grouping_mean_size(&spec->grouping);
+    struct plan_needs needs = {.scaling = spec->grouping.scaling,
+                               .gpus = needs_count_gpus(declared),
+                               .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
+                               .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
+                               .max_requests = spec->max_requests * spec->grouping.size,
+                               .is_grouped = spec->grouping.size > 1,
+                               .is_pinned = spec->is_pinned,
+                               .keeps_state = spec->keeps_state,
+                               .cuts_streams = spec->cuts_streams};
+
+    if (declared > 0) {
+        /* Rounded down, so that three thirds fit. */
+        needs.share = (uint32_t)fmax(1, fmin(declared * size, 1) * PLAN_WHOLE + 1e-6);
+    } else if (declared < 0 && gpus->count && (spec->takes_any_gpu || spec->gpu_bytes)) {
+        needs.gpus = 1;
+        needs.share = PLAN_TOKEN_SHARE;
+        needs.is_token = true;
+    }
+    needs.gpu_bytes = needs.gpus ? times(spec->gpu_bytes, size) : 0;
+    return needs;
+}
+
+/* Returns its deployments, in an array for the caller to free. */
+static struct plan_deployment **add_app(struct plan *plan, const struct spec_app *app,
+                                        const struct gpus *gpus)
+{
+    struct plan_deployment **all =
+        (struct plan_deployment **)alloc_zeroed(app->deployment_count, sizeof(void *));
+    uint64_t now_ns = uv_hrtime();
+    json_t *name;
+    size_t index;
+
+    for (size_t i = 0; i < app->deployment_count; i++) {
+        struct plan_needs needs = needs_of(&app->deployments[i], gpus);
+        all[i] = plan_add_deployment(plan, app->deployments[i].label, &needs, now_ns);
+    }
+    for (size_t i = 0; i < app->deployment_count; i++)
+        json_array_foreach (app->deployments[i].calls, index, name)
+            plan_add_call(all[i],
+                          all[spec_find_callee(app, &app->deployments[i], name) - app->deployments],
+                          true);
+    return all;
+}
+
+void needs_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus)
+{
+    struct plan_deployment **all = add_app(plan, app, gpus);
+
+    for (size_t i = 0; i < app->deployment_count; i++) {
+        struct spec_deployment *spec = &app->deployments[i];
+        spec->planned = all[i];
+        if (all[i]->needs.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
+            log_warning("%s sets CUDA_VISIBLE_DEVICES, which its seat replaces. To limit the GPUs, "
+                        "set it for hotdesk itself",
+                        spec->label);
+    }
+    free((void *)all);
+}
+
+void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
+{
+    plan->gpu_count = gpus->count;
+    plan->can_park = gpus->can_park;
+    snprintf(plan->parking_obstacle, sizeof plan->parking_obstacle, "%s",
+             gpus->parking_obstacle ? gpus->parking_obstacle : "");
+    for (unsigned i = 0; i < gpus->count; i++) {
+        plan->gpus[i].number = gpus->devices[i].number;
+        plan->gpus[i].total_bytes = gpus->devices[i].total_bytes;
+        plan->gpus[i].foreign_bytes = gpus->devices[i].is_lost ? gpus->devices[i].total_bytes
+                                                               : gpus->devices[i].foreign_bytes;
+        plan->gpus[i].is_exclusive = gpus->devices[i].is_exclusive;
+        plan->gpus[i].is_silent = gpus->devices[i].fault;
+    }
+}
+
+static char *check_deployment(const struct spec_deployment *deployment, const struct gpus *gpus)
+{
+    bool has_gpu = needs_of(deployment, gpus).gpus;
+
+    if (deployment->shares_weights && has_gpu)
+        return alloc_format(
+            "%s runs on a GPU, so it cannot have share_weights: a fork cannot inherit what is "
+            "on one. Remove the setting, or give it num_gpus: 0 or --no-gpu",
+            deployment->label);
+    if (deployment->shares_weights && deployment->grouping.size > 1)
+        return alloc_format("%s has both share_weights and replicas_per_process, so its "
+                            "replicas would be threads that use one object. Remove one of them",
+                            deployment->label);
+    if (has_gpu && !gpus->count)
+        return alloc_format("%s asks for a GPU, and there is none: %s. Give --no-gpu to run it "
+                            "on the CPU",
+                            deployment->label, gpus->absence);
+    return NULL;
+}
+
+char *needs_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus)
+{
+    struct plan plan;
+    char *error = NULL;
+
+    plan_init(&plan);
+    needs_update_gpus(&plan, gpus);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = 0; j < apps[i]->deployment_count && !error; j++)
+            error = check_deployment(&apps[i]->deployments[j], gpus);
+        free((void *)add_app(&plan, apps[i], gpus));
+    }
+    error = error ? error : fit_check(&plan);
+    plan_fini(&plan);
+    return error;
+}

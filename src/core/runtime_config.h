@@ -1,0 +1,22 @@
+/* Settings that a replica takes while it runs, such as Ray Serve's `user_config`.
+ *
+ * To the core they are opaque text. A replica starts with the latest, and is sent later ones one at
+ * a time whenever it is awake, and one that is parked or loading claims no request until it has
+ * them. */
+#pragma once
+
+#include "core/replica.h"
+
+bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that);
+
+/* Sends the deployment's settings, if the replica is awake and has others. */
+void live_offer(struct replica *replica);
+
+/* A member's "configured". `error` may be NULL. */
+void live_hear(struct member *member, const char *error);
+
+/* It has died or hung. If it was taking the settings, that counts as refusing them. */
+void live_note_loss(const struct replica *replica, const char *how);
+
+/* Whether every replica that is awake has them, and any that was has answered to them. */
+bool live_is_taken(const struct deployment *deployment);

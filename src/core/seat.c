@@ -1,0 +1,340 @@
+#include "core/seat.h"
+
+#include "base/alloc.h"
+#include "core/departure.h"
+#include "policy/planner/hold.h"
+
+#define RESUME_TIMEOUT_NS SECONDS(30)
+#define REST_TIMEOUT_NS SECONDS(10)
+#define PARK_AGAIN_NS SECONDS(2)
+#define PARK_AFTER_REFUSAL_NS SECONDS(30)
+enum { PARK_AGAIN_FACTOR = 4, RECOVER_AGAIN_MS = 1000 };
+
+static struct gpus *gpus_of(const struct replica *replica)
+{
+    return &replica->deployment->deployments->loader->gpus;
+}
+
+static struct replica *replica_of(struct gpu_tenant *tenant)
+{
+    return CONTAINER_OF(tenant, struct replica, tenant);
+}
+
+/* ---- Starting ---- */
+
+/* As it gets ready to park, it empties its caches. */
+static uint64_t worked_ns(struct gpu_tenant *tenant)
+{
+    const struct replica *replica = replica_of(tenant);
+
+    if (replica_running(replica) || replica->planned->is_working || replica->state == PLAN_PARKING)
+        return NEVER;
+    return replica->used_ns;
+}
+
+void seat_admit(struct replica *replica)
+{
+    const struct deployment *deployment = replica->deployment;
+
+    replica->is_tenant = replica->planned->gpu_mask;
+    if (!replica->is_tenant)
+        return;
+    gpus_admit(gpus_of(replica), &replica->tenant, replica->planned->gpu_mask,
+               deployment->has_loaded_on_gpu ? &deployment->loaded_gpu_bytes : NULL);
+    replica->tenant.worked_ns = worked_ns;
+}
+
+static void on_turn(struct gpu_tenant *tenant, const char *error)
+{
+    (void)error;
+    replica_order(replica_of(tenant));
+}
+
+bool seat_take_turn(struct replica *replica)
+{
+    if (!replica->is_tenant)
+        return true;
+    if (template_spare_gpus(replica->deployment->template) != replica->tenant.gpu_mask)
+        return gpus_take_turn(&replica->tenant, on_turn);
+    gpus_take_over(&replica->tenant);
+    return true;
+}
+
+void seat_watch_turn(struct replica *replica)
+{
+    if (!replica->tenant.was_held_up || replica->state != PLAN_STARTING)
+        return;
+    if (!replica->has_told_of_turn)
+        events_add(&replica->deployment->deployments->events,
+                   alloc_format(REPLICA_NAME
+                                " waits for another to load on its GPU: the driver has no "
+                                "figure for each process, so new ones are measured one at a time",
+                                REPLICA_NAME_ARGS(replica)));
+    replica->has_told_of_turn = true;
+
+    const struct plan_deployment *caller = plan_waiting_caller(replica->deployment->planned);
+    if (caller && caller->counts[PLAN_STARTING] && !caller->demand.running)
+        gpus_hurry(&replica->tenant);
+}
+
+void seat_identify(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_identify(&replica->tenant, replica->process->pid);
+}
+
+/* ---- Going ---- */
+
+/* The plan keeps the highest figure that it has had, which may have included another's bytes. The
+ * deployment's other replicas raise it again if they have more. */
+static void heed_correction(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+
+    if (!replica->tenant.is_corrected || !replica->is_surveyed)
+        return;
+    replica->tenant.loaded_bytes = units_min(replica->tenant.loaded_bytes, replica->tenant.bytes);
+    deployment->loaded_gpu_bytes = replica->tenant.loaded_bytes;
+    deployment->planned->gpu_bytes = 0;
+    LIST_EACH (other, &deployment->replicas, struct replica, link)
+        replica_note_measured(other);
+}
+
+/* ---- Failures ---- */
+
+static void tell_event(struct replica *replica, const char *doing, const char *error,
+                       const char *outcome)
+{
+    events_add(&replica->deployment->deployments->events,
+               alloc_format(REPLICA_NAME " could not be %s: %s. %s", REPLICA_NAME_ARGS(replica),
+                            doing, error, outcome));
+}
+
+static void give_up(struct replica *replica, const char *doing, const char *error)
+{
+    struct plan_deployment *planned = replica->deployment->planned;
+    bool would_recur = !replica->tenant.is_blameless;
+    bool can_drain = replica->tenant.is_unharmed && replica->state == PLAN_PARKING;
+
+    if (would_recur) /* State that the driver has lost once is not put at risk again. */
+        planned->park_not_before_ns =
+            planned->needs.keeps_state ? NEVER : uv_hrtime() + HOLD_NO_PARKING_NS;
+    tell_event(replica, doing, error,
+               would_recur && !planned->needs.keeps_state
+                   ? "It is stopped instead, as others will be for 10 minutes"
+                   : "It is stopped instead");
+    replica->has_rested &= !can_drain;
+    replica_stop(replica, !can_drain);
+}
+
+/* Its memory is on its GPUs, and it is taken to be awake without waiting for its word. */
+static void reopen(struct replica *replica)
+{
+    replica->has_rested = false;
+    plan_note_reopened(replica->planned, uv_hrtime());
+    members_tell(replica, json_pack("{ss}", "op", "resume"));
+    departure_call_off(replica);
+}
+
+static gpu_done on_recovered;
+
+static void recover(uv_timer_t *timer)
+{
+    gpus_recover(&((struct replica *)timer)->tenant, on_recovered);
+}
+
+static void on_recovered(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+
+    if (replica->state == PLAN_STOPPING)
+        return;
+    if (!error)
+        reopen(replica);
+    else if (tenant->is_blameless)
+        uv_timer_start(&replica->timer, recover, RECOVER_AGAIN_MS, 0);
+    else
+        give_up(replica, "kept", error);
+}
+
+static void fail_park(struct replica *replica, const char *error)
+{
+    struct plan_deployment *planned = replica->deployment->planned;
+    uint64_t now_ns = uv_hrtime();
+
+    if (!hold_must_be_kept(replica->planned)) {
+        give_up(replica, "parked", error);
+        return;
+    }
+    /* A try keeps it from its requests, and one that reaches the checkpoint may ruin it. */
+    uint64_t pause_ns = replica->tenant.is_blameless  ? PARK_AGAIN_NS
+                        : replica->tenant.is_unharmed ? PARK_AFTER_REFUSAL_NS
+                                                      : HOLD_NO_PARKING_NS;
+    planned->park_not_before_ns =
+        units_max(planned->park_not_before_ns,
+                  now_ns + pause_ns + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns));
+    tell_event(replica, "parked", error, "It keeps its seat");
+    if (replica->tenant.is_unharmed)
+        reopen(replica);
+    else
+        gpus_recover(&replica->tenant, on_recovered);
+}
+
+static void fail_wake(struct replica *replica, const char *error)
+{
+    if (!hold_must_be_kept(replica->planned) || !replica->tenant.is_blameless) {
+        give_up(replica, "woken", error);
+        return;
+    }
+    tell_event(replica, "woken", error, "It will be tried again");
+    if (replica->tenant.is_unharmed) {
+        plan_note_still_parked(replica->planned, uv_hrtime());
+        replica_follow_plan(replica);
+    } else {
+        gpus_recover(&replica->tenant, on_recovered);
+    }
+}
+
+/* ---- Parking ---- */
+
+static void on_parked(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+    uint64_t now_ns = uv_hrtime();
+
+    if (replica->state != PLAN_PARKING)
+        return;
+    if (error) {
+        fail_park(replica, error);
+    } else {
+        heed_correction(replica);
+        plan_note_parked(replica->planned, now_ns - replica->since_ns, now_ns);
+        replica_follow_plan(replica);
+    }
+}
+
+static void checkpoint_if_ready(struct replica *replica)
+{
+    if (replica->state == PLAN_PARKING && replica->has_rested && !replica->is_measuring) {
+        replica->since_ns = uv_hrtime();
+        gpus_park(&replica->tenant, on_parked);
+    }
+}
+
+/* It rests only once the work that its requests left has ended. Parking pauses that work. */
+static void on_rest_overdue(uv_timer_t *timer)
+{
+    activity_note_work((struct replica *)timer, uv_hrtime());
+    seat_note_rested((struct replica *)timer);
+}
+
+void seat_park(struct replica *replica)
+{
+    if (replica->planned->leaves_at_work) {
+        seat_note_rested(replica);
+        return;
+    }
+    members_tell(replica, json_pack("{ss}", "op", "rest"));
+    uv_timer_start(&replica->timer, on_rest_overdue, units_ms_until(REST_TIMEOUT_NS, 0), 0);
+}
+
+void seat_note_rested(struct replica *replica)
+{
+    if (replica->state != PLAN_PARKING || replica->has_rested || replica->planned->may_reopen)
+        return;
+    replica->has_rested = true;
+    uv_timer_stop(&replica->timer);
+    checkpoint_if_ready(replica);
+}
+
+/* ---- Measuring ---- */
+
+static void on_measured(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+
+    (void)error; /* With no figure from the driver, the framework's own is all there is. */
+    replica->is_measuring = false;
+    replica_note_measured(replica);
+    deployment_note_change(replica->deployment);
+    checkpoint_if_ready(replica);
+}
+
+void seat_measure(struct replica *replica)
+{
+    replica->is_measuring = replica->is_tenant;
+    if (replica->is_tenant)
+        gpus_measure(&replica->tenant, on_measured);
+}
+
+uint64_t seat_settle_bytes(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+
+    if (replica->tenant.is_measured && !deployment->has_loaded_on_gpu) {
+        deployment->has_loaded_on_gpu = true;
+        deployment->loaded_gpu_bytes = replica->tenant.loaded_bytes;
+    }
+    return replica->is_tenant ? units_max(replica->tenant.bytes, replica->gpu_peak_bytes) : 0;
+}
+
+/* ---- Waking ---- */
+
+static void on_resume_overdue(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+
+    if (hold_must_be_kept(replica->planned))
+        reopen(replica); /* Its work may be holding up its event loop. If not, it has hung. */
+    else
+        give_up(replica, "woken", "it did not answer once its memory was back");
+}
+
+static void on_restored(struct gpu_tenant *tenant, const char *error)
+{
+    struct replica *replica = replica_of(tenant);
+
+    if (replica->state != PLAN_WAKING)
+        return;
+    if (error) {
+        fail_wake(replica, error);
+    } else if (replica->planned->is_working) {
+        replica->activity.watched_ns = 0;
+        reopen(replica);
+    } else {
+        replica->has_rested = false;
+        if (!replica->awaits_admission)
+            members_open(replica);
+        members_tell(replica, json_pack("{ss}", "op", "resume"));
+        uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
+    }
+}
+
+void seat_wake(struct replica *replica)
+{
+    replica_follow_plan(replica);
+    gpus_wake(&replica->tenant, on_restored);
+}
+
+/* ---- Leaving ---- */
+
+void seat_note_leaving(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_note_leaving(&replica->tenant);
+}
+
+static void on_released(struct gpu_tenant *tenant, const char *error)
+{
+    (void)error; /* Memory that stays in use counts as another program's from now on. */
+    heed_correction(replica_of(tenant));
+    replica_free(replica_of(tenant));
+}
+
+void seat_release(struct replica *replica)
+{
+    if (replica->is_tenant)
+        gpus_release(&replica->tenant, on_released);
+    else
+        replica_free(replica);
+}

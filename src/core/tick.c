@@ -1,0 +1,119 @@
+#include "core/tick.h"
+
+#include "core/deadlocks.h"
+#include "core/gauge.h"
+#include "core/hang.h"
+#include "core/oom.h"
+#include "core/replica.h"
+#include "core/request.h"
+#include "core/websocket.h"
+
+#include <malloc.h>
+
+enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
+
+/* A thread can leak with no request. Looks stay frequent for this long after a rise. */
+#define GROWING_NS SECONDS(1)
+
+/* By then the listener's sweep has freed the buffers of idle sockets. */
+#define TRIM_AFTER_NS SECONDS(2)
+
+/* Whether time alone may call for something that the last plan could not foresee: a replica that
+ * becomes idle enough to lose, or room that another program gives back. */
+static bool is_in_suspense(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->wait.why)
+            return true;
+    return !pressure_spare_bytes(plan);
+}
+
+static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
+                                 uint64_t now_ns)
+{
+    struct watch *watch = &deployments->watch;
+    bool is_due = is_busy ? now_ns >= watch->plan_due_ns
+                          : watch->is_alert || is_in_suspense(&deployments->loader->plan);
+
+    if (has_news || is_due) {
+        watch->plan_due_ns = now_ns + MS(IDLE_LOOK_MS / 2);
+        deployments_replan(deployments);
+    }
+}
+
+/* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
+ * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
+ * that is open but silent is no traffic. */
+static void trim_if_quiet(struct watch *watch, bool has_traffic, uint64_t now_ns)
+{
+    if (has_traffic) {
+        watch->trim_due_ns = now_ns + TRIM_AFTER_NS;
+    } else if (watch->trim_due_ns && now_ns >= watch->trim_due_ns) {
+        malloc_trim(0);
+        watch->trim_due_ns = 0;
+    }
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
+    uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
+    bool is_busy = deployments->watch.had_request, has_traffic = is_busy;
+    bool is_growing = false, wants_survey = is_busy;
+    bool has_news = survey_look_at_core(&deployments->survey);
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        dispatch_collect(deployment);
+        metering_tick(deployment, now_ns);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            is_busy |= replica_running(replica) || replica->state == PLAN_STARTING ||
+                       replica->planned->footprint.is_paused;
+            has_news |= gauge_look(replica);
+            is_growing |= footprint_rose_within(&replica->planned->footprint, GROWING_NS, now_ns);
+            LIST_EACH (request, &replica->requests, struct request, in_replica) {
+                wants_survey |= !request->status;
+                if (request->websocket)
+                    websocket_watch(request, now_ns);
+                else
+                    has_traffic = true;
+            }
+            hang_check(replica, now_ns);
+        }
+    }
+    if (now_ns >= deployments->watch.slow_checks_due_ns) {
+        deployments->watch.slow_checks_due_ns = now_ns + MS(500);
+        circles_break(deployments, now_ns);
+        processes_check_forks(&deployments->loader->processes, now_ns);
+    }
+    if (wants_survey) /* Only that shows what child processes take. */
+        survey_soon(&deployments->survey);
+    oom_name_suspect(deployments, now_ns);
+    replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
+
+    trim_if_quiet(&deployments->watch, has_traffic, now_ns);
+    deployments->watch.had_request = false;
+    deployments->watch.is_alert = is_busy;
+    if (is_busy || is_growing)
+        next_ms = pressure_patience_ns(&deployments->loader->plan, now_ns) / MS(1);
+    uv_timer_start(timer, on_timer, next_ms, 0);
+}
+
+void watch_alert(struct watch *watch)
+{
+    watch->had_request = true;
+    if (!watch->is_alert)
+        uv_timer_start(&watch->timer, on_timer, FIRST_LOOK_MS, 0);
+    watch->is_alert = true;
+}
+
+void watch_init(struct watch *watch, uv_loop_t *loop)
+{
+    *watch = (struct watch){0};
+    uv_timer_init(loop, &watch->timer);
+    uv_timer_start(&watch->timer, on_timer, IDLE_LOOK_MS, 0);
+}
+
+void watch_fini(struct watch *watch)
+{
+    uv_close((uv_handle_t *)&watch->timer, NULL);
+}

@@ -1,0 +1,31 @@
+/* The server's round: what no event announces. It looks at each replica's memory, and has hangs,
+ * silent WebSockets, circles of calls and overdue forks looked for.
+ *
+ * A survey is too slow to follow a fast leak. Between surveys, this reads each replica's count of
+ * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
+#pragma once
+
+#include "policy/memory/pressure.h"
+
+#include <stdbool.h>
+#include <uv.h>
+
+struct deployments;
+
+struct watch {
+    uv_timer_t timer;
+    uint64_t slow_checks_due_ns, plan_due_ns;
+    uint64_t trim_due_ns; /* When the core gives its own free memory back; 0 once it has. */
+    bool is_alert;        /* It is looking often, because there are requests. */
+    bool had_request;     /* Since the last look. */
+
+    struct pressure pressure; /* For reclaim.h. */
+    pid_t suspect;            /* The replica that the kernel has been told to kill first, or 0. */
+};
+
+/* Its memory must outlive the loop. */
+void watch_init(struct watch *watch, uv_loop_t *loop);
+void watch_fini(struct watch *watch);
+
+/* A request, or a WebSocket's message, has come. It is cheap enough to call for each. */
+void watch_alert(struct watch *watch);

@@ -1,0 +1,116 @@
+#include "http/h1/timeouts.h"
+
+#include "http/admission.h"
+
+/* A body keeps the promise of as much room as it would fill in this time, at its pace so far. */
+#define PROMISE_NS SECONDS(60)
+
+/* How long a stream's head may wait for its first piece. */
+#define WITHHELD_NS SECONDS(1)
+
+bool timeouts_reader_has_stopped(struct connection *connection)
+{
+    return reader_has_stopped(&connection->reader, connection_fd(connection),
+                              uv_stream_get_write_queue_size(&connection->socket.stream),
+                              connection->group->stall_ns, uv_now(connection->socket.handle.loop));
+}
+
+/* Input that reached a closed socket would reset it, and destroy the rest of the reply. */
+static void close_once_delivered(struct connection *connection)
+{
+    if (!reader_undelivered_bytes(connection_fd(connection)) ||
+        timeouts_reader_has_stopped(connection))
+        connection_close(connection);
+}
+
+static void check_idle(struct connection *connection, uint64_t waited_ns, bool is_crowded)
+{
+    uint64_t limit_ns = connection->group->keep_alive_ns;
+
+    if (is_crowded && limit_ns != NEVER)
+        limit_ns = units_min(limit_ns, TIMEOUTS_CROWDED_NS);
+    if (waited_ns > units_max(limit_ns, SECONDS(1)))
+        close_once_delivered(connection);
+}
+
+static void check_head(struct connection *connection, uint64_t waited_ns, bool is_crowded)
+{
+    if (waited_ns > TIMEOUTS_HEAD_NS)
+        connection_refuse(connection, 408, "The request's headers did not arrive within 30 s.");
+    else if (is_crowded && waited_ns > TIMEOUTS_CROWDED_NS)
+        connection_refuse(connection, 408,
+                          "The server is full, and the request's headers took over 5 s.");
+}
+
+static void check_body(struct connection *connection, uint64_t waited_ns, bool is_crowded)
+{
+    const struct body *body = &connection->parser.request.body;
+    uint64_t age_ns = uv_hrtime() - connection->began_ns;
+
+    if (waited_ns > TIMEOUTS_STALL_NS) {
+        connection_refuse(connection, 408, "No more of the request's body arrived for 60 s.");
+    } else if (age_ns > TIMEOUTS_CROWDED_NS) {
+        uint64_t bytes_per_s = body->size / (age_ns / SECONDS(1));
+        uint64_t due_bytes = body->size + bytes_per_s * (PROMISE_NS / SECONDS(1));
+        connection->promised_bytes = units_min(connection->promised_bytes, due_bytes);
+        if (is_crowded && bytes_per_s < TIMEOUTS_CROWDED_BYTES_PER_S)
+            connection_refuse(connection, 408,
+                              "The server is full, and the request's body came at under 500 B/s.");
+    }
+}
+
+static void check_reply(struct connection *connection, uint64_t now_ms)
+{
+    if (connection->is_half_closed && connection_was_reset(connection)) {
+        connection_close(connection);
+    } else if (buffer_size(&connection->writing) && timeouts_reader_has_stopped(connection)) {
+        connection->is_cut = true;
+        connection_close(connection);
+    } else if (connection->withheld_bytes && MS(now_ms - connection->withheld_ms) > WITHHELD_NS) {
+        connection->withheld_bytes = 0;
+        connection_unsettle(connection);
+    }
+}
+
+/* A client that is still sending a refused body reads its answer only afterwards. */
+static void check_lingering(struct connection *connection, uint64_t waited_ns, uint64_t now_ms)
+{
+    uint64_t silent_ns = units_min(waited_ns, MS(now_ms - connection->heard_ms));
+
+    if (connection->group->closing)
+        connection_close(connection);
+    else if (silent_ns > TIMEOUTS_LINGER_NS || waited_ns > TIMEOUTS_LINGER_MAX_NS)
+        close_once_delivered(connection);
+}
+
+void timeouts_check(struct connection *connection, bool is_crowded)
+{
+    uint64_t now_ms = uv_now(connection->socket.handle.loop);
+    uint64_t waited_ns = MS(now_ms - connection->since_ms);
+
+    connection_trim(connection); /* Or a quiet stream would keep the room of its largest piece. */
+    admission_count(connection);
+    if (connection->is_excess && connection->state <= CONNECTION_READING &&
+        waited_ns >= TIMEOUTS_EXCESS_NS) {
+        connection_refuse(connection, 503, connection->group->when_full);
+        return;
+    }
+    switch (connection->state) {
+    case CONNECTION_IDLE:
+        check_idle(connection, waited_ns, is_crowded);
+        break;
+    case CONNECTION_READING:
+        (connection->parser.has_head ? check_body : check_head)(connection, waited_ns, is_crowded);
+        break;
+    case CONNECTION_HANDLING:
+    case CONNECTION_FLUSHING:
+        check_reply(connection, now_ms);
+        break;
+    case CONNECTION_LINGERING:
+        check_lingering(connection, waited_ns, now_ms);
+        break;
+    case CONNECTION_STORING:
+    case CONNECTION_CLOSED:
+        break;
+    }
+}

@@ -1,0 +1,432 @@
+#include "policy/advice/findings.h"
+
+#include "base/alloc.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define EVIDENCE_NS MS(1500) /* With requests. The driver's figures are a second long. */
+
+#define PRESSED_WAITING 0.5    /* Requests, on average. */
+#define PRESSED_WAIT_SHARE 0.2 /* Of the time that they run. */
+#define PRESSED_WAIT_NS SECONDS(1)
+#define DEVICE_FULL 0.85
+#define DEVICE_STARVED 0.7
+#define BATCHABLE_RUN_NS MS(2) /* Less is mostly the cost of a request, which no batch saves. */
+#define LEAK_MIN_BYTES MIB(16)
+
+/* ---- Figures ---- */
+
+static uint64_t count_requests(const struct tally *tally)
+{
+    return tally->latency.count;
+}
+
+static double percent(double share)
+{
+    return 100 * fmin(share, 1);
+}
+
+static struct units_text show_mean(uint64_t sum_ns, const struct tally *tally)
+{
+    return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(tally)));
+}
+
+/* The time that replicas had work, each counted once however many requests it ran. */
+static uint64_t busy_ns(const struct tally *tally)
+{
+    return units_min(tally->run_ns, tally->awake_ns);
+}
+
+static double device_share(const struct tally *tally)
+{
+    return tally_share(tally->device_busy_ns, tally->device_seen_ns);
+}
+
+static bool has_seen_device(const struct symptoms *symptoms)
+{
+    return symptoms->has_seat && symptoms->recent.device_seen_ns >= EVIDENCE_NS &&
+           symptoms->recent.occupied_ns - symptoms->recent.starved_ns >= EVIDENCE_NS;
+}
+
+/* Whether requests wait for replicas that are busy, and not merely for one to start. */
+static bool is_pressed(const struct symptoms *symptoms)
+{
+    const struct tally *tally = &symptoms->recent;
+    bool have_waited = tally_share(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING &&
+                       tally_share(tally->queue_ns, tally->run_ns) >= PRESSED_WAIT_SHARE;
+
+    return tally->crowded_ns >= EVIDENCE_NS && tally->starved_ns < tally->occupied_ns / 2 &&
+           (have_waited || symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
+}
+
+static double queue_share(const struct symptoms *symptoms)
+{
+    const struct tally *tally = &symptoms->recent;
+
+    if (!count_requests(tally))
+        return symptoms->oldest_wait_ns > 0;
+    return tally_share(tally->queue_ns, tally->queue_ns + tally->run_ns);
+}
+
+/* Such as "Requests wait 140 ms to run for 20 ms". */
+static char *describe_waiting(const struct symptoms *symptoms)
+{
+    const struct tally *tally = &symptoms->recent;
+
+    if (count_requests(tally))
+        return alloc_format("Requests wait %s to run for %s",
+                            show_mean(tally->queue_ns, tally).text,
+                            show_mean(tally->run_ns, tally).text);
+    if (symptoms->oldest_wait_ns)
+        return alloc_format("A request has been waiting for %s",
+                            units_show_seconds(units_seconds(symptoms->oldest_wait_ns)).text);
+    return alloc_string("No request is waiting now");
+}
+
+static bool is_device_full(const struct symptoms *symptoms)
+{
+    return has_seen_device(symptoms) && device_share(&symptoms->recent) >= DEVICE_FULL;
+}
+
+static bool runs_no_kernels(const struct symptoms *symptoms)
+{
+    const struct tally *tally = &symptoms->recent;
+
+    return has_seen_device(symptoms) && tally_knows_gpu(tally) && !tally->gpu_ns &&
+           !tally->gpu_unknown_ns;
+}
+
+/* ---- Rules. Each leaves `summary` NULL unless it finds its ailment. ---- */
+
+static void find_gpu_unused(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    /* An open WebSocket or stream may be doing nothing at all. */
+    bool has_worked = count_requests(tally) > 1 || tally->cpu_ns >= tally->occupied_ns / 10;
+
+    if (!runs_no_kernels(symptoms) || !has_worked)
+        return;
+    finding->severity = 1;
+    finding->summary = alloc_string("It holds a seat on a GPU, and runs no kernels.");
+    finding->evidence = alloc_format(
+        "In %.1f s of serving it used %.1f s of CPU, and the driver saw 0%% of the GPU. It %s GPU "
+        "memory.",
+        units_seconds(tally->occupied_ns), units_seconds(tally->cpu_ns),
+        symptoms->has_gpu_memory ? "does hold" : "holds no");
+    finding->advice = alloc_string(
+        symptoms->has_gpu_memory
+            ? "Check that the model which requests call, and its inputs, are the ones on \"cuda\". "
+              "If it is fast enough as it is, it needs no GPU: set num_gpus to 0."
+            : "Move the model to the GPU in the constructor, as with .to(\"cuda\"). If it is fast "
+              "enough as it is, it needs no GPU: set num_gpus to 0.");
+}
+
+static void find_host_bound(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    bool knows_gpu = tally_knows_gpu(tally);
+    uint64_t gpu_at_most_ns = knows_gpu ? tally->gpu_ns : tally->device_busy_ns;
+    double cpu_share = tally_share(tally->cpu_ns + tally->core_wait_ns, busy_ns(tally));
+
+    /* A thread other than the main one may spend most of its time waiting for a core, unseen. */
+    bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && tally->cpu_ns >= 2 * gpu_at_most_ns);
+    bool has_work = is_pressed(symptoms) || tally_share(tally->run_ns, tally->awake_ns) >= 0.8;
+    if (!has_seen_device(symptoms) || runs_no_kernels(symptoms) || !computes || !has_work ||
+        device_share(tally) > DEVICE_STARVED)
+        return;
+
+    char *own = knows_gpu ? alloc_format(" and %s of GPU", show_mean(tally->gpu_ns, tally).text)
+                          : alloc_string(", and the driver does not say how much of the GPU");
+    finding->severity = 0.5 + (1 - device_share(tally)) / 2;
+    finding->summary = alloc_string("Work on the host's CPU keeps the GPU waiting.");
+    finding->evidence =
+        alloc_format("A request takes %s of CPU%s. The GPU is busy %.0f%% of the time.",
+                     show_mean(tally->cpu_ns, tally).text, own, percent(device_share(tally)));
+    if (tally->core_wait_ns > tally->cpu_ns)
+        finding->advice = alloc_format(
+            "Give the machine more cores, or less other work: a request also waits %s for one.",
+            show_mean(tally->core_wait_ns, tally).text);
+    else
+        finding->advice = alloc_format(
+            "Run %.0f replicas on this GPU, each with a core and a fraction of num_gpus, so that "
+            "one prepares its input while another computes.",
+            symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(tally), 0.01))));
+    free(own);
+}
+
+/* Of requests that came independently, `occupied_share` would find another there before them. */
+static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    double idle_share = 1 - tally_share(busy_ns(tally), tally->awake_ns);
+    double occupied_share = tally_share(tally->occupied_ns, tally->span_ns);
+    double crowded_share = tally_share(tally->crowded_ns, tally->occupied_ns);
+    bool would_overlap =
+        occupied_share >= 0.05 && occupied_share * (double)count_requests(tally) >= 5;
+
+    if (tally->span_ns - tally->starved_ns < EVIDENCE_NS || !symptoms->replicas || !would_overlap ||
+        crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
+        return;
+    finding->severity = idle_share * 0.6;
+    finding->summary =
+        alloc_string("Replicas sit idle, because clients send one request at a time.");
+    finding->evidence = alloc_format(
+        "Of the time that it had a request, it had a second for %.0f%%. With %u replica%s, %.0f%% "
+        "of its capacity was idle.",
+        percent(crowded_share), symptoms->replicas, units_plural(symptoms->replicas),
+        percent(idle_share));
+    finding->advice = alloc_format("Send %u requests at once. No setting of the server's can help.",
+                                   2 * symptoms->replicas);
+}
+
+static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    bool overlaps = tally_share(tally->run_ns, tally->occupied_ns) >= 1.5;
+
+    if (!is_device_full(symptoms) || runs_no_kernels(symptoms) ||
+        !(is_pressed(symptoms) || overlaps))
+        return;
+
+    bool knows_gpu = tally_knows_gpu(tally);
+    double own_share = tally_share(tally->gpu_ns, tally->device_busy_ns);
+    char *waiting = describe_waiting(symptoms);
+    char *own = knows_gpu ? alloc_format("%.0f%% of that is its own", percent(own_share))
+                          : alloc_string("the driver does not say with whose kernels");
+    finding->severity = 0.6 + queue_share(symptoms) * 0.35;
+    finding->summary = alloc_string("The GPU is the limit. More replicas on it will not help.");
+    finding->evidence = alloc_format("The GPU is busy %.0f%% of the time, and %s. %s.",
+                                     percent(device_share(tally)), own, waiting);
+    finding->advice = alloc_string(
+        knows_gpu && own_share < 0.5
+            ? "Give it a GPU of its own, with num_gpus: 1. Others take most of this one."
+            : "Add a GPU, or make each request cheaper with half precision or larger batches.");
+    free(own);
+    free(waiting);
+}
+
+static void find_unbatched(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    double at_once = tally->batches ? tally_share(tally->batched, tally->batches)
+                                    : tally_share(tally->run_ns, tally->awake_ns);
+
+    if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(tally) < 2 ||
+        tally->run_ns < count_requests(tally) * BATCHABLE_RUN_NS)
+        return;
+
+    char *waiting = describe_waiting(symptoms);
+    finding->severity = queue_share(symptoms) * 0.5;
+    finding->summary = alloc_string("Requests wait, and run one at a time.");
+    finding->evidence =
+        alloc_format("%s. On average %.1f are waiting, and %s %.1f.", waiting,
+                     tally_share(tally->queue_ns, tally->occupied_ns),
+                     tally->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
+    if (symptoms->not_batched_because)
+        finding->advice =
+            alloc_format("Batch them in your own code. --auto-batch cannot, because %s.",
+                         symptoms->not_batched_because);
+    else if (tally->batches)
+        finding->advice =
+            alloc_string("Raise the batch's maximum size, and max_ongoing_requests with it.");
+    else
+        finding->advice = alloc_string(
+            "Batch them: @serve.batch in Ray Serve, batchable=True in BentoML, or --auto-batch "
+            "for a handler.py.");
+    free(waiting);
+}
+
+static void find_at_max_replicas(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+
+    if (!is_pressed(symptoms) || symptoms->replicas < symptoms->max_replicas ||
+        is_device_full(symptoms))
+        return;
+
+    double in_flight = tally_share(tally->queue_ns + tally->run_ns, tally->occupied_ns);
+    double each = fmax(1, tally_share(tally->run_ns, tally->awake_ns));
+    char *waiting = describe_waiting(symptoms);
+    finding->severity = queue_share(symptoms) * 0.55;
+    finding->summary = alloc_string("Requests wait, and it has as many replicas as it may.");
+    finding->evidence = alloc_format("%s. It has %u replica%s, which is its maximum.", waiting,
+                                     symptoms->replicas, units_plural(symptoms->replicas));
+    finding->advice = alloc_format(
+        "Raise max_replicas, or its fixed count, to %.0f, if the machine has cores for them.",
+        fmax(symptoms->replicas + 1, fmin(round(in_flight / each), 4.0 * symptoms->replicas)));
+    free(waiting);
+}
+
+static void describe_limit(const struct symptoms *symptoms, struct finding *finding)
+{
+    char *waiting = describe_waiting(symptoms);
+
+    finding->severity = symptoms->replicas ? 0.3 + queue_share(symptoms) * 0.6 : 1;
+    finding->evidence =
+        alloc_format("%s. It has %u of up to %u replicas. %s.", symptoms->limit_reason,
+                     symptoms->replicas, symptoms->max_replicas, waiting);
+    free(waiting);
+}
+
+static void find_no_room(const struct symptoms *symptoms, struct finding *finding)
+{
+    if (symptoms->limit == WHY_NO_SEAT) {
+        finding->summary = alloc_string("It wants another replica, and no GPU has a seat for one.");
+        finding->advice = alloc_string("Lower num_gpus, here or for a deployment that holds the "
+                                       "GPU, so that more fit on it. Otherwise add a GPU.");
+    } else if (symptoms->limit == WHY_NO_CORES) {
+        finding->summary = alloc_string("It wants another replica, and the cores are all taken.");
+        finding->advice = alloc_string("If its replicas mostly wait, lower its num_cpus. If they "
+                                       "compute, it needs a machine with more cores.");
+    } else {
+        return;
+    }
+    describe_limit(symptoms, finding);
+}
+
+static void find_memory_limited(const struct symptoms *symptoms, struct finding *finding)
+{
+    if (symptoms->limit != WHY_NO_HOST_MEMORY)
+        return;
+    finding->summary = alloc_string("It wants another replica, and host memory has no room.");
+    finding->advice =
+        alloc_string(symptoms->has_seat
+                         ? "Set replicas_per_process, so that its replicas pay for CUDA once."
+                         : "Set share_weights, so that its replicas share one copy of the model.");
+    describe_limit(symptoms, finding);
+}
+
+static void find_swapping(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->longest;
+    double starved_share = tally_share(tally->starved_ns, tally->occupied_ns);
+    const char *rival = symptoms->rival ? symptoms->rival : "another deployment";
+
+    if (tally->turns < 2 || starved_share < 0.2)
+        return;
+    finding->severity = 0.5 + starved_share / 2;
+    finding->summary = alloc_format("It spends much of its time taking turns with %s.", rival);
+    finding->evidence = alloc_format(
+        "It gave up its room %lu times in the last %.0f minutes. For %.0f%% of the time that it "
+        "had requests, it had no replica. Getting one back takes %s.",
+        tally->turns, units_seconds(METER_WINDOW_MAX_NS) / 60, percent(starved_share),
+        units_show_seconds(units_seconds(symptoms->swap_ns)).text);
+    finding->advice = alloc_format(
+        symptoms->has_seat
+            ? "Make room for both it and %s: lower their num_gpus if their memory fits, or add a "
+              "GPU."
+            : "Make room for both it and %s: raise --memory, or the container's limit.",
+        rival);
+}
+
+/* A cache that has filled leaves as much behind as a leak does, but no longer rises. */
+static void find_leaking(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct footprint *footprint = &symptoms->footprint;
+    uint64_t own_bytes = footprint->own_bytes;
+    uint64_t grown_bytes = units_less(own_bytes, symptoms->loaded_bytes);
+    /* The limit is on PSS, which has all that it shares once its siblings have gone. */
+    uint64_t limit_bytes = 2 * footprint->normal_bytes + symptoms->shared_bytes;
+
+    if (footprint_leaked_bytes(footprint) < LEAK_MIN_BYTES ||
+        footprint->started > 2 * footprint->risen_started)
+        return;
+    finding->severity = 0.4 + tally_share(grown_bytes, own_bytes) / 2;
+    finding->summary = alloc_string("A replica's memory keeps rising.");
+    finding->evidence =
+        alloc_format("Replica %lu has grown from %s to %s in %lu requests, which is %s for each.",
+                     symptoms->leaker, units_show_bytes(symptoms->loaded_bytes).text,
+                     units_show_bytes(own_bytes).text, footprint->started,
+                     units_show_bytes(grown_bytes / units_max(footprint->started, 1)).text);
+    finding->advice = alloc_format(
+        "Look for a list or a cache that each request adds to. Until then, --max-memory %luMiB "
+        "replaces such a replica without losing a request.",
+        limit_bytes / units_max(symptoms->group_size, 1) / MIB(1) + 1);
+}
+
+static void find_loop_blocked(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct tally *tally = &symptoms->recent;
+    double blocked_share = tally_share(tally->blocked_ns, busy_ns(tally));
+
+    if (!symptoms->blocked_at || tally->blocked_ns < MS(250) || blocked_share < 0.1)
+        return;
+    finding->severity = 0.5 + fmin(blocked_share, 1) * 0.4;
+    finding->summary = alloc_string("An async handler blocks, and holds up its neighbours.");
+    finding->evidence = alloc_format(
+        "While other requests were under way, the event loop stood still for %.1f s, or %.0f%% of "
+        "its busy time, lately at %s.",
+        units_seconds(tally->blocked_ns), percent(blocked_share), symptoms->blocked_at);
+    finding->advice = alloc_string("Run that call in a thread: await asyncio.to_thread(...).");
+}
+
+static void find_not_shared(const struct symptoms *symptoms, struct finding *finding)
+{
+    const char *obstacle = symptoms->not_forked_because;
+
+    if (!obstacle && !symptoms->weights_not_shared_because)
+        return;
+    finding->severity = symptoms->max_replicas > 1 ? 0.2 : 0.01;
+    finding->summary =
+        alloc_string(obstacle ? "Its replicas cannot fork, so they share less memory."
+                              : "Its replicas do not share their weights.");
+    finding->evidence =
+        alloc_format("Each of up to %u has %s to itself. They %s, because %s.",
+                     symptoms->max_replicas, units_show_bytes(symptoms->loaded_bytes).text,
+                     obstacle ? "start as fresh processes" : "each run the constructor",
+                     obstacle ? obstacle : symptoms->weights_not_shared_because);
+    finding->advice = alloc_string(
+        obstacle ? "Leave out --no-fork if you gave it, or look for what starts with Python, such "
+                   "as a sitecustomize."
+                 : "Move that out of the import and the constructor, to the first request.");
+}
+
+static const struct {
+    const char *code;
+    void (*find)(const struct symptoms *symptoms, struct finding *finding);
+} rules[] = {
+    {"gpu-unused", find_gpu_unused},     {"host-bound", find_host_bound},
+    {"client-bound", find_client_bound}, {"gpu-saturated", find_gpu_saturated},
+    {"unbatched", find_unbatched},       {"at-max-replicas", find_at_max_replicas},
+    {"no-room", find_no_room},           {"memory-limited", find_memory_limited},
+    {"swapping", find_swapping},         {"leaking", find_leaking},
+    {"loop-blocked", find_loop_blocked}, {"not-shared", find_not_shared},
+};
+
+void findings_add(struct findings *findings, const struct symptoms *symptoms, const void *owner)
+{
+    for (size_t i = 0; i < COUNT_OF(rules); i++) {
+        struct finding finding = {.code = rules[i].code, .owner = owner, .order = findings->count};
+        rules[i].find(symptoms, &finding);
+        if (!finding.summary)
+            continue;
+        findings->items = alloc_resize(findings->items, (findings->count + 1) * sizeof finding);
+        findings->items[findings->count++] = finding;
+    }
+}
+
+static int worst_first(const void *this, const void *that)
+{
+    const struct finding *a = this, *b = that;
+
+    if (a->severity != b->severity)
+        return a->severity > b->severity ? -1 : 1;
+    return a->order < b->order ? -1 : 1;
+}
+
+void findings_sort(struct findings *findings)
+{
+    if (findings->count)
+        qsort(findings->items, findings->count, sizeof *findings->items, worst_first);
+}
+
+void findings_fini(struct findings *findings)
+{
+    for (size_t i = 0; i < findings->count; i++) {
+        free(findings->items[i].summary);
+        free(findings->items[i].evidence);
+        free(findings->items[i].advice);
+    }
+    free(findings->items);
+}

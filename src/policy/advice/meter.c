@@ -1,0 +1,202 @@
+#include "policy/advice/meter.h"
+
+#include "base/alloc.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A driver that names the busy processes still misses a sample now and then. */
+#define GPU_UNKNOWN_SHARE_MAX 0.25
+
+struct meter_slice {
+    uint64_t ended_ns;
+    struct tally tally;
+};
+
+static void add(struct tally *to, const struct tally *from)
+{
+    histogram_add(&to->latency, &from->latency);
+    to->errors += from->errors;
+    to->upload_ns += from->upload_ns;
+    to->queue_ns += from->queue_ns;
+    to->run_ns += from->run_ns;
+    to->reply_ns += from->reply_ns;
+    to->reader_ns += from->reader_ns;
+    to->span_ns += from->span_ns;
+    to->occupied_ns += from->occupied_ns;
+    to->crowded_ns += from->crowded_ns;
+    to->starved_ns += from->starved_ns;
+    to->awake_ns += from->awake_ns;
+    to->cpu_ns += from->cpu_ns;
+    to->gpu_ns += from->gpu_ns;
+    to->core_wait_ns += from->core_wait_ns;
+    to->blocked_ns += from->blocked_ns;
+    to->device_seen_ns += from->device_seen_ns;
+    to->device_busy_ns += from->device_busy_ns;
+    to->gpu_unknown_ns += from->gpu_unknown_ns;
+    to->batches += from->batches;
+    to->batched += from->batched;
+    to->turns += from->turns;
+}
+
+void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns)
+{
+    struct tally *open = &meter->open;
+    uint64_t elapsed_ns = units_less(now_ns, meter->observed_ns);
+
+    if (meter->is_active) {
+        open->span_ns += elapsed_ns;
+        open->awake_ns += elapsed_ns * meter->awake;
+        open->occupied_ns += meter->in_flight ? elapsed_ns : 0;
+        open->crowded_ns += meter->in_flight > 1 ? elapsed_ns : 0;
+        open->starved_ns += meter->in_flight && !meter->awake ? elapsed_ns : 0;
+    } else if (in_flight || open->latency.count) {
+        meter->is_active = true;
+        meter->active_since_ns = now_ns;
+    }
+    meter->in_flight = in_flight;
+    meter->awake = awake;
+    meter->observed_ns += elapsed_ns;
+}
+
+void meter_note_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error)
+{
+    histogram_record(&meter->open.latency, queue_ns + run_ns);
+    meter->open.queue_ns += queue_ns;
+    meter->open.run_ns += run_ns;
+    meter->open.errors += is_error;
+}
+
+void meter_note_gpu(struct meter *meter, struct meter_gpu_sample sample)
+{
+    struct tally *open = &meter->open;
+
+    if (!meter->is_active || sample.to_ns <= meter->active_since_ns)
+        return;
+
+    /* A sample may begin before the first request did, but its own kernels cannot have. */
+    uint64_t seen_ns = sample.to_ns - units_max(sample.from_ns, meter->active_since_ns);
+    double whole_ns = (double)(sample.to_ns - sample.from_ns);
+    open->device_seen_ns += seen_ns;
+    open->device_busy_ns += units_min(seen_ns, (uint64_t)(sample.device * whole_ns));
+    if (sample.own < 0)
+        open->gpu_unknown_ns += seen_ns;
+    else
+        open->gpu_ns += (uint64_t)(sample.own * whole_ns);
+}
+
+static void keep(struct meter *meter, const struct tally *tally, uint64_t now_ns)
+{
+    meter->slices = alloc_resize(meter->slices, (meter->slice_count + 1) * sizeof *meter->slices);
+    meter->slices[meter->slice_count++] = (struct meter_slice){now_ns, *tally};
+}
+
+/* The driver tells of kernels up to a second late, so the last requests' come in this slice. */
+static void fall_idle(struct meter *meter)
+{
+    struct tally *open = &meter->open;
+    struct tally late = {.gpu_ns = open->gpu_ns, .reply_ns = open->reply_ns, .turns = open->turns};
+
+    if (open->device_busy_ns) {
+        late.device_seen_ns = late.device_busy_ns = open->device_busy_ns;
+        late.gpu_unknown_ns = open->gpu_unknown_ns;
+    }
+    if (meter->slice_count)
+        add(&meter->slices[meter->slice_count - 1].tally, &late);
+    meter->is_active = false;
+}
+
+static void forget_old(struct meter *meter, uint64_t now_ns)
+{
+    size_t old = 0;
+
+    while (old < meter->slice_count && now_ns - meter->slices[old].ended_ns > METER_WINDOW_MAX_NS)
+        old++;
+    meter->slice_count -= old;
+    if (old)
+        memmove(meter->slices, meter->slices + old, meter->slice_count * sizeof *meter->slices);
+    if (!meter->slice_count) {
+        free(meter->slices);
+        meter->slices = NULL;
+    }
+}
+
+void meter_tick(struct meter *meter, uint64_t now_ns)
+{
+    struct tally *open = &meter->open;
+
+    meter_observe(meter, meter->in_flight, meter->awake, now_ns);
+    forget_old(meter, now_ns);
+    if (meter->is_active && open->span_ns >= METER_SLICE_NS) {
+        if (open->occupied_ns || open->latency.count)
+            keep(meter, open, now_ns);
+        else
+            fall_idle(meter);
+        *open = (struct tally){0};
+    } else if (!meter->is_active && (open->turns || open->reply_ns)) {
+        keep(meter, open, now_ns);
+        *open = (struct tally){0};
+    }
+}
+
+static bool is_within(const struct meter_slice *slice, uint64_t window_ns, uint64_t now_ns)
+{
+    return now_ns - slice->ended_ns + slice->tally.span_ns / 2 <= window_ns;
+}
+
+struct tally meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
+{
+    struct tally sum = meter->open;
+
+    for (size_t i = 0; i < meter->slice_count; i++)
+        if (is_within(&meter->slices[i], window_ns, now_ns))
+            add(&sum, &meter->slices[i].tally);
+    return sum;
+}
+
+double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
+{
+    uint64_t count = meter->open.latency.count, length_ns = window_ns;
+
+    for (size_t i = 0; i < meter->slice_count; i++) {
+        const struct meter_slice *slice = &meter->slices[i];
+        uint64_t age_ns = now_ns - slice->ended_ns;
+        bool counts = is_within(slice, window_ns, now_ns);
+
+        /* A slice that lies across the window's edge moves it. */
+        if (age_ns < window_ns && age_ns + slice->tally.span_ns > window_ns)
+            length_ns = counts ? age_ns + slice->tally.span_ns : age_ns;
+        count += counts ? slice->tally.latency.count : 0;
+    }
+    return (double)count / units_seconds(units_max(units_max(length_ns, meter->open.span_ns), 1));
+}
+
+void meter_fini(struct meter *meter)
+{
+    free(meter->slices);
+}
+
+bool tally_knows_gpu(const struct tally *tally)
+{
+    return tally->device_seen_ns &&
+           tally_share(tally->gpu_unknown_ns, tally->device_seen_ns) <= GPU_UNKNOWN_SHARE_MAX;
+}
+
+struct split tally_split(const struct tally *tally, bool has_gpu)
+{
+    double count = fmax(1, (double)tally->latency.count);
+    bool knows_gpu = has_gpu && tally_knows_gpu(tally);
+    uint64_t gpu_ns = knows_gpu ? units_min(tally->gpu_ns, tally->run_ns) : 0;
+    uint64_t host_ns = units_min(tally->cpu_ns, tally->run_ns - gpu_ns);
+    uint64_t reader_ns = units_min(tally->reader_ns, tally->run_ns - gpu_ns - host_ns);
+
+    return (struct split){
+        .upload_s = units_seconds(tally->upload_ns) / count,
+        .queue_s = units_seconds(tally->queue_ns) / count,
+        .host_s = units_seconds(host_ns) / count,
+        .gpu_s = knows_gpu || !has_gpu ? units_seconds(gpu_ns) / count : -1,
+        .other_s = units_seconds(tally->run_ns - gpu_ns - host_ns - reader_ns) / count,
+        .reply_s = units_seconds(tally->reply_ns + reader_ns) / count,
+    };
+}

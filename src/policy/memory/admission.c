@@ -1,0 +1,107 @@
+#include "policy/memory/admission.h"
+
+#include "policy/memory/pressure.h"
+
+/* What a replica is feared to add under its first requests, or else its own size again. */
+#define FEARED_GROWTH_BYTES GIB(2)
+
+#define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
+
+/* Long enough for another replica to exit. It has an end because the requests that hold the memory
+ * may be waiting for the paused replica. */
+#define PAUSE_MAX_NS SECONDS(5)
+#define GROWING_NS SECONDS(1)
+
+/* ---- Constructors ---- */
+
+bool admission_delays_load(struct plan_replica *replica)
+{
+    replica->awaits_room = replica->deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES;
+    return replica->awaits_room;
+}
+
+struct plan_replica *admission_next_to_load(struct plan *plan)
+{
+    uint64_t spare_bytes = pressure_spare_bytes(plan), extra_bytes = 0;
+
+    EACH_PLANNED (replica, plan)
+        if (replica->state == PLAN_STARTING && !replica->awaits_room)
+            extra_bytes += replica->deployment->loading_extra_bytes;
+
+    EACH_PLANNED (replica, plan) {
+        bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= spare_bytes;
+        if (replica->state == PLAN_STARTING && replica->awaits_room && (fits || !extra_bytes)) {
+            replica->awaits_room = false;
+            return replica;
+        }
+    }
+    return NULL;
+}
+
+/* ---- First requests ---- */
+
+static uint64_t feared_bytes(const struct plan_deployment *deployment)
+{
+    return deployment->is_warm ? 0 : units_max(FEARED_GROWTH_BYTES, deployment->host_bytes);
+}
+
+static bool has_admitted(const struct plan_deployment *deployment)
+{
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        if (replica->footprint.is_admitted && plan_is_present(replica))
+            return true;
+    return false;
+}
+
+/* A replica that is stopping is as good as gone, and one not yet admitted cannot grow. */
+static uint64_t count_reserved(const struct plan *plan)
+{
+    uint64_t bytes = plan->host_overhead_bytes;
+
+    EACH_PLANNED (replica, plan)
+        if (replica->state != PLAN_STOPPING)
+            bytes += replica->footprint.is_admitted
+                         ? plan_host_bytes(replica)
+                         : replica->host_bytes + plan_image_bytes(replica);
+    return bytes;
+}
+
+struct plan_replica *admission_admit(struct plan *plan, uint64_t limit_bytes)
+{
+    uint64_t used_bytes = count_reserved(plan), feared_total = 0;
+
+    EACH_PLANNED (replica, plan)
+        if (replica->footprint.is_admitted && plan_is_present(replica))
+            feared_total += feared_bytes(replica->deployment);
+
+    EACH_PLANNED (replica, plan) {
+        const struct plan_deployment *deployment = replica->deployment;
+        if (replica->footprint.is_admitted || !plan_is_present(replica))
+            continue;
+        uint64_t after_bytes = used_bytes + plan_host_bytes(replica) - replica->host_bytes;
+        uint64_t feared = deployment->is_warm ? 0 : feared_total + feared_bytes(deployment);
+
+        if (after_bytes + feared <= limit_bytes || !has_admitted(deployment)) {
+            replica->footprint.is_admitted = true;
+            used_bytes = after_bytes;
+            feared_total += feared_bytes(deployment);
+        } else if (deployment->is_warm && replica->state == PLAN_AWAKE) {
+            return replica;
+        }
+    }
+    return NULL;
+}
+
+/* ---- Shortages ---- */
+
+void admission_pause(struct plan *plan, uint64_t short_since_ns, uint64_t now_ns)
+{
+    bool may_pause = short_since_ns && now_ns < short_since_ns + PAUSE_MAX_NS;
+
+    EACH_PLANNED (replica, plan) {
+        struct footprint *footprint = &replica->footprint;
+        footprint->is_paused =
+            may_pause && replica->state == PLAN_AWAKE && footprint->started &&
+            (footprint->is_paused || footprint_rose_within(footprint, GROWING_NS, now_ns));
+    }
+}

@@ -1,0 +1,350 @@
+#include "policy/memory/pressure.h"
+
+#include "base/alloc.h"
+#include "policy/memory/admission.h"
+#include "policy/memory/blame.h"
+#include "policy/planner/hold.h"
+
+/* Acting only this far past where the planner stops keeps the two from undoing each other. */
+enum { SLACK_PARTS = 50 };
+
+enum { MOSTLY_SHARED_PARTS = 4 };
+
+/* A process can fill fresh memory at about this rate. */
+enum { FILL_BYTES_PER_NS = 4 };
+#define PATIENCE_RISING_NS MS(2)
+#define PATIENCE_MIN_NS MS(20)
+#define PATIENCE_MAX_NS SECONDS(1)
+
+/* The overhead includes the headroom, so this is 97% of the budget in use. */
+static uint64_t limit_bytes(const struct plan *plan)
+{
+    return plan->host_budget_bytes + plan->host_budget_bytes / SLACK_PARTS;
+}
+
+/* Each includes the headroom, and all that is outside replicas. */
+struct use {
+    uint64_t all_bytes;     /* With what is imminent, which stops no replica. */
+    uint64_t staying_bytes; /* Without that, or replicas that are stopping. */
+    uint64_t kept_bytes;    /* Without those that an update replaces either, or any scratch. */
+};
+
+/* Beyond its PSS: what no survey has confirmed, or what its first request is about to take. Others
+ * that are growing must leave it that room. */
+static uint64_t imminent_bytes(const struct plan_replica *replica)
+{
+    const struct footprint *footprint = &replica->footprint;
+    const struct estimate *estimate = &replica->deployment->estimate;
+    uint64_t bytes = footprint->started && !footprint->is_seen ? footprint->own_bytes : 0;
+
+    if (footprint->is_warm || !footprint->is_admitted || !plan_is_present(replica) ||
+        !plan_has_requests(replica->deployment))
+        return bytes;
+    return units_max(
+        bytes, units_less(estimate->loaded_bytes + estimate->kept_bytes, replica->host_bytes));
+}
+
+static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
+{
+    struct use use = {overhead_bytes, overhead_bytes, overhead_bytes};
+
+    EACH_PLANNED (replica, plan) {
+        const struct footprint *footprint = &replica->footprint;
+        uint64_t bytes = replica->host_bytes + plan_image_bytes(replica);
+
+        use.all_bytes += bytes + imminent_bytes(replica);
+        if (replica->state == PLAN_STOPPING)
+            continue;
+        use.staying_bytes += bytes;
+        if (!replica->deployment->is_outgoing)
+            use.kept_bytes += units_less(bytes, footprint->own_bytes - footprint->kept_bytes);
+    }
+    return use;
+}
+
+static struct pressure_step stop(struct plan_replica *replica, char *reason)
+{
+    return (struct pressure_step){PRESSURE_STOP, replica, reason};
+}
+
+/* ---- The user's own limits ---- */
+
+static struct pressure_step spend(struct plan_replica *replica, char *reason)
+{
+    return (struct pressure_step){PRESSURE_SPENT, replica, reason};
+}
+
+static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
+{
+    EACH_PLANNED (replica, plan) {
+        const struct plan_deployment *deployment = replica->deployment;
+        const struct plan_needs *needs = &deployment->needs;
+        const struct footprint *footprint = &replica->footprint;
+        uint64_t bytes = footprint->is_seen ? replica->host_bytes : footprint->own_bytes;
+
+        if (replica->state != PLAN_AWAKE || !footprint->started ||
+            (replica->is_spent && hold_has_lasting_stream(replica, now_ns)))
+            continue;
+        if (needs->max_requests && footprint->started >= needs->max_requests &&
+            !(replica->gpu_mask & plan_silent_mask(plan)))
+            return spend(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
+                                               deployment->name, needs->max_requests));
+        if (needs->max_host_bytes && bytes > needs->max_host_bytes)
+            return spend(replica,
+                         alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
+                                      deployment->name, units_show_bytes(bytes).text,
+                                      units_show_bytes(needs->max_host_bytes).text));
+    }
+    return (struct pressure_step){0};
+}
+
+/* ---- Room to grow into ---- */
+
+/* The room that replicas might grow into never keeps a deployment from its first replica. One that
+ * itself waits for memory keeps that room, or the planner would fill it with more of the same. */
+static void lend_reserves(struct pressure *pressure, struct plan *plan)
+{
+    bool has_starved = false;
+
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        has_starved |= deployment->starved_since_ns != NEVER && !plan_present(deployment) &&
+                       (pressure->has_starved || plan_lacks_room(deployment));
+    pressure->has_starved = has_starved;
+    EACH_PLANNED (replica, plan)
+        replica->footprint.is_unreserved = has_starved && replica->footprint.is_seen &&
+                                           replica->deployment->wait.lack != WHY_NO_HOST_MEMORY;
+}
+
+static struct pressure_step admit(struct plan *plan)
+{
+    struct plan_replica *replica = admission_admit(plan, limit_bytes(plan));
+
+    if (!replica)
+        return (struct pressure_step){0};
+    return stop(replica,
+                alloc_format("%s stops a replica that has had no request: under requests each "
+                             "grows to %s, and the budget of %s has no room for this one to",
+                             replica->deployment->name,
+                             units_show_bytes(replica->deployment->host_bytes).text,
+                             units_show_bytes(plan->host_budget_bytes).text));
+}
+
+/* ---- What has no state to lose ---- */
+
+/* Best to lose first. */
+enum loss { LOSS_GROWN, LOSS_PARKED, LOSS_IDLE, LOSS_SURPLUS, LOSS_NEVER };
+
+/* Within one kind of loss, the greatest `urgency` goes first. */
+static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint64_t *urgency)
+{
+    const struct plan_deployment *deployment = replica->deployment;
+
+    if (hold_forbids_stop(replica, now_ns))
+        return LOSS_NEVER;
+    if (replica->state == PLAN_PARKED) {
+        *urgency = NEVER - units_ns(yield_parked_worth_ns(replica, now_ns) / 1e9);
+        return LOSS_PARKED;
+    }
+    if (replica->state != PLAN_AWAKE)
+        return LOSS_NEVER;
+    *urgency = footprint_grown_bytes(&replica->footprint);
+    if (*urgency > deployment->plan->host_budget_bytes / SLACK_PARTS)
+        return LOSS_GROWN;
+
+    /* Stopping it would free little, and the planner would start it again. */
+    if (plan_present(deployment) <= deployment->needs.scaling.min_replicas &&
+        replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
+        return LOSS_NEVER;
+    *urgency = replica->host_bytes;
+    if (!replica->running && !deployment->demand.waiting &&
+        now_ns >= replica->used_ns + PLAN_IDLE_NS &&
+        plan_present(deployment) > plan_pinned_count(deployment))
+        return LOSS_IDLE;
+    /* Its deployment turns out to have more than fit. One that has done the least goes. */
+    *urgency = ((uint64_t)deployment->counts[PLAN_AWAKE] << 40) -
+               units_min(replica->footprint.started, UINT32_MAX);
+    return deployment->counts[PLAN_AWAKE] > 1 ? LOSS_SURPLUS : LOSS_NEVER;
+}
+
+static struct pressure_step stop_grown(struct plan_replica *replica)
+{
+    const struct footprint *footprint = &replica->footprint;
+    const struct plan_deployment *deployment = replica->deployment;
+    struct units_text budget = units_show_bytes(deployment->plan->host_budget_bytes);
+    uint64_t grown_bytes = units_less(footprint->kept_bytes, footprint->loaded_bytes);
+
+    replica->footprint.is_too_large = true;
+    if (!footprint->calm_bytes && grown_bytes < footprint->loaded_bytes)
+        return stop(replica,
+                    alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
+                                 "room for that. Raise --memory or the container's limit",
+                                 deployment->name, units_show_bytes(replica->host_bytes).text,
+                                 budget.text));
+    return stop(replica,
+                alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
+                             "budget of %s is used up. If that is the app's data, raise --memory "
+                             "or the container's limit; if it is a leak, max_memory acts sooner",
+                             deployment->name, units_show_bytes(grown_bytes).text,
+                             footprint->started, units_plural(footprint->started), budget.text));
+}
+
+static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
+{
+    const struct plan_deployment *deployment = replica->deployment;
+    const char *kind = loss == LOSS_PARKED ? "a parked" : loss == LOSS_IDLE ? "an idle" : "a";
+
+    if (loss == LOSS_GROWN)
+        return stop_grown(replica);
+    return (struct pressure_step){
+        PRESSURE_MAKE_WAY, replica,
+        alloc_format("%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
+                     kind, units_show_bytes(replica->host_bytes + plan_image_bytes(replica)).text,
+                     units_show_bytes(deployment->plan->host_budget_bytes).text)};
+}
+
+static struct pressure_step relieve(struct plan *plan, bool has_unused_templates, uint64_t now_ns)
+{
+    struct plan_replica *chosen = NULL;
+    enum loss least = LOSS_NEVER;
+    uint64_t most_urgency = 0;
+
+    EACH_PLANNED (replica, plan) {
+        uint64_t urgency = 0;
+        enum loss loss = judge(replica, now_ns, &urgency);
+        if (loss < least || (loss == least && chosen && urgency > most_urgency)) {
+            chosen = replica;
+            least = loss;
+            most_urgency = urgency;
+        }
+    }
+    if (least > LOSS_IDLE && has_unused_templates)
+        return (struct pressure_step){
+            PRESSURE_DROP_TEMPLATES, NULL,
+            alloc_format("templates with no replica are dropped: memory is near the budget of %s",
+                         units_show_bytes(plan->host_budget_bytes).text)};
+    return chosen ? lose(chosen, least) : (struct pressure_step){0};
+}
+
+/* ---- The last resort ---- */
+
+/* Between surveys the figures can include what has gone, such as a request's child process. */
+static struct pressure_step stop_culprit(struct pressure *pressure, struct plan *plan,
+                                         uint64_t surveyed_ns, uint64_t now_ns)
+{
+    struct plan_replica *culprit = blame_find_culprit(plan);
+
+    if (!culprit) {
+        pressure->outgrown_since_ns = 0;
+        return (struct pressure_step){0};
+    }
+    if (!pressure->outgrown_since_ns)
+        pressure->outgrown_since_ns = pressure->short_since_ns = now_ns;
+    if (surveyed_ns < pressure->outgrown_since_ns)
+        return (struct pressure_step){PRESSURE_SURVEY};
+    return stop_grown(culprit);
+}
+
+/* Returns whether what replicas keep is past the limit. */
+static bool take_stock(struct pressure *pressure, struct plan *plan, struct pressure_facts facts,
+                       struct use use, uint64_t now_ns)
+{
+    uint64_t headroom_bytes = plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
+
+    /* The core's buffers have their own bound, and an import is judged once it is a replica. The
+     * kernel drops mapped files before it kills, but as much as the headroom is taken for code in
+     * use. */
+    uint64_t hard_bytes =
+        limit_bytes(plan) + facts.passing_bytes + units_less(facts.droppable_bytes, headroom_bytes);
+
+    if (use.all_bytes <= hard_bytes)
+        pressure->short_since_ns = 0;
+    else if (!pressure->short_since_ns)
+        pressure->short_since_ns = now_ns;
+    if (use.kept_bytes <= hard_bytes)
+        pressure->outgrown_since_ns = 0;
+    if (use.kept_bytes + plan->host_budget_bytes / BLAME_CAUSE_PARTS <= hard_bytes)
+        blame_note_calm(plan);
+    return use.kept_bytes > hard_bytes;
+}
+
+struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
+                                   struct pressure_facts facts, uint64_t now_ns)
+{
+    uint64_t overhead_bytes =
+        facts.others_bytes + plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
+    struct use use = count_use(plan, overhead_bytes);
+    bool is_outgrown = take_stock(pressure, plan, facts, use, now_ns);
+
+    plan->host_overhead_bytes = units_less(overhead_bytes, facts.promised_bytes);
+    lend_reserves(pressure, plan);
+    struct pressure_step step = enforce_limits(plan, now_ns);
+    if (!step.verb)
+        step = admit(plan);
+    if (!step.verb && use.staying_bytes > limit_bytes(plan))
+        step = relieve(plan, facts.has_unused_templates, now_ns);
+    if (!step.verb && is_outgrown)
+        step = stop_culprit(pressure, plan, facts.surveyed_ns, now_ns);
+    if (step.replica && pressure->short_since_ns) /* Its exit is worth a new pause. */
+        pressure->short_since_ns = now_ns;
+
+    /* A pause serves only while memory is about to come free, or a survey is awaited. */
+    bool is_worth_pausing = use.all_bytes > use.kept_bytes || step.verb;
+    admission_pause(plan, is_worth_pausing ? pressure->short_since_ns : 0, now_ns);
+    return step;
+}
+
+/* ---- Figures ---- */
+
+uint64_t pressure_spare_bytes(const struct plan *plan)
+{
+    uint64_t used_bytes = plan->host_overhead_bytes;
+
+    EACH_PLANNED (replica, plan)
+        used_bytes += plan_host_bytes(replica);
+    return units_less(plan->host_budget_bytes, used_bytes);
+}
+
+uint64_t pressure_patience_ns(const struct plan *plan, uint64_t now_ns)
+{
+    uint64_t patience_ns =
+        units_max(pressure_spare_bytes(plan) / FILL_BYTES_PER_NS, PATIENCE_MIN_NS);
+    uint64_t full_ns =
+        units_less(limit_bytes(plan), count_use(plan, plan->host_overhead_bytes).all_bytes) /
+        FILL_BYTES_PER_NS;
+
+    /* Others may be waiting to learn what a first request takes. */
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->needs.max_host_bytes ||
+            (!deployment->is_warm && plan_has_requests(deployment)))
+            patience_ns = units_min(patience_ns, 2 * PATIENCE_MIN_NS);
+    EACH_PLANNED (replica, plan)
+        if (footprint_rose_within(&replica->footprint, 5 * PATIENCE_MIN_NS, now_ns))
+            patience_ns = units_min(patience_ns, units_max(full_ns, PATIENCE_RISING_NS));
+    return units_min(patience_ns, PATIENCE_MAX_NS);
+}
+
+static uint64_t with_headroom(uint64_t bytes)
+{
+    return bytes + bytes / (PRESSURE_HEADROOM_PARTS - 1);
+}
+
+char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes)
+{
+    uint64_t budget_bytes = deployment->plan->host_budget_bytes;
+    uint64_t each_bytes = deployment->estimate.loaded_bytes;
+
+    /* Weights that it shares with its template are only partly among the others' bytes. */
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        const struct footprint *footprint = &replica->footprint;
+        uint64_t grown_bytes = units_less(footprint->own_bytes, footprint->loaded_bytes);
+        each_bytes = units_max(each_bytes, units_less(replica->host_bytes, grown_bytes));
+    }
+    uint64_t needed_bytes = with_headroom(others_bytes + each_bytes);
+
+    if (!deployment->is_measured || needed_bytes <= budget_bytes)
+        return NULL;
+    return alloc_format(
+        "%s needs %s of host memory to run one replica, and the budget is %s. Raise "
+        "--memory, or the container's limit",
+        deployment->name, units_show_bytes(needed_bytes).text, units_show_bytes(budget_bytes).text);
+}

@@ -1,0 +1,450 @@
+#include "policy/planner/claim.h"
+
+#include "base/alloc.h"
+#include "policy/planner/bar.h"
+#include "policy/planner/eviction.h"
+#include "policy/planner/hold.h"
+#include "policy/planner/placement.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Memory can be late to come free, so one sample of it refuses no request. */
+#define MISFIT_MIN_NS SECONDS(2)
+
+struct booking {
+    struct claim claim;
+    const struct plan_deployment *caller; /* NULL for the claimant itself. */
+    struct placement placement;
+    struct yield memory;
+};
+
+static void mark_stuck_callers(struct claims *claims, const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
+        if (call->unanswered && !call->caller->is_stuck) {
+            call->caller->is_stuck = claims->has_stuck = true;
+            mark_stuck_callers(claims, call->caller);
+        }
+    }
+}
+
+void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+                 struct plan_actions *actions)
+{
+    *claims = (struct claims){.actions = actions};
+    claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
+    room_init(&claims->room, plan, now_ns);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        if (deployment->demand.waiting && !deployment->assured)
+            mark_stuck_callers(claims, deployment);
+        claims->has_guesses |= plan_present(deployment) && !deployment->is_measured &&
+                               (plan_pinned_count(deployment) || plan_has_family(deployment));
+        if (deployment->needs.cpus > 0 && plan_has_requests(deployment)) {
+            claims->busy_cpus += deployment->assured * deployment->needs.cpus;
+            claims->busy_count++;
+        }
+    }
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        claims->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
+}
+
+void claims_fini(struct claims *claims)
+{
+    room_fini(&claims->room);
+    free(claims->bookings);
+}
+
+/* ---- Who comes along ---- */
+
+static void mark_callees(struct plan_deployment *deployment, uint64_t family)
+{
+    deployment->mark = family;
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        if (call->is_declared && call->callee->mark != family)
+            mark_callees(call->callee, family);
+}
+
+/* Lists the deployment and its callees that have no replica, largest first, as feasibility.h packs
+ * them. Returns NULL, or a callee that an earlier claim has yet to bring, or is about to take away.
+ */
+static const struct plan_deployment *gather(struct claims *claims, struct booking booking)
+{
+    struct plan_deployment *deployment = booking.claim.deployment;
+
+    deployment->mark = booking.claim.family;
+    if (!booking.caller || !deployment->assured) {
+        struct booking *place = &claims->bookings[claims->booking_count++];
+        for (; place > claims->bookings && plan_is_larger(deployment, place[-1].claim.deployment);
+             place--)
+            *place = place[-1];
+        *place = booking;
+    } else if (!deployment->staying) {
+        return deployment;
+    }
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller) {
+        if (!call->is_declared || call->callee->mark == booking.claim.family)
+            continue;
+        struct booking next = {booking.claim, deployment};
+        next.claim.deployment = call->callee;
+        const struct plan_deployment *lost = gather(claims, next);
+        if (lost)
+            return lost;
+    }
+    return NULL;
+}
+
+static void keep_one(struct room *room, const struct plan_deployment *deployment)
+{
+    struct plan_replica *kept = NULL;
+
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        if (replica->promise == PROMISE_STAYS)
+            return;
+        if (!replica->promise && plan_is_present(replica) &&
+            (!kept || replica->state == PLAN_AWAKE))
+            kept = replica;
+    }
+    if (kept)
+        room_promise(room, kept, PROMISE_STAYS);
+}
+
+/* So that the claims behind this one do not take away what it is about to call. */
+static void keep_callees(struct room *room, const struct plan_deployment *caller, uint64_t visit)
+{
+    LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
+        if (call->is_declared && call->callee->mark != visit) {
+            call->callee->mark = visit;
+            keep_one(room, call->callee);
+            keep_callees(room, call->callee, visit);
+        }
+    }
+}
+
+/* ---- Booking ---- */
+
+static struct room_amount host_need(struct room *room, const struct booking *booking)
+{
+    return booking->placement.parked ? (struct room_amount){0}
+                                     : room_need(&room->host, booking->claim.deployment);
+}
+
+/* Takes what a booking needs from the room: `now` and `later` are 1 to take, -1 to give back. */
+static void charge(struct room *room, const struct booking *booking, int now, int later)
+{
+    for (uint64_t mask = booking->placement.gpu_mask; mask;) {
+        struct room_pool *pool = room_next_gpu(room, &mask);
+        struct room_amount need =
+            placement_need(&booking->placement, pool, booking->claim.deployment);
+        room_add(&pool->now, need, -now);
+        room_add(&pool->later, need, -later);
+    }
+    room_add(&room->host.now, host_need(room, booking), -now);
+    room_add(&room->host.later, host_need(room, booking), -later);
+}
+
+static void recall(struct room *room, struct plan_replica *parked, bool is_recalled)
+{
+    if (parked)
+        parked->is_recalled = is_recalled;
+    if (parked && parked->state == PLAN_PARKED)
+        room_promise(room, parked, is_recalled ? PROMISE_STAYS : PROMISE_NONE);
+}
+
+/* Returns what there is no room of, or WHY_NOTHING. */
+static enum plan_why find_room(struct room *room, struct booking *booking,
+                               struct placement_options options)
+{
+    size_t before = room->victim_count;
+
+    booking->placement = placement_choose(room, &booking->claim, options);
+    bool has_seat = booking->placement.yield.kind < YIELD_QUEUED;
+    if (has_seat)
+        booking->memory = room_search(room, &room->host, &booking->claim, host_need(room, booking),
+                                      options.reach);
+    if (has_seat && booking->memory.kind != YIELD_NEVER)
+        return WHY_NOTHING;
+    room_retract(room, before);
+    return has_seat ? WHY_NO_HOST_MEMORY : WHY_NO_SEAT;
+}
+
+/* Tells the claims behind this one how long its GPUs are taken for. */
+static void join_line(struct room *room, const struct booking *booking, uint64_t delay_ns)
+{
+    for (uint64_t mask = booking->placement.gpu_mask; mask;) {
+        struct room_pool *pool = room_next_gpu(room, &mask);
+        uint64_t share = (uint64_t)room_need(pool, booking->claim.deployment).share;
+        pool->booked_ns =
+            units_max(pool->booked_ns, delay_ns) + booking->placement.hold_ns / PLAN_WHOLE * share;
+    }
+}
+
+/* Returns why it cannot be booked, or WHY_NOTHING. */
+static enum plan_why book(struct claims *claims, struct booking *booking, enum room_reach reach)
+{
+    struct room *room = &claims->room;
+    enum plan_why bar = bar_to_starting(&booking->claim, room->now_ns);
+    struct placement_options options = {
+        !bar && !hold_bars_start(&booking->claim), claims->booking_count > 1, reach,
+        booking == claims->bookings ? booking->claim.avoided_mask : 0};
+    enum plan_why lack = find_room(room, booking, options);
+
+    options.may_start = false; /* Waking takes no host memory. */
+    if (lack == WHY_NO_HOST_MEMORY && !find_room(room, booking, options))
+        lack = WHY_NOTHING;
+    if (booking->placement.yield.kind == YIELD_QUEUED)
+        join_line(room, booking, 0);
+    if (lack)
+        return bar ? bar : lack;
+    /* Growth that puts another replica out must pay for its leaving, and unless it is idle, for
+     * what its deployment loses. */
+    struct yield yield = booking->placement.yield;
+    double harm_ns = yield.kind > YIELD_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
+    if (booking->claim.tier == CLAIM_GROWTH && !booking->caller && yield.harm_ns > 0 &&
+        !bar_pays(booking->claim.deployment,
+                  yield.delay_ns + booking->placement.come_ns + units_ns(fmin(harm_ns / 1e9, 1e9))))
+        return WHY_WOULD_NOT_PAY;
+    charge(room, booking, 1, 1);
+    recall(room, booking->placement.parked, true);
+    return WHY_NOTHING;
+}
+
+/* Takes back the first `count` bookings, and all victims. */
+static void cancel(struct claims *claims, size_t count)
+{
+    room_retract(&claims->room, 0);
+    for (const struct booking *booking = claims->bookings; count--; booking++) {
+        charge(&claims->room, booking, -1, -1);
+        recall(&claims->room, booking->placement.parked, false);
+    }
+}
+
+/* Returns why it fails, or WHY_NOTHING. */
+static struct plan_reason book_all(struct claims *claims, struct claim claim, enum room_reach reach)
+{
+    claim.family = ++claims->room.plan->marks;
+    claims->booking_count = 0;
+    const struct plan_deployment *lost = gather(claims, (struct booking){claim});
+    if (lost)
+        return (struct plan_reason){WHY_AWAITING_CALLEE, lost};
+    /* It would be pointless to take the last replica of its callers, or of another that they call.
+     */
+    for (struct plan_deployment *caller = claim.deployment;
+         (caller = plan_busy_caller(caller, BUSY_AT_ALL));)
+        mark_callees(caller, claim.family);
+
+    for (size_t i = 0; i < claims->booking_count; i++) {
+        struct booking *booking = &claims->bookings[i];
+        enum plan_why why = book(claims, booking, reach);
+        if (!why)
+            continue;
+        cancel(claims, i);
+        return (struct plan_reason){booking->caller ? WHY_AWAITING_CALLEE : why,
+                                    booking->caller ? booking->claim.deployment : NULL, why,
+                                    booking->placement.parked &&
+                                            booking->placement.yield.kind == YIELD_QUEUED
+                                        ? booking->placement.gpu_mask
+                                        : 0};
+    }
+    return (struct plan_reason){WHY_NOTHING};
+}
+
+/* ---- Carrying it out ---- */
+
+static struct plan_reason reason_to_come(const struct booking *booking)
+{
+    const struct plan_deployment *deployment = booking->claim.deployment;
+    const struct plan_deployment *caller =
+        booking->caller ? booking->caller : plan_busy_caller(deployment, BUSY_AT_ALL);
+
+    if (!deployment->assured && deployment->demand.waiting)
+        return (struct plan_reason){WHY_FIRST_REQUEST};
+    if (!deployment->assured && caller)
+        return (struct plan_reason){WHY_CALLED, caller};
+    if (booking->placement.parked && booking->placement.parked->is_working)
+        return (struct plan_reason){WHY_PAUSED_WORK};
+    if (booking->claim.tier != CLAIM_GROWTH)
+        return (struct plan_reason){WHY_MINIMUM};
+    bool is_backlog =
+        demand_pays(&deployment->demand, deployment->assured, booking->placement.come_ns);
+    return (struct plan_reason){is_backlog ? WHY_BACKLOG : WHY_SUSTAINED};
+}
+
+static void come(struct claims *claims, const struct booking *booking)
+{
+    struct plan_deployment *deployment = booking->claim.deployment;
+    struct plan_replica *replica = booking->placement.parked;
+    uint64_t now_ns = claims->room.now_ns;
+    struct plan_action action = {replica ? PLAN_WAKE : PLAN_START, deployment, replica,
+                                 reason_to_come(booking)};
+
+    demand_spend(&deployment->demand, deployment->assured, booking->placement.come_ns);
+    deployment->last_wait_ns = units_less(now_ns, deployment->starved_since_ns);
+    if (replica) {
+        plan_enter(replica, PLAN_WAKING, now_ns);
+    } else {
+        if (plan_kept(deployment) >= deployment->needs.scaling.max_replicas)
+            release_parked(&claims->room, deployment, claims->actions);
+        action.replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
+        action.replica->promise = PROMISE_STAYS;
+        deployment->started_ns = now_ns;
+    }
+    action.replica->is_filler = booking->placement.is_filler;
+    deployment->staying++;
+    plan_actions_add(claims->actions, action);
+}
+
+/* No one leaves before all can, and no one comes before all can. Returns why it must wait. */
+static struct plan_reason carry_out(struct claims *claims, const struct claim *claim)
+{
+    struct room *room = &claims->room;
+    struct booking *first = claims->bookings, *end = first + claims->booking_count;
+    struct yield all = {YIELD_FREE};
+    bool is_ready = true, lends = true;
+    int64_t host_bytes = 0;
+
+    for (const struct booking *booking = first; booking < end; booking++) {
+        all = yield_both(all, yield_both(booking->placement.yield, booking->memory));
+        is_ready &=
+            booking->placement.yield.kind == YIELD_FREE && booking->memory.kind <= YIELD_IDLE;
+        host_bytes += host_need(room, booking).bytes;
+        charge(room, booking, -1, 0);
+    }
+    /* Fillers come one after another, or there might never be a moment with none. */
+    for (size_t i = 0; i < room->victim_count; i++)
+        lends &= !room->victims[i].replica->is_filler;
+    bool is_early = all.kind == YIELD_LATER;
+    struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
+                               release_victims(room, claim, is_early, claims->actions)};
+    is_ready &= host_bytes <= room->host.now.bytes || !host_bytes;
+    /* The claims behind it can drop a parked replica sooner than its victims will leave memory. */
+    if (all.kind > YIELD_IDLE && room->host.later.bytes > room->host.now.bytes)
+        room->host.later.bytes = room->host.now.bytes;
+
+    for (const struct booking *booking = first; booking < end; booking++) {
+        struct plan_deployment *deployment = booking->claim.deployment;
+        if (is_ready) {
+            charge(room, booking, 1, 0);
+            come(claims, booking);
+        }
+        join_line(room, booking, all.delay_ns);
+        for (uint64_t mask = is_ready ? 0 : booking->placement.gpu_mask; mask;) {
+            struct room_pool *pool = room_next_gpu(room, &mask);
+            pool->empty_ns =
+                units_min(pool->is_awaited ? pool->empty_ns : NEVER, lends * all.delay_ns);
+            pool->is_awaited = true;
+        }
+        if (claim->takes_stuck) /* Those replicas may never leave. */
+            continue;
+        if (!deployment->assured || !deployment->wait.why)
+            deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
+        deployment->assured++;
+        claims->busy_cpus += plan_has_requests(deployment) ? deployment->needs.cpus : 0;
+    }
+    claim->deployment->misfit_since_ns = 0;
+    claims->has_granted = true;
+    claims->has_kept |= claim->takes_stuck || !list_empty(&claim->deployment->callees);
+    if (claim->deployment->assured <= 1)
+        keep_callees(room, claim->deployment, ++room->plan->marks);
+    return wait;
+}
+
+/* Whether a booking met a hold, and is to wait for it. An update does not wait for state to go. */
+static bool awaits_hold(const struct claims *claims)
+{
+    for (size_t i = 0; i < claims->booking_count; i++) {
+        const struct plan_deployment *deployment = claims->bookings[i].claim.deployment;
+        struct plan_obstacle obstacle = deployment->obstacle;
+        bool may_pass =
+            obstacle.hold == HOLD_STREAM || (obstacle.hold && !obstacle.holder->needs.keeps_state);
+        if (obstacle.hold && !obstacle.is_stuck && (may_pass || !deployment->is_on_trial))
+            return true;
+        if (deployment->needs.keeps_state && deployment->counts[PLAN_PARKING])
+            return true;
+    }
+    return false;
+}
+
+/* For a first replica that found no room. Unless an earlier claim was in its way, it could count on
+ * every replica that will ever leave, but for those that are stuck or held. So it never fits, or
+ * its own caller is stuck in a circle, or it must put out stuck replicas so as not to starve. */
+static struct plan_reason judge_failure(struct claims *claims, struct claim claim,
+                                        struct plan_reason failure)
+{
+    const struct plan_deployment *caller = plan_waiting_caller(claim.deployment);
+    const struct room *room = &claims->room;
+    bool is_overdue = claim_is_overdue(&claim, room->now_ns);
+    bool is_unhindered =
+        !claims->has_granted ||
+        (!claims->has_kept && claims->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
+         claims->bookings->placement.yield.kind == YIELD_NEVER);
+    bool is_final = is_unhindered && !claims->has_guesses &&
+                    !(failure.lack == WHY_NO_HOST_MEMORY && claims->has_parking);
+    bool may_return = failure.lack == WHY_NO_SEAT && room->silent_mask;
+    bool is_held_up = awaits_hold(claims);
+
+    claim.takes_stuck = true;
+    if (!claims->has_stuck || book_all(claims, claim, REACH_ALL).why) {
+        uint64_t *since_ns = &claim.deployment->misfit_since_ns;
+        bool has_waited = is_overdue || room->now_ns - claim.since_ns >= PLAN_MAX_WAIT_NS;
+        if (is_held_up)
+            *since_ns = 0;
+        is_final &= !is_held_up;
+        if (is_final && *since_ns <= claim.since_ns)
+            *since_ns = room->now_ns;
+        if (is_final && has_waited && !may_return && room->now_ns - *since_ns >= MISFIT_MIN_NS)
+            failure.why = WHY_NEVER_FITS;
+        return failure;
+    }
+    bool is_circle = caller && is_final && (is_overdue || !may_return);
+    if (is_overdue && !claim.is_ahead && !is_circle)
+        return carry_out(claims, &claim);
+    cancel(claims, claims->booking_count);
+    return is_circle ? (struct plan_reason){WHY_CIRCLE, caller} : failure;
+}
+
+/* The largest of a family may have taken the only GPU that the rest fit on. */
+static bool book_otherwise(struct claims *claims, struct claim claim, enum room_reach reach)
+{
+    const struct room *room = &claims->room;
+
+    for (unsigned i = 0; i < room->plan->gpu_count && room->effort < CLAIM_EFFORT_MAX; i++) {
+        claim.avoided_mask = 1ULL << i;
+        if (!book_all(claims, claim, reach).why)
+            return true;
+    }
+    return false;
+}
+
+bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier,
+                bool is_ahead)
+{
+    struct claim claim = {deployment, tier, deployment->starved_since_ns, .is_ahead = is_ahead};
+    enum room_reach reach = claims->efforts[tier] < CLAIM_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+    bool is_overdue = claim_is_overdue(&claim, claims->room.now_ns);
+    struct plan_reason failure = {tier == CLAIM_GROWTH ? bar_to_growing(claims, deployment)
+                                                       : WHY_NOTHING};
+
+    claims->room.effort = 0;
+    if (claims->overdue && deployment->needs.gpus && !list_empty(&deployment->callees) &&
+        !plan_waiting_caller(deployment))
+        failure = (struct plan_reason){WHY_AWAITING_TURN, claims->overdue};
+    if (!failure.why)
+        failure = book_all(claims, claim, reach);
+    if (failure.lack == WHY_NO_SEAT && claims->booking_count > 1 && is_overdue &&
+        book_otherwise(claims, claim, reach))
+        failure = (struct plan_reason){WHY_NOTHING};
+    if (!failure.why)
+        carry_out(claims, &claim);
+    else if (tier == CLAIM_STARVED && !failure.parked_mask && reach == REACH_ALL &&
+             plan_awaits_room(failure.lack))
+        failure = judge_failure(claims, claim, failure);
+    /* The claim has kept no room, and new callers could take that and stick in their turn. */
+    if (claims->has_stuck && !claims->overdue && !is_ahead && plan_awaits_room(failure.why) &&
+        is_overdue && claims->has_granted)
+        claims->overdue = deployment;
+    if (!deployment->wait.why && !(is_ahead && tier == CLAIM_GROWTH))
+        deployment->wait = failure;
+    claims->efforts[tier] += claims->room.effort;
+    return !failure.why;
+}

@@ -1,0 +1,160 @@
+#include "policy/planner/demand.h"
+
+#include "base/alloc.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define RUN_WEIGHT 0.1 /* Of the latest request in the moving mean. */
+#define GAP_WEIGHT 0.2
+#define HALF_LIVELY_NS 200e9 /* Once unused for this long, and for a few of its usual gaps. */
+
+void demand_init(struct demand *demand, const struct scaling *scaling, uint64_t now_ns)
+{
+    *demand = (struct demand){
+        .scaling = scaling, .observed_ns = now_ns, .slots = 1, .excess_since_ns = NEVER};
+}
+
+void demand_fini(struct demand *demand)
+{
+    free(demand->needed_ns);
+}
+
+static double load(const struct demand *demand)
+{
+    return (double)demand->waiting + demand->running;
+}
+
+static uint32_t round_up(double replicas)
+{
+    return (uint32_t)ceil(fmin(replicas, 1e9) - SCALING_SLACK);
+}
+
+uint32_t demand_wanted(const struct demand *demand)
+{
+    return round_up(load(demand) / demand->scaling->target);
+}
+
+uint32_t demand_step_up(const struct demand *demand, uint32_t replicas)
+{
+    double gap = load(demand) / demand->scaling->target - replicas;
+    return gap > 0 ? round_up(replicas + demand->scaling->up_factor * gap) : replicas;
+}
+
+void demand_note_needed(struct demand *demand, uint32_t replicas, uint64_t now_ns)
+{
+    replicas = (uint32_t)units_min(replicas, demand->scaling->max_replicas);
+    if (replicas > demand->most_needed) {
+        demand->needed_ns = alloc_resize(demand->needed_ns, (replicas + 1) * sizeof(uint64_t));
+        while (demand->most_needed < replicas)
+            demand->needed_ns[++demand->most_needed] = 0;
+    }
+    if (replicas)
+        demand->needed_ns[replicas] = now_ns;
+}
+
+uint64_t demand_surplus_at(const struct demand *demand, uint32_t replicas)
+{
+    const struct scaling *scaling = demand->scaling;
+    uint64_t needed_ns = 0;
+
+    for (uint32_t count = replicas; count <= demand->most_needed; count++)
+        needed_ns = units_max(needed_ns, demand->needed_ns[count]);
+    uint64_t delay_ns = replicas == 1 ? scaling->zero_delay_ns : scaling->down_delay_ns;
+    return units_after(needed_ns, units_max(delay_ns, 1));
+}
+
+static bool dip_counts(const struct demand *demand, uint32_t replicas, uint64_t now_ns)
+{
+    switch (demand->scaling->aggregation) {
+    case SCALING_MEAN:
+        return demand->mean_load <= replicas * demand->scaling->target;
+    case SCALING_MAX:
+        return now_ns - demand->excess_ns > demand->scaling->look_back_ns;
+    case SCALING_MIN:
+        break;
+    }
+    return true;
+}
+
+/* The gaps between a Poisson process's requests have a geometric mean of about half their mean. */
+double demand_pace(const struct demand *demand)
+{
+    bool is_known = demand->gap_ns > 0 || (demand->waiting > 1 && demand->run_ns > 0);
+    return is_known ? 1e9 / (2 * demand->gap_ns + demand->run_ns) : 0;
+}
+
+double demand_liveliness(const struct demand *demand, uint64_t now_ns)
+{
+    double unused_ns = load(demand) > 0 ? 0 : (double)(now_ns - demand->used_ns);
+    double half_ns = fmax(HALF_LIVELY_NS, 4 * demand->gap_ns);
+
+    return demand->used_ns || load(demand) > 0 ? half_ns / (half_ns + unused_ns) : 0;
+}
+
+/* The mean is geometric, so that a night's pause does not hide a client's rhythm. */
+static void note_gap(struct demand *demand, uint64_t now_ns)
+{
+    double gap_ns = (double)units_max(now_ns - demand->used_ns, MS(1));
+    demand->gap_ns =
+        demand->gap_ns > 0 ? demand->gap_ns * pow(gap_ns / demand->gap_ns, GAP_WEIGHT) : gap_ns;
+}
+
+void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, uint32_t replicas,
+                    uint64_t now_ns)
+{
+    /* The old counts held until now. */
+    double elapsed_ns = (double)(now_ns - demand->observed_ns);
+    double half_look_ns = (double)demand->scaling->look_back_ns / 2;
+    uint32_t wanted = demand_wanted(demand);
+
+    if (elapsed_ns > 0)
+        demand->mean_load +=
+            (load(demand) - demand->mean_load) * fmin(1, elapsed_ns / fmax(half_look_ns, 1));
+    demand->waited_ns = waiting ? demand->waited_ns + demand->waiting * elapsed_ns : 0;
+    demand_note_needed(demand, wanted, now_ns);
+    if (wanted > replicas)
+        demand->excess_ns = now_ns;
+    else if (dip_counts(demand, replicas, now_ns))
+        demand->excess_since_ns = NEVER;
+    if ((waiting || running) && load(demand) == 0 && demand->used_ns)
+        note_gap(demand, now_ns);
+    if (waiting || running || load(demand) > 0)
+        demand->used_ns = now_ns;
+    if (waiting && running && replicas)
+        demand->slots = fmax((double)running / replicas, 1);
+
+    demand->observed_ns = now_ns;
+    demand->waiting = waiting;
+    demand->running = running;
+    wanted = demand_wanted(demand);
+    demand_note_needed(demand, wanted, now_ns);
+    if (wanted > replicas)
+        demand->excess_since_ns = units_min(demand->excess_since_ns, now_ns);
+}
+
+void demand_note_finished(struct demand *demand, uint64_t run_ns)
+{
+    demand->run_ns += ((double)run_ns - demand->run_ns) * (demand->run_ns > 0 ? RUN_WEIGHT : 1);
+}
+
+bool demand_is_overdue(const struct demand *demand)
+{
+    return units_after(demand->excess_since_ns, demand->scaling->up_delay_ns) <=
+           demand->observed_ns;
+}
+
+/* With n replicas, one more cuts every wait by a part in n + 1: both what the backlog has waited,
+ * which is the best guess at what clients who keep sending will wait, and what it still has to. */
+bool demand_pays(const struct demand *demand, uint32_t replicas, uint64_t cost_ns)
+{
+    double gap_ns = demand->run_ns / fmax(demand->running, replicas); /* Between two starts. */
+    double ahead_ns = gap_ns * demand->waiting * (demand->waiting + 1.0) / 2;
+
+    return demand->waiting && (demand->waited_ns + ahead_ns) / (replicas + 1) > (double)cost_ns;
+}
+
+void demand_spend(struct demand *demand, uint32_t replicas, uint64_t cost_ns)
+{
+    demand->waited_ns = fmax(0, demand->waited_ns - (double)cost_ns * (replicas + 1));
+}

@@ -1,0 +1,120 @@
+#include "policy/planner/estimate.h"
+
+#include "policy/planner/plan.h"
+
+static const struct peak_memory host_memory_ns = {SECONDS(5), SECONDS(120)};
+
+/* A GPU has no slack, and a request that finds too little fails. So time alone lowers nothing. */
+static const struct peak_memory gpu_memory_requests = {100, 10000};
+
+#define FALL_MIN_BYTES MIB(16) /* A smaller fall makes room for no more replicas to speak of. */
+
+/* A request that has run this long has shown what it needs. */
+#define SHOWN_NS SECONDS(2)
+
+struct growth {
+    uint64_t own_bytes, kept_bytes; /* The most of any replica, leaks aside. */
+    bool has_warm, has_long_request;
+};
+
+static struct growth find_growth(const struct plan_deployment *deployment, uint64_t now_ns)
+{
+    struct growth most = {0};
+
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        const struct footprint *footprint = &replica->footprint;
+        if (!footprint->is_seen || replica->state == PLAN_STOPPING)
+            continue;
+        uint64_t base_bytes = footprint->loaded_bytes + footprint_leaked_bytes(footprint);
+        most.own_bytes = units_max(most.own_bytes, units_less(footprint->own_bytes, base_bytes));
+        most.kept_bytes = units_max(most.kept_bytes, units_less(footprint->kept_bytes, base_bytes));
+        most.has_warm |= footprint->is_warm;
+        most.has_long_request |= replica->running && now_ns > replica->oldest_ns + SHOWN_NS;
+    }
+    return most;
+}
+
+/* The newest replica is the best guide to the next, since its template may have learnt more. */
+static void update_loaded(struct plan_deployment *deployment)
+{
+    struct estimate *estimate = &deployment->estimate;
+
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        const struct footprint *footprint = &replica->footprint;
+        if (footprint->is_seen && footprint->seen_ns >= estimate->loaded_ns) {
+            estimate->loaded_bytes = footprint->loaded_bytes;
+            estimate->loaded_ns = footprint->seen_ns;
+        }
+    }
+}
+
+/* Only a replica could show that the estimate is too high, and the estimate allows none. */
+static bool is_locked_out(const struct plan_deployment *deployment)
+{
+    bool lacks_memory = deployment->wait.lack == WHY_NO_HOST_MEMORY;
+
+    LIST_EACH (call, &deployment->callers, struct plan_call, of_callee)
+        lacks_memory |= call->caller->wait.lack == WHY_NO_HOST_MEMORY;
+    return lacks_memory && !plan_kept(deployment);
+}
+
+static void update_host(struct plan_deployment *deployment, uint64_t requests, uint64_t now_ns)
+{
+    struct estimate *estimate = &deployment->estimate;
+    struct growth growth = find_growth(deployment, now_ns);
+    uint64_t before_bytes = estimate->growth.level.bytes;
+
+    if (growth.has_warm)
+        estimate->kept_bytes = growth.kept_bytes;
+    if (is_locked_out(deployment)) {
+        estimate->growth = (struct peak){0};
+        estimate->kept_bytes = 0;
+    }
+    uint64_t bytes = peak_note(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes),
+                               now_ns, host_memory_ns);
+    deployment->host_bytes = estimate->loaded_bytes + bytes;
+
+    /* It may have fallen only for lack of traffic, so the next request must bear it out. */
+    if (bytes + FALL_MIN_BYTES <= before_bytes) {
+        deployment->is_warm = false;
+        estimate->has_fallen = true;
+        estimate->fallen_requests = requests;
+    }
+    estimate->has_fallen &= requests == estimate->fallen_requests && !growth.has_long_request;
+    deployment->is_warm |= growth.has_warm && !estimate->has_fallen;
+}
+
+static void update_gpu(struct plan_deployment *deployment, struct estimate_facts facts)
+{
+    struct estimate *estimate = &deployment->estimate;
+    uint64_t last_bytes = estimate->gpu.level.bytes;
+
+    /* Since the last call, a sample or an overflow may have raised the plan's figure, or the driver
+     * may have corrected it. */
+    if (deployment->gpu_bytes < last_bytes) {
+        estimate->gpu = (struct peak){0};
+        estimate->held_gpu_bytes = 0;
+    }
+    if (deployment->gpu_bytes != last_bytes)
+        peak_note(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_memory_requests);
+
+    if (facts.gpu_bytes)
+        estimate->held_gpu_bytes = facts.gpu_bytes;
+    if (!estimate->held_gpu_bytes)
+        return;
+    deployment->gpu_bytes =
+        peak_note(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_memory_requests);
+    if (deployment->gpu_bytes < last_bytes)
+        deployment->overflow_gpu_bytes =
+            units_min(deployment->overflow_gpu_bytes, deployment->gpu_bytes);
+}
+
+void estimate_update(struct plan_deployment *deployment, struct estimate_facts facts,
+                     uint64_t now_ns)
+{
+    if (!deployment->is_measured)
+        return;
+    update_loaded(deployment);
+    update_host(deployment, facts.requests, now_ns);
+    update_gpu(deployment, facts);
+}

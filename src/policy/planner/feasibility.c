@@ -1,0 +1,133 @@
+#include "policy/planner/feasibility.h"
+
+#include "base/alloc.h"
+
+#include <stdlib.h>
+
+struct space {
+    uint32_t shares[PLAN_GPUS_MAX];
+    uint64_t bytes[PLAN_GPUS_MAX];
+};
+
+/* Puts one replica on the fullest GPUs that have room, as the planner would. */
+static bool place(struct space *space, const struct plan_deployment *deployment)
+{
+    const struct plan *plan = deployment->plan;
+    const struct plan_needs *needs = &deployment->needs;
+    uint64_t taken = 0;
+
+    for (uint32_t placed = 0; placed < needs->gpus; placed++) {
+        unsigned best = PLAN_GPUS_MAX;
+        for (unsigned i = 0; i < plan->gpu_count; i++)
+            if (!(taken >> i & 1) && space->shares[i] >= needs->share &&
+                space->bytes[i] >= needs->gpu_bytes &&
+                (best == PLAN_GPUS_MAX || space->shares[i] < space->shares[best]))
+                best = i;
+        if (best == PLAN_GPUS_MAX)
+            return false;
+        taken |= 1ULL << best;
+        space->shares[best] -= plan->gpus[best].is_exclusive ? space->shares[best] : needs->share;
+        space->bytes[best] -= needs->gpu_bytes;
+    }
+    return true;
+}
+
+static int larger_first(const void *this, const void *that)
+{
+    const struct plan_deployment *const *a = this, *const *b = that;
+    return plan_is_larger(*b, *a) - plan_is_larger(*a, *b);
+}
+
+struct group {
+    const struct plan_deployment **members;
+    size_t count;
+};
+
+static void gather_callees(struct group *group, const struct plan_deployment *deployment)
+{
+    for (size_t i = 0; i < group->count; i++)
+        if (group->members[i] == deployment)
+            return;
+    group->members[group->count++] = deployment;
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
+        if (call->is_declared)
+            gather_callees(group, call->callee);
+}
+
+/* Places each member's pinned replicas, or else one replica of each that has none pinned. Returns
+ * the first that does not fit, or NULL. */
+static const struct plan_deployment *place_all(struct space *space, struct group *group,
+                                               bool pinned)
+{
+    qsort((void *)group->members, group->count, sizeof(void *), larger_first);
+    for (size_t i = 0; i < group->count; i++) {
+        uint32_t count = plan_pinned_count(group->members[i]);
+        for (count = pinned ? count : !count; count; count--)
+            if (!place(space, group->members[i]))
+                return group->members[i];
+    }
+    return NULL;
+}
+
+static char *describe_too_large(const struct plan_deployment *deployment)
+{
+    const struct plan *plan = deployment->plan;
+
+    if (deployment->needs.gpus > plan->gpu_count)
+        return alloc_format(
+            "%s asks for %u GPUs for each replica, and there %s %u. Lower its num_gpus",
+            deployment->name, deployment->needs.gpus, plan->gpu_count == 1 ? "is" : "are",
+            plan->gpu_count);
+    return alloc_format("%s declares a gpu_memory of %s, more than %s. Lower it", deployment->name,
+                        units_show_bytes(deployment->needs.gpu_bytes).text,
+                        deployment->needs.gpus == 1 ? "any GPU here has" : "enough GPUs here have");
+}
+
+static char *check_all(const struct plan *plan, struct group *group)
+{
+    struct space empty = {0}, space;
+
+    for (unsigned i = 0; i < plan->gpu_count; i++) {
+        empty.shares[i] = PLAN_WHOLE;
+        empty.bytes[i] = plan->gpus[i].total_bytes;
+    }
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        space = empty;
+        if (!place(&space, deployment))
+            return describe_too_large(deployment);
+        group->members[group->count++] = deployment;
+    }
+
+    struct space unpinned = empty;
+    const struct plan_deployment *misfit = place_all(&unpinned, group, true);
+    if (misfit)
+        return alloc_format("the pinned replicas do not all fit on the GPUs: there is no seat for "
+                            "all of %s's. Pin fewer, or lower num_gpus",
+                            misfit->name);
+
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        group->count = 0;
+        gather_callees(group, deployment);
+        space = unpinned;
+        misfit = place_all(&space, group, false);
+        if (misfit && group->count > 1)
+            return alloc_format("%s can never run: it needs seats at once for itself and for all "
+                                "that it calls, and there is none left for %s. Lower num_gpus",
+                                deployment->name, misfit->name);
+        if (misfit)
+            return alloc_format("%s can never have a seat, because pinned replicas hold the GPUs. "
+                                "Pin fewer, or lower num_gpus",
+                                deployment->name);
+    }
+    return NULL;
+}
+
+char *fit_check(const struct plan *plan)
+{
+    struct group group = {
+        (const struct plan_deployment **)alloc_zeroed(plan->deployment_count, sizeof(void *))};
+    char *error = check_all(plan, &group);
+
+    free((void *)group.members);
+    return error;
+}

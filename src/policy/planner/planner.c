@@ -1,0 +1,231 @@
+#include "policy/planner/planner.h"
+
+#include "base/alloc.h"
+#include "policy/planner/bar.h"
+#include "policy/planner/cost.h"
+#include "policy/planner/eviction.h"
+#include "policy/planner/hold.h"
+#include "policy/planner/reason.h"
+
+#include <stdlib.h>
+
+/* A deployment whose replicas take seconds to come gains nothing from a plan every tick. */
+enum { TICKS_PER_SWAP = 16 };
+#define TICK_MAX_NS MS(250)
+
+#define SLOW_TICK_NS SECONDS(1) /* For waits that keep no request waiting. */
+#define RETELL_NS SECONDS(30)
+
+#define SECOND_ROUND (1ULL << 63) /* In the order of a claim for growth. */
+
+/* ---- Before the claims ---- */
+
+static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
+                    struct plan_actions *actions)
+{
+    plan_note_demand(deployment, deployment->demand.waiting, deployment->demand.running, now_ns);
+    deployment->has_launched |= deployment->counts[PLAN_AWAKE] >= plan_minimum(deployment);
+    release_unneeded(deployment, now_ns, actions);
+
+    /* A constructor that ran out of memory is owed another try, with room made for it. */
+    bool is_needed = deployment->demand.waiting || plan_busy_caller(deployment, BUSY_AT_ALL) ||
+                     deployment->is_on_trial ||
+                     (deployment->failed_gpu_bytes && !deployment->has_launched);
+    deployment->starved_since_ns = is_needed && !plan_present(deployment)
+                                       ? units_min(deployment->starved_since_ns, now_ns)
+                                       : NEVER;
+    deployment->wait = (struct plan_reason){WHY_NOTHING};
+    deployment->is_stuck = deployment->is_next_out = false;
+}
+
+/* ---- The line of claimants ---- */
+
+struct claimant {
+    struct plan_deployment *deployment;
+    uint64_t order;
+    enum claim_tier tier;
+    uint32_t position; /* Among the deployments, to break ties. */
+};
+
+static struct claimant claimant_for(struct plan_deployment *deployment, uint32_t position)
+{
+    struct claimant claimant = {deployment, 0, bar_tier(deployment), position};
+
+    switch (claimant.tier) {
+    case CLAIM_STARVED:
+        claimant.order = deployment->starved_since_ns;
+        break;
+    case CLAIM_MINIMUM: /* The pinned; the busy; all firsts before any second; the largest. */
+        claimant.order = (uint64_t)!deployment->needs.is_pinned << 63 |
+                         (uint64_t)!deployment->demand.waiting << 62 |
+                         (uint64_t)deployment->assured << 32 |
+                         (UINT32_MAX - deployment->needs.share * deployment->needs.gpus);
+        break;
+    case CLAIM_GROWTH: /* Whoever holds least; then the longest queue. */
+        claimant.order = deployment->assured * yield_weight(deployment, false) << 32 |
+                         (UINT32_MAX - deployment->demand.waiting);
+        break;
+    case CLAIM_NONE:
+        break;
+    }
+    return claimant;
+}
+
+static bool is_before(const struct claimant *a, const struct claimant *b)
+{
+    if (a->tier != b->tier)
+        return a->tier < b->tier;
+    return a->order != b->order ? a->order < b->order : a->position < b->position;
+}
+
+/* The line is a binary heap. */
+static void sift_down(struct claimant *line, size_t count, size_t place)
+{
+    struct claimant claimant = line[place];
+
+    for (size_t child; (child = 2 * place + 1) < count; place = child) {
+        child += child + 1 < count && is_before(&line[child + 1], &line[child]);
+        if (is_before(&claimant, &line[child]))
+            break;
+        line[place] = line[child];
+    }
+    line[place] = claimant;
+}
+
+static void hear_claims(struct claims *claims)
+{
+    struct plan *plan = claims->room.plan;
+    struct claimant *line = alloc_resize(NULL, plan->deployment_count * sizeof *line);
+    uint32_t count = 0;
+
+    /* Whoever is in line may be waiting for a replica that cannot leave until these have answered.
+     */
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (bar_tier(deployment) == CLAIM_STARVED && plan_holds_up_leaver(deployment))
+            claim_make(claims, deployment, CLAIM_STARVED, true);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        line[count] = claimant_for(deployment, count);
+        count += line[count].tier != CLAIM_NONE;
+    }
+    for (size_t place = count / 2; place-- > 0;)
+        sift_down(line, count, place);
+
+    while (count) {
+        struct plan_deployment *deployment = line->deployment;
+        bool is_ahead = line->tier == CLAIM_GROWTH && !(line->order & SECOND_ROUND);
+
+        /* An earlier claim may have taken from it, or claimed for it as a callee. */
+        if (bar_tier(deployment) != line->tier ||
+            claim_make(claims, deployment, line->tier, is_ahead))
+            *line = claimant_for(deployment, line->position);
+        else if (is_ahead)
+            line->order |= SECOND_ROUND;
+        else
+            line->tier = CLAIM_NONE;
+        if (line->tier == CLAIM_NONE)
+            *line = line[--count];
+        sift_down(line, count, 0);
+    }
+    free(line);
+}
+
+/* ---- After them ---- */
+
+/* Replicas that wait for calls may hold the room of a callee only until another callee, which is
+ * coming, has answered. And where they never would, one refusal is enough to set them free. */
+static void reprieve_circles(struct plan *plan)
+{
+    bool has_way_out = false;
+
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        has_way_out |= deployment->starved_since_ns != NEVER && plan_waiting_caller(deployment) &&
+                       (deployment->assured || deployment->wait.why == WHY_BACKING_OFF);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        if (deployment->wait.why != WHY_CIRCLE)
+            continue;
+        if (has_way_out || !deployment->demand.waiting) /* To refuse none would free no one. */
+            deployment->wait =
+                (struct plan_reason){deployment->needs.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
+        else
+            has_way_out = true;
+    }
+}
+
+static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
+                      struct plan_actions *actions)
+{
+    enum plan_why why = deployment->wait.why;
+    /* The same wait is news again once a hold is behind it. */
+    unsigned kind = reason_names_hold(deployment, deployment->wait) ? WHY_CIRCLE + 1 : why;
+
+    if (now_ns - deployment->told_since_ns > RETELL_NS) {
+        deployment->told_waits = 0;
+        deployment->told_since_ns = now_ns;
+    }
+    if (why >= WHY_NEVER_FITS && deployment->demand.waiting)
+        plan_actions_add(actions,
+                         (struct plan_action){PLAN_REFUSE, deployment, NULL, deployment->wait});
+    /* A wait that keeps no request waiting can last for days, and is told once. */
+    if (!plan_has_requests(deployment) && deployment->told_waits >> kind & 1)
+        deployment->told_since_ns = now_ns;
+    if (!(deployment->told_waits >> kind & 1) && why != WHY_LOADING)
+        plan_actions_add(actions,
+                         (struct plan_action){PLAN_WAIT, deployment, NULL, deployment->wait});
+    deployment->told_waits |= 1ULL << kind;
+}
+
+static uint64_t tick_ns(const struct plan_deployment *deployment)
+{
+    if (!deployment->is_watched || deployment->wait.why == WHY_AT_MAXIMUM)
+        return SLOW_TICK_NS;
+    return units_min(units_max(cost_swap_ns(deployment) / TICKS_PER_SWAP, PLANNER_TICK_NS),
+                     TICK_MAX_NS);
+}
+
+static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns,
+                     struct plan_actions *actions)
+{
+    bool is_needed = plan_has_requests(deployment) || deployment->is_on_trial ||
+                     plan_busy_caller(deployment, BUSY_AT_ALL);
+
+    if (deployment->demand.waiting && !plan_present(deployment)) /* Its turn has just ended. */
+        deployment->starved_since_ns = units_min(deployment->starved_since_ns, now_ns);
+    if (!deployment->wait.why && deployment->demand.waiting &&
+        plan_present(deployment) > deployment->counts[PLAN_AWAKE])
+        deployment->wait.why = WHY_LOADING;
+    if (!deployment->wait.why && deployment->demand.waiting && deployment->is_held)
+        deployment->wait.why = WHY_AWAITING_UPDATE;
+    enum plan_why why = deployment->wait.why;
+
+    deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;
+    deployment->is_watched = is_needed && (why || plan_wants_more(deployment));
+    if (why)
+        tell_wait(deployment, now_ns, actions);
+    if (why == WHY_BACKING_OFF)
+        plan_actions_again(actions, deployment->backoff.not_before_ns);
+    if (why || deployment->is_watched || plan_present(deployment) < plan_minimum(deployment))
+        plan_actions_again(actions, now_ns + tick_ns(deployment));
+}
+
+void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
+{
+    struct claims claims;
+
+    actions->count = 0;
+    actions->again_ns = NEVER;
+    hold_prepare(plan, now_ns);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        prepare(deployment, now_ns, actions);
+
+    claims_init(&claims, plan, now_ns, actions);
+    release_excess(&claims.room, actions);
+    hear_claims(&claims);
+    claims_fini(&claims);
+
+    reprieve_circles(plan);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        hold_review(deployment, now_ns, actions);
+    bool is_room_final = !plan_is_anyone_starting(plan); /* No guess is left to be measured. */
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        conclude(deployment, is_room_final, now_ns, actions);
+}

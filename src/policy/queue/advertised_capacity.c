@@ -1,0 +1,48 @@
+#include "policy/queue/advertised_capacity.h"
+
+#include <math.h>
+
+/* From one reply to the request that follows it, by way of the balancer, on a busy network. */
+#define ROUND_TRIP_NS 2e6
+#define RUN_NS_MIN 2e4
+#define STALLED_NS MS(100) /* A request this old shows that the mean is out of date. */
+
+/* A start pays for itself in waiting that goes on without a break. With only one request waiting,
+ * the queue would be empty after each reply. */
+enum { BACKLOG_MIN = 2 };
+
+/* The planner at most doubles a count between two measurements. */
+static double to_grow(const struct intake_facts *facts)
+{
+    double next = facts->cannot_grow ? facts->present + 1.0 : fmax(2.0 * facts->present, 1);
+    return ceil(facts->scaling->target * fmin(next, facts->scaling->max_replicas));
+}
+
+static double to_keep(const struct intake_facts *facts)
+{
+    return floor(facts->scaling->target * (facts->present - 1 + SCALING_SLACK)) + 1;
+}
+
+struct intake intake_of(const struct intake_facts *facts)
+{
+    double replicas = fmax(facts->replicas, 1);
+    double at_once = replicas * facts->overlap, limit = at_once;
+
+    if (facts->run_ns > 0 && facts->oldest_ns < STALLED_NS)
+        limit += floor(at_once * ROUND_TRIP_NS / fmax(facts->run_ns, RUN_NS_MIN));
+    if (facts->present < facts->scaling->max_replicas)
+        limit = fmax(limit + BACKLOG_MIN, to_grow(facts));
+    else if (facts->present > facts->scaling->min_replicas)
+        limit = fmax(limit, to_keep(facts));
+
+    /* What this node would refuse, another might have taken. */
+    double slots = facts->slots ? replicas * facts->slots : at_once;
+    limit = fmin(limit + facts->in_transit, slots + facts->waiting_max);
+
+    return (struct intake){
+        .weight = !facts->is_awake              ? INTAKE_ASLEEP
+                  : facts->unfinished < at_once ? INTAKE_FREE
+                                                : INTAKE_BUSY,
+        .limit = (uint32_t)fmax(fmin(limit, INTAKE_LIMIT_MAX), 1),
+    };
+}

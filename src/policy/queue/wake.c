@@ -1,0 +1,13 @@
+#include "policy/queue/wake.h"
+
+bool wake_can_help(const struct sleeper *sleeper, struct wake_offers offers)
+{
+    return sleeper->lanes & offers.lanes & ~(sleeper->running ? offers.alone : 0);
+}
+
+bool wake_prefers(const struct sleeper *this, const struct sleeper *that)
+{
+    if (this->running != that->running)
+        return this->running < that->running;
+    return this->used_ns > that->used_ns;
+}

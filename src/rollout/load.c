@@ -1,0 +1,264 @@
+#include "rollout/load.h"
+
+#include "base/alloc.h"
+#include "core/resources.h"
+#include "launch/device_env.h"
+#include "launch/interpreter.h"
+#include "policy/planner/threads.h"
+
+#include <stdlib.h>
+
+/* More at once would only share the cores, and add up their memory. */
+enum { IMPORTS_AT_ONCE_MIN = 4 };
+
+struct import {
+    struct load *load;
+    struct spec_app *app;
+    bool has_begun, was_misjudged;
+    bool must_be_alone; /* It ran out of GPU memory beside other imports. */
+};
+
+/* Takes `error`, which may be NULL. Returns whether it was not. Only the first is kept. */
+static bool fails(struct load *load, char *error)
+{
+    if (!error)
+        return false;
+    if (load->error)
+        free(error);
+    else
+        load->error = error;
+    load->state = LOAD_FAILED;
+    return true;
+}
+
+/* ---- Importing ---- */
+
+static template_report on_described;
+
+/* The emptiest GPUs; among equals, each app begins at another. */
+static uint64_t choose_gpus(const struct import *import)
+{
+    const struct gpus *gpus = &import->load->loader->gpus;
+    size_t first = (size_t)(import - import->load->imports);
+    uint64_t mask = 0;
+
+    for (uint64_t left = units_min(needs_count_gpus(import->app->guess.gpus), gpus->count); left;
+         left--) {
+        size_t best = PLAN_GPUS_MAX;
+        for (size_t step = 0; step < gpus->count; step++) {
+            size_t i = (first + step) % gpus->count;
+            if (!(mask >> i & 1) && (best == PLAN_GPUS_MAX ||
+                                     gpus->devices[i].free_bytes > gpus->devices[best].free_bytes))
+                best = i;
+        }
+        mask |= best < PLAN_GPUS_MAX ? 1ULL << best : 0;
+    }
+    return mask;
+}
+
+/* What the app would get if each had one deployment. A wrong guess costs a second import. */
+static uint32_t guess_threads(const struct import *import)
+{
+    const struct load *load = import->load;
+    const struct spec *spec = &load->spec;
+    struct threads_need *claims = alloc_zeroed(spec->app_count, sizeof *claims);
+
+    for (size_t i = 0; i < spec->app_count; i++) {
+        const struct spec_template *guess = &spec->apps[i].guess;
+        double replicas = json_number_value(json_object_get(guess->json, "replicas"));
+        claims[i] = (struct threads_need){
+            .cpus = guess->cpus,
+            .replicas = (uint32_t)setting_or(load->settings->replicas, replicas)};
+    }
+    threads_share(claims, spec->app_count, spec->cores);
+    uint32_t threads = claims[import->app - spec->apps].threads;
+    free(claims);
+    return threads;
+}
+
+/* Linear in the number of apps. */
+static void describe(struct import *import)
+{
+    struct load *load = import->load;
+    struct spec_app *app = import->app;
+
+    for (size_t i = 0; i < load->spec.app_count; i++) {
+        struct spec_app *other = &load->spec.apps[i];
+        if (other != app && (!other->description || other->has_twin) &&
+            !strcmp(other->guess.module, app->guess.module))
+            app->has_twin = true;
+    }
+    import->has_begun = true;
+    load->importing++;
+    templates_describe(&load->loader->templates, app, guess_threads(import), choose_gpus(import),
+                       load->settings->share_weights, on_described, import);
+}
+
+/* Linear in the number of apps. */
+static void import_more(struct load *load)
+{
+    size_t at_once = units_max(IMPORTS_AT_ONCE_MIN, (uint64_t)load->spec.cores);
+    struct import *alone = NULL;
+
+    for (size_t i = 0; i < load->spec.app_count && load->state == LOAD_IMPORTING; i++) {
+        struct import *import = &load->imports[i];
+        if (!import->has_begun && import->must_be_alone)
+            alone = import;
+        else if (!import->has_begun && load->importing < at_once)
+            describe(import);
+    }
+    if (alone && !load->importing && load->state == LOAD_IMPORTING)
+        describe(alone);
+}
+
+static void import_or_finish(struct load *load)
+{
+    if (load->imported < load->spec.app_count)
+        import_more(load);
+    else if (!fails(load, spec_finish(&load->spec)))
+        load->state = LOAD_DONE;
+}
+
+static char *hear_description(struct import *import, json_t *message,
+                              const struct template_failure *failure)
+{
+    struct load *load = import->load;
+    struct spec *spec = &load->spec;
+    const char *name = spec->app_count > 1 ? import->app->name : load->settings->target;
+    json_t *better_guess = json_object_get(message, "template");
+
+    if (failure && failure->is_gpu_memory && spec->app_count > 1 && !import->must_be_alone) {
+        import->must_be_alone = true;
+        import->has_begun = false;
+        return NULL;
+    }
+    load->ran_out_of_gpu_memory = failure && failure->is_gpu_memory;
+    if (failure && import->app->guess.gpus > 0 && !load->loader->gpus.count)
+        return alloc_format(
+            "cannot load %s: %s\nIt asks for a GPU, and there is none: %s. If its code "
+            "can run on the CPU, give --no-gpu",
+            name, failure->error, load->loader->gpus.absence);
+    if (failure)
+        return alloc_format("cannot load %s: %s", name, failure->error);
+    if (better_guess && import->was_misjudged)
+        return alloc_format(
+            "cannot load %s: it imports a serving framework, yet is not one of that "
+            "framework's apps. Name one, or remove the import",
+            name);
+    if (better_guess) {
+        import->was_misjudged = true;
+        import->has_begun = false;
+        return spec_read_guess(import->app, better_guess, load->settings);
+    }
+    load->imported++;
+    return spec_read_app(import->app, json_object_get(message, "app"), load->settings);
+}
+
+static void on_described(void *context, json_t *message, const struct template_failure *failure)
+{
+    struct import *import = context;
+    struct load *load = import->load;
+
+    load->importing--;
+    if (load->state == LOAD_FAILED || fails(load, hear_description(import, message, failure)))
+        return;
+    /* What an import has put on a GPU has no seat, and could keep the others from theirs. */
+    if (load->spec.app_count > 1)
+        templates_drop_spares(&load->loader->templates, true);
+    import_or_finish(load);
+}
+
+void load_import(struct load *load)
+{
+    load->state = LOAD_IMPORTING;
+    load->imports = alloc_zeroed(load->spec.app_count, sizeof *load->imports);
+    load->loader->loads++;
+    for (size_t i = 0; i < load->spec.app_count; i++) {
+        struct spec_app *app = &load->spec.apps[i];
+        app->version = load->loader->loads;
+        load->imports[i] = (struct import){load, app, .has_begun = app->description};
+        load->imported += load->imports[i].has_begun;
+    }
+    import_or_finish(load);
+}
+
+/* ---- Reading ---- */
+
+static void hear_outline(struct load *load, json_t *outline)
+{
+    if (!fails(load, spec_read_outline(&load->spec, outline, load->settings)))
+        load->state = LOAD_READ;
+}
+
+static void on_reader_control(void *owner, const char *op, json_t *message)
+{
+    struct load *load = owner;
+    const char *error = json_string_value(json_object_get(message, "error"));
+
+    if (!strcmp(op, "hello"))
+        return;
+    process_abandon(load->reader);
+    load->reader = NULL;
+    if (error)
+        fails(load, alloc_string(error));
+    else
+        hear_outline(load, message);
+}
+
+static void on_reader_exit(void *owner, const char *how)
+{
+    struct load *load = owner;
+
+    load->reader = NULL;
+    fails(load, alloc_format("cannot read %s: %s %s", load->settings->target,
+                             load->settings->python, how));
+}
+
+static char *start_reader(struct load *load)
+{
+    static const struct process_events events = {on_reader_control, NULL, on_reader_exit};
+    const struct settings *settings = load->settings;
+    const char *folder = settings->app_dir ? settings->app_dir : settings->folder;
+
+    char *app_dir = realpath(folder ? folder : ".", NULL);
+    if (!app_dir)
+        return alloc_format("cannot use the folder %s: %s. Check --app-dir", folder ? folder : ".",
+                            strerror(errno));
+    json_t *order = json_pack("{ss s{ss sO ss sb ss? ss?}}", "op", "read", "target", "text",
+                              settings->target, "arguments", settings->arguments, "app_dir",
+                              app_dir, "has_app_dir", settings->app_dir != NULL, "name",
+                              settings->name, "route_prefix", settings->route_prefix);
+    free(app_dir);
+    if (!order)
+        return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");
+
+    json_t *env = settings->no_gpu ? json_pack("{ss}", DEVICE_ENV_VISIBLE, "") : NULL;
+    load->reader = interpreter_start(&load->loader->templates, "reader", settings->folder, env);
+    json_decref(env);
+    if (!load->reader) {
+        json_decref(order);
+        return alloc_format("cannot start %s: %s", settings->python, strerror(errno));
+    }
+    process_adopt(load->reader, &events, load);
+    process_tell(load->reader, order, -1);
+    return NULL;
+}
+
+void load_init(struct load *load, struct loader *loader, const struct settings *settings,
+               json_t *outline)
+{
+    *load = (struct load){.loader = loader, .settings = settings};
+    if (outline)
+        hear_outline(load, outline);
+    else
+        fails(load, start_reader(load));
+}
+
+void load_fini(struct load *load)
+{
+    process_abandon(load->reader);
+    templates_drop_unused(&load->loader->templates);
+    spec_fini(&load->spec);
+    free(load->imports);
+    free(load->error);
+}

@@ -1,0 +1,159 @@
+#include "rollout/reload.h"
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include "server/server.h"
+#include "spec/sources.h"
+
+#include <dirent.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+enum { FOLDERS_MAX = 256, INTERVAL_IN_LOOKS = 20 };
+#define INTERVAL_MIN_NS MS(200)
+
+static bool ends_in(const char *name, const char *suffix)
+{
+    const char *dot = strrchr(name, '.');
+    return dot && !strcmp(dot, suffix);
+}
+
+static json_t *stamp_folder(const char *folder)
+{
+    json_t *stamps = json_object();
+    DIR *listing = opendir(folder);
+
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        const char *name = entry->d_name;
+        if (*name == '.' ||
+            !(ends_in(name, ".py") || ends_in(name, ".yaml") || ends_in(name, ".yml")))
+            continue;
+        char *path = alloc_format("%s/%s", folder, name);
+        json_object_set_new(stamps, path, sources_stamp(path));
+        free(path);
+    }
+    if (listing)
+        closedir(listing);
+    return stamps;
+}
+
+/* Returns whether it is new. */
+static bool add_folder(struct reload *reload, const char *folder)
+{
+    if (json_object_get(reload->folders, folder))
+        return false;
+    if (json_object_size(reload->folders) < FOLDERS_MAX)
+        return !json_object_set_new(reload->folders, folder, stamp_folder(folder));
+    if (!reload->is_full)
+        log_warning("--reload watches %d folders, and so not %s or any more. After a change there, "
+                    "use `hotdesk deploy`",
+                    FOLDERS_MAX, folder);
+    reload->is_full = true;
+    return false;
+}
+
+/* Each file starts from the stamp that it had at its import, in case it has changed since. */
+static void add_app(struct reload *reload, const struct app *app)
+{
+    json_t *added = json_object(), *stamp;
+    const char *path;
+
+    json_object_foreach (app->spec.sources, path, stamp) {
+        if (!ends_in(path, ".py"))
+            continue;
+        char *copy = alloc_string(path), *folder = dirname(copy);
+        if (add_folder(reload, folder))
+            json_object_set_new(added, folder, json_true());
+        if (json_object_get(added, folder))
+            json_object_set(json_object_get(reload->folders, folder), path, stamp);
+        free(copy);
+    }
+    json_decref(added);
+}
+
+/* Returns whether a file differs from the last look. */
+static bool look(struct reload *reload, const char *folder, json_t *before)
+{
+    json_t *now = stamp_folder(folder), *stamp;
+    bool has_changed = !json_equal(now, before);
+    const char *path;
+
+    if (has_changed)
+        alloc_replace(&reload->edited, alloc_string(folder));
+    json_object_foreach (now, path, stamp)
+        if (!json_equal(stamp, json_object_get(before, path)))
+            alloc_replace(&reload->edited, alloc_string(path));
+    json_object_clear(before);
+    json_object_update_new(before, now);
+    return has_changed;
+}
+
+static void on_end(void *context, const struct update *update, json_t *result)
+{
+    struct reload *reload = context;
+
+    reload->update = NULL;
+    if (reload->server->state != SERVER_SERVING)
+        return;
+    if (json_object_get(result, "error"))
+        log_info("the old version goes on serving. Save a file to try again");
+    else
+        log_info("reloaded after %.1f s", units_seconds(uv_hrtime() - update->began_ns));
+}
+
+static void submit(struct reload *reload)
+{
+    struct server *server = reload->server;
+
+    if (server->state != SERVER_SERVING || server->updates.count >= UPDATES_MAX)
+        return;
+    if (reload->update)
+        update_abandon(reload->update);
+    log_info("reloading, because %s has changed", reload->edited);
+    alloc_replace(&reload->edited, NULL);
+    reload->update = update_submit(server, &(struct update_order){.settings = *server->settings},
+                                   (struct update_client){.on_end = on_end, .context = reload});
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct reload *reload = CONTAINER_OF(timer, struct reload, timer);
+    uint64_t began_ns = uv_hrtime();
+    bool is_still = true; /* An editor may save in several steps, and several files. */
+    const char *folder;
+    json_t *stamps;
+
+    APPS_EACH (app, &reload->server->deployments)
+        add_app(reload, app);
+    json_object_foreach (reload->folders, folder, stamps)
+        is_still &= !look(reload, folder, stamps);
+    if (is_still && reload->edited)
+        submit(reload);
+
+    uint64_t interval_ns = units_max(INTERVAL_MIN_NS, (uv_hrtime() - began_ns) * INTERVAL_IN_LOOKS);
+    uv_timer_start(timer, on_timer, units_ms_until(interval_ns, 0), 0);
+}
+
+void reload_init(struct reload *reload, struct server *server)
+{
+    *reload = (struct reload){.server = server};
+    uv_timer_init(&server->loop, &reload->timer);
+    if (!server->settings->reloads)
+        return;
+
+    char *target = realpath(server->settings->target, NULL);
+    struct stat found;
+    reload->folders = json_object();
+    if (target && !stat(target, &found))
+        add_folder(reload, S_ISDIR(found.st_mode) ? target : dirname(target));
+    free(target);
+    uv_timer_start(&reload->timer, on_timer, 0, 0);
+}
+
+void reload_fini(struct reload *reload)
+{
+    uv_close((uv_handle_t *)&reload->timer, NULL);
+    json_decref(reload->folders);
+    free(reload->edited);
+}

@@ -1,0 +1,187 @@
+#include "server/ports.h"
+
+#include "admin/admin.h"
+#include "admin/discovery.h"
+#include "base/alloc.h"
+#include "base/log.h"
+#include "core/request.h"
+#include "ingress/calls.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+enum { DESCRIPTORS_MAX = 1 << 20 };
+
+static const char out_of_descriptors[] =
+    "The server has as many connections as `ulimit -Hn` allows.";
+
+static bool succeeds(int error, const char *host, unsigned port, const char *flags)
+{
+    if (error == UV_EADDRINUSE)
+        log_error("port %u on %s is in use. Stop what is using it, or choose another with %sport",
+                  port, host, flags);
+    else if (error == UV_EACCES)
+        log_error("port %u needs privileges. Choose one above 1023 with %sport", port, flags);
+    else if (error)
+        log_error("cannot listen on %s: %s. Give an address of this machine with %shost", host,
+                  uv_strerror(error), flags);
+    return !error;
+}
+
+/* The keeper has started by now, so users' code keeps the limit that it was given. */
+static size_t raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+/* What replicas and templates leave of the memory budget. */
+static uint64_t count_room(const struct server *server)
+{
+    const struct deployments *deployments = &server->deployments;
+    const struct holding *held = &server->front.listener.store.held;
+    uint64_t used_bytes =
+        units_less(deployments->survey.others_bytes, held->memory_bytes + held->kept_bytes);
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        used_bytes += deployment_host_bytes(deployment);
+    return units_less(server->loader.plan.host_budget_bytes, used_bytes);
+}
+
+static uint64_t count_room_for_public(const struct connection_group *group)
+{
+    return count_room(CONTAINER_OF(group, struct server, front.listener.connections));
+}
+
+static uint64_t count_room_for_calls(const struct connection_group *group)
+{
+    return count_room(CONTAINER_OF(group, struct server, calls.connections));
+}
+
+static struct share *find_share(struct connection *connection)
+{
+    struct front *front = connection->group->owner;
+    struct bytes rest;
+    struct deployment *deployment =
+        router_find(&front->apps, connection->parser.request.path, &rest);
+
+    return deployment ? deployment->dispatch.share : NULL;
+}
+
+void ports_name_server(struct server *server)
+{
+    server->control_path = rendezvous_new_path();
+    setenv(RENDEZVOUS_VARIABLE, server->control_path, 1);
+}
+
+void ports_open_calls(struct server *server)
+{
+    int error = calls_open(&server->calls, &server->deployments, server->control_path);
+
+    listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
+    server->calls.connections.bodies.store = &server->front.listener.store;
+    server->deployments.survey.spilled_bytes = &server->front.listener.store.files_in_memory_bytes;
+    server->calls.connections.count_room = count_room_for_calls;
+    if (error)
+        log_warning("calls between deployments will fail, for want of a socket: %s",
+                    uv_strerror(error));
+}
+
+void ports_open_control(struct server *server)
+{
+    const char *path = server->control_path;
+    if (!strchr(path, '/'))
+        return;
+
+    int error = listener_bind_path(&server->control, path);
+    if (!error) {
+        processes_bequeath(&server->loader.processes, path);
+        error = chmod(path, 0600) ? -errno : listener_open(&server->control);
+    }
+    if (error)
+        log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
+}
+
+/* As against a wildcard, or a name, which may stand for any. */
+static bool is_one_address(const char *host)
+{
+    struct in6_addr address = {0};
+
+    return (!uv_inet_pton(AF_INET, host, &address) || !uv_inet_pton(AF_INET6, host, &address)) &&
+           !IN6_IS_ADDR_UNSPECIFIED(&address);
+}
+
+static bool may_overlap(const char *host, const char *other)
+{
+    return !strcmp(host, other) || !is_one_address(host) || !is_one_address(other);
+}
+
+bool ports_open_admin(struct server *server)
+{
+    const struct spec *spec = &server->loader.spec;
+    const char *host = spec->admin_host;
+    uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
+
+    /* Those do not listen yet, so the kernel would not object. */
+    bool is_ours = port && may_overlap(host, spec->host) &&
+                   (port == server->front.listener.port || port == spec->agent_port);
+    int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin, host, port);
+    /* A second server, or Ray's dashboard, is no reason not to start. */
+    if (error == UV_EADDRINUSE && spec->admin_port < 0) {
+        error = listener_bind(&server->admin, host, 0);
+        log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
+    }
+    if (!error && server->guard.path)
+        admin_guard(&server->admin);
+    return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
+}
+
+bool ports_open_agent(struct server *server)
+{
+    const char *host = server->loader.spec.host;
+    uint16_t port = server->loader.spec.agent_port;
+
+    /* The public port does not listen yet, so the kernel would not object. */
+    if (port == server->front.listener.port)
+        return succeeds(UV_EADDRINUSE, host, port, "--agent-");
+    return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
+}
+
+bool ports_bind_public(struct server *server)
+{
+    const struct spec *spec = &server->loader.spec;
+    struct listener *listener = &server->front.listener;
+
+    if (spec->api_key_file) {
+        if (!guard_init(&server->guard, spec->api_key_file))
+            return false;
+        front_guard(&server->front, &server->guard);
+    }
+    /* The rest are for calls and replicas. */
+    listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
+    listener->connections.count_room = count_room_for_public;
+    listener->connections.find_share = find_share;
+    listener->connections.is_starting = request_is_starting;
+    listener->connections.bodies.size_advice = "--max-body-size sets this limit.";
+    listener->connections.keep_alive_ns = spec->keep_alive_ns;
+    listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
+    if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
+        return false;
+    server->url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
+                               spec->host, listener->port);
+    return true;
+}
+
+bool ports_open_public(struct server *server)
+{
+    struct listener *listener = &server->front.listener;
+
+    return listener->is_open ||
+           succeeds(listener_open(listener), server->loader.spec.host, listener->port, "--");
+}

@@ -1,0 +1,204 @@
+#include "wire/channel.h"
+
+#include "base/alloc.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum {
+    READ_BYTES = 256 << 10,
+    KEPT_BYTES = 4 * READ_BYTES, /* Enough for any reply. A description may need more, once. */
+    DRAIN_READS_MAX = 64, /* Far more than a socket holds: a living peer cannot keep us here. */
+};
+
+struct passing {
+    struct list link;
+    uint64_t at_byte; /* Where its frame starts, counted as `written_bytes` is. */
+    int fd;
+};
+
+static void passing_free(struct passing *passing)
+{
+    list_remove(&passing->link);
+    close(passing->fd);
+    free(passing);
+}
+
+static void drop_output(struct channel *channel)
+{
+    buffer_fini(&channel->output);
+    LIST_EACH (passing, &channel->fds, struct passing, link)
+        passing_free(passing);
+}
+
+static void on_poll(uv_poll_t *poll, int error, int events);
+
+static void flush(struct channel *channel)
+{
+    while (buffer_size(&channel->output)) {
+        struct bytes piece = buffer_bytes(&channel->output);
+        struct passing *now = NULL;
+
+        /* A descriptor goes with the first byte of a write, so each starts a write of its own. */
+        LIST_EACH (passing, &channel->fds, struct passing, link) {
+            if (passing->at_byte > channel->written_bytes) {
+                piece.size = passing->at_byte - channel->written_bytes;
+                break;
+            }
+            now = passing;
+        }
+        ssize_t written = wire_write(channel->fd, &piece, 1, now ? now->fd : -1);
+        if (written == -EAGAIN)
+            break;
+        if (written < 0) {
+            /* Reading finds what the peer said before this, and then the end. */
+            shutdown(channel->fd, SHUT_RDWR);
+            drop_output(channel);
+            break;
+        }
+        if (now)
+            passing_free(now);
+        channel->written_bytes += (size_t)written;
+        buffer_consume(&channel->output, (size_t)written);
+    }
+
+    bool is_blocked = buffer_size(&channel->output);
+    if (is_blocked != channel->is_blocked)
+        uv_poll_start(&channel->poll, UV_READABLE | (is_blocked ? UV_WRITABLE : 0), on_poll);
+    channel->is_blocked = is_blocked;
+    if (!is_blocked)
+        buffer_clear(&channel->output);
+}
+
+static void breaks(struct channel *channel)
+{
+    channel->is_reading = false;
+    uv_poll_stop(&channel->poll);
+    channel->events->on_broken(channel);
+}
+
+static void deliver(struct channel *channel, const struct wire_frame *frame)
+{
+    if (frame->header.type != WIRE_CONTROL) {
+        channel->events->on_frame(channel, frame);
+        return;
+    }
+    json_t *message = json_loadb(frame->payload.data, frame->payload.size, 0, NULL);
+    const char *op = json_string_value(json_object_get(message, "op"));
+    if (op)
+        channel->events->on_control(channel, op, message);
+    else
+        breaks(channel);
+    json_decref(message);
+}
+
+/* Returns whether there may be more. */
+static bool read_once(struct channel *channel)
+{
+    ssize_t got = wire_read(channel->fd, &channel->input, READ_BYTES, NULL);
+    struct wire_frame frame;
+    int found = 0;
+
+    if (got == -EAGAIN)
+        return false;
+    while (channel->is_reading && (found = wire_next(&channel->input, &frame)) > 0)
+        deliver(channel, &frame);
+    if (channel->is_reading && (got <= 0 || found < 0))
+        breaks(channel);
+    if (!buffer_size(&channel->input) && channel->input.capacity > KEPT_BYTES)
+        buffer_fini(&channel->input);
+    return true;
+}
+
+void channel_drain(struct channel *channel)
+{
+    for (int i = 0; i < DRAIN_READS_MAX && channel->is_reading && read_once(channel); i++)
+        continue;
+}
+
+static void on_poll(uv_poll_t *poll, int error, int events)
+{
+    struct channel *channel = (struct channel *)poll;
+
+    if (error) {
+        channel_drain(channel);
+        if (channel->is_reading)
+            breaks(channel);
+        return;
+    }
+    if (events & UV_WRITABLE)
+        flush(channel);
+    if (events & UV_READABLE)
+        read_once(channel);
+}
+
+int channel_open(struct channel *channel, uv_loop_t *loop, const struct channel_events *events)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+        return -errno;
+    *channel = (struct channel){.events = events, .fd = ends[0], .is_reading = true};
+    int error = uv_poll_init(loop, &channel->poll, channel->fd);
+    if (error) {
+        close(ends[0]);
+        close(ends[1]);
+        return error;
+    }
+    list_init(&channel->fds);
+    uv_poll_start(&channel->poll, UV_READABLE, on_poll);
+    return ends[1];
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    struct channel *channel = (struct channel *)handle;
+    buffer_fini(&channel->input);
+    channel->events->on_closed(channel);
+}
+
+void channel_close(struct channel *channel)
+{
+    channel->is_reading = false;
+    drop_output(channel);
+    uv_close((uv_handle_t *)&channel->poll, on_closed);
+    close(channel->fd);
+}
+
+int channel_send(struct channel *channel, enum wire_type type, uint64_t id, struct bytes head,
+                 struct bytes body, int fd)
+{
+    if (head.size + body.size > WIRE_PAYLOAD_BYTES_MAX)
+        return -EMSGSIZE;
+    if (!channel->is_reading)
+        return 0;
+    if (fd >= 0) {
+        int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        if (copy < 0)
+            return -errno;
+        struct passing *passing = alloc_zeroed(1, sizeof *passing);
+        passing->at_byte = channel->written_bytes + buffer_size(&channel->output);
+        passing->fd = copy;
+        list_append(&channel->fds, &passing->link);
+    }
+
+    struct wire_header header = {(uint32_t)(head.size + body.size), (uint16_t)type, 0, id};
+    buffer_add(&channel->output, BYTES_OF(header));
+    buffer_add(&channel->output, head);
+    buffer_add(&channel->output, body);
+    if (!channel->is_blocked)
+        flush(channel);
+    return 0;
+}
+
+int channel_send_control(struct channel *channel, json_t *message, int fd)
+{
+    char *text = json_dumps(message, JSON_COMPACT);
+    int error = text ? channel_send(channel, WIRE_CONTROL, 0, bytes_from(text), BYTES(""), fd)
+                     : -EILSEQ; /* json_pack() gives NULL for a string that is not UTF-8. */
+    free(text);
+    json_decref(message);
+    return error;
+}

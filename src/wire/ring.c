@@ -1,0 +1,153 @@
+#include "wire/ring.h"
+
+#include "base/alloc.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct ring_books {
+    uint64_t oldest, next;
+    uint64_t in_order_from; /* No offer from this ticket on is steered, or can be passed. */
+    unsigned offered;
+    void *items[RING_ENTRIES]; /* NULL where the offer has ended. */
+};
+
+int ring_init(struct ring *ring, unsigned lane_count)
+{
+    size_t size = ring_memory_bytes(lane_count);
+    void *memory = MAP_FAILED;
+
+    /* Sealed, since a replica that shrank the file would make the core's next read a SIGBUS. */
+    int fd = memfd_create("hotdesk-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && !ftruncate(fd, (off_t)size) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK))
+        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (memory == MAP_FAILED) {
+        int error = -errno;
+        if (fd >= 0)
+            close(fd);
+        return error;
+    }
+    *ring = (struct ring){memory, fd, lane_count, alloc_zeroed(lane_count, sizeof *ring->books)};
+    return 0;
+}
+
+void ring_fini(struct ring *ring)
+{
+    munmap(ring->memory, ring_memory_bytes(ring->lane_count));
+    close(ring->fd);
+    free(ring->books);
+}
+
+bool ring_has_room(const struct ring *ring, unsigned lane)
+{
+    return ring->books[lane].next - ring->books[lane].oldest < RING_ENTRIES;
+}
+
+void ring_say_more(struct ring *ring, unsigned lane, bool has_more)
+{
+    if (ring->memory->lanes[lane].has_more != has_more)
+        ring->memory->lanes[lane].has_more = has_more;
+}
+
+unsigned ring_offered(const struct ring *ring, unsigned lane)
+{
+    return ring->books[lane].offered;
+}
+
+uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer)
+{
+    assert(ring_has_room(ring, lane));
+    struct ring_books *books = &ring->books[lane];
+    struct ring_lane *shared = &ring->memory->lanes[lane];
+    uint64_t ticket = books->next++;
+    struct ring_entry *entry = &shared->entries[ticket % RING_ENTRIES];
+    size_t size = offer->head.size + offer->body.size;
+    bool fetch = offer->fetch || size > RING_PAYLOAD_BYTES;
+
+    entry->id = offer->id;
+    entry->order = offer->order;
+    atomic_store_explicit(&entry->shunned, offer->is_steered ? UINT64_MAX : 0,
+                          memory_order_relaxed);
+    entry->flags = (fetch ? RING_FETCH : 0) | (offer->alone ? RING_ALONE : 0);
+    entry->size = fetch ? 0 : (uint32_t)size;
+    if (!fetch) {
+        memcpy(entry->payload, offer->head.data, offer->head.size);
+        memcpy(entry->payload + offer->head.size, offer->body.data, offer->body.size);
+    }
+    books->items[ticket % RING_ENTRIES] = offer->item;
+    books->offered++;
+    if (offer->is_steered)
+        books->in_order_from = books->next;
+    atomic_store_explicit(&shared->words[ticket % RING_ENTRIES], ring_word(ticket, RING_OPEN),
+                          memory_order_release);
+    atomic_store_explicit(&shared->oldest, books->oldest, memory_order_release);
+    shared->next = books->next;
+    return ticket;
+}
+
+void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned)
+{
+    ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].shunned = shunned;
+}
+
+/* Returns the place in `word`; RING_PLACES, which no replica has, if it makes no sense. */
+static unsigned end_offer(struct ring_books *books, uint64_t ticket, uint64_t word)
+{
+    books->items[ticket % RING_ENTRIES] = NULL;
+    books->offered--;
+    while (books->oldest < books->next && !books->items[books->oldest % RING_ENTRIES])
+        books->oldest++;
+
+    uint64_t place = word - ring_word(ticket, 0);
+    return place < RING_PLACES ? (unsigned)place : RING_PLACES;
+}
+
+unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
+{
+    struct ring_books *books = &ring->books[lane];
+    assert(ticket >= books->oldest && ticket < books->next && books->items[ticket % RING_ENTRIES]);
+
+    _Atomic uint64_t *shared = &ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
+    uint64_t word = ring_word(ticket, RING_OPEN);
+    bool won = atomic_compare_exchange_strong(shared, &word, ring_word(ticket, RING_WITHDRAWN));
+    unsigned place = end_offer(books, ticket, word);
+    return won ? RING_WITHDRAWN : place;
+}
+
+void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
+{
+    struct ring_books *books = &ring->books[lane];
+
+    for (uint64_t ticket = books->oldest; ticket < books->next; ticket++) {
+        void *item = books->items[ticket % RING_ENTRIES];
+        uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
+        if (item && word != ring_word(ticket, RING_OPEN)) {
+            *place = end_offer(books, ticket, word);
+            return item;
+        }
+        if (item && ticket >= books->in_order_from)
+            break;
+    }
+    return NULL;
+}
+
+void ring_open_place(struct ring *ring, unsigned place)
+{
+    assert(place < RING_PLACES);
+    struct ring_sign *sign = ring_sign(ring, place);
+
+    sign->state = RING_BUSY;
+    sign->running = 0;
+    sign->is_closed = false;
+    if (ring->memory->places <= place)
+        ring->memory->places = place + 1;
+}
+
+void ring_close_place(struct ring *ring, unsigned place)
+{
+    ring_sign(ring, place)->is_closed = true;
+}

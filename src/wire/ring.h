@@ -1,0 +1,68 @@
+/* The core's side of the ring, which ring_memory.h describes.
+ *
+ * Replicas run users' code, so the memory may hold anything. The core keeps its own copy of the
+ * tickets, and relies on only two things there: who holds an offer, which the caller must check is
+ * a living replica, and the signs, which decide no more than who is woken, and whether a dead
+ * replica's last claim waits again. */
+#pragma once
+
+#include "base/bytes.h"
+#include "wire/ring_memory.h"
+
+struct ring {
+    struct ring_memory *memory;
+    int fd;
+    unsigned lane_count;
+    struct ring_books *books; /* One for each lane. */
+};
+
+struct ring_offer {
+    void *item; /* Comes back from ring_collect(). */
+    uint64_t id, order;
+    bool alone;
+    bool is_steered; /* No one may claim it until ring_shun() says who. */
+    bool fetch;      /* Whatever its size. */
+    struct bytes head, body;
+};
+
+/* Returns 0 or a negative errno. */
+int ring_init(struct ring *ring, unsigned lane_count);
+void ring_fini(struct ring *ring);
+
+bool ring_has_room(const struct ring *ring, unsigned lane);
+void ring_say_more(struct ring *ring, unsigned lane, bool has_more);
+
+/* How many offers are neither collected nor withdrawn. */
+unsigned ring_offered(const struct ring *ring, unsigned lane);
+
+/* Returns the ticket. */
+uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer);
+
+void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned);
+
+/* Ends an offer. Returns RING_WITHDRAWN, or the place that had already claimed it. */
+unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
+
+/* Ends the oldest offer that has been claimed, and returns its item and the place; else NULL. It is
+ * linear in the offers while any is steered. */
+void *ring_collect(struct ring *ring, unsigned lane, unsigned *place);
+
+void ring_open_place(struct ring *ring, unsigned place);
+void ring_close_place(struct ring *ring, unsigned place);
+
+static inline struct ring_sign *ring_sign(const struct ring *ring, unsigned place)
+{
+    return &ring->memory->signs[place];
+}
+
+/* It decides no more than how many requests a balancer is asked for. */
+static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
+{
+    return ring->memory->lanes[lane].overlaps;
+}
+
+/* Changes a sign's state if it is still `from`. */
+static inline bool ring_turn_sign(struct ring_sign *sign, uint32_t from, uint32_t to)
+{
+    return atomic_compare_exchange_strong(&sign->state, &from, to);
+}
