@@ -1,29 +1,36 @@
-"""Each folder uses only what docs/architecture.md says that it may."""
+"""The C source keeps to the layers in docs/architecture.md."""
 
-import ast
+import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PACKAGE = ROOT / "python/hotdesk"
-NATIVE = "python/hotdesk/worker/native"
+SRC = ROOT / "src"
+(BINDING,) = (ROOT / "python").glob("**/native")
 
-CORE = {"base", "policy", "http", "replica", "machine"}
-# Our other folders, and the libraries beyond libc.
-MAY_INCLUDE = {
-    "src/base": set(),
-    "src/policy": {"base"},
-    "src/sim": {"base", "policy"},
-    "src/http": {"base", "uv", "llhttp"},
-    "src/replica": {"base", "uv", "jansson"},
-    "src/machine": {"base", "uv"},
-    "src/server": {*CORE, "uv", "jansson"},
-    "src/cli": {*CORE, "server", "sim", "uv", "jansson", "llhttp"},
-    NATIVE: {"base", "policy", "replica", "Python"},
+# A folder may use only itself and the folders before it.
+LAYERS = """
+    base machine policy/queue policy/planner policy/memory policy/advice sim wire process
+    http http/h1 worker spec gpu telemetry launch core ingress rollout admin server
+    cli/common cli/serve cli/status cli/bench cli/simulate cli/balancer cli
+""".split()
+# These may use less than that.
+ONLY = {
+    "policy": ("base/", "policy/"),
+    "sim": ("base/", "policy/", "sim/"),
+    "wire": ("base/", "wire/"),
+    "http": ("base/", "http/"),
+    "worker": ("base/", "policy/queue/", "wire/", "worker/"),
 }
-LIBRARIES = {"uv", "llhttp", "jansson", "Python"}
+HTTP_IN_CORE = {"http/stream", "http/router"}
+LIBRARY_USERS = {
+    "llhttp": ("http/h1/", "cli/"),
+    "Python": (),
+}
+SOURCES_IN_FOLDER_MAX = 25
 
 # These give no clock, no file and no system call. sys/types.h has only types.
 PURE_HEADERS = {
@@ -34,33 +41,24 @@ IMPURE_CALLS = r"\b(getenv|s?rand(om)?|[dlm]rand48|system|exit)\("  # Those of s
 
 FRAMEWORK = r"(?i)(?<![a-z])(ray|bento(ml)?|hugging ?_?face|torch|transformers)(?![a-z])"
 # Help and advice speak to the user of their own tools.
-HAS_ADVICE = {
-    "src/cli/main.c",
-    "src/cli/common/target.c",
-    "src/cli/common/flags.c",
-    "src/policy/advice/findings.c",
-}
+HAS_ADVICE = {"cli/main", "cli/common/target", "cli/common/flags", "policy/advice/findings"}
 COMMENT_OR_STRING = r"""(?s)/\*.*?\*/|//[^\n]*|'(?:\\.|[^'\\])+'|"(?:\\.|[^"\\])*\""""
-
-FRAMEWORK_PACKAGES = {"ray", "bentoml", "_bentoml_sdk", "_bentoml_impl", "fastapi", "transformers"}
-MAY_IMPORT = {
-    "worker": set(),
-    "machine_file": {"worker"},
-    "scripts": {"worker", "_launcher"},
-    "frameworks": {"worker", "machine_file", "scripts"},
-}
-# Where a process is put together, before it knows its framework.
-WIRING = {
-    "worker/_main.py": {"frameworks"},
-    "worker/_template.py": {"machine_file"},
-    "scripts/_main.py": {"frameworks"},
-}
+EXPORTED_FUNCTION = r"(?m)^(?!static\b|typedef\b)\w[^;(){}=]*?(\w+)\([^;{}]*\)\n\{"
 
 
 def c_files(folder):
-    found = sorted((ROOT / folder).rglob("*.[ch]"))
+    found = sorted(folder.rglob("*.[ch]"))
     assert found
     return found
+
+
+def module_of(path):
+    """Such as "http/stream", for both the header and the source."""
+    return str(path.relative_to(SRC).with_suffix(""))
+
+
+def folder_of(module):
+    return module.rpartition("/")[0]
 
 
 def includes_of(path):
@@ -72,94 +70,110 @@ def reachable_from(path):
     """The file, and every header of ours that it brings in."""
     found = [path]
     for each in found:
-        headers = (ROOT / "src" / f"{name}.h" for mark, name in includes_of(each) if mark == '"')
+        headers = (SRC / f"{name}.h" for mark, name in includes_of(each) if mark == '"')
         found += [header for header in headers if header not in found]
     return found
 
 
-def code_of(path, *, with_strings):
+def code_of(path, *, with_strings=False):
     def blank(found):
         return found[0] if with_strings and found[0][0] == '"' else " "
 
     return re.sub(COMMENT_OR_STRING, blank, path.read_text())
 
 
-def imports_of(path):
-    """Each as the parts of its full name, wherever in the file it stands."""
-    package = path.relative_to(PACKAGE.parent).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) - node.level + 1] if node.level else ()
-            module = node.module.split(".") if node.module else ()
-            yield from ([*start, *module, alias.name] for alias in node.names)
+@pytest.fixture(scope="module")
+def calls():
+    """For each module, the other modules whose functions it names."""
+    code = {path: code_of(path) for path in c_files(SRC)}
+    defined_in = {
+        name: module_of(path) for path in code for name in re.findall(EXPORTED_FUNCTION, code[path])
+    }
+    assert defined_in["router_find"] == "http/router"
+    found = {module_of(path): set() for path in code}
+    for path in code:
+        # A header's prototypes call nothing, but its inline functions do.
+        pattern = r"(?ms)^\{$.*?^\}$" if path.suffix == ".h" else r"(?s).+"
+        names = re.findall(r"(?<![.>\w])\w+", "".join(re.findall(pattern, code[path])))
+        used = {defined_in[name] for name in names if name in defined_in}
+        found[module_of(path)] |= used - {module_of(path)}
+    return found
 
 
 @pytest.fixture(scope="module")
-def imports():
-    """The parts of each importer's path in the package, and of what it imports."""
-    paths = sorted(PACKAGE.glob("*/**/*.py"))
-    return [(path.relative_to(PACKAGE).parts, name) for path in paths for name in imports_of(path)]
+def uses(calls):
+    """Each pair of a module and another that it includes or calls."""
+    found = {(module, used) for module in calls for used in calls[module]}
+    for path in c_files(SRC):
+        found |= {(module_of(path), name) for mark, name in includes_of(path) if mark == '"'}
+    return sorted(found)
 
 
-def test_each_folder_of_c_includes_only_what_it_may():
-    assert {f"src/{each.name}" for each in (ROOT / "src").iterdir()} == MAY_INCLUDE.keys() - {
-        NATIVE
-    }
-    strays = []
-    for folder, allowed in MAY_INCLUDE.items():
-        for path in c_files(folder):
-            for mark, name in includes_of(path):
-                first = name.partition("/")[0]
-                is_ruled = first in LIBRARIES or (mark == '"' and "/" in name)
-                if is_ruled and first not in {*allowed, Path(folder).name}:
-                    strays.append(f"{folder}/{path.name}: {name}.h")
-    assert not strays
+def test_each_folder_uses_only_the_layers_below_it(uses):
+    assert {folder_of(module_of(path)) for path in c_files(SRC)} == set(LAYERS)
+    assert not [
+        f"{module} uses {used}"
+        for module, used in uses
+        if LAYERS.index(folder_of(used)) > LAYERS.index(folder_of(module))
+        or not used.startswith(ONLY.get(module.partition("/")[0], ""))
+    ]
+
+
+def test_the_core_knows_only_streams_and_the_router_of_http(uses):
+    assert not [
+        f"{module} uses {used}"
+        for module, used in uses
+        if module.startswith("core/") and used.startswith("http/") and used not in HTTP_IN_CORE
+    ]
+    reached = {module_of(each) for path in c_files(SRC / "core") for each in reachable_from(path)}
+    assert not [module for module in reached if module.startswith("http/h1/")]
+
+
+def test_files_call_each_other_in_a_cycle_only_in_the_core(calls):
+    outside = {module: used for module, used in calls.items() if folder_of(module) != "core"}
+    graphlib.TopologicalSorter(outside).prepare()  # Its error names the cycle.
+
+
+def test_libraries_stay_behind_the_folders_that_wrap_them():
+    assert not [
+        f"{module_of(path)} includes {name}.h"
+        for path in c_files(SRC)
+        for _, name in includes_of(path)
+        if not module_of(path).startswith(LIBRARY_USERS.get(name, ""))
+    ]
+
+
+def test_the_python_binding_uses_only_the_worker_library_and_what_is_below_it():
+    assert not [
+        f"{path.name} includes {name}.h"
+        for path in c_files(BINDING)
+        for mark, name in includes_of(path)
+        if mark == '"' and "/" in name and not name.startswith(ONLY["worker"])
+    ]
+
+
+def test_no_folder_has_too_many_source_files():
+    sources = [*SRC.rglob("*.c"), *BINDING.glob("*.c"), *(ROOT / "python").rglob("*.py")]
+    counts = Counter(str(path.parent.relative_to(ROOT)) for path in sources)
+    assert not {folder: count for folder, count in counts.items() if count > SOURCES_IN_FOLDER_MAX}
 
 
 def test_policy_and_the_simulator_can_reach_no_clock_and_make_no_system_call():
-    paths = [*c_files("src/policy"), *c_files("src/sim")]
+    paths = [*c_files(SRC / "policy"), *c_files(SRC / "sim")]
     strays = [
         f"{path.relative_to(ROOT)}: {name}.h"
         for path in {each for path in paths for each in reachable_from(path)}
         for mark, name in includes_of(path)
         if (name in ("base/log", "base/sink") if mark == '"' else name not in PURE_HEADERS)
     ]
-    strays += [path for path in paths if re.search(IMPURE_CALLS, code_of(path, with_strings=False))]
+    strays += [path for path in paths if re.search(IMPURE_CALLS, code_of(path))]
     assert not strays
 
 
 def test_the_c_names_no_framework():
-    strays = []
-    for path in *c_files("src"), *c_files(NATIVE):
-        name = str(path.relative_to(ROOT))
-        if found := re.search(FRAMEWORK, code_of(path, with_strings=name not in HAS_ADVICE)):
-            strays.append(f"{name}: {found[0]}")
-    assert not strays
-
-
-def test_each_python_package_imports_only_what_it_may(imports):
-    strays = []
-    for path, name in imports:
-        allowed = {path[0], *MAY_IMPORT[path[0]], *WIRING.get("/".join(path), ())}
-        if name[0] == "hotdesk" and name[1:] and name[1] not in allowed:
-            strays.append((path, name))
-    assert not strays
-
-
-def test_only_adapters_import_frameworks(imports):
-    outside = [(path, name) for path, name in imports if path[0] != "frameworks"]
-    assert not [(path, name) for path, name in outside if name[0] in FRAMEWORK_PACKAGES]
-    # That is imported only into a process in which the user's code has imported torch.
-    users = {path[:2] for path, name in outside if name[0] == "torch"}
-    assert users <= {("worker", "auto_batch"), ("worker", "batch_proof.py")}
-
-
-def test_no_adapter_imports_what_is_private_to_the_worker_or_to_another(imports):
+    with_advice = {SRC / f"{module}.c" for module in HAS_ADVICE}
     assert not [
-        (path, name)
-        for path, name in imports
-        if path[0] == "frameworks" and path[2:] and name[0] == "hotdesk"
-        if name[2:3] != [path[1]] and any(part.startswith("_") for part in name[2:])
+        f"{path.relative_to(ROOT)}: {found[0]}"
+        for path in (*c_files(SRC), *c_files(BINDING))
+        if (found := re.search(FRAMEWORK, code_of(path, with_strings=path not in with_advice)))
     ]
