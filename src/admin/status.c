@@ -40,19 +40,19 @@ static json_t *known_pid(const struct process *process)
     return known_integer(process ? (uint64_t)process->pid : 0);
 }
 
-static json_t *describe_replica(const struct member *member, const struct gpus *gpus)
+static json_t *describe_replica(const struct consumer *consumer, const struct gpus *gpus)
 {
-    const struct replica *replica = member->replica;
+    const struct replica *replica = consumer->replica;
     json_t *uuids = json_array();
 
     for (unsigned i = 0; i < gpus->count; i++)
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)member->number, "pid",
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
                      known_pid(replica->process), "state", status_name_state(replica->state),
                      "gpus", uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
-                     "running", (json_int_t)member_running(member), "requests",
-                     (json_int_t)member->answered);
+                     "running", (json_int_t)consumer_running(consumer), "requests",
+                     (json_int_t)consumer->answered);
 }
 
 /* The processes that its replicas are forked from, directly or not. */
@@ -78,9 +78,9 @@ static json_t *describe_deployment(struct deployment *deployment)
 
     dispatch_collect(deployment);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        MEMBERS_EACH (member, replica)
+        CONSUMERS_EACH (consumer, replica)
             json_array_append_new(replicas,
-                                  describe_replica(member, &deployment->deployments->loader->gpus));
+                                  describe_replica(consumer, &deployment->deployments->loader->gpus));
     json_t *described = json_pack(
         "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",

@@ -47,10 +47,10 @@ static struct affinity_replicas list_replicas(const struct deployment *deploymen
     size_t count = 0;
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct member *member = deployment->places[place];
-        if (member && member->replica->state == PLAN_AWAKE && !member->sign->is_closed)
-            items[count++] = (struct affinity_replica){&member->held, ring_place_bit(place),
-                                                       !member_running(member)};
+        struct consumer *consumer = deployment->places[place];
+        if (consumer && consumer->replica->state == PLAN_AWAKE && !consumer->sign->is_closed)
+            items[count++] = (struct affinity_replica){&consumer->held, ring_place_bit(place),
+                                                       !consumer_running(consumer)};
     }
     return (struct affinity_replicas){items, count, deployment->spec->affinity_keys};
 }

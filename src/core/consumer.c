@@ -9,9 +9,9 @@
 
 /* ---- Places ---- */
 
-static bool has_place(const struct member *member)
+static bool has_place(const struct consumer *consumer)
 {
-    return member->replica->deployment->places[member->place] == member;
+    return consumer->replica->deployment->places[consumer->place] == consumer;
 }
 
 /* The lowest that is free, or RING_PLACES. */
@@ -22,58 +22,58 @@ static unsigned find_place(struct deployment *deployment)
     while (place < deployment->place_count && deployment->places[place])
         place++;
     if (place == deployment->place_count && place < RING_PLACES)
-        deployment->places = (struct member **)alloc_resize(
-            (void *)deployment->places, ++deployment->place_count * sizeof(struct member *));
+        deployment->places = (struct consumer **)alloc_resize(
+            (void *)deployment->places, ++deployment->place_count * sizeof(struct consumer *));
     return place;
 }
 
-uint32_t member_running(const struct member *member)
+uint32_t consumer_running(const struct consumer *consumer)
 {
-    if (!has_place(member))
+    if (!has_place(consumer))
         return 0;
-    uint32_t shown = member->sign->running;
-    return shown ? shown : member->request_count > 0;
+    uint32_t shown = consumer->sign->running;
+    return shown ? shown : consumer->request_count > 0;
 }
 
-void members_open(struct replica *replica)
+void consumers_open(struct replica *replica)
 {
     if (replica->is_out_of_date)
         return;
-    MEMBERS_EACH (member, replica)
-        ring_open_place(&replica->deployment->dispatch.ring, member->place);
+    CONSUMERS_EACH (consumer, replica)
+        ring_open_place(&replica->deployment->dispatch.ring, consumer->place);
 }
 
-void members_reopen(struct replica *replica)
+void consumers_reopen(struct replica *replica)
 {
-    MEMBERS_EACH (member, replica)
-        if (has_place(member))
-            member->sign->is_closed = replica->is_out_of_date;
+    CONSUMERS_EACH (consumer, replica)
+        if (has_place(consumer))
+            consumer->sign->is_closed = replica->is_out_of_date;
 }
 
-void members_close(struct replica *replica)
+void consumers_close(struct replica *replica)
 {
-    MEMBERS_EACH (member, replica)
-        if (has_place(member))
-            ring_close_place(&replica->deployment->dispatch.ring, member->place);
+    CONSUMERS_EACH (consumer, replica)
+        if (has_place(consumer))
+            ring_close_place(&replica->deployment->dispatch.ring, consumer->place);
 }
 
-void members_give_up_places(struct replica *replica)
+void consumers_give_up_places(struct replica *replica)
 {
-    members_close(replica);
-    MEMBERS_EACH (member, replica) {
-        if (has_place(member))
-            replica->deployment->places[member->place] = NULL;
-        member->channel = NULL;
+    consumers_close(replica);
+    CONSUMERS_EACH (consumer, replica) {
+        if (has_place(consumer))
+            replica->deployment->places[consumer->place] = NULL;
+        consumer->channel = NULL;
     }
 }
 
-bool member_note_rested(struct member *member)
+bool consumer_note_rested(struct consumer *consumer)
 {
-    member->has_rested = true;
-    MEMBERS_EACH (other, member->replica)
+    consumer->has_rested = true;
+    CONSUMERS_EACH (other, consumer->replica)
         if (!other->has_rested)
             return false;
-    MEMBERS_EACH (other, member->replica)
+    CONSUMERS_EACH (other, consumer->replica)
         other->has_rested = false; /* For the next time. */
     return true;
 }
@@ -86,118 +86,118 @@ static uint32_t choose_size(const struct deployment *deployment)
     uint32_t full_count = 0;
 
     LIST_EACH (other, &deployment->replicas, struct replica, link)
-        full_count += other->state != PLAN_STOPPING && other->member_count == grouping->size;
+        full_count += other->state != PLAN_STOPPING && other->consumer_count == grouping->size;
     return grouping_next_size(grouping, full_count);
 }
 
-bool members_add(struct replica *replica)
+bool consumers_add(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
 
-    for (uint32_t size = choose_size(deployment); replica->member_count < size;) {
+    for (uint32_t size = choose_size(deployment); replica->consumer_count < size;) {
         unsigned place = find_place(deployment);
         if (place == RING_PLACES)
             return false;
 
-        struct member *member = alloc_resize(NULL, sizeof *member);
-        *member = (struct member){.replica = replica,
-                                  .number = replica->number + replica->member_count++,
+        struct consumer *consumer = alloc_resize(NULL, sizeof *consumer);
+        *consumer = (struct consumer){.replica = replica,
+                                  .number = replica->number + replica->consumer_count++,
                                   .place = place,
                                   .sign = ring_sign(&deployment->dispatch.ring, place),
                                   .open_handles = 1};
-        uv_timer_init(deployment->deployments->loop, &member->timer);
-        list_append(&replica->members, &member->link);
-        deployment->places[place] = member;
-        deployment->deployments->replicas_started = member->number;
+        uv_timer_init(deployment->deployments->loop, &consumer->timer);
+        list_append(&replica->consumers, &consumer->link);
+        deployment->places[place] = consumer;
+        deployment->deployments->replicas_started = consumer->number;
     }
-    members_open(replica); /* It clears the signs that others have left. */
-    members_close(replica);
+    consumers_open(replica); /* It clears the signs that others have left. */
+    consumers_close(replica);
     return true;
 }
 
-static void on_handle_closed(struct member *member)
+static void on_handle_closed(struct consumer *consumer)
 {
-    if (--member->open_handles == 0)
-        free(member);
+    if (--consumer->open_handles == 0)
+        free(consumer);
 }
 
 static void on_timer_closed(uv_handle_t *timer)
 {
-    on_handle_closed((struct member *)timer);
+    on_handle_closed((struct consumer *)timer);
 }
 
-void members_free(struct replica *replica)
+void consumers_free(struct replica *replica)
 {
-    members_give_up_places(replica);
-    MEMBERS_EACH (member, replica) {
-        if (member->own_channel.events)
-            channel_close(&member->own_channel);
-        uv_close((uv_handle_t *)&member->timer, on_timer_closed);
+    consumers_give_up_places(replica);
+    CONSUMERS_EACH (consumer, replica) {
+        if (consumer->own_channel.events)
+            channel_close(&consumer->own_channel);
+        uv_close((uv_handle_t *)&consumer->timer, on_timer_closed);
     }
 }
 
 /* ---- Talking ---- */
 
-static struct member *member_of(struct channel *channel)
+static struct consumer *consumer_of(struct channel *channel)
 {
-    return CONTAINER_OF(channel, struct member, own_channel);
+    return CONTAINER_OF(channel, struct consumer, own_channel);
 }
 
 static void on_control(struct channel *channel, const char *op, json_t *message)
 {
-    if (member_of(channel)->channel)
-        replica_hear_control(member_of(channel), op, message);
+    if (consumer_of(channel)->channel)
+        replica_hear_control(consumer_of(channel), op, message);
 }
 
 static void on_frame(struct channel *channel, const struct wire_frame *frame)
 {
-    if (member_of(channel)->channel)
-        replica_hear_frame(member_of(channel), frame);
+    if (consumer_of(channel)->channel)
+        replica_hear_frame(consumer_of(channel), frame);
 }
 
 static void on_broken(struct channel *channel)
 {
-    if (member_of(channel)->channel)
-        process_kill(member_of(channel)->replica->process);
+    if (consumer_of(channel)->channel)
+        process_kill(consumer_of(channel)->replica->process);
 }
 
 static void on_closed(struct channel *channel)
 {
-    on_handle_closed(member_of(channel));
+    on_handle_closed(consumer_of(channel));
 }
 
-void member_send(struct member *member, enum wire_type type, uint64_t id, struct bytes payload)
+void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id, struct bytes payload)
 {
-    channel_send(member->channel, type, id, payload, BYTES(""), -1);
+    channel_send(consumer->channel, type, id, payload, BYTES(""), -1);
 }
 
-void members_wake(struct replica *replica)
+void consumers_wake(struct replica *replica)
 {
-    MEMBERS_EACH (member, replica)
-        if (member->channel)
-            member_send(member, WIRE_WAKE, 0, BYTES(""));
+    CONSUMERS_EACH (consumer, replica)
+        if (consumer->channel)
+            consumer_send(consumer, WIRE_WAKE, 0, BYTES(""));
 }
 
-void members_tell(struct replica *replica, json_t *message)
+void consumers_tell(struct replica *replica, json_t *message)
 {
-    MEMBERS_EACH (member, replica)
-        if (member->channel)
-            channel_send_control(member->channel, json_incref(message), -1);
+    CONSUMERS_EACH (consumer, replica)
+        if (consumer->channel)
+            channel_send_control(consumer->channel, json_incref(message), -1);
     json_decref(message);
 }
 
-void members_hear_out(struct replica *replica)
+void consumers_hear_out(struct replica *replica)
 {
-    MEMBERS_EACH (member, replica)
-        if (member->channel == &member->own_channel)
-            channel_drain(member->channel);
+    CONSUMERS_EACH (consumer, replica)
+        if (consumer->channel == &consumer->own_channel)
+            channel_drain(consumer->channel);
 }
 
 /* ---- Introducing ---- */
 
-static json_t *describe_identity(const struct member *member)
+static json_t *describe_identity(const struct consumer *consumer)
 {
-    const struct deployment *deployment = member->replica->deployment;
+    const struct deployment *deployment = consumer->replica->deployment;
     const struct spec_deployment *spec = deployment->spec;
     const char *prefix = deployment->app->route_prefix;
     uint64_t world_size =
@@ -205,12 +205,12 @@ static json_t *describe_identity(const struct member *member)
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
     return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
-                     spec->name, "number", (json_int_t)member->number, "rank", member->place,
+                     spec->name, "number", (json_int_t)consumer->number, "rank", consumer->place,
                      "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
                      "live", spec->live, "version", (json_int_t)deployment->app->version);
 }
 
-static void order_to_serve(struct member *first)
+static void order_to_serve(struct consumer *first)
 {
     const struct replica *replica = first->replica;
     const struct deployment *deployment = replica->deployment;
@@ -223,7 +223,7 @@ static void order_to_serve(struct member *first)
         json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
     json_t *order =
         json_pack("{ss so si so sf so so?}", "op", "serve", "replica", describe_identity(first),
-                  "members", replica->member_count, "slots", slots, "health_check_period_s",
+                  "consumers", replica->consumer_count, "slots", slots, "health_check_period_s",
                   spec->health_period_s, "device_env", device_env, "threads",
                   deployment->threads ? json_integer(deployment->threads) : NULL);
     json_object_set_new(order, "max_requests",
@@ -235,27 +235,27 @@ static void order_to_serve(struct member *first)
     process_tell(replica->process, order, deployment->dispatch.ring.fd);
 }
 
-static void order_to_join(struct member *member)
+static void order_to_join(struct consumer *consumer)
 {
     static const struct channel_events events = {on_control, on_frame, on_broken, on_closed};
-    struct replica *replica = member->replica;
+    struct replica *replica = consumer->replica;
 
-    int fd = channel_open(&member->own_channel, member->timer.loop, &events);
+    int fd = channel_open(&consumer->own_channel, consumer->timer.loop, &events);
     if (fd < 0) {
-        member->own_channel.events = NULL;
+        consumer->own_channel.events = NULL;
         alloc_replace(&replica->error, alloc_format("cannot make a socket: %s", strerror(-fd)));
         process_kill(replica->process);
         return;
     }
-    member->channel = &member->own_channel;
-    member->open_handles++;
+    consumer->channel = &consumer->own_channel;
+    consumer->open_handles++;
     process_tell(replica->process,
-                 json_pack("{ss so}", "op", "join", "replica", describe_identity(member)), fd);
+                 json_pack("{ss so}", "op", "join", "replica", describe_identity(consumer)), fd);
     close(fd);
 }
 
-void members_introduce(struct replica *replica)
+void consumers_introduce(struct replica *replica)
 {
-    MEMBERS_EACH (member, replica)
-        (member == replica_first_member(replica) ? order_to_serve : order_to_join)(member);
+    CONSUMERS_EACH (consumer, replica)
+        (consumer == replica_first_consumer(replica) ? order_to_serve : order_to_join)(consumer);
 }

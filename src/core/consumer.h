@@ -1,20 +1,20 @@
 /* What pulls requests in a replica's process: an event loop, with a place in the ring and a socket.
  *
- * A process has one member unless `replicas_per_process` is set, and to users each member is a
+ * A process has one consumer unless `replicas_per_process` is set, and to users each consumer is a
  * replica. What is the process's stays with `struct replica`: its state, its seat, its memory and
- * its fate. The first member talks over the process's own socket. An order for the process goes to
- * every member, and any may speak for it. */
+ * its fate. The first consumer talks over the process's own socket. An order for the process goes to
+ * every consumer, and any may speak for it. */
 #pragma once
 
 #include "core/deployment.h"
 #include "policy/queue/affinity.h"
 
-struct member {
+struct consumer {
     uv_timer_t timer; /* For a health check. */
     struct replica *replica;
     struct list link;
     uint64_t number;
-    unsigned place; /* It is this member's while `places` says so. */
+    unsigned place; /* It is this consumer's while `places` says so. */
     struct ring_sign *sign;
 
     struct channel *channel; /* NULL while there is no process. */
@@ -34,32 +34,32 @@ struct member {
 };
 
 /* Declares `item`. */
-#define MEMBERS_EACH(item, replica) LIST_EACH (item, &(replica)->members, struct member, link)
+#define CONSUMERS_EACH(item, replica) LIST_EACH (item, &(replica)->consumers, struct consumer, link)
 
-uint32_t member_running(const struct member *member);
-void member_send(struct member *member, enum wire_type type, uint64_t id, struct bytes payload);
+uint32_t consumer_running(const struct consumer *consumer);
+void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id, struct bytes payload);
 
-/* Gives a new replica its members, with closed places. Returns false if the ring has too few. */
-bool members_add(struct replica *replica);
-void members_free(struct replica *replica);
+/* Gives a new replica its consumers, with closed places. Returns false if the ring has too few. */
+bool consumers_add(struct replica *replica);
+void consumers_free(struct replica *replica);
 
 /* Tells the new process what to serve. If it cannot be told, it is killed. */
-void members_introduce(struct replica *replica);
+void consumers_introduce(struct replica *replica);
 
-/* The process has exited: delivers what its members had still to say. */
-void members_hear_out(struct replica *replica);
+/* The process has exited: delivers what its consumers had still to say. */
+void consumers_hear_out(struct replica *replica);
 
 /* Has them all look at the ring. */
-void members_wake(struct replica *replica);
+void consumers_wake(struct replica *replica);
 
 /* Takes `message`. */
-void members_tell(struct replica *replica, json_t *message);
+void consumers_tell(struct replica *replica, json_t *message);
 
 /* Lets them claim requests, or nothing more; or gives their places back for good. */
-void members_open(struct replica *replica);
-void members_reopen(struct replica *replica); /* Keeps the count of what each is running. */
-void members_close(struct replica *replica);
-void members_give_up_places(struct replica *replica);
+void consumers_open(struct replica *replica);
+void consumers_reopen(struct replica *replica); /* Keeps the count of what each is running. */
+void consumers_close(struct replica *replica);
+void consumers_give_up_places(struct replica *replica);
 
 /* Returns whether it was the last of its process to rest. */
-bool member_note_rested(struct member *member);
+bool consumer_note_rested(struct consumer *consumer);

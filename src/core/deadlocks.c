@@ -41,7 +41,7 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
         planned->counts[PLAN_STARTING])
         return UINT64_MAX;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        MEMBERS_EACH (member, replica)
+        CONSUMERS_EACH (consumer, replica)
             slots += replica->state == PLAN_AWAKE ? deployment->spec->lanes[lane].slots : 0;
     return slots ? slots : UINT64_MAX;
 }
@@ -61,14 +61,14 @@ static uint64_t parent_id(const struct request *request)
 
 static struct circle_job describe(const struct entry *entry, const struct entry *all, size_t count)
 {
-    const struct member *member = entry->request->member;
+    const struct consumer *consumer = entry->request->consumer;
     uint64_t id = parent_id(entry->request);
     const struct entry *parent = bsearch(&id, all, count, sizeof *all, units_compare);
 
     return (struct circle_job){
-        .pool = member && member->replica->state != PLAN_AWAKE ? CIRCLE_NONE : entry->pool,
-        .parent = parent && parent->request->member ? (size_t)(parent - all) : CIRCLE_NONE,
-        .is_running = member,
+        .pool = consumer && consumer->replica->state != PLAN_AWAKE ? CIRCLE_NONE : entry->pool,
+        .parent = parent && parent->request->consumer ? (size_t)(parent - all) : CIRCLE_NONE,
+        .is_running = consumer,
     };
 }
 
@@ -79,8 +79,8 @@ static void tell_caller(const struct request *call, const struct request *parent
         "circle. Raise its max_ongoing_requests, or call a method of its own directly.",
         call->deployment->label);
 
-    if (parent->member->channel)
-        channel_send_control(parent->member->channel,
+    if (parent->consumer->channel)
+        channel_send_control(parent->consumer->channel,
                              json_pack("{ss sI ss ss ss}", "op", "circle", "request",
                                        (json_int_t)parent->id, "app", call->deployment->app->name,
                                        "deployment", call->deployment->spec->name, "reason",

@@ -52,7 +52,7 @@ void departure_begin(struct replica *replica)
     replica_follow_plan(replica);
     replica->state = PLAN_PARKING;
     replica->activity.watched_ns = 0;
-    members_close(replica);
+    consumers_close(replica);
     uv_timer_start(&replica->timer, on_poll, 0, POLL_MS);
 }
 
@@ -89,9 +89,9 @@ void departure_call_off(struct replica *replica)
 {
     replica_follow_plan(replica);
     if (!replica->awaits_admission)
-        members_reopen(replica);
+        consumers_reopen(replica);
     if (replica->planned->is_spent)
-        members_tell(replica, json_pack("{ss}", "op", "serve_on"));
+        consumers_tell(replica, json_pack("{ss}", "op", "serve_on"));
     live_offer(replica);
-    members_wake(replica);
+    consumers_wake(replica);
 }

@@ -110,7 +110,7 @@ static void share_threads(struct deployment *deployment)
         return;
     deployment->threads = each;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        members_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
+        consumers_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
 }
 
 void deployment_note_change(struct deployment *deployment)

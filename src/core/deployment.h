@@ -22,7 +22,7 @@ struct deployment {
     struct batches batches;
 
     struct list replicas;
-    struct member **places; /* By place in the ring; NULL where it is free. */
+    struct consumer **places; /* By place in the ring; NULL where it is free. */
     unsigned place_count;
     uint32_t threads; /* That each replica has been told to use. */
 

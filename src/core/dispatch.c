@@ -66,18 +66,18 @@ static void refill(struct dispatch *dispatch, unsigned lane)
 static void settle_offer(struct request *request, unsigned place)
 {
     struct deployment *deployment = request->deployment;
-    struct member *member = place < deployment->place_count ? deployment->places[place] : NULL;
+    struct consumer *consumer = place < deployment->place_count ? deployment->places[place] : NULL;
 
-    if (member && member->channel) {
+    if (consumer && consumer->channel) {
         queue_start(&deployment->dispatch.queue, &request->job);
-        request->member = member;
-        member->request_count++;
+        request->consumer = consumer;
+        consumer->request_count++;
         request->started_ns = uv_hrtime();
         if (request->affinity)
-            affinity_note(&member->held, request->affinity, deployment->spec->affinity_keys,
+            affinity_note(&consumer->held, request->affinity, deployment->spec->affinity_keys,
                           request->started_ns);
-        list_append(&member->replica->requests, &request->in_replica);
-        if (++member->replica->planned->footprint.started ==
+        list_append(&consumer->replica->requests, &request->in_replica);
+        if (++consumer->replica->planned->footprint.started ==
             deployment->planned->needs.max_requests)
             deployments_replan(deployment->deployments);
     } else {
@@ -111,7 +111,7 @@ void dispatch_recall(struct deployment *deployment)
     deployment_unsettle(deployment);
 }
 
-static uint32_t count_members(const struct deployment *deployment, uint32_t processes)
+static uint32_t count_consumers(const struct deployment *deployment, uint32_t processes)
 {
     return grouping_count_replicas(&deployment->spec->grouping, processes);
 }
@@ -129,7 +129,7 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
         if (first && now_ns - first->arrived_ns > WAKE_IDLE_PATIENCE_NS)
             return queue->running;
     }
-    return (uint64_t)count_members(deployment,
+    return (uint64_t)count_consumers(deployment,
                                    (uint32_t)units_max(deployment_awake_processes(deployment), 1)) *
            each;
 }
@@ -163,8 +163,8 @@ void dispatch_remove(struct request *request)
         withdraw(request);
     queue_remove(&request->deployment->dispatch.queue, &request->job);
     list_remove(&request->in_replica);
-    if (request->member)
-        request->member->request_count--;
+    if (request->consumer)
+        request->consumer->request_count--;
     deployment_unsettle(request->deployment);
 }
 
@@ -231,27 +231,27 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
 
 /* ---- Waking ---- */
 
-/* The member at this place, if it is awake and its sign is in that state. */
-static struct member *member_at(const struct deployment *deployment, unsigned place, uint32_t state)
+/* The consumer at this place, if it is awake and its sign is in that state. */
+static struct consumer *consumer_at(const struct deployment *deployment, unsigned place, uint32_t state)
 {
-    struct member *member = deployment->places[place];
-    bool is_awake = member && member->replica->state == PLAN_AWAKE;
-    return is_awake && member->sign->state == state ? member : NULL;
+    struct consumer *consumer = deployment->places[place];
+    bool is_awake = consumer && consumer->replica->state == PLAN_AWAKE;
+    return is_awake && consumer->sign->state == state ? consumer : NULL;
 }
 
-static struct member *best_sleeper(struct deployment *deployment, struct wake_offers offers,
+static struct consumer *best_sleeper(struct deployment *deployment, struct wake_offers offers,
                                    uint64_t shunned)
 {
-    struct member *best = NULL;
+    struct consumer *best = NULL;
     struct sleeper best_seen = {0};
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct member *member = member_at(deployment, place, RING_ASLEEP);
-        if (!member || shunned & ring_place_bit(place))
+        struct consumer *consumer = consumer_at(deployment, place, RING_ASLEEP);
+        if (!consumer || shunned & ring_place_bit(place))
             continue;
-        struct sleeper seen = {member->sign->lanes, member->sign->running, member->used_ns};
+        struct sleeper seen = {consumer->sign->lanes, consumer->sign->running, consumer->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
-            best = member;
+            best = consumer;
             best_seen = seen;
         }
     }
@@ -264,11 +264,11 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
     unsigned rising = 0;
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct member *member = member_at(deployment, place, RING_WOKEN);
-        if (!member)
+        struct consumer *consumer = consumer_at(deployment, place, RING_WOKEN);
+        if (!consumer)
             continue;
-        struct ring_sign *sign = member->sign;
-        if (now_ns - member->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
+        struct ring_sign *sign = consumer->sign;
+        if (now_ns - consumer->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
             ring_turn_sign(sign, RING_WOKEN, RING_LATE);
@@ -300,12 +300,12 @@ static uint64_t wake_replicas(struct deployment *deployment)
     unsigned rising = count_rising(deployment, now_ns);
     uint32_t awake = deployment_awake_replicas(deployment);
     for (unsigned tries = awake; rising < open && tries; tries--) {
-        struct member *member = best_sleeper(deployment, offers, shunned);
-        if (!member)
+        struct consumer *consumer = best_sleeper(deployment, offers, shunned);
+        if (!consumer)
             break;
-        if (ring_turn_sign(member->sign, RING_ASLEEP, RING_WOKEN)) {
-            member->woken_ns = now_ns;
-            member_send(member, WIRE_WAKE, 0, BYTES(""));
+        if (ring_turn_sign(consumer->sign, RING_ASLEEP, RING_WOKEN)) {
+            consumer->woken_ns = now_ns;
+            consumer_send(consumer, WIRE_WAKE, 0, BYTES(""));
         }
         rising++; /* If the sign had changed, it is up already. */
     }

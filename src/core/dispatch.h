@@ -39,7 +39,7 @@ void dispatch_fini(struct deployment *deployment);
 /* Returns 0, or -ENOBUFS if the queue is full. */
 int dispatch_add(struct request *request);
 
-/* Takes a request out, from whatever state. Afterwards its `member` says who had claimed it. */
+/* Takes a request out, from whatever state. Afterwards its `consumer` says who had claimed it. */
 void dispatch_remove(struct request *request);
 
 /* Marks as running whatever has been claimed. */

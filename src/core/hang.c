@@ -11,12 +11,12 @@
 #define GRACE_NS SECONDS(10)
 #define GRACE_MIN_NS SECONDS(2)
 
-/* No request has this id. A member answers its cancellation as soon as its event loop turns. */
+/* No request has this id. A consumer answers its cancellation as soon as its event loop turns. */
 #define PROBE_ID UINT64_MAX
 #define PROBE_AFTER_NS SECONDS(1)
 
 struct cancelled_call {
-    struct member *member;
+    struct consumer *consumer;
     uint64_t id;
     uint64_t cancel_ns; /* For one that may run on after its client has left; else NEVER. */
     uint64_t due_ns;
@@ -43,9 +43,9 @@ static struct cancelled_call *find(const struct replica *replica, uint64_t id)
     return NULL;
 }
 
-static void await_end(struct member *member, uint64_t id, uint64_t started_ns, uint64_t cancel_ns)
+static void await_end(struct consumer *consumer, uint64_t id, uint64_t started_ns, uint64_t cancel_ns)
 {
-    struct replica *replica = member->replica;
+    struct replica *replica = consumer->replica;
     uint64_t limit_ns = units_after(started_ns, replica->deployment->spec->hang_timeout_ns);
 
     if (replica->cancelled_count == SPEC_SLOTS_MAX || find(replica, id))
@@ -53,7 +53,7 @@ static void await_end(struct member *member, uint64_t id, uint64_t started_ns, u
     size_t count = ++replica->cancelled_count;
     replica->cancelled = alloc_resize(replica->cancelled, count * sizeof *replica->cancelled);
     replica->cancelled[count - 1] = (struct cancelled_call){
-        member, id, cancel_ns, units_max(limit_ns, uv_hrtime() + hang_grace_ns(replica))};
+        consumer, id, cancel_ns, units_max(limit_ns, uv_hrtime() + hang_grace_ns(replica))};
 }
 
 void hang_abandon(const struct request *request, bool has_client_left)
@@ -66,13 +66,13 @@ void hang_abandon(const struct request *request, bool has_client_left)
 
     if (!is_socket && !(request->status && spec->timeout_spares_replies))
         cancel_ns = units_min(cancel_ns, units_after(request->job.arrived_ns, spec->timeout_ns));
-    member_send(request->member, WIRE_CANCEL, request->id, is_disconnect ? BYTES("d") : BYTES(""));
-    await_end(request->member, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
+    consumer_send(request->consumer, WIRE_CANCEL, request->id, is_disconnect ? BYTES("d") : BYTES(""));
+    await_end(request->consumer, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
 }
 
-void hang_note_failed(struct member *member, uint64_t id)
+void hang_note_failed(struct consumer *consumer, uint64_t id)
 {
-    await_end(member, id, uv_hrtime(), NEVER);
+    await_end(consumer, id, uv_hrtime(), NEVER);
 }
 
 void hang_note_ended(struct replica *replica, uint64_t id)
@@ -87,8 +87,8 @@ static void cancel_overdue(struct replica *replica, uint64_t now_ns)
 {
     for (size_t i = 0; i < replica->cancelled_count; i++) {
         struct cancelled_call *call = &replica->cancelled[i];
-        if (now_ns >= call->cancel_ns && call->member->channel) {
-            member_send(call->member, WIRE_CANCEL, call->id, BYTES(""));
+        if (now_ns >= call->cancel_ns && call->consumer->channel) {
+            consumer_send(call->consumer, WIRE_CANCEL, call->id, BYTES(""));
             call->cancel_ns = NEVER;
             call->due_ns = units_max(call->due_ns, now_ns + hang_grace_ns(replica));
         }
@@ -98,16 +98,16 @@ static void cancel_overdue(struct replica *replica, uint64_t now_ns)
 /* ---- Event loops ---- */
 
 /* A call that blocks once its reply has begun, or ended, is never cancelled. */
-static void probe(struct member *member, uint64_t now_ns)
+static void probe(struct consumer *consumer, uint64_t now_ns)
 {
-    const struct replica *replica = member->replica;
+    const struct replica *replica = consumer->replica;
 
     if (!replica_is_live(replica) && !replica->leaving.began_ns) {
-        member->probed_ns = 0;
-    } else if (!member->probed_ns && (member_running(member) || replica->state != PLAN_AWAKE) &&
-               now_ns >= member->used_ns + PROBE_AFTER_NS) {
-        member->probed_ns = now_ns;
-        member_send(member, WIRE_CANCEL, PROBE_ID, BYTES(""));
+        consumer->probed_ns = 0;
+    } else if (!consumer->probed_ns && (consumer_running(consumer) || replica->state != PLAN_AWAKE) &&
+               now_ns >= consumer->used_ns + PROBE_AFTER_NS) {
+        consumer->probed_ns = now_ns;
+        consumer_send(consumer, WIRE_CANCEL, PROBE_ID, BYTES(""));
     }
 }
 
@@ -115,33 +115,33 @@ uint64_t hang_blocked_ns(const struct replica *replica, uint64_t now_ns)
 {
     uint64_t blocked_ns = 0;
 
-    MEMBERS_EACH (member, replica)
-        if (member->probed_ns)
-            blocked_ns = units_max(blocked_ns, units_less(now_ns, member->probed_ns));
+    CONSUMERS_EACH (consumer, replica)
+        if (consumer->probed_ns)
+            blocked_ns = units_max(blocked_ns, units_less(now_ns, consumer->probed_ns));
     return blocked_ns;
 }
 
-static bool ignores_work(const struct member *member, uint64_t now_ns)
+static bool ignores_work(const struct consumer *consumer, uint64_t now_ns)
 {
-    uint64_t limit_ns = member->replica->deployment->spec->hang_timeout_ns;
-    uint32_t sign = member->sign->state;
+    uint64_t limit_ns = consumer->replica->deployment->spec->hang_timeout_ns;
+    uint32_t sign = consumer->sign->state;
 
-    return (sign == RING_WOKEN || sign == RING_LATE) && !member_running(member) &&
-           now_ns >= units_after(member->woken_ns, limit_ns);
+    return (sign == RING_WOKEN || sign == RING_LATE) && !consumer_running(consumer) &&
+           now_ns >= units_after(consumer->woken_ns, limit_ns);
 }
 
 /* Background tasks that never end have all its slots, and a request has waited for the limit. */
-static bool is_clogged(const struct member *member, uint64_t now_ns)
+static bool is_clogged(const struct consumer *consumer, uint64_t now_ns)
 {
-    const struct deployment *deployment = member->replica->deployment;
-    uint64_t before_ns = units_less(now_ns, hang_limit_ns(member->replica));
+    const struct deployment *deployment = consumer->replica->deployment;
+    uint64_t before_ns = units_less(now_ns, hang_limit_ns(consumer->replica));
 
-    if (member->request_count || member->replica->cancelled_count || member->used_ns > before_ns)
+    if (consumer->request_count || consumer->replica->cancelled_count || consumer->used_ns > before_ns)
         return false;
     for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++) {
         const struct job *next = queue_first_offered(&deployment->dispatch.queue, lane);
         if (next && next->arrived_ns <= before_ns &&
-            member_running(member) >= deployment->spec->lanes[lane].slots)
+            consumer_running(consumer) >= deployment->spec->lanes[lane].slots)
             return true;
     }
     return false;
@@ -157,9 +157,9 @@ static bool has_hung(const struct replica *replica, uint64_t now_ns)
     for (size_t i = 0; i < replica->cancelled_count; i++)
         if (now_ns >= replica->cancelled[i].due_ns)
             return true;
-    MEMBERS_EACH (member, replica)
+    CONSUMERS_EACH (consumer, replica)
         if (replica->state == PLAN_AWAKE &&
-            (ignores_work(member, now_ns) || is_clogged(member, now_ns)))
+            (ignores_work(consumer, now_ns) || is_clogged(consumer, now_ns)))
             return true;
     return false;
 }
@@ -226,9 +226,9 @@ void hang_check(struct replica *replica, uint64_t now_ns)
     cancel_overdue(replica, now_ns);
     cut_stalled_streams(replica, now_ns);
     leaving_announce_stop(replica);
-    MEMBERS_EACH (member, replica) {
-        probe(member, now_ns);
-        health_watch(member, now_ns);
+    CONSUMERS_EACH (consumer, replica) {
+        probe(consumer, now_ns);
+        health_watch(consumer, now_ns);
     }
     if (!replica_is_live(replica))
         check_transition(replica, now_ns);

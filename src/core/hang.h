@@ -13,12 +13,12 @@
 
 struct request;
 
-/* Tells its member that no one waits for the reply. After a disconnect, which WIRE_CANCEL marks
+/* Tells its consumer that no one waits for the reply. After a disconnect, which WIRE_CANCEL marks
  * with a payload, the call may run on, and is cancelled when it would have timed out. */
 void hang_abandon(const struct request *request, bool has_client_left);
 
 /* A call has failed, and left work behind that keeps its slot. */
-void hang_note_failed(struct member *member, uint64_t id);
+void hang_note_failed(struct consumer *consumer, uint64_t id);
 void hang_note_ended(struct replica *replica, uint64_t id);
 
 /* The limit, as it goes for a replica; and what work gets to act on its cancellation. */

@@ -9,7 +9,7 @@
 enum { HEALTH_FAILURES_MAX = 3 };
 
 /* For a "has_checks", a "checking" or a "checked". */
-void health_hear(struct member *member, const char *op, const char *error);
+void health_hear(struct consumer *consumer, const char *op, const char *error);
 
 /* Call it about once a second, or more often. It may retire the replica, but never frees it. */
-void health_watch(struct member *member, uint64_t now_ns);
+void health_watch(struct consumer *consumer, uint64_t now_ns);

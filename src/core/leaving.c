@@ -24,7 +24,7 @@ static bool is_stopping(const struct replica *replica)
 static void tell_app(struct replica *replica)
 {
     if (!replica->leaving.knows_of_stop)
-        members_tell(replica, json_pack("{ss}", "op", "stopping"));
+        consumers_tell(replica, json_pack("{ss}", "op", "stopping"));
     replica->leaving.knows_of_stop = true;
 }
 
@@ -139,7 +139,7 @@ static void cut(struct replica *replica, uint64_t now_ns)
     if (hang_blocked_ns(replica, now_ns) >= LAST_WORDS_NS)
         replica->leaving.kill_ns = now_ns;
     tell_app(replica);
-    members_tell(replica, json_pack("{ss}", "op", "cut"));
+    consumers_tell(replica, json_pack("{ss}", "op", "cut"));
 
     /* Ended here, so that what has hung one replica is not repeated on another. */
     LIST_EACH (request, &replica->requests, struct request, in_replica)
@@ -201,8 +201,8 @@ void leaving_begin(struct replica *replica, bool is_unfit)
         return;
     leaving->began_ns = leaving->served_ns = uv_hrtime();
     leaving_hear_work(replica, replica->holds_stop ? "its start-up" : NULL);
-    members_close(replica);
-    members_tell(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
+    consumers_close(replica);
+    consumers_tell(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
     dispatch_collect(replica->deployment);
     if (is_stopping(replica) || list_empty(&replica->requests))
         tell_app(replica);

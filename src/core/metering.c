@@ -191,9 +191,9 @@ static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
     if (now_ns - deployment->metering.loops_watched_ns < WATCH_LOOPS_EVERY_NS)
         return;
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (replica->state == PLAN_AWAKE && replica_running(replica) > replica->member_count) {
+        if (replica->state == PLAN_AWAKE && replica_running(replica) > replica->consumer_count) {
             deployment->metering.loops_watched_ns = now_ns;
-            members_tell(replica, json_pack("{ss}", "op", "watch_loop"));
+            consumers_tell(replica, json_pack("{ss}", "op", "watch_loop"));
         }
     }
 }

@@ -159,7 +159,7 @@ static void open_or_close(struct replica *replica)
         replica_admit(replica);
     } else if (!is_open && !replica->awaits_admission) {
         replica->awaits_admission = true;
-        members_close(replica);
+        consumers_close(replica);
     }
 }
 

@@ -22,16 +22,16 @@ void replica_follow_plan(struct replica *replica)
     replica->state = replica->planned->state;
     replica->since_ns = uv_hrtime();
     uv_timer_stop(&replica->timer);
-    MEMBERS_EACH (member, replica)
-        uv_timer_stop(&member->timer);
+    CONSUMERS_EACH (consumer, replica)
+        uv_timer_stop(&consumer->timer);
     deployment_note_change(replica->deployment);
 }
 
 uint32_t replica_running(const struct replica *replica)
 {
     uint32_t running = 0;
-    MEMBERS_EACH (member, replica)
-        running += member_running(member);
+    CONSUMERS_EACH (consumer, replica)
+        running += consumer_running(consumer);
     return running;
 }
 
@@ -52,9 +52,9 @@ static void on_timer_closed(uv_handle_t *timer)
 void replica_free(struct replica *replica)
 {
     assert(list_empty(&replica->requests));
-    MEMBERS_EACH (member, replica)
-        user_metrics_forget(&replica->deployment->deployments->user_metrics, member->number);
-    members_free(replica);
+    CONSUMERS_EACH (consumer, replica)
+        user_metrics_forget(&replica->deployment->deployments->user_metrics, consumer->number);
+    consumers_free(replica);
     plan_note_gone(replica->planned);
     process_abandon(replica->process);
     list_remove(&replica->order.link);
@@ -81,7 +81,7 @@ void replica_stop(struct replica *replica, bool is_unfit)
 
     /* One that is just coming up may have claimed before we heard that it is awake. */
     if (replica->process && !can_drain) {
-        members_close(replica);
+        consumers_close(replica);
         dispatch_collect(replica->deployment);
         can_drain = !list_empty(&replica->requests);
     }
@@ -141,7 +141,7 @@ static void on_process_exit(void *owner, const char *how)
 {
     struct replica *replica = owner;
 
-    members_hear_out(replica);
+    consumers_hear_out(replica);
     const char *error = replica->error;
     if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
         note_loss(replica);
@@ -172,7 +172,7 @@ static void on_process_exit(void *owner, const char *how)
     dispatch_recall(replica->deployment);
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_lose_replica(request, how);
-    members_give_up_places(replica);
+    consumers_give_up_places(replica);
     replica->process = NULL;
     seat_release(replica);
 }
@@ -185,8 +185,8 @@ static void on_awake(struct replica *replica)
     uint64_t now_ns = uv_hrtime(), took_ns = now_ns - replica->since_ns;
     bool is_new = replica->state == PLAN_STARTING;
 
-    MEMBERS_EACH (member, replica)
-        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, member->number,
+    CONSUMERS_EACH (consumer, replica)
+        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, consumer->number,
                  replica->process->pid, units_seconds(took_ns));
     replica->holds_stop = false;
     plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
@@ -195,7 +195,7 @@ static void on_awake(struct replica *replica)
     deployment_note_awake(deployment);
     metering_note_awake(replica);
     live_offer(replica);
-    members_wake(replica); /* It may have looked just before its admission. */
+    consumers_wake(replica); /* It may have looked just before its admission. */
     if (replica->awaits_admission && !deployment->has_told_of_holding) {
         deployment->has_told_of_holding = true;
         events_add(events_of(replica),
@@ -219,9 +219,9 @@ static void on_out_of_gpu_memory(struct replica *replica)
     }
 }
 
-void replica_hear_control(struct member *member, const char *op, json_t *message)
+void replica_hear_control(struct consumer *consumer, const char *op, json_t *message)
 {
-    struct replica *replica = member->replica;
+    struct replica *replica = consumer->replica;
     const char *error = json_string_value(json_object_get(message, "error"));
     json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
     const char *why = json_string_value(json_object_get(message, "why"));
@@ -248,14 +248,14 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     } else if (!strcmp(op, "batched")) {
         batches_hear(&replica->deployment->batches, message);
     } else if (!strcmp(op, "configured")) {
-        live_hear(member, error);
+        live_hear(consumer, error);
     } else if (!strcmp(op, "metric")) {
-        user_metrics_hear(&replica->deployment->deployments->user_metrics, message, member->number,
+        user_metrics_hear(&replica->deployment->deployments->user_metrics, message, consumer->number,
                           replica->deployment->app->name, replica->deployment->label);
     } else if (!strcmp(op, "blocked")) {
         metering_hear_blocked(&replica->deployment->metering, message);
     } else if (!strcmp(op, "rested")) {
-        if (member_note_rested(member))
+        if (consumer_note_rested(consumer))
             seat_note_rested(replica);
     } else if (!strcmp(op, "holds_stop")) {
         replica->holds_stop = true;
@@ -268,18 +268,18 @@ void replica_hear_control(struct member *member, const char *op, json_t *message
     } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
         on_out_of_gpu_memory(replica);
     } else {
-        health_hear(member, op, error);
+        health_hear(consumer, op, error);
     }
 }
 
-void replica_hear_frame(struct member *member, const struct wire_frame *frame)
+void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame)
 {
-    struct replica *replica = member->replica;
+    struct replica *replica = consumer->replica;
     struct deployment *deployment = replica->deployment;
     struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
 
     deployment_unsettle(deployment);
-    member->probed_ns = 0;
+    consumer->probed_ns = 0;
     if (frame->header.type == WIRE_ENDED) {
         hang_note_ended(replica, frame->header.id);
         return;
@@ -287,14 +287,14 @@ void replica_hear_frame(struct member *member, const struct wire_frame *frame)
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
     if (!request && frame->header.type == WIRE_FAILED) /* After its reply, with work left. */
-        hang_note_failed(member, frame->header.id);
-    if (!request || request->member != member)
+        hang_note_failed(consumer, frame->header.id);
+    if (!request || request->consumer != consumer)
         return;
 
     bool is_last = frame->header.flags & WIRE_LAST;
-    replica->used_ns = member->used_ns = MS(uv_now(replica->timer.loop));
+    replica->used_ns = consumer->used_ns = MS(uv_now(replica->timer.loop));
     replica->answered += is_last;
-    member->answered += is_last;
+    consumer->answered += is_last;
     if (request_hear(request, frame)) {
         alloc_replace(&replica->error, alloc_string("it sent the core a malformed message"));
         process_kill(replica->process);
@@ -303,12 +303,12 @@ void replica_hear_frame(struct member *member, const struct wire_frame *frame)
 
 static void on_control(void *owner, const char *op, json_t *message)
 {
-    replica_hear_control(replica_first_member(owner), op, message);
+    replica_hear_control(replica_first_consumer(owner), op, message);
 }
 
 static void on_frame(void *owner, const struct wire_frame *frame)
 {
-    replica_hear_frame(replica_first_member(owner), frame);
+    replica_hear_frame(replica_first_consumer(owner), frame);
 }
 
 /* ---- Starting ---- */
@@ -329,18 +329,18 @@ static void on_process(struct template_order *order, struct process *process,
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
     seat_identify(replica);
-    members_introduce(replica);
+    consumers_introduce(replica);
 }
 
 void replica_admit(struct replica *replica)
 {
     replica->awaits_admission = false;
     if (replica->state == PLAN_AWAKE && replica_running(replica))
-        members_reopen(replica);
+        consumers_reopen(replica);
     else if (plan_is_present(replica->planned) && !replica->has_rested)
-        members_open(replica);
+        consumers_open(replica);
     if (replica->state == PLAN_AWAKE)
-        members_wake(replica);
+        consumers_wake(replica);
 }
 
 void replica_order(struct replica *replica)
@@ -368,14 +368,14 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     replica->order =
         (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};
     list_init(&replica->order.link);
-    list_init(&replica->members);
+    list_init(&replica->consumers);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);
     planned->owner = replica;
     replica_follow_plan(replica);
     seat_admit(replica);
 
-    if (!members_add(replica)) {
+    if (!consumers_add(replica)) {
         note_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);
     } else if (!admission_delays_load(planned)) {

@@ -4,7 +4,7 @@
  * leave, it claims nothing more and finishes what it has; see leaving.h. It frees itself once its
  * process has gone and its seat is empty, having first given up its requests.
  *
- * With `replicas_per_process`, what users call its replicas are its members; see consumer.h. */
+ * With `replicas_per_process`, what users call its replicas are its consumers; see consumer.h. */
 #pragma once
 
 #include "core/activity.h"
@@ -23,10 +23,10 @@ struct replica {
     struct list link;
     struct plan_replica *planned;
     enum plan_state state; /* The plan's, once we have acted on it. */
-    uint32_t member_count;
+    uint32_t consumer_count;
     uint64_t since_ns;
-    uint64_t number; /* Its first member's. */
-    struct list members;
+    uint64_t number; /* Its first consumer's. */
+    struct list consumers;
 
     struct template_order order;
     struct process *process; /* NULL until the order is filled, and after it has exited. */
@@ -34,7 +34,7 @@ struct replica {
     bool ran_out_of_gpu_memory;
 
     struct list requests;
-    uint64_t answered, used_ns; /* Over all of its members. */
+    uint64_t answered, used_ns; /* Over all of its consumers. */
     struct leaving leaving;
     bool holds_stop; /* It is starting, and a server that stops lets it finish that. */
 
@@ -47,7 +47,7 @@ struct replica {
     uint64_t loaded_shmem_bytes;
 
     unsigned live_number;       /* Its deployment's, when it was last given the settings. */
-    uint32_t configuring_count; /* Members that have yet to answer to them. */
+    uint32_t configuring_count; /* Consumers that have yet to answer to them. */
     uint64_t configuring_ns;    /* Since when. */
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
 
@@ -85,9 +85,9 @@ void replica_note_measured(struct replica *replica);
 
 uint32_t replica_running(const struct replica *replica);
 
-/* What comes over a member's socket. */
-void replica_hear_control(struct member *member, const char *op, json_t *message);
-void replica_hear_frame(struct member *member, const struct wire_frame *frame);
+/* What comes over a consumer's socket. */
+void replica_hear_control(struct consumer *consumer, const char *op, json_t *message);
+void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame);
 
 /* Whether its event loop should be turning, with its GPU at hand. */
 static inline bool replica_is_live(const struct replica *replica)
@@ -95,7 +95,7 @@ static inline bool replica_is_live(const struct replica *replica)
     return replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
 }
 
-static inline struct member *replica_first_member(const struct replica *replica)
+static inline struct consumer *replica_first_consumer(const struct replica *replica)
 {
-    return CONTAINER_OF(replica->members.next, struct member, link);
+    return CONTAINER_OF(replica->consumers.next, struct consumer, link);
 }

@@ -19,7 +19,7 @@ struct timing {
 
 static struct timing timing_until_now(const struct request *request)
 {
-    uint64_t now_ns = uv_hrtime(), started_ns = request->member ? request->started_ns : now_ns;
+    uint64_t now_ns = uv_hrtime(), started_ns = request->consumer ? request->started_ns : now_ns;
     return (struct timing){started_ns - request->job.arrived_ns, now_ns - started_ns};
 }
 
@@ -95,7 +95,7 @@ static void end(struct request *request, enum ending ending, int status, const c
     bool is_socket = request->websocket;
     if (is_socket)
         websocket_end(request, status);
-    if (request->member && ending != ENDING_ANSWERED)
+    if (request->consumer && ending != ENDING_ANSWERED)
         hang_abandon(request, status == STATUS_CLIENT_LEFT);
     if (is_socket) {
         status = request->status;
@@ -136,8 +136,8 @@ bool request_is_starting(struct connection *connection)
 
     dispatch_collect(deployment);
     for (unsigned place = 0; place < deployment->place_count; place++) {
-        const struct member *member = deployment->places[place];
-        idle_count += member && member->replica->state == PLAN_AWAKE && !member_running(member);
+        const struct consumer *consumer = deployment->places[place];
+        idle_count += consumer && consumer->replica->state == PLAN_AWAKE && !consumer_running(consumer);
     }
     return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
 }
@@ -165,12 +165,12 @@ void request_lose_replica(struct request *request, const char *how)
 {
     struct queue *queue = &request->deployment->dispatch.queue;
     bool was_repeated = request->job.repeated;
-    bool has_started = request->member->sign->unstarted != request->id;
+    bool has_started = request->consumer->sign->unstarted != request->id;
 
     if (has_started ? queue_repeat(queue, &request->job) : queue_put_back(queue, &request->job)) {
         list_remove(&request->in_replica);
-        request->member->request_count--;
-        request->member = NULL;
+        request->consumer->request_count--;
+        request->consumer = NULL;
         return;
     }
     request_fail(request, 502, "The replica of %s that was running this request %s.%s",
@@ -279,7 +279,7 @@ struct request_payload request_encode(const struct request *request)
 static void send_payload(struct request *request)
 {
     struct request_payload payload = request_encode(request);
-    int error = channel_send(request->member->channel, WIRE_REQUEST, request->id, payload.head,
+    int error = channel_send(request->consumer->channel, WIRE_REQUEST, request->id, payload.head,
                              payload.body, payload.fd);
     if (error)
         request_fail(request, 503, "The body cannot be passed on: %s.", strerror(-error));
@@ -391,7 +391,7 @@ void request_on_flushed(struct connection *connection)
     if (request->websocket)
         websocket_note_flushed(request);
     if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
-        member_send(request->member, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
+        consumer_send(request->consumer, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
         request->credited_bytes = request->reply_bytes;
     }
 }

@@ -17,7 +17,7 @@ struct request {
     uint64_t affinity;            /* Its key, or 0; see affinity.h. */
     uint64_t ticket;              /* While it is offered. */
 
-    struct member *member; /* Once it is running. */
+    struct consumer *consumer; /* Once it is running. */
     struct list in_replica;
     uint64_t started_ns;
     uint64_t told_of_circle_ns; /* When it last was, or 0; see deadlocks.h. */

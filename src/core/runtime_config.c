@@ -17,19 +17,19 @@ void live_offer(struct replica *replica)
         return;
     if (replica->state != PLAN_AWAKE) {
         replica->is_out_of_date = true;
-        members_close(replica);
+        consumers_close(replica);
     }
     if (replica->state != PLAN_AWAKE || replica->configuring_count)
         return;
     replica->live_number = deployment->live_number;
-    replica->configuring_count = replica->member_count;
+    replica->configuring_count = replica->consumer_count;
     replica->configuring_ns = uv_hrtime();
-    members_tell(replica, json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
+    consumers_tell(replica, json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
 }
 
-void live_hear(struct member *member, const char *error)
+void live_hear(struct consumer *consumer, const char *error)
 {
-    struct replica *replica = member->replica;
+    struct replica *replica = consumer->replica;
     struct deployment *deployment = replica->deployment;
 
     if (!replica->configuring_count)

@@ -12,8 +12,8 @@ bool live_differs(const struct spec_deployment *this, const struct spec_deployme
 /* Sends the deployment's settings, if the replica is awake and has others. */
 void live_offer(struct replica *replica);
 
-/* A member's "configured". `error` may be NULL. */
-void live_hear(struct member *member, const char *error);
+/* A consumer's "configured". `error` may be NULL. */
+void live_hear(struct consumer *consumer, const char *error);
 
 /* It has died or hung. If it was taking the settings, that counts as refusing them. */
 void live_note_loss(const struct replica *replica, const char *how);

@@ -132,7 +132,7 @@ static void reopen(struct replica *replica)
 {
     replica->has_rested = false;
     plan_note_reopened(replica->planned, uv_hrtime());
-    members_tell(replica, json_pack("{ss}", "op", "resume"));
+    consumers_tell(replica, json_pack("{ss}", "op", "resume"));
     departure_call_off(replica);
 }
 
@@ -234,7 +234,7 @@ void seat_park(struct replica *replica)
         seat_note_rested(replica);
         return;
     }
-    members_tell(replica, json_pack("{ss}", "op", "rest"));
+    consumers_tell(replica, json_pack("{ss}", "op", "rest"));
     uv_timer_start(&replica->timer, on_rest_overdue, units_ms_until(REST_TIMEOUT_NS, 0), 0);
 }
 
@@ -304,8 +304,8 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
     } else {
         replica->has_rested = false;
         if (!replica->awaits_admission)
-            members_open(replica);
-        members_tell(replica, json_pack("{ss}", "op", "resume"));
+            consumers_open(replica);
+        consumers_tell(replica, json_pack("{ss}", "op", "resume"));
         uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
     }
 }

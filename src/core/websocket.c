@@ -155,7 +155,7 @@ static void pass_on(struct request *request, enum frame_opcode opcode, bool is_l
     watch_alert(&request->deployment->deployments->watch);
     request->websocket->uncredited_bytes += sizeof first + piece.size;
     request->websocket->app_knows_of_close |= opcode == FRAME_CLOSE;
-    channel_send(request->member->channel, WIRE_MESSAGE, request->id, BYTES_OF(first), piece, -1);
+    channel_send(request->consumer->channel, WIRE_MESSAGE, request->id, BYTES_OF(first), piece, -1);
 }
 
 static void close_both_ends(struct request *request, enum frame_close_code code,
@@ -180,7 +180,7 @@ static bool decode(struct request *request, uint64_t window_bytes)
     while (websocket->uncredited_bytes < window_bytes && !websocket->app_knows_of_close) {
         websocket->awaits_replica =
             window_bytes != UINT64_MAX &&
-            buffer_size(&request->member->channel->output) > UNSENT_TO_REPLICA_BYTES_MAX;
+            buffer_size(&request->consumer->channel->output) > UNSENT_TO_REPLICA_BYTES_MAX;
         if (websocket->awaits_replica)
             break;
         enum frame_result result =
