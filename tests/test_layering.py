@@ -12,11 +12,12 @@ SRC = ROOT / "src"
 (BINDING,) = (ROOT / "python").glob("**/native")
 
 # A folder may use only itself and the folders before it.
-LAYERS = """
-    base machine policy/queue policy/planner policy/memory policy/advice sim wire process
-    http http/h1 worker spec gpu telemetry launch core ingress rollout admin server
-    cli/common cli/serve cli/status cli/bench cli/simulate cli/balancer cli
-""".split()
+LAYERS = [
+    *("base", "machine", "policy/queue", "policy/planner", "policy/memory", "policy/advice", "sim"),
+    *("wire", "process", "http", "http/h1", "worker", "spec", "gpu", "telemetry", "launch", "core"),
+    *("ingress", "rollout", "admin", "server", "cli/common", "cli/serve", "cli/status"),
+    *("cli/bench", "cli/simulate", "cli/balancer", "cli"),
+]
 # These may use less than that.
 ONLY = {
     "policy": ("base/", "policy/"),

@@ -79,8 +79,8 @@ static json_t *describe_deployment(struct deployment *deployment)
     dispatch_collect(deployment);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
-            json_array_append_new(replicas,
-                                  describe_replica(consumer, &deployment->deployments->loader->gpus));
+            json_array_append_new(
+                replicas, describe_replica(consumer, &deployment->deployments->loader->gpus));
     json_t *described = json_pack(
         "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",

@@ -101,10 +101,10 @@ bool consumers_add(struct replica *replica)
 
         struct consumer *consumer = alloc_resize(NULL, sizeof *consumer);
         *consumer = (struct consumer){.replica = replica,
-                                  .number = replica->number + replica->consumer_count++,
-                                  .place = place,
-                                  .sign = ring_sign(&deployment->dispatch.ring, place),
-                                  .open_handles = 1};
+                                      .number = replica->number + replica->consumer_count++,
+                                      .place = place,
+                                      .sign = ring_sign(&deployment->dispatch.ring, place),
+                                      .open_handles = 1};
         uv_timer_init(deployment->deployments->loop, &consumer->timer);
         list_append(&replica->consumers, &consumer->link);
         deployment->places[place] = consumer;
@@ -166,7 +166,8 @@ static void on_closed(struct channel *channel)
     on_handle_closed(consumer_of(channel));
 }
 
-void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id, struct bytes payload)
+void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
+                   struct bytes payload)
 {
     channel_send(consumer->channel, type, id, payload, BYTES(""), -1);
 }

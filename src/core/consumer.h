@@ -2,8 +2,8 @@
  *
  * A process has one consumer unless `replicas_per_process` is set, and to users each consumer is a
  * replica. What is the process's stays with `struct replica`: its state, its seat, its memory and
- * its fate. The first consumer talks over the process's own socket. An order for the process goes to
- * every consumer, and any may speak for it. */
+ * its fate. The first consumer talks over the process's own socket. An order for the process goes
+ * to every consumer, and any may speak for it. */
 #pragma once
 
 #include "core/deployment.h"
@@ -37,7 +37,8 @@ struct consumer {
 #define CONSUMERS_EACH(item, replica) LIST_EACH (item, &(replica)->consumers, struct consumer, link)
 
 uint32_t consumer_running(const struct consumer *consumer);
-void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id, struct bytes payload);
+void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
+                   struct bytes payload);
 
 /* Gives a new replica its consumers, with closed places. Returns false if the ring has too few. */
 bool consumers_add(struct replica *replica);

@@ -129,8 +129,8 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
         if (first && now_ns - first->arrived_ns > WAKE_IDLE_PATIENCE_NS)
             return queue->running;
     }
-    return (uint64_t)count_consumers(deployment,
-                                   (uint32_t)units_max(deployment_awake_processes(deployment), 1)) *
+    return (uint64_t)count_consumers(
+               deployment, (uint32_t)units_max(deployment_awake_processes(deployment), 1)) *
            each;
 }
 
@@ -232,7 +232,8 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
 /* ---- Waking ---- */
 
 /* The consumer at this place, if it is awake and its sign is in that state. */
-static struct consumer *consumer_at(const struct deployment *deployment, unsigned place, uint32_t state)
+static struct consumer *consumer_at(const struct deployment *deployment, unsigned place,
+                                    uint32_t state)
 {
     struct consumer *consumer = deployment->places[place];
     bool is_awake = consumer && consumer->replica->state == PLAN_AWAKE;
@@ -240,7 +241,7 @@ static struct consumer *consumer_at(const struct deployment *deployment, unsigne
 }
 
 static struct consumer *best_sleeper(struct deployment *deployment, struct wake_offers offers,
-                                   uint64_t shunned)
+                                     uint64_t shunned)
 {
     struct consumer *best = NULL;
     struct sleeper best_seen = {0};
@@ -268,7 +269,8 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
         if (!consumer)
             continue;
         struct ring_sign *sign = consumer->sign;
-        if (now_ns - consumer->woken_ns < (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
+        if (now_ns - consumer->woken_ns <
+            (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
             ring_turn_sign(sign, RING_WOKEN, RING_LATE);

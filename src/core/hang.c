@@ -43,7 +43,8 @@ static struct cancelled_call *find(const struct replica *replica, uint64_t id)
     return NULL;
 }
 
-static void await_end(struct consumer *consumer, uint64_t id, uint64_t started_ns, uint64_t cancel_ns)
+static void await_end(struct consumer *consumer, uint64_t id, uint64_t started_ns,
+                      uint64_t cancel_ns)
 {
     struct replica *replica = consumer->replica;
     uint64_t limit_ns = units_after(started_ns, replica->deployment->spec->hang_timeout_ns);
@@ -66,7 +67,8 @@ void hang_abandon(const struct request *request, bool has_client_left)
 
     if (!is_socket && !(request->status && spec->timeout_spares_replies))
         cancel_ns = units_min(cancel_ns, units_after(request->job.arrived_ns, spec->timeout_ns));
-    consumer_send(request->consumer, WIRE_CANCEL, request->id, is_disconnect ? BYTES("d") : BYTES(""));
+    consumer_send(request->consumer, WIRE_CANCEL, request->id,
+                  is_disconnect ? BYTES("d") : BYTES(""));
     await_end(request->consumer, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
 }
 
@@ -104,7 +106,8 @@ static void probe(struct consumer *consumer, uint64_t now_ns)
 
     if (!replica_is_live(replica) && !replica->leaving.began_ns) {
         consumer->probed_ns = 0;
-    } else if (!consumer->probed_ns && (consumer_running(consumer) || replica->state != PLAN_AWAKE) &&
+    } else if (!consumer->probed_ns &&
+               (consumer_running(consumer) || replica->state != PLAN_AWAKE) &&
                now_ns >= consumer->used_ns + PROBE_AFTER_NS) {
         consumer->probed_ns = now_ns;
         consumer_send(consumer, WIRE_CANCEL, PROBE_ID, BYTES(""));
@@ -136,7 +139,8 @@ static bool is_clogged(const struct consumer *consumer, uint64_t now_ns)
     const struct deployment *deployment = consumer->replica->deployment;
     uint64_t before_ns = units_less(now_ns, hang_limit_ns(consumer->replica));
 
-    if (consumer->request_count || consumer->replica->cancelled_count || consumer->used_ns > before_ns)
+    if (consumer->request_count || consumer->replica->cancelled_count ||
+        consumer->used_ns > before_ns)
         return false;
     for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++) {
         const struct job *next = queue_first_offered(&deployment->dispatch.queue, lane);

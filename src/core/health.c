@@ -8,8 +8,8 @@ static void note_failure(struct consumer *consumer, unsigned *count, const char 
     ++*count;
     unsigned failures = consumer->failed_checks + consumer->missed_checks;
     log_warning(REPLICA_NAME " failed its health check (%u of %d before it is replaced): %s",
-                consumer->replica->deployment->label, consumer->number, failures, HEALTH_FAILURES_MAX,
-                why);
+                consumer->replica->deployment->label, consumer->number, failures,
+                HEALTH_FAILURES_MAX, why);
     if (failures >= HEALTH_FAILURES_MAX)
         replica_retire(consumer->replica, "is unhealthy");
 }
@@ -20,7 +20,8 @@ static void on_check_overdue(uv_timer_t *timer)
     struct consumer *consumer = (struct consumer *)timer;
 
     consumer->check_is_late = true;
-    note_failure(consumer, &consumer->failed_checks, "it did not return within health_check_timeout_s");
+    note_failure(consumer, &consumer->failed_checks,
+                 "it did not return within health_check_timeout_s");
 }
 
 void health_hear(struct consumer *consumer, const char *op, const char *error)

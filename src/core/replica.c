@@ -186,8 +186,8 @@ static void on_awake(struct replica *replica)
     bool is_new = replica->state == PLAN_STARTING;
 
     CONSUMERS_EACH (consumer, replica)
-        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label, consumer->number,
-                 replica->process->pid, units_seconds(took_ns));
+        log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label,
+                 consumer->number, replica->process->pid, units_seconds(took_ns));
     replica->holds_stop = false;
     plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
                     now_ns);
@@ -250,8 +250,9 @@ void replica_hear_control(struct consumer *consumer, const char *op, json_t *mes
     } else if (!strcmp(op, "configured")) {
         live_hear(consumer, error);
     } else if (!strcmp(op, "metric")) {
-        user_metrics_hear(&replica->deployment->deployments->user_metrics, message, consumer->number,
-                          replica->deployment->app->name, replica->deployment->label);
+        user_metrics_hear(&replica->deployment->deployments->user_metrics, message,
+                          consumer->number, replica->deployment->app->name,
+                          replica->deployment->label);
     } else if (!strcmp(op, "blocked")) {
         metering_hear_blocked(&replica->deployment->metering, message);
     } else if (!strcmp(op, "rested")) {

@@ -137,7 +137,8 @@ bool request_is_starting(struct connection *connection)
     dispatch_collect(deployment);
     for (unsigned place = 0; place < deployment->place_count; place++) {
         const struct consumer *consumer = deployment->places[place];
-        idle_count += consumer && consumer->replica->state == PLAN_AWAKE && !consumer_running(consumer);
+        idle_count +=
+            consumer && consumer->replica->state == PLAN_AWAKE && !consumer_running(consumer);
     }
     return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
 }

@@ -24,7 +24,8 @@ void live_offer(struct replica *replica)
     replica->live_number = deployment->live_number;
     replica->configuring_count = replica->consumer_count;
     replica->configuring_ns = uv_hrtime();
-    consumers_tell(replica, json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
+    consumers_tell(replica,
+                   json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
 }
 
 void live_hear(struct consumer *consumer, const char *error)
