@@ -29,7 +29,7 @@ class Crew:
         """`order` is the first member's. `live` runs a member's loop until it has drained."""
         self._construct, self._live = construct, live
         self._orders = [order]
-        for _ in range(order["members"] - 1):
+        for _ in range(order["consumers"] - 1):
             joining, wire_fd = _control.listen()
             self._orders.append({**order, "replica": joining["replica"], "wire_fd": wire_fd})
         self._together = threading.Barrier(len(self._orders))

@@ -56,7 +56,7 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
     def live(lifecycle: Lifecycle, order: dict[str, Any]) -> None:
         _Member(order, ring_fd).run(lifecycle)
 
-    if order["members"] > 1:
+    if order["consumers"] > 1:
         Crew(order, construct, live).run()
     else:
         live(construct(Replica(**order["replica"])), order)
