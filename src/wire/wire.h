@@ -51,6 +51,14 @@ struct wire_frame {
     struct bytes payload;
 };
 
+/* How a replica must treat a request. The core sets it from the port and the handshake, and never
+ * copies it from a client's bytes: only a call's body is ever unpickled. */
+enum wire_kind {
+    WIRE_KIND_HTTP,
+    WIRE_KIND_WEBSOCKET,
+    WIRE_KIND_CALL, /* From another deployment, over the calls socket. */
+};
+
 /* Followed by the method, the target, the client's host, our host and the headers, each sized;
  * then by the body, unless that is in a file, whose descriptor travels with the frame. */
 struct wire_request {
@@ -58,7 +66,8 @@ struct wire_request {
     uint64_t arrived_ns; /* When it joined the queue, by CLOCK_MONOTONIC. */
     uint16_t client_port, server_port;
     uint16_t minor_version;
-    uint16_t is_in_file;
+    uint8_t is_in_file;
+    uint8_t kind; /* An `enum wire_kind`. */
 };
 
 /* Followed by the headers, sized, and then by the first piece of the body. */

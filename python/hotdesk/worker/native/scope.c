@@ -56,6 +56,9 @@ int scope_decode(struct bytes payload, struct scope_source *source)
         bytes_take_pair(&payload, &source->client, &source->server) &&
         bytes_take_sized(&payload, &source->headers)) {
         source->body = payload;
+        if (source->fixed.kind != WIRE_KIND_HTTP)
+            source->method =
+                source->fixed.kind == WIRE_KIND_CALL ? BYTES("CALL") : BYTES("WEBSOCKET");
         return 0;
     }
     PyErr_SetString(PyExc_RuntimeError, "a request was damaged in the memory shared with hotdesk");
