@@ -92,12 +92,12 @@ from hotdesk.machine_file import overrides
 from hotdesk.worker.spec import Target
 
 target = Target(text="site", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
-outline = frameworks.read(target)
-guess = outline.apps[0].template
+manifest = frameworks.read(target)
+guess = manifest.apps[0].template
 adapter = importlib.import_module(f"hotdesk.frameworks.{guess.framework}")
 deployment = overrides.load(adapter.load, guess.code).describe().deployments[0]
 assert deployment.template == guess
-print(json.dumps([outline.machine, deployment], default=dataclasses.asdict))
+print(json.dumps([manifest.machine, deployment], default=dataclasses.asdict))
 """
 
 

@@ -390,8 +390,8 @@ def test_orders_are_checked_and_no_port_takes_them(project):
     assert post("/deploy", "[") == (400, "POST a JSON object to /deploy")
     assert post("/deploy", "{}")[0] == post("/delete", '{"name": 1}')[0] == 400
     assert post("/deploy", '{"target": "model:app", "flags": {"replicas": 1e9}}')[0] == 400
-    assert post("/deploy", '{"outline": {"version": 1, "apps": [7]}}')[0] == 422
-    assert post("/deploy", '{"outline": []}')[0] == 422
+    assert post("/deploy", '{"manifest": {"version": 1, "apps": [7]}}')[0] == 422
+    assert post("/deploy", '{"manifest": []}')[0] == 422
     assert "there is no file" in post("/deploy", '{"target": "missing.yaml"}')[1]
     assert request(server.admin_port, "POST", "/stop", {}).status == 404
     assert server.post("/stop", {}).json()["version"] == 1

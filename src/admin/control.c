@@ -104,7 +104,7 @@ static void deploy(struct connection *connection, json_t *body)
     const struct server *server = connection->group->owner;
     struct update_order order = {
         .settings = *server->settings,
-        .outline = json_object_get(body, "outline"),
+        .manifest = json_object_get(body, "manifest"),
         .restarts = json_is_true(json_object_get(body, "restart")),
     };
     struct settings *settings = &order.settings;
@@ -117,7 +117,7 @@ static void deploy(struct connection *connection, json_t *body)
     settings->app_dir = json_string_value(json_object_get(body, "app_dir"));
     settings->name = json_string_value(json_object_get(body, "name"));
     settings->route_prefix = json_string_value(json_object_get(body, "route_prefix"));
-    if (order.outline && !settings->target)
+    if (order.manifest && !settings->target)
         settings->target = server->settings->target;
     if (!settings->folder || is_our_folder(settings->folder))
         settings->folder = server->settings->folder;
@@ -127,7 +127,7 @@ static void deploy(struct connection *connection, json_t *body)
         refuse(connection, 400, alloc_format("the flag %s is out of range", wrong));
     else if (!settings->target || !is_all_text(settings->arguments))
         refuse(connection, 400,
-               alloc_string("give a target, with text for its arguments, or an outline"));
+               alloc_string("give a target, with text for its arguments, or an manifest"));
     else
         submit(connection, body, &order);
 }

@@ -1,7 +1,7 @@
 /* The routes of the Unix socket that change the server. All others are the admin port's.
  *
  *   POST /deploy  {"target", "folder", "arguments", "app_dir", "name", "route_prefix"}
- *                 or {"outline", "folder"}; with either, "flags" and "restart"
+ *                 or {"manifest", "folder"}; with either, "flags" and "restart"
  *   POST /delete  {"name"}
  *   POST /stop    {"now"}
  *

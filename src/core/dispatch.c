@@ -136,7 +136,7 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
 
 static void spare_if_call(struct request *request)
 {
-    if (request->deployment->spec->timeout_spares_calls &&
+    if (request->deployment->spec->timeout_excludes_calls &&
         bytes_equal(request->connection->parser.request.method, BYTES(CALLS_METHOD)))
         queue_spare(&request->job);
 }

@@ -65,7 +65,7 @@ void hang_abandon(const struct request *request, bool has_client_left)
     uint64_t started_ns = request->status && is_disconnect ? uv_hrtime() : request->started_ns;
     uint64_t cancel_ns = units_after(started_ns, spec->hang_timeout_ns);
 
-    if (!is_socket && !(request->status && spec->timeout_spares_replies))
+    if (!is_socket && !(request->status && spec->timeout_excludes_replies))
         cancel_ns = units_min(cancel_ns, units_after(request->job.arrived_ns, spec->timeout_ns));
     consumer_send(request->consumer, WIRE_CANCEL, request->id,
                   is_disconnect ? BYTES("d") : BYTES(""));

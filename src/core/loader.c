@@ -25,12 +25,12 @@ int loader_init(struct loader *loader, uv_loop_t *loop, const struct settings *s
     return 0;
 }
 
-void loader_configure(struct loader *loader, json_t *outline)
+void loader_configure(struct loader *loader, json_t *manifest)
 {
-    json_t *bare = json_copy(outline);
+    json_t *bare = json_copy(manifest);
 
     json_object_set_new(bare, "apps", json_array());
-    free(spec_read_outline(&loader->spec, bare, loader->settings));
+    free(spec_read_manifest(&loader->spec, bare, loader->settings));
     json_decref(bare);
 
     if (loader->spec.logs_json)

@@ -20,8 +20,8 @@ struct loader {
 /* Returns 0, or an error that has been logged, after which there is nothing to finish. */
 int loader_init(struct loader *loader, uv_loop_t *loop, const struct settings *settings);
 
-/* Takes its settings from an outline that has been read without fault. Call it once. */
-void loader_configure(struct loader *loader, json_t *outline);
+/* Takes its settings from an manifest that has been read without fault. Call it once. */
+void loader_configure(struct loader *loader, json_t *manifest);
 
 /* Kills every process. */
 void loader_fini(struct loader *loader);

@@ -308,7 +308,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         request->status = fault ? 0 : head.status;
         request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
-        if (request->deployment->spec->timeout_spares_replies)
+        if (request->deployment->spec->timeout_excludes_replies)
             queue_spare(&request->job);
         if (request->status == WEBSOCKET_STATUS) {
             request->handshake_ns = timing_until_now(request).run_ns;

@@ -60,7 +60,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
 {
     struct templates *templates = template->templates;
 
-    if (!app->has_twin || templates->settings->no_fork)
+    if (!app->shares_module || templates->settings->no_fork)
         return;
     LIST_EACH (stem, &templates->all, struct template, link)
         if (stem->is_stem &&

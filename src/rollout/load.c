@@ -84,9 +84,9 @@ static void describe(struct import *import)
 
     for (size_t i = 0; i < load->spec.app_count; i++) {
         struct spec_app *other = &load->spec.apps[i];
-        if (other != app && (!other->description || other->has_twin) &&
+        if (other != app && (!other->description || other->shares_module) &&
             !strcmp(other->guess.module, app->guess.module))
-            app->has_twin = true;
+            app->shares_module = true;
     }
     import->has_begun = true;
     load->importing++;
@@ -184,9 +184,9 @@ void load_import(struct load *load)
 
 /* ---- Reading ---- */
 
-static void hear_outline(struct load *load, json_t *outline)
+static void hear_manifest(struct load *load, json_t *manifest)
 {
-    if (!fails(load, spec_read_outline(&load->spec, outline, load->settings)))
+    if (!fails(load, spec_read_manifest(&load->spec, manifest, load->settings)))
         load->state = LOAD_READ;
 }
 
@@ -202,7 +202,7 @@ static void on_reader_control(void *owner, const char *op, json_t *message)
     if (error)
         fails(load, alloc_string(error));
     else
-        hear_outline(load, message);
+        hear_manifest(load, message);
 }
 
 static void on_reader_exit(void *owner, const char *how)
@@ -245,11 +245,11 @@ static char *start_reader(struct load *load)
 }
 
 void load_init(struct load *load, struct loader *loader, const struct settings *settings,
-               json_t *outline)
+               json_t *manifest)
 {
     *load = (struct load){.loader = loader, .settings = settings};
-    if (outline)
-        hear_outline(load, outline);
+    if (manifest)
+        hear_manifest(load, manifest);
     else
         fails(load, start_reader(load));
 }

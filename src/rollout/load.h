@@ -6,7 +6,7 @@
 
 enum load_state {
     LOAD_READING,
-    LOAD_READ, /* The spec has its outline. Call load_import() once load_can_import(). */
+    LOAD_READ, /* The spec has its manifest. Call load_import() once load_can_import(). */
     LOAD_IMPORTING,
     LOAD_DONE,
     LOAD_FAILED,
@@ -25,9 +25,9 @@ struct load {
     size_t importing, imported;
 };
 
-/* `outline` is NULL to have the settings' target read. */
+/* `manifest` is NULL to have the settings' target read. */
 void load_init(struct load *load, struct loader *loader, const struct settings *settings,
-               json_t *outline);
+               json_t *manifest);
 
 /* Skips an app that has been given a description already. */
 void load_import(struct load *load);

@@ -196,7 +196,7 @@ static char *check_outcome(const struct update *update)
     size_t staying = count;
     CHANGES_EACH (change, update) {
         for (size_t i = 0; change->spec.name && i < staying && !error; i++)
-            error = spec_check_apart(apps[i], &change->spec);
+            error = spec_check_conflict(apps[i], &change->spec);
         if (change->spec.name)
             apps[count++] = &change->spec;
     }
@@ -279,7 +279,7 @@ static void begin_loading(struct update *update)
         load_fini(&update->load);
     update->step = UPDATE_LOADING;
     load_init(&update->load, &update->server->loader, &update->order.settings,
-              update->order.outline);
+              update->order.manifest);
 }
 
 /* Threads are shared out among the apps of one spec, so that gets only its part of the cores. */
@@ -306,7 +306,7 @@ static char *begin_import(struct update *update)
     size_t index;
 
     if (server->state == SERVER_LOADING) {
-        loader_configure(&server->loader, spec->outline);
+        loader_configure(&server->loader, spec->manifest);
         update->is_logged =
             !ports_bind_public(server) || !ports_open_admin(server) || !ports_open_agent(server);
         if (update->is_logged)
@@ -321,7 +321,7 @@ static char *begin_import(struct update *update)
         json_array_foreach (update->warnings, index, warning)
             log_warning("%s", json_string_value(warning));
         log_tap(update->client.on_note, update->client.context);
-        pass_on_warnings(update, spec->outline);
+        pass_on_warnings(update, spec->manifest);
     }
     char *error = reuse_descriptions(update);
     if (error || vacates(update, VACATE_HOST))

@@ -18,11 +18,11 @@ enum { UPDATES_MAX = 32 }; /* Running and queued. */
 struct server;
 struct update;
 
-/* What to do. With an `app_name` it removes that app. Otherwise it deploys `outline`, or if that is
+/* What to do. With an `app_name` it removes that app. Otherwise it deploys `manifest`, or if that is
  * NULL, the target of the settings. */
 struct update_order {
     struct settings settings;
-    json_t *outline;
+    json_t *manifest;
     const char *app_name;
     bool restarts;  /* Even apps that have not changed. */
     json_t *holder; /* What the above borrow from, or NULL. */

@@ -13,7 +13,7 @@ void ports_name_server(struct server *server);
 void ports_open_control(struct server *server);
 void ports_open_calls(struct server *server);
 
-/* These need the spec's outline. */
+/* These need the spec's manifest. */
 bool ports_bind_public(struct server *server); /* First. It also reads the API keys. */
 bool ports_open_admin(struct server *server);
 bool ports_open_agent(struct server *server);

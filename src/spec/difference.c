@@ -97,8 +97,8 @@ static void compare(json_t *section, const char *key, bool is_same, json_t *warn
 
 void difference_list_fixed(const struct spec *running, const struct spec *wanted, json_t *warnings)
 {
-    json_t *http = json_object_get(wanted->outline, "http");
-    json_t *machine = json_object_get(wanted->outline, "machine");
+    json_t *http = json_object_get(wanted->manifest, "http");
+    json_t *machine = json_object_get(wanted->manifest, "machine");
 
     compare(http, "host", !strcmp(running->host, wanted->host), warnings);
     compare(http, "port", running->port == wanted->port, warnings);

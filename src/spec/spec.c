@@ -202,7 +202,7 @@ static void read_refusals(struct fields from, struct spec_deployment *deployment
     deployment->unfinished_max = (uint32_t)fmin(most, QUEUE_UNLIMITED);
     deployment->overload_reply = read_reply(from, "overload_reply");
     deployment->timeout_reply = read_reply(from, "timeout_reply");
-    deployment->timeout_spares_replies = flag(from, "timeout_spares_replies");
+    deployment->timeout_excludes_replies = flag(from, "timeout_excludes_replies");
 }
 
 static void read_grouping(struct fields from, struct spec_deployment *deployment,
@@ -267,8 +267,8 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
     waiting_max = setting_or(settings->max_queued_requests, waiting_max);
     deployment->waiting_max = (uint32_t)fmin(waiting_max, QUEUE_UNLIMITED);
     deployment->timeout_ns = units_ns(setting_or(settings->request_timeout_s, timeout_s));
-    deployment->timeout_spares_calls =
-        settings->request_timeout_s < 0 && flag(from, "timeout_spares_calls");
+    deployment->timeout_excludes_calls =
+        settings->request_timeout_s < 0 && flag(from, "timeout_excludes_calls");
     deployment->drain_timeout_ns = units_ns(setting_or(settings->drain_timeout_s, drain_s));
     deployment->cuts_streams = settings->drain_timeout_s >= 0 || flag(from, "cuts_streams");
     deployment->repeatable = setting_or(settings->retries, flag(from, "repeatable")) > 0;
@@ -415,13 +415,13 @@ static void read_machine(struct fields from, struct spec *spec, const struct set
         units_ns(number_or(from, "max_wait_s", 0, LONG_S, units_seconds(PLAN_MAX_WAIT_NS)));
 }
 
-char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings)
+char *spec_read_manifest(struct spec *spec, json_t *manifest, const struct settings *settings)
 {
     char *error = NULL;
-    struct fields from = {outline, settings->target, &error};
-    struct fields http = inside(from, json_object_get(outline, "http"));
+    struct fields from = {manifest, settings->target, &error};
+    struct fields http = inside(from, json_object_get(manifest, "http"));
 
-    spec->outline = json_incref(outline);
+    spec->manifest = json_incref(manifest);
     spec->is_file = flag(from, "is_file");
     number(from, "version", SPEC_VERSION, SPEC_VERSION);
     const char *host = text_or_null(http, "host", SPEC_NAME_BYTES_MAX);
@@ -430,7 +430,7 @@ char *spec_read_outline(struct spec *spec, json_t *outline, const struct setting
     spec->keep_alive_ns =
         units_ns(number_or(http, "keep_alive_s", 0, LONG_S, units_seconds(LISTENER_KEEP_ALIVE_NS)));
     spec->opens_early = flag(http, "opens_early");
-    read_machine(inside(from, json_object_get(outline, "machine")), spec, settings);
+    read_machine(inside(from, json_object_get(manifest, "machine")), spec, settings);
 
     json_t *apps = list(from, "apps", 0, SPEC_APPS_MAX);
     spec->apps = alloc_zeroed(json_array_size(apps), sizeof *spec->apps);
@@ -465,7 +465,7 @@ static void share_cores(struct spec *spec)
     free(claims);
 }
 
-char *spec_check_apart(const struct spec_app *earlier, const struct spec_app *app)
+char *spec_check_conflict(const struct spec_app *earlier, const struct spec_app *app)
 {
     if (!strcmp(app->name, earlier->name))
         return alloc_format("two apps are named %s. Rename one", app->name);
@@ -480,7 +480,7 @@ char *spec_finish(struct spec *spec)
 {
     for (const struct spec_app *a = spec->apps; a < spec->apps + spec->app_count; a++) {
         for (const struct spec_app *b = spec->apps; b < a; b++) {
-            char *error = spec_check_apart(b, a);
+            char *error = spec_check_conflict(b, a);
             if (error)
                 return error;
         }
@@ -506,5 +506,5 @@ void spec_fini(struct spec *spec)
     for (size_t i = 0; i < spec->app_count; i++)
         spec_app_fini(&spec->apps[i]);
     free(spec->apps);
-    json_decref(spec->outline);
+    json_decref(spec->manifest);
 }

@@ -71,7 +71,7 @@ struct spec_deployment {
     uint32_t waiting_max, unfinished_max;
     struct spec_reply overload_reply, timeout_reply;
     uint64_t timeout_ns, drain_timeout_ns;
-    bool timeout_spares_replies, timeout_spares_calls;
+    bool timeout_excludes_replies, timeout_excludes_calls;
     bool cuts_streams; /* The drain timeout binds any leaving replica, not only at shutdown. */
     bool repeatable;
     uint64_t hang_timeout_ns;
@@ -91,7 +91,7 @@ struct spec_app {
     json_t *flags;              /* See settings_encode(). */
     const char *folder;         /* That its processes start in, or NULL for ours. */
     struct spec_template guess; /* What to import it with. */
-    bool has_twin;              /* Another app comes from the same module. */
+    bool shares_module;              /* Another app comes from the same module. */
 
     /* The rest is known once it has been imported. */
     const char *route_prefix; /* NULL for no route, and "" for the root. */
@@ -126,7 +126,7 @@ struct spec {
     struct spec_app *apps;
     size_t app_count;
     bool is_file; /* It lists all the apps that files are to have put there. */
-    json_t *outline;
+    json_t *manifest;
 };
 
 /* Declares `item`. It is two loops, so `break` leaves only the present app. */
@@ -139,7 +139,7 @@ struct spec {
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* In this order, the last two for each app. After an error, spec_fini() is still due. */
-char *spec_read_outline(struct spec *spec, json_t *outline, const struct settings *settings);
+char *spec_read_manifest(struct spec *spec, json_t *manifest, const struct settings *settings);
 char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings);
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
 
@@ -152,7 +152,7 @@ void spec_fini(struct spec *spec);
 void spec_app_fini(struct spec_app *app);
 
 /* Checks that the two can be in one server. */
-char *spec_check_apart(const struct spec_app *earlier, const struct spec_app *app);
+char *spec_check_conflict(const struct spec_app *earlier, const struct spec_app *app);
 
 static inline bool spec_has_same_route(const struct spec_app *app, const struct spec_app *other)
 {

@@ -1,4 +1,4 @@
-/* A JSON array: flags, an outline, and a description of each app. What is refused has a reason, and
+/* A JSON array: flags, an manifest, and a description of each app. What is refused has a reason, and
  * what is accepted has all that the rest of the core takes for granted. */
 #include "fuzz.h"
 #include "spec/spec.h"
@@ -90,7 +90,7 @@ static struct settings unset(void)
 static bool is_accepted(json_t *messages, const struct settings *settings)
 {
     struct spec spec = {0};
-    char *error = spec_read_outline(&spec, json_array_get(messages, 1), settings);
+    char *error = spec_read_manifest(&spec, json_array_get(messages, 1), settings);
 
     for (size_t i = 0; !error && i < spec.app_count; i++)
         error = spec_read_app(&spec.apps[i], json_array_get(messages, 2 + i), settings);

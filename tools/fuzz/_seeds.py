@@ -119,9 +119,9 @@ def _specs() -> Iterator[bytes]:
     flags = {"replicas": 7, "max_replicas": 5, "replicas_per_process": 3, "auto_batch": True}
     twins = spec.App(route_prefix=None, deployments=[callee, callee])
     for given, apps in ({}, [graph]), (flags, [plain]), ({}, [plain, graph]), ({}, [twins]):
-        outlines = [spec.AppOutline(name=f"app{i}", template=template) for i in range(len(apps))]
-        outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=outlines))}
-        yield _json([given, outline, *apps])
+        manifests = [spec.AppManifest(name=f"app{i}", template=template) for i in range(len(apps))]
+        manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=manifests))}
+        yield _json([given, manifest, *apps])
 
 
 def _checks() -> Iterator[bytes]:

@@ -13,9 +13,9 @@ _KINDS = "a hotdesk.yaml, a Ray Serve YAML file, a script, module:attribute, hf:
 _LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
 
 
-def read(target: spec.Target) -> spec.Outline:
-    if outline := scripts.outline_for(target.text):
-        return outline
+def read(target: spec.Target) -> spec.Manifest:
+    if manifest := scripts.manifest_for(target.text):
+        return manifest
     if path := machine_file.find(target.text):
         from hotdesk.machine_file import reading  # It imports yaml, which is slow.
 
@@ -36,10 +36,10 @@ def for_scripts() -> scripts.Adapter:
     return _script
 
 
-def _read_framework(target: spec.Target) -> spec.Outline:
+def _read_framework(target: spec.Target) -> spec.Manifest:
     adapter = importlib.import_module(f"{__name__}.{_choose(target)}")
-    outline: spec.Outline = adapter.read(target)
-    return outline
+    manifest: spec.Manifest = adapter.read(target)
+    return manifest
 
 
 def _choose(target: spec.Target) -> str:

@@ -1,7 +1,7 @@
 """`hotdesk.yaml`: apps of any framework on one machine, with hotdesk's own settings.
 
 The core knows nothing of this file. The reader has each app's own adapter read its target, and
-joins the outlines. What the file says of an app's deployments then travels in the `code` of its
+joins the manifests. What the file says of an app's deployments then travels in the `code` of its
 template, and `overrides` applies it to whatever the adapter describes there.
 """
 

@@ -1,4 +1,4 @@
-"""The reader's half: from the file to one outline, running no user code."""
+"""The reader's half: from the file to one manifest, running no user code."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from hotdesk.worker import checks, config_file, importing, spec
 from hotdesk.worker.config_file import Section
 from hotdesk.worker.errors import UserError, warn
 
-ReadTarget = Callable[[spec.Target], spec.Outline]
+ReadTarget = Callable[[spec.Target], spec.Manifest]
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class _Entry:
 
     section: Section
     target: spec.Target
-    outline: spec.Outline
+    manifest: spec.Manifest
 
     @property
     def is_config_file(self) -> bool:
         return os.path.isfile(self.target.text) and not self.target.text.endswith(".py")
 
 
-def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline:
+def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Manifest:
     section = _find_settings(path)
     top = _keys.TOP(section)
     if not top.get("apps"):
@@ -47,15 +47,15 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Outline
         target = _target(item, app, folder, typed)
         with _reading(item, folder, app.get("env", {})):
             _check_not_nested(target.text)
-            outline = read_target(target)
-        for each in outline.apps:
-            overrides = _overrides(item, app, each, outline, top.get("access_log"))
+            manifest = read_target(target)
+        for each in manifest.apps:
+            overrides = _overrides(item, app, each, manifest, top.get("access_log"))
             each.template = overrides.guess(each.template)
-        entries.append(_Entry(item, target, outline))
+        entries.append(_Entry(item, target, manifest))
     _check_unique(entries)
 
-    return spec.Outline(
-        apps=[app for entry in entries for app in entry.outline.apps],
+    return spec.Manifest(
+        apps=[app for entry in entries for app in entry.manifest.apps],
         http=_http(top, entries),
         is_file=True,
         machine=spec.Machine(
@@ -150,8 +150,8 @@ def _check_not_nested(path: str) -> None:
 def _overrides(
     item: Section,
     app: dict[str, Any],
-    which: spec.AppOutline,
-    outline: spec.Outline,
+    which: spec.AppManifest,
+    manifest: spec.Manifest,
     access_log: str | None,
 ) -> Overrides:
     overrides = Overrides(
@@ -160,7 +160,7 @@ def _overrides(
         for_all={key: app[key] for key in app if key in _keys.DEPLOYMENT.keys},
         place=item.place(),
     )
-    names = [each.name for each in outline.apps]
+    names = [each.name for each in manifest.apps]
     named: Section = app.get("deployments", Section("", 0))
     for key in named:
         owner, _, name = str(key).rpartition("/")
@@ -180,8 +180,8 @@ def _check_unique(entries: list[_Entry]) -> None:
     """Routes that only Serve's code or file can tell are left to the core, which knows no lines."""
     claims: list[tuple[Section, str, str]] = []
     for entry in entries:
-        claims += [(entry.section, "name", app.name) for app in entry.outline.apps]
-        is_serve = entry.outline.apps[0].template.framework == "ray_serve"
+        claims += [(entry.section, "name", app.name) for app in entry.manifest.apps]
+        is_serve = entry.manifest.apps[0].template.framework == "ray_serve"
         if entry.target.route_prefix or not is_serve:
             claims.append((entry.section, "route_prefix", entry.target.route_prefix or "/"))
     config_file.refuse_repeats(claims)
@@ -189,20 +189,20 @@ def _check_unique(entries: list[_Entry]) -> None:
 
 def _http(top: dict[str, Any], entries: list[_Entry]) -> spec.Http:
     files = [entry for entry in entries if entry.is_config_file]
-    with_port = [entry for entry in files if entry.outline.http.port is not None]
-    keep_alives = [entry.outline.http.keep_alive_s for entry in files]
+    with_port = [entry for entry in files if entry.manifest.http.port is not None]
+    keep_alives = [entry.manifest.http.keep_alive_s for entry in files]
     return spec.Http(
         # One file's 0.0.0.0 must not expose the other apps, so every app has a say in the host.
         host=top["host"] if "host" in top else _agreed("host", entries),
         port=top["port"] if "port" in top else _agreed("port", with_port),
         keep_alive_s=max(filter(None, keep_alives), default=None),
-        opens_early=any(entry.outline.http.opens_early for entry in entries),
+        opens_early=any(entry.manifest.http.opens_early for entry in entries),
     )
 
 
 def _agreed(key: str, entries: list[_Entry]) -> Any:
     """The value that they all ask for, or else None."""
-    wishes = [getattr(entry.outline.http, key) for entry in entries]
+    wishes = [getattr(entry.manifest.http, key) for entry in entries]
     if len(set(wishes)) == 1:
         return wishes[0]
     for entry, wish in zip(entries, wishes, strict=True):

@@ -13,7 +13,7 @@ from typing import Protocol
 from hotdesk.worker import spec
 
 _VARIABLE = "_HOTDESK_INVOCATION"
-_OUTLINE_VARIABLE = "_HOTDESK_OUTLINE"
+_MANIFEST_VARIABLE = "_HOTDESK_MANIFEST"
 
 
 class Adapter(Protocol):
@@ -50,22 +50,22 @@ def invocation() -> Invocation | None:
     return Invocation(**json.loads(text)) if text else None
 
 
-def environment_for_server(target: str, outline: spec.Outline) -> dict[str, str]:
-    """For a child of this process, which is to read `target` as that outline."""
+def environment_for_server(target: str, manifest: spec.Manifest) -> dict[str, str]:
+    """For a child of this process, which is to read `target` as that manifest."""
     env = {name: value for name, value in os.environ.items() if name != _VARIABLE}
-    given = json.dumps({target: asdict(outline)})
-    return {**env, _OUTLINE_VARIABLE: given, "_HOTDESK_PARENT": str(os.getpid())}
+    given = json.dumps({target: asdict(manifest)})
+    return {**env, _MANIFEST_VARIABLE: given, "_HOTDESK_PARENT": str(os.getpid())}
 
 
-def outline_for(target: str) -> spec.Outline | None:
+def manifest_for(target: str) -> spec.Manifest | None:
     """In that child's reader."""
-    if not (given := json.loads(os.environ.get(_OUTLINE_VARIABLE, "{}")).get(target)):
+    if not (given := json.loads(os.environ.get(_MANIFEST_VARIABLE, "{}")).get(target)):
         return None
     apps = [
-        spec.AppOutline(name=app["name"], template=spec.Template(**app["template"]))
+        spec.AppManifest(name=app["name"], template=spec.Template(**app["template"]))
         for app in given["apps"]
     ]
-    return spec.Outline(apps=apps, http=spec.Http(**given["http"]))
+    return spec.Manifest(apps=apps, http=spec.Http(**given["http"]))
 
 
 def _split(word: str) -> list[str]:

@@ -150,7 +150,7 @@ def start(http: spec.Http) -> None:
             _state.http = _state.http if _state.has_started else http
             _state.has_started = True
             return
-        _state.child = child = _Child(*_command_for("run", spec.Outline(apps=[], http=http)))
+        _state.child = child = _Child(*_command_for("run", spec.Manifest(apps=[], http=http)))
         if not _state.has_started:
             sys.addaudithook(_notice_use)
         _state.has_started, _state.is_visiting = True, False
@@ -175,10 +175,10 @@ def _command() -> str | None:
     return invocation.command if (invocation := scripts.invocation()) else None
 
 
-def _command_for(command: str, outline: spec.Outline) -> tuple[list[str], dict[str, str]]:
+def _command_for(command: str, manifest: spec.Manifest) -> tuple[list[str], dict[str, str]]:
     invocation = scripts.invocation()
     assert invocation
-    env = scripts.environment_for_server(invocation.name, outline)
+    env = scripts.environment_for_server(invocation.name, manifest)
     return [command, invocation.name, *invocation.flags], env
 
 
@@ -210,13 +210,13 @@ def status() -> dict[str, Any]:
     return _control.ask(path, "/status") if path else {"apps": []}
 
 
-def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
+def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
     """Adds them, or replaces those of the same names, and returns once they are ready."""
     _state.has_acted = True
     if _command() == "check":
-        _check(spec.Outline(apps=apps, http=_state.http), place)
-    outline = {"version": spec.VERSION, **dataclasses.asdict(spec.Outline(apps=apps))}
-    order = {"target": place, "outline": outline, "folder": os.getcwd()}
+        _check(spec.Manifest(apps=apps, http=_state.http), place)
+    manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=apps))}
+    order = {"target": place, "manifest": manifest, "folder": os.getcwd()}
     result = _control.ask(calls.control_path() or "", "/deploy", order)
     if _command() == "deploy":  # That server's log is elsewhere.
         for warning in result["warnings"]:
@@ -226,10 +226,10 @@ def deploy(apps: list[spec.AppOutline], *, place: str) -> None:
             sys.stderr.write(f"hotdesk: {app['name']} is {app['change']}{where}\n")
 
 
-def _check(outline: spec.Outline, place: str) -> NoReturn:
+def _check(manifest: spec.Manifest, place: str) -> NoReturn:
     sys.stderr.write(f"hotdesk: checking what {place} deploys. The rest of the script is not run\n")
     output.flush()
-    command, env = _command_for("check", outline)
+    command, env = _command_for("check", manifest)
     program, answer_fd = _launcher.find_program(), _state.answer_fd
     done = subprocess.run(["hotdesk", *command], executable=program, env=env, stdout=answer_fd)
     os._exit(done.returncode)

@@ -27,12 +27,12 @@ def main() -> None:
         if folder:
             _enter(folder[0])
         if order["op"] == "read":
-            outline = frameworks.read(spec.Target(**order["target"]))
+            manifest = frameworks.read(spec.Target(**order["target"]))
             _control.tell(
-                "outline",
+                "manifest",
                 version=spec.VERSION,
                 warnings=errors.warnings,
-                **dataclasses.asdict(outline),
+                **dataclasses.asdict(manifest),
             )
         else:
             from hotdesk.worker import _template

@@ -2,7 +2,7 @@
 
 An adapter is a package in `hotdesk.frameworks` with three functions:
 
-    read(target: spec.Target) -> spec.Outline    in the reader; runs no user code
+    read(target: spec.Target) -> spec.Manifest    in the reader; runs no user code
     load(code: dict[str, Any]) -> Code           imports the user's code
     import_module(code: dict[str, Any]) -> None  the part of `load` that `Template.module` fixes
 

@@ -1,9 +1,9 @@
 """The spec: what an adapter tells the core, in words that belong to no framework.
 
-It is made in two steps. Reading a target gives an `Outline` and runs no user code. Then each
-`AppOutline` is imported in a process of its own, which describes it as an `App`. That process
+It is made in two steps. Reading a target gives an `Manifest` and runs no user code. Then each
+`AppManifest` is imported in a process of its own, which describes it as an `App`. That process
 stays on as the template of every deployment whose `Template` turns out to equal its own, so a
-good guess in the outline saves a second import, and a bad one costs only time.
+good guess in the manifest saves a second import, and a bad one costs only time.
 
 `src/spec/spec.c` reads these, and enforces their limits.
 """
@@ -73,14 +73,14 @@ class Machine:
 
 
 @dataclass(kw_only=True)
-class AppOutline:
+class AppManifest:
     name: str
     template: Template
 
 
 @dataclass(kw_only=True)
-class Outline:
-    apps: list[AppOutline]
+class Manifest:
+    apps: list[AppManifest]
     http: Http = field(default_factory=Http)
     machine: Machine = field(default_factory=Machine)
     # Whether a config file lists these apps. Those that an earlier one listed are then removed.
@@ -152,8 +152,8 @@ class Deployment:
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
     overload_reply: Reply | None = None  # Beyond either limit.
     request_timeout_s: float | None = None
-    timeout_spares_replies: bool = False  # Once a reply has started, it may take any time.
-    timeout_spares_calls: bool = False  # The timeout is for HTTP alone, unless a flag sets it.
+    timeout_excludes_replies: bool = False  # Once a reply has started, it may take any time.
+    timeout_excludes_calls: bool = False  # The timeout is for HTTP alone, unless a flag sets it.
     timeout_reply: Reply | None = None  # "{seconds}" in its body stands for the timeout.
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.

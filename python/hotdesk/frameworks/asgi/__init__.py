@@ -12,9 +12,9 @@ def template_for(target: spec.Target) -> spec.Template:
     return spec.Template(framework="asgi", code=dataclasses.asdict(target), module=module)
 
 
-def read(target: spec.Target) -> spec.Outline:
-    app = spec.AppOutline(name=target.name or "default", template=template_for(target))
-    return spec.Outline(apps=[app])
+def read(target: spec.Target) -> spec.Manifest:
+    app = spec.AppManifest(name=target.name or "default", template=template_for(target))
+    return spec.Manifest(apps=[app])
 
 
 def import_module(code: dict[str, Any]) -> None:

@@ -18,10 +18,10 @@ def template_for(target: spec.Target) -> spec.Template:
     return _source.find(target).guess()
 
 
-def read(target: spec.Target) -> spec.Outline:
+def read(target: spec.Target) -> spec.Manifest:
     source = _source.find(target)
-    app = spec.AppOutline(name=target.name or source.name, template=source.guess())
-    return spec.Outline(apps=[app], http=spec.Http(host=source.host, port=source.port))
+    app = spec.AppManifest(name=target.name or source.name, template=source.guess())
+    return spec.Manifest(apps=[app], http=spec.Http(host=source.host, port=source.port))
 
 
 def import_module(code: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def deployment(
         lanes=lanes[:_LANES_MAX],  # The first takes the paths of any more.
         scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
         request_timeout_s=traffic.get("timeout"),
-        timeout_spares_replies=True,
+        timeout_excludes_replies=True,
         max_unfinished_requests=traffic.get("max_concurrency"),
         timeout_reply=_error(504, "Not able to process the request in {seconds} seconds"),
         overload_reply=_error(429, "Too many requests"),

@@ -15,7 +15,7 @@ __all__ = ["import_module", "load", "read"]
 _PORT = 5000
 
 
-def read(target: spec.Target) -> spec.Outline:
+def read(target: spec.Target) -> spec.Manifest:
     if os.environ.get("AIP_MODE") == "PREDICTION":
         raise UserError("Vertex AI's routes are not supported. Unset AIP_MODE, and use /predict")
     name, found = _target.find(target)
@@ -27,8 +27,8 @@ def read(target: spec.Target) -> spec.Outline:
         found = dataclasses.replace(found, env=layers.for_file(listed))
 
     name = target.name or name or "default"
-    return spec.Outline(
-        apps=[spec.AppOutline(name=name, template=found.template())], http=spec.Http(port=_PORT)
+    return spec.Manifest(
+        apps=[spec.AppManifest(name=name, template=found.template())], http=spec.Http(port=_PORT)
     )
 
 

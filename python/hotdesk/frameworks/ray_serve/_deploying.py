@@ -77,8 +77,8 @@ def deploy(orders: Sequence[Order], runtime_env: Options) -> None:
     try:
         for order in orders:
             coming[order.name] = _prepare(order, runtime_env, instance)
-        outlines = [_outline(each) for each in coming.values()]
-        server.deploy(outlines, place=os.path.relpath(place))
+        manifests = [_manifest(each) for each in coming.values()]
+        server.deploy(manifests, place=os.path.relpath(place))
     except server.ServerError as error:
         for name, each in coming.items():
             instance.failures[name] = _status.of_failure(each.deployment.name, str(error))
@@ -132,14 +132,14 @@ def _is_same_version(old: Deployment, new: Deployment) -> bool:
     return "version" in new.given and fixed(old) == fixed(new)
 
 
-def _outline(deployed: _Deployed) -> spec.AppOutline:
+def _manifest(deployed: _Deployed) -> spec.AppManifest:
     plan, ingress = deployed.plan, deployed.deployment
     _runtime_env.install(plan)
     env = _runtime_env.merge(plan.runtime_env, _runtime_env.of_deployment(ingress.given))
     actor = ingress.given["ray_actor_options"]
     variables = _runtime_env.variables(plan, env)
     template = plan.template(variables, actor["num_cpus"], actor.get("num_gpus", 0.0))
-    return spec.AppOutline(name=plan.name, template=template)
+    return spec.AppManifest(name=plan.name, template=template)
 
 
 def delete(name: str) -> None:

@@ -41,7 +41,7 @@ def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) ->
         deployment.affinity_keys = models
     ingress = deployments[0]
     ingress.request_timeout_s = plan.request_timeout_s
-    ingress.timeout_spares_calls = True
+    ingress.timeout_excludes_calls = True
     prefix = options[ingress.name]["route_prefix"]
     _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
     if prefix is not None and plan.root_path:

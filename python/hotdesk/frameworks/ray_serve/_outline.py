@@ -1,4 +1,4 @@
-"""The reader's half of the adapter: from a target to an outline, running no user code."""
+"""The reader's half of the adapter: from a target to an manifest, running no user code."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _COMPUTED_OPTIONS = re.compile(
 )
 
 
-def read(target: spec.Target) -> spec.Outline:
+def read(target: spec.Target) -> spec.Manifest:
     if os.path.exists(target.text):
         from hotdesk.frameworks.ray_serve import _config  # It imports yaml, which is slow.
 
@@ -25,8 +25,8 @@ def read(target: spec.Target) -> spec.Outline:
     else:
         plans, http = [_plan_for(target)], spec.Http()
     http.opens_early = True
-    apps = [spec.AppOutline(name=plan.name, template=_guess_template(plan)) for plan in plans]
-    return spec.Outline(apps=apps, http=http, is_file=os.path.exists(target.text))
+    apps = [spec.AppManifest(name=plan.name, template=_guess_template(plan)) for plan in plans]
+    return spec.Manifest(apps=apps, http=http, is_file=os.path.exists(target.text))
 
 
 def template_for(target: spec.Target) -> spec.Template:
