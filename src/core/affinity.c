@@ -43,13 +43,13 @@ uint64_t steering_key(const struct request *request)
 
 static struct affinity_replicas list_replicas(const struct deployment *deployment)
 {
-    static struct affinity_replica items[RING_PLACES];
+    static struct affinity_replica items[RING_CONSUMERS_MAX];
     size_t count = 0;
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
         struct consumer *consumer = deployment->places[place];
         if (consumer && consumer->replica->state == PLAN_AWAKE && !consumer->sign->is_closed)
-            items[count++] = (struct affinity_replica){&consumer->held, ring_place_bit(place),
+            items[count++] = (struct affinity_replica){&consumer->held, ring_consumer_bit(place),
                                                        !consumer_running(consumer)};
     }
     return (struct affinity_replicas){items, count, deployment->spec->affinity_keys};
@@ -59,7 +59,7 @@ static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
 {
     struct dispatch *dispatch = &deployment->dispatch;
     struct affinity_waiter waiters[RING_ENTRIES];
-    uint64_t tickets[RING_ENTRIES], now_ns = uv_hrtime(), shunned_by_all = UINT64_MAX;
+    uint64_t tickets[RING_ENTRIES], now_ns = uv_hrtime(), excluded_by_all = UINT64_MAX;
     size_t count = 0;
 
     LIST_EACH (job, &dispatch->queue.lanes[lane].offered, struct job, in_lane) {
@@ -69,23 +69,23 @@ static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
                                                       .waited_ns = now_ns - job->arrived_ns};
             tickets[count++] = request->ticket;
         } else {
-            shunned_by_all = 0;
+            excluded_by_all = 0;
         }
     }
     if (count)
         affinity_assign(waiters, count, list_replicas(deployment), now_ns);
     for (size_t i = 0; i < count; i++) {
-        ring_shun(&dispatch->ring, lane, tickets[i], waiters[i].shunned);
-        shunned_by_all &= waiters[i].shunned;
+        ring_exclude(&dispatch->ring, lane, tickets[i], waiters[i].excluded);
+        excluded_by_all &= waiters[i].excluded;
     }
-    return shunned_by_all;
+    return excluded_by_all;
 }
 
 uint64_t steering_settle(struct deployment *deployment)
 {
-    uint64_t shunned_by_all = UINT64_MAX;
+    uint64_t excluded_by_all = UINT64_MAX;
 
     for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
-        shunned_by_all &= settle_lane(deployment, lane);
-    return shunned_by_all;
+        excluded_by_all &= settle_lane(deployment, lane);
+    return excluded_by_all;
 }

@@ -7,5 +7,5 @@
 uint64_t steering_key(const struct request *request);
 
 /* Says anew who may claim each offer that has a key. Returns the replicas that may claim no offer,
- * as ring_place_bit()s. Call it at least every few milliseconds while anything is on offer. */
+ * as ring_consumer_bit()s. Call it at least every few milliseconds while anything is on offer. */
 uint64_t steering_settle(struct deployment *deployment);

@@ -14,14 +14,14 @@ static bool has_place(const struct consumer *consumer)
     return consumer->replica->deployment->places[consumer->place] == consumer;
 }
 
-/* The lowest that is free, or RING_PLACES. */
+/* The lowest that is free, or RING_CONSUMERS_MAX. */
 static unsigned find_place(struct deployment *deployment)
 {
     unsigned place = 0;
 
     while (place < deployment->place_count && deployment->places[place])
         place++;
-    if (place == deployment->place_count && place < RING_PLACES)
+    if (place == deployment->place_count && place < RING_CONSUMERS_MAX)
         deployment->places = (struct consumer **)alloc_resize(
             (void *)deployment->places, ++deployment->place_count * sizeof(struct consumer *));
     return place;
@@ -40,7 +40,7 @@ void consumers_open(struct replica *replica)
     if (replica->is_out_of_date)
         return;
     CONSUMERS_EACH (consumer, replica)
-        ring_open_place(&replica->deployment->dispatch.ring, consumer->place);
+        ring_open_consumer(&replica->deployment->dispatch.ring, consumer->place);
 }
 
 void consumers_reopen(struct replica *replica)
@@ -54,7 +54,7 @@ void consumers_close(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
         if (has_place(consumer))
-            ring_close_place(&replica->deployment->dispatch.ring, consumer->place);
+            ring_close_consumer(&replica->deployment->dispatch.ring, consumer->place);
 }
 
 void consumers_give_up_places(struct replica *replica)
@@ -96,14 +96,14 @@ bool consumers_add(struct replica *replica)
 
     for (uint32_t size = choose_size(deployment); replica->consumer_count < size;) {
         unsigned place = find_place(deployment);
-        if (place == RING_PLACES)
+        if (place == RING_CONSUMERS_MAX)
             return false;
 
         struct consumer *consumer = alloc_resize(NULL, sizeof *consumer);
         *consumer = (struct consumer){.replica = replica,
                                       .number = replica->number + replica->consumer_count++,
                                       .place = place,
-                                      .sign = ring_sign(&deployment->dispatch.ring, place),
+                                      .sign = ring_status(&deployment->dispatch.ring, place),
                                       .open_handles = 1};
         uv_timer_init(deployment->deployments->loop, &consumer->timer);
         list_append(&replica->consumers, &consumer->link);
@@ -176,7 +176,7 @@ void consumers_wake(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
         if (consumer->channel)
-            consumer_send(consumer, WIRE_WAKE, 0, BYTES(""));
+            consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
 }
 
 void consumers_tell(struct replica *replica, json_t *message)

@@ -15,7 +15,7 @@ struct consumer {
     struct list link;
     uint64_t number;
     unsigned place; /* It is this consumer's while `places` says so. */
-    struct ring_sign *sign;
+    struct consumer_status *sign;
 
     struct channel *channel; /* NULL while there is no process. */
     struct channel own_channel;

@@ -40,7 +40,7 @@ void dispatch_fini(struct deployment *deployment)
 static void refill(struct dispatch *dispatch, unsigned lane)
 {
     if (dispatch->is_paused || dispatch->wait.bytes) {
-        ring_say_more(&dispatch->ring, lane, false);
+        ring_set_has_more(&dispatch->ring, lane, false);
         return;
     }
     for (struct job *job;
@@ -58,7 +58,7 @@ static void refill(struct dispatch *dispatch, unsigned lane)
                                    .body = payload.body};
         request->ticket = ring_offer(&dispatch->ring, lane, &offer);
     }
-    ring_say_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
+    ring_set_has_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
 }
 
 /* The ring has let go of the request. A place with no replica means that a replica has written
@@ -241,14 +241,14 @@ static struct consumer *consumer_at(const struct deployment *deployment, unsigne
 }
 
 static struct consumer *best_sleeper(struct deployment *deployment, struct wake_offers offers,
-                                     uint64_t shunned)
+                                     uint64_t excluded)
 {
     struct consumer *best = NULL;
     struct sleeper best_seen = {0};
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
         struct consumer *consumer = consumer_at(deployment, place, RING_ASLEEP);
-        if (!consumer || shunned & ring_place_bit(place))
+        if (!consumer || excluded & ring_consumer_bit(place))
             continue;
         struct sleeper seen = {consumer->sign->lanes, consumer->sign->running, consumer->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
@@ -265,15 +265,15 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
     unsigned rising = 0;
 
     for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct consumer *consumer = consumer_at(deployment, place, RING_WOKEN);
+        struct consumer *consumer = consumer_at(deployment, place, RING_NOTIFIED);
         if (!consumer)
             continue;
-        struct ring_sign *sign = consumer->sign;
+        struct consumer_status *sign = consumer->sign;
         if (now_ns - consumer->woken_ns <
             (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
-            ring_turn_sign(sign, RING_WOKEN, RING_LATE);
+            ring_change_state(sign, RING_NOTIFIED, RING_LATE);
     }
     return rising;
 }
@@ -298,16 +298,16 @@ static uint64_t wake_replicas(struct deployment *deployment)
         return NEVER;
 
     uint64_t now_ns = uv_hrtime();
-    uint64_t shunned = deployment->spec->affinity_keys ? steering_settle(deployment) : 0;
+    uint64_t excluded = deployment->spec->affinity_keys ? steering_settle(deployment) : 0;
     unsigned rising = count_rising(deployment, now_ns);
     uint32_t awake = deployment_awake_replicas(deployment);
     for (unsigned tries = awake; rising < open && tries; tries--) {
-        struct consumer *consumer = best_sleeper(deployment, offers, shunned);
+        struct consumer *consumer = best_sleeper(deployment, offers, excluded);
         if (!consumer)
             break;
-        if (ring_turn_sign(consumer->sign, RING_ASLEEP, RING_WOKEN)) {
+        if (ring_change_state(consumer->sign, RING_ASLEEP, RING_NOTIFIED)) {
             consumer->woken_ns = now_ns;
-            consumer_send(consumer, WIRE_WAKE, 0, BYTES(""));
+            consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }
         rising++; /* If the sign had changed, it is up already. */
     }

@@ -129,7 +129,7 @@ static bool ignores_work(const struct consumer *consumer, uint64_t now_ns)
     uint64_t limit_ns = consumer->replica->deployment->spec->hang_timeout_ns;
     uint32_t sign = consumer->sign->state;
 
-    return (sign == RING_WOKEN || sign == RING_LATE) && !consumer_running(consumer) &&
+    return (sign == RING_NOTIFIED || sign == RING_LATE) && !consumer_running(consumer) &&
            now_ns >= units_after(consumer->woken_ns, limit_ns);
 }
 

@@ -336,7 +336,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
 static int hear_of_large_piece(struct request *request, struct bytes payload)
 {
     struct connection *connection = request->connection;
-    struct wire_coming coming;
+    struct wire_announcement coming;
 
     if (!bytes_take(&payload, &coming, sizeof coming))
         return -EPROTO;
@@ -370,7 +370,7 @@ int request_hear(struct request *request, const struct wire_frame *frame)
     case WIRE_FETCH:
         send_payload(request);
         return 0;
-    case WIRE_COMING:
+    case WIRE_ANNOUNCE:
         return hear_of_large_piece(request, frame->payload);
     case WIRE_REPLY:
         return hear_reply(request, frame);

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct ring_books {
+struct ring_lane_state {
     uint64_t oldest, next;
     uint64_t in_order_from; /* No offer from this ticket on is steered, or can be passed. */
     unsigned offered;
@@ -47,7 +47,7 @@ bool ring_has_room(const struct ring *ring, unsigned lane)
     return ring->books[lane].next - ring->books[lane].oldest < RING_ENTRIES;
 }
 
-void ring_say_more(struct ring *ring, unsigned lane, bool has_more)
+void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more)
 {
     if (ring->memory->lanes[lane].has_more != has_more)
         ring->memory->lanes[lane].has_more = has_more;
@@ -61,7 +61,7 @@ unsigned ring_offered(const struct ring *ring, unsigned lane)
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer)
 {
     assert(ring_has_room(ring, lane));
-    struct ring_books *books = &ring->books[lane];
+    struct ring_lane_state *books = &ring->books[lane];
     struct ring_lane *shared = &ring->memory->lanes[lane];
     uint64_t ticket = books->next++;
     struct ring_entry *entry = &shared->entries[ticket % RING_ENTRIES];
@@ -70,7 +70,7 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
 
     entry->id = offer->id;
     entry->order = offer->order;
-    atomic_store_explicit(&entry->shunned, offer->is_steered ? UINT64_MAX : 0,
+    atomic_store_explicit(&entry->excluded, offer->is_steered ? UINT64_MAX : 0,
                           memory_order_relaxed);
     entry->flags = (fetch ? RING_FETCH : 0) | (offer->alone ? RING_ALONE : 0);
     entry->size = fetch ? 0 : (uint32_t)size;
@@ -89,13 +89,13 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
     return ticket;
 }
 
-void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned)
+void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t excluded)
 {
-    ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].shunned = shunned;
+    ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].excluded = excluded;
 }
 
-/* Returns the place in `word`; RING_PLACES, which no replica has, if it makes no sense. */
-static unsigned end_offer(struct ring_books *books, uint64_t ticket, uint64_t word)
+/* Returns the place in `word`; RING_CONSUMERS_MAX, which no replica has, if it makes no sense. */
+static unsigned end_offer(struct ring_lane_state *books, uint64_t ticket, uint64_t word)
 {
     books->items[ticket % RING_ENTRIES] = NULL;
     books->offered--;
@@ -103,12 +103,12 @@ static unsigned end_offer(struct ring_books *books, uint64_t ticket, uint64_t wo
         books->oldest++;
 
     uint64_t place = word - ring_word(ticket, 0);
-    return place < RING_PLACES ? (unsigned)place : RING_PLACES;
+    return place < RING_CONSUMERS_MAX ? (unsigned)place : RING_CONSUMERS_MAX;
 }
 
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 {
-    struct ring_books *books = &ring->books[lane];
+    struct ring_lane_state *books = &ring->books[lane];
     assert(ticket >= books->oldest && ticket < books->next && books->items[ticket % RING_ENTRIES]);
 
     _Atomic uint64_t *shared = &ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
@@ -120,7 +120,7 @@ unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
 {
-    struct ring_books *books = &ring->books[lane];
+    struct ring_lane_state *books = &ring->books[lane];
 
     for (uint64_t ticket = books->oldest; ticket < books->next; ticket++) {
         void *item = books->items[ticket % RING_ENTRIES];
@@ -135,10 +135,10 @@ void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
     return NULL;
 }
 
-void ring_open_place(struct ring *ring, unsigned place)
+void ring_open_consumer(struct ring *ring, unsigned place)
 {
-    assert(place < RING_PLACES);
-    struct ring_sign *sign = ring_sign(ring, place);
+    assert(place < RING_CONSUMERS_MAX);
+    struct consumer_status *sign = ring_status(ring, place);
 
     sign->state = RING_BUSY;
     sign->running = 0;
@@ -147,7 +147,7 @@ void ring_open_place(struct ring *ring, unsigned place)
         ring->memory->places = place + 1;
 }
 
-void ring_close_place(struct ring *ring, unsigned place)
+void ring_close_consumer(struct ring *ring, unsigned place)
 {
-    ring_sign(ring, place)->is_closed = true;
+    ring_status(ring, place)->is_closed = true;
 }

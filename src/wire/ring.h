@@ -13,14 +13,14 @@ struct ring {
     struct ring_memory *memory;
     int fd;
     unsigned lane_count;
-    struct ring_books *books; /* One for each lane. */
+    struct ring_lane_state *books; /* One for each lane. */
 };
 
 struct ring_offer {
     void *item; /* Comes back from ring_collect(). */
     uint64_t id, order;
     bool alone;
-    bool is_steered; /* No one may claim it until ring_shun() says who. */
+    bool is_steered; /* No one may claim it until ring_exclude() says who. */
     bool fetch;      /* Whatever its size. */
     struct bytes head, body;
 };
@@ -30,7 +30,7 @@ int ring_init(struct ring *ring, unsigned lane_count);
 void ring_fini(struct ring *ring);
 
 bool ring_has_room(const struct ring *ring, unsigned lane);
-void ring_say_more(struct ring *ring, unsigned lane, bool has_more);
+void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more);
 
 /* How many offers are neither collected nor withdrawn. */
 unsigned ring_offered(const struct ring *ring, unsigned lane);
@@ -38,7 +38,7 @@ unsigned ring_offered(const struct ring *ring, unsigned lane);
 /* Returns the ticket. */
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer);
 
-void ring_shun(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t shunned);
+void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t excluded);
 
 /* Ends an offer. Returns RING_WITHDRAWN, or the place that had already claimed it. */
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
@@ -47,10 +47,10 @@ unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
  * linear in the offers while any is steered. */
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *place);
 
-void ring_open_place(struct ring *ring, unsigned place);
-void ring_close_place(struct ring *ring, unsigned place);
+void ring_open_consumer(struct ring *ring, unsigned place);
+void ring_close_consumer(struct ring *ring, unsigned place);
 
-static inline struct ring_sign *ring_sign(const struct ring *ring, unsigned place)
+static inline struct consumer_status *ring_status(const struct ring *ring, unsigned place)
 {
     return &ring->memory->signs[place];
 }
@@ -62,7 +62,7 @@ static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
 }
 
 /* Changes a sign's state if it is still `from`. */
-static inline bool ring_turn_sign(struct ring_sign *sign, uint32_t from, uint32_t to)
+static inline bool ring_change_state(struct consumer_status *sign, uint32_t from, uint32_t to)
 {
     return atomic_compare_exchange_strong(&sign->state, &from, to);
 }

@@ -5,14 +5,14 @@
 #include <string.h>
 #include <sys/mman.h>
 
-int ring_claimant_init(struct ring_claimant *claimant, int fd, unsigned place, unsigned lane_count)
+int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned place, unsigned lane_count)
 {
     size_t size = ring_memory_bytes(lane_count);
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
     if (memory == MAP_FAILED)
         return -errno;
-    *claimant = (struct ring_claimant){memory, place, lane_count};
+    *claimant = (struct ring_consumer){memory, place, lane_count};
     return 0;
 }
 
@@ -31,7 +31,7 @@ static struct candidate first_open(struct ring_lane *lane, unsigned place, unsig
         ticket = next - RING_ENTRIES;
     for (; ticket < next && found.open < count_to; ticket++)
         if (lane->words[ticket % RING_ENTRIES] == ring_word(ticket, RING_OPEN) &&
-            !(lane->entries[ticket % RING_ENTRIES].shunned & ring_place_bit(place)) &&
+            !(lane->entries[ticket % RING_ENTRIES].excluded & ring_consumer_bit(place)) &&
             !found.open++)
             found.ticket = ticket;
     return found;
@@ -42,22 +42,22 @@ static const struct ring_entry *entry_of(struct candidate candidate)
     return &candidate.lane->entries[candidate.ticket % RING_ENTRIES];
 }
 
-static unsigned count_idle_others(const struct ring_claimant *claimant)
+static unsigned count_idle_others(const struct ring_consumer *claimant)
 {
     unsigned idle = 0, places = claimant->memory->places;
 
-    for (unsigned place = 0; place < places && place < RING_PLACES; place++) {
-        struct ring_sign *sign = &claimant->memory->signs[place];
+    for (unsigned place = 0; place < places && place < RING_CONSUMERS_MAX; place++) {
+        struct consumer_status *sign = &claimant->memory->signs[place];
         uint32_t state = sign->state;
-        idle += (state == RING_ASLEEP || state == RING_WOKEN) && !sign->running && !sign->is_closed;
+        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !sign->running && !sign->is_closed;
     }
     return idle;
 }
 
-static struct candidate choose(struct ring_claimant *claimant, struct ring_wish wish,
-                               bool *tell_core)
+static struct candidate choose(struct ring_consumer *claimant, struct ring_capacity wish,
+                               bool *must_notify_core)
 {
-    unsigned left_to_others = wish.running && !wish.was_woken ? count_idle_others(claimant) : 0;
+    unsigned left_to_others = wish.running && !wish.was_notified ? count_idle_others(claimant) : 0;
     struct candidate best = {0};
 
     for (unsigned index = 0; index < claimant->lane_count; index++) {
@@ -66,9 +66,9 @@ static struct candidate choose(struct ring_claimant *claimant, struct ring_wish 
         struct ring_lane *lane = &claimant->memory->lanes[index];
         struct candidate found = first_open(lane, claimant->place, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
-            *tell_core = true;
+            *must_notify_core = true;
         /* The idle ones may be the very ones that it shuns. */
-        bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->shunned);
+        bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->excluded);
         if (is_left || (wish.running && entry_of(found)->flags & RING_ALONE))
             continue;
         if (!best.lane || entry_of(found)->order < entry_of(best)->order)
@@ -77,7 +77,7 @@ static struct candidate choose(struct ring_claimant *claimant, struct ring_wish 
     return best;
 }
 
-static bool take(struct candidate candidate, unsigned place, struct ring_sign *sign,
+static bool take(struct candidate candidate, unsigned place, struct consumer_status *sign,
                  struct ring_entry *copy)
 {
     const struct ring_entry *entry = entry_of(candidate);
@@ -93,15 +93,15 @@ static bool take(struct candidate candidate, unsigned place, struct ring_sign *s
                                           &open, ring_word(candidate.ticket, place));
 }
 
-struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish wish,
+struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capacity wish,
                                struct ring_entry *entry)
 {
-    struct ring_sign *sign = &claimant->memory->signs[claimant->place];
+    struct consumer_status *sign = &claimant->memory->signs[claimant->place];
     struct ring_outcome outcome = {0};
     bool shows_asleep = false;
 
     while (!sign->is_closed) {
-        struct candidate best = choose(claimant, wish, &outcome.tell_core);
+        struct candidate best = choose(claimant, wish, &outcome.must_notify_core);
         if (!best.lane && shows_asleep)
             break;
         if (!best.lane) {
@@ -117,49 +117,49 @@ struct ring_outcome ring_claim(struct ring_claimant *claimant, struct ring_wish 
         if (take(best, claimant->place, sign, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - claimant->memory->lanes);
-            outcome.tell_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
+            outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
             break;
         }
     }
     return outcome;
 }
 
-void ring_show_running(struct ring_claimant *claimant, uint32_t running)
+void ring_publish_running(struct ring_consumer *claimant, uint32_t running)
 {
     atomic_store_explicit(&claimant->memory->signs[claimant->place].running, running,
                           memory_order_release);
 }
 
-void ring_show_started(struct ring_claimant *claimant, uint64_t id)
+void ring_publish_started(struct ring_consumer *claimant, uint64_t id)
 {
-    struct ring_sign *sign = &claimant->memory->signs[claimant->place];
+    struct consumer_status *sign = &claimant->memory->signs[claimant->place];
 
     if (sign->unstarted == id)
         atomic_store_explicit(&sign->unstarted, 0, memory_order_release);
 }
 
-void ring_show_lanes(struct ring_claimant *claimant, uint32_t lanes)
+void ring_publish_lanes(struct ring_consumer *claimant, uint32_t lanes)
 {
     claimant->memory->signs[claimant->place].lanes &= lanes;
 }
 
-void ring_show_overlap(struct ring_claimant *claimant, uint32_t lanes)
+void ring_publish_overlap(struct ring_consumer *claimant, uint32_t lanes)
 {
     for (unsigned lane = 0; lanes >> lane; lane++)
         if (lanes >> lane & 1 && !claimant->memory->lanes[lane].overlaps)
             claimant->memory->lanes[lane].overlaps = true;
 }
 
-unsigned ring_count_open(const struct ring_claimant *claimant, unsigned lane)
+unsigned ring_count_claimable(const struct ring_consumer *claimant, unsigned lane)
 {
     return first_open(&claimant->memory->lanes[lane], claimant->place, RING_ENTRIES).open;
 }
 
-bool ring_has_others(const struct ring_claimant *claimant)
+bool ring_has_other_consumers(const struct ring_consumer *claimant)
 {
     unsigned places = claimant->memory->places;
 
-    for (unsigned place = 0; place < places && place < RING_PLACES; place++)
+    for (unsigned place = 0; place < places && place < RING_CONSUMERS_MAX; place++)
         if (place != claimant->place && !claimant->memory->signs[place].is_closed)
             return true;
     return false;

@@ -19,7 +19,7 @@
 enum {
     RING_ENTRIES = 128,
     RING_PAYLOAD_BYTES = 8192 - 32,
-    RING_PLACES = 2048, /* Replicas in any state; a place is an index of `signs`. */
+    RING_CONSUMERS_MAX = 2048, /* Replicas in any state; a place is an index of `signs`. */
 
     RING_OPEN = 0xffff,
     RING_WITHDRAWN = 0xfffe,
@@ -34,7 +34,7 @@ struct ring_entry {
     uint64_t id;
     uint64_t order; /* Of arrival, across lanes. */
     _Atomic uint64_t
-        shunned; /* Who may not claim it, as ring_place_bit()s. The core may change it. */
+        excluded; /* Who may not claim it, as ring_consumer_bit()s. The core may change it. */
     uint32_t flags, size;
     char payload[RING_PAYLOAD_BYTES];
 };
@@ -47,14 +47,14 @@ struct ring_lane {
     _Alignas(4096) struct ring_entry entries[RING_ENTRIES];
 };
 
-enum ring_sign_state {
+enum consumer_state {
     RING_BUSY,   /* It will look again by itself. */
     RING_ASLEEP, /* It must be woken to look. */
-    RING_WOKEN,  /* The core has done so, */
+    RING_NOTIFIED,  /* The core has done so, */
     RING_LATE,   /* and has given up waiting. */
 };
 
-struct ring_sign {
+struct consumer_status {
     _Atomic uint32_t state;
     _Atomic uint32_t lanes;     /* While asleep: a bit for each lane with a free slot. */
     _Atomic uint32_t running;   /* Slots taken, by cancelled calls and background tasks too. */
@@ -65,7 +65,7 @@ struct ring_sign {
 
 struct ring_memory {
     _Atomic uint32_t places; /* No sign from here on is in use. */
-    _Alignas(64) struct ring_sign signs[RING_PLACES];
+    _Alignas(64) struct consumer_status signs[RING_CONSUMERS_MAX];
     struct ring_lane lanes[];
 };
 
@@ -75,7 +75,7 @@ static inline size_t ring_memory_bytes(unsigned lane_count)
 }
 
 /* Places 64 apart share one. */
-static inline uint64_t ring_place_bit(unsigned place)
+static inline uint64_t ring_consumer_bit(unsigned place)
 {
     return UINT64_C(1) << place % 64;
 }

@@ -20,19 +20,19 @@ enum wire_type {
     WIRE_CONTROL = 1, /* Either way: a JSON object with an "op". */
 
     /* To a replica. */
-    WIRE_WAKE,    /* Look at the ring. */
+    WIRE_NOTIFY,    /* Look at the ring. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
     WIRE_CANCEL,  /* With a payload if only its client has left; see hang.h. */
     WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
     WIRE_MESSAGE, /* A piece of what a WebSocket's client sent. Its credit comes the other way. */
 
     /* From a replica. */
-    WIRE_LOOK,  /* It has claimed something that changes what the others can claim. */
+    WIRE_RING_CHANGED,  /* It has claimed something that changes what the others can claim. */
     WIRE_FETCH, /* It has claimed a request that was too large for the ring. */
     WIRE_REPLY,
     WIRE_FAILED, /* The app ended before its reply did, or before its threads. */
     WIRE_ENDED,  /* Follows that, and answers WIRE_CANCEL, once the call is over. */
-    WIRE_COMING, /* A `struct wire_coming`. */
+    WIRE_ANNOUNCE, /* A `struct wire_announcement`. */
 };
 
 enum wire_flag {
@@ -77,7 +77,7 @@ struct wire_reply {
 };
 
 /* So many bytes of a reply's body follow at once, in several pieces. */
-struct wire_coming {
+struct wire_announcement {
     uint64_t size;
     uint64_t is_last;
 };

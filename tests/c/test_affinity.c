@@ -25,7 +25,7 @@ static void assign(struct scene *scene, struct affinity_waiter *waiters, size_t 
 
 static uint64_t allowed(const struct affinity_waiter *waiter)
 {
-    return ~waiter->shunned & ((1U << REPLICAS) - 1);
+    return ~waiter->excluded & ((1U << REPLICAS) - 1);
 }
 
 static uint64_t ask(struct scene *scene, uint64_t key, uint64_t waited_ns)

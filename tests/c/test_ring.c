@@ -25,7 +25,7 @@ struct offer {
 };
 
 struct replica {
-    struct ring_claimant claimant;
+    struct ring_consumer claimant;
     struct world *world;
     pthread_t thread;
     sem_t wakes;
@@ -48,9 +48,9 @@ static int set_up(void **state)
     for (unsigned place = 0; place < REPLICAS; place++) {
         struct replica *replica = &world->replicas[place];
         replica->world = world;
-        replica->claimant = (struct ring_claimant){world->ring.memory, place, LANES};
+        replica->claimant = (struct ring_consumer){world->ring.memory, place, LANES};
         sem_init(&replica->wakes, 0, 0);
-        ring_open_place(&world->ring, place);
+        ring_open_consumer(&world->ring, place);
     }
     return check_seed(state);
 }
@@ -121,17 +121,17 @@ enum { NOTHING = -1 };
 
 static struct ring_outcome last_outcome;
 
-static int claim(struct world *world, unsigned place, struct ring_wish wish)
+static int claim(struct world *world, unsigned place, struct ring_capacity wish)
 {
-    struct ring_claimant *claimant = &world->replicas[place].claimant;
+    struct ring_consumer *claimant = &world->replicas[place].claimant;
     struct ring_entry entry;
 
-    ring_show_running(claimant, wish.running);
+    ring_publish_running(claimant, wish.running);
     last_outcome = ring_claim(claimant, wish, &entry);
     return last_outcome.claimed ? (int)entry.id : NOTHING;
 }
 
-static const struct ring_wish idle = {ALL_LANES}, busy = {ALL_LANES, .running = 1};
+static const struct ring_capacity idle = {ALL_LANES}, busy = {ALL_LANES, .running = 1};
 
 static void the_oldest_offer_in_a_lane_with_room_is_claimed(void **state)
 {
@@ -141,8 +141,8 @@ static void the_oldest_offer_in_a_lane_with_room_is_claimed(void **state)
     offer(*state, 0, 3, false);
     assert_int_equal(claim(*state, 0, idle), 0);
     assert_int_equal(last_outcome.lane, 1);
-    assert_int_equal(claim(*state, 0, (struct ring_wish){.lanes = 1 << 1}), 2);
-    assert_int_equal(claim(*state, 0, (struct ring_wish){.lanes = 1 << 1}), NOTHING);
+    assert_int_equal(claim(*state, 0, (struct ring_capacity){.lanes = 1 << 1}), 2);
+    assert_int_equal(claim(*state, 0, (struct ring_capacity){.lanes = 1 << 1}), NOTHING);
     assert_int_equal(claim(*state, 0, idle), 1);
 }
 
@@ -154,7 +154,7 @@ static void a_steered_offer_waits_for_its_replica_and_holds_up_no_other(void **s
     uint64_t ticket = ring_offer(&world->ring, 0, &steered);
 
     offer(world, 0, 1, false);
-    ring_shun(&world->ring, 0, ticket, ~ring_place_bit(2));
+    ring_exclude(&world->ring, 0, ticket, ~ring_consumer_bit(2));
     assert_int_equal(claim(world, 0, idle), 1);
     collect(world, 0);
     assert_int_equal(world->offers[0].endings, 0);
@@ -171,7 +171,7 @@ static void a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woke
     offer(*state, 0, 1, false);
     assert_int_equal(claim(*state, 0, busy), 0);
     assert_int_equal(claim(*state, 0, busy), NOTHING);
-    assert_int_equal(claim(*state, 0, (struct ring_wish){ALL_LANES, 1, .was_woken = true}), 1);
+    assert_int_equal(claim(*state, 0, (struct ring_capacity){ALL_LANES, 1, .was_notified = true}), 1);
 }
 
 static void an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica(void **state)
@@ -180,7 +180,7 @@ static void an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica(void
     offer(*state, 0, 1, false);
     assert_int_equal(claim(*state, 0, busy), NOTHING);
     assert_int_equal(claim(*state, 1, idle), 0);
-    assert_true(last_outcome.tell_core);
+    assert_true(last_outcome.must_notify_core);
 }
 
 static void a_closed_place_claims_nothing_and_nothing_is_left_for_it(void **state)
@@ -188,7 +188,7 @@ static void a_closed_place_claims_nothing_and_nothing_is_left_for_it(void **stat
     struct world *world = *state;
 
     assert_int_equal(claim(world, 1, idle), NOTHING);
-    ring_close_place(&world->ring, 1);
+    ring_close_consumer(&world->ring, 1);
     offer(world, 0, 0, false);
     assert_int_equal(claim(world, 1, idle), NOTHING);
     assert_int_equal(claim(world, 0, busy), 0);
@@ -201,13 +201,13 @@ static void a_replica_that_empties_a_full_ring_asks_once_for_more(void **state)
     for (unsigned id = 0; id < RING_ENTRIES; id++)
         offer(world, 0, id, false);
     assert_false(ring_has_room(&world->ring, 0));
-    ring_say_more(&world->ring, 0, true);
+    ring_set_has_more(&world->ring, 0, true);
     for (int id = 0; id < RING_ENTRIES; id++)
         assert_int_equal(claim(world, 0, idle), id);
     assert_int_equal(claim(world, 0, idle), NOTHING);
-    assert_true(last_outcome.tell_core);
+    assert_true(last_outcome.must_notify_core);
     assert_int_equal(claim(world, 0, idle), NOTHING);
-    assert_false(last_outcome.tell_core);
+    assert_false(last_outcome.must_notify_core);
 }
 
 static void a_payload_that_does_not_fit_must_be_fetched(void **state)
@@ -286,7 +286,7 @@ static void whatever_is_written_over_the_memory_each_offer_ends_once(void **stat
     for (unsigned id = 0; id < OFFERS; id++) {
         withdraw(world, 0, id);
         assert_int_equal(world->offers[id].endings, 1);
-        assert_true(world->offers[id].place <= RING_PLACES ||
+        assert_true(world->offers[id].place <= RING_CONSUMERS_MAX ||
                     world->offers[id].place == RING_WITHDRAWN);
     }
     assert_int_equal(ring_offered(&world->ring, 0), 0);
@@ -324,7 +324,7 @@ static void start_threads(struct world *world, unsigned count)
 static void wake_one(struct world *world)
 {
     for (unsigned place = 0; place < REPLICAS; place++) {
-        if (ring_turn_sign(ring_sign(&world->ring, place), RING_ASLEEP, RING_WOKEN)) {
+        if (ring_change_state(ring_status(&world->ring, place), RING_ASLEEP, RING_NOTIFIED)) {
             sem_post(&world->replicas[place].wakes);
             return;
         }

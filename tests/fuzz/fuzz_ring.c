@@ -46,7 +46,7 @@ static void offer(struct world *world, uint64_t choice)
 
 static void note_end(const struct world *world, struct offered *offered, unsigned place)
 {
-    assert(!offered->has_ended && (place <= RING_PLACES || place == RING_WITHDRAWN));
+    assert(!offered->has_ended && (place <= RING_CONSUMERS_MAX || place == RING_WITHDRAWN));
     assert(world->is_spoilt || place == offered->holder);
     offered->has_ended = true;
 }
@@ -70,8 +70,8 @@ static void collect(struct world *world, unsigned lane)
 static void claim(struct world *world, uint64_t choice)
 {
     static struct ring_entry entry;
-    struct ring_claimant claimant = {world->ring.memory, (unsigned)(choice % REPLICAS), LANES};
-    struct ring_wish wish = {choice >> 2 & 3, choice >> 4 & 1, choice >> 5 & 1};
+    struct ring_consumer claimant = {world->ring.memory, (unsigned)(choice % REPLICAS), LANES};
+    struct ring_capacity wish = {choice >> 2 & 3, choice >> 4 & 1, choice >> 5 & 1};
     struct ring_outcome outcome = ring_claim(&claimant, wish, &entry);
 
     if (!outcome.claimed)
@@ -94,10 +94,10 @@ static void scribble(struct world *world, uint64_t choice, struct bytes *input)
     struct ring_lane *lane = &memory->lanes[choice % LANES];
     uint64_t index = fuzz_take(input, 1) % RING_ENTRIES, value = fuzz_take(input, 8);
     struct ring_entry *entry = &lane->entries[index];
-    struct ring_sign *sign = &memory->signs[index % REPLICAS];
+    struct consumer_status *sign = &memory->signs[index % REPLICAS];
     void *const words[] = {&memory->places, &sign->state,    &sign->running,      &lane->oldest,
                            &lane->next,     &lane->has_more, &lane->words[index], &entry->id,
-                           &entry->order,   &entry->shunned, &entry->flags};
+                           &entry->order,   &entry->excluded, &entry->flags};
 
     memcpy(words[choice / LANES % (sizeof words / sizeof *words)], &value, sizeof value);
     world->is_spoilt = true;
@@ -119,7 +119,7 @@ static void take_step(struct world *world, struct bytes *input)
     else if (step == CLAIM)
         claim(world, choice);
     else if (step == SHUN && recent && !recent->has_ended)
-        ring_shun(&world->ring, recent->lane, recent->ticket, fuzz_take(input, 1));
+        ring_exclude(&world->ring, recent->lane, recent->ticket, fuzz_take(input, 1));
     else if (step == SCRIBBLE)
         scribble(world, choice, input);
 }
@@ -131,7 +131,7 @@ bool fuzz_one(struct bytes input)
 
     assert(!error);
     for (unsigned place = 0; place < REPLICAS; place++)
-        ring_open_place(&world.ring, place);
+        ring_open_consumer(&world.ring, place);
     while (input.size)
         take_step(&world, &input);
     for (size_t id = 0; id < world.count; id++)

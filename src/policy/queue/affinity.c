@@ -73,7 +73,7 @@ void affinity_assign(struct affinity_waiter *waiters, size_t count,
         uint64_t favoured = replicas.count > 1 ? favour(key, waited_ns, replicas, now_ns) : 0;
         for (size_t i = first; i < count; i++)
             if (waiters[i].key == key)
-                waiters[i].shunned =
+                waiters[i].excluded =
                     favoured && waiters[i].waited_ns < AFFINITY_WAIT_MAX_NS ? ~favoured : 0;
     }
 }

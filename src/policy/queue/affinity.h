@@ -27,7 +27,7 @@ struct affinity_held {
 
 struct affinity_replica {
     struct affinity_held *held;
-    uint64_t bit; /* Stands for it in `shunned`. Replicas that share one share their requests. */
+    uint64_t bit; /* Stands for it in `excluded`. Replicas that share one share their requests. */
     bool is_idle;
 };
 
@@ -39,7 +39,7 @@ struct affinity_replicas {
 
 struct affinity_waiter {
     uint64_t key, waited_ns;
-    uint64_t shunned; /* The answer: the replicas that may not take it now, or 0. */
+    uint64_t excluded; /* The answer: the replicas that may not take it now, or 0. */
 };
 
 /* A replica has taken a request with this key. */

@@ -176,7 +176,7 @@ static PyObject *method_receive(struct exchange *exchange, PyObject *unused)
 static PyObject *method_begin(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
-    ring_show_started(&exchange->puller->ring, exchange->claim.id);
+    ring_publish_started(&exchange->puller->ring, exchange->claim.id);
     Py_RETURN_NONE;
 }
 

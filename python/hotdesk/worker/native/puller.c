@@ -110,14 +110,14 @@ static int claim_or_sleep(struct puller *puller)
 
     if (puller->fetching.id)
         return 0;
-    struct ring_wish wish = {lanes_with_room(puller), puller->running, puller->was_woken};
+    struct ring_capacity wish = {lanes_with_room(puller), puller->running, puller->was_notified};
     if (wish.running)
-        ring_show_overlap(&puller->ring, wish.lanes & lanes_in_use(puller));
+        ring_publish_overlap(&puller->ring, wish.lanes & lanes_in_use(puller));
     struct ring_outcome outcome = ring_claim(&puller->ring, wish, entry);
-    puller->was_woken = false;
+    puller->was_notified = false;
     puller->busy_turns = 0;
-    if (outcome.tell_core)
-        puller_signal(puller, WIRE_LOOK, 0);
+    if (outcome.must_notify_core)
+        puller_signal(puller, WIRE_RING_CHANGED, 0);
     if (!outcome.claimed)
         return 0;
 
@@ -125,7 +125,7 @@ static int claim_or_sleep(struct puller *puller)
     claims++;
     puller->taken_slots[claim.lane]++;
     puller->is_alone = entry->flags & RING_ALONE;
-    ring_show_running(&puller->ring, ++puller->running);
+    ring_publish_running(&puller->ring, ++puller->running);
     if (!(entry->flags & RING_FETCH))
         return start(puller, claim, (struct bytes){entry->payload, entry->size}, -1);
     puller->fetching = claim;
@@ -177,7 +177,7 @@ static int free_slot(struct puller *puller, unsigned lane)
 {
     puller->taken_slots[lane]--;
     puller->is_alone = false;
-    ring_show_running(&puller->ring, --puller->running);
+    ring_publish_running(&puller->ring, --puller->running);
     return pull(puller);
 }
 
@@ -250,8 +250,8 @@ static int on_news_of_request(struct puller *puller, const struct wire_frame *fr
 
 static int on_frame(struct puller *puller, const struct wire_frame *frame)
 {
-    if (frame->header.type == WIRE_WAKE) {
-        puller->was_woken = true;
+    if (frame->header.type == WIRE_NOTIFY) {
+        puller->was_notified = true;
         return pull(puller);
     }
     if (frame->header.type == WIRE_CONTROL)
@@ -331,7 +331,7 @@ static unsigned lane_of(PyObject *exchange)
 
 static PyObject *method_count_like(struct puller *puller, PyObject *exchange)
 {
-    return PyLong_FromUnsignedLong(ring_count_open(&puller->ring, lane_of(exchange)));
+    return PyLong_FromUnsignedLong(ring_count_claimable(&puller->ring, lane_of(exchange)));
 }
 
 static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
@@ -339,8 +339,8 @@ static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
     unsigned long long claims_before = claims;
     unsigned lane = lane_of(exchange);
 
-    if (lanes_with_room(puller) >> lane & 1 && ring_count_open(&puller->ring, lane)) {
-        puller->was_woken = true; /* It leaves nothing to others. */
+    if (lanes_with_room(puller) >> lane & 1 && ring_count_claimable(&puller->ring, lane)) {
+        puller->was_notified = true; /* It leaves nothing to others. */
         exit_on(claim_or_sleep(puller));
     }
     return PyBool_FromLong(claims != claims_before);
@@ -349,13 +349,13 @@ static PyObject *method_claim_like(struct puller *puller, PyObject *exchange)
 static PyObject *method_has_siblings(struct puller *puller, PyObject *unused)
 {
     (void)unused;
-    return PyBool_FromLong(ring_has_others(&puller->ring));
+    return PyBool_FromLong(ring_has_other_consumers(&puller->ring));
 }
 
 static PyObject *method_hold_like(struct puller *puller, PyObject *exchange)
 {
     puller->holds[lane_of(exchange)]++;
-    ring_show_lanes(&puller->ring, lanes_with_room(puller));
+    ring_publish_lanes(&puller->ring, lanes_with_room(puller));
     Py_RETURN_NONE;
 }
 
@@ -369,14 +369,14 @@ static int read_slots(struct puller *puller, PyObject *slots, int ring_fd, unsig
 {
     Py_ssize_t lane_count = PyList_Size(slots);
 
-    if (lane_count > QUEUE_LANES_MAX || place >= RING_PLACES) {
+    if (lane_count > QUEUE_LANES_MAX || place >= RING_CONSUMERS_MAX) {
         PyErr_SetString(PyExc_ValueError, "too many lanes or replicas");
         return -1;
     }
     for (Py_ssize_t lane = 0; lane < lane_count; lane++)
         puller->slots[lane] = (uint32_t)PyLong_AsLong(PyList_GetItem(slots, lane));
     if (!PyErr_Occurred() &&
-        ring_claimant_init(&puller->ring, ring_fd, place, (unsigned)lane_count))
+        ring_consumer_init(&puller->ring, ring_fd, place, (unsigned)lane_count))
         PyErr_SetFromErrno(PyExc_OSError);
     return PyErr_Occurred() ? -1 : 0;
 }

@@ -22,13 +22,13 @@ struct puller {
     PyObject *exchanges; /* By id. */
 
     int wire_fd;
-    struct ring_claimant ring;
+    struct ring_consumer ring;
     uint32_t slots[QUEUE_LANES_MAX], taken_slots[QUEUE_LANES_MAX];
     uint32_t holds[QUEUE_LANES_MAX]; /* Batchers that want no more from that lane for now. */
     uint32_t running;
     unsigned long long claims_max; /* For the whole process; 0 for no limit. */
     bool is_alone;                 /* The request that is running must stay so. */
-    bool was_woken;                /* Since the last claim. */
+    bool was_notified;                /* Since the last claim. */
 
     struct claim fetching; /* Its id is 0 unless a request is on its way over the socket. */
     struct buffer input;

@@ -72,8 +72,8 @@ static void send_body(struct exchange *exchange, struct bytes body, bool last)
 {
     exchange->uncredited_bytes += body.size;
     if (body.size > WIRE_PIECE_BYTES) {
-        struct wire_coming coming = {body.size, last};
-        struct wire_header header = {sizeof coming, WIRE_COMING, 0, exchange->claim.id};
+        struct wire_announcement coming = {body.size, last};
+        struct wire_header header = {sizeof coming, WIRE_ANNOUNCE, 0, exchange->claim.id};
         puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(coming)}, 2);
     }
     do {
