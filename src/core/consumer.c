@@ -208,7 +208,7 @@ static json_t *describe_identity(const struct consumer *consumer)
     return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
                      spec->name, "number", (json_int_t)consumer->number, "rank", consumer->place,
                      "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
-                     "live", spec->live, "version", (json_int_t)deployment->app->version);
+                     "runtime_config", spec->runtime_config, "version", (json_int_t)deployment->app->version);
 }
 
 static void order_to_serve(struct consumer *first)

@@ -6,7 +6,7 @@
 
 bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that)
 {
-    return strcmp(this->live ? this->live : "", that->live ? that->live : "") != 0;
+    return strcmp(this->runtime_config ? this->runtime_config : "", that->runtime_config ? that->runtime_config : "") != 0;
 }
 
 void live_offer(struct replica *replica)
@@ -25,7 +25,7 @@ void live_offer(struct replica *replica)
     replica->configuring_count = replica->consumer_count;
     replica->configuring_ns = uv_hrtime();
     consumers_tell(replica,
-                   json_pack("{ss ss?}", "op", "configure", "live", deployment->spec->live));
+                   json_pack("{ss ss?}", "op", "configure", "runtime_config", deployment->spec->runtime_config));
 }
 
 void live_hear(struct consumer *consumer, const char *error)

@@ -5,7 +5,7 @@
 /* A deployment's keys that can change under its replicas. Any other restarts them. */
 static const char *const tunable[] = {
     "scaling",
-    "live",
+    "runtime_config",
     "pinned",
     "evictable",
     "max_queued_requests",

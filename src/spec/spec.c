@@ -239,7 +239,7 @@ static void read_deployment(struct fields from, struct spec_deployment *deployme
                             const struct settings *settings)
 {
     deployment->json = from.object;
-    deployment->live = json_string_value(json_object_get(from.object, "live"));
+    deployment->runtime_config = json_string_value(json_object_get(from.object, "runtime_config"));
     deployment->name = text(from, "name", SPEC_NAME_BYTES_MAX);
     read_template(inside(from, json_object_get(from.object, "template")), &deployment->template,
                   settings);

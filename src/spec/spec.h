@@ -80,7 +80,7 @@ struct spec_deployment {
     enum spec_access_log access_log;
     double health_period_s;
     uint64_t health_timeout_ns;
-    const char *live; /* See runtime_config.h. It may be NULL. */
+    const char *runtime_config; /* See runtime_config.h. It may be NULL. */
 };
 
 struct spec_app {

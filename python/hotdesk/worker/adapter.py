@@ -44,7 +44,7 @@ class Replica:
     shares_process: bool = False
     # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
     overrides: dict[str, Any] = field(default_factory=dict)
-    live: str | None = None  # The latest `spec.Deployment.live`, which may be newer than the code.
+    runtime_config: str | None = None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
 
 
 @dataclass(kw_only=True)
@@ -65,7 +65,7 @@ class Service:
     check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
     # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
     answer: Answer | None = None
-    # Takes a new `spec.Deployment.live`, while requests may be running. Raises to refuse it.
+    # Takes a new `spec.Deployment.runtime_config`, while requests may be running. Raises to refuse it.
     configure: Callable[[str | None], Awaitable[None]] | None = None
 
 

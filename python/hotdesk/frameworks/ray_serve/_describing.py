@@ -85,7 +85,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         # `serve build` writes out the default, which is no choice of the user's.
         cuts_streams=drain_s != _options.DEFAULTS["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
-        live=_live.encode(options),
+        runtime_config=_live.encode(options),
     )
 
 

@@ -30,15 +30,15 @@ def identity(plan: Plan) -> str:
 
 
 def encode(options: Options) -> str | None:
-    """For `spec.Deployment.live`. What is not JSON can come only from the code, so it is None."""
+    """For `spec.Deployment.runtime_config`. What is not JSON can come only from the code, so it is None."""
     try:
         return json.dumps(as_pairs(options.get("user_config")))
     except (TypeError, ValueError, RecursionError):
         return None
 
 
-def user_config(options: Options, live: str | None) -> Any:
+def user_config(options: Options, runtime_config: str | None) -> Any:
     """A copy of the code's own if that is still the latest, since JSON would lose its types."""
-    if live is None or live == encode(options):
+    if runtime_config is None or runtime_config == encode(options):
         return copy_of_data(options.get("user_config"))
-    return from_pairs(live)
+    return from_pairs(runtime_config)

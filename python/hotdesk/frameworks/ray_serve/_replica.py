@@ -76,10 +76,10 @@ async def lifecycle(
                 with _shared_app.keeping_state(app):
                     state = await stack.enter_async_context(lifespan(app))
 
-            async def configure(live: str | None) -> None:
-                await reconfigure(servable, _live.user_config(options, live), context.rank)
+            async def configure(runtime_config: str | None) -> None:
+                await reconfigure(servable, _live.user_config(options, runtime_config), context.rank)
 
-            await configure(replica.live)
+            await configure(replica.runtime_config)
         check_health = None
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
