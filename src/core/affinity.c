@@ -46,10 +46,10 @@ static struct affinity_replicas list_replicas(const struct deployment *deploymen
     static struct affinity_replica items[RING_CONSUMERS_MAX];
     size_t count = 0;
 
-    for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct consumer *consumer = deployment->places[place];
-        if (consumer && consumer->replica->state == PLAN_AWAKE && !consumer->sign->is_closed)
-            items[count++] = (struct affinity_replica){&consumer->held, ring_consumer_bit(place),
+    for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
+        struct consumer *consumer = deployment->consumers[ring_index];
+        if (consumer && consumer->replica->state == PLAN_AWAKE && !consumer->status->is_closed)
+            items[count++] = (struct affinity_replica){&consumer->held, ring_consumer_bit(ring_index),
                                                        !consumer_running(consumer)};
     }
     return (struct affinity_replicas){items, count, deployment->spec->affinity_keys};

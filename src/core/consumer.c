@@ -9,29 +9,29 @@
 
 /* ---- Places ---- */
 
-static bool has_place(const struct consumer *consumer)
+static bool has_ring_index(const struct consumer *consumer)
 {
-    return consumer->replica->deployment->places[consumer->place] == consumer;
+    return consumer->replica->deployment->consumers[consumer->ring_index] == consumer;
 }
 
 /* The lowest that is free, or RING_CONSUMERS_MAX. */
-static unsigned find_place(struct deployment *deployment)
+static unsigned find_ring_index(struct deployment *deployment)
 {
-    unsigned place = 0;
+    unsigned ring_index = 0;
 
-    while (place < deployment->place_count && deployment->places[place])
-        place++;
-    if (place == deployment->place_count && place < RING_CONSUMERS_MAX)
-        deployment->places = (struct consumer **)alloc_resize(
-            (void *)deployment->places, ++deployment->place_count * sizeof(struct consumer *));
-    return place;
+    while (ring_index < deployment->ring_index_count && deployment->consumers[ring_index])
+        ring_index++;
+    if (ring_index == deployment->ring_index_count && ring_index < RING_CONSUMERS_MAX)
+        deployment->consumers = (struct consumer **)alloc_resize(
+            (void *)deployment->consumers, ++deployment->ring_index_count * sizeof(struct consumer *));
+    return ring_index;
 }
 
 uint32_t consumer_running(const struct consumer *consumer)
 {
-    if (!has_place(consumer))
+    if (!has_ring_index(consumer))
         return 0;
-    uint32_t shown = consumer->sign->running;
+    uint32_t shown = consumer->status->running;
     return shown ? shown : consumer->request_count > 0;
 }
 
@@ -40,29 +40,29 @@ void consumers_open(struct replica *replica)
     if (replica->is_out_of_date)
         return;
     CONSUMERS_EACH (consumer, replica)
-        ring_open_consumer(&replica->deployment->dispatch.ring, consumer->place);
+        ring_open_consumer(&replica->deployment->dispatch.ring, consumer->ring_index);
 }
 
 void consumers_reopen(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
-        if (has_place(consumer))
-            consumer->sign->is_closed = replica->is_out_of_date;
+        if (has_ring_index(consumer))
+            consumer->status->is_closed = replica->is_out_of_date;
 }
 
 void consumers_close(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
-        if (has_place(consumer))
-            ring_close_consumer(&replica->deployment->dispatch.ring, consumer->place);
+        if (has_ring_index(consumer))
+            ring_close_consumer(&replica->deployment->dispatch.ring, consumer->ring_index);
 }
 
 void consumers_give_up_places(struct replica *replica)
 {
     consumers_close(replica);
     CONSUMERS_EACH (consumer, replica) {
-        if (has_place(consumer))
-            replica->deployment->places[consumer->place] = NULL;
+        if (has_ring_index(consumer))
+            replica->deployment->consumers[consumer->ring_index] = NULL;
         consumer->channel = NULL;
     }
 }
@@ -95,19 +95,19 @@ bool consumers_add(struct replica *replica)
     struct deployment *deployment = replica->deployment;
 
     for (uint32_t size = choose_size(deployment); replica->consumer_count < size;) {
-        unsigned place = find_place(deployment);
-        if (place == RING_CONSUMERS_MAX)
+        unsigned ring_index = find_ring_index(deployment);
+        if (ring_index == RING_CONSUMERS_MAX)
             return false;
 
         struct consumer *consumer = alloc_resize(NULL, sizeof *consumer);
         *consumer = (struct consumer){.replica = replica,
                                       .number = replica->number + replica->consumer_count++,
-                                      .place = place,
-                                      .sign = ring_status(&deployment->dispatch.ring, place),
+                                      .ring_index = ring_index,
+                                      .status = ring_status(&deployment->dispatch.ring, ring_index),
                                       .open_handles = 1};
         uv_timer_init(deployment->deployments->loop, &consumer->timer);
         list_append(&replica->consumers, &consumer->link);
-        deployment->places[place] = consumer;
+        deployment->consumers[ring_index] = consumer;
         deployment->deployments->replicas_started = consumer->number;
     }
     consumers_open(replica); /* It clears the signs that others have left. */
@@ -206,7 +206,7 @@ static json_t *describe_identity(const struct consumer *consumer)
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
     return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
-                     spec->name, "number", (json_int_t)consumer->number, "rank", consumer->place,
+                     spec->name, "number", (json_int_t)consumer->number, "rank", consumer->ring_index,
                      "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
                      "runtime_config", spec->runtime_config, "version", (json_int_t)deployment->app->version);
 }

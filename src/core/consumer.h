@@ -14,8 +14,8 @@ struct consumer {
     struct replica *replica;
     struct list link;
     uint64_t number;
-    unsigned place; /* It is this consumer's while `places` says so. */
-    struct consumer_status *sign;
+    unsigned ring_index; /* It is this consumer's while `places` says so. */
+    struct consumer_status *status;
 
     struct channel *channel; /* NULL while there is no process. */
     struct channel own_channel;

@@ -323,7 +323,7 @@ void deployment_free(struct deployment *deployment)
     batches_fini(&deployment->batches);
     dispatch_fini(deployment);
     router_fini(&deployment->lanes);
-    free(deployment->places);
+    free(deployment->consumers);
     free(deployment->start_error);
     free(deployment->live_error);
     deployment->open_handles = COUNT_OF(timers);

@@ -22,8 +22,8 @@ struct deployment {
     struct batches batches;
 
     struct list replicas;
-    struct consumer **places; /* By place in the ring; NULL where it is free. */
-    unsigned place_count;
+    struct consumer **consumers; /* By place in the ring; NULL where it is free. */
+    unsigned ring_index_count;
     uint32_t threads; /* That each replica has been told to use. */
 
     uint64_t loaded_bytes; /* What its newest replica had to itself once loaded. */

@@ -63,10 +63,10 @@ static void refill(struct dispatch *dispatch, unsigned lane)
 
 /* The ring has let go of the request. A place with no replica means that a replica has written
  * over the ring; the request then waits again, and whoever answers its old offer is ignored. */
-static void settle_offer(struct request *request, unsigned place)
+static void settle_offer(struct request *request, unsigned ring_index)
 {
     struct deployment *deployment = request->deployment;
-    struct consumer *consumer = place < deployment->place_count ? deployment->places[place] : NULL;
+    struct consumer *consumer = ring_index < deployment->ring_index_count ? deployment->consumers[ring_index] : NULL;
 
     if (consumer && consumer->channel) {
         queue_start(&deployment->dispatch.queue, &request->job);
@@ -96,9 +96,9 @@ void dispatch_collect(struct deployment *deployment)
     struct ring *ring = &deployment->dispatch.ring;
     struct request *request;
 
-    for (unsigned lane = 0, place; lane < ring->lane_count; lane++)
-        while ((request = ring_collect(ring, lane, &place)))
-            settle_offer(request, place);
+    for (unsigned lane = 0, ring_index; lane < ring->lane_count; lane++)
+        while ((request = ring_collect(ring, lane, &ring_index)))
+            settle_offer(request, ring_index);
 }
 
 void dispatch_recall(struct deployment *deployment)
@@ -232,12 +232,12 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
 /* ---- Waking ---- */
 
 /* The consumer at this place, if it is awake and its sign is in that state. */
-static struct consumer *consumer_at(const struct deployment *deployment, unsigned place,
+static struct consumer *consumer_at(const struct deployment *deployment, unsigned ring_index,
                                     uint32_t state)
 {
-    struct consumer *consumer = deployment->places[place];
+    struct consumer *consumer = deployment->consumers[ring_index];
     bool is_awake = consumer && consumer->replica->state == PLAN_AWAKE;
-    return is_awake && consumer->sign->state == state ? consumer : NULL;
+    return is_awake && consumer->status->state == state ? consumer : NULL;
 }
 
 static struct consumer *best_sleeper(struct deployment *deployment, struct wake_offers offers,
@@ -246,11 +246,11 @@ static struct consumer *best_sleeper(struct deployment *deployment, struct wake_
     struct consumer *best = NULL;
     struct sleeper best_seen = {0};
 
-    for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct consumer *consumer = consumer_at(deployment, place, RING_ASLEEP);
-        if (!consumer || excluded & ring_consumer_bit(place))
+    for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
+        struct consumer *consumer = consumer_at(deployment, ring_index, RING_ASLEEP);
+        if (!consumer || excluded & ring_consumer_bit(ring_index))
             continue;
-        struct sleeper seen = {consumer->sign->lanes, consumer->sign->running, consumer->used_ns};
+        struct sleeper seen = {consumer->status->lanes, consumer->status->running, consumer->used_ns};
         if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
             best = consumer;
             best_seen = seen;
@@ -264,16 +264,16 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
 {
     unsigned rising = 0;
 
-    for (unsigned place = 0; place < deployment->place_count; place++) {
-        struct consumer *consumer = consumer_at(deployment, place, RING_NOTIFIED);
+    for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
+        struct consumer *consumer = consumer_at(deployment, ring_index, RING_NOTIFIED);
         if (!consumer)
             continue;
-        struct consumer_status *sign = consumer->sign;
+        struct consumer_status *status = consumer->status;
         if (now_ns - consumer->woken_ns <
-            (sign->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
+            (status->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
             rising++;
         else
-            ring_change_state(sign, RING_NOTIFIED, RING_LATE);
+            ring_change_state(status, RING_NOTIFIED, RING_LATE);
     }
     return rising;
 }
@@ -305,7 +305,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
         struct consumer *consumer = best_sleeper(deployment, offers, excluded);
         if (!consumer)
             break;
-        if (ring_change_state(consumer->sign, RING_ASLEEP, RING_NOTIFIED)) {
+        if (ring_change_state(consumer->status, RING_ASLEEP, RING_NOTIFIED)) {
             consumer->woken_ns = now_ns;
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }

@@ -127,9 +127,9 @@ uint64_t hang_blocked_ns(const struct replica *replica, uint64_t now_ns)
 static bool ignores_work(const struct consumer *consumer, uint64_t now_ns)
 {
     uint64_t limit_ns = consumer->replica->deployment->spec->hang_timeout_ns;
-    uint32_t sign = consumer->sign->state;
+    uint32_t status = consumer->status->state;
 
-    return (sign == RING_NOTIFIED || sign == RING_LATE) && !consumer_running(consumer) &&
+    return (status == RING_NOTIFIED || status == RING_LATE) && !consumer_running(consumer) &&
            now_ns >= units_after(consumer->woken_ns, limit_ns);
 }
 

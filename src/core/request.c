@@ -135,8 +135,8 @@ bool request_is_starting(struct connection *connection)
     uint32_t idle_count = 0;
 
     dispatch_collect(deployment);
-    for (unsigned place = 0; place < deployment->place_count; place++) {
-        const struct consumer *consumer = deployment->places[place];
+    for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
+        const struct consumer *consumer = deployment->consumers[ring_index];
         idle_count +=
             consumer && consumer->replica->state == PLAN_AWAKE && !consumer_running(consumer);
     }
@@ -166,7 +166,7 @@ void request_lose_replica(struct request *request, const char *how)
 {
     struct queue *queue = &request->deployment->dispatch.queue;
     bool was_repeated = request->job.repeated;
-    bool has_started = request->consumer->sign->unstarted != request->id;
+    bool has_started = request->consumer->status->unstarted != request->id;
 
     if (has_started ? queue_repeat(queue, &request->job) : queue_put_back(queue, &request->job)) {
         list_remove(&request->in_replica);

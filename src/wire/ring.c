@@ -103,7 +103,7 @@ static unsigned end_offer(struct ring_lane_state *books, uint64_t ticket, uint64
         books->oldest++;
 
     uint64_t place = word - ring_word(ticket, 0);
-    return place < RING_CONSUMERS_MAX ? (unsigned)place : RING_CONSUMERS_MAX;
+    return ring_index < RING_CONSUMERS_MAX ? (unsigned)place : RING_CONSUMERS_MAX;
 }
 
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
@@ -114,11 +114,11 @@ unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
     _Atomic uint64_t *shared = &ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
     uint64_t word = ring_word(ticket, RING_OPEN);
     bool won = atomic_compare_exchange_strong(shared, &word, ring_word(ticket, RING_WITHDRAWN));
-    unsigned place = end_offer(books, ticket, word);
-    return won ? RING_WITHDRAWN : place;
+    unsigned ring_index = end_offer(books, ticket, word);
+    return won ? RING_WITHDRAWN : ring_index;
 }
 
-void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
+void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index)
 {
     struct ring_lane_state *books = &ring->books[lane];
 
@@ -126,7 +126,7 @@ void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
         void *item = books->items[ticket % RING_ENTRIES];
         uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
         if (item && word != ring_word(ticket, RING_OPEN)) {
-            *place = end_offer(books, ticket, word);
+            *ring_index = end_offer(books, ticket, word);
             return item;
         }
         if (item && ticket >= books->in_order_from)
@@ -135,19 +135,19 @@ void *ring_collect(struct ring *ring, unsigned lane, unsigned *place)
     return NULL;
 }
 
-void ring_open_consumer(struct ring *ring, unsigned place)
+void ring_open_consumer(struct ring *ring, unsigned ring_index)
 {
-    assert(place < RING_CONSUMERS_MAX);
-    struct consumer_status *sign = ring_status(ring, place);
+    assert(ring_index < RING_CONSUMERS_MAX);
+    struct consumer_status *status = ring_status(ring, ring_index);
 
-    sign->state = RING_BUSY;
-    sign->running = 0;
-    sign->is_closed = false;
-    if (ring->memory->places <= place)
-        ring->memory->places = place + 1;
+    status->state = RING_BUSY;
+    status->running = 0;
+    status->is_closed = false;
+    if (ring->memory->status_count <= ring_index)
+        ring->memory->status_count = place + 1;
 }
 
-void ring_close_consumer(struct ring *ring, unsigned place)
+void ring_close_consumer(struct ring *ring, unsigned ring_index)
 {
-    ring_status(ring, place)->is_closed = true;
+    ring_status(ring, ring_index)->is_closed = true;
 }

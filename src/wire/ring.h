@@ -45,14 +45,14 @@ unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
 
 /* Ends the oldest offer that has been claimed, and returns its item and the place; else NULL. It is
  * linear in the offers while any is steered. */
-void *ring_collect(struct ring *ring, unsigned lane, unsigned *place);
+void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index);
 
-void ring_open_consumer(struct ring *ring, unsigned place);
-void ring_close_consumer(struct ring *ring, unsigned place);
+void ring_open_consumer(struct ring *ring, unsigned ring_index);
+void ring_close_consumer(struct ring *ring, unsigned ring_index);
 
-static inline struct consumer_status *ring_status(const struct ring *ring, unsigned place)
+static inline struct consumer_status *ring_status(const struct ring *ring, unsigned ring_index)
 {
-    return &ring->memory->signs[place];
+    return &ring->memory->statuses[ring_index];
 }
 
 /* It decides no more than how many requests a balancer is asked for. */
@@ -62,7 +62,7 @@ static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
 }
 
 /* Changes a sign's state if it is still `from`. */
-static inline bool ring_change_state(struct consumer_status *sign, uint32_t from, uint32_t to)
+static inline bool ring_change_state(struct consumer_status *status, uint32_t from, uint32_t to)
 {
-    return atomic_compare_exchange_strong(&sign->state, &from, to);
+    return atomic_compare_exchange_strong(&status->state, &from, to);
 }

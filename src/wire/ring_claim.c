@@ -5,14 +5,14 @@
 #include <string.h>
 #include <sys/mman.h>
 
-int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned place, unsigned lane_count)
+int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned ring_index, unsigned lane_count)
 {
     size_t size = ring_memory_bytes(lane_count);
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
     if (memory == MAP_FAILED)
         return -errno;
-    *claimant = (struct ring_consumer){memory, place, lane_count};
+    *claimant = (struct ring_consumer){memory, ring_index, lane_count};
     return 0;
 }
 
@@ -22,7 +22,7 @@ struct candidate {
     unsigned open; /* In its lane, counted no further than is asked. */
 };
 
-static struct candidate first_open(struct ring_lane *lane, unsigned place, unsigned count_to)
+static struct candidate first_open(struct ring_lane *lane, unsigned ring_index, unsigned count_to)
 {
     struct candidate found = {.lane = lane};
     uint64_t next = lane->next, ticket = lane->oldest;
@@ -31,7 +31,7 @@ static struct candidate first_open(struct ring_lane *lane, unsigned place, unsig
         ticket = next - RING_ENTRIES;
     for (; ticket < next && found.open < count_to; ticket++)
         if (lane->words[ticket % RING_ENTRIES] == ring_word(ticket, RING_OPEN) &&
-            !(lane->entries[ticket % RING_ENTRIES].excluded & ring_consumer_bit(place)) &&
+            !(lane->entries[ticket % RING_ENTRIES].excluded & ring_consumer_bit(ring_index)) &&
             !found.open++)
             found.ticket = ticket;
     return found;
@@ -44,12 +44,12 @@ static const struct ring_entry *entry_of(struct candidate candidate)
 
 static unsigned count_idle_others(const struct ring_consumer *claimant)
 {
-    unsigned idle = 0, places = claimant->memory->places;
+    unsigned idle = 0, places = claimant->memory->status_count;
 
-    for (unsigned place = 0; place < places && place < RING_CONSUMERS_MAX; place++) {
-        struct consumer_status *sign = &claimant->memory->signs[place];
-        uint32_t state = sign->state;
-        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !sign->running && !sign->is_closed;
+    for (unsigned ring_index = 0; ring_index < places && ring_index < RING_CONSUMERS_MAX; ring_index++) {
+        struct consumer_status *status = &claimant->memory->statuses[ring_index];
+        uint32_t state = status->state;
+        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running && !status->is_closed;
     }
     return idle;
 }
@@ -64,7 +64,7 @@ static struct candidate choose(struct ring_consumer *claimant, struct ring_capac
         if (!(wish.lanes >> index & 1))
             continue;
         struct ring_lane *lane = &claimant->memory->lanes[index];
-        struct candidate found = first_open(lane, claimant->place, left_to_others + 1);
+        struct candidate found = first_open(lane, claimant->ring_index, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
             *must_notify_core = true;
         /* The idle ones may be the very ones that it shuns. */
@@ -77,7 +77,7 @@ static struct candidate choose(struct ring_consumer *claimant, struct ring_capac
     return best;
 }
 
-static bool take(struct candidate candidate, unsigned place, struct consumer_status *sign,
+static bool take(struct candidate candidate, unsigned ring_index, struct consumer_status *status,
                  struct ring_entry *copy)
 {
     const struct ring_entry *entry = entry_of(candidate);
@@ -88,33 +88,33 @@ static bool take(struct candidate candidate, unsigned place, struct consumer_sta
     if (copy->size > RING_PAYLOAD_BYTES)
         copy->size = 0;
     memcpy(copy->payload, entry->payload, copy->size);
-    atomic_store_explicit(&sign->unstarted, copy->id, memory_order_relaxed);
+    atomic_store_explicit(&status->unstarted, copy->id, memory_order_relaxed);
     return atomic_compare_exchange_strong(&candidate.lane->words[candidate.ticket % RING_ENTRIES],
-                                          &open, ring_word(candidate.ticket, place));
+                                          &open, ring_word(candidate.ticket, ring_index));
 }
 
 struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capacity wish,
                                struct ring_entry *entry)
 {
-    struct consumer_status *sign = &claimant->memory->signs[claimant->place];
+    struct consumer_status *status = &claimant->memory->statuses[claimant->ring_index];
     struct ring_outcome outcome = {0};
     bool shows_asleep = false;
 
-    while (!sign->is_closed) {
+    while (!status->is_closed) {
         struct candidate best = choose(claimant, wish, &outcome.must_notify_core);
         if (!best.lane && shows_asleep)
             break;
         if (!best.lane) {
-            atomic_store_explicit(&sign->lanes, wish.lanes, memory_order_relaxed);
-            sign->state = RING_ASLEEP;
+            atomic_store_explicit(&status->lanes, wish.lanes, memory_order_relaxed);
+            status->state = RING_ASLEEP;
             shows_asleep = true;
             continue;
         }
 
-        if (sign->state != RING_BUSY)
-            sign->state = RING_BUSY;
+        if (status->state != RING_BUSY)
+            status->state = RING_BUSY;
         shows_asleep = false;
-        if (take(best, claimant->place, sign, entry)) {
+        if (take(best, claimant->ring_index, status, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - claimant->memory->lanes);
             outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
@@ -126,21 +126,21 @@ struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capac
 
 void ring_publish_running(struct ring_consumer *claimant, uint32_t running)
 {
-    atomic_store_explicit(&claimant->memory->signs[claimant->place].running, running,
+    atomic_store_explicit(&claimant->memory->statuses[claimant->ring_index].running, running,
                           memory_order_release);
 }
 
 void ring_publish_started(struct ring_consumer *claimant, uint64_t id)
 {
-    struct consumer_status *sign = &claimant->memory->signs[claimant->place];
+    struct consumer_status *status = &claimant->memory->statuses[claimant->ring_index];
 
-    if (sign->unstarted == id)
-        atomic_store_explicit(&sign->unstarted, 0, memory_order_release);
+    if (status->unstarted == id)
+        atomic_store_explicit(&status->unstarted, 0, memory_order_release);
 }
 
 void ring_publish_lanes(struct ring_consumer *claimant, uint32_t lanes)
 {
-    claimant->memory->signs[claimant->place].lanes &= lanes;
+    claimant->memory->statuses[claimant->ring_index].lanes &= lanes;
 }
 
 void ring_publish_overlap(struct ring_consumer *claimant, uint32_t lanes)
@@ -152,15 +152,15 @@ void ring_publish_overlap(struct ring_consumer *claimant, uint32_t lanes)
 
 unsigned ring_count_claimable(const struct ring_consumer *claimant, unsigned lane)
 {
-    return first_open(&claimant->memory->lanes[lane], claimant->place, RING_ENTRIES).open;
+    return first_open(&claimant->memory->lanes[lane], claimant->ring_index, RING_ENTRIES).open;
 }
 
 bool ring_has_other_consumers(const struct ring_consumer *claimant)
 {
-    unsigned places = claimant->memory->places;
+    unsigned places = claimant->memory->status_count;
 
-    for (unsigned place = 0; place < places && place < RING_CONSUMERS_MAX; place++)
-        if (place != claimant->place && !claimant->memory->signs[place].is_closed)
+    for (unsigned ring_index = 0; ring_index < places && ring_index < RING_CONSUMERS_MAX; ring_index++)
+        if (ring_index != claimant->ring_index && !claimant->memory->statuses[ring_index].is_closed)
             return true;
     return false;
 }

@@ -7,7 +7,7 @@
 
 struct ring_consumer {
     struct ring_memory *memory;
-    unsigned place, lane_count;
+    unsigned ring_index, lane_count;
 };
 
 struct ring_capacity {
@@ -23,7 +23,7 @@ struct ring_outcome {
 };
 
 /* Maps the memory. Returns 0 or a negative errno. */
-int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned place, unsigned lane_count);
+int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned ring_index, unsigned lane_count);
 
 /* Claims the oldest offer that it may and copies it to `entry`, or else goes to sleep. */
 struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capacity wish,

@@ -64,8 +64,8 @@ struct consumer_status {
 };
 
 struct ring_memory {
-    _Atomic uint32_t places; /* No sign from here on is in use. */
-    _Alignas(64) struct consumer_status signs[RING_CONSUMERS_MAX];
+    _Atomic uint32_t status_count; /* No sign from here on is in use. */
+    _Alignas(64) struct consumer_status statuses[RING_CONSUMERS_MAX];
     struct ring_lane lanes[];
 };
 
@@ -75,9 +75,9 @@ static inline size_t ring_memory_bytes(unsigned lane_count)
 }
 
 /* Places 64 apart share one. */
-static inline uint64_t ring_consumer_bit(unsigned place)
+static inline uint64_t ring_consumer_bit(unsigned ring_index)
 {
-    return UINT64_C(1) << place % 64;
+    return UINT64_C(1) << ring_index % 64;
 }
 
 static inline uint64_t ring_word(uint64_t ticket, unsigned holder)

@@ -19,7 +19,7 @@ enum { LANES = 2, ALL_LANES = 3, REPLICAS = 3, OFFERS = 20000, PATIENCE_S = 60 }
 /* What became of one offer, as each side saw it. */
 struct offer {
     uint64_t ticket;
-    unsigned endings, place;
+    unsigned endings, ring_index;
     _Atomic unsigned claims, claimant;
     _Atomic bool was_torn;
 };
@@ -45,12 +45,12 @@ static int set_up(void **state)
 
     assert_int_equal(ring_init(&world->ring, LANES), 0);
     sem_init(&world->claimed, 0, 0);
-    for (unsigned place = 0; place < REPLICAS; place++) {
-        struct replica *replica = &world->replicas[place];
+    for (unsigned ring_index = 0; ring_index < REPLICAS; ring_index++) {
+        struct replica *replica = &world->replicas[ring_index];
         replica->world = world;
-        replica->claimant = (struct ring_consumer){world->ring.memory, place, LANES};
+        replica->claimant = (struct ring_consumer){world->ring.memory, ring_index, LANES};
         sem_init(&replica->wakes, 0, 0);
-        ring_open_consumer(&world->ring, place);
+        ring_open_consumer(&world->ring, ring_index);
     }
     return check_seed(state);
 }
@@ -95,10 +95,10 @@ static void offer(struct world *world, unsigned lane, uint64_t id, bool alone)
     world->offers[id].ticket = ring_offer(&world->ring, lane, &made);
 }
 
-static void note_ending(struct offer *offer, unsigned place)
+static void note_ending(struct offer *offer, unsigned ring_index)
 {
     offer->endings++;
-    offer->place = place;
+    offer->ring_index = ring_index;
 }
 
 static void withdraw(struct world *world, unsigned lane, uint64_t id)
@@ -110,9 +110,9 @@ static void withdraw(struct world *world, unsigned lane, uint64_t id)
 
 static void collect(struct world *world, unsigned lane)
 {
-    unsigned place;
-    for (struct offer *offer; (offer = ring_collect(&world->ring, lane, &place));)
-        note_ending(offer, place);
+    unsigned ring_index;
+    for (struct offer *offer; (offer = ring_collect(&world->ring, lane, &ring_index));)
+        note_ending(offer, ring_index);
 }
 
 /* ---- One step at a time ---- */
@@ -121,9 +121,9 @@ enum { NOTHING = -1 };
 
 static struct ring_outcome last_outcome;
 
-static int claim(struct world *world, unsigned place, struct ring_capacity wish)
+static int claim(struct world *world, unsigned ring_index, struct ring_capacity wish)
 {
-    struct ring_consumer *claimant = &world->replicas[place].claimant;
+    struct ring_consumer *claimant = &world->replicas[ring_index].claimant;
     struct ring_entry entry;
 
     ring_publish_running(claimant, wish.running);
@@ -266,7 +266,7 @@ static void scribble(struct world *world, unsigned lane)
         memset(shared, (int)check_below(256), offsetof(struct ring_lane, entries));
     else
         *(check_one_in(2) ? &shared->oldest : &shared->next) = junk;
-    world->ring.memory->places = (uint32_t)junk;
+    world->ring.memory->status_count = (uint32_t)junk;
 }
 
 static void whatever_is_written_over_the_memory_each_offer_ends_once(void **state)
@@ -286,8 +286,8 @@ static void whatever_is_written_over_the_memory_each_offer_ends_once(void **stat
     for (unsigned id = 0; id < OFFERS; id++) {
         withdraw(world, 0, id);
         assert_int_equal(world->offers[id].endings, 1);
-        assert_true(world->offers[id].place <= RING_CONSUMERS_MAX ||
-                    world->offers[id].place == RING_WITHDRAWN);
+        assert_true(world->offers[id].ring_index <= RING_CONSUMERS_MAX ||
+                    world->offers[id].ring_index == RING_WITHDRAWN);
     }
     assert_int_equal(ring_offered(&world->ring, 0), 0);
 }
@@ -307,7 +307,7 @@ static void *pull(void *argument)
         }
         struct offer *offer = &replica->world->offers[entry.id];
         offer->claims++;
-        offer->claimant = replica->claimant.place;
+        offer->claimant = replica->claimant.ring_index;
         offer->was_torn =
             !bytes_equal((struct bytes){entry.payload, entry.size}, payload_for(entry.id, space));
         sem_post(&replica->world->claimed);
@@ -323,9 +323,9 @@ static void start_threads(struct world *world, unsigned count)
 
 static void wake_one(struct world *world)
 {
-    for (unsigned place = 0; place < REPLICAS; place++) {
-        if (ring_change_state(ring_status(&world->ring, place), RING_ASLEEP, RING_NOTIFIED)) {
-            sem_post(&world->replicas[place].wakes);
+    for (unsigned ring_index = 0; ring_index < REPLICAS; ring_index++) {
+        if (ring_change_state(ring_status(&world->ring, ring_index), RING_ASLEEP, RING_NOTIFIED)) {
+            sem_post(&world->replicas[ring_index].wakes);
             return;
         }
     }
@@ -352,7 +352,7 @@ static void each_offer_is_claimed_whole_or_withdrawn_exactly_once(void **state)
         withdraw(world, id % LANES, id);
         assert_int_equal(offer->endings, 1);
         assert_in_range(offer->claims, 0, 1);
-        assert_int_equal(offer->place, offer->claims ? offer->claimant : RING_WITHDRAWN);
+        assert_int_equal(offer->ring_index, offer->claims ? offer->claimant : RING_WITHDRAWN);
         assert_false(offer->was_torn);
     }
 }

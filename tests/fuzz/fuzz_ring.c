@@ -44,10 +44,10 @@ static void offer(struct world *world, uint64_t choice)
     }
 }
 
-static void note_end(const struct world *world, struct offered *offered, unsigned place)
+static void note_end(const struct world *world, struct offered *offered, unsigned ring_index)
 {
-    assert(!offered->has_ended && (place <= RING_CONSUMERS_MAX || place == RING_WITHDRAWN));
-    assert(world->is_spoilt || place == offered->holder);
+    assert(!offered->has_ended && (ring_index <= RING_CONSUMERS_MAX || ring_index == RING_WITHDRAWN));
+    assert(world->is_spoilt || ring_index == offered->holder);
     offered->has_ended = true;
 }
 
@@ -59,11 +59,11 @@ static void withdraw(struct world *world, struct offered *offered)
 
 static void collect(struct world *world, unsigned lane)
 {
-    unsigned place;
+    unsigned ring_index;
 
-    for (struct offered *offered; (offered = ring_collect(&world->ring, lane, &place));) {
-        assert(offered->lane == lane && place != RING_WITHDRAWN);
-        note_end(world, offered, place);
+    for (struct offered *offered; (offered = ring_collect(&world->ring, lane, &ring_index));) {
+        assert(offered->lane == lane && ring_index != RING_WITHDRAWN);
+        note_end(world, offered, ring_index);
     }
 }
 
@@ -83,7 +83,7 @@ static void claim(struct world *world, uint64_t choice)
     assert(!offered->has_ended && offered->holder == RING_WITHDRAWN &&
            offered->lane == outcome.lane);
     assert(bytes_equal((struct bytes){entry.payload, entry.size}, BYTES_OF(entry.id)));
-    offered->holder = claimant.place;
+    offered->holder = claimant.ring_index;
     world->claims++;
 }
 
@@ -94,8 +94,8 @@ static void scribble(struct world *world, uint64_t choice, struct bytes *input)
     struct ring_lane *lane = &memory->lanes[choice % LANES];
     uint64_t index = fuzz_take(input, 1) % RING_ENTRIES, value = fuzz_take(input, 8);
     struct ring_entry *entry = &lane->entries[index];
-    struct consumer_status *sign = &memory->signs[index % REPLICAS];
-    void *const words[] = {&memory->places, &sign->state,    &sign->running,      &lane->oldest,
+    struct consumer_status *status = &memory->statuses[index % REPLICAS];
+    void *const words[] = {&memory->status_count, &status->state,    &status->running,      &lane->oldest,
                            &lane->next,     &lane->has_more, &lane->words[index], &entry->id,
                            &entry->order,   &entry->excluded, &entry->flags};
 
@@ -130,8 +130,8 @@ bool fuzz_one(struct bytes input)
     int error = ring_init(&world.ring, LANES);
 
     assert(!error);
-    for (unsigned place = 0; place < REPLICAS; place++)
-        ring_open_consumer(&world.ring, place);
+    for (unsigned ring_index = 0; ring_index < REPLICAS; ring_index++)
+        ring_open_consumer(&world.ring, ring_index);
     while (input.size)
         take_step(&world, &input);
     for (size_t id = 0; id < world.count; id++)
