@@ -102,8 +102,8 @@ static unsigned end_offer(struct ring_lane_state *books, uint64_t ticket, uint64
     while (books->oldest < books->next && !books->items[books->oldest % RING_ENTRIES])
         books->oldest++;
 
-    uint64_t place = word - ring_word(ticket, 0);
-    return ring_index < RING_CONSUMERS_MAX ? (unsigned)place : RING_CONSUMERS_MAX;
+    uint64_t ring_index = word - ring_word(ticket, 0);
+    return ring_index < RING_CONSUMERS_MAX ? (unsigned)ring_index : RING_CONSUMERS_MAX;
 }
 
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
@@ -144,7 +144,7 @@ void ring_open_consumer(struct ring *ring, unsigned ring_index)
     status->running = 0;
     status->is_closed = false;
     if (ring->memory->status_count <= ring_index)
-        ring->memory->status_count = place + 1;
+        ring->memory->status_count = ring_index + 1;
 }
 
 void ring_close_consumer(struct ring *ring, unsigned ring_index)

@@ -44,9 +44,9 @@ static const struct ring_entry *entry_of(struct candidate candidate)
 
 static unsigned count_idle_others(const struct ring_consumer *claimant)
 {
-    unsigned idle = 0, places = claimant->memory->status_count;
+    unsigned idle = 0, count = claimant->memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < places && ring_index < RING_CONSUMERS_MAX; ring_index++) {
+    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++) {
         struct consumer_status *status = &claimant->memory->statuses[ring_index];
         uint32_t state = status->state;
         idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running && !status->is_closed;
@@ -157,9 +157,9 @@ unsigned ring_count_claimable(const struct ring_consumer *claimant, unsigned lan
 
 bool ring_has_other_consumers(const struct ring_consumer *claimant)
 {
-    unsigned places = claimant->memory->status_count;
+    unsigned count = claimant->memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < places && ring_index < RING_CONSUMERS_MAX; ring_index++)
+    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++)
         if (ring_index != claimant->ring_index && !claimant->memory->statuses[ring_index].is_closed)
             return true;
     return false;
