@@ -31,7 +31,7 @@ int ring_init(struct ring *ring, unsigned lane_count)
             close(fd);
         return error;
     }
-    *ring = (struct ring){memory, fd, lane_count, alloc_zeroed(lane_count, sizeof *ring->books)};
+    *ring = (struct ring){memory, fd, lane_count, alloc_zeroed(lane_count, sizeof *ring->lane_states)};
     return 0;
 }
 
@@ -39,12 +39,12 @@ void ring_fini(struct ring *ring)
 {
     munmap(ring->memory, ring_memory_bytes(ring->lane_count));
     close(ring->fd);
-    free(ring->books);
+    free(ring->lane_states);
 }
 
 bool ring_has_room(const struct ring *ring, unsigned lane)
 {
-    return ring->books[lane].next - ring->books[lane].oldest < RING_ENTRIES;
+    return ring->lane_states[lane].next - ring->lane_states[lane].oldest < RING_ENTRIES;
 }
 
 void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more)
@@ -55,15 +55,15 @@ void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more)
 
 unsigned ring_offered(const struct ring *ring, unsigned lane)
 {
-    return ring->books[lane].offered;
+    return ring->lane_states[lane].offered;
 }
 
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer)
 {
     assert(ring_has_room(ring, lane));
-    struct ring_lane_state *books = &ring->books[lane];
+    struct ring_lane_state *lane_states = &ring->lane_states[lane];
     struct ring_lane *shared = &ring->memory->lanes[lane];
-    uint64_t ticket = books->next++;
+    uint64_t ticket = lane_states->next++;
     struct ring_entry *entry = &shared->entries[ticket % RING_ENTRIES];
     size_t size = offer->head.size + offer->body.size;
     bool fetch = offer->fetch || size > RING_PAYLOAD_BYTES;
@@ -78,14 +78,14 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
         memcpy(entry->payload, offer->head.data, offer->head.size);
         memcpy(entry->payload + offer->head.size, offer->body.data, offer->body.size);
     }
-    books->items[ticket % RING_ENTRIES] = offer->item;
-    books->offered++;
+    lane_states->items[ticket % RING_ENTRIES] = offer->item;
+    lane_states->offered++;
     if (offer->is_steered)
-        books->in_order_from = books->next;
+        lane_states->in_order_from = lane_states->next;
     atomic_store_explicit(&shared->words[ticket % RING_ENTRIES], ring_word(ticket, RING_OPEN),
                           memory_order_release);
-    atomic_store_explicit(&shared->oldest, books->oldest, memory_order_release);
-    shared->next = books->next;
+    atomic_store_explicit(&shared->oldest, lane_states->oldest, memory_order_release);
+    shared->next = lane_states->next;
     return ticket;
 }
 
@@ -95,12 +95,12 @@ void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t ex
 }
 
 /* Returns the place in `word`; RING_CONSUMERS_MAX, which no replica has, if it makes no sense. */
-static unsigned end_offer(struct ring_lane_state *books, uint64_t ticket, uint64_t word)
+static unsigned end_offer(struct ring_lane_state *lane_states, uint64_t ticket, uint64_t word)
 {
-    books->items[ticket % RING_ENTRIES] = NULL;
-    books->offered--;
-    while (books->oldest < books->next && !books->items[books->oldest % RING_ENTRIES])
-        books->oldest++;
+    lane_states->items[ticket % RING_ENTRIES] = NULL;
+    lane_states->offered--;
+    while (lane_states->oldest < lane_states->next && !lane_states->items[lane_states->oldest % RING_ENTRIES])
+        lane_states->oldest++;
 
     uint64_t ring_index = word - ring_word(ticket, 0);
     return ring_index < RING_CONSUMERS_MAX ? (unsigned)ring_index : RING_CONSUMERS_MAX;
@@ -108,28 +108,28 @@ static unsigned end_offer(struct ring_lane_state *books, uint64_t ticket, uint64
 
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 {
-    struct ring_lane_state *books = &ring->books[lane];
-    assert(ticket >= books->oldest && ticket < books->next && books->items[ticket % RING_ENTRIES]);
+    struct ring_lane_state *lane_states = &ring->lane_states[lane];
+    assert(ticket >= lane_states->oldest && ticket < lane_states->next && lane_states->items[ticket % RING_ENTRIES]);
 
     _Atomic uint64_t *shared = &ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
     uint64_t word = ring_word(ticket, RING_OPEN);
     bool won = atomic_compare_exchange_strong(shared, &word, ring_word(ticket, RING_WITHDRAWN));
-    unsigned ring_index = end_offer(books, ticket, word);
+    unsigned ring_index = end_offer(lane_states, ticket, word);
     return won ? RING_WITHDRAWN : ring_index;
 }
 
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index)
 {
-    struct ring_lane_state *books = &ring->books[lane];
+    struct ring_lane_state *lane_states = &ring->lane_states[lane];
 
-    for (uint64_t ticket = books->oldest; ticket < books->next; ticket++) {
-        void *item = books->items[ticket % RING_ENTRIES];
+    for (uint64_t ticket = lane_states->oldest; ticket < lane_states->next; ticket++) {
+        void *item = lane_states->items[ticket % RING_ENTRIES];
         uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
         if (item && word != ring_word(ticket, RING_OPEN)) {
-            *ring_index = end_offer(books, ticket, word);
+            *ring_index = end_offer(lane_states, ticket, word);
             return item;
         }
-        if (item && ticket >= books->in_order_from)
+        if (item && ticket >= lane_states->in_order_from)
             break;
     }
     return NULL;

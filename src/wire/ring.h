@@ -13,7 +13,7 @@ struct ring {
     struct ring_memory *memory;
     int fd;
     unsigned lane_count;
-    struct ring_lane_state *books; /* One for each lane. */
+    struct ring_lane_state *lane_states; /* One for each lane. */
 };
 
 struct ring_offer {

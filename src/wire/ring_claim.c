@@ -5,14 +5,14 @@
 #include <string.h>
 #include <sys/mman.h>
 
-int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned ring_index, unsigned lane_count)
+int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index, unsigned lane_count)
 {
     size_t size = ring_memory_bytes(lane_count);
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
     if (memory == MAP_FAILED)
         return -errno;
-    *claimant = (struct ring_consumer){memory, ring_index, lane_count};
+    *consumer = (struct ring_consumer){memory, ring_index, lane_count};
     return 0;
 }
 
@@ -42,34 +42,34 @@ static const struct ring_entry *entry_of(struct candidate candidate)
     return &candidate.lane->entries[candidate.ticket % RING_ENTRIES];
 }
 
-static unsigned count_idle_others(const struct ring_consumer *claimant)
+static unsigned count_idle_others(const struct ring_consumer *consumer)
 {
-    unsigned idle = 0, count = claimant->memory->status_count;
+    unsigned idle = 0, count = consumer->memory->status_count;
 
     for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++) {
-        struct consumer_status *status = &claimant->memory->statuses[ring_index];
+        struct consumer_status *status = &consumer->memory->statuses[ring_index];
         uint32_t state = status->state;
         idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running && !status->is_closed;
     }
     return idle;
 }
 
-static struct candidate choose(struct ring_consumer *claimant, struct ring_capacity wish,
+static struct candidate choose(struct ring_consumer *consumer, struct ring_capacity capacity,
                                bool *must_notify_core)
 {
-    unsigned left_to_others = wish.running && !wish.was_notified ? count_idle_others(claimant) : 0;
+    unsigned left_to_others = capacity.running && !capacity.was_notified ? count_idle_others(consumer) : 0;
     struct candidate best = {0};
 
-    for (unsigned index = 0; index < claimant->lane_count; index++) {
-        if (!(wish.lanes >> index & 1))
+    for (unsigned index = 0; index < consumer->lane_count; index++) {
+        if (!(capacity.lanes >> index & 1))
             continue;
-        struct ring_lane *lane = &claimant->memory->lanes[index];
-        struct candidate found = first_open(lane, claimant->ring_index, left_to_others + 1);
+        struct ring_lane *lane = &consumer->memory->lanes[index];
+        struct candidate found = first_open(lane, consumer->ring_index, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
             *must_notify_core = true;
         /* The idle ones may be the very ones that it shuns. */
         bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->excluded);
-        if (is_left || (wish.running && entry_of(found)->flags & RING_ALONE))
+        if (is_left || (capacity.running && entry_of(found)->flags & RING_ALONE))
             continue;
         if (!best.lane || entry_of(found)->order < entry_of(best)->order)
             best = found;
@@ -93,19 +93,19 @@ static bool take(struct candidate candidate, unsigned ring_index, struct consume
                                           &open, ring_word(candidate.ticket, ring_index));
 }
 
-struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capacity wish,
+struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capacity capacity,
                                struct ring_entry *entry)
 {
-    struct consumer_status *status = &claimant->memory->statuses[claimant->ring_index];
+    struct consumer_status *status = &consumer->memory->statuses[consumer->ring_index];
     struct ring_outcome outcome = {0};
     bool shows_asleep = false;
 
     while (!status->is_closed) {
-        struct candidate best = choose(claimant, wish, &outcome.must_notify_core);
+        struct candidate best = choose(consumer, capacity, &outcome.must_notify_core);
         if (!best.lane && shows_asleep)
             break;
         if (!best.lane) {
-            atomic_store_explicit(&status->lanes, wish.lanes, memory_order_relaxed);
+            atomic_store_explicit(&status->lanes, capacity.lanes, memory_order_relaxed);
             status->state = RING_ASLEEP;
             shows_asleep = true;
             continue;
@@ -114,9 +114,9 @@ struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capac
         if (status->state != RING_BUSY)
             status->state = RING_BUSY;
         shows_asleep = false;
-        if (take(best, claimant->ring_index, status, entry)) {
+        if (take(best, consumer->ring_index, status, entry)) {
             outcome.claimed = true;
-            outcome.lane = (unsigned)(best.lane - claimant->memory->lanes);
+            outcome.lane = (unsigned)(best.lane - consumer->memory->lanes);
             outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
             break;
         }
@@ -124,43 +124,43 @@ struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capac
     return outcome;
 }
 
-void ring_publish_running(struct ring_consumer *claimant, uint32_t running)
+void ring_publish_running(struct ring_consumer *consumer, uint32_t running)
 {
-    atomic_store_explicit(&claimant->memory->statuses[claimant->ring_index].running, running,
+    atomic_store_explicit(&consumer->memory->statuses[consumer->ring_index].running, running,
                           memory_order_release);
 }
 
-void ring_publish_started(struct ring_consumer *claimant, uint64_t id)
+void ring_publish_started(struct ring_consumer *consumer, uint64_t id)
 {
-    struct consumer_status *status = &claimant->memory->statuses[claimant->ring_index];
+    struct consumer_status *status = &consumer->memory->statuses[consumer->ring_index];
 
     if (status->unstarted == id)
         atomic_store_explicit(&status->unstarted, 0, memory_order_release);
 }
 
-void ring_publish_lanes(struct ring_consumer *claimant, uint32_t lanes)
+void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes)
 {
-    claimant->memory->statuses[claimant->ring_index].lanes &= lanes;
+    consumer->memory->statuses[consumer->ring_index].lanes &= lanes;
 }
 
-void ring_publish_overlap(struct ring_consumer *claimant, uint32_t lanes)
+void ring_publish_overlap(struct ring_consumer *consumer, uint32_t lanes)
 {
     for (unsigned lane = 0; lanes >> lane; lane++)
-        if (lanes >> lane & 1 && !claimant->memory->lanes[lane].overlaps)
-            claimant->memory->lanes[lane].overlaps = true;
+        if (lanes >> lane & 1 && !consumer->memory->lanes[lane].overlaps)
+            consumer->memory->lanes[lane].overlaps = true;
 }
 
-unsigned ring_count_claimable(const struct ring_consumer *claimant, unsigned lane)
+unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane)
 {
-    return first_open(&claimant->memory->lanes[lane], claimant->ring_index, RING_ENTRIES).open;
+    return first_open(&consumer->memory->lanes[lane], consumer->ring_index, RING_ENTRIES).open;
 }
 
-bool ring_has_other_consumers(const struct ring_consumer *claimant)
+bool ring_has_other_consumers(const struct ring_consumer *consumer)
 {
-    unsigned count = claimant->memory->status_count;
+    unsigned count = consumer->memory->status_count;
 
     for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++)
-        if (ring_index != claimant->ring_index && !claimant->memory->statuses[ring_index].is_closed)
+        if (ring_index != consumer->ring_index && !consumer->memory->statuses[ring_index].is_closed)
             return true;
     return false;
 }

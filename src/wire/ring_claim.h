@@ -23,25 +23,25 @@ struct ring_outcome {
 };
 
 /* Maps the memory. Returns 0 or a negative errno. */
-int ring_consumer_init(struct ring_consumer *claimant, int fd, unsigned ring_index, unsigned lane_count);
+int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index, unsigned lane_count);
 
 /* Claims the oldest offer that it may and copies it to `entry`, or else goes to sleep. */
-struct ring_outcome ring_claim(struct ring_consumer *claimant, struct ring_capacity wish,
+struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capacity capacity,
                                struct ring_entry *entry);
 
-void ring_publish_running(struct ring_consumer *claimant, uint32_t running);
+void ring_publish_running(struct ring_consumer *consumer, uint32_t running);
 
 /* Call it before any of the user's code sees a request. Until then, the core gives the request to
  * another replica if this one dies. */
-void ring_publish_started(struct ring_consumer *claimant, uint64_t id);
+void ring_publish_started(struct ring_consumer *consumer, uint64_t id);
 
 /* Corrects what a sleeper's sign says. It may only take lanes away, or a wake could be lost. */
-void ring_publish_lanes(struct ring_consumer *claimant, uint32_t lanes);
+void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes);
 
 /* It is ready for more in these lanes, although it runs one of their requests. */
-void ring_publish_overlap(struct ring_consumer *claimant, uint32_t lanes);
+void ring_publish_overlap(struct ring_consumer *consumer, uint32_t lanes);
 
-unsigned ring_count_claimable(const struct ring_consumer *claimant, unsigned lane);
+unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane);
 
 /* Whether any other replica may claim. */
-bool ring_has_other_consumers(const struct ring_consumer *claimant);
+bool ring_has_other_consumers(const struct ring_consumer *consumer);

@@ -20,12 +20,12 @@ enum { LANES = 2, ALL_LANES = 3, REPLICAS = 3, OFFERS = 20000, PATIENCE_S = 60 }
 struct offer {
     uint64_t ticket;
     unsigned endings, ring_index;
-    _Atomic unsigned claims, claimant;
+    _Atomic unsigned claims, consumer;
     _Atomic bool was_torn;
 };
 
 struct replica {
-    struct ring_consumer claimant;
+    struct ring_consumer consumer;
     struct world *world;
     pthread_t thread;
     sem_t wakes;
@@ -48,7 +48,7 @@ static int set_up(void **state)
     for (unsigned ring_index = 0; ring_index < REPLICAS; ring_index++) {
         struct replica *replica = &world->replicas[ring_index];
         replica->world = world;
-        replica->claimant = (struct ring_consumer){world->ring.memory, ring_index, LANES};
+        replica->consumer = (struct ring_consumer){world->ring.memory, ring_index, LANES};
         sem_init(&replica->wakes, 0, 0);
         ring_open_consumer(&world->ring, ring_index);
     }
@@ -121,13 +121,13 @@ enum { NOTHING = -1 };
 
 static struct ring_outcome last_outcome;
 
-static int claim(struct world *world, unsigned ring_index, struct ring_capacity wish)
+static int claim(struct world *world, unsigned ring_index, struct ring_capacity capacity)
 {
-    struct ring_consumer *claimant = &world->replicas[ring_index].claimant;
+    struct ring_consumer *consumer = &world->replicas[ring_index].consumer;
     struct ring_entry entry;
 
-    ring_publish_running(claimant, wish.running);
-    last_outcome = ring_claim(claimant, wish, &entry);
+    ring_publish_running(consumer, capacity.running);
+    last_outcome = ring_claim(consumer, capacity, &entry);
     return last_outcome.claimed ? (int)entry.id : NOTHING;
 }
 
@@ -219,7 +219,7 @@ static void a_payload_that_does_not_fit_must_be_fetched(void **state)
     for (size_t extra = 0; extra <= 1; extra++) {
         struct ring_offer made = {world, .head = {large, extra}, .body = BYTES_OF(large)};
         ring_offer(&world->ring, 0, &made);
-        assert_true(ring_claim(&world->replicas[0].claimant, idle, &entry).claimed);
+        assert_true(ring_claim(&world->replicas[0].consumer, idle, &entry).claimed);
         assert_int_equal(entry.flags, extra ? RING_FETCH : 0);
         assert_int_equal(entry.size, extra ? 0 : sizeof large);
     }
@@ -249,7 +249,7 @@ static void an_offer_made_as_a_replica_falls_asleep_is_not_missed(void **state)
     interrupted = *state;
     sigaction(SIGSEGV, &(struct sigaction){.sa_handler = offer_now}, &before);
     mprotect(interrupted->ring.memory, sizeof(struct ring_memory), PROT_READ);
-    bool has_claimed = ring_claim(&interrupted->replicas[0].claimant, idle, &entry).claimed;
+    bool has_claimed = ring_claim(&interrupted->replicas[0].consumer, idle, &entry).claimed;
     sigaction(SIGSEGV, &before, NULL);
     assert_true(has_claimed);
     assert_int_equal(entry.id, 7);
@@ -301,13 +301,13 @@ static void *pull(void *argument)
     char space[RING_PAYLOAD_BYTES];
 
     while (!replica->world->is_over) {
-        if (!ring_claim(&replica->claimant, idle, &entry).claimed) {
+        if (!ring_claim(&replica->consumer, idle, &entry).claimed) {
             sem_wait(&replica->wakes);
             continue;
         }
         struct offer *offer = &replica->world->offers[entry.id];
         offer->claims++;
-        offer->claimant = replica->claimant.ring_index;
+        offer->consumer = replica->consumer.ring_index;
         offer->was_torn =
             !bytes_equal((struct bytes){entry.payload, entry.size}, payload_for(entry.id, space));
         sem_post(&replica->world->claimed);
@@ -352,7 +352,7 @@ static void each_offer_is_claimed_whole_or_withdrawn_exactly_once(void **state)
         withdraw(world, id % LANES, id);
         assert_int_equal(offer->endings, 1);
         assert_in_range(offer->claims, 0, 1);
-        assert_int_equal(offer->ring_index, offer->claims ? offer->claimant : RING_WITHDRAWN);
+        assert_int_equal(offer->ring_index, offer->claims ? offer->consumer : RING_WITHDRAWN);
         assert_false(offer->was_torn);
     }
 }

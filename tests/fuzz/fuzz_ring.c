@@ -70,20 +70,20 @@ static void collect(struct world *world, unsigned lane)
 static void claim(struct world *world, uint64_t choice)
 {
     static struct ring_entry entry;
-    struct ring_consumer claimant = {world->ring.memory, (unsigned)(choice % REPLICAS), LANES};
-    struct ring_capacity wish = {choice >> 2 & 3, choice >> 4 & 1, choice >> 5 & 1};
-    struct ring_outcome outcome = ring_claim(&claimant, wish, &entry);
+    struct ring_consumer consumer = {world->ring.memory, (unsigned)(choice % REPLICAS), LANES};
+    struct ring_capacity capacity = {choice >> 2 & 3, choice >> 4 & 1, choice >> 5 & 1};
+    struct ring_outcome outcome = ring_claim(&consumer, capacity, &entry);
 
     if (!outcome.claimed)
         return;
-    assert(wish.lanes >> outcome.lane & 1 && entry.size <= RING_PAYLOAD_BYTES);
+    assert(capacity.lanes >> outcome.lane & 1 && entry.size <= RING_PAYLOAD_BYTES);
     if (world->is_spoilt)
         return;
     struct offered *offered = &world->offers[entry.id];
     assert(!offered->has_ended && offered->holder == RING_WITHDRAWN &&
            offered->lane == outcome.lane);
     assert(bytes_equal((struct bytes){entry.payload, entry.size}, BYTES_OF(entry.id)));
-    offered->holder = claimant.ring_index;
+    offered->holder = consumer.ring_index;
     world->claims++;
 }
 
