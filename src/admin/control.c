@@ -127,7 +127,7 @@ static void deploy(struct connection *connection, json_t *body)
         refuse(connection, 400, alloc_format("the flag %s is out of range", wrong));
     else if (!settings->target || !is_all_text(settings->arguments))
         refuse(connection, 400,
-               alloc_string("give a target, with text for its arguments, or an manifest"));
+               alloc_string("give a target, with text for its arguments, or a manifest"));
     else
         submit(connection, body, &order);
 }

@@ -20,7 +20,7 @@ struct loader {
 /* Returns 0, or an error that has been logged, after which there is nothing to finish. */
 int loader_init(struct loader *loader, uv_loop_t *loop, const struct settings *settings);
 
-/* Takes its settings from an manifest that has been read without fault. Call it once. */
+/* Takes its settings from a manifest that has been read without fault. Call it once. */
 void loader_configure(struct loader *loader, json_t *manifest);
 
 /* Kills every process. */

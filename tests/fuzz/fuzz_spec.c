@@ -1,4 +1,4 @@
-/* A JSON array: flags, an manifest, and a description of each app. What is refused has a reason, and
+/* A JSON array: flags, a manifest, and a description of each app. What is refused has a reason, and
  * what is accepted has all that the rest of the core takes for granted. */
 #include "fuzz.h"
 #include "spec/spec.h"

@@ -164,8 +164,8 @@ class _Member:
                 self._seat.lift_max_requests()
             case {"op": "resume"}:
                 self._seat.wake(self._puller)
-            case {"op": "configure", "live": live}:
-                _configuring.start(self._service.configure, live, self._seat)
+            case {"op": "configure", "runtime_config": runtime_config}:
+                _configuring.start(self._service.configure, runtime_config, self._seat)
             case {"op": "threads", "count": count}:
                 _pools.resize(count)
             case {"op": "circle"} as circle:

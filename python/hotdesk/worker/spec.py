@@ -1,6 +1,6 @@
 """The spec: what an adapter tells the core, in words that belong to no framework.
 
-It is made in two steps. Reading a target gives an `Manifest` and runs no user code. Then each
+It is made in two steps. Reading a target gives a `Manifest` and runs no user code. Then each
 `AppManifest` is imported in a process of its own, which describes it as an `App`. That process
 stays on as the template of every deployment whose `Template` turns out to equal its own, so a
 good guess in the manifest saves a second import, and a bad one costs only time.

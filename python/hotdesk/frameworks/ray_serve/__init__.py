@@ -7,7 +7,7 @@ the modules here define, and none of them imports it.
 
 from typing import TYPE_CHECKING, Any
 
-from hotdesk.frameworks.ray_serve._manifest import read, template_for
+from hotdesk.frameworks.ray_serve._outline import read, template_for
 
 if TYPE_CHECKING:
     from hotdesk.worker.adapter import Code

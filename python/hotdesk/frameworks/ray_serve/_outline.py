@@ -1,4 +1,4 @@
-"""The reader's half of the adapter: from a target to an manifest, running no user code."""
+"""The reader's half of the adapter: from a target to a manifest, running no user code."""
 
 import os
 import re
