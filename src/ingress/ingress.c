@@ -31,9 +31,9 @@ static void answer_health(struct front *front, struct connection *connection)
     APPS_EACH (app, front->deployments) {
         if (app->stage != APP_CURRENT)
             continue;
-        const struct deployment *ingress = app_deployment(app, 0);
+        const struct deployment *first = app_deployment(app, 0);
         has_apps = true;
-        can_serve = !deployment_refusal(ingress) || !ingress->spec->scaling.max_replicas;
+        can_serve = !deployment_refusal(first) || !first->spec->scaling.max_replicas;
         if (can_serve)
             break;
     }
