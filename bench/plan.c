@@ -59,7 +59,7 @@ static struct sim_model model_for(const struct mix *mix, uint32_t index)
     uint32_t size = mix->share ? mix->share : sizes[index % COUNT_OF(sizes)];
     uint32_t share = (uint32_t)units_min(size, PLAN_WHOLE);
 
-    return (struct sim_model){.needs = {.scaling = scaling_between(mix->min_replicas, 4),
+    return (struct sim_model){.resources = {.scaling = scaling_between(mix->min_replicas, 4),
                                         .gpus = size / share,
                                         .share = share,
                                         .is_pinned = index < mix->pinned},

@@ -62,14 +62,14 @@ static bool cannot_grow(enum plan_why why)
            why == WHY_NO_HOST_MEMORY;
 }
 
-static struct intake find_intake(struct agent *agent, const struct deployment *ingress)
+static struct advertised_capacity find_intake(struct agent *agent, const struct deployment *ingress)
 {
     const struct spec_deployment *spec = ingress->spec;
     const struct plan_deployment *planned = ingress->planned;
     const struct queue *queue = &ingress->dispatch.queue;
     const struct job *oldest = queue_oldest(queue);
     uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The lane of the real work. */
-    struct intake_facts facts = {
+    struct advertised_facts facts = {
         .replicas = deployment_awake_replicas(ingress),
         .slots = slots == SPEC_SLOTS_MAX ? 0 : slots,
         .overlap = count_overlap(ingress),
@@ -77,7 +77,7 @@ static struct intake find_intake(struct agent *agent, const struct deployment *i
         .waiting_max = queue->waiting_max,
         .run_ns = planned->demand.run_ns,
         .oldest_ns = oldest ? uv_hrtime() - oldest->arrived_ns : 0,
-        .scaling = &planned->needs.scaling,
+        .scaling = &planned->resources.scaling,
         .present = plan_present(planned),
         .cannot_grow = cannot_grow(planned->wait.why),
         .is_awake = true,
@@ -86,14 +86,14 @@ static struct intake find_intake(struct agent *agent, const struct deployment *i
 
     for (size_t i = 0; i < ingress->app->deployment_count; i++)
         facts.is_awake &= ingress->app->deployments[i].planned->counts[PLAN_AWAKE] > 0;
-    return intake_of(&facts);
+    return advertised_capacity_of(&facts);
 }
 
 /* Apps come and go, so each check looks afresh. Linear in the number of apps. */
 static const struct deployment *find_ingress(const struct front *front, struct bytes name)
 {
     APPS_EACH (app, front->deployments)
-        if (app->stage == APP_CURRENT && app->spec.route_prefix &&
+        if (app->state == APP_ACTIVE && app->spec.route_prefix &&
             bytes_equal(name, bytes_from(app->spec.name)))
             return app_deployment(app, 0);
     return NULL;
@@ -112,7 +112,7 @@ static char *describe(struct agent *agent, struct bytes name)
     if (refusal)
         return alloc_format("down #%s\n", refusal);
 
-    struct intake intake = find_intake(agent, ingress);
+    struct advertised_capacity intake = find_intake(agent, ingress);
     return alloc_format("ready up %u%% maxconn:%u\n", intake.weight, intake.limit);
 }
 

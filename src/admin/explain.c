@@ -37,9 +37,9 @@ static struct symptoms examine(struct deployment *deployment, uint64_t window_ns
         .longest = meter_sum(&metering->meter, METER_WINDOW_MAX_NS, now_ns),
         .oldest_wait_ns = oldest_wait_ns(deployment, now_ns),
         .replicas = deployment_awake_replicas(deployment),
-        .max_replicas = grouping_count_replicas(grouping, planned->needs.scaling.max_replicas),
+        .max_replicas = grouping_count_replicas(grouping, planned->resources.scaling.max_replicas),
         .group_size = grouping->size,
-        .has_seat = planned->needs.gpus > 0,
+        .has_seat = planned->resources.gpus > 0,
         .has_gpu_memory = deployment->planned->is_measured && deployment->planned->gpu_bytes,
         .swap_ns = planned->wake_ns ? planned->wake_ns : planned->start_ns,
         .rival = metering->rival,
@@ -74,7 +74,7 @@ static json_t *describe_latency(const struct histogram *latency)
 
 static json_t *describe_split(const struct symptoms *symptoms)
 {
-    struct split split = tally_split(&symptoms->recent, symptoms->has_seat);
+    struct split split = totals_split(&symptoms->recent, symptoms->has_seat);
 
     if (!symptoms->recent.latency.count)
         return json_null();
@@ -87,7 +87,7 @@ static const char *describe_unknown(const struct deployment *deployment, const s
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
 
-    if (!deployment->planned->needs.gpus || !tally->latency.count || tally_knows_gpu(tally))
+    if (!deployment->planned->resources.gpus || !tally->latency.count || totals_knows_gpu(tally))
         return NULL;
     if (tally->device_seen_ns)
         return "the driver says how busy the GPU is, but not with whose kernels, as in some "
@@ -103,7 +103,7 @@ static json_t *describe_deployment(const struct deployment *deployment,
     const struct tally *tally = &symptoms->recent;
     const struct queue *queue = &deployment->dispatch.queue;
     double gpu_busy =
-        tally->device_seen_ns ? tally_share(tally->device_busy_ns, tally->device_seen_ns) : -1;
+        tally->device_seen_ns ? totals_ratio(tally->device_busy_ns, tally->device_seen_ns) : -1;
 
     return json_pack(
         "{ss ss sI sI sI sI sI sI sf so so sf so ss?}", "app", deployment->app->name, "deployment",
@@ -112,7 +112,7 @@ static json_t *describe_deployment(const struct deployment *deployment,
         (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)tally->latency.count,
         "errors", (json_int_t)tally->errors, "requests_per_s", rate, "latency_s",
         describe_latency(&tally->latency), "time_s", describe_split(symptoms), "cpu_cores",
-        tally_share(tally->cpu_ns, tally->span_ns), "gpu_busy", known(gpu_busy),
+        totals_ratio(tally->cpu_ns, tally->span_ns), "gpu_busy", known(gpu_busy),
         "gpu_unknown_because", describe_unknown(deployment, tally));
 }
 
@@ -151,7 +151,7 @@ json_t *explain_describe(struct deployments *deployments, uint64_t window_ns)
     json_t *all = json_array();
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        if (!deployment_is_foremost(deployment))
+        if (!deployment_is_primary(deployment))
             continue;
         struct symptoms symptoms = examine(deployment, window_ns, now_ns);
         const struct meter *meter = &deployment->metering.meter;

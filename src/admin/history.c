@@ -55,7 +55,7 @@ static json_t *describe_gpu(const struct deployments *deployments, unsigned inde
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (plan_holds_seat(replica->planned) && replica->planned->gpu_mask >> index & 1)
                 add_to(shares, deployment->label,
-                       (double)deployment->planned->needs.share / PLAN_WHOLE);
+                       (double)deployment->planned->resources.share / PLAN_WHOLE);
     return json_pack("{so so}", "busy", busy < 0 ? json_null() : json_real(busy), "shares", shares);
 }
 

@@ -90,7 +90,7 @@ static void add_cpu(struct page *page, const struct deployment *deployment)
 
 static void add_gpu(struct page *page, const struct deployment *deployment)
 {
-    if (deployment->planned->needs.gpus)
+    if (deployment->planned->resources.gpus)
         add(page, units_seconds(deployment->metering.gpu_ns));
 }
 
@@ -130,7 +130,7 @@ static void add_gpu_bytes(struct page *page, const struct deployment *deployment
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         bytes += gpus_held_bytes(&replica->tenant);
-    if (deployment->planned->needs.gpus)
+    if (deployment->planned->resources.gpus)
         add(page, (double)bytes);
 }
 
@@ -163,7 +163,7 @@ static void write_deployments(struct deployments *deployments, struct page *page
         page->name = of_deployments[i].name;
         exposition_add_head(page->out, page->name, of_deployments[i].kind, of_deployments[i].help);
         LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-            if (!deployment_is_foremost(deployment))
+            if (!deployment_is_primary(deployment))
                 continue;
             buffer_clear(&page->labels);
             exposition_add_label(&page->labels, "app", deployment->app->name);

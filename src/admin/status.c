@@ -127,9 +127,9 @@ static json_t *describe_budget(const struct server *server)
 static const char *name_app_state(const struct app *app, const char **message)
 {
     *message = app->update_error;
-    if (app->stage == APP_GOING)
+    if (app->state == APP_DRAINING)
         return "stopping";
-    if (app->stage == APP_COMING || app->is_updating)
+    if (app->state == APP_PENDING || app->is_updating)
         return app->is_updating ? "updating" : "starting";
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
@@ -159,7 +159,7 @@ static json_t *describe_apps(const struct deployments *deployments, bool are_for
     json_t *all = json_array();
 
     APPS_EACH (app, deployments)
-        if ((app->stage == APP_CURRENT || apps_find_foremost(deployments, app->spec.name) == app) ==
+        if ((app->state == APP_ACTIVE || apps_find_primary(deployments, app->spec.name) == app) ==
             are_foremost)
             json_array_append_new(all, describe_app(app));
     return all;

@@ -41,18 +41,18 @@ uint64_t steering_key(const struct request *request)
     return 0;
 }
 
-static struct affinity_replicas list_replicas(const struct deployment *deployment)
+static struct affinity_consumers list_replicas(const struct deployment *deployment)
 {
-    static struct affinity_replica items[RING_CONSUMERS_MAX];
+    static struct affinity_consumer items[RING_CONSUMERS_MAX];
     size_t count = 0;
 
     for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
         struct consumer *consumer = deployment->consumers[ring_index];
         if (consumer && consumer->replica->state == PLAN_AWAKE && !consumer->status->is_closed)
-            items[count++] = (struct affinity_replica){&consumer->held, ring_consumer_bit(ring_index),
+            items[count++] = (struct affinity_consumer){&consumer->held, ring_consumer_bit(ring_index),
                                                        !consumer_running(consumer)};
     }
-    return (struct affinity_replicas){items, count, deployment->spec->affinity_keys};
+    return (struct affinity_consumers){items, count, deployment->spec->affinity_keys};
 }
 
 static uint64_t settle_lane(struct deployment *deployment, unsigned lane)

@@ -16,20 +16,20 @@ struct deployment *app_find_deployment(const struct app *app, const char *name)
     return NULL;
 }
 
-struct app *apps_find(const struct deployments *deployments, const char *name, enum app_stage stage)
+struct app *apps_find(const struct deployments *deployments, const char *name, enum app_state stage)
 {
     APPS_EACH (app, deployments)
-        if (app->stage == stage && !strcmp(app->spec.name, name))
+        if (app->state == stage && !strcmp(app->spec.name, name))
             return app;
     return NULL;
 }
 
-struct app *apps_find_foremost(const struct deployments *deployments, const char *name)
+struct app *apps_find_primary(const struct deployments *deployments, const char *name)
 {
-    struct app *app = apps_find(deployments, name, APP_CURRENT);
+    struct app *app = apps_find(deployments, name, APP_ACTIVE);
 
-    app = app ? app : apps_find(deployments, name, APP_COMING);
-    return app ? app : apps_find(deployments, name, APP_GOING);
+    app = app ? app : apps_find(deployments, name, APP_PENDING);
+    return app ? app : apps_find(deployments, name, APP_DRAINING);
 }
 
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
@@ -38,7 +38,7 @@ struct deployment *apps_find_callee(const struct deployments *deployments, struc
     const struct app *found = NULL;
 
     APPS_EACH (app, deployments)
-        if (app->stage != APP_GOING && (!found || app->stage == APP_CURRENT) &&
+        if (app->state != APP_DRAINING && (!found || app->state == APP_ACTIVE) &&
             bytes_equal(app_name, bytes_from(app->spec.name)))
             found = app;
     if (caller && bytes_equal(app_name, bytes_from(caller->app->name)))
@@ -59,7 +59,7 @@ struct app *app_new(struct deployments *deployments, struct spec_app *spec)
     *app = (struct app){.deployments = deployments, .spec = *spec};
     *spec = (struct spec_app){0};
     list_append(&deployments->apps, &app->link);
-    needs_add_to_plan(&loader->plan, &app->spec, &loader->gpus);
+    resources_add_to_plan(&loader->plan, &app->spec, &loader->gpus);
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         int error = deployment_start(deployments, &app->spec, &app->spec.deployments[i]);
         if (error) {
@@ -71,19 +71,19 @@ struct app *app_new(struct deployments *deployments, struct spec_app *spec)
     return app;
 }
 
-void app_make_current(struct app *app)
+void app_activate(struct app *app)
 {
-    app->stage = APP_CURRENT;
+    app->state = APP_ACTIVE;
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
         deployment->has_started = true;
-        deployment->planned->is_on_trial = false;
+        deployment->planned->is_canary = false;
     }
 }
 
 /* ---- Changing in place ---- */
 
-void app_retune(struct app *app, struct spec_app *spec)
+void app_reconfigure(struct app *app, struct spec_app *spec)
 {
     struct spec_app before = app->spec;
 
@@ -117,9 +117,9 @@ void app_trim(struct app *app)
         struct deployment *deployment = app_deployment(app, i);
         const struct plan_deployment *planned = deployment->planned;
 
-        while (plan_kept(planned) > planned->needs.scaling.max_replicas)
+        while (plan_kept(planned) > planned->resources.scaling.max_replicas)
             replica_stop(choose_surplus(deployment), false);
-        if (!planned->needs.scaling.max_replicas)
+        if (!planned->resources.scaling.max_replicas)
             deployment_refuse_as_unavailable(deployment);
     }
 }
@@ -145,20 +145,20 @@ static void hand_over(struct app *app)
     if (!first->dispatch.queue.waiting)
         return;
 
-    const struct app *successor = apps_find(app->deployments, app->spec.name, APP_CURRENT);
+    const struct app *successor = apps_find(app->deployments, app->spec.name, APP_ACTIVE);
     if (successor && takes_same_requests(app, successor))
         dispatch_hand_over(first, app_deployment(successor, 0));
 }
 
 void app_retire(struct app *app, bool has_deadline)
 {
-    app->stage = APP_GOING;
+    app->state = APP_DRAINING;
     app->has_deadline = has_deadline;
     app->deployments->going_count++;
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct plan_deployment *planned = app_deployment(app, i)->planned;
-        planned->is_on_trial = planned->is_outgoing = false;
-        planned->needs.scaling.min_replicas = planned->needs.scaling.initial_replicas = 0;
+        planned->is_canary = planned->is_outgoing = false;
+        planned->resources.scaling.min_replicas = planned->resources.scaling.initial_replicas = 0;
     }
     hand_over(app);
 }
@@ -168,7 +168,7 @@ void app_remove(struct app *app)
     app_retire(app, true);
     APPS_EACH (other, app->deployments)
         other->has_deadline |=
-            other->stage == APP_GOING && !strcmp(other->spec.name, app->spec.name);
+            other->state == APP_DRAINING && !strcmp(other->spec.name, app->spec.name);
 }
 
 static bool has_ended(const struct deployment *deployment)
@@ -245,7 +245,7 @@ static bool close_in_order(struct app *app, struct remainder remainder, bool is_
 static void restore_pins(struct app *app)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++)
-        app->spec.deployments[i].planned->needs.is_pinned = app->spec.deployments[i].is_pinned;
+        app->spec.deployments[i].planned->resources.is_pinned = app->spec.deployments[i].is_pinned;
 }
 
 void apps_advance(struct deployments *deployments)
@@ -253,7 +253,7 @@ void apps_advance(struct deployments *deployments)
     if (!deployments->going_count)
         return;
     APPS_EACH (app, deployments) {
-        if (app->stage != APP_GOING)
+        if (app->state != APP_DRAINING)
             continue;
         hand_over(app); /* A request whose replica has died may be waiting again. */
         struct remainder remainder = {.has_time = !app->has_deadline};
@@ -261,7 +261,7 @@ void apps_advance(struct deployments *deployments)
             wind_down(app, &remainder);
         app->is_over = close_in_order(app, remainder, false);
         struct app *current =
-            app->is_over ? apps_find(deployments, app->spec.name, APP_CURRENT) : NULL;
+            app->is_over ? apps_find(deployments, app->spec.name, APP_ACTIVE) : NULL;
         if (current && !current->is_updating)
             restore_pins(current);
     }
@@ -291,7 +291,7 @@ void app_free(struct app *app)
             deployment_free(app_deployment(app, i));
         plan_remove_deployment(app->spec.deployments[i].planned);
     }
-    deployments->going_count -= app->stage == APP_GOING;
+    deployments->going_count -= app->state == APP_DRAINING;
     deployments_replan(deployments);
     survey_soon(&deployments->survey);
     list_remove(&app->link);

@@ -10,16 +10,16 @@
 
 #include "core/deployment.h"
 
-enum app_stage { APP_COMING, APP_CURRENT, APP_GOING };
+enum app_state { APP_PENDING, APP_ACTIVE, APP_DRAINING };
 
 struct app {
     struct list link;
     struct deployments *deployments;
     struct spec_app spec;
-    enum app_stage stage;
+    enum app_state state;
     bool is_from_file;  /* A later file that does not list it removes it. */
     bool is_updating;   /* An update is about to change or replace it. */
-    bool is_retuning;   /* That update keeps its replicas, and fails if they refuse it. */
+    bool is_reconfiguring;   /* That update keeps its replicas, and fails if they refuse it. */
     bool has_deadline;  /* It is going, and its requests have only their drain timeout. */
     bool is_over;       /* It is going, and has nothing left. */
     char *update_error; /* Of the last update of it, if that failed. */
@@ -47,15 +47,15 @@ static inline struct app *app_of(const struct deployment *deployment)
 /* These return NULL if there is none, and are linear. */
 struct deployment *app_find_deployment(const struct app *app, const char *name);
 struct app *apps_find(const struct deployments *deployments, const char *name,
-                      enum app_stage stage);
+                      enum app_state stage);
 
 /* The version that stands for the name: the current one, else one that is coming, else going. */
-struct app *apps_find_foremost(const struct deployments *deployments, const char *name);
+struct app *apps_find_primary(const struct deployments *deployments, const char *name);
 
-static inline bool deployment_is_foremost(const struct deployment *deployment)
+static inline bool deployment_is_primary(const struct deployment *deployment)
 {
-    return app_of(deployment)->stage == APP_CURRENT ||
-           app_of(deployment) == apps_find_foremost(deployment->deployments, deployment->app->name);
+    return app_of(deployment)->state == APP_ACTIVE ||
+           app_of(deployment) == apps_find_primary(deployment->deployments, deployment->app->name);
 }
 
 /* Whom a call reaches. Within an app, that is the caller's own version. `caller` may be NULL, and
@@ -63,7 +63,7 @@ static inline bool deployment_is_foremost(const struct deployment *deployment)
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
                                     struct bytes name, const struct deployment *caller);
 
-void app_make_current(struct app *app);
+void app_activate(struct app *app);
 
 /* Its successor, if it has one, must be current by now. */
 void app_retire(struct app *app, bool has_deadline);
@@ -73,7 +73,7 @@ void app_remove(struct app *app);
 
 /* Gives a running app a spec that differs only in what needs no restart (see difference.h), and
  * leaves the one that it had in `spec`. Replicas beyond a new maximum stay until app_trim(). */
-void app_retune(struct app *app, struct spec_app *spec);
+void app_reconfigure(struct app *app, struct spec_app *spec);
 void app_trim(struct app *app);
 
 /* Closes and frees what is going. Call it before the loop sleeps. */

@@ -228,7 +228,7 @@ static void order_to_serve(struct consumer *first)
                   spec->health_period_s, "device_env", device_env, "threads",
                   deployment->threads ? json_integer(deployment->threads) : NULL);
     json_object_set_new(order, "max_requests",
-                        json_integer((json_int_t)deployment->planned->needs.max_requests));
+                        json_integer((json_int_t)deployment->planned->resources.max_requests));
     json_object_set_new(order, "auto_batch", json_boolean(spec->auto_batches));
     json_object_set_new(order, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
     json_object_set_new(order, "wants_no_gpu", json_boolean(spec->template.gpus == 0));

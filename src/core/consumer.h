@@ -25,7 +25,7 @@ struct consumer {
     uint64_t used_ns, woken_ns;
     uint64_t probed_ns; /* For hang.c; 0 once it has said anything since. */
     bool has_rested;
-    struct affinity_held held;
+    struct affinity_cache held;
 
     uint64_t checked_ns; /* When its last health check ended. */
     unsigned failed_checks, missed_checks;

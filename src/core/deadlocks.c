@@ -32,9 +32,9 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
 {
     const struct plan_deployment *planned = deployment->planned;
     const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
-    bool may_grow = deployment_awake_processes(deployment) < planned->needs.scaling.max_replicas;
+    bool may_grow = deployment_awake_processes(deployment) < planned->resources.scaling.max_replicas;
     uint64_t patience_ns =
-        units_after(PATIENCE_NS, may_grow ? planned->needs.scaling.up_delay_ns : 0);
+        units_after(PATIENCE_NS, may_grow ? planned->resources.scaling.up_delay_ns : 0);
     uint64_t slots = 0;
 
     if (!first || now_ns < units_after(first->arrived_ns, patience_ns) ||
@@ -59,15 +59,15 @@ static uint64_t parent_id(const struct request *request)
     return strtoull(digits, NULL, 10);
 }
 
-static struct circle_job describe(const struct entry *entry, const struct entry *all, size_t count)
+static struct deadlock_job describe(const struct entry *entry, const struct entry *all, size_t count)
 {
     const struct consumer *consumer = entry->request->consumer;
     uint64_t id = parent_id(entry->request);
     const struct entry *parent = bsearch(&id, all, count, sizeof *all, units_compare);
 
-    return (struct circle_job){
-        .pool = consumer && consumer->replica->state != PLAN_AWAKE ? CIRCLE_NONE : entry->pool,
-        .parent = parent && parent->request->consumer ? (size_t)(parent - all) : CIRCLE_NONE,
+    return (struct deadlock_job){
+        .pool = consumer && consumer->replica->state != PLAN_AWAKE ? DEADLOCK_NONE : entry->pool,
+        .parent = parent && parent->request->consumer ? (size_t)(parent - all) : DEADLOCK_NONE,
         .is_running = consumer,
     };
 }
@@ -89,14 +89,14 @@ static void tell_caller(const struct request *call, const struct request *parent
     free(reason);
 }
 
-static bool waits_in_circle(const struct circle_job *job)
+static bool waits_in_circle(const struct deadlock_job *job)
 {
-    return job->is_in_circle && !job->is_running;
+    return job->is_deadlocked && !job->is_running;
 }
 
 /* One caller at a time, since its slot may be all that the others need. Callers take turns, as one
  * that does not await its call frees nothing. Among equals, the youngest call's caller is first. */
-static struct request *choose_caller(const struct entry *entries, const struct circle_job *jobs,
+static struct request *choose_caller(const struct entry *entries, const struct deadlock_job *jobs,
                                      size_t count)
 {
     struct request *chosen = NULL;
@@ -116,7 +116,7 @@ static struct request *choose_caller(const struct entry *entries, const struct c
     return chosen;
 }
 
-static void tell_next_caller(const struct entry *entries, const struct circle_job *jobs,
+static void tell_next_caller(const struct entry *entries, const struct deadlock_job *jobs,
                              size_t count, size_t pool_count, uint64_t now_ns)
 {
     struct request *caller = choose_caller(entries, jobs, count);
@@ -145,8 +145,8 @@ void circles_break(struct deployments *deployments, uint64_t now_ns)
         pool_count += deployment->spec->lane_count;
     }
     struct entry *entries = alloc_zeroed(count, sizeof *entries);
-    struct circle_job *jobs = alloc_zeroed(count, sizeof *jobs);
-    struct circle_pool *pools = alloc_zeroed(pool_count, sizeof *pools);
+    struct deadlock_job *jobs = alloc_zeroed(count, sizeof *jobs);
+    struct deadlock_pool *pools = alloc_zeroed(pool_count, sizeof *pools);
 
     count = pool_count = 0;
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
@@ -159,7 +159,7 @@ void circles_break(struct deployments *deployments, uint64_t now_ns)
     qsort(entries, count, sizeof *entries, units_compare);
     for (size_t i = 0; i < count; i++)
         jobs[i] = describe(&entries[i], entries, count);
-    circle_mark(jobs, count, pools, pool_count);
+    deadlock_mark(jobs, count, pools, pool_count);
     tell_next_caller(entries, jobs, count, pool_count, now_ns);
     free(entries);
     free(jobs);

@@ -31,11 +31,11 @@ static void on_poll(uv_timer_t *timer)
         uv_timer_set_repeat(timer, SLOW_POLL_MS);
     dispatch_collect(replica->deployment);
     cut_streams_if_due(replica, now_ns);
-    bool is_ready = planned->leaves_at_work
+    bool is_ready = planned->ignores_background_work
                         ? list_empty(&replica->requests)
                         : activity_is_quiet(
                               replica, planned->is_surplus ? SURPLUS_WINDOW_NS : WINDOW_NS, now_ns);
-    if (!is_ready && !hold_is_relieved(planned))
+    if (!is_ready && !protection_is_replaced(planned))
         return;
     uv_timer_stop(timer);
     planned->may_reopen = false;
@@ -56,7 +56,7 @@ void departure_begin(struct replica *replica)
     uv_timer_start(&replica->timer, on_poll, 0, POLL_MS);
 }
 
-static void stop(struct replica *replica, bool leaves_at_work, bool is_spent)
+static void stop(struct replica *replica, bool ignores_background_work, bool is_recycling)
 {
     struct plan_replica *planned = replica->planned;
 
@@ -65,8 +65,8 @@ static void stop(struct replica *replica, bool leaves_at_work, bool is_spent)
         return;
     }
     plan_begin_drain(planned, PLAN_STOPPING, uv_hrtime());
-    planned->leaves_at_work = leaves_at_work;
-    planned->is_spent = planned->is_surplus = is_spent;
+    planned->ignores_background_work = ignores_background_work;
+    planned->is_recycling = planned->is_surplus = is_recycling;
     departure_begin(replica);
 }
 
@@ -90,7 +90,7 @@ void departure_call_off(struct replica *replica)
     replica_follow_plan(replica);
     if (!replica->awaits_admission)
         consumers_reopen(replica);
-    if (replica->planned->is_spent)
+    if (replica->planned->is_recycling)
         consumers_tell(replica, json_pack("{ss}", "op", "serve_on"));
     live_offer(replica);
     consumers_wake(replica);

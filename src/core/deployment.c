@@ -34,7 +34,7 @@ static bool is_down(const struct deployment *deployment)
 static bool needs_request_to_retry(const struct deployment *deployment)
 {
     const struct plan_deployment *planned = deployment->planned;
-    bool retries_unasked = planned->needs.scaling.min_replicas &&
+    bool retries_unasked = planned->resources.scaling.min_replicas &&
                            (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
 
     return !retries_unasked && uv_hrtime() >= planned->backoff.not_before_ns;
@@ -49,7 +49,7 @@ static const char *describe_failure(const struct deployment *deployment)
 
 static const char *describe_closing(const struct deployment *deployment)
 {
-    return app_of(deployment)->stage == APP_GOING ? "its app is being removed or replaced"
+    return app_of(deployment)->state == APP_DRAINING ? "its app is being removed or replaced"
                                                   : "the server is stopping";
 }
 
@@ -155,7 +155,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
     if (deployment->has_given_up)
         return;
     deployment->failed_starts++;
-    deployment->outgrew_gpus = is_gpu_memory && deployment->planned->needs.gpus;
+    deployment->outgrew_gpus = is_gpu_memory && deployment->planned->resources.gpus;
     alloc_replace(&deployment->start_error, alloc_string(error));
     if (is_news)
         log_error("%s failed to start: %s", deployment->label, error);
@@ -182,7 +182,7 @@ void deployment_note_failed_start(struct deployment *deployment, const char *err
 void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns)
 {
     deployment->stream_limit_ns = limit_ns;
-    deployment->planned->needs.cuts_streams = limit_ns != NEVER;
+    deployment->planned->resources.cuts_streams = limit_ns != NEVER;
 }
 
 void deployment_close(struct deployment *deployment)
@@ -280,7 +280,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
 void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec)
 {
     const struct spec_deployment *before = deployment->spec;
-    struct plan_needs needs = needs_of(spec, &deployment->deployments->loader->gpus);
+    struct plan_resources resources = resources_of(spec, &deployment->deployments->loader->gpus);
 
     if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
         deployment->threads = deployment->spec->threads;
@@ -289,7 +289,7 @@ void deployment_retune(struct deployment *deployment, const struct spec_deployme
     deployment->dispatch.queue.waiting_max = spec->waiting_max;
     deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
     route_lanes(deployment);
-    plan_retune(deployment->planned, &needs);
+    plan_reconfigure(deployment->planned, &resources);
     deployment_limit_streams(deployment, deployment_stream_limit_of(spec));
 
     /* The new settings may be what mends it. */

@@ -57,7 +57,7 @@ struct deployment {
 int deployment_start(struct deployments *deployments, const struct spec_app *app,
                      const struct spec_deployment *spec);
 
-/* As app_retune(). */
+/* As app_reconfigure(). */
 void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec);
 
 /* Sets how long streams get on a replica that leaves, or NEVER. That is the drain timeout if the

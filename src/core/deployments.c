@@ -17,7 +17,7 @@ static void note_demand(struct deployment *deployment, uint64_t now_ns)
     const struct queue *queue = &deployment->dispatch.queue;
 
     metering_observe(deployment, now_ns);
-    if (plan_note_demand(deployment->planned, queue->waiting, queue->running, now_ns))
+    if (plan_on_demand(deployment->planned, queue->waiting, queue->running, now_ns))
         deployments_replan(deployment->deployments);
 }
 
@@ -101,7 +101,7 @@ static void watch_room(struct deployments *deployments, uint64_t now_ns)
             deployments->sampled_ns = now_ns;
             if (why != WHY_NO_SEAT)
                 survey_soon(&deployments->survey);
-            if (deployment->planned->needs.gpus)
+            if (deployment->planned->resources.gpus)
                 gpus_sample(&deployments->loader->gpus);
         }
     }
@@ -120,7 +120,7 @@ static void run_plan(struct deployments *deployments)
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         bring_up_to_date(deployment, now_ns);
-    needs_update_gpus(&loader->plan, &loader->gpus);
+    resources_update_gpus(&loader->plan, &loader->gpus);
     relief_give(deployments, now_ns);
     deployments->needs_plan = false;
     planner_run(&loader->plan, now_ns, actions);

@@ -74,11 +74,11 @@ static void settle_offer(struct request *request, unsigned ring_index)
         consumer->request_count++;
         request->started_ns = uv_hrtime();
         if (request->affinity)
-            affinity_note(&consumer->held, request->affinity, deployment->spec->affinity_keys,
+            affinity_record(&consumer->held, request->affinity, deployment->spec->affinity_keys,
                           request->started_ns);
         list_append(&consumer->replica->requests, &request->in_replica);
         if (++consumer->replica->planned->footprint.started ==
-            deployment->planned->needs.max_requests)
+            deployment->planned->resources.max_requests)
             deployments_replan(deployment->deployments);
     } else {
         queue_recall(&deployment->dispatch.queue, &request->job);
@@ -126,7 +126,7 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
     if (each == SPEC_SLOTS_MAX && queue->waiting_max != QUEUE_UNLIMITED) {
         dispatch_collect(deployment);
         const struct job *first = queue_first_offered(queue, lane);
-        if (first && now_ns - first->arrived_ns > WAKE_IDLE_PATIENCE_NS)
+        if (first && now_ns - first->arrived_ns > NOTIFY_IDLE_TIMEOUT_NS)
             return queue->running;
     }
     return (uint64_t)count_consumers(
@@ -138,7 +138,7 @@ static void spare_if_call(struct request *request)
 {
     if (request->deployment->spec->timeout_excludes_calls &&
         bytes_equal(request->connection->parser.request.method, BYTES(CALLS_METHOD)))
-        queue_spare(&request->job);
+        queue_cancel_timeout(&request->job);
 }
 
 int dispatch_add(struct request *request)
@@ -240,7 +240,7 @@ static struct consumer *consumer_at(const struct deployment *deployment, unsigne
     return is_awake && consumer->status->state == state ? consumer : NULL;
 }
 
-static struct consumer *best_sleeper(struct deployment *deployment, struct wake_offers offers,
+static struct consumer *best_sleeper(struct deployment *deployment, struct notify_offers offers,
                                      uint64_t excluded)
 {
     struct consumer *best = NULL;
@@ -251,7 +251,7 @@ static struct consumer *best_sleeper(struct deployment *deployment, struct wake_
         if (!consumer || excluded & ring_consumer_bit(ring_index))
             continue;
         struct sleeper seen = {consumer->status->lanes, consumer->status->running, consumer->used_ns};
-        if (wake_can_help(&seen, offers) && (!best || wake_prefers(&seen, &best_seen))) {
+        if (notify_can_help(&seen, offers) && (!best || notify_prefers(&seen, &best_seen))) {
             best = consumer;
             best_seen = seen;
         }
@@ -270,7 +270,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
             continue;
         struct consumer_status *status = consumer->status;
         if (now_ns - consumer->woken_ns <
-            (status->running ? WAKE_PATIENCE_NS : WAKE_IDLE_PATIENCE_NS))
+            (status->running ? NOTIFY_TIMEOUT_NS : NOTIFY_IDLE_TIMEOUT_NS))
             rising++;
         else
             ring_change_state(status, RING_NOTIFIED, RING_LATE);
@@ -283,7 +283,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
 static uint64_t wake_replicas(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
-    struct wake_offers offers = {0};
+    struct notify_offers offers = {0};
     unsigned open = 0;
 
     for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++) {
@@ -311,7 +311,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
         }
         rising++; /* If the sign had changed, it is up already. */
     }
-    return awake ? now_ns + (rising && awake > 1 ? WAKE_PATIENCE_NS : LOOK_AGAIN_NS) : NEVER;
+    return awake ? now_ns + (rising && awake > 1 ? NOTIFY_TIMEOUT_NS : LOOK_AGAIN_NS) : NEVER;
 }
 
 static void on_timer(uv_timer_t *timer)

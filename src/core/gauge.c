@@ -45,7 +45,7 @@ static bool glimpse(struct replica *replica)
 
     if (source && !inherited_bytes)
         return false;
-    footprint_glimpse(footprint,
+    footprint_observe_rough(footprint,
                       units_less(memory_anonymous_bytes(replica->process->pid), inherited_bytes),
                       uv_hrtime());
     return footprint->own_bytes != before_bytes;

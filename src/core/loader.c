@@ -39,7 +39,7 @@ void loader_configure(struct loader *loader, json_t *manifest)
     loader->plan.max_wait_ns = loader->spec.max_wait_ns;
     if (loader->spec.memory_bytes)
         loader->plan.host_budget_bytes = loader->spec.memory_bytes;
-    needs_update_gpus(&loader->plan, &loader->gpus);
+    resources_update_gpus(&loader->plan, &loader->gpus);
 }
 
 void loader_fini(struct loader *loader)

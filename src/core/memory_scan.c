@@ -75,7 +75,7 @@ static void note_budget(struct survey *survey)
     survey->budget_source = memory->is_cgroup_bound ? "cgroup" : "machine";
     if (loader->spec.memory_bytes)
         return;
-    survey->is_wanted |= budget_note(&survey->budget, reading, survey->started_ns);
+    survey->is_wanted |= budget_record(&survey->budget, reading, survey->started_ns);
     survey->droppable_bytes = memory->droppable_bytes;
     loader->plan.host_budget_bytes = survey->budget.bytes;
 }

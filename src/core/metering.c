@@ -95,7 +95,7 @@ void metering_note_request(struct metering *metering, struct metered_request req
     row->count++;
     histogram_record(&metering->latency, request.queue_ns + request.run_ns);
     histogram_record(&metering->queue, request.queue_ns);
-    meter_note_request(&metering->meter, request.queue_ns, request.run_ns, request.is_error);
+    meter_record_request(&metering->meter, request.queue_ns, request.run_ns, request.is_error);
     metering->meter.open.upload_ns += request.upload_ns;
     metering->meter.open.reader_ns += request.reader_ns;
 }
@@ -146,7 +146,7 @@ void metering_note_gpu_sample(struct deployment *deployment)
     }
     sample.device = mean_load(gpus, gpu_mask, 0);
     if (gpu_mask && sample.device >= 0)
-        meter_note_gpu(&metering->meter, sample);
+        meter_record_gpu(&metering->meter, sample);
     metering->gpu_ns += metering->meter.open.gpu_ns - before_ns;
 }
 

@@ -34,7 +34,7 @@ static void adjust(pid_t pid, long score)
 
 static void restore(const struct replica *replica)
 {
-    bool has_state = replica->deployment->planned->needs.keeps_state;
+    bool has_state = replica->deployment->planned->resources.keeps_state;
     char ours[16];
 
     if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
@@ -62,7 +62,7 @@ void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
 {
     struct loader *loader = deployments->loader;
     const struct plan_replica *planned =
-        blame_find_suspect(&loader->plan, is_importing(&loader->templates), now_ns);
+        culprit_find_for_oom(&loader->plan, is_importing(&loader->templates), now_ns);
     const struct replica *suspect = planned ? planned->owner : NULL;
     pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
     pid_t former = deployments->watch.suspect;

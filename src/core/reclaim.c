@@ -64,7 +64,7 @@ static uint64_t count_promised(const struct deployments *deployments)
         LIST_EACH (deployment, &deployments->all, struct deployment, link) {
             const struct plan_deployment *planned = deployment->planned;
             if (deployment->template == template &&
-                (planned->is_on_trial || plan_has_requests(planned)))
+                (planned->is_canary || plan_has_requests(planned)))
                 wanted_bytes = units_max(wanted_bytes, planned->host_bytes);
         }
         bytes += units_min(spare_bytes, wanted_bytes);
@@ -123,14 +123,14 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
     case PRESSURE_NONE:
         break;
     case PRESSURE_STOP:
-    case PRESSURE_SPENT:
-    case PRESSURE_MAKE_WAY:
+    case PRESSURE_RECYCLE:
+    case PRESSURE_EVICT:
         events_add(&deployments->events, step.reason);
         if (step.replica->footprint.is_too_large)
             oom_rank(step.replica->owner);
-        if (step.verb == PRESSURE_MAKE_WAY)
+        if (step.verb == PRESSURE_EVICT)
             departure_stop(step.replica->owner);
-        else if (step.verb == PRESSURE_SPENT)
+        else if (step.verb == PRESSURE_RECYCLE)
             departure_replace(step.replica->owner);
         else
             replica_stop(step.replica->owner, false);
@@ -144,7 +144,7 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
         events_add(&deployments->events, step.reason);
         survey_now(&deployments->survey); /* It will say whether that was enough. */
         break;
-    case PRESSURE_SURVEY:
+    case PRESSURE_SCAN:
         survey_now(&deployments->survey);
         break;
     }
@@ -170,11 +170,11 @@ void relief_give(struct deployments *deployments, uint64_t now_ns)
     const struct survey *survey = &deployments->survey;
     struct pressure_facts facts = {
         .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
-        .passing_bytes =
+        .transient_bytes =
             survey->core_bytes + survey_spilled_bytes(survey) + count_imports(deployments),
         .promised_bytes = count_promised(deployments),
         .droppable_bytes = survey->droppable_bytes,
-        .surveyed_ns = survey->complete_ns,
+        .scanned_ns = survey->complete_ns,
         .has_unused_templates = true,
     };
 

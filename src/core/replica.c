@@ -38,7 +38,7 @@ uint32_t replica_running(const struct replica *replica)
 void replica_note_measured(struct replica *replica)
 {
     if (replica->is_surveyed && !replica->is_measuring)
-        plan_note_measured(replica->deployment->planned, seat_settle_bytes(replica),
+        plan_on_measured(replica->deployment->planned, seat_settle_bytes(replica),
                            replica->planned->footprint.loaded_bytes);
 }
 
@@ -55,7 +55,7 @@ void replica_free(struct replica *replica)
     CONSUMERS_EACH (consumer, replica)
         user_metrics_forget(&replica->deployment->deployments->user_metrics, consumer->number);
     consumers_free(replica);
-    plan_note_gone(replica->planned);
+    plan_on_gone(replica->planned);
     process_abandon(replica->process);
     list_remove(&replica->order.link);
     list_remove(&replica->link);
@@ -69,7 +69,7 @@ void replica_free(struct replica *replica)
 
 static void enter_stopping(struct replica *replica)
 {
-    plan_note_stopping(replica->planned, uv_hrtime());
+    plan_on_stopping(replica->planned, uv_hrtime());
     replica_follow_plan(replica);
     seat_note_leaving(replica);
 }
@@ -119,7 +119,7 @@ void replica_retire(struct replica *replica, const char *why)
 
 static void note_failed_start(struct replica *replica, const char *error, bool is_gpu_memory)
 {
-    if (is_gpu_memory && plan_note_out_of_memory(replica->planned))
+    if (is_gpu_memory && plan_on_out_of_memory(replica->planned))
         events_add(
             events_of(replica),
             alloc_format(REPLICA_NAME " ran out of GPU memory as it loaded, and will try "
@@ -189,7 +189,7 @@ static void on_awake(struct replica *replica)
         log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label,
                  consumer->number, replica->process->pid, units_seconds(took_ns));
     replica->holds_stop = false;
-    plan_note_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
+    plan_on_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
                     now_ns);
     replica_follow_plan(replica);
     deployment_note_awake(deployment);
@@ -211,7 +211,7 @@ static void on_awake(struct replica *replica)
 
 static void on_out_of_gpu_memory(struct replica *replica)
 {
-    if (plan_note_out_of_memory(replica->planned)) {
+    if (plan_on_out_of_memory(replica->planned)) {
         events_add(events_of(replica),
                    alloc_format(REPLICA_NAME " ran out of GPU memory, and is given more room",
                                 REPLICA_NAME_ARGS(replica)));

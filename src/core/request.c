@@ -57,7 +57,7 @@ static void record(const struct request *request, enum ending ending, int status
     struct timing timing = timing_until_now(request);
 
     if (ending == ENDING_ANSWERED)
-        plan_note_finished(deployment->planned, timing.run_ns);
+        plan_on_finished(deployment->planned, timing.run_ns);
     if (request->call)
         calls_note_ended(deployment, request->call);
     survey_soon(&deployment->deployments->survey);
@@ -309,7 +309,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_excludes_replies)
-            queue_spare(&request->job);
+            queue_cancel_timeout(&request->job);
         if (request->status == WEBSOCKET_STATUS) {
             request->handshake_ns = timing_until_now(request).run_ns;
             websocket_open(request);

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-uint32_t needs_count_gpus(double gpus)
+uint32_t resources_count_gpus(double gpus)
 {
     return gpus > 0 ? (uint32_t)ceil(gpus) : 0;
 }
@@ -18,11 +18,11 @@ static uint64_t times(uint64_t bytes, double factor)
     return (uint64_t)fmin((double)bytes * factor, 0x1p62);
 }
 
-struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus)
+struct plan_resources resources_of(const struct spec_deployment *spec, const struct gpus *gpus)
 {
     double declared = spec->template.gpus, size = grouping_mean_size(&spec->grouping);
-    struct plan_needs needs = {.scaling = spec->grouping.scaling,
-                               .gpus = needs_count_gpus(declared),
+    struct plan_resources resources = {.scaling = spec->grouping.scaling,
+                               .gpus = resources_count_gpus(declared),
                                .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
                                .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
                                .max_requests = spec->max_requests * spec->grouping.size,
@@ -33,14 +33,14 @@ struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus
 
     if (declared > 0) {
         /* Rounded down, so that three thirds fit. */
-        needs.share = (uint32_t)fmax(1, fmin(declared * size, 1) * PLAN_WHOLE + 1e-6);
+        resources.share = (uint32_t)fmax(1, fmin(declared * size, 1) * PLAN_WHOLE + 1e-6);
     } else if (declared < 0 && gpus->count && (spec->takes_any_gpu || spec->gpu_bytes)) {
-        needs.gpus = 1;
-        needs.share = PLAN_TOKEN_SHARE;
-        needs.is_token = true;
+        resources.gpus = 1;
+        resources.share = PLAN_DEFAULT_SHARE;
+        resources.is_token = true;
     }
-    needs.gpu_bytes = needs.gpus ? times(spec->gpu_bytes, size) : 0;
-    return needs;
+    resources.gpu_bytes = resources.gpus ? times(spec->gpu_bytes, size) : 0;
+    return resources;
 }
 
 /* Returns its deployments, in an array for the caller to free. */
@@ -54,8 +54,8 @@ static struct plan_deployment **add_app(struct plan *plan, const struct spec_app
     size_t index;
 
     for (size_t i = 0; i < app->deployment_count; i++) {
-        struct plan_needs needs = needs_of(&app->deployments[i], gpus);
-        all[i] = plan_add_deployment(plan, app->deployments[i].label, &needs, now_ns);
+        struct plan_resources resources = resources_of(&app->deployments[i], gpus);
+        all[i] = plan_add_deployment(plan, app->deployments[i].label, &resources, now_ns);
     }
     for (size_t i = 0; i < app->deployment_count; i++)
         json_array_foreach (app->deployments[i].calls, index, name)
@@ -65,14 +65,14 @@ static struct plan_deployment **add_app(struct plan *plan, const struct spec_app
     return all;
 }
 
-void needs_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus)
+void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus)
 {
     struct plan_deployment **all = add_app(plan, app, gpus);
 
     for (size_t i = 0; i < app->deployment_count; i++) {
         struct spec_deployment *spec = &app->deployments[i];
         spec->planned = all[i];
-        if (all[i]->needs.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
+        if (all[i]->resources.gpus && json_object_get(spec->template.env, "CUDA_VISIBLE_DEVICES"))
             log_warning("%s sets CUDA_VISIBLE_DEVICES, which its seat replaces. To limit the GPUs, "
                         "set it for hotdesk itself",
                         spec->label);
@@ -80,7 +80,7 @@ void needs_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpu
     free((void *)all);
 }
 
-void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
+void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
 {
     plan->gpu_count = gpus->count;
     plan->can_park = gpus->can_park;
@@ -98,7 +98,7 @@ void needs_update_gpus(struct plan *plan, const struct gpus *gpus)
 
 static char *check_deployment(const struct spec_deployment *deployment, const struct gpus *gpus)
 {
-    bool has_gpu = needs_of(deployment, gpus).gpus;
+    bool has_gpu = resources_of(deployment, gpus).gpus;
 
     if (deployment->shares_weights && has_gpu)
         return alloc_format(
@@ -116,19 +116,19 @@ static char *check_deployment(const struct spec_deployment *deployment, const st
     return NULL;
 }
 
-char *needs_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus)
+char *resources_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus)
 {
     struct plan plan;
     char *error = NULL;
 
     plan_init(&plan);
-    needs_update_gpus(&plan, gpus);
+    resources_update_gpus(&plan, gpus);
     for (size_t i = 0; i < count; i++) {
         for (size_t j = 0; j < apps[i]->deployment_count && !error; j++)
             error = check_deployment(&apps[i]->deployments[j], gpus);
         free((void *)add_app(&plan, apps[i], gpus));
     }
-    error = error ? error : fit_check(&plan);
+    error = error ? error : feasibility_check(&plan);
     plan_fini(&plan);
     return error;
 }

@@ -6,16 +6,16 @@
 #include "spec/spec.h"
 
 /* What one process of it declares. */
-struct plan_needs needs_of(const struct spec_deployment *spec, const struct gpus *gpus);
+struct plan_resources resources_of(const struct spec_deployment *spec, const struct gpus *gpus);
 
 /* Gives each of the app's deployments its `planned`. */
-void needs_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus);
+void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus);
 
 /* Copies the driver's latest figures. */
-void needs_update_gpus(struct plan *plan, const struct gpus *gpus);
+void resources_update_gpus(struct plan *plan, const struct gpus *gpus);
 
 /* Whether these apps could run here together. */
-char *needs_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus);
+char *resources_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus);
 
 /* How many GPUs a replica that declares `gpus` sits on. */
-uint32_t needs_count_gpus(double gpus);
+uint32_t resources_count_gpus(double gpus);

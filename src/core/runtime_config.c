@@ -37,7 +37,7 @@ void live_hear(struct consumer *consumer, const char *error)
         return;
     replica->configuring_count--;
     if (error && replica->live_number == deployment->live_number) {
-        if (app_of(deployment)->is_retuning) {
+        if (app_of(deployment)->is_reconfiguring) {
             alloc_replace(&deployment->live_error, alloc_string(error));
         } else if (replica->state != PLAN_STOPPING) {
             log_error(REPLICA_NAME " refused its settings: %s", REPLICA_NAME_ARGS(replica), error);
@@ -58,7 +58,7 @@ void live_note_loss(const struct replica *replica, const char *how)
     struct deployment *deployment = replica->deployment;
 
     if (replica->configuring_count && replica->live_number == deployment->live_number &&
-        app_of(deployment)->is_retuning)
+        app_of(deployment)->is_reconfiguring)
         alloc_replace(&deployment->live_error, alloc_format("given them, a replica %s", how));
 }
 

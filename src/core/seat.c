@@ -118,9 +118,9 @@ static void give_up(struct replica *replica, const char *doing, const char *erro
 
     if (would_recur) /* State that the driver has lost once is not put at risk again. */
         planned->park_not_before_ns =
-            planned->needs.keeps_state ? NEVER : uv_hrtime() + HOLD_NO_PARKING_NS;
+            planned->resources.keeps_state ? NEVER : uv_hrtime() + PLAN_NO_PARKING_NS;
     tell_event(replica, doing, error,
-               would_recur && !planned->needs.keeps_state
+               would_recur && !planned->resources.keeps_state
                    ? "It is stopped instead, as others will be for 10 minutes"
                    : "It is stopped instead");
     replica->has_rested &= !can_drain;
@@ -131,7 +131,7 @@ static void give_up(struct replica *replica, const char *doing, const char *erro
 static void reopen(struct replica *replica)
 {
     replica->has_rested = false;
-    plan_note_reopened(replica->planned, uv_hrtime());
+    plan_on_reopened(replica->planned, uv_hrtime());
     consumers_tell(replica, json_pack("{ss}", "op", "resume"));
     departure_call_off(replica);
 }
@@ -162,14 +162,14 @@ static void fail_park(struct replica *replica, const char *error)
     struct plan_deployment *planned = replica->deployment->planned;
     uint64_t now_ns = uv_hrtime();
 
-    if (!hold_must_be_kept(replica->planned)) {
+    if (!protection_must_keep(replica->planned)) {
         give_up(replica, "parked", error);
         return;
     }
     /* A try keeps it from its requests, and one that reaches the checkpoint may ruin it. */
     uint64_t pause_ns = replica->tenant.is_blameless  ? PARK_AGAIN_NS
                         : replica->tenant.is_unharmed ? PARK_AFTER_REFUSAL_NS
-                                                      : HOLD_NO_PARKING_NS;
+                                                      : PLAN_NO_PARKING_NS;
     planned->park_not_before_ns =
         units_max(planned->park_not_before_ns,
                   now_ns + pause_ns + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns));
@@ -182,13 +182,13 @@ static void fail_park(struct replica *replica, const char *error)
 
 static void fail_wake(struct replica *replica, const char *error)
 {
-    if (!hold_must_be_kept(replica->planned) || !replica->tenant.is_blameless) {
+    if (!protection_must_keep(replica->planned) || !replica->tenant.is_blameless) {
         give_up(replica, "woken", error);
         return;
     }
     tell_event(replica, "woken", error, "It will be tried again");
     if (replica->tenant.is_unharmed) {
-        plan_note_still_parked(replica->planned, uv_hrtime());
+        plan_on_still_parked(replica->planned, uv_hrtime());
         replica_follow_plan(replica);
     } else {
         gpus_recover(&replica->tenant, on_recovered);
@@ -208,7 +208,7 @@ static void on_parked(struct gpu_tenant *tenant, const char *error)
         fail_park(replica, error);
     } else {
         heed_correction(replica);
-        plan_note_parked(replica->planned, now_ns - replica->since_ns, now_ns);
+        plan_on_parked(replica->planned, now_ns - replica->since_ns, now_ns);
         replica_follow_plan(replica);
     }
 }
@@ -230,7 +230,7 @@ static void on_rest_overdue(uv_timer_t *timer)
 
 void seat_park(struct replica *replica)
 {
-    if (replica->planned->leaves_at_work) {
+    if (replica->planned->ignores_background_work) {
         seat_note_rested(replica);
         return;
     }
@@ -284,7 +284,7 @@ static void on_resume_overdue(uv_timer_t *timer)
 {
     struct replica *replica = (struct replica *)timer;
 
-    if (hold_must_be_kept(replica->planned))
+    if (protection_must_keep(replica->planned))
         reopen(replica); /* Its work may be holding up its event loop. If not, it has hung. */
     else
         give_up(replica, "woken", "it did not answer once its memory was back");

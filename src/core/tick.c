@@ -25,7 +25,7 @@ static bool is_in_suspense(const struct plan *plan)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->wait.why)
             return true;
-    return !pressure_spare_bytes(plan);
+    return !plan_free_host_bytes(plan);
 }
 
 static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
@@ -94,7 +94,7 @@ static void on_timer(uv_timer_t *timer)
     deployments->watch.had_request = false;
     deployments->watch.is_alert = is_busy;
     if (is_busy || is_growing)
-        next_ms = pressure_patience_ns(&deployments->loader->plan, now_ns) / MS(1);
+        next_ms = pressure_poll_interval_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
 

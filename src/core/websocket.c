@@ -61,7 +61,7 @@ void websocket_open(struct request *request)
     request->websocket = alloc_zeroed(1, sizeof *request->websocket);
     request->websocket->decoder.message_bytes_max = WEBSOCKET_MESSAGE_BYTES_MAX;
     request->websocket->pulse.since_ns = uv_hrtime();
-    queue_spare(&request->job);
+    queue_cancel_timeout(&request->job);
 }
 
 /* ---- To the client ---- */

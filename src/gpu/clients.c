@@ -27,7 +27,7 @@ static bool sits_on(const struct gpu_tenant *tenant, unsigned index)
 }
 
 /* On its first GPU. Its phase and `is_unmeasured` are the same on all. */
-static const struct ledger_account *account_of(const struct gpu_tenant *tenant)
+static const struct gpu_account *account_of(const struct gpu_tenant *tenant)
 {
     return &tenant->accounts[__builtin_ctzll(tenant->gpu_mask)];
 }
@@ -61,22 +61,22 @@ static void publish(struct gpus *gpus)
     for (struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
         gpu->foreign_bytes = gpu->ledger.foreign_bytes;
     LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
-        if (account_of(tenant)->phase == LEDGER_PRESENT && fullest_bytes(tenant))
+        if (account_of(tenant)->phase == ACCOUNT_RESIDENT && fullest_bytes(tenant))
             tenant->bytes = fullest_bytes(tenant);
 }
 
-static void enter_phase(struct gpu_tenant *tenant, enum ledger_phase phase)
+static void enter_phase(struct gpu_tenant *tenant, enum account_phase phase)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i))
-            ledger_enter(&tenant->gpus->devices[i].ledger, &tenant->accounts[i], phase);
+            accounting_enter(&tenant->gpus->devices[i].ledger, &tenant->accounts[i], phase);
 }
 
 static void forget(struct gpu_tenant *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i))
-            ledger_close(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
+            accounting_close(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
     list_remove(&tenant->link);
     free(tenant->accounts);
     tenant->accounts = NULL;
@@ -126,7 +126,7 @@ static bool is_its_turn(const struct gpu_tenant *tenant)
 static void begin_turn(struct gpu_tenant *tenant)
 {
     tenant->turn_ends_ns = uv_hrtime() + TURN_NS;
-    enter_phase(tenant, LEDGER_COMING);
+    enter_phase(tenant, ACCOUNT_ALLOCATING);
 }
 
 static bool has_neighbour_in_transit(const struct gpu_tenant *tenant)
@@ -143,7 +143,7 @@ static bool has_neighbour_in_transit(const struct gpu_tenant *tenant)
 
 static void finish_loading(struct gpu_tenant *tenant)
 {
-    enter_phase(tenant, LEDGER_PRESENT);
+    enter_phase(tenant, ACCOUNT_RESIDENT);
     tenant->loaded_bytes = fullest_bytes(tenant);
     tenant->is_measured = true;
     tenant->has_loaded = false;
@@ -189,7 +189,7 @@ static void copy(struct gpu_tenant *tenant, enum gpu_step step)
         return;
     }
     tenant->has_loaded = false;
-    enter_phase(tenant, is_parking ? LEDGER_GOING : LEDGER_COMING);
+    enter_phase(tenant, is_parking ? ACCOUNT_FREEING : ACCOUNT_ALLOCATING);
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         bytes += tenant->accounts[i].size_bytes;
     tenant->step = step;
@@ -214,7 +214,7 @@ static void on_copied(void *context, json_t *answer, const char *error)
     } else if (error) {
         tenant->is_unharmed = json_is_true(json_object_get(answer, "is_unharmed"));
         if (tenant->is_unharmed)
-            enter_phase(tenant, LEDGER_PRESENT);
+            enter_phase(tenant, ACCOUNT_RESIDENT);
         end(tenant, error);
     } else {
         await_samples(tenant, tenant->step == GPU_CHECKPOINTING ? GPU_VACATING : GPU_RETURNING,
@@ -240,7 +240,7 @@ static bool has_gone(const struct gpu_tenant *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i) &&
-            !ledger_has_gone(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]))
+            !accounting_is_freed(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]))
             return false;
     return true;
 }
@@ -250,7 +250,7 @@ static void correct_figure(struct gpu_tenant *tenant)
     uint64_t most = 0;
 
     for (unsigned i = 0; i < tenant->gpus->count; i++) {
-        uint64_t freed = ledger_freed_bytes(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
+        uint64_t freed = accounting_freed_bytes(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
         if (!freed && tenant->accounts[i].size_bytes)
             return;
         most = units_max(most, freed);
@@ -268,7 +268,7 @@ static void vacate(struct gpu_tenant *tenant, bool is_late)
 
     if (is_trusted || has_gone(tenant)) {
         correct_figure(tenant);
-        enter_phase(tenant, LEDGER_AWAY);
+        enter_phase(tenant, ACCOUNT_ABSENT);
         end(tenant, NULL);
     } else if (is_late) {
         end(tenant, "the driver still counts its memory as in use");
@@ -283,7 +283,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
         uint64_t awaited = 0, free_bytes = gpu->free_bytes;
 
         if (gpu->fault)
-            free_bytes = units_less(gpu->total_bytes, ledger_used_bytes(&gpu->ledger));
+            free_bytes = units_less(gpu->total_bytes, accounting_used_bytes(&gpu->ledger));
         LIST_EACH (other, &tenant->gpus->tenants, struct gpu_tenant, link)
             if (other->step == GPU_RESTORING || other->step == GPU_RETURNING)
                 awaited += units_less(other->accounts[i].size_bytes, other->accounts[i].bytes);
@@ -305,7 +305,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
         return;
     }
     if (tenant->has_no_context) {
-        enter_phase(tenant, LEDGER_PRESENT);
+        enter_phase(tenant, ACCOUNT_RESIDENT);
         end(tenant, NULL);
     } else {
         copy(tenant, GPU_RESTORING);
@@ -347,7 +347,7 @@ static void advance(struct gpu_tenant *tenant, bool is_late)
         copy(tenant, GPU_RESTORING);
         break;
     case GPU_RETURNING:
-        enter_phase(tenant, LEDGER_PRESENT);
+        enter_phase(tenant, ACCOUNT_RESIDENT);
         end(tenant, NULL);
         break;
     case GPU_CHECKPOINTING:
@@ -396,8 +396,8 @@ void tenants_proceed(struct gpus *gpus)
 static void begin_to_go(struct gpu_tenant *tenant)
 {
     tenant->has_loaded = false;
-    if (account_of(tenant)->phase != LEDGER_AWAY)
-        enter_phase(tenant, LEDGER_GOING);
+    if (account_of(tenant)->phase != ACCOUNT_ABSENT)
+        enter_phase(tenant, ACCOUNT_FREEING);
 }
 
 void tenants_note_work(struct gpus *gpus)
@@ -437,7 +437,7 @@ void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask,
     for (unsigned i = 0; i < gpus->count; i++) {
         if (!sits_on(tenant, i))
             continue;
-        ledger_open(&gpus->devices[i].ledger, &tenant->accounts[i]);
+        accounting_open(&gpus->devices[i].ledger, &tenant->accounts[i]);
         tenant->accounts[i].is_unmeasured = !loaded_bytes;
         tenant->accounts[i].size_bytes = loaded_bytes ? *loaded_bytes : 0;
     }
@@ -479,7 +479,7 @@ void gpus_take_over(struct gpu_tenant *tenant)
     begin_turn(tenant);
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i))
-            ledger_take_over(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
+            accounting_take_over(&tenant->gpus->devices[i].ledger, &tenant->accounts[i]);
     publish(tenant->gpus);
 }
 

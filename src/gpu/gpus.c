@@ -24,18 +24,18 @@ static uint64_t read_number(json_t *value, uint64_t limit)
 static void read_figures(struct gpu *gpu, json_t *report)
 {
     json_t *rows = json_object_get(report, "processes"), *row;
-    struct ledger_process *processes = alloc_zeroed(json_array_size(rows) + 1, sizeof *processes);
+    struct accounting_process *processes = alloc_zeroed(json_array_size(rows) + 1, sizeof *processes);
     size_t index;
 
     json_array_foreach (rows, index, row)
-        processes[index] = (struct ledger_process){
+        processes[index] = (struct accounting_process){
             .pid = (pid_t)read_number(json_array_get(row, DRIVER_ROW_PID), INT32_MAX),
             .group = (pid_t)read_number(json_array_get(row, DRIVER_ROW_GROUP), INT32_MAX),
             .bytes = read_number(json_array_get(row, DRIVER_ROW_BYTES), gpu->total_bytes),
         };
     gpu->free_bytes = read_number(json_object_get(report, "free"), gpu->total_bytes);
-    ledger_update(&gpu->ledger,
-                  &(struct ledger_sample){gpu->total_bytes - gpu->free_bytes, processes, index});
+    accounting_update(&gpu->ledger,
+                  &(struct accounting_sample){gpu->total_bytes - gpu->free_bytes, processes, index});
     free(processes);
 }
 
@@ -172,7 +172,7 @@ static void on_looked(void *context, json_t *answer, const char *error)
                             .is_exclusive = is_exclusive};
         snprintf(gpu->uuid, sizeof gpu->uuid, "%s", uuid);
         snprintf(gpu->name, sizeof gpu->name, "%s", name);
-        ledger_init(&gpu->ledger);
+        accounting_init(&gpu->ledger);
         gpus->count++;
         has_unified |= is_unified;
         if (index != number)

@@ -24,7 +24,7 @@ struct gpu {
     bool is_lost; /* It has fallen off its bus. */
     struct gpu_load load;
 
-    struct ledger ledger; /* Private. */
+    struct gpu_accounting ledger; /* Private. */
 };
 
 struct gpu_tenant;
@@ -70,7 +70,7 @@ struct gpu_tenant {
     /* Private. */
     struct gpus *gpus;
     struct list link;
-    struct ledger_account *accounts; /* One for each index of `devices`, open if in the mask. */
+    struct gpu_account *accounts; /* One for each index of `devices`, open if in the mask. */
     enum gpu_step step;
     uint64_t first_sample, deadline_ns; /* The step heeds no earlier sample. */
     uint64_t turn_ends_ns;              /* Until when others may have to wait for it to load. */

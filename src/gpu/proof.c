@@ -139,9 +139,9 @@ static int judge(const struct gpu *gpu)
 {
     int count = 0;
 
-    LIST_EACH (account, &gpu->ledger.accounts, struct ledger_account, link) {
-        if (account->phase != LEDGER_AWAY &&
-            (account->phase != LEDGER_PRESENT || gpu->is_exclusive))
+    LIST_EACH (account, &gpu->ledger.accounts, struct gpu_account, link) {
+        if (account->phase != ACCOUNT_ABSENT &&
+            (account->phase != ACCOUNT_RESIDENT || gpu->is_exclusive))
             return -1;
         count++;
     }

@@ -29,7 +29,7 @@ static void answer_health(struct front *front, struct connection *connection)
     bool has_apps = false, can_serve = false;
 
     APPS_EACH (app, front->deployments) {
-        if (app->stage != APP_CURRENT)
+        if (app->state != APP_ACTIVE)
             continue;
         const struct deployment *first = app_deployment(app, 0);
         has_apps = true;
@@ -261,8 +261,8 @@ void front_route(struct front *front)
     LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
         /* The first apps hold their requests while they start. Later ones might yet fail. */
-        bool is_first = app_of(deployment)->stage == APP_COMING && !front->deployments->has_started;
-        if (app_of(deployment)->stage != APP_CURRENT && !is_first)
+        bool is_first = app_of(deployment)->state == APP_PENDING && !front->deployments->has_started;
+        if (app_of(deployment)->state != APP_ACTIVE && !is_first)
             continue;
         if (app->route_prefix && deployment->spec == app->deployments) {
             router_add(&front->apps, app->route_prefix, deployment);

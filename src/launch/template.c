@@ -505,7 +505,7 @@ struct template *templates_use(struct templates *templates, const struct spec_ap
 {
     const struct spec_template *spec = &deployment->template;
     json_t *env = interpreter_environment(templates, spec, deployment->threads);
-    unsigned gpu_count = interpreter_count_gpus(templates, spec, deployment->planned->needs.gpus);
+    unsigned gpu_count = interpreter_count_gpus(templates, spec, deployment->planned->resources.gpus);
 
     LIST_EACH (template, &templates->all, struct template, link) {
         if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&

@@ -14,7 +14,7 @@ const char *change_name(enum change_kind kind)
     static const char *const names[] = {[CHANGE_NONE] = "unchanged",
                                         [CHANGE_ADD] = "added",
                                         [CHANGE_REPLACE] = "replaced",
-                                        [CHANGE_RETUNE] = "reconfigured",
+                                        [CHANGE_RECONFIGURE] = "reconfigured",
                                         [CHANGE_REMOVE] = "removed"};
     return names[kind];
 }
@@ -22,14 +22,14 @@ const char *change_name(enum change_kind kind)
 /* It has given up its replicas and templates for the import, so there is nothing left to keep. */
 static bool has_vacated(const struct app *app)
 {
-    return app_deployment(app, 0)->planned->is_vacating;
+    return app_deployment(app, 0)->planned->is_unloading;
 }
 
 struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts)
 {
     struct change change = {.kind = CHANGE_ADD,
                             .name = alloc_string(spec->name),
-                            .old = apps_find(deployments, spec->name, APP_CURRENT),
+                            .old = apps_find(deployments, spec->name, APP_ACTIVE),
                             .spec = *spec};
 
     *spec = (struct spec_app){0};
@@ -38,7 +38,7 @@ struct change change_to(struct deployments *deployments, struct spec_app *spec, 
         change.kind = CHANGE_REPLACE;
     } else if (change.old) {
         change.kind =
-            difference_in_tuning(&change.old->spec, &change.spec) ? CHANGE_RETUNE : CHANGE_NONE;
+            difference_in_tuning(&change.old->spec, &change.spec) ? CHANGE_RECONFIGURE : CHANGE_NONE;
         change.new = change.old;
     }
     return change;
@@ -68,14 +68,14 @@ static void try_unheard_settings(struct app *app, const struct spec_app *before)
         const struct deployment *deployment = app_deployment(app, i);
         struct plan_deployment *planned = deployment->planned;
         if (live_differs(deployment->spec, &before->deployments[i]) && !plan_kept(planned))
-            planned->is_on_trial = planned->needs.scaling.max_replicas > 0;
+            planned->is_canary = planned->resources.scaling.max_replicas > 0;
     }
 }
 
 char *change_begin(struct change *change, struct deployments *deployments)
 {
-    if (change->kind == CHANGE_RETUNE) {
-        app_retune(change->old, &change->spec);
+    if (change->kind == CHANGE_RECONFIGURE) {
+        app_reconfigure(change->old, &change->spec);
         try_unheard_settings(change->old, &change->spec);
     } else if (change->kind == CHANGE_ADD || change->kind == CHANGE_REPLACE) {
         change->new = app_new(deployments, &change->spec);
@@ -86,14 +86,14 @@ char *change_begin(struct change *change, struct deployments *deployments)
         for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
             struct deployment *deployment = app_deployment(change->new, i);
             struct deployment *before = app_find_deployment(change->old, deployment->spec->name);
-            plan_begin_trial(deployment->planned, before ? before->planned : NULL);
+            plan_begin_canary(deployment->planned, before ? before->planned : NULL);
             if (before && deployment->spec->cuts_streams)
                 deployment_limit_streams(before, deployment->stream_limit_ns);
         }
     }
     if (change->old) {
         change->old->is_updating = change->kind != CHANGE_NONE;
-        change->old->is_retuning = change->kind == CHANGE_RETUNE;
+        change->old->is_reconfiguring = change->kind == CHANGE_RECONFIGURE;
         mark_outgoing(change->old, change->old != change->new);
     }
     change->has_begun = true;
@@ -108,19 +108,19 @@ static bool lift_pins(struct app *app)
     bool had_any = false;
 
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct plan_needs *needs = &app_deployment(app, i)->planned->needs;
-        had_any |= needs->is_pinned;
-        needs->is_pinned = false;
+        struct plan_resources *resources = &app_deployment(app, i)->planned->resources;
+        had_any |= resources->is_pinned;
+        resources->is_pinned = false;
     }
     return had_any;
 }
 
 static char *judge_trial(struct change *change, struct plan_deployment *planned)
 {
-    if (!planned->is_on_trial || !plan_lacks_room(planned))
+    if (!planned->is_canary || !plan_lacks_room(planned))
         return NULL;
-    if (change->kind == CHANGE_RETUNE) { /* There is no other version to take the room from. */
-        planned->is_on_trial = false;
+    if (change->kind == CHANGE_RECONFIGURE) { /* There is no other version to take the room from. */
+        planned->is_canary = false;
         return NULL;
     }
     bool old_was_pinned = lift_pins(change->old);
@@ -137,7 +137,7 @@ static void stop_holding(struct app *old)
         struct plan_deployment *planned = app_deployment(old, i)->planned;
         if (planned->is_held)
             deployments_replan(old->deployments);
-        planned->is_held = planned->is_vacating = false;
+        planned->is_held = planned->is_unloading = false;
     }
     dispatch_pause(app_deployment(old, 0), false);
 }
@@ -147,8 +147,8 @@ static bool awaits_stream(const struct change *change)
 {
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
-        if (planned->is_on_trial && plan_lacks_room(planned) &&
-            planned->obstacle.hold == HOLD_STREAM &&
+        if (planned->is_canary && plan_lacks_room(planned) &&
+            planned->obstacle.hold == PROTECTED_STREAM &&
             app_of(planned->obstacle.holder->owner) == change->old)
             return true;
     }
@@ -165,7 +165,7 @@ static void hold_at_the_door(const struct change *change)
         must_wait |= app_deployment(change->old, i)->planned->is_held;
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
-        must_wait |= planned->is_on_trial && planned->wait.why == WHY_AWAITING_TURN &&
+        must_wait |= planned->is_canary && planned->wait.why == WHY_AWAITING_TURN &&
                      planned->wait.other && app_of(planned->wait.other->owner) == change->old;
     }
     if (must_wait) {
@@ -187,17 +187,17 @@ static bool has_come(const struct deployment *deployment, bool is_urgent)
 {
     const struct plan_deployment *planned = deployment->planned;
 
-    return !planned->is_on_trial && (is_urgent || plan_is_settled(planned)) &&
+    return !planned->is_canary && (is_urgent || plan_is_stable(planned)) &&
            (planned->is_measured || !deployment_awake_processes(deployment));
 }
 
 static bool fails_to_start(const struct change *change, const struct deployment *deployment)
 {
-    if (change->kind != CHANGE_RETUNE)
+    if (change->kind != CHANGE_RECONFIGURE)
         return deployment->has_given_up;
-    if (deployment->planned->is_on_trial)
+    if (deployment->planned->is_canary)
         return deployment->failed_starts;
-    return deployment_has_failed(deployment) && !plan_is_settled(deployment->planned);
+    return deployment_has_failed(deployment) && !plan_is_stable(deployment->planned);
 }
 
 char *change_advance(struct change *change, bool *is_logged)
@@ -248,22 +248,22 @@ void change_stand_by(struct change *change)
 void change_commit(struct change *change)
 {
     if (change->old) {
-        change->old->is_updating = change->old->is_retuning = false;
+        change->old->is_updating = change->old->is_reconfiguring = false;
         stop_holding(change->old);
         alloc_replace(&change->old->update_error, NULL);
     }
     switch (change->kind) {
     case CHANGE_NONE:
-        app_retune(change->old, &change->spec); /* For its files' new stamps. */
+        app_reconfigure(change->old, &change->spec); /* For its files' new stamps. */
         break;
     case CHANGE_ADD:
-        app_make_current(change->new);
+        app_activate(change->new);
         break;
     case CHANGE_REPLACE:
-        app_make_current(change->new);
+        app_activate(change->new);
         app_retire(change->old, false);
         break;
-    case CHANGE_RETUNE:
+    case CHANGE_RECONFIGURE:
         app_trim(change->new);
         break;
     case CHANGE_REMOVE:
@@ -289,7 +289,7 @@ static void stop_misled(struct app *app, const struct spec_app *before)
 void change_undo(struct change *change, const char *error)
 {
     if (change->old && change->kind != CHANGE_NONE) {
-        change->old->is_updating = change->old->is_retuning = false;
+        change->old->is_updating = change->old->is_reconfiguring = false;
         stop_holding(change->old);
         mark_outgoing(change->old, false);
         for (size_t i = 0; i < change->old->spec.deployment_count; i++)
@@ -297,11 +297,11 @@ void change_undo(struct change *change, const char *error)
                                      deployment_stream_limit_of(&change->old->spec.deployments[i]));
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
-    if (change->has_begun && change->kind == CHANGE_RETUNE) {
+    if (change->has_begun && change->kind == CHANGE_RECONFIGURE) {
         assert(change->old);
         stop_misled(change->old, &change->spec);
-        app_retune(change->old, &change->spec);
-        app_make_current(change->old); /* It ends any trial. */
+        app_reconfigure(change->old, &change->spec);
+        app_activate(change->old); /* It ends any trial. */
         app_trim(change->old);
     } else if (change->has_begun && change->new != change->old && change->new) {
         for (size_t i = 0; i < change->new->spec.deployment_count; i++)

@@ -7,13 +7,13 @@
 
 #include "core/apps.h"
 
-enum change_kind { CHANGE_NONE, CHANGE_ADD, CHANGE_REPLACE, CHANGE_RETUNE, CHANGE_REMOVE };
+enum change_kind { CHANGE_NONE, CHANGE_ADD, CHANGE_REPLACE, CHANGE_RECONFIGURE, CHANGE_REMOVE };
 
 struct change {
     enum change_kind kind;
     char *name;
     struct app *old, *new; /* Either may be NULL. `new` is `old` for CHANGE_NONE and _RETUNE. */
-    /* The new spec until it begins; after that, for CHANGE_RETUNE, the old one. */
+    /* The new spec until it begins; after that, for CHANGE_RECONFIGURE, the old one. */
     struct spec_app spec;
     bool has_begun, is_ready;
 };

@@ -42,7 +42,7 @@ static uint64_t choose_gpus(const struct import *import)
     size_t first = (size_t)(import - import->load->imports);
     uint64_t mask = 0;
 
-    for (uint64_t left = units_min(needs_count_gpus(import->app->guess.gpus), gpus->count); left;
+    for (uint64_t left = units_min(resources_count_gpus(import->app->guess.gpus), gpus->count); left;
          left--) {
         size_t best = PLAN_GPUS_MAX;
         for (size_t step = 0; step < gpus->count; step++) {

@@ -67,7 +67,7 @@ static void end(struct update *update, json_t *result)
     json_decref(result);
 
     if (update->has_vacated)
-        vacate_end(deployments_of(update));
+        import_room_end(deployments_of(update));
     CHANGES_EACH (change, update)
         change_fini(change);
     if (update->load.loader)
@@ -91,7 +91,7 @@ static void fail(struct update *update, char *error)
         change_undo(change, error);
     for (size_t i = 0; update->step == UPDATE_LOADING && i < spec->app_count; i++) {
         const char *name = spec->apps[i].name;
-        struct app *app = name ? apps_find(deployments_of(update), name, APP_CURRENT) : NULL;
+        struct app *app = name ? apps_find(deployments_of(update), name, APP_ACTIVE) : NULL;
         if (app)
             alloc_replace(&app->update_error, alloc_string(error));
     }
@@ -108,7 +108,7 @@ static json_t *describe_result(const struct update *update)
     json_t *apps = json_array();
 
     CHANGES_EACH (change, update) {
-        const struct app *app = apps_find(deployments_of(update), change->name, APP_CURRENT);
+        const struct app *app = apps_find(deployments_of(update), change->name, APP_ACTIVE);
         json_array_append_new(apps, json_pack("{ss ss ss?}", "name", change->name, "change",
                                               change_name(change->kind), "route_prefix",
                                               app ? spec_route(&app->spec) : NULL));
@@ -127,7 +127,7 @@ static void welcome(struct server *server, const struct app *app)
             log_info("%s runs in fresh processes, which share less memory, because %s",
                      deployment->label, deployment->template->obstacle);
         /* Not sooner: what an import holds before it has a seat would read as someone else's. */
-        if (deployment->planned->needs.gpus)
+        if (deployment->planned->resources.gpus)
             gpus_watch(&server->loader.gpus);
     }
     if (app->spec.route_prefix && *app->spec.route_prefix)
@@ -190,7 +190,7 @@ static char *check_outcome(const struct update *update)
         capacity++;
     const struct spec_app **apps = (const struct spec_app **)alloc_zeroed(capacity, sizeof(void *));
     APPS_EACH (app, deployments) {
-        if (app->stage == APP_CURRENT && !find_change(update, app->spec.name))
+        if (app->state == APP_ACTIVE && !find_change(update, app->spec.name))
             apps[count++] = &app->spec;
     }
     size_t staying = count;
@@ -202,7 +202,7 @@ static char *check_outcome(const struct update *update)
     }
     if (!error && count > SPEC_APPS_MAX)
         error = alloc_format("a server holds at most %d apps. Remove some", SPEC_APPS_MAX);
-    error = error ? error : needs_check(apps, count, &deployments->loader->gpus);
+    error = error ? error : resources_check(apps, count, &deployments->loader->gpus);
     free((void *)apps);
     return error;
 }
@@ -217,7 +217,7 @@ static char *begin_changes(struct update *update)
         add_change(update, change_to(&server->deployments, &spec->apps[i], update->order.restarts));
     }
     APPS_EACH (app, &server->deployments)
-        if (spec->is_file && app->is_from_file && app->stage == APP_CURRENT &&
+        if (spec->is_file && app->is_from_file && app->state == APP_ACTIVE &&
             !find_change(update, app->spec.name))
             add_change(update, change_remove(app));
 
@@ -247,7 +247,7 @@ static char *reuse_descriptions(struct update *update)
 
     for (size_t i = 0; i < spec->app_count && !error && !update->order.restarts; i++) {
         struct spec_app *wanted = &spec->apps[i];
-        const struct app *app = apps_find(deployments_of(update), wanted->name, APP_CURRENT);
+        const struct app *app = apps_find(deployments_of(update), wanted->name, APP_ACTIVE);
         if (app && json_equal(app->spec.request, wanted->request) &&
             !sources_find_change(app->spec.sources))
             error = spec_read_app(wanted, app->spec.description, &update->order.settings);
@@ -263,9 +263,9 @@ static bool has_imports(const struct spec *spec)
     return false;
 }
 
-static bool vacates(struct update *update, enum vacate_want want)
+static bool vacates(struct update *update, enum import_shortage want)
 {
-    if (update->has_vacated || !vacate_begin(deployments_of(update), &update->load.spec, want,
+    if (update->has_vacated || !import_room_begin(deployments_of(update), &update->load.spec, want,
                                              update->order.settings.drain_timeout_s))
         return false;
     update->has_vacated = true;
@@ -292,7 +292,7 @@ static void take_part_of_cores(struct update *update)
         bool stays = !(spec->is_file && app->is_from_file);
         for (size_t i = 0; i < spec->app_count; i++)
             stays &= strcmp(spec->apps[i].name, app->spec.name) != 0;
-        all += stays && app->stage == APP_CURRENT;
+        all += stays && app->state == APP_ACTIVE;
     }
     spec->cores =
         update->server->loader.spec.cores * (double)spec->app_count / (double)(all + !all);
@@ -324,7 +324,7 @@ static char *begin_import(struct update *update)
         pass_on_warnings(update, spec->manifest);
     }
     char *error = reuse_descriptions(update);
-    if (error || vacates(update, VACATE_HOST))
+    if (error || vacates(update, IMPORT_LACKS_HOST))
         return error;
     take_part_of_cores(update);
     if (has_imports(spec))
@@ -338,7 +338,7 @@ static void advance_loading(struct update *update)
     struct load *load = &update->load;
     char *error = load_can_import(load) ? begin_import(update) : NULL;
 
-    if (load->state == LOAD_FAILED && load->ran_out_of_gpu_memory && vacates(update, VACATE_GPU))
+    if (load->state == LOAD_FAILED && load->ran_out_of_gpu_memory && vacates(update, IMPORT_LACKS_GPU))
         return;
     if (!error && load->state == LOAD_FAILED)
         error = alloc_string(load->error);
@@ -354,7 +354,7 @@ static void log_coming(const struct deployment *deployment, double taken_s)
 {
     const struct plan_deployment *planned = deployment->planned;
 
-    if (planned->is_on_trial && plan_lacks_room(planned)) {
+    if (planned->is_canary && plan_lacks_room(planned)) {
         char *why = reason_for_wait(planned, planned->wait);
         log_info("after %.0f s, %s", taken_s, why);
         free(why);
@@ -367,7 +367,7 @@ static void log_coming(const struct deployment *deployment, double taken_s)
 
 static void log_vacating(const struct deployments *deployments, double taken_s)
 {
-    const struct deployment *streaming = vacate_find_streaming(deployments);
+    const struct deployment *streaming = import_room_find_streaming(deployments);
 
     if (streaming)
         log_info("still waiting, after %.0f s. The old version of %s serves on until its streams "
@@ -386,12 +386,12 @@ static void on_progress(uv_timer_t *timer)
     if (update->step == UPDATE_LOADING)
         log_info("still importing %s, after %.0f s", update->order.settings.target, taken_s);
     LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
-        if (update->step == UPDATE_STARTING && !plan_is_settled(deployment->planned) &&
+        if (update->step == UPDATE_STARTING && !plan_is_stable(deployment->planned) &&
             find_change(update, deployment->app->name) && !deployment->planned->is_outgoing &&
-            app_of(deployment)->stage != APP_GOING)
+            app_of(deployment)->state != APP_DRAINING)
             log_coming(deployment, taken_s);
     LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
-        if (app_of(deployment)->is_retuning && !live_is_taken(deployment))
+        if (app_of(deployment)->is_reconfiguring && !live_is_taken(deployment))
             log_info("%s is still taking its settings, after %.0f s. If it is stuck, press Ctrl-C "
                      "and deploy with --restart",
                      deployment->label, taken_s);
@@ -402,7 +402,7 @@ static void on_progress(uv_timer_t *timer)
 
 static void begin_removing(struct update *update)
 {
-    struct app *app = apps_find(deployments_of(update), update->order.app_name, APP_CURRENT);
+    struct app *app = apps_find(deployments_of(update), update->order.app_name, APP_ACTIVE);
 
     update->step = UPDATE_REMOVING;
     if (app) {
@@ -430,7 +430,7 @@ static void advance(struct update *update)
     const char *name = update->order.app_name;
 
     if (update->step == UPDATE_QUEUED && name &&
-        !apps_find_foremost(deployments_of(update), name)) {
+        !apps_find_primary(deployments_of(update), name)) {
         update->is_logged = true;
         fail(update, alloc_format("there is no app named %s. `hotdesk status` lists them", name));
         return;
@@ -444,14 +444,14 @@ static void advance(struct update *update)
         advance_loading(update);
         break;
     case UPDATE_VACATING:
-        if (vacate_advance(deployments_of(update)))
+        if (import_room_advance(deployments_of(update)))
             begin_loading(update);
         break;
     case UPDATE_STARTING:
         advance_starting(update);
         break;
     case UPDATE_REMOVING:
-        if (!apps_find(deployments_of(update), name, APP_GOING))
+        if (!apps_find(deployments_of(update), name, APP_DRAINING))
             end(update, describe_result(update));
         break;
     }

@@ -8,21 +8,21 @@
 
 #include "core/apps.h"
 
-enum vacate_want {
-    VACATE_HOST, /* If the old versions' imports would not fit a second time. */
-    VACATE_GPU,  /* An import has run out. */
+enum import_shortage {
+    IMPORT_LACKS_HOST, /* If the old versions' imports would not fit a second time. */
+    IMPORT_LACKS_GPU,  /* An import has run out. */
 };
 
 /* For the running versions of those apps of `wanted` that have no description yet. Returns whether
  * there is anything to do. `drain_timeout_s` is the update's, or negative. */
-bool vacate_begin(struct deployments *deployments, const struct spec *wanted, enum vacate_want want,
+bool import_room_begin(struct deployments *deployments, const struct spec *wanted, enum import_shortage want,
                   double drain_timeout_s);
 
 /* Returns whether they have gone. */
-bool vacate_advance(struct deployments *deployments);
+bool import_room_advance(struct deployments *deployments);
 
 /* One of them that serves on for the sake of a stream, or NULL. */
-const struct deployment *vacate_find_streaming(const struct deployments *deployments);
+const struct deployment *import_room_find_streaming(const struct deployments *deployments);
 
 /* Lets them have replicas again. */
-void vacate_end(struct deployments *deployments);
+void import_room_end(struct deployments *deployments);

@@ -180,7 +180,7 @@ static void on_spin(uv_idle_t *handle)
 static void spin_or_sleep(struct server *server)
 {
     if (server->has_second_core && server->loader.spec.cores >= 2 &&
-        spin_is_wanted(&server->spin, server->deployments.requests.items, uv_hrtime()))
+        busy_poll_is_wanted(&server->spin, server->deployments.requests.items, uv_hrtime()))
         uv_idle_start(&server->spinner, on_spin);
     else
         uv_idle_stop(&server->spinner);

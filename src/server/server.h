@@ -45,7 +45,7 @@ struct server {
     uv_loop_t loop;
     uv_prepare_t before_sleep;
     uv_idle_t spinner; /* While it is active, the loop polls and does not sleep. */
-    struct spin spin;
+    struct busy_poll spin;
     bool has_second_core; /* Whatever --cpus says. */
     uv_timer_t timer;     /* For the deadline while it drains. */
     uv_signal_t signals[3];

@@ -28,7 +28,7 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
     for (size_t i = 0; i < actions->count; i++) {
         const struct plan_action *action = &actions->items[i];
         const struct sim_deployment *deployment = action->deployment->owner;
-        struct replay_tally *tally = &replay->result->deployments[deployment->index];
+        struct replay_totals *tally = &replay->result->deployments[deployment->index];
 
         tally->starts += action->verb == PLAN_START;
         tally->wakes += action->verb == PLAN_WAKE;
@@ -54,9 +54,9 @@ static void on_end(struct sim_request *request, enum sim_ending ending)
 static uint64_t count_seats(const struct replay_setup *setup)
 {
     const struct sim_model *model = &setup->model;
-    uint64_t each = units_min(PLAN_WHOLE / model->needs.share, setup->gpu_bytes / model->gpu_bytes);
+    uint64_t each = units_min(PLAN_WHOLE / model->resources.share, setup->gpu_bytes / model->gpu_bytes);
 
-    return each * (setup->gpus - setup->gpus % model->needs.gpus);
+    return each * (setup->gpus - setup->gpus % model->resources.gpus);
 }
 
 static void on_step(struct sim *sim)
@@ -78,7 +78,7 @@ static void on_step(struct sim *sim)
 }
 
 /* By nearest rank, so that each figure is a wait that some request had. */
-static void rank_waits(struct replay_tally *tally, uint64_t *waits_ns)
+static void rank_waits(struct replay_totals *tally, uint64_t *waits_ns)
 {
     if (!tally->requests)
         return;
@@ -90,7 +90,7 @@ static void rank_waits(struct replay_tally *tally, uint64_t *waits_ns)
 
 static void lay_out_waits(struct replay *replay, const struct trace *trace)
 {
-    struct replay_tally *tallies = alloc_zeroed(trace->name_count, sizeof *tallies);
+    struct replay_totals *tallies = alloc_zeroed(trace->name_count, sizeof *tallies);
     uint64_t *next = replay->waits_ns = alloc_zeroed(trace->count, sizeof *next);
 
     replay->result->deployments = tallies;
@@ -106,7 +106,7 @@ static void sum_up(struct replay *replay, uint32_t deployment_count)
     struct replay_result *result = replay->result;
 
     for (uint32_t i = 0; i < deployment_count; i++) {
-        struct replay_tally *tally = &result->deployments[i];
+        struct replay_totals *tally = &result->deployments[i];
         rank_waits(tally, replay->waits_ns + result->all.requests);
         result->all.requests += tally->requests;
         result->all.refused += tally->refused;
@@ -156,7 +156,7 @@ char *replay_run(const struct trace *trace, const struct replay_setup *setup,
     for (uint32_t i = 0; i < trace->name_count; i++)
         deployments[i] = sim_add_deployment(sim, trace->names[i], &setup->model);
 
-    char *misfit = fit_check(&sim->plan);
+    char *misfit = feasibility_check(&sim->plan);
     if (!misfit) {
         lay_out_waits(&replay, trace);
         play(sim, trace, deployments);

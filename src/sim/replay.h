@@ -16,7 +16,7 @@ struct replay_setup {
     void *context;
 };
 
-struct replay_tally {
+struct replay_totals {
     uint64_t requests, refused;
     uint64_t p50_ns, p99_ns, max_ns; /* Of waits, from arrival to a replica or to a refusal. */
     uint64_t starts, wakes;
@@ -24,8 +24,8 @@ struct replay_tally {
 };
 
 struct replay_result {
-    struct replay_tally all;
-    struct replay_tally *deployments; /* As the trace numbers them. */
+    struct replay_totals all;
+    struct replay_totals *deployments; /* As the trace numbers them. */
     unsigned peak_gpus;               /* With a replica seated on them. */
     double mean_gpus;
     uint64_t peak_host_bytes;

@@ -86,7 +86,7 @@ static void begin_wake(struct sim_replica *replica)
 
 static void give_up(struct sim_replica *replica)
 {
-    plan_note_stopping(replica->planned, replica->deployment->sim->now_ns);
+    plan_on_stopping(replica->planned, replica->deployment->sim->now_ns);
     leave_if_drained(replica);
 }
 
@@ -94,7 +94,7 @@ static void give_up(struct sim_replica *replica)
 
 static void note_demand(struct sim_deployment *deployment)
 {
-    deployment->sim->must_plan |= plan_note_demand(deployment->planned, deployment->waiting,
+    deployment->sim->must_plan |= plan_on_demand(deployment->planned, deployment->waiting,
                                                    deployment->running, deployment->sim->now_ns);
 }
 
@@ -105,7 +105,7 @@ static struct sim_replica *find_taker(const struct sim_deployment *deployment)
     LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
         if (replica->state != PLAN_AWAKE || replica->running >= deployment->model.slots)
             continue;
-        if (!best || wake_prefers(&(struct sleeper){0, replica->running, replica->used_ns},
+        if (!best || notify_prefers(&(struct sleeper){0, replica->running, replica->used_ns},
                                   &(struct sleeper){0, best->running, best->used_ns}))
             best = replica;
     }
@@ -136,7 +136,7 @@ static void on_ran(struct agenda_event *event)
     struct sim_deployment *deployment = request->deployment;
 
     request->replica->has_answered = true;
-    plan_note_finished(deployment->planned, deployment->sim->now_ns - request->started_ns);
+    plan_on_finished(deployment->planned, deployment->sim->now_ns - request->started_ns);
     end_request(request, SIM_ANSWERED);
 }
 
@@ -228,7 +228,7 @@ static void become_awake(struct sim_replica *replica)
     uint64_t now_ns = replica->deployment->sim->now_ns;
 
     hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
-    plan_note_awake(replica->planned, now_ns - replica->began_ns, now_ns);
+    plan_on_awake(replica->planned, now_ns - replica->began_ns, now_ns);
     dispatch(replica->deployment);
 }
 
@@ -236,7 +236,7 @@ static void measure(struct sim_replica *replica)
 {
     struct sim_deployment *deployment = replica->deployment;
 
-    plan_note_measured(deployment->planned, deployment->model.gpu_bytes,
+    plan_on_measured(deployment->planned, deployment->model.gpu_bytes,
                        deployment->model.host_bytes);
     replica->planned->host_bytes = deployment->model.host_bytes;
     deployment->sim->must_plan = true;
@@ -261,7 +261,7 @@ static void end_load(struct sim_replica *replica)
         become_awake(replica);
         return;
     }
-    if (replica->is_doomed || !plan_note_out_of_memory(replica->planned))
+    if (replica->is_doomed || !plan_on_out_of_memory(replica->planned))
         backoff_record(&deployment->planned->backoff, BACKOFF_FAILED_TO_START, sim->now_ns);
     give_up(replica);
 }
@@ -271,17 +271,17 @@ static void fail_change(struct sim_replica *replica)
 {
     struct plan_replica *planned = replica->planned;
     uint64_t now_ns = replica->deployment->sim->now_ns;
-    bool is_kept = hold_must_be_kept(planned);
+    bool is_kept = protection_must_keep(planned);
 
     if (is_kept && !(replica->holds & SIM_ON_DEVICE)) {
         hold(replica, SIM_PROCESS | SIM_ON_HOST);
-        plan_note_still_parked(planned, now_ns);
+        plan_on_still_parked(planned, now_ns);
         return;
     }
-    planned->deployment->park_not_before_ns = now_ns + HOLD_NO_PARKING_NS;
+    planned->deployment->park_not_before_ns = now_ns + PLAN_NO_PARKING_NS;
     if (is_kept && planned->state == PLAN_PARKING) {
         hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
-        plan_note_reopened(planned, now_ns);
+        plan_on_reopened(planned, now_ns);
         dispatch(replica->deployment);
     } else {
         give_up(replica);
@@ -303,12 +303,12 @@ static void on_changed(struct agenda_event *event)
         become_awake(replica);
     } else if (planned->state == PLAN_PARKING) {
         hold(replica, SIM_PROCESS | SIM_ON_HOST);
-        plan_note_parked(planned, sim->now_ns - replica->began_ns, sim->now_ns);
+        plan_on_parked(planned, sim->now_ns - replica->began_ns, sim->now_ns);
     } else {
         assert(planned->state == PLAN_STOPPING);
         hold(replica, 0);
         agenda_cancel(&sim->agenda, &replica->measured);
-        plan_note_gone(planned);
+        plan_on_gone(planned);
         free(replica);
     }
 }
@@ -450,7 +450,7 @@ struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
     deployment->sim = sim;
     deployment->index = sim->plan.deployment_count;
     deployment->model = *model;
-    deployment->planned = plan_add_deployment(&sim->plan, name, &model->needs, sim->now_ns);
+    deployment->planned = plan_add_deployment(&sim->plan, name, &model->resources, sim->now_ns);
     deployment->planned->owner = deployment;
     list_init(&deployment->queue);
     agenda_set(&sim->agenda, &sim->plan_due, sim->now_ns);
@@ -525,7 +525,7 @@ void sim_crash(struct sim_replica *replica)
 
 void sim_overflow(struct sim_replica *replica)
 {
-    plan_note_out_of_memory(replica->planned);
+    plan_on_out_of_memory(replica->planned);
     sim_replan(replica->deployment->sim);
 }
 

@@ -15,7 +15,7 @@ enum { SIM_CALLS_MAX = 4 };
 
 /* What a deployment declares, and what its replicas are really like. */
 struct sim_model {
-    struct plan_needs needs;
+    struct plan_resources resources;
     uint32_t slots;     /* Requests at a time, none of which slows another. */
     uint64_t gpu_bytes; /* On each of its GPUs. */
     uint64_t host_bytes;

@@ -55,7 +55,7 @@ struct spec_deployment {
     json_t *json;
     const char *name;
     char *label;                     /* app/Deployment */
-    struct plan_deployment *planned; /* Set by needs_add_to_plan(). */
+    struct plan_deployment *planned; /* Set by resources_add_to_plan(). */
     struct spec_template template;
     uint32_t threads; /* Set by spec_finish(). */
     struct spec_lane lanes[QUEUE_LANES_MAX];
@@ -63,7 +63,7 @@ struct spec_deployment {
     struct scaling scaling;
     struct grouping grouping;
     bool takes_any_gpu, is_pinned, shares_weights, auto_batches;
-    bool keeps_state;            /* See plan_needs. */
+    bool keeps_state;            /* See plan_resources. */
     uint64_t gpu_bytes;          /* As declared, or 0. */
     json_t *calls;               /* Names; see spec_find_callee(). */
     const char *affinity_header; /* In lower case. */

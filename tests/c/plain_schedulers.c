@@ -39,7 +39,7 @@ static void look(struct view *view, struct sim *sim, struct plan_actions *action
             (struct app){planned, LIST_FIRST(&planned->replicas, struct plan_replica, link),
                          oldest ? oldest->arrived_ns : NEVER};
         view->model = &deployment->model;
-        view->seats_each = PLAN_WHOLE / planned->needs.share;
+        view->seats_each = PLAN_WHOLE / planned->resources.share;
     }
     assert(view->count);
 }
@@ -66,7 +66,7 @@ static bool can_park_another(const struct view *view)
     uint64_t parked = 1, seats = (uint64_t)plan->gpu_count * view->seats_each;
 
     for (const struct app *app = view->apps; app < view->apps + view->count; app++)
-        parked += app->replica && plan_image_bytes(app->replica);
+        parked += app->replica && plan_checkpoint_bytes(app->replica);
     uint64_t bytes = units_min(parked + seats, view->count) * view->model->host_bytes +
                      parked * view->model->gpu_bytes;
     return bytes <= plan->host_budget_bytes;

@@ -44,7 +44,7 @@ void add_gpus(unsigned count)
 struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas)
 {
     struct sim_model made = {
-        .needs = {.scaling = scaling_between(min_replicas, max_replicas),
+        .resources = {.scaling = scaling_between(min_replicas, max_replicas),
                   .gpus = (uint32_t)ceil(gpus),
                   .share = (uint32_t)round(fmin(gpus, 1) * (double)PLAN_WHOLE)},
         .slots = 1,
@@ -54,7 +54,7 @@ struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas
         .park_ns = MS(500),
         .wake_ns = MS(500),
         .stop_ns = MS(500)};
-    made.needs.scaling.target = 1;
+    made.resources.scaling.target = 1;
     return made;
 }
 

@@ -28,7 +28,7 @@ static const struct sim_deployment *truth(const struct plan_deployment *deployme
 
 static bool is_pinned(const struct plan_deployment *deployment)
 {
-    return deployment->needs.is_pinned && deployment->needs.scaling.min_replicas;
+    return deployment->resources.is_pinned && deployment->resources.scaling.min_replicas;
 }
 
 static struct promises_record *record_of(const struct plan_deployment *deployment)
@@ -70,8 +70,8 @@ static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
 {
     const struct sim_model *model = &truth(deployment)->model;
 
-    if (model->needs.gpu_bytes)
-        return model->needs.gpu_bytes;
+    if (model->resources.gpu_bytes)
+        return model->resources.gpu_bytes;
     return deployment->is_measured ? model->gpu_bytes : 0;
 }
 
@@ -82,7 +82,7 @@ static uint64_t known_host_bytes(const struct plan_replica *replica)
 
     if (!replica->deployment->is_measured || replica->was_parked)
         return 0;
-    return model->host_bytes + (has_image ? model->gpu_bytes * model->needs.gpus : 0);
+    return model->host_bytes + (has_image ? model->gpu_bytes * model->resources.gpus : 0);
 }
 
 /* A new replica has no owner until its plan is carried out. */
@@ -104,7 +104,7 @@ static void check_seat(const struct sim *sim, const struct plan_deployment *come
             if (!sits_on(replica, index))
                 continue;
             seats++;
-            share += deployment->needs.share;
+            share += deployment->resources.share;
             bytes += known_gpu_bytes(deployment);
         }
     }
@@ -151,8 +151,8 @@ static void check_coming(const struct sim *sim, const struct plan_action *action
             gpus++;
         }
     }
-    require(gpus == deployment->needs.gpus, deployment, "a replica has the GPUs that it asks for");
-    require(present <= deployment->needs.scaling.max_replicas, deployment, "at most max_replicas");
+    require(gpus == deployment->resources.gpus, deployment, "a replica has the GPUs that it asks for");
+    require(present <= deployment->resources.scaling.max_replicas, deployment, "at most max_replicas");
     require(present == 1 || deployment->is_measured, deployment, "one replica until measured");
     if (action->verb == PLAN_WAKE) {
         require(real->holds == (SIM_PROCESS | SIM_ON_HOST) && mask == real->gpu_mask, deployment,
@@ -180,7 +180,7 @@ static bool is_kept_by_caller(const struct sim *sim, const struct plan_deploymen
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         bool could_lend =
-            call->caller->needs.gpus && !is_pinned(call->caller) && !call->caller->is_anchored;
+            call->caller->resources.gpus && !is_pinned(call->caller) && !call->caller->is_anchored;
         if (call->is_declared && truth(call->caller)->running &&
             (could_lend || longest_starved_ns(sim) < sim->plan.max_wait_ns))
             return true;
@@ -226,15 +226,15 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
         check_host(sim, deployment);
     }
     if (action->verb == PLAN_STOP && why != WHY_CLOSED && !deployment->is_outgoing) {
-        require(!deployment->needs.keeps_state || why == WHY_UNNEEDED ||
+        require(!deployment->resources.keeps_state || why == WHY_UNNEEDED ||
                     !(real->holds & (SIM_ON_DEVICE | SIM_ON_HOST)),
                 deployment, "a replica that keeps state is never stopped for another");
         require(!action->replica->is_working, deployment, "a replica at work is not stopped");
     }
     if (action->replica->was_parked || why == WHY_CLOSED)
         return;
-    if (present < deployment->needs.scaling.min_replicas) {
-        require(!deployment->needs.is_pinned, deployment, "what is pinned is never lent");
+    if (present < deployment->resources.scaling.min_replicas) {
+        require(!deployment->resources.is_pinned, deployment, "what is pinned is never lent");
         require(why != WHY_UNNEEDED || !is_last_to_go(sim, action), deployment,
                 "at least min_replicas");
     }
@@ -256,8 +256,8 @@ static void check_reason(const struct plan_action *action)
         [PLAN_PARK] = {WHY_IDLE, WHY_OVERFLOW},
         [PLAN_STOP] = {WHY_IDLE, WHY_CLOSED},
         [PLAN_REOPEN] = {WHY_STREAMING, WHY_AT_WORK},
-        [PLAN_WAIT] = {WHY_LOADING, WHY_CIRCLE},
-        [PLAN_REFUSE] = {WHY_NEVER_FITS, WHY_CIRCLE},
+        [PLAN_WAIT] = {WHY_LOADING, WHY_DEADLOCK},
+        [PLAN_REFUSE] = {WHY_NEVER_FITS, WHY_DEADLOCK},
     };
     enum plan_why why = action->reason.why;
 
@@ -285,7 +285,7 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
         if (action->verb == PLAN_START || action->verb == PLAN_WAKE)
             check_coming(sim, action);
         else if (action->verb == PLAN_REOPEN)
-            require(plan_kept(action->deployment) <= action->deployment->needs.scaling.max_replicas,
+            require(plan_kept(action->deployment) <= action->deployment->resources.scaling.max_replicas,
                     action->deployment, "at most max_replicas");
         else
             check_going(sim, action);
@@ -312,7 +312,7 @@ static bool may_leave(const struct plan_replica *replica)
 
     if (replica->is_working)
         return false;
-    return !holder->needs.keeps_state || (sim->plan.can_park && !holder->park_not_before_ns &&
+    return !holder->resources.keeps_state || (sim->plan.can_park && !holder->park_not_before_ns &&
                                           sim->plan.host_budget_bytes > GIB(256));
 }
 
@@ -335,7 +335,7 @@ static bool could_replace(const struct plan_deployment *busy, const struct plan_
     EACH_REPLICA (other, deployment)
         if (other != idle && sits_on(other, gpu->number))
             free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
-    return busy->needs.gpus == 1 && busy->needs.share <= holder->needs.share &&
+    return busy->resources.gpus == 1 && busy->resources.share <= holder->resources.share &&
            (int64_t)plan_gpu_bytes(busy, gpu) <= free_bytes;
 }
 
@@ -355,7 +355,7 @@ static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_depl
         return false;
     EACH_DEPLOYMENT(holder, sim)
     {
-        if (!holder->needs.gpus || truth(holder)->waiting || has_busy_caller(holder))
+        if (!holder->resources.gpus || truth(holder)->waiting || has_busy_caller(holder))
             continue;
         EACH_REPLICA (replica, holder)
             if (replica->state == PLAN_AWAKE && !replica->running &&
@@ -427,7 +427,7 @@ static void check_line(struct promises *promises)
     {
         uint64_t *since_ns = &record_of(deployment)->starved_since_ns;
         bool is_starved = truth(deployment)->waiting && !plan_present(deployment);
-        is_excused |= is_starved && reason_names_hold(deployment, deployment->wait);
+        is_excused |= is_starved && reason_names_blocker(deployment, deployment->wait);
         *since_ns = is_starved ? units_min(*since_ns, sim->now_ns) : NEVER;
         if (is_starved && deployment->backoff.not_before_ns <= sim->now_ns &&
             (!first || *since_ns < record_of(first->planned)->starved_since_ns))

@@ -5,8 +5,8 @@
 enum { REPLICAS = 3, KEYS_EACH = 2 };
 
 struct scene {
-    struct affinity_held held[REPLICAS];
-    struct affinity_replica replicas[REPLICAS];
+    struct affinity_cache held[REPLICAS];
+    struct affinity_consumer replicas[REPLICAS];
     uint64_t now_ns;
 };
 
@@ -14,12 +14,12 @@ static void set_up(struct scene *scene)
 {
     *scene = (struct scene){0};
     for (unsigned i = 0; i < REPLICAS; i++)
-        scene->replicas[i] = (struct affinity_replica){&scene->held[i], 1U << i, true};
+        scene->replicas[i] = (struct affinity_consumer){&scene->held[i], 1U << i, true};
 }
 
 static void assign(struct scene *scene, struct affinity_waiter *waiters, size_t count)
 {
-    struct affinity_replicas replicas = {scene->replicas, REPLICAS, KEYS_EACH};
+    struct affinity_consumers replicas = {scene->replicas, REPLICAS, KEYS_EACH};
     affinity_assign(waiters, count, replicas, ++scene->now_ns);
 }
 
@@ -49,12 +49,12 @@ static void new_keys_are_spread_and_then_stay(void **state)
 
 static void a_replica_forgets_the_key_that_it_used_least_recently(void **state)
 {
-    struct affinity_held held = {0};
+    struct affinity_cache held = {0};
     static const uint64_t served[] = {1, 2, 1, 3};
 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(served); i++)
-        affinity_note(&held, served[i], KEYS_EACH, i);
+        affinity_record(&held, served[i], KEYS_EACH, i);
     assert_int_equal(held.count, 2);
     assert_int_equal(held.keys[0], 3);
     assert_int_equal(held.keys[1], 1);
@@ -67,7 +67,7 @@ static void beyond_the_most_that_are_remembered_a_key_counts_as_new(void **state
     (void)state;
     set_up(&scene);
     for (uint64_t key = 1; key <= 257; key++)
-        affinity_note(&scene.held[0], key, AFFINITY_KEYS_MAX, 0);
+        affinity_record(&scene.held[0], key, AFFINITY_KEYS_MAX, 0);
     assert_int_equal(ask(&scene, 2, 0), 1U << 0);
     assert_int_equal(ask(&scene, 1, 0), 1U << 1);
 }
@@ -78,7 +78,7 @@ static void it_gives_way_to_the_idle_and_later_to_the_busy(void **state)
 
     (void)state;
     set_up(&scene);
-    affinity_note(&scene.held[0], 7, KEYS_EACH, 0);
+    affinity_record(&scene.held[0], 7, KEYS_EACH, 0);
     scene.replicas[0].is_idle = scene.replicas[1].is_idle = false;
     assert_int_equal(ask(&scene, 7, AFFINITY_PATIENCE_NS - 1), 1);
     assert_int_equal(ask(&scene, 7, AFFINITY_PATIENCE_NS), 1 | 4);
@@ -92,8 +92,8 @@ static void a_hot_key_gives_way_sooner_and_takes_no_other_along(void **state)
 
     (void)state;
     set_up(&scene);
-    affinity_note(&scene.held[0], 7, KEYS_EACH, 0);
-    affinity_note(&scene.held[0], 8, KEYS_EACH, 0);
+    affinity_record(&scene.held[0], 7, KEYS_EACH, 0);
+    affinity_record(&scene.held[0], 8, KEYS_EACH, 0);
     scene.replicas[0].is_idle = false;
     for (size_t i = 0; i < COUNT_OF(waiters); i++)
         waiters[i] = (struct affinity_waiter){i == 5 ? 8 : 7, AFFINITY_PATIENCE_NS / 10, 0};
@@ -113,7 +113,7 @@ static void someone_may_take_each_and_none_waits_long_beside_an_idle_replica(voi
         size_t count = check_below(COUNT_OF(waiters)) + 1;
         uint64_t idle = 0;
 
-        affinity_note(&scene.held[check_below(REPLICAS)], check_below(9), KEYS_EACH, scene.now_ns);
+        affinity_record(&scene.held[check_below(REPLICAS)], check_below(9), KEYS_EACH, scene.now_ns);
         for (unsigned i = 0; i < REPLICAS; i++) {
             scene.replicas[i].is_idle = check_one_in(2);
             idle |= (uint64_t)scene.replicas[i].is_idle << i;

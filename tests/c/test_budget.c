@@ -4,7 +4,7 @@
 
 static bool survey(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t now_s)
 {
-    return budget_note(budget, (struct budget_reading){MIB(mib), MIB(mib), saw_exit},
+    return budget_record(budget, (struct budget_reading){MIB(mib), MIB(mib), saw_exit},
                        SECONDS(now_s));
 }
 
@@ -45,7 +45,7 @@ static void a_range_that_has_the_truth_in_it_moves_nothing(void **state)
     survey(&budget, 900, false, 0);
     for (uint64_t now_s = 1; now_s < 1000; now_s++) {
         struct budget_reading reading = {MIB(900 - check_below(800)), MIB(900 + check_below(800))};
-        assert_false(budget_note(&budget, reading, SECONDS(now_s)));
+        assert_false(budget_record(&budget, reading, SECONDS(now_s)));
         assert_int_equal(budget.bytes, MIB(900));
     }
 }

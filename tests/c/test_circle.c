@@ -8,37 +8,37 @@
 #define MARKED(jobs, pools) marked(jobs, COUNT_OF(jobs), pools, COUNT_OF(pools))
 
 /* A bit for each job that is in a circle. */
-static unsigned marked(struct circle_job *jobs, size_t job_count, struct circle_pool *pools,
+static unsigned marked(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
                        size_t pool_count)
 {
     unsigned bits = 0;
 
-    circle_mark(jobs, job_count, pools, pool_count);
+    deadlock_mark(jobs, job_count, pools, pool_count);
     for (size_t i = 0; i < job_count; i++)
-        bits |= (unsigned)jobs[i].is_in_circle << i;
+        bits |= (unsigned)jobs[i].is_deadlocked << i;
     return bits;
 }
 
 static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
 {
     (void)state;
-    struct circle_pool pools[] = {{.slots = 2}};
-    struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(0, CIRCLE_NONE), WAITS(0, 0),
+    struct deadlock_pool pools[] = {{.slots = 2}};
+    struct deadlock_job jobs[] = {RUNS(0, DEADLOCK_NONE), RUNS(0, DEADLOCK_NONE), WAITS(0, 0),
                                 WAITS(0, 1)};
 
     assert_int_equal(MARKED(jobs, pools), 0xf);
     jobs[3].parent = 0; /* The second will end by itself. */
     assert_int_equal(MARKED(jobs, pools), 0);
     jobs[3].parent = 1;
-    jobs[1].pool = CIRCLE_NONE;
+    jobs[1].pool = DEADLOCK_NONE;
     assert_int_equal(MARKED(jobs, pools), 0);
 }
 
 static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
 {
     (void)state;
-    struct circle_pool pools[] = {{.slots = 1}, {.slots = UINT64_MAX}};
-    struct circle_job jobs[] = {RUNS(0, CIRCLE_NONE), RUNS(1, 0), WAITS(0, 1)};
+    struct deadlock_pool pools[] = {{.slots = 1}, {.slots = UINT64_MAX}};
+    struct deadlock_job jobs[] = {RUNS(0, DEADLOCK_NONE), RUNS(1, 0), WAITS(0, 1)};
 
     assert_int_equal(MARKED(jobs, pools), 0x7);
     pools[0].slots = UINT64_MAX;
@@ -48,10 +48,10 @@ static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
 static void those_that_only_wait_behind_a_circle_are_not_in_it(void **state)
 {
     (void)state;
-    struct circle_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
-    struct circle_job jobs[] = {
-        RUNS(0, CIRCLE_NONE), RUNS(1, CIRCLE_NONE), WAITS(1, 0),           WAITS(0, 1),
-        RUNS(2, CIRCLE_NONE), WAITS(0, 4),          WAITS(2, CIRCLE_NONE), WAITS(0, CIRCLE_NONE),
+    struct deadlock_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
+    struct deadlock_job jobs[] = {
+        RUNS(0, DEADLOCK_NONE), RUNS(1, DEADLOCK_NONE), WAITS(1, 0),           WAITS(0, 1),
+        RUNS(2, DEADLOCK_NONE), WAITS(0, 4),          WAITS(2, DEADLOCK_NONE), WAITS(0, DEADLOCK_NONE),
     };
 
     assert_int_equal(MARKED(jobs, pools), 0xf);

@@ -3,15 +3,15 @@
 #include "policy/planner/scaling_efficiency.h"
 
 struct saturated {
-    struct gain gain;
+    struct scaling_efficiency gain;
     uint64_t now_ns;
 };
 
 static void run(struct saturated *it, uint32_t replicas, uint64_t per_second, uint64_t seconds)
 {
     for (uint64_t i = 0; i < per_second * seconds; i++) {
-        gain_observe(&it->gain, replicas, true, it->now_ns);
-        gain_note_finished(&it->gain);
+        efficiency_observe(&it->gain, replicas, true, it->now_ns);
+        efficiency_on_finished(&it->gain);
         it->now_ns += SECONDS(1) / per_second;
     }
 }
@@ -23,14 +23,14 @@ static void a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes(
     (void)state;
     run(&it, 1, 50, 1);
     run(&it, 2, 50, 5);
-    assert_true(gain_is_flat(&it.gain));
+    assert_true(efficiency_is_flat(&it.gain));
     run(&it, 2, 50, 60);
-    assert_false(gain_is_flat(&it.gain));
+    assert_false(efficiency_is_flat(&it.gain));
 
     run(&it, 4, 50, 3600);
-    assert_true(gain_is_flat(&it.gain));
+    assert_true(efficiency_is_flat(&it.gain));
     run(&it, 4, 20, 120);
-    assert_false(gain_is_flat(&it.gain));
+    assert_false(efficiency_is_flat(&it.gain));
 }
 
 static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void **state)
@@ -40,9 +40,9 @@ static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void 
     (void)state;
     run(&it, 1, 100, 45);
     run(&it, 2, 2, 70);
-    assert_false(gain_is_flat(&it.gain));
+    assert_false(efficiency_is_flat(&it.gain));
     run(&it, 4, 4, 600);
-    assert_false(gain_is_flat(&it.gain));
+    assert_false(efficiency_is_flat(&it.gain));
 }
 
 static void a_second_opinion_stands_however_slowly_the_count_rose(void **state)
@@ -54,7 +54,7 @@ static void a_second_opinion_stands_however_slowly_the_count_rose(void **state)
     for (uint32_t replicas = 4; replicas <= 5; replicas++)
         run(&it, replicas, 50, 100);
     run(&it, 6, 50, 600);
-    assert_true(gain_is_flat(&it.gain));
+    assert_true(efficiency_is_flat(&it.gain));
 }
 
 int main(void)

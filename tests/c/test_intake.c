@@ -4,9 +4,9 @@
 
 static const struct scaling two = {.min_replicas = 2, .max_replicas = 2, .target = 2};
 
-static struct intake_facts blocking(const struct scaling *scaling, uint32_t replicas)
+static struct advertised_facts blocking(const struct scaling *scaling, uint32_t replicas)
 {
-    return (struct intake_facts){.replicas = replicas,
+    return (struct advertised_facts){.replicas = replicas,
                                  .slots = 5,
                                  .overlap = 1,
                                  .waiting_max = UINT32_MAX,
@@ -18,73 +18,73 @@ static struct intake_facts blocking(const struct scaling *scaling, uint32_t repl
 
 static void a_fixed_count_asks_for_what_it_can_start(void **state)
 {
-    struct intake_facts facts = blocking(&two, 2);
+    struct advertised_facts facts = blocking(&two, 2);
 
     (void)state;
-    assert_int_equal(intake_of(&facts).limit, 2);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 2);
     facts.overlap = 5;
-    assert_int_equal(intake_of(&facts).limit, 10);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 10);
     facts.in_transit = 3;
-    assert_int_equal(intake_of(&facts).limit, 13);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 13);
 }
 
 static void short_requests_are_asked_for_ahead(void **state)
 {
-    struct intake_facts facts = blocking(&two, 2);
+    struct advertised_facts facts = blocking(&two, 2);
 
     (void)state;
     facts.run_ns = (double)MS(1);
-    assert_int_equal(intake_of(&facts).limit, 6);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 6);
     facts.run_ns = 1;
-    assert_int_equal(intake_of(&facts).limit, 202);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 202);
     facts.oldest_ns = SECONDS(1);
-    assert_int_equal(intake_of(&facts).limit, 2);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 2);
 }
 
 static void it_never_asks_for_what_it_would_refuse(void **state)
 {
-    struct intake_facts facts = blocking(&two, 2);
+    struct advertised_facts facts = blocking(&two, 2);
 
     (void)state;
     facts.run_ns = 1;
     facts.waiting_max = 3;
-    assert_int_equal(intake_of(&facts).limit, 13);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 13);
     facts.slots = 0;
-    assert_int_equal(intake_of(&facts).limit, 5);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 5);
 }
 
 static void the_weight_prefers_a_free_replica_and_then_an_awake_one(void **state)
 {
-    struct intake_facts facts = blocking(&two, 2);
+    struct advertised_facts facts = blocking(&two, 2);
 
     (void)state;
     facts.unfinished = 1;
-    assert_int_equal(intake_of(&facts).weight, INTAKE_FREE);
+    assert_int_equal(advertised_capacity_of(&facts).weight, ADVERTISED_FREE);
     facts.unfinished = 2;
-    assert_int_equal(intake_of(&facts).weight, INTAKE_BUSY);
+    assert_int_equal(advertised_capacity_of(&facts).weight, ADVERTISED_BUSY);
     facts.is_awake = false;
-    assert_int_equal(intake_of(&facts).weight, INTAKE_ASLEEP);
+    assert_int_equal(advertised_capacity_of(&facts).weight, ADVERTISED_ASLEEP);
 }
 
 static void a_node_that_cannot_grow_asks_for_only_one_replica_more(void **state)
 {
     struct scaling scaling = scaling_between(1, 100);
-    struct intake_facts facts = blocking(&scaling, 8);
+    struct advertised_facts facts = blocking(&scaling, 8);
 
     (void)state;
-    assert_int_equal(intake_of(&facts).limit, 32);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 32);
     facts.cannot_grow = true;
-    assert_int_equal(intake_of(&facts).limit, 18);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 18);
 }
 
 static void rounding_costs_a_full_node_no_replica(void **state)
 {
     struct scaling scaling = scaling_between(1, 26);
-    struct intake_facts facts = blocking(&scaling, 26);
+    struct advertised_facts facts = blocking(&scaling, 26);
 
     (void)state;
     scaling.target = 4.6; /* Times 25, it is a hair under 115. */
-    assert_int_equal(intake_of(&facts).limit, 116);
+    assert_int_equal(advertised_capacity_of(&facts).limit, 116);
 }
 
 /* The planner's own measure of demand is the judge. */
@@ -94,7 +94,7 @@ static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state
     for (int round = 0; round < 20000; round++) {
         uint32_t low = check_below(4), high = low + 1 + check_below(40);
         struct scaling scaling = scaling_between(low, high);
-        struct intake_facts facts = blocking(&scaling, low + check_below(high - low + 1));
+        struct advertised_facts facts = blocking(&scaling, low + check_below(high - low + 1));
         struct demand demand;
 
         scaling.target = (1 + check_below(200)) / 10.0;
@@ -103,8 +103,8 @@ static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state
         facts.run_ns = check_below(MS(50));
         facts.cannot_grow = check_one_in(2);
 
-        uint32_t limit = intake_of(&facts).limit, running = facts.replicas * facts.overlap;
-        assert_in_range(limit, units_max(running, 1), INTAKE_LIMIT_MAX);
+        uint32_t limit = advertised_capacity_of(&facts).limit, running = facts.replicas * facts.overlap;
+        assert_in_range(limit, units_max(running, 1), ADVERTISED_LIMIT_MAX);
         demand_init(&demand, &scaling, 0);
         demand_observe(&demand, limit - running, running, facts.present, 0);
         if (facts.present < high)
@@ -118,13 +118,13 @@ static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state
 static void the_largest_settings_stay_within_the_limit(void **state)
 {
     struct scaling scaling = scaling_between(0, 1024);
-    struct intake_facts facts = blocking(&scaling, 1000);
+    struct advertised_facts facts = blocking(&scaling, 1000);
 
     (void)state;
     scaling.target = 1e9;
     facts.overlap = 16 * 65535;
     facts.in_transit = UINT32_MAX;
-    assert_int_equal(intake_of(&facts).limit, INTAKE_LIMIT_MAX);
+    assert_int_equal(advertised_capacity_of(&facts).limit, ADVERTISED_LIMIT_MAX);
 }
 
 int main(void)

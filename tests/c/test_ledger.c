@@ -14,25 +14,25 @@ enum listing { OUR_PIDS, HOST_PIDS, NO_SIZES, NO_LIST, LISTINGS };
 static struct world {
     enum listing listing;
     uint64_t held[PROCESSES];
-    struct ledger ledger;
-    struct ledger_account accounts[TENANTS];
+    struct gpu_accounting ledger;
+    struct gpu_account accounts[TENANTS];
 } world;
 
 static void take_sample(void)
 {
-    struct ledger_process processes[PROCESSES];
-    struct ledger_sample sample = {RESERVED, processes, 0};
+    struct accounting_process processes[PROCESSES];
+    struct accounting_sample sample = {RESERVED, processes, 0};
 
     for (pid_t i = 0; i < PROCESSES; i++) {
-        struct ledger_process process = {FIRST_PID + i, FIRST_PID + (i == CHILD_OF_A ? A : i),
+        struct accounting_process process = {FIRST_PID + i, FIRST_PID + (i == CHILD_OF_A ? A : i),
                                          world.listing == NO_SIZES ? 0 : world.held[i]};
         if (world.listing == HOST_PIDS)
-            process = (struct ledger_process){process.pid + HOST_OFFSET, 0, process.bytes};
+            process = (struct accounting_process){process.pid + HOST_OFFSET, 0, process.bytes};
         sample.used_bytes += world.held[i];
         if (world.held[i] && world.listing != NO_LIST)
             processes[sample.count++] = process;
     }
-    ledger_update(&world.ledger, &sample);
+    accounting_update(&world.ledger, &sample);
 }
 
 static void hold(int process, uint64_t bytes)
@@ -41,52 +41,52 @@ static void hold(int process, uint64_t bytes)
     take_sample();
 }
 
-static void enter(int tenant, enum ledger_phase phase)
+static void enter(int tenant, enum account_phase phase)
 {
-    ledger_enter(&world.ledger, &world.accounts[tenant], phase);
+    accounting_enter(&world.ledger, &world.accounts[tenant], phase);
 }
 
 /* `size` is 0 if it is unmeasured. */
 static void admit(int tenant, uint64_t size)
 {
-    struct ledger_account *account = &world.accounts[tenant];
+    struct gpu_account *account = &world.accounts[tenant];
 
-    ledger_open(&world.ledger, account);
+    accounting_open(&world.ledger, account);
     account->pid = FIRST_PID + tenant;
     account->is_unmeasured = !size;
     account->size_bytes = size;
-    enter(tenant, LEDGER_COMING);
+    enter(tenant, ACCOUNT_ALLOCATING);
 }
 
 static bool has_gone(int tenant)
 {
-    return ledger_has_gone(&world.ledger, &world.accounts[tenant]);
+    return accounting_is_freed(&world.ledger, &world.accounts[tenant]);
 }
 
 static uint64_t freed_by(int tenant)
 {
-    return ledger_freed_bytes(&world.ledger, &world.accounts[tenant]);
+    return accounting_freed_bytes(&world.ledger, &world.accounts[tenant]);
 }
 
 static void start(int tenant, uint64_t bytes)
 {
     admit(tenant, 0);
     hold(tenant, bytes);
-    enter(tenant, LEDGER_PRESENT);
+    enter(tenant, ACCOUNT_RESIDENT);
 }
 
 static void park(int tenant)
 {
-    enter(tenant, LEDGER_GOING);
+    enter(tenant, ACCOUNT_FREEING);
     hold(tenant, 0);
     assert_true(has_gone(tenant));
-    enter(tenant, LEDGER_AWAY);
+    enter(tenant, ACCOUNT_ABSENT);
 }
 
 static void begin_world(enum listing listing)
 {
     world = (struct world){.listing = listing};
-    ledger_init(&world.ledger);
+    accounting_init(&world.ledger);
     take_sample();
 }
 
@@ -110,18 +110,18 @@ static void a_life_beside_other_programs_is_followed_whatever_is_listed(void **s
         park(A);
         assert_int_equal(world.accounts[A].size_bytes, 1000);
         start(B, 2000);
-        enter(A, LEDGER_COMING);
+        enter(A, ACCOUNT_ALLOCATING);
         hold(A, 1000);
-        enter(A, LEDGER_PRESENT);
+        enter(A, ACCOUNT_RESIDENT);
         ASSERT_HOLDS(A, 1000);
         ASSERT_HOLDS(B, 2000);
 
-        enter(A, LEDGER_GOING);
+        enter(A, ACCOUNT_FREEING);
         take_sample();
         assert_false(has_gone(A));
         hold(A, 0);
         assert_true(has_gone(A));
-        ledger_close(&world.ledger, &world.accounts[A]);
+        accounting_close(&world.ledger, &world.accounts[A]);
         ASSERT_FOREIGN(300);
     }
 }
@@ -143,27 +143,27 @@ static void a_child_counts_with_its_tenant(void **state)
 
 static void a_tenant_that_drops_out_of_the_list_leaves_no_foreign_bytes(void **state)
 {
-    const struct ledger_sample unlisted = {.used_bytes = RESERVED + 1000};
+    const struct accounting_sample unlisted = {.used_bytes = RESERVED + 1000};
 
     (void)state;
     begin_world(OUR_PIDS);
     start(A, 1000);
-    enter(A, LEDGER_GOING);
-    ledger_update(&world.ledger, &unlisted);
-    ledger_update(&world.ledger, &unlisted);
+    enter(A, ACCOUNT_FREEING);
+    accounting_update(&world.ledger, &unlisted);
+    accounting_update(&world.ledger, &unlisted);
     ASSERT_FOREIGN(0);
     park(A);
 
-    enter(A, LEDGER_COMING);
-    ledger_update(&world.ledger, &unlisted);
+    enter(A, ACCOUNT_ALLOCATING);
+    accounting_update(&world.ledger, &unlisted);
     ASSERT_FOREIGN(0);
     hold(A, 1000);
-    enter(A, LEDGER_PRESENT);
+    enter(A, ACCOUNT_RESIDENT);
 
     /* It may have crashed. If it stays, then it has given up its context, and they are not its. */
-    ledger_update(&world.ledger, &unlisted);
+    accounting_update(&world.ledger, &unlisted);
     ASSERT_FOREIGN(0);
-    ledger_update(&world.ledger, &unlisted);
+    accounting_update(&world.ledger, &unlisted);
     ASSERT_FOREIGN(1000);
 }
 
@@ -192,15 +192,15 @@ static void a_park_and_a_wake_in_one_sample_leave_a_measurement_right(void **sta
     start(C, 600);
     park(C);
     admit(A, 0);
-    enter(B, LEDGER_GOING);
-    enter(C, LEDGER_COMING);
+    enter(B, ACCOUNT_FREEING);
+    enter(C, ACCOUNT_ALLOCATING);
     world.held[B] = 0;
     world.held[C] = 600;
     hold(A, 300);
     assert_int_equal(freed_by(B), 0);
-    enter(C, LEDGER_PRESENT);
-    enter(B, LEDGER_AWAY);
-    enter(A, LEDGER_PRESENT);
+    enter(C, ACCOUNT_RESIDENT);
+    enter(B, ACCOUNT_ABSENT);
+    enter(A, ACCOUNT_RESIDENT);
     ASSERT_HOLDS(A, 300);
     ASSERT_HOLDS(C, 600);
     assert_int_equal(world.accounts[B].size_bytes, 800);
@@ -214,7 +214,7 @@ static void what_a_tenant_frees_corrects_its_figure(void **state)
     admit(A, 0);
     hold(OTHER, 2500);
     hold(A, 1000);
-    enter(A, LEDGER_PRESENT);
+    enter(A, ACCOUNT_RESIDENT);
     ASSERT_HOLDS(A, 3500);
     park(A);
     assert_int_equal(world.accounts[A].size_bytes, 1000);
@@ -223,7 +223,7 @@ static void what_a_tenant_frees_corrects_its_figure(void **state)
     start(B, 400);
     hold(B, 900); /* With no request, as a thread of its own might. */
     ASSERT_FOREIGN(3000);
-    enter(B, LEDGER_GOING);
+    enter(B, ACCOUNT_FREEING);
     hold(B, 0);
     assert_int_equal(freed_by(B), 900);
     ASSERT_FOREIGN(2500);
@@ -237,7 +237,7 @@ static void a_template_that_becomes_a_tenant_brings_its_memory(void **state)
         hold(A, 300);
         ASSERT_FOREIGN(300);
         admit(A, 0);
-        ledger_take_over(&world.ledger, &world.accounts[A]);
+        accounting_take_over(&world.ledger, &world.accounts[A]);
         hold(A, 1000);
         ASSERT_HOLDS(A, 1000);
         ASSERT_FOREIGN(0);
@@ -254,11 +254,11 @@ static void with_no_samples_moves_are_taken_on_trust(void **state)
         park(A);
         start(B, 700);
         world.ledger.is_stale = true;
-        enter(B, LEDGER_GOING);
-        enter(B, LEDGER_AWAY);
-        enter(A, LEDGER_COMING);
-        enter(A, LEDGER_PRESENT);
-        assert_int_equal(ledger_used_bytes(&world.ledger), RESERVED + 1200);
+        enter(B, ACCOUNT_FREEING);
+        enter(B, ACCOUNT_ABSENT);
+        enter(A, ACCOUNT_ALLOCATING);
+        enter(A, ACCOUNT_RESIDENT);
+        assert_int_equal(accounting_used_bytes(&world.ledger), RESERVED + 1200);
 
         world.held[B] = 0;
         hold(A, 1000);
@@ -282,7 +282,7 @@ static bool has_neighbour_in_transit(int tenant)
 {
     for (int i = 0; i < TENANTS; i++)
         if (i != tenant &&
-            (world.accounts[i].phase == LEDGER_COMING || world.accounts[i].phase == LEDGER_GOING))
+            (world.accounts[i].phase == ACCOUNT_ALLOCATING || world.accounts[i].phase == ACCOUNT_FREEING))
             return true;
     return false;
 }
@@ -291,15 +291,15 @@ static bool has_neighbour_in_transit(int tenant)
  * means that it has no account. */
 static void step_tenant(int tenant, uint64_t *size, bool *is_starting)
 {
-    struct ledger_account *account = &world.accounts[tenant];
+    struct gpu_account *account = &world.accounts[tenant];
     uint64_t *held = &world.held[tenant];
     bool is_unmeasured = check_one_in(2);
 
-    if (*size && account->phase == LEDGER_COMING && *held < *size) {
+    if (*size && account->phase == ACCOUNT_ALLOCATING && *held < *size) {
         *held = *held || check_one_in(2) ? *size : 300;
         return;
     }
-    if (*size && account->phase == LEDGER_GOING && *held) {
+    if (*size && account->phase == ACCOUNT_FREEING && *held) {
         *held = 0;
         return;
     }
@@ -309,11 +309,11 @@ static void step_tenant(int tenant, uint64_t *size, bool *is_starting)
         *size = is_starting[tenant] ? 300 + check_below(3000) : 0;
         if (*size)
             admit(tenant, is_unmeasured ? 0 : *size);
-    } else if (account->phase == LEDGER_AWAY && check_one_in(2)) {
-        ledger_close(&world.ledger, account);
+    } else if (account->phase == ACCOUNT_ABSENT && check_one_in(2)) {
+        accounting_close(&world.ledger, account);
         *size = 0;
     } else if (!account->is_unmeasured || !has_neighbour_in_transit(tenant)) {
-        enter(tenant, (account->phase + 1) % (LEDGER_GOING + 1));
+        enter(tenant, (account->phase + 1) % (ACCOUNT_FREEING + 1));
         is_starting[tenant] = false;
     }
 }
@@ -336,9 +336,9 @@ static void however_moves_overlap_every_tenant_at_rest_has_its_true_size(void **
                 take_sample();
             ASSERT_FOREIGN(world.held[OTHER]);
             for (int i = 0; i < TENANTS; i++) {
-                if (world.accounts[i].phase == LEDGER_PRESENT)
+                if (world.accounts[i].phase == ACCOUNT_RESIDENT)
                     ASSERT_HOLDS(i, sizes[i]);
-                if (sizes[i] && world.accounts[i].phase == LEDGER_AWAY)
+                if (sizes[i] && world.accounts[i].phase == ACCOUNT_ABSENT)
                     assert_int_equal(world.accounts[i].size_bytes, sizes[i]);
             }
         }

@@ -12,7 +12,7 @@ static void run(struct metered *it, unsigned seconds, unsigned per_second)
     for (unsigned second = 0; second < seconds; second++) {
         for (unsigned i = 0; i < per_second; i++) {
             meter_observe(&it->meter, 1, 1, it->now_ns + MS(10) * i);
-            meter_note_request(&it->meter, 0, MS(10), false);
+            meter_record_request(&it->meter, 0, MS(10), false);
             meter_observe(&it->meter, 0, 1, it->now_ns + MS(10) * (i + 1));
         }
         meter_tick(&it->meter, it->now_ns += SECONDS(1));
@@ -70,10 +70,10 @@ static void kernels_that_the_driver_reports_late_still_count(void **state)
 
     (void)state;
     run(&it, 1, 10);
-    meter_note_gpu(&it.meter, (struct meter_gpu_sample){MS(500), MS(1500), 0.05, 0.05});
+    meter_record_gpu(&it.meter, (struct meter_gpu_sample){MS(500), MS(1500), 0.05, 0.05});
     run(&it, 3, 0);
     struct tally tally = sum(&it, 30);
-    assert_float_equal(tally_split(&tally, true).gpu_s, 0.005, 1e-6);
+    assert_float_equal(totals_split(&tally, true).gpu_s, 0.005, 1e-6);
     meter_fini(&it.meter);
 }
 
@@ -86,12 +86,12 @@ static void a_core_that_spins_on_the_gpu_is_not_the_host_s_time(void **state)
                           .device_seen_ns = MS(1000)};
 
     (void)state;
-    assert_float_equal(tally_split(&tally, true).gpu_s, 0.08, 1e-6);
-    assert_float_equal(tally_split(&tally, true).host_s, 0.02, 1e-6);
-    assert_float_equal(tally_split(&tally, true).other_s, 0, 1e-6);
+    assert_float_equal(totals_split(&tally, true).gpu_s, 0.08, 1e-6);
+    assert_float_equal(totals_split(&tally, true).host_s, 0.02, 1e-6);
+    assert_float_equal(totals_split(&tally, true).other_s, 0, 1e-6);
     tally.gpu_unknown_ns = MS(500);
-    assert_true(tally_split(&tally, true).gpu_s < 0);
-    assert_true(tally_split(&tally, false).gpu_s == 0);
+    assert_true(totals_split(&tally, true).gpu_s < 0);
+    assert_true(totals_split(&tally, false).gpu_s == 0);
 }
 
 int main(void)

@@ -40,7 +40,7 @@ static void a_pinned_callee_with_no_minimum_borrows_nothing_for_its_caller(void 
 {
     (void)state;
     struct sim_model pinned = model(0.5, 0, 1);
-    pinned.needs.is_pinned = true;
+    pinned.resources.is_pinned = true;
     add_gpus(1);
     struct sim_deployment *holder = deploy("holder", model(1, 1, 1));
     sim_add_call(deploy("caller", model(0, 1, 1)), deploy("callee", pinned), true);
@@ -154,7 +154,7 @@ static void of_equal_shares_the_one_with_most_bytes_is_seated_first(void **state
     add_gpus(2);
     for (size_t i = 0; i < COUNT_OF(all); i++) {
         struct sim_model sized = model(0.25, 0, 1);
-        sized.gpu_bytes = sized.needs.gpu_bytes = i < 2 ? GIB(4) : GIB(12);
+        sized.gpu_bytes = sized.resources.gpu_bytes = i < 2 ? GIB(4) : GIB(12);
         all[i] = deploy(names[i], sized);
         if (i)
             sim_add_call(all[0], all[i], true);

@@ -377,7 +377,7 @@ static void a_replica_is_not_put_out_until_it_is_known_what_parking_it_takes(voi
     a->planned->gpu_bytes = 0;
     send_requests(b, 1, 0);
     pass(1);
-    plan_note_measured(a->planned, a->model.gpu_bytes, a->model.host_bytes);
+    plan_on_measured(a->planned, a->model.gpu_bytes, a->model.host_bytes);
     pass(5);
     assert_true(ended(b, SIM_ANSWERED) && count(a, PLAN_PARKED));
 }
@@ -387,7 +387,7 @@ static void a_parked_replica_is_dropped_rather_than_wait_for_what_a_drain_leaves
     (void)state;
     struct sim_model large = model(1, 0, 1), brief = model(0, 0, 1);
     large.host_bytes = GIB(4);
-    brief.needs.scaling.zero_delay_ns = SECONDS(1);
+    brief.resources.scaling.zero_delay_ns = SECONDS(1);
     add_gpus(1);
     struct sim_deployment *cpu = deploy("cpu", brief), *video = deploy("video", large);
     struct sim_deployment *next = deploy_quick("next", 1, 3);
@@ -422,7 +422,7 @@ static void one_that_would_be_dropped_at_once_is_not_parked(void **state)
 {
     (void)state;
     struct sim_model brief = model(1, 0, 1), lender = model(1, 1, 1);
-    brief.needs.scaling.parked_ns = lender.needs.scaling.parked_ns = SECONDS(1);
+    brief.resources.scaling.parked_ns = lender.resources.scaling.parked_ns = SECONDS(1);
     add_gpus(2);
     struct sim_deployment *a = deploy("a", brief), *minimum = deploy("minimum", lender);
 

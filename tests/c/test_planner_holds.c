@@ -12,7 +12,7 @@ static struct sim_model stateful(double gpus)
 {
     struct sim_model made = model(gpus, 1, 1);
 
-    made.needs.keeps_state = true;
+    made.resources.keeps_state = true;
     return made;
 }
 
@@ -45,7 +45,7 @@ static void state_is_parked_even_where_starting_again_would_be_quicker(void **st
     struct sim_model slow_to_park = stateful(1);
     slow_to_park.load_ns = MS(100);
     slow_to_park.park_ns = SECONDS(8);
-    slow_to_park.needs.scaling.parked_ns = SECONDS(1);
+    slow_to_park.resources.scaling.parked_ns = SECONDS(1);
     struct sim_deployment *index = deploy("index", slow_to_park);
     struct sim_deployment *other = deploy("other", model(1, 0, 1));
 
@@ -65,14 +65,14 @@ static void with_no_parking_the_other_waits_until_the_holder_is_evictable(void *
     struct sim_deployment *index = deploy("index", stateful(1));
     struct sim_deployment *other = deploy("other", stateful(1));
     pass(10);
-    assert_true(plan_is_settled(index->planned) && plan_is_settled(other->planned));
+    assert_true(plan_is_stable(index->planned) && plan_is_stable(other->planned));
     assert_told("index may hold state, so it is not stopped for another deployment, and it cannot "
                 "be parked: the driver has no checkpoints. Set `evictable: true`");
 
     send_requests(other, 1, 0);
     pass(600);
     assert_waits(other, "evictable: true");
-    index->planned->needs.keeps_state = false;
+    index->planned->resources.keeps_state = false;
     pass(10);
     assert_int_equal(ended(other, SIM_ANSWERED), 1);
 }
@@ -106,7 +106,7 @@ static void state_is_not_stopped_for_host_memory(void **state)
     (void)state;
     machine.sim.plan.host_budget_bytes = MIB(1500);
     struct sim_model brief = model(0, 0, 1);
-    brief.needs.scaling.zero_delay_ns = SECONDS(1);
+    brief.resources.scaling.zero_delay_ns = SECONDS(1);
     struct sim_deployment *other = deploy("other", brief);
     call(other);
     pass(10);
@@ -187,7 +187,7 @@ static void only_its_own_update_stops_state(void **state)
     struct sim_deployment *index = deploy("index", stateful(1));
     pass(10);
     struct sim_deployment *new = deploy("new", stateful(1));
-    plan_begin_trial(new->planned, NULL);
+    plan_begin_canary(new->planned, NULL);
     pass(20);
     assert_int_equal(new->planned->wait.why, WHY_NEVER_FITS);
     assert_waits(new, "evictable: true");
@@ -240,14 +240,14 @@ static void an_update_waits_for_a_stream_and_the_old_version_serves_on(void **st
     pass(1);
     struct sim_deployment *new = deploy("new", streaming());
     old->planned->is_outgoing = true;
-    plan_begin_trial(new->planned, old->planned);
+    plan_begin_canary(new->planned, old->planned);
 
     pass(60);
     assert_int_equal(times(old, PLAN_REOPEN), 1);
     assert_true(call(old) == 0);
     assert_waits(new, "deploy with --drain-timeout");
     pass(60);
-    assert_false(new->planned->is_on_trial);
+    assert_false(new->planned->is_canary);
 }
 
 static void a_flow_of_long_streams_gives_up_its_turn(void **state)

@@ -89,19 +89,19 @@ static struct scaling make_scaling(struct world *world)
 
 static struct sim_model make_model(struct world *world)
 {
-    struct sim_model model = {.needs.scaling = make_scaling(world)};
-    struct plan_needs *needs = &model.needs;
+    struct sim_model model = {.resources.scaling = make_scaling(world)};
+    struct plan_resources *resources = &model.resources;
 
-    needs->gpus = (uint32_t)PICK(world, 0, 1, 1, 1, 1, 1, 1, 2);
-    needs->cpus = (double)PICK(world, 0, 1, 2) / 2;
-    needs->is_pinned = one_in(world, 6);
-    if (needs->gpus) {
-        needs->share = (uint32_t)PICK(world, PLAN_TOKEN_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
-        if (needs->gpus > 1)
-            needs->share = PLAN_WHOLE;
-        needs->is_token = needs->share == PLAN_TOKEN_SHARE;
+    resources->gpus = (uint32_t)PICK(world, 0, 1, 1, 1, 1, 1, 1, 2);
+    resources->cpus = (double)PICK(world, 0, 1, 2) / 2;
+    resources->is_pinned = one_in(world, 6);
+    if (resources->gpus) {
+        resources->share = (uint32_t)PICK(world, PLAN_DEFAULT_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
+        if (resources->gpus > 1)
+            resources->share = PLAN_WHOLE;
+        resources->is_token = resources->share == PLAN_DEFAULT_SHARE;
         model.gpu_bytes = GIB(PICK(world, 1, 2, 4, 6, 10));
-        needs->gpu_bytes = one_in(world, 4) ? model.gpu_bytes + MIB(500) : 0;
+        resources->gpu_bytes = one_in(world, 4) ? model.gpu_bytes + MIB(500) : 0;
     }
     model.slots = (uint32_t)PICK(world, 1, 1, 4);
     model.host_bytes = MIB(PICK(world, 300, 1000, 2500));
@@ -112,9 +112,9 @@ static struct sim_model make_model(struct world *world)
     if (world->features & MEASURES_LATE)
         model.measure_ns = MS(PICK(world, 5, 50, 500));
     if (world->features & KEEPS_STATE) {
-        needs->keeps_state = one_in(world, 2);
-        if (needs->keeps_state && !one_in(world, 4))
-            needs->scaling.min_replicas = needs->scaling.max_replicas =
+        resources->keeps_state = one_in(world, 2);
+        if (resources->keeps_state && !one_in(world, 4))
+            resources->scaling.min_replicas = resources->scaling.max_replicas =
                 (uint32_t)PICK(world, 1, 1, 2);
     }
     return model;
@@ -141,7 +141,7 @@ static bool make_world(struct world *world)
                 sim_add_call(world->deployments[i], world->deployments[j], is_declared);
         }
     }
-    char *misfit = fit_check(&sim->plan);
+    char *misfit = feasibility_check(&sim->plan);
     free(misfit);
     return !misfit;
 }
@@ -160,18 +160,18 @@ static void describe(const struct world *world)
     for (size_t i = 0; i < world->count; i++) {
         const struct sim_deployment *deployment = world->deployments[i];
         const struct sim_model *model = &deployment->model;
-        const struct plan_needs *needs = &model->needs;
+        const struct plan_resources *resources = &model->resources;
 
         fprintf(
             stderr,
             "%s has %u of %u to %u%s%s, %u waiting, %u running; %u x %g GPU, %s%s, host %s, load "
             "%g s",
             deployment->planned->name, plan_present(deployment->planned),
-            needs->scaling.min_replicas, needs->scaling.max_replicas,
-            needs->is_pinned ? " pinned" : "", needs->keeps_state ? " with state" : "",
-            deployment->waiting, deployment->running, needs->gpus,
-            needs->share / (double)PLAN_WHOLE, units_show_bytes(model->gpu_bytes).text,
-            needs->gpu_bytes ? " declared" : "", units_show_bytes(model->host_bytes).text,
+            resources->scaling.min_replicas, resources->scaling.max_replicas,
+            resources->is_pinned ? " pinned" : "", resources->keeps_state ? " with state" : "",
+            deployment->waiting, deployment->running, resources->gpus,
+            resources->share / (double)PLAN_WHOLE, units_show_bytes(model->gpu_bytes).text,
+            resources->gpu_bytes ? " declared" : "", units_show_bytes(model->host_bytes).text,
             units_seconds(model->load_ns));
         for (const struct sim_call *call = deployment->calls;
              call < deployment->calls + deployment->call_count; call++)
@@ -263,7 +263,7 @@ static void send_traffic(struct world *world)
 static bool may_be_refused(const struct world *world)
 {
     for (size_t i = 0; i < world->count; i++)
-        if (world->deployments[i]->model.needs.is_pinned || world->deployments[i]->call_count)
+        if (world->deployments[i]->model.resources.is_pinned || world->deployments[i]->call_count)
             return true;
     return world->features & HAS_FAULTS;
 }
@@ -272,10 +272,10 @@ static void check_at_rest(struct world *world, size_t index)
 {
     struct promises *promises = &world->promises;
     const struct plan_deployment *deployment = world->deployments[index]->planned;
-    uint32_t awake = deployment->counts[PLAN_AWAKE], low = deployment->needs.scaling.min_replicas;
+    uint32_t awake = deployment->counts[PLAN_AWAKE], low = deployment->resources.scaling.min_replicas;
 
     if (awake > low ||
-        (awake == low && deployment->counts[PLAN_PARKED] && !deployment->needs.keeps_state))
+        (awake == low && deployment->counts[PLAN_PARKED] && !deployment->resources.keeps_state))
         promises_break(promises, "%s stays above its minimum", deployment->name);
     if (awake < low && deployment->wait.why < WHY_NO_SEAT &&
         deployment->wait.why != WHY_BACKING_OFF)
@@ -307,7 +307,7 @@ static bool make_obstacles_evictable(struct world *world)
             struct plan_deployment *holder = world->deployments[j]->planned;
             char *named = alloc_format(". %s may hold state", holder->name);
             if (strstr(words, named)) {
-                holder->needs.keeps_state = false;
+                holder->resources.keeps_state = false;
                 has_any = true;
             }
             free(named);

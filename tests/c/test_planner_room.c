@@ -8,7 +8,7 @@
 
 static struct sim_model pinned(struct sim_model unpinned)
 {
-    unpinned.needs.is_pinned = true;
+    unpinned.resources.is_pinned = true;
     return unpinned;
 }
 
@@ -68,7 +68,7 @@ static void declared_bytes_stand_in_for_measured_ones(void **state)
 {
     (void)state;
     struct sim_model greedy = model(0.1, 5, 5);
-    greedy.needs.gpu_bytes = GIB(7);
+    greedy.resources.gpu_bytes = GIB(7);
     add_gpus(1);
     struct sim_deployment *app = deploy("app", greedy);
 
@@ -294,7 +294,7 @@ static void a_guess_is_not_squeezed_into_room_that_another_is_waiting_for(void *
     (void)state;
     add_gpus(1);
     struct sim_model declared = weighing(15, model(0.5, 0, 1));
-    declared.needs.gpu_bytes = GIB(15);
+    declared.resources.gpu_bytes = GIB(15);
     struct sim_deployment *a = deploy("a", model(0.25, 0, 1)), *large = deploy("large", declared);
     struct sim_deployment *late = deploy("late", model(0.25, 0, 1));
 
@@ -357,7 +357,7 @@ static void minimums_do_not_take_initial_replicas_from_each_other(void **state)
 {
     (void)state;
     struct sim_model warm = loading_in(1, model(1, 0, 3));
-    warm.needs.scaling.initial_replicas = 3;
+    warm.resources.scaling.initial_replicas = 3;
     add_gpus(2);
     struct sim_deployment *a = deploy("a", warm);
     deploy("slow", loading_in(60, model(1, 1, 1)));
@@ -515,7 +515,7 @@ static void a_replica_is_stopped_once_parking_has_failed(void **state)
 
 static void assert_misfit(const char *words)
 {
-    char *message = fit_check(&machine.sim.plan);
+    char *message = feasibility_check(&machine.sim.plan);
 
     assert_non_null(message);
     assert_non_null(strstr(message, words));
@@ -565,7 +565,7 @@ static void what_never_fits_is_refused_although_others_are_waiting_ahead_of_it(v
 {
     (void)state;
     struct sim_model large = weighing(15, model(1, 0, 1));
-    large.needs.gpu_bytes = large.gpu_bytes;
+    large.resources.gpu_bytes = large.gpu_bytes;
     add_gpus(1);
     machine.sim.plan.gpus[0].foreign_bytes = GIB(5);
     struct sim_deployment *big = deploy("big", large);
@@ -637,7 +637,7 @@ static void a_refusal_for_host_memory_does_not_blame_the_gpu(void **state)
     machine.sim.plan.host_budget_bytes = GIB(4) + MIB(500);
     struct sim_deployment *app = deploy("app", model(1, 0, 1));
     call(app);
-    large.needs.is_pinned = true;
+    large.resources.is_pinned = true;
     large.host_bytes = GIB(4);
     deploy("large", large);
     pass(7200);
@@ -656,7 +656,7 @@ static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void *
     slow.load_ns = SECONDS(600);
     slow.park_ns = SECONDS(50);
     large.host_bytes = GIB(3);
-    large.needs.scaling.down_delay_ns = 0;
+    large.resources.scaling.down_delay_ns = 0;
     struct sim_deployment *cpu = deploy("cpu", large), *holder = deploy("holder", slow);
     call(cpu);
     call(holder);

@@ -22,7 +22,7 @@ static void one_request_brings_a_replica_that_goes_after_the_delay(void **state)
 {
     (void)state;
     struct sim_model timed = model(1, 0, 4);
-    timed.needs.scaling.parked_ns = timed.needs.scaling.zero_delay_ns; /* As when a user sets it. */
+    timed.resources.scaling.parked_ns = timed.resources.scaling.zero_delay_ns; /* As when a user sets it. */
     add_gpus(1);
     struct sim_deployment *app = launch(timed);
 
@@ -61,8 +61,8 @@ static void the_count_rises_holds_and_falls_with_no_reversal(void **state)
 {
     (void)state;
     struct sim_model eager = model(0, 1, 10);
-    eager.needs.scaling.up_delay_ns = eager.needs.scaling.down_delay_ns = SECONDS(2);
-    eager.needs.scaling.look_back_ns = SECONDS(60);
+    eager.resources.scaling.up_delay_ns = eager.resources.scaling.down_delay_ns = SECONDS(2);
+    eager.resources.scaling.look_back_ns = SECONDS(60);
     struct sim_deployment *app = launch(eager);
 
     keep_busy(app, 6, 0.5);
@@ -143,7 +143,7 @@ static void cores_cap_growth_but_never_a_minimum_or_a_first_replica(void **state
 {
     (void)state;
     struct sim_model hungry = model(0, 1, 8), fixed = model(0, 3, 3), rare = model(0, 0, 1);
-    hungry.needs.cpus = fixed.needs.cpus = rare.needs.cpus = 1;
+    hungry.resources.cpus = fixed.resources.cpus = rare.resources.cpus = 1;
     machine.sim.plan.cores = 2;
     struct sim_deployment *a = deploy("a", hungry), *b = deploy("b", fixed), *c = deploy("c", rare);
 
@@ -184,7 +184,7 @@ static void initial_replicas_last_until_the_downscale_delay(void **state)
 {
     (void)state;
     struct sim_model warm = model(0, 1, 8);
-    warm.needs.scaling.initial_replicas = 3;
+    warm.resources.scaling.initial_replicas = 3;
     struct sim_deployment *app = launch(warm);
 
     pass(590);
@@ -198,7 +198,7 @@ static void the_target_is_requests_for_each_replica(void **state)
     (void)state;
     struct sim_model roomy = model(0, 1, 100);
     roomy.slots = 100;
-    roomy.needs.scaling.target = 2.5;
+    roomy.resources.scaling.target = 2.5;
     struct sim_deployment *app = launch(roomy);
 
     keep_busy(app, 10, 1);
@@ -210,7 +210,7 @@ static void the_upscale_delay_is_the_longest_that_demand_waits(void **state)
 {
     (void)state;
     struct sim_model slow = slow_model(4);
-    slow.needs.scaling.up_delay_ns = SECONDS(12);
+    slow.resources.scaling.up_delay_ns = SECONDS(12);
     struct sim_deployment *app = launch(slow);
 
     send_requests(app, 3, 20);
@@ -224,8 +224,8 @@ static void the_last_replica_has_a_downscale_delay_of_its_own(void **state)
 {
     (void)state;
     struct sim_model lingering = model(0, 0, 2);
-    lingering.needs.scaling.down_delay_ns = SECONDS(10);
-    lingering.needs.scaling.zero_delay_ns = SECONDS(100);
+    lingering.resources.scaling.down_delay_ns = SECONDS(10);
+    lingering.resources.scaling.zero_delay_ns = SECONDS(100);
     struct sim_deployment *app = launch(lingering);
 
     send_requests(app, 2, 30);
@@ -243,8 +243,8 @@ static void the_upscaling_factor_is_how_much_of_the_gap_a_step_closes(void **sta
 {
     (void)state;
     struct sim_model slow = slow_model(100);
-    slow.needs.scaling.up_delay_ns = 0;
-    slow.needs.scaling.up_factor = 0.5;
+    slow.resources.scaling.up_delay_ns = 0;
+    slow.resources.scaling.up_factor = 0.5;
     struct sim_deployment *app = launch(slow);
 
     send_requests(app, 9, 2000);
@@ -257,9 +257,9 @@ static void the_upscaling_factor_is_how_much_of_the_gap_a_step_closes(void **sta
 static struct sim_deployment *launch_nine_to_shrink(uint64_t delay_ns)
 {
     struct sim_model gradual = model(0, 1, 9);
-    gradual.needs.scaling.initial_replicas = 9;
-    gradual.needs.scaling.down_delay_ns = delay_ns;
-    gradual.needs.scaling.down_factor = 0.5;
+    gradual.resources.scaling.initial_replicas = 9;
+    gradual.resources.scaling.down_delay_ns = delay_ns;
+    gradual.resources.scaling.down_factor = 0.5;
     return launch(gradual);
 }
 
@@ -288,8 +288,8 @@ static bool grows_on_bursts(enum scaling_aggregation aggregation, double high_s,
 {
     struct sim_model slow = slow_model(2);
     slow.slots = 2;
-    slow.needs.scaling.aggregation = aggregation;
-    slow.needs.scaling.look_back_ns = units_ns(look_back_s);
+    slow.resources.scaling.aggregation = aggregation;
+    slow.resources.scaling.look_back_ns = units_ns(look_back_s);
     struct sim_deployment *app = launch(slow);
 
     for (int burst = 0; burst < 20; burst++, pass(5))
@@ -319,8 +319,8 @@ static void a_loaded_replica_is_not_stopped_for_one_that_is_still_loading(void *
 
     (void)state;
     slow.load_ns = SECONDS(60);
-    slow.needs.scaling.up_delay_ns = SECONDS(1);
-    slow.needs.scaling.down_delay_ns = SECONDS(10);
+    slow.resources.scaling.up_delay_ns = SECONDS(1);
+    slow.resources.scaling.down_delay_ns = SECONDS(10);
     struct sim_deployment *app = deploy("app", slow);
     pass(70);
     send_requests(app, 5, 1);

@@ -6,7 +6,7 @@ static struct sim_deployment *replace(struct sim_deployment *old, struct sim_mod
     struct sim_deployment *new = deploy("new", next);
 
     old->planned->is_outgoing = true;
-    plan_begin_trial(new->planned, old->planned);
+    plan_begin_canary(new->planned, old->planned);
     return new;
 }
 
@@ -20,7 +20,7 @@ static void it_starts_with_as_many_replicas_as_the_old_one_has(void **state)
     pass(10);
     assert_int_equal(count(new, PLAN_AWAKE), 3);
     assert_int_equal(count(old, PLAN_AWAKE), 3);
-    assert_false(new->planned->is_on_trial);
+    assert_false(new->planned->is_canary);
 }
 
 static void its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour(void **state)
@@ -64,7 +64,7 @@ static void an_old_callee_stays_until_its_caller_can_claim_no_more_requests(void
     sim_add_call(caller, old, true);
     pass(10);
 
-    plan_note_demand(caller->planned, 1, 0, machine.sim.now_ns); /* Offered, and not yet claimed. */
+    plan_on_demand(caller->planned, 1, 0, machine.sim.now_ns); /* Offered, and not yet claimed. */
     replace(old, model(1, 1, 1));
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);
@@ -85,13 +85,13 @@ static void it_stays_for_a_request_that_has_begun_two_calls_away(void **state)
     sim_add_call(middle, old, true);
     pass(10);
 
-    plan_note_demand(front->planned, 0, 1, machine.sim.now_ns); /* It has yet to make its call. */
+    plan_on_demand(front->planned, 0, 1, machine.sim.now_ns); /* It has yet to make its call. */
     front->planned->is_held = true;
     replace(old, model(1, 1, 1));
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);
 
-    plan_note_demand(front->planned, 0, 0, machine.sim.now_ns);
+    plan_on_demand(front->planned, 0, 0, machine.sim.now_ns);
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 0);
 }

@@ -40,8 +40,8 @@ enum { STATELESS, WITH_STATE };
 
 static struct plan_deployment *deploy(bool keeps_state)
 {
-    struct plan_needs needs = {.scaling = {.max_replicas = 10}, .keeps_state = keeps_state};
-    return plan_add_deployment(&machine.plan, "a", &needs, machine.now_ns);
+    struct plan_resources resources = {.scaling = {.max_replicas = 10}, .keeps_state = keeps_state};
+    return plan_add_deployment(&machine.plan, "a", &resources, machine.now_ns);
 }
 
 static void look(struct plan_replica *replica, uint64_t mib)
@@ -59,12 +59,12 @@ static struct plan_replica *step(void)
     struct pressure_step next =
         pressure_next(&machine.pressure, &machine.plan, machine.facts, machine.now_ns);
 
-    if (next.verb == PRESSURE_SURVEY) {
-        machine.facts.surveyed_ns = machine.now_ns;
+    if (next.verb == PRESSURE_SCAN) {
+        machine.facts.scanned_ns = machine.now_ns;
         return step();
     }
     if (next.replica)
-        plan_note_stopping(next.replica, machine.now_ns);
+        plan_on_stopping(next.replica, machine.now_ns);
     free(next.reason);
     return next.replica;
 }
@@ -73,11 +73,11 @@ static struct plan_replica *start(struct plan_deployment *deployment, uint64_t m
 {
     struct plan_replica *replica = plan_add_replica(deployment, 0, machine.now_ns);
 
-    plan_note_awake(replica, 0, machine.now_ns);
+    plan_on_awake(replica, 0, machine.now_ns);
     replica->footprint.loaded_bytes = MIB(mib);
     replica->footprint.is_first = !deployment->is_measured;
     look(replica, mib);
-    plan_note_measured(deployment, 0, MIB(mib));
+    plan_on_measured(deployment, 0, MIB(mib));
     return replica;
 }
 
@@ -218,10 +218,10 @@ static void state_is_not_lost_to_scratch_or_to_what_others_take(void **state)
     end_request(replica, 600);
     assert_null(step());
 
-    machine.facts.others_bytes = machine.facts.passing_bytes = MIB(390);
+    machine.facts.others_bytes = machine.facts.transient_bytes = MIB(390);
     assert_null(serve(replica, 700));
     machine.facts.others_bytes = machine.facts.droppable_bytes = MIB(290);
-    machine.facts.passing_bytes = 0;
+    machine.facts.transient_bytes = 0;
     assert_null(serve(replica, 800));
     machine.facts = (struct pressure_facts){0};
 
@@ -258,10 +258,10 @@ static void max_memory_holds_before_the_first_survey(void **state)
     struct plan_replica *replica = plan_add_replica(deployment, 0, machine.now_ns);
 
     (void)state;
-    deployment->needs.max_host_bytes = MIB(50);
-    plan_note_awake(replica, 0, machine.now_ns);
+    deployment->resources.max_host_bytes = MIB(50);
+    plan_on_awake(replica, 0, machine.now_ns);
     replica->footprint.started = 1;
-    footprint_glimpse(&replica->footprint, MIB(60), machine.now_ns);
+    footprint_observe_rough(&replica->footprint, MIB(60), machine.now_ns);
     assert_ptr_equal(step(), replica);
 }
 
@@ -272,16 +272,16 @@ static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
 
     (void)state;
     serve(index, 700);
-    assert_ptr_equal(blame_find_suspect(&machine.plan, false, machine.now_ns), index);
-    assert_null(blame_find_suspect(&machine.plan, true, machine.now_ns));
+    assert_ptr_equal(culprit_find_for_oom(&machine.plan, false, machine.now_ns), index);
+    assert_null(culprit_find_for_oom(&machine.plan, true, machine.now_ns));
     begin_request(other, 100);
-    assert_ptr_equal(blame_find_suspect(&machine.plan, false, machine.now_ns), other);
+    assert_ptr_equal(culprit_find_for_oom(&machine.plan, false, machine.now_ns), other);
     end_request(other, 10);
     pass_time(2);
-    assert_null(blame_find_suspect(&machine.plan, false, machine.now_ns));
+    assert_null(culprit_find_for_oom(&machine.plan, false, machine.now_ns));
 
     begin_request(index, 702); /* Its growth is long past. */
-    assert_null(blame_find_suspect(&machine.plan, false, machine.now_ns));
+    assert_null(culprit_find_for_oom(&machine.plan, false, machine.now_ns));
 }
 
 /* ---- Who waits ---- */
@@ -342,7 +342,7 @@ static void only_as_many_constructors_run_as_have_room_and_always_one(void **sta
     struct plan_replica *replicas[4];
 
     (void)state;
-    plan_note_measured(deployment, 0, MIB(100));
+    plan_on_measured(deployment, 0, MIB(100));
     deployment->loading_extra_bytes = MIB(250);
     for (size_t i = 0; i < COUNT_OF(replicas); i++) {
         replicas[i] = plan_add_replica(deployment, 0, machine.now_ns);
@@ -352,14 +352,14 @@ static void only_as_many_constructors_run_as_have_room_and_always_one(void **sta
     assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[1]);
     assert_null(admission_next_to_load(&machine.plan));
 
-    plan_note_awake(replicas[0], SECONDS(1), machine.now_ns);
+    plan_on_awake(replicas[0], SECONDS(1), machine.now_ns);
     assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[2]);
     assert_null(admission_next_to_load(&machine.plan));
 
     deployment->loading_extra_bytes = GIB(2);
-    plan_note_awake(replicas[1], SECONDS(1), machine.now_ns);
+    plan_on_awake(replicas[1], SECONDS(1), machine.now_ns);
     assert_null(admission_next_to_load(&machine.plan));
-    plan_note_awake(replicas[2], SECONDS(1), machine.now_ns);
+    plan_on_awake(replicas[2], SECONDS(1), machine.now_ns);
     assert_ptr_equal(admission_next_to_load(&machine.plan), replicas[3]);
 
     deployment->loading_extra_bytes = MIB(1);
@@ -398,7 +398,7 @@ static void the_estimate_is_the_newest_load_and_the_most_growth_short_of_a_leak(
 
     (void)state;
     assert_null(serve(first, 250));
-    plan_note_gone(start_warm(deployment, 20));
+    plan_on_gone(start_warm(deployment, 20));
     assert_null(step());
     assert_int_equal(deployment->host_bytes, MIB(20 + 50));
     while (mib_of(first) < 700)
@@ -413,7 +413,7 @@ static void growth_is_remembered_with_no_replica_unless_it_allows_none(void **st
 
     (void)state;
     assert_null(serve(replica, 600));
-    plan_note_gone(replica);
+    plan_on_gone(replica);
     pass_time(1000);
     assert_int_equal(deployment->host_bytes, MIB(600));
 
@@ -430,12 +430,12 @@ static void room_to_grow_into_is_lent_to_a_deployment_with_no_replica(void **sta
     (void)state;
     start_warm(holder, 10);
     assert_null(serve(grown, 500));
-    assert_int_equal(pressure_spare_bytes(&machine.plan), 0);
+    assert_int_equal(plan_free_host_bytes(&machine.plan), 0);
 
     starved->starved_since_ns = machine.now_ns;
     starved->wait = (struct plan_reason){WHY_NO_HOST_MEMORY, .lack = WHY_NO_HOST_MEMORY};
     assert_null(step());
-    assert_int_equal(pressure_spare_bytes(&machine.plan), MIB(950 - 510));
+    assert_int_equal(plan_free_host_bytes(&machine.plan), MIB(950 - 510));
 }
 
 static void a_gpu_estimate_falls_by_requests_and_later_each_time_it_was_wrong(void **state)
@@ -463,7 +463,7 @@ static uint64_t staying_mib(bool with_scratch)
 {
     uint64_t bytes = 0;
 
-    EACH_PLANNED (replica, &machine.plan)
+    PLAN_EACH_REPLICA (replica, &machine.plan)
         if (replica->state != PLAN_STOPPING)
             bytes += with_scratch ? replica->host_bytes : replica->footprint.kept_bytes;
     return bytes / MIB(1);
@@ -498,9 +498,9 @@ static void live_one_day(void)
             for (i = 0; replicas[i] != stopped;)
                 i++;
             assert_true(all_before >= 970);
-            if (stopped->deployment->needs.keeps_state)
+            if (stopped->deployment->resources.keeps_state)
                 assert_true(leak_mib[i] && kept_before >= 970);
-            plan_note_gone(stopped);
+            plan_on_gone(stopped);
             replicas[i] = NULL;
         }
         assert_true(staying_mib(false) <= 980);

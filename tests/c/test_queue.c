@@ -199,7 +199,7 @@ static void a_spared_job_leaves_the_deadline_to_the_next(void **state)
     queue_init(&queue, QUEUE_UNLIMITED, TIMEOUT_NS);
     assert_int_equal(queue_push(&queue, &first, 1, MS(1)), 0);
     assert_int_equal(queue_push(&queue, &second, 1, MS(2)), 0);
-    queue_spare(&first);
+    queue_cancel_timeout(&first);
     assert_ptr_equal(queue_oldest(&queue), &first);
     assert_ptr_equal(queue_first_due(&queue), &second);
     assert_int_equal(queue_deadline_ns(&queue), MS(2) + TIMEOUT_NS);

@@ -6,7 +6,7 @@
 #define POLL_NS US(2)
 
 struct loop {
-    struct spin spin;
+    struct busy_poll spin;
     uint64_t now_ns, spun_ns;
 };
 
@@ -15,7 +15,7 @@ static void pass(struct loop *loop, uint32_t unfinished, uint64_t gap_ns)
 {
     uint64_t end_ns = loop->now_ns + gap_ns;
 
-    while (loop->now_ns < end_ns && spin_is_wanted(&loop->spin, unfinished, loop->now_ns)) {
+    while (loop->now_ns < end_ns && busy_poll_is_wanted(&loop->spin, unfinished, loop->now_ns)) {
         loop->now_ns += POLL_NS;
         loop->spun_ns += POLL_NS;
     }
@@ -38,7 +38,7 @@ static void a_brisk_lone_client_never_finds_it_asleep(void **state)
     struct loop loop = {0};
 
     (void)state;
-    serve(&loop, SPIN_STREAK_MIN, US(60), US(40));
+    serve(&loop, BUSY_POLL_STREAK_MIN, US(60), US(40));
     assert_int_equal(serve(&loop, 1000, US(60), US(40)), MS(100));
 }
 
@@ -48,8 +48,8 @@ static void it_sleeps_once_that_client_stops(void **state)
 
     (void)state;
     serve(&loop, 1000, US(60), US(40));
-    assert_in_range(serve(&loop, 1, US(60), SECONDS(1)), US(60), US(60) + SPIN_NS + POLL_NS);
-    assert_false(spin_is_wanted(&loop.spin, 0, loop.now_ns));
+    assert_in_range(serve(&loop, 1, US(60), SECONDS(1)), US(60), US(60) + BUSY_POLL_NS + POLL_NS);
+    assert_false(busy_poll_is_wanted(&loop.spin, 0, loop.now_ns));
 }
 
 static void a_slow_model_a_slow_client_and_a_crowd_cost_nothing(void **state)
@@ -75,7 +75,7 @@ static void spins_in_vain_become_rare_and_are_forgiven_later(void **state)
         spun_ns += serve(&loop, 1, MS(3), US(40));
     }
     assert_in_range(spun_ns, 1, MS(10));
-    serve(&loop, SPIN_STREAK_MIN << SPIN_DOUBT_MAX, US(60), US(40));
+    serve(&loop, BUSY_POLL_STREAK_MIN << BUSY_POLL_DOUBLINGS_MAX, US(60), US(40));
     assert_int_equal(serve(&loop, 1000, US(60), US(40)), MS(100));
 }
 

@@ -165,7 +165,7 @@ static void set_up(struct run *run)
     const struct workload *workload = run->workload;
     struct plan *plan = &run->sim.plan;
     struct random seeds = {~workload->seed};
-    const struct sim_model model = {.needs = {.scaling = scaling_between(0, 1),
+    const struct sim_model model = {.resources = {.scaling = scaling_between(0, 1),
                                               .gpus = 1,
                                               .share = PLAN_WHOLE / workload->seats_each},
                                     .slots = 1,

@@ -222,7 +222,7 @@ static void write_for_each_server(FILE *out, const struct haproxy_fleet *fleet, 
  * and random give every node a share. Either way, a trickle would wake the app everywhere. */
 static void write_steering(FILE *out, const struct haproxy_fleet *fleet)
 {
-    static_assert(INTAKE_ASLEEP == 1 && INTAKE_FREE == 100, "the rules have these weights");
+    static_assert(ADVERTISED_ASLEEP == 1 && ADVERTISED_FREE == 100, "the rules have these weights");
     static const char *const rules[] = {
         "http-request set-var(txn.asleep) bool(1) if { srv_is_up(@) } { srv_uweight(@) eq 1 }",
         "acl @.room srv_conn_free(@) gt 0",

@@ -19,8 +19,8 @@ static uint32_t max_ongoing(const struct spec_deployment *deployment)
 /* 0 also for one that sees the GPUs without having a seat. */
 static double gpus_of(const struct spec_deployment *deployment)
 {
-    const struct plan_needs *needs = &deployment->planned->needs;
-    return deployment->template.gpus >= 0 ? deployment->template.gpus : needs->gpus;
+    const struct plan_resources *resources = &deployment->planned->resources;
+    return deployment->template.gpus >= 0 ? deployment->template.gpus : resources->gpus;
 }
 
 static json_t *describe_deployment(const struct spec_deployment *deployment)
@@ -103,9 +103,9 @@ static bool check_room(struct loader *loader, struct spec *spec)
 
     for (size_t i = 0; i < spec->app_count; i++) {
         apps[i] = &spec->apps[i];
-        needs_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
+        resources_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
     }
-    char *error = needs_check(apps, spec->app_count, &loader->gpus);
+    char *error = resources_check(apps, spec->app_count, &loader->gpus);
     bool is_sound = !error || !loader->gpus.count;
 
     if (error)

@@ -50,7 +50,7 @@ static double span_s(const struct trace *trace)
 
 /* ---- JSON ---- */
 
-static json_t *with_tally(json_t *object, const struct replay_tally *tally)
+static json_t *with_tally(json_t *object, const struct replay_totals *tally)
 {
     json_object_update_new(
         object, json_pack("{sI sI s{sf sf sf} sI sI sI}", "requests", (json_int_t)tally->requests,
@@ -84,10 +84,10 @@ static json_t *describe_assumptions(const struct replay_setup *setup)
 
     return json_pack("{sI so? sf sI sI si si si sf so?}", "gpu_bytes", (json_int_t)setup->gpu_bytes,
                      "host_budget_bytes", budget ? json_integer(budget) : NULL, "share",
-                     (double)model->needs.gpus * model->needs.share / PLAN_WHOLE, "model_bytes",
+                     (double)model->resources.gpus * model->resources.share / PLAN_WHOLE, "model_bytes",
                      (json_int_t)model->gpu_bytes, "process_bytes", (json_int_t)model->host_bytes,
-                     "concurrency", model->slots, "min_replicas", model->needs.scaling.min_replicas,
-                     "max_replicas", model->needs.scaling.max_replicas, "load_s",
+                     "concurrency", model->slots, "min_replicas", model->resources.scaling.min_replicas,
+                     "max_replicas", model->resources.scaling.max_replicas, "load_s",
                      units_seconds(model->load_ns), "park_s",
                      setup->can_park ? json_real(units_seconds(model->park_ns)) : NULL);
 }
@@ -120,7 +120,7 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
            units_plural(trace->count), trace->name_count, units_plural(trace->name_count),
            seconds < 7200 ? seconds / 60 : seconds / 3600, seconds < 7200 ? "minutes" : "hours");
     printf("Replicas:  %u to %u for each, running %u request%s at a time, loading in %g s, ",
-           model->needs.scaling.min_replicas, model->needs.scaling.max_replicas, model->slots,
+           model->resources.scaling.min_replicas, model->resources.scaling.max_replicas, model->slots,
            units_plural(model->slots), units_seconds(model->load_ns));
     if (setup->can_park)
         printf("parking or waking in %g s\n", units_seconds(model->park_ns));
@@ -128,8 +128,8 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
         puts("never parking");
     printf("GPUs:      %.4g GB each; a replica takes a share of %g and %.4g GB%s\n",
            (double)setup->gpu_bytes / 1e9,
-           (double)model->needs.gpus * model->needs.share / PLAN_WHOLE,
-           (double)model->gpu_bytes / 1e9, model->needs.gpus > 1 ? " on each" : "");
+           (double)model->resources.gpus * model->resources.share / PLAN_WHOLE,
+           (double)model->gpu_bytes / 1e9, model->resources.gpus > 1 ? " on each" : "");
     if (!setup->host_budget_bytes)
         printf("Host:      memory without limit (see --memory)");
     else
@@ -137,13 +137,13 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
     printf("; a replica takes %.4g GB", (double)model->host_bytes / 1e9);
     if (setup->can_park)
         printf(", or %.4g GB while it is parked",
-               (double)(model->host_bytes + model->gpu_bytes * model->needs.gpus) / 1e9);
+               (double)(model->host_bytes + model->gpu_bytes * model->resources.gpus) / 1e9);
     puts("\n");
 }
 
 #define TALLY_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
 
-static void add_tally(struct grid *grid, const struct replay_tally *tally)
+static void add_tally(struct grid *grid, const struct replay_totals *tally)
 {
     const uint64_t waits_ns[] = {tally->p50_ns, tally->p99_ns, tally->max_ns};
     const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};

@@ -41,7 +41,7 @@ static void parse_gpus(const struct usage *usage, const char *text, unsigned *lo
     *high = (unsigned)last;
 }
 
-static struct plan_needs needs_from(const struct usage *usage, const struct options *options)
+static struct plan_resources needs_from(const struct usage *usage, const struct options *options)
 {
     double share = setting_or(options->share, 0.5);
     double low = setting_or(options->min_replicas, 0),
@@ -52,11 +52,11 @@ static struct plan_needs needs_from(const struct usage *usage, const struct opti
     if (low > high)
         flags_refuse(usage, "--min-replicas is %g, but --max-replicas is %g", low, high);
 
-    struct plan_needs needs = {.scaling = scaling_between((uint32_t)low, (uint32_t)high),
+    struct plan_resources resources = {.scaling = scaling_between((uint32_t)low, (uint32_t)high),
                                .gpus = (uint32_t)ceil(share),
                                .share = (uint32_t)round(fmin(share, 1) * PLAN_WHOLE)};
-    needs.scaling.target = setting_or(options->concurrency, 1);
-    return needs;
+    resources.scaling.target = setting_or(options->concurrency, 1);
+    return resources;
 }
 
 static struct replay_setup setup_from(const struct usage *usage, const struct options *options)
@@ -66,7 +66,7 @@ static struct replay_setup setup_from(const struct usage *usage, const struct op
         .gpu_bytes = (uint64_t)setting_or(options->gpu_bytes, 16e9),
         .host_budget_bytes = (uint64_t)setting_or(options->host_bytes, 0),
         .can_park = !options->has_no_parking,
-        .model = {.needs = needs_from(usage, options),
+        .model = {.resources = needs_from(usage, options),
                   .slots = (uint32_t)setting_or(options->concurrency, 1),
                   .gpu_bytes = (uint64_t)setting_or(options->model_bytes, 6e9),
                   .host_bytes = PROCESS_BYTES,

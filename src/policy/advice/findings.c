@@ -40,7 +40,7 @@ static uint64_t busy_ns(const struct tally *tally)
 
 static double device_share(const struct tally *tally)
 {
-    return tally_share(tally->device_busy_ns, tally->device_seen_ns);
+    return totals_ratio(tally->device_busy_ns, tally->device_seen_ns);
 }
 
 static bool has_seen_device(const struct symptoms *symptoms)
@@ -53,8 +53,8 @@ static bool has_seen_device(const struct symptoms *symptoms)
 static bool is_pressed(const struct symptoms *symptoms)
 {
     const struct tally *tally = &symptoms->recent;
-    bool have_waited = tally_share(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING &&
-                       tally_share(tally->queue_ns, tally->run_ns) >= PRESSED_WAIT_SHARE;
+    bool have_waited = totals_ratio(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING &&
+                       totals_ratio(tally->queue_ns, tally->run_ns) >= PRESSED_WAIT_SHARE;
 
     return tally->crowded_ns >= EVIDENCE_NS && tally->starved_ns < tally->occupied_ns / 2 &&
            (have_waited || symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
@@ -66,7 +66,7 @@ static double queue_share(const struct symptoms *symptoms)
 
     if (!count_requests(tally))
         return symptoms->oldest_wait_ns > 0;
-    return tally_share(tally->queue_ns, tally->queue_ns + tally->run_ns);
+    return totals_ratio(tally->queue_ns, tally->queue_ns + tally->run_ns);
 }
 
 /* Such as "Requests wait 140 ms to run for 20 ms". */
@@ -93,7 +93,7 @@ static bool runs_no_kernels(const struct symptoms *symptoms)
 {
     const struct tally *tally = &symptoms->recent;
 
-    return has_seen_device(symptoms) && tally_knows_gpu(tally) && !tally->gpu_ns &&
+    return has_seen_device(symptoms) && totals_knows_gpu(tally) && !tally->gpu_ns &&
            !tally->gpu_unknown_ns;
 }
 
@@ -125,13 +125,13 @@ static void find_gpu_unused(const struct symptoms *symptoms, struct finding *fin
 static void find_host_bound(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
-    bool knows_gpu = tally_knows_gpu(tally);
+    bool knows_gpu = totals_knows_gpu(tally);
     uint64_t gpu_at_most_ns = knows_gpu ? tally->gpu_ns : tally->device_busy_ns;
-    double cpu_share = tally_share(tally->cpu_ns + tally->core_wait_ns, busy_ns(tally));
+    double cpu_share = totals_ratio(tally->cpu_ns + tally->core_wait_ns, busy_ns(tally));
 
     /* A thread other than the main one may spend most of its time waiting for a core, unseen. */
     bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && tally->cpu_ns >= 2 * gpu_at_most_ns);
-    bool has_work = is_pressed(symptoms) || tally_share(tally->run_ns, tally->awake_ns) >= 0.8;
+    bool has_work = is_pressed(symptoms) || totals_ratio(tally->run_ns, tally->awake_ns) >= 0.8;
     if (!has_seen_device(symptoms) || runs_no_kernels(symptoms) || !computes || !has_work ||
         device_share(tally) > DEVICE_STARVED)
         return;
@@ -159,9 +159,9 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
 static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
-    double idle_share = 1 - tally_share(busy_ns(tally), tally->awake_ns);
-    double occupied_share = tally_share(tally->occupied_ns, tally->span_ns);
-    double crowded_share = tally_share(tally->crowded_ns, tally->occupied_ns);
+    double idle_share = 1 - totals_ratio(busy_ns(tally), tally->awake_ns);
+    double occupied_share = totals_ratio(tally->occupied_ns, tally->span_ns);
+    double crowded_share = totals_ratio(tally->crowded_ns, tally->occupied_ns);
     bool would_overlap =
         occupied_share >= 0.05 && occupied_share * (double)count_requests(tally) >= 5;
 
@@ -183,14 +183,14 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
 static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
-    bool overlaps = tally_share(tally->run_ns, tally->occupied_ns) >= 1.5;
+    bool overlaps = totals_ratio(tally->run_ns, tally->occupied_ns) >= 1.5;
 
     if (!is_device_full(symptoms) || runs_no_kernels(symptoms) ||
         !(is_pressed(symptoms) || overlaps))
         return;
 
-    bool knows_gpu = tally_knows_gpu(tally);
-    double own_share = tally_share(tally->gpu_ns, tally->device_busy_ns);
+    bool knows_gpu = totals_knows_gpu(tally);
+    double own_share = totals_ratio(tally->gpu_ns, tally->device_busy_ns);
     char *waiting = describe_waiting(symptoms);
     char *own = knows_gpu ? alloc_format("%.0f%% of that is its own", percent(own_share))
                           : alloc_string("the driver does not say with whose kernels");
@@ -209,8 +209,8 @@ static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *
 static void find_unbatched(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
-    double at_once = tally->batches ? tally_share(tally->batched, tally->batches)
-                                    : tally_share(tally->run_ns, tally->awake_ns);
+    double at_once = tally->batches ? totals_ratio(tally->batched, tally->batches)
+                                    : totals_ratio(tally->run_ns, tally->awake_ns);
 
     if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(tally) < 2 ||
         tally->run_ns < count_requests(tally) * BATCHABLE_RUN_NS)
@@ -221,7 +221,7 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
     finding->summary = alloc_string("Requests wait, and run one at a time.");
     finding->evidence =
         alloc_format("%s. On average %.1f are waiting, and %s %.1f.", waiting,
-                     tally_share(tally->queue_ns, tally->occupied_ns),
+                     totals_ratio(tally->queue_ns, tally->occupied_ns),
                      tally->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
     if (symptoms->not_batched_because)
         finding->advice =
@@ -245,8 +245,8 @@ static void find_at_max_replicas(const struct symptoms *symptoms, struct finding
         is_device_full(symptoms))
         return;
 
-    double in_flight = tally_share(tally->queue_ns + tally->run_ns, tally->occupied_ns);
-    double each = fmax(1, tally_share(tally->run_ns, tally->awake_ns));
+    double in_flight = totals_ratio(tally->queue_ns + tally->run_ns, tally->occupied_ns);
+    double each = fmax(1, totals_ratio(tally->run_ns, tally->awake_ns));
     char *waiting = describe_waiting(symptoms);
     finding->severity = queue_share(symptoms) * 0.55;
     finding->summary = alloc_string("Requests wait, and it has as many replicas as it may.");
@@ -300,7 +300,7 @@ static void find_memory_limited(const struct symptoms *symptoms, struct finding 
 static void find_swapping(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->longest;
-    double starved_share = tally_share(tally->starved_ns, tally->occupied_ns);
+    double starved_share = totals_ratio(tally->starved_ns, tally->occupied_ns);
     const char *rival = symptoms->rival ? symptoms->rival : "another deployment";
 
     if (tally->turns < 2 || starved_share < 0.2)
@@ -332,7 +332,7 @@ static void find_leaking(const struct symptoms *symptoms, struct finding *findin
     if (footprint_leaked_bytes(footprint) < LEAK_MIN_BYTES ||
         footprint->started > 2 * footprint->risen_started)
         return;
-    finding->severity = 0.4 + tally_share(grown_bytes, own_bytes) / 2;
+    finding->severity = 0.4 + totals_ratio(grown_bytes, own_bytes) / 2;
     finding->summary = alloc_string("A replica's memory keeps rising.");
     finding->evidence =
         alloc_format("Replica %lu has grown from %s to %s in %lu requests, which is %s for each.",
@@ -348,7 +348,7 @@ static void find_leaking(const struct symptoms *symptoms, struct finding *findin
 static void find_loop_blocked(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct tally *tally = &symptoms->recent;
-    double blocked_share = tally_share(tally->blocked_ns, busy_ns(tally));
+    double blocked_share = totals_ratio(tally->blocked_ns, busy_ns(tally));
 
     if (!symptoms->blocked_at || tally->blocked_ns < MS(250) || blocked_share < 0.1)
         return;

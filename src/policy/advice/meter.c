@@ -60,7 +60,7 @@ void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint
     meter->observed_ns += elapsed_ns;
 }
 
-void meter_note_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error)
+void meter_record_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error)
 {
     histogram_record(&meter->open.latency, queue_ns + run_ns);
     meter->open.queue_ns += queue_ns;
@@ -68,7 +68,7 @@ void meter_note_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns,
     meter->open.errors += is_error;
 }
 
-void meter_note_gpu(struct meter *meter, struct meter_gpu_sample sample)
+void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample)
 {
     struct tally *open = &meter->open;
 
@@ -177,16 +177,16 @@ void meter_fini(struct meter *meter)
     free(meter->slices);
 }
 
-bool tally_knows_gpu(const struct tally *tally)
+bool totals_knows_gpu(const struct tally *tally)
 {
     return tally->device_seen_ns &&
-           tally_share(tally->gpu_unknown_ns, tally->device_seen_ns) <= GPU_UNKNOWN_SHARE_MAX;
+           totals_ratio(tally->gpu_unknown_ns, tally->device_seen_ns) <= GPU_UNKNOWN_SHARE_MAX;
 }
 
-struct split tally_split(const struct tally *tally, bool has_gpu)
+struct split totals_split(const struct tally *tally, bool has_gpu)
 {
     double count = fmax(1, (double)tally->latency.count);
-    bool knows_gpu = has_gpu && tally_knows_gpu(tally);
+    bool knows_gpu = has_gpu && totals_knows_gpu(tally);
     uint64_t gpu_ns = knows_gpu ? units_min(tally->gpu_ns, tally->run_ns) : 0;
     uint64_t host_ns = units_min(tally->cpu_ns, tally->run_ns - gpu_ns);
     uint64_t reader_ns = units_min(tally->reader_ns, tally->run_ns - gpu_ns - host_ns);

@@ -55,7 +55,7 @@ void meter_fini(struct meter *meter);
 /* The counts may have changed. `in_flight` is waiting and running together. O(1). */
 void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns);
 
-void meter_note_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error);
+void meter_record_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error);
 
 /* What the driver says of the time from `from_ns` to `to_ns`. */
 struct meter_gpu_sample {
@@ -63,7 +63,7 @@ struct meter_gpu_sample {
     double device; /* The share in which its GPUs were busy. */
     double own;    /* The sum of its replicas' shares, or negative if that is unknown. */
 };
-void meter_note_gpu(struct meter *meter, struct meter_gpu_sample sample);
+void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample);
 
 /* Closes the open slice if it is due, and forgets old ones. Call it at least once a second. */
 void meter_tick(struct meter *meter, uint64_t now_ns);
@@ -82,13 +82,13 @@ double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns
 struct split {
     double upload_s, queue_s, host_s, gpu_s, other_s, reply_s;
 };
-struct split tally_split(const struct tally *tally, bool has_gpu);
+struct split totals_split(const struct tally *tally, bool has_gpu);
 
 /* Whether `gpu_ns` can be believed. */
-bool tally_knows_gpu(const struct tally *tally);
+bool totals_knows_gpu(const struct tally *tally);
 
 /* 0 if there is no whole. */
-static inline double tally_share(uint64_t part, uint64_t whole)
+static inline double totals_ratio(uint64_t part, uint64_t whole)
 {
     return whole ? (double)part / (double)whole : 0;
 }

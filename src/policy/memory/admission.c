@@ -22,13 +22,13 @@ bool admission_delays_load(struct plan_replica *replica)
 
 struct plan_replica *admission_next_to_load(struct plan *plan)
 {
-    uint64_t spare_bytes = pressure_spare_bytes(plan), extra_bytes = 0;
+    uint64_t spare_bytes = plan_free_host_bytes(plan), extra_bytes = 0;
 
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         if (replica->state == PLAN_STARTING && !replica->awaits_room)
             extra_bytes += replica->deployment->loading_extra_bytes;
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= spare_bytes;
         if (replica->state == PLAN_STARTING && replica->awaits_room && (fits || !extra_bytes)) {
             replica->awaits_room = false;
@@ -58,11 +58,11 @@ static uint64_t count_reserved(const struct plan *plan)
 {
     uint64_t bytes = plan->host_overhead_bytes;
 
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         if (replica->state != PLAN_STOPPING)
             bytes += replica->footprint.is_admitted
                          ? plan_host_bytes(replica)
-                         : replica->host_bytes + plan_image_bytes(replica);
+                         : replica->host_bytes + plan_checkpoint_bytes(replica);
     return bytes;
 }
 
@@ -70,11 +70,11 @@ struct plan_replica *admission_admit(struct plan *plan, uint64_t limit_bytes)
 {
     uint64_t used_bytes = count_reserved(plan), feared_total = 0;
 
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         if (replica->footprint.is_admitted && plan_is_present(replica))
             feared_total += feared_bytes(replica->deployment);
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         const struct plan_deployment *deployment = replica->deployment;
         if (replica->footprint.is_admitted || !plan_is_present(replica))
             continue;
@@ -98,7 +98,7 @@ void admission_pause(struct plan *plan, uint64_t short_since_ns, uint64_t now_ns
 {
     bool may_pause = short_since_ns && now_ns < short_since_ns + PAUSE_MAX_NS;
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         struct footprint *footprint = &replica->footprint;
         footprint->is_paused =
             may_pause && replica->state == PLAN_AWAKE && footprint->started &&

@@ -8,11 +8,11 @@ enum { RECENT_PARTS = 20, DRIFT_PARTS = 1000 };
 
 #define SUSPECT_NS SECONDS(2)
 
-void blame_note_calm(struct plan *plan)
+void culprit_reset_baseline(struct plan *plan)
 {
     uint64_t total_bytes = 0, most_bytes = plan->host_budget_bytes / RECENT_PARTS;
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         replica->footprint.calm_bytes =
             replica->footprint.is_seen ? replica->footprint.kept_bytes : 0;
         total_bytes += replica->footprint.recent_bytes;
@@ -20,7 +20,7 @@ void blame_note_calm(struct plan *plan)
     if (total_bytes <= most_bytes)
         return;
     double part = (double)most_bytes / (double)total_bytes;
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         replica->footprint.recent_bytes =
             (uint64_t)((double)replica->footprint.recent_bytes * part);
 }
@@ -50,7 +50,7 @@ static struct plan_deployment *find_among(struct plan *plan, bool with_state)
             bytes += excess_bytes(replica);
             recent_bytes += replica->footprint.recent_bytes;
         }
-        if (!deployment->is_measured || (deployment->needs.keeps_state && !with_state) ||
+        if (!deployment->is_measured || (deployment->resources.keeps_state && !with_state) ||
             bytes < plan->host_budget_bytes / DRIFT_PARTS)
             continue;
         total_bytes += bytes;
@@ -60,7 +60,7 @@ static struct plan_deployment *find_among(struct plan *plan, bool with_state)
             most_bytes = bytes;
         }
     }
-    return total_bytes >= plan->host_budget_bytes / BLAME_CAUSE_PARTS ? culprit : NULL;
+    return total_bytes >= plan->host_budget_bytes / CULPRIT_GROWTH_PARTS ? culprit : NULL;
 }
 
 static uint64_t gained_bytes(const struct plan_replica *replica)
@@ -69,7 +69,7 @@ static uint64_t gained_bytes(const struct plan_replica *replica)
                      excess_bytes(replica));
 }
 
-struct plan_replica *blame_find_culprit(struct plan *plan)
+struct plan_replica *culprit_find(struct plan *plan)
 {
     struct plan_deployment *deployment = find_among(plan, false);
     struct plan_replica *culprit = NULL;
@@ -86,14 +86,14 @@ struct plan_replica *blame_find_culprit(struct plan *plan)
     return culprit;
 }
 
-struct plan_replica *blame_find_suspect(struct plan *plan, bool is_importing, uint64_t now_ns)
+struct plan_replica *culprit_find_for_oom(struct plan *plan, bool is_importing, uint64_t now_ns)
 {
     struct plan_replica *suspect = NULL;
-    uint64_t most_bytes = plan->host_budget_bytes / BLAME_CAUSE_PARTS;
+    uint64_t most_bytes = plan->host_budget_bytes / CULPRIT_GROWTH_PARTS;
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         const struct footprint *footprint = &replica->footprint;
-        if (is_importing && hold_must_be_kept(replica))
+        if (is_importing && protection_must_keep(replica))
             continue;
         uint64_t recent_bytes =
             now_ns < footprint->grew_ns + SUSPECT_NS ? footprint->recent_bytes : 0;

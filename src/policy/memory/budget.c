@@ -8,7 +8,7 @@ enum { FALL_SURVEYS = 3 };
 /* What is free on a machine is never still. A smaller fall can wait for the next survey. */
 enum { NOTABLE_PARTS = 100 };
 
-bool budget_note(struct budget *budget, struct budget_reading reading, uint64_t now_ns)
+bool budget_record(struct budget *budget, struct budget_reading reading, uint64_t now_ns)
 {
     budget->bytes =
         budget->is_known ? units_max(budget->bytes, reading.least_bytes) : reading.most_bytes;

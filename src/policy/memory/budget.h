@@ -24,4 +24,4 @@ struct budget_reading {
 };
 
 /* Returns whether a fall is in doubt, and calls for another survey. */
-bool budget_note(struct budget *budget, struct budget_reading reading, uint64_t now_ns);
+bool budget_record(struct budget *budget, struct budget_reading reading, uint64_t now_ns);

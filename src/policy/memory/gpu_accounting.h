@@ -18,29 +18,29 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-struct ledger_process {
+struct accounting_process {
     pid_t pid;
     pid_t group;    /* 0 if the pid means nothing here. */
     uint64_t bytes; /* 0 if it is not known. */
 };
 
-struct ledger_sample {
+struct accounting_sample {
     uint64_t used_bytes;
-    const struct ledger_process *processes;
+    const struct accounting_process *processes;
     size_t count;
 };
 
 /* Enter COMING and GOING before the memory moves. Enter the other two after a sample that began
  * once it had moved, or while the ledger is stale. */
-enum ledger_phase {
-    LEDGER_AWAY,   /* Yet to start, or parked. */
-    LEDGER_COMING, /* Starting or waking. */
-    LEDGER_PRESENT,
-    LEDGER_GOING, /* Parking or exiting. */
+enum account_phase {
+    ACCOUNT_ABSENT,   /* Yet to start, or parked. */
+    ACCOUNT_ALLOCATING, /* Starting or waking. */
+    ACCOUNT_RESIDENT,
+    ACCOUNT_FREEING, /* Parking or exiting. */
 };
 
 /* One tenant on one GPU. The caller owns the memory. */
-struct ledger_account {
+struct gpu_account {
     /* Yours. */
     pid_t pid;          /* 0 until it is known. */
     bool is_unmeasured; /* Its size is not known. Entering PRESENT clears this. */
@@ -48,15 +48,15 @@ struct ledger_account {
     /* What it will take as it comes, or had as it began to go. Yours until it first comes. */
     uint64_t size_bytes;
 
-    enum ledger_phase phase;
+    enum account_phase phase;
     uint64_t bytes;
     uint64_t listed_bytes; /* By pid: what it had when it was last listed. */
     bool has_children;     /* By pid: processes other than its first hold some of those. */
-    bool goes_alone;       /* No other tenant has come or gone since it began to go. */
+    bool frees_alone;       /* No other tenant has come or gone since it began to go. */
     struct list link;
 };
 
-struct ledger {
+struct gpu_accounting {
     /* Yours to set. */
     bool is_by_pid; /* A sample sets it too. */
     bool is_stale;  /* The driver is silent, so moves are taken on trust. A sample clears it. */
@@ -65,22 +65,22 @@ struct ledger {
     struct list accounts;
 };
 
-void ledger_init(struct ledger *ledger);
+void accounting_init(struct gpu_accounting *ledger);
 
 /* An account opens as AWAY, and may close in any phase. */
-void ledger_open(struct ledger *ledger, struct ledger_account *account);
-void ledger_close(struct ledger *ledger, struct ledger_account *account);
-void ledger_enter(struct ledger *ledger, struct ledger_account *account, enum ledger_phase phase);
-void ledger_update(struct ledger *ledger, const struct ledger_sample *sample);
+void accounting_open(struct gpu_accounting *ledger, struct gpu_account *account);
+void accounting_close(struct gpu_accounting *ledger, struct gpu_account *account);
+void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account, enum account_phase phase);
+void accounting_update(struct gpu_accounting *ledger, const struct accounting_sample *sample);
 
 /* For a tenant whose process was on the GPU before it had an account. By difference, it is charged
  * with all that the foreign bytes have grown by. */
-void ledger_take_over(struct ledger *ledger, struct ledger_account *account);
+void accounting_take_over(struct gpu_accounting *ledger, struct gpu_account *account);
 
 /* For a tenant that is GOING: whether the samples show that it has, as far as they can. */
-bool ledger_has_gone(const struct ledger *ledger, const struct ledger_account *account);
+bool accounting_is_freed(const struct gpu_accounting *ledger, const struct gpu_account *account);
 
 /* For a tenant that is GOING, by difference: what it has freed. 0 if that cannot be told. */
-uint64_t ledger_freed_bytes(const struct ledger *ledger, const struct ledger_account *account);
+uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger, const struct gpu_account *account);
 
-uint64_t ledger_used_bytes(const struct ledger *ledger);
+uint64_t accounting_used_bytes(const struct gpu_accounting *ledger);

@@ -48,9 +48,9 @@ static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
 {
     struct use use = {overhead_bytes, overhead_bytes, overhead_bytes};
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         const struct footprint *footprint = &replica->footprint;
-        uint64_t bytes = replica->host_bytes + plan_image_bytes(replica);
+        uint64_t bytes = replica->host_bytes + plan_checkpoint_bytes(replica);
 
         use.all_bytes += bytes + imminent_bytes(replica);
         if (replica->state == PLAN_STOPPING)
@@ -71,29 +71,29 @@ static struct pressure_step stop(struct plan_replica *replica, char *reason)
 
 static struct pressure_step spend(struct plan_replica *replica, char *reason)
 {
-    return (struct pressure_step){PRESSURE_SPENT, replica, reason};
+    return (struct pressure_step){PRESSURE_RECYCLE, replica, reason};
 }
 
 static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
 {
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         const struct plan_deployment *deployment = replica->deployment;
-        const struct plan_needs *needs = &deployment->needs;
+        const struct plan_resources *resources = &deployment->resources;
         const struct footprint *footprint = &replica->footprint;
         uint64_t bytes = footprint->is_seen ? replica->host_bytes : footprint->own_bytes;
 
         if (replica->state != PLAN_AWAKE || !footprint->started ||
-            (replica->is_spent && hold_has_lasting_stream(replica, now_ns)))
+            (replica->is_recycling && protection_has_long_stream(replica, now_ns)))
             continue;
-        if (needs->max_requests && footprint->started >= needs->max_requests &&
-            !(replica->gpu_mask & plan_silent_mask(plan)))
+        if (resources->max_requests && footprint->started >= resources->max_requests &&
+            !(replica->gpu_mask & plan_unresponsive_mask(plan)))
             return spend(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
-                                               deployment->name, needs->max_requests));
-        if (needs->max_host_bytes && bytes > needs->max_host_bytes)
+                                               deployment->name, resources->max_requests));
+        if (resources->max_host_bytes && bytes > resources->max_host_bytes)
             return spend(replica,
                          alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
                                       deployment->name, units_show_bytes(bytes).text,
-                                      units_show_bytes(needs->max_host_bytes).text));
+                                      units_show_bytes(resources->max_host_bytes).text));
     }
     return (struct pressure_step){0};
 }
@@ -110,7 +110,7 @@ static void lend_reserves(struct pressure *pressure, struct plan *plan)
         has_starved |= deployment->starved_since_ns != NEVER && !plan_present(deployment) &&
                        (pressure->has_starved || plan_lacks_room(deployment));
     pressure->has_starved = has_starved;
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         replica->footprint.is_unreserved = has_starved && replica->footprint.is_seen &&
                                            replica->deployment->wait.lack != WHY_NO_HOST_MEMORY;
 }
@@ -139,10 +139,10 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
 {
     const struct plan_deployment *deployment = replica->deployment;
 
-    if (hold_forbids_stop(replica, now_ns))
+    if (protection_forbids_stop(replica, now_ns))
         return LOSS_NEVER;
     if (replica->state == PLAN_PARKED) {
-        *urgency = NEVER - units_ns(yield_parked_worth_ns(replica, now_ns) / 1e9);
+        *urgency = NEVER - units_ns(preemption_parked_worth_ns(replica, now_ns) / 1e9);
         return LOSS_PARKED;
     }
     if (replica->state != PLAN_AWAKE)
@@ -152,7 +152,7 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
         return LOSS_GROWN;
 
     /* Stopping it would free little, and the planner would start it again. */
-    if (plan_present(deployment) <= deployment->needs.scaling.min_replicas &&
+    if (plan_present(deployment) <= deployment->resources.scaling.min_replicas &&
         replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
         return LOSS_NEVER;
     *urgency = replica->host_bytes;
@@ -196,9 +196,9 @@ static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
     if (loss == LOSS_GROWN)
         return stop_grown(replica);
     return (struct pressure_step){
-        PRESSURE_MAKE_WAY, replica,
+        PRESSURE_EVICT, replica,
         alloc_format("%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
-                     kind, units_show_bytes(replica->host_bytes + plan_image_bytes(replica)).text,
+                     kind, units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
                      units_show_bytes(deployment->plan->host_budget_bytes).text)};
 }
 
@@ -208,7 +208,7 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
     enum loss least = LOSS_NEVER;
     uint64_t most_urgency = 0;
 
-    EACH_PLANNED (replica, plan) {
+    PLAN_EACH_REPLICA (replica, plan) {
         uint64_t urgency = 0;
         enum loss loss = judge(replica, now_ns, &urgency);
         if (loss < least || (loss == least && chosen && urgency > most_urgency)) {
@@ -229,9 +229,9 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
 
 /* Between surveys the figures can include what has gone, such as a request's child process. */
 static struct pressure_step stop_culprit(struct pressure *pressure, struct plan *plan,
-                                         uint64_t surveyed_ns, uint64_t now_ns)
+                                         uint64_t scanned_ns, uint64_t now_ns)
 {
-    struct plan_replica *culprit = blame_find_culprit(plan);
+    struct plan_replica *culprit = culprit_find(plan);
 
     if (!culprit) {
         pressure->outgrown_since_ns = 0;
@@ -239,8 +239,8 @@ static struct pressure_step stop_culprit(struct pressure *pressure, struct plan 
     }
     if (!pressure->outgrown_since_ns)
         pressure->outgrown_since_ns = pressure->short_since_ns = now_ns;
-    if (surveyed_ns < pressure->outgrown_since_ns)
-        return (struct pressure_step){PRESSURE_SURVEY};
+    if (scanned_ns < pressure->outgrown_since_ns)
+        return (struct pressure_step){PRESSURE_SCAN};
     return stop_grown(culprit);
 }
 
@@ -254,7 +254,7 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
      * kernel drops mapped files before it kills, but as much as the headroom is taken for code in
      * use. */
     uint64_t hard_bytes =
-        limit_bytes(plan) + facts.passing_bytes + units_less(facts.droppable_bytes, headroom_bytes);
+        limit_bytes(plan) + facts.transient_bytes + units_less(facts.droppable_bytes, headroom_bytes);
 
     if (use.all_bytes <= hard_bytes)
         pressure->short_since_ns = 0;
@@ -262,8 +262,8 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
         pressure->short_since_ns = now_ns;
     if (use.kept_bytes <= hard_bytes)
         pressure->outgrown_since_ns = 0;
-    if (use.kept_bytes + plan->host_budget_bytes / BLAME_CAUSE_PARTS <= hard_bytes)
-        blame_note_calm(plan);
+    if (use.kept_bytes + plan->host_budget_bytes / CULPRIT_GROWTH_PARTS <= hard_bytes)
+        culprit_reset_baseline(plan);
     return use.kept_bytes > hard_bytes;
 }
 
@@ -283,7 +283,7 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
     if (!step.verb && use.staying_bytes > limit_bytes(plan))
         step = relieve(plan, facts.has_unused_templates, now_ns);
     if (!step.verb && is_outgrown)
-        step = stop_culprit(pressure, plan, facts.surveyed_ns, now_ns);
+        step = stop_culprit(pressure, plan, facts.scanned_ns, now_ns);
     if (step.replica && pressure->short_since_ns) /* Its exit is worth a new pause. */
         pressure->short_since_ns = now_ns;
 
@@ -295,29 +295,29 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 
 /* ---- Figures ---- */
 
-uint64_t pressure_spare_bytes(const struct plan *plan)
+uint64_t plan_free_host_bytes(const struct plan *plan)
 {
     uint64_t used_bytes = plan->host_overhead_bytes;
 
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         used_bytes += plan_host_bytes(replica);
     return units_less(plan->host_budget_bytes, used_bytes);
 }
 
-uint64_t pressure_patience_ns(const struct plan *plan, uint64_t now_ns)
+uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns)
 {
     uint64_t patience_ns =
-        units_max(pressure_spare_bytes(plan) / FILL_BYTES_PER_NS, PATIENCE_MIN_NS);
+        units_max(plan_free_host_bytes(plan) / FILL_BYTES_PER_NS, PATIENCE_MIN_NS);
     uint64_t full_ns =
         units_less(limit_bytes(plan), count_use(plan, plan->host_overhead_bytes).all_bytes) /
         FILL_BYTES_PER_NS;
 
     /* Others may be waiting to learn what a first request takes. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (deployment->needs.max_host_bytes ||
+        if (deployment->resources.max_host_bytes ||
             (!deployment->is_warm && plan_has_requests(deployment)))
             patience_ns = units_min(patience_ns, 2 * PATIENCE_MIN_NS);
-    EACH_PLANNED (replica, plan)
+    PLAN_EACH_REPLICA (replica, plan)
         if (footprint_rose_within(&replica->footprint, 5 * PATIENCE_MIN_NS, now_ns))
             patience_ns = units_min(patience_ns, units_max(full_ns, PATIENCE_RISING_NS));
     return units_min(patience_ns, PATIENCE_MAX_NS);

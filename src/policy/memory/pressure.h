@@ -13,7 +13,7 @@
 /* Of the budget, this part is kept free for growth between two looks. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
 
-#define EACH_PLANNED(replica, plan)                                                                \
+#define PLAN_EACH_REPLICA(replica, plan)                                                                \
     LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
         LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
 
@@ -27,25 +27,25 @@ struct pressure {
 enum pressure_verb {
     PRESSURE_NONE,
     PRESSURE_STOP,  /* For the replica's own size. The caller notes it as stopping. */
-    PRESSURE_SPENT, /* Likewise, for a limit of the user's, so a lasting stream may put it off. */
-    PRESSURE_MAKE_WAY, /* Likewise, but for the sake of others. */
+    PRESSURE_RECYCLE, /* Likewise, for a limit of the user's, so a lasting stream may put it off. */
+    PRESSURE_EVICT, /* Likewise, but for the sake of others. */
     PRESSURE_DROP_TEMPLATES,
-    PRESSURE_SURVEY, /* The next step needs new figures. Ask no more until the next plan. */
+    PRESSURE_SCAN, /* The next step needs new figures. Ask no more until the next plan. */
 };
 
 struct pressure_step {
     enum pressure_verb verb;
     struct plan_replica *replica;
-    char *reason; /* In plain words, or NULL for PRESSURE_SURVEY. The caller frees it. */
+    char *reason; /* In plain words, or NULL for PRESSURE_SCAN. The caller frees it. */
 };
 
 /* What the caller knows beyond the plan. */
 struct pressure_facts {
     uint64_t others_bytes;    /* All that is in use outside replicas. */
-    uint64_t passing_bytes;   /* The part that is the core's buffers and files, or an import. */
+    uint64_t transient_bytes;   /* The part that is the core's buffers and files, or an import. */
     uint64_t promised_bytes;  /* The part that is becoming replicas, and is in their estimates. */
     uint64_t droppable_bytes; /* Pages of files, in any process, that the kernel can drop. */
-    uint64_t surveyed_ns;     /* When the last complete survey began. */
+    uint64_t scanned_ns;     /* When the last complete survey began. */
     bool has_unused_templates;
 };
 
@@ -55,10 +55,10 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns);
 
 /* What is left once every replica has what it is reckoned to take. */
-uint64_t pressure_spare_bytes(const struct plan *plan);
+uint64_t plan_free_host_bytes(const struct plan *plan);
 
 /* How long the caller may go without looking at its replicas' memory. */
-uint64_t pressure_patience_ns(const struct plan *plan, uint64_t now_ns);
+uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns);
 
 /* Returns NULL, or a message to free if not even one replica of it fits. */
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes);

@@ -2,42 +2,42 @@
 
 #include "policy/planner/cost.h"
 
-enum claim_tier bar_tier(const struct plan_deployment *deployment)
+enum bid_tier eligibility_tier(const struct plan_deployment *deployment)
 {
     uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
     bool resumes_work = deployment->has_paused_work && deployment->assured < plan_kept(deployment);
 
-    if (deployment->is_closed || !deployment->needs.scaling.max_replicas)
-        return resumes_work ? CLAIM_MINIMUM : CLAIM_NONE;
+    if (deployment->is_closed || !deployment->resources.scaling.max_replicas)
+        return resumes_work ? BID_MINIMUM : BID_NONE;
     /* Its caller has begun a request, and cannot make way itself until that has ended. */
     if (deployment->is_held && !plan_holds_up_caller(deployment))
-        return CLAIM_NONE;
+        return BID_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
-        return CLAIM_STARVED;
+        return BID_STARVED;
     if (deployment->assured < plan_minimum(deployment) || resumes_work)
-        return CLAIM_MINIMUM;
+        return BID_MINIMUM;
     if (deployment->assured && plan_wants_more(deployment) &&
         deployment->assured < demand_step_up(&deployment->demand, awake))
-        return CLAIM_GROWTH;
-    return CLAIM_NONE;
+        return BID_GROWTH;
+    return BID_NONE;
 }
 
 /* Idle replicas use no core, and a deployment is always good for its equal part of them. */
 static bool has_cores(const struct claims *claims, const struct plan_deployment *deployment)
 {
-    double cores = claims->room.plan->cores + 1e-6, cpus = deployment->needs.cpus;
+    double cores = claims->room.plan->cores + 1e-6, cpus = deployment->resources.cpus;
 
     return cpus == 0 || claims->busy_cpus + cpus <= cores ||
            (deployment->assured + 1) * cpus * (double)claims->busy_count <= cores;
 }
 
-bool bar_pays(const struct plan_deployment *deployment, uint64_t cost_ns)
+bool eligibility_pays(const struct plan_deployment *deployment, uint64_t cost_ns)
 {
     return demand_is_overdue(&deployment->demand) ||
            demand_pays(&deployment->demand, deployment->assured, cost_ns);
 }
 
-enum plan_why bar_to_starting(const struct claim *claim, uint64_t now_ns)
+enum plan_why eligibility_check_start(const struct claim *claim, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = claim->deployment;
 
@@ -50,27 +50,27 @@ enum plan_why bar_to_starting(const struct claim *claim, uint64_t now_ns)
     /* Else a slow start could stand in for the wake that it awaits, as its first replica. */
     if (!plan_present(deployment))
         return WHY_MAKING_WAY;
-    if (claim->tier != CLAIM_GROWTH)
+    if (claim->tier != BID_GROWTH)
         return WHY_NOTHING;
     if ((claim->is_ahead && deployment->counts[PLAN_PARKED]) ||
-        !bar_pays(deployment, deployment->start_ns))
+        !eligibility_pays(deployment, deployment->start_ns))
         return WHY_WOULD_NOT_PAY;
-    uint32_t most = gain_next_count(&deployment->gain, deployment->needs.scaling.min_replicas);
+    uint32_t most = efficiency_next_count(&deployment->gain, deployment->resources.scaling.min_replicas);
     return deployment->assured < most || demand_is_overdue(&deployment->demand) ? WHY_NOTHING
                                                                                 : WHY_UNMEASURED;
 }
 
-enum plan_why bar_to_growing(const struct claims *claims, const struct plan_deployment *deployment)
+enum plan_why eligibility_check_growth(const struct claims *claims, const struct plan_deployment *deployment)
 {
-    if (deployment->assured >= deployment->needs.scaling.max_replicas)
+    if (deployment->assured >= deployment->resources.scaling.max_replicas)
         return WHY_AT_MAXIMUM;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    if (gain_is_flat(&deployment->gain))
+    if (efficiency_is_flat(&deployment->gain))
         return WHY_NO_GAIN;
     if (!has_cores(claims, deployment))
         return WHY_NO_CORES;
-    if (!bar_pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
+    if (!eligibility_pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
         return WHY_WOULD_NOT_PAY;
     return WHY_NOTHING;
 }

@@ -7,21 +7,21 @@
 #include <math.h>
 #include <stdlib.h>
 
-struct room_amount room_need(const struct room_pool *pool, const struct plan_deployment *deployment)
+struct amount pool_need(const struct capacity_pool *pool, const struct plan_deployment *deployment)
 {
     if (!pool->gpu)
-        return (struct room_amount){0, (int64_t)deployment->host_bytes};
-    return (struct room_amount){pool->gpu->is_exclusive ? PLAN_WHOLE : deployment->needs.share,
+        return (struct amount){0, (int64_t)deployment->host_bytes};
+    return (struct amount){pool->gpu->is_exclusive ? PLAN_WHOLE : deployment->resources.share,
                                 (int64_t)plan_gpu_bytes(deployment, pool->gpu)};
 }
 
-struct room_amount room_held(const struct room_pool *pool, const struct plan_replica *replica)
+struct amount pool_held(const struct capacity_pool *pool, const struct plan_replica *replica)
 {
     if (pool->gpu)
-        return room_need(pool, replica->deployment);
+        return pool_need(pool, replica->deployment);
     if (replica->was_parked) /* It has been killed, which frees memory faster than any use. */
-        return (struct room_amount){0};
-    return (struct room_amount){0, (int64_t)plan_host_bytes(replica)};
+        return (struct amount){0};
+    return (struct amount){0, (int64_t)plan_host_bytes(replica)};
 }
 
 static uint64_t seats_of(const struct plan_replica *replica)
@@ -29,60 +29,60 @@ static uint64_t seats_of(const struct plan_replica *replica)
     return plan_holds_seat(replica) ? replica->gpu_mask : 0;
 }
 
-static void open_pool(struct room_pool *pool, const struct plan_gpu *gpu, size_t capacity,
+static void open_pool(struct capacity_pool *pool, const struct plan_gpu *gpu, size_t capacity,
                       int64_t bytes)
 {
-    struct room_amount all = {PLAN_WHOLE, bytes};
+    struct amount all = {PLAN_WHOLE, bytes};
     struct plan_replica **holders = alloc_resize(NULL, capacity * sizeof(void *));
-    *pool = (struct room_pool){gpu, all, all, all, holders};
+    *pool = (struct capacity_pool){gpu, all, all, all, holders};
 }
 
-static void enrol(struct room_pool *pool, struct plan_replica *replica)
+static void enrol(struct capacity_pool *pool, struct plan_replica *replica)
 {
-    struct room_amount held = room_held(pool, replica);
+    struct amount held = pool_held(pool, replica);
 
     pool->holders[pool->holder_count++] = replica;
     if (!plan_is_present(replica)) {
         pool->holders[pool->holder_count - 1] = pool->holders[pool->going_count];
         pool->holders[pool->going_count++] = replica;
     }
-    room_add(&pool->now, held, -1);
-    room_add(&pool->later, held, -1);
-    if (replica->promise == PROMISE_STAYS)
-        room_add(&pool->unpinned, held, -1);
+    amount_add(&pool->now, held, -1);
+    amount_add(&pool->later, held, -1);
+    if (replica->promise == FATE_STAYS)
+        amount_add(&pool->unpinned, held, -1);
     if (pool->gpu && pool->holder_count > 1)
         replica->had_company = pool->holders[0]->had_company = pool->holders[1]->had_company = true;
 }
 
-struct room_traffic room_traffic(const struct plan_deployment *deployment, uint64_t now_ns)
+struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now_ns)
 {
     const struct demand *demand = &deployment->demand;
     double part = demand_liveliness(demand, now_ns) / fmax(plan_kept(deployment), 1);
     double run_s = demand->run_ns / 1e9, swap_s = units_seconds(cost_swap_ns(deployment));
-    double size = (double)yield_weight(deployment, false) / PLAN_WHOLE / deployment->needs.gpus;
+    double size = (double)preemption_weight(deployment, false) / PLAN_WHOLE / deployment->resources.gpus;
     double rate = demand_pace(demand) * part;
 
-    return (struct room_traffic){size * part, demand->waiting * part, rate,
+    return (struct traffic){size * part, demand->waiting * part, rate,
                                  fmin(1, rate * (run_s / demand->slots + swap_s)) *
                                      (run_s + swap_s)};
 }
 
 static void count_residents(struct room *room, const struct plan_deployment *deployment)
 {
-    struct room_traffic traffic = room_traffic(deployment, room->now_ns);
+    struct traffic traffic = traffic_of(deployment, room->now_ns);
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
         for (uint64_t mask = replica->state == PLAN_STOPPING ? 0 : replica->gpu_mask; mask;)
-            room_add_traffic(&room_next_gpu(room, &mask)->residents, traffic, +1);
+            traffic_add(&capacity_next_gpu(room, &mask)->residents, traffic, +1);
 }
 
-void room_init(struct room *room, struct plan *plan, uint64_t now_ns)
+void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns)
 {
     uint64_t swapping_bytes = 0;
 
     room->plan = plan;
     room->now_ns = now_ns;
-    room->silent_mask = plan_silent_mask(plan);
+    room->silent_mask = plan_unresponsive_mask(plan);
     room->victims = alloc_resize(NULL, plan->replica_count * sizeof *room->victims);
     room->victim_count = room->effort = 0;
 
@@ -100,25 +100,25 @@ void room_init(struct room *room, struct plan *plan, uint64_t now_ns)
         uint32_t pinned = plan_pinned_count(deployment);
         deployment->assured = deployment->staying = plan_present(deployment);
         deployment->staying_awake = deployment->counts[PLAN_AWAKE];
-        if (deployment->needs.gpus && plan_kept(deployment))
+        if (deployment->resources.gpus && plan_kept(deployment))
             count_residents(room, deployment);
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             bool is_for_good = pinned && plan_is_present(replica);
             pinned -= is_for_good;
-            replica->promise = is_for_good ? PROMISE_STAYS : PROMISE_NONE;
+            replica->promise = is_for_good ? FATE_STAYS : FATE_UNDECIDED;
             replica->is_recalled = false;
             enrol(&room->host, replica);
             for (uint64_t mask = seats_of(replica); mask;)
-                enrol(room_next_gpu(room, &mask), replica);
+                enrol(capacity_next_gpu(room, &mask), replica);
             if (replica->gpu_mask & room->silent_mask && plan_is_present(replica))
-                replica->promise = PROMISE_STAYS;
-            swapping_bytes += replica->state == PLAN_PARKED ? 0 : plan_image_bytes(replica);
+                replica->promise = FATE_STAYS;
+            swapping_bytes += replica->state == PLAN_PARKED ? 0 : plan_checkpoint_bytes(replica);
         }
     }
     plan->parking_bytes = room->host.now.bytes + (int64_t)swapping_bytes;
 }
 
-void room_fini(struct room *room)
+void capacity_fini(struct room *room)
 {
     for (unsigned i = 0; i < room->plan->gpu_count; i++)
         free(room->gpus[i].holders);
@@ -126,38 +126,38 @@ void room_fini(struct room *room)
     free(room->victims);
 }
 
-void room_promise(struct room *room, struct plan_replica *replica, enum plan_promise promise)
+void capacity_set_fate(struct room *room, struct plan_replica *replica, enum plan_fate promise)
 {
     struct plan_deployment *holder = replica->deployment;
-    int seats = (promise >= PROMISE_SEAT) - (replica->promise >= PROMISE_SEAT);
-    int memory = (promise == PROMISE_ALL) - (replica->promise == PROMISE_ALL);
-    int images = (promise == PROMISE_SEAT) - (replica->promise == PROMISE_SEAT);
+    int seats = (promise >= FATE_LOSES_SEAT) - (replica->promise >= FATE_LOSES_SEAT);
+    int memory = (promise == FATE_LOSES_ALL) - (replica->promise == FATE_LOSES_ALL);
+    int images = (promise == FATE_LOSES_SEAT) - (replica->promise == FATE_LOSES_SEAT);
 
-    if (replica->state == PLAN_AWAKE && hold_must_be_kept(replica)) {
-        struct room_amount image = {0, (int64_t)plan_parked_bytes(holder)};
-        room_add(&room->host.now, image, -images);
-        room_add(&room->host.later, image, -images);
+    if (replica->state == PLAN_AWAKE && protection_must_keep(replica)) {
+        struct amount image = {0, (int64_t)plan_parked_bytes(holder)};
+        amount_add(&room->host.now, image, -images);
+        amount_add(&room->host.later, image, -images);
     }
     replica->promise = promise;
     holder->staying -= (uint32_t)(seats * plan_is_present(replica));
     holder->staying_awake -= (uint32_t)(seats * (replica->state == PLAN_AWAKE));
     for (uint64_t mask = seats_of(replica); mask;) {
-        struct room_pool *pool = room_next_gpu(room, &mask);
-        room_add(&pool->later, room_held(pool, replica), seats);
+        struct capacity_pool *pool = capacity_next_gpu(room, &mask);
+        amount_add(&pool->later, pool_held(pool, replica), seats);
     }
     if (memory)
-        room_add(&room->host.later, room_held(&room->host, replica), memory);
+        amount_add(&room->host.later, pool_held(&room->host, replica), memory);
 }
 
-int64_t room_spare_host_bytes(const struct room *room)
+int64_t capacity_free_host_bytes(const struct room *room)
 {
-    const struct room_pool *host = &room->host;
+    const struct capacity_pool *host = &room->host;
     return host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
 }
 
-bool room_may_drop(const struct plan_replica *replica)
+bool capacity_may_drop(const struct plan_replica *replica)
 {
-    return replica->state == PLAN_PARKED && !replica->promise && !hold_must_be_kept(replica);
+    return replica->state == PLAN_PARKED && !replica->promise && !protection_must_keep(replica);
 }
 
 /* ---- Searching ---- */
@@ -166,129 +166,129 @@ bool room_may_drop(const struct plan_replica *replica)
 static bool has_room_to_park(const struct room *room, const struct claim *claim,
                              const struct plan_replica *replica)
 {
-    const struct room_pool *host = &room->host;
-    int64_t bytes = (int64_t)(plan_parked_bytes(replica->deployment) - plan_image_bytes(replica));
-    int64_t spare = room_spare_host_bytes(room);
+    const struct capacity_pool *host = &room->host;
+    int64_t bytes = (int64_t)(plan_parked_bytes(replica->deployment) - plan_checkpoint_bytes(replica));
+    int64_t spare = capacity_free_host_bytes(room);
 
     for (size_t i = 0; i < host->going_count && spare < bytes; i++)
-        if (room_may_drop(host->holders[i]) && host->holders[i]->deployment->mark != claim->family)
-            spare += room_held(host, host->holders[i]).bytes;
+        if (capacity_may_drop(host->holders[i]) && host->holders[i]->deployment->mark != claim->family)
+            spare += pool_held(host, host->holders[i]).bytes;
     return spare >= bytes;
 }
 
-static enum plan_hold find_hold(const struct room *room, const struct room_pool *pool,
+static enum plan_protection find_hold(const struct room *room, const struct capacity_pool *pool,
                                 const struct claim *claim, const struct plan_replica *replica)
 {
-    if (hold_has_lasting_stream(replica, room->now_ns))
-        return HOLD_STREAM;
-    if (claim_replaces(claim, replica))
-        return HOLD_NONE;
-    if (!hold_must_be_kept(replica) || (pool->gpu && replica->state == PLAN_PARKING))
-        return HOLD_NONE;
+    if (protection_has_long_stream(replica, room->now_ns))
+        return PROTECTED_STREAM;
+    if (bid_replaces(claim, replica))
+        return PROTECTED_NOT;
+    if (!protection_must_keep(replica) || (pool->gpu && replica->state == PLAN_PARKING))
+        return PROTECTED_NOT;
     if (!pool->gpu)
-        return HOLD_HOST_MEMORY;
-    if (!hold_can_park(replica->deployment))
-        return HOLD_UNPARKABLE;
-    return has_room_to_park(room, claim, replica) ? HOLD_NONE : HOLD_NO_IMAGE;
+        return PROTECTED_HOST_MEMORY;
+    if (!protection_can_park(replica->deployment))
+        return PROTECTED_UNPARKABLE;
+    return has_room_to_park(room, claim, replica) ? PROTECTED_NOT : PROTECTED_NO_ROOM_TO_PARK;
 }
 
 /* One that is not stuck is the better explanation, since waiting for it may help. */
 static void note_obstacle(const struct claim *claim, const struct plan_replica *replica,
-                          enum plan_hold hold)
+                          enum plan_protection hold)
 {
-    struct plan_obstacle *obstacle = &claim->deployment->obstacle;
+    struct plan_blocker *obstacle = &claim->deployment->obstacle;
 
-    if (yield_is_family(replica, claim) && replica->state != PLAN_STOPPING)
+    if (preemption_is_needed_by(replica, claim) && replica->state != PLAN_STOPPING)
         return;
-    if (!obstacle->hold || !yield_is_stuck(replica))
-        *obstacle = (struct plan_obstacle){hold, replica->deployment, yield_is_stuck(replica)};
+    if (!obstacle->hold || !preemption_is_stuck(replica))
+        *obstacle = (struct plan_blocker){hold, replica->deployment, preemption_is_stuck(replica)};
 }
 
-static struct room_victim judge(struct room *room, const struct room_pool *pool,
+static struct victim judge(struct room *room, const struct capacity_pool *pool,
                                 const struct claim *claim, struct plan_replica *replica)
 {
-    enum plan_hold hold = find_hold(room, pool, claim, replica);
+    enum plan_protection hold = find_hold(room, pool, claim, replica);
     struct yield yield =
-        hold ? (struct yield){YIELD_NEVER} : yield_judge(replica, claim, !pool->gpu, room->now_ns);
+        hold ? (struct yield){PREEMPT_NEVER} : preemption_evaluate(replica, claim, !pool->gpu, room->now_ns);
 
     if (hold)
         note_obstacle(claim, replica, hold);
     room->effort++;
-    return (struct room_victim){replica, yield, yield_order(yield, claim)};
+    return (struct victim){replica, yield, preemption_rank(yield, claim)};
 }
 
 /* Promises the cheapest of the first `count` holders, one by one, until `need` is free. The stack
  * has space for them all above its top, since none of them is on it yet. */
-static void promise_cheapest(struct room *room, const struct room_pool *pool,
-                             const struct claim *claim, struct room_amount need, size_t count)
+static void promise_cheapest(struct room *room, const struct capacity_pool *pool,
+                             const struct claim *claim, struct amount need, size_t count)
 {
-    struct room_victim *top = &room->victims[room->victim_count], *end = top;
+    struct victim *top = &room->victims[room->victim_count], *end = top;
 
     for (size_t i = 0; i < count; i++)
         if (!pool->holders[i]->promise)
             *end++ = judge(room, pool, claim, pool->holders[i]);
-    while (top < end && !room_covers(pool->later, need)) {
-        struct room_victim *best = top;
-        for (struct room_victim *other = top + 1; other < end; other++)
+    while (top < end && !amount_covers(pool->later, need)) {
+        struct victim *best = top;
+        for (struct victim *other = top + 1; other < end; other++)
             best = other->order < best->order ? other : best;
 
         /* Losing one replica changes what its deployment may lose next. */
-        struct room_victim victim = judge(room, pool, claim, best->replica);
+        struct victim victim = judge(room, pool, claim, best->replica);
         if (victim.order > best->order) {
             *best = victim;
             continue;
         }
-        if (victim.yield.kind == YIELD_NEVER)
+        if (victim.yield.kind == PREEMPT_NEVER)
             return;
         *best = *top;
         *top++ = victim;
         room->victim_count++;
         bool parks = victim.replica->state == PLAN_PARKING ||
-                     (hold_must_be_kept(victim.replica) && !claim_replaces(claim, victim.replica));
-        room_promise(room, victim.replica, parks ? PROMISE_SEAT : PROMISE_ALL);
+                     (protection_must_keep(victim.replica) && !bid_replaces(claim, victim.replica));
+        capacity_set_fate(room, victim.replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
     }
 }
 
 /* A large victim, found late, can make the small ones before it needless. */
-static struct yield spare_needless(struct room *room, const struct room_pool *pool, size_t first,
-                                   struct room_amount need)
+static struct yield spare_needless(struct room *room, const struct capacity_pool *pool, size_t first,
+                                   struct amount need)
 {
-    struct yield all = {YIELD_FREE};
+    struct yield all = {PREEMPT_FREE};
 
     for (size_t i = room->victim_count; i-- > first;) {
-        struct room_victim *victim = &room->victims[i];
-        struct room_amount without = pool->later;
-        room_add(&without, room_held(pool, victim->replica), -1);
-        if (room_covers(without, need)) {
-            room_promise(room, victim->replica, PROMISE_NONE);
+        struct victim *victim = &room->victims[i];
+        struct amount without = pool->later;
+        amount_add(&without, pool_held(pool, victim->replica), -1);
+        if (amount_covers(without, need)) {
+            capacity_set_fate(room, victim->replica, FATE_UNDECIDED);
             *victim = room->victims[--room->victim_count];
         } else {
-            all = yield_both(all, victim->yield);
+            all = preemption_both(all, victim->yield);
         }
     }
     return all;
 }
 
-struct yield room_search(struct room *room, const struct room_pool *pool, const struct claim *claim,
-                         struct room_amount need, enum room_reach reach)
+struct yield capacity_search(struct room *room, const struct capacity_pool *pool, const struct claim *claim,
+                         struct amount need, enum capacity_reach reach)
 {
     size_t first = room->victim_count;
 
-    if (room_covers(pool->later, need)) /* Perhaps as what an earlier claim's victims leave over. */
-        return room_covers(pool->now, need)
-                   ? (struct yield){YIELD_FREE}
-                   : (struct yield){YIELD_BUSY, .delay_ns = pool->clear_ns};
-    if (reach != REACH_FREE && room_covers(pool->unpinned, need))
+    if (amount_covers(pool->later, need)) /* Perhaps as what an earlier claim's victims leave over. */
+        return amount_covers(pool->now, need)
+                   ? (struct yield){PREEMPT_FREE}
+                   : (struct yield){PREEMPT_BUSY, .delay_ns = pool->clear_ns};
+    if (reach != REACH_FREE && amount_covers(pool->unpinned, need))
         promise_cheapest(room, pool, claim, need,
                          reach == REACH_ALL ? pool->holder_count : pool->going_count);
-    if (room_covers(pool->later, need))
+    if (amount_covers(pool->later, need))
         return spare_needless(room, pool, first, need);
-    room_retract(room, first);
-    return (struct yield){YIELD_NEVER};
+    capacity_retract(room, first);
+    return (struct yield){PREEMPT_NEVER};
 }
 
-void room_retract(struct room *room, size_t count)
+void capacity_retract(struct room *room, size_t count)
 {
     while (room->victim_count > count)
-        room_promise(room, room->victims[--room->victim_count].replica, PROMISE_NONE);
+        capacity_set_fate(room, room->victims[--room->victim_count].replica, FATE_UNDECIDED);
 }

@@ -29,19 +29,19 @@ static void mark_stuck_callers(struct claims *claims, const struct plan_deployme
     }
 }
 
-void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+void bids_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions)
 {
     *claims = (struct claims){.actions = actions};
     claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
-    room_init(&claims->room, plan, now_ns);
+    capacity_init(&claims->room, plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->demand.waiting && !deployment->assured)
             mark_stuck_callers(claims, deployment);
         claims->has_guesses |= plan_present(deployment) && !deployment->is_measured &&
-                               (plan_pinned_count(deployment) || plan_has_family(deployment));
-        if (deployment->needs.cpus > 0 && plan_has_requests(deployment)) {
-            claims->busy_cpus += deployment->assured * deployment->needs.cpus;
+                               (plan_pinned_count(deployment) || plan_has_calls(deployment));
+        if (deployment->resources.cpus > 0 && plan_has_requests(deployment)) {
+            claims->busy_cpus += deployment->assured * deployment->resources.cpus;
             claims->busy_count++;
         }
     }
@@ -49,9 +49,9 @@ void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
         claims->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
 }
 
-void claims_fini(struct claims *claims)
+void bids_fini(struct claims *claims)
 {
-    room_fini(&claims->room);
+    capacity_fini(&claims->room);
     free(claims->bookings);
 }
 
@@ -99,14 +99,14 @@ static void keep_one(struct room *room, const struct plan_deployment *deployment
     struct plan_replica *kept = NULL;
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-        if (replica->promise == PROMISE_STAYS)
+        if (replica->promise == FATE_STAYS)
             return;
         if (!replica->promise && plan_is_present(replica) &&
             (!kept || replica->state == PLAN_AWAKE))
             kept = replica;
     }
     if (kept)
-        room_promise(room, kept, PROMISE_STAYS);
+        capacity_set_fate(room, kept, FATE_STAYS);
 }
 
 /* So that the claims behind this one do not take away what it is about to call. */
@@ -123,24 +123,24 @@ static void keep_callees(struct room *room, const struct plan_deployment *caller
 
 /* ---- Booking ---- */
 
-static struct room_amount host_need(struct room *room, const struct booking *booking)
+static struct amount host_need(struct room *room, const struct booking *booking)
 {
-    return booking->placement.parked ? (struct room_amount){0}
-                                     : room_need(&room->host, booking->claim.deployment);
+    return booking->placement.parked ? (struct amount){0}
+                                     : pool_need(&room->host, booking->claim.deployment);
 }
 
 /* Takes what a booking needs from the room: `now` and `later` are 1 to take, -1 to give back. */
 static void charge(struct room *room, const struct booking *booking, int now, int later)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct room_pool *pool = room_next_gpu(room, &mask);
-        struct room_amount need =
+        struct capacity_pool *pool = capacity_next_gpu(room, &mask);
+        struct amount need =
             placement_need(&booking->placement, pool, booking->claim.deployment);
-        room_add(&pool->now, need, -now);
-        room_add(&pool->later, need, -later);
+        amount_add(&pool->now, need, -now);
+        amount_add(&pool->later, need, -later);
     }
-    room_add(&room->host.now, host_need(room, booking), -now);
-    room_add(&room->host.later, host_need(room, booking), -later);
+    amount_add(&room->host.now, host_need(room, booking), -now);
+    amount_add(&room->host.later, host_need(room, booking), -later);
 }
 
 static void recall(struct room *room, struct plan_replica *parked, bool is_recalled)
@@ -148,7 +148,7 @@ static void recall(struct room *room, struct plan_replica *parked, bool is_recal
     if (parked)
         parked->is_recalled = is_recalled;
     if (parked && parked->state == PLAN_PARKED)
-        room_promise(room, parked, is_recalled ? PROMISE_STAYS : PROMISE_NONE);
+        capacity_set_fate(room, parked, is_recalled ? FATE_STAYS : FATE_UNDECIDED);
 }
 
 /* Returns what there is no room of, or WHY_NOTHING. */
@@ -158,13 +158,13 @@ static enum plan_why find_room(struct room *room, struct booking *booking,
     size_t before = room->victim_count;
 
     booking->placement = placement_choose(room, &booking->claim, options);
-    bool has_seat = booking->placement.yield.kind < YIELD_QUEUED;
+    bool has_seat = booking->placement.yield.kind < PREEMPT_QUEUED;
     if (has_seat)
-        booking->memory = room_search(room, &room->host, &booking->claim, host_need(room, booking),
+        booking->memory = capacity_search(room, &room->host, &booking->claim, host_need(room, booking),
                                       options.reach);
-    if (has_seat && booking->memory.kind != YIELD_NEVER)
+    if (has_seat && booking->memory.kind != PREEMPT_NEVER)
         return WHY_NOTHING;
-    room_retract(room, before);
+    capacity_retract(room, before);
     return has_seat ? WHY_NO_HOST_MEMORY : WHY_NO_SEAT;
 }
 
@@ -172,36 +172,36 @@ static enum plan_why find_room(struct room *room, struct booking *booking,
 static void join_line(struct room *room, const struct booking *booking, uint64_t delay_ns)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct room_pool *pool = room_next_gpu(room, &mask);
-        uint64_t share = (uint64_t)room_need(pool, booking->claim.deployment).share;
+        struct capacity_pool *pool = capacity_next_gpu(room, &mask);
+        uint64_t share = (uint64_t)pool_need(pool, booking->claim.deployment).share;
         pool->booked_ns =
             units_max(pool->booked_ns, delay_ns) + booking->placement.hold_ns / PLAN_WHOLE * share;
     }
 }
 
 /* Returns why it cannot be booked, or WHY_NOTHING. */
-static enum plan_why book(struct claims *claims, struct booking *booking, enum room_reach reach)
+static enum plan_why book(struct claims *claims, struct booking *booking, enum capacity_reach reach)
 {
     struct room *room = &claims->room;
-    enum plan_why bar = bar_to_starting(&booking->claim, room->now_ns);
+    enum plan_why bar = eligibility_check_start(&booking->claim, room->now_ns);
     struct placement_options options = {
-        !bar && !hold_bars_start(&booking->claim), claims->booking_count > 1, reach,
+        !bar && !protection_forbids_start(&booking->claim), claims->booking_count > 1, reach,
         booking == claims->bookings ? booking->claim.avoided_mask : 0};
     enum plan_why lack = find_room(room, booking, options);
 
     options.may_start = false; /* Waking takes no host memory. */
     if (lack == WHY_NO_HOST_MEMORY && !find_room(room, booking, options))
         lack = WHY_NOTHING;
-    if (booking->placement.yield.kind == YIELD_QUEUED)
+    if (booking->placement.yield.kind == PREEMPT_QUEUED)
         join_line(room, booking, 0);
     if (lack)
         return bar ? bar : lack;
     /* Growth that puts another replica out must pay for its leaving, and unless it is idle, for
      * what its deployment loses. */
     struct yield yield = booking->placement.yield;
-    double harm_ns = yield.kind > YIELD_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
-    if (booking->claim.tier == CLAIM_GROWTH && !booking->caller && yield.harm_ns > 0 &&
-        !bar_pays(booking->claim.deployment,
+    double harm_ns = yield.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
+    if (booking->claim.tier == BID_GROWTH && !booking->caller && yield.harm_ns > 0 &&
+        !eligibility_pays(booking->claim.deployment,
                   yield.delay_ns + booking->placement.come_ns + units_ns(fmin(harm_ns / 1e9, 1e9))))
         return WHY_WOULD_NOT_PAY;
     charge(room, booking, 1, 1);
@@ -212,7 +212,7 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum r
 /* Takes back the first `count` bookings, and all victims. */
 static void cancel(struct claims *claims, size_t count)
 {
-    room_retract(&claims->room, 0);
+    capacity_retract(&claims->room, 0);
     for (const struct booking *booking = claims->bookings; count--; booking++) {
         charge(&claims->room, booking, -1, -1);
         recall(&claims->room, booking->placement.parked, false);
@@ -220,7 +220,7 @@ static void cancel(struct claims *claims, size_t count)
 }
 
 /* Returns why it fails, or WHY_NOTHING. */
-static struct plan_reason book_all(struct claims *claims, struct claim claim, enum room_reach reach)
+static struct plan_reason book_all(struct claims *claims, struct claim claim, enum capacity_reach reach)
 {
     claim.family = ++claims->room.plan->marks;
     claims->booking_count = 0;
@@ -242,7 +242,7 @@ static struct plan_reason book_all(struct claims *claims, struct claim claim, en
         return (struct plan_reason){booking->caller ? WHY_AWAITING_CALLEE : why,
                                     booking->caller ? booking->claim.deployment : NULL, why,
                                     booking->placement.parked &&
-                                            booking->placement.yield.kind == YIELD_QUEUED
+                                            booking->placement.yield.kind == PREEMPT_QUEUED
                                         ? booking->placement.gpu_mask
                                         : 0};
     }
@@ -263,7 +263,7 @@ static struct plan_reason reason_to_come(const struct booking *booking)
         return (struct plan_reason){WHY_CALLED, caller};
     if (booking->placement.parked && booking->placement.parked->is_working)
         return (struct plan_reason){WHY_PAUSED_WORK};
-    if (booking->claim.tier != CLAIM_GROWTH)
+    if (booking->claim.tier != BID_GROWTH)
         return (struct plan_reason){WHY_MINIMUM};
     bool is_backlog =
         demand_pays(&deployment->demand, deployment->assured, booking->placement.come_ns);
@@ -283,10 +283,10 @@ static void come(struct claims *claims, const struct booking *booking)
     if (replica) {
         plan_enter(replica, PLAN_WAKING, now_ns);
     } else {
-        if (plan_kept(deployment) >= deployment->needs.scaling.max_replicas)
-            release_parked(&claims->room, deployment, claims->actions);
+        if (plan_kept(deployment) >= deployment->resources.scaling.max_replicas)
+            evict_parked(&claims->room, deployment, claims->actions);
         action.replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
-        action.replica->promise = PROMISE_STAYS;
+        action.replica->promise = FATE_STAYS;
         deployment->started_ns = now_ns;
     }
     action.replica->is_filler = booking->placement.is_filler;
@@ -299,26 +299,26 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
 {
     struct room *room = &claims->room;
     struct booking *first = claims->bookings, *end = first + claims->booking_count;
-    struct yield all = {YIELD_FREE};
+    struct yield all = {PREEMPT_FREE};
     bool is_ready = true, lends = true;
     int64_t host_bytes = 0;
 
     for (const struct booking *booking = first; booking < end; booking++) {
-        all = yield_both(all, yield_both(booking->placement.yield, booking->memory));
+        all = preemption_both(all, preemption_both(booking->placement.yield, booking->memory));
         is_ready &=
-            booking->placement.yield.kind == YIELD_FREE && booking->memory.kind <= YIELD_IDLE;
+            booking->placement.yield.kind == PREEMPT_FREE && booking->memory.kind <= PREEMPT_IDLE;
         host_bytes += host_need(room, booking).bytes;
         charge(room, booking, -1, 0);
     }
     /* Fillers come one after another, or there might never be a moment with none. */
     for (size_t i = 0; i < room->victim_count; i++)
         lends &= !room->victims[i].replica->is_filler;
-    bool is_early = all.kind == YIELD_LATER;
+    bool is_early = all.kind == PREEMPT_LATER;
     struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
-                               release_victims(room, claim, is_early, claims->actions)};
+                               evict_victims(room, claim, is_early, claims->actions)};
     is_ready &= host_bytes <= room->host.now.bytes || !host_bytes;
     /* The claims behind it can drop a parked replica sooner than its victims will leave memory. */
-    if (all.kind > YIELD_IDLE && room->host.later.bytes > room->host.now.bytes)
+    if (all.kind > PREEMPT_IDLE && room->host.later.bytes > room->host.now.bytes)
         room->host.later.bytes = room->host.now.bytes;
 
     for (const struct booking *booking = first; booking < end; booking++) {
@@ -329,7 +329,7 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
         }
         join_line(room, booking, all.delay_ns);
         for (uint64_t mask = is_ready ? 0 : booking->placement.gpu_mask; mask;) {
-            struct room_pool *pool = room_next_gpu(room, &mask);
+            struct capacity_pool *pool = capacity_next_gpu(room, &mask);
             pool->empty_ns =
                 units_min(pool->is_awaited ? pool->empty_ns : NEVER, lends * all.delay_ns);
             pool->is_awaited = true;
@@ -339,7 +339,7 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
         if (!deployment->assured || !deployment->wait.why)
             deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
         deployment->assured++;
-        claims->busy_cpus += plan_has_requests(deployment) ? deployment->needs.cpus : 0;
+        claims->busy_cpus += plan_has_requests(deployment) ? deployment->resources.cpus : 0;
     }
     claim->deployment->misfit_since_ns = 0;
     claims->has_granted = true;
@@ -354,12 +354,12 @@ static bool awaits_hold(const struct claims *claims)
 {
     for (size_t i = 0; i < claims->booking_count; i++) {
         const struct plan_deployment *deployment = claims->bookings[i].claim.deployment;
-        struct plan_obstacle obstacle = deployment->obstacle;
+        struct plan_blocker obstacle = deployment->obstacle;
         bool may_pass =
-            obstacle.hold == HOLD_STREAM || (obstacle.hold && !obstacle.holder->needs.keeps_state);
-        if (obstacle.hold && !obstacle.is_stuck && (may_pass || !deployment->is_on_trial))
+            obstacle.hold == PROTECTED_STREAM || (obstacle.hold && !obstacle.holder->resources.keeps_state);
+        if (obstacle.hold && !obstacle.is_stuck && (may_pass || !deployment->is_canary))
             return true;
-        if (deployment->needs.keeps_state && deployment->counts[PLAN_PARKING])
+        if (deployment->resources.keeps_state && deployment->counts[PLAN_PARKING])
             return true;
     }
     return false;
@@ -373,11 +373,11 @@ static struct plan_reason judge_failure(struct claims *claims, struct claim clai
 {
     const struct plan_deployment *caller = plan_waiting_caller(claim.deployment);
     const struct room *room = &claims->room;
-    bool is_overdue = claim_is_overdue(&claim, room->now_ns);
+    bool is_overdue = bid_is_overdue(&claim, room->now_ns);
     bool is_unhindered =
         !claims->has_granted ||
         (!claims->has_kept && claims->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
-         claims->bookings->placement.yield.kind == YIELD_NEVER);
+         claims->bookings->placement.yield.kind == PREEMPT_NEVER);
     bool is_final = is_unhindered && !claims->has_guesses &&
                     !(failure.lack == WHY_NO_HOST_MEMORY && claims->has_parking);
     bool may_return = failure.lack == WHY_NO_SEAT && room->silent_mask;
@@ -400,15 +400,15 @@ static struct plan_reason judge_failure(struct claims *claims, struct claim clai
     if (is_overdue && !claim.is_ahead && !is_circle)
         return carry_out(claims, &claim);
     cancel(claims, claims->booking_count);
-    return is_circle ? (struct plan_reason){WHY_CIRCLE, caller} : failure;
+    return is_circle ? (struct plan_reason){WHY_DEADLOCK, caller} : failure;
 }
 
 /* The largest of a family may have taken the only GPU that the rest fit on. */
-static bool book_otherwise(struct claims *claims, struct claim claim, enum room_reach reach)
+static bool book_otherwise(struct claims *claims, struct claim claim, enum capacity_reach reach)
 {
     const struct room *room = &claims->room;
 
-    for (unsigned i = 0; i < room->plan->gpu_count && room->effort < CLAIM_EFFORT_MAX; i++) {
+    for (unsigned i = 0; i < room->plan->gpu_count && room->effort < BID_EFFORT_MAX; i++) {
         claim.avoided_mask = 1ULL << i;
         if (!book_all(claims, claim, reach).why)
             return true;
@@ -416,17 +416,17 @@ static bool book_otherwise(struct claims *claims, struct claim claim, enum room_
     return false;
 }
 
-bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier,
+bool bid_submit(struct claims *claims, struct plan_deployment *deployment, enum bid_tier tier,
                 bool is_ahead)
 {
     struct claim claim = {deployment, tier, deployment->starved_since_ns, .is_ahead = is_ahead};
-    enum room_reach reach = claims->efforts[tier] < CLAIM_EFFORT_MAX ? REACH_ALL : REACH_FREE;
-    bool is_overdue = claim_is_overdue(&claim, claims->room.now_ns);
-    struct plan_reason failure = {tier == CLAIM_GROWTH ? bar_to_growing(claims, deployment)
+    enum capacity_reach reach = claims->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+    bool is_overdue = bid_is_overdue(&claim, claims->room.now_ns);
+    struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(claims, deployment)
                                                        : WHY_NOTHING};
 
     claims->room.effort = 0;
-    if (claims->overdue && deployment->needs.gpus && !list_empty(&deployment->callees) &&
+    if (claims->overdue && deployment->resources.gpus && !list_empty(&deployment->callees) &&
         !plan_waiting_caller(deployment))
         failure = (struct plan_reason){WHY_AWAITING_TURN, claims->overdue};
     if (!failure.why)
@@ -436,14 +436,14 @@ bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum 
         failure = (struct plan_reason){WHY_NOTHING};
     if (!failure.why)
         carry_out(claims, &claim);
-    else if (tier == CLAIM_STARVED && !failure.parked_mask && reach == REACH_ALL &&
+    else if (tier == BID_STARVED && !failure.parked_mask && reach == REACH_ALL &&
              plan_awaits_room(failure.lack))
         failure = judge_failure(claims, claim, failure);
     /* The claim has kept no room, and new callers could take that and stick in their turn. */
     if (claims->has_stuck && !claims->overdue && !is_ahead && plan_awaits_room(failure.why) &&
         is_overdue && claims->has_granted)
         claims->overdue = deployment;
-    if (!deployment->wait.why && !(is_ahead && tier == CLAIM_GROWTH))
+    if (!deployment->wait.why && !(is_ahead && tier == BID_GROWTH))
         deployment->wait = failure;
     claims->efforts[tier] += claims->room.effort;
     return !failure.why;

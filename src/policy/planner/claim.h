@@ -9,7 +9,7 @@
 
 /* Once a tier's claims have looked at this many holders and GPUs in one plan, the rest of that tier
  * take only free room. They move up the line as those ahead of them are served. */
-enum { CLAIM_EFFORT_MAX = 1600 };
+enum { BID_EFFORT_MAX = 1600 };
 
 /* What the claims of one plan share. */
 struct claims {
@@ -23,18 +23,18 @@ struct claims {
     bool has_granted;  /* Some claim has succeeded, so those behind it may fail for its sake; */
     bool has_kept;     /* even on GPUs other than its own. */
     const struct plan_deployment *overdue; /* No caller behind it in line gets a seat. */
-    size_t efforts[CLAIM_NONE];
+    size_t efforts[BID_NONE];
 
     struct booking *bookings; /* Scratch, for as many as there are deployments. */
     size_t booking_count;
 };
 
 /* Also counts the room. */
-void claims_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+void bids_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions);
-void claims_fini(struct claims *claims);
+void bids_fini(struct claims *claims);
 
 /* Returns whether the deployment is now assured of one more replica. One that has waited
  * `max_wait` in line for its first puts out even replicas that are waiting for calls. */
-bool claim_make(struct claims *claims, struct plan_deployment *deployment, enum claim_tier tier,
+bool bid_submit(struct claims *claims, struct plan_deployment *deployment, enum bid_tier tier,
                 bool is_ahead);

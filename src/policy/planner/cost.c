@@ -31,8 +31,8 @@ bool cost_favours_parking(const struct plan_deployment *deployment)
 {
     if (!deployment->plan->can_park || deployment->park_not_before_ns)
         return false;
-    if (deployment->needs.keeps_state)
-        return deployment->needs.gpus;
+    if (deployment->resources.keeps_state)
+        return deployment->resources.gpus;
     return deployment->gpu_bytes &&
            deployment->park_ns + cost_wake_ns(deployment) < deployment->start_ns;
 }

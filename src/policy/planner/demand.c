@@ -41,7 +41,7 @@ uint32_t demand_step_up(const struct demand *demand, uint32_t replicas)
     return gap > 0 ? round_up(replicas + demand->scaling->up_factor * gap) : replicas;
 }
 
-void demand_note_needed(struct demand *demand, uint32_t replicas, uint64_t now_ns)
+void demand_record_needed(struct demand *demand, uint32_t replicas, uint64_t now_ns)
 {
     replicas = (uint32_t)units_min(replicas, demand->scaling->max_replicas);
     if (replicas > demand->most_needed) {
@@ -112,7 +112,7 @@ void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, u
         demand->mean_load +=
             (load(demand) - demand->mean_load) * fmin(1, elapsed_ns / fmax(half_look_ns, 1));
     demand->waited_ns = waiting ? demand->waited_ns + demand->waiting * elapsed_ns : 0;
-    demand_note_needed(demand, wanted, now_ns);
+    demand_record_needed(demand, wanted, now_ns);
     if (wanted > replicas)
         demand->excess_ns = now_ns;
     else if (dip_counts(demand, replicas, now_ns))
@@ -128,12 +128,12 @@ void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, u
     demand->waiting = waiting;
     demand->running = running;
     wanted = demand_wanted(demand);
-    demand_note_needed(demand, wanted, now_ns);
+    demand_record_needed(demand, wanted, now_ns);
     if (wanted > replicas)
         demand->excess_since_ns = units_min(demand->excess_since_ns, now_ns);
 }
 
-void demand_note_finished(struct demand *demand, uint64_t run_ns)
+void demand_on_finished(struct demand *demand, uint64_t run_ns)
 {
     demand->run_ns += ((double)run_ns - demand->run_ns) * (demand->run_ns > 0 ? RUN_WEIGHT : 1);
 }

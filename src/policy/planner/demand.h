@@ -33,7 +33,7 @@ void demand_fini(struct demand *demand);
 /* The counts have changed, or time has passed. It has `replicas`, starting ones included. O(1). */
 void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, uint32_t replicas,
                     uint64_t now_ns);
-void demand_note_finished(struct demand *demand, uint64_t run_ns);
+void demand_on_finished(struct demand *demand, uint64_t run_ns);
 
 /* Requests a second while its clients are at work; and how likely it is that they still are. */
 double demand_pace(const struct demand *demand);
@@ -54,7 +54,7 @@ bool demand_pays(const struct demand *demand, uint32_t replicas, uint64_t cost_n
 void demand_spend(struct demand *demand, uint32_t replicas, uint64_t cost_ns);
 
 /* Makes it count as having wanted `replicas` just now. */
-void demand_note_needed(struct demand *demand, uint32_t replicas, uint64_t now_ns);
+void demand_record_needed(struct demand *demand, uint32_t replicas, uint64_t now_ns);
 
 /* When it will have done with fewer than `replicas` for the whole delay, if no more comes. Linear
  * in the most that it has ever wanted. */

@@ -70,7 +70,7 @@ static void update_host(struct plan_deployment *deployment, uint64_t requests, u
         estimate->growth = (struct peak){0};
         estimate->kept_bytes = 0;
     }
-    uint64_t bytes = peak_note(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes),
+    uint64_t bytes = peak_record(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes),
                                now_ns, host_memory_ns);
     deployment->host_bytes = estimate->loaded_bytes + bytes;
 
@@ -96,14 +96,14 @@ static void update_gpu(struct plan_deployment *deployment, struct estimate_facts
         estimate->held_gpu_bytes = 0;
     }
     if (deployment->gpu_bytes != last_bytes)
-        peak_note(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_memory_requests);
+        peak_record(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_memory_requests);
 
     if (facts.gpu_bytes)
         estimate->held_gpu_bytes = facts.gpu_bytes;
     if (!estimate->held_gpu_bytes)
         return;
     deployment->gpu_bytes =
-        peak_note(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_memory_requests);
+        peak_record(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_memory_requests);
     if (deployment->gpu_bytes < last_bytes)
         deployment->overflow_gpu_bytes =
             units_min(deployment->overflow_gpu_bytes, deployment->gpu_bytes);

@@ -20,23 +20,23 @@ static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan
     enum plan_state state = verb == PLAN_PARK ? PLAN_PARKING : PLAN_STOPPING;
 
     if (reason.why == WHY_CLOSED)
-        plan_note_stopping(replica, now_ns);
+        plan_on_stopping(replica, now_ns);
     else if (replica->state == PLAN_AWAKE)
         plan_begin_drain(replica, state, now_ns);
     else
         plan_enter(replica, state, now_ns);
     replica->is_surplus = reason.why == WHY_UNNEEDED;
-    replica->leaves_at_work |= verb == PLAN_STOP && reason.why == WHY_UPDATED;
+    replica->ignores_background_work |= verb == PLAN_STOP && reason.why == WHY_UPDATED;
     plan_actions_add(actions, (struct plan_action){verb, replica->deployment, replica, reason});
 }
 
 /* Whether parking it would be quicker than stopping, and it would then be kept. */
 static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns)
 {
-    const struct scaling *scaling = &replica->deployment->needs.scaling;
+    const struct scaling *scaling = &replica->deployment->resources.scaling;
 
     return replica->state == PLAN_AWAKE && cost_favours_parking(replica->deployment) &&
-           hold_can_park(replica->deployment) &&
+           protection_can_park(replica->deployment) &&
            (plan_present(replica->deployment) <= scaling->min_replicas ||
             now_ns < units_after(replica->used_ns, scaling->parked_ns));
 }
@@ -62,7 +62,7 @@ static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
     const struct plan_deployment *deployment = awake->deployment;
 
     if (deployment->counts[PLAN_AWAKE] <= needed ||
-        awake->gpu_mask & plan_silent_mask(deployment->plan))
+        awake->gpu_mask & plan_unresponsive_mask(deployment->plan))
         return true;
     return deployment->counts[PLAN_AWAKE] == 1 &&
            (awake->running || plan_has_requests(deployment) ||
@@ -72,7 +72,7 @@ static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
 static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
                    struct plan_actions *actions)
 {
-    const struct scaling *scaling = &deployment->needs.scaling;
+    const struct scaling *scaling = &deployment->resources.scaling;
     uint32_t floor = plan_minimum(deployment);
     uint32_t present = plan_present(deployment), surplus = 0;
 
@@ -99,24 +99,24 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
             break;
         }
         bool parks = plan_kept(deployment) == 1 && is_worth_parking(replica, now_ns) &&
-                     plan_parked_bytes(deployment) <= pressure_spare_bytes(deployment->plan);
+                     plan_parked_bytes(deployment) <= plan_free_host_bytes(deployment->plan);
         leave(replica, parks ? PLAN_PARK : PLAN_STOP, (struct plan_reason){WHY_UNNEEDED}, now_ns,
               actions);
     }
 }
 
-void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
+void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
                       struct plan_actions *actions)
 {
-    const struct scaling *scaling = &deployment->needs.scaling;
+    const struct scaling *scaling = &deployment->resources.scaling;
     bool awaits_return =
         plan_present(deployment) < scaling->min_replicas || plan_wants_more(deployment);
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);
         bool expires =
-            replica->state == PLAN_PARKED && !awaits_return && !hold_must_be_kept(replica);
-        if (hold_has_paused_work(replica))
+            replica->state == PLAN_PARKED && !awaits_return && !protection_must_keep(replica);
+        if (protection_has_paused_work(replica))
             continue;
         if (deployment->is_closed && (replica->state != PLAN_STOPPING || replica->may_reopen))
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED}, now_ns, actions);
@@ -133,12 +133,12 @@ void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 static void drop(struct room *room, struct plan_replica *parked, struct plan_reason reason,
                  struct plan_actions *actions)
 {
-    room_promise(room, parked, PROMISE_ALL);
-    room_add(&room->host.now, room_held(&room->host, parked), +1);
+    capacity_set_fate(room, parked, FATE_LOSES_ALL);
+    amount_add(&room->host.now, pool_held(&room->host, parked), +1);
     leave(parked, PLAN_STOP, reason, room->now_ns, actions);
 }
 
-void release_parked(struct room *room, struct plan_deployment *deployment,
+void evict_parked(struct room *room, struct plan_deployment *deployment,
                     struct plan_actions *actions)
 {
     struct plan_replica *parked = least_used(deployment, PLAN_PARKED);
@@ -155,10 +155,10 @@ void release_parked(struct room *room, struct plan_deployment *deployment,
 static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
                              struct plan_actions *actions)
 {
-    const struct room_pool *host = &room->host;
+    const struct capacity_pool *host = &room->host;
 
     for (;;) {
-        int64_t spare = room_spare_host_bytes(room);
+        int64_t spare = capacity_free_host_bytes(room);
         struct plan_replica *least = NULL;
         double least_ns = worth_ns;
 
@@ -166,10 +166,10 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
             return true;
         for (size_t i = 0; i < host->going_count; i++) {
             struct plan_replica *replica = host->holders[i];
-            if (!room_may_drop(replica))
+            if (!capacity_may_drop(replica))
                 continue;
-            double its_ns = yield_parked_worth_ns(replica, room->now_ns);
-            spare += its_ns < worth_ns ? room_held(host, replica).bytes : 0;
+            double its_ns = preemption_parked_worth_ns(replica, room->now_ns);
+            spare += its_ns < worth_ns ? pool_held(host, replica).bytes : 0;
             least = its_ns < least_ns ? replica : least;
             least_ns = fmin(least_ns, its_ns);
         }
@@ -186,17 +186,17 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
 static bool prepare_to_park(struct room *room, struct plan_replica *replica,
                             struct plan_actions *actions)
 {
-    struct room_amount image = {0, (int64_t)plan_parked_bytes(replica->deployment)};
-    double worth_ns = yield_parked_worth_ns(replica, room->now_ns) / DISPLACING;
+    struct amount image = {0, (int64_t)plan_parked_bytes(replica->deployment)};
+    double worth_ns = preemption_parked_worth_ns(replica, room->now_ns) / DISPLACING;
 
-    room_promise(room, replica, PROMISE_SEAT);
-    if (hold_must_be_kept(replica))
-        return hold_can_park(replica->deployment) && free_host_memory(room, 0, DBL_MAX, actions);
+    capacity_set_fate(room, replica, FATE_LOSES_SEAT);
+    if (protection_must_keep(replica))
+        return protection_can_park(replica->deployment) && free_host_memory(room, 0, DBL_MAX, actions);
     if (!is_worth_parking(replica, room->now_ns) ||
         !free_host_memory(room, image.bytes, worth_ns, actions))
         return false;
-    room_add(&room->host.now, image, -1);
-    room_add(&room->host.later, image, -1);
+    amount_add(&room->host.now, image, -1);
+    amount_add(&room->host.later, image, -1);
     return true;
 }
 
@@ -205,17 +205,17 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
                   struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
-    bool may_stop = replica->promise == PROMISE_ALL || !hold_forbids_stop(replica, room->now_ns);
+    bool may_stop = replica->promise == FATE_LOSES_ALL || !protection_forbids_stop(replica, room->now_ns);
     /* A park would wait for a lasting stream, and an old version has no later turn to work in. */
-    bool may_park = !hold_has_lasting_stream(replica, room->now_ns) &&
+    bool may_park = !protection_has_long_stream(replica, room->now_ns) &&
                     !(replica->is_working && reason.why == WHY_UPDATED);
     bool parks = may_park && prepare_to_park(room, replica, actions);
 
     if (!parks && !may_stop) {
-        room_promise(room, replica, PROMISE_STAYS);
+        capacity_set_fate(room, replica, FATE_STAYS);
         return;
     }
-    room_promise(room, replica, parks ? PROMISE_SEAT : PROMISE_ALL);
+    capacity_set_fate(room, replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
     leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
     deployment->assured--;
     deployment->is_held |= reason.why == WHY_UPDATED;
@@ -239,27 +239,27 @@ static void evict_callers(struct room *room, const struct plan_deployment *calle
             !plan_is_busy(caller, BUSY_ON_A_SEAT))
             continue;
         LIST_EACH (replica, &caller->replicas, struct plan_replica, link)
-            if (is_top && replica->state == PLAN_AWAKE && replica->promise != PROMISE_STAYS &&
-                room->now_ns >= yield_turn_ends_ns(caller, replica->since_ns, claim))
+            if (is_top && replica->state == PLAN_AWAKE && replica->promise != FATE_STAYS &&
+                room->now_ns >= preemption_turn_ends_ns(caller, replica->since_ns, claim))
                 evict(room, replica, reason, actions);
         if (!is_top || caller->assured < before)
             evict_callers(room, caller, is_top, claim, actions);
     }
 }
 
-const struct plan_deployment *release_victims(struct room *room, const struct claim *claim,
+const struct plan_deployment *evict_victims(struct room *room, const struct claim *claim,
                                               bool is_early, struct plan_actions *actions)
 {
-    const struct room_victim *end = room->victims + room->victim_count, *slowest = NULL;
+    const struct victim *end = room->victims + room->victim_count, *slowest = NULL;
     bool are_all_due = true;
 
-    for (const struct room_victim *victim = room->victims; victim < end; victim++) {
-        are_all_due &= victim->yield.kind != YIELD_LATER || victim->yield.why;
+    for (const struct victim *victim = room->victims; victim < end; victim++) {
+        are_all_due &= victim->yield.kind != PREEMPT_LATER || victim->yield.why;
         if (!slowest || victim->yield.delay_ns > slowest->yield.delay_ns)
             slowest = victim;
         victim->replica->deployment->is_next_out |= is_early;
         for (uint64_t mask = victim->replica->gpu_mask; mask;) {
-            struct room_pool *pool = room_next_gpu(room, &mask);
+            struct capacity_pool *pool = capacity_next_gpu(room, &mask);
             pool->clear_ns = units_max(pool->clear_ns, victim->yield.delay_ns);
         }
         /* These go first, since their memory is what lets the others be parked. */
@@ -267,7 +267,7 @@ const struct plan_deployment *release_victims(struct room *room, const struct cl
             drop(room, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, claim->deployment},
                  actions);
     }
-    for (const struct room_victim *victim = room->victims; victim < end; victim++) {
+    for (const struct victim *victim = room->victims; victim < end; victim++) {
         if (!is_early && plan_is_present(victim->replica))
             evict(room, victim->replica, (struct plan_reason){victim->yield.why, claim->deployment},
                   actions);
@@ -276,14 +276,14 @@ const struct plan_deployment *release_victims(struct room *room, const struct cl
     }
     /* No other claim may count on what stuck replicas would leave over. */
     for (size_t i = 0; claim->takes_stuck && i < room->victim_count; i++)
-        room_promise(room, room->victims[i].replica, PROMISE_STAYS);
+        capacity_set_fate(room, room->victims[i].replica, FATE_STAYS);
     room->victim_count = 0;
     return slowest ? slowest->replica->deployment : NULL;
 }
 
 /* ---- Excess ---- */
 
-static void relieve(struct room *room, const struct room_pool *pool, struct plan_actions *actions)
+static void relieve(struct room *room, const struct capacity_pool *pool, struct plan_actions *actions)
 {
     for (bool has_met_hold = false;;) {
         struct plan_replica *chosen = NULL;
@@ -295,7 +295,7 @@ static void relieve(struct room *room, const struct room_pool *pool, struct plan
             if (replica->state == PLAN_PARKING || replica->state == PLAN_STOPPING)
                 continue;
             staying++;
-            free_bytes -= room_held(pool, replica).bytes;
+            free_bytes -= pool_held(pool, replica).bytes;
             if (replica->state != PLAN_AWAKE || replica->promise)
                 continue;
             movable++;
@@ -309,7 +309,7 @@ static void relieve(struct room *room, const struct room_pool *pool, struct plan
     }
 }
 
-void release_excess(struct room *room, struct plan_actions *actions)
+void evict_excess(struct room *room, struct plan_actions *actions)
 {
     free_host_memory(room, 0, INFINITY, actions);
     for (unsigned i = 0; i < room->plan->gpu_count; i++) {

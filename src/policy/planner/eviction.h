@@ -5,17 +5,17 @@
 #include "policy/planner/capacity.h"
 
 /* Stops what the deployment no longer needs. It runs before the room is counted. */
-void release_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
+void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
                       struct plan_actions *actions);
 
 /* Relieves the host if it is over its budget, and GPUs that have overflowed. */
-void release_excess(struct room *room, struct plan_actions *actions);
+void evict_excess(struct room *room, struct plan_actions *actions);
 
 /* Empties the room's stack of victims, and unless `is_early` makes them leave for the claim.
  * Returns the deployment of the one that it will wait for longest, or NULL. */
-const struct plan_deployment *release_victims(struct room *room, const struct claim *claim,
+const struct plan_deployment *evict_victims(struct room *room, const struct claim *claim,
                                               bool is_early, struct plan_actions *actions);
 
 /* Stops the deployment's longest-unused parked replica, or else one that is parking. */
-void release_parked(struct room *room, struct plan_deployment *deployment,
+void evict_parked(struct room *room, struct plan_deployment *deployment,
                     struct plan_actions *actions);

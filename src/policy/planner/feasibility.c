@@ -13,21 +13,21 @@ struct space {
 static bool place(struct space *space, const struct plan_deployment *deployment)
 {
     const struct plan *plan = deployment->plan;
-    const struct plan_needs *needs = &deployment->needs;
+    const struct plan_resources *resources = &deployment->resources;
     uint64_t taken = 0;
 
-    for (uint32_t placed = 0; placed < needs->gpus; placed++) {
+    for (uint32_t placed = 0; placed < resources->gpus; placed++) {
         unsigned best = PLAN_GPUS_MAX;
         for (unsigned i = 0; i < plan->gpu_count; i++)
-            if (!(taken >> i & 1) && space->shares[i] >= needs->share &&
-                space->bytes[i] >= needs->gpu_bytes &&
+            if (!(taken >> i & 1) && space->shares[i] >= resources->share &&
+                space->bytes[i] >= resources->gpu_bytes &&
                 (best == PLAN_GPUS_MAX || space->shares[i] < space->shares[best]))
                 best = i;
         if (best == PLAN_GPUS_MAX)
             return false;
         taken |= 1ULL << best;
-        space->shares[best] -= plan->gpus[best].is_exclusive ? space->shares[best] : needs->share;
-        space->bytes[best] -= needs->gpu_bytes;
+        space->shares[best] -= plan->gpus[best].is_exclusive ? space->shares[best] : resources->share;
+        space->bytes[best] -= resources->gpu_bytes;
     }
     return true;
 }
@@ -73,14 +73,14 @@ static char *describe_too_large(const struct plan_deployment *deployment)
 {
     const struct plan *plan = deployment->plan;
 
-    if (deployment->needs.gpus > plan->gpu_count)
+    if (deployment->resources.gpus > plan->gpu_count)
         return alloc_format(
             "%s asks for %u GPUs for each replica, and there %s %u. Lower its num_gpus",
-            deployment->name, deployment->needs.gpus, plan->gpu_count == 1 ? "is" : "are",
+            deployment->name, deployment->resources.gpus, plan->gpu_count == 1 ? "is" : "are",
             plan->gpu_count);
     return alloc_format("%s declares a gpu_memory of %s, more than %s. Lower it", deployment->name,
-                        units_show_bytes(deployment->needs.gpu_bytes).text,
-                        deployment->needs.gpus == 1 ? "any GPU here has" : "enough GPUs here have");
+                        units_show_bytes(deployment->resources.gpu_bytes).text,
+                        deployment->resources.gpus == 1 ? "any GPU here has" : "enough GPUs here have");
 }
 
 static char *check_all(const struct plan *plan, struct group *group)
@@ -122,7 +122,7 @@ static char *check_all(const struct plan *plan, struct group *group)
     return NULL;
 }
 
-char *fit_check(const struct plan *plan)
+char *feasibility_check(const struct plan *plan)
 {
     struct group group = {
         (const struct plan_deployment **)alloc_zeroed(plan->deployment_count, sizeof(void *))};

@@ -5,4 +5,4 @@
 
 /* Every deployment must be able to have one replica, along with one of each that it calls, beside
  * those that are pinned. Returns NULL, or a message for the caller to free. */
-char *fit_check(const struct plan *plan);
+char *feasibility_check(const struct plan *plan);

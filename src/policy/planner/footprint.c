@@ -8,7 +8,7 @@ enum { LEAK_RISES = 4, RISE_PARTS = 32 };
 /* A first request that has run this long has shown what it needs, although it has not ended. */
 #define WARM_UP_NS SECONDS(2)
 
-void footprint_glimpse(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns)
+void footprint_observe_rough(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns)
 {
     footprint->low_bytes = units_min(footprint->low_bytes, own_bytes);
     if (own_bytes >= footprint->low_bytes + MIB(1)) {
@@ -74,7 +74,7 @@ void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t
     }
     if (footprint->was_seen_late)
         footprint->loaded_bytes = units_min(footprint->loaded_bytes, own_bytes);
-    footprint_glimpse(footprint, own_bytes, now_ns);
+    footprint_observe_rough(footprint, own_bytes, now_ns);
     find_kept(footprint, now_ns);
     find_normal(footprint);
     find_warm(footprint, now_ns);

@@ -51,7 +51,7 @@ struct footprint {
 };
 
 /* A rough figure, for a replica that is loading or has yet to be measured. */
-void footprint_glimpse(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
+void footprint_observe_rough(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 
 void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 

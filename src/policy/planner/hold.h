@@ -13,35 +13,35 @@
 #include "policy/planner/action.h"
 #include "policy/planner/preemption.h"
 
-#define HOLD_PATIENCE_FIRST_NS SECONDS(5)
-#define HOLD_PATIENCE_MAX_NS SECONDS(600)
+#define STREAM_GRACE_FIRST_NS SECONDS(5)
+#define STREAM_GRACE_MAX_NS SECONDS(600)
 
 /* How long a deployment is not parked after a failure that is likely to recur. */
-#define HOLD_NO_PARKING_NS SECONDS(600)
+#define PLAN_NO_PARKING_NS SECONDS(600)
 
 /* Whether it has state or unfinished work, so that only its own update may stop it. */
-bool hold_must_be_kept(const struct plan_replica *replica);
+bool protection_must_keep(const struct plan_replica *replica);
 
-bool hold_has_lasting_stream(const struct plan_replica *replica, uint64_t now_ns);
+bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now_ns);
 
 /* Either of those. */
-bool hold_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
+bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
 
 /* For one that is draining: whether it is spent, and its deployment can do without it. */
-bool hold_is_relieved(const struct plan_replica *replica);
+bool protection_is_replaced(const struct plan_replica *replica);
 
 /* Whether the driver can be asked to park a replica of it now. */
-bool hold_can_park(const struct plan_deployment *deployment);
+bool protection_can_park(const struct plan_deployment *deployment);
 
 /* Whether it has work that cannot go on until it is awake again. */
-bool hold_has_paused_work(const struct plan_replica *replica);
+bool protection_has_paused_work(const struct plan_replica *replica);
 
 /* Whether the claim is to wake a replica, because a new one would stand in for one that must be
  * kept. */
-bool hold_bars_start(const struct claim *claim);
+bool protection_forbids_start(const struct claim *claim);
 
 /* Before the claims: brings each replica's patience, and what holds each deployment, up to date. */
-void hold_prepare(struct plan *plan, uint64_t now_ns);
+void protection_prepare(struct plan *plan, uint64_t now_ns);
 
 /* After them: calls off the drains that have met a lasting stream, or work. */
-void hold_review(struct plan_deployment *deployment, uint64_t now_ns, struct plan_actions *actions);
+void protection_review_drains(struct plan_deployment *deployment, uint64_t now_ns, struct plan_actions *actions);

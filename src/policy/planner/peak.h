@@ -24,4 +24,4 @@ struct peak {
 };
 
 /* Returns the size to reckon with, which is never below `bytes`. */
-uint64_t peak_note(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_memory memory);
+uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_memory memory);

@@ -7,12 +7,12 @@
 /* Traffic is expected to last as long again as a replica has lived with it, up to this long. */
 #define HORIZON_MAX_S 3600
 
-static const struct placement nowhere = {{YIELD_NEVER}};
+static const struct placement nowhere = {{PREEMPT_NEVER}};
 
-struct room_amount placement_need(const struct placement *placement, const struct room_pool *pool,
+struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,
                                   const struct plan_deployment *deployment)
 {
-    struct room_amount need = room_need(pool, deployment);
+    struct amount need = pool_need(pool, deployment);
 
     if (placement->is_squeezed)
         need.bytes = (int64_t)units_min(
@@ -24,23 +24,23 @@ struct room_amount placement_need(const struct placement *placement, const struc
  * must fit beside its callers or callees. The rest are spread, to have more of a GPU's time. */
 static bool packs(const struct plan_deployment *deployment)
 {
-    const struct plan_needs *needs = &deployment->needs;
+    const struct plan_resources *resources = &deployment->resources;
 
-    if (deployment->assured < needs->scaling.min_replicas)
-        return needs->is_pinned || !needs->is_token;
-    return !deployment->assured && plan_has_family(deployment);
+    if (deployment->assured < resources->scaling.min_replicas)
+        return resources->is_pinned || !resources->is_token;
+    return !deployment->assured && plan_has_calls(deployment);
 }
 
 /* Between GPUs that cost the same, lowest first. It is far too little to outweigh a cost. One of a
  * family takes the smallest that will do, since the next may fit only on a larger. */
-static double tie_break_ns(const struct room_pool *pool, const struct plan_deployment *deployment,
+static double tie_break_ns(const struct capacity_pool *pool, const struct plan_deployment *deployment,
                            bool is_hinted)
 {
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
     bool is_packed = packs(deployment);
     double share = (double)(is_packed ? pool->later.share : PLAN_WHOLE - pool->later.share);
-    bool takes_smallest = is_packed && plan_has_family(deployment) && !plan_is_guess(deployment);
+    bool takes_smallest = is_packed && plan_has_calls(deployment) && !plan_is_guess(deployment);
 
     return PLAN_WHOLE * (4.0 * !is_hinted + 2.0 * is_risky) + share +
            takes_smallest * (double)plan_usable_bytes(pool->gpu) / (double)GIB(1024);
@@ -50,7 +50,7 @@ struct search {
     struct room *room;
     const struct claim *claim;
     struct placement_options options;
-    struct room_traffic own;
+    struct traffic own;
     bool is_pressed; /* The claim has waited so long that only its own time counts. */
 };
 
@@ -58,17 +58,17 @@ struct search {
  * Their requests wait while it loads or wakes. Then all take turns, unless those that leave are
  * stopped. */
 static double sharing_ns(const struct search *search, const struct placement *placement,
-                         const struct room_pool *pool)
+                         const struct capacity_pool *pool)
 {
     const struct plan_deployment *deployment = search->claim->deployment;
-    struct room_traffic own = search->own, others = pool->residents;
+    struct traffic own = search->own, others = pool->residents;
     double come_s = units_seconds(placement->come_ns),
            swap_s = units_seconds(cost_swap_ns(deployment));
     double lived_s = units_seconds(search->room->now_ns - deployment->started_ns);
 
     if (plan_kept(deployment) > 1) /* Its requests go to whichever has a seat. */
         return 0;
-    room_add_traffic(&others, own, placement->parked ? -1 : 0);
+    traffic_add(&others, own, placement->parked ? -1 : 0);
     double coming_s = own.size * come_s * (others.waiting + others.rate * come_s / 2);
     double swap_rate = 2 * own.rate * others.rate / (own.rate + others.rate + 1e-9);
     double turns_s =
@@ -82,30 +82,30 @@ static double sharing_ns(const struct search *search, const struct placement *pl
 static void add_gpu(const struct search *search, struct placement *placement, unsigned index)
 {
     const struct plan_deployment *deployment = search->claim->deployment;
-    const struct room_pool *pool = &search->room->gpus[index];
-    bool is_starved = search->claim->tier == CLAIM_STARVED;
+    const struct capacity_pool *pool = &search->room->gpus[index];
+    bool is_starved = search->claim->tier == BID_STARVED;
     /* Once started it counts as its whole guess, which would put back whoever awaits that GPU. */
-    struct room_amount need = pool->is_awaited ? room_need(pool, deployment)
+    struct amount need = pool->is_awaited ? pool_need(pool, deployment)
                                                : placement_need(placement, pool, deployment);
-    struct yield yield = {YIELD_FREE};
+    struct yield yield = {PREEMPT_FREE};
 
     search->room->effort++;
     if (search->options.avoided_mask >> index & 1)
-        yield.kind = YIELD_NEVER;
+        yield.kind = PREEMPT_NEVER;
     else if (is_starved && deployment->is_measured && placement->hold_ns < pool->empty_ns &&
-             room_covers(pool->now, need))
-        placement->is_filler |= !room_covers(pool->later, need);
+             amount_covers(pool->now, need))
+        placement->is_filler |= !amount_covers(pool->later, need);
     else
-        yield = room_search(search->room, pool, search->claim, need, search->options.reach);
-    if (yield.kind == YIELD_NEVER && is_starved && pool->booked_ns &&
-        room_covers(pool->unpinned, placement_need(placement, pool, deployment)))
-        yield = (struct yield){YIELD_QUEUED, .delay_ns = pool->booked_ns};
+        yield = capacity_search(search->room, pool, search->claim, need, search->options.reach);
+    if (yield.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
+        amount_covers(pool->unpinned, placement_need(placement, pool, deployment)))
+        yield = (struct yield){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
     if (search->is_pressed)
         yield.harm_ns = 0;
-    else if (yield.kind != YIELD_NEVER)
+    else if (yield.kind != PREEMPT_NEVER)
         placement->sharing_ns += sharing_ns(search, placement, pool) +
                                  tie_break_ns(pool, deployment, deployment->gpu_hint >> index & 1);
-    placement->yield = yield_both(placement->yield, yield);
+    placement->yield = preemption_both(placement->yield, yield);
     placement->gpu_mask |= 1ULL << index;
 }
 
@@ -131,9 +131,9 @@ static struct placement place(const struct search *search, struct plan_replica *
     placement.hold_ns = placement.come_ns + cost_turn_ns(deployment) + cost_leave_ns(deployment);
     if (parked && parked->state == PLAN_PARKING)
         placement.yield =
-            (struct yield){YIELD_IDLE, .delay_ns = cost_remaining_ns(parked, room->now_ns)};
+            (struct yield){PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, room->now_ns)};
 
-    for (uint32_t left = deployment->needs.gpus; left; left--) {
+    for (uint32_t left = deployment->resources.gpus; left; left--) {
         uint64_t rest = allowed & ~placement.gpu_mask;
         unsigned chosen = (unsigned)__builtin_ctzll(rest);
         bool has_choice = (uint32_t)__builtin_popcountll(rest) > left;
@@ -142,8 +142,8 @@ static struct placement place(const struct search *search, struct plan_replica *
         for (double least = INFINITY; has_choice && rest; rest &= rest - 1) {
             struct placement trial = placement;
             add_gpu(search, &trial, (unsigned)__builtin_ctzll(rest));
-            room_retract(room, before);
-            double order = yield_order(total(&trial), search->claim);
+            capacity_retract(room, before);
+            double order = preemption_rank(total(&trial), search->claim);
             chosen = order < least ? (unsigned)__builtin_ctzll(rest) : chosen;
             least = fmin(least, order);
         }
@@ -160,26 +160,26 @@ static void consider(const struct search *search, struct plan_replica *parked, u
     struct placement placement = place(search, parked, allowed);
     struct yield yield = total(&placement);
 
-    room_retract(search->room, before);
+    capacity_retract(search->room, before);
     if (!parked && best->parked && plan_kept(search->claim->deployment) == 1)
         yield.harm_ns *= PLACEMENT_CAUTION;
-    if (yield_cost_ns(yield, search->claim) < yield_cost_ns(total(best), search->claim))
+    if (preemption_cost_ns(yield, search->claim) < preemption_cost_ns(total(best), search->claim))
         *best = placement;
 }
 
 /* A crowded machine has no free room, and most claims end here. */
 static bool has_free_room(const struct room *room, const struct plan_deployment *deployment)
 {
-    for (const struct room_pool *pool = room->gpus; pool < room->gpus + room->plan->gpu_count;
+    for (const struct capacity_pool *pool = room->gpus; pool < room->gpus + room->plan->gpu_count;
          pool++)
-        if (pool->later.share >= deployment->needs.share &&
-            (plan_is_guess(deployment) || room_covers(pool->later, room_need(pool, deployment))))
+        if (pool->later.share >= deployment->resources.share &&
+            (plan_is_guess(deployment) || amount_covers(pool->later, pool_need(pool, deployment))))
             return true;
     return false;
 }
 
 /* Most claims are settled by room that is free or about to be, with no need to judge everyone. */
-static struct placement choose(struct search *search, enum room_reach reach)
+static struct placement choose(struct search *search, enum capacity_reach reach)
 {
     const struct plan_deployment *deployment = search->claim->deployment;
     uint64_t all = plan_mask_of_all(search->room->plan->gpu_count);
@@ -192,18 +192,18 @@ static struct placement choose(struct search *search, enum room_reach reach)
         search->is_pressed = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             bool is_parked = replica->state == PLAN_PARKED && !replica->promise;
-            bool is_parking = replica->state == PLAN_PARKING && !yield_is_stuck(replica);
+            bool is_parking = replica->state == PLAN_PARKING && !preemption_is_stuck(replica);
             if (!replica->is_recalled && (is_parked || is_parking) && replica->gpu_mask & ~tried)
                 consider(search, replica, replica->gpu_mask, &best);
             tried |= is_parked ? replica->gpu_mask : 0;
         }
-        search->is_pressed = best.parked && best.yield.kind <= YIELD_BUSY &&
+        search->is_pressed = best.parked && best.yield.kind <= PREEMPT_BUSY &&
                              best.yield.delay_ns > cost_start_ns(deployment) &&
-                             claim_is_overdue(search->claim, search->room->now_ns);
+                             bid_is_overdue(search->claim, search->room->now_ns);
         if (search->options.may_start)
             consider(search, NULL, all, &best);
         bool could_wake = !best.parked && plan_kept(deployment) > plan_present(deployment);
-        bool is_prompt = best.yield.kind <= YIELD_IDLE && best.yield.delay_ns <= best.come_ns;
+        bool is_prompt = best.yield.kind <= PREEMPT_IDLE && best.yield.delay_ns <= best.come_ns;
         if (search->options.reach == reach || (is_prompt && !could_wake))
             return best;
     }
@@ -215,22 +215,22 @@ struct placement placement_choose(struct room *room, const struct claim *claim,
     const struct plan_deployment *deployment = claim->deployment;
     bool is_guess = plan_is_guess(deployment);
 
-    if (!deployment->needs.gpus)
+    if (!deployment->resources.gpus)
         return options.may_start ? (struct placement){.come_ns = deployment->start_ns} : nowhere;
-    if (deployment->needs.gpus > room->plan->gpu_count ||
+    if (deployment->resources.gpus > room->plan->gpu_count ||
         (options.reach == REACH_FREE && !has_free_room(room, deployment)))
         return nowhere;
     options.is_squeezed &= is_guess;
-    struct search search = {room, claim, options, room_traffic(deployment, room->now_ns)};
+    struct search search = {room, claim, options, traffic_of(deployment, room->now_ns)};
     struct placement best = choose(&search, options.reach);
 
     /* A guess is no reason to disturb anyone, or to wait. If it runs out, room is made then. */
-    if (is_guess && !options.is_squeezed && best.yield.kind > YIELD_IDLE) {
+    if (is_guess && !options.is_squeezed && best.yield.kind > PREEMPT_IDLE) {
         struct search squeezing = search;
         squeezing.options.is_squeezed = true;
         struct placement squeezed = choose(&squeezing, options.reach);
         if (squeezed.yield.kind < best.yield.kind)
             return place(&squeezing, squeezed.parked, squeezed.gpu_mask);
     }
-    return best.yield.kind == YIELD_NEVER ? best : place(&search, best.parked, best.gpu_mask);
+    return best.yield.kind == PREEMPT_NEVER ? best : place(&search, best.parked, best.gpu_mask);
 }

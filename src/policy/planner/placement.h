@@ -14,7 +14,7 @@
 #define PLACEMENT_CAUTION 3
 
 struct placement {
-    struct yield yield; /* Of all its GPUs; YIELD_NEVER if there is no way. */
+    struct yield yield; /* Of all its GPUs; PREEMPT_NEVER if there is no way. */
     uint64_t gpu_mask;
     struct plan_replica *parked; /* The one to wake, which may still be parking; or NULL. */
     uint64_t come_ns;            /* To wake or start. */
@@ -27,7 +27,7 @@ struct placement {
 struct placement_options {
     bool may_start;   /* A new process is an option. */
     bool is_squeezed; /* If it has never been measured: others need whatever it does not. */
-    enum room_reach reach;
+    enum capacity_reach reach;
     uint64_t avoided_mask; /* GPUs that it may not use. */
 };
 
@@ -35,5 +35,5 @@ struct placement_options {
 struct placement placement_choose(struct room *room, const struct claim *claim,
                                   struct placement_options options);
 
-struct room_amount placement_need(const struct placement *placement, const struct room_pool *pool,
+struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,
                                   const struct plan_deployment *deployment);

@@ -25,19 +25,19 @@ void plan_fini(struct plan *plan)
 }
 
 struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
-                                            const struct plan_needs *needs, uint64_t now_ns)
+                                            const struct plan_resources *resources, uint64_t now_ns)
 {
     struct plan_deployment *deployment = alloc_zeroed(1, sizeof *deployment);
 
     *deployment = (struct plan_deployment){.plan = plan,
                                            .name = name,
-                                           .needs = *needs,
+                                           .resources = *resources,
                                            .started_ns = now_ns,
                                            .starved_since_ns = NEVER};
     list_init(&deployment->callees);
     list_init(&deployment->callers);
     list_init(&deployment->replicas);
-    demand_init(&deployment->demand, &deployment->needs.scaling, now_ns);
+    demand_init(&deployment->demand, &deployment->resources.scaling, now_ns);
     list_append(&plan->deployments, &deployment->link);
     plan->deployment_count++;
     return deployment;
@@ -65,37 +65,37 @@ void plan_remove_deployment(struct plan_deployment *deployment)
         if (other->wait.other == deployment)
             other->wait = (struct plan_reason){WHY_NOTHING};
         if (other->obstacle.holder == deployment)
-            other->obstacle = (struct plan_obstacle){HOLD_NONE};
+            other->obstacle = (struct plan_blocker){PROTECTED_NOT};
     }
     demand_fini(&deployment->demand);
     free(deployment);
 }
 
-void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before)
+void plan_begin_canary(struct plan_deployment *deployment, const struct plan_deployment *before)
 {
-    struct scaling *scaling = &deployment->needs.scaling;
+    struct scaling *scaling = &deployment->resources.scaling;
     uint64_t count = units_max(before ? plan_present(before) : 0, 1);
 
     scaling->initial_replicas = (uint32_t)units_max(scaling->initial_replicas, count);
-    deployment->is_on_trial = scaling->max_replicas > 0;
+    deployment->is_canary = scaling->max_replicas > 0;
     if (before) {
         deployment->host_bytes = before->host_bytes;
-        deployment->gpu_bytes = deployment->needs.gpus ? before->gpu_bytes : 0;
+        deployment->gpu_bytes = deployment->resources.gpus ? before->gpu_bytes : 0;
     }
 }
 
-void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs)
+void plan_reconfigure(struct plan_deployment *deployment, const struct plan_resources *resources)
 {
-    struct plan_needs *ours = &deployment->needs;
+    struct plan_resources *ours = &deployment->resources;
 
-    if (needs->scaling.min_replicas > ours->scaling.min_replicas)
+    if (resources->scaling.min_replicas > ours->scaling.min_replicas)
         deployment->has_launched = false;
-    ours->scaling = needs->scaling;
+    ours->scaling = resources->scaling;
     ours->scaling.initial_replicas = 0;
-    ours->max_host_bytes = needs->max_host_bytes;
-    ours->is_pinned = needs->is_pinned;
-    ours->keeps_state = needs->keeps_state;
-    ours->cuts_streams = needs->cuts_streams;
+    ours->max_host_bytes = resources->max_host_bytes;
+    ours->is_pinned = resources->is_pinned;
+    ours->keeps_state = resources->keeps_state;
+    ours->cuts_streams = resources->cuts_streams;
     deployment->backoff = (struct backoff){0};
 }
 
@@ -140,10 +140,10 @@ bool plan_is_anyone_starting(const struct plan *plan)
 
 uint64_t plan_parked_bytes(const struct plan_deployment *deployment)
 {
-    return deployment->gpu_bytes * deployment->needs.gpus;
+    return deployment->gpu_bytes * deployment->resources.gpus;
 }
 
-uint64_t plan_image_bytes(const struct plan_replica *replica)
+uint64_t plan_checkpoint_bytes(const struct plan_replica *replica)
 {
     enum plan_state state = replica->state;
     bool has_image = state == PLAN_PARKING || state == PLAN_PARKED || state == PLAN_WAKING;
@@ -155,7 +155,7 @@ uint64_t plan_host_bytes(const struct plan_replica *replica)
 {
     uint64_t each_bytes = replica->footprint.is_unreserved ? 0 : replica->deployment->host_bytes;
 
-    return units_max(replica->host_bytes, each_bytes) + plan_image_bytes(replica);
+    return units_max(replica->host_bytes, each_bytes) + plan_checkpoint_bytes(replica);
 }
 
 bool plan_holds_seat(const struct plan_replica *replica)
@@ -163,7 +163,7 @@ bool plan_holds_seat(const struct plan_replica *replica)
     return replica->state != PLAN_PARKED && !replica->was_parked;
 }
 
-uint64_t plan_silent_mask(const struct plan *plan)
+uint64_t plan_unresponsive_mask(const struct plan *plan)
 {
     uint64_t mask = 0;
 
@@ -179,38 +179,38 @@ bool plan_has_requests(const struct plan_deployment *deployment)
 
 uint32_t plan_minimum(const struct plan_deployment *deployment)
 {
-    const struct scaling *scaling = &deployment->needs.scaling;
+    const struct scaling *scaling = &deployment->resources.scaling;
     return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
 }
 
 uint32_t plan_pinned_count(const struct plan_deployment *deployment)
 {
-    return deployment->needs.is_pinned ? deployment->needs.scaling.min_replicas : 0;
+    return deployment->resources.is_pinned ? deployment->resources.scaling.min_replicas : 0;
 }
 
 static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
 {
-    return deployment->needs.gpu_bytes
-               ? units_max(deployment->needs.gpu_bytes, deployment->overflow_gpu_bytes)
+    return deployment->resources.gpu_bytes
+               ? units_max(deployment->resources.gpu_bytes, deployment->overflow_gpu_bytes)
                : deployment->gpu_bytes;
 }
 
 bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that)
 {
-    uint32_t shares = this->needs.share * this->needs.gpus;
-    uint32_t others = that->needs.share * that->needs.gpus;
+    uint32_t shares = this->resources.share * this->resources.gpus;
+    uint32_t others = that->resources.share * that->resources.gpus;
 
     return shares != others ? shares > others : known_gpu_bytes(this) > known_gpu_bytes(that);
 }
 
-bool plan_has_family(const struct plan_deployment *deployment)
+bool plan_has_calls(const struct plan_deployment *deployment)
 {
     return !list_empty(&deployment->callers) || !list_empty(&deployment->callees);
 }
 
 bool plan_is_guess(const struct plan_deployment *deployment)
 {
-    return !deployment->is_measured && !deployment->needs.gpu_bytes;
+    return !deployment->is_measured && !deployment->resources.gpu_bytes;
 }
 
 bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness how)
@@ -218,7 +218,7 @@ bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness h
     if (!deployment->demand.running)
         return how == BUSY_AT_ALL && deployment->demand.waiting && plan_present(deployment);
     bool could_lend =
-        deployment->needs.gpus && !plan_pinned_count(deployment) && !deployment->is_anchored;
+        deployment->resources.gpus && !plan_pinned_count(deployment) && !deployment->is_anchored;
     return how != BUSY_ON_A_SEAT || could_lend || plan_busy_caller(deployment, how);
 }
 
@@ -266,7 +266,7 @@ static bool holds_up(const struct plan_deployment *callee, bool of_vacating, uin
         if (!call->unanswered || call->caller->upward_mark == visit)
             continue;
         call->caller->upward_mark = visit;
-        if ((of_vacating ? call->caller->is_vacating
+        if ((of_vacating ? call->caller->is_unloading
                          : counts[PLAN_PARKING] + counts[PLAN_STOPPING]) ||
             holds_up(call->caller, of_vacating, visit))
             return true;
@@ -276,7 +276,7 @@ static bool holds_up(const struct plan_deployment *callee, bool of_vacating, uin
 
 bool plan_holds_up_caller(const struct plan_deployment *callee)
 {
-    if (callee->is_vacating)
+    if (callee->is_unloading)
         return holds_up(callee, true, ++callee->plan->marks);
     return plan_waiting_caller(callee);
 }
@@ -288,7 +288,7 @@ bool plan_holds_up_leaver(const struct plan_deployment *callee)
 
 bool plan_wants_more(const struct plan_deployment *deployment)
 {
-    const struct scaling *scaling = &deployment->needs.scaling;
+    const struct scaling *scaling = &deployment->resources.scaling;
     uint32_t present = plan_present(deployment), waiting = deployment->demand.waiting;
 
     if (waiting && present < units_max(scaling->min_replicas, 1))
@@ -297,7 +297,7 @@ bool plan_wants_more(const struct plan_deployment *deployment)
            demand_wanted(&deployment->demand) > present;
 }
 
-bool plan_is_settled(const struct plan_deployment *deployment)
+bool plan_is_stable(const struct plan_deployment *deployment)
 {
     return deployment->has_launched && !deployment->counts[PLAN_STARTING];
 }
@@ -319,11 +319,11 @@ uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
 
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu)
 {
-    const struct plan_needs *needs = &deployment->needs;
+    const struct plan_resources *resources = &deployment->resources;
     uint64_t bytes = known_gpu_bytes(deployment);
 
     if (plan_is_guess(deployment)) {
-        uint32_t share = needs->is_token ? PLAN_WHOLE / 2 : needs->share;
+        uint32_t share = resources->is_token ? PLAN_WHOLE / 2 : resources->share;
         bytes = units_max(bytes, plan_usable_bytes(gpu) / PLAN_WHOLE * share);
     }
     return units_max(bytes, deployment->failed_gpu_bytes);
@@ -339,7 +339,7 @@ static bool lacks_callee(const struct plan_deployment *deployment)
     return false;
 }
 
-bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
+bool plan_on_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
                       uint64_t now_ns)
 {
     uint32_t present = plan_present(deployment);
@@ -347,15 +347,15 @@ bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint
     bool is_done = deployment->is_next_out && deployment->demand.running && !running && !waiting;
 
     demand_observe(&deployment->demand, waiting, running, present, now_ns);
-    gain_observe(&deployment->gain, deployment->counts[PLAN_AWAKE], waiting > 0, now_ns);
+    efficiency_observe(&deployment->gain, deployment->counts[PLAN_AWAKE], waiting > 0, now_ns);
     return is_first || is_done || (!deployment->is_watched && plan_wants_more(deployment)) ||
            (plan_is_busy(deployment, BUSY_AT_ALL) && lacks_callee(deployment));
 }
 
-void plan_note_finished(struct plan_deployment *deployment, uint64_t run_ns)
+void plan_on_finished(struct plan_deployment *deployment, uint64_t run_ns)
 {
-    demand_note_finished(&deployment->demand, run_ns);
-    gain_note_finished(&deployment->gain);
+    demand_on_finished(&deployment->demand, run_ns);
+    efficiency_on_finished(&deployment->gain);
     deployment->backlog -= deployment->backlog > 0;
 }
 
@@ -394,12 +394,12 @@ static void note_time(uint64_t *mean_ns, uint64_t took_ns)
     *mean_ns = units_max(*mean_ns ? (*mean_ns + took_ns) / 2 : took_ns, 1);
 }
 
-void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
+void plan_on_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
 {
     struct plan_deployment *deployment = replica->deployment;
 
     assert(replica->state == PLAN_STARTING || replica->state == PLAN_WAKING);
-    deployment->is_on_trial = false;
+    deployment->is_canary = false;
     if (replica->state == PLAN_STARTING && deployment->is_measured)
         deployment->failed_gpu_bytes = 0;
     note_time(replica->state == PLAN_STARTING ? &deployment->start_ns : &deployment->wake_ns,
@@ -409,10 +409,10 @@ void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t no
     deployment->backlog = deployment->demand.waiting;
     replica->used_ns = replica->awake_ns = now_ns;
     replica->patience_ns = 0;
-    demand_note_needed(&deployment->demand, plan_present(deployment), now_ns);
+    demand_record_needed(&deployment->demand, plan_present(deployment), now_ns);
 }
 
-void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
+void plan_on_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns)
 {
     assert(replica->state == PLAN_PARKING);
     note_time(&replica->deployment->park_ns, took_ns);
@@ -420,18 +420,18 @@ void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t n
 }
 
 /* It does not begin a new turn. */
-void plan_note_reopened(struct plan_replica *replica, uint64_t now_ns)
+void plan_on_reopened(struct plan_replica *replica, uint64_t now_ns)
 {
     struct plan_deployment *deployment = replica->deployment;
 
     if (replica->state == PLAN_WAKING) {
         replica->used_ns = replica->awake_ns = now_ns;
-        demand_note_needed(&deployment->demand, plan_present(deployment), now_ns);
+        demand_record_needed(&deployment->demand, plan_present(deployment), now_ns);
     }
     plan_enter(replica, PLAN_AWAKE, replica->awake_ns);
 }
 
-void plan_note_still_parked(struct plan_replica *replica, uint64_t now_ns)
+void plan_on_still_parked(struct plan_replica *replica, uint64_t now_ns)
 {
     assert(replica->state == PLAN_WAKING);
     plan_enter(replica, PLAN_PARKED, now_ns);
@@ -442,18 +442,18 @@ void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint6
     assert(replica->state == PLAN_AWAKE);
     plan_enter(replica, state, now_ns);
     replica->may_reopen = true;
-    replica->is_surplus = replica->is_spent = false;
-    replica->leaves_at_work = replica->is_working && state == PLAN_PARKING;
+    replica->is_surplus = replica->is_recycling = false;
+    replica->ignores_background_work = replica->is_working && state == PLAN_PARKING;
 }
 
-void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns)
+void plan_on_stopping(struct plan_replica *replica, uint64_t now_ns)
 {
     replica->may_reopen = false;
     if (replica->state != PLAN_STOPPING)
         plan_enter(replica, PLAN_STOPPING, now_ns);
 }
 
-void plan_note_gone(struct plan_replica *replica)
+void plan_on_gone(struct plan_replica *replica)
 {
     replica->deployment->counts[replica->state]--;
     replica->deployment->plan->replica_count--;
@@ -461,7 +461,7 @@ void plan_note_gone(struct plan_replica *replica)
     free(replica);
 }
 
-void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes, uint64_t host_bytes)
+void plan_on_measured(struct plan_deployment *deployment, uint64_t gpu_bytes, uint64_t host_bytes)
 {
     if (!deployment->is_measured) { /* Its figures were estimates until now. */
         deployment->gpu_bytes = deployment->overflow_gpu_bytes;
@@ -491,7 +491,7 @@ static uint64_t bytes_left_to(const struct plan_replica *replica)
     return least;
 }
 
-bool plan_note_out_of_memory(struct plan_replica *replica)
+bool plan_on_out_of_memory(struct plan_replica *replica)
 {
     struct plan_deployment *deployment = replica->deployment;
     struct plan *plan = deployment->plan;

@@ -24,7 +24,7 @@ enum {
     PLAN_WHOLE = 10000, /* The share that is one GPU. */
     /* For a deployment that declares no share. Only bytes limit it, yet it keeps off a GPU that
      * others have asked for in full. */
-    PLAN_TOKEN_SHARE = 100,
+    PLAN_DEFAULT_SHARE = 100,
 };
 
 #define PLAN_MAX_WAIT_NS SECONDS(10)
@@ -47,11 +47,11 @@ struct plan_gpu {
 };
 
 /* What a deployment declares. */
-struct plan_needs {
+struct plan_resources {
     struct scaling scaling;
     uint32_t gpus;      /* How many each replica sits on; 0 for a CPU deployment. */
     uint32_t share;     /* Of each of them. */
-    bool is_token;      /* It declares no share, and has PLAN_TOKEN_SHARE. */
+    bool is_token;      /* It declares no share, and has PLAN_DEFAULT_SHARE. */
     uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
     double cpus;
     bool is_grouped; /* Each of its replicas here is a process of several, to the user. */
@@ -72,11 +72,11 @@ enum plan_state {
 };
 
 /* What the claims of one plan count on from a replica. */
-enum plan_promise {
-    PROMISE_NONE,
-    PROMISE_STAYS, /* No later claim may have its room. */
-    PROMISE_SEAT,
-    PROMISE_ALL, /* Its host memory too. It is parked only if that proves not to be needed. */
+enum plan_fate {
+    FATE_UNDECIDED,
+    FATE_STAYS, /* No later claim may have its room. */
+    FATE_LOSES_SEAT,
+    FATE_LOSES_ALL, /* Its host memory too. It is parked only if that proves not to be needed. */
 };
 
 struct plan_replica {
@@ -106,8 +106,8 @@ struct plan_replica {
     /* For PARKING and STOPPING. Clear `may_reopen` as you tell the replica. */
     bool may_reopen;     /* It knows nothing yet, so the plan may call this off. */
     bool is_surplus;     /* It leaves for no other deployment. */
-    bool leaves_at_work; /* Its work is not waited for. */
-    bool is_spent; /* It is past `max_requests` or `max_host_bytes`. It stays so if reopened. */
+    bool ignores_background_work; /* Its work is not waited for. */
+    bool is_recycling; /* It is past `max_requests` or `max_host_bytes`. It stays so if reopened. */
 
     /* For hold.c. */
     bool had_lasting_stream;
@@ -115,7 +115,7 @@ struct plan_replica {
     uint64_t patience_ns; /* 0 until it has grown. */
 
     /* Within one plan. */
-    enum plan_promise promise;
+    enum plan_fate promise;
     bool is_recalled; /* It is parked or parking, and a claim means to wake it. */
 };
 
@@ -162,7 +162,7 @@ enum plan_why {
     WHY_AWAITING_UPDATE,
     /* To refuse. */
     WHY_NEVER_FITS,
-    WHY_CIRCLE,
+    WHY_DEADLOCK,
 };
 
 struct plan_reason {
@@ -173,17 +173,17 @@ struct plan_reason {
 };
 
 /* Why a replica could not make way. See hold.h. */
-enum plan_hold {
-    HOLD_NONE,
-    HOLD_STREAM,
-    HOLD_HOST_MEMORY, /* It must be kept, and the room in question is on the host. */
-    HOLD_UNPARKABLE,  /* It must be kept, and the driver cannot park it; */
-    HOLD_NO_IMAGE,    /* or the host has no room to. */
+enum plan_protection {
+    PROTECTED_NOT,
+    PROTECTED_STREAM,
+    PROTECTED_HOST_MEMORY, /* It must be kept, and the room in question is on the host. */
+    PROTECTED_UNPARKABLE,  /* It must be kept, and the driver cannot park it; */
+    PROTECTED_NO_ROOM_TO_PARK,    /* or the host has no room to. */
 };
 
 /* A holder whose room a claim would have considered, but for its hold. */
-struct plan_obstacle {
-    enum plan_hold hold;
+struct plan_blocker {
+    enum plan_protection hold;
     const struct plan_deployment *holder;
     bool is_stuck; /* It could not have left anyway. */
 };
@@ -201,7 +201,7 @@ struct plan_deployment {
     void *owner;
     bool is_closed;   /* It will never have another request. */
     bool is_outgoing; /* An update replaces it, and may have its room first. */
-    bool is_vacating; /* It is to have no replica for a while. */
+    bool is_unloading; /* It is to have no replica for a while. */
     bool is_held; /* It claims no room. The plan sets this too, when it makes way for an update. */
     uint64_t park_not_before_ns; /* After a failure; may be NEVER. The plan clears it. */
     uint64_t gpu_hint;           /* A mask: where its first replica would start soonest. */
@@ -210,7 +210,7 @@ struct plan_deployment {
     struct plan *plan;
     struct list link;
     const char *name; /* Borrowed. */
-    struct plan_needs needs;
+    struct plan_resources resources;
     struct list callees, callers;
     struct list replicas;
     uint32_t counts[PLAN_STATES];
@@ -227,9 +227,9 @@ struct plan_deployment {
     uint64_t overflow_gpu_bytes; /* A request ran out with less. The first figure is no lower. */
     uint64_t start_ns, park_ns, wake_ns;
     struct demand demand;
-    struct gain gain;
+    struct scaling_efficiency gain;
 
-    bool is_on_trial;          /* It is needed, requests or none, until a replica has started. */
+    bool is_canary;          /* It is needed, requests or none, until a replica has started. */
     bool has_launched;         /* `initial_replicas` no longer counts. */
     uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
     uint64_t last_wait_ns;     /* The last such spell. */
@@ -238,7 +238,7 @@ struct plan_deployment {
     uint32_t backlog; /* Of the requests that waited for its newest replica, those not yet ended. */
     uint64_t next_shrink_ns;
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
-    struct plan_obstacle obstacle; /* What is behind that, if anything. */
+    struct plan_blocker obstacle; /* What is behind that, if anything. */
     bool has_paused_work;          /* A replica was parked while it was at work. */
     bool is_anchored;              /* A replica can be neither parked nor stopped. */
     bool is_watched;               /* Plans are coming anyway for the sake of its requests. */
@@ -275,17 +275,17 @@ void plan_init(struct plan *plan);
 void plan_fini(struct plan *plan);
 
 struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
-                                            const struct plan_needs *needs, uint64_t now_ns);
+                                            const struct plan_resources *resources, uint64_t now_ns);
 
 /* It must have no replica. Linear. */
 void plan_remove_deployment(struct plan_deployment *deployment);
 
 /* For a new version: it starts with as many replicas as `before` has, and one at least, and until
  * it is measured is taken to be as large. `before` may be NULL. */
-void plan_begin_trial(struct plan_deployment *deployment, const struct plan_deployment *before);
+void plan_begin_canary(struct plan_deployment *deployment, const struct plan_deployment *before);
 
 /* Takes from `needs` what does not change the size of a seat, and forgets past failures. */
-void plan_retune(struct plan_deployment *deployment, const struct plan_needs *needs);
+void plan_reconfigure(struct plan_deployment *deployment, const struct plan_resources *resources);
 
 /* Declared calls must not form a circle. Add one that was not declared when it is first made. */
 struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_deployment *callee,
@@ -293,39 +293,39 @@ struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_depl
 
 /* Call it whenever the counts may have changed; it is O(1). Returns whether to plan now. If not,
  * the time that the last plan gave still holds. */
-bool plan_note_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
+bool plan_on_demand(struct plan_deployment *deployment, uint32_t waiting, uint32_t running,
                       uint64_t now_ns);
-void plan_note_finished(struct plan_deployment *deployment, uint64_t run_ns);
+void plan_on_finished(struct plan_deployment *deployment, uint64_t run_ns);
 
 /* Plan again after any of the rest. */
 
 /* What one replica takes: on its fullest GPU, and on the host beyond what it shares. */
-void plan_note_measured(struct plan_deployment *deployment, uint64_t gpu_bytes,
+void plan_on_measured(struct plan_deployment *deployment, uint64_t gpu_bytes,
                         uint64_t host_bytes);
 
 /* It has started or woken, or been parked, which took `took_ns` not counting any draining. */
-void plan_note_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
-void plan_note_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
+void plan_on_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
+void plan_on_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 
 /* It is awake again: its park or stop was called off or failed, or it has woken without saying so.
  */
-void plan_note_reopened(struct plan_replica *replica, uint64_t now_ns);
+void plan_on_reopened(struct plan_replica *replica, uint64_t now_ns);
 
 /* It found no room to wake in, and is unharmed. */
-void plan_note_still_parked(struct plan_replica *replica, uint64_t now_ns);
+void plan_on_still_parked(struct plan_replica *replica, uint64_t now_ns);
 
 /* An awake replica is to be parked or stopped, unless that is called off. */
 void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
 
 /* It is going although no plan said so: it has died, is unhealthy, or failed to park or wake. */
-void plan_note_stopping(struct plan_replica *replica, uint64_t now_ns);
+void plan_on_stopping(struct plan_replica *replica, uint64_t now_ns);
 
 /* Its process has gone, and its device memory is free. This frees it. */
-void plan_note_gone(struct plan_replica *replica);
+void plan_on_gone(struct plan_replica *replica);
 
 /* It has run out of GPU memory, in its constructor or later. Returns false if it had all there is,
  * so that making room cannot help. */
-bool plan_note_out_of_memory(struct plan_replica *replica);
+bool plan_on_out_of_memory(struct plan_replica *replica);
 
 /* Starting, awake or waking. */
 uint32_t plan_present(const struct plan_deployment *deployment);
@@ -337,7 +337,7 @@ uint32_t plan_kept(const struct plan_deployment *deployment);
 bool plan_holds_seat(const struct plan_replica *replica);
 
 /* The GPUs that are silent but not lost. A replica that left one could not come back. */
-uint64_t plan_silent_mask(const struct plan *plan);
+uint64_t plan_unresponsive_mask(const struct plan *plan);
 
 /* Whether any replica of any deployment is starting. Linear. */
 bool plan_is_anyone_starting(const struct plan *plan);
@@ -346,7 +346,7 @@ bool plan_is_anyone_starting(const struct plan *plan);
 uint64_t plan_parked_bytes(const struct plan_deployment *deployment);
 
 /* The device memory that it has in host memory, or is moving there or back. */
-uint64_t plan_image_bytes(const struct plan_replica *replica);
+uint64_t plan_checkpoint_bytes(const struct plan_replica *replica);
 
 /* What it is reckoned to take on the host: no less than any copy has come to, and its image. */
 uint64_t plan_host_bytes(const struct plan_replica *replica);
@@ -355,7 +355,7 @@ uint64_t plan_host_bytes(const struct plan_replica *replica);
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
 
 /* Whether it has the replicas that it starts with, or all of them that there is room for. */
-bool plan_is_settled(const struct plan_deployment *deployment);
+bool plan_is_stable(const struct plan_deployment *deployment);
 
 /* Whether the last plan found no room that it could count on. */
 bool plan_lacks_room(const struct plan_deployment *deployment);
@@ -378,7 +378,7 @@ bool plan_awaits_room(enum plan_why why);
 uint32_t plan_minimum(const struct plan_deployment *deployment);
 
 /* Whether it calls or is called. */
-bool plan_has_family(const struct plan_deployment *deployment);
+bool plan_has_calls(const struct plan_deployment *deployment);
 
 /* Whether its GPU bytes are neither declared nor measured. */
 bool plan_is_guess(const struct plan_deployment *deployment);

@@ -23,13 +23,13 @@ enum { TICKS_PER_SWAP = 16 };
 static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
                     struct plan_actions *actions)
 {
-    plan_note_demand(deployment, deployment->demand.waiting, deployment->demand.running, now_ns);
+    plan_on_demand(deployment, deployment->demand.waiting, deployment->demand.running, now_ns);
     deployment->has_launched |= deployment->counts[PLAN_AWAKE] >= plan_minimum(deployment);
-    release_unneeded(deployment, now_ns, actions);
+    evict_unneeded(deployment, now_ns, actions);
 
     /* A constructor that ran out of memory is owed another try, with room made for it. */
     bool is_needed = deployment->demand.waiting || plan_busy_caller(deployment, BUSY_AT_ALL) ||
-                     deployment->is_on_trial ||
+                     deployment->is_canary ||
                      (deployment->failed_gpu_bytes && !deployment->has_launched);
     deployment->starved_since_ns = is_needed && !plan_present(deployment)
                                        ? units_min(deployment->starved_since_ns, now_ns)
@@ -43,29 +43,29 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
 struct claimant {
     struct plan_deployment *deployment;
     uint64_t order;
-    enum claim_tier tier;
+    enum bid_tier tier;
     uint32_t position; /* Among the deployments, to break ties. */
 };
 
 static struct claimant claimant_for(struct plan_deployment *deployment, uint32_t position)
 {
-    struct claimant claimant = {deployment, 0, bar_tier(deployment), position};
+    struct claimant claimant = {deployment, 0, eligibility_tier(deployment), position};
 
     switch (claimant.tier) {
-    case CLAIM_STARVED:
+    case BID_STARVED:
         claimant.order = deployment->starved_since_ns;
         break;
-    case CLAIM_MINIMUM: /* The pinned; the busy; all firsts before any second; the largest. */
-        claimant.order = (uint64_t)!deployment->needs.is_pinned << 63 |
+    case BID_MINIMUM: /* The pinned; the busy; all firsts before any second; the largest. */
+        claimant.order = (uint64_t)!deployment->resources.is_pinned << 63 |
                          (uint64_t)!deployment->demand.waiting << 62 |
                          (uint64_t)deployment->assured << 32 |
-                         (UINT32_MAX - deployment->needs.share * deployment->needs.gpus);
+                         (UINT32_MAX - deployment->resources.share * deployment->resources.gpus);
         break;
-    case CLAIM_GROWTH: /* Whoever holds least; then the longest queue. */
-        claimant.order = deployment->assured * yield_weight(deployment, false) << 32 |
+    case BID_GROWTH: /* Whoever holds least; then the longest queue. */
+        claimant.order = deployment->assured * preemption_weight(deployment, false) << 32 |
                          (UINT32_MAX - deployment->demand.waiting);
         break;
-    case CLAIM_NONE:
+    case BID_NONE:
         break;
     }
     return claimant;
@@ -101,28 +101,28 @@ static void hear_claims(struct claims *claims)
     /* Whoever is in line may be waiting for a replica that cannot leave until these have answered.
      */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (bar_tier(deployment) == CLAIM_STARVED && plan_holds_up_leaver(deployment))
-            claim_make(claims, deployment, CLAIM_STARVED, true);
+        if (eligibility_tier(deployment) == BID_STARVED && plan_holds_up_leaver(deployment))
+            bid_submit(claims, deployment, BID_STARVED, true);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         line[count] = claimant_for(deployment, count);
-        count += line[count].tier != CLAIM_NONE;
+        count += line[count].tier != BID_NONE;
     }
     for (size_t place = count / 2; place-- > 0;)
         sift_down(line, count, place);
 
     while (count) {
         struct plan_deployment *deployment = line->deployment;
-        bool is_ahead = line->tier == CLAIM_GROWTH && !(line->order & SECOND_ROUND);
+        bool is_ahead = line->tier == BID_GROWTH && !(line->order & SECOND_ROUND);
 
         /* An earlier claim may have taken from it, or claimed for it as a callee. */
-        if (bar_tier(deployment) != line->tier ||
-            claim_make(claims, deployment, line->tier, is_ahead))
+        if (eligibility_tier(deployment) != line->tier ||
+            bid_submit(claims, deployment, line->tier, is_ahead))
             *line = claimant_for(deployment, line->position);
         else if (is_ahead)
             line->order |= SECOND_ROUND;
         else
-            line->tier = CLAIM_NONE;
-        if (line->tier == CLAIM_NONE)
+            line->tier = BID_NONE;
+        if (line->tier == BID_NONE)
             *line = line[--count];
         sift_down(line, count, 0);
     }
@@ -141,11 +141,11 @@ static void reprieve_circles(struct plan *plan)
         has_way_out |= deployment->starved_since_ns != NEVER && plan_waiting_caller(deployment) &&
                        (deployment->assured || deployment->wait.why == WHY_BACKING_OFF);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        if (deployment->wait.why != WHY_CIRCLE)
+        if (deployment->wait.why != WHY_DEADLOCK)
             continue;
         if (has_way_out || !deployment->demand.waiting) /* To refuse none would free no one. */
             deployment->wait =
-                (struct plan_reason){deployment->needs.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
+                (struct plan_reason){deployment->resources.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
         else
             has_way_out = true;
     }
@@ -156,7 +156,7 @@ static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
 {
     enum plan_why why = deployment->wait.why;
     /* The same wait is news again once a hold is behind it. */
-    unsigned kind = reason_names_hold(deployment, deployment->wait) ? WHY_CIRCLE + 1 : why;
+    unsigned kind = reason_names_blocker(deployment, deployment->wait) ? WHY_DEADLOCK + 1 : why;
 
     if (now_ns - deployment->told_since_ns > RETELL_NS) {
         deployment->told_waits = 0;
@@ -185,7 +185,7 @@ static uint64_t tick_ns(const struct plan_deployment *deployment)
 static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns,
                      struct plan_actions *actions)
 {
-    bool is_needed = plan_has_requests(deployment) || deployment->is_on_trial ||
+    bool is_needed = plan_has_requests(deployment) || deployment->is_canary ||
                      plan_busy_caller(deployment, BUSY_AT_ALL);
 
     if (deployment->demand.waiting && !plan_present(deployment)) /* Its turn has just ended. */
@@ -213,18 +213,18 @@ void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *action
 
     actions->count = 0;
     actions->again_ns = NEVER;
-    hold_prepare(plan, now_ns);
+    protection_prepare(plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         prepare(deployment, now_ns, actions);
 
-    claims_init(&claims, plan, now_ns, actions);
-    release_excess(&claims.room, actions);
+    bids_init(&claims, plan, now_ns, actions);
+    evict_excess(&claims.room, actions);
     hear_claims(&claims);
-    claims_fini(&claims);
+    bids_fini(&claims);
 
     reprieve_circles(plan);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        hold_review(deployment, now_ns, actions);
+        protection_review_drains(deployment, now_ns, actions);
     bool is_room_final = !plan_is_anyone_starting(plan); /* No guess is left to be measured. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         conclude(deployment, is_room_final, now_ns, actions);

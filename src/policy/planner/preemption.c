@@ -13,29 +13,29 @@ enum { LOPSIDED = 4 };
 #define MEASURING_MAX_NS SECONDS(10)
 #define LAST_RESORT_NS 1e13 /* A harm of hours. */
 
-static const struct yield never = {YIELD_NEVER};
+static const struct yield never = {PREEMPT_NEVER};
 
-uint64_t yield_weight(const struct plan_deployment *deployment, bool for_host)
+uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_host)
 {
     const struct plan *plan = deployment->plan;
 
-    if (for_host || !deployment->needs.gpus || !plan->gpu_count)
+    if (for_host || !deployment->resources.gpus || !plan->gpu_count)
         return 1 + deployment->host_bytes / (plan->host_budget_bytes / PLAN_WHOLE + 1);
     uint64_t share_bytes = plan->gpus[0].total_bytes / PLAN_WHOLE + 1;
     uint64_t by_bytes = plan_gpu_bytes(deployment, &plan->gpus[0]) / share_bytes;
-    return units_max(deployment->needs.share, by_bytes) * deployment->needs.gpus;
+    return units_max(deployment->resources.share, by_bytes) * deployment->resources.gpus;
 }
 
-double yield_cost_ns(struct yield yield, const struct claim *claim)
+double preemption_cost_ns(struct yield yield, const struct claim *claim)
 {
     double own_ns = cost_absence_ns(claim->deployment, yield.delay_ns);
-    return yield.kind == YIELD_NEVER ? INFINITY
+    return yield.kind == PREEMPT_NEVER ? INFINITY
                                      : own_ns / (claim->deployment->assured + 1) + yield.harm_ns;
 }
 
-double yield_order(struct yield yield, const struct claim *claim)
+double preemption_rank(struct yield yield, const struct claim *claim)
 {
-    return yield_cost_ns(yield, claim) + (yield.kind > YIELD_IDLE) * 100 * LAST_RESORT_NS;
+    return preemption_cost_ns(yield, claim) + (yield.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
 }
 
 /* The waiting that an absence of `span_ns` would cause, as far as the deployment is still in use.
@@ -46,7 +46,7 @@ static double missed_ns(const struct plan_deployment *deployment, uint64_t span_
 }
 
 /* A deployment's only replica saves it a load, and its ninth hardly does. */
-double yield_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
+double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = replica->deployment;
     uint64_t saved_ns = units_less(deployment->start_ns, cost_wake_ns(deployment));
@@ -74,7 +74,7 @@ static double harm_ns(const struct plan_replica *replica, uint64_t now_ns)
     const struct plan_deployment *holder = replica->deployment;
     uint64_t swap_ns = cost_swap_ns(holder);
     uint32_t alike = count_alike(replica);
-    bool returns = holder->staying <= holder->needs.scaling.min_replicas || replica->running ||
+    bool returns = holder->staying <= holder->resources.scaling.min_replicas || replica->running ||
                    holder->demand.waiting;
     double queued_ns = holder->demand.waiting * backlog_ns(holder, alike) / 2;
 
@@ -88,14 +88,14 @@ static struct yield leaves_now(const struct plan_replica *replica, enum plan_why
         !replica->deployment->demand.waiting && now_ns >= replica->used_ns + PLAN_IDLE_NS;
     uint64_t delay_ns = replica->state == PLAN_STARTING ? 0 : cost_remaining_ns(replica, now_ns);
 
-    return (struct yield){is_idle ? YIELD_IDLE : YIELD_BUSY, why, delay_ns,
+    return (struct yield){is_idle ? PREEMPT_IDLE : PREEMPT_BUSY, why, delay_ns,
                           harm_ns(replica, now_ns)};
 }
 
 static struct yield leaves_later(const struct plan_replica *replica, enum plan_why why,
                                  uint64_t wait_ns, uint64_t now_ns)
 {
-    return (struct yield){YIELD_LATER, why, wait_ns + cost_remaining_ns(replica, now_ns),
+    return (struct yield){PREEMPT_LATER, why, wait_ns + cost_remaining_ns(replica, now_ns),
                           harm_ns(replica, now_ns)};
 }
 
@@ -105,23 +105,23 @@ static uint64_t grace_ns(const struct plan_deployment *holder, const struct clai
     uint64_t swap_ns = cost_swap_ns(holder), short_ns = units_min(swap_ns / 8, PLAN_IDLE_NS);
 
     /* A deployment with no replica waits only for a client that sends again as it is answered. */
-    if (claim->tier == CLAIM_STARVED)
+    if (claim->tier == BID_STARVED)
         return 2 * holder->demand.gap_ns < (double)short_ns ? short_ns : 0;
     /* A lender with nothing to do takes back its seat only from a borrower that seems done. */
-    if (claim->tier == CLAIM_MINIMUM && !claim->deployment->demand.waiting)
+    if (claim->tier == BID_MINIMUM && !claim->deployment->demand.waiting)
         return TURN_SWAPS * swap_ns;
     return units_min(swap_ns / 2, PLAN_IDLE_NS);
 }
 
 /* `max_wait` cuts a turn short, but never to less than one swap. Requests that waited for the turn
  * may make it last twice as long as they waited, or their queue could grow for ever. */
-uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
+uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                             const struct claim *claim)
 {
     uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claim->deployment));
     uint64_t max_wait_ns = holder->plan->max_wait_ns, turn_ns = TURN_SWAPS * swap_ns;
 
-    if (claim->tier != CLAIM_STARVED)
+    if (claim->tier != BID_STARVED)
         return began_ns + swap_ns;
     uint64_t patience_ns = units_less(units_after(claim->since_ns, max_wait_ns), began_ns);
     uint64_t most_ns = units_max(max_wait_ns, (uint64_t)(BACKLOG_SWAPS * holder->plan->come_ns));
@@ -136,7 +136,7 @@ static struct yield judge_last_in_use(const struct plan_replica *replica, const 
                                       uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
-    uint64_t ends_ns = yield_turn_ends_ns(holder, replica->since_ns, claim);
+    uint64_t ends_ns = preemption_turn_ends_ns(holder, replica->since_ns, claim);
     uint64_t done_ns = cost_turn_ns(holder) + grace_ns(holder, claim);
 
     if (plan_busy_caller(holder, BUSY_RUNNING))
@@ -155,11 +155,11 @@ static enum plan_why judge_shares(const struct plan_deployment *holder, const st
                                   bool for_host)
 {
     const struct plan_deployment *claimant = claim->deployment;
-    uint64_t each = yield_weight(holder, for_host), held = holder->staying * each;
-    uint64_t wanted = (claimant->assured + 1) * yield_weight(claimant, for_host);
+    uint64_t each = preemption_weight(holder, for_host), held = holder->staying * each;
+    uint64_t wanted = (claimant->assured + 1) * preemption_weight(claimant, for_host);
     double swap_ns = (double)units_max(cost_swap_ns(holder), cost_swap_ns(claimant));
 
-    if (claim->tier != CLAIM_GROWTH || held - each >= wanted)
+    if (claim->tier != BID_GROWTH || held - each >= wanted)
         return WHY_ABOVE_SHARE;
     bool is_due =
         held >= wanted && backlog_ns(claimant, claimant->assured) >
@@ -172,10 +172,10 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
 {
     const struct plan_deployment *holder = replica->deployment;
     bool is_last = holder->staying_awake <= 1;
-    bool is_lent = holder->staying <= holder->needs.scaling.min_replicas;
+    bool is_lent = holder->staying <= holder->resources.scaling.min_replicas;
 
     /* Its requests are held for its successor, but what its callers have begun should end first. */
-    if (holder->is_outgoing && claim->deployment->is_on_trial && claim->tier == CLAIM_STARVED) {
+    if (holder->is_outgoing && claim->deployment->is_canary && claim->tier == BID_STARVED) {
         uint64_t due_ns = units_after(claim->since_ns, holder->plan->max_wait_ns);
         if (is_last && plan_may_be_called(holder) && now_ns < due_ns)
             return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
@@ -184,7 +184,7 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
     }
     if (replica->is_working) {
         uint64_t due_ns = units_after(replica->working_since_ns, holder->plan->max_wait_ns);
-        if (claim->tier != CLAIM_STARVED)
+        if (claim->tier != BID_STARVED)
             return never;
         if (now_ns < due_ns)
             return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
@@ -193,11 +193,11 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
         now_ns >= replica->used_ns + grace_ns(holder, claim))
         return leaves_now(replica, is_lent ? WHY_LENT : WHY_IDLE, now_ns);
-    if (claim->tier == CLAIM_STARVED)
+    if (claim->tier == BID_STARVED)
         return is_last ? judge_last_in_use(replica, claim, now_ns)
                        : leaves_now(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE, now_ns);
 
-    if (is_last || now_ns < yield_turn_ends_ns(holder, replica->since_ns, claim))
+    if (is_last || now_ns < preemption_turn_ends_ns(holder, replica->since_ns, claim))
         return never;
     enum plan_why why = judge_shares(holder, claim, for_host);
     return why ? leaves_now(replica, why, now_ns) : never;
@@ -210,7 +210,7 @@ static struct yield judge_coming(const struct plan_replica *replica, const struc
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    bool is_starved = claim->tier == CLAIM_STARVED;
+    bool is_starved = claim->tier == BID_STARVED;
     bool is_young = now_ns - replica->since_ns < holder->start_ns / 2;
 
     if (replica->state == PLAN_STARTING && holder->staying > units_max(plan_minimum(holder), 1) &&
@@ -222,7 +222,7 @@ static struct yield judge_coming(const struct plan_replica *replica, const struc
     return leaves_later(replica, WHY_NOTHING, turn_ns + cost_leave_ns(holder), now_ns);
 }
 
-bool yield_is_family(const struct plan_replica *replica, const struct claim *claim)
+bool preemption_is_needed_by(const struct plan_replica *replica, const struct claim *claim)
 {
     const struct plan_deployment *holder = replica->deployment;
 
@@ -234,17 +234,17 @@ static bool is_protected(const struct plan_replica *replica, const struct claim 
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    if (yield_is_family(replica, claim))
+    if (preemption_is_needed_by(replica, claim))
         return true;
-    const struct plan_needs *needs = &claim->deployment->needs;
+    const struct plan_resources *resources = &claim->deployment->resources;
     bool may_borrow =
-        claim->tier == CLAIM_STARVED ||
-        (claim->tier == CLAIM_MINIMUM && claim->deployment->has_paused_work) ||
-        (needs->is_pinned && claim->deployment->assured < needs->scaling.min_replicas);
+        claim->tier == BID_STARVED ||
+        (claim->tier == BID_MINIMUM && claim->deployment->has_paused_work) ||
+        (resources->is_pinned && claim->deployment->assured < resources->scaling.min_replicas);
     return holder->staying <= plan_minimum(holder) && !may_borrow;
 }
 
-bool yield_is_stuck(const struct plan_replica *replica)
+bool preemption_is_stuck(const struct plan_replica *replica)
 {
     const struct plan_deployment *holder = replica->deployment;
 
@@ -258,23 +258,23 @@ bool yield_is_stuck(const struct plan_replica *replica)
     return false;
 }
 
-struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
+struct yield preemption_evaluate(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns)
 {
-    bool is_update = claim->deployment->is_on_trial;
-    bool is_replaced = claim_replaces(claim, replica);
+    bool is_update = claim->deployment->is_canary;
+    bool is_replaced = bid_replaces(claim, replica);
 
-    if (replica->promise || (!claim->takes_stuck && yield_is_stuck(replica)) ||
+    if (replica->promise || (!claim->takes_stuck && preemption_is_stuck(replica)) ||
         (plan_is_present(replica) ? is_protected(replica, claim)
                                   : for_host && replica->state == PLAN_PARKING))
         return never;
     if (replica->state == PLAN_PARKED)
-        return (struct yield){YIELD_IDLE, WHY_HOST_MEMORY, 0,
-                              yield_parked_worth_ns(replica, now_ns)};
+        return (struct yield){PREEMPT_IDLE, WHY_HOST_MEMORY, 0,
+                              preemption_parked_worth_ns(replica, now_ns)};
     if (!plan_is_present(replica)) {
         uint64_t delay_ns = cost_remaining_ns(replica, now_ns);
         bool is_slow = replica->running && delay_ns > PLAN_IDLE_NS && !is_replaced;
-        return (struct yield){is_slow ? YIELD_BUSY : YIELD_IDLE, .delay_ns = delay_ns};
+        return (struct yield){is_slow ? PREEMPT_BUSY : PREEMPT_IDLE, .delay_ns = delay_ns};
     }
 
     /* Until its GPU memory is known, it could not be parked. */
@@ -288,7 +288,7 @@ struct yield yield_judge(const struct plan_replica *replica, const struct claim 
     if (for_host || is_update)
         yield.harm_ns = fmin(yield.harm_ns, LAST_RESORT_NS / 2) +
                         LAST_RESORT_NS * (for_host + 2 * is_update - is_replaced);
-    if (is_replaced && yield.kind == YIELD_BUSY)
-        yield.kind = YIELD_IDLE;
+    if (is_replaced && yield.kind == PREEMPT_BUSY)
+        yield.kind = PREEMPT_IDLE;
     return yield;
 }

@@ -6,81 +6,81 @@
 #include "policy/planner/plan.h"
 
 /* Most deserving first. */
-enum claim_tier {
-    CLAIM_STARVED, /* It is needed and has no replica. */
-    CLAIM_MINIMUM,
-    CLAIM_GROWTH,
-    CLAIM_NONE,
+enum bid_tier {
+    BID_STARVED, /* It is needed and has no replica. */
+    BID_MINIMUM,
+    BID_GROWTH,
+    BID_NONE,
 };
 
 /* A wish for room for one replica. */
 struct claim {
     struct plan_deployment *deployment;
-    enum claim_tier tier;
-    uint64_t since_ns;     /* For CLAIM_STARVED. */
+    enum bid_tier tier;
+    uint64_t since_ns;     /* For BID_STARVED. */
     uint64_t family;       /* The `mark` of the deployments that it cannot do without. */
     uint64_t avoided_mask; /* GPUs that the largest of those leaves to the rest. */
     bool is_ahead;         /* It is heard ahead of its place in line; see planner.h. */
     bool takes_stuck;      /* It counts on stuck replicas too. */
 };
 
-static inline bool claim_is_overdue(const struct claim *claim, uint64_t now_ns)
+static inline bool bid_is_overdue(const struct claim *claim, uint64_t now_ns)
 {
     return now_ns >= units_after(claim->since_ns, claim->deployment->plan->max_wait_ns);
 }
 
 /* Whether it is an update's claim, and the replica is of a version that the update replaces. */
-static inline bool claim_replaces(const struct claim *claim, const struct plan_replica *replica)
+static inline bool bid_replaces(const struct claim *claim, const struct plan_replica *replica)
 {
-    return claim->deployment->is_on_trial && replica->deployment->is_outgoing;
+    return claim->deployment->is_canary && replica->deployment->is_outgoing;
 }
 
 /* What it takes to have some room. Each involves more than the one before. */
-enum yield_kind {
-    YIELD_FREE,
-    YIELD_IDLE,   /* A replica leaves that is not in use. */
-    YIELD_BUSY,   /* A replica leaves that is, once its requests end. */
-    YIELD_LATER,  /* A replica may not be told to leave yet, but can be counted on. */
-    YIELD_QUEUED, /* Earlier claims have the room first. */
-    YIELD_NEVER,
+enum preemption_kind {
+    PREEMPT_FREE,
+    PREEMPT_IDLE,   /* A replica leaves that is not in use. */
+    PREEMPT_BUSY,   /* A replica leaves that is, once its requests end. */
+    PREEMPT_LATER,  /* A replica may not be told to leave yet, but can be counted on. */
+    PREEMPT_QUEUED, /* Earlier claims have the room first. */
+    PREEMPT_NEVER,
 };
 
 struct yield {
-    enum yield_kind kind;
+    enum preemption_kind kind;
     enum plan_why why;
     uint64_t delay_ns; /* Until the room would be free. */
     double harm_ns;    /* The waiting that it would cause other deployments' requests. */
 };
 
 /* `for_host` is whether the room in question is host memory, which parking does not free. */
-struct yield yield_judge(const struct plan_replica *replica, const struct claim *claim,
+struct yield preemption_evaluate(const struct plan_replica *replica, const struct claim *claim,
                          bool for_host, uint64_t now_ns);
 
 /* The waiting of all requests, the claimant's and others', that the yield comes to. */
-double yield_cost_ns(struct yield yield, const struct claim *claim);
+double preemption_cost_ns(struct yield yield, const struct claim *claim);
 
 /* For choosing whose room to take, lowest first: the cost, but any idle replica before any other.
  */
-double yield_order(struct yield yield, const struct claim *claim);
+double preemption_rank(struct yield yield, const struct claim *claim);
 
 /* The waiting that is saved by keeping the replica parked, or by parking it. */
-double yield_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns);
+double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns);
 
 /* Until when a holder that is in use, and woke at `began_ns`, may keep the claim waiting. */
-uint64_t yield_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
+uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                             const struct claim *claim);
 
 /* Whether it is the claimant's own, or the last of a deployment that the claimant needs. */
-bool yield_is_family(const struct plan_replica *replica, const struct claim *claim);
+bool preemption_is_needed_by(const struct plan_replica *replica, const struct claim *claim);
 
 /* Whether it cannot leave until some deployment that has no replica gets one. */
-bool yield_is_stuck(const struct plan_replica *replica);
+bool preemption_is_stuck(const struct plan_replica *replica);
 
 /* How much of the machine one replica is, in shares: the measure of fairness. */
-uint64_t yield_weight(const struct plan_deployment *deployment, bool for_host);
+uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_host);
 
 /* What it comes to if both are needed. */
-static inline struct yield yield_both(struct yield this, struct yield that)
+static inline struct yield preemption_both(struct yield this, struct yield that)
 {
     return (struct yield){this.kind > that.kind ? this.kind : that.kind, WHY_NOTHING,
                           units_max(this.delay_ns, that.delay_ns), this.harm_ns + that.harm_ns};

@@ -5,7 +5,7 @@
 enum { GPUS_NAMED_MAX = 8, HOLDERS_NAMED_MAX = 4 };
 
 /* The reasons that are the same words every time, around the name of `other` if there are two. */
-static const char *const phrases[WHY_CIRCLE + 1][2] = {
+static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_CALLED] = {"", " calls it"},
     [WHY_PAUSED_WORK] = {"it was parked while it was at work"},
     [WHY_ABOVE_SHARE] = {"it holds more than its fair share, and ", " needs the room"},
@@ -73,7 +73,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
         if (count && ++holders <= HOLDERS_NAMED_MAX)
             buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
                               deployment->name, count, units_plural(count),
-                              deployment->needs.is_pinned ? ", pinned" : "");
+                              deployment->resources.is_pinned ? ", pinned" : "");
     }
     if (holders > HOLDERS_NAMED_MAX)
         buffer_add_format(text, " and %u more", holders - HOLDERS_NAMED_MAX);
@@ -104,13 +104,13 @@ static void add_gpus(struct buffer *text, const struct plan_deployment *deployme
 
 static void add_host(struct buffer *text, const struct plan_deployment *deployment)
 {
-    uint32_t present = plan_present(deployment), wanted = deployment->needs.scaling.min_replicas;
+    uint32_t present = plan_present(deployment), wanted = deployment->resources.scaling.min_replicas;
 
     if (present && present < wanted)
         buffer_add_format(text, "it has %u of its %u %s. Each", present, wanted,
-                          deployment->needs.is_grouped ? "processes" : "replicas");
+                          deployment->resources.is_grouped ? "processes" : "replicas");
     else
-        buffer_add(text, deployment->needs.is_grouped ? BYTES("a process") : BYTES("a replica"));
+        buffer_add(text, deployment->resources.is_grouped ? BYTES("a process") : BYTES("a replica"));
     buffer_add_format(
         text,
         " takes %s of host memory, and the budget of %s has no room for another. Raise "
@@ -124,7 +124,7 @@ static void add_refusal(struct buffer *text, const struct plan_deployment *deplo
                         struct plan_reason reason)
 {
     buffer_add(text, BYTES("cannot get a replica: "));
-    if (reason.why == WHY_CIRCLE)
+    if (reason.why == WHY_DEADLOCK)
         buffer_add_format(text,
                           "%s is waiting for it, and the room that it needs is held by replicas "
                           "that are waiting for calls to be answered",
@@ -140,7 +140,7 @@ static void add_refusal(struct buffer *text, const struct plan_deployment *deplo
 static void add_limit(struct buffer *text, const struct plan_deployment *deployment,
                       enum plan_why why)
 {
-    const struct gain *gain = &deployment->gain;
+    const struct scaling_efficiency *gain = &deployment->gain;
     uint32_t present = plan_present(deployment);
 
     buffer_add_format(text, "stays at %u replica%s: ", present, units_plural(present));
@@ -150,11 +150,11 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
         buffer_add_format(text,
                           "each asks for %g of the %g cores, which are taken. --cpus says "
                           "there are more",
-                          deployment->needs.cpus, deployment->plan->cores);
-    else if (why == WHY_NO_GAIN && gain_is_flat(gain) && !gain->was_flat)
+                          deployment->resources.cpus, deployment->plan->cores);
+    else if (why == WHY_NO_GAIN && efficiency_is_flat(gain) && !gain->was_flat)
         buffer_add_format(text, "they answer %.1f requests a second, where %u answered %.1f",
-                          gain_rate(&gain->present), gain->earlier.replicas,
-                          gain_rate(&gain->earlier));
+                          efficiency_rate(&gain->present), gain->earlier.replicas,
+                          efficiency_rate(&gain->earlier));
     else if (why == WHY_NO_GAIN)
         buffer_add_format(text, "more added no throughput");
     else
@@ -163,7 +163,7 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
                           units_seconds(deployment->start_ns));
 }
 
-static struct plan_obstacle obstacle_behind(const struct plan_deployment *deployment,
+static struct plan_blocker obstacle_behind(const struct plan_deployment *deployment,
                                             struct plan_reason reason)
 {
     bool is_for_callee =
@@ -171,32 +171,32 @@ static struct plan_obstacle obstacle_behind(const struct plan_deployment *deploy
     return is_for_callee ? reason.other->obstacle : deployment->obstacle;
 }
 
-bool reason_names_hold(const struct plan_deployment *deployment, struct plan_reason reason)
+bool reason_names_blocker(const struct plan_deployment *deployment, struct plan_reason reason)
 {
-    struct plan_obstacle obstacle = obstacle_behind(deployment, reason);
+    struct plan_blocker obstacle = obstacle_behind(deployment, reason);
     const struct plan *plan = deployment->plan;
 
     if (!obstacle.hold || !(plan_awaits_room(reason.why) || reason.why == WHY_NEVER_FITS))
         return false;
-    if (obstacle.hold == HOLD_UNPARKABLE && !plan->can_park && !*plan->parking_obstacle)
+    if (obstacle.hold == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->parking_obstacle)
         return false;
     /* A fixed count would lend nothing to a deployment that has a replica, evictable or not. */
-    return obstacle.hold == HOLD_STREAM || !plan_present(deployment) || reason.other ||
+    return obstacle.hold == PROTECTED_STREAM || !plan_present(deployment) || reason.other ||
            obstacle.holder->counts[PLAN_PARKED];
 }
 
-static void add_hold(struct buffer *text, struct plan_obstacle obstacle)
+static void add_hold(struct buffer *text, struct plan_blocker obstacle)
 {
     const struct plan_deployment *holder = obstacle.holder;
 
-    if (obstacle.hold == HOLD_STREAM && holder->is_outgoing) {
+    if (obstacle.hold == PROTECTED_STREAM && holder->is_outgoing) {
         buffer_add_format(text,
                           ". The old version of %s serves on until its streams and WebSockets "
                           "have ended. To cut them, deploy with --drain-timeout SECONDS",
                           holder->name);
         return;
     }
-    if (obstacle.hold == HOLD_STREAM) {
+    if (obstacle.hold == PROTECTED_STREAM) {
         buffer_add_format(text,
                           ". %s has a stream or WebSocket open, which is not cut for another "
                           "deployment. Set its drain_timeout_s to allow that",
@@ -204,16 +204,16 @@ static void add_hold(struct buffer *text, struct plan_obstacle obstacle)
         return;
     }
     buffer_add_format(text, ". %s %s, so it is not stopped for another deployment", holder->name,
-                      holder->needs.keeps_state ? "may hold state"
+                      holder->resources.keeps_state ? "may hold state"
                                                 : "is still at work after its reply");
-    if (obstacle.hold == HOLD_NO_IMAGE)
+    if (obstacle.hold == PROTECTED_NO_ROOM_TO_PARK)
         buffer_add_format(text, ", and the host has no room for the %s that parking it takes",
                           units_show_bytes(plan_parked_bytes(holder)).text);
-    else if (obstacle.hold == HOLD_UNPARKABLE)
+    else if (obstacle.hold == PROTECTED_UNPARKABLE)
         buffer_add_format(text, ", and it cannot be parked: %s",
                           holder->plan->can_park ? "the last try failed"
                                                  : holder->plan->parking_obstacle);
-    if (holder->needs.keeps_state)
+    if (holder->resources.keeps_state)
         buffer_add_format(text, ". Set `evictable: true` for it in hotdesk.yaml to allow the stop");
 }
 
@@ -243,7 +243,7 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
         add_host(&text, deployment);
         break;
     case WHY_NEVER_FITS:
-    case WHY_CIRCLE:
+    case WHY_DEADLOCK:
         add_refusal(&text, deployment, reason);
         break;
     case WHY_WOULD_NOT_PAY:
@@ -255,7 +255,7 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
     default:
         add_phrase(&text, reason.why, reason.other == deployment ? NULL : reason.other);
     }
-    if (reason_names_hold(deployment, reason))
+    if (reason_names_blocker(deployment, reason))
         add_hold(&text, obstacle_behind(deployment, reason));
     return finish(&text);
 }

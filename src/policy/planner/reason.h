@@ -8,6 +8,6 @@
 char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reason reason);
 
 /* Whether those words go on to name a replica that cannot make way, and the remedy. */
-bool reason_names_hold(const struct plan_deployment *deployment, struct plan_reason reason);
+bool reason_names_blocker(const struct plan_deployment *deployment, struct plan_reason reason);
 
 char *reason_for_action(const struct plan_action *action, uint64_t now_ns);

@@ -15,42 +15,42 @@ enum { FINISHED_MIN = 16 };
 /* The part of the ideal gain below which the replicas were not worth having. */
 #define WORTHWHILE 0.2
 
-static bool is_telling(const struct gain_sample *sample)
+static bool is_telling(const struct throughput *sample)
 {
     return sample->finished >= FINISHED_MIN && sample->saturated_ns >= TRIED_NS;
 }
 
-double gain_rate(const struct gain_sample *sample)
+double efficiency_rate(const struct throughput *sample)
 {
     return (double)sample->finished / units_seconds(sample->saturated_ns);
 }
 
 /* Whether the count has risen far enough for a verdict. */
-static bool has_stepped(const struct gain *gain)
+static bool has_stepped(const struct scaling_efficiency *gain)
 {
     return gain->earlier.replicas && gain->present.replicas >= gain->earlier.replicas * STEP_MIN;
 }
 
-static void review(struct gain *gain)
+static void review(struct scaling_efficiency *gain)
 {
-    double rate = gain_rate(&gain->present);
+    double rate = efficiency_rate(&gain->present);
     bool has_changed = gain->settled_rate > 0 && fabs(rate / gain->settled_rate - 1) > OTHER_WORK;
     /* The work may have grown heavier just as the count did, which looks the same as no gain. */
-    bool is_doubtful = gain_is_flat(gain) && !gain->was_doubted;
+    bool is_doubtful = efficiency_is_flat(gain) && !gain->was_doubted;
 
     if (has_changed || has_stepped(gain))
-        gain->was_doubted = gain_is_flat(gain) && !has_changed;
+        gain->was_doubted = efficiency_is_flat(gain) && !has_changed;
     if (has_changed || is_doubtful || gain->earlier.saturated_ns < VERDICT_NS / 2)
-        gain->earlier = (struct gain_sample){0};
+        gain->earlier = (struct throughput){0};
     if (has_changed || gain->settled_rate == 0)
         gain->settled_rate = rate;
     gain->present.saturated_ns /= 2;
     gain->present.finished /= 2;
 }
 
-void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns)
+void efficiency_observe(struct scaling_efficiency *gain, uint32_t awake, bool is_saturated, uint64_t now_ns)
 {
-    struct gain_sample *present = &gain->present;
+    struct throughput *present = &gain->present;
 
     if (gain->is_saturated)
         present->saturated_ns += now_ns - gain->observed_ns;
@@ -59,13 +59,13 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
     gain->was_flat &= !is_telling(present);
     if (awake != present->replicas) {
         gain->was_doubted &= awake > present->replicas;
-        gain->was_flat = awake > present->replicas && gain_is_flat(gain);
+        gain->was_flat = awake > present->replicas && efficiency_is_flat(gain);
         if (is_telling(present) && present->replicas >= gain->earlier.replicas * STEP_MIN)
             gain->earlier = *present;
         if (gain->earlier.replicas >= awake)
-            gain->earlier = (struct gain_sample){0};
+            gain->earlier = (struct throughput){0};
         gain->tried_replicas = (uint32_t)units_min(gain->tried_replicas, awake);
-        *present = (struct gain_sample){.replicas = awake};
+        *present = (struct throughput){.replicas = awake};
         gain->settled_rate = 0;
     } else if (present->saturated_ns > VERDICT_NS) {
         review(gain);
@@ -74,23 +74,23 @@ void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t
     gain->is_saturated = is_saturated && awake;
 }
 
-void gain_note_finished(struct gain *gain)
+void efficiency_on_finished(struct scaling_efficiency *gain)
 {
     gain->present.finished += gain->is_saturated;
 }
 
-bool gain_is_flat(const struct gain *gain)
+bool efficiency_is_flat(const struct scaling_efficiency *gain)
 {
     if (!gain->earlier.replicas)
         return false;
     if (!is_telling(&gain->present))
         return gain->was_flat;
     double step = (double)gain->present.replicas / gain->earlier.replicas;
-    double gained = gain_rate(&gain->present) / gain_rate(&gain->earlier);
+    double gained = efficiency_rate(&gain->present) / efficiency_rate(&gain->earlier);
     return has_stepped(gain) && gained - 1 < WORTHWHILE * (step - 1);
 }
 
-uint32_t gain_next_count(const struct gain *gain, uint32_t min_replicas)
+uint32_t efficiency_next_count(const struct scaling_efficiency *gain, uint32_t min_replicas)
 {
     return 2 * (uint32_t)units_max(units_max(gain->tried_replicas, min_replicas), 1);
 }

@@ -8,13 +8,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct gain_sample {
+struct throughput {
     uint32_t replicas;
     uint64_t saturated_ns, finished;
 };
 
-struct gain {
-    struct gain_sample present, earlier;
+struct scaling_efficiency {
+    struct throughput present, earlier;
     uint32_t tried_replicas; /* The count that last ran saturated for a while. */
     double settled_rate;     /* Of `present`, when it was last reviewed; or 0. */
     uint64_t observed_ns;
@@ -24,14 +24,14 @@ struct gain {
 };
 
 /* O(1). */
-void gain_observe(struct gain *gain, uint32_t awake, bool is_saturated, uint64_t now_ns);
-void gain_note_finished(struct gain *gain);
+void efficiency_observe(struct scaling_efficiency *gain, uint32_t awake, bool is_saturated, uint64_t now_ns);
+void efficiency_on_finished(struct scaling_efficiency *gain);
 
 /* Whether the present count does little more than a smaller one did. The verdict lapses if it
  * is the first, if it rests on a short measurement, or if the work changes. */
-bool gain_is_flat(const struct gain *gain);
+bool efficiency_is_flat(const struct scaling_efficiency *gain);
 
 /* The most replicas to ask for before the next measurement. */
-uint32_t gain_next_count(const struct gain *gain, uint32_t min_replicas);
+uint32_t efficiency_next_count(const struct scaling_efficiency *gain, uint32_t min_replicas);
 
-double gain_rate(const struct gain_sample *sample); /* Requests a second. */
+double efficiency_rate(const struct throughput *sample); /* Requests a second. */

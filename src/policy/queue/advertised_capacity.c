@@ -12,18 +12,18 @@
 enum { BACKLOG_MIN = 2 };
 
 /* The planner at most doubles a count between two measurements. */
-static double to_grow(const struct intake_facts *facts)
+static double to_grow(const struct advertised_facts *facts)
 {
     double next = facts->cannot_grow ? facts->present + 1.0 : fmax(2.0 * facts->present, 1);
     return ceil(facts->scaling->target * fmin(next, facts->scaling->max_replicas));
 }
 
-static double to_keep(const struct intake_facts *facts)
+static double to_keep(const struct advertised_facts *facts)
 {
     return floor(facts->scaling->target * (facts->present - 1 + SCALING_SLACK)) + 1;
 }
 
-struct intake intake_of(const struct intake_facts *facts)
+struct advertised_capacity advertised_capacity_of(const struct advertised_facts *facts)
 {
     double replicas = fmax(facts->replicas, 1);
     double at_once = replicas * facts->overlap, limit = at_once;
@@ -39,10 +39,10 @@ struct intake intake_of(const struct intake_facts *facts)
     double slots = facts->slots ? replicas * facts->slots : at_once;
     limit = fmin(limit + facts->in_transit, slots + facts->waiting_max);
 
-    return (struct intake){
-        .weight = !facts->is_awake              ? INTAKE_ASLEEP
-                  : facts->unfinished < at_once ? INTAKE_FREE
-                                                : INTAKE_BUSY,
-        .limit = (uint32_t)fmax(fmin(limit, INTAKE_LIMIT_MAX), 1),
+    return (struct advertised_capacity){
+        .weight = !facts->is_awake              ? ADVERTISED_ASLEEP
+                  : facts->unfinished < at_once ? ADVERTISED_FREE
+                                                : ADVERTISED_BUSY,
+        .limit = (uint32_t)fmax(fmin(limit, ADVERTISED_LIMIT_MAX), 1),
     };
 }

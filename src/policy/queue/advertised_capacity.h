@@ -11,16 +11,16 @@
 #include <stdbool.h>
 
 enum {
-    INTAKE_LIMIT_MAX = 1000000,
+    ADVERTISED_LIMIT_MAX = 1000000,
 
     /* Weights, in percent. None is 0, or an app that sleeps on every node could never wake. */
-    INTAKE_ASLEEP = 1,
-    INTAKE_BUSY = 25,
-    INTAKE_FREE = 100,
+    ADVERTISED_ASLEEP = 1,
+    ADVERTISED_BUSY = 25,
+    ADVERTISED_FREE = 100,
 };
 
 /* Of the deployment that takes the app's requests, except where it says otherwise. */
-struct intake_facts {
+struct advertised_facts {
     uint32_t replicas; /* Awake. */
     uint32_t slots;    /* What one may run at once; or 0 for no limit. */
     uint32_t overlap;  /* What one does run at once, which is 1 if its code blocks. */
@@ -37,9 +37,9 @@ struct intake_facts {
     uint32_t in_transit; /* The node's requests that are still arriving, or already answered. */
 };
 
-struct intake {
+struct advertised_capacity {
     uint32_t weight;
-    uint32_t limit; /* From 1 to INTAKE_LIMIT_MAX. */
+    uint32_t limit; /* From 1 to ADVERTISED_LIMIT_MAX. */
 };
 
-struct intake intake_of(const struct intake_facts *facts);
+struct advertised_capacity advertised_capacity_of(const struct advertised_facts *facts);

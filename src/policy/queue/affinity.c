@@ -3,7 +3,7 @@
 #include <string.h>
 
 /* Returns `held->count` if it is not there. */
-static uint32_t find(const struct affinity_held *held, uint64_t key)
+static uint32_t find(const struct affinity_cache *held, uint64_t key)
 {
     uint32_t index = 0;
 
@@ -12,7 +12,7 @@ static uint32_t find(const struct affinity_held *held, uint64_t key)
     return index;
 }
 
-void affinity_note(struct affinity_held *held, uint64_t key, uint32_t keys_max, uint64_t now_ns)
+void affinity_record(struct affinity_cache *held, uint64_t key, uint32_t keys_max, uint64_t now_ns)
 {
     uint32_t index = find(held, key);
 
@@ -23,20 +23,20 @@ void affinity_note(struct affinity_held *held, uint64_t key, uint32_t keys_max, 
     held->used_ns = now_ns;
 }
 
-static bool has_less_to_lose(const struct affinity_held *this, const struct affinity_held *that)
+static bool has_less_to_lose(const struct affinity_cache *this, const struct affinity_cache *that)
 {
     return this->count != that->count ? this->count < that->count : this->used_ns < that->used_ns;
 }
 
 /* The replicas that a key's requests are kept for, or 0 for any. */
-static uint64_t favour(uint64_t key, uint64_t waited_ns, struct affinity_replicas replicas,
+static uint64_t favour(uint64_t key, uint64_t waited_ns, struct affinity_consumers replicas,
                        uint64_t now_ns)
 {
-    const struct affinity_replica *newcomer = NULL;
+    const struct affinity_consumer *newcomer = NULL;
     uint64_t holders = 0, idle = 0;
 
     for (size_t i = 0; i < replicas.count; i++) {
-        const struct affinity_replica *each = &replicas.items[i];
+        const struct affinity_consumer *each = &replicas.items[i];
         if (find(each->held, key) < each->held->count)
             holders |= each->bit;
         if (each->is_idle)
@@ -45,7 +45,7 @@ static uint64_t favour(uint64_t key, uint64_t waited_ns, struct affinity_replica
             newcomer = each;
     }
     if (!holders && newcomer) {
-        affinity_note(newcomer->held, key, replicas.keys_max, now_ns);
+        affinity_record(newcomer->held, key, replicas.keys_max, now_ns);
         holders = newcomer->bit;
     }
     return waited_ns < AFFINITY_PATIENCE_NS ? holders : holders | idle;
@@ -60,7 +60,7 @@ static bool is_first_of_its_key(const struct affinity_waiter *waiters, size_t in
 }
 
 void affinity_assign(struct affinity_waiter *waiters, size_t count,
-                     struct affinity_replicas replicas, uint64_t now_ns)
+                     struct affinity_consumers replicas, uint64_t now_ns)
 {
     for (size_t first = 0; first < count; first++) {
         if (!is_first_of_its_key(waiters, first))

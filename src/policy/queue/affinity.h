@@ -19,20 +19,20 @@ enum { AFFINITY_KEYS_MAX = 256 };
 #define AFFINITY_WAIT_MAX_NS SECONDS(2)
 
 /* Zeroed, it holds none. */
-struct affinity_held {
+struct affinity_cache {
     uint32_t count;
     uint64_t keys[AFFINITY_KEYS_MAX]; /* The most recent is first. */
     uint64_t used_ns;
 };
 
-struct affinity_replica {
-    struct affinity_held *held;
+struct affinity_consumer {
+    struct affinity_cache *held;
     uint64_t bit; /* Stands for it in `excluded`. Replicas that share one share their requests. */
     bool is_idle;
 };
 
-struct affinity_replicas {
-    const struct affinity_replica *items;
+struct affinity_consumers {
+    const struct affinity_consumer *items;
     size_t count;
     uint32_t keys_max; /* For each; from 1 to AFFINITY_KEYS_MAX. */
 };
@@ -43,8 +43,8 @@ struct affinity_waiter {
 };
 
 /* A replica has taken a request with this key. */
-void affinity_note(struct affinity_held *held, uint64_t key, uint32_t keys_max, uint64_t now_ns);
+void affinity_record(struct affinity_cache *held, uint64_t key, uint32_t keys_max, uint64_t now_ns);
 
 /* A new key is noted at the replica that is chosen for it. Quadratic in the number of keys. */
 void affinity_assign(struct affinity_waiter *waiters, size_t count,
-                     struct affinity_replicas replicas, uint64_t now_ns);
+                     struct affinity_consumers replicas, uint64_t now_ns);

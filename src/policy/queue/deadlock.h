@@ -9,22 +9,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define CIRCLE_NONE SIZE_MAX
+#define DEADLOCK_NONE SIZE_MAX
 
-struct circle_pool {
+struct deadlock_pool {
     uint64_t slots; /* UINT64_MAX if more may come. */
     uint64_t count; /* Scratch. */
 };
 
-struct circle_job {
-    size_t pool;   /* CIRCLE_NONE if its slot will go with it. */
-    size_t parent; /* The running job that made this call, or CIRCLE_NONE. */
+struct deadlock_job {
+    size_t pool;   /* DEADLOCK_NONE if its slot will go with it. */
+    size_t parent; /* The running job that made this call, or DEADLOCK_NONE. */
     bool is_running;
 
-    bool is_in_circle;     /* The answer. */
+    bool is_deadlocked;     /* The answer. */
     bool has_child_inside; /* Scratch. */
 };
 
 /* Linear in the number of jobs, times the length of the longest chain of waits. */
-void circle_mark(struct circle_job *jobs, size_t job_count, struct circle_pool *pools,
+void deadlock_mark(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
                  size_t pool_count);

@@ -154,7 +154,7 @@ struct job *queue_oldest(const struct queue *queue)
     return LIST_FIRST(&queue->by_age, struct job, by_age);
 }
 
-void queue_spare(struct job *job)
+void queue_cancel_timeout(struct job *job)
 {
     assert(job->state != JOB_NEW);
     list_remove(&job->by_deadline);

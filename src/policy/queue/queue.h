@@ -76,7 +76,7 @@ bool queue_has_unoffered(const struct queue *queue, unsigned lane);
 struct job *queue_oldest(const struct queue *queue);
 
 /* Frees a job from the timeout. */
-void queue_spare(struct job *job);
+void queue_cancel_timeout(struct job *job);
 
 /* The next job to time out, or NULL, and when it will. */
 struct job *queue_first_due(const struct queue *queue);

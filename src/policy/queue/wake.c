@@ -1,11 +1,11 @@
 #include "policy/queue/wake.h"
 
-bool wake_can_help(const struct sleeper *sleeper, struct wake_offers offers)
+bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers)
 {
     return sleeper->lanes & offers.lanes & ~(sleeper->running ? offers.alone : 0);
 }
 
-bool wake_prefers(const struct sleeper *this, const struct sleeper *that)
+bool notify_prefers(const struct sleeper *this, const struct sleeper *that)
 {
     if (this->running != that->running)
         return this->running < that->running;

@@ -8,10 +8,10 @@
 #include <stdint.h>
 
 /* A replica that has not got up this long after a wake is blocked in user code: wake another. */
-#define WAKE_PATIENCE_NS 1000000
+#define NOTIFY_TIMEOUT_NS 1000000
 
 /* One with nothing running is more likely waiting for a core, and is still the better choice. */
-#define WAKE_IDLE_PATIENCE_NS 20000000
+#define NOTIFY_IDLE_TIMEOUT_NS 20000000
 
 struct sleeper {
     uint32_t lanes; /* A bit for each in which it has a free slot. */
@@ -20,10 +20,10 @@ struct sleeper {
 };
 
 /* A bit for each lane that has a request on offer. */
-struct wake_offers {
+struct notify_offers {
     uint32_t lanes;
     uint32_t alone; /* Those whose first request must have a replica to itself. */
 };
 
-bool wake_can_help(const struct sleeper *sleeper, struct wake_offers offers);
-bool wake_prefers(const struct sleeper *this, const struct sleeper *that);
+bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers);
+bool notify_prefers(const struct sleeper *this, const struct sleeper *that);
