@@ -72,7 +72,7 @@ static char *describe_now(struct deployments *deployments)
         json_array_append_new(gpus, describe_gpu(deployments, i));
 
     json_t *frame = json_pack("{so so sf}", "deployments", all, "gpus", gpus, "other_bytes",
-                              (double)deployments->survey.others_bytes);
+                              (double)deployments->scanner.others_bytes);
     char *text = json_dumps(frame, JSON_COMPACT | JSON_REAL_PRECISION(3));
     json_decref(frame);
     return text;

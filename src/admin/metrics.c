@@ -129,7 +129,7 @@ static void add_gpu_bytes(struct page *page, const struct deployment *deployment
     uint64_t bytes = 0;
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        bytes += gpus_held_bytes(&replica->tenant);
+        bytes += gpu_client_held_bytes(&replica->gpu);
     if (deployment->planned->resources.gpus)
         add(page, (double)bytes);
 }

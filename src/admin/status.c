@@ -50,7 +50,7 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
     return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
                      known_pid(replica->process), "state", status_name_state(replica->state),
-                     "gpus", uuids, "gpu_bytes", known_integer(gpus_held_bytes(&replica->tenant)),
+                     "gpus", uuids, "gpu_bytes", known_integer(gpu_client_held_bytes(&replica->gpu)),
                      "running", (json_int_t)consumer_running(consumer), "requests",
                      (json_int_t)consumer->answered);
 }
@@ -115,7 +115,7 @@ static json_t *describe_gpus(const struct gpus *gpus)
 static json_t *describe_budget(const struct server *server)
 {
     const char *source =
-        server->loader.spec.memory_bytes ? "setting" : server->deployments.survey.budget_source;
+        server->loader.spec.memory_bytes ? "setting" : server->deployments.scanner.budget_source;
 
     /* The plan has no budget until it has its deployments. */
     if (!source || server->state == SERVER_LOADING)

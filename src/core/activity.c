@@ -20,7 +20,7 @@ static struct gpus *gpus_of(const struct replica *replica)
 
 static const struct gpu *first_gpu(const struct replica *replica)
 {
-    return &gpus_of(replica)->devices[__builtin_ctzll(replica->tenant.gpu_mask)];
+    return &gpus_of(replica)->devices[__builtin_ctzll(replica->gpu.gpu_mask)];
 }
 
 /* Asks for a sample to end the window with, and returns whether that has yet to come. */
@@ -116,7 +116,7 @@ void activity_note_work(struct replica *replica, uint64_t now_ns)
         planned->working_since_ns =
             replica->activity.watched_ns ? replica->activity.watched_ns : now_ns;
     if (!planned->is_working)
-        deployment_note_change(replica->deployment);
+        deployment_on_change(replica->deployment);
     planned->is_working = true;
 }
 

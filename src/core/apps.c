@@ -91,7 +91,7 @@ void app_reconfigure(struct app *app, struct spec_app *spec)
     app->spec.version = before.version;
     for (size_t i = 0; i < before.deployment_count; i++) {
         app->spec.deployments[i].planned = before.deployments[i].planned;
-        deployment_retune(app_deployment(app, i), &app->spec.deployments[i]);
+        deployment_reconfigure(app_deployment(app, i), &app->spec.deployments[i]);
     }
     *spec = before;
 }
@@ -212,7 +212,7 @@ static void wind_down(struct app *app, struct remainder *remainder)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
-        deployment_wind_down(deployment);
+        deployment_begin_drain(deployment);
         remainder->has_requests |= queue_oldest(&deployment->dispatch.queue) != NULL;
         remainder->has_time |= !deployment->is_overdue;
     }
@@ -293,7 +293,7 @@ void app_free(struct app *app)
     }
     deployments->going_count -= app->state == APP_DRAINING;
     deployments_replan(deployments);
-    survey_soon(&deployments->survey);
+    memory_scan_soon(&deployments->scanner);
     list_remove(&app->link);
     spec_app_fini(&app->spec);
     free(app->update_error);

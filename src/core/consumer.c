@@ -172,14 +172,14 @@ void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
     channel_send(consumer->channel, type, id, payload, BYTES(""), -1);
 }
 
-void consumers_wake(struct replica *replica)
+void consumers_notify(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
         if (consumer->channel)
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
 }
 
-void consumers_tell(struct replica *replica, json_t *message)
+void consumers_send_control(struct replica *replica, json_t *message)
 {
     CONSUMERS_EACH (consumer, replica)
         if (consumer->channel)

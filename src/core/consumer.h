@@ -22,7 +22,7 @@ struct consumer {
 
     uint32_t request_count; /* Those of its replica's `requests` that it claimed. */
     uint64_t answered;
-    uint64_t used_ns, woken_ns;
+    uint64_t used_ns, notified_ns;
     uint64_t probed_ns; /* For hang.c; 0 once it has said anything since. */
     bool has_rested;
     struct affinity_cache held;
@@ -51,10 +51,10 @@ void consumers_introduce(struct replica *replica);
 void consumers_hear_out(struct replica *replica);
 
 /* Has them all look at the ring. */
-void consumers_wake(struct replica *replica);
+void consumers_notify(struct replica *replica);
 
 /* Takes `message`. */
-void consumers_tell(struct replica *replica, json_t *message);
+void consumers_send_control(struct replica *replica, json_t *message);
 
 /* Lets them claim requests, or nothing more; or gives their places back for good. */
 void consumers_open(struct replica *replica);

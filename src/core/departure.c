@@ -70,17 +70,17 @@ static void stop(struct replica *replica, bool ignores_background_work, bool is_
     departure_begin(replica);
 }
 
-void departure_stop(struct replica *replica)
+void replica_evict(struct replica *replica)
 {
     stop(replica, false, false);
 }
 
-void departure_vacate(struct replica *replica)
+void replica_stop_for_update(struct replica *replica)
 {
     stop(replica, true, false);
 }
 
-void departure_replace(struct replica *replica)
+void replica_recycle(struct replica *replica)
 {
     stop(replica, true, true);
 }
@@ -91,7 +91,7 @@ void departure_call_off(struct replica *replica)
     if (!replica->awaits_admission)
         consumers_reopen(replica);
     if (replica->planned->is_recycling)
-        consumers_tell(replica, json_pack("{ss}", "op", "serve_on"));
-    live_offer(replica);
-    consumers_wake(replica);
+        consumers_send_control(replica, json_pack("{ss}", "op", "keep_serving"));
+    runtime_config_sync(replica);
+    consumers_notify(replica);
 }

@@ -12,13 +12,13 @@
 void departure_begin(struct replica *replica);
 
 /* Stops a replica for the sake of others, although no plan said so. */
-void departure_stop(struct replica *replica);
+void replica_evict(struct replica *replica);
 
 /* Likewise for its own update, so work after a reply does not call it off. */
-void departure_vacate(struct replica *replica);
+void replica_stop_for_update(struct replica *replica);
 
 /* For one that is spent. A lasting stream calls it off only if requests have no other replica. */
-void departure_replace(struct replica *replica);
+void replica_recycle(struct replica *replica);
 
 /* The plan has it as awake again. */
 void departure_call_off(struct replica *replica);

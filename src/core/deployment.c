@@ -110,17 +110,17 @@ static void share_threads(struct deployment *deployment)
         return;
     deployment->threads = each;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        consumers_tell(replica, json_pack("{ss si}", "op", "threads", "count", each));
+        consumers_send_control(replica, json_pack("{ss si}", "op", "threads", "count", each));
 }
 
-void deployment_note_change(struct deployment *deployment)
+void deployment_on_change(struct deployment *deployment)
 {
     share_threads(deployment);
-    deployment_unsettle(deployment);
+    deployment_mark_dirty(deployment);
     deployments_replan(deployment->deployments);
 }
 
-void deployment_note_awake(struct deployment *deployment)
+void deployment_on_awake(struct deployment *deployment)
 {
     if (deployment->has_given_up)
         return;
@@ -146,7 +146,7 @@ static void log_other_programs(const struct gpus *gpus)
                         units_show_bytes(gpu->total_bytes).text, gpu->number);
 }
 
-void deployment_note_failed_start(struct deployment *deployment, const char *error,
+void deployment_on_failed_start(struct deployment *deployment, const char *error,
                                   bool is_gpu_memory)
 {
     struct deployments *deployments = deployment->deployments;
@@ -203,7 +203,7 @@ static void on_deadline(uv_timer_t *timer)
                          describe_closing(deployment));
 }
 
-void deployment_wind_down(struct deployment *deployment)
+void deployment_begin_drain(struct deployment *deployment)
 {
     uint64_t timeout_ns = deployment->spec->drain_timeout_ns;
 
@@ -212,7 +212,7 @@ void deployment_wind_down(struct deployment *deployment)
     deployment->deadline_ns = units_after(uv_hrtime(), timeout_ns);
     uv_timer_start(&deployment->timer, on_deadline, units_ms_until(timeout_ns, 0), 0);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        leaving_announce_stop(replica);
+        drain_announce_stop(replica);
 }
 
 void deployment_close_if_idle(struct deployment *deployment)
@@ -277,7 +277,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
     return 0;
 }
 
-void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec)
+void deployment_reconfigure(struct deployment *deployment, const struct spec_deployment *spec)
 {
     const struct spec_deployment *before = deployment->spec;
     struct plan_resources resources = resources_of(spec, &deployment->deployments->loader->gpus);
@@ -294,11 +294,11 @@ void deployment_retune(struct deployment *deployment, const struct spec_deployme
 
     /* The new settings may be what mends it. */
     deployment->failed_starts = 0;
-    alloc_replace(&deployment->live_error, NULL);
-    deployment->live_number += live_differs(before, spec);
+    alloc_replace(&deployment->config_error, NULL);
+    deployment->config_version += runtime_config_differs(before, spec);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        live_offer(replica);
-    deployment_note_change(deployment);
+        runtime_config_sync(replica);
+    deployment_on_change(deployment);
 }
 
 static void on_timer_closed(uv_handle_t *timer)
@@ -325,7 +325,7 @@ void deployment_free(struct deployment *deployment)
     router_fini(&deployment->lanes);
     free(deployment->consumers);
     free(deployment->start_error);
-    free(deployment->live_error);
+    free(deployment->config_error);
     deployment->open_handles = COUNT_OF(timers);
     for (size_t i = 0; i < COUNT_OF(timers); i++)
         uv_close((uv_handle_t *)timers[i], on_timer_closed);

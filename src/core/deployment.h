@@ -45,8 +45,8 @@ struct deployment {
     bool had_hung_start;    /* Since a replica last started. */
     bool has_told_of_holding;
 
-    unsigned live_number; /* Counts the changes of its live settings. */
-    char *live_error;     /* Why a replica would not take the last. */
+    unsigned config_version; /* Counts the changes of its live settings. */
+    char *config_error;     /* Why a replica would not take the last. */
 
     uint64_t requests, errors;
     struct metering metering;
@@ -58,7 +58,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
                      const struct spec_deployment *spec);
 
 /* As app_reconfigure(). */
-void deployment_retune(struct deployment *deployment, const struct spec_deployment *spec);
+void deployment_reconfigure(struct deployment *deployment, const struct spec_deployment *spec);
 
 /* Sets how long streams get on a replica that leaves, or NEVER. That is the drain timeout if the
  * user set one, for this version or for the update that replaces it. */
@@ -72,7 +72,7 @@ static inline uint64_t deployment_stream_limit_of(const struct spec_deployment *
 void deployment_free(struct deployment *deployment);
 
 /* Its queue or its ring has changed. */
-static inline void deployment_unsettle(struct deployment *deployment)
+static inline void deployment_mark_dirty(struct deployment *deployment)
 {
     list_append_once(&deployment->deployments->unsettled, &deployment->unsettled);
 }
@@ -107,7 +107,7 @@ void deployment_refuse_as_unavailable(struct deployment *deployment);
 
 /* Starts the time that its requests have left, unless that has begun. Calls from other deployments
  * are spared, since they belong to requests that may have longer. */
-void deployment_wind_down(struct deployment *deployment);
+void deployment_begin_drain(struct deployment *deployment);
 
 /* For when no more requests can arrive. Its replicas drain once it has no request; or, if it has
  * not been wound down, once none is waiting. */
@@ -117,9 +117,9 @@ void deployment_close_if_idle(struct deployment *deployment);
 void deployment_close(struct deployment *deployment);
 
 /* From its replicas. */
-void deployment_note_change(struct deployment *deployment);
-void deployment_note_awake(struct deployment *deployment);
-void deployment_note_failed_start(struct deployment *deployment, const char *error,
+void deployment_on_change(struct deployment *deployment);
+void deployment_on_awake(struct deployment *deployment);
+void deployment_on_failed_start(struct deployment *deployment, const char *error,
                                   bool is_gpu_memory);
 
 /* Code that has started before may stall once, as on a download, without failing those who wait. */

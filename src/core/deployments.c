@@ -61,7 +61,7 @@ static void carry_out(const struct plan_action *action)
 {
     struct deployment *deployment = action->deployment->owner;
 
-    metering_note_action(action);
+    metering_record_action(action);
     switch (action->verb) {
     case PLAN_START:
         replica_start(deployment, action->replica);
@@ -100,7 +100,7 @@ static void watch_room(struct deployments *deployments, uint64_t now_ns)
         if (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_NEVER_FITS) {
             deployments->sampled_ns = now_ns;
             if (why != WHY_NO_SEAT)
-                survey_soon(&deployments->survey);
+                memory_scan_soon(&deployments->scanner);
             if (deployment->planned->resources.gpus)
                 gpus_sample(&deployments->loader->gpus);
         }
@@ -121,7 +121,7 @@ static void run_plan(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         bring_up_to_date(deployment, now_ns);
     resources_update_gpus(&loader->plan, &loader->gpus);
-    relief_give(deployments, now_ns);
+    reclaim_run(deployments, now_ns);
     deployments->needs_plan = false;
     planner_run(&loader->plan, now_ns, actions);
 
@@ -139,9 +139,9 @@ static void run_plan(struct deployments *deployments)
         uv_timer_start(&deployments->timer, on_timer, units_ms_until(actions->again_ns, now_ns), 0);
 }
 
-void deployments_settle(struct deployments *deployments)
+void deployments_flush(struct deployments *deployments)
 {
-    while (!deployments_are_settled(deployments)) {
+    while (!deployments_are_flushed(deployments)) {
         struct deployment *deployment =
             LIST_FIRST(&deployments->unsettled, struct deployment, unsettled);
         if (!deployment) {
@@ -164,10 +164,10 @@ static void retire_if_lost(struct replica *replica)
             replica_retire(replica, "was parked on a GPU that is lost");
 }
 
-void deployments_note_gpu_sample(struct deployments *deployments)
+void deployments_on_gpu_sample(struct deployments *deployments)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        metering_note_gpu_sample(deployment);
+        metering_record_gpu_sample(deployment);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             replica_note_measured(replica);
             retire_if_lost(replica);
@@ -184,16 +184,16 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
     list_init(&deployments->all);
     list_init(&deployments->unsettled);
     uv_timer_init(loop, &deployments->timer);
-    survey_init(&deployments->survey, deployments);
-    watch_init(&deployments->watch, loop);
+    memory_scanner_init(&deployments->scanner, deployments);
+    tick_init(&deployments->tick, loop);
 }
 
 void deployments_fini(struct deployments *deployments)
 {
     APPS_EACH (app, deployments)
         app_free(app);
-    survey_fini(&deployments->survey);
-    watch_fini(&deployments->watch);
+    memory_scanner_fini(&deployments->scanner);
+    tick_fini(&deployments->tick);
     uv_close((uv_handle_t *)&deployments->timer, NULL);
     plan_actions_fini(&deployments->actions);
     user_metrics_fini(&deployments->user_metrics);

@@ -1,7 +1,7 @@
 /* All the running deployments, and the carrying out of the plan for them.
  *
  * Callbacks only record what happened, and ask for a deployment to be settled or for a new plan.
- * Both happen in deployments_settle(), before the loop sleeps. */
+ * Both happen in deployments_flush(), before the loop sleeps. */
 #pragma once
 
 #include "base/table.h"
@@ -21,8 +21,8 @@ struct deployments {
     struct list all, unsettled;
     struct table requests;
     struct events events;
-    struct survey survey;
-    struct watch watch;
+    struct memory_scanner scanner;
+    struct tick tick;
     struct user_metrics user_metrics;
 
     bool needs_plan;
@@ -41,15 +41,15 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
 /* Kills the replicas. Every request must have ended. */
 void deployments_fini(struct deployments *deployments);
 
-void deployments_settle(struct deployments *deployments);
-void deployments_note_gpu_sample(struct deployments *deployments);
+void deployments_flush(struct deployments *deployments);
+void deployments_on_gpu_sample(struct deployments *deployments);
 
 static inline void deployments_replan(struct deployments *deployments)
 {
     deployments->needs_plan = true;
 }
 
-static inline bool deployments_are_settled(const struct deployments *deployments)
+static inline bool deployments_are_flushed(const struct deployments *deployments)
 {
     return list_empty(&deployments->unsettled) && !deployments->needs_plan;
 }

@@ -108,7 +108,7 @@ void dispatch_recall(struct deployment *deployment)
     for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
         for (struct job *job; (job = queue_last_offered(&dispatch->queue, lane));)
             withdraw(request_of(job));
-    deployment_unsettle(deployment);
+    deployment_mark_dirty(deployment);
 }
 
 static uint32_t count_consumers(const struct deployment *deployment, uint32_t processes)
@@ -153,7 +153,7 @@ int dispatch_add(struct request *request)
         return error;
     spare_if_call(request);
     refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
-    deployment_unsettle(deployment);
+    deployment_mark_dirty(deployment);
     return 0;
 }
 
@@ -165,7 +165,7 @@ void dispatch_remove(struct request *request)
     list_remove(&request->in_replica);
     if (request->consumer)
         request->consumer->request_count--;
-    deployment_unsettle(request->deployment);
+    deployment_mark_dirty(request->deployment);
 }
 
 void dispatch_pause(struct deployment *deployment, bool is_paused)
@@ -226,7 +226,7 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
         queue_push(&to->dispatch.queue, job, QUEUE_UNLIMITED, job->arrived_ns);
         spare_if_call(request);
     }
-    deployment_unsettle(to);
+    deployment_mark_dirty(to);
 }
 
 /* ---- Waking ---- */
@@ -269,7 +269,7 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
         if (!consumer)
             continue;
         struct consumer_status *status = consumer->status;
-        if (now_ns - consumer->woken_ns <
+        if (now_ns - consumer->notified_ns <
             (status->running ? NOTIFY_TIMEOUT_NS : NOTIFY_IDLE_TIMEOUT_NS))
             rising++;
         else
@@ -306,7 +306,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
         if (!consumer)
             break;
         if (ring_change_state(consumer->status, RING_ASLEEP, RING_NOTIFIED)) {
-            consumer->woken_ns = now_ns;
+            consumer->notified_ns = now_ns;
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }
         rising++; /* If the sign had changed, it is up already. */
@@ -322,7 +322,7 @@ static void on_timer(uv_timer_t *timer)
     deployment->dispatch.timer_due_ns = NEVER;
     for (uint64_t now_ns = uv_hrtime(); queue_deadline_ns(queue) <= now_ns;)
         request_time_out(request_of(queue_first_due(queue)));
-    deployment_unsettle(deployment);
+    deployment_mark_dirty(deployment);
 }
 
 void dispatch_settle(struct deployment *deployment)

@@ -25,7 +25,7 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
     if (!now_bytes) /* It is exiting, or we are out of descriptors. */
         now_bytes = then_bytes;
     replica->anonymous_bytes = now_bytes;
-    replica->is_surveyed = true;
+    replica->is_scanned = true;
     planned->host_bytes = units_less(pss_bytes + now_bytes, then_bytes);
     footprint->answered = replica->answered;
     footprint->busy_since_ns = busy_since_ns(replica, now_ns);
@@ -57,7 +57,7 @@ bool gauge_look(struct replica *replica)
 
     if (!replica->process || !replica->process->pid)
         return false;
-    if (!replica->is_surveyed)
+    if (!replica->is_scanned)
         return plan_is_present(planned) && glimpse(replica);
     return replica->state == PLAN_AWAKE &&
            observe(replica, planned->host_bytes, planned->footprint.own_bytes);
@@ -90,7 +90,7 @@ static void note_first_survey(struct replica *replica, const struct memory_use *
 
 void gauge_note_survey(struct replica *replica, const struct memory_use *use)
 {
-    if (!replica->is_surveyed)
+    if (!replica->is_scanned)
         note_first_survey(replica, use);
     uint64_t own_bytes =
         use->private_bytes + units_less(use->shmem_bytes, replica->loaded_shmem_bytes);

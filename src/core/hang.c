@@ -22,14 +22,14 @@ struct cancelled_call {
     uint64_t due_ns;
 };
 
-uint64_t hang_limit_ns(const struct replica *replica)
+uint64_t health_limit_ns(const struct replica *replica)
 {
     return units_max(GRACE_MIN_NS, replica->deployment->spec->hang_timeout_ns);
 }
 
-uint64_t hang_grace_ns(const struct replica *replica)
+uint64_t health_grace_ns(const struct replica *replica)
 {
-    return units_min(GRACE_NS, hang_limit_ns(replica));
+    return units_min(GRACE_NS, health_limit_ns(replica));
 }
 
 /* ---- Calls that no one waits for ---- */
@@ -54,10 +54,10 @@ static void await_end(struct consumer *consumer, uint64_t id, uint64_t started_n
     size_t count = ++replica->cancelled_count;
     replica->cancelled = alloc_resize(replica->cancelled, count * sizeof *replica->cancelled);
     replica->cancelled[count - 1] = (struct cancelled_call){
-        consumer, id, cancel_ns, units_max(limit_ns, uv_hrtime() + hang_grace_ns(replica))};
+        consumer, id, cancel_ns, units_max(limit_ns, uv_hrtime() + health_grace_ns(replica))};
 }
 
-void hang_abandon(const struct request *request, bool has_client_left)
+void health_abandon_call(const struct request *request, bool has_client_left)
 {
     const struct spec_deployment *spec = request->deployment->spec;
     bool is_socket = request->status == WEBSOCKET_STATUS;
@@ -72,12 +72,12 @@ void hang_abandon(const struct request *request, bool has_client_left)
     await_end(request->consumer, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
 }
 
-void hang_note_failed(struct consumer *consumer, uint64_t id)
+void health_on_call_failed(struct consumer *consumer, uint64_t id)
 {
     await_end(consumer, id, uv_hrtime(), NEVER);
 }
 
-void hang_note_ended(struct replica *replica, uint64_t id)
+void health_on_call_ended(struct replica *replica, uint64_t id)
 {
     struct cancelled_call *call = find(replica, id);
 
@@ -92,7 +92,7 @@ static void cancel_overdue(struct replica *replica, uint64_t now_ns)
         if (now_ns >= call->cancel_ns && call->consumer->channel) {
             consumer_send(call->consumer, WIRE_CANCEL, call->id, BYTES(""));
             call->cancel_ns = NEVER;
-            call->due_ns = units_max(call->due_ns, now_ns + hang_grace_ns(replica));
+            call->due_ns = units_max(call->due_ns, now_ns + health_grace_ns(replica));
         }
     }
 }
@@ -104,7 +104,7 @@ static void probe(struct consumer *consumer, uint64_t now_ns)
 {
     const struct replica *replica = consumer->replica;
 
-    if (!replica_is_live(replica) && !replica->leaving.began_ns) {
+    if (!replica_is_serving(replica) && !replica->leaving.began_ns) {
         consumer->probed_ns = 0;
     } else if (!consumer->probed_ns &&
                (consumer_running(consumer) || replica->state != PLAN_AWAKE) &&
@@ -114,7 +114,7 @@ static void probe(struct consumer *consumer, uint64_t now_ns)
     }
 }
 
-uint64_t hang_blocked_ns(const struct replica *replica, uint64_t now_ns)
+uint64_t health_blocked_ns(const struct replica *replica, uint64_t now_ns)
 {
     uint64_t blocked_ns = 0;
 
@@ -130,14 +130,14 @@ static bool ignores_work(const struct consumer *consumer, uint64_t now_ns)
     uint32_t status = consumer->status->state;
 
     return (status == RING_NOTIFIED || status == RING_LATE) && !consumer_running(consumer) &&
-           now_ns >= units_after(consumer->woken_ns, limit_ns);
+           now_ns >= units_after(consumer->notified_ns, limit_ns);
 }
 
 /* Background tasks that never end have all its slots, and a request has waited for the limit. */
 static bool is_clogged(const struct consumer *consumer, uint64_t now_ns)
 {
     const struct deployment *deployment = consumer->replica->deployment;
-    uint64_t before_ns = units_less(now_ns, hang_limit_ns(consumer->replica));
+    uint64_t before_ns = units_less(now_ns, health_limit_ns(consumer->replica));
 
     if (consumer->request_count || consumer->replica->cancelled_count ||
         consumer->used_ns > before_ns)
@@ -153,10 +153,10 @@ static bool is_clogged(const struct consumer *consumer, uint64_t now_ns)
 
 static bool has_hung(const struct replica *replica, uint64_t now_ns)
 {
-    uint64_t limit_ns = hang_limit_ns(replica);
+    uint64_t limit_ns = health_limit_ns(replica);
 
     if ((replica->configuring_count && now_ns >= units_after(replica->configuring_ns, limit_ns)) ||
-        hang_blocked_ns(replica, now_ns) >= limit_ns)
+        health_blocked_ns(replica, now_ns) >= limit_ns)
         return true;
     for (size_t i = 0; i < replica->cancelled_count; i++)
         if (now_ns >= replica->cancelled[i].due_ns)
@@ -172,14 +172,14 @@ static bool has_hung(const struct replica *replica, uint64_t now_ns)
 
 static void retire_as_hung(struct replica *replica, const char *why)
 {
-    live_note_loss(replica, why);
+    runtime_config_on_replica_lost(replica, why);
     replica->leaving.has_hung = true;
     replica_retire(replica, why);
 }
 
 static void check_transition(struct replica *replica, uint64_t now_ns)
 {
-    uint64_t limit_ns = units_max(HANG_START_MIN_NS, hang_limit_ns(replica));
+    uint64_t limit_ns = units_max(HANG_START_MIN_NS, health_limit_ns(replica));
 
     if (now_ns < units_after(replica->since_ns, limit_ns))
         return;
@@ -202,7 +202,7 @@ static void cut_stalled_streams(struct replica *replica, uint64_t now_ns)
 {
     uint64_t progress_ns = units_max(replica->used_ns, replica->since_ns);
 
-    if (replica->state != PLAN_PARKING || now_ns < units_after(progress_ns, hang_limit_ns(replica)))
+    if (replica->state != PLAN_PARKING || now_ns < units_after(progress_ns, health_limit_ns(replica)))
         return;
     LIST_EACH (request, &replica->requests, struct request, in_replica) {
         if (!request->status || request->websocket)
@@ -214,7 +214,7 @@ static void cut_stalled_streams(struct replica *replica, uint64_t now_ns)
     }
 }
 
-void hang_check(struct replica *replica, uint64_t now_ns)
+void health_check(struct replica *replica, uint64_t now_ns)
 {
     uint64_t limit_ns = replica->deployment->spec->hang_timeout_ns;
 
@@ -229,12 +229,12 @@ void hang_check(struct replica *replica, uint64_t now_ns)
     }
     cancel_overdue(replica, now_ns);
     cut_stalled_streams(replica, now_ns);
-    leaving_announce_stop(replica);
+    drain_announce_stop(replica);
     CONSUMERS_EACH (consumer, replica) {
         probe(consumer, now_ns);
         health_watch(consumer, now_ns);
     }
-    if (!replica_is_live(replica))
+    if (!replica_is_serving(replica))
         check_transition(replica, now_ns);
     else if (has_hung(replica, now_ns))
         retire_as_hung(replica, "has hung");

@@ -15,18 +15,18 @@ struct request;
 
 /* Tells its consumer that no one waits for the reply. After a disconnect, which WIRE_CANCEL marks
  * with a payload, the call may run on, and is cancelled when it would have timed out. */
-void hang_abandon(const struct request *request, bool has_client_left);
+void health_abandon_call(const struct request *request, bool has_client_left);
 
 /* A call has failed, and left work behind that keeps its slot. */
-void hang_note_failed(struct consumer *consumer, uint64_t id);
-void hang_note_ended(struct replica *replica, uint64_t id);
+void health_on_call_failed(struct consumer *consumer, uint64_t id);
+void health_on_call_ended(struct replica *replica, uint64_t id);
 
 /* The limit, as it goes for a replica; and what work gets to act on its cancellation. */
-uint64_t hang_limit_ns(const struct replica *replica);
-uint64_t hang_grace_ns(const struct replica *replica);
+uint64_t health_limit_ns(const struct replica *replica);
+uint64_t health_grace_ns(const struct replica *replica);
 
 /* For how long an event loop of it is known not to have turned. */
-uint64_t hang_blocked_ns(const struct replica *replica, uint64_t now_ns);
+uint64_t health_blocked_ns(const struct replica *replica, uint64_t now_ns);
 
 /* Call it about once a second, or more often. It may retire the replica, but never frees it. */
-void hang_check(struct replica *replica, uint64_t now_ns);
+void health_check(struct replica *replica, uint64_t now_ns);

@@ -27,7 +27,7 @@ static void on_check_overdue(uv_timer_t *timer)
 void health_hear(struct consumer *consumer, const char *op, const char *error)
 {
     consumer->has_checks |= !strcmp(op, "has_checks");
-    if (!replica_is_live(consumer->replica))
+    if (!replica_is_serving(consumer->replica))
         return;
     if (!strcmp(op, "checking")) {
         uint64_t timeout_ms =
@@ -53,7 +53,7 @@ void health_watch(struct consumer *consumer, uint64_t now_ns)
     const struct replica *replica = consumer->replica;
     const struct spec_deployment *spec = replica->deployment->spec;
 
-    if (!replica_is_live(replica) || replica->configuring_count ||
+    if (!replica_is_serving(replica) || replica->configuring_count ||
         uv_is_active((uv_handle_t *)&consumer->timer))
         consumer->checked_ns = now_ns;
 

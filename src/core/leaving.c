@@ -24,22 +24,22 @@ static bool is_stopping(const struct replica *replica)
 static void tell_app(struct replica *replica)
 {
     if (!replica->leaving.knows_of_stop)
-        consumers_tell(replica, json_pack("{ss}", "op", "stopping"));
+        consumers_send_control(replica, json_pack("{ss}", "op", "stopping"));
     replica->leaving.knows_of_stop = true;
 }
 
-void leaving_announce_stop(struct replica *replica)
+void drain_announce_stop(struct replica *replica)
 {
     if (!is_stopping(replica) || replica->state == PLAN_STARTING)
         return;
-    if (replica_is_live(replica) || replica->leaving.began_ns)
+    if (replica_is_serving(replica) || replica->leaving.began_ns)
         tell_app(replica);
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         if (request->websocket && !replica->deployment->spec->cuts_streams)
             request_fail(request, 503, "The replica is leaving.");
 }
 
-void leaving_hear_work(struct replica *replica, const char *work)
+void drain_set_work(struct replica *replica, const char *work)
 {
     alloc_replace(&replica->leaving.work, work ? alloc_format("%.*s", WORK_BYTES_MAX, work) : NULL);
 }
@@ -55,7 +55,7 @@ static char *describe_work(const struct replica *replica)
     return alloc_string(replica->leaving.work ? replica->leaving.work : "what it was doing");
 }
 
-void leaving_log_loss(const struct replica *replica)
+void drain_log_unfinished(const struct replica *replica)
 {
     if (!replica->process || !(replica_running(replica) || replica->leaving.began_ns))
         return;
@@ -89,7 +89,7 @@ static const char *judge_streams(const struct replica *replica, uint64_t taken_n
     if (taken_ns >= deployment->spec->drain_timeout_ns && deployment->planned->demand.waiting &&
         !plan_present(deployment->planned) && waits_for_room(deployment))
         return "at the drain timeout, since its replacement has no other room";
-    return taken_ns >= hang_limit_ns(replica) ? "at the hang timeout" : NULL;
+    return taken_ns >= health_limit_ns(replica) ? "at the hang timeout" : NULL;
 }
 
 static void cut_streams_if_due(struct replica *replica, uint64_t taken_ns)
@@ -121,25 +121,25 @@ static bool must_cut(const struct replica *replica, uint64_t now_ns)
         return true;
     if (leaving->has_hung && !has_requests &&
         (replica_running(replica) <= replica->cancelled_count ||
-         hang_blocked_ns(replica, now_ns) >= LAST_WORDS_NS))
+         health_blocked_ns(replica, now_ns) >= LAST_WORDS_NS))
         return true;
-    if (leaving->is_unfit && (hang_blocked_ns(replica, now_ns) >= drain_ns ||
+    if (leaving->is_unfit && (health_blocked_ns(replica, now_ns) >= drain_ns ||
                               (taken_ns >= drain_ns && is_room_wanted(deployment->deployments))))
         return true;
-    return now_ns - leaving->served_ns >= hang_limit_ns(replica);
+    return now_ns - leaving->served_ns >= health_limit_ns(replica);
 }
 
 static void cut(struct replica *replica, uint64_t now_ns)
 {
     bool is_urgent = is_stopping(replica) || replica->leaving.is_unfit || replica->has_rested;
 
-    replica->leaving.kill_ns = now_ns + (is_urgent ? LAST_WORDS_NS : hang_grace_ns(replica));
+    replica->leaving.kill_ns = now_ns + (is_urgent ? LAST_WORDS_NS : health_grace_ns(replica));
     if (replica->leaving.is_unfit && replica->has_rested) /* The plan has given its memory away. */
         replica->leaving.kill_ns = now_ns + DRAIN_MIN_NS;
-    if (hang_blocked_ns(replica, now_ns) >= LAST_WORDS_NS)
+    if (health_blocked_ns(replica, now_ns) >= LAST_WORDS_NS)
         replica->leaving.kill_ns = now_ns;
     tell_app(replica);
-    consumers_tell(replica, json_pack("{ss}", "op", "cut"));
+    consumers_send_control(replica, json_pack("{ss}", "op", "cut"));
 
     /* Ended here, so that what has hung one replica is not repeated on another. */
     LIST_EACH (request, &replica->requests, struct request, in_replica)
@@ -157,7 +157,7 @@ static void kill_overdue(struct replica *replica)
                 REPLICA_NAME_ARGS(replica), work,
                 had_drain_timeout ? "--drain-timeout" : "--hang-timeout");
     free(work);
-    live_note_loss(replica, "did not finish in time");
+    runtime_config_on_replica_lost(replica, "did not finish in time");
     uv_timer_stop(&replica->timer);
     process_kill(replica->process);
 }
@@ -191,7 +191,7 @@ static void on_look(uv_timer_t *timer)
         kill_overdue(replica);
 }
 
-void leaving_begin(struct replica *replica, bool is_unfit)
+void drain_begin(struct replica *replica, bool is_unfit)
 {
     struct leaving *leaving = &replica->leaving;
 
@@ -200,9 +200,9 @@ void leaving_begin(struct replica *replica, bool is_unfit)
     if (leaving->began_ns)
         return;
     leaving->began_ns = leaving->served_ns = uv_hrtime();
-    leaving_hear_work(replica, replica->holds_stop ? "its start-up" : NULL);
+    drain_set_work(replica, replica->holds_stop ? "its start-up" : NULL);
     consumers_close(replica);
-    consumers_tell(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
+    consumers_send_control(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
     dispatch_collect(replica->deployment);
     if (is_stopping(replica) || list_empty(&replica->requests))
         tell_app(replica);

@@ -28,14 +28,14 @@ struct leaving {
 };
 
 /* For one that is stopping and has a process. It uses the replica's timer. */
-void leaving_begin(struct replica *replica, bool is_unfit);
+void drain_begin(struct replica *replica, bool is_unfit);
 
 /* If its deployment has a deadline, lets the app end what has no end of its own, such as event
  * streams. Call it again now and then, for replicas and WebSockets that have come since. */
-void leaving_announce_stop(struct replica *replica);
+void drain_announce_stop(struct replica *replica);
 
 /* For a "finishing". `work` may be NULL. */
-void leaving_hear_work(struct replica *replica, const char *work);
+void drain_set_work(struct replica *replica, const char *work);
 
 /* Says what is lost if it is killed now. */
-void leaving_log_loss(const struct replica *replica);
+void drain_log_unfinished(const struct replica *replica);

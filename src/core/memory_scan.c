@@ -15,20 +15,20 @@ static int by_pid(const void *this, const void *that)
     return ((const struct memory_use *)this)->pid - ((const struct memory_use *)that)->pid;
 }
 
-static struct memory_use *find_use(const struct survey *survey, pid_t pid)
+static struct memory_use *find_use(const struct memory_scanner *survey, pid_t pid)
 {
     struct memory_use wanted = {.pid = pid};
     return bsearch(&wanted, survey->memory.uses, survey->memory.count, sizeof wanted, by_pid);
 }
 
 /* NULL if it was not measured, or is about to go. */
-static struct memory_use *find_staying(const struct survey *survey, const struct process *process)
+static struct memory_use *find_staying(const struct memory_scanner *survey, const struct process *process)
 {
     return process->is_doomed || process->is_gone ? NULL : find_use(survey, process->pid);
 }
 
 /* Returns the replica's part of the total. */
-static uint64_t note_replica(const struct survey *survey, struct replica *replica)
+static uint64_t note_replica(const struct memory_scanner *survey, struct replica *replica)
 {
     struct memory_use *use = replica->process ? find_staying(survey, replica->process) : NULL;
 
@@ -37,12 +37,12 @@ static uint64_t note_replica(const struct survey *survey, struct replica *replic
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
     if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
         gauge_note_survey(replica, use);
-    use->private_bytes = 0; /* For survey_part_of_others(). */
+    use->private_bytes = 0; /* For memory_scanner_private_bytes(). */
     return use->pss_bytes;
 }
 
 /* All that is in use, but for processes that have gone since they were measured. */
-static uint64_t count_all(struct survey *survey)
+static uint64_t count_all(struct memory_scanner *survey)
 {
     const struct processes *processes = &survey->deployments->loader->processes;
     const struct memory_use *core = find_use(survey, getpid());
@@ -65,7 +65,7 @@ static uint64_t count_all(struct survey *survey)
     return bytes;
 }
 
-static void note_budget(struct survey *survey)
+static void note_budget(struct memory_scanner *survey)
 {
     const struct memory_survey *memory = &survey->memory;
     struct loader *loader = survey->deployments->loader;
@@ -82,7 +82,7 @@ static void note_budget(struct survey *survey)
 
 static void on_done(struct memory_survey *memory)
 {
-    struct survey *survey = CONTAINER_OF(memory, struct survey, memory);
+    struct memory_scanner *survey = CONTAINER_OF(memory, struct memory_scanner, memory);
     struct deployments *deployments = survey->deployments;
 
     survey->is_wanted |= memory->is_incomplete;
@@ -106,9 +106,9 @@ static void on_done(struct memory_survey *memory)
     bool is_wanted = survey->is_wanted;
     survey->is_running = survey->is_wanted = false;
     if (survey->is_urgent)
-        survey_now(survey);
+        memory_scan_now(survey);
     else if (is_wanted)
-        survey_soon(survey);
+        memory_scan_soon(survey);
 }
 
 static void add_pid(struct memory_survey *memory, pid_t pid, pid_t source)
@@ -118,7 +118,7 @@ static void add_pid(struct memory_survey *memory, pid_t pid, pid_t source)
 }
 
 /* A template that has learnt replaces the one that it was forked from, and has the same pages. */
-static void replace_lost_sources(struct survey *survey, const struct deployment *deployment)
+static void replace_lost_sources(struct memory_scanner *survey, const struct deployment *deployment)
 {
     const struct process *source = branch_source(&deployment->branch);
 
@@ -131,11 +131,11 @@ static void replace_lost_sources(struct survey *survey, const struct deployment 
 
 static void start(uv_timer_t *timer)
 {
-    struct survey *survey = CONTAINER_OF(timer, struct survey, timer);
+    struct memory_scanner *survey = CONTAINER_OF(timer, struct memory_scanner, timer);
     struct processes *processes = &survey->deployments->loader->processes;
 
     survey->memory =
-        (struct memory_survey){.spilled_bytes = survey_spilled_bytes(survey), .done = on_done};
+        (struct memory_survey){.spilled_bytes = memory_scanner_spilled_bytes(survey), .done = on_done};
     survey->had_nameless = false;
     add_pid(&survey->memory, getpid(), 0);
     add_pid(&survey->memory, processes->keeper.pid, 0);
@@ -154,7 +154,7 @@ static void start(uv_timer_t *timer)
     memory_survey_start(&survey->memory, timer->loop);
 }
 
-uint64_t survey_part_of_others(const struct survey *survey, const struct process *process)
+uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey, const struct process *process)
 {
     if (!process || !survey->last_count)
         return 0;
@@ -165,10 +165,10 @@ uint64_t survey_part_of_others(const struct survey *survey, const struct process
     return use ? use->private_bytes : 0;
 }
 
-bool survey_look_at_core(struct survey *survey)
+bool memory_scanner_poll_core(struct memory_scanner *survey)
 {
     uint64_t core_bytes = memory_anonymous_bytes(getpid());
-    uint64_t bytes = core_bytes + survey_spilled_bytes(survey);
+    uint64_t bytes = core_bytes + memory_scanner_spilled_bytes(survey);
 
     if (!survey->complete_ns || !core_bytes)
         return false;
@@ -180,7 +180,7 @@ bool survey_look_at_core(struct survey *survey)
     return true;
 }
 
-void survey_soon(struct survey *survey)
+void memory_scan_soon(struct memory_scanner *survey)
 {
     if (survey->is_wanted || !survey->deployments)
         return;
@@ -191,20 +191,20 @@ void survey_soon(struct survey *survey)
     }
 }
 
-void survey_now(struct survey *survey)
+void memory_scan_now(struct memory_scanner *survey)
 {
     survey->is_wanted = survey->is_urgent = true;
     if (!survey->is_running && survey->deployments)
         uv_timer_start(&survey->timer, start, 0, 0);
 }
 
-void survey_init(struct survey *survey, struct deployments *deployments)
+void memory_scanner_init(struct memory_scanner *survey, struct deployments *deployments)
 {
-    *survey = (struct survey){.deployments = deployments};
+    *survey = (struct memory_scanner){.deployments = deployments};
     uv_timer_init(deployments->loop, &survey->timer);
 }
 
-void survey_fini(struct survey *survey)
+void memory_scanner_fini(struct memory_scanner *survey)
 {
     survey->deployments = NULL;
     free(survey->last_uses);

@@ -13,7 +13,7 @@
 struct deployments;
 struct process;
 
-struct survey {
+struct memory_scanner {
     struct memory_survey memory;
     struct deployments *deployments; /* NULL once it is finished with. */
     uv_timer_t timer;
@@ -37,24 +37,24 @@ struct survey {
 };
 
 /* Its memory must outlive the loop. */
-void survey_init(struct survey *survey, struct deployments *deployments);
-void survey_fini(struct survey *survey);
+void memory_scanner_init(struct memory_scanner *survey, struct deployments *deployments);
+void memory_scanner_fini(struct memory_scanner *survey);
 
 /* Brings `others_bytes` up to date with the core's buffers, in microseconds. Returns whether they
  * or its files have changed by enough to plan for. */
-bool survey_look_at_core(struct survey *survey);
+bool memory_scanner_poll_core(struct memory_scanner *survey);
 
 /* What that process has to itself, if it is counted in `others_bytes`; or else 0. It may be NULL.
  */
-uint64_t survey_part_of_others(const struct survey *survey, const struct process *process);
+uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey, const struct process *process);
 
-static inline uint64_t survey_spilled_bytes(const struct survey *survey)
+static inline uint64_t memory_scanner_spilled_bytes(const struct memory_scanner *survey)
 {
     return survey->spilled_bytes ? *survey->spilled_bytes : 0;
 }
 
 /* Something may have changed. It is cheap enough to call for each request. */
-void survey_soon(struct survey *survey);
+void memory_scan_soon(struct memory_scanner *survey);
 
 /* A plan is waiting for the figures. */
-void survey_now(struct survey *survey);
+void memory_scan_now(struct memory_scanner *survey);

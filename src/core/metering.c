@@ -64,7 +64,7 @@ static struct cpu_use take_cpu_use(struct deployment *deployment)
     return sum;
 }
 
-void metering_note_awake(struct replica *replica)
+void metering_on_awake(struct replica *replica)
 {
     replica->cpu_ns = read_cpu_ns(replica->process);
     replica->core_wait_ns = read_core_wait_ns(replica->process);
@@ -84,7 +84,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
         take_cpu_use(deployment); /* What they used while idle is no request's. */
 }
 
-void metering_note_request(struct metering *metering, struct metered_request request)
+void metering_record_request(struct metering *metering, struct metered_request request)
 {
     struct metering_status *row = metering->statuses;
 
@@ -125,7 +125,7 @@ static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
     return sum / fmax(1, __builtin_popcountll(gpu_mask));
 }
 
-void metering_note_gpu_sample(struct deployment *deployment)
+void metering_record_gpu_sample(struct deployment *deployment)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
     struct metering *metering = &deployment->metering;
@@ -152,7 +152,7 @@ void metering_note_gpu_sample(struct deployment *deployment)
 
 /* ---- Room ---- */
 
-void metering_note_action(const struct plan_action *action)
+void metering_record_action(const struct plan_action *action)
 {
     struct deployment *deployment = action->deployment->owner;
     const struct plan_deployment *other = action->reason.other;
@@ -193,12 +193,12 @@ static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         if (replica->state == PLAN_AWAKE && replica_running(replica) > replica->consumer_count) {
             deployment->metering.loops_watched_ns = now_ns;
-            consumers_tell(replica, json_pack("{ss}", "op", "watch_loop"));
+            consumers_send_control(replica, json_pack("{ss}", "op", "watch_loop"));
         }
     }
 }
 
-void metering_hear_blocked(struct metering *metering, json_t *message)
+void metering_on_blocked(struct metering *metering, json_t *message)
 {
     double seconds = json_number_value(json_object_get(message, "seconds"));
     json_t *place = json_object_get(message, "at");

@@ -50,15 +50,15 @@ void metering_fini(struct metering *metering);
 /* Its queue or its replicas may have changed. */
 void metering_observe(struct deployment *deployment, uint64_t now_ns);
 
-void metering_note_request(struct metering *metering, struct metered_request request);
-void metering_note_action(const struct plan_action *action);
-void metering_note_gpu_sample(struct deployment *deployment);
+void metering_record_request(struct metering *metering, struct metered_request request);
+void metering_record_action(const struct plan_action *action);
+void metering_record_gpu_sample(struct deployment *deployment);
 
 /* What it used to start or wake is no request's. */
-void metering_note_awake(struct replica *replica);
+void metering_on_awake(struct replica *replica);
 
 /* A replica's "blocked" message. */
-void metering_hear_blocked(struct metering *metering, json_t *message);
+void metering_on_blocked(struct metering *metering, json_t *message);
 
 /* Call it at least once a second. */
 void metering_tick(struct deployment *deployment, uint64_t now_ns);

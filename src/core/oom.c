@@ -46,7 +46,7 @@ static void restore(const struct replica *replica)
 
 void oom_rank(const struct replica *replica)
 {
-    if (replica->process->pid != replica->deployment->deployments->watch.suspect)
+    if (replica->process->pid != replica->deployment->deployments->tick.suspect)
         restore(replica);
 }
 
@@ -65,11 +65,11 @@ void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
         culprit_find_for_oom(&loader->plan, is_importing(&loader->templates), now_ns);
     const struct replica *suspect = planned ? planned->owner : NULL;
     pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
-    pid_t former = deployments->watch.suspect;
+    pid_t former = deployments->tick.suspect;
 
     if (pid == former)
         return;
-    deployments->watch.suspect = pid;
+    deployments->tick.suspect = pid;
     if (pid)
         adjust(pid, SUSPECT);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)

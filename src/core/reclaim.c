@@ -44,7 +44,7 @@ static void update_estimate(struct deployment *deployment, uint64_t now_ns)
             gauge_note_loaded(replica);
             oom_rank(replica);
         }
-        if (replica->state != PLAN_STOPPING && replica->is_surveyed && !replica->is_measuring)
+        if (replica->state != PLAN_STOPPING && replica->is_scanned && !replica->is_measuring)
             facts.gpu_bytes = units_max(facts.gpu_bytes, seat_settle_bytes(replica));
     }
     estimate_update(deployment->planned, facts, now_ns);
@@ -54,11 +54,11 @@ static void update_estimate(struct deployment *deployment, uint64_t now_ns)
  * of its estimate. */
 static uint64_t count_promised(const struct deployments *deployments)
 {
-    const struct survey *survey = &deployments->survey;
+    const struct memory_scanner *survey = &deployments->scanner;
     uint64_t bytes = 0;
 
     LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
-        uint64_t spare_bytes = survey_part_of_others(survey, template->spare), wanted_bytes = 0;
+        uint64_t spare_bytes = memory_scanner_private_bytes(survey, template->spare), wanted_bytes = 0;
         if (!spare_bytes)
             continue;
         LIST_EACH (deployment, &deployments->all, struct deployment, link) {
@@ -71,8 +71,8 @@ static uint64_t count_promised(const struct deployments *deployments)
     }
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (!replica->is_surveyed)
-                bytes += units_min(survey_part_of_others(survey, replica->process),
+            if (!replica->is_scanned)
+                bytes += units_min(memory_scanner_private_bytes(survey, replica->process),
                                    deployment->planned->host_bytes);
     return bytes;
 }
@@ -82,9 +82,9 @@ static uint64_t count_imports(const struct deployments *deployments)
     uint64_t bytes = 0;
 
     LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
-        bytes += survey_part_of_others(&deployments->survey, template->spare);
+        bytes += memory_scanner_private_bytes(&deployments->scanner, template->spare);
         if (template->state == TEMPLATE_LOADING)
-            bytes += survey_part_of_others(&deployments->survey, template->process);
+            bytes += memory_scanner_private_bytes(&deployments->scanner, template->process);
     }
     return bytes;
 }
@@ -129,9 +129,9 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
         if (step.replica->footprint.is_too_large)
             oom_rank(step.replica->owner);
         if (step.verb == PRESSURE_EVICT)
-            departure_stop(step.replica->owner);
+            replica_evict(step.replica->owner);
         else if (step.verb == PRESSURE_RECYCLE)
-            departure_replace(step.replica->owner);
+            replica_recycle(step.replica->owner);
         else
             replica_stop(step.replica->owner, false);
         return true;
@@ -142,10 +142,10 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
             return true;
         }
         events_add(&deployments->events, step.reason);
-        survey_now(&deployments->survey); /* It will say whether that was enough. */
+        memory_scan_now(&deployments->scanner); /* It will say whether that was enough. */
         break;
     case PRESSURE_SCAN:
-        survey_now(&deployments->survey);
+        memory_scan_now(&deployments->scanner);
         break;
     }
     return false;
@@ -163,15 +163,15 @@ static void open_or_close(struct replica *replica)
     }
 }
 
-void relief_give(struct deployments *deployments, uint64_t now_ns)
+void reclaim_run(struct deployments *deployments, uint64_t now_ns)
 {
     struct plan *plan = &deployments->loader->plan;
-    struct pressure *pressure = &deployments->watch.pressure;
-    const struct survey *survey = &deployments->survey;
+    struct pressure *pressure = &deployments->tick.pressure;
+    const struct memory_scanner *survey = &deployments->scanner;
     struct pressure_facts facts = {
-        .others_bytes = survey->others_bytes + survey_spilled_bytes(survey),
+        .others_bytes = survey->others_bytes + memory_scanner_spilled_bytes(survey),
         .transient_bytes =
-            survey->core_bytes + survey_spilled_bytes(survey) + count_imports(deployments),
+            survey->core_bytes + memory_scanner_spilled_bytes(survey) + count_imports(deployments),
         .promised_bytes = count_promised(deployments),
         .droppable_bytes = survey->droppable_bytes,
         .scanned_ns = survey->complete_ns,

@@ -7,4 +7,4 @@
 struct deployments;
 
 /* Call it before each plan. */
-void relief_give(struct deployments *deployments, uint64_t now_ns);
+void reclaim_run(struct deployments *deployments, uint64_t now_ns);

@@ -24,7 +24,7 @@ void replica_follow_plan(struct replica *replica)
     uv_timer_stop(&replica->timer);
     CONSUMERS_EACH (consumer, replica)
         uv_timer_stop(&consumer->timer);
-    deployment_note_change(replica->deployment);
+    deployment_on_change(replica->deployment);
 }
 
 uint32_t replica_running(const struct replica *replica)
@@ -37,7 +37,7 @@ uint32_t replica_running(const struct replica *replica)
 
 void replica_note_measured(struct replica *replica)
 {
-    if (replica->is_surveyed && !replica->is_measuring)
+    if (replica->is_scanned && !replica->is_measuring)
         plan_on_measured(replica->deployment->planned, seat_settle_bytes(replica),
                            replica->planned->footprint.loaded_bytes);
 }
@@ -59,8 +59,8 @@ void replica_free(struct replica *replica)
     process_abandon(replica->process);
     list_remove(&replica->order.link);
     list_remove(&replica->link);
-    deployment_note_change(replica->deployment);
-    survey_soon(&replica->deployment->deployments->survey);
+    deployment_on_change(replica->deployment);
+    memory_scan_soon(&replica->deployment->deployments->scanner);
     free(replica->cancelled);
     free(replica->leaving.work);
     free(replica->error);
@@ -90,7 +90,7 @@ void replica_stop(struct replica *replica, bool is_unfit)
     if (!replica->process)
         seat_release(replica);
     else if (can_drain)
-        leaving_begin(replica, is_unfit);
+        drain_begin(replica, is_unfit);
     else
         process_kill(replica->process);
 }
@@ -127,7 +127,7 @@ static void note_failed_start(struct replica *replica, const char *error, bool i
                          REPLICA_NAME_ARGS(replica),
                          units_show_bytes(replica->deployment->planned->failed_gpu_bytes).text));
     else
-        deployment_note_failed_start(replica->deployment, error, is_gpu_memory);
+        deployment_on_failed_start(replica->deployment, error, is_gpu_memory);
 }
 
 /* Its template died first, which says nothing against code that has started before. */
@@ -146,7 +146,7 @@ static void on_process_exit(void *owner, const char *how)
     if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
         note_loss(replica);
     } else if (replica->state == PLAN_STARTING &&
-               replica->live_number != replica->deployment->live_number) {
+               replica->config_version != replica->deployment->config_version) {
         log_info(REPLICA_NAME " failed to start with settings that have changed since",
                  REPLICA_NAME_ARGS(replica));
     } else if (replica->state == PLAN_STARTING && replica->leaving.has_hung && error &&
@@ -161,7 +161,7 @@ static void on_process_exit(void *owner, const char *how)
         events_add(events_of(replica),
                    alloc_format(REPLICA_NAME " (pid %d) %s", REPLICA_NAME_ARGS(replica),
                                 replica->process->pid, how));
-        live_note_loss(replica, how);
+        runtime_config_on_replica_lost(replica, how);
         note_loss(replica);
     }
     if (error && replica->state != PLAN_STARTING)
@@ -192,10 +192,10 @@ static void on_awake(struct replica *replica)
     plan_on_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
                     now_ns);
     replica_follow_plan(replica);
-    deployment_note_awake(deployment);
-    metering_note_awake(replica);
-    live_offer(replica);
-    consumers_wake(replica); /* It may have looked just before its admission. */
+    deployment_on_awake(deployment);
+    metering_on_awake(replica);
+    runtime_config_sync(replica);
+    consumers_notify(replica); /* It may have looked just before its admission. */
     if (replica->awaits_admission && !deployment->has_told_of_holding) {
         deployment->has_told_of_holding = true;
         events_add(events_of(replica),
@@ -205,7 +205,7 @@ static void on_awake(struct replica *replica)
     }
     if (is_new) {
         seat_measure(replica);
-        survey_now(&deployment->deployments->survey);
+        memory_scan_now(&deployment->deployments->scanner);
     }
 }
 
@@ -215,7 +215,7 @@ static void on_out_of_gpu_memory(struct replica *replica)
         events_add(events_of(replica),
                    alloc_format(REPLICA_NAME " ran out of GPU memory, and is given more room",
                                 REPLICA_NAME_ARGS(replica)));
-        deployment_note_change(replica->deployment);
+        deployment_on_change(replica->deployment);
     }
 }
 
@@ -248,23 +248,23 @@ void replica_hear_control(struct consumer *consumer, const char *op, json_t *mes
     } else if (!strcmp(op, "batched")) {
         batches_hear(&replica->deployment->batches, message);
     } else if (!strcmp(op, "configured")) {
-        live_hear(consumer, error);
+        runtime_config_on_reply(consumer, error);
     } else if (!strcmp(op, "metric")) {
         user_metrics_hear(&replica->deployment->deployments->user_metrics, message,
                           consumer->number, replica->deployment->app->name,
                           replica->deployment->label);
     } else if (!strcmp(op, "blocked")) {
-        metering_hear_blocked(&replica->deployment->metering, message);
-    } else if (!strcmp(op, "rested")) {
+        metering_on_blocked(&replica->deployment->metering, message);
+    } else if (!strcmp(op, "quiesced")) {
         if (consumer_note_rested(consumer))
             seat_note_rested(replica);
-    } else if (!strcmp(op, "holds_stop")) {
+    } else if (!strcmp(op, "finish_startup")) {
         replica->holds_stop = true;
     } else if (!strcmp(op, "finishing")) {
-        leaving_hear_work(replica, json_string_value(json_object_get(message, "work")));
-    } else if (is_serving && !strcmp(op, "leaving") && why) {
+        drain_set_work(replica, json_string_value(json_object_get(message, "work")));
+    } else if (is_serving && !strcmp(op, "replace_me") && why) {
         replace(replica, why, false);
-    } else if (is_serving && !strcmp(op, "ruined")) {
+    } else if (is_serving && !strcmp(op, "fatal_cuda_error")) {
         replica_retire(replica, "has a CUDA context that can no longer be used");
     } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
         on_out_of_gpu_memory(replica);
@@ -279,16 +279,16 @@ void replica_hear_frame(struct consumer *consumer, const struct wire_frame *fram
     struct deployment *deployment = replica->deployment;
     struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
 
-    deployment_unsettle(deployment);
+    deployment_mark_dirty(deployment);
     consumer->probed_ns = 0;
     if (frame->header.type == WIRE_ENDED) {
-        hang_note_ended(replica, frame->header.id);
+        health_on_call_ended(replica, frame->header.id);
         return;
     }
     if (request && request->job.state == JOB_OFFERED)
         dispatch_collect(deployment);
     if (!request && frame->header.type == WIRE_FAILED) /* After its reply, with work left. */
-        hang_note_failed(consumer, frame->header.id);
+        health_on_call_failed(consumer, frame->header.id);
     if (!request || request->consumer != consumer)
         return;
 
@@ -326,7 +326,7 @@ static void on_process(struct template_order *order, struct process *process,
         return;
     }
     replica->process = process;
-    replica->live_number = replica->deployment->live_number;
+    replica->config_version = replica->deployment->config_version;
     replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
     process_adopt(process, &events, replica);
     seat_identify(replica);
@@ -341,7 +341,7 @@ void replica_admit(struct replica *replica)
     else if (plan_is_present(replica->planned) && !replica->has_rested)
         consumers_open(replica);
     if (replica->state == PLAN_AWAKE)
-        consumers_wake(replica);
+        consumers_notify(replica);
 }
 
 void replica_order(struct replica *replica)

@@ -41,18 +41,18 @@ struct replica {
     struct cancelled_call *cancelled; /* See hang.h. */
     size_t cancelled_count;
     bool awaits_admission; /* Its places are closed until there is memory for it to grow. */
-    bool is_surveyed;
+    bool is_scanned;
     uint64_t anonymous_bytes;
     uint64_t shared_bytes; /* Resident, and not its own. */
     uint64_t loaded_shmem_bytes;
 
-    unsigned live_number;       /* Its deployment's, when it was last given the settings. */
+    unsigned config_version;       /* Its deployment's, when it was last given the settings. */
     uint32_t configuring_count; /* Consumers that have yet to answer to them. */
     uint64_t configuring_ns;    /* Since when. */
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
 
     bool is_tenant, is_measuring, has_rested, has_told_of_turn;
-    struct gpu_tenant tenant;
+    struct gpu_client tenant;
     uint64_t gpu_peak_bytes;
     struct activity activity;
     uint64_t cpu_ns, core_wait_ns; /* As metering.c last read them; 0 until it has been awake. */
@@ -90,7 +90,7 @@ void replica_hear_control(struct consumer *consumer, const char *op, json_t *mes
 void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame);
 
 /* Whether its event loop should be turning, with its GPU at hand. */
-static inline bool replica_is_live(const struct replica *replica)
+static inline bool replica_is_serving(const struct replica *replica)
 {
     return replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
 }

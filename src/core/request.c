@@ -60,7 +60,7 @@ static void record(const struct request *request, enum ending ending, int status
         plan_on_finished(deployment->planned, timing.run_ns);
     if (request->call)
         calls_note_ended(deployment, request->call);
-    survey_soon(&deployment->deployments->survey);
+    memory_scan_soon(&deployment->deployments->scanner);
     deployment->requests++;
     struct metered_request metered = {.status = status,
                                       .is_error = status >= 500 || ending == ENDING_FAILED,
@@ -72,7 +72,7 @@ static void record(const struct request *request, enum ending ending, int status
     else if (request->connection->was_delayed)
         metered.reader_ns = units_min(connection_delayed_ns(request->connection), timing.run_ns);
     deployment->errors += metered.is_error;
-    metering_note_request(&deployment->metering, metered);
+    metering_record_request(&deployment->metering, metered);
     if (deployment->spec->access_log != SPEC_LOG_OFF) {
         struct access_entry entry = {.connection = request->connection,
                                      .app = deployment->app->name,
@@ -96,7 +96,7 @@ static void end(struct request *request, enum ending ending, int status, const c
     if (is_socket)
         websocket_end(request, status);
     if (request->consumer && ending != ENDING_ANSWERED)
-        hang_abandon(request, status == STATUS_CLIENT_LEFT);
+        health_abandon_call(request, status == STATUS_CLIENT_LEFT);
     if (is_socket) {
         status = request->status;
     } else if (ending == ENDING_FAILED && request->status) {
@@ -232,7 +232,7 @@ void request_begin(struct deployment *deployment, struct connection *connection,
     };
     list_init(&request->in_replica);
     connection->context = request;
-    watch_alert(&deployment->deployments->watch);
+    tick_on_traffic(&deployment->deployments->tick);
 
     const char *refusal = deployment_refusal(deployment);
     const struct spec_reply *overload = &deployment->spec->overload_reply;

@@ -4,16 +4,16 @@
 #include "base/log.h"
 #include "core/apps.h"
 
-bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that)
+bool runtime_config_differs(const struct spec_deployment *this, const struct spec_deployment *that)
 {
     return strcmp(this->runtime_config ? this->runtime_config : "", that->runtime_config ? that->runtime_config : "") != 0;
 }
 
-void live_offer(struct replica *replica)
+void runtime_config_sync(struct replica *replica)
 {
     const struct deployment *deployment = replica->deployment;
 
-    if (!replica->process || replica->live_number == deployment->live_number)
+    if (!replica->process || replica->config_version == deployment->config_version)
         return;
     if (replica->state != PLAN_AWAKE) {
         replica->is_out_of_date = true;
@@ -21,14 +21,14 @@ void live_offer(struct replica *replica)
     }
     if (replica->state != PLAN_AWAKE || replica->configuring_count)
         return;
-    replica->live_number = deployment->live_number;
+    replica->config_version = deployment->config_version;
     replica->configuring_count = replica->consumer_count;
     replica->configuring_ns = uv_hrtime();
-    consumers_tell(replica,
+    consumers_send_control(replica,
                    json_pack("{ss ss?}", "op", "configure", "runtime_config", deployment->spec->runtime_config));
 }
 
-void live_hear(struct consumer *consumer, const char *error)
+void runtime_config_on_reply(struct consumer *consumer, const char *error)
 {
     struct replica *replica = consumer->replica;
     struct deployment *deployment = replica->deployment;
@@ -36,37 +36,37 @@ void live_hear(struct consumer *consumer, const char *error)
     if (!replica->configuring_count)
         return;
     replica->configuring_count--;
-    if (error && replica->live_number == deployment->live_number) {
+    if (error && replica->config_version == deployment->config_version) {
         if (app_of(deployment)->is_reconfiguring) {
-            alloc_replace(&deployment->live_error, alloc_string(error));
+            alloc_replace(&deployment->config_error, alloc_string(error));
         } else if (replica->state != PLAN_STOPPING) {
             log_error(REPLICA_NAME " refused its settings: %s", REPLICA_NAME_ARGS(replica), error);
             replica_retire(replica, "has settings that are out of date");
         }
     }
-    live_offer(replica);
+    runtime_config_sync(replica);
     if (replica->is_out_of_date && !error && !replica->configuring_count &&
-        replica->live_number == deployment->live_number) {
+        replica->config_version == deployment->config_version) {
         replica->is_out_of_date = false;
         if (!replica->awaits_admission)
             replica_admit(replica);
     }
 }
 
-void live_note_loss(const struct replica *replica, const char *how)
+void runtime_config_on_replica_lost(const struct replica *replica, const char *how)
 {
     struct deployment *deployment = replica->deployment;
 
-    if (replica->configuring_count && replica->live_number == deployment->live_number &&
+    if (replica->configuring_count && replica->config_version == deployment->config_version &&
         app_of(deployment)->is_reconfiguring)
-        alloc_replace(&deployment->live_error, alloc_format("given them, a replica %s", how));
+        alloc_replace(&deployment->config_error, alloc_format("given them, a replica %s", how));
 }
 
-bool live_is_taken(const struct deployment *deployment)
+bool runtime_config_is_applied(const struct deployment *deployment)
 {
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         if (replica->process && replica->configuring_count &&
-            (replica->state == PLAN_AWAKE || replica->live_number == deployment->live_number))
+            (replica->state == PLAN_AWAKE || replica->config_version == deployment->config_version))
             return false;
     return true;
 }

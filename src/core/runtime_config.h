@@ -7,16 +7,16 @@
 
 #include "core/replica.h"
 
-bool live_differs(const struct spec_deployment *this, const struct spec_deployment *that);
+bool runtime_config_differs(const struct spec_deployment *this, const struct spec_deployment *that);
 
 /* Sends the deployment's settings, if the replica is awake and has others. */
-void live_offer(struct replica *replica);
+void runtime_config_sync(struct replica *replica);
 
 /* A consumer's "configured". `error` may be NULL. */
-void live_hear(struct consumer *consumer, const char *error);
+void runtime_config_on_reply(struct consumer *consumer, const char *error);
 
 /* It has died or hung. If it was taking the settings, that counts as refusing them. */
-void live_note_loss(const struct replica *replica, const char *how);
+void runtime_config_on_replica_lost(const struct replica *replica, const char *how);
 
 /* Whether every replica that is awake has them, and any that was has answered to them. */
-bool live_is_taken(const struct deployment *deployment);
+bool runtime_config_is_applied(const struct deployment *deployment);

@@ -15,7 +15,7 @@ static struct gpus *gpus_of(const struct replica *replica)
     return &replica->deployment->deployments->loader->gpus;
 }
 
-static struct replica *replica_of(struct gpu_tenant *tenant)
+static struct replica *replica_of(struct gpu_client *tenant)
 {
     return CONTAINER_OF(tenant, struct replica, tenant);
 }
@@ -23,7 +23,7 @@ static struct replica *replica_of(struct gpu_tenant *tenant)
 /* ---- Starting ---- */
 
 /* As it gets ready to park, it empties its caches. */
-static uint64_t worked_ns(struct gpu_tenant *tenant)
+static uint64_t worked_ns(struct gpu_client *tenant)
 {
     const struct replica *replica = replica_of(tenant);
 
@@ -39,12 +39,12 @@ void seat_admit(struct replica *replica)
     replica->is_tenant = replica->planned->gpu_mask;
     if (!replica->is_tenant)
         return;
-    gpus_admit(gpus_of(replica), &replica->tenant, replica->planned->gpu_mask,
+    gpu_client_register(gpus_of(replica), &replica->gpu, replica->planned->gpu_mask,
                deployment->has_loaded_on_gpu ? &deployment->loaded_gpu_bytes : NULL);
-    replica->tenant.worked_ns = worked_ns;
+    replica->gpu.worked_ns = worked_ns;
 }
 
-static void on_turn(struct gpu_tenant *tenant, const char *error)
+static void on_turn(struct gpu_client *tenant, const char *error)
 {
     (void)error;
     replica_order(replica_of(tenant));
@@ -54,15 +54,15 @@ bool seat_take_turn(struct replica *replica)
 {
     if (!replica->is_tenant)
         return true;
-    if (template_spare_gpus(replica->deployment->template) != replica->tenant.gpu_mask)
-        return gpus_take_turn(&replica->tenant, on_turn);
-    gpus_take_over(&replica->tenant);
+    if (template_spare_gpus(replica->deployment->template) != replica->gpu.gpu_mask)
+        return gpu_client_request_turn(&replica->gpu, on_turn);
+    gpu_client_take_over(&replica->gpu);
     return true;
 }
 
 void seat_watch_turn(struct replica *replica)
 {
-    if (!replica->tenant.was_held_up || replica->state != PLAN_STARTING)
+    if (!replica->gpu.has_waited_for_turn || replica->state != PLAN_STARTING)
         return;
     if (!replica->has_told_of_turn)
         events_add(&replica->deployment->deployments->events,
@@ -74,13 +74,13 @@ void seat_watch_turn(struct replica *replica)
 
     const struct plan_deployment *caller = plan_waiting_caller(replica->deployment->planned);
     if (caller && caller->counts[PLAN_STARTING] && !caller->demand.running)
-        gpus_hurry(&replica->tenant);
+        gpu_client_expedite(&replica->gpu);
 }
 
 void seat_identify(struct replica *replica)
 {
     if (replica->is_tenant)
-        gpus_identify(&replica->tenant, replica->process->pid);
+        gpu_client_set_pid(&replica->gpu, replica->process->pid);
 }
 
 /* ---- Going ---- */
@@ -91,10 +91,10 @@ static void heed_correction(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
 
-    if (!replica->tenant.is_corrected || !replica->is_surveyed)
+    if (!replica->gpu.is_corrected || !replica->is_scanned)
         return;
-    replica->tenant.loaded_bytes = units_min(replica->tenant.loaded_bytes, replica->tenant.bytes);
-    deployment->loaded_gpu_bytes = replica->tenant.loaded_bytes;
+    replica->gpu.loaded_bytes = units_min(replica->gpu.loaded_bytes, replica->gpu.bytes);
+    deployment->loaded_gpu_bytes = replica->gpu.loaded_bytes;
     deployment->planned->gpu_bytes = 0;
     LIST_EACH (other, &deployment->replicas, struct replica, link)
         replica_note_measured(other);
@@ -113,8 +113,8 @@ static void tell_event(struct replica *replica, const char *doing, const char *e
 static void give_up(struct replica *replica, const char *doing, const char *error)
 {
     struct plan_deployment *planned = replica->deployment->planned;
-    bool would_recur = !replica->tenant.is_blameless;
-    bool can_drain = replica->tenant.is_unharmed && replica->state == PLAN_PARKING;
+    bool would_recur = !replica->gpu.is_transient_failure;
+    bool can_drain = replica->gpu.is_intact && replica->state == PLAN_PARKING;
 
     if (would_recur) /* State that the driver has lost once is not put at risk again. */
         planned->park_not_before_ns =
@@ -132,7 +132,7 @@ static void reopen(struct replica *replica)
 {
     replica->has_rested = false;
     plan_on_reopened(replica->planned, uv_hrtime());
-    consumers_tell(replica, json_pack("{ss}", "op", "resume"));
+    consumers_send_control(replica, json_pack("{ss}", "op", "resume"));
     departure_call_off(replica);
 }
 
@@ -140,10 +140,10 @@ static gpu_done on_recovered;
 
 static void recover(uv_timer_t *timer)
 {
-    gpus_recover(&((struct replica *)timer)->tenant, on_recovered);
+    gpu_client_recover(&((struct replica *)timer)->tenant, on_recovered);
 }
 
-static void on_recovered(struct gpu_tenant *tenant, const char *error)
+static void on_recovered(struct gpu_client *tenant, const char *error)
 {
     struct replica *replica = replica_of(tenant);
 
@@ -151,7 +151,7 @@ static void on_recovered(struct gpu_tenant *tenant, const char *error)
         return;
     if (!error)
         reopen(replica);
-    else if (tenant->is_blameless)
+    else if (tenant->is_transient_failure)
         uv_timer_start(&replica->timer, recover, RECOVER_AGAIN_MS, 0);
     else
         give_up(replica, "kept", error);
@@ -167,37 +167,37 @@ static void fail_park(struct replica *replica, const char *error)
         return;
     }
     /* A try keeps it from its requests, and one that reaches the checkpoint may ruin it. */
-    uint64_t pause_ns = replica->tenant.is_blameless  ? PARK_AGAIN_NS
-                        : replica->tenant.is_unharmed ? PARK_AFTER_REFUSAL_NS
+    uint64_t pause_ns = replica->gpu.is_transient_failure  ? PARK_AGAIN_NS
+                        : replica->gpu.is_intact ? PARK_AFTER_REFUSAL_NS
                                                       : PLAN_NO_PARKING_NS;
     planned->park_not_before_ns =
         units_max(planned->park_not_before_ns,
                   now_ns + pause_ns + PARK_AGAIN_FACTOR * (now_ns - replica->since_ns));
     tell_event(replica, "parked", error, "It keeps its seat");
-    if (replica->tenant.is_unharmed)
+    if (replica->gpu.is_intact)
         reopen(replica);
     else
-        gpus_recover(&replica->tenant, on_recovered);
+        gpu_client_recover(&replica->gpu, on_recovered);
 }
 
 static void fail_wake(struct replica *replica, const char *error)
 {
-    if (!protection_must_keep(replica->planned) || !replica->tenant.is_blameless) {
+    if (!protection_must_keep(replica->planned) || !replica->gpu.is_transient_failure) {
         give_up(replica, "woken", error);
         return;
     }
     tell_event(replica, "woken", error, "It will be tried again");
-    if (replica->tenant.is_unharmed) {
+    if (replica->gpu.is_intact) {
         plan_on_still_parked(replica->planned, uv_hrtime());
         replica_follow_plan(replica);
     } else {
-        gpus_recover(&replica->tenant, on_recovered);
+        gpu_client_recover(&replica->gpu, on_recovered);
     }
 }
 
 /* ---- Parking ---- */
 
-static void on_parked(struct gpu_tenant *tenant, const char *error)
+static void on_parked(struct gpu_client *tenant, const char *error)
 {
     struct replica *replica = replica_of(tenant);
     uint64_t now_ns = uv_hrtime();
@@ -217,7 +217,7 @@ static void checkpoint_if_ready(struct replica *replica)
 {
     if (replica->state == PLAN_PARKING && replica->has_rested && !replica->is_measuring) {
         replica->since_ns = uv_hrtime();
-        gpus_park(&replica->tenant, on_parked);
+        gpu_client_park(&replica->gpu, on_parked);
     }
 }
 
@@ -234,7 +234,7 @@ void seat_park(struct replica *replica)
         seat_note_rested(replica);
         return;
     }
-    consumers_tell(replica, json_pack("{ss}", "op", "rest"));
+    consumers_send_control(replica, json_pack("{ss}", "op", "quiesce"));
     uv_timer_start(&replica->timer, on_rest_overdue, units_ms_until(REST_TIMEOUT_NS, 0), 0);
 }
 
@@ -249,14 +249,14 @@ void seat_note_rested(struct replica *replica)
 
 /* ---- Measuring ---- */
 
-static void on_measured(struct gpu_tenant *tenant, const char *error)
+static void on_measured(struct gpu_client *tenant, const char *error)
 {
     struct replica *replica = replica_of(tenant);
 
     (void)error; /* With no figure from the driver, the framework's own is all there is. */
     replica->is_measuring = false;
     replica_note_measured(replica);
-    deployment_note_change(replica->deployment);
+    deployment_on_change(replica->deployment);
     checkpoint_if_ready(replica);
 }
 
@@ -264,18 +264,18 @@ void seat_measure(struct replica *replica)
 {
     replica->is_measuring = replica->is_tenant;
     if (replica->is_tenant)
-        gpus_measure(&replica->tenant, on_measured);
+        gpu_client_measure(&replica->gpu, on_measured);
 }
 
 uint64_t seat_settle_bytes(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
 
-    if (replica->tenant.is_measured && !deployment->has_loaded_on_gpu) {
+    if (replica->gpu.is_measured && !deployment->has_loaded_on_gpu) {
         deployment->has_loaded_on_gpu = true;
-        deployment->loaded_gpu_bytes = replica->tenant.loaded_bytes;
+        deployment->loaded_gpu_bytes = replica->gpu.loaded_bytes;
     }
-    return replica->is_tenant ? units_max(replica->tenant.bytes, replica->gpu_peak_bytes) : 0;
+    return replica->is_tenant ? units_max(replica->gpu.bytes, replica->gpu_peak_bytes) : 0;
 }
 
 /* ---- Waking ---- */
@@ -290,7 +290,7 @@ static void on_resume_overdue(uv_timer_t *timer)
         give_up(replica, "woken", "it did not answer once its memory was back");
 }
 
-static void on_restored(struct gpu_tenant *tenant, const char *error)
+static void on_restored(struct gpu_client *tenant, const char *error)
 {
     struct replica *replica = replica_of(tenant);
 
@@ -305,7 +305,7 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
         replica->has_rested = false;
         if (!replica->awaits_admission)
             consumers_open(replica);
-        consumers_tell(replica, json_pack("{ss}", "op", "resume"));
+        consumers_send_control(replica, json_pack("{ss}", "op", "resume"));
         uv_timer_start(&replica->timer, on_resume_overdue, units_ms_until(RESUME_TIMEOUT_NS, 0), 0);
     }
 }
@@ -313,7 +313,7 @@ static void on_restored(struct gpu_tenant *tenant, const char *error)
 void seat_wake(struct replica *replica)
 {
     replica_follow_plan(replica);
-    gpus_wake(&replica->tenant, on_restored);
+    gpu_client_wake(&replica->gpu, on_restored);
 }
 
 /* ---- Leaving ---- */
@@ -321,10 +321,10 @@ void seat_wake(struct replica *replica)
 void seat_note_leaving(struct replica *replica)
 {
     if (replica->is_tenant)
-        gpus_note_leaving(&replica->tenant);
+        gpu_client_on_stopping(&replica->gpu);
 }
 
-static void on_released(struct gpu_tenant *tenant, const char *error)
+static void on_released(struct gpu_client *tenant, const char *error)
 {
     (void)error; /* Memory that stays in use counts as another program's from now on. */
     heed_correction(replica_of(tenant));
@@ -334,7 +334,7 @@ static void on_released(struct gpu_tenant *tenant, const char *error)
 void seat_release(struct replica *replica)
 {
     if (replica->is_tenant)
-        gpus_release(&replica->tenant, on_released);
+        gpu_client_release(&replica->gpu, on_released);
     else
         replica_free(replica);
 }

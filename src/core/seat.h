@@ -1,6 +1,6 @@
 /* A replica's dealings with the GPU driver: being measured, parked, woken and released.
  *
- *   park:  (departure.h) ─▶ "rest" ─▶ "rested" ─▶ checkpoint ─▶ PARKED
+ *   park:  (departure.h) ─▶ "rest" ─▶ "quiesced" ─▶ checkpoint ─▶ PARKED
  *   wake:  restore ─▶ open its place ─▶ "resume" ─▶ "awake"
  *
  * If a step fails, the replica is stopped. One that must be kept (policy/planner/hold.h) goes back

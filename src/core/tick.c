@@ -31,7 +31,7 @@ static bool is_in_suspense(const struct plan *plan)
 static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
                                  uint64_t now_ns)
 {
-    struct watch *watch = &deployments->watch;
+    struct tick *watch = &deployments->tick;
     bool is_due = is_busy ? now_ns >= watch->plan_due_ns
                           : watch->is_alert || is_in_suspense(&deployments->loader->plan);
 
@@ -44,7 +44,7 @@ static void replan_if_worthwhile(struct deployments *deployments, bool has_news,
 /* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
  * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
  * that is open but silent is no traffic. */
-static void trim_if_quiet(struct watch *watch, bool has_traffic, uint64_t now_ns)
+static void trim_if_quiet(struct tick *watch, bool has_traffic, uint64_t now_ns)
 {
     if (has_traffic) {
         watch->trim_due_ns = now_ns + TRIM_AFTER_NS;
@@ -58,9 +58,9 @@ static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
-    bool is_busy = deployments->watch.had_request, has_traffic = is_busy;
+    bool is_busy = deployments->tick.had_request, has_traffic = is_busy;
     bool is_growing = false, wants_survey = is_busy;
-    bool has_news = survey_look_at_core(&deployments->survey);
+    bool has_news = memory_scanner_poll_core(&deployments->scanner);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         dispatch_collect(deployment);
@@ -77,28 +77,28 @@ static void on_timer(uv_timer_t *timer)
                 else
                     has_traffic = true;
             }
-            hang_check(replica, now_ns);
+            health_check(replica, now_ns);
         }
     }
-    if (now_ns >= deployments->watch.slow_checks_due_ns) {
-        deployments->watch.slow_checks_due_ns = now_ns + MS(500);
+    if (now_ns >= deployments->tick.slow_checks_due_ns) {
+        deployments->tick.slow_checks_due_ns = now_ns + MS(500);
         circles_break(deployments, now_ns);
         processes_check_forks(&deployments->loader->processes, now_ns);
     }
     if (wants_survey) /* Only that shows what child processes take. */
-        survey_soon(&deployments->survey);
+        memory_scan_soon(&deployments->scanner);
     oom_name_suspect(deployments, now_ns);
     replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
 
-    trim_if_quiet(&deployments->watch, has_traffic, now_ns);
-    deployments->watch.had_request = false;
-    deployments->watch.is_alert = is_busy;
+    trim_if_quiet(&deployments->tick, has_traffic, now_ns);
+    deployments->tick.had_request = false;
+    deployments->tick.is_alert = is_busy;
     if (is_busy || is_growing)
         next_ms = pressure_poll_interval_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
 
-void watch_alert(struct watch *watch)
+void tick_on_traffic(struct tick *watch)
 {
     watch->had_request = true;
     if (!watch->is_alert)
@@ -106,14 +106,14 @@ void watch_alert(struct watch *watch)
     watch->is_alert = true;
 }
 
-void watch_init(struct watch *watch, uv_loop_t *loop)
+void tick_init(struct tick *watch, uv_loop_t *loop)
 {
-    *watch = (struct watch){0};
+    *watch = (struct tick){0};
     uv_timer_init(loop, &watch->timer);
     uv_timer_start(&watch->timer, on_timer, IDLE_LOOK_MS, 0);
 }
 
-void watch_fini(struct watch *watch)
+void tick_fini(struct tick *watch)
 {
     uv_close((uv_handle_t *)&watch->timer, NULL);
 }

@@ -12,7 +12,7 @@
 
 struct deployments;
 
-struct watch {
+struct tick {
     uv_timer_t timer;
     uint64_t slow_checks_due_ns, plan_due_ns;
     uint64_t trim_due_ns; /* When the core gives its own free memory back; 0 once it has. */
@@ -24,8 +24,8 @@ struct watch {
 };
 
 /* Its memory must outlive the loop. */
-void watch_init(struct watch *watch, uv_loop_t *loop);
-void watch_fini(struct watch *watch);
+void tick_init(struct tick *watch, uv_loop_t *loop);
+void tick_fini(struct tick *watch);
 
 /* A request, or a WebSocket's message, has come. It is cheap enough to call for each. */
-void watch_alert(struct watch *watch);
+void tick_on_traffic(struct tick *watch);

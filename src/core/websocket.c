@@ -113,7 +113,7 @@ const char *websocket_send(struct request *request, struct bytes piece, bool is_
         request->reply_bytes -= sizeof prefix;
         request->credited_bytes -= sizeof prefix;
     }
-    watch_alert(&request->deployment->deployments->watch);
+    tick_on_traffic(&request->deployment->deployments->tick);
     websocket->unsent_bytes = prefix.size - (uint32_t)piece.size;
     websocket->app_knows_of_close = is_last;
     return write_frame(request, prefix.opcode, !websocket->unsent_bytes, piece);
@@ -152,7 +152,7 @@ static void pass_on(struct request *request, enum frame_opcode opcode, bool is_l
 {
     uint8_t first = (uint8_t)(opcode | (is_last ? WEBSOCKET_LAST : 0));
 
-    watch_alert(&request->deployment->deployments->watch);
+    tick_on_traffic(&request->deployment->deployments->tick);
     request->websocket->uncredited_bytes += sizeof first + piece.size;
     request->websocket->app_knows_of_close |= opcode == FRAME_CLOSE;
     channel_send(request->consumer->channel, WIRE_MESSAGE, request->id, BYTES_OF(first), piece, -1);

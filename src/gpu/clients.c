@@ -21,18 +21,18 @@ enum { COPY_TIMEOUT_NS_PER_BYTE = 3 };
 
 enum { LOCK_TRIES_MAX = 3 };
 
-static bool sits_on(const struct gpu_tenant *tenant, unsigned index)
+static bool sits_on(const struct gpu_client *tenant, unsigned index)
 {
     return tenant->gpu_mask >> index & 1;
 }
 
 /* On its first GPU. Its phase and `is_unmeasured` are the same on all. */
-static const struct gpu_account *account_of(const struct gpu_tenant *tenant)
+static const struct gpu_account *account_of(const struct gpu_client *tenant)
 {
     return &tenant->accounts[__builtin_ctzll(tenant->gpu_mask)];
 }
 
-static bool is_silent(const struct gpu_tenant *tenant)
+static bool is_silent(const struct gpu_client *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i) && tenant->gpus->devices[i].fault)
@@ -41,12 +41,12 @@ static bool is_silent(const struct gpu_tenant *tenant)
 }
 
 /* Of all its GPUs, and from since its step began. */
-static bool has_figures(const struct gpu_tenant *tenant)
+static bool has_figures(const struct gpu_client *tenant)
 {
     return !is_silent(tenant) && tenant->gpus->samples_ended >= tenant->first_sample;
 }
 
-static uint64_t fullest_bytes(const struct gpu_tenant *tenant)
+static uint64_t fullest_bytes(const struct gpu_client *tenant)
 {
     uint64_t bytes = 0;
 
@@ -60,19 +60,19 @@ static void publish(struct gpus *gpus)
 {
     for (struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
         gpu->foreign_bytes = gpu->ledger.foreign_bytes;
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link)
         if (account_of(tenant)->phase == ACCOUNT_RESIDENT && fullest_bytes(tenant))
             tenant->bytes = fullest_bytes(tenant);
 }
 
-static void enter_phase(struct gpu_tenant *tenant, enum account_phase phase)
+static void enter_phase(struct gpu_client *tenant, enum account_phase phase)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i))
             accounting_enter(&tenant->gpus->devices[i].ledger, &tenant->accounts[i], phase);
 }
 
-static void forget(struct gpu_tenant *tenant)
+static void forget(struct gpu_client *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i))
@@ -84,14 +84,14 @@ static void forget(struct gpu_tenant *tenant)
 }
 
 /* `timeout_ns` may be NEVER. */
-static void await_samples(struct gpu_tenant *tenant, enum gpu_step step, uint64_t timeout_ns)
+static void await_samples(struct gpu_client *tenant, enum gpu_step step, uint64_t timeout_ns)
 {
     tenant->step = step;
     tenant->first_sample = tenant->gpus->samples_wanted = tenant->gpus->samples_begun + 1;
     tenant->deadline_ns = units_after(uv_hrtime(), timeout_ns);
 }
 
-static void end(struct gpu_tenant *tenant, const char *error)
+static void end(struct gpu_client *tenant, const char *error)
 {
     tenant->step = tenant->step == GPU_RELEASING ? GPU_RELEASED : GPU_ENDED;
     tenant->deadline_ns = NEVER;
@@ -102,13 +102,13 @@ static void end(struct gpu_tenant *tenant, const char *error)
 
 /* Those that wait go in the order in which they asked, so that a stream of measured tenants cannot
  * keep an unmeasured one waiting. */
-static bool is_its_turn(const struct gpu_tenant *tenant)
+static bool is_its_turn(const struct gpu_client *tenant)
 {
     const struct gpus *gpus = tenant->gpus;
     uint64_t now_ns = uv_hrtime();
     bool is_ahead = true;
 
-    LIST_EACH (other, &gpus->tenants, struct gpu_tenant, link) {
+    LIST_EACH (other, &gpus->tenants, struct gpu_client, link) {
         is_ahead &= other != tenant;
         if (other == tenant || !(other->gpu_mask & tenant->gpu_mask))
             continue;
@@ -123,15 +123,15 @@ static bool is_its_turn(const struct gpu_tenant *tenant)
     return true;
 }
 
-static void begin_turn(struct gpu_tenant *tenant)
+static void begin_turn(struct gpu_client *tenant)
 {
     tenant->turn_ends_ns = uv_hrtime() + TURN_NS;
     enter_phase(tenant, ACCOUNT_ALLOCATING);
 }
 
-static bool has_neighbour_in_transit(const struct gpu_tenant *tenant)
+static bool has_neighbour_in_transit(const struct gpu_client *tenant)
 {
-    LIST_EACH (other, &tenant->gpus->tenants, struct gpu_tenant, link) {
+    LIST_EACH (other, &tenant->gpus->tenants, struct gpu_client, link) {
         enum gpu_step step = other->step;
         if (other->gpu_mask & tenant->gpu_mask &&
             (step == GPU_CHECKPOINTING || step == GPU_VACATING || step == GPU_RESTORING ||
@@ -141,7 +141,7 @@ static bool has_neighbour_in_transit(const struct gpu_tenant *tenant)
     return false;
 }
 
-static void finish_loading(struct gpu_tenant *tenant)
+static void finish_loading(struct gpu_client *tenant)
 {
     enter_phase(tenant, ACCOUNT_RESIDENT);
     tenant->loaded_bytes = fullest_bytes(tenant);
@@ -150,7 +150,7 @@ static void finish_loading(struct gpu_tenant *tenant)
 }
 
 /* By difference, its figure is right only once its neighbours' moves are in the books. */
-static void measure(struct gpu_tenant *tenant, bool is_late)
+static void measure(struct gpu_client *tenant, bool is_late)
 {
     if (is_silent(tenant)) {
         end(tenant, "the NVIDIA driver is not reporting on its GPUs");
@@ -179,7 +179,7 @@ void tenants_warm_parker(struct gpus *gpus)
 
 static driver_done on_copied;
 
-static void copy(struct gpu_tenant *tenant, enum gpu_step step)
+static void copy(struct gpu_client *tenant, enum gpu_step step)
 {
     bool is_parking = step == GPU_CHECKPOINTING;
     uint64_t bytes = 0;
@@ -202,18 +202,18 @@ static void copy(struct gpu_tenant *tenant, enum gpu_step step)
 
 static void on_copied(void *context, json_t *answer, const char *error)
 {
-    struct gpu_tenant *tenant = context;
+    struct gpu_client *tenant = context;
     bool is_busy = json_is_true(json_object_get(answer, "is_busy"));
 
     tenant->has_no_context = json_is_true(json_object_get(answer, "has_no_context"));
-    tenant->is_blameless = is_busy || json_is_true(json_object_get(answer, "is_unfit"));
+    tenant->is_transient_failure = is_busy || json_is_true(json_object_get(answer, "is_unfit"));
     if (tenant->gpus->can_park)
         tenants_warm_parker(tenant->gpus);
     if (is_busy && ++tenant->lock_tries < LOCK_TRIES_MAX) {
         copy(tenant, GPU_CHECKPOINTING);
     } else if (error) {
-        tenant->is_unharmed = json_is_true(json_object_get(answer, "is_unharmed"));
-        if (tenant->is_unharmed)
+        tenant->is_intact = json_is_true(json_object_get(answer, "is_intact"));
+        if (tenant->is_intact)
             enter_phase(tenant, ACCOUNT_RESIDENT);
         end(tenant, error);
     } else {
@@ -223,11 +223,11 @@ static void on_copied(void *context, json_t *answer, const char *error)
     tenants_proceed(tenant->gpus);
 }
 
-static void inspect(struct gpu_tenant *tenant)
+static void inspect(struct gpu_client *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++) {
         if (tenant->accounts[i].has_children) {
-            tenant->is_unharmed = true;
+            tenant->is_intact = true;
             end(tenant, DRIVER_HAS_CHILDREN);
             return;
         }
@@ -236,7 +236,7 @@ static void inspect(struct gpu_tenant *tenant)
     copy(tenant, GPU_CHECKPOINTING);
 }
 
-static bool has_gone(const struct gpu_tenant *tenant)
+static bool has_gone(const struct gpu_client *tenant)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         if (sits_on(tenant, i) &&
@@ -245,7 +245,7 @@ static bool has_gone(const struct gpu_tenant *tenant)
     return true;
 }
 
-static void correct_figure(struct gpu_tenant *tenant)
+static void correct_figure(struct gpu_client *tenant)
 {
     uint64_t most = 0;
 
@@ -260,7 +260,7 @@ static void correct_figure(struct gpu_tenant *tenant)
 }
 
 /* Only figures by pid can gainsay a checkpoint that succeeded, or an exit. */
-static void vacate(struct gpu_tenant *tenant, bool is_late)
+static void vacate(struct gpu_client *tenant, bool is_late)
 {
     bool is_by_pid = tenant->gpus->is_by_pid;
     bool is_trusted =
@@ -275,7 +275,7 @@ static void vacate(struct gpu_tenant *tenant, bool is_late)
     }
 }
 
-static void await_room(struct gpu_tenant *tenant, bool is_late)
+static void await_room(struct gpu_client *tenant, bool is_late)
 {
     for (unsigned i = 0; i < tenant->gpus->count; i++) {
         const struct gpu *gpu = &tenant->gpus->devices[i];
@@ -284,7 +284,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
 
         if (gpu->fault)
             free_bytes = units_less(gpu->total_bytes, accounting_used_bytes(&gpu->ledger));
-        LIST_EACH (other, &tenant->gpus->tenants, struct gpu_tenant, link)
+        LIST_EACH (other, &tenant->gpus->tenants, struct gpu_client, link)
             if (other->step == GPU_RESTORING || other->step == GPU_RETURNING)
                 awaited += units_less(other->accounts[i].size_bytes, other->accounts[i].bytes);
         if (!sits_on(tenant, i) || needed + awaited <= free_bytes)
@@ -298,7 +298,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
             char *error = alloc_format("it needs %s on GPU %u, where %s is free",
                                        units_show_bytes(needed).text, gpu->number,
                                        units_show_bytes(free_bytes).text);
-            tenant->is_blameless = tenant->is_unharmed = true;
+            tenant->is_transient_failure = tenant->is_intact = true;
             end(tenant, error);
             free(error);
         }
@@ -315,7 +315,7 @@ static void await_room(struct gpu_tenant *tenant, bool is_late)
 /* ---- Steps ---- */
 
 /* For a tenant that has had a sample since its step began, or will get none. */
-static void advance(struct gpu_tenant *tenant, bool is_late)
+static void advance(struct gpu_client *tenant, bool is_late)
 {
     switch (tenant->step) {
     case GPU_IDLE:
@@ -327,7 +327,7 @@ static void advance(struct gpu_tenant *tenant, bool is_late)
             begin_turn(tenant);
             end(tenant, NULL);
         } else if (!tenant->gpus->proof.is_running) {
-            tenant->was_held_up = true;
+            tenant->has_waited_for_turn = true;
         }
         break;
     case GPU_MEASURING:
@@ -361,7 +361,7 @@ static void advance(struct gpu_tenant *tenant, bool is_late)
 /* Returns whether there was one. A callback may do anything to any tenant, so this is no loop. */
 static bool call_one_back(struct gpus *gpus)
 {
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link) {
         if (tenant->step != GPU_ENDED && tenant->step != GPU_RELEASED)
             continue;
         char *error = tenant->error;
@@ -385,7 +385,7 @@ void tenants_proceed(struct gpus *gpus)
 
         gpus->has_news = false;
         proof_begin_if_due(gpus);
-        LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
+        LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link)
             if (has_figures(tenant) || is_silent(tenant))
                 advance(tenant, now_ns >= tenant->deadline_ns);
         publish(gpus);
@@ -393,7 +393,7 @@ void tenants_proceed(struct gpus *gpus)
     gpus_schedule(gpus);
 }
 
-static void begin_to_go(struct gpu_tenant *tenant)
+static void begin_to_go(struct gpu_client *tenant)
 {
     tenant->has_loaded = false;
     if (account_of(tenant)->phase != ACCOUNT_ABSENT)
@@ -402,7 +402,7 @@ static void begin_to_go(struct gpu_tenant *tenant)
 
 void tenants_note_work(struct gpus *gpus)
 {
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link) {
         uint64_t worked_ns = tenant->worked_ns ? tenant->worked_ns(tenant) : 0;
 
         for (unsigned i = 0; i < gpus->count; i++)
@@ -414,22 +414,22 @@ void tenants_note_work(struct gpus *gpus)
 
 /* ---- Operations ---- */
 
-static void begin(struct gpu_tenant *tenant, enum gpu_step step, uint64_t timeout_ns,
+static void begin(struct gpu_client *tenant, enum gpu_step step, uint64_t timeout_ns,
                   gpu_done *done)
 {
     assert(tenant->accounts && (tenant->step == GPU_IDLE || step == GPU_RELEASING));
     tenant->done = done;
-    tenant->is_blameless = tenant->is_unharmed = tenant->is_corrected = false;
+    tenant->is_transient_failure = tenant->is_intact = tenant->is_corrected = false;
     tenant->gpus->has_news |= is_silent(tenant);
     await_samples(tenant, step, timeout_ns);
     gpus_schedule(tenant->gpus);
 }
 
-void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask,
+void gpu_client_register(struct gpus *gpus, struct gpu_client *tenant, uint64_t gpu_mask,
                 const uint64_t *loaded_bytes)
 {
     assert(gpus->is_known && gpus->count && gpu_mask);
-    *tenant = (struct gpu_tenant){.gpu_mask = gpu_mask,
+    *tenant = (struct gpu_client){.gpu_mask = gpu_mask,
                                   .gpus = gpus,
                                   .accounts = alloc_zeroed(gpus->count, sizeof *tenant->accounts),
                                   .deadline_ns = NEVER};
@@ -447,21 +447,21 @@ void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask,
         tenants_warm_parker(gpus);
 }
 
-void gpus_identify(struct gpu_tenant *tenant, pid_t pid)
+void gpu_client_set_pid(struct gpu_client *tenant, pid_t pid)
 {
     tenant->pid = pid;
     for (unsigned i = 0; i < tenant->gpus->count; i++)
         tenant->accounts[i].pid = pid;
 }
 
-void tenants_await_turn(struct gpu_tenant *tenant, gpu_done *done)
+void tenants_await_turn(struct gpu_client *tenant, gpu_done *done)
 {
     list_remove(&tenant->link);
     list_append(&tenant->gpus->tenants, &tenant->link);
     begin(tenant, GPU_AWAITING_TURN, NEVER, done);
 }
 
-bool gpus_take_turn(struct gpu_tenant *tenant, gpu_done *done)
+bool gpu_client_request_turn(struct gpu_client *tenant, gpu_done *done)
 {
     proof_begin_if_due(tenant->gpus);
 
@@ -474,7 +474,7 @@ bool gpus_take_turn(struct gpu_tenant *tenant, gpu_done *done)
     return may_begin;
 }
 
-void gpus_take_over(struct gpu_tenant *tenant)
+void gpu_client_take_over(struct gpu_client *tenant)
 {
     begin_turn(tenant);
     for (unsigned i = 0; i < tenant->gpus->count; i++)
@@ -483,7 +483,7 @@ void gpus_take_over(struct gpu_tenant *tenant)
     publish(tenant->gpus);
 }
 
-void gpus_hurry(struct gpu_tenant *tenant)
+void gpu_client_expedite(struct gpu_client *tenant)
 {
     if (tenant->step != GPU_AWAITING_TURN || tenant->is_urgent)
         return;
@@ -491,33 +491,33 @@ void gpus_hurry(struct gpu_tenant *tenant)
     gpus_schedule(tenant->gpus);
 }
 
-void gpus_measure(struct gpu_tenant *tenant, gpu_done *done)
+void gpu_client_measure(struct gpu_client *tenant, gpu_done *done)
 {
     tenant->has_loaded = true;
     begin(tenant, GPU_MEASURING, STEP_TIMEOUT_NS, done);
 }
 
-void gpus_park(struct gpu_tenant *tenant, gpu_done *done)
+void gpu_client_park(struct gpu_client *tenant, gpu_done *done)
 {
     begin(tenant, GPU_INSPECTING, STEP_TIMEOUT_NS, done);
 }
 
-void gpus_wake(struct gpu_tenant *tenant, gpu_done *done)
+void gpu_client_wake(struct gpu_client *tenant, gpu_done *done)
 {
     begin(tenant, GPU_AWAITING_ROOM, STEP_TIMEOUT_NS, done);
 }
 
-void gpus_recover(struct gpu_tenant *tenant, gpu_done *done)
+void gpu_client_recover(struct gpu_client *tenant, gpu_done *done)
 {
     begin(tenant, GPU_RECOVERING, STEP_TIMEOUT_NS, done);
 }
 
-void gpus_note_leaving(struct gpu_tenant *tenant)
+void gpu_client_on_stopping(struct gpu_client *tenant)
 {
     tenant->is_leaving = true;
 }
 
-void gpus_release(struct gpu_tenant *tenant, gpu_done *done)
+void gpu_client_release(struct gpu_client *tenant, gpu_done *done)
 {
     driver_forget(&tenant->gpus->parker, tenant);
     tenant->turn_ends_ns = 0;
@@ -526,7 +526,7 @@ void gpus_release(struct gpu_tenant *tenant, gpu_done *done)
           done);
 }
 
-uint64_t gpus_held_bytes(const struct gpu_tenant *tenant)
+uint64_t gpu_client_held_bytes(const struct gpu_client *tenant)
 {
     uint64_t bytes = 0;
 
@@ -537,6 +537,6 @@ uint64_t gpus_held_bytes(const struct gpu_tenant *tenant)
 
 void tenants_forget_all(struct gpus *gpus)
 {
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link)
         forget(tenant);
 }

@@ -10,8 +10,8 @@ void tenants_proceed(struct gpus *gpus);
 /* Tells the ledgers who has been at work. Call it before giving them a sample. */
 void tenants_note_work(struct gpus *gpus);
 
-/* As gpus_take_turn(), but it always calls back. */
-void tenants_await_turn(struct gpu_tenant *tenant, gpu_done *done);
+/* As gpu_client_request_turn(), but it always calls back. */
+void tenants_await_turn(struct gpu_client *tenant, gpu_done *done);
 
 /* Starts the parker if there is none. cuInit takes seconds, which a park should not wait for. */
 void tenants_warm_parker(struct gpus *gpus);

@@ -134,11 +134,11 @@ static char *park(json_t *order, pid_t pid)
     enum cuda_hitch hitch;
 
     if (json_is_true(json_object_get(order, "seek_children")) && cuda_has_children(pid)) {
-        json_object_set_new(order, "is_unharmed", json_true());
+        json_object_set_new(order, "is_intact", json_true());
         return alloc_string(DRIVER_HAS_CHILDREN);
     }
     char *error = cuda_park(pid, &hitch);
-    json_object_set_new(order, "is_unharmed", json_boolean(hitch != CUDA_NO_HITCH));
+    json_object_set_new(order, "is_intact", json_boolean(hitch != CUDA_NO_HITCH));
     json_object_set_new(order, "is_busy", json_boolean(hitch == CUDA_BUSY));
     json_object_set_new(order, "has_no_context", json_boolean(hitch == CUDA_NO_CONTEXT));
     return error;

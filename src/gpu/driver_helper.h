@@ -11,7 +11,7 @@
  *                                     "processes": [[pid, group, bytes, busy]]}
  *                                    or {"fault", "is_lost"}]
  *   parker    start         Nothing more.
- *             park pid      "is_busy", "has_no_context", "is_unharmed". With "seek_children", it
+ *             park pid      "is_busy", "has_no_context", "is_intact". With "seek_children", it
  *                           first asks whether the process has any that use CUDA, and then fails.
  *             wake pid      Parks and wakes run side by side, and answer in any order.
  *   subject   hold uuid     "pid", once it has a context on that GPU. See proof.h. */

@@ -64,7 +64,7 @@ static void read_sample(struct gpu *gpu, json_t *report)
 
 static bool has_operation(const struct gpus *gpus)
 {
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link)
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link)
         if (tenant->step != GPU_IDLE)
             return true;
     return false;
@@ -216,7 +216,7 @@ void gpus_schedule(struct gpus *gpus)
         return;
     if (gpus->is_watched)
         sample_ns = gpus->sampled_ns + SAMPLE_EVERY_NS;
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_tenant, link) {
+    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link) {
         uint64_t every_ns = tenant->deadline_ns == NEVER ? SAMPLE_EVERY_NS : SAMPLE_EAGERLY_NS;
         sample_ns = units_min(sample_ns, gpus->sampled_ns + every_ns);
     }
@@ -245,7 +245,7 @@ uint64_t gpus_sample(struct gpus *gpus)
     return gpus->sample_promised;
 }
 
-void gpus_watch(struct gpus *gpus)
+void gpus_monitor(struct gpus *gpus)
 {
     gpus->is_watched = gpus->count > 0;
     gpus_schedule(gpus);

@@ -27,10 +27,10 @@ struct gpu {
     struct gpu_accounting ledger; /* Private. */
 };
 
-struct gpu_tenant;
+struct gpu_client;
 
 /* `error` is NULL, or says in a few words what went wrong. */
-typedef void gpu_done(struct gpu_tenant *tenant, const char *error);
+typedef void gpu_done(struct gpu_client *tenant, const char *error);
 
 /* What a tenant's operation is waiting for. */
 enum gpu_step {
@@ -50,10 +50,10 @@ enum gpu_step {
 };
 
 /* A replica's process, and any that it starts. The caller owns the memory. */
-struct gpu_tenant {
+struct gpu_client {
     /* Yours, once it is admitted: when its last request ended, or NEVER while it is at work. If
      * this is NULL, it never is. */
-    uint64_t (*worked_ns)(struct gpu_tenant *tenant);
+    uint64_t (*worked_ns)(struct gpu_client *tenant);
 
     pid_t pid;
     uint64_t gpu_mask;     /* A bit for each index of `devices`. */
@@ -62,9 +62,9 @@ struct gpu_tenant {
     bool is_measured;      /* `loaded_bytes` is known. */
     bool is_corrected;     /* Its park or release has set `bytes` to what it freed. See
                               gpu_accounting.h. */
-    bool is_blameless;     /* Its operation failed for a reason that another's need not. */
-    bool is_unharmed;      /* Its park or wake failed before the driver did anything to it. */
-    bool was_held_up;      /* It has had to wait for another tenant to be measured. */
+    bool is_transient_failure;     /* Its operation failed for a reason that another's need not. */
+    bool is_intact;      /* Its park or wake failed before the driver did anything to it. */
+    bool has_waited_for_turn;      /* It has had to wait for another tenant to be measured. */
     bool has_no_context;   /* So its park moved nothing. */
 
     /* Private. */
@@ -84,7 +84,7 @@ struct gpu_tenant {
 /* Private. See proof.h. */
 struct gpu_proof {
     struct driver subject;
-    struct gpu_tenant tenant;
+    struct gpu_client tenant;
     bool is_settled, is_running;
     unsigned attempts, failures;
     uint64_t not_before_ns;
@@ -125,18 +125,18 @@ void gpus_fini(struct gpus *gpus);
 
 /* `loaded_bytes` points to those of a tenant like it, or is NULL if none has been measured.
  * Identify it once its pid is known. */
-void gpus_admit(struct gpus *gpus, struct gpu_tenant *tenant, uint64_t gpu_mask,
+void gpu_client_register(struct gpus *gpus, struct gpu_client *tenant, uint64_t gpu_mask,
                 const uint64_t *loaded_bytes);
-void gpus_identify(struct gpu_tenant *tenant, pid_t pid);
+void gpu_client_set_pid(struct gpu_client *tenant, pid_t pid);
 
-/* In place of gpus_take_turn(), for a process that is on its GPUs already. */
-void gpus_take_over(struct gpu_tenant *tenant);
+/* In place of gpu_client_request_turn(), for a process that is on its GPUs already. */
+void gpu_client_take_over(struct gpu_client *tenant);
 
 /* If it is waiting for its turn, it need no longer wait for other replicas. */
-void gpus_hurry(struct gpu_tenant *tenant);
+void gpu_client_expedite(struct gpu_client *tenant);
 
-/* Its process has been told to end, so its memory may go before gpus_release() is called. */
-void gpus_note_leaving(struct gpu_tenant *tenant);
+/* Its process has been told to end, so its memory may go before gpu_client_release() is called. */
+void gpu_client_on_stopping(struct gpu_client *tenant);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
  * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
@@ -149,35 +149,35 @@ static inline bool gpus_have_sample(const struct gpus *gpus, uint64_t number)
 }
 
 /* From now on, they are taken unasked with no tenants too. */
-void gpus_watch(struct gpus *gpus);
+void gpus_monitor(struct gpus *gpus);
 
 /* A tenant has one of these under way at a time, except that a release supersedes any other. */
 
 /* Call it before the process touches a GPU. Returns true if it may now; or else calls `done`, with
  * no error, when it may. It waits for the proof of parking. Unless `is_by_pid`, an unmeasured
  * tenant loads alone on its GPUs, though none waits long for any one other. */
-bool gpus_take_turn(struct gpu_tenant *tenant, gpu_done *done);
+bool gpu_client_request_turn(struct gpu_client *tenant, gpu_done *done);
 
 /* It has loaded, which ends its turn. Brings `bytes` and the devices' figures up to date, or fails
  * if the driver is silent. They then follow when it answers again. */
-void gpus_measure(struct gpu_tenant *tenant, gpu_done *done);
+void gpu_client_measure(struct gpu_client *tenant, gpu_done *done);
 
 /* Moves its device memory to the host, and succeeds once the driver says that the memory is free.
  * This needs `can_park`. After an error in this or in a wake, the process is to be recovered or
- * killed, unless it `is_unharmed`. */
-void gpus_park(struct gpu_tenant *tenant, gpu_done *done);
+ * killed, unless it `is_intact`. */
+void gpu_client_park(struct gpu_client *tenant, gpu_done *done);
 
 /* Moves it back. One failed restore ruins a process, so this first makes sure of the room: by the
  * last figures, if the driver is silent. */
-void gpus_wake(struct gpu_tenant *tenant, gpu_done *done);
+void gpu_client_wake(struct gpu_client *tenant, gpu_done *done);
 
 /* Makes it run again after a failed park or wake, if the driver allows. Its seat must be its own.
  */
-void gpus_recover(struct gpu_tenant *tenant, gpu_done *done);
+void gpu_client_recover(struct gpu_client *tenant, gpu_done *done);
 
 /* Its process has exited. Once the driver says that its memory is free, or has taken too long to,
  * the tenant is forgotten, and `done` may free it. */
-void gpus_release(struct gpu_tenant *tenant, gpu_done *done);
+void gpu_client_release(struct gpu_client *tenant, gpu_done *done);
 
 /* What it has now, on all its GPUs together: 0 before it is admitted, and while it is parked. */
-uint64_t gpus_held_bytes(const struct gpu_tenant *tenant);
+uint64_t gpu_client_held_bytes(const struct gpu_client *tenant);

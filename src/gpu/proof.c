@@ -21,7 +21,7 @@ void proof_rule_out(struct gpus *gpus, const char *why)
     driver_dismiss(&gpus->parker);
 }
 
-static void on_released(struct gpu_tenant *tenant, const char *error)
+static void on_released(struct gpu_client *tenant, const char *error)
 {
     struct gpu_proof *proof = &tenant->gpus->proof;
 
@@ -34,7 +34,7 @@ static void on_released(struct gpu_tenant *tenant, const char *error)
 static void end_attempt(struct gpus *gpus)
 {
     driver_dismiss(&gpus->proof.subject);
-    gpus_release(&gpus->proof.tenant, on_released);
+    gpu_client_release(&gpus->proof.tenant, on_released);
 }
 
 static void fail(struct gpus *gpus, const char *doing, const char *error, bool is_final)
@@ -55,11 +55,11 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
     end_attempt(gpus);
 }
 
-static void fail_operation(struct gpu_tenant *tenant, const char *doing, const char *error)
+static void fail_operation(struct gpu_client *tenant, const char *doing, const char *error)
 {
     bool is_alive = tenant->gpus->proof.subject.helper;
 
-    fail(tenant->gpus, doing, error, is_alive && !tenant->is_blameless);
+    fail(tenant->gpus, doing, error, is_alive && !tenant->is_transient_failure);
 }
 
 /* ---- The steps, last first ---- */
@@ -90,7 +90,7 @@ static void on_answered(void *context, json_t *answer, const char *error)
     end_attempt(gpus);
 }
 
-static void on_woken(struct gpu_tenant *tenant, const char *error)
+static void on_woken(struct gpu_client *tenant, const char *error)
 {
     if (error)
         fail_operation(tenant, "woken", error);
@@ -98,20 +98,20 @@ static void on_woken(struct gpu_tenant *tenant, const char *error)
         hold_context(tenant->gpus, on_answered);
 }
 
-static void on_parked(struct gpu_tenant *tenant, const char *error)
+static void on_parked(struct gpu_client *tenant, const char *error)
 {
     if (error)
         fail_operation(tenant, "parked", error);
     else if (tenant->has_no_context)
         fail(tenant->gpus, "parked", "the driver does not find its context", false);
     else
-        gpus_wake(tenant, on_woken);
+        gpu_client_wake(tenant, on_woken);
 }
 
-static void on_measured(struct gpu_tenant *tenant, const char *error)
+static void on_measured(struct gpu_client *tenant, const char *error)
 {
     (void)error; /* Parking needs no figures. */
-    gpus_park(tenant, on_parked);
+    gpu_client_park(tenant, on_parked);
 }
 
 static void on_context(void *context, json_t *answer, const char *error)
@@ -122,11 +122,11 @@ static void on_context(void *context, json_t *answer, const char *error)
         fail(gpus, "started", error, false);
         return;
     }
-    gpus_identify(&gpus->proof.tenant, pid_in(answer));
-    gpus_measure(&gpus->proof.tenant, on_measured);
+    gpu_client_set_pid(&gpus->proof.tenant, pid_in(answer));
+    gpu_client_measure(&gpus->proof.tenant, on_measured);
 }
 
-static void on_turn(struct gpu_tenant *tenant, const char *error)
+static void on_turn(struct gpu_client *tenant, const char *error)
 {
     (void)error;
     hold_context(tenant->gpus, on_context);
@@ -169,7 +169,7 @@ void proof_begin_if_due(struct gpus *gpus)
         return;
     }
     proof->is_running = true;
-    gpus_admit(gpus, &proof->tenant, UINT64_C(1) << best, NULL);
+    gpu_client_register(gpus, &proof->tenant, UINT64_C(1) << best, NULL);
     tenants_warm_parker(gpus);
     tenants_await_turn(&proof->tenant, on_turn);
 }

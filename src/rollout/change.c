@@ -67,7 +67,7 @@ static void try_unheard_settings(struct app *app, const struct spec_app *before)
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
         struct plan_deployment *planned = deployment->planned;
-        if (live_differs(deployment->spec, &before->deployments[i]) && !plan_kept(planned))
+        if (runtime_config_differs(deployment->spec, &before->deployments[i]) && !plan_kept(planned))
             planned->is_canary = planned->resources.scaling.max_replicas > 0;
     }
 }
@@ -218,17 +218,17 @@ char *change_advance(struct change *change, bool *is_logged)
             return alloc_format("%s failed to start: %s", deployment->label,
                                 deployment->start_error);
         }
-        if (deployment->live_error)
+        if (deployment->config_error)
             return alloc_format("%s refused its new settings: %s", deployment->label,
-                                deployment->live_error);
+                                deployment->config_error);
         char *error = judge_trial(change, deployment->planned);
         if (error)
             return error;
-        change->is_ready &= has_come(deployment, is_urgent) && live_is_taken(deployment);
+        change->is_ready &= has_come(deployment, is_urgent) && runtime_config_is_applied(deployment);
     }
     for (size_t i = 0; change->is_ready && i < change->new->spec.deployment_count; i++) {
         /* Beside an old version, what the other processes take is more than it will be. */
-        uint64_t others_bytes = change->old ? 0 : change->new->deployments->survey.others_bytes;
+        uint64_t others_bytes = change->old ? 0 : change->new->deployments->scanner.others_bytes;
         char *error =
             pressure_check_one_fits(change->new->spec.deployments[i].planned, others_bytes);
         if (error)
@@ -280,8 +280,8 @@ static void stop_misled(struct app *app, const struct spec_app *before)
         struct deployment *deployment = app_deployment(app, i);
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (replica->state == PLAN_STARTING && replica->process &&
-                replica->live_number == deployment->live_number &&
-                live_differs(deployment->spec, &before->deployments[i]))
+                replica->config_version == deployment->config_version &&
+                runtime_config_differs(deployment->spec, &before->deployments[i]))
                 replica_stop(replica, true);
     }
 }

@@ -128,7 +128,7 @@ static void welcome(struct server *server, const struct app *app)
                      deployment->label, deployment->template->obstacle);
         /* Not sooner: what an import holds before it has a seat would read as someone else's. */
         if (deployment->planned->resources.gpus)
-            gpus_watch(&server->loader.gpus);
+            gpus_monitor(&server->loader.gpus);
     }
     if (app->spec.route_prefix && *app->spec.route_prefix)
         log_info("%s is at %s%s", app->spec.name, server->url, app->spec.route_prefix);
@@ -228,7 +228,7 @@ static char *begin_changes(struct update *update)
         return error;
     templates_drop_unused(&server->loader.templates);
     front_route(&server->front);
-    survey_now(&server->deployments.survey);
+    memory_scan_now(&server->deployments.scanner);
     update->step = UPDATE_STARTING;
     if (server->state != SERVER_LOADING)
         return NULL;
@@ -391,7 +391,7 @@ static void on_progress(uv_timer_t *timer)
             app_of(deployment)->state != APP_DRAINING)
             log_coming(deployment, taken_s);
     LIST_EACH (deployment, &deployments_of(update)->all, struct deployment, link)
-        if (app_of(deployment)->is_reconfiguring && !live_is_taken(deployment))
+        if (app_of(deployment)->is_reconfiguring && !runtime_config_is_applied(deployment))
             log_info("%s is still taking its settings, after %.0f s. If it is stuck, press Ctrl-C "
                      "and deploy with --restart",
                      deployment->label, taken_s);

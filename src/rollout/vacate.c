@@ -103,7 +103,7 @@ bool import_room_advance(struct deployments *deployments)
             planned->is_held = true;
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
                 if (replica->planned->state != PLAN_STOPPING)
-                    departure_vacate(replica);
+                    replica_stop_for_update(replica);
         }
         have_gone &=
             !planned->is_unloading || (planned->is_held && list_empty(&deployment->replicas));
@@ -115,7 +115,7 @@ bool import_room_advance(struct deployments *deployments)
         if (deployment->template->state == TEMPLATE_FORKING)
             template_unload(deployment->template);
         unload_stem(deployments, deployment->template->stem);
-        survey_now(&deployments->survey);
+        memory_scan_now(&deployments->scanner);
     }
     return have_gone;
 }

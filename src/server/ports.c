@@ -47,7 +47,7 @@ static uint64_t count_room(const struct server *server)
     const struct deployments *deployments = &server->deployments;
     const struct holding *held = &server->front.listener.store.held;
     uint64_t used_bytes =
-        units_less(deployments->survey.others_bytes, held->memory_bytes + held->kept_bytes);
+        units_less(deployments->scanner.others_bytes, held->memory_bytes + held->kept_bytes);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         used_bytes += deployment_host_bytes(deployment);
@@ -86,7 +86,7 @@ void ports_open_calls(struct server *server)
 
     listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
     server->calls.connections.bodies.store = &server->front.listener.store;
-    server->deployments.survey.spilled_bytes = &server->front.listener.store.files_in_memory_bytes;
+    server->deployments.scanner.spilled_bytes = &server->front.listener.store.files_in_memory_bytes;
     server->calls.connections.count_room = count_room_for_calls;
     if (error)
         log_warning("calls between deployments will fail, for want of a socket: %s",

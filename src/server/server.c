@@ -63,7 +63,7 @@ static void stop(struct server *server, int exit_status)
 
 static void on_gpu_sample(struct gpus *gpus)
 {
-    deployments_note_gpu_sample(&CONTAINER_OF(gpus, struct server, loader.gpus)->deployments);
+    deployments_on_gpu_sample(&CONTAINER_OF(gpus, struct server, loader.gpus)->deployments);
 }
 
 static void on_first_update(void *context, const struct update *update, json_t *result)
@@ -135,7 +135,7 @@ static void settle(struct server *server)
 {
     /* Replicas are woken first, so that they work while we write. */
     do
-        deployments_settle(&server->deployments);
+        deployments_flush(&server->deployments);
     while (listener_settle(&server->calls) || listener_settle(&server->front.listener));
     listener_settle(&server->admin);
     listener_settle(&server->control);
@@ -149,7 +149,7 @@ static int advance(struct server *server)
         log_warning("stopping now, without waiting for requests or replicas");
         LIST_EACH (deployment, &server->deployments.all, struct deployment, link)
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
-                leaving_log_loss(replica);
+                drain_log_unfinished(replica);
         return EXIT_FAILURE;
     }
     if (server->stop_requests && server->state != SERVER_DRAINING && agent_leave(&server->agent))
@@ -166,7 +166,7 @@ static int advance(struct server *server)
             apps_advance(&server->deployments);
         if (server->state == SERVER_DRAINING && has_drained(server))
             return EXIT_SUCCESS;
-    } while (listener_settle(&server->control) || !deployments_are_settled(&server->deployments));
+    } while (listener_settle(&server->control) || !deployments_are_flushed(&server->deployments));
     return -1;
 }
 

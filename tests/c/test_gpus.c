@@ -23,7 +23,7 @@ enum { TOYS = 4, CONTEXT_MIB = 300 };
 
 /* A process that takes device memory when it is told to. */
 struct toy {
-    struct gpu_tenant tenant;
+    struct gpu_client tenant;
     pid_t pid;
     int socket;
     bool is_waiting;
@@ -119,7 +119,7 @@ static void set(const char *setting, const char *value)
     while (!(condition))                                                                           \
     uv_run(&loop, UV_RUN_ONCE)
 
-static void on_done(struct gpu_tenant *tenant, const char *error)
+static void on_done(struct gpu_client *tenant, const char *error)
 {
     struct toy *toy = CONTAINER_OF(tenant, struct toy, tenant);
 
@@ -128,7 +128,7 @@ static void on_done(struct gpu_tenant *tenant, const char *error)
     snprintf(toy->error, sizeof toy->error, "%s", error ? error : "");
 }
 
-typedef void operation(struct gpu_tenant *tenant, gpu_done *done);
+typedef void operation(struct gpu_client *tenant, gpu_done *done);
 
 static void begin(operation *operate, struct toy *toy)
 {
@@ -172,14 +172,14 @@ static void sample(void)
     RUN_UNTIL(samples > before);
 }
 
-/* Returns whether it may load at once. `loaded_bytes` is as for gpus_admit(). */
+/* Returns whether it may load at once. `loaded_bytes` is as for gpu_client_register(). */
 static bool ask_for_turn(struct toy *toy, uint64_t gpu_mask, const uint64_t *loaded_bytes)
 {
     if (!toy->pid)
         spawn_in(toy, 0);
-    gpus_admit(&gpus, &toy->tenant, gpu_mask, loaded_bytes);
-    gpus_identify(&toy->tenant, toy->pid);
-    toy->is_waiting = !gpus_take_turn(&toy->tenant, on_done);
+    gpu_client_register(&gpus, &toy->tenant, gpu_mask, loaded_bytes);
+    gpu_client_set_pid(&toy->tenant, toy->pid);
+    toy->is_waiting = !gpu_client_request_turn(&toy->tenant, on_done);
     return !toy->is_waiting;
 }
 
@@ -200,13 +200,13 @@ static void start(struct toy *toy, unsigned mib)
 {
     admit(toy, 1);
     load(toy, 0, mib);
-    ASSERT_DONE(perform(gpus_measure, toy));
+    ASSERT_DONE(perform(gpu_client_measure, toy));
 }
 
 static void release(struct toy *toy)
 {
     kill_toy(toy);
-    ASSERT_DONE(perform(gpus_release, toy));
+    ASSERT_DONE(perform(gpu_client_release, toy));
 }
 
 static void on_keeper_lost(struct processes *lost)
@@ -396,7 +396,7 @@ static void the_proof_is_over_before_a_tenant_has_an_exclusive_gpu(void **state)
     }
     assert_true(gpus.can_park);
     load(a, 0, 2048);
-    ASSERT_DONE(perform(gpus_measure, a));
+    ASSERT_DONE(perform(gpu_client_measure, a));
     assert_int_equal(a->tenant.bytes, MIB(2048));
 }
 
@@ -426,7 +426,7 @@ static void a_gpu_that_is_full_or_taken_only_puts_the_proof_off(void **state)
         set("MODE", is_exclusive ? "exclusive" : "shared");
         load(c, 0, is_exclusive ? 400 : 4000);
         look("4096");
-        gpus_watch(&gpus);
+        gpus_monitor(&gpus);
         RUN_UNTIL(gpus.parking_obstacle);
         assert_false(gpus.can_park || gpus.proof.is_settled);
         kill_toy(c);
@@ -441,7 +441,7 @@ static void a_proof_whose_helper_is_killed_is_tried_again(void **state)
     (void)state;
     look("4096");
     set("CHECKPOINT", "hangs");
-    gpus_watch(&gpus);
+    gpus_monitor(&gpus);
     RUN_UNTIL(gpus.proof.tenant.step == GPU_CHECKPOINTING);
     LIST_EACH (process, &processes.all, struct process, link)
         process_kill(process);
@@ -488,7 +488,7 @@ static void by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu(void **sta
     ask_for_turn(c, 1, &known);
     load(a, 0, 1000);
     assert_kept_waiting(b);
-    ASSERT_DONE(perform(gpus_measure, a));
+    ASSERT_DONE(perform(gpu_client_measure, a));
     assert_int_equal(a->tenant.bytes, MIB(1000));
 
     finish(b);
@@ -497,9 +497,9 @@ static void by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu(void **sta
     ask_for_turn(a, 1, NULL);
     load(b, 0, 500);
     load(c, 0, 500);
-    ASSERT_DONE(perform(gpus_measure, b));
+    ASSERT_DONE(perform(gpu_client_measure, b));
     assert_kept_waiting(a);
-    ASSERT_DONE(perform(gpus_measure, c));
+    ASSERT_DONE(perform(gpu_client_measure, c));
     finish(a);
     assert_int_equal(b->tenant.bytes, known);
     assert_int_equal(c->tenant.bytes, known);
@@ -532,10 +532,10 @@ static void a_measurement_waits_for_a_neighbours_park(void **state)
     look("8192");
     start(b, 4000);
     admit(a, 1);
-    begin(gpus_park, b);
+    begin(gpu_client_park, b);
     RUN_UNTIL(b->tenant.step == GPU_CHECKPOINTING);
     load(a, 0, 700);
-    ASSERT_DONE(perform(gpus_measure, a));
+    ASSERT_DONE(perform(gpu_client_measure, a));
     ASSERT_DONE(finish(b));
     assert_int_equal(a->tenant.bytes, MIB(700));
     assert_int_equal(gpus.devices[0].foreign_bytes, 0);
@@ -557,11 +557,11 @@ static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
         look("2048");
         start(a, 1000);
         assert_int_equal(a->tenant.bytes, MIB(1000));
-        ASSERT_DONE(perform(gpus_park, a));
+        ASSERT_DONE(perform(gpu_client_park, a));
         assert_int_equal(gpus.devices[0].free_bytes, MIB(1648));
 
         start(b, 1200);
-        begin(gpus_wake, a);
+        begin(gpu_client_wake, a);
         assert_kept_waiting(a);
         release(b);
         ASSERT_DONE(finish(a));
@@ -582,10 +582,10 @@ static void a_tenant_of_two_gpus_is_charged_for_the_fuller(void **state)
     admit(a, 5);
     load(a, 0, 500);
     load(a, 2, 900);
-    ASSERT_DONE(perform(gpus_measure, a));
+    ASSERT_DONE(perform(gpu_client_measure, a));
     assert_int_equal(a->tenant.bytes, MIB(900));
-    ASSERT_DONE(perform(gpus_park, a));
-    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
+    ASSERT_DONE(perform(gpu_client_wake, a));
     assert_int_equal(gpus.devices[2].free_bytes, MIB(2048 - 900));
 }
 
@@ -594,11 +594,11 @@ static void two_wakes_do_not_count_on_the_same_room(void **state)
     (void)state;
     look("2048");
     start(a, 1200);
-    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
     start(b, 1200);
-    ASSERT_DONE(perform(gpus_park, b));
-    begin(gpus_wake, a);
-    begin(gpus_wake, b);
+    ASSERT_DONE(perform(gpu_client_park, b));
+    begin(gpu_client_wake, a);
+    begin(gpu_client_wake, b);
     ASSERT_DONE(finish(a));
     assert_string_equal(finish(b), "it needs 1.17 GiB on GPU 0, where 848 MiB is free");
 }
@@ -608,13 +608,13 @@ static void a_tenant_with_no_context_parks_and_wakes_with_nothing_moved(void **s
     (void)state;
     look("4096");
     admit(a, 1);
-    ASSERT_DONE(perform(gpus_measure, a));
-    ASSERT_DONE(perform(gpus_park, a));
-    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_DONE(perform(gpu_client_measure, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
+    ASSERT_DONE(perform(gpu_client_wake, a));
     load(a, 0, 500);
-    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
     assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
-    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_DONE(perform(gpu_client_wake, a));
     assert_int_equal(gpus.devices[0].free_bytes, MIB(4096 - 500));
 }
 
@@ -628,10 +628,10 @@ static void a_tenant_whose_child_holds_memory_is_not_parked(void **state)
         look("4096");
         start(b, 500);
         spawn_in(c, b->pid);
-        ASSERT_DONE(perform(gpus_park, b));
-        ASSERT_DONE(perform(gpus_wake, b));
+        ASSERT_DONE(perform(gpu_client_park, b));
+        ASSERT_DONE(perform(gpu_client_wake, b));
         load(c, 0, 400);
-        ASSERT_SAYS(perform(gpus_park, b), "a process that it started");
+        ASSERT_SAYS(perform(gpu_client_park, b), "a process that it started");
         assert_true(gpus.can_park);
         look_away();
     }
@@ -643,8 +643,8 @@ static void a_failed_restore_is_reported(void **state)
     look("4096");
     start(a, 500);
     set("CHECKPOINT", "restore-fails");
-    ASSERT_DONE(perform(gpus_park, a));
-    ASSERT_SAYS(perform(gpus_wake, a), "could not restore it");
+    ASSERT_DONE(perform(gpu_client_park, a));
+    ASSERT_SAYS(perform(gpu_client_wake, a), "could not restore it");
     release(a);
 }
 
@@ -653,7 +653,7 @@ static void a_release_supersedes_a_park(void **state)
     (void)state;
     look("4096");
     start(a, 2000);
-    begin(gpus_park, a);
+    begin(gpu_client_park, a);
     RUN_UNTIL(a->tenant.step == GPU_CHECKPOINTING);
     release(a);
     RUN_UNTIL(list_empty(&gpus.parker.calls));
@@ -667,9 +667,9 @@ static void a_tenant_that_is_killed_in_its_checkpoint_costs_no_other_its_own(voi
     look("32768");
     start(a, 8000);
     start(b, 16000);
-    begin(gpus_park, a);
-    begin(gpus_park, b);
-    while (gpus_held_bytes(&a->tenant))
+    begin(gpu_client_park, a);
+    begin(gpu_client_park, b);
+    while (gpu_client_held_bytes(&a->tenant))
         sample();
     sample();
     release(a);
@@ -682,11 +682,11 @@ static void no_copy_begins_for_a_tenant_that_is_leaving(void **state)
     look("4096");
     start(a, 1000);
     start(b, 2000);
-    ASSERT_DONE(perform(gpus_park, b));
-    begin(gpus_park, a);
-    begin(gpus_wake, b);
-    gpus_note_leaving(&a->tenant);
-    gpus_note_leaving(&b->tenant);
+    ASSERT_DONE(perform(gpu_client_park, b));
+    begin(gpu_client_park, a);
+    begin(gpu_client_wake, b);
+    gpu_client_on_stopping(&a->tenant);
+    gpu_client_on_stopping(&b->tenant);
     ASSERT_SAYS(finish(a), "stopping");
     ASSERT_SAYS(finish(b), "stopping");
     sample();
@@ -701,18 +701,18 @@ static void a_hung_checkpoint_holds_up_no_one_else(void **state)
     look("4096");
     start(a, 400);
     start(b, 400);
-    ASSERT_DONE(perform(gpus_park, b));
+    ASSERT_DONE(perform(gpu_client_park, b));
     RUN_UNTIL(!gpus.proof.subject.dying);
     pid_t parker = CONTAINER_OF(processes.all.previous, struct process, link)->pid;
     set("CHECKPOINT", "hangs");
-    begin(gpus_park, a);
-    ASSERT_DONE(perform(gpus_wake, b));
+    begin(gpu_client_park, a);
+    ASSERT_DONE(perform(gpu_client_wake, b));
     assert_true(a->is_waiting);
     ASSERT_SAYS(finish(a), "did not answer within 11 s");
     release(a);
 
     set("CHECKPOINT", "ok");
-    ASSERT_DONE(perform(gpus_park, b));
+    ASSERT_DONE(perform(gpu_client_park, b));
     RUN_UNTIL(kill(parker, 0) < 0);
 }
 
@@ -724,7 +724,7 @@ static void a_hung_sampler_is_replaced(void **state)
     admit(a, 1);
     set("NVML", "hangs");
     load(a, 0, 500);
-    ASSERT_SAYS(perform(gpus_measure, a), "not reporting");
+    ASSERT_SAYS(perform(gpu_client_measure, a), "not reporting");
     ASSERT_SAYS(gpus.devices[0].fault, "did not answer");
     set("NVML", "ok");
     RUN_UNTIL(a->tenant.bytes == MIB(500));
@@ -736,11 +736,11 @@ static void helpers_that_die_are_replaced(void **state)
     (void)state;
     look("4096");
     start(a, 400);
-    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
     LIST_EACH (process, &processes.all, struct process, link)
         process_kill(process);
     RUN_UNTIL(!gpus.parker.helper);
-    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_DONE(perform(gpu_client_wake, a));
 }
 
 static void a_lost_gpu_keeps_its_figures_and_the_others_carry_on(void **state)
@@ -763,8 +763,8 @@ static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
     look("4096,4096");
     set("NVML", "sick");
     start(a, 400);
-    ASSERT_DONE(perform(gpus_park, a));
-    ASSERT_DONE(perform(gpus_wake, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
+    ASSERT_DONE(perform(gpu_client_wake, a));
     ASSERT_SAYS(gpus.devices[1].fault, "report on a GPU");
 
     RUN_UNTIL(gpus.replaced_ns > gpus.faulty_since_ns);
@@ -784,20 +784,20 @@ static void a_seat_changes_hands_while_the_driver_is_silent(void **state)
         load(c, 0, 400);
         look("2048");
         start(a, 1200);
-        ASSERT_DONE(perform(gpus_park, a));
+        ASSERT_DONE(perform(gpu_client_park, a));
         start(b, 1000);
         set("NVML", drivers[i][1]);
-        begin(gpus_wake, a);
+        begin(gpu_client_wake, a);
         assert_kept_waiting(a);
         assert_non_null(gpus.devices[0].fault);
-        ASSERT_DONE(perform(gpus_park, b));
+        ASSERT_DONE(perform(gpu_client_park, b));
         ASSERT_DONE(finish(a));
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
 
         set("NVML", "ok");
         RUN_UNTIL(!gpus.devices[0].fault);
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
-        assert_int_equal(gpus_held_bytes(&a->tenant), MIB(1200));
+        assert_int_equal(gpu_client_held_bytes(&a->tenant), MIB(1200));
         look_away();
     }
 }
@@ -809,13 +809,13 @@ static void a_parker_that_could_not_start_is_tried_again(void **state)
     start(a, 400);
     set("CHECKPOINT", "init-fails");
     driver_dismiss(&gpus.parker);
-    ASSERT_SAYS(perform(gpus_park, a), "could not start");
-    assert_true(a->tenant.is_blameless);
+    ASSERT_SAYS(perform(gpu_client_park, a), "could not start");
+    assert_true(a->tenant.is_transient_failure);
     release(a);
     RUN_UNTIL(list_empty(&gpus.parker.calls));
     set("CHECKPOINT", "ok");
     start(a, 400);
-    ASSERT_DONE(perform(gpus_park, a));
+    ASSERT_DONE(perform(gpu_client_park, a));
 }
 
 static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
@@ -828,7 +828,7 @@ static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
     driver_dismiss(&gpus.parker);
     assert_int_equal(gpus.parker.dying, DRIVER_DYING_MAX + 1);
     RUN_UNTIL(gpus.parker.dying == DRIVER_DYING_MAX);
-    ASSERT_SAYS(perform(gpus_park, a), "8 helpers are stuck");
+    ASSERT_SAYS(perform(gpu_client_park, a), "8 helpers are stuck");
 }
 
 #define SIMULATED(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)

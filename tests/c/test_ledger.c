@@ -269,7 +269,7 @@ static void with_no_samples_moves_are_taken_on_trust(void **state)
 
 /* ---- Seeded lives ---- */
 
-/* As gpus_take_turn() has it. */
+/* As gpu_client_request_turn() has it. */
 static bool may_start(bool is_unmeasured, const bool *is_starting)
 {
     for (int i = 0; i < TENANTS; i++)

@@ -114,7 +114,7 @@ bool fuzz_one(struct bytes input)
     json_array_foreach (messages, index, message) {
         user_metrics_hear(&metrics, message, index % REPLICAS, "app", "app/Model");
         batches_hear(&batches, message);
-        metering_hear_blocked(metering, message);
+        metering_on_blocked(metering, message);
     }
     assert(metering->meter.open.blocked_ns <= index * METER_WINDOW_MAX_NS);
     json_decref(messages);

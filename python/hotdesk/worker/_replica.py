@@ -158,9 +158,9 @@ class _Member:
                 self._draining.set()
             case {"op": "cut"}:
                 self._leaving.cut()
-            case {"op": "rest"}:
+            case {"op": "quiesce"}:
                 contextvars.Context().run(self._seat.rest, self._leaving.before_rest)
-            case {"op": "serve_on"}:
+            case {"op": "keep_serving"}:
                 self._seat.lift_max_requests()
             case {"op": "resume"}:
                 self._seat.wake(self._puller)
@@ -179,4 +179,4 @@ def _leave_if_it_exited(task: "asyncio.Task[Any]") -> None:
     error = None if task.cancelled() else task._exception
     if isinstance(error, SystemExit | KeyboardInterrupt):
         errors.warn(f"a task of the app ends the replica: {errors.explain(error)}")
-        _control.tell("leaving", why=f"has a task that raised {type(error).__name__}")
+        _control.tell("replace_me", why=f"has a task that raised {type(error).__name__}")

@@ -101,7 +101,7 @@ class Seat:
             return
         _ruined.set()
         _stop_claiming()
-        _control.tell("ruined", error=why)
+        _control.tell("fatal_cuda_error", error=why)
 
     async def _rest(self, finish_work: Callable[[], Awaitable[None]]) -> None:
         await finish_work()
@@ -115,7 +115,7 @@ class Seat:
             except Exception as error:
                 self._give_up(_control.describe(error))
                 return
-            _control.tell("rested", gpu_peak_bytes=self._read_peak())
+            _control.tell("quiesced", gpu_peak_bytes=self._read_peak())
             # Each turn on the GPU has its own peak, so that the core's estimate can fall.
             self._peak_bytes = 0
             if self._others_are_idle():

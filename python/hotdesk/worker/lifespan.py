@@ -17,7 +17,7 @@ async def lifespan(app: AsgiApp, *, holds_stop: bool = False) -> AsyncIterator[d
     With `holds_stop`, a server that stops meanwhile lets the start-up finish, as uvicorn does.
     """
     if holds_stop:
-        _control.tell("holds_stop")
+        _control.tell("finish_startup")
     state: dict[str, Any] = {}
     scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
     events: asyncio.Queue[Message] = asyncio.Queue()
