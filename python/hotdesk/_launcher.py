@@ -3,16 +3,7 @@
 import os
 import sys
 
-import hotdesk
-
-
-def find_program() -> str:
-    # An editable install keeps built files and sources in different folders.
-    for folder in hotdesk.__path__:
-        program = os.path.join(folder, "_bin", "hotdesk")
-        if os.path.exists(program):
-            return program
-    sys.exit("hotdesk: error: this copy has no compiled core. Install it with `pip install .`")
+from hotdesk.worker.program import find_program
 
 
 def _find_script(words: list[str]) -> str | None:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from types import ModuleType
 
 from hotdesk import machine_file, scripts
 from hotdesk.frameworks import bentoml
@@ -23,6 +24,10 @@ def read(target: spec.Target) -> spec.Manifest:
     return _read_framework(target)
 
 
+def import_adapter(framework: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{framework}")
+
+
 def is_script(word: str) -> bool:
     """Whether a Python file is to be run, and not read by an adapter."""
     is_handler = os.path.basename(word) == "handler.py"
@@ -37,7 +42,7 @@ def for_scripts() -> scripts.Adapter:
 
 
 def _read_framework(target: spec.Target) -> spec.Manifest:
-    adapter = importlib.import_module(f"{__name__}.{_choose(target)}")
+    adapter = import_adapter(_choose(target))
     manifest: spec.Manifest = adapter.read(target)
     return manifest
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hotdesk.worker import spec
-from hotdesk.worker.adapter import Code, Lifecycle, Replica
-from hotdesk.worker.errors import UserError, WrongFramework, warn
+from hotdesk.worker.adapter import Code, Lifecycle, Replica, WrongFramework
+from hotdesk.worker.errors import UserError, warn
 
 Settings = dict[str, Any]  # Checked against `_keys.DEPLOYMENT`.
 
@@ -65,7 +65,9 @@ class Overrides:
         new.auto_batch = settings.get("auto_batch", old.auto_batch)
         new.repeatable = bool(settings.get("retries", old.repeatable))
         new.request_timeout_s = settings.get("request_timeout_s", old.request_timeout_s)
-        new.timeout_excludes_calls = old.timeout_excludes_calls and "request_timeout_s" not in settings
+        new.timeout_excludes_calls = (
+            old.timeout_excludes_calls and "request_timeout_s" not in settings
+        )
         new.drain_timeout_s = settings.get("drain_timeout_s", old.drain_timeout_s)
         new.cuts_streams = old.cuts_streams or "drain_timeout_s" in settings
         new.hang_timeout_s = settings.get("hang_timeout_s", old.hang_timeout_s)

@@ -18,10 +18,11 @@ import threading
 import weakref
 from typing import Any, NoReturn
 
-from hotdesk import _launcher, scripts
+from hotdesk import scripts
 from hotdesk.scripts import _control
 from hotdesk.scripts._control import ServerError as ServerError
 from hotdesk.worker import calls, errors, output, spec
+from hotdesk.worker.program import find_program
 
 _POLL_S = 0.005
 _SIGNAL_DELAY_S_MAX = 1  # For one that a thread of the script's has taken.
@@ -59,7 +60,7 @@ class _Child:
             # Ctrl-C and the standard output are the script's.
             self.process = subprocess.Popen(
                 ["hotdesk", *command],
-                executable=_launcher.find_program(),
+                executable=find_program(),
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=2,
@@ -230,7 +231,7 @@ def _check(manifest: spec.Manifest, place: str) -> NoReturn:
     sys.stderr.write(f"hotdesk: checking what {place} deploys. The rest of the script is not run\n")
     output.flush()
     command, env = _command_for("check", manifest)
-    program, answer_fd = _launcher.find_program(), _state.answer_fd
+    program, answer_fd = find_program(), _state.answer_fd
     done = subprocess.run(["hotdesk", *command], executable=program, env=env, stdout=answer_fd)
     os._exit(done.returncode)
 

@@ -6,8 +6,7 @@ from typing import Any
 from hotdesk.worker import _call_wire, errors, parcels, shared_files
 from hotdesk.worker._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
 from hotdesk.worker._native import Disconnected, Exchange
-from hotdesk.worker.adapter import Answer
-from hotdesk.worker.calls import Route
+from hotdesk.worker.adapter import Answer, Route
 from hotdesk.worker.shared_files import Address
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from hotdesk.worker import _native, _texts, _throwaway
+from hotdesk.worker import _mappings, _native, _texts, _throwaway
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _THREAD_EXIT_S = 0.1  # A thread that has been told to end takes a moment to leave /proc.
@@ -39,22 +39,6 @@ def count_threads() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
-def loaded_libraries(*prefixes: str) -> set[str]:
-    return {
-        path
-        for _, path in _mappings()
-        if os.path.basename(path).startswith(prefixes) and os.path.exists(path)
-    }
-
-
-def _mappings() -> Iterator[tuple[str, str]]:
-    """The permissions and the path of each."""
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        for line in maps:
-            fields = line.rstrip("\n").split(maxsplit=5)
-            yield fields[1], fields[5] if len(fields) > 5 else ""
-
-
 def _open_files() -> Iterator[tuple[int, str]]:
     for name in os.listdir("/proc/self/fd"):
         try:
@@ -65,7 +49,7 @@ def _open_files() -> Iterator[tuple[int, str]]:
 
 def uses_cuda() -> bool:
     """Whether any library has initialised the driver."""
-    for path in loaded_libraries("libcuda.so"):
+    for path in _mappings.loaded_libraries("libcuda.so"):
         count = ctypes.CDLL(path).cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
         if count != _CUDA_ERROR_NOT_INITIALIZED:
             return True
@@ -128,7 +112,7 @@ def _is_harmless(fd: int, path: str) -> bool:
 
 
 def _shared_memory() -> str | None:
-    for permissions, path in _mappings():
+    for permissions, path in _mappings.read():
         if permissions[1] == "w" and permissions[3] == "s":
             return f"mapped shared memory ({path})"
     return None

@@ -4,7 +4,7 @@ import ctypes
 import os
 from typing import Any
 
-from hotdesk.worker import _audit, _cuda_questions, _generators
+from hotdesk.worker import _audit, _cuda_questions, _generators, _mappings
 from hotdesk.worker.import_hooks import after_import
 
 _OMP_PAUSE_HARD = 2
@@ -28,11 +28,11 @@ class ForkSafety:
         self.seeds.before_forks()
         if _audit.count_threads() == 1:
             return
-        for path in _audit.loaded_libraries("libgomp", "libomp", "libiomp"):
+        for path in _mappings.loaded_libraries("libgomp", "libomp", "libiomp"):
             pause = getattr(ctypes.CDLL(path), "omp_pause_resource_all", None)
             if pause:
                 pause(_OMP_PAUSE_HARD)
-        for path in _audit.loaded_libraries("libopenblas", "libscipy_openblas"):
+        for path in _mappings.loaded_libraries("libopenblas", "libscipy_openblas"):
             # What OpenBLAS itself calls before a fork.
             shutdown = getattr(ctypes.CDLL(path), "blas_thread_shutdown_", None)
             if shutdown:

@@ -35,9 +35,11 @@ def main() -> None:
                 **dataclasses.asdict(manifest),
             )
         else:
-            from hotdesk.worker import _template
+            from hotdesk.worker import _replica, _template
 
-            _template.run(order)
+            if launched := _template.run(order, frameworks.import_adapter):
+                code, order, ring_fd = launched
+                _replica.run(code, order, ring_fd=ring_fd)
     except BaseException as error:
         _control.fail(error)
     _control.leave()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotdesk.worker import _audit
+from hotdesk.worker import _mappings
 from hotdesk.worker.import_hooks import after_import
 
 _OURS = "OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"
@@ -109,7 +109,7 @@ def _watch_torch(torch: Any) -> None:
 
 
 def _find_pools() -> Iterator[_Pool]:
-    loaded = _audit.loaded_libraries("lib")
+    loaded = _mappings.loaded_libraries("lib")
     for names, setter, getter, is_per_thread in _LIBRARIES:
         for path in loaded:
             if os.path.basename(path).startswith(names):

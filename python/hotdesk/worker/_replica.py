@@ -16,6 +16,7 @@ from hotdesk.worker import (
     _health,
     _heap,
     _learning,
+    _log_fields,
     _native,
     _pools,
     _request_threads,
@@ -27,7 +28,6 @@ from hotdesk.worker import (
     event_loop,
     members,
     metrics,
-    output,
 )
 from hotdesk.worker._crew import Crew
 from hotdesk.worker._leaving import Leaving
@@ -50,7 +50,7 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         auto_batch.switch_on()
 
     def construct(replica: Replica) -> Lifecycle:
-        output.name_replica(replica)
+        _log_fields.register(replica)
         return _health.checked_first(code.construct(replica))
 
     def live(lifecycle: Lifecycle, order: dict[str, Any]) -> None:

@@ -16,12 +16,11 @@ These orders make a process go on, and run the user's import:
 import atexit
 import dataclasses
 import gc
-import importlib
 import json
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -36,7 +35,6 @@ from hotdesk.worker import (
     _native,
     _pools,
     _preloading,
-    _replica,
     _threads,
     boundary,
     errors,
@@ -48,27 +46,29 @@ from hotdesk.worker import (
 )
 from hotdesk.worker._fork_safety import ForkSafety
 from hotdesk.worker._preloading import Finding
-from hotdesk.worker.adapter import Code, Replica
-from hotdesk.worker.errors import Unshareable, WrongFramework
+from hotdesk.worker.adapter import Code, Replica, WrongFramework
+from hotdesk.worker.errors import Unshareable
 
 Order = dict[str, Any]
 
 
-def run(order: Order) -> None:
-    template = _Template(order["framework"], may_fork=order["may_fork"])
+def run(order: Order, import_adapter: Callable[[str], Any]) -> tuple[Code, Order, int] | None:
+    """Returns a replica's code, launch message and ring descriptor, or None to exit."""
+    template = _Template(import_adapter, order["framework"], may_fork=order["may_fork"])
     try:
-        code, order, ring_fd = template.run(order)
+        return template.run(order)
     except WrongFramework as wrong:
         _control.tell("misjudged", template=dataclasses.asdict(wrong.template))
-        return
+        return None
     except BaseException:
         atexit._run_exitfuncs()  # An import that failed half way may have made things.
         raise
-    _replica.run(code, order, ring_fd=ring_fd)
 
 
 class _Template:
-    def __init__(self, framework: str, *, may_fork: bool) -> None:
+    def __init__(
+        self, import_adapter: Callable[[str], Any], framework: str, *, may_fork: bool
+    ) -> None:
         _allocators.grow_on_demand()
         self._baseline = _audit.Baseline()
         self._safety = ForkSafety() if may_fork else None
@@ -81,7 +81,7 @@ class _Template:
         _threads.watch_anyio()
         _pools.watch()
         sources.watch()
-        self._adapter = importlib.import_module(f"hotdesk.frameworks.{framework}")
+        self._adapter = import_adapter(framework)
 
     def run(self, order: Order) -> tuple[Code, Order, int]:
         """Returns in a replica."""

@@ -14,12 +14,10 @@ The reader imports the package on every start, so it leaves slow imports to `loa
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from hotdesk.worker import spec
-
-if TYPE_CHECKING:
-    from hotdesk.worker.calls import Route
+from hotdesk.worker.errors import HotdeskError
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -27,6 +25,23 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 Answer = Callable[["Route", tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
+
+
+class WrongFramework(HotdeskError):
+    """Raised by `load` when the code turns out to need this other template."""
+
+    def __init__(self, template: spec.Template) -> None:
+        self.template = template
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    app: str
+    deployment: str  # "" for the app's first.
+    method: str
+    path: str = "/"  # Picks the lane.
+    affinity: str = ""  # Calls with the same key favour the same replicas.
+    is_stream: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +59,9 @@ class Replica:
     shares_process: bool = False
     # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
     overrides: dict[str, Any] = field(default_factory=dict)
-    runtime_config: str | None = None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
+    runtime_config: str | None = (
+        None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
+    )
 
 
 @dataclass(kw_only=True)

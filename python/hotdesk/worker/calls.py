@@ -22,6 +22,7 @@ from hotdesk.worker import _call_wire, parcels, requests
 from hotdesk.worker._line import Line, Piece
 from hotdesk.worker._native import Exchange
 from hotdesk.worker._switchboard import Switchboard
+from hotdesk.worker.adapter import Route
 from hotdesk.worker.errors import HotdeskError
 
 __all__ = [
@@ -44,16 +45,6 @@ UNREAD_BYTES_MAX = 1 << 20  # Beyond this, a stream waits for its reader.
 _VARIABLE = "_HOTDESK_CONTROL"
 _TRACE_HEADERS = b"traceparent", b"tracestate"
 _HEADER_VALUE = re.compile(rb"[ -~]{1,1024}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Route:
-    app: str
-    deployment: str  # "" for the app's first.
-    method: str
-    path: str = "/"  # Picks the lane.
-    affinity: str = ""  # Calls with the same key favour the same replicas.
-    is_stream: bool = False
 
 
 class CallError(HotdeskError):

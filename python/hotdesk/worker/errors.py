@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable
 
-from hotdesk.worker import _origins, _texts, output, spec
+from hotdesk.worker import _origins, _texts, output
 
 _PLUMBING_STARTS = _origins.OURS, "<frozen importlib", "uvloop/"
 _PLUMBING_ENDS = "/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py"
@@ -24,13 +24,6 @@ class HotdeskError(Exception):
 
 class UserError(HotdeskError):
     """Its message names the cause and the remedy, so it is shown with no traceback."""
-
-
-class WrongFramework(HotdeskError):
-    """Raised by `load` when the code turns out to need this other template."""
-
-    def __init__(self, template: spec.Template) -> None:
-        self.template = template
 
 
 class Unshareable(HotdeskError):

@@ -15,14 +15,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
-from hotdesk.worker import requests
-
 if TYPE_CHECKING:
     import logging
 
-    from hotdesk.worker.adapter import Replica
-
 IS_JSON = os.environ.get("_HOTDESK_LOG_FORMAT") == "json"
+
+# Returns the replica and the request that the calling thread works for. A replica replaces it.
+identify: Callable[[], dict[str, Any]] = dict
 
 _HELD_BYTES_MAX = 64 << 10  # Of a line that has not ended.
 
@@ -33,8 +32,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_replicas: dict[int, dict[str, Any]] = {}  # By member.
-_member: Callable[[], int] = int
 _ours: TextIO | None = None  # The user's code may replace, detach or close `sys.stderr`.
 
 
@@ -47,15 +44,6 @@ def start() -> None:
         from hotdesk.worker.import_hooks import after_import
 
         after_import("logging", _note_levels)
-
-
-def name_replica(replica: "Replica") -> None:
-    """The one that the calling thread works for."""
-    global _member
-    from hotdesk.worker.members import index as _member  # Too slow an import for the reader.
-
-    who = {"app": replica.app, "deployment": replica.deployment, "replica": replica.number}
-    _replicas[_member()] = who
 
 
 @contextlib.contextmanager
@@ -104,12 +92,6 @@ def _note_levels(logging: Any) -> None:
             _thread.fields = None
 
     logging.StreamHandler.emit = emit
-
-
-def _who() -> dict[str, Any]:
-    if not (replica := _replicas.get(_member())):
-        return {}
-    return {**replica, "request_id": its} if (its := requests.current_id()) else replica
 
 
 def _as_object(line: bytes) -> dict[str, Any] | None:
@@ -190,7 +172,7 @@ class _Lines(io.BufferedIOBase):
         return not IS_JSON and os.isatty(self._fd)
 
     def write(self, data: Any, /) -> int:
-        piece, who, unended = bytes(data), _who(), self._unended()
+        piece, who, unended = bytes(data), identify(), self._unended()
         if who != unended.who:
             self.flush()
         whole, end, rest = (unended.text + piece).rpartition(b"\n")

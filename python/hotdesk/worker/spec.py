@@ -165,7 +165,9 @@ class Deployment:
     max_memory_bytes: int | None = None  # A replica that passes either of these is replaced.
     max_requests: int | None = None
     access_log: Literal["text", "json", "off"] = "text"
-    runtime_config: str | None = None  # Settings that running replicas can take; see `Service.configure`.
+    runtime_config: str | None = (
+        None  # Settings that running replicas can take; see `Service.configure`.
+    )
 
 
 @dataclass(kw_only=True)

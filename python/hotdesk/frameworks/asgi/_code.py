@@ -9,8 +9,17 @@ from typing import Any
 
 from hotdesk.frameworks import asgi
 from hotdesk.worker import event_loop, importing, old_starlette, spec, tls
-from hotdesk.worker.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
-from hotdesk.worker.errors import UserError, WrongFramework
+from hotdesk.worker.adapter import (
+    AsgiApp,
+    Lifecycle,
+    Receive,
+    Replica,
+    Scope,
+    Send,
+    Service,
+    WrongFramework,
+)
+from hotdesk.worker.errors import UserError
 from hotdesk.worker.lifespan import lifespan
 from hotdesk.worker.proxy_headers import behind_proxy
 

@@ -9,8 +9,8 @@ from typing import Any
 from hotdesk.frameworks.bentoml import _config, _metrics
 from hotdesk.frameworks.bentoml._source import BUILD_FILES, Source
 from hotdesk.worker import errors, importing, sources, spec
-from hotdesk.worker.adapter import Code
-from hotdesk.worker.errors import UserError, WrongFramework
+from hotdesk.worker.adapter import Code, WrongFramework
+from hotdesk.worker.errors import UserError
 
 _OLDEST, _NEWEST = (1, 0), (1, 4)
 _REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"

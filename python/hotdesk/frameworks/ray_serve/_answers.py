@@ -16,7 +16,7 @@ from hotdesk.frameworks.ray_serve._context import RayServeException
 from hotdesk.worker import auto_batch
 
 if TYPE_CHECKING:
-    from hotdesk.worker.calls import Route
+    from hotdesk.worker.adapter import Route
 
 _END = object()
 

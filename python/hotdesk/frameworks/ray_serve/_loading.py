@@ -24,8 +24,8 @@ from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
 from hotdesk.frameworks.ray_serve._plan import Options, Plan
 from hotdesk.frameworks.ray_serve._session import session
 from hotdesk.worker import checks, importing, spec
-from hotdesk.worker.adapter import Lifecycle, Replica
-from hotdesk.worker.errors import UserError, WrongFramework
+from hotdesk.worker.adapter import Lifecycle, Replica, WrongFramework
+from hotdesk.worker.errors import UserError
 
 _SHIM = os.path.join(os.path.dirname(__file__), "shim")
 

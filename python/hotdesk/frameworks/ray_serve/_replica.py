@@ -77,7 +77,9 @@ async def lifecycle(
                     state = await stack.enter_async_context(lifespan(app))
 
             async def configure(runtime_config: str | None) -> None:
-                await reconfigure(servable, _live.user_config(options, runtime_config), context.rank)
+                await reconfigure(
+                    servable, _live.user_config(options, runtime_config), context.rank
+                )
 
             await configure(replica.runtime_config)
         check_health = None
