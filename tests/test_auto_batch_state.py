@@ -1,7 +1,7 @@
 """Which changes to a handler's state `--auto-batch` sees. Libraries' classes are imitated."""
 
 import pytest
-from hotdesk.worker.auto_batch._state import Snapshot
+from hotdesk.worker.batching.auto_batch._state import Snapshot
 
 
 def library_object(module, name, **attributes):
@@ -32,7 +32,7 @@ class Handler:
 @pytest.fixture(autouse=True)
 def libraries_are_not_the_users(monkeypatch):
     is_users = lambda cls: cls.__module__ == __name__  # noqa: E731
-    monkeypatch.setattr("hotdesk.worker.auto_batch._state._is_users", is_users)
+    monkeypatch.setattr("hotdesk.worker.batching.auto_batch._state._is_users", is_users)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import asyncio
 import weakref
 
 import pytest
-from hotdesk.worker.batching import Batcher, WrongLength, contained
+from hotdesk.worker.batching.batcher import Batcher, WrongLength, contained
 
 
 def outcomes(run, submissions, **options):

@@ -17,8 +17,8 @@ from types import SimpleNamespace
 
 import pytest
 from harness import HOTDESK, wait_for
-from hotdesk.worker import archives, layers, requirements
-from hotdesk.worker.errors import UserError
+from hotdesk.base.errors import UserError
+from hotdesk.environments import archives, layers, requirements
 
 
 def zipped(files, method=zipfile.ZIP_DEFLATED):

@@ -240,7 +240,7 @@ def test_an_import_may_ask_torch_for_gpus_and_each_replica_sees_only_its_own(pro
     project.write("toy/toy_gpu.py", TOY_GPU)
     runtime = """
         import functools, toy_gpu
-        from hotdesk.worker.import_hooks import after_import
+        from hotdesk.base.import_hooks import after_import
 
         def replace(driver):
             driver._cuda_getDeviceCount = functools.cache(toy_gpu.device_count)

@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from hotdesk.worker import requirements
-from hotdesk.worker.errors import UserError
+from hotdesk.base.errors import UserError
+from hotdesk.environments import requirements
 
 
 @pytest.fixture(autouse=True)

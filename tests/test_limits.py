@@ -22,12 +22,15 @@ from unittest import mock
 
 import pytest
 from harness import PATIENCE_S, Project, head, read_reply, wait_for
+from hotdesk.base.errors import UserError
+from hotdesk.environments import archives, layers, requirements, sources
 from hotdesk.frameworks.huggingface import _decode
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _serving, task
-from hotdesk.frameworks.ray_serve import _deployment, _graph, _handles, _logs, _shipping
-from hotdesk.worker import _control, archives, layers, requirements, sources
-from hotdesk.worker.errors import UserError
+from hotdesk.frameworks.ray_serve.api import _deployment, _graph, _handles
+from hotdesk.frameworks.ray_serve.control import _shipping
+from hotdesk.frameworks.ray_serve.replica import _logs
+from hotdesk.worker import _control
 from models import Machine, model
 from simgpu import SimulatedGpus
 from starlette.requests import Request
@@ -37,7 +40,7 @@ pytestmark = pytest.mark.xdist_group("limits")
 
 NODES = " ".join(f"--node=127.0.0.1:{port}:2" for port in range(3, 1028))
 APP = """
-    from hotdesk.worker import _websocket
+    from hotdesk.worker.replica import _websocket
 
     _websocket._SENT_BYTES_MAX = 100  # In place of a gibibyte.
 
@@ -204,7 +207,7 @@ def test_requests_whose_media_are_decoded(size_bytes, admitted):
 
 @pytest.mark.plain
 def test_batched_endpoints_of_a_service():
-    from hotdesk.frameworks.bentoml import _describing  # Importing BentoML takes a while.
+    from hotdesk.frameworks.bentoml.common import _describing  # Importing BentoML takes a while.
 
     lanes = _describing.lanes(["/plain"], 1, {f"/{number}": 4 for number in range(20)})
     kept = _describing.deployment("Service", None, {}, workers=1, lanes=lanes).lanes
@@ -222,7 +225,7 @@ def test_a_models_parameters(key, most):
 
 
 def test_paths_in_a_services_metrics(monkeypatch):
-    from hotdesk.frameworks.bentoml import _metrics
+    from hotdesk.frameworks.bentoml.common import _metrics
 
     traffic = _metrics.Traffic("limits", {}, endpoints=["/ask"], buckets=[1], rank=0)
     seen = []

@@ -88,8 +88,8 @@ def counts(checked):
 DESCRIBE = """
 import dataclasses, importlib, json, os
 from hotdesk import frameworks
-from hotdesk.machine_file import overrides
-from hotdesk.worker.spec import Target
+from hotdesk.config.machine_file import overrides
+from hotdesk.spec import Target
 
 target = Target(text="site", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
 manifest = frameworks.read(target)

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from hotdesk import frameworks
-from hotdesk.worker import requirements, spec
-from hotdesk.worker.errors import UserError
+from hotdesk import frameworks, spec
+from hotdesk.base.errors import UserError
+from hotdesk.environments import requirements
 
 MACHINE = "# Café\nport: 8100\nmemory: 2GB\napps:\n  - target: main:app\n    gpu_memory: 2Gi\n"
 SERVE = "# Café\napplications:\n  - import_path: main:app\n"

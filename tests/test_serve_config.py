@@ -68,7 +68,7 @@ def check(project, config):
 DESCRIBE = """
 import dataclasses, json, os
 from hotdesk.frameworks import ray_serve
-from hotdesk.worker.spec import Target
+from hotdesk.spec import Target
 
 target = Target(text="serve.yaml", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
 guess = ray_serve.read(target).apps[0].template
@@ -475,7 +475,7 @@ def test_a_mistake_gets_one_error_with_its_line(project, config, said):
 
 
 def test_an_option_is_cleared_by_its_old_name():
-    from hotdesk.frameworks.ray_serve._deployment import deployment
+    from hotdesk.frameworks.ray_serve.api._deployment import deployment
 
     limited = deployment(type("Model", (), {}), max_ongoing_requests=3)
     assert limited.options(max_concurrent_queries=None).max_ongoing_requests == 5

@@ -11,7 +11,7 @@ import types
 
 import pytest
 from harness import wait_for
-from hotdesk.worker._stacks import Outlook, Stack, frames_from
+from hotdesk.worker.replica._stacks import Outlook, Stack, frames_from
 
 
 async def sleeps(state):

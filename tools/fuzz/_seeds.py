@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from hotdesk.worker import spec
+from hotdesk import spec
 
 
 @dataclasses.dataclass(frozen=True)

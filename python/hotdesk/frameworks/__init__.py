@@ -1,14 +1,15 @@
-"""One adapter per framework; `hotdesk.worker.adapter` has their contract. Private to hotdesk."""
+"""One adapter per framework; `hotdesk.spec.adapter` has their contract. Private to hotdesk."""
 
 import importlib
 import os
 import re
 from types import ModuleType
 
-from hotdesk import machine_file, scripts
+from hotdesk import scripts, spec
+from hotdesk.base import importing
+from hotdesk.base.errors import UserError
+from hotdesk.config import machine_file
 from hotdesk.frameworks import bentoml
-from hotdesk.worker import importing, spec
-from hotdesk.worker.errors import UserError
 
 _KINDS = "a hotdesk.yaml, a Ray Serve YAML file, a script, module:attribute, hf:MODEL, or a folder"
 _LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
@@ -18,7 +19,7 @@ def read(target: spec.Target) -> spec.Manifest:
     if manifest := scripts.manifest_for(target.text):
         return manifest
     if path := machine_file.find(target.text):
-        from hotdesk.machine_file import reading  # It imports yaml, which is slow.
+        from hotdesk.config.machine_file import reading  # It imports yaml, which is slow.
 
         return reading.read(path, target, _read_framework)
     return _read_framework(target)

@@ -10,7 +10,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
-from hotdesk.worker import spec
+from hotdesk import spec
 
 _VARIABLE = "_HOTDESK_INVOCATION"
 _MANIFEST_VARIABLE = "_HOTDESK_MANIFEST"

@@ -9,7 +9,7 @@ import socket
 import struct
 from typing import Any
 
-from hotdesk.worker.errors import UserError
+from hotdesk.base.errors import UserError
 
 _CREDENTIALS = struct.Struct("iII")
 

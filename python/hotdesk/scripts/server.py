@@ -18,11 +18,12 @@ import threading
 import weakref
 from typing import Any, NoReturn
 
-from hotdesk import scripts
+from hotdesk import scripts, spec
+from hotdesk.base import errors, output
+from hotdesk.base.program import find_program
 from hotdesk.scripts import _control
 from hotdesk.scripts._control import ServerError as ServerError
-from hotdesk.worker import calls, errors, output, spec
-from hotdesk.worker.program import find_program
+from hotdesk.worker import calls
 
 _POLL_S = 0.005
 _SIGNAL_DELAY_S_MAX = 1  # For one that a thread of the script's has taken.

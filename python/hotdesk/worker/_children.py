@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hotdesk.worker import _origins, requests
-from hotdesk.worker.import_hooks import after_import
+from hotdesk.base import origins
+from hotdesk.base.import_hooks import after_import
+from hotdesk.worker import requests
 
 _joined: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # `subprocess` keeps a running one alive even if the user's code does not.
@@ -24,7 +25,7 @@ def watch() -> None:
     def construct_noted(child: Any, *args: Any, **kwargs: Any) -> None:
         construct(child, *args, **kwargs)
         # A library's child is more likely its server than a job.
-        if requests.served() and _origins.is_users(sys._getframe(1).f_code.co_filename):
+        if requests.served() and origins.is_users(sys._getframe(1).f_code.co_filename):
             _programs.add(child)
 
     subprocess.Popen.__init__ = construct_noted  # type: ignore[method-assign, assignment]
@@ -60,7 +61,7 @@ def _watch_multiprocessing(module: Any) -> None:
     def start_noted(child: Any) -> None:
         code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
         start(child)
-        if code and _origins.is_users(code.co_filename) and requests.served() and not child.daemon:
+        if code and origins.is_users(code.co_filename) and requests.served() and not child.daemon:
             _joined.add(child)
 
     module.BaseProcess.start = start_noted

@@ -8,8 +8,9 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from hotdesk.worker import _children, _gpu_errors, _native, _open_files, _texts, output
-from hotdesk.worker.errors import UserError, explain
+from hotdesk.base import output, texts
+from hotdesk.base.errors import UserError, explain
+from hotdesk.worker import _children, _gpu_errors, _native, _open_files
 
 _ERROR_CHARACTERS_MAX = 100_000
 
@@ -56,7 +57,7 @@ def listen() -> tuple[dict[str, Any], int]:
 def describe(error: BaseException) -> str:
     """`explain`, within what a message can carry."""
     try:
-        text = _texts.escaped(explain(error))
+        text = texts.escaped(explain(error))
     except BaseException:  # Describing an exception runs its own code.
         text = type(error).__name__
     if len(text) > _ERROR_CHARACTERS_MAX:

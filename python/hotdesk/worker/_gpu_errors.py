@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hotdesk.worker import _texts
+from hotdesk.base import texts
 
 _OUT_OF_MEMORY = re.compile(
     "|".join(
@@ -66,7 +66,7 @@ def find_ruin(error: BaseException) -> str | None:
     for each in family(error):
         for line in _text(each).splitlines():
             if _RUINOUS.search(line):
-                return _texts.escaped(line)
+                return texts.escaped(line)
     return None
 
 

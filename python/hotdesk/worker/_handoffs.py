@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.worker.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import
 
 # Called on the thread that hands the work over. What it returns runs in the work's place.
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]

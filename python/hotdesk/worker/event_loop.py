@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from hotdesk.worker import members
-from hotdesk.worker.errors import Unshareable
+from hotdesk.base.errors import Unshareable
+from hotdesk.worker import consumers
 
 _T = TypeVar("_T")
 
@@ -19,12 +19,12 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By member.
 
 
 def get() -> asyncio.AbstractEventLoop:
-    loop = _loops.get(members.index())
+    loop = _loops.get(consumers.index())
     if loop is None or loop.is_closed():
         # nest_asyncio, which lets a handler call asyncio.run(), can patch only asyncio's own loop.
         is_nested = "nest_asyncio" in sys.modules
         loop = asyncio.SelectorEventLoop() if is_nested else uvloop.new_event_loop()
-        _loops[members.index()] = loop
+        _loops[consumers.index()] = loop
     return loop
 
 

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from hotdesk.worker import importing, spec
-from hotdesk.worker.adapter import Code
+from hotdesk import spec
+from hotdesk.base import importing
+from hotdesk.spec.adapter import Code
 
 
 def template_for(target: spec.Target) -> spec.Template:

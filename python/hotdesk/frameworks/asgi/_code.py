@@ -7,9 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from hotdesk import spec
+from hotdesk.base import importing
+from hotdesk.base.errors import UserError
+from hotdesk.config import tls
 from hotdesk.frameworks import asgi
-from hotdesk.worker import event_loop, importing, old_starlette, spec, tls
-from hotdesk.worker.adapter import (
+from hotdesk.spec.adapter import (
     AsgiApp,
     Lifecycle,
     Receive,
@@ -19,9 +22,10 @@ from hotdesk.worker.adapter import (
     Service,
     WrongFramework,
 )
-from hotdesk.worker.errors import UserError
-from hotdesk.worker.lifespan import lifespan
-from hotdesk.worker.proxy_headers import behind_proxy
+from hotdesk.worker import event_loop
+from hotdesk.worker.replica import old_starlette
+from hotdesk.worker.replica.lifespan import lifespan
+from hotdesk.worker.replica.proxy_headers import behind_proxy
 
 
 class AsgiCode:

@@ -6,10 +6,10 @@ file that knows any of its private names.
 
 from typing import Any
 
-from hotdesk.frameworks.bentoml import _source
-from hotdesk.frameworks.bentoml._source import recognises
-from hotdesk.worker import spec
-from hotdesk.worker.adapter import Code
+from hotdesk import spec
+from hotdesk.frameworks.bentoml.common import _source
+from hotdesk.frameworks.bentoml.common._source import recognises
+from hotdesk.spec.adapter import Code
 
 __all__ = ["import_module", "load", "read", "recognises", "template_for"]
 

@@ -6,11 +6,13 @@ import re
 import sys
 from typing import Any
 
-from hotdesk.frameworks.bentoml import _config, _metrics
-from hotdesk.frameworks.bentoml._source import BUILD_FILES, Source
-from hotdesk.worker import errors, importing, sources, spec
-from hotdesk.worker.adapter import Code, WrongFramework
-from hotdesk.worker.errors import UserError
+from hotdesk import spec
+from hotdesk.base import errors, importing
+from hotdesk.base.errors import UserError
+from hotdesk.environments import sources
+from hotdesk.frameworks.bentoml.common import _config, _metrics
+from hotdesk.frameworks.bentoml.common._source import BUILD_FILES, Source
+from hotdesk.spec.adapter import Code, WrongFramework
 
 _OLDEST, _NEWEST = (1, 0), (1, 4)
 _REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
@@ -21,14 +23,14 @@ _imported: list[Any] = []  # At most one.
 def load(source: Source) -> Code:
     service = import_service(source)
 
-    from hotdesk.frameworks.bentoml import _private
+    from hotdesk.frameworks.bentoml.common import _private
 
     if _private.is_class_service(service):
         from hotdesk.frameworks.bentoml._services import ServicesCode
 
         return ServicesCode(source, service)
     if _private.is_runners_service(service):
-        from hotdesk.frameworks.bentoml._runners import RunnersCode
+        from hotdesk.frameworks.bentoml.legacy._runners import RunnersCode
 
         return RunnersCode(source, service)
     raise _not_a_service(source)
@@ -64,7 +66,7 @@ def import_service(source: Source) -> Any:
 
 def _import(source: Source, version: str) -> Any:
     try:
-        from hotdesk.frameworks.bentoml import _private
+        from hotdesk.frameworks.bentoml.common import _private
 
         _metrics.follow_prometheus_client()
         _private.prepare(source.arguments, _metrics.scrape)

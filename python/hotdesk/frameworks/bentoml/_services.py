@@ -8,7 +8,10 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.frameworks.bentoml import (
+from hotdesk import spec
+from hotdesk.base.errors import UserError, warn
+from hotdesk.frameworks.bentoml._tasks import Tasks
+from hotdesk.frameworks.bentoml.common import (
     _config,
     _describing,
     _http,
@@ -18,12 +21,11 @@ from hotdesk.frameworks.bentoml import (
     _proxy,
     _tunnel,
 )
-from hotdesk.frameworks.bentoml._batching import BatchedMethod
-from hotdesk.frameworks.bentoml._source import Source
-from hotdesk.frameworks.bentoml._tasks import Tasks
-from hotdesk.worker import calls, event_loop, host, spec
-from hotdesk.worker.adapter import Lifecycle, Replica, Service
-from hotdesk.worker.errors import UserError, warn
+from hotdesk.frameworks.bentoml.common._batching import BatchedMethod
+from hotdesk.frameworks.bentoml.common._source import Source
+from hotdesk.spec.adapter import Lifecycle, Replica, Service
+from hotdesk.worker import calls, event_loop
+from hotdesk.worker.template import host
 
 _TASKS_DRAIN_S = 600  # A replica that is stopped first finishes the tasks that were sent to it.
 

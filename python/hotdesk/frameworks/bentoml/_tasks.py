@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from hotdesk.frameworks.bentoml import _once, _private, _proxy, _tunnel
+from hotdesk.frameworks.bentoml.common import _once, _private, _proxy, _tunnel
+from hotdesk.spec.adapter import Message
 from hotdesk.worker import calls
-from hotdesk.worker.adapter import Message
 
 _SCOPE_KEYS = "type http_version method scheme path root_path query_string headers client server"
 _TIMED_OUT = 504

@@ -5,10 +5,10 @@ import importlib
 import os
 from typing import Any
 
+from hotdesk import spec
+from hotdesk.base.errors import UserError
 from hotdesk.frameworks.huggingface import _container, _folder, _model, _target
-from hotdesk.worker import spec
-from hotdesk.worker.adapter import Code
-from hotdesk.worker.errors import UserError
+from hotdesk.spec.adapter import Code
 
 __all__ = ["import_module", "load", "read"]
 
@@ -22,7 +22,7 @@ def read(target: spec.Target) -> spec.Manifest:
 
     listed = os.path.join(found.path, "requirements.txt")
     if isinstance(found, _folder.Folder) and os.path.isfile(listed):
-        from hotdesk.worker import layers
+        from hotdesk.environments import layers
 
         found = dataclasses.replace(found, env=layers.for_file(listed))
 

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from hotdesk.frameworks.huggingface import _decode, _encode, _routes
-from hotdesk.worker import auto_batch
-from hotdesk.worker.adapter import Service
+from hotdesk.spec.adapter import Service
+from hotdesk.worker.batching import auto_batch
 
 Handler = Callable[[dict[str, Any]], object]
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hotdesk.worker.errors import UserError, explain
+from hotdesk.base.errors import UserError, explain
 
 _TOOLKIT = "huggingface_inference_toolkit"
 
@@ -58,7 +58,7 @@ def naming_missing_packages() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _PACKAGES:
             raise
-        from hotdesk.worker.requirements import install_command
+        from hotdesk.environments.requirements import install_command
 
         package = _PACKAGES[error.name]
         raise UserError(

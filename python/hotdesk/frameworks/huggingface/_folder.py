@@ -3,8 +3,8 @@
 import os
 from dataclasses import asdict, dataclass, field
 
-from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError
+from hotdesk import spec
+from hotdesk.base.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from hotdesk import spec
+from hotdesk.base.errors import UserError
+from hotdesk.environments import sources
 from hotdesk.frameworks.huggingface import _calling, _container, _routes
 from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.worker import sources, spec, temp_folder
-from hotdesk.worker.adapter import Lifecycle, Replica
-from hotdesk.worker.errors import UserError
+from hotdesk.spec.adapter import Lifecycle, Replica
+from hotdesk.worker.template import temp_folder
 
 
 @functools.cache

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hotdesk.base.errors import UserError
 from hotdesk.frameworks.huggingface import _container
-from hotdesk.worker.errors import UserError
 
 # Repositories often hold the same weights in several formats, and torch needs one.
 _OTHER_FORMATS = [

@@ -1,6 +1,6 @@
 """Media types, as both directions need them."""
 
-from hotdesk.worker.errors import HotdeskError
+from hotdesk.base.errors import HotdeskError
 
 JSON = "application/json"
 

@@ -6,8 +6,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError
+from hotdesk import spec
+from hotdesk.base.errors import UserError
 
 _ROWS_MAX = 1024
 _METADATA_BYTES_MAX = 16 << 20

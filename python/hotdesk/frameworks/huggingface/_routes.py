@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from hotdesk import spec
+from hotdesk.base import errors
 from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.worker import errors, requests, spec
-from hotdesk.worker.adapter import AsgiApp, Receive, Scope, Send
+from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send
+from hotdesk.worker import requests
 
 Predict = Callable[[Request, bytes], Awaitable[AsgiApp]]
 

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
+from hotdesk import spec
+from hotdesk.base.errors import UserError
 from hotdesk.frameworks.huggingface import _folder, _hub, _model
 from hotdesk.frameworks.huggingface._folder import Folder
 from hotdesk.frameworks.huggingface._model import Model
-from hotdesk.worker import spec
-from hotdesk.worker.errors import UserError
 
 # Where Inference Endpoints puts the model, and where its container looks by default.
 _CONTAINER_FOLDERS = "/repository", "/opt/huggingface/model"

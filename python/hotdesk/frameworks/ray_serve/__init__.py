@@ -7,21 +7,23 @@ the modules here define, and none of them imports it.
 
 from typing import TYPE_CHECKING, Any
 
-from hotdesk.frameworks.ray_serve._outline import read, template_for
+from hotdesk.frameworks.ray_serve.config._reading import read, template_for
 
 if TYPE_CHECKING:
-    from hotdesk.worker.adapter import Code
+    from hotdesk.spec.adapter import Code
 
 __all__ = ["import_module", "load", "read", "template_for"]
 
 
 def import_module(code: dict[str, Any]) -> None:
-    from hotdesk.frameworks.ray_serve import _loading, _plan
+    from hotdesk.frameworks.ray_serve import _loading
+    from hotdesk.frameworks.ray_serve.config import _plan
 
     _loading.import_module(_plan.Plan.from_code(code))
 
 
 def load(code: dict[str, Any]) -> "Code":
-    from hotdesk.frameworks.ray_serve import _loading, _plan
+    from hotdesk.frameworks.ray_serve import _loading
+    from hotdesk.frameworks.ray_serve.config import _plan
 
     return _loading.load(_plan.Plan.from_code(code))

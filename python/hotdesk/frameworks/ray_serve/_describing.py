@@ -5,20 +5,15 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import (
-    _answers,
-    _ingress,
-    _live,
-    _logs,
-    _multiplexing,
-    _options,
-    _runtime_env,
-)
-from hotdesk.frameworks.ray_serve._deployment import Deployment
-from hotdesk.frameworks.ray_serve._graph import Node
-from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.worker import checks, spec
-from hotdesk.worker.errors import UserError, warn
+from hotdesk import spec
+from hotdesk.base.errors import UserError, warn
+from hotdesk.config import checks
+from hotdesk.frameworks.ray_serve.api import _multiplexing
+from hotdesk.frameworks.ray_serve.api._deployment import Deployment
+from hotdesk.frameworks.ray_serve.api._graph import Node
+from hotdesk.frameworks.ray_serve.config import _options, _runtime_env
+from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
+from hotdesk.frameworks.ray_serve.replica import _answers, _ingress, _logs, _runtime_config
 
 _QUEUED_MAX = (1 << 31) - 1
 
@@ -46,7 +41,9 @@ def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) ->
     _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
     if prefix is not None and plan.root_path:
         prefix = (plan.root_path + prefix).rstrip("/")
-    return spec.App(route_prefix=prefix, deployments=deployments, identity=_live.identity(plan))
+    return spec.App(
+        route_prefix=prefix, deployments=deployments, identity=_runtime_config.identity(plan)
+    )
 
 
 def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
@@ -85,7 +82,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
         # `serve build` writes out the default, which is no choice of the user's.
         cuts_streams=drain_s != _options.DEFAULTS["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
-        runtime_config=_live.encode(options),
+        runtime_config=_runtime_config.encode(options),
     )
 
 

@@ -10,22 +10,19 @@ import typing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotdesk.frameworks.ray_serve import (
-    _describing,
-    _graph,
-    _logs,
-    _missing,
-    _old_handles,
-    _options,
-    _replica,
-    _runtime_env,
-)
-from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
-from hotdesk.frameworks.ray_serve._plan import Options, Plan
-from hotdesk.frameworks.ray_serve._session import session
-from hotdesk.worker import checks, importing, spec
-from hotdesk.worker.adapter import Lifecycle, Replica, WrongFramework
-from hotdesk.worker.errors import UserError
+from hotdesk import spec
+from hotdesk.base import importing
+from hotdesk.base.errors import UserError
+from hotdesk.config import checks
+from hotdesk.frameworks.ray_serve import _describing
+from hotdesk.frameworks.ray_serve.api import _graph
+from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
+from hotdesk.frameworks.ray_serve.config import _missing, _options, _runtime_env
+from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
+from hotdesk.frameworks.ray_serve.control._session import session
+from hotdesk.frameworks.ray_serve.legacy import _old_handles
+from hotdesk.frameworks.ray_serve.replica import _logs, _replica
+from hotdesk.spec.adapter import Lifecycle, Replica, WrongFramework
 
 _SHIM = os.path.join(os.path.dirname(__file__), "shim")
 
@@ -113,7 +110,7 @@ def _complaint(plan: Plan, message: str) -> UserError:
 
 def _resolve(plan: Plan) -> Any:
     if plan.shipment:
-        from hotdesk.frameworks.ray_serve import _shipping
+        from hotdesk.frameworks.ray_serve.control import _shipping
 
         return _shipping.receive(plan.shipment)
     if re.match(r"ray\.(serve\.)?llm\b", plan.import_path):

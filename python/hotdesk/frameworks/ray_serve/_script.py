@@ -3,8 +3,9 @@
 import os
 import sys
 
-from hotdesk.frameworks.ray_serve import _logs, _missing
-from hotdesk.frameworks.ray_serve._deployment import Application
+from hotdesk.frameworks.ray_serve.api._deployment import Application
+from hotdesk.frameworks.ray_serve.config import _missing
+from hotdesk.frameworks.ray_serve.replica import _logs
 
 
 def prepare() -> None:

@@ -5,7 +5,8 @@ import inspect
 
 def kinds(error):
     """The public classes that an `except` clause could catch it by."""
-    public = (cls for cls in type(error).__mro__ if not cls.__module__.startswith("hotdesk.worker"))
+    private = "hotdesk.base", "hotdesk.worker"
+    public = (cls for cls in type(error).__mro__ if not cls.__module__.startswith(private))
     names = {cls.__name__.partition("(")[0] for cls in public}
     return {"raised": sorted(names - {"object", "BaseException", "Exception"})}
 

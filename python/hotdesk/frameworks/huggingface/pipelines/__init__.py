@@ -1,11 +1,12 @@
 """The default pipelines, for a model that has no handler."""
 
+from hotdesk import spec
+from hotdesk.environments import sources
 from hotdesk.frameworks.huggingface import _container, _routes
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _choice, _serving
 from hotdesk.frameworks.huggingface.pipelines.task import Task
-from hotdesk.worker import sources, spec
-from hotdesk.worker.adapter import Lifecycle, Replica
+from hotdesk.spec.adapter import Lifecycle, Replica
 
 __all__ = ["ModelCode"]
 

@@ -1,7 +1,7 @@
 """Runs a task's rows together only while that is proved to keep their answers.
 
 The libraries pad and join the rows themselves. So this records what they give the model, and has
-`batch_proof` judge that before any answer is used. Importing this imports torch.
+`proof` judge that before any answer is used. Importing this imports torch.
 """
 
 import copy
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, length_of
-from hotdesk.worker import batch_proof, batch_rules
-from hotdesk.worker.batch_rules import Unsafe
+from hotdesk.worker.batching import proof, rules
+from hotdesk.worker.batching.rules import Unsafe
 
 # Between whole answers. The model itself is proved in float32, whatever its weights are.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 5e-2
@@ -24,9 +24,9 @@ class Checked:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._proof = batch_proof.Proof()
-        self._recording: list[batch_proof.Batch] | None = None
-        self.off_because = batch_rules.find_fault(task.network)
+        self._proof = proof.Proof()
+        self._recording: list[proof.Batch] | None = None
+        self.off_because = rules.find_fault(task.network)
         is_half = any(weights.element_size() < 4 for weights in task.network.parameters())
         self._tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
         # With TF32, a GPU's convolutions round to three digits, and differently for each size.
@@ -35,7 +35,7 @@ class Checked:
             self._record(model, "generate" if task.generates else "forward")
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        batches: list[batch_proof.Batch] = []
+        batches: list[proof.Batch] = []
         try:
             if not self.off_because and (results := self._run_together(rows, parameters, batches)):
                 return results
@@ -49,7 +49,7 @@ class Checked:
         return [self._task.run_alone(row, parameters) for row in rows]
 
     def _run_together(
-        self, rows: list[Any], parameters: Parameters, batches: list[batch_proof.Batch]
+        self, rows: list[Any], parameters: Parameters, batches: list[proof.Batch]
     ) -> list[Any] | None:
         """Fills `batches` with what the model is given. None: the answers are not proved."""
         self._recording = batches
@@ -79,14 +79,14 @@ class Checked:
             batches.append(batch)
             output = original(*args, **kwargs)
             if batch.forward and len(batches) == 1:  # Those of many might not fit in memory.
-                batch.outputs.extend(batch_proof.tensors_in(output))
+                batch.outputs.extend(proof.tensors_in(output))
             return output
 
         setattr(model, name, record)
 
     def _describe(
         self, model: Any, method: Callable[..., Any], arguments: dict[str, Any]
-    ) -> batch_proof.Batch | None:
+    ) -> proof.Batch | None:
         """None for a single row."""
         inputs = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
         if not inputs or len(next(iter(inputs.values()))) == 1:
@@ -94,7 +94,7 @@ class Checked:
         options = {key: x for key, x in arguments.items() if key not in inputs}
         forward = None if self._task.generates else functools.partial(method, **options)
         if "input_ids" not in inputs:
-            return batch_proof.Batch(model=model, forward=forward, inputs=inputs)
+            return proof.Batch(model=model, forward=forward, inputs=inputs)
 
         if "attention_mask" not in inputs:
             raise Unsafe("it takes no attention mask, and so would read the padding")
@@ -102,8 +102,8 @@ class Checked:
         if not all(lengths):  # The batcher then gives that row a run of its own.
             raise ValueError("an input has no tokens")
         tokenizer = self._task.tokenizer
-        padding = batch_proof.Padding(tokenizer.pad_token_id, tokenizer.padding_side == "left")
-        return batch_proof.Batch(
+        padding = proof.Padding(tokenizer.pad_token_id, tokenizer.padding_side == "left")
+        return proof.Batch(
             model=model, forward=forward, inputs=inputs, padding=padding, lengths=lengths
         )
 

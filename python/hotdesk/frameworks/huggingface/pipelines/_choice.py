@@ -1,5 +1,7 @@
 """Which class serves each task."""
 
+from hotdesk.base.errors import UserError
+from hotdesk.config import checks
 from hotdesk.frameworks.huggingface.pipelines import (
     _answers,
     _diffusion,
@@ -10,8 +12,6 @@ from hotdesk.frameworks.huggingface.pipelines import (
     _stock,
 )
 from hotdesk.frameworks.huggingface.pipelines.task import Task
-from hotdesk.worker import checks
-from hotdesk.worker.errors import UserError
 
 _CLASSES: dict[str, type[Task]] = {
     "text-classification": _stock.Classification,

@@ -6,7 +6,7 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters
-from hotdesk.worker import batch_rules
+from hotdesk.worker.batching import rules
 
 _NESTED = "generation_parameters", "generate_parameters", "generate_kwargs"
 # A pipeline's own, which `generate` never sees, and which treat each row by itself.
@@ -47,8 +47,8 @@ def can_share(
 ) -> bool:
     given = {key: value for key, value in parameters.items() if key not in _AROUND_GENERATE}
     try:
-        settings = batch_rules.safe_settings(given, model.generation_config)
-    except batch_rules.Unsafe:
+        settings = rules.safe_settings(given, model.generation_config)
+    except rules.Unsafe:
         return False
     # A row that ends early is filled with one of these, which must not show in its text.
     fillers = [settings.get(name, []) for name in ("pad_token_id", "eos_token_id")]
@@ -57,8 +57,8 @@ def can_share(
             type(x) is int and x in unprinted for x in (ids if type(ids) is list else [ids])
         ):
             return False
-    may_pad = batch_rules.allow_padding(settings, model)
-    may_pad = may_pad and not batch_rules.scales_by_longest_row(model)
+    may_pad = rules.allow_padding(settings, model)
+    may_pad = may_pad and not rules.scales_by_longest_row(model)
     return rounds_finely(model) and (may_pad or not has_prompts)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Set
 from typing import Any
 
+from hotdesk.base.errors import warn
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
-from hotdesk.worker.errors import warn
 
 # InferenceClient's names, which it sends beside `inputs`, and the library's.
 _OPTIONS = {

@@ -11,12 +11,13 @@ from typing import Any
 
 from starlette.requests import Request
 
+from hotdesk.base import errors
 from hotdesk.frameworks.huggingface import _decode, _encode, _routes
 from hotdesk.frameworks.huggingface._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _streaming
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work, length_of
-from hotdesk.worker import batching, errors
-from hotdesk.worker.adapter import AsgiApp, Service
+from hotdesk.spec.adapter import AsgiApp, Service
+from hotdesk.worker.batching import batcher
 
 _QUICK_BODY_BYTES = 64 << 10  # A larger one is decoded off the loop.
 # A small file can decode to a large one. So few are decoded at once, and none while this much is.
@@ -62,7 +63,7 @@ class _Predictor:
         self._decoders = asyncio.Semaphore(_DECODERS)
         self._decoded_bytes = 0
         self._has_freed = asyncio.Event()
-        self._batcher: batching.Batcher[_Row, Any] = batching.Batcher(
+        self._batcher: batcher.Batcher[_Row, Any] = batcher.Batcher(
             self._run, name=name, rows_max=rows_max, isolates_failures=True
         )
 
@@ -152,7 +153,7 @@ class _Predictor:
         self._note_leavers()
         try:
             loop, compute = asyncio.get_running_loop(), functools.partial(self._compute, batch)
-            return await loop.run_in_executor(self._thread, batching.contained, compute)
+            return await loop.run_in_executor(self._thread, batcher.contained, compute)
         finally:
             self._running = []
             self._may_batch()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from hotdesk.frameworks.huggingface import _json, _routes
 from hotdesk.frameworks.huggingface.pipelines.task import Task, Work
-from hotdesk.worker.adapter import Receive, Scope, Send
+from hotdesk.spec.adapter import Receive, Scope, Send
 
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 

@@ -1,6 +1,6 @@
 """The exceptions that apps name in their `except` clauses."""
 
-from hotdesk.frameworks.ray_serve._errors import (
+from hotdesk.frameworks.ray_serve.api._errors import (
     ActorDiedError,
     GetTimeoutError,
     RayActorError,

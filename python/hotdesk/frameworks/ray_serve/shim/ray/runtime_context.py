@@ -2,8 +2,9 @@
 
 import os
 
-from hotdesk.frameworks.ray_serve import _context, _resources, _session
-from hotdesk.worker import members
+from hotdesk.frameworks.ray_serve.api import _context
+from hotdesk.frameworks.ray_serve.control import _resources, _session
+from hotdesk.worker import consumers
 
 
 class RuntimeContext:
@@ -20,7 +21,7 @@ class RuntimeContext:
         return f"{os.getpid():056x}"
 
     def get_actor_id(self) -> str | None:
-        return f"{members.index():016x}{os.getpid():016x}" if _context.current() else None
+        return f"{consumers.index():016x}{os.getpid():016x}" if _context.current() else None
 
     def get_assigned_resources(self) -> dict[str, float]:
         return _resources.assigned_resources()

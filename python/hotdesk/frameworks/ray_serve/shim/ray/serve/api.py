@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from hotdesk.frameworks.ray_serve._context import get_replica_context
-from hotdesk.frameworks.ray_serve._deployment import deployment
-from hotdesk.frameworks.ray_serve._ingress import ingress
-from hotdesk.frameworks.ray_serve._multiplexing import get_multiplexed_model_id, multiplexed
-from hotdesk.frameworks.ray_serve._session import (
+from hotdesk.frameworks.ray_serve.api._context import get_replica_context
+from hotdesk.frameworks.ray_serve.api._deployment import deployment
+from hotdesk.frameworks.ray_serve.api._multiplexing import get_multiplexed_model_id, multiplexed
+from hotdesk.frameworks.ray_serve.control._session import (
     RunTarget,
     delete,
     get_app_handle,
@@ -16,8 +15,9 @@ from hotdesk.frameworks.ray_serve._session import (
     start,
     status,
 )
-from hotdesk.frameworks.ray_serve._session import stop as shutdown
-from hotdesk.frameworks.ray_serve._session import stop_async as shutdown_async
+from hotdesk.frameworks.ray_serve.control._session import stop as shutdown
+from hotdesk.frameworks.ray_serve.control._session import stop_async as shutdown_async
+from hotdesk.frameworks.ray_serve.replica._ingress import ingress
 
 from .deployment import Application, Deployment
 
@@ -45,12 +45,12 @@ __all__ = [
 
 
 def get_deployment(name: str) -> Any:
-    from hotdesk.frameworks.ray_serve import _old_api
+    from hotdesk.frameworks.ray_serve.legacy import _old_api
 
     return _old_api.get_deployment(name)
 
 
 def list_deployments() -> dict[str, Any]:
-    from hotdesk.frameworks.ray_serve import _old_api
+    from hotdesk.frameworks.ray_serve.legacy import _old_api
 
     return _old_api.list_deployments()

@@ -1,3 +1,3 @@
-from hotdesk.frameworks.ray_serve._batch import batch
+from hotdesk.frameworks.ray_serve.api._batch import batch
 
 __all__ = ["batch"]

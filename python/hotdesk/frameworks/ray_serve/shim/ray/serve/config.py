@@ -3,7 +3,7 @@
 import enum
 from typing import Any, ClassVar
 
-from hotdesk.worker.checks import Settings
+from hotdesk.config.checks import Settings
 
 
 class AggregationFunction(str, enum.Enum):

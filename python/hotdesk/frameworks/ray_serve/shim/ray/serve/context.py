@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hotdesk.frameworks.ray_serve import _context, _multiplexing
-from hotdesk.frameworks.ray_serve._context import ReplicaContext
+from hotdesk.frameworks.ray_serve.api import _context, _multiplexing
+from hotdesk.frameworks.ray_serve.api._context import ReplicaContext
 from hotdesk.worker import requests
 
 __all__ = ["ReplicaContext"]

@@ -1,3 +1,3 @@
-from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
+from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
 
 __all__ = ["Application", "Deployment"]

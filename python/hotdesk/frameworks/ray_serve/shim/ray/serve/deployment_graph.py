@@ -1,3 +1,3 @@
-from hotdesk.frameworks.ray_serve._dag import InputNode
+from hotdesk.frameworks.ray_serve.legacy._dag import InputNode
 
 __all__ = ["InputNode"]

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import Depends, FastAPI
-from hotdesk.frameworks.ray_serve import _context, _dag, _json
-from hotdesk.frameworks.ray_serve._deployment import Application, Deployment
-from hotdesk.frameworks.ray_serve._ingress import ingress
+from hotdesk.frameworks.ray_serve.api import _context
+from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
+from hotdesk.frameworks.ray_serve.legacy import _dag
+from hotdesk.frameworks.ray_serve.replica import _json
+from hotdesk.frameworks.ray_serve.replica._ingress import ingress
 from starlette.requests import Request
 from starlette.responses import Response
 

@@ -1,9 +1,9 @@
-from hotdesk.frameworks.ray_serve._handles import (
+from hotdesk.frameworks.ray_serve.api._handles import (
     DeploymentHandle,
     DeploymentResponse,
     DeploymentResponseGenerator,
 )
-from hotdesk.frameworks.ray_serve._old_handles import RayServeHandle, RayServeSyncHandle
+from hotdesk.frameworks.ray_serve.legacy._old_handles import RayServeHandle, RayServeSyncHandle
 
 __all__ = [
     "DeploymentHandle",

@@ -1,6 +1,6 @@
 """`serve.metrics`: those of `ray.util.metrics`, tagged with their app and deployment."""
 
-from hotdesk.frameworks.ray_serve import _context
+from hotdesk.frameworks.ray_serve.api import _context
 
 from ..util import metrics
 

@@ -4,8 +4,8 @@ import enum
 import sys
 from typing import Any, ClassVar
 
-from hotdesk.frameworks.ray_serve._context import ReplicaRank
-from hotdesk.worker.checks import Settings
+from hotdesk.config.checks import Settings
+from hotdesk.frameworks.ray_serve.api._context import ReplicaRank
 
 __all__ = ["EncodingType", "LoggingConfig", "ReplicaRank"]
 
@@ -28,7 +28,7 @@ class LoggingConfig(Settings):
 def __getattr__(name: str) -> Any:
     """Those of `serve.status()` take milliseconds to define, and few replicas need them."""
     if name.endswith(("Status", "StatusOverview", "StatusTrigger", "State")):
-        from hotdesk.frameworks.ray_serve import _status
+        from hotdesk.frameworks.ray_serve.control import _status
 
         if hasattr(_status, name):
             return getattr(_status, name)

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hotdesk.frameworks.ray_serve import _context
-from hotdesk.worker import metrics
+from hotdesk.frameworks.ray_serve.api import _context
+from hotdesk.worker.replica import metrics
 
 __all__ = ["Counter", "Gauge", "Histogram"]
 

@@ -1,7 +1,7 @@
 """Private in Ray, but tests import these all the same."""
 
-from hotdesk.frameworks.ray_serve._context import DeploymentID, ReplicaID
-from hotdesk.frameworks.ray_serve._status import (
+from hotdesk.frameworks.ray_serve.api._context import DeploymentID, ReplicaID
+from hotdesk.frameworks.ray_serve.control._status import (
     ApplicationStatus,
     DeploymentStatus,
     DeploymentStatusTrigger,

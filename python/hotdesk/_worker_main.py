@@ -1,0 +1,54 @@
+"""Where every Python process of hotdesk starts. The core's first message says what it is to be."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+
+from hotdesk import frameworks, spec
+from hotdesk.base import errors, output
+from hotdesk.worker import _control, _native
+
+# When memory runs out, the kernel should take a process that is loading before any replica that
+# has state, and before the core. The core lowers a replica's score once it has loaded.
+_OOM_SCORE_ADJUSTMENT = "1000"
+
+
+def main() -> None:
+    os.set_inheritable(_native.WIRE_FD, False)
+    folder = sys.argv[2:]
+    sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
+    output.start()
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write(_OOM_SCORE_ADJUSTMENT)
+
+    _control.tell("hello", pid=os.getpid())
+    order, _ = _control.listen()
+    try:
+        if folder:
+            _enter(folder[0])
+        if order["op"] == "read":
+            manifest = frameworks.read(spec.Target(**order["target"]))
+            _control.tell(
+                "manifest",
+                version=spec.VERSION,
+                warnings=errors.warnings,
+                **dataclasses.asdict(manifest),
+            )
+        else:
+            from hotdesk.worker.replica import _replica
+            from hotdesk.worker.template import _template
+
+            if launched := _template.run(order, frameworks.import_adapter):
+                code, order, ring_fd = launched
+                _replica.run(code, order, ring_fd=ring_fd)
+    except BaseException as error:
+        _control.fail(error)
+    _control.leave()
+
+
+def _enter(folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise errors.UserError(f"cannot work in {folder}: {error.strerror}") from None

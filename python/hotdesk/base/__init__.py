@@ -1,0 +1,1 @@
+"""Errors, logging and import helpers, which every other package uses. Private to hotdesk."""

@@ -1,0 +1,1 @@
+"""Reads and checks config files and options. Private to hotdesk."""

@@ -1,0 +1,215 @@
+"""The reader's half: from the file to one manifest, running no user code."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hotdesk import spec
+from hotdesk.base import importing
+from hotdesk.base.errors import UserError, warn
+from hotdesk.config import checks, config_file, machine_file
+from hotdesk.config.config_file import Section
+from hotdesk.config.machine_file import _keys
+from hotdesk.config.machine_file.overrides import Overrides
+
+ReadTarget = Callable[[spec.Target], spec.Manifest]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """An item of `apps`. One whose target is a Serve config can stand for several apps."""
+
+    section: Section
+    target: spec.Target
+    manifest: spec.Manifest
+
+    @property
+    def is_config_file(self) -> bool:
+        return os.path.isfile(self.target.text) and not self.target.text.endswith(".py")
+
+
+def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Manifest:
+    section = _find_settings(path)
+    top = _keys.TOP(section)
+    if not top.get("apps"):
+        raise section.error("apps", "there is no app here. List them under `apps:`, each a target")
+    if len(top["apps"]) > 1 and (typed.name or typed.route_prefix or typed.arguments):
+        raise UserError(
+            f"{path} has {len(top['apps'])} apps, but --name, --route-prefix and key=value are "
+            "for one. Set name, route_prefix and args in the file"
+        )
+
+    folder = os.path.dirname(os.path.abspath(path))
+    entries = []
+    for item in top["apps"]:
+        app = _keys.APP(item)
+        target = _target(item, app, folder, typed)
+        with _reading(item, folder, app.get("env", {})):
+            _check_not_nested(target.text)
+            manifest = read_target(target)
+        for each in manifest.apps:
+            overrides = _overrides(item, app, each, manifest, top.get("access_log"))
+            each.template = overrides.guess(each.template)
+        entries.append(_Entry(item, target, manifest))
+    _check_unique(entries)
+
+    return spec.Manifest(
+        apps=[app for entry in entries for app in entry.manifest.apps],
+        http=_http(top, entries),
+        is_file=True,
+        machine=spec.Machine(
+            cpus=top.get("cpus"),
+            memory_bytes=top.get("memory"),
+            max_wait_s=top.get("max_wait"),
+            admin_host=top.get("admin_host"),
+            admin_port=top.get("admin_port"),
+            agent_port=top.get("agent_port"),
+            max_body_bytes=top.get("max_body_size"),
+            api_key_file=_resolve(folder, top["api_key_file"]) if "api_key_file" in top else None,
+            allowed_origins=top.get("allowed_origins") or None,
+            log_format=top.get("log_format"),
+        ),
+    )
+
+
+def _find_settings(path: str) -> Section:
+    documents = config_file.read(path)
+    if not documents or not all(isinstance(document, Section) for document in documents):
+        raise UserError(f"{path}:1: this holds no settings. Start with `apps:`, a list of targets")
+    section: Section = documents[0]
+    if documents[1:]:
+        raise documents[1].error(None, "a second document starts here. Keep one in the file")
+    # Before the other keys, which a newer version may have changed.
+    if section.get("version") is not None:
+        version = checks.apply(_keys.TOP.keys["version"], section, "version")
+        if version > _keys.VERSION:
+            raise section.error(
+                "version",
+                f"this file is of version {version}, and this hotdesk reads only up to "
+                f"{_keys.VERSION}. Upgrade hotdesk",
+            )
+    if "applications" in section and "apps" not in section:
+        raise section.error(
+            "applications",
+            "this is a Ray Serve config. Rename it, say to serve.yaml, and run that or make it "
+            "a target under `apps:`",
+        )
+    return section
+
+
+def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target) -> spec.Target:
+    app_dir = _resolve(folder, app.get("app_dir", "."))
+    if typed.has_app_dir:
+        app_dir = typed.app_dir
+    elif not os.path.isdir(app_dir):
+        raise item.error("app_dir", f"there is no folder {app_dir}. A path starts from this file")
+
+    text, name = app["target"], typed.name or app.get("name")
+    if os.path.exists(path := _resolve(folder, text)):
+        text = path
+    elif not name and not (text.startswith("hf:") and "/" in text):
+        with contextlib.suppress(UserError):  # The adapter says what is wrong with it.
+            name = importing.split(text)[0]
+    return spec.Target(
+        text=text,
+        arguments={**app.get("args", {}), **typed.arguments},
+        app_dir=app_dir,
+        name=name,
+        route_prefix=typed.route_prefix or app.get("route_prefix"),
+    )
+
+
+def _resolve(folder: str, path: str) -> str:
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+@contextlib.contextmanager
+def _reading(item: Section, folder: str, env: dict[str, str]) -> Iterator[None]:
+    """An adapter reads as if the target had been typed in `folder`, with `env` set."""
+    outer_folder = os.getcwd()
+    os.chdir(folder)
+    try:
+        with checks.variables_set(env):
+            yield
+    except UserError as error:
+        raise item.error("target", str(error)) from None
+    finally:
+        os.chdir(outer_folder)
+
+
+def _check_not_nested(path: str) -> None:
+    if not (found := machine_file.find(path)):
+        return
+    if not os.path.isdir(path):
+        raise UserError("one hotdesk.yaml cannot be the target of another. Copy its apps here")
+    if not os.path.samefile(path, "."):
+        warn(f"ignoring {found}. Only the hotdesk.yaml that is run counts")
+
+
+def _overrides(
+    item: Section,
+    app: dict[str, Any],
+    which: spec.AppManifest,
+    manifest: spec.Manifest,
+    access_log: str | None,
+) -> Overrides:
+    overrides = Overrides(
+        env=app.get("env", {}),
+        access_log=access_log,
+        for_all={key: app[key] for key in app if key in _keys.DEPLOYMENT.keys},
+        place=item.place(),
+    )
+    names = [each.name for each in manifest.apps]
+    named: Section = app.get("deployments", Section("", 0))
+    for key in named:
+        owner, _, name = str(key).rpartition("/")
+        if not owner and names[1:]:
+            raise named.error(
+                key, f"this target has several apps. Say whose it is, as in {names[0]}/{name}"
+            )
+        if owner and owner not in names:
+            raise named.error(key, f"there is no app {owner!r}. {checks.suggest(owner, names)}")
+        if owner in ("", which.name) and named[key] is not None:
+            overrides.by_name[name] = checks.apply(_keys.DEPLOYMENT, named, key)
+            overrides.places[name] = named.place(key)
+    return overrides
+
+
+def _check_unique(entries: list[_Entry]) -> None:
+    """Routes that only Serve's code or file can tell are left to the core, which knows no lines."""
+    claims: list[tuple[Section, str, str]] = []
+    for entry in entries:
+        claims += [(entry.section, "name", app.name) for app in entry.manifest.apps]
+        is_serve = entry.manifest.apps[0].template.framework == "ray_serve"
+        if entry.target.route_prefix or not is_serve:
+            claims.append((entry.section, "route_prefix", entry.target.route_prefix or "/"))
+    config_file.refuse_repeats(claims)
+
+
+def _http(top: dict[str, Any], entries: list[_Entry]) -> spec.Http:
+    files = [entry for entry in entries if entry.is_config_file]
+    with_port = [entry for entry in files if entry.manifest.http.port is not None]
+    keep_alives = [entry.manifest.http.keep_alive_s for entry in files]
+    return spec.Http(
+        # One file's 0.0.0.0 must not expose the other apps, so every app has a say in the host.
+        host=top["host"] if "host" in top else _agreed("host", entries),
+        port=top["port"] if "port" in top else _agreed("port", with_port),
+        keep_alive_s=max(filter(None, keep_alives), default=None),
+        opens_early=any(entry.manifest.http.opens_early for entry in entries),
+    )
+
+
+def _agreed(key: str, entries: list[_Entry]) -> Any:
+    """The value that they all ask for, or else None."""
+    wishes = [getattr(entry.manifest.http, key) for entry in entries]
+    if len(set(wishes)) == 1:
+        return wishes[0]
+    for entry, wish in zip(entries, wishes, strict=True):
+        if wish not in (None, "127.0.0.1"):
+            warn(
+                f"{entry.section.place('target')}: ignoring this target's {key}, {wish}, which "
+                f"the other apps do not share. Set `{key}` at the top of the file"
+            )
+    return None

@@ -1,0 +1,230 @@
+"""Zip files of code, local or behind a URL, unpacked into the cache.
+
+They are kept by their content. A URL is asked again at each start, and the earlier download serves
+only if the server says that its ETag still holds. A date would miss a rollback.
+"""
+
+import base64
+import contextlib
+import hashlib
+import http.client
+import json
+import os
+import shutil
+import stat
+import tempfile
+import time
+import urllib.error
+import urllib.request
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+from hotdesk.base import urls
+from hotdesk.base.errors import UserError, note, warn
+from hotdesk.environments import cache
+
+DOWNLOAD_BYTES_MAX = 2 << 30
+UNPACKED_BYTES_MAX = 4 << 30
+FILES_MAX = 100_000
+DEPTH_MAX = 64
+DISK_SPARE_BYTES = 256 << 20  # What is left free for others.
+SILENCE_S_MAX = 30
+DOWNLOAD_S_MAX = 3600
+
+_BLOCK_BYTES = 4096  # The least that a file or a folder takes.
+_CHUNK_BYTES = 1 << 20
+_PROGRESS_PERIOD_S = 5
+_LINK_BYTES_MAX = 4096
+
+_Entry = tuple[zipfile.ZipInfo, str]  # With its path in the cache.
+
+
+def unpack(path: str) -> str:
+    """The folder with a local archive's content."""
+    try:
+        with open(path, "rb") as file:
+            return _unpack(file, path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def fetch(url: str, *, token: str | None) -> str:
+    """The folder with the content of the archive at an HTTP or HTTPS address."""
+    etag, known = _recall(url)
+    name = urls.without_secrets(url)
+    try:
+        with _open(url, token, etag) as reply, _download(reply, name) as file:
+            folder = _unpack(file, name)
+            _remember(url, folder, reply.headers.get("ETag"))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        status = error.code if isinstance(error, urllib.error.HTTPError) else None
+        if status == http.HTTPStatus.NOT_MODIFIED and etag and known:
+            return known
+        # The text of a ValueError would quote the URL, password and all.
+        is_malformed = isinstance(error, ValueError | http.client.InvalidURL)
+        cause = "it is not a proper URL" if is_malformed else getattr(error, "reason", error)
+        problem = f"cannot download {name}: {f'{status} ' if status else ''}{cause}"
+        earlier = f". The last download is in {only_folder(known) or known}" if known else ""
+        raise UserError(f"{problem}. Check the address, or name a local copy{earlier}") from None
+    return folder
+
+
+def only_folder(root: str) -> str | None:
+    """The one folder that holds everything, as in a zip of a repository."""
+    paths = [os.path.join(root, name) for name in os.listdir(root)]
+    return paths[0] if len(paths) == 1 and os.path.isdir(paths[0]) else None
+
+
+def _recall(url: str) -> tuple[str | None, str | None]:
+    """The ETag and the folder of the last download."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        with open(cache.find("urls", cache.key_of(url)) or "") as file:
+            record = json.load(file)
+        if folder := cache.find("archives", record["archive"]):
+            return record["etag"], folder
+    return None, None
+
+
+def _remember(url: str, folder: str, etag: str | None) -> None:
+    records = cache.folder_for("urls")
+    with tempfile.NamedTemporaryFile("w", dir=records, delete=False) as file:
+        json.dump({"archive": os.path.basename(folder), "etag": etag}, file)
+    os.replace(file.name, os.path.join(records, cache.key_of(url)))
+
+
+def _open(url: str, token: str | None, etag: str | None) -> http.client.HTTPResponse:
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    headers = {"User-Agent": "hotdesk", "Cache-Control": "no-cache"}
+    if etag:
+        headers["If-None-Match"] = etag
+    request = urllib.request.Request(urlunsplit(parts._replace(netloc=host)), headers=headers)
+    # A redirect, which may lead to anyone, gets neither.
+    if login:
+        pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+    elif token:
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    opener = urllib.request.build_opener(_Redirects)
+    reply: http.client.HTTPResponse = opener.open(request, timeout=SILENCE_S_MAX)
+    return reply
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(
+        self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str
+    ) -> urllib.request.Request | None:
+        if urlsplit(newurl).scheme not in ("https", req.type):
+            raise urllib.error.URLError("it redirects to a less safe protocol")
+        fp.close()  # Its body would otherwise be read into memory, however long.
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+@contextlib.contextmanager
+def _download(reply: http.client.HTTPResponse, name: str) -> Iterator[IO[bytes]]:
+    folder = cache.folder_for("archives")
+    began = shown = time.monotonic()
+    note(f"downloading {name}")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        while chunk := reply.read1(_CHUNK_BYTES):
+            ahead = len(chunk) + (reply.length or 0)
+            if file.tell() + ahead > DOWNLOAD_BYTES_MAX:
+                raise _too_much(name, f"is over {DOWNLOAD_BYTES_MAX >> 30} GiB")
+            _require_room(folder, ahead, name)
+            file.write(chunk)
+            if (now := time.monotonic()) > began + DOWNLOAD_S_MAX:
+                raise TimeoutError(f"it took over {DOWNLOAD_S_MAX} s")
+            if now > shown + _PROGRESS_PERIOD_S:
+                shown = now
+                note(f"downloading {name}: {file.tell() >> 20} MiB so far")
+        if reply.length:
+            raise ConnectionError("the server stopped before the end")
+        file.seek(0)
+        yield file
+
+
+def _too_much(name: str, how: str) -> UserError:
+    return UserError(f"{name} {how}, the limit for an archive. Unpack it, and name the folder")
+
+
+def _require_room(folder: str, size_bytes: int, name: str) -> None:
+    if size_bytes + DISK_SPARE_BYTES > shutil.disk_usage(folder).free:
+        raise UserError(
+            f"{name} would leave less than {DISK_SPARE_BYTES >> 20} MiB free in {folder}. Make "
+            "room, or set HOTDESK_CACHE_DIR to a folder on another disk"
+        )
+
+
+def _unpack(file: IO[bytes], name: str) -> str:
+    digest = hashlib.sha256()
+    while chunk := file.read(_CHUNK_BYTES):
+        digest.update(chunk)
+
+    def build(folder: str) -> None:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                links = _write_all(archive, _survey(archive, folder, name))
+            _remove_ways_out(links, folder, name)
+        except UserError:
+            raise
+        except Exception as error:  # Each method of compression has errors of its own.
+            raise UserError(f"cannot unpack {name}: {error}. It must be a sound zip file") from None
+
+    return cache.provide("archives", cache.key_of(digest.hexdigest()), name, build)
+
+
+def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
+    """What to write. `zipfile` never yields more than an entry declares."""
+    entries: list[_Entry] = []
+    paths: set[str] = set()
+    for entry in archive.infolist():
+        path = entry.filename.replace("\\", "/")  # As some Windows tools write it.
+        parts = [part for part in path.split("/") if part not in ("", ".")]
+        if path.startswith("/") or ".." in parts:
+            raise UserError(f"{name} holds {path[:200]!r}, which is outside it. Pack it again")
+        if len(parts) > DEPTH_MAX:
+            raise _too_much(name, f"has folders over {DEPTH_MAX} deep")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            # With the others, `zipfile` expands each block in memory with no bound.
+            raise UserError(f"{name} is not compressed with deflate. Pack it again with `zip -r`")
+        if parts and parts[0] != "__MACOSX":
+            entries.append((entry, os.path.join(folder, *parts)))
+            paths.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+        if max(len(entries), len(paths)) > FILES_MAX:
+            raise _too_much(name, f"holds over {FILES_MAX:,} files")
+    size_bytes = sum(entry.file_size for entry, _ in entries)
+    if size_bytes > UNPACKED_BYTES_MAX:
+        raise _too_much(name, f"unpacks to over {UNPACKED_BYTES_MAX >> 30} GiB")
+    _require_room(folder, size_bytes + len(paths) * _BLOCK_BYTES, name)
+    return entries
+
+
+def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> list[str]:
+    """Returns the links. They are made last, so nothing is ever written through one."""
+    links: list[_Entry] = []
+    for entry, path in entries:
+        is_folder = entry.filename.endswith(("/", "\\"))
+        os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            links.append((entry, path))
+        elif not is_folder:
+            with archive.open(entry) as source, open(path, "wb") as target:
+                shutil.copyfileobj(source, target)
+            if entry.external_attr >> 16 & stat.S_IXUSR:
+                os.chmod(path, 0o755)
+    for entry, path in links:
+        with archive.open(entry) as source:
+            os.symlink(source.read(_LINK_BYTES_MAX), path)
+    return [path for _, path in links]
+
+
+def _remove_ways_out(links: list[str], folder: str, name: str) -> None:
+    """They are no error, since a packed virtual environment has some that its app never uses."""
+    root = Path(os.path.realpath(folder))
+    for link in [each for each in links if not Path(os.path.realpath(each)).is_relative_to(root)]:
+        os.unlink(link)
+        shown = os.path.relpath(link, folder)[:200]
+        warn(f"{name}: leaving out the link {shown!r}, which leads outside. Pack the file itself")

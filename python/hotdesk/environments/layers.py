@@ -1,0 +1,161 @@
+"""Packages that an app asks for and the user's environment lacks, installed beside it.
+
+A layer is a folder in the cache that goes before the user's packages on PYTHONPATH. Being only
+variables, it is part of an app's template, and is in force before anything has been imported.
+"""
+
+import functools
+import glob
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hotdesk.base import importing, urls
+from hotdesk.base.errors import UserError, note
+from hotdesk.environments import _uv, cache, requirements
+
+_NAMES_SHOWN_MAX = 8
+_LOCAL_FILES_MAX = 20_000
+_NOT_SOURCE = "__pycache__", "build", ".egg-info"
+_COMPARED_BYTES_MAX = 1 << 20  # A larger file has changed if its size or its date has.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    lines: list[requirements.Line]
+    source: str  # Where the user wrote them.
+    folder: str  # Where relative paths start.
+    options: list[str] = field(default_factory=list)  # For `uv pip install`.
+    env: dict[str, str] = field(default_factory=dict)  # For the installer and for builds.
+    provided: list[str] = field(default_factory=list)  # Packages that hotdesk stands in for.
+    is_for_pip: bool = True  # Whether indexes are searched as pip does it.
+
+
+def for_file(path: str) -> dict[str, str]:
+    """The variables of an app with this requirements.txt."""
+    path = os.path.abspath(path)
+    folder = os.path.dirname(path)
+    lines = requirements.parse_file(path)
+    return variables(add(Wanted(lines=lines, source=path, folder=folder), []), {})
+
+
+def add(wanted: Wanted, below: list[str]) -> list[str]:
+    """The layers `below`, with one before them if they and the user's packages do not suffice."""
+    path = [*below, *_users_path()]
+    provided = ["hotdesk", *wanted.provided]
+    short = requirements.compare(wanted.lines, path=path, folder=wanted.folder, provided=provided)
+    if not short.missing and not short.unlike:
+        return below
+    key = cache.key_of(
+        [sys.implementation.cache_tag, sysconfig.get_platform(), sys.executable],
+        [list(_as_uv_reads(wanted)), wanted.options, provided, wanted.is_for_pip],
+        [_installed_in(path), below, [list(_stamps(each)) for each in short.paths]],
+    )
+    if (layer := cache.find("layers", key)) is None:
+        if not _may_install():
+            raise UserError(_not_installed(wanted, short))
+        build = functools.partial(_build, wanted, short, path, provided)
+        layer = cache.provide("layers", key, wanted.source, build)
+    return [layer, *below] if _installed_in([layer]) else below
+
+
+def variables(layers: list[str], env: dict[str, str]) -> dict[str, str]:
+    """`env` with what puts the layers in force."""
+    if not layers:
+        return env
+    programs = [os.path.join(layer, "bin") for layer in layers]
+
+    def before(folders: list[str], name: str, default: str) -> str:
+        rest = env.get(name, os.environ.get(name, default)).split(os.pathsep)
+        return os.pathsep.join(folders + [each for each in rest if each and not cache.holds(each)])
+
+    return {
+        **env,
+        "PYTHONPATH": before(layers, "PYTHONPATH", ""),
+        "PATH": before(programs, "PATH", os.defpath),
+    }
+
+
+def _may_install() -> bool:
+    return os.environ.get("HOTDESK_INSTALL", "").lower() not in ("0", "false", "no", "off")
+
+
+def _as_uv_reads(wanted: Wanted) -> Iterator[str]:
+    """The lines. A variable may choose a package's version; a password that changes does not."""
+    names = {**os.environ, **wanted.env}
+    for line in wanted.lines:
+        yield line.text
+        if "${" in line.text and not line.text.startswith(("--", "-i", "-f")):
+            yield urls.without_secrets(requirements.expand(line.text, names))
+
+
+def _users_path() -> list[str]:
+    """The same in the reader as in a template, which has layers and the app's folders too."""
+    folders = (folder for folder in sys.path if folder not in importing.users_folders)
+    return [folder for folder in folders if folder and not cache.holds(folder)]
+
+
+def _installed_in(path: list[str]) -> list[str]:
+    """Names with versions."""
+    return [name for folder in path for name in sorted(glob.glob("*.*-info", root_dir=folder))]
+
+
+def _stamps(path: str) -> Iterator[tuple[str, int, int | str]]:
+    """What changes when a local wheel or project does."""
+    for count, each in enumerate(_files_under(path)):
+        if count == _LOCAL_FILES_MAX:
+            return
+        if os.path.isfile(each):
+            status = os.stat(each)
+            if status.st_size > _COMPARED_BYTES_MAX or not os.access(each, os.R_OK):
+                yield each, status.st_size, status.st_mtime_ns
+            else:  # Some builds give every file the same date.
+                yield each, status.st_size, hashlib.sha256(Path(each).read_bytes()).hexdigest()
+
+
+def _files_under(path: str) -> Iterator[str]:
+    yield path
+    for parent, folders, names in os.walk(path):
+        sources = (name for name in folders if name[0] != "." and not name.endswith(_NOT_SOURCE))
+        folders[:] = sorted(name for name in sources if not cache.holds(f"{parent}/{name}/"))
+        yield from (os.path.join(parent, name) for name in sorted(names))
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = len(names) - _NAMES_SHOWN_MAX
+    return ", ".join(names[:_NAMES_SHOWN_MAX]) + (f" and {more} more" if more > 0 else "")
+
+
+def _not_installed(wanted: Wanted, short: requirements.Shortfall) -> str:
+    problems = short.unlike[:_NAMES_SHOWN_MAX]
+    if short.missing:
+        verb = "are" if short.missing[1:] else "is"
+        missing = f"{wanted.source} asks for {_listed(short.missing)}, which {verb} not installed"
+        problems.insert(0, missing)
+    return (
+        f"{'. '.join(problems)}. With HOTDESK_INSTALL=1, which is the default for `hotdesk run`, "
+        "hotdesk installs what is asked for into its cache"
+    )
+
+
+def _build(
+    wanted: Wanted, short: requirements.Shortfall, path: list[str], provided: list[str], layer: str
+) -> None:
+    what = _listed(short.missing) or "other versions of packages"
+    note(f"installing {what} for {wanted.source}. Your own environment is not changed")
+    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
+    lines = [line.text for line in wanted.lines]
+    if failure := installer.install(
+        lines, wanted.options, projects=short.projects, present=path, provided=provided
+    ):
+        remedy = "Correct the requirement, or install it where hotdesk is"
+        if short.unlike:
+            remedy = (
+                f"{short.unlike[0]}. {remedy}. To use the copy that you have, list only its name"
+            )
+        raise UserError(f"cannot install {what} for {wanted.source}:\n\n{failure}\n\n{remedy}")

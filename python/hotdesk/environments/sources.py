@@ -1,0 +1,263 @@
+"""Which of the user's files an app was made from, so that an update can tell what has changed.
+
+The first import of an app notes each module of the user's, and the modules that those would import
+later. Every other process of that version imports the same text, whatever is on the disk by then.
+So an edit that is half done, or that an update has rejected, never reaches a running version.
+"""
+
+import binascii
+import contextlib
+import importlib.util
+import marshal
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from hotdesk.base import importing, origins
+from hotdesk.base.errors import UserError
+from hotdesk.environments import libraries
+
+FILES_MAX = 4096  # Further ones are not watched.
+KEPT_BYTES_MAX = 3 << 20  # Compressed. Further modules must stay as they are on the disk.
+_SEARCHED_FILES_MAX = 256
+_COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
+
+_IMPORT = rb"(?m)^[ \t]*(?:from +([.\w]+) +import +(\([^)]*|.*)|import +(.*))"
+
+_stamps: dict[str, str] = {}
+_modules: dict[str, bytes] = {}  # Noted, in the order of their import.
+_data: list[str] = []
+# Yet to be imported: each one's compressed text, or its checksum if there was no room for that.
+_kept: dict[str, bytes | int] = {}
+_is_noting = True
+_get_code = SourceFileLoader.get_code
+
+
+def watch() -> None:
+    """Call it before the user's code is imported."""
+    SourceFileLoader.get_code = _get_users_code  # type: ignore[method-assign, assignment]
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _DeletedModules)
+
+
+def restore(snapshot: str) -> None:
+    """Makes imports use what `describe` saw."""
+    global _is_noting
+    _is_noting = False
+    _kept.update(marshal.loads(binascii.a2b_base64(snapshot)))
+
+
+def text_of(path: str) -> bytes:
+    """What an import of that module would run."""
+    kept = _kept.get(path)
+    if isinstance(kept, bytes):
+        return zlib.decompress(kept)
+    text = _read(path)
+    if text is None or kept not in (None, zlib.crc32(text)):
+        raise UserError(
+            f"{path} has changed since this version of the app was loaded, and the app is too "
+            "large for hotdesk to keep all of its text. Deploy it again"
+        )
+    return text
+
+
+def include_file(path: str) -> None:
+    """For a file that the framework itself reads."""
+    _data.append(path)
+
+
+def include_download(folder: str) -> None:
+    """Only another import can tell whether its URL has changed, so no stamp will match."""
+    _stamps[folder] = "downloaded"
+
+
+def include_folder(folder: str) -> None:
+    """For an adapter whose apps are their folder: any file in it counts, unless it is hidden."""
+    for parent, folders, names in os.walk(folder):
+        if "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        if len(_stamps) < FILES_MAX:
+            _stamps[parent] = _stamp(parent)  # It changes when a file is added.
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        _data.extend(
+            os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")
+        )
+        if len(_data) > FILES_MAX // 2:
+            del _data[FILES_MAX // 2 :]
+            return
+
+
+def describe(identity: str) -> dict[str, Any]:
+    """The fields of an app's description that src/spec/spec.c reads about its files."""
+    import hashlib
+
+    global _is_noting
+    _is_noting = False
+    imported = set(_modules)
+    _note_later_imports()
+    digest = hashlib.sha256(ascii(identity).encode())
+    for path in sorted(_modules):
+        digest.update(f"{path!a} {len(_modules[path])}".encode() + _modules[path])
+    for path in _data:
+        if path.endswith(".py") and path not in _modules:
+            digest.update(_note(path) or b"")
+        elif path not in _modules:
+            _stamps[path] = _stamp(path)
+            digest.update(f"{path!a} {_content_if_small(path) or _stamps[path]!a}".encode())
+
+    for folder in _find_distributions():
+        _stamps[folder] = _stamp(folder)
+        digest.update(ascii(folder).encode())
+
+    snapshot: dict[str, bytes | int] = {}
+    size = 0
+    for path, text in _modules.items():
+        packed = zlib.compress(text, 1) if size <= KEPT_BYTES_MAX else b""
+        size += len(packed)
+        snapshot[path] = packed if size <= KEPT_BYTES_MAX else zlib.crc32(text)
+    _kept.update((path, text) for path, text in snapshot.items() if path not in imported)
+    _modules.clear()
+    return {
+        "fingerprint": digest.hexdigest(),
+        "sources": {path: stamp for path, stamp in _stamps.items() if path.isprintable()},
+        "snapshot": binascii.b2a_base64(marshal.dumps(snapshot), newline=False).decode(),
+    }
+
+
+def _find_distributions() -> Iterator[str]:
+    """The `NAME-VERSION.dist-info` folders of the packages that the app has imported, or names."""
+    named = (name for text in _modules.values() for name in _imported_names(text))
+    packages = {name.partition(".")[0].lower() for name in (*list(sys.modules), *named)}
+    for folder in libraries.folders():
+        for entry in sorted(os.listdir(folder)):
+            if not entry.endswith(".dist-info"):
+                continue
+            path = os.path.join(folder, entry)
+            listed = (_read(os.path.join(path, "top_level.txt")) or b"").decode(errors="replace")
+            if packages.intersection([entry.partition("-")[0].lower(), *listed.lower().split()]):
+                yield path
+
+
+def _stamp(path: str) -> str:
+    """As src/spec/sources.c writes it."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return ""
+    return "{}.{} {}".format(*divmod(found.st_ctime_ns, 10**9), found.st_size)
+
+
+def _read(path: str) -> bytes | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read()
+    return None
+
+
+def _content_if_small(path: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _COMPARED_BYTES_MAX:
+            return b"=" + (_read(path) or b"")
+    return None
+
+
+def _note(path: str) -> bytes | None:
+    stamp = _stamp(path)  # First, so that a change in between is not missed.
+    text = _read(path)
+    if text is not None and len(_stamps) < FILES_MAX:
+        _stamps[path], _modules[path] = stamp, text
+    return text
+
+
+def _is_library(path: str) -> bool:
+    return origins.is_library(path) or path.startswith(origins.OURS)
+
+
+def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    path = loader.path
+    if _is_library(path) and name.partition(".")[0] not in importing.users_packages:
+        return _get_code(loader, name)
+    text = text_of(path) if path in _kept else None
+    _kept.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
+    if _is_noting:
+        _note(os.path.abspath(path))
+    if text is not None and text != _read(path):
+        return loader.source_to_code(text, path)
+    if not _is_library(path) and not _drop_doubtful_cache(path):
+        return loader.source_to_code(loader.get_data(path), path)
+    return _get_code(loader, name)
+
+
+class _DeletedModules:
+    """A finder for the kept modules whose files have gone."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        for folder in (sys.path if path is None else path) if _kept else ():
+            stem = os.path.join(str(folder), name.rpartition(".")[2])
+            for file in os.path.join(stem, "__init__.py"), f"{stem}.py":
+                if file in _kept:
+                    is_there = os.path.exists(file)
+                    return None if is_there else importlib.util.spec_from_file_location(name, file)
+        return None
+
+
+def _drop_doubtful_cache(path: str) -> bool:
+    """Returns false if one is still there.
+
+    Python trusts a .pyc if the size and the second of the last edit agree. They may after a quick
+    edit, and after a copy or an archive has set the date, which only the ctime shows.
+    """
+    try:
+        cache = importlib.util.cache_from_source(path)
+        if os.stat(cache).st_mtime_ns <= os.stat(path).st_ctime_ns:
+            os.unlink(cache)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    except NotImplementedError:
+        pass
+    return True
+
+
+def _note_later_imports() -> None:
+    """Those inside functions, such as a constructor. A name that is computed is missed."""
+    roots = [root for root in sys.path if root and not _is_library(os.path.join(root, ""))]
+    roots = [os.path.abspath(root) for root in roots if os.path.isdir(root)]
+    paths = list(_modules)
+    for count, path in enumerate(paths):
+        if count == _SEARCHED_FILES_MAX:
+            return
+        for name in _imported_names(_modules.get(path, b"")):
+            for found in _candidates(name, path, roots):
+                if found not in _modules and os.path.isfile(found) and _note(found) is not None:
+                    paths.append(found)
+
+
+def _imported_names(text: bytes) -> set[str]:
+    names = set()
+    for package, members, modules in re.findall(_IMPORT, text):
+        base = package.decode()
+        for item in re.sub(rb"#.*|\(", b"", members or modules).split(b","):
+            word = re.match(rb"\s*([.\w]*)", item)
+            member = word[1].decode() if word else ""
+            names.add(base + member if base.endswith(".") or not base else f"{base}.{member}")
+    return names
+
+
+def _candidates(name: str, importer: str, roots: list[str]) -> Iterator[str]:
+    parts = [part for part in name.split(".") if part]
+    if level := len(name) - len(name.lstrip(".")):
+        roots = [os.path.normpath(os.path.join(importer, *[".."] * level))]
+    for stem in roots:
+        for part in parts:
+            stem = os.path.join(stem, part)
+            yield f"{stem}.py"
+            if not os.path.isdir(stem):
+                break
+            yield os.path.join(stem, "__init__.py")

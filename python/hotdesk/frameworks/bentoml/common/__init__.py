@@ -1,0 +1,1 @@
+"""What the class API and the legacy runners API share."""

@@ -1,0 +1,69 @@
+"""What stands around BentoML's Starlette app, in place of uvicorn and of its slower middleware."""
+
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from hotdesk.frameworks.bentoml.common import _private
+from hotdesk.frameworks.bentoml.common._metrics import Traffic
+from hotdesk.spec.adapter import AsgiApp, Message, Receive, Scope, Send, Service
+from hotdesk.worker.replica import old_starlette
+from hotdesk.worker.replica.lifespan import lifespan
+from hotdesk.worker.replica.proxy_headers import behind_proxy
+
+_PICKLE_REFUSAL = [{"error": f"{_private.PICKLE} is not allowed in main server"}]
+
+
+@asynccontextmanager
+async def serve(
+    app: Any, service: Any, traffic: Traffic | None, *, route_prefix: str, is_public: bool
+) -> AsyncIterator[Service]:
+    _private.drop_own_middleware(app, service)
+    async with lifespan(app) as state:
+        inner = old_starlette.accommodate(app, route_prefix)
+        inner = behind_proxy(_refusing_pickles(inner)) if is_public else inner
+        yield Service(
+            app=_observed(inner, traffic),
+            state=state,
+            takes_websockets=True,
+            runs_on_after_disconnect=True,
+        )
+
+
+def _refusing_pickles(app: AsgiApp) -> AsgiApp:
+    """Older versions would load one, and the newest would store one that is sent to a task."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        for name, value in scope["headers"]:
+            if name == b"content-type" and b"+pickle" in value and scope["type"] == "http":
+                return await JSONResponse(_PICKLE_REFUSAL, 415)(scope, receive, send)
+        await app(scope, receive, send)
+
+    return guard
+
+
+def _observed(app: AsgiApp, traffic: Traffic | None) -> AsgiApp:
+    chance = random.Random()  # The user may have seeded the global one.
+
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        _private.set_request_id(chance.getrandbits(64))
+        endpoint = scope["path"].removeprefix(scope["root_path"]) or "/"
+        if not traffic or scope["type"] != "http" or endpoint == "/metrics":
+            return await app(scope, receive, send)
+        status = 500
+
+        def note_status(message: Message) -> Any:
+            nonlocal status
+            status = message.get("status", status)
+            return send(message)
+
+        began = traffic.begin(endpoint)
+        try:
+            await app(scope, receive, note_status)
+        finally:
+            traffic.end(endpoint, status, began)
+
+    return observe

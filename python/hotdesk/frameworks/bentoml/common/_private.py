@@ -1,0 +1,494 @@
+"""Every private name of BentoML's that we touch, and every difference between its versions.
+
+Importing this imports BentoML. What only the class API has is imported where it is used, since
+versions before 1.2 lack it, and so that a service of the runners API does not pay for it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
+from typing import Any, NoReturn
+
+import bentoml
+from bentoml._internal import context as _context
+from bentoml._internal.configuration.containers import BentoMLContainer as _Container
+from bentoml._internal.log import configure_server_logging
+from bentoml._internal.resource import CpuResource
+from bentoml._internal.runner.container import AutoContainer
+from bentoml._internal.runner.runner import Runner
+from bentoml._internal.runner.strategy import DefaultStrategy
+from bentoml._internal.server.metrics.prometheus import PrometheusClient
+from bentoml._internal.service.service import Service as _RunnersService
+from bentoml.exceptions import BadInput, BentoMLException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from hotdesk.base import errors
+from hotdesk.base.errors import UserError
+from hotdesk.base.import_hooks import after_import
+from hotdesk.worker import consumers
+from hotdesk.worker.batching import auto_batch
+from hotdesk.worker.template import boundary
+
+PICKLE = "application/vnd.bentoml+pickle"
+
+_server = _context.component_context
+_IS_BEFORE_1_2 = not hasattr(_server, "worker_index")
+_INDEX = "component_index" if _IS_BEFORE_1_2 else "worker_index"
+_TRACING = "OpenTelemetryMiddleware"
+_DONE_BY_US = (
+    "AccessLogMiddleware",
+    "HTTPTrafficMetricsMiddleware",
+    "MaxConcurrencyMiddleware",
+    "MetricsMiddleware",
+    "RunnerTrafficMetricsMiddleware",
+    "TimeoutMiddleware",
+)
+
+
+# ---- Loading ----
+
+
+def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
+    """What a worker does before the import. `scrape` gives the text of /metrics."""
+    setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
+    boundary.rank_listeners.append(lambda rank: setattr(_server, _INDEX, rank + 1))
+    configure_server_logging()
+    logging.getLogger("bentoml._internal.server.http_app").addFilter(_announce_failure)
+    _Container.development_mode.set(False)
+    client = PrometheusClient(multiproc=False)
+    client.generate_latest = scrape
+    _Container.metrics_client.set(client)
+    after_import("bentoml._internal.frameworks.transformers", _use_first_visible_gpu)
+    if arguments:
+        if not hasattr(_Container, "bento_arguments"):
+            raise UserError(
+                f"BentoML {bentoml.__version__} takes no key=value arguments. Pass settings in "
+                "environment variables"
+            )
+        _Container.bento_arguments.set(arguments)
+
+
+def _announce_failure(record: logging.LogRecord) -> bool:
+    """BentoML catches what an API raises, so only its log can tell that a GPU ran out."""
+    if record.exc_info and record.exc_info[1]:
+        errors.announce(record.exc_info[1])
+    return True
+
+
+def load(identifier: str, folder: str) -> Any:
+    loader = None if _IS_BEFORE_1_2 else importlib.import_module("_bentoml_impl.loader")
+    if loader and hasattr(loader, "normalize_identifier"):
+        # In these versions each API has a loader of its own. `bentoml serve` tries both.
+        with contextlib.suppress(Exception):
+            return _load_class_service(loader, identifier, folder)
+    return bentoml.load(identifier, working_dir=folder, standalone_load=True)
+
+
+def _load_class_service(loader: Any, identifier: str, folder: str) -> Any:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    if ":" not in identifier and identifier != folder:
+        module = importlib.import_module(identifier.removesuffix(".py").replace("/", "."))
+        found = {name: each for name, each in vars(module).items() if is_class_service(each)}
+        callees = [callee for each in found.values() for callee in callees_of(each)]
+        (entry,) = (name for name in found if not any(found[name] is each for each in callees))
+        identifier = f"{module.__name__}:{entry}"
+    return loader.import_service(*loader.normalize_identifier(identifier, folder))
+
+
+def is_class_service(found: Any) -> bool:
+    sdk = sys.modules.get("_bentoml_sdk")
+    return sdk is not None and isinstance(found, sdk.Service)
+
+
+def is_runners_service(found: Any) -> bool:
+    return isinstance(found, _RunnersService)
+
+
+def bento_of(service: Any) -> tuple[str, str]:
+    """The name and the version that logs and metrics show."""
+    tag = service.bento.tag if service.bento else None
+    return (tag.name, tag.version or "not available") if tag else (service.name, "not available")
+
+
+def introduce(kind: str, name: str, bento: tuple[str, str], rank: int, is_shared: bool) -> None:
+    """Fills in `bentoml.server_context`."""
+    _server.bento_name, _server.bento_version = bento
+    if _IS_BEFORE_1_2:
+        _server.component_type, _server.component_name = kind, name
+    else:
+        _server.service_type, _server.service_name = kind, name
+    _indexes[consumers.index()] = rank + 1
+    if is_shared:
+        setattr(type(_server), _INDEX, property(lambda _: _indexes[consumers.index()]))
+    else:
+        setattr(_server, _INDEX, rank + 1)
+
+
+_indexes: dict[int, int] = {}  # By member.
+
+
+def latest_file_of(model: str) -> str:
+    """It holds the newest version of that model in the store."""
+    return os.path.join(_Container.bentoml_home.get(), "models", model.lower(), "latest")
+
+
+def config() -> dict[str, Any]:
+    """With every override and older spelling applied."""
+    settings: dict[str, Any] = _Container.config.get()
+    return settings
+
+
+def cores(setting: Any = "system") -> float:
+    return float(
+        CpuResource.from_system() if setting == "system" else CpuResource.from_spec(setting)
+    )
+
+
+# ---- HTTP ----
+
+
+def duration_buckets() -> Sequence[float]:
+    buckets: Sequence[float] = _Container.duration_buckets.get()
+    return buckets
+
+
+def refuses_in_json() -> bool:
+    """After a timeout, or beyond `max_concurrency`. Older versions use plain text."""
+    with contextlib.suppress(ImportError):
+        traffic = importlib.import_module("bentoml._internal.server.http.traffic")
+        return hasattr(traffic, "JSONResponse")
+    return False
+
+
+def set_request_id(number: int) -> None:
+    _context.trace_context.request_id = number
+
+
+def drop_own_middleware(app: Any, service: Any) -> None:
+    """Leaves the user's, CORS, the request's context, and tracing if anything shows its ids."""
+    settings = config()
+    tracing = settings.get("tracing") or {}
+    is_traced = tracing.get("exporter_type") or tracing.get("type")
+    is_traced = is_traced or settings["api_server"]["http"].get("response", {}).get("trace_id")
+    dropped = {*_DONE_BY_US} if is_traced else {*_DONE_BY_US, _TRACING}
+    users = [kind for kind, _ in service.middlewares]
+    had_metrics = any("Metrics" in each.cls.__name__ for each in app.user_middleware)
+    if had_metrics and _IS_BEFORE_1_2:  # There, that middleware has the route too.
+        app.routes.insert(0, Route("/metrics", _show_metrics))
+    app.user_middleware[:] = [
+        each
+        for each in app.user_middleware
+        if each.cls in users or each.cls.__name__ not in dropped
+    ]
+    app.middleware_stack = app.build_middleware_stack()
+
+
+def _show_metrics(_: Request) -> Response:
+    client = _Container.metrics_client.get()
+    return Response(client.generate_latest(), media_type=client.CONTENT_TYPE_LATEST)
+
+
+def exception_for(status: int, text: str) -> Exception:
+    kind = getattr(BentoMLException, "error_mapping", {}).get(status, BentoMLException)
+    error: Any = kind(text)
+    error.error_code = HTTPStatus(status)
+    return error  # type: ignore[no-any-return]
+
+
+# ---- Batches ----
+
+
+def join(parts: list[Any], dimension: int) -> Any:
+    return AutoContainer.batches_to_batch(parts, dimension)[0]
+
+
+def cut(batch: Any, edges: list[int], dimension: int) -> list[Any]:
+    return list(AutoContainer.batch_to_batches(batch, edges, dimension))
+
+
+# ---- The runners API ----
+
+
+def is_plain_runner(runner: Any) -> bool:
+    return isinstance(runner, Runner)
+
+
+def has_own_strategy(runner: Any) -> bool:
+    return runner.scheduling_strategy is not DefaultStrategy
+
+
+def route_runner(runner: Any, handle: Any) -> None:
+    """Has the service's start-up give the runner this handle in place of an HTTP client."""
+    connect = functools.partial(object.__setattr__, runner, "_runner_handle", handle)
+    object.__setattr__(runner, "init_client", connect)
+
+
+def _use_first_visible_gpu(transformers_runners: Any) -> None:
+    """They take the number in CUDA_VISIBLE_DEVICES for a device, though CUDA counts from 0 again.
+
+    CUDA has yet to read the variable, so only that module is shown another value.
+    """
+
+    class Os:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(os, name)
+
+        def getenv(self, name: str, default: str | None = None) -> str | None:
+            value = os.getenv(name, default)
+            has_gpu = name == "CUDA_VISIBLE_DEVICES" and value not in (None, "", "-1")
+            return "0" if has_gpu else value
+
+    transformers_runners.os = Os()
+
+
+# ---- The class API ----
+
+
+class Pickled(bytes):
+    """A value that a dependency has pickled, as opposed to text or bytes that it sent as such."""
+
+
+def route_dependencies(proxy_type: type, proxy_for: Callable[[Any], Any]) -> None:
+    from _bentoml_impl.client import RemoteProxy
+    from _bentoml_sdk.service.dependency import Dependency
+
+    original = getattr(Dependency.get, "theirs", Dependency.get)
+
+    def get(dependency: Any) -> Any:
+        return proxy_for(dependency.on) if is_ours(dependency) else original(dependency)
+
+    get.theirs = original  # type: ignore[attr-defined]
+    Dependency.get = get
+    RemoteProxy.register(proxy_type)  # So that /readyz asks it.
+
+
+def is_ours(dependency: Any) -> bool:
+    """As opposed to one that is served elsewhere."""
+    return not (hasattr(type(dependency), "url") and (dependency.url or dependency.deployment))
+
+
+def run_deployment_hooks(service: Any) -> None:
+    for name in dir(service.inner):
+        member = getattr(service.inner, name)
+        if callable(member) and getattr(member, "__bentoml_deployment_hook__", False):
+            member()
+
+
+def adopt_instance(service: Any, instance: Any) -> None:
+    """Has the service's start-up take this instance, and not construct one."""
+    kind: Any = type(service)
+    construct = kind.__call__
+    kind.__call__ = lambda self: instance if self is service else construct(self)
+
+
+def class_app(
+    service: Any,
+    *,
+    is_entry: bool,
+    run_batchable: Callable[[str, Any, Any], Awaitable[Any]],
+    defer_task: Callable[[str, str, Any], Awaitable[None]],
+) -> tuple[Any, "Methods"]:
+    """BentoML's Starlette app, with batches and tasks handed to us."""
+    from _bentoml_impl.server import app as module
+
+    service.inject_config()
+    _refuse_urls()
+    _remember_media_types()
+    _remember_bound_methods()
+    if not is_entry:
+        _mark_pickles()
+    is_main_an_option = "is_main" in module.ServiceAppFactory.__call__.__code__.co_varnames
+    if is_main_an_option:
+        factory = module.ServiceAppFactory(service)
+    else:
+        factory = module.ServiceAppFactory(service, is_main=is_entry)
+    factory.batch_infer = run_batchable
+    factory._run_task = defer_task
+    if auto_batch.is_on() and service.config.get("threads", 1) == 1:
+        factory._to_thread = functools.partial(_take_turn, factory)
+    return factory(is_main=is_entry) if is_main_an_option else factory(), Methods(factory)
+
+
+async def _take_turn(factory: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration:  # No future can hold one. BentoML looks for this text in its place.
+            raise RuntimeError("StopIteration") from None
+
+    return await auto_batch.call(run, owner=factory._service_instance)
+
+
+class Methods:
+    """Those of a running service."""
+
+    def __init__(self, factory: Any) -> None:
+        self._factory = factory
+
+    async def invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A `def` takes its turn on the service's `threads`."""
+        method = getattr(self._factory._service_instance, name)
+        method = getattr(method, "local", method)
+        if asyncio.iscoroutinefunction(self._factory.service.apis[name].func):
+            return await method(*args, **kwargs)
+        return await self._factory._to_thread(functools.partial(method, *args, **kwargs))
+
+    async def run_task(self, task_id: str, name: str, request: Any) -> None:
+        """Stores the result."""
+        with self._factory.service.context.in_request(request):
+            await type(self._factory)._run_task(self._factory, task_id, name, request)
+
+    async def fail_task(self, task_id: str, response: Any) -> None:
+        from _bentoml_impl.tasks import ResultStatus
+
+        failed = getattr(ResultStatus, "FAILED", None) or ResultStatus.FAILURE
+        await self._factory._result_store.set_result(task_id, response, failed)
+
+
+def use_task_store(path: str) -> None:
+    _Container.result_store_file.set(path)
+    _make_task_store_shareable()
+
+
+@functools.cache
+def _make_task_store_shareable() -> None:
+    """With several workers, BentoML's loses a result now and then to "database is locked".
+
+    SQLite refuses a write at once if its connection is in the middle of an older read, so a
+    replica's operations take turns. And no write waits for a commit, since the event loop that
+    would send it may be blocked for longer than the other replicas wait.
+    """
+    import sqlite3
+
+    from _bentoml_impl.tasks import Sqlite3Store
+
+    def connect(store: Any, path: str) -> Any:
+        types = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
+        aiosqlite = importlib.import_module("aiosqlite")
+        return aiosqlite.connect(path, detect_types=types, isolation_level=None)
+
+    def in_turn(operation: Any) -> Any:
+        async def run(store: Any, *args: Any, **kwargs: Any) -> Any:
+            async with vars(store).setdefault("_hotdesk_turn", asyncio.Lock()):
+                return await operation(store, *args, **kwargs)
+
+        return run
+
+    Sqlite3Store._connect = connect
+    for name in "new_entry", "get", "get_status", "set_status", "set_result":
+        if operation := getattr(Sqlite3Store, name, None):
+            setattr(Sqlite3Store, name, in_turn(operation))
+
+
+def make_task_store(path: str) -> None:
+    from _bentoml_impl.tasks import Sqlite3Store
+
+    Sqlite3Store.init_db(path)
+
+
+def task_status(word: str) -> Any:
+    from _bentoml_impl.tasks import ResultStatus
+
+    return ResultStatus(word)
+
+
+def encode_input(api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """Validates it first, as BentoML's own client does."""
+    return pickle.dumps(api.input_spec.from_inputs(*args, **kwargs).model_dump(), protocol=5)
+
+
+def decode_output(api: Any, pickled: bytes) -> Any:
+    from _bentoml_sdk import io_models
+
+    model = pickle.loads(pickled)
+    if not isinstance(model, api.output_spec):
+        model = api.output_spec.model_validate(model)
+    root_type = getattr(io_models, "IORootModel", None) or io_models.RootModel
+    return model.root if isinstance(model, root_type) else model
+
+
+def _mark_pickles() -> None:
+    """Each value is then one chunk, of a type that no text of the user's can pass for."""
+    from _bentoml_impl import serde
+
+    class Marking(serde.PickleSerde):  # type: ignore[misc]
+        def serialize_value(self, value: Any) -> Any:
+            return serde.Payload((Pickled(pickle.dumps(value, protocol=5)),), {"pickled": "1"})
+
+    serde.ALL_SERDE[PICKLE] = Marking
+
+
+@functools.cache
+def _remember_media_types() -> None:
+    """BentoML makes a JSON schema to find that of each reply, which is half of a request's cost."""
+    from _bentoml_sdk.io_models import IOMixin
+
+    remembering: Any = functools.cache(IOMixin.mime_type.__func__)
+    IOMixin.mime_type = classmethod(remembering)
+
+
+@functools.cache
+def _remember_bound_methods() -> None:
+    """BentoML reads a method's signature anew for each request, just before it runs."""
+    from _bentoml_sdk.method import APIMethod
+
+    if not (bind := getattr(APIMethod, "_local_call", None)):
+        return
+    last: dict[int, tuple[Any, Any, Any]] = {}  # It holds each method, so no id is used again.
+
+    def remembering(method: Any, instance: Any) -> Any:
+        found = last.get(id(method))
+        if not found or found[1] is not instance:
+            found = last[id(method)] = method, instance, bind(method, instance)
+        return found[2]
+
+    APIMethod._local_call = remembering
+
+
+@functools.cache
+def _refuse_urls() -> None:
+    """BentoML fetches one that stands in place of an upload, whatever its size.
+
+    Where it has a guard against private addresses, that is a patch to the whole event loop, which
+    the first of two overlapping fetches takes away from the second.
+    """
+    from _bentoml_impl import serde
+
+    def refuse() -> NoReturn:
+        raise BadInput("a URL in place of a file is not fetched here. Upload the file")
+
+    async def ensure_file(value: Any) -> Any:
+        return refuse() if isinstance(value, str) else value
+
+    serde.MultipartSerde.ensure_file = staticmethod(ensure_file)
+    if is_url := getattr(serde, "is_http_url", None):
+        serde.is_http_url = lambda text: is_url(text) and refuse()
+
+
+def all_services(entry: Any) -> list[Any]:
+    """The entry and what it depends on here, each after all that call it."""
+    order: list[Any] = []
+
+    def visit(service: Any) -> None:
+        if not any(service is seen for seen in order):
+            for callee in callees_of(service):
+                visit(callee)
+            order.append(service)
+
+    entry.all_services()  # It refuses two of one name.
+    visit(entry)
+    return order[::-1]
+
+
+def callees_of(service: Any) -> list[Any]:
+    return [each.on for each in service.dependencies.values() if is_ours(each)]

@@ -1,0 +1,186 @@
+"""What a target names, found without importing BentoML or running the user's code."""
+
+import contextlib
+import os
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from hotdesk import spec
+from hotdesk.base.errors import UserError
+from hotdesk.config import files
+
+DEFAULT_PORT = 3000
+_TEXT_BYTES_MAX = 1 << 20
+BUILD_FILES = "bento.yaml", "bentofile.yaml", "bentofile.yml"
+_IMPORTS_BENTOML = r"(?m)^\s*(from|import)\s.*\bbentoml\b"
+_HAS_SERVICE = r"(?m)^\s*@(\w+\.)?service\b|\bService\(|\bbentoml\.service\("
+_IS_CONFIG = r"(?m)^(api_server|runners|services) *:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What the reader tells the template."""
+
+    identifier: str  # As `bentoml serve` takes it.
+    folder: str  # Absolute; its --working-dir.
+    arguments: dict[str, Any]  # Its --arg.
+    config_path: str | None  # Absolute.
+    name: str
+    route_prefix: str
+    host: str | None
+    port: int
+
+    def template(self, **particulars: Any) -> spec.Template:
+        module = repr((self.identifier, self.folder, self.arguments, self.config_path))
+        template = spec.Template(framework="bentoml", code=asdict(self), module=module)
+        return replace(template, **particulars)
+
+    def guess(self) -> spec.Template:
+        workers = _option_in_code(self.identifier, self.folder, "workers")
+        is_count = isinstance(workers, int) and 1 <= workers <= spec.REPLICAS_MAX
+        return self.template(replicas=int(workers) if is_count else 1)
+
+
+def recognises(text: str, app_dir: str) -> bool:
+    """For a module it is a guess, which is put right once that has been imported."""
+    if os.path.isdir(text):
+        has_handler = os.path.isfile(os.path.join(text, "handler.py"))
+        is_bentoml = re.search(_IMPORTS_BENTOML, _text_of(os.path.join(text, "service.py")))
+        is_model = os.path.isfile(os.path.join(text, "config.json"))
+        return _is_project(text) and not has_handler and bool(is_bentoml or not is_model)
+    if text.lower().endswith((".yaml", ".yml")):
+        return _is_build_file(text) or bool(re.search(_IS_CONFIG, _text_of(text)))
+    if path := _file_of(text, app_dir):
+        source = _text_of(path)
+        return bool(re.search(_IMPORTS_BENTOML, source) and re.search(_HAS_SERVICE, source))
+    return _store_of(text) is not None
+
+
+def find(target: spec.Target) -> Source:
+    from hotdesk.frameworks.bentoml.common import (  # They import yaml, which is slow.
+        _config,
+        _saving,
+    )
+
+    text, config_path = target.text, None
+    if text.lower().endswith((".yaml", ".yml")):
+        config_path = None if _is_build_file(text) else os.path.abspath(text)
+        text = target.app_dir if config_path and target.has_app_dir else os.path.dirname(text)
+        if not _is_project(text := os.path.abspath(text)):
+            raise UserError(
+                f"{target.text} configures a BentoML service, but {text} has no service.py or "
+                "bentofile.yaml. Give --app-dir, or name the service and set BENTOML_CONFIG"
+            )
+    identifier, folder = _locate(text, target.app_dir)
+    config_path = config_path or _config.find(folder)
+    if config_path:
+        _saving.check_configuration(config_path)
+    if identifier == folder and (build_path := _build_file_in(folder)):
+        _saving.check_build_file(build_path)
+    _config.refuse_tls(config_path)
+    host, port = _config.address(config_path)
+    name = os.path.basename(identifier).partition(":")[0].removesuffix(".py")
+    return Source(
+        identifier=identifier,
+        folder=folder,
+        arguments=target.arguments,
+        config_path=config_path,
+        name=(os.path.basename(folder) if name == "service" else name) or "default",
+        route_prefix=target.route_prefix or "/",
+        host=host,
+        port=port or _port_in_code(identifier, folder) or DEFAULT_PORT,
+    )
+
+
+def _locate(text: str, app_dir: str) -> tuple[str, str]:
+    """The identifier, and the folder that it is imported from."""
+    if os.path.isdir(text):
+        folder = os.path.realpath(text)
+        return folder if _build_file_in(folder) else "service.py", folder
+    folder = os.path.realpath(app_dir)
+    module, colon, attribute = text.partition(":")
+    if module.endswith(".py") and (path := _file_of(text, app_dir)):
+        if os.path.commonpath([folder, path := os.path.realpath(path)]) != folder:
+            folder = os.path.dirname(path)
+        text = os.path.relpath(path, folder) + colon + attribute
+    elif not _file_of(text, app_dir):
+        text = _pin(text)
+    return text, folder
+
+
+def _is_build_file(path: str) -> bool:
+    return os.path.basename(path) in BUILD_FILES and os.path.isfile(path)
+
+
+def _build_file_in(folder: str) -> str | None:
+    for name in BUILD_FILES:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            return path
+    path = os.path.join(folder, "pyproject.toml")
+    return path if "[tool.bentoml" in _text_of(path) else None
+
+
+def _is_project(folder: str) -> bool:
+    return bool(_build_file_in(folder)) or os.path.isfile(os.path.join(folder, "service.py"))
+
+
+def _store_of(tag: str) -> str | None:
+    """The folder that has every build of that bento."""
+    home = os.path.expanduser(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml")))
+    found = re.fullmatch(r"(\w[\w.-]*)(:[\w.-]+)?", tag)
+    folder = found and os.path.join(home, "bentos", found[1].lower())
+    return folder if folder and os.path.isdir(folder) else None
+
+
+def _pin(tag: str) -> str:
+    """So that all replicas run one build, and an update sees that there is a newer."""
+    name, _, version = tag.partition(":")
+    if version in ("", "latest") and (store := _store_of(tag)):
+        version = _text_of(os.path.join(store, "latest")).strip()
+    return f"{name}:{version}" if version else tag
+
+
+def _file_of(identifier: str, folder: str) -> str | None:
+    module = identifier.partition(":")[0]
+    if module.endswith(".py"):
+        paths = [os.path.join(folder, module), module]
+    else:
+        stem = os.path.join(folder, *module.split("."))
+        paths = [f"{stem}.py", os.path.join(stem, "__init__.py")]
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _text_of(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_TEXT_BYTES_MAX)
+    except OSError:
+        return ""
+    return content.decode(files.encoding_of(content), errors="replace").replace("\r", "\n")
+
+
+def _port_in_code(identifier: str, folder: str) -> int | None:
+    """The port is bound before any import, so only a literal `http={"port": N}` can choose it."""
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        return int(_option_in_code(identifier, folder, "http")["port"])
+    return None
+
+
+def _option_in_code(identifier: str, folder: str, name: str) -> Any:
+    """An argument of the service's decorator, or None unless it is a literal."""
+    path = _file_of("service.py" if identifier == folder else identifier, folder)
+    if not path or name not in (text := _text_of(path)):
+        return None
+    import ast
+
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, LookupError, RecursionError):
+        body = ast.parse(text).body
+        classes = [node for node in body if isinstance(node, ast.ClassDef) and node.decorator_list]
+        named = [node for node in classes if node.name == identifier.partition(":")[2]]
+        # A service comes after those that it depends on.
+        for decorator in (named or classes)[-1].decorator_list:
+            for keyword in getattr(decorator, "keywords", ()):
+                if keyword.arg == name:
+                    return ast.literal_eval(keyword.value)
+    return None

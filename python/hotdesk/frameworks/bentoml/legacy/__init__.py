@@ -1,0 +1,1 @@
+"""The runners API, from BentoML before 1.2."""

@@ -1,0 +1,1 @@
+"""What users' code builds and calls: deployments, handles and decorators."""

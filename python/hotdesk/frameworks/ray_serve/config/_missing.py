@@ -1,0 +1,84 @@
+"""What users are told when their code needs a part of Ray that we lack."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any, NoReturn
+
+from hotdesk.base.errors import UserError, explain
+
+INSTEAD_OF_GRPC = "Remove grpc_servicer_functions, and call the app by HTTP or through a handle"
+INSTEAD_OF_ACTORS = (
+    "Make an actor a deployment, and call it through its handle. Call a task directly, or in a "
+    "pool from concurrent.futures"
+)
+
+NO_LLM = (
+    "ray.serve.llm is not supported. Construct the engine, such as vLLM's, in a deployment of your "
+    "own, or run the engine's own server"
+)
+
+_ABSENT = (
+    "That part of Ray is not supported: hotdesk brings its own `ray`, which has only what Serve "
+    "deployments need. Do without it, or keep this app on Ray"
+)
+_ABSENT_PARTS = {
+    "llm": NO_LLM,
+    "grpc_util": f"gRPC ingress is not supported. {INSTEAD_OF_GRPC}",
+    "gradio_integrations": "GradioServer is not supported. Give @serve.ingress a function that "
+    "returns gradio.mount_gradio_app(FastAPI(), blocks, path='/')",
+}
+
+_ADAPTER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Unsupported(UserError, ImportError):
+    """An ImportError too, so that a library which only probes for Ray goes on without it."""
+
+
+def caller() -> str:
+    """`file:line` of the user's code that called into the adapter."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_ADAPTER):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def refusal(feature: str, remedy: str) -> Unsupported:
+    return Unsupported(f"{caller()}: {feature} is not supported. {remedy}")
+
+
+def refuser(feature: str, remedy: str) -> Callable[..., NoReturn]:
+    """A function that can be imported, so that only code which really uses it fails."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(feature, remedy)
+
+    return refuse
+
+
+def explain_absence(error: BaseException) -> str | None:
+    """Python's "No module named 'ray.data'" would puzzle a user who has Ray installed."""
+    if isinstance(error, ImportError):
+        module = error.name or ""
+    elif isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        module = error.obj.__name__
+    else:
+        return None
+    if module.partition(".")[0] != "ray":
+        return None
+    names = re.split(r"\W+", " ".join(re.findall(r"'([\w.]+)'", str(error))))
+    return next((_ABSENT_PARTS[name] for name in names if name in _ABSENT_PARTS), _ABSENT)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if not (hint := explain_absence(error)):
+            raise
+        raise UserError(f"{explain(error)}\n{hint}") from None

@@ -1,0 +1,74 @@
+"""All that is known of one app before its code is imported."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hotdesk import spec
+from hotdesk.base import importing
+
+Options = dict[str, Any]  # Checked against a table of `_options`.
+
+_FOLDER_KEYS = "working_dir", "py_modules"
+
+
+@dataclass(kw_only=True)
+class Plan:
+    name: str
+    import_path: str
+    app_dir: str
+    arguments: dict[Any, Any]
+    place: str | None = None  # `file:line` of the app in a config file.
+    # A script's app, which then has no import path. See `_shipping`.
+    shipment: Options | None = None
+    # Holds "route_prefix" if the user chose one. None is a choice too: no route.
+    route: Options = field(default_factory=dict)
+    root_path: str = ""
+    runtime_env: Options = field(default_factory=dict)
+    layers: dict[str, list[str]] = field(default_factory=dict)  # Of `_runtime_env.install`.
+    # Where the first import unpacked the archives that the code names. See `_runtime_env.recall`.
+    archives: dict[str, str] = field(default_factory=dict)
+    logging_config: Options = field(default_factory=dict)
+    overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
+    request_timeout_s: float | None = None
+    target_capacity: float = 100
+    # The server's own CUDA_VISIBLE_DEVICES, which the reader has and a replica does not.
+    machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
+
+    def to_code(self) -> dict[str, Any]:
+        # Users' values may have numbers for keys, or be infinite, and the core's JSON may not.
+        return {"import_path": self.import_path, "plan": json.dumps(as_pairs(asdict(self)))}
+
+    @classmethod
+    def from_code(cls, code: dict[str, Any]) -> "Plan":
+        return cls(**from_pairs(code["plan"]))
+
+    def template(self, env: dict[str, str], cpus: float, gpus: float | None) -> spec.Template:
+        return spec.Template(
+            framework="ray_serve",
+            code=self.to_code(),
+            module=self._module(),
+            env=env,
+            cpus=cpus,
+            gpus=gpus,
+        )
+
+    def _module(self) -> str:
+        """An override's `runtime_env` is in force during the import too."""
+        if self.shipment:
+            return str(self.shipment["id"])
+        actors = [override.get("ray_actor_options") or {} for override in self.overrides]
+        envs = [self.runtime_env, *(actor.get("runtime_env") or {} for actor in actors)]
+        folders = [(key, env[key]) for env in envs for key in _FOLDER_KEYS if key in env]
+        return repr((self.app_dir, importing.split(self.import_path)[0], folders))
+
+
+def as_pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"pairs": [[key, as_pairs(item)] for key, item in value.items()]}
+    return [as_pairs(item) for item in value] if isinstance(value, list) else value
+
+
+def from_pairs(text: str) -> Any:
+    return json.loads(text, object_hook=lambda mapping: dict(mapping["pairs"]))

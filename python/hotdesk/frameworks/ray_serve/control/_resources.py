@@ -1,0 +1,64 @@
+"""What Ray calls resources: the machine's, and the part of them that this replica was given."""
+
+import ctypes
+import functools
+import os
+
+from hotdesk.frameworks.ray_serve.api import _context
+from hotdesk.frameworks.ray_serve.control._session import session
+
+
+def get_gpu_ids() -> list[int | str]:
+    """As in Ray: integers, but strings if the server was started with CUDA_VISIBLE_DEVICES."""
+    if not session.is_in_server:  # A script holds no GPU, whichever it can see.
+        return []
+    visible = _split(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    as_integers = session.machine_gpus is None
+    return [int(gpu) if as_integers and gpu.isdecimal() else gpu for gpu in visible]
+
+
+def assigned_resources() -> dict[str, float]:
+    context = _context.current()
+    resources = dict(context.resources) if context else {}
+    if not get_gpu_ids():  # It may have asked for one, and been told to run on the CPU.
+        resources.pop("GPU", None)
+    return _present(resources)
+
+
+def cluster_resources() -> dict[str, float]:
+    gpus = _count_gpus()
+    if session.machine_gpus is not None:
+        gpus = min(gpus, len(_split(session.machine_gpus)))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return _present({"CPU": len(os.sched_getaffinity(0)), "GPU": gpus, "memory": memory})
+
+
+def available_resources() -> dict[str, float]:
+    """What other replicas hold counts as available, since they give it up when it is wanted."""
+    ours = assigned_resources()
+    return _present({name: all_ - ours.get(name, 0) for name, all_ in cluster_resources().items()})
+
+
+def _present(resources: dict[str, float]) -> dict[str, float]:
+    """As in Ray, what there is none of is absent."""
+    return {name: float(amount) for name, amount in resources.items() if amount > 0}
+
+
+def _split(devices: str) -> list[str]:
+    """As CUDA reads the list, an empty or negative entry ends it."""
+    names = [*(name.strip() for name in devices.split(",")), ""]
+    return names[: next(i for i, name in enumerate(names) if not name or name.startswith("-"))]
+
+
+@functools.cache
+def _count_gpus() -> int:
+    """NVML sees past this process's CUDA_VISIBLE_DEVICES, and does not initialise CUDA."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_uint()
+    if nvml.nvmlInit_v2() == 0:
+        nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+        nvml.nvmlShutdown()
+    return count.value

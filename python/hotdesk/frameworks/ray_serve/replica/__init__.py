@@ -1,0 +1,1 @@
+"""Runs a deployment in a replica."""

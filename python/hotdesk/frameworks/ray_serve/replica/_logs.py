@@ -1,0 +1,132 @@
+"""The `ray.serve` logger, with Ray's layout of a line and its names for JSON fields."""
+
+import json
+import logging
+import os
+from typing import Any, Literal
+
+from hotdesk.base import output
+from hotdesk.base.errors import UserError
+from hotdesk.frameworks.ray_serve.api._context import ReplicaContext
+from hotdesk.frameworks.ray_serve.config import _options
+from hotdesk.frameworks.ray_serve.config._plan import Options
+from hotdesk.worker import consumers, requests
+
+_FILE_BYTES_MAX = 512 << 20
+_OLD_FILES_MAX = 5
+
+_JSON_ATTRIBUTES = "levelname", "asctime", "message", "filename", "lineno", "process"
+
+
+class _SigningHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        with output.signed():
+            super().emit(record)
+
+
+_logger = logging.getLogger("ray.serve")
+_stderr = _SigningHandler()
+
+
+class _TextFormatter(logging.Formatter):
+    """Joins the parts, since names and request ids must not be read as a format."""
+
+    def __init__(self, who: list[str], attributes: list[str]) -> None:
+        super().__init__()
+        self._who, self._attributes = who, attributes
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        record.asctime = self.formatTime(record)
+        more = [str(getattr(record, name, None)) for name in self._attributes]
+        parts = record.levelname, record.asctime, *self._who, requests.current_id(), *more
+        return f"{' '.join(filter(None, parts))} -- {record.message}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, who: dict[str, str], attributes: list[str]) -> None:
+        super().__init__()
+        self._who, self._attributes = who, [*_JSON_ATTRIBUTES, *attributes]
+
+    def format(self, record: logging.LogRecord) -> str:
+        record.message, record.asctime = record.getMessage(), self.formatTime(record)
+        line: dict[str, Any] = {name: getattr(record, name, None) for name in self._attributes}
+        if record.exc_info:
+            line["exc_text"] = self.formatException(record.exc_info)
+        for name, value in vars(record).items():
+            if name not in _options.LOG_RECORD_ATTRIBUTES:  # Given as `extra`.
+                line[name] = value
+        line.update(self._who, timestamp_ns=int(record.created * 1e9))
+        if request_id := requests.current_id():
+            line["request_id"] = request_id
+        return json.dumps(line, default=str, skipkeys=True, ensure_ascii=False)
+
+
+class _MembersFormatter(logging.Formatter):
+    """The replicas of a process share the logger, and each signs its own lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_member: dict[int, logging.Formatter] = {0: _TextFormatter([], [])}
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self.by_member[consumers.index()].format(record)
+
+
+_formatter = _MembersFormatter()
+
+
+def access_log(config: Options) -> Literal["text", "json", "off"]:
+    """The core writes it. In Ray it is a part of this logger, at the level INFO."""
+    level = _options.LOG_LEVELS[config.get("log_level", "INFO")]
+    if not config.get("enable_access_log", True) or level > logging.INFO:
+        return "off"
+    return "json" if _is_json(config) else "text"
+
+
+def start() -> None:
+    """For what is logged during the import."""
+    _stderr.setFormatter(_formatter)
+    _logger.addHandler(_stderr)
+    _logger.setLevel(logging.INFO)
+    _logger.propagate = False
+
+
+def configure(config: Options, context: ReplicaContext) -> None:
+    """Leaves alone the handlers that the user's module added, and its level if none is given."""
+    component, replica = f"{context.app_name}_{context.deployment}", context.replica_tag
+    attributes = config.get("additional_log_standard_attrs", [])
+    formatter: logging.Formatter = _TextFormatter([component, replica], attributes)
+    if _is_json(config):
+        who = {"application": context.app_name, "deployment": context.deployment}
+        formatter = _JsonFormatter({**who, "replica": replica}, attributes)
+    member = consumers.index()
+    _formatter.by_member[member] = formatter
+    if "log_level" in config:
+        _logger.setLevel(config["log_level"])
+    if folder := config.get("logs_dir"):
+        handler = _open_file(folder, f"replica_{component}_{replica}.log".replace("/", "_"))
+        handler.setFormatter(formatter)
+        handler.addFilter(lambda _: consumers.index() == member)
+        _logger.addHandler(handler)
+
+
+def _is_json(config: Options) -> bool:
+    encoding = config.get("encoding", os.environ.get("RAY_SERVE_LOG_ENCODING"))
+    return output.IS_JSON or encoding == "JSON"
+
+
+def _open_file(folder: str, name: str) -> logging.Handler:
+    from logging.handlers import RotatingFileHandler  # It imports much that few apps need.
+
+    try:
+        os.makedirs(folder, exist_ok=True)
+        return RotatingFileHandler(
+            os.path.join(folder, name),
+            maxBytes=_FILE_BYTES_MAX,
+            backupCount=_OLD_FILES_MAX,
+            encoding="utf-8",
+        )
+    except OSError as error:
+        raise UserError(
+            f"cannot write logs in {folder}: {error.strerror}. Choose another logs_dir"
+        ) from None

@@ -1,0 +1,66 @@
+"""One FastAPI app in front of the several replicas of a process, each with its own instance."""
+
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+from hotdesk.base.errors import UserError
+from hotdesk.worker import consumers
+
+_instances: dict[int, Any] = {}  # By member.
+
+
+def add(instance: Any) -> None:
+    _instances[consumers.index()] = instance
+
+
+async def get_instance() -> Any:
+    """For `Depends`, which would run a plain function on a thread."""
+    return _instances[consumers.index()]
+
+
+def bind_to_each(function: Any) -> types.MethodType:
+    """A method whose `self` is the instance of whichever replica calls it."""
+    # FastAPI treats each kind of function differently. These use no global, since they get others.
+    index, closing = consumers.index, aclosing
+
+    def plain(instances: Any, /, **arguments: Any) -> Any:
+        return function(instances[index()], **arguments)
+
+    async def coroutine(instances: Any, /, **arguments: Any) -> Any:
+        return await function(instances[index()], **arguments)
+
+    def generator(instances: Any, /, **arguments: Any) -> Any:
+        yield from function(instances[index()], **arguments)
+
+    async def async_generator(instances: Any, /, **arguments: Any) -> Any:
+        async with closing(function(instances[index()], **arguments)) as items:
+            async for item in items:
+                yield item
+
+    kinds = (
+        (inspect.iscoroutinefunction, coroutine),
+        (inspect.isgeneratorfunction, generator),
+        (inspect.isasyncgenfunction, async_generator),
+    )
+    like: Any = next((kind for is_kind, kind in kinds if is_kind(function)), plain)
+    # Older FastAPI looks up annotations that are strings in the globals of what it is given.
+    method = types.FunctionType(like.__code__, function.__globals__, closure=like.__closure__)
+    return types.MethodType(functools.update_wrapper(method, function), _instances)
+
+
+@contextmanager
+def keeping_state(app: Any) -> Iterator[None]:
+    """Around a lifespan, which must not replace what another replica's has put on the same app."""
+    state = getattr(getattr(app, "state", None), "_state", {})
+    before = dict(state) if consumers.index() else {}
+    yield
+    if replaced := [name for name, value in before.items() if state.get(name) is not value]:
+        raise UserError(
+            f"with replicas_per_process, the replicas share one app, and each one's lifespan "
+            f"replaces app.state.{replaced[0]}. Keep that on self, or give @serve.ingress a "
+            "function that builds the app"
+        )

@@ -1,0 +1,109 @@
+"""What a framework's adapter gives the worker.
+
+An adapter is a package in `hotdesk.frameworks` with three functions:
+
+    read(target: spec.Target) -> spec.Manifest    in the reader; runs no user code
+    load(code: dict[str, Any]) -> Code           imports the user's code
+    import_module(code: dict[str, Any]) -> None  the part of `load` that `Template.module` fixes
+
+A template stops `load` before the user's first line (see `boundary`), and each replica goes on from
+there. `load` may follow `import_module`, with the code of any app that has the same `module`.
+
+The reader imports the package on every start, so it leaves slow imports to `load`.
+"""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from hotdesk import spec
+from hotdesk.base.errors import HotdeskError
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+Answer = Callable[["Route", tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
+
+
+class WrongFramework(HotdeskError):
+    """Raised by `load` when the code turns out to need this other template."""
+
+    def __init__(self, template: spec.Template) -> None:
+        self.template = template
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    app: str
+    deployment: str  # "" for the app's first.
+    method: str
+    path: str = "/"  # Picks the lane.
+    affinity: str = ""  # Calls with the same key favour the same replicas.
+    is_stream: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """Who is being constructed."""
+
+    app: str
+    deployment: str
+    number: int  # Unique for the life of the server.
+    rank: int  # The lowest number that no living sibling had.
+    world_size: int
+    route_prefix: str  # "" for the root.
+    version: int = 0  # Of its app. It rises whenever an update replaces the app.
+    # Whether others are constructed from the same `Code`, in this process. See `members`.
+    shares_process: bool = False
+    # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
+    overrides: dict[str, Any] = field(default_factory=dict)
+    runtime_config: str | None = (
+        None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
+    )
+
+
+@dataclass(kw_only=True)
+class Service:
+    """A replica that is ready for requests.
+
+    `app` gets a scope whose `path` includes the route prefix, and whose `root_path` is that
+    prefix. What it raises is logged, and answered with a plain 500. A request that times out has
+    its task cancelled; its slot stays taken until any thread that it was waiting for has ended.
+    """
+
+    app: AsgiApp
+    state: dict[str, Any] | None = None  # Copied into each scope.
+    takes_websockets: bool = False  # Whether `app` gets such scopes too, or they get a 403.
+    # When a client or a caller leaves, `receive` says so and `send` does nothing, as under uvicorn.
+    # Otherwise the request is cancelled, with the calls that it has made.
+    runs_on_after_disconnect: bool = False
+    check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
+    # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
+    answer: Answer | None = None
+    # Takes a new runtime config, while requests may be running. Raises to refuse it.
+    configure: Callable[[str | None], Awaitable[None]] | None = None
+
+
+class Lifecycle(Protocol):
+    """Entered once the event loop runs, and left after the last request."""
+
+    async def __aenter__(self) -> Service: ...
+
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
+
+
+class Code(Protocol):
+    """The user's code, imported. Nothing of it has been constructed."""
+
+    def describe(self) -> spec.App: ...
+
+    def construct(self, replica: Replica) -> Lifecycle:
+        """Called once for each replica, on its own thread, before its event loop runs."""
+
+    def construct_once(self, stand_in: Replica) -> "Code":
+        """Runs the constructor before replicas fork; returns code whose `construct` does the rest.
+
+        Only the names and the route of `stand_in` are true. May raise `errors.Unshareable`.
+        """

@@ -1,0 +1,100 @@
+"""Counts the threads that are working for each request.
+
+Cancelling a task does not stop the thread that it was waiting for. Were its slot freed then, a
+client that keeps timing out could pile up calls on a model that allows one.
+"""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+from hotdesk.base import errors
+from hotdesk.worker import _handoffs, _thread_pools, requests
+from hotdesk.worker._native import Exchange
+
+_lock = threading.Lock()
+_waiters: dict[Exchange, asyncio.Future[None]] = {}
+
+
+def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Covers `run_in_executor` and `asyncio.to_thread`."""
+    original = loop.run_in_executor
+
+    def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            func = _counted(func)
+        return original(executor, func, *args)
+
+    loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
+
+
+def convert_stop_iteration() -> None:
+    """asyncio's futures cannot hold one, so whoever awaits a pool's call would wait for ever."""
+    futures: Any = asyncio.futures
+    original = futures._convert_future_exc
+
+    def convert(error: BaseException) -> Any:
+        if not isinstance(error, StopIteration):
+            return original(error)
+        converted = RuntimeError("a function that ran in a pool raised StopIteration")
+        converted.__cause__ = error
+        return converted
+
+    futures._convert_future_exc = convert
+
+
+def watch_anyio() -> None:
+    """Covers Starlette's and FastAPI's `def` routes."""
+    _handoffs.wrap_anyio(_counted)
+
+
+async def wait_for(exchange: Exchange) -> None:
+    with _lock:
+        if not exchange.threads:
+            return
+        waiter = _waiters[exchange] = asyncio.get_running_loop().create_future()
+    while not waiter.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.shield(waiter)
+
+
+def enter(exchange: Exchange) -> None:
+    """Until `leave`, something that cancelling does not stop is working for this request."""
+    with _lock:
+        exchange.threads += 1
+
+
+def leave(exchange: Exchange) -> None:
+    with _lock:
+        exchange.threads -= 1
+        waiter = None if exchange.threads else _waiters.pop(exchange, None)
+    if waiter:
+        waiter.get_loop().call_soon_threadsafe(waiter.set_result, None)
+
+
+def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
+    exchange = requests.current.get()
+    if exchange is None:  # As for a batch.
+        return functools.partial(_in_resized_pools, function)
+
+    def call(*args: Any) -> Any:
+        enter(exchange)
+        try:
+            return _in_resized_pools(function, *args)
+        except Exception as error:
+            if exchange in _waiters:  # No one else is left to hear of it.
+                errors.report(exchange.request_id, error)
+            raise
+        finally:
+            leave(exchange)
+
+    return call
+
+
+def _in_resized_pools(function: Callable[..., Any], *args: Any) -> Any:
+    _thread_pools.follow()
+    return function(*args)

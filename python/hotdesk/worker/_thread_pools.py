@@ -1,0 +1,132 @@
+"""Resizes the thread pools of numeric libraries, as a replica's share of the cores changes.
+
+Each library takes its first size from OMP_NUM_THREADS, which the core has set. Code that chooses a
+size for any pool knows what it wants, and then all of them are left alone.
+"""
+
+import ctypes
+import functools
+import glob
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotdesk.base.import_hooks import after_import
+from hotdesk.worker import _mappings
+
+_OURS = "OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"
+_USERS = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
+
+# A library's file names, the functions that set and get its size, and whether each calling thread
+# has a size of its own.
+_LIBRARIES = (
+    (("libgomp", "libomp", "libiomp"), "omp_set_num_threads", "omp_get_max_threads", True),
+    (("libmkl_rt",), "MKL_Set_Num_Threads", "MKL_Get_Max_Threads", False),
+    *(
+        (
+            ("libopenblas", "libscipy_openblas"),
+            f"{prefix}openblas_set_num_threads{suffix}",
+            f"{prefix}openblas_get_num_threads{suffix}",
+            False,
+        )
+        for prefix in ("", "scipy_")
+        for suffix in ("", "64_")
+    ),
+)
+
+
+class _Pool(NamedTuple):
+    resize: Callable[[int], object]
+    size: Callable[[], int]
+    is_per_thread: bool
+
+
+class _Order(NamedTuple):
+    size: int
+    pools: list[_Pool]  # Those that each thread must resize for itself.
+
+
+_given = ""  # OMP_NUM_THREADS, as hotdesk last set it.
+_torch_was_sized = False
+_order: _Order | None = None
+_thread = threading.local()
+_lock = threading.Lock()
+
+
+def watch() -> None:
+    """Before the user's import."""
+    global _given
+    _given = os.environ.get(_OURS[0], "")
+    after_import("torch", _watch_torch)
+
+
+def resize(count: int) -> None:
+    """On each replica's own thread. The others catch up in `follow`."""
+    with _lock:
+        _resize(count)
+    follow()
+
+
+def _resize(count: int) -> None:
+    global _given, _order
+    if str(count) == _given:
+        return
+    pools = list(_find_pools())
+    if _user_has_chosen(pools):
+        return
+    # For the libraries that are yet to be loaded, and for child processes.
+    os.environ.update({name: str(count) for name in _OURS if os.environ.get(name) == _given})
+    _given = str(count)
+    for pool in pools:
+        pool.resize(count)
+    _order = _Order(count, [pool for pool in pools if pool.is_per_thread])
+
+
+def follow() -> None:
+    """On any other thread, before it runs the user's code."""
+    order = _order
+    if order and getattr(_thread, "order", None) is not order and not _torch_was_sized:
+        _thread.order = order
+        for pool in order.pools:
+            pool.resize(order.size)
+
+
+def _watch_torch(torch: Any) -> None:
+    """Its size alone would not show a choice that happens to equal ours."""
+    if not (original := getattr(torch, "set_num_threads", None)):
+        return
+
+    @functools.wraps(original)
+    def set_num_threads(count: int, /) -> None:
+        global _torch_was_sized
+        _torch_was_sized = True
+        original(count)
+
+    torch.set_num_threads = set_num_threads
+
+
+def _find_pools() -> Iterator[_Pool]:
+    loaded = _mappings.loaded_libraries("lib")
+    for names, setter, getter, is_per_thread in _LIBRARIES:
+        for path in loaded:
+            if os.path.basename(path).startswith(names):
+                library = ctypes.CDLL(path)
+                if hasattr(library, setter):
+                    yield _Pool(library[setter], library[getter], is_per_thread)
+    if torch := sys.modules.get("torch._C"):
+        yield _Pool(torch.set_num_threads, torch.get_num_threads, is_per_thread=True)
+
+
+def _user_has_chosen(pools: list[_Pool]) -> bool:
+    if _torch_was_sized or any(name in os.environ for name in _USERS):
+        return True
+    if not _given.isdecimal() or os.environ.get(_OURS[0]) != _given:
+        return True
+    # OpenBLAS takes no more than the processors that it may use, and MKL no more than the cores.
+    siblings = glob.glob("/sys/devices/system/cpu/cpu*/topology/thread_siblings_list")
+    caps = int(_given), len(os.sched_getaffinity(0)), len({Path(p).read_text() for p in siblings})
+    untouched = {min(int(_given), cap) for cap in caps}
+    return any(pool.size() not in untouched for pool in pools)

@@ -1,0 +1,1 @@
+"""Batches concurrent calls: for the frameworks' decorators, and for `--auto-batch`."""

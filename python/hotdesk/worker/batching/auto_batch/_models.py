@@ -1,0 +1,226 @@
+"""Stands in front of every transformers model's `generate` and forward pass."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hotdesk import spec
+from hotdesk.base import errors
+from hotdesk.base.import_hooks import after_import
+from hotdesk.worker.batching import batcher, rules
+from hotdesk.worker.batching.auto_batch import _scheduler
+
+if TYPE_CHECKING:
+    from hotdesk.worker.batching.auto_batch._merging import Call
+
+_FAILURES_MAX = 8  # Batches in a row that failed with no call to blame.
+_WARNINGS_MAX = 8
+
+_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_scheduler.Stage, bool], "_Method"]]
+_methods = weakref.WeakKeyDictionary()
+
+
+def watch() -> None:
+    after_import("transformers.modeling_utils", lambda m: _wrap_forward(m.PreTrainedModel))
+    after_import("transformers.generation.utils", lambda m: _wrap(m.GenerationMixin, "generate"))
+
+
+def _wrap_forward(base: Any) -> None:
+    """sentence-transformers, for one, calls `forward` itself, which each class has its own of."""
+    construct, wrapped = base.__init__, weakref.WeakSet[type]()
+
+    def wrap_once(cls: type) -> None:
+        if cls not in wrapped:
+            wrapped.add(cls)
+            _wrap(cls, "forward")
+
+    @functools.wraps(construct)
+    def wrap_and_construct(model: Any, /, *args: Any, **kwargs: Any) -> None:
+        wrap_once(type(model))
+        construct(model, *args, **kwargs)
+
+    _wrap(base, "__call__")
+    base.__init__ = wrap_and_construct
+    known = base.__subclasses__()  # Their models may have been made by an import.
+    for cls in known:
+        known += cls.__subclasses__()
+        if "forward" in vars(cls):
+            wrap_once(cls)
+
+
+def _wrap(cls: type, name: str) -> None:
+    original = getattr(cls, name)
+    generates = name == "generate"
+    this_thread = _scheduler.this_thread
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    is_compiling = getattr(compiler, "is_compiling", bool)
+
+    @functools.wraps(original)
+    def intercept(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(model, *args, **kwargs)
+        if (turn := this_thread.turn) is None:
+            if this_thread.on_model:
+                this_thread.on_model()
+            return original(model, *args, **kwargs)
+
+        turn.has_met_model = True
+        if not generates and not rules.is_librarys(type(model)):
+            # The user's own forward() is part of the handler. The models within it may be merged.
+            return original(model, *args, **kwargs)
+
+        this_thread.turn = None
+        try:
+            methods = _methods.setdefault(model, {})
+            if (turn.stage, generates) not in methods:
+                methods[turn.stage, generates] = _Method(turn.stage, type(model), generates)
+            return methods[turn.stage, generates].call(turn, model, original, args, kwargs)
+        finally:
+            this_thread.turn = turn
+
+    setattr(cls, name, intercept)
+
+
+class _Method:
+    """One model's `generate` or forward pass, in one replica. The baton guards it."""
+
+    def __init__(self, stage: _scheduler.Stage, cls: type, generates: bool) -> None:
+        from hotdesk.worker.batching import proof
+
+        self._stage = stage
+        self._generates = generates
+        self._name = f"{cls.__name__}.generate" if self._generates else cls.__name__
+        self._batcher: batcher.Batcher[Call, Any] = batcher.Batcher(
+            self._run,
+            name=self._name,
+            rows_max=spec.TURNS_MAX,
+            isolates_failures=True,  # Only a library's code runs in these batches.
+            count_coming=stage.count_coming,
+        )
+        self._off_because: str | None = None
+        self._said: list[str] = []
+        self._is_new = True
+        self._had_company = False
+        self._proof = proof.Proof()
+        self._failures = 0
+
+    # ---- On a request's thread ----
+
+    def call(
+        self,
+        turn: _scheduler.Turn[Any],
+        model: Any,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        from hotdesk.worker.batching.auto_batch import _merging
+
+        obstacle = turn.find_obstacle() or self._off_because
+        is_first, self._is_new = self._is_new, False
+        # The first request goes through undisturbed, to show what the handler does.
+        turn.must_finish |= is_first
+        gives_way = not turn.must_finish and (self._had_company or turn.has_company())
+        call = None
+        if not obstacle:
+            try:
+                # A hook or a mode that this request has set must not meet the calls of others.
+                if is_first or gives_way:
+                    self._inspect(model)
+                describe = _merging.Generation if self._generates else _merging.ForwardPass
+                call = describe(model, method, args, kwargs)
+            except rules.Unsafe as why:
+                obstacle = str(why)
+            except Exception as error:  # If the call is at fault, the model will say so itself.
+                obstacle = f"they could not be examined ({type(error).__name__})"
+        if obstacle:
+            self._say(obstacle)
+
+        if call and gives_way:
+            return turn.interrupt(functools.partial(self._submit, call))
+        self._stage.loop.call_soon_threadsafe(self._batcher.count_alone, call.rows if call else 1)
+        result = method(model, *args, **kwargs)
+        if is_first:
+            _merging.watch_gradients(result, lambda: self._turn_off("the handler takes gradients"))
+        return result
+
+    def _inspect(self, model: Any) -> None:
+        from hotdesk.worker.batching.auto_batch import _merging
+
+        if fault := _merging.find_fault(model):
+            self._turn_off(fault)
+            raise rules.Unsafe(fault)
+
+    def _turn_off(self, because: str) -> None:
+        self._off_because = because
+        self._say(because)
+
+    def _say(self, because: str) -> None:
+        if self._said[-1:] != [because]:
+            self._stage.loop.call_soon_threadsafe(self._batcher.say_off, because)
+        if because not in self._said and len(self._said) < _WARNINGS_MAX:
+            self._said.append(because)
+            errors.warn(f"--auto-batch runs calls of {self._name} alone, because {because}")
+
+    # ---- On the loop ----
+
+    async def _submit(self, call: "Call") -> Any:
+        self._stage.on_free.add(self._batcher.reconsider)
+        outcome = await self._batcher.submit(
+            call, rows=call.rows, group=call.group, length=call.weight
+        )
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    async def _run(self, calls: list["Call"]) -> Sequence[Any]:
+        self._had_company = len(calls) > 1 or self._stage.present > 1
+        return await self._stage.run_batch(functools.partial(self._compute, calls))
+
+    # ---- On the batches' thread ----
+
+    def _compute(self, calls: list["Call"]) -> list[Any]:
+        with calls[0].modes.entered():
+            if len(calls) == 1 or self._off_because:
+                return self._compute_alone(calls)
+            try:
+                self._inspect(calls[0].model)
+                results = self._compute_merged(calls)
+            except rules.Unsafe as why:
+                self._turn_off(str(why))
+                return self._compute_alone(calls)
+            except Exception as error:
+                self._failures += not batcher.is_out_of_memory(error)
+                if self._failures >= _FAILURES_MAX:
+                    self._turn_off(f"its batches fail with {type(error).__name__}: {error}")
+                raise
+            self._failures = 0
+            return results
+
+    def _compute_alone(self, calls: list["Call"]) -> list[Any]:
+        """An exception is a result here, so that no call is run a second time."""
+        outcomes = []
+        for call in calls:
+            try:
+                outcomes.append(call.run_alone())
+            except Exception as error:
+                self._failures = 0
+                batcher.release_frames(error)
+                outcomes.append(error)
+        return outcomes
+
+    def _compute_merged(self, calls: list["Call"]) -> list[Any]:
+        from hotdesk.worker.batching.auto_batch import _merging
+
+        batch = calls[0].join(calls)
+        results = calls[0].run_merged(calls, batch)
+
+        def compare() -> str | None:
+            at = min(range(len(calls)), key=lambda at: calls[at].length)  # The most padded.
+            return _merging.find_difference(calls[at].run_alone(), results[at])
+
+        if self._proof.allows(calls[0].kind, [batch], compare):
+            return results
+        return self._compute_alone(calls)

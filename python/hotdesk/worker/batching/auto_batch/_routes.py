@@ -1,0 +1,88 @@
+"""Has the `def` routes of Starlette and FastAPI take turns. They reach their threads through anyio.
+
+A route that has run without ever calling a model is left to run beside the others, as it did.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from hotdesk.base.import_hooks import after_import
+from hotdesk.worker.batching.auto_batch import _scheduler
+
+# Those who call `run_in_threadpool` with a route, and not with a dependency or a file's read.
+_CALLERS = {
+    ("fastapi.routing", "run_endpoint_function"),
+    ("fastapi.routing", "app"),
+    ("starlette.routing", "app"),
+    ("starlette.endpoints", "dispatch"),
+}
+_FRAMES_MAX = 6
+
+_calls_a_model: dict[object, bool] = {}  # By a route's code.
+
+
+def watch() -> None:
+    after_import("anyio.to_thread", _wrap)
+
+
+def _wrap(to_thread: Any) -> None:
+    original = to_thread.run_sync
+
+    def launch(function: Callable[[], Any]) -> Any:
+        """Under anyio's own limit, the baton's holder could wait for an interrupted thread."""
+        return original(function, limiter=sys.modules["anyio"].CapacityLimiter(1))
+
+    async def take_turn(function: Callable[[], Any], route: Any, key: object) -> Any:
+        turn = _scheduler.Turn(function, route, launch)
+        try:
+            result = await _scheduler.of_running_loop().perform(turn)
+            _calls_a_model.setdefault(key, False)
+            return result
+        finally:
+            if turn.has_met_model:
+                _calls_a_model[key] = True
+
+    async def observe(function: Callable[[], Any], key: object, options: dict[str, Any]) -> Any:
+        def run() -> Any:
+            _scheduler.this_thread.on_model = lambda: _calls_a_model.update({key: True})
+            try:
+                return function()
+            finally:
+                _scheduler.this_thread.on_model = None
+
+        return await original(run, **options)
+
+    @functools.wraps(original)
+    def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if not _is_called_for_route(sys._getframe(1)):
+            return original(func, *args, **options)
+        route = func
+        while isinstance(route, functools.partial):
+            route = _inside(route)
+        key = getattr(inspect.unwrap(route), "__code__", type(route))
+        function = functools.partial(func, *args)
+        if _calls_a_model.get(key, True):
+            return take_turn(function, route, key)
+        return observe(function, key, options)
+
+    to_thread.run_sync = run_sync
+
+
+def _is_called_for_route(frame: FrameType | None) -> bool:
+    for _ in range(_FRAMES_MAX):
+        if frame is None:
+            break
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("hotdesk.") and not module.endswith(".concurrency"):
+            return (module, frame.f_code.co_name) in _CALLERS
+        frame = frame.f_back
+    return False
+
+
+def _inside(partial: functools.partial[Any]) -> Any:
+    is_fastapis = getattr(partial.func, "__module__", "").startswith("fastapi.")
+    return partial.keywords.get("function", partial.func) if is_fastapis else partial.func

@@ -1,0 +1,249 @@
+"""What a handler shares between its requests, as far as that can be seen from outside.
+
+That is the attributes of its object and class, the globals and closures of its functions, the
+containers and user-defined objects that those hold, and the settings of models, tokenizers and
+pipelines. The smallest are looked into first, so that a large table cannot use up the limit.
+"""
+
+import functools
+import heapq
+import inspect
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotdesk.base import origins
+
+_HOLDERS_MAX = 256
+_ITEMS_MAX = 1024  # Of a larger container, only the length is watched.
+_DEPTH_MAX = 3
+
+_ABSENT = object()
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_PARTS = "model", "tokenizer", "config", "generation_config"  # Of a library's object.
+# A transformers pipeline counts its calls. One of diffusers keeps a call's arguments on itself.
+_WITH_SETTINGS = {
+    "transformers": ("Tokenizer", "TokenizerFast", "Backend", "Config"),
+    "diffusers": ("Pipeline",),
+}
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+
+
+@dataclass
+class _Holder:
+    """Something with contents, and a copy of them."""
+
+    prefix: str  # Of the names of its contents.
+    live: Any
+    copy: Any  # A dict, a list or a length.
+    depth: int
+    has_attributes: bool = False  # `live` is an object, not a container.
+    is_librarys: bool = False  # Only its parts are watched,
+    has_settings: bool = False  # and its plain values, if so.
+
+    def read(self) -> Any:
+        if isinstance(self.live, types.CellType):
+            return {"": _read_cell(self.live)}
+        contents = vars(self.live) if self.has_attributes else self.live
+        if len(contents) > _ITEMS_MAX and not self.has_attributes:
+            return len(contents)
+        # A subclass's own ways of iterating are not run, and no other thread can get in between.
+        if isinstance(contents, dict):
+            return dict(dict.items(contents))
+        return contents.copy() if isinstance(contents, types.MappingProxyType) else list(contents)
+
+    def watches(self, key: Any, value: Any) -> bool:
+        if not self.is_librarys:
+            return not _is_dunder(key)
+        return key in _PARTS or (self.has_settings and type(value) in (*_SCALARS, list, tuple))
+
+    def write(self, key: Any, value: Any) -> None:
+        if isinstance(self.live, types.CellType):
+            self.live.cell_contents = None if value is _ABSENT else value
+        elif key is _ABSENT:
+            self.live.clear()
+            (self.live.update if isinstance(self.live, set) else self.live.extend)(value)
+        elif isinstance(self.live, type):
+            delattr(self.live, key) if value is _ABSENT else setattr(self.live, key, value)
+        else:
+            contents = vars(self.live) if self.has_attributes else self.live
+            contents.pop(key, None) if value is _ABSENT else contents.update({key: value})
+
+
+@dataclass
+class Change:
+    name: str
+    holder: _Holder
+    key: Any  # _ABSENT for all the contents.
+    old: Any
+    new: Any
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.key is not _ABSENT or type(self.old) is type(self.new) is list
+
+    @property
+    def overwrites(self) -> bool:
+        return self.old is not _ABSENT
+
+
+@contextmanager
+def undone(changes: list[Change]) -> Iterator[None]:
+    possible = [change for change in changes if change.can_be_undone]
+    for change in possible:
+        change.holder.write(change.key, change.old)
+    try:
+        yield
+    finally:
+        for change in possible:
+            change.holder.write(change.key, change.new)
+
+
+class Snapshot:
+    def __init__(self, owner: object) -> None:
+        self._holders: list[_Holder] = []
+        self._locks: list[tuple[str, Any]] = []
+        self._seen: set[int] = set()
+        self._unopened: list[tuple[int, int]] = []  # A heap of sizes and places in `_holders`.
+        self._add_owner(owner)
+        while self._unopened and len(self._holders) < _HOLDERS_MAX:
+            self._add_contents(self._holders[heapq.heappop(self._unopened)[1]])
+
+    def _add_owner(self, owner: object) -> None:
+        while isinstance(owner, functools.partial):
+            owner = owner.func
+        if inspect.ismethod(owner):
+            self._add_function(owner.__func__)
+            owner = owner.__self__
+        if inspect.isfunction(owner):
+            self._add_function(owner)
+            return
+        self._add_holder("self.", owner, 0, has_attributes=True)
+        for cls in filter(_is_users, type(owner).__mro__):
+            self._add_holder(f"{cls.__name__}.", cls, 1, has_attributes=True)
+            for function in filter(inspect.isfunction, [*vars(cls).values()]):
+                self._add_function(function)
+
+    def find_held_lock(self) -> str | None:
+        return next((name for name, lock in self._locks if _may_be_held(lock)), None)
+
+    def find_changes(self) -> list[Change]:
+        return [change for holder in self._holders for change in _compare(holder)]
+
+    def _add_function(self, function: Any) -> None:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._add_holder(name, cell, 1)
+        if _is_users_file(function.__code__.co_filename):
+            self._add_holder("the global ", function.__globals__, 0)
+        if inspect.isfunction(wrapped := getattr(function, "__wrapped__", None)):
+            self._add_function(wrapped)
+
+    def _add_holder(self, prefix: str, live: Any, depth: int, **kind: bool) -> None:
+        if id(live) in self._seen or len(self._holders) == _HOLDERS_MAX:
+            return
+        if kind.get("has_attributes") and not hasattr(live, "__dict__"):
+            return
+        self._seen.add(id(live))
+        holder = _Holder(prefix, live, None, depth, **kind)
+        holder.copy = holder.read()
+        if not isinstance(holder.copy, int):
+            heapq.heappush(self._unopened, (len(holder.copy), len(self._holders)))
+        self._holders.append(holder)
+
+    def _add_contents(self, holder: _Holder) -> None:
+        if holder.is_librarys:
+            for part in _PARTS:
+                self._add_value(_name(holder, part), holder.copy.get(part), holder.depth)
+        elif holder.depth < _DEPTH_MAX:
+            is_dict = isinstance(holder.copy, dict)
+            for key, value in holder.copy.items() if is_dict else enumerate(holder.copy):
+                if type(value) not in _SCALARS and not _is_dunder(key):
+                    self._add_value(_name(holder, key), value, holder.depth + 1)
+
+    def _add_value(self, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, _LOCK | _RLOCK | threading.Semaphore | threading.Condition):
+            self._locks.append((name, value))
+        elif issubclass(kind, dict | list | set | deque):
+            self._add_holder(name, value, depth)
+        elif kind is types.SimpleNamespace or _is_users(kind):
+            self._add_holder(f"{name}.", value, depth, has_attributes=True)
+        elif endings := _WITH_SETTINGS.get(str(kind.__module__).partition(".")[0]):
+            how = {"is_librarys": True, "has_settings": kind.__name__.endswith(endings)}
+            self._add_holder(f"{name}.", value, depth, has_attributes=True, **how)
+
+
+def _compare(holder: _Holder) -> Iterator[Change]:
+    old, new = holder.copy, holder.read()
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old.keys() | new.keys():
+            before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
+            if not _is_same(before, after) and holder.watches(key, after):
+                name = _name(holder, key) if _has_names(holder) else holder.prefix
+                yield Change(name, holder, key, before, after)
+    elif isinstance(old, list) and isinstance(new, list):
+        if len(old) != len(new) or not all(map(_is_same, old, new)):
+            yield Change(holder.prefix, holder, _ABSENT, old, new)
+    elif old != new:
+        yield Change(holder.prefix, holder, _ABSENT, old, new)
+
+
+def _has_names(holder: _Holder) -> bool:
+    """A dict's keys may be what clients sent, so its entries all go by its own name."""
+    return holder.prefix.endswith((".", " "))
+
+
+def _name(holder: _Holder, key: Any) -> str:
+    if _has_names(holder):
+        return f"{holder.prefix}{key}"
+    return holder.prefix if key == "" else f"{holder.prefix}[...]"
+
+
+def _is_dunder(key: Any) -> bool:
+    return type(key) is str and key.startswith("__") and key.endswith("__")
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in _SCALARS and old == new)
+
+
+def _read_cell(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _may_be_held(lock: Any) -> bool:
+    if isinstance(lock, threading.Semaphore):  # However large, enough requests would exhaust it.
+        return True
+    return bool(lock.locked() if isinstance(lock, _LOCK) else lock._is_owned())
+
+
+def _is_users(cls: type) -> bool:
+    return _is_users_package(str(cls.__module__).partition(".")[0])
+
+
+@functools.lru_cache(1024)
+def _is_users_package(name: str) -> bool:
+    """A class from a script that arrived pickled has no module of its own here."""
+    if name == "__main__" or name not in sys.modules:
+        return True
+    file = getattr(sys.modules[name], "__file__", None)
+    if file is None:  # Built in, or a folder with no __init__.py.
+        return any(map(_is_users_file, getattr(sys.modules[name], "__path__", ())))
+    # A library may be installed anywhere, but then has its record beside it.
+    is_installed = any(Path(file).parent.parent.glob(f"{name}-*.dist-info"))
+    return _is_users_file(file) and not is_installed and name not in ("hotdesk", "transformers")
+
+
+def _is_users_file(path: str) -> bool:
+    return not origins.is_library(path)

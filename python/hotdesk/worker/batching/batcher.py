@@ -1,0 +1,355 @@
+"""Gathers concurrent calls into batches. src/policy/queue/batch.h decides when, and of whom.
+
+A batcher also steers its replica's claims. Before a batch leaves with room in it, the replica takes
+what waits in the ring, even if a sibling is idle. While no further batch could start, it leaves the
+ring to its siblings, if it has any.
+"""
+
+import asyncio
+import contextvars
+import itertools
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from hotdesk.base import errors, texts
+from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _thread_counts, requests
+
+_HOST_OUT_OF_MEMORY = "can't allocate memory", "Out of memory allocating"  # torch's, and JAX's.
+_I = TypeVar("_I")
+_O = TypeVar("_O")
+
+_COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
+_GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
+_HOLD_MAX_S = 5.0  # Requests that need no batch may be among those that are left in the ring.
+_REPORT_PERIOD_S = 0.25
+_TEXT_CHARACTERS_MAX = 250  # Within what src/telemetry/batches.h accepts.
+
+
+class WrongLength(errors.UserError):
+    """A batch did not give one result for each item."""
+
+
+@dataclass(slots=True)
+class _Call(Generic[_I, _O]):
+    item: _I
+    rows: int
+    group: Hashable
+    is_alone: bool
+    context: contextvars.Context
+    exchange: _native.Exchange | None
+    result: asyncio.Future[_O]
+
+
+class _Trouble(NamedTuple):
+    """A run that raised."""
+
+    call_count: int
+    is_out_of_memory: bool
+
+
+class Batcher(Generic[_I, _O]):
+    """It may be made anywhere, and then belongs to the event loop of its callers.
+
+    `run` gets items in their order of arrival, in the context of the first, and returns a result
+    for each. A `wait_s` of None waits for more only as long as that measurably pays. A batch that
+    raises fails whole. With `isolates_failures` it is run again in halves, until only the guilty
+    fail. That is never for the user's code, which may have side effects or change its inputs.
+    `fits` may refuse a batch whose rows would fit, which then loses its newest items.
+    `count_coming` says how many callers are at work on a thread, on their way here. A batch with
+    room waits for them, so `reconsider` must be called when there are fewer.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[list[_I]], Awaitable[Sequence[_O]]],
+        *,
+        name: str,
+        rows_max: int,
+        wait_s: float | None = None,
+        concurrency: int = 1,
+        isolates_failures: bool = False,
+        fits: Callable[[list[_I]], bool] | None = None,
+        count_coming: Callable[[], int] = int,
+    ) -> None:
+        self._run = run
+        self._name = name
+        self._concurrency = min(concurrency, _COUNT_MAX)
+        self._isolates_failures = isolates_failures
+        self._fits = fits
+        self._count_coming = count_coming
+        self._policy = _native.BatchPolicy()
+        self._tally = _Tally(name)
+        self._ids = itertools.count()
+        self._waiting: dict[int, _Call[_I, _O]] = {}
+        self._groups: dict[Hashable, int] = {}  # Of those who wait, and perhaps a few more.
+        self._running: set[asyncio.Task[None]] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._puller: _native.Puller | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._will_decide = False
+        self._gathering_since: float | None = None
+        self._hold: tuple[_native.Exchange, asyncio.TimerHandle] | None = None
+        self.retune(rows_max=rows_max, wait_s=wait_s)
+
+    @property
+    def is_in_replica(self) -> bool:
+        """Whether its last caller was on the event loop of a replica that has begun to serve."""
+        return self._puller is not None
+
+    def retune(self, *, rows_max: int, wait_s: float | None) -> None:
+        """From any thread. It applies to those who are already waiting too."""
+        self._tally.rows_max = rows_max = min(rows_max, _COUNT_MAX)
+        self._policy.limit(rows_max, self._concurrency, -1 if wait_s is None else wait_s)
+        if self._loop and self._waiting:
+            self._loop.call_soon_threadsafe(self.reconsider)
+
+    async def submit(
+        self,
+        item: _I,
+        *,
+        rows: int = 1,
+        group: Hashable = None,
+        length: int = 0,
+        is_alone: bool = False,
+    ) -> _O:
+        """Only items of equal `group` share a batch, and those of similar `length` by preference.
+
+        One with more than `rows_max` rows runs alone. So does one that `is_alone`, and its lane
+        claims nothing meanwhile, since whoever came would only wait. If the caller is cancelled
+        while its batch runs, its request keeps its slot until the batch ends.
+        """
+        loop = self._loop = asyncio.get_running_loop()
+        puller = self._puller = puller_of(loop)
+        exchange, group = requests.current.get(), object() if is_alone else group
+        number, rows = next(self._ids), min(rows, _COUNT_MAX)
+        result: asyncio.Future[_O] = loop.create_future()
+        self._policy.add(
+            number, self._groups.setdefault(group, number), rows, min(length, _COUNT_MAX)
+        )
+        context = contextvars.copy_context()
+        self._waiting[number] = _Call(item, rows, group, is_alone, context, exchange, result)
+        if is_alone and puller and exchange:
+            puller.hold_like(exchange)
+            result.add_done_callback(lambda _: puller.release_like(exchange))
+        self.reconsider()
+        try:
+            return await result
+        finally:
+            del result  # An exception would otherwise be in a cycle with this frame.
+            if self._waiting.pop(number, None):
+                self._policy.cancel(number)
+
+    def say_off(self, because: str) -> None:
+        """Has `status` say why calls are not being batched. Only on the replica's event loop."""
+        self._tally.add(off_because=because)
+
+    def count_alone(self, rows: int) -> None:
+        """Has `status` count a call that did not go through `submit`, as a batch of one."""
+        self._tally.add(calls=1, rows=rows)
+
+    # ---- Deciding ----
+
+    def reconsider(self) -> None:
+        """Decides once every request that is ready to get here has, and every reply has left."""
+        if self._will_decide or not self._waiting or len(self._running) >= self._concurrency:
+            return
+        self._will_decide = True
+        if self._puller:
+            self._puller.when_quiet(self._decide)
+        else:
+            asyncio.get_running_loop().call_soon(self._decide)
+
+    def _decide(self) -> None:
+        self._will_decide = False
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if not self._waiting:
+            self._gathering_since = None
+            return
+        now = time.monotonic()
+        self._gathering_since = self._gathering_since or now
+        wait_s: float | None = self._gathering_since + _GATHERING_MAX_S - now
+        is_closed = self._policy.is_full() or any(call.is_alone for call in self._waiting.values())
+        may_gather = not is_closed and now < self._gathering_since + _GATHERING_MAX_S
+        if not (may_gather and self._count_coming()):
+            if may_gather and self._claim_another():
+                return self.reconsider()
+            self._gathering_since = None
+            wait_s = 0 if is_closed else self._policy.wait_s()
+        if wait_s == 0:
+            self._start()
+            self.reconsider()
+        elif wait_s is not None:
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self.reconsider)
+
+    def _claim_another(self) -> bool:
+        exchange = next(iter(self._waiting.values())).exchange
+        return bool(self._puller and exchange and self._puller.claim_like(exchange))
+
+    def _start(self) -> None:
+        numbers = self._policy.choose()
+        del numbers[self._count_fitting([self._waiting[number].item for number in numbers]) :]
+        ticket = self._policy.start(len(numbers))
+        calls = [self._waiting.pop(number) for number in numbers]
+        self._groups = {call.group: self._groups[call.group] for call in self._waiting.values()}
+        for call in calls:
+            if call.exchange:
+                _thread_counts.enter(call.exchange)
+        task = calls[0].context.run(asyncio.ensure_future, self._see_through(calls, ticket))
+        self._running.add(task)
+        if len(self._running) >= self._concurrency:
+            self._hold_ring(calls[0].exchange)
+
+    def _count_fitting(self, items: list[_I]) -> int:
+        if self._fits:
+            for count in range(1, len(items)):
+                try:
+                    if not self._fits(items[: count + 1]):
+                        return count
+                except Exception:  # No caller is to blame, and fewer were found to fit.
+                    return count
+        return len(items)
+
+    def _hold_ring(self, exchange: _native.Exchange | None) -> None:
+        if self._puller and exchange and self._puller.has_siblings():
+            self._puller.hold_like(exchange)
+            timer = asyncio.get_running_loop().call_later(_HOLD_MAX_S, self._release_ring)
+            self._hold = exchange, timer
+
+    def _release_ring(self) -> None:
+        if self._hold and self._puller:
+            (exchange, timer), self._hold = self._hold, None
+            timer.cancel()
+            self._puller.release_like(exchange)
+
+    # ---- Running ----
+
+    async def _see_through(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
+        troubles: list[_Trouble] = []
+        if len(calls) > 1:  # No one request's end may cancel what the batch calls, or name its log.
+            requests.current.set(None)
+        try:
+            await self._answer(calls, troubles)
+        finally:
+            for call in calls:
+                if call.exchange:
+                    _thread_counts.leave(call.exchange)
+            exchange = calls[0].exchange
+            unclaimed = self._puller.count_like(exchange) if self._puller and exchange else 0
+            elsewhere = unclaimed + self._count_coming()
+            # If one call runs out of memory even alone, the batch's size was not at fault.
+            short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
+            was_too_large = self._isolates_failures and min(short_counts, default=0) > 1
+            self._policy.finish(ticket, bool(troubles), was_too_large, elsewhere)
+            self._running.discard(asyncio.current_task())
+            self.reconsider()
+            self._release_ring()
+
+    async def _answer(self, calls: list[_Call[_I, _O]], troubles: list[_Trouble]) -> None:
+        calls = [call for call in calls if not call.result.done()]
+        if not calls:
+            return
+        try:
+            results = await self._run([call.item for call in calls])
+            if len(results) != len(calls):
+                raise WrongLength(
+                    f"{self._name} gave {len(results)} results for a batch of {len(calls)}. "
+                    "It must give one for each, in their order"
+                )
+            for call, result in zip(calls, results, strict=True):
+                if not call.result.done():
+                    call.result.set_result(result)
+        except BaseException as raised:
+            troubles.append(_Trouble(len(calls), is_out_of_memory(_ordinary(raised))))
+            if not (self._isolates_failures and len(calls) > 1 and isinstance(raised, Exception)):
+                self._fail(calls, _ordinary(raised))
+                return
+            release_frames(raised)
+        else:
+            self._tally.add(calls=len(calls), rows=sum(call.rows for call in calls))
+            return
+
+        if troubles[-1].is_out_of_memory:
+            _gpu.empty_caches()
+        middle = len(calls) // 2
+        await self._answer(calls[:middle], troubles)
+        await self._answer(calls[middle:], troubles)
+
+    def _fail(self, calls: list[_Call[_I, _O]], error: Exception) -> None:
+        if is_out_of_memory(error):
+            release_frames(error)
+        listeners = [call for call in calls if not call.result.done()]
+        for call in listeners:
+            call.result.set_exception(error)
+        if not listeners and calls[0].exchange:
+            errors.report(calls[0].exchange.request_id, error)
+
+
+def puller_of(loop: asyncio.AbstractEventLoop) -> _native.Puller | None:
+    """None in a constructor, in a script, and on a loop of the user's own."""
+    owner = getattr(loop.call_soon, "__self__", None)
+    return owner if isinstance(owner, _native.Puller) else None
+
+
+def contained(function: Callable[[], _O]) -> _O:
+    """Calls it, on a thread whose outcome a future carries, and lets only ordinary errors out."""
+    try:
+        return function()
+    except BaseException as raised:
+        if (error := _ordinary(raised)) is raised:
+            raise
+        raise error from raised
+
+
+def _ordinary(raised: BaseException) -> Exception:
+    """A future cannot carry StopIteration, and SystemExit would end the loop that awaits it."""
+    if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
+        return raised
+    error = RuntimeError(f"the code raised {raised!r}")
+    error.__cause__ = raised
+    return error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_hosts = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in _HOST_OUT_OF_MEMORY
+    )
+    return is_hosts or isinstance(error, MemoryError) or _gpu_errors.is_out_of_memory(error)
+
+
+def release_frames(error: BaseException) -> None:
+    """Their variables hold the batch's tensors, for as long as anything holds the error."""
+    for each in _gpu_errors.family(error):
+        traceback.clear_frames(each.__traceback__)
+
+
+class _Tally:
+    """Tells the core of batches: of the first at once, and then a few times a second."""
+
+    def __init__(self, name: str) -> None:
+        self.rows_max = 0
+        self._name = texts.cut(name, _TEXT_CHARACTERS_MAX)
+        self._news: dict[str, Any] = {}
+        self._is_pausing = False
+
+    def add(self, *, calls: int = 0, rows: int = 0, off_because: str | None = None) -> None:
+        news = self._news
+        for key, count in ("batches", calls > 0), ("calls", calls), ("rows", rows):
+            news[key] = news.get(key, 0) + count
+        news["largest_rows"] = max(news.get("largest_rows", 0), rows)
+        if off_because:
+            news["off_because"] = texts.cut(off_because, _TEXT_CHARACTERS_MAX)
+        if not self._is_pausing:
+            self._tell()
+
+    def _tell(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._is_pausing = bool(self._news and puller_of(loop))
+        if self._is_pausing:
+            _control.tell("batched", name=self._name, rows_max=self.rows_max, **self._news)
+            self._news = {}
+            loop.call_later(_REPORT_PERIOD_S, self._tell)

@@ -1,0 +1,90 @@
+"""The callee's side of a call."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from hotdesk.base import errors
+from hotdesk.spec.adapter import Answer, Route
+from hotdesk.worker._native import Disconnected, Exchange
+from hotdesk.worker.calls import _call_wire, serialization, shared_files
+from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
+from hotdesk.worker.calls.shared_files import Address
+
+
+async def answer(service: Answer | None, exchange: Exchange) -> None:
+    body = await _receive(exchange)
+    numbers = ADDRESSES.unpack_from(body)
+    try:
+        route, args, kwargs = _read_arguments(body, numbers[3:])
+        if service is None:
+            raise errors.UserError(f"{route.app} takes only HTTP requests, and cannot be called")
+        result = await service(route, args, kwargs)
+        if not route.is_stream:
+            status, (parts, size) = RETURNED, serialization.pack(result)
+    except Exception as error:
+        status, (parts, size) = RAISED, _report(exchange, error)
+    else:
+        if route.is_stream:
+            return await _stream(exchange, result)
+
+    is_shared = size >= shared_files.BYTES_MIN and _share(parts, numbers[:3])
+    reply = b"" if is_shared else b"".join(parts)
+    headers = [(b"content-length", b"%d" % len(reply))]
+    await exchange.send({"type": "http.response.start", "status": status, "headers": headers})
+    await exchange.send({"type": "http.response.body", "body": reply})
+
+
+async def _receive(exchange: Exchange) -> bytes:
+    pieces = []
+    while True:
+        message = await exchange.receive()
+        if message["type"] == "http.disconnect":
+            raise Disconnected("the caller has left")
+        pieces.append(message["body"])
+        if not message["more_body"]:
+            return b"".join(pieces)
+
+
+def _read_arguments(body: bytes, address: Address) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
+    if address == shared_files.NOWHERE:
+        parcel = memoryview(body)[ADDRESSES.size :]
+    else:
+        parcel = shared_files.view(address)
+    fields, args, kwargs = serialization.unpack(parcel)
+    return Route(**fields), args, kwargs
+
+
+def _share(parts: serialization.Parts, address: Address) -> bool:
+    try:
+        shared_files.write(address, parts)
+    except OSError:
+        return False
+    return True
+
+
+def _report(exchange: Exchange, error: Exception) -> tuple[serialization.Parts, int]:
+    if exchange.is_gone:
+        raise error
+    errors.report(exchange.request_id, error)
+    return _call_wire.pack_error(error)
+
+
+async def _stream(exchange: Exchange, items: AsyncIterator[Any]) -> None:
+    """Items go through the core however large they are, so that its credit paces them."""
+
+    async def send(status: int, parts: serialization.Parts, size: int) -> None:
+        body = b"".join([ITEM.pack(status, size), *parts])
+        await exchange.send({"type": "http.response.body", "body": body, "more_body": True})
+
+    try:
+        await exchange.send({"type": "http.response.start", "status": RETURNED})
+        async for item in items:
+            await send(RETURNED, *serialization.pack(item))
+            if exchange.is_gone:
+                break
+    except Exception as error:
+        await send(RAISED, *_report(exchange, error))
+    finally:
+        if close := getattr(items, "aclose", None):
+            await close()
+    await exchange.send({"type": "http.response.body"})

@@ -1,0 +1,139 @@
+"""One connection to the core's socket for calls. It carries one call at a time.
+
+The core writes the HTTP that is read here, so this parses no more than the core ever writes.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hotdesk.worker.calls import shared_files
+from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM
+from hotdesk.worker.calls.shared_files import SharedFile, Spares
+
+_READ_BYTES = 64 << 10
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_CREDENTIALS = struct.Struct("iII")
+_LENGTH = b"\r\ncontent-length: "
+
+
+@dataclass(slots=True)
+class Piece:
+    """A whole reply, or one item of a stream."""
+
+    status: int
+    body: bytes | memoryview
+    is_from_core: bool = False  # Then the body is text. Otherwise it is a parcel.
+
+
+class Line:
+    def __init__(self, control_path: str, spares: Spares) -> None:
+        self.is_stale = False  # It is to carry no further call.
+        self._input, self._items = bytearray(), bytearray()
+        self._head: bytes | None = None
+        self._spares = spares
+        self._files: list[SharedFile] = []  # Of its call. The last is for the result.
+        self._socket = socket.socket(socket.AF_UNIX)
+        self.fd = self._socket.fileno()
+        try:
+            self._connect(f"\0hotdesk-calls/{os.path.basename(control_path)}")
+        except OSError:
+            self.close()
+            raise
+
+    def _connect(self, address: str) -> None:
+        self._socket.settimeout(None)
+        self._socket.connect(address)
+        peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        # Once a server has gone, anyone may take its address, and replies are unpickled.
+        if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
+            raise PermissionError("another user has its address")
+
+    def send(self, head: bytes, arguments: bytes | SharedFile) -> None:
+        """Takes a file. It may block, but only briefly, since the core never stops reading."""
+        if isinstance(arguments, bytes):
+            address = shared_files.NOWHERE
+        else:
+            self._files.append(arguments)
+            address, arguments = arguments.address, b""
+        self._files.append(self._spares.take())
+        addresses = ADDRESSES.pack(*self._files[-1].address, *address)
+        size = len(addresses) + len(arguments)
+        request = b"%bcontent-length: %d\r\n\r\n%b%b" % (head, size, addresses, arguments)
+        self._socket.sendall(request, _NO_SIGNAL)
+
+    def ask(self, request: bytes) -> Piece:
+        """For what the core answers itself, and so at once."""
+        self._socket.sendall(request, _NO_SIGNAL)
+        while not (pieces := self.read(flags=0)[0]):
+            pass
+        return pieces[0]
+
+    def read(self, flags: int = socket.MSG_DONTWAIT) -> tuple[list[Piece], bool]:
+        """What has arrived, and whether that was all. Raises OSError if the reply is cut short."""
+        try:
+            received = self._socket.recv(_READ_BYTES, flags)
+        except BlockingIOError:
+            return [], False
+        if not received:
+            raise ConnectionResetError
+        self._input += received
+        if self._head is None:
+            if (end := self._input.find(b"\r\n\r\n")) < 0:
+                return [], False
+            self._head = bytes(self._input[: end + 2])
+            del self._input[: end + 4]
+        pieces, has_ended = (
+            self._take_whole(self._head) if _LENGTH in self._head else self._take_items()
+        )
+        if has_ended:
+            self.is_stale |= b"\r\nconnection: close" in self._head
+            self._head = None
+            self._release_files(self._spares.give)
+        return pieces, has_ended
+
+    def _take_whole(self, head: bytes) -> tuple[list[Piece], bool]:
+        start = head.index(_LENGTH) + len(_LENGTH)
+        if len(self._input) < int(head[start : head.index(b"\r", start)]):
+            return [], False
+        piece = Piece(int(head[9:12]), bytes(self._input), b"\r\ncontent-type: " in head)
+        self._input.clear()
+        if piece.is_from_core:  # After a timeout, the callee may yet write there.
+            self._release_files(SharedFile.close)
+        elif not piece.body:
+            self._files[-1].note_written()
+            piece.body = shared_files.view(self._files[-1].address)
+        return [piece], True
+
+    def _take_items(self) -> tuple[list[Piece], bool]:
+        has_ended = self._take_chunks()
+        pieces = []
+        while len(self._items) >= ITEM.size:
+            status, size = ITEM.unpack_from(self._items)
+            if len(self._items) < ITEM.size + size:
+                break
+            pieces.append(Piece(status, bytes(memoryview(self._items)[ITEM.size :][:size])))
+            del self._items[: ITEM.size + size]
+        return pieces, has_ended
+
+    def _take_chunks(self) -> bool:
+        while (start := self._input.find(b"\r\n") + 2) > 1:
+            end = start + int(self._input[:start], 16)
+            if len(self._input) < end + 2:
+                break
+            self._items += self._input[start:end]
+            del self._input[: end + 2]
+            if end == start:
+                return True
+        return False
+
+    def _release_files(self, release: Callable[[SharedFile], None]) -> None:
+        while self._files:
+            release(self._files.pop())
+
+    def close(self) -> None:
+        """Cancels its call, if it has one."""
+        self._socket.close()
+        self._release_files(SharedFile.close)

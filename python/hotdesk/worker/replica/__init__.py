@@ -1,0 +1,1 @@
+"""The replica: constructs the service, serves requests, drains and parks."""

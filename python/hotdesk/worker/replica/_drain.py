@@ -1,0 +1,111 @@
+"""A replica's side of src/core/leaving.h: it finishes its work before it exits or rests.
+
+It keeps no deadline. The core says when to cut the wait short, and is told what the wait is for, so
+that it can log that even if it has to kill the process.
+"""
+
+import asyncio
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+
+from hotdesk.base import errors, texts
+from hotdesk.worker import _control, _native
+from hotdesk.worker.replica import _background, _serving
+from hotdesk.worker.replica._stacks import Outlook, Stack
+
+_POLL_MIN_S, _POLL_MAX_S = 0.002, 0.1
+_CANCELLED_S = 0.5  # For the `finally` of what has been cut.
+_NAMED_MAX = 5
+
+
+class Leaving:
+    def __init__(self, puller: _native.Puller) -> None:
+        self._puller = puller
+        self._background = _background.Background()
+        self._is_cut = False
+        self._told = ""
+
+    def cut(self) -> None:
+        self._is_cut = True
+
+    async def before_rest(self) -> None:
+        background = self._background
+        await self._finish(
+            lambda: itertools.chain(
+                background.accepted_work(), background.other_work(is_parking=True)
+            )
+        )
+
+    async def before_shutdown(self) -> None:
+        self._background.forget()
+        await self._finish(self._background.accepted_work)
+        if not self._is_cut and (left := _sum_up(self._background.left_waiting())):
+            errors.note(f"the replica does not wait for {left}, which only waits or loops")
+        if tasks := _request_tasks():
+            for exchange in tasks.values():
+                _serving.cancel(exchange)
+            await asyncio.wait(tasks, timeout=_CANCELLED_S)
+        self.tell("its shutdown code")
+
+    async def after_shutdown(self) -> None:
+        """In Python's order: tasks are cancelled, and then threads are joined."""
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            self.tell("tasks that were cancelled")
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=_CANCELLED_S if self._is_cut else _background.DOUBT_S)
+
+        def unfinished() -> Iterator[str]:
+            for stack in (Stack.of_task(task) for task in tasks if not task.done()):
+                if stack.is_users and stack.outlook() is Outlook.FINITE:
+                    yield f"a task{stack.describe()}"
+            yield from self._background.accepted_work()
+            yield from self._background.other_work()
+
+        if not self._is_cut:
+            await self._wait_for(unfinished)
+        self.tell("its exit handlers")
+        await asyncio.get_running_loop().shutdown_asyncgens()
+
+    def tell(self, work: str) -> None:
+        if work != self._told:
+            self._told = work
+            _control.tell("finishing", work=texts.escaped(work))
+
+    async def _finish(self, find: Callable[[], Iterator[str]]) -> None:
+        await self._wait_for(find)
+        if not self._is_cut and self._background.adopt_handed_on_work():
+            await self._wait_for(find)
+
+    async def _wait_for(self, find: Callable[[], Iterator[str]]) -> None:
+        """Until two looks in a row find nothing, since one may fall just as work is handed on."""
+        pause_s, was_quiet = _POLL_MIN_S, False
+        while not self._is_cut:
+            count = self._puller.running
+            work = f"{count} request{'s' * (count > 1)}" if count else _sum_up(find())
+            if was_quiet and not work:
+                return
+            was_quiet = not work
+            if work:
+                self.tell(work)
+            await asyncio.sleep(_POLL_MIN_S if was_quiet else pause_s)
+            pause_s = min(pause_s * 1.2, _POLL_MAX_S)
+        requests = (
+            f"request {exchange.request_id}{Stack.of_task(task).describe()}"
+            for task, exchange in _request_tasks().items()
+        )
+        if work := _sum_up(itertools.chain(requests, find())):
+            errors.warn(f"out of time, so the replica leaves without finishing {work}")
+
+
+def _request_tasks() -> "dict[asyncio.Task[None], _native.Exchange]":
+    found = ((task, _background.request_of(task)) for task in asyncio.all_tasks())
+    return {task: exchange for task, exchange in found if exchange and exchange.task is task}
+
+
+def _sum_up(work: Iterator[str]) -> str:
+    counts = sorted(collections.Counter(work).items())
+    named = [name if count == 1 else f"{name} ({count} times)" for name, count in counts]
+    rest = sum(count for _, count in counts[_NAMED_MAX:])
+    return ", ".join(named[:_NAMED_MAX]) + (f" and {rest} more" if rest else "")

@@ -1,0 +1,123 @@
+"""Runs each claimed request as a task, and ends it whatever it raises or its client does."""
+
+import asyncio
+import contextvars
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from hotdesk.base import errors
+from hotdesk.spec.adapter import Scope, Service
+from hotdesk.worker import _native, _thread_counts, requests
+from hotdesk.worker.replica._seat import Seat
+
+# An app that listens for a disconnect gets this long to act on it before it is cancelled.
+_LISTENER_GRACE_S = 1.0
+_WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
+_CALLS_ADDRESS = "", 0  # See src/ingress/calls.h.
+
+
+def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
+    # From 2.4 on, an app may count on `send` to raise once its client has left.
+    spec_version = "2.3" if service.runs_on_after_disconnect else "2.4"
+    scope: dict[str, Any] = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": spec_version},
+        "scheme": "http",
+        "root_path": route_prefix,
+    }
+    # With every key in place, a request's copy never has to grow.
+    own_keys = "http_version method path raw_path query_string headers client server"
+    scope.update(dict.fromkeys(own_keys.split()))
+    if service.state is not None:
+        scope["state"] = service.state
+    return scope
+
+
+def starter(
+    service: Service, context: contextvars.Context, seat: Seat
+) -> Callable[[_native.Exchange, Scope], None]:
+    app, set_current, loop = service.app, requests.current.set, asyncio.get_running_loop()
+    pid = os.getpid()
+
+    async def serve(exchange: _native.Exchange, scope: Scope) -> None:
+        exchange.begin()
+        set_current(exchange)
+        try:
+            if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
+                await _answering().answer(service.answer, exchange)
+            elif scope["method"] == "WEBSOCKET":
+                await _websocket().serve(service, exchange, scope)
+            else:
+                await app(scope, exchange.receive, exchange.send)
+            if not exchange.is_answered:
+                await _clean_up(exchange, errors.UserError("the app ended before its response did"))
+        except BaseException as error:
+            if os.getpid() != pid:  # The app forked, and its child must not serve.
+                os._exit(isinstance(error, Exception) or bool(getattr(error, "code", 1)))
+            await _clean_up(exchange, error)
+        try:
+            seat.after_request()
+        finally:
+            exchange.end()
+
+    def start(exchange: _native.Exchange, scope: Scope) -> None:
+        # This often runs in the task of the previous request, whose context must not leak.
+        exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
+
+    return start
+
+
+def on_gone(service: Service, exchange: _native.Exchange, is_disconnect: bool) -> None:
+    """No one waits for the reply. A request that runs on may be cancelled later, at a timeout."""
+    if exchange.on_message:
+        exchange.on_message(b"")
+    if exchange.is_cancelled or (is_disconnect and service.runs_on_after_disconnect):
+        return
+    grace_s = _LISTENER_GRACE_S if exchange.is_listening else 0
+    cancel(exchange, _WEBSOCKET_GRACE_S if exchange.on_message else grace_s)
+
+
+def cancel(exchange: _native.Exchange, grace_s: float = 0) -> None:
+    """Never at once: a task that is cancelled before its first step would not free its slot."""
+    exchange.is_cancelled = True
+    for listener in requests.cancellation_listeners:
+        listener(exchange)
+    if task := exchange.task:
+        task.get_loop().call_later(grace_s, task.cancel)
+
+
+@functools.cache
+def _answering() -> ModuleType:
+    """Most replicas never take a call, and need not spend their start on this import."""
+    return importlib.import_module("hotdesk.worker.calls._callee")
+
+
+@functools.cache
+def _websocket() -> ModuleType:
+    return importlib.import_module("hotdesk.worker.replica._websocket")
+
+
+async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
+    try:
+        if not ((exchange.is_gone or exchange.is_cancelled) and _is_from_leaving(error)):
+            errors.report(exchange.request_id, error)
+    except BaseException:  # Describing an exception runs its own code.
+        errors.report(exchange.request_id, errors.UserError(f"it raised {type(error).__name__}"))
+    exchange.fail()
+    await _thread_counts.wait_for(exchange)
+
+
+def _is_from_leaving(error: BaseException) -> bool:
+    if members := getattr(error, "exceptions", None):
+        return all(map(_is_from_leaving, members))
+    ours = (
+        asyncio.CancelledError,
+        requests.CancellationError,
+        _native.Disconnected,
+        errors.UserError,
+    )
+    return isinstance(error, ours) or type(error).__name__ == "ClientDisconnect"

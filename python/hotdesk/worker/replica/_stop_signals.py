@@ -1,0 +1,111 @@
+"""SIGTERM and SIGINT: a replica leaves gently on either, and its app hears of a stop by them.
+
+Apps learn that uvicorn is stopping in four ways, and each works here: by a handler that their
+start-up installed, by `should_exit` on the object behind the handler, by a patch of
+`uvicorn.Server.handle_exit`, and, after the shutdown code, by a handler from their import.
+
+All of this is for the main thread.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hotdesk.base import errors
+from hotdesk.worker import _control
+
+_SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+class _Server:
+    """Has the attributes of uvicorn's that libraries use."""
+
+    def __init__(self) -> None:
+        self.should_exit = self.force_exit = False
+        self._captured_signals: list[int] = []
+        self.loop: asyncio.AbstractEventLoop | None = None  # Once the replica serves.
+        self.was_signalled = False
+
+    def handle_exit(self, *_: object) -> None:
+        """A service manager may signal every process, and ours have requests to finish."""
+        self.was_signalled = True
+        if self.loop and not self.should_exit:
+            self.loop.call_soon_threadsafe(_ask_to_leave)
+
+
+_server = _Server()
+_from_import: dict[int, Any] = {}
+_from_start_up: dict[int, Any] = {}
+
+
+def catch() -> None:
+    """Before the constructor, which may chain a handler of its own to ours."""
+    _take_over(_from_import)
+    os.register_at_fork(after_in_child=_restore_defaults)
+
+
+def note_serving() -> None:
+    """From now on, the app's handlers run only once the core has agreed to the stop."""
+    _take_over(_from_start_up)
+    _server.loop = asyncio.get_running_loop()
+    if _server.was_signalled:
+        _ask_to_leave()
+
+
+def announce_stop() -> None:
+    if _server.should_exit:
+        return
+    _server.should_exit = True
+    with _surviving():
+        if uvicorn := sys.modules.get("uvicorn.server"):
+            uvicorn.Server.handle_exit(_server, signal.SIGTERM, None)
+        elif sse := sys.modules.get("sse_starlette.sse"):
+            with contextlib.suppress(NameError):  # Old versions go on to call uvicorn's.
+                sse.AppStatus.handle_exit()
+    _take_over(_from_start_up)  # A request may have installed one.
+    _deliver(_from_start_up)
+
+
+def announce_end() -> None:
+    _deliver(_from_import)
+
+
+def _ask_to_leave() -> None:
+    _control.tell("replace_me", why="got SIGTERM or SIGINT")
+
+
+def _take_over(handlers: dict[int, Any]) -> None:
+    for number in _SIGNALS:
+        theirs = signal.signal(number, _server.handle_exit)
+        if callable(theirs) and theirs not in (_server.handle_exit, signal.default_int_handler):
+            handlers[number] = theirs
+
+
+def _deliver(handlers: dict[int, Callable[..., Any]]) -> None:
+    """One real signal, since only that reaches a callback of `loop.add_signal_handler`."""
+    if number := next((each for each in _SIGNALS if each in handlers), None):
+        signal.signal(number, handlers[number])
+        with _surviving():
+            signal.raise_signal(number)
+        signal.signal(number, _server.handle_exit)
+
+
+@contextlib.contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt):  # The exit comes once the work is done.
+        pass
+    except Exception as error:
+        errors.warn(f"the app's signal handler failed: {errors.explain(error)}")
+
+
+def _restore_defaults() -> None:
+    """Processes that the user's code forks, such as a pool's, must still die of these."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) == _server.handle_exit:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,20 @@
+"""Before 0.33, Starlette wanted a scope's `path` without its `root_path`."""
+
+import sys
+
+from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send
+
+
+def accommodate(app: AsgiApp, route_prefix: str) -> AsgiApp:
+    """Call it once the app is built. It changes nothing unless such a Starlette is imported."""
+    starlette = sys.modules.get("starlette")
+    if not route_prefix or not starlette:
+        return app
+    if tuple(map(int, starlette.__version__.split(".")[:2])) >= (0, 33):
+        return app
+
+    async def stripping_app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].removeprefix(route_prefix)
+        await app(scope, receive, send)
+
+    return stripping_app

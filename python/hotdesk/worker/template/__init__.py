@@ -1,0 +1,1 @@
+"""The template: a process that preloads libraries and forks replicas."""

@@ -1,0 +1,239 @@
+"""Notes the libraries that a replica imports, so that its template can import them for the rest.
+
+Importing a library sooner must not change what it does. Each note has the surroundings that the
+library saw, which the template replays. The notes end for good at the first import that follows a
+change of another kind, or that leads back to the user's code. A later replica checks that it sets
+the same variables before it uses a library that was learnt.
+"""
+
+import asyncio
+import atexit
+import builtins
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypedDict
+
+from hotdesk.base import output
+from hotdesk.environments import libraries
+from hotdesk.worker import _control
+from hotdesk.worker.template import _intercepting
+from hotdesk.worker.template._import_settings import Baseline, Changes
+from hotdesk.worker.template._patches import Patches
+
+_IMPORTS_MAX = 2000  # Code that tries a missing module in every request must not pay for ever.
+_LESSON_BYTES_MAX = 2 << 20
+_REPORTS_MAX = 4  # Each costs the template a fork and an audit.
+_REPORT_DELAY_S = 1.0  # A request's imports go in one report.
+
+
+class Step(TypedDict):
+    module: str
+    changes: Changes
+    is_vouched_for: bool  # A well-known library imported it.
+
+
+_baseline: Baseline | None = None
+_teacher: "_Teacher | None" = None
+_checker: "_Checker | None" = None
+_may_teach = True
+# For each library that was learnt: the variables that were set for it, and all that it saw.
+_expected: dict[str, tuple[set[str], dict[str, str | None]]] = {}
+
+
+def expect(module: str, env: dict[str, str | None]) -> None:
+    """In a template that is about to learn it."""
+    _expected[module] = set(env), {**os.environ, **env}
+
+
+def disqualify() -> None:
+    """This process has been changed in a way that a teacher would not see."""
+    global _may_teach
+    _may_teach = False
+
+
+def begin(*, teaches: bool) -> None:
+    """Just before the first of the user's code that this process runs for itself."""
+    global _baseline, _teacher, _checker
+    _baseline = Baseline()
+    _checker = _Checker(_baseline) if _expected else None
+    _teacher = _Teacher(_baseline) if teaches and _may_teach else None
+
+
+def stop_teaching() -> None:
+    global _teacher
+    if _teacher:
+        _teacher.stop()
+    _teacher = None
+
+
+@contextlib.contextmanager
+def excusing() -> Iterator[None]:
+    """For what hotdesk itself changes."""
+    assert _baseline
+    with _teacher.excusing() if _teacher else _baseline.following():
+        yield
+
+
+def note_ready() -> None:
+    """On the event loop of a replica that is about to take requests."""
+    if _checker:
+        _checker.finish()
+    if _teacher:
+        _teacher.report()
+
+
+class _Teacher:
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._patches: Patches | None = Patches()  # None once it has stopped.
+        self._steps: list[Step] = []
+        self._imports = self._reports = self._bytes = 0
+        self._is_in_library = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._env_when_ready: object = None
+        self._hook = _intercepting.imports(self._import)
+
+    def report(self) -> None:
+        """Call it once the replica is ready. It calls itself for what requests import."""
+        if not self._loop:
+            self._loop = asyncio.get_running_loop()
+            self._env_when_ready = self._baseline.env_changes()
+        steps, self._steps = self._steps, []
+        _control.tell("imported", modules=steps)
+        self._reports += 1
+        if self._reports == _REPORTS_MAX:
+            self.stop()
+
+    def stop(self) -> None:
+        self._patches = None
+        self._hook.end()
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        if self._patches and self._patches.find():
+            self.stop()
+        with self._baseline.following():
+            yield
+        if self._patches:
+            self._patches.accept()
+
+    def _import(self, original: Any, name: str, *rest: Any) -> Any:
+        patches = self._patches
+        if patches and name not in sys.modules:
+            is_library = libraries.has(name)
+            if self._is_in_library:
+                if not is_library:
+                    self.stop()
+            elif not is_library:
+                patches.expect(name.partition(".")[0])
+            elif "." not in name and libraries.is_missing(name):
+                self._count_import()
+            elif step := self._make_step(name, patches):
+                return self._import_library(original, step, *rest)
+            else:
+                self.stop()
+        return original(name, *rest)
+
+    def _count_import(self) -> None:
+        self._imports += 1
+        if self._imports == _IMPORTS_MAX:
+            self.stop()
+
+    def _make_step(self, name: str, patches: Patches) -> Step | None:
+        """None if the import could go differently in a template."""
+        changes, is_vouched_for = self._baseline.changes(), libraries.is_well_known(_importer())
+        if changes is None or patches.find():
+            return None
+        if patches.is_configured and not (is_vouched_for or libraries.is_standard(name)):
+            return None
+        if self._loop and changes["env"] != self._env_when_ready:  # No replica could check that.
+            return None
+        step = Step(module=name, changes=changes, is_vouched_for=is_vouched_for)
+        try:
+            self._bytes += len(json.dumps(step, ensure_ascii=False).encode())
+        except UnicodeError:
+            return None
+        return step if self._bytes <= _LESSON_BYTES_MAX else None
+
+    def _import_library(self, original: Any, step: Step, *rest: Any) -> Any:
+        self._is_in_library = True
+        count = len(sys.modules)
+        try:
+            with self._baseline.following():  # It will do the same in the template.
+                module = original(step["module"], *rest)
+        finally:
+            self._is_in_library = False
+            self._count_import()
+            if self._patches and len(sys.modules) != count:
+                self._patches.accept()
+        if self._patches:
+            self._steps.append(step)
+            if self._loop and len(self._steps) == 1:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    later = self._loop.call_later
+                    self._loop.call_soon_threadsafe(later, _REPORT_DELAY_S, self.report)
+        return module
+
+
+def _importer() -> str:
+    """The module whose code asked for the import that is beginning."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = str(frame.f_globals.get("__name__"))
+        if not (libraries.is_standard(name) or name in (__name__, _intercepting.__name__)):
+            return name
+        frame = frame.f_back
+    return ""
+
+
+class _Checker:
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._hooks = (
+            _intercepting.imports(self._import_module),
+            _intercepting.Interception(builtins, "__import__", self._import_statement),
+        )
+
+    def finish(self) -> None:
+        """For the libraries that only other libraries ask for, which may be none the wiser."""
+        for hook in self._hooks:
+            hook.end()
+        for names, seen in _expected.values():
+            _compare(names, seen)
+
+    def _import_module(self, original: Any, name: str, *rest: Any) -> Any:
+        self._check(name)
+        return original(name, *rest)
+
+    def _import_statement(
+        self,
+        original: Any,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Any = (),
+        level: int = 0,
+    ) -> Any:
+        if not level:
+            self._check(name)
+            for member in fromlist or ():
+                self._check(f"{name}.{member}")
+        return original(name, globals, locals, fromlist, level)
+
+    def _check(self, module: str) -> None:
+        if expected := _expected.pop(module, None):
+            _compare(expected[0] | self._baseline.env_changes().keys(), expected[1])
+
+
+def _compare(names: set[str], seen: dict[str, str | None]) -> None:
+    """Raising would let the user's code catch it, and go on with the wrong library."""
+    if any(os.environ.get(name) != seen.get(name) for name in names):
+        atexit._run_exitfuncs()
+        output.flush()
+        _control.tell("diverged")
+        threading.Event().wait()  # The core kills this process, and starts another.
