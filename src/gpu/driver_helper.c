@@ -127,7 +127,7 @@ static void obey_as_sampler(json_t *order)
     answer(order, error);
 }
 
-/* ---- The parker ---- */
+/* ---- The checkpointer ---- */
 
 static char *park(json_t *order, pid_t pid)
 {
@@ -152,7 +152,7 @@ static void *move_memory(void *order)
     return NULL;
 }
 
-static void obey_as_parker(json_t *order)
+static void obey_as_checkpointer(json_t *order)
 {
     pthread_t thread;
 
@@ -188,7 +188,7 @@ static char *start_role(const char *role)
         return error;
     if (!cuda_has_checkpoints())
         return alloc_string("the driver has no checkpoints");
-    return strcmp(role, DRIVER_PARKER) ? NULL : cuda_start();
+    return strcmp(role, DRIVER_CHECKPOINTER) ? NULL : cuda_start();
 }
 
 int driver_helper_main(const char *role)
@@ -215,8 +215,8 @@ int driver_helper_main(const char *role)
             answer(order, alloc_string(start_error));
         else if (!strcmp(role, DRIVER_SAMPLER))
             obey_as_sampler(order);
-        else if (!strcmp(role, DRIVER_PARKER))
-            obey_as_parker(order);
+        else if (!strcmp(role, DRIVER_CHECKPOINTER))
+            obey_as_checkpointer(order);
         else
             obey_as_subject(order);
     }

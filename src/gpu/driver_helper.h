@@ -10,7 +10,7 @@
  *             sample uuids  "gpus": [{"free", "busy", "knows_whose",
  *                                     "processes": [[pid, group, bytes, busy]]}
  *                                    or {"fault", "is_lost"}]
- *   parker    start         Nothing more.
+ *   checkpointer    start         Nothing more.
  *             park pid      "is_busy", "has_no_context", "is_intact". With "seek_children", it
  *                           first asks whether the process has any that use CUDA, and then fails.
  *             wake pid      Parks and wakes run side by side, and answer in any order.
@@ -19,8 +19,8 @@
 
 #define DRIVER_HELPER_NAME "hotdesk-driver" /* As argv[1], with a role after it. */
 #define DRIVER_SAMPLER "sampler"
-#define DRIVER_PARKER "parker"
-#define DRIVER_SUBJECT "subject"
+#define DRIVER_CHECKPOINTER "checkpointer"
+#define DRIVER_PROBE "subject"
 
 #define DRIVER_HAS_CHILDREN "a process that it started holds GPU memory"
 

@@ -64,8 +64,8 @@ static void read_sample(struct gpu *gpu, json_t *report)
 
 static bool has_operation(const struct gpus *gpus)
 {
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link)
-        if (tenant->step != GPU_IDLE)
+    LIST_EACH (client, &gpus->clients, struct gpu_client, link)
+        if (client->step != GPU_IDLE)
             return true;
     return false;
 }
@@ -117,7 +117,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
         backoff_record(&gpus->backoff, BACKOFF_FAILED_TO_START, gpus->sampled_ns);
         driver_dismiss(&gpus->sampler);
     } else {
-        tenants_note_work(gpus);
+        clients_note_work(gpus);
         for (unsigned i = 0; i < gpus->count; i++) {
             gpus->devices[i].ledger.is_by_pid = gpus->is_by_pid;
             read_sample(&gpus->devices[i], json_array_get(reports, i));
@@ -129,7 +129,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
     gpus->is_failing = error;
     if (is_first)
         conclude_look(gpus, error);
-    tenants_proceed(gpus);
+    clients_proceed(gpus);
 
     /* If a later one has been asked for, the caller would take this for it. */
     if (!is_first && !gpus->is_closed && gpus->samples_ended >= gpus->sample_promised &&
@@ -180,9 +180,9 @@ static void on_looked(void *context, json_t *answer, const char *error)
                      index);
     }
     if (!json_is_true(json_object_get(answer, "has_checkpoints")))
-        proof_rule_out(gpus, "the driver has no checkpoints, which came with version 570");
+        park_probe_rule_out(gpus, "the driver has no checkpoints, which came with version 570");
     else if (has_unified)
-        proof_rule_out(gpus, "the GPU's memory is the host's, so parking would free none");
+        park_probe_rule_out(gpus, "the GPU's memory is the host's, so parking would free none");
     if (gpus->count && left_out)
         log_warning("%s, so it is not used", left_out);
     if (gpus->count)
@@ -199,7 +199,7 @@ static void on_timer(uv_timer_t *timer)
     struct gpus *gpus = CONTAINER_OF(timer, struct gpus, timer);
 
     if (gpus->count) {
-        tenants_proceed(gpus);
+        clients_proceed(gpus);
         return;
     }
     /* With no GPU, a sample is nothing more than this. */
@@ -216,8 +216,8 @@ void gpus_schedule(struct gpus *gpus)
         return;
     if (gpus->is_watched)
         sample_ns = gpus->sampled_ns + SAMPLE_EVERY_NS;
-    LIST_EACH (tenant, &gpus->tenants, struct gpu_client, link) {
-        uint64_t every_ns = tenant->deadline_ns == NEVER ? SAMPLE_EVERY_NS : SAMPLE_EAGERLY_NS;
+    LIST_EACH (client, &gpus->clients, struct gpu_client, link) {
+        uint64_t every_ns = client->deadline_ns == NEVER ? SAMPLE_EVERY_NS : SAMPLE_EAGERLY_NS;
         sample_ns = units_min(sample_ns, gpus->sampled_ns + every_ns);
     }
     if (gpus->samples_wanted > gpus->samples_begun)
@@ -254,25 +254,25 @@ void gpus_monitor(struct gpus *gpus)
 void gpus_init(struct gpus *gpus, struct processes *processes)
 {
     *gpus = (struct gpus){0};
-    list_init(&gpus->tenants);
+    list_init(&gpus->clients);
     uv_timer_init(processes->channel.poll.loop, &gpus->timer);
     driver_init(&gpus->sampler, processes, DRIVER_SAMPLER);
-    driver_init(&gpus->parker, processes, DRIVER_PARKER);
-    driver_init(&gpus->proof.subject, processes, DRIVER_SUBJECT);
+    driver_init(&gpus->checkpointer, processes, DRIVER_CHECKPOINTER);
+    driver_init(&gpus->probe.subject, processes, DRIVER_PROBE);
     driver_call(&gpus->sampler, json_pack("{ss}", "op", "look"), DRIVER_START_NS, on_looked, gpus);
 }
 
 void gpus_fini(struct gpus *gpus)
 {
     gpus->is_closed = true;
-    tenants_forget_all(gpus);
+    clients_forget_all(gpus);
     for (unsigned i = 0; i < gpus->count; i++) {
         gpu_load_fini(&gpus->devices[i].load);
         free(gpus->devices[i].fault);
     }
     driver_fini(&gpus->sampler);
-    driver_fini(&gpus->parker);
-    driver_fini(&gpus->proof.subject);
+    driver_fini(&gpus->checkpointer);
+    driver_fini(&gpus->probe.subject);
     uv_close((uv_handle_t *)&gpus->timer, NULL);
     alloc_replace(&gpus->absence, NULL);
     alloc_replace(&gpus->parking_obstacle, NULL);

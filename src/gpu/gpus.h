@@ -18,7 +18,7 @@ struct gpu {
     char uuid[96], name[96];
     uint64_t total_bytes;
     uint64_t free_bytes;    /* 0 while it has a fault. */
-    uint64_t foreign_bytes; /* In use, but by no tenant, as last known. */
+    uint64_t foreign_bytes; /* In use, but by no client, as last known. */
     bool is_exclusive;
     char *fault;  /* Why the driver has no figures for it, if so. It is then "silent". */
     bool is_lost; /* It has fallen off its bus. */
@@ -30,9 +30,9 @@ struct gpu {
 struct gpu_client;
 
 /* `error` is NULL, or says in a few words what went wrong. */
-typedef void gpu_done(struct gpu_client *tenant, const char *error);
+typedef void gpu_done(struct gpu_client *client, const char *error);
 
-/* What a tenant's operation is waiting for. */
+/* What a client's operation is waiting for. */
 enum gpu_step {
     GPU_IDLE,
     GPU_AWAITING_TURN,
@@ -53,7 +53,7 @@ enum gpu_step {
 struct gpu_client {
     /* Yours, once it is admitted: when its last request ended, or NEVER while it is at work. If
      * this is NULL, it never is. */
-    uint64_t (*worked_ns)(struct gpu_client *tenant);
+    uint64_t (*worked_ns)(struct gpu_client *client);
 
     pid_t pid;
     uint64_t gpu_mask;     /* A bit for each index of `devices`. */
@@ -64,7 +64,7 @@ struct gpu_client {
                               gpu_accounting.h. */
     bool is_transient_failure;     /* Its operation failed for a reason that another's need not. */
     bool is_intact;      /* Its park or wake failed before the driver did anything to it. */
-    bool has_waited_for_turn;      /* It has had to wait for another tenant to be measured. */
+    bool has_waited_for_turn;      /* It has had to wait for another client to be measured. */
     bool has_no_context;   /* So its park moved nothing. */
 
     /* Private. */
@@ -82,10 +82,10 @@ struct gpu_client {
 };
 
 /* Private. See proof.h. */
-struct gpu_proof {
+struct park_probe {
     struct driver subject;
-    struct gpu_client tenant;
-    bool is_settled, is_running;
+    struct gpu_client client;
+    bool is_decided, is_running;
     unsigned attempts, failures;
     uint64_t not_before_ns;
 };
@@ -101,9 +101,9 @@ struct gpus {
     void (*on_sample)(struct gpus *gpus); /* May be NULL. */
 
     /* Private. */
-    struct driver sampler, parker;
-    struct gpu_proof proof;
-    struct list tenants;
+    struct driver sampler, checkpointer;
+    struct park_probe probe;
+    struct list clients;
     uv_timer_t timer;
     uint64_t samples_wanted, samples_begun, samples_ended;
     uint64_t sample_promised; /* By gpus_sample(). */
@@ -120,26 +120,26 @@ struct gpus {
  */
 void gpus_init(struct gpus *gpus, struct processes *processes);
 
-/* Forgets every tenant, and calls nothing back. */
+/* Forgets every client, and calls nothing back. */
 void gpus_fini(struct gpus *gpus);
 
-/* `loaded_bytes` points to those of a tenant like it, or is NULL if none has been measured.
+/* `loaded_bytes` points to those of a client like it, or is NULL if none has been measured.
  * Identify it once its pid is known. */
-void gpu_client_register(struct gpus *gpus, struct gpu_client *tenant, uint64_t gpu_mask,
+void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
                 const uint64_t *loaded_bytes);
-void gpu_client_set_pid(struct gpu_client *tenant, pid_t pid);
+void gpu_client_set_pid(struct gpu_client *client, pid_t pid);
 
 /* In place of gpu_client_request_turn(), for a process that is on its GPUs already. */
-void gpu_client_take_over(struct gpu_client *tenant);
+void gpu_client_take_over(struct gpu_client *client);
 
 /* If it is waiting for its turn, it need no longer wait for other replicas. */
-void gpu_client_expedite(struct gpu_client *tenant);
+void gpu_client_expedite(struct gpu_client *client);
 
 /* Its process has been told to end, so its memory may go before gpu_client_release() is called. */
-void gpu_client_on_stopping(struct gpu_client *tenant);
+void gpu_client_on_stopping(struct gpu_client *client);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
- * hangs, the figures are the old ones. While there are tenants, samples are also taken unasked,
+ * hangs, the figures are the old ones. While there are clients, samples are also taken unasked,
  * about once a second. Returns its number, for gpus_have_sample(). */
 uint64_t gpus_sample(struct gpus *gpus);
 
@@ -148,36 +148,36 @@ static inline bool gpus_have_sample(const struct gpus *gpus, uint64_t number)
     return gpus->samples_ended >= number;
 }
 
-/* From now on, they are taken unasked with no tenants too. */
+/* From now on, they are taken unasked with no clients too. */
 void gpus_monitor(struct gpus *gpus);
 
-/* A tenant has one of these under way at a time, except that a release supersedes any other. */
+/* A client has one of these under way at a time, except that a release supersedes any other. */
 
 /* Call it before the process touches a GPU. Returns true if it may now; or else calls `done`, with
- * no error, when it may. It waits for the proof of parking. Unless `is_by_pid`, an unmeasured
- * tenant loads alone on its GPUs, though none waits long for any one other. */
-bool gpu_client_request_turn(struct gpu_client *tenant, gpu_done *done);
+ * no error, when it may. It waits for the probe of parking. Unless `is_by_pid`, an unmeasured
+ * client loads alone on its GPUs, though none waits long for any one other. */
+bool gpu_client_request_turn(struct gpu_client *client, gpu_done *done);
 
 /* It has loaded, which ends its turn. Brings `bytes` and the devices' figures up to date, or fails
  * if the driver is silent. They then follow when it answers again. */
-void gpu_client_measure(struct gpu_client *tenant, gpu_done *done);
+void gpu_client_measure(struct gpu_client *client, gpu_done *done);
 
 /* Moves its device memory to the host, and succeeds once the driver says that the memory is free.
  * This needs `can_park`. After an error in this or in a wake, the process is to be recovered or
  * killed, unless it `is_intact`. */
-void gpu_client_park(struct gpu_client *tenant, gpu_done *done);
+void gpu_client_park(struct gpu_client *client, gpu_done *done);
 
 /* Moves it back. One failed restore ruins a process, so this first makes sure of the room: by the
  * last figures, if the driver is silent. */
-void gpu_client_wake(struct gpu_client *tenant, gpu_done *done);
+void gpu_client_wake(struct gpu_client *client, gpu_done *done);
 
 /* Makes it run again after a failed park or wake, if the driver allows. Its seat must be its own.
  */
-void gpu_client_recover(struct gpu_client *tenant, gpu_done *done);
+void gpu_client_recover(struct gpu_client *client, gpu_done *done);
 
 /* Its process has exited. Once the driver says that its memory is free, or has taken too long to,
- * the tenant is forgotten, and `done` may free it. */
-void gpu_client_release(struct gpu_client *tenant, gpu_done *done);
+ * the client is forgotten, and `done` may free it. */
+void gpu_client_release(struct gpu_client *client, gpu_done *done);
 
 /* What it has now, on all its GPUs together: 0 before it is admitted, and while it is parked. */
-uint64_t gpu_client_held_bytes(const struct gpu_client *tenant);
+uint64_t gpu_client_held_bytes(const struct gpu_client *client);

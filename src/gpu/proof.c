@@ -14,40 +14,40 @@ enum { FAILURES_MAX = 8 }; /* Of attempts that had a context, and yet settled no
 
 /* ---- Ending ---- */
 
-void proof_rule_out(struct gpus *gpus, const char *why)
+void park_probe_rule_out(struct gpus *gpus, const char *why)
 {
-    gpus->proof.is_settled = true;
+    gpus->probe.is_decided = true;
     alloc_replace(&gpus->parking_obstacle, alloc_string(why));
-    driver_dismiss(&gpus->parker);
+    driver_dismiss(&gpus->checkpointer);
 }
 
-static void on_released(struct gpu_client *tenant, const char *error)
+static void on_released(struct gpu_client *client, const char *error)
 {
-    struct gpu_proof *proof = &tenant->gpus->proof;
+    struct park_probe *probe = &client->gpus->probe;
 
     (void)error;
-    proof->is_running = false;
-    proof->not_before_ns =
-        uv_hrtime() + (RETRY_FIRST_NS << units_min(proof->attempts++, RETRY_DOUBLINGS_MAX));
+    probe->is_running = false;
+    probe->not_before_ns =
+        uv_hrtime() + (RETRY_FIRST_NS << units_min(probe->attempts++, RETRY_DOUBLINGS_MAX));
 }
 
 static void end_attempt(struct gpus *gpus)
 {
-    driver_dismiss(&gpus->proof.subject);
-    gpu_client_release(&gpus->proof.tenant, on_released);
+    driver_dismiss(&gpus->probe.subject);
+    gpu_client_release(&gpus->probe.client, on_released);
 }
 
 static void fail(struct gpus *gpus, const char *doing, const char *error, bool is_final)
 {
-    struct gpu_proof *proof = &gpus->proof;
+    struct park_probe *probe = &gpus->probe;
     char *why = alloc_format("a test process could not be %s: %s", doing, error);
 
-    proof->failures += proof->tenant.pid != 0;
-    if (is_final || proof->failures == FAILURES_MAX) {
+    probe->failures += probe->client.pid != 0;
+    if (is_final || probe->failures == FAILURES_MAX) {
         log_warning("evictable replicas will be stopped, not parked, because %s", why);
-        proof_rule_out(gpus, why);
+        park_probe_rule_out(gpus, why);
     } else {
-        if (!proof->attempts)
+        if (!probe->attempts)
             log_info("replicas will not be parked until another try succeeds, because %s", why);
         alloc_replace(&gpus->parking_obstacle, alloc_string(why));
     }
@@ -55,11 +55,11 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
     end_attempt(gpus);
 }
 
-static void fail_operation(struct gpu_client *tenant, const char *doing, const char *error)
+static void fail_operation(struct gpu_client *client, const char *doing, const char *error)
 {
-    bool is_alive = tenant->gpus->proof.subject.helper;
+    bool is_alive = client->gpus->probe.subject.helper;
 
-    fail(tenant->gpus, doing, error, is_alive && !tenant->is_transient_failure);
+    fail(client->gpus, doing, error, is_alive && !client->is_transient_failure);
 }
 
 /* ---- The steps, last first ---- */
@@ -71,9 +71,9 @@ static pid_t pid_in(json_t *answer)
 
 static void hold_context(struct gpus *gpus, driver_done *done)
 {
-    const struct gpu *gpu = &gpus->devices[__builtin_ctzll(gpus->proof.tenant.gpu_mask)];
+    const struct gpu *gpu = &gpus->devices[__builtin_ctzll(gpus->probe.client.gpu_mask)];
 
-    driver_call(&gpus->proof.subject, json_pack("{ss ss}", "op", "hold", "uuid", gpu->uuid),
+    driver_call(&gpus->probe.subject, json_pack("{ss ss}", "op", "hold", "uuid", gpu->uuid),
                 DRIVER_START_NS, done, gpus);
 }
 
@@ -81,37 +81,37 @@ static void on_answered(void *context, json_t *answer, const char *error)
 {
     struct gpus *gpus = context;
 
-    if (error || pid_in(answer) != gpus->proof.tenant.pid) {
+    if (error || pid_in(answer) != gpus->probe.client.pid) {
         fail(gpus, "woken", error ? error : "it died", !answer);
         return;
     }
-    gpus->can_park = gpus->proof.is_settled = true;
+    gpus->can_park = gpus->probe.is_decided = true;
     alloc_replace(&gpus->parking_obstacle, NULL);
     end_attempt(gpus);
 }
 
-static void on_woken(struct gpu_client *tenant, const char *error)
+static void on_woken(struct gpu_client *client, const char *error)
 {
     if (error)
-        fail_operation(tenant, "woken", error);
+        fail_operation(client, "woken", error);
     else
-        hold_context(tenant->gpus, on_answered);
+        hold_context(client->gpus, on_answered);
 }
 
-static void on_parked(struct gpu_client *tenant, const char *error)
+static void on_parked(struct gpu_client *client, const char *error)
 {
     if (error)
-        fail_operation(tenant, "parked", error);
-    else if (tenant->has_no_context)
-        fail(tenant->gpus, "parked", "the driver does not find its context", false);
+        fail_operation(client, "parked", error);
+    else if (client->has_no_context)
+        fail(client->gpus, "parked", "the driver does not find its context", false);
     else
-        gpu_client_wake(tenant, on_woken);
+        gpu_client_wake(client, on_woken);
 }
 
-static void on_measured(struct gpu_client *tenant, const char *error)
+static void on_measured(struct gpu_client *client, const char *error)
 {
     (void)error; /* Parking needs no figures. */
-    gpu_client_park(tenant, on_parked);
+    gpu_client_park(client, on_parked);
 }
 
 static void on_context(void *context, json_t *answer, const char *error)
@@ -122,19 +122,19 @@ static void on_context(void *context, json_t *answer, const char *error)
         fail(gpus, "started", error, false);
         return;
     }
-    gpu_client_set_pid(&gpus->proof.tenant, pid_in(answer));
-    gpu_client_measure(&gpus->proof.tenant, on_measured);
+    gpu_client_set_pid(&gpus->probe.client, pid_in(answer));
+    gpu_client_measure(&gpus->probe.client, on_measured);
 }
 
-static void on_turn(struct gpu_client *tenant, const char *error)
+static void on_turn(struct gpu_client *client, const char *error)
 {
     (void)error;
-    hold_context(tenant->gpus, on_context);
+    hold_context(client->gpus, on_context);
 }
 
 /* ---- Beginning ---- */
 
-/* Lower is better: how many tenants could be held up there. -1 if it will not do. */
+/* Lower is better: how many clients could be held up there. -1 if it will not do. */
 static int judge(const struct gpu *gpu)
 {
     int count = 0;
@@ -148,13 +148,13 @@ static int judge(const struct gpu *gpu)
     return gpu->free_bytes >= ROOM_BYTES ? count : -1;
 }
 
-void proof_begin_if_due(struct gpus *gpus)
+void park_probe_begin_if_due(struct gpus *gpus)
 {
-    struct gpu_proof *proof = &gpus->proof;
+    struct park_probe *probe = &gpus->probe;
     int best = -1, fewest = 0;
 
-    if (proof->is_settled || proof->is_running || uv_hrtime() < proof->not_before_ns ||
-        (!gpus->is_watched && list_empty(&gpus->tenants)))
+    if (probe->is_decided || probe->is_running || uv_hrtime() < probe->not_before_ns ||
+        (!gpus->is_watched && list_empty(&gpus->clients)))
         return;
     for (int i = 0; i < (int)gpus->count; i++) {
         int count = judge(&gpus->devices[i]);
@@ -168,8 +168,8 @@ void proof_begin_if_due(struct gpus *gpus)
             gpus->parking_obstacle = alloc_string("no GPU has had room for a test process");
         return;
     }
-    proof->is_running = true;
-    gpu_client_register(gpus, &proof->tenant, UINT64_C(1) << best, NULL);
-    tenants_warm_parker(gpus);
-    tenants_await_turn(&proof->tenant, on_turn);
+    probe->is_running = true;
+    gpu_client_register(gpus, &probe->client, UINT64_C(1) << best, NULL);
+    clients_warm_checkpointer(gpus);
+    clients_await_turn(&probe->client, on_turn);
 }

@@ -23,7 +23,7 @@ enum { TOYS = 4, CONTEXT_MIB = 300 };
 
 /* A process that takes device memory when it is told to. */
 struct toy {
-    struct gpu_client tenant;
+    struct gpu_client client;
     pid_t pid;
     int socket;
     bool is_waiting;
@@ -119,21 +119,21 @@ static void set(const char *setting, const char *value)
     while (!(condition))                                                                           \
     uv_run(&loop, UV_RUN_ONCE)
 
-static void on_done(struct gpu_client *tenant, const char *error)
+static void on_done(struct gpu_client *client, const char *error)
 {
-    struct toy *toy = CONTAINER_OF(tenant, struct toy, tenant);
+    struct toy *toy = CONTAINER_OF(client, struct toy, client);
 
     assert_true(toy->is_waiting);
     toy->is_waiting = false;
     snprintf(toy->error, sizeof toy->error, "%s", error ? error : "");
 }
 
-typedef void operation(struct gpu_client *tenant, gpu_done *done);
+typedef void operation(struct gpu_client *client, gpu_done *done);
 
 static void begin(operation *operate, struct toy *toy)
 {
     toy->is_waiting = true;
-    operate(&toy->tenant, on_done);
+    operate(&toy->client, on_done);
     assert_true(toy->is_waiting);
 }
 
@@ -177,9 +177,9 @@ static bool ask_for_turn(struct toy *toy, uint64_t gpu_mask, const uint64_t *loa
 {
     if (!toy->pid)
         spawn_in(toy, 0);
-    gpu_client_register(&gpus, &toy->tenant, gpu_mask, loaded_bytes);
-    gpu_client_set_pid(&toy->tenant, toy->pid);
-    toy->is_waiting = !gpu_client_request_turn(&toy->tenant, on_done);
+    gpu_client_register(&gpus, &toy->client, gpu_mask, loaded_bytes);
+    gpu_client_set_pid(&toy->client, toy->pid);
+    toy->is_waiting = !gpu_client_request_turn(&toy->client, on_done);
     return !toy->is_waiting;
 }
 
@@ -298,7 +298,7 @@ static void the_first_look_finds_the_gpus_and_what_others_hold(void **state)
     load(a, 1, 1000);
     look("4096,8192");
     assert_int_equal(gpus.count, 2);
-    assert_true(gpus.devices[1].is_exclusive && !gpus.parker.helper && !gpus.proof.is_running);
+    assert_true(gpus.devices[1].is_exclusive && !gpus.checkpointer.helper && !gpus.probe.is_running);
     assert_int_equal(gpus.devices[1].total_bytes, MIB(8192));
     assert_int_equal(gpus.devices[1].free_bytes, MIB(7192));
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(1000));
@@ -381,7 +381,7 @@ static void a_number_selects_its_gpu_where_nvml_counts_otherwise(void **state)
     assert_numbers_select("210");
 }
 
-/* ---- The proof of parking ---- */
+/* ---- The probe of parking ---- */
 
 static void the_proof_is_over_before_a_tenant_has_an_exclusive_gpu(void **state)
 {
@@ -397,7 +397,7 @@ static void the_proof_is_over_before_a_tenant_has_an_exclusive_gpu(void **state)
     assert_true(gpus.can_park);
     load(a, 0, 2048);
     ASSERT_DONE(perform(gpu_client_measure, a));
-    assert_int_equal(a->tenant.bytes, MIB(2048));
+    assert_int_equal(a->client.bytes, MIB(2048));
 }
 
 static void a_driver_that_cannot_park_is_found_out_before_any_tenant_loads(void **state)
@@ -412,7 +412,7 @@ static void a_driver_that_cannot_park_is_found_out_before_any_tenant_loads(void 
         set("CHECKPOINT", faults[i][0]);
         look("4096");
         admit(a, 1);
-        assert_true(!gpus.can_park && gpus.proof.is_settled && !gpus.parker.helper);
+        assert_true(!gpus.can_park && gpus.probe.is_decided && !gpus.checkpointer.helper);
         ASSERT_SAYS(gpus.parking_obstacle, faults[i][1]);
         assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
         look_away();
@@ -428,7 +428,7 @@ static void a_gpu_that_is_full_or_taken_only_puts_the_proof_off(void **state)
         look("4096");
         gpus_monitor(&gpus);
         RUN_UNTIL(gpus.parking_obstacle);
-        assert_false(gpus.can_park || gpus.proof.is_settled);
+        assert_false(gpus.can_park || gpus.probe.is_decided);
         kill_toy(c);
         RUN_UNTIL(gpus.can_park);
         assert_null(gpus.parking_obstacle);
@@ -442,10 +442,10 @@ static void a_proof_whose_helper_is_killed_is_tried_again(void **state)
     look("4096");
     set("CHECKPOINT", "hangs");
     gpus_monitor(&gpus);
-    RUN_UNTIL(gpus.proof.tenant.step == GPU_CHECKPOINTING);
+    RUN_UNTIL(gpus.probe.client.step == GPU_CHECKPOINTING);
     LIST_EACH (process, &processes.all, struct process, link)
         process_kill(process);
-    RUN_UNTIL(gpus.proof.attempts);
+    RUN_UNTIL(gpus.probe.attempts);
     set("CHECKPOINT", "ok");
     RUN_UNTIL(gpus.can_park);
 }
@@ -455,12 +455,12 @@ static void a_proof_that_never_settles_anything_is_given_up(void **state)
     (void)state;
     look("4096");
     set("CHECKPOINT", "busy");
-    while (!gpus.proof.is_settled) {
-        gpus.proof.not_before_ns = 0;
+    while (!gpus.probe.is_decided) {
+        gpus.probe.not_before_ns = 0;
         admit(a, 1);
         release(a);
     }
-    assert_int_equal(gpus.proof.failures, 8);
+    assert_int_equal(gpus.probe.failures, 8);
     assert_false(gpus.can_park);
 }
 
@@ -482,14 +482,14 @@ static void by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu(void **sta
     set("LIST", "merged");
     look("4096,4096");
     admit(a, 1);
-    RUN_UNTIL(gpus.can_park && !gpus.proof.is_running);
+    RUN_UNTIL(gpus.can_park && !gpus.probe.is_running);
     admit(&toys[3], 2);
     ask_for_turn(b, 1, &known);
     ask_for_turn(c, 1, &known);
     load(a, 0, 1000);
     assert_kept_waiting(b);
     ASSERT_DONE(perform(gpu_client_measure, a));
-    assert_int_equal(a->tenant.bytes, MIB(1000));
+    assert_int_equal(a->client.bytes, MIB(1000));
 
     finish(b);
     finish(c);
@@ -501,8 +501,8 @@ static void by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu(void **sta
     assert_kept_waiting(a);
     ASSERT_DONE(perform(gpu_client_measure, c));
     finish(a);
-    assert_int_equal(b->tenant.bytes, known);
-    assert_int_equal(c->tenant.bytes, known);
+    assert_int_equal(b->client.bytes, known);
+    assert_int_equal(c->client.bytes, known);
 }
 
 static void a_constructor_that_hangs_or_dies_does_not_keep_its_turn(void **state)
@@ -514,8 +514,8 @@ static void a_constructor_that_hangs_or_dies_does_not_keep_its_turn(void **state
     ask_for_turn(b, 1, NULL);
     ask_for_turn(c, 1, NULL);
     assert_kept_waiting(b);
-    assert_in_range(a->tenant.turn_ends_ns, 1, uv_hrtime() + SECONDS(60));
-    a->tenant.turn_ends_ns = uv_hrtime();
+    assert_in_range(a->client.turn_ends_ns, 1, uv_hrtime() + SECONDS(60));
+    a->client.turn_ends_ns = uv_hrtime();
     finish(b);
 
     load(b, 0, 900);
@@ -533,11 +533,11 @@ static void a_measurement_waits_for_a_neighbours_park(void **state)
     start(b, 4000);
     admit(a, 1);
     begin(gpu_client_park, b);
-    RUN_UNTIL(b->tenant.step == GPU_CHECKPOINTING);
+    RUN_UNTIL(b->client.step == GPU_CHECKPOINTING);
     load(a, 0, 700);
     ASSERT_DONE(perform(gpu_client_measure, a));
     ASSERT_DONE(finish(b));
-    assert_int_equal(a->tenant.bytes, MIB(700));
+    assert_int_equal(a->client.bytes, MIB(700));
     assert_int_equal(gpus.devices[0].foreign_bytes, 0);
 }
 
@@ -556,7 +556,7 @@ static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
         load(c, 0, 400);
         look("2048");
         start(a, 1000);
-        assert_int_equal(a->tenant.bytes, MIB(1000));
+        assert_int_equal(a->client.bytes, MIB(1000));
         ASSERT_DONE(perform(gpu_client_park, a));
         assert_int_equal(gpus.devices[0].free_bytes, MIB(1648));
 
@@ -565,7 +565,7 @@ static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
         assert_kept_waiting(a);
         release(b);
         ASSERT_DONE(finish(a));
-        assert_int_equal(a->tenant.bytes, MIB(1000));
+        assert_int_equal(a->client.bytes, MIB(1000));
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
 
         release(a);
@@ -583,7 +583,7 @@ static void a_tenant_of_two_gpus_is_charged_for_the_fuller(void **state)
     load(a, 0, 500);
     load(a, 2, 900);
     ASSERT_DONE(perform(gpu_client_measure, a));
-    assert_int_equal(a->tenant.bytes, MIB(900));
+    assert_int_equal(a->client.bytes, MIB(900));
     ASSERT_DONE(perform(gpu_client_park, a));
     ASSERT_DONE(perform(gpu_client_wake, a));
     assert_int_equal(gpus.devices[2].free_bytes, MIB(2048 - 900));
@@ -654,9 +654,9 @@ static void a_release_supersedes_a_park(void **state)
     look("4096");
     start(a, 2000);
     begin(gpu_client_park, a);
-    RUN_UNTIL(a->tenant.step == GPU_CHECKPOINTING);
+    RUN_UNTIL(a->client.step == GPU_CHECKPOINTING);
     release(a);
-    RUN_UNTIL(list_empty(&gpus.parker.calls));
+    RUN_UNTIL(list_empty(&gpus.checkpointer.calls));
     assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
 }
 
@@ -669,7 +669,7 @@ static void a_tenant_that_is_killed_in_its_checkpoint_costs_no_other_its_own(voi
     start(b, 16000);
     begin(gpu_client_park, a);
     begin(gpu_client_park, b);
-    while (gpu_client_held_bytes(&a->tenant))
+    while (gpu_client_held_bytes(&a->client))
         sample();
     sample();
     release(a);
@@ -685,8 +685,8 @@ static void no_copy_begins_for_a_tenant_that_is_leaving(void **state)
     ASSERT_DONE(perform(gpu_client_park, b));
     begin(gpu_client_park, a);
     begin(gpu_client_wake, b);
-    gpu_client_on_stopping(&a->tenant);
-    gpu_client_on_stopping(&b->tenant);
+    gpu_client_on_stopping(&a->client);
+    gpu_client_on_stopping(&b->client);
     ASSERT_SAYS(finish(a), "stopping");
     ASSERT_SAYS(finish(b), "stopping");
     sample();
@@ -702,8 +702,8 @@ static void a_hung_checkpoint_holds_up_no_one_else(void **state)
     start(a, 400);
     start(b, 400);
     ASSERT_DONE(perform(gpu_client_park, b));
-    RUN_UNTIL(!gpus.proof.subject.dying);
-    pid_t parker = CONTAINER_OF(processes.all.previous, struct process, link)->pid;
+    RUN_UNTIL(!gpus.probe.subject.dying);
+    pid_t checkpointer = CONTAINER_OF(processes.all.previous, struct process, link)->pid;
     set("CHECKPOINT", "hangs");
     begin(gpu_client_park, a);
     ASSERT_DONE(perform(gpu_client_wake, b));
@@ -713,7 +713,7 @@ static void a_hung_checkpoint_holds_up_no_one_else(void **state)
 
     set("CHECKPOINT", "ok");
     ASSERT_DONE(perform(gpu_client_park, b));
-    RUN_UNTIL(kill(parker, 0) < 0);
+    RUN_UNTIL(kill(checkpointer, 0) < 0);
 }
 
 static void a_hung_sampler_is_replaced(void **state)
@@ -727,7 +727,7 @@ static void a_hung_sampler_is_replaced(void **state)
     ASSERT_SAYS(perform(gpu_client_measure, a), "not reporting");
     ASSERT_SAYS(gpus.devices[0].fault, "did not answer");
     set("NVML", "ok");
-    RUN_UNTIL(a->tenant.bytes == MIB(500));
+    RUN_UNTIL(a->client.bytes == MIB(500));
     assert_int_equal(gpus.devices[0].foreign_bytes, 0);
 }
 
@@ -739,7 +739,7 @@ static void helpers_that_die_are_replaced(void **state)
     ASSERT_DONE(perform(gpu_client_park, a));
     LIST_EACH (process, &processes.all, struct process, link)
         process_kill(process);
-    RUN_UNTIL(!gpus.parker.helper);
+    RUN_UNTIL(!gpus.checkpointer.helper);
     ASSERT_DONE(perform(gpu_client_wake, a));
 }
 
@@ -751,7 +751,7 @@ static void a_lost_gpu_keeps_its_figures_and_the_others_carry_on(void **state)
     look("4096,4096");
     set("NVML", "lost");
     start(a, 400);
-    assert_int_equal(a->tenant.bytes, MIB(400));
+    assert_int_equal(a->client.bytes, MIB(400));
     assert_non_null(gpus.devices[1].fault);
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(700));
     assert_int_equal(gpus.faulty_since_ns, 0); /* The sampler that works is kept. */
@@ -797,22 +797,22 @@ static void a_seat_changes_hands_while_the_driver_is_silent(void **state)
         set("NVML", "ok");
         RUN_UNTIL(!gpus.devices[0].fault);
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
-        assert_int_equal(gpu_client_held_bytes(&a->tenant), MIB(1200));
+        assert_int_equal(gpu_client_held_bytes(&a->client), MIB(1200));
         look_away();
     }
 }
 
-static void a_parker_that_could_not_start_is_tried_again(void **state)
+static void a_checkpointer_that_could_not_start_is_tried_again(void **state)
 {
     (void)state;
     look("4096");
     start(a, 400);
     set("CHECKPOINT", "init-fails");
-    driver_dismiss(&gpus.parker);
+    driver_dismiss(&gpus.checkpointer);
     ASSERT_SAYS(perform(gpu_client_park, a), "could not start");
-    assert_true(a->tenant.is_transient_failure);
+    assert_true(a->client.is_transient_failure);
     release(a);
-    RUN_UNTIL(list_empty(&gpus.parker.calls));
+    RUN_UNTIL(list_empty(&gpus.checkpointer.calls));
     set("CHECKPOINT", "ok");
     start(a, 400);
     ASSERT_DONE(perform(gpu_client_park, a));
@@ -823,11 +823,11 @@ static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
     (void)state;
     look("4096");
     start(a, 400);
-    gpus.parker.dying = DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
-    RUN_UNTIL(list_empty(&gpus.parker.calls));
-    driver_dismiss(&gpus.parker);
-    assert_int_equal(gpus.parker.dying, DRIVER_DYING_MAX + 1);
-    RUN_UNTIL(gpus.parker.dying == DRIVER_DYING_MAX);
+    gpus.checkpointer.dying = DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
+    RUN_UNTIL(list_empty(&gpus.checkpointer.calls));
+    driver_dismiss(&gpus.checkpointer);
+    assert_int_equal(gpus.checkpointer.dying, DRIVER_DYING_MAX + 1);
+    RUN_UNTIL(gpus.checkpointer.dying == DRIVER_DYING_MAX);
     ASSERT_SAYS(perform(gpu_client_park, a), "8 helpers are stuck");
 }
 
@@ -864,7 +864,7 @@ int main(int argc, char **argv)
         SIMULATED(a_lost_gpu_keeps_its_figures_and_the_others_carry_on),
         SIMULATED(a_gpu_that_fails_holds_up_no_other_and_may_recover),
         SIMULATED(a_seat_changes_hands_while_the_driver_is_silent),
-        SIMULATED(a_parker_that_could_not_start_is_tried_again),
+        SIMULATED(a_checkpointer_that_could_not_start_is_tried_again),
         SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
     };
 
