@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "core/apps.h"
-#include "policy/queue/advertised_capacity.h"
+#include "policy/advice/advertised_capacity.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

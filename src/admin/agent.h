@@ -2,7 +2,7 @@
  *
  * A check sends an app's name and a newline, gets one line, and is closed:
  *
- *   ready up 100% maxconn:4    the weight and the limit of policy/queue/advertised_capacity.h
+ *   ready up 100% maxconn:4    the weight and the limit of policy/advice/advertised_capacity.h
  *   drain 0%                   the server is starting or stopping
  *   down #why                  there is no such app here, or it refuses requests
  *

@@ -3,7 +3,7 @@
 #include "core/request.h"
 #include "core/runtime_config.h"
 #include "core/seat.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 
 enum { POLL_MS = 5, SLOW_POLL_MS = 50 };
 #define SLOW_AFTER_NS SECONDS(2)

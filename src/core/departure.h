@@ -1,4 +1,4 @@
-/* The first part of a park or a stop, which the plan may still call off. See policy/planner/hold.h.
+/* The first part of a park or a stop, which the plan may still call off. See policy/planner/protection.h.
  *
  *   close its places ─▶ its requests end ─▶ it is quiet ─▶ seat_park() or replica_stop()
  *

@@ -3,7 +3,7 @@
 #include "core/affinity.h"
 #include "core/replica.h"
 #include "ingress/calls.h"
-#include "policy/queue/wake.h"
+#include "policy/queue/notify.h"
 
 /* A replica does not report its claims, so a request that ends with no reply is known to have
  * started only when the core has looked. It looks this often while anything is on offer. */

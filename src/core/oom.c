@@ -3,7 +3,7 @@
 #include "core/replica.h"
 #include "machine/children.h"
 #include "machine/kernel_file.h"
-#include "policy/memory/blame.h"
+#include "policy/memory/culprit.h"
 
 #include <fcntl.h>
 #include <stdio.h>

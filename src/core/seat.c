@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "core/departure.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 
 #define RESUME_TIMEOUT_NS SECONDS(30)
 #define REST_TIMEOUT_NS SECONDS(10)

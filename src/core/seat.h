@@ -3,7 +3,7 @@
  *   park:  (departure.h) ─▶ "rest" ─▶ "quiesced" ─▶ checkpoint ─▶ PARKED
  *   wake:  restore ─▶ open its place ─▶ "resume" ─▶ "awake"
  *
- * If a step fails, the replica is stopped. One that must be kept (policy/planner/hold.h) goes back
+ * If a step fails, the replica is stopped. One that must be kept (policy/planner/protection.h) goes back
  * to serving or stays parked instead, unless the driver has ruined it. If the next park would fail
  * too, its deployment is not parked for a while. A silent driver fails no step. */
 #pragma once

@@ -5,7 +5,7 @@
 #include "core/resources.h"
 #include "core/runtime_config.h"
 #include "policy/planner/reason.h"
-#include "rollout/vacate.h"
+#include "rollout/import_room.h"
 #include "server/ports.h"
 #include "spec/difference.h"
 #include "spec/sources.h"

@@ -1,8 +1,8 @@
 #include "sim/sim.h"
 
 #include "base/alloc.h"
-#include "policy/planner/hold.h"
-#include "policy/queue/wake.h"
+#include "policy/planner/protection.h"
+#include "policy/queue/notify.h"
 
 #include <assert.h>
 #include <stdlib.h>

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "policy/planner/planner.h"
-#include "sim/agenda.h"
+#include "sim/event_queue.h"
 
 enum { SIM_CALLS_MAX = 4 };
 

@@ -1,6 +1,6 @@
 #include "check.h"
 #include "policy/planner/demand.h"
-#include "policy/queue/advertised_capacity.h"
+#include "policy/advice/advertised_capacity.h"
 
 static const struct scaling two = {.min_replicas = 2, .max_replicas = 2, .target = 2};
 

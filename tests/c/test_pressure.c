@@ -2,7 +2,7 @@
 #include "base/units.h"
 #include "check.h"
 #include "policy/memory/admission.h"
-#include "policy/memory/blame.h"
+#include "policy/memory/culprit.h"
 #include "policy/memory/pressure.h"
 
 #include <stdlib.h>

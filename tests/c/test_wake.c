@@ -1,4 +1,4 @@
-#include "policy/queue/wake.h"
+#include "policy/queue/notify.h"
 
 #include "check.h"
 

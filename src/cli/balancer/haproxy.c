@@ -2,7 +2,7 @@
 
 #include "admin/agent.h"
 #include "base/alloc.h"
-#include "policy/queue/advertised_capacity.h"
+#include "policy/advice/advertised_capacity.h"
 
 #include <assert.h>
 #include <ctype.h>

@@ -2,8 +2,8 @@
 
 #include "base/alloc.h"
 #include "policy/memory/admission.h"
-#include "policy/memory/blame.h"
-#include "policy/planner/hold.h"
+#include "policy/memory/culprit.h"
+#include "policy/planner/protection.h"
 
 /* Acting only this far past where the planner stops keeps the two from undoing each other. */
 enum { SLACK_PARTS = 50 };

@@ -3,7 +3,7 @@
  * The planner starts only what fits by its estimates. This does the rest, before each plan, by what
  * replicas hold now. When that nears the budget it lets go of what has no state to lose: replicas
  * that have grown, parked ones, idle ones, unused templates, and any whose deployment has another.
- * If what replicas keep still does not fit, it stops the one whose growth is the cause (blame.h).
+ * If what replicas keep still does not fit, it stops the one whose growth is the cause (culprit.h).
  * That, and the user's `max_memory` and `max_requests`, are the only ways that it stops a replica
  * with state. */
 #pragma once

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "policy/planner/cost.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 
 #include <math.h>
 #include <stdlib.h>

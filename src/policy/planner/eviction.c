@@ -2,7 +2,7 @@
 
 #include "policy/memory/pressure.h"
 #include "policy/planner/cost.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 #include "policy/planner/planner.h"
 
 #include <float.h>

@@ -36,7 +36,7 @@ struct footprint {
     bool is_admitted, is_paused;
     bool is_unreserved; /* The plan keeps no room for it to grow into. */
 
-    /* See blame.h. */
+    /* See culprit.h. */
     uint64_t recent_bytes; /* Its part of the latest growth of all replicas. */
     uint64_t calm_bytes;   /* What it kept when memory was last sufficient. */
 

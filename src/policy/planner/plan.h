@@ -8,7 +8,7 @@
  *   stop, from any of them ─▶ STOPPING ─▶ gone
  *
  * A replica holds its seat in every state but PARKED, and in STOPPING unless it was parked. Parking
- * and stopping begin by letting its requests finish, and until then may be called off; see hold.h.
+ * and stopping begin by letting its requests finish, and until then may be called off; see protection.h.
  * The plan owns its deployments and replicas. */
 #pragma once
 
@@ -109,7 +109,7 @@ struct plan_replica {
     bool ignores_background_work; /* Its work is not waited for. */
     bool is_recycling; /* It is past `max_requests` or `max_host_bytes`. It stays so if reopened. */
 
-    /* For hold.c. */
+    /* For protection.c. */
     bool had_lasting_stream;
     uint64_t lasting_since_ns;
     uint64_t patience_ns; /* 0 until it has grown. */
@@ -172,7 +172,7 @@ struct plan_reason {
     uint64_t parked_mask; /* For WHY_NO_SEAT: the GPUs that it is in line to wake on. */
 };
 
-/* Why a replica could not make way. See hold.h. */
+/* Why a replica could not make way. See protection.h. */
 enum plan_protection {
     PROTECTED_NOT,
     PROTECTED_STREAM,

@@ -1,10 +1,10 @@
 #include "policy/planner/planner.h"
 
 #include "base/alloc.h"
-#include "policy/planner/bar.h"
+#include "policy/planner/eligibility.h"
 #include "policy/planner/cost.h"
 #include "policy/planner/eviction.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 #include "policy/planner/reason.h"
 
 #include <stdlib.h>

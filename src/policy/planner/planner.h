@@ -14,5 +14,5 @@
 /* While requests wait on what others do, plans follow each other: no more closely than this. */
 #define PLANNER_TICK_NS MS(25)
 
-/* Costs the number of deployments and replicas, and searches for room that claim.h bounds. */
+/* Costs the number of deployments and replicas, and searches for room that bid.h bounds. */
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);

@@ -1,9 +1,9 @@
-#include "policy/planner/claim.h"
+#include "policy/planner/bid.h"
 
 #include "base/alloc.h"
-#include "policy/planner/bar.h"
+#include "policy/planner/eligibility.h"
 #include "policy/planner/eviction.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 #include "policy/planner/placement.h"
 
 #include <math.h>

@@ -1,9 +1,9 @@
-#include "rollout/vacate.h"
+#include "rollout/import_room.h"
 
 #include "base/alloc.h"
 #include "core/departure.h"
 #include "policy/memory/pressure.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 #include "spec/sources.h"
 
 /* What the running version's import took, without its constructors. */

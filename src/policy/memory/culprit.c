@@ -1,7 +1,7 @@
-#include "policy/memory/blame.h"
+#include "policy/memory/culprit.h"
 
 #include "policy/memory/pressure.h"
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 
 /* Parts of the budget. A deployment that has grown by less than the second has not grown. */
 enum { RECENT_PARTS = 20, DRIFT_PARTS = 1000 };

@@ -1,4 +1,4 @@
-#include "policy/queue/wake.h"
+#include "policy/queue/notify.h"
 
 bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers)
 {

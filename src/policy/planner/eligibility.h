@@ -1,7 +1,7 @@
 /* Whether a deployment may ask for one more replica, before any room is looked for. Pure. */
 #pragma once
 
-#include "policy/planner/claim.h"
+#include "policy/planner/bid.h"
 
 /* What its next claim would be, as things stand. */
 enum bid_tier eligibility_tier(const struct plan_deployment *deployment);

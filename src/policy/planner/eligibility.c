@@ -1,4 +1,4 @@
-#include "policy/planner/bar.h"
+#include "policy/planner/eligibility.h"
 
 #include "policy/planner/cost.h"
 

@@ -1,4 +1,4 @@
-#include "sim/agenda.h"
+#include "sim/event_queue.h"
 
 #include "base/alloc.h"
 

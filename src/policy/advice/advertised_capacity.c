@@ -1,4 +1,4 @@
-#include "policy/queue/advertised_capacity.h"
+#include "policy/advice/advertised_capacity.h"
 
 #include <math.h>
 

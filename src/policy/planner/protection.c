@@ -1,4 +1,4 @@
-#include "policy/planner/hold.h"
+#include "policy/planner/protection.h"
 
 enum { PATIENCE_FACTOR = 4 };
 #define RECHECK_NS MS(250)

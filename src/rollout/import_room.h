@@ -2,7 +2,7 @@
  *
  * The planner knows only replicas, so it cannot do this. The old version's replicas drain, callers
  * first, and its requests wait. Its templates go too. If the update fails, it imports again, from
- * the text that its modules had. While a lasting stream (policy/planner/hold.h) keeps one replica,
+ * the text that its modules had. While a lasting stream (policy/planner/protection.h) keeps one replica,
  * all of them serve on. */
 #pragma once
 
