@@ -128,7 +128,7 @@ static bool has_foreign_host(const struct server *server, const struct connectio
            !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(server->loader.spec.admin_host));
 }
 
-static const char *screen(struct connection *connection)
+static const char *authorize(struct connection *connection)
 {
     struct server *server = connection->group->owner;
     const struct route *route = find_route(connection->parser.request.path);
@@ -138,12 +138,12 @@ static const char *screen(struct connection *connection)
 
     if (is_open && !parser_expects_body(&connection->parser))
         return NULL;
-    return guard_screen(&server->guard, connection);
+    return auth_authorize(&server->auth, connection);
 }
 
-void admin_guard(struct listener *listener)
+void admin_require_key(struct listener *listener)
 {
-    listener->connections.screen = screen;
+    listener->connections.authorize = authorize;
     listener->connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
 }
 

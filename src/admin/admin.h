@@ -10,4 +10,4 @@
 extern const struct http_handler admin_handler;
 
 /* All but its health probe, and on loopback its metrics, need one of the server's keys. */
-void admin_guard(struct listener *listener);
+void admin_require_key(struct listener *listener);

@@ -49,7 +49,7 @@ static uint32_t count_in_transit(struct agent *agent)
 
     if (now_ms < agent->counted_ms + AGENT_CHECK_MS / 2)
         return agent->in_transit;
-    LIST_EACH (connection, &agent->front->listener.connections.all, struct connection, link)
+    LIST_EACH (connection, &agent->ingress->listener.connections.all, struct connection, link)
         count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
                  connection->since_ms + BRIEF_MS < now_ms;
     agent->counted_ms = now_ms;
@@ -90,9 +90,9 @@ static struct advertised_capacity find_intake(struct agent *agent, const struct 
 }
 
 /* Apps come and go, so each check looks afresh. Linear in the number of apps. */
-static const struct deployment *find_ingress(const struct front *front, struct bytes name)
+static const struct deployment *find_ingress(const struct ingress *ingress, struct bytes name)
 {
-    APPS_EACH (app, front->deployments)
+    APPS_EACH (app, ingress->deployments)
         if (app->state == APP_ACTIVE && app->spec.route_prefix &&
             bytes_equal(name, bytes_from(app->spec.name)))
             return app_deployment(app, 0);
@@ -102,12 +102,12 @@ static const struct deployment *find_ingress(const struct front *front, struct b
 /* HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and "down". */
 static char *describe(struct agent *agent, struct bytes name)
 {
-    if (agent->is_leaving || !agent->front->deployments->has_started)
+    if (agent->is_leaving || !agent->ingress->deployments->has_started)
         return alloc_string("drain 0%\n");
     if (!name.size)
         return alloc_string("ready up 100%\n");
 
-    const struct deployment *ingress = find_ingress(agent->front, name);
+    const struct deployment *ingress = find_ingress(agent->ingress, name);
     const char *refusal = ingress ? deployment_refusal(ingress) : "no app here has that name";
     if (refusal)
         return alloc_format("down #%s\n", refusal);
@@ -203,9 +203,9 @@ static void on_connection(uv_stream_t *listener, int error)
 
 /* ---- The port ---- */
 
-void agent_init(struct agent *agent, uv_loop_t *loop, const struct front *front)
+void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingress)
 {
-    *agent = (struct agent){.front = front, .fuse_fd = -1};
+    *agent = (struct agent){.ingress = ingress, .fuse_fd = -1};
     list_init(&agent->checks);
     uv_tcp_init(loop, &agent->socket);
     uv_timer_init(loop, &agent->notice);
@@ -218,7 +218,7 @@ static void lay_fuse(struct agent *agent)
 {
     int high = (int)units_min((uint64_t)getdtablesize() - 1, FUSE_FD_MAX), fd;
 
-    if (!uv_fileno(&agent->front->listener.socket.handle, &fd))
+    if (!uv_fileno(&agent->ingress->listener.socket.handle, &fd))
         agent->fuse_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
 }
 

@@ -17,7 +17,7 @@ enum {
 };
 
 struct agent {
-    const struct front *front;
+    const struct ingress *ingress;
     uv_tcp_t socket;
     uv_timer_t notice; /* Runs while balancers are learning that the server leaves. */
     struct list checks;
@@ -30,7 +30,7 @@ struct agent {
 };
 
 /* Its memory must outlive the loop. */
-void agent_init(struct agent *agent, uv_loop_t *loop, const struct front *front);
+void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingress);
 void agent_fini(struct agent *agent);
 
 /* The public port must be bound. Returns 0 or a libuv error. */

@@ -170,8 +170,8 @@ json_t *status_describe(struct server *server)
     return json_pack(
         "{ss si ss ss? so? so? so so so so so}", "state", server_state_name(server->state), "pid",
         getpid(), "target", server->settings->target, "url", server->url, "port",
-        server->url ? json_integer(server->front.listener.port) : NULL, "api_key_file",
-        json_string(server->guard.path), "apps", describe_apps(&server->deployments, true),
+        server->url ? json_integer(server->ingress.listener.port) : NULL, "api_key_file",
+        json_string(server->auth.path), "apps", describe_apps(&server->deployments, true),
         "other_versions", describe_apps(&server->deployments, false), "gpus",
         describe_gpus(&server->loader.gpus), "memory_budget", describe_budget(server), "events",
         events_describe(&server->deployments.events));

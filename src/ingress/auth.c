@@ -19,18 +19,18 @@ static char *make_absolute(const char *path)
     return absolute;
 }
 
-static char *read_keys(struct guard *guard, const struct stat *file)
+static char *read_keys(struct auth *auth, const struct stat *file)
 {
-    char *error = keys_read(&guard->keys, guard->path);
+    char *error = keys_read(&auth->keys, auth->path);
 
     if (error)
         return error;
-    guard->inode = file->st_ino;
-    guard->change_at = (uv_timespec_t){file->st_ctim.tv_sec, file->st_ctim.tv_nsec};
-    log_info("requests need %s from %s", guard->keys.count == 1 ? "the key" : "one of the keys",
-             guard->path);
-    for (size_t i = 0; i < guard->keys.count; i++) {
-        if (strlen(guard->keys.all[i]) < GUESSABLE_BELOW_BYTES) {
+    auth->inode = file->st_ino;
+    auth->change_at = (uv_timespec_t){file->st_ctim.tv_sec, file->st_ctim.tv_nsec};
+    log_info("requests need %s from %s", auth->keys.count == 1 ? "the key" : "one of the keys",
+             auth->path);
+    for (size_t i = 0; i < auth->keys.count; i++) {
+        if (strlen(auth->keys.all[i]) < GUESSABLE_BELOW_BYTES) {
             log_warning("a key there is short enough to guess. Use `openssl rand -hex 32`");
             break;
         }
@@ -38,51 +38,51 @@ static char *read_keys(struct guard *guard, const struct stat *file)
     return NULL;
 }
 
-bool guard_init(struct guard *guard, const char *path)
+bool auth_init(struct auth *auth, const char *path)
 {
     struct stat file = {0};
 
-    *guard = (struct guard){.path = make_absolute(path)};
-    guard->is_watched = !stat(guard->path, &file) && S_ISREG(file.st_mode);
-    guard->error = read_keys(guard, &file);
-    if (guard->error)
-        log_error("%s", guard->error);
-    return !guard->error;
+    *auth = (struct auth){.path = make_absolute(path)};
+    auth->is_watched = !stat(auth->path, &file) && S_ISREG(file.st_mode);
+    auth->error = read_keys(auth, &file);
+    if (auth->error)
+        log_error("%s", auth->error);
+    return !auth->error;
 }
 
-void guard_fini(struct guard *guard)
+void auth_fini(struct auth *auth)
 {
-    keys_fini(&guard->keys);
-    free(guard->path);
-    free(guard->error);
+    keys_fini(&auth->keys);
+    free(auth->path);
+    free(auth->error);
 }
 
-static void follow_file(struct guard *guard)
+static void follow_file(struct auth *auth)
 {
     struct stat file = {0};
 
-    if (!stat(guard->path, &file) && !guard->error && file.st_ino == guard->inode &&
-        file.st_ctim.tv_sec == guard->change_at.tv_sec &&
-        file.st_ctim.tv_nsec == guard->change_at.tv_nsec)
+    if (!stat(auth->path, &file) && !auth->error && file.st_ino == auth->inode &&
+        file.st_ctim.tv_sec == auth->change_at.tv_sec &&
+        file.st_ctim.tv_nsec == auth->change_at.tv_nsec)
         return;
-    char *error = read_keys(guard, &file);
-    if (error && (!guard->error || strcmp(error, guard->error) != 0))
+    char *error = read_keys(auth, &file);
+    if (error && (!auth->error || strcmp(error, auth->error) != 0))
         log_warning("%s. Until then, the keys stay as they were", error);
-    alloc_replace(&guard->error, error);
+    alloc_replace(&auth->error, error);
 }
 
-const char *guard_screen(struct guard *guard, struct connection *connection)
+const char *auth_authorize(struct auth *auth, struct connection *connection)
 {
     struct bytes value;
     uint64_t now_ms = uv_now(connection->socket.handle.loop);
 
-    if (guard->is_watched && now_ms - guard->looked_ms >= LOOK_PERIOD_MS) {
-        guard->looked_ms = now_ms;
-        follow_file(guard);
+    if (auth->is_watched && now_ms - auth->looked_ms >= LOOK_PERIOD_MS) {
+        auth->looked_ms = now_ms;
+        follow_file(auth);
     }
     if (!parser_find_header(&connection->parser.request, BYTES("authorization"), &value))
         return "This server needs an API key. Send the header \"Authorization: Bearer KEY\".";
-    if (!keys_admit(&guard->keys, value))
+    if (!keys_admit(&auth->keys, value))
         return "The Authorization header has no key that this server knows. Send "
                "\"Bearer KEY\", or the key as the password.";
     return NULL;

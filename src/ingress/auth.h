@@ -8,7 +8,7 @@
 #include "http/h1/connection.h"
 #include "http/keys.h"
 
-struct guard {
+struct auth {
     char *path; /* Absolute. */
     struct keys keys;
     bool is_watched;         /* A pipe can be read only once. */
@@ -19,8 +19,8 @@ struct guard {
 };
 
 /* Returns false after logging why the file will not do. */
-bool guard_init(struct guard *guard, const char *path);
-void guard_fini(struct guard *guard);
+bool auth_init(struct auth *auth, const char *path);
+void auth_fini(struct auth *auth);
 
 /* Returns NULL, or what to say with a 401. */
-const char *guard_screen(struct guard *guard, struct connection *connection);
+const char *auth_authorize(struct auth *auth, struct connection *connection);

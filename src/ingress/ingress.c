@@ -11,11 +11,11 @@
 
 static void log_unrouted(struct connection *connection, int status)
 {
-    struct front *front = connection->group->owner;
+    struct ingress *ingress = connection->group->owner;
     struct access_entry entry = {.connection = connection, .status = status};
 
-    if (front->access_log != SPEC_LOG_OFF)
-        access_log_write(front->deployments->access_log, front->access_log, &entry);
+    if (ingress->access_log != SPEC_LOG_OFF)
+        access_log_write(ingress->deployments->access_log, ingress->access_log, &entry);
 }
 
 static void answer(struct connection *connection, int status, const char *text)
@@ -24,11 +24,11 @@ static void answer(struct connection *connection, int status, const char *text)
 }
 
 /* One app that cannot start is no reason to take the others out of service. */
-static void answer_health(struct front *front, struct connection *connection)
+static void answer_health(struct ingress *ingress, struct connection *connection)
 {
     bool has_apps = false, can_serve = false;
 
-    APPS_EACH (app, front->deployments) {
+    APPS_EACH (app, ingress->deployments) {
         if (app->state != APP_ACTIVE)
             continue;
         const struct deployment *first = app_deployment(app, 0);
@@ -39,7 +39,7 @@ static void answer_health(struct front *front, struct connection *connection)
     }
     if (connection->group->closing)
         answer(connection, 503, "The server is stopping.");
-    else if (!front->deployments->has_started)
+    else if (!ingress->deployments->has_started)
         answer(connection, 503, "The apps are starting.");
     else if (!has_apps)
         answer(connection, 503, "The server has no app.");
@@ -144,35 +144,35 @@ static bool is_allowed(struct bytes origin, const char *allowed)
     return false;
 }
 
-static bool is_from_foreign_page(const struct front *front, const struct http_request *request)
+static bool is_from_foreign_page(const struct ingress *ingress, const struct http_request *request)
 {
     struct bytes origin;
 
-    return !front->guard && parser_find_header(request, BYTES("origin"), &origin) &&
-           !loopback_has_origin(origin) && loopback_has_listener(&front->listener) &&
-           !is_allowed(origin, front->deployments->loader->spec.allowed_origins);
+    return !ingress->auth && parser_find_header(request, BYTES("origin"), &origin) &&
+           !loopback_has_origin(origin) && loopback_has_listener(&ingress->listener) &&
+           !is_allowed(origin, ingress->deployments->loader->spec.allowed_origins);
 }
 
 static void on_request(struct connection *connection)
 {
-    struct front *front = connection->group->owner;
+    struct ingress *ingress = connection->group->owner;
     const struct http_request *request = &connection->parser.request;
     struct bytes rest;
 
     if (bytes_equal(request->path, BYTES("/-/healthz"))) {
-        answer_health(front, connection);
+        answer_health(ingress, connection);
         return;
     }
     if (bytes_equal(request->path, BYTES("/-/routes"))) {
-        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(front->routes_json));
+        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(ingress->routes_json));
         return;
     }
-    struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    struct deployment *deployment = router_find(&ingress->apps, request->path, &rest);
     if (!deployment) {
         answer_not_found(connection);
         return;
     }
-    if (deployment->app->refuses_other_origins && is_from_foreign_page(front, request)) {
+    if (deployment->app->refuses_other_origins && is_from_foreign_page(ingress, request)) {
         answer(connection, 403,
                "This server takes no requests from web pages of other origins. To allow this "
                "Origin, start it with --allowed-origins, or with --api-key-file.");
@@ -192,7 +192,7 @@ static void on_request(struct connection *connection)
     }
 }
 
-static bool is_health_probe(const struct front *front, const struct parser *parser)
+static bool is_health_probe(const struct ingress *ingress, const struct parser *parser)
 {
     const struct http_request *request = &parser->request;
     struct bytes rest;
@@ -201,34 +201,34 @@ static bool is_health_probe(const struct front *front, const struct parser *pars
         return false;
     if (bytes_equal(request->path, BYTES("/-/healthz")))
         return true;
-    const struct deployment *deployment = router_find(&front->apps, request->path, &rest);
+    const struct deployment *deployment = router_find(&ingress->apps, request->path, &rest);
     const struct spec_probe *probe =
         deployment ? find_probe(deployment, request->method, rest.size ? rest : BYTES("/")) : NULL;
     return probe && probe->kind != PROBE_METRICS && probe->kind != PROBE_COUNTS;
 }
 
-static const char *screen(struct connection *connection)
+static const char *authorize(struct connection *connection)
 {
-    struct front *front = connection->group->owner;
-    const char *objection = guard_screen(front->guard, connection);
+    struct ingress *ingress = connection->group->owner;
+    const char *objection = auth_authorize(ingress->auth, connection);
 
-    return objection && !is_health_probe(front, &connection->parser) ? objection : NULL;
+    return objection && !is_health_probe(ingress, &connection->parser) ? objection : NULL;
 }
 
 /* A browser that was asked for Basic would add the key to what any other site has it send here. */
-void front_guard(struct front *front, struct guard *guard)
+void ingress_require_key(struct ingress *ingress, struct auth *auth)
 {
-    front->guard = guard;
-    front->listener.connections.screen = screen;
-    front->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
+    ingress->auth = auth;
+    ingress->listener.connections.authorize = authorize;
+    ingress->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
 }
 
 static void on_delivered(struct connection *connection, uint64_t waited_ns)
 {
-    struct front *front = connection->group->owner;
+    struct ingress *ingress = connection->group->owner;
     struct bytes rest;
     struct deployment *deployment =
-        router_find(&front->apps, connection->parser.request.path, &rest);
+        router_find(&ingress->apps, connection->parser.request.path, &rest);
 
     if (deployment)
         deployment->metering.meter.open.reply_ns += waited_ns;
@@ -242,42 +242,42 @@ static void on_input(struct connection *connection)
         websocket_read(request);
 }
 
-void front_init(struct front *front, struct deployments *deployments)
+void ingress_init(struct ingress *ingress, struct deployments *deployments)
 {
     static const struct http_handler handler = {on_request,   request_on_gone, request_on_flushed,
                                                 log_unrouted, on_delivered,    on_input};
 
-    *front = (struct front){.deployments = deployments};
-    listener_init(&front->listener, deployments->loop, &handler, front);
+    *ingress = (struct ingress){.deployments = deployments};
+    listener_init(&ingress->listener, deployments->loop, &handler, ingress);
 }
 
-void front_route(struct front *front)
+void ingress_route(struct ingress *ingress)
 {
     json_t *routes = json_object();
 
-    router_fini(&front->apps);
-    free(front->routes_json);
-    front->access_log = SPEC_LOG_OFF;
-    LIST_EACH (deployment, &front->deployments->all, struct deployment, link) {
+    router_fini(&ingress->apps);
+    free(ingress->routes_json);
+    ingress->access_log = SPEC_LOG_OFF;
+    LIST_EACH (deployment, &ingress->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
         /* The first apps hold their requests while they start. Later ones might yet fail. */
-        bool is_first = app_of(deployment)->state == APP_PENDING && !front->deployments->has_started;
+        bool is_first = app_of(deployment)->state == APP_PENDING && !ingress->deployments->has_started;
         if (app_of(deployment)->state != APP_ACTIVE && !is_first)
             continue;
         if (app->route_prefix && deployment->spec == app->deployments) {
-            router_add(&front->apps, app->route_prefix, deployment);
+            router_add(&ingress->apps, app->route_prefix, deployment);
             json_object_set_new(routes, spec_route(app), json_string(app->name));
         }
-        if (front->access_log == SPEC_LOG_OFF)
-            front->access_log = deployment->spec->access_log;
+        if (ingress->access_log == SPEC_LOG_OFF)
+            ingress->access_log = deployment->spec->access_log;
     }
-    front->routes_json = json_dumps(routes, JSON_COMPACT);
+    ingress->routes_json = json_dumps(routes, JSON_COMPACT);
     json_decref(routes);
 }
 
-void front_fini(struct front *front)
+void ingress_fini(struct ingress *ingress)
 {
-    listener_fini(&front->listener);
-    router_fini(&front->apps);
-    free(front->routes_json);
+    listener_fini(&ingress->listener);
+    router_fini(&ingress->apps);
+    free(ingress->routes_json);
 }

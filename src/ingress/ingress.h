@@ -5,22 +5,22 @@
 #include "http/listener.h"
 #include "ingress/auth.h"
 
-struct front {
+struct ingress {
     struct listener listener;
     struct deployments *deployments;
-    struct guard *guard;             /* NULL if no key is needed. */
+    struct auth *auth;             /* NULL if no key is needed. */
     struct router apps;              /* To the deployment that takes each app's requests. */
     char *routes_json;               /* NULL until they are known. */
     enum spec_access_log access_log; /* For requests that reach no deployment. */
 };
 
-void front_init(struct front *front, struct deployments *deployments);
+void ingress_init(struct ingress *ingress, struct deployments *deployments);
 
 /* From now on, all but the health probes need a key. */
-void front_guard(struct front *front, struct guard *guard);
+void ingress_require_key(struct ingress *ingress, struct auth *auth);
 
 /* Routes to the deployments that there are now. */
-void front_route(struct front *front);
+void ingress_route(struct ingress *ingress);
 
 /* Ends every request. */
-void front_fini(struct front *front);
+void ingress_fini(struct ingress *ingress);

@@ -95,7 +95,7 @@ static void fail(struct update *update, char *error)
         if (app)
             alloc_replace(&app->update_error, alloc_string(error));
     }
-    front_route(&update->server->front);
+    ingress_route(&update->server->ingress);
 
     json_t *text = json_string(error);
     end(update, json_pack("{so sO}", "error", text ? text : json_string("see the server's log"),
@@ -149,7 +149,7 @@ static void commit(struct update *update)
             events_add(&server->deployments.events,
                        alloc_format("%s is %s", change->name, change_name(change->kind)));
     }
-    front_route(&server->front);
+    ingress_route(&server->ingress);
     templates_drop_spares(&server->loader.templates, false);
 }
 
@@ -227,7 +227,7 @@ static char *begin_changes(struct update *update)
     if (error)
         return error;
     templates_drop_unused(&server->loader.templates);
-    front_route(&server->front);
+    ingress_route(&server->ingress);
     memory_scan_now(&server->deployments.scanner);
     update->step = UPDATE_STARTING;
     if (server->state != SERVER_LOADING)
@@ -312,7 +312,7 @@ static char *begin_import(struct update *update)
         if (update->is_logged)
             return alloc_string("a port cannot be opened");
     }
-    if (spec->api_key_file && !server->guard.path)
+    if (spec->api_key_file && !server->auth.path)
         return alloc_string("this target sets api_key_file, but the server asks for no key, and "
                             "would serve it to anyone. Start the server again");
     if (!update->has_vacated) {

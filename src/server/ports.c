@@ -45,7 +45,7 @@ static size_t raise_descriptor_limit(void)
 static uint64_t count_room(const struct server *server)
 {
     const struct deployments *deployments = &server->deployments;
-    const struct holding *held = &server->front.listener.store.held;
+    const struct holding *held = &server->ingress.listener.store.held;
     uint64_t used_bytes =
         units_less(deployments->scanner.others_bytes, held->memory_bytes + held->kept_bytes);
 
@@ -56,7 +56,7 @@ static uint64_t count_room(const struct server *server)
 
 static uint64_t count_room_for_public(const struct connection_group *group)
 {
-    return count_room(CONTAINER_OF(group, struct server, front.listener.connections));
+    return count_room(CONTAINER_OF(group, struct server, ingress.listener.connections));
 }
 
 static uint64_t count_room_for_calls(const struct connection_group *group)
@@ -66,10 +66,10 @@ static uint64_t count_room_for_calls(const struct connection_group *group)
 
 static struct share *find_share(struct connection *connection)
 {
-    struct front *front = connection->group->owner;
+    struct ingress *ingress = connection->group->owner;
     struct bytes rest;
     struct deployment *deployment =
-        router_find(&front->apps, connection->parser.request.path, &rest);
+        router_find(&ingress->apps, connection->parser.request.path, &rest);
 
     return deployment ? deployment->dispatch.share : NULL;
 }
@@ -85,8 +85,8 @@ void ports_open_calls(struct server *server)
     int error = calls_open(&server->calls, &server->deployments, server->control_path);
 
     listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
-    server->calls.connections.bodies.store = &server->front.listener.store;
-    server->deployments.scanner.spilled_bytes = &server->front.listener.store.files_in_memory_bytes;
+    server->calls.connections.bodies.store = &server->ingress.listener.store;
+    server->deployments.scanner.spilled_bytes = &server->ingress.listener.store.files_in_memory_bytes;
     server->calls.connections.count_room = count_room_for_calls;
     if (error)
         log_warning("calls between deployments will fail, for want of a socket: %s",
@@ -130,15 +130,15 @@ bool ports_open_admin(struct server *server)
 
     /* Those do not listen yet, so the kernel would not object. */
     bool is_ours = port && may_overlap(host, spec->host) &&
-                   (port == server->front.listener.port || port == spec->agent_port);
+                   (port == server->ingress.listener.port || port == spec->agent_port);
     int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin, host, port);
     /* A second server, or Ray's dashboard, is no reason not to start. */
     if (error == UV_EADDRINUSE && spec->admin_port < 0) {
         error = listener_bind(&server->admin, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
     }
-    if (!error && server->guard.path)
-        admin_guard(&server->admin);
+    if (!error && server->auth.path)
+        admin_require_key(&server->admin);
     return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
 }
 
@@ -148,7 +148,7 @@ bool ports_open_agent(struct server *server)
     uint16_t port = server->loader.spec.agent_port;
 
     /* The public port does not listen yet, so the kernel would not object. */
-    if (port == server->front.listener.port)
+    if (port == server->ingress.listener.port)
         return succeeds(UV_EADDRINUSE, host, port, "--agent-");
     return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
 }
@@ -156,12 +156,12 @@ bool ports_open_agent(struct server *server)
 bool ports_bind_public(struct server *server)
 {
     const struct spec *spec = &server->loader.spec;
-    struct listener *listener = &server->front.listener;
+    struct listener *listener = &server->ingress.listener;
 
     if (spec->api_key_file) {
-        if (!guard_init(&server->guard, spec->api_key_file))
+        if (!auth_init(&server->auth, spec->api_key_file))
             return false;
-        front_guard(&server->front, &server->guard);
+        ingress_require_key(&server->ingress, &server->auth);
     }
     /* The rest are for calls and replicas. */
     listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
@@ -180,7 +180,7 @@ bool ports_bind_public(struct server *server)
 
 bool ports_open_public(struct server *server)
 {
-    struct listener *listener = &server->front.listener;
+    struct listener *listener = &server->ingress.listener;
 
     return listener->is_open ||
            succeeds(listener_open(listener), server->loader.spec.host, listener->port, "--");

@@ -42,8 +42,8 @@ static void stop(struct server *server, int exit_status)
     updates_fini(&server->updates);
     reload_fini(&server->reload);
     listener_settle(&server->control);
-    listener_settle(&server->front.listener); /* Those who waited for a failed start hear of it. */
-    front_fini(&server->front);
+    listener_settle(&server->ingress.listener); /* Those who waited for a failed start hear of it. */
+    ingress_fini(&server->ingress);
     listener_fini(&server->calls);
     listener_fini(&server->admin);
     listener_fini(&server->control);
@@ -99,7 +99,7 @@ static void begin_draining(struct server *server)
 
     server->state = SERVER_DRAINING;
     updates_cancel(&server->updates);
-    listener_drain(&server->front.listener);
+    listener_drain(&server->ingress.listener);
     LIST_EACH (deployment, &server->deployments.all, struct deployment, link) {
         longest_ns = units_max(longest_ns, deployment->spec->drain_timeout_ns);
         unfinished += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
@@ -115,7 +115,7 @@ static void begin_draining(struct server *server)
 
 static bool has_drained(struct server *server)
 {
-    const struct connection_group *connections = &server->front.listener.connections;
+    const struct connection_group *connections = &server->ingress.listener.connections;
 
     return apps_wind_down(&server->deployments, !connections->uploading) &&
            (!connections->count || server->is_overdue);
@@ -136,7 +136,7 @@ static void settle(struct server *server)
     /* Replicas are woken first, so that they work while we write. */
     do
         deployments_flush(&server->deployments);
-    while (listener_settle(&server->calls) || listener_settle(&server->front.listener));
+    while (listener_settle(&server->calls) || listener_settle(&server->ingress.listener));
     listener_settle(&server->admin);
     listener_settle(&server->control);
     access_log_flush(&server->access_log);
@@ -211,8 +211,8 @@ static void start(struct server *server)
     }
     deployments_init(&server->deployments, &server->loop, &server->loader, &server->access_log);
     history_init(&server->history, &server->deployments);
-    front_init(&server->front, &server->deployments);
-    agent_init(&server->agent, &server->loop, &server->front);
+    ingress_init(&server->ingress, &server->deployments);
+    agent_init(&server->agent, &server->loop, &server->ingress);
     listener_init(&server->admin, &server->loop, &admin_handler, server);
     control_init(&server->control, &server->loop, server);
     updates_init(&server->updates, &server->loop);
@@ -251,7 +251,7 @@ int server_run(const struct settings *settings)
     relay_stop();
     access_log_fini(&server.access_log);
     log_stop();
-    guard_fini(&server.guard);
+    auth_fini(&server.auth);
     free(server.url);
     free(server.control_path);
     return server.exit_status;

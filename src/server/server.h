@@ -37,8 +37,8 @@ struct server {
     struct reload reload;
     struct access_log access_log;
     struct history history;
-    struct guard guard;
-    struct front front;
+    struct auth auth;
+    struct ingress ingress;
     struct agent agent;
     struct listener admin, control, calls;
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static struct deployments deployments = {.has_started = true};
-static struct front front = {.deployments = &deployments};
+static struct ingress ingress = {.deployments = &deployments};
 static struct agent agent;
 
 static int connect_to_agent(void)
@@ -19,7 +19,7 @@ static int connect_to_agent(void)
 
     if (!address.sin_port) {
         list_init(&deployments.apps);
-        agent_init(&agent, uv_default_loop(), &front);
+        agent_init(&agent, uv_default_loop(), &ingress);
         int error =
             agent_open(&agent, "127.0.0.1", 0) ||
             uv_tcp_getsockname(&agent.socket, (struct sockaddr *)&address, &(int){sizeof address});
