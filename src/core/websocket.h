@@ -8,7 +8,7 @@
  *   from it   The reply's body is messages, each a `struct websocket_prefix` and the payload, and
  *             each at the start of a WIRE_REPLY. The last is a close.
  *
- * python/hotdesk/worker/_websocket.py is the other end. */
+ * python/hotdesk/worker/replica/_websocket.py is the other end. */
 #pragma once
 
 #include "core/request.h"

@@ -9,9 +9,9 @@
 /* With the working folder on the path, a user's queue.py could stand in for the library's. */
 #define PYTHON_MAIN                                                                                \
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
-    "from hotdesk.worker._main import main; main()"
+    "from hotdesk._worker_main import main; main()"
 
-#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/worker/output.py. */
+#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/base/output.py. */
 
 struct process *interpreter_start(struct templates *templates, const char *role, const char *folder,
                                   json_t *env)

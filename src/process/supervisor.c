@@ -147,7 +147,7 @@ static void await_news(struct pollfd *sources, nfds_t count, int timeout_ms, str
         report_exits(wards);
 }
 
-/* The folder that python/hotdesk/worker/host.py makes beside the socket. */
+/* The folder that python/hotdesk/worker/template/host.py makes beside the socket. */
 static void hold_scratch(struct wards *wards, const char *socket_path)
 {
     const char *suffix = strrchr(socket_path, '.');

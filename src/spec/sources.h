@@ -1,7 +1,7 @@
 /* Whether files are as they were when a Python process read them.
  *
  * `sources` is an object from a path to its stamp: the time of its last change and its size, as
- * python/hotdesk/worker/sources.py writes them. NULL has no files. */
+ * python/hotdesk/environments/sources.py writes them. NULL has no files. */
 #pragma once
 
 #include <jansson.h>

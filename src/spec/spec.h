@@ -1,4 +1,4 @@
-/* What to run, as the adapters describe it (python/hotdesk/worker/spec.py), with the settings
+/* What to run, as the adapters describe it (python/hotdesk/spec/__init__.py), with the settings
  * applied. It is checked as it is read, since it comes from processes that run users' code.
  *
  * Strings and `json_t`s are borrowed from the messages, which each app keeps for itself. Functions
@@ -22,7 +22,7 @@ enum {
     SPEC_PREFIX_BYTES_MAX = 1024,
 };
 
-/* A GET route that the core answers. python/hotdesk/worker/spec.py says what each kind means. */
+/* A GET route that the core answers. python/hotdesk/spec/__init__.py says what each kind means. */
 struct spec_probe {
     const char *path, *body;
     enum spec_probe_kind { PROBE_ALIVE, PROBE_READY, PROBE_METRICS, PROBE_COUNTS, PROBE_OWN } kind;

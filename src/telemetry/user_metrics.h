@@ -1,4 +1,4 @@
-/* The metrics that users' code records (python/hotdesk/worker/metrics.py), merged across replicas.
+/* The metrics that users' code records (python/hotdesk/worker/replica/metrics.py), merged across replicas.
  *
  * A replica sends a "metric" message for each that has changed: its "name", "help", "kind",
  * "bounds" or "merge", and "series", each a pair of labels and values. A counter's one value is an

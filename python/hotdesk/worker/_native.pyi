@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from hotdesk.worker.adapter import Message, Scope
+from hotdesk.spec.adapter import Message, Scope
 
 WIRE_FD: int
 

@@ -13,7 +13,7 @@
 
 #define PYTHON_MAIN                                                                                \
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
-    "from hotdesk.scripts._main import main; main()"
+    "from hotdesk._script_main import main; main()"
 
 /* A script names and routes its own apps, and runs once. */
 static bool suits_a_script(const char *word)
