@@ -1,7 +1,7 @@
 #include "core/memory_scan.h"
 
 #include "base/alloc.h"
-#include "core/gauge.h"
+#include "core/replica_memory.h"
 #include "core/replica.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "core/departure.h"
-#include "core/gauge.h"
+#include "core/replica_memory.h"
 #include "core/oom.h"
 #include "core/request.h"
 #include "core/seat.h"

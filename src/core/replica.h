@@ -1,7 +1,7 @@
 /* One replica's process, taken through the states of policy/planner/plan.h.
  *
  * It is starting from when it is ordered from its template until its constructor has returned. To
- * leave, it claims nothing more and finishes what it has; see leaving.h. It frees itself once its
+ * leave, it claims nothing more and finishes what it has; see drain.h. It frees itself once its
  * process has gone and its seat is empty, having first given up its requests.
  *
  * With `replicas_per_process`, what users call its replicas are its consumers; see consumer.h. */
@@ -9,7 +9,7 @@
 
 #include "core/activity.h"
 #include "core/consumer.h"
-#include "core/leaving.h"
+#include "core/drain.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 #include "core/tick.h"
 
 #include "core/deadlocks.h"
-#include "core/gauge.h"
+#include "core/replica_memory.h"
 #include "core/hang.h"
 #include "core/oom.h"
 #include "core/replica.h"

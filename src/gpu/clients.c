@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "gpu/driver_helper.h"
-#include "gpu/proof.h"
+#include "gpu/park_probe.h"
 
 #include <assert.h>
 #include <stdlib.h>

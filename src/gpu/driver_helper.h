@@ -14,7 +14,7 @@
  *             park pid      "is_busy", "has_no_context", "is_intact". With "seek_children", it
  *                           first asks whether the process has any that use CUDA, and then fails.
  *             wake pid      Parks and wakes run side by side, and answer in any order.
- *   subject   hold uuid     "pid", once it has a context on that GPU. See proof.h. */
+ *   subject   hold uuid     "pid", once it has a context on that GPU. See park_probe.h. */
 #pragma once
 
 #define DRIVER_HELPER_NAME "hotdesk-driver" /* As argv[1], with a role after it. */

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "gpu/clients.h"
 #include "gpu/driver_helper.h"
-#include "gpu/proof.h"
+#include "gpu/park_probe.h"
 
 #include <stdio.h>
 #include <stdlib.h>

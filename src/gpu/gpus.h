@@ -81,7 +81,7 @@ struct gpu_client {
     char *error;
 };
 
-/* Private. See proof.h. */
+/* Private. See park_probe.h. */
 struct park_probe {
     struct driver subject;
     struct gpu_client client;

@@ -1,4 +1,4 @@
-"""A replica's side of src/core/leaving.h: it finishes its work before it exits or rests.
+"""A replica's side of src/core/drain.h: it finishes its work before it exits or rests.
 
 It keeps no deadline. The core says when to cut the wait short, and is told what the wait is for, so
 that it can log that even if it has to kill the process.

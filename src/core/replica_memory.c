@@ -1,4 +1,4 @@
-#include "core/gauge.h"
+#include "core/replica_memory.h"
 
 #include "core/replica.h"
 #include "core/request.h"

@@ -1,4 +1,4 @@
-#include "gpu/proof.h"
+#include "gpu/park_probe.h"
 
 #include "base/alloc.h"
 #include "base/log.h"

@@ -1,4 +1,4 @@
-#include "core/leaving.h"
+#include "core/drain.h"
 
 #include "base/alloc.h"
 #include "base/log.h"
