@@ -89,6 +89,16 @@ uint32_t replica_running(const struct replica *replica);
 void replica_hear_control(struct consumer *consumer, const char *op, json_t *message);
 void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame);
 
+static inline enum plan_state replica_plan_state(const struct replica *replica)
+{
+    return replica->state;
+}
+
+static inline bool replica_is_awake(const struct replica *replica)
+{
+    return PLAN_AWAKE == replica->state;
+}
+
 /* Whether its event loop should be turning, with its GPU at hand. */
 static inline bool replica_is_serving(const struct replica *replica)
 {
