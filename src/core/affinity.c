@@ -26,7 +26,7 @@ static bool is_spelling_of(struct bytes name, struct bytes wanted)
     return same == name.size && same == wanted.size;
 }
 
-uint64_t steering_key(const struct request *request)
+uint64_t affinity_key_of(const struct request *request)
 {
     static struct buffer scratch;
     const struct http_request *http = &request->connection->parser.request;
@@ -81,7 +81,7 @@ static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
     return excluded_by_all;
 }
 
-uint64_t steering_settle(struct deployment *deployment)
+uint64_t affinity_update_offers(struct deployment *deployment)
 {
     uint64_t excluded_by_all = UINT64_MAX;
 

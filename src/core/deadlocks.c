@@ -107,8 +107,8 @@ static struct request *choose_caller(const struct entry *entries, const struct d
             continue;
         struct request *caller = entries[jobs[i].parent].request;
         uint64_t arrived_ns = entries[i].request->job.arrived_ns;
-        if (!chosen || caller->told_of_circle_ns < chosen->told_of_circle_ns ||
-            (caller->told_of_circle_ns == chosen->told_of_circle_ns && arrived_ns > youngest_ns)) {
+        if (!chosen || caller->deadlock_notified_ns < chosen->deadlock_notified_ns ||
+            (caller->deadlock_notified_ns == chosen->deadlock_notified_ns && arrived_ns > youngest_ns)) {
             chosen = caller;
             youngest_ns = arrived_ns;
         }
@@ -124,7 +124,7 @@ static void tell_next_caller(const struct entry *entries, const struct deadlock_
     if (!caller)
         return;
     bool *is_told = alloc_zeroed(pool_count, sizeof *is_told);
-    caller->told_of_circle_ns = now_ns;
+    caller->deadlock_notified_ns = now_ns;
     for (size_t i = 0; i < count; i++)
         if (waits_in_circle(&jobs[i]) && entries[jobs[i].parent].request == caller &&
             !is_told[entries[i].pool]) {
@@ -134,7 +134,7 @@ static void tell_next_caller(const struct entry *entries, const struct deadlock_
     free(is_told);
 }
 
-void circles_break(struct deployments *deployments, uint64_t now_ns)
+void deadlocks_break(struct deployments *deployments, uint64_t now_ns)
 {
     size_t count = 0, pool_count = 0;
 

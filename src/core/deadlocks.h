@@ -9,4 +9,4 @@
 
 /* Call it every second or so. If any call that was not declared is unanswered, it sorts all of the
  * server's requests. */
-void circles_break(struct deployments *deployments, uint64_t now_ns);
+void deadlocks_break(struct deployments *deployments, uint64_t now_ns);

@@ -149,7 +149,7 @@ void deployments_flush(struct deployments *deployments)
             continue;
         }
         list_remove(&deployment->unsettled);
-        dispatch_settle(deployment);
+        dispatch_flush(deployment);
         note_demand(deployment, uv_hrtime());
     }
 }

@@ -47,7 +47,7 @@ static void refill(struct dispatch *dispatch, unsigned lane)
          ring_has_room(&dispatch->ring, lane) && (job = queue_offer(&dispatch->queue, lane));) {
         struct request *request = request_of(job);
         struct request_payload payload = request_encode(request);
-        request->affinity = request->deployment->spec->affinity_keys ? steering_key(request) : 0;
+        request->affinity = request->deployment->spec->affinity_keys ? affinity_key_of(request) : 0;
         struct ring_offer offer = {.item = request,
                                    .id = request->id,
                                    .order = job->order,
@@ -178,7 +178,7 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
 
 static bool has_room(const struct dispatch *dispatch, uint64_t size)
 {
-    return store_takes_file(dispatch->wait.store, dispatch->share, (struct holding){0}, size) ||
+    return store_takes_file(dispatch->wait.store, dispatch->share, (struct usage){0}, size) ||
            store_keeps_reply(dispatch->wait.store, dispatch->share, size, true);
 }
 
@@ -298,7 +298,7 @@ static uint64_t wake_replicas(struct deployment *deployment)
         return NEVER;
 
     uint64_t now_ns = uv_hrtime();
-    uint64_t excluded = deployment->spec->affinity_keys ? steering_settle(deployment) : 0;
+    uint64_t excluded = deployment->spec->affinity_keys ? affinity_update_offers(deployment) : 0;
     unsigned rising = count_rising(deployment, now_ns);
     uint32_t awake = deployment_awake_replicas(deployment);
     for (unsigned tries = awake; rising < open && tries; tries--) {
@@ -325,7 +325,7 @@ static void on_timer(uv_timer_t *timer)
     deployment_mark_dirty(deployment);
 }
 
-void dispatch_settle(struct deployment *deployment)
+void dispatch_flush(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
     uint64_t due_ns = check_wait(dispatch);

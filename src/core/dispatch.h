@@ -59,4 +59,4 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to);
 
 /* Collects, refills the ring and wakes replicas. Linear in their number, if anything is on offer.
  */
-void dispatch_settle(struct deployment *deployment);
+void dispatch_flush(struct deployment *deployment);

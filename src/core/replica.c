@@ -296,7 +296,7 @@ void replica_hear_frame(struct consumer *consumer, const struct wire_frame *fram
     replica->used_ns = consumer->used_ns = MS(uv_now(replica->timer.loop));
     replica->answered += is_last;
     consumer->answered += is_last;
-    if (request_hear(request, frame)) {
+    if (request_on_frame(request, frame)) {
         alloc_replace(&replica->error, alloc_string("it sent the core a malformed message"));
         process_kill(replica->process);
     }

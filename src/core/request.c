@@ -212,10 +212,10 @@ static bool is_probe(const struct request *request, struct bytes path)
 static const char *charge(struct request *request, struct bytes path)
 {
     struct dispatch *dispatch = &request->deployment->dispatch;
-    const char *shortage = admission_charge(request->connection, dispatch->share);
+    const char *shortage = limits_charge(request->connection, dispatch->share);
 
     if (shortage && is_probe(request, path))
-        return admission_charge(request->connection, dispatch->probe_share);
+        return limits_charge(request->connection, dispatch->probe_share);
     return shortage;
 }
 
@@ -345,7 +345,7 @@ static int hear_of_large_piece(struct request *request, struct bytes payload)
 
     uint64_t size = units_min(coming.size, CONNECTION_UNSENT_BYTES_MAX);
     bool is_repeatable = is_safe_to_repeat(request->deployment, connection) && !request->websocket;
-    if (admission_expect_reply(connection, size, coming.is_last, is_repeatable)) {
+    if (limits_expect_reply(connection, size, coming.is_last, is_repeatable)) {
         if (coming.is_last)
             dispatch_pace_replies(request, size);
         return 0;
@@ -364,7 +364,7 @@ static int hear_of_large_piece(struct request *request, struct bytes payload)
     return 0;
 }
 
-int request_hear(struct request *request, const struct wire_frame *frame)
+int request_on_frame(struct request *request, const struct wire_frame *frame)
 {
     switch (frame->header.type) {
     case WIRE_FETCH:

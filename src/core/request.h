@@ -20,7 +20,7 @@ struct request {
     struct consumer *consumer; /* Once it is running. */
     struct list in_replica;
     uint64_t started_ns;
-    uint64_t told_of_circle_ns; /* When it last was, or 0; see deadlocks.h. */
+    uint64_t deadlock_notified_ns; /* When it last was, or 0; see deadlocks.h. */
 
     int status;          /* 0 until its reply has started. */
     uint64_t replied_ns; /* When its reply started. */
@@ -45,7 +45,7 @@ struct request_payload {
 struct request_payload request_encode(const struct request *request);
 
 /* A replica's frame about this request. Returns 0, or -EPROTO if it is malformed. */
-int request_hear(struct request *request, const struct wire_frame *frame);
+int request_on_frame(struct request *request, const struct wire_frame *frame);
 
 /* For the `struct http_handler` of a port whose connections have requests. */
 void request_on_gone(struct connection *connection);

@@ -73,7 +73,7 @@ static void on_timer(uv_timer_t *timer)
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 wants_survey |= !request->status;
                 if (request->websocket)
-                    websocket_watch(request, now_ns);
+                    websocket_tick(request, now_ns);
                 else
                     has_traffic = true;
             }
@@ -82,7 +82,7 @@ static void on_timer(uv_timer_t *timer)
     }
     if (now_ns >= deployments->tick.slow_checks_due_ns) {
         deployments->tick.slow_checks_due_ns = now_ns + MS(500);
-        circles_break(deployments, now_ns);
+        deadlocks_break(deployments, now_ns);
         processes_check_forks(&deployments->loader->processes, now_ns);
     }
     if (wants_survey) /* Only that shows what child processes take. */

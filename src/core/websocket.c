@@ -230,7 +230,7 @@ static void send_away(struct request *request)
         close_both_ends(request, CLOSE_RESTART, BYTES("The replica is leaving. Connect again."));
 }
 
-void websocket_watch(struct request *request, uint64_t now_ns)
+void websocket_tick(struct request *request, uint64_t now_ns)
 {
     struct websocket *websocket = request->websocket;
     bool is_excused = websocket->uncredited_bytes >= WIRE_WINDOW_BYTES ||

@@ -21,7 +21,7 @@ static const char no_places[] = "This deployment has as many requests under way 
 
 /* ---- Counting ---- */
 
-void admission_measure(struct connection_group *group)
+void limits_measure(struct connection_group *group)
 {
     uint64_t now_ms = uv_now(group->bodies.loop);
     struct statfs folder;
@@ -40,7 +40,7 @@ void admission_measure(struct connection_group *group)
     store_set_room(group->bodies.store, room);
 }
 
-static void hold(struct connection *connection, struct holding now)
+static void hold(struct connection *connection, struct usage now)
 {
     struct connection_group *group = connection->group;
 
@@ -50,12 +50,12 @@ static void hold(struct connection *connection, struct holding now)
     connection->held = now;
 }
 
-void admission_count(struct connection *connection)
+void limits_count(struct connection *connection)
 {
     const struct body *body = &connection->parser.request.body;
     bool has_file = body_fd(body) >= 0;
     uint64_t body_bytes = has_file ? body->size : 0;
-    struct holding now = {
+    struct usage now = {
         .descriptors = 1U + has_file + connection->spool.is_open,
         .memory_bytes = sizeof *connection + parser_memory_bytes(&connection->parser) +
                         connection->input.capacity,
@@ -76,17 +76,17 @@ void admission_count(struct connection *connection)
 
 static void move_to(struct connection *connection, struct share *share)
 {
-    struct holding held = connection->held;
+    struct usage held = connection->held;
     struct share *before = connection->share;
 
-    hold(connection, (struct holding){0});
+    hold(connection, (struct usage){0});
     connection->share = share;
     hold(connection, held);
     if (before)
         share_note_left(before);
 }
 
-void admission_discharge(struct connection *connection)
+void limits_discharge(struct connection *connection)
 {
     if (connection->share)
         move_to(connection, NULL);
@@ -105,7 +105,7 @@ static bool is_full(const struct connection_group *group)
            !store_takes_memory(group->bodies.store, NULL, 0);
 }
 
-bool admission_is_crowded(const struct connection_group *group)
+bool limits_is_crowded(const struct connection_group *group)
 {
     return count_taken(group) >= group->count_max - group->count_max / 16 ||
            !store_takes_memory(group->bodies.store, NULL, UINT64_MAX);
@@ -131,15 +131,15 @@ static void promote(struct connection *connection)
         leave_surplus(connection);
 }
 
-void admission_note_lingering(struct connection *connection)
+void limits_note_lingering(struct connection *connection)
 {
     join_surplus(connection);
 }
 
-void admission_forget(struct connection *connection)
+void limits_forget(struct connection *connection)
 {
-    admission_discharge(connection);
-    hold(connection, (struct holding){0});
+    limits_discharge(connection);
+    hold(connection, (struct usage){0});
     leave_surplus(connection);
 }
 
@@ -152,7 +152,7 @@ static void close_oldest_surplus(struct connection_group *group)
         if (connection->state <= CONNECTION_READING && connection->is_excess)
             connection_refuse(connection, 503, group->when_full);
         if (connection->state == CONNECTION_FLUSHING)
-            connection_settle(connection);
+            connection_flush(connection);
         if (connection->state >= CONNECTION_LINGERING) {
             connection_close(connection);
             return;
@@ -160,7 +160,7 @@ static void close_oldest_surplus(struct connection_group *group)
     }
 }
 
-void admission_greet(struct connection *connection)
+void limits_greet(struct connection *connection)
 {
     struct connection_group *group = connection->group;
 
@@ -194,7 +194,7 @@ static const char *find_no_place(struct connection *connection, const struct sha
 
 /* ---- Requests ---- */
 
-const char *admission_charge(struct connection *connection, struct share *share)
+const char *limits_charge(struct connection *connection, struct share *share)
 {
     const struct store *store = connection->group->bodies.store;
 
@@ -208,7 +208,7 @@ const char *admission_charge(struct connection *connection, struct share *share)
 
     move_to(connection, share);
     if (connection->held.file_bytes && !store_takes_file(store, share, connection->held, 0)) {
-        admission_discharge(connection);
+        limits_discharge(connection);
         return no_files;
     }
     return NULL;
@@ -234,7 +234,7 @@ static const char *begin_file(struct connection *connection)
     return NULL;
 }
 
-const char *admission_check_upload(struct connection *connection)
+const char *limits_check_upload(struct connection *connection)
 {
     struct connection_group *group = connection->group;
     const struct store *store = group->bodies.store;
@@ -243,13 +243,13 @@ const char *admission_check_upload(struct connection *connection)
 
     if (connection->is_excess)
         promote(connection);
-    admission_count(connection);
+    limits_count(connection);
     if (body_fd(body) < 0) {
         uint64_t size = connection->held.memory_bytes;
         return size <= STORE_SMALL_BYTES || store_takes_memory(store, NULL, size) ? NULL
                                                                                   : no_memory;
     }
-    admission_measure(group);
+    limits_measure(group);
     if (!had_file)
         return begin_file(connection);
     if (body->size <= connection->promised_bytes)
@@ -270,7 +270,7 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     const struct store *store = group->bodies.store;
     bool has_begun = connection->has_started_reply && !connection->withheld_bytes;
 
-    admission_measure(group);
+    limits_measure(group);
     if (!has_begun && !is_last && !store_takes_pause(store, connection->share, size))
         return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
@@ -286,13 +286,13 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     return true;
 }
 
-bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last,
+bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,
                             bool is_repeatable)
 {
     if (!takes_piece(connection, size, is_last, is_repeatable))
         return false;
     connection->coming_bytes = size;
     connection->paused_bytes = is_last ? 0 : size;
-    admission_count(connection);
+    limits_count(connection);
     return true;
 }

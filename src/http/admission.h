@@ -12,28 +12,28 @@
 #include "http/h1/connection.h"
 
 /* A new connection has its socket. It may be closed on return. */
-void admission_greet(struct connection *connection);
+void limits_greet(struct connection *connection);
 
 /* Whether connections that make no use of their place must give it up. */
-bool admission_is_crowded(const struct connection_group *group);
+bool limits_is_crowded(const struct connection_group *group);
 
 /* Measures the store's room again, unless that has just been done. */
-void admission_measure(struct connection_group *group);
+void limits_measure(struct connection_group *group);
 
 /* Brings the store up to date with what the connection holds. */
-void admission_count(struct connection *connection);
+void limits_count(struct connection *connection);
 
 /* More of a request has arrived. */
-const char *admission_check_upload(struct connection *connection);
+const char *limits_check_upload(struct connection *connection);
 
 /* A request is to join a deployment's queue. If it may, the connection is charged to `share`. */
-const char *admission_charge(struct connection *connection, struct share *share);
+const char *limits_charge(struct connection *connection, struct share *share);
 
 /* Whether `size` more bytes of a reply, which come at once, can be held for the client. */
-bool admission_expect_reply(struct connection *connection, uint64_t size, bool is_last,
+bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,
                             bool is_repeatable);
 
 /* The reply has left; the connection has begun to linger; it is closing. */
-void admission_discharge(struct connection *connection);
-void admission_note_lingering(struct connection *connection);
-void admission_forget(struct connection *connection);
+void limits_discharge(struct connection *connection);
+void limits_note_lingering(struct connection *connection);
+void limits_forget(struct connection *connection);

@@ -157,7 +157,7 @@ static void decode_base64(struct bytes text, struct buffer *out)
     }
 }
 
-bool keys_admit(const struct keys *keys, struct bytes authorization)
+bool keys_accept(const struct keys *keys, struct bytes authorization)
 {
     struct bytes scheme = bytes_before(authorization, ' ');
     struct bytes credentials = bytes_after(authorization, scheme.size);

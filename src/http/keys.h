@@ -24,4 +24,4 @@ void keys_fini(struct keys *keys);
 
 /* Takes an Authorization header's value: a bearer token, or Basic with any user and the key as the
  * password. The time depends only on its length and on the number of keys. */
-bool keys_admit(const struct keys *keys, struct bytes authorization);
+bool keys_accept(const struct keys *keys, struct bytes authorization);

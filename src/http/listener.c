@@ -20,8 +20,8 @@ static void on_sweep(uv_timer_t *timer)
 {
     struct listener *listener = timer->data;
 
-    admission_measure(&listener->connections);
-    bool is_crowded = admission_is_crowded(&listener->connections);
+    limits_measure(&listener->connections);
+    bool is_crowded = limits_is_crowded(&listener->connections);
     LIST_EACH (connection, &listener->connections.all, struct connection, link)
         timeouts_check(connection, is_crowded);
     if (!listener->connections.count)
@@ -35,7 +35,7 @@ static void on_connection(uv_stream_t *stream, int error)
     if (error)
         return;
     if (!uv_is_active((uv_handle_t *)&listener->sweep)) {
-        admission_measure(&listener->connections);
+        limits_measure(&listener->connections);
         uv_timer_start(&listener->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
     }
     connection_accept(&listener->connections, stream);
@@ -160,13 +160,13 @@ int listener_open(struct listener *listener)
     return error;
 }
 
-bool listener_settle(struct listener *listener)
+bool listener_flush(struct listener *listener)
 {
     struct list *unsettled = &listener->connections.unsettled;
     bool any = !list_empty(unsettled);
 
     while (!list_empty(unsettled))
-        connection_settle(LIST_FIRST(unsettled, struct connection, unsettled));
+        connection_flush(LIST_FIRST(unsettled, struct connection, unsettled));
     return any;
 }
 

@@ -37,7 +37,7 @@ int listener_open(struct listener *listener);
 int listener_bind_socket(const char *host, uint16_t *port);
 
 /* Call before the loop sleeps. Returns whether there was anything to do. */
-bool listener_settle(struct listener *listener);
+bool listener_flush(struct listener *listener);
 
 /* Takes no new connection, and closes each of the others once it has no request. */
 void listener_drain(struct listener *listener);

@@ -82,7 +82,7 @@ const char *auth_authorize(struct auth *auth, struct connection *connection)
     }
     if (!parser_find_header(&connection->parser.request, BYTES("authorization"), &value))
         return "This server needs an API key. Send the header \"Authorization: Bearer KEY\".";
-    if (!keys_admit(&auth->keys, value))
+    if (!keys_accept(&auth->keys, value))
         return "The Authorization header has no key that this server knows. Send "
                "\"Bearer KEY\", or the key as the password.";
     return NULL;

@@ -41,8 +41,8 @@ static void stop(struct server *server, int exit_status)
     agent_fini(&server->agent);
     updates_fini(&server->updates);
     reload_fini(&server->reload);
-    listener_settle(&server->control);
-    listener_settle(&server->ingress.listener); /* Those who waited for a failed start hear of it. */
+    listener_flush(&server->control);
+    listener_flush(&server->ingress.listener); /* Those who waited for a failed start hear of it. */
     ingress_fini(&server->ingress);
     listener_fini(&server->calls);
     listener_fini(&server->admin);
@@ -136,9 +136,9 @@ static void settle(struct server *server)
     /* Replicas are woken first, so that they work while we write. */
     do
         deployments_flush(&server->deployments);
-    while (listener_settle(&server->calls) || listener_settle(&server->ingress.listener));
-    listener_settle(&server->admin);
-    listener_settle(&server->control);
+    while (listener_flush(&server->calls) || listener_flush(&server->ingress.listener));
+    listener_flush(&server->admin);
+    listener_flush(&server->control);
     access_log_flush(&server->access_log);
 }
 
@@ -166,7 +166,7 @@ static int advance(struct server *server)
             apps_advance(&server->deployments);
         if (server->state == SERVER_DRAINING && has_drained(server))
             return EXIT_SUCCESS;
-    } while (listener_settle(&server->control) || !deployments_are_flushed(&server->deployments));
+    } while (listener_flush(&server->control) || !deployments_are_flushed(&server->deployments));
     return -1;
 }
 

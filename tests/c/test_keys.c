@@ -22,7 +22,7 @@ static void assert_refused(struct bytes content, const char *message)
     assert_non_null(error);
     assert_non_null(strstr(error, message));
     assert_null(strstr(error, "secret"));
-    assert_true(keys_admit(&keys, BYTES("Bearer old")));
+    assert_true(keys_accept(&keys, BYTES("Bearer old")));
     free(error);
     keys_fini(&keys);
 }
@@ -71,9 +71,9 @@ static void each_limit_is_exact(void **state)
     (void)state;
     buffer_add_format(&text, "Bearer %0*d", KEYS_KEY_BYTES_MAX, 7);
     assert_null(parse(&keys, bytes_after(buffer_bytes(&text), strlen("Bearer "))));
-    assert_true(keys_admit(&keys, buffer_bytes(&text)));
+    assert_true(keys_accept(&keys, buffer_bytes(&text)));
     buffer_add(&text, BYTES("7"));
-    assert_false(keys_admit(&keys, buffer_bytes(&text)));
+    assert_false(keys_accept(&keys, buffer_bytes(&text)));
     assert_refused(bytes_after(buffer_bytes(&text), strlen("Bearer ")), "longer than 1,024");
 
     buffer_clear(&text);
@@ -114,12 +114,12 @@ static void only_a_whole_key_is_admitted(void **state)
     struct keys keys = {0};
 
     (void)state;
-    assert_false(keys_admit(&keys, BYTES("Bearer ")));
+    assert_false(keys_accept(&keys, BYTES("Bearer ")));
     assert_null(parse(&keys, BYTES("one\nt:wo")));
     for (size_t i = 0; i < sizeof admitted / sizeof *admitted; i++)
-        assert_true(keys_admit(&keys, bytes_from(admitted[i])));
+        assert_true(keys_accept(&keys, bytes_from(admitted[i])));
     for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
-        assert_false(keys_admit(&keys, bytes_from(refused[i])));
+        assert_false(keys_accept(&keys, bytes_from(refused[i])));
     keys_fini(&keys);
 }
 

@@ -73,7 +73,7 @@ static enum connection_state pass(struct scene *scene, uint64_t duration_ns)
     scene->connection->heard_ms -= duration_ns / MS(1);
     scene->connection->began_ns -= scene->connection->began_ns ? duration_ns : 0;
     timeouts_check(scene->connection, scene->is_crowded);
-    listener_settle(&scene->listener);
+    listener_flush(&scene->listener);
     return scene->connection->state;
 }
 
@@ -177,7 +177,7 @@ static void back_up(struct scene *scene)
     }
     while (!buffer_size(&scene->connection->writing)) {
         assert_null(connection_send(scene->connection, BYTES_OF(piece), false));
-        listener_settle(&scene->listener);
+        listener_flush(&scene->listener);
     }
 }
 

@@ -20,10 +20,10 @@ bool fuzz_one(struct bytes input)
         assert(key.size && fuzz_is_one_line(key));
         buffer_clear(&bearer);
         buffer_add_format(&bearer, "Bearer %s", keys.all[i]);
-        assert(keys_admit(&keys, buffer_bytes(&bearer)));
+        assert(keys_accept(&keys, buffer_bytes(&bearer)));
         ends_with_a_key |= bytes_equal(bytes_after(header, header.size - key.size), key);
     }
-    bool is_admitted = keys_admit(&keys, header);
+    bool is_admitted = keys_accept(&keys, header);
     assert(!is_admitted || ends_with_a_key ||
            bytes_equal_nocase(bytes_before(header, ' '), BYTES("Basic")));
 

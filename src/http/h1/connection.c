@@ -64,7 +64,7 @@ void connection_close(struct connection *connection)
         group->handler->on_gone(connection);
     parser_fini(&connection->parser);
     spool_close(&connection->spool, &group->bodies);
-    admission_forget(connection);
+    limits_forget(connection);
 
     /* Where only closing marks the end of a body, a reset is the only way to say "incomplete". */
     bool reset = connection->is_cut && connection->reply.framing == REPLY_UNTIL_CLOSE &&
@@ -84,7 +84,7 @@ const char *connection_start_reply(struct connection *connection, const struct r
     size_t size_before = buffer_size(output);
 
     request->keep_alive &= !connection->group->closing && !connection->is_excess;
-    connection_unsettle(connection);
+    connection_schedule_flush(connection);
     const char *fault = reply_start(&connection->reply, output, request, head, body_bytes);
     if (fault)
         return fault;
@@ -125,7 +125,7 @@ const char *connection_send(struct connection *connection, struct bytes body, bo
     const char *fault = reply_add(&connection->reply, &connection->output, body, last);
     if (last && !fault)
         enter(connection, CONNECTION_FLUSHING);
-    connection_unsettle(connection);
+    connection_schedule_flush(connection);
     return fault;
 }
 
@@ -135,7 +135,7 @@ void connection_cut_reply(struct connection *connection)
     connection->is_cut = true;
     connection->withheld_bytes = connection->coming_bytes = 0;
     enter(connection, CONNECTION_FLUSHING);
-    connection_unsettle(connection);
+    connection_schedule_flush(connection);
 }
 
 void connection_answer(struct connection *connection, int status, const char *content_type,
@@ -200,14 +200,14 @@ static void advance_upload(struct connection *connection)
     } else if (connection->parser.has_head && connection->parser.awaits_continue) {
         connection->parser.awaits_continue = false;
         buffer_add(&connection->output, BYTES("HTTP/1.1 100 Continue\r\n\r\n"));
-        connection_unsettle(connection);
+        connection_schedule_flush(connection);
     }
 }
 
-static const char *screen(struct parser *parser)
+static const char *authorize(struct parser *parser)
 {
     struct connection *connection = CONTAINER_OF(parser, struct connection, parser);
-    return connection->group->screen(connection);
+    return connection->group->authorize(connection);
 }
 
 /* Returns what is left over, which belongs to later requests. */
@@ -236,7 +236,7 @@ static struct bytes take_input(struct connection *connection, struct bytes input
     if (connection->state == CONNECTION_READING && !connection->began_ns)
         connection->began_ns = uv_hrtime();
 
-    const char *refusal = is_upload(connection->state) ? admission_check_upload(connection) : NULL;
+    const char *refusal = is_upload(connection->state) ? limits_check_upload(connection) : NULL;
     if (refusal) {
         const struct body *body = &parser->request.body;
         if (body_fd(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
@@ -281,7 +281,7 @@ static void pace_reading(struct connection *connection)
 
     if (is_crowded)
         connection_trim(connection);
-    admission_count(connection);
+    limits_count(connection);
     if (wanted && !connection->is_reading)
         uv_read_start(&connection->socket.stream, on_allocate, on_read);
     else if (!wanted && connection->is_reading)
@@ -335,7 +335,7 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
         /* Or all that one turn of the loop refuses would be held until its end. */
         if (connection->state == CONNECTION_FLUSHING &&
             store_is_crowded(connection->group->bodies.store))
-            connection_settle(connection);
+            connection_flush(connection);
         pace_reading(connection);
     }
 }
@@ -353,12 +353,12 @@ void connection_read_now(struct connection *connection)
 void connection_note_input_taken(struct connection *connection)
 {
     if (!connection->is_reading)
-        connection_unsettle(connection);
+        connection_schedule_flush(connection);
 }
 
 static void on_body_written(struct body *body)
 {
-    connection_unsettle(CONTAINER_OF(body, struct connection, parser.request.body));
+    connection_schedule_flush(CONTAINER_OF(body, struct connection, parser.request.body));
 }
 
 static void after_reply(struct connection *connection)
@@ -372,8 +372,8 @@ static void after_reply(struct connection *connection)
     connection->delayed_ms = connection->promised_bytes = connection->began_ns = 0;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
-    admission_discharge(connection);
-    admission_count(connection);
+    limits_discharge(connection);
+    limits_count(connection);
 
     if (connection->reply.keep_alive && !connection->group->closing) {
         enter(connection, CONNECTION_IDLE);
@@ -383,11 +383,11 @@ static void after_reply(struct connection *connection)
         shutdown(connection_fd(connection), SHUT_WR);
         buffer_clear(&connection->input);
         enter(connection, CONNECTION_LINGERING);
-        admission_note_lingering(connection);
+        limits_note_lingering(connection);
     }
 }
 
-void connection_settle(struct connection *connection)
+void connection_flush(struct connection *connection)
 {
     const struct http_handler *handler = connection->group->handler;
 
@@ -472,7 +472,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
         uv_pipe_init(listener->loop, &connection->socket.pipe, 0);
     connection->group = group;
     parser_init(&connection->parser, &group->bodies, on_body_written);
-    connection->parser.screen = group->screen ? screen : NULL;
+    connection->parser.authorize = group->authorize ? authorize : NULL;
     list_init(&connection->unsettled);
     list_init(&connection->surplus);
     list_append(&group->all, &connection->link);
@@ -492,5 +492,5 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
         read_address(tcp, uv_tcp_getsockname, &connection->server);
     }
     pace_reading(connection);
-    admission_greet(connection);
+    limits_greet(connection);
 }

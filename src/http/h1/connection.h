@@ -4,7 +4,7 @@
  *
  * The handler has the connection from `on_request` until its reply has ended or `on_gone`, and must
  * not touch it afterwards. No function here calls the handler back before it returns: replies only
- * fill a buffer, and connection_settle() does the rest before the loop sleeps. Pipelined requests
+ * fill a buffer, and connection_flush() does the rest before the loop sleeps. Pipelined requests
  * wait their turn. A client that closes its sending side has left, unless it does so right after
  * its request and is still there to read.
  *
@@ -39,7 +39,7 @@ struct http_handler {
 struct connection_group {
     const struct http_handler *handler;
     void *owner;
-    const char *(*screen)(struct connection *connection); /* As in `struct parser`; may be NULL. */
+    const char *(*authorize)(struct connection *connection); /* As in `struct parser`; may be NULL. */
     struct bytes challenge;                               /* The header lines of its 401. */
     struct body_pool bodies;
     uint64_t keep_alive_ns, stall_ns;
@@ -115,17 +115,17 @@ struct connection {
     bool is_excess;
     struct list surplus;
     struct share *share; /* Or NULL. */
-    struct holding held;
+    struct usage held;
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
     uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
-    uint64_t paused_bytes;   /* As in `struct holding`. */
+    uint64_t paused_bytes;   /* As in `struct usage`. */
     bool is_kept;            /* Its reply got no file, and waits in memory. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */
 void connection_accept(struct connection_group *group, uv_stream_t *listener);
 
-void connection_settle(struct connection *connection);
+void connection_flush(struct connection *connection);
 void connection_close_if_idle(struct connection *connection);
 void connection_close(struct connection *connection);
 
@@ -156,7 +156,7 @@ void connection_answer(struct connection *connection, int status, const char *co
 
 /* ---- For the other files of this folder ---- */
 
-static inline void connection_unsettle(struct connection *connection)
+static inline void connection_schedule_flush(struct connection *connection)
 {
     list_append_once(&connection->group->unsettled, &connection->unsettled);
 }

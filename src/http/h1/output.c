@@ -14,7 +14,7 @@ static void on_written(uv_write_t *write, int error)
     if (error)
         connection_close(connection);
     else if (connection->state != CONNECTION_CLOSED)
-        connection_unsettle(connection);
+        connection_schedule_flush(connection);
 }
 
 static uv_buf_t as_uv(struct bytes bytes)
@@ -40,7 +40,7 @@ static int spool_if_large(struct connection *connection)
         buffer_clear(&connection->output);
         return 0;
     }
-    const struct holding *all = &pool->store->held;
+    const struct usage *all = &pool->store->held;
     connection->is_kept = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
     if (all->memory_bytes + all->kept_bytes + connection->coming_bytes <=
         pool->store->memory_ceiling_bytes)

@@ -161,7 +161,7 @@ static int on_headers_complete(llhttp_t *llhttp)
     buffer_add_sized(&request->headers, BYTES("x-request-id"));
     buffer_add_sized(&request->headers, request_id_bytes(&request->id));
 
-    const char *objection = parser->screen ? parser->screen(parser) : NULL;
+    const char *objection = parser->authorize ? parser->authorize(parser) : NULL;
     if (objection)
         return refuse(parser, 401, "%s", objection);
     body_expect(&request->body, llhttp->content_length);

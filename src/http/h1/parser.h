@@ -32,7 +32,7 @@ struct parser {
     bool awaits_continue; /* The client holds back its body until it hears "100 Continue". */
 
     /* May be NULL. Sees the head before any of the body, and returns NULL or the text of a 401. */
-    const char *(*screen)(struct parser *parser);
+    const char *(*authorize)(struct parser *parser);
     int refusal_status;
     char refusal[200];
 
@@ -58,7 +58,7 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input);
 
 size_t parser_memory_bytes(const struct parser *parser);
 
-/* For `screen`. */
+/* For `authorize`. */
 bool parser_expects_body(const struct parser *parser);
 
 /* Finds the first with this name, which is in lower case. */

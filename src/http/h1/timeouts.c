@@ -68,7 +68,7 @@ static void check_reply(struct connection *connection, uint64_t now_ms)
         connection_close(connection);
     } else if (connection->withheld_bytes && MS(now_ms - connection->withheld_ms) > WITHHELD_NS) {
         connection->withheld_bytes = 0;
-        connection_unsettle(connection);
+        connection_schedule_flush(connection);
     }
 }
 
@@ -89,7 +89,7 @@ void timeouts_check(struct connection *connection, bool is_crowded)
     uint64_t waited_ns = MS(now_ms - connection->since_ms);
 
     connection_trim(connection); /* Or a quiet stream would keep the room of its largest piece. */
-    admission_count(connection);
+    limits_count(connection);
     if (connection->is_excess && connection->state <= CONNECTION_READING &&
         waited_ns >= TIMEOUTS_EXCESS_NS) {
         connection_refuse(connection, 503, connection->group->when_full);

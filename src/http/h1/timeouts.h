@@ -13,7 +13,7 @@
 #define TIMEOUTS_CROWDED_NS SECONDS(5)
 enum { TIMEOUTS_CROWDED_BYTES_PER_S = 500 };
 
-/* `is_crowded` is as admission_is_crowded() had it before any connection was closed. */
+/* `is_crowded` is as limits_is_crowded() had it before any connection was closed. */
 void timeouts_check(struct connection *connection, bool is_crowded);
 
 /* Whether its client has taken nothing for too long. Ask now and then, since each call looks. */
