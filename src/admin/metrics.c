@@ -114,7 +114,7 @@ static void add_replicas(struct page *page, const struct deployment *deployment)
         uint32_t count = 0;
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             count +=
-                strcmp(status_name_state(replica->state), states[i]) ? 0 : replica->consumer_count;
+                strcmp(status_name_state(replica_plan_state(replica)), states[i]) ? 0 : replica->consumer_count;
         add_labelled(page, "state", states[i], count);
     }
 }

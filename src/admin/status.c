@@ -49,7 +49,7 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
     return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
-                     known_pid(replica->process), "state", status_name_state(replica->state),
+                     known_pid(replica->process), "state", status_name_state(replica_plan_state(replica)),
                      "gpus", uuids, "gpu_bytes", known_integer(gpu_client_held_bytes(&replica->gpu)),
                      "running", (json_int_t)consumer_running(consumer), "requests",
                      (json_int_t)consumer->answered);

@@ -102,9 +102,9 @@ static struct replica *choose_surplus(const struct deployment *deployment)
     struct replica *chosen = NULL;
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (replica->state != PLAN_AWAKE && replica->state != PLAN_STOPPING)
+        if (!replica_is_awake(replica) && replica_plan_state(replica) != PLAN_STOPPING)
             return replica;
-        if (replica->state == PLAN_AWAKE &&
+        if (replica_is_awake(replica) &&
             (!chosen || replica_running(replica) <= replica_running(chosen)))
             chosen = replica;
     }

@@ -42,7 +42,7 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
         return UINT64_MAX;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
-            slots += replica->state == PLAN_AWAKE ? deployment->spec->lanes[lane].slots : 0;
+            slots += replica_is_awake(replica) ? deployment->spec->lanes[lane].slots : 0;
     return slots ? slots : UINT64_MAX;
 }
 
@@ -66,7 +66,7 @@ static struct deadlock_job describe(const struct entry *entry, const struct entr
     const struct entry *parent = bsearch(&id, all, count, sizeof *all, units_compare);
 
     return (struct deadlock_job){
-        .pool = consumer && consumer->replica->state != PLAN_AWAKE ? DEADLOCK_NONE : entry->pool,
+        .pool = consumer && !replica_is_awake(consumer->replica) ? DEADLOCK_NONE : entry->pool,
         .parent = parent && parent->request->consumer ? (size_t)(parent - all) : DEADLOCK_NONE,
         .is_running = consumer,
     };

@@ -236,7 +236,7 @@ static struct consumer *consumer_at(const struct deployment *deployment, unsigne
                                     uint32_t state)
 {
     struct consumer *consumer = deployment->consumers[ring_index];
-    bool is_awake = consumer && consumer->replica->state == PLAN_AWAKE;
+    bool is_awake = consumer && replica_is_awake(consumer->replica);
     return is_awake && consumer->status->state == state ? consumer : NULL;
 }
 

@@ -138,7 +138,7 @@ bool request_is_starting(struct connection *connection)
     for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
         const struct consumer *consumer = deployment->consumers[ring_index];
         idle_count +=
-            consumer && consumer->replica->state == PLAN_AWAKE && !consumer_running(consumer);
+            consumer && replica_is_awake(consumer->replica) && !consumer_running(consumer);
     }
     return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
 }

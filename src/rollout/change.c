@@ -279,7 +279,7 @@ static void stop_misled(struct app *app, const struct spec_app *before)
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (replica->state == PLAN_STARTING && replica->process &&
+            if (replica_plan_state(replica) == PLAN_STARTING && replica->process &&
                 replica->config_version == deployment->config_version &&
                 runtime_config_differs(deployment->spec, &before->deployments[i]))
                 replica_stop(replica, true);
