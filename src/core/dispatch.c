@@ -23,16 +23,16 @@ int dispatch_init(struct deployment *deployment)
     uv_timer_init(deployment->deployments->loop, &dispatch->timer);
     dispatch->timer.data = deployment;
     dispatch->timer_due_ns = NEVER;
-    dispatch->share = share_new();
-    dispatch->probe_share = share_new();
+    dispatch->account = account_new();
+    dispatch->probe_account = account_new();
     return 0;
 }
 
 void dispatch_fini(struct deployment *deployment)
 {
     ring_fini(&deployment->dispatch.ring);
-    share_abandon(deployment->dispatch.share);
-    share_abandon(deployment->dispatch.probe_share);
+    account_abandon(deployment->dispatch.account);
+    account_abandon(deployment->dispatch.probe_account);
 }
 
 /* ---- Offers ---- */
@@ -178,8 +178,8 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
 
 static bool has_room(const struct dispatch *dispatch, uint64_t size)
 {
-    return store_takes_file(dispatch->wait.store, dispatch->share, (struct usage){0}, size) ||
-           store_keeps_reply(dispatch->wait.store, dispatch->share, size, true);
+    return store_takes_file(dispatch->wait.store, dispatch->account, (struct usage){0}, size) ||
+           store_keeps_reply(dispatch->wait.store, dispatch->account, size, true);
 }
 
 void dispatch_pace_replies(struct request *request, uint64_t size)

@@ -16,8 +16,8 @@ struct request;
 struct dispatch {
     struct queue queue;
     struct ring ring;
-    struct share *share;       /* What its clients hold. */
-    struct share *probe_share; /* Probes that its replicas answer have this once that is full. */
+    struct account *account;       /* What its clients hold. */
+    struct account *probe_account; /* Probes that its replicas answer have this once that is full. */
     uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
     uint64_t timer_due_ns;
     bool is_paused; /* Nothing is offered. */

@@ -212,10 +212,10 @@ static bool is_probe(const struct request *request, struct bytes path)
 static const char *charge(struct request *request, struct bytes path)
 {
     struct dispatch *dispatch = &request->deployment->dispatch;
-    const char *shortage = limits_charge(request->connection, dispatch->share);
+    const char *shortage = limits_charge(request->connection, dispatch->account);
 
     if (shortage && is_probe(request, path))
-        return limits_charge(request->connection, dispatch->probe_share);
+        return limits_charge(request->connection, dispatch->probe_account);
     return shortage;
 }
 

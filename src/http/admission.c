@@ -8,7 +8,7 @@
 
 enum { MEASURE_PERIOD_MS = 100 };
 
-/* A share of the places may be this many times what is free, not counting a reserve, from which a
+/* A account of the places may be this many times what is free, not counting a reserve, from which a
  * few are there for each deployment. */
 enum { SHARE_TIMES_FREE = 7, RESERVE_PARTS = 32, SHARE_MIN = 4 };
 
@@ -16,7 +16,7 @@ static const char no_memory[] = "The server's memory for requests and replies is
                                 "later. The limit grows with --memory.";
 static const char no_files[] = "The server holds as many large bodies and replies as it has room "
                                "for. Try again later. The limit depends on --memory and TMPDIR.";
-static const char no_places[] = "This deployment has as many requests under way as its share of "
+static const char no_places[] = "This deployment has as many requests under way as its account of "
                                 "`ulimit -Hn` allows. Try again later.";
 
 /* ---- Counting ---- */
@@ -44,8 +44,8 @@ static void hold(struct connection *connection, struct usage now)
 {
     struct connection_group *group = connection->group;
 
-    store_change(group->bodies.store, connection->share, connection->held, now);
-    if (connection->share)
+    store_change(group->bodies.store, connection->account, connection->held, now);
+    if (connection->account)
         group->charged_count += now.descriptors - connection->held.descriptors;
     connection->held = now;
 }
@@ -64,8 +64,8 @@ void limits_count(struct connection *connection)
         .paused_bytes = connection->paused_bytes,
     };
 
-    if (connection->is_kept) {
-        now.kept_bytes =
+    if (connection->is_unspooled) {
+        now.unspooled_bytes =
             connection->output.end + connection->writing.end + connection->coming_bytes;
     } else {
         now.memory_bytes += connection->output.capacity + connection->writing.capacity;
@@ -74,21 +74,21 @@ void limits_count(struct connection *connection)
     hold(connection, now);
 }
 
-static void move_to(struct connection *connection, struct share *share)
+static void move_to(struct connection *connection, struct account *account)
 {
     struct usage held = connection->held;
-    struct share *before = connection->share;
+    struct account *before = connection->account;
 
     hold(connection, (struct usage){0});
-    connection->share = share;
+    connection->account = account;
     hold(connection, held);
     if (before)
-        share_note_left(before);
+        account_note_left(before);
 }
 
 void limits_discharge(struct connection *connection)
 {
-    if (connection->share)
+    if (connection->account)
         move_to(connection, NULL);
 }
 
@@ -172,42 +172,42 @@ void limits_greet(struct connection *connection)
 }
 
 /* A backlog and the clients that it turns away must not keep out those of other deployments. */
-static bool margin_takes(const struct connection_group *group, const struct share *share)
+static bool margin_takes(const struct connection_group *group, const struct account *account)
 {
     return group->charged_count > group->count_max / 2 &&
            group->charged_count < group->count_max + group->margin / 4 &&
-           share->held.descriptors < group->margin / 4;
+           account->held.descriptors < group->margin / 4;
 }
 
-static const char *find_no_place(struct connection *connection, const struct share *share)
+static const char *find_no_place(struct connection *connection, const struct account *account)
 {
     const struct connection_group *group = connection->group;
     uint64_t free_count =
         units_less(group->count_max, group->charged_count + group->count_max / RESERVE_PARTS);
 
-    if (share && share->held.descriptors >= SHARE_MIN + SHARE_TIMES_FREE * free_count)
+    if (account && account->held.descriptors >= SHARE_MIN + SHARE_TIMES_FREE * free_count)
         return no_places;
-    if (connection->is_excess && !(share && margin_takes(group, share)))
+    if (connection->is_excess && !(account && margin_takes(group, account)))
         return store_takes_memory(group->bodies.store, NULL, 0) ? group->when_full : no_memory;
     return NULL;
 }
 
 /* ---- Requests ---- */
 
-const char *limits_charge(struct connection *connection, struct share *share)
+const char *limits_charge(struct connection *connection, struct account *account)
 {
     const struct store *store = connection->group->bodies.store;
 
-    if (connection->share) /* Its body was charged as it began. */
+    if (connection->account) /* Its body was charged as it began. */
         return NULL;
-    const char *refusal = find_no_place(connection, share);
+    const char *refusal = find_no_place(connection, account);
     if (refusal)
         return refusal;
-    if (!store_takes_memory(store, share, connection->held.memory_bytes))
+    if (!store_takes_memory(store, account, connection->held.memory_bytes))
         return no_memory;
 
-    move_to(connection, share);
-    if (connection->held.file_bytes && !store_takes_file(store, share, connection->held, 0)) {
+    move_to(connection, account);
+    if (connection->held.file_bytes && !store_takes_file(store, account, connection->held, 0)) {
         limits_discharge(connection);
         return no_files;
     }
@@ -219,15 +219,15 @@ static const char *begin_file(struct connection *connection)
 {
     struct connection_group *group = connection->group;
     const struct body *body = &connection->parser.request.body;
-    struct share *share = group->find_share ? group->find_share(connection) : NULL;
-    const char *refusal = find_no_place(connection, share);
+    struct account *account = group->find_account ? group->find_account(connection) : NULL;
+    const char *refusal = find_no_place(connection, account);
 
     if (refusal)
         return refusal;
-    if (!store_takes_memory(group->bodies.store, share, connection->held.memory_bytes))
+    if (!store_takes_memory(group->bodies.store, account, connection->held.memory_bytes))
         return no_memory;
-    move_to(connection, share);
-    if (!store_takes_file(group->bodies.store, share, connection->held,
+    move_to(connection, account);
+    if (!store_takes_file(group->bodies.store, account, connection->held,
                           units_less(body->declared_size, body->size)))
         return no_files;
     connection->promised_bytes = body->declared_size;
@@ -257,7 +257,7 @@ const char *limits_check_upload(struct connection *connection)
     /* A body in chunks has no promise, and so counts as new work to its end. */
     bool fits = body->declared_size
                     ? store_extends_file(store, 0)
-                    : store_takes_file(store, connection->share, connection->held, 0);
+                    : store_takes_file(store, connection->account, connection->held, 0);
     return fits ? NULL : no_files;
 }
 
@@ -271,18 +271,18 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     bool has_begun = connection->has_started_reply && !connection->withheld_bytes;
 
     limits_measure(group);
-    if (!has_begun && !is_last && !store_takes_pause(store, connection->share, size))
+    if (!has_begun && !is_last && !store_takes_pause(store, connection->account, size))
         return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
         return true;
 
     bool fits_file = has_begun ? store_extends_file(store, size)
-                               : store_takes_file(store, connection->share, connection->held, size);
-    if (fits_file && !connection->is_kept && !spool_open(&connection->spool, &group->bodies))
+                               : store_takes_file(store, connection->account, connection->held, size);
+    if (fits_file && !connection->is_unspooled && !spool_open(&connection->spool, &group->bodies))
         return true;
-    if (!store_keeps_reply(store, connection->share, size, is_repeatable && !has_begun))
+    if (!store_keeps_reply(store, connection->account, size, is_repeatable && !has_begun))
         return false;
-    connection->is_kept = true;
+    connection->is_unspooled = true;
     return true;
 }
 

@@ -5,7 +5,7 @@
  * probe gets its answer. Excess and lingering connections are the surplus, of which the oldest
  * makes way for a new client once the margin is used up.
  *
- * A connection is charged to a deployment's share from its request until its reply has left. The
+ * A connection is charged to a deployment's account from its request until its reply has left. The
  * functions that may refuse return NULL, or the text of a 503. */
 #pragma once
 
@@ -26,8 +26,8 @@ void limits_count(struct connection *connection);
 /* More of a request has arrived. */
 const char *limits_check_upload(struct connection *connection);
 
-/* A request is to join a deployment's queue. If it may, the connection is charged to `share`. */
-const char *limits_charge(struct connection *connection, struct share *share);
+/* A request is to join a deployment's queue. If it may, the connection is charged to `account`. */
+const char *limits_charge(struct connection *connection, struct account *account);
 
 /* Whether `size` more bytes of a reply, which come at once, can be held for the client. */
 bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,

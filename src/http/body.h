@@ -16,7 +16,7 @@ enum {
     BODY_TINY_BYTES = 8 << 10,   /* and only these once it is short. */
 };
 
-/* What the bodies of one listener share. */
+/* What the bodies of one listener account. */
 struct body_pool {
     uv_loop_t *loop;
     struct store *store;

@@ -116,7 +116,7 @@ int listener_bind(struct listener *listener, const char *host, uint16_t port)
     if (fd < 0)
         return fd;
 
-    /* Connections inherit it. Or the kernel would hold megabytes for each slow reader, which a
+    /* Connections inherit it. Or the kernel would hold megabytes for each slow progress, which a
      * cgroup counts as ours. */
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){KERNEL_UNSENT_BYTES}, sizeof(int));
     listener->port = port;

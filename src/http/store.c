@@ -35,26 +35,26 @@ static void change(struct usage *sum, const struct usage *held, const struct usa
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
     sum->file_bytes += now->file_bytes - held->file_bytes;
     sum->promised_bytes += now->promised_bytes - held->promised_bytes;
-    sum->kept_bytes += now->kept_bytes - held->kept_bytes;
+    sum->unspooled_bytes += now->unspooled_bytes - held->unspooled_bytes;
     sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
 
-void store_change(struct store *store, struct share *share, struct usage held, struct usage now)
+void store_change(struct store *store, struct account *account, struct usage held, struct usage now)
 {
     change(&store->held, &held, &now);
-    if (share)
-        change(&share->held, &held, &now);
+    if (account)
+        change(&account->held, &held, &now);
     store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
 }
 
-bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size)
+bool store_takes_memory(const struct store *store, const struct account *account, uint64_t size)
 {
     bool is_small = size <= STORE_SMALL_BYTES;
     uint64_t limit_bytes = is_small ? store->memory_limit_bytes : store->memory_limit_bytes / 4 * 3;
     uint64_t free_bytes = units_less(limit_bytes, store->held.memory_bytes);
     uint64_t times = is_small ? SMALL_SHARE_TIMES_FREE : SHARE_TIMES_FREE;
 
-    return free_bytes && (!share || share->held.memory_bytes <= times * free_bytes);
+    return free_bytes && (!account || account->held.memory_bytes <= times * free_bytes);
 }
 
 static uint64_t count_files(const struct usage *holding)
@@ -62,18 +62,18 @@ static uint64_t count_files(const struct usage *holding)
     return holding->file_bytes + holding->promised_bytes;
 }
 
-bool store_takes_file(const struct store *store, const struct share *share, struct usage held,
+bool store_takes_file(const struct store *store, const struct account *account, struct usage held,
                       uint64_t size)
 {
     uint64_t all_bytes = count_files(&store->held);
     uint64_t others_bytes =
-        units_less(share ? count_files(&share->held) : all_bytes, count_files(&held));
+        units_less(account ? count_files(&account->held) : all_bytes, count_files(&held));
 
     if (others_bytes <= store->file_limit_bytes / 16) /* It is as good as alone. */
         return store_extends_file(store, size);
     if (units_after(all_bytes, size) > store->file_limit_bytes)
         return false;
-    return !share ||
+    return !account ||
            others_bytes <= SHARE_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
 }
 
@@ -83,52 +83,52 @@ bool store_extends_file(const struct store *store, uint64_t size)
 
     return file_bytes <= store->file_ceiling_bytes &&
            (!store->files_are_memory ||
-            file_bytes + store->held.kept_bytes <= store->memory_ceiling_bytes);
+            file_bytes + store->held.unspooled_bytes <= store->memory_ceiling_bytes);
 }
 
 static uint64_t count_large_in_memory(const struct store *store, const struct usage *holding)
 {
-    return holding->kept_bytes + (store->files_are_memory ? count_files(holding) : 0);
+    return holding->unspooled_bytes + (store->files_are_memory ? count_files(holding) : 0);
 }
 
-bool store_keeps_reply(const struct store *store, const struct share *share, uint64_t size,
+bool store_keeps_reply(const struct store *store, const struct account *account, uint64_t size,
                        bool is_repeatable)
 {
-    bool is_alone = !share->held.kept_bytes && !share->held.file_bytes;
+    bool is_alone = !account->held.unspooled_bytes && !account->held.file_bytes;
     uint64_t limit_bytes =
         is_repeatable && !is_alone ? store->memory_limit_bytes : store->memory_ceiling_bytes;
     uint64_t all_bytes = count_large_in_memory(store, &store->held) + size;
 
-    return all_bytes <= limit_bytes && count_large_in_memory(store, &share->held) <=
+    return all_bytes <= limit_bytes && count_large_in_memory(store, &account->held) <=
                                            SHARE_TIMES_FREE * (limit_bytes - all_bytes);
 }
 
 /* The room shrinks by what apps do keep, so copies that are real stop at under half of it. */
-bool store_takes_pause(const struct store *store, const struct share *share, uint64_t size)
+bool store_takes_pause(const struct store *store, const struct account *account, uint64_t size)
 {
-    return !share->held.paused_bytes ||
+    return !account->held.paused_bytes ||
            store->held.paused_bytes + size <= store->memory_ceiling_bytes;
 }
 
-bool store_may_refuse(const struct store *store, const struct share *share)
+bool store_may_refuse(const struct store *store, const struct account *account)
 {
-    return (share->held.file_bytes && count_files(&store->held) > store->file_limit_bytes / 4) ||
-           (share->held.paused_bytes && store->held.paused_bytes > store->memory_ceiling_bytes / 4);
+    return (account->held.file_bytes && count_files(&store->held) > store->file_limit_bytes / 4) ||
+           (account->held.paused_bytes && store->held.paused_bytes > store->memory_ceiling_bytes / 4);
 }
 
-struct share *share_new(void)
+struct account *account_new(void)
 {
-    return alloc_zeroed(1, sizeof(struct share));
+    return alloc_zeroed(1, sizeof(struct account));
 }
 
-void share_abandon(struct share *share)
+void account_abandon(struct account *account)
 {
-    share->is_abandoned = true;
-    share_note_left(share);
+    account->is_abandoned = true;
+    account_note_left(account);
 }
 
-void share_note_left(struct share *share)
+void account_note_left(struct account *account)
 {
-    if (share->is_abandoned && !share->held.descriptors)
-        free(share);
+    if (account->is_abandoned && !account->held.descriptors)
+        free(account);
 }

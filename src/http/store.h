@@ -5,7 +5,7 @@
  * budget. New work must fit the limits. Work that has begun, and a deployment's only large body or
  * reply, may go on to the ceiling.
  *
- * A share is what one deployment's clients hold. It may grow to only a few times what is still
+ * A account is what one deployment's clients hold. It may grow to only a few times what is still
  * free, so a deployment with no neighbours gets most of a limit, and never the last of it. */
 #pragma once
 
@@ -21,13 +21,13 @@ struct usage {
     uint64_t promised_bytes; /* Of files, and yet to be written. */
     /* Of a large reply that got no file. It is no part of `memory_bytes`, so that one slow reader
      * cannot close the port. */
-    uint64_t kept_bytes;
+    uint64_t unspooled_bytes;
     /* Of the large piece at which a stream waits for its client. Its app usually keeps a copy. */
     uint64_t paused_bytes;
 };
 
 /* It outlives its owner for as long as a connection is charged to it. */
-struct share {
+struct account {
     struct usage held;
     bool is_abandoned;
 };
@@ -50,8 +50,8 @@ struct store {
 /* Call it first, on a zeroed store, and again whenever the room may have changed. */
 void store_set_room(struct store *store, struct store_room room);
 
-/* Records that a holder's `held` has become `now`. `share` may be NULL. */
-void store_change(struct store *store, struct share *share, struct usage held,
+/* Records that a holder's `held` has become `now`. `account` may be NULL. */
+void store_change(struct store *store, struct account *account, struct usage held,
                   struct usage now);
 
 /* Whatever can wait in a file or in the kernel should. */
@@ -66,11 +66,11 @@ static inline bool store_is_short(const struct store *store)
     return store->held.memory_bytes > store->memory_limit_bytes / 8 * 3;
 }
 
-/* Whether a request that holds `size` in memory may go on. `share` may be NULL. */
-bool store_takes_memory(const struct store *store, const struct share *share, uint64_t size);
+/* Whether a request that holds `size` in memory may go on. `account` may be NULL. */
+bool store_takes_memory(const struct store *store, const struct account *account, uint64_t size);
 
-/* Whether a holder of `held` may begin a file of `size` more bytes. `share` may be NULL. */
-bool store_takes_file(const struct store *store, const struct share *share, struct usage held,
+/* Whether a holder of `held` may begin a file of `size` more bytes. `account` may be NULL. */
+bool store_takes_file(const struct store *store, const struct account *account, struct usage held,
                       uint64_t size);
 
 /* Whether work that has begun may add `size` bytes to its file. */
@@ -78,17 +78,17 @@ bool store_extends_file(const struct store *store, uint64_t size);
 
 /* Whether a reply that gets no file may stay in memory. One that its client can simply ask for
  * again counts as new work. */
-bool store_keeps_reply(const struct store *store, const struct share *share, uint64_t size,
+bool store_keeps_reply(const struct store *store, const struct account *account, uint64_t size,
                        bool is_repeatable);
 
 /* Whether a stream may begin with a piece of this size. */
-bool store_takes_pause(const struct store *store, const struct share *share, uint64_t size);
+bool store_takes_pause(const struct store *store, const struct account *account, uint64_t size);
 
-/* Whether the share is near enough to a limit that its next large reply may find no room. */
-bool store_may_refuse(const struct store *store, const struct share *share);
+/* Whether the account is near enough to a limit that its next large reply may find no room. */
+bool store_may_refuse(const struct store *store, const struct account *account);
 
-struct share *share_new(void);
-void share_abandon(struct share *share);
+struct account *account_new(void);
+void account_abandon(struct account *account);
 
 /* A connection has stopped being charged to it. */
-void share_note_left(struct share *share);
+void account_note_left(struct account *account);

@@ -47,7 +47,7 @@ static uint64_t count_room(const struct server *server)
     const struct deployments *deployments = &server->deployments;
     const struct usage *held = &server->ingress.listener.store.held;
     uint64_t used_bytes =
-        units_less(deployments->scanner.others_bytes, held->memory_bytes + held->kept_bytes);
+        units_less(deployments->scanner.others_bytes, held->memory_bytes + held->unspooled_bytes);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         used_bytes += deployment_host_bytes(deployment);
@@ -64,14 +64,14 @@ static uint64_t count_room_for_calls(const struct connection_group *group)
     return count_room(CONTAINER_OF(group, struct server, calls.connections));
 }
 
-static struct share *find_share(struct connection *connection)
+static struct account *find_account(struct connection *connection)
 {
     struct ingress *ingress = connection->group->owner;
     struct bytes rest;
     struct deployment *deployment =
         router_find(&ingress->apps, connection->parser.request.path, &rest);
 
-    return deployment ? deployment->dispatch.share : NULL;
+    return deployment ? deployment->dispatch.account : NULL;
 }
 
 void ports_name_server(struct server *server)
@@ -166,7 +166,7 @@ bool ports_bind_public(struct server *server)
     /* The rest are for calls and replicas. */
     listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
     listener->connections.count_room = count_room_for_public;
-    listener->connections.find_share = find_share;
+    listener->connections.find_account = find_account;
     listener->connections.is_starting = request_is_starting;
     listener->connections.bodies.size_advice = "--max-body-size sets this limit.";
     listener->connections.keep_alive_ns = spec->keep_alive_ns;

@@ -11,20 +11,20 @@ static struct store store_with(uint64_t room_bytes, uint64_t disk_bytes, bool fi
     return store;
 }
 
-/* Returns how many files of this size the share was given. */
-static uint64_t fill(struct store *store, struct share *share, uint64_t size)
+/* Returns how many files of this size the account was given. */
+static uint64_t fill(struct store *store, struct account *account, uint64_t size)
 {
     uint64_t count = 0;
 
-    for (; store_takes_file(store, share, (struct usage){0}, size); count++)
-        store_change(store, share, (struct usage){0}, (struct usage){.file_bytes = size});
+    for (; store_takes_file(store, account, (struct usage){0}, size); count++)
+        store_change(store, account, (struct usage){0}, (struct usage){.file_bytes = size});
     return count;
 }
 
 static void a_share_gets_most_of_the_files_and_never_the_last(void **state)
 {
     struct store store = store_with(MIB(3000), GIB(100), true);
-    struct share first = {0}, second = {0}, third = {0};
+    struct account first = {0}, second = {0}, third = {0};
 
     (void)state;
     assert_in_range(fill(&store, &first, MIB(10)), 70, 80);
@@ -33,7 +33,7 @@ static void a_share_gets_most_of_the_files_and_never_the_last(void **state)
     assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1100));
 
     /* Whatever the others hold, a deployment's only large body may pass the limit. */
-    assert_true(store_takes_file(&store, &(struct share){0}, (struct usage){0}, MIB(500)));
+    assert_true(store_takes_file(&store, &(struct account){0}, (struct usage){0}, MIB(500)));
 }
 
 static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
@@ -69,19 +69,19 @@ static void a_body_and_its_reply_may_pass_the_limit_if_they_are_alone(void **sta
 static void replies_that_get_no_file_stay_in_memory(void **state)
 {
     struct store store = store_with(GIB(8), MIB(1), false);
-    struct share busy = {0}, quiet = {0};
-    struct usage reply = {.kept_bytes = MIB(100)};
+    struct account busy = {0}, quiet = {0};
+    struct usage reply = {.unspooled_bytes = MIB(100)};
 
     (void)state;
-    assert_int_equal(fill(&store, &busy, reply.kept_bytes), 0);
-    while (store_keeps_reply(&store, &busy, reply.kept_bytes, true))
+    assert_int_equal(fill(&store, &busy, reply.unspooled_bytes), 0);
+    while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, true))
         store_change(&store, &busy, (struct usage){0}, reply);
-    assert_in_range(store.held.kept_bytes, MIB(500), GIB(1));
+    assert_in_range(store.held.unspooled_bytes, MIB(500), GIB(1));
 
     /* Those that cannot be asked for again go further, and still leave room for a neighbour. */
-    while (store_keeps_reply(&store, &busy, reply.kept_bytes, false))
+    while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, false))
         store_change(&store, &busy, (struct usage){0}, reply);
-    assert_in_range(store.held.kept_bytes, GIB(4), GIB(5));
+    assert_in_range(store.held.unspooled_bytes, GIB(4), GIB(5));
     assert_true(store_keeps_reply(&store, &quiet, GIB(1), true));
     assert_true(store_takes_memory(&store, &quiet, MIB(1)));
 }
@@ -89,7 +89,7 @@ static void replies_that_get_no_file_stay_in_memory(void **state)
 static void large_requests_leave_memory_for_small_ones_and_for_other_shares(void **state)
 {
     struct store store = store_with(GIB(1), GIB(100), false);
-    struct share busy = {0}, quiet = {0};
+    struct account busy = {0}, quiet = {0};
     struct usage large = {.memory_bytes = KIB(60)};
 
     (void)state;

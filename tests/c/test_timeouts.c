@@ -69,7 +69,7 @@ static void say(struct scene *scene, const char *text)
 static enum connection_state pass(struct scene *scene, uint64_t duration_ns)
 {
     scene->connection->since_ms -= duration_ns / MS(1);
-    scene->connection->reader.moved_ms -= duration_ns / MS(1);
+    scene->connection->progress.moved_ms -= duration_ns / MS(1);
     scene->connection->heard_ms -= duration_ns / MS(1);
     scene->connection->began_ns -= scene->connection->began_ns ? duration_ns : 0;
     timeouts_check(scene->connection, scene->is_crowded);
@@ -83,7 +83,7 @@ static void expect_408_and_then_the_end(struct scene *scene)
 
     assert_int_equal(recv(scene->client, reply, strlen(reply), MSG_WAITALL), strlen(reply));
     assert_string_equal(reply, "HTTP/1.1 408");
-    while (reader_undelivered_bytes(connection_fd(scene->connection)))
+    while (progress_undelivered_bytes(connection_fd(scene->connection)))
         usleep(1000); /* The client's kernel may delay its acknowledgement. */
     assert_int_equal(pass(scene, TIMEOUTS_LINGER_NS), CONNECTION_LINGERING);
     assert_int_equal(pass(scene, MS(1)), CONNECTION_CLOSED);
@@ -213,7 +213,7 @@ static void a_reader_gets_the_time_to_empty_its_buffers(void **state)
 {
     take(*state, KIB(400));
     assert_true(SECONDS(count_seconds_until_dropped(*state)) >=
-                TIMEOUTS_STALL_NS + SECONDS(KIB(390) / READER_SLOW_BYTES_PER_S));
+                TIMEOUTS_STALL_NS + SECONDS(KIB(390) / PROGRESS_SLOW_BYTES_PER_S));
 }
 
 static void a_reader_on_this_machine_is_seen_through_its_buffers(void **state)
@@ -221,9 +221,9 @@ static void a_reader_on_this_machine_is_seen_through_its_buffers(void **state)
     struct scene *scene = *state;
 
     back_up(scene);
-    for (int i = 0; i < 3 && !scene->connection->reader.knows_unread; i++)
+    for (int i = 0; i < 3 && !scene->connection->progress.knows_unread; i++)
         pass(scene, SECONDS(15));
-    if (!scene->connection->reader.knows_unread)
+    if (!scene->connection->progress.knows_unread)
         skip();                    /* This kernel has no sock_diag. */
     for (int i = 0; i < 20; i++) { /* Far too little to open its window. */
         take(scene, KIB(1));

@@ -91,12 +91,12 @@ const char *connection_start_reply(struct connection *connection, const struct r
     if (connection->is_half_closed)
         buffer_consume(output, 1);
     connection->has_started_reply = true;
-    connection->reader.before_bytes = connection->reader.sent_bytes;
+    connection->progress.before_bytes = connection->progress.sent_bytes;
 
     /* If its first piece finds no room, a status says so more clearly than a cut would. */
-    if (body_bytes == REPLY_STREAMED && !request->wants_websocket && connection->share &&
+    if (body_bytes == REPLY_STREAMED && !request->wants_websocket && connection->account &&
         !connection->coming_bytes &&
-        store_may_refuse(connection->group->bodies.store, connection->share))
+        store_may_refuse(connection->group->bodies.store, connection->account))
         connection->withheld_bytes = buffer_size(output) - size_before;
     connection->withheld_ms = uv_now(connection->socket.handle.loop);
     return NULL;
@@ -307,7 +307,7 @@ static bool may_await_reply(struct connection *connection)
         buffer_size(&connection->output) ||
         uv_try_write(&connection->socket.stream, &(uv_buf_t){.base = "H", .len = 1}, 1) != 1)
         return false;
-    connection->reader.sent_bytes++;
+    connection->progress.sent_bytes++;
     connection->is_half_closed = true;
 
     /* Whether a request that has no wait runs must not depend on who is faster. */
@@ -394,7 +394,7 @@ void connection_flush(struct connection *connection)
     advance_upload(connection);
     list_remove(&connection->unsettled);
 
-    if (connection->state == CONNECTION_FLUSHING) { /* It is not kept for a slow reader. */
+    if (connection->state == CONNECTION_FLUSHING) { /* It is not kept for a slow progress. */
         body_clear(&connection->parser.request.body);
         connection->promised_bytes = connection->paused_bytes = 0;
     }
@@ -479,7 +479,7 @@ void connection_accept(struct connection_group *group, uv_stream_t *listener)
     group->count++;
     group->bodies.descriptors++;
     enter(connection, CONNECTION_IDLE);
-    connection->reader.moved_ms = connection->since_ms;
+    connection->progress.moved_ms = connection->since_ms;
 
     if (uv_accept(listener, &connection->socket.stream) ||
         (!is_tcp && !admit_local_client(connection))) {

@@ -13,7 +13,7 @@
 
 #include "base/list.h"
 #include "base/units.h"
-#include "http/h1/reader.h"
+#include "http/h1/progress.h"
 #include "http/h1/reply.h"
 #include "http/h1/spool.h"
 
@@ -35,7 +35,7 @@ struct http_handler {
     void (*on_input)(struct connection *connection);
 };
 
-/* What the connections of one listener share. */
+/* What the connections of one listener account. */
 struct connection_group {
     const struct http_handler *handler;
     void *owner;
@@ -48,7 +48,7 @@ struct connection_group {
 
     /* Each of these may be NULL. */
     uint64_t (*count_room)(const struct connection_group *group); /* As in `struct store_room`. */
-    struct share *(*find_share)(struct connection *connection);   /* By its head; or NULL. */
+    struct account *(*find_account)(struct connection *connection);   /* By its head; or NULL. */
     bool (*is_starting)(struct connection *connection); /* Its request has no wait ahead of it. */
 
     /* See admission.h. */
@@ -98,7 +98,7 @@ struct connection {
     struct reply reply;
     struct buffer input, output, writing;
     struct spool spool;
-    struct reader reader;
+    struct progress progress;
     uv_write_t write;
     bool is_reading, is_cut, has_started_reply;
     bool is_half_closed;   /* Then the first byte of the reply has been sent ahead. */
@@ -114,12 +114,12 @@ struct connection {
     /* See admission.h. */
     bool is_excess;
     struct list surplus;
-    struct share *share; /* Or NULL. */
+    struct account *account; /* Or NULL. */
     struct usage held;
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
     uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
     uint64_t paused_bytes;   /* As in `struct usage`. */
-    bool is_kept;            /* Its reply got no file, and waits in memory. */
+    bool is_unspooled;            /* Its reply got no file, and waits in memory. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */

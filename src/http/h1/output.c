@@ -29,7 +29,7 @@ static int spool_if_large(struct connection *connection)
     struct bytes output = buffer_bytes(&connection->output);
     bool is_tight = store_is_crowded(pool->store) || spool_size(&connection->spool);
 
-    if (connection->is_kept ||
+    if (connection->is_unspooled ||
         output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
     bool has_room = connection->held.promised_bytes || store_extends_file(pool->store, output.size);
@@ -41,8 +41,8 @@ static int spool_if_large(struct connection *connection)
         return 0;
     }
     const struct usage *all = &pool->store->held;
-    connection->is_kept = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
-    if (all->memory_bytes + all->kept_bytes + connection->coming_bytes <=
+    connection->is_unspooled = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
+    if (all->memory_bytes + all->unspooled_bytes + connection->coming_bytes <=
         pool->store->memory_ceiling_bytes)
         return 0;
 
@@ -66,7 +66,7 @@ static int write_what_fits(struct connection *connection)
     if (written < 0)
         return written == UV_EAGAIN ? 0 : written;
 
-    connection->reader.sent_bytes += (size_t)written;
+    connection->progress.sent_bytes += (size_t)written;
     if (spool_size(spool))
         spool->start += (size_t)written;
     else
@@ -94,8 +94,8 @@ static int start_write(struct connection *connection)
     }
     uv_buf_t buffer = as_uv(buffer_bytes(&connection->writing));
     connection->was_delayed = true;
-    connection->reader.sent_bytes += buffer.len;
-    connection->reader.moved_ms = connection->writing_ms = uv_now(connection->socket.handle.loop);
+    connection->progress.sent_bytes += buffer.len;
+    connection->progress.moved_ms = connection->writing_ms = uv_now(connection->socket.handle.loop);
     return uv_write(&connection->write, &connection->socket.stream, &buffer, 1, on_written);
 }
 
@@ -111,7 +111,7 @@ int output_flush(struct connection *connection)
     if (!is_writing && !buffer_size(&connection->output) && !spool_size(&connection->spool)) {
         if (!connection->coming_bytes) {
             spool_close(&connection->spool, &connection->group->bodies);
-            connection->is_kept = false;
+            connection->is_unspooled = false;
         }
         return 0;
     }

@@ -1,4 +1,4 @@
-#include "http/h1/reader.h"
+#include "http/h1/progress.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
@@ -23,7 +23,7 @@ union address {
     struct sockaddr_in6 v6;
 };
 
-uint64_t reader_undelivered_bytes(int fd)
+uint64_t progress_undelivered_bytes(int fd)
 {
     int bytes = 0;
 
@@ -79,18 +79,18 @@ static bool ask_unread_bytes(int fd, uint64_t *unread_bytes)
     return is_found;
 }
 
-static void look_closer(struct reader *reader, int fd, uint64_t now_ms)
+static void look_closer(struct progress *progress, int fd, uint64_t now_ms)
 {
     uint64_t unread_bytes;
 
     if (!ask_unread_bytes(fd, &unread_bytes))
         return;
-    bool has_read = reader->knows_unread && unread_bytes + STEP_BYTES <= reader->unread_bytes;
+    bool has_read = progress->knows_unread && unread_bytes + STEP_BYTES <= progress->unread_bytes;
     if (has_read)
-        reader->moved_ms = now_ms;
-    if (has_read || !reader->knows_unread)
-        reader->unread_bytes = unread_bytes;
-    reader->knows_unread = true;
+        progress->moved_ms = now_ms;
+    if (has_read || !progress->knows_unread)
+        progress->unread_bytes = unread_bytes;
+    progress->knows_unread = true;
 }
 
 static bool is_unreachable(int fd)
@@ -101,30 +101,30 @@ static bool is_unreachable(int fd)
     return info.tcpi_retransmits > RETRANSMITS_MAX;
 }
 
-static uint64_t hidden_ns(const struct reader *reader)
+static uint64_t hidden_ns(const struct progress *progress)
 {
     uint64_t taken_bytes =
-        units_less(reader->acked_bytes,
-                   reader->before_bytes + (reader->knows_unread ? reader->unread_bytes : 0));
+        units_less(progress->acked_bytes,
+                   progress->before_bytes + (progress->knows_unread ? progress->unread_bytes : 0));
 
-    return SECONDS(units_min(taken_bytes, READER_HIDDEN_BYTES_MAX) / READER_SLOW_BYTES_PER_S);
+    return SECONDS(units_min(taken_bytes, PROGRESS_HIDDEN_BYTES_MAX) / PROGRESS_SLOW_BYTES_PER_S);
 }
 
-bool reader_has_stopped(struct reader *reader, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
+bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
                         uint64_t now_ms)
 {
     uint64_t acked_bytes =
-        units_less(reader->sent_bytes, queued_bytes + reader_undelivered_bytes(fd));
+        units_less(progress->sent_bytes, queued_bytes + progress_undelivered_bytes(fd));
 
-    if (acked_bytes >= reader->acked_bytes + STEP_BYTES) {
-        reader->acked_bytes = acked_bytes;
-        reader->moved_ms = now_ms;
-        reader->knows_unread = false;
+    if (acked_bytes >= progress->acked_bytes + STEP_BYTES) {
+        progress->acked_bytes = acked_bytes;
+        progress->moved_ms = now_ms;
+        progress->knows_unread = false;
     }
-    if (now_ms - reader->moved_ms > LOOK_CLOSER_MS)
-        look_closer(reader, fd, now_ms);
+    if (now_ms - progress->moved_ms > LOOK_CLOSER_MS)
+        look_closer(progress, fd, now_ms);
 
-    uint64_t still_ns = MS(now_ms - reader->moved_ms);
+    uint64_t still_ns = MS(now_ms - progress->moved_ms);
     return still_ns >= timeout_ns &&
-           (still_ns >= timeout_ns + hidden_ns(reader) || is_unreachable(fd));
+           (still_ns >= timeout_ns + hidden_ns(progress) || is_unreachable(fd));
 }

@@ -10,10 +10,10 @@
 
 #include <stdbool.h>
 
-#define READER_SLOW_BYTES_PER_S KIB(4)
-#define READER_HIDDEN_BYTES_MAX MIB(2)
+#define PROGRESS_SLOW_BYTES_PER_S KIB(4)
+#define PROGRESS_HIDDEN_BYTES_MAX MIB(2)
 
-struct reader {
+struct progress {
     uint64_t sent_bytes;   /* The owner adds all that it writes to the socket, */
     uint64_t before_bytes; /* and notes how much of that came before this reply. */
     uint64_t moved_ms;     /* When the client was last seen to take some. */
@@ -24,8 +24,8 @@ struct reader {
 };
 
 /* What our kernel has yet to deliver. */
-uint64_t reader_undelivered_bytes(int fd);
+uint64_t progress_undelivered_bytes(int fd);
 
 /* Call it now and then while output waits. `queued_bytes` of `sent_bytes` are not in the kernel. */
-bool reader_has_stopped(struct reader *reader, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
+bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
                         uint64_t now_ms);

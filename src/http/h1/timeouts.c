@@ -10,7 +10,7 @@
 
 bool timeouts_reader_has_stopped(struct connection *connection)
 {
-    return reader_has_stopped(&connection->reader, connection_fd(connection),
+    return progress_has_stopped(&connection->progress, connection_fd(connection),
                               uv_stream_get_write_queue_size(&connection->socket.stream),
                               connection->group->stall_ns, uv_now(connection->socket.handle.loop));
 }
@@ -18,7 +18,7 @@ bool timeouts_reader_has_stopped(struct connection *connection)
 /* Input that reached a closed socket would reset it, and destroy the rest of the reply. */
 static void close_once_delivered(struct connection *connection)
 {
-    if (!reader_undelivered_bytes(connection_fd(connection)) ||
+    if (!progress_undelivered_bytes(connection_fd(connection)) ||
         timeouts_reader_has_stopped(connection))
         connection_close(connection);
 }

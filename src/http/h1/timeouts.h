@@ -4,7 +4,7 @@
 #include "http/h1/connection.h"
 
 #define TIMEOUTS_HEAD_NS SECONDS(30)  /* For the whole head. */
-#define TIMEOUTS_STALL_NS SECONDS(60) /* With no byte moving; see reader.h. */
+#define TIMEOUTS_STALL_NS SECONDS(60) /* With no byte moving; see progress.h. */
 #define TIMEOUTS_LINGER_NS SECONDS(5) /* Of silence. */
 #define TIMEOUTS_LINGER_MAX_NS SECONDS(60)
 #define TIMEOUTS_EXCESS_NS SECONDS(1)
