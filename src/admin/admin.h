@@ -4,7 +4,7 @@
  * request must therefore name this machine as its Host. */
 #pragma once
 
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
 /* Its listeners' owner is the `struct server`. */
 extern const struct http_handler admin_handler;

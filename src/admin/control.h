@@ -11,7 +11,7 @@
  * client that leaves takes its update back. /stop answers at once. */
 #pragma once
 
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
 /* The listener's owner is the `struct server`. */
 void control_init(struct listener *listener, uv_loop_t *loop, void *server);

@@ -5,7 +5,7 @@
 #include "core/hang.h"
 #include "core/replica.h"
 #include "core/websocket.h"
-#include "http/admission.h"
+#include "http/h1/limits.h"
 #include "ingress/calls.h"
 #include "telemetry/access_log.h"
 

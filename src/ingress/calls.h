@@ -11,7 +11,7 @@
 #pragma once
 
 #include "core/deployment.h"
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
 #define CALLS_METHOD "CALL"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/deployment.h"
-#include "http/listener.h"
+#include "http/h1/listener.h"
 #include "ingress/auth.h"
 
 struct ingress {

@@ -4,7 +4,7 @@
  * and the Origin of a request give such a page away. */
 #pragma once
 
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
 bool loopback_has_listener(const struct listener *listener);
 

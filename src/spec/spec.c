@@ -1,7 +1,7 @@
 #include "spec/spec.h"
 
 #include "base/alloc.h"
-#include "http/listener.h"
+#include "http/h1/listener.h"
 #include "machine/cores.h"
 #include "policy/planner/threads.h"
 #include "policy/queue/affinity.h"

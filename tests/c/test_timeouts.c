@@ -1,5 +1,5 @@
 /* A connection's timeouts, over a real socket, with time made to pass by moving its past. */
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
 #include "base/alloc.h"
 #include "check.h"

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "http/admission.h"
+#include "http/h1/limits.h"
 #include "http/h1/output.h"
 
 #include <assert.h>

@@ -1,6 +1,6 @@
 #include "http/h1/timeouts.h"
 
-#include "http/admission.h"
+#include "http/h1/limits.h"
 
 /* A body keeps the promise of as much room as it would fill in this time, at its pace so far. */
 #define PROMISE_NS SECONDS(60)

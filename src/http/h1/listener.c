@@ -1,6 +1,6 @@
-#include "http/listener.h"
+#include "http/h1/listener.h"
 
-#include "http/admission.h"
+#include "http/h1/limits.h"
 #include "http/h1/timeouts.h"
 
 #include <assert.h>

@@ -1,4 +1,4 @@
-#include "http/admission.h"
+#include "http/h1/limits.h"
 
 #include <linux/magic.h>
 #include <sys/vfs.h>
