@@ -103,8 +103,8 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
 
 static void note_quiet(struct replica *replica)
 {
-    replica->planned->is_working = false;
-    replica->planned->working_since_ns = 0;
+    replica->planned->has_background_work = false;
+    replica->planned->background_since_ns = 0;
 }
 
 void activity_note_work(struct replica *replica, uint64_t now_ns)
@@ -112,12 +112,12 @@ void activity_note_work(struct replica *replica, uint64_t now_ns)
     struct plan_replica *planned = replica->planned;
 
     replica->activity.seen_ns = now_ns;
-    if (!planned->working_since_ns)
-        planned->working_since_ns =
+    if (!planned->background_since_ns)
+        planned->background_since_ns =
             replica->activity.watched_ns ? replica->activity.watched_ns : now_ns;
-    if (!planned->is_working)
+    if (!planned->has_background_work)
         deployment_on_change(replica->deployment);
-    planned->is_working = true;
+    planned->has_background_work = true;
 }
 
 bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
@@ -145,10 +145,10 @@ void activity_follow(struct replica *replica, uint64_t now_ns)
 
     if (replica->deployment->is_overdue) /* A stop waits no longer for paused work to be woken. */
         note_quiet(replica);
-    if (!replica->planned->is_working || replica->state != PLAN_AWAKE)
+    if (!replica->planned->has_background_work || replica->state != PLAN_AWAKE)
         return;
     if (measure(replica, FOLLOW_WINDOW_NS, now_ns) && activity->quiet_count >= 2)
         note_quiet(replica);
     else if (now_ns >= units_max(activity->seen_ns, replica->since_ns) + UNCONFIRMED_MAX_NS)
-        replica->planned->is_working = false;
+        replica->planned->has_background_work = false;
 }

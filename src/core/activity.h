@@ -2,7 +2,7 @@
  * child processes, or with kernels on its GPUs.
  *
  * It is measured only while the replica is about to leave, and after it has been found at work. The
- * result is the plan's `is_working`. Zeroed means "not being measured". */
+ * result is the plan's `has_background_work`. Zeroed means "not being measured". */
 #pragma once
 
 #include <stdbool.h>
@@ -22,7 +22,7 @@ struct activity {
 };
 
 /* Call it again and again for a replica that is closed to requests. Returns whether it has been
- * seen to be quiet, which takes two windows at least. One that stays at work becomes `is_working`.
+ * seen to be quiet, which takes two windows at least. One that stays at work becomes `has_background_work`.
  */
 bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
 

@@ -44,7 +44,7 @@ static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
         planned->oldest_ns =
             oldest ? oldest->started_ns : units_max(replica->used_ns, planned->since_ns);
         activity_follow(replica, now_ns);
-        bool is_in_use = planned->running || planned->is_working;
+        bool is_in_use = planned->running || planned->has_background_work;
         planned->used_ns = is_in_use ? now_ns : units_max(planned->used_ns, replica->used_ns);
         seat_watch_turn(replica);
     }

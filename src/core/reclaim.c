@@ -172,7 +172,7 @@ void reclaim_run(struct deployments *deployments, uint64_t now_ns)
         .others_bytes = survey->others_bytes + memory_scanner_spilled_bytes(survey),
         .transient_bytes =
             survey->core_bytes + memory_scanner_spilled_bytes(survey) + count_imports(deployments),
-        .promised_bytes = count_promised(deployments),
+        .pending_replica_bytes = count_promised(deployments),
         .droppable_bytes = survey->droppable_bytes,
         .scanned_ns = survey->complete_ns,
         .has_unused_templates = true,

@@ -37,7 +37,7 @@ struct plan_resources resources_of(const struct spec_deployment *spec, const str
     } else if (declared < 0 && gpus->count && (spec->takes_any_gpu || spec->gpu_bytes)) {
         resources.gpus = 1;
         resources.share = PLAN_DEFAULT_SHARE;
-        resources.is_token = true;
+        resources.has_default_share = true;
     }
     resources.gpu_bytes = resources.gpus ? times(spec->gpu_bytes, size) : 0;
     return resources;
@@ -84,7 +84,7 @@ void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
 {
     plan->gpu_count = gpus->count;
     plan->can_park = gpus->can_park;
-    snprintf(plan->parking_obstacle, sizeof plan->parking_obstacle, "%s",
+    snprintf(plan->no_parking_reason, sizeof plan->no_parking_reason, "%s",
              gpus->parking_obstacle ? gpus->parking_obstacle : "");
     for (unsigned i = 0; i < gpus->count; i++) {
         plan->gpus[i].number = gpus->devices[i].number;
@@ -92,7 +92,7 @@ void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
         plan->gpus[i].foreign_bytes = gpus->devices[i].is_lost ? gpus->devices[i].total_bytes
                                                                : gpus->devices[i].foreign_bytes;
         plan->gpus[i].is_exclusive = gpus->devices[i].is_exclusive;
-        plan->gpus[i].is_silent = gpus->devices[i].fault;
+        plan->gpus[i].is_unresponsive = gpus->devices[i].fault;
     }
 }
 

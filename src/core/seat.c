@@ -27,7 +27,7 @@ static uint64_t worked_ns(struct gpu_client *tenant)
 {
     const struct replica *replica = replica_of(tenant);
 
-    if (replica_running(replica) || replica->planned->is_working || replica->state == PLAN_PARKING)
+    if (replica_running(replica) || replica->planned->has_background_work || replica->state == PLAN_PARKING)
         return NEVER;
     return replica->used_ns;
 }
@@ -298,7 +298,7 @@ static void on_restored(struct gpu_client *tenant, const char *error)
         return;
     if (error) {
         fail_wake(replica, error);
-    } else if (replica->planned->is_working) {
+    } else if (replica->planned->has_background_work) {
         replica->activity.watched_ns = 0;
         reopen(replica);
     } else {

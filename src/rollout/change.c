@@ -135,9 +135,9 @@ static void stop_holding(struct app *old)
 {
     for (size_t i = 0; i < old->spec.deployment_count; i++) {
         struct plan_deployment *planned = app_deployment(old, i)->planned;
-        if (planned->is_held)
+        if (planned->is_suspended)
             deployments_replan(old->deployments);
-        planned->is_held = planned->is_unloading = false;
+        planned->is_suspended = planned->is_unloading = false;
     }
     dispatch_pause(app_deployment(old, 0), false);
 }
@@ -162,14 +162,14 @@ static void hold_at_the_door(const struct change *change)
     bool must_wait = false;
 
     for (size_t i = 1; i < change->old->spec.deployment_count; i++)
-        must_wait |= app_deployment(change->old, i)->planned->is_held;
+        must_wait |= app_deployment(change->old, i)->planned->is_suspended;
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
         must_wait |= planned->is_canary && planned->wait.why == WHY_AWAITING_TURN &&
                      planned->wait.other && app_of(planned->wait.other->owner) == change->old;
     }
     if (must_wait) {
-        first->planned->is_held = true;
+        first->planned->is_suspended = true;
         dispatch_pause(first, true);
     }
 }

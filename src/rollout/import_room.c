@@ -50,7 +50,7 @@ bool import_room_begin(struct deployments *deployments, const struct spec *wante
 static bool has_caller_left(const struct plan_deployment *callee)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
-        if (call->is_declared && (!call->caller->is_held || !list_empty(&call->caller->replicas)))
+        if (call->is_declared && (!call->caller->is_suspended || !list_empty(&call->caller->replicas)))
             return true;
     return false;
 }
@@ -81,9 +81,9 @@ const struct deployment *import_room_find_streaming(const struct deployments *de
 static void serve_on(struct deployments *deployments)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        if (deployment->planned->is_held)
+        if (deployment->planned->is_suspended)
             deployments_replan(deployments);
-        deployment->planned->is_held = false;
+        deployment->planned->is_suspended = false;
     }
 }
 
@@ -99,14 +99,14 @@ bool import_room_advance(struct deployments *deployments)
         struct plan_deployment *planned = deployment->planned;
         /* Once held, it gets a replica only for a call that was not declared, and only so long. */
         if (planned->is_unloading &&
-            !(planned->is_held ? plan_holds_up_caller(planned) : has_caller_left(planned))) {
-            planned->is_held = true;
+            !(planned->is_suspended ? plan_holds_up_caller(planned) : has_caller_left(planned))) {
+            planned->is_suspended = true;
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
                 if (replica->planned->state != PLAN_STOPPING)
                     replica_stop_for_update(replica);
         }
         have_gone &=
-            !planned->is_unloading || (planned->is_held && list_empty(&deployment->replicas));
+            !planned->is_unloading || (planned->is_suspended && list_empty(&deployment->replicas));
     }
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         if (!have_gone || !deployment->planned->is_unloading)
@@ -125,7 +125,7 @@ void import_room_end(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         if (deployment->planned->is_unloading)
             deployment_limit_streams(deployment, deployment_stream_limit_of(deployment->spec));
-        deployment->planned->is_unloading = deployment->planned->is_held = false;
+        deployment->planned->is_unloading = deployment->planned->is_suspended = false;
     }
     deployments_replan(deployments);
 }

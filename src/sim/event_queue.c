@@ -5,55 +5,55 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-void agenda_fini(struct agenda *agenda)
+void event_queue_fini(struct event_queue *events)
 {
-    free(agenda->heap);
+    free(events->heap);
 }
 
-static bool precedes(const struct agenda_event *a, const struct agenda_event *b)
+static bool precedes(const struct sim_event *a, const struct sim_event *b)
 {
     return a->due_ns != b->due_ns ? a->due_ns < b->due_ns : a->order < b->order;
 }
 
-static void put(struct agenda *agenda, struct agenda_event *event, size_t place)
+static void put(struct event_queue *events, struct sim_event *event, size_t place)
 {
-    agenda->heap[place] = event;
+    events->heap[place] = event;
     event->place = place;
 }
 
 /* Moves the hole at `place` up or down to where `event` belongs, and fills it. */
-static void sift(struct agenda *agenda, struct agenda_event *event, size_t place)
+static void sift(struct event_queue *events, struct sim_event *event, size_t place)
 {
-    struct agenda_event **heap = agenda->heap;
+    struct sim_event **heap = events->heap;
 
     for (; place > 1 && precedes(event, heap[place / 2]); place /= 2)
-        put(agenda, heap[place / 2], place);
-    for (size_t child; (child = 2 * place) <= agenda->count; place = child) {
-        child += child < agenda->count && precedes(heap[child + 1], heap[child]);
+        put(events, heap[place / 2], place);
+    for (size_t child; (child = 2 * place) <= events->count; place = child) {
+        child += child < events->count && precedes(heap[child + 1], heap[child]);
         if (precedes(event, heap[child]))
             break;
-        put(agenda, heap[child], place);
+        put(events, heap[child], place);
     }
-    put(agenda, event, place);
+    put(events, event, place);
 }
 
-void agenda_set(struct agenda *agenda, struct agenda_event *event, uint64_t due_ns)
+void event_queue_set(struct event_queue *events, struct sim_event *event, uint64_t due_ns)
 {
-    if (agenda->count + 1 >= agenda->capacity) {
-        agenda->capacity = 2 * agenda->capacity + 16;
-        agenda->heap = alloc_resize(agenda->heap, agenda->capacity * sizeof *agenda->heap);
+    if (events->count + 1 >= events->capacity) {
+        events->capacity = 2 * events->capacity + 16;
+        events->heap = alloc_resize(events->heap, events->capacity * sizeof *events->heap);
     }
     event->due_ns = due_ns;
-    event->order = agenda->added++;
-    sift(agenda, event, event->place ? event->place : ++agenda->count);
+    event->order = events->added++;
+    sift(events, event, event->place ? event->place : ++events->count);
 }
 
-void agenda_cancel(struct agenda *agenda, struct agenda_event *event)
+void event_queue_cancel(struct event_queue *events, struct sim_event *event)
 {
     if (!event->place)
         return;
-    struct agenda_event *last = agenda->heap[agenda->count--];
+    struct sim_event *last = events->heap[events->count--];
     if (last != event)
-        sift(agenda, last, event->place);
+        sift(events, last, event->place);
     event->place = 0;
 }

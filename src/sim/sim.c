@@ -55,7 +55,7 @@ static void begin_change(struct sim_replica *replica, uint64_t takes_ns)
     replica->began_ns = sim->now_ns;
     replica->is_doomed = replica->planned->state != PLAN_STOPPING && sim->hooks.will_fail &&
                          sim->hooks.will_fail(replica, &takes_ns);
-    agenda_set(&sim->agenda, &replica->changed, sim->now_ns + takes_ns);
+    event_queue_set(&sim->events, &replica->changed, sim->now_ns + takes_ns);
 }
 
 static void leave_if_drained(struct sim_replica *replica)
@@ -130,7 +130,7 @@ static void dispatch(struct sim_deployment *deployment)
     note_demand(deployment);
 }
 
-static void on_ran(struct agenda_event *event)
+static void on_ran(struct sim_event *event)
 {
     struct sim_request *request = CONTAINER_OF(event, struct sim_request, ran);
     struct sim_deployment *deployment = request->deployment;
@@ -160,7 +160,7 @@ static void carry_on(struct sim_request *request)
     struct sim *sim = deployment->sim;
 
     if (request->calls_made == deployment->call_count) {
-        agenda_set(&sim->agenda, &request->ran, sim->now_ns + request->run_ns);
+        event_queue_set(&sim->events, &request->ran, sim->now_ns + request->run_ns);
         return;
     }
     struct sim_call *call = &deployment->calls[request->calls_made++];
@@ -195,7 +195,7 @@ static void end_request(struct sim_request *request, enum sim_ending ending)
         sever(request->child);
     if (parent)
         sever(request);
-    agenda_cancel(&sim->agenda, &request->ran);
+    event_queue_cancel(&sim->events, &request->ran);
     list_remove(&request->link);
     free(request);
     sim->unfinished--;
@@ -242,7 +242,7 @@ static void measure(struct sim_replica *replica)
     deployment->sim->must_plan = true;
 }
 
-static void on_measured(struct agenda_event *event)
+static void on_measured(struct sim_event *event)
 {
     measure(CONTAINER_OF(event, struct sim_replica, measured));
 }
@@ -254,7 +254,7 @@ static void end_load(struct sim_replica *replica)
 
     if (!replica->is_doomed && fits_on_device(replica)) {
         if (deployment->model.measure_ns)
-            agenda_set(&sim->agenda, &replica->measured,
+            event_queue_set(&sim->events, &replica->measured,
                        sim->now_ns + deployment->model.measure_ns);
         else
             measure(replica);
@@ -288,7 +288,7 @@ static void fail_change(struct sim_replica *replica)
     }
 }
 
-static void on_changed(struct agenda_event *event)
+static void on_changed(struct sim_event *event)
 {
     struct sim_replica *replica = CONTAINER_OF(event, struct sim_replica, changed);
     struct plan_replica *planned = replica->planned;
@@ -307,7 +307,7 @@ static void on_changed(struct agenda_event *event)
     } else {
         assert(planned->state == PLAN_STOPPING);
         hold(replica, 0);
-        agenda_cancel(&sim->agenda, &replica->measured);
+        event_queue_cancel(&sim->events, &replica->measured);
         plan_on_gone(planned);
         free(replica);
     }
@@ -362,7 +362,7 @@ static void bring_up_to_date(const struct sim_deployment *deployment)
         replica->streaming_since_ns = stream_ns;
         if (replica->running)
             replica->oldest_ns = oldest_ns;
-        if (replica->running || (replica->is_working && replica->state == PLAN_AWAKE))
+        if (replica->running || (replica->has_background_work && replica->state == PLAN_AWAKE))
             replica->used_ns = deployment->sim->now_ns;
     }
 }
@@ -380,9 +380,9 @@ static void run_planner(struct sim *sim)
         planner_run(&sim->plan, sim->now_ns, actions);
     assert(actions->again_ns > sim->now_ns);
     if (actions->again_ns == NEVER)
-        agenda_cancel(&sim->agenda, &sim->plan_due);
+        event_queue_cancel(&sim->events, &sim->plan_due);
     else
-        agenda_set(&sim->agenda, &sim->plan_due, actions->again_ns);
+        event_queue_set(&sim->events, &sim->plan_due, actions->again_ns);
     if (sim->hooks.on_plan)
         sim->hooks.on_plan(sim, actions);
 
@@ -409,7 +409,7 @@ static void end_step(struct sim *sim)
         sim->hooks.on_step(sim);
 }
 
-static void on_plan_due(struct agenda_event *event)
+static void on_plan_due(struct sim_event *event)
 {
     CONTAINER_OF(event, struct sim, plan_due)->must_plan = true;
 }
@@ -439,7 +439,7 @@ void sim_fini(struct sim *sim)
     }
     plan_fini(&sim->plan);
     plan_actions_fini(&sim->actions);
-    agenda_fini(&sim->agenda);
+    event_queue_fini(&sim->events);
 }
 
 struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
@@ -453,7 +453,7 @@ struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
     deployment->planned = plan_add_deployment(&sim->plan, name, &model->resources, sim->now_ns);
     deployment->planned->owner = deployment;
     list_init(&deployment->queue);
-    agenda_set(&sim->agenda, &sim->plan_due, sim->now_ns);
+    event_queue_set(&sim->events, &sim->plan_due, sim->now_ns);
     return deployment;
 }
 
@@ -466,12 +466,12 @@ void sim_add_call(struct sim_deployment *caller, struct sim_deployment *callee, 
 
 bool sim_step(struct sim *sim, uint64_t until_ns)
 {
-    struct agenda_event *event = agenda_first(&sim->agenda);
+    struct sim_event *event = event_queue_first(&sim->events);
 
     if (!event || event->due_ns > until_ns)
         return false;
     sim->now_ns = event->due_ns;
-    agenda_cancel(&sim->agenda, event);
+    event_queue_cancel(&sim->events, event);
     event->happen(event);
     end_step(sim);
     return true;
@@ -499,10 +499,10 @@ void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns)
     end_step(deployment->sim);
 }
 
-void sim_set_working(struct sim_replica *replica, bool is_working)
+void sim_set_working(struct sim_replica *replica, bool has_background_work)
 {
-    replica->planned->is_working = is_working;
-    replica->planned->working_since_ns = replica->deployment->sim->now_ns;
+    replica->planned->has_background_work = has_background_work;
+    replica->planned->background_since_ns = replica->deployment->sim->now_ns;
     sim_replan(replica->deployment->sim);
 }
 

@@ -46,8 +46,8 @@ struct sim_replica {
     struct sim_deployment *deployment;
     struct plan_replica *planned; /* Whose `owner` this is, and which has its state. */
     struct list requests;
-    struct agenda_event changed; /* The end of its load, park, wake or stop. */
-    struct agenda_event measured;
+    struct sim_event changed; /* The end of its load, park, wake or stop. */
+    struct sim_event measured;
     uint64_t began_ns;
     bool is_doomed; /* That change will fail. */
     bool has_answered;
@@ -62,7 +62,7 @@ struct sim_request {
     struct list link;
     uint64_t arrived_ns, started_ns, run_ns;
     bool is_stream; /* Its reply begins as it starts. */
-    struct agenda_event ran;
+    struct sim_event ran;
 
     unsigned calls_made;
     struct sim_request *parent, *child; /* The parent is NULL once it has been lost. */
@@ -98,8 +98,8 @@ struct sim {
     uint64_t gpu_bytes[PLAN_GPUS_MAX];
     uint64_t seats[PLAN_GPUS_MAX];
 
-    struct agenda agenda;
-    struct agenda_event plan_due;
+    struct event_queue events;
+    struct sim_event plan_due;
     struct plan_actions actions;
     bool must_plan;
 };
@@ -123,7 +123,7 @@ void sim_crash(struct sim_replica *replica);
 void sim_replan(struct sim *sim);
 
 /* It begins or ends work of its own, which the planner learns at once. */
-void sim_set_working(struct sim_replica *replica, bool is_working);
+void sim_set_working(struct sim_replica *replica, bool has_background_work);
 
 /* An awake replica runs out of GPU memory, and carries on. */
 void sim_overflow(struct sim_replica *replica);

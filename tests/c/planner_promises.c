@@ -108,7 +108,7 @@ static void check_seat(const struct sim *sim, const struct plan_deployment *come
             bytes += known_gpu_bytes(deployment);
         }
     }
-    require(!gpu->is_silent, comer, "no replica comes to a silent GPU");
+    require(!gpu->is_unresponsive, comer, "no replica comes to a silent GPU");
     require(share <= PLAN_WHOLE, comer, "a GPU's shares sum to at most 1");
     require(bytes <= gpu->total_bytes, comer, "a GPU's bytes fit");
     require(seats == 1 || !gpu->is_exclusive, comer, "an exclusive GPU has one replica");
@@ -180,7 +180,7 @@ static bool is_kept_by_caller(const struct sim *sim, const struct plan_deploymen
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         bool could_lend =
-            call->caller->resources.gpus && !is_pinned(call->caller) && !call->caller->is_anchored;
+            call->caller->resources.gpus && !is_pinned(call->caller) && !call->caller->is_immovable;
         if (call->is_declared && truth(call->caller)->running &&
             (could_lend || longest_starved_ns(sim) < sim->plan.max_wait_ns))
             return true;
@@ -229,7 +229,7 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
         require(!deployment->resources.keeps_state || why == WHY_UNNEEDED ||
                     !(real->holds & (SIM_ON_DEVICE | SIM_ON_HOST)),
                 deployment, "a replica that keeps state is never stopped for another");
-        require(!action->replica->is_working, deployment, "a replica at work is not stopped");
+        require(!action->replica->has_background_work, deployment, "a replica at work is not stopped");
     }
     if (action->replica->was_parked || why == WHY_CLOSED)
         return;
@@ -310,7 +310,7 @@ static bool may_leave(const struct plan_replica *replica)
     const struct plan_deployment *holder = replica->deployment;
     const struct sim *sim = truth(holder)->sim;
 
-    if (replica->is_working)
+    if (replica->has_background_work)
         return false;
     return !holder->resources.keeps_state || (sim->plan.can_park && !holder->park_not_before_ns &&
                                           sim->plan.host_budget_bytes > GIB(256));
@@ -326,7 +326,7 @@ static bool could_replace(const struct plan_deployment *busy, const struct plan_
     int64_t free_bytes = (int64_t)plan_usable_bytes(gpu);
 
     for (unsigned i = 0; i < sim->plan.gpu_count; i++)
-        if (sits_on(idle, i) && sim->plan.gpus[i].is_silent)
+        if (sits_on(idle, i) && sim->plan.gpus[i].is_unresponsive)
             return false;
     if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder) ||
         !may_leave(idle))
@@ -486,7 +486,7 @@ void promises_init(struct promises *promises)
     *promises = (struct promises){0};
     sim_init(&promises->sim,
              (struct sim_hooks){.on_plan = on_plan, .on_end = on_end, .on_step = on_step});
-    strcpy(promises->sim.plan.parking_obstacle, "the driver has no checkpoints");
+    strcpy(promises->sim.plan.no_parking_reason, "the driver has no checkpoints");
     for (size_t i = 0; i < PROMISES_DEPLOYMENTS_MAX; i++)
         promises->records[i] = (struct promises_record){NEVER, NEVER};
 }

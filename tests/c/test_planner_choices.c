@@ -23,11 +23,11 @@ static void load_on_first_gpu(struct sim_deployment **apps, size_t count)
     struct plan *plan = &machine.sim.plan;
 
     for (unsigned i = 1; i < plan->gpu_count; i++)
-        plan->gpus[i].is_silent = true;
+        plan->gpus[i].is_unresponsive = true;
     for (size_t i = 0; i < count; i++)
         call(apps[i]);
     for (unsigned i = 1; i < plan->gpu_count; i++)
-        plan->gpus[i].is_silent = false;
+        plan->gpus[i].is_unresponsive = false;
 }
 
 /* ---- Waking or loading ---- */
@@ -115,14 +115,14 @@ static void the_other_gpu_of_a_wide_replica_that_drains_does_not_pass_for_free(v
     struct sim_deployment *slow = deploy_quick("slow", 1, 300), *b = deploy_quick("b", 1, 3);
     struct sim_deployment *wide = deploy_quick("wide", 2, 3);
 
-    machine.sim.plan.gpus[2].is_silent = true;
+    machine.sim.plan.gpus[2].is_unresponsive = true;
     call(slow);
     call(b);
     call(wide);
     pass(20);
     send_requests(wide, 1, 500);
     pass(20);
-    machine.sim.plan.gpus[2].is_silent = false;
+    machine.sim.plan.gpus[2].is_unresponsive = false;
     send_requests(slow, 1, 0);
     assert_true(call(b) < 4);
 }
@@ -150,12 +150,12 @@ static void a_replica_that_is_replaced_as_it_drains_is_not_parked(void **state)
     struct sim_deployment *apps[] = {deploy_quick("a", 1, 3), deploy_quick("b", 1, 3)};
 
     load_on_first_gpu(apps, COUNT_OF(apps));
-    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].is_unresponsive = true;
     send_requests(apps[1], 1, 100);
     send_requests(apps[0], 1, 0);
     pass(20);
     assert_int_equal(count(apps[1], PLAN_PARKING), 1);
-    machine.sim.plan.gpus[1].is_silent = false;
+    machine.sim.plan.gpus[1].is_unresponsive = false;
     assert_true(call(apps[1]) < 20);
     assert_int_equal(count(apps[1], PLAN_STOPPING), 1);
 }
@@ -254,16 +254,16 @@ static void a_free_seat_goes_to_one_that_can_wake_there_before_one_that_must_loa
     keep_busy(waker, 1, 1);
     pass(5);
     LIST_EACH (replica, &loader->planned->replicas, struct plan_replica, link)
-        machine.sim.plan.gpus[__builtin_ctzll(replica->gpu_mask)].is_silent =
+        machine.sim.plan.gpus[__builtin_ctzll(replica->gpu_mask)].is_unresponsive =
             replica->state == PLAN_PARKED;
     struct plan_gpu *spare = machine.sim.plan.gpus;
-    while (spare->is_silent || machine.sim.seats[spare->number])
+    while (spare->is_unresponsive || machine.sim.seats[spare->number])
         spare++;
-    spare->is_silent = true;
+    spare->is_unresponsive = true;
     keep_busy(loader, 40, 1);
     keep_busy(waker, 20, 1);
     pass(1);
-    spare->is_silent = false;
+    spare->is_unresponsive = false;
     pass(5);
     assert_int_equal(count(waker, PLAN_AWAKE), 2);
     assert_int_equal(times(loader, PLAN_START), 2);
@@ -442,12 +442,12 @@ static void a_silent_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake(v
     struct sim_deployment *wide = deploy("wide", model(2, 0, 1)), *b = deploy("b", model(1, 0, 1));
 
     call(wide);
-    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].is_unresponsive = true;
     send_requests(b, 1, 1);
     machine.calm_since_ns = NEVER;
     for (int i = 0; i < 10; i++, pass(10))
         assert_float_equal(call(wide), 0, 0);
-    machine.sim.plan.gpus[1].is_silent = false;
+    machine.sim.plan.gpus[1].is_unresponsive = false;
     pass(10);
     assert_int_equal(ended(b, SIM_ANSWERED), 1);
 }
@@ -459,7 +459,7 @@ static void a_replica_on_a_silent_gpu_outlasts_its_downscale_delay(void **state)
     struct sim_deployment *app = deploy_quick("app", 1, 3);
 
     call(app);
-    machine.sim.plan.gpus[0].is_silent = true;
+    machine.sim.plan.gpus[0].is_unresponsive = true;
     pass(700);
     assert_float_equal(call(app), 0, 0);
 }
@@ -471,7 +471,7 @@ static void a_circle_of_calls_is_broken_beside_a_silent_gpu(void **state)
     struct sim_deployment *caller = deploy_quick("caller", 1, 3);
     sim_add_call(caller, deploy_quick("callee", 1, 3), false);
 
-    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].is_unresponsive = true;
     send_requests(caller, 1, 0);
     pass(3 + 10 + 1);
     assert_int_equal(ended(caller, SIM_REFUSED), 1);
@@ -482,7 +482,7 @@ static void a_replica_that_has_lost_one_gpu_gives_up_the_other(void **state)
     (void)state;
     add_gpus(2);
     call(deploy("wide", model(2, 1, 1)));
-    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].is_unresponsive = true;
     machine.sim.plan.gpus[1].foreign_bytes = GIB(16);
     assert_true(call(deploy_quick("other", 1, 3)) < 5);
 }
@@ -493,7 +493,7 @@ static void requests_that_only_a_lost_gpu_could_serve_are_refused(void **state)
     add_gpus(1);
     struct sim_deployment *app = deploy("app", model(1, 0, 1));
 
-    machine.sim.plan.gpus[0].is_silent = true;
+    machine.sim.plan.gpus[0].is_unresponsive = true;
     machine.sim.plan.gpus[0].foreign_bytes = GIB(16);
     machine.calm_since_ns = NEVER;
     send_requests(app, 1, 1);

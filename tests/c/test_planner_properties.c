@@ -99,7 +99,7 @@ static struct sim_model make_model(struct world *world)
         resources->share = (uint32_t)PICK(world, PLAN_DEFAULT_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
         if (resources->gpus > 1)
             resources->share = PLAN_WHOLE;
-        resources->is_token = resources->share == PLAN_DEFAULT_SHARE;
+        resources->has_default_share = resources->share == PLAN_DEFAULT_SHARE;
         model.gpu_bytes = GIB(PICK(world, 1, 2, 4, 6, 10));
         resources->gpu_bytes = one_in(world, 4) ? model.gpu_bytes + MIB(500) : 0;
     }

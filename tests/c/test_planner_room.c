@@ -674,7 +674,7 @@ static void a_silent_gpu_gets_no_replica_however_small_the_guess(void **state)
     (void)state;
     add_gpus(2);
     call(deploy("idle", model(1, 0, 1)));
-    machine.sim.plan.gpus[1].is_silent = true;
+    machine.sim.plan.gpus[1].is_unresponsive = true;
     machine.sim.plan.gpus[1].foreign_bytes = GIB(16);
     pass(10);
 

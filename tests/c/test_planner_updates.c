@@ -69,7 +69,7 @@ static void an_old_callee_stays_until_its_caller_can_claim_no_more_requests(void
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);
 
-    caller->planned->is_held = true;
+    caller->planned->is_suspended = true;
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 0);
 }
@@ -86,7 +86,7 @@ static void it_stays_for_a_request_that_has_begun_two_calls_away(void **state)
     pass(10);
 
     plan_on_demand(front->planned, 0, 1, machine.sim.now_ns); /* It has yet to make its call. */
-    front->planned->is_held = true;
+    front->planned->is_suspended = true;
     replace(old, model(1, 1, 1));
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);

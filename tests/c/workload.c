@@ -81,7 +81,7 @@ char *workload_describe(const struct workload *workload)
 /* ---- Running one ---- */
 
 struct client {
-    struct agenda_event sends;
+    struct sim_event sends;
     struct sim_deployment *deployment;
     struct random random;
     double burst_ends_s;
@@ -114,10 +114,10 @@ static void pause_client(struct client *client)
         at_s = begins_s + random_exponential(&client->random, pause_s);
     }
     if (at_s < workload->duration_s)
-        agenda_set(&sim->agenda, &client->sends, units_max(units_ns(at_s), sim->now_ns));
+        event_queue_set(&sim->events, &client->sends, units_max(units_ns(at_s), sim->now_ns));
 }
 
-static void on_send(struct agenda_event *event)
+static void on_send(struct sim_event *event)
 {
     struct client *client = CONTAINER_OF(event, struct client, sends);
     const struct workload *workload = run_of(client->deployment->sim)->workload;

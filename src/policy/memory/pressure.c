@@ -275,7 +275,7 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
     struct use use = count_use(plan, overhead_bytes);
     bool is_outgrown = take_stock(pressure, plan, facts, use, now_ns);
 
-    plan->host_overhead_bytes = units_less(overhead_bytes, facts.promised_bytes);
+    plan->host_overhead_bytes = units_less(overhead_bytes, facts.pending_replica_bytes);
     lend_reserves(pressure, plan);
     struct pressure_step step = enforce_limits(plan, now_ns);
     if (!step.verb)

@@ -43,7 +43,7 @@ struct pressure_step {
 struct pressure_facts {
     uint64_t others_bytes;    /* All that is in use outside replicas. */
     uint64_t transient_bytes;   /* The part that is the core's buffers and files, or an import. */
-    uint64_t promised_bytes;  /* The part that is becoming replicas, and is in their estimates. */
+    uint64_t pending_replica_bytes;  /* The part that is becoming replicas, and is in their estimates. */
     uint64_t droppable_bytes; /* Pages of files, in any process, that the kernel can drop. */
     uint64_t scanned_ns;     /* When the last complete survey began. */
     bool has_unused_templates;

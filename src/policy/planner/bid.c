@@ -13,13 +13,13 @@
 #define MISFIT_MIN_NS SECONDS(2)
 
 struct booking {
-    struct claim claim;
+    struct bid claim;
     const struct plan_deployment *caller; /* NULL for the claimant itself. */
     struct placement placement;
-    struct yield memory;
+    struct preemption memory;
 };
 
-static void mark_stuck_callers(struct claims *claims, const struct plan_deployment *callee)
+static void mark_stuck_callers(struct bids *claims, const struct plan_deployment *callee)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         if (call->unanswered && !call->caller->is_stuck) {
@@ -29,10 +29,10 @@ static void mark_stuck_callers(struct claims *claims, const struct plan_deployme
     }
 }
 
-void bids_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+void bids_init(struct bids *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions)
 {
-    *claims = (struct claims){.actions = actions};
+    *claims = (struct bids){.actions = actions};
     claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
     capacity_init(&claims->room, plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
@@ -49,7 +49,7 @@ void bids_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
         claims->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
 }
 
-void bids_fini(struct claims *claims)
+void bids_fini(struct bids *claims)
 {
     capacity_fini(&claims->room);
     free(claims->bookings);
@@ -68,7 +68,7 @@ static void mark_callees(struct plan_deployment *deployment, uint64_t family)
 /* Lists the deployment and its callees that have no replica, largest first, as feasibility.h packs
  * them. Returns NULL, or a callee that an earlier claim has yet to bring, or is about to take away.
  */
-static const struct plan_deployment *gather(struct claims *claims, struct booking booking)
+static const struct plan_deployment *gather(struct bids *claims, struct booking booking)
 {
     struct plan_deployment *deployment = booking.claim.deployment;
 
@@ -94,7 +94,7 @@ static const struct plan_deployment *gather(struct claims *claims, struct bookin
     return NULL;
 }
 
-static void keep_one(struct room *room, const struct plan_deployment *deployment)
+static void keep_one(struct capacity *room, const struct plan_deployment *deployment)
 {
     struct plan_replica *kept = NULL;
 
@@ -110,7 +110,7 @@ static void keep_one(struct room *room, const struct plan_deployment *deployment
 }
 
 /* So that the claims behind this one do not take away what it is about to call. */
-static void keep_callees(struct room *room, const struct plan_deployment *caller, uint64_t visit)
+static void keep_callees(struct capacity *room, const struct plan_deployment *caller, uint64_t visit)
 {
     LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
         if (call->is_declared && call->callee->mark != visit) {
@@ -123,14 +123,14 @@ static void keep_callees(struct room *room, const struct plan_deployment *caller
 
 /* ---- Booking ---- */
 
-static struct amount host_need(struct room *room, const struct booking *booking)
+static struct amount host_need(struct capacity *room, const struct booking *booking)
 {
     return booking->placement.parked ? (struct amount){0}
                                      : pool_need(&room->host, booking->claim.deployment);
 }
 
 /* Takes what a booking needs from the room: `now` and `later` are 1 to take, -1 to give back. */
-static void charge(struct room *room, const struct booking *booking, int now, int later)
+static void charge(struct capacity *room, const struct booking *booking, int now, int later)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
         struct capacity_pool *pool = capacity_next_gpu(room, &mask);
@@ -143,16 +143,16 @@ static void charge(struct room *room, const struct booking *booking, int now, in
     amount_add(&room->host.later, host_need(room, booking), -later);
 }
 
-static void recall(struct room *room, struct plan_replica *parked, bool is_recalled)
+static void recall(struct capacity *room, struct plan_replica *parked, bool is_chosen_to_wake)
 {
     if (parked)
-        parked->is_recalled = is_recalled;
+        parked->is_chosen_to_wake = is_chosen_to_wake;
     if (parked && parked->state == PLAN_PARKED)
-        capacity_set_fate(room, parked, is_recalled ? FATE_STAYS : FATE_UNDECIDED);
+        capacity_set_fate(room, parked, is_chosen_to_wake ? FATE_STAYS : FATE_UNDECIDED);
 }
 
 /* Returns what there is no room of, or WHY_NOTHING. */
-static enum plan_why find_room(struct room *room, struct booking *booking,
+static enum plan_why find_room(struct capacity *room, struct booking *booking,
                                struct placement_options options)
 {
     size_t before = room->victim_count;
@@ -169,7 +169,7 @@ static enum plan_why find_room(struct room *room, struct booking *booking,
 }
 
 /* Tells the claims behind this one how long its GPUs are taken for. */
-static void join_line(struct room *room, const struct booking *booking, uint64_t delay_ns)
+static void join_line(struct capacity *room, const struct booking *booking, uint64_t delay_ns)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
         struct capacity_pool *pool = capacity_next_gpu(room, &mask);
@@ -180,9 +180,9 @@ static void join_line(struct room *room, const struct booking *booking, uint64_t
 }
 
 /* Returns why it cannot be booked, or WHY_NOTHING. */
-static enum plan_why book(struct claims *claims, struct booking *booking, enum capacity_reach reach)
+static enum plan_why book(struct bids *claims, struct booking *booking, enum capacity_reach reach)
 {
-    struct room *room = &claims->room;
+    struct capacity *room = &claims->room;
     enum plan_why bar = eligibility_check_start(&booking->claim, room->now_ns);
     struct placement_options options = {
         !bar && !protection_forbids_start(&booking->claim), claims->booking_count > 1, reach,
@@ -198,7 +198,7 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum c
         return bar ? bar : lack;
     /* Growth that puts another replica out must pay for its leaving, and unless it is idle, for
      * what its deployment loses. */
-    struct yield yield = booking->placement.yield;
+    struct preemption yield = booking->placement.yield;
     double harm_ns = yield.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
     if (booking->claim.tier == BID_GROWTH && !booking->caller && yield.harm_ns > 0 &&
         !eligibility_pays(booking->claim.deployment,
@@ -210,7 +210,7 @@ static enum plan_why book(struct claims *claims, struct booking *booking, enum c
 }
 
 /* Takes back the first `count` bookings, and all victims. */
-static void cancel(struct claims *claims, size_t count)
+static void cancel(struct bids *claims, size_t count)
 {
     capacity_retract(&claims->room, 0);
     for (const struct booking *booking = claims->bookings; count--; booking++) {
@@ -220,7 +220,7 @@ static void cancel(struct claims *claims, size_t count)
 }
 
 /* Returns why it fails, or WHY_NOTHING. */
-static struct plan_reason book_all(struct claims *claims, struct claim claim, enum capacity_reach reach)
+static struct plan_reason book_all(struct bids *claims, struct bid claim, enum capacity_reach reach)
 {
     claim.family = ++claims->room.plan->marks;
     claims->booking_count = 0;
@@ -261,7 +261,7 @@ static struct plan_reason reason_to_come(const struct booking *booking)
         return (struct plan_reason){WHY_FIRST_REQUEST};
     if (!deployment->assured && caller)
         return (struct plan_reason){WHY_CALLED, caller};
-    if (booking->placement.parked && booking->placement.parked->is_working)
+    if (booking->placement.parked && booking->placement.parked->has_background_work)
         return (struct plan_reason){WHY_PAUSED_WORK};
     if (booking->claim.tier != BID_GROWTH)
         return (struct plan_reason){WHY_MINIMUM};
@@ -270,7 +270,7 @@ static struct plan_reason reason_to_come(const struct booking *booking)
     return (struct plan_reason){is_backlog ? WHY_BACKLOG : WHY_SUSTAINED};
 }
 
-static void come(struct claims *claims, const struct booking *booking)
+static void come(struct bids *claims, const struct booking *booking)
 {
     struct plan_deployment *deployment = booking->claim.deployment;
     struct plan_replica *replica = booking->placement.parked;
@@ -289,17 +289,17 @@ static void come(struct claims *claims, const struct booking *booking)
         action.replica->promise = FATE_STAYS;
         deployment->started_ns = now_ns;
     }
-    action.replica->is_filler = booking->placement.is_filler;
+    action.replica->is_backfill = booking->placement.is_backfill;
     deployment->staying++;
     plan_actions_add(claims->actions, action);
 }
 
 /* No one leaves before all can, and no one comes before all can. Returns why it must wait. */
-static struct plan_reason carry_out(struct claims *claims, const struct claim *claim)
+static struct plan_reason carry_out(struct bids *claims, const struct bid *claim)
 {
-    struct room *room = &claims->room;
+    struct capacity *room = &claims->room;
     struct booking *first = claims->bookings, *end = first + claims->booking_count;
-    struct yield all = {PREEMPT_FREE};
+    struct preemption all = {PREEMPT_FREE};
     bool is_ready = true, lends = true;
     int64_t host_bytes = 0;
 
@@ -312,7 +312,7 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
     }
     /* Fillers come one after another, or there might never be a moment with none. */
     for (size_t i = 0; i < room->victim_count; i++)
-        lends &= !room->victims[i].replica->is_filler;
+        lends &= !room->victims[i].replica->is_backfill;
     bool is_early = all.kind == PREEMPT_LATER;
     struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
                                evict_victims(room, claim, is_early, claims->actions)};
@@ -341,7 +341,7 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
         deployment->assured++;
         claims->busy_cpus += plan_has_requests(deployment) ? deployment->resources.cpus : 0;
     }
-    claim->deployment->misfit_since_ns = 0;
+    claim->deployment->unplaceable_since_ns = 0;
     claims->has_granted = true;
     claims->has_kept |= claim->takes_stuck || !list_empty(&claim->deployment->callees);
     if (claim->deployment->assured <= 1)
@@ -350,7 +350,7 @@ static struct plan_reason carry_out(struct claims *claims, const struct claim *c
 }
 
 /* Whether a booking met a hold, and is to wait for it. An update does not wait for state to go. */
-static bool awaits_hold(const struct claims *claims)
+static bool awaits_hold(const struct bids *claims)
 {
     for (size_t i = 0; i < claims->booking_count; i++) {
         const struct plan_deployment *deployment = claims->bookings[i].claim.deployment;
@@ -368,11 +368,11 @@ static bool awaits_hold(const struct claims *claims)
 /* For a first replica that found no room. Unless an earlier claim was in its way, it could count on
  * every replica that will ever leave, but for those that are stuck or held. So it never fits, or
  * its own caller is stuck in a circle, or it must put out stuck replicas so as not to starve. */
-static struct plan_reason judge_failure(struct claims *claims, struct claim claim,
+static struct plan_reason judge_failure(struct bids *claims, struct bid claim,
                                         struct plan_reason failure)
 {
     const struct plan_deployment *caller = plan_waiting_caller(claim.deployment);
-    const struct room *room = &claims->room;
+    const struct capacity *room = &claims->room;
     bool is_overdue = bid_is_overdue(&claim, room->now_ns);
     bool is_unhindered =
         !claims->has_granted ||
@@ -385,7 +385,7 @@ static struct plan_reason judge_failure(struct claims *claims, struct claim clai
 
     claim.takes_stuck = true;
     if (!claims->has_stuck || book_all(claims, claim, REACH_ALL).why) {
-        uint64_t *since_ns = &claim.deployment->misfit_since_ns;
+        uint64_t *since_ns = &claim.deployment->unplaceable_since_ns;
         bool has_waited = is_overdue || room->now_ns - claim.since_ns >= PLAN_MAX_WAIT_NS;
         if (is_held_up)
             *since_ns = 0;
@@ -404,9 +404,9 @@ static struct plan_reason judge_failure(struct claims *claims, struct claim clai
 }
 
 /* The largest of a family may have taken the only GPU that the rest fit on. */
-static bool book_otherwise(struct claims *claims, struct claim claim, enum capacity_reach reach)
+static bool book_otherwise(struct bids *claims, struct bid claim, enum capacity_reach reach)
 {
-    const struct room *room = &claims->room;
+    const struct capacity *room = &claims->room;
 
     for (unsigned i = 0; i < room->plan->gpu_count && room->effort < BID_EFFORT_MAX; i++) {
         claim.avoided_mask = 1ULL << i;
@@ -416,10 +416,10 @@ static bool book_otherwise(struct claims *claims, struct claim claim, enum capac
     return false;
 }
 
-bool bid_submit(struct claims *claims, struct plan_deployment *deployment, enum bid_tier tier,
+bool bid_submit(struct bids *claims, struct plan_deployment *deployment, enum bid_tier tier,
                 bool is_ahead)
 {
-    struct claim claim = {deployment, tier, deployment->starved_since_ns, .is_ahead = is_ahead};
+    struct bid claim = {deployment, tier, deployment->starved_since_ns, .is_ahead = is_ahead};
     enum capacity_reach reach = claims->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
     bool is_overdue = bid_is_overdue(&claim, claims->room.now_ns);
     struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(claims, deployment)

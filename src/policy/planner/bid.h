@@ -12,8 +12,8 @@
 enum { BID_EFFORT_MAX = 1600 };
 
 /* What the claims of one plan share. */
-struct claims {
-    struct room room;
+struct bids {
+    struct capacity room;
     struct plan_actions *actions;
     double busy_cpus;  /* Declared by the replicas of deployments that have requests, */
     size_t busy_count; /* and how many such deployments there are. */
@@ -30,11 +30,11 @@ struct claims {
 };
 
 /* Also counts the room. */
-void bids_init(struct claims *claims, struct plan *plan, uint64_t now_ns,
+void bids_init(struct bids *claims, struct plan *plan, uint64_t now_ns,
                  struct plan_actions *actions);
-void bids_fini(struct claims *claims);
+void bids_fini(struct bids *claims);
 
 /* Returns whether the deployment is now assured of one more replica. One that has waited
  * `max_wait` in line for its first puts out even replicas that are waiting for calls. */
-bool bid_submit(struct claims *claims, struct plan_deployment *deployment, enum bid_tier tier,
+bool bid_submit(struct bids *claims, struct plan_deployment *deployment, enum bid_tier tier,
                 bool is_ahead);

@@ -51,7 +51,7 @@ static void enrol(struct capacity_pool *pool, struct plan_replica *replica)
     if (replica->promise == FATE_STAYS)
         amount_add(&pool->unpinned, held, -1);
     if (pool->gpu && pool->holder_count > 1)
-        replica->had_company = pool->holders[0]->had_company = pool->holders[1]->had_company = true;
+        replica->has_shared_gpu = pool->holders[0]->has_shared_gpu = pool->holders[1]->has_shared_gpu = true;
 }
 
 struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now_ns)
@@ -67,7 +67,7 @@ struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now
                                      (run_s + swap_s)};
 }
 
-static void count_residents(struct room *room, const struct plan_deployment *deployment)
+static void count_residents(struct capacity *room, const struct plan_deployment *deployment)
 {
     struct traffic traffic = traffic_of(deployment, room->now_ns);
 
@@ -76,7 +76,7 @@ static void count_residents(struct room *room, const struct plan_deployment *dep
             traffic_add(&capacity_next_gpu(room, &mask)->residents, traffic, +1);
 }
 
-void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns)
+void capacity_init(struct capacity *room, struct plan *plan, uint64_t now_ns)
 {
     uint64_t swapping_bytes = 0;
 
@@ -92,7 +92,7 @@ void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns)
     for (unsigned i = 0; i < plan->gpu_count; i++) {
         open_pool(&room->gpus[i], &plan->gpus[i], plan->replica_count,
                   (int64_t)plan_usable_bytes(&plan->gpus[i]));
-        if (plan->gpus[i].is_silent)
+        if (plan->gpus[i].is_unresponsive)
             room->gpus[i].now.share = room->gpus[i].later.share = 0;
     }
 
@@ -106,7 +106,7 @@ void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns)
             bool is_for_good = pinned && plan_is_present(replica);
             pinned -= is_for_good;
             replica->promise = is_for_good ? FATE_STAYS : FATE_UNDECIDED;
-            replica->is_recalled = false;
+            replica->is_chosen_to_wake = false;
             enrol(&room->host, replica);
             for (uint64_t mask = seats_of(replica); mask;)
                 enrol(capacity_next_gpu(room, &mask), replica);
@@ -118,7 +118,7 @@ void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns)
     plan->parking_bytes = room->host.now.bytes + (int64_t)swapping_bytes;
 }
 
-void capacity_fini(struct room *room)
+void capacity_fini(struct capacity *room)
 {
     for (unsigned i = 0; i < room->plan->gpu_count; i++)
         free(room->gpus[i].holders);
@@ -126,7 +126,7 @@ void capacity_fini(struct room *room)
     free(room->victims);
 }
 
-void capacity_set_fate(struct room *room, struct plan_replica *replica, enum plan_fate promise)
+void capacity_set_fate(struct capacity *room, struct plan_replica *replica, enum plan_fate promise)
 {
     struct plan_deployment *holder = replica->deployment;
     int seats = (promise >= FATE_LOSES_SEAT) - (replica->promise >= FATE_LOSES_SEAT);
@@ -149,7 +149,7 @@ void capacity_set_fate(struct room *room, struct plan_replica *replica, enum pla
         amount_add(&room->host.later, pool_held(&room->host, replica), memory);
 }
 
-int64_t capacity_free_host_bytes(const struct room *room)
+int64_t capacity_free_host_bytes(const struct capacity *room)
 {
     const struct capacity_pool *host = &room->host;
     return host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
@@ -163,7 +163,7 @@ bool capacity_may_drop(const struct plan_replica *replica)
 /* ---- Searching ---- */
 
 /* Whether the host has room to park it, if other parked replicas are dropped. */
-static bool has_room_to_park(const struct room *room, const struct claim *claim,
+static bool has_room_to_park(const struct capacity *room, const struct bid *claim,
                              const struct plan_replica *replica)
 {
     const struct capacity_pool *host = &room->host;
@@ -176,8 +176,8 @@ static bool has_room_to_park(const struct room *room, const struct claim *claim,
     return spare >= bytes;
 }
 
-static enum plan_protection find_hold(const struct room *room, const struct capacity_pool *pool,
-                                const struct claim *claim, const struct plan_replica *replica)
+static enum plan_protection find_hold(const struct capacity *room, const struct capacity_pool *pool,
+                                const struct bid *claim, const struct plan_replica *replica)
 {
     if (protection_has_long_stream(replica, room->now_ns))
         return PROTECTED_STREAM;
@@ -193,7 +193,7 @@ static enum plan_protection find_hold(const struct room *room, const struct capa
 }
 
 /* One that is not stuck is the better explanation, since waiting for it may help. */
-static void note_obstacle(const struct claim *claim, const struct plan_replica *replica,
+static void note_obstacle(const struct bid *claim, const struct plan_replica *replica,
                           enum plan_protection hold)
 {
     struct plan_blocker *obstacle = &claim->deployment->obstacle;
@@ -204,12 +204,12 @@ static void note_obstacle(const struct claim *claim, const struct plan_replica *
         *obstacle = (struct plan_blocker){hold, replica->deployment, preemption_is_stuck(replica)};
 }
 
-static struct victim judge(struct room *room, const struct capacity_pool *pool,
-                                const struct claim *claim, struct plan_replica *replica)
+static struct victim judge(struct capacity *room, const struct capacity_pool *pool,
+                                const struct bid *claim, struct plan_replica *replica)
 {
     enum plan_protection hold = find_hold(room, pool, claim, replica);
-    struct yield yield =
-        hold ? (struct yield){PREEMPT_NEVER} : preemption_evaluate(replica, claim, !pool->gpu, room->now_ns);
+    struct preemption yield =
+        hold ? (struct preemption){PREEMPT_NEVER} : preemption_evaluate(replica, claim, !pool->gpu, room->now_ns);
 
     if (hold)
         note_obstacle(claim, replica, hold);
@@ -219,8 +219,8 @@ static struct victim judge(struct room *room, const struct capacity_pool *pool,
 
 /* Promises the cheapest of the first `count` holders, one by one, until `need` is free. The stack
  * has space for them all above its top, since none of them is on it yet. */
-static void promise_cheapest(struct room *room, const struct capacity_pool *pool,
-                             const struct claim *claim, struct amount need, size_t count)
+static void promise_cheapest(struct capacity *room, const struct capacity_pool *pool,
+                             const struct bid *claim, struct amount need, size_t count)
 {
     struct victim *top = &room->victims[room->victim_count], *end = top;
 
@@ -250,10 +250,10 @@ static void promise_cheapest(struct room *room, const struct capacity_pool *pool
 }
 
 /* A large victim, found late, can make the small ones before it needless. */
-static struct yield spare_needless(struct room *room, const struct capacity_pool *pool, size_t first,
+static struct preemption spare_needless(struct capacity *room, const struct capacity_pool *pool, size_t first,
                                    struct amount need)
 {
-    struct yield all = {PREEMPT_FREE};
+    struct preemption all = {PREEMPT_FREE};
 
     for (size_t i = room->victim_count; i-- > first;) {
         struct victim *victim = &room->victims[i];
@@ -269,25 +269,25 @@ static struct yield spare_needless(struct room *room, const struct capacity_pool
     return all;
 }
 
-struct yield capacity_search(struct room *room, const struct capacity_pool *pool, const struct claim *claim,
+struct preemption capacity_search(struct capacity *room, const struct capacity_pool *pool, const struct bid *claim,
                          struct amount need, enum capacity_reach reach)
 {
     size_t first = room->victim_count;
 
     if (amount_covers(pool->later, need)) /* Perhaps as what an earlier claim's victims leave over. */
         return amount_covers(pool->now, need)
-                   ? (struct yield){PREEMPT_FREE}
-                   : (struct yield){PREEMPT_BUSY, .delay_ns = pool->clear_ns};
+                   ? (struct preemption){PREEMPT_FREE}
+                   : (struct preemption){PREEMPT_BUSY, .delay_ns = pool->clear_ns};
     if (reach != REACH_FREE && amount_covers(pool->unpinned, need))
         promise_cheapest(room, pool, claim, need,
                          reach == REACH_ALL ? pool->holder_count : pool->going_count);
     if (amount_covers(pool->later, need))
         return spare_needless(room, pool, first, need);
     capacity_retract(room, first);
-    return (struct yield){PREEMPT_NEVER};
+    return (struct preemption){PREEMPT_NEVER};
 }
 
-void capacity_retract(struct room *room, size_t count)
+void capacity_retract(struct capacity *room, size_t count)
 {
     while (room->victim_count > count)
         capacity_set_fate(room, room->victims[--room->victim_count].replica, FATE_UNDECIDED);

@@ -34,11 +34,11 @@ struct capacity_pool {
 
 struct victim {
     struct plan_replica *replica;
-    struct yield yield;
+    struct preemption yield;
     double order;
 };
 
-struct room {
+struct capacity {
     struct plan *plan;
     uint64_t now_ns, silent_mask;
     struct capacity_pool gpus[PLAN_GPUS_MAX], host;
@@ -52,8 +52,8 @@ struct room {
 enum capacity_reach { REACH_FREE, REACH_GOING, REACH_ALL };
 
 /* Also resets the plan's "within one plan" fields. */
-void capacity_init(struct room *room, struct plan *plan, uint64_t now_ns);
-void capacity_fini(struct room *room);
+void capacity_init(struct capacity *room, struct plan *plan, uint64_t now_ns);
+void capacity_fini(struct capacity *room);
 
 /* What a new replica of it takes from the pool, and what this one holds there. */
 struct amount pool_need(const struct capacity_pool *pool,
@@ -82,7 +82,7 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
 }
 
 /* Takes the lowest bit out of the mask, and returns its pool. */
-static inline struct capacity_pool *capacity_next_gpu(struct room *room, uint64_t *mask)
+static inline struct capacity_pool *capacity_next_gpu(struct capacity *room, uint64_t *mask)
 {
     int index = __builtin_ctzll(*mask);
     *mask &= *mask - 1;
@@ -92,18 +92,18 @@ static inline struct capacity_pool *capacity_next_gpu(struct room *room, uint64_
 /* Makes a promise, changes it, or takes it back. Do so before the replica's state changes. The seat
  * of an awake replica that must be kept can be had only by parking it, so FATE_LOSES_SEAT also takes
  * the host memory for that. */
-void capacity_set_fate(struct room *room, struct plan_replica *replica, enum plan_fate promise);
+void capacity_set_fate(struct capacity *room, struct plan_replica *replica, enum plan_fate promise);
 
 /* What is free both now and later. */
-int64_t capacity_free_host_bytes(const struct room *room);
+int64_t capacity_free_host_bytes(const struct capacity *room);
 
 /* Whether it is parked, and may be stopped for its host memory. */
 bool capacity_may_drop(const struct plan_replica *replica);
 
 /* Finds the cheapest way to free `need` in the pool, and promises those victims. Returns what their
  * yields come to; or PREEMPT_NEVER, having promised none. */
-struct yield capacity_search(struct room *room, const struct capacity_pool *pool, const struct claim *claim,
+struct preemption capacity_search(struct capacity *room, const struct capacity_pool *pool, const struct bid *claim,
                          struct amount need, enum capacity_reach reach);
 
 /* Takes back the promises of all but the first `count` victims. */
-void capacity_retract(struct room *room, size_t count);
+void capacity_retract(struct capacity *room, size_t count);

@@ -10,7 +10,7 @@ enum bid_tier eligibility_tier(const struct plan_deployment *deployment)
     if (deployment->is_closed || !deployment->resources.scaling.max_replicas)
         return resumes_work ? BID_MINIMUM : BID_NONE;
     /* Its caller has begun a request, and cannot make way itself until that has ended. */
-    if (deployment->is_held && !plan_holds_up_caller(deployment))
+    if (deployment->is_suspended && !plan_holds_up_caller(deployment))
         return BID_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
         return BID_STARVED;
@@ -23,7 +23,7 @@ enum bid_tier eligibility_tier(const struct plan_deployment *deployment)
 }
 
 /* Idle replicas use no core, and a deployment is always good for its equal part of them. */
-static bool has_cores(const struct claims *claims, const struct plan_deployment *deployment)
+static bool has_cores(const struct bids *claims, const struct plan_deployment *deployment)
 {
     double cores = claims->room.plan->cores + 1e-6, cpus = deployment->resources.cpus;
 
@@ -37,7 +37,7 @@ bool eligibility_pays(const struct plan_deployment *deployment, uint64_t cost_ns
            demand_pays(&deployment->demand, deployment->assured, cost_ns);
 }
 
-enum plan_why eligibility_check_start(const struct claim *claim, uint64_t now_ns)
+enum plan_why eligibility_check_start(const struct bid *claim, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = claim->deployment;
 
@@ -60,7 +60,7 @@ enum plan_why eligibility_check_start(const struct claim *claim, uint64_t now_ns
                                                                                 : WHY_UNMEASURED;
 }
 
-enum plan_why eligibility_check_growth(const struct claims *claims, const struct plan_deployment *deployment)
+enum plan_why eligibility_check_growth(const struct bids *claims, const struct plan_deployment *deployment)
 {
     if (deployment->assured >= deployment->resources.scaling.max_replicas)
         return WHY_AT_MAXIMUM;

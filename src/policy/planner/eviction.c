@@ -49,7 +49,7 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
         if (replica->state == state && !(state == PLAN_PARKED && replica->promise) &&
-            !replica->is_working &&
+            !replica->has_background_work &&
             (!least || replica->running < least->running ||
              (replica->running == least->running && replica->used_ns < least->used_ns)))
             least = replica;
@@ -130,7 +130,7 @@ void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 
 /* ---- Parked replicas ---- */
 
-static void drop(struct room *room, struct plan_replica *parked, struct plan_reason reason,
+static void drop(struct capacity *room, struct plan_replica *parked, struct plan_reason reason,
                  struct plan_actions *actions)
 {
     capacity_set_fate(room, parked, FATE_LOSES_ALL);
@@ -138,7 +138,7 @@ static void drop(struct room *room, struct plan_replica *parked, struct plan_rea
     leave(parked, PLAN_STOP, reason, room->now_ns, actions);
 }
 
-void evict_parked(struct room *room, struct plan_deployment *deployment,
+void evict_parked(struct capacity *room, struct plan_deployment *deployment,
                     struct plan_actions *actions)
 {
     struct plan_replica *parked = least_used(deployment, PLAN_PARKED);
@@ -146,13 +146,13 @@ void evict_parked(struct room *room, struct plan_deployment *deployment,
 
     if (parked)
         drop(room, parked, (struct plan_reason){WHY_REPLACED}, actions);
-    else if (parking && parking->since_ns < room->now_ns && !parking->is_recalled)
+    else if (parking && parking->since_ns < room->now_ns && !parking->is_chosen_to_wake)
         leave(parking, PLAN_STOP, (struct plan_reason){WHY_REPLACED}, room->now_ns, actions);
 }
 
 /* Drops parked replicas that are worth less than `worth_ns`, least first, until `bytes` are free.
  * Returns whether they are. If they cannot be, it drops none, unless `worth_ns` is infinite. */
-static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
+static bool free_host_memory(struct capacity *room, int64_t bytes, double worth_ns,
                              struct plan_actions *actions)
 {
     const struct capacity_pool *host = &room->host;
@@ -183,7 +183,7 @@ static bool free_host_memory(struct room *room, int64_t bytes, double worth_ns,
 
 /* Promises its seat, and takes the host memory to park it. Returns whether it is to be parked:
  * because it must be kept, or because that is quicker. */
-static bool prepare_to_park(struct room *room, struct plan_replica *replica,
+static bool prepare_to_park(struct capacity *room, struct plan_replica *replica,
                             struct plan_actions *actions)
 {
     struct amount image = {0, (int64_t)plan_parked_bytes(replica->deployment)};
@@ -201,14 +201,14 @@ static bool prepare_to_park(struct room *room, struct plan_replica *replica,
 }
 
 /* For one that is awake or starting. If its hold keeps it where it is, it is promised to stay. */
-static void evict(struct room *room, struct plan_replica *replica, struct plan_reason reason,
+static void evict(struct capacity *room, struct plan_replica *replica, struct plan_reason reason,
                   struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
     bool may_stop = replica->promise == FATE_LOSES_ALL || !protection_forbids_stop(replica, room->now_ns);
     /* A park would wait for a lasting stream, and an old version has no later turn to work in. */
     bool may_park = !protection_has_long_stream(replica, room->now_ns) &&
-                    !(replica->is_working && reason.why == WHY_UPDATED);
+                    !(replica->has_background_work && reason.why == WHY_UPDATED);
     bool parks = may_park && prepare_to_park(room, replica, actions);
 
     if (!parks && !may_stop) {
@@ -218,15 +218,15 @@ static void evict(struct room *room, struct plan_replica *replica, struct plan_r
     capacity_set_fate(room, replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
     leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
     deployment->assured--;
-    deployment->is_held |= reason.why == WHY_UPDATED;
+    deployment->is_suspended |= reason.why == WHY_UPDATED;
     if (!deployment->assured && deployment->demand.waiting)
         deployment->wait = (struct plan_reason){WHY_AWAITING_TURN, reason.other};
 }
 
 /* A callee's room is not lent while its callers sit running requests, so they must end first, from
  * the top down. Those that call one of them undeclared go too, or they would bring it back. */
-static void evict_callers(struct room *room, const struct plan_deployment *callee, bool has_gone,
-                          const struct claim *claim, struct plan_actions *actions)
+static void evict_callers(struct capacity *room, const struct plan_deployment *callee, bool has_gone,
+                          const struct bid *claim, struct plan_actions *actions)
 {
     struct plan_reason reason = {WHY_CALLEE_MUST_GO, claim->deployment};
 
@@ -247,7 +247,7 @@ static void evict_callers(struct room *room, const struct plan_deployment *calle
     }
 }
 
-const struct plan_deployment *evict_victims(struct room *room, const struct claim *claim,
+const struct plan_deployment *evict_victims(struct capacity *room, const struct bid *claim,
                                               bool is_early, struct plan_actions *actions)
 {
     const struct victim *end = room->victims + room->victim_count, *slowest = NULL;
@@ -257,7 +257,7 @@ const struct plan_deployment *evict_victims(struct room *room, const struct clai
         are_all_due &= victim->yield.kind != PREEMPT_LATER || victim->yield.why;
         if (!slowest || victim->yield.delay_ns > slowest->yield.delay_ns)
             slowest = victim;
-        victim->replica->deployment->is_next_out |= is_early;
+        victim->replica->deployment->is_next_victim |= is_early;
         for (uint64_t mask = victim->replica->gpu_mask; mask;) {
             struct capacity_pool *pool = capacity_next_gpu(room, &mask);
             pool->clear_ns = units_max(pool->clear_ns, victim->yield.delay_ns);
@@ -283,7 +283,7 @@ const struct plan_deployment *evict_victims(struct room *room, const struct clai
 
 /* ---- Excess ---- */
 
-static void relieve(struct room *room, const struct capacity_pool *pool, struct plan_actions *actions)
+static void relieve(struct capacity *room, const struct capacity_pool *pool, struct plan_actions *actions)
 {
     for (bool has_met_hold = false;;) {
         struct plan_replica *chosen = NULL;
@@ -309,7 +309,7 @@ static void relieve(struct room *room, const struct capacity_pool *pool, struct 
     }
 }
 
-void evict_excess(struct room *room, struct plan_actions *actions)
+void evict_excess(struct capacity *room, struct plan_actions *actions)
 {
     free_host_memory(room, 0, INFINITY, actions);
     for (unsigned i = 0; i < room->plan->gpu_count; i++) {

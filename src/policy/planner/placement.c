@@ -14,7 +14,7 @@ struct amount placement_need(const struct placement *placement, const struct cap
 {
     struct amount need = pool_need(pool, deployment);
 
-    if (placement->is_squeezed)
+    if (placement->is_optimistic)
         need.bytes = (int64_t)units_min(
             (uint64_t)need.bytes, units_max(PLACEMENT_CONTEXT_BYTES, deployment->failed_gpu_bytes));
     return need;
@@ -27,7 +27,7 @@ static bool packs(const struct plan_deployment *deployment)
     const struct plan_resources *resources = &deployment->resources;
 
     if (deployment->assured < resources->scaling.min_replicas)
-        return resources->is_pinned || !resources->is_token;
+        return resources->is_pinned || !resources->has_default_share;
     return !deployment->assured && plan_has_calls(deployment);
 }
 
@@ -47,8 +47,8 @@ static double tie_break_ns(const struct capacity_pool *pool, const struct plan_d
 }
 
 struct search {
-    struct room *room;
-    const struct claim *claim;
+    struct capacity *room;
+    const struct bid *claim;
     struct placement_options options;
     struct traffic own;
     bool is_pressed; /* The claim has waited so long that only its own time counts. */
@@ -87,19 +87,19 @@ static void add_gpu(const struct search *search, struct placement *placement, un
     /* Once started it counts as its whole guess, which would put back whoever awaits that GPU. */
     struct amount need = pool->is_awaited ? pool_need(pool, deployment)
                                                : placement_need(placement, pool, deployment);
-    struct yield yield = {PREEMPT_FREE};
+    struct preemption yield = {PREEMPT_FREE};
 
     search->room->effort++;
     if (search->options.avoided_mask >> index & 1)
         yield.kind = PREEMPT_NEVER;
     else if (is_starved && deployment->is_measured && placement->hold_ns < pool->empty_ns &&
              amount_covers(pool->now, need))
-        placement->is_filler |= !amount_covers(pool->later, need);
+        placement->is_backfill |= !amount_covers(pool->later, need);
     else
         yield = capacity_search(search->room, pool, search->claim, need, search->options.reach);
     if (yield.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
         amount_covers(pool->unpinned, placement_need(placement, pool, deployment)))
-        yield = (struct yield){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
+        yield = (struct preemption){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
     if (search->is_pressed)
         yield.harm_ns = 0;
     else if (yield.kind != PREEMPT_NEVER)
@@ -110,9 +110,9 @@ static void add_gpu(const struct search *search, struct placement *placement, un
 }
 
 /* The yield of a whole placement: its delay runs to the first answer, and its harm is all of it. */
-static struct yield total(const struct placement *placement)
+static struct preemption total(const struct placement *placement)
 {
-    struct yield yield = placement->yield;
+    struct preemption yield = placement->yield;
 
     yield.delay_ns += placement->come_ns;
     yield.harm_ns += placement->sharing_ns;
@@ -124,14 +124,14 @@ static struct placement place(const struct search *search, struct plan_replica *
                               uint64_t allowed)
 {
     const struct plan_deployment *deployment = search->claim->deployment;
-    struct room *room = search->room;
-    struct placement placement = {.parked = parked, .is_squeezed = search->options.is_squeezed};
+    struct capacity *room = search->room;
+    struct placement placement = {.parked = parked, .is_optimistic = search->options.is_optimistic};
 
     placement.come_ns = parked ? cost_wake_ns(deployment) : cost_start_ns(deployment);
     placement.hold_ns = placement.come_ns + cost_turn_ns(deployment) + cost_leave_ns(deployment);
     if (parked && parked->state == PLAN_PARKING)
         placement.yield =
-            (struct yield){PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, room->now_ns)};
+            (struct preemption){PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, room->now_ns)};
 
     for (uint32_t left = deployment->resources.gpus; left; left--) {
         uint64_t rest = allowed & ~placement.gpu_mask;
@@ -158,7 +158,7 @@ static void consider(const struct search *search, struct plan_replica *parked, u
 {
     size_t before = search->room->victim_count;
     struct placement placement = place(search, parked, allowed);
-    struct yield yield = total(&placement);
+    struct preemption yield = total(&placement);
 
     capacity_retract(search->room, before);
     if (!parked && best->parked && plan_kept(search->claim->deployment) == 1)
@@ -168,7 +168,7 @@ static void consider(const struct search *search, struct plan_replica *parked, u
 }
 
 /* A crowded machine has no free room, and most claims end here. */
-static bool has_free_room(const struct room *room, const struct plan_deployment *deployment)
+static bool has_free_room(const struct capacity *room, const struct plan_deployment *deployment)
 {
     for (const struct capacity_pool *pool = room->gpus; pool < room->gpus + room->plan->gpu_count;
          pool++)
@@ -193,7 +193,7 @@ static struct placement choose(struct search *search, enum capacity_reach reach)
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             bool is_parked = replica->state == PLAN_PARKED && !replica->promise;
             bool is_parking = replica->state == PLAN_PARKING && !preemption_is_stuck(replica);
-            if (!replica->is_recalled && (is_parked || is_parking) && replica->gpu_mask & ~tried)
+            if (!replica->is_chosen_to_wake && (is_parked || is_parking) && replica->gpu_mask & ~tried)
                 consider(search, replica, replica->gpu_mask, &best);
             tried |= is_parked ? replica->gpu_mask : 0;
         }
@@ -209,7 +209,7 @@ static struct placement choose(struct search *search, enum capacity_reach reach)
     }
 }
 
-struct placement placement_choose(struct room *room, const struct claim *claim,
+struct placement placement_choose(struct capacity *room, const struct bid *claim,
                                   struct placement_options options)
 {
     const struct plan_deployment *deployment = claim->deployment;
@@ -220,14 +220,14 @@ struct placement placement_choose(struct room *room, const struct claim *claim,
     if (deployment->resources.gpus > room->plan->gpu_count ||
         (options.reach == REACH_FREE && !has_free_room(room, deployment)))
         return nowhere;
-    options.is_squeezed &= is_guess;
+    options.is_optimistic &= is_guess;
     struct search search = {room, claim, options, traffic_of(deployment, room->now_ns)};
     struct placement best = choose(&search, options.reach);
 
     /* A guess is no reason to disturb anyone, or to wait. If it runs out, room is made then. */
-    if (is_guess && !options.is_squeezed && best.yield.kind > PREEMPT_IDLE) {
+    if (is_guess && !options.is_optimistic && best.yield.kind > PREEMPT_IDLE) {
         struct search squeezing = search;
-        squeezing.options.is_squeezed = true;
+        squeezing.options.is_optimistic = true;
         struct placement squeezed = choose(&squeezing, options.reach);
         if (squeezed.yield.kind < best.yield.kind)
             return place(&squeezing, squeezed.parked, squeezed.gpu_mask);

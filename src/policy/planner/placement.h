@@ -14,25 +14,25 @@
 #define PLACEMENT_CAUTION 3
 
 struct placement {
-    struct yield yield; /* Of all its GPUs; PREEMPT_NEVER if there is no way. */
+    struct preemption yield; /* Of all its GPUs; PREEMPT_NEVER if there is no way. */
     uint64_t gpu_mask;
     struct plan_replica *parked; /* The one to wake, which may still be parking; or NULL. */
     uint64_t come_ns;            /* To wake or start. */
     uint64_t hold_ns;            /* To do that, have a turn and leave. */
     double sharing_ns;
-    bool is_squeezed; /* It has never been measured, and is tried in what is left. */
-    bool is_filler;   /* It uses room that an earlier claim cannot use yet. */
+    bool is_optimistic; /* It has never been measured, and is tried in what is left. */
+    bool is_backfill;   /* It uses room that an earlier claim cannot use yet. */
 };
 
 struct placement_options {
     bool may_start;   /* A new process is an option. */
-    bool is_squeezed; /* If it has never been measured: others need whatever it does not. */
+    bool is_optimistic; /* If it has never been measured: others need whatever it does not. */
     enum capacity_reach reach;
     uint64_t avoided_mask; /* GPUs that it may not use. */
 };
 
 /* Leaves its victims promised. */
-struct placement placement_choose(struct room *room, const struct claim *claim,
+struct placement placement_choose(struct capacity *room, const struct bid *claim,
                                   struct placement_options options);
 
 struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,

@@ -168,7 +168,7 @@ uint64_t plan_unresponsive_mask(const struct plan *plan)
     uint64_t mask = 0;
 
     for (unsigned i = 0; i < plan->gpu_count; i++)
-        mask |= (uint64_t)(plan->gpus[i].is_silent && plan_usable_bytes(&plan->gpus[i])) << i;
+        mask |= (uint64_t)(plan->gpus[i].is_unresponsive && plan_usable_bytes(&plan->gpus[i])) << i;
     return mask;
 }
 
@@ -218,7 +218,7 @@ bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness h
     if (!deployment->demand.running)
         return how == BUSY_AT_ALL && deployment->demand.waiting && plan_present(deployment);
     bool could_lend =
-        deployment->resources.gpus && !plan_pinned_count(deployment) && !deployment->is_anchored;
+        deployment->resources.gpus && !plan_pinned_count(deployment) && !deployment->is_immovable;
     return how != BUSY_ON_A_SEAT || could_lend || plan_busy_caller(deployment, how);
 }
 
@@ -238,7 +238,7 @@ static bool may_be_called(const struct plan_deployment *callee, uint64_t visit)
         if (!call->is_declared || caller->upward_mark == visit)
             continue;
         caller->upward_mark = visit;
-        if (plan_is_busy(caller, caller->is_held ? BUSY_RUNNING : BUSY_AT_ALL) ||
+        if (plan_is_busy(caller, caller->is_suspended ? BUSY_RUNNING : BUSY_AT_ALL) ||
             may_be_called(caller, visit))
             return true;
     }
@@ -323,7 +323,7 @@ uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct p
     uint64_t bytes = known_gpu_bytes(deployment);
 
     if (plan_is_guess(deployment)) {
-        uint32_t share = resources->is_token ? PLAN_WHOLE / 2 : resources->share;
+        uint32_t share = resources->has_default_share ? PLAN_WHOLE / 2 : resources->share;
         bytes = units_max(bytes, plan_usable_bytes(gpu) / PLAN_WHOLE * share);
     }
     return units_max(bytes, deployment->failed_gpu_bytes);
@@ -334,7 +334,7 @@ uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct p
 static bool lacks_callee(const struct plan_deployment *deployment)
 {
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
-        if (call->is_declared && !plan_present(call->callee) && !call->callee->is_watched)
+        if (call->is_declared && !plan_present(call->callee) && !call->callee->is_polled)
             return true;
     return false;
 }
@@ -344,11 +344,11 @@ bool plan_on_demand(struct plan_deployment *deployment, uint32_t waiting, uint32
 {
     uint32_t present = plan_present(deployment);
     bool is_first = waiting && !deployment->demand.waiting && !deployment->counts[PLAN_AWAKE];
-    bool is_done = deployment->is_next_out && deployment->demand.running && !running && !waiting;
+    bool is_done = deployment->is_next_victim && deployment->demand.running && !running && !waiting;
 
     demand_observe(&deployment->demand, waiting, running, present, now_ns);
     efficiency_observe(&deployment->gain, deployment->counts[PLAN_AWAKE], waiting > 0, now_ns);
-    return is_first || is_done || (!deployment->is_watched && plan_wants_more(deployment)) ||
+    return is_first || is_done || (!deployment->is_polled && plan_wants_more(deployment)) ||
            (plan_is_busy(deployment, BUSY_AT_ALL) && lacks_callee(deployment));
 }
 
@@ -443,7 +443,7 @@ void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint6
     plan_enter(replica, state, now_ns);
     replica->may_reopen = true;
     replica->is_surplus = replica->is_recycling = false;
-    replica->ignores_background_work = replica->is_working && state == PLAN_PARKING;
+    replica->ignores_background_work = replica->has_background_work && state == PLAN_PARKING;
 }
 
 void plan_on_stopping(struct plan_replica *replica, uint64_t now_ns)
@@ -501,7 +501,7 @@ bool plan_on_out_of_memory(struct plan_replica *replica)
         return false;
     for (unsigned index = 0; index < plan->gpu_count; index++)
         most = units_max(most, plan_usable_bytes(&plan->gpus[index]));
-    if (!replica->had_company && had + most / 16 >= most)
+    if (!replica->has_shared_gpu && had + most / 16 >= most)
         return false;
 
     /* Each failure asks for more than the last, so the tries are few. */

@@ -41,7 +41,7 @@ struct plan_gpu {
     uint64_t total_bytes;
     uint64_t foreign_bytes; /* What other programs and the driver hold. */
     bool is_exclusive;      /* It takes one process at a time. */
-    bool is_silent;         /* The driver has no figures for it, so no replica comes to it. */
+    bool is_unresponsive;         /* The driver has no figures for it, so no replica comes to it. */
 
     bool has_overflowed; /* A replica on it ran out of memory, and no one has made way yet. */
 };
@@ -51,7 +51,7 @@ struct plan_resources {
     struct scaling scaling;
     uint32_t gpus;      /* How many each replica sits on; 0 for a CPU deployment. */
     uint32_t share;     /* Of each of them. */
-    bool is_token;      /* It declares no share, and has PLAN_DEFAULT_SHARE. */
+    bool has_default_share;      /* It declares no share, and has PLAN_DEFAULT_SHARE. */
     uint64_t gpu_bytes; /* On each of them, in place of what is measured; or 0. */
     double cpus;
     bool is_grouped; /* Each of its replicas here is a process of several, to the user. */
@@ -87,10 +87,10 @@ struct plan_replica {
     uint64_t host_bytes; /* Its PSS, not counting device memory that was moved there. */
     struct footprint footprint;
     uint64_t streaming_since_ns; /* When its oldest open stream began. */
-    uint64_t working_since_ns;   /* When it was first found at work since it was last quiet. */
+    uint64_t background_since_ns;   /* When it was first found at work since it was last quiet. */
     uint32_t running;            /* Requests, and its framework's own tasks. */
     bool is_streaming;           /* A reply has begun and not ended, or a WebSocket is open. */
-    bool is_working;             /* It was found at work with no request. */
+    bool has_background_work;             /* It was found at work with no request. */
 
     struct plan_deployment *deployment;
     struct list link;
@@ -99,8 +99,8 @@ struct plan_replica {
     uint64_t gpu_mask; /* A bit for each index of `plan->gpus`. */
     enum plan_state state;
     bool was_parked;  /* For STOPPING. */
-    bool had_company; /* It has shared a GPU since it started. */
-    bool is_filler;   /* It came into room that stood empty for another's claim. */
+    bool has_shared_gpu; /* It has shared a GPU since it started. */
+    bool is_backfill;   /* It came into room that stood empty for another's claim. */
     bool awaits_room; /* For STARTING: its constructor may not run yet. See pressure.h. */
 
     /* For PARKING and STOPPING. Clear `may_reopen` as you tell the replica. */
@@ -116,7 +116,7 @@ struct plan_replica {
 
     /* Within one plan. */
     enum plan_fate promise;
-    bool is_recalled; /* It is parked or parking, and a claim means to wake it. */
+    bool is_chosen_to_wake; /* It is parked or parking, and a claim means to wake it. */
 };
 
 /* Why something is done, or not done. reason.h puts it into words. Each group is a range. */
@@ -202,7 +202,7 @@ struct plan_deployment {
     bool is_closed;   /* It will never have another request. */
     bool is_outgoing; /* An update replaces it, and may have its room first. */
     bool is_unloading; /* It is to have no replica for a while. */
-    bool is_held; /* It claims no room. The plan sets this too, when it makes way for an update. */
+    bool is_suspended; /* It claims no room. The plan sets this too, when it makes way for an update. */
     uint64_t park_not_before_ns; /* After a failure; may be NEVER. The plan clears it. */
     uint64_t gpu_hint;           /* A mask: where its first replica would start soonest. */
     struct backoff backoff;
@@ -233,17 +233,17 @@ struct plan_deployment {
     bool has_launched;         /* `initial_replicas` no longer counts. */
     uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
     uint64_t last_wait_ns;     /* The last such spell. */
-    uint64_t misfit_since_ns;  /* Since when its first replica could fit nowhere. */
+    uint64_t unplaceable_since_ns;  /* Since when its first replica could fit nowhere. */
     uint64_t started_ns;       /* When it last started a replica. */
     uint32_t backlog; /* Of the requests that waited for its newest replica, those not yet ended. */
     uint64_t next_shrink_ns;
     struct plan_reason wait; /* Why it has fewer replicas than it wants, as of the last plan. */
     struct plan_blocker obstacle; /* What is behind that, if anything. */
     bool has_paused_work;          /* A replica was parked while it was at work. */
-    bool is_anchored;              /* A replica can be neither parked nor stopped. */
-    bool is_watched;               /* Plans are coming anyway for the sake of its requests. */
-    bool is_next_out; /* A claim can have its room as soon as it runs out of requests. */
-    uint64_t told_waits, told_since_ns;
+    bool is_immovable;              /* A replica can be neither parked nor stopped. */
+    bool is_polled;               /* Plans are coming anyway for the sake of its requests. */
+    bool is_next_victim; /* A claim can have its room as soon as it runs out of requests. */
+    uint64_t logged_waits, logged_since_ns;
 
     /* Within one plan. */
     uint32_t assured;                /* Replicas that it has, or has room promised for. */
@@ -257,7 +257,7 @@ struct plan {
     struct plan_gpu gpus[PLAN_GPUS_MAX];
     unsigned gpu_count;
     bool can_park;
-    char parking_obstacle[200]; /* Why not, in words; empty while that is not yet known. */
+    char no_parking_reason[200]; /* Why not, in words; empty while that is not yet known. */
     double cores;
     uint64_t host_budget_bytes;
     uint64_t host_overhead_bytes; /* What is not for replicas to have. */

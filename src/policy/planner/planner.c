@@ -35,7 +35,7 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
                                        ? units_min(deployment->starved_since_ns, now_ns)
                                        : NEVER;
     deployment->wait = (struct plan_reason){WHY_NOTHING};
-    deployment->is_stuck = deployment->is_next_out = false;
+    deployment->is_stuck = deployment->is_next_victim = false;
 }
 
 /* ---- The line of claimants ---- */
@@ -92,7 +92,7 @@ static void sift_down(struct claimant *line, size_t count, size_t place)
     line[place] = claimant;
 }
 
-static void hear_claims(struct claims *claims)
+static void hear_claims(struct bids *claims)
 {
     struct plan *plan = claims->room.plan;
     struct claimant *line = alloc_resize(NULL, plan->deployment_count * sizeof *line);
@@ -158,25 +158,25 @@ static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
     /* The same wait is news again once a hold is behind it. */
     unsigned kind = reason_names_blocker(deployment, deployment->wait) ? WHY_DEADLOCK + 1 : why;
 
-    if (now_ns - deployment->told_since_ns > RETELL_NS) {
-        deployment->told_waits = 0;
-        deployment->told_since_ns = now_ns;
+    if (now_ns - deployment->logged_since_ns > RETELL_NS) {
+        deployment->logged_waits = 0;
+        deployment->logged_since_ns = now_ns;
     }
     if (why >= WHY_NEVER_FITS && deployment->demand.waiting)
         plan_actions_add(actions,
                          (struct plan_action){PLAN_REFUSE, deployment, NULL, deployment->wait});
     /* A wait that keeps no request waiting can last for days, and is told once. */
-    if (!plan_has_requests(deployment) && deployment->told_waits >> kind & 1)
-        deployment->told_since_ns = now_ns;
-    if (!(deployment->told_waits >> kind & 1) && why != WHY_LOADING)
+    if (!plan_has_requests(deployment) && deployment->logged_waits >> kind & 1)
+        deployment->logged_since_ns = now_ns;
+    if (!(deployment->logged_waits >> kind & 1) && why != WHY_LOADING)
         plan_actions_add(actions,
                          (struct plan_action){PLAN_WAIT, deployment, NULL, deployment->wait});
-    deployment->told_waits |= 1ULL << kind;
+    deployment->logged_waits |= 1ULL << kind;
 }
 
 static uint64_t tick_ns(const struct plan_deployment *deployment)
 {
-    if (!deployment->is_watched || deployment->wait.why == WHY_AT_MAXIMUM)
+    if (!deployment->is_polled || deployment->wait.why == WHY_AT_MAXIMUM)
         return SLOW_TICK_NS;
     return units_min(units_max(cost_swap_ns(deployment) / TICKS_PER_SWAP, PLANNER_TICK_NS),
                      TICK_MAX_NS);
@@ -193,23 +193,23 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
     if (!deployment->wait.why && deployment->demand.waiting &&
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])
         deployment->wait.why = WHY_LOADING;
-    if (!deployment->wait.why && deployment->demand.waiting && deployment->is_held)
+    if (!deployment->wait.why && deployment->demand.waiting && deployment->is_suspended)
         deployment->wait.why = WHY_AWAITING_UPDATE;
     enum plan_why why = deployment->wait.why;
 
     deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;
-    deployment->is_watched = is_needed && (why || plan_wants_more(deployment));
+    deployment->is_polled = is_needed && (why || plan_wants_more(deployment));
     if (why)
         tell_wait(deployment, now_ns, actions);
     if (why == WHY_BACKING_OFF)
         plan_actions_again(actions, deployment->backoff.not_before_ns);
-    if (why || deployment->is_watched || plan_present(deployment) < plan_minimum(deployment))
+    if (why || deployment->is_polled || plan_present(deployment) < plan_minimum(deployment))
         plan_actions_again(actions, now_ns + tick_ns(deployment));
 }
 
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
 {
-    struct claims claims;
+    struct bids claims;
 
     actions->count = 0;
     actions->again_ns = NEVER;

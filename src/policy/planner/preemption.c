@@ -13,7 +13,7 @@ enum { LOPSIDED = 4 };
 #define MEASURING_MAX_NS SECONDS(10)
 #define LAST_RESORT_NS 1e13 /* A harm of hours. */
 
-static const struct yield never = {PREEMPT_NEVER};
+static const struct preemption never = {PREEMPT_NEVER};
 
 uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_host)
 {
@@ -26,14 +26,14 @@ uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_ho
     return units_max(deployment->resources.share, by_bytes) * deployment->resources.gpus;
 }
 
-double preemption_cost_ns(struct yield yield, const struct claim *claim)
+double preemption_cost_ns(struct preemption yield, const struct bid *claim)
 {
     double own_ns = cost_absence_ns(claim->deployment, yield.delay_ns);
     return yield.kind == PREEMPT_NEVER ? INFINITY
                                      : own_ns / (claim->deployment->assured + 1) + yield.harm_ns;
 }
 
-double preemption_rank(struct yield yield, const struct claim *claim)
+double preemption_rank(struct preemption yield, const struct bid *claim)
 {
     return preemption_cost_ns(yield, claim) + (yield.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
 }
@@ -81,26 +81,26 @@ static double harm_ns(const struct plan_replica *replica, uint64_t now_ns)
     return (missed_ns(holder, swap_ns, now_ns) + queued_ns) / alike + returns * (double)swap_ns;
 }
 
-static struct yield leaves_now(const struct plan_replica *replica, enum plan_why why,
+static struct preemption leaves_now(const struct plan_replica *replica, enum plan_why why,
                                uint64_t now_ns)
 {
     bool is_idle =
         !replica->deployment->demand.waiting && now_ns >= replica->used_ns + PLAN_IDLE_NS;
     uint64_t delay_ns = replica->state == PLAN_STARTING ? 0 : cost_remaining_ns(replica, now_ns);
 
-    return (struct yield){is_idle ? PREEMPT_IDLE : PREEMPT_BUSY, why, delay_ns,
+    return (struct preemption){is_idle ? PREEMPT_IDLE : PREEMPT_BUSY, why, delay_ns,
                           harm_ns(replica, now_ns)};
 }
 
-static struct yield leaves_later(const struct plan_replica *replica, enum plan_why why,
+static struct preemption leaves_later(const struct plan_replica *replica, enum plan_why why,
                                  uint64_t wait_ns, uint64_t now_ns)
 {
-    return (struct yield){PREEMPT_LATER, why, wait_ns + cost_remaining_ns(replica, now_ns),
+    return (struct preemption){PREEMPT_LATER, why, wait_ns + cost_remaining_ns(replica, now_ns),
                           harm_ns(replica, now_ns)};
 }
 
 /* How long a replica keeps its room after its last request. */
-static uint64_t grace_ns(const struct plan_deployment *holder, const struct claim *claim)
+static uint64_t grace_ns(const struct plan_deployment *holder, const struct bid *claim)
 {
     uint64_t swap_ns = cost_swap_ns(holder), short_ns = units_min(swap_ns / 8, PLAN_IDLE_NS);
 
@@ -116,7 +116,7 @@ static uint64_t grace_ns(const struct plan_deployment *holder, const struct clai
 /* `max_wait` cuts a turn short, but never to less than one swap. Requests that waited for the turn
  * may make it last twice as long as they waited, or their queue could grow for ever. */
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
-                            const struct claim *claim)
+                            const struct bid *claim)
 {
     uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claim->deployment));
     uint64_t max_wait_ns = holder->plan->max_wait_ns, turn_ns = TURN_SWAPS * swap_ns;
@@ -132,7 +132,7 @@ uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t 
     return began_ns + turn_ns;
 }
 
-static struct yield judge_last_in_use(const struct plan_replica *replica, const struct claim *claim,
+static struct preemption judge_last_in_use(const struct plan_replica *replica, const struct bid *claim,
                                       uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -151,7 +151,7 @@ static struct yield judge_last_in_use(const struct plan_replica *replica, const 
 
 /* Why a busy holder gives one of its replicas to a claimant that has some too, or WHY_NOTHING.
  * Seats seldom divide evenly. The odd one goes round, or one queue would grow beside short ones. */
-static enum plan_why judge_shares(const struct plan_deployment *holder, const struct claim *claim,
+static enum plan_why judge_shares(const struct plan_deployment *holder, const struct bid *claim,
                                   bool for_host)
 {
     const struct plan_deployment *claimant = claim->deployment;
@@ -167,7 +167,7 @@ static enum plan_why judge_shares(const struct plan_deployment *holder, const st
     return is_due ? WHY_TURN_OVER : WHY_NOTHING;
 }
 
-static struct yield judge_awake(const struct plan_replica *replica, const struct claim *claim,
+static struct preemption judge_awake(const struct plan_replica *replica, const struct bid *claim,
                                 bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -182,14 +182,14 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
         if (!is_last || !plan_busy_caller(holder, BUSY_ON_A_SEAT))
             return leaves_now(replica, WHY_UPDATED, now_ns);
     }
-    if (replica->is_working) {
-        uint64_t due_ns = units_after(replica->working_since_ns, holder->plan->max_wait_ns);
+    if (replica->has_background_work) {
+        uint64_t due_ns = units_after(replica->background_since_ns, holder->plan->max_wait_ns);
         if (claim->tier != BID_STARVED)
             return never;
         if (now_ns < due_ns)
             return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
     }
-    if (!replica->running && !replica->is_working && !holder->demand.waiting &&
+    if (!replica->running && !replica->has_background_work && !holder->demand.waiting &&
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
         now_ns >= replica->used_ns + grace_ns(holder, claim))
         return leaves_now(replica, is_lent ? WHY_LENT : WHY_IDLE, now_ns);
@@ -205,7 +205,7 @@ static struct yield judge_awake(const struct plan_replica *replica, const struct
 
 /* Stopping one that is loading wastes the load, but spares the replicas that are doing the work.
  * For a claimant that has a replica, that is worth it only in the first half of the load. */
-static struct yield judge_coming(const struct plan_replica *replica, const struct claim *claim,
+static struct preemption judge_coming(const struct plan_replica *replica, const struct bid *claim,
                                  bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -222,7 +222,7 @@ static struct yield judge_coming(const struct plan_replica *replica, const struc
     return leaves_later(replica, WHY_NOTHING, turn_ns + cost_leave_ns(holder), now_ns);
 }
 
-bool preemption_is_needed_by(const struct plan_replica *replica, const struct claim *claim)
+bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *claim)
 {
     const struct plan_deployment *holder = replica->deployment;
 
@@ -230,7 +230,7 @@ bool preemption_is_needed_by(const struct plan_replica *replica, const struct cl
            (holder->mark == claim->family && count_alike(replica) <= 1);
 }
 
-static bool is_protected(const struct plan_replica *replica, const struct claim *claim)
+static bool is_protected(const struct plan_replica *replica, const struct bid *claim)
 {
     const struct plan_deployment *holder = replica->deployment;
 
@@ -258,7 +258,7 @@ bool preemption_is_stuck(const struct plan_replica *replica)
     return false;
 }
 
-struct yield preemption_evaluate(const struct plan_replica *replica, const struct claim *claim,
+struct preemption preemption_evaluate(const struct plan_replica *replica, const struct bid *claim,
                          bool for_host, uint64_t now_ns)
 {
     bool is_update = claim->deployment->is_canary;
@@ -269,19 +269,19 @@ struct yield preemption_evaluate(const struct plan_replica *replica, const struc
                                   : for_host && replica->state == PLAN_PARKING))
         return never;
     if (replica->state == PLAN_PARKED)
-        return (struct yield){PREEMPT_IDLE, WHY_HOST_MEMORY, 0,
+        return (struct preemption){PREEMPT_IDLE, WHY_HOST_MEMORY, 0,
                               preemption_parked_worth_ns(replica, now_ns)};
     if (!plan_is_present(replica)) {
         uint64_t delay_ns = cost_remaining_ns(replica, now_ns);
         bool is_slow = replica->running && delay_ns > PLAN_IDLE_NS && !is_replaced;
-        return (struct yield){is_slow ? PREEMPT_BUSY : PREEMPT_IDLE, .delay_ns = delay_ns};
+        return (struct preemption){is_slow ? PREEMPT_BUSY : PREEMPT_IDLE, .delay_ns = delay_ns};
     }
 
     /* Until its GPU memory is known, it could not be parked. */
     bool is_coming =
         replica->state != PLAN_AWAKE || (!for_host && !replica->deployment->is_measured &&
                                          now_ns < replica->since_ns + MEASURING_MAX_NS);
-    struct yield yield = is_coming ? judge_coming(replica, claim, for_host, now_ns)
+    struct preemption yield = is_coming ? judge_coming(replica, claim, for_host, now_ns)
                                    : judge_awake(replica, claim, for_host, now_ns);
     /* Host memory comes from parked replicas first. No request waits for a new version, so it takes
      * any free room, then the old one's, and last a neighbour's. */

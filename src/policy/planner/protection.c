@@ -6,7 +6,7 @@ enum { PATIENCE_FACTOR = 4 };
 bool protection_must_keep(const struct plan_replica *replica)
 {
     return replica->state != PLAN_STARTING && replica->state != PLAN_STOPPING &&
-           (replica->deployment->resources.keeps_state || replica->is_working);
+           (replica->deployment->resources.keeps_state || replica->has_background_work);
 }
 
 static uint64_t patience_ns(const struct plan_replica *replica)
@@ -37,12 +37,12 @@ bool protection_can_park(const struct plan_deployment *deployment)
 
 bool protection_has_paused_work(const struct plan_replica *replica)
 {
-    return replica->is_working && !replica->may_reopen &&
+    return replica->has_background_work && !replica->may_reopen &&
            (replica->state == PLAN_PARKING || replica->state == PLAN_PARKED ||
             replica->state == PLAN_WAKING);
 }
 
-bool protection_forbids_start(const struct claim *claim)
+bool protection_forbids_start(const struct bid *claim)
 {
     const struct plan_deployment *deployment = claim->deployment;
 
@@ -90,7 +90,7 @@ static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint6
 }
 
 /* An old version is put out for its update, whatever it holds. */
-static bool is_anchored(const struct plan_replica *replica, uint64_t now_ns)
+static bool is_immovable(const struct plan_replica *replica, uint64_t now_ns)
 {
     return replica->state == PLAN_AWAKE && !replica->deployment->is_outgoing &&
            (protection_has_long_stream(replica, now_ns) ||
@@ -111,11 +111,11 @@ void protection_prepare(struct plan *plan, uint64_t now_ns)
         deployment->obstacle = (struct plan_blocker){PROTECTED_NOT};
         if (now_ns >= deployment->park_not_before_ns)
             deployment->park_not_before_ns = 0;
-        deployment->has_paused_work = deployment->is_anchored = false;
+        deployment->has_paused_work = deployment->is_immovable = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             adjust_patience(replica, is_contended || replica->is_recycling, now_ns);
-            deployment->has_paused_work |= replica->is_working && replica->state == PLAN_PARKED;
-            deployment->is_anchored |= is_anchored(replica, now_ns);
+            deployment->has_paused_work |= replica->has_background_work && replica->state == PLAN_PARKED;
+            deployment->is_immovable |= is_immovable(replica, now_ns);
         }
     }
 }
@@ -125,7 +125,7 @@ void protection_prepare(struct plan *plan, uint64_t now_ns)
 /* Why the drain should not go on, or WHY_NOTHING. */
 static enum plan_why judge_drain(const struct plan_replica *replica, uint64_t now_ns)
 {
-    if (replica->is_working && !replica->ignores_background_work)
+    if (replica->has_background_work && !replica->ignores_background_work)
         return WHY_AT_WORK;
     /* No one misses a surplus replica, however long it takes to go. */
     if (replica->is_surplus && !replica->deployment->demand.waiting)
@@ -146,7 +146,7 @@ void protection_review_drains(struct plan_deployment *deployment, uint64_t now_n
                            (plan_kept(deployment) >= deployment->resources.scaling.max_replicas ||
                             protection_is_replaced(replica));
 
-        if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_held) {
+        if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_suspended) {
             plan_on_stopping(replica, now_ns); /* Being told to stop may be what ends its work. */
             plan_actions_add(
                 actions,

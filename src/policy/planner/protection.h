@@ -38,7 +38,7 @@ bool protection_has_paused_work(const struct plan_replica *replica);
 
 /* Whether the claim is to wake a replica, because a new one would stand in for one that must be
  * kept. */
-bool protection_forbids_start(const struct claim *claim);
+bool protection_forbids_start(const struct bid *claim);
 
 /* Before the claims: brings each replica's patience, and what holds each deployment, up to date. */
 void protection_prepare(struct plan *plan, uint64_t now_ns);

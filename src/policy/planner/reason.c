@@ -61,7 +61,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
     unsigned holders = 0;
 
     buffer_add_format(text, "GPU %u", gpu->number);
-    if (gpu->is_silent) {
+    if (gpu->is_unresponsive) {
         buffer_add(text, BYTES(" does not answer"));
         return;
     }
@@ -178,7 +178,7 @@ bool reason_names_blocker(const struct plan_deployment *deployment, struct plan_
 
     if (!obstacle.hold || !(plan_awaits_room(reason.why) || reason.why == WHY_NEVER_FITS))
         return false;
-    if (obstacle.hold == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->parking_obstacle)
+    if (obstacle.hold == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->no_parking_reason)
         return false;
     /* A fixed count would lend nothing to a deployment that has a replica, evictable or not. */
     return obstacle.hold == PROTECTED_STREAM || !plan_present(deployment) || reason.other ||
@@ -212,7 +212,7 @@ static void add_hold(struct buffer *text, struct plan_blocker obstacle)
     else if (obstacle.hold == PROTECTED_UNPARKABLE)
         buffer_add_format(text, ", and it cannot be parked: %s",
                           holder->plan->can_park ? "the last try failed"
-                                                 : holder->plan->parking_obstacle);
+                                                 : holder->plan->no_parking_reason);
     if (holder->resources.keeps_state)
         buffer_add_format(text, ". Set `evictable: true` for it in hotdesk.yaml to allow the stop");
 }
