@@ -83,13 +83,13 @@ static json_t *describe_split(const struct symptoms *symptoms)
                      "reply", split.reply_s);
 }
 
-static const char *describe_unknown(const struct deployment *deployment, const struct tally *tally)
+static const char *describe_unknown(const struct deployment *deployment, const struct totals *totals)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
 
-    if (!deployment->planned->resources.gpus || !tally->latency.count || totals_knows_gpu(tally))
+    if (!deployment->planned->resources.gpus || !totals->latency.count || totals_knows_gpu(totals))
         return NULL;
-    if (tally->device_seen_ns)
+    if (totals->device_seen_ns)
         return "the driver says how busy the GPU is, but not with whose kernels, as in some "
                "containers. Sharing the host's pids (docker run --pid=host) often helps";
     if (gpu_load_of_all(&gpus->devices[0].load) < 0)
@@ -100,20 +100,20 @@ static const char *describe_unknown(const struct deployment *deployment, const s
 static json_t *describe_deployment(const struct deployment *deployment,
                                    const struct symptoms *symptoms, double rate)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
     const struct queue *queue = &deployment->dispatch.queue;
     double gpu_busy =
-        tally->device_seen_ns ? totals_ratio(tally->device_busy_ns, tally->device_seen_ns) : -1;
+        totals->device_seen_ns ? totals_ratio(totals->device_busy_ns, totals->device_seen_ns) : -1;
 
     return json_pack(
         "{ss ss sI sI sI sI sI sI sf so so sf so ss?}", "app", deployment->app->name, "deployment",
         deployment->spec->name, "replicas", (json_int_t)symptoms->replicas, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "host_bytes",
-        (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)tally->latency.count,
-        "errors", (json_int_t)tally->errors, "requests_per_s", rate, "latency_s",
-        describe_latency(&tally->latency), "time_s", describe_split(symptoms), "cpu_cores",
-        totals_ratio(tally->cpu_ns, tally->span_ns), "gpu_busy", known(gpu_busy),
-        "gpu_unknown_because", describe_unknown(deployment, tally));
+        (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)totals->latency.count,
+        "errors", (json_int_t)totals->errors, "requests_per_s", rate, "latency_s",
+        describe_latency(&totals->latency), "time_s", describe_split(symptoms), "cpu_cores",
+        totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", known(gpu_busy),
+        "gpu_unknown_because", describe_unknown(deployment, totals));
 }
 
 static json_t *describe_findings(struct findings *findings)

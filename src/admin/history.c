@@ -37,12 +37,12 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
     add_to(figures, "rate", meter_rate(meter, MS(PERIOD_MS), now_ns));
     add_to(figures, "host_bytes", (double)deployment_host_bytes(deployment));
 
-    struct tally tally = meter_sum(meter, MS(PERIOD_MS), now_ns);
-    if (tally.latency.count) {
+    struct totals totals = meter_sum(meter, MS(PERIOD_MS), now_ns);
+    if (totals.latency.count) {
         json_object_set_new(figures, "p50",
-                            json_real(units_seconds(histogram_quantile_ns(&tally.latency, 0.5))));
+                            json_real(units_seconds(histogram_quantile_ns(&totals.latency, 0.5))));
         json_object_set_new(figures, "p99",
-                            json_real(units_seconds(histogram_quantile_ns(&tally.latency, 0.99))));
+                            json_real(units_seconds(histogram_quantile_ns(&totals.latency, 0.99))));
     }
 }
 

@@ -15,7 +15,7 @@ static struct symptoms under(struct load load)
 {
     uint64_t busy = units_min(load.clients, load.replicas);
     uint64_t count = busy * SPAN_NS / MS(load.cpu_ms + load.gpu_ms + load.sleep_ms);
-    struct tally tally = {
+    struct totals totals = {
         .latency.count = count,
         .queue_ns = (load.clients - busy) * SPAN_NS,
         .run_ns = busy * SPAN_NS,
@@ -28,8 +28,8 @@ static struct symptoms under(struct load load)
         .device_seen_ns = load.has_seat ? SPAN_NS : 0,
         .device_busy_ns = units_min(count * MS(load.gpu_ms), SPAN_NS),
     };
-    return (struct symptoms){.recent = tally,
-                             .longest = tally,
+    return (struct symptoms){.recent = totals,
+                             .longest = totals,
                              .replicas = load.replicas,
                              .max_replicas = 8,
                              .has_seat = load.has_seat,
@@ -240,17 +240,17 @@ static void any_symptoms_give_whole_findings_with_real_figures(void **state)
                               .limit = check_one_in(4) ? WHY_NO_SEAT : WHY_NOTHING,
                               .limit_reason = "It waits",
                               .blocked_at = "main.py:7"};
-        struct tally *tally = &it.recent;
-        uint64_t *fields[] = {&tally->latency.count, &tally->queue_ns,       &tally->run_ns,
-                              &tally->span_ns,       &tally->occupied_ns,    &tally->crowded_ns,
-                              &tally->awake_ns,      &tally->cpu_ns,         &tally->gpu_ns,
-                              &tally->blocked_ns,    &tally->device_seen_ns, &tally->device_busy_ns,
-                              &tally->gpu_unknown_ns};
+        struct totals *totals = &it.recent;
+        uint64_t *fields[] = {&totals->latency.count, &totals->queue_ns,       &totals->run_ns,
+                              &totals->span_ns,       &totals->occupied_ns,    &totals->crowded_ns,
+                              &totals->awake_ns,      &totals->cpu_ns,         &totals->gpu_ns,
+                              &totals->blocked_ns,    &totals->device_seen_ns, &totals->device_busy_ns,
+                              &totals->gpu_unknown_ns};
         struct findings findings = {0};
 
         for (size_t i = 0; i < COUNT_OF(fields); i++)
             *fields[i] = any_ns();
-        tally->latency.count /= MS(100);
+        totals->latency.count /= MS(100);
         findings_add(&findings, &it, NULL);
         for (size_t i = 0; i < findings.count; i++) {
             const struct finding *found = &findings.items[i];

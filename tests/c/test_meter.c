@@ -19,7 +19,7 @@ static void run(struct metered *it, unsigned seconds, unsigned per_second)
     }
 }
 
-static struct tally sum(const struct metered *it, unsigned window_s)
+static struct totals sum(const struct metered *it, unsigned window_s)
 {
     return meter_sum(&it->meter, SECONDS(window_s), it->now_ns);
 }
@@ -72,26 +72,26 @@ static void kernels_that_the_driver_reports_late_still_count(void **state)
     run(&it, 1, 10);
     meter_record_gpu(&it.meter, (struct meter_gpu_sample){MS(500), MS(1500), 0.05, 0.05});
     run(&it, 3, 0);
-    struct tally tally = sum(&it, 30);
-    assert_float_equal(totals_split(&tally, true).gpu_s, 0.005, 1e-6);
+    struct totals totals = sum(&it, 30);
+    assert_float_equal(totals_split(&totals, true).gpu_s, 0.005, 1e-6);
     meter_fini(&it.meter);
 }
 
 static void a_core_that_spins_on_the_gpu_is_not_the_host_s_time(void **state)
 {
-    struct tally tally = {.latency.count = 10,
+    struct totals totals = {.latency.count = 10,
                           .run_ns = MS(1000),
                           .cpu_ns = MS(990),
                           .gpu_ns = MS(800),
                           .device_seen_ns = MS(1000)};
 
     (void)state;
-    assert_float_equal(totals_split(&tally, true).gpu_s, 0.08, 1e-6);
-    assert_float_equal(totals_split(&tally, true).host_s, 0.02, 1e-6);
-    assert_float_equal(totals_split(&tally, true).other_s, 0, 1e-6);
-    tally.gpu_unknown_ns = MS(500);
-    assert_true(totals_split(&tally, true).gpu_s < 0);
-    assert_true(totals_split(&tally, false).gpu_s == 0);
+    assert_float_equal(totals_split(&totals, true).gpu_s, 0.08, 1e-6);
+    assert_float_equal(totals_split(&totals, true).host_s, 0.02, 1e-6);
+    assert_float_equal(totals_split(&totals, true).other_s, 0, 1e-6);
+    totals.gpu_unknown_ns = MS(500);
+    assert_true(totals_split(&totals, true).gpu_s < 0);
+    assert_true(totals_split(&totals, false).gpu_s == 0);
 }
 
 int main(void)

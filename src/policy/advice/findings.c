@@ -17,9 +17,9 @@
 
 /* ---- Figures ---- */
 
-static uint64_t count_requests(const struct tally *tally)
+static uint64_t count_requests(const struct totals *totals)
 {
-    return tally->latency.count;
+    return totals->latency.count;
 }
 
 static double percent(double share)
@@ -27,20 +27,20 @@ static double percent(double share)
     return 100 * fmin(share, 1);
 }
 
-static struct units_text show_mean(uint64_t sum_ns, const struct tally *tally)
+static struct units_text show_mean(uint64_t sum_ns, const struct totals *totals)
 {
-    return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(tally)));
+    return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(totals)));
 }
 
 /* The time that replicas had work, each counted once however many requests it ran. */
-static uint64_t busy_ns(const struct tally *tally)
+static uint64_t busy_ns(const struct totals *totals)
 {
-    return units_min(tally->run_ns, tally->awake_ns);
+    return units_min(totals->run_ns, totals->awake_ns);
 }
 
-static double device_share(const struct tally *tally)
+static double device_share(const struct totals *totals)
 {
-    return totals_ratio(tally->device_busy_ns, tally->device_seen_ns);
+    return totals_ratio(totals->device_busy_ns, totals->device_seen_ns);
 }
 
 static bool has_seen_device(const struct symptoms *symptoms)
@@ -52,32 +52,32 @@ static bool has_seen_device(const struct symptoms *symptoms)
 /* Whether requests wait for replicas that are busy, and not merely for one to start. */
 static bool is_pressed(const struct symptoms *symptoms)
 {
-    const struct tally *tally = &symptoms->recent;
-    bool have_waited = totals_ratio(tally->queue_ns, tally->occupied_ns) >= PRESSED_WAITING &&
-                       totals_ratio(tally->queue_ns, tally->run_ns) >= PRESSED_WAIT_SHARE;
+    const struct totals *totals = &symptoms->recent;
+    bool have_waited = totals_ratio(totals->queue_ns, totals->occupied_ns) >= PRESSED_WAITING &&
+                       totals_ratio(totals->queue_ns, totals->run_ns) >= PRESSED_WAIT_SHARE;
 
-    return tally->crowded_ns >= EVIDENCE_NS && tally->starved_ns < tally->occupied_ns / 2 &&
+    return totals->crowded_ns >= EVIDENCE_NS && totals->starved_ns < totals->occupied_ns / 2 &&
            (have_waited || symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
 }
 
 static double queue_share(const struct symptoms *symptoms)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
 
-    if (!count_requests(tally))
+    if (!count_requests(totals))
         return symptoms->oldest_wait_ns > 0;
-    return totals_ratio(tally->queue_ns, tally->queue_ns + tally->run_ns);
+    return totals_ratio(totals->queue_ns, totals->queue_ns + totals->run_ns);
 }
 
 /* Such as "Requests wait 140 ms to run for 20 ms". */
 static char *describe_waiting(const struct symptoms *symptoms)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
 
-    if (count_requests(tally))
+    if (count_requests(totals))
         return alloc_format("Requests wait %s to run for %s",
-                            show_mean(tally->queue_ns, tally).text,
-                            show_mean(tally->run_ns, tally).text);
+                            show_mean(totals->queue_ns, totals).text,
+                            show_mean(totals->run_ns, totals).text);
     if (symptoms->oldest_wait_ns)
         return alloc_format("A request has been waiting for %s",
                             units_show_seconds(units_seconds(symptoms->oldest_wait_ns)).text);
@@ -91,19 +91,19 @@ static bool is_device_full(const struct symptoms *symptoms)
 
 static bool runs_no_kernels(const struct symptoms *symptoms)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
 
-    return has_seen_device(symptoms) && totals_knows_gpu(tally) && !tally->gpu_ns &&
-           !tally->gpu_unknown_ns;
+    return has_seen_device(symptoms) && totals_knows_gpu(totals) && !totals->gpu_ns &&
+           !totals->gpu_unknown_ns;
 }
 
 /* ---- Rules. Each leaves `summary` NULL unless it finds its ailment. ---- */
 
 static void find_gpu_unused(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
     /* An open WebSocket or stream may be doing nothing at all. */
-    bool has_worked = count_requests(tally) > 1 || tally->cpu_ns >= tally->occupied_ns / 10;
+    bool has_worked = count_requests(totals) > 1 || totals->cpu_ns >= totals->occupied_ns / 10;
 
     if (!runs_no_kernels(symptoms) || !has_worked)
         return;
@@ -112,7 +112,7 @@ static void find_gpu_unused(const struct symptoms *symptoms, struct finding *fin
     finding->evidence = alloc_format(
         "In %.1f s of serving it used %.1f s of CPU, and the driver saw 0%% of the GPU. It %s GPU "
         "memory.",
-        units_seconds(tally->occupied_ns), units_seconds(tally->cpu_ns),
+        units_seconds(totals->occupied_ns), units_seconds(totals->cpu_ns),
         symptoms->has_gpu_memory ? "does hold" : "holds no");
     finding->advice = alloc_string(
         symptoms->has_gpu_memory
@@ -124,48 +124,48 @@ static void find_gpu_unused(const struct symptoms *symptoms, struct finding *fin
 
 static void find_host_bound(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
-    bool knows_gpu = totals_knows_gpu(tally);
-    uint64_t gpu_at_most_ns = knows_gpu ? tally->gpu_ns : tally->device_busy_ns;
-    double cpu_share = totals_ratio(tally->cpu_ns + tally->core_wait_ns, busy_ns(tally));
+    const struct totals *totals = &symptoms->recent;
+    bool knows_gpu = totals_knows_gpu(totals);
+    uint64_t gpu_at_most_ns = knows_gpu ? totals->gpu_ns : totals->device_busy_ns;
+    double cpu_share = totals_ratio(totals->cpu_ns + totals->core_wait_ns, busy_ns(totals));
 
     /* A thread other than the main one may spend most of its time waiting for a core, unseen. */
-    bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && tally->cpu_ns >= 2 * gpu_at_most_ns);
-    bool has_work = is_pressed(symptoms) || totals_ratio(tally->run_ns, tally->awake_ns) >= 0.8;
+    bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && totals->cpu_ns >= 2 * gpu_at_most_ns);
+    bool has_work = is_pressed(symptoms) || totals_ratio(totals->run_ns, totals->awake_ns) >= 0.8;
     if (!has_seen_device(symptoms) || runs_no_kernels(symptoms) || !computes || !has_work ||
-        device_share(tally) > DEVICE_STARVED)
+        device_share(totals) > DEVICE_STARVED)
         return;
 
-    char *own = knows_gpu ? alloc_format(" and %s of GPU", show_mean(tally->gpu_ns, tally).text)
+    char *own = knows_gpu ? alloc_format(" and %s of GPU", show_mean(totals->gpu_ns, totals).text)
                           : alloc_string(", and the driver does not say how much of the GPU");
-    finding->severity = 0.5 + (1 - device_share(tally)) / 2;
+    finding->severity = 0.5 + (1 - device_share(totals)) / 2;
     finding->summary = alloc_string("Work on the host's CPU keeps the GPU waiting.");
     finding->evidence =
         alloc_format("A request takes %s of CPU%s. The GPU is busy %.0f%% of the time.",
-                     show_mean(tally->cpu_ns, tally).text, own, percent(device_share(tally)));
-    if (tally->core_wait_ns > tally->cpu_ns)
+                     show_mean(totals->cpu_ns, totals).text, own, percent(device_share(totals)));
+    if (totals->core_wait_ns > totals->cpu_ns)
         finding->advice = alloc_format(
             "Give the machine more cores, or less other work: a request also waits %s for one.",
-            show_mean(tally->core_wait_ns, tally).text);
+            show_mean(totals->core_wait_ns, totals).text);
     else
         finding->advice = alloc_format(
             "Run %.0f replicas on this GPU, each with a core and a fraction of num_gpus, so that "
             "one prepares its input while another computes.",
-            symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(tally), 0.01))));
+            symptoms->replicas * fmin(4, ceil(DEVICE_FULL / fmax(device_share(totals), 0.01))));
     free(own);
 }
 
 /* Of requests that came independently, `occupied_share` would find another there before them. */
 static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
-    double idle_share = 1 - totals_ratio(busy_ns(tally), tally->awake_ns);
-    double occupied_share = totals_ratio(tally->occupied_ns, tally->span_ns);
-    double crowded_share = totals_ratio(tally->crowded_ns, tally->occupied_ns);
+    const struct totals *totals = &symptoms->recent;
+    double idle_share = 1 - totals_ratio(busy_ns(totals), totals->awake_ns);
+    double occupied_share = totals_ratio(totals->occupied_ns, totals->span_ns);
+    double crowded_share = totals_ratio(totals->crowded_ns, totals->occupied_ns);
     bool would_overlap =
-        occupied_share >= 0.05 && occupied_share * (double)count_requests(tally) >= 5;
+        occupied_share >= 0.05 && occupied_share * (double)count_requests(totals) >= 5;
 
-    if (tally->span_ns - tally->starved_ns < EVIDENCE_NS || !symptoms->replicas || !would_overlap ||
+    if (totals->span_ns - totals->starved_ns < EVIDENCE_NS || !symptoms->replicas || !would_overlap ||
         crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
         return;
     finding->severity = idle_share * 0.6;
@@ -182,22 +182,22 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
 
 static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
-    bool overlaps = totals_ratio(tally->run_ns, tally->occupied_ns) >= 1.5;
+    const struct totals *totals = &symptoms->recent;
+    bool overlaps = totals_ratio(totals->run_ns, totals->occupied_ns) >= 1.5;
 
     if (!is_device_full(symptoms) || runs_no_kernels(symptoms) ||
         !(is_pressed(symptoms) || overlaps))
         return;
 
-    bool knows_gpu = totals_knows_gpu(tally);
-    double own_share = totals_ratio(tally->gpu_ns, tally->device_busy_ns);
+    bool knows_gpu = totals_knows_gpu(totals);
+    double own_share = totals_ratio(totals->gpu_ns, totals->device_busy_ns);
     char *waiting = describe_waiting(symptoms);
     char *own = knows_gpu ? alloc_format("%.0f%% of that is its own", percent(own_share))
                           : alloc_string("the driver does not say with whose kernels");
     finding->severity = 0.6 + queue_share(symptoms) * 0.35;
     finding->summary = alloc_string("The GPU is the limit. More replicas on it will not help.");
     finding->evidence = alloc_format("The GPU is busy %.0f%% of the time, and %s. %s.",
-                                     percent(device_share(tally)), own, waiting);
+                                     percent(device_share(totals)), own, waiting);
     finding->advice = alloc_string(
         knows_gpu && own_share < 0.5
             ? "Give it a GPU of its own, with num_gpus: 1. Others take most of this one."
@@ -208,12 +208,12 @@ static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *
 
 static void find_unbatched(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
-    double at_once = tally->batches ? totals_ratio(tally->batched, tally->batches)
-                                    : totals_ratio(tally->run_ns, tally->awake_ns);
+    const struct totals *totals = &symptoms->recent;
+    double at_once = totals->batches ? totals_ratio(totals->batched, totals->batches)
+                                    : totals_ratio(totals->run_ns, totals->awake_ns);
 
-    if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(tally) < 2 ||
-        tally->run_ns < count_requests(tally) * BATCHABLE_RUN_NS)
+    if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(totals) < 2 ||
+        totals->run_ns < count_requests(totals) * BATCHABLE_RUN_NS)
         return;
 
     char *waiting = describe_waiting(symptoms);
@@ -221,13 +221,13 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
     finding->summary = alloc_string("Requests wait, and run one at a time.");
     finding->evidence =
         alloc_format("%s. On average %.1f are waiting, and %s %.1f.", waiting,
-                     totals_ratio(tally->queue_ns, tally->occupied_ns),
-                     tally->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
+                     totals_ratio(totals->queue_ns, totals->occupied_ns),
+                     totals->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
     if (symptoms->not_batched_because)
         finding->advice =
             alloc_format("Batch them in your own code. --auto-batch cannot, because %s.",
                          symptoms->not_batched_because);
-    else if (tally->batches)
+    else if (totals->batches)
         finding->advice =
             alloc_string("Raise the batch's maximum size, and max_ongoing_requests with it.");
     else
@@ -239,14 +239,14 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
 
 static void find_at_max_replicas(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
+    const struct totals *totals = &symptoms->recent;
 
     if (!is_pressed(symptoms) || symptoms->replicas < symptoms->max_replicas ||
         is_device_full(symptoms))
         return;
 
-    double in_flight = totals_ratio(tally->queue_ns + tally->run_ns, tally->occupied_ns);
-    double each = fmax(1, totals_ratio(tally->run_ns, tally->awake_ns));
+    double in_flight = totals_ratio(totals->queue_ns + totals->run_ns, totals->occupied_ns);
+    double each = fmax(1, totals_ratio(totals->run_ns, totals->awake_ns));
     char *waiting = describe_waiting(symptoms);
     finding->severity = queue_share(symptoms) * 0.55;
     finding->summary = alloc_string("Requests wait, and it has as many replicas as it may.");
@@ -299,18 +299,18 @@ static void find_memory_limited(const struct symptoms *symptoms, struct finding 
 
 static void find_swapping(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->longest;
-    double starved_share = totals_ratio(tally->starved_ns, tally->occupied_ns);
+    const struct totals *totals = &symptoms->longest;
+    double starved_share = totals_ratio(totals->starved_ns, totals->occupied_ns);
     const char *rival = symptoms->rival ? symptoms->rival : "another deployment";
 
-    if (tally->turns < 2 || starved_share < 0.2)
+    if (totals->turns < 2 || starved_share < 0.2)
         return;
     finding->severity = 0.5 + starved_share / 2;
     finding->summary = alloc_format("It spends much of its time taking turns with %s.", rival);
     finding->evidence = alloc_format(
         "It gave up its room %lu times in the last %.0f minutes. For %.0f%% of the time that it "
         "had requests, it had no replica. Getting one back takes %s.",
-        tally->turns, units_seconds(METER_WINDOW_MAX_NS) / 60, percent(starved_share),
+        totals->turns, units_seconds(METER_WINDOW_MAX_NS) / 60, percent(starved_share),
         units_show_seconds(units_seconds(symptoms->swap_ns)).text);
     finding->advice = alloc_format(
         symptoms->has_seat
@@ -347,17 +347,17 @@ static void find_leaking(const struct symptoms *symptoms, struct finding *findin
 
 static void find_loop_blocked(const struct symptoms *symptoms, struct finding *finding)
 {
-    const struct tally *tally = &symptoms->recent;
-    double blocked_share = totals_ratio(tally->blocked_ns, busy_ns(tally));
+    const struct totals *totals = &symptoms->recent;
+    double blocked_share = totals_ratio(totals->blocked_ns, busy_ns(totals));
 
-    if (!symptoms->blocked_at || tally->blocked_ns < MS(250) || blocked_share < 0.1)
+    if (!symptoms->blocked_at || totals->blocked_ns < MS(250) || blocked_share < 0.1)
         return;
     finding->severity = 0.5 + fmin(blocked_share, 1) * 0.4;
     finding->summary = alloc_string("An async handler blocks, and holds up its neighbours.");
     finding->evidence = alloc_format(
         "While other requests were under way, the event loop stood still for %.1f s, or %.0f%% of "
         "its busy time, lately at %s.",
-        units_seconds(tally->blocked_ns), percent(blocked_share), symptoms->blocked_at);
+        units_seconds(totals->blocked_ns), percent(blocked_share), symptoms->blocked_at);
     finding->advice = alloc_string("Run that call in a thread: await asyncio.to_thread(...).");
 }
 

@@ -11,10 +11,10 @@
 
 struct meter_slice {
     uint64_t ended_ns;
-    struct tally tally;
+    struct totals totals;
 };
 
-static void add(struct tally *to, const struct tally *from)
+static void add(struct totals *to, const struct totals *from)
 {
     histogram_add(&to->latency, &from->latency);
     to->errors += from->errors;
@@ -42,7 +42,7 @@ static void add(struct tally *to, const struct tally *from)
 
 void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns)
 {
-    struct tally *open = &meter->open;
+    struct totals *open = &meter->open;
     uint64_t elapsed_ns = units_less(now_ns, meter->observed_ns);
 
     if (meter->is_active) {
@@ -70,7 +70,7 @@ void meter_record_request(struct meter *meter, uint64_t queue_ns, uint64_t run_n
 
 void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample)
 {
-    struct tally *open = &meter->open;
+    struct totals *open = &meter->open;
 
     if (!meter->is_active || sample.to_ns <= meter->active_since_ns)
         return;
@@ -86,24 +86,24 @@ void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample)
         open->gpu_ns += (uint64_t)(sample.own * whole_ns);
 }
 
-static void keep(struct meter *meter, const struct tally *tally, uint64_t now_ns)
+static void keep(struct meter *meter, const struct totals *totals, uint64_t now_ns)
 {
     meter->slices = alloc_resize(meter->slices, (meter->slice_count + 1) * sizeof *meter->slices);
-    meter->slices[meter->slice_count++] = (struct meter_slice){now_ns, *tally};
+    meter->slices[meter->slice_count++] = (struct meter_slice){now_ns, *totals};
 }
 
 /* The driver tells of kernels up to a second late, so the last requests' come in this slice. */
 static void fall_idle(struct meter *meter)
 {
-    struct tally *open = &meter->open;
-    struct tally late = {.gpu_ns = open->gpu_ns, .reply_ns = open->reply_ns, .turns = open->turns};
+    struct totals *open = &meter->open;
+    struct totals late = {.gpu_ns = open->gpu_ns, .reply_ns = open->reply_ns, .turns = open->turns};
 
     if (open->device_busy_ns) {
         late.device_seen_ns = late.device_busy_ns = open->device_busy_ns;
         late.gpu_unknown_ns = open->gpu_unknown_ns;
     }
     if (meter->slice_count)
-        add(&meter->slices[meter->slice_count - 1].tally, &late);
+        add(&meter->slices[meter->slice_count - 1].totals, &late);
     meter->is_active = false;
 }
 
@@ -124,7 +124,7 @@ static void forget_old(struct meter *meter, uint64_t now_ns)
 
 void meter_tick(struct meter *meter, uint64_t now_ns)
 {
-    struct tally *open = &meter->open;
+    struct totals *open = &meter->open;
 
     meter_observe(meter, meter->in_flight, meter->awake, now_ns);
     forget_old(meter, now_ns);
@@ -133,25 +133,25 @@ void meter_tick(struct meter *meter, uint64_t now_ns)
             keep(meter, open, now_ns);
         else
             fall_idle(meter);
-        *open = (struct tally){0};
+        *open = (struct totals){0};
     } else if (!meter->is_active && (open->turns || open->reply_ns)) {
         keep(meter, open, now_ns);
-        *open = (struct tally){0};
+        *open = (struct totals){0};
     }
 }
 
 static bool is_within(const struct meter_slice *slice, uint64_t window_ns, uint64_t now_ns)
 {
-    return now_ns - slice->ended_ns + slice->tally.span_ns / 2 <= window_ns;
+    return now_ns - slice->ended_ns + slice->totals.span_ns / 2 <= window_ns;
 }
 
-struct tally meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
+struct totals meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns)
 {
-    struct tally sum = meter->open;
+    struct totals sum = meter->open;
 
     for (size_t i = 0; i < meter->slice_count; i++)
         if (is_within(&meter->slices[i], window_ns, now_ns))
-            add(&sum, &meter->slices[i].tally);
+            add(&sum, &meter->slices[i].totals);
     return sum;
 }
 
@@ -165,9 +165,9 @@ double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns
         bool counts = is_within(slice, window_ns, now_ns);
 
         /* A slice that lies across the window's edge moves it. */
-        if (age_ns < window_ns && age_ns + slice->tally.span_ns > window_ns)
-            length_ns = counts ? age_ns + slice->tally.span_ns : age_ns;
-        count += counts ? slice->tally.latency.count : 0;
+        if (age_ns < window_ns && age_ns + slice->totals.span_ns > window_ns)
+            length_ns = counts ? age_ns + slice->totals.span_ns : age_ns;
+        count += counts ? slice->totals.latency.count : 0;
     }
     return (double)count / units_seconds(units_max(units_max(length_ns, meter->open.span_ns), 1));
 }
@@ -177,26 +177,26 @@ void meter_fini(struct meter *meter)
     free(meter->slices);
 }
 
-bool totals_knows_gpu(const struct tally *tally)
+bool totals_knows_gpu(const struct totals *totals)
 {
-    return tally->device_seen_ns &&
-           totals_ratio(tally->gpu_unknown_ns, tally->device_seen_ns) <= GPU_UNKNOWN_SHARE_MAX;
+    return totals->device_seen_ns &&
+           totals_ratio(totals->gpu_unknown_ns, totals->device_seen_ns) <= GPU_UNKNOWN_SHARE_MAX;
 }
 
-struct split totals_split(const struct tally *tally, bool has_gpu)
+struct split totals_split(const struct totals *totals, bool has_gpu)
 {
-    double count = fmax(1, (double)tally->latency.count);
-    bool knows_gpu = has_gpu && totals_knows_gpu(tally);
-    uint64_t gpu_ns = knows_gpu ? units_min(tally->gpu_ns, tally->run_ns) : 0;
-    uint64_t host_ns = units_min(tally->cpu_ns, tally->run_ns - gpu_ns);
-    uint64_t reader_ns = units_min(tally->reader_ns, tally->run_ns - gpu_ns - host_ns);
+    double count = fmax(1, (double)totals->latency.count);
+    bool knows_gpu = has_gpu && totals_knows_gpu(totals);
+    uint64_t gpu_ns = knows_gpu ? units_min(totals->gpu_ns, totals->run_ns) : 0;
+    uint64_t host_ns = units_min(totals->cpu_ns, totals->run_ns - gpu_ns);
+    uint64_t reader_ns = units_min(totals->reader_ns, totals->run_ns - gpu_ns - host_ns);
 
     return (struct split){
-        .upload_s = units_seconds(tally->upload_ns) / count,
-        .queue_s = units_seconds(tally->queue_ns) / count,
+        .upload_s = units_seconds(totals->upload_ns) / count,
+        .queue_s = units_seconds(totals->queue_ns) / count,
         .host_s = units_seconds(host_ns) / count,
         .gpu_s = knows_gpu || !has_gpu ? units_seconds(gpu_ns) / count : -1,
-        .other_s = units_seconds(tally->run_ns - gpu_ns - host_ns - reader_ns) / count,
-        .reply_s = units_seconds(tally->reply_ns + reader_ns) / count,
+        .other_s = units_seconds(totals->run_ns - gpu_ns - host_ns - reader_ns) / count,
+        .reply_s = units_seconds(totals->reply_ns + reader_ns) / count,
     };
 }

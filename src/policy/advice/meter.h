@@ -18,7 +18,7 @@
 #define METER_WINDOW_MAX_NS SECONDS(300)
 
 /* Sums over a stretch of time. */
-struct tally {
+struct totals {
     /* Over the requests that ended. Latency is from the body's arrival to the reply's last byte. */
     struct histogram latency;
     uint64_t errors;
@@ -41,7 +41,7 @@ struct tally {
 };
 
 struct meter {
-    struct tally open; /* The caller may add to it. */
+    struct totals open; /* The caller may add to it. */
     bool is_active;
 
     uint32_t in_flight, awake;
@@ -69,7 +69,7 @@ void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample);
 void meter_tick(struct meter *meter, uint64_t now_ns);
 
 /* The open slice, and those that lie mostly within the last `window_ns`. Linear. */
-struct tally meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
+struct totals meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
 
 /* Requests a second in that time, idle time included. */
 double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
@@ -82,10 +82,10 @@ double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns
 struct split {
     double upload_s, queue_s, host_s, gpu_s, other_s, reply_s;
 };
-struct split totals_split(const struct tally *tally, bool has_gpu);
+struct split totals_split(const struct totals *totals, bool has_gpu);
 
 /* Whether `gpu_ns` can be believed. */
-bool totals_knows_gpu(const struct tally *tally);
+bool totals_knows_gpu(const struct totals *totals);
 
 /* 0 if there is no whole. */
 static inline double totals_ratio(uint64_t part, uint64_t whole)
