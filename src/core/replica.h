@@ -52,7 +52,7 @@ struct replica {
     bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
 
     bool is_tenant, is_measuring, has_rested, has_told_of_turn;
-    struct gpu_client client;
+    struct gpu_client gpu;
     uint64_t gpu_peak_bytes;
     struct activity activity;
     uint64_t cpu_ns, core_wait_ns; /* As metering.c last read them; 0 until it has been awake. */
