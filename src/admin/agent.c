@@ -243,7 +243,7 @@ static void on_notice_over(uv_timer_t *timer)
     (void)timer; /* The loop has woken, and will ask again. */
 }
 
-bool agent_leave(struct agent *agent)
+bool agent_drain(struct agent *agent)
 {
     if (!agent->is_leaving && agent->asked_ns && uv_hrtime() - agent->asked_ns < FORGOTTEN_NS)
         uv_timer_start(&agent->notice, on_notice_over, NOTICE_MS, 0);

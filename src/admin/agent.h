@@ -38,4 +38,4 @@ int agent_open(struct agent *agent, const char *host, uint16_t port);
 
 /* Answers "drain" from now on. Returns whether every balancer has had the time to hear that; if
  * not, the loop will wake when they have. Until then, requests may be on their way. */
-bool agent_leave(struct agent *agent);
+bool agent_drain(struct agent *agent);

@@ -53,7 +53,7 @@ static void on_end(void *context, const struct update *update, json_t *result)
                           BYTES(""), line_of(result));
 }
 
-static void submit(struct connection *connection, json_t *body, struct update_order *order)
+static void submit(struct connection *connection, json_t *body, struct update_request *order)
 {
     struct server *server = connection->group->owner;
     struct update_client client = {.on_end = on_end, .context = connection};
@@ -102,7 +102,7 @@ static bool is_our_folder(const char *folder)
 static void deploy(struct connection *connection, json_t *body)
 {
     const struct server *server = connection->group->owner;
-    struct update_order order = {
+    struct update_request order = {
         .settings = *server->settings,
         .manifest = json_object_get(body, "manifest"),
         .restarts = json_is_true(json_object_get(body, "restart")),
@@ -134,7 +134,7 @@ static void deploy(struct connection *connection, json_t *body)
 
 static void delete(struct connection *connection, json_t *body)
 {
-    struct update_order order = {.app_name = json_string_value(json_object_get(body, "name"))};
+    struct update_request order = {.app_name = json_string_value(json_object_get(body, "name"))};
 
     if (!order.app_name)
         refuse(connection, 400, alloc_string("give the name of an app"));

@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <uv.h>
 
-enum { NAME_BYTES_MAX = sizeof("/4194304-12345678" RENDEZVOUS_SUFFIX) };
+enum { NAME_BYTES_MAX = sizeof("/4194304-12345678" DISCOVERY_SUFFIX) };
 
 static const char *find_fault(const char *folder)
 {
@@ -39,29 +39,29 @@ static char *if_fit(char *folder)
     return NULL;
 }
 
-char *rendezvous_folder(void)
+char *discovery_folder(void)
 {
     const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
     return if_fit(chosen && *chosen ? alloc_string(chosen)
                                     : alloc_format("/tmp/hotdesk-%u", geteuid()));
 }
 
-char *rendezvous_trials_folder(void)
+char *discovery_trials_folder(void)
 {
-    char *parent = rendezvous_folder();
+    char *parent = discovery_folder();
     char *folder = parent ? if_fit(alloc_format("%s/trials", parent)) : NULL;
 
     free(parent);
     return folder;
 }
 
-char *rendezvous_new_path(void)
+char *discovery_new_path(void)
 {
-    char *folder = rendezvous_folder();
+    char *folder = discovery_folder();
     uint32_t salt = 0; /* Containers can share a folder and a pid. */
 
     uv_random(NULL, NULL, &salt, sizeof salt, 0, NULL);
-    char *path = alloc_format("%s%s%d-%08x" RENDEZVOUS_SUFFIX, folder ? folder : "",
+    char *path = alloc_format("%s%s%d-%08x" DISCOVERY_SUFFIX, folder ? folder : "",
                               folder ? "/" : "", getpid(), salt);
     free(folder);
     return path;

@@ -51,8 +51,8 @@ static struct symptoms examine(struct deployment *deployment, uint64_t window_ns
         .weights_not_shared_because = deployment->branch.obstacle,
     };
     for (unsigned i = 0; i < deployment->batches.count; i++)
-        if (deployment->batches.tallies[i].off_because)
-            symptoms.not_batched_because = deployment->batches.tallies[i].off_because;
+        if (deployment->batches.stats[i].off_because)
+            symptoms.not_batched_because = deployment->batches.stats[i].off_because;
     find_leaker(deployment, &symptoms);
     return symptoms;
 }

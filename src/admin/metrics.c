@@ -16,7 +16,7 @@ struct page {
 
 static void add(struct page *page, double value)
 {
-    exposition_add_sample(page->out, page->name, buffer_bytes(&page->labels), value);
+    exposition_add_value(page->out, page->name, buffer_bytes(&page->labels), value);
 }
 
 static void add_labelled(struct page *page, const char *label, const char *text, double value)

@@ -217,8 +217,8 @@ static void take_batches(struct deployment *deployment)
     uint64_t batches = 0, batched = 0;
 
     for (unsigned i = 0; i < deployment->batches.count; i++) {
-        batches += deployment->batches.tallies[i].batches;
-        batched += deployment->batches.tallies[i].calls;
+        batches += deployment->batches.stats[i].batches;
+        batched += deployment->batches.stats[i].calls;
     }
     metering->meter.open.batches += batches - metering->batches;
     metering->meter.open.batched += batched - metering->batched;

@@ -53,7 +53,7 @@ void replica_free(struct replica *replica)
 {
     assert(list_empty(&replica->requests));
     CONSUMERS_EACH (consumer, replica)
-        user_metrics_forget(&replica->deployment->deployments->user_metrics, consumer->number);
+        user_metrics_remove_replica(&replica->deployment->deployments->user_metrics, consumer->number);
     consumers_free(replica);
     plan_on_gone(replica->planned);
     process_abandon(replica->process);
@@ -246,11 +246,11 @@ void replica_hear_control(struct consumer *consumer, const char *op, json_t *mes
         branch_note_divergence(&replica->deployment->branch);
         replica_stop(replica, true);
     } else if (!strcmp(op, "batched")) {
-        batches_hear(&replica->deployment->batches, message);
+        batches_on_message(&replica->deployment->batches, message);
     } else if (!strcmp(op, "configured")) {
         runtime_config_on_reply(consumer, error);
     } else if (!strcmp(op, "metric")) {
-        user_metrics_hear(&replica->deployment->deployments->user_metrics, message,
+        user_metrics_on_message(&replica->deployment->deployments->user_metrics, message,
                           consumer->number, replica->deployment->app->name,
                           replica->deployment->label);
     } else if (!strcmp(op, "blocked")) {

@@ -112,7 +112,7 @@ static void submit(struct reload *reload)
         update_abandon(reload->update);
     log_info("reloading, because %s has changed", reload->edited);
     alloc_replace(&reload->edited, NULL);
-    reload->update = update_submit(server, &(struct update_order){.settings = *server->settings},
+    reload->update = update_submit(server, &(struct update_request){.settings = *server->settings},
                                    (struct update_client){.on_end = on_end, .context = reload});
 }
 

@@ -498,7 +498,7 @@ void updates_cancel(struct updates *updates)
     }
 }
 
-struct update *update_submit(struct server *server, const struct update_order *order,
+struct update *update_submit(struct server *server, const struct update_request *order,
                              struct update_client client)
 {
     struct updates *updates = &server->updates;

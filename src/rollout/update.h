@@ -20,7 +20,7 @@ struct update;
 
 /* What to do. With an `app_name` it removes that app. Otherwise it deploys `manifest`, or if that is
  * NULL, the target of the settings. */
-struct update_order {
+struct update_request {
     struct settings settings;
     json_t *manifest;
     const char *app_name;
@@ -47,7 +47,7 @@ enum update_step {
 struct update {
     struct list link;
     struct server *server;
-    struct update_order order;
+    struct update_request order;
     struct update_client client;
     enum update_step step;
     bool is_abandoned, has_vacated;
@@ -72,7 +72,7 @@ void updates_init(struct updates *updates, uv_loop_t *loop);
 void updates_fini(struct updates *updates);
 
 /* Takes the order's holder. There must be fewer than UPDATES_MAX. */
-struct update *update_submit(struct server *server, const struct update_order *order,
+struct update *update_submit(struct server *server, const struct update_request *order,
                              struct update_client client);
 
 /* Its client is told nothing more. */

@@ -76,8 +76,8 @@ static struct account *find_account(struct connection *connection)
 
 void ports_name_server(struct server *server)
 {
-    server->control_path = rendezvous_new_path();
-    setenv(RENDEZVOUS_VARIABLE, server->control_path, 1);
+    server->control_path = discovery_new_path();
+    setenv(DISCOVERY_VARIABLE, server->control_path, 1);
 }
 
 void ports_open_calls(struct server *server)

@@ -152,7 +152,7 @@ static int advance(struct server *server)
                 drain_log_unfinished(replica);
         return EXIT_FAILURE;
     }
-    if (server->stop_requests && server->state != SERVER_DRAINING && agent_leave(&server->agent))
+    if (server->stop_requests && server->state != SERVER_DRAINING && agent_drain(&server->agent))
         begin_draining(server);
 
     do {
@@ -226,7 +226,7 @@ static void start(struct server *server)
     uv_prepare_start(&server->before_sleep, before_sleep);
     ports_open_control(server);
     ports_open_calls(server);
-    update_submit(server, &(struct update_order){.settings = *server->settings},
+    update_submit(server, &(struct update_request){.settings = *server->settings},
                   (struct update_client){.on_end = on_first_update, .context = server});
 }
 

@@ -28,7 +28,7 @@ struct server {
     enum server_state state;
     int exit_status;
     uint64_t began_ns;
-    char *control_path; /* See rendezvous_new_path(). */
+    char *control_path; /* See discovery_new_path(). */
     char *url;          /* Once the port is bound. */
 
     struct loader loader;

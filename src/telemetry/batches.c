@@ -9,8 +9,8 @@
 void batches_fini(struct batches *batches)
 {
     for (unsigned i = 0; i < batches->count; i++) {
-        free(batches->tallies[i].name);
-        free(batches->tallies[i].off_because);
+        free(batches->stats[i].name);
+        free(batches->stats[i].off_because);
     }
 }
 
@@ -26,21 +26,21 @@ static uint64_t read_count(json_t *message, const char *key)
     return count > 0 && count <= UINT32_MAX ? (uint64_t)count : 0;
 }
 
-static struct batch_tally *find_or_add(struct batches *batches, const char *name)
+static struct batch_stats *find_or_add(struct batches *batches, const char *name)
 {
     for (unsigned i = 0; i < batches->count; i++)
-        if (!strcmp(batches->tallies[i].name, name))
-            return &batches->tallies[i];
+        if (!strcmp(batches->stats[i].name, name))
+            return &batches->stats[i];
     if (batches->count == BATCHES_NAMES_MAX)
         return NULL;
-    batches->tallies[batches->count].name = alloc_string(name);
-    return &batches->tallies[batches->count++];
+    batches->stats[batches->count].name = alloc_string(name);
+    return &batches->stats[batches->count++];
 }
 
-void batches_hear(struct batches *batches, json_t *message)
+void batches_on_message(struct batches *batches, json_t *message)
 {
     const char *name = read_text(message, "name"), *off_because = read_text(message, "off_because");
-    struct batch_tally *tally = name ? find_or_add(batches, name) : NULL;
+    struct batch_stats *tally = name ? find_or_add(batches, name) : NULL;
 
     if (!tally)
         return;
@@ -58,7 +58,7 @@ json_t *batches_describe(const struct batches *batches)
     json_t *all = json_array();
 
     for (unsigned i = 0; i < batches->count; i++) {
-        const struct batch_tally *tally = &batches->tallies[i];
+        const struct batch_stats *tally = &batches->stats[i];
         json_array_append_new(
             all,
             json_pack("{ss sI sI sI sI sI ss?}", "name", tally->name, "batches",

@@ -47,7 +47,7 @@ static void add_line(struct buffer *out, const char *name, const char *suffix, s
         buffer_add_format(out, "%s%s %.15g\n", name, suffix, value);
 }
 
-void exposition_add_sample(struct buffer *out, const char *name, struct bytes labels, double value)
+void exposition_add_value(struct buffer *out, const char *name, struct bytes labels, double value)
 {
     add_line(out, name, "", labels, value);
 }

@@ -13,7 +13,7 @@ void exposition_add_label(struct buffer *labels, const char *name, const char *v
 
 /* Every sample of a metric must follow its head, before any other metric's. */
 void exposition_add_head(struct buffer *out, const char *name, const char *kind, const char *help);
-void exposition_add_sample(struct buffer *out, const char *name, struct bytes labels, double value);
+void exposition_add_value(struct buffer *out, const char *name, struct bytes labels, double value);
 
 /* A histogram's series is its buckets, from the lowest, and then its end. `count` is cumulative. */
 void exposition_add_bucket(struct buffer *out, const char *name, struct bytes labels, double bound,

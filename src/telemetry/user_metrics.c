@@ -169,7 +169,7 @@ static void warn(struct user_metrics *metrics, const char *label, const char *na
     log_warning("%s records the metric %s, and that is dropped: %s", label, name, why);
 }
 
-void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t replica,
+void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
                        const char *app, const char *label)
 {
     const char *name = text_of(message, "name");
@@ -202,7 +202,7 @@ void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t r
     buffer_fini(&labels);
 }
 
-void user_metrics_forget(struct user_metrics *metrics, uint64_t replica)
+void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica)
 {
     struct replica_key key = key_of(replica);
     const char *name, *labels;
@@ -263,9 +263,9 @@ static void write_series(struct buffer *out, const char *name, json_t *metric, s
     if (is_kind(metric, "histogram"))
         write_histogram(out, name, labels, json_object_get(metric, "bounds"), series);
     else if (is_kind(metric, "gauge"))
-        exposition_add_sample(out, name, labels, merge_gauge(series, text_of(metric, "merge")));
+        exposition_add_value(out, name, labels, merge_gauge(series, text_of(metric, "merge")));
     else
-        exposition_add_sample(out, name, labels, json_real_value(json_array_get(series, 0)));
+        exposition_add_value(out, name, labels, json_real_value(json_array_get(series, 0)));
 }
 
 void user_metrics_write(const struct user_metrics *metrics, struct bytes app, struct buffer *out)

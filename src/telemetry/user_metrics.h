@@ -30,11 +30,11 @@ struct user_metrics {
 void user_metrics_fini(struct user_metrics *metrics);
 
 /* `replica` is the sender's number, and `label` its deployment's, for warnings. */
-void user_metrics_hear(struct user_metrics *metrics, json_t *message, uint64_t replica,
+void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
                        const char *app, const char *label);
 
 /* Removes a replica's gauges. Linear in the number of all gauges' series. */
-void user_metrics_forget(struct user_metrics *metrics, uint64_t replica);
+void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica);
 
 /* All series, or unless `app` is empty those that a replica of that app has recorded. Where two
  * apps record the same one, both show the sum. */

@@ -20,7 +20,7 @@ static void record(struct user_metrics *metrics, int name, const char *label, si
     }
     json_t *message = json_pack("{so ss so s[[{ss} o]]}", "name", json_sprintf("m%d", name), "kind",
                                 "histogram", "bounds", bounds, "series", "l", label, values);
-    user_metrics_hear(metrics, message, 1, "app", "app/Model");
+    user_metrics_on_message(metrics, message, 1, "app", "app/Model");
     json_decref(message);
 }
 
@@ -73,10 +73,10 @@ static void an_app_is_shown_only_its_own_series(void **state)
                                 "l", "ours", 1);
 
     (void)state;
-    user_metrics_hear(&metrics, message, 1, "a", "a/Model");
+    user_metrics_on_message(&metrics, message, 1, "a", "a/Model");
     json_t *row = json_array_get(json_object_get(message, "series"), 0);
     json_object_set_new(json_array_get(row, 0), "l", json_string("theirs"));
-    user_metrics_hear(&metrics, message, 2, "b", "b/Model");
+    user_metrics_on_message(&metrics, message, 2, "b", "b/Model");
     user_metrics_write(&metrics, BYTES("a"), &page);
     ASSERT_BYTES(buffer_bytes(&page), BYTES("# HELP m0 m0\n# TYPE m0 counter\nm0{l=\"ours\"} 1\n"));
     json_decref(message);
@@ -91,11 +91,11 @@ static void only_the_first_batched_functions_are_shown(void **state)
     (void)state;
     for (int i = 0; i <= BATCHES_NAMES_MAX; i++) {
         json_t *message = json_pack("{so}", "name", json_sprintf("f%d", i));
-        batches_hear(&batches, message);
+        batches_on_message(&batches, message);
         json_decref(message);
     }
     assert_int_equal(batches.count, 64);
-    assert_string_equal(batches.tallies[63].name, "f63");
+    assert_string_equal(batches.stats[63].name, "f63");
     batches_fini(&batches);
 }
 

@@ -78,10 +78,10 @@ static void the_knee_is_where_clients_stop_paying(void **state)
     const double rates[] = {10, 20, 38, 40, 41, 39};
 
     (void)state;
-    assert_int_equal(knee_find(rates, COUNT_OF(rates)), 2);
-    assert_int_equal(knee_find(rates, 2), 1);
-    assert_false(knee_is_passed(rates, 4));
-    assert_true(knee_is_passed(rates, 6));
+    assert_int_equal(saturation_find(rates, COUNT_OF(rates)), 2);
+    assert_int_equal(saturation_find(rates, 2), 1);
+    assert_false(saturation_is_passed(rates, 4));
+    assert_true(saturation_is_passed(rates, 6));
 }
 
 int main(void)

@@ -112,8 +112,8 @@ bool fuzz_one(struct bytes input)
 
     /* Each hears them all, since any could have come with its op. */
     json_array_foreach (messages, index, message) {
-        user_metrics_hear(&metrics, message, index % REPLICAS, "app", "app/Model");
-        batches_hear(&batches, message);
+        user_metrics_on_message(&metrics, message, index % REPLICAS, "app", "app/Model");
+        batches_on_message(&batches, message);
         metering_on_blocked(metering, message);
     }
     assert(metering->meter.open.blocked_ns <= index * METER_WINDOW_MAX_NS);
@@ -121,7 +121,7 @@ bool fuzz_one(struct bytes input)
 
     bool has_any = check_page(&metrics) && batches.count && metering->blocked_at;
     for (uint64_t replica = 0; replica < REPLICAS; replica++)
-        user_metrics_forget(&metrics, replica);
+        user_metrics_remove_replica(&metrics, replica);
     check_books(&metrics);
     check_batches(&batches);
     user_metrics_fini(&metrics);

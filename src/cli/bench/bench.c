@@ -12,7 +12,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { STEPS_MAX = 10 };         /* Doubling, from 1 to CROWD_CLIENTS_MAX. */
+enum { STEPS_MAX = 10 };         /* Doubling, from 1 to LOAD_CLIENTS_MAX. */
 #define PATIENCE_NS SECONDS(600) /* An app at zero may have a large model to load. */
 #define ROW_FORMAT "%7s  %10s  %9s  %9s  %8s  %6s\n"
 
@@ -55,8 +55,8 @@ static void print_step(json_t *step)
 /* Returns whether it is worth going on. */
 static bool take_step(struct bench *bench, unsigned clients)
 {
-    struct crowd_order order = {clients, units_ns(bench->step_s), PATIENCE_NS};
-    struct crowd_result result = crowd_send(&bench->sample, &order);
+    struct load_options order = {clients, units_ns(bench->step_s), PATIENCE_NS};
+    struct load_result result = load_generator_run(&bench->sample, &order);
     char *route = alloc_format("/explain?window=%g", fmax(1, bench->step_s));
     json_t *explanation = client_get(bench->port, route);
     json_int_t replicas = keep_those_reached(explanation);
@@ -96,7 +96,7 @@ static void climb(struct bench *bench)
     if (!bench->as_json)
         printf(ROW_FORMAT, "CLIENTS", "REQUESTS/S", "P50", "P99", "REPLICAS", "FAILED");
     for (unsigned clients = 1; take_step(bench, clients) && clients < bench->clients_max;) {
-        if (knee_is_passed(bench->rates, json_array_size(bench->steps)) &&
+        if (saturation_is_passed(bench->rates, json_array_size(bench->steps)) &&
             !has_replica_starting(bench->port))
             return;
         clients = (unsigned)fmin(2 * clients, bench->clients_max);
@@ -137,7 +137,7 @@ static void print_beyond(json_t *step)
 
 static void report(const struct bench *bench)
 {
-    size_t count = json_array_size(bench->steps), knee = knee_find(bench->rates, count);
+    size_t count = json_array_size(bench->steps), knee = saturation_find(bench->rates, count);
     json_t *step = json_array_get(bench->steps, knee);
 
     if (bench->as_json) {
@@ -156,14 +156,14 @@ static void report(const struct bench *bench)
 static bool is_answered(struct bench *bench)
 {
     json_t *status = client_get(bench->port, "/status");
-    bool is_aimed = status && sample_aim(&bench->sample, status);
+    bool is_aimed = status && request_template_address(&bench->sample, status);
 
     bench->port = (double)field_integer(status, "port");
     json_decref(status);
     if (!is_aimed)
         return false;
-    struct crowd_result first =
-        crowd_send(&bench->sample, &(struct crowd_order){1, 0, PATIENCE_NS});
+    struct load_result first =
+        load_generator_run(&bench->sample, &(struct load_options){1, 0, PATIENCE_NS});
     if (first.failures)
         log_error("the sample request failed: %s\nDescribe one that the app takes, with --data, "
                   "--path, --method and --header",
@@ -175,13 +175,13 @@ int command_bench(int count, char **words)
 {
     struct bench bench = {0};
     const struct flag flags[] = {
-        SAMPLE_FLAGS(bench.sample),
+        REQUEST_TEMPLATE_FLAGS(bench.sample),
         {FLAG_HEADING, .help = "Flags"},
         CLIENT_PORT_FLAG(bench.port),
         {FLAG_NUMBER, "--step", "SECONDS", &bench.step_s, "for each number of clients (3)", 0.1,
          300},
         {FLAG_INTEGER, "--max-clients", "N", &bench.clients_max, "go no higher (256)", 1,
-         CROWD_CLIENTS_MAX},
+         LOAD_CLIENTS_MAX},
         {FLAG_SWITCH, "--json", NULL, &bench.as_json, "print JSON, with /explain for each step"},
     };
     const struct usage usage = {
@@ -194,7 +194,7 @@ int command_bench(int count, char **words)
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "bench loads your running server, so it takes only flags, not \"%s\"",
                      words[0]);
-    sample_read(&bench.sample, &usage);
+    request_template_read(&bench.sample, &usage);
     bench.step_s = setting_or(bench.step_s, 3);
     bench.clients_max = setting_or(bench.clients_max, 256);
     bench.steps = json_array();
@@ -206,6 +206,6 @@ int command_bench(int count, char **words)
         works = !bench.has_lost_server;
     }
     json_decref(bench.steps);
-    sample_fini(&bench.sample);
+    request_template_fini(&bench.sample);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -12,8 +12,8 @@ enum { TICK_MS = 200, READ_BYTES = 256 << 10 };
 
 struct crowd {
     const struct sample *sample;
-    const struct crowd_order *order;
-    struct crowd_result result;
+    const struct load_options *order;
+    struct load_result result;
     uv_loop_t loop;
     uv_timer_t timer;
     llhttp_settings_t settings;
@@ -61,7 +61,7 @@ static void hang_up(struct client *client, bool will_reconnect)
     uv_close((uv_handle_t *)&client->socket, on_closed);
 }
 
-static void note_failure(struct crowd_result *result, int status, struct bytes text)
+static void note_failure(struct load_result *result, int status, struct bytes text)
 {
     struct buffer line = {0};
 
@@ -148,7 +148,7 @@ static int on_body(llhttp_t *parser, const char *data, size_t size)
 
     if (!is_success(parser))
         buffer_add(excerpt, (struct bytes){
-                                data, units_min(size, CROWD_EXCERPT_BYTES - buffer_size(excerpt))});
+                                data, units_min(size, LOAD_EXCERPT_BYTES - buffer_size(excerpt))});
     return 0;
 }
 
@@ -222,7 +222,7 @@ static void connect_client(struct client *client)
 static void on_timer(uv_timer_t *timer)
 {
     struct crowd *crowd = CONTAINER_OF(timer, struct crowd, timer);
-    const struct crowd_order *order = crowd->order;
+    const struct load_options *order = crowd->order;
 
     if (order->on_tick)
         order->on_tick(order->context);
@@ -231,7 +231,7 @@ static void on_timer(uv_timer_t *timer)
             give_up(&crowd->clients[i], "no answer came in time");
 }
 
-struct crowd_result crowd_send(const struct sample *sample, const struct crowd_order *order)
+struct load_result load_generator_run(const struct sample *sample, const struct load_options *order)
 {
     struct crowd crowd = {
         .sample = sample,

@@ -43,7 +43,7 @@ static bool is_word(struct bytes text)
     return text.size > 0;
 }
 
-void sample_read(struct sample *sample, const struct usage *usage)
+void request_template_read(struct sample *sample, const struct usage *usage)
 {
     if (sample->path && (sample->path[0] != '/' || !is_word(bytes_from(sample->path))))
         flags_refuse(usage, "--path must start with /, and be percent-encoded, as in /a%%20b?c=1");
@@ -141,7 +141,7 @@ static bool add_key(struct sample *sample, const char *path)
     return true;
 }
 
-bool sample_aim(struct sample *sample, json_t *status)
+bool request_template_address(struct sample *sample, json_t *status)
 {
     const char *authority = field_text(status, "url", "http://") + strlen("http://");
     const char *key_file = field_text(status, "api_key_file", NULL);
@@ -174,7 +174,7 @@ bool sample_aim(struct sample *sample, json_t *status)
     return true;
 }
 
-void sample_fini(struct sample *sample)
+void request_template_fini(struct sample *sample)
 {
     free((void *)sample->headers.items);
     buffer_fini(&sample->body);

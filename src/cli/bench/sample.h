@@ -12,14 +12,14 @@ struct sample {
     struct flag_list headers;
     struct buffer body;
 
-    /* Set by sample_aim(). */
+    /* Set by request_template_address(). */
     struct sockaddr_storage address;
     struct buffer head;
 };
 
 /* Items for a command's table. */
 /* clang-format off */
-#define SAMPLE_FLAGS(sample)                                                                       \
+#define REQUEST_TEMPLATE_FLAGS(sample)                                                                       \
     {FLAG_HEADING, .help = "The sample request"},                                                  \
     {FLAG_TEXT, "--data", "TEXT|@FILE", (void *)&(sample).data, "its body (none)"},                \
     {FLAG_TEXT, "--path", "PATH", (void *)&(sample).path, "with any query (the app's route)"},     \
@@ -28,9 +28,9 @@ struct sample {
 /* clang-format on */
 
 /* Checks the flags and reads the body. Exits on a mistake. */
-void sample_read(struct sample *sample, const struct usage *usage);
+void request_template_read(struct sample *sample, const struct usage *usage);
 
 /* Addresses it to the server whose /status this is. Returns false after logging why it cannot. */
-bool sample_aim(struct sample *sample, json_t *status);
+bool request_template_address(struct sample *sample, json_t *status);
 
-void sample_fini(struct sample *sample);
+void request_template_fini(struct sample *sample);

@@ -11,7 +11,7 @@ static double best_of(const double *rates, size_t count)
     return best;
 }
 
-size_t knee_find(const double *rates, size_t count)
+size_t saturation_find(const double *rates, size_t count)
 {
     double enough = 0.9 * best_of(rates, count);
     size_t step = 0;
@@ -21,7 +21,7 @@ size_t knee_find(const double *rates, size_t count)
     return step;
 }
 
-bool knee_is_passed(const double *rates, size_t count)
+bool saturation_is_passed(const double *rates, size_t count)
 {
     return count > 2 && best_of(rates + count - 2, 2) < 1.05 * best_of(rates, count - 2);
 }

@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 /* The first step that came within a tenth of the best. Beyond it, clients add only waiting. */
-size_t knee_find(const double *rates, size_t count);
+size_t saturation_find(const double *rates, size_t count);
 
 /* Whether the last two steps both gained less than a twentieth on those before them. */
-bool knee_is_passed(const double *rates, size_t count);
+bool saturation_is_passed(const double *rates, size_t count);

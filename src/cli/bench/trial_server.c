@@ -50,7 +50,7 @@ bool trial_server_start(struct trial_server *server, json_t *words)
 {
     pid_t parent = getpid();
 
-    *server = (struct trial_server){.log = tmpfile(), .folder = rendezvous_trials_folder()};
+    *server = (struct trial_server){.log = tmpfile(), .folder = discovery_trials_folder()};
     if (!server->log || !server->folder || (server->pid = fork()) < 0) {
         log_error("cannot start a server to try: %s",
                   server->folder ? strerror(errno) : "there is no folder for its socket");
@@ -68,7 +68,7 @@ json_t *trial_server_status(struct trial_server *server)
     if (server->pid && waitpid(server->pid, NULL, WNOHANG) == server->pid)
         server->pid = 0;
 
-    json_t *status = server->pid ? client_peek(server->folder, server->pid) : NULL;
+    json_t *status = server->pid ? client_get_status_of(server->folder, server->pid) : NULL;
     if (!strcmp(field_text(status, "state", ""), "serving"))
         return status;
     json_decref(status);

@@ -28,7 +28,7 @@ struct tune {
 
     uint64_t began_ns, deadline_ns; /* The deadline is the present trial's. */
     struct tuning_trial *trial;
-    struct verdict_row *row;
+    struct tune_report_row *row;
 };
 
 /* ---- Progress ---- */
@@ -140,18 +140,18 @@ static bool await_start(struct tune *tune, struct trial_server *server)
             tune->no_gpu ? 0 : json_array_size(json_object_get(status, "gpus"));
         tune->verdict.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
     }
-    bool is_aimed = sample_aim(&tune->sample, status);
+    bool is_aimed = request_template_address(&tune->sample, status);
     json_decref(status);
     return is_aimed || fail(tune, alloc_string("the sample request has nowhere to go"));
 }
 
 static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
-                       struct crowd_result *result)
+                       struct load_result *result)
 {
     uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
 
-    *result = crowd_send(
-        &tune->sample, &(struct crowd_order){clients, units_ns(seconds), left_ns, draw_bar, tune});
+    *result = load_generator_run(
+        &tune->sample, &(struct load_options){clients, units_ns(seconds), left_ns, draw_bar, tune});
     return !result->failures ||
            fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
 }
@@ -159,8 +159,8 @@ static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
 static bool measure(struct tune *tune, struct trial_server *server)
 {
     double step_s = fmin(5, fmax(0.3, tune->budget_s / 45));
-    struct verdict_row *row = tune->row;
-    struct crowd_result result;
+    struct tune_report_row *row = tune->row;
+    struct load_result result;
 
     if (!send_crowd(tune, 1, 0, &result) || !send_crowd(tune, 1, step_s / 4, &result))
         return false;
@@ -239,7 +239,7 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
 {
     const char *app_dir = NULL, *memory = NULL;
     const struct flag flags[] = {
-        SAMPLE_FLAGS(tune->sample),
+        REQUEST_TEMPLATE_FLAGS(tune->sample),
         {FLAG_HEADING, .help = "As for `hotdesk run`"},
         {FLAG_TEXT, "--app-dir", "FOLDER", (void *)&app_dir, "where to look for modules first (.)"},
         {FLAG_NUMBER, "--cpus", "N", &tune->cpus, "cores to share out (all)", 1, 1e5},
@@ -263,7 +263,7 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
     const char *script = getenv("_HOTDESK_SCRIPT");
     if (script && !strcmp(script, words[0]))
         flags_refuse(&usage, "a script starts its own server. Name its app, as module:attribute");
-    sample_read(&tune->sample, &usage);
+    request_template_read(&tune->sample, &usage);
     tune->budget_s = setting_or(tune->budget_s, 180);
     tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
     tune->verdict.tuning.cores = (uint32_t)tune->cpus;
@@ -288,16 +288,16 @@ int command_tune(int count, char **words)
     read_flags(&tune, &as_json, count, words);
     bool works = try_all(&tune);
     if (works && as_json) {
-        json_t *described = verdict_describe(&tune.verdict);
+        json_t *described = tune_report_describe(&tune.verdict);
         json_dumpf(described, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
         putchar('\n');
         json_decref(described);
     } else if (works) {
-        verdict_print(&tune.verdict);
+        tune_report_print(&tune.verdict);
     }
     for (size_t i = 0; i < COUNT_OF(tune.verdict.rows); i++)
         free(tune.verdict.rows[i].failure);
     json_decref(tune.words);
-    sample_fini(&tune.sample);
+    request_template_fini(&tune.sample);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -4,7 +4,7 @@
 #include "base/units.h"
 #include "cli/common/table.h"
 
-static const struct verdict_row *row_of(const struct verdict *verdict,
+static const struct tune_report_row *row_of(const struct verdict *verdict,
                                         const struct tuning_trial *trial)
 {
     return &verdict->rows[trial - verdict->tuning.trials];
@@ -27,29 +27,29 @@ static json_t *describe_settings(const struct verdict *verdict, const struct tun
 
 static void print_table(const struct verdict *verdict, const struct tuning_trial *best)
 {
-    struct grid grid = grid_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
+    struct text_table grid = text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
                                                   "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
 
     for (size_t i = 0; i < verdict->tuning.count; i++) {
         const struct tuning_trial *trial = &verdict->tuning.trials[i];
-        const struct verdict_row *row = &verdict->rows[i];
-        grid_add(&grid, "%s", trial->on_gpu ? "GPU" : "CPU");
-        grid_add(&grid, "%u", trial->replicas);
-        grid_add(&grid, "%u", trial->threads);
-        grid_add(&grid, "%s", trial->batches ? "on" : "off");
+        const struct tune_report_row *row = &verdict->rows[i];
+        text_table_add(&grid, "%s", trial->on_gpu ? "GPU" : "CPU");
+        text_table_add(&grid, "%u", trial->replicas);
+        text_table_add(&grid, "%u", trial->threads);
+        text_table_add(&grid, "%s", trial->batches ? "on" : "off");
         if (row->failure) {
             for (int blank = 0; blank < 4; blank++)
-                grid_add(&grid, "-");
-            grid_add(&grid, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
+                text_table_add(&grid, "-");
+            text_table_add(&grid, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
             continue;
         }
-        grid_add(&grid, "%.1f", trial->rate);
-        grid_add(&grid, "%s", units_show_seconds(row->p99_s).text);
-        grid_add(&grid, "%s", units_show_seconds(row->alone_s).text);
-        grid_add(&grid, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
-        grid_add(&grid, "%s", trial == best ? "best" : "");
+        text_table_add(&grid, "%.1f", trial->rate);
+        text_table_add(&grid, "%s", units_show_seconds(row->p99_s).text);
+        text_table_add(&grid, "%s", units_show_seconds(row->alone_s).text);
+        text_table_add(&grid, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
+        text_table_add(&grid, "%s", trial == best ? "best" : "");
     }
-    grid_print(&grid, stdout);
+    text_table_print(&grid, stdout);
 }
 
 static void print_gpus_worth(const struct verdict *verdict, const struct tuning_trial *best)
@@ -70,7 +70,7 @@ static void print_gpus_worth(const struct verdict *verdict, const struct tuning_
         puts("\nThe app asks for no GPU, so none was tried. To compare, give it num_gpus.");
 }
 
-void verdict_print(const struct verdict *verdict)
+void tune_report_print(const struct verdict *verdict)
 {
     const struct tuning_trial *best = tuning_best(&verdict->tuning);
     json_t *settings = describe_settings(verdict, best), *value;
@@ -91,7 +91,7 @@ void verdict_print(const struct verdict *verdict)
     json_decref(settings);
 }
 
-json_t *verdict_describe(const struct verdict *verdict)
+json_t *tune_report_describe(const struct verdict *verdict)
 {
     const struct tuning *tuning = &verdict->tuning;
     const struct tuning_trial *best = tuning_best(tuning);
@@ -100,7 +100,7 @@ json_t *verdict_describe(const struct verdict *verdict)
 
     for (size_t i = 0; i < tuning->count; i++) {
         const struct tuning_trial *trial = &tuning->trials[i];
-        const struct verdict_row *row = &verdict->rows[i];
+        const struct tune_report_row *row = &verdict->rows[i];
         json_array_append_new(
             trials,
             json_pack("{ss so sf sf sf so?}", "device", trial->on_gpu ? "gpu" : "cpu", "settings",

@@ -6,7 +6,7 @@
 #include <jansson.h>
 
 /* What was seen in a trial besides its rate. */
-struct verdict_row {
+struct tune_report_row {
     double alone_s, p99_s; /* The median of one client, and the tail of many. */
     double batch_rows;     /* The mean; 0 if nothing batches. */
     double gpu_share;      /* That each replica was given; 0 if that was left alone. */
@@ -15,11 +15,11 @@ struct verdict_row {
 
 struct verdict {
     struct tuning tuning;
-    struct verdict_row rows[TUNING_TRIALS_MAX];
+    struct tune_report_row rows[TUNING_TRIALS_MAX];
     size_t gpu_count; /* On the machine. */
     bool is_out_of_time;
 };
 
 /* At least one trial must have worked. */
-void verdict_print(const struct verdict *verdict);
-json_t *verdict_describe(const struct verdict *verdict);
+void tune_report_print(const struct verdict *verdict);
+json_t *tune_report_describe(const struct verdict *verdict);

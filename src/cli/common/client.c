@@ -75,7 +75,7 @@ static json_t *ask_all(const char *folder, pid_t pid)
     DIR *sockets = folder ? opendir(folder) : NULL;
 
     for (const struct dirent *entry; sockets && (entry = readdir(sockets));)
-        if (strstr(entry->d_name, RENDEZVOUS_SUFFIX) &&
+        if (strstr(entry->d_name, DISCOVERY_SUFFIX) &&
             (!pid || strtol(entry->d_name, NULL, 10) == pid))
             json_object_set_new(servers, entry->d_name,
                                 ask(folder, entry->d_name, "/status")); /* It skips NULL. */
@@ -123,7 +123,7 @@ static const char *choose(json_t *servers, double port)
 
 json_t *client_get(double port, const char *route)
 {
-    char *folder = rendezvous_folder();
+    char *folder = discovery_folder();
     json_t *servers = ask_all(folder, 0), *answer = NULL;
     const char *name = choose(servers, port);
 
@@ -136,7 +136,7 @@ json_t *client_get(double port, const char *route)
     return json_is_null(answer) ? NULL : answer;
 }
 
-json_t *client_peek(const char *folder, pid_t pid)
+json_t *client_get_status_of(const char *folder, pid_t pid)
 {
     json_t *servers = ask_all(folder, pid);
     json_t *status = json_incref(json_object_iter_value(json_object_iter(servers)));
@@ -147,7 +147,7 @@ json_t *client_peek(const char *folder, pid_t pid)
 
 char *client_find_socket(double port)
 {
-    char *folder = rendezvous_folder();
+    char *folder = discovery_folder();
     json_t *servers = ask_all(folder, 0);
     const char *name = choose(servers, port);
     char *path = name ? alloc_format("%s/%s", folder, name) : NULL;
@@ -178,7 +178,7 @@ static json_t *follow(FILE *reply)
     return answer;
 }
 
-json_t *client_order(const char *socket, const char *route, json_t *order)
+json_t *client_post(const char *socket, const char *route, json_t *order)
 {
     int fd = connect_to(socket, 0);
     FILE *reply = fd < 0 ? NULL : fdopen(fd, "r");

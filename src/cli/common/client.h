@@ -14,11 +14,11 @@ json_t *client_get(double port, const char *route);
 char *client_find_socket(double port);
 
 /* The /status of the server `pid`, whose socket is in `folder`; or else NULL, which is no error. */
-json_t *client_peek(const char *folder, pid_t pid);
+json_t *client_get_status_of(const char *folder, pid_t pid);
 
 /* Posts `order` to a route of src/admin/control.h, and prints the server's notes and
  * warnings as they come. Returns the answer, or NULL after logging the error. */
-json_t *client_order(const char *socket, const char *route, json_t *order);
+json_t *client_post(const char *socket, const char *route, json_t *order);
 
 /* Returns once nothing listens there. */
 void client_await_exit(const char *socket);

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-void grid_add(struct grid *grid, const char *format, ...)
+void text_table_add(struct text_table *grid, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -13,11 +13,11 @@ void grid_add(struct grid *grid, const char *format, ...)
     va_end(arguments);
 }
 
-struct grid grid_with(const char *const *headings)
+struct text_table text_table_with(const char *const *headings)
 {
-    struct grid grid = {0};
+    struct text_table grid = {0};
     for (; headings[grid.columns]; grid.columns++)
-        grid_add(&grid, "%s", headings[grid.columns]);
+        text_table_add(&grid, "%s", headings[grid.columns]);
     return grid;
 }
 
@@ -29,7 +29,7 @@ static int count_characters(const char *utf8)
     return count;
 }
 
-void grid_print(struct grid *grid, FILE *out)
+void text_table_print(struct text_table *grid, FILE *out)
 {
     int *widths = alloc_zeroed(grid->columns, sizeof *widths);
 

@@ -4,17 +4,17 @@
 #include <stddef.h>
 #include <stdio.h>
 
-struct grid {
+struct text_table {
     size_t columns;
     char **cells;
     size_t count;
 };
 
 /* Adds the next cell, going along each row in turn. */
-void grid_add(struct grid *grid, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void text_table_add(struct text_table *grid, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Starts a grid with a row of headings, which end with NULL. */
-struct grid grid_with(const char *const *headings);
+struct text_table text_table_with(const char *const *headings);
 
 /* Prints it and frees it. */
-void grid_print(struct grid *grid, FILE *out);
+void text_table_print(struct text_table *grid, FILE *out);

@@ -68,7 +68,7 @@ int command_deploy(int count, char **words)
 
     json_t *order = make_order(&settings, restarts);
     char *socket = order ? client_find_socket(port) : NULL;
-    json_t *result = socket ? client_order(socket, "/deploy", order) : NULL;
+    json_t *result = socket ? client_post(socket, "/deploy", order) : NULL;
     int status = result ? EXIT_SUCCESS : EXIT_FAILURE;
 
     print_result(result);

@@ -9,7 +9,7 @@
 static bool stop_server(const char *socket, bool is_now)
 {
     json_t *order = json_pack("{sb}", "now", is_now);
-    json_t *result = client_order(socket, "/stop", order);
+    json_t *result = client_post(socket, "/stop", order);
     bool is_obeyed = result;
 
     if (is_obeyed) {
@@ -24,7 +24,7 @@ static bool stop_server(const char *socket, bool is_now)
 static bool stop_app(const char *socket, const char *name)
 {
     json_t *order = json_pack("{ss}", "name", name);
-    json_t *result = order ? client_order(socket, "/delete", order) : NULL;
+    json_t *result = order ? client_post(socket, "/delete", order) : NULL;
     bool is_obeyed = result;
 
     if (!order)

@@ -10,7 +10,7 @@ struct sizing {
     struct replay_setup setup; /* All but its count of GPUs. */
     uint64_t goal_ns;          /* For the p99 wait. */
 
-    struct sizing_row {
+    struct capacity_plan_row {
         unsigned gpus;
         struct replay_result result;
     } rows[PLAN_GPUS_MAX];
@@ -20,11 +20,11 @@ struct sizing {
 /* Replays on each count from `low` to `high` that a server would start on. A search ends early, at
  * the goal or once a seat is always free. Returns false, having said why, if there is no such
  * count. */
-bool sizing_run(struct sizing *sizing, unsigned low, unsigned high, bool is_search);
+bool capacity_plan_run(struct sizing *sizing, unsigned low, unsigned high, bool is_search);
 
-bool sizing_meets_goal(const struct sizing *sizing, const struct sizing_row *row);
+bool capacity_plan_meets_goal(const struct sizing *sizing, const struct capacity_plan_row *row);
 
 /* The row to look into: the first that meets the goal, or else the last. */
-const struct sizing_row *sizing_chosen_row(const struct sizing *sizing);
+const struct capacity_plan_row *capacity_plan_chosen_row(const struct sizing *sizing);
 
-void sizing_fini(struct sizing *sizing);
+void capacity_plan_fini(struct sizing *sizing);

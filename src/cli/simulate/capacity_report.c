@@ -30,7 +30,7 @@ static void keep_event(void *events, uint64_t time_ns, const char *words)
                           json_pack("{sf ss}", "time_s", units_seconds(time_ns), "text", words));
 }
 
-void sizing_report_init(struct sizing_report *report, struct replay_setup *setup)
+void capacity_report_init(struct capacity_report *report, struct replay_setup *setup)
 {
     if (!report->shows_events)
         return;
@@ -38,7 +38,7 @@ void sizing_report_init(struct sizing_report *report, struct replay_setup *setup
     setup->context = report->events = json_array();
 }
 
-void sizing_report_fini(struct sizing_report *report)
+void capacity_report_fini(struct capacity_report *report)
 {
     json_decref(report->events);
 }
@@ -61,7 +61,7 @@ static json_t *with_tally(json_t *object, const struct replay_totals *tally)
     return object;
 }
 
-static json_t *describe_row(const struct trace *trace, const struct sizing_row *row)
+static json_t *describe_row(const struct trace *trace, const struct capacity_plan_row *row)
 {
     const struct replay_result *result = &row->result;
     json_t *deployments = json_array();
@@ -94,7 +94,7 @@ static json_t *describe_assumptions(const struct replay_setup *setup)
 
 static void print_json(const struct sizing *sizing, json_t *events)
 {
-    const struct sizing_row *chosen = sizing_chosen_row(sizing);
+    const struct capacity_plan_row *chosen = capacity_plan_chosen_row(sizing);
     json_t *runs = json_array();
 
     for (size_t i = 0; i < sizing->row_count; i++)
@@ -102,7 +102,7 @@ static void print_json(const struct sizing *sizing, json_t *events)
     json_t *all = json_pack("{sf so sf so? so sO*}", "span_s", span_s(sizing->trace), "assumed",
                             describe_assumptions(&sizing->setup), "goal_p99_s",
                             units_seconds(sizing->goal_ns), "fewest_gpus",
-                            sizing_meets_goal(sizing, chosen) ? json_integer(chosen->gpus) : NULL,
+                            capacity_plan_meets_goal(sizing, chosen) ? json_integer(chosen->gpus) : NULL,
                             "runs", runs, "events", events);
     json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
     putchar('\n');
@@ -143,53 +143,53 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
 
 #define TALLY_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
 
-static void add_tally(struct grid *grid, const struct replay_totals *tally)
+static void add_tally(struct text_table *grid, const struct replay_totals *tally)
 {
     const uint64_t waits_ns[] = {tally->p50_ns, tally->p99_ns, tally->max_ns};
     const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};
 
     for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
-        grid_add(grid, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
+        text_table_add(grid, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        grid_add(grid, "%" PRIu64, counts[i]);
+        text_table_add(grid, "%" PRIu64, counts[i]);
 }
 
-static void print_deployments(const struct trace *trace, const struct sizing_row *row)
+static void print_deployments(const struct trace *trace, const struct capacity_plan_row *row)
 {
-    struct grid grid = grid_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
+    struct text_table grid = text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
     struct buffer scratch = {0};
 
     for (uint32_t i = 0; i < trace->name_count; i++) {
-        grid_add(&grid, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
-        grid_add(&grid, "%" PRIu64, row->result.deployments[i].requests);
+        text_table_add(&grid, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
+        text_table_add(&grid, "%" PRIu64, row->result.deployments[i].requests);
         add_tally(&grid, &row->result.deployments[i]);
     }
     printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
-    grid_print(&grid, stdout);
+    text_table_print(&grid, stdout);
     putchar('\n');
     buffer_fini(&scratch);
 }
 
 static void print_rows(const struct sizing *sizing)
 {
-    struct grid grid = grid_with(
+    struct text_table grid = text_table_with(
         (const char *[]){"GPUS", TALLY_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
 
-    for (const struct sizing_row *row = sizing->rows; row < sizing->rows + sizing->row_count;
+    for (const struct capacity_plan_row *row = sizing->rows; row < sizing->rows + sizing->row_count;
          row++) {
-        grid_add(&grid, "%u", row->gpus);
+        text_table_add(&grid, "%u", row->gpus);
         add_tally(&grid, &row->result.all);
-        grid_add(&grid, "%.1f", row->result.mean_gpus);
-        grid_add(&grid, "%u", row->result.peak_gpus);
-        grid_add(&grid, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
+        text_table_add(&grid, "%.1f", row->result.mean_gpus);
+        text_table_add(&grid, "%u", row->result.peak_gpus);
+        text_table_add(&grid, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
     }
-    grid_print(&grid, stdout);
+    text_table_print(&grid, stdout);
     putchar('\n');
 }
 
-static void print_verdict(const struct sizing *sizing, const struct sizing_row *row)
+static void print_verdict(const struct sizing *sizing, const struct capacity_plan_row *row)
 {
-    bool is_met = sizing_meets_goal(sizing, row);
+    bool is_met = capacity_plan_meets_goal(sizing, row);
 
     printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(sizing->goal_ns),
            is_met ? "met" : "not met", row->gpus, units_plural(row->gpus));
@@ -205,7 +205,7 @@ static void print_verdict(const struct sizing *sizing, const struct sizing_row *
         puts(". Try more.");
 }
 
-void sizing_report_print(const struct sizing_report *report, const struct sizing *sizing)
+void capacity_report_print(const struct capacity_report *report, const struct sizing *sizing)
 {
     if (report->as_json) {
         print_json(sizing, report->events);
@@ -214,7 +214,7 @@ void sizing_report_print(const struct sizing_report *report, const struct sizing
     if (report->shows_events)
         putchar('\n');
     print_assumptions(sizing->trace, &sizing->setup);
-    print_deployments(sizing->trace, sizing_chosen_row(sizing));
+    print_deployments(sizing->trace, capacity_plan_chosen_row(sizing));
     print_rows(sizing);
-    print_verdict(sizing, sizing_chosen_row(sizing));
+    print_verdict(sizing, capacity_plan_chosen_row(sizing));
 }

@@ -5,14 +5,14 @@
 
 #include <jansson.h>
 
-struct sizing_report {
+struct capacity_report {
     bool as_json, shows_events; /* Yours. */
     json_t *events;
 };
 
 /* Has `setup` tell the report of its events, if those are shown. As text, each is printed at once.
  */
-void sizing_report_init(struct sizing_report *report, struct replay_setup *setup);
-void sizing_report_fini(struct sizing_report *report);
+void capacity_report_init(struct capacity_report *report, struct replay_setup *setup);
+void capacity_report_fini(struct capacity_report *report);
 
-void sizing_report_print(const struct sizing_report *report, const struct sizing *sizing);
+void capacity_report_print(const struct capacity_report *report, const struct sizing *sizing);

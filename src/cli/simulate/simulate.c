@@ -138,7 +138,7 @@ static void refuse_seed_flags(const struct usage *usage, const struct options *o
 }
 
 static int simulate(const struct usage *usage, const struct options *options,
-                    struct sizing_report *report, int path_count, char **paths)
+                    struct capacity_report *report, int path_count, char **paths)
 {
     unsigned low = 1, high = PLAN_GPUS_MAX;
     struct trace trace = {0};
@@ -153,17 +153,17 @@ static int simulate(const struct usage *usage, const struct options *options,
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
     struct sizing sizing = {&trace, setup_from(usage, options),
                             units_ns(setting_or(options->goal_s, 15))};
-    sizing_report_init(report, &sizing.setup);
+    capacity_report_init(report, &sizing.setup);
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);
     if (is_done) {
         trace_finish(&trace);
-        is_done = sizing_run(&sizing, low, high, !options->gpus);
+        is_done = capacity_plan_run(&sizing, low, high, !options->gpus);
     }
     if (is_done)
-        sizing_report_print(report, &sizing);
-    sizing_report_fini(report);
-    sizing_fini(&sizing);
+        capacity_report_print(report, &sizing);
+    capacity_report_fini(report);
+    capacity_plan_fini(&sizing);
     trace_fini(&trace);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -171,7 +171,7 @@ static int simulate(const struct usage *usage, const struct options *options,
 int command_simulate(int count, char **words)
 {
     struct options o = {0};
-    struct sizing_report report = {0};
+    struct capacity_report report = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "The machine"},
         {FLAG_TEXT, "--gpus", "N|A-B", &o.gpus, "a count or a range (from 1 until --p99 is met)"},

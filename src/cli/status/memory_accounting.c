@@ -181,7 +181,7 @@ static void enter(struct tally *tally, const struct family_member *member, struc
     add_kinds(tally->total, member->shared_bytes);
 }
 
-json_t *memory_tally(json_t *status)
+json_t *memory_accounting_report(json_t *status)
 {
     struct tally tally;
     json_t *app, *deployment;

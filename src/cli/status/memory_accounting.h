@@ -8,4 +8,4 @@
 #include <jansson.h>
 
 /* Weighs the server whose /status this is. Returns NULL after logging why it cannot. */
-json_t *memory_tally(json_t *status);
+json_t *memory_accounting_report(json_t *status);

@@ -26,19 +26,19 @@ static size_t count(json_t *object, const char *key)
 /* ---- The table ---- */
 
 /* One unit throughout, aligned to the right, so that the large figures stand out. */
-static void add_figures(struct grid *grid, json_t *row)
+static void add_figures(struct text_table *grid, json_t *row)
 {
     for (size_t i = 0; i < COUNT_OF(columns); i++) {
         int width = (int)strlen(columns[i].heading);
         json_int_t bytes = field_integer(row, columns[i].key);
         if (bytes >= (json_int_t)MIB(1))
-            grid_add(grid, "%*.0f", width, (double)bytes / (double)MIB(1));
+            text_table_add(grid, "%*.0f", width, (double)bytes / (double)MIB(1));
         else
-            grid_add(grid, "%*s", width, bytes ? "<1" : "-");
+            text_table_add(grid, "%*s", width, bytes ? "<1" : "-");
     }
 }
 
-static void add_replica(struct grid *grid, json_t *row)
+static void add_replica(struct text_table *grid, json_t *row)
 {
     const char *state = field_text(row, "state", "");
     size_t index, children = count(row, "pids") - 1;
@@ -51,18 +51,18 @@ static void add_replica(struct grid *grid, json_t *row)
         buffer_add_format(&label, " and %zu %s", children, children > 1 ? "children" : "child");
     if (strcmp(state, "awake") != 0)
         buffer_add_format(&label, " (%s)", state);
-    grid_add(grid, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
+    text_table_add(grid, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
              BYTES_ARGS(buffer_bytes(&label)));
     add_figures(grid, row);
     buffer_fini(&label);
 }
 
-static void add_deployment(struct grid *grid, json_t *deployment)
+static void add_deployment(struct text_table *grid, json_t *deployment)
 {
     json_t *row;
     size_t index;
 
-    grid_add(grid, "%s/%s, %s", field_text(deployment, "app", ""),
+    text_table_add(grid, "%s/%s, %s", field_text(deployment, "app", ""),
              field_text(deployment, "name", ""),
              count(deployment, "replicas") ? "shared" : "no replica");
     add_figures(grid, json_object_get(deployment, "shared"));
@@ -70,40 +70,40 @@ static void add_deployment(struct grid *grid, json_t *deployment)
         add_replica(grid, row);
 }
 
-static void add_template(struct grid *grid, json_t *row)
+static void add_template(struct text_table *grid, json_t *row)
 {
     json_t *served = json_object_get(row, "deployments");
     const char *first = json_string_value(json_array_get(served, 0));
 
     if (json_array_size(served) > 1)
-        grid_add(grid, "template of %s and %zu more", first, json_array_size(served) - 1);
+        text_table_add(grid, "template of %s and %zu more", first, json_array_size(served) - 1);
     else
-        grid_add(grid, "template of %s", first);
+        text_table_add(grid, "template of %s", first);
     add_figures(grid, row);
 }
 
 static void print_rows(json_t *report)
 {
-    struct grid grid = {.columns = 1 + COUNT_OF(columns)};
+    struct text_table grid = {.columns = 1 + COUNT_OF(columns)};
     json_t *each, *other = json_object_get(report, "other");
     size_t index;
 
-    grid_add(&grid, "MiB");
+    text_table_add(&grid, "MiB");
     for (size_t i = 0; i < COUNT_OF(columns); i++)
-        grid_add(&grid, "%s", columns[i].heading);
+        text_table_add(&grid, "%s", columns[i].heading);
     json_array_foreach (json_object_get(report, "deployments"), index, each)
         add_deployment(&grid, each);
     json_array_foreach (json_object_get(report, "templates"), index, each)
         add_template(&grid, each);
     if (count(other, "pids")) {
-        grid_add(&grid, "other processes (%zu)", count(other, "pids"));
+        text_table_add(&grid, "other processes (%zu)", count(other, "pids"));
         add_figures(&grid, other);
     }
-    grid_add(&grid, "hotdesk itself");
+    text_table_add(&grid, "hotdesk itself");
     add_figures(&grid, json_object_get(report, "hotdesk"));
-    grid_add(&grid, "total");
+    text_table_add(&grid, "total");
     add_figures(&grid, json_object_get(report, "total"));
-    grid_print(&grid, stdout);
+    text_table_print(&grid, stdout);
 }
 
 /* ---- What it means ---- */

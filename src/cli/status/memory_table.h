@@ -1,4 +1,4 @@
-/* The report of memory_tally(), for people. */
+/* The report of memory_accounting_report(), for people. */
 #pragma once
 
 #include <jansson.h>
