@@ -19,7 +19,7 @@ enum { STEPS_MAX = 10 };         /* Doubling, from 1 to LOAD_CLIENTS_MAX. */
 struct bench {
     double port, step_s, clients_max;
     bool as_json;
-    struct sample sample;
+    struct request_template request;
 
     bool has_lost_server;
     json_t *steps;           /* As --json prints them. */
@@ -56,7 +56,7 @@ static void print_step(json_t *step)
 static bool take_step(struct bench *bench, unsigned clients)
 {
     struct load_options order = {clients, units_ns(bench->step_s), PATIENCE_NS};
-    struct load_result result = load_generator_run(&bench->sample, &order);
+    struct load_result result = load_generator_run(&bench->request, &order);
     char *route = alloc_format("/explain?window=%g", fmax(1, bench->step_s));
     json_t *explanation = client_get(bench->port, route);
     json_int_t replicas = keep_those_reached(explanation);
@@ -156,14 +156,14 @@ static void report(const struct bench *bench)
 static bool is_answered(struct bench *bench)
 {
     json_t *status = client_get(bench->port, "/status");
-    bool is_aimed = status && request_template_address(&bench->sample, status);
+    bool is_aimed = status && request_template_address(&bench->request, status);
 
     bench->port = (double)field_integer(status, "port");
     json_decref(status);
     if (!is_aimed)
         return false;
     struct load_result first =
-        load_generator_run(&bench->sample, &(struct load_options){1, 0, PATIENCE_NS});
+        load_generator_run(&bench->request, &(struct load_options){1, 0, PATIENCE_NS});
     if (first.failures)
         log_error("the sample request failed: %s\nDescribe one that the app takes, with --data, "
                   "--path, --method and --header",
@@ -175,7 +175,7 @@ int command_bench(int count, char **words)
 {
     struct bench bench = {0};
     const struct flag flags[] = {
-        REQUEST_TEMPLATE_FLAGS(bench.sample),
+        REQUEST_TEMPLATE_FLAGS(bench.request),
         {FLAG_HEADING, .help = "Flags"},
         CLIENT_PORT_FLAG(bench.port),
         {FLAG_NUMBER, "--step", "SECONDS", &bench.step_s, "for each number of clients (3)", 0.1,
@@ -194,7 +194,7 @@ int command_bench(int count, char **words)
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "bench loads your running server, so it takes only flags, not \"%s\"",
                      words[0]);
-    request_template_read(&bench.sample, &usage);
+    request_template_read(&bench.request, &usage);
     bench.step_s = setting_or(bench.step_s, 3);
     bench.clients_max = setting_or(bench.clients_max, 256);
     bench.steps = json_array();
@@ -206,6 +206,6 @@ int command_bench(int count, char **words)
         works = !bench.has_lost_server;
     }
     json_decref(bench.steps);
-    request_template_fini(&bench.sample);
+    request_template_fini(&bench.request);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -10,8 +10,8 @@
 
 enum { TICK_MS = 200, READ_BYTES = 256 << 10 };
 
-struct crowd {
-    const struct sample *sample;
+struct load_generator {
+    const struct request_template *request;
     const struct load_options *order;
     struct load_result result;
     uv_loop_t loop;
@@ -27,7 +27,7 @@ struct client {
     uv_connect_t connecting;
     uv_write_t writing;
     llhttp_t parser;
-    struct crowd *crowd;
+    struct load_generator *generator;
     uint64_t sent_ns;
     bool is_writing, is_answered, will_reconnect;
     struct buffer excerpt; /* Of a failure's body. */
@@ -35,9 +35,9 @@ struct client {
 
 static void connect_client(struct client *client);
 
-static bool is_sending(const struct crowd *crowd)
+static bool is_sending(const struct load_generator *generator)
 {
-    return uv_hrtime() - crowd->began_ns < crowd->order->sending_ns;
+    return uv_hrtime() - generator->began_ns < generator->order->sending_ns;
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -46,8 +46,8 @@ static void on_closed(uv_handle_t *handle)
 
     if (client->will_reconnect)
         connect_client(client);
-    else if (--client->crowd->unfinished == 0)
-        uv_close((uv_handle_t *)&client->crowd->timer, NULL);
+    else if (--client->generator->unfinished == 0)
+        uv_close((uv_handle_t *)&client->generator->timer, NULL);
 }
 
 static bool is_closing(const struct client *client)
@@ -80,7 +80,7 @@ static void give_up(struct client *client, const char *why)
 {
     if (is_closing(client))
         return;
-    note_failure(&client->crowd->result, 0, bytes_from(why));
+    note_failure(&client->generator->result, 0, bytes_from(why));
     hang_up(client, false);
 }
 
@@ -105,10 +105,10 @@ static uv_buf_t as_part(const struct buffer *buffer)
 
 static void send_sample(struct client *client)
 {
-    const struct sample *sample = client->crowd->sample;
-    uv_buf_t parts[] = {as_part(&sample->head), as_part(&sample->body)};
+    const struct request_template *request = client->generator->request;
+    uv_buf_t parts[] = {as_part(&request->head), as_part(&request->body)};
 
-    llhttp_init(&client->parser, HTTP_RESPONSE, &client->crowd->settings);
+    llhttp_init(&client->parser, HTTP_RESPONSE, &client->generator->settings);
     buffer_clear(&client->excerpt);
     client->sent_ns = uv_hrtime();
     client->is_answered = false;
@@ -123,8 +123,8 @@ static void go_on(struct client *client)
 {
     if (is_closing(client) || !client->is_answered)
         return;
-    if (!is_sending(client->crowd) || client->will_reconnect)
-        hang_up(client, is_sending(client->crowd));
+    if (!is_sending(client->generator) || client->will_reconnect)
+        hang_up(client, is_sending(client->generator));
     else if (!client->is_writing)
         send_sample(client);
 }
@@ -139,7 +139,7 @@ static bool is_success(const llhttp_t *parser)
 static int on_head(llhttp_t *parser)
 {
     const struct client *client = CONTAINER_OF(parser, struct client, parser);
-    return !strcmp(client->crowd->sample->method, "HEAD"); /* 1 says that no body follows. */
+    return !strcmp(client->generator->request->method, "HEAD"); /* 1 says that no body follows. */
 }
 
 static int on_body(llhttp_t *parser, const char *data, size_t size)
@@ -155,15 +155,15 @@ static int on_body(llhttp_t *parser, const char *data, size_t size)
 static int on_answer(llhttp_t *parser)
 {
     struct client *client = CONTAINER_OF(parser, struct client, parser);
-    struct crowd *crowd = client->crowd;
+    struct load_generator *generator = client->generator;
 
     if (parser->status_code < 200)
         return 0;
     if (is_success(parser)) {
-        crowd->last_answer_ns = uv_hrtime();
-        histogram_record(&crowd->result.latency, crowd->last_answer_ns - client->sent_ns);
+        generator->last_answer_ns = uv_hrtime();
+        histogram_record(&generator->result.latency, generator->last_answer_ns - client->sent_ns);
     } else {
-        note_failure(&crowd->result, parser->status_code, buffer_bytes(&client->excerpt));
+        note_failure(&generator->result, parser->status_code, buffer_bytes(&client->excerpt));
     }
     client->is_answered = true;
     client->will_reconnect = !llhttp_should_keep_alive(parser);
@@ -209,10 +209,10 @@ static void on_connected(uv_connect_t *connecting, int error)
 
 static void connect_client(struct client *client)
 {
-    const struct sockaddr *address = (const struct sockaddr *)&client->crowd->sample->address;
+    const struct sockaddr *address = (const struct sockaddr *)&client->generator->request->address;
 
     client->will_reconnect = client->is_answered = false;
-    uv_tcp_init(&client->crowd->loop, &client->socket);
+    uv_tcp_init(&client->generator->loop, &client->socket);
     uv_tcp_nodelay(&client->socket, true);
     int error = uv_tcp_connect(&client->connecting, &client->socket, address, on_connected);
     if (error)
@@ -221,20 +221,20 @@ static void connect_client(struct client *client)
 
 static void on_timer(uv_timer_t *timer)
 {
-    struct crowd *crowd = CONTAINER_OF(timer, struct crowd, timer);
-    const struct load_options *order = crowd->order;
+    struct load_generator *generator = CONTAINER_OF(timer, struct load_generator, timer);
+    const struct load_options *order = generator->order;
 
     if (order->on_tick)
         order->on_tick(order->context);
-    if (uv_hrtime() - crowd->began_ns > units_after(order->sending_ns, order->patience_ns))
+    if (uv_hrtime() - generator->began_ns > units_after(order->sending_ns, order->patience_ns))
         for (unsigned i = 0; i < order->clients; i++)
-            give_up(&crowd->clients[i], "no answer came in time");
+            give_up(&generator->clients[i], "no answer came in time");
 }
 
-struct load_result load_generator_run(const struct sample *sample, const struct load_options *order)
+struct load_result load_generator_run(const struct request_template *request, const struct load_options *order)
 {
-    struct crowd crowd = {
-        .sample = sample,
+    struct load_generator generator = {
+        .request = sample,
         .order = order,
         .settings = {.on_headers_complete = on_head,
                      .on_body = on_body,
@@ -243,26 +243,26 @@ struct load_result load_generator_run(const struct sample *sample, const struct 
         .began_ns = uv_hrtime(),
     };
 
-    int error = uv_loop_init(&crowd.loop);
+    int error = uv_loop_init(&generator.loop);
     if (error) {
-        note_failure(&crowd.result, 0, bytes_from(uv_strerror(error)));
-        return crowd.result;
+        note_failure(&generator.result, 0, bytes_from(uv_strerror(error)));
+        return generator.result;
     }
-    uv_timer_init(&crowd.loop, &crowd.timer);
-    uv_timer_start(&crowd.timer, on_timer, TICK_MS, TICK_MS);
-    crowd.clients = alloc_zeroed(order->clients, sizeof *crowd.clients);
+    uv_timer_init(&generator.loop, &generator.timer);
+    uv_timer_start(&generator.timer, on_timer, TICK_MS, TICK_MS);
+    generator.clients = alloc_zeroed(order->clients, sizeof *generator.clients);
     for (unsigned i = 0; i < order->clients; i++) {
-        crowd.clients[i].crowd = &crowd;
-        connect_client(&crowd.clients[i]);
+        generator.clients[i].generator = &generator;
+        connect_client(&generator.clients[i]);
     }
-    uv_run(&crowd.loop, UV_RUN_DEFAULT);
-    uv_loop_close(&crowd.loop);
+    uv_run(&generator.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&generator.loop);
 
     for (unsigned i = 0; i < order->clients; i++)
-        buffer_fini(&crowd.clients[i].excerpt);
-    free(crowd.clients);
-    if (crowd.result.latency.count)
-        crowd.result.rate = (double)crowd.result.latency.count /
-                            units_seconds(crowd.last_answer_ns - crowd.began_ns);
-    return crowd.result;
+        buffer_fini(&generator.clients[i].excerpt);
+    free(generator.clients);
+    if (generator.result.latency.count)
+        generator.result.rate = (double)generator.result.latency.count /
+                            units_seconds(generator.last_answer_ns - generator.began_ns);
+    return generator.result;
 }

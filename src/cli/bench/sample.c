@@ -16,19 +16,19 @@
 #define BODY_BYTES_MAX MIB(256)
 enum { READ_BYTES = 1 << 20 };
 
-static void read_body(struct sample *sample, const struct usage *usage)
+static void read_body(struct request_template *request, const struct usage *usage)
 {
-    const char *name = sample->data + 1;
+    const char *name = request->data + 1;
     bool is_stdin = !strcmp(name, "-");
     FILE *file = is_stdin ? stdin : fopen(name, "rbe");
 
-    while (file && !feof(file) && !ferror(file) && buffer_size(&sample->body) <= BODY_BYTES_MAX) {
-        char *room = buffer_reserve(&sample->body, READ_BYTES);
-        sample->body.end += fread(room, 1, READ_BYTES, file);
+    while (file && !feof(file) && !ferror(file) && buffer_size(&request->body) <= BODY_BYTES_MAX) {
+        char *room = buffer_reserve(&request->body, READ_BYTES);
+        request->body.end += fread(room, 1, READ_BYTES, file);
     }
     if (!file || ferror(file))
         flags_refuse(usage, "cannot read %s: %s", name, strerror(errno));
-    if (buffer_size(&sample->body) > BODY_BYTES_MAX)
+    if (buffer_size(&request->body) > BODY_BYTES_MAX)
         flags_refuse(usage, "%s is larger than %s. Use a smaller sample", name,
                      units_show_bytes(BODY_BYTES_MAX).text);
     if (!is_stdin) /* Else our next descriptor would take its number. */
@@ -43,30 +43,30 @@ static bool is_word(struct bytes text)
     return text.size > 0;
 }
 
-void request_template_read(struct sample *sample, const struct usage *usage)
+void request_template_read(struct request_template *request, const struct usage *usage)
 {
-    if (sample->path && (sample->path[0] != '/' || !is_word(bytes_from(sample->path))))
+    if (request->path && (request->path[0] != '/' || !is_word(bytes_from(request->path))))
         flags_refuse(usage, "--path must start with /, and be percent-encoded, as in /a%%20b?c=1");
-    if (sample->method && !is_word(bytes_from(sample->method)))
+    if (request->method && !is_word(bytes_from(request->method)))
         flags_refuse(usage, "--method takes one word, such as PUT");
-    for (size_t i = 0; i < sample->headers.count; i++) {
-        const char *header = sample->headers.items[i];
+    for (size_t i = 0; i < request->headers.count; i++) {
+        const char *header = request->headers.items[i];
         if (!strchr(header, ':') || strpbrk(header, "\r\n") ||
             !is_word(bytes_before(bytes_from(header), ':')))
             flags_refuse(usage, "--header takes one line, as in 'Accept: image/png'");
     }
-    if (!sample->method)
-        sample->method = sample->data ? "POST" : "GET";
-    if (sample->data && sample->data[0] == '@')
-        read_body(sample, usage);
-    else if (sample->data)
-        buffer_add(&sample->body, bytes_from(sample->data));
+    if (!request->method)
+        request->method = request->data ? "POST" : "GET";
+    if (request->data && request->data[0] == '@')
+        read_body(request, usage);
+    else if (request->data)
+        buffer_add(&request->body, bytes_from(request->data));
 }
 
-static const char *choose_path(const struct sample *sample, json_t *status)
+static const char *choose_path(const struct request_template *request, json_t *status)
 {
     struct buffer routes = {0};
-    const char *path = sample->path, *route = NULL;
+    const char *path = request->path, *route = NULL;
     size_t index, count = 0;
     json_t *app;
 
@@ -87,7 +87,7 @@ static const char *choose_path(const struct sample *sample, json_t *status)
 }
 
 /* `authority` is HOST:PORT. Linux takes an address of all interfaces for loopback. */
-static bool find_address(struct sample *sample, const char *authority)
+static bool find_address(struct request_template *request, const char *authority)
 {
     const char *colon = strrchr(authority, ':');
     int brackets = authority[0] == '[';
@@ -101,15 +101,15 @@ static bool find_address(struct sample *sample, const char *authority)
         log_error("the server is not listening yet. Wait until it says that it is ready");
         return false;
     }
-    memcpy(&sample->address, found->ai_addr, found->ai_addrlen);
+    memcpy(&request->address, found->ai_addr, found->ai_addrlen);
     freeaddrinfo(found);
     return true;
 }
 
-static bool has_header(const struct sample *sample, struct bytes name)
+static bool has_header(const struct request_template *request, struct bytes name)
 {
-    for (size_t i = 0; i < sample->headers.count; i++)
-        if (bytes_equal_nocase(bytes_before(bytes_from(sample->headers.items[i]), ':'), name))
+    for (size_t i = 0; i < request->headers.count; i++)
+        if (bytes_equal_nocase(bytes_before(bytes_from(request->headers.items[i]), ':'), name))
             return true;
     return false;
 }
@@ -124,7 +124,7 @@ static bool looks_like_json(struct bytes body)
 }
 
 /* The server is the user's own, so its keys are too. */
-static bool add_key(struct sample *sample, const char *path)
+static bool add_key(struct request_template *request, const char *path)
 {
     struct keys keys = {0};
     struct stat file;
@@ -136,47 +136,47 @@ static bool add_key(struct sample *sample, const char *path)
                   "'Authorization: Bearer KEY'");
         return false;
     }
-    buffer_add_format(&sample->head, "authorization: Bearer %s\r\n", keys.all[0]);
+    buffer_add_format(&request->head, "authorization: Bearer %s\r\n", keys.all[0]);
     keys_fini(&keys);
     return true;
 }
 
-bool request_template_address(struct sample *sample, json_t *status)
+bool request_template_address(struct request_template *request, json_t *status)
 {
     const char *authority = field_text(status, "url", "http://") + strlen("http://");
     const char *key_file = field_text(status, "api_key_file", NULL);
-    struct buffer *head = &sample->head;
+    struct buffer *head = &request->head;
 
-    if (!find_address(sample, authority))
+    if (!find_address(request, authority))
         return false;
-    const char *path = choose_path(sample, status);
+    const char *path = choose_path(request, status);
     if (!path)
         return false;
 
     buffer_clear(head);
-    buffer_add_format(head, "%s ", sample->method);
-    if (sample->path)
+    buffer_add_format(head, "%s ", request->method);
+    if (request->path)
         buffer_add(head, bytes_from(path));
     else
         url_encode_path(head, bytes_from(path));
     buffer_add(head, BYTES(" HTTP/1.1\r\n"));
-    for (size_t i = 0; i < sample->headers.count; i++)
-        buffer_add_format(head, "%s\r\n", sample->headers.items[i]);
-    if (key_file && !has_header(sample, BYTES("authorization")) && !add_key(sample, key_file))
+    for (size_t i = 0; i < request->headers.count; i++)
+        buffer_add_format(head, "%s\r\n", request->headers.items[i]);
+    if (key_file && !has_header(request, BYTES("authorization")) && !add_key(request, key_file))
         return false;
-    if (!has_header(sample, BYTES("host")))
+    if (!has_header(request, BYTES("host")))
         buffer_add_format(head, "host: %s\r\n", authority);
-    if (!has_header(sample, BYTES("content-type")) && looks_like_json(buffer_bytes(&sample->body)))
+    if (!has_header(request, BYTES("content-type")) && looks_like_json(buffer_bytes(&request->body)))
         buffer_add(head, BYTES("content-type: application/json\r\n"));
-    if (sample->data)
-        buffer_add_format(head, "content-length: %zu\r\n", buffer_size(&sample->body));
+    if (request->data)
+        buffer_add_format(head, "content-length: %zu\r\n", buffer_size(&request->body));
     buffer_add(head, BYTES("\r\n"));
     return true;
 }
 
-void request_template_fini(struct sample *sample)
+void request_template_fini(struct request_template *request)
 {
-    free((void *)sample->headers.items);
-    buffer_fini(&sample->body);
-    buffer_fini(&sample->head);
+    free((void *)request->headers.items);
+    buffer_fini(&request->body);
+    buffer_fini(&request->head);
 }

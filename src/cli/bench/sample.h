@@ -7,7 +7,7 @@
 #include <jansson.h>
 #include <sys/socket.h>
 
-struct sample {
+struct request_template {
     const char *path, *data, *method;
     struct flag_list headers;
     struct buffer body;
@@ -19,18 +19,18 @@ struct sample {
 
 /* Items for a command's table. */
 /* clang-format off */
-#define REQUEST_TEMPLATE_FLAGS(sample)                                                                       \
+#define REQUEST_TEMPLATE_FLAGS(request)                                                                       \
     {FLAG_HEADING, .help = "The sample request"},                                                  \
-    {FLAG_TEXT, "--data", "TEXT|@FILE", (void *)&(sample).data, "its body (none)"},                \
-    {FLAG_TEXT, "--path", "PATH", (void *)&(sample).path, "with any query (the app's route)"},     \
-    {FLAG_TEXT, "--method", "NAME", (void *)&(sample).method, "GET, or POST with --data"},         \
-    {FLAG_LIST, "--header", "'NAME: VALUE'", &(sample).headers, "may be repeated"}
+    {FLAG_TEXT, "--data", "TEXT|@FILE", (void *)&(request).data, "its body (none)"},                \
+    {FLAG_TEXT, "--path", "PATH", (void *)&(request).path, "with any query (the app's route)"},     \
+    {FLAG_TEXT, "--method", "NAME", (void *)&(request).method, "GET, or POST with --data"},         \
+    {FLAG_LIST, "--header", "'NAME: VALUE'", &(request).headers, "may be repeated"}
 /* clang-format on */
 
 /* Checks the flags and reads the body. Exits on a mistake. */
-void request_template_read(struct sample *sample, const struct usage *usage);
+void request_template_read(struct request_template *request, const struct usage *usage);
 
 /* Addresses it to the server whose /status this is. Returns false after logging why it cannot. */
-bool request_template_address(struct sample *sample, json_t *status);
+bool request_template_address(struct request_template *request, json_t *status);
 
-void request_template_fini(struct sample *sample);
+void request_template_fini(struct request_template *request);

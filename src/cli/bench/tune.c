@@ -20,11 +20,11 @@ enum { POLL_MS = 50, BAR_COLUMNS = 24, CLIENTS_MAX = 64 };
 #define FIRST_TRIAL_NS SECONDS(3600)
 
 struct tune {
-    struct sample sample;
+    struct request_template request;
     double budget_s, cpus;
     bool no_gpu;
     json_t *words; /* For `hotdesk run`, in every trial. */
-    struct verdict verdict;
+    struct tune_report report;
 
     uint64_t began_ns, deadline_ns; /* The deadline is the present trial's. */
     struct tuning_trial *trial;
@@ -72,14 +72,14 @@ static void note_trial_ended(const struct tune *tune)
 static json_t *choose_words(const struct tune *tune)
 {
     const struct tuning_trial *trial = tune->trial;
-    size_t gpu_count = tune->verdict.gpu_count;
+    size_t gpu_count = tune->report.gpu_count;
     json_t *words = json_copy(tune->words);
 
     json_array_append_new(words, json_sprintf("--replicas=%u", trial->replicas));
     json_array_append_new(words, json_sprintf("--num-cpus=%u", trial->threads));
     if (trial->batches)
         json_array_append_new(words, json_string("--auto-batch"));
-    if (tune->verdict.tuning.has_gpu && !trial->on_gpu)
+    if (tune->report.tuning.has_gpu && !trial->on_gpu)
         json_array_append_new(words, json_string("--no-gpu"));
     if (trial->on_gpu && trial->replicas > gpu_count) {
         tune->row->gpu_share = floor(1e4 / ceil(trial->replicas / (double)gpu_count)) / 1e4;
@@ -135,23 +135,23 @@ static bool await_start(struct tune *tune, struct trial_server *server)
         draw_bar(tune);
         uv_sleep(POLL_MS);
     }
-    if (!tune->verdict.tuning.count) { /* The first shows where the app runs when left alone. */
-        tune->verdict.gpu_count =
+    if (!tune->report.tuning.count) { /* The first shows where the app runs when left alone. */
+        tune->report.gpu_count =
             tune->no_gpu ? 0 : json_array_size(json_object_get(status, "gpus"));
-        tune->verdict.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
+        tune->report.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
     }
-    bool is_aimed = request_template_address(&tune->sample, status);
+    bool is_aimed = request_template_address(&tune->request, status);
     json_decref(status);
     return is_aimed || fail(tune, alloc_string("the sample request has nowhere to go"));
 }
 
-static bool send_crowd(struct tune *tune, unsigned clients, double seconds,
+static bool send_generator(struct tune *tune, unsigned clients, double seconds,
                        struct load_result *result)
 {
     uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
 
     *result = load_generator_run(
-        &tune->sample, &(struct load_options){clients, units_ns(seconds), left_ns, draw_bar, tune});
+        &tune->request, &(struct load_options){clients, units_ns(seconds), left_ns, draw_bar, tune});
     return !result->failures ||
            fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
 }
@@ -162,15 +162,15 @@ static bool measure(struct tune *tune, struct trial_server *server)
     struct tune_report_row *row = tune->row;
     struct load_result result;
 
-    if (!send_crowd(tune, 1, 0, &result) || !send_crowd(tune, 1, step_s / 4, &result))
+    if (!send_generator(tune, 1, 0, &result) || !send_generator(tune, 1, step_s / 4, &result))
         return false;
     row->alone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
 
     /* Enough to keep it busy, but no more than a slow model can answer in about a step. */
     double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / row->alone_s));
     unsigned clients = (unsigned)fmax(wanted, 2 * tune->trial->replicas);
-    if (!send_crowd(tune, clients, step_s / 2, &result) ||
-        !send_crowd(tune, clients, step_s, &result))
+    if (!send_generator(tune, clients, step_s / 2, &result) ||
+        !send_generator(tune, clients, step_s, &result))
         return false;
 
     json_t *status = trial_server_status(server);
@@ -180,7 +180,7 @@ static bool measure(struct tune *tune, struct trial_server *server)
     row->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
     if (seen.fewest_replicas < tune->trial->replicas)
         return fail(tune, alloc_format("only %u fit", seen.fewest_replicas));
-    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->verdict.rows[0].batch_rows > 1))
+    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->report.rows[0].batch_rows > 1))
         return fail(tune, alloc_string(seen.batch_rows > 1 ? "it batches by itself"
                                                            : "it had no calls to merge"));
     tune->trial->rate = result.rate;
@@ -205,7 +205,7 @@ static bool try_settings(struct tune *tune)
 
 static bool try_all(struct tune *tune)
 {
-    struct tuning *tuning = &tune->verdict.tuning;
+    struct tuning *tuning = &tune->report.tuning;
     uint64_t last_ns = 0; /* What the last trial took. */
 
     tune->began_ns = uv_hrtime();
@@ -213,12 +213,12 @@ static bool try_all(struct tune *tune)
     for (struct tuning_trial next; tuning_next(tuning, &next); tuning->count++) {
         uint64_t now_ns = uv_hrtime();
         if (now_ns + last_ns > end_ns) {
-            tune->verdict.is_out_of_time = true;
+            tune->report.is_out_of_time = true;
             break;
         }
         tuning->trials[tuning->count] = next;
         tune->trial = &tuning->trials[tuning->count];
-        tune->row = &tune->verdict.rows[tuning->count];
+        tune->row = &tune->report.rows[tuning->count];
         tune->deadline_ns = tuning->count ? end_ns : now_ns + FIRST_TRIAL_NS;
         if (!try_settings(tune) && !tuning->count) {
             log_error("%s", tune->row->failure);
@@ -239,7 +239,7 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
 {
     const char *app_dir = NULL, *memory = NULL;
     const struct flag flags[] = {
-        REQUEST_TEMPLATE_FLAGS(tune->sample),
+        REQUEST_TEMPLATE_FLAGS(tune->request),
         {FLAG_HEADING, .help = "As for `hotdesk run`"},
         {FLAG_TEXT, "--app-dir", "FOLDER", (void *)&app_dir, "where to look for modules first (.)"},
         {FLAG_NUMBER, "--cpus", "N", &tune->cpus, "cores to share out (all)", 1, 1e5},
@@ -263,10 +263,10 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
     const char *script = getenv("_HOTDESK_SCRIPT");
     if (script && !strcmp(script, words[0]))
         flags_refuse(&usage, "a script starts its own server. Name its app, as module:attribute");
-    request_template_read(&tune->sample, &usage);
+    request_template_read(&tune->request, &usage);
     tune->budget_s = setting_or(tune->budget_s, 180);
     tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
-    tune->verdict.tuning.cores = (uint32_t)tune->cpus;
+    tune->report.tuning.cores = (uint32_t)tune->cpus;
 
     tune->words = json_array();
     for (int i = 0; i < count; i++)
@@ -288,16 +288,16 @@ int command_tune(int count, char **words)
     read_flags(&tune, &as_json, count, words);
     bool works = try_all(&tune);
     if (works && as_json) {
-        json_t *described = tune_report_describe(&tune.verdict);
+        json_t *described = tune_report_describe(&tune.report);
         json_dumpf(described, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
         putchar('\n');
         json_decref(described);
     } else if (works) {
-        tune_report_print(&tune.verdict);
+        tune_report_print(&tune.report);
     }
-    for (size_t i = 0; i < COUNT_OF(tune.verdict.rows); i++)
-        free(tune.verdict.rows[i].failure);
+    for (size_t i = 0; i < COUNT_OF(tune.report.rows); i++)
+        free(tune.report.rows[i].failure);
     json_decref(tune.words);
-    request_template_fini(&tune.sample);
+    request_template_fini(&tune.request);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;
 }

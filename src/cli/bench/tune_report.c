@@ -4,20 +4,20 @@
 #include "base/units.h"
 #include "cli/common/table.h"
 
-static const struct tune_report_row *row_of(const struct verdict *verdict,
+static const struct tune_report_row *row_of(const struct tune_report *report,
                                         const struct tuning_trial *trial)
 {
-    return &verdict->rows[trial - verdict->tuning.trials];
+    return &report->rows[trial - report->tuning.trials];
 }
 
 /* The keys of hotdesk.yaml. */
-static json_t *describe_settings(const struct verdict *verdict, const struct tuning_trial *trial)
+static json_t *describe_settings(const struct tune_report *report, const struct tuning_trial *trial)
 {
     json_t *settings =
         json_pack("{si si}", "replicas", trial->replicas, "num_cpus", trial->threads);
-    double gpu_share = row_of(verdict, trial)->gpu_share;
+    double gpu_share = row_of(report, trial)->gpu_share;
 
-    if (verdict->tuning.has_gpu && (!trial->on_gpu || gpu_share > 0))
+    if (report->tuning.has_gpu && (!trial->on_gpu || gpu_share > 0))
         json_object_set_new(settings, "num_gpus",
                             gpu_share > 0 ? json_real(gpu_share) : json_integer(0));
     if (trial->batches)
@@ -25,61 +25,61 @@ static json_t *describe_settings(const struct verdict *verdict, const struct tun
     return settings;
 }
 
-static void print_table(const struct verdict *verdict, const struct tuning_trial *best)
+static void print_table(const struct tune_report *report, const struct tuning_trial *best)
 {
-    struct text_table grid = text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
+    struct text_table table = text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
                                                   "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
 
-    for (size_t i = 0; i < verdict->tuning.count; i++) {
-        const struct tuning_trial *trial = &verdict->tuning.trials[i];
-        const struct tune_report_row *row = &verdict->rows[i];
-        text_table_add(&grid, "%s", trial->on_gpu ? "GPU" : "CPU");
-        text_table_add(&grid, "%u", trial->replicas);
-        text_table_add(&grid, "%u", trial->threads);
-        text_table_add(&grid, "%s", trial->batches ? "on" : "off");
+    for (size_t i = 0; i < report->tuning.count; i++) {
+        const struct tuning_trial *trial = &report->tuning.trials[i];
+        const struct tune_report_row *row = &report->rows[i];
+        text_table_add(&table, "%s", trial->on_gpu ? "GPU" : "CPU");
+        text_table_add(&table, "%u", trial->replicas);
+        text_table_add(&table, "%u", trial->threads);
+        text_table_add(&table, "%s", trial->batches ? "on" : "off");
         if (row->failure) {
             for (int blank = 0; blank < 4; blank++)
-                text_table_add(&grid, "-");
-            text_table_add(&grid, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
+                text_table_add(&table, "-");
+            text_table_add(&table, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
             continue;
         }
-        text_table_add(&grid, "%.1f", trial->rate);
-        text_table_add(&grid, "%s", units_show_seconds(row->p99_s).text);
-        text_table_add(&grid, "%s", units_show_seconds(row->alone_s).text);
-        text_table_add(&grid, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
-        text_table_add(&grid, "%s", trial == best ? "best" : "");
+        text_table_add(&table, "%.1f", trial->rate);
+        text_table_add(&table, "%s", units_show_seconds(row->p99_s).text);
+        text_table_add(&table, "%s", units_show_seconds(row->alone_s).text);
+        text_table_add(&table, "%.1f", row->batch_rows > 0 ? row->batch_rows : 1);
+        text_table_add(&table, "%s", trial == best ? "best" : "");
     }
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
 }
 
-static void print_gpus_worth(const struct verdict *verdict, const struct tuning_trial *best)
+static void print_gpus_worth(const struct tune_report *report, const struct tuning_trial *best)
 {
-    const struct tuning_trial *gpu = tuning_best_on(&verdict->tuning, true);
-    const struct tuning_trial *cpu = tuning_best_on(&verdict->tuning, false);
+    const struct tuning_trial *gpu = tuning_best_on(&report->tuning, true);
+    const struct tuning_trial *cpu = tuning_best_on(&report->tuning, false);
 
     if (gpu && cpu)
         printf("\nThe GPU is %s for this request: it serves %.1f times what %u core%s alone, and "
                "one client waits %s against %s.\n",
                best == gpu ? "worth having" : "not worth having", gpu->rate / cpu->rate,
-               verdict->tuning.cores, verdict->tuning.cores == 1 ? " does" : "s do",
-               units_show_seconds(row_of(verdict, gpu)->alone_s).text,
-               units_show_seconds(row_of(verdict, cpu)->alone_s).text);
+               report->tuning.cores, report->tuning.cores == 1 ? " does" : "s do",
+               units_show_seconds(row_of(report, gpu)->alone_s).text,
+               units_show_seconds(row_of(report, cpu)->alone_s).text);
     else if (gpu)
         puts("\nNo trial on the CPU gave a figure, so the GPU could not be compared with it.");
-    else if (verdict->gpu_count && !verdict->tuning.has_gpu)
+    else if (report->gpu_count && !report->tuning.has_gpu)
         puts("\nThe app asks for no GPU, so none was tried. To compare, give it num_gpus.");
 }
 
-void tune_report_print(const struct verdict *verdict)
+void tune_report_print(const struct tune_report *report)
 {
-    const struct tuning_trial *best = tuning_best(&verdict->tuning);
-    json_t *settings = describe_settings(verdict, best), *value;
+    const struct tuning_trial *best = tuning_best(&report->tuning);
+    json_t *settings = describe_settings(report, best), *value;
     const char *key;
 
-    print_table(verdict, best);
-    if (verdict->is_out_of_time)
+    print_table(report, best);
+    if (report->is_out_of_time)
         puts("\nThe time ran out with more to try. --seconds gives it longer.");
-    print_gpus_worth(verdict, best);
+    print_gpus_worth(report, best);
     puts("\nFor the best, paste these below the app's `target` in hotdesk.yaml:\n");
     json_object_foreach (settings, key, value) {
         printf("    %s: ", key);
@@ -91,22 +91,22 @@ void tune_report_print(const struct verdict *verdict)
     json_decref(settings);
 }
 
-json_t *tune_report_describe(const struct verdict *verdict)
+json_t *tune_report_describe(const struct tune_report *report)
 {
-    const struct tuning *tuning = &verdict->tuning;
+    const struct tuning *tuning = &report->tuning;
     const struct tuning_trial *best = tuning_best(tuning);
     bool has_compared = tuning_best_on(tuning, true) && tuning_best_on(tuning, false);
     json_t *trials = json_array();
 
     for (size_t i = 0; i < tuning->count; i++) {
         const struct tuning_trial *trial = &tuning->trials[i];
-        const struct tune_report_row *row = &verdict->rows[i];
+        const struct tune_report_row *row = &report->rows[i];
         json_array_append_new(
             trials,
             json_pack("{ss so sf sf sf so?}", "device", trial->on_gpu ? "gpu" : "cpu", "settings",
-                      describe_settings(verdict, trial), "requests_per_s", trial->rate, "p99_s",
+                      describe_settings(report, trial), "requests_per_s", trial->rate, "p99_s",
                       row->p99_s, "alone_s", row->alone_s, "failure", json_string(row->failure)));
     }
-    return json_pack("{so so so}", "best", describe_settings(verdict, best), "gpu_is_worth_having",
+    return json_pack("{so so so}", "best", describe_settings(report, best), "gpu_is_worth_having",
                      has_compared ? json_boolean(best->on_gpu) : json_null(), "trials", trials);
 }

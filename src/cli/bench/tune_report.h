@@ -13,7 +13,7 @@ struct tune_report_row {
     char *failure;         /* Why it has no rate, or NULL. Owned. */
 };
 
-struct verdict {
+struct tune_report {
     struct tuning tuning;
     struct tune_report_row rows[TUNING_TRIALS_MAX];
     size_t gpu_count; /* On the machine. */
@@ -21,5 +21,5 @@ struct verdict {
 };
 
 /* At least one trial must have worked. */
-void tune_report_print(const struct verdict *verdict);
-json_t *tune_report_describe(const struct verdict *verdict);
+void tune_report_print(const struct tune_report *report);
+json_t *tune_report_describe(const struct tune_report *report);

@@ -34,35 +34,35 @@ static void print_paragraph(const char *lead, const char *text)
     putchar('\n');
 }
 
-static void add_seconds(struct text_table *grid, json_t *figures, const char *key)
+static void add_seconds(struct text_table *table, json_t *figures, const char *key)
 {
     json_t *seconds = json_object_get(figures, key);
 
     if (json_is_number(seconds))
-        text_table_add(grid, "%s", units_show_seconds(json_number_value(seconds)).text);
+        text_table_add(table, "%s", units_show_seconds(json_number_value(seconds)).text);
     else
-        text_table_add(grid, "%s", json_is_object(figures) ? "unknown" : "-");
+        text_table_add(table, "%s", json_is_object(figures) ? "unknown" : "-");
 }
 
 void explanation_print_times(json_t *explanation)
 {
     static const char *const parts[] = {"upload", "queue", "host_cpu", "gpu", "other", "reply"};
     json_t *deployments = json_object_get(explanation, "deployments"), *deployment;
-    struct text_table grid =
+    struct text_table table =
         text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", "P50", "P99", "UPLOAD", "QUEUE",
                                    "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
     size_t index;
 
     json_array_foreach (deployments, index, deployment) {
-        text_table_add(&grid, "%s/%s", field_text(deployment, "app", ""),
+        text_table_add(&table, "%s/%s", field_text(deployment, "app", ""),
                  field_text(deployment, "deployment", ""));
-        text_table_add(&grid, "%lld", field_integer(deployment, "requests"));
-        add_seconds(&grid, json_object_get(deployment, "latency_s"), "p50");
-        add_seconds(&grid, json_object_get(deployment, "latency_s"), "p99");
+        text_table_add(&table, "%lld", field_integer(deployment, "requests"));
+        add_seconds(&table, json_object_get(deployment, "latency_s"), "p50");
+        add_seconds(&table, json_object_get(deployment, "latency_s"), "p99");
         for (size_t i = 0; i < COUNT_OF(parts); i++)
-            add_seconds(&grid, json_object_get(deployment, "time_s"), parts[i]);
+            add_seconds(&table, json_object_get(deployment, "time_s"), parts[i]);
     }
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
 
     json_array_foreach (deployments, index, deployment) {
         const char *why = field_text(deployment, "gpu_unknown_because", NULL);

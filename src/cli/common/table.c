@@ -4,21 +4,21 @@
 
 #include <stdlib.h>
 
-void text_table_add(struct text_table *grid, const char *format, ...)
+void text_table_add(struct text_table *table, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    grid->cells = alloc_resize(grid->cells, (grid->count + 1) * sizeof *grid->cells);
-    grid->cells[grid->count++] = alloc_vformat(format, arguments);
+    table->cells = alloc_resize(table->cells, (table->count + 1) * sizeof *table->cells);
+    table->cells[table->count++] = alloc_vformat(format, arguments);
     va_end(arguments);
 }
 
 struct text_table text_table_with(const char *const *headings)
 {
-    struct text_table grid = {0};
-    for (; headings[grid.columns]; grid.columns++)
-        text_table_add(&grid, "%s", headings[grid.columns]);
-    return grid;
+    struct text_table table = {0};
+    for (; headings[table.columns]; table.columns++)
+        text_table_add(&table, "%s", headings[table.columns]);
+    return table;
 }
 
 static int count_characters(const char *utf8)
@@ -29,23 +29,23 @@ static int count_characters(const char *utf8)
     return count;
 }
 
-void text_table_print(struct text_table *grid, FILE *out)
+void text_table_print(struct text_table *table, FILE *out)
 {
-    int *widths = alloc_zeroed(grid->columns, sizeof *widths);
+    int *widths = alloc_zeroed(table->columns, sizeof *widths);
 
-    for (size_t i = 0; i < grid->count; i++) {
-        int width = count_characters(grid->cells[i]);
-        if (width > widths[i % grid->columns])
-            widths[i % grid->columns] = width;
+    for (size_t i = 0; i < table->count; i++) {
+        int width = count_characters(table->cells[i]);
+        if (width > widths[i % table->columns])
+            widths[i % table->columns] = width;
     }
-    for (size_t i = 0; i < grid->count; i++) {
-        int padding = widths[i % grid->columns] - count_characters(grid->cells[i]) + 2;
-        if ((i + 1) % grid->columns)
-            fprintf(out, "%s%*s", grid->cells[i], padding, "");
+    for (size_t i = 0; i < table->count; i++) {
+        int padding = widths[i % table->columns] - count_characters(table->cells[i]) + 2;
+        if ((i + 1) % table->columns)
+            fprintf(out, "%s%*s", table->cells[i], padding, "");
         else
-            fprintf(out, "%s\n", grid->cells[i]);
-        free(grid->cells[i]);
+            fprintf(out, "%s\n", table->cells[i]);
+        free(table->cells[i]);
     }
-    free(grid->cells);
+    free(table->cells);
     free(widths);
 }

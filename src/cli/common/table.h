@@ -11,10 +11,10 @@ struct text_table {
 };
 
 /* Adds the next cell, going along each row in turn. */
-void text_table_add(struct text_table *grid, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void text_table_add(struct text_table *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Starts a grid with a row of headings, which end with NULL. */
+/* Starts a table with a row of headings, which end with NULL. */
 struct text_table text_table_with(const char *const *headings);
 
 /* Prints it and frees it. */
-void text_table_print(struct text_table *grid, FILE *out);
+void text_table_print(struct text_table *table, FILE *out);

@@ -58,7 +58,7 @@ static void print_json(const struct spec *spec, FILE *out)
 }
 
 /* Such as "1 to 4", or "10 (5 a process)". */
-static void add_counts(struct text_table *grid, const struct grouping *grouping)
+static void add_counts(struct text_table *table, const struct grouping *grouping)
 {
     uint32_t low = grouping_count_replicas(grouping, grouping->scaling.min_replicas);
     uint32_t high = grouping_count_replicas(grouping, grouping->scaling.max_replicas);
@@ -69,30 +69,30 @@ static void add_counts(struct text_table *grid, const struct grouping *grouping)
         buffer_add_format(&cell, " to %u", high);
     if (grouping->size > 1)
         buffer_add_format(&cell, " (%u a process)", grouping->size);
-    text_table_add(grid, "%.*s", BYTES_ARGS(buffer_bytes(&cell)));
+    text_table_add(table, "%.*s", BYTES_ARGS(buffer_bytes(&cell)));
     buffer_fini(&cell);
 }
 
 static void print_table(const struct spec *spec, FILE *out)
 {
-    struct text_table grid = text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
+    struct text_table table = text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
                                                   "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
 
     for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
         for (size_t i = 0; i < app->deployment_count; i++) {
             const struct spec_deployment *deployment = &app->deployments[i];
-            text_table_add(&grid, "%s", app->name);
-            text_table_add(&grid, "%s", app->route_prefix ? spec_route(app) : "-");
-            text_table_add(&grid, "%s", deployment->name);
-            text_table_add(&grid, "%s", deployment->template.framework);
-            add_counts(&grid, &deployment->grouping);
-            text_table_add(&grid, "%u", deployment->threads);
-            text_table_add(&grid, "%g", gpus_of(deployment));
-            text_table_add(&grid, "%u", max_ongoing(deployment));
+            text_table_add(&table, "%s", app->name);
+            text_table_add(&table, "%s", app->route_prefix ? spec_route(app) : "-");
+            text_table_add(&table, "%s", deployment->name);
+            text_table_add(&table, "%s", deployment->template.framework);
+            add_counts(&table, &deployment->grouping);
+            text_table_add(&table, "%u", deployment->threads);
+            text_table_add(&table, "%g", gpus_of(deployment));
+            text_table_add(&table, "%u", max_ongoing(deployment));
         }
     }
     fprintf(out, "This would serve on %s, port %u:\n\n", spec->host, spec->port);
-    text_table_print(&grid, out);
+    text_table_print(&table, out);
 }
 
 /* Configs are often checked on a laptop, so having no GPU at all is only a warning. */

@@ -92,17 +92,17 @@ static json_t *describe_assumptions(const struct replay_setup *setup)
                      setup->can_park ? json_real(units_seconds(model->park_ns)) : NULL);
 }
 
-static void print_json(const struct sizing *sizing, json_t *events)
+static void print_json(const struct capacity_plan *plan, json_t *events)
 {
-    const struct capacity_plan_row *chosen = capacity_plan_chosen_row(sizing);
+    const struct capacity_plan_row *chosen = capacity_plan_chosen_row(plan);
     json_t *runs = json_array();
 
-    for (size_t i = 0; i < sizing->row_count; i++)
-        json_array_append_new(runs, describe_row(sizing->trace, &sizing->rows[i]));
-    json_t *all = json_pack("{sf so sf so? so sO*}", "span_s", span_s(sizing->trace), "assumed",
-                            describe_assumptions(&sizing->setup), "goal_p99_s",
-                            units_seconds(sizing->goal_ns), "fewest_gpus",
-                            capacity_plan_meets_goal(sizing, chosen) ? json_integer(chosen->gpus) : NULL,
+    for (size_t i = 0; i < plan->row_count; i++)
+        json_array_append_new(runs, describe_row(plan->trace, &plan->rows[i]));
+    json_t *all = json_pack("{sf so sf so? so sO*}", "span_s", span_s(plan->trace), "assumed",
+                            describe_assumptions(&plan->setup), "goal_p99_s",
+                            units_seconds(plan->goal_ns), "fewest_gpus",
+                            capacity_plan_meets_goal(plan, chosen) ? json_integer(chosen->gpus) : NULL,
                             "runs", runs, "events", events);
     json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
     putchar('\n');
@@ -143,58 +143,58 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
 
 #define TALLY_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
 
-static void add_tally(struct text_table *grid, const struct replay_totals *tally)
+static void add_tally(struct text_table *table, const struct replay_totals *tally)
 {
     const uint64_t waits_ns[] = {tally->p50_ns, tally->p99_ns, tally->max_ns};
     const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};
 
     for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
-        text_table_add(grid, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
+        text_table_add(table, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        text_table_add(grid, "%" PRIu64, counts[i]);
+        text_table_add(table, "%" PRIu64, counts[i]);
 }
 
 static void print_deployments(const struct trace *trace, const struct capacity_plan_row *row)
 {
-    struct text_table grid = text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
+    struct text_table table = text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
     struct buffer scratch = {0};
 
     for (uint32_t i = 0; i < trace->name_count; i++) {
-        text_table_add(&grid, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
-        text_table_add(&grid, "%" PRIu64, row->result.deployments[i].requests);
-        add_tally(&grid, &row->result.deployments[i]);
+        text_table_add(&table, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
+        text_table_add(&table, "%" PRIu64, row->result.deployments[i].requests);
+        add_tally(&table, &row->result.deployments[i]);
     }
     printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
     putchar('\n');
     buffer_fini(&scratch);
 }
 
-static void print_rows(const struct sizing *sizing)
+static void print_rows(const struct capacity_plan *plan)
 {
-    struct text_table grid = text_table_with(
+    struct text_table table = text_table_with(
         (const char *[]){"GPUS", TALLY_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
 
-    for (const struct capacity_plan_row *row = sizing->rows; row < sizing->rows + sizing->row_count;
+    for (const struct capacity_plan_row *row = plan->rows; row < plan->rows + plan->row_count;
          row++) {
-        text_table_add(&grid, "%u", row->gpus);
-        add_tally(&grid, &row->result.all);
-        text_table_add(&grid, "%.1f", row->result.mean_gpus);
-        text_table_add(&grid, "%u", row->result.peak_gpus);
-        text_table_add(&grid, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
+        text_table_add(&table, "%u", row->gpus);
+        add_tally(&table, &row->result.all);
+        text_table_add(&table, "%.1f", row->result.mean_gpus);
+        text_table_add(&table, "%u", row->result.peak_gpus);
+        text_table_add(&table, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
     }
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
     putchar('\n');
 }
 
-static void print_verdict(const struct sizing *sizing, const struct capacity_plan_row *row)
+static void print_verdict(const struct capacity_plan *plan, const struct capacity_plan_row *row)
 {
-    bool is_met = capacity_plan_meets_goal(sizing, row);
+    bool is_met = capacity_plan_meets_goal(plan, row);
 
-    printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(sizing->goal_ns),
+    printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(plan->goal_ns),
            is_met ? "met" : "not met", row->gpus, units_plural(row->gpus));
     if (is_met)
-        puts(row > sizing->rows ? ", and on no fewer." : ".");
+        puts(row > plan->rows ? ", and on no fewer." : ".");
     else if (row->result.all.refused)
         printf(": %" PRIu64 " requests were refused. --events says why.\n",
                row->result.all.refused);
@@ -205,16 +205,16 @@ static void print_verdict(const struct sizing *sizing, const struct capacity_pla
         puts(". Try more.");
 }
 
-void capacity_report_print(const struct capacity_report *report, const struct sizing *sizing)
+void capacity_report_print(const struct capacity_report *report, const struct capacity_plan *plan)
 {
     if (report->as_json) {
-        print_json(sizing, report->events);
+        print_json(plan, report->events);
         return;
     }
     if (report->shows_events)
         putchar('\n');
-    print_assumptions(sizing->trace, &sizing->setup);
-    print_deployments(sizing->trace, capacity_plan_chosen_row(sizing));
-    print_rows(sizing);
-    print_verdict(sizing, capacity_plan_chosen_row(sizing));
+    print_assumptions(plan->trace, &plan->setup);
+    print_deployments(plan->trace, capacity_plan_chosen_row(plan));
+    print_rows(plan);
+    print_verdict(plan, capacity_plan_chosen_row(plan));
 }

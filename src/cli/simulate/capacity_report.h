@@ -15,4 +15,4 @@ struct capacity_report {
 void capacity_report_init(struct capacity_report *report, struct replay_setup *setup);
 void capacity_report_fini(struct capacity_report *report);
 
-void capacity_report_print(const struct capacity_report *report, const struct sizing *sizing);
+void capacity_report_print(const struct capacity_report *report, const struct capacity_plan *plan);

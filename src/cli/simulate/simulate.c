@@ -151,19 +151,19 @@ static int simulate(const struct usage *usage, const struct options *options,
         parse_gpus(usage, options->gpus, &low, &high);
     if (report->shows_events && low != high)
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
-    struct sizing sizing = {&trace, setup_from(usage, options),
+    struct capacity_plan plan = {&trace, setup_from(usage, options),
                             units_ns(setting_or(options->goal_s, 15))};
-    capacity_report_init(report, &sizing.setup);
+    capacity_report_init(report, &plan.setup);
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);
     if (is_done) {
         trace_finish(&trace);
-        is_done = capacity_plan_run(&sizing, low, high, !options->gpus);
+        is_done = capacity_plan_run(&plan, low, high, !options->gpus);
     }
     if (is_done)
-        capacity_report_print(report, &sizing);
+        capacity_report_print(report, &plan);
     capacity_report_fini(report);
-    capacity_plan_fini(&sizing);
+    capacity_plan_fini(&plan);
     trace_fini(&trace);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -26,19 +26,19 @@ static size_t count(json_t *object, const char *key)
 /* ---- The table ---- */
 
 /* One unit throughout, aligned to the right, so that the large figures stand out. */
-static void add_figures(struct text_table *grid, json_t *row)
+static void add_figures(struct text_table *table, json_t *row)
 {
     for (size_t i = 0; i < COUNT_OF(columns); i++) {
         int width = (int)strlen(columns[i].heading);
         json_int_t bytes = field_integer(row, columns[i].key);
         if (bytes >= (json_int_t)MIB(1))
-            text_table_add(grid, "%*.0f", width, (double)bytes / (double)MIB(1));
+            text_table_add(table, "%*.0f", width, (double)bytes / (double)MIB(1));
         else
-            text_table_add(grid, "%*s", width, bytes ? "<1" : "-");
+            text_table_add(table, "%*s", width, bytes ? "<1" : "-");
     }
 }
 
-static void add_replica(struct text_table *grid, json_t *row)
+static void add_replica(struct text_table *table, json_t *row)
 {
     const char *state = field_text(row, "state", "");
     size_t index, children = count(row, "pids") - 1;
@@ -51,59 +51,59 @@ static void add_replica(struct text_table *grid, json_t *row)
         buffer_add_format(&label, " and %zu %s", children, children > 1 ? "children" : "child");
     if (strcmp(state, "awake") != 0)
         buffer_add_format(&label, " (%s)", state);
-    text_table_add(grid, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
+    text_table_add(table, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
              BYTES_ARGS(buffer_bytes(&label)));
-    add_figures(grid, row);
+    add_figures(table, row);
     buffer_fini(&label);
 }
 
-static void add_deployment(struct text_table *grid, json_t *deployment)
+static void add_deployment(struct text_table *table, json_t *deployment)
 {
     json_t *row;
     size_t index;
 
-    text_table_add(grid, "%s/%s, %s", field_text(deployment, "app", ""),
+    text_table_add(table, "%s/%s, %s", field_text(deployment, "app", ""),
              field_text(deployment, "name", ""),
              count(deployment, "replicas") ? "shared" : "no replica");
-    add_figures(grid, json_object_get(deployment, "shared"));
+    add_figures(table, json_object_get(deployment, "shared"));
     json_array_foreach (json_object_get(deployment, "replicas"), index, row)
-        add_replica(grid, row);
+        add_replica(table, row);
 }
 
-static void add_template(struct text_table *grid, json_t *row)
+static void add_template(struct text_table *table, json_t *row)
 {
     json_t *served = json_object_get(row, "deployments");
     const char *first = json_string_value(json_array_get(served, 0));
 
     if (json_array_size(served) > 1)
-        text_table_add(grid, "template of %s and %zu more", first, json_array_size(served) - 1);
+        text_table_add(table, "template of %s and %zu more", first, json_array_size(served) - 1);
     else
-        text_table_add(grid, "template of %s", first);
-    add_figures(grid, row);
+        text_table_add(table, "template of %s", first);
+    add_figures(table, row);
 }
 
 static void print_rows(json_t *report)
 {
-    struct text_table grid = {.columns = 1 + COUNT_OF(columns)};
+    struct text_table table = {.columns = 1 + COUNT_OF(columns)};
     json_t *each, *other = json_object_get(report, "other");
     size_t index;
 
-    text_table_add(&grid, "MiB");
+    text_table_add(&table, "MiB");
     for (size_t i = 0; i < COUNT_OF(columns); i++)
-        text_table_add(&grid, "%s", columns[i].heading);
+        text_table_add(&table, "%s", columns[i].heading);
     json_array_foreach (json_object_get(report, "deployments"), index, each)
-        add_deployment(&grid, each);
+        add_deployment(&table, each);
     json_array_foreach (json_object_get(report, "templates"), index, each)
-        add_template(&grid, each);
+        add_template(&table, each);
     if (count(other, "pids")) {
-        text_table_add(&grid, "other processes (%zu)", count(other, "pids"));
-        add_figures(&grid, other);
+        text_table_add(&table, "other processes (%zu)", count(other, "pids"));
+        add_figures(&table, other);
     }
-    text_table_add(&grid, "hotdesk itself");
-    add_figures(&grid, json_object_get(report, "hotdesk"));
-    text_table_add(&grid, "total");
-    add_figures(&grid, json_object_get(report, "total"));
-    text_table_print(&grid, stdout);
+    text_table_add(&table, "hotdesk itself");
+    add_figures(&table, json_object_get(report, "hotdesk"));
+    text_table_add(&table, "total");
+    add_figures(&table, json_object_get(report, "total"));
+    text_table_print(&table, stdout);
 }
 
 /* ---- What it means ---- */

@@ -14,7 +14,7 @@
 enum { EVENTS_SHOWN = 8 };
 
 /* Such as "2 awake, 1 starting". */
-static void add_replicas(struct text_table *grid, json_t *replicas)
+static void add_replicas(struct text_table *table, json_t *replicas)
 {
     static const char *const states[] = {"awake", "starting", "parked", "draining"};
     struct buffer cell = {0};
@@ -27,7 +27,7 @@ static void add_replicas(struct text_table *grid, json_t *replicas)
         if (count)
             buffer_add_format(&cell, "%s%zu %s", buffer_size(&cell) ? ", " : "", count, states[i]);
     }
-    text_table_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
+    text_table_add(table, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
     buffer_fini(&cell);
 }
 
@@ -66,7 +66,7 @@ static void add_state(struct buffer *notes, json_t *app)
         buffer_add_format(notes, "The last update of %s failed. The log says why.\n", name);
 }
 
-static void add_deployment(struct text_table *grid, struct buffer *notes, json_t *app, json_t *deployment)
+static void add_deployment(struct text_table *table, struct buffer *notes, json_t *app, json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
     const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
@@ -75,12 +75,12 @@ static void add_deployment(struct text_table *grid, struct buffer *notes, json_t
     const char *wait = field_text(deployment, "waits_because", NULL);
     json_int_t failed_starts = field_integer(deployment, "failed_starts");
 
-    text_table_add(grid, "%s", app_name);
-    text_table_add(grid, "%s", field_text(app, "route_prefix", "-"));
-    text_table_add(grid, "%s", name);
-    add_replicas(grid, json_object_get(deployment, "replicas"));
+    text_table_add(table, "%s", app_name);
+    text_table_add(table, "%s", field_text(app, "route_prefix", "-"));
+    text_table_add(table, "%s", name);
+    add_replicas(table, json_object_get(deployment, "replicas"));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        text_table_add(grid, "%lld", field_integer(deployment, counts[i]));
+        text_table_add(table, "%lld", field_integer(deployment, counts[i]));
 
     add_batches(notes, app_name, deployment);
     if (wait)
@@ -112,7 +112,7 @@ static size_t count_seated(json_t *deployment, json_t *uuid)
     return count;
 }
 
-static void add_holders(struct text_table *grid, json_t *apps, json_t *uuid)
+static void add_holders(struct text_table *table, json_t *apps, json_t *uuid)
 {
     struct buffer cell = {0};
     json_t *app, *deployment;
@@ -127,7 +127,7 @@ static void add_holders(struct text_table *grid, json_t *apps, json_t *uuid)
                                   count);
         }
     }
-    text_table_add(grid, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
+    text_table_add(table, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
     buffer_fini(&cell);
 }
 
@@ -139,17 +139,17 @@ static void print_gpus(json_t *gpus, json_t *apps)
 
     if (!json_array_size(gpus))
         return;
-    struct text_table grid =
+    struct text_table table =
         text_table_with((const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
     json_array_foreach (gpus, index, gpu) {
-        text_table_add(&grid, "%lld", field_integer(gpu, "number"));
-        text_table_add(&grid, "%s", field_text(gpu, "name", ""));
+        text_table_add(&table, "%lld", field_integer(gpu, "number"));
+        text_table_add(&table, "%s", field_text(gpu, "name", ""));
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            text_table_add(&grid, "%s", units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
-        add_holders(&grid, apps, json_object_get(gpu, "uuid"));
+            text_table_add(&table, "%s", units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
+        add_holders(&table, apps, json_object_get(gpu, "uuid"));
     }
     putchar('\n');
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
     json_array_foreach (gpus, index, gpu)
         if (field_text(gpu, "fault", NULL))
             printf("GPU %lld does not answer: %s.\n", field_integer(gpu, "number"),
@@ -185,16 +185,16 @@ static void print_table(json_t *status)
         return;
 
     struct buffer notes = {0};
-    struct text_table grid =
+    struct text_table table =
         text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING", "WAITING",
                                    "REQUESTS", "ERRORS", NULL});
     json_array_foreach (apps, index, app) {
         add_state(&notes, app);
         json_array_foreach (json_object_get(app, "deployments"), inner, deployment)
-            add_deployment(&grid, &notes, app, deployment);
+            add_deployment(&table, &notes, app, deployment);
     }
     putchar('\n');
-    text_table_print(&grid, stdout);
+    text_table_print(&table, stdout);
     print_gpus(json_object_get(status, "gpus"), apps);
     if (buffer_size(&notes))
         printf("\n%.*s", BYTES_ARGS(buffer_bytes(&notes)));
