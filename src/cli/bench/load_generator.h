@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/histogram.h"
-#include "cli/bench/sample.h"
+#include "cli/bench/request_template.h"
 
 enum { LOAD_CLIENTS_MAX = 512, LOAD_EXCERPT_BYTES = 300 };
 

@@ -2,7 +2,7 @@
 
 #include "base/buffer.h"
 #include "base/units.h"
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 
 static const struct tune_report_row *row_of(const struct tune_report *report,
                                         const struct tuning_trial *trial)

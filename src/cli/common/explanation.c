@@ -4,7 +4,7 @@
 #include "base/bytes.h"
 #include "base/units.h"
 #include "cli/common/field.h"
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 
 #include <stdlib.h>
 

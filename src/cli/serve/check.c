@@ -2,7 +2,7 @@
 #include "base/log.h"
 #include "cli/common/commands.h"
 #include "cli/common/preview.h"
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 #include "cli/common/target.h"
 #include "core/resources.h"
 #include "http/keys.h"

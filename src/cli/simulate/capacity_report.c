@@ -1,7 +1,7 @@
 #include "cli/simulate/capacity_report.h"
 
 #include "base/buffer.h"
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 
 #include <inttypes.h>
 

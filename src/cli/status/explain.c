@@ -4,7 +4,7 @@
 #include "cli/common/explanation.h"
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
-#include "cli/common/screen.h"
+#include "cli/status/report.h"
 #include "policy/advice/meter.h"
 
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #include "base/buffer.h"
 #include "base/units.h"
 #include "cli/common/field.h"
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 
 static const struct {
     const char *heading, *key;

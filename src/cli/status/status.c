@@ -4,8 +4,8 @@
 #include "cli/common/commands.h"
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
-#include "cli/common/screen.h"
-#include "cli/common/table.h"
+#include "cli/status/report.h"
+#include "cli/common/text_table.h"
 #include "cli/status/memory_accounting.h"
 #include "cli/status/memory_table.h"
 

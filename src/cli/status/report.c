@@ -1,4 +1,4 @@
-#include "cli/common/screen.h"
+#include "cli/status/report.h"
 
 #include <stdio.h>
 #include <stdio_ext.h>

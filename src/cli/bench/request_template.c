@@ -1,4 +1,4 @@
-#include "cli/bench/sample.h"
+#include "cli/bench/request_template.h"
 
 #include "base/log.h"
 #include "base/units.h"

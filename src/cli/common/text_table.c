@@ -1,4 +1,4 @@
-#include "cli/common/table.h"
+#include "cli/common/text_table.h"
 
 #include "base/alloc.h"
 
