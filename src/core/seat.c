@@ -17,7 +17,7 @@ static struct gpus *gpus_of(const struct replica *replica)
 
 static struct replica *replica_of(struct gpu_client *tenant)
 {
-    return CONTAINER_OF(tenant, struct replica, tenant);
+    return CONTAINER_OF(tenant, struct replica, gpu);
 }
 
 /* ---- Starting ---- */
@@ -140,7 +140,7 @@ static gpu_done on_recovered;
 
 static void recover(uv_timer_t *timer)
 {
-    gpu_client_recover(&((struct replica *)timer)->tenant, on_recovered);
+    gpu_client_recover(&((struct replica *)timer)->gpu, on_recovered);
 }
 
 static void on_recovered(struct gpu_client *tenant, const char *error)

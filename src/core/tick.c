@@ -56,7 +56,7 @@ static void trim_if_quiet(struct tick *watch, bool has_traffic, uint64_t now_ns)
 
 static void on_timer(uv_timer_t *timer)
 {
-    struct deployments *deployments = CONTAINER_OF(timer, struct deployments, watch.timer);
+    struct deployments *deployments = CONTAINER_OF(timer, struct deployments, tick.timer);
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
     bool is_busy = deployments->tick.had_request, has_traffic = is_busy;
     bool is_growing = false, wants_survey = is_busy;
