@@ -67,8 +67,8 @@ static int flush_output(int status)
 int main(int argc, char **argv)
 {
     fill_standard_streams();
-    if (argc > 0 && !strcmp(argv[0], KEEPER_NAME))
-        return keeper_main();
+    if (argc > 0 && !strcmp(argv[0], SUPERVISOR_NAME))
+        return supervisor_main();
     if (argc == 3 && !strcmp(argv[1], DRIVER_HELPER_NAME))
         return driver_helper_main(argv[2]);
     signal(SIGPIPE, SIG_IGN);

@@ -82,13 +82,13 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
     if (activity->watched_ns <= replica->used_ns) {
         activity->watched_ns = now_ns;
         activity->quiet_count = 0;
-        begin_window(replica, effort_read(replica->process->pid).cpu_ns, -1, now_ns);
+        begin_window(replica, process_tree_cpu(replica->process->pid).cpu_ns, -1, now_ns);
         return false;
     }
     if (span_ns < window_ns || awaits_sample(replica))
         return false;
 
-    struct effort effort = effort_read(replica->process->pid);
+    struct cpu_use effort = process_tree_cpu(replica->process->pid);
     double gpu_load = read_gpu_load(replica);
     bool is_at_work =
         replica_running(replica) || effort.is_runnable ||

@@ -233,7 +233,7 @@ static void order_to_serve(struct consumer *first)
     json_object_set_new(order, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
     json_object_set_new(order, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
     first->channel = &replica->process->channel;
-    process_tell(replica->process, order, deployment->dispatch.ring.fd);
+    process_send(replica->process, order, deployment->dispatch.ring.fd);
 }
 
 static void order_to_join(struct consumer *consumer)
@@ -250,7 +250,7 @@ static void order_to_join(struct consumer *consumer)
     }
     consumer->channel = &consumer->own_channel;
     consumer->open_handles++;
-    process_tell(replica->process,
+    process_send(replica->process,
                  json_pack("{ss so}", "op", "join", "replica", describe_identity(consumer)), fd);
     close(fd);
 }

@@ -218,7 +218,7 @@ void health_check(struct replica *replica, uint64_t now_ns)
 {
     uint64_t limit_ns = replica->deployment->spec->hang_timeout_ns;
 
-    if (!replica->process || replica->process->is_doomed)
+    if (!replica->process || replica->process->is_killed)
         return;
     LIST_EACH (request, &replica->requests, struct request, in_replica) {
         if (now_ns < units_after(request->started_ns, limit_ns))

@@ -69,7 +69,7 @@ void health_watch(struct consumer *consumer, uint64_t now_ns)
         note_failure(consumer, &consumer->missed_checks,
                      "it could not begin within health_check_timeout_s, as its event loop is "
                      "blocked or its process is stopped");
-    else if (effort_is_stopped(replica->process->pid))
+    else if (process_is_stopped(replica->process->pid))
         note_failure(consumer, &consumer->missed_checks, "its process is stopped, as by SIGSTOP");
     else
         consumer->checked_ns = now_ns;

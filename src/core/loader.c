@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static void on_keeper_lost(struct processes *processes)
+static void on_supervisor_lost(struct processes *processes)
 {
     log_error("the keeper process was killed, and every replica with it. Start again");
     CONTAINER_OF(processes, struct loader, processes)->is_broken = true;
@@ -14,7 +14,7 @@ static void on_keeper_lost(struct processes *processes)
 int loader_init(struct loader *loader, uv_loop_t *loop, const struct settings *settings)
 {
     *loader = (struct loader){.settings = settings};
-    int error = processes_start(&loader->processes, loop, on_keeper_lost);
+    int error = processes_start(&loader->processes, loop, on_supervisor_lost);
     if (error) {
         log_error("cannot start the keeper process: %s", uv_strerror(error));
         return error;

@@ -24,7 +24,7 @@ static struct memory_use *find_use(const struct memory_scanner *survey, pid_t pi
 /* NULL if it was not measured, or is about to go. */
 static struct memory_use *find_staying(const struct memory_scanner *survey, const struct process *process)
 {
-    return process->is_doomed || process->is_gone ? NULL : find_use(survey, process->pid);
+    return process->is_killed || process->is_gone ? NULL : find_use(survey, process->pid);
 }
 
 /* Returns the replica's part of the total. */
@@ -46,7 +46,7 @@ static uint64_t count_all(struct memory_scanner *survey)
 {
     const struct processes *processes = &survey->deployments->loader->processes;
     const struct memory_use *core = find_use(survey, getpid());
-    const struct memory_use *keeper = find_use(survey, processes->keeper.pid);
+    const struct memory_use *keeper = find_use(survey, processes->supervisor.pid);
 
     /* A process with no pid yet is measured as the keeper's child, and the plan has counted it. */
     bool has_new = survey->had_nameless;
@@ -67,7 +67,7 @@ static uint64_t count_all(struct memory_scanner *survey)
 
 static void note_budget(struct memory_scanner *survey)
 {
-    const struct memory_survey *memory = &survey->memory;
+    const struct memory_scan *memory = &survey->memory;
     struct loader *loader = survey->deployments->loader;
     struct budget_reading reading = {memory->least_budget_bytes, memory->most_budget_bytes,
                                      memory->saw_exit};
@@ -80,7 +80,7 @@ static void note_budget(struct memory_scanner *survey)
     loader->plan.host_budget_bytes = survey->budget.bytes;
 }
 
-static void on_done(struct memory_survey *memory)
+static void on_done(struct memory_scan *memory)
 {
     struct memory_scanner *survey = CONTAINER_OF(memory, struct memory_scanner, memory);
     struct deployments *deployments = survey->deployments;
@@ -111,7 +111,7 @@ static void on_done(struct memory_survey *memory)
         memory_scan_soon(survey);
 }
 
-static void add_pid(struct memory_survey *memory, pid_t pid, pid_t source)
+static void add_pid(struct memory_scan *memory, pid_t pid, pid_t source)
 {
     memory->uses = alloc_resize(memory->uses, (memory->count + 1) * sizeof *memory->uses);
     memory->uses[memory->count++] = (struct memory_use){.pid = pid, .source = source};
@@ -135,10 +135,10 @@ static void start(uv_timer_t *timer)
     struct processes *processes = &survey->deployments->loader->processes;
 
     survey->memory =
-        (struct memory_survey){.spilled_bytes = memory_scanner_spilled_bytes(survey), .done = on_done};
+        (struct memory_scan){.spilled_bytes = memory_scanner_spilled_bytes(survey), .done = on_done};
     survey->had_nameless = false;
     add_pid(&survey->memory, getpid(), 0);
-    add_pid(&survey->memory, processes->keeper.pid, 0);
+    add_pid(&survey->memory, processes->supervisor.pid, 0);
     LIST_EACH (process, &processes->all, struct process, link) {
         survey->had_nameless |= !process->pid;
         if (process->pid && !process->is_gone)
@@ -151,7 +151,7 @@ static void start(uv_timer_t *timer)
     survey->is_running = true;
     survey->is_wanted = survey->is_urgent = false;
     survey->started_ns = uv_hrtime();
-    memory_survey_start(&survey->memory, timer->loop);
+    memory_scan_start(&survey->memory, timer->loop);
 }
 
 uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey, const struct process *process)

@@ -14,7 +14,7 @@ struct deployments;
 struct process;
 
 struct memory_scanner {
-    struct memory_survey memory;
+    struct memory_scan memory;
     struct deployments *deployments; /* NULL once it is finished with. */
     uv_timer_t timer;
     uint64_t started_ns;

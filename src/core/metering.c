@@ -20,7 +20,7 @@ enum { PLACE_BYTES_MAX = 1024 };
 /* Of all its threads; 0 if it has gone. */
 static uint64_t read_cpu_ns(const struct process *process)
 {
-    return process && process->pid ? effort_own_cpu_ns(process->pid) : 0;
+    return process && process->pid ? process_cpu_ns(process->pid) : 0;
 }
 
 /* Of its main thread; 0 if the kernel does not say. */

@@ -56,7 +56,7 @@ void replica_free(struct replica *replica)
         user_metrics_remove_replica(&replica->deployment->deployments->user_metrics, consumer->number);
     consumers_free(replica);
     plan_on_gone(replica->planned);
-    process_abandon(replica->process);
+    process_discard(replica->process);
     list_remove(&replica->order.link);
     list_remove(&replica->link);
     deployment_on_change(replica->deployment);

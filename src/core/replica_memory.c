@@ -66,7 +66,7 @@ bool gauge_look(struct replica *replica)
 void gauge_note_loaded(struct replica *replica)
 {
     replica->anonymous_bytes = memory_anonymous_bytes(replica->process->pid);
-    replica->deployment->planned->loading_extra_bytes = memory_shed_bytes(replica->process->pid);
+    replica->deployment->planned->loading_extra_bytes = memory_below_peak_bytes(replica->process->pid);
 }
 
 static void note_first_survey(struct replica *replica, const struct memory_use *use)

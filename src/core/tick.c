@@ -83,7 +83,7 @@ static void on_timer(uv_timer_t *timer)
     if (now_ns >= deployments->tick.slow_checks_due_ns) {
         deployments->tick.slow_checks_due_ns = now_ns + MS(500);
         deadlocks_break(deployments, now_ns);
-        processes_check_forks(&deployments->loader->processes, now_ns);
+        processes_kill_overdue(&deployments->loader->processes, now_ns);
     }
     if (wants_survey) /* Only that shows what child processes take. */
         memory_scan_soon(&deployments->scanner);

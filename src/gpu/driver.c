@@ -198,7 +198,7 @@ void driver_call(struct driver *driver, json_t *order, uint64_t timeout_ns, driv
 
     json_object_set_new(order, "id", json_integer(call->id));
     if (call->helper->process)
-        process_tell(call->helper->process, order, -1);
+        process_send(call->helper->process, order, -1);
     else
         json_decref(order);
     set_timer(driver);

@@ -133,7 +133,7 @@ static char *park(json_t *order, pid_t pid)
 {
     enum cuda_hitch hitch;
 
-    if (json_is_true(json_object_get(order, "seek_children")) && cuda_has_children(pid)) {
+    if (json_is_true(json_object_get(order, "seek_children")) && cuda_is_used_by_children(pid)) {
         json_object_set_new(order, "is_intact", json_true());
         return alloc_string(DRIVER_HAS_CHILDREN);
     }

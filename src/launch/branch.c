@@ -28,14 +28,14 @@ static struct template_order *take_order(struct branch *branch)
 static void end_step(struct branch *branch)
 {
     uv_timer_stop(&branch->timer);
-    process_abandon(branch->copy);
+    process_discard(branch->copy);
     branch->copy = NULL;
     branch->step = BRANCH_AT_REST;
 }
 
 static void keep_copy(struct branch *branch)
 {
-    process_abandon(branch->process);
+    process_discard(branch->process);
     branch->process = branch->copy;
     branch->copy = NULL;
     process_adopt(branch->process, &process_events, branch);
@@ -101,7 +101,7 @@ static void hand_over(struct branch *branch, struct process *process)
     else if (process->pid)
         template_dismiss(branch->template, process);
     else
-        process_abandon(process);
+        process_discard(process);
 }
 
 static void reject_copy(struct branch *branch, json_t *message, const char *obstacle)
@@ -123,14 +123,14 @@ static void reject_copy(struct branch *branch, json_t *message, const char *obst
     if (has_only_imported)
         hand_over(branch, copy);
     else if (branch->spec->shares_weights && !branch->obstacle)
-        process_abandon(copy); /* Its exit handlers are those of the weights' holder. */
+        process_discard(copy); /* Its exit handlers are those of the weights' holder. */
     else
         template_dismiss(branch->template, copy);
 }
 
 static void on_loaded(struct branch *branch, json_t *message)
 {
-    const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
+    const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
 
     if (obstacle)
         reject_copy(branch, message, obstacle);
@@ -228,8 +228,8 @@ static void on_copy(struct template_order *order, struct process *process,
     } else {
         branch->copy = process;
         process_adopt(process, &copy_events, branch);
-        process_limit(process, branch->spec->hang_timeout_ns);
-        process_tell(process, make_step_order(branch), -1);
+        process_set_deadline(process, branch->spec->hang_timeout_ns);
+        process_send(process, make_step_order(branch), -1);
     }
 }
 
@@ -291,7 +291,7 @@ bool branch_unload(struct branch *branch)
 {
     if (!branch->process || branch->step != BRANCH_AT_REST)
         return false;
-    process_abandon(branch->process);
+    process_discard(branch->process);
     forget(branch);
     return true;
 }
@@ -306,7 +306,7 @@ void branch_note_divergence(struct branch *branch)
     branch->has_diverged = true;
     list_remove(&branch->copy_order.link);
     end_step(branch);
-    process_abandon(branch->process);
+    process_discard(branch->process);
     forget(branch);
     advance(branch);
 }
@@ -347,7 +347,7 @@ void branch_fini(struct branch *branch)
 {
     end_step(branch);
     list_remove(&branch->copy_order.link);
-    process_abandon(branch->process);
+    process_discard(branch->process);
     json_decref(branch->lesson);
     free(branch->error);
     free(branch->obstacle);

@@ -76,7 +76,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
 static void drop_spare(struct template *template)
 {
     if (template->is_describing)
-        process_abandon(template->spare);
+        process_discard(template->spare);
     else if (template->spare)
         template_dismiss(template, template->spare);
     template->spare = NULL;
@@ -89,7 +89,7 @@ static void template_free(struct template *template)
     list_remove(&template->stem_order.link);
     LIST_EACH (order, &template->orders, struct template_order, link)
         list_remove(&order->link);
-    process_abandon(template->process);
+    process_discard(template->process);
     list_remove(&template->link);
     json_decref(template->env);
     json_decref(template->snapshot);
@@ -104,7 +104,7 @@ static void template_free(struct template *template)
 
 static void order_import(struct template *template, struct process *process, bool may_fork)
 {
-    process_tell(process,
+    process_send(process,
                  json_pack("{ss sO? ss sO sO sb si}", "op", template->is_stem ? "import" : "load",
                            "snapshot", template->snapshot, "framework", template->spec.framework,
                            "code", template->spec.code, "left", template->left, "may_fork",
@@ -220,7 +220,7 @@ static void begin_import(struct template *template, struct process *process)
     template->process = process ? process : interpreter_start_worker(template, template->gpu_mask);
     if (template->process) {
         process_adopt(template->process, &process_events, template);
-        process_limit(template->process, template->hang_timeout_ns);
+        process_set_deadline(template->process, template->hang_timeout_ns);
         order_import(template, template->process, !template->templates->settings->no_fork);
     } else {
         char *error = describe_spawn_error();
@@ -278,14 +278,14 @@ void template_unload(struct template *template)
 {
     if (!template->is_describing)
         drop_spare(template);
-    process_abandon(template->process);
+    process_discard(template->process);
     template->process = NULL;
     template->state = TEMPLATE_EMPTY;
 }
 
 bool template_leave_library(struct template *template, json_t *message)
 {
-    const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
+    const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
     json_t *culprit = json_object_get(message, "culprit");
 
     if (!obstacle || !json_is_string(culprit) || json_array_size(template->left) == LEFT_MAX)
@@ -299,7 +299,7 @@ bool template_leave_library(struct template *template, json_t *message)
 
 static void on_loaded(struct template *template, json_t *message)
 {
-    const char *obstacle = json_string_value(json_object_get(message, "obstacle"));
+    const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
 
     if (template->templates->settings->no_fork)
         alloc_replace(&template->obstacle, alloc_string("--no-fork was given"));
@@ -350,7 +350,7 @@ static void on_control(void *owner, const char *op, json_t *message)
     hear_failure(template, op, message);
     if (!strcmp(op, "loaded") && template->state == TEMPLATE_LOADING)
         on_loaded(template, message);
-    else if (!strcmp(op, "misjudged"))
+    else if (!strcmp(op, "wrong_adapter"))
         report(template, message, NULL);
 }
 
@@ -377,7 +377,7 @@ static const struct process_events process_events = {on_control, NULL, on_proces
 static void on_spare_control(void *owner, const char *op, json_t *message)
 {
     struct template *template = owner;
-    bool was_misjudged = !strcmp(op, "misjudged");
+    bool was_misjudged = !strcmp(op, "wrong_adapter");
 
     hear_failure(template, op, message);
     if (!template->is_describing || (!was_misjudged && strcmp(op, "described") != 0))
@@ -424,8 +424,8 @@ static void on_describer(struct template_order *order, struct process *process,
     template->is_describing = true;
     template->began_ns = uv_hrtime();
     process_adopt(process, &spare_events, template);
-    process_limit(process, template->hang_timeout_ns);
-    process_tell(process,
+    process_set_deadline(process, template->hang_timeout_ns);
+    process_send(process,
                  json_pack("{ss sb}", "op", "describe", "share_weights", template->shares_weights),
                  -1);
 }
@@ -474,7 +474,7 @@ void template_dismiss(struct template *template, struct process *process)
         .templates = template->templates, .process = process, .version = template->version};
     list_append(&template->templates->leavers, &leaver->link);
     process_adopt(process, &events, leaver);
-    process_dismiss(process);
+    process_ask_to_exit(process);
 }
 
 /* ---- Using ---- */
@@ -486,7 +486,7 @@ static void add_user(struct template *template, const struct spec_app *app)
         return;
     template->snapshot = json_incref(app->snapshot);
     if (template->process && !template->is_stem)
-        process_tell(template->process,
+        process_send(template->process,
                      json_pack("{ss sO?}", "op", "remember", "snapshot", template->snapshot), -1);
 }
 

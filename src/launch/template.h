@@ -34,7 +34,7 @@ struct template_failure {
     bool is_gpu_memory; /* It ran out. */
 };
 
-/* Told once how the first import went. `message` is a "described" or a "misjudged", or else NULL.
+/* Told once how the first import went. `message` is a "described" or a "wrong_adapter", or else NULL.
  * The app in a "described" gains "import_bytes": the memory that its process held at that point. */
 typedef void template_report(void *context, json_t *message,
                              const struct template_failure *failure);

@@ -84,7 +84,7 @@ char *cuda_make_context(void)
     return failure("make a context", api.cuDevicePrimaryCtxRetain(&context, 0));
 }
 
-bool cuda_has_children(pid_t leader)
+bool cuda_is_used_by_children(pid_t leader)
 {
     DIR *proc = opendir("/proc");
     bool found = false;

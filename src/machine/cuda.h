@@ -27,7 +27,7 @@ bool cuda_has_checkpoints(void);
 char *cuda_make_context(void);
 
 /* Whether a process in the group that `leader` leads, other than itself, uses CUDA. */
-bool cuda_has_children(pid_t leader);
+bool cuda_is_used_by_children(pid_t leader);
 
 /* In each case the process is running and unharmed. */
 enum cuda_hitch {

@@ -25,7 +25,7 @@ static const char *read_stat(const char *folder, char *text, size_t size)
     return rest && rest[1] ? rest + 2 : NULL;
 }
 
-uint64_t effort_own_cpu_ns(pid_t pid)
+uint64_t process_cpu_ns(pid_t pid)
 {
     struct timespec used;
     clockid_t clock;
@@ -35,7 +35,7 @@ uint64_t effort_own_cpu_ns(pid_t pid)
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
 }
 
-bool effort_is_stopped(pid_t pid)
+bool process_is_stopped(pid_t pid)
 {
     char folder[32], text[128];
 
@@ -89,13 +89,13 @@ static bool has_runnable_thread(pid_t pid)
     return is_runnable;
 }
 
-struct effort effort_read(pid_t head)
+struct cpu_use process_tree_cpu(pid_t head)
 {
     struct tree tree = {{head}, 1};
-    struct effort effort = {0};
+    struct cpu_use effort = {0};
 
     for (size_t i = 0; i < tree.count; i++) {
-        effort.cpu_ns += effort_own_cpu_ns(tree.pids[i]) + read_reaped_ns(tree.pids[i]);
+        effort.cpu_ns += process_cpu_ns(tree.pids[i]) + read_reaped_ns(tree.pids[i]);
         effort.is_runnable |= has_runnable_thread(tree.pids[i]);
         add_children(&tree, tree.pids[i]);
     }

@@ -7,17 +7,17 @@
 
 enum { EFFORT_PROCESSES_MAX = 256 }; /* Further descendants are left out. */
 
-struct effort {
+struct cpu_use {
     uint64_t cpu_ns; /* So far, with that of the children that they have reaped. */
     /* Some thread is running or waiting for a core, which CPU time misses on a crowded machine. */
     bool is_runnable;
 };
 
 /* It reads two small files for each thread. A process that has gone counts as nothing. */
-struct effort effort_read(pid_t head);
+struct cpu_use process_tree_cpu(pid_t head);
 
 /* Of all its threads, and of no descendant; 0 if it has gone. */
-uint64_t effort_own_cpu_ns(pid_t pid);
+uint64_t process_cpu_ns(pid_t pid);
 
 /* By a signal, and not by a debugger. */
-bool effort_is_stopped(pid_t pid);
+bool process_is_stopped(pid_t pid);

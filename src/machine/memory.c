@@ -40,7 +40,7 @@ struct vacancy {
 
 /* The state of one survey. */
 struct measuring {
-    struct memory_survey *survey;
+    struct memory_scan *survey;
     const char *root;
     struct overlap overlap;
     struct unlinked unlinked;
@@ -90,7 +90,7 @@ struct memory_machine memory_read_machine(void)
                                    KIB(find_number(text, "MemAvailable:", 0))};
 }
 
-uint64_t memory_shed_bytes(pid_t pid)
+uint64_t memory_below_peak_bytes(pid_t pid)
 {
     char text[TEXT_BYTES], *folder = alloc_format("/proc/%d", pid);
     bool is_read = kernel_file_read(folder, "status", text, sizeof text);
@@ -170,7 +170,7 @@ static uint64_t measure(struct memory_use *use, struct measuring *measuring)
     return kept_bytes + file_bytes;
 }
 
-static bool is_listed(const struct memory_survey *survey, pid_t pid)
+static bool is_listed(const struct memory_scan *survey, pid_t pid)
 {
     for (size_t i = 0; i < survey->count; i++)
         if (survey->uses[i].pid == pid)
@@ -202,7 +202,7 @@ static uint64_t add_descendants(struct memory_use *use, pid_t parent, struct mea
 
 /* `written` has each process's private bytes without its descendants'. Returns how many of those
  * were counted twice. Quadratic. */
-static uint64_t count_shared_once(struct memory_survey *survey, const uint64_t *written,
+static uint64_t count_shared_once(struct memory_scan *survey, const uint64_t *written,
                                   struct overlap *overlap)
 {
     double factor = overlap_file_factor(overlap);
@@ -224,7 +224,7 @@ static uint64_t count_shared_once(struct memory_survey *survey, const uint64_t *
 }
 
 /* Together the processes hold at least the anonymous memory of the largest. */
-static uint64_t find_unlisted(const struct memory_survey *survey)
+static uint64_t find_unlisted(const struct memory_scan *survey)
 {
     uint64_t most_bytes = 0, listed_bytes = 0;
 
@@ -236,7 +236,7 @@ static uint64_t find_unlisted(const struct memory_survey *survey)
 }
 
 /* Returns how much of their PSS cannot be reclaimed. */
-static uint64_t measure_all(struct memory_survey *survey, const char *root)
+static uint64_t measure_all(struct memory_scan *survey, const char *root)
 {
     uint64_t *written = alloc_zeroed(survey->count + 1, sizeof *written), kept_bytes = 0;
     struct measuring measuring = {survey, root};
@@ -314,7 +314,7 @@ static uint64_t thread_cpu_ns(void)
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
 }
 
-void memory_survey_take(struct memory_survey *survey, const char *root)
+void memory_scan_run(struct memory_scan *survey, const char *root)
 {
     uint64_t began_ns = thread_cpu_ns(), pss_bytes = 0;
     unsigned shortages = kernel_file_shortages();
@@ -341,18 +341,18 @@ void memory_survey_take(struct memory_survey *survey, const char *root)
 
 static void on_work(uv_work_t *work)
 {
-    memory_survey_take(work->data, "");
+    memory_scan_run(work->data, "");
 }
 
 static void on_worked(uv_work_t *work, int status)
 {
-    struct memory_survey *survey = work->data;
+    struct memory_scan *survey = work->data;
 
     (void)status; /* It is never cancelled. */
     survey->done(survey);
 }
 
-void memory_survey_start(struct memory_survey *survey, uv_loop_t *loop)
+void memory_scan_start(struct memory_scan *survey, uv_loop_t *loop)
 {
     survey->work.data = survey;
     uv_queue_work(loop, &survey->work, on_work, on_worked);

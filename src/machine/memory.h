@@ -27,7 +27,7 @@ struct memory_use {
 uint64_t memory_anonymous_bytes(pid_t pid);
 
 /* How far its resident size is below its peak. */
-uint64_t memory_shed_bytes(pid_t pid);
+uint64_t memory_below_peak_bytes(pid_t pid);
 
 /* Both are 0 if the kernel does not say. */
 struct memory_machine {
@@ -36,7 +36,7 @@ struct memory_machine {
 
 struct memory_machine memory_read_machine(void);
 
-struct memory_survey {
+struct memory_scan {
     struct memory_use *uses;
     size_t count;
     uint64_t spilled_bytes; /* What this process's own files take in memory. The caller knows. */
@@ -52,17 +52,17 @@ struct memory_survey {
     uint64_t unlisted_bytes;
     bool is_incomplete; /* We were out of descriptors, so no figure can be trusted. */
     uint64_t cpu_ns;    /* The survey's CPU time. */
-    void (*done)(struct memory_survey *survey);
+    void (*done)(struct memory_scan *survey);
 
     uv_work_t work; /* Private. */
 };
 
 /* The caller owns `survey`, has set each pid and source, `count`, `spilled_bytes` and `done`, and
  * leaves it alone until `done`, which always runs, later, on the loop. */
-void memory_survey_start(struct memory_survey *survey, uv_loop_t *loop);
+void memory_scan_start(struct memory_scan *survey, uv_loop_t *loop);
 
 /* The survey itself, which blocks. `root` is where /proc and /sys are: "" for this machine's.
  *
  * The budget is the least that the machine or any cgroup above us allows: what is free there or
  * can be reclaimed, plus what these processes have already. Swap does not count. */
-void memory_survey_take(struct memory_survey *survey, const char *root);
+void memory_scan_run(struct memory_scan *survey, const char *root);

@@ -29,7 +29,7 @@ static void finish(struct process *process, const char *how)
 
 void process_kill(struct process *process)
 {
-    process->is_doomed = true;
+    process->is_killed = true;
     if (process->pid && !process->is_gone)
         channel_send_control(&process->processes->channel,
                              json_pack("{ss si}", "op", "kill", "pid", process->pid), -1);
@@ -41,7 +41,7 @@ static void on_control(struct channel *channel, const char *op, json_t *message)
 
     if (!process->pid && !strcmp(op, "hello")) {
         process->pid = (pid_t)json_integer_value(json_object_get(message, "pid"));
-        if (process->is_doomed)
+        if (process->is_killed)
             process_kill(process);
     }
     const char *folder = json_string_value(json_object_get(message, "folder"));
@@ -124,10 +124,10 @@ struct process *process_fork(struct process *template)
     return copy;
 }
 
-void processes_check_forks(struct processes *processes, uint64_t now_ns)
+void processes_kill_overdue(struct processes *processes, uint64_t now_ns)
 {
     LIST_EACH (process, &processes->all, struct process, link) {
-        if (process->deadline_ns && process->deadline_ns <= now_ns && !process->is_doomed) {
+        if (process->deadline_ns && process->deadline_ns <= now_ns && !process->is_killed) {
             process->is_overdue = true;
             process_kill(process);
         }
@@ -136,7 +136,7 @@ void processes_check_forks(struct processes *processes, uint64_t now_ns)
         if (copy->pid || !copy->template_pid || now_ns < copy->ordered_ns + FORK_TIMEOUT_NS)
             continue;
         LIST_EACH (template, &processes->all, struct process, link) {
-            if (template->pid == copy->template_pid && !template->is_doomed) {
+            if (template->pid == copy->template_pid && !template->is_killed) {
                 log_warning("a template (pid %d) has not forked within %.0f s, and is killed",
                             template->pid, units_seconds(FORK_TIMEOUT_NS));
                 process_kill(template);
@@ -152,19 +152,19 @@ void process_adopt(struct process *process, const struct process_events *events,
     process->deadline_ns = 0;
 }
 
-void process_limit(struct process *process, uint64_t hang_timeout_ns)
+void process_set_deadline(struct process *process, uint64_t hang_timeout_ns)
 {
     process->deadline_ns = units_after(uv_hrtime(), units_max(hang_timeout_ns, LIMIT_MIN_NS));
 }
 
-void process_dismiss(struct process *process)
+void process_ask_to_exit(struct process *process)
 {
-    process_tell(process, json_pack("{ss}", "op", "leave"), -1);
+    process_send(process, json_pack("{ss}", "op", "leave"), -1);
     channel_send_control(&process->processes->channel,
                          json_pack("{ss si}", "op", "dismiss", "pid", process->pid), -1);
 }
 
-void process_abandon(struct process *process)
+void process_discard(struct process *process)
 {
     if (process) {
         process_adopt(process, NULL, NULL);
@@ -172,7 +172,7 @@ void process_abandon(struct process *process)
     }
 }
 
-void process_tell(struct process *process, json_t *message, int fd)
+void process_send(struct process *process, json_t *message, int fd)
 {
     int error = channel_send_control(&process->channel, message, fd);
     if (error) {
@@ -194,7 +194,7 @@ static char *describe_exit(int status)
 }
 
 /* Linear in the number of processes. */
-static void on_keeper_report(struct channel *channel, const char *op, json_t *message)
+static void on_supervisor_report(struct channel *channel, const char *op, json_t *message)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);
     json_int_t pid = json_integer_value(json_object_get(message, "pid"));
@@ -210,7 +210,7 @@ static void on_keeper_report(struct channel *channel, const char *op, json_t *me
     free(how);
 }
 
-static void on_keeper_broken(struct channel *channel)
+static void on_supervisor_broken(struct channel *channel)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);
 
@@ -218,31 +218,31 @@ static void on_keeper_broken(struct channel *channel)
     LIST_EACH (process, &processes->all, struct process, link)
         if (process->pid > 1 && !process->is_gone)
             kill(-process->pid, SIGKILL);
-    processes->on_keeper_lost(processes);
+    processes->on_supervisor_lost(processes);
 }
 
-static void on_keeper_closed(struct channel *channel)
+static void on_supervisor_closed(struct channel *channel)
 {
     (void)channel;
 }
 
-static void on_keeper_exit(uv_process_t *keeper, int64_t status, int signal)
+static void on_supervisor_exit(uv_process_t *keeper, int64_t status, int signal)
 {
     (void)status, (void)signal;
     uv_close((uv_handle_t *)keeper, NULL);
 }
 
 int processes_start(struct processes *processes, uv_loop_t *loop,
-                    void (*on_keeper_lost)(struct processes *))
+                    void (*on_supervisor_lost)(struct processes *))
 {
-    static const struct channel_events events = {on_keeper_report, NULL, on_keeper_broken,
-                                                 on_keeper_closed};
+    static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken,
+                                                 on_supervisor_closed};
     char program[PATH_MAX];
     int error = uv_exepath(program, &(size_t){sizeof program});
     if (error)
         return error;
 
-    *processes = (struct processes){.on_keeper_lost = on_keeper_lost};
+    *processes = (struct processes){.on_supervisor_lost = on_supervisor_lost};
     list_init(&processes->all);
     int fd = channel_open(&processes->channel, loop, &events);
     if (fd < 0)
@@ -251,25 +251,25 @@ int processes_start(struct processes *processes, uv_loop_t *loop,
     /* A session of its own keeps Ctrl-C from the replicas, which have requests to finish. */
     uv_process_options_t options = {
         .file = program,
-        .args = (char *[]){KEEPER_NAME, NULL},
+        .args = (char *[]){SUPERVISOR_NAME, NULL},
         .flags = UV_PROCESS_DETACHED,
-        .exit_cb = on_keeper_exit,
+        .exit_cb = on_supervisor_exit,
         .stdio_count = WIRE_FD + 1,
         .stdio = (uv_stdio_container_t[]){{.flags = UV_IGNORE},
                                           {UV_INHERIT_FD, .data.fd = relay_child_fd(STDOUT_FILENO)},
                                           {UV_INHERIT_FD, .data.fd = relay_child_fd(STDERR_FILENO)},
                                           {UV_INHERIT_FD, .data.fd = fd}},
     };
-    error = uv_spawn(loop, &processes->keeper, &options);
+    error = uv_spawn(loop, &processes->supervisor, &options);
     close(fd);
     if (error) {
-        uv_close((uv_handle_t *)&processes->keeper, NULL);
+        uv_close((uv_handle_t *)&processes->supervisor, NULL);
         channel_close(&processes->channel);
     }
     return error;
 }
 
-void processes_bequeath(struct processes *processes, const char *path)
+void processes_unlink_on_exit(struct processes *processes, const char *path)
 {
     json_t *order = json_pack("{ss ss}", "op", "bequeath", "path", path);
     channel_send_control(&processes->channel, order, -1);

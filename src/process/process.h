@@ -9,7 +9,7 @@
 
 /* The keeper, and all that it keeps. Its memory must outlive the loop. */
 struct processes {
-    void (*on_keeper_lost)(struct processes *processes);
+    void (*on_supervisor_lost)(struct processes *processes);
     struct channel channel;
     uv_process_t keeper;
     struct list all;
@@ -33,15 +33,15 @@ struct process {
     pid_t template_pid;   /* Of the one that was asked to fork it, */
     uint64_t ordered_ns;  /* and when. */
     uint64_t deadline_ns; /* Or 0. */
-    bool is_doomed, is_gone, is_overdue;
+    bool is_killed, is_gone, is_overdue;
 };
 
 /* Returns 0 or a negative errno. */
 int processes_start(struct processes *processes, uv_loop_t *loop,
-                    void (*on_keeper_lost)(struct processes *));
+                    void (*on_supervisor_lost)(struct processes *));
 
 /* Has this socket and its scratch folder removed when the core ends, even if it is killed. */
-void processes_bequeath(struct processes *processes, const char *path);
+void processes_unlink_on_exit(struct processes *processes, const char *path);
 
 /* Kills all that is left, and tells no owner. The loop runs until everything has gone. */
 void processes_stop(struct processes *processes);
@@ -54,20 +54,20 @@ struct process *process_fork(struct process *template);
 
 /* Kills the processes that are past their limit, and the templates that were asked long ago and
  * have not forked. Call it now and then. Linear. */
-void processes_check_forks(struct processes *processes, uint64_t now_ns);
+void processes_kill_overdue(struct processes *processes, uint64_t now_ns);
 
 void process_adopt(struct process *process, const struct process_events *events, void *owner);
 void process_kill(struct process *process);
 
 /* Gives it so long, and at least 10 s, unless it is adopted again before that. */
-void process_limit(struct process *process, uint64_t hang_timeout_ns);
+void process_set_deadline(struct process *process, uint64_t hang_timeout_ns);
 
 /* Has a process that has said hello, and awaits an order, run its exit handlers and exit. The
- * keeper kills it after WARDS_GRACE_S, and no sooner even if the core ends. */
-void process_dismiss(struct process *process);
+ * keeper kills it after CLEANUP_GRACE_S, and no sooner even if the core ends. */
+void process_ask_to_exit(struct process *process);
 
 /* Kills it, and tells its owner nothing more. `process` may be NULL. */
-void process_abandon(struct process *process);
+void process_discard(struct process *process);
 
 /* Takes `message`. `fd` is -1 or borrowed. A process that cannot be told is killed. */
-void process_tell(struct process *process, json_t *message, int fd);
+void process_send(struct process *process, json_t *message, int fd);

@@ -157,7 +157,7 @@ static void hold_scratch(struct wards *wards, const char *socket_path)
     free(path);
 }
 
-int keeper_main(void)
+int supervisor_main(void)
 {
     /* Only the core decides when the keeper ends. */
     sigset_t all, child_exits;
@@ -171,7 +171,7 @@ int keeper_main(void)
         log_error("the keeper cannot watch over processes here: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    prctl(PR_SET_NAME, KEEPER_NAME);
+    prctl(PR_SET_NAME, SUPERVISOR_NAME);
 
     struct buffer input = {0};
     char *leftover = NULL;

@@ -15,6 +15,6 @@
  *   to the core     {"op": "exited", "pid": ..., "status": ...} as waitpid() gives it */
 #pragma once
 
-#define KEEPER_NAME "hotdesk-keeper" /* As argv[0], it makes the program the keeper. */
+#define SUPERVISOR_NAME "hotdesk-keeper" /* As argv[0], it makes the program the keeper. */
 
-int keeper_main(void);
+int supervisor_main(void);

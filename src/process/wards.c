@@ -58,7 +58,7 @@ void wards_hold_folder(struct wards *wards, pid_t child, const char *folder)
 
 void wards_dismiss(struct wards *wards, pid_t child)
 {
-    uint64_t deadline_ns = uv_hrtime() + SECONDS(WARDS_GRACE_S);
+    uint64_t deadline_ns = uv_hrtime() + SECONDS(CLEANUP_GRACE_S);
     add(wards, (struct ward){.child = child, .deadline_ns = deadline_ns});
 }
 

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <sys/types.h>
 
-enum { WARDS_GRACE_S = 10 };
+enum { CLEANUP_GRACE_S = 10 };
 
 struct wards {
     struct ward *all;
@@ -16,7 +16,7 @@ struct wards {
 /* Several children may hold one folder, which goes with the last of them. */
 void wards_hold_folder(struct wards *wards, pid_t child, const char *folder);
 
-/* The child has been told to exit, and has WARDS_GRACE_S to do so. */
+/* The child has been told to exit, and has CLEANUP_GRACE_S to do so. */
 void wards_dismiss(struct wards *wards, pid_t child);
 bool wards_is_dismissed(const struct wards *wards, pid_t child);
 

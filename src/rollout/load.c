@@ -197,7 +197,7 @@ static void on_reader_control(void *owner, const char *op, json_t *message)
 
     if (!strcmp(op, "hello"))
         return;
-    process_abandon(load->reader);
+    process_discard(load->reader);
     load->reader = NULL;
     if (error)
         fails(load, alloc_string(error));
@@ -240,7 +240,7 @@ static char *start_reader(struct load *load)
         return alloc_format("cannot start %s: %s", settings->python, strerror(errno));
     }
     process_adopt(load->reader, &events, load);
-    process_tell(load->reader, order, -1);
+    process_send(load->reader, order, -1);
     return NULL;
 }
 
@@ -256,7 +256,7 @@ void load_init(struct load *load, struct loader *loader, const struct settings *
 
 void load_fini(struct load *load)
 {
-    process_abandon(load->reader);
+    process_discard(load->reader);
     templates_drop_unused(&load->loader->templates);
     spec_fini(&load->spec);
     free(load->imports);

@@ -101,7 +101,7 @@ void ports_open_control(struct server *server)
 
     int error = listener_bind_path(&server->control, path);
     if (!error) {
-        processes_bequeath(&server->loader.processes, path);
+        processes_unlink_on_exit(&server->loader.processes, path);
         error = chmod(path, 0600) ? -errno : listener_open(&server->control);
     }
     if (error)

@@ -209,7 +209,7 @@ static void release(struct toy *toy)
     ASSERT_DONE(perform(gpu_client_release, toy));
 }
 
-static void on_keeper_lost(struct processes *lost)
+static void on_supervisor_lost(struct processes *lost)
 {
     (void)lost;
     fail();
@@ -219,7 +219,7 @@ static void look(const char *devices)
 {
     set("DEVICES", devices);
     assert_int_equal(uv_loop_init(&loop), 0);
-    assert_int_equal(processes_start(&processes, &loop, on_keeper_lost), 0);
+    assert_int_equal(processes_start(&processes, &loop, on_supervisor_lost), 0);
     gpus_init(&gpus, &processes);
     gpus.on_sample = count_sample;
     RUN_UNTIL(gpus.is_known);
@@ -868,8 +868,8 @@ int main(int argc, char **argv)
         SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
     };
 
-    if (!strcmp(argv[0], KEEPER_NAME))
-        return keeper_main();
+    if (!strcmp(argv[0], SUPERVISOR_NAME))
+        return supervisor_main();
     if (!strcmp(argv[0], TOY_NAME))
         return toy_main();
     if (argc == 3 && !strcmp(argv[1], DRIVER_HELPER_NAME))

@@ -69,9 +69,9 @@ static int remove_machine(void **state)
 
 static uint64_t budget_mib(void)
 {
-    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
 
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     return survey.least_budget_bytes / MIB(1);
 }
 
@@ -80,7 +80,7 @@ static void a_process_is_measured_and_one_that_has_gone_is_zero(void **state)
     struct memory_use uses[] = {{PID}, {PID + 1, 0, 5, 5}};
 
     (void)state;
-    memory_survey_take(&(struct memory_survey){.uses = uses, .count = 2}, root);
+    memory_scan_run(&(struct memory_scan){.uses = uses, .count = 2}, root);
     assert_int_equal(uses[0].pss_bytes, MIB(400));
     assert_int_equal(uses[0].private_bytes, MIB(200));
     assert_int_equal(uses[1].pss_bytes + uses[1].private_bytes, 0);
@@ -92,13 +92,13 @@ static void pages_that_a_dead_process_still_shares_are_counted(void **state)
     static const char rollup[] =
         "Rss: 307200 kB\nPss: %u kB\nPss_Anon: %u kB\nAnonymous: 307200 kB\n";
     struct memory_use uses[] = {{20}, {21, 20}};
-    struct memory_survey survey = {.uses = uses, .count = COUNT_OF(uses)};
+    struct memory_scan survey = {.uses = uses, .count = COUNT_OF(uses)};
 
     (void)state;
     for (unsigned sharers = 2; sharers <= 3; sharers++) {
         put("proc/20/smaps_rollup", rollup, 307200 / sharers, 307200 / sharers);
         put("proc/21/smaps_rollup", rollup, 307200 / sharers, 307200 / sharers);
-        memory_survey_take(&survey, root);
+        memory_scan_run(&survey, root);
         assert_int_equal(uses[0].pss_bytes + uses[1].pss_bytes + survey.unlisted_bytes, MIB(300));
         assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300));
     }
@@ -113,40 +113,40 @@ static void a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zomb
                   {"State:\tR (running)\nThreads:\t1", true},
                   {"State:\tZ (zombie)\nThreads:\t2", true},
                   {"State:\tZ (zombie)\nThreads:\t1", false}};
-    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
 
     (void)state;
     put("proc/7/task/7/children", "8 ");
     for (size_t i = 0; i < COUNT_OF(stages); i++) {
         put("proc/8/status", "Name:\tpython\n%s\n", stages[i].status);
-        memory_survey_take(&survey, root);
+        memory_scan_run(&survey, root);
         assert_int_equal(survey.saw_exit, stages[i].is_exiting);
     }
 }
 
 static void the_cores_files_are_ours_and_not_another_programs(void **state)
 {
-    struct memory_survey survey = {
+    struct memory_scan survey = {
         .uses = &(struct memory_use){.pid = PID}, .count = 1, .spilled_bytes = MIB(50)};
 
     (void)state;
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300 + 50));
     assert_int_equal(survey.droppable_bytes, MIB(100));
 }
 
 static void a_survey_with_no_descriptor_to_spare_says_so(void **state)
 {
-    struct memory_survey survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
     struct rlimit limit;
 
     (void)state;
     getrlimit(RLIMIT_NOFILE, &limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max});
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     setrlimit(RLIMIT_NOFILE, &limit);
     assert_true(survey.is_incomplete);
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     assert_false(survey.is_incomplete);
 }
 
@@ -172,7 +172,7 @@ static void with_no_rollup_its_mappings_are_summed(void **state)
 
     (void)state;
     put("proc/8/smaps", "%s%s", mapping, mapping);
-    memory_survey_take(&(struct memory_survey){.uses = &use, .count = 1}, root);
+    memory_scan_run(&(struct memory_scan){.uses = &use, .count = 1}, root);
     assert_int_equal(use.resident_bytes, MIB(8));
     assert_int_equal(use.pss_bytes, MIB(6));
     assert_int_equal(use.private_bytes, MIB(2));
@@ -198,7 +198,7 @@ static void put_gvisor_process(pid_t pid, unsigned inode, unsigned heap_mib)
 static void under_gvisor_what_is_shared_counts_once(void **state)
 {
     struct memory_use uses[] = {{20}, {21, 20}, {22, 20}, {23}};
-    struct memory_survey survey = {.uses = uses, .count = COUNT_OF(uses)};
+    struct memory_scan survey = {.uses = uses, .count = COUNT_OF(uses)};
     const unsigned own_mib[] = {300, 50, 20, 400};
 
     (void)state;
@@ -206,7 +206,7 @@ static void under_gvisor_what_is_shared_counts_once(void **state)
     put_gvisor_process(21, 2, 350);
     put_gvisor_process(22, 2, 320);
     put_gvisor_process(23, 3, 400);
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     for (size_t i = 0; i < COUNT_OF(uses); i++) {
         assert_int_equal(uses[i].private_bytes, MIB(own_mib[i]));
         assert_int_equal(uses[i].pss_bytes, MIB(own_mib[i] + 300 / 4));
@@ -230,16 +230,16 @@ static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void 
 
 static void a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine(void **state)
 {
-    struct memory_survey survey = {0};
+    struct memory_scan survey = {0};
 
     (void)state;
     put("proc/self/cgroup", "0::/a\n");
     put_mib("sys/fs/cgroup/a/memory.max", 2000);
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     assert_true(survey.is_cgroup_bound);
 
     put_mib("sys/fs/cgroup/a/memory.max", 9000);
-    memory_survey_take(&survey, root);
+    memory_scan_run(&survey, root);
     assert_false(survey.is_cgroup_bound);
 }
 
@@ -279,7 +279,7 @@ static void version_1_is_found_in_a_container_that_shows_the_hosts_path(void **s
     assert_int_equal(budget_mib(), 8300);
 }
 
-static void forget_uses(struct memory_survey *survey)
+static void forget_uses(struct memory_scan *survey)
 {
     survey->count = 0;
 }
@@ -287,7 +287,7 @@ static void forget_uses(struct memory_survey *survey)
 static void this_machine_is_surveyed_off_the_loop(void **state)
 {
     struct memory_use use = {.pid = getpid()};
-    struct memory_survey survey = {.uses = &use, .count = 1, .done = forget_uses};
+    struct memory_scan survey = {.uses = &use, .count = 1, .done = forget_uses};
     char *block = mmap(NULL, MIB(32), PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     uint64_t limit = uv_get_constrained_memory();
     uv_loop_t loop;
@@ -295,7 +295,7 @@ static void this_machine_is_surveyed_off_the_loop(void **state)
     (void)state;
     memset(block, 1, MIB(32));
     uv_loop_init(&loop);
-    memory_survey_start(&survey, &loop);
+    memory_scan_start(&survey, &loop);
     assert_int_equal(survey.count, 1);
     uv_run(&loop, UV_RUN_DEFAULT);
     assert_int_equal(survey.count, 0);

@@ -51,7 +51,7 @@ def run(order: Order, import_adapter: Callable[[str], Any]) -> tuple[Code, Order
     try:
         return template.run(order)
     except WrongFramework as wrong:
-        _control.tell("misjudged", template=dataclasses.asdict(wrong.template))
+        _control.tell("wrong_adapter", template=dataclasses.asdict(wrong.template))
         return None
     except BaseException:
         atexit._run_exitfuncs()  # An import that failed half way may have made things.
