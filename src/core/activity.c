@@ -1,7 +1,7 @@
 #include "core/activity.h"
 
 #include "core/replica.h"
-#include "machine/effort.h"
+#include "machine/process_tree.h"
 
 #define BUSY_SHARE 0.1 /* Of one core, or of a GPU. */
 #define GPU_FIGURE_SPAN_NS SECONDS(1)

@@ -1,7 +1,7 @@
 #include "core/health.h"
 
 #include "base/log.h"
-#include "machine/effort.h"
+#include "machine/process_tree.h"
 
 static void note_failure(struct consumer *consumer, unsigned *count, const char *why)
 {

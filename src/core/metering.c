@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "core/replica.h"
-#include "machine/effort.h"
+#include "machine/process_tree.h"
 #include "policy/planner/reason.h"
 
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "machine/cuda.h"
-#include "machine/numbers.h"
+#include "machine/gpu_numbers.h"
 #include "machine/visible.h"
 #include "wire/wire.h"
 

@@ -3,7 +3,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "process/wards.h"
+#include "process/cleanup.h"
 #include "wire/wire.h"
 
 #include <dirent.h>

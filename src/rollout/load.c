@@ -3,7 +3,7 @@
 #include "base/alloc.h"
 #include "core/resources.h"
 #include "launch/device_env.h"
-#include "launch/interpreter.h"
+#include "launch/environment.h"
 #include "policy/planner/threads.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "process/wards.h"
+#include "process/cleanup.h"
 
 #include "base/alloc.h"
 #include "base/units.h"

@@ -1,4 +1,4 @@
-#include "machine/numbers.h"
+#include "machine/gpu_numbers.h"
 
 #include "base/alloc.h"
 #include "base/units.h"

@@ -1,4 +1,4 @@
-#include "launch/interpreter.h"
+#include "launch/environment.h"
 
 #include "base/log.h"
 #include "launch/device_env.h"

@@ -1,4 +1,4 @@
-#include "machine/effort.h"
+#include "machine/process_tree.h"
 
 #include "base/units.h"
 #include "machine/children.h"
