@@ -4,21 +4,11 @@
 
 /* A deployment's keys that can change under its replicas. Any other restarts them. */
 static const char *const tunable[] = {
-    "scaling",
-    "runtime_config",
-    "pinned",
-    "evictable",
-    "max_queued_requests",
-    "request_timeout_s",
-    "repeatable",
-    "start_attempts",
-    "health_check_timeout_s",
-    "drain_timeout_s",
-    "cuts_streams",
-    "hang_timeout_s",
-    "max_memory_bytes",
-    "access_log",
-    "max_unfinished_requests",
+    "scaling",          "runtime_config",      "pinned",
+    "evictable",        "max_queued_requests", "request_timeout_s",
+    "repeatable",       "start_attempts",      "health_check_timeout_s",
+    "drain_timeout_s",  "cuts_streams",        "hang_timeout_s",
+    "max_memory_bytes", "access_log",          "max_unfinished_requests",
 };
 
 /* A template's code is left out: it may repeat any setting, and the fingerprint stands for it. */

@@ -185,11 +185,12 @@ static void read_replica_limits(struct fields from, struct spec_deployment *depl
     deployment->hang_timeout_ns = units_ns(setting_or(settings->hang_timeout_s, hang_s));
 }
 
-static struct spec_reply read_reply(struct fields from, const char *key)
+static struct spec_reply read_reply(struct fields from, const char *key, int status,
+                                    const char *body)
 {
     from = inside(from, json_object_get(from.object, key));
-    if (json_is_null(from.object))
-        return (struct spec_reply){0};
+    if (!json_is_object(from.object))
+        return (struct spec_reply){status, "text/plain; charset=utf-8", body};
     return (struct spec_reply){.status = (int)number(from, "status", 400, 599),
                                .content_type = text(from, "content_type", SPEC_NAME_BYTES_MAX),
                                .body = text(from, "body", SPEC_PREFIX_BYTES_MAX)};
@@ -200,8 +201,8 @@ static void read_refusals(struct fields from, struct spec_deployment *deployment
     double most = number_or(from, "max_unfinished_requests", 1, 1e18, QUEUE_UNLIMITED);
 
     deployment->unfinished_max = (uint32_t)fmin(most, QUEUE_UNLIMITED);
-    deployment->overload_reply = read_reply(from, "overload_reply");
-    deployment->timeout_reply = read_reply(from, "timeout_reply");
+    deployment->overload_reply = read_reply(from, "overload_reply", 503, "Service Unavailable");
+    deployment->timeout_reply = read_reply(from, "timeout_reply", 408, "Request Timeout");
     deployment->timeout_excludes_replies = flag(from, "timeout_excludes_replies");
 }
 
@@ -429,6 +430,7 @@ char *spec_read_manifest(struct spec *spec, json_t *manifest, const struct setti
     spec->port = (uint16_t)setting_or(settings->port, number_or(http, "port", 0, 65535, 8000));
     spec->keep_alive_ns =
         units_ns(number_or(http, "keep_alive_s", 0, LONG_S, units_seconds(LISTENER_KEEP_ALIVE_NS)));
+    spec->not_found_reply = read_reply(http, "not_found_reply", 404, "Not Found");
     spec->opens_early = flag(http, "opens_early");
     read_machine(inside(from, json_object_get(manifest, "machine")), spec, settings);
 

@@ -41,7 +41,7 @@ struct spec_lane {
     bool is_exempt; /* From `unfinished_max`. */
 };
 
-/* What to answer in place of our own words, unless `status` is 0. */
+/* An error that the core answers itself. The body may have {placeholders}. */
 struct spec_reply {
     int status;
     const char *content_type, *body;
@@ -91,7 +91,7 @@ struct spec_app {
     json_t *flags;              /* See settings_encode(). */
     const char *folder;         /* That its processes start in, or NULL for ours. */
     struct spec_template guess; /* What to import it with. */
-    bool shares_module;              /* Another app comes from the same module. */
+    bool shares_module;         /* Another app comes from the same module. */
 
     /* The rest is known once it has been imported. */
     const char *route_prefix; /* NULL for no route, and "" for the root. */
@@ -111,6 +111,7 @@ struct spec {
     uint16_t port;
     uint64_t keep_alive_ns;
     bool opens_early; /* The port opens, and holds requests, while replicas start. */
+    struct spec_reply not_found_reply;
     uint64_t body_bytes_max;
     const char *api_key_file;    /* Or NULL. */
     const char *allowed_origins; /* With commas between them. It may be empty. */

@@ -45,6 +45,27 @@ class Template:
     replicas: int = 1  # Only in a guess: how many are likely to share the cores at first.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """An error that the core answers itself. The core fills in the body's {placeholders}."""
+
+    status: int
+    content_type: str = "text/plain; charset=utf-8"
+    body: str
+
+
+# The defaults for every framework. They are Ray Serve's words, which its clients may match.
+_NOT_FOUND = Reply(
+    status=404, body="Path '{path}' not found. Ping http://.../-/routes for available routes."
+)
+_TIMEOUT = Reply(status=408, body="Request {request_id} timed out after {float_seconds}s.")
+_OVERLOAD = Reply(
+    status=503,
+    body="Request dropped due to backpressure (num_queued_requests={queued}, "
+    "max_queued_requests={max_queued}).",
+)
+
+
 @dataclass(kw_only=True)
 class Http:
     """None leaves a setting at hotdesk's default. Flags beat both."""
@@ -54,6 +75,7 @@ class Http:
     keep_alive_s: float | None = None
     # Whether the port opens before the constructors have returned, and holds requests till then.
     opens_early: bool = False
+    not_found_reply: Reply = _NOT_FOUND  # For a path that is below no app's route.
 
 
 @dataclass(kw_only=True)
@@ -117,15 +139,6 @@ class Scaling:
 
 
 @dataclass(kw_only=True)
-class Reply:
-    """What the core answers in place of its own words."""
-
-    status: int
-    content_type: str
-    body: str
-
-
-@dataclass(kw_only=True)
 class Deployment:
     name: str
     template: Template
@@ -150,11 +163,11 @@ class Deployment:
     affinity_keys: int = 0
     max_queued_requests: int | None = None
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
-    overload_reply: Reply | None = None  # Beyond either limit.
+    overload_reply: Reply = _OVERLOAD  # Beyond either limit.
     request_timeout_s: float | None = None
     timeout_excludes_replies: bool = False  # Once a reply has started, it may take any time.
     timeout_excludes_calls: bool = False  # The timeout is for HTTP alone, unless a flag sets it.
-    timeout_reply: Reply | None = None  # "{seconds}" in its body stands for the timeout.
+    timeout_reply: Reply = _TIMEOUT  # {seconds} gives 5, and {float_seconds} gives 5.0.
     repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.
     health_check_period_s: float = 10

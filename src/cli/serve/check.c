@@ -75,8 +75,8 @@ static void add_counts(struct text_table *table, const struct grouping *grouping
 
 static void print_table(const struct spec *spec, FILE *out)
 {
-    struct text_table table = text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK",
-                                                  "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
+    struct text_table table = text_table_with((const char *[]){
+        "APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK", "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
 
     for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
         for (size_t i = 0; i < app->deployment_count; i++) {
