@@ -6,7 +6,6 @@
 #include "admin/status.h"
 #include "base/url.h"
 #include "ingress/loopback.h"
-#include "server/server.h"
 #include "telemetry/exposition.h"
 
 #include <stdio.h>
@@ -24,7 +23,7 @@ static void add_json(struct buffer *body, json_t *json)
     json_decref(json);
 }
 
-/* Its value, still encoded. `data` is NULL if there is none. */
+/* Returns a query parameter's value, still encoded. Its `data` is NULL if it is absent. */
 static struct bytes find_parameter(struct bytes query, struct bytes name)
 {
     for (struct bytes pair; query.size; query = bytes_after(query, pair.size + 1)) {
@@ -35,14 +34,14 @@ static struct bytes find_parameter(struct bytes query, struct bytes name)
     return (struct bytes){0};
 }
 
-static int write_status(struct server *server, struct bytes query, struct buffer *body)
+static int write_status(struct admin *admin, struct bytes query, struct buffer *body)
 {
     (void)query;
-    add_json(body, status_describe(server));
+    add_json(body, status_describe(admin->rollout));
     return 0;
 }
 
-static int write_explain(struct server *server, struct bytes query, struct buffer *body)
+static int write_explain(struct admin *admin, struct bytes query, struct buffer *body)
 {
     double window_s = units_seconds(METER_WINDOW_NS), most_s = units_seconds(METER_WINDOW_MAX_NS);
     struct bytes given = find_parameter(query, BYTES("window"));
@@ -55,45 +54,45 @@ static int write_explain(struct server *server, struct bytes query, struct buffe
         buffer_add_format(body, "window takes a number of seconds from 1 to %.0f.", most_s);
         return -EINVAL;
     }
-    add_json(body, explain_describe(&server->deployments, units_ns(window_s)));
+    add_json(body, explain_describe(admin->rollout->deployments, units_ns(window_s)));
     return 0;
 }
 
-static int write_metrics(struct server *server, struct bytes query, struct buffer *body)
+static int write_metrics(struct admin *admin, struct bytes query, struct buffer *body)
 {
     struct buffer scratch = {0};
     struct bytes app = url_decode(find_parameter(query, BYTES("app")), &scratch);
 
     if (app.size)
-        user_metrics_write(&server->deployments.user_metrics, app, body);
+        user_metrics_write(&admin->rollout->deployments->user_metrics, app, body);
     else
-        metrics_write(&server->deployments, body);
+        metrics_write(admin->rollout->deployments, body);
     buffer_fini(&scratch);
     return 0;
 }
 
-static int write_history(struct server *server, struct bytes query, struct buffer *body)
+static int write_history(struct admin *admin, struct bytes query, struct buffer *body)
 {
     char since[32];
 
     snprintf(since, sizeof since, "%.*s", BYTES_ARGS(find_parameter(query, BYTES("since"))));
-    history_write(&server->history, strtoll(since, NULL, 10), body);
+    history_write(&admin->history, strtoll(since, NULL, 10), body);
     return 0;
 }
 
-static int write_health(struct server *server, struct bytes query, struct buffer *body)
+static int write_health(struct admin *admin, struct bytes query, struct buffer *body)
 {
-    (void)server, (void)query;
+    (void)admin, (void)query;
     buffer_add(body, BYTES("success"));
     return 0;
 }
 
-/* Those that begin with an underscore are the dashboard's own. */
+/* Paths that begin with /_ are private to the dashboard, and must come last. */
 static const struct route {
     const char *path, *content_type;
-    /* Returns 0, or -EINVAL having written what is wrong with the query. */
-    int (*write)(struct server *server, struct bytes query, struct buffer *body);
-    const char *file; /* In place of `write`. */
+    /* Writes the body and returns 0, or writes what is wrong with the query and returns -EINVAL. */
+    int (*write)(struct admin *admin, struct bytes query, struct buffer *body);
+    const char *file; /* A fixed body, in place of `write`. */
 } routes[] = {
     {"/", "text/html; charset=utf-8", .file = dashboard_html},
     {"/status", HTTP_JSON, write_status},
@@ -116,47 +115,47 @@ static const struct route *find_route(struct bytes path)
 
 /* ---- Hosts ---- */
 
-static bool has_foreign_host(const struct server *server, const struct connection *connection)
+static bool has_foreign_host(const struct admin *admin, const struct connection *connection)
 {
     struct bytes host;
 
-    if (connection->group != &server->admin.connections || !loopback_has_listener(&server->admin))
+    if (connection->group != &admin->port.connections || !loopback_has_listener(&admin->port))
         return false;
-    /* Every browser sends one. */
+    /* A request with no Host is not from a browser. */
     return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
            !loopback_has_host(host) &&
-           !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(server->loader.spec.admin_host));
+           !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(admin->rollout->deployments->loader->spec.admin_host));
 }
 
 static const char *authorize(struct connection *connection)
 {
-    struct server *server = connection->group->owner;
+    struct admin *admin = connection->group->owner;
     const struct route *route = find_route(connection->parser.request.path);
     bool is_open =
         route && (route->write == write_health ||
-                  (route->write == write_metrics && loopback_has_listener(&server->admin)));
+                  (route->write == write_metrics && loopback_has_listener(&admin->port)));
 
     if (is_open && !parser_expects_body(&connection->parser))
         return NULL;
-    return auth_authorize(&server->auth, connection);
+    return auth_authorize(admin->rollout->ingress->auth, connection);
 }
 
-void admin_require_key(struct listener *listener)
+void admin_require_key(struct admin *admin)
 {
-    listener->connections.authorize = authorize;
-    listener->connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
+    admin->port.connections.authorize = authorize;
+    admin->port.connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
 }
 
 static void on_request(struct connection *connection)
 {
-    struct server *server = connection->group->owner;
+    struct admin *admin = connection->group->owner;
     const struct http_request *request = &connection->parser.request;
     const struct route *route = find_route(request->path);
     struct bytes path, query;
     struct buffer body = {0};
 
     url_split(request->target, &path, &query);
-    if (has_foreign_host(server, connection)) {
+    if (has_foreign_host(admin, connection)) {
         connection_answer(connection, 403, HTTP_TEXT, BYTES(""),
                           BYTES("This admin port answers only to localhost. To reach it by another "
                                 "name, start the server with --admin-host."));
@@ -172,7 +171,7 @@ static void on_request(struct connection *connection)
     } else if (route->file) {
         connection_answer(connection, 200, route->content_type, BYTES(DASHBOARD_HEADERS),
                           bytes_from(route->file));
-    } else if (route->write(server, query, &body)) {
+    } else if (route->write(admin, query, &body)) {
         connection_answer(connection, 400, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
     } else {
         connection_answer(connection, 200, route->content_type, BYTES(""), buffer_bytes(&body));

@@ -1,13 +1,22 @@
 /* The read-only routes of the admin port and of the Unix socket.
  *
- * Any web page can point a name of its own at 127.0.0.1 and so read a port there. On loopback, a
+ * Any web page can point a DNS name of its own at 127.0.0.1, and so read a port there. On loopback, a
  * request must therefore name this machine as its Host. */
 #pragma once
 
-#include "http/h1/listener.h"
+#include "admin/history.h"
+#include "rollout/rollout.h"
 
-/* Its listeners' owner is the `struct server`. */
+/* The owner of both listeners. The server binds and opens them. */
+struct admin {
+    struct rollout *rollout;
+    struct history history;
+    struct listener port;    /* The admin port. */
+    struct listener control; /* The Unix socket, which also has the routes of control.h. */
+    unsigned stop_requests;  /* Counts /stop and signals. The second stops the server at once. */
+};
+
 extern const struct http_handler admin_handler;
 
-/* All but its health probe, and on loopback its metrics, need one of the server's keys. */
-void admin_require_key(struct listener *listener);
+/* Requires an API key on the admin port, except for /-/healthz and, on loopback, /metrics. */
+void admin_require_key(struct admin *admin);

@@ -1,8 +1,6 @@
 #include "admin/control.h"
 
-#include "admin/admin.h"
 #include "base/alloc.h"
-#include "server/server.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -32,7 +30,7 @@ static void refuse(struct connection *connection, int status, char *error)
     free(error);
 }
 
-static void on_note(void *context, const char *text)
+static void on_log(void *context, const char *text)
 {
     json_t *note = json_pack("{ss}", "note", text);
 
@@ -41,39 +39,39 @@ static void on_note(void *context, const char *text)
     json_decref(note);
 }
 
-static void on_end(void *context, const struct update *update, json_t *result)
+static void on_end(void *context, json_t *result)
 {
     struct connection *connection = context;
 
     connection->context = NULL;
-    if (update->client.on_note)
+    if (connection->has_started_reply)
         connection_send(connection, line_of(result), true);
     else
         connection_answer(connection, json_object_get(result, "error") ? 422 : 200, HTTP_JSON,
                           BYTES(""), line_of(result));
 }
 
-static void submit(struct connection *connection, json_t *body, struct update_request *order)
+static void submit(struct connection *connection, json_t *body, struct update_request *update)
 {
-    struct server *server = connection->group->owner;
+    struct admin *admin = connection->group->owner;
     struct update_client client = {.on_end = on_end, .context = connection};
 
-    if (server->state == SERVER_DRAINING || server->stop_requests) {
+    if (admin->stop_requests) {
         refuse(connection, 503, alloc_string("the server is stopping"));
         return;
     }
-    if (server->updates.count >= UPDATES_MAX) {
+    if (admin->rollout->update_count >= ROLLOUT_UPDATES_MAX) {
         refuse(connection, 503,
-               alloc_format("%d updates are waiting already. Try again later", UPDATES_MAX));
+               alloc_format("%d updates are waiting already. Try again later", ROLLOUT_UPDATES_MAX));
         return;
     }
     if (json_is_true(json_object_get(body, "progress"))) {
         struct reply_head head = {200, BYTES(""), BYTES("content-type: application/x-ndjson\r\n")};
         connection_start_reply(connection, &head, REPLY_STREAMED);
-        client.on_note = on_note;
+        client.on_log = on_log;
     }
-    order->holder = json_incref(body);
-    connection->context = update_submit(server, order, client);
+    update->body = json_incref(body);
+    connection->context = rollout_submit(admin->rollout, update, client);
 }
 
 /* ---- Routes ---- */
@@ -98,16 +96,17 @@ static bool is_our_folder(const char *folder)
     return is_ours;
 }
 
-/* The server's flags hold for every later app, except those that name and place its first. */
+/* The server's own flags apply to the new apps too, apart from those that describe its target. */
 static void deploy(struct connection *connection, json_t *body)
 {
-    const struct server *server = connection->group->owner;
-    struct update_request order = {
-        .settings = *server->settings,
+    const struct admin *admin = connection->group->owner;
+    const struct settings *own = admin->rollout->settings;
+    struct update_request update = {
+        .settings = *own,
         .manifest = json_object_get(body, "manifest"),
         .restarts = json_is_true(json_object_get(body, "restart")),
     };
-    struct settings *settings = &order.settings;
+    struct settings *settings = &update.settings;
 
     if (!json_object_get(body, "arguments"))
         json_object_set_new(body, "arguments", json_object());
@@ -117,10 +116,10 @@ static void deploy(struct connection *connection, json_t *body)
     settings->app_dir = json_string_value(json_object_get(body, "app_dir"));
     settings->name = json_string_value(json_object_get(body, "name"));
     settings->route_prefix = json_string_value(json_object_get(body, "route_prefix"));
-    if (order.manifest && !settings->target)
-        settings->target = server->settings->target;
+    if (update.manifest && !settings->target)
+        settings->target = own->target;
     if (!settings->folder || is_our_folder(settings->folder))
-        settings->folder = server->settings->folder;
+        settings->folder = own->folder;
 
     const char *wrong = settings_decode(settings, json_object_get(body, "flags"));
     if (wrong)
@@ -129,25 +128,25 @@ static void deploy(struct connection *connection, json_t *body)
         refuse(connection, 400,
                alloc_string("give a target, with text for its arguments, or a manifest"));
     else
-        submit(connection, body, &order);
+        submit(connection, body, &update);
 }
 
 static void delete(struct connection *connection, json_t *body)
 {
-    struct update_request order = {.app_name = json_string_value(json_object_get(body, "name"))};
+    struct update_request update = {.app_name = json_string_value(json_object_get(body, "name"))};
 
-    if (!order.app_name)
+    if (!update.app_name)
         refuse(connection, 400, alloc_string("give the name of an app"));
     else
-        submit(connection, body, &order);
+        submit(connection, body, &update);
 }
 
 static void stop(struct connection *connection, json_t *body)
 {
-    struct server *server = connection->group->owner;
+    struct admin *admin = connection->group->owner;
     bool is_now = json_is_true(json_object_get(body, "now"));
 
-    server->stop_requests = (unsigned)units_max(server->stop_requests, is_now ? 2 : 1);
+    admin->stop_requests = (unsigned)units_max(admin->stop_requests, is_now ? 2 : 1);
     connection_answer(connection, 200, HTTP_JSON, BYTES(""), BYTES("{}\n"));
 }
 
@@ -192,14 +191,15 @@ static void on_request(struct connection *connection)
 static void on_gone(struct connection *connection)
 {
     if (connection->context)
-        update_abandon(connection->context);
+        rollout_abandon(connection->context);
 }
 
-void control_init(struct listener *listener, uv_loop_t *loop, void *server)
+void control_init(struct admin *admin, uv_loop_t *loop)
 {
     static const struct http_handler handler = {.on_request = on_request, .on_gone = on_gone};
+    struct listener *listener = &admin->control;
 
-    listener_init(listener, loop, &handler, server);
+    listener_init(listener, loop, &handler, admin);
     listener_limit(listener, CONNECTIONS_MAX, "Too many commands are connected. End some.");
     listener->connections.bodies.body_bytes_max = WIRE_PAYLOAD_BYTES_MAX;
 }

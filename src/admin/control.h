@@ -8,10 +8,10 @@
  * The first two answer when they are over: 200 with "url", "apps" and "warnings", or an error
  * status with "error". With "progress" in the request, the status is always 200 and the body is
  * lines of JSON: a "note" for each thing that the server logs meanwhile, and then that answer. A
- * client that leaves takes its update back. /stop answers at once. */
+ * client that disconnects cancels its update. /stop answers at once. */
 #pragma once
 
-#include "http/h1/listener.h"
+#include "admin/admin.h"
 
-/* The listener's owner is the `struct server`. */
-void control_init(struct listener *listener, uv_loop_t *loop, void *server);
+/* Initialises `admin->control`. */
+void control_init(struct admin *admin, uv_loop_t *loop);

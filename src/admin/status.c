@@ -1,8 +1,8 @@
 #include "admin/status.h"
 
+#include "core/apps.h"
 #include "core/replica.h"
 #include "policy/planner/reason.h"
-#include "server/server.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -55,7 +55,7 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
                      (json_int_t)consumer->answered);
 }
 
-/* The processes that its replicas are forked from, directly or not. */
+/* Lists the fork servers that the deployment's replicas descend from. */
 static json_t *list_template_pids(const struct deployment *deployment)
 {
     const struct template *template = deployment->template;
@@ -112,15 +112,15 @@ static json_t *describe_gpus(const struct gpus *gpus)
     return all;
 }
 
-static json_t *describe_budget(const struct server *server)
+static json_t *describe_budget(const struct deployments *deployments)
 {
     const char *source =
-        server->loader.spec.memory_bytes ? "setting" : server->deployments.scanner.budget_source;
+        deployments->loader->spec.memory_bytes ? "setting" : deployments->scanner.budget_source;
 
-    /* The plan has no budget until it has its deployments. */
-    if (!source || server->state == SERVER_LOADING)
+    /* The budget is not final until the first update has loaded its apps. */
+    if (!source || (!deployments->has_started && list_empty(&deployments->apps)))
         return json_null();
-    return json_pack("{sI ss}", "bytes", (json_int_t)server->loader.plan.host_budget_bytes,
+    return json_pack("{sI ss}", "bytes", (json_int_t)deployments->loader->plan.host_budget_bytes,
                      "source", source);
 }
 
@@ -153,26 +153,30 @@ static json_t *describe_app(const struct app *app)
                      "version", (json_int_t)app->spec.version, "deployments", deployments);
 }
 
-/* The version that stands for each name, or all the others. Quadratic only during an update. */
-static json_t *describe_apps(const struct deployments *deployments, bool are_foremost)
+/* Lists each app's primary version, or else all the others. Quadratic only during an update. */
+static json_t *describe_apps(const struct deployments *deployments, bool are_primary)
 {
     json_t *all = json_array();
 
     APPS_EACH (app, deployments)
         if ((app->state == APP_ACTIVE || apps_find_primary(deployments, app->spec.name) == app) ==
-            are_foremost)
+            are_primary)
             json_array_append_new(all, describe_app(app));
     return all;
 }
 
-json_t *status_describe(struct server *server)
+json_t *status_describe(const struct rollout *rollout)
 {
+    const struct deployments *deployments = rollout->deployments;
+    const struct ingress *ingress = rollout->ingress;
+    const char *state = deployments->has_started ? "serving" : "starting";
+
     return json_pack(
-        "{ss si ss ss? so? so? so so so so so}", "state", server_state_name(server->state), "pid",
-        getpid(), "target", server->settings->target, "url", server->url, "port",
-        server->url ? json_integer(server->ingress.listener.port) : NULL, "api_key_file",
-        json_string(server->auth.path), "apps", describe_apps(&server->deployments, true),
-        "other_versions", describe_apps(&server->deployments, false), "gpus",
-        describe_gpus(&server->loader.gpus), "memory_budget", describe_budget(server), "events",
-        events_describe(&server->deployments.events));
+        "{ss si ss ss? so? so? so so so so so}", "state", rollout->is_stopping ? "stopping" : state, "pid",
+        getpid(), "target", rollout->settings->target, "url", rollout->url, "port",
+        rollout->url ? json_integer(ingress->listener.port) : NULL, "api_key_file",
+        ingress->auth ? json_string(ingress->auth->path) : NULL, "apps", describe_apps(deployments, true),
+        "other_versions", describe_apps(deployments, false), "gpus",
+        describe_gpus(&deployments->loader->gpus), "memory_budget", describe_budget(deployments), "events",
+        events_describe(&deployments->events));
 }

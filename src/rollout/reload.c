@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "server/server.h"
+#include "core/apps.h"
 #include "spec/sources.h"
 
 #include <dirent.h>
@@ -10,7 +10,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-enum { FOLDERS_MAX = 256, INTERVAL_IN_LOOKS = 20 };
+enum { FOLDERS_MAX = 256 };
+enum { INTERVAL_IN_POLLS = 20 }; /* So that polling takes at most a twentieth of the time. */
 #define INTERVAL_MIN_NS MS(200)
 
 static bool ends_in(const char *name, const char *suffix)
@@ -38,7 +39,7 @@ static json_t *stamp_folder(const char *folder)
     return stamps;
 }
 
-/* Returns whether it is new. */
+/* Watches a folder. Returns whether it was added now. */
 static bool add_folder(struct reload *reload, const char *folder)
 {
     if (json_object_get(reload->folders, folder))
@@ -53,7 +54,8 @@ static bool add_folder(struct reload *reload, const char *folder)
     return false;
 }
 
-/* Each file starts from the stamp that it had at its import, in case it has changed since. */
+/* Watches the folders of an app's modules. Each file starts with the stamp from its import, so that
+ * an edit since then is noticed. */
 static void add_app(struct reload *reload, const struct app *app)
 {
     json_t *added = json_object(), *stamp;
@@ -72,8 +74,8 @@ static void add_app(struct reload *reload, const struct app *app)
     json_decref(added);
 }
 
-/* Returns whether a file differs from the last look. */
-static bool look(struct reload *reload, const char *folder, json_t *before)
+/* Updates the stamps in `before`, and returns whether any has changed. */
+static bool poll_folder(struct reload *reload, const char *folder, json_t *before)
 {
     json_t *now = stamp_folder(folder), *stamp;
     bool has_changed = !json_equal(now, before);
@@ -89,30 +91,31 @@ static bool look(struct reload *reload, const char *folder, json_t *before)
     return has_changed;
 }
 
-static void on_end(void *context, const struct update *update, json_t *result)
+static void on_end(void *context, json_t *result)
 {
     struct reload *reload = context;
 
     reload->update = NULL;
-    if (reload->server->state != SERVER_SERVING)
+    if (reload->rollout->is_stopping)
         return;
     if (json_object_get(result, "error"))
         log_info("the old version goes on serving. Save a file to try again");
     else
-        log_info("reloaded after %.1f s", units_seconds(uv_hrtime() - update->began_ns));
+        log_info("reloaded after %.1f s", units_seconds(uv_hrtime() - reload->submitted_ns));
 }
 
 static void submit(struct reload *reload)
 {
-    struct server *server = reload->server;
+    struct rollout *rollout = reload->rollout;
 
-    if (server->state != SERVER_SERVING || server->updates.count >= UPDATES_MAX)
+    if (!rollout->deployments->has_started || rollout->is_stopping || rollout->update_count >= ROLLOUT_UPDATES_MAX)
         return;
     if (reload->update)
-        update_abandon(reload->update);
+        rollout_abandon(reload->update);
     log_info("reloading, because %s has changed", reload->edited);
     alloc_replace(&reload->edited, NULL);
-    reload->update = update_submit(server, &(struct update_request){.settings = *server->settings},
+    reload->submitted_ns = uv_hrtime();
+    reload->update = rollout_submit(rollout, &(struct update_request){.settings = *rollout->settings},
                                    (struct update_client){.on_end = on_end, .context = reload});
 }
 
@@ -120,29 +123,29 @@ static void on_timer(uv_timer_t *timer)
 {
     struct reload *reload = CONTAINER_OF(timer, struct reload, timer);
     uint64_t began_ns = uv_hrtime();
-    bool is_still = true; /* An editor may save in several steps, and several files. */
+    bool is_quiet = true; /* A save may take several steps, so wait for a poll with no change. */
     const char *folder;
     json_t *stamps;
 
-    APPS_EACH (app, &reload->server->deployments)
+    APPS_EACH (app, reload->rollout->deployments)
         add_app(reload, app);
     json_object_foreach (reload->folders, folder, stamps)
-        is_still &= !look(reload, folder, stamps);
-    if (is_still && reload->edited)
+        is_quiet &= !poll_folder(reload, folder, stamps);
+    if (is_quiet && reload->edited)
         submit(reload);
 
-    uint64_t interval_ns = units_max(INTERVAL_MIN_NS, (uv_hrtime() - began_ns) * INTERVAL_IN_LOOKS);
+    uint64_t interval_ns = units_max(INTERVAL_MIN_NS, (uv_hrtime() - began_ns) * INTERVAL_IN_POLLS);
     uv_timer_start(timer, on_timer, units_ms_until(interval_ns, 0), 0);
 }
 
-void reload_init(struct reload *reload, struct server *server)
+void reload_init(struct reload *reload, struct rollout *rollout)
 {
-    *reload = (struct reload){.server = server};
-    uv_timer_init(&server->loop, &reload->timer);
-    if (!server->settings->reloads)
+    *reload = (struct reload){.rollout = rollout};
+    uv_timer_init(rollout->deployments->loop, &reload->timer);
+    if (!rollout->settings->reloads)
         return;
 
-    char *target = realpath(server->settings->target, NULL);
+    char *target = realpath(rollout->settings->target, NULL);
     struct stat found;
     reload->folders = json_object();
     if (target && !stat(target, &found))

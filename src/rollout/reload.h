@@ -6,21 +6,18 @@
  * works out which apps have really changed. */
 #pragma once
 
-#include <jansson.h>
-#include <stdbool.h>
-#include <uv.h>
-
-struct server;
+#include "rollout/rollout.h"
 
 struct reload {
     uv_timer_t timer;
-    struct server *server;
-    json_t *folders;       /* From a path to the stamps of the files in it. */
-    bool is_full;          /* A folder has been left out. */
-    char *edited;          /* The last file to change, until it has been acted on. */
-    struct update *update; /* Its own, while that runs. */
+    struct rollout *rollout;
+    json_t *folders;       /* Maps each watched folder to its files' stamps (spec/sources.h). */
+    bool is_full;          /* A folder has been left out, and the warning logged. */
+    char *edited;          /* The path that changed last, until an update is submitted. */
+    struct update *update; /* The reload that is under way, or NULL. */
+    uint64_t submitted_ns;
 };
 
-/* It does nothing unless the settings ask for it. Its memory must outlive the loop. */
-void reload_init(struct reload *reload, struct server *server);
+/* Starts polling if the server has --reload. The memory must outlive the loop. */
+void reload_init(struct reload *reload, struct rollout *rollout);
 void reload_fini(struct reload *reload);

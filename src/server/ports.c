@@ -1,6 +1,5 @@
 #include "server/ports.h"
 
-#include "admin/admin.h"
 #include "admin/discovery.h"
 #include "base/alloc.h"
 #include "base/log.h"
@@ -16,6 +15,8 @@ enum { DESCRIPTORS_MAX = 1 << 20 };
 static const char out_of_descriptors[] =
     "The server has as many connections as `ulimit -Hn` allows.";
 
+/* Logs a libuv error with its remedy, and returns whether there was none. `flags` is the prefix of
+ * the flags that set this port. */
 static bool succeeds(int error, const char *host, unsigned port, const char *flags)
 {
     if (error == UV_EADDRINUSE)
@@ -29,7 +30,7 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
-/* The keeper has started by now, so users' code keeps the limit that it was given. */
+/* Returns the new limit. The supervisor has started by now, so user code keeps the original. */
 static size_t raise_descriptor_limit(void)
 {
     struct rlimit limit;
@@ -41,7 +42,7 @@ static size_t raise_descriptor_limit(void)
     return limit.rlim_cur;
 }
 
-/* What replicas and templates leave of the memory budget. */
+/* Returns what replicas and templates leave of the memory budget, for buffers. */
 static uint64_t count_room(const struct server *server)
 {
     const struct deployments *deployments = &server->deployments;
@@ -89,7 +90,7 @@ void ports_open_calls(struct server *server)
     server->deployments.scanner.spilled_bytes = &server->ingress.listener.store.files_in_memory_bytes;
     server->calls.connections.count_room = count_room_for_calls;
     if (error)
-        log_warning("calls between deployments will fail, for want of a socket: %s",
+        log_warning("calls between deployments will fail, because their socket cannot be opened: %s",
                     uv_strerror(error));
 }
 
@@ -99,16 +100,16 @@ void ports_open_control(struct server *server)
     if (!strchr(path, '/'))
         return;
 
-    int error = listener_bind_path(&server->control, path);
+    int error = listener_bind_path(&server->admin.control, path);
     if (!error) {
         processes_unlink_on_exit(&server->loader.processes, path);
-        error = chmod(path, 0600) ? -errno : listener_open(&server->control);
+        error = chmod(path, 0600) ? -errno : listener_open(&server->admin.control);
     }
     if (error)
         log_warning("commands will not find this server: %s: %s", path, uv_strerror(error));
 }
 
-/* As against a wildcard, or a name, which may stand for any. */
+/* Returns false for a wildcard or a host name, since either may cover any address. */
 static bool is_one_address(const char *host)
 {
     struct in6_addr address = {0};
@@ -128,18 +129,18 @@ bool ports_open_admin(struct server *server)
     const char *host = spec->admin_host;
     uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
 
-    /* Those do not listen yet, so the kernel would not object. */
+    /* The public and agent ports do not listen yet, so the kernel would not report a clash. */
     bool is_ours = port && may_overlap(host, spec->host) &&
                    (port == server->ingress.listener.port || port == spec->agent_port);
-    int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin, host, port);
+    int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin.port, host, port);
     /* A second server, or Ray's dashboard, is no reason not to start. */
     if (error == UV_EADDRINUSE && spec->admin_port < 0) {
-        error = listener_bind(&server->admin, host, 0);
-        log_info("port %u is in use, so the admin port is %u", port, server->admin.port);
+        error = listener_bind(&server->admin.port, host, 0);
+        log_info("port %u is in use, so the admin port is %u", port, server->admin.port.port);
     }
     if (!error && server->auth.path)
         admin_require_key(&server->admin);
-    return succeeds(error ? error : listener_open(&server->admin), host, port, "--admin-");
+    return succeeds(error ? error : listener_open(&server->admin.port), host, port, "--admin-");
 }
 
 bool ports_open_agent(struct server *server)
@@ -147,7 +148,7 @@ bool ports_open_agent(struct server *server)
     const char *host = server->loader.spec.host;
     uint16_t port = server->loader.spec.agent_port;
 
-    /* The public port does not listen yet, so the kernel would not object. */
+    /* The public port does not listen yet, so the kernel would not report a clash. */
     if (port == server->ingress.listener.port)
         return succeeds(UV_EADDRINUSE, host, port, "--agent-");
     return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
@@ -163,7 +164,7 @@ bool ports_bind_public(struct server *server)
             return false;
         ingress_require_key(&server->ingress, &server->auth);
     }
-    /* The rest are for calls and replicas. */
+    /* The other descriptors are for calls and replicas. */
     listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
     listener->connections.count_room = count_room_for_public;
     listener->connections.find_account = find_account;
@@ -173,7 +174,7 @@ bool ports_bind_public(struct server *server)
     listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
     if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
         return false;
-    server->url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
+    server->rollout.url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
                                spec->host, listener->port);
     return true;
 }

@@ -6,15 +6,15 @@
 
 enum { PORTS_ADMIN_DEFAULT = 8265 };
 
-/* Before the keeper starts, since processes inherit the name from it. */
+/* Chooses the Unix socket's path. Call it before the supervisor starts, so children inherit it. */
 void ports_name_server(struct server *server);
 
-/* The server can do without its Unix sockets. */
+/* These only warn on failure, since the server can run without its Unix sockets. */
 void ports_open_control(struct server *server);
 void ports_open_calls(struct server *server);
 
-/* These need the spec's manifest. */
-bool ports_bind_public(struct server *server); /* First. It also reads the API keys. */
+/* These need the server's settings from the first manifest. */
+bool ports_bind_public(struct server *server); /* Call it first. It also reads the API keys. */
 bool ports_open_admin(struct server *server);
 bool ports_open_agent(struct server *server);
 bool ports_open_public(struct server *server);

@@ -1,59 +1,41 @@
 /* The running server: its ports, its deployments, and its life from the command to the exit.
  *
- *   LOADING ─▶ STARTING ─▶ SERVING ─▶ DRAINING ─▶ STOPPED, which any of them may go to at once
- *
- * It is loading and starting while its first update is, and fails if that does. One
- * hook runs before the loop sleeps. It settles whatever the callbacks have changed, and is the only
- * place where the state advances, itself or through an update. */
+ * The server is starting until its first update has ended, and exits if that fails. It then serves
+ * until a signal or `hotdesk stop`, drains, and stops. Callbacks only record what happened: one hook,
+ * before the loop sleeps, acts on it, and is the only place where these phases advance. */
 #pragma once
 
+#include "admin/admin.h"
 #include "admin/agent.h"
-#include "admin/history.h"
-#include "ingress/ingress.h"
 #include "policy/queue/busy_poll.h"
 #include "rollout/reload.h"
-#include "rollout/update.h"
 #include "telemetry/access_log.h"
 
-enum server_state {
-    SERVER_LOADING,
-    SERVER_STARTING,
-    SERVER_SERVING,
-    SERVER_DRAINING,
-    SERVER_STOPPED,
-};
-
 struct server {
-    const struct settings *settings;
-    enum server_state state;
-    int exit_status;
     uint64_t began_ns;
+    int exit_status;
+    bool has_failed;    /* The first update failed. */
     char *control_path; /* See discovery_new_path(). */
-    char *url;          /* Once the port is bound. */
 
     struct loader loader;
     struct deployments deployments;
-    struct updates updates;
+    struct rollout rollout;
     struct reload reload;
     struct access_log access_log;
-    struct history history;
     struct auth auth;
     struct ingress ingress;
+    struct listener calls;
+    struct admin admin;
     struct agent agent;
-    struct listener admin, control, calls;
 
     uv_loop_t loop;
     uv_prepare_t before_sleep;
-    uv_idle_t spinner; /* While it is active, the loop polls and does not sleep. */
-    struct busy_poll spin;
-    bool has_second_core; /* Whatever --cpus says. */
-    uv_timer_t timer;     /* For the deadline while it drains. */
+    uv_idle_t poller; /* While this is active, the loop polls and does not sleep. */
+    struct busy_poll busy_poll;
+    bool has_second_core;   /* The machine has one, whatever --cpus says. */
+    uv_timer_t drain_timer; /* Runs from the start of the drain until its deadline. */
     uv_signal_t signals[3];
-    unsigned stop_requests; /* By signal or by command. The second stops it at once. */
-    bool is_overdue, has_failed;
 };
 
 /* Serves until it is told to stop or fails to start, and returns the exit status. */
 int server_run(const struct settings *settings);
-
-const char *server_state_name(enum server_state state);
