@@ -124,16 +124,16 @@ static bool has_foreign_host(const struct admin *admin, const struct connection 
     /* A request with no Host is not from a browser. */
     return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
            !loopback_has_host(host) &&
-           !bytes_equal_nocase(bytes_before(host, ':'), bytes_from(admin->rollout->deployments->loader->spec.admin_host));
+           !bytes_equal_nocase(bytes_before(host, ':'),
+                               bytes_from(admin->rollout->deployments->loader->spec.admin_host));
 }
 
 static const char *authorize(struct connection *connection)
 {
     struct admin *admin = connection->group->owner;
     const struct route *route = find_route(connection->parser.request.path);
-    bool is_open =
-        route && (route->write == write_health ||
-                  (route->write == write_metrics && loopback_has_listener(&admin->port)));
+    bool is_open = route && (route->write == write_health || (route->write == write_metrics &&
+                                                              loopback_has_listener(&admin->port)));
 
     if (is_open && !parser_expects_body(&connection->parser))
         return NULL;

@@ -1,7 +1,7 @@
 /* The read-only routes of the admin port and of the Unix socket.
  *
- * Any web page can point a DNS name of its own at 127.0.0.1, and so read a port there. On loopback, a
- * request must therefore name this machine as its Host. */
+ * Any web page can point a DNS name of its own at 127.0.0.1, and so read a port there. On loopback,
+ * a request must therefore name this machine as its Host. */
 #pragma once
 
 #include "admin/history.h"

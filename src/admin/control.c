@@ -61,8 +61,9 @@ static void submit(struct connection *connection, json_t *body, struct update_re
         return;
     }
     if (admin->rollout->update_count >= ROLLOUT_UPDATES_MAX) {
-        refuse(connection, 503,
-               alloc_format("%d updates are waiting already. Try again later", ROLLOUT_UPDATES_MAX));
+        refuse(
+            connection, 503,
+            alloc_format("%d updates are waiting already. Try again later", ROLLOUT_UPDATES_MAX));
         return;
     }
     if (json_is_true(json_object_get(body, "progress"))) {

@@ -30,7 +30,6 @@ static struct symptoms examine(struct deployment *deployment, uint64_t window_ns
     const struct plan_deployment *planned = deployment->planned;
     const struct metering *metering = &deployment->metering;
 
-    dispatch_collect(deployment);
     metering_refresh(deployment, now_ns);
     struct symptoms symptoms = {
         .recent = meter_sum(&metering->meter, window_ns, now_ns),
@@ -83,7 +82,8 @@ static json_t *describe_split(const struct symptoms *symptoms)
                      "reply", split.reply_s);
 }
 
-static const char *describe_unknown(const struct deployment *deployment, const struct totals *totals)
+static const char *describe_unknown(const struct deployment *deployment,
+                                    const struct totals *totals)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
 
@@ -109,10 +109,10 @@ static json_t *describe_deployment(const struct deployment *deployment,
         "{ss ss sI sI sI sI sI sI sf so so sf so ss?}", "app", deployment->app->name, "deployment",
         deployment->spec->name, "replicas", (json_int_t)symptoms->replicas, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "host_bytes",
-        (json_int_t)deployment_host_bytes(deployment), "requests", (json_int_t)totals->latency.count,
-        "errors", (json_int_t)totals->errors, "requests_per_s", rate, "latency_s",
-        describe_latency(&totals->latency), "time_s", describe_split(symptoms), "cpu_cores",
-        totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", known(gpu_busy),
+        (json_int_t)deployment_host_bytes(deployment), "requests",
+        (json_int_t)totals->latency.count, "errors", (json_int_t)totals->errors, "requests_per_s",
+        rate, "latency_s", describe_latency(&totals->latency), "time_s", describe_split(symptoms),
+        "cpu_cores", totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", known(gpu_busy),
         "gpu_unknown_because", describe_unknown(deployment, totals));
 }
 

@@ -31,7 +31,6 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
 
     if (!figures)
         json_object_set_new(all, deployment->label, figures = json_object());
-    dispatch_collect(deployment);
     add_to(figures, "waiting", queue->waiting);
     add_to(figures, "running", queue->running);
     add_to(figures, "rate", meter_rate(meter, MS(PERIOD_MS), now_ns));

@@ -113,8 +113,9 @@ static void add_replicas(struct page *page, const struct deployment *deployment)
     for (size_t i = 0; i < COUNT_OF(states); i++) {
         uint32_t count = 0;
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            count +=
-                strcmp(status_name_state(replica_plan_state(replica)), states[i]) ? 0 : replica->consumer_count;
+            count += strcmp(status_name_state(replica_plan_state(replica)), states[i])
+                         ? 0
+                         : replica->consumer_count;
         add_labelled(page, "state", states[i], count);
     }
 }
@@ -156,7 +157,6 @@ static const struct {
 static void write_deployments(struct deployments *deployments, struct page *page)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        dispatch_collect(deployment);
         metering_refresh(deployment, uv_hrtime());
     }
     for (size_t i = 0; i < COUNT_OF(of_deployments); i++) {

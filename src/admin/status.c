@@ -48,11 +48,11 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
     for (unsigned i = 0; i < gpus->count; i++)
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
-                     known_pid(replica->process), "state", status_name_state(replica_plan_state(replica)),
-                     "gpus", uuids, "gpu_bytes", known_integer(gpu_client_held_bytes(&replica->gpu)),
-                     "running", (json_int_t)consumer_running(consumer), "requests",
-                     (json_int_t)consumer->answered);
+    return json_pack(
+        "{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
+        known_pid(replica->process), "state", status_name_state(replica_plan_state(replica)),
+        "gpus", uuids, "gpu_bytes", known_integer(gpu_client_held_bytes(&replica->gpu)), "running",
+        (json_int_t)consumer_running(consumer), "requests", (json_int_t)consumer->answered);
 }
 
 /* Lists the fork servers that the deployment's replicas descend from. */
@@ -76,7 +76,6 @@ static json_t *describe_deployment(struct deployment *deployment)
     char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
     json_t *replicas = json_array();
 
-    dispatch_collect(deployment);
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
             json_array_append_new(
@@ -172,11 +171,11 @@ json_t *status_describe(const struct rollout *rollout)
     const char *state = deployments->has_started ? "serving" : "starting";
 
     return json_pack(
-        "{ss si ss ss? so? so? so so so so so}", "state", rollout->is_stopping ? "stopping" : state, "pid",
-        getpid(), "target", rollout->settings->target, "url", rollout->url, "port",
+        "{ss si ss ss? so? so? so so so so so}", "state", rollout->is_stopping ? "stopping" : state,
+        "pid", getpid(), "target", rollout->settings->target, "url", rollout->url, "port",
         rollout->url ? json_integer(ingress->listener.port) : NULL, "api_key_file",
-        ingress->auth ? json_string(ingress->auth->path) : NULL, "apps", describe_apps(deployments, true),
-        "other_versions", describe_apps(deployments, false), "gpus",
-        describe_gpus(&deployments->loader->gpus), "memory_budget", describe_budget(deployments), "events",
-        events_describe(&deployments->events));
+        ingress->auth ? json_string(ingress->auth->path) : NULL, "apps",
+        describe_apps(deployments, true), "other_versions", describe_apps(deployments, false),
+        "gpus", describe_gpus(&deployments->loader->gpus), "memory_budget",
+        describe_budget(deployments), "events", events_describe(&deployments->events));
 }

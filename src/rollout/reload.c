@@ -108,15 +108,17 @@ static void submit(struct reload *reload)
 {
     struct rollout *rollout = reload->rollout;
 
-    if (!rollout->deployments->has_started || rollout->is_stopping || rollout->update_count >= ROLLOUT_UPDATES_MAX)
+    if (!rollout->deployments->has_started || rollout->is_stopping ||
+        rollout->update_count >= ROLLOUT_UPDATES_MAX)
         return;
     if (reload->update)
         rollout_abandon(reload->update);
     log_info("reloading, because %s has changed", reload->edited);
     alloc_replace(&reload->edited, NULL);
     reload->submitted_ns = uv_hrtime();
-    reload->update = rollout_submit(rollout, &(struct update_request){.settings = *rollout->settings},
-                                   (struct update_client){.on_end = on_end, .context = reload});
+    reload->update =
+        rollout_submit(rollout, &(struct update_request){.settings = *rollout->settings},
+                       (struct update_client){.on_end = on_end, .context = reload});
 }
 
 static void on_timer(uv_timer_t *timer)

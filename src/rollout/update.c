@@ -46,7 +46,8 @@ static char *reach(struct update *update, enum update_milestone milestone)
 {
     const struct update_client *client = &update->client;
 
-    if (!client->on_milestone || client->on_milestone(client->context, milestone, &update->load.spec))
+    if (!client->on_milestone ||
+        client->on_milestone(client->context, milestone, &update->load.spec))
         return NULL;
     update->is_error_logged = true;
     return alloc_string("the server cannot start");
@@ -72,8 +73,9 @@ static void fail(struct update *update, char *error)
     ingress_route(update->rollout->ingress);
 
     json_t *text = json_string(error);
-    update->result = json_pack("{so sO}", "error", text ? text : json_string("see the server's log"),
-                          "warnings", update->warnings);
+    update->result =
+        json_pack("{so sO}", "error", text ? text : json_string("see the server's log"), "warnings",
+                  update->warnings);
     free(error);
 }
 
@@ -88,7 +90,7 @@ static void succeed(struct update *update)
                                               app ? spec_route(&app->spec) : NULL));
     }
     update->result = json_pack("{ss? so sO}", "url", update->rollout->url, "apps", apps, "warnings",
-                     update->warnings);
+                               update->warnings);
 }
 
 /* ---- Starting ---- */
@@ -182,7 +184,8 @@ static char *begin_changes(struct update *update)
 
     for (size_t i = 0; i < spec->app_count; i++) {
         collect_warnings(update, spec->apps[i].description);
-        add_change(update, change_to(update->deployments, &spec->apps[i], update->request.restarts));
+        add_change(update,
+                   change_to(update->deployments, &spec->apps[i], update->request.restarts));
     }
     APPS_EACH (app, update->deployments)
         if (spec->is_file && app->is_from_file && app->state == APP_ACTIVE &&
@@ -230,8 +233,9 @@ static bool has_imports(const struct spec *spec)
 /* Returns whether old versions must stop first. An update tries that only once. */
 static bool begin_making_room(struct update *update, enum import_shortage shortage)
 {
-    if (update->has_made_room || !import_room_begin(update->deployments, &update->load.spec, shortage,
-                                             update->request.settings.drain_timeout_s))
+    if (update->has_made_room ||
+        !import_room_begin(update->deployments, &update->load.spec, shortage,
+                           update->request.settings.drain_timeout_s))
         return false;
     update->has_made_room = true;
     update->step = UPDATE_MAKING_ROOM;
@@ -315,7 +319,8 @@ static char *begin_removing(struct update *update, const char *name)
     struct app *app = apps_find(update->deployments, name, APP_ACTIVE);
 
     if (!apps_find_primary(update->deployments, name)) {
-        update->is_error_logged = true; /* The mistake is the client's, so only the client is told. */
+        update->is_error_logged =
+            true; /* The mistake is the client's, so only the client is told. */
         return alloc_format("there is no app named %s. `hotdesk status` lists them", name);
     }
     update->step = UPDATE_REMOVING;
@@ -379,8 +384,11 @@ struct update *update_new(const struct rollout *rollout, const struct update_req
 {
     struct update *update = alloc_resize(NULL, sizeof *update);
 
-    *update = (struct update){.rollout = rollout, .deployments = rollout->deployments,
-                              .request = *request, .client = client, .warnings = json_array()};
+    *update = (struct update){.rollout = rollout,
+                              .deployments = rollout->deployments,
+                              .request = *request,
+                              .client = client,
+                              .warnings = json_array()};
     return update;
 }
 

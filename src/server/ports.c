@@ -87,11 +87,13 @@ void ports_open_calls(struct server *server)
 
     listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
     server->calls.connections.bodies.store = &server->ingress.listener.store;
-    server->deployments.scanner.spilled_bytes = &server->ingress.listener.store.files_in_memory_bytes;
+    server->deployments.scanner.spilled_bytes =
+        &server->ingress.listener.store.files_in_memory_bytes;
     server->calls.connections.count_room = count_room_for_calls;
     if (error)
-        log_warning("calls between deployments will fail, because their socket cannot be opened: %s",
-                    uv_strerror(error));
+        log_warning(
+            "calls between deployments will fail, because their socket cannot be opened: %s",
+            uv_strerror(error));
 }
 
 void ports_open_control(struct server *server)
@@ -175,7 +177,7 @@ bool ports_bind_public(struct server *server)
     if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
         return false;
     server->rollout.url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
-                               spec->host, listener->port);
+                                       spec->host, listener->port);
     return true;
 }
 

@@ -46,7 +46,8 @@ static void on_gpu_sample(struct gpus *gpus)
 }
 
 /* Ports are bound before any import, so that one in use is reported before a model loads. */
-static bool on_first_milestone(void *context, enum update_milestone milestone, const struct spec *spec)
+static bool on_first_milestone(void *context, enum update_milestone milestone,
+                               const struct spec *spec)
 {
     struct server *server = context;
 
@@ -75,7 +76,8 @@ static void on_first_update(void *context, json_t *result)
     if (list_empty(&server->deployments.apps))
         log_info("listening at %s, with no app yet", server->rollout.url);
     else
-        log_info("ready at %s after %.1f s", server->rollout.url, units_seconds(uv_hrtime() - server->began_ns));
+        log_info("ready at %s after %.1f s", server->rollout.url,
+                 units_seconds(uv_hrtime() - server->began_ns));
     server->deployments.has_started = true;
 }
 
@@ -158,7 +160,8 @@ static int advance(struct server *server)
             apps_advance(&server->deployments);
         else if (has_drained(server))
             return EXIT_SUCCESS;
-    } while (listener_flush(&server->admin.control) || !deployments_are_flushed(&server->deployments));
+    } while (listener_flush(&server->admin.control) ||
+             !deployments_are_flushed(&server->deployments));
     return -1;
 }
 
@@ -220,7 +223,9 @@ static void start(struct server *server, const struct settings *settings)
     ports_open_control(server);
     ports_open_calls(server);
     rollout_submit(&server->rollout, &(struct update_request){.settings = *settings},
-                  (struct update_client){.on_milestone = on_first_milestone, .on_end = on_first_update, .context = server});
+                   (struct update_client){.on_milestone = on_first_milestone,
+                                          .on_end = on_first_update,
+                                          .context = server});
 }
 
 int server_run(const struct settings *settings)

@@ -1,8 +1,8 @@
 /* The running server: its ports, its deployments, and its life from the command to the exit.
  *
  * The server is starting until its first update has ended, and exits if that fails. It then serves
- * until a signal or `hotdesk stop`, drains, and stops. Callbacks only record what happened: one hook,
- * before the loop sleeps, acts on it, and is the only place where these phases advance. */
+ * until a signal or `hotdesk stop`, drains, and stops. Callbacks only record what happened: one
+ * hook, before the loop sleeps, acts on it, and is the only place where these phases advance. */
 #pragma once
 
 #include "admin/admin.h"

@@ -170,7 +170,7 @@ static void warn(struct user_metrics *metrics, const char *label, const char *na
 }
 
 void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
-                       const char *app, const char *label)
+                             const char *app, const char *label)
 {
     const char *name = text_of(message, "name");
     json_t *rows = json_object_get(message, "series"), *row;

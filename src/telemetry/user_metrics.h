@@ -1,4 +1,5 @@
-/* The metrics that users' code records (python/hotdesk/worker/replica/metrics.py), merged across replicas.
+/* The metrics that users' code records (python/hotdesk/worker/replica/metrics.py), merged across
+ * replicas.
  *
  * A replica sends a "metric" message for each that has changed: its "name", "help", "kind",
  * "bounds" or "merge", and "series", each a pair of labels and values. A counter's one value is an
@@ -31,7 +32,7 @@ void user_metrics_fini(struct user_metrics *metrics);
 
 /* `replica` is the sender's number, and `label` its deployment's, for warnings. */
 void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
-                       const char *app, const char *label);
+                             const char *app, const char *label);
 
 /* Removes a replica's gauges. Linear in the number of all gauges' series. */
 void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica);

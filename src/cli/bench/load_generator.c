@@ -231,10 +231,11 @@ static void on_timer(uv_timer_t *timer)
             give_up(&generator->clients[i], "no answer came in time");
 }
 
-struct load_result load_generator_run(const struct request_template *request, const struct load_options *order)
+struct load_result load_generator_run(const struct request_template *request,
+                                      const struct load_options *order)
 {
     struct load_generator generator = {
-        .request = sample,
+        .request = request,
         .order = order,
         .settings = {.on_headers_complete = on_head,
                      .on_body = on_body,
@@ -263,6 +264,6 @@ struct load_result load_generator_run(const struct request_template *request, co
     free(generator.clients);
     if (generator.result.latency.count)
         generator.result.rate = (double)generator.result.latency.count /
-                            units_seconds(generator.last_answer_ns - generator.began_ns);
+                                units_seconds(generator.last_answer_ns - generator.began_ns);
     return generator.result;
 }

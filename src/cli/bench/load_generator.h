@@ -22,4 +22,5 @@ struct load_result {
 };
 
 /* Returns once every client has finished. */
-struct load_result load_generator_run(const struct request_template *request, const struct load_options *order);
+struct load_result load_generator_run(const struct request_template *request,
+                                      const struct load_options *order);

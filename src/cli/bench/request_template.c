@@ -166,7 +166,8 @@ bool request_template_address(struct request_template *request, json_t *status)
         return false;
     if (!has_header(request, BYTES("host")))
         buffer_add_format(head, "host: %s\r\n", authority);
-    if (!has_header(request, BYTES("content-type")) && looks_like_json(buffer_bytes(&request->body)))
+    if (!has_header(request, BYTES("content-type")) &&
+        looks_like_json(buffer_bytes(&request->body)))
         buffer_add(head, BYTES("content-type: application/json\r\n"));
     if (request->data)
         buffer_add_format(head, "content-length: %zu\r\n", buffer_size(&request->body));

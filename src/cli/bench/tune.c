@@ -146,12 +146,12 @@ static bool await_start(struct tune *tune, struct trial_server *server)
 }
 
 static bool send_generator(struct tune *tune, unsigned clients, double seconds,
-                       struct load_result *result)
+                           struct load_result *result)
 {
     uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
 
-    *result = load_generator_run(
-        &tune->request, &(struct load_options){clients, units_ns(seconds), left_ns, draw_bar, tune});
+    *result = load_generator_run(&tune->request, &(struct load_options){clients, units_ns(seconds),
+                                                                        left_ns, draw_bar, tune});
     return !result->failures ||
            fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
 }

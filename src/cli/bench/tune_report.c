@@ -5,7 +5,7 @@
 #include "cli/common/text_table.h"
 
 static const struct tune_report_row *row_of(const struct tune_report *report,
-                                        const struct tuning_trial *trial)
+                                            const struct tuning_trial *trial)
 {
     return &report->rows[trial - report->tuning.trials];
 }
@@ -27,8 +27,9 @@ static json_t *describe_settings(const struct tune_report *report, const struct 
 
 static void print_table(const struct tune_report *report, const struct tuning_trial *best)
 {
-    struct text_table table = text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
-                                                  "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
+    struct text_table table =
+        text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
+                                         "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
 
     for (size_t i = 0; i < report->tuning.count; i++) {
         const struct tuning_trial *trial = &report->tuning.trials[i];
@@ -40,7 +41,8 @@ static void print_table(const struct tune_report *report, const struct tuning_tr
         if (row->failure) {
             for (int blank = 0; blank < 4; blank++)
                 text_table_add(&table, "-");
-            text_table_add(&table, "%.*s", BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
+            text_table_add(&table, "%.*s",
+                           BYTES_ARGS(bytes_before(bytes_from(row->failure), '\n')));
             continue;
         }
         text_table_add(&table, "%.1f", trial->rate);

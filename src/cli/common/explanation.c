@@ -50,12 +50,12 @@ void explanation_print_times(json_t *explanation)
     json_t *deployments = json_object_get(explanation, "deployments"), *deployment;
     struct text_table table =
         text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", "P50", "P99", "UPLOAD", "QUEUE",
-                                   "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
+                                         "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
     size_t index;
 
     json_array_foreach (deployments, index, deployment) {
         text_table_add(&table, "%s/%s", field_text(deployment, "app", ""),
-                 field_text(deployment, "deployment", ""));
+                       field_text(deployment, "deployment", ""));
         text_table_add(&table, "%lld", field_integer(deployment, "requests"));
         add_seconds(&table, json_object_get(deployment, "latency_s"), "p50");
         add_seconds(&table, json_object_get(deployment, "latency_s"), "p99");

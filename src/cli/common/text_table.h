@@ -11,7 +11,8 @@ struct text_table {
 };
 
 /* Adds the next cell, going along each row in turn. */
-void text_table_add(struct text_table *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void text_table_add(struct text_table *table, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* Starts a table with a row of headings, which end with NULL. */
 struct text_table text_table_with(const char *const *headings);

@@ -22,7 +22,8 @@ struct capacity_plan {
  * count. */
 bool capacity_plan_run(struct capacity_plan *plan, unsigned low, unsigned high, bool is_search);
 
-bool capacity_plan_meets_goal(const struct capacity_plan *plan, const struct capacity_plan_row *row);
+bool capacity_plan_meets_goal(const struct capacity_plan *plan,
+                              const struct capacity_plan_row *row);
 
 /* The row to look into: the first that meets the goal, or else the last. */
 const struct capacity_plan_row *capacity_plan_chosen_row(const struct capacity_plan *plan);

@@ -84,12 +84,12 @@ static json_t *describe_assumptions(const struct replay_setup *setup)
 
     return json_pack("{sI so? sf sI sI si si si sf so?}", "gpu_bytes", (json_int_t)setup->gpu_bytes,
                      "host_budget_bytes", budget ? json_integer(budget) : NULL, "share",
-                     (double)model->resources.gpus * model->resources.share / PLAN_WHOLE, "model_bytes",
-                     (json_int_t)model->gpu_bytes, "process_bytes", (json_int_t)model->host_bytes,
-                     "concurrency", model->slots, "min_replicas", model->resources.scaling.min_replicas,
-                     "max_replicas", model->resources.scaling.max_replicas, "load_s",
-                     units_seconds(model->load_ns), "park_s",
-                     setup->can_park ? json_real(units_seconds(model->park_ns)) : NULL);
+                     (double)model->resources.gpus * model->resources.share / PLAN_WHOLE,
+                     "model_bytes", (json_int_t)model->gpu_bytes, "process_bytes",
+                     (json_int_t)model->host_bytes, "concurrency", model->slots, "min_replicas",
+                     model->resources.scaling.min_replicas, "max_replicas",
+                     model->resources.scaling.max_replicas, "load_s", units_seconds(model->load_ns),
+                     "park_s", setup->can_park ? json_real(units_seconds(model->park_ns)) : NULL);
 }
 
 static void print_json(const struct capacity_plan *plan, json_t *events)
@@ -99,11 +99,11 @@ static void print_json(const struct capacity_plan *plan, json_t *events)
 
     for (size_t i = 0; i < plan->row_count; i++)
         json_array_append_new(runs, describe_row(plan->trace, &plan->rows[i]));
-    json_t *all = json_pack("{sf so sf so? so sO*}", "span_s", span_s(plan->trace), "assumed",
-                            describe_assumptions(&plan->setup), "goal_p99_s",
-                            units_seconds(plan->goal_ns), "fewest_gpus",
-                            capacity_plan_meets_goal(plan, chosen) ? json_integer(chosen->gpus) : NULL,
-                            "runs", runs, "events", events);
+    json_t *all = json_pack(
+        "{sf so sf so? so sO*}", "span_s", span_s(plan->trace), "assumed",
+        describe_assumptions(&plan->setup), "goal_p99_s", units_seconds(plan->goal_ns),
+        "fewest_gpus", capacity_plan_meets_goal(plan, chosen) ? json_integer(chosen->gpus) : NULL,
+        "runs", runs, "events", events);
     json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
     putchar('\n');
     json_decref(all);
@@ -120,8 +120,8 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
            units_plural(trace->count), trace->name_count, units_plural(trace->name_count),
            seconds < 7200 ? seconds / 60 : seconds / 3600, seconds < 7200 ? "minutes" : "hours");
     printf("Replicas:  %u to %u for each, running %u request%s at a time, loading in %g s, ",
-           model->resources.scaling.min_replicas, model->resources.scaling.max_replicas, model->slots,
-           units_plural(model->slots), units_seconds(model->load_ns));
+           model->resources.scaling.min_replicas, model->resources.scaling.max_replicas,
+           model->slots, units_plural(model->slots), units_seconds(model->load_ns));
     if (setup->can_park)
         printf("parking or waking in %g s\n", units_seconds(model->park_ns));
     else
@@ -149,14 +149,16 @@ static void add_tally(struct text_table *table, const struct replay_totals *tall
     const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};
 
     for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
-        text_table_add(table, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0, units_seconds(waits_ns[i]));
+        text_table_add(table, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0,
+                       units_seconds(waits_ns[i]));
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         text_table_add(table, "%" PRIu64, counts[i]);
 }
 
 static void print_deployments(const struct trace *trace, const struct capacity_plan_row *row)
 {
-    struct text_table table = text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
+    struct text_table table =
+        text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
     struct buffer scratch = {0};
 
     for (uint32_t i = 0; i < trace->name_count; i++) {

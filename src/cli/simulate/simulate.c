@@ -53,8 +53,8 @@ static struct plan_resources needs_from(const struct usage *usage, const struct 
         flags_refuse(usage, "--min-replicas is %g, but --max-replicas is %g", low, high);
 
     struct plan_resources resources = {.scaling = scaling_between((uint32_t)low, (uint32_t)high),
-                               .gpus = (uint32_t)ceil(share),
-                               .share = (uint32_t)round(fmin(share, 1) * PLAN_WHOLE)};
+                                       .gpus = (uint32_t)ceil(share),
+                                       .share = (uint32_t)round(fmin(share, 1) * PLAN_WHOLE)};
     resources.scaling.target = setting_or(options->concurrency, 1);
     return resources;
 }
@@ -152,7 +152,7 @@ static int simulate(const struct usage *usage, const struct options *options,
     if (report->shows_events && low != high)
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
     struct capacity_plan plan = {&trace, setup_from(usage, options),
-                            units_ns(setting_or(options->goal_s, 15))};
+                                 units_ns(setting_or(options->goal_s, 15))};
     capacity_report_init(report, &plan.setup);
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);

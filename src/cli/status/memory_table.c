@@ -52,7 +52,7 @@ static void add_replica(struct text_table *table, json_t *row)
     if (strcmp(state, "awake") != 0)
         buffer_add_format(&label, " (%s)", state);
     text_table_add(table, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
-             BYTES_ARGS(buffer_bytes(&label)));
+                   BYTES_ARGS(buffer_bytes(&label)));
     add_figures(table, row);
     buffer_fini(&label);
 }
@@ -63,8 +63,8 @@ static void add_deployment(struct text_table *table, json_t *deployment)
     size_t index;
 
     text_table_add(table, "%s/%s, %s", field_text(deployment, "app", ""),
-             field_text(deployment, "name", ""),
-             count(deployment, "replicas") ? "shared" : "no replica");
+                   field_text(deployment, "name", ""),
+                   count(deployment, "replicas") ? "shared" : "no replica");
     add_figures(table, json_object_get(deployment, "shared"));
     json_array_foreach (json_object_get(deployment, "replicas"), index, row)
         add_replica(table, row);

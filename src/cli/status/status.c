@@ -4,10 +4,10 @@
 #include "cli/common/commands.h"
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
-#include "cli/status/report.h"
 #include "cli/common/text_table.h"
 #include "cli/status/memory_accounting.h"
 #include "cli/status/memory_table.h"
+#include "cli/status/report.h"
 
 #include <time.h>
 
@@ -27,7 +27,8 @@ static void add_replicas(struct text_table *table, json_t *replicas)
         if (count)
             buffer_add_format(&cell, "%s%zu %s", buffer_size(&cell) ? ", " : "", count, states[i]);
     }
-    text_table_add(table, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
+    text_table_add(table, "%.*s",
+                   BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
     buffer_fini(&cell);
 }
 
@@ -66,7 +67,8 @@ static void add_state(struct buffer *notes, json_t *app)
         buffer_add_format(notes, "The last update of %s failed. The log says why.\n", name);
 }
 
-static void add_deployment(struct text_table *table, struct buffer *notes, json_t *app, json_t *deployment)
+static void add_deployment(struct text_table *table, struct buffer *notes, json_t *app,
+                           json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
     const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
@@ -127,7 +129,8 @@ static void add_holders(struct text_table *table, json_t *apps, json_t *uuid)
                                   count);
         }
     }
-    text_table_add(table, "%.*s", BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
+    text_table_add(table, "%.*s",
+                   BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
     buffer_fini(&cell);
 }
 
@@ -139,13 +142,14 @@ static void print_gpus(json_t *gpus, json_t *apps)
 
     if (!json_array_size(gpus))
         return;
-    struct text_table table =
-        text_table_with((const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
+    struct text_table table = text_table_with(
+        (const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
     json_array_foreach (gpus, index, gpu) {
         text_table_add(&table, "%lld", field_integer(gpu, "number"));
         text_table_add(&table, "%s", field_text(gpu, "name", ""));
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            text_table_add(&table, "%s", units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
+            text_table_add(&table, "%s",
+                           units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
         add_holders(&table, apps, json_object_get(gpu, "uuid"));
     }
     putchar('\n');
@@ -186,8 +190,8 @@ static void print_table(json_t *status)
 
     struct buffer notes = {0};
     struct text_table table =
-        text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING", "WAITING",
-                                   "REQUESTS", "ERRORS", NULL});
+        text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING",
+                                         "WAITING", "REQUESTS", "ERRORS", NULL});
     json_array_foreach (apps, index, app) {
         add_state(&notes, app);
         json_array_foreach (json_object_get(app, "deployments"), inner, deployment)
