@@ -55,7 +55,7 @@ NEITHER = [
 @pytest.mark.parametrize("text", OUT_OF_MEMORY + RUINOUS + NEITHER)
 def test_an_error_is_known_by_its_words(text):
     assert _gpu_errors.is_out_of_memory(RuntimeError(text)) == (text in OUT_OF_MEMORY)
-    assert _gpu_errors.find_ruin(RuntimeError(text)) == (text if text in RUINOUS else None)
+    assert _gpu_errors.find_fatal(RuntimeError(text)) == (text if text in RUINOUS else None)
 
 
 def test_cupys_memory_error_counts_and_the_hosts_does_not():

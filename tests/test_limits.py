@@ -421,7 +421,7 @@ def test_an_apps_description(project):
 
 
 def test_an_error_at_start():
-    text = _control.describe(UserError("<" + "e" * 200_000 + ">"))
+    text = _control.describe_error(UserError("<" + "e" * 200_000 + ">"))
     assert (text[0], text[-1]) == ("<", ">") and len(text) < 100_010
 
 

@@ -22,14 +22,14 @@ def main() -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write(_OOM_SCORE_ADJUSTMENT)
 
-    _control.tell("hello", pid=os.getpid())
-    order, _ = _control.listen()
+    _control.send("hello", pid=os.getpid())
+    order, _ = _control.receive()
     try:
         if folder:
             _enter(folder[0])
         if order["op"] == "read":
             manifest = frameworks.read(spec.Target(**order["target"]))
-            _control.tell(
+            _control.send(
                 "manifest",
                 version=spec.VERSION,
                 warnings=errors.warnings,
@@ -44,7 +44,7 @@ def main() -> None:
                 _replica.run(code, order, ring_fd=ring_fd)
     except BaseException as error:
         _control.fail(error)
-    _control.leave()
+    _control.exit_cleanly()
 
 
 def _enter(folder: str) -> None:

@@ -81,7 +81,7 @@ static void tell_caller(const struct request *call, const struct request *parent
 
     if (parent->consumer->channel)
         channel_send_control(parent->consumer->channel,
-                             json_pack("{ss sI ss ss ss}", "op", "circle", "request",
+                             json_pack("{ss sI ss ss ss}", "op", "deadlock", "request",
                                        (json_int_t)parent->id, "app", call->deployment->app->name,
                                        "deployment", call->deployment->spec->name, "reason",
                                        reason),

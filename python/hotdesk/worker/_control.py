@@ -22,7 +22,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def use_wire(fd: int) -> None:
+def set_socket_fd(fd: int) -> None:
     """For a thread that runs a replica of its own, and so has its own socket to the core."""
     _thread.wire_fd = fd
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hotdesk.worker._gpu_errors import RUINOUS_CODES
+from hotdesk.worker._gpu_errors import FATAL_CODES
 
 _driver: ctypes.CDLL | None = None
 
@@ -21,7 +21,7 @@ def peak_bytes() -> int:
     return max(map(cuda.max_memory_reserved, range(cuda.device_count())), default=0)
 
 
-def forget_peak() -> None:
+def reset_peak() -> None:
     cuda = torch_cuda()
     if cuda is None:
         return
@@ -48,13 +48,13 @@ def skip_housekeeping() -> None:
         cuda.empty_cache = cuda.ipc_collect = cuda.synchronize = lambda *_, **__: None
 
 
-def is_ruined() -> bool | None:
+def has_fatal_error() -> bool | None:
     """Whether a context has an error that only a new process is rid of; None if it cannot say."""
     try:
         results = [_in_context(ordinal, _query) for ordinal in range(_count_devices())]
     except AttributeError:  # A library that stands in for the driver, and lacks a call.
         return None
-    return not RUINOUS_CODES.isdisjoint(results) if any(r is not None for r in results) else None
+    return not FATAL_CODES.isdisjoint(results) if any(r is not None for r in results) else None
 
 
 def create_stream() -> int | None:

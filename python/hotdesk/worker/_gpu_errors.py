@@ -29,7 +29,7 @@ _OUT_OF_MEMORY_BY_CLASS = {
 
 # The errors after which every call in the process fails, as cuda.h describes them: each one's
 # code, its name in the driver, and the runtime's message.
-_RUINS = (
+_FATAL_ERRORS = (
     (214, "ECC_UNCORRECTABLE", "uncorrectable ECC error"),
     (226, "CONTAINED", "Invalid access of peer GPU memory over nvlink or a hardware error"),
     (700, "ILLEGAL_ADDRESS", "an illegal memory access was encountered"),
@@ -46,11 +46,11 @@ _RUINS = (
     (810, "MPS_CLIENT_TERMINATED", "the MPS client has been terminated by the server"),
     (911, "EXTERNAL_DEVICE", "in external entity outside of CUDA"),
 )
-RUINOUS_CODES = frozenset(code for code, _, _ in _RUINS)
-_RUINOUS = re.compile(
+FATAL_CODES = frozenset(code for code, _, _ in _FATAL_ERRORS)
+_FATAL = re.compile(
     "|".join(
         rf"\bCUDA (error|failure):? {code}\b|CUDA_ERROR_{name}\b|{message}"
-        for code, name, message in _RUINS
+        for code, name, message in _FATAL_ERRORS
     )
 )
 _END_CHARACTERS_MAX = 4096
@@ -61,11 +61,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(map(_says_out_of_memory, family(error)))
 
 
-def find_ruin(error: BaseException) -> str | None:
+def find_fatal(error: BaseException) -> str | None:
     """The words, if any, in which the error says that the CUDA context is beyond use."""
     for each in family(error):
         for line in _text(each).splitlines():
-            if _RUINOUS.search(line):
+            if _FATAL.search(line):
                 return texts.escaped(line)
     return None
 

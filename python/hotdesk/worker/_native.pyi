@@ -20,7 +20,7 @@ def addresses_in(namespace: dict[Any, Any], /) -> bytes:
 
 def die_with_parent() -> None: ...
 
-class Exchange:
+class Request:
     task: asyncio.Task[None] | None
     threads: int
     is_cancelled: bool  # Without it, `send` does nothing once the request is gone.
@@ -53,7 +53,7 @@ class Exchange:
     def end(self) -> None:
         """Gives the slot back."""
 
-class Puller:
+class Consumer:
     claims_max: int  # How many requests its process takes in all; 0 for no limit.
     def __init__(
         self,
@@ -64,8 +64,8 @@ class Puller:
         place: int,
         slots: list[int],
         scope: dict[str, Any],
-        on_request: Callable[[Exchange, Scope], None],
-        on_gone: Callable[[Exchange, bool], None],  # True if its client has only left.
+        on_request: Callable[[Request, Scope], None],
+        on_gone: Callable[[Request, bool], None],  # True if its client has only left.
         on_control: Callable[[bytes], None],
     ) -> None: ...
     @property
@@ -78,14 +78,14 @@ class Puller:
         """Must replace the loop's own."""
     def when_quiet(self, callback: Callable[[], None], /) -> None:
         """Calls it once, when the loop has nothing ready to run, and before the next claim."""
-    def count_like(self, exchange: Exchange, /) -> int:
+    def count_waiting_in_lane_of(self, exchange: Request, /) -> int:
         """How many are on offer in the lane of this request."""
-    def claim_like(self, exchange: Exchange, /) -> bool:
+    def claim_from_lane_of(self, exchange: Request, /) -> bool:
         """Claims one if that lane has any, even beside an idle sibling."""
     def has_siblings(self) -> bool: ...
-    def hold_like(self, exchange: Exchange, /) -> None:
-        """Claims nothing from that lane until `release_like`."""
-    def release_like(self, exchange: Exchange, /) -> None: ...
+    def pause_lane_of(self, exchange: Request, /) -> None:
+        """Claims nothing from that lane until `resume_lane_of`."""
+    def resume_lane_of(self, exchange: Request, /) -> None: ...
 
 class BatchPolicy:
     """src/policy/queue/batch.h."""

@@ -14,10 +14,10 @@ from typing import Any
 
 from hotdesk.base import errors
 from hotdesk.worker import _handoffs, _thread_pools, requests
-from hotdesk.worker._native import Exchange
+from hotdesk.worker._native import Request
 
 _lock = threading.Lock()
-_waiters: dict[Exchange, asyncio.Future[None]] = {}
+_waiters: dict[Request, asyncio.Future[None]] = {}
 
 
 def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
@@ -52,7 +52,7 @@ def watch_anyio() -> None:
     _handoffs.wrap_anyio(_counted)
 
 
-async def wait_for(exchange: Exchange) -> None:
+async def wait_for(exchange: Request) -> None:
     with _lock:
         if not exchange.threads:
             return
@@ -62,13 +62,13 @@ async def wait_for(exchange: Exchange) -> None:
             await asyncio.shield(waiter)
 
 
-def enter(exchange: Exchange) -> None:
+def enter(exchange: Request) -> None:
     """Until `leave`, something that cancelling does not stop is working for this request."""
     with _lock:
         exchange.threads += 1
 
 
-def leave(exchange: Exchange) -> None:
+def leave(exchange: Request) -> None:
     with _lock:
         exchange.threads -= 1
         waiter = None if exchange.threads else _waiters.pop(exchange, None)

@@ -28,7 +28,7 @@ def get() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def is_lasting(loop: asyncio.AbstractEventLoop) -> bool:
+def is_replica_loop(loop: asyncio.AbstractEventLoop) -> bool:
     """Whether it is a replica's, which runs for as long as the process."""
     return loop in _loops.values()
 

@@ -6,12 +6,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hotdesk.worker._native import Exchange
+    from hotdesk.worker._native import Request
 
-current: "ContextVar[Exchange | None]" = ContextVar("hotdesk.request", default=None)
+current: "ContextVar[Request | None]" = ContextVar("hotdesk.request", default=None)
 
 # Each hears of every request that no one waits for any more, on its replica's event loop.
-cancellation_listeners: "list[Callable[[Exchange], None]]" = []
+cancellation_listeners: "list[Callable[[Request], None]]" = []
 
 
 class CancellationError(Exception):
@@ -19,13 +19,13 @@ class CancellationError(Exception):
 
 
 class _Thread(threading.local):
-    helps: "Exchange | None" = None  # See _request_threads.
+    helps: "Request | None" = None  # See _request_threads.
 
 
 thread = _Thread()
 
 
-def served() -> "Exchange | None":
+def served() -> "Request | None":
     """A thread that outlives the request which started it serves none from then on."""
     return current.get() or (thread.helps if thread.helps and thread.helps.task else None)
 

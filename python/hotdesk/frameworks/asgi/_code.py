@@ -97,7 +97,7 @@ class AsgiCode:
     @asynccontextmanager
     async def _serve(self, route_prefix: str) -> AsyncIterator[Service]:
         app = self._make_app() if self._app is None else self._app
-        async with lifespan(app, holds_stop=True) as state:
+        async with lifespan(app, finishes_startup=True) as state:
             app = old_starlette.accommodate(app, route_prefix)
             yield Service(
                 app=behind_proxy(app),

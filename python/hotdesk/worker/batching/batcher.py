@@ -39,7 +39,7 @@ class _Call(Generic[_I, _O]):
     group: Hashable
     is_alone: bool
     context: contextvars.Context
-    exchange: _native.Exchange | None
+    exchange: _native.Request | None
     result: asyncio.Future[_O]
 
 
@@ -87,17 +87,17 @@ class Batcher(Generic[_I, _O]):
         self._groups: dict[Hashable, int] = {}  # Of those who wait, and perhaps a few more.
         self._running: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._puller: _native.Puller | None = None
+        self._consumer: _native.Consumer | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._will_decide = False
         self._gathering_since: float | None = None
-        self._hold: tuple[_native.Exchange, asyncio.TimerHandle] | None = None
+        self._hold: tuple[_native.Request, asyncio.TimerHandle] | None = None
         self.retune(rows_max=rows_max, wait_s=wait_s)
 
     @property
     def is_in_replica(self) -> bool:
         """Whether its last caller was on the event loop of a replica that has begun to serve."""
-        return self._puller is not None
+        return self._consumer is not None
 
     def retune(self, *, rows_max: int, wait_s: float | None) -> None:
         """From any thread. It applies to those who are already waiting too."""
@@ -122,7 +122,7 @@ class Batcher(Generic[_I, _O]):
         while its batch runs, its request keeps its slot until the batch ends.
         """
         loop = self._loop = asyncio.get_running_loop()
-        puller = self._puller = puller_of(loop)
+        consumer = self._consumer = consumer_of(loop)
         exchange, group = requests.current.get(), object() if is_alone else group
         number, rows = next(self._ids), min(rows, _COUNT_MAX)
         result: asyncio.Future[_O] = loop.create_future()
@@ -131,9 +131,9 @@ class Batcher(Generic[_I, _O]):
         )
         context = contextvars.copy_context()
         self._waiting[number] = _Call(item, rows, group, is_alone, context, exchange, result)
-        if is_alone and puller and exchange:
-            puller.hold_like(exchange)
-            result.add_done_callback(lambda _: puller.release_like(exchange))
+        if is_alone and consumer and exchange:
+            consumer.pause_lane_of(exchange)
+            result.add_done_callback(lambda _: consumer.resume_lane_of(exchange))
         self.reconsider()
         try:
             return await result
@@ -157,8 +157,8 @@ class Batcher(Generic[_I, _O]):
         if self._will_decide or not self._waiting or len(self._running) >= self._concurrency:
             return
         self._will_decide = True
-        if self._puller:
-            self._puller.when_quiet(self._decide)
+        if self._consumer:
+            self._consumer.when_quiet(self._decide)
         else:
             asyncio.get_running_loop().call_soon(self._decide)
 
@@ -188,7 +188,7 @@ class Batcher(Generic[_I, _O]):
 
     def _claim_another(self) -> bool:
         exchange = next(iter(self._waiting.values())).exchange
-        return bool(self._puller and exchange and self._puller.claim_like(exchange))
+        return bool(self._consumer and exchange and self._consumer.claim_from_lane_of(exchange))
 
     def _start(self) -> None:
         numbers = self._policy.choose()
@@ -214,17 +214,17 @@ class Batcher(Generic[_I, _O]):
                     return count
         return len(items)
 
-    def _hold_ring(self, exchange: _native.Exchange | None) -> None:
-        if self._puller and exchange and self._puller.has_siblings():
-            self._puller.hold_like(exchange)
+    def _hold_ring(self, exchange: _native.Request | None) -> None:
+        if self._consumer and exchange and self._consumer.has_siblings():
+            self._consumer.pause_lane_of(exchange)
             timer = asyncio.get_running_loop().call_later(_HOLD_MAX_S, self._release_ring)
             self._hold = exchange, timer
 
     def _release_ring(self) -> None:
-        if self._hold and self._puller:
+        if self._hold and self._consumer:
             (exchange, timer), self._hold = self._hold, None
             timer.cancel()
-            self._puller.release_like(exchange)
+            self._consumer.resume_lane_of(exchange)
 
     # ---- Running ----
 
@@ -239,7 +239,7 @@ class Batcher(Generic[_I, _O]):
                 if call.exchange:
                     _thread_counts.leave(call.exchange)
             exchange = calls[0].exchange
-            unclaimed = self._puller.count_like(exchange) if self._puller and exchange else 0
+            unclaimed = self._consumer.count_waiting_in_lane_of(exchange) if self._consumer and exchange else 0
             elsewhere = unclaimed + self._count_coming()
             # If one call runs out of memory even alone, the batch's size was not at fault.
             short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
@@ -289,10 +289,10 @@ class Batcher(Generic[_I, _O]):
             errors.report(calls[0].exchange.request_id, error)
 
 
-def puller_of(loop: asyncio.AbstractEventLoop) -> _native.Puller | None:
+def consumer_of(loop: asyncio.AbstractEventLoop) -> _native.Consumer | None:
     """None in a constructor, in a script, and on a loop of the user's own."""
     owner = getattr(loop.call_soon, "__self__", None)
-    return owner if isinstance(owner, _native.Puller) else None
+    return owner if isinstance(owner, _native.Consumer) else None
 
 
 def contained(function: Callable[[], _O]) -> _O:
@@ -323,7 +323,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def release_frames(error: BaseException) -> None:
     """Their variables hold the batch's tensors, for as long as anything holds the error."""
-    for each in _gpu_errors.family(error):
+    for each in _gpu_errors.chain_of(error):
         traceback.clear_frames(each.__traceback__)
 
 
@@ -348,8 +348,8 @@ class _Tally:
 
     def _tell(self) -> None:
         loop = asyncio.get_running_loop()
-        self._is_pausing = bool(self._news and puller_of(loop))
+        self._is_pausing = bool(self._news and consumer_of(loop))
         if self._is_pausing:
-            _control.tell("batched", name=self._name, rows_max=self.rows_max, **self._news)
+            _control.send("batched", name=self._name, rows_max=self.rows_max, **self._news)
             self._news = {}
             loop.call_later(_REPORT_PERIOD_S, self._tell)

@@ -21,10 +21,10 @@ from urllib.parse import quote
 from hotdesk.base.errors import HotdeskError
 from hotdesk.spec.adapter import Route
 from hotdesk.worker import requests
-from hotdesk.worker._native import Exchange
+from hotdesk.worker._native import Request
 from hotdesk.worker.calls import _call_wire, serialization
 from hotdesk.worker.calls._connection import Line, Piece
-from hotdesk.worker.calls._connection_pool import Switchboard
+from hotdesk.worker.calls._connection_pool import ConnectionPool
 
 __all__ = [
     "Call",
@@ -33,7 +33,7 @@ __all__ = [
     "Refused",
     "RemoteError",
     "Route",
-    "break_circle",
+    "break_deadlock",
     "control_path",
     "find",
     "finish",
@@ -120,7 +120,7 @@ async def finish() -> None:
         await unanswered._suspend()
 
 
-def break_circle(order: dict[str, Any]) -> None:
+def break_deadlock(order: dict[str, Any]) -> None:
     """Fails a request's awaited calls to a deployment. See src/core/deadlocks.h."""
     request, app, deployment = order["request"], order["app"], order["deployment"]
     with _switchboard().lock:
@@ -388,7 +388,7 @@ def _head_of(route: Route) -> bytes:
     return head.encode()
 
 
-def _inherited_headers(exchange: Exchange | None) -> bytes:
+def _inherited_headers(exchange: Request | None) -> bytes:
     if exchange is None:
         return b""
     lines = b"x-request-id: %b\r\nparent: %d\r\n" % (exchange.request_id.encode(), exchange.id)
@@ -400,17 +400,17 @@ def _inherited_headers(exchange: Exchange | None) -> bytes:
 
 # ---- The process's own state ----
 
-_boards: list[Switchboard] = []
-_unfinished: dict[Exchange, set[Call]] = {}  # By the request that made them.
+_boards: list[ConnectionPool] = []
+_unfinished: dict[Request, set[Call]] = {}  # By the request that made them.
 
 
-def _switchboard() -> Switchboard:
+def _switchboard() -> ConnectionPool:
     if not _boards:  # If threads race here, all use the first one's.
-        _boards.append(Switchboard(control_path() or ""))
+        _boards.append(ConnectionPool(control_path() or ""))
     return _boards[0]
 
 
-def _cancel_calls_of(exchange: Exchange) -> None:
+def _cancel_calls_of(exchange: Request) -> None:
     for call in list(_unfinished.get(exchange, ())):
         call.cancel()
 

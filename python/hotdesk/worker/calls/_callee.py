@@ -5,13 +5,13 @@ from typing import Any
 
 from hotdesk.base import errors
 from hotdesk.spec.adapter import Answer, Route
-from hotdesk.worker._native import Disconnected, Exchange
+from hotdesk.worker._native import Disconnected, Request
 from hotdesk.worker.calls import _call_wire, serialization, shared_files
 from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
 from hotdesk.worker.calls.shared_files import Address
 
 
-async def answer(service: Answer | None, exchange: Exchange) -> None:
+async def answer(service: Answer | None, exchange: Request) -> None:
     body = await _receive(exchange)
     numbers = ADDRESSES.unpack_from(body)
     try:
@@ -34,7 +34,7 @@ async def answer(service: Answer | None, exchange: Exchange) -> None:
     await exchange.send({"type": "http.response.body", "body": reply})
 
 
-async def _receive(exchange: Exchange) -> bytes:
+async def _receive(exchange: Request) -> bytes:
     pieces = []
     while True:
         message = await exchange.receive()
@@ -62,14 +62,14 @@ def _share(parts: serialization.Parts, address: Address) -> bool:
     return True
 
 
-def _report(exchange: Exchange, error: Exception) -> tuple[serialization.Parts, int]:
+def _report(exchange: Request, error: Exception) -> tuple[serialization.Parts, int]:
     if exchange.is_gone:
         raise error
     errors.report(exchange.request_id, error)
     return _call_wire.pack_error(error)
 
 
-async def _stream(exchange: Exchange, items: AsyncIterator[Any]) -> None:
+async def _stream(exchange: Request, items: AsyncIterator[Any]) -> None:
     """Items go through the core however large they are, so that its credit paces them."""
 
     async def send(status: int, parts: serialization.Parts, size: int) -> None:

@@ -29,13 +29,13 @@ Arguments = bytes | shared_files.SharedFile
 
 
 class Listener(Protocol):
-    """These run under the lock. What must not, they hand to `Switchboard.defer`."""
+    """These run under the lock. What must not, they hand to `ConnectionPool.defer`."""
 
     def _hear(self, pieces: list[Piece], has_ended: bool) -> None: ...
     def _lose(self, error: OSError) -> None: ...
 
 
-class Switchboard:
+class ConnectionPool:
     def __init__(self, control_path: str) -> None:
         self.lock = threading.RLock()
         self.spares = shared_files.Spares(self.lock)
@@ -100,7 +100,7 @@ class Switchboard:
 
     def enlist(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Has the running loop read the lines, if it can be relied on to."""
-        if loop is None or not event_loop.is_lasting(loop):
+        if loop is None or not event_loop.is_replica_loop(loop):
             return False
         if loop not in self._loops:
             self._loops.add(loop)

@@ -8,14 +8,14 @@
 
 enum { FILE_PIECE_BYTES = 1 << 20 };
 
-struct exchange *exchange_new(struct puller *puller, struct claim claim,
+struct exchange *exchange_new(struct consumer *consumer, struct claim claim,
                               const struct scope_source *source, int body_fd)
 {
     struct exchange *exchange = module_new(exchange_type);
     if (!exchange)
         return NULL;
 
-    exchange->puller = (struct puller *)Py_NewRef((PyObject *)puller);
+    exchange->consumer = (struct consumer *)Py_NewRef((PyObject *)consumer);
     exchange->claim = claim;
     exchange->body_fd = body_fd;
     exchange->arrived_ns = source->fixed.arrived_ns;
@@ -46,7 +46,7 @@ static void exchange_dealloc(struct exchange *exchange)
     Py_XDECREF(exchange->task);
     Py_XDECREF(exchange->on_message);
     Py_XDECREF(exchange->waiters);
-    Py_DECREF(exchange->puller);
+    Py_DECREF(exchange->consumer);
     module_free(exchange);
 }
 
@@ -74,7 +74,7 @@ PyObject *exchange_new_waiter(struct exchange *exchange)
         if (done < 0 || (done && PySequence_DelItem(exchange->waiters, i)))
             return NULL;
     }
-    PyObject *future = PyObject_CallMethod(exchange->puller->loop, "create_future", NULL);
+    PyObject *future = PyObject_CallMethod(exchange->consumer->loop, "create_future", NULL);
     if (future && PyList_Append(exchange->waiters, future))
         Py_CLEAR(future);
     return future;
@@ -101,7 +101,7 @@ int exchange_notify(struct exchange *exchange)
 
 int exchange_notify_later(struct exchange *exchange, double delay_s)
 {
-    PyObject *timer = PyObject_CallMethod(exchange->puller->loop, "call_later", "dN", delay_s,
+    PyObject *timer = PyObject_CallMethod(exchange->consumer->loop, "call_later", "dN", delay_s,
                                           PyObject_GetAttrString((PyObject *)exchange, "_notify"));
     Py_XDECREF(timer);
     return timer ? 0 : -1;
@@ -176,7 +176,7 @@ static PyObject *method_receive(struct exchange *exchange, PyObject *unused)
 static PyObject *method_begin(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
-    ring_publish_started(&exchange->puller->ring, exchange->claim.id);
+    ring_publish_started(&exchange->consumer->ring, exchange->claim.id);
     Py_RETURN_NONE;
 }
 
@@ -184,7 +184,7 @@ static PyObject *method_fail(struct exchange *exchange, PyObject *unused)
 {
     (void)unused;
     if ((exchange->reply != REPLY_ENDED || exchange->threads) && !exchange->is_gone) {
-        puller_signal(exchange->puller, WIRE_FAILED, exchange->claim.id);
+        puller_signal(exchange->consumer, WIRE_FAILED, exchange->claim.id);
         exchange->has_failed = true;
     }
     if (exchange_end_reply(exchange))
@@ -199,7 +199,7 @@ static PyObject *method_grant_credit(struct exchange *exchange, PyObject *count)
 
     if (PyErr_Occurred())
         return NULL;
-    puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(credit_bytes)}, 2);
+    puller_write(exchange->consumer, (struct bytes[]){BYTES_OF(header), BYTES_OF(credit_bytes)}, 2);
     Py_RETURN_NONE;
 }
 
@@ -214,7 +214,7 @@ static PyObject *method_end(struct exchange *exchange, PyObject *unused)
     Py_CLEAR(exchange->on_message);
     if (exchange_notify(exchange))
         return NULL;
-    puller_release(exchange->puller, exchange);
+    puller_release(exchange->consumer, exchange);
     Py_RETURN_NONE;
 }
 
@@ -254,7 +254,7 @@ static PyMemberDef members[] = {
     {"headers", T_OBJECT, offsetof(struct exchange, headers), READONLY, NULL},
     {"on_message", T_OBJECT, offsetof(struct exchange, on_message), 0, NULL},
     {"threads", T_INT, offsetof(struct exchange, threads), 0, NULL},
-    {"is_gone", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
+    {"is_abandoned", T_BOOL, offsetof(struct exchange, is_gone), READONLY, NULL},
     {"is_cancelled", T_BOOL, offsetof(struct exchange, is_cancelled), 0, NULL},
     {"is_listening", T_BOOL, offsetof(struct exchange, is_listening), READONLY, NULL},
     {0},
@@ -267,7 +267,7 @@ static PyGetSetDef properties[] = {
 };
 
 PyType_Spec exchange_spec = {
-    .name = "hotdesk.worker._native.Exchange",
+    .name = "hotdesk.worker._native.Request",
     .basicsize = sizeof(struct exchange),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .slots = (PyType_Slot[]){{Py_tp_dealloc, exchange_dealloc},

@@ -23,7 +23,7 @@ struct claim {
 
 struct exchange {
     PyObject_HEAD
-    struct puller *puller;
+    struct consumer *consumer;
     struct claim claim;
     uint64_t arrived_ns;
     PyObject *request_id, *headers;
@@ -53,7 +53,7 @@ struct exchange {
 extern PyType_Spec exchange_spec;
 
 /* Takes `body_fd`, which is -1 unless the body is in a file. */
-struct exchange *exchange_new(struct puller *puller, struct claim claim,
+struct exchange *exchange_new(struct consumer *consumer, struct claim claim,
                               const struct scope_source *source, int body_fd);
 
 bool exchange_must_wait_to_receive(struct exchange *exchange);

@@ -1,12 +1,12 @@
 /* Pulls requests from the ring, each only when this replica can start it.
  *
  * A free slot is not enough, since an `async` handler may block for seconds. With nothing running,
- * the puller claims at once. Otherwise it waits until the event loop has nothing ready to run, that
+ * the consumer claims at once. Otherwise it waits until the event loop has nothing ready to run, that
  * is, until every request has really suspended. It learns this by standing in for the loop's
  * call_soon(): it takes a turn on the loop, and the loop is quiet if nothing was scheduled between
  * the asking and the turn.
  *
- * Each replica has one puller, which only its event loop's thread uses, and which lasts until the
+ * Each replica has one consumer, which only its event loop's thread uses, and which lasts until the
  * process exits. If the core goes, the process exits. */
 #pragma once
 
@@ -15,7 +15,7 @@
 #include "policy/queue/queue.h"
 #include "wire/ring_claim.h"
 
-struct puller {
+struct consumer {
     PyObject_HEAD
     PyObject *loop, *call_soon, *take_turn, *scope;
     PyObject *on_request, *on_gone, *on_control;
@@ -45,13 +45,13 @@ struct puller {
 
 extern PyType_Spec puller_spec;
 
-void puller_release(struct puller *puller, const struct exchange *exchange);
+void puller_release(struct consumer *consumer, const struct exchange *exchange);
 
 /* A request that was to run alone has become a stream, which may never end. */
-void puller_allow_company(struct puller *puller);
+void puller_allow_company(struct consumer *consumer);
 
 /* Reads from the core now and then, for a stream that never lets the loop run. */
-void puller_glance(struct puller *puller);
+void puller_glance(struct consumer *consumer);
 
-void puller_write(const struct puller *puller, struct bytes *parts, size_t count);
-void puller_signal(const struct puller *puller, enum wire_type type, uint64_t id);
+void puller_write(const struct consumer *consumer, struct bytes *parts, size_t count);
+void puller_signal(const struct consumer *consumer, enum wire_type type, uint64_t id);

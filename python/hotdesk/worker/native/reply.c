@@ -74,7 +74,7 @@ static void send_body(struct exchange *exchange, struct bytes body, bool last)
     if (body.size > WIRE_PIECE_BYTES) {
         struct wire_announcement coming = {body.size, last};
         struct wire_header header = {sizeof coming, WIRE_ANNOUNCE, 0, exchange->claim.id};
-        puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), BYTES_OF(coming)}, 2);
+        puller_write(exchange->consumer, (struct bytes[]){BYTES_OF(header), BYTES_OF(coming)}, 2);
     }
     do {
         struct bytes head =
@@ -89,7 +89,7 @@ static void send_body(struct exchange *exchange, struct bytes body, bool last)
             .flags = (head.size ? WIRE_HEAD : 0) | (last && !body.size ? WIRE_LAST : 0),
             .id = exchange->claim.id,
         };
-        puller_write(exchange->puller, (struct bytes[]){BYTES_OF(header), head, piece}, 3);
+        puller_write(exchange->consumer, (struct bytes[]){BYTES_OF(header), head, piece}, 3);
         exchange->reply = REPLY_STARTED;
     } while (body.size);
 }
@@ -123,7 +123,7 @@ static int on_start(struct exchange *exchange, PyObject *message)
     exchange->reply = REPLY_HELD;
     if (exchange->unsent_bytes == LENGTH_UNKNOWN) {
         send_body(exchange, BYTES(""), false);
-        puller_allow_company(exchange->puller);
+        puller_allow_company(exchange->consumer);
     }
     return 0;
 }
@@ -165,7 +165,7 @@ static int on_body(struct exchange *exchange, PyObject *message)
         return -1;
     if (!has_more)
         return exchange_end_reply(exchange);
-    puller_glance(exchange->puller);
+    puller_glance(exchange->consumer);
     return 0;
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from hotdesk.base import origins
 from hotdesk.worker import _children, requests
-from hotdesk.worker._native import Exchange
+from hotdesk.worker._native import Request
 from hotdesk.worker.replica import _stacks
 from hotdesk.worker.replica._stacks import Outlook, Stack
 
@@ -29,7 +29,7 @@ _CPU_SHARE_MIN = 0.05
 _loop_threads: set[int] = set()  # One for each member.
 
 
-def request_of(task: "asyncio.Task[Any]") -> Exchange | None:
+def request_of(task: "asyncio.Task[Any]") -> Request | None:
     """The request that the task is, or was created by. Only Python 3.12 has `get_context`."""
     for each in getattr(task, "_context", None), *gc.get_referents(task):
         if isinstance(each, contextvars.Context):
@@ -177,7 +177,7 @@ def _is_for_request(frames: list[FrameType]) -> bool:
         if _is_pool_loop(frame):  # Which request started a pool's thread is of no account.
             break
         if frame.f_code.co_filename.startswith(origins.OURS) and isinstance(
-            frame.f_locals.get("exchange"), Exchange
+            frame.f_locals.get("exchange"), Request
         ):
             return True
     return False

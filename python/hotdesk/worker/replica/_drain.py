@@ -19,9 +19,9 @@ _CANCELLED_S = 0.5  # For the `finally` of what has been cut.
 _NAMED_MAX = 5
 
 
-class Leaving:
-    def __init__(self, puller: _native.Puller) -> None:
-        self._puller = puller
+class Drain:
+    def __init__(self, consumer: _native.Consumer) -> None:
+        self._consumer = consumer
         self._background = _background.Background()
         self._is_cut = False
         self._told = ""
@@ -71,7 +71,7 @@ class Leaving:
     def tell(self, work: str) -> None:
         if work != self._told:
             self._told = work
-            _control.tell("finishing", work=texts.escaped(work))
+            _control.send("finishing", work=texts.escaped(work))
 
     async def _finish(self, find: Callable[[], Iterator[str]]) -> None:
         await self._wait_for(find)
@@ -82,7 +82,7 @@ class Leaving:
         """Until two looks in a row find nothing, since one may fall just as work is handed on."""
         pause_s, was_quiet = _POLL_MIN_S, False
         while not self._is_cut:
-            count = self._puller.running
+            count = self._consumer.running
             work = f"{count} request{'s' * (count > 1)}" if count else _sum_up(find())
             if was_quiet and not work:
                 return
@@ -99,7 +99,7 @@ class Leaving:
             errors.warn(f"out of time, so the replica leaves without finishing {work}")
 
 
-def _request_tasks() -> "dict[asyncio.Task[None], _native.Exchange]":
+def _request_tasks() -> "dict[asyncio.Task[None], _native.Request]":
     found = ((task, _background.request_of(task)) for task in asyncio.all_tasks())
     return {task: exchange for task, exchange in found if exchange and exchange.task is task}
 

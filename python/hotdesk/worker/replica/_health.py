@@ -27,7 +27,7 @@ class Checks:
         self._is_stopped = False
         self._task = asyncio.create_task(self._repeat(check, period_s, seat)) if check else None
         if check:
-            _control.tell("has_checks")
+            _control.send("has_checks")
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -40,10 +40,10 @@ class Checks:
         while not self._is_stopped:
             await asyncio.sleep(period_s)
             async with seat.awake:
-                _control.tell("checking")
+                _control.send("checking")
                 try:
                     await check()
                 except BaseException as error:  # The check's own CancelledError is a failure too.
-                    _control.tell("checked", error=_control.describe(error))
+                    _control.send("checked", error=_control.describe_error(error))
                 else:
-                    _control.tell("checked")
+                    _control.send("checked")

@@ -27,8 +27,8 @@ _BATCHING = os.path.join(origins.OURS, "worker", "batching", "batcher.py")
 class LoopWatch:
     """Make it on the loop's thread."""
 
-    def __init__(self, puller: _native.Puller) -> None:
-        self._puller = puller
+    def __init__(self, consumer: _native.Consumer) -> None:
+        self._consumer = consumer
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._until = 0.0
@@ -44,7 +44,7 @@ class LoopWatch:
         pause_s = _PAUSE_MIN_S
         while time.monotonic() < self._until:
             time.sleep(pause_s)
-            was_late = self._puller.running > 1 and self._knock()
+            was_late = self._consumer.running > 1 and self._knock()
             pause_s = _PAUSE_MIN_S if was_late else min(pause_s * 1.1, _PAUSE_MAX_S)
 
     def _knock(self) -> bool:
@@ -53,11 +53,11 @@ class LoopWatch:
         if answered.wait(_PATIENCE_S):
             return False
         place = _find_culprit(sys._current_frames().get(self._loop_thread))
-        has_neighbours = self._puller.running > 1
+        has_neighbours = self._consumer.running > 1
         answered.wait()
         if place and has_neighbours:
             seconds = time.monotonic() - began
-            tell = functools.partial(_control.tell, "blocked", seconds=seconds, at=place)
+            tell = functools.partial(_control.send, "blocked", seconds=seconds, at=place)
             self._loop.call_soon_threadsafe(tell)
         return True
 

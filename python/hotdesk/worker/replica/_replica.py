@@ -31,9 +31,9 @@ from hotdesk.worker.replica import (
     _stop_signals,
     metrics,
 )
-from hotdesk.worker.replica._drain import Leaving
+from hotdesk.worker.replica._drain import Drain
 from hotdesk.worker.replica._loop_watch import LoopWatch
-from hotdesk.worker.replica._replica_threads import Crew
+from hotdesk.worker.replica._replica_threads import ReplicaThreads
 from hotdesk.worker.replica._seat import Seat
 from hotdesk.worker.template import _preload_recorder
 
@@ -59,7 +59,7 @@ def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
         _Member(order, ring_fd).run(lifecycle)
 
     if order["consumers"] > 1:
-        Crew(order, construct, live).run()
+        ReplicaThreads(order, construct, live).run()
     else:
         live(construct(Replica(**order["replica"])), order)
 
@@ -69,9 +69,9 @@ class _Member:
 
     _seat: Seat
     _service: Service
-    _puller: _native.Puller
+    _consumer: _native.Consumer
     _checks: _health.Checks
-    _leaving: Leaving
+    _leaving: Drain
     _loop_watch: LoopWatch
 
     def __init__(self, order: dict[str, Any], ring_fd: int) -> None:
@@ -110,7 +110,7 @@ class _Member:
         except BaseException as error:
             if not self._draining.is_set():
                 raise
-            _control.tell("failed", error=_control.describe(error))
+            _control.send("failed", error=_control.describe_error(error))
         if self._is_first:
             _stop_signals.announce_end()
         await self._leaving.after_shutdown()
@@ -123,9 +123,9 @@ class _Member:
         self._checks = _health.Checks(
             service.check_health, order["health_check_period_s"], self._seat
         )
-        self._puller = puller = _native.Puller(
+        self._consumer = consumer = _native.Consumer(
             loop=loop,
-            wire_fd=_control.wire(),
+            wire_fd=_control.socket_fd(),
             ring_fd=self._ring_fd,
             place=order["replica"]["rank"],
             slots=order["slots"],
@@ -134,15 +134,15 @@ class _Member:
             on_gone=functools.partial(_serving.on_gone, service),
             on_control=self._obey,
         )
-        self._leaving = Leaving(puller)
-        self._loop_watch = LoopWatch(puller)
-        puller.claims_max = order["max_requests"]
-        loop.call_soon = puller.call_soon  # type: ignore[method-assign, assignment]
-        loop.add_reader(_control.wire(), puller.read)
+        self._leaving = Drain(consumer)
+        self._loop_watch = LoopWatch(consumer)
+        consumer.claims_max = order["max_requests"]
+        loop.call_soon = consumer.call_soon  # type: ignore[method-assign, assignment]
+        loop.add_reader(_control.socket_fd(), consumer.read)
         if self._is_first:
             _heap.trim()
             _preload_recorder.note_ready()
-        self._seat.wake(puller)
+        self._seat.wake(consumer)
         if self._is_first:
             _stop_signals.note_serving()
 
@@ -165,13 +165,13 @@ class _Member:
             case {"op": "keep_serving"}:
                 self._seat.lift_max_requests()
             case {"op": "resume"}:
-                self._seat.wake(self._puller)
+                self._seat.wake(self._consumer)
             case {"op": "configure", "runtime_config": runtime_config}:
                 _runtime_config.start(self._service.configure, runtime_config, self._seat)
             case {"op": "threads", "count": count}:
                 _thread_pools.resize(count)
-            case {"op": "circle"} as circle:
-                importlib.import_module("hotdesk.worker.calls").break_circle(circle)
+            case {"op": "deadlock"} as circle:
+                importlib.import_module("hotdesk.worker.calls").break_deadlock(circle)
             case {"op": "watch_loop"}:
                 self._loop_watch.renew()
 
@@ -181,4 +181,4 @@ def _leave_if_it_exited(task: "asyncio.Task[Any]") -> None:
     error = None if task.cancelled() else task._exception
     if isinstance(error, SystemExit | KeyboardInterrupt):
         errors.warn(f"a task of the app ends the replica: {errors.explain(error)}")
-        _control.tell("replace_me", why=f"has a task that raised {type(error).__name__}")
+        _control.send("replace_me", why=f"has a task that raised {type(error).__name__}")

@@ -24,13 +24,13 @@ Live = Callable[[Lifecycle, Order], None]
 _DRAIN_POLL_S = 0.01
 
 
-class Crew:
+class ReplicaThreads:
     def __init__(self, order: Order, construct: Construct, live: Live) -> None:
         """`order` is the first member's. `live` runs a member's loop until it has drained."""
         self._construct, self._live = construct, live
         self._orders = [order]
         for _ in range(order["consumers"] - 1):
-            joining, wire_fd = _control.listen()
+            joining, wire_fd = _control.receive()
             self._orders.append({**order, "replica": joining["replica"], "wire_fd": wire_fd})
         self._together = threading.Barrier(len(self._orders))
         self._drained: set[int] = set()
@@ -53,7 +53,7 @@ class Crew:
         self._live(self._in_step(lifecycle, index), order)
 
     def _run_thread(self, index: int) -> None:
-        _control.use_wire(self._orders[index]["wire_fd"])
+        _control.set_socket_fd(self._orders[index]["wire_fd"])
         try:
             consumers.work_for(index)
             _thread_pools.follow()

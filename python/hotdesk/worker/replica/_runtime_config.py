@@ -23,6 +23,6 @@ async def _run(configure: Configure | None, runtime_config: str | None, seat: Se
             if configure:
                 await configure(runtime_config)
         except BaseException as error:
-            _control.tell("configured", error=_control.describe(error))
+            _control.send("configured", error=_control.describe_error(error))
         else:
-            _control.tell("configured")
+            _control.send("configured")

@@ -14,13 +14,13 @@ from hotdesk.worker import _control, _gpu, _gpu_errors, _native, consumers
 
 _MEASURE_DELAY_S = 0.25  # Reading torch's counters costs more than a small request does.
 
-_pullers: dict[int, _native.Puller] = {}  # Of all the members of this process.
+_consumers: dict[int, _native.Consumer] = {}  # Of all the members of this process.
 _ruined = threading.Event()  # They share one CUDA context.
 
 
 def _stop_claiming() -> None:
-    for puller in [*_pullers.values()]:
-        puller.claims_max = 1  # It counts the whole process's claims, those already made too.
+    for consumer in [*_consumers.values()]:
+        consumer.claims_max = 1  # It counts the whole process's claims, those already made too.
 
 
 class Seat:
@@ -35,14 +35,14 @@ class Seat:
         self._member = consumers.index()
         errors.listeners.append(self._note_failure)
 
-    def wake(self, puller: _native.Puller) -> None:
+    def wake(self, consumer: _native.Consumer) -> None:
         """After the constructor, and after each restore."""
-        self._puller = _pullers[self._member] = puller
+        self._consumer = _consumers[self._member] = consumer
         if _ruined.is_set():
             _stop_claiming()
         self.end_rest()
-        _control.tell("awake", gpu_peak_bytes=self._read_peak())
-        puller.pull()
+        _control.send("awake", gpu_peak_bytes=self._read_peak())
+        consumer.pull()
 
     def rest(self, finish_work: Callable[[], Awaitable[None]]) -> None:
         self._resting = asyncio.create_task(self._rest(finish_work))
@@ -53,7 +53,7 @@ class Seat:
             self._resting = None
 
     def lift_max_requests(self) -> None:
-        self._puller.claims_max = 0
+        self._consumer.claims_max = 0
         if _ruined.is_set():
             _stop_claiming()
 
@@ -65,14 +65,14 @@ class Seat:
             return
         # The user's code may have swallowed the error. Beside another request, which could be
         # capturing a CUDA graph, the question itself would do harm.
-        if self._puller.running == 1 and self._others_are_idle() and _gpu.is_ruined():
+        if self._consumer.running == 1 and self._others_are_idle() and _gpu.has_fatal_error():
             self._give_up("the driver reports an error that only a new process is rid of")
         if not self._measuring:
             self._measuring = asyncio.get_running_loop().call_later(_MEASURE_DELAY_S, self._measure)
 
     def _others_are_idle(self) -> bool:
-        return len(_pullers) == 1 or not any(
-            puller.running for puller in [*_pullers.values()] if puller is not self._puller
+        return len(_consumers) == 1 or not any(
+            consumer.running for consumer in [*_consumers.values()] if consumer is not self._consumer
         )
 
     def _note_failure(self, error: BaseException) -> None:
@@ -86,15 +86,15 @@ class Seat:
     def _measure(self) -> None:
         self._measuring = None
         if self._peak_bytes < self._read_peak():
-            _control.tell("measured", gpu_peak_bytes=self._peak_bytes)
+            _control.send("measured", gpu_peak_bytes=self._peak_bytes)
 
     def _examine_failures(self) -> None:
         while self._failures:
             error = self._failures.popleft()
             if _gpu_errors.is_out_of_memory(error):
-                _control.tell("out_of_gpu_memory")
+                _control.send("out_of_gpu_memory")
             # An error may only quote a client's text, or another server's.
-            if (words := _gpu_errors.find_ruin(error)) and _gpu.is_ruined() is not False:
+            if (words := _gpu_errors.find_fatal(error)) and _gpu.has_fatal_error() is not False:
                 self._give_up(words)
 
     def _give_up(self, why: str) -> None:
@@ -102,7 +102,7 @@ class Seat:
             return
         _ruined.set()
         _stop_claiming()
-        _control.tell("fatal_cuda_error", error=why)
+        _control.send("fatal_cuda_error", error=why)
 
     async def _rest(self, finish_work: Callable[[], Awaitable[None]]) -> None:
         await finish_work()
@@ -114,11 +114,11 @@ class Seat:
                 if self._others_are_idle():  # Or else the last of them to rest will do it.
                     _gpu.empty_caches()
             except Exception as error:
-                self._give_up(_control.describe(error))
+                self._give_up(_control.describe_error(error))
                 return
-            _control.tell("quiesced", gpu_peak_bytes=self._read_peak())
+            _control.send("quiesced", gpu_peak_bytes=self._read_peak())
             # Each turn on the GPU has its own peak, so that the core's estimate can fall.
             self._peak_bytes = 0
             if self._others_are_idle():
-                _gpu.forget_peak()
+                _gpu.reset_peak()
             await asyncio.Event().wait()  # Until `end_rest`.

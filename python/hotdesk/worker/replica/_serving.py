@@ -39,11 +39,11 @@ def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
 
 def starter(
     service: Service, context: contextvars.Context, seat: Seat
-) -> Callable[[_native.Exchange, Scope], None]:
+) -> Callable[[_native.Request, Scope], None]:
     app, set_current, loop = service.app, requests.current.set, asyncio.get_running_loop()
     pid = os.getpid()
 
-    async def serve(exchange: _native.Exchange, scope: Scope) -> None:
+    async def serve(exchange: _native.Request, scope: Scope) -> None:
         exchange.begin()
         set_current(exchange)
         try:
@@ -64,14 +64,14 @@ def starter(
         finally:
             exchange.end()
 
-    def start(exchange: _native.Exchange, scope: Scope) -> None:
+    def start(exchange: _native.Request, scope: Scope) -> None:
         # This often runs in the task of the previous request, whose context must not leak.
         exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
 
     return start
 
 
-def on_gone(service: Service, exchange: _native.Exchange, is_disconnect: bool) -> None:
+def on_gone(service: Service, exchange: _native.Request, is_disconnect: bool) -> None:
     """No one waits for the reply. A request that runs on may be cancelled later, at a timeout."""
     if exchange.on_message:
         exchange.on_message(b"")
@@ -81,7 +81,7 @@ def on_gone(service: Service, exchange: _native.Exchange, is_disconnect: bool) -
     cancel(exchange, _WEBSOCKET_GRACE_S if exchange.on_message else grace_s)
 
 
-def cancel(exchange: _native.Exchange, grace_s: float = 0) -> None:
+def cancel(exchange: _native.Request, grace_s: float = 0) -> None:
     """Never at once: a task that is cancelled before its first step would not free its slot."""
     exchange.is_cancelled = True
     for listener in requests.cancellation_listeners:
@@ -101,7 +101,7 @@ def _websocket() -> ModuleType:
     return importlib.import_module("hotdesk.worker.replica._websocket")
 
 
-async def _clean_up(exchange: _native.Exchange, error: BaseException) -> None:
+async def _clean_up(exchange: _native.Request, error: BaseException) -> None:
     try:
         if not ((exchange.is_gone or exchange.is_cancelled) and _is_from_leaving(error)):
             errors.report(exchange.request_id, error)

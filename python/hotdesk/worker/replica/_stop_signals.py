@@ -75,7 +75,7 @@ def announce_end() -> None:
 
 
 def _ask_to_leave() -> None:
-    _control.tell("replace_me", why="got SIGTERM or SIGINT")
+    _control.send("replace_me", why="got SIGTERM or SIGINT")
 
 
 def _take_over(handlers: dict[int, Any]) -> None:

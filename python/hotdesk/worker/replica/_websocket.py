@@ -20,7 +20,7 @@ _WORDS_FOR_CLOSED = "Disconnected", "WebSocketDisconnect"  # Many apps let these
 _OUR_HEADERS = b"content-length", b"upgrade", b"sec-websocket-accept", b"sec-websocket-extensions"
 
 
-async def serve(service: Service, exchange: _native.Exchange, scope: Scope) -> None:
+async def serve(service: Service, exchange: _native.Request, scope: Scope) -> None:
     headers = scope["headers"]
     offers = b",".join(value for name, value in headers if name == b"sec-websocket-protocol")
     del scope["method"]
@@ -44,7 +44,7 @@ async def serve(service: Service, exchange: _native.Exchange, scope: Scope) -> N
 
 
 class _Socket:
-    def __init__(self, exchange: _native.Exchange, key: bytes) -> None:
+    def __init__(self, exchange: _native.Request, key: bytes) -> None:
         self.is_accepted = False
         self.farewell: Message | None = None  # Once either end has closed.
         self._exchange, self._key = exchange, key

@@ -11,13 +11,13 @@ from hotdesk.worker import _control
 
 
 @asynccontextmanager
-async def lifespan(app: AsgiApp, *, holds_stop: bool = False) -> AsyncIterator[dict[str, Any]]:
+async def lifespan(app: AsgiApp, *, finishes_startup: bool = False) -> AsyncIterator[dict[str, Any]]:
     """Runs the app's start-up and shutdown around the block, and yields the state that it set.
 
-    With `holds_stop`, a server that stops meanwhile lets the start-up finish, as uvicorn does.
+    With `finishes_startup`, a server that stops meanwhile lets the start-up finish, as uvicorn does.
     """
-    if holds_stop:
-        _control.tell("finish_startup")
+    if finishes_startup:
+        _control.send("finish_startup")
     state: dict[str, Any] = {}
     scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
     events: asyncio.Queue[Message] = asyncio.Queue()

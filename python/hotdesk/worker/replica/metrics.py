@@ -120,9 +120,9 @@ class _Outbox:
             ]
             for start in range(0, len(rows), _SERIES_IN_A_MESSAGE_MAX):
                 some = rows[start : start + _SERIES_IN_A_MESSAGE_MAX]
-                _control.tell("metric", **metric._head, series=some)
+                _control.send("metric", **metric._head, series=some)
         if dropped:
-            _control.tell("metric", dropped=dropped)
+            _control.send("metric", dropped=dropped)
 
     def _send_and_pause(self) -> None:
         with _lock:

@@ -104,7 +104,7 @@ class _Teacher:
             self._loop = asyncio.get_running_loop()
             self._env_when_ready = self._baseline.env_changes()
         steps, self._steps = self._steps, []
-        _control.tell("imported", modules=steps)
+        _control.send("imported", modules=steps)
         self._reports += 1
         if self._reports == _REPORTS_MAX:
             self.stop()
@@ -235,5 +235,5 @@ def _compare(names: set[str], seen: dict[str, str | None]) -> None:
     if any(os.environ.get(name) != seen.get(name) for name in names):
         atexit._run_exitfuncs()
         output.flush()
-        _control.tell("diverged")
+        _control.send("diverged")
         threading.Event().wait()  # The core kills this process, and starts another.

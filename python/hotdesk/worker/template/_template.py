@@ -51,7 +51,7 @@ def run(order: Order, import_adapter: Callable[[str], Any]) -> tuple[Code, Order
     try:
         return template.run(order)
     except WrongFramework as wrong:
-        _control.tell("wrong_adapter", template=dataclasses.asdict(wrong.template))
+        _control.send("wrong_adapter", template=dataclasses.asdict(wrong.template))
         return None
     except BaseException:
         atexit._run_exitfuncs()  # An import that failed half way may have made things.
@@ -118,7 +118,7 @@ class _Template:
     def _wait(self) -> None:
         """Obeys the orders that leave this process a template, until another comes."""
         while True:
-            order, self._fd = _control.listen()
+            order, self._fd = _control.receive()
             self._note(order)
             match order["op"]:
                 case "fork":
@@ -128,7 +128,7 @@ class _Template:
                     finding = _preloading.learn(order["lesson"], self._find_obstacle)
                     self._report(finding or self._audit())
                 case "leave":
-                    _control.leave()
+                    _control.exit_cleanly()
                 case "remember":
                     pass
                 case _:
@@ -165,7 +165,7 @@ class _Template:
         app = dataclasses.asdict(code.describe())
         identity = app.pop("identity") or repr(overrides.strip(self._app))
         app |= sources.describe(identity) | {"warnings": errors.warnings}
-        _control.tell("described", app=app, uses_cuda=_audit.uses_cuda())
+        _control.send("described", app=app, uses_cuda=_audit.uses_cuda())
 
     def _construct(self, code: Code) -> Code:
         """Returns in a replica."""
@@ -216,7 +216,7 @@ class _Template:
         if self._safety and not finding:
             _heap.fill_holes()
         found = dataclasses.asdict(finding) if finding else {}
-        _control.tell("loaded", uses_cuda=_audit.uses_cuda(), **found, **fields)
+        _control.send("loaded", uses_cuda=_audit.uses_cuda(), **found, **fields)
 
 
 def _fork(wire_fd: int) -> bool:
@@ -241,6 +241,6 @@ def _fork(wire_fd: int) -> bool:
     while os.getppid() == middle:
         time.sleep(0.0005)
     _native.die_with_parent()
-    _control.tell("hello", pid=os.getpid())
+    _control.send("hello", pid=os.getpid())
     temp_folder.hold_inherited()
     return True

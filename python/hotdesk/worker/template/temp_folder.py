@@ -40,7 +40,7 @@ def enter() -> None:
         return
     folder = os.path.join(_parent, f"hd-{os.urandom(5).hex()}")  # A socket's path has 108 bytes.
     _held.append(folder)
-    _control.tell("holds", folder=folder)
+    _control.send("holds", folder=folder)
     deadline = time.monotonic() + _PATIENCE_S
     while not os.path.isdir(folder):
         if time.monotonic() > deadline:
@@ -53,4 +53,4 @@ def enter() -> None:
 def hold_inherited() -> None:
     """In a fork of a shared constructor, whose files must last for as long as any replica."""
     for folder in _held:
-        _control.tell("holds", folder=folder)
+        _control.send("holds", folder=folder)

@@ -155,8 +155,8 @@ class Stage:
         self._claims: deque[_Claim] = deque()
         self._jam_timer: asyncio.TimerHandle | None = None
         self._changed: set[str] = set()
-        self._closed_like: _native.Exchange | None = None
-        self._lane_like: _native.Exchange | None = None
+        self._closed_like: _native.Request | None = None
+        self._lane_like: _native.Request | None = None
         # The last to be free is the next to be used. Each thread that runs a model gets an OpenMP
         # team and a cuBLAS workspace of its own, so few should.
         self._idle_threads: list[ThreadPoolExecutor] = []
@@ -168,9 +168,9 @@ class Stage:
         self._changed |= names
         return again
 
-    def count_unclaimed(self, exchange: _native.Exchange | None) -> int:
-        puller = batcher.puller_of(self.loop)
-        return puller.count_like(exchange) if puller and exchange else 0
+    def count_unclaimed(self, exchange: _native.Request | None) -> int:
+        consumer = batcher.consumer_of(self.loop)
+        return consumer.count_waiting_in_lane_of(exchange) if consumer and exchange else 0
 
     def count_coming(self) -> int:
         """Requests that have the baton or wait for it, and so may yet join a batch."""
@@ -289,13 +289,13 @@ class Stage:
     def _show_lane(self) -> None:
         """A request is claimed only when it can start, which is when the baton is free."""
         wanted = self._lane_like if self._holder else None
-        puller = batcher.puller_of(self.loop)
-        if puller and wanted is not self._closed_like:
+        consumer = batcher.consumer_of(self.loop)
+        if consumer and wanted is not self._closed_like:
             closed, self._closed_like = self._closed_like, wanted
             if wanted:
-                puller.hold_like(wanted)
+                consumer.pause_lane_of(wanted)
             if closed:
-                puller.release_like(closed)
+                consumer.resume_lane_of(closed)
 
     # ---- Jams ----
 
