@@ -38,7 +38,7 @@ class Request:
     @property
     def is_answered(self) -> bool: ...
     @property
-    def is_gone(self) -> bool: ...
+    def is_abandoned(self) -> bool: ...
     @property
     def is_listening(self) -> bool:
         """Whether the app has ever waited for `http.disconnect`."""
@@ -78,14 +78,14 @@ class Consumer:
         """Must replace the loop's own."""
     def when_quiet(self, callback: Callable[[], None], /) -> None:
         """Calls it once, when the loop has nothing ready to run, and before the next claim."""
-    def count_waiting_in_lane_of(self, exchange: Request, /) -> int:
+    def count_waiting_in_lane_of(self, request: Request, /) -> int:
         """How many are on offer in the lane of this request."""
-    def claim_from_lane_of(self, exchange: Request, /) -> bool:
+    def claim_from_lane_of(self, request: Request, /) -> bool:
         """Claims one if that lane has any, even beside an idle sibling."""
     def has_siblings(self) -> bool: ...
-    def pause_lane_of(self, exchange: Request, /) -> None:
+    def pause_lane_of(self, request: Request, /) -> None:
         """Claims nothing from that lane until `resume_lane_of`."""
-    def resume_lane_of(self, exchange: Request, /) -> None: ...
+    def resume_lane_of(self, request: Request, /) -> None: ...
 
 class BatchPolicy:
     """src/policy/queue/batch.h."""

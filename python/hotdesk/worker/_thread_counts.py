@@ -52,45 +52,45 @@ def watch_anyio() -> None:
     _handoffs.wrap_anyio(_counted)
 
 
-async def wait_for(exchange: Request) -> None:
+async def wait_for(request: Request) -> None:
     with _lock:
-        if not exchange.threads:
+        if not request.threads:
             return
-        waiter = _waiters[exchange] = asyncio.get_running_loop().create_future()
+        waiter = _waiters[request] = asyncio.get_running_loop().create_future()
     while not waiter.done():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.shield(waiter)
 
 
-def enter(exchange: Request) -> None:
+def enter(request: Request) -> None:
     """Until `leave`, something that cancelling does not stop is working for this request."""
     with _lock:
-        exchange.threads += 1
+        request.threads += 1
 
 
-def leave(exchange: Request) -> None:
+def leave(request: Request) -> None:
     with _lock:
-        exchange.threads -= 1
-        waiter = None if exchange.threads else _waiters.pop(exchange, None)
+        request.threads -= 1
+        waiter = None if request.threads else _waiters.pop(request, None)
     if waiter:
         waiter.get_loop().call_soon_threadsafe(waiter.set_result, None)
 
 
 def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
-    exchange = requests.current.get()
-    if exchange is None:  # As for a batch.
+    request = requests.current.get()
+    if request is None:  # As for a batch.
         return functools.partial(_in_resized_pools, function)
 
     def call(*args: Any) -> Any:
-        enter(exchange)
+        enter(request)
         try:
             return _in_resized_pools(function, *args)
         except Exception as error:
-            if exchange in _waiters:  # No one else is left to hear of it.
-                errors.report(exchange.request_id, error)
+            if request in _waiters:  # No one else is left to hear of it.
+                errors.report(request.request_id, error)
             raise
         finally:
-            leave(exchange)
+            leave(request)
 
     return call
 

@@ -32,8 +32,8 @@ def served() -> "Request | None":
 
 def current_header(name: bytes) -> bytes | None:
     """The first value of that header, whose name is in lower case."""
-    if exchange := served():
-        for found, value in exchange.headers:
+    if request := served():
+        for found, value in request.headers:
             if found == name:
                 return value
     return None
@@ -41,5 +41,5 @@ def current_header(name: bytes) -> bytes | None:
 
 def current_id() -> str | None:
     """Its X-Request-ID; None outside a request."""
-    exchange = served()
-    return None if exchange is None else exchange.request_id
+    request = served()
+    return None if request is None else request.request_id

@@ -39,7 +39,7 @@ class _Call(Generic[_I, _O]):
     group: Hashable
     is_alone: bool
     context: contextvars.Context
-    exchange: _native.Request | None
+    request: _native.Request | None
     result: asyncio.Future[_O]
 
 
@@ -123,17 +123,17 @@ class Batcher(Generic[_I, _O]):
         """
         loop = self._loop = asyncio.get_running_loop()
         consumer = self._consumer = consumer_of(loop)
-        exchange, group = requests.current.get(), object() if is_alone else group
+        request, group = requests.current.get(), object() if is_alone else group
         number, rows = next(self._ids), min(rows, _COUNT_MAX)
         result: asyncio.Future[_O] = loop.create_future()
         self._policy.add(
             number, self._groups.setdefault(group, number), rows, min(length, _COUNT_MAX)
         )
         context = contextvars.copy_context()
-        self._waiting[number] = _Call(item, rows, group, is_alone, context, exchange, result)
-        if is_alone and consumer and exchange:
-            consumer.pause_lane_of(exchange)
-            result.add_done_callback(lambda _: consumer.resume_lane_of(exchange))
+        self._waiting[number] = _Call(item, rows, group, is_alone, context, request, result)
+        if is_alone and consumer and request:
+            consumer.pause_lane_of(request)
+            result.add_done_callback(lambda _: consumer.resume_lane_of(request))
         self.reconsider()
         try:
             return await result
@@ -187,8 +187,8 @@ class Batcher(Generic[_I, _O]):
             self._timer = asyncio.get_running_loop().call_later(wait_s, self.reconsider)
 
     def _claim_another(self) -> bool:
-        exchange = next(iter(self._waiting.values())).exchange
-        return bool(self._consumer and exchange and self._consumer.claim_from_lane_of(exchange))
+        request = next(iter(self._waiting.values())).request
+        return bool(self._consumer and request and self._consumer.claim_from_lane_of(request))
 
     def _start(self) -> None:
         numbers = self._policy.choose()
@@ -197,12 +197,12 @@ class Batcher(Generic[_I, _O]):
         calls = [self._waiting.pop(number) for number in numbers]
         self._groups = {call.group: self._groups[call.group] for call in self._waiting.values()}
         for call in calls:
-            if call.exchange:
-                _thread_counts.enter(call.exchange)
+            if call.request:
+                _thread_counts.enter(call.request)
         task = calls[0].context.run(asyncio.ensure_future, self._see_through(calls, ticket))
         self._running.add(task)
         if len(self._running) >= self._concurrency:
-            self._hold_ring(calls[0].exchange)
+            self._hold_ring(calls[0].request)
 
     def _count_fitting(self, items: list[_I]) -> int:
         if self._fits:
@@ -214,17 +214,17 @@ class Batcher(Generic[_I, _O]):
                     return count
         return len(items)
 
-    def _hold_ring(self, exchange: _native.Request | None) -> None:
-        if self._consumer and exchange and self._consumer.has_siblings():
-            self._consumer.pause_lane_of(exchange)
+    def _hold_ring(self, request: _native.Request | None) -> None:
+        if self._consumer and request and self._consumer.has_siblings():
+            self._consumer.pause_lane_of(request)
             timer = asyncio.get_running_loop().call_later(_HOLD_MAX_S, self._release_ring)
-            self._hold = exchange, timer
+            self._hold = request, timer
 
     def _release_ring(self) -> None:
         if self._hold and self._consumer:
-            (exchange, timer), self._hold = self._hold, None
+            (request, timer), self._hold = self._hold, None
             timer.cancel()
-            self._consumer.resume_lane_of(exchange)
+            self._consumer.resume_lane_of(request)
 
     # ---- Running ----
 
@@ -236,10 +236,10 @@ class Batcher(Generic[_I, _O]):
             await self._answer(calls, troubles)
         finally:
             for call in calls:
-                if call.exchange:
-                    _thread_counts.leave(call.exchange)
-            exchange = calls[0].exchange
-            unclaimed = self._consumer.count_waiting_in_lane_of(exchange) if self._consumer and exchange else 0
+                if call.request:
+                    _thread_counts.leave(call.request)
+            request = calls[0].request
+            unclaimed = self._consumer.count_waiting_in_lane_of(request) if self._consumer and request else 0
             elsewhere = unclaimed + self._count_coming()
             # If one call runs out of memory even alone, the batch's size was not at fault.
             short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
@@ -285,8 +285,8 @@ class Batcher(Generic[_I, _O]):
         listeners = [call for call in calls if not call.result.done()]
         for call in listeners:
             call.result.set_exception(error)
-        if not listeners and calls[0].exchange:
-            errors.report(calls[0].exchange.request_id, error)
+        if not listeners and calls[0].request:
+            errors.report(calls[0].request.request_id, error)
 
 
 def consumer_of(loop: asyncio.AbstractEventLoop) -> _native.Consumer | None:

@@ -147,8 +147,8 @@ class Call:
         self.route = route
         self.is_done = False  # For a stream: all of it has arrived.
         self._board = _switchboard()
-        self._exchange = requests.current.get()
-        self._head = _head_of(route) + _inherited_headers(self._exchange)
+        self._request = requests.current.get()
+        self._head = _head_of(route) + _inherited_headers(self._request)
         self._pieces: deque[Piece] = deque()
         self._unread_bytes = 0
         self.error: BaseException | None = None  # It follows the pieces.
@@ -157,13 +157,13 @@ class Call:
         self._was_awaited = False
         with self._board.lock:
             self._see_to_reading(asyncio._get_running_loop())
-            if self._exchange:
-                _unfinished.setdefault(self._exchange, set()).add(self)
+            if self._request:
+                _unfinished.setdefault(self._request, set()).add(self)
 
     @property
     def request_id(self) -> str:
         """Empty outside a request, where the core makes one up."""
-        return self._exchange.request_id if self._exchange else ""
+        return self._request.request_id if self._request else ""
 
     def send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Once. The arguments are copied before it returns. What it raises, the call raises too."""
@@ -233,11 +233,11 @@ class Call:
         self.is_done = True
         if self._is_neglected:
             self._board.remove_neglected()
-        if self._exchange:
-            siblings = _unfinished[self._exchange]
+        if self._request:
+            siblings = _unfinished[self._request]
             siblings.remove(self)
             if not siblings:
-                del _unfinished[self._exchange]
+                del _unfinished[self._request]
         self._wake()
 
     def _wake(self) -> None:
@@ -265,7 +265,7 @@ class Call:
 
         Any other is part of its waiter's work, which may be a loop that polls for ever.
         """
-        is_given_up = self._exchange is not None and not self._wakers
+        is_given_up = self._request is not None and not self._wakers
         return not self.route.is_stream and (is_given_up or not self._was_awaited)
 
     def _block(self, timeout_s: float | None) -> None:
@@ -388,11 +388,11 @@ def _head_of(route: Route) -> bytes:
     return head.encode()
 
 
-def _inherited_headers(exchange: Request | None) -> bytes:
-    if exchange is None:
+def _inherited_headers(request: Request | None) -> bytes:
+    if request is None:
         return b""
-    lines = b"x-request-id: %b\r\nparent: %d\r\n" % (exchange.request_id.encode(), exchange.id)
-    for name, value in exchange.headers:
+    lines = b"x-request-id: %b\r\nparent: %d\r\n" % (request.request_id.encode(), request.id)
+    for name, value in request.headers:
         if name in _TRACE_HEADERS and _HEADER_VALUE.fullmatch(value):
             lines += b"%b: %b\r\n" % (name, value)
     return lines
@@ -410,8 +410,8 @@ def _switchboard() -> ConnectionPool:
     return _boards[0]
 
 
-def _cancel_calls_of(exchange: Request) -> None:
-    for call in list(_unfinished.get(exchange, ())):
+def _cancel_calls_of(request: Request) -> None:
+    for call in list(_unfinished.get(request, ())):
         call.cancel()
 
 

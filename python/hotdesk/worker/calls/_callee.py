@@ -11,8 +11,8 @@ from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
 from hotdesk.worker.calls.shared_files import Address
 
 
-async def answer(service: Answer | None, exchange: Request) -> None:
-    body = await _receive(exchange)
+async def answer(service: Answer | None, request: Request) -> None:
+    body = await _receive(request)
     numbers = ADDRESSES.unpack_from(body)
     try:
         route, args, kwargs = _read_arguments(body, numbers[3:])
@@ -22,22 +22,22 @@ async def answer(service: Answer | None, exchange: Request) -> None:
         if not route.is_stream:
             status, (parts, size) = RETURNED, serialization.pack(result)
     except Exception as error:
-        status, (parts, size) = RAISED, _report(exchange, error)
+        status, (parts, size) = RAISED, _report(request, error)
     else:
         if route.is_stream:
-            return await _stream(exchange, result)
+            return await _stream(request, result)
 
     is_shared = size >= shared_files.BYTES_MIN and _share(parts, numbers[:3])
     reply = b"" if is_shared else b"".join(parts)
     headers = [(b"content-length", b"%d" % len(reply))]
-    await exchange.send({"type": "http.response.start", "status": status, "headers": headers})
-    await exchange.send({"type": "http.response.body", "body": reply})
+    await request.send({"type": "http.response.start", "status": status, "headers": headers})
+    await request.send({"type": "http.response.body", "body": reply})
 
 
-async def _receive(exchange: Request) -> bytes:
+async def _receive(request: Request) -> bytes:
     pieces = []
     while True:
-        message = await exchange.receive()
+        message = await request.receive()
         if message["type"] == "http.disconnect":
             raise Disconnected("the caller has left")
         pieces.append(message["body"])
@@ -62,29 +62,29 @@ def _share(parts: serialization.Parts, address: Address) -> bool:
     return True
 
 
-def _report(exchange: Request, error: Exception) -> tuple[serialization.Parts, int]:
-    if exchange.is_gone:
+def _report(request: Request, error: Exception) -> tuple[serialization.Parts, int]:
+    if request.is_abandoned:
         raise error
-    errors.report(exchange.request_id, error)
+    errors.report(request.request_id, error)
     return _call_wire.pack_error(error)
 
 
-async def _stream(exchange: Request, items: AsyncIterator[Any]) -> None:
+async def _stream(request: Request, items: AsyncIterator[Any]) -> None:
     """Items go through the core however large they are, so that its credit paces them."""
 
     async def send(status: int, parts: serialization.Parts, size: int) -> None:
         body = b"".join([ITEM.pack(status, size), *parts])
-        await exchange.send({"type": "http.response.body", "body": body, "more_body": True})
+        await request.send({"type": "http.response.body", "body": body, "more_body": True})
 
     try:
-        await exchange.send({"type": "http.response.start", "status": RETURNED})
+        await request.send({"type": "http.response.start", "status": RETURNED})
         async for item in items:
             await send(RETURNED, *serialization.pack(item))
-            if exchange.is_gone:
+            if request.is_abandoned:
                 break
     except Exception as error:
-        await send(RAISED, *_report(exchange, error))
+        await send(RAISED, *_report(request, error))
     finally:
         if close := getattr(items, "aclose", None):
             await close()
-    await exchange.send({"type": "http.response.body"})
+    await request.send({"type": "http.response.body"})

@@ -177,7 +177,7 @@ def _is_for_request(frames: list[FrameType]) -> bool:
         if _is_pool_loop(frame):  # Which request started a pool's thread is of no account.
             break
         if frame.f_code.co_filename.startswith(origins.OURS) and isinstance(
-            frame.f_locals.get("exchange"), Request
+            frame.f_locals.get("request"), Request
         ):
             return True
     return False

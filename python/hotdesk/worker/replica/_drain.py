@@ -43,8 +43,8 @@ class Drain:
         if not self._is_cut and (left := _sum_up(self._background.left_waiting())):
             errors.note(f"the replica does not wait for {left}, which only waits or loops")
         if tasks := _request_tasks():
-            for exchange in tasks.values():
-                _serving.cancel(exchange)
+            for request in tasks.values():
+                _serving.cancel(request)
             await asyncio.wait(tasks, timeout=_CANCELLED_S)
         self.tell("its shutdown code")
 
@@ -92,8 +92,8 @@ class Drain:
             await asyncio.sleep(_POLL_MIN_S if was_quiet else pause_s)
             pause_s = min(pause_s * 1.2, _POLL_MAX_S)
         requests = (
-            f"request {exchange.request_id}{Stack.of_task(task).describe()}"
-            for task, exchange in _request_tasks().items()
+            f"request {request.request_id}{Stack.of_task(task).describe()}"
+            for task, request in _request_tasks().items()
         )
         if work := _sum_up(itertools.chain(requests, find())):
             errors.warn(f"out of time, so the replica leaves without finishing {work}")
@@ -101,7 +101,7 @@ class Drain:
 
 def _request_tasks() -> "dict[asyncio.Task[None], _native.Request]":
     found = ((task, _background.request_of(task)) for task in asyncio.all_tasks())
-    return {task: exchange for task, exchange in found if exchange and exchange.task is task}
+    return {task: request for task, request in found if request and request.task is task}
 
 
 def _sum_up(work: Iterator[str]) -> str:

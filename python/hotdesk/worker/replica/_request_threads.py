@@ -15,10 +15,10 @@ def follow() -> None:
 
 
 def _for_this_request(function: Callable[..., Any]) -> Callable[..., Any]:
-    exchange = requests.served()
+    request = requests.served()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        requests.thread.helps = exchange
+        requests.thread.helps = request
         try:
             return function(*args, **kwargs)
         finally:

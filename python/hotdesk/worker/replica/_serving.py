@@ -43,50 +43,50 @@ def starter(
     app, set_current, loop = service.app, requests.current.set, asyncio.get_running_loop()
     pid = os.getpid()
 
-    async def serve(exchange: _native.Request, scope: Scope) -> None:
-        exchange.begin()
-        set_current(exchange)
+    async def serve(request: _native.Request, scope: Scope) -> None:
+        request.begin()
+        set_current(request)
         try:
             if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
-                await _answering().answer(service.answer, exchange)
+                await _answering().answer(service.answer, request)
             elif scope["method"] == "WEBSOCKET":
-                await _websocket().serve(service, exchange, scope)
+                await _websocket().serve(service, request, scope)
             else:
-                await app(scope, exchange.receive, exchange.send)
-            if not exchange.is_answered:
-                await _clean_up(exchange, errors.UserError("the app ended before its response did"))
+                await app(scope, request.receive, request.send)
+            if not request.is_answered:
+                await _clean_up(request, errors.UserError("the app ended before its response did"))
         except BaseException as error:
             if os.getpid() != pid:  # The app forked, and its child must not serve.
                 os._exit(isinstance(error, Exception) or bool(getattr(error, "code", 1)))
-            await _clean_up(exchange, error)
+            await _clean_up(request, error)
         try:
             seat.after_request()
         finally:
-            exchange.end()
+            request.end()
 
-    def start(exchange: _native.Request, scope: Scope) -> None:
+    def start(request: _native.Request, scope: Scope) -> None:
         # This often runs in the task of the previous request, whose context must not leak.
-        exchange.task = context.run(asyncio.Task, serve(exchange, scope), loop=loop)
+        request.task = context.run(asyncio.Task, serve(request, scope), loop=loop)
 
     return start
 
 
-def on_gone(service: Service, exchange: _native.Request, is_disconnect: bool) -> None:
+def on_gone(service: Service, request: _native.Request, is_disconnect: bool) -> None:
     """No one waits for the reply. A request that runs on may be cancelled later, at a timeout."""
-    if exchange.on_message:
-        exchange.on_message(b"")
-    if exchange.is_cancelled or (is_disconnect and service.runs_on_after_disconnect):
+    if request.on_message:
+        request.on_message(b"")
+    if request.is_cancelled or (is_disconnect and service.runs_on_after_disconnect):
         return
-    grace_s = _LISTENER_GRACE_S if exchange.is_listening else 0
-    cancel(exchange, _WEBSOCKET_GRACE_S if exchange.on_message else grace_s)
+    grace_s = _LISTENER_GRACE_S if request.is_listening else 0
+    cancel(request, _WEBSOCKET_GRACE_S if request.on_message else grace_s)
 
 
-def cancel(exchange: _native.Request, grace_s: float = 0) -> None:
+def cancel(request: _native.Request, grace_s: float = 0) -> None:
     """Never at once: a task that is cancelled before its first step would not free its slot."""
-    exchange.is_cancelled = True
+    request.is_cancelled = True
     for listener in requests.cancellation_listeners:
-        listener(exchange)
-    if task := exchange.task:
+        listener(request)
+    if task := request.task:
         task.get_loop().call_later(grace_s, task.cancel)
 
 
@@ -101,14 +101,14 @@ def _websocket() -> ModuleType:
     return importlib.import_module("hotdesk.worker.replica._websocket")
 
 
-async def _clean_up(exchange: _native.Request, error: BaseException) -> None:
+async def _clean_up(request: _native.Request, error: BaseException) -> None:
     try:
-        if not ((exchange.is_gone or exchange.is_cancelled) and _is_from_leaving(error)):
-            errors.report(exchange.request_id, error)
+        if not ((request.is_abandoned or request.is_cancelled) and _is_from_leaving(error)):
+            errors.report(request.request_id, error)
     except BaseException:  # Describing an exception runs its own code.
-        errors.report(exchange.request_id, errors.UserError(f"it raised {type(error).__name__}"))
-    exchange.fail()
-    await _thread_counts.wait_for(exchange)
+        errors.report(request.request_id, errors.UserError(f"it raised {type(error).__name__}"))
+    request.fail()
+    await _thread_counts.wait_for(request)
 
 
 def _is_from_leaving(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""ASGI's WebSocket protocol over an exchange. src/core/websocket.h has the wire."""
+"""ASGI's WebSocket protocol over an request. src/core/websocket.h has the wire."""
 
 import asyncio
 import base64
@@ -20,7 +20,7 @@ _WORDS_FOR_CLOSED = "Disconnected", "WebSocketDisconnect"  # Many apps let these
 _OUR_HEADERS = b"content-length", b"upgrade", b"sec-websocket-accept", b"sec-websocket-extensions"
 
 
-async def serve(service: Service, exchange: _native.Request, scope: Scope) -> None:
+async def serve(service: Service, request: _native.Request, scope: Scope) -> None:
     headers = scope["headers"]
     offers = b",".join(value for name, value in headers if name == b"sec-websocket-protocol")
     del scope["method"]
@@ -31,7 +31,7 @@ async def serve(service: Service, exchange: _native.Request, scope: Scope) -> No
         subprotocols=list(filter(None, map(str.strip, offers.decode("latin-1").split(",")))),
         extensions={"websocket.http.response": {}},
     )
-    socket = _Socket(exchange, dict(headers)[b"sec-websocket-key"])
+    socket = _Socket(request, dict(headers)[b"sec-websocket-key"])
     if not service.takes_websockets:
         return await socket.refuse(b"This app takes no WebSockets.")
     try:
@@ -39,22 +39,22 @@ async def serve(service: Service, exchange: _native.Request, scope: Scope) -> No
     except Exception as error:
         if not socket.farewell or type(error).__name__ not in _WORDS_FOR_CLOSED:
             raise
-    if socket.is_accepted and not exchange.is_answered and not exchange.is_gone:
+    if socket.is_accepted and not request.is_answered and not request.is_abandoned:
         await socket.close(1000, "")
 
 
 class _Socket:
-    def __init__(self, exchange: _native.Request, key: bytes) -> None:
+    def __init__(self, request: _native.Request, key: bytes) -> None:
         self.is_accepted = False
         self.farewell: Message | None = None  # Once either end has closed.
-        self._exchange, self._key = exchange, key
+        self._request, self._key = request, key
         self._is_denying = False
         self._inbox: collections.deque[Message] = collections.deque([{"type": "websocket.connect"}])
         self._pieces = bytearray()
         self._owed_bytes = 0
         self._changed = asyncio.Event()
-        exchange.on_message = self._hear
-        if exchange.is_gone:
+        request.on_message = self._hear
+        if request.is_abandoned:
             self._hear(b"")
 
     async def receive(self) -> Message:
@@ -110,7 +110,7 @@ class _Socket:
         headers.append((b"sec-websocket-accept", base64.b64encode(proof)))
         if subprotocol := message.get("subprotocol"):
             headers.append((b"sec-websocket-protocol", subprotocol.encode("latin-1")))
-        await self._exchange.send(
+        await self._request.send(
             {"type": "http.response.start", "status": 101, "headers": headers}
         )
         self.is_accepted = True
@@ -119,8 +119,8 @@ class _Socket:
         if message.get("status") == 101:
             raise RuntimeError("send 'websocket.accept' in place of a response with the status 101")
         self._is_denying = True
-        await self._exchange.send(message)
-        if self._exchange.is_answered:
+        await self._request.send(message)
+        if self._request.is_answered:
             self._note_close(_ABNORMAL, "")
 
     async def _write(self, opcode: int, payload: bytes) -> None:
@@ -128,7 +128,7 @@ class _Socket:
         if len(payload) > _SENT_BYTES_MAX:
             raise ValueError("a WebSocket message is over 1 GiB. Send it as several")
         body = _PREFIX.pack(opcode, len(payload)) + payload
-        await self._exchange.send(
+        await self._request.send(
             {"type": "http.response.body", "body": body, "more_body": opcode != _CLOSE}
         )
 
@@ -154,7 +154,7 @@ class _Socket:
     def _grant_credit(self) -> None:
         """Only while no whole message waits for the app, since it cannot take a part of one."""
         if self._owed_bytes >= _CREDIT_BYTES and not self._inbox:
-            self._exchange.grant_credit(self._owed_bytes)
+            self._request.grant_credit(self._owed_bytes)
             self._owed_bytes = 0
 
     def _note_close(self, code: int, reason: str) -> None:

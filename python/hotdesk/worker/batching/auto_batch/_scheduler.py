@@ -67,7 +67,7 @@ class Turn(Generic[_T]):
         launch: Callable[[Callable[[], _T]], Awaitable[_T]] | None = None,
     ) -> None:
         self.launch = launch
-        self.exchange = requests.current.get()
+        self.request = requests.current.get()
         self.events: asyncio.Queue[_Interruption | None] = asyncio.Queue()  # None: it has ended.
         self.thread: threading.Thread | None = None
         self.has_started = False
@@ -113,7 +113,7 @@ class Turn(Generic[_T]):
         return stage.off_because
 
     def has_company(self) -> bool:
-        return self.stage.present > 1 or self.stage.count_unclaimed(self.exchange) > 0
+        return self.stage.present > 1 or self.stage.count_unclaimed(self.request) > 0
 
     def interrupt(self, wait: Callable[[], Awaitable[Any]]) -> Any:
         """Lets others run until `wait`, which is called on the loop, has a result."""
@@ -168,9 +168,9 @@ class Stage:
         self._changed |= names
         return again
 
-    def count_unclaimed(self, exchange: _native.Request | None) -> int:
+    def count_unclaimed(self, request: _native.Request | None) -> int:
         consumer = batcher.consumer_of(self.loop)
-        return consumer.count_waiting_in_lane_of(exchange) if consumer and exchange else 0
+        return consumer.count_waiting_in_lane_of(request) if consumer and request else 0
 
     def count_coming(self) -> int:
         """Requests that have the baton or wait for it, and so may yet join a batch."""
@@ -194,7 +194,7 @@ class Stage:
         try:
             async with self._admissions:
                 if not turn.launch:
-                    self._lane_like = turn.exchange
+                    self._lane_like = turn.request
                 await self._take(turn, is_newcomer=True)
                 turn.has_started = True
                 try:
