@@ -27,13 +27,13 @@ def set_socket_fd(fd: int) -> None:
     _thread.wire_fd = fd
 
 
-def wire() -> int:
+def socket_fd() -> int:
     return _thread.wire_fd
 
 
-def tell(op: str, **fields: Any) -> None:
+def send(op: str, **fields: Any) -> None:
     try:
-        _native.send_control(wire(), json.dumps({"op": op, **fields}, allow_nan=False))
+        _native.send_control(socket_fd(), json.dumps({"op": op, **fields}, allow_nan=False))
     except ConnectionError:
         os._exit(1)
     except OSError as error:
@@ -45,7 +45,7 @@ def tell(op: str, **fields: Any) -> None:
         ) from None
 
 
-def listen() -> tuple[dict[str, Any], int]:
+def receive() -> tuple[dict[str, Any], int]:
     """The next message, and the descriptor that came with it or -1."""
     try:
         text, fd = _native.receive_control()
@@ -54,7 +54,7 @@ def listen() -> tuple[dict[str, Any], int]:
     return json.loads(text), fd
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """`explain`, within what a message can carry."""
     try:
         text = texts.escaped(explain(error))
@@ -68,11 +68,11 @@ def describe(error: BaseException) -> str:
 
 def fail(error: BaseException) -> NoReturn:
     output.flush()
-    tell("failed", error=describe(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error))
+    send("failed", error=describe_error(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error))
     os._exit(1)
 
 
-def leave() -> NoReturn:
+def exit_cleanly() -> NoReturn:
     """Exits as Python would, but joins nothing: `_leaving` has waited for what was at work."""
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         # Its exit function ends daemons, but would wait for ever for a pool's idle workers.
@@ -81,5 +81,5 @@ def leave() -> NoReturn:
     atexit._run_exitfuncs()
     output.flush()
     _open_files.flush()
-    _children.outlast_programs(lambda work: tell("finishing", work=work))
+    _children.outlast_programs(lambda work: send("finishing", work=work))
     os._exit(0)

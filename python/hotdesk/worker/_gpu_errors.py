@@ -58,12 +58,12 @@ _END_CHARACTERS_MAX = 4096
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Of a GPU's memory, that is."""
-    return any(map(_says_out_of_memory, family(error)))
+    return any(map(_says_out_of_memory, chain_of(error)))
 
 
 def find_fatal(error: BaseException) -> str | None:
     """The words, if any, in which the error says that the CUDA context is beyond use."""
-    for each in family(error):
+    for each in chain_of(error):
         for line in _text(each).splitlines():
             if _FATAL.search(line):
                 return texts.escaped(line)
@@ -87,7 +87,7 @@ def _text(error: BaseException) -> str:
     return f"{text[:_END_CHARACTERS_MAX]}\n{text[-_END_CHARACTERS_MAX:]}"
 
 
-def family(error: BaseException) -> Iterator[BaseException]:
+def chain_of(error: BaseException) -> Iterator[BaseException]:
     """The error with its causes, its contexts and the members of its groups."""
     seen: set[int] = set()
     pending: list[object] = [error]
