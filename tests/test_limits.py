@@ -24,8 +24,8 @@ import pytest
 from harness import PATIENCE_S, Project, head, read_reply, wait_for
 from hotdesk.base.errors import UserError
 from hotdesk.environments import archives, layers, requirements, sources
-from hotdesk.frameworks.huggingface import _decode
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common import _decode
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _serving, task
 from hotdesk.frameworks.ray_serve.api import _deployment, _graph, _handles
 from hotdesk.frameworks.ray_serve.control import _shipping

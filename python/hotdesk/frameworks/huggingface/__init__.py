@@ -7,7 +7,8 @@ from typing import Any
 
 from hotdesk import spec
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _container, _folder, _model, _target
+from hotdesk.frameworks.huggingface import _folder, _target
+from hotdesk.frameworks.huggingface.common import _container, _model
 from hotdesk.spec.adapter import Code
 
 __all__ = ["import_module", "load", "read"]

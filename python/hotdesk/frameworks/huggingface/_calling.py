@@ -11,7 +11,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from hotdesk.frameworks.huggingface import _decode, _encode, _routes
+from hotdesk.frameworks.huggingface.common import _decode, _encode, _routes
 from hotdesk.spec.adapter import Service
 from hotdesk.worker.batching import auto_batch
 

@@ -12,8 +12,9 @@ from typing import Any
 from hotdesk import spec
 from hotdesk.base.errors import UserError
 from hotdesk.environments import sources
-from hotdesk.frameworks.huggingface import _calling, _container, _routes
+from hotdesk.frameworks.huggingface import _calling
 from hotdesk.frameworks.huggingface._folder import Folder
+from hotdesk.frameworks.huggingface.common import _container, _routes
 from hotdesk.spec.adapter import Lifecycle, Replica
 from hotdesk.worker.template import temp_folder
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _container
+from hotdesk.frameworks.huggingface.common import _container
 
 # Repositories often hold the same weights in several formats, and torch needs one.
 _OTHER_FORMATS = [

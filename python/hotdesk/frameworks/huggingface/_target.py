@@ -5,9 +5,10 @@ from typing import Any
 
 from hotdesk import spec
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _folder, _hub, _model
+from hotdesk.frameworks.huggingface import _folder, _hub
 from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common import _model
+from hotdesk.frameworks.huggingface.common._model import Model
 
 # Where Inference Endpoints puts the model, and where its container looks by default.
 _CONTAINER_FOLDERS = "/repository", "/opt/huggingface/model"

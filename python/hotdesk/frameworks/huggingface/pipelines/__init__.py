@@ -2,8 +2,8 @@
 
 from hotdesk import spec
 from hotdesk.environments import sources
-from hotdesk.frameworks.huggingface import _container, _routes
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common import _container, _routes
+from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _choice, _serving
 from hotdesk.frameworks.huggingface.pipelines.task import Task
 from hotdesk.spec.adapter import Lifecycle, Replica

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters
 from hotdesk.worker.batching import rules
 

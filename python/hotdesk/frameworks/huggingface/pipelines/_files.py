@@ -12,8 +12,8 @@ import subprocess
 import wave
 from typing import Any
 
-from hotdesk.frameworks.huggingface import _decode
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common import _decode
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _limits
 
 _PIXELS_MAX = 64_000_000  # Of all the images in a request.

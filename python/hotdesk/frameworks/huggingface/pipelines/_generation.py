@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _decoding
 from hotdesk.frameworks.huggingface.pipelines._stock import Text
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Work

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 
 ROWS_MAX = 4096  # In one request.
 CHARACTERS_MAX = 250_000  # In one row.

@@ -4,8 +4,8 @@ from collections.abc import Set
 from typing import Any
 
 from hotdesk.base.errors import warn
-from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 

@@ -12,8 +12,8 @@ from typing import Any
 from starlette.requests import Request
 
 from hotdesk.base import errors
-from hotdesk.frameworks.huggingface import _decode, _encode, _routes
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common import _decode, _encode, _routes
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _streaming
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work, length_of
 from hotdesk.spec.adapter import AsgiApp, Service

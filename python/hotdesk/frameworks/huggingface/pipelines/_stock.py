@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface._model import Model
+from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from hotdesk.frameworks.huggingface import _json, _routes
+from hotdesk.frameworks.huggingface.common import _json, _routes
 from hotdesk.frameworks.huggingface.pipelines.task import Task, Work
 from hotdesk.spec.adapter import Receive, Scope, Send
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hotdesk.frameworks.huggingface._media import BadRequest
-from hotdesk.frameworks.huggingface._model import Model, trusts_remote_code
+from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._model import Model, trusts_remote_code
 from hotdesk.frameworks.huggingface.pipelines import _limits
 
 Parameters = dict[str, Any]

@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from hotdesk import spec
 from hotdesk.base import errors
-from hotdesk.frameworks.huggingface._media import BadRequest
+from hotdesk.frameworks.huggingface.common._media import BadRequest
 from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send
 from hotdesk.worker import requests
 

@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import Response
 
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _json, _media
-from hotdesk.frameworks.huggingface._media import JSON, BadRequest
+from hotdesk.frameworks.huggingface.common import _json, _media
+from hotdesk.frameworks.huggingface.common._media import JSON, BadRequest
 
 _TYPES = JSON, "image/png", "image/jpeg", "image/webp", "image/gif", "image/tiff", "image/bmp"
 _ALIASES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.requests import Request
 
-from hotdesk.frameworks.huggingface import _container, _json, _media
-from hotdesk.frameworks.huggingface._media import JSON, BadRequest
+from hotdesk.frameworks.huggingface.common import _container, _json, _media
+from hotdesk.frameworks.huggingface.common._media import JSON, BadRequest
 
 _AUDIO_TASKS = "automatic-speech-recognition", "audio-classification"
 

@@ -1,0 +1,1 @@
+"""What handlers and the default pipelines share."""
