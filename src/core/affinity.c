@@ -49,8 +49,8 @@ static struct affinity_consumers list_replicas(const struct deployment *deployme
     for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
         struct consumer *consumer = deployment->consumers[ring_index];
         if (consumer && replica_is_awake(consumer->replica) && !consumer->status->is_closed)
-            items[count++] = (struct affinity_consumer){&consumer->held, ring_consumer_bit(ring_index),
-                                                       !consumer_running(consumer)};
+            items[count++] = (struct affinity_consumer){
+                &consumer->held, ring_consumer_bit(ring_index), !consumer_running(consumer)};
     }
     return (struct affinity_consumers){items, count, deployment->spec->affinity_keys};
 }

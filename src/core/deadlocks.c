@@ -32,7 +32,8 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
 {
     const struct plan_deployment *planned = deployment->planned;
     const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
-    bool may_grow = deployment_awake_processes(deployment) < planned->resources.scaling.max_replicas;
+    bool may_grow =
+        deployment_awake_processes(deployment) < planned->resources.scaling.max_replicas;
     uint64_t patience_ns =
         units_after(PATIENCE_NS, may_grow ? planned->resources.scaling.up_delay_ns : 0);
     uint64_t slots = 0;
@@ -59,7 +60,8 @@ static uint64_t parent_id(const struct request *request)
     return strtoull(digits, NULL, 10);
 }
 
-static struct deadlock_job describe(const struct entry *entry, const struct entry *all, size_t count)
+static struct deadlock_job describe(const struct entry *entry, const struct entry *all,
+                                    size_t count)
 {
     const struct consumer *consumer = entry->request->consumer;
     uint64_t id = parent_id(entry->request);
@@ -108,7 +110,8 @@ static struct request *choose_caller(const struct entry *entries, const struct d
         struct request *caller = entries[jobs[i].parent].request;
         uint64_t arrived_ns = entries[i].request->job.arrived_ns;
         if (!chosen || caller->deadlock_notified_ns < chosen->deadlock_notified_ns ||
-            (caller->deadlock_notified_ns == chosen->deadlock_notified_ns && arrived_ns > youngest_ns)) {
+            (caller->deadlock_notified_ns == chosen->deadlock_notified_ns &&
+             arrived_ns > youngest_ns)) {
             chosen = caller;
             youngest_ns = arrived_ns;
         }

@@ -1,16 +1,18 @@
 #include "core/dispatch.h"
 
+#include "base/alloc.h"
 #include "core/affinity.h"
 #include "core/replica.h"
 #include "ingress/calls.h"
 #include "policy/queue/notify.h"
 
-/* A replica does not report its claims, so a request that ends with no reply is known to have
- * started only when the core has looked. It looks this often while anything is on offer. */
-#define LOOK_AGAIN_NS MS(10)
+#include <stdlib.h>
 
-/* It is short, since slow readers must not hold up the deployment's other clients. */
-#define REPLY_WAIT_NS SECONDS(2)
+/* A claim does not wake the loop, so the loop turns at least this often while offers are open. */
+#define POLL_NS MS(10)
+
+/* The longest throttle. It is short, since slow readers must not hold up the other clients. */
+#define THROTTLE_NS SECONDS(2)
 
 int dispatch_init(struct deployment *deployment)
 {
@@ -23,23 +25,122 @@ int dispatch_init(struct deployment *deployment)
     uv_timer_init(deployment->deployments->loop, &dispatch->timer);
     dispatch->timer.data = deployment;
     dispatch->timer_due_ns = NEVER;
+    dispatch->collector = alloc_zeroed(1, sizeof *dispatch->collector);
+    uv_check_init(deployment->deployments->loop, dispatch->collector);
+    dispatch->collector->data = deployment;
     dispatch->account = account_new();
     dispatch->probe_account = account_new();
     return 0;
 }
 
+static void on_collector_closed(uv_handle_t *collector)
+{
+    free(collector);
+}
+
 void dispatch_fini(struct deployment *deployment)
 {
+    uv_close((uv_handle_t *)deployment->dispatch.collector, on_collector_closed);
     ring_fini(&deployment->dispatch.ring);
     account_abandon(deployment->dispatch.account);
     account_abandon(deployment->dispatch.probe_account);
 }
 
-/* ---- Offers ---- */
+/* ---- Claims ---- */
+
+/* Starts a request whose offer was claimed, or requeues one whose offer was withdrawn. An unknown
+ * index means that a replica overwrote the ring: requeue, and ignore any reply to the old offer. */
+static void finish_offer(struct request *request, unsigned ring_index)
+{
+    struct deployment *deployment = request->deployment;
+    struct consumer *consumer =
+        ring_index < deployment->ring_index_count ? deployment->consumers[ring_index] : NULL;
+
+    if (consumer && consumer->channel) {
+        queue_start(&deployment->dispatch.queue, &request->job);
+        request->consumer = consumer;
+        consumer->request_count++;
+        request->started_ns = uv_hrtime();
+        if (request->affinity)
+            affinity_record(&consumer->held, request->affinity, deployment->spec->affinity_keys,
+                            request->started_ns);
+        list_append(&consumer->replica->requests, &request->in_replica);
+        if (++consumer->replica->planned->footprint.started ==
+            deployment->planned->resources.max_requests)
+            deployments_replan(deployment->deployments);
+    } else {
+        queue_recall(&deployment->dispatch.queue, &request->job);
+    }
+}
+
+static void withdraw(struct request *request)
+{
+    struct ring *ring = &request->deployment->dispatch.ring;
+    finish_offer(request, ring_withdraw(ring, request->job.lane, request->ticket));
+}
+
+void dispatch_collect(struct deployment *deployment)
+{
+    struct ring *ring = &deployment->dispatch.ring;
+    struct request *request;
+
+    for (unsigned lane = 0, ring_index; lane < ring->lane_count; lane++)
+        while ((request = ring_collect(ring, lane, &ring_index)))
+            finish_offer(request, ring_index);
+}
+
+static void on_loop_turn(uv_check_t *collector)
+{
+    struct deployment *deployment = collector->data;
+
+    dispatch_collect(deployment);
+    if (!deployment->dispatch.queue.waiting)
+        uv_check_stop(collector);
+}
+
+struct request *dispatch_find_request(struct deployment *deployment, uint64_t id)
+{
+    struct request *request = table_find(&deployment->deployments->requests, id);
+
+    if (request && request->job.state == JOB_OFFERED)
+        dispatch_collect(deployment);
+    return request;
+}
+
+void dispatch_close_consumer(struct consumer *consumer)
+{
+    ring_close_consumer(&consumer->replica->deployment->dispatch.ring, consumer->ring_index);
+    dispatch_collect(consumer->replica->deployment);
+}
+
+struct dispatch_counts dispatch_count(const struct deployment *deployment)
+{
+    const struct queue *queue = &deployment->dispatch.queue;
+    const struct ring *ring = &deployment->dispatch.ring;
+    uint32_t claimed = 0;
+
+    for (unsigned lane = 0; lane < ring->lane_count; lane++)
+        LIST_EACH (request, &queue->lanes[lane].offered, struct request, job.in_lane)
+            claimed += ring->memory->lanes[lane].words[request->ticket % RING_ENTRIES] !=
+                       ring_word(request->ticket, RING_OPEN);
+    return (struct dispatch_counts){queue->waiting - claimed, queue->running + claimed};
+}
+
+void dispatch_recall(struct deployment *deployment)
+{
+    struct dispatch *dispatch = &deployment->dispatch;
+
+    for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
+        for (struct job *job; (job = queue_last_offered(&dispatch->queue, lane));)
+            withdraw(request_of(job));
+    deployment_mark_dirty(deployment);
+}
+
+/* ---- The queue ---- */
 
 static void refill(struct dispatch *dispatch, unsigned lane)
 {
-    if (dispatch->is_paused || dispatch->wait.bytes) {
+    if (dispatch->is_paused || dispatch->throttle.bytes) {
         ring_set_has_more(&dispatch->ring, lane, false);
         return;
     }
@@ -57,58 +158,9 @@ static void refill(struct dispatch *dispatch, unsigned lane)
                                    .head = payload.head,
                                    .body = payload.body};
         request->ticket = ring_offer(&dispatch->ring, lane, &offer);
+        uv_check_start(dispatch->collector, on_loop_turn);
     }
     ring_set_has_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
-}
-
-/* The ring has let go of the request. A place with no replica means that a replica has written
- * over the ring; the request then waits again, and whoever answers its old offer is ignored. */
-static void settle_offer(struct request *request, unsigned ring_index)
-{
-    struct deployment *deployment = request->deployment;
-    struct consumer *consumer = ring_index < deployment->ring_index_count ? deployment->consumers[ring_index] : NULL;
-
-    if (consumer && consumer->channel) {
-        queue_start(&deployment->dispatch.queue, &request->job);
-        request->consumer = consumer;
-        consumer->request_count++;
-        request->started_ns = uv_hrtime();
-        if (request->affinity)
-            affinity_record(&consumer->held, request->affinity, deployment->spec->affinity_keys,
-                          request->started_ns);
-        list_append(&consumer->replica->requests, &request->in_replica);
-        if (++consumer->replica->planned->footprint.started ==
-            deployment->planned->resources.max_requests)
-            deployments_replan(deployment->deployments);
-    } else {
-        queue_recall(&deployment->dispatch.queue, &request->job);
-    }
-}
-
-static void withdraw(struct request *request)
-{
-    struct ring *ring = &request->deployment->dispatch.ring;
-    settle_offer(request, ring_withdraw(ring, request->job.lane, request->ticket));
-}
-
-void dispatch_collect(struct deployment *deployment)
-{
-    struct ring *ring = &deployment->dispatch.ring;
-    struct request *request;
-
-    for (unsigned lane = 0, ring_index; lane < ring->lane_count; lane++)
-        while ((request = ring_collect(ring, lane, &ring_index)))
-            settle_offer(request, ring_index);
-}
-
-void dispatch_recall(struct deployment *deployment)
-{
-    struct dispatch *dispatch = &deployment->dispatch;
-
-    for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
-        for (struct job *job; (job = queue_last_offered(&dispatch->queue, lane));)
-            withdraw(request_of(job));
-    deployment_mark_dirty(deployment);
 }
 
 static uint32_t count_consumers(const struct deployment *deployment, uint32_t processes)
@@ -134,7 +186,7 @@ static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64
            each;
 }
 
-static void spare_if_call(struct request *request)
+static void exempt_call_from_timeout(struct request *request)
 {
     if (request->deployment->spec->timeout_excludes_calls &&
         bytes_equal(request->connection->parser.request.method, BYTES(CALLS_METHOD)))
@@ -151,7 +203,7 @@ int dispatch_add(struct request *request)
                            count_slots(deployment, lane, now_ns), now_ns);
     if (error)
         return error;
-    spare_if_call(request);
+    exempt_call_from_timeout(request);
     refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
     deployment_mark_dirty(deployment);
     return 0;
@@ -178,8 +230,8 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
 
 static bool has_room(const struct dispatch *dispatch, uint64_t size)
 {
-    return store_takes_file(dispatch->wait.store, dispatch->account, (struct usage){0}, size) ||
-           store_keeps_reply(dispatch->wait.store, dispatch->account, size, true);
+    return store_takes_file(dispatch->throttle.store, dispatch->account, (struct usage){0}, size) ||
+           store_keeps_reply(dispatch->throttle.store, dispatch->account, size, true);
 }
 
 void dispatch_pace_replies(struct request *request, uint64_t size)
@@ -187,28 +239,29 @@ void dispatch_pace_replies(struct request *request, uint64_t size)
     struct dispatch *dispatch = &request->deployment->dispatch;
     uint64_t wanted_bytes = 2 * size; /* The room may shrink before the next reply comes. */
 
-    dispatch->wait.store = request->connection->group->bodies.store;
+    dispatch->throttle.store = request->connection->group->bodies.store;
     if (has_room(dispatch, wanted_bytes)) {
-        dispatch->wait.was_in_vain = false;
-    } else if (dispatch->queue.waiting && !dispatch->wait.was_in_vain && !dispatch->wait.bytes) {
-        dispatch->wait.bytes = wanted_bytes;
-        dispatch->wait.until_ns = uv_hrtime() + REPLY_WAIT_NS;
+        dispatch->throttle.timed_out = false;
+    } else if (dispatch->queue.waiting && !dispatch->throttle.timed_out &&
+               !dispatch->throttle.bytes) {
+        dispatch->throttle.bytes = wanted_bytes;
+        dispatch->throttle.until_ns = uv_hrtime() + THROTTLE_NS;
         dispatch_recall(request->deployment);
     }
 }
 
 /* Returns when to look again. */
-static uint64_t check_wait(struct dispatch *dispatch)
+static uint64_t check_throttle(struct dispatch *dispatch)
 {
-    if (!dispatch->wait.bytes)
+    if (!dispatch->throttle.bytes)
         return NEVER;
 
     uint64_t now_ns = uv_hrtime();
-    bool lacks_room = !has_room(dispatch, dispatch->wait.bytes);
-    if (lacks_room && now_ns < dispatch->wait.until_ns)
-        return now_ns + LOOK_AGAIN_NS;
-    dispatch->wait.was_in_vain = lacks_room;
-    dispatch->wait.bytes = 0;
+    bool lacks_room = !has_room(dispatch, dispatch->throttle.bytes);
+    if (lacks_room && now_ns < dispatch->throttle.until_ns)
+        return now_ns + POLL_NS;
+    dispatch->throttle.timed_out = lacks_room;
+    dispatch->throttle.bytes = 0;
     return NEVER;
 }
 
@@ -224,7 +277,7 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
         request->call = NULL;
         request->deployment = to;
         queue_push(&to->dispatch.queue, job, QUEUE_UNLIMITED, job->arrived_ns);
-        spare_if_call(request);
+        exempt_call_from_timeout(request);
     }
     deployment_mark_dirty(to);
 }
@@ -250,7 +303,8 @@ static struct consumer *best_sleeper(struct deployment *deployment, struct notif
         struct consumer *consumer = consumer_at(deployment, ring_index, RING_ASLEEP);
         if (!consumer || excluded & ring_consumer_bit(ring_index))
             continue;
-        struct sleeper seen = {consumer->status->lanes, consumer->status->running, consumer->used_ns};
+        struct sleeper seen = {consumer->status->lanes, consumer->status->running,
+                               consumer->used_ns};
         if (notify_can_help(&seen, offers) && (!best || notify_prefers(&seen, &best_seen))) {
             best = consumer;
             best_seen = seen;
@@ -260,9 +314,9 @@ static struct consumer *best_sleeper(struct deployment *deployment, struct notif
 }
 
 /* Counts the replicas that are getting up, and gives up on those that have taken too long. */
-static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
+static unsigned count_notified(struct deployment *deployment, uint64_t now_ns)
 {
-    unsigned rising = 0;
+    unsigned notified = 0;
 
     for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
         struct consumer *consumer = consumer_at(deployment, ring_index, RING_NOTIFIED);
@@ -271,16 +325,16 @@ static unsigned count_rising(struct deployment *deployment, uint64_t now_ns)
         struct consumer_status *status = consumer->status;
         if (now_ns - consumer->notified_ns <
             (status->running ? NOTIFY_TIMEOUT_NS : NOTIFY_IDLE_TIMEOUT_NS))
-            rising++;
+            notified++;
         else
             ring_change_state(status, RING_NOTIFIED, RING_LATE);
     }
-    return rising;
+    return notified;
 }
 
 /* Returns when to look again. The offers are counted before the signs are read, so that a claim
  * in between makes us wake one too many and never one too few. */
-static uint64_t wake_replicas(struct deployment *deployment)
+static uint64_t notify_consumers(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
     struct notify_offers offers = {0};
@@ -299,9 +353,9 @@ static uint64_t wake_replicas(struct deployment *deployment)
 
     uint64_t now_ns = uv_hrtime();
     uint64_t excluded = deployment->spec->affinity_keys ? affinity_update_offers(deployment) : 0;
-    unsigned rising = count_rising(deployment, now_ns);
+    unsigned notified = count_notified(deployment, now_ns);
     uint32_t awake = deployment_awake_replicas(deployment);
-    for (unsigned tries = awake; rising < open && tries; tries--) {
+    for (unsigned tries = awake; notified < open && tries; tries--) {
         struct consumer *consumer = best_sleeper(deployment, offers, excluded);
         if (!consumer)
             break;
@@ -309,9 +363,9 @@ static uint64_t wake_replicas(struct deployment *deployment)
             consumer->notified_ns = now_ns;
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }
-        rising++; /* If the sign had changed, it is up already. */
+        notified++; /* If the sign had changed, it is up already. */
     }
-    return awake ? now_ns + (rising && awake > 1 ? NOTIFY_TIMEOUT_NS : LOOK_AGAIN_NS) : NEVER;
+    return awake ? now_ns + (notified && awake > 1 ? NOTIFY_TIMEOUT_NS : POLL_NS) : NEVER;
 }
 
 static void on_timer(uv_timer_t *timer)
@@ -328,13 +382,13 @@ static void on_timer(uv_timer_t *timer)
 void dispatch_flush(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
-    uint64_t due_ns = check_wait(dispatch);
+    uint64_t due_ns = check_throttle(dispatch);
 
     dispatch_collect(deployment);
     for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
         refill(dispatch, lane);
 
-    due_ns = units_min(due_ns, wake_replicas(deployment));
+    due_ns = units_min(due_ns, notify_consumers(deployment));
     due_ns = units_min(due_ns, queue_deadline_ns(&dispatch->queue));
     if (due_ns < dispatch->timer_due_ns) {
         dispatch->timer_due_ns = due_ns;

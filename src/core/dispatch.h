@@ -1,7 +1,8 @@
-/* Keeps a deployment's ring in step with its queue, and wakes replicas to pull from it.
+/* Offers a deployment's queued requests in its ring, and notifies consumers to claim them.
  *
- * The core hears of a claim only by looking, so a request that the queue calls offered may already
- * be running. Collect before relying on the difference. */
+ * Consumers claim in shared memory and send no message. This file collects their claims once a turn
+ * of the loop, after I/O and before timers and the planner run; only then does a request become
+ * JOB_RUNNING. The few callers that cannot wait for that have a function below. */
 #pragma once
 
 #include "http/store.h"
@@ -10,24 +11,30 @@
 
 #include <uv.h>
 
+struct consumer;
 struct deployment;
 struct request;
 
 struct dispatch {
     struct queue queue;
     struct ring ring;
-    struct account *account;       /* What its clients hold. */
-    struct account *probe_account; /* Probes that its replicas answer have this once that is full. */
-    uv_timer_t timer; /* For the oldest request's timeout, for claims, and for slow wakes. */
+    struct account *account;       /* The buffers and files that its clients hold. */
+    struct account *probe_account; /* For probes that replicas answer, once `account` is full. */
+    uv_check_t *collector;         /* Active while requests are waiting. */
+    uv_timer_t timer;              /* For request timeouts, claims and unanswered notifications. */
     uint64_t timer_due_ns;
-    bool is_paused; /* Nothing is offered. */
+    bool is_paused; /* Nothing is offered while this is set. */
 
-    /* Nor is anything offered while `bytes` is not 0; see dispatch_pace_replies(). */
+    /* See dispatch_pace_replies(). */
     struct {
         const struct store *store;
-        uint64_t bytes, until_ns;
-        bool was_in_vain; /* There has been no room since. */
-    } wait;
+        uint64_t bytes, until_ns; /* Offers wait for this much room; 0 if they need not. */
+        bool timed_out;           /* The last wait did, and there has been no room since. */
+    } throttle;
+};
+
+struct dispatch_counts {
+    uint32_t waiting, running;
 };
 
 /* Returns 0 or a negative errno. */
@@ -45,7 +52,16 @@ void dispatch_remove(struct request *request);
 /* Marks as running whatever has been claimed. */
 void dispatch_collect(struct deployment *deployment);
 
-/* Takes back every open offer, so that a request can be put ahead of them. */
+/* Returns the request that a replica's frame names, with its claim collected; or NULL. */
+struct request *dispatch_find_request(struct deployment *deployment, uint64_t id);
+
+/* Stops a consumer from claiming, and collects what it has claimed already. */
+void dispatch_close_consumer(struct consumer *consumer);
+
+/* Counts requests for a report, with uncollected claims as running. It changes nothing. */
+struct dispatch_counts dispatch_count(const struct deployment *deployment);
+
+/* Withdraws every open offer, so that until the next flush each request is waiting or running. */
 void dispatch_recall(struct deployment *deployment);
 
 void dispatch_pause(struct deployment *deployment, bool is_paused);

@@ -34,7 +34,7 @@ const char *websocket_send(struct request *request, struct bytes piece, bool is_
 /* Each of these may end the request. */
 void websocket_read(struct request *request);
 int websocket_hear_credit(struct request *request, struct bytes payload); /* 0 or -EPROTO. */
-void websocket_tick(struct request *request, uint64_t now_ns);           /* Every second or so. */
+void websocket_tick(struct request *request, uint64_t now_ns);            /* Every second or so. */
 
 void websocket_note_flushed(struct request *request);
 

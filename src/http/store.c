@@ -113,7 +113,8 @@ bool store_takes_pause(const struct store *store, const struct account *account,
 bool store_may_refuse(const struct store *store, const struct account *account)
 {
     return (account->held.file_bytes && count_files(&store->held) > store->file_limit_bytes / 4) ||
-           (account->held.paused_bytes && store->held.paused_bytes > store->memory_ceiling_bytes / 4);
+           (account->held.paused_bytes &&
+            store->held.paused_bytes > store->memory_ceiling_bytes / 4);
 }
 
 struct account *account_new(void)

@@ -220,7 +220,8 @@ void ingress_require_key(struct ingress *ingress, struct auth *auth)
 {
     ingress->auth = auth;
     ingress->listener.connections.authorize = authorize;
-    ingress->listener.connections.challenge = BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
+    ingress->listener.connections.challenge =
+        BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
 }
 
 static void on_delivered(struct connection *connection, uint64_t waited_ns)
@@ -261,7 +262,8 @@ void ingress_route(struct ingress *ingress)
     LIST_EACH (deployment, &ingress->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
         /* The first apps hold their requests while they start. Later ones might yet fail. */
-        bool is_first = app_of(deployment)->state == APP_PENDING && !ingress->deployments->has_started;
+        bool is_first =
+            app_of(deployment)->state == APP_PENDING && !ingress->deployments->has_started;
         if (app_of(deployment)->state != APP_ACTIVE && !is_first)
             continue;
         if (app->route_prefix && deployment->spec == app->deployments) {

@@ -8,7 +8,7 @@
 struct ingress {
     struct listener listener;
     struct deployments *deployments;
-    struct auth *auth;             /* NULL if no key is needed. */
+    struct auth *auth;               /* NULL if no key is needed. */
     struct router apps;              /* To the deployment that takes each app's requests. */
     char *routes_json;               /* NULL until they are known. */
     enum spec_access_log access_log; /* For requests that reach no deployment. */

@@ -39,16 +39,17 @@ struct http_handler {
 struct connection_group {
     const struct http_handler *handler;
     void *owner;
-    const char *(*authorize)(struct connection *connection); /* As in `struct parser`; may be NULL. */
-    struct bytes challenge;                               /* The header lines of its 401. */
+    const char *(*authorize)(
+        struct connection *connection); /* As in `struct parser`; may be NULL. */
+    struct bytes challenge;             /* The header lines of its 401. */
     struct body_pool bodies;
     uint64_t keep_alive_ns, stall_ns;
     struct list all, unsettled;
     size_t count;
 
     /* Each of these may be NULL. */
-    uint64_t (*count_room)(const struct connection_group *group); /* As in `struct store_room`. */
-    struct account *(*find_account)(struct connection *connection);   /* By its head; or NULL. */
+    uint64_t (*count_room)(const struct connection_group *group);   /* As in `struct store_room`. */
+    struct account *(*find_account)(struct connection *connection); /* By its head; or NULL. */
     bool (*is_starting)(struct connection *connection); /* Its request has no wait ahead of it. */
 
     /* See admission.h. */
@@ -119,7 +120,7 @@ struct connection {
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
     uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
     uint64_t paused_bytes;   /* As in `struct usage`. */
-    bool is_unspooled;            /* Its reply got no file, and waits in memory. */
+    bool is_unspooled;       /* Its reply got no file, and waits in memory. */
 };
 
 /* Accepts a client. A Unix socket takes only this user and root. */

@@ -16,7 +16,7 @@ static const char no_memory[] = "The server's memory for requests and replies is
                                 "later. The limit grows with --memory.";
 static const char no_files[] = "The server holds as many large bodies and replies as it has room "
                                "for. Try again later. The limit depends on --memory and TMPDIR.";
-static const char no_places[] = "This deployment has as many requests under way as its account of "
+static const char no_places[] = "This deployment has as many requests under way as its share of "
                                 "`ulimit -Hn` allows. Try again later.";
 
 /* ---- Counting ---- */
@@ -276,8 +276,9 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
         return true;
 
-    bool fits_file = has_begun ? store_extends_file(store, size)
-                               : store_takes_file(store, connection->account, connection->held, size);
+    bool fits_file = has_begun
+                         ? store_extends_file(store, size)
+                         : store_takes_file(store, connection->account, connection->held, size);
     if (fits_file && !connection->is_unspooled && !spool_open(&connection->spool, &group->bodies))
         return true;
     if (!store_keeps_reply(store, connection->account, size, is_repeatable && !has_begun))
@@ -287,7 +288,7 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
 }
 
 bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,
-                            bool is_repeatable)
+                         bool is_repeatable)
 {
     if (!takes_piece(connection, size, is_last, is_repeatable))
         return false;

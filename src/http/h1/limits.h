@@ -31,7 +31,7 @@ const char *limits_charge(struct connection *connection, struct account *account
 
 /* Whether `size` more bytes of a reply, which come at once, can be held for the client. */
 bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,
-                            bool is_repeatable);
+                         bool is_repeatable);
 
 /* The reply has left; the connection has begun to linger; it is closing. */
 void limits_discharge(struct connection *connection);

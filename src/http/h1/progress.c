@@ -110,8 +110,8 @@ static uint64_t hidden_ns(const struct progress *progress)
     return SECONDS(units_min(taken_bytes, PROGRESS_HIDDEN_BYTES_MAX) / PROGRESS_SLOW_BYTES_PER_S);
 }
 
-bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
-                        uint64_t now_ms)
+bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes,
+                          uint64_t timeout_ns, uint64_t now_ms)
 {
     uint64_t acked_bytes =
         units_less(progress->sent_bytes, queued_bytes + progress_undelivered_bytes(fd));

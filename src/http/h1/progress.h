@@ -27,5 +27,5 @@ struct progress {
 uint64_t progress_undelivered_bytes(int fd);
 
 /* Call it now and then while output waits. `queued_bytes` of `sent_bytes` are not in the kernel. */
-bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes, uint64_t timeout_ns,
-                        uint64_t now_ms);
+bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes,
+                          uint64_t timeout_ns, uint64_t now_ms);

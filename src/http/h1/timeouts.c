@@ -11,8 +11,9 @@
 bool timeouts_reader_has_stopped(struct connection *connection)
 {
     return progress_has_stopped(&connection->progress, connection_fd(connection),
-                              uv_stream_get_write_queue_size(&connection->socket.stream),
-                              connection->group->stall_ns, uv_now(connection->socket.handle.loop));
+                                uv_stream_get_write_queue_size(&connection->socket.stream),
+                                connection->group->stall_ns,
+                                uv_now(connection->socket.handle.loop));
 }
 
 /* Input that reached a closed socket would reset it, and destroy the rest of the reply. */
