@@ -230,7 +230,7 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
 
 static bool has_room(const struct dispatch *dispatch, uint64_t size)
 {
-    return store_takes_file(dispatch->throttle.store, dispatch->account, (struct usage){0}, size) ||
+    return store_takes_file(dispatch->throttle.store, dispatch->account, (struct store_usage){0}, size) ||
            store_keeps_reply(dispatch->throttle.store, dispatch->account, size, true);
 }
 

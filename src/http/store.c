@@ -29,7 +29,7 @@ void store_set_room(struct store *store, struct store_room room)
     store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
 }
 
-static void change(struct usage *sum, const struct usage *held, const struct usage *now)
+static void change(struct store_usage *sum, const struct store_usage *held, const struct store_usage *now)
 {
     sum->descriptors += now->descriptors - held->descriptors;
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
@@ -39,7 +39,7 @@ static void change(struct usage *sum, const struct usage *held, const struct usa
     sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
 
-void store_change(struct store *store, struct account *account, struct usage held, struct usage now)
+void store_change(struct store *store, struct account *account, struct store_usage held, struct store_usage now)
 {
     change(&store->held, &held, &now);
     if (account)
@@ -57,12 +57,12 @@ bool store_takes_memory(const struct store *store, const struct account *account
     return free_bytes && (!account || account->held.memory_bytes <= times * free_bytes);
 }
 
-static uint64_t count_files(const struct usage *holding)
+static uint64_t count_files(const struct store_usage *holding)
 {
     return holding->file_bytes + holding->promised_bytes;
 }
 
-bool store_takes_file(const struct store *store, const struct account *account, struct usage held,
+bool store_takes_file(const struct store *store, const struct account *account, struct store_usage held,
                       uint64_t size)
 {
     uint64_t all_bytes = count_files(&store->held);
@@ -86,7 +86,7 @@ bool store_extends_file(const struct store *store, uint64_t size)
             file_bytes + store->held.unspooled_bytes <= store->memory_ceiling_bytes);
 }
 
-static uint64_t count_large_in_memory(const struct store *store, const struct usage *holding)
+static uint64_t count_large_in_memory(const struct store *store, const struct store_usage *holding)
 {
     return holding->unspooled_bytes + (store->files_are_memory ? count_files(holding) : 0);
 }

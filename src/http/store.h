@@ -15,7 +15,7 @@
 /* A connection that holds no more is served for as long as there is any room. */
 enum { STORE_SMALL_BYTES = 16 << 10 };
 
-struct usage {
+struct store_usage {
     uint64_t descriptors;
     uint64_t memory_bytes, file_bytes;
     uint64_t promised_bytes; /* Of files, and yet to be written. */
@@ -28,7 +28,7 @@ struct usage {
 
 /* It outlives its owner for as long as a connection is charged to it. */
 struct account {
-    struct usage held;
+    struct store_usage held;
     bool is_abandoned;
 };
 
@@ -39,7 +39,7 @@ struct store_room {
 };
 
 struct store {
-    struct usage held;
+    struct store_usage held;
     uint64_t files_in_memory_bytes; /* They count against the budget, but are in no PSS. */
 
     bool files_are_memory;
@@ -51,8 +51,8 @@ struct store {
 void store_set_room(struct store *store, struct store_room room);
 
 /* Records that a holder's `held` has become `now`. `account` may be NULL. */
-void store_change(struct store *store, struct account *account, struct usage held,
-                  struct usage now);
+void store_change(struct store *store, struct account *account, struct store_usage held,
+                  struct store_usage now);
 
 /* Whatever can wait in a file or in the kernel should. */
 static inline bool store_is_crowded(const struct store *store)
@@ -70,7 +70,7 @@ static inline bool store_is_short(const struct store *store)
 bool store_takes_memory(const struct store *store, const struct account *account, uint64_t size);
 
 /* Whether a holder of `held` may begin a file of `size` more bytes. `account` may be NULL. */
-bool store_takes_file(const struct store *store, const struct account *account, struct usage held,
+bool store_takes_file(const struct store *store, const struct account *account, struct store_usage held,
                       uint64_t size);
 
 /* Whether work that has begun may add `size` bytes to its file. */

@@ -46,7 +46,7 @@ static size_t raise_descriptor_limit(void)
 static uint64_t count_room(const struct server *server)
 {
     const struct deployments *deployments = &server->deployments;
-    const struct usage *held = &server->ingress.listener.store.held;
+    const struct store_usage *held = &server->ingress.listener.store.held;
     uint64_t used_bytes =
         units_less(deployments->scanner.others_bytes, held->memory_bytes + held->unspooled_bytes);
 

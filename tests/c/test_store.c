@@ -16,8 +16,8 @@ static uint64_t fill(struct store *store, struct account *account, uint64_t size
 {
     uint64_t count = 0;
 
-    for (; store_takes_file(store, account, (struct usage){0}, size); count++)
-        store_change(store, account, (struct usage){0}, (struct usage){.file_bytes = size});
+    for (; store_takes_file(store, account, (struct store_usage){0}, size); count++)
+        store_change(store, account, (struct store_usage){0}, (struct store_usage){.file_bytes = size});
     return count;
 }
 
@@ -33,7 +33,7 @@ static void a_share_gets_most_of_the_files_and_never_the_last(void **state)
     assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1100));
 
     /* Whatever the others hold, a deployment's only large body may pass the limit. */
-    assert_true(store_takes_file(&store, &(struct account){0}, (struct usage){0}, MIB(500)));
+    assert_true(store_takes_file(&store, &(struct account){0}, (struct store_usage){0}, MIB(500)));
 }
 
 static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
@@ -54,14 +54,14 @@ static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
 static void a_body_and_its_reply_may_pass_the_limit_if_they_are_alone(void **state)
 {
     struct store store = store_with(GIB(3), GIB(100), true);
-    struct usage body = {.file_bytes = GIB(1)};
+    struct store_usage body = {.file_bytes = GIB(1)};
 
     (void)state;
-    assert_false(store_takes_file(&store, NULL, (struct usage){0}, GIB(3)));
-    assert_true(store_takes_file(&store, NULL, (struct usage){0}, GIB(2)));
-    store_change(&store, NULL, (struct usage){0}, body);
+    assert_false(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(3)));
+    assert_true(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(2)));
+    store_change(&store, NULL, (struct store_usage){0}, body);
     assert_true(store_takes_file(&store, NULL, body, GIB(1)));
-    assert_false(store_takes_file(&store, NULL, (struct usage){0}, GIB(1)));
+    assert_false(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(1)));
     assert_true(store_extends_file(&store, GIB(1)));
     assert_false(store_extends_file(&store, GIB(2)));
 }
@@ -70,17 +70,17 @@ static void replies_that_get_no_file_stay_in_memory(void **state)
 {
     struct store store = store_with(GIB(8), MIB(1), false);
     struct account busy = {0}, quiet = {0};
-    struct usage reply = {.unspooled_bytes = MIB(100)};
+    struct store_usage reply = {.unspooled_bytes = MIB(100)};
 
     (void)state;
     assert_int_equal(fill(&store, &busy, reply.unspooled_bytes), 0);
     while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, true))
-        store_change(&store, &busy, (struct usage){0}, reply);
+        store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, MIB(500), GIB(1));
 
     /* Those that cannot be asked for again go further, and still leave room for a neighbour. */
     while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, false))
-        store_change(&store, &busy, (struct usage){0}, reply);
+        store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, GIB(4), GIB(5));
     assert_true(store_keeps_reply(&store, &quiet, GIB(1), true));
     assert_true(store_takes_memory(&store, &quiet, MIB(1)));
@@ -90,16 +90,16 @@ static void large_requests_leave_memory_for_small_ones_and_for_other_shares(void
 {
     struct store store = store_with(GIB(1), GIB(100), false);
     struct account busy = {0}, quiet = {0};
-    struct usage large = {.memory_bytes = KIB(60)};
+    struct store_usage large = {.memory_bytes = KIB(60)};
 
     (void)state;
     while (store_takes_memory(&store, &busy, large.memory_bytes))
-        store_change(&store, &busy, (struct usage){0}, large);
+        store_change(&store, &busy, (struct store_usage){0}, large);
     assert_true(store_takes_memory(&store, &busy, STORE_SMALL_BYTES));
     assert_true(store_takes_memory(&store, &quiet, large.memory_bytes));
 
     while (store_takes_memory(&store, NULL, large.memory_bytes))
-        store_change(&store, NULL, (struct usage){0}, large);
+        store_change(&store, NULL, (struct store_usage){0}, large);
     assert_true(store_takes_memory(&store, &quiet, STORE_SMALL_BYTES));
     assert_in_range(store.held.memory_bytes, GIB(1) / 16, GIB(1) / 8);
 }

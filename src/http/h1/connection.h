@@ -116,10 +116,10 @@ struct connection {
     bool is_excess;
     struct list surplus;
     struct account *account; /* Or NULL. */
-    struct usage held;
+    struct store_usage held;
     uint64_t promised_bytes; /* The size to which the file of its body may grow unasked. */
     uint64_t coming_bytes;   /* Of its reply, announced. `spool` has room for them if it is open. */
-    uint64_t paused_bytes;   /* As in `struct usage`. */
+    uint64_t paused_bytes;   /* As in `struct store_usage`. */
     bool is_unspooled;       /* Its reply got no file, and waits in memory. */
 };
 

@@ -40,7 +40,7 @@ void limits_measure(struct connection_group *group)
     store_set_room(group->bodies.store, room);
 }
 
-static void hold(struct connection *connection, struct usage now)
+static void hold(struct connection *connection, struct store_usage now)
 {
     struct connection_group *group = connection->group;
 
@@ -55,7 +55,7 @@ void limits_count(struct connection *connection)
     const struct body *body = &connection->parser.request.body;
     bool has_file = body_fd(body) >= 0;
     uint64_t body_bytes = has_file ? body->size : 0;
-    struct usage now = {
+    struct store_usage now = {
         .descriptors = 1U + has_file + connection->spool.is_open,
         .memory_bytes = sizeof *connection + parser_memory_bytes(&connection->parser) +
                         connection->input.capacity,
@@ -76,10 +76,10 @@ void limits_count(struct connection *connection)
 
 static void move_to(struct connection *connection, struct account *account)
 {
-    struct usage held = connection->held;
+    struct store_usage held = connection->held;
     struct account *before = connection->account;
 
-    hold(connection, (struct usage){0});
+    hold(connection, (struct store_usage){0});
     connection->account = account;
     hold(connection, held);
     if (before)
@@ -139,7 +139,7 @@ void limits_note_lingering(struct connection *connection)
 void limits_forget(struct connection *connection)
 {
     limits_discharge(connection);
-    hold(connection, (struct usage){0});
+    hold(connection, (struct store_usage){0});
     leave_surplus(connection);
 }
 

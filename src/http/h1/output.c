@@ -40,7 +40,7 @@ static int spool_if_large(struct connection *connection)
         buffer_clear(&connection->output);
         return 0;
     }
-    const struct usage *all = &pool->store->held;
+    const struct store_usage *all = &pool->store->held;
     connection->is_unspooled = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
     if (all->memory_bytes + all->unspooled_bytes + connection->coming_bytes <=
         pool->store->memory_ceiling_bytes)
