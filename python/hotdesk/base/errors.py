@@ -33,7 +33,7 @@ class Unshareable(HotdeskError):
 def _log(level: str, message: str) -> None:
     """A full disk or a closed pipe must not keep a failed request from ending."""
     with contextlib.suppress(Exception):
-        output.say(level, message)
+        output.log(level, message)
 
 
 def note(message: str) -> None:
@@ -51,7 +51,7 @@ def report(request_id: str, error: BaseException) -> None:
     announce(error)
 
 
-def announce(error: BaseException) -> None:
+def notify_listeners(error: BaseException) -> None:
     """Tells the listeners of a request's failure, and logs nothing."""
     for listener in listeners:
         listener(error)

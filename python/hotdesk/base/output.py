@@ -47,7 +47,7 @@ def start() -> None:
 
 
 @contextlib.contextmanager
-def signed() -> Iterator[None]:
+def already_prefixed() -> Iterator[None]:
     """For text whose first line names its replica and its request already."""
     _thread.is_signed = True
     try:
@@ -56,7 +56,7 @@ def signed() -> Iterator[None]:
         _thread.is_signed = False
 
 
-def say(level: str, message: str) -> None:
+def log(level: str, message: str) -> None:
     """A line of hotdesk's own."""
     prefix = "" if IS_JSON else "hotdesk: " if level == "info" else f"hotdesk: {level}: "
     _thread.fields = {"level": level}

@@ -27,12 +27,12 @@ _verdicts: dict[str, bool] = {}  # For packages that have been imported.
 _sought: set[str] = set()
 
 
-def leave(names: Iterable[str]) -> None:
+def exclude(names: Iterable[str]) -> None:
     """From now on these libraries, whose imports cannot be shared, count as the user's code."""
     _left.update(names)
 
 
-def is_left(name: str) -> bool:
+def is_excluded(name: str) -> bool:
     return any(f"{name}.".startswith(f"{left}.") for left in _left)
 
 
@@ -48,10 +48,10 @@ def is_trusted(name: str) -> bool:
     return is_standard(name) or is_well_known(name)
 
 
-def has(name: str) -> bool:
+def is_preloadable(name: str) -> bool:
     """Also true of a module that does not exist, whose import does nothing."""
     package = name.partition(".")[0]
-    if package in importing.users_packages or (_left and is_left(name)):
+    if package in importing.users_packages or (_left and is_excluded(name)):
         return False
     if package in _sought:  # A finder is importing it while it looks.
         return True

@@ -58,7 +58,7 @@ class Batcher(Generic[_I, _O]):
     raises fails whole. With `isolates_failures` it is run again in halves, until only the guilty
     fail. That is never for the user's code, which may have side effects or change its inputs.
     `fits` may refuse a batch whose rows would fit, which then loses its newest items.
-    `count_coming` says how many callers are at work on a thread, on their way here. A batch with
+    `count_incoming` says how many callers are at work on a thread, on their way here. A batch with
     room waits for them, so `reconsider` must be called when there are fewer.
     """
 
@@ -72,14 +72,14 @@ class Batcher(Generic[_I, _O]):
         concurrency: int = 1,
         isolates_failures: bool = False,
         fits: Callable[[list[_I]], bool] | None = None,
-        count_coming: Callable[[], int] = int,
+        count_incoming: Callable[[], int] = int,
     ) -> None:
         self._run = run
         self._name = name
         self._concurrency = min(concurrency, _COUNT_MAX)
         self._isolates_failures = isolates_failures
         self._fits = fits
-        self._count_coming = count_coming
+        self._count_incoming = count_incoming
         self._policy = _native.BatchPolicy()
         self._tally = _Tally(name)
         self._ids = itertools.count()
@@ -92,14 +92,14 @@ class Batcher(Generic[_I, _O]):
         self._will_decide = False
         self._gathering_since: float | None = None
         self._hold: tuple[_native.Request, asyncio.TimerHandle] | None = None
-        self.retune(rows_max=rows_max, wait_s=wait_s)
+        self.set_limits(rows_max=rows_max, wait_s=wait_s)
 
     @property
     def is_in_replica(self) -> bool:
         """Whether its last caller was on the event loop of a replica that has begun to serve."""
         return self._consumer is not None
 
-    def retune(self, *, rows_max: int, wait_s: float | None) -> None:
+    def set_limits(self, *, rows_max: int, wait_s: float | None) -> None:
         """From any thread. It applies to those who are already waiting too."""
         self._tally.rows_max = rows_max = min(rows_max, _COUNT_MAX)
         self._policy.limit(rows_max, self._concurrency, -1 if wait_s is None else wait_s)
@@ -142,7 +142,7 @@ class Batcher(Generic[_I, _O]):
             if self._waiting.pop(number, None):
                 self._policy.cancel(number)
 
-    def say_off(self, because: str) -> None:
+    def report_off(self, because: str) -> None:
         """Has `status` say why calls are not being batched. Only on the replica's event loop."""
         self._tally.add(off_because=because)
 
@@ -175,7 +175,7 @@ class Batcher(Generic[_I, _O]):
         wait_s: float | None = self._gathering_since + _GATHERING_MAX_S - now
         is_closed = self._policy.is_full() or any(call.is_alone for call in self._waiting.values())
         may_gather = not is_closed and now < self._gathering_since + _GATHERING_MAX_S
-        if not (may_gather and self._count_coming()):
+        if not (may_gather and self._count_incoming()):
             if may_gather and self._claim_another():
                 return self.reconsider()
             self._gathering_since = None
@@ -240,7 +240,7 @@ class Batcher(Generic[_I, _O]):
                     _thread_counts.leave(call.request)
             request = calls[0].request
             unclaimed = self._consumer.count_waiting_in_lane_of(request) if self._consumer and request else 0
-            elsewhere = unclaimed + self._count_coming()
+            elsewhere = unclaimed + self._count_incoming()
             # If one call runs out of memory even alone, the batch's size was not at fault.
             short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
             was_too_large = self._isolates_failures and min(short_counts, default=0) > 1

@@ -41,14 +41,14 @@ class Unsafe(Exception):
     """Its message completes "calls run alone, because ..."."""
 
 
-def is_librarys(cls: type) -> bool:
+def is_library_class(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in _LIBRARIES
 
 
 def find_fault(model: Any) -> str | None:
     """What about a torch module rules out batches. Completes "calls run alone, because ..."."""
     for module in model.modules():
-        if not is_librarys(type(module)):
+        if not is_library_class(type(module)):
             return f"{type(module).__name__} is custom code, which may treat a batch differently"
         if "forward" in vars(module) and "_hf_hook" not in vars(module):  # That is accelerate's.
             return f"the forward() of its {type(module).__name__} has been replaced"

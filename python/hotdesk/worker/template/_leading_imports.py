@@ -65,7 +65,7 @@ class _Reading:
         parts, path = module.split("."), None
         for count in range(1, len(parts) + 1):
             name = ".".join(parts[:count])
-            if libraries.has(name):
+            if libraries.is_preloadable(name):
                 yield Import(name, (), self._changes)
             if name in sys.modules:
                 path = getattr(sys.modules[name], "__path__", ())
@@ -73,7 +73,7 @@ class _Reading:
                 path = yield from self._read_module(_find(name, path))
         for name in names:
             member = f"{module}.{name}"
-            if libraries.has(member):
+            if libraries.is_preloadable(member):
                 yield Import(module, [name], self._changes)
             elif member not in sys.modules and (found := _find(member, path)):
                 yield from self._read_module(found)

@@ -39,7 +39,7 @@ class Patches:
     def accept(self) -> None:
         modules = sys.modules.copy()
         for name in modules.keys() - self._names:
-            if name.partition(".")[0] != "hotdesk" and libraries.has(name):
+            if name.partition(".")[0] != "hotdesk" and libraries.is_preloadable(name):
                 self._seen[name] = _look_at(name, modules[name])
         for name, seen in list(self._seen.items()):
             if modules.get(name, self) is not seen.module:
@@ -82,7 +82,7 @@ class Patches:
     def _is_users(self, module: str) -> bool:
         """Whether it is in a package of the user's, whose import may have been under way."""
         package = module.partition(".")[0]
-        return package in self._names and not libraries.has(module)
+        return package in self._names and not libraries.is_preloadable(module)
 
     def _find_in(self, name: str, seen: _Seen, addresses: bytes) -> str | None:
         pointers = memoryview(addresses).cast("P").tolist()

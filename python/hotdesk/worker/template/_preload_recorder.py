@@ -125,7 +125,7 @@ class _Teacher:
     def _import(self, original: Any, name: str, *rest: Any) -> Any:
         patches = self._patches
         if patches and name not in sys.modules:
-            is_library = libraries.has(name)
+            is_library = libraries.is_preloadable(name)
             if self._is_in_library:
                 if not is_library:
                     self.stop()

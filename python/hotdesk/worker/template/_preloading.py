@@ -48,7 +48,7 @@ def import_leading(
             fail_again(each.module, error)
             return Finding(obstacle=f"raised {type(error).__name__}", culprit=each.module)
         if finding:
-            libraries.leave([each.module])
+            libraries.exclude([each.module])
             if not before or _has_disturbed(before, surroundings):
                 _preload_recorder.disqualify()
             return finding
@@ -59,7 +59,7 @@ def learn(lesson: list[_preload_recorder.Step], audit: Audit) -> Finding | None:
     """After a finding, the process is of no use."""
     for count, step in enumerate(lesson):
         name, changes = step["module"], step["changes"]
-        is_left = libraries.is_left(name)
+        is_left = libraries.is_excluded(name)
         due = (
             _leading_imports.imports(None, [name], changes)
             if is_left
@@ -103,7 +103,7 @@ def _import(
     count = len(sys.modules)
 
     def guard(original: Any, name: str, *rest: Any) -> Any:
-        if name not in sys.modules and not libraries.has(name):
+        if name not in sys.modules and not libraries.is_preloadable(name):
             found.append(f"imported {name}")
             if not may_run_users_code:
                 raise ImportError(name=name)

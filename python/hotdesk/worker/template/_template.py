@@ -111,7 +111,7 @@ class _Template:
         self._order = order
         if order.get("snapshot"):
             sources.restore(order["snapshot"])
-        libraries.leave(order.get("left", ()))
+        libraries.exclude(order.get("left", ()))
         if order["op"] == "load":
             self._app, host.gpu_count = order["code"], order["gpu_count"]
 

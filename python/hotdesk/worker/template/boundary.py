@@ -67,7 +67,7 @@ class _Watch:
         return bool(self._under_way) and self._under_way[-1][1]
 
     def _import(self, original: Any, name: str, *rest: Any) -> Any:
-        self._under_way.append((name, libraries.has(name)))
+        self._under_way.append((name, libraries.is_preloadable(name)))
         try:
             return original(name, *rest)
         finally:

@@ -80,7 +80,7 @@ def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
 def _announce_failure(record: logging.LogRecord) -> bool:
     """BentoML catches what an API raises, so only its log can tell that a GPU ran out."""
     if record.exc_info and record.exc_info[1]:
-        errors.announce(record.exc_info[1])
+        errors.notify_listeners(record.exc_info[1])
     return True
 
 

@@ -145,7 +145,7 @@ class _Predictor:
         if because and not self._has_said_off:
             self._has_said_off = True
             errors.warn(f"the model runs one input at a time, because {because}")
-            self._batcher.say_off(because)
+            self._batcher.report_off(because)
         return bool(self._checked) and not because
 
     async def _run(self, batch: list[_Row]) -> list[Any]:

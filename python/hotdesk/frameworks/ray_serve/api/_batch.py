@@ -90,7 +90,7 @@ class _Batched:
         for (member, _), batcher in [*self._batchers.items()]:
             if member == consumers.index():
                 rows_max = int(settings.max_batch_size)
-                batcher.retune(rows_max=rows_max, wait_s=settings.batch_wait_timeout_s)
+                batcher.set_limits(rows_max=rows_max, wait_s=settings.batch_wait_timeout_s)
 
     # ---- A caller's side ----
 

@@ -20,7 +20,7 @@ _JSON_ATTRIBUTES = "levelname", "asctime", "message", "filename", "lineno", "pro
 
 class _SigningHandler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
-        with output.signed():
+        with output.already_prefixed():
             super().emit(record)
 
 

@@ -67,7 +67,7 @@ def _wrap(cls: type, name: str) -> None:
             return original(model, *args, **kwargs)
 
         turn.has_met_model = True
-        if not generates and not rules.is_librarys(type(model)):
+        if not generates and not rules.is_library_class(type(model)):
             # The user's own forward() is part of the handler. The models within it may be merged.
             return original(model, *args, **kwargs)
 
@@ -97,7 +97,7 @@ class _Method:
             name=self._name,
             rows_max=spec.TURNS_MAX,
             isolates_failures=True,  # Only a library's code runs in these batches.
-            count_coming=stage.count_coming,
+            count_incoming=stage.count_incoming,
         )
         self._off_because: str | None = None
         self._said: list[str] = []
@@ -159,7 +159,7 @@ class _Method:
 
     def _say(self, because: str) -> None:
         if self._said[-1:] != [because]:
-            self._stage.loop.call_soon_threadsafe(self._batcher.say_off, because)
+            self._stage.loop.call_soon_threadsafe(self._batcher.report_off, because)
         if because not in self._said and len(self._said) < _WARNINGS_MAX:
             self._said.append(because)
             errors.warn(f"--auto-batch runs calls of {self._name} alone, because {because}")

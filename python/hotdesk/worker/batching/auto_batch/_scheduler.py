@@ -172,7 +172,7 @@ class Stage:
         consumer = batcher.consumer_of(self.loop)
         return consumer.count_waiting_in_lane_of(request) if consumer and request else 0
 
-    def count_coming(self) -> int:
+    def count_incoming(self) -> int:
         """Requests that have the baton or wait for it, and so may yet join a batch."""
         return sum(bool(claim and claim.turn) for claim in (self._holder, *self._claims))
 
