@@ -26,7 +26,7 @@ static const struct gpu *first_gpu(const struct replica *replica)
 /* Asks for a sample to end the window with, and returns whether that has yet to come. */
 static bool awaits_sample(struct replica *replica)
 {
-    if (!replica->is_tenant || first_gpu(replica)->fault)
+    if (!replica->gpu.gpu_mask || first_gpu(replica)->fault)
         return false;
     if (!replica->activity.sample)
         replica->activity.sample = gpus_sample(gpus_of(replica));
@@ -107,7 +107,7 @@ static void note_quiet(struct replica *replica)
     replica->planned->background_since_ns = 0;
 }
 
-void activity_note_work(struct replica *replica, uint64_t now_ns)
+void activity_on_work(struct replica *replica, uint64_t now_ns)
 {
     struct plan_replica *planned = replica->planned;
 
@@ -120,7 +120,7 @@ void activity_note_work(struct replica *replica, uint64_t now_ns)
     planned->has_background_work = true;
 }
 
-bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
+bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
 {
     const struct activity *activity = &replica->activity;
 
@@ -129,7 +129,7 @@ bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now
     uint64_t worked_ns = units_less(activity->seen_ns, activity->watched_ns);
     if (!activity->quiet_count && worked_ns >= EVIDENCE_NS &&
         now_ns >= replica->used_ns + AFTERMATH_NS)
-        activity_note_work(replica, now_ns);
+        activity_on_work(replica, now_ns);
 
     /* Work may pause between its steps, so the longer it has run, the longer a pause must be. */
     if (activity->quiet_count < 2 ||
@@ -145,7 +145,7 @@ void activity_follow(struct replica *replica, uint64_t now_ns)
 
     if (replica->deployment->is_overdue) /* A stop waits no longer for paused work to be woken. */
         note_quiet(replica);
-    if (!replica->planned->has_background_work || replica->state != PLAN_AWAKE)
+    if (!replica->planned->has_background_work || !replica_is_awake(replica))
         return;
     if (measure(replica, FOLLOW_WINDOW_NS, now_ns) && activity->quiet_count >= 2)
         note_quiet(replica);

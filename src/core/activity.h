@@ -22,12 +22,13 @@ struct activity {
 };
 
 /* Call it again and again for a replica that is closed to requests. Returns whether it has been
- * seen to be quiet, which takes two windows at least. One that stays at work becomes `has_background_work`.
+ * seen to be quiet, which takes two windows at least. One that stays at work becomes
+ * `has_background_work`.
  */
-bool activity_is_quiet(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
+bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
 
 /* It is known by other means to have work unfinished. */
-void activity_note_work(struct replica *replica, uint64_t now_ns);
+void activity_on_work(struct replica *replica, uint64_t now_ns);
 
 /* Call it before each plan, to notice when the work ends. */
 void activity_follow(struct replica *replica, uint64_t now_ns);

@@ -1,20 +1,20 @@
 #include "core/consumer.h"
 
 #include "base/alloc.h"
-#include "core/replica.h"
+#include "core/replica_events.h"
 #include "launch/device_env.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
-/* ---- Places ---- */
+/* ---- Ring indices ---- */
 
 static bool has_ring_index(const struct consumer *consumer)
 {
     return consumer->replica->deployment->consumers[consumer->ring_index] == consumer;
 }
 
-/* The lowest that is free, or RING_CONSUMERS_MAX. */
+/* Returns the lowest free index, or RING_CONSUMERS_MAX. */
 static unsigned find_ring_index(struct deployment *deployment)
 {
     unsigned ring_index = 0;
@@ -22,8 +22,9 @@ static unsigned find_ring_index(struct deployment *deployment)
     while (ring_index < deployment->ring_index_count && deployment->consumers[ring_index])
         ring_index++;
     if (ring_index == deployment->ring_index_count && ring_index < RING_CONSUMERS_MAX)
-        deployment->consumers = (struct consumer **)alloc_resize(
-            (void *)deployment->consumers, ++deployment->ring_index_count * sizeof(struct consumer *));
+        deployment->consumers = (struct consumer **)alloc_resize((void *)deployment->consumers,
+                                                                 ++deployment->ring_index_count *
+                                                                     sizeof(struct consumer *));
     return ring_index;
 }
 
@@ -35,31 +36,18 @@ uint32_t consumer_running(const struct consumer *consumer)
     return shown ? shown : consumer->request_count > 0;
 }
 
-void consumers_open(struct replica *replica)
+void consumers_set_open(struct replica *replica, bool is_open)
 {
-    if (replica->is_out_of_date)
-        return;
-    CONSUMERS_EACH (consumer, replica)
-        ring_open_consumer(&replica->deployment->dispatch.ring, consumer->ring_index);
+    CONSUMERS_EACH (consumer, replica) {
+        if (is_open)
+            consumer->status->is_closed = false;
+        else
+            dispatch_close_consumer(consumer);
+    }
 }
 
-void consumers_reopen(struct replica *replica)
+void consumers_detach(struct replica *replica)
 {
-    CONSUMERS_EACH (consumer, replica)
-        if (has_ring_index(consumer))
-            consumer->status->is_closed = replica->is_out_of_date;
-}
-
-void consumers_close(struct replica *replica)
-{
-    CONSUMERS_EACH (consumer, replica)
-        if (has_ring_index(consumer))
-            ring_close_consumer(&replica->deployment->dispatch.ring, consumer->ring_index);
-}
-
-void consumers_give_up_places(struct replica *replica)
-{
-    consumers_close(replica);
     CONSUMERS_EACH (consumer, replica) {
         if (has_ring_index(consumer))
             replica->deployment->consumers[consumer->ring_index] = NULL;
@@ -67,26 +55,16 @@ void consumers_give_up_places(struct replica *replica)
     }
 }
 
-bool consumer_note_rested(struct consumer *consumer)
-{
-    consumer->has_rested = true;
-    CONSUMERS_EACH (other, consumer->replica)
-        if (!other->has_rested)
-            return false;
-    CONSUMERS_EACH (other, consumer->replica)
-        other->has_rested = false; /* For the next time. */
-    return true;
-}
-
 /* ---- Lifetime ---- */
 
-static uint32_t choose_size(const struct deployment *deployment)
+static uint32_t count_consumers(const struct deployment *deployment)
 {
     const struct grouping *grouping = &deployment->spec->grouping;
     uint32_t full_count = 0;
 
     LIST_EACH (other, &deployment->replicas, struct replica, link)
-        full_count += other->state != PLAN_STOPPING && other->consumer_count == grouping->size;
+        full_count +=
+            replica_plan_state(other) != PLAN_STOPPING && other->consumer_count == grouping->size;
     return grouping_next_size(grouping, full_count);
 }
 
@@ -94,7 +72,7 @@ bool consumers_add(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
 
-    for (uint32_t size = choose_size(deployment); replica->consumer_count < size;) {
+    for (uint32_t size = count_consumers(deployment); replica->consumer_count < size;) {
         unsigned ring_index = find_ring_index(deployment);
         if (ring_index == RING_CONSUMERS_MAX)
             return false;
@@ -109,9 +87,10 @@ bool consumers_add(struct replica *replica)
         list_append(&replica->consumers, &consumer->link);
         deployment->consumers[ring_index] = consumer;
         deployment->deployments->replicas_started = consumer->number;
+        ring_open_consumer(&deployment->dispatch.ring,
+                           ring_index); /* Resets its last user's status. */
+        ring_close_consumer(&deployment->dispatch.ring, ring_index);
     }
-    consumers_open(replica); /* It clears the signs that others have left. */
-    consumers_close(replica);
     return true;
 }
 
@@ -128,7 +107,7 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void consumers_free(struct replica *replica)
 {
-    consumers_give_up_places(replica);
+    consumers_detach(replica);
     CONSUMERS_EACH (consumer, replica) {
         if (consumer->own_channel.events)
             channel_close(&consumer->own_channel);
@@ -136,7 +115,7 @@ void consumers_free(struct replica *replica)
     }
 }
 
-/* ---- Talking ---- */
+/* ---- Messages ---- */
 
 static struct consumer *consumer_of(struct channel *channel)
 {
@@ -146,13 +125,13 @@ static struct consumer *consumer_of(struct channel *channel)
 static void on_control(struct channel *channel, const char *op, json_t *message)
 {
     if (consumer_of(channel)->channel)
-        replica_hear_control(consumer_of(channel), op, message);
+        replica_on_control(consumer_of(channel), op, message);
 }
 
 static void on_frame(struct channel *channel, const struct wire_frame *frame)
 {
     if (consumer_of(channel)->channel)
-        replica_hear_frame(consumer_of(channel), frame);
+        replica_on_frame(consumer_of(channel), frame);
 }
 
 static void on_broken(struct channel *channel)
@@ -175,8 +154,10 @@ void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
 void consumers_notify(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
-        if (consumer->channel)
+        if (consumer->channel) {
+            consumer->notified_ns = uv_hrtime();
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
+        }
 }
 
 void consumers_send_control(struct replica *replica, json_t *message)
@@ -187,14 +168,19 @@ void consumers_send_control(struct replica *replica, json_t *message)
     json_decref(message);
 }
 
-void consumers_hear_out(struct replica *replica)
+void consumers_send_op(struct replica *replica, const char *op)
+{
+    consumers_send_control(replica, json_pack("{ss}", "op", op));
+}
+
+void consumers_read_remaining(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
         if (consumer->channel == &consumer->own_channel)
             channel_drain(consumer->channel);
 }
 
-/* ---- Introducing ---- */
+/* ---- Starting ---- */
 
 static json_t *describe_identity(const struct consumer *consumer)
 {
@@ -206,12 +192,13 @@ static json_t *describe_identity(const struct consumer *consumer)
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
     return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
-                     spec->name, "number", (json_int_t)consumer->number, "rank", consumer->ring_index,
-                     "world_size", (json_int_t)world_size, "route_prefix", prefix ? prefix : "",
-                     "runtime_config", spec->runtime_config, "version", (json_int_t)deployment->app->version);
+                     spec->name, "number", (json_int_t)consumer->number, "rank",
+                     consumer->ring_index, "world_size", (json_int_t)world_size, "route_prefix",
+                     prefix ? prefix : "", "runtime_config", spec->runtime_config, "version",
+                     (json_int_t)deployment->app->version);
 }
 
-static void order_to_serve(struct consumer *first)
+static void send_serve(struct consumer *first)
 {
     const struct replica *replica = first->replica;
     const struct deployment *deployment = replica->deployment;
@@ -222,21 +209,21 @@ static void order_to_serve(struct consumer *first)
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)
         json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
-    json_t *order =
+    json_t *message =
         json_pack("{ss so si so sf so so?}", "op", "serve", "replica", describe_identity(first),
                   "consumers", replica->consumer_count, "slots", slots, "health_check_period_s",
                   spec->health_period_s, "device_env", device_env, "threads",
                   deployment->threads ? json_integer(deployment->threads) : NULL);
-    json_object_set_new(order, "max_requests",
+    json_object_set_new(message, "max_requests",
                         json_integer((json_int_t)deployment->planned->resources.max_requests));
-    json_object_set_new(order, "auto_batch", json_boolean(spec->auto_batches));
-    json_object_set_new(order, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
-    json_object_set_new(order, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
+    json_object_set_new(message, "auto_batch", json_boolean(spec->auto_batches));
+    json_object_set_new(message, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
+    json_object_set_new(message, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
     first->channel = &replica->process->channel;
-    process_send(replica->process, order, deployment->dispatch.ring.fd);
+    process_send(replica->process, message, deployment->dispatch.ring.fd);
 }
 
-static void order_to_join(struct consumer *consumer)
+static void send_join(struct consumer *consumer)
 {
     static const struct channel_events events = {on_control, on_frame, on_broken, on_closed};
     struct replica *replica = consumer->replica;
@@ -255,8 +242,8 @@ static void order_to_join(struct consumer *consumer)
     close(fd);
 }
 
-void consumers_introduce(struct replica *replica)
+void consumers_start(struct replica *replica)
 {
     CONSUMERS_EACH (consumer, replica)
-        (consumer == replica_first_consumer(replica) ? order_to_serve : order_to_join)(consumer);
+        (consumer->number == replica->number ? send_serve : send_join)(consumer);
 }

@@ -50,7 +50,7 @@ static const char *describe_failure(const struct deployment *deployment)
 static const char *describe_closing(const struct deployment *deployment)
 {
     return app_of(deployment)->state == APP_DRAINING ? "its app is being removed or replaced"
-                                                  : "the server is stopping";
+                                                     : "the server is stopping";
 }
 
 uint64_t deployment_host_bytes(const struct deployment *deployment)
@@ -77,7 +77,7 @@ const char *deployment_refusal(const struct deployment *deployment)
 
 void deployment_refuse(struct deployment *deployment, bool running_too, const char *why)
 {
-    dispatch_collect(deployment);
+    dispatch_recall(deployment);
     LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
         if (running_too || job->state != JOB_RUNNING)
             request_fail(request_of(job), 503, "%s.", why);
@@ -120,8 +120,15 @@ void deployment_on_change(struct deployment *deployment)
     deployments_replan(deployment->deployments);
 }
 
-void deployment_on_awake(struct deployment *deployment)
+void deployment_on_awake(struct deployment *deployment, bool is_admitted)
 {
+    if (!is_admitted && !deployment->has_logged_admission) {
+        deployment->has_logged_admission = true;
+        events_add(&deployment->deployments->events,
+                   alloc_format("%s keeps some replicas from requests until the first has shown "
+                                "how much memory they take",
+                                deployment->label));
+    }
     if (deployment->has_given_up)
         return;
     deployment->failed_starts = 0;
@@ -129,7 +136,7 @@ void deployment_on_awake(struct deployment *deployment)
     alloc_replace(&deployment->start_error, NULL);
 }
 
-bool deployment_forgives_hung_start(struct deployment *deployment)
+bool deployment_retries_hung_start(struct deployment *deployment)
 {
     bool is_first = !deployment->had_hung_start;
 
@@ -147,7 +154,7 @@ static void log_other_programs(const struct gpus *gpus)
 }
 
 void deployment_on_failed_start(struct deployment *deployment, const char *error,
-                                  bool is_gpu_memory)
+                                bool is_gpu_memory)
 {
     struct deployments *deployments = deployment->deployments;
     bool is_news = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
@@ -271,7 +278,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
     branch_init(&deployment->branch, deployments->loop, template, app, spec);
     deployment->branch.timer.data = deployment;
     list_init(&deployment->replicas);
-    list_init(&deployment->unsettled);
+    list_init(&deployment->dirty);
     list_append(&deployments->all, &deployment->link);
     deployments_replan(deployments);
     return 0;
@@ -318,7 +325,7 @@ void deployment_free(struct deployment *deployment)
     branch_fini(&deployment->branch);
     template_release(deployment->template);
     list_remove(&deployment->link);
-    list_remove(&deployment->unsettled);
+    list_remove(&deployment->dirty);
     metering_fini(&deployment->metering);
     batches_fini(&deployment->batches);
     dispatch_fini(deployment);

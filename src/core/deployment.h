@@ -10,7 +10,7 @@
 
 struct deployment {
     struct deployments *deployments;
-    struct list link, unsettled;
+    struct list link, dirty;
     const struct spec_app *app;
     const struct spec_deployment *spec;
     struct plan_deployment *planned;
@@ -43,10 +43,10 @@ struct deployment {
     bool is_overdue;        /* `deadline_ns` has passed. */
     bool has_given_up;      /* Too many starts failed before `has_started`. */
     bool had_hung_start;    /* Since a replica last started. */
-    bool has_told_of_holding;
+    bool has_logged_admission;
 
     unsigned config_version; /* Counts the changes of its live settings. */
-    char *config_error;     /* Why a replica would not take the last. */
+    char *config_error;      /* Why a replica would not take the last. */
 
     uint64_t requests, errors;
     struct metering metering;
@@ -74,7 +74,7 @@ void deployment_free(struct deployment *deployment);
 /* Its queue or its ring has changed. */
 static inline void deployment_mark_dirty(struct deployment *deployment)
 {
-    list_append_once(&deployment->deployments->unsettled, &deployment->unsettled);
+    list_append_once(&deployment->deployments->dirty, &deployment->dirty);
 }
 
 static inline uint32_t deployment_awake_processes(const struct deployment *deployment)
@@ -118,9 +118,9 @@ void deployment_close(struct deployment *deployment);
 
 /* From its replicas. */
 void deployment_on_change(struct deployment *deployment);
-void deployment_on_awake(struct deployment *deployment);
+void deployment_on_awake(struct deployment *deployment, bool is_admitted);
 void deployment_on_failed_start(struct deployment *deployment, const char *error,
-                                  bool is_gpu_memory);
+                                bool is_gpu_memory);
 
 /* Code that has started before may stall once, as on a download, without failing those who wait. */
-bool deployment_forgives_hung_start(struct deployment *deployment);
+bool deployment_retries_hung_start(struct deployment *deployment);

@@ -1,18 +1,19 @@
 #include "core/deployments.h"
 
 #include "core/apps.h"
-#include "core/departure.h"
 #include "core/reclaim.h"
+#include "core/replica_events.h"
+#include "core/replica_memory.h"
 #include "core/request.h"
 #include "core/resources.h"
-#include "core/seat.h"
+#include "policy/memory/admission.h"
 #include "policy/planner/reason.h"
 
 #include <stdlib.h>
 
 #define RESAMPLE_NS SECONDS(1)
 
-static void note_demand(struct deployment *deployment, uint64_t now_ns)
+static void report_demand(struct deployment *deployment, uint64_t now_ns)
 {
     const struct queue *queue = &deployment->dispatch.queue;
 
@@ -21,7 +22,7 @@ static void note_demand(struct deployment *deployment, uint64_t now_ns)
         deployments_replan(deployment->deployments);
 }
 
-static void note_streams(struct replica *replica)
+static void report_streams(struct replica *replica)
 {
     uint64_t since_ns = NEVER;
 
@@ -32,13 +33,29 @@ static void note_streams(struct replica *replica)
     replica->planned->streaming_since_ns = since_ns;
 }
 
-static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
+/* Logs why a replica waits for its GPU turn. Ends the wait if a constructor has called this
+ * deployment, since that constructor may be the one that has the turn. */
+static void check_gpu_wait(struct replica *replica)
 {
-    dispatch_collect(deployment);
-    note_demand(deployment, now_ns);
+    if (!replica->gpu.has_waited_for_turn || replica_plan_state(replica) != PLAN_STARTING)
+        return;
+    if (!replica->has_logged_gpu_wait)
+        replica_add_event(replica,
+                          "waits for another to load on its GPU: the driver has no "
+                          "figure for each process, so new ones are measured one at a time");
+    replica->has_logged_gpu_wait = true;
+
+    const struct plan_deployment *caller = plan_waiting_caller(replica->deployment->planned);
+    if (caller && caller->counts[PLAN_STARTING] && !caller->demand.running)
+        gpu_client_expedite(&replica->gpu);
+}
+
+static void report_to_planner(struct deployment *deployment, uint64_t now_ns)
+{
+    report_demand(deployment, now_ns);
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         struct plan_replica *planned = replica->planned;
-        note_streams(replica);
+        report_streams(replica);
         const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
         planned->running = replica_running(replica);
         planned->oldest_ns =
@@ -46,12 +63,13 @@ static void bring_up_to_date(struct deployment *deployment, uint64_t now_ns)
         activity_follow(replica, now_ns);
         bool is_in_use = planned->running || planned->has_background_work;
         planned->used_ns = is_in_use ? now_ns : units_max(planned->used_ns, replica->used_ns);
-        seat_watch_turn(replica);
+        check_gpu_wait(replica);
     }
+    replica_memory_update_estimate(deployment, now_ns);
 }
 
-/* The plan has given its host memory away already. */
-static bool is_dropped(const struct plan_action *action)
+/* Returns whether the planner has already given this parked replica's host memory to another. */
+static bool is_memory_reassigned(const struct plan_action *action)
 {
     return action->replica->was_parked &&
            (action->reason.why == WHY_HOST_MEMORY || action->reason.why == WHY_REPLACED);
@@ -67,17 +85,17 @@ static void carry_out(const struct plan_action *action)
         replica_start(deployment, action->replica);
         break;
     case PLAN_WAKE:
-        seat_wake(action->replica->owner);
+        replica_wake(action->replica->owner);
         break;
     case PLAN_PARK:
     case PLAN_STOP:
         if (action->replica->may_reopen)
-            departure_begin(action->replica->owner);
+            replica_close(action->replica->owner);
         else
-            replica_stop(action->replica->owner, is_dropped(action));
+            replica_stop(action->replica->owner, is_memory_reassigned(action));
         break;
     case PLAN_REOPEN:
-        departure_call_off(action->replica->owner);
+        replica_reopen(action->replica->owner);
         break;
     case PLAN_REFUSE: {
         char *why = reason_for_wait(action->deployment, action->reason);
@@ -90,8 +108,8 @@ static void carry_out(const struct plan_action *action)
     }
 }
 
-/* Other programs may have given back what someone is waiting for. */
-static void watch_room(struct deployments *deployments, uint64_t now_ns)
+/* Measures the machine again while anyone waits for room, which other programs may have freed. */
+static void remeasure_if_waiting(struct deployments *deployments, uint64_t now_ns)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         enum plan_why why = deployment->planned->wait.why;
@@ -112,26 +130,36 @@ static void on_timer(uv_timer_t *timer)
     deployments_replan(CONTAINER_OF(timer, struct deployments, timer));
 }
 
+static void apply_admission(struct deployments *deployments)
+{
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            replica_update_consumers(replica);
+    for (struct plan_replica *next; (next = admission_next_to_load(&deployments->loader->plan));)
+        replica_on_memory_available(next->owner);
+}
+
 static void run_plan(struct deployments *deployments)
 {
     struct plan_actions *actions = &deployments->actions;
     struct loader *loader = deployments->loader;
     uint64_t now_ns = uv_hrtime();
 
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        bring_up_to_date(deployment, now_ns);
     resources_update_gpus(&loader->plan, &loader->gpus);
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        report_to_planner(deployment, now_ns);
     reclaim_run(deployments, now_ns);
+    apply_admission(deployments);
     deployments->needs_plan = false;
     planner_run(&loader->plan, now_ns, actions);
 
-    /* All are put into words first, while the plan is as they were decided on. */
+    /* Log every action first, while the plan is still as it was when they were decided. */
     for (size_t i = 0; i < actions->count; i++)
         if (actions->items[i].verb != PLAN_REFUSE && actions->items[i].reason.why != WHY_CLOSED)
             events_add(&deployments->events, reason_for_action(&actions->items[i], now_ns));
     for (size_t i = 0; i < actions->count; i++)
         carry_out(&actions->items[i]);
-    watch_room(deployments, now_ns);
+    remeasure_if_waiting(deployments, now_ns);
 
     if (actions->again_ns == NEVER)
         uv_timer_stop(&deployments->timer);
@@ -142,24 +170,23 @@ static void run_plan(struct deployments *deployments)
 void deployments_flush(struct deployments *deployments)
 {
     while (!deployments_are_flushed(deployments)) {
-        struct deployment *deployment =
-            LIST_FIRST(&deployments->unsettled, struct deployment, unsettled);
+        struct deployment *deployment = LIST_FIRST(&deployments->dirty, struct deployment, dirty);
         if (!deployment) {
             run_plan(deployments);
             continue;
         }
-        list_remove(&deployment->unsettled);
+        list_remove(&deployment->dirty);
         dispatch_flush(deployment);
-        note_demand(deployment, uv_hrtime());
+        report_demand(deployment, uv_hrtime());
     }
 }
 
-/* The plan would wait for ever to wake a replica that keeps state, rather than start another. */
+/* The planner would wait for ever to wake a replica that keeps state, rather than start another. */
 static void retire_if_lost(struct replica *replica)
 {
     const struct gpus *gpus = &replica->deployment->deployments->loader->gpus;
 
-    for (unsigned i = 0; i < gpus->count && replica->state == PLAN_PARKED; i++)
+    for (unsigned i = 0; i < gpus->count && replica->state == REPLICA_PARKED; i++)
         if (replica->planned->gpu_mask >> i & 1 && gpus->devices[i].is_lost)
             replica_retire(replica, "was parked on a GPU that is lost");
 }
@@ -169,7 +196,7 @@ void deployments_on_gpu_sample(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         metering_record_gpu_sample(deployment);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-            replica_note_measured(replica);
+            replica_memory_report(replica);
             retire_if_lost(replica);
         }
     }
@@ -182,7 +209,7 @@ void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct l
     *deployments = (struct deployments){.loop = loop, .loader = loader, .access_log = access_log};
     list_init(&deployments->apps);
     list_init(&deployments->all);
-    list_init(&deployments->unsettled);
+    list_init(&deployments->dirty);
     uv_timer_init(loop, &deployments->timer);
     memory_scanner_init(&deployments->scanner, deployments);
     tick_init(&deployments->tick, loop);

@@ -8,6 +8,7 @@
 #include "core/loader.h"
 #include "core/memory_scan.h"
 #include "core/tick.h"
+#include "policy/memory/pressure.h"
 #include "policy/planner/planner.h"
 #include "telemetry/events.h"
 #include "telemetry/user_metrics.h"
@@ -18,11 +19,13 @@ struct deployments {
     struct access_log *access_log;
     struct list apps;   /* See apps.h. */
     size_t going_count; /* Of them. */
-    struct list all, unsettled;
+    struct list all, dirty;
     struct table requests;
     struct events events;
     struct memory_scanner scanner;
     struct tick tick;
+    struct pressure pressure;
+    pid_t oom_victim; /* The replica that the kernel has been told to kill first, or 0. */
     struct user_metrics user_metrics;
 
     bool needs_plan;
@@ -51,5 +54,5 @@ static inline void deployments_replan(struct deployments *deployments)
 
 static inline bool deployments_are_flushed(const struct deployments *deployments)
 {
-    return list_empty(&deployments->unsettled) && !deployments->needs_plan;
+    return list_empty(&deployments->dirty) && !deployments->needs_plan;
 }

@@ -2,49 +2,57 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "core/hang.h"
+#include "core/health.h"
 #include "core/request.h"
 #include "core/runtime_config.h"
 
 #include <stdlib.h>
 
-enum { LOOK_EVERY_MS = 100, WORK_BYTES_MAX = 1000 };
+enum { POLL_MS = 100, WORK_BYTES_MAX = 1000 };
 
-/* What a replica gets before it is cut and then before it is killed, however late it is told. */
-#define DRAIN_MIN_NS MS(500)
-#define LAST_WORDS_NS SECONDS(2)
-
+#define DRAIN_MIN_NS MS(500)        /* The least time from "drain" to "cut". */
+#define SHUTDOWN_CODE_NS SECONDS(2) /* The time from "cut" to the kill, in a hurry. */
 #define LOG_WAIT_AFTER_NS SECONDS(2)
 
-static bool is_stopping(const struct replica *replica)
+static bool is_deployment_stopping(const struct replica *replica)
 {
     return replica->deployment->deadline_ns != NEVER;
 }
 
-static void tell_app(struct replica *replica)
+static void send_stopping(struct replica *replica)
 {
-    if (!replica->leaving.knows_of_stop)
-        consumers_send_control(replica, json_pack("{ss}", "op", "stopping"));
-    replica->leaving.knows_of_stop = true;
+    if (!replica->drain.has_sent_stopping)
+        consumers_send_op(replica, "stopping");
+    replica->drain.has_sent_stopping = true;
+}
+
+void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning)
+{
+    LIST_EACH (request, &replica->requests, struct request, in_replica) {
+        if (!request->status || !(kinds & (request->websocket ? STREAMS_WEBSOCKET : STREAMS_HTTP)))
+            continue;
+        if (warning)
+            log_warning(REPLICA_NAME " %s", REPLICA_NAME_ARGS(replica), warning);
+        request_fail(request, 503, "The replica is leaving.");
+    }
 }
 
 void drain_announce_stop(struct replica *replica)
 {
-    if (!is_stopping(replica) || replica->state == PLAN_STARTING)
+    if (!is_deployment_stopping(replica) || replica_plan_state(replica) == PLAN_STARTING)
         return;
-    if (replica_is_serving(replica) || replica->leaving.began_ns)
-        tell_app(replica);
-    LIST_EACH (request, &replica->requests, struct request, in_replica)
-        if (request->websocket && !replica->deployment->spec->cuts_streams)
-            request_fail(request, 503, "The replica is leaving.");
+    if (replica_is_serving(replica) || replica->drain.began_ns)
+        send_stopping(replica);
+    if (!replica->deployment->spec->cuts_streams)
+        drain_cut_streams(replica, STREAMS_WEBSOCKET, NULL);
 }
 
 void drain_set_work(struct replica *replica, const char *work)
 {
-    alloc_replace(&replica->leaving.work, work ? alloc_format("%.*s", WORK_BYTES_MAX, work) : NULL);
+    alloc_replace(&replica->drain.work, work ? alloc_format("%.*s", WORK_BYTES_MAX, work) : NULL);
 }
 
-/* A replica whose event loop is blocked has had no chance to say. */
+/* Prefers the core's own count, since a replica whose event loop is blocked reports nothing. */
 static char *describe_work(const struct replica *replica)
 {
     uint32_t running = replica_running(replica);
@@ -52,12 +60,12 @@ static char *describe_work(const struct replica *replica)
     if (running)
         return alloc_format("%u request%s or background task%s", running, units_plural(running),
                             units_plural(running));
-    return alloc_string(replica->leaving.work ? replica->leaving.work : "what it was doing");
+    return alloc_string(replica->drain.work ? replica->drain.work : "what it was doing");
 }
 
 void drain_log_unfinished(const struct replica *replica)
 {
-    if (!replica->process || !(replica_running(replica) || replica->leaving.began_ns))
+    if (!replica->process || !(replica_running(replica) || replica->drain.began_ns))
         return;
     char *work = describe_work(replica);
     log_warning(REPLICA_NAME " is killed without finishing %s", REPLICA_NAME_ARGS(replica), work);
@@ -79,69 +87,57 @@ static bool is_room_wanted(const struct deployments *deployments)
     return false;
 }
 
-/* Completes "it cuts a stream ...", or is NULL if its streams may go on. */
-static const char *judge_streams(const struct replica *replica, uint64_t taken_ns)
+/* Returns the warning to cut the replica's streams with, or NULL if they may go on. */
+static const char *why_cut_streams(const struct replica *replica, uint64_t taken_ns)
 {
     const struct deployment *deployment = replica->deployment;
 
+#define CUTS_AT "is leaving, and cuts a stream at the "
     if (deployment->stream_limit_ns != NEVER)
-        return taken_ns >= deployment->stream_limit_ns ? "at the drain timeout" : NULL;
+        return taken_ns >= deployment->stream_limit_ns ? CUTS_AT "drain timeout" : NULL;
     if (taken_ns >= deployment->spec->drain_timeout_ns && deployment->planned->demand.waiting &&
         !plan_present(deployment->planned) && waits_for_room(deployment))
-        return "at the drain timeout, since its replacement has no other room";
-    return taken_ns >= health_limit_ns(replica) ? "at the hang timeout" : NULL;
-}
-
-static void cut_streams_if_due(struct replica *replica, uint64_t taken_ns)
-{
-    const char *when = judge_streams(replica, taken_ns);
-
-    LIST_EACH (request, &replica->requests, struct request, in_replica) {
-        if (!when || !request->status)
-            continue;
-        log_warning(REPLICA_NAME " is leaving, and cuts a stream %s", REPLICA_NAME_ARGS(replica),
-                    when);
-        request_fail(request, 503, "The replica is leaving.");
-    }
+        return CUTS_AT "drain timeout, since its replacement has no other room";
+    return taken_ns >= health_limit_ns(replica) ? CUTS_AT "hang timeout" : NULL;
 }
 
 static bool must_cut(const struct replica *replica, uint64_t now_ns)
 {
-    const struct leaving *leaving = &replica->leaving;
+    const struct drain *drain = &replica->drain;
     const struct deployment *deployment = replica->deployment;
-    uint64_t drain_ns = units_max(deployment->spec->drain_timeout_ns, LAST_WORDS_NS);
-    uint64_t taken_ns = now_ns - leaving->began_ns;
+    uint64_t drain_ns = units_max(deployment->spec->drain_timeout_ns, SHUTDOWN_CODE_NS);
+    uint64_t taken_ns = now_ns - drain->began_ns, blocked_ns = health_blocked_ns(replica, now_ns);
     bool has_requests = !list_empty(&replica->requests);
 
-    /* Until its deployment closes, it may have calls from one that has longer. */
+    /* Until its deployment closes, its requests may be calls from one with a later deadline. */
     if (now_ns >= deployment->deadline_ns && taken_ns >= DRAIN_MIN_NS &&
         (deployment->planned->is_closed || !has_requests))
         return true;
-    if (replica->has_rested && (leaving->is_unfit || taken_ns >= drain_ns))
+    if (drain->is_parked && (drain->is_unfit || taken_ns >= drain_ns))
         return true;
-    if (leaving->has_hung && !has_requests &&
-        (replica_running(replica) <= replica->cancelled_count ||
-         health_blocked_ns(replica, now_ns) >= LAST_WORDS_NS))
+    if (replica->has_hung && !has_requests &&
+        (replica_running(replica) <= replica->cancelled_count || blocked_ns >= SHUTDOWN_CODE_NS))
         return true;
-    if (leaving->is_unfit && (health_blocked_ns(replica, now_ns) >= drain_ns ||
-                              (taken_ns >= drain_ns && is_room_wanted(deployment->deployments))))
+    if (drain->is_unfit && (blocked_ns >= drain_ns ||
+                            (taken_ns >= drain_ns && is_room_wanted(deployment->deployments))))
         return true;
-    return now_ns - leaving->served_ns >= health_limit_ns(replica);
+    return now_ns - drain->served_ns >= health_limit_ns(replica);
 }
 
 static void cut(struct replica *replica, uint64_t now_ns)
 {
-    bool is_urgent = is_stopping(replica) || replica->leaving.is_unfit || replica->has_rested;
+    struct drain *drain = &replica->drain;
+    bool is_urgent = is_deployment_stopping(replica) || drain->is_unfit || drain->is_parked;
 
-    replica->leaving.kill_ns = now_ns + (is_urgent ? LAST_WORDS_NS : health_grace_ns(replica));
-    if (replica->leaving.is_unfit && replica->has_rested) /* The plan has given its memory away. */
-        replica->leaving.kill_ns = now_ns + DRAIN_MIN_NS;
-    if (health_blocked_ns(replica, now_ns) >= LAST_WORDS_NS)
-        replica->leaving.kill_ns = now_ns;
-    tell_app(replica);
-    consumers_send_control(replica, json_pack("{ss}", "op", "cut"));
+    drain->kill_ns = now_ns + (is_urgent ? SHUTDOWN_CODE_NS : health_grace_ns(replica));
+    if (drain->is_unfit && drain->is_parked) /* The planner has given its memory away. */
+        drain->kill_ns = now_ns + DRAIN_MIN_NS;
+    if (health_blocked_ns(replica, now_ns) >= SHUTDOWN_CODE_NS)
+        drain->kill_ns = now_ns;
+    send_stopping(replica);
+    consumers_send_op(replica, "cut");
 
-    /* Ended here, so that what has hung one replica is not repeated on another. */
+    /* Failing them now keeps a request that hung this replica from being retried on another. */
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
                      replica->deployment->label);
@@ -149,8 +145,8 @@ static void cut(struct replica *replica, uint64_t now_ns)
 
 static void kill_overdue(struct replica *replica)
 {
-    bool had_drain_timeout = is_stopping(replica) || replica->has_rested ||
-                             (replica->leaving.is_unfit && !replica->leaving.has_hung);
+    bool had_drain_timeout = is_deployment_stopping(replica) || replica->drain.is_parked ||
+                             (replica->drain.is_unfit && !replica->has_hung);
     char *work = describe_work(replica);
 
     log_warning(REPLICA_NAME " did not finish in time, and is killed during %s. %s sets the time",
@@ -158,52 +154,41 @@ static void kill_overdue(struct replica *replica)
                 had_drain_timeout ? "--drain-timeout" : "--hang-timeout");
     free(work);
     runtime_config_on_replica_lost(replica, "did not finish in time");
-    uv_timer_stop(&replica->timer);
-    process_kill(replica->process);
+    replica_kill(replica);
 }
 
-static void log_long_wait(struct replica *replica, uint64_t now_ns)
-{
-    if (replica->leaving.has_logged_wait || now_ns - replica->leaving.served_ns < LOG_WAIT_AFTER_NS)
-        return;
-    char *work = describe_work(replica);
-    log_info(REPLICA_NAME " is leaving, and waits for %s", REPLICA_NAME_ARGS(replica), work);
-    free(work);
-    replica->leaving.has_logged_wait = true;
-}
-
-static void on_look(uv_timer_t *timer)
+static void on_poll(uv_timer_t *timer)
 {
     struct replica *replica = (struct replica *)timer;
-    struct leaving *leaving = &replica->leaving;
-    uint64_t now_ns = uv_hrtime(), taken_ns = now_ns - leaving->began_ns;
+    struct drain *drain = &replica->drain;
+    uint64_t now_ns = uv_hrtime(), taken_ns = now_ns - drain->began_ns;
+    const char *why_cut = why_cut_streams(replica, taken_ns);
 
-    dispatch_collect(replica->deployment);
     if (!list_empty(&replica->requests))
-        leaving->served_ns = now_ns;
+        drain->served_ns = now_ns;
     if (list_empty(&replica->requests) || taken_ns >= replica->deployment->spec->drain_timeout_ns)
-        tell_app(replica);
-    cut_streams_if_due(replica, taken_ns);
-    log_long_wait(replica, now_ns);
-    if (!leaving->kill_ns && must_cut(replica, now_ns))
+        send_stopping(replica);
+    if (why_cut)
+        drain_cut_streams(replica, STREAMS_ALL, why_cut);
+    if (!drain->has_logged_wait && now_ns - drain->served_ns >= LOG_WAIT_AFTER_NS) {
+        char *work = describe_work(replica);
+        log_info(REPLICA_NAME " is leaving, and waits for %s", REPLICA_NAME_ARGS(replica), work);
+        free(work);
+        drain->has_logged_wait = true;
+    }
+    if (!drain->kill_ns && must_cut(replica, now_ns))
         cut(replica, now_ns);
-    if (leaving->kill_ns && now_ns >= leaving->kill_ns)
+    if (drain->kill_ns && now_ns >= drain->kill_ns)
         kill_overdue(replica);
 }
 
-void drain_begin(struct replica *replica, bool is_unfit)
+void drain_begin(struct replica *replica, bool is_parked)
 {
-    struct leaving *leaving = &replica->leaving;
-
-    leaving->is_unfit |= is_unfit;
-    uv_timer_start(&replica->timer, on_look, LOOK_EVERY_MS, LOOK_EVERY_MS);
-    if (leaving->began_ns)
-        return;
-    leaving->began_ns = leaving->served_ns = uv_hrtime();
-    drain_set_work(replica, replica->holds_stop ? "its start-up" : NULL);
-    consumers_close(replica);
-    consumers_send_control(replica, json_pack("{ss sb}", "op", "drain", "is_parked", replica->has_rested));
-    dispatch_collect(replica->deployment);
-    if (is_stopping(replica) || list_empty(&replica->requests))
-        tell_app(replica);
+    replica->drain.is_parked = is_parked;
+    replica->drain.began_ns = replica->drain.served_ns = uv_hrtime();
+    uv_timer_start(&replica->timer, on_poll, POLL_MS, POLL_MS);
+    drain_set_work(replica, replica->must_finish_startup ? "its start-up" : NULL);
+    consumers_send_control(replica, json_pack("{ss sb}", "op", "drain", "is_parked", is_parked));
+    if (is_deployment_stopping(replica) || list_empty(&replica->requests))
+        send_stopping(replica);
 }

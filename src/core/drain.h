@@ -1,16 +1,16 @@
-/* A replica's way out, and the few things that cut it short.
+/* The deadlines of a replica that is DRAINING, and the messages that it is sent.
  *
  *   "drain" ─▶ requests ─▶ "stopping" ─▶ background work ─▶ shutdown code ─▶ threads ─▶ exit
  *                                        "cut" ─▶ shutdown code ─▶ exit, or a kill
  *
- * An app may end its streams when it hears "stopping". So outside a stop it hears that only once
- * its requests have ended, or at the drain timeout.
+ * An app may end its streams on "stopping". So unless its whole deployment is stopping, that is
+ * sent only once the replica's requests have ended, or at the drain timeout.
  *
- * It is cut at the deadline of a deployment that is being stopped, and otherwise only once it has
- * had no request for the hang timeout. Its streams end at the hang timeout; or at the drain
- * timeout, if the user set that or if its deployment's requests wait for its room. A replica that
- * is unfit has only the drain timeout if its event loop is blocked or if others wait for room. So
- * has a parked one, whose first call to the GPU blocks. */
+ * "cut" cancels its work. It is sent at the deadline of a deployment that is stopping, and
+ * otherwise once the replica has had no request for the hang timeout. The drain timeout applies
+ * instead to a parked replica, whose first call to the GPU blocks; and to an unfit one whose event
+ * loop is blocked or whose room is wanted. Streams end at the hang timeout; or at the drain
+ * timeout, if the user set that or if the deployment's requests wait for this replica's room. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,24 +18,29 @@
 
 struct replica;
 
-struct leaving {
-    uint64_t began_ns;  /* 0 until it has been told to drain. */
-    uint64_t served_ns; /* When it was last seen with a request. */
-    uint64_t kill_ns;   /* 0 until it has been cut. */
+struct drain {
+    uint64_t began_ns;  /* 0 until "drain" is sent. */
+    uint64_t served_ns; /* When the replica last had a request. */
+    uint64_t kill_ns;   /* When to kill it; 0 until "cut" is sent. */
     char *work;         /* What it last said that it is finishing, or NULL. */
-    bool is_unfit, has_hung;
-    bool knows_of_stop, has_logged_wait;
+    bool is_unfit, is_parked;
+    bool has_sent_stopping, has_logged_wait;
 };
 
-/* For one that is stopping and has a process. It uses the replica's timer. */
-void drain_begin(struct replica *replica, bool is_unfit);
+enum stream_kinds { STREAMS_HTTP = 1, STREAMS_WEBSOCKET = 2, STREAMS_ALL = 3 };
 
-/* If its deployment has a deadline, lets the app end what has no end of its own, such as event
- * streams. Call it again now and then, for replicas and WebSockets that have come since. */
+/* Sends "drain", and checks the deadlines on the replica's timer. */
+void drain_begin(struct replica *replica, bool is_parked);
+
+/* If the deployment is stopping, lets the app end what has no end of its own, such as event
+ * streams. Call it periodically, for replicas and WebSockets that are new since the last call. */
 void drain_announce_stop(struct replica *replica);
 
-/* For a "finishing". `work` may be NULL. */
+/* Ends the replies that have begun, in any state. Logs `warning` for each, unless it is NULL. */
+void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning);
+
+/* Records the text of a "finishing" message, which may be NULL. */
 void drain_set_work(struct replica *replica, const char *work);
 
-/* Says what is lost if it is killed now. */
+/* Logs the work that is lost if the replica is killed now. */
 void drain_log_unfinished(const struct replica *replica);

@@ -1,15 +1,37 @@
-/* A replica's health checks. It runs them; the core times them and counts the failures.
+/* Finds replicas that have hung, or that fail their health checks, and has them replaced.
  *
- * A check that is due and cannot begin fails too, unless replies show that the event loop turns. An
- * app with no check may block its loop until the hang timeout, and fails only if it is stopped. */
+ * One limit, `hang_timeout`, tells a hang from slowness. There is no shorter heartbeat, since a
+ * call that holds the GIL would miss it. A request with no reply by the limit fails, and is
+ * cancelled. The replica has hung if a cancelled or failed call still runs at its limit; or if for
+ * that long it has ignored a waiting request, blocked its event loop, been applying a runtime
+ * config, or been starting, parking or waking.
+ *
+ * A replica runs its own health checks; the core times them and counts the failures. A check that
+ * is due and cannot begin fails too, unless replies show that the event loop runs. An app with no
+ * check may block its loop until the hang timeout, and fails only if its process is stopped. */
 #pragma once
 
 #include "core/replica.h"
 
-enum { HEALTH_FAILURES_MAX = 3 };
+struct request;
 
-/* For a "has_checks", a "checking" or a "checked". */
-void health_hear(struct consumer *consumer, const char *op, const char *error);
+/* Tells a request's consumer that no one waits for the reply. After a disconnect, which WIRE_CANCEL
+ * marks with a payload, the call may run on, and is cancelled when it would have timed out. */
+void health_abandon_call(const struct request *request, bool has_client_left);
 
-/* Call it about once a second, or more often. It may retire the replica, but never frees it. */
-void health_watch(struct consumer *consumer, uint64_t now_ns);
+/* Track a call that has failed and left work behind, which keeps its slot until it ends. */
+void health_on_call_failed(struct consumer *consumer, uint64_t id);
+void health_on_call_ended(struct replica *replica, uint64_t id);
+
+/* Handles "has_checks", "checking" and "checked", and ignores any other `op`. */
+void health_on_message(struct consumer *consumer, const char *op, const char *error);
+
+/* Return the hang timeout, with its minimum applied; and the time that cancelled work gets. */
+uint64_t health_limit_ns(const struct replica *replica);
+uint64_t health_grace_ns(const struct replica *replica);
+
+/* Returns the longest that any of the replica's event loops is known to have been blocked. */
+uint64_t health_blocked_ns(const struct replica *replica, uint64_t now_ns);
+
+/* Runs every check. Call it at least once a second. It may stop the replica, but never frees it. */
+void health_check(struct replica *replica, uint64_t now_ns);

@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "core/replica_memory.h"
-#include "core/replica.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -22,7 +21,8 @@ static struct memory_use *find_use(const struct memory_scanner *survey, pid_t pi
 }
 
 /* NULL if it was not measured, or is about to go. */
-static struct memory_use *find_staying(const struct memory_scanner *survey, const struct process *process)
+static struct memory_use *find_staying(const struct memory_scanner *survey,
+                                       const struct process *process)
 {
     return process->is_killed || process->is_gone ? NULL : find_use(survey, process->pid);
 }
@@ -35,8 +35,8 @@ static uint64_t note_replica(const struct memory_scanner *survey, struct replica
     if (!use)
         return 0;
     /* In other states it holds things that it will soon let go of, or its GPU's memory. */
-    if (replica->state == PLAN_AWAKE && replica->since_ns <= survey->started_ns && use->pss_bytes)
-        gauge_note_survey(replica, use);
+    if (replica_is_awake(replica) && replica->since_ns <= survey->started_ns && use->pss_bytes)
+        replica_memory_on_scan(replica, use);
     use->private_bytes = 0; /* For memory_scanner_private_bytes(). */
     return use->pss_bytes;
 }
@@ -88,11 +88,9 @@ static void on_done(struct memory_scan *memory)
     survey->is_wanted |= memory->is_incomplete;
     if (deployments && !memory->is_incomplete) {
         survey->others_bytes = count_all(survey);
-        LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-            dispatch_collect(deployment);
+        LIST_EACH (deployment, &deployments->all, struct deployment, link)
             LIST_EACH (replica, &deployment->replicas, struct replica, link)
                 survey->others_bytes -= note_replica(survey, replica);
-        }
         note_budget(survey);
         survey->complete_ns = survey->started_ns;
         free(survey->last_uses);
@@ -134,8 +132,8 @@ static void start(uv_timer_t *timer)
     struct memory_scanner *survey = CONTAINER_OF(timer, struct memory_scanner, timer);
     struct processes *processes = &survey->deployments->loader->processes;
 
-    survey->memory =
-        (struct memory_scan){.spilled_bytes = memory_scanner_spilled_bytes(survey), .done = on_done};
+    survey->memory = (struct memory_scan){.spilled_bytes = memory_scanner_spilled_bytes(survey),
+                                          .done = on_done};
     survey->had_nameless = false;
     add_pid(&survey->memory, getpid(), 0);
     add_pid(&survey->memory, processes->supervisor.pid, 0);
@@ -154,7 +152,8 @@ static void start(uv_timer_t *timer)
     memory_scan_start(&survey->memory, timer->loop);
 }
 
-uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey, const struct process *process)
+uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey,
+                                      const struct process *process)
 {
     if (!process || !survey->last_count)
         return 0;

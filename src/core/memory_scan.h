@@ -46,7 +46,8 @@ bool memory_scanner_poll_core(struct memory_scanner *survey);
 
 /* What that process has to itself, if it is counted in `others_bytes`; or else 0. It may be NULL.
  */
-uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey, const struct process *process);
+uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey,
+                                      const struct process *process);
 
 static inline uint64_t memory_scanner_spilled_bytes(const struct memory_scanner *survey)
 {

@@ -46,17 +46,25 @@ static uint64_t advance(uint64_t *last, uint64_t reading)
     return rise;
 }
 
-struct cpu_use {
+/* Returns whether it has been awake, and is not now parked or waking. */
+static bool is_metered(const struct replica *replica)
+{
+    enum plan_state state = replica_plan_state(replica);
+
+    return replica->cpu_ns && state != PLAN_PARKED && state != PLAN_WAKING;
+}
+
+struct cpu_time {
     uint64_t cpu_ns, core_wait_ns;
 };
 
 /* Returns what its replicas have used since the last call. */
-static struct cpu_use take_cpu_use(struct deployment *deployment)
+static struct cpu_time take_cpu_time(struct deployment *deployment)
 {
-    struct cpu_use sum = {0};
+    struct cpu_time sum = {0};
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (!replica->cpu_ns || replica->state == PLAN_PARKED || replica->state == PLAN_WAKING)
+        if (!is_metered(replica))
             continue;
         sum.cpu_ns += advance(&replica->cpu_ns, read_cpu_ns(replica->process));
         sum.core_wait_ns += advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
@@ -81,7 +89,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
     meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
                   now_ns);
     if (meter->is_active && !was_active)
-        take_cpu_use(deployment); /* What they used while idle is no request's. */
+        take_cpu_time(deployment); /* What they used while idle is no request's. */
 }
 
 void metering_record_request(struct metering *metering, struct metered_request request)
@@ -101,12 +109,6 @@ void metering_record_request(struct metering *metering, struct metered_request r
 }
 
 /* ---- GPUs ---- */
-
-static bool runs_on_gpu(const struct replica *replica)
-{
-    return replica->process && replica->cpu_ns && replica->state != PLAN_PARKED &&
-           replica->state != PLAN_WAKING;
-}
 
 /* The mean over some GPUs, of one process or with pid 0 of all; negative if any is unknown. */
 static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
@@ -138,7 +140,7 @@ void metering_record_gpu_sample(struct deployment *deployment)
     if (!metering->meter.is_active)
         return;
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (!runs_on_gpu(replica))
+        if (!replica->process || !is_metered(replica))
             continue;
         double own = mean_load(gpus, replica->planned->gpu_mask, replica->process->pid);
         sample.own = own < 0 || sample.own < 0 ? -1 : sample.own + own;
@@ -191,9 +193,9 @@ static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
     if (now_ns - deployment->metering.loops_watched_ns < WATCH_LOOPS_EVERY_NS)
         return;
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (replica->state == PLAN_AWAKE && replica_running(replica) > replica->consumer_count) {
+        if (replica_is_awake(replica) && replica_running(replica) > replica->consumer_count) {
             deployment->metering.loops_watched_ns = now_ns;
-            consumers_send_control(replica, json_pack("{ss}", "op", "watch_loop"));
+            consumers_send_op(replica, "watch_loop");
         }
     }
 }
@@ -233,7 +235,7 @@ void metering_refresh(struct deployment *deployment, uint64_t now_ns)
     metering_observe(deployment, now_ns);
     note_limit(deployment, now_ns);
     if (metering->meter.is_active) {
-        struct cpu_use use = take_cpu_use(deployment);
+        struct cpu_time use = take_cpu_time(deployment);
         metering->meter.open.cpu_ns += use.cpu_ns;
         metering->meter.open.core_wait_ns += use.core_wait_ns;
         metering->cpu_ns += use.cpu_ns;

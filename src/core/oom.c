@@ -46,7 +46,7 @@ static void restore(const struct replica *replica)
 
 void oom_rank(const struct replica *replica)
 {
-    if (replica->process->pid != replica->deployment->deployments->tick.suspect)
+    if (replica->process->pid != replica->deployment->deployments->oom_victim)
         restore(replica);
 }
 
@@ -65,16 +65,16 @@ void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
         culprit_find_for_oom(&loader->plan, is_importing(&loader->templates), now_ns);
     const struct replica *suspect = planned ? planned->owner : NULL;
     pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
-    pid_t former = deployments->tick.suspect;
+    pid_t former = deployments->oom_victim;
 
     if (pid == former)
         return;
-    deployments->tick.suspect = pid;
+    deployments->oom_victim = pid;
     if (pid)
         adjust(pid, SUSPECT);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            if (former && replica->state != PLAN_STARTING && replica->process &&
+            if (former && replica->state > REPLICA_LOADING && replica->process &&
                 replica->process->pid == former)
                 restore(replica);
 }

@@ -1,12 +1,7 @@
 #include "core/reclaim.h"
 
-#include "base/log.h"
-#include "core/departure.h"
-#include "core/replica_memory.h"
 #include "core/oom.h"
-#include "core/request.h"
-#include "core/seat.h"
-#include "policy/memory/admission.h"
+#include "core/replica.h"
 
 #include <stdlib.h>
 
@@ -35,30 +30,16 @@ static bool drop_unused_templates(struct deployments *deployments)
     return found;
 }
 
-static void update_estimate(struct deployment *deployment, uint64_t now_ns)
-{
-    struct estimate_facts facts = {.requests = deployment->requests};
-
-    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (replica->state == PLAN_AWAKE && !replica->anonymous_bytes) {
-            gauge_note_loaded(replica);
-            oom_rank(replica);
-        }
-        if (replica->state != PLAN_STOPPING && replica->is_scanned && !replica->is_measuring)
-            facts.gpu_bytes = units_max(facts.gpu_bytes, seat_settle_bytes(replica));
-    }
-    estimate_update(deployment->planned, facts, now_ns);
-}
-
 /* The process that imported an app becomes its first replica, so that replica needs only the rest
  * of its estimate. */
-static uint64_t count_promised(const struct deployments *deployments)
+static uint64_t count_pending_replica_bytes(const struct deployments *deployments)
 {
-    const struct memory_scanner *survey = &deployments->scanner;
+    const struct memory_scanner *scanner = &deployments->scanner;
     uint64_t bytes = 0;
 
     LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
-        uint64_t spare_bytes = memory_scanner_private_bytes(survey, template->spare), wanted_bytes = 0;
+        uint64_t spare_bytes = memory_scanner_private_bytes(scanner, template->spare),
+                 wanted_bytes = 0;
         if (!spare_bytes)
             continue;
         LIST_EACH (deployment, &deployments->all, struct deployment, link) {
@@ -72,12 +53,12 @@ static uint64_t count_promised(const struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (!replica->is_scanned)
-                bytes += units_min(memory_scanner_private_bytes(survey, replica->process),
+                bytes += units_min(memory_scanner_private_bytes(scanner, replica->process),
                                    deployment->planned->host_bytes);
     return bytes;
 }
 
-static uint64_t count_imports(const struct deployments *deployments)
+static uint64_t count_import_bytes(const struct deployments *deployments)
 {
     uint64_t bytes = 0;
 
@@ -89,8 +70,8 @@ static uint64_t count_imports(const struct deployments *deployments)
     return bytes;
 }
 
-/* Whether requests wait for a deployment that has no replica, and no room for one yet. */
-static bool is_anyone_shut_out(const struct plan *plan)
+/* Returns whether requests wait for a deployment that has no replica, and no room for one. */
+static bool is_anyone_starved(const struct plan *plan)
 {
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->starved_since_ns != NEVER &&
@@ -99,23 +80,19 @@ static bool is_anyone_shut_out(const struct plan *plan)
     return false;
 }
 
-/* One open stream would otherwise keep the budget full, and the app down, until the hang timeout.
- * They end as they do at a stop. */
-static void end_streams(struct replica *replica, uint64_t now_ns)
+/* One open stream on a replica that has outgrown its limit would otherwise keep the budget full,
+ * and the app down, until the hang timeout. So its streams end as they do at a shutdown. */
+static void cut_streams_in_the_way(struct replica *replica, uint64_t now_ns)
 {
-    bool is_overdue =
-        now_ns >= units_after(replica->since_ns, replica->deployment->spec->drain_timeout_ns);
+    const struct deployment *deployment = replica->deployment;
+    bool is_overdue = now_ns >= units_after(replica->since_ns, deployment->spec->drain_timeout_ns);
 
-    LIST_EACH (request, &replica->requests, struct request, in_replica) {
-        if (!request->websocket && !(request->status && is_overdue))
-            continue;
-        log_warning(REPLICA_NAME " cuts a stream, since requests wait for the memory that it holds",
-                    REPLICA_NAME_ARGS(replica));
-        request_fail(request, 503, "The replica is leaving.");
-    }
+    if (replica->planned->footprint.is_too_large && is_anyone_starved(deployment->planned->plan))
+        drain_cut_streams(replica, is_overdue ? STREAMS_ALL : STREAMS_WEBSOCKET,
+                          "cuts a stream, since requests wait for the memory that it holds");
 }
 
-/* Returns whether to ask for another step. */
+/* Carries out one step, and returns whether to ask for another. */
 static bool take_step(struct deployments *deployments, struct pressure_step step,
                       struct pressure_facts *facts)
 {
@@ -142,7 +119,7 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
             return true;
         }
         events_add(&deployments->events, step.reason);
-        memory_scan_now(&deployments->scanner); /* It will say whether that was enough. */
+        memory_scan_now(&deployments->scanner); /* The scan will show whether that was enough. */
         break;
     case PRESSURE_SCAN:
         memory_scan_now(&deployments->scanner);
@@ -151,43 +128,24 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
     return false;
 }
 
-static void open_or_close(struct replica *replica)
-{
-    bool is_open = admission_is_open(replica->planned);
-
-    if (is_open && replica->awaits_admission) {
-        replica_admit(replica);
-    } else if (!is_open && !replica->awaits_admission) {
-        replica->awaits_admission = true;
-        consumers_close(replica);
-    }
-}
-
 void reclaim_run(struct deployments *deployments, uint64_t now_ns)
 {
     struct plan *plan = &deployments->loader->plan;
-    struct pressure *pressure = &deployments->tick.pressure;
-    const struct memory_scanner *survey = &deployments->scanner;
+    const struct memory_scanner *scanner = &deployments->scanner;
     struct pressure_facts facts = {
-        .others_bytes = survey->others_bytes + memory_scanner_spilled_bytes(survey),
-        .transient_bytes =
-            survey->core_bytes + memory_scanner_spilled_bytes(survey) + count_imports(deployments),
-        .pending_replica_bytes = count_promised(deployments),
-        .droppable_bytes = survey->droppable_bytes,
-        .scanned_ns = survey->complete_ns,
+        .others_bytes = scanner->others_bytes + memory_scanner_spilled_bytes(scanner),
+        .transient_bytes = scanner->core_bytes + memory_scanner_spilled_bytes(scanner) +
+                           count_import_bytes(deployments),
+        .pending_replica_bytes = count_pending_replica_bytes(deployments),
+        .droppable_bytes = scanner->droppable_bytes,
+        .scanned_ns = scanner->complete_ns,
         .has_unused_templates = true,
     };
 
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        update_estimate(deployment, now_ns);
-    while (take_step(deployments, pressure_next(pressure, plan, facts, now_ns), &facts))
+    while (
+        take_step(deployments, pressure_next(&deployments->pressure, plan, facts, now_ns), &facts))
         continue;
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-            open_or_close(replica);
-            if (replica->planned->footprint.is_too_large && is_anyone_shut_out(plan))
-                end_streams(replica, now_ns);
-        }
-    for (struct plan_replica *next; (next = admission_next_to_load(plan));)
-        replica_load(next->owner);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link)
+            cut_streams_in_the_way(replica, now_ns);
 }

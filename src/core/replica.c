@@ -2,29 +2,34 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "core/hang.h"
-#include "core/health.h"
+#include "core/replica_events.h"
+#include "core/replica_memory.h"
 #include "core/request.h"
 #include "core/runtime_config.h"
-#include "core/seat.h"
 #include "policy/memory/admission.h"
+#include "policy/planner/protection.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
-static struct events *events_of(const struct replica *replica)
-{
-    return &replica->deployment->deployments->events;
-}
+enum { CLOSING_POLL_MS = 5, CLOSING_SLOW_POLL_MS = 50 };
+#define CLOSING_SLOW_AFTER_NS SECONDS(2)
 
-void replica_follow_plan(struct replica *replica)
+/* The window in which a closing replica must be idle. It is short if requests wait for its room. */
+#define IDLE_WINDOW_NS MS(25)
+#define SURPLUS_IDLE_WINDOW_NS MS(250)
+
+enum { QUIESCE_TIMEOUT_MS = 10000, RESUME_TIMEOUT_MS = 30000, RECOVER_RETRY_MS = 1000 };
+
+/* After a failed park, the next waits for one of these plus a multiple of the time that was lost.
+ */
+#define PARK_RETRY_NS SECONDS(2)
+#define PARK_RETRY_AFTER_REFUSAL_NS SECONDS(30)
+enum { PARK_RETRY_FACTOR = 4 };
+
+static struct replica *replica_of(struct gpu_client *client)
 {
-    replica->state = replica->planned->state;
-    replica->since_ns = uv_hrtime();
-    uv_timer_stop(&replica->timer);
-    CONSUMERS_EACH (consumer, replica)
-        uv_timer_stop(&consumer->timer);
-    deployment_on_change(replica->deployment);
+    return CONTAINER_OF(client, struct replica, gpu);
 }
 
 uint32_t replica_running(const struct replica *replica)
@@ -35,14 +40,109 @@ uint32_t replica_running(const struct replica *replica)
     return running;
 }
 
-void replica_note_measured(struct replica *replica)
+/* ---- States ---- */
+
+bool replica_can_enter(enum replica_state from, enum replica_state to)
 {
-    if (replica->is_scanned && !replica->is_measuring)
-        plan_on_measured(replica->deployment->planned, seat_settle_bytes(replica),
-                           replica->planned->footprint.loaded_bytes);
+    switch (to) {
+    case REPLICA_AWAITING_MEMORY:
+        return false;
+    case REPLICA_AWAITING_GPU:
+    case REPLICA_LAUNCHING:
+    case REPLICA_LOADING:
+    case REPLICA_CLOSING:
+    case REPLICA_QUIESCING:
+    case REPLICA_PARKING:
+    case REPLICA_RESTORING:
+    case REPLICA_RESUMING:
+    case REPLICA_KILLED:
+        return from + 1 == to; /* Only from the state that precedes it in the enum. */
+    case REPLICA_AWAKE:
+        return from == REPLICA_LOADING || from == REPLICA_CLOSING || from == REPLICA_PARKING ||
+               from == REPLICA_RESTORING || from == REPLICA_RESUMING;
+    case REPLICA_QUIESCED:
+        return from == REPLICA_CLOSING || from == REPLICA_QUIESCING;
+    case REPLICA_PARKED:
+        return from == REPLICA_PARKING || from == REPLICA_RESTORING;
+    case REPLICA_DRAINING:
+        return from >= REPLICA_LOADING && from < REPLICA_DRAINING;
+    case REPLICA_EXITED:
+        return from != REPLICA_EXITED;
+    }
+    abort();
 }
 
-/* ---- Leaving ---- */
+enum plan_state replica_plan_state(const struct replica *replica)
+{
+    switch (replica->state) {
+    case REPLICA_AWAITING_MEMORY:
+    case REPLICA_AWAITING_GPU:
+    case REPLICA_LAUNCHING:
+    case REPLICA_LOADING:
+        return PLAN_STARTING;
+    case REPLICA_AWAKE:
+        return PLAN_AWAKE;
+    case REPLICA_CLOSING:
+    case REPLICA_QUIESCING:
+    case REPLICA_QUIESCED:
+    case REPLICA_PARKING:
+        return PLAN_PARKING;
+    case REPLICA_PARKED:
+        return PLAN_PARKED;
+    case REPLICA_RESTORING:
+    case REPLICA_RESUMING:
+        return PLAN_WAKING;
+    case REPLICA_DRAINING:
+    case REPLICA_KILLED:
+    case REPLICA_EXITED:
+        return PLAN_STOPPING;
+    }
+    abort();
+}
+
+/* A replica is opened before it is AWAKE, so that it can claim without waiting for the core. */
+bool replica_may_take_work(const struct replica *replica)
+{
+    return (replica->state <= REPLICA_AWAKE || replica->state == REPLICA_RESUMING) &&
+           admission_is_open(replica->planned) && !replica->has_stale_config;
+}
+
+void replica_update_consumers(struct replica *replica)
+{
+    if (replica->is_open == replica_may_take_work(replica))
+        return;
+    replica->is_open = !replica->is_open;
+    consumers_set_open(replica, replica->is_open);
+    if (replica->is_open && replica_is_awake(replica))
+        consumers_notify(replica);
+}
+
+static void enter(struct replica *replica, enum replica_state state)
+{
+    enum plan_state before = replica_plan_state(replica);
+    bool was_open = replica->is_open;
+
+    assert(replica_can_enter(replica->state, state));
+    replica->state = state;
+    uv_timer_stop(&replica->timer);
+    if (replica_plan_state(replica) == PLAN_STOPPING) {
+        plan_on_stopping(replica->planned, uv_hrtime());
+        gpu_client_on_stopping(&replica->gpu);
+    }
+    if (replica_plan_state(replica) != before) {
+        replica->since_ns = uv_hrtime();
+        CONSUMERS_EACH (consumer, replica)
+            uv_timer_stop(&consumer->timer);
+        deployment_on_change(replica->deployment);
+    }
+    if (state == REPLICA_AWAKE)
+        runtime_config_sync(replica);
+    replica_update_consumers(replica);
+    if (state == REPLICA_AWAKE && was_open) /* It may have polled just before it was opened. */
+        consumers_notify(replica);
+}
+
+/* ---- Stopping ---- */
 
 static void on_timer_closed(uv_handle_t *timer)
 {
@@ -51,335 +151,427 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void replica_free(struct replica *replica)
 {
+    struct deployments *deployments = replica->deployment->deployments;
+
     assert(list_empty(&replica->requests));
+    if (replica->state != REPLICA_EXITED)
+        enter(replica, REPLICA_EXITED);
     CONSUMERS_EACH (consumer, replica)
-        user_metrics_remove_replica(&replica->deployment->deployments->user_metrics, consumer->number);
+        user_metrics_remove_replica(&deployments->user_metrics, consumer->number);
     consumers_free(replica);
     plan_on_gone(replica->planned);
     process_discard(replica->process);
-    list_remove(&replica->order.link);
+    list_remove(&replica->launch.link);
     list_remove(&replica->link);
     deployment_on_change(replica->deployment);
-    memory_scan_soon(&replica->deployment->deployments->scanner);
+    memory_scan_soon(&deployments->scanner);
     free(replica->cancelled);
-    free(replica->leaving.work);
+    free(replica->drain.work);
     free(replica->error);
     uv_close((uv_handle_t *)&replica->timer, on_timer_closed);
 }
 
-static void enter_stopping(struct replica *replica)
+static void on_gpu_released(struct gpu_client *client, const char *error)
 {
-    plan_on_stopping(replica->planned, uv_hrtime());
-    replica_follow_plan(replica);
-    seat_note_leaving(replica);
+    (void)error; /* Memory that stays in use counts as another program's from now on. */
+    replica_memory_on_gpu_freed(replica_of(client));
+    replica_free(replica_of(client));
+}
+
+static void release_gpu_and_free(struct replica *replica)
+{
+    if (replica->gpu.gpu_mask)
+        gpu_client_release(&replica->gpu, on_gpu_released);
+    else
+        replica_free(replica);
+}
+
+void replica_on_exit(struct replica *replica, const char *how)
+{
+    enter(replica, REPLICA_EXITED);
+    dispatch_recall(replica->deployment);
+    LIST_EACH (request, &replica->requests, struct request, in_replica)
+        request_lose_replica(request, how);
+    consumers_detach(replica);
+    replica->process = NULL;
+    release_gpu_and_free(replica);
+}
+
+void replica_kill(struct replica *replica)
+{
+    enter(replica, REPLICA_KILLED);
+    process_kill(replica->process);
 }
 
 void replica_stop(struct replica *replica, bool is_unfit)
 {
-    bool can_drain = replica->state != PLAN_STARTING ||
-                     (replica->holds_stop && replica->deployment->deadline_ns != NEVER);
+    enum replica_state from = replica->state;
 
-    /* One that is just coming up may have claimed before we heard that it is awake. */
-    if (replica->process && !can_drain) {
-        consumers_close(replica);
-        dispatch_collect(replica->deployment);
-        can_drain = !list_empty(&replica->requests);
+    replica->drain.is_unfit |= is_unfit;
+    if (from >= REPLICA_DRAINING)
+        return;
+    if (from < REPLICA_LOADING) {
+        enter(replica, REPLICA_EXITED);
+        list_remove(&replica->launch.link);
+        release_gpu_and_free(replica);
+        return;
     }
-    enter_stopping(replica);
-    list_remove(&replica->order.link);
-    if (!replica->process)
-        seat_release(replica);
-    else if (can_drain)
-        drain_begin(replica, is_unfit);
+    /* Closing it collects its claims, and it may have claimed before its "awake" arrived. */
+    enter(replica, REPLICA_DRAINING);
+    if (from == REPLICA_LOADING && list_empty(&replica->requests) &&
+        !(replica->must_finish_startup && replica->deployment->deadline_ns != NEVER))
+        replica_kill(replica);
     else
-        process_kill(replica->process);
+        drain_begin(replica, from >= REPLICA_QUIESCED && from <= REPLICA_RESTORING);
 }
 
-static void note_loss(struct replica *replica)
+static void stop_unless_cancelled(struct replica *replica, bool ignores_work, bool is_recycling)
 {
+    struct plan_replica *planned = replica->planned;
+
+    if (planned->state != PLAN_AWAKE) {
+        replica_stop(replica, false);
+        return;
+    }
+    plan_begin_drain(planned, PLAN_STOPPING, uv_hrtime());
+    planned->ignores_background_work = ignores_work;
+    planned->is_recycling = planned->is_surplus = is_recycling;
+    replica_close(replica);
+}
+
+void replica_evict(struct replica *replica)
+{
+    stop_unless_cancelled(replica, false, false);
+}
+
+void replica_stop_for_update(struct replica *replica)
+{
+    stop_unless_cancelled(replica, true, false);
+}
+
+void replica_recycle(struct replica *replica)
+{
+    stop_unless_cancelled(replica, true, true);
+}
+
+/* ---- When a park or a wake fails ---- */
+
+void replica_reopen(struct replica *replica)
+{
+    if (replica->planned->is_recycling)
+        consumers_send_op(replica, "keep_serving");
+    enter(replica, REPLICA_AWAKE);
+}
+
+/* Makes a replica whose memory is on its GPUs AWAKE, without waiting for it to answer. */
+static void resume_now(struct replica *replica)
+{
+    plan_on_reopened(replica->planned, uv_hrtime());
+    consumers_send_op(replica, "resume");
+    replica_reopen(replica);
+}
+
+static void stop_after_failure(struct replica *replica, const char *verb, const char *error)
+{
+    struct plan_deployment *planned = replica->deployment->planned;
+    bool would_recur = !replica->gpu.is_transient_failure;
+
+    if (would_recur) /* State that the driver has lost once is not put at risk again. */
+        planned->park_not_before_ns =
+            planned->resources.keeps_state ? NEVER : uv_hrtime() + PLAN_NO_PARKING_NS;
+    replica_add_event(
+        replica, "could not be %s: %s. It is stopped instead%s", verb, error,
+        would_recur && !planned->resources.keeps_state ? ", as others will be for 10 minutes" : "");
+    if (replica->state == REPLICA_PARKING && replica->gpu.is_intact) {
+        enter(replica, REPLICA_DRAINING);
+        drain_begin(replica, false);
+    } else {
+        replica_stop(replica, true);
+    }
+}
+
+static gpu_done on_recovered;
+
+static void recover(uv_timer_t *timer)
+{
+    gpu_client_recover(&((struct replica *)timer)->gpu, on_recovered);
+}
+
+static void on_recovered(struct gpu_client *client, const char *error)
+{
+    struct replica *replica = replica_of(client);
+
+    if (replica->state >= REPLICA_DRAINING)
+        return;
+    if (!error)
+        resume_now(replica);
+    else if (client->is_transient_failure)
+        uv_timer_start(&replica->timer, recover, RECOVER_RETRY_MS, 0);
+    else
+        stop_after_failure(replica, "kept", error);
+}
+
+static void on_park_failed(struct replica *replica, const char *error)
+{
+    struct plan_deployment *planned = replica->deployment->planned;
     uint64_t now_ns = uv_hrtime();
-    bool is_proven = replica->answered || now_ns - replica->since_ns > BACKOFF_PROVEN_NS;
 
-    backoff_record(&replica->deployment->planned->backoff,
-                   is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
-}
-
-static void replace(struct replica *replica, const char *why, bool is_unfit)
-{
-    events_add(events_of(replica),
-               alloc_format(REPLICA_NAME " %s, and is draining", REPLICA_NAME_ARGS(replica), why));
-    note_loss(replica);
-    replica_stop(replica, is_unfit);
-}
-
-void replica_retire(struct replica *replica, const char *why)
-{
-    replace(replica, why, true);
-}
-
-static void note_failed_start(struct replica *replica, const char *error, bool is_gpu_memory)
-{
-    if (is_gpu_memory && plan_on_out_of_memory(replica->planned))
-        events_add(
-            events_of(replica),
-            alloc_format(REPLICA_NAME " ran out of GPU memory as it loaded, and will try "
-                                      "again with at least %s",
-                         REPLICA_NAME_ARGS(replica),
-                         units_show_bytes(replica->deployment->planned->failed_gpu_bytes).text));
-    else
-        deployment_on_failed_start(replica->deployment, error, is_gpu_memory);
-}
-
-/* Its template died first, which says nothing against code that has started before. */
-static bool was_never_forked(const struct replica *replica)
-{
-    const struct deployment *deployment = replica->deployment;
-    return !replica->process->pid && !deployment->template->obstacle && deployment->has_started;
-}
-
-static void on_process_exit(void *owner, const char *how)
-{
-    struct replica *replica = owner;
-
-    consumers_hear_out(replica);
-    const char *error = replica->error;
-    if (replica->state == PLAN_STARTING && was_never_forked(replica)) {
-        note_loss(replica);
-    } else if (replica->state == PLAN_STARTING &&
-               replica->config_version != replica->deployment->config_version) {
-        log_info(REPLICA_NAME " failed to start with settings that have changed since",
-                 REPLICA_NAME_ARGS(replica));
-    } else if (replica->state == PLAN_STARTING && replica->leaving.has_hung && error &&
-               deployment_forgives_hung_start(replica->deployment)) {
-        events_add(events_of(replica), alloc_format(REPLICA_NAME " is tried again: %s",
-                                                    REPLICA_NAME_ARGS(replica), error));
-    } else if (replica->state == PLAN_STARTING) {
-        char *silent = alloc_format("its process %s", how);
-        note_failed_start(replica, error ? error : silent, replica->ran_out_of_gpu_memory);
-        free(silent);
-    } else if (replica->state != PLAN_STOPPING) {
-        events_add(events_of(replica),
-                   alloc_format(REPLICA_NAME " (pid %d) %s", REPLICA_NAME_ARGS(replica),
-                                replica->process->pid, how));
-        runtime_config_on_replica_lost(replica, how);
-        note_loss(replica);
+    if (!protection_must_keep(replica->planned)) {
+        stop_after_failure(replica, "parked", error);
+        return;
     }
-    if (error && replica->state != PLAN_STARTING)
-        log_error(REPLICA_NAME " failed%s: %s", REPLICA_NAME_ARGS(replica),
-                  replica->state == PLAN_STOPPING ? " as it shut down" : "", error);
-
-    enter_stopping(replica);
-    dispatch_recall(replica->deployment);
-    LIST_EACH (request, &replica->requests, struct request, in_replica)
-        request_lose_replica(request, how);
-    consumers_give_up_places(replica);
-    replica->process = NULL;
-    seat_release(replica);
+    /* Each attempt keeps it from its requests, and a failed checkpoint may destroy its state. */
+    uint64_t pause_ns = replica->gpu.is_transient_failure ? PARK_RETRY_NS
+                        : replica->gpu.is_intact          ? PARK_RETRY_AFTER_REFUSAL_NS
+                                                          : PLAN_NO_PARKING_NS;
+    planned->park_not_before_ns =
+        units_max(planned->park_not_before_ns,
+                  now_ns + pause_ns + PARK_RETRY_FACTOR * (now_ns - replica->since_ns));
+    replica_add_event(replica, "could not be parked: %s. It keeps its seat", error);
+    if (replica->gpu.is_intact)
+        resume_now(replica);
+    else
+        gpu_client_recover(&replica->gpu, on_recovered);
 }
 
-/* ---- Hearing ---- */
+static void on_wake_failed(struct replica *replica, const char *error)
+{
+    if (!protection_must_keep(replica->planned) || !replica->gpu.is_transient_failure) {
+        stop_after_failure(replica, "woken", error);
+        return;
+    }
+    replica_add_event(replica, "could not be woken: %s. It will be tried again", error);
+    if (replica->gpu.is_intact) {
+        plan_on_still_parked(replica->planned, uv_hrtime());
+        enter(replica, REPLICA_PARKED);
+    } else {
+        gpu_client_recover(&replica->gpu, on_recovered);
+    }
+}
 
-static void on_awake(struct replica *replica)
+/* ---- Parking, in order ---- */
+
+static void poll_closing(uv_timer_t *timer);
+static void on_quiesce_timeout(uv_timer_t *timer);
+static void checkpoint(struct replica *replica);
+static gpu_done on_parked;
+
+void replica_close(struct replica *replica)
+{
+    if (replica->state == REPLICA_CLOSING) /* The planner has changed a park into a stop. */
+        return;
+    enter(replica, REPLICA_CLOSING);
+    replica->activity.watched_ns = 0;
+    uv_timer_start(&replica->timer, poll_closing, 0, CLOSING_POLL_MS);
+}
+
+static void poll_closing(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+    struct plan_replica *planned = replica->planned;
+    uint64_t now_ns = uv_hrtime();
+    uint64_t window_ns = planned->is_surplus ? SURPLUS_IDLE_WINDOW_NS : IDLE_WINDOW_NS;
+
+    if (now_ns - replica->since_ns > CLOSING_SLOW_AFTER_NS)
+        uv_timer_set_repeat(timer, CLOSING_SLOW_POLL_MS);
+    if (now_ns >= units_after(replica->since_ns, replica->deployment->stream_limit_ns))
+        drain_cut_streams(replica, STREAMS_ALL, NULL);
+    bool is_idle = planned->ignores_background_work ? list_empty(&replica->requests)
+                                                    : activity_is_idle(replica, window_ns, now_ns);
+    if (!is_idle && !protection_is_replaced(planned))
+        return;
+
+    planned->may_reopen = false;
+    if (planned->state != PLAN_PARKING) {
+        replica_stop(replica, false);
+    } else if (planned->ignores_background_work) {
+        enter(replica, REPLICA_QUIESCED);
+        checkpoint(replica);
+    } else {
+        enter(replica, REPLICA_QUIESCING);
+        consumers_send_op(replica, "quiesce");
+        uv_timer_start(timer, on_quiesce_timeout, QUIESCE_TIMEOUT_MS, 0);
+    }
+}
+
+/* A replica quiesces only once its background work has ended. Parking it anyway pauses that. */
+static void on_quiesce_timeout(uv_timer_t *timer)
+{
+    activity_on_work((struct replica *)timer, uv_hrtime());
+    replica_on_quiesced((struct replica *)timer);
+}
+
+void replica_on_quiesced(struct replica *replica)
+{
+    if (replica->state != REPLICA_QUIESCING)
+        return;
+    enter(replica, REPLICA_QUIESCED);
+    checkpoint(replica);
+}
+
+static void checkpoint(struct replica *replica)
+{
+    if (replica->gpu.is_measuring) /* on_gpu_measured() calls this again. */
+        return;
+    enter(replica, REPLICA_PARKING);
+    replica->since_ns = uv_hrtime();
+    gpu_client_park(&replica->gpu, on_parked);
+}
+
+static void on_parked(struct gpu_client *client, const char *error)
+{
+    struct replica *replica = replica_of(client);
+    uint64_t now_ns = uv_hrtime();
+
+    if (replica->state != REPLICA_PARKING)
+        return;
+    if (error) {
+        on_park_failed(replica, error);
+        return;
+    }
+    replica_memory_on_gpu_freed(replica);
+    plan_on_parked(replica->planned, now_ns - replica->since_ns, now_ns);
+    enter(replica, REPLICA_PARKED);
+}
+
+/* ---- Waking ---- */
+
+static void on_resume_timeout(uv_timer_t *timer)
+{
+    struct replica *replica = (struct replica *)timer;
+
+    if (protection_must_keep(replica->planned))
+        resume_now(replica); /* Its work may be blocking its event loop. health.c finds a hang. */
+    else
+        stop_after_failure(replica, "woken", "it did not answer once its memory was back");
+}
+
+static void on_restored(struct gpu_client *client, const char *error)
+{
+    struct replica *replica = replica_of(client);
+
+    if (replica->state != REPLICA_RESTORING)
+        return;
+    if (error) {
+        on_wake_failed(replica, error);
+    } else if (replica->planned->has_background_work) {
+        replica->activity.watched_ns = 0;
+        resume_now(replica);
+    } else {
+        enter(replica, REPLICA_RESUMING);
+        consumers_send_op(replica, "resume");
+        uv_timer_start(&replica->timer, on_resume_timeout, RESUME_TIMEOUT_MS, 0);
+    }
+}
+
+void replica_wake(struct replica *replica)
+{
+    enter(replica, REPLICA_RESTORING);
+    gpu_client_wake(&replica->gpu, on_restored);
+}
+
+/* ---- Starting, last step first ---- */
+
+static void on_gpu_measured(struct gpu_client *client, const char *error)
+{
+    struct replica *replica = replica_of(client);
+
+    (void)error; /* With no figure from the driver, the plan uses the framework's own. */
+    replica_memory_report(replica);
+    deployment_on_change(replica->deployment);
+    if (replica->state == REPLICA_QUIESCED)
+        checkpoint(replica);
+}
+
+void replica_on_awake(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
     uint64_t now_ns = uv_hrtime(), took_ns = now_ns - replica->since_ns;
-    bool is_new = replica->state == PLAN_STARTING;
+    bool is_new = replica->state == REPLICA_LOADING;
 
+    if (!is_new && replica->state != REPLICA_RESUMING)
+        return;
     CONSUMERS_EACH (consumer, replica)
         log_info(REPLICA_NAME " (pid %d) is awake after %.1f s", deployment->label,
                  consumer->number, replica->process->pid, units_seconds(took_ns));
-    replica->holds_stop = false;
-    plan_on_awake(replica->planned, took_ns + (is_new ? replica->order.head_start_ns : 0),
-                    now_ns);
-    replica_follow_plan(replica);
-    deployment_on_awake(deployment);
+    replica->must_finish_startup = false;
+    plan_on_awake(replica->planned, took_ns + (is_new ? replica->launch.head_start_ns : 0), now_ns);
     metering_on_awake(replica);
-    runtime_config_sync(replica);
-    consumers_notify(replica); /* It may have looked just before its admission. */
-    if (replica->awaits_admission && !deployment->has_told_of_holding) {
-        deployment->has_told_of_holding = true;
-        events_add(events_of(replica),
-                   alloc_format("%s keeps some replicas from requests until the first has shown "
-                                "how much memory they take",
-                                deployment->label));
-    }
-    if (is_new) {
-        seat_measure(replica);
+    enter(replica, REPLICA_AWAKE);
+    deployment_on_awake(deployment, admission_is_open(replica->planned));
+    if (is_new && replica->gpu.gpu_mask)
+        gpu_client_measure(&replica->gpu, on_gpu_measured);
+    if (is_new)
         memory_scan_now(&deployment->deployments->scanner);
-    }
 }
 
-static void on_out_of_gpu_memory(struct replica *replica)
+static void on_launched(struct template_order *launch, struct process *process,
+                        const struct template_failure *failure)
 {
-    if (plan_on_out_of_memory(replica->planned)) {
-        events_add(events_of(replica),
-                   alloc_format(REPLICA_NAME " ran out of GPU memory, and is given more room",
-                                REPLICA_NAME_ARGS(replica)));
-        deployment_on_change(replica->deployment);
-    }
-}
-
-void replica_hear_control(struct consumer *consumer, const char *op, json_t *message)
-{
-    struct replica *replica = consumer->replica;
-    const char *error = json_string_value(json_object_get(message, "error"));
-    json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
-    const char *why = json_string_value(json_object_get(message, "why"));
-    bool is_serving = replica->state == PLAN_AWAKE || replica->state == PLAN_PARKING;
-
-    if (peak_bytes > 0 && peak_bytes < (json_int_t)GIB(1 << 20))
-        replica->gpu_peak_bytes = (uint64_t)peak_bytes;
-    if (!strcmp(op, "hello")) {
-        seat_identify(replica);
-    } else if (!strcmp(op, "failed") && error) {
-        alloc_replace(&replica->error, alloc_string(error));
-        replica->ran_out_of_gpu_memory =
-            json_is_true(json_object_get(message, "out_of_gpu_memory"));
-    } else if (!strcmp(op, "awake")) {
-        if (replica->state == PLAN_STARTING ||
-            (replica->state == PLAN_WAKING && !replica->has_rested))
-            on_awake(replica);
-    } else if (!strcmp(op, "imported")) {
-        branch_learn(&replica->deployment->branch, replica->number,
-                     json_object_get(message, "modules"));
-    } else if (!strcmp(op, "diverged") && replica->state == PLAN_STARTING) {
-        branch_note_divergence(&replica->deployment->branch);
-        replica_stop(replica, true);
-    } else if (!strcmp(op, "batched")) {
-        batches_on_message(&replica->deployment->batches, message);
-    } else if (!strcmp(op, "configured")) {
-        runtime_config_on_reply(consumer, error);
-    } else if (!strcmp(op, "metric")) {
-        user_metrics_on_message(&replica->deployment->deployments->user_metrics, message,
-                          consumer->number, replica->deployment->app->name,
-                          replica->deployment->label);
-    } else if (!strcmp(op, "blocked")) {
-        metering_on_blocked(&replica->deployment->metering, message);
-    } else if (!strcmp(op, "quiesced")) {
-        if (consumer_note_rested(consumer))
-            seat_note_rested(replica);
-    } else if (!strcmp(op, "finish_startup")) {
-        replica->holds_stop = true;
-    } else if (!strcmp(op, "finishing")) {
-        drain_set_work(replica, json_string_value(json_object_get(message, "work")));
-    } else if (is_serving && !strcmp(op, "replace_me") && why) {
-        replace(replica, why, false);
-    } else if (is_serving && !strcmp(op, "fatal_cuda_error")) {
-        replica_retire(replica, "has a CUDA context that can no longer be used");
-    } else if (is_serving && !strcmp(op, "out_of_gpu_memory")) {
-        on_out_of_gpu_memory(replica);
-    } else {
-        health_hear(consumer, op, error);
-    }
-}
-
-void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame)
-{
-    struct replica *replica = consumer->replica;
-    struct deployment *deployment = replica->deployment;
-    struct request *request = table_find(&deployment->deployments->requests, frame->header.id);
-
-    deployment_mark_dirty(deployment);
-    consumer->probed_ns = 0;
-    if (frame->header.type == WIRE_ENDED) {
-        health_on_call_ended(replica, frame->header.id);
-        return;
-    }
-    if (request && request->job.state == JOB_OFFERED)
-        dispatch_collect(deployment);
-    if (!request && frame->header.type == WIRE_FAILED) /* After its reply, with work left. */
-        health_on_call_failed(consumer, frame->header.id);
-    if (!request || request->consumer != consumer)
-        return;
-
-    bool is_last = frame->header.flags & WIRE_LAST;
-    replica->used_ns = consumer->used_ns = MS(uv_now(replica->timer.loop));
-    replica->answered += is_last;
-    consumer->answered += is_last;
-    if (request_on_frame(request, frame)) {
-        alloc_replace(&replica->error, alloc_string("it sent the core a malformed message"));
-        process_kill(replica->process);
-    }
-}
-
-static void on_control(void *owner, const char *op, json_t *message)
-{
-    replica_hear_control(replica_first_consumer(owner), op, message);
-}
-
-static void on_frame(void *owner, const struct wire_frame *frame)
-{
-    replica_hear_frame(replica_first_consumer(owner), frame);
-}
-
-/* ---- Starting ---- */
-
-static void on_process(struct template_order *order, struct process *process,
-                       const struct template_failure *failure)
-{
-    static const struct process_events events = {on_control, on_frame, on_process_exit};
-    struct replica *replica = CONTAINER_OF(order, struct replica, order);
+    struct replica *replica = CONTAINER_OF(launch, struct replica, launch);
 
     if (!process) {
-        note_failed_start(replica, failure->error, failure->is_gpu_memory);
+        replica_report_failed_start(replica, failure->error, failure->is_gpu_memory);
         replica_stop(replica, true);
         return;
     }
+    enter(replica, REPLICA_LOADING);
+    replica->since_ns = uv_hrtime(); /* Later starts will not wait for the template to load. */
     replica->process = process;
     replica->config_version = replica->deployment->config_version;
-    replica->since_ns = uv_hrtime(); /* The next start will not wait for the template to load. */
-    process_adopt(process, &events, replica);
-    seat_identify(replica);
-    consumers_introduce(replica);
+    process_adopt(process, &replica_process_events, replica);
+    gpu_client_set_pid(&replica->gpu, process->pid);
+    consumers_start(replica);
 }
 
-void replica_admit(struct replica *replica)
+static void on_gpu_turn(struct gpu_client *client, const char *error)
 {
-    replica->awaits_admission = false;
-    if (replica->state == PLAN_AWAKE && replica_running(replica))
-        consumers_reopen(replica);
-    else if (plan_is_present(replica->planned) && !replica->has_rested)
-        consumers_open(replica);
-    if (replica->state == PLAN_AWAKE)
-        consumers_notify(replica);
+    struct replica *replica = replica_of(client);
+
+    (void)error;
+    enter(replica, REPLICA_LAUNCHING);
+    branch_order(&replica->deployment->branch, &replica->launch);
 }
 
-void replica_order(struct replica *replica)
+/* Host memory comes first, so that no replica holds a GPU turn while it waits for memory. */
+void replica_on_memory_available(struct replica *replica)
 {
-    branch_order(&replica->deployment->branch, &replica->order);
-}
+    struct gpu_client *gpu = &replica->gpu;
 
-/* Host memory comes first, so that a replica whose turn it is never waits for one that awaits its
- * own. */
-void replica_load(struct replica *replica)
-{
-    if (seat_take_turn(replica))
-        replica_order(replica);
+    enter(replica, REPLICA_AWAITING_GPU);
+    if (gpu->gpu_mask && gpu->gpu_mask == template_spare_gpus(replica->deployment->template))
+        gpu_client_take_over(gpu);
+    else if (gpu->gpu_mask && !gpu_client_request_turn(gpu, on_gpu_turn))
+        return;
+    on_gpu_turn(gpu, NULL);
 }
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned)
 {
-    struct replica *replica = alloc_zeroed(1, sizeof *replica);
+    struct replica *replica = alloc_resize(NULL, sizeof *replica);
 
+    *replica = (struct replica){
+        .deployment = deployment,
+        .planned = planned,
+        .state = REPLICA_AWAITING_MEMORY,
+        .since_ns = uv_hrtime(),
+        .number = ++deployment->deployments->replicas_started,
+        .launch = {.gpu_mask = planned->gpu_mask, .on_process = on_launched},
+    };
     uv_timer_init(deployment->deployments->loop, &replica->timer);
-    replica->deployment = deployment;
-    replica->planned = planned;
-    replica->awaits_admission = true;
-    replica->number = ++deployment->deployments->replicas_started;
-    replica->order =
-        (struct template_order){.gpu_mask = planned->gpu_mask, .on_process = on_process};
-    list_init(&replica->order.link);
+    list_init(&replica->launch.link);
     list_init(&replica->consumers);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);
     planned->owner = replica;
-    replica_follow_plan(replica);
-    seat_admit(replica);
+    deployment_on_change(deployment);
+    if (planned->gpu_mask)
+        replica_memory_register_gpu(replica);
 
     if (!consumers_add(replica)) {
-        note_failed_start(replica, "too many of its replicas are still draining", false);
+        replica_report_failed_start(replica, "too many of its replicas are still draining", false);
         replica_stop(replica, true);
     } else if (!admission_delays_load(planned)) {
-        replica_load(replica);
+        replica_on_memory_available(replica);
     }
 }

@@ -1,10 +1,22 @@
-/* One replica's process, taken through the states of policy/planner/plan.h.
+/* The state machine of a replica: one process tree, from its start until it has exited.
  *
- * It is starting from when it is ordered from its template until its constructor has returned. To
- * leave, it claims nothing more and finishes what it has; see drain.h. It frees itself once its
- * process has gone and its seat is empty, having first given up its requests.
+ *   AWAITING_MEMORY ─▶ AWAITING_GPU ─▶ LAUNCHING ─▶ LOADING
+ *                                                      ▼
+ *     ┌─▶ RESTORING ─▶ RESUMING ───────────────────▶ AWAKE
+ *     │                                               ▼ ▲ cancelled
+ *   PARKED ◀─ PARKING ◀─ QUIESCED ◀─ QUIESCING ◀─── CLOSING
  *
- * With `replicas_per_process`, what users call its replicas are its consumers; see consumer.h. */
+ *   any state with a process ─stop─▶ DRAINING ─(overdue)─▶ KILLED
+ *   any state ─(the process exits, or it is stopped before it has one)─▶ EXITED ─▶ freed
+ *
+ * - Only replica.c changes `state`. Messages (replica_events.h), health checks (health.h) and drain
+ *   deadlines (drain.h) report to it. The planner's coarser state is replica_plan_state().
+ * - Only replica_update_consumers() opens or closes a replica to requests.
+ * - A replica whose park or wake fails is stopped. If it must be kept (see protection.h), it goes
+ *   back to AWAKE or PARKED instead, unless the driver has destroyed its GPU state.
+ * - A replica frees itself once it has exited and the driver shows its GPU memory as free.
+ *
+ * With `replicas_per_process`, what users count as replicas are its consumers; see consumer.h. */
 #pragma once
 
 #include "core/activity.h"
@@ -13,99 +25,132 @@
 
 #include <inttypes.h>
 
-/* How messages name one. */
+/* How log lines name a replica. */
 #define REPLICA_NAME "%s replica %" PRIu64
 #define REPLICA_NAME_ARGS(replica) (replica)->deployment->label, (replica)->number
 
+enum replica_state {
+    REPLICA_AWAITING_MEMORY, /* The host has no room yet for its constructor. */
+    REPLICA_AWAITING_GPU,    /* Waiting for its turn to load; see gpu_client_request_turn(). */
+    REPLICA_LAUNCHING,       /* Waiting for the launcher to supply a process. */
+    REPLICA_LOADING,         /* Running the user's import and constructor. */
+    REPLICA_AWAKE,
+    /* Finishing its requests before a park or a stop that the planner may still cancel. The process
+     * is told nothing yet, since an app may end its streams when it learns that it is stopping. */
+    REPLICA_CLOSING,
+    REPLICA_QUIESCING, /* Told to finish its GPU work and empty its caches. */
+    REPLICA_QUIESCED,  /* Ready to park, once its GPU memory has been measured. */
+    REPLICA_PARKING,   /* The driver is moving its GPU memory to the host. */
+    REPLICA_PARKED,
+    REPLICA_RESTORING, /* The driver is moving that memory back. */
+    REPLICA_RESUMING,  /* Told to resume, and has yet to answer. */
+    REPLICA_DRAINING,  /* Told to finish its work and exit; see drain.h. */
+    REPLICA_KILLED,
+    REPLICA_EXITED,
+};
+
 struct replica {
-    uv_timer_t timer; /* For its state's deadline. */
+    uv_timer_t timer; /* The current state's deadline or poll. Every transition stops it. */
     struct deployment *deployment;
     struct list link;
     struct plan_replica *planned;
-    enum plan_state state; /* The plan's, once we have acted on it. */
+    enum replica_state state;
+    bool is_open;      /* Its consumers may claim requests. */
+    uint64_t since_ns; /* When its plan state, its load or its checkpoint began. */
+    uint64_t number;   /* The same as its first consumer's. */
+    struct list consumers, requests;
     uint32_t consumer_count;
-    uint64_t since_ns;
-    uint64_t number; /* Its first consumer's. */
-    struct list consumers;
+    uint64_t answered, used_ns; /* Replies completed, and the time of the last reply frame. */
 
-    struct template_order order;
-    struct process *process; /* NULL until the order is filled, and after it has exited. */
-    char *error;             /* What it said before it exited. */
+    struct template_order launch;
+    struct process *process; /* NULL before LOADING and in EXITED. */
+    struct gpu_client gpu;   /* Zeroed if it has no GPU. */
+    bool has_logged_gpu_wait;
+
+    /* What the process has reported; see replica_events.c. */
+    char *error;
     bool ran_out_of_gpu_memory;
-
-    struct list requests;
-    uint64_t answered, used_ns; /* Over all of its consumers. */
-    struct leaving leaving;
-    bool holds_stop; /* It is starting, and a server that stops lets it finish that. */
-
-    struct cancelled_call *cancelled; /* See hang.h. */
-    size_t cancelled_count;
-    bool awaits_admission; /* Its places are closed until there is memory for it to grow. */
-    bool is_scanned;
-    uint64_t anonymous_bytes;
-    uint64_t shared_bytes; /* Resident, and not its own. */
-    uint64_t loaded_shmem_bytes;
-
-    unsigned config_version;       /* Its deployment's, when it was last given the settings. */
-    uint32_t configuring_count; /* Consumers that have yet to answer to them. */
-    uint64_t configuring_ns;    /* Since when. */
-    bool is_out_of_date;        /* It was not awake when they changed, so its places stay closed. */
-
-    bool is_tenant, is_measuring, has_rested, has_told_of_turn;
-    struct gpu_client gpu;
+    bool must_finish_startup; /* A shutdown lets it finish loading, rather than kill it. */
     uint64_t gpu_peak_bytes;
+
+    /* For health.c. */
+    struct cancelled_call *cancelled;
+    size_t cancelled_count;
+    bool has_hung;
+
+    /* For replica_memory.c. */
+    bool is_scanned; /* A memory scan has measured it. */
+    uint64_t anonymous_bytes, loaded_shmem_bytes;
+    uint64_t shared_bytes; /* Resident memory that is not its own. */
+
+    /* For runtime_config.c. */
+    unsigned config_version;    /* The last version that it was given. */
+    uint32_t configuring_count; /* Consumers that have yet to acknowledge that version. */
+    uint64_t configuring_ns;    /* When that version was sent. */
+    bool has_stale_config;      /* The config changed while it was not awake. */
+
+    struct drain drain;
     struct activity activity;
     uint64_t cpu_ns, core_wait_ns; /* As metering.c last read them; 0 until it has been awake. */
 };
 
-void replica_start(struct deployment *deployment, struct plan_replica *planned);
+/* ---- Queries ---- */
 
-/* The two steps of a start that can be delayed: once there is host memory for its constructor, it
- * asks for its turn on its GPUs; once it has that, its process is ordered. */
-void replica_load(struct replica *replica);
-void replica_order(struct replica *replica);
+bool replica_can_enter(enum replica_state from, enum replica_state to);
 
-/* Lets one that was held take requests. */
-void replica_admit(struct replica *replica);
+/* CLOSING counts as PLAN_PARKING, whether the planner intends a park or a stop. */
+enum plan_state replica_plan_state(const struct replica *replica);
 
-/* Has it leave. One that `is_unfit` may have its work cut short if it is in the way. */
-void replica_stop(struct replica *replica, bool is_unfit);
+bool replica_may_take_work(const struct replica *replica);
 
-/* Stops one that is no longer fit to serve. `why` completes "the replica ...". */
-void replica_retire(struct replica *replica, const char *why);
-
-/* Kills it with no more ado. It must have no requests. */
-void replica_free(struct replica *replica);
-
-/* Takes on the state that the plan has for it. */
-void replica_follow_plan(struct replica *replica);
-
-/* Passes its figures to the plan, if they are complete. */
-void replica_note_measured(struct replica *replica);
-
+/* Returns how many requests and background tasks it is running. */
 uint32_t replica_running(const struct replica *replica);
-
-/* What comes over a consumer's socket. */
-void replica_hear_control(struct consumer *consumer, const char *op, json_t *message);
-void replica_hear_frame(struct consumer *consumer, const struct wire_frame *frame);
-
-static inline enum plan_state replica_plan_state(const struct replica *replica)
-{
-    return replica->state;
-}
 
 static inline bool replica_is_awake(const struct replica *replica)
 {
-    return PLAN_AWAKE == replica->state;
+    return replica->state == REPLICA_AWAKE;
 }
 
-/* Whether its event loop should be turning, with its GPU at hand. */
+/* Returns whether its event loops should be responsive, with its memory on its GPUs. */
 static inline bool replica_is_serving(const struct replica *replica)
 {
-    return replica->state == PLAN_AWAKE || (replica->state == PLAN_PARKING && !replica->has_rested);
+    return replica->state >= REPLICA_AWAKE && replica->state <= REPLICA_QUIESCING;
 }
 
-static inline struct consumer *replica_first_consumer(const struct replica *replica)
-{
-    return CONTAINER_OF(replica->consumers.next, struct consumer, link);
-}
+/* ---- Commands ---- */
+
+/* Creates the replica for a PLAN_START. */
+void replica_start(struct deployment *deployment, struct plan_replica *planned);
+
+/* Continues the start of a replica that is AWAITING_MEMORY. */
+void replica_on_memory_available(struct replica *replica);
+
+/* Applies replica_may_take_work(). Call it after a change of admission or runtime config. */
+void replica_update_consumers(struct replica *replica);
+
+/* Begins a park or a stop that the planner may cancel; replica_reopen() then undoes it. */
+void replica_close(struct replica *replica);
+void replica_reopen(struct replica *replica);
+
+void replica_wake(struct replica *replica);
+
+/* Stops it for good. The drain of a replica that `is_unfit` may be cut short; see drain.h. */
+void replica_stop(struct replica *replica, bool is_unfit);
+
+/* These begin a stop that the planner did not ask for, but may cancel. The last two do not wait for
+ * background work. A long stream cancels a recycle only if requests have no other replica. */
+void replica_evict(struct replica *replica);
+void replica_stop_for_update(struct replica *replica);
+void replica_recycle(struct replica *replica);
+
+/* Kills a replica that is DRAINING. */
+void replica_kill(struct replica *replica);
+
+/* Kills and frees it at once. It must have no requests. */
+void replica_free(struct replica *replica);
+
+/* ---- Events from its process ---- */
+
+void replica_on_awake(struct replica *replica);
+void replica_on_quiesced(struct replica *replica);
+void replica_on_exit(struct replica *replica, const char *how);

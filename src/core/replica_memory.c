@@ -1,11 +1,13 @@
 #include "core/replica_memory.h"
 
-#include "core/replica.h"
+#include "core/oom.h"
 #include "core/request.h"
 #include "machine/memory.h"
 
-/* What may stay open for days must not hide a leak. Its work, like a framework's task, is taken to
- * have begun when the replica last sent anything. */
+/* ---- Host memory ---- */
+
+/* Returns when its current work began, or 0. A WebSocket or a very long request must not hide a
+ * leak, so its work, like a background task, counts from the replica's last reply frame. */
 static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
 {
     LIST_EACH (request, &replica->requests, struct request, in_replica)
@@ -14,7 +16,7 @@ static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }
 
-/* The figures are from when it had `replica->anonymous_bytes`. */
+/* Records figures that date from when it had `anonymous_bytes`. Returns whether they changed. */
 static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes)
 {
     struct plan_replica *planned = replica->planned;
@@ -22,7 +24,7 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
     uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
     uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
 
-    if (!now_bytes) /* It is exiting, or we are out of descriptors. */
+    if (!now_bytes) /* The process is exiting, or the core is out of descriptors. */
         now_bytes = then_bytes;
     replica->anonymous_bytes = now_bytes;
     replica->is_scanned = true;
@@ -30,13 +32,13 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
     footprint->answered = replica->answered;
     footprint->busy_since_ns = busy_since_ns(replica, now_ns);
     footprint_observe(footprint, units_less(own_bytes + now_bytes, then_bytes), now_ns);
-    replica_note_measured(replica);
+    replica_memory_report(replica);
     return footprint->own_bytes != before.own_bytes || footprint->kept_bytes != before.kept_bytes ||
            footprint->is_warm != before.is_warm;
 }
 
-/* Until it is surveyed, it has at least what it has beyond its template. */
-static bool glimpse(struct replica *replica)
+/* Before its first scan, a replica owns at least the pages that it has beyond its template. */
+static bool poll_unscanned(struct replica *replica)
 {
     struct footprint *footprint = &replica->planned->footprint;
     pid_t source = replica->process->template_pid;
@@ -45,31 +47,25 @@ static bool glimpse(struct replica *replica)
 
     if (source && !inherited_bytes)
         return false;
-    footprint_observe_rough(footprint,
-                      units_less(memory_anonymous_bytes(replica->process->pid), inherited_bytes),
-                      uv_hrtime());
+    footprint_observe_rough(
+        footprint, units_less(memory_anonymous_bytes(replica->process->pid), inherited_bytes),
+        uv_hrtime());
     return footprint->own_bytes != before_bytes;
 }
 
-bool gauge_look(struct replica *replica)
+bool replica_memory_poll(struct replica *replica)
 {
     const struct plan_replica *planned = replica->planned;
 
     if (!replica->process || !replica->process->pid)
         return false;
     if (!replica->is_scanned)
-        return plan_is_present(planned) && glimpse(replica);
-    return replica->state == PLAN_AWAKE &&
+        return plan_is_present(planned) && poll_unscanned(replica);
+    return replica_is_awake(replica) &&
            observe(replica, planned->host_bytes, planned->footprint.own_bytes);
 }
 
-void gauge_note_loaded(struct replica *replica)
-{
-    replica->anonymous_bytes = memory_anonymous_bytes(replica->process->pid);
-    replica->deployment->planned->loading_extra_bytes = memory_below_peak_bytes(replica->process->pid);
-}
-
-static void note_first_survey(struct replica *replica, const struct memory_use *use)
+static void record_first_scan(struct replica *replica, const struct memory_use *use)
 {
     struct footprint *footprint = &replica->planned->footprint;
     const struct plan_deployment *planned = replica->deployment->planned;
@@ -84,18 +80,100 @@ static void note_first_survey(struct replica *replica, const struct memory_use *
         footprint->loaded_bytes =
             units_min(footprint->loaded_bytes, planned->estimate.loaded_bytes);
     replica->deployment->loaded_bytes = footprint->loaded_bytes;
-    /* Shared memory that it began with may be weights that all map. What it adds is its own. */
+    /* Shared memory from the start may be weights that every replica maps. Later growth is its own.
+     */
     replica->loaded_shmem_bytes = use->shmem_bytes;
 }
 
-void gauge_note_survey(struct replica *replica, const struct memory_use *use)
+void replica_memory_on_scan(struct replica *replica, const struct memory_use *use)
 {
     if (!replica->is_scanned)
-        note_first_survey(replica, use);
+        record_first_scan(replica, use);
     uint64_t own_bytes =
         use->private_bytes + units_less(use->shmem_bytes, replica->loaded_shmem_bytes);
 
     replica->shared_bytes = units_less(use->resident_bytes, own_bytes);
     replica->anonymous_bytes = use->anonymous_bytes;
     observe(replica, use->pss_bytes, own_bytes);
+}
+
+/* ---- GPU memory ---- */
+
+/* A replica that is preparing to park counts as working, since it empties its GPU caches. */
+static uint64_t worked_ns(struct gpu_client *client)
+{
+    const struct replica *replica = CONTAINER_OF(client, struct replica, gpu);
+    bool is_working = replica_running(replica) || replica->planned->has_background_work ||
+                      replica_plan_state(replica) == PLAN_PARKING;
+
+    return is_working ? NEVER : replica->used_ns;
+}
+
+void replica_memory_register_gpu(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+
+    gpu_client_register(&deployment->deployments->loader->gpus, &replica->gpu,
+                        replica->planned->gpu_mask,
+                        deployment->has_loaded_on_gpu ? &deployment->loaded_gpu_bytes : NULL);
+    replica->gpu.worked_ns = worked_ns;
+}
+
+/* The planner keeps the highest figure that it was given, which may have included another process's
+ * memory. So this resets it, and the deployment's replicas all report again. */
+void replica_memory_on_gpu_freed(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+
+    if (!replica->gpu.is_corrected || !replica->is_scanned)
+        return;
+    replica->gpu.loaded_bytes = units_min(replica->gpu.loaded_bytes, replica->gpu.bytes);
+    deployment->loaded_gpu_bytes = replica->gpu.loaded_bytes;
+    deployment->planned->gpu_bytes = 0;
+    LIST_EACH (other, &deployment->replicas, struct replica, link)
+        replica_memory_report(other);
+}
+
+/* ---- Both ---- */
+
+static bool is_measured(const struct replica *replica)
+{
+    return replica->is_scanned && !replica->gpu.is_measuring;
+}
+
+static uint64_t gpu_bytes(const struct replica *replica)
+{
+    return replica->gpu.gpu_mask ? units_max(replica->gpu.bytes, replica->gpu_peak_bytes) : 0;
+}
+
+void replica_memory_report(struct replica *replica)
+{
+    struct deployment *deployment = replica->deployment;
+
+    if (!is_measured(replica))
+        return;
+    if (replica->gpu.is_measured && !deployment->has_loaded_on_gpu) {
+        deployment->has_loaded_on_gpu = true;
+        deployment->loaded_gpu_bytes = replica->gpu.loaded_bytes;
+    }
+    plan_on_measured(deployment->planned, gpu_bytes(replica),
+                     replica->planned->footprint.loaded_bytes);
+}
+
+void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_ns)
+{
+    struct estimate_facts facts = {.requests = deployment->requests};
+
+    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+        /* A replica that has just loaded may serve requests before its first scan. */
+        if (replica_is_awake(replica) && !replica->anonymous_bytes) {
+            pid_t pid = replica->process->pid;
+            replica->anonymous_bytes = memory_anonymous_bytes(pid);
+            deployment->planned->loading_extra_bytes = memory_below_peak_bytes(pid);
+            oom_rank(replica);
+        }
+        if (replica_plan_state(replica) != PLAN_STOPPING && is_measured(replica))
+            facts.gpu_bytes = units_max(facts.gpu_bytes, gpu_bytes(replica));
+    }
+    estimate_update(deployment->planned, facts, now_ns);
 }

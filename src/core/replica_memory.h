@@ -1,19 +1,27 @@
-/* One replica's host memory, as the plan has it: from surveys, and from quick looks between them.
+/* Keeps the planner's figures for a replica's host and GPU memory up to date.
  *
- * A look reads the count of the process's anonymous pages, which costs microseconds. Pages that it
- * has gained or lost since the last survey are its own. */
+ * Host figures come from memory scans (memory_scan.h), and from polls between them. A poll reads
+ * the count of the process's anonymous pages, which costs microseconds, and takes the change since
+ * the last scan to be the replica's own. GPU figures come from the driver and from the framework.
+ */
 #pragma once
 
-#include <stdbool.h>
+#include "core/replica.h"
 
-struct memory_use;
-struct replica;
+/* The replica must have been awake since before the scan began. */
+void replica_memory_on_scan(struct replica *replica, const struct memory_use *use);
 
-/* It has just loaded. Its first survey may come only after its first requests. */
-void gauge_note_loaded(struct replica *replica);
+/* Returns whether the figures changed. */
+bool replica_memory_poll(struct replica *replica);
 
-/* It must have been awake since before the survey began. */
-void gauge_note_survey(struct replica *replica, const struct memory_use *use);
+/* Makes the replica a client of the GPUs that the planner chose. */
+void replica_memory_register_gpu(struct replica *replica);
 
-/* Returns whether there is news. */
-bool gauge_look(struct replica *replica);
+/* Corrects the deployment's GPU figure, if a park or an exit has shown what the replica held. */
+void replica_memory_on_gpu_freed(struct replica *replica);
+
+/* Gives the planner the replica's size, once both host and GPU memory have been measured. */
+void replica_memory_report(struct replica *replica);
+
+/* Updates the estimate of what one more replica would take. Call it before each plan. */
+void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_ns);

@@ -1,10 +1,9 @@
 #include "core/tick.h"
 
 #include "core/deadlocks.h"
-#include "core/replica_memory.h"
-#include "core/hang.h"
+#include "core/health.h"
 #include "core/oom.h"
-#include "core/replica.h"
+#include "core/replica_memory.h"
 #include "core/request.h"
 #include "core/websocket.h"
 
@@ -63,12 +62,11 @@ static void on_timer(uv_timer_t *timer)
     bool has_news = memory_scanner_poll_core(&deployments->scanner);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        dispatch_collect(deployment);
         metering_tick(deployment, now_ns);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-            is_busy |= replica_running(replica) || replica->state == PLAN_STARTING ||
+            is_busy |= replica_running(replica) || replica_plan_state(replica) == PLAN_STARTING ||
                        replica->planned->footprint.is_paused;
-            has_news |= gauge_look(replica);
+            has_news |= replica_memory_poll(replica);
             is_growing |= footprint_rose_within(&replica->planned->footprint, GROWING_NS, now_ns);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 wants_survey |= !request->status;

@@ -5,8 +5,6 @@
  * anonymous pages, which costs microseconds, and more often the nearer the budget is. */
 #pragma once
 
-#include "policy/memory/pressure.h"
-
 #include <stdbool.h>
 #include <uv.h>
 
@@ -18,9 +16,6 @@ struct tick {
     uint64_t trim_due_ns; /* When the core gives its own free memory back; 0 once it has. */
     bool is_alert;        /* It is looking often, because there are requests. */
     bool had_request;     /* Since the last look. */
-
-    struct pressure pressure; /* For reclaim.h. */
-    pid_t suspect;            /* The replica that the kernel has been told to kill first, or 0. */
 };
 
 /* Its memory must outlive the loop. */

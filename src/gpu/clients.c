@@ -250,7 +250,8 @@ static void correct_figure(struct gpu_client *client)
     uint64_t most = 0;
 
     for (unsigned i = 0; i < client->gpus->count; i++) {
-        uint64_t freed = accounting_freed_bytes(&client->gpus->devices[i].ledger, &client->accounts[i]);
+        uint64_t freed =
+            accounting_freed_bytes(&client->gpus->devices[i].ledger, &client->accounts[i]);
         if (!freed && client->accounts[i].size_bytes)
             return;
         most = units_max(most, freed);
@@ -370,6 +371,7 @@ static bool call_one_back(struct gpus *gpus)
             forget(client);
             publish(gpus);
         }
+        client->is_measuring &= client->step == GPU_RELEASED;
         client->step = GPU_IDLE;
         client->done(client, error);
         free(error);
@@ -426,7 +428,7 @@ static void begin(struct gpu_client *client, enum gpu_step step, uint64_t timeou
 }
 
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
-                const uint64_t *loaded_bytes)
+                         const uint64_t *loaded_bytes)
 {
     assert(gpus->is_known && gpus->count && gpu_mask);
     *client = (struct gpu_client){.gpu_mask = gpu_mask,
@@ -450,7 +452,7 @@ void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t 
 void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
 {
     client->pid = pid;
-    for (unsigned i = 0; i < client->gpus->count; i++)
+    for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
         client->accounts[i].pid = pid;
 }
 
@@ -493,7 +495,7 @@ void gpu_client_expedite(struct gpu_client *client)
 
 void gpu_client_measure(struct gpu_client *client, gpu_done *done)
 {
-    client->has_loaded = true;
+    client->has_loaded = client->is_measuring = true;
     begin(client, GPU_MEASURING, STEP_TIMEOUT_NS, done);
 }
 

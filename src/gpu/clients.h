@@ -13,7 +13,8 @@ void clients_note_work(struct gpus *gpus);
 /* As gpu_client_request_turn(), but it always calls back. */
 void clients_await_turn(struct gpu_client *client, gpu_done *done);
 
-/* Starts the checkpointer if there is none. cuInit takes seconds, which a park should not wait for. */
+/* Starts the checkpointer if there is none. cuInit takes seconds, which a park should not wait for.
+ */
 void clients_warm_checkpointer(struct gpus *gpus);
 
 /* It calls nothing back. */

@@ -24,7 +24,8 @@ static uint64_t read_number(json_t *value, uint64_t limit)
 static void read_figures(struct gpu *gpu, json_t *report)
 {
     json_t *rows = json_object_get(report, "processes"), *row;
-    struct accounting_process *processes = alloc_zeroed(json_array_size(rows) + 1, sizeof *processes);
+    struct accounting_process *processes =
+        alloc_zeroed(json_array_size(rows) + 1, sizeof *processes);
     size_t index;
 
     json_array_foreach (rows, index, row)
@@ -34,8 +35,8 @@ static void read_figures(struct gpu *gpu, json_t *report)
             .bytes = read_number(json_array_get(row, DRIVER_ROW_BYTES), gpu->total_bytes),
         };
     gpu->free_bytes = read_number(json_object_get(report, "free"), gpu->total_bytes);
-    accounting_update(&gpu->ledger,
-                  &(struct accounting_sample){gpu->total_bytes - gpu->free_bytes, processes, index});
+    accounting_update(&gpu->ledger, &(struct accounting_sample){gpu->total_bytes - gpu->free_bytes,
+                                                                processes, index});
     free(processes);
 }
 

@@ -56,16 +56,17 @@ struct gpu_client {
     uint64_t (*worked_ns)(struct gpu_client *client);
 
     pid_t pid;
-    uint64_t gpu_mask;     /* A bit for each index of `devices`. */
-    uint64_t bytes;        /* On its fullest GPU, at the last sample in which it was there. */
-    uint64_t loaded_bytes; /* The same, once it had loaded. */
-    bool is_measured;      /* `loaded_bytes` is known. */
-    bool is_corrected;     /* Its park or release has set `bytes` to what it freed. See
-                              gpu_accounting.h. */
-    bool is_transient_failure;     /* Its operation failed for a reason that another's need not. */
-    bool is_intact;      /* Its park or wake failed before the driver did anything to it. */
-    bool has_waited_for_turn;      /* It has had to wait for another client to be measured. */
-    bool has_no_context;   /* So its park moved nothing. */
+    uint64_t gpu_mask;         /* A bit for each index of `devices`. */
+    uint64_t bytes;            /* On its fullest GPU, at the last sample in which it was there. */
+    uint64_t loaded_bytes;     /* The same, once it had loaded. */
+    bool is_measuring;         /* gpu_client_measure() has not called back. */
+    bool is_measured;          /* `loaded_bytes` is known. */
+    bool is_corrected;         /* Its park or release has set `bytes` to what it freed. See
+                                  gpu_accounting.h. */
+    bool is_transient_failure; /* Its operation failed for a reason that another's need not. */
+    bool is_intact;            /* Its park or wake failed before the driver did anything to it. */
+    bool has_waited_for_turn;  /* It has had to wait for another client to be measured. */
+    bool has_no_context;       /* So its park moved nothing. */
 
     /* Private. */
     struct gpus *gpus;
@@ -126,7 +127,7 @@ void gpus_fini(struct gpus *gpus);
 /* `loaded_bytes` points to those of a client like it, or is NULL if none has been measured.
  * Identify it once its pid is known. */
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
-                const uint64_t *loaded_bytes);
+                         const uint64_t *loaded_bytes);
 void gpu_client_set_pid(struct gpu_client *client, pid_t pid);
 
 /* In place of gpu_client_request_turn(), for a process that is on its GPUs already. */
