@@ -11,7 +11,7 @@
 struct processes {
     void (*on_supervisor_lost)(struct processes *processes);
     struct channel channel;
-    uv_process_t keeper;
+    uv_process_t supervisor;
     struct list all;
 };
 
