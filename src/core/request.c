@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "core/hang.h"
+#include "core/health.h"
 #include "core/replica.h"
 #include "core/websocket.h"
 #include "http/h1/limits.h"

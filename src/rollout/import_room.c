@@ -1,7 +1,7 @@
 #include "rollout/import_room.h"
 
 #include "base/alloc.h"
-#include "core/departure.h"
+#include "core/replica.h"
 #include "policy/memory/pressure.h"
 #include "policy/planner/protection.h"
 #include "spec/sources.h"
