@@ -72,7 +72,7 @@ const struct deployment *import_room_find_streaming(const struct deployments *de
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link)
-            if (deployment->planned->is_unloading && replica_is_awake(replica) &&
+            if (deployment->planned->is_unloading && replica->state == PLAN_AWAKE &&
                 protection_has_long_stream(replica, now_ns))
                 return deployment;
     return NULL;
