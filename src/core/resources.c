@@ -85,7 +85,7 @@ void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
     plan->gpu_count = gpus->count;
     plan->can_park = gpus->can_park;
     snprintf(plan->no_parking_reason, sizeof plan->no_parking_reason, "%s",
-             gpus->parking_obstacle ? gpus->parking_obstacle : "");
+             gpus->no_parking_reason ? gpus->no_parking_reason : "");
     for (unsigned i = 0; i < gpus->count; i++) {
         plan->gpus[i].number = gpus->devices[i].number;
         plan->gpus[i].total_bytes = gpus->devices[i].total_bytes;
@@ -112,7 +112,7 @@ static char *check_deployment(const struct spec_deployment *deployment, const st
     if (has_gpu && !gpus->count)
         return alloc_format("%s asks for a GPU, and there is none: %s. Give --no-gpu to run it "
                             "on the CPU",
-                            deployment->label, gpus->absence);
+                            deployment->label, gpus->no_gpu_reason);
     return NULL;
 }
 

@@ -96,7 +96,7 @@ static void conclude_look(struct gpus *gpus, const char *absence)
     if (!absence)
         return;
     gpus->count = 0;
-    gpus->absence = alloc_string(absence);
+    gpus->no_gpu_reason = alloc_string(absence);
     driver_dismiss(&gpus->sampler);
 }
 
@@ -275,6 +275,6 @@ void gpus_fini(struct gpus *gpus)
     driver_fini(&gpus->checkpointer);
     driver_fini(&gpus->probe.subject);
     uv_close((uv_handle_t *)&gpus->timer, NULL);
-    alloc_replace(&gpus->absence, NULL);
-    alloc_replace(&gpus->parking_obstacle, NULL);
+    alloc_replace(&gpus->no_gpu_reason, NULL);
+    alloc_replace(&gpus->no_parking_reason, NULL);
 }

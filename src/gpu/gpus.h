@@ -97,7 +97,7 @@ struct gpus {
     struct gpu devices[PLAN_GPUS_MAX];    /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
     char *absence;                        /* Why there are none. */
     bool can_park;                        /* A test process has been parked and woken. */
-    char *parking_obstacle;               /* Why not, once there is something to say. */
+    char *no_parking_reason;               /* Why not, once there is something to say. */
     bool is_by_pid;                       /* The driver has given a figure for a process of ours. */
     void (*on_sample)(struct gpus *gpus); /* May be NULL. */
 

@@ -17,7 +17,7 @@ enum { FAILURES_MAX = 8 }; /* Of attempts that had a context, and yet settled no
 void park_probe_rule_out(struct gpus *gpus, const char *why)
 {
     gpus->probe.is_decided = true;
-    alloc_replace(&gpus->parking_obstacle, alloc_string(why));
+    alloc_replace(&gpus->no_parking_reason, alloc_string(why));
     driver_dismiss(&gpus->checkpointer);
 }
 
@@ -49,7 +49,7 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
     } else {
         if (!probe->attempts)
             log_info("replicas will not be parked until another try succeeds, because %s", why);
-        alloc_replace(&gpus->parking_obstacle, alloc_string(why));
+        alloc_replace(&gpus->no_parking_reason, alloc_string(why));
     }
     free(why);
     end_attempt(gpus);
@@ -86,7 +86,7 @@ static void on_answered(void *context, json_t *answer, const char *error)
         return;
     }
     gpus->can_park = gpus->probe.is_decided = true;
-    alloc_replace(&gpus->parking_obstacle, NULL);
+    alloc_replace(&gpus->no_parking_reason, NULL);
     end_attempt(gpus);
 }
 
@@ -164,8 +164,8 @@ void park_probe_begin_if_due(struct gpus *gpus)
         }
     }
     if (best < 0) {
-        if (!gpus->parking_obstacle)
-            gpus->parking_obstacle = alloc_string("no GPU has had room for a test process");
+        if (!gpus->no_parking_reason)
+            gpus->no_parking_reason = alloc_string("no GPU has had room for a test process");
         return;
     }
     probe->is_running = true;

@@ -137,7 +137,7 @@ static char *hear_description(struct import *import, json_t *message,
         return alloc_format(
             "cannot load %s: %s\nIt asks for a GPU, and there is none: %s. If its code "
             "can run on the CPU, give --no-gpu",
-            name, failure->error, load->loader->gpus.absence);
+            name, failure->error, load->loader->gpus.no_gpu_reason);
     if (failure)
         return alloc_format("cannot load %s: %s", name, failure->error);
     if (better_guess && import->was_misjudged)

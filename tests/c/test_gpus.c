@@ -271,7 +271,7 @@ static void assert_absent(const char *devices, const char *reason)
 {
     look(devices);
     assert_int_equal(gpus.count, 0);
-    ASSERT_SAYS(gpus.absence, reason);
+    ASSERT_SAYS(gpus.no_gpu_reason, reason);
     sample();
     RUN_UNTIL(list_empty(&processes.all));
     look_away();
@@ -413,7 +413,7 @@ static void a_driver_that_cannot_park_is_found_out_before_any_tenant_loads(void 
         look("4096");
         admit(a, 1);
         assert_true(!gpus.can_park && gpus.probe.is_decided && !gpus.checkpointer.helper);
-        ASSERT_SAYS(gpus.parking_obstacle, faults[i][1]);
+        ASSERT_SAYS(gpus.no_parking_reason, faults[i][1]);
         assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
         look_away();
     }
@@ -427,11 +427,11 @@ static void a_gpu_that_is_full_or_taken_only_puts_the_proof_off(void **state)
         load(c, 0, is_exclusive ? 400 : 4000);
         look("4096");
         gpus_monitor(&gpus);
-        RUN_UNTIL(gpus.parking_obstacle);
+        RUN_UNTIL(gpus.no_parking_reason);
         assert_false(gpus.can_park || gpus.probe.is_decided);
         kill_toy(c);
         RUN_UNTIL(gpus.can_park);
-        assert_null(gpus.parking_obstacle);
+        assert_null(gpus.no_parking_reason);
         look_away();
     }
 }
