@@ -63,8 +63,20 @@ def place_of(function: object) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
 
 
+def text_of(error: BaseException, describe: Callable[[BaseException], str] = str) -> str:
+    """Never raises. Describing an exception runs its own code; if that fails, this is its type."""
+    try:
+        return describe(error)
+    except BaseException:
+        return type(error).__name__
+
+
 def explain(error: BaseException) -> str:
     """The message of a `UserError`, or else the user's own traceback."""
+    return text_of(error, _explain)
+
+
+def _explain(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     summary = traceback.TracebackException.from_exception(error)
