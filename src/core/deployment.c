@@ -296,7 +296,7 @@ void deployment_reconfigure(struct deployment *deployment, const struct spec_dep
     deployment->dispatch.queue.waiting_max = spec->waiting_max;
     deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
     route_lanes(deployment);
-    plan_reconfigure(deployment->planned, &resources);
+    plan_reconfigure(deployment->planned, spec->label, &resources);
     deployment_limit_streams(deployment, deployment_stream_limit_of(spec));
 
     /* The new settings may be what mends it. */
