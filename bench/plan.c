@@ -1,8 +1,8 @@
-/* Times each plan for 1,000 deployments on 8 GPUs, in the mixes that give the planner most to do.
+/* Times the planner for 1,000 deployments on 8 GPUs, in the mixes that give it most to do.
  *
- * A mix makes the same plans whenever it is played, so each plan counts at the least of its times,
- * which leaves out what else the machine did. It prints a line for each mix: the median and the
- * slowest plan in microseconds, and the mix's name. */
+ * A mix leads to the same planner runs each time it is played. Each run counts at its fastest time,
+ * which leaves out the machine's noise. It prints a line for each mix: the median and the slowest
+ * run in microseconds, and the mix's name. */
 #include "sim/random.h"
 #include "sim/sim.h"
 
@@ -15,7 +15,7 @@ enum { DEPLOYMENTS = 1000, GPUS = 8, PLANS = 1500, ROUNDS = 3 };
 struct mix {
     const char *name;
     uint32_t busy;  /* How many deployments get requests. */
-    uint32_t share; /* 0 for a different one in each, from a token to two whole GPUs. */
+    uint32_t share; /* 0 for a mix of sizes, from a hundredth of a GPU to two GPUs. */
     uint32_t min_replicas, pinned;
     bool has_calls;
     uint64_t host_bytes;
@@ -60,9 +60,9 @@ static struct sim_model model_for(const struct mix *mix, uint32_t index)
     uint32_t share = (uint32_t)units_min(size, PLAN_WHOLE);
 
     return (struct sim_model){.resources = {.scaling = scaling_between(mix->min_replicas, 4),
-                                        .gpus = size / share,
-                                        .share = share,
-                                        .is_pinned = index < mix->pinned},
+                                            .gpus = size / share,
+                                            .share = share,
+                                            .is_pinned = index < mix->pinned},
                               .slots = 1,
                               .gpu_bytes = MIB(6) * share,
                               .host_bytes = MIB(100),
@@ -76,15 +76,15 @@ static void play(const struct mix *mix)
 {
     static struct sim_deployment *deployments[DEPLOYMENTS];
     struct random random = {1};
+    struct plan_gpu gpus[GPUS];
     struct sim sim;
 
     sim_init(&sim, (struct sim_hooks){.on_plan = on_plan});
-    sim.plan.can_park = true;
-    sim.plan.gpu_count = GPUS;
     for (unsigned i = 0; i < GPUS; i++)
-        sim.plan.gpus[i] = (struct plan_gpu){i, GIB(80)};
+        gpus[i] = (struct plan_gpu){i, GIB(80)};
+    plan_on_gpus(&sim.plan, gpus, GPUS, true, NULL);
     if (mix->host_bytes)
-        sim.plan.host_budget_bytes = mix->host_bytes;
+        plan_on_host_budget(&sim.plan, mix->host_bytes);
     for (uint32_t i = 0; i < DEPLOYMENTS; i++) {
         struct sim_model model = model_for(mix, i);
         deployments[i] = sim_add_deployment(&sim, "app", &model);

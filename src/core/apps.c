@@ -16,10 +16,10 @@ struct deployment *app_find_deployment(const struct app *app, const char *name)
     return NULL;
 }
 
-struct app *apps_find(const struct deployments *deployments, const char *name, enum app_state stage)
+struct app *apps_find(const struct deployments *deployments, const char *name, enum app_state state)
 {
     APPS_EACH (app, deployments)
-        if (app->state == stage && !strcmp(app->spec.name, name))
+        if (app->state == state && !strcmp(app->spec.name, name))
             return app;
     return NULL;
 }
@@ -49,7 +49,7 @@ struct deployment *apps_find_callee(const struct deployments *deployments, struc
     return NULL;
 }
 
-/* ---- Coming ---- */
+/* ---- Starting ---- */
 
 struct app *app_new(struct deployments *deployments, struct spec_app *spec)
 {
@@ -71,14 +71,23 @@ struct app *app_new(struct deployments *deployments, struct spec_app *spec)
     return app;
 }
 
+bool app_on_rollout(const struct app *app, enum plan_rollout event)
+{
+    bool must_plan = false;
+
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        must_plan |= plan_on_rollout(app->spec.deployments[i].planned, event);
+    if (must_plan)
+        deployments_replan(app->deployments);
+    return must_plan;
+}
+
 void app_activate(struct app *app)
 {
     app->state = APP_ACTIVE;
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct deployment *deployment = app_deployment(app, i);
-        deployment->has_started = true;
-        deployment->planned->is_canary = false;
-    }
+    app_on_rollout(app, ROLLOUT_ACTIVE);
+    for (size_t i = 0; i < app->spec.deployment_count; i++)
+        app_deployment(app, i)->has_started = true;
 }
 
 /* ---- Changing in place ---- */
@@ -96,7 +105,7 @@ void app_reconfigure(struct app *app, struct spec_app *spec)
     *spec = before;
 }
 
-/* What costs least to lose: one that is parked or loading, and else the least busy. */
+/* Returns the replica that costs least to lose: a parked or loading one, or else the least busy. */
 static struct replica *choose_surplus(const struct deployment *deployment)
 {
     struct replica *chosen = NULL;
@@ -124,9 +133,10 @@ void app_trim(struct app *app)
     }
 }
 
-/* ---- Going ---- */
+/* ---- Draining ---- */
 
-/* A route, a name or a lane that has changed would give the request another meaning. */
+/* Returns whether a request for `app` means the same to `other`: route, name and lanes all
+ * match. */
 static bool takes_same_requests(const struct app *app, const struct app *other)
 {
     const struct spec_deployment *ours = app->spec.deployments, *theirs = other->spec.deployments;
@@ -138,7 +148,8 @@ static bool takes_same_requests(const struct app *app, const struct app *other)
     return is_same && theirs->scaling.max_replicas;
 }
 
-/* Only the first deployment's requests are sure not to come from this version's own code. */
+/* Moves waiting requests to the active version. Only the first deployment's can move, since the
+ * others' may be calls from this version's own code. */
 static void hand_over(struct app *app)
 {
     struct deployment *first = app_deployment(app, 0);
@@ -155,11 +166,7 @@ void app_retire(struct app *app, bool has_deadline)
     app->state = APP_DRAINING;
     app->has_deadline = has_deadline;
     app->deployments->going_count++;
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct plan_deployment *planned = app_deployment(app, i)->planned;
-        planned->is_canary = planned->is_outgoing = false;
-        planned->resources.scaling.min_replicas = planned->resources.scaling.initial_replicas = 0;
-    }
+    app_on_rollout(app, ROLLOUT_RETIRED);
     hand_over(app);
 }
 
@@ -177,18 +184,9 @@ static bool has_ended(const struct deployment *deployment)
            !queue_oldest(&deployment->dispatch.queue);
 }
 
-static bool calls_on(struct plan_deployment *from, const struct plan_deployment *to, uint64_t visit)
-{
-    from->mark = visit;
-    LIST_EACH (call, &from->callees, struct plan_call, of_caller)
-        if (call->callee == to ||
-            (call->callee->mark != visit && calls_on(call->callee, to, visit)))
-            return true;
-    return false;
-}
-
-/* A destructor may make calls too, so a caller counts for as long as it has a replica. Another
- * app's counts only when all are stopping, and not in a circle, where someone must go first. */
+/* Returns whether a caller keeps the deployment open. A destructor may make calls, so a caller
+ * counts while it has a replica. A caller in another app counts only when the server is stopping,
+ * and never if the calls form a cycle, in which one must close first. */
 static bool has_caller(const struct deployment *deployment, bool is_stopping)
 {
     struct plan_deployment *planned = deployment->planned;
@@ -197,55 +195,49 @@ static bool has_caller(const struct deployment *deployment, bool is_stopping)
         const struct deployment *caller = call->caller->owner;
         if (has_ended(caller) || !(is_stopping || caller->app == deployment->app))
             continue;
-        if (call->is_declared || !calls_on(planned, call->caller, ++planned->plan->marks))
+        if (call->is_declared || !plan_calls(planned, call->caller))
             return true;
     }
     return false;
 }
 
-/* Of deployments that have been wound down together. */
-struct remainder {
+/* Whether any of the deployments that drain together has requests left, and time left. */
+struct drain {
     bool has_requests, has_time;
 };
 
-static void wind_down(struct app *app, struct remainder *remainder)
+static void begin_drain(struct app *app, struct drain *drain)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
         deployment_begin_drain(deployment);
-        remainder->has_requests |= queue_oldest(&deployment->dispatch.queue) != NULL;
-        remainder->has_time |= !deployment->is_overdue;
+        drain->has_requests |= queue_oldest(&deployment->dispatch.queue) != NULL;
+        drain->has_time |= !deployment->is_overdue;
     }
 }
 
-/* While any of them has a request, that may yet call any other. Returns whether all have ended. */
-static bool close_in_order(struct app *app, struct remainder remainder, bool is_stopping)
+/* Closes deployments, callers first. None closes early while any has a request, which might yet
+ * call it. Returns whether all have ended. */
+static bool close_in_order(struct app *app, struct drain drain, bool is_stopping)
 {
     bool is_over = true;
 
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
         if (deployment->planned->is_closed) {
-            if (!remainder.has_time && queue_oldest(&deployment->dispatch.queue) &&
+            if (!drain.has_time && queue_oldest(&deployment->dispatch.queue) &&
                 !has_caller(deployment, is_stopping))
                 deployment_close(deployment);
             deployment_close_if_idle(deployment);
         } else if (!has_caller(deployment, is_stopping)) {
-            if (!remainder.has_time)
+            if (!drain.has_time)
                 deployment_close(deployment);
-            else if (!remainder.has_requests)
+            else if (!drain.has_requests)
                 deployment_close_if_idle(deployment);
         }
         is_over &= has_ended(deployment);
     }
     return is_over;
-}
-
-/* An update lifts the pins of versions that have no room side by side. */
-static void restore_pins(struct app *app)
-{
-    for (size_t i = 0; i < app->spec.deployment_count; i++)
-        app->spec.deployments[i].planned->resources.is_pinned = app->spec.deployments[i].is_pinned;
 }
 
 void apps_advance(struct deployments *deployments)
@@ -255,15 +247,15 @@ void apps_advance(struct deployments *deployments)
     APPS_EACH (app, deployments) {
         if (app->state != APP_DRAINING)
             continue;
-        hand_over(app); /* A request whose replica has died may be waiting again. */
-        struct remainder remainder = {.has_time = !app->has_deadline};
+        hand_over(app); /* A request may be waiting again, if its replica died. */
+        struct drain drain = {.has_time = !app->has_deadline};
         if (app->has_deadline)
-            wind_down(app, &remainder);
-        app->is_over = close_in_order(app, remainder, false);
-        struct app *current =
+            begin_drain(app, &drain);
+        app->is_over = close_in_order(app, drain, false);
+        struct app *active =
             app->is_over ? apps_find(deployments, app->spec.name, APP_ACTIVE) : NULL;
-        if (current && !current->is_updating)
-            restore_pins(current);
+        if (active && !active->is_updating)
+            app_on_rollout(active, ROLLOUT_RESTORE_PIN);
     }
     APPS_EACH (app, deployments)
         if (app->is_over)
@@ -272,13 +264,13 @@ void apps_advance(struct deployments *deployments)
 
 bool apps_wind_down(struct deployments *deployments, bool may_close)
 {
-    struct remainder remainder = {.has_requests = !may_close};
+    struct drain drain = {.has_requests = !may_close};
     bool is_over = true;
 
     APPS_EACH (app, deployments)
-        wind_down(app, &remainder);
+        begin_drain(app, &drain);
     APPS_EACH (app, deployments)
-        is_over &= close_in_order(app, remainder, true);
+        is_over &= close_in_order(app, drain, true);
     return is_over;
 }
 

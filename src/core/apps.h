@@ -1,11 +1,11 @@
 /* The apps of a running server. One name may have several versions while it is being updated:
  *
- *   COMING ─▶ CURRENT ─▶ GOING ─▶ freed, once it has no request and no replica
+ *   PENDING ─▶ ACTIVE ─▶ DRAINING ─▶ freed, once it has no request and no replica
  *      └────────────────────▲
  *
- * A name has at most one version that is coming and one that is current. A version that is going
- * gets no new request from outside, and finishes those that it has. Its deployments close callers
- * first, so that none meets a missing callee; so do those of a server that is stopping. */
+ * A name has at most one pending and one active version. A draining version gets no new request
+ * from outside, and finishes those that it has. Its deployments close callers first, so that no
+ * call finds its callee gone. The deployments of a stopping server close in the same order. */
 #pragma once
 
 #include "core/deployment.h"
@@ -17,12 +17,12 @@ struct app {
     struct deployments *deployments;
     struct spec_app spec;
     enum app_state state;
-    bool is_from_file;  /* A later file that does not list it removes it. */
-    bool is_updating;   /* An update is about to change or replace it. */
-    bool is_reconfiguring;   /* That update keeps its replicas, and fails if they refuse it. */
-    bool has_deadline;  /* It is going, and its requests have only their drain timeout. */
-    bool is_over;       /* It is going, and has nothing left. */
-    char *update_error; /* Of the last update of it, if that failed. */
+    bool is_from_file;     /* Deploying a config file that does not list it removes it. */
+    bool is_updating;      /* An update is about to change or replace it. */
+    bool is_reconfiguring; /* That update keeps its replicas, and fails if they refuse it. */
+    bool has_deadline;     /* It is draining, and its requests get only their drain timeout. */
+    bool is_over;          /* It is draining, and has no request or replica left. */
+    char *update_error;    /* Why its last update failed, or NULL. */
 };
 
 /* Declares `item`. */
@@ -31,7 +31,7 @@ struct app {
 /* Takes `spec`, and leaves it empty. Returns NULL and sets errno on failure. */
 struct app *app_new(struct deployments *deployments, struct spec_app *spec);
 
-/* Kills its replicas. It must have no requests. */
+/* Kills the app's replicas, and frees it. It must have no requests. */
 void app_free(struct app *app);
 
 static inline struct deployment *app_deployment(const struct app *app, size_t index)
@@ -47,9 +47,9 @@ static inline struct app *app_of(const struct deployment *deployment)
 /* These return NULL if there is none, and are linear. */
 struct deployment *app_find_deployment(const struct app *app, const char *name);
 struct app *apps_find(const struct deployments *deployments, const char *name,
-                      enum app_state stage);
+                      enum app_state state);
 
-/* The version that stands for the name: the current one, else one that is coming, else going. */
+/* Returns the version that status shows for a name: the active one, else pending, else draining. */
 struct app *apps_find_primary(const struct deployments *deployments, const char *name);
 
 static inline bool deployment_is_primary(const struct deployment *deployment)
@@ -58,17 +58,21 @@ static inline bool deployment_is_primary(const struct deployment *deployment)
            app_of(deployment) == apps_find_primary(deployment->deployments, deployment->app->name);
 }
 
-/* Whom a call reaches. Within an app, that is the caller's own version. `caller` may be NULL, and
- * an empty `name` stands for the app's first deployment. */
+/* Returns the deployment that a call reaches. A call within an app stays in the caller's version.
+ * `caller` may be NULL, and an empty `name` means the app's first deployment. */
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
                                     struct bytes name, const struct deployment *caller);
 
+/* Calls plan_on_rollout() for each deployment, and asks for a plan if that says to. Returns whether
+ * it did. */
+bool app_on_rollout(const struct app *app, enum plan_rollout event);
+
 void app_activate(struct app *app);
 
-/* Its successor, if it has one, must be current by now. */
+/* Makes the app DRAINING. Its successor, if there is one, must already be active. */
 void app_retire(struct app *app, bool has_deadline);
 
-/* Retires it with a deadline, which its earlier versions that are still going get too. */
+/* Retires the app with a deadline, which also applies to its earlier versions that still drain. */
 void app_remove(struct app *app);
 
 /* Gives a running app a spec that differs only in what needs no restart (see difference.h), and
@@ -76,9 +80,9 @@ void app_remove(struct app *app);
 void app_reconfigure(struct app *app, struct spec_app *spec);
 void app_trim(struct app *app);
 
-/* Closes and frees what is going. Call it before the loop sleeps. */
+/* Closes and frees draining apps. Call it before the loop sleeps. */
 void apps_advance(struct deployments *deployments);
 
-/* The same for a server that is stopping. `may_close` once no more requests can arrive. Returns
- * whether every deployment is closed and has no replica. */
+/* Drains and closes all apps as the server stops. Pass `may_close` once no more requests can
+ * arrive. Returns whether every deployment is closed and has no replica. */
 bool apps_wind_down(struct deployments *deployments, bool may_close);

@@ -5,7 +5,6 @@
 #include "policy/planner/feasibility.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 uint32_t resources_count_gpus(double gpus)
@@ -21,15 +20,16 @@ static uint64_t times(uint64_t bytes, double factor)
 struct plan_resources resources_of(const struct spec_deployment *spec, const struct gpus *gpus)
 {
     double declared = spec->template.gpus, size = grouping_mean_size(&spec->grouping);
-    struct plan_resources resources = {.scaling = spec->grouping.scaling,
-                               .gpus = resources_count_gpus(declared),
-                               .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
-                               .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
-                               .max_requests = spec->max_requests * spec->grouping.size,
-                               .is_grouped = spec->grouping.size > 1,
-                               .is_pinned = spec->is_pinned,
-                               .keeps_state = spec->keeps_state,
-                               .cuts_streams = spec->cuts_streams};
+    struct plan_resources resources = {
+        .scaling = spec->grouping.scaling,
+        .gpus = resources_count_gpus(declared),
+        .cpus = size * (spec->template.cpus < 0 ? 1 : spec->template.cpus),
+        .max_host_bytes = times(spec->max_memory_bytes, spec->grouping.size),
+        .max_requests = spec->max_requests * spec->grouping.size,
+        .is_grouped = spec->grouping.size > 1,
+        .is_pinned = spec->is_pinned,
+        .keeps_state = spec->keeps_state,
+        .cuts_streams = spec->cuts_streams};
 
     if (declared > 0) {
         /* Rounded down, so that three thirds fit. */
@@ -43,7 +43,7 @@ struct plan_resources resources_of(const struct spec_deployment *spec, const str
     return resources;
 }
 
-/* Returns its deployments, in an array for the caller to free. */
+/* Adds the app and its calls. Returns its deployments, in an array for the caller to free. */
 static struct plan_deployment **add_app(struct plan *plan, const struct spec_app *app,
                                         const struct gpus *gpus)
 {
@@ -82,18 +82,15 @@ void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct
 
 void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
 {
-    plan->gpu_count = gpus->count;
-    plan->can_park = gpus->can_park;
-    snprintf(plan->no_parking_reason, sizeof plan->no_parking_reason, "%s",
-             gpus->no_parking_reason ? gpus->no_parking_reason : "");
+    struct plan_gpu all[PLAN_GPUS_MAX];
+
     for (unsigned i = 0; i < gpus->count; i++) {
-        plan->gpus[i].number = gpus->devices[i].number;
-        plan->gpus[i].total_bytes = gpus->devices[i].total_bytes;
-        plan->gpus[i].foreign_bytes = gpus->devices[i].is_lost ? gpus->devices[i].total_bytes
-                                                               : gpus->devices[i].foreign_bytes;
-        plan->gpus[i].is_exclusive = gpus->devices[i].is_exclusive;
-        plan->gpus[i].is_unresponsive = gpus->devices[i].fault;
+        const struct gpu *gpu = &gpus->devices[i];
+        all[i] = (struct plan_gpu){gpu->number, gpu->total_bytes,
+                                   gpu->is_lost ? gpu->total_bytes : gpu->foreign_bytes,
+                                   gpu->is_exclusive, gpu->fault};
     }
+    plan_on_gpus(plan, all, gpus->count, gpus->can_park, gpus->no_parking_reason);
 }
 
 static char *check_deployment(const struct spec_deployment *deployment, const struct gpus *gpus)

@@ -1,21 +1,22 @@
-/* Puts a spec's deployments into a plan for this machine, and judges whether they can run on it.
- * Functions that return `char *` return NULL, or a message for the user that the caller frees. */
+/* Turns what a spec declares into the planner's resources, and checks that they fit this
+ * machine. */
 #pragma once
 
 #include "gpu/gpus.h"
 #include "spec/spec.h"
 
-/* What one process of it declares. */
+/* Returns what one process of the deployment declares. */
 struct plan_resources resources_of(const struct spec_deployment *spec, const struct gpus *gpus);
 
-/* Gives each of the app's deployments its `planned`. */
+/* Adds the app's deployments to the plan, and sets each one's `planned`. */
 void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus);
 
-/* Copies the driver's latest figures. */
+/* Copies the driver's latest figures into the plan. */
 void resources_update_gpus(struct plan *plan, const struct gpus *gpus);
 
-/* Whether these apps could run here together. */
+/* Checks that the apps could run here together. Returns NULL, or a message for the caller to
+ * free. */
 char *resources_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus);
 
-/* How many GPUs a replica that declares `gpus` sits on. */
+/* Returns how many GPUs a replica uses if it declares `gpus`, which may be a fraction. */
 uint32_t resources_count_gpus(double gpus);

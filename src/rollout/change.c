@@ -19,12 +19,6 @@ const char *change_name(enum change_kind kind)
     return names[kind];
 }
 
-/* It has given up its replicas and templates for the import, so there is nothing left to keep. */
-static bool has_vacated(const struct app *app)
-{
-    return app_deployment(app, 0)->planned->is_unloading;
-}
-
 struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts)
 {
     struct change change = {.kind = CHANGE_ADD,
@@ -33,12 +27,13 @@ struct change change_to(struct deployments *deployments, struct spec_app *spec, 
                             .spec = *spec};
 
     *spec = (struct spec_app){0};
-    if (change.old && (restarts || has_vacated(change.old) ||
+    /* An app that was unloaded for the import has no replicas or templates left to keep. */
+    if (change.old && (restarts || app_deployment(change.old, 0)->planned->is_unloading ||
                        difference_needs_restart(&change.old->spec, &change.spec))) {
         change.kind = CHANGE_REPLACE;
     } else if (change.old) {
-        change.kind =
-            difference_in_tuning(&change.old->spec, &change.spec) ? CHANGE_RECONFIGURE : CHANGE_NONE;
+        change.kind = difference_in_tuning(&change.old->spec, &change.spec) ? CHANGE_RECONFIGURE
+                                                                            : CHANGE_NONE;
         change.new = change.old;
     }
     return change;
@@ -55,20 +50,15 @@ void change_fini(struct change *change)
     free(change->name);
 }
 
-static void mark_outgoing(struct app *app, bool is_outgoing)
-{
-    for (size_t i = 0; i < app->spec.deployment_count; i++)
-        app_deployment(app, i)->planned->is_outgoing = is_outgoing;
-}
-
-/* New live settings that no replica is there to refuse would fail the next request instead. */
-static void try_unheard_settings(struct app *app, const struct spec_app *before)
+/* Starts a replica to try a new runtime config, wherever there is none. Otherwise a bad config
+ * would fail the next request instead of the update. */
+static void verify_runtime_config(struct app *app, const struct spec_app *before)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
-        struct plan_deployment *planned = deployment->planned;
-        if (runtime_config_differs(deployment->spec, &before->deployments[i]) && !plan_kept(planned))
-            planned->is_canary = planned->resources.scaling.max_replicas > 0;
+        if (runtime_config_differs(deployment->spec, &before->deployments[i]) &&
+            !plan_kept(deployment->planned))
+            plan_on_rollout(deployment->planned, ROLLOUT_CANARY);
     }
 }
 
@@ -76,7 +66,7 @@ char *change_begin(struct change *change, struct deployments *deployments)
 {
     if (change->kind == CHANGE_RECONFIGURE) {
         app_reconfigure(change->old, &change->spec);
-        try_unheard_settings(change->old, &change->spec);
+        verify_runtime_config(change->old, &change->spec);
     } else if (change->kind == CHANGE_ADD || change->kind == CHANGE_REPLACE) {
         change->new = app_new(deployments, &change->spec);
         if (!change->new)
@@ -94,7 +84,8 @@ char *change_begin(struct change *change, struct deployments *deployments)
     if (change->old) {
         change->old->is_updating = change->kind != CHANGE_NONE;
         change->old->is_reconfiguring = change->kind == CHANGE_RECONFIGURE;
-        mark_outgoing(change->old, change->old != change->new);
+        if (change->old != change->new)
+            app_on_rollout(change->old, ROLLOUT_OUTGOING);
     }
     change->has_begun = true;
     return NULL;
@@ -102,61 +93,47 @@ char *change_begin(struct change *change, struct deployments *deployments)
 
 /* ---- Waiting ---- */
 
-/* Returns whether it had any. */
-static bool lift_pins(struct app *app)
-{
-    bool had_any = false;
-
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct plan_resources *resources = &app_deployment(app, i)->planned->resources;
-        had_any |= resources->is_pinned;
-        resources->is_pinned = false;
-    }
-    return had_any;
-}
-
-static char *judge_trial(struct change *change, struct plan_deployment *planned)
+/* Handles a canary that has found no room. Returns NULL, or an error if it can never fit. */
+static char *check_room(struct change *change, struct plan_deployment *planned)
 {
     if (!planned->is_canary || !plan_lacks_room(planned))
         return NULL;
     if (change->kind == CHANGE_RECONFIGURE) { /* There is no other version to take the room from. */
-        planned->is_canary = false;
+        plan_on_rollout(planned, ROLLOUT_ACTIVE);
         return NULL;
     }
-    bool old_was_pinned = lift_pins(change->old);
-    if (lift_pins(change->new) || old_was_pinned)
-        deployments_replan(change->old->deployments);
-    else if (planned->wait.why == WHY_NEVER_FITS)
-        return reason_for_wait(planned, planned->wait);
-    return NULL;
+    /* Pins guard against other apps, and must not keep the two versions from sharing seats. */
+    bool was_pinned = app_on_rollout(change->old, ROLLOUT_WAIVE_PIN);
+    was_pinned |= app_on_rollout(change->new, ROLLOUT_WAIVE_PIN);
+    return !was_pinned && planned->wait.why == WHY_NEVER_FITS
+               ? reason_for_wait(planned, planned->wait)
+               : NULL;
 }
 
-static void stop_holding(struct app *old)
+/* Lets the old version have replicas and take requests again. */
+static void resume(struct app *old)
 {
-    for (size_t i = 0; i < old->spec.deployment_count; i++) {
-        struct plan_deployment *planned = app_deployment(old, i)->planned;
-        if (planned->is_suspended)
-            deployments_replan(old->deployments);
-        planned->is_suspended = planned->is_unloading = false;
-    }
+    app_on_rollout(old, ROLLOUT_RESUME);
     dispatch_pause(app_deployment(old, 0), false);
 }
 
-/* Whether the new version needs room that a stream of the old one keeps, perhaps for ever. */
+/* Returns whether the new version needs room that a stream of the old one holds, perhaps for
+ * ever. */
 static bool awaits_stream(const struct change *change)
 {
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
         if (planned->is_canary && plan_lacks_room(planned) &&
-            planned->obstacle.hold == PROTECTED_STREAM &&
-            app_of(planned->obstacle.holder->owner) == change->old)
+            planned->blocker.protection == PROTECTED_STREAM &&
+            app_of(planned->blocker.holder->owner) == change->old)
             return true;
     }
     return false;
 }
 
-/* A request that the old version began now would find a callee gone, and have to bring it back. */
-static void hold_at_the_door(const struct change *change)
+/* Queues the old version's new requests while its callees give their room to the new version. A
+ * request that began now would find a callee gone, and bring it back. */
+static void pause_ingress_if_evicting(const struct change *change)
 {
     struct deployment *first = app_deployment(change->old, 0);
     bool must_wait = false;
@@ -169,12 +146,12 @@ static void hold_at_the_door(const struct change *change)
                      planned->wait.other && app_of(planned->wait.other->owner) == change->old;
     }
     if (must_wait) {
-        first->planned->is_suspended = true;
+        plan_on_rollout(first->planned, ROLLOUT_SUSPEND);
         dispatch_pause(first, true);
     }
 }
 
-/* Whether requests are waiting for room that the new version has taken. */
+/* Returns whether requests are waiting for room that the new version has taken. */
 static bool is_starved(const struct app *old)
 {
     for (size_t i = 0; i < old->spec.deployment_count; i++)
@@ -183,7 +160,7 @@ static bool is_starved(const struct app *old)
     return false;
 }
 
-static bool has_come(const struct deployment *deployment, bool is_urgent)
+static bool is_up(const struct deployment *deployment, bool is_urgent)
 {
     const struct plan_deployment *planned = deployment->planned;
 
@@ -208,9 +185,9 @@ char *change_advance(struct change *change, bool *is_logged)
     if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
         return NULL;
     if (change->kind == CHANGE_REPLACE && awaits_stream(change))
-        stop_holding(change->old);
+        resume(change->old);
     else if (change->kind == CHANGE_REPLACE)
-        hold_at_the_door(change);
+        pause_ingress_if_evicting(change);
     for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(change->new, i);
         if (fails_to_start(change, deployment)) {
@@ -221,13 +198,13 @@ char *change_advance(struct change *change, bool *is_logged)
         if (deployment->config_error)
             return alloc_format("%s refused its new settings: %s", deployment->label,
                                 deployment->config_error);
-        char *error = judge_trial(change, deployment->planned);
+        char *error = check_room(change, deployment->planned);
         if (error)
             return error;
-        change->is_ready &= has_come(deployment, is_urgent) && runtime_config_is_applied(deployment);
+        change->is_ready &= is_up(deployment, is_urgent) && runtime_config_is_applied(deployment);
     }
     for (size_t i = 0; change->is_ready && i < change->new->spec.deployment_count; i++) {
-        /* Beside an old version, what the other processes take is more than it will be. */
+        /* Other processes are not counted beside an old version, whose memory is about to go. */
         uint64_t others_bytes = change->old ? 0 : change->new->deployments->scanner.others_bytes;
         char *error =
             pressure_check_one_fits(change->new->spec.deployments[i].planned, others_bytes);
@@ -240,7 +217,7 @@ char *change_advance(struct change *change, bool *is_logged)
 void change_stand_by(struct change *change)
 {
     if (change->kind == CHANGE_REPLACE && change->is_ready)
-        stop_holding(change->old);
+        resume(change->old);
 }
 
 /* ---- Ending ---- */
@@ -249,12 +226,12 @@ void change_commit(struct change *change)
 {
     if (change->old) {
         change->old->is_updating = change->old->is_reconfiguring = false;
-        stop_holding(change->old);
+        resume(change->old);
         alloc_replace(&change->old->update_error, NULL);
     }
     switch (change->kind) {
     case CHANGE_NONE:
-        app_reconfigure(change->old, &change->spec); /* For its files' new stamps. */
+        app_reconfigure(change->old, &change->spec); /* Keep the files' new timestamps. */
         break;
     case CHANGE_ADD:
         app_activate(change->new);
@@ -273,8 +250,8 @@ void change_commit(struct change *change)
     change->old = change->new = NULL;
 }
 
-/* A replica that is loading with the settings that are being taken back might never finish. */
-static void stop_misled(struct app *app, const struct spec_app *before)
+/* Stops replicas that are loading with the config that is being undone. They might never finish. */
+static void stop_loading_replicas(struct app *app, const struct spec_app *before)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
@@ -290,8 +267,8 @@ void change_undo(struct change *change, const char *error)
 {
     if (change->old && change->kind != CHANGE_NONE) {
         change->old->is_updating = change->old->is_reconfiguring = false;
-        stop_holding(change->old);
-        mark_outgoing(change->old, false);
+        resume(change->old);
+        app_on_rollout(change->old, ROLLOUT_ACTIVE);
         for (size_t i = 0; i < change->old->spec.deployment_count; i++)
             deployment_limit_streams(app_deployment(change->old, i),
                                      deployment_stream_limit_of(&change->old->spec.deployments[i]));
@@ -299,9 +276,9 @@ void change_undo(struct change *change, const char *error)
     }
     if (change->has_begun && change->kind == CHANGE_RECONFIGURE) {
         assert(change->old);
-        stop_misled(change->old, &change->spec);
+        stop_loading_replicas(change->old, &change->spec);
         app_reconfigure(change->old, &change->spec);
-        app_activate(change->old); /* It ends any trial. */
+        app_activate(change->old);
         app_trim(change->old);
     } else if (change->has_begun && change->new != change->old && change->new) {
         for (size_t i = 0; i < change->new->spec.deployment_count; i++)

@@ -13,8 +13,8 @@ struct replay {
     const struct replay_setup *setup;
     struct replay_result *result;
 
-    uint64_t *waits_ns;   /* Grouped by deployment. */
-    uint64_t **next_wait; /* By deployment. */
+    uint64_t *waits_ns;   /* Every request's wait, grouped by deployment. */
+    uint64_t **next_wait; /* For each deployment, where its next wait goes. */
 
     unsigned gpus_in_use;
     uint64_t observed_ns;
@@ -28,11 +28,11 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
     for (size_t i = 0; i < actions->count; i++) {
         const struct plan_action *action = &actions->items[i];
         const struct sim_deployment *deployment = action->deployment->owner;
-        struct replay_totals *tally = &replay->result->deployments[deployment->index];
+        struct replay_totals *totals = &replay->result->deployments[deployment->index];
 
-        tally->starts += action->verb == PLAN_START;
-        tally->wakes += action->verb == PLAN_WAKE;
-        tally->swaps += action->reason.why >= WHY_IDLE && action->reason.why <= WHY_CALLEE_MUST_GO;
+        totals->starts += action->verb == PLAN_START;
+        totals->wakes += action->verb == PLAN_WAKE;
+        totals->swaps += action->reason.why >= WHY_IDLE && action->reason.why <= WHY_CALLEE_MUST_GO;
         if (replay->setup->on_event) {
             char *words = reason_for_action(action, sim->now_ns);
             replay->setup->on_event(replay->setup->context, sim->now_ns, words);
@@ -54,7 +54,8 @@ static void on_end(struct sim_request *request, enum sim_ending ending)
 static uint64_t count_seats(const struct replay_setup *setup)
 {
     const struct sim_model *model = &setup->model;
-    uint64_t each = units_min(PLAN_WHOLE / model->resources.share, setup->gpu_bytes / model->gpu_bytes);
+    uint64_t each =
+        units_min(PLAN_WHOLE / model->resources.share, setup->gpu_bytes / model->gpu_bytes);
 
     return each * (setup->gpus - setup->gpus % model->resources.gpus);
 }
@@ -77,27 +78,27 @@ static void on_step(struct sim *sim)
     result->peak_host_bytes = units_max(result->peak_host_bytes, sim->host_bytes);
 }
 
-/* By nearest rank, so that each figure is a wait that some request had. */
-static void rank_waits(struct replay_totals *tally, uint64_t *waits_ns)
+/* Sets the percentiles by nearest rank, so that each is a wait that some request had. */
+static void rank_waits(struct replay_totals *totals, uint64_t *waits_ns)
 {
-    if (!tally->requests)
+    if (!totals->requests)
         return;
-    qsort(waits_ns, tally->requests, sizeof *waits_ns, units_compare);
-    tally->p50_ns = waits_ns[(tally->requests * 50 - 1) / 100];
-    tally->p99_ns = waits_ns[(tally->requests * 99 - 1) / 100];
-    tally->max_ns = waits_ns[tally->requests - 1];
+    qsort(waits_ns, totals->requests, sizeof *waits_ns, units_compare);
+    totals->p50_ns = waits_ns[(totals->requests * 50 - 1) / 100];
+    totals->p99_ns = waits_ns[(totals->requests * 99 - 1) / 100];
+    totals->max_ns = waits_ns[totals->requests - 1];
 }
 
 static void lay_out_waits(struct replay *replay, const struct trace *trace)
 {
-    struct replay_totals *tallies = alloc_zeroed(trace->name_count, sizeof *tallies);
+    struct replay_totals *all = alloc_zeroed(trace->name_count, sizeof *all);
     uint64_t *next = replay->waits_ns = alloc_zeroed(trace->count, sizeof *next);
 
-    replay->result->deployments = tallies;
+    replay->result->deployments = all;
     replay->next_wait = alloc_zeroed(trace->name_count, sizeof *replay->next_wait);
     for (size_t i = 0; i < trace->count; i++)
-        tallies[trace->requests[i].deployment].requests++;
-    for (uint32_t i = 0; i < trace->name_count; next += tallies[i++].requests)
+        all[trace->requests[i].deployment].requests++;
+    for (uint32_t i = 0; i < trace->name_count; next += all[i++].requests)
         replay->next_wait[i] = next;
 }
 
@@ -106,13 +107,13 @@ static void sum_up(struct replay *replay, uint32_t deployment_count)
     struct replay_result *result = replay->result;
 
     for (uint32_t i = 0; i < deployment_count; i++) {
-        struct replay_totals *tally = &result->deployments[i];
-        rank_waits(tally, replay->waits_ns + result->all.requests);
-        result->all.requests += tally->requests;
-        result->all.refused += tally->refused;
-        result->all.starts += tally->starts;
-        result->all.wakes += tally->wakes;
-        result->all.swaps += tally->swaps;
+        struct replay_totals *totals = &result->deployments[i];
+        rank_waits(totals, replay->waits_ns + result->all.requests);
+        result->all.requests += totals->requests;
+        result->all.refused += totals->refused;
+        result->all.starts += totals->starts;
+        result->all.wakes += totals->wakes;
+        result->all.swaps += totals->swaps;
     }
     rank_waits(&result->all, replay->waits_ns);
     result->mean_gpus = replay->gpu_ns / (double)units_max(replay->observed_ns, 1);
@@ -141,17 +142,17 @@ char *replay_run(const struct trace *trace, const struct replay_setup *setup,
 {
     struct replay replay = {.setup = setup, .result = result};
     struct sim_deployment *deployments[TRACE_DEPLOYMENTS_MAX];
+    struct plan_gpu gpus[PLAN_GPUS_MAX];
     struct sim *sim = &replay.sim;
 
     *result = (struct replay_result){0};
     sim_init(sim, (struct sim_hooks){.on_plan = on_plan, .on_end = on_end, .on_step = on_step});
-    sim->plan.gpu_count = setup->gpus;
     for (unsigned i = 0; i < setup->gpus; i++)
-        sim->plan.gpus[i] = (struct plan_gpu){.number = i, .total_bytes = setup->gpu_bytes};
-    sim->plan.can_park = setup->can_park;
+        gpus[i] = (struct plan_gpu){.number = i, .total_bytes = setup->gpu_bytes};
+    plan_on_gpus(&sim->plan, gpus, setup->gpus, setup->can_park, NULL);
     if (setup->host_budget_bytes) {
-        sim->plan.host_budget_bytes = setup->host_budget_bytes;
-        sim->plan.host_overhead_bytes = setup->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
+        plan_on_host_budget(&sim->plan, setup->host_budget_bytes);
+        pressure_set_overhead(&sim->plan, (struct pressure_facts){0});
     }
     for (uint32_t i = 0; i < trace->name_count; i++)
         deployments[i] = sim_add_deployment(sim, trace->names[i], &setup->model);

@@ -26,7 +26,7 @@ struct replay_totals {
 struct replay_result {
     struct replay_totals all;
     struct replay_totals *deployments; /* As the trace numbers them. */
-    unsigned peak_gpus;               /* With a replica seated on them. */
+    unsigned peak_gpus;                /* With a replica seated on them. */
     double mean_gpus;
     uint64_t peak_host_bytes;
     bool was_full; /* At some time, no GPU had a seat for one more replica. */

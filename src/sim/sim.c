@@ -7,18 +7,18 @@
 #include <assert.h>
 #include <stdlib.h>
 
-static void carry_on(struct sim_request *request);
+static void run_next_stage(struct sim_request *request);
 static void end_request(struct sim_request *request, enum sim_ending ending);
 
 /* ---- Replicas ---- */
 
-/* What must be added to a total as `part` is taken or given back. It wraps round to subtract. */
+/* Returns what to add to a total as `part` is taken or given back. It wraps round to subtract. */
 static uint64_t change_in(unsigned part, unsigned before, unsigned after, uint64_t amount)
 {
     return (after & part ? amount : 0) - (before & part ? amount : 0);
 }
 
-static void hold(struct sim_replica *replica, unsigned after)
+static void set_holdings(struct sim_replica *replica, unsigned after)
 {
     struct sim *sim = replica->deployment->sim;
     const struct sim_model *model = &replica->deployment->model;
@@ -62,15 +62,15 @@ static void leave_if_drained(struct sim_replica *replica)
 {
     const struct sim_model *model = &replica->deployment->model;
 
-    if (replica->planned->running)
+    if (replica->running)
         return;
-    replica->planned->may_reopen = false;
+    plan_on_drained(replica->planned);
     if (replica->planned->state == PLAN_PARKING) {
-        hold(replica, replica->holds | SIM_ON_HOST);
+        set_holdings(replica, replica->holds | SIM_ON_HOST);
         begin_change(replica, model->park_ns);
     } else if (replica->planned->state == PLAN_STOPPING) {
         if (replica->planned->was_parked) /* It is killed outright. */
-            hold(replica, 0);
+            set_holdings(replica, 0);
         begin_change(replica, model->stop_ns);
     }
 }
@@ -79,12 +79,12 @@ static void begin_wake(struct sim_replica *replica)
 {
     bool fits = fits_on_device(replica);
 
-    hold(replica, replica->holds | SIM_SEAT | (fits ? SIM_ON_DEVICE : 0));
+    set_holdings(replica, replica->holds | SIM_SEAT | (fits ? SIM_ON_DEVICE : 0));
     begin_change(replica, replica->deployment->model.wake_ns);
     replica->is_doomed |= !fits;
 }
 
-static void give_up(struct sim_replica *replica)
+static void abort_replica(struct sim_replica *replica)
 {
     plan_on_stopping(replica->planned, replica->deployment->sim->now_ns);
     leave_if_drained(replica);
@@ -92,42 +92,43 @@ static void give_up(struct sim_replica *replica)
 
 /* ---- Requests ---- */
 
-static void note_demand(struct sim_deployment *deployment)
+static struct sleeper as_sleeper(const struct sim_replica *replica)
 {
-    deployment->sim->must_plan |= plan_on_demand(deployment->planned, deployment->waiting,
-                                                   deployment->running, deployment->sim->now_ns);
+    return (struct sleeper){0, replica->running,
+                            units_max(replica->used_ns, replica->planned->used_ns)};
 }
 
-static struct sim_replica *find_taker(const struct sim_deployment *deployment)
+static struct sim_replica *choose_replica(const struct sim_deployment *deployment)
 {
-    const struct plan_replica *best = NULL;
+    struct sim_replica *best = NULL;
 
-    LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
-        if (replica->state != PLAN_AWAKE || replica->running >= deployment->model.slots)
-            continue;
-        if (!best || notify_prefers(&(struct sleeper){0, replica->running, replica->used_ns},
-                                  &(struct sleeper){0, best->running, best->used_ns}))
+    LIST_EACH (planned, &deployment->planned->replicas, struct plan_replica, link) {
+        struct sim_replica *replica = planned->owner;
+        if (planned->state == PLAN_AWAKE && replica->running < deployment->model.slots &&
+            (!best || notify_prefers((struct sleeper[]){as_sleeper(replica)},
+                                     (struct sleeper[]){as_sleeper(best)})))
             best = replica;
     }
-    return best ? best->owner : NULL;
+    return best;
 }
 
 static void dispatch(struct sim_deployment *deployment)
 {
     struct sim_replica *replica;
 
-    while (deployment->waiting && (replica = find_taker(deployment))) {
+    while (deployment->waiting && (replica = choose_replica(deployment))) {
         struct sim_request *request = LIST_FIRST(&deployment->queue, struct sim_request, link);
         list_remove(&request->link);
         list_append(&replica->requests, &request->link);
         deployment->waiting--;
         deployment->running++;
-        replica->planned->running++;
+        replica->running++;
         request->replica = replica;
         request->started_ns = deployment->sim->now_ns;
-        carry_on(request);
+        run_next_stage(request);
     }
-    note_demand(deployment);
+    deployment->sim->must_plan |= plan_on_demand(deployment->planned, deployment->waiting,
+                                                 deployment->running, deployment->sim->now_ns);
 }
 
 static void on_ran(struct sim_event *event)
@@ -154,7 +155,7 @@ static struct sim_request *enqueue(struct sim_deployment *deployment, uint64_t r
     return request;
 }
 
-static void carry_on(struct sim_request *request)
+static void run_next_stage(struct sim_request *request)
 {
     struct sim_deployment *deployment = request->deployment;
     struct sim *sim = deployment->sim;
@@ -163,21 +164,16 @@ static void carry_on(struct sim_request *request)
         event_queue_set(&sim->events, &request->ran, sim->now_ns + request->run_ns);
         return;
     }
-    struct sim_call *call = &deployment->calls[request->calls_made++];
-    if (!call->planned) {
-        call->planned = plan_add_call(deployment->planned, call->callee->planned, false);
-        sim->must_plan = true;
-    }
-    call->planned->unanswered++;
-    request->child = enqueue(call->callee, request->run_ns);
+    struct sim_deployment *callee = deployment->calls[request->calls_made++];
+    request->child = enqueue(callee, request->run_ns);
     request->child->parent = request;
-    request->child->call = call->planned;
-    dispatch(call->callee);
+    request->child->call = plan_on_call(deployment->planned, callee->planned, &sim->must_plan);
+    dispatch(callee);
 }
 
-static void sever(struct sim_request *child)
+static void detach(struct sim_request *child)
 {
-    child->call->unanswered--;
+    plan_on_call_ended(child->deployment->planned, child->call);
     child->parent->child = NULL;
     child->parent = NULL;
 }
@@ -192,9 +188,9 @@ static void end_request(struct sim_request *request, enum sim_ending ending)
     if (sim->hooks.on_end)
         sim->hooks.on_end(request, ending);
     if (request->child)
-        sever(request->child);
+        detach(request->child);
     if (parent)
-        sever(request);
+        detach(request);
     event_queue_cancel(&sim->events, &request->ran);
     list_remove(&request->link);
     free(request);
@@ -202,15 +198,15 @@ static void end_request(struct sim_request *request, enum sim_ending ending)
 
     if (replica) {
         deployment->running--;
-        replica->planned->running--;
-        replica->planned->used_ns = sim->now_ns;
+        replica->running--;
+        replica->used_ns = sim->now_ns;
         leave_if_drained(replica);
     } else {
         deployment->waiting--;
     }
     dispatch(deployment);
     if (parent && ending == SIM_ANSWERED)
-        carry_on(parent);
+        run_next_stage(parent);
     else if (parent)
         end_request(parent, ending);
 }
@@ -221,30 +217,27 @@ static void end_first(const struct list *requests, enum sim_ending ending)
     end_request(CONTAINER_OF(requests->next, struct sim_request, link), ending);
 }
 
-/* ---- The ends of changes ---- */
+/* ---- The end of a load, park, wake or stop ---- */
 
 static void become_awake(struct sim_replica *replica)
 {
     uint64_t now_ns = replica->deployment->sim->now_ns;
 
-    hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+    set_holdings(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
     plan_on_awake(replica->planned, now_ns - replica->began_ns, now_ns);
     dispatch(replica->deployment);
 }
 
-static void measure(struct sim_replica *replica)
+static void on_measured(struct sim_event *event)
 {
+    struct sim_replica *replica = CONTAINER_OF(event, struct sim_replica, measured);
     struct sim_deployment *deployment = replica->deployment;
 
     plan_on_measured(deployment->planned, deployment->model.gpu_bytes,
-                       deployment->model.host_bytes);
-    replica->planned->host_bytes = deployment->model.host_bytes;
+                     deployment->model.host_bytes);
+    plan_on_memory(replica->planned, deployment->model.host_bytes, (struct footprint_reading){0},
+                   deployment->sim->now_ns);
     deployment->sim->must_plan = true;
-}
-
-static void on_measured(struct sim_event *event)
-{
-    measure(CONTAINER_OF(event, struct sim_replica, measured));
 }
 
 static void end_load(struct sim_replica *replica)
@@ -255,15 +248,15 @@ static void end_load(struct sim_replica *replica)
     if (!replica->is_doomed && fits_on_device(replica)) {
         if (deployment->model.measure_ns)
             event_queue_set(&sim->events, &replica->measured,
-                       sim->now_ns + deployment->model.measure_ns);
+                            sim->now_ns + deployment->model.measure_ns);
         else
-            measure(replica);
+            on_measured(&replica->measured);
         become_awake(replica);
         return;
     }
     if (replica->is_doomed || !plan_on_out_of_memory(replica->planned))
-        backoff_record(&deployment->planned->backoff, BACKOFF_FAILED_TO_START, sim->now_ns);
-    give_up(replica);
+        plan_on_failure(deployment->planned, BACKOFF_FAILED_TO_START, sim->now_ns);
+    abort_replica(replica);
 }
 
 /* A replica that must be kept survives a failed park, and waits for room to wake in. */
@@ -274,17 +267,17 @@ static void fail_change(struct sim_replica *replica)
     bool is_kept = protection_must_keep(planned);
 
     if (is_kept && !(replica->holds & SIM_ON_DEVICE)) {
-        hold(replica, SIM_PROCESS | SIM_ON_HOST);
+        set_holdings(replica, SIM_PROCESS | SIM_ON_HOST);
         plan_on_still_parked(planned, now_ns);
         return;
     }
-    planned->deployment->park_not_before_ns = now_ns + PLAN_NO_PARKING_NS;
+    plan_on_park_failed(planned->deployment, now_ns + PLAN_NO_PARKING_NS);
     if (is_kept && planned->state == PLAN_PARKING) {
-        hold(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+        set_holdings(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
         plan_on_reopened(planned, now_ns);
         dispatch(replica->deployment);
     } else {
-        give_up(replica);
+        abort_replica(replica);
     }
 }
 
@@ -302,11 +295,11 @@ static void on_changed(struct sim_event *event)
     } else if (planned->state == PLAN_WAKING) {
         become_awake(replica);
     } else if (planned->state == PLAN_PARKING) {
-        hold(replica, SIM_PROCESS | SIM_ON_HOST);
+        set_holdings(replica, SIM_PROCESS | SIM_ON_HOST);
         plan_on_parked(planned, sim->now_ns - replica->began_ns, sim->now_ns);
     } else {
         assert(planned->state == PLAN_STOPPING);
-        hold(replica, 0);
+        set_holdings(replica, 0);
         event_queue_cancel(&sim->events, &replica->measured);
         plan_on_gone(planned);
         free(replica);
@@ -319,14 +312,14 @@ static void start_replica(struct sim_deployment *deployment, struct plan_replica
 {
     struct sim_replica *replica = alloc_zeroed(1, sizeof *replica);
 
-    planned->owner = replica;
+    plan_adopt_replica(planned, replica);
     replica->planned = planned;
     replica->deployment = deployment;
     replica->gpu_mask = planned->gpu_mask;
     replica->changed.happen = on_changed;
     replica->measured.happen = on_measured;
     list_init(&replica->requests);
-    hold(replica, SIM_PROCESS | SIM_SEAT);
+    set_holdings(replica, SIM_PROCESS | SIM_SEAT);
     begin_change(replica, deployment->model.load_ns);
 }
 
@@ -342,37 +335,31 @@ static void move_replica(const struct plan_action *action)
 
 static void refuse_waiting(struct sim_deployment *deployment)
 {
-    /* Only those waiting now: a failed caller's successor may call again, and is not yet judged. */
+    /* Refuse only those waiting now. A failed caller's next request may call again meanwhile. */
     for (uint32_t left = deployment->waiting; left; left--)
         end_first(&deployment->queue, SIM_REFUSED);
     deployment->sim->must_plan = true;
 }
 
-static void bring_up_to_date(const struct sim_deployment *deployment)
+static void report_activity(const struct sim_replica *replica, uint64_t now_ns)
 {
-    LIST_EACH (replica, &deployment->planned->replicas, struct plan_replica, link) {
-        const struct sim_replica *real = replica->owner;
-        uint64_t oldest_ns = NEVER, stream_ns = NEVER;
+    const struct sim_request *oldest = LIST_FIRST(&replica->requests, struct sim_request, link);
+    struct plan_activity activity = {replica->running, oldest ? oldest->started_ns : 0,
+                                     replica->used_ns, NEVER};
 
-        LIST_EACH (request, &real->requests, struct sim_request, link) {
-            oldest_ns = units_min(oldest_ns, request->started_ns);
-            stream_ns = units_min(stream_ns, request->is_stream ? request->started_ns : NEVER);
-        }
-        replica->is_streaming = stream_ns != NEVER;
-        replica->streaming_since_ns = stream_ns;
-        if (replica->running)
-            replica->oldest_ns = oldest_ns;
-        if (replica->running || (replica->has_background_work && replica->state == PLAN_AWAKE))
-            replica->used_ns = deployment->sim->now_ns;
-    }
+    LIST_EACH (request, &replica->requests, struct sim_request, link)
+        if (request->is_stream)
+            activity.streaming_since_ns =
+                units_min(activity.streaming_since_ns, request->started_ns);
+    plan_on_activity(replica->planned, activity, now_ns);
 }
 
 static void run_planner(struct sim *sim)
 {
     struct plan_actions *actions = &sim->actions;
 
-    LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link)
-        bring_up_to_date(planned->owner);
+    PLAN_EACH_REPLICA (planned, &sim->plan)
+        report_activity(planned->owner, sim->now_ns);
     sim->must_plan = false;
     if (sim->hooks.schedule)
         sim->hooks.schedule(sim, actions);
@@ -389,7 +376,8 @@ static void run_planner(struct sim *sim)
     for (size_t i = 0; i < actions->count; i++)
         if (actions->items[i].replica)
             move_replica(&actions->items[i]);
-    /* These come last because they end callers' requests, on replicas that must be up to date. */
+    /* Refusals come last, since they end callers' requests on replicas that must have moved
+     * first. */
     for (size_t i = 0; i < actions->count; i++) {
         if (actions->items[i].verb == PLAN_REFUSE) {
             refuse_waiting(actions->items[i].deployment->owner);
@@ -451,7 +439,7 @@ struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
     deployment->index = sim->plan.deployment_count;
     deployment->model = *model;
     deployment->planned = plan_add_deployment(&sim->plan, name, &model->resources, sim->now_ns);
-    deployment->planned->owner = deployment;
+    plan_adopt_deployment(deployment->planned, deployment, 0);
     list_init(&deployment->queue);
     event_queue_set(&sim->events, &sim->plan_due, sim->now_ns);
     return deployment;
@@ -460,8 +448,9 @@ struct sim_deployment *sim_add_deployment(struct sim *sim, const char *name,
 void sim_add_call(struct sim_deployment *caller, struct sim_deployment *callee, bool is_declared)
 {
     assert(caller->call_count < SIM_CALLS_MAX);
-    caller->calls[caller->call_count++] = (struct sim_call){
-        callee, is_declared ? plan_add_call(caller->planned, callee->planned, true) : NULL};
+    caller->calls[caller->call_count++] = callee;
+    if (is_declared)
+        plan_add_call(caller->planned, callee->planned, true);
 }
 
 bool sim_step(struct sim *sim, uint64_t until_ns)
@@ -499,34 +488,21 @@ void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns)
     end_step(deployment->sim);
 }
 
-void sim_set_working(struct sim_replica *replica, bool has_background_work)
-{
-    replica->planned->has_background_work = has_background_work;
-    replica->planned->background_since_ns = replica->deployment->sim->now_ns;
-    sim_replan(replica->deployment->sim);
-}
-
 void sim_crash(struct sim_replica *replica)
 {
     struct sim *sim = replica->deployment->sim;
     struct plan_replica *planned = replica->planned;
 
     if (planned->state == PLAN_STARTING)
-        backoff_record(&planned->deployment->backoff, BACKOFF_FAILED_TO_START, sim->now_ns);
+        plan_on_failure(planned->deployment, BACKOFF_FAILED_TO_START, sim->now_ns);
     else if (planned->state != PLAN_STOPPING)
-        backoff_record(&planned->deployment->backoff,
-                       replica->has_answered ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED,
-                       sim->now_ns);
-    give_up(replica);
-    while (planned->running)
+        plan_on_failure(planned->deployment,
+                        replica->has_answered ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED,
+                        sim->now_ns);
+    abort_replica(replica);
+    while (replica->running)
         end_first(&replica->requests, SIM_LOST);
     sim_replan(sim);
-}
-
-void sim_overflow(struct sim_replica *replica)
-{
-    plan_on_out_of_memory(replica->planned);
-    sim_replan(replica->deployment->sim);
 }
 
 void sim_replan(struct sim *sim)

@@ -45,8 +45,8 @@ struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas
 {
     struct sim_model made = {
         .resources = {.scaling = scaling_between(min_replicas, max_replicas),
-                  .gpus = (uint32_t)ceil(gpus),
-                  .share = (uint32_t)round(fmin(gpus, 1) * (double)PLAN_WHOLE)},
+                      .gpus = (uint32_t)ceil(gpus),
+                      .share = (uint32_t)round(fmin(gpus, 1) * (double)PLAN_WHOLE)},
         .slots = 1,
         .gpu_bytes = gpus > 0 ? GIB(4) : 0,
         .host_bytes = GIB(1),

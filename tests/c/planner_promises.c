@@ -57,10 +57,10 @@ void promises_break(struct promises *promises, const char *format, ...)
     promises->broken = message;
 }
 
-static void require(bool is_kept, const struct plan_deployment *deployment, const char *promise)
+static void require(bool is_kept, const struct plan_deployment *deployment, const char *fate)
 {
     if (!is_kept)
-        promises_break(promises_of(truth(deployment)->sim), "%s (%s)", promise, deployment->name);
+        promises_break(promises_of(truth(deployment)->sim), "%s (%s)", fate, deployment->name);
 }
 
 /* ---- Room ---- */
@@ -151,8 +151,10 @@ static void check_coming(const struct sim *sim, const struct plan_action *action
             gpus++;
         }
     }
-    require(gpus == deployment->resources.gpus, deployment, "a replica has the GPUs that it asks for");
-    require(present <= deployment->resources.scaling.max_replicas, deployment, "at most max_replicas");
+    require(gpus == deployment->resources.gpus, deployment,
+            "a replica has the GPUs that it asks for");
+    require(present <= deployment->resources.scaling.max_replicas, deployment,
+            "at most max_replicas");
     require(present == 1 || deployment->is_measured, deployment, "one replica until measured");
     if (action->verb == PLAN_WAKE) {
         require(real->holds == (SIM_PROCESS | SIM_ON_HOST) && mask == real->gpu_mask, deployment,
@@ -225,16 +227,19 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
                 "only what can be parked is");
         check_host(sim, deployment);
     }
-    if (action->verb == PLAN_STOP && why != WHY_CLOSED && !deployment->is_outgoing) {
+    if (why == WHY_CLOSED || deployment->is_unloading)
+        return;
+    if (action->verb == PLAN_STOP && !deployment->is_outgoing) {
         require(!deployment->resources.keeps_state || why == WHY_UNNEEDED ||
                     !(real->holds & (SIM_ON_DEVICE | SIM_ON_HOST)),
                 deployment, "a replica that keeps state is never stopped for another");
-        require(!action->replica->has_background_work, deployment, "a replica at work is not stopped");
+        require(!action->replica->has_background_work, deployment,
+                "a replica at work is not stopped");
     }
-    if (action->replica->was_parked || why == WHY_CLOSED)
+    if (action->replica->was_parked)
         return;
     if (present < deployment->resources.scaling.min_replicas) {
-        require(!deployment->resources.is_pinned, deployment, "what is pinned is never lent");
+        require(!plan_is_pinned(deployment), deployment, "what is pinned is never lent");
         require(why != WHY_UNNEEDED || !is_last_to_go(sim, action), deployment,
                 "at least min_replicas");
     }
@@ -285,7 +290,8 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
         if (action->verb == PLAN_START || action->verb == PLAN_WAKE)
             check_coming(sim, action);
         else if (action->verb == PLAN_REOPEN)
-            require(plan_kept(action->deployment) <= action->deployment->resources.scaling.max_replicas,
+            require(plan_kept(action->deployment) <=
+                        action->deployment->resources.scaling.max_replicas,
                     action->deployment, "at most max_replicas");
         else
             check_going(sim, action);
@@ -313,7 +319,7 @@ static bool may_leave(const struct plan_replica *replica)
     if (replica->has_background_work)
         return false;
     return !holder->resources.keeps_state || (sim->plan.can_park && !holder->park_not_before_ns &&
-                                          sim->plan.host_budget_bytes > GIB(256));
+                                              sim->plan.host_budget_bytes > GIB(256));
 }
 
 /* Whether `busy` could have the seat of an idle replica for the asking. */
@@ -357,10 +363,13 @@ static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_depl
     {
         if (!holder->resources.gpus || truth(holder)->waiting || has_busy_caller(holder))
             continue;
-        EACH_REPLICA (replica, holder)
-            if (replica->state == PLAN_AWAKE && !replica->running &&
-                sim->now_ns > replica->used_ns + GRACE_NS && could_replace(busy, replica))
+        EACH_REPLICA (replica, holder) {
+            const struct sim_replica *real = replica->owner;
+            if (replica->state == PLAN_AWAKE && !real->running &&
+                sim->now_ns > units_max(real->used_ns, replica->used_ns) + GRACE_NS &&
+                could_replace(busy, replica))
                 return true;
+        }
     }
     return false;
 }
@@ -386,7 +395,8 @@ static uint64_t longest_passing_over_ns(const struct promises *promises)
 static bool is_draining_a_caller(const struct plan_deployment *deployment)
 {
     EACH_REPLICA (replica, deployment)
-        if (truth(deployment)->call_count && replica->running && replica->state != PLAN_AWAKE)
+        if (truth(deployment)->call_count && replica->state != PLAN_AWAKE && replica->owner &&
+            ((struct sim_replica *)replica->owner)->running)
             return true;
     return false;
 }
@@ -479,6 +489,20 @@ static void on_end(struct sim_request *request, enum sim_ending ending)
     if (request->replica)
         record->longest_wait_ns =
             units_max(record->longest_wait_ns, request->started_ns - request->arrived_ns);
+}
+
+void sim_set_working(struct sim_replica *replica, bool has_background_work)
+{
+    plan_on_quiet(replica->planned, false);
+    if (has_background_work)
+        plan_on_background_work(replica->planned, replica->deployment->sim->now_ns);
+    sim_replan(replica->deployment->sim);
+}
+
+void sim_overflow(struct sim_replica *replica)
+{
+    plan_on_out_of_memory(replica->planned);
+    sim_replan(replica->deployment->sim);
 }
 
 void promises_init(struct promises *promises)

@@ -31,6 +31,10 @@ struct promises {
     bool was_draining_a_caller, was_behind_backlog;
 };
 
+/* Makes a replica begin or end background work, or run out of GPU memory and carry on. */
+void sim_set_working(struct sim_replica *replica, bool has_background_work);
+void sim_overflow(struct sim_replica *replica);
+
 void promises_init(struct promises *promises);
 void promises_fini(struct promises *promises);
 

@@ -113,7 +113,8 @@ static void someone_may_take_each_and_none_waits_long_beside_an_idle_replica(voi
         size_t count = check_below(COUNT_OF(waiters)) + 1;
         uint64_t idle = 0;
 
-        affinity_record(&scene.held[check_below(REPLICAS)], check_below(9), KEYS_EACH, scene.now_ns);
+        affinity_record(&scene.held[check_below(REPLICAS)], check_below(9), KEYS_EACH,
+                        scene.now_ns);
         for (unsigned i = 0; i < REPLICAS; i++) {
             scene.replicas[i].is_idle = check_one_in(2);
             idle |= (uint64_t)scene.replicas[i].is_idle << i;

@@ -5,7 +5,7 @@
 static bool survey(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t now_s)
 {
     return budget_record(budget, (struct budget_reading){MIB(mib), MIB(mib), saw_exit},
-                       SECONDS(now_s));
+                         SECONDS(now_s));
 }
 
 static void another_programs_memory_is_believed_at_the_third_survey(void **state)

@@ -24,7 +24,7 @@ static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
     (void)state;
     struct deadlock_pool pools[] = {{.slots = 2}};
     struct deadlock_job jobs[] = {RUNS(0, DEADLOCK_NONE), RUNS(0, DEADLOCK_NONE), WAITS(0, 0),
-                                WAITS(0, 1)};
+                                  WAITS(0, 1)};
 
     assert_int_equal(MARKED(jobs, pools), 0xf);
     jobs[3].parent = 0; /* The second will end by itself. */
@@ -50,8 +50,14 @@ static void those_that_only_wait_behind_a_circle_are_not_in_it(void **state)
     (void)state;
     struct deadlock_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
     struct deadlock_job jobs[] = {
-        RUNS(0, DEADLOCK_NONE), RUNS(1, DEADLOCK_NONE), WAITS(1, 0),           WAITS(0, 1),
-        RUNS(2, DEADLOCK_NONE), WAITS(0, 4),          WAITS(2, DEADLOCK_NONE), WAITS(0, DEADLOCK_NONE),
+        RUNS(0, DEADLOCK_NONE),
+        RUNS(1, DEADLOCK_NONE),
+        WAITS(1, 0),
+        WAITS(0, 1),
+        RUNS(2, DEADLOCK_NONE),
+        WAITS(0, 4),
+        WAITS(2, DEADLOCK_NONE),
+        WAITS(0, DEADLOCK_NONE),
     };
 
     assert_int_equal(MARKED(jobs, pools), 0xf);

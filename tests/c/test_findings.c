@@ -241,11 +241,12 @@ static void any_symptoms_give_whole_findings_with_real_figures(void **state)
                               .limit_reason = "It waits",
                               .blocked_at = "main.py:7"};
         struct totals *totals = &it.recent;
-        uint64_t *fields[] = {&totals->latency.count, &totals->queue_ns,       &totals->run_ns,
-                              &totals->span_ns,       &totals->occupied_ns,    &totals->crowded_ns,
-                              &totals->awake_ns,      &totals->cpu_ns,         &totals->gpu_ns,
-                              &totals->blocked_ns,    &totals->device_seen_ns, &totals->device_busy_ns,
-                              &totals->gpu_unknown_ns};
+        uint64_t *fields[] = {
+            &totals->latency.count, &totals->queue_ns,       &totals->run_ns,
+            &totals->span_ns,       &totals->occupied_ns,    &totals->crowded_ns,
+            &totals->awake_ns,      &totals->cpu_ns,         &totals->gpu_ns,
+            &totals->blocked_ns,    &totals->device_seen_ns, &totals->device_busy_ns,
+            &totals->gpu_unknown_ns};
         struct findings findings = {0};
 
         for (size_t i = 0; i < COUNT_OF(fields); i++)

@@ -1,19 +1,19 @@
 #include "check.h"
-#include "policy/planner/demand.h"
 #include "policy/advice/advertised_capacity.h"
+#include "policy/planner/demand.h"
 
 static const struct scaling two = {.min_replicas = 2, .max_replicas = 2, .target = 2};
 
 static struct advertised_facts blocking(const struct scaling *scaling, uint32_t replicas)
 {
     return (struct advertised_facts){.replicas = replicas,
-                                 .slots = 5,
-                                 .overlap = 1,
-                                 .waiting_max = UINT32_MAX,
-                                 .run_ns = (double)MS(100),
-                                 .scaling = scaling,
-                                 .present = replicas,
-                                 .is_awake = replicas > 0};
+                                     .slots = 5,
+                                     .overlap = 1,
+                                     .waiting_max = UINT32_MAX,
+                                     .run_ns = (double)MS(100),
+                                     .scaling = scaling,
+                                     .present = replicas,
+                                     .is_awake = replicas > 0};
 }
 
 static void a_fixed_count_asks_for_what_it_can_start(void **state)
@@ -103,7 +103,8 @@ static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state
         facts.run_ns = check_below(MS(50));
         facts.cannot_grow = check_one_in(2);
 
-        uint32_t limit = advertised_capacity_of(&facts).limit, running = facts.replicas * facts.overlap;
+        uint32_t limit = advertised_capacity_of(&facts).limit,
+                 running = facts.replicas * facts.overlap;
         assert_in_range(limit, units_max(running, 1), ADVERTISED_LIMIT_MAX);
         demand_init(&demand, &scaling, 0);
         demand_observe(&demand, limit - running, running, facts.present, 0);

@@ -25,7 +25,7 @@ static void take_sample(void)
 
     for (pid_t i = 0; i < PROCESSES; i++) {
         struct accounting_process process = {FIRST_PID + i, FIRST_PID + (i == CHILD_OF_A ? A : i),
-                                         world.listing == NO_SIZES ? 0 : world.held[i]};
+                                             world.listing == NO_SIZES ? 0 : world.held[i]};
         if (world.listing == HOST_PIDS)
             process = (struct accounting_process){process.pid + HOST_OFFSET, 0, process.bytes};
         sample.used_bytes += world.held[i];
@@ -281,8 +281,8 @@ static bool may_start(bool is_unmeasured, const bool *is_starting)
 static bool has_neighbour_in_transit(int tenant)
 {
     for (int i = 0; i < TENANTS; i++)
-        if (i != tenant &&
-            (world.accounts[i].phase == ACCOUNT_ALLOCATING || world.accounts[i].phase == ACCOUNT_FREEING))
+        if (i != tenant && (world.accounts[i].phase == ACCOUNT_ALLOCATING ||
+                            world.accounts[i].phase == ACCOUNT_FREEING))
             return true;
     return false;
 }

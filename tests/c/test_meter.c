@@ -80,10 +80,10 @@ static void kernels_that_the_driver_reports_late_still_count(void **state)
 static void a_core_that_spins_on_the_gpu_is_not_the_host_s_time(void **state)
 {
     struct totals totals = {.latency.count = 10,
-                          .run_ns = MS(1000),
-                          .cpu_ns = MS(990),
-                          .gpu_ns = MS(800),
-                          .device_seen_ns = MS(1000)};
+                            .run_ns = MS(1000),
+                            .cpu_ns = MS(990),
+                            .gpu_ns = MS(800),
+                            .device_seen_ns = MS(1000)};
 
     (void)state;
     assert_float_equal(totals_split(&totals, true).gpu_s, 0.08, 1e-6);

@@ -293,7 +293,7 @@ static void the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself(void 
     stream->run_ns = ENDLESS_NS; /* Its call, which has begun, is brief. */
     pass(30);
     assert_true(call(deploy("other", model(1, 0, 1))) < 20);
-    assert_int_equal(first_replica(chat)->planned->running, 1);
+    assert_int_equal(first_replica(chat)->running, 1);
 }
 
 /* ---- Work ---- */

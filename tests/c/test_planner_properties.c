@@ -96,7 +96,8 @@ static struct sim_model make_model(struct world *world)
     resources->cpus = (double)PICK(world, 0, 1, 2) / 2;
     resources->is_pinned = one_in(world, 6);
     if (resources->gpus) {
-        resources->share = (uint32_t)PICK(world, PLAN_DEFAULT_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
+        resources->share =
+            (uint32_t)PICK(world, PLAN_DEFAULT_SHARE, 2500, 3333, 5000, 5000, 6000, 10000);
         if (resources->gpus > 1)
             resources->share = PLAN_WHOLE;
         resources->has_default_share = resources->share == PLAN_DEFAULT_SHARE;
@@ -173,10 +174,9 @@ static void describe(const struct world *world)
             resources->share / (double)PLAN_WHOLE, units_show_bytes(model->gpu_bytes).text,
             resources->gpu_bytes ? " declared" : "", units_show_bytes(model->host_bytes).text,
             units_seconds(model->load_ns));
-        for (const struct sim_call *call = deployment->calls;
-             call < deployment->calls + deployment->call_count; call++)
-            fprintf(stderr, "; calls %s%s", call->callee->planned->name,
-                    call->planned && call->planned->is_declared ? "" : " undeclared");
+        LIST_EACH (call, &deployment->planned->callees, struct plan_call, of_caller)
+            fprintf(stderr, "; calls %s%s", call->callee->name,
+                    call->is_declared ? "" : " undeclared");
         fputc('\n', stderr);
     }
 }
@@ -272,7 +272,8 @@ static void check_at_rest(struct world *world, size_t index)
 {
     struct promises *promises = &world->promises;
     const struct plan_deployment *deployment = world->deployments[index]->planned;
-    uint32_t awake = deployment->counts[PLAN_AWAKE], low = deployment->resources.scaling.min_replicas;
+    uint32_t awake = deployment->counts[PLAN_AWAKE],
+             low = deployment->resources.scaling.min_replicas;
 
     if (awake > low ||
         (awake == low && deployment->counts[PLAN_PARKED] && !deployment->resources.keeps_state))

@@ -22,7 +22,8 @@ static void one_request_brings_a_replica_that_goes_after_the_delay(void **state)
 {
     (void)state;
     struct sim_model timed = model(1, 0, 4);
-    timed.resources.scaling.parked_ns = timed.resources.scaling.zero_delay_ns; /* As when a user sets it. */
+    timed.resources.scaling.parked_ns =
+        timed.resources.scaling.zero_delay_ns; /* As when a user sets it. */
     add_gpus(1);
     struct sim_deployment *app = launch(timed);
 

@@ -1,16 +1,16 @@
-/* A new version of a deployment, on trial beside the old. */
+/* Updates: a canary beside the old version, and unloading the old version for an import. */
 #include "planner_examples.h"
 
 static struct sim_deployment *replace(struct sim_deployment *old, struct sim_model next)
 {
     struct sim_deployment *new = deploy("new", next);
 
-    old->planned->is_outgoing = true;
+    plan_on_rollout(old->planned, ROLLOUT_OUTGOING);
     plan_begin_canary(new->planned, old->planned);
     return new;
 }
 
-static void it_starts_with_as_many_replicas_as_the_old_one_has(void **state)
+static void a_canary_starts_with_as_many_replicas_as_the_old_version_has(void **state)
 {
     (void)state;
     struct sim_deployment *old = deploy("old", model(0, 3, 3));
@@ -23,7 +23,7 @@ static void it_starts_with_as_many_replicas_as_the_old_one_has(void **state)
     assert_false(new->planned->is_canary);
 }
 
-static void its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour(void **state)
+static void a_canary_takes_the_old_seat_and_not_an_idle_neighbours(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -41,7 +41,7 @@ static void its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour(void 
     assert_told("old holds its requests for its new version");
 }
 
-static void that_holds_however_long_the_old_ones_queue_is(void **state)
+static void a_canary_takes_the_old_seat_however_long_the_queue_is(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -69,12 +69,12 @@ static void an_old_callee_stays_until_its_caller_can_claim_no_more_requests(void
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);
 
-    caller->planned->is_suspended = true;
+    plan_on_rollout(caller->planned, ROLLOUT_SUSPEND);
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 0);
 }
 
-static void it_stays_for_a_request_that_has_begun_two_calls_away(void **state)
+static void an_old_callee_stays_for_a_request_that_has_begun_two_calls_away(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -86,7 +86,7 @@ static void it_stays_for_a_request_that_has_begun_two_calls_away(void **state)
     pass(10);
 
     plan_on_demand(front->planned, 0, 1, machine.sim.now_ns); /* It has yet to make its call. */
-    front->planned->is_suspended = true;
+    plan_on_rollout(front->planned, ROLLOUT_SUSPEND);
     replace(old, model(1, 1, 1));
     pass(1);
     assert_int_equal(count(old, PLAN_AWAKE), 1);
@@ -96,14 +96,80 @@ static void it_stays_for_a_request_that_has_begun_two_calls_away(void **state)
     assert_int_equal(count(old, PLAN_AWAKE), 0);
 }
 
+static void a_waived_pin_gives_up_its_seat_and_stays_declared(void **state)
+{
+    (void)state;
+    add_gpus(1);
+    struct sim_model pinned = model(1, 1, 1);
+    pinned.resources.is_pinned = true;
+    struct sim_deployment *old = deploy("old", pinned);
+    pass(10);
+
+    struct sim_deployment *new = replace(old, pinned);
+    pass(1);
+    assert_true(plan_lacks_room(new->planned));
+
+    assert_true(plan_on_rollout(old->planned, ROLLOUT_WAIVE_PIN));
+    assert_false(plan_on_rollout(old->planned, ROLLOUT_WAIVE_PIN));
+    pass(10);
+    assert_int_equal(count(new, PLAN_AWAKE), 1);
+    assert_true(old->planned->resources.is_pinned);
+}
+
+static void unloading_stops_callers_first_and_holds_requests_until_it_resumes(void **state)
+{
+    (void)state;
+    struct sim_deployment *callee = deploy("callee", model(0, 1, 1));
+    struct sim_deployment *caller = deploy("caller", model(0, 1, 1));
+    sim_add_call(caller, callee, true);
+    pass(10);
+
+    send_requests(caller, 2, 2);
+    plan_on_rollout(caller->planned, ROLLOUT_UNLOAD);
+    plan_on_rollout(callee->planned, ROLLOUT_UNLOAD);
+    sim_replan(&machine.sim);
+    pass(3);
+    assert_int_equal(count(caller, PLAN_STOPPING), 1);
+    assert_int_equal(count(callee, PLAN_AWAKE), 1);
+    pass(5);
+    assert_true(list_empty(&caller->planned->replicas) && list_empty(&callee->planned->replicas));
+    assert_int_equal(caller->waiting, 1);
+
+    plan_on_rollout(caller->planned, ROLLOUT_RESUME);
+    plan_on_rollout(callee->planned, ROLLOUT_RESUME);
+    pass(10);
+    assert_int_equal(ended(caller, SIM_ANSWERED), 2);
+}
+
+static void a_long_stream_puts_off_the_unloading_of_every_deployment(void **state)
+{
+    (void)state;
+    struct sim_deployment *chat = deploy("chat", model(0, 1, 1));
+    struct sim_deployment *other = deploy("other", model(0, 1, 1));
+    pass(10);
+    sim_submit_stream(chat, SECONDS(30));
+    pass(10);
+
+    plan_on_rollout(chat->planned, ROLLOUT_UNLOAD);
+    plan_on_rollout(other->planned, ROLLOUT_UNLOAD);
+    sim_replan(&machine.sim);
+    pass(10);
+    assert_true(present(chat) && present(other));
+    pass(12);
+    assert_false(present(chat) || present(other));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        EXAMPLE(it_starts_with_as_many_replicas_as_the_old_one_has),
-        EXAMPLE(its_seat_comes_from_the_old_one_and_not_from_an_idle_neighbour),
-        EXAMPLE(that_holds_however_long_the_old_ones_queue_is),
+        EXAMPLE(a_waived_pin_gives_up_its_seat_and_stays_declared),
+        EXAMPLE(unloading_stops_callers_first_and_holds_requests_until_it_resumes),
+        EXAMPLE(a_long_stream_puts_off_the_unloading_of_every_deployment),
+        EXAMPLE(a_canary_starts_with_as_many_replicas_as_the_old_version_has),
+        EXAMPLE(a_canary_takes_the_old_seat_and_not_an_idle_neighbours),
+        EXAMPLE(a_canary_takes_the_old_seat_however_long_the_queue_is),
         EXAMPLE(an_old_callee_stays_until_its_caller_can_claim_no_more_requests),
-        EXAMPLE(it_stays_for_a_request_that_has_begun_two_calls_away),
+        EXAMPLE(an_old_callee_stays_for_a_request_that_has_begun_two_calls_away),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -166,8 +166,8 @@ static void set_up(struct run *run)
     struct plan *plan = &run->sim.plan;
     struct random seeds = {~workload->seed};
     const struct sim_model model = {.resources = {.scaling = scaling_between(0, 1),
-                                              .gpus = 1,
-                                              .share = PLAN_WHOLE / workload->seats_each},
+                                                  .gpus = 1,
+                                                  .share = PLAN_WHOLE / workload->seats_each},
                                     .slots = 1,
                                     .gpu_bytes = MODEL_BYTES,
                                     .host_bytes = PROCESS_BYTES,

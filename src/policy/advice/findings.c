@@ -165,8 +165,8 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
     bool would_overlap =
         occupied_share >= 0.05 && occupied_share * (double)count_requests(totals) >= 5;
 
-    if (totals->span_ns - totals->starved_ns < EVIDENCE_NS || !symptoms->replicas || !would_overlap ||
-        crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
+    if (totals->span_ns - totals->starved_ns < EVIDENCE_NS || !symptoms->replicas ||
+        !would_overlap || crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
         return;
     finding->severity = idle_share * 0.6;
     finding->summary =
@@ -210,7 +210,7 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
 {
     const struct totals *totals = &symptoms->recent;
     double at_once = totals->batches ? totals_ratio(totals->batched, totals->batches)
-                                    : totals_ratio(totals->run_ns, totals->awake_ns);
+                                     : totals_ratio(totals->run_ns, totals->awake_ns);
 
     if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(totals) < 2 ||
         totals->run_ns < count_requests(totals) * BATCHABLE_RUN_NS)

@@ -11,7 +11,7 @@
 /* What the rules look at. Strings are borrowed, and NULL where there is nothing to say. */
 struct symptoms {
     struct totals recent;
-    struct totals longest;    /* Over METER_WINDOW_MAX_NS, since turns can take minutes. */
+    struct totals longest;   /* Over METER_WINDOW_MAX_NS, since turns can take minutes. */
     uint64_t oldest_wait_ns; /* Of the requests that are waiting now. */
 
     uint32_t replicas, max_replicas;

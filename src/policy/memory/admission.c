@@ -1,7 +1,5 @@
 #include "policy/memory/admission.h"
 
-#include "policy/memory/pressure.h"
-
 /* What a replica is feared to add under its first requests, or else its own size again. */
 #define FEARED_GROWTH_BYTES GIB(2)
 
@@ -16,8 +14,8 @@
 
 bool admission_delays_load(struct plan_replica *replica)
 {
-    replica->awaits_room = replica->deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES;
-    return replica->awaits_room;
+    replica->awaits_memory = replica->deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES;
+    return replica->awaits_memory;
 }
 
 struct plan_replica *admission_next_to_load(struct plan *plan)
@@ -25,13 +23,13 @@ struct plan_replica *admission_next_to_load(struct plan *plan)
     uint64_t spare_bytes = plan_free_host_bytes(plan), extra_bytes = 0;
 
     PLAN_EACH_REPLICA (replica, plan)
-        if (replica->state == PLAN_STARTING && !replica->awaits_room)
+        if (replica->state == PLAN_STARTING && !replica->awaits_memory)
             extra_bytes += replica->deployment->loading_extra_bytes;
 
     PLAN_EACH_REPLICA (replica, plan) {
         bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= spare_bytes;
-        if (replica->state == PLAN_STARTING && replica->awaits_room && (fits || !extra_bytes)) {
-            replica->awaits_room = false;
+        if (replica->state == PLAN_STARTING && replica->awaits_memory && (fits || !extra_bytes)) {
+            replica->awaits_memory = false;
             return replica;
         }
     }

@@ -1,6 +1,5 @@
 #include "policy/memory/culprit.h"
 
-#include "policy/memory/pressure.h"
 #include "policy/planner/protection.h"
 
 /* Parts of the budget. A deployment that has grown by less than the second has not grown. */
@@ -13,7 +12,7 @@ void culprit_reset_baseline(struct plan *plan)
     uint64_t total_bytes = 0, most_bytes = plan->host_budget_bytes / RECENT_PARTS;
 
     PLAN_EACH_REPLICA (replica, plan) {
-        replica->footprint.calm_bytes =
+        replica->footprint.baseline_bytes =
             replica->footprint.is_seen ? replica->footprint.kept_bytes : 0;
         total_bytes += replica->footprint.recent_bytes;
     }
@@ -31,8 +30,8 @@ static uint64_t excess_bytes(const struct plan_replica *replica)
     const struct footprint *footprint = &replica->footprint;
     bool counts_load = footprint->is_first && replica->deployment->plan->replica_count > 1;
 
-    return units_less(footprint->kept_bytes,
-                      units_max(footprint->calm_bytes, counts_load ? 0 : footprint->loaded_bytes));
+    return units_less(footprint->kept_bytes, units_max(footprint->baseline_bytes,
+                                                       counts_load ? 0 : footprint->loaded_bytes));
 }
 
 /* Its replicas count together, since a leak may be spread thinly over many. */

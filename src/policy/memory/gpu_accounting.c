@@ -87,8 +87,8 @@ static uint64_t capacity(const struct gpu_account *account, enum cause cause, bo
 }
 
 /* Shares a change evenly within each cause, from `first` to `last`. Returns what is left. */
-static uint64_t share(struct gpu_accounting *ledger, uint64_t bytes, bool is_growth, enum cause first,
-                      enum cause last)
+static uint64_t share(struct gpu_accounting *ledger, uint64_t bytes, bool is_growth,
+                      enum cause first, enum cause last)
 {
     for (enum cause cause = first; bytes && cause <= last;) {
         uint64_t count = 0;
@@ -160,7 +160,8 @@ void accounting_update(struct gpu_accounting *ledger, const struct accounting_sa
     ledger->is_stale = false;
 }
 
-void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account, enum account_phase phase)
+void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account,
+                      enum account_phase phase)
 {
     uint64_t freed = accounting_freed_bytes(ledger, account), left = account->bytes;
     bool was_present = account->phase == ACCOUNT_RESIDENT;
@@ -211,7 +212,8 @@ bool accounting_is_freed(const struct gpu_accounting *ledger, const struct gpu_a
            (!ledger->is_by_pid && (account->bytes < account->size_bytes || !account->frees_alone));
 }
 
-uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger, const struct gpu_account *account)
+uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger,
+                                const struct gpu_account *account)
 {
     if (ledger->is_by_pid || ledger->is_stale || account->phase != ACCOUNT_FREEING ||
         !account->frees_alone)

@@ -33,7 +33,7 @@ struct accounting_sample {
 /* Enter COMING and GOING before the memory moves. Enter the other two after a sample that began
  * once it had moved, or while the ledger is stale. */
 enum account_phase {
-    ACCOUNT_ABSENT,   /* Yet to start, or parked. */
+    ACCOUNT_ABSENT,     /* Yet to start, or parked. */
     ACCOUNT_ALLOCATING, /* Starting or waking. */
     ACCOUNT_RESIDENT,
     ACCOUNT_FREEING, /* Parking or exiting. */
@@ -52,7 +52,7 @@ struct gpu_account {
     uint64_t bytes;
     uint64_t listed_bytes; /* By pid: what it had when it was last listed. */
     bool has_children;     /* By pid: processes other than its first hold some of those. */
-    bool frees_alone;       /* No other tenant has come or gone since it began to go. */
+    bool frees_alone;      /* No other tenant has come or gone since it began to go. */
     struct list link;
 };
 
@@ -70,7 +70,8 @@ void accounting_init(struct gpu_accounting *ledger);
 /* An account opens as AWAY, and may close in any phase. */
 void accounting_open(struct gpu_accounting *ledger, struct gpu_account *account);
 void accounting_close(struct gpu_accounting *ledger, struct gpu_account *account);
-void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account, enum account_phase phase);
+void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account,
+                      enum account_phase phase);
 void accounting_update(struct gpu_accounting *ledger, const struct accounting_sample *sample);
 
 /* For a tenant whose process was on the GPU before it had an account. By difference, it is charged
@@ -81,6 +82,7 @@ void accounting_take_over(struct gpu_accounting *ledger, struct gpu_account *acc
 bool accounting_is_freed(const struct gpu_accounting *ledger, const struct gpu_account *account);
 
 /* For a tenant that is GOING, by difference: what it has freed. 0 if that cannot be told. */
-uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger, const struct gpu_account *account);
+uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger,
+                                const struct gpu_account *account);
 
 uint64_t accounting_used_bytes(const struct gpu_accounting *ledger);

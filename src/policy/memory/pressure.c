@@ -174,7 +174,7 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
     uint64_t grown_bytes = units_less(footprint->kept_bytes, footprint->loaded_bytes);
 
     replica->footprint.is_too_large = true;
-    if (!footprint->calm_bytes && grown_bytes < footprint->loaded_bytes)
+    if (!footprint->baseline_bytes && grown_bytes < footprint->loaded_bytes)
         return stop(replica,
                     alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
                                  "room for that. Raise --memory or the container's limit",
@@ -198,7 +198,8 @@ static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
     return (struct pressure_step){
         PRESSURE_EVICT, replica,
         alloc_format("%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
-                     kind, units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
+                     kind,
+                     units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
                      units_show_bytes(deployment->plan->host_budget_bytes).text)};
 }
 
@@ -253,8 +254,8 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
     /* The core's buffers have their own bound, and an import is judged once it is a replica. The
      * kernel drops mapped files before it kills, but as much as the headroom is taken for code in
      * use. */
-    uint64_t hard_bytes =
-        limit_bytes(plan) + facts.transient_bytes + units_less(facts.droppable_bytes, headroom_bytes);
+    uint64_t hard_bytes = limit_bytes(plan) + facts.transient_bytes +
+                          units_less(facts.droppable_bytes, headroom_bytes);
 
     if (use.all_bytes <= hard_bytes)
         pressure->short_since_ns = 0;
@@ -267,15 +268,20 @@ static bool take_stock(struct pressure *pressure, struct plan *plan, struct pres
     return use.kept_bytes > hard_bytes;
 }
 
+uint64_t pressure_set_overhead(struct plan *plan, struct pressure_facts facts)
+{
+    uint64_t bytes = facts.others_bytes + plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
+
+    plan->host_overhead_bytes = units_less(bytes, facts.pending_replica_bytes);
+    return bytes;
+}
+
 struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns)
 {
-    uint64_t overhead_bytes =
-        facts.others_bytes + plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
-    struct use use = count_use(plan, overhead_bytes);
+    struct use use = count_use(plan, pressure_set_overhead(plan, facts));
     bool is_outgrown = take_stock(pressure, plan, facts, use, now_ns);
 
-    plan->host_overhead_bytes = units_less(overhead_bytes, facts.pending_replica_bytes);
     lend_reserves(pressure, plan);
     struct pressure_step step = enforce_limits(plan, now_ns);
     if (!step.verb)
@@ -294,15 +300,6 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 }
 
 /* ---- Figures ---- */
-
-uint64_t plan_free_host_bytes(const struct plan *plan)
-{
-    uint64_t used_bytes = plan->host_overhead_bytes;
-
-    PLAN_EACH_REPLICA (replica, plan)
-        used_bytes += plan_host_bytes(replica);
-    return units_less(plan->host_budget_bytes, used_bytes);
-}
 
 uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns)
 {

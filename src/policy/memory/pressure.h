@@ -13,10 +13,6 @@
 /* Of the budget, this part is kept free for growth between two looks. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
 
-#define PLAN_EACH_REPLICA(replica, plan)                                                                \
-    LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
-        LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
-
 /* Zeroed to begin with. */
 struct pressure {
     /* Since when memory has been short: by all that is in use, and by what replicas keep. Or 0. */
@@ -26,9 +22,9 @@ struct pressure {
 
 enum pressure_verb {
     PRESSURE_NONE,
-    PRESSURE_STOP,  /* For the replica's own size. The caller notes it as stopping. */
+    PRESSURE_STOP,    /* For the replica's own size. The caller notes it as stopping. */
     PRESSURE_RECYCLE, /* Likewise, for a limit of the user's, so a lasting stream may put it off. */
-    PRESSURE_EVICT, /* Likewise, but for the sake of others. */
+    PRESSURE_EVICT,   /* Likewise, but for the sake of others. */
     PRESSURE_DROP_TEMPLATES,
     PRESSURE_SCAN, /* The next step needs new figures. Ask no more until the next plan. */
 };
@@ -42,10 +38,11 @@ struct pressure_step {
 /* What the caller knows beyond the plan. */
 struct pressure_facts {
     uint64_t others_bytes;    /* All that is in use outside replicas. */
-    uint64_t transient_bytes;   /* The part that is the core's buffers and files, or an import. */
-    uint64_t pending_replica_bytes;  /* The part that is becoming replicas, and is in their estimates. */
-    uint64_t droppable_bytes; /* Pages of files, in any process, that the kernel can drop. */
-    uint64_t scanned_ns;     /* When the last complete survey began. */
+    uint64_t transient_bytes; /* The part that is the core's buffers and files, or an import. */
+    uint64_t
+        pending_replica_bytes; /* The part that is becoming replicas, and is in their estimates. */
+    uint64_t droppable_bytes;  /* Pages of files, in any process, that the kernel can drop. */
+    uint64_t scanned_ns;       /* When the last complete survey began. */
     bool has_unused_templates;
 };
 
@@ -54,8 +51,9 @@ struct pressure_facts {
 struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns);
 
-/* What is left once every replica has what it is reckoned to take. */
-uint64_t plan_free_host_bytes(const struct plan *plan);
+/* Sets the plan's `host_overhead_bytes`, as pressure_next() does. Returns the headroom plus all
+ * memory outside replicas. */
+uint64_t pressure_set_overhead(struct plan *plan, struct pressure_facts facts);
 
 /* How long the caller may go without looking at its replicas' memory. */
 uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns);

@@ -1,26 +1,29 @@
-/* What a plan says to do. */
+/* The actions that one planner run asks its caller to carry out. Pure. */
 #pragma once
 
 #include "policy/planner/plan.h"
 
+/* While requests wait for room, the planner runs repeatedly, but no more often than this. */
+#define PLANNER_TICK_NS MS(25)
+
 enum plan_verb {
-    PLAN_START, /* `replica` is new: give it an owner. */
+    PLAN_START, /* `replica` is new. Call plan_adopt_replica(). */
     PLAN_WAKE,
     PLAN_PARK,
     PLAN_STOP,
-    PLAN_REOPEN, /* Its park or stop is called off: let it take requests again. */
-    PLAN_WAIT,   /* Nothing to do but say why. The same reason comes at most twice a minute. */
-    PLAN_REFUSE, /* Fail its waiting requests: no replica can come. */
+    PLAN_REOPEN, /* The replica's drain is cancelled, so it takes requests again. */
+    PLAN_WAIT,   /* Only report why. The same reason comes at most twice a minute. */
+    PLAN_REFUSE, /* Fail the waiting requests, since no replica can be started. */
 };
 
 struct plan_action {
     enum plan_verb verb;
     struct plan_deployment *deployment;
-    struct plan_replica *replica; /* NULL for the last two. No replica has two actions in a plan. */
+    struct plan_replica *replica; /* NULL for WAIT and REFUSE. Each has at most one action a run. */
     struct plan_reason reason;
 };
 
-/* Zeroed means empty. It can be used for one plan after another. */
+/* Zeroed means empty. It can be reused for each run. */
 struct plan_actions {
     struct plan_action *items;
     size_t count, capacity;
@@ -29,6 +32,6 @@ struct plan_actions {
 
 void plan_actions_fini(struct plan_actions *actions);
 
-/* For the planner. */
+/* The planner fills the list with these. The second brings `again_ns` forward to `by_ns`. */
 void plan_actions_add(struct plan_actions *actions, struct plan_action action);
 void plan_actions_again(struct plan_actions *actions, uint64_t by_ns);

@@ -1,9 +1,9 @@
 /* Restart pacing for one deployment. Pure: the caller supplies the time.
  *
- * The first loss is replaced at once. After that the delay doubles with each, until a replica
- * proves itself. A model that cannot load is tried rarely, so that it does not monopolise the
- * machine. One that loads and then dies is tried soon, because the cause may be one client's input,
- * which must not keep the others waiting. Zeroed means "no losses". */
+ * The first lost replica is replaced at once. The delay then doubles with each loss, until a
+ * replica proves healthy. A model that cannot load is retried rarely, so that it does not
+ * monopolise the machine. A model that loads and then crashes is retried soon, because the cause
+ * may be one client's input, which must not keep the others waiting. Zeroed means "no losses". */
 #pragma once
 
 #include "base/units.h"
@@ -12,13 +12,13 @@
 #define BACKOFF_CRASH_MAX_NS SECONDS(2)
 #define BACKOFF_START_MAX_NS SECONDS(30)
 
-/* A replica proves itself by answering a request, or by staying awake this long. */
+/* A replica has proved healthy once it answers a request, or stays awake this long. */
 #define BACKOFF_PROVEN_NS SECONDS(10)
 
 enum backoff_loss { BACKOFF_FAILED_TO_START, BACKOFF_CRASHED, BACKOFF_CRASHED_PROVEN };
 
 struct backoff {
-    uint64_t delay_ns; /* For the next loss. */
+    uint64_t delay_ns; /* The delay after the next loss. */
     uint64_t not_before_ns;
 };
 

@@ -3,257 +3,255 @@
 #include "base/alloc.h"
 #include "policy/planner/eligibility.h"
 #include "policy/planner/eviction.h"
-#include "policy/planner/protection.h"
 #include "policy/planner/placement.h"
+#include "policy/planner/protection.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-/* Memory can be late to come free, so one sample of it refuses no request. */
-#define MISFIT_MIN_NS SECONDS(2)
+/* Memory can be slow to come free, so a replica must fit nowhere for this long before a refusal. */
+#define UNPLACEABLE_MIN_NS SECONDS(2)
 
 struct booking {
-    struct bid claim;
-    const struct plan_deployment *caller; /* NULL for the claimant itself. */
+    struct bid bid;
+    const struct plan_deployment *caller; /* NULL for the bidder itself. */
     struct placement placement;
     struct preemption memory;
 };
 
-static void mark_stuck_callers(struct bids *claims, const struct plan_deployment *callee)
+static void mark_stuck_callers(struct bids *bids, const struct plan_deployment *callee)
 {
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         if (call->unanswered && !call->caller->is_stuck) {
-            call->caller->is_stuck = claims->has_stuck = true;
-            mark_stuck_callers(claims, call->caller);
+            call->caller->is_stuck = bids->has_stuck = true;
+            mark_stuck_callers(bids, call->caller);
         }
     }
 }
 
-void bids_init(struct bids *claims, struct plan *plan, uint64_t now_ns,
-                 struct plan_actions *actions)
+void bids_init(struct bids *bids, struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
 {
-    *claims = (struct bids){.actions = actions};
-    claims->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *claims->bookings);
-    capacity_init(&claims->room, plan, now_ns);
+    *bids = (struct bids){.actions = actions};
+    bids->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *bids->bookings);
+    capacity_init(&bids->capacity, plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->demand.waiting && !deployment->assured)
-            mark_stuck_callers(claims, deployment);
-        claims->has_guesses |= plan_present(deployment) && !deployment->is_measured &&
-                               (plan_pinned_count(deployment) || plan_has_calls(deployment));
+            mark_stuck_callers(bids, deployment);
+        bids->has_guesses |= plan_present(deployment) && !deployment->is_measured &&
+                             (plan_pinned_count(deployment) || plan_has_calls(deployment));
         if (deployment->resources.cpus > 0 && plan_has_requests(deployment)) {
-            claims->busy_cpus += deployment->assured * deployment->resources.cpus;
-            claims->busy_count++;
+            bids->busy_cpus += deployment->assured * deployment->resources.cpus;
+            bids->busy_count++;
         }
     }
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        claims->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
+        bids->has_parking |= deployment->counts[PLAN_PARKING] && !deployment->is_stuck;
 }
 
-void bids_fini(struct bids *claims)
+void bids_fini(struct bids *bids)
 {
-    capacity_fini(&claims->room);
-    free(claims->bookings);
+    capacity_fini(&bids->capacity);
+    free(bids->bookings);
 }
 
-/* ---- Who comes along ---- */
+/* ---- Callees that must start too ---- */
 
-static void mark_callees(struct plan_deployment *deployment, uint64_t family)
+static void mark_callees(struct plan_deployment *deployment, uint64_t call_group)
 {
-    deployment->mark = family;
+    deployment->mark = call_group;
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
-        if (call->is_declared && call->callee->mark != family)
-            mark_callees(call->callee, family);
+        if (call->is_declared && call->callee->mark != call_group)
+            mark_callees(call->callee, call_group);
 }
 
-/* Lists the deployment and its callees that have no replica, largest first, as feasibility.h packs
- * them. Returns NULL, or a callee that an earlier claim has yet to bring, or is about to take away.
- */
-static const struct plan_deployment *gather(struct bids *claims, struct booking booking)
+/* Adds bookings for the deployment and for its callees that have no replica, largest first, as
+ * feasibility.h packs them. Returns NULL, or a callee that is unavailable: an earlier bid has yet
+ * to start it, or is evicting it. */
+static const struct plan_deployment *gather(struct bids *bids, struct booking booking)
 {
-    struct plan_deployment *deployment = booking.claim.deployment;
+    struct plan_deployment *deployment = booking.bid.deployment;
 
-    deployment->mark = booking.claim.family;
+    deployment->mark = booking.bid.call_group;
     if (!booking.caller || !deployment->assured) {
-        struct booking *place = &claims->bookings[claims->booking_count++];
-        for (; place > claims->bookings && plan_is_larger(deployment, place[-1].claim.deployment);
-             place--)
-            *place = place[-1];
-        *place = booking;
+        struct booking *at = &bids->bookings[bids->booking_count++];
+        for (; at > bids->bookings && plan_is_larger(deployment, at[-1].bid.deployment); at--)
+            *at = at[-1];
+        *at = booking;
     } else if (!deployment->staying) {
         return deployment;
     }
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller) {
-        if (!call->is_declared || call->callee->mark == booking.claim.family)
+        if (!call->is_declared || call->callee->mark == booking.bid.call_group)
             continue;
-        struct booking next = {booking.claim, deployment};
-        next.claim.deployment = call->callee;
-        const struct plan_deployment *lost = gather(claims, next);
-        if (lost)
-            return lost;
+        struct booking next = {booking.bid, deployment};
+        next.bid.deployment = call->callee;
+        const struct plan_deployment *missing = gather(bids, next);
+        if (missing)
+            return missing;
     }
     return NULL;
 }
 
-static void keep_one(struct capacity *room, const struct plan_deployment *deployment)
+static void keep_one(struct capacity *capacity, const struct plan_deployment *deployment)
 {
     struct plan_replica *kept = NULL;
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-        if (replica->promise == FATE_STAYS)
+        if (replica->fate == FATE_STAYS)
             return;
-        if (!replica->promise && plan_is_present(replica) &&
-            (!kept || replica->state == PLAN_AWAKE))
+        if (!replica->fate && plan_is_present(replica) && (!kept || replica->state == PLAN_AWAKE))
             kept = replica;
     }
     if (kept)
-        capacity_set_fate(room, kept, FATE_STAYS);
+        capacity_set_fate(capacity, kept, FATE_STAYS);
 }
 
-/* So that the claims behind this one do not take away what it is about to call. */
-static void keep_callees(struct capacity *room, const struct plan_deployment *caller, uint64_t visit)
+/* Shields one replica of each callee, direct or not, so that later bids cannot evict it. */
+static void keep_callees(struct capacity *capacity, const struct plan_deployment *caller,
+                         uint64_t visit)
 {
     LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
         if (call->is_declared && call->callee->mark != visit) {
             call->callee->mark = visit;
-            keep_one(room, call->callee);
-            keep_callees(room, call->callee, visit);
+            keep_one(capacity, call->callee);
+            keep_callees(capacity, call->callee, visit);
         }
     }
 }
 
 /* ---- Booking ---- */
 
-static struct amount host_need(struct capacity *room, const struct booking *booking)
+static struct amount host_need(struct capacity *capacity, const struct booking *booking)
 {
     return booking->placement.parked ? (struct amount){0}
-                                     : pool_need(&room->host, booking->claim.deployment);
+                                     : pool_need(&capacity->host, booking->bid.deployment);
 }
 
-/* Takes what a booking needs from the room: `now` and `later` are 1 to take, -1 to give back. */
-static void charge(struct capacity *room, const struct booking *booking, int now, int later)
+/* Charges a booking to the pools. `now` and `later` are each 1 to take, -1 to give back, or 0. */
+static void charge(struct capacity *capacity, const struct booking *booking, int now, int later)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct capacity_pool *pool = capacity_next_gpu(room, &mask);
-        struct amount need =
-            placement_need(&booking->placement, pool, booking->claim.deployment);
+        struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+        struct amount need = placement_need(&booking->placement, pool, booking->bid.deployment);
         amount_add(&pool->now, need, -now);
         amount_add(&pool->later, need, -later);
     }
-    amount_add(&room->host.now, host_need(room, booking), -now);
-    amount_add(&room->host.later, host_need(room, booking), -later);
+    amount_add(&capacity->host.now, host_need(capacity, booking), -now);
+    amount_add(&capacity->host.later, host_need(capacity, booking), -later);
 }
 
-static void recall(struct capacity *room, struct plan_replica *parked, bool is_chosen_to_wake)
+static void choose_to_wake(struct capacity *capacity, struct plan_replica *parked,
+                           bool is_chosen_to_wake)
 {
     if (parked)
         parked->is_chosen_to_wake = is_chosen_to_wake;
     if (parked && parked->state == PLAN_PARKED)
-        capacity_set_fate(room, parked, is_chosen_to_wake ? FATE_STAYS : FATE_UNDECIDED);
+        capacity_set_fate(capacity, parked, is_chosen_to_wake ? FATE_STAYS : FATE_UNDECIDED);
 }
 
-/* Returns what there is no room of, or WHY_NOTHING. */
-static enum plan_why find_room(struct capacity *room, struct booking *booking,
+/* Finds a seat and host memory for a booking. Returns which is lacking, or WHY_NOTHING. */
+static enum plan_why find_room(struct capacity *capacity, struct booking *booking,
                                struct placement_options options)
 {
-    size_t before = room->victim_count;
+    size_t before = capacity->victim_count;
 
-    booking->placement = placement_choose(room, &booking->claim, options);
-    bool has_seat = booking->placement.yield.kind < PREEMPT_QUEUED;
+    booking->placement = placement_choose(capacity, &booking->bid, options);
+    bool has_seat = booking->placement.preemption.kind < PREEMPT_QUEUED;
     if (has_seat)
-        booking->memory = capacity_search(room, &room->host, &booking->claim, host_need(room, booking),
-                                      options.reach);
+        booking->memory = capacity_search(capacity, &capacity->host, &booking->bid,
+                                          host_need(capacity, booking), options.reach);
     if (has_seat && booking->memory.kind != PREEMPT_NEVER)
         return WHY_NOTHING;
-    capacity_retract(room, before);
+    capacity_retract(capacity, before);
     return has_seat ? WHY_NO_HOST_MEMORY : WHY_NO_SEAT;
 }
 
-/* Tells the claims behind this one how long its GPUs are taken for. */
-static void join_line(struct capacity *room, const struct booking *booking, uint64_t delay_ns)
+/* Adds the booking's turn to the time for which its GPUs are booked, for later bids to see. */
+static void join_line(struct capacity *capacity, const struct booking *booking, uint64_t delay_ns)
 {
     for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct capacity_pool *pool = capacity_next_gpu(room, &mask);
-        uint64_t share = (uint64_t)pool_need(pool, booking->claim.deployment).share;
-        pool->booked_ns =
-            units_max(pool->booked_ns, delay_ns) + booking->placement.hold_ns / PLAN_WHOLE * share;
+        struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+        uint64_t share = (uint64_t)pool_need(pool, booking->bid.deployment).share;
+        pool->booked_ns = units_max(pool->booked_ns, delay_ns) +
+                          booking->placement.occupancy_ns / PLAN_WHOLE * share;
     }
 }
 
-/* Returns why it cannot be booked, or WHY_NOTHING. */
-static enum plan_why book(struct bids *claims, struct booking *booking, enum capacity_reach reach)
+/* Reserves room for one booking. Returns why that fails, or WHY_NOTHING. */
+static enum plan_why book(struct bids *bids, struct booking *booking, enum capacity_reach reach)
 {
-    struct capacity *room = &claims->room;
-    enum plan_why bar = eligibility_check_start(&booking->claim, room->now_ns);
-    struct placement_options options = {
-        !bar && !protection_forbids_start(&booking->claim), claims->booking_count > 1, reach,
-        booking == claims->bookings ? booking->claim.avoided_mask : 0};
-    enum plan_why lack = find_room(room, booking, options);
+    struct capacity *capacity = &bids->capacity;
+    enum plan_why refusal = eligibility_check_start(&booking->bid, capacity->now_ns);
+    struct placement_options options = {!refusal && !protection_forbids_start(&booking->bid),
+                                        bids->booking_count > 1, reach,
+                                        booking == bids->bookings ? booking->bid.avoided_mask : 0};
+    enum plan_why lack = find_room(capacity, booking, options);
 
     options.may_start = false; /* Waking takes no host memory. */
-    if (lack == WHY_NO_HOST_MEMORY && !find_room(room, booking, options))
+    if (lack == WHY_NO_HOST_MEMORY && !find_room(capacity, booking, options))
         lack = WHY_NOTHING;
-    if (booking->placement.yield.kind == PREEMPT_QUEUED)
-        join_line(room, booking, 0);
+    if (booking->placement.preemption.kind == PREEMPT_QUEUED)
+        join_line(capacity, booking, 0);
     if (lack)
-        return bar ? bar : lack;
-    /* Growth that puts another replica out must pay for its leaving, and unless it is idle, for
-     * what its deployment loses. */
-    struct preemption yield = booking->placement.yield;
-    double harm_ns = yield.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * yield.harm_ns : 0;
-    if (booking->claim.tier == BID_GROWTH && !booking->caller && yield.harm_ns > 0 &&
-        !eligibility_pays(booking->claim.deployment,
-                  yield.delay_ns + booking->placement.come_ns + units_ns(fmin(harm_ns / 1e9, 1e9))))
+        return refusal ? refusal : lack;
+    /* Growth that evicts a replica must save more waiting than the eviction takes, plus the harm to
+     * the victim's deployment unless the victim is idle. */
+    struct preemption preemption = booking->placement.preemption;
+    double harm_ns = preemption.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * preemption.harm_ns : 0;
+    if (booking->bid.tier == BID_GROWTH && !booking->caller && preemption.harm_ns > 0 &&
+        !eligibility_pays(booking->bid.deployment, preemption.delay_ns +
+                                                       booking->placement.startup_ns +
+                                                       units_ns(fmin(harm_ns / 1e9, 1e9))))
         return WHY_WOULD_NOT_PAY;
-    charge(room, booking, 1, 1);
-    recall(room, booking->placement.parked, true);
+    charge(capacity, booking, 1, 1);
+    choose_to_wake(capacity, booking->placement.parked, true);
     return WHY_NOTHING;
 }
 
-/* Takes back the first `count` bookings, and all victims. */
-static void cancel(struct bids *claims, size_t count)
+/* Undoes the first `count` bookings, and spares all victims. */
+static void cancel(struct bids *bids, size_t count)
 {
-    capacity_retract(&claims->room, 0);
-    for (const struct booking *booking = claims->bookings; count--; booking++) {
-        charge(&claims->room, booking, -1, -1);
-        recall(&claims->room, booking->placement.parked, false);
+    capacity_retract(&bids->capacity, 0);
+    for (const struct booking *booking = bids->bookings; count--; booking++) {
+        charge(&bids->capacity, booking, -1, -1);
+        choose_to_wake(&bids->capacity, booking->placement.parked, false);
     }
 }
 
-/* Returns why it fails, or WHY_NOTHING. */
-static struct plan_reason book_all(struct bids *claims, struct bid claim, enum capacity_reach reach)
+/* Books the bidder and its callees. Returns why that fails, or WHY_NOTHING. */
+static struct plan_reason book_all(struct bids *bids, struct bid bid, enum capacity_reach reach)
 {
-    claim.family = ++claims->room.plan->marks;
-    claims->booking_count = 0;
-    const struct plan_deployment *lost = gather(claims, (struct booking){claim});
-    if (lost)
-        return (struct plan_reason){WHY_AWAITING_CALLEE, lost};
-    /* It would be pointless to take the last replica of its callers, or of another that they call.
-     */
-    for (struct plan_deployment *caller = claim.deployment;
+    bid.call_group = ++bids->capacity.plan->marks;
+    bids->booking_count = 0;
+    const struct plan_deployment *missing = gather(bids, (struct booking){bid});
+    if (missing)
+        return (struct plan_reason){WHY_AWAITING_CALLEE, missing};
+    /* Do not evict the last replica of the bidder's callers, or of their other callees. */
+    for (struct plan_deployment *caller = bid.deployment;
          (caller = plan_busy_caller(caller, BUSY_AT_ALL));)
-        mark_callees(caller, claim.family);
+        mark_callees(caller, bid.call_group);
 
-    for (size_t i = 0; i < claims->booking_count; i++) {
-        struct booking *booking = &claims->bookings[i];
-        enum plan_why why = book(claims, booking, reach);
+    for (size_t i = 0; i < bids->booking_count; i++) {
+        struct booking *booking = &bids->bookings[i];
+        enum plan_why why = book(bids, booking, reach);
         if (!why)
             continue;
-        cancel(claims, i);
+        cancel(bids, i);
         return (struct plan_reason){booking->caller ? WHY_AWAITING_CALLEE : why,
-                                    booking->caller ? booking->claim.deployment : NULL, why,
+                                    booking->caller ? booking->bid.deployment : NULL, why,
                                     booking->placement.parked &&
-                                            booking->placement.yield.kind == PREEMPT_QUEUED
+                                            booking->placement.preemption.kind == PREEMPT_QUEUED
                                         ? booking->placement.gpu_mask
                                         : 0};
     }
     return (struct plan_reason){WHY_NOTHING};
 }
 
-/* ---- Carrying it out ---- */
+/* ---- Carrying out a bid ---- */
 
-static struct plan_reason reason_to_come(const struct booking *booking)
+static struct plan_reason reason_to_start(const struct booking *booking)
 {
-    const struct plan_deployment *deployment = booking->claim.deployment;
+    const struct plan_deployment *deployment = booking->bid.deployment;
     const struct plan_deployment *caller =
         booking->caller ? booking->caller : plan_busy_caller(deployment, BUSY_AT_ALL);
 
@@ -263,101 +261,104 @@ static struct plan_reason reason_to_come(const struct booking *booking)
         return (struct plan_reason){WHY_CALLED, caller};
     if (booking->placement.parked && booking->placement.parked->has_background_work)
         return (struct plan_reason){WHY_PAUSED_WORK};
-    if (booking->claim.tier != BID_GROWTH)
+    if (booking->bid.tier != BID_GROWTH)
         return (struct plan_reason){WHY_MINIMUM};
     bool is_backlog =
-        demand_pays(&deployment->demand, deployment->assured, booking->placement.come_ns);
+        demand_pays(&deployment->demand, deployment->assured, booking->placement.startup_ns);
     return (struct plan_reason){is_backlog ? WHY_BACKLOG : WHY_SUSTAINED};
 }
 
-static void come(struct bids *claims, const struct booking *booking)
+static void start_or_wake(struct bids *bids, const struct booking *booking)
 {
-    struct plan_deployment *deployment = booking->claim.deployment;
+    struct plan_deployment *deployment = booking->bid.deployment;
     struct plan_replica *replica = booking->placement.parked;
-    uint64_t now_ns = claims->room.now_ns;
+    uint64_t now_ns = bids->capacity.now_ns;
     struct plan_action action = {replica ? PLAN_WAKE : PLAN_START, deployment, replica,
-                                 reason_to_come(booking)};
+                                 reason_to_start(booking)};
 
-    demand_spend(&deployment->demand, deployment->assured, booking->placement.come_ns);
+    demand_spend(&deployment->demand, deployment->assured, booking->placement.startup_ns);
     deployment->last_wait_ns = units_less(now_ns, deployment->starved_since_ns);
     if (replica) {
         plan_enter(replica, PLAN_WAKING, now_ns);
     } else {
         if (plan_kept(deployment) >= deployment->resources.scaling.max_replicas)
-            evict_parked(&claims->room, deployment, claims->actions);
+            evict_parked(&bids->capacity, deployment, bids->actions);
         action.replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
-        action.replica->promise = FATE_STAYS;
+        action.replica->fate = FATE_STAYS;
         deployment->started_ns = now_ns;
     }
     action.replica->is_backfill = booking->placement.is_backfill;
     deployment->staying++;
-    plan_actions_add(claims->actions, action);
+    plan_actions_add(bids->actions, action);
 }
 
-/* No one leaves before all can, and no one comes before all can. Returns why it must wait. */
-static struct plan_reason carry_out(struct bids *claims, const struct bid *claim)
+/* Evicts the victims if all of them can be evicted now, and starts the booked replicas if all of
+ * their room is free now. Returns the reason that applies if the bid still has to wait. */
+static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
 {
-    struct capacity *room = &claims->room;
-    struct booking *first = claims->bookings, *end = first + claims->booking_count;
+    struct capacity *capacity = &bids->capacity;
+    struct booking *first = bids->bookings, *end = first + bids->booking_count;
     struct preemption all = {PREEMPT_FREE};
-    bool is_ready = true, lends = true;
+    bool is_ready = true, allows_backfill = true;
     int64_t host_bytes = 0;
 
     for (const struct booking *booking = first; booking < end; booking++) {
-        all = preemption_both(all, preemption_both(booking->placement.yield, booking->memory));
-        is_ready &=
-            booking->placement.yield.kind == PREEMPT_FREE && booking->memory.kind <= PREEMPT_IDLE;
-        host_bytes += host_need(room, booking).bytes;
-        charge(room, booking, -1, 0);
+        all = preemption_both(all, preemption_both(booking->placement.preemption, booking->memory));
+        is_ready &= booking->placement.preemption.kind == PREEMPT_FREE &&
+                    booking->memory.kind <= PREEMPT_IDLE;
+        host_bytes += host_need(capacity, booking).bytes;
+        charge(capacity, booking, -1, 0);
     }
-    /* Fillers come one after another, or there might never be a moment with none. */
-    for (size_t i = 0; i < room->victim_count; i++)
-        lends &= !room->victims[i].replica->is_backfill;
+    /* Allow one backfill at a time. If they overlapped, the room might never be wholly free. */
+    for (size_t i = 0; i < capacity->victim_count; i++)
+        allows_backfill &= !capacity->victims[i].replica->is_backfill;
     bool is_early = all.kind == PREEMPT_LATER;
     struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
-                               evict_victims(room, claim, is_early, claims->actions)};
-    is_ready &= host_bytes <= room->host.now.bytes || !host_bytes;
-    /* The claims behind it can drop a parked replica sooner than its victims will leave memory. */
-    if (all.kind > PREEMPT_IDLE && room->host.later.bytes > room->host.now.bytes)
-        room->host.later.bytes = room->host.now.bytes;
+                               evict_victims(capacity, bid, is_early, bids->actions)};
+    is_ready &= host_bytes <= capacity->host.now.bytes || !host_bytes;
+    /* Hide the victims' host memory from later bids, which get it sooner by stopping a parked
+     * replica. */
+    if (all.kind > PREEMPT_IDLE && capacity->host.later.bytes > capacity->host.now.bytes)
+        capacity->host.later.bytes = capacity->host.now.bytes;
 
     for (const struct booking *booking = first; booking < end; booking++) {
-        struct plan_deployment *deployment = booking->claim.deployment;
+        struct plan_deployment *deployment = booking->bid.deployment;
         if (is_ready) {
-            charge(room, booking, 1, 0);
-            come(claims, booking);
+            charge(capacity, booking, 1, 0);
+            start_or_wake(bids, booking);
         }
-        join_line(room, booking, all.delay_ns);
+        join_line(capacity, booking, all.delay_ns);
         for (uint64_t mask = is_ready ? 0 : booking->placement.gpu_mask; mask;) {
-            struct capacity_pool *pool = capacity_next_gpu(room, &mask);
-            pool->empty_ns =
-                units_min(pool->is_awaited ? pool->empty_ns : NEVER, lends * all.delay_ns);
+            struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+            pool->empty_ns = units_min(pool->is_awaited ? pool->empty_ns : NEVER,
+                                       allows_backfill * all.delay_ns);
             pool->is_awaited = true;
         }
-        if (claim->takes_stuck) /* Those replicas may never leave. */
+        if (bid->takes_stuck) /* Stuck victims may never leave, so nothing is assured. */
             continue;
         if (!deployment->assured || !deployment->wait.why)
             deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
         deployment->assured++;
-        claims->busy_cpus += plan_has_requests(deployment) ? deployment->resources.cpus : 0;
+        bids->busy_cpus += plan_has_requests(deployment) ? deployment->resources.cpus : 0;
     }
-    claim->deployment->unplaceable_since_ns = 0;
-    claims->has_granted = true;
-    claims->has_kept |= claim->takes_stuck || !list_empty(&claim->deployment->callees);
-    if (claim->deployment->assured <= 1)
-        keep_callees(room, claim->deployment, ++room->plan->marks);
+    bid->deployment->unplaceable_since_ns = 0;
+    bids->has_granted = true;
+    bids->has_side_effects |= bid->takes_stuck || !list_empty(&bid->deployment->callees);
+    if (bid->deployment->assured <= 1)
+        keep_callees(capacity, bid->deployment, ++capacity->plan->marks);
     return wait;
 }
 
-/* Whether a booking met a hold, and is to wait for it. An update does not wait for state to go. */
-static bool awaits_hold(const struct bids *claims)
+/* Returns whether a booking should wait for a protected replica instead of being refused. A canary
+ * does not wait for a replica with state, since that protection never ends. */
+static bool awaits_protected(const struct bids *bids)
 {
-    for (size_t i = 0; i < claims->booking_count; i++) {
-        const struct plan_deployment *deployment = claims->bookings[i].claim.deployment;
-        struct plan_blocker obstacle = deployment->obstacle;
-        bool may_pass =
-            obstacle.hold == PROTECTED_STREAM || (obstacle.hold && !obstacle.holder->resources.keeps_state);
-        if (obstacle.hold && !obstacle.is_stuck && (may_pass || !deployment->is_canary))
+    for (size_t i = 0; i < bids->booking_count; i++) {
+        const struct plan_deployment *deployment = bids->bookings[i].bid.deployment;
+        struct plan_blocker blocker = deployment->blocker;
+        bool may_pass = blocker.protection == PROTECTED_STREAM ||
+                        (blocker.protection && !blocker.holder->resources.keeps_state);
+        if (blocker.protection && !blocker.is_stuck && (may_pass || !deployment->is_canary))
             return true;
         if (deployment->resources.keeps_state && deployment->counts[PLAN_PARKING])
             return true;
@@ -365,86 +366,93 @@ static bool awaits_hold(const struct bids *claims)
     return false;
 }
 
-/* For a first replica that found no room. Unless an earlier claim was in its way, it could count on
- * every replica that will ever leave, but for those that are stuck or held. So it never fits, or
- * its own caller is stuck in a circle, or it must put out stuck replicas so as not to starve. */
-static struct plan_reason judge_failure(struct bids *claims, struct bid claim,
-                                        struct plan_reason failure)
+/* Handles a starved deployment's bid that found no room, and returns its reason to wait or to be
+ * refused. Unless an earlier bid was in its way, the search has tried every replica but the stuck
+ * and the protected. So it tries again with stuck replicas as victims:
+ * - If that fails too, the deployment never fits.
+ * - If that works and a caller awaits the deployment, the calls are deadlocked.
+ * - Otherwise the stuck replicas are evicted after `max_wait`, so that the bidder does not
+ *   starve. */
+static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
+                                            struct plan_reason failure)
 {
-    const struct plan_deployment *caller = plan_waiting_caller(claim.deployment);
-    const struct capacity *room = &claims->room;
-    bool is_overdue = bid_is_overdue(&claim, room->now_ns);
+    const struct plan_deployment *caller = plan_waiting_caller(bid.deployment);
+    const struct capacity *capacity = &bids->capacity;
+    bool is_overdue = bid_is_overdue(&bid, capacity->now_ns);
     bool is_unhindered =
-        !claims->has_granted ||
-        (!claims->has_kept && claims->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
-         claims->bookings->placement.yield.kind == PREEMPT_NEVER);
-    bool is_final = is_unhindered && !claims->has_guesses &&
-                    !(failure.lack == WHY_NO_HOST_MEMORY && claims->has_parking);
-    bool may_return = failure.lack == WHY_NO_SEAT && room->silent_mask;
-    bool is_held_up = awaits_hold(claims);
+        !bids->has_granted ||
+        (!bids->has_side_effects && bids->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
+         bids->bookings->placement.preemption.kind == PREEMPT_NEVER);
+    bool is_final = is_unhindered && !bids->has_guesses &&
+                    !(failure.lack == WHY_NO_HOST_MEMORY && bids->has_parking);
+    bool may_return = failure.lack == WHY_NO_SEAT && capacity->unresponsive_mask;
+    bool is_blocked = awaits_protected(bids);
 
-    claim.takes_stuck = true;
-    if (!claims->has_stuck || book_all(claims, claim, REACH_ALL).why) {
-        uint64_t *since_ns = &claim.deployment->unplaceable_since_ns;
-        bool has_waited = is_overdue || room->now_ns - claim.since_ns >= PLAN_MAX_WAIT_NS;
-        if (is_held_up)
+    bid.takes_stuck = true;
+    if (!bids->has_stuck || book_all(bids, bid, REACH_ALL).why) {
+        uint64_t *since_ns = &bid.deployment->unplaceable_since_ns;
+        bool has_waited = is_overdue || capacity->now_ns - bid.since_ns >= PLAN_MAX_WAIT_NS;
+        if (is_blocked)
             *since_ns = 0;
-        is_final &= !is_held_up;
-        if (is_final && *since_ns <= claim.since_ns)
-            *since_ns = room->now_ns;
-        if (is_final && has_waited && !may_return && room->now_ns - *since_ns >= MISFIT_MIN_NS)
+        is_final &= !is_blocked;
+        if (is_final && *since_ns <= bid.since_ns)
+            *since_ns = capacity->now_ns;
+        if (is_final && has_waited && !may_return &&
+            capacity->now_ns - *since_ns >= UNPLACEABLE_MIN_NS)
             failure.why = WHY_NEVER_FITS;
         return failure;
     }
-    bool is_circle = caller && is_final && (is_overdue || !may_return);
-    if (is_overdue && !claim.is_ahead && !is_circle)
-        return carry_out(claims, &claim);
-    cancel(claims, claims->booking_count);
-    return is_circle ? (struct plan_reason){WHY_DEADLOCK, caller} : failure;
+    bool is_deadlock = caller && is_final && (is_overdue || !may_return);
+    if (is_overdue && bid.pass == PASS_NORMAL && !is_deadlock)
+        return carry_out(bids, &bid);
+    cancel(bids, bids->booking_count);
+    return is_deadlock ? (struct plan_reason){WHY_DEADLOCK, caller} : failure;
 }
 
-/* The largest of a family may have taken the only GPU that the rest fit on. */
-static bool book_otherwise(struct bids *claims, struct bid claim, enum capacity_reach reach)
+/* Retries the bid with its largest booking kept off each GPU in turn, since that booking may have
+ * taken the only GPU on which the rest fit. */
+static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum capacity_reach reach)
 {
-    const struct capacity *room = &claims->room;
+    const struct capacity *capacity = &bids->capacity;
 
-    for (unsigned i = 0; i < room->plan->gpu_count && room->effort < BID_EFFORT_MAX; i++) {
-        claim.avoided_mask = 1ULL << i;
-        if (!book_all(claims, claim, reach).why)
+    for (unsigned i = 0; i < capacity->plan->gpu_count && capacity->effort < BID_EFFORT_MAX; i++) {
+        bid.avoided_mask = 1ULL << i;
+        if (!book_all(bids, bid, reach).why)
             return true;
     }
     return false;
 }
 
-bool bid_submit(struct bids *claims, struct plan_deployment *deployment, enum bid_tier tier,
-                bool is_ahead)
+bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_tier tier,
+                enum bid_pass pass)
 {
-    struct bid claim = {deployment, tier, deployment->starved_since_ns, .is_ahead = is_ahead};
-    enum capacity_reach reach = claims->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
-    bool is_overdue = bid_is_overdue(&claim, claims->room.now_ns);
-    struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(claims, deployment)
-                                                       : WHY_NOTHING};
+    struct bid bid = {deployment, tier, deployment->starved_since_ns, .pass = pass};
+    enum capacity_reach reach = bids->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+    bool is_overdue = bid_is_overdue(&bid, bids->capacity.now_ns);
+    struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(bids, deployment)
+                                                     : WHY_NOTHING};
 
-    claims->room.effort = 0;
-    if (claims->overdue && deployment->resources.gpus && !list_empty(&deployment->callees) &&
+    bids->capacity.effort = 0;
+    if (bids->overdue && deployment->resources.gpus && !list_empty(&deployment->callees) &&
         !plan_waiting_caller(deployment))
-        failure = (struct plan_reason){WHY_AWAITING_TURN, claims->overdue};
+        failure = (struct plan_reason){WHY_AWAITING_TURN, bids->overdue};
     if (!failure.why)
-        failure = book_all(claims, claim, reach);
-    if (failure.lack == WHY_NO_SEAT && claims->booking_count > 1 && is_overdue &&
-        book_otherwise(claims, claim, reach))
+        failure = book_all(bids, bid, reach);
+    if (failure.lack == WHY_NO_SEAT && bids->booking_count > 1 && is_overdue &&
+        book_avoiding_each_gpu(bids, bid, reach))
         failure = (struct plan_reason){WHY_NOTHING};
     if (!failure.why)
-        carry_out(claims, &claim);
+        carry_out(bids, &bid);
     else if (tier == BID_STARVED && !failure.parked_mask && reach == REACH_ALL &&
              plan_awaits_room(failure.lack))
-        failure = judge_failure(claims, claim, failure);
-    /* The claim has kept no room, and new callers could take that and stick in their turn. */
-    if (claims->has_stuck && !claims->overdue && !is_ahead && plan_awaits_room(failure.why) &&
-        is_overdue && claims->has_granted)
-        claims->overdue = deployment;
-    if (!deployment->wait.why && !(is_ahead && tier == BID_GROWTH))
+        failure = handle_starvation(bids, bid, failure);
+    /* This bid has reserved nothing, so new callers could keep taking the room and getting
+     * stuck. */
+    if (bids->has_stuck && !bids->overdue && pass == PASS_NORMAL && plan_awaits_room(failure.why) &&
+        is_overdue && bids->has_granted)
+        bids->overdue = deployment;
+    if (!deployment->wait.why && pass != PASS_WAKE_FIRST)
         deployment->wait = failure;
-    claims->efforts[tier] += claims->room.effort;
+    bids->efforts[tier] += bids->capacity.effort;
     return !failure.why;
 }

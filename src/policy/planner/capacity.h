@@ -1,8 +1,8 @@
-/* The accounts of one plan: what is free on each GPU and on the host, and who could make way. Pure.
+/* What is free on each GPU and on the host during one planner run, and whom to evict. Pure.
  *
- * A pool is counted twice: as it is now, and as it will be once the replicas that have been
- * promised to claims have left and those claims have come. A replica may come only if it fits in
- * both. A promise changes nothing but these accounts, and can be taken back. */
+ * Each GPU, and the host, is a pool. Its free room is counted twice: `now`, and `later`, when the
+ * victims chosen so far have left and the winning bids have started. A replica may start only if it
+ * fits in both. Choosing a victim changes only these counts, so it can be undone. */
 #pragma once
 
 #include "policy/planner/preemption.h"
@@ -11,9 +11,9 @@ struct amount {
     int64_t share, bytes;
 };
 
-/* The requests of replicas that are seated or parked on a GPU. An unused one counts for less. */
+/* The traffic of the replicas that are seated or parked on a GPU. Long-unused ones count less. */
 struct traffic {
-    double size;       /* The part of the GPU that the replicas take when awake. */
+    double size;       /* The fraction of the GPU that the replicas take when awake. */
     double waiting;    /* Requests that wait now. */
     double rate;       /* Requests a second. */
     double blocking_s; /* How long they would keep another deployment's request waiting. */
@@ -22,52 +22,50 @@ struct traffic {
 struct capacity_pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct amount now, later;
-    struct amount unpinned;   /* All that is not held for good. */
-    struct plan_replica **holders; /* Those that are parked or going anyway come first. */
-    size_t holder_count, going_count;
+    struct amount unpinned;        /* The whole pool, less what pinned replicas hold. */
+    struct plan_replica **holders; /* The first `leaving_count` are parked or leaving anyway. */
+    size_t holder_count, leaving_count;
     struct traffic residents;
-    bool is_awaited;    /* A claim is waiting for room in it, */
-    uint64_t empty_ns;  /* and for this long has no use for what is free. */
-    uint64_t clear_ns;  /* How long the victims so far will take to leave it. */
-    uint64_t booked_ns; /* How long the claims so far will take to have their turns in it. */
+    bool is_awaited;    /* A bid is waiting for room here. */
+    uint64_t empty_ns;  /* How long that bid cannot yet use the free room. */
+    uint64_t clear_ns;  /* How long the victims chosen so far will take to leave. */
+    uint64_t booked_ns; /* How long the bids so far will take to have their turns here. */
 };
 
 struct victim {
     struct plan_replica *replica;
-    struct preemption yield;
-    double order;
+    struct preemption preemption;
+    double rank;
 };
 
 struct capacity {
     struct plan *plan;
-    uint64_t now_ns, silent_mask;
+    uint64_t now_ns, unresponsive_mask;
     struct capacity_pool gpus[PLAN_GPUS_MAX], host;
 
-    struct victim *victims; /* A stack, which searches add to. */
+    struct victim *victims; /* A stack, on which searches push. */
     size_t victim_count;
-    size_t effort; /* How many holders and GPUs searches have looked at. */
+    size_t effort; /* How many holders and GPUs the searches have examined. */
 };
 
-/* Whose room a search may count on. */
-enum capacity_reach { REACH_FREE, REACH_GOING, REACH_ALL };
+/* What a search may use: free room, also that of parked and leaving replicas, or anyone's. */
+enum capacity_reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
 
-/* Also resets the plan's "within one plan" fields. */
-void capacity_init(struct capacity *room, struct plan *plan, uint64_t now_ns);
-void capacity_fini(struct capacity *room);
+/* Counts the pools, and resets the plan's scratch fields. */
+void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns);
+void capacity_fini(struct capacity *capacity);
 
-/* What a new replica of it takes from the pool, and what this one holds there. */
-struct amount pool_need(const struct capacity_pool *pool,
-                             const struct plan_deployment *deployment);
+/* Return what a new replica would take from the pool, and what an existing one holds there. */
+struct amount pool_need(const struct capacity_pool *pool, const struct plan_deployment *deployment);
 struct amount pool_held(const struct capacity_pool *pool, const struct plan_replica *replica);
 
-/* That of one replica. */
+/* Returns the traffic of one of the deployment's replicas. */
 struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now_ns);
 
 static inline void traffic_add(struct traffic *to, struct traffic added, int sign)
 {
     *to = (struct traffic){to->size + sign * added.size, to->waiting + sign * added.waiting,
-                                to->rate + sign * added.rate,
-                                to->blocking_s + sign * added.blocking_s};
+                           to->rate + sign * added.rate, to->blocking_s + sign * added.blocking_s};
 }
 
 static inline bool amount_covers(struct amount free, struct amount need)
@@ -81,29 +79,31 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
     to->bytes += sign * amount.bytes;
 }
 
-/* Takes the lowest bit out of the mask, and returns its pool. */
-static inline struct capacity_pool *capacity_next_gpu(struct capacity *room, uint64_t *mask)
+/* Removes the lowest bit from the mask, and returns that GPU's pool. */
+static inline struct capacity_pool *capacity_next_gpu(struct capacity *capacity, uint64_t *mask)
 {
     int index = __builtin_ctzll(*mask);
     *mask &= *mask - 1;
-    return &room->gpus[index];
+    return &capacity->gpus[index];
 }
 
-/* Makes a promise, changes it, or takes it back. Do so before the replica's state changes. The seat
- * of an awake replica that must be kept can be had only by parking it, so FATE_LOSES_SEAT also takes
- * the host memory for that. */
-void capacity_set_fate(struct capacity *room, struct plan_replica *replica, enum plan_fate promise);
+/* Sets a replica's fate, and updates the pools. Call it before the replica's state changes. A
+ * replica that may not be stopped has to be parked, so FATE_LOSES_SEAT also charges the host for
+ * its checkpoint. */
+void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica,
+                       enum plan_fate fate);
 
-/* What is free both now and later. */
-int64_t capacity_free_host_bytes(const struct capacity *room);
+/* Returns the host memory that is free both now and later. */
+int64_t capacity_free_host_bytes(const struct capacity *capacity);
 
-/* Whether it is parked, and may be stopped for its host memory. */
+/* Returns whether the replica is parked, and may be stopped to free its host memory. */
 bool capacity_may_drop(const struct plan_replica *replica);
 
-/* Finds the cheapest way to free `need` in the pool, and promises those victims. Returns what their
- * yields come to; or PREEMPT_NEVER, having promised none. */
-struct preemption capacity_search(struct capacity *room, const struct capacity_pool *pool, const struct bid *claim,
-                         struct amount need, enum capacity_reach reach);
+/* Chooses the cheapest victims that free `need` in the pool, and pushes them on the stack. Returns
+ * their combined cost, or PREEMPT_NEVER with none pushed. */
+struct preemption capacity_search(struct capacity *capacity, const struct capacity_pool *pool,
+                                  const struct bid *bid, struct amount need,
+                                  enum capacity_reach reach);
 
-/* Takes back the promises of all but the first `count` victims. */
-void capacity_retract(struct capacity *room, size_t count);
+/* Pops and spares all but the first `count` victims. */
+void capacity_retract(struct capacity *capacity, size_t count);

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-/* Published restores take about half a second, and then run at 5 GB/s or more. */
+/* Published timings of CUDA restores show about half a second of setup, then 5 GB/s or more. */
 #define COPY_SETUP_NS MS(500)
 enum { COPY_BYTES_PER_NS = 5 };
 
@@ -26,7 +26,7 @@ uint64_t cost_wake_ns(const struct plan_deployment *deployment)
     return deployment->wake_ns ? deployment->wake_ns : park_ns(deployment);
 }
 
-/* An unmeasured park counts as free, so that it gets measured wherever it might pay. */
+/* An unmeasured park counts as free, so that parking gets tried wherever it might pay. */
 bool cost_favours_parking(const struct plan_deployment *deployment)
 {
     if (!deployment->plan->can_park || deployment->park_not_before_ns)
@@ -87,6 +87,6 @@ uint64_t cost_turn_ns(const struct plan_deployment *deployment)
 
 double cost_absence_ns(const struct plan_deployment *deployment, uint64_t span_ns)
 {
-    double arrivals = demand_pace(&deployment->demand) * units_seconds(span_ns);
+    double arrivals = demand_rate(&deployment->demand) * units_seconds(span_ns);
     return (double)span_ns * (fmax(deployment->demand.waiting, 1) + arrivals / 2);
 }

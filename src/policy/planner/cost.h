@@ -1,5 +1,5 @@
-/* How long a deployment's replicas take to come, work and go, and what its requests lose while it
- * has none: as measured, or else a guess. Pure. */
+/* How long a deployment's replicas take to start, work and leave: as measured, or else a guess.
+ * Pure. The planner compares all of its choices in one unit, the time that requests wait. */
 #pragma once
 
 #include "policy/planner/plan.h"
@@ -7,21 +7,22 @@
 uint64_t cost_start_ns(const struct plan_deployment *deployment);
 uint64_t cost_wake_ns(const struct plan_deployment *deployment);
 
-/* Whether its replicas can be parked, and either keep state or are quicker to wake than to start;
- * and whether the host has the memory too. If not, it or another will have to load again. */
+/* Return whether its replicas can be parked, and either keep state or wake faster than they start.
+ * The second also requires host memory for the checkpoint. */
 bool cost_favours_parking(const struct plan_deployment *deployment);
 bool cost_expects_parking(const struct plan_deployment *deployment);
 
-/* To give up a seat once drained; and to do that and later return. */
+/* Return the time to give up a seat after draining, and the time for a swap: to leave and
+ * return. */
 uint64_t cost_leave_ns(const struct plan_deployment *deployment);
 uint64_t cost_swap_ns(const struct plan_deployment *deployment);
 
-/* Until a replica that is coming is awake, or any other has left if it takes no more requests.
- * Whatever is overdue is expected to take as long again as it is overdue. */
+/* Returns the time until a starting or waking replica is awake, or until any other could have left.
+ * A step that is overdue is expected to take as long again as it is overdue. */
 uint64_t cost_remaining_ns(const struct plan_replica *replica, uint64_t now_ns);
 
-/* How long one replica would keep its room for the requests that are waiting. */
+/* Returns how long one replica would keep its room in order to serve the waiting requests. */
 uint64_t cost_turn_ns(const struct plan_deployment *deployment);
 
-/* The waiting, summed over its requests, that comes of having no replica for `span_ns`. */
+/* Returns how long its requests would wait, in sum, if it had no replica for `span_ns`. */
 double cost_absence_ns(const struct plan_deployment *deployment, uint64_t span_ns);

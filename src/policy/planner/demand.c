@@ -5,9 +5,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define RUN_WEIGHT 0.1 /* Of the latest request in the moving mean. */
+#define RUN_WEIGHT 0.1 /* The weight of the latest request in the moving mean. */
 #define GAP_WEIGHT 0.2
-#define HALF_LIVELY_NS 200e9 /* Once unused for this long, and for a few of its usual gaps. */
+#define HALF_ACTIVE_NS 200e9 /* The idle time at which demand_activity() falls to a half. */
 
 void demand_init(struct demand *demand, const struct scaling *scaling, uint64_t now_ns)
 {
@@ -77,23 +77,23 @@ static bool dip_counts(const struct demand *demand, uint32_t replicas, uint64_t 
     return true;
 }
 
-/* The gaps between a Poisson process's requests have a geometric mean of about half their mean. */
-double demand_pace(const struct demand *demand)
+/* `gap_ns` is doubled because the geometric mean of random gaps is about half of their mean. */
+double demand_rate(const struct demand *demand)
 {
     bool is_known = demand->gap_ns > 0 || (demand->waiting > 1 && demand->run_ns > 0);
     return is_known ? 1e9 / (2 * demand->gap_ns + demand->run_ns) : 0;
 }
 
-double demand_liveliness(const struct demand *demand, uint64_t now_ns)
+double demand_activity(const struct demand *demand, uint64_t now_ns)
 {
     double unused_ns = load(demand) > 0 ? 0 : (double)(now_ns - demand->used_ns);
-    double half_ns = fmax(HALF_LIVELY_NS, 4 * demand->gap_ns);
+    double half_ns = fmax(HALF_ACTIVE_NS, 4 * demand->gap_ns);
 
     return demand->used_ns || load(demand) > 0 ? half_ns / (half_ns + unused_ns) : 0;
 }
 
-/* The mean is geometric, so that a night's pause does not hide a client's rhythm. */
-static void note_gap(struct demand *demand, uint64_t now_ns)
+/* The mean is geometric, so that one long pause, such as a night, does not dominate it. */
+static void record_gap(struct demand *demand, uint64_t now_ns)
 {
     double gap_ns = (double)units_max(now_ns - demand->used_ns, MS(1));
     demand->gap_ns =
@@ -118,7 +118,7 @@ void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, u
     else if (dip_counts(demand, replicas, now_ns))
         demand->excess_since_ns = NEVER;
     if ((waiting || running) && load(demand) == 0 && demand->used_ns)
-        note_gap(demand, now_ns);
+        record_gap(demand, now_ns);
     if (waiting || running || load(demand) > 0)
         demand->used_ns = now_ns;
     if (waiting && running && replicas)
@@ -144,11 +144,12 @@ bool demand_is_overdue(const struct demand *demand)
            demand->observed_ns;
 }
 
-/* With n replicas, one more cuts every wait by a part in n + 1: both what the backlog has waited,
- * which is the best guess at what clients who keep sending will wait, and what it still has to. */
+/* Adding a replica to n shortens every wait by 1/(n + 1). That applies to what the backlog has yet
+ * to wait, and to what it has waited, which predicts the wait of clients who keep sending. */
 bool demand_pays(const struct demand *demand, uint32_t replicas, uint64_t cost_ns)
 {
-    double gap_ns = demand->run_ns / fmax(demand->running, replicas); /* Between two starts. */
+    /* The time between two claims. */
+    double gap_ns = demand->run_ns / fmax(demand->running, replicas);
     double ahead_ns = gap_ns * demand->waiting * (demand->waiting + 1.0) / 2;
 
     return demand->waiting && (demand->waited_ns + ahead_ns) / (replicas + 1) > (double)cost_ns;

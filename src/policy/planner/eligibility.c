@@ -9,8 +9,8 @@ enum bid_tier eligibility_tier(const struct plan_deployment *deployment)
 
     if (deployment->is_closed || !deployment->resources.scaling.max_replicas)
         return resumes_work ? BID_MINIMUM : BID_NONE;
-    /* Its caller has begun a request, and cannot make way itself until that has ended. */
-    if (deployment->is_suspended && !plan_holds_up_caller(deployment))
+    /* A suspended callee may still bid if a caller needs its answer in order to drain. */
+    if (deployment->is_suspended && !plan_blocks_update(deployment))
         return BID_NONE;
     if (!deployment->assured && deployment->starved_since_ns != NEVER)
         return BID_STARVED;
@@ -22,13 +22,14 @@ enum bid_tier eligibility_tier(const struct plan_deployment *deployment)
     return BID_NONE;
 }
 
-/* Idle replicas use no core, and a deployment is always good for its equal part of them. */
-static bool has_cores(const struct bids *claims, const struct plan_deployment *deployment)
+/* Returns whether there are cores for one more replica. Idle deployments use none, and each busy
+ * deployment is always allowed an equal part. */
+static bool has_cores(const struct bids *bids, const struct plan_deployment *deployment)
 {
-    double cores = claims->room.plan->cores + 1e-6, cpus = deployment->resources.cpus;
+    double cores = bids->capacity.plan->cores + 1e-6, cpus = deployment->resources.cpus;
 
-    return cpus == 0 || claims->busy_cpus + cpus <= cores ||
-           (deployment->assured + 1) * cpus * (double)claims->busy_count <= cores;
+    return cpus == 0 || bids->busy_cpus + cpus <= cores ||
+           (deployment->assured + 1) * cpus * (double)bids->busy_count <= cores;
 }
 
 bool eligibility_pays(const struct plan_deployment *deployment, uint64_t cost_ns)
@@ -37,9 +38,9 @@ bool eligibility_pays(const struct plan_deployment *deployment, uint64_t cost_ns
            demand_pays(&deployment->demand, deployment->assured, cost_ns);
 }
 
-enum plan_why eligibility_check_start(const struct bid *claim, uint64_t now_ns)
+enum plan_why eligibility_check_start(const struct bid *bid, uint64_t now_ns)
 {
-    const struct plan_deployment *deployment = claim->deployment;
+    const struct plan_deployment *deployment = bid->deployment;
 
     if (now_ns < deployment->backoff.not_before_ns)
         return WHY_BACKING_OFF;
@@ -47,28 +48,31 @@ enum plan_why eligibility_check_start(const struct bid *claim, uint64_t now_ns)
         return WHY_NOTHING;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    /* Else a slow start could stand in for the wake that it awaits, as its first replica. */
+    /* Its first replica is still waiting for room. Do not let a slower second one take its
+     * place. */
     if (!plan_present(deployment))
         return WHY_MAKING_WAY;
-    if (claim->tier != BID_GROWTH)
+    if (bid->tier != BID_GROWTH)
         return WHY_NOTHING;
-    if ((claim->is_ahead && deployment->counts[PLAN_PARKED]) ||
+    if ((bid->pass == PASS_WAKE_FIRST && deployment->counts[PLAN_PARKED]) ||
         !eligibility_pays(deployment, deployment->start_ns))
         return WHY_WOULD_NOT_PAY;
-    uint32_t most = efficiency_next_count(&deployment->gain, deployment->resources.scaling.min_replicas);
+    uint32_t most =
+        efficiency_next_count(&deployment->efficiency, deployment->resources.scaling.min_replicas);
     return deployment->assured < most || demand_is_overdue(&deployment->demand) ? WHY_NOTHING
                                                                                 : WHY_UNMEASURED;
 }
 
-enum plan_why eligibility_check_growth(const struct bids *claims, const struct plan_deployment *deployment)
+enum plan_why eligibility_check_growth(const struct bids *bids,
+                                       const struct plan_deployment *deployment)
 {
     if (deployment->assured >= deployment->resources.scaling.max_replicas)
         return WHY_AT_MAXIMUM;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    if (efficiency_is_flat(&deployment->gain))
+    if (efficiency_is_flat(&deployment->efficiency))
         return WHY_NO_GAIN;
-    if (!has_cores(claims, deployment))
+    if (!has_cores(bids, deployment))
         return WHY_NO_CORES;
     if (!eligibility_pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
         return WHY_WOULD_NOT_PAY;

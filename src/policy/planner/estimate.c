@@ -1,19 +1,20 @@
 #include "policy/planner/estimate.h"
 
-#include "policy/planner/plan.h"
+#include "policy/planner/state.h"
 
 static const struct peak_memory host_memory_ns = {SECONDS(5), SECONDS(120)};
 
-/* A GPU has no slack, and a request that finds too little fails. So time alone lowers nothing. */
+/* The GPU peak decays with requests and not with time, since too low a figure makes requests
+ * fail. */
 static const struct peak_memory gpu_memory_requests = {100, 10000};
 
-#define FALL_MIN_BYTES MIB(16) /* A smaller fall makes room for no more replicas to speak of. */
+#define FALL_MIN_BYTES MIB(16) /* A smaller fall makes no real room for more replicas. */
 
 /* A request that has run this long has shown what it needs. */
 #define SHOWN_NS SECONDS(2)
 
 struct growth {
-    uint64_t own_bytes, kept_bytes; /* The most of any replica, leaks aside. */
+    uint64_t own_bytes, kept_bytes; /* The largest growth of any replica, leaks aside. */
     bool has_warm, has_long_request;
 };
 
@@ -34,7 +35,7 @@ static struct growth find_growth(const struct plan_deployment *deployment, uint6
     return most;
 }
 
-/* The newest replica is the best guide to the next, since its template may have learnt more. */
+/* The newest replica is the best guide to the next, since its template may have preloaded more. */
 static void update_loaded(struct plan_deployment *deployment)
 {
     struct estimate *estimate = &deployment->estimate;
@@ -48,7 +49,7 @@ static void update_loaded(struct plan_deployment *deployment)
     }
 }
 
-/* Only a replica could show that the estimate is too high, and the estimate allows none. */
+/* Returns whether the estimate itself prevents any replica from starting, and so can never fall. */
 static bool is_locked_out(const struct plan_deployment *deployment)
 {
     bool lacks_memory = deployment->wait.lack == WHY_NO_HOST_MEMORY;
@@ -70,11 +71,12 @@ static void update_host(struct plan_deployment *deployment, uint64_t requests, u
         estimate->growth = (struct peak){0};
         estimate->kept_bytes = 0;
     }
-    uint64_t bytes = peak_record(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes),
-                               now_ns, host_memory_ns);
+    uint64_t bytes =
+        peak_record(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes), now_ns,
+                    host_memory_ns);
     deployment->host_bytes = estimate->loaded_bytes + bytes;
 
-    /* It may have fallen only for lack of traffic, so the next request must bear it out. */
+    /* The estimate may have fallen only for lack of traffic, so a request must confirm it. */
     if (bytes + FALL_MIN_BYTES <= before_bytes) {
         deployment->is_warm = false;
         estimate->has_fallen = true;
@@ -89,8 +91,8 @@ static void update_gpu(struct plan_deployment *deployment, struct estimate_facts
     struct estimate *estimate = &deployment->estimate;
     uint64_t last_bytes = estimate->gpu.level.bytes;
 
-    /* Since the last call, a sample or an overflow may have raised the plan's figure, or the driver
-     * may have corrected it. */
+    /* Since the last call, a measurement or an out-of-memory error may have raised the plan's
+     * figure, or plan_forget_gpu_bytes() may have lowered it. */
     if (deployment->gpu_bytes < last_bytes) {
         estimate->gpu = (struct peak){0};
         estimate->held_gpu_bytes = 0;

@@ -1,18 +1,17 @@
 #include "policy/planner/eviction.h"
 
-#include "policy/memory/pressure.h"
 #include "policy/planner/cost.h"
 #include "policy/planner/protection.h"
-#include "policy/planner/planner.h"
 
 #include <float.h>
 #include <math.h>
 
-/* For a replica that is no longer needed, and cannot go yet. */
+/* How soon to look again at a surplus replica that cannot be stopped yet. */
 #define RECHECK_NS SECONDS(1)
 
-/* To be parked in place of another, a replica must be worth this many times as much. */
-#define DISPLACING 1.5
+/* A parked replica is stopped so as to park another only if that is worth this many times as
+ * much. */
+#define DISPLACE_FACTOR 1.5
 
 static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason,
                   uint64_t now_ns, struct plan_actions *actions)
@@ -30,7 +29,7 @@ static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan
     plan_actions_add(actions, (struct plan_action){verb, replica->deployment, replica, reason});
 }
 
-/* Whether parking it would be quicker than stopping, and it would then be kept. */
+/* Returns whether parking the replica beats stopping it, and it would not expire at once. */
 static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct scaling *scaling = &replica->deployment->resources.scaling;
@@ -41,14 +40,48 @@ static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns
             now_ns < units_after(replica->used_ns, scaling->parked_ns));
 }
 
-/* ---- What no one needs ---- */
+/* ---- Room for an import ---- */
+
+static bool has_caller_left(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee)
+        if (call->is_declared &&
+            (!call->caller->is_suspended || !list_empty(&call->caller->replicas)))
+            return true;
+    return false;
+}
+
+void evict_unloading(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
+{
+    bool must_serve = protection_find_unloading_stream(plan, now_ns);
+
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        if (!deployment->is_unloading)
+            continue;
+        deployment->is_suspended &= !must_serve;
+        /* A suspended deployment keeps a replica only while an undeclared call needs it. */
+        if (must_serve || (deployment->is_suspended ? plan_blocks_update(deployment)
+                                                    : has_caller_left(deployment)))
+            continue;
+        deployment->is_suspended = true;
+        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+            if (replica->state == PLAN_STOPPING)
+                continue;
+            replica->may_reopen = false; /* A drain for a park ends here. */
+            leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment}, now_ns,
+                  actions);
+        }
+    }
+}
+
+/* ---- Unneeded replicas ---- */
 
 static struct plan_replica *least_used(struct plan_deployment *deployment, enum plan_state state)
 {
     struct plan_replica *least = NULL;
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-        if (replica->state == state && !(state == PLAN_PARKED && replica->promise) &&
+        if (replica->state == state && !(state == PLAN_PARKED && replica->fate) &&
             !replica->has_background_work &&
             (!least || replica->running < least->running ||
              (replica->running == least->running && replica->used_ns < least->used_ns)))
@@ -56,7 +89,8 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
     return least;
 }
 
-/* Replicas that are still coming cannot stand in for it yet, nor can any come to a silent GPU. */
+/* Returns whether an awake replica must stay for now. Replicas that are still starting cannot
+ * replace it yet, and it could not return to an unresponsive GPU. */
 static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
 {
     const struct plan_deployment *deployment = awake->deployment;
@@ -80,7 +114,7 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
         uint64_t due_ns = units_max(demand_surplus_at(&deployment->demand, present - surplus),
                                     deployment->next_shrink_ns);
         if (due_ns > now_ns) {
-            /* Demand that still holds has just been noted, so a delay of 0 would make this spin. */
+            /* Wait a tick at least. With a delay of 0, lasting demand would cause a busy loop. */
             plan_actions_again(actions, units_max(due_ns, now_ns + PLANNER_TICK_NS));
             break;
         }
@@ -106,7 +140,7 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
 }
 
 void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
-                      struct plan_actions *actions)
+                    struct plan_actions *actions)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
     bool awaits_return =
@@ -130,105 +164,109 @@ void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
 
 /* ---- Parked replicas ---- */
 
-static void drop(struct capacity *room, struct plan_replica *parked, struct plan_reason reason,
+static void drop(struct capacity *capacity, struct plan_replica *parked, struct plan_reason reason,
                  struct plan_actions *actions)
 {
-    capacity_set_fate(room, parked, FATE_LOSES_ALL);
-    amount_add(&room->host.now, pool_held(&room->host, parked), +1);
-    leave(parked, PLAN_STOP, reason, room->now_ns, actions);
+    capacity_set_fate(capacity, parked, FATE_LOSES_ALL);
+    amount_add(&capacity->host.now, pool_held(&capacity->host, parked), +1);
+    leave(parked, PLAN_STOP, reason, capacity->now_ns, actions);
 }
 
-void evict_parked(struct capacity *room, struct plan_deployment *deployment,
-                    struct plan_actions *actions)
+void evict_parked(struct capacity *capacity, struct plan_deployment *deployment,
+                  struct plan_actions *actions)
 {
     struct plan_replica *parked = least_used(deployment, PLAN_PARKED);
     struct plan_replica *parking = least_used(deployment, PLAN_PARKING);
 
     if (parked)
-        drop(room, parked, (struct plan_reason){WHY_REPLACED}, actions);
-    else if (parking && parking->since_ns < room->now_ns && !parking->is_chosen_to_wake)
-        leave(parking, PLAN_STOP, (struct plan_reason){WHY_REPLACED}, room->now_ns, actions);
+        drop(capacity, parked, (struct plan_reason){WHY_REPLACED}, actions);
+    else if (parking && parking->since_ns < capacity->now_ns && !parking->is_chosen_to_wake)
+        leave(parking, PLAN_STOP, (struct plan_reason){WHY_REPLACED}, capacity->now_ns, actions);
 }
 
-/* Drops parked replicas that are worth less than `worth_ns`, least first, until `bytes` are free.
- * Returns whether they are. If they cannot be, it drops none, unless `worth_ns` is infinite. */
-static bool free_host_memory(struct capacity *room, int64_t bytes, double worth_ns,
+/* Stops parked replicas that are worth less than `worth_ns`, least first, until `bytes` are free.
+ * Returns whether they are. If that is out of reach it stops none, unless `worth_ns` is
+ * infinite. */
+static bool free_host_memory(struct capacity *capacity, int64_t bytes, double worth_ns,
                              struct plan_actions *actions)
 {
-    const struct capacity_pool *host = &room->host;
+    const struct capacity_pool *host = &capacity->host;
 
     for (;;) {
-        int64_t spare = capacity_free_host_bytes(room);
+        int64_t spare = capacity_free_host_bytes(capacity);
         struct plan_replica *least = NULL;
         double least_ns = worth_ns;
 
         if (spare >= bytes)
             return true;
-        for (size_t i = 0; i < host->going_count; i++) {
+        for (size_t i = 0; i < host->leaving_count; i++) {
             struct plan_replica *replica = host->holders[i];
             if (!capacity_may_drop(replica))
                 continue;
-            double its_ns = preemption_parked_worth_ns(replica, room->now_ns);
+            double its_ns = preemption_parked_worth_ns(replica, capacity->now_ns);
             spare += its_ns < worth_ns ? pool_held(host, replica).bytes : 0;
             least = its_ns < least_ns ? replica : least;
             least_ns = fmin(least_ns, its_ns);
         }
         if (!least || (spare < bytes && worth_ns < INFINITY))
             return false;
-        drop(room, least, (struct plan_reason){WHY_HOST_MEMORY}, actions);
+        drop(capacity, least, (struct plan_reason){WHY_HOST_MEMORY}, actions);
     }
 }
 
 /* ---- Victims ---- */
 
-/* Promises its seat, and takes the host memory to park it. Returns whether it is to be parked:
- * because it must be kept, or because that is quicker. */
-static bool prepare_to_park(struct capacity *room, struct plan_replica *replica,
+/* Gives up the replica's seat, and reserves host memory for its checkpoint. Returns whether to park
+ * it, which is either because it may not be stopped or because waking beats starting. */
+static bool prepare_to_park(struct capacity *capacity, struct plan_replica *replica,
                             struct plan_actions *actions)
 {
-    struct amount image = {0, (int64_t)plan_parked_bytes(replica->deployment)};
-    double worth_ns = preemption_parked_worth_ns(replica, room->now_ns) / DISPLACING;
+    struct amount checkpoint = {0, (int64_t)plan_parked_bytes(replica->deployment)};
+    double worth_ns = preemption_parked_worth_ns(replica, capacity->now_ns) / DISPLACE_FACTOR;
 
-    capacity_set_fate(room, replica, FATE_LOSES_SEAT);
+    capacity_set_fate(capacity, replica, FATE_LOSES_SEAT);
     if (protection_must_keep(replica))
-        return protection_can_park(replica->deployment) && free_host_memory(room, 0, DBL_MAX, actions);
-    if (!is_worth_parking(replica, room->now_ns) ||
-        !free_host_memory(room, image.bytes, worth_ns, actions))
+        return protection_can_park(replica->deployment) &&
+               free_host_memory(capacity, 0, DBL_MAX, actions);
+    if (!is_worth_parking(replica, capacity->now_ns) ||
+        !free_host_memory(capacity, checkpoint.bytes, worth_ns, actions))
         return false;
-    amount_add(&room->host.now, image, -1);
-    amount_add(&room->host.later, image, -1);
+    amount_add(&capacity->host.now, checkpoint, -1);
+    amount_add(&capacity->host.later, checkpoint, -1);
     return true;
 }
 
-/* For one that is awake or starting. If its hold keeps it where it is, it is promised to stay. */
-static void evict(struct capacity *room, struct plan_replica *replica, struct plan_reason reason,
-                  struct plan_actions *actions)
+/* Parks or stops an awake or starting replica. If it is protected from both, it stays. */
+static void evict(struct capacity *capacity, struct plan_replica *replica,
+                  struct plan_reason reason, struct plan_actions *actions)
 {
     struct plan_deployment *deployment = replica->deployment;
-    bool may_stop = replica->promise == FATE_LOSES_ALL || !protection_forbids_stop(replica, room->now_ns);
-    /* A park would wait for a lasting stream, and an old version has no later turn to work in. */
-    bool may_park = !protection_has_long_stream(replica, room->now_ns) &&
+    bool may_stop =
+        replica->fate == FATE_LOSES_ALL || !protection_forbids_stop(replica, capacity->now_ns);
+    /* A park would wait for a long stream, and an old version never wakes to finish its work. */
+    bool may_park = !protection_has_long_stream(replica, capacity->now_ns) &&
                     !(replica->has_background_work && reason.why == WHY_UPDATED);
-    bool parks = may_park && prepare_to_park(room, replica, actions);
+    bool parks = may_park && prepare_to_park(capacity, replica, actions);
 
     if (!parks && !may_stop) {
-        capacity_set_fate(room, replica, FATE_STAYS);
+        capacity_set_fate(capacity, replica, FATE_STAYS);
         return;
     }
-    capacity_set_fate(room, replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
-    leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, room->now_ns, actions);
+    capacity_set_fate(capacity, replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
+    leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, capacity->now_ns, actions);
     deployment->assured--;
     deployment->is_suspended |= reason.why == WHY_UPDATED;
     if (!deployment->assured && deployment->demand.waiting)
         deployment->wait = (struct plan_reason){WHY_AWAITING_TURN, reason.other};
 }
 
-/* A callee's room is not lent while its callers sit running requests, so they must end first, from
- * the top down. Those that call one of them undeclared go too, or they would bring it back. */
-static void evict_callers(struct capacity *room, const struct plan_deployment *callee, bool has_gone,
-                          const struct bid *claim, struct plan_actions *actions)
+/* Evicts the callers of a victim, topmost first, since a callee is not evicted while callers on a
+ * seat run requests. Once `callee` has been evicted (`has_gone`), undeclared callers that await it
+ * go too, or their calls would bring it back. */
+static void evict_callers(struct capacity *capacity, const struct plan_deployment *callee,
+                          bool has_gone, const struct bid *bid, struct plan_actions *actions)
 {
-    struct plan_reason reason = {WHY_CALLEE_MUST_GO, claim->deployment};
+    struct plan_reason reason = {WHY_CALLEE_MUST_GO, bid->deployment};
 
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         struct plan_deployment *caller = call->caller;
@@ -239,53 +277,55 @@ static void evict_callers(struct capacity *room, const struct plan_deployment *c
             !plan_is_busy(caller, BUSY_ON_A_SEAT))
             continue;
         LIST_EACH (replica, &caller->replicas, struct plan_replica, link)
-            if (is_top && replica->state == PLAN_AWAKE && replica->promise != FATE_STAYS &&
-                room->now_ns >= preemption_turn_ends_ns(caller, replica->since_ns, claim))
-                evict(room, replica, reason, actions);
+            if (is_top && replica->state == PLAN_AWAKE && replica->fate != FATE_STAYS &&
+                capacity->now_ns >= preemption_turn_ends_ns(caller, replica->since_ns, bid))
+                evict(capacity, replica, reason, actions);
         if (!is_top || caller->assured < before)
-            evict_callers(room, caller, is_top, claim, actions);
+            evict_callers(capacity, caller, is_top, bid, actions);
     }
 }
 
-const struct plan_deployment *evict_victims(struct capacity *room, const struct bid *claim,
-                                              bool is_early, struct plan_actions *actions)
+const struct plan_deployment *evict_victims(struct capacity *capacity, const struct bid *bid,
+                                            bool is_early, struct plan_actions *actions)
 {
-    const struct victim *end = room->victims + room->victim_count, *slowest = NULL;
+    const struct victim *end = capacity->victims + capacity->victim_count, *slowest = NULL;
     bool are_all_due = true;
 
-    for (const struct victim *victim = room->victims; victim < end; victim++) {
-        are_all_due &= victim->yield.kind != PREEMPT_LATER || victim->yield.why;
-        if (!slowest || victim->yield.delay_ns > slowest->yield.delay_ns)
+    for (const struct victim *victim = capacity->victims; victim < end; victim++) {
+        are_all_due &= victim->preemption.kind != PREEMPT_LATER || victim->preemption.why;
+        if (!slowest || victim->preemption.delay_ns > slowest->preemption.delay_ns)
             slowest = victim;
         victim->replica->deployment->is_next_victim |= is_early;
         for (uint64_t mask = victim->replica->gpu_mask; mask;) {
-            struct capacity_pool *pool = capacity_next_gpu(room, &mask);
-            pool->clear_ns = units_max(pool->clear_ns, victim->yield.delay_ns);
+            struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+            pool->clear_ns = units_max(pool->clear_ns, victim->preemption.delay_ns);
         }
-        /* These go first, since their memory is what lets the others be parked. */
+        /* Stop parked victims first, since their memory is what lets the others be parked. */
         if (!is_early && victim->replica->state == PLAN_PARKED)
-            drop(room, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, claim->deployment},
+            drop(capacity, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, bid->deployment},
                  actions);
     }
-    for (const struct victim *victim = room->victims; victim < end; victim++) {
+    for (const struct victim *victim = capacity->victims; victim < end; victim++) {
         if (!is_early && plan_is_present(victim->replica))
-            evict(room, victim->replica, (struct plan_reason){victim->yield.why, claim->deployment},
-                  actions);
-        if (are_all_due && victim->yield.why == WHY_CALLEE_MUST_GO)
-            evict_callers(room, victim->replica->deployment, false, claim, actions);
+            evict(capacity, victim->replica,
+                  (struct plan_reason){victim->preemption.why, bid->deployment}, actions);
+        if (are_all_due && victim->preemption.why == WHY_CALLEE_MUST_GO)
+            evict_callers(capacity, victim->replica->deployment, false, bid, actions);
     }
-    /* No other claim may count on what stuck replicas would leave over. */
-    for (size_t i = 0; claim->takes_stuck && i < room->victim_count; i++)
-        capacity_set_fate(room, room->victims[i].replica, FATE_STAYS);
-    room->victim_count = 0;
+    /* Stuck victims may never leave, so no other bid may count on their room. */
+    for (size_t i = 0; bid->takes_stuck && i < capacity->victim_count; i++)
+        capacity_set_fate(capacity, capacity->victims[i].replica, FATE_STAYS);
+    capacity->victim_count = 0;
     return slowest ? slowest->replica->deployment : NULL;
 }
 
-/* ---- Excess ---- */
+/* ---- Overcommitted memory ---- */
 
-static void relieve(struct capacity *room, const struct capacity_pool *pool, struct plan_actions *actions)
+/* Evicts the least recently used replicas from a GPU until the rest fit in its memory. */
+static void relieve_gpu(struct capacity *capacity, const struct capacity_pool *pool,
+                        struct plan_actions *actions)
 {
-    for (bool has_met_hold = false;;) {
+    for (bool has_met_protected = false;;) {
         struct plan_replica *chosen = NULL;
         int64_t free_bytes = (int64_t)plan_usable_bytes(pool->gpu);
         size_t staying = 0, movable = 0;
@@ -296,25 +336,24 @@ static void relieve(struct capacity *room, const struct capacity_pool *pool, str
                 continue;
             staying++;
             free_bytes -= pool_held(pool, replica).bytes;
-            if (replica->state != PLAN_AWAKE || replica->promise)
+            if (replica->state != PLAN_AWAKE || replica->fate)
                 continue;
             movable++;
             chosen = !chosen || replica->used_ns < chosen->used_ns ? replica : chosen;
         }
-        /* The last is the one that ran out. Beside a hold it might never get back in. */
-        if (free_bytes >= 0 || staying < 2 || !chosen || (has_met_hold && movable < 2))
+        /* Spare the most recently used replica, which is the one that ran out of memory. Beside a
+         * protected replica it might never get back in. */
+        if (free_bytes >= 0 || staying < 2 || !chosen || (has_met_protected && movable < 2))
             return;
-        evict(room, chosen, (struct plan_reason){WHY_OVERFLOW}, actions);
-        has_met_hold |= chosen->state == PLAN_AWAKE;
+        evict(capacity, chosen, (struct plan_reason){WHY_OVERFLOW}, actions);
+        has_met_protected |= chosen->state == PLAN_AWAKE;
     }
 }
 
-void evict_excess(struct capacity *room, struct plan_actions *actions)
+void evict_excess(struct capacity *capacity, struct plan_actions *actions)
 {
-    free_host_memory(room, 0, INFINITY, actions);
-    for (unsigned i = 0; i < room->plan->gpu_count; i++) {
-        if (room->plan->gpus[i].has_overflowed)
-            relieve(room, &room->gpus[i], actions);
-        room->plan->gpus[i].has_overflowed = false;
-    }
+    free_host_memory(capacity, 0, INFINITY, actions);
+    while (capacity->plan->overflowed_mask)
+        relieve_gpu(capacity, capacity_next_gpu(capacity, &capacity->plan->overflowed_mask),
+                    actions);
 }

@@ -26,7 +26,8 @@ static bool place(struct space *space, const struct plan_deployment *deployment)
         if (best == PLAN_GPUS_MAX)
             return false;
         taken |= 1ULL << best;
-        space->shares[best] -= plan->gpus[best].is_exclusive ? space->shares[best] : resources->share;
+        space->shares[best] -=
+            plan->gpus[best].is_exclusive ? space->shares[best] : resources->share;
         space->bytes[best] -= resources->gpu_bytes;
     }
     return true;
@@ -39,32 +40,32 @@ static int larger_first(const void *this, const void *that)
 }
 
 struct group {
-    const struct plan_deployment **members;
+    const struct plan_deployment **items;
     size_t count;
 };
 
 static void gather_callees(struct group *group, const struct plan_deployment *deployment)
 {
     for (size_t i = 0; i < group->count; i++)
-        if (group->members[i] == deployment)
+        if (group->items[i] == deployment)
             return;
-    group->members[group->count++] = deployment;
+    group->items[group->count++] = deployment;
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
         if (call->is_declared)
             gather_callees(group, call->callee);
 }
 
-/* Places each member's pinned replicas, or else one replica of each that has none pinned. Returns
- * the first that does not fit, or NULL. */
+/* Places the group's pinned replicas, or else one replica of each deployment that pins none.
+ * Returns the first deployment that does not fit, or NULL. */
 static const struct plan_deployment *place_all(struct space *space, struct group *group,
                                                bool pinned)
 {
-    qsort((void *)group->members, group->count, sizeof(void *), larger_first);
+    qsort((void *)group->items, group->count, sizeof(void *), larger_first);
     for (size_t i = 0; i < group->count; i++) {
-        uint32_t count = plan_pinned_count(group->members[i]);
+        uint32_t count = plan_pinned_count(group->items[i]);
         for (count = pinned ? count : !count; count; count--)
-            if (!place(space, group->members[i]))
-                return group->members[i];
+            if (!place(space, group->items[i]))
+                return group->items[i];
     }
     return NULL;
 }
@@ -80,7 +81,8 @@ static char *describe_too_large(const struct plan_deployment *deployment)
             plan->gpu_count);
     return alloc_format("%s declares a gpu_memory of %s, more than %s. Lower it", deployment->name,
                         units_show_bytes(deployment->resources.gpu_bytes).text,
-                        deployment->resources.gpus == 1 ? "any GPU here has" : "enough GPUs here have");
+                        deployment->resources.gpus == 1 ? "any GPU here has"
+                                                        : "enough GPUs here have");
 }
 
 static char *check_all(const struct plan *plan, struct group *group)
@@ -95,7 +97,7 @@ static char *check_all(const struct plan *plan, struct group *group)
         space = empty;
         if (!place(&space, deployment))
             return describe_too_large(deployment);
-        group->members[group->count++] = deployment;
+        group->items[group->count++] = deployment;
     }
 
     struct space unpinned = empty;
@@ -128,6 +130,6 @@ char *feasibility_check(const struct plan *plan)
         (const struct plan_deployment **)alloc_zeroed(plan->deployment_count, sizeof(void *))};
     char *error = check_all(plan, &group);
 
-    free((void *)group.members);
+    free((void *)group.items);
     return error;
 }

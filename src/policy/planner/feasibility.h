@@ -1,8 +1,8 @@
-/* What can never fit, judged at the start from what deployments declare. Pure. */
+/* Detects at start-up, from what deployments declare, that some could never run. Pure. */
 #pragma once
 
 #include "policy/planner/plan.h"
 
-/* Every deployment must be able to have one replica, along with one of each that it calls, beside
- * those that are pinned. Returns NULL, or a message for the caller to free. */
+/* Checks that each deployment fits beside all pinned replicas, with one replica of its own and one
+ * of each callee. Returns NULL, or a message for the caller to free. */
 char *feasibility_check(const struct plan *plan);

@@ -1,7 +1,7 @@
 #include "policy/planner/footprint.h"
 
-/* It leaks once it has risen this many times, under different requests, each time by a part in
- * RISE_PARTS or by RISE_MIN_BYTES. */
+/* Growth counts as a leak after this many rises under different requests. A rise is 1/RISE_PARTS of
+ * the size, and at least RISE_MIN_BYTES. */
 enum { LEAK_RISES = 4, RISE_PARTS = 32 };
 #define RISE_MIN_BYTES MIB(4)
 
@@ -84,7 +84,6 @@ void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t
         footprint->record_bytes = footprint->kept_bytes;
         footprint->grew_ns = now_ns;
     }
-    footprint->observed_ns = now_ns;
 }
 
 uint64_t footprint_grown_bytes(const struct footprint *footprint)

@@ -1,9 +1,10 @@
 /* One replica's host memory over its life. Pure. Zeroed means "not yet seen".
  *
- * What a request takes while it runs is scratch. What outlasts the request is kept, and only kept
- * memory comes free if the replica is replaced. Any copy of the replica would grow as it does under
- * its first requests, so that counts towards what its deployment needs. Growth that goes on,
- * request after request, may be a leak or the app's data, and counts only against this replica. */
+ * Memory that a request frees as it ends is "scratch". Memory that outlasts the request is "kept",
+ * and only that is worth replacing a replica for. Growth under the first requests is normal: any
+ * replica would do the same, so it counts towards the deployment's estimate. Growth that goes on,
+ * request after request, is called a leak, though it may be the app's data. It counts only against
+ * this replica. */
 #pragma once
 
 #include "base/units.h"
@@ -11,54 +12,58 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A stream or a background task may never end, so memory that is held this long is kept. */
+/* A stream or a background task may never end, so memory that is held this long counts as kept. */
 #define FOOTPRINT_SCRATCH_MAX_NS SECONDS(60)
 
-struct footprint {
-    /* Yours. */
-    uint64_t started, answered; /* Requests. */
-    uint64_t busy_since_ns;     /* When the oldest work that it is running began, or 0. */
-    uint64_t loaded_bytes;      /* What it had to itself once it had loaded. */
-    bool was_seen_late;         /* So that figure may include what a request took, and can fall. */
-    bool is_first;              /* Its deployment had not been measured before it. */
+struct footprint_reading {
+    uint64_t own_bytes, answered, busy_since_ns; /* As in struct footprint. */
+};
 
-    uint64_t own_bytes;    /* What it shares with no other process. */
-    uint64_t kept_bytes;   /* That, less scratch. */
-    uint64_t normal_bytes; /* That, less leaks. */
-    bool is_seen;          /* footprint_observe() has been called, */
-    uint64_t seen_ns;      /* first at this time. */
-    bool is_warm;          /* It has been seen after real work. */
+struct footprint {
+    /* The inputs, which plan.h fills in. */
+    uint64_t started, answered; /* Counts of requests. */
+    uint64_t busy_since_ns;     /* When its oldest running work began, or 0. */
+    uint64_t loaded_bytes;      /* Its private memory just after loading. */
+    bool was_seen_late;         /* `loaded_bytes` was read after a request began, so it may fall. */
+    bool is_first;              /* It was started before its deployment had been measured. */
+
+    uint64_t own_bytes;    /* Its private memory. */
+    uint64_t kept_bytes;   /* `own_bytes` less scratch. */
+    uint64_t normal_bytes; /* `kept_bytes` less leaks. */
+    bool is_seen;          /* footprint_observe() has been called. */
+    uint64_t seen_ns;      /* When it was first called. */
+    bool is_warm;          /* The replica has been measured after real work. */
     uint64_t rose_ns;      /* When `own_bytes` last rose by a mebibyte, or 0. */
     uint64_t grew_ns;      /* When `kept_bytes` last passed its record by a mebibyte, or 0. */
     bool is_too_large;     /* It has been stopped for outgrowing the budget. */
 
     /* See admission.h. */
     bool is_admitted, is_paused;
-    bool is_unreserved; /* The plan keeps no room for it to grow into. */
+    bool is_unreserved; /* The plan reserves only its present size, and no room to grow. */
 
     /* See culprit.h. */
-    uint64_t recent_bytes; /* Its part of the latest growth of all replicas. */
-    uint64_t calm_bytes;   /* What it kept when memory was last sufficient. */
+    uint64_t recent_bytes;   /* Its part of the recent growth of all replicas. */
+    uint64_t baseline_bytes; /* `kept_bytes` when memory was last sufficient. */
 
     /* Private. */
-    uint64_t observed_ns, first_started_ns;
-    uint64_t record_bytes;               /* As of `grew_ns`. */
-    uint64_t low_bytes;                  /* The least since `rose_ns`. */
-    uint64_t warm_bytes;                 /* The least since it was warm. */
-    uint64_t pending_bytes, pending_ns;  /* Kept, if it outlasts the work that ran then. */
-    uint64_t risen_bytes, risen_started; /* As of the last rise in `kept_bytes`. */
+    uint64_t first_started_ns;
+    uint64_t record_bytes;               /* `kept_bytes` at `grew_ns`. */
+    uint64_t low_bytes;                  /* The lowest `own_bytes` since `rose_ns`. */
+    uint64_t warm_bytes;                 /* The lowest `own_bytes` since it was warm. */
+    uint64_t pending_bytes, pending_ns;  /* A reading that is kept if it outlasts its work. */
+    uint64_t risen_bytes, risen_started; /* `kept_bytes` and `started` at the last rise. */
     unsigned rises;
 };
 
-/* A rough figure, for a replica that is loading or has yet to be measured. */
+/* Records a rough figure, for a replica that is loading or has not been scanned yet. */
 void footprint_observe_rough(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 
 void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 
-/* How much more it keeps than after its first real work. */
+/* Returns how much more it keeps than just after its first real work. */
 uint64_t footprint_grown_bytes(const struct footprint *footprint);
 
-/* How much of what it keeps came once its growth had gone on and on. */
+/* Returns how much it has gained since its growth began to count as a leak. */
 uint64_t footprint_leaked_bytes(const struct footprint *footprint);
 
 bool footprint_rose_within(const struct footprint *footprint, uint64_t span_ns, uint64_t now_ns);

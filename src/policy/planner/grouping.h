@@ -1,8 +1,8 @@
 /* How a deployment's replicas are grouped into processes, by `replicas_per_process`. Pure.
  *
- * The planner starts, parks and stops whole processes, and knows each as one replica. A range of
- * counts is narrowed to whole processes. If it holds no such count, as a fixed one may not, its
- * minimum is spread evenly: ten at four a process are 4, 3 and 3. */
+ * The planner starts, parks and stops whole processes, and treats each as one replica. The range
+ * from minimum to maximum is narrowed to counts that fill whole processes. If there is no such
+ * count, the minimum is spread evenly: ten replicas at four a process become 4, 3 and 3. */
 #pragma once
 
 #include "policy/planner/scaling.h"
@@ -10,18 +10,18 @@
 enum { GROUPING_SIZE_MAX = 64 };
 
 struct grouping {
-    uint32_t size;          /* Replicas in a full process. */
-    uint32_t short_count;   /* Processes that have one fewer. */
-    struct scaling scaling; /* In processes. */
+    uint32_t size;          /* The number of replicas in a full process. */
+    uint32_t short_count;   /* The number of processes that have one replica fewer. */
+    struct scaling scaling; /* The limits, counted in processes. */
 };
 
 struct grouping grouping_of(const struct scaling *replicas, uint32_t per_process);
 
-/* What to multiply one replica's needs by, so that all the processes add up to all the replicas. */
+/* Returns the mean number of replicas in a process, by which declared resources are multiplied. */
 double grouping_mean_size(const struct grouping *grouping);
 
-/* The size of the next process, beside this many full ones. */
+/* Returns the size of the next process to start, given how many full ones there are. */
 uint32_t grouping_next_size(const struct grouping *grouping, uint32_t full_count);
 
-/* How many replicas there are in this many processes, started in that way. */
+/* Returns how many replicas that many processes hold, if the full ones are started first. */
 uint32_t grouping_count_replicas(const struct grouping *grouping, uint32_t processes);

@@ -4,13 +4,13 @@
 
 #include <math.h>
 
-/* Traffic is expected to last as long again as a replica has lived with it, up to this long. */
+/* Traffic is expected to last as long again as the newest replica has lived, up to this limit. */
 #define HORIZON_MAX_S 3600
 
 static const struct placement nowhere = {{PREEMPT_NEVER}};
 
 struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,
-                                  const struct plan_deployment *deployment)
+                             const struct plan_deployment *deployment)
 {
     struct amount need = pool_need(pool, deployment);
 
@@ -20,21 +20,22 @@ struct amount placement_need(const struct placement *placement, const struct cap
     return need;
 }
 
-/* Minimums are packed, so that whole GPUs stay free for those who need them, and so is whatever
- * must fit beside its callers or callees. The rest are spread, to have more of a GPU's time. */
+/* Returns whether to pack the replica onto the fullest GPU. Minimums are packed, so that whole GPUs
+ * stay free, and so is a replica that must fit beside its callers or callees. Other replicas are
+ * spread, to get more of a GPU's time. */
 static bool packs(const struct plan_deployment *deployment)
 {
     const struct plan_resources *resources = &deployment->resources;
 
     if (deployment->assured < resources->scaling.min_replicas)
-        return resources->is_pinned || !resources->has_default_share;
+        return plan_is_pinned(deployment) || !resources->has_default_share;
     return !deployment->assured && plan_has_calls(deployment);
 }
 
-/* Between GPUs that cost the same, lowest first. It is far too little to outweigh a cost. One of a
- * family takes the smallest that will do, since the next may fit only on a larger. */
-static double tie_break_ns(const struct capacity_pool *pool, const struct plan_deployment *deployment,
-                           bool is_hinted)
+/* Ranks GPUs that cost the same, lowest first. The result is far too small to outweigh a real cost.
+ * A caller or callee takes the smallest GPU that fits, since the next may need a larger one. */
+static double tie_break_ns(const struct capacity_pool *pool,
+                           const struct plan_deployment *deployment, bool is_hinted)
 {
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
@@ -47,190 +48,202 @@ static double tie_break_ns(const struct capacity_pool *pool, const struct plan_d
 }
 
 struct search {
-    struct capacity *room;
-    const struct bid *claim;
+    struct capacity *capacity;
+    const struct bid *bid;
     struct placement_options options;
     struct traffic own;
-    bool is_pressed; /* The claim has waited so long that only its own time counts. */
+    bool is_urgent; /* The bid has waited so long that harm to others no longer counts. */
 };
 
-/* The waiting that comes of putting the replica on a GPU whose residents do not all fit at once.
- * Their requests wait while it loads or wakes. Then all take turns, unless those that leave are
- * stopped. */
+/* Returns the waiting caused by putting the replica on a GPU whose replicas do not all fit at once.
+ * Their requests wait while it loads or wakes. After that all take turns, unless evicted replicas
+ * are stopped instead of parked. */
 static double sharing_ns(const struct search *search, const struct placement *placement,
                          const struct capacity_pool *pool)
 {
-    const struct plan_deployment *deployment = search->claim->deployment;
+    const struct plan_deployment *deployment = search->bid->deployment;
     struct traffic own = search->own, others = pool->residents;
-    double come_s = units_seconds(placement->come_ns),
+    double startup_s = units_seconds(placement->startup_ns),
            swap_s = units_seconds(cost_swap_ns(deployment));
-    double lived_s = units_seconds(search->room->now_ns - deployment->started_ns);
+    double lived_s = units_seconds(search->capacity->now_ns - deployment->started_ns);
 
-    if (plan_kept(deployment) > 1) /* Its requests go to whichever has a seat. */
+    if (plan_kept(deployment) > 1) /* Its requests go to whichever replica has a seat. */
         return 0;
     traffic_add(&others, own, placement->parked ? -1 : 0);
-    double coming_s = own.size * come_s * (others.waiting + others.rate * come_s / 2);
+    double startup_wait_s = own.size * startup_s * (others.waiting + others.rate * startup_s / 2);
     double swap_rate = 2 * own.rate * others.rate / (own.rate + others.rate + 1e-9);
     double turns_s =
         swap_rate * swap_s + own.rate * others.blocking_s + others.rate * own.blocking_s;
     double horizon_s = cost_expects_parking(deployment) ? fmin(lived_s, HORIZON_MAX_S) : 0;
 
-    return 1e9 * fmin(fmax(others.size + own.size - 1, 0), 1) * (coming_s + turns_s * horizon_s);
+    return 1e9 * fmin(fmax(others.size + own.size - 1, 0), 1) *
+           (startup_wait_s + turns_s * horizon_s);
 }
 
-/* Leaves its victims promised, since what a deployment loses on one GPU bears on the next. */
+/* Adds a GPU to the placement. Its victims stay on the stack, since what a deployment loses on one
+ * GPU changes what it may lose on the next. */
 static void add_gpu(const struct search *search, struct placement *placement, unsigned index)
 {
-    const struct plan_deployment *deployment = search->claim->deployment;
-    const struct capacity_pool *pool = &search->room->gpus[index];
-    bool is_starved = search->claim->tier == BID_STARVED;
-    /* Once started it counts as its whole guess, which would put back whoever awaits that GPU. */
+    const struct plan_deployment *deployment = search->bid->deployment;
+    const struct capacity_pool *pool = &search->capacity->gpus[index];
+    bool is_starved = search->bid->tier == BID_STARVED;
+    /* No optimism on an awaited GPU: once started, the replica counts at its full guessed size,
+     * which would delay the bid that waits. */
     struct amount need = pool->is_awaited ? pool_need(pool, deployment)
-                                               : placement_need(placement, pool, deployment);
-    struct preemption yield = {PREEMPT_FREE};
+                                          : placement_need(placement, pool, deployment);
+    struct preemption preemption = {PREEMPT_FREE};
 
-    search->room->effort++;
+    search->capacity->effort++;
     if (search->options.avoided_mask >> index & 1)
-        yield.kind = PREEMPT_NEVER;
-    else if (is_starved && deployment->is_measured && placement->hold_ns < pool->empty_ns &&
+        preemption.kind = PREEMPT_NEVER;
+    else if (is_starved && deployment->is_measured && placement->occupancy_ns < pool->empty_ns &&
              amount_covers(pool->now, need))
         placement->is_backfill |= !amount_covers(pool->later, need);
     else
-        yield = capacity_search(search->room, pool, search->claim, need, search->options.reach);
-    if (yield.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
+        preemption =
+            capacity_search(search->capacity, pool, search->bid, need, search->options.reach);
+    if (preemption.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
         amount_covers(pool->unpinned, placement_need(placement, pool, deployment)))
-        yield = (struct preemption){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
-    if (search->is_pressed)
-        yield.harm_ns = 0;
-    else if (yield.kind != PREEMPT_NEVER)
+        preemption = (struct preemption){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
+    if (search->is_urgent)
+        preemption.harm_ns = 0;
+    else if (preemption.kind != PREEMPT_NEVER)
         placement->sharing_ns += sharing_ns(search, placement, pool) +
                                  tie_break_ns(pool, deployment, deployment->gpu_hint >> index & 1);
-    placement->yield = preemption_both(placement->yield, yield);
+    placement->preemption = preemption_both(placement->preemption, preemption);
     placement->gpu_mask |= 1ULL << index;
 }
 
-/* The yield of a whole placement: its delay runs to the first answer, and its harm is all of it. */
+/* Returns a placement's whole cost: the delay until the replica is awake, and all harm to
+ * others. */
 static struct preemption total(const struct placement *placement)
 {
-    struct preemption yield = placement->yield;
+    struct preemption preemption = placement->preemption;
 
-    yield.delay_ns += placement->come_ns;
-    yield.harm_ns += placement->sharing_ns;
-    return yield;
+    preemption.delay_ns += placement->startup_ns;
+    preemption.harm_ns += placement->sharing_ns;
+    return preemption;
 }
 
-/* Wakes `parked`, or else starts, on the cheapest GPUs of `allowed`. Its victims stay promised. */
+/* Places `parked`, or else a new replica, on the cheapest of the `allowed` GPUs. Its victims stay
+ * on the stack. */
 static struct placement place(const struct search *search, struct plan_replica *parked,
                               uint64_t allowed)
 {
-    const struct plan_deployment *deployment = search->claim->deployment;
-    struct capacity *room = search->room;
+    const struct plan_deployment *deployment = search->bid->deployment;
+    struct capacity *capacity = search->capacity;
     struct placement placement = {.parked = parked, .is_optimistic = search->options.is_optimistic};
 
-    placement.come_ns = parked ? cost_wake_ns(deployment) : cost_start_ns(deployment);
-    placement.hold_ns = placement.come_ns + cost_turn_ns(deployment) + cost_leave_ns(deployment);
+    placement.startup_ns = parked ? cost_wake_ns(deployment) : cost_start_ns(deployment);
+    placement.occupancy_ns =
+        placement.startup_ns + cost_turn_ns(deployment) + cost_leave_ns(deployment);
     if (parked && parked->state == PLAN_PARKING)
-        placement.yield =
-            (struct preemption){PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, room->now_ns)};
+        placement.preemption = (struct preemption){
+            PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, capacity->now_ns)};
 
     for (uint32_t left = deployment->resources.gpus; left; left--) {
         uint64_t rest = allowed & ~placement.gpu_mask;
         unsigned chosen = (unsigned)__builtin_ctzll(rest);
         bool has_choice = (uint32_t)__builtin_popcountll(rest) > left;
-        size_t before = room->victim_count;
+        size_t before = capacity->victim_count;
 
         for (double least = INFINITY; has_choice && rest; rest &= rest - 1) {
-            struct placement trial = placement;
-            add_gpu(search, &trial, (unsigned)__builtin_ctzll(rest));
-            capacity_retract(room, before);
-            double order = preemption_rank(total(&trial), search->claim);
-            chosen = order < least ? (unsigned)__builtin_ctzll(rest) : chosen;
-            least = fmin(least, order);
+            struct placement candidate = placement;
+            add_gpu(search, &candidate, (unsigned)__builtin_ctzll(rest));
+            capacity_retract(capacity, before);
+            double rank = preemption_rank(total(&candidate), search->bid);
+            chosen = rank < least ? (unsigned)__builtin_ctzll(rest) : chosen;
+            least = fmin(least, rank);
         }
         add_gpu(search, &placement, chosen);
     }
     return placement;
 }
 
-/* Promises nothing. */
+/* Replaces `best` if this option is cheaper. It leaves no victims on the stack. */
 static void consider(const struct search *search, struct plan_replica *parked, uint64_t allowed,
                      struct placement *best)
 {
-    size_t before = search->room->victim_count;
+    size_t before = search->capacity->victim_count;
     struct placement placement = place(search, parked, allowed);
-    struct preemption yield = total(&placement);
+    struct preemption preemption = total(&placement);
 
-    capacity_retract(search->room, before);
-    if (!parked && best->parked && plan_kept(search->claim->deployment) == 1)
-        yield.harm_ns *= PLACEMENT_CAUTION;
-    if (preemption_cost_ns(yield, search->claim) < preemption_cost_ns(total(best), search->claim))
+    capacity_retract(search->capacity, before);
+    if (!parked && best->parked && plan_kept(search->bid->deployment) == 1)
+        preemption.harm_ns *= PLACEMENT_CAUTION;
+    if (preemption_cost_ns(preemption, search->bid) < preemption_cost_ns(total(best), search->bid))
         *best = placement;
 }
 
-/* A crowded machine has no free room, and most claims end here. */
-static bool has_free_room(const struct capacity *room, const struct plan_deployment *deployment)
+/* Returns whether any GPU has room without an eviction. On a crowded machine most bids end here. */
+static bool has_free_room(const struct capacity *capacity, const struct plan_deployment *deployment)
 {
-    for (const struct capacity_pool *pool = room->gpus; pool < room->gpus + room->plan->gpu_count;
-         pool++)
+    for (const struct capacity_pool *pool = capacity->gpus;
+         pool < capacity->gpus + capacity->plan->gpu_count; pool++)
         if (pool->later.share >= deployment->resources.share &&
             (plan_is_guess(deployment) || amount_covers(pool->later, pool_need(pool, deployment))))
             return true;
     return false;
 }
 
-/* Most claims are settled by room that is free or about to be, with no need to judge everyone. */
+/* Returns the cheapest option. It first tries room that is free or about to be, which serves most
+ * bids without evaluating every replica as a victim. */
 static struct placement choose(struct search *search, enum capacity_reach reach)
 {
-    const struct plan_deployment *deployment = search->claim->deployment;
-    uint64_t all = plan_mask_of_all(search->room->plan->gpu_count);
+    const struct plan_deployment *deployment = search->bid->deployment;
+    uint64_t all = plan_mask_of_all(search->capacity->plan->gpu_count);
 
-    for (search->options.reach = reach == REACH_ALL ? REACH_GOING : reach;;
+    for (search->options.reach = reach == REACH_ALL ? REACH_LEAVING : reach;;
          search->options.reach++) {
         struct placement best = nowhere;
         uint64_t tried = 0;
 
-        search->is_pressed = false;
+        search->is_urgent = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-            bool is_parked = replica->state == PLAN_PARKED && !replica->promise;
+            bool is_parked = replica->state == PLAN_PARKED && !replica->fate;
             bool is_parking = replica->state == PLAN_PARKING && !preemption_is_stuck(replica);
-            if (!replica->is_chosen_to_wake && (is_parked || is_parking) && replica->gpu_mask & ~tried)
+            if (!replica->is_chosen_to_wake && (is_parked || is_parking) &&
+                replica->gpu_mask & ~tried)
                 consider(search, replica, replica->gpu_mask, &best);
             tried |= is_parked ? replica->gpu_mask : 0;
         }
-        search->is_pressed = best.parked && best.yield.kind <= PREEMPT_BUSY &&
-                             best.yield.delay_ns > cost_start_ns(deployment) &&
-                             bid_is_overdue(search->claim, search->room->now_ns);
+        search->is_urgent = best.parked && best.preemption.kind <= PREEMPT_BUSY &&
+                            best.preemption.delay_ns > cost_start_ns(deployment) &&
+                            bid_is_overdue(search->bid, search->capacity->now_ns);
         if (search->options.may_start)
             consider(search, NULL, all, &best);
         bool could_wake = !best.parked && plan_kept(deployment) > plan_present(deployment);
-        bool is_prompt = best.yield.kind <= PREEMPT_IDLE && best.yield.delay_ns <= best.come_ns;
+        bool is_prompt =
+            best.preemption.kind <= PREEMPT_IDLE && best.preemption.delay_ns <= best.startup_ns;
         if (search->options.reach == reach || (is_prompt && !could_wake))
             return best;
     }
 }
 
-struct placement placement_choose(struct capacity *room, const struct bid *claim,
+struct placement placement_choose(struct capacity *capacity, const struct bid *bid,
                                   struct placement_options options)
 {
-    const struct plan_deployment *deployment = claim->deployment;
+    const struct plan_deployment *deployment = bid->deployment;
     bool is_guess = plan_is_guess(deployment);
 
     if (!deployment->resources.gpus)
-        return options.may_start ? (struct placement){.come_ns = deployment->start_ns} : nowhere;
-    if (deployment->resources.gpus > room->plan->gpu_count ||
-        (options.reach == REACH_FREE && !has_free_room(room, deployment)))
+        return options.may_start ? (struct placement){.startup_ns = deployment->start_ns} : nowhere;
+    if (deployment->resources.gpus > capacity->plan->gpu_count ||
+        (options.reach == REACH_FREE && !has_free_room(capacity, deployment)))
         return nowhere;
     options.is_optimistic &= is_guess;
-    struct search search = {room, claim, options, traffic_of(deployment, room->now_ns)};
+    struct search search = {capacity, bid, options, traffic_of(deployment, capacity->now_ns)};
     struct placement best = choose(&search, options.reach);
 
-    /* A guess is no reason to disturb anyone, or to wait. If it runs out, room is made then. */
-    if (is_guess && !options.is_optimistic && best.yield.kind > PREEMPT_IDLE) {
-        struct search squeezing = search;
-        squeezing.options.is_optimistic = true;
-        struct placement squeezed = choose(&squeezing, options.reach);
-        if (squeezed.yield.kind < best.yield.kind)
-            return place(&squeezing, squeezed.parked, squeezed.gpu_mask);
+    /* Do not evict a busy replica, or wait, for a size that is only a guess. Try the memory that is
+     * left, and make room only if the replica runs out. */
+    if (is_guess && !options.is_optimistic && best.preemption.kind > PREEMPT_IDLE) {
+        struct search optimistic = search;
+        optimistic.options.is_optimistic = true;
+        struct placement second = choose(&optimistic, options.reach);
+        if (second.preemption.kind < best.preemption.kind)
+            return place(&optimistic, second.parked, second.gpu_mask);
     }
-    return best.yield.kind == PREEMPT_NEVER ? best : place(&search, best.parked, best.gpu_mask);
+    return best.preemption.kind == PREEMPT_NEVER ? best
+                                                 : place(&search, best.parked, best.gpu_mask);
 }

@@ -1,24 +1,25 @@
 #include "policy/planner/planner.h"
 
 #include "base/alloc.h"
-#include "policy/planner/eligibility.h"
 #include "policy/planner/cost.h"
+#include "policy/planner/eligibility.h"
 #include "policy/planner/eviction.h"
 #include "policy/planner/protection.h"
 #include "policy/planner/reason.h"
 
 #include <stdlib.h>
 
-/* A deployment whose replicas take seconds to come gains nothing from a plan every tick. */
+/* A waiting deployment is replanned this often in one swap time, since more would gain nothing. */
 enum { TICKS_PER_SWAP = 16 };
 #define TICK_MAX_NS MS(250)
 
-#define SLOW_TICK_NS SECONDS(1) /* For waits that keep no request waiting. */
-#define RETELL_NS SECONDS(30)
+#define SLOW_TICK_NS SECONDS(1) /* The period when no request is waiting. */
+#define REPORT_AGAIN_NS SECONDS(30)
 
-#define SECOND_ROUND (1ULL << 63) /* In the order of a claim for growth. */
+/* Set in a growth bid's rank once PASS_WAKE_FIRST has failed. */
+#define NORMAL_PASS_BIT (1ULL << 63)
 
-/* ---- Before the claims ---- */
+/* ---- Before the bids ---- */
 
 static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
                     struct plan_actions *actions)
@@ -27,7 +28,7 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
     deployment->has_launched |= deployment->counts[PLAN_AWAKE] >= plan_minimum(deployment);
     evict_unneeded(deployment, now_ns, actions);
 
-    /* A constructor that ran out of memory is owed another try, with room made for it. */
+    /* A constructor that ran out of GPU memory gets another try, with room made for it. */
     bool is_needed = deployment->demand.waiting || plan_busy_caller(deployment, BUSY_AT_ALL) ||
                      deployment->is_canary ||
                      (deployment->failed_gpu_bytes && !deployment->has_launched);
@@ -38,88 +39,88 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
     deployment->is_stuck = deployment->is_next_victim = false;
 }
 
-/* ---- The line of claimants ---- */
+/* ---- The line of bidders ---- */
 
-struct claimant {
+struct bidder {
     struct plan_deployment *deployment;
-    uint64_t order;
+    uint64_t rank;
     enum bid_tier tier;
-    uint32_t position; /* Among the deployments, to break ties. */
+    uint32_t position; /* Its position among the deployments, which breaks ties. */
 };
 
-static struct claimant claimant_for(struct plan_deployment *deployment, uint32_t position)
+static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t position)
 {
-    struct claimant claimant = {deployment, 0, eligibility_tier(deployment), position};
+    struct bidder bidder = {deployment, 0, eligibility_tier(deployment), position};
 
-    switch (claimant.tier) {
+    switch (bidder.tier) {
     case BID_STARVED:
-        claimant.order = deployment->starved_since_ns;
+        bidder.rank = deployment->starved_since_ns;
         break;
-    case BID_MINIMUM: /* The pinned; the busy; all firsts before any second; the largest. */
-        claimant.order = (uint64_t)!deployment->resources.is_pinned << 63 |
-                         (uint64_t)!deployment->demand.waiting << 62 |
-                         (uint64_t)deployment->assured << 32 |
-                         (UINT32_MAX - deployment->resources.share * deployment->resources.gpus);
+    /* Pinned first, then those with requests, the fewest replicas, the largest. */
+    case BID_MINIMUM:
+        bidder.rank = (uint64_t)!plan_is_pinned(deployment) << 63 |
+                      (uint64_t)!deployment->demand.waiting << 62 |
+                      (uint64_t)deployment->assured << 32 |
+                      (UINT32_MAX - deployment->resources.share * deployment->resources.gpus);
         break;
-    case BID_GROWTH: /* Whoever holds least; then the longest queue. */
-        claimant.order = deployment->assured * preemption_weight(deployment, false) << 32 |
-                         (UINT32_MAX - deployment->demand.waiting);
+    case BID_GROWTH: /* The smallest holder first, then the longest queue. */
+        bidder.rank = deployment->assured * preemption_weight(deployment, false) << 32 |
+                      (UINT32_MAX - deployment->demand.waiting);
         break;
     case BID_NONE:
         break;
     }
-    return claimant;
+    return bidder;
 }
 
-static bool is_before(const struct claimant *a, const struct claimant *b)
+static bool is_before(const struct bidder *a, const struct bidder *b)
 {
     if (a->tier != b->tier)
         return a->tier < b->tier;
-    return a->order != b->order ? a->order < b->order : a->position < b->position;
+    return a->rank != b->rank ? a->rank < b->rank : a->position < b->position;
 }
 
 /* The line is a binary heap. */
-static void sift_down(struct claimant *line, size_t count, size_t place)
+static void sift_down(struct bidder *line, size_t count, size_t index)
 {
-    struct claimant claimant = line[place];
+    struct bidder bidder = line[index];
 
-    for (size_t child; (child = 2 * place + 1) < count; place = child) {
+    for (size_t child; (child = 2 * index + 1) < count; index = child) {
         child += child + 1 < count && is_before(&line[child + 1], &line[child]);
-        if (is_before(&claimant, &line[child]))
+        if (is_before(&bidder, &line[child]))
             break;
-        line[place] = line[child];
+        line[index] = line[child];
     }
-    line[place] = claimant;
+    line[index] = bidder;
 }
 
-static void hear_claims(struct bids *claims)
+static void take_bids(struct bids *bids)
 {
-    struct plan *plan = claims->room.plan;
-    struct claimant *line = alloc_resize(NULL, plan->deployment_count * sizeof *line);
+    struct plan *plan = bids->capacity.plan;
+    struct bidder *line = alloc_resize(NULL, plan->deployment_count * sizeof *line);
     uint32_t count = 0;
 
-    /* Whoever is in line may be waiting for a replica that cannot leave until these have answered.
-     */
+    /* Callees that a draining replica awaits go first, since other bids may need that drain. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (eligibility_tier(deployment) == BID_STARVED && plan_holds_up_leaver(deployment))
-            bid_submit(claims, deployment, BID_STARVED, true);
+        if (eligibility_tier(deployment) == BID_STARVED && plan_blocks_drain(deployment))
+            bid_submit(bids, deployment, BID_STARVED, PASS_UNBLOCK_DRAIN);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        line[count] = claimant_for(deployment, count);
+        line[count] = bidder_for(deployment, count);
         count += line[count].tier != BID_NONE;
     }
-    for (size_t place = count / 2; place-- > 0;)
-        sift_down(line, count, place);
+    for (size_t index = count / 2; index-- > 0;)
+        sift_down(line, count, index);
 
     while (count) {
         struct plan_deployment *deployment = line->deployment;
-        bool is_ahead = line->tier == BID_GROWTH && !(line->order & SECOND_ROUND);
+        bool is_first_try = line->tier == BID_GROWTH && !(line->rank & NORMAL_PASS_BIT);
 
-        /* An earlier claim may have taken from it, or claimed for it as a callee. */
+        /* The tier changes if an earlier bid has evicted it, or has started it as a callee. */
         if (eligibility_tier(deployment) != line->tier ||
-            bid_submit(claims, deployment, line->tier, is_ahead))
-            *line = claimant_for(deployment, line->position);
-        else if (is_ahead)
-            line->order |= SECOND_ROUND;
+            bid_submit(bids, deployment, line->tier, is_first_try ? PASS_WAKE_FIRST : PASS_NORMAL))
+            *line = bidder_for(deployment, line->position);
+        else if (is_first_try)
+            line->rank |= NORMAL_PASS_BIT;
         else
             line->tier = BID_NONE;
         if (line->tier == BID_NONE)
@@ -129,11 +130,11 @@ static void hear_claims(struct bids *claims)
     free(line);
 }
 
-/* ---- After them ---- */
+/* ---- After the bids ---- */
 
-/* Replicas that wait for calls may hold the room of a callee only until another callee, which is
- * coming, has answered. And where they never would, one refusal is enough to set them free. */
-static void reprieve_circles(struct plan *plan)
+/* Turns needless deadlock refusals back into waits. No refusal is needed if some awaited callee is
+ * about to start, since its answer may free the room. Otherwise one refusal is enough. */
+static void limit_deadlock_refusals(struct plan *plan)
 {
     bool has_way_out = false;
 
@@ -143,7 +144,8 @@ static void reprieve_circles(struct plan *plan)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->wait.why != WHY_DEADLOCK)
             continue;
-        if (has_way_out || !deployment->demand.waiting) /* To refuse none would free no one. */
+        /* With no request to refuse, none is freed. */
+        if (has_way_out || !deployment->demand.waiting)
             deployment->wait =
                 (struct plan_reason){deployment->resources.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
         else
@@ -151,21 +153,21 @@ static void reprieve_circles(struct plan *plan)
     }
 }
 
-static void tell_wait(struct plan_deployment *deployment, uint64_t now_ns,
-                      struct plan_actions *actions)
+static void report_wait(struct plan_deployment *deployment, uint64_t now_ns,
+                        struct plan_actions *actions)
 {
     enum plan_why why = deployment->wait.why;
-    /* The same wait is news again once a hold is behind it. */
+    /* A wait is reported again once a protected replica turns out to be its cause. */
     unsigned kind = reason_names_blocker(deployment, deployment->wait) ? WHY_DEADLOCK + 1 : why;
 
-    if (now_ns - deployment->logged_since_ns > RETELL_NS) {
+    if (now_ns - deployment->logged_since_ns > REPORT_AGAIN_NS) {
         deployment->logged_waits = 0;
         deployment->logged_since_ns = now_ns;
     }
     if (why >= WHY_NEVER_FITS && deployment->demand.waiting)
         plan_actions_add(actions,
                          (struct plan_action){PLAN_REFUSE, deployment, NULL, deployment->wait});
-    /* A wait that keeps no request waiting can last for days, and is told once. */
+    /* A wait with no request behind it can last for days, so it is reported only once. */
     if (!plan_has_requests(deployment) && deployment->logged_waits >> kind & 1)
         deployment->logged_since_ns = now_ns;
     if (!(deployment->logged_waits >> kind & 1) && why != WHY_LOADING)
@@ -182,13 +184,14 @@ static uint64_t tick_ns(const struct plan_deployment *deployment)
                      TICK_MAX_NS);
 }
 
+/* Records and reports why the deployment still waits, and says when to plan for it again. */
 static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns,
                      struct plan_actions *actions)
 {
     bool is_needed = plan_has_requests(deployment) || deployment->is_canary ||
                      plan_busy_caller(deployment, BUSY_AT_ALL);
 
-    if (deployment->demand.waiting && !plan_present(deployment)) /* Its turn has just ended. */
+    if (deployment->demand.waiting && !plan_present(deployment)) /* It has just been evicted. */
         deployment->starved_since_ns = units_min(deployment->starved_since_ns, now_ns);
     if (!deployment->wait.why && deployment->demand.waiting &&
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])
@@ -200,7 +203,7 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
     deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;
     deployment->is_polled = is_needed && (why || plan_wants_more(deployment));
     if (why)
-        tell_wait(deployment, now_ns, actions);
+        report_wait(deployment, now_ns, actions);
     if (why == WHY_BACKING_OFF)
         plan_actions_again(actions, deployment->backoff.not_before_ns);
     if (why || deployment->is_polled || plan_present(deployment) < plan_minimum(deployment))
@@ -209,23 +212,24 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
 
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
 {
-    struct bids claims;
+    struct bids bids;
 
     actions->count = 0;
     actions->again_ns = NEVER;
     protection_prepare(plan, now_ns);
+    evict_unloading(plan, now_ns, actions);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         prepare(deployment, now_ns, actions);
 
-    bids_init(&claims, plan, now_ns, actions);
-    evict_excess(&claims.room, actions);
-    hear_claims(&claims);
-    bids_fini(&claims);
+    bids_init(&bids, plan, now_ns, actions);
+    evict_excess(&bids.capacity, actions);
+    take_bids(&bids);
+    bids_fini(&bids);
 
-    reprieve_circles(plan);
+    limit_deadlock_refusals(plan);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         protection_review_drains(deployment, now_ns, actions);
-    bool is_room_final = !plan_is_anyone_starting(plan); /* No guess is left to be measured. */
+    bool is_room_final = !plan_is_anyone_starting(plan); /* No size is still to be measured. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         conclude(deployment, is_room_final, now_ns, actions);
 }

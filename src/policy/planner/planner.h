@@ -1,18 +1,15 @@
 /* Decides which replicas should exist, and where. Pure. docs/scheduling.md has the rules.
  *
- * Each plan starts afresh from the picture in plan.h. It first lets go of what no one needs. Then
- * deployments claim one replica at a time, most deserving first: those with requests and no
- * replica, then those below their minimum, then the rest, whoever holds least first. A claim that
- * must wait for others to leave keeps their room from the claims behind it.
- *
- * Two kinds are first heard ahead of their place: callees that a leaving replica waits for, since
- * the line may be waiting for that replica; and growth by waking, since a load idles its seat. */
+ * Each run starts afresh from the picture in state.h, and has four steps:
+ * - Stop or park the replicas that are no longer needed (eviction.h).
+ * - Let deployments bid for one replica at a time (bid.h). Those that are needed and have no
+ *   replica go first, then those below their minimum, then the rest, smallest holder first.
+ * - Place each bid where requests would wait least (placement.h), evicting others if the rules
+ *   allow (preemption.h). A bid that must wait for its victims keeps their room from later bids.
+ * - Cancel drains that would not end (protection.h), and report why each deployment waits. */
 #pragma once
 
 #include "policy/planner/action.h"
 
-/* While requests wait on what others do, plans follow each other: no more closely than this. */
-#define PLANNER_TICK_NS MS(25)
-
-/* Costs the number of deployments and replicas, and searches for room that bid.h bounds. */
+/* Runs the planner once. Linear in deployments and replicas, plus searches that bid.h bounds. */
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);

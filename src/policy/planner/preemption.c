@@ -4,14 +4,14 @@
 
 #include <math.h>
 
-/* A turn lasts a few swaps, so that most of the time goes on work; and more for a backlog. */
+/* A turn lasts a few swap times, so that most time goes on work. A backlog can extend it. */
 enum { TURN_SWAPS = 4, BACKLOG_SWAPS = 8 };
 
-/* Queues within this factor of each other are all long, and swaps would only waste seats. */
+/* A seat changes hands between equal holders only if one queue is this many times the other. */
 enum { LOPSIDED = 4 };
 
 #define MEASURING_MAX_NS SECONDS(10)
-#define LAST_RESORT_NS 1e13 /* A harm of hours. */
+#define LAST_RESORT_NS 1e13 /* A harm of hours, which outweighs any real one. */
 
 static const struct preemption never = {PREEMPT_NEVER};
 
@@ -26,26 +26,28 @@ uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_ho
     return units_max(deployment->resources.share, by_bytes) * deployment->resources.gpus;
 }
 
-double preemption_cost_ns(struct preemption yield, const struct bid *claim)
+double preemption_cost_ns(struct preemption preemption, const struct bid *bid)
 {
-    double own_ns = cost_absence_ns(claim->deployment, yield.delay_ns);
-    return yield.kind == PREEMPT_NEVER ? INFINITY
-                                     : own_ns / (claim->deployment->assured + 1) + yield.harm_ns;
+    double own_ns = cost_absence_ns(bid->deployment, preemption.delay_ns);
+    return preemption.kind == PREEMPT_NEVER
+               ? INFINITY
+               : own_ns / (bid->deployment->assured + 1) + preemption.harm_ns;
 }
 
-double preemption_rank(struct preemption yield, const struct bid *claim)
+double preemption_rank(struct preemption preemption, const struct bid *bid)
 {
-    return preemption_cost_ns(yield, claim) + (yield.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
+    return preemption_cost_ns(preemption, bid) +
+           (preemption.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
 }
 
-/* The waiting that an absence of `span_ns` would cause, as far as the deployment is still in use.
- */
+/* Returns the waiting caused by having no replica for `span_ns`, if clients are still active. */
 static double missed_ns(const struct plan_deployment *deployment, uint64_t span_ns, uint64_t now_ns)
 {
-    return cost_absence_ns(deployment, span_ns) * demand_liveliness(&deployment->demand, now_ns);
+    return cost_absence_ns(deployment, span_ns) * demand_activity(&deployment->demand, now_ns);
 }
 
-/* A deployment's only replica saves it a load, and its ninth hardly does. */
+/* The worth falls steeply with each copy: a first parked replica saves a load, a ninth hardly
+ * does. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = replica->deployment;
@@ -56,7 +58,7 @@ double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t n
     return missed_ns(deployment, saved_ns, now_ns) / (copies * copies * copies);
 }
 
-/* How long a new request would wait, if it had that many replicas. */
+/* Returns how long a new request would wait, if the deployment had that many replicas. */
 static double backlog_ns(const struct plan_deployment *deployment, uint32_t replicas)
 {
     return deployment->demand.waiting * deployment->demand.run_ns / fmax(replicas, 1);
@@ -68,7 +70,8 @@ static uint32_t count_alike(const struct plan_replica *replica)
     return replica->state == PLAN_AWAKE ? holder->staying_awake : holder->staying;
 }
 
-/* What its deployment loses with it. A minimum, or one with work, has to be brought back. */
+/* Returns the waiting that evicting the replica causes its deployment. A replica that has requests,
+ * or is part of a minimum, also costs the swap that brings it back. */
 static double harm_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -82,101 +85,103 @@ static double harm_ns(const struct plan_replica *replica, uint64_t now_ns)
 }
 
 static struct preemption leaves_now(const struct plan_replica *replica, enum plan_why why,
-                               uint64_t now_ns)
+                                    uint64_t now_ns)
 {
     bool is_idle =
         !replica->deployment->demand.waiting && now_ns >= replica->used_ns + PLAN_IDLE_NS;
     uint64_t delay_ns = replica->state == PLAN_STARTING ? 0 : cost_remaining_ns(replica, now_ns);
 
     return (struct preemption){is_idle ? PREEMPT_IDLE : PREEMPT_BUSY, why, delay_ns,
-                          harm_ns(replica, now_ns)};
+                               harm_ns(replica, now_ns)};
 }
 
 static struct preemption leaves_later(const struct plan_replica *replica, enum plan_why why,
-                                 uint64_t wait_ns, uint64_t now_ns)
+                                      uint64_t wait_ns, uint64_t now_ns)
 {
     return (struct preemption){PREEMPT_LATER, why, wait_ns + cost_remaining_ns(replica, now_ns),
-                          harm_ns(replica, now_ns)};
+                               harm_ns(replica, now_ns)};
 }
 
-/* How long a replica keeps its room after its last request. */
-static uint64_t grace_ns(const struct plan_deployment *holder, const struct bid *claim)
+/* Returns how long a replica may keep its room after its last request. */
+static uint64_t grace_ns(const struct plan_deployment *holder, const struct bid *bid)
 {
     uint64_t swap_ns = cost_swap_ns(holder), short_ns = units_min(swap_ns / 8, PLAN_IDLE_NS);
 
-    /* A deployment with no replica waits only for a client that sends again as it is answered. */
-    if (claim->tier == BID_STARVED)
+    /* A starved bidder waits only if the holder's client sends again as soon as it is answered. */
+    if (bid->tier == BID_STARVED)
         return 2 * holder->demand.gap_ns < (double)short_ns ? short_ns : 0;
-    /* A lender with nothing to do takes back its seat only from a borrower that seems done. */
-    if (claim->tier == BID_MINIMUM && !claim->deployment->demand.waiting)
+    /* An idle lender takes its seat back only once the borrower seems to have finished. */
+    if (bid->tier == BID_MINIMUM && !bid->deployment->demand.waiting)
         return TURN_SWAPS * swap_ns;
     return units_min(swap_ns / 2, PLAN_IDLE_NS);
 }
 
 /* `max_wait` cuts a turn short, but never to less than one swap. Requests that waited for the turn
- * may make it last twice as long as they waited, or their queue could grow for ever. */
+ * may extend it to twice their wait, since otherwise their queue could grow for ever. */
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
-                            const struct bid *claim)
+                                 const struct bid *bid)
 {
-    uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(claim->deployment));
+    uint64_t swap_ns = units_max(cost_swap_ns(holder), cost_swap_ns(bid->deployment));
     uint64_t max_wait_ns = holder->plan->max_wait_ns, turn_ns = TURN_SWAPS * swap_ns;
 
-    if (claim->tier != BID_STARVED)
+    if (bid->tier != BID_STARVED)
         return began_ns + swap_ns;
-    uint64_t patience_ns = units_less(units_after(claim->since_ns, max_wait_ns), began_ns);
-    uint64_t most_ns = units_max(max_wait_ns, (uint64_t)(BACKLOG_SWAPS * holder->plan->come_ns));
+    uint64_t until_overdue_ns = units_less(units_after(bid->since_ns, max_wait_ns), began_ns);
+    uint64_t most_ns = units_max(max_wait_ns, (uint64_t)(BACKLOG_SWAPS * holder->plan->startup_ns));
 
-    turn_ns = units_min(turn_ns, units_max(patience_ns, units_min(swap_ns, max_wait_ns)));
+    turn_ns = units_min(turn_ns, units_max(until_overdue_ns, units_min(swap_ns, max_wait_ns)));
     if (holder->demand.waiting && holder->backlog > holder->demand.running)
         turn_ns = units_max(turn_ns, units_min(2 * holder->last_wait_ns, most_ns));
     return began_ns + turn_ns;
 }
 
-static struct preemption judge_last_in_use(const struct plan_replica *replica, const struct bid *claim,
-                                      uint64_t now_ns)
+/* Evaluates a busy deployment's last awake replica, which may finish its turn first. */
+static struct preemption evaluate_last_busy(const struct plan_replica *replica,
+                                            const struct bid *bid, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
-    uint64_t ends_ns = preemption_turn_ends_ns(holder, replica->since_ns, claim);
-    uint64_t done_ns = cost_turn_ns(holder) + grace_ns(holder, claim);
+    uint64_t ends_ns = preemption_turn_ends_ns(holder, replica->since_ns, bid);
+    uint64_t done_ns = cost_turn_ns(holder) + grace_ns(holder, bid);
 
     if (plan_busy_caller(holder, BUSY_RUNNING))
-        ends_ns = units_max(ends_ns, units_after(claim->since_ns, holder->plan->max_wait_ns));
+        ends_ns = units_max(ends_ns, units_after(bid->since_ns, holder->plan->max_wait_ns));
     if (now_ns < ends_ns)
         return leaves_later(replica, WHY_NOTHING, units_min(ends_ns - now_ns, done_ns), now_ns);
-    /* A caller that holds no such seat is in no one's way while it waits for its callee's turn. */
+    /* Callers that hold a seat are evicted first. Other callers waste nothing by waiting. */
     if (plan_busy_caller(holder, BUSY_ON_A_SEAT))
         return leaves_later(replica, WHY_CALLEE_MUST_GO, done_ns, now_ns);
     return leaves_now(replica, WHY_TURN_OVER, now_ns);
 }
 
-/* Why a busy holder gives one of its replicas to a claimant that has some too, or WHY_NOTHING.
- * Seats seldom divide evenly. The odd one goes round, or one queue would grow beside short ones. */
-static enum plan_why judge_shares(const struct plan_deployment *holder, const struct bid *claim,
-                                  bool for_host)
+/* Returns why a busy holder must give a replica to a bidder that already has some, or WHY_NOTHING.
+ * Seats seldom divide evenly, so the odd one goes to a much longer queue. */
+static enum plan_why check_fair_share(const struct plan_deployment *holder, const struct bid *bid,
+                                      bool for_host)
 {
-    const struct plan_deployment *claimant = claim->deployment;
+    const struct plan_deployment *bidder = bid->deployment;
     uint64_t each = preemption_weight(holder, for_host), held = holder->staying * each;
-    uint64_t wanted = (claimant->assured + 1) * preemption_weight(claimant, for_host);
-    double swap_ns = (double)units_max(cost_swap_ns(holder), cost_swap_ns(claimant));
+    uint64_t wanted = (bidder->assured + 1) * preemption_weight(bidder, for_host);
+    double swap_ns = (double)units_max(cost_swap_ns(holder), cost_swap_ns(bidder));
 
-    if (claim->tier != BID_GROWTH || held - each >= wanted)
+    if (bid->tier != BID_GROWTH || held - each >= wanted)
         return WHY_ABOVE_SHARE;
     bool is_due =
-        held >= wanted && backlog_ns(claimant, claimant->assured) >
+        held >= wanted && backlog_ns(bidder, bidder->assured) >
                               LOPSIDED * backlog_ns(holder, holder->staying - 1) + 2 * swap_ns;
     return is_due ? WHY_TURN_OVER : WHY_NOTHING;
 }
 
-static struct preemption judge_awake(const struct plan_replica *replica, const struct bid *claim,
-                                bool for_host, uint64_t now_ns)
+static struct preemption evaluate_awake(const struct plan_replica *replica, const struct bid *bid,
+                                        bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
     bool is_last = holder->staying_awake <= 1;
     bool is_lent = holder->staying <= holder->resources.scaling.min_replicas;
 
-    /* Its requests are held for its successor, but what its callers have begun should end first. */
-    if (holder->is_outgoing && claim->deployment->is_canary && claim->tier == BID_STARVED) {
-        uint64_t due_ns = units_after(claim->since_ns, holder->plan->max_wait_ns);
+    /* An outgoing version gives way to its canary at once, and its requests wait. But its last
+     * replica stays, up to `max_wait`, for calls from requests that have already begun. */
+    if (holder->is_outgoing && bid->deployment->is_canary && bid->tier == BID_STARVED) {
+        uint64_t due_ns = units_after(bid->since_ns, holder->plan->max_wait_ns);
         if (is_last && plan_may_be_called(holder) && now_ns < due_ns)
             return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
         if (!is_last || !plan_busy_caller(holder, BUSY_ON_A_SEAT))
@@ -184,37 +189,38 @@ static struct preemption judge_awake(const struct plan_replica *replica, const s
     }
     if (replica->has_background_work) {
         uint64_t due_ns = units_after(replica->background_since_ns, holder->plan->max_wait_ns);
-        if (claim->tier != BID_STARVED)
+        if (bid->tier != BID_STARVED)
             return never;
         if (now_ns < due_ns)
             return leaves_later(replica, WHY_NOTHING, due_ns - now_ns, now_ns);
     }
     if (!replica->running && !replica->has_background_work && !holder->demand.waiting &&
         !(is_last && plan_busy_caller(holder, BUSY_AT_ALL)) &&
-        now_ns >= replica->used_ns + grace_ns(holder, claim))
+        now_ns >= replica->used_ns + grace_ns(holder, bid))
         return leaves_now(replica, is_lent ? WHY_LENT : WHY_IDLE, now_ns);
-    if (claim->tier == BID_STARVED)
-        return is_last ? judge_last_in_use(replica, claim, now_ns)
+    if (bid->tier == BID_STARVED)
+        return is_last ? evaluate_last_busy(replica, bid, now_ns)
                        : leaves_now(replica, is_lent ? WHY_LENT : WHY_ABOVE_SHARE, now_ns);
 
-    if (is_last || now_ns < preemption_turn_ends_ns(holder, replica->since_ns, claim))
+    if (is_last || now_ns < preemption_turn_ends_ns(holder, replica->since_ns, bid))
         return never;
-    enum plan_why why = judge_shares(holder, claim, for_host);
+    enum plan_why why = check_fair_share(holder, bid, for_host);
     return why ? leaves_now(replica, why, now_ns) : never;
 }
 
-/* Stopping one that is loading wastes the load, but spares the replicas that are doing the work.
- * For a claimant that has a replica, that is worth it only in the first half of the load. */
-static struct preemption judge_coming(const struct plan_replica *replica, const struct bid *claim,
-                                 bool for_host, uint64_t now_ns)
+/* Evaluates a replica that is starting or waking. Stopping a load wastes it, but spares replicas
+ * that are serving. For a bidder that has a replica, that pays only in the first half of the
+ * load. */
+static struct preemption evaluate_starting(const struct plan_replica *replica,
+                                           const struct bid *bid, bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    bool is_starved = claim->tier == BID_STARVED;
+    bool is_starved = bid->tier == BID_STARVED;
     bool is_young = now_ns - replica->since_ns < holder->start_ns / 2;
 
     if (replica->state == PLAN_STARTING && holder->staying > units_max(plan_minimum(holder), 1) &&
-        (is_starved || (is_young && judge_shares(holder, claim, for_host) == WHY_ABOVE_SHARE)))
+        (is_starved || (is_young && check_fair_share(holder, bid, for_host) == WHY_ABOVE_SHARE)))
         return leaves_now(replica, WHY_ABOVE_SHARE, now_ns);
     if (!is_starved)
         return never;
@@ -222,25 +228,27 @@ static struct preemption judge_coming(const struct plan_replica *replica, const 
     return leaves_later(replica, WHY_NOTHING, turn_ns + cost_leave_ns(holder), now_ns);
 }
 
-bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *claim)
+bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *bid)
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    return holder == claim->deployment ||
-           (holder->mark == claim->family && count_alike(replica) <= 1);
+    return holder == bid->deployment ||
+           (holder->mark == bid->call_group && count_alike(replica) <= 1);
 }
 
-static bool is_protected(const struct plan_replica *replica, const struct bid *claim)
+/* Returns whether the bidder depends on the replica, or may not borrow from its holder's minimum.
+ */
+static bool is_off_limits(const struct plan_replica *replica, const struct bid *bid)
 {
     const struct plan_deployment *holder = replica->deployment;
 
-    if (preemption_is_needed_by(replica, claim))
+    if (preemption_is_needed_by(replica, bid))
         return true;
-    const struct plan_resources *resources = &claim->deployment->resources;
-    bool may_borrow =
-        claim->tier == BID_STARVED ||
-        (claim->tier == BID_MINIMUM && claim->deployment->has_paused_work) ||
-        (resources->is_pinned && claim->deployment->assured < resources->scaling.min_replicas);
+    const struct plan_resources *resources = &bid->deployment->resources;
+    bool may_borrow = bid->tier == BID_STARVED ||
+                      (bid->tier == BID_MINIMUM && bid->deployment->has_paused_work) ||
+                      (plan_is_pinned(bid->deployment) &&
+                       bid->deployment->assured < resources->scaling.min_replicas);
     return holder->staying <= plan_minimum(holder) && !may_borrow;
 }
 
@@ -250,7 +258,8 @@ bool preemption_is_stuck(const struct plan_replica *replica)
 
     if (holder->is_stuck && replica->running)
         return true;
-    /* A last replica stays for as long as such a caller's requests run. */
+    /* The last replica of a stuck caller's callee is stuck too, since it stays while that caller
+     * runs. */
     LIST_EACH (call, &holder->callers, struct plan_call, of_callee)
         if (call->is_declared && call->caller->is_stuck &&
             plan_is_busy(call->caller, BUSY_ON_A_SEAT))
@@ -258,37 +267,37 @@ bool preemption_is_stuck(const struct plan_replica *replica)
     return false;
 }
 
-struct preemption preemption_evaluate(const struct plan_replica *replica, const struct bid *claim,
-                         bool for_host, uint64_t now_ns)
+struct preemption preemption_evaluate(const struct plan_replica *replica, const struct bid *bid,
+                                      bool for_host, uint64_t now_ns)
 {
-    bool is_update = claim->deployment->is_canary;
-    bool is_replaced = bid_replaces(claim, replica);
+    bool is_update = bid->deployment->is_canary;
+    bool is_replaced = bid_replaces(bid, replica);
 
-    if (replica->promise || (!claim->takes_stuck && preemption_is_stuck(replica)) ||
-        (plan_is_present(replica) ? is_protected(replica, claim)
+    if (replica->fate || (!bid->takes_stuck && preemption_is_stuck(replica)) ||
+        (plan_is_present(replica) ? is_off_limits(replica, bid)
                                   : for_host && replica->state == PLAN_PARKING))
         return never;
     if (replica->state == PLAN_PARKED)
         return (struct preemption){PREEMPT_IDLE, WHY_HOST_MEMORY, 0,
-                              preemption_parked_worth_ns(replica, now_ns)};
+                                   preemption_parked_worth_ns(replica, now_ns)};
     if (!plan_is_present(replica)) {
         uint64_t delay_ns = cost_remaining_ns(replica, now_ns);
         bool is_slow = replica->running && delay_ns > PLAN_IDLE_NS && !is_replaced;
         return (struct preemption){is_slow ? PREEMPT_BUSY : PREEMPT_IDLE, .delay_ns = delay_ns};
     }
 
-    /* Until its GPU memory is known, it could not be parked. */
-    bool is_coming =
+    /* A new replica counts as starting until its GPU memory is measured, which parking needs. */
+    bool is_starting =
         replica->state != PLAN_AWAKE || (!for_host && !replica->deployment->is_measured &&
                                          now_ns < replica->since_ns + MEASURING_MAX_NS);
-    struct preemption yield = is_coming ? judge_coming(replica, claim, for_host, now_ns)
-                                   : judge_awake(replica, claim, for_host, now_ns);
-    /* Host memory comes from parked replicas first. No request waits for a new version, so it takes
-     * any free room, then the old one's, and last a neighbour's. */
+    struct preemption preemption = is_starting ? evaluate_starting(replica, bid, for_host, now_ns)
+                                               : evaluate_awake(replica, bid, for_host, now_ns);
+    /* Bias the order of victims. Host memory comes from parked replicas first. No request waits for
+     * a canary, so it takes free room first, then the old version's, and last a neighbour's. */
     if (for_host || is_update)
-        yield.harm_ns = fmin(yield.harm_ns, LAST_RESORT_NS / 2) +
-                        LAST_RESORT_NS * (for_host + 2 * is_update - is_replaced);
-    if (is_replaced && yield.kind == PREEMPT_BUSY)
-        yield.kind = PREEMPT_IDLE;
-    return yield;
+        preemption.harm_ns = fmin(preemption.harm_ns, LAST_RESORT_NS / 2) +
+                             LAST_RESORT_NS * (for_host + 2 * is_update - is_replaced);
+    if (is_replaced && preemption.kind == PREEMPT_BUSY)
+        preemption.kind = PREEMPT_IDLE;
+    return preemption;
 }

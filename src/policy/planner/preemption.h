@@ -1,87 +1,98 @@
-/* Whether a replica must give up its room to a claim, when, and at what cost. Pure.
+/* Whether a bid may evict a replica, when, and at what cost. Pure.
  *
- * This is where fair shares, lending, pinning and taking turns are decided. */
+ * Fair shares, lending, pinning and taking turns on a GPU are decided here. The "holder" is the
+ * deployment of the replica in question. */
 #pragma once
 
 #include "policy/planner/plan.h"
 
-/* Most deserving first. */
+/* Highest priority first. */
 enum bid_tier {
-    BID_STARVED, /* It is needed and has no replica. */
+    BID_STARVED, /* The deployment is needed and has no replica. */
     BID_MINIMUM,
     BID_GROWTH,
     BID_NONE,
 };
 
-/* A wish for room for one replica. */
+/* Two kinds of bid get an early try. If that fails, they bid again in the normal pass. */
+enum bid_pass {
+    PASS_UNBLOCK_DRAIN, /* A starved callee that a draining replica awaits goes before all. */
+    PASS_WAKE_FIRST,    /* Growth wakes parked replicas first, since a load idles its seat. */
+    PASS_NORMAL,
+};
+
+/* A deployment's request for room for one more replica. */
 struct bid {
     struct plan_deployment *deployment;
     enum bid_tier tier;
-    uint64_t since_ns;     /* For BID_STARVED. */
-    uint64_t family;       /* The `mark` of the deployments that it cannot do without. */
-    uint64_t avoided_mask; /* GPUs that the largest of those leaves to the rest. */
-    bool is_ahead;         /* It is heard ahead of its place in line; see planner.h. */
-    bool takes_stuck;      /* It counts on stuck replicas too. */
+    uint64_t since_ns;     /* When a starved deployment began to wait. */
+    uint64_t call_group;   /* The `mark` of the callers and callees that the bidder depends on. */
+    uint64_t avoided_mask; /* GPUs that the largest booking must leave to the others. */
+    enum bid_pass pass;
+    bool takes_stuck; /* Stuck replicas may be victims too. */
 };
 
-static inline bool bid_is_overdue(const struct bid *claim, uint64_t now_ns)
+static inline bool bid_is_overdue(const struct bid *bid, uint64_t now_ns)
 {
-    return now_ns >= units_after(claim->since_ns, claim->deployment->plan->max_wait_ns);
+    return now_ns >= units_after(bid->since_ns, bid->deployment->plan->max_wait_ns);
 }
 
-/* Whether it is an update's claim, and the replica is of a version that the update replaces. */
-static inline bool bid_replaces(const struct bid *claim, const struct plan_replica *replica)
+/* Returns whether the bidder is a canary, and the replica is of a version that the update
+ * replaces. */
+static inline bool bid_replaces(const struct bid *bid, const struct plan_replica *replica)
 {
-    return claim->deployment->is_canary && replica->deployment->is_outgoing;
+    return bid->deployment->is_canary && replica->deployment->is_outgoing;
 }
 
-/* What it takes to have some room. Each involves more than the one before. */
+/* What it takes to get some room, from easiest to hardest. */
 enum preemption_kind {
     PREEMPT_FREE,
-    PREEMPT_IDLE,   /* A replica leaves that is not in use. */
-    PREEMPT_BUSY,   /* A replica leaves that is, once its requests end. */
-    PREEMPT_LATER,  /* A replica may not be told to leave yet, but can be counted on. */
-    PREEMPT_QUEUED, /* Earlier claims have the room first. */
+    PREEMPT_IDLE,   /* An idle replica is evicted. */
+    PREEMPT_BUSY,   /* A busy replica is evicted, and must first finish its requests. */
+    PREEMPT_LATER,  /* A replica may not be evicted yet, but its turn will end. */
+    PREEMPT_QUEUED, /* Earlier bids get the room first. */
     PREEMPT_NEVER,
 };
 
 struct preemption {
     enum preemption_kind kind;
     enum plan_why why;
-    uint64_t delay_ns; /* Until the room would be free. */
+    uint64_t delay_ns; /* The time until the room would be free. */
     double harm_ns;    /* The waiting that it would cause other deployments' requests. */
 };
 
-/* `for_host` is whether the room in question is host memory, which parking does not free. */
-struct preemption preemption_evaluate(const struct plan_replica *replica, const struct bid *claim,
-                         bool for_host, uint64_t now_ns);
+/* Returns what evicting the replica for the bid would take. `for_host` means that the bid wants
+ * host memory, which parking does not free. */
+struct preemption preemption_evaluate(const struct plan_replica *replica, const struct bid *bid,
+                                      bool for_host, uint64_t now_ns);
 
-/* The waiting of all requests, the claimant's and others', that the yield comes to. */
-double preemption_cost_ns(struct preemption yield, const struct bid *claim);
+/* Returns the total waiting that a preemption causes, for the bidder's requests and for others'. */
+double preemption_cost_ns(struct preemption preemption, const struct bid *bid);
 
-/* For choosing whose room to take, lowest first: the cost, but any idle replica before any other.
- */
-double preemption_rank(struct preemption yield, const struct bid *claim);
+/* Ranks victims, lowest first: by cost, except that any idle replica comes before any busy one. */
+double preemption_rank(struct preemption preemption, const struct bid *bid);
 
-/* The waiting that is saved by keeping the replica parked, or by parking it. */
+/* Returns the waiting that is saved by having the replica parked instead of stopped. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns);
 
-/* Until when a holder that is in use, and woke at `began_ns`, may keep the claim waiting. */
+/* Returns until when a busy holder that woke at `began_ns` may keep the bid waiting. */
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
-                            const struct bid *claim);
+                                 const struct bid *bid);
 
-/* Whether it is the claimant's own, or the last of a deployment that the claimant needs. */
-bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *claim);
+/* Returns whether the replica is the bidder's own, or the last of a deployment that it depends
+ * on. */
+bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *bid);
 
-/* Whether it cannot leave until some deployment that has no replica gets one. */
+/* Returns whether the replica cannot drain until some callee that has no replica gets one. */
 bool preemption_is_stuck(const struct plan_replica *replica);
 
-/* How much of the machine one replica is, in shares: the measure of fairness. */
+/* Returns how much of the machine one replica takes, in shares. Fairness is measured in this. */
 uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_host);
 
-/* What it comes to if both are needed. */
+/* Combines two preemptions that are both needed. */
 static inline struct preemption preemption_both(struct preemption this, struct preemption that)
 {
     return (struct preemption){this.kind > that.kind ? this.kind : that.kind, WHY_NOTHING,
-                          units_max(this.delay_ns, that.delay_ns), this.harm_ns + that.harm_ns};
+                               units_max(this.delay_ns, that.delay_ns),
+                               this.harm_ns + that.harm_ns};
 }

@@ -1,6 +1,6 @@
 #include "policy/planner/protection.h"
 
-enum { PATIENCE_FACTOR = 4 };
+enum { GRACE_FACTOR = 4 };
 #define RECHECK_NS MS(250)
 
 bool protection_must_keep(const struct plan_replica *replica)
@@ -9,15 +9,26 @@ bool protection_must_keep(const struct plan_replica *replica)
            (replica->deployment->resources.keeps_state || replica->has_background_work);
 }
 
-static uint64_t patience_ns(const struct plan_replica *replica)
+static uint64_t grace_ns(const struct plan_replica *replica)
 {
-    return units_max(replica->patience_ns, STREAM_GRACE_FIRST_NS);
+    return units_max(replica->stream_grace_ns, STREAM_GRACE_FIRST_NS);
 }
 
 bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now_ns)
 {
-    return replica->is_streaming && !replica->deployment->resources.cuts_streams &&
-           now_ns >= replica->streaming_since_ns + patience_ns(replica);
+    return !replica->deployment->resources.cuts_streams &&
+           now_ns >= units_after(replica->streaming_since_ns, grace_ns(replica));
+}
+
+const struct plan_deployment *protection_find_unloading_stream(const struct plan *plan,
+                                                               uint64_t now_ns)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->is_unloading)
+            LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+                if (replica->state == PLAN_AWAKE && protection_has_long_stream(replica, now_ns))
+                    return deployment;
+    return NULL;
 }
 
 bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns)
@@ -32,7 +43,8 @@ bool protection_is_replaced(const struct plan_replica *replica)
 
 bool protection_can_park(const struct plan_deployment *deployment)
 {
-    return deployment->resources.gpus && deployment->plan->can_park && !deployment->park_not_before_ns;
+    return deployment->resources.gpus && deployment->plan->can_park &&
+           !deployment->park_not_before_ns;
 }
 
 bool protection_has_paused_work(const struct plan_replica *replica)
@@ -42,20 +54,20 @@ bool protection_has_paused_work(const struct plan_replica *replica)
             replica->state == PLAN_WAKING);
 }
 
-bool protection_forbids_start(const struct bid *claim)
+bool protection_forbids_start(const struct bid *bid)
 {
-    const struct plan_deployment *deployment = claim->deployment;
+    const struct plan_deployment *deployment = bid->deployment;
 
     if (deployment->is_closed && deployment->has_paused_work)
         return true;
     if (plan_kept(deployment) >= deployment->resources.scaling.max_replicas)
         return deployment->resources.keeps_state || deployment->has_paused_work;
-    return claim->tier == BID_MINIMUM && deployment->assured >= plan_minimum(deployment);
+    return bid->tier == BID_MINIMUM && deployment->assured >= plan_minimum(deployment);
 }
 
-/* ---- Patience ---- */
+/* ---- Before the bids ---- */
 
-/* As of the last plan. */
+/* Returns whether the last run left the deployment waiting for another's room. */
 static bool waits_for_others(const struct plan_deployment *deployment)
 {
     enum plan_why why = deployment->wait.why;
@@ -64,22 +76,21 @@ static bool waits_for_others(const struct plan_deployment *deployment)
            (plan_awaits_room(why) || why == WHY_MAKING_WAY || why == WHY_AWAITING_TURN);
 }
 
-static void adjust_patience(struct plan_replica *replica, bool is_contended, uint64_t now_ns)
+static void adjust_grace(struct plan_replica *replica, bool is_contended, uint64_t now_ns)
 {
-    bool has_ended =
-        replica->had_lasting_stream &&
-        (!replica->is_streaming || replica->streaming_since_ns != replica->lasting_since_ns);
+    bool has_ended = replica->long_stream_since_ns != NEVER &&
+                     replica->long_stream_since_ns != replica->streaming_since_ns;
 
     if (has_ended && is_contended)
-        replica->patience_ns =
-            units_min(PATIENCE_FACTOR * patience_ns(replica), STREAM_GRACE_MAX_NS);
+        replica->stream_grace_ns = units_min(GRACE_FACTOR * grace_ns(replica), STREAM_GRACE_MAX_NS);
     else if (!is_contended && replica->state == PLAN_AWAKE)
-        replica->patience_ns = 0;
-    replica->had_lasting_stream = protection_has_long_stream(replica, now_ns);
-    replica->lasting_since_ns = replica->streaming_since_ns;
+        replica->stream_grace_ns = 0;
+    replica->long_stream_since_ns =
+        protection_has_long_stream(replica, now_ns) ? replica->streaming_since_ns : NEVER;
 }
 
-/* One large request is no reason to keep all the others waiting behind a hold for ever. */
+/* Forgets a size that one out-of-memory request caused, once it has kept the deployment from any
+ * replica for `max_wait`. Otherwise all requests could wait behind a protected replica for ever. */
 static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint64_t now_ns)
 {
     if (deployment->overflow_gpu_bytes && list_empty(&deployment->replicas) &&
@@ -89,7 +100,7 @@ static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint6
     }
 }
 
-/* An old version is put out for its update, whatever it holds. */
+/* An outgoing version is never immovable, since its update may stop it. */
 static bool is_immovable(const struct plan_replica *replica, uint64_t now_ns)
 {
     return replica->state == PLAN_AWAKE && !replica->deployment->is_outgoing &&
@@ -104,50 +115,53 @@ void protection_prepare(struct plan *plan, uint64_t now_ns)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         waiting_count += waits_for_others(deployment);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        bool is_contended = waiting_count > waits_for_others(deployment) || deployment->is_unloading;
+        bool is_contended =
+            waiting_count > waits_for_others(deployment) || deployment->is_unloading;
 
-        if (deployment->obstacle.hold)
+        if (deployment->blocker.protection)
             forget_overflow_if_overdue(deployment, now_ns);
-        deployment->obstacle = (struct plan_blocker){PROTECTED_NOT};
+        deployment->blocker = (struct plan_blocker){PROTECTED_NOT};
         if (now_ns >= deployment->park_not_before_ns)
             deployment->park_not_before_ns = 0;
         deployment->has_paused_work = deployment->is_immovable = false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-            adjust_patience(replica, is_contended || replica->is_recycling, now_ns);
-            deployment->has_paused_work |= replica->has_background_work && replica->state == PLAN_PARKED;
+            adjust_grace(replica, is_contended || replica->is_recycling, now_ns);
+            deployment->has_paused_work |=
+                replica->has_background_work && replica->state == PLAN_PARKED;
             deployment->is_immovable |= is_immovable(replica, now_ns);
         }
     }
 }
 
-/* ---- Calling off a drain ---- */
+/* ---- Cancelling a drain ---- */
 
-/* Why the drain should not go on, or WHY_NOTHING. */
-static enum plan_why judge_drain(const struct plan_replica *replica, uint64_t now_ns)
+/* Returns why the drain should be cancelled, or WHY_NOTHING. */
+static enum plan_why reason_to_reopen(const struct plan_replica *replica, uint64_t now_ns)
 {
     if (replica->has_background_work && !replica->ignores_background_work)
         return WHY_AT_WORK;
-    /* No one misses a surplus replica, however long it takes to go. */
+    /* A surplus replica may take as long as it likes, since no request is waiting. */
     if (replica->is_surplus && !replica->deployment->demand.waiting)
         return WHY_NOTHING;
     return protection_has_long_stream(replica, now_ns) ? WHY_STREAMING : WHY_NOTHING;
 }
 
-void protection_review_drains(struct plan_deployment *deployment, uint64_t now_ns, struct plan_actions *actions)
+void protection_review_drains(struct plan_deployment *deployment, uint64_t now_ns,
+                              struct plan_actions *actions)
 {
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-        /* No event tells of a stream's age or end. */
+        /* Poll, since no event reports that a stream has become long or has ended. */
         if ((replica->is_recycling && replica->state == PLAN_AWAKE) || deployment->is_unloading)
             plan_actions_again(actions, now_ns + RECHECK_NS);
         if (!replica->may_reopen || replica->since_ns == now_ns)
             continue;
-        enum plan_why why = judge_drain(replica, now_ns);
+        enum plan_why why = reason_to_reopen(replica, now_ns);
         bool is_replaced = replica->state == PLAN_STOPPING &&
                            (plan_kept(deployment) >= deployment->resources.scaling.max_replicas ||
                             protection_is_replaced(replica));
 
         if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_suspended) {
-            plan_on_stopping(replica, now_ns); /* Being told to stop may be what ends its work. */
+            plan_on_stopping(replica, now_ns); /* Its work may end only when it is told to stop. */
             plan_actions_add(
                 actions,
                 (struct plan_action){PLAN_STOP, deployment, replica, {WHY_UPDATED, deployment}});

@@ -4,7 +4,7 @@
 
 enum { GPUS_NAMED_MAX = 8, HOLDERS_NAMED_MAX = 4 };
 
-/* The reasons that are the same words every time, around the name of `other` if there are two. */
+/* Fixed texts. Where there are two parts, the name of `other` goes between them. */
 static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_CALLED] = {"", " calls it"},
     [WHY_PAUSED_WORK] = {"it was parked while it was at work"},
@@ -53,10 +53,10 @@ static char *finish(struct buffer *text)
     return text->memory;
 }
 
-/* Such as "GPU 0 is held by app2/SD (2 replicas, pinned)". */
-static void add_holders(struct buffer *text, const struct plan_deployment *claimant, unsigned index)
+/* Adds, say, "GPU 0 is held by app2/SD (2 replicas, pinned)". */
+static void add_holders(struct buffer *text, const struct plan_deployment *bidder, unsigned index)
 {
-    const struct plan_gpu *gpu = &claimant->plan->gpus[index];
+    const struct plan_gpu *gpu = &bidder->plan->gpus[index];
     uint64_t free_bytes = plan_usable_bytes(gpu);
     unsigned holders = 0;
 
@@ -65,7 +65,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
         buffer_add(text, BYTES(" does not answer"));
         return;
     }
-    LIST_EACH (deployment, &claimant->plan->deployments, struct plan_deployment, link) {
+    LIST_EACH (deployment, &bidder->plan->deployments, struct plan_deployment, link) {
         unsigned count = 0;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
             count += plan_holds_seat(replica) && replica->gpu_mask >> index & 1;
@@ -73,13 +73,13 @@ static void add_holders(struct buffer *text, const struct plan_deployment *claim
         if (count && ++holders <= HOLDERS_NAMED_MAX)
             buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
                               deployment->name, count, units_plural(count),
-                              deployment->resources.is_pinned ? ", pinned" : "");
+                              plan_is_pinned(deployment) ? ", pinned" : "");
     }
     if (holders > HOLDERS_NAMED_MAX)
         buffer_add_format(text, " and %u more", holders - HOLDERS_NAMED_MAX);
 
-    uint64_t bytes = plan_gpu_bytes(claimant, gpu);
-    bool is_known = !plan_is_guess(claimant) || claimant->failed_gpu_bytes;
+    uint64_t bytes = plan_gpu_bytes(bidder, gpu);
+    bool is_known = !plan_is_guess(bidder) || bidder->failed_gpu_bytes;
     if (!holders || (is_known && bytes > free_bytes))
         buffer_add_format(text, "%s has %s free", holders ? ", and" : "",
                           units_show_bytes(free_bytes).text);
@@ -104,13 +104,15 @@ static void add_gpus(struct buffer *text, const struct plan_deployment *deployme
 
 static void add_host(struct buffer *text, const struct plan_deployment *deployment)
 {
-    uint32_t present = plan_present(deployment), wanted = deployment->resources.scaling.min_replicas;
+    uint32_t present = plan_present(deployment),
+             wanted = deployment->resources.scaling.min_replicas;
 
     if (present && present < wanted)
         buffer_add_format(text, "it has %u of its %u %s. Each", present, wanted,
                           deployment->resources.is_grouped ? "processes" : "replicas");
     else
-        buffer_add(text, deployment->resources.is_grouped ? BYTES("a process") : BYTES("a replica"));
+        buffer_add(text,
+                   deployment->resources.is_grouped ? BYTES("a process") : BYTES("a replica"));
     buffer_add_format(
         text,
         " takes %s of host memory, and the budget of %s has no room for another. Raise "
@@ -140,7 +142,7 @@ static void add_refusal(struct buffer *text, const struct plan_deployment *deplo
 static void add_limit(struct buffer *text, const struct plan_deployment *deployment,
                       enum plan_why why)
 {
-    const struct scaling_efficiency *gain = &deployment->gain;
+    const struct scaling_efficiency *efficiency = &deployment->efficiency;
     uint32_t present = plan_present(deployment);
 
     buffer_add_format(text, "stays at %u replica%s: ", present, units_plural(present));
@@ -151,10 +153,10 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
                           "each asks for %g of the %g cores, which are taken. --cpus says "
                           "there are more",
                           deployment->resources.cpus, deployment->plan->cores);
-    else if (why == WHY_NO_GAIN && efficiency_is_flat(gain) && !gain->was_flat)
+    else if (why == WHY_NO_GAIN && efficiency_is_flat(efficiency) && !efficiency->was_flat)
         buffer_add_format(text, "they answer %.1f requests a second, where %u answered %.1f",
-                          efficiency_rate(&gain->present), gain->earlier.replicas,
-                          efficiency_rate(&gain->earlier));
+                          efficiency_rate(&efficiency->present), efficiency->earlier.replicas,
+                          efficiency_rate(&efficiency->earlier));
     else if (why == WHY_NO_GAIN)
         buffer_add_format(text, "more added no throughput");
     else
@@ -163,40 +165,40 @@ static void add_limit(struct buffer *text, const struct plan_deployment *deploym
                           units_seconds(deployment->start_ns));
 }
 
-static struct plan_blocker obstacle_behind(const struct plan_deployment *deployment,
-                                            struct plan_reason reason)
+static struct plan_blocker blocker_behind(const struct plan_deployment *deployment,
+                                          struct plan_reason reason)
 {
     bool is_for_callee =
         reason.other && (reason.why == WHY_AWAITING_CALLEE || reason.why == WHY_NEVER_FITS);
-    return is_for_callee ? reason.other->obstacle : deployment->obstacle;
+    return is_for_callee ? reason.other->blocker : deployment->blocker;
 }
 
 bool reason_names_blocker(const struct plan_deployment *deployment, struct plan_reason reason)
 {
-    struct plan_blocker obstacle = obstacle_behind(deployment, reason);
+    struct plan_blocker blocker = blocker_behind(deployment, reason);
     const struct plan *plan = deployment->plan;
 
-    if (!obstacle.hold || !(plan_awaits_room(reason.why) || reason.why == WHY_NEVER_FITS))
+    if (!blocker.protection || !(plan_awaits_room(reason.why) || reason.why == WHY_NEVER_FITS))
         return false;
-    if (obstacle.hold == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->no_parking_reason)
+    if (blocker.protection == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->no_parking_reason)
         return false;
-    /* A fixed count would lend nothing to a deployment that has a replica, evictable or not. */
-    return obstacle.hold == PROTECTED_STREAM || !plan_present(deployment) || reason.other ||
-           obstacle.holder->counts[PLAN_PARKED];
+    /* Do not advise `evictable` for a bidder that has a replica: a fixed count lends it nothing. */
+    return blocker.protection == PROTECTED_STREAM || !plan_present(deployment) || reason.other ||
+           blocker.holder->counts[PLAN_PARKED];
 }
 
-static void add_hold(struct buffer *text, struct plan_blocker obstacle)
+static void add_blocker(struct buffer *text, struct plan_blocker blocker)
 {
-    const struct plan_deployment *holder = obstacle.holder;
+    const struct plan_deployment *holder = blocker.holder;
 
-    if (obstacle.hold == PROTECTED_STREAM && holder->is_outgoing) {
+    if (blocker.protection == PROTECTED_STREAM && holder->is_outgoing) {
         buffer_add_format(text,
                           ". The old version of %s serves on until its streams and WebSockets "
                           "have ended. To cut them, deploy with --drain-timeout SECONDS",
                           holder->name);
         return;
     }
-    if (obstacle.hold == PROTECTED_STREAM) {
+    if (blocker.protection == PROTECTED_STREAM) {
         buffer_add_format(text,
                           ". %s has a stream or WebSocket open, which is not cut for another "
                           "deployment. Set its drain_timeout_s to allow that",
@@ -205,11 +207,11 @@ static void add_hold(struct buffer *text, struct plan_blocker obstacle)
     }
     buffer_add_format(text, ". %s %s, so it is not stopped for another deployment", holder->name,
                       holder->resources.keeps_state ? "may hold state"
-                                                : "is still at work after its reply");
-    if (obstacle.hold == PROTECTED_NO_ROOM_TO_PARK)
+                                                    : "is still at work after its reply");
+    if (blocker.protection == PROTECTED_NO_ROOM_TO_PARK)
         buffer_add_format(text, ", and the host has no room for the %s that parking it takes",
                           units_show_bytes(plan_parked_bytes(holder)).text);
-    else if (obstacle.hold == PROTECTED_UNPARKABLE)
+    else if (blocker.protection == PROTECTED_UNPARKABLE)
         buffer_add_format(text, ", and it cannot be parked: %s",
                           holder->plan->can_park ? "the last try failed"
                                                  : holder->plan->no_parking_reason);
@@ -256,7 +258,7 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
         add_phrase(&text, reason.why, reason.other == deployment ? NULL : reason.other);
     }
     if (reason_names_blocker(deployment, reason))
-        add_hold(&text, obstacle_behind(deployment, reason));
+        add_blocker(&text, blocker_behind(deployment, reason));
     return finish(&text);
 }
 

@@ -1,17 +1,17 @@
-/* How a deployment's count may move. A fixed count has `min_replicas == max_replicas`. */
+/* A deployment's autoscaling settings. A fixed count has `min_replicas == max_replicas`. */
 #pragma once
 
 #include "base/units.h"
 
-/* Where the user sets no delay: a seat is soon given up, but a parked replica costs only memory. */
+/* The default delays. A seat is given up soon, but a parked replica costs only host memory. */
 #define SCALING_DOWN_DELAY_NS SECONDS(600)
 #define SCALING_PARKED_NS SECONDS(86400)
 
-/* Whether a dip in demand restarts `up_delay_ns`: if the mean over `look_back_ns` is low too, if it
- * lasts for all of that time, or always. */
+/* When a dip in demand restarts `up_delay_ns`. MEAN: if the mean over `look_back_ns` is low too.
+ * MAX: if the dip lasts for all of that time. MIN: always. */
 enum scaling_aggregation { SCALING_MEAN, SCALING_MAX, SCALING_MIN };
 
-/* Of a replica. A count that is this little above a whole one is so only by rounding. */
+/* A replica count that exceeds a whole number by this little does so only through rounding. */
 #define SCALING_SLACK 1e-9
 
 struct scaling {
@@ -25,7 +25,7 @@ struct scaling {
     double up_factor, down_factor; /* How much of the gap one step closes. */
 };
 
-/* What a deployment that says only "from `low` to `high`" gets. */
+/* Returns the default settings for a deployment that gives only a minimum and a maximum. */
 static inline struct scaling scaling_between(uint32_t low, uint32_t high)
 {
     return (struct scaling){.min_replicas = low,
@@ -40,7 +40,7 @@ static inline struct scaling scaling_between(uint32_t low, uint32_t high)
                             .down_factor = 1};
 }
 
-/* How many it has when the server starts. */
+/* Returns how many replicas the deployment starts with. */
 static inline uint32_t scaling_first_count(const struct scaling *scaling)
 {
     uint64_t wanted = units_max(scaling->min_replicas, scaling->initial_replicas);

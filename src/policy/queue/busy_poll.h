@@ -1,9 +1,9 @@
 /* Whether the core should poll instead of sleeping. Pure: the caller supplies the time.
  *
  * A lone client's request wakes the core twice, and waking a processor can take longer than the
- * request. So after a streak of requests that each began and ended within BUSY_POLL_NS, one at a time,
- * the core polls for that long for the next beginning or end. An idle server, a slow model and a
- * crowd of clients make no such streak. A spin that is in vain, as it is when others need the
+ * request. So after a streak of requests that each began and ended within BUSY_POLL_NS, one at a
+ * time, the core polls for that long for the next beginning or end. An idle server, a slow model
+ * and a crowd of clients make no such streak. A spin that is in vain, as it is when others need the
  * processor, doubles the streak that it takes. Zeroed means "nothing seen". */
 #pragma once
 

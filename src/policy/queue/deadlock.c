@@ -57,7 +57,7 @@ static bool clear_those_that_hold_up_no_circle(struct scene scene)
 }
 
 void deadlock_mark(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
-                 size_t pool_count)
+                   size_t pool_count)
 {
     struct scene scene = {jobs, jobs + job_count, pools, pools + pool_count};
 

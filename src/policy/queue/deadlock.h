@@ -21,10 +21,10 @@ struct deadlock_job {
     size_t parent; /* The running job that made this call, or DEADLOCK_NONE. */
     bool is_running;
 
-    bool is_deadlocked;     /* The answer. */
+    bool is_deadlocked;    /* The answer. */
     bool has_child_inside; /* Scratch. */
 };
 
 /* Linear in the number of jobs, times the length of the longest chain of waits. */
 void deadlock_mark(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
-                 size_t pool_count);
+                   size_t pool_count);

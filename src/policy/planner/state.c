@@ -1,0 +1,203 @@
+#include "policy/planner/state.h"
+
+#include "base/alloc.h"
+
+#include <assert.h>
+
+/* ---- The machine ---- */
+
+uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
+{
+    return units_less(gpu->total_bytes, gpu->foreign_bytes);
+}
+
+uint64_t plan_unresponsive_mask(const struct plan *plan)
+{
+    uint64_t mask = 0;
+
+    for (unsigned i = 0; i < plan->gpu_count; i++)
+        mask |= (uint64_t)(plan->gpus[i].is_unresponsive && plan_usable_bytes(&plan->gpus[i])) << i;
+    return mask;
+}
+
+uint64_t plan_free_host_bytes(const struct plan *plan)
+{
+    uint64_t used_bytes = plan->host_overhead_bytes;
+
+    PLAN_EACH_REPLICA (replica, plan)
+        used_bytes += plan_host_bytes(replica);
+    return units_less(plan->host_budget_bytes, used_bytes);
+}
+
+bool plan_is_anyone_starting(const struct plan *plan)
+{
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+        if (deployment->counts[PLAN_STARTING])
+            return true;
+    return false;
+}
+
+/* ---- A deployment ---- */
+
+uint32_t plan_present(const struct plan_deployment *deployment)
+{
+    const uint32_t *counts = deployment->counts;
+    return counts[PLAN_STARTING] + counts[PLAN_AWAKE] + counts[PLAN_WAKING];
+}
+
+uint32_t plan_kept(const struct plan_deployment *deployment)
+{
+    return plan_present(deployment) + deployment->counts[PLAN_PARKING] +
+           deployment->counts[PLAN_PARKED];
+}
+
+uint32_t plan_minimum(const struct plan_deployment *deployment)
+{
+    const struct scaling *scaling = &deployment->resources.scaling;
+    return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
+}
+
+bool plan_is_pinned(const struct plan_deployment *deployment)
+{
+    return deployment->resources.is_pinned && !deployment->is_pin_waived;
+}
+
+uint32_t plan_pinned_count(const struct plan_deployment *deployment)
+{
+    return plan_is_pinned(deployment) ? deployment->resources.scaling.min_replicas : 0;
+}
+
+bool plan_has_requests(const struct plan_deployment *deployment)
+{
+    return deployment->demand.waiting || deployment->demand.running;
+}
+
+bool plan_wants_more(const struct plan_deployment *deployment)
+{
+    const struct scaling *scaling = &deployment->resources.scaling;
+    uint32_t present = plan_present(deployment), waiting = deployment->demand.waiting;
+
+    if (waiting && present < units_max(scaling->min_replicas, 1))
+        return true;
+    return (waiting || present < scaling->max_replicas) &&
+           demand_wanted(&deployment->demand) > present;
+}
+
+bool plan_is_stable(const struct plan_deployment *deployment)
+{
+    return deployment->has_launched && !deployment->counts[PLAN_STARTING];
+}
+
+bool plan_awaits_room(enum plan_why why)
+{
+    return why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_AWAITING_CALLEE;
+}
+
+bool plan_lacks_room(const struct plan_deployment *deployment)
+{
+    return plan_awaits_room(deployment->wait.why) || deployment->wait.why >= WHY_NEVER_FITS;
+}
+
+bool plan_is_guess(const struct plan_deployment *deployment)
+{
+    return !deployment->is_measured && !deployment->resources.gpu_bytes;
+}
+
+static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
+{
+    return deployment->resources.gpu_bytes
+               ? units_max(deployment->resources.gpu_bytes, deployment->overflow_gpu_bytes)
+               : deployment->gpu_bytes;
+}
+
+uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu)
+{
+    const struct plan_resources *resources = &deployment->resources;
+    uint64_t bytes = known_gpu_bytes(deployment);
+
+    if (plan_is_guess(deployment)) {
+        /* Until it is measured, assume that it fills its share, or else half of the GPU. */
+        uint32_t share = resources->has_default_share ? PLAN_WHOLE / 2 : resources->share;
+        bytes = units_max(bytes, plan_usable_bytes(gpu) / PLAN_WHOLE * share);
+    }
+    return units_max(bytes, deployment->failed_gpu_bytes);
+}
+
+uint64_t plan_parked_bytes(const struct plan_deployment *deployment)
+{
+    return deployment->gpu_bytes * deployment->resources.gpus;
+}
+
+bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that)
+{
+    uint32_t shares = this->resources.share * this->resources.gpus;
+    uint32_t others = that->resources.share * that->resources.gpus;
+
+    return shares != others ? shares > others : known_gpu_bytes(this) > known_gpu_bytes(that);
+}
+
+/* ---- A replica ---- */
+
+bool plan_is_present(const struct plan_replica *replica)
+{
+    return replica->state == PLAN_STARTING || replica->state == PLAN_AWAKE ||
+           replica->state == PLAN_WAKING;
+}
+
+bool plan_holds_seat(const struct plan_replica *replica)
+{
+    return replica->state != PLAN_PARKED && !replica->was_parked;
+}
+
+uint64_t plan_checkpoint_bytes(const struct plan_replica *replica)
+{
+    enum plan_state state = replica->state;
+    bool has_image = state == PLAN_PARKING || state == PLAN_PARKED || state == PLAN_WAKING;
+
+    return has_image ? plan_parked_bytes(replica->deployment) : 0;
+}
+
+uint64_t plan_host_bytes(const struct plan_replica *replica)
+{
+    uint64_t each_bytes = replica->footprint.is_unreserved ? 0 : replica->deployment->host_bytes;
+
+    return units_max(replica->host_bytes, each_bytes) + plan_checkpoint_bytes(replica);
+}
+
+struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
+                                      uint64_t now_ns)
+{
+    struct plan_replica *replica = alloc_zeroed(1, sizeof *replica);
+
+    *replica = (struct plan_replica){.deployment = deployment,
+                                     .state = PLAN_STARTING,
+                                     .since_ns = now_ns,
+                                     .used_ns = now_ns,
+                                     .streaming_since_ns = NEVER,
+                                     .long_stream_since_ns = NEVER,
+                                     .gpu_mask = gpu_mask};
+    list_append(&deployment->replicas, &replica->link);
+    deployment->counts[PLAN_STARTING]++;
+    deployment->plan->replica_count++;
+    return replica;
+}
+
+void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns)
+{
+    assert(replica->state != PLAN_STOPPING || (replica->may_reopen && state == PLAN_AWAKE));
+    replica->deployment->counts[replica->state]--;
+    replica->deployment->counts[state]++;
+    replica->was_parked = replica->state == PLAN_PARKED && state == PLAN_STOPPING;
+    replica->may_reopen &= state == PLAN_STOPPING;
+    replica->state = state;
+    replica->since_ns = now_ns;
+}
+
+void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint64_t now_ns)
+{
+    assert(replica->state == PLAN_AWAKE);
+    plan_enter(replica, state, now_ns);
+    replica->may_reopen = true;
+    replica->is_surplus = replica->is_recycling = false;
+    replica->ignores_background_work = replica->has_background_work && state == PLAN_PARKING;
+}

@@ -1,0 +1,337 @@
+/* The planner's picture of one machine: its GPUs, deployments and replicas. Pure.
+ *
+ * Anyone may read these structs, but only src/policy writes them. The server and the simulator
+ * report what happens through plan.h, and planner.h turns the picture into actions. An action moves
+ * a replica into STARTING, PARKING, WAKING or STOPPING, and a reported event moves it on:
+ *
+ *   start ─▶ STARTING ─▶ AWAKE ─park─▶ PARKING ─▶ PARKED ─wake─▶ WAKING ─▶ AWAKE
+ *   stop, from any of them ─▶ STOPPING ─▶ gone
+ *
+ * A replica holds its seat (its share of a GPU) unless it is parked, or was stopped while parked.
+ * A park or a stop begins with a drain, which the planner may cancel; see protection.h. The plan
+ * owns its deployments, replicas and calls. */
+#pragma once
+
+#include "base/list.h"
+#include "policy/planner/backoff.h"
+#include "policy/planner/demand.h"
+#include "policy/planner/estimate.h"
+#include "policy/planner/footprint.h"
+#include "policy/planner/scaling_efficiency.h"
+
+enum {
+    PLAN_GPUS_MAX = 64,
+    PLAN_WHOLE = 10000, /* Shares in one GPU. */
+    /* The share of a deployment that declares none. It is so small that only GPU memory limits the
+     * deployment, yet keeps it off a GPU that others have asked for in full. */
+    PLAN_DEFAULT_SHARE = 100,
+};
+
+#define PLAN_MAX_WAIT_NS SECONDS(10)
+#define PLAN_IDLE_NS SECONDS(2) /* A replica that has been unused for this long is idle. */
+
+#define PLAN_EACH_REPLICA(replica, plan)                                                           \
+    LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
+        LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
+
+struct plan_gpu {
+    unsigned number; /* The number that users see. */
+    uint64_t total_bytes;
+    uint64_t foreign_bytes; /* Memory held by other programs and the driver. */
+    bool is_exclusive;      /* The GPU takes one process at a time. */
+    bool is_unresponsive;   /* The driver does not answer for it, so it gets no new replica. */
+};
+
+/* What a deployment declares, for each of its replicas. */
+struct plan_resources {
+    struct scaling scaling;
+    uint32_t gpus;          /* 0 for a CPU deployment. */
+    uint32_t share;         /* Its share of each of those GPUs, out of PLAN_WHOLE. */
+    bool has_default_share; /* It declares no share, and gets PLAN_DEFAULT_SHARE. */
+    uint64_t gpu_bytes;     /* Memory on each GPU, or 0 to use what is measured. */
+    double cpus;
+    bool is_grouped;                       /* `replicas_per_process` is above 1. */
+    uint64_t max_host_bytes, max_requests; /* A replica past either is recycled. 0 is no limit. */
+    bool is_pinned;                        /* The seats of its `min_replicas` are never lent. */
+    bool keeps_state;  /* A replica may be parked for another deployment, but never stopped. */
+    bool cuts_streams; /* An evicted replica has its streams cut at the drain timeout. */
+};
+
+enum plan_state {
+    PLAN_STARTING,
+    PLAN_AWAKE,
+    PLAN_PARKING,
+    PLAN_PARKED,
+    PLAN_WAKING,
+    PLAN_STOPPING,
+    PLAN_STATES,
+};
+
+/* What the current planner run intends for a replica. */
+enum plan_fate {
+    FATE_UNDECIDED,
+    FATE_STAYS, /* No later bid may evict it. */
+    FATE_LOSES_SEAT,
+    FATE_LOSES_ALL, /* It loses its host memory too, unless there proves to be room to park it. */
+};
+
+struct plan_replica {
+    void *owner; /* The server's or the simulator's replica. */
+    struct plan_deployment *deployment;
+    struct list link;
+    enum plan_state state;
+    uint64_t since_ns;   /* When it entered `state`. */
+    uint64_t awake_ns;   /* When it last finished starting or waking. */
+    uint64_t gpu_mask;   /* A bit for each index of `plan->gpus` that it runs on. */
+    bool was_parked;     /* It went from PARKED to STOPPING. */
+    bool has_shared_gpu; /* Another replica has been on its GPU since it started. */
+    bool is_backfill;    /* It uses room that is reserved for a bid which cannot start yet. */
+    bool awaits_memory;  /* It is STARTING, and may not load yet. See admission.h. */
+
+    /* Its activity and memory, as last reported. */
+    uint32_t running;            /* Requests, and its framework's own tasks. */
+    uint64_t used_ns;            /* When it was last in use, or woke. */
+    uint64_t oldest_ns;          /* When its oldest running request began. */
+    uint64_t streaming_since_ns; /* When its oldest open stream or WebSocket began, or NEVER. */
+    bool is_streaming;
+    bool has_background_work;     /* It was found busy although it had no request. */
+    uint64_t background_since_ns; /* When that work was first seen, or 0. */
+    uint64_t host_bytes;          /* Its PSS, without any checkpoint of its GPU memory. */
+    struct footprint footprint;
+
+    /* How it drains, while it is PARKING or STOPPING. */
+    bool may_reopen; /* The replica has been told nothing yet, so the drain can be cancelled. */
+    bool is_surplus; /* No other deployment is waiting for its room. */
+    bool ignores_background_work; /* The drain waits only for requests. */
+    bool is_recycling; /* It is past `max_requests` or `max_host_bytes`. Reopening keeps this. */
+
+    /* See protection.h. */
+    uint64_t long_stream_since_ns; /* When the long stream that the last run saw began, or NEVER. */
+    uint64_t stream_grace_ns;      /* The age at which a stream is long, or 0 for the default. */
+
+    /* Scratch for one planner run. */
+    enum plan_fate fate;
+    bool is_chosen_to_wake;
+};
+
+/* Why something is done, or not done. reason.h puts it into words. Each group is a range. */
+enum plan_why {
+    WHY_NOTHING,
+    /* Reasons to start or wake. */
+    WHY_FIRST_REQUEST,
+    WHY_CALLED, /* `other` calls it. */
+    WHY_MINIMUM,
+    WHY_PAUSED_WORK,
+    WHY_BACKLOG,
+    WHY_SUSTAINED,
+    /* Reasons to park or stop for the sake of `other`. */
+    WHY_IDLE,
+    WHY_ABOVE_SHARE,
+    WHY_LENT,
+    WHY_TURN_OVER,
+    WHY_CALLEE_MUST_GO,
+    WHY_UPDATED,
+    /* Other reasons to park or stop. */
+    WHY_UNNEEDED,
+    WHY_PARKED_TOO_LONG,
+    WHY_HOST_MEMORY,
+    WHY_OVERFLOW,
+    WHY_REPLACED,
+    WHY_CLOSED,
+    /* Reasons to cancel a drain. */
+    WHY_STREAMING,
+    WHY_AT_WORK,
+    /* Reasons to wait. */
+    WHY_LOADING,
+    WHY_BACKING_OFF,
+    WHY_UNMEASURED,
+    WHY_WOULD_NOT_PAY,
+    WHY_AT_MAXIMUM,
+    WHY_NO_GAIN,
+    WHY_NO_CORES,
+    WHY_NO_SEAT,
+    WHY_NO_HOST_MEMORY,
+    WHY_MAKING_WAY,    /* A replica of `other` is being evicted. */
+    WHY_AWAITING_TURN, /* `other` is still having its turn on the GPU. */
+    WHY_AWAITING_CALLEE,
+    WHY_AWAITING_UPDATE,
+    /* Reasons to refuse requests. */
+    WHY_NEVER_FITS,
+    WHY_DEADLOCK,
+};
+
+struct plan_reason {
+    enum plan_why why;
+    const struct plan_deployment *other;
+    enum plan_why lack;   /* What a failed bid lacked, such as WHY_NO_SEAT. */
+    uint64_t parked_mask; /* With WHY_NO_SEAT, the GPUs on which it is in line to wake. */
+};
+
+/* Why a replica cannot be evicted. In the last three cases it may not be stopped. */
+enum plan_protection {
+    PROTECTED_NOT,
+    PROTECTED_STREAM,
+    PROTECTED_HOST_MEMORY,     /* Host memory is wanted, which parking does not free. */
+    PROTECTED_UNPARKABLE,      /* The driver cannot park it. */
+    PROTECTED_NO_ROOM_TO_PARK, /* The host has no room for its checkpoint. */
+};
+
+/* A deployment whose protected replica stood in the way of a bid. */
+struct plan_blocker {
+    enum plan_protection protection;
+    const struct plan_deployment *holder;
+    bool is_stuck; /* The replica also awaits a call, so it could not have left anyway. */
+};
+
+/* An edge of the call graph: one deployment calls another. */
+struct plan_call {
+    struct plan_deployment *caller, *callee;
+    struct list of_caller, of_callee;
+    bool is_declared; /* The spec lists it. Other edges are added as calls are made. */
+    uint32_t unanswered;
+};
+
+struct plan_deployment {
+    void *owner; /* The server's or the simulator's deployment. */
+    struct plan *plan;
+    struct list link;
+    const char *name; /* Borrowed. */
+    struct plan_resources resources;
+    struct list callees, callers; /* Lists of struct plan_call. */
+    struct list replicas;
+    uint32_t counts[PLAN_STATES];
+    bool is_closed;              /* It will never have another request. */
+    uint64_t park_not_before_ns; /* Set after a failed park, perhaps to NEVER. Otherwise 0. */
+    uint64_t gpu_hint;           /* A mask of the GPUs where its first replica starts soonest. */
+    struct backoff backoff;
+
+    /* Its part in an update. See enum plan_rollout. */
+    bool is_canary, is_outgoing, is_unloading, is_suspended, is_pin_waived;
+
+    /* Measurements, each 0 until it is known. */
+    bool is_measured;
+    bool is_warm;                   /* A replica has been measured after real work. */
+    uint64_t gpu_bytes, host_bytes; /* What one more replica would take. */
+    struct estimate estimate;
+    uint64_t loading_extra_bytes; /* Host memory that a constructor takes and then frees. */
+    uint64_t failed_gpu_bytes;    /* What to try next, after a constructor ran out of GPU memory. */
+    uint64_t overflow_gpu_bytes;  /* A floor for `gpu_bytes`, after a request ran out. */
+    uint64_t start_ns, park_ns, wake_ns;
+    struct demand demand;
+    struct scaling_efficiency efficiency;
+
+    /* The planner's memory between runs. */
+    bool has_launched;         /* Its first replicas are up, so `initial_replicas` has expired. */
+    uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
+    uint64_t last_wait_ns;     /* How long it was starved before its last start or wake. */
+    uint64_t unplaceable_since_ns; /* Since when its first replica has fitted nowhere, or 0. */
+    uint64_t started_ns;           /* When it last started a replica. */
+    uint32_t backlog;              /* Unfinished requests that waited for its newest replica. */
+    uint64_t next_shrink_ns;
+    struct plan_reason wait;     /* Why it has fewer replicas than it wants. */
+    struct plan_blocker blocker; /* The protected replica behind that wait, if any. */
+    bool has_paused_work;        /* A replica was parked in the middle of background work. */
+    bool is_immovable;           /* A replica can be neither parked nor stopped. */
+    bool is_polled;              /* The planner is running on a timer for its requests. */
+    bool is_next_victim;         /* A bid gets its room as soon as it runs out of requests. */
+    uint64_t logged_waits, logged_since_ns; /* A bit for each reason reported since that time. */
+
+    /* Scratch for one planner run. */
+    uint32_t assured;                /* Replicas that are present, or have room reserved. */
+    uint32_t staying, staying_awake; /* Present replicas that are not chosen as victims. */
+    bool is_stuck;                   /* A running request awaits a callee that has no replica. */
+    uint64_t mark, upward_mark;      /* The last graph walk to visit it, going down or up. */
+};
+
+struct plan {
+    struct plan_gpu gpus[PLAN_GPUS_MAX];
+    unsigned gpu_count;
+    bool can_park;
+    char no_parking_reason[200]; /* Empty while that is not yet known. */
+    double cores;
+    uint64_t host_budget_bytes;
+    uint64_t host_overhead_bytes; /* The part of the budget that replicas may not use. */
+    uint64_t max_wait_ns;
+
+    struct list deployments;
+    size_t deployment_count, replica_count;
+    uint64_t
+        overflowed_mask;   /* GPUs on which a replica has run out of memory since the last run. */
+    uint64_t marks;        /* Numbers the walks of the call graph. */
+    int64_t parking_bytes; /* Free host memory, once the parks and wakes under way have ended. */
+    double startup_ns;     /* The moving mean of all start and wake times. */
+};
+
+/* ---- The machine ---- */
+
+static inline uint64_t plan_mask_of_all(unsigned gpu_count)
+{
+    return gpu_count ? UINT64_MAX >> (PLAN_GPUS_MAX - gpu_count) : 0;
+}
+
+uint64_t plan_usable_bytes(const struct plan_gpu *gpu);
+
+/* Returns the GPUs that are unresponsive but not lost. A replica that left one could not return. */
+uint64_t plan_unresponsive_mask(const struct plan *plan);
+
+/* Returns the host memory that is left once each replica has its plan_host_bytes(). Linear. */
+uint64_t plan_free_host_bytes(const struct plan *plan);
+
+bool plan_is_anyone_starting(const struct plan *plan); /* Linear. */
+
+/* ---- A deployment ---- */
+
+/* Counts the replicas that are "present": starting, awake or waking. */
+uint32_t plan_present(const struct plan_deployment *deployment);
+
+/* Counts the replicas that are "kept": all but those that are stopping. */
+uint32_t plan_kept(const struct plan_deployment *deployment);
+
+/* Returns how many replicas it must have. `initial_replicas` counts until it has launched. */
+uint32_t plan_minimum(const struct plan_deployment *deployment);
+
+/* Returns whether it is declared pinned, and no update has waived that. */
+bool plan_is_pinned(const struct plan_deployment *deployment);
+uint32_t plan_pinned_count(const struct plan_deployment *deployment);
+
+bool plan_has_requests(const struct plan_deployment *deployment);
+bool plan_wants_more(const struct plan_deployment *deployment);
+
+/* Returns whether its first replicas have started, or as many of them as there is room for. */
+bool plan_is_stable(const struct plan_deployment *deployment);
+
+/* Returns whether a reason to wait can end only when another replica leaves. */
+bool plan_awaits_room(enum plan_why why);
+
+/* Returns whether the last planner run found no room for it, now or in prospect. */
+bool plan_lacks_room(const struct plan_deployment *deployment);
+
+/* Returns whether its GPU memory is a guess, being neither declared nor measured. */
+bool plan_is_guess(const struct plan_deployment *deployment);
+
+/* Returns the memory that one of its replicas is expected to take on that GPU. */
+uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
+
+/* Returns the host memory that the checkpoint of one parked replica takes. */
+uint64_t plan_parked_bytes(const struct plan_deployment *deployment);
+
+/* Returns whether `this` is harder to seat than `that`, and so should be placed first. */
+bool plan_is_larger(const struct plan_deployment *this, const struct plan_deployment *that);
+
+/* ---- A replica ---- */
+
+bool plan_is_present(const struct plan_replica *replica);
+bool plan_holds_seat(const struct plan_replica *replica);
+
+/* Returns the size of its checkpoint while it is parking, parked or waking, and otherwise 0. */
+uint64_t plan_checkpoint_bytes(const struct plan_replica *replica);
+
+/* Returns the host memory to reserve for it: its size or its deployment's estimate, whichever is
+ * more, plus its checkpoint. */
+uint64_t plan_host_bytes(const struct plan_replica *replica);
+
+/* These three are the planner's own moves. Others report events through plan.h. */
+struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
+                                      uint64_t now_ns);
+void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
+void plan_begin_drain(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
