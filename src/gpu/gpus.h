@@ -95,7 +95,7 @@ struct gpus {
     bool is_known; /* The first look is over, and `count` is final. */
     unsigned count;
     struct gpu devices[PLAN_GPUS_MAX];    /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
-    char *absence;                        /* Why there are none. */
+    char *no_gpu_reason;                        /* Why there are none. */
     bool can_park;                        /* A test process has been parked and woken. */
     char *no_parking_reason;               /* Why not, once there is something to say. */
     bool is_by_pid;                       /* The driver has given a figure for a process of ours. */
