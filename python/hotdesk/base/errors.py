@@ -48,7 +48,7 @@ def warn(message: str) -> None:
 
 def report(request_id: str, error: BaseException) -> None:
     _log("error", f"request {request_id} failed: {explain(error)}")
-    announce(error)
+    notify_listeners(error)
 
 
 def notify_listeners(error: BaseException) -> None:
