@@ -1,82 +1,46 @@
 #include "gpu/clients.h"
 
 #include "base/alloc.h"
+#include "gpu/accounts.h"
 #include "gpu/driver_helper.h"
-#include "gpu/park_probe.h"
+#include "gpu/sampler.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
-#define STEP_TIMEOUT_NS SECONDS(5) /* For a step that waits for the figures to change. */
+#define STEP_TIMEOUT_NS SECONDS(5) /* The wait for the figures to change. */
 #define ROOM_TIMEOUT_NS SECONDS(2)
-#define UNSEEN_EXIT_TIMEOUT_NS SECONDS(1) /* By difference, the change may have been missed. */
+#define UNSEEN_EXIT_TIMEOUT_NS SECONDS(1) /* Without pids, the change may be missed. */
 
 /* A checkpoint writes to fresh host pages, which a virtual machine may be slow to supply, and one
  * that is cut short ends its deployment's parking. */
 #define COPY_TIMEOUT_NS SECONDS(10)
 enum { COPY_TIMEOUT_NS_PER_BYTE = 3 };
 
-/* After this, a constructor holds up no other. Their figures are rough until each has gone once. */
+/* How long a constructor can keep others waiting. Their figures are then rough until each has
+ * been parked or has exited once. */
 #define TURN_NS SECONDS(60)
 
 enum { LOCK_TRIES_MAX = 3 };
 
-static bool sits_on(const struct gpu_client *client, unsigned index)
+static bool has_fault(const struct gpu_client *client)
 {
-    return client->gpu_mask >> index & 1;
-}
-
-/* On its first GPU. Its phase and `is_unmeasured` are the same on all. */
-static const struct gpu_account *account_of(const struct gpu_client *client)
-{
-    return &client->accounts[__builtin_ctzll(client->gpu_mask)];
-}
-
-static bool is_silent(const struct gpu_client *client)
-{
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        if (sits_on(client, i) && client->gpus->devices[i].fault)
-            return true;
+    CLIENT_EACH_GPU(i, client)
+    if (client->gpus->devices[i].fault)
+        return true;
     return false;
 }
 
-/* Of all its GPUs, and from since its step began. */
+/* Returns whether all its GPUs have been sampled since its step began. */
 static bool has_figures(const struct gpu_client *client)
 {
-    return !is_silent(client) && client->gpus->samples_ended >= client->first_sample;
+    return !has_fault(client) && client->gpus->samples_ended >= client->first_sample;
 }
 
-static uint64_t fullest_bytes(const struct gpu_client *client)
+void client_forget(struct gpu_client *client)
 {
-    uint64_t bytes = 0;
-
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        bytes = units_max(bytes, client->accounts[i].bytes);
-    return bytes;
-}
-
-/* Copies the ledgers' figures to where the caller reads them. */
-static void publish(struct gpus *gpus)
-{
-    for (struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
-        gpu->foreign_bytes = gpu->ledger.foreign_bytes;
-    LIST_EACH (client, &gpus->clients, struct gpu_client, link)
-        if (account_of(client)->phase == ACCOUNT_RESIDENT && fullest_bytes(client))
-            client->bytes = fullest_bytes(client);
-}
-
-static void enter_phase(struct gpu_client *client, enum account_phase phase)
-{
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        if (sits_on(client, i))
-            accounting_enter(&client->gpus->devices[i].ledger, &client->accounts[i], phase);
-}
-
-static void forget(struct gpu_client *client)
-{
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        if (sits_on(client, i))
-            accounting_close(&client->gpus->devices[i].ledger, &client->accounts[i]);
+    CLIENT_EACH_GPU(i, client)
+    accounting_close(&client->gpus->devices[i].accounting, &client->accounts[i]);
     list_remove(&client->link);
     free(client->accounts);
     client->accounts = NULL;
@@ -100,9 +64,9 @@ static void end(struct gpu_client *client, const char *error)
 
 /* ---- Loading ---- */
 
-/* Those that wait go in the order in which they asked, so that a stream of measured clients cannot
- * keep an unmeasured one waiting. */
-static bool is_its_turn(const struct gpu_client *client)
+/* Waiting clients load in the order in which they asked, so that a stream of measured clients
+ * cannot starve an unmeasured one. */
+static bool may_load(const struct gpu_client *client)
 {
     const struct gpus *gpus = client->gpus;
     uint64_t now_ns = uv_hrtime();
@@ -116,8 +80,8 @@ static bool is_its_turn(const struct gpu_client *client)
             return false;
         bool goes_first =
             now_ns < other->turn_ends_ns || (is_ahead && other->step == GPU_AWAITING_TURN);
-        if (goes_first && !gpus->is_by_pid && !client->is_urgent &&
-            (account_of(client)->is_unmeasured || account_of(other)->is_unmeasured))
+        if (goes_first && !gpus_are_by_pid(gpus) && !client->is_urgent &&
+            (accounts_first(client)->is_unmeasured || accounts_first(other)->is_unmeasured))
             return false;
     }
     return true;
@@ -126,16 +90,16 @@ static bool is_its_turn(const struct gpu_client *client)
 static void begin_turn(struct gpu_client *client)
 {
     client->turn_ends_ns = uv_hrtime() + TURN_NS;
-    enter_phase(client, ACCOUNT_ALLOCATING);
+    accounts_enter(client, ACCOUNT_ALLOCATING);
 }
 
-static bool has_neighbour_in_transit(const struct gpu_client *client)
+static bool has_moving_neighbour(const struct gpu_client *client)
 {
     LIST_EACH (other, &client->gpus->clients, struct gpu_client, link) {
         enum gpu_step step = other->step;
         if (other->gpu_mask & client->gpu_mask &&
-            (step == GPU_CHECKPOINTING || step == GPU_VACATING || step == GPU_RESTORING ||
-             step == GPU_RETURNING || step == GPU_RELEASING || step == GPU_RELEASED))
+            (step == GPU_CHECKPOINTING || step == GPU_FREEING || step == GPU_RESTORING ||
+             step == GPU_RESTORED || step == GPU_RELEASING || step == GPU_RELEASED))
             return true;
     }
     return false;
@@ -143,18 +107,19 @@ static bool has_neighbour_in_transit(const struct gpu_client *client)
 
 static void finish_loading(struct gpu_client *client)
 {
-    enter_phase(client, ACCOUNT_RESIDENT);
-    client->loaded_bytes = fullest_bytes(client);
+    accounts_enter(client, ACCOUNT_RESIDENT);
+    client->loaded_bytes = accounts_fullest_bytes(client);
     client->is_measured = true;
     client->has_loaded = false;
 }
 
-/* By difference, its figure is right only once its neighbours' moves are in the books. */
+/* Without pids, its figure is right only once its neighbours' parks, wakes and exits are counted.
+ */
 static void measure(struct gpu_client *client, bool is_late)
 {
-    if (is_silent(client)) {
+    if (has_fault(client)) {
         end(client, "the NVIDIA driver is not reporting on its GPUs");
-    } else if (client->gpus->is_by_pid || is_late || !has_neighbour_in_transit(client)) {
+    } else if (gpus_are_by_pid(client->gpus) || is_late || !has_moving_neighbour(client)) {
         finish_loading(client);
         end(client, NULL);
     } else {
@@ -167,10 +132,10 @@ static void measure(struct gpu_client *client, bool is_late)
 
 static void on_checkpointer_started(void *context, json_t *answer, const char *error)
 {
-    (void)context, (void)answer, (void)error; /* If it has not, the next call starts another. */
+    (void)context, (void)answer, (void)error; /* After a failure, the next call starts another. */
 }
 
-void clients_warm_checkpointer(struct gpus *gpus)
+void clients_start_checkpointer(struct gpus *gpus)
 {
     if (!gpus->checkpointer.helper)
         driver_call(&gpus->checkpointer, json_pack("{ss}", "op", "start"), STEP_TIMEOUT_NS,
@@ -184,19 +149,19 @@ static void copy(struct gpu_client *client, enum gpu_step step)
     bool is_parking = step == GPU_CHECKPOINTING;
     uint64_t bytes = 0;
 
-    if (client->is_leaving) { /* The driver could hang on a process that is dying. */
+    if (client->is_stopping) { /* The driver could hang on a process that is dying. */
         end(client, "it is stopping");
         return;
     }
     client->has_loaded = false;
-    enter_phase(client, is_parking ? ACCOUNT_FREEING : ACCOUNT_ALLOCATING);
+    accounts_enter(client, is_parking ? ACCOUNT_FREEING : ACCOUNT_ALLOCATING);
     for (unsigned i = 0; i < client->gpus->count; i++)
         bytes += client->accounts[i].size_bytes;
     client->step = step;
-    client->deadline_ns = NEVER; /* The call has its own. */
+    client->deadline_ns = NEVER; /* The driver call has its own deadline. */
     driver_call(&client->gpus->checkpointer,
                 json_pack("{ss si sb}", "op", is_parking ? "park" : "wake", "pid", client->pid,
-                          "seek_children", !client->gpus->is_by_pid),
+                          "seek_children", !gpus_are_by_pid(client->gpus)),
                 COPY_TIMEOUT_NS + bytes * COPY_TIMEOUT_NS_PER_BYTE, on_copied, client);
 }
 
@@ -206,21 +171,21 @@ static void on_copied(void *context, json_t *answer, const char *error)
     bool is_busy = json_is_true(json_object_get(answer, "is_busy"));
 
     client->has_no_context = json_is_true(json_object_get(answer, "has_no_context"));
-    client->is_transient_failure = is_busy || json_is_true(json_object_get(answer, "is_unfit"));
+    client->is_transient_failure = is_busy || json_is_true(json_object_get(answer, "is_broken"));
     if (client->gpus->can_park)
-        clients_warm_checkpointer(client->gpus);
+        clients_start_checkpointer(client->gpus);
     if (is_busy && ++client->lock_tries < LOCK_TRIES_MAX) {
         copy(client, GPU_CHECKPOINTING);
     } else if (error) {
         client->is_intact = json_is_true(json_object_get(answer, "is_intact"));
         if (client->is_intact)
-            enter_phase(client, ACCOUNT_RESIDENT);
+            accounts_enter(client, ACCOUNT_RESIDENT);
         end(client, error);
     } else {
-        await_samples(client, client->step == GPU_CHECKPOINTING ? GPU_VACATING : GPU_RETURNING,
+        await_samples(client, client->step == GPU_CHECKPOINTING ? GPU_FREEING : GPU_RESTORED,
                       STEP_TIMEOUT_NS);
     }
-    clients_proceed(client->gpus);
+    client->gpus->advance(client->gpus);
 }
 
 static void inspect(struct gpu_client *client)
@@ -236,40 +201,15 @@ static void inspect(struct gpu_client *client)
     copy(client, GPU_CHECKPOINTING);
 }
 
-static bool has_gone(const struct gpu_client *client)
+/* Only figures by pid can contradict a checkpoint that succeeded, or an exit. */
+static void await_freed(struct gpu_client *client, bool is_late)
 {
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        if (sits_on(client, i) &&
-            !accounting_is_freed(&client->gpus->devices[i].ledger, &client->accounts[i]))
-            return false;
-    return true;
-}
+    bool is_by_pid = gpus_are_by_pid(client->gpus);
+    bool is_trusted = has_fault(client) || (!is_by_pid && (is_late || client->step == GPU_FREEING));
 
-static void correct_figure(struct gpu_client *client)
-{
-    uint64_t most = 0;
-
-    for (unsigned i = 0; i < client->gpus->count; i++) {
-        uint64_t freed =
-            accounting_freed_bytes(&client->gpus->devices[i].ledger, &client->accounts[i]);
-        if (!freed && client->accounts[i].size_bytes)
-            return;
-        most = units_max(most, freed);
-    }
-    client->is_corrected = most;
-    client->bytes = most ? most : client->bytes;
-}
-
-/* Only figures by pid can gainsay a checkpoint that succeeded, or an exit. */
-static void vacate(struct gpu_client *client, bool is_late)
-{
-    bool is_by_pid = client->gpus->is_by_pid;
-    bool is_trusted =
-        is_silent(client) || (!is_by_pid && (is_late || client->step == GPU_VACATING));
-
-    if (is_trusted || has_gone(client)) {
-        correct_figure(client);
-        enter_phase(client, ACCOUNT_ABSENT);
+    if (is_trusted || accounts_are_freed(client)) {
+        accounts_correct(client);
+        accounts_enter(client, ACCOUNT_ABSENT);
         end(client, NULL);
     } else if (is_late) {
         end(client, "the driver still counts its memory as in use");
@@ -278,17 +218,18 @@ static void vacate(struct gpu_client *client, bool is_late)
 
 static void await_room(struct gpu_client *client, bool is_late)
 {
-    for (unsigned i = 0; i < client->gpus->count; i++) {
+    CLIENT_EACH_GPU(i, client)
+    {
         const struct gpu *gpu = &client->gpus->devices[i];
         uint64_t needed = client->accounts[i].size_bytes;
         uint64_t awaited = 0, free_bytes = gpu->free_bytes;
 
         if (gpu->fault)
-            free_bytes = units_less(gpu->total_bytes, accounting_used_bytes(&gpu->ledger));
+            free_bytes = units_less(gpu->total_bytes, accounting_used_bytes(&gpu->accounting));
         LIST_EACH (other, &client->gpus->clients, struct gpu_client, link)
-            if (other->step == GPU_RESTORING || other->step == GPU_RETURNING)
+            if (other->step == GPU_RESTORING || other->step == GPU_RESTORED)
                 awaited += units_less(other->accounts[i].size_bytes, other->accounts[i].bytes);
-        if (!sits_on(client, i) || needed + awaited <= free_bytes)
+        if (needed + awaited <= free_bytes)
             continue;
 
         /* The wait for room runs from when the figures are complete. */
@@ -306,7 +247,7 @@ static void await_room(struct gpu_client *client, bool is_late)
         return;
     }
     if (client->has_no_context) {
-        enter_phase(client, ACCOUNT_RESIDENT);
+        accounts_enter(client, ACCOUNT_RESIDENT);
         end(client, NULL);
     } else {
         copy(client, GPU_RESTORING);
@@ -315,7 +256,7 @@ static void await_room(struct gpu_client *client, bool is_late)
 
 /* ---- Steps ---- */
 
-/* For a client that has had a sample since its step began, or will get none. */
+/* Takes one step for a client that has had a sample since its step began, or will get none. */
 static void advance(struct gpu_client *client, bool is_late)
 {
     switch (client->step) {
@@ -324,7 +265,7 @@ static void advance(struct gpu_client *client, bool is_late)
             finish_loading(client);
         break;
     case GPU_AWAITING_TURN:
-        if (client == &client->gpus->probe.client || is_its_turn(client)) {
+        if (client == &client->gpus->probe.client || may_load(client)) {
             begin_turn(client);
             end(client, NULL);
         } else if (!client->gpus->probe.is_running) {
@@ -337,9 +278,9 @@ static void advance(struct gpu_client *client, bool is_late)
     case GPU_INSPECTING:
         inspect(client);
         break;
-    case GPU_VACATING:
+    case GPU_FREEING:
     case GPU_RELEASING:
-        vacate(client, is_late);
+        await_freed(client, is_late);
         break;
     case GPU_AWAITING_ROOM:
         await_room(client, is_late);
@@ -347,8 +288,8 @@ static void advance(struct gpu_client *client, bool is_late)
     case GPU_RECOVERING:
         copy(client, GPU_RESTORING);
         break;
-    case GPU_RETURNING:
-        enter_phase(client, ACCOUNT_RESIDENT);
+    case GPU_RESTORED:
+        accounts_enter(client, ACCOUNT_RESIDENT);
         end(client, NULL);
         break;
     case GPU_CHECKPOINTING:
@@ -359,8 +300,7 @@ static void advance(struct gpu_client *client, bool is_late)
     }
 }
 
-/* Returns whether there was one. A callback may do anything to any client, so this is no loop. */
-static bool call_one_back(struct gpus *gpus)
+bool clients_call_one_back(struct gpus *gpus)
 {
     LIST_EACH (client, &gpus->clients, struct gpu_client, link) {
         if (client->step != GPU_ENDED && client->step != GPU_RELEASED)
@@ -368,8 +308,8 @@ static bool call_one_back(struct gpus *gpus)
         char *error = client->error;
         client->error = NULL;
         if (client->step == GPU_RELEASED) {
-            forget(client);
-            publish(gpus);
+            client_forget(client);
+            accounts_publish(gpus);
         }
         client->is_measuring &= client->step == GPU_RELEASED;
         client->step = GPU_IDLE;
@@ -380,38 +320,14 @@ static bool call_one_back(struct gpus *gpus)
     return false;
 }
 
-void clients_proceed(struct gpus *gpus)
+void clients_advance(struct gpus *gpus)
 {
-    do {
-        uint64_t now_ns = uv_hrtime();
+    uint64_t now_ns = uv_hrtime();
 
-        gpus->has_news = false;
-        park_probe_begin_if_due(gpus);
-        LIST_EACH (client, &gpus->clients, struct gpu_client, link)
-            if (has_figures(client) || is_silent(client))
-                advance(client, now_ns >= client->deadline_ns);
-        publish(gpus);
-    } while (call_one_back(gpus));
-    gpus_schedule(gpus);
-}
-
-static void begin_to_go(struct gpu_client *client)
-{
-    client->has_loaded = false;
-    if (account_of(client)->phase != ACCOUNT_ABSENT)
-        enter_phase(client, ACCOUNT_FREEING);
-}
-
-void clients_note_work(struct gpus *gpus)
-{
-    LIST_EACH (client, &gpus->clients, struct gpu_client, link) {
-        uint64_t worked_ns = client->worked_ns ? client->worked_ns(client) : 0;
-
-        for (unsigned i = 0; i < gpus->count; i++)
-            client->accounts[i].is_working = worked_ns >= gpus->begun_before_ns;
-        if (client->is_leaving && worked_ns != NEVER)
-            begin_to_go(client);
-    }
+    LIST_EACH (client, &gpus->clients, struct gpu_client, link)
+        if (has_figures(client) || has_fault(client))
+            advance(client, now_ns >= client->deadline_ns);
+    accounts_publish(gpus);
 }
 
 /* ---- Operations ---- */
@@ -422,9 +338,9 @@ static void begin(struct gpu_client *client, enum gpu_step step, uint64_t timeou
     assert(client->accounts && (client->step == GPU_IDLE || step == GPU_RELEASING));
     client->done = done;
     client->is_transient_failure = client->is_intact = client->is_corrected = false;
-    client->gpus->has_news |= is_silent(client);
+    client->gpus->must_advance |= has_fault(client);
     await_samples(client, step, timeout_ns);
-    gpus_schedule(client->gpus);
+    sampler_schedule(client->gpus);
 }
 
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
@@ -436,17 +352,16 @@ void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t 
                                   .accounts = alloc_zeroed(gpus->count, sizeof *client->accounts),
                                   .deadline_ns = NEVER};
     list_append(&gpus->clients, &client->link);
-    for (unsigned i = 0; i < gpus->count; i++) {
-        if (!sits_on(client, i))
-            continue;
-        accounting_open(&gpus->devices[i].ledger, &client->accounts[i]);
+    CLIENT_EACH_GPU(i, client)
+    {
+        accounting_open(&gpus->devices[i].accounting, &client->accounts[i]);
         client->accounts[i].is_unmeasured = !loaded_bytes;
         client->accounts[i].size_bytes = loaded_bytes ? *loaded_bytes : 0;
     }
     gpus->samples_wanted = gpus->samples_begun + 1;
-    gpus_schedule(gpus);
+    sampler_schedule(gpus);
     if (gpus->can_park)
-        clients_warm_checkpointer(gpus);
+        clients_start_checkpointer(gpus);
 }
 
 void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
@@ -456,41 +371,38 @@ void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
         client->accounts[i].pid = pid;
 }
 
-void clients_await_turn(struct gpu_client *client, gpu_done *done)
+void client_await_turn(struct gpu_client *client, gpu_done *done)
 {
     list_remove(&client->link);
     list_append(&client->gpus->clients, &client->link);
     begin(client, GPU_AWAITING_TURN, NEVER, done);
 }
 
-bool gpu_client_request_turn(struct gpu_client *client, gpu_done *done)
+bool client_request_turn(struct gpu_client *client, gpu_done *done)
 {
-    park_probe_begin_if_due(client->gpus);
-
-    /* By difference, it needs a sample from before its turn. */
-    bool may_begin = client->gpus->is_by_pid && is_its_turn(client);
+    /* Without pids, measuring it needs a sample from before its turn. */
+    bool may_begin = gpus_are_by_pid(client->gpus) && may_load(client);
     if (may_begin)
         begin_turn(client);
     else
-        clients_await_turn(client, done);
+        client_await_turn(client, done);
     return may_begin;
 }
 
 void gpu_client_take_over(struct gpu_client *client)
 {
     begin_turn(client);
-    for (unsigned i = 0; i < client->gpus->count; i++)
-        if (sits_on(client, i))
-            accounting_take_over(&client->gpus->devices[i].ledger, &client->accounts[i]);
-    publish(client->gpus);
+    CLIENT_EACH_GPU(i, client)
+    accounting_take_over(&client->gpus->devices[i].accounting, &client->accounts[i]);
+    accounts_publish(client->gpus);
 }
 
 void gpu_client_expedite(struct gpu_client *client)
 {
     if (client->step != GPU_AWAITING_TURN || client->is_urgent)
         return;
-    client->is_urgent = client->gpus->has_news = true;
-    gpus_schedule(client->gpus);
+    client->is_urgent = client->gpus->must_advance = true;
+    sampler_schedule(client->gpus);
 }
 
 void gpu_client_measure(struct gpu_client *client, gpu_done *done)
@@ -516,16 +428,16 @@ void gpu_client_recover(struct gpu_client *client, gpu_done *done)
 
 void gpu_client_on_stopping(struct gpu_client *client)
 {
-    client->is_leaving = true;
+    client->is_stopping = true;
 }
 
 void gpu_client_release(struct gpu_client *client, gpu_done *done)
 {
     driver_forget(&client->gpus->checkpointer, client);
     client->turn_ends_ns = 0;
-    begin_to_go(client);
-    begin(client, GPU_RELEASING, client->gpus->is_by_pid ? STEP_TIMEOUT_NS : UNSEEN_EXIT_TIMEOUT_NS,
-          done);
+    accounts_begin_freeing(client);
+    begin(client, GPU_RELEASING,
+          gpus_are_by_pid(client->gpus) ? STEP_TIMEOUT_NS : UNSEEN_EXIT_TIMEOUT_NS, done);
 }
 
 uint64_t gpu_client_held_bytes(const struct gpu_client *client)
@@ -535,10 +447,4 @@ uint64_t gpu_client_held_bytes(const struct gpu_client *client)
     for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
         bytes += client->accounts[i].bytes;
     return bytes;
-}
-
-void clients_forget_all(struct gpus *gpus)
-{
-    LIST_EACH (client, &gpus->clients, struct gpu_client, link)
-        forget(client);
 }

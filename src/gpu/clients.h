@@ -1,24 +1,22 @@
-/* Between the parts of gpus.h. gpus.c takes the samples and keeps the time; clients.c takes
- * each client's operation through its steps. */
+/* Takes each client's operation through its steps. Private to src/gpu; gpus.h has the operations.
+ */
 #pragma once
 
 #include "gpu/gpus.h"
 
-/* Takes every operation as far as it can go, and calls back. Only for events from the loop. */
-void clients_proceed(struct gpus *gpus);
+/* Takes every operation as far as the samples so far allow. It calls nothing back. */
+void clients_advance(struct gpus *gpus);
 
-/* Tells the ledgers who has been at work. Call it before giving them a sample. */
-void clients_note_work(struct gpus *gpus);
+/* Runs the callback of one operation that has ended, and returns whether there was one. A callback
+ * may change any client, so advance again before the next. */
+bool clients_call_one_back(struct gpus *gpus);
 
-/* As gpu_client_request_turn(), but it always calls back. */
-void clients_await_turn(struct gpu_client *client, gpu_done *done);
+/* Starts the checkpointer if there is none. cuInit takes seconds, which a park should not pay. */
+void clients_start_checkpointer(struct gpus *gpus);
 
-/* Starts the checkpointer if there is none. cuInit takes seconds, which a park should not wait for.
- */
-void clients_warm_checkpointer(struct gpus *gpus);
+/* The two ways to ask for a turn: at once if possible, or always by the callback. */
+bool client_request_turn(struct gpu_client *client, gpu_done *done);
+void client_await_turn(struct gpu_client *client, gpu_done *done);
 
-/* It calls nothing back. */
-void clients_forget_all(struct gpus *gpus);
-
-/* Begins a sample if one is due, and sets the timer. It calls nothing back. */
-void gpus_schedule(struct gpus *gpus);
+/* Unregisters it, and calls nothing back. */
+void client_forget(struct gpu_client *client);

@@ -5,11 +5,11 @@
 
 #include <stdlib.h>
 
-/* It lives while it is the driver's `helper`, or has calls. */
+/* One helper process. It is freed once it takes no new calls and has none left. */
 struct driver_helper {
     struct driver *driver;
-    struct process *process; /* NULL if it has died or never started, and `loss` says which. */
-    char *loss;
+    struct process *process; /* NULL if it has died or never started; `failure` says which. */
+    char *failure;
     uint64_t started_ns, ready_ns;
     size_t call_count;
 };
@@ -19,7 +19,7 @@ struct call {
     struct driver_helper *helper;
     json_int_t id;
     uint64_t asked_ns, timeout_ns;
-    driver_done *done; /* NULL once it is forgotten. */
+    driver_done *done; /* NULL after driver_forget(). */
     void *context;
 };
 
@@ -34,7 +34,7 @@ static uint64_t deadline_of(const struct call *call)
     return units_max(call->asked_ns, helper->ready_ns) + call->timeout_ns;
 }
 
-static struct call *most_urgent(struct driver *driver)
+static struct call *first_due(struct driver *driver)
 {
     struct call *first = NULL;
 
@@ -48,7 +48,7 @@ static void on_timer(uv_timer_t *timer);
 
 static void set_timer(struct driver *driver)
 {
-    const struct call *call = most_urgent(driver);
+    const struct call *call = first_due(driver);
 
     if (call)
         uv_timer_start(&driver->timer, on_timer, units_ms_until(deadline_of(call), uv_hrtime()), 0);
@@ -56,7 +56,7 @@ static void set_timer(struct driver *driver)
         uv_timer_stop(&driver->timer);
 }
 
-static void on_last_words(void *owner, const char *op, json_t *message)
+static void ignore_message(void *owner, const char *op, json_t *message)
 {
     (void)owner, (void)op, (void)message;
 }
@@ -69,7 +69,7 @@ static void on_died(void *owner, const char *how)
 
 static void free_if_unused(struct driver_helper *helper)
 {
-    static const struct process_events dying = {on_last_words, NULL, on_died};
+    static const struct process_events dying = {ignore_message, NULL, on_died};
 
     if (helper->call_count || helper == helper->driver->helper)
         return;
@@ -78,7 +78,7 @@ static void free_if_unused(struct driver_helper *helper)
         process_adopt(helper->process, &dying, helper->driver);
         process_kill(helper->process);
     }
-    free(helper->loss);
+    free(helper->failure);
     free(helper);
 }
 
@@ -106,7 +106,7 @@ static void end_call(struct call *call, json_t *answer, const char *error)
 static void on_timer(uv_timer_t *timer)
 {
     struct driver *driver = CONTAINER_OF(timer, struct driver, timer);
-    struct call *call = most_urgent(driver);
+    struct call *call = first_due(driver);
 
     if (!call || deadline_of(call) > uv_hrtime()) {
         set_timer(driver);
@@ -114,10 +114,11 @@ static void on_timer(uv_timer_t *timer)
     }
     struct driver_helper *helper = call->helper;
     uint64_t waited_ns = helper->ready_ns ? call->timeout_ns : DRIVER_START_NS;
-    char *error = helper->loss ? alloc_string(helper->loss)
-                               : alloc_format("the NVIDIA driver did not answer within %.0f s",
-                                              units_seconds(waited_ns));
-    json_t *answer = helper->loss || !helper->ready_ns ? json_pack("{sb}", "is_unfit", true) : NULL;
+    char *error = helper->failure ? alloc_string(helper->failure)
+                                  : alloc_format("the NVIDIA driver did not answer within %.0f s",
+                                                 units_seconds(waited_ns));
+    json_t *answer =
+        helper->failure || !helper->ready_ns ? json_pack("{sb}", "is_broken", true) : NULL;
     if (driver->helper == helper)
         driver->helper = NULL;
     end_call(call, answer, error);
@@ -138,7 +139,7 @@ static void on_control(void *owner, const char *op, json_t *message)
     LIST_EACH (call, &helper->driver->calls, struct call, link) {
         if (call->helper == helper && call->id == id) {
             if (helper->driver->helper == helper &&
-                json_is_true(json_object_get(message, "is_unfit")))
+                json_is_true(json_object_get(message, "is_broken")))
                 helper->driver->helper = NULL;
             end_call(call, message, json_string_value(json_object_get(message, "error")));
             return;
@@ -152,7 +153,7 @@ static void on_helper_exit(void *owner, const char *how)
     struct driver *driver = helper->driver;
 
     helper->process = NULL;
-    helper->loss = alloc_format("the driver helper %s", how);
+    helper->failure = alloc_format("the driver helper %s", how);
     retire(helper);
     set_timer(driver);
 }
@@ -165,22 +166,22 @@ static struct driver_helper *start_helper(struct driver *driver)
     helper->driver = driver;
     helper->started_ns = uv_hrtime();
     if (driver->dying >= DRIVER_DYING_MAX) {
-        helper->loss = alloc_format("%u helpers are stuck in the NVIDIA driver, and cannot be "
-                                    "killed. See dmesg; the machine may need a restart",
-                                    driver->dying);
+        helper->failure = alloc_format("%u helpers are stuck in the NVIDIA driver, and cannot be "
+                                       "killed. See dmesg; the machine may need a restart",
+                                       driver->dying);
         return helper;
     }
-    /* To the keeper, that path is this very build, even if the package has since been replaced. */
+    /* For the supervisor, this path is the running build, even after a package upgrade. */
     json_t *argv = json_pack("[sss]", "/proc/self/exe", DRIVER_HELPER_NAME, driver->role);
     helper->process = process_spawn(driver->processes, argv, NULL);
     if (helper->process)
         process_adopt(helper->process, &events, helper);
     else
-        helper->loss = alloc_format("the driver helper cannot start: %s", strerror(errno));
+        helper->failure = alloc_format("the driver helper cannot start: %s", strerror(errno));
     return helper;
 }
 
-void driver_call(struct driver *driver, json_t *order, uint64_t timeout_ns, driver_done *done,
+void driver_call(struct driver *driver, json_t *request, uint64_t timeout_ns, driver_done *done,
                  void *context)
 {
     struct call *call = alloc_zeroed(1, sizeof *call);
@@ -196,11 +197,11 @@ void driver_call(struct driver *driver, json_t *order, uint64_t timeout_ns, driv
     list_append(&driver->calls, &call->link);
     call->helper->call_count++;
 
-    json_object_set_new(order, "id", json_integer(call->id));
+    json_object_set_new(request, "id", json_integer(call->id));
     if (call->helper->process)
-        process_send(call->helper->process, order, -1);
+        process_send(call->helper->process, request, -1);
     else
-        json_decref(order);
+        json_decref(request);
     set_timer(driver);
 }
 

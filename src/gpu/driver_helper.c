@@ -15,10 +15,10 @@
 #include <unistd.h>
 
 static struct nvml nvml;
-static char *start_error; /* If there is one, it is the answer to every order. */
+static char *start_error; /* If set, it is the answer to every request. */
 
 /* Takes `message`. */
-static void say(json_t *message)
+static void send_message(json_t *message)
 {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     char *text = json_dumps(message, JSON_COMPACT);
@@ -34,42 +34,46 @@ static void say(json_t *message)
 /* Takes `error`, which may quote a path, and so need not be UTF-8. */
 static json_t *as_text(char *error)
 {
-    for (char *at = error; *at; at++)
-        if (*at < ' ' || *at > '~')
-            *at = '?';
-    json_t *text = json_string(error);
+    struct buffer quoted = {0};
+
+    buffer_add(&quoted, BYTES("\""));
+    buffer_add_escaped(&quoted, bytes_from(error));
+    buffer_add(&quoted, BYTES("\""));
+    json_t *text = json_loadb(quoted.memory, buffer_size(&quoted), JSON_DECODE_ANY, NULL);
+    buffer_fini(&quoted);
     free(error);
     return text;
 }
 
-/* Takes `order`, and `error`, which may be NULL. What is to be said is already in `order`. */
-static void answer(json_t *order, char *error)
+/* Sends `request` back as its answer, with the fields added to it. Takes both; `error` may be NULL.
+ */
+static void answer(json_t *request, char *error)
 {
-    json_object_set_new(order, "op", json_string("answer"));
-    json_object_set_new(order, "is_unfit", json_boolean(start_error));
+    json_object_set_new(request, "op", json_string("answer"));
+    json_object_set_new(request, "is_broken", json_boolean(start_error));
     if (error)
-        json_object_set_new(order, "error", as_text(error));
-    say(order);
+        json_object_set_new(request, "error", as_text(error));
+    send_message(request);
 }
 
-static bool is_op(json_t *order, const char *op)
+static bool is_op(json_t *request, const char *op)
 {
-    const char *given = json_string_value(json_object_get(order, "op"));
+    const char *given = json_string_value(json_object_get(request, "op"));
     return given && !strcmp(given, op);
 }
 
 /* ---- The sampler ---- */
 
-static char *look(json_t *order, json_t *gpus)
+static char *discover(json_t *request, json_t *gpus)
 {
     struct visible visible = {0};
-    char *absence = cuda_load();
+    char *error = cuda_load();
 
-    if (absence)
-        return absence;
+    if (error)
+        return error;
     numbers_assign(&nvml);
-    absence = visible_choose(&visible, &nvml, getenv("CUDA_VISIBLE_DEVICES"),
-                             getenv("CUDA_DEVICE_ORDER"));
+    error = visible_choose(&visible, &nvml, getenv("CUDA_VISIBLE_DEVICES"),
+                           getenv("CUDA_DEVICE_ORDER"));
     for (unsigned i = 0; i < visible.count; i++) {
         const struct nvml_device *device = visible.devices[i];
         json_array_append_new(gpus, json_pack("{si si ss ss sI sb sb}", "index", (int)device->index,
@@ -78,11 +82,11 @@ static char *look(json_t *order, json_t *gpus)
                                               (json_int_t)device->total_bytes, "exclusive",
                                               device->is_exclusive, "unified", device->is_unified));
     }
-    json_object_set_new(order, "has_checkpoints", json_boolean(cuda_has_checkpoints()));
+    json_object_set_new(request, "has_checkpoints", json_boolean(cuda_has_checkpoints()));
     if (visible.flawed)
-        json_object_set_new(order, "left_out",
+        json_object_set_new(request, "left_out",
                             json_sprintf("GPU %u %s", visible.flawed->index, visible.flawed->flaw));
-    return absence;
+    return error;
 }
 
 /* Returns whether it failed in a way that a fresh helper might not. */
@@ -108,72 +112,72 @@ static bool sample(const char *uuid, json_t *gpus)
                                         (json_int_t)process->bytes, process->busy_percent));
     }
     json_array_append_new(gpus, json_pack("{sI si sb so}", "free", (json_int_t)device->free_bytes,
-                                          "busy", device->busy_percent, "knows_whose",
+                                          "busy", device->busy_percent, "has_load_by_pid",
                                           device->knows_whose, "processes", processes));
     return false;
 }
 
-static void obey_as_sampler(json_t *order)
+static void handle_as_sampler(json_t *request)
 {
-    json_t *gpus = json_array(), *uuids = json_object_get(order, "uuids");
-    char *error = is_op(order, "look") ? look(order, gpus) : NULL;
+    json_t *gpus = json_array(), *uuids = json_object_get(request, "uuids");
+    char *error = is_op(request, "discover") ? discover(request, gpus) : NULL;
     size_t failures = 0;
 
     for (size_t i = 0; i < json_array_size(uuids); i++)
         failures += sample(json_string_value(json_array_get(uuids, i)), gpus);
     if (failures && failures == json_array_size(uuids))
-        json_object_set(order, "error", json_object_get(json_array_get(gpus, 0), "fault"));
-    json_object_set_new(order, "gpus", gpus);
-    answer(order, error);
+        json_object_set(request, "error", json_object_get(json_array_get(gpus, 0), "fault"));
+    json_object_set_new(request, "gpus", gpus);
+    answer(request, error);
 }
 
 /* ---- The checkpointer ---- */
 
-static char *park(json_t *order, pid_t pid)
+static char *park(json_t *request, pid_t pid)
 {
     enum cuda_hitch hitch;
 
-    if (json_is_true(json_object_get(order, "seek_children")) && cuda_is_used_by_children(pid)) {
-        json_object_set_new(order, "is_intact", json_true());
+    if (json_is_true(json_object_get(request, "seek_children")) && cuda_is_used_by_children(pid)) {
+        json_object_set_new(request, "is_intact", json_true());
         return alloc_string(DRIVER_HAS_CHILDREN);
     }
     char *error = cuda_park(pid, &hitch);
-    json_object_set_new(order, "is_intact", json_boolean(hitch != CUDA_NO_HITCH));
-    json_object_set_new(order, "is_busy", json_boolean(hitch == CUDA_BUSY));
-    json_object_set_new(order, "has_no_context", json_boolean(hitch == CUDA_NO_CONTEXT));
+    json_object_set_new(request, "is_intact", json_boolean(hitch != CUDA_NO_HITCH));
+    json_object_set_new(request, "is_busy", json_boolean(hitch == CUDA_BUSY));
+    json_object_set_new(request, "has_no_context", json_boolean(hitch == CUDA_NO_CONTEXT));
     return error;
 }
 
-static void *move_memory(void *order)
+static void *move_memory(void *request)
 {
-    pid_t pid = (pid_t)json_integer_value(json_object_get(order, "pid"));
+    pid_t pid = (pid_t)json_integer_value(json_object_get(request, "pid"));
 
-    answer(order, is_op(order, "park") ? park(order, pid) : cuda_wake(pid));
+    answer(request, is_op(request, "park") ? park(request, pid) : cuda_wake(pid));
     return NULL;
 }
 
-static void obey_as_checkpointer(json_t *order)
+static void handle_as_checkpointer(json_t *request)
 {
     pthread_t thread;
 
-    if (is_op(order, "start"))
-        answer(order, NULL);
-    else if (pthread_create(&thread, NULL, move_memory, order) == 0)
+    if (is_op(request, "start"))
+        answer(request, NULL);
+    else if (pthread_create(&thread, NULL, move_memory, request) == 0)
         pthread_detach(thread);
     else
-        move_memory(order);
+        move_memory(request);
 }
 
-/* ---- The subject ---- */
+/* ---- The park probe's test process ---- */
 
-static void obey_as_subject(json_t *order)
+static void handle_as_probe(json_t *request)
 {
-    const char *uuid = json_string_value(json_object_get(order, "uuid"));
+    const char *uuid = json_string_value(json_object_get(request, "uuid"));
 
     setenv("CUDA_VISIBLE_DEVICES", uuid ? uuid : "", 1);
-    json_object_set_new(order, "pid", json_integer(getpid()));
+    json_object_set_new(request, "pid", json_integer(getpid()));
     char *error = cuda_start();
-    answer(order, error ? error : cuda_make_context());
+    answer(request, error ? error : cuda_make_context());
 }
 
 /* ---- Any role ---- */
@@ -199,7 +203,7 @@ int driver_helper_main(const char *role)
     prctl(PR_SET_NAME, DRIVER_HELPER_NAME);
     signal(SIGPIPE, SIG_IGN); /* A process that dies in its checkpoint must not end the others'. */
     fcntl(WIRE_FD, F_SETFD, FD_CLOEXEC); /* The libraries may run nvidia-modprobe. */
-    say(json_pack("{ss si}", "op", "hello", "pid", getpid()));
+    send_message(json_pack("{ss si}", "op", "hello", "pid", getpid()));
 
     /* The toolkit's stub prints a banner, and this may be the output of `--json`. */
     int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
@@ -207,18 +211,18 @@ int driver_helper_main(const char *role)
         dup2(nowhere, STDOUT_FILENO);
 
     start_error = start_role(role);
-    say(json_pack("{ss}", "op", "ready"));
+    send_message(json_pack("{ss}", "op", "ready"));
 
     while (!wire_receive(WIRE_FD, &input, &frame, NULL)) {
-        json_t *order = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
+        json_t *request = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
         if (start_error)
-            answer(order, alloc_string(start_error));
+            answer(request, alloc_string(start_error));
         else if (!strcmp(role, DRIVER_SAMPLER))
-            obey_as_sampler(order);
+            handle_as_sampler(request);
         else if (!strcmp(role, DRIVER_CHECKPOINTER))
-            obey_as_checkpointer(order);
+            handle_as_checkpointer(request);
         else
-            obey_as_subject(order);
+            handle_as_probe(request);
     }
     _exit(EXIT_SUCCESS); /* The libraries' exit handlers could wait for a call that hangs. */
 }

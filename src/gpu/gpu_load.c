@@ -24,23 +24,23 @@ double gpu_load_of_all(const struct gpu_load *load)
 
 double gpu_load_of(const struct gpu_load *load, pid_t pid)
 {
-    double own = 0, strangers = 0;
+    double own = 0, unmapped = 0;
     bool is_listed = false;
     size_t index;
     json_t *row;
 
-    if (!json_is_true(json_object_get(load->report, "knows_whose")))
+    if (!json_is_true(json_object_get(load->report, "has_load_by_pid")))
         return -1;
     json_array_foreach (json_object_get(load->report, "processes"), index, row) {
         json_int_t group = json_integer_value(json_array_get(row, DRIVER_ROW_GROUP));
         double share = json_number_value(json_array_get(row, DRIVER_ROW_BUSY)) / 100;
         if (!group) {
-            strangers += share;
+            unmapped += share;
         } else if (group == pid || json_integer_value(json_array_get(row, DRIVER_ROW_PID)) == pid) {
             is_listed = true;
             own += share;
         }
     }
-    /* In a container, it may be among the strangers, under the host's name for it. */
-    return is_listed || strangers == 0 ? own : -1;
+    /* In a container, the driver may list the process under its host pid, which we cannot map. */
+    return is_listed || unmapped == 0 ? own : -1;
 }

@@ -3,6 +3,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "gpu/clients.h"
+#include "gpu/sampler.h"
 
 #include <stdlib.h>
 
@@ -10,16 +11,9 @@
 #define RETRY_FIRST_NS SECONDS(1)
 
 enum { RETRY_DOUBLINGS_MAX = 9 };
-enum { FAILURES_MAX = 8 }; /* Of attempts that had a context, and yet settled nothing. */
+enum { FAILURES_MAX = 8 }; /* Counts attempts that had a context and decided nothing. */
 
 /* ---- Ending ---- */
-
-void park_probe_rule_out(struct gpus *gpus, const char *why)
-{
-    gpus->probe.is_decided = true;
-    alloc_replace(&gpus->no_parking_reason, alloc_string(why));
-    driver_dismiss(&gpus->checkpointer);
-}
 
 static void on_released(struct gpu_client *client, const char *error)
 {
@@ -33,7 +27,7 @@ static void on_released(struct gpu_client *client, const char *error)
 
 static void end_attempt(struct gpus *gpus)
 {
-    driver_dismiss(&gpus->probe.subject);
+    driver_dismiss(&gpus->probe.process);
     gpu_client_release(&gpus->probe.client, on_released);
 }
 
@@ -45,7 +39,7 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
     probe->failures += probe->client.pid != 0;
     if (is_final || probe->failures == FAILURES_MAX) {
         log_warning("evictable replicas will be stopped, not parked, because %s", why);
-        park_probe_rule_out(gpus, why);
+        sampler_rule_out_parking(gpus, why);
     } else {
         if (!probe->attempts)
             log_info("replicas will not be parked until another try succeeds, because %s", why);
@@ -57,7 +51,7 @@ static void fail(struct gpus *gpus, const char *doing, const char *error, bool i
 
 static void fail_operation(struct gpu_client *client, const char *doing, const char *error)
 {
-    bool is_alive = client->gpus->probe.subject.helper;
+    bool is_alive = client->gpus->probe.process.helper;
 
     fail(client->gpus, doing, error, is_alive && !client->is_transient_failure);
 }
@@ -69,15 +63,15 @@ static pid_t pid_in(json_t *answer)
     return (pid_t)json_integer_value(json_object_get(answer, "pid"));
 }
 
-static void hold_context(struct gpus *gpus, driver_done *done)
+static void make_context(struct gpus *gpus, driver_done *done)
 {
     const struct gpu *gpu = &gpus->devices[__builtin_ctzll(gpus->probe.client.gpu_mask)];
 
-    driver_call(&gpus->probe.subject, json_pack("{ss ss}", "op", "hold", "uuid", gpu->uuid),
+    driver_call(&gpus->probe.process, json_pack("{ss ss}", "op", "make_context", "uuid", gpu->uuid),
                 DRIVER_START_NS, done, gpus);
 }
 
-static void on_answered(void *context, json_t *answer, const char *error)
+static void on_context_after_wake(void *context, json_t *answer, const char *error)
 {
     struct gpus *gpus = context;
 
@@ -95,7 +89,7 @@ static void on_woken(struct gpu_client *client, const char *error)
     if (error)
         fail_operation(client, "woken", error);
     else
-        hold_context(client->gpus, on_answered);
+        make_context(client->gpus, on_context_after_wake);
 }
 
 static void on_parked(struct gpu_client *client, const char *error)
@@ -129,17 +123,17 @@ static void on_context(void *context, json_t *answer, const char *error)
 static void on_turn(struct gpu_client *client, const char *error)
 {
     (void)error;
-    hold_context(client->gpus, on_context);
+    make_context(client->gpus, on_context);
 }
 
 /* ---- Beginning ---- */
 
-/* Lower is better: how many clients could be held up there. -1 if it will not do. */
-static int judge(const struct gpu *gpu)
+/* Returns how many clients a probe on this GPU could delay, or -1 if it cannot run there. */
+static int count_clients_delayed(const struct gpu *gpu)
 {
     int count = 0;
 
-    LIST_EACH (account, &gpu->ledger.accounts, struct gpu_account, link) {
+    LIST_EACH (account, &gpu->accounting.accounts, struct gpu_account, link) {
         if (account->phase != ACCOUNT_ABSENT &&
             (account->phase != ACCOUNT_RESIDENT || gpu->is_exclusive))
             return -1;
@@ -154,10 +148,10 @@ void park_probe_begin_if_due(struct gpus *gpus)
     int best = -1, fewest = 0;
 
     if (probe->is_decided || probe->is_running || uv_hrtime() < probe->not_before_ns ||
-        (!gpus->is_watched && list_empty(&gpus->clients)))
+        (!gpus->is_monitored && list_empty(&gpus->clients)))
         return;
     for (int i = 0; i < (int)gpus->count; i++) {
-        int count = judge(&gpus->devices[i]);
+        int count = count_clients_delayed(&gpus->devices[i]);
         if (count >= 0 && (best < 0 || count < fewest)) {
             best = i;
             fewest = count;
@@ -170,6 +164,6 @@ void park_probe_begin_if_due(struct gpus *gpus)
     }
     probe->is_running = true;
     gpu_client_register(gpus, &probe->client, UINT64_C(1) << best, NULL);
-    clients_warm_checkpointer(gpus);
-    clients_await_turn(&probe->client, on_turn);
+    clients_start_checkpointer(gpus);
+    client_await_turn(&probe->client, on_turn);
 }

@@ -1,4 +1,4 @@
-/* gpus.h with a real keeper and real helpers, on the simulated driver. This program plays all of
+/* gpus.h with a real supervisor and real helpers, on the simulated driver. This program plays all of
  * them, and the replicas too. */
 #include "gpu/gpus.h"
 
@@ -27,10 +27,10 @@ struct toy {
     pid_t pid;
     int socket;
     bool is_waiting;
-    char error[200]; /* Of its last operation, or empty. */
+    char error[200]; /* The error of its last operation, or empty. */
 };
 
-struct toy_order {
+struct allocation {
     int device;
     unsigned mib;
 };
@@ -48,17 +48,17 @@ static int toy_main(void)
     int (*init)(unsigned) = dlsym(cuda, "cuInit");
     int (*retain)(void **, int) = dlsym(cuda, "cuDevicePrimaryCtxRetain");
     int (*allocate)(uint64_t *, size_t) = dlsym(cuda, "cuMemAlloc_v2");
-    struct toy_order order;
+    struct allocation allocation;
     uint64_t pointer;
 
-    while (read(STDIN_FILENO, &order, sizeof order) == sizeof order)
-        if (init(0) || retain(&context, order.device) ||
-            allocate(&pointer, MIB(order.mib - CONTEXT_MIB)) || write(STDIN_FILENO, "", 1) != 1)
+    while (read(STDIN_FILENO, &allocation, sizeof allocation) == sizeof allocation)
+        if (init(0) || retain(&context, allocation.device) ||
+            allocate(&pointer, MIB(allocation.mib - CONTEXT_MIB)) || write(STDIN_FILENO, "", 1) != 1)
             break;
     _exit(0);
 }
 
-/* `group` is 0 for one of its own. */
+/* Starts the toy in a process group, or with 0 in a new one. */
 static void spawn_in(struct toy *toy, pid_t group)
 {
     posix_spawn_file_actions_t files;
@@ -82,12 +82,12 @@ static void spawn_in(struct toy *toy, pid_t group)
 /* `mib` includes the context. */
 static void load(struct toy *toy, int device, unsigned mib)
 {
-    struct toy_order order = {device, mib};
+    struct allocation allocation = {device, mib};
     char done;
 
     if (!toy->pid)
         spawn_in(toy, 0);
-    assert_int_equal(write(toy->socket, &order, sizeof order), sizeof order);
+    assert_int_equal(write(toy->socket, &allocation, sizeof allocation), sizeof allocation);
     assert_int_equal(read(toy->socket, &done, 1), 1);
 }
 
@@ -114,7 +114,7 @@ static void set(const char *setting, const char *value)
     free(path);
 }
 
-/* What never comes true is ended by CTest's timeout. */
+/* CTest's timeout ends a wait for a condition that never holds. */
 #define RUN_UNTIL(condition)                                                                       \
     while (!(condition))                                                                           \
     uv_run(&loop, UV_RUN_ONCE)
@@ -183,7 +183,7 @@ static bool ask_for_turn(struct toy *toy, uint64_t gpu_mask, const uint64_t *loa
     return !toy->is_waiting;
 }
 
-static void admit(struct toy *toy, uint64_t gpu_mask)
+static void take_turn(struct toy *toy, uint64_t gpu_mask)
 {
     ask_for_turn(toy, gpu_mask, NULL);
     finish(toy);
@@ -198,7 +198,7 @@ static void assert_kept_waiting(struct toy *toy)
 
 static void start(struct toy *toy, unsigned mib)
 {
-    admit(toy, 1);
+    take_turn(toy, 1);
     load(toy, 0, mib);
     ASSERT_DONE(perform(gpu_client_measure, toy));
 }
@@ -215,7 +215,7 @@ static void on_supervisor_lost(struct processes *lost)
     fail();
 }
 
-static void look(const char *devices)
+static void discover(const char *devices)
 {
     set("DEVICES", devices);
     assert_int_equal(uv_loop_init(&loop), 0);
@@ -225,7 +225,7 @@ static void look(const char *devices)
     RUN_UNTIL(gpus.is_known);
 }
 
-static void look_away(void)
+static void stop_gpus(void)
 {
     for (size_t i = 0; i < TOYS; i++)
         kill_toy(&toys[i]);
@@ -256,7 +256,7 @@ static int remove_machine(void **state)
     glob_t files;
 
     (void)state;
-    look_away();
+    stop_gpus();
     glob(pattern, 0, NULL, &files);
     for (size_t i = 0; i < files.gl_pathc; i++)
         unlink(files.gl_pathv[i]);
@@ -265,16 +265,16 @@ static int remove_machine(void **state)
     return 0;
 }
 
-/* ---- The first look ---- */
+/* ---- Discovery ---- */
 
 static void assert_absent(const char *devices, const char *reason)
 {
-    look(devices);
+    discover(devices);
     assert_int_equal(gpus.count, 0);
     ASSERT_SAYS(gpus.no_gpu_reason, reason);
     sample();
     RUN_UNTIL(list_empty(&processes.all));
-    look_away();
+    stop_gpus();
 }
 
 /* `numbers` has a digit for each GPU. */
@@ -283,20 +283,20 @@ static void assert_visible(const char *mask, const char *numbers)
     char found[8] = "";
 
     setenv("CUDA_VISIBLE_DEVICES", mask, 1);
-    look("1000,2000,3000");
+    discover("1000,2000,3000");
     for (unsigned i = 0; i < gpus.count; i++)
         found[i] = (char)('0' + gpus.devices[i].number);
     assert_string_equal(found, numbers);
-    look_away();
+    stop_gpus();
 }
 
-static void the_first_look_finds_the_gpus_and_what_others_hold(void **state)
+static void discovery_finds_the_gpus_and_what_others_hold(void **state)
 {
     (void)state;
     set("DEVICES", "4096,8192");
     set("MODE", "exclusive");
     load(a, 1, 1000);
-    look("4096,8192");
+    discover("4096,8192");
     assert_int_equal(gpus.count, 2);
     assert_true(gpus.devices[1].is_exclusive && !gpus.checkpointer.helper && !gpus.probe.is_running);
     assert_int_equal(gpus.devices[1].total_bytes, MIB(8192));
@@ -305,7 +305,7 @@ static void the_first_look_finds_the_gpus_and_what_others_hold(void **state)
     assert_false(uv_is_active((uv_handle_t *)&gpus.timer));
 }
 
-static void an_absence_has_a_reason_and_leaves_no_process(void **state)
+static void having_no_gpu_has_a_reason_and_leaves_no_process(void **state)
 {
     (void)state;
     assert_absent("0", "has no GPU");
@@ -324,7 +324,7 @@ static void an_absence_has_a_reason_and_leaves_no_process(void **state)
 
     const char *masks[][2] = {
         {"", "is empty"}, {"-1", "=-1 does not"}, {"2,0", "which has 2"}, {"GPU-5", "not begin"},
-        {"0,0", "twice"}, {"MIG-12", "MIG"},      {"\xff", "=? does not"}};
+        {"0,0", "twice"}, {"MIG-12", "MIG"},      {"\xff", "=\ufffd does not"}};
     for (size_t i = 0; i < COUNT_OF(masks); i++) {
         setenv("CUDA_VISIBLE_DEVICES", masks[i][0], 1);
         assert_absent("4096,4096", masks[i][1]);
@@ -346,7 +346,7 @@ static void an_inherited_mask_is_read_as_cuda_reads_it(void **state)
 /* Loads by number, as a replica does, and looks for the memory by UUID. */
 static void assert_numbers_select(const char *numbers)
 {
-    look("2048,2048,2048");
+    discover("2048,2048,2048");
     assert_int_equal(gpus.count, strlen(numbers));
     setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
     for (unsigned i = 0; i < gpus.count; i++) {
@@ -359,7 +359,7 @@ static void assert_numbers_select(const char *numbers)
     }
     unsetenv("CUDA_VISIBLE_DEVICES");
     unsetenv("CUDA_DEVICE_ORDER");
-    look_away();
+    stop_gpus();
 }
 
 static void a_number_selects_its_gpu_where_nvml_counts_otherwise(void **state)
@@ -381,14 +381,14 @@ static void a_number_selects_its_gpu_where_nvml_counts_otherwise(void **state)
     assert_numbers_select("210");
 }
 
-/* ---- The probe of parking ---- */
+/* ---- The park probe ---- */
 
-static void the_proof_is_over_before_a_tenant_has_an_exclusive_gpu(void **state)
+static void the_probe_is_over_before_a_client_has_an_exclusive_gpu(void **state)
 {
     (void)state;
     set("MODE", "exclusive");
     set("LIST", "merged");
-    look("2048");
+    discover("2048");
     assert_false(ask_for_turn(a, 1, NULL));
     while (a->is_waiting) {
         uv_run(&loop, UV_RUN_ONCE);
@@ -400,7 +400,7 @@ static void the_proof_is_over_before_a_tenant_has_an_exclusive_gpu(void **state)
     assert_int_equal(a->client.bytes, MIB(2048));
 }
 
-static void a_driver_that_cannot_park_is_found_out_before_any_tenant_loads(void **state)
+static void a_driver_that_cannot_park_is_found_out_before_any_client_loads(void **state)
 {
     const char *faults[][2] = {{"unsupported", "could not lock it"},
                                {"lock-only", "could not checkpoint it"},
@@ -410,36 +410,36 @@ static void a_driver_that_cannot_park_is_found_out_before_any_tenant_loads(void 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
         set("CHECKPOINT", faults[i][0]);
-        look("4096");
-        admit(a, 1);
+        discover("4096");
+        take_turn(a, 1);
         assert_true(!gpus.can_park && gpus.probe.is_decided && !gpus.checkpointer.helper);
         ASSERT_SAYS(gpus.no_parking_reason, faults[i][1]);
         assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
-        look_away();
+        stop_gpus();
     }
 }
 
-static void a_gpu_that_is_full_or_taken_only_puts_the_proof_off(void **state)
+static void a_gpu_that_is_full_or_taken_only_puts_the_probe_off(void **state)
 {
     (void)state;
     for (int is_exclusive = 0; is_exclusive < 2; is_exclusive++) {
         set("MODE", is_exclusive ? "exclusive" : "shared");
         load(c, 0, is_exclusive ? 400 : 4000);
-        look("4096");
+        discover("4096");
         gpus_monitor(&gpus);
         RUN_UNTIL(gpus.no_parking_reason);
         assert_false(gpus.can_park || gpus.probe.is_decided);
         kill_toy(c);
         RUN_UNTIL(gpus.can_park);
         assert_null(gpus.no_parking_reason);
-        look_away();
+        stop_gpus();
     }
 }
 
-static void a_proof_whose_helper_is_killed_is_tried_again(void **state)
+static void a_probe_whose_helper_is_killed_is_tried_again(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     set("CHECKPOINT", "hangs");
     gpus_monitor(&gpus);
     RUN_UNTIL(gpus.probe.client.step == GPU_CHECKPOINTING);
@@ -450,14 +450,14 @@ static void a_proof_whose_helper_is_killed_is_tried_again(void **state)
     RUN_UNTIL(gpus.can_park);
 }
 
-static void a_proof_that_never_settles_anything_is_given_up(void **state)
+static void a_probe_that_never_decides_anything_is_given_up(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     set("CHECKPOINT", "busy");
     while (!gpus.probe.is_decided) {
         gpus.probe.not_before_ns = 0;
-        admit(a, 1);
+        take_turn(a, 1);
         release(a);
     }
     assert_int_equal(gpus.probe.failures, 8);
@@ -466,24 +466,24 @@ static void a_proof_that_never_settles_anything_is_given_up(void **state)
 
 /* ---- Turns ---- */
 
-static void with_figures_by_pid_no_tenant_waits_for_another(void **state)
+static void with_figures_by_pid_no_client_waits_for_another(void **state)
 {
     (void)state;
-    look("4096");
-    admit(a, 1);
+    discover("4096");
+    take_turn(a, 1);
     assert_true(ask_for_turn(b, 1, NULL));
 }
 
-static void by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu(void **state)
+static void by_difference_an_unmeasured_client_loads_alone_on_its_gpu(void **state)
 {
     const uint64_t known = MIB(500);
 
     (void)state;
     set("LIST", "merged");
-    look("4096,4096");
-    admit(a, 1);
+    discover("4096,4096");
+    take_turn(a, 1);
     RUN_UNTIL(gpus.can_park && !gpus.probe.is_running);
-    admit(&toys[3], 2);
+    take_turn(&toys[3], 2);
     ask_for_turn(b, 1, &known);
     ask_for_turn(c, 1, &known);
     load(a, 0, 1000);
@@ -509,8 +509,8 @@ static void a_constructor_that_hangs_or_dies_does_not_keep_its_turn(void **state
 {
     (void)state;
     set("LIST", "unsupported");
-    look("4096");
-    admit(a, 1);
+    discover("4096");
+    take_turn(a, 1);
     ask_for_turn(b, 1, NULL);
     ask_for_turn(c, 1, NULL);
     assert_kept_waiting(b);
@@ -529,9 +529,9 @@ static void a_measurement_waits_for_a_neighbours_park(void **state)
 {
     (void)state;
     set("LIST", "merged");
-    look("8192");
+    discover("8192");
     start(b, 4000);
-    admit(a, 1);
+    take_turn(a, 1);
     begin(gpu_client_park, b);
     RUN_UNTIL(b->client.step == GPU_CHECKPOINTING);
     load(a, 0, 700);
@@ -541,7 +541,7 @@ static void a_measurement_waits_for_a_neighbours_park(void **state)
     assert_int_equal(gpus.devices[0].foreign_bytes, 0);
 }
 
-/* ---- Tenants ---- */
+/* ---- Clients ---- */
 
 static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
 {
@@ -554,7 +554,7 @@ static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
         set("LIST", drivers[i][0]);
         set("PID_OFFSET", drivers[i][1]);
         load(c, 0, 400);
-        look("2048");
+        discover("2048");
         start(a, 1000);
         assert_int_equal(a->client.bytes, MIB(1000));
         ASSERT_DONE(perform(gpu_client_park, a));
@@ -571,15 +571,15 @@ static void a_seat_changes_hands_whatever_the_driver_lists(void **state)
         release(a);
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
         assert_false(uv_is_active((uv_handle_t *)&gpus.timer));
-        look_away();
+        stop_gpus();
     }
 }
 
-static void a_tenant_of_two_gpus_is_charged_for_the_fuller(void **state)
+static void a_client_of_two_gpus_is_charged_for_the_fuller(void **state)
 {
     (void)state;
-    look("2048,2048,2048");
-    admit(a, 5);
+    discover("2048,2048,2048");
+    take_turn(a, 5);
     load(a, 0, 500);
     load(a, 2, 900);
     ASSERT_DONE(perform(gpu_client_measure, a));
@@ -592,7 +592,7 @@ static void a_tenant_of_two_gpus_is_charged_for_the_fuller(void **state)
 static void two_wakes_do_not_count_on_the_same_room(void **state)
 {
     (void)state;
-    look("2048");
+    discover("2048");
     start(a, 1200);
     ASSERT_DONE(perform(gpu_client_park, a));
     start(b, 1200);
@@ -603,11 +603,11 @@ static void two_wakes_do_not_count_on_the_same_room(void **state)
     assert_string_equal(finish(b), "it needs 1.17 GiB on GPU 0, where 848 MiB is free");
 }
 
-static void a_tenant_with_no_context_parks_and_wakes_with_nothing_moved(void **state)
+static void a_client_with_no_context_parks_and_wakes_with_nothing_moved(void **state)
 {
     (void)state;
-    look("4096");
-    admit(a, 1);
+    discover("4096");
+    take_turn(a, 1);
     ASSERT_DONE(perform(gpu_client_measure, a));
     ASSERT_DONE(perform(gpu_client_park, a));
     ASSERT_DONE(perform(gpu_client_wake, a));
@@ -618,14 +618,14 @@ static void a_tenant_with_no_context_parks_and_wakes_with_nothing_moved(void **s
     assert_int_equal(gpus.devices[0].free_bytes, MIB(4096 - 500));
 }
 
-static void a_tenant_whose_child_holds_memory_is_not_parked(void **state)
+static void a_client_whose_child_holds_memory_is_not_parked(void **state)
 {
     const char *lists[] = {"ok", "merged"};
 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         set("LIST", lists[i]);
-        look("4096");
+        discover("4096");
         start(b, 500);
         spawn_in(c, b->pid);
         ASSERT_DONE(perform(gpu_client_park, b));
@@ -633,14 +633,14 @@ static void a_tenant_whose_child_holds_memory_is_not_parked(void **state)
         load(c, 0, 400);
         ASSERT_SAYS(perform(gpu_client_park, b), "a process that it started");
         assert_true(gpus.can_park);
-        look_away();
+        stop_gpus();
     }
 }
 
 static void a_failed_restore_is_reported(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 500);
     set("CHECKPOINT", "restore-fails");
     ASSERT_DONE(perform(gpu_client_park, a));
@@ -651,7 +651,7 @@ static void a_failed_restore_is_reported(void **state)
 static void a_release_supersedes_a_park(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 2000);
     begin(gpu_client_park, a);
     RUN_UNTIL(a->client.step == GPU_CHECKPOINTING);
@@ -660,11 +660,11 @@ static void a_release_supersedes_a_park(void **state)
     assert_int_equal(gpus.devices[0].free_bytes, MIB(4096));
 }
 
-static void a_tenant_that_is_killed_in_its_checkpoint_costs_no_other_its_own(void **state)
+static void a_client_that_is_killed_in_its_checkpoint_costs_no_other_its_own(void **state)
 {
     (void)state;
     set("LIST", "running");
-    look("32768");
+    discover("32768");
     start(a, 8000);
     start(b, 16000);
     begin(gpu_client_park, a);
@@ -676,10 +676,10 @@ static void a_tenant_that_is_killed_in_its_checkpoint_costs_no_other_its_own(voi
     ASSERT_DONE(finish(b));
 }
 
-static void no_copy_begins_for_a_tenant_that_is_leaving(void **state)
+static void no_copy_begins_for_a_client_that_is_stopping(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 1000);
     start(b, 2000);
     ASSERT_DONE(perform(gpu_client_park, b));
@@ -698,11 +698,11 @@ static void no_copy_begins_for_a_tenant_that_is_leaving(void **state)
 static void a_hung_checkpoint_holds_up_no_one_else(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 400);
     start(b, 400);
     ASSERT_DONE(perform(gpu_client_park, b));
-    RUN_UNTIL(!gpus.probe.subject.dying);
+    RUN_UNTIL(!gpus.probe.process.dying);
     pid_t checkpointer = CONTAINER_OF(processes.all.previous, struct process, link)->pid;
     set("CHECKPOINT", "hangs");
     begin(gpu_client_park, a);
@@ -720,8 +720,8 @@ static void a_hung_sampler_is_replaced(void **state)
 {
     (void)state;
     set("LIST", "merged");
-    look("4096");
-    admit(a, 1);
+    discover("4096");
+    take_turn(a, 1);
     set("NVML", "hangs");
     load(a, 0, 500);
     ASSERT_SAYS(perform(gpu_client_measure, a), "not reporting");
@@ -734,7 +734,7 @@ static void a_hung_sampler_is_replaced(void **state)
 static void helpers_that_die_are_replaced(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 400);
     ASSERT_DONE(perform(gpu_client_park, a));
     LIST_EACH (process, &processes.all, struct process, link)
@@ -748,7 +748,7 @@ static void a_lost_gpu_keeps_its_figures_and_the_others_carry_on(void **state)
     (void)state;
     set("DEVICES", "4096,4096");
     load(c, 1, 700);
-    look("4096,4096");
+    discover("4096,4096");
     set("NVML", "lost");
     start(a, 400);
     assert_int_equal(a->client.bytes, MIB(400));
@@ -760,7 +760,7 @@ static void a_lost_gpu_keeps_its_figures_and_the_others_carry_on(void **state)
 static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
 {
     (void)state;
-    look("4096,4096");
+    discover("4096,4096");
     set("NVML", "sick");
     start(a, 400);
     ASSERT_DONE(perform(gpu_client_park, a));
@@ -774,7 +774,7 @@ static void a_gpu_that_fails_holds_up_no_other_and_may_recover(void **state)
     assert_int_equal(gpus.devices[1].foreign_bytes, 0);
 }
 
-static void a_seat_changes_hands_while_the_driver_is_silent(void **state)
+static void a_seat_changes_hands_while_the_driver_does_not_answer(void **state)
 {
     const char *drivers[][2] = {{"ok", "fails"}, {"merged", "fails"}, {"ok", "sick"}};
 
@@ -782,7 +782,7 @@ static void a_seat_changes_hands_while_the_driver_is_silent(void **state)
     for (size_t i = 0; i < COUNT_OF(drivers); i++) {
         set("LIST", drivers[i][0]);
         load(c, 0, 400);
-        look("2048");
+        discover("2048");
         start(a, 1200);
         ASSERT_DONE(perform(gpu_client_park, a));
         start(b, 1000);
@@ -798,14 +798,14 @@ static void a_seat_changes_hands_while_the_driver_is_silent(void **state)
         RUN_UNTIL(!gpus.devices[0].fault);
         assert_int_equal(gpus.devices[0].foreign_bytes, MIB(400));
         assert_int_equal(gpu_client_held_bytes(&a->client), MIB(1200));
-        look_away();
+        stop_gpus();
     }
 }
 
 static void a_checkpointer_that_could_not_start_is_tried_again(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 400);
     set("CHECKPOINT", "init-fails");
     driver_dismiss(&gpus.checkpointer);
@@ -818,10 +818,10 @@ static void a_checkpointer_that_could_not_start_is_tried_again(void **state)
     ASSERT_DONE(perform(gpu_client_park, a));
 }
 
-static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
+static void helpers_that_survive_a_kill_do_not_pile_up(void **state)
 {
     (void)state;
-    look("4096");
+    discover("4096");
     start(a, 400);
     gpus.checkpointer.dying = DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
     RUN_UNTIL(list_empty(&gpus.checkpointer.calls));
@@ -836,36 +836,36 @@ static void helpers_that_outlast_their_killing_do_not_pile_up(void **state)
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
-        SIMULATED(the_first_look_finds_the_gpus_and_what_others_hold),
-        SIMULATED(an_absence_has_a_reason_and_leaves_no_process),
+        SIMULATED(discovery_finds_the_gpus_and_what_others_hold),
+        SIMULATED(having_no_gpu_has_a_reason_and_leaves_no_process),
         SIMULATED(an_inherited_mask_is_read_as_cuda_reads_it),
         SIMULATED(a_number_selects_its_gpu_where_nvml_counts_otherwise),
-        SIMULATED(the_proof_is_over_before_a_tenant_has_an_exclusive_gpu),
-        SIMULATED(a_driver_that_cannot_park_is_found_out_before_any_tenant_loads),
-        SIMULATED(a_gpu_that_is_full_or_taken_only_puts_the_proof_off),
-        SIMULATED(a_proof_whose_helper_is_killed_is_tried_again),
-        SIMULATED(a_proof_that_never_settles_anything_is_given_up),
-        SIMULATED(with_figures_by_pid_no_tenant_waits_for_another),
-        SIMULATED(by_difference_an_unmeasured_tenant_loads_alone_on_its_gpu),
+        SIMULATED(the_probe_is_over_before_a_client_has_an_exclusive_gpu),
+        SIMULATED(a_driver_that_cannot_park_is_found_out_before_any_client_loads),
+        SIMULATED(a_gpu_that_is_full_or_taken_only_puts_the_probe_off),
+        SIMULATED(a_probe_whose_helper_is_killed_is_tried_again),
+        SIMULATED(a_probe_that_never_decides_anything_is_given_up),
+        SIMULATED(with_figures_by_pid_no_client_waits_for_another),
+        SIMULATED(by_difference_an_unmeasured_client_loads_alone_on_its_gpu),
         SIMULATED(a_constructor_that_hangs_or_dies_does_not_keep_its_turn),
         SIMULATED(a_measurement_waits_for_a_neighbours_park),
         SIMULATED(a_seat_changes_hands_whatever_the_driver_lists),
-        SIMULATED(a_tenant_of_two_gpus_is_charged_for_the_fuller),
+        SIMULATED(a_client_of_two_gpus_is_charged_for_the_fuller),
         SIMULATED(two_wakes_do_not_count_on_the_same_room),
-        SIMULATED(a_tenant_with_no_context_parks_and_wakes_with_nothing_moved),
-        SIMULATED(a_tenant_whose_child_holds_memory_is_not_parked),
+        SIMULATED(a_client_with_no_context_parks_and_wakes_with_nothing_moved),
+        SIMULATED(a_client_whose_child_holds_memory_is_not_parked),
         SIMULATED(a_failed_restore_is_reported),
         SIMULATED(a_release_supersedes_a_park),
-        SIMULATED(a_tenant_that_is_killed_in_its_checkpoint_costs_no_other_its_own),
-        SIMULATED(no_copy_begins_for_a_tenant_that_is_leaving),
+        SIMULATED(a_client_that_is_killed_in_its_checkpoint_costs_no_other_its_own),
+        SIMULATED(no_copy_begins_for_a_client_that_is_stopping),
         SIMULATED(a_hung_checkpoint_holds_up_no_one_else),
         SIMULATED(a_hung_sampler_is_replaced),
         SIMULATED(helpers_that_die_are_replaced),
         SIMULATED(a_lost_gpu_keeps_its_figures_and_the_others_carry_on),
         SIMULATED(a_gpu_that_fails_holds_up_no_other_and_may_recover),
-        SIMULATED(a_seat_changes_hands_while_the_driver_is_silent),
+        SIMULATED(a_seat_changes_hands_while_the_driver_does_not_answer),
         SIMULATED(a_checkpointer_that_could_not_start_is_tried_again),
-        SIMULATED(helpers_that_outlast_their_killing_do_not_pile_up),
+        SIMULATED(helpers_that_survive_a_kill_do_not_pile_up),
     };
 
     if (!strcmp(argv[0], SUPERVISOR_NAME))
