@@ -106,7 +106,7 @@ static json_t *describe_gpus(const struct gpus *gpus)
             json_pack("{si ss ss sI sI sI ss? sb sb ss?}", "number", gpu->number, "uuid", gpu->uuid,
                       "name", gpu->name, "total_bytes", (json_int_t)gpu->total_bytes, "free_bytes",
                       (json_int_t)gpu->free_bytes, "foreign_bytes", (json_int_t)gpu->foreign_bytes,
-                      "fault", gpu->fault, "is_measured_by_pid", gpus->is_by_pid, "can_park",
+                      "fault", gpu->fault, "is_measured_by_pid", gpus_are_by_pid(gpus), "can_park",
                       gpus->can_park, "cannot_park_because", gpus->no_parking_reason));
     return all;
 }
