@@ -65,7 +65,7 @@ static void track_cancelled(struct consumer *consumer, uint64_t id, uint64_t sta
 void health_abandon_call(const struct request *request, bool has_client_left)
 {
     const struct spec_deployment *spec = request->deployment->spec;
-    bool is_socket = request->status == WEBSOCKET_STATUS;
+    bool is_socket = request->status == STREAM_WEBSOCKET_STATUS;
     bool is_disconnect = has_client_left || is_socket;
     uint64_t started_ns = request->status && is_disconnect ? uv_hrtime() : request->started_ns;
     uint64_t cancel_ns = units_after(started_ns, spec->hang_timeout_ns);

@@ -310,7 +310,7 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_excludes_replies)
             queue_cancel_timeout(&request->job);
-        if (request->status == WEBSOCKET_STATUS) {
+        if (request->status == STREAM_WEBSOCKET_STATUS) {
             request->handshake_ns = timing_until_now(request).run_ns;
             websocket_open(request);
         }

@@ -16,7 +16,7 @@
 
 #define WEBSOCKET_MESSAGE_BYTES_MAX MIB(16) /* From a client. */
 
-enum { WEBSOCKET_STATUS = 101, WEBSOCKET_LAST = 0x80 };
+enum { STREAM_WEBSOCKET_STATUS = 101, WEBSOCKET_LAST = 0x80 };
 
 struct websocket_prefix {
     uint32_t opcode, size;
