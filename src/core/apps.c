@@ -202,11 +202,11 @@ static bool has_caller(const struct deployment *deployment, bool is_stopping)
 }
 
 /* Whether any of the deployments that drain together has requests left, and time left. */
-struct drain {
+struct app_drain {
     bool has_requests, has_time;
 };
 
-static void begin_drain(struct app *app, struct drain *drain)
+static void begin_drain(struct app *app, struct app_drain *drain)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         struct deployment *deployment = app_deployment(app, i);
@@ -218,7 +218,7 @@ static void begin_drain(struct app *app, struct drain *drain)
 
 /* Closes deployments, callers first. None closes early while any has a request, which might yet
  * call it. Returns whether all have ended. */
-static bool close_in_order(struct app *app, struct drain drain, bool is_stopping)
+static bool close_in_order(struct app *app, struct app_drain drain, bool is_stopping)
 {
     bool is_over = true;
 
@@ -248,7 +248,7 @@ void apps_advance(struct deployments *deployments)
         if (app->state != APP_DRAINING)
             continue;
         hand_over(app); /* A request may be waiting again, if its replica died. */
-        struct drain drain = {.has_time = !app->has_deadline};
+        struct app_drain drain = {.has_time = !app->has_deadline};
         if (app->has_deadline)
             begin_drain(app, &drain);
         app->is_over = close_in_order(app, drain, false);
@@ -264,7 +264,7 @@ void apps_advance(struct deployments *deployments)
 
 bool apps_wind_down(struct deployments *deployments, bool may_close)
 {
-    struct drain drain = {.has_requests = !may_close};
+    struct app_drain drain = {.has_requests = !may_close};
     bool is_over = true;
 
     APPS_EACH (app, deployments)
