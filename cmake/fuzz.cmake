@@ -10,13 +10,24 @@ add_library(fuzz_support OBJECT EXCLUDE_FROM_ALL ${shared})
 target_compile_options(fuzz_support PRIVATE -Wno-missing-prototypes) # libFuzzer calls them.
 target_link_libraries(fuzz_support PUBLIC cli)
 
-# These are compiled again, to report their coverage, and stand in for the libraries' copies.
-set(covered base/lines base/units base/url cli/simulate/log_file cli/simulate/log_line http/h1/frames http/keys
-            http/h1/parser http/h1/reply http/request_id http/router policy/planner/grouping
-            wire/channel wire/ring wire/ring_claim wire/wire
-            spec/spec admin/agent telemetry/batches
-            telemetry/exposition telemetry/user_metrics)
-list(TRANSFORM covered REPLACE ".+" "src/\\0.c")
+# Appends to `covered` the source of each header that the given files include, outside src/core.
+macro(cover_includes_of)
+  foreach(file ${ARGN})
+    file(STRINGS ${file} headers REGEX "^#include \".+/.+\\.h\"$")
+    list(TRANSFORM headers REPLACE "^#include \"(.+)\\.h\"$" "${PROJECT_SOURCE_DIR}/src/\\1")
+    list(FILTER headers EXCLUDE REGEX "/src/core/[^/]*$")
+    foreach(module IN LISTS headers)
+      file(GLOB files ${module}.[ch])
+      list(APPEND covered ${files})
+    endforeach()
+  endforeach()
+  list(REMOVE_DUPLICATES covered)
+endmacro()
+
+# What the fuzzers include, and what that includes, is compiled again to report its coverage. These
+# objects stand in for the libraries' copies.
+cover_includes_of(${targets})
+cover_includes_of(${covered})
 add_library(fuzz_covered OBJECT EXCLUDE_FROM_ALL ${covered})
 target_compile_options(fuzz_covered PRIVATE -fsanitize-coverage=trace-pc,trace-cmp)
 target_link_libraries(fuzz_covered PUBLIC cli)
