@@ -23,7 +23,7 @@ from hotdesk.spec.adapter import Route
 from hotdesk.worker import requests
 from hotdesk.worker._native import Request
 from hotdesk.worker.calls import _call_wire, serialization
-from hotdesk.worker.calls._connection import Line, Piece
+from hotdesk.worker.calls._connection import Connection, Piece
 from hotdesk.worker.calls._connection_pool import ConnectionPool
 
 __all__ = [
@@ -49,7 +49,7 @@ _HEADER_VALUE = re.compile(rb"[ -~]{1,1024}")
 
 
 class CallError(HotdeskError):
-    """The root of the ways in which a call fails."""
+    """The base class of a call's errors."""
 
 
 class RemoteError(CallError):
@@ -79,16 +79,16 @@ class Cancelled(CallError, requests.CancellationError):
 
 
 def control_path() -> str | None:
-    """The control socket of the server that calls go to. A bare name if it could not make one."""
+    """Returns the control socket of the server that calls go to, or a bare name if it has none."""
     return os.environ.get(_VARIABLE)
 
 
 def point_at(path: str) -> None:
     """Sends later calls, and those of child processes, to the server with this control socket."""
     os.environ[_VARIABLE] = path
-    board = _switchboard()
-    with board.lock:
-        board.point_at(path)
+    pool = _get_pool()
+    with pool.lock:
+        pool.point_at(path)
 
 
 def start(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -98,10 +98,10 @@ def start(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call"
 
 
 def find(app: str, deployment: str = "") -> str:
-    """The name of that deployment, or of the app's first. Raises `Refused` if there is none."""
+    """Returns the name of that deployment, or of the app's first. Raises `Refused` if none."""
     try:
-        with contextlib.closing(Line(control_path() or "", _switchboard().spares)) as line:
-            answer = line.ask(
+        with contextlib.closing(Connection(control_path() or "", _get_pool().files)) as connection:
+            answer = connection.ask(
                 f"GET /{_quote(app)}/{_quote(deployment)} HTTP/1.1\r\nhost:\r\n\r\n".encode()
             )
     except OSError as error:
@@ -113,26 +113,26 @@ def find(app: str, deployment: str = "") -> str:
 
 async def finish() -> None:
     """Waits for the calls that were left to run, since this process's exit would cancel them."""
-    while _boards:
-        sent = (call for call in _boards[0].listeners() if isinstance(call, Call))
+    while _pools:
+        sent = (call for call in _pools[0].listeners() if isinstance(call, Call))
         if (unanswered := next((call for call in sent if call._is_left_to_run()), None)) is None:
             return
         await unanswered._suspend()
 
 
-def break_deadlock(order: dict[str, Any]) -> None:
+def break_deadlock(message: dict[str, Any]) -> None:
     """Fails a request's awaited calls to a deployment. See src/core/deadlocks.h."""
-    request, app, deployment = order["request"], order["app"], order["deployment"]
-    with _switchboard().lock:
-        made = [call for each in _unfinished if each.id == request for call in _unfinished[each]]
+    request_id, app, deployment = message["request"], message["app"], message["deployment"]
+    with _get_pool().lock:
+        made = [call for each in _unfinished if each.id == request_id for call in _unfinished[each]]
     for call in made:
-        if call._wakers and call.route.app == app and call.route.deployment in (deployment, ""):
-            call.fail(Refused(503, order["reason"]))
+        if call._callbacks and call.route.app == app and call.route.deployment in (deployment, ""):
+            call.fail(Refused(503, message["reason"]))
 
 
 @dataclass(slots=True)
 class _Value(Piece):
-    """From a callee in this process."""
+    """A result from a callee in this process, which is not serialized."""
 
     value: Any = None
 
@@ -145,18 +145,18 @@ class Call:
 
     def __init__(self, route: Route) -> None:
         self.route = route
-        self.is_done = False  # For a stream: all of it has arrived.
-        self._board = _switchboard()
+        self.is_done = False  # A stream is done once all its items have arrived.
+        self._pool = _get_pool()
         self._request = requests.current.get()
         self._head = _head_of(route) + _inherited_headers(self._request)
         self._pieces: deque[Piece] = deque()
         self._unread_bytes = 0
-        self.error: BaseException | None = None  # It follows the pieces.
-        self._wakers: list[Callable[[], None]] = []
-        self._is_neglected = False
+        self.error: BaseException | None = None  # Raised after the last piece.
+        self._callbacks: list[Callable[[], None]] = []
+        self._uses_reader_thread = False
         self._was_awaited = False
-        with self._board.lock:
-            self._see_to_reading(asyncio._get_running_loop())
+        with self._pool.lock:
+            self._ensure_reader(asyncio._get_running_loop())
             if self._request:
                 _unfinished.setdefault(self._request, set()).add(self)
 
@@ -166,62 +166,69 @@ class Call:
         return self._request.request_id if self._request else ""
 
     def send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Once. The arguments are copied before it returns. What it raises, the call raises too."""
+        """Sends the call, once, with a copy of the arguments. An error here also fails the call."""
         try:
-            arguments = self._board.wrap(*serialization.pack((vars(self.route), args, kwargs)))
+            arguments = self._pool.store_arguments(
+                *serialization.pack((vars(self.route), args, kwargs))
+            )
         except BaseException as error:
             self.fail(error)
             raise
-        with self._board.lock:
+        with self._pool.lock:
             if not self.is_done:
-                self._board.send(self, self._head, arguments)
+                self._pool.send(self, self._head, arguments)
             elif not isinstance(arguments, bytes):
                 arguments.close()
-        self._board.run_deferred()
+        self._pool.run_deferred()
 
     def fail(self, error: BaseException) -> None:
-        """Ends it with this error, unless it has ended."""
-        with self._board.lock:
+        """Ends the call with this error, unless it has already ended."""
+        with self._pool.lock:
             if not self.is_done:
                 self._end(error)
-                self._board.hang_up(self)
-        self._board.run_deferred()
+                self._pool.cancel(self)
+        self._pool.run_deferred()
 
     def deliver(self, values: list[Any], *, has_ended: bool) -> None:
-        """For a subclass whose callee is in this process: the result, or items of the stream."""
-        with self._board.lock:
+        """Adds the result, or a stream's items, for a subclass whose callee is in this process."""
+        with self._pool.lock:
             if not self.is_done:
-                self._hear([_Value(_call_wire.RETURNED, b"", value=v) for v in values], has_ended)
-        self._board.run_deferred()
+                self._on_pieces(
+                    [_Value(_call_wire.RETURNED, b"", value=v) for v in values], has_ended
+                )
+        self._pool.run_deferred()
 
     def cancel(self) -> None:
         """Safe in a destructor, which may run in the middle of anything."""
-        if self._board.is_locked_here():
-            self._board.defer([self.cancel])
+        if self._pool.is_locked_here():
+            self._pool.defer([self.cancel])
         else:
             self.fail(Cancelled("the call was cancelled"))
 
     def when_done(self, callback: Callable[[], None], *, is_blocking: bool = False) -> None:
-        """It runs on any thread, and must not raise or block. Say if this thread will block."""
-        with self._board.lock:
+        """`callback` runs on any thread, and must not raise or block.
+
+        Set `is_blocking` if the calling thread will block until then.
+        """
+        with self._pool.lock:
             if not self.is_done:
-                self._see_to_reading(None if is_blocking else asyncio._get_running_loop())
-                self._wakers.append(callback)
+                self._ensure_reader(None if is_blocking else asyncio._get_running_loop())
+                self._callbacks.append(callback)
                 return
         callback()
 
-    # ---- From the switchboard ----
+    # ---- Called by the pool ----
 
-    def _hear(self, pieces: list[Piece], has_ended: bool) -> None:
+    def _on_pieces(self, pieces: list[Piece], has_ended: bool) -> None:
         self._pieces += pieces
         if has_ended:
             return self._end(None)
         self._unread_bytes += sum(len(piece.body) for piece in pieces)
         if self._unread_bytes > UNREAD_BYTES_MAX:
-            self._board.pace(self, is_reading=False)
-        self._wake()
+            self._pool.set_reading(self, is_reading=False)
+        self._run_callbacks()
 
-    def _lose(self, error: OSError) -> None:
+    def _on_error(self, error: OSError) -> None:
         self._end(_unreachable(error))
 
     def _end(self, error: BaseException | None) -> None:
@@ -231,45 +238,47 @@ class Call:
             self._pieces.clear()
         self.error = error
         self.is_done = True
-        if self._is_neglected:
-            self._board.remove_neglected()
+        if self._uses_reader_thread:
+            self._pool.release_reader_thread()
         if self._request:
-            siblings = _unfinished[self._request]
-            siblings.remove(self)
-            if not siblings:
+            unfinished = _unfinished[self._request]
+            unfinished.remove(self)
+            if not unfinished:
                 del _unfinished[self._request]
-        self._wake()
+        self._run_callbacks()
 
-    def _wake(self) -> None:
-        self._board.defer(self._wakers)
-        self._wakers = []
+    def _run_callbacks(self) -> None:
+        self._pool.defer(self._callbacks)
+        self._callbacks = []
 
     # ---- Waiting ----
 
-    def _see_to_reading(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        if not self._is_neglected and not self._board.enlist(loop):
-            self._is_neglected = True
-            self._board.add_neglected()
+    def _ensure_reader(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if not self._uses_reader_thread and not self._pool.read_on_loop(loop):
+            self._uses_reader_thread = True
+            self._pool.retain_reader_thread()
 
-    def _must_wait(self, loop: asyncio.AbstractEventLoop | None, wake: Callable[[], None]) -> bool:
-        with self._board.lock:
+    def _must_wait(
+        self, loop: asyncio.AbstractEventLoop | None, callback: Callable[[], None]
+    ) -> bool:
+        with self._pool.lock:
             if self.is_done or self._pieces:
                 return False
-            self._see_to_reading(loop)
-            self._wakers.append(wake)
+            self._ensure_reader(loop)
+            self._callbacks.append(callback)
             self._was_awaited = True
             return True
 
     def _is_left_to_run(self) -> bool:
-        """No one has waited for it, or a request has stopped waiting.
+        """Whether nothing has waited for the call, or its request has stopped waiting.
 
-        Any other is part of its waiter's work, which may be a loop that polls for ever.
+        Any other call is part of its waiter's work, which may be a loop that polls for ever.
         """
-        is_given_up = self._request is not None and not self._wakers
+        is_given_up = self._request is not None and not self._callbacks
         return not self.route.is_stream and (is_given_up or not self._was_awaited)
 
     def _block(self, timeout_s: float | None) -> None:
-        if self._board.is_calling_back():
+        if self._pool.is_calling_back():
             raise RuntimeError(
                 "a call that takes another's result cannot also wait for a result that is nested "
                 "in its arguments. Pass each as an argument of its own"
@@ -285,21 +294,21 @@ class Call:
     def _suspend(self) -> Generator[Any, None, None]:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
-        wake = functools.partial(_resume, future)
-        if self._must_wait(loop, wake):
+        callback = functools.partial(_resume, future)
+        if self._must_wait(loop, callback):
             try:
                 yield from future
             except asyncio.CancelledError:
-                self.forget(wake)
+                self.forget(callback)
                 raise
 
-    def forget(self, wake: Callable[[], None]) -> None:
+    def forget(self, callback: Callable[[], None]) -> None:
         """Undoes `when_done`."""
-        with self._board.lock, contextlib.suppress(ValueError):
-            self._wakers.remove(wake)
+        with self._pool.lock, contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
 
     def result(self, timeout_s: float | None = None) -> Any:
-        """A new copy each time. After a TimeoutError the call goes on."""
+        """Returns a new copy of the result each time. After a TimeoutError the call goes on."""
         if not self.is_done:
             self._block(timeout_s)
         if self.error is not None:
@@ -313,14 +322,14 @@ class Call:
     # ---- Streams ----
 
     def _take(self) -> Piece | None:
-        with self._board.lock:
+        with self._pool.lock:
             if not self._pieces:
                 return None
             piece = self._pieces.popleft()
             was_full = self._unread_bytes > UNREAD_BYTES_MAX
             self._unread_bytes -= len(piece.body)
             if was_full and self._unread_bytes <= UNREAD_BYTES_MAX:
-                self._board.pace(self, is_reading=True)
+                self._pool.set_reading(self, is_reading=True)
             return piece
 
     def __iter__(self) -> "Call":
@@ -347,7 +356,7 @@ class Call:
 def _resume(future: "asyncio.Future[None]") -> None:
     loop = future.get_loop()
     if loop is not asyncio._get_running_loop():
-        with contextlib.suppress(RuntimeError):  # It has been closed.
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
             loop.call_soon_threadsafe(_resume, future)
     elif not future.done():
         future.set_result(None)
@@ -400,14 +409,14 @@ def _inherited_headers(request: Request | None) -> bytes:
 
 # ---- The process's own state ----
 
-_boards: list[ConnectionPool] = []
+_pools: list[ConnectionPool] = []
 _unfinished: dict[Request, set[Call]] = {}  # By the request that made them.
 
 
-def _switchboard() -> ConnectionPool:
-    if not _boards:  # If threads race here, all use the first one's.
-        _boards.append(ConnectionPool(control_path() or ""))
-    return _boards[0]
+def _get_pool() -> ConnectionPool:
+    if not _pools:  # If threads race here, they all use the first pool.
+        _pools.append(ConnectionPool(control_path() or ""))
+    return _pools[0]
 
 
 def _cancel_calls_of(request: Request) -> None:
@@ -415,11 +424,11 @@ def _cancel_calls_of(request: Request) -> None:
         call.cancel()
 
 
-def _start_afresh() -> None:
-    while _boards:
-        _boards.pop().abandon()
+def _reset_after_fork() -> None:
+    while _pools:
+        _pools.pop().abandon()
     _unfinished.clear()
 
 
 requests.cancellation_listeners.append(_cancel_calls_of)
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -47,10 +47,10 @@ async def _receive(request: Request) -> bytes:
 
 def _read_arguments(body: bytes, address: Address) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
     if address == shared_files.NOWHERE:
-        parcel = memoryview(body)[ADDRESSES.size :]
+        packed = memoryview(body)[ADDRESSES.size :]
     else:
-        parcel = shared_files.view(address)
-    fields, args, kwargs = serialization.unpack(parcel)
+        packed = shared_files.view(address)
+    fields, args, kwargs = serialization.unpack(packed)
     return Route(**fields), args, kwargs
 
 

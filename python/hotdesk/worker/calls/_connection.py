@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from hotdesk.worker.calls import shared_files
 from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM
-from hotdesk.worker.calls.shared_files import SharedFile, Spares
+from hotdesk.worker.calls.shared_files import FilePool, SharedFile
 
 _READ_BYTES = 64 << 10
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -25,16 +25,16 @@ class Piece:
 
     status: int
     body: bytes | memoryview
-    is_from_core: bool = False  # Then the body is text. Otherwise it is a parcel.
+    is_from_core: bool = False  # If so the body is text. Otherwise it is a packed value.
 
 
-class Line:
-    def __init__(self, control_path: str, spares: Spares) -> None:
-        self.is_stale = False  # It is to carry no further call.
+class Connection:
+    def __init__(self, control_path: str, file_pool: FilePool) -> None:
+        self.is_stale = False  # If set, it is closed after the current call.
         self._input, self._items = bytearray(), bytearray()
         self._head: bytes | None = None
-        self._spares = spares
-        self._files: list[SharedFile] = []  # Of its call. The last is for the result.
+        self._file_pool = file_pool
+        self._files: list[SharedFile] = []  # The current call's. The last is for the result.
         self._socket = socket.socket(socket.AF_UNIX)
         self.fd = self._socket.fileno()
         try:
@@ -52,27 +52,27 @@ class Line:
             raise PermissionError("another user has its address")
 
     def send(self, head: bytes, arguments: bytes | SharedFile) -> None:
-        """Takes a file. It may block, but only briefly, since the core never stops reading."""
+        """Takes `arguments` if it is a file. Blocks only briefly: the core always reads."""
         if isinstance(arguments, bytes):
             address = shared_files.NOWHERE
         else:
             self._files.append(arguments)
             address, arguments = arguments.address, b""
-        self._files.append(self._spares.take())
+        self._files.append(self._file_pool.take())
         addresses = ADDRESSES.pack(*self._files[-1].address, *address)
         size = len(addresses) + len(arguments)
         request = b"%bcontent-length: %d\r\n\r\n%b%b" % (head, size, addresses, arguments)
         self._socket.sendall(request, _NO_SIGNAL)
 
     def ask(self, request: bytes) -> Piece:
-        """For what the core answers itself, and so at once."""
+        """Sends a request that the core answers itself, at once, and waits for the reply."""
         self._socket.sendall(request, _NO_SIGNAL)
         while not (pieces := self.read(flags=0)[0]):
             pass
         return pieces[0]
 
     def read(self, flags: int = socket.MSG_DONTWAIT) -> tuple[list[Piece], bool]:
-        """What has arrived, and whether that was all. Raises OSError if the reply is cut short."""
+        """Returns the new pieces and whether the reply has ended. Raises OSError if it was cut."""
         try:
             received = self._socket.recv(_READ_BYTES, flags)
         except BlockingIOError:
@@ -91,7 +91,7 @@ class Line:
         if has_ended:
             self.is_stale |= b"\r\nconnection: close" in self._head
             self._head = None
-            self._release_files(self._spares.give)
+            self._release_files(self._file_pool.give)
         return pieces, has_ended
 
     def _take_whole(self, head: bytes) -> tuple[list[Piece], bool]:
@@ -103,7 +103,7 @@ class Line:
         if piece.is_from_core:  # After a timeout, the callee may yet write there.
             self._release_files(SharedFile.close)
         elif not piece.body:
-            self._files[-1].note_written()
+            self._files[-1].update_size()
             piece.body = shared_files.view(self._files[-1].address)
         return [piece], True
 
@@ -134,6 +134,6 @@ class Line:
             release(self._files.pop())
 
     def close(self) -> None:
-        """Cancels its call, if it has one."""
+        """Also cancels the current call, if there is one."""
         self._socket.close()
         self._release_files(SharedFile.close)

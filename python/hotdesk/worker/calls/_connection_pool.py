@@ -1,8 +1,8 @@
-"""A process's lines to the core, and who reads from them.
+"""A process's connections to the core's socket for calls, and the threads that read them.
 
-All busy lines are in one epoll set, and any thread may read what is ready there. A replica's event
-loop does so for its own calls, which spares them two changes of thread. A thread of ours does so
-while there is a call that such a loop may neglect: one that was made or is awaited elsewhere.
+All busy connections are in one epoll set, and any thread may read what is ready there. A replica's
+event loop reads for its own calls, which saves two thread switches. A reader thread runs while any
+call was made or is awaited elsewhere, since no loop can be relied on to read for that call.
 
 One lock guards everything.
 """
@@ -18,88 +18,92 @@ from typing import Protocol
 
 from hotdesk.worker import event_loop
 from hotdesk.worker.calls import serialization, shared_files
-from hotdesk.worker.calls._connection import Line, Piece
+from hotdesk.worker.calls._connection import Connection, Piece
 
-LINES_MAX = 2048
-_IDLE_LINES_MAX = 128
-_DESCRIPTORS_PER_LINE = 8  # A line holds up to three. The rest are left for the user's code.
+CONNECTIONS_MAX = 2048
+_IDLE_MAX = 128
+_DESCRIPTORS_PER_CONNECTION = 8  # It holds up to three. The rest are for the user's code.
 _DESCRIPTORS_WANTED = 1 << 16
 
 Arguments = bytes | shared_files.SharedFile
 
 
 class Listener(Protocol):
-    """These run under the lock. What must not, they hand to `ConnectionPool.defer`."""
+    """These methods run under the lock, and pass the user's callbacks to `ConnectionPool.defer`."""
 
-    def _hear(self, pieces: list[Piece], has_ended: bool) -> None: ...
-    def _lose(self, error: OSError) -> None: ...
+    def _on_pieces(self, pieces: list[Piece], has_ended: bool) -> None: ...
+    def _on_error(self, error: OSError) -> None: ...
 
 
 class ConnectionPool:
     def __init__(self, control_path: str) -> None:
         self.lock = threading.RLock()
-        self.spares = shared_files.Spares(self.lock)
+        self.files = shared_files.FilePool(self.lock)
         self._control_path = control_path
-        self._lines_max = min(LINES_MAX, _raise_descriptor_limit() // _DESCRIPTORS_PER_LINE)
-        self._idle: list[Line] = []
-        self._lines: dict[Listener, Line] = {}
+        self._busy_max = min(
+            CONNECTIONS_MAX, _raise_descriptor_limit() // _DESCRIPTORS_PER_CONNECTION
+        )
+        self._idle: list[Connection] = []
+        self._busy: dict[Listener, Connection] = {}
         self._listeners: dict[int, Listener] = {}  # By descriptor.
-        self._waiting: OrderedDict[Listener, tuple[bytes, Arguments]] = OrderedDict()  # For lines.
+        self._waiting: OrderedDict[Listener, tuple[bytes, Arguments]] = OrderedDict()
         self._deferred: deque[Callable[[], None]] = deque()
-        self._deferring: set[int] = set()  # Threads.
+        self._deferring: set[int] = set()  # The ids of the threads that are in `run_deferred`.
 
         self._ready = select.epoll()
         self._loops: set[asyncio.AbstractEventLoop] = set()
-        self._neglected = 0
-        self._duty: select.epoll | None = None  # Holds `_ready` while the thread is to read.
+        self._reader_users = 0
+        self._reader_poll: select.epoll | None = None  # Has `_ready` while the thread is needed.
 
     # ---- Under the lock ----
 
     def send(self, listener: Listener, head: bytes, arguments: Arguments) -> None:
-        """Takes a file."""
+        """Sends a call as soon as a connection is free. Takes `arguments` if that is a file."""
         self._waiting[listener] = head, arguments
         self._send_waiting()
 
     def _send_waiting(self) -> None:
-        while self._waiting and len(self._lines) < self._lines_max:
+        while self._waiting and len(self._busy) < self._busy_max:
             listener = next(iter(self._waiting))
             try:
-                line = self._idle.pop() if self._idle else Line(self._control_path, self.spares)
-                self._lines[listener], self._listeners[line.fd] = line, listener
-                self._ready.register(line.fd, select.EPOLLIN)
-                line.send(*self._waiting.pop(listener))
+                connection = (
+                    self._idle.pop() if self._idle else Connection(self._control_path, self.files)
+                )
+                self._busy[listener], self._listeners[connection.fd] = connection, listener
+                self._ready.register(connection.fd, select.EPOLLIN)
+                connection.send(*self._waiting.pop(listener))
             except OSError as error:
-                self._hang_up(listener)
-                listener._lose(error)
+                self._close(listener)
+                listener._on_error(error)
 
-    def hang_up(self, listener: Listener) -> None:
-        self._hang_up(listener)
+    def cancel(self, listener: Listener) -> None:
+        self._close(listener)
         self._send_waiting()
 
-    def _hang_up(self, listener: Listener) -> None:
-        if line := self._take_line(listener):
-            line.close()
+    def _close(self, listener: Listener) -> None:
+        if connection := self._take_connection(listener):
+            connection.close()
         _, arguments = self._waiting.pop(listener, (b"", b""))
         if not isinstance(arguments, bytes):
             arguments.close()
 
-    def _take_line(self, listener: Listener) -> Line | None:
-        if line := self._lines.pop(listener, None):
-            del self._listeners[line.fd]
+    def _take_connection(self, listener: Listener) -> Connection | None:
+        if connection := self._busy.pop(listener, None):
+            del self._listeners[connection.fd]
             with contextlib.suppress(FileNotFoundError):
-                self._ready.unregister(line.fd)
-        return line
+                self._ready.unregister(connection.fd)
+        return connection
 
-    def pace(self, listener: Listener, *, is_reading: bool) -> None:
-        """A line that is not read is still heard out once the core has closed it."""
-        if line := self._lines.get(listener):
-            self._ready.modify(line.fd, select.EPOLLIN if is_reading else 0)
+    def set_reading(self, listener: Listener, *, is_reading: bool) -> None:
+        """Pauses or resumes a stream. A paused one is still read once the core has closed it."""
+        if connection := self._busy.get(listener):
+            self._ready.modify(connection.fd, select.EPOLLIN if is_reading else 0)
 
     def defer(self, callbacks: list[Callable[[], None]]) -> None:
         self._deferred += callbacks
 
-    def enlist(self, loop: asyncio.AbstractEventLoop | None) -> bool:
-        """Has the running loop read the lines, if it can be relied on to."""
+    def read_on_loop(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Has the running loop read the connections. Returns False if it is not a replica's."""
         if loop is None or not event_loop.is_replica_loop(loop):
             return False
         if loop not in self._loops:
@@ -107,79 +111,81 @@ class ConnectionPool:
             loop.add_reader(self._ready.fileno(), self._read)
         return True
 
-    def add_neglected(self) -> None:
-        if self._duty is None:
-            self._duty = select.epoll()
-            thread = threading.Thread(target=self._attend, args=[self._duty], name="hotdesk-calls")
+    def retain_reader_thread(self) -> None:
+        if self._reader_poll is None:
+            self._reader_poll = select.epoll()
+            thread = threading.Thread(
+                target=self._run_reader, args=[self._reader_poll], name="hotdesk-calls"
+            )
             thread.daemon = True
             thread.start()
-        self._neglected += 1
-        if self._neglected == 1:
-            self._duty.register(self._ready.fileno(), select.EPOLLIN)
+        self._reader_users += 1
+        if self._reader_users == 1:
+            self._reader_poll.register(self._ready.fileno(), select.EPOLLIN)
 
-    def remove_neglected(self) -> None:
-        self._neglected -= 1
-        if self._duty and not self._neglected:
-            self._duty.unregister(self._ready.fileno())
+    def release_reader_thread(self) -> None:
+        self._reader_users -= 1
+        if self._reader_poll and not self._reader_users:
+            self._reader_poll.unregister(self._ready.fileno())
 
     def point_at(self, control_path: str) -> None:
         self._control_path = control_path
-        for line in self._lines.values():
-            line.is_stale = True
+        for connection in self._busy.values():
+            connection.is_stale = True
         while self._idle:
             self._idle.pop().close()
 
-    def _read_line(self, listener: Listener) -> None:
-        line = self._lines[listener]
+    def _read_reply(self, listener: Listener) -> None:
+        connection = self._busy[listener]
         try:
-            pieces, has_ended = line.read()
+            pieces, has_ended = connection.read()
         except OSError as error:
-            self._hang_up(listener)
-            listener._lose(error)
+            self._close(listener)
+            listener._on_error(error)
             return
-        if has_ended and self._take_line(listener):
-            if line.is_stale or len(self._idle) >= _IDLE_LINES_MAX:
-                line.close()
+        if has_ended and self._take_connection(listener):
+            if connection.is_stale or len(self._idle) >= _IDLE_MAX:
+                connection.close()
             else:
-                self._idle.append(line)
+                self._idle.append(connection)
         if pieces or has_ended:
-            listener._hear(pieces, has_ended)
+            listener._on_pieces(pieces, has_ended)
 
-    # ---- Outside it ----
+    # ---- Outside the lock ----
 
     def listeners(self) -> list[Listener]:
-        """Of the calls that have been sent and have not ended."""
+        """Returns the calls that have been sent and have not ended."""
         with self.lock:
-            return [*self._lines, *self._waiting]
+            return [*self._busy, *self._waiting]
 
-    def _attend(self, duty: select.epoll) -> None:
+    def _run_reader(self, reader_poll: select.epoll) -> None:
         while True:
-            duty.poll(-1, 1)
+            reader_poll.poll(-1, 1)
             self._read()
 
     def _read(self) -> None:
         with self.lock:
             for fd, _ in self._ready.poll(0, 64):
                 if listener := self._listeners.get(fd):
-                    self._read_line(listener)
+                    self._read_reply(listener)
             self._send_waiting()
         self.run_deferred()
 
-    def wrap(self, parts: serialization.Parts, size: int) -> Arguments:
-        """Calls that wait for a line are not limited in number, so they get no descriptor."""
+    def store_arguments(self, parts: serialization.Parts, size: int) -> Arguments:
+        """Puts large arguments in a file, unless the call must wait: any number of calls may."""
         if size < shared_files.BYTES_MIN or self._waiting or not shared_files.can_share():
             return b"".join(parts)
-        file = self.spares.take()
+        file = self.files.take()
         try:
             shared_files.write(file.address, parts)
         except BaseException:
             file.close()
             raise
-        file.note_written()
+        file.update_size()
         return file
 
     def run_deferred(self) -> None:
-        """Never nested, so that a long chain of calls is no deep recursion."""
+        """Runs deferred callbacks, never nested, so that a long chain of calls does not recurse."""
         if not self._deferred or self.is_calling_back():
             return
         self._deferring.add(threading.get_ident())
@@ -200,11 +206,11 @@ class ConnectionPool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def abandon(self) -> None:
-        """In a forked child, whose copies would keep the parent's cancelled calls alive."""
-        for line in *self._idle, *self._lines.values():
-            line.close()
+        """Closes a forked child's copies, which would keep the parent's cancelled calls alive."""
+        for connection in *self._idle, *self._busy.values():
+            connection.close()
         self._ready.close()
-        self.spares.abandon()
+        self.files.abandon()
 
 
 def _raise_descriptor_limit() -> int:

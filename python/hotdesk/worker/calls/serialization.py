@@ -1,6 +1,6 @@
 """Python values as bytes, with their arrays set apart so that a reader need not copy them.
 
-A parcel is a count, that many sizes, and that many parts: a pickle, then its out-of-band buffers.
+A packed value is a count, then that many sizes and parts: a pickle and its out-of-band buffers.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Parts = list[bytes | memoryview]
 
 
 class Copied:
-    """It is unpacked as its value, whose arrays are then copies that may be written to."""
+    """Wraps a value so that its arrays are unpacked as writable copies."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -28,7 +28,7 @@ class Copied:
 
 
 def pack(value: Any) -> tuple[Parts, int]:
-    """The parts, which borrow the value's arrays, and their size in all."""
+    """Returns the parts, which borrow the value's arrays, and their total size."""
     import cloudpickle  # Slow, and most apps make no call.
 
     buffers: list[pickle.PickleBuffer] = []
@@ -44,9 +44,9 @@ def pack(value: Any) -> tuple[Parts, int]:
     return parts, size
 
 
-def unpack(parcel: bytes | memoryview) -> Any:
-    """Its arrays are read-only views of the parcel."""
-    view = memoryview(parcel)
+def unpack(packed: bytes | memoryview) -> Any:
+    """The value's arrays are read-only views of `packed`."""
+    view = memoryview(packed)
     (count,) = _NUMBER.unpack_from(view)
     pickle_size, *sizes = struct.unpack_from(f"{count}Q", view, _NUMBER.size)
     end = _NUMBER.size * (count + 1) + pickle_size
@@ -58,18 +58,18 @@ def unpack(parcel: bytes | memoryview) -> Any:
 
 
 def pack_exception(error: BaseException) -> list[bytes]:
-    """In several ways, the most faithful first, since few of users' exceptions survive a pickle."""
-    kind, ways = type(error), []
-    for way in error, (kind, error.args, vars(error)), (kind, (str(error),), dict[str, Any]()):
+    """Packs it in several forms, the most faithful first, since few exceptions survive a pickle."""
+    kind, forms = type(error), []
+    for form in error, (kind, error.args, vars(error)), (kind, (str(error),), dict[str, Any]()):
         with contextlib.suppress(Exception):
-            ways.append(b"".join(pack(way)[0]))
-    return ways
+            forms.append(b"".join(pack(form)[0]))
+    return forms
 
 
-def unpack_exception(ways: list[bytes]) -> BaseException | None:
-    for way in ways:
+def unpack_exception(forms: list[bytes]) -> BaseException | None:
+    for form in forms:
         with contextlib.suppress(Exception):
-            found = unpack(way)
+            found = unpack(form)
             if isinstance(found, BaseException):
                 return found
             # A pickle calls the constructor with `args`, which is where most of them fail.

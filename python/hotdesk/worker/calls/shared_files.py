@@ -1,4 +1,4 @@
-"""Unnamed files in memory, through which large parcels cross between processes.
+"""Unnamed files in memory, through which large packed values cross between processes.
 
 The caller owns the files of both directions, and the callee opens them through /proc, so nothing
 outlives the last process to use it. A mapping holds a shared lock, which tells the owner when it
@@ -17,9 +17,9 @@ from hotdesk.worker.calls.serialization import Parts
 
 BYTES_MIN = 128 << 10  # Below this, a socket is faster than a mapping.
 
-_SPARES_MAX = 8
-_SPARE_BYTES_MAX = 256 << 20
-_SPARE_S = 1
+_WRITTEN_MAX = 8
+_WRITTEN_BYTES_MAX = 256 << 20
+_EXPIRY_S = 1
 _EMPTY_MAX = 128
 
 Address = tuple[int, ...]  # A pid, its descriptor, and the inode.
@@ -35,7 +35,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def can_share() -> bool:
-    """A process that has gained privileges hides its descriptors from the others."""
+    """Whether others can open our files. A process that has gained privileges hides them."""
     try:
         return os.stat(f"/proc/{os.getpid()}/fd").st_uid == os.geteuid()
     except OSError:
@@ -43,7 +43,7 @@ def can_share() -> bool:
 
 
 def _open(address: Address) -> int:
-    """Raises FileNotFoundError if its owner has closed it, even if the number is in use again."""
+    """Raises FileNotFoundError if the owner has closed the file, even if its number is reused."""
     pid, fd, inode = address
     handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)
     try:
@@ -62,9 +62,9 @@ def write(address: Address, parts: Parts) -> None:
 
 
 def view(address: Address) -> memoryview:
-    """The memory lasts as long as any view of it.
+    """Maps a file. The mapping lasts as long as any view of it.
 
-    It is read-only, but torch pays no heed to that, so a page that is written becomes a copy.
+    The view is read-only, but torch ignores that, so the mapping is copy-on-write.
     """
     fd = _open(address)
     try:
@@ -85,9 +85,9 @@ class SharedFile:
     def __init__(self) -> None:
         self._fd = os.memfd_create("hotdesk-call")
         self.address: Address = os.getpid(), self._fd, os.fstat(self._fd).st_ino
-        self.size = 0  # As of `note_written`.
+        self.size = 0  # As of `update_size`.
 
-    def note_written(self) -> None:
+    def update_size(self) -> None:
         self.size = os.fstat(self._fd).st_size
 
     def is_viewed(self) -> bool:
@@ -102,8 +102,8 @@ class SharedFile:
         os.close(self._fd)
 
 
-class Spares:
-    """A process's files between calls. Those that hold memory are closed within a second."""
+class FilePool:
+    """Keeps files for reuse between calls. Files that hold memory are closed within a second."""
 
     def __init__(self, lock: AbstractContextManager[object]) -> None:
         self._lock = lock
@@ -119,7 +119,7 @@ class Spares:
             return self._empty.pop() if self._empty else SharedFile()
 
     def give(self, file: SharedFile) -> None:
-        """Only one that no callee will open any more. Close any other."""
+        """Returns a file to the pool. If a callee may still open it, close it instead."""
         with self._lock:
             (self._written if file.size else self._empty).append(file)
             if len(self._empty) > _EMPTY_MAX:
@@ -129,11 +129,11 @@ class Spares:
 
     def _limit_memory(self) -> None:
         files = self._written
-        while len(files) > _SPARES_MAX or sum(file.size for file in files) > _SPARE_BYTES_MAX:
+        while len(files) > _WRITTEN_MAX or sum(file.size for file in files) > _WRITTEN_BYTES_MAX:
             files.pop(0).close()
         if not self._is_timed:
             self._is_timed = True
-            timer = threading.Timer(_SPARE_S, self._expire)
+            timer = threading.Timer(_EXPIRY_S, self._expire)
             timer.daemon = True
             timer.start()
 
@@ -144,6 +144,6 @@ class Spares:
                 self._written.pop().close()
 
     def abandon(self) -> None:
-        """In a forked child, where the lock may be held for good."""
+        """Closes a forked child's copies, without the lock, which may be held for good there."""
         for file in *self._empty, *self._written:
             file.close()
