@@ -7,7 +7,7 @@ list(FILTER shared EXCLUDE REGEX "/test_[^/]*$")
 
 # The libraries are static, so a test takes from them only what it uses.
 add_library(test_support STATIC ${shared})
-target_link_libraries(test_support PUBLIC cli cmocka)
+target_link_libraries(test_support PUBLIC cli worker cmocka)
 
 foreach(source IN LISTS tests)
   cmake_path(GET source STEM name)
@@ -16,6 +16,10 @@ foreach(source IN LISTS tests)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+
+# A replica in C, for tests/test_c_replica.py.
+add_executable(echo_replica tests/replicas/echo.c)
+target_link_libraries(echo_replica PRIVATE worker)
 
 # The simulated NVIDIA driver, under both of the names that the real one has.
 set(simgpu_folder ${CMAKE_BINARY_DIR}/simgpu)

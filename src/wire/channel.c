@@ -9,28 +9,29 @@
 
 enum {
     READ_BYTES = 256 << 10,
-    KEPT_BYTES = 4 * READ_BYTES, /* Enough for any reply. A description may need more, once. */
-    DRAIN_READS_MAX = 64, /* Far more than a socket holds: a living peer cannot keep us here. */
+    KEPT_BYTES = 4 *
+        READ_BYTES,       /* Enough for any reply. An app's description may need more, once. */
+    DRAIN_READS_MAX = 64, /* Far more than a socket holds: it bounds a peer that keeps writing. */
 };
 
-struct passing {
+struct pending_fd {
     struct list link;
-    uint64_t at_byte; /* Where its frame starts, counted as `written_bytes` is. */
+    uint64_t at_byte; /* The value of `written_bytes` at which its frame starts. */
     int fd;
 };
 
-static void passing_free(struct passing *passing)
+static void pending_fd_free(struct pending_fd *pending)
 {
-    list_remove(&passing->link);
-    close(passing->fd);
-    free(passing);
+    list_remove(&pending->link);
+    close(pending->fd);
+    free(pending);
 }
 
 static void drop_output(struct channel *channel)
 {
     buffer_fini(&channel->output);
-    LIST_EACH (passing, &channel->fds, struct passing, link)
-        passing_free(passing);
+    LIST_EACH (pending, &channel->fds, struct pending_fd, link)
+        pending_fd_free(pending);
 }
 
 static void on_poll(uv_poll_t *poll, int error, int events);
@@ -39,27 +40,27 @@ static void flush(struct channel *channel)
 {
     while (buffer_size(&channel->output)) {
         struct bytes piece = buffer_bytes(&channel->output);
-        struct passing *now = NULL;
+        struct pending_fd *now = NULL;
 
         /* A descriptor goes with the first byte of a write, so each starts a write of its own. */
-        LIST_EACH (passing, &channel->fds, struct passing, link) {
-            if (passing->at_byte > channel->written_bytes) {
-                piece.size = passing->at_byte - channel->written_bytes;
+        LIST_EACH (pending, &channel->fds, struct pending_fd, link) {
+            if (pending->at_byte > channel->written_bytes) {
+                piece.size = pending->at_byte - channel->written_bytes;
                 break;
             }
-            now = passing;
+            now = pending;
         }
         ssize_t written = wire_write(channel->fd, &piece, 1, now ? now->fd : -1);
         if (written == -EAGAIN)
             break;
         if (written < 0) {
-            /* Reading finds what the peer said before this, and then the end. */
+            /* Reading finds what the peer sent before this, and then the end. */
             shutdown(channel->fd, SHUT_RDWR);
             drop_output(channel);
             break;
         }
         if (now)
-            passing_free(now);
+            pending_fd_free(now);
         channel->written_bytes += (size_t)written;
         buffer_consume(&channel->output, (size_t)written);
     }
@@ -72,7 +73,7 @@ static void flush(struct channel *channel)
         buffer_clear(&channel->output);
 }
 
-static void breaks(struct channel *channel)
+static void mark_broken(struct channel *channel)
 {
     channel->is_reading = false;
     uv_poll_stop(&channel->poll);
@@ -90,7 +91,7 @@ static void deliver(struct channel *channel, const struct wire_frame *frame)
     if (op)
         channel->events->on_control(channel, op, message);
     else
-        breaks(channel);
+        mark_broken(channel);
     json_decref(message);
 }
 
@@ -106,7 +107,7 @@ static bool read_once(struct channel *channel)
     while (channel->is_reading && (found = wire_next(&channel->input, &frame)) > 0)
         deliver(channel, &frame);
     if (channel->is_reading && (got <= 0 || found < 0))
-        breaks(channel);
+        mark_broken(channel);
     if (!buffer_size(&channel->input) && channel->input.capacity > KEPT_BYTES)
         buffer_fini(&channel->input);
     return true;
@@ -125,7 +126,7 @@ static void on_poll(uv_poll_t *poll, int error, int events)
     if (error) {
         channel_drain(channel);
         if (channel->is_reading)
-            breaks(channel);
+            mark_broken(channel);
         return;
     }
     if (events & UV_WRITABLE)
@@ -178,10 +179,10 @@ int channel_send(struct channel *channel, enum wire_type type, uint64_t id, stru
         int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
         if (copy < 0)
             return -errno;
-        struct passing *passing = alloc_zeroed(1, sizeof *passing);
-        passing->at_byte = channel->written_bytes + buffer_size(&channel->output);
-        passing->fd = copy;
-        list_append(&channel->fds, &passing->link);
+        struct pending_fd *pending = alloc_zeroed(1, sizeof *pending);
+        pending->at_byte = channel->written_bytes + buffer_size(&channel->output);
+        pending->fd = copy;
+        list_append(&channel->fds, &pending->link);
     }
 
     struct wire_header header = {(uint32_t)(head.size + body.size), (uint16_t)type, 0, id};

@@ -15,8 +15,8 @@ struct channel;
 struct channel_events {
     void (*on_control)(struct channel *channel, const char *op, json_t *message);
     void (*on_frame)(struct channel *channel, const struct wire_frame *frame);
-    void (*on_broken)(struct channel *channel); /* Closed by the peer, or fed nonsense. */
-    void (*on_closed)(struct channel *channel); /* Its memory may now be freed. */
+    void (*on_broken)(struct channel *channel); /* Closed by the peer, or sent a bad frame. */
+    void (*on_closed)(struct channel *channel); /* The channel's memory may now be freed. */
 };
 
 struct channel {
@@ -26,19 +26,19 @@ struct channel {
     bool is_reading, is_blocked;
     struct buffer input, output;
     uint64_t written_bytes;
-    struct list fds; /* Those that travel with frames still in `output`. */
+    struct list fds; /* Descriptors to pass with frames that are still in `output`. */
 };
 
-/* Returns the other end, which the caller must close, or a negative errno. */
+/* Returns the peer's descriptor, which the caller must close, or a negative errno. */
 int channel_open(struct channel *channel, uv_loop_t *loop, const struct channel_events *events);
 void channel_close(struct channel *channel);
 
-/* The payload is `head`, then `body`. `fd` is -1 or borrowed. Returns 0 or a negative errno, such
+/* Sends a frame of `head`, then `body`. `fd` is -1 or borrowed. Returns 0 or a negative errno, such
  * as when there is no descriptor to spare; a dead peer is no error. */
 int channel_send(struct channel *channel, enum wire_type type, uint64_t id, struct bytes head,
                  struct bytes body, int fd);
 
-/* The same, and takes `message`. */
+/* Sends a control message, as channel_send() does. Takes `message`. */
 int channel_send_control(struct channel *channel, json_t *message, int fd);
 
 /* Delivers now whatever the peer has already sent. */

@@ -11,7 +11,8 @@
 
 struct ring_lane_state {
     uint64_t oldest, next;
-    uint64_t in_order_from; /* No offer from this ticket on is steered, or can be passed. */
+    uint64_t
+        in_order_from; /* Offers from this ticket on have no affinity, so are claimed in order. */
     unsigned offered;
     void *items[RING_ENTRIES]; /* NULL where the offer has ended. */
 };
@@ -31,7 +32,8 @@ int ring_init(struct ring *ring, unsigned lane_count)
             close(fd);
         return error;
     }
-    *ring = (struct ring){memory, fd, lane_count, alloc_zeroed(lane_count, sizeof *ring->lane_states)};
+    *ring =
+        (struct ring){memory, fd, lane_count, alloc_zeroed(lane_count, sizeof *ring->lane_states)};
     return 0;
 }
 
@@ -61,9 +63,9 @@ unsigned ring_offered(const struct ring *ring, unsigned lane)
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer)
 {
     assert(ring_has_room(ring, lane));
-    struct ring_lane_state *lane_states = &ring->lane_states[lane];
+    struct ring_lane_state *state = &ring->lane_states[lane];
     struct ring_lane *shared = &ring->memory->lanes[lane];
-    uint64_t ticket = lane_states->next++;
+    uint64_t ticket = state->next++;
     struct ring_entry *entry = &shared->entries[ticket % RING_ENTRIES];
     size_t size = offer->head.size + offer->body.size;
     bool fetch = offer->fetch || size > RING_PAYLOAD_BYTES;
@@ -78,14 +80,14 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
         memcpy(entry->payload, offer->head.data, offer->head.size);
         memcpy(entry->payload + offer->head.size, offer->body.data, offer->body.size);
     }
-    lane_states->items[ticket % RING_ENTRIES] = offer->item;
-    lane_states->offered++;
+    state->items[ticket % RING_ENTRIES] = offer->item;
+    state->offered++;
     if (offer->is_steered)
-        lane_states->in_order_from = lane_states->next;
+        state->in_order_from = state->next;
     atomic_store_explicit(&shared->words[ticket % RING_ENTRIES], ring_word(ticket, RING_OPEN),
                           memory_order_release);
-    atomic_store_explicit(&shared->oldest, lane_states->oldest, memory_order_release);
-    shared->next = lane_states->next;
+    atomic_store_explicit(&shared->oldest, state->oldest, memory_order_release);
+    shared->next = state->next;
     return ticket;
 }
 
@@ -94,42 +96,47 @@ void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t ex
     ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].excluded = excluded;
 }
 
-/* Returns the place in `word`; RING_CONSUMERS_MAX, which no replica has, if it makes no sense. */
-static unsigned end_offer(struct ring_lane_state *lane_states, uint64_t ticket, uint64_t word)
+/* Returns the ring index in `word`, or RING_CONSUMERS_MAX if the word is corrupt. */
+static unsigned end_offer(struct ring_lane_state *state, uint64_t ticket, uint64_t word)
 {
-    lane_states->items[ticket % RING_ENTRIES] = NULL;
-    lane_states->offered--;
-    while (lane_states->oldest < lane_states->next && !lane_states->items[lane_states->oldest % RING_ENTRIES])
-        lane_states->oldest++;
+    state->items[ticket % RING_ENTRIES] = NULL;
+    state->offered--;
+    while (state->oldest < state->next && !state->items[state->oldest % RING_ENTRIES])
+        state->oldest++;
 
     uint64_t ring_index = word - ring_word(ticket, 0);
     return ring_index < RING_CONSUMERS_MAX ? (unsigned)ring_index : RING_CONSUMERS_MAX;
 }
 
+bool ring_is_claimed(const struct ring *ring, unsigned lane, uint64_t ticket)
+{
+    return ring->memory->lanes[lane].words[ticket % RING_ENTRIES] != ring_word(ticket, RING_OPEN);
+}
+
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 {
-    struct ring_lane_state *lane_states = &ring->lane_states[lane];
-    assert(ticket >= lane_states->oldest && ticket < lane_states->next && lane_states->items[ticket % RING_ENTRIES]);
+    struct ring_lane_state *state = &ring->lane_states[lane];
+    assert(ticket >= state->oldest && ticket < state->next && state->items[ticket % RING_ENTRIES]);
 
     _Atomic uint64_t *shared = &ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
     uint64_t word = ring_word(ticket, RING_OPEN);
     bool won = atomic_compare_exchange_strong(shared, &word, ring_word(ticket, RING_WITHDRAWN));
-    unsigned ring_index = end_offer(lane_states, ticket, word);
+    unsigned ring_index = end_offer(state, ticket, word);
     return won ? RING_WITHDRAWN : ring_index;
 }
 
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index)
 {
-    struct ring_lane_state *lane_states = &ring->lane_states[lane];
+    struct ring_lane_state *state = &ring->lane_states[lane];
 
-    for (uint64_t ticket = lane_states->oldest; ticket < lane_states->next; ticket++) {
-        void *item = lane_states->items[ticket % RING_ENTRIES];
+    for (uint64_t ticket = state->oldest; ticket < state->next; ticket++) {
+        void *item = state->items[ticket % RING_ENTRIES];
         uint64_t word = ring->memory->lanes[lane].words[ticket % RING_ENTRIES];
         if (item && word != ring_word(ticket, RING_OPEN)) {
-            *ring_index = end_offer(lane_states, ticket, word);
+            *ring_index = end_offer(state, ticket, word);
             return item;
         }
-        if (item && ticket >= lane_states->in_order_from)
+        if (item && ticket >= state->in_order_from)
             break;
     }
     return NULL;

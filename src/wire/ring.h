@@ -2,8 +2,8 @@
  *
  * Replicas run users' code, so the memory may hold anything. The core keeps its own copy of the
  * tickets, and relies on only two things there: who holds an offer, which the caller must check is
- * a living replica, and the signs, which decide no more than who is woken, and whether a dead
- * replica's last claim waits again. */
+ * a living consumer, and the statuses, which decide only who is notified, and whether a dead
+ * replica's last claim is requeued. */
 #pragma once
 
 #include "base/bytes.h"
@@ -20,8 +20,8 @@ struct ring_offer {
     void *item; /* Comes back from ring_collect(). */
     uint64_t id, order;
     bool alone;
-    bool is_steered; /* No one may claim it until ring_exclude() says who. */
-    bool fetch;      /* Whatever its size. */
+    bool is_steered; /* Excludes every consumer until ring_exclude() narrows the mask. */
+    bool fetch;      /* Sets RING_FETCH whatever the size. */
     struct bytes head, body;
 };
 
@@ -32,19 +32,22 @@ void ring_fini(struct ring *ring);
 bool ring_has_room(const struct ring *ring, unsigned lane);
 void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more);
 
-/* How many offers are neither collected nor withdrawn. */
+/* Returns how many offers are neither collected nor withdrawn. */
 unsigned ring_offered(const struct ring *ring, unsigned lane);
 
-/* Returns the ticket. */
+/* Puts a request in the ring, which must have room. Returns its ticket. */
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer);
 
 void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t excluded);
 
-/* Ends an offer. Returns RING_WITHDRAWN, or the place that had already claimed it. */
+/* Whether an offer that has not ended has been claimed. */
+bool ring_is_claimed(const struct ring *ring, unsigned lane, uint64_t ticket);
+
+/* Ends an offer. Returns RING_WITHDRAWN, or the ring index that had already claimed it. */
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
 
-/* Ends the oldest offer that has been claimed, and returns its item and the place; else NULL. It is
- * linear in the offers while any is steered. */
+/* Ends the oldest offer that has been claimed, and returns its item and who claimed it; else NULL.
+ * Linear in the offers while any has an affinity. */
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index);
 
 void ring_open_consumer(struct ring *ring, unsigned ring_index);
@@ -55,13 +58,13 @@ static inline struct consumer_status *ring_status(const struct ring *ring, unsig
     return &ring->memory->statuses[ring_index];
 }
 
-/* It decides no more than how many requests a balancer is asked for. */
+/* Whether a consumer has overlapped two of a lane's requests. Only advertised capacity uses it. */
 static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
 {
     return ring->memory->lanes[lane].overlaps;
 }
 
-/* Changes a sign's state if it is still `from`. */
+/* Changes a consumer's state if it is still `from`. */
 static inline bool ring_change_state(struct consumer_status *status, uint32_t from, uint32_t to)
 {
     return atomic_compare_exchange_strong(&status->state, &from, to);

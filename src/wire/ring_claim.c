@@ -5,7 +5,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index, unsigned lane_count)
+int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index,
+                       unsigned lane_count)
 {
     size_t size = ring_memory_bytes(lane_count);
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -19,7 +20,7 @@ int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_ind
 struct candidate {
     struct ring_lane *lane;
     uint64_t ticket;
-    unsigned open; /* In its lane, counted no further than is asked. */
+    unsigned open; /* The lane's claimable offers, counted up to `count_to`. */
 };
 
 static struct candidate first_open(struct ring_lane *lane, unsigned ring_index, unsigned count_to)
@@ -46,10 +47,12 @@ static unsigned count_idle_others(const struct ring_consumer *consumer)
 {
     unsigned idle = 0, count = consumer->memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++) {
+    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX;
+         ring_index++) {
         struct consumer_status *status = &consumer->memory->statuses[ring_index];
         uint32_t state = status->state;
-        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running && !status->is_closed;
+        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running &&
+                !status->is_closed;
     }
     return idle;
 }
@@ -57,7 +60,8 @@ static unsigned count_idle_others(const struct ring_consumer *consumer)
 static struct candidate choose(struct ring_consumer *consumer, struct ring_capacity capacity,
                                bool *must_notify_core)
 {
-    unsigned left_to_others = capacity.running && !capacity.was_notified ? count_idle_others(consumer) : 0;
+    unsigned left_to_others =
+        capacity.running && !capacity.was_notified ? count_idle_others(consumer) : 0;
     struct candidate best = {0};
 
     for (unsigned index = 0; index < consumer->lane_count; index++) {
@@ -67,7 +71,7 @@ static struct candidate choose(struct ring_consumer *consumer, struct ring_capac
         struct candidate found = first_open(lane, consumer->ring_index, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
             *must_notify_core = true;
-        /* The idle ones may be the very ones that it shuns. */
+        /* An offer with an affinity is never left to idle consumers, which it may exclude. */
         bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->excluded);
         if (is_left || (capacity.running && entry_of(found)->flags & RING_ALONE))
             continue;
@@ -98,26 +102,27 @@ struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capac
 {
     struct consumer_status *status = &consumer->memory->statuses[consumer->ring_index];
     struct ring_outcome outcome = {0};
-    bool shows_asleep = false;
+    bool is_asleep = false;
 
     while (!status->is_closed) {
         struct candidate best = choose(consumer, capacity, &outcome.must_notify_core);
-        if (!best.lane && shows_asleep)
+        if (!best.lane && is_asleep)
             break;
         if (!best.lane) {
             atomic_store_explicit(&status->lanes, capacity.lanes, memory_order_relaxed);
             status->state = RING_ASLEEP;
-            shows_asleep = true;
+            is_asleep = true;
             continue;
         }
 
         if (status->state != RING_BUSY)
             status->state = RING_BUSY;
-        shows_asleep = false;
+        is_asleep = false;
         if (take(best, consumer->ring_index, status, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - consumer->memory->lanes);
-            outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0; /* Others waited behind it. */
+            outcome.must_notify_core |=
+                (entry->flags & RING_ALONE) != 0; /* Others queued behind it. */
             break;
         }
     }
@@ -143,11 +148,10 @@ void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes)
     consumer->memory->statuses[consumer->ring_index].lanes &= lanes;
 }
 
-void ring_publish_overlap(struct ring_consumer *consumer, uint32_t lanes)
+void ring_publish_overlap(struct ring_consumer *consumer, unsigned lane)
 {
-    for (unsigned lane = 0; lanes >> lane; lane++)
-        if (lanes >> lane & 1 && !consumer->memory->lanes[lane].overlaps)
-            consumer->memory->lanes[lane].overlaps = true;
+    if (!consumer->memory->lanes[lane].overlaps)
+        consumer->memory->lanes[lane].overlaps = true;
 }
 
 unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane)
@@ -159,7 +163,8 @@ bool ring_has_other_consumers(const struct ring_consumer *consumer)
 {
     unsigned count = consumer->memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX; ring_index++)
+    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX;
+         ring_index++)
         if (ring_index != consumer->ring_index && !consumer->memory->statuses[ring_index].is_closed)
             return true;
     return false;

@@ -1,4 +1,4 @@
-/* A replica's side of the ring, which ring_memory.h describes. */
+/* A consumer's side of the ring, which ring_memory.h describes. */
 #pragma once
 
 #include "wire/ring_memory.h"
@@ -11,9 +11,9 @@ struct ring_consumer {
 };
 
 struct ring_capacity {
-    uint32_t lanes;   /* A bit for each with a free slot. */
-    uint32_t running; /* A replica with work running leaves requests to idle ones, */
-    bool was_notified;   /* unless the core, which prefers those too, has chosen it. */
+    uint32_t lanes;    /* A bit for each lane with a free slot. */
+    uint32_t running;  /* Slots in use. A busy consumer leaves requests to idle ones. */
+    bool was_notified; /* The core chose this consumer, so it leaves nothing to others. */
 };
 
 struct ring_outcome {
@@ -23,9 +23,10 @@ struct ring_outcome {
 };
 
 /* Maps the memory. Returns 0 or a negative errno. */
-int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index, unsigned lane_count);
+int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index,
+                       unsigned lane_count);
 
-/* Claims the oldest offer that it may and copies it to `entry`, or else goes to sleep. */
+/* Claims the oldest eligible offer and copies it to `entry`, or else sets RING_ASLEEP. */
 struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capacity capacity,
                                struct ring_entry *entry);
 
@@ -35,13 +36,13 @@ void ring_publish_running(struct ring_consumer *consumer, uint32_t running);
  * another replica if this one dies. */
 void ring_publish_started(struct ring_consumer *consumer, uint64_t id);
 
-/* Corrects what a sleeper's sign says. It may only take lanes away, or a wake could be lost. */
+/* Removes lanes from a sleeping consumer's status. Adding any could lose a notification. */
 void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes);
 
-/* It is ready for more in these lanes, although it runs one of their requests. */
-void ring_publish_overlap(struct ring_consumer *consumer, uint32_t lanes);
+/* Records that the consumer is ready for more in a lane, although it runs one of its requests. */
+void ring_publish_overlap(struct ring_consumer *consumer, unsigned lane);
 
 unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane);
 
-/* Whether any other replica may claim. */
+/* Whether any other consumer may claim. */
 bool ring_has_other_consumers(const struct ring_consumer *consumer);

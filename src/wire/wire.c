@@ -13,7 +13,7 @@ union one_fd {
     char space[CMSG_SPACE(sizeof(int))];
 };
 
-/* How many bytes the first frame in `input` still lacks, or -EMSGSIZE. */
+/* Returns how many bytes the first frame in `input` still lacks, or -EMSGSIZE. */
 static ssize_t missing_bytes(const struct buffer *input)
 {
     struct bytes rest = buffer_bytes(input);
@@ -45,7 +45,7 @@ ssize_t wire_read(int fd, struct buffer *input, size_t size, int *passed_fd)
     struct iovec space = {buffer_reserve(input, size), size};
     struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1};
 
-    /* With no room for them, the kernel closes any descriptors itself. */
+    /* Without a control buffer, the kernel closes any descriptor that was passed. */
     if (passed_fd) {
         message.msg_control = &control;
         message.msg_controllen = sizeof control;

@@ -1,8 +1,8 @@
-/* What the core and its processes say to each other, over a Unix stream socket each.
+/* The frames between the core and each of its processes, over a Unix stream socket.
  *
  * A frame is a header and a payload, in the machine's byte order: both ends are one build. Nothing
- * here uses libuv, because the keeper and the Python extension share it. docs/architecture.md lists
- * the control messages. */
+ * here uses libuv, because the supervisor and the worker library share it. docs/architecture.md
+ * lists the control messages. */
 #pragma once
 
 #include "base/buffer.h"
@@ -20,18 +20,18 @@ enum wire_type {
     WIRE_CONTROL = 1, /* Either way: a JSON object with an "op". */
 
     /* To a replica. */
-    WIRE_NOTIFY,    /* Look at the ring. */
+    WIRE_NOTIFY,  /* The ring may have a request for this consumer. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
-    WIRE_CANCEL,  /* With a payload if only its client has left; see hang.h. */
+    WIRE_CANCEL,  /* Has a payload if the cause is a disconnect, after which it may run on. */
     WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
-    WIRE_MESSAGE, /* A piece of what a WebSocket's client sent. Its credit comes the other way. */
+    WIRE_MESSAGE, /* A piece of a WebSocket client's message. The replica grants the credit. */
 
     /* From a replica. */
-    WIRE_RING_CHANGED,  /* It has claimed something that changes what the others can claim. */
-    WIRE_FETCH, /* It has claimed a request that was too large for the ring. */
+    WIRE_RING_CHANGED, /* The core should refill the ring, or notify other consumers. */
+    WIRE_FETCH,        /* Asks for a claimed request that was too large for the ring. */
     WIRE_REPLY,
-    WIRE_FAILED, /* The app ended before its reply did, or before its threads. */
-    WIRE_ENDED,  /* Follows that, and answers WIRE_CANCEL, once the call is over. */
+    WIRE_FAILED,   /* The app ended before its reply did, or before its threads. */
+    WIRE_ENDED,    /* A failed or cancelled request has stopped running. */
     WIRE_ANNOUNCE, /* A `struct wire_announcement`. */
 };
 
@@ -41,9 +41,9 @@ enum wire_flag {
 };
 
 struct wire_header {
-    uint32_t size; /* Of the payload. */
+    uint32_t size; /* The payload's bytes. */
     uint16_t type, flags;
-    uint64_t id; /* Of a request, or 0. */
+    uint64_t id; /* A request's id, or 0. */
 };
 
 struct wire_frame {
@@ -59,24 +59,27 @@ enum wire_kind {
     WIRE_KIND_CALL, /* From another deployment, over the calls socket. */
 };
 
-/* Followed by the method, the target, the client's host, our host and the headers, each sized;
- * then by the body, unless that is in a file, whose descriptor travels with the frame. */
+/* The start of a request. It is followed by the method, the target, the client's host, our host and
+ * the headers, each sized; then by the body, unless that is in a file, whose descriptor travels
+ * with the frame. */
 struct wire_request {
     uint64_t body_bytes;
-    uint64_t arrived_ns; /* When it joined the queue, by CLOCK_MONOTONIC. */
+    uint64_t arrived_ns; /* When the request joined the queue, by CLOCK_MONOTONIC. */
     uint16_t client_port, server_port;
     uint16_t minor_version;
     uint8_t is_in_file;
     uint8_t kind; /* An `enum wire_kind`. */
 };
 
-/* Followed by the headers, sized, and then by the first piece of the body. */
+/* The start of a reply. It is followed by the headers, sized, and then by the first piece of the
+ * body. */
 struct wire_reply {
     uint64_t claimed_ns;
     int64_t status;
 };
 
-/* So many bytes of a reply's body follow at once, in several pieces. */
+/* Announces that `size` bytes of a reply's body follow at once, in several pieces, so that the core
+ * can find room for them. */
 struct wire_announcement {
     uint64_t size;
     uint64_t is_last;
@@ -86,14 +89,14 @@ struct wire_announcement {
  * yet, or -EMSGSIZE. */
 int wire_next(struct buffer *input, struct wire_frame *frame);
 
-/* One non-blocking read of at most `size` bytes. Returns how many, 0 at the end, or a negative
+/* Reads at most `size` bytes without blocking. Returns how many, 0 at the end, or a negative
  * errno. A descriptor that came along is stored in `*passed_fd`, or closed if that is NULL. */
 ssize_t wire_read(int fd, struct buffer *input, size_t size, int *passed_fd);
 
-/* One non-blocking write of up to four parts. `passed_fd` is -1 or travels with the first byte. */
+/* Writes up to four parts without blocking. `passed_fd` is -1 or travels with the first byte. */
 ssize_t wire_write(int fd, const struct bytes *parts, size_t count, int passed_fd);
 
-/* For the other end, which can afford to block. These return 0 or a negative errno, and
+/* Blocking calls, which the core never uses. These return 0 or a negative errno, and
  * wire_receive() reads nothing beyond its frame. wire_send() consumes `parts` as it goes, and
  * returns -EAGAIN only if told not to wait. */
 int wire_receive(int fd, struct buffer *input, struct wire_frame *frame, int *passed_fd);

@@ -28,7 +28,7 @@ struct replica {
     struct ring_consumer consumer;
     struct world *world;
     pthread_t thread;
-    sem_t wakes;
+    sem_t notifications;
 };
 
 struct world {
@@ -49,7 +49,7 @@ static int set_up(void **state)
         struct replica *replica = &world->replicas[ring_index];
         replica->world = world;
         replica->consumer = (struct ring_consumer){world->ring.memory, ring_index, LANES};
-        sem_init(&replica->wakes, 0, 0);
+        sem_init(&replica->notifications, 0, 0);
         ring_open_consumer(&world->ring, ring_index);
     }
     return check_seed(state);
@@ -60,7 +60,7 @@ static void stop_threads(struct world *world)
     if (atomic_exchange(&world->is_over, true))
         return;
     for (struct replica *each = world->replicas; each < world->replicas + REPLICAS; each++) {
-        sem_post(&each->wakes);
+        sem_post(&each->notifications);
         if (each->thread)
             pthread_join(each->thread, NULL);
     }
@@ -95,7 +95,7 @@ static void offer(struct world *world, unsigned lane, uint64_t id, bool alone)
     world->offers[id].ticket = ring_offer(&world->ring, lane, &made);
 }
 
-static void note_ending(struct offer *offer, unsigned ring_index)
+static void record_ending(struct offer *offer, unsigned ring_index)
 {
     offer->endings++;
     offer->ring_index = ring_index;
@@ -105,14 +105,14 @@ static void withdraw(struct world *world, unsigned lane, uint64_t id)
 {
     struct offer *offer = &world->offers[id];
     if (!offer->endings)
-        note_ending(offer, ring_withdraw(&world->ring, lane, offer->ticket));
+        record_ending(offer, ring_withdraw(&world->ring, lane, offer->ticket));
 }
 
 static void collect(struct world *world, unsigned lane)
 {
     unsigned ring_index;
     for (struct offer *offer; (offer = ring_collect(&world->ring, lane, &ring_index));)
-        note_ending(offer, ring_index);
+        record_ending(offer, ring_index);
 }
 
 /* ---- One step at a time ---- */
@@ -146,12 +146,12 @@ static void the_oldest_offer_in_a_lane_with_room_is_claimed(void **state)
     assert_int_equal(claim(*state, 0, idle), 1);
 }
 
-static void a_steered_offer_waits_for_its_replica_and_holds_up_no_other(void **state)
+static void an_offer_with_affinity_waits_for_its_replica_and_holds_up_no_other(void **state)
 {
     struct world *world = *state;
-    struct ring_offer steered = {
+    struct ring_offer with_affinity = {
         .item = &world->offers[0], .is_steered = true, .head = BYTES(""), .body = BYTES("")};
-    uint64_t ticket = ring_offer(&world->ring, 0, &steered);
+    uint64_t ticket = ring_offer(&world->ring, 0, &with_affinity);
 
     offer(world, 0, 1, false);
     ring_exclude(&world->ring, 0, ticket, ~ring_consumer_bit(2));
@@ -163,7 +163,7 @@ static void a_steered_offer_waits_for_its_replica_and_holds_up_no_other(void **s
     assert_int_equal(claim(world, 2, busy), 0);
 }
 
-static void a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woken(void **state)
+static void a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_notified(void **state)
 {
     assert_int_equal(claim(*state, 1, idle), NOTHING);
     offer(*state, 0, 0, false);
@@ -171,7 +171,8 @@ static void a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woke
     offer(*state, 0, 1, false);
     assert_int_equal(claim(*state, 0, busy), 0);
     assert_int_equal(claim(*state, 0, busy), NOTHING);
-    assert_int_equal(claim(*state, 0, (struct ring_capacity){ALL_LANES, 1, .was_notified = true}), 1);
+    assert_int_equal(claim(*state, 0, (struct ring_capacity){ALL_LANES, 1, .was_notified = true}),
+                     1);
 }
 
 static void an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica(void **state)
@@ -183,7 +184,7 @@ static void an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica(void
     assert_true(last_outcome.must_notify_core);
 }
 
-static void a_closed_place_claims_nothing_and_nothing_is_left_for_it(void **state)
+static void a_closed_consumer_claims_nothing_and_nothing_is_left_for_it(void **state)
 {
     struct world *world = *state;
 
@@ -239,8 +240,8 @@ static void offer_now(int number)
     offer(interrupted, 0, 7, false);
 }
 
-/* The core finds it busy, and so does not wake it. A fault on its first write, which is to its
- * sign, lets the core in at just that moment. */
+/* The core sees a busy consumer, and so does not notify it. A fault on the consumer's first write,
+ * which is to its status, lets the core make its offer at just that moment. */
 static void an_offer_made_as_a_replica_falls_asleep_is_not_missed(void **state)
 {
     struct sigaction before;
@@ -294,7 +295,7 @@ static void whatever_is_written_over_the_memory_each_offer_ends_once(void **stat
 
 /* ---- With threads for replicas ---- */
 
-static void *pull(void *argument)
+static void *consume(void *argument)
 {
     struct replica *replica = argument;
     struct ring_entry entry;
@@ -302,7 +303,7 @@ static void *pull(void *argument)
 
     while (!replica->world->is_over) {
         if (!ring_claim(&replica->consumer, idle, &entry).claimed) {
-            sem_wait(&replica->wakes);
+            sem_wait(&replica->notifications);
             continue;
         }
         struct offer *offer = &replica->world->offers[entry.id];
@@ -318,14 +319,14 @@ static void *pull(void *argument)
 static void start_threads(struct world *world, unsigned count)
 {
     for (struct replica *each = world->replicas; each < world->replicas + count; each++)
-        assert_int_equal(pthread_create(&each->thread, NULL, pull, each), 0);
+        assert_int_equal(pthread_create(&each->thread, NULL, consume, each), 0);
 }
 
-static void wake_one(struct world *world)
+static void notify_one(struct world *world)
 {
     for (unsigned ring_index = 0; ring_index < REPLICAS; ring_index++) {
         if (ring_change_state(ring_status(&world->ring, ring_index), RING_ASLEEP, RING_NOTIFIED)) {
-            sem_post(&world->replicas[ring_index].wakes);
+            sem_post(&world->replicas[ring_index].notifications);
             return;
         }
     }
@@ -341,7 +342,7 @@ static void each_offer_is_claimed_whole_or_withdrawn_exactly_once(void **state)
         for (collect(world, lane); !ring_has_room(&world->ring, lane); collect(world, lane))
             sched_yield();
         offer(world, lane, id, false);
-        wake_one(world);
+        notify_one(world);
         if (check_one_in(2))
             withdraw(world, victim % LANES, victim);
     }
@@ -367,14 +368,14 @@ static void wait_for_claim(struct world *world)
     assert_int_equal(sem_timedwait(&world->claimed, &deadline), 0);
 }
 
-static void no_wake_is_lost(void **state)
+static void no_notification_is_lost(void **state)
 {
     struct world *world = *state;
 
     start_threads(world, 1);
     for (unsigned id = 0; id < OFFERS; id++) {
         offer(world, 0, id % 4, false);
-        wake_one(world);
+        notify_one(world);
         wait_for_claim(world);
         collect(world, 0);
     }
@@ -386,17 +387,17 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         RING_TEST(the_oldest_offer_in_a_lane_with_room_is_claimed),
-        RING_TEST(a_steered_offer_waits_for_its_replica_and_holds_up_no_other),
-        RING_TEST(a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_woken),
+        RING_TEST(an_offer_with_affinity_waits_for_its_replica_and_holds_up_no_other),
+        RING_TEST(a_busy_replica_leaves_one_offer_for_each_idle_one_unless_it_was_notified),
         RING_TEST(an_offer_that_must_run_alone_holds_its_lane_for_an_idle_replica),
-        RING_TEST(a_closed_place_claims_nothing_and_nothing_is_left_for_it),
+        RING_TEST(a_closed_consumer_claims_nothing_and_nothing_is_left_for_it),
         RING_TEST(a_replica_that_empties_a_full_ring_asks_once_for_more),
         RING_TEST(a_payload_that_does_not_fit_must_be_fetched),
         RING_TEST(a_replica_cannot_shrink_the_memory),
         RING_TEST(an_offer_made_as_a_replica_falls_asleep_is_not_missed),
         RING_TEST(whatever_is_written_over_the_memory_each_offer_ends_once),
         RING_TEST(each_offer_is_claimed_whole_or_withdrawn_exactly_once),
-        RING_TEST(no_wake_is_lost),
+        RING_TEST(no_notification_is_lost),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -9,7 +9,7 @@
 
 enum { LANES = 2, REPLICAS = 3, OFFERS_MAX = 1024 };
 
-enum step { OFFER, WITHDRAW, COLLECT, CLAIM, SHUN, SCRIBBLE, STEPS };
+enum step { OFFER, WITHDRAW, COLLECT, CLAIM, EXCLUDE, SCRIBBLE, STEPS };
 
 struct offered {
     unsigned lane, holder;
@@ -21,7 +21,7 @@ struct world {
     struct ring ring;
     struct offered offers[OFFERS_MAX]; /* By id. */
     size_t count, claims;
-    bool is_spoilt;
+    bool is_corrupted;
 };
 
 static void offer(struct world *world, uint64_t choice)
@@ -44,17 +44,18 @@ static void offer(struct world *world, uint64_t choice)
     }
 }
 
-static void note_end(const struct world *world, struct offered *offered, unsigned ring_index)
+static void record_end(const struct world *world, struct offered *offered, unsigned ring_index)
 {
-    assert(!offered->has_ended && (ring_index <= RING_CONSUMERS_MAX || ring_index == RING_WITHDRAWN));
-    assert(world->is_spoilt || ring_index == offered->holder);
+    assert(!offered->has_ended &&
+           (ring_index <= RING_CONSUMERS_MAX || ring_index == RING_WITHDRAWN));
+    assert(world->is_corrupted || ring_index == offered->holder);
     offered->has_ended = true;
 }
 
 static void withdraw(struct world *world, struct offered *offered)
 {
     if (!offered->has_ended)
-        note_end(world, offered, ring_withdraw(&world->ring, offered->lane, offered->ticket));
+        record_end(world, offered, ring_withdraw(&world->ring, offered->lane, offered->ticket));
 }
 
 static void collect(struct world *world, unsigned lane)
@@ -63,7 +64,7 @@ static void collect(struct world *world, unsigned lane)
 
     for (struct offered *offered; (offered = ring_collect(&world->ring, lane, &ring_index));) {
         assert(offered->lane == lane && ring_index != RING_WITHDRAWN);
-        note_end(world, offered, ring_index);
+        record_end(world, offered, ring_index);
     }
 }
 
@@ -77,7 +78,7 @@ static void claim(struct world *world, uint64_t choice)
     if (!outcome.claimed)
         return;
     assert(capacity.lanes >> outcome.lane & 1 && entry.size <= RING_PAYLOAD_BYTES);
-    if (world->is_spoilt)
+    if (world->is_corrupted)
         return;
     struct offered *offered = &world->offers[entry.id];
     assert(!offered->has_ended && offered->holder == RING_WITHDRAWN &&
@@ -95,12 +96,13 @@ static void scribble(struct world *world, uint64_t choice, struct bytes *input)
     uint64_t index = fuzz_take(input, 1) % RING_ENTRIES, value = fuzz_take(input, 8);
     struct ring_entry *entry = &lane->entries[index];
     struct consumer_status *status = &memory->statuses[index % REPLICAS];
-    void *const words[] = {&memory->status_count, &status->state,    &status->running,      &lane->oldest,
-                           &lane->next,     &lane->has_more, &lane->words[index], &entry->id,
-                           &entry->order,   &entry->excluded, &entry->flags};
+    void *const words[] = {&memory->status_count, &status->state, &status->running,
+                           &lane->oldest,         &lane->next,    &lane->has_more,
+                           &lane->words[index],   &entry->id,     &entry->order,
+                           &entry->excluded,      &entry->flags};
 
     memcpy(words[choice / LANES % (sizeof words / sizeof *words)], &value, sizeof value);
-    world->is_spoilt = true;
+    world->is_corrupted = true;
 }
 
 static void take_step(struct world *world, struct bytes *input)
@@ -118,7 +120,7 @@ static void take_step(struct world *world, struct bytes *input)
         collect(world, choice % LANES);
     else if (step == CLAIM)
         claim(world, choice);
-    else if (step == SHUN && recent && !recent->has_ended)
+    else if (step == EXCLUDE && recent && !recent->has_ended)
         ring_exclude(&world->ring, recent->lane, recent->ticket, fuzz_take(input, 1));
     else if (step == SCRIBBLE)
         scribble(world, choice, input);

@@ -1,4 +1,4 @@
-"""The processes that requests start. A replica's children end with it, so it waits for these."""
+"""Tracks the processes that requests start. They die with the replica, so a drain awaits them."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from hotdesk.base.import_hooks import after_import
 from hotdesk.worker import requests
 
 _joined: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# `subprocess` keeps a running one alive even if the user's code does not.
+# `subprocess` keeps a running Popen alive even if the user's code does not.
 _programs: "weakref.WeakSet[subprocess.Popen[Any]]" = weakref.WeakSet()
 
 
@@ -22,27 +22,27 @@ def watch() -> None:
     construct: Callable[..., None] = subprocess.Popen.__init__
 
     @functools.wraps(construct)
-    def construct_noted(child: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_tracked(child: Any, *args: Any, **kwargs: Any) -> None:
         construct(child, *args, **kwargs)
         # A library's child is more likely its server than a job.
         if requests.served() and origins.is_users(sys._getframe(1).f_code.co_filename):
             _programs.add(child)
 
-    subprocess.Popen.__init__ = construct_noted  # type: ignore[method-assign, assignment]
+    subprocess.Popen.__init__ = construct_tracked  # type: ignore[method-assign, assignment]
 
 
 def unjoined() -> Iterator[str]:
-    """Those that run the user's Python, and that Python would join before its exit handlers."""
+    """Describes the user's `multiprocessing` children that Python would join at exit."""
     for child in list(_joined):
         try:
             if child.is_alive():
                 yield f"the process {child.name}"
-        except ValueError:  # It has been closed.
+        except ValueError:  # The process object has been closed.
             pass
 
 
-def outlast_programs(tell: Callable[[str], None]) -> None:
-    """Those that would outlive another server: nothing has ended them, not even its exit."""
+def wait_for_programs(report: Callable[[str], None]) -> None:
+    """Waits for the `subprocess` children, which under another server would outlive its exit."""
     running = [child for child in list(_programs) if child.poll() is None]
     for child in running:
         for pipe in child.stdin, child.stdout, child.stderr:
@@ -50,7 +50,7 @@ def outlast_programs(tell: Callable[[str], None]) -> None:
                 with open(os.devnull, "r+b") as nothing:
                     os.dup2(nothing.fileno(), pipe.fileno())
     for child in running:
-        tell(f"a child process (pid {child.pid}) that a request started")
+        report(f"a child process (pid {child.pid}) that a request started")
         child.wait()
 
 
@@ -58,10 +58,10 @@ def _watch_multiprocessing(module: Any) -> None:
     start = module.BaseProcess.start
 
     @functools.wraps(start)
-    def start_noted(child: Any) -> None:
+    def start_tracked(child: Any) -> None:
         code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
         start(child)
         if code and origins.is_users(code.co_filename) and requests.served() and not child.daemon:
             _joined.add(child)
 
-    module.BaseProcess.start = start_noted
+    module.BaseProcess.start = start_tracked

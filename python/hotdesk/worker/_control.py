@@ -16,19 +16,19 @@ _ERROR_CHARACTERS_MAX = 100_000
 
 
 class _Thread(threading.local):
-    wire_fd = _native.WIRE_FD
+    socket_fd = _native.WIRE_FD
 
 
 _thread = _Thread()
 
 
 def set_socket_fd(fd: int) -> None:
-    """For a thread that runs a replica of its own, and so has its own socket to the core."""
-    _thread.wire_fd = fd
+    """Gives the calling thread, which runs a consumer, its own socket to the core."""
+    _thread.socket_fd = fd
 
 
 def socket_fd() -> int:
-    return _thread.wire_fd
+    return _thread.socket_fd
 
 
 def send(op: str, **fields: Any) -> None:
@@ -46,7 +46,7 @@ def send(op: str, **fields: Any) -> None:
 
 
 def receive() -> tuple[dict[str, Any], int]:
-    """The next message, and the descriptor that came with it or -1."""
+    """Returns the next message, and the descriptor that came with it or -1."""
     try:
         text, fd = _native.receive_control()
     except ConnectionError:
@@ -55,11 +55,8 @@ def receive() -> tuple[dict[str, Any], int]:
 
 
 def describe_error(error: BaseException) -> str:
-    """`explain`, within what a message can carry."""
-    try:
-        text = texts.escaped(explain(error))
-    except BaseException:  # Describing an exception runs its own code.
-        text = type(error).__name__
+    """Returns `explain(error)`, shortened to fit in a message."""
+    text = texts.escaped(explain(error))
     if len(text) > _ERROR_CHARACTERS_MAX:
         half = _ERROR_CHARACTERS_MAX // 2
         return f"{text[:half]}\n[...]\n{text[-half:]}"
@@ -68,18 +65,20 @@ def describe_error(error: BaseException) -> str:
 
 def fail(error: BaseException) -> NoReturn:
     output.flush()
-    send("failed", error=describe_error(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error))
+    send(
+        "failed", error=describe_error(error), out_of_gpu_memory=_gpu_errors.is_out_of_memory(error)
+    )
     os._exit(1)
 
 
 def exit_cleanly() -> NoReturn:
-    """Exits as Python would, but joins nothing: `_leaving` has waited for what was at work."""
+    """Exits as Python would, but joins nothing: the drain has already waited for work."""
     if multiprocessing := sys.modules.get("multiprocessing.process"):
-        # Its exit function ends daemons, but would wait for ever for a pool's idle workers.
+        # That module's exit function ends daemons, but would wait for a pool's idle workers.
         for child in multiprocessing.active_children():
             child._config["daemon"] = True
     atexit._run_exitfuncs()
     output.flush()
     _open_files.flush()
-    _children.outlast_programs(lambda work: send("finishing", work=work))
+    _children.wait_for_programs(lambda work: send("finishing", work=work))
     os._exit(0)

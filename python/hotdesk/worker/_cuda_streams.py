@@ -1,7 +1,7 @@
-"""Gives each member of a process a CUDA stream, so that its kernels do not queue behind others.
+"""Gives each consumer of a process a CUDA stream, so that its kernels do not queue behind others.
 
-The stream is the driver's, lent to both torch and CuPy, since code that mixes them counts on their
-sharing one. It is a blocking stream, unlike those that torch makes: it waits for the default
+The driver creates the stream, and torch and CuPy both use it, since code that mixes them expects
+one stream. It is a blocking stream, unlike those that torch makes: it waits for the default
 stream and the default stream for it. So whatever we cannot move onto it, such as the constructor's
 work or another library's, stays in order, and costs only overlap.
 """
@@ -22,19 +22,19 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _lock = threading.Lock()
-_streams: dict[int, int | None] = {}  # By member; None until there is a context to make it in.
+_streams: dict[int, int | None] = {}  # By consumer index. None until there is a CUDA context.
 
 
-def allow(member: int) -> None:
-    """Once every constructor has returned. What they share was made on the default stream."""
-    _streams[member] = None
+def enable(index: int) -> None:
+    """Call it after every constructor, so that what they share is made on the default stream."""
+    _streams[index] = None
     os.register_at_fork(after_in_child=_streams.clear)  # A child can make no CUDA call.
 
 
-def follow(member: int) -> None:
-    """Before a thread runs a member's call. A framework that starts later is caught at the next."""
+def use(index: int) -> None:
+    """Moves the calling thread to a consumer's stream, in each framework that has started CUDA."""
     cuda, cupy = _gpu.torch_cuda(), sys.modules.get("cupy")
-    if not (cuda or cupy) or not (stream := _stream_of(member)):
+    if not (cuda or cupy) or not (stream := _stream_of(index)):
         return
     if cuda and _thread.torch != stream:
         cuda.set_stream(cuda.ExternalStream(stream))
@@ -45,8 +45,8 @@ def follow(member: int) -> None:
         _thread.cupy = stream
 
 
-def _stream_of(member: int) -> int | None:
-    if member in _streams and not _streams[member]:
+def _stream_of(index: int) -> int | None:
+    if index in _streams and not _streams[index]:
         with _lock:
-            _streams[member] = _streams[member] or _gpu.create_stream()
-    return _streams.get(member)
+            _streams[index] = _streams[index] or _gpu.create_stream()
+    return _streams.get(index)

@@ -14,7 +14,7 @@ _driver: ctypes.CDLL | None = None
 
 
 def peak_bytes() -> int:
-    """The most that torch has held on one device. The driver's figure misses a brief peak."""
+    """Returns torch's peak on any one device. The driver's figure would miss a brief peak."""
     cuda = torch_cuda()
     if cuda is None:
         return 0
@@ -31,7 +31,7 @@ def reset_peak() -> None:
 
 
 def empty_caches() -> None:
-    """Whatever is left on the device is copied to host memory when the process is parked."""
+    """Frees cached GPU memory, which a park would otherwise copy to host memory."""
     cuda = torch_cuda()
     cupy = sys.modules.get("cupy") if _count_devices() else None
     if cuda or cupy:
@@ -43,13 +43,13 @@ def empty_caches() -> None:
 
 
 def skip_housekeeping() -> None:
-    """For the shutdown code of a parked replica, where any call to the driver would block."""
+    """Disables torch's clean-up calls, which would block in a parked replica's shutdown code."""
     if cuda := torch_cuda():
         cuda.empty_cache = cuda.ipc_collect = cuda.synchronize = lambda *_, **__: None
 
 
 def has_fatal_error() -> bool | None:
-    """Whether a context has an error that only a new process is rid of; None if it cannot say."""
+    """Whether a context has an error that only a new process can clear. None if that is unknown."""
     try:
         results = [_in_context(ordinal, _query) for ordinal in range(_count_devices())]
     except AttributeError:  # A library that stands in for the driver, and lacks a call.
@@ -58,7 +58,7 @@ def has_fatal_error() -> bool | None:
 
 
 def create_stream() -> int | None:
-    """A blocking stream, if the process sees one device and the user's code has a context there."""
+    """Returns a blocking stream, if the process sees one device and has a context on it."""
     stream = ctypes.c_void_p()
     if _count_devices() == 1:
         _in_context(0, lambda driver: driver.cuStreamCreate(ctypes.byref(stream), 0))
@@ -66,14 +66,14 @@ def create_stream() -> int | None:
 
 
 def torch_cuda() -> Any:
-    """None until torch has started CUDA."""
+    """Returns `torch.cuda`, or None until torch has started CUDA."""
     cuda = sys.modules.get("torch.cuda")
     # Another thread may be halfway through importing it.
     return cuda if getattr(cuda, "_initialized", False) else None
 
 
 def _count_devices() -> int:
-    """0 until the user's code has initialised the driver."""
+    """Returns 0 until the user's code has initialised the driver."""
     global _driver
     try:
         _driver = _driver or ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
@@ -84,19 +84,19 @@ def _count_devices() -> int:
 
 
 def _query(driver: ctypes.CDLL) -> int:
-    """It waits for nothing."""
+    """Returns the default stream's status, without waiting."""
     return int(driver.cuStreamQuery(None))
 
 
 def _in_context(ordinal: int, call: Callable[[ctypes.CDLL], int]) -> int | None:
-    """The CUresult of the call, or None if the device has no context."""
+    """Returns the CUresult of the call, or None if the device has no context."""
     assert _driver
     device, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     context = ctypes.c_void_p()
 
     _driver.cuDeviceGet(ctypes.byref(device), ordinal)
     _driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
-    if not is_active:  # Retaining it would make one.
+    if not is_active:  # Retaining the context would create it.
         return None
     result = int(_driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
     if result:

@@ -1,9 +1,9 @@
-"""Recognises a GPU's errors by what they say, since most libraries have no class for them."""
+"""Recognises a GPU's errors by their text, since most libraries have no class for them."""
 
 import re
 from collections.abc import Iterator
 
-from hotdesk.base import texts
+from hotdesk.base import errors, texts
 
 _OUT_OF_MEMORY = re.compile(
     "|".join(
@@ -12,14 +12,14 @@ _OUT_OF_MEMORY = re.compile(
             r"\bCUDA error:? 2\b|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
             r"\bCU[A-Z]+_(STATUS_)?ALLOC_FAILED|CUDNN_STATUS_\w*DEVICE_ALLOCATION_FAILED",
             r"OOM when allocating.*\bGPU|Dst tensor is not initialized",  # TensorFlow
-            # XLA, under JAX or TensorFlow. It has other words for the host's memory.
+            # XLA, under JAX or TensorFlow. It has other messages for the host's memory.
             r"Out of memory while trying to allocate|Failed to allocate request for .* on device",
             r"Underlying backend ran out of memory",
             r"BFCArena.*Failed to allocate memory",  # onnxruntime
         )
     )
 )
-# These do not say which memory they mean, so they count only from the class that a GPU's has.
+# These do not say which memory ran out, so they count only from a GPU library's exception class.
 _OUT_OF_MEMORY_BY_CLASS = {
     ("cupy", "OutOfMemoryError"): re.compile("Out of memory allocating"),
     ("tensorflow", "ResourceExhaustedError"): re.compile(
@@ -57,12 +57,12 @@ _END_CHARACTERS_MAX = 4096
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Of a GPU's memory, that is."""
+    """Whether the error says that a GPU's memory ran out."""
     return any(map(_says_out_of_memory, chain_of(error)))
 
 
 def find_fatal(error: BaseException) -> str | None:
-    """The words, if any, in which the error says that the CUDA context is beyond use."""
+    """Returns the line, if any, in which the error says that the CUDA context is unusable."""
     for each in chain_of(error):
         for line in _text(each).splitlines():
             if _FATAL.search(line):
@@ -72,23 +72,20 @@ def find_fatal(error: BaseException) -> str | None:
 
 def _says_out_of_memory(error: BaseException) -> bool:
     kind, text = type(error), _text(error)
-    own_words = _OUT_OF_MEMORY_BY_CLASS.get((kind.__module__.partition(".")[0], kind.__name__))
-    return bool(_OUT_OF_MEMORY.search(text) or (own_words and own_words.search(text)))
+    by_class = _OUT_OF_MEMORY_BY_CLASS.get((kind.__module__.partition(".")[0], kind.__name__))
+    return bool(_OUT_OF_MEMORY.search(text) or (by_class and by_class.search(text)))
 
 
 def _text(error: BaseException) -> str:
-    """Both ends of a long one. TensorFlow puts a whole Python stack before the cause."""
-    try:
-        text = str(error)
-    except Exception:
-        return ""
+    """Keeps both ends of a long text, since TensorFlow puts a whole stack before the cause."""
+    text = errors.text_of(error)
     if len(text) <= 2 * _END_CHARACTERS_MAX:
         return text
     return f"{text[:_END_CHARACTERS_MAX]}\n{text[-_END_CHARACTERS_MAX:]}"
 
 
 def chain_of(error: BaseException) -> Iterator[BaseException]:
-    """The error with its causes, its contexts and the members of its groups."""
+    """Yields the error, its causes, its contexts and the members of its groups."""
     seen: set[int] = set()
     pending: list[object] = [error]
     while pending:

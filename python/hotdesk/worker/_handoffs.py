@@ -1,4 +1,4 @@
-"""Stands where work is handed to another thread, so that something of the caller's can go along."""
+"""Hooks each way of handing work to another thread, so that the caller's state can go with it."""
 
 import functools
 import threading

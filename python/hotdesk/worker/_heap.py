@@ -2,7 +2,7 @@
 
 import ctypes
 
-# Largest first, so that the pages inside a large hole stay untouched. The last is the least chunk.
+# Largest first, so that the pages inside a large hole stay untouched. The last is malloc's minimum.
 _HOLE_BYTES = 65528, 4088, 1016, 248, 56, 24
 
 
@@ -23,7 +23,7 @@ class _Usage(ctypes.Structure):
 
 
 def fill_holes() -> None:
-    """Before forks: takes the free chunks for good, so that each fork allocates from new pages.
+    """Allocates every free chunk for good, so that later forks allocate from new pages.
 
     A small allocation in a hole would cost a fork its own copy of the whole page around it.
     """

@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
-# These are whole only once they are closed.
+# Files of these types are complete only once they are closed.
 _CONTAINERS = {
     "gzip": "GzipFile",
     "bz2": "BZ2File",

@@ -21,7 +21,7 @@ _waiters: dict[Request, asyncio.Future[None]] = {}
 
 
 def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
-    """Covers `run_in_executor` and `asyncio.to_thread`."""
+    """Counts the threads of `run_in_executor` and `asyncio.to_thread`."""
     original = loop.run_in_executor
 
     def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
@@ -33,7 +33,7 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def convert_stop_iteration() -> None:
-    """asyncio's futures cannot hold one, so whoever awaits a pool's call would wait for ever."""
+    """A future cannot hold a StopIteration, so whoever awaits a pool's call would wait for ever."""
     futures: Any = asyncio.futures
     original = futures._convert_future_exc
 
@@ -48,7 +48,7 @@ def convert_stop_iteration() -> None:
 
 
 def watch_anyio() -> None:
-    """Covers Starlette's and FastAPI's `def` routes."""
+    """Counts the threads of Starlette's and FastAPI's `def` routes."""
     _handoffs.wrap_anyio(_counted)
 
 
@@ -63,7 +63,7 @@ async def wait_for(request: Request) -> None:
 
 
 def enter(request: Request) -> None:
-    """Until `leave`, something that cancelling does not stop is working for this request."""
+    """Keeps the request's slot until `leave`, for work that cancelling does not stop."""
     with _lock:
         request.threads += 1
 
@@ -78,7 +78,7 @@ def leave(request: Request) -> None:
 
 def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
     request = requests.current.get()
-    if request is None:  # As for a batch.
+    if request is None:  # A batch belongs to no request.
         return functools.partial(_in_resized_pools, function)
 
     def call(*args: Any) -> Any:
@@ -86,7 +86,7 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return _in_resized_pools(function, *args)
         except Exception as error:
-            if request in _waiters:  # No one else is left to hear of it.
+            if request in _waiters:  # The task that would have reported it is cancelled.
                 errors.report(request.request_id, error)
             raise
         finally:
@@ -96,5 +96,5 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_resized_pools(function: Callable[..., Any], *args: Any) -> Any:
-    _thread_pools.follow()
+    _thread_pools.resize_for_thread()
     return function(*args)

@@ -44,34 +44,34 @@ class _Pool(NamedTuple):
     is_per_thread: bool
 
 
-class _Order(NamedTuple):
+class _Resize(NamedTuple):
     size: int
-    pools: list[_Pool]  # Those that each thread must resize for itself.
+    pools: list[_Pool]  # The pools that each thread must resize for itself.
 
 
 _given = ""  # OMP_NUM_THREADS, as hotdesk last set it.
 _torch_was_sized = False
-_order: _Order | None = None
+_latest: _Resize | None = None
 _thread = threading.local()
 _lock = threading.Lock()
 
 
 def watch() -> None:
-    """Before the user's import."""
+    """Starts to notice whether the user chooses a size. Call it before the user's import."""
     global _given
     _given = os.environ.get(_OURS[0], "")
     after_import("torch", _watch_torch)
 
 
 def resize(count: int) -> None:
-    """On each replica's own thread. The others catch up in `follow`."""
+    """Call it on each consumer's thread. Other threads catch up in `resize_for_thread`."""
     with _lock:
         _resize(count)
-    follow()
+    resize_for_thread()
 
 
 def _resize(count: int) -> None:
-    global _given, _order
+    global _given, _latest
     if str(count) == _given:
         return
     pools = list(_find_pools())
@@ -82,20 +82,20 @@ def _resize(count: int) -> None:
     _given = str(count)
     for pool in pools:
         pool.resize(count)
-    _order = _Order(count, [pool for pool in pools if pool.is_per_thread])
+    _latest = _Resize(count, [pool for pool in pools if pool.is_per_thread])
 
 
-def follow() -> None:
-    """On any other thread, before it runs the user's code."""
-    order = _order
-    if order and getattr(_thread, "order", None) is not order and not _torch_was_sized:
-        _thread.order = order
-        for pool in order.pools:
-            pool.resize(order.size)
+def resize_for_thread() -> None:
+    """Applies the latest size to the calling thread. Call it before running the user's code."""
+    latest = _latest
+    if latest and getattr(_thread, "latest", None) is not latest and not _torch_was_sized:
+        _thread.latest = latest
+        for pool in latest.pools:
+            pool.resize(latest.size)
 
 
 def _watch_torch(torch: Any) -> None:
-    """Its size alone would not show a choice that happens to equal ours."""
+    """Records a call of `set_num_threads`, since the user's choice may happen to equal ours."""
     if not (original := getattr(torch, "set_num_threads", None)):
         return
 

@@ -1,8 +1,8 @@
 """Which replica the calling thread works for, where `replicas_per_process` puts several in one.
 
-The replicas of a process are its members, numbered from 0. Each has a thread that runs its event
-loop. Any other thread works for the member that started it, and a pool's thread for the member
-whose call it is running. In a process with one member none of this is set up, and costs nothing.
+Those replicas are the process's consumers, indexed from 0. Each has a thread that runs its event
+loop. Any other thread works for the consumer that started it, and a pool's thread for the consumer
+whose call it is running. With one consumer, none of this is set up.
 """
 
 import threading
@@ -23,23 +23,23 @@ def index() -> int:
     return _thread.index
 
 
-def work_for(member: int) -> None:
-    _thread.index = member
-    _cuda_streams.follow(member)
+def set_index(consumer: int) -> None:
+    _thread.index = consumer
+    _cuda_streams.use(consumer)
 
 
-def follow_threads() -> None:
-    """From now on, work that is handed to another thread takes its member along."""
-    _handoffs.wrap_threads(_for_this_member)
-    _handoffs.wrap_pools(_for_this_member)
-    _handoffs.wrap_anyio(_for_this_member)
+def propagate_to_threads() -> None:
+    """From now on, work that is handed to another thread inherits the consumer index."""
+    _handoffs.wrap_threads(_for_this_consumer)
+    _handoffs.wrap_pools(_for_this_consumer)
+    _handoffs.wrap_anyio(_for_this_consumer)
 
 
-def _for_this_member(function: Callable[..., Any]) -> Callable[..., Any]:
-    member = _thread.index
+def _for_this_consumer(function: Callable[..., Any]) -> Callable[..., Any]:
+    consumer = _thread.index
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        work_for(member)
+        set_index(consumer)
         return function(*args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""A replica's event loop. It is made as late as can be, since a process with one cannot fork."""
+"""A replica's event loop, created as late as possible, since a process with one cannot fork."""
 
 import asyncio
 import gc
@@ -15,7 +15,7 @@ from hotdesk.worker import consumers
 
 _T = TypeVar("_T")
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By member.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By consumer index.
 
 
 def get() -> asyncio.AbstractEventLoop:
@@ -29,12 +29,12 @@ def get() -> asyncio.AbstractEventLoop:
 
 
 def is_replica_loop(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether it is a replica's, which runs for as long as the process."""
+    """Whether the loop is a replica's, and so runs for as long as the process."""
     return loop in _loops.values()
 
 
 def run_before_fork(constructor: Coroutine[Any, Any, _T]) -> _T:
-    """On a loop that no replica will have, so nothing may go on needing it."""
+    """Runs a constructor on a temporary loop. Raises `Unshareable` if it still needs that loop."""
     loop: Any = asyncio.SelectorEventLoop()  # Unlike uvloop's, it shows what it has pending.
     result: _T = loop.run_until_complete(constructor)
     if asyncio.all_tasks(loop):

@@ -10,28 +10,28 @@ if TYPE_CHECKING:
 
 current: "ContextVar[Request | None]" = ContextVar("hotdesk.request", default=None)
 
-# Each hears of every request that no one waits for any more, on its replica's event loop.
+# Called with each request that is cancelled, on its consumer's event loop.
 cancellation_listeners: "list[Callable[[Request], None]]" = []
 
 
 class CancellationError(Exception):
-    """Something that the code waited for was cancelled. That is no news if its request was too."""
+    """Something that the code waited for was cancelled. Not logged if the request was too."""
 
 
 class _Thread(threading.local):
-    helps: "Request | None" = None  # See _request_threads.
+    request: "Request | None" = None  # The request that handed work to this thread.
 
 
 thread = _Thread()
 
 
 def served() -> "Request | None":
-    """A thread that outlives the request which started it serves none from then on."""
-    return current.get() or (thread.helps if thread.helps and thread.helps.task else None)
+    """Returns the current request. A thread that outlives its request serves none."""
+    return current.get() or (thread.request if thread.request and thread.request.task else None)
 
 
 def current_header(name: bytes) -> bytes | None:
-    """The first value of that header, whose name is in lower case."""
+    """Returns the first value of a header of the current request. `name` is in lower case."""
     if request := served():
         for found, value in request.headers:
             if found == name:
@@ -40,6 +40,6 @@ def current_header(name: bytes) -> bytes | None:
 
 
 def current_id() -> str | None:
-    """Its X-Request-ID; None outside a request."""
+    """Returns the current X-Request-ID, or None outside a request."""
     request = served()
     return None if request is None else request.request_id

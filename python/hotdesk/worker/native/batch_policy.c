@@ -1,4 +1,5 @@
-#include "batch_policy.h"
+/* policy/queue/batch.h as a Python type, on the monotonic clock. */
+#include "module.h"
 
 #include "base/alloc.h"
 #include "base/units.h"
@@ -7,7 +8,7 @@
 struct batch_policy {
     PyObject_HEAD
     struct batcher batcher;
-    uint64_t *proposal; /* From `choose` until `start`. */
+    uint64_t *proposal; /* The ids that choose() returned, kept for start(). */
     size_t proposal_count;
 };
 
@@ -37,7 +38,7 @@ static PyObject *method_add(struct batch_policy *policy, PyObject *arguments)
 
     if (!PyArg_ParseTuple(arguments, "KKII", &id, &group, &rows, &length))
         return NULL;
-    batch_add(&policy->batcher, (struct batch_call){id, group, rows, length, module_now_ns()});
+    batch_add(&policy->batcher, (struct batch_call){id, group, rows, length, worker_now_ns()});
     Py_RETURN_NONE;
 }
 
@@ -51,27 +52,24 @@ static PyObject *method_cancel(struct batch_policy *policy, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-static PyObject *method_is_full(struct batch_policy *policy, PyObject *unused)
+static PyObject *method_is_full(struct batch_policy *policy, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     return PyBool_FromLong(batch_is_full(&policy->batcher));
 }
 
-static PyObject *method_wait_s(struct batch_policy *policy, PyObject *unused)
+static PyObject *method_wait_s(struct batch_policy *policy, PyObject *Py_UNUSED(unused))
 {
-    uint64_t now_ns = module_now_ns(), due_ns = batch_due_ns(&policy->batcher, now_ns);
+    uint64_t now_ns = worker_now_ns(), due_ns = batch_due_ns(&policy->batcher, now_ns);
 
-    (void)unused;
     if (due_ns == NEVER)
         Py_RETURN_NONE;
     return PyFloat_FromDouble(units_seconds(units_max(due_ns, now_ns) - now_ns));
 }
 
-static PyObject *method_choose(struct batch_policy *policy, PyObject *unused)
+static PyObject *method_choose(struct batch_policy *policy, PyObject *Py_UNUSED(unused))
 {
     size_t waiting_count = policy->batcher.waiting_count;
 
-    (void)unused;
     policy->proposal = alloc_resize(policy->proposal, (waiting_count + 1) * sizeof(uint64_t));
     policy->proposal_count = waiting_count ? batch_choose(&policy->batcher, policy->proposal) : 0;
 
@@ -86,7 +84,7 @@ static PyObject *method_choose(struct batch_policy *policy, PyObject *unused)
 
 static PyObject *method_start(struct batch_policy *policy, PyObject *arguments)
 {
-    uint64_t now_ns = module_now_ns();
+    uint64_t now_ns = worker_now_ns();
     unsigned count;
 
     if (!PyArg_ParseTuple(arguments, "I", &count))
@@ -100,7 +98,7 @@ static PyObject *method_start(struct batch_policy *policy, PyObject *arguments)
 
 static PyObject *method_finish(struct batch_policy *policy, PyObject *arguments)
 {
-    uint64_t now_ns = module_now_ns();
+    uint64_t now_ns = worker_now_ns();
     unsigned long long work, started_ns;
     struct batch_end end;
     int has_failed, ran_out_of_memory;
@@ -118,14 +116,14 @@ static PyObject *method_finish(struct batch_policy *policy, PyObject *arguments)
 }
 
 static PyMethodDef methods[] = {
-    {"limit", (PyCFunction)method_limit, METH_VARARGS, NULL},
-    {"add", (PyCFunction)method_add, METH_VARARGS, NULL},
-    {"cancel", (PyCFunction)method_cancel, METH_VARARGS, NULL},
-    {"is_full", (PyCFunction)method_is_full, METH_NOARGS, NULL},
-    {"wait_s", (PyCFunction)method_wait_s, METH_NOARGS, NULL},
-    {"choose", (PyCFunction)method_choose, METH_NOARGS, NULL},
-    {"start", (PyCFunction)method_start, METH_VARARGS, NULL},
-    {"finish", (PyCFunction)method_finish, METH_VARARGS, NULL},
+    {"limit", (PyCFunction)method_limit, METH_VARARGS},
+    {"add", (PyCFunction)method_add, METH_VARARGS},
+    {"cancel", (PyCFunction)method_cancel, METH_VARARGS},
+    {"is_full", (PyCFunction)method_is_full, METH_NOARGS},
+    {"wait_s", (PyCFunction)method_wait_s, METH_NOARGS},
+    {"choose", (PyCFunction)method_choose, METH_NOARGS},
+    {"start", (PyCFunction)method_start, METH_VARARGS},
+    {"finish", (PyCFunction)method_finish, METH_VARARGS},
     {0},
 };
 

@@ -1,96 +1,54 @@
 #include "module.h"
 
 #include "base/units.h"
-#include "batch_policy.h"
-#include "exchange.h"
-#include "puller.h"
-#include "step.h"
-#include "wire/wire.h"
 
 #include <signal.h>
 #include <sys/prctl.h>
-#include <time.h>
 
 struct names names;
 PyObject *disconnected_error;
-PyTypeObject *exchange_type, *step_type;
+PyTypeObject *request_type, *awaitable_type;
 
-void *module_new(PyTypeObject *type)
-{
-    return PyType_GenericAlloc(type, 0);
-}
-
-void module_free(void *object)
-{
-    PyTypeObject *type = Py_TYPE(object);
-    PyObject_Free(object);
-    Py_DECREF(type);
-}
-
-int module_set_item(PyObject *dict, PyObject *key, PyObject *value)
-{
-    int result = value ? PyDict_SetItem(dict, key, value) : -1;
-    Py_XDECREF(value);
-    return result;
-}
-
-uint64_t module_now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return SECONDS(now.tv_sec) + (uint64_t)now.tv_nsec;
-}
-
-static PyObject *raise_errno(int error)
-{
-    errno = -error;
-    return PyErr_SetFromErrno(PyExc_OSError);
-}
-
-static PyObject *send_control(PyObject *module, PyObject *arguments)
+static PyObject *send_control(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     struct bytes json;
     Py_ssize_t size;
     int fd;
 
-    (void)module;
     if (!PyArg_ParseTuple(arguments, "is#", &fd, &json.data, &size))
         return NULL;
     json.size = (size_t)size;
     int error = wire_send_control(fd, json);
-    return error ? raise_errno(error) : Py_NewRef(Py_None);
+    return error ? module_raise_errno(error) : Py_NewRef(Py_None);
 }
 
-static PyObject *receive_control(PyObject *module, PyObject *unused)
+static PyObject *receive_control(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     struct buffer input = {0};
     struct wire_frame frame;
     int fd = -1;
 
-    (void)module, (void)unused;
     PyThreadState *thread = PyEval_SaveThread();
     int error = wire_receive(WIRE_FD, &input, &frame, &fd);
     PyEval_RestoreThread(thread);
     PyObject *result =
-        error ? raise_errno(error) : Py_BuildValue("Ni", module_bytes(frame.payload), fd);
+        error ? module_raise_errno(error) : Py_BuildValue("Ni", module_bytes(frame.payload), fd);
     buffer_fini(&input);
     return result;
 }
 
-static PyObject *die_with_parent(PyObject *module, PyObject *unused)
+static PyObject *die_with_parent(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    (void)module, (void)unused;
-    return prctl(PR_SET_PDEATHSIG, SIGKILL) ? raise_errno(-errno) : Py_NewRef(Py_None);
+    return prctl(PR_SET_PDEATHSIG, SIGKILL) ? module_raise_errno(-errno) : Py_NewRef(Py_None);
 }
 
 /* Python code could not look at so many objects without writing to their reference counts, which
  * would unshare their pages. */
-static PyObject *addresses_in(PyObject *module, PyObject *dict)
+static PyObject *addresses_in(PyObject *Py_UNUSED(module), PyObject *dict)
 {
     struct buffer found = {0};
     PyObject *key, *value;
 
-    (void)module;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
         uintptr_t pair[] = {(uintptr_t)key, (uintptr_t)value};
         buffer_add(&found, BYTES_OF(pair));
@@ -146,16 +104,15 @@ PyMODINIT_FUNC PyInit__native(void); /* NOLINT(misc-use-internal-linkage): Pytho
 PyMODINIT_FUNC PyInit__native(void)
 {
     static PyMethodDef functions[] = {
-        {"send_control", send_control, METH_VARARGS, NULL},
-        {"receive_control", receive_control, METH_NOARGS, NULL},
-        {"die_with_parent", die_with_parent, METH_NOARGS, NULL},
-        {"addresses_in", addresses_in, METH_O, NULL},
+        {"send_control", send_control, METH_VARARGS},
+        {"receive_control", receive_control, METH_NOARGS},
+        {"die_with_parent", die_with_parent, METH_NOARGS},
+        {"addresses_in", addresses_in, METH_O},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hotdesk.worker._native",
                                      .m_size = -1, .m_methods = functions};
-
-    static PyTypeObject *puller_type, *batch_policy_type;
+    static PyTypeObject *consumer_type, *batch_policy_type;
 
     PyObject *module = PyModule_Create(&definition);
     if (!module)
@@ -163,11 +120,13 @@ PyMODINIT_FUNC PyInit__native(void)
     disconnected_error =
         PyErr_NewException("hotdesk.worker._native.Disconnected", PyExc_OSError, NULL);
     if (PyModule_AddObjectRef(module, "Disconnected", disconnected_error) || make_names() ||
-        PyModule_AddIntConstant(module, "WIRE_FD", WIRE_FD) ||
-        add_type(module, &puller_spec, &puller_type) ||
+        PyModule_AddIntMacro(module, WIRE_FD) ||
+        PyModule_AddIntMacro(module, WIRE_KIND_WEBSOCKET) ||
+        PyModule_AddIntMacro(module, WIRE_KIND_CALL) ||
+        add_type(module, &consumer_spec, &consumer_type) ||
         add_type(module, &batch_policy_spec, &batch_policy_type) ||
-        add_type(module, &exchange_spec, &exchange_type) ||
-        add_type(module, &step_spec, &step_type))
+        add_type(module, &request_spec, &request_type) ||
+        add_type(module, &awaitable_spec, &awaitable_type))
         Py_CLEAR(module);
     return module;
 }

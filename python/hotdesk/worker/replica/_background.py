@@ -1,7 +1,7 @@
 """Finds the work that a replica has outside its requests. docs/lifecycle.md has the rules.
 
-Nothing is recorded as tasks and threads start. They are looked at only when the replica is to leave
-or be parked.
+Nothing is recorded as tasks and threads start. They are inspected only when the replica drains or
+is to be parked.
 """
 
 import asyncio
@@ -21,16 +21,16 @@ from hotdesk.worker._native import Request
 from hotdesk.worker.replica import _stacks
 from hotdesk.worker.replica._stacks import Outlook, Stack
 
-DOUBT_S = 5.0  # What a task or a thread gets if its stack cannot show that it will end.
+GRACE_S = 5.0  # How long to wait for a task or a thread whose stack does not show that it will end.
 
 _CPU_WINDOW_S = 0.05
 _CPU_SHARE_MIN = 0.05
 
-_loop_threads: set[int] = set()  # One for each member.
+_loop_threads: set[int] = set()  # The id of each consumer's thread.
 
 
 def request_of(task: "asyncio.Task[Any]") -> Request | None:
-    """The request that the task is, or was created by. Only Python 3.12 has `get_context`."""
+    """Returns the request that the task runs or was created by. `get_context` needs Python 3.12."""
     for each in getattr(task, "_context", None), *gc.get_referents(task):
         if isinstance(each, contextvars.Context):
             return each.get(requests.current)
@@ -38,49 +38,49 @@ def request_of(task: "asyncio.Task[Any]") -> Request | None:
 
 
 class Background:
-    """Describes what is unfinished now. Make it on the loop's thread, as the start-up ends."""
+    """Describes unfinished work. Create it on the loop's thread, as start-up ends."""
 
     def __init__(self) -> None:
         _loop_threads.add(threading.get_ident())
         self._from_start_up = weakref.WeakSet[Any]([*asyncio.all_tasks(), *threading.enumerate()])
-        self._handed_on = weakref.WeakSet[Any]()
-        self._doubted: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
-        self._cpu: dict[int, tuple[float, float]] = {}  # By thread: when, and its CPU time then.
+        self._queue_jobs = weakref.WeakSet[Any]()
+        self._grace_started: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+        self._cpu: dict[int, tuple[float, float]] = {}  # By thread id: a time and its CPU time.
 
-    def forget(self) -> None:
-        self._doubted.clear()
-        self._handed_on.clear()
+    def reset(self) -> None:
+        self._grace_started.clear()
+        self._queue_jobs.clear()
         self._cpu.clear()
 
-    def adopt_handed_on_work(self) -> bool:
-        """A queue's reader may start a task or a thread for each item, and no request shows there.
+    def adopt_queue_jobs(self) -> bool:
+        """Counts the jobs that a queue's reader has started as accepted work. Returns whether any.
 
-        Those that there are now count as accepted work. Later ones do not, or a timer that starts
-        one after another would hold the replica for ever. Returns whether there are any."""
+        Such a task or thread belongs to no request. Later jobs do not count, or a timer that starts
+        one after another would keep the replica for ever."""
         stacks: dict[Any, Stack] = {task: Stack.of_task(task) for task in asyncio.all_tasks()}
         stacks.update((thread, Stack.of_thread(frames)) for thread, frames in _threads())
         if any(stack.reads_queue() for stack in stacks.values()):
-            self._handed_on.update(
+            self._queue_jobs.update(
                 worker
                 for worker, stack in stacks.items()
                 if stack.is_users and worker not in self._from_start_up
             )
-        return bool(self._handed_on)
+        return bool(self._queue_jobs)
 
     def accepted_work(self) -> Iterator[str]:
-        """What requests have left. It may need what the app's shutdown code takes down."""
+        """Yields the work that requests left behind. It must end before the shutdown code runs."""
         for task in asyncio.all_tasks():
             stack, request = Stack.of_task(task), request_of(task)
-            is_job = request.task is not task if request else task in self._handed_on
+            is_job = request.task is not task if request else task in self._queue_jobs
             if (is_job or stack.is_users) and self._is_unfinished(task, stack, is_job):
                 yield f"a task{stack.describe()}"
         for thread, frames in _threads():
             stack = Stack.of_thread(frames)
             if count := _count_pool_items(thread, frames):
                 yield f"{count} call{'s' * (count > 1)} in a pool"
-            elif (stack.is_empty or stack.outlook() is Outlook.BLOCKED) and _wants_core(thread):
-                yield f"a thread{stack.describe()}"  # It has been woken, and has yet to run.
-            elif (stack.is_users and thread in self._handed_on) or (
+            elif (stack.is_empty or stack.outlook() is Outlook.BLOCKED) and _is_runnable(thread):
+                yield f"a thread{stack.describe()}"  # Runnable, but yet to run.
+            elif (stack.is_users and thread in self._queue_jobs) or (
                 _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames))
             ):
                 if self._is_unfinished(thread, stack, is_job=True, is_sure=True):
@@ -89,24 +89,24 @@ class Background:
                 yield f"a thread{stack.describe()}"
 
     def other_work(self, *, is_parking: bool = False) -> Iterator[str]:
-        """What the app's shutdown code may be the one to end, so it is waited for afterwards."""
+        """Yields the work that the shutdown code may end, and that is waited for after it."""
         for thread, frames in _threads():
             stack = Stack.of_thread(frames)
             outlook = stack.outlook()
-            if outlook is Outlook.BLOCKED or _is_pools_own(thread, frames):
+            if outlook is Outlook.BLOCKED or _is_pool_internal(thread, frames):
                 continue
             is_joined = not is_parking and _would_be_joined(thread, frames)
             # Parking loses nothing, so a loop with no end need not keep the GPU.
-            may_hold = not is_parking or outlook is Outlook.FINITE
+            may_delay = not is_parking or outlook is Outlook.FINITE
             if (is_joined and self._may_end(thread, frames, stack)) or (
-                self._is_computing(thread) and (may_hold or self._has_doubt_left(thread))
+                self._is_computing(thread) and (may_delay or self._has_grace_left(thread))
             ):
                 yield f"a thread{stack.describe()}"
         if not is_parking:
             yield from _children.unjoined()
 
-    def left_waiting(self) -> Iterator[str]:
-        """The user's code that requests started, once `accepted_work` has nothing more."""
+    def idle_work(self) -> Iterator[str]:
+        """Yields the user's tasks and threads that requests started, for a drain to abandon."""
         for task in asyncio.all_tasks():
             if request_of(task) and (stack := Stack.of_task(task)).is_users:
                 yield f"a task{stack.describe()}"
@@ -119,13 +119,13 @@ class Background:
     ) -> bool:
         match stack.outlook():
             case Outlook.BACKLOG:
-                self._doubted.pop(worker, None)
+                self._grace_started.pop(worker, None)
                 return True
             case Outlook.POLLS:
-                return self._has_doubt_left(worker)
+                return self._has_grace_left(worker)
             case Outlook.FINITE if is_job:
                 # A library's task may be a call, or the reader of a connection that stays open.
-                return is_sure or stack.is_users or self._has_doubt_left(worker)
+                return is_sure or stack.is_users or self._has_grace_left(worker)
         return False
 
     def _may_end(self, thread: threading.Thread, frames: list[FrameType], stack: Stack) -> bool:
@@ -133,23 +133,23 @@ class Background:
         is_service = not stack.is_users and stack.is_looping() and not _is_in_pool(frames)
         if stack.outlook() is Outlook.FINITE and not is_service:
             return True
-        return stack.has_way_out() and self._has_doubt_left(thread)
+        return stack.has_way_out() and self._has_grace_left(thread)
 
-    def _has_doubt_left(self, worker: object) -> bool:
+    def _has_grace_left(self, worker: object) -> bool:
         now = time.monotonic()
-        return now < self._doubted.setdefault(worker, now) + DOUBT_S
+        return now < self._grace_started.setdefault(worker, now) + GRACE_S
 
     def _is_computing(self, thread: threading.Thread) -> bool:
-        """True until a whole window has shown otherwise."""
+        """Whether the thread uses the CPU. True until it has been measured for a whole window."""
         number, now = thread.native_id or 0, time.monotonic()
         try:
             used_s = time.clock_gettime(~number << 3 | 6)  # Linux's clock for that thread.
-        except OSError:  # It has just ended.
+        except OSError:  # The thread has just ended.
             return False
         began, before_s = self._cpu.setdefault(number, (now, used_s))
         if now - began < _CPU_WINDOW_S:
             return True
-        if _wants_core(thread) or used_s - before_s >= _CPU_SHARE_MIN * (now - began):
+        if _is_runnable(thread) or used_s - before_s >= _CPU_SHARE_MIN * (now - began):
             self._cpu[number] = now, used_s
             return True
         return False
@@ -163,18 +163,18 @@ def _threads() -> Iterator[tuple[threading.Thread, list[FrameType]]]:
             yield thread, _stacks.frames_from(innermost[thread.ident])
 
 
-def _wants_core(thread: threading.Thread) -> bool:
+def _is_runnable(thread: threading.Thread) -> bool:
     try:
         with open(f"/proc/self/task/{thread.native_id}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].startswith(b" R")
-    except OSError:  # It has just ended.
+    except OSError:  # The thread has just ended.
         return False
 
 
 def _is_for_request(frames: list[FrameType]) -> bool:
     """Work that a request hands to a thread runs inside a function of ours that has the request."""
     for frame in reversed(frames):
-        if _is_pool_loop(frame):  # Which request started a pool's thread is of no account.
+        if _is_pool_loop(frame):  # Which request started a pool's thread does not matter.
             break
         if frame.f_code.co_filename.startswith(origins.OURS) and isinstance(
             frame.f_locals.get("request"), Request
@@ -184,7 +184,7 @@ def _is_for_request(frames: list[FrameType]) -> bool:
 
 
 def _is_one_call(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    """Any other thread with only a library's code may serve that library for good."""
+    """Whether it runs a single job. Other threads of a library may run for ever."""
     return _is_in_pool(frames) or isinstance(thread, threading.Timer)
 
 
@@ -197,14 +197,14 @@ def _is_pool_loop(frame: FrameType) -> bool:
     return code.co_name == "_worker" and code.co_filename.endswith("/concurrent/futures/thread.py")
 
 
-def _is_pools_own(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    """An idle worker of a pool of threads, or the manager of a pool of processes."""
+def _is_pool_internal(thread: threading.Thread, frames: list[FrameType]) -> bool:
+    """Whether it is an idle worker of a thread pool, or the manager of a process pool."""
     return _is_pool_loop(frames[-1]) or hasattr(thread, "pending_work_items")
 
 
 def _count_pool_items(thread: threading.Thread, frames: list[FrameType]) -> int:
-    """Those that no stack of this process shows."""
-    if _is_pool_loop(frames[-1]):  # It is between two items.
+    """Counts a pool's pending calls, which no stack of this process shows."""
+    if _is_pool_loop(frames[-1]):  # The worker is between two items.
         return int(frames[-1].f_locals["work_queue"].qsize())
     if getattr(getattr(thread, "_target", None), "__qualname__", "") == "Pool._handle_results":
         return len(getattr(thread, "_args", [()])[-1])  # multiprocessing's.

@@ -1,4 +1,4 @@
-"""What a paused frame can still do, going by its bytecode and its variables. No user code runs.
+"""Works out what a paused frame can still do, from its bytecode and variables. Runs no user code.
 
 The source would be easier to read, but in an update the file on disk is already the new version.
 """
@@ -30,7 +30,7 @@ class Use:
 
     names: tuple[str, ...]
     line: int | None
-    end: int  # The index of the step that follows it.
+    end: int  # The index of the instruction after the name.
 
 
 class Frame:
@@ -47,11 +47,11 @@ class Frame:
         return use.end - 1 in self._ahead
 
     def has_come_through(self, use: Use) -> bool:
-        """Whether no other way leads here, from the start or from an `except`."""
+        """Whether every path to here, from the start or from an `except`, passes through `use`."""
         return self._here not in self._walk([0, *self._handlers()], barrier=use.end - 1)
 
     def constant_after(self, use: Use) -> object:
-        """The first argument of its call, if that is written out."""
+        """Returns the first argument of the call at `use`, if that is a literal."""
         step = self._steps[min(use.end, len(self._steps) - 1)]
         return step.argval if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else None
 
@@ -61,7 +61,7 @@ class Frame:
     def is_endless(self) -> bool:
         """Whether only a failure, or a flag that someone else sets, can make it return."""
         starts = [self._here, *self._exhaustion_handlers()]
-        ahead = self._walk(starts, settled=dict(self._settled_branches()))
+        ahead = self._walk(starts, fixed=dict(self._fixed_branches()))
         return self.is_looping() and self._has_loop(ahead) and not self._has_any(ahead, _ENDS)
 
     def has_way_out(self) -> bool:
@@ -69,7 +69,7 @@ class Frame:
         return self._has_any(self._walk([self._here, *self._handlers()]), _RETURNS)
 
     def value_of(self, names: tuple[str, ...]) -> object:
-        """None where only a property or `__getattr__` could tell."""
+        """Resolves a dotted name. Returns None if that would run a property or `__getattr__`."""
         value = self._frame.f_locals.get(names[0], self._frame.f_globals.get(names[0]))
         for name in names[1:]:
             state = inspect.getattr_static(value, "_state", None)  # Starlette's `app.state`.
@@ -99,15 +99,15 @@ class Frame:
                     break
 
     def _has_loop(self, indices: set[int]) -> bool:
-        """An `await` has a backward jump of its own kind, which is no loop of the author's."""
+        """An `await` has a backward jump of its own kind, which is not a loop in the source."""
         jumps = (self._steps[i] for i in indices if self._steps[i].opcode in _JUMPS)
         return any(
             each.argval <= each.offset and not each.opname.endswith("NO_INTERRUPT")
             for each in jumps
         )
 
-    def _settled_branches(self) -> Iterator[tuple[int, bool]]:
-        """Each test of a flag that this code does not set, and whether it would jump now."""
+    def _fixed_branches(self) -> Iterator[tuple[int, bool]]:
+        """Yields each test of a flag that this code does not set, and whether it would jump now."""
         stored = {self._steps[i].argval for i in self._ahead if "STORE" in self._steps[i].opname}
         for use in self.uses:
             is_call = use.names[-1] in ("is_set", "wait")
@@ -124,16 +124,16 @@ class Frame:
                 yield index, flag == opname.endswith("IF_TRUE")
 
     def _walk(
-        self, starts: list[int], *, settled: dict[int, bool] | None = None, barrier: int = -1
+        self, starts: list[int], *, fixed: dict[int, bool] | None = None, barrier: int = -1
     ) -> set[int]:
-        """The steps that can follow those, exceptions aside."""
+        """Returns the instructions that are reachable from `starts` without an exception."""
         found: set[int] = set()
         pending = list(starts)
         while pending:
             index = pending.pop()
             if index < len(self._steps) and index != barrier and index not in found:
                 found.add(index)
-                pending += self._successors(index, settled.get(index) if settled else None)
+                pending += self._successors(index, fixed.get(index) if fixed else None)
         return found
 
     def _successors(self, index: int, jumps: bool | None) -> Iterator[int]:

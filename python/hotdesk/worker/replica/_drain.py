@@ -1,7 +1,7 @@
-"""A replica's side of src/core/drain.h: it finishes its work before it exits or rests.
+"""Finishes a replica's work before it exits or is parked. src/core/drain.h is the other side.
 
-It keeps no deadline. The core says when to cut the wait short, and is told what the wait is for, so
-that it can log that even if it has to kill the process.
+There is no deadline here. The core says when to cut the wait short. It is told what the wait is
+for, so that it can log that even if it has to kill the process.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from hotdesk.worker.replica import _background, _serving
 from hotdesk.worker.replica._stacks import Outlook, Stack
 
 _POLL_MIN_S, _POLL_MAX_S = 0.002, 0.1
-_CANCELLED_S = 0.5  # For the `finally` of what has been cut.
+_CANCELLED_S = 0.5  # Time for the `finally` blocks of cancelled tasks.
 _NAMED_MAX = 5
 
 
@@ -24,12 +24,12 @@ class Drain:
         self._consumer = consumer
         self._background = _background.Background()
         self._is_cut = False
-        self._told = ""
+        self._reported = ""
 
     def cut(self) -> None:
         self._is_cut = True
 
-    async def before_rest(self) -> None:
+    async def before_park(self) -> None:
         background = self._background
         await self._finish(
             lambda: itertools.chain(
@@ -38,23 +38,23 @@ class Drain:
         )
 
     async def before_shutdown(self) -> None:
-        self._background.forget()
+        self._background.reset()
         await self._finish(self._background.accepted_work)
-        if not self._is_cut and (left := _sum_up(self._background.left_waiting())):
+        if not self._is_cut and (left := _summarise(self._background.idle_work())):
             errors.note(f"the replica does not wait for {left}, which only waits or loops")
         if tasks := _request_tasks():
             for request in tasks.values():
                 _serving.cancel(request)
             await asyncio.wait(tasks, timeout=_CANCELLED_S)
-        self.tell("its shutdown code")
+        self._report("its shutdown code")
 
     async def after_shutdown(self) -> None:
-        """In Python's order: tasks are cancelled, and then threads are joined."""
+        """Cancels tasks and then joins threads, in the same order as Python does."""
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            self.tell("tasks that were cancelled")
+            self._report("tasks that were cancelled")
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks, timeout=_CANCELLED_S if self._is_cut else _background.DOUBT_S)
+            await asyncio.wait(tasks, timeout=_CANCELLED_S if self._is_cut else _background.GRACE_S)
 
         def unfinished() -> Iterator[str]:
             for stack in (Stack.of_task(task) for task in tasks if not task.done()):
@@ -65,37 +65,37 @@ class Drain:
 
         if not self._is_cut:
             await self._wait_for(unfinished)
-        self.tell("its exit handlers")
+        self._report("its exit handlers")
         await asyncio.get_running_loop().shutdown_asyncgens()
 
-    def tell(self, work: str) -> None:
-        if work != self._told:
-            self._told = work
+    def _report(self, work: str) -> None:
+        if work != self._reported:
+            self._reported = work
             _control.send("finishing", work=texts.escaped(work))
 
     async def _finish(self, find: Callable[[], Iterator[str]]) -> None:
         await self._wait_for(find)
-        if not self._is_cut and self._background.adopt_handed_on_work():
+        if not self._is_cut and self._background.adopt_queue_jobs():
             await self._wait_for(find)
 
     async def _wait_for(self, find: Callable[[], Iterator[str]]) -> None:
-        """Until two looks in a row find nothing, since one may fall just as work is handed on."""
+        """Polls until it finds nothing twice in a row: one poll may fall between two threads."""
         pause_s, was_quiet = _POLL_MIN_S, False
         while not self._is_cut:
             count = self._consumer.running
-            work = f"{count} request{'s' * (count > 1)}" if count else _sum_up(find())
+            work = f"{count} request{'s' * (count > 1)}" if count else _summarise(find())
             if was_quiet and not work:
                 return
             was_quiet = not work
             if work:
-                self.tell(work)
+                self._report(work)
             await asyncio.sleep(_POLL_MIN_S if was_quiet else pause_s)
             pause_s = min(pause_s * 1.2, _POLL_MAX_S)
         requests = (
             f"request {request.request_id}{Stack.of_task(task).describe()}"
             for task, request in _request_tasks().items()
         )
-        if work := _sum_up(itertools.chain(requests, find())):
+        if work := _summarise(itertools.chain(requests, find())):
             errors.warn(f"out of time, so the replica leaves without finishing {work}")
 
 
@@ -104,7 +104,7 @@ def _request_tasks() -> "dict[asyncio.Task[None], _native.Request]":
     return {task: request for task, request in found if request and request.task is task}
 
 
-def _sum_up(work: Iterator[str]) -> str:
+def _summarise(work: Iterator[str]) -> str:
     counts = sorted(collections.Counter(work).items())
     named = [name if count == 1 else f"{name} ({count} times)" for name, count in counts]
     rest = sum(count for _, count in counts[_NAMED_MAX:])

@@ -1,7 +1,7 @@
 """Finds where one request blocks the event loop while others are under way.
 
-The core asks for this only of a replica that runs several requests at once. A thread then knocks on
-the loop, and if no answer comes, looks at what the loop's thread is doing.
+The core asks for this only of a replica that runs several requests at once. A thread then pings the
+loop, and if no answer comes, samples the stack of the loop's thread.
 """
 
 import asyncio
@@ -16,16 +16,16 @@ from types import FrameType
 from hotdesk.base import origins
 from hotdesk.worker import _control, _native
 
-_WATCH_S = 3.0  # After each order.
-_PAUSE_MIN_S, _PAUSE_MAX_S = 0.02, 0.25  # Between knocks. It grows while they are answered.
-_PATIENCE_S = 0.025
+_WATCH_S = 3.0  # How long to watch after each "watch_loop" message.
+_PAUSE_MIN_S, _PAUSE_MAX_S = 0.02, 0.25  # The pause grows while pings are answered.
+_PING_TIMEOUT_S = 0.025
 
-_NOT_THEIRS = origins.OURS, "<"  # The second is frozen or generated.
+_INTERNAL_PREFIXES = origins.OURS, "<"  # "<" begins the name of frozen or generated code.
 _BATCHING = os.path.join(origins.OURS, "worker", "batching", "batcher.py")
 
 
 class LoopWatch:
-    """Make it on the loop's thread."""
+    """Create it on the loop's thread."""
 
     def __init__(self, consumer: _native.Consumer) -> None:
         self._consumer = consumer
@@ -44,41 +44,43 @@ class LoopWatch:
         pause_s = _PAUSE_MIN_S
         while time.monotonic() < self._until:
             time.sleep(pause_s)
-            was_late = self._consumer.running > 1 and self._knock()
+            was_late = self._consumer.running > 1 and self._ping()
             pause_s = _PAUSE_MIN_S if was_late else min(pause_s * 1.1, _PAUSE_MAX_S)
 
-    def _knock(self) -> bool:
+    def _ping(self) -> bool:
         answered, began = threading.Event(), time.monotonic()
         self._loop.call_soon_threadsafe(answered.set)
-        if answered.wait(_PATIENCE_S):
+        if answered.wait(_PING_TIMEOUT_S):
             return False
-        place = _find_culprit(sys._current_frames().get(self._loop_thread))
-        has_neighbours = self._consumer.running > 1
+        location = _find_culprit(sys._current_frames().get(self._loop_thread))
+        delays_others = self._consumer.running > 1
         answered.wait()
-        if place and has_neighbours:
+        if location and delays_others:
             seconds = time.monotonic() - began
-            tell = functools.partial(_control.send, "blocked", seconds=seconds, at=place)
-            self._loop.call_soon_threadsafe(tell)
+            report = functools.partial(_control.send, "blocked", seconds=seconds, at=location)
+            self._loop.call_soon_threadsafe(report)
         return True
 
 
 def _find_culprit(frame: FrameType | None) -> str | None:
-    """None if no handler is running, as when the process merely waits for a core."""
+    """Returns the blocking line, or None if no handler runs, as when waiting for a CPU."""
     frames: list[FrameType] = []  # The innermost first.
     while frame:
         frames.append(frame)
         frame = frame.f_back
     if any(each.f_code.co_filename == _BATCHING for each in frames):
-        return None  # A batch runs for all of them.
-    theirs = [each for each in frames if not each.f_code.co_filename.startswith(_NOT_THEIRS)]
-    users = [each for each in theirs if not origins.is_library(each.f_code.co_filename)]
+        return None  # A batch runs on behalf of all the requests.
+    external = [
+        each for each in frames if not each.f_code.co_filename.startswith(_INTERNAL_PREFIXES)
+    ]
+    users = [each for each in external if not origins.is_library(each.f_code.co_filename)]
     # A plain `def` that runs on the loop is to blame if no coroutine of the user's called it.
-    culprits = [*filter(_is_async, users), *reversed(users), *filter(_is_async, theirs)]
+    culprits = [*filter(_is_async, users), *reversed(users), *filter(_is_async, external)]
     if not culprits:
         return None
     code = culprits[0].f_code
-    place = f"{code.co_filename[-200:]}:{culprits[0].f_lineno} in {code.co_name[:50]}"
-    return place.encode(errors="replace").decode()
+    location = f"{code.co_filename[-200:]}:{culprits[0].f_lineno} in {code.co_name[:50]}"
+    return location.encode(errors="replace").decode()
 
 
 def _is_async(frame: FrameType) -> bool:

@@ -1,11 +1,13 @@
-"""A replica: constructs the user's service, and runs its event loop as the core orders."""
+"""A replica: constructs the user's service, runs its event loop and handles control messages."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import importlib
 import json
 import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from hotdesk.base import errors
@@ -22,15 +24,7 @@ from hotdesk.worker import (
     event_loop,
 )
 from hotdesk.worker.batching import auto_batch
-from hotdesk.worker.replica import (
-    _health,
-    _log_fields,
-    _request_threads,
-    _runtime_config,
-    _serving,
-    _stop_signals,
-    metrics,
-)
+from hotdesk.worker.replica import _log_fields, _request_threads, _serving, _stop_signals, metrics
 from hotdesk.worker.replica._drain import Drain
 from hotdesk.worker.replica._loop_watch import LoopWatch
 from hotdesk.worker.replica._replica_threads import ReplicaThreads
@@ -38,67 +32,75 @@ from hotdesk.worker.replica._seat import Seat
 from hotdesk.worker.template import _preload_recorder
 
 
-def run(code: Code, order: dict[str, Any], *, ring_fd: int) -> None:
-    os.environ.update(order["device_env"])
-    if order["wants_no_gpu"]:  # What the user's import chose still stands.
+def run(code: Code, serve_message: dict[str, Any], *, ring_fd: int) -> None:
+    os.environ.update(serve_message["device_env"])
+    if serve_message["wants_no_gpu"]:  # What the user's import chose still stands.
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
-    if order["threads"]:
-        _thread_pools.resize(order["threads"])
-    _request_threads.follow()
+    if serve_message["threads"]:
+        _thread_pools.resize(serve_message["threads"])
+    _request_threads.propagate()
     _thread_counts.convert_stop_iteration()
     _children.watch()
     _stop_signals.catch()
-    if order["auto_batch"]:
+    if serve_message["auto_batch"]:
         auto_batch.switch_on()
 
     def construct(replica: Replica) -> Lifecycle:
         _log_fields.register(replica)
-        return _health.checked_first(code.construct(replica))
+        return _with_first_check(code.construct(replica))
 
-    def live(lifecycle: Lifecycle, order: dict[str, Any]) -> None:
-        _Member(order, ring_fd).run(lifecycle)
+    def run_consumer(lifecycle: Lifecycle, message: dict[str, Any]) -> None:
+        _EventLoop(message, ring_fd).run(lifecycle)
 
-    if order["consumers"] > 1:
-        ReplicaThreads(order, construct, live).run()
+    if serve_message["consumers"] > 1:
+        ReplicaThreads(serve_message, construct, run_consumer).run()
     else:
-        live(construct(Replica(**order["replica"])), order)
+        run_consumer(construct(Replica(**serve_message["replica"])), serve_message)
 
 
-class _Member:
-    """One event loop. A process has several only with `replicas_per_process`."""
+@contextlib.asynccontextmanager
+async def _with_first_check(lifecycle: Lifecycle) -> AsyncIterator[Service]:
+    """A replica that fails its first health check has failed to start."""
+    async with lifecycle as service:
+        if service.check_health:
+            await service.check_health()
+        yield service
+
+
+class _EventLoop:
+    """Runs one consumer. A process has several only with `replicas_per_process`."""
 
     _seat: Seat
-    _service: Service
     _consumer: _native.Consumer
-    _checks: _health.Checks
-    _leaving: Drain
+    _drain: Drain
     _loop_watch: LoopWatch
 
-    def __init__(self, order: dict[str, Any], ring_fd: int) -> None:
-        self._order, self._ring_fd = order, ring_fd
-        self._loop = event_loop.get()
-        self._is_first = consumers.index() == 0  # It has the main thread, and so the signals.
+    def __init__(self, serve_message: dict[str, Any], ring_fd: int) -> None:
+        self._settings, self._ring_fd = serve_message, ring_fd
+        self._is_first = consumers.index() == 0  # The first has the main thread, and the signals.
         self._has_started = False
+        self._health_task: asyncio.Task[None] | None = None
+        self._configure_tasks: set[asyncio.Task[None]] = set()
         self._draining, self._stopping = asyncio.Event(), asyncio.Event()
 
     def run(self, lifecycle: Lifecycle) -> None:
-        loop = self._loop
+        loop = event_loop.get()
         asyncio.set_event_loop(loop)
         _thread_counts.watch_loop(loop)
         metrics.start(loop)
-        life = loop.create_task(self._live(lifecycle))
-        life.add_done_callback(lambda _: loop.stop())
-        while not life.done():
+        main = loop.create_task(self._main(lifecycle))
+        main.add_done_callback(lambda _: loop.stop())
+        while not main.done():
             # asyncio lets these two out of any task. Whoever awaits that task gets them as well.
             try:
                 loop.run_forever()
             except (SystemExit, KeyboardInterrupt):
                 if not self._has_started:
                     raise
-        life.result()
+        main.result()
         metrics.flush()
 
-    async def _live(self, lifecycle: Lifecycle) -> None:
+    async def _main(self, lifecycle: Lifecycle) -> None:
         context = contextvars.copy_context()
         self._seat = Seat()
         try:
@@ -106,37 +108,36 @@ class _Member:
                 self._serve(service, context)
                 await self._draining.wait()
                 await self._stopping.wait()
-                await self._leaving.before_shutdown()
+                await self._drain.before_shutdown()
         except BaseException as error:
             if not self._draining.is_set():
                 raise
             _control.send("failed", error=_control.describe_error(error))
         if self._is_first:
-            _stop_signals.announce_end()
-        await self._leaving.after_shutdown()
+            _stop_signals.run_import_handler()
+        await self._drain.after_shutdown()
 
     def _serve(self, service: Service, context: contextvars.Context) -> None:
-        loop, order = self._loop, self._order
+        loop, settings = asyncio.get_running_loop(), self._settings
         for task in asyncio.all_tasks():
-            task.add_done_callback(_leave_if_it_exited)
-        self._service, self._has_started = service, True
-        self._checks = _health.Checks(
-            service.check_health, order["health_check_period_s"], self._seat
-        )
+            task.add_done_callback(_on_startup_task_done)
+        self._has_started = True
+        if service.check_health:
+            self._health_task = asyncio.create_task(self._check_health(service.check_health))
+            _control.send("has_checks")
         self._consumer = consumer = _native.Consumer(
             loop=loop,
-            wire_fd=_control.socket_fd(),
+            socket_fd=_control.socket_fd(),
             ring_fd=self._ring_fd,
-            place=order["replica"]["rank"],
-            slots=order["slots"],
-            scope=_serving.common_scope(service, order["replica"]["route_prefix"]),
-            on_request=_serving.starter(service, context, self._seat),
-            on_gone=functools.partial(_serving.on_gone, service),
-            on_control=self._obey,
+            ring_index=settings["replica"]["rank"],
+            slots=settings["slots"],
+            scope=_serving.common_scope(service, settings["replica"]["route_prefix"]),
+            on_request=_serving.request_starter(service, context, self._seat),
+            on_cancel=functools.partial(_serving.on_cancel, service),
+            on_control=functools.partial(self._on_control, service),
         )
-        self._leaving = Drain(consumer)
-        self._loop_watch = LoopWatch(consumer)
-        consumer.claims_max = order["max_requests"]
+        self._drain, self._loop_watch = Drain(consumer), LoopWatch(consumer)
+        consumer.claims_max = settings["max_requests"]
         loop.call_soon = consumer.call_soon  # type: ignore[method-assign, assignment]
         loop.add_reader(_control.socket_fd(), consumer.read)
         if self._is_first:
@@ -144,40 +145,70 @@ class _Member:
             _preload_recorder.note_ready()
         self._seat.wake(consumer)
         if self._is_first:
-            _stop_signals.note_serving()
+            _stop_signals.on_serving()
 
-    def _obey(self, message: bytes) -> None:
-        match json.loads(message):
+    def _on_control(self, service: Service, text: bytes) -> None:
+        """May run in the middle of a request's `send`, and so in that request's context."""
+        match json.loads(text):
             case {"op": "stopping"}:
-                if self._is_first:  # Not from here, which may be in the middle of a `send`.
-                    self._loop.call_soon(_stop_signals.announce_stop, context=contextvars.Context())
+                if self._is_first:
+                    loop = asyncio.get_running_loop()
+                    loop.call_soon(_stop_signals.announce_stop, context=contextvars.Context())
                 self._stopping.set()
             case {"op": "drain", "is_parked": is_parked}:
                 if is_parked:
                     _gpu.skip_housekeeping()
-                self._checks.stop()
-                self._seat.end_rest()
+                if self._health_task:
+                    self._health_task.cancel()
+                self._seat.cancel_quiesce()
                 self._draining.set()
             case {"op": "cut"}:
-                self._leaving.cut()
+                self._drain.cut()
             case {"op": "quiesce"}:
-                contextvars.Context().run(self._seat.rest, self._leaving.before_rest)
+                contextvars.Context().run(self._seat.quiesce, self._drain.before_park)
             case {"op": "keep_serving"}:
                 self._seat.lift_max_requests()
             case {"op": "resume"}:
                 self._seat.wake(self._consumer)
             case {"op": "configure", "runtime_config": runtime_config}:
-                _runtime_config.start(self._service.configure, runtime_config, self._seat)
+                task = asyncio.create_task(self._configure(service, runtime_config))
+                self._configure_tasks.add(task)
+                task.add_done_callback(self._configure_tasks.discard)
             case {"op": "threads", "count": count}:
                 _thread_pools.resize(count)
-            case {"op": "deadlock"} as circle:
-                importlib.import_module("hotdesk.worker.calls").break_deadlock(circle)
+            case {"op": "deadlock"} as message:
+                importlib.import_module("hotdesk.worker.calls").break_deadlock(message)
             case {"op": "watch_loop"}:
                 self._loop_watch.renew()
 
+    async def _check_health(self, check: Callable[[], Awaitable[None]]) -> None:
+        """The core times each check, since a check that blocks would stop a timer here too."""
+        while not self._draining.is_set():
+            await asyncio.sleep(self._settings["health_check_period_s"])
+            async with self._seat.awake:
+                _control.send("checking")
+                with _outcome_sent_as("checked"):
+                    await check()
 
-def _leave_if_it_exited(task: "asyncio.Task[Any]") -> None:
-    """A task that no request started, such as a watchdog, means its exit for the whole process."""
+    async def _configure(self, service: Service, runtime_config: str | None) -> None:
+        async with self._seat.awake:
+            with _outcome_sent_as("configured"):
+                if service.configure:
+                    await service.configure(runtime_config)
+
+
+@contextlib.contextmanager
+def _outcome_sent_as(op: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # A CancelledError from the user's code is a failure too.
+        _control.send(op, error=_control.describe_error(error))
+    else:
+        _control.send(op)
+
+
+def _on_startup_task_done(task: "asyncio.Task[Any]") -> None:
+    """If a task from start-up, such as a watchdog, calls `exit`, it means the whole process."""
     error = None if task.cancelled() else task._exception
     if isinstance(error, SystemExit | KeyboardInterrupt):
         errors.warn(f"a task of the app ends the replica: {errors.explain(error)}")

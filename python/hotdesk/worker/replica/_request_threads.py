@@ -1,4 +1,4 @@
-"""Has work that a request hands to another thread take the request's id along.
+"""Propagates the current request to work that it hands to another thread.
 
 asyncio.to_thread and anyio copy the context by themselves. A pool and a plain thread do not.
 """
@@ -9,7 +9,7 @@ from typing import Any
 from hotdesk.worker import _handoffs, requests
 
 
-def follow() -> None:
+def propagate() -> None:
     _handoffs.wrap_threads(_for_this_request, when=requests.served)
     _handoffs.wrap_pools(_for_this_request)
 
@@ -18,10 +18,10 @@ def _for_this_request(function: Callable[..., Any]) -> Callable[..., Any]:
     request = requests.served()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        requests.thread.helps = request
+        requests.thread.request = request
         try:
             return function(*args, **kwargs)
         finally:
-            requests.thread.helps = None
+            requests.thread.request = None
 
     return call

@@ -6,7 +6,6 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from hotdesk.base import errors
@@ -16,8 +15,16 @@ from hotdesk.worker.replica._seat import Seat
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
 _LISTENER_GRACE_S = 1.0
-_WEBSOCKET_GRACE_S = 5.0  # It may have messages yet to receive.
-_CALLS_ADDRESS = "", 0  # See src/ingress/calls.h.
+_WEBSOCKET_GRACE_S = 5.0  # A WebSocket's app may have messages yet to receive.
+_CANCELLATION_ERRORS = (
+    asyncio.CancelledError,
+    requests.CancellationError,
+    _native.Disconnected,
+    errors.UserError,
+)
+
+# Most replicas take no call and no WebSocket, and need not spend their start on those imports.
+_import = functools.cache(importlib.import_module)
 
 
 def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
@@ -37,7 +44,7 @@ def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
     return scope
 
 
-def starter(
+def request_starter(
     service: Service, context: contextvars.Context, seat: Seat
 ) -> Callable[[_native.Request, Scope], None]:
     app, set_current, loop = service.app, requests.current.set, asyncio.get_running_loop()
@@ -47,32 +54,33 @@ def starter(
         request.begin()
         set_current(request)
         try:
-            if scope["method"] == "CALL" and scope["server"] == _CALLS_ADDRESS:
-                await _answering().answer(service.answer, request)
-            elif scope["method"] == "WEBSOCKET":
-                await _websocket().serve(service, request, scope)
-            else:
+            if not request.kind:
                 await app(scope, request.receive, request.send)
+            elif request.kind == _native.WIRE_KIND_CALL:
+                await _import("hotdesk.worker.calls._callee").answer(service.answer, request)
+            elif request.kind == _native.WIRE_KIND_WEBSOCKET:
+                await _import("hotdesk.worker.replica._websocket").serve(service, request, scope)
             if not request.is_answered:
-                await _clean_up(request, errors.UserError("the app ended before its response did"))
+                await _fail(request, errors.UserError("the app ended before its response did"))
         except BaseException as error:
             if os.getpid() != pid:  # The app forked, and its child must not serve.
                 os._exit(isinstance(error, Exception) or bool(getattr(error, "code", 1)))
-            await _clean_up(request, error)
-        try:
-            seat.after_request()
+            await _fail(request, error)
         finally:
-            request.end()
+            try:
+                seat.after_request()
+            finally:
+                request.end()
 
     def start(request: _native.Request, scope: Scope) -> None:
-        # This often runs in the task of the previous request, whose context must not leak.
+        # `start` often runs in the task of the previous request, whose context must not leak.
         request.task = context.run(asyncio.Task, serve(request, scope), loop=loop)
 
     return start
 
 
-def on_gone(service: Service, request: _native.Request, is_disconnect: bool) -> None:
-    """No one waits for the reply. A request that runs on may be cancelled later, at a timeout."""
+def on_cancel(service: Service, request: _native.Request, is_disconnect: bool) -> None:
+    """Handles an abandoned request. If it runs on, this is called again at its timeout."""
     if request.on_message:
         request.on_message(b"")
     if request.is_cancelled or (is_disconnect and service.runs_on_after_disconnect):
@@ -82,7 +90,7 @@ def on_gone(service: Service, request: _native.Request, is_disconnect: bool) -> 
 
 
 def cancel(request: _native.Request, grace_s: float = 0) -> None:
-    """Never at once: a task that is cancelled before its first step would not free its slot."""
+    """Cancels on a later turn: a task cancelled before its first step would not free its slot."""
     request.is_cancelled = True
     for listener in requests.cancellation_listeners:
         listener(request)
@@ -90,34 +98,14 @@ def cancel(request: _native.Request, grace_s: float = 0) -> None:
         task.get_loop().call_later(grace_s, task.cancel)
 
 
-@functools.cache
-def _answering() -> ModuleType:
-    """Most replicas never take a call, and need not spend their start on this import."""
-    return importlib.import_module("hotdesk.worker.calls._callee")
-
-
-@functools.cache
-def _websocket() -> ModuleType:
-    return importlib.import_module("hotdesk.worker.replica._websocket")
-
-
-async def _clean_up(request: _native.Request, error: BaseException) -> None:
-    try:
-        if not ((request.is_abandoned or request.is_cancelled) and _is_from_leaving(error)):
-            errors.report(request.request_id, error)
-    except BaseException:  # Describing an exception runs its own code.
-        errors.report(request.request_id, errors.UserError(f"it raised {type(error).__name__}"))
+async def _fail(request: _native.Request, error: BaseException) -> None:
+    if not ((request.is_abandoned or request.is_cancelled) and _is_from_cancellation(error)):
+        errors.report(request.request_id, error)
     request.fail()
     await _thread_counts.wait_for(request)
 
 
-def _is_from_leaving(error: BaseException) -> bool:
-    if members := getattr(error, "exceptions", None):
-        return all(map(_is_from_leaving, members))
-    ours = (
-        asyncio.CancelledError,
-        requests.CancellationError,
-        _native.Disconnected,
-        errors.UserError,
-    )
-    return isinstance(error, ours) or type(error).__name__ == "ClientDisconnect"
+def _is_from_cancellation(error: BaseException) -> bool:
+    if isinstance(grouped := getattr(error, "exceptions", None), tuple | list) and grouped:
+        return all(map(_is_from_cancellation, grouped))
+    return isinstance(error, _CANCELLATION_ERRORS) or type(error).__name__ == "ClientDisconnect"

@@ -1,4 +1,4 @@
-"""Tells from the stack of a task or a thread whether waiting for it can do any good."""
+"""Tells from the stack of a task or a thread whether it is worth waiting for."""
 
 import asyncio
 import collections
@@ -13,9 +13,9 @@ from typing import Any
 from hotdesk.base import origins
 from hotdesk.worker.replica import _bytecode
 
-SLEEP_MAX_S = 60  # What has a longer sleep before it is only waiting.
+SLEEP_MAX_S = 60  # Code in a longer sleep counts as blocked.
 
-# What stands between a thread's start and the function that it was given.
+# The frames between a thread's start and its target function.
 _PLUMBING = "/concurrent/futures/thread.py", "/anyio/_backends/_asyncio.py"
 _STARTERS = "_bootstrap", "_bootstrap_inner", "run"
 _WAITS = threading.__file__, asyncio.locks.__file__
@@ -25,19 +25,19 @@ _GIVES = "put", "put_nowait", "append"
 
 
 class Outlook(enum.Enum):
-    BACKLOG = enum.auto()  # It reads a queue, and has an item in hand or more to come.
-    POLLS = enum.auto()  # It polls an empty queue, and may or may not have an item in hand.
-    BLOCKED = enum.auto()  # On an empty queue, an event or a long sleep.
-    ENDLESS = enum.auto()  # It is in a loop that it will not leave by itself.
+    BACKLOG = enum.auto()  # Reads a queue, and has an item in hand or more to come.
+    POLLS = enum.auto()  # Polls an empty queue, and may or may not have an item in hand.
+    BLOCKED = enum.auto()  # Waits on an empty queue, an event or a long sleep.
+    ENDLESS = enum.auto()  # Runs a loop that it will not leave by itself.
     FINITE = enum.auto()
 
 
 class Stack:
     def __init__(self, frames: list[FrameType]) -> None:
-        """The outermost first."""
+        """`frames` begins with the outermost."""
         self._frames = frames
         self._users = [each for each in frames if origins.is_users(each.f_code.co_filename)]
-        # Loops deep in a library are only how it does one thing, such as reading a reply.
+        # Loops deep in a library do not count: they do one finite thing, such as read a reply.
         self._own = self._users or frames[:1]
 
     @classmethod
@@ -60,7 +60,7 @@ class Stack:
 
     @property
     def is_empty(self) -> bool:
-        """The thread is between two calls, or in one that is not written in Python."""
+        """Whether the thread is between two calls, or in a call that is not Python code."""
         return not self._frames
 
     def is_looping(self) -> bool:
@@ -102,7 +102,7 @@ class Stack:
         return Outlook.ENDLESS if is_endless else Outlook.FINITE
 
     def _is_blocked(self, innermost: _bytecode.Frame, is_at_read: bool) -> bool:
-        # It is among these, as a task or a thread may have been given the waiting function itself.
+        # Includes the innermost own frame, since a task's target may be the waiting function.
         callees = self._frames[self._frames.index(self._own[-1]) :][:2]
         if is_at_read and (not callees[1:] or callees[1].f_code.co_name in ("get", "wait_for")):
             return True
@@ -115,7 +115,7 @@ class Stack:
             if callee.f_code is asyncio.sleep.__code__:
                 return bool(callee.f_locals["delay"] > SLEEP_MAX_S)
             if callee.f_code.co_name == "wait" and callee.f_code.co_filename in _WAITS:
-                if getattr(callee.f_locals["self"], "_flag", False):  # It is about to wake.
+                if getattr(callee.f_locals["self"], "_flag", False):  # The event is set.
                     return False
                 timeout_s = callee.f_locals.get("timeout")
                 return timeout_s is None or timeout_s > SLEEP_MAX_S
@@ -142,7 +142,7 @@ def _calls_here(frame: _bytecode.Frame, *endings: str) -> list[_bytecode.Use]:
 
 
 def _queue_reads(frame: _bytecode.Frame) -> list[tuple[_bytecode.Use, Any]]:
-    """A queue that the same code fills, and never reports on, is a pool of connections or such."""
+    """Finds reads of work queues. One that the same code fills, with no `task_done`, is a pool."""
     dotted = {use.names for use in frame.uses}
     reads = []
     for use in frame.uses:

@@ -1,10 +1,10 @@
-"""SIGTERM and SIGINT: a replica leaves gently on either, and its app hears of a stop by them.
+"""SIGTERM and SIGINT: either drains a replica, and they are how its app learns of a stop.
 
 Apps learn that uvicorn is stopping in four ways, and each works here: by a handler that their
 start-up installed, by `should_exit` on the object behind the handler, by a patch of
 `uvicorn.Server.handle_exit`, and, after the shutdown code, by a handler from their import.
 
-All of this is for the main thread.
+Only the main thread may call these functions.
 """
 
 import asyncio
@@ -27,40 +27,40 @@ class _Server:
     def __init__(self) -> None:
         self.should_exit = self.force_exit = False
         self._captured_signals: list[int] = []
-        self.loop: asyncio.AbstractEventLoop | None = None  # Once the replica serves.
+        self.loop: asyncio.AbstractEventLoop | None = None  # Set once the replica serves.
         self.was_signalled = False
 
     def handle_exit(self, *_: object) -> None:
-        """A service manager may signal every process, and ours have requests to finish."""
+        """Asks for a drain: a service manager may signal every process, even a busy replica."""
         self.was_signalled = True
         if self.loop and not self.should_exit:
-            self.loop.call_soon_threadsafe(_ask_to_leave)
+            self.loop.call_soon_threadsafe(_ask_for_drain)
 
 
 _server = _Server()
-_from_import: dict[int, Any] = {}
+_from_import: dict[int, Any] = {}  # The app's own handlers, by signal number.
 _from_start_up: dict[int, Any] = {}
 
 
 def catch() -> None:
-    """Before the constructor, which may chain a handler of its own to ours."""
+    """Installs our handler. Call it before the constructor, which may chain its own to ours."""
     _take_over(_from_import)
     os.register_at_fork(after_in_child=_restore_defaults)
 
 
-def note_serving() -> None:
+def on_serving() -> None:
     """From now on, the app's handlers run only once the core has agreed to the stop."""
     _take_over(_from_start_up)
     _server.loop = asyncio.get_running_loop()
     if _server.was_signalled:
-        _ask_to_leave()
+        _ask_for_drain()
 
 
 def announce_stop() -> None:
     if _server.should_exit:
         return
     _server.should_exit = True
-    with _surviving():
+    with _ignoring_exit_and_errors():
         if uvicorn := sys.modules.get("uvicorn.server"):
             uvicorn.Server.handle_exit(_server, signal.SIGTERM, None)
         elif sse := sys.modules.get("sse_starlette.sse"):
@@ -70,11 +70,11 @@ def announce_stop() -> None:
     _deliver(_from_start_up)
 
 
-def announce_end() -> None:
+def run_import_handler() -> None:
     _deliver(_from_import)
 
 
-def _ask_to_leave() -> None:
+def _ask_for_drain() -> None:
     _control.send("replace_me", why="got SIGTERM or SIGINT")
 
 
@@ -86,16 +86,16 @@ def _take_over(handlers: dict[int, Any]) -> None:
 
 
 def _deliver(handlers: dict[int, Callable[..., Any]]) -> None:
-    """One real signal, since only that reaches a callback of `loop.add_signal_handler`."""
+    """Raises one real signal, since only that reaches a callback of `loop.add_signal_handler`."""
     if number := next((each for each in _SIGNALS if each in handlers), None):
         signal.signal(number, handlers[number])
-        with _surviving():
+        with _ignoring_exit_and_errors():
             signal.raise_signal(number)
         signal.signal(number, _server.handle_exit)
 
 
 @contextlib.contextmanager
-def _surviving() -> Iterator[None]:
+def _ignoring_exit_and_errors() -> Iterator[None]:
     try:
         yield
     except (SystemExit, KeyboardInterrupt):  # The exit comes once the work is done.

@@ -16,7 +16,7 @@ _KEY_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _CREDIT_BYTES = 64 << 10  # A quarter of the core's window.
 _SENT_BYTES_MAX = 1 << 30
 _REASON_BYTES_MAX = 123
-_WORDS_FOR_CLOSED = "Disconnected", "WebSocketDisconnect"  # Many apps let these end them.
+_CLOSED_ERRORS = "Disconnected", "WebSocketDisconnect"  # Many apps end by raising these.
 _OUR_HEADERS = b"content-length", b"upgrade", b"sec-websocket-accept", b"sec-websocket-extensions"
 
 
@@ -37,7 +37,7 @@ async def serve(service: Service, request: _native.Request, scope: Scope) -> Non
     try:
         await service.app(scope, socket.receive, socket.send)
     except Exception as error:
-        if not socket.farewell or type(error).__name__ not in _WORDS_FOR_CLOSED:
+        if not socket.close_message or type(error).__name__ not in _CLOSED_ERRORS:
             raise
     if socket.is_accepted and not request.is_answered and not request.is_abandoned:
         await socket.close(1000, "")
@@ -46,21 +46,21 @@ async def serve(service: Service, request: _native.Request, scope: Scope) -> Non
 class _Socket:
     def __init__(self, request: _native.Request, key: bytes) -> None:
         self.is_accepted = False
-        self.farewell: Message | None = None  # Once either end has closed.
+        self.close_message: Message | None = None  # Set once either end has closed.
         self._request, self._key = request, key
         self._is_denying = False
         self._inbox: collections.deque[Message] = collections.deque([{"type": "websocket.connect"}])
         self._pieces = bytearray()
         self._owed_bytes = 0
         self._changed = asyncio.Event()
-        request.on_message = self._hear
+        request.on_message = self._on_piece
         if request.is_abandoned:
-            self._hear(b"")
+            self._on_piece(b"")
 
     async def receive(self) -> Message:
         while not self._inbox:
-            if self.farewell:
-                return self.farewell
+            if self.close_message:
+                return self.close_message
             self._changed.clear()
             await self._changed.wait()
         message = self._inbox.popleft()
@@ -70,7 +70,7 @@ class _Socket:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         is_undecided = not self.is_accepted and not self._is_denying
-        if self.farewell:
+        if self.close_message:
             if kind != "websocket.close":  # Apps often close in a `finally`.
                 raise _native.Disconnected("the WebSocket has closed")
         elif kind == "websocket.send" and self.is_accepted:
@@ -97,22 +97,20 @@ class _Socket:
         await self._deny({"type": "http.response.body", "body": text})
 
     async def close(self, code: int, reason: str) -> None:
-        """Apps pass on the code that they heard, even one that only says that there was none."""
+        """Apps echo the code that they received, even 1005 or 1006, which cannot be sent."""
         reason = reason.encode(errors="replace")[:_REASON_BYTES_MAX].decode(errors="ignore")
         payload = code.to_bytes(2, "big") + reason.encode()
-        self._note_close(code, reason)
+        self._mark_closed(code, reason)
         await self._write(_CLOSE, b"" if code in (_NO_CODE, _ABNORMAL) else payload)
 
     async def _accept(self, message: Message) -> None:
-        proof = hashlib.sha1(self._key + _KEY_SUFFIX, usedforsecurity=False).digest()
+        digest = hashlib.sha1(self._key + _KEY_SUFFIX, usedforsecurity=False).digest()
         given = message.get("headers") or ()
         headers = [(name, value) for name, value in given if name.lower() not in _OUR_HEADERS]
-        headers.append((b"sec-websocket-accept", base64.b64encode(proof)))
+        headers.append((b"sec-websocket-accept", base64.b64encode(digest)))
         if subprotocol := message.get("subprotocol"):
             headers.append((b"sec-websocket-protocol", subprotocol.encode("latin-1")))
-        await self._request.send(
-            {"type": "http.response.start", "status": 101, "headers": headers}
-        )
+        await self._request.send({"type": "http.response.start", "status": 101, "headers": headers})
         self.is_accepted = True
 
     async def _deny(self, message: Message) -> None:
@@ -121,10 +119,10 @@ class _Socket:
         self._is_denying = True
         await self._request.send(message)
         if self._request.is_answered:
-            self._note_close(_ABNORMAL, "")
+            self._mark_closed(_ABNORMAL, "")
 
     async def _write(self, opcode: int, payload: bytes) -> None:
-        """All of it leaves before any wait, so the messages of several tasks do not mix."""
+        """Writes the whole message before any wait, so that several tasks' messages do not mix."""
         if len(payload) > _SENT_BYTES_MAX:
             raise ValueError("a WebSocket message is over 1 GiB. Send it as several")
         body = _PREFIX.pack(opcode, len(payload)) + payload
@@ -132,12 +130,12 @@ class _Socket:
             {"type": "http.response.body", "body": body, "more_body": opcode != _CLOSE}
         )
 
-    def _hear(self, piece: bytes) -> None:
-        """An empty one says that the request has ended."""
+    def _on_piece(self, piece: bytes) -> None:
+        """An empty piece means that the request has been abandoned."""
         if not piece:
-            return self._note_close(_ABNORMAL, "")
+            return self._mark_closed(_ABNORMAL, "")
         if piece[0] == _CLOSE | _LAST:
-            return self._note_close(
+            return self._mark_closed(
                 int.from_bytes(piece[1:3], "big") or _NO_CODE, piece[3:].decode()
             )
         self._owed_bytes += len(piece)
@@ -152,12 +150,12 @@ class _Socket:
         self._grant_credit()
 
     def _grant_credit(self) -> None:
-        """Only while no whole message waits for the app, since it cannot take a part of one."""
+        """Grants none while a whole message is unread. A partial one needs credit to complete."""
         if self._owed_bytes >= _CREDIT_BYTES and not self._inbox:
             self._request.grant_credit(self._owed_bytes)
             self._owed_bytes = 0
 
-    def _note_close(self, code: int, reason: str) -> None:
-        if not self.farewell:
-            self.farewell = {"type": "websocket.disconnect", "code": code, "reason": reason}
+    def _mark_closed(self, code: int, reason: str) -> None:
+        if not self.close_message:
+            self.close_message = {"type": "websocket.disconnect", "code": code, "reason": reason}
             self._changed.set()

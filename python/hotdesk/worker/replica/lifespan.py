@@ -11,10 +11,12 @@ from hotdesk.worker import _control
 
 
 @asynccontextmanager
-async def lifespan(app: AsgiApp, *, finishes_startup: bool = False) -> AsyncIterator[dict[str, Any]]:
+async def lifespan(
+    app: AsgiApp, *, finishes_startup: bool = False
+) -> AsyncIterator[dict[str, Any]]:
     """Runs the app's start-up and shutdown around the block, and yields the state that it set.
 
-    With `finishes_startup`, a server that stops meanwhile lets the start-up finish, as uvicorn does.
+    With `finishes_startup`, a server that stops meanwhile lets start-up finish, as uvicorn does.
     """
     if finishes_startup:
         _control.send("finish_startup")
@@ -25,7 +27,7 @@ async def lifespan(app: AsgiApp, *, finishes_startup: bool = False) -> AsyncIter
     raised: list[BaseException] = []
 
     async def send(message: Message) -> None:
-        if not message["type"].startswith("lifespan."):  # It has taken this for a request.
+        if not message["type"].startswith("lifespan."):  # The app took the scope for a request.
             raise RuntimeError(f"unexpected ASGI message of type {message['type']!r}")
         answers.put_nowait(message)
 
@@ -37,8 +39,8 @@ async def lifespan(app: AsgiApp, *, finishes_startup: bool = False) -> AsyncIter
         finally:
             answers.put_nowait(None)
 
-    async def announce(event: str) -> bool:
-        """False if the app ended with no answer, which is how it says that it has no lifespan."""
+    async def send_event(event: str) -> bool:
+        """Returns False if the app ended with no answer, which means that it has no lifespan."""
         events.put_nowait({"type": f"lifespan.{event}"})
         answer = await answers.get()
         if answer is not None and answer["type"].endswith(".failed"):
@@ -48,10 +50,10 @@ async def lifespan(app: AsgiApp, *, finishes_startup: bool = False) -> AsyncIter
         return answer is not None
 
     task = asyncio.create_task(run())
-    has_lifespan = await announce("startup")
-    if raised and not has_lifespan and events.empty():  # It had begun, so this may be no refusal.
+    has_lifespan = await send_event("startup")
+    if raised and not has_lifespan and events.empty():  # It read the event, so may be broken.
         warn(f"serving without the app's lifespan, which raised: {explain(raised[0])}")
     yield state
-    if has_lifespan and not await announce("shutdown") and raised:
+    if has_lifespan and not await send_event("shutdown") and raised:
         raise raised[0]
     task.cancel()

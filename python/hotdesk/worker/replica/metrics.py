@@ -1,9 +1,9 @@
 """Users' own metrics, which the core merges across replicas and shows on /metrics.
 
 Any thread may record, at any time from the import on. A replica sends the core only what is new, so
-counters and histograms outlive it, but for what it recorded in its last `_PERIOD_S`. Its gauges go
-when it does. Metrics of one name are one metric, whichever deployment records them; the core adds
-no label. src/telemetry/user_metrics.h has the limits.
+counters and histograms outlive it, except for what it recorded in its last `_PERIOD_S`. Its gauges
+go when it does. Metrics of one name are one metric, whichever deployment records them; the core
+adds no label. src/telemetry/user_metrics.h has the limits.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ Labels = Mapping[str, str]
 _Series = tuple[tuple[str, str], ...]
 
 _PERIOD_S = 0.1
-_UNSENT_SERIES_MAX = 1000  # Of one metric, which is all that the core would keep.
+_UNSENT_SERIES_MAX = 1000  # For each metric. The core would keep no more.
 _SERIES_IN_A_MESSAGE_MAX = 32  # With the longest labels, they still fit in a frame.
 _TEXT_CHARACTERS_MAX = 256
 _LABELS_MAX = 32
@@ -37,7 +37,7 @@ class _Metric:
             raise ValueError(
                 f"{name!r} cannot name a metric. Use up to 256 letters, digits and underscores"
             )
-        self._head = {"name": name, "help": _clean(description), **shape}
+        self._definition = {"name": name, "help": _clean(description), **shape}
 
 
 class Counter(_Metric):
@@ -58,7 +58,7 @@ class Gauge(_Metric):
     def __init__(
         self, name: str, description: str = "", *, merge: Literal["sum", "min", "max"] = "sum"
     ) -> None:
-        """`merge` makes one value of those of the living replicas."""
+        """`merge` says how the values of the running replicas are combined."""
         super().__init__(name, description, kind="gauge", merge=merge)
 
     def set(self, value: float, labels: Labels) -> None:
@@ -86,7 +86,7 @@ class Histogram(_Metric):
 
 
 class _Outbox:
-    """What one replica has yet to tell the core. Only its loop's thread may use its socket."""
+    """What one replica has yet to send to the core. Only its loop's thread may use its socket."""
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -120,7 +120,7 @@ class _Outbox:
             ]
             for start in range(0, len(rows), _SERIES_IN_A_MESSAGE_MAX):
                 some = rows[start : start + _SERIES_IN_A_MESSAGE_MAX]
-                _control.send("metric", **metric._head, series=some)
+                _control.send("metric", **metric._definition, series=some)
         if dropped:
             _control.send("metric", dropped=dropped)
 
@@ -133,12 +133,12 @@ class _Outbox:
 
 
 _lock = threading.RLock()  # A finaliser may record while its thread is recording.
-_outboxes: dict[int, _Outbox] = {}  # By member.
+_outboxes: dict[int, _Outbox] = {}  # By consumer index.
 
 
 def _outbox() -> _Outbox:
-    member = consumers.index()
-    return _outboxes.get(member) or _outboxes.setdefault(member, _Outbox())
+    index = consumers.index()
+    return _outboxes.get(index) or _outboxes.setdefault(index, _Outbox())
 
 
 def _clean(text: object) -> str:
@@ -152,12 +152,11 @@ def _forget_after_fork() -> None:
 
 
 def start(loop: asyncio.AbstractEventLoop) -> None:
-    """For the worker, on a replica's own thread."""
+    """Starts sending. Call it on each consumer's own thread, as for `flush`."""
     os.register_at_fork(after_in_child=_forget_after_fork)
     _outbox().loop = loop
     flush()
 
 
 def flush() -> None:
-    """For the worker, on a replica's own thread."""
     _outbox().send()

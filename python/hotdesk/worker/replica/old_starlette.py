@@ -6,7 +6,7 @@ from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send
 
 
 def accommodate(app: AsgiApp, route_prefix: str) -> AsgiApp:
-    """Call it once the app is built. It changes nothing unless such a Starlette is imported."""
+    """Wraps a finished app, if it has imported such a Starlette."""
     starlette = sys.modules.get("starlette")
     if not route_prefix or not starlette:
         return app

@@ -1,4 +1,4 @@
-"""X-Forwarded-For and X-Forwarded-Proto, believed from the addresses that uvicorn would believe."""
+"""X-Forwarded-For and X-Forwarded-Proto, trusted from the same addresses as uvicorn trusts."""
 
 import functools
 import ipaddress
@@ -54,5 +54,5 @@ def _apply(scope: Scope, is_trusted: Callable[[str], bool]) -> None:
         elif name == b"x-forwarded-for":
             hosts += filter(None, map(str.strip, value.decode("latin-1").split(",")))
     if hosts:
-        # Each proxy appends its peer, and only what a trusted one appended can be believed.
+        # Each proxy appends its peer, and only what a trusted proxy appended is reliable.
         scope["client"] = next((host for host in hosts[::-1] if not is_trusted(host)), hosts[0]), 0
