@@ -115,68 +115,62 @@ static const struct route *find_route(struct bytes path)
 
 /* ---- Hosts ---- */
 
-static bool has_foreign_host(const struct admin *admin, const struct connection *connection)
+static bool has_foreign_host(const struct admin *admin, const struct stream *stream)
 {
     struct bytes host;
 
-    if (connection->group != &admin->port.connections || !loopback_has_listener(&admin->port))
+    if (!stream->server.port || !loopback_has_listener(&admin->port))
         return false;
     /* A request with no Host is not from a browser. */
-    return parser_find_header(&connection->parser.request, BYTES("host"), &host) &&
-           !loopback_has_host(host) &&
+    return stream_find_header(stream, BYTES("host"), &host) && !loopback_has_host(host) &&
            !bytes_equal_nocase(bytes_before(host, ':'),
                                bytes_from(admin->rollout->deployments->loader->spec.admin_host));
 }
 
-static const char *authorize(struct connection *connection)
+static const char *authorize(struct stream *stream)
 {
-    struct admin *admin = connection->group->owner;
-    const struct route *route = find_route(connection->parser.request.path);
+    struct admin *admin = stream->owner;
+    const struct route *route = find_route(stream->request->path);
     bool is_open = route && (route->write == write_health || (route->write == write_metrics &&
                                                               loopback_has_listener(&admin->port)));
 
-    if (is_open && !parser_expects_body(&connection->parser))
+    if (is_open && !stream->request->has_body)
         return NULL;
-    return auth_authorize(admin->rollout->ingress->auth, connection);
+    return auth_authorize(admin->rollout->ingress->auth, stream);
 }
 
-void admin_require_key(struct admin *admin)
+static void on_request(struct stream *stream)
 {
-    admin->port.connections.authorize = authorize;
-    admin->port.connections.challenge = BYTES("www-authenticate: Basic realm=\"hotdesk\"\r\n");
-}
-
-static void on_request(struct connection *connection)
-{
-    struct admin *admin = connection->group->owner;
-    const struct http_request *request = &connection->parser.request;
+    struct admin *admin = stream->owner;
+    const struct http_request *request = stream->request;
     const struct route *route = find_route(request->path);
     struct bytes path, query;
     struct buffer body = {0};
 
     url_split(request->target, &path, &query);
-    if (has_foreign_host(admin, connection)) {
-        connection_answer(connection, 403, HTTP_TEXT, BYTES(""),
-                          BYTES("This admin port answers only to localhost. To reach it by another "
-                                "name, start the server with --admin-host."));
+    if (has_foreign_host(admin, stream)) {
+        stream_answer(stream, 403, HTTP_TEXT, NULL,
+                      BYTES("This admin port answers only to localhost. To reach it by another "
+                            "name, start the server with --admin-host."));
     } else if (!route) {
         buffer_add(&body, BYTES("This is hotdesk's admin port. It has:"));
         for (size_t i = 0; i < COUNT_OF(routes) && routes[i].path[1] != '_'; i++)
             buffer_add_format(&body, " %s", routes[i].path);
-        connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
+        stream_answer(stream, 404, HTTP_TEXT, NULL, buffer_bytes(&body));
     } else if (!bytes_equal(request->method, BYTES("GET")) &&
                !bytes_equal(request->method, BYTES("HEAD"))) {
-        connection_answer(connection, 405, HTTP_TEXT, BYTES("allow: GET, HEAD\r\n"),
-                          BYTES("The admin port is read-only."));
+        stream_answer(stream, 405, HTTP_TEXT, STREAM_HEADERS("allow", "GET, HEAD"),
+                      BYTES("The admin port is read-only."));
     } else if (route->file) {
-        connection_answer(connection, 200, route->content_type, BYTES(DASHBOARD_HEADERS),
-                          bytes_from(route->file));
+        stream_answer(stream, 200, route->content_type, STREAM_HEADERS(DASHBOARD_HEADERS),
+                      bytes_from(route->file));
     } else if (route->write(admin, query, &body)) {
-        connection_answer(connection, 400, HTTP_TEXT, BYTES(""), buffer_bytes(&body));
+        stream_answer(stream, 400, HTTP_TEXT, NULL, buffer_bytes(&body));
     } else {
-        connection_answer(connection, 200, route->content_type, BYTES(""), buffer_bytes(&body));
+        stream_answer(stream, 200, route->content_type, NULL, buffer_bytes(&body));
     }
     buffer_fini(&body);
 }
 
-const struct http_handler admin_handler = {.on_request = on_request};
+const struct stream_handler admin_handler = {
+    .on_request = on_request, .authorize = authorize, .challenge = "Basic realm=\"hotdesk\""};

@@ -16,7 +16,5 @@ struct admin {
     unsigned stop_requests;  /* Counts /stop and signals. The second stops the server at once. */
 };
 
-extern const struct http_handler admin_handler;
-
-/* Requires an API key on the admin port, except for /-/healthz and, on loopback, /metrics. */
-void admin_require_key(struct admin *admin);
+/* With API keys, it requires one for all but /-/healthz and, on loopback, /metrics. */
+extern const struct stream_handler admin_handler;

@@ -45,15 +45,11 @@ static uint32_t count_overlap(const struct deployment *deployment)
 static uint32_t count_in_transit(struct agent *agent)
 {
     uint64_t now_ms = uv_now(agent->socket.loop);
-    uint32_t count = 0;
 
     if (now_ms < agent->counted_ms + AGENT_CHECK_MS / 2)
         return agent->in_transit;
-    LIST_EACH (connection, &agent->ingress->listener.connections.all, struct connection, link)
-        count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
-                 connection->since_ms + BRIEF_MS < now_ms;
     agent->counted_ms = now_ms;
-    return agent->in_transit = count;
+    return agent->in_transit = listener_count_in_transit(&agent->ingress->listener, BRIEF_MS);
 }
 
 static bool cannot_grow(enum plan_why why)

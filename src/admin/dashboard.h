@@ -5,6 +5,7 @@ extern const char dashboard_html[], dashboard_css[], dashboard_js[], dashboard_c
 
 /* The page may load nothing from elsewhere, and run no script that a name could have put in it. */
 #define DASHBOARD_HEADERS                                                                          \
-    "content-security-policy: default-src 'none'; script-src 'self'; style-src 'self'; "           \
-    "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'\r\n"               \
-    "x-content-type-options: nosniff\r\ncache-control: no-cache\r\n"
+    "content-security-policy",                                                                     \
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "            \
+        "img-src data:; base-uri 'none'; frame-ancestors 'none'",                                  \
+        "x-content-type-options", "nosniff", "cache-control", "no-cache"

@@ -2,9 +2,8 @@
 
 #include "base/url.h"
 #include "core/replica.h"
-#include "ingress/calls.h"
 
-/* FNV-1a. A collision costs no more than a load. */
+/* FNV-1a. A collision costs at most one extra load of a model. */
 static uint64_t hash(struct bytes text)
 {
     uint64_t sum = 0xcbf29ce484222325;
@@ -14,7 +13,7 @@ static uint64_t hash(struct bytes text)
     return text.size ? sum : 0;
 }
 
-/* Proxies drop names with underscores, so a hyphen may stand for one. */
+/* Matches header names, with a hyphen for any underscore, since proxies drop names with those. */
 static bool is_spelling_of(struct bytes name, struct bytes wanted)
 {
     size_t same = 0;
@@ -29,11 +28,10 @@ static bool is_spelling_of(struct bytes name, struct bytes wanted)
 uint64_t affinity_key_of(const struct request *request)
 {
     static struct buffer scratch;
-    const struct http_request *http = &request->connection->parser.request;
-    bool is_call = bytes_equal(http->method, BYTES(CALLS_METHOD));
+    bool is_call = request->kind == WIRE_KIND_CALL;
     struct bytes wanted =
         bytes_from(is_call ? "affinity" : request->deployment->spec->affinity_header);
-    struct bytes pairs = buffer_bytes(&http->headers), name, value;
+    struct bytes pairs = request->stream->request->headers, name, value;
 
     while (bytes_take_pair(&pairs, &name, &value))
         if (is_spelling_of(name, wanted))
@@ -41,7 +39,7 @@ uint64_t affinity_key_of(const struct request *request)
     return 0;
 }
 
-static struct affinity_consumers list_replicas(const struct deployment *deployment)
+static struct affinity_consumers list_consumers(const struct deployment *deployment)
 {
     static struct affinity_consumer items[RING_CONSUMERS_MAX];
     size_t count = 0;
@@ -55,7 +53,7 @@ static struct affinity_consumers list_replicas(const struct deployment *deployme
     return (struct affinity_consumers){items, count, deployment->spec->affinity_keys};
 }
 
-static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
+static uint64_t update_lane(struct deployment *deployment, unsigned lane)
 {
     struct dispatch *dispatch = &deployment->dispatch;
     struct affinity_waiter waiters[RING_ENTRIES];
@@ -73,7 +71,7 @@ static uint64_t settle_lane(struct deployment *deployment, unsigned lane)
         }
     }
     if (count)
-        affinity_assign(waiters, count, list_replicas(deployment), now_ns);
+        affinity_assign(waiters, count, list_consumers(deployment), now_ns);
     for (size_t i = 0; i < count; i++) {
         ring_exclude(&dispatch->ring, lane, tickets[i], waiters[i].excluded);
         excluded_by_all &= waiters[i].excluded;
@@ -86,6 +84,6 @@ uint64_t affinity_update_offers(struct deployment *deployment)
     uint64_t excluded_by_all = UINT64_MAX;
 
     for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
-        excluded_by_all &= settle_lane(deployment, lane);
+        excluded_by_all &= update_lane(deployment, lane);
     return excluded_by_all;
 }

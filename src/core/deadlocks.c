@@ -9,17 +9,17 @@
 
 #include <stdlib.h>
 
-/* A caller may have a short timeout of its own, and a plan for when that passes. */
-#define PATIENCE_NS SECONDS(2)
+/* How long a call waits before it can count as deadlocked: its caller may time out and recover. */
+#define GRACE_NS SECONDS(2)
 
 struct entry {
-    uint64_t id; /* It is first, so that an id can be compared with an entry. */
+    uint64_t id; /* The first field, so that bsearch() can compare an id with an entry. */
     struct request *request;
     size_t pool;
 };
 
-/* Declared calls form no circle by themselves. */
-static bool could_have_circle(const struct deployments *deployments)
+/* Declared calls have no cycle, so a deadlock needs an unanswered call that was not declared. */
+static bool could_deadlock(const struct deployments *deployments)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee)
@@ -28,17 +28,19 @@ static bool could_have_circle(const struct deployments *deployments)
     return false;
 }
 
-static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane, uint64_t now_ns)
+/* Returns a stuck lane's slots, or UINT64_MAX if it is not stuck or may soon get more. */
+static uint64_t count_fixed_slots(const struct deployment *deployment, unsigned lane,
+                                  uint64_t now_ns)
 {
     const struct plan_deployment *planned = deployment->planned;
     const struct job *first = queue_first_offered(&deployment->dispatch.queue, lane);
     bool may_grow =
         deployment_awake_processes(deployment) < planned->resources.scaling.max_replicas;
-    uint64_t patience_ns =
-        units_after(PATIENCE_NS, may_grow ? planned->resources.scaling.up_delay_ns : 0);
+    uint64_t grace_ns =
+        units_after(GRACE_NS, may_grow ? planned->resources.scaling.up_delay_ns : 0);
     uint64_t slots = 0;
 
-    if (!first || now_ns < units_after(first->arrived_ns, patience_ns) ||
+    if (!first || now_ns < units_after(first->arrived_ns, grace_ns) ||
         planned->counts[PLAN_STARTING])
         return UINT64_MAX;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
@@ -47,14 +49,13 @@ static uint64_t lasting_slots(const struct deployment *deployment, unsigned lane
     return slots ? slots : UINT64_MAX;
 }
 
-/* 0, which is no request's id, unless a deployment has made this call in a request. */
+/* Returns the id of the request that made this call, or 0. */
 static uint64_t parent_id(const struct request *request)
 {
-    const struct http_request *http = &request->connection->parser.request;
     struct bytes value;
     char digits[24] = {0};
 
-    if (request->call && parser_find_header(http, BYTES("parent"), &value) &&
+    if (request->call && stream_find_header(request->stream, BYTES("parent"), &value) &&
         value.size < sizeof digits)
         memcpy(digits, value.data, value.size);
     return strtoull(digits, NULL, 10);
@@ -74,7 +75,7 @@ static struct deadlock_job describe(const struct entry *entry, const struct entr
     };
 }
 
-static void tell_caller(const struct request *call, const struct request *parent)
+static void notify_caller(const struct request *call, const struct request *parent)
 {
     char *reason = alloc_format(
         "%s cannot take this call: all of its slots are held by requests that wait for calls, in a "
@@ -91,13 +92,13 @@ static void tell_caller(const struct request *call, const struct request *parent
     free(reason);
 }
 
-static bool waits_in_circle(const struct deadlock_job *job)
+static bool is_stuck_call(const struct deadlock_job *job)
 {
     return job->is_deadlocked && !job->is_running;
 }
 
-/* One caller at a time, since its slot may be all that the others need. Callers take turns, as one
- * that does not await its call frees nothing. Among equals, the youngest call's caller is first. */
+/* Picks one caller to notify, since its slot may be all that the others need. Callers take turns,
+ * as one that does not await its call frees nothing. Ties go to the youngest call's caller. */
 static struct request *choose_caller(const struct entry *entries, const struct deadlock_job *jobs,
                                      size_t count)
 {
@@ -105,7 +106,7 @@ static struct request *choose_caller(const struct entry *entries, const struct d
     uint64_t youngest_ns = 0;
 
     for (size_t i = 0; i < count; i++) {
-        if (!waits_in_circle(&jobs[i]))
+        if (!is_stuck_call(&jobs[i]))
             continue;
         struct request *caller = entries[jobs[i].parent].request;
         uint64_t arrived_ns = entries[i].request->job.arrived_ns;
@@ -119,29 +120,29 @@ static struct request *choose_caller(const struct entry *entries, const struct d
     return chosen;
 }
 
-static void tell_next_caller(const struct entry *entries, const struct deadlock_job *jobs,
-                             size_t count, size_t pool_count, uint64_t now_ns)
+static void notify_next_caller(const struct entry *entries, const struct deadlock_job *jobs,
+                               size_t count, size_t pool_count, uint64_t now_ns)
 {
     struct request *caller = choose_caller(entries, jobs, count);
 
     if (!caller)
         return;
-    bool *is_told = alloc_zeroed(pool_count, sizeof *is_told);
+    bool *is_notified = alloc_zeroed(pool_count, sizeof *is_notified);
     caller->deadlock_notified_ns = now_ns;
     for (size_t i = 0; i < count; i++)
-        if (waits_in_circle(&jobs[i]) && entries[jobs[i].parent].request == caller &&
-            !is_told[entries[i].pool]) {
-            is_told[entries[i].pool] = true;
-            tell_caller(entries[i].request, caller);
+        if (is_stuck_call(&jobs[i]) && entries[jobs[i].parent].request == caller &&
+            !is_notified[entries[i].pool]) {
+            is_notified[entries[i].pool] = true;
+            notify_caller(entries[i].request, caller);
         }
-    free(is_told);
+    free(is_notified);
 }
 
 void deadlocks_break(struct deployments *deployments, uint64_t now_ns)
 {
     size_t count = 0, pool_count = 0;
 
-    if (!could_have_circle(deployments))
+    if (!could_deadlock(deployments))
         return;
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         count += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
@@ -157,13 +158,13 @@ void deadlocks_break(struct deployments *deployments, uint64_t now_ns)
             entries[count++] =
                 (struct entry){request_of(job)->id, request_of(job), pool_count + job->lane};
         for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
-            pools[pool_count++].slots = lasting_slots(deployment, lane, now_ns);
+            pools[pool_count++].slots = count_fixed_slots(deployment, lane, now_ns);
     }
     qsort(entries, count, sizeof *entries, units_compare);
     for (size_t i = 0; i < count; i++)
         jobs[i] = describe(&entries[i], entries, count);
     deadlock_mark(jobs, count, pools, pool_count);
-    tell_next_caller(entries, jobs, count, pool_count, now_ns);
+    notify_next_caller(entries, jobs, count, pool_count, now_ns);
     free(entries);
     free(jobs);
     free(pools);

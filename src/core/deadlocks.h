@@ -1,8 +1,8 @@
-/* Breaks circles of calls that wait for slots, as policy/queue/deadlock.h finds them.
+/* Breaks deadlocks between calls that wait for slots, as policy/queue/deadlock.h finds them.
  *
  * A call names the request that made it in the header `parent`. Only that request's replica knows
- * whether it is waiting for the answer, so the core fails nothing. It sends the order `circle`, and
- * the replica fails the call if so. The planner deals with circles that wait for seats. */
+ * whether it awaits the answer, so the core fails nothing. It sends the message `deadlock`, and the
+ * replica fails the call if so. The planner deals with deadlocks over seats. */
 #pragma once
 
 #include "core/deployment.h"

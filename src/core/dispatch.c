@@ -3,7 +3,6 @@
 #include "base/alloc.h"
 #include "core/affinity.h"
 #include "core/replica.h"
-#include "ingress/calls.h"
 #include "policy/queue/notify.h"
 
 #include <stdlib.h>
@@ -42,8 +41,8 @@ void dispatch_fini(struct deployment *deployment)
 {
     uv_close((uv_handle_t *)deployment->dispatch.collector, on_collector_closed);
     ring_fini(&deployment->dispatch.ring);
-    account_abandon(deployment->dispatch.account);
-    account_abandon(deployment->dispatch.probe_account);
+    account_release(deployment->dispatch.account);
+    account_release(deployment->dispatch.probe_account);
 }
 
 /* ---- Claims ---- */
@@ -65,8 +64,7 @@ static void finish_offer(struct request *request, unsigned ring_index)
             affinity_record(&consumer->held, request->affinity, deployment->spec->affinity_keys,
                             request->started_ns);
         list_append(&consumer->replica->requests, &request->in_replica);
-        if (++consumer->replica->planned->footprint.started ==
-            deployment->planned->resources.max_requests)
+        if (plan_on_claimed(consumer->replica->planned))
             deployments_replan(deployment->deployments);
     } else {
         queue_recall(&deployment->dispatch.queue, &request->job);
@@ -79,7 +77,7 @@ static void withdraw(struct request *request)
     finish_offer(request, ring_withdraw(ring, request->job.lane, request->ticket));
 }
 
-void dispatch_collect(struct deployment *deployment)
+static void collect_claims(struct deployment *deployment)
 {
     struct ring *ring = &deployment->dispatch.ring;
     struct request *request;
@@ -93,7 +91,7 @@ static void on_loop_turn(uv_check_t *collector)
 {
     struct deployment *deployment = collector->data;
 
-    dispatch_collect(deployment);
+    collect_claims(deployment);
     if (!deployment->dispatch.queue.waiting)
         uv_check_stop(collector);
 }
@@ -103,14 +101,14 @@ struct request *dispatch_find_request(struct deployment *deployment, uint64_t id
     struct request *request = table_find(&deployment->deployments->requests, id);
 
     if (request && request->job.state == JOB_OFFERED)
-        dispatch_collect(deployment);
+        collect_claims(deployment);
     return request;
 }
 
 void dispatch_close_consumer(struct consumer *consumer)
 {
     ring_close_consumer(&consumer->replica->deployment->dispatch.ring, consumer->ring_index);
-    dispatch_collect(consumer->replica->deployment);
+    collect_claims(consumer->replica->deployment);
 }
 
 struct dispatch_counts dispatch_count(const struct deployment *deployment)
@@ -147,66 +145,76 @@ static void refill(struct dispatch *dispatch, unsigned lane)
     for (struct job *job;
          ring_has_room(&dispatch->ring, lane) && (job = queue_offer(&dispatch->queue, lane));) {
         struct request *request = request_of(job);
-        struct request_payload payload = request_encode(request);
+        const struct http_request *http = request->stream->request;
         request->affinity = request->deployment->spec->affinity_keys ? affinity_key_of(request) : 0;
         struct ring_offer offer = {.item = request,
                                    .id = request->id,
                                    .order = job->order,
                                    .alone = job->repeated,
                                    .is_steered = request->affinity != 0,
-                                   .fetch = payload.fd >= 0,
-                                   .head = payload.head,
-                                   .body = payload.body};
+                                   .fetch = http->body_fd >= 0,
+                                   .head = request_encode_head(request),
+                                   .body = http->body};
         request->ticket = ring_offer(&dispatch->ring, lane, &offer);
         uv_check_start(dispatch->collector, on_loop_turn);
     }
     ring_set_has_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
 }
 
-static uint32_t count_consumers(const struct deployment *deployment, uint32_t processes)
-{
-    return grouping_count_replicas(&deployment->spec->grouping, processes);
-}
-
-/* Where slots are unlimited they say nothing of what is about to start, since a handler may block.
- * There is then room for as long as the replicas keep up. */
+/* Returns how many of a lane's requests can run at once. A handler may block, so unlimited slots
+ * count as such only while the replicas keep up with the offers. */
 static uint64_t count_slots(struct deployment *deployment, unsigned lane, uint64_t now_ns)
 {
     const struct queue *queue = &deployment->dispatch.queue;
     uint32_t each = deployment->spec->lanes[lane].slots;
 
     if (each == SPEC_SLOTS_MAX && queue->waiting_max != QUEUE_UNLIMITED) {
-        dispatch_collect(deployment);
+        collect_claims(deployment);
         const struct job *first = queue_first_offered(queue, lane);
         if (first && now_ns - first->arrived_ns > NOTIFY_IDLE_TIMEOUT_NS)
             return queue->running;
     }
-    return (uint64_t)count_consumers(
-               deployment, (uint32_t)units_max(deployment_awake_processes(deployment), 1)) *
-           each;
+    uint32_t processes = (uint32_t)units_max(deployment_awake_processes(deployment), 1);
+    return (uint64_t)grouping_count_replicas(&deployment->spec->grouping, processes) * each;
 }
 
 static void exempt_call_from_timeout(struct request *request)
 {
-    if (request->deployment->spec->timeout_excludes_calls &&
-        bytes_equal(request->connection->parser.request.method, BYTES(CALLS_METHOD)))
+    if (request->deployment->spec->timeout_excludes_calls && request->kind == WIRE_KIND_CALL)
         queue_cancel_timeout(&request->job);
 }
 
-int dispatch_add(struct request *request)
+bool dispatch_add(struct request *request, uint32_t *queued_count)
 {
     struct deployment *deployment = request->deployment;
+    struct queue *queue = &deployment->dispatch.queue;
     unsigned lane = request->job.lane;
-    uint64_t now_ns = uv_hrtime();
+    uint64_t now_ns = uv_hrtime(), slots = count_slots(deployment, lane, now_ns);
+    bool is_over_limit = queue->waiting + queue->running >= deployment->spec->unfinished_max &&
+                         !deployment->spec->lanes[lane].is_exempt;
 
-    int error = queue_push(&deployment->dispatch.queue, &request->job,
-                           count_slots(deployment, lane, now_ns), now_ns);
-    if (error)
-        return error;
+    *queued_count = (uint32_t)units_less(queue->lanes[lane].unfinished, slots);
+    if (is_over_limit || queue_push(queue, &request->job, slots, now_ns))
+        return false;
     exempt_call_from_timeout(request);
-    refill(&deployment->dispatch, lane); /* A replica that is up can have it at once. */
+    refill(&deployment->dispatch, lane); /* A consumer that is polling can claim it at once. */
     deployment_mark_dirty(deployment);
-    return 0;
+    return true;
+}
+
+bool dispatch_is_starting(struct stream *stream)
+{
+    const struct request *request = stream->context;
+    struct deployment *deployment = request->deployment;
+    uint32_t idle_count = 0;
+
+    collect_claims(deployment);
+    for (unsigned i = 0; i < deployment->ring_index_count; i++) {
+        const struct consumer *consumer = deployment->consumers[i];
+        idle_count +=
+            consumer && replica_is_awake(consumer->replica) && !consumer_running(consumer);
+    }
+    return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
 }
 
 void dispatch_remove(struct request *request)
@@ -228,36 +236,29 @@ void dispatch_pause(struct deployment *deployment, bool is_paused)
     }
 }
 
-static bool has_room(const struct dispatch *dispatch, uint64_t size)
+void dispatch_pace_replies(struct deployment *deployment, uint64_t size)
 {
-    return store_takes_file(dispatch->throttle.store, dispatch->account, (struct store_usage){0}, size) ||
-           store_keeps_reply(dispatch->throttle.store, dispatch->account, size, true);
-}
-
-void dispatch_pace_replies(struct request *request, uint64_t size)
-{
-    struct dispatch *dispatch = &request->deployment->dispatch;
+    struct dispatch *dispatch = &deployment->dispatch;
     uint64_t wanted_bytes = 2 * size; /* The room may shrink before the next reply comes. */
 
-    dispatch->throttle.store = request->connection->group->bodies.store;
-    if (has_room(dispatch, wanted_bytes)) {
+    if (account_has_room(dispatch->account, wanted_bytes)) {
         dispatch->throttle.timed_out = false;
     } else if (dispatch->queue.waiting && !dispatch->throttle.timed_out &&
                !dispatch->throttle.bytes) {
         dispatch->throttle.bytes = wanted_bytes;
         dispatch->throttle.until_ns = uv_hrtime() + THROTTLE_NS;
-        dispatch_recall(request->deployment);
+        dispatch_recall(deployment);
     }
 }
 
-/* Returns when to look again. */
+/* Ends the throttle once there is room, or its time is up. Returns when to check again. */
 static uint64_t check_throttle(struct dispatch *dispatch)
 {
     if (!dispatch->throttle.bytes)
         return NEVER;
 
     uint64_t now_ns = uv_hrtime();
-    bool lacks_room = !has_room(dispatch, dispatch->throttle.bytes);
+    bool lacks_room = !account_has_room(dispatch->account, dispatch->throttle.bytes);
     if (lacks_room && now_ns < dispatch->throttle.until_ns)
         return now_ns + POLL_NS;
     dispatch->throttle.timed_out = lacks_room;
@@ -273,7 +274,8 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
             continue;
         struct request *request = request_of(job);
         queue_remove(&from->dispatch.queue, job);
-        calls_note_ended(from, request->call);
+        if (request->call)
+            plan_on_call_ended(from->planned, request->call);
         request->call = NULL;
         request->deployment = to;
         queue_push(&to->dispatch.queue, job, QUEUE_UNLIMITED, job->arrived_ns);
@@ -282,9 +284,9 @@ void dispatch_hand_over(struct deployment *from, struct deployment *to)
     deployment_mark_dirty(to);
 }
 
-/* ---- Waking ---- */
+/* ---- Notifying consumers ---- */
 
-/* The consumer at this place, if it is awake and its sign is in that state. */
+/* Returns the consumer at this index if its replica is awake and it is in `state`; or NULL. */
 static struct consumer *consumer_at(const struct deployment *deployment, unsigned ring_index,
                                     uint32_t state)
 {
@@ -313,7 +315,7 @@ static struct consumer *best_sleeper(struct deployment *deployment, struct notif
     return best;
 }
 
-/* Counts the replicas that are getting up, and gives up on those that have taken too long. */
+/* Counts the consumers that have been notified, and marks as late those that take too long. */
 static unsigned count_notified(struct deployment *deployment, uint64_t now_ns)
 {
     unsigned notified = 0;
@@ -332,8 +334,8 @@ static unsigned count_notified(struct deployment *deployment, uint64_t now_ns)
     return notified;
 }
 
-/* Returns when to look again. The offers are counted before the signs are read, so that a claim
- * in between makes us wake one too many and never one too few. */
+/* Notifies a sleeping consumer for each open offer, and returns when to check again. The offers are
+ * counted first, so that a concurrent claim makes us notify one too many and never one too few. */
 static uint64_t notify_consumers(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
@@ -363,7 +365,7 @@ static uint64_t notify_consumers(struct deployment *deployment)
             consumer->notified_ns = now_ns;
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }
-        notified++; /* If the sign had changed, it is up already. */
+        notified++; /* If its state had changed, it is running already. */
     }
     return awake ? now_ns + (notified && awake > 1 ? NOTIFY_TIMEOUT_NS : POLL_NS) : NEVER;
 }
@@ -384,7 +386,7 @@ void dispatch_flush(struct deployment *deployment)
     struct dispatch *dispatch = &deployment->dispatch;
     uint64_t due_ns = check_throttle(dispatch);
 
-    dispatch_collect(deployment);
+    collect_claims(deployment);
     for (unsigned lane = 0; lane < dispatch->ring.lane_count; lane++)
         refill(dispatch, lane);
 

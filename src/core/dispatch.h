@@ -5,7 +5,7 @@
  * JOB_RUNNING. The few callers that cannot wait for that have a function below. */
 #pragma once
 
-#include "http/store.h"
+#include "http/stream.h"
 #include "policy/queue/queue.h"
 #include "wire/ring.h"
 
@@ -27,7 +27,6 @@ struct dispatch {
 
     /* See dispatch_pace_replies(). */
     struct {
-        const struct store *store;
         uint64_t bytes, until_ns; /* Offers wait for this much room; 0 if they need not. */
         bool timed_out;           /* The last wait did, and there has been no room since. */
     } throttle;
@@ -43,14 +42,15 @@ int dispatch_init(struct deployment *deployment);
 /* The caller closes the timer. */
 void dispatch_fini(struct deployment *deployment);
 
-/* Returns 0, or -ENOBUFS if the queue is full. */
-int dispatch_add(struct request *request);
+/* Queues a request, or returns false if the queue is full. Either way, `queued_count` is how many
+ * requests of its lane were waiting for a slot. */
+bool dispatch_add(struct request *request, uint32_t *queued_count);
 
-/* Takes a request out, from whatever state. Afterwards its `consumer` says who had claimed it. */
+/* Returns whether an idle consumer is about to claim the stream's request. */
+bool dispatch_is_starting(struct stream *stream);
+
+/* Removes a request, in whatever state. Afterwards its `consumer` says who had claimed it. */
 void dispatch_remove(struct request *request);
-
-/* Marks as running whatever has been claimed. */
-void dispatch_collect(struct deployment *deployment);
 
 /* Returns the request that a replica's frame names, with its claim collected; or NULL. */
 struct request *dispatch_find_request(struct deployment *deployment, uint64_t id);
@@ -66,13 +66,12 @@ void dispatch_recall(struct deployment *deployment);
 
 void dispatch_pause(struct deployment *deployment, bool is_paused);
 
-/* A request's large reply has just been taken. If there is little room for more, the queue waits a
- * moment for clients to read, so that a burst is slowed down and its replies are not refused. */
-void dispatch_pace_replies(struct request *request, uint64_t size);
+/* Call it once room is reserved for a large reply. If there is little room for more, offers pause
+ * briefly for clients to read, so that a burst is slowed down and its replies are not refused. */
+void dispatch_pace_replies(struct deployment *deployment, uint64_t size);
 
 /* Moves the waiting requests to a deployment with the same lanes, whatever its limit. */
 void dispatch_hand_over(struct deployment *from, struct deployment *to);
 
-/* Collects, refills the ring and wakes replicas. Linear in their number, if anything is on offer.
- */
+/* Refills the ring and notifies consumers. Linear in their number, if anything is on offer. */
 void dispatch_flush(struct deployment *deployment);

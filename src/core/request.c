@@ -5,13 +5,12 @@
 #include "core/health.h"
 #include "core/replica.h"
 #include "core/websocket.h"
-#include "http/h1/limits.h"
-#include "ingress/calls.h"
 #include "telemetry/access_log.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-enum { STATUS_CLIENT_LEFT = 499 }; /* Only ever logged. */
+enum { STATUS_CLIENT_LEFT = 499 }; /* Logged, as by nginx, and never sent. */
 
 struct timing {
     uint64_t queue_ns, run_ns;
@@ -23,34 +22,32 @@ static struct timing timing_until_now(const struct request *request)
     return (struct timing){started_ns - request->job.arrived_ns, now_ns - started_ns};
 }
 
-/* It lasts until the next call. */
-static struct bytes server_timing_line(const struct request *request)
+/* Returns the Server-Timing header, which lasts until the next call. */
+static const char *const *timing_header(const struct request *request)
 {
-    static struct buffer line;
+    static struct buffer value;
+    static const char *header[3] = {"server-timing"};
     struct timing timing = timing_until_now(request);
 
-    buffer_clear(&line);
-    buffer_add(&line, BYTES("server-timing: queue;dur="));
-    buffer_add_ms(&line, timing.queue_ns);
-    buffer_add(&line, BYTES(", run;dur="));
-    buffer_add_ms(&line, timing.run_ns);
-    buffer_add(&line, BYTES("\r\n"));
-    return buffer_bytes(&line);
-}
-
-static struct bytes public_id(const struct request *request)
-{
-    return request_id_bytes(&request->connection->parser.request.id);
+    buffer_clear(&value);
+    buffer_add(&value, BYTES("queue;dur="));
+    buffer_add_ms(&value, timing.queue_ns);
+    buffer_add(&value, BYTES(", run;dur="));
+    buffer_add_ms(&value, timing.run_ns);
+    buffer_add(&value, BYTES("\0"));
+    header[1] = buffer_bytes(&value).data;
+    return header;
 }
 
 /* ---- Ending ---- */
 
 enum ending {
-    ENDING_ANSWERED,    /* By its replica, in full. */
-    ENDING_CLIENT_LEFT, /* There is no one to tell. */
-    ENDING_FAILED,      /* The client gets `status` and `text`, or a reply that is cut short. */
+    ENDING_ANSWERED,    /* The replica has sent its whole reply. */
+    ENDING_CLIENT_LEFT, /* Nothing is sent. */
+    ENDING_FAILED,      /* The client gets `status` and `text`, or its reply is aborted. */
 };
 
+/* Counts an ended request, and logs it. */
 static void record(const struct request *request, enum ending ending, int status, bool is_socket)
 {
     struct deployment *deployment = request->deployment;
@@ -59,32 +56,35 @@ static void record(const struct request *request, enum ending ending, int status
     if (ending == ENDING_ANSWERED)
         plan_on_finished(deployment->planned, timing.run_ns);
     if (request->call)
-        calls_note_ended(deployment, request->call);
+        plan_on_call_ended(deployment->planned, request->call);
     memory_scan_soon(&deployment->deployments->scanner);
     deployment->requests++;
     struct metered_request metered = {.status = status,
                                       .is_error = status >= 500 || ending == ENDING_FAILED,
-                                      .upload_ns = request->connection->upload_ns,
+                                      .upload_ns = request->stream->upload_ns,
                                       .queue_ns = timing.queue_ns,
                                       .run_ns = timing.run_ns};
-    if (is_socket) /* How long it then stays open is no latency. */
+    if (is_socket) /* The time that a WebSocket stays open is not latency. */
         metered.run_ns = request->handshake_ns;
-    else if (request->connection->was_delayed)
-        metered.reader_ns = units_min(connection_delayed_ns(request->connection), timing.run_ns);
+    else
+        metered.reader_ns =
+            units_min(request->stream->carrier->delayed_ns(request->stream), timing.run_ns);
     deployment->errors += metered.is_error;
     metering_record_request(&deployment->metering, metered);
     if (deployment->spec->access_log != SPEC_LOG_OFF) {
-        struct access_entry entry = {.connection = request->connection,
+        struct access_entry entry = {.stream = request->stream,
                                      .app = deployment->app->name,
                                      .deployment = deployment->spec->name,
                                      .status = status,
                                      .reply_bytes = request->reply_bytes,
                                      .queue_ns = timing.queue_ns,
-                                     .run_ns = timing.run_ns};
+                                     .run_ns = timing.run_ns,
+                                     .is_call = request->kind == WIRE_KIND_CALL};
         access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
     }
 }
 
+/* Every request ends here. */
 static void end(struct request *request, enum ending ending, int status, const char *content_type,
                 const char *text)
 {
@@ -94,21 +94,20 @@ static void end(struct request *request, enum ending ending, int status, const c
         dispatch_remove(request);
     bool is_socket = request->websocket;
     if (is_socket)
-        websocket_end(request, status);
+        websocket_end(request, status, ending == ENDING_CLIENT_LEFT);
     if (request->consumer && ending != ENDING_ANSWERED)
         health_abandon_call(request, status == STATUS_CLIENT_LEFT);
     if (is_socket) {
         status = request->status;
     } else if (ending == ENDING_FAILED && request->status) {
-        connection_cut_reply(request->connection);
+        request->stream->carrier->abort(request->stream);
     } else if (ending == ENDING_FAILED) {
-        connection_answer(request->connection, status, content_type, server_timing_line(request),
-                          bytes_from(text));
+        stream_answer(request->stream, status, content_type, timing_header(request),
+                      bytes_from(text));
         request->reply_bytes = strlen(text);
     }
 
     record(request, ending, status, is_socket);
-    request->connection->context = NULL;
     table_remove(&deployment->deployments->requests, request->id);
     free(request);
 }
@@ -123,43 +122,48 @@ void request_fail(struct request *request, int status, const char *format, ...)
     free(text);
 }
 
-void request_on_gone(struct connection *connection)
+void request_on_gone(struct stream *stream)
 {
-    end(connection->context, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
+    end(stream->context, ENDING_CLIENT_LEFT, STATUS_CLIENT_LEFT, NULL, NULL);
 }
 
-bool request_is_starting(struct connection *connection)
+char *request_fill_reply(const struct spec_reply *reply, const char *const *values)
 {
-    struct request *request = connection->context;
-    struct deployment *deployment = request->deployment;
-    uint32_t idle_count = 0;
+    struct buffer text = {0};
 
-    dispatch_collect(deployment);
-    for (unsigned ring_index = 0; ring_index < deployment->ring_index_count; ring_index++) {
-        const struct consumer *consumer = deployment->consumers[ring_index];
-        idle_count +=
-            consumer && replica_is_awake(consumer->replica) && !consumer_running(consumer);
+    for (const char *rest = reply->body; *rest;) {
+        const char *const *found = values;
+        while (*found && strncmp(rest, *found, strlen(*found)) != 0)
+            found += 2;
+        buffer_add(&text, *found ? bytes_from(found[1]) : (struct bytes){rest, 1});
+        rest += *found ? strlen(*found) : 1;
     }
-    return request->job.state == JOB_OFFERED && deployment->dispatch.queue.waiting <= idle_count;
+    buffer_add(&text, BYTES("\0"));
+    return text.memory;
+}
+
+static void fail_with_reply(struct request *request, const struct spec_reply *reply,
+                            const char *const *values)
+{
+    char *text = request_fill_reply(reply, values);
+
+    end(request, ENDING_FAILED, reply->status, reply->content_type, text);
+    free(text);
 }
 
 void request_time_out(struct request *request)
 {
-    const struct spec_reply *reply = &request->deployment->spec->timeout_reply;
-    double seconds = units_seconds(request->deployment->spec->timeout_ns);
+    const struct spec_deployment *spec = request->deployment->spec;
+    char *id = alloc_format("%.*s", BYTES_ARGS(request->stream->request->id));
+    char seconds[32], float_seconds[32];
 
-    if (!reply->status) {
-        const char *point = request->deployment->spec->timeout_ns % MS(1000) ? "" : ".0";
-        request_fail(request, 408, "Request %.*s timed out after %.12g%ss.",
-                     BYTES_ARGS(public_id(request)), seconds, point);
-        return;
-    }
-    const char *mark = strstr(reply->body, SPEC_SECONDS);
-    char *text = mark ? alloc_format("%.*s%g%s", (int)(mark - reply->body), reply->body, seconds,
-                                     mark + strlen(SPEC_SECONDS))
-                      : alloc_string(reply->body);
-    end(request, ENDING_FAILED, reply->status, reply->content_type, text);
-    free(text);
+    snprintf(seconds, sizeof seconds, "%g", units_seconds(spec->timeout_ns));
+    snprintf(float_seconds, sizeof float_seconds, "%.12g%s", units_seconds(spec->timeout_ns),
+             spec->timeout_ns % SECONDS(1) ? "" : ".0");
+    fail_with_reply(request, &spec->timeout_reply,
+                    (const char *[]){"{request_id}", id, "{seconds}", seconds, "{float_seconds}",
+                                     float_seconds, NULL});
+    free(id);
 }
 
 void request_lose_replica(struct request *request, const char *how)
@@ -181,20 +185,11 @@ void request_lose_replica(struct request *request, const char *how)
 
 /* ---- Beginning ---- */
 
-static bool is_over_limit(const struct deployment *deployment, unsigned lane)
+static bool is_safe_to_repeat(const struct request *request)
 {
-    const struct queue *queue = &deployment->dispatch.queue;
+    struct bytes method = request->stream->request->method;
 
-    return queue->waiting + queue->running >= deployment->spec->unfinished_max &&
-           !deployment->spec->lanes[lane].is_exempt;
-}
-
-static bool is_safe_to_repeat(const struct deployment *deployment,
-                              const struct connection *connection)
-{
-    struct bytes method = connection->parser.request.method;
-
-    return deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
+    return request->deployment->spec->repeatable || bytes_equal(method, BYTES("GET")) ||
            bytes_equal(method, BYTES("HEAD"));
 }
 
@@ -208,89 +203,116 @@ static bool is_probe(const struct request *request, struct bytes path)
     return request->deployment->spec->lanes[request->job.lane].is_exempt;
 }
 
-/* Returns NULL, or why the server has no room for it. */
+/* Charges the stream to the deployment's account. Returns NULL, or why there is no room. */
 static const char *charge(struct request *request, struct bytes path)
 {
     struct dispatch *dispatch = &request->deployment->dispatch;
-    const char *shortage = limits_charge(request->connection, dispatch->account);
+    struct stream *stream = request->stream;
+    const char *shortage = stream->carrier->charge(stream, dispatch->account);
 
     if (shortage && is_probe(request, path))
-        return limits_charge(request->connection, dispatch->probe_account);
+        return stream->carrier->charge(stream, dispatch->probe_account);
     return shortage;
 }
 
-void request_begin(struct deployment *deployment, struct connection *connection, struct bytes path)
+static void fail_as_overloaded(struct request *request, uint32_t queued_count)
 {
+    const struct spec_deployment *spec = request->deployment->spec;
+    char queued[16], max_queued[16];
+
+    snprintf(queued, sizeof queued, "%u", queued_count);
+    snprintf(max_queued, sizeof max_queued, "%u", spec->waiting_max);
+    fail_with_reply(request, &spec->overload_reply,
+                    (const char *[]){"{queued}", queued, "{max_queued}", max_queued, NULL});
+}
+
+/* Grants the replica credit for what the client's socket has taken. */
+static void on_flushed(struct stream *stream)
+{
+    struct request *request = stream->context;
+    uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
+
+    if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
+        consumer_send(request->consumer, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
+        request->credited_bytes = request->reply_bytes;
+    }
+}
+
+void request_begin(struct deployment *deployment, struct stream *stream, struct bytes path,
+                   enum wire_kind kind, const struct plan_call *call)
+{
+    static const struct stream_events events = {request_on_gone, on_flushed, websocket_on_message,
+                                                dispatch_is_starting};
     struct request *request = alloc_resize(NULL, sizeof *request);
+    uint32_t queued_count = 0;
 
     *request = (struct request){
         .job.lane = deployment_lane_for(deployment, path),
-        .job.repeatable = is_safe_to_repeat(deployment, connection),
         .id = table_add(&deployment->deployments->requests, request),
         .deployment = deployment,
-        .connection = connection,
+        .stream = stream,
+        .kind = kind,
+        .call = call,
     };
+    request->job.repeatable = is_safe_to_repeat(request);
     list_init(&request->in_replica);
-    connection->context = request;
+    stream->events = &events;
+    stream->context = request;
     tick_on_traffic(&deployment->deployments->tick);
 
     const char *refusal = deployment_refusal(deployment);
-    const struct spec_reply *overload = &deployment->spec->overload_reply;
     const char *shortage = refusal ? NULL : charge(request, path);
-    if (!refusal && !shortage && !is_over_limit(deployment, request->job.lane) &&
-        !dispatch_add(request))
+    if (!refusal && !shortage && dispatch_add(request, &queued_count))
         return;
     request->job.arrived_ns = uv_hrtime();
-    connection->parser.request.keep_alive &= !shortage; /* Others need the descriptor. */
     if (refusal)
         request_fail(request, 503, "%s is unavailable: %s.", deployment->label, refusal);
     else if (shortage)
         request_fail(request, 503, "%s", shortage);
-    else if (overload->status)
-        end(request, ENDING_FAILED, overload->status, overload->content_type, overload->body);
     else
-        request_fail(request, 503,
-                     "Request dropped due to backpressure (num_queued_requests=%u, "
-                     "max_queued_requests=%u).",
-                     deployment->spec->waiting_max, deployment->spec->waiting_max);
+        fail_as_overloaded(request, queued_count);
 }
 
-struct request_payload request_encode(const struct request *request)
+struct bytes request_encode_head(const struct request *request)
 {
     static struct buffer head;
-    const struct connection *connection = request->connection;
-    const struct http_request *http = &connection->parser.request;
-    int fd = body_fd(&http->body);
-    struct wire_request fixed = {http->body.size,         request->job.arrived_ns,
-                                 connection->client.port, connection->server.port,
-                                 http->minor_version,     fd >= 0};
+    const struct stream *stream = request->stream;
+    const struct http_request *http = stream->request;
+    struct wire_request fixed = {.body_bytes = http->body_bytes,
+                                 .arrived_ns = request->job.arrived_ns,
+                                 .client_port = stream->client.port,
+                                 .server_port = stream->server.port,
+                                 .minor_version = http->version % 10,
+                                 .is_in_file = http->body_fd >= 0,
+                                 .kind = (uint8_t)request->kind};
 
     buffer_clear(&head);
     buffer_add(&head, BYTES_OF(fixed));
-    buffer_add_sized(&head, http->wants_websocket ? BYTES("WEBSOCKET") : http->method);
+    buffer_add_sized(&head, http->method);
     buffer_add_sized(&head, http->target);
-    buffer_add_sized(&head, bytes_from(connection->client.host));
-    buffer_add_sized(&head, bytes_from(connection->server.host));
-    buffer_add_sized(&head, buffer_bytes(&http->headers));
-    return (struct request_payload){buffer_bytes(&head), buffer_bytes(&http->body.memory), fd};
+    buffer_add_sized(&head, bytes_from(stream->client.host));
+    buffer_add_sized(&head, bytes_from(stream->server.host));
+    buffer_add_sized(&head, http->headers);
+    return buffer_bytes(&head);
 }
 
-/* ---- The reply ---- */
+/* ---- The replica's frames ---- */
 
-static void send_payload(struct request *request)
+static void on_fetch(struct request *request)
 {
-    struct request_payload payload = request_encode(request);
-    int error = channel_send(request->consumer->channel, WIRE_REQUEST, request->id, payload.head,
-                             payload.body, payload.fd);
+    const struct http_request *http = request->stream->request;
+    int error = channel_send(request->consumer->channel, WIRE_REQUEST, request->id,
+                             request_encode_head(request), http->body, http->body_fd);
     if (error)
         request_fail(request, 503, "The body cannot be passed on: %s.", strerror(-error));
 }
 
-static int hear_reply(struct request *request, const struct wire_frame *frame)
+static int on_reply(struct request *request, const struct wire_frame *frame)
 {
+    struct stream *stream = request->stream;
     struct bytes body = frame->payload;
     bool has_head = frame->header.flags & WIRE_HEAD, is_last = frame->header.flags & WIRE_LAST;
-    const char *fault = NULL;
+    const char *error = NULL;
 
     if (has_head == (request->status != 0))
         return -EPROTO;
@@ -302,10 +324,10 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
         if (fixed.claimed_ns >= request->job.arrived_ns && fixed.claimed_ns < request->started_ns)
             request->started_ns = fixed.claimed_ns;
         head.status = fixed.status > 0 && fixed.status < 1000 ? (int)fixed.status : 0;
-        head.ours = server_timing_line(request);
-        fault = connection_start_reply(request->connection, &head,
-                                       is_last ? body.size : REPLY_STREAMED);
-        request->status = fault ? 0 : head.status;
+        head.own_headers = timing_header(request);
+        error =
+            stream->carrier->start_reply(stream, &head, is_last ? body.size : STREAM_SIZE_UNKNOWN);
+        request->status = stream->status;
         request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_excludes_replies)
@@ -315,12 +337,12 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
             websocket_open(request);
         }
     }
-    if (!fault)
-        fault = request->websocket ? websocket_send(request, body, is_last)
-                                   : connection_send(request->connection, body, is_last);
-    if (fault) {
+    if (!error)
+        error = request->websocket ? websocket_send(request, body, is_last)
+                                   : stream->carrier->send(stream, body, is_last);
+    if (error) {
         log_error("%s gave request %.*s a reply that cannot be sent: %s",
-                  request->deployment->label, BYTES_ARGS(public_id(request)), fault);
+                  request->deployment->label, BYTES_ARGS(request->stream->request->id), error);
         request_fail(request, 500, "Internal Server Error");
         return 0;
     }
@@ -328,35 +350,35 @@ static int hear_reply(struct request *request, const struct wire_frame *frame)
     if (is_last)
         end(request, ENDING_ANSWERED, request->status, NULL, NULL);
     else if (has_head && request->websocket)
-        websocket_read(request); /* The client may not have waited for our answer. */
+        websocket_on_message(stream); /* The client may have sent some before the 101. */
     return 0;
 }
 
-/* The bytes exist already, so pausing the replica would only leave them in its memory. */
-static int hear_of_large_piece(struct request *request, struct bytes payload)
+/* Reserves room for a large piece of a reply, or fails the request. Pausing the replica would not
+ * help, since the bytes exist already and would only stay in its memory. */
+static int on_announce(struct request *request, struct bytes payload)
 {
-    struct connection *connection = request->connection;
-    struct wire_announcement coming;
+    struct stream *stream = request->stream;
+    struct wire_announcement piece;
 
-    if (!bytes_take(&payload, &coming, sizeof coming))
+    if (!bytes_take(&payload, &piece, sizeof piece))
         return -EPROTO;
-    if (bytes_equal(connection->parser.request.method, BYTES("HEAD")))
+    if (bytes_equal(stream->request->method, BYTES("HEAD")))
         return 0;
 
-    uint64_t size = units_min(coming.size, CONNECTION_UNSENT_BYTES_MAX);
-    bool is_repeatable = is_safe_to_repeat(request->deployment, connection) && !request->websocket;
-    if (limits_expect_reply(connection, size, coming.is_last, is_repeatable)) {
-        if (coming.is_last)
-            dispatch_pace_replies(request, size);
+    uint64_t size = units_min(piece.size, STREAM_UNSENT_BYTES_MAX);
+    bool is_repeatable = is_safe_to_repeat(request) && !request->websocket;
+    if (stream->carrier->reserve(stream, size, piece.is_last, is_repeatable)) {
+        if (piece.is_last)
+            dispatch_pace_replies(request->deployment, size);
         return 0;
     }
 
     log_warning("%s gave request %.*s a reply of %s, and there is no room to hold it for its "
                 "client. Raise --memory, or set TMPDIR to a disk that has room",
-                request->deployment->label, BYTES_ARGS(public_id(request)),
+                request->deployment->label, BYTES_ARGS(request->stream->request->id),
                 units_show_bytes(size).text);
-    if (connection_retract_reply(connection))
-        request->status = 0;
+    request->status = stream->status; /* The carrier may have taken the head back. */
     /* A 503 invites the client to send the request again. */
     request_fail(request, is_repeatable ? 503 : 507,
                  "The request has run, but the server has no room to hold its reply of %s.",
@@ -368,31 +390,18 @@ int request_on_frame(struct request *request, const struct wire_frame *frame)
 {
     switch (frame->header.type) {
     case WIRE_FETCH:
-        send_payload(request);
+        on_fetch(request);
         return 0;
     case WIRE_ANNOUNCE:
-        return hear_of_large_piece(request, frame->payload);
+        return on_announce(request, frame->payload);
     case WIRE_REPLY:
-        return hear_reply(request, frame);
+        return on_reply(request, frame);
     case WIRE_CREDIT:
-        return websocket_hear_credit(request, frame->payload);
+        return websocket_on_credit(request, frame->payload);
     case WIRE_FAILED:
         request_fail(request, 500, "Internal Server Error");
         return 0;
     default:
         return -EPROTO;
-    }
-}
-
-void request_on_flushed(struct connection *connection)
-{
-    struct request *request = connection->context;
-    uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
-
-    if (request->websocket)
-        websocket_note_flushed(request);
-    if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
-        consumer_send(request->consumer, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
-        request->credited_bytes = request->reply_bytes;
     }
 }

@@ -9,10 +9,10 @@
 
 enum { UNWRITTEN_BYTES_MAX = 1 << 20 };
 
-/* Outlives its body for as long as the thread pool is working on it. */
+/* A body's file. It outlives the body while the thread pool is working on it. */
 struct spill {
     uv_fs_t operation;
-    struct body *body; /* NULL once the body has let go. */
+    struct body *body; /* NULL once the body has been cleared. */
     int fd;
     int64_t offset;
     struct buffer writing; /* Not empty exactly while a write is under way. */
@@ -31,7 +31,7 @@ static void on_closed(uv_fs_t *operation)
     free(spill);
 }
 
-/* The last close frees the file's pages, which takes long enough to stall the loop. */
+/* Closes on the thread pool, since freeing the file's pages would stall the loop. */
 static void spill_close(struct spill *spill, uv_loop_t *loop)
 {
     uv_fs_close(loop, &spill->operation, spill->fd, on_closed);
@@ -136,7 +136,7 @@ static void spill_if_large(struct body *body)
 
     int fd = body_open_file(body->pool);
     if (fd < 0) {
-        body->error = size > BODY_SMALL_BYTES ? fd : 0; /* A small one can do without. */
+        body->error = size > BODY_SMALL_BYTES ? fd : 0; /* A small body needs no file. */
         return;
     }
     body->spill = alloc_zeroed(1, sizeof *body->spill);

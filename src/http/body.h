@@ -2,7 +2,7 @@
  *
  * The file is written on libuv's thread pool, so a slow disk stalls only this upload: stop adding
  * while body_is_full(), and wait for `on_written`. But while the store is short of memory it is
- * written at once, since what a burst leaves waiting for the pool would get others refused. */
+ * written at once, since data that waits for the pool would get other requests refused. */
 #pragma once
 
 #include "base/buffer.h"
@@ -12,8 +12,8 @@
 
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
-    BODY_SMALL_BYTES = 64 << 10, /* Only these stay in memory once the store is crowded, */
-    BODY_TINY_BYTES = 8 << 10,   /* and only these once it is short. */
+    BODY_SMALL_BYTES = 64 << 10, /* The most that stays in memory while the store is crowded. */
+    BODY_TINY_BYTES = 8 << 10,   /* The same while it is short. */
 };
 
 /* What the bodies of one listener account. */
@@ -21,16 +21,16 @@ struct body_pool {
     uv_loop_t *loop;
     struct store *store;
     uint64_t body_bytes_max;
-    const char *size_advice; /* A sentence for those who pass that; or NULL. */
-    /* Those of the files, and whatever else the owner counts. With a limit of 0 there is none. */
+    const char *size_advice; /* A sentence for the 413; or NULL. */
+    /* The open files, plus the sockets that the owner adds. A maximum of 0 means no limit. */
     size_t descriptors, descriptors_max;
 };
 
 struct body {
     struct body_pool *pool;
     void (*on_written)(struct body *body);
-    uint64_t size, declared_size; /* The second is 0 for a body in chunks. */
-    struct buffer memory;         /* All of it; or, once spilled, what is yet to be written. */
+    uint64_t size, declared_size; /* `declared_size` is 0 for a chunked body. */
+    struct buffer memory;         /* The whole body; once spilled, the unwritten part. */
     struct spill *spill;
     int error; /* A negative errno once the file has failed. */
 };
@@ -40,7 +40,7 @@ const char *body_folder(void);
 /* Returns an unlinked file, which counts among the pool's descriptors, or a negative errno. */
 int body_open_file(struct body_pool *pool);
 
-/* Writes all of `bytes` there, on this thread. Returns 0 or a negative errno. */
+/* Writes all of `bytes` to a file, on this thread. Returns 0 or a negative errno. */
 int body_write_file(int fd, struct bytes bytes, uint64_t offset);
 
 void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *));
@@ -49,7 +49,7 @@ void body_init(struct body *body, struct body_pool *pool, void (*on_written)(str
 void body_clear(struct body *body);
 void body_fini(struct body *body);
 
-/* Says how much is coming, so that a large body never passes through memory whole. */
+/* Declares the size, so that a large body never passes through memory whole. */
 void body_expect(struct body *body, uint64_t size);
 void body_add(struct body *body, struct bytes bytes);
 
@@ -58,5 +58,5 @@ bool body_is_writing(const struct body *body);
 
 size_t body_memory_bytes(const struct body *body);
 
-/* The file, which is borrowed, or -1 if the body is in memory. */
+/* Returns the file, which is borrowed, or -1 if the body is in memory. */
 int body_fd(const struct body *body);

@@ -36,8 +36,8 @@ void request_id_make(struct request_id *id)
     static const char hex[] = "0123456789abcdef";
     uint8_t *uuid = take_random_bytes();
 
-    uuid[6] = (uint8_t)((uuid[6] & 0x0f) | 0x40); /* Version 4, */
-    uuid[8] = (uint8_t)((uuid[8] & 0x3f) | 0x80); /* of the usual variant. */
+    uuid[6] = (uint8_t)((uuid[6] & 0x0f) | 0x40); /* Version 4. */
+    uuid[8] = (uint8_t)((uuid[8] & 0x3f) | 0x80); /* The RFC 4122 variant. */
     id->size = 0;
     for (int i = 0; i < UUID_BYTES; i++) {
         if (i == 4 || i == 6 || i == 8 || i == 10)

@@ -10,11 +10,6 @@ struct request_id {
     char text[REQUEST_ID_BYTES_MAX];
 };
 
-/* Takes printable ASCII that fits, and passes over anything else. */
+/* Copies `offered` if it is printable ASCII that fits, and otherwise does nothing. */
 void request_id_adopt(struct request_id *id, struct bytes offered);
 void request_id_make(struct request_id *id);
-
-static inline struct bytes request_id_bytes(const struct request_id *id)
-{
-    return (struct bytes){id->text, id->size};
-}

@@ -17,7 +17,7 @@ void router_fini(struct router *router)
     *router = (struct router){0};
 }
 
-/* Whether `prefix` is there; `index` is where it is or would be. */
+/* Returns whether `prefix` is a route, and sets `index` to where it is or would go. */
 static bool search(const struct router *router, struct bytes prefix, size_t *index)
 {
     size_t low = 0, high = router->count;

@@ -1,16 +1,13 @@
 #include "http/store.h"
 
-#include "base/alloc.h"
 #include "base/units.h"
-
-#include <stdlib.h>
 
 #define ROOM_MIN_BYTES MIB(64)
 #define MEMORY_LIMIT_MIN_BYTES MIB(32)
 #define CROWDED_MAX_BYTES MIB(64)
-#define DISK_LIMIT_MIN_BYTES GIB(4) /* Where the disk has twice that. */
+#define DISK_LIMIT_MIN_BYTES GIB(4) /* Applies if the disk has twice as much free. */
 
-enum { SHARE_TIMES_FREE = 3, SMALL_SHARE_TIMES_FREE = 7 };
+enum { ACCOUNT_TIMES_FREE = 3, SMALL_ACCOUNT_TIMES_FREE = 7 };
 
 void store_set_room(struct store *store, struct store_room room)
 {
@@ -29,7 +26,8 @@ void store_set_room(struct store *store, struct store_room room)
     store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
 }
 
-static void change(struct store_usage *sum, const struct store_usage *held, const struct store_usage *now)
+static void change(struct store_usage *sum, const struct store_usage *held,
+                   const struct store_usage *now)
 {
     sum->descriptors += now->descriptors - held->descriptors;
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
@@ -39,7 +37,8 @@ static void change(struct store_usage *sum, const struct store_usage *held, cons
     sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
 
-void store_change(struct store *store, struct account *account, struct store_usage held, struct store_usage now)
+void store_change(struct store *store, struct account *account, struct store_usage held,
+                  struct store_usage now)
 {
     change(&store->held, &held, &now);
     if (account)
@@ -52,29 +51,29 @@ bool store_takes_memory(const struct store *store, const struct account *account
     bool is_small = size <= STORE_SMALL_BYTES;
     uint64_t limit_bytes = is_small ? store->memory_limit_bytes : store->memory_limit_bytes / 4 * 3;
     uint64_t free_bytes = units_less(limit_bytes, store->held.memory_bytes);
-    uint64_t times = is_small ? SMALL_SHARE_TIMES_FREE : SHARE_TIMES_FREE;
+    uint64_t times = is_small ? SMALL_ACCOUNT_TIMES_FREE : ACCOUNT_TIMES_FREE;
 
     return free_bytes && (!account || account->held.memory_bytes <= times * free_bytes);
 }
 
-static uint64_t count_files(const struct store_usage *holding)
+static uint64_t count_files(const struct store_usage *usage)
 {
-    return holding->file_bytes + holding->promised_bytes;
+    return usage->file_bytes + usage->promised_bytes;
 }
 
-bool store_takes_file(const struct store *store, const struct account *account, struct store_usage held,
-                      uint64_t size)
+bool store_takes_file(const struct store *store, const struct account *account,
+                      struct store_usage held, uint64_t size)
 {
     uint64_t all_bytes = count_files(&store->held);
     uint64_t others_bytes =
         units_less(account ? count_files(&account->held) : all_bytes, count_files(&held));
 
-    if (others_bytes <= store->file_limit_bytes / 16) /* It is as good as alone. */
+    if (others_bytes <= store->file_limit_bytes / 16) /* This file is nearly the only one. */
         return store_extends_file(store, size);
     if (units_after(all_bytes, size) > store->file_limit_bytes)
         return false;
     return !account ||
-           others_bytes <= SHARE_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
+           others_bytes <= ACCOUNT_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
 }
 
 bool store_extends_file(const struct store *store, uint64_t size)
@@ -86,9 +85,9 @@ bool store_extends_file(const struct store *store, uint64_t size)
             file_bytes + store->held.unspooled_bytes <= store->memory_ceiling_bytes);
 }
 
-static uint64_t count_large_in_memory(const struct store *store, const struct store_usage *holding)
+static uint64_t count_large_in_memory(const struct store *store, const struct store_usage *usage)
 {
-    return holding->unspooled_bytes + (store->files_are_memory ? count_files(holding) : 0);
+    return usage->unspooled_bytes + (store->files_are_memory ? count_files(usage) : 0);
 }
 
 bool store_keeps_reply(const struct store *store, const struct account *account, uint64_t size,
@@ -100,10 +99,10 @@ bool store_keeps_reply(const struct store *store, const struct account *account,
     uint64_t all_bytes = count_large_in_memory(store, &store->held) + size;
 
     return all_bytes <= limit_bytes && count_large_in_memory(store, &account->held) <=
-                                           SHARE_TIMES_FREE * (limit_bytes - all_bytes);
+                                           ACCOUNT_TIMES_FREE * (limit_bytes - all_bytes);
 }
 
-/* The room shrinks by what apps do keep, so copies that are real stop at under half of it. */
+/* An app's own copy of a piece shrinks the room too, so such copies stop below half of it. */
 bool store_takes_pause(const struct store *store, const struct account *account, uint64_t size)
 {
     return !account->held.paused_bytes ||
@@ -115,21 +114,4 @@ bool store_may_refuse(const struct store *store, const struct account *account)
     return (account->held.file_bytes && count_files(&store->held) > store->file_limit_bytes / 4) ||
            (account->held.paused_bytes &&
             store->held.paused_bytes > store->memory_ceiling_bytes / 4);
-}
-
-struct account *account_new(void)
-{
-    return alloc_zeroed(1, sizeof(struct account));
-}
-
-void account_abandon(struct account *account)
-{
-    account->is_abandoned = true;
-    account_note_left(account);
-}
-
-void account_note_left(struct account *account)
-{
-    if (account->is_abandoned && !account->held.descriptors)
-        free(account);
 }

@@ -2,14 +2,15 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
+#include "base/units.h"
 
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
+#include <uv.h>
 
-enum { LOOK_PERIOD_MS = 1000, GUESSABLE_BELOW_BYTES = 16 };
+enum { GUESSABLE_BELOW_BYTES = 16 };
 
-/* Links are kept, since Kubernetes updates a Secret by pointing one elsewhere. */
+/* Leaves symbolic links unresolved, since Kubernetes updates a Secret by changing one. */
 static char *make_absolute(const char *path)
 {
     char *folder = path[0] == '/' ? NULL : getcwd(NULL, 0);
@@ -25,8 +26,7 @@ static char *read_keys(struct auth *auth, const struct stat *file)
 
     if (error)
         return error;
-    auth->inode = file->st_ino;
-    auth->change_at = (uv_timespec_t){file->st_ctim.tv_sec, file->st_ctim.tv_nsec};
+    auth->file = *file;
     log_info("requests need %s from %s", auth->keys.count == 1 ? "the key" : "one of the keys",
              auth->path);
     for (size_t i = 0; i < auth->keys.count; i++) {
@@ -38,32 +38,38 @@ static char *read_keys(struct auth *auth, const struct stat *file)
     return NULL;
 }
 
-bool auth_init(struct auth *auth, const char *path)
+struct auth *auth_new(const char *path)
 {
+    struct auth *auth = alloc_zeroed(1, sizeof *auth);
     struct stat file = {0};
 
-    *auth = (struct auth){.path = make_absolute(path)};
+    auth->path = make_absolute(path);
     auth->is_watched = !stat(auth->path, &file) && S_ISREG(file.st_mode);
     auth->error = read_keys(auth, &file);
-    if (auth->error)
-        log_error("%s", auth->error);
-    return !auth->error;
+    if (!auth->error)
+        return auth;
+    log_error("%s", auth->error);
+    auth_free(auth);
+    return NULL;
 }
 
-void auth_fini(struct auth *auth)
+void auth_free(struct auth *auth)
 {
+    if (!auth)
+        return;
     keys_fini(&auth->keys);
     free(auth->path);
     free(auth->error);
+    free(auth);
 }
 
-static void follow_file(struct auth *auth)
+static void reload_if_changed(struct auth *auth)
 {
     struct stat file = {0};
 
-    if (!stat(auth->path, &file) && !auth->error && file.st_ino == auth->inode &&
-        file.st_ctim.tv_sec == auth->change_at.tv_sec &&
-        file.st_ctim.tv_nsec == auth->change_at.tv_nsec)
+    if (!stat(auth->path, &file) && !auth->error && file.st_ino == auth->file.st_ino &&
+        file.st_ctim.tv_sec == auth->file.st_ctim.tv_sec &&
+        file.st_ctim.tv_nsec == auth->file.st_ctim.tv_nsec)
         return;
     char *error = read_keys(auth, &file);
     if (error && (!auth->error || strcmp(error, auth->error) != 0))
@@ -71,16 +77,17 @@ static void follow_file(struct auth *auth)
     alloc_replace(&auth->error, error);
 }
 
-const char *auth_authorize(struct auth *auth, struct connection *connection)
+const char *auth_authorize(struct auth *auth, const struct stream *stream)
 {
     struct bytes value;
-    uint64_t now_ms = uv_now(connection->socket.handle.loop);
 
-    if (auth->is_watched && now_ms - auth->looked_ms >= LOOK_PERIOD_MS) {
-        auth->looked_ms = now_ms;
-        follow_file(auth);
+    if (!auth)
+        return NULL;
+    if (auth->is_watched && uv_hrtime() - auth->checked_ns >= SECONDS(1)) {
+        auth->checked_ns = uv_hrtime();
+        reload_if_changed(auth);
     }
-    if (!parser_find_header(&connection->parser.request, BYTES("authorization"), &value))
+    if (!stream_find_header(stream, BYTES("authorization"), &value))
         return "This server needs an API key. Send the header \"Authorization: Bearer KEY\".";
     if (!keys_accept(&auth->keys, value))
         return "The Authorization header has no key that this server knows. Send "

@@ -1,26 +1,26 @@
-/* For --api-key-file: turns away a request that has no key, as soon as its head has arrived.
+/* Checks requests against the keys of --api-key-file.
  *
- * While requests come, it looks at the file once a second, so keys are rotated by editing that. A
- * file that has become unusable leaves the keys as they were. Zeroed means that no key is needed.
- */
+ * While requests arrive, the file is checked for changes once a second, so keys are rotated by
+ * editing it. A file that has become unusable leaves the keys as they were. */
 #pragma once
 
-#include "http/h1/connection.h"
 #include "http/keys.h"
+#include "http/stream.h"
+
+#include <sys/stat.h>
 
 struct auth {
     char *path; /* Absolute. */
     struct keys keys;
-    bool is_watched;         /* A pipe can be read only once. */
-    uint64_t looked_ms;      /* On the loop's clock. */
-    uv_timespec_t change_at; /* The file's, when it was last read. */
-    uint64_t inode;
-    char *error; /* The last that was logged. */
+    bool is_watched;     /* False for a pipe, which can be read only once. */
+    uint64_t checked_ns; /* When the file was last checked for changes. */
+    struct stat file;    /* The file's status when it was last read. */
+    char *error;         /* The last error that was logged. */
 };
 
-/* Returns false after logging why the file will not do. */
-bool auth_init(struct auth *auth, const char *path);
-void auth_fini(struct auth *auth);
+/* Returns NULL after logging why the file is unusable. */
+struct auth *auth_new(const char *path);
 
-/* Returns NULL, or what to say with a 401. */
-const char *auth_authorize(struct auth *auth, struct connection *connection);
+/* These take NULL for a server with no keys. The first returns NULL, or the text of a 401. */
+const char *auth_authorize(struct auth *auth, const struct stream *stream);
+void auth_free(struct auth *auth);

@@ -5,12 +5,13 @@
 #include "core/apps.h"
 #include "core/replica.h"
 #include "core/request.h"
+#include "ingress/ingress.h"
 
 #include <stdlib.h>
 
 #define BODY_BYTES_MAX GIB(4)
 
-/* A caller may work on what it has for long, and one that dies closes its socket. */
+/* Long, since a caller may pause between the items of a stream, and one that dies disconnects. */
 #define STALL_NS SECONDS(3600)
 
 /* Consumes "/name", and returns the name, which may lie in `scratch`. */
@@ -31,87 +32,66 @@ static struct deployment *find_caller(struct deployments *deployments, pid_t pid
     return NULL;
 }
 
-/* Returns NULL for a call from a script. */
-static struct plan_call *note_begun(struct deployment *callee, struct deployment *caller)
+/* Counts a call in the plan, and returns its entry there; NULL for a call from a script. */
+static struct plan_call *count_call(struct deployment *callee, struct deployment *caller)
 {
-    struct plan_call *found = NULL;
+    bool is_new = false;
+    struct plan_call *call =
+        caller ? plan_on_call(caller->planned, callee->planned, &is_new) : NULL;
 
-    if (!caller)
-        return NULL;
-    LIST_EACH (call, &caller->planned->callees, struct plan_call, of_caller)
-        if (call->callee == callee->planned)
-            found = call;
-    if (!found) {
-        found = plan_add_call(caller->planned, callee->planned, false);
+    if (is_new)
         deployments_replan(callee->deployments);
-    }
-    found->unanswered++;
-    return found;
+    return call;
 }
 
-void calls_note_ended(struct deployment *callee, const struct plan_call *call)
+static void answer_not_found(struct deployments *deployments, struct stream *stream,
+                             struct bytes app, struct bytes name)
 {
-    LIST_EACH (known, &callee->planned->callers, struct plan_call, of_callee)
-        if (known == call && known->unanswered)
-            known->unanswered--;
-}
-
-static void answer_not_found(struct connection *connection, struct bytes app, struct bytes name)
-{
-    bool has_app = apps_find_callee(connection->group->owner, app, BYTES(""), NULL);
+    bool has_app = apps_find_callee(deployments, app, BYTES(""), NULL);
     char *text = has_app ? alloc_format("The app '%.*s' has no deployment '%.*s'.", BYTES_ARGS(app),
                                         BYTES_ARGS(name))
                          : alloc_format("There is no app '%.*s'.", BYTES_ARGS(app));
 
-    connection_answer(connection, 404, HTTP_TEXT, BYTES(""), bytes_from(text));
+    stream_answer(stream, 404, HTTP_TEXT, NULL, bytes_from(text));
     free(text);
 }
 
-static struct bytes lane_path(const struct http_request *http, struct buffer *scratch)
+static struct bytes lane_path(const struct stream *stream, struct buffer *scratch)
 {
     struct bytes value;
-    return parser_find_header(http, BYTES("lane"), &value) ? url_decode(value, scratch)
-                                                           : BYTES("/");
+    return stream_find_header(stream, BYTES("lane"), &value) ? url_decode(value, scratch)
+                                                             : BYTES("/");
 }
 
-static void on_request(struct connection *connection)
+static void on_request(struct stream *stream)
 {
     static struct buffer scratch[2];
-    struct http_request *http = &connection->parser.request;
-    struct bytes target = http->target;
+    struct deployments *deployments = ((struct ingress *)stream->owner)->deployments;
+    struct bytes target = stream->request->target;
     struct bytes app = take_name(&target, &scratch[0]);
     struct bytes name = take_name(&target, &scratch[1]);
-    struct deployment *caller = find_caller(connection->group->owner, connection->client.pid);
-    struct deployment *callee = apps_find_callee(connection->group->owner, app, name, caller);
+    struct deployment *caller = find_caller(deployments, stream->client.pid);
+    struct deployment *callee = apps_find_callee(deployments, app, name, caller);
 
-    if (!callee) {
-        answer_not_found(connection, app, name);
-    } else if (bytes_equal(http->method, BYTES("GET"))) {
-        connection_answer(connection, 200, HTTP_TEXT, BYTES(""), bytes_from(callee->spec->name));
-    } else {
-        struct plan_call *call = note_begun(callee, caller);
-        http->method = BYTES(CALLS_METHOD);
-        request_begin(callee, connection, lane_path(http, &scratch[0]));
-
-        struct request *request = connection->context;
-        if (request)
-            request->call = call;
-        else /* It was refused. */
-            calls_note_ended(callee, call);
-    }
+    if (!callee)
+        answer_not_found(deployments, stream, app, name);
+    else if (bytes_equal(stream->request->method, BYTES("GET")))
+        stream_answer(stream, 200, HTTP_TEXT, NULL, bytes_from(callee->spec->name));
+    else
+        request_begin(callee, stream, lane_path(stream, &scratch[0]), WIRE_KIND_CALL,
+                      count_call(callee, caller));
 }
 
-int calls_open(struct listener *listener, struct deployments *deployments, const char *server_name)
+const struct stream_handler calls_handler = {.on_request = on_request};
+
+int calls_open(struct listener *listener, const char *server_name)
 {
-    static const struct http_handler handler = {
-        .on_request = on_request, .on_gone = request_on_gone, .on_flushed = request_on_flushed};
     const char *slash = strrchr(server_name, '/');
     char *address = alloc_format("hotdesk-calls/%s", slash ? slash + 1 : server_name);
 
-    listener_init(listener, deployments->loop, &handler, deployments);
-    listener->connections.keep_alive_ns = NEVER;
-    listener->connections.stall_ns = STALL_NS;
-    listener->connections.bodies.body_bytes_max = BODY_BYTES_MAX;
+    listener->keep_alive_ns = NEVER;
+    listener->stall_ns = STALL_NS;
+    listener->bodies.body_bytes_max = BODY_BYTES_MAX;
     int error = listener_bind_abstract(listener, address);
     free(address);
     return error ? error : listener_open(listener);

@@ -2,29 +2,25 @@
 
 #include "core/apps.h"
 #include "core/request.h"
-#include "core/websocket.h"
+#include "ingress/calls.h"
 #include "ingress/loopback.h"
 #include "telemetry/access_log.h"
 #include "telemetry/exposition.h"
 
 #include <stdlib.h>
+#include <sys/resource.h>
 
-static void log_unrouted(struct connection *connection, int status)
+enum { DESCRIPTORS_MAX = 1 << 20 };
+
+/* ---- Probes ---- */
+
+static void answer(struct stream *stream, int status, const char *text)
 {
-    struct ingress *ingress = connection->group->owner;
-    struct access_entry entry = {.connection = connection, .status = status};
-
-    if (ingress->access_log != SPEC_LOG_OFF)
-        access_log_write(ingress->deployments->access_log, ingress->access_log, &entry);
+    stream_answer(stream, status, HTTP_TEXT, NULL, bytes_from(text));
 }
 
-static void answer(struct connection *connection, int status, const char *text)
-{
-    connection_answer(connection, status, HTTP_TEXT, BYTES(""), bytes_from(text));
-}
-
-/* One app that cannot start is no reason to take the others out of service. */
-static void answer_health(struct ingress *ingress, struct connection *connection)
+/* Answers 200 if any app can serve, so that one failing app does not take out the whole node. */
+static void answer_health(struct ingress *ingress, struct stream *stream)
 {
     bool has_apps = false, can_serve = false;
 
@@ -37,44 +33,42 @@ static void answer_health(struct ingress *ingress, struct connection *connection
         if (can_serve)
             break;
     }
-    if (connection->group->closing)
-        answer(connection, 503, "The server is stopping.");
+    if (stream->is_draining)
+        answer(stream, 503, "The server is stopping.");
     else if (!ingress->deployments->has_started)
-        answer(connection, 503, "The apps are starting.");
+        answer(stream, 503, "The apps are starting.");
     else if (!has_apps)
-        answer(connection, 503, "The server has no app.");
+        answer(stream, 503, "The server has no app.");
     else if (!can_serve)
-        answer(connection, 503, "The replicas fail to start. The server's log says why.");
+        answer(stream, 503, "The replicas fail to start. The server's log says why.");
     else
-        answer(connection, 200, "success");
+        answer(stream, 200, "success");
 }
 
-static void answer_metrics(const struct deployment *deployment, struct connection *connection)
+static void answer_metrics(const struct deployment *deployment, struct stream *stream)
 {
     struct buffer text = {0};
 
     user_metrics_write(&deployment->deployments->user_metrics, bytes_from(deployment->app->name),
                        &text);
-    connection_answer(connection, 200, EXPOSITION_TYPE, BYTES(""), buffer_bytes(&text));
+    stream_answer(stream, 200, EXPOSITION_TYPE, NULL, buffer_bytes(&text));
     buffer_fini(&text);
 }
 
-static void answer_counts(struct deployment *deployment, struct connection *connection,
-                          struct bytes names)
+static void answer_counts(struct deployment *deployment, struct stream *stream, struct bytes names)
 {
-    const struct queue *queue = &deployment->dispatch.queue;
+    struct dispatch_counts counts = dispatch_count(deployment);
     struct bytes first = bytes_before(names, ' ');
     struct buffer text = {0};
 
-    dispatch_collect(deployment);
-    buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), queue->running,
-                      BYTES_ARGS(bytes_after(names, first.size + 1)), queue->waiting);
-    connection_answer(connection, 200, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
+    buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), counts.running,
+                      BYTES_ARGS(bytes_after(names, first.size + 1)), counts.waiting);
+    stream_answer(stream, 200, HTTP_TEXT, NULL, buffer_bytes(&text));
     buffer_fini(&text);
 }
 
-/* It says `body` if the first `needed` deployments of its app can take requests. */
-static void answer_if_serving(const struct deployment *deployment, struct connection *connection,
+/* Answers with `body` if the app's first `needed` deployments can take requests, or with a 503. */
+static void answer_if_serving(const struct deployment *deployment, struct stream *stream,
                               size_t needed, const char *body)
 {
     const char *refusal = NULL;
@@ -83,27 +77,35 @@ static void answer_if_serving(const struct deployment *deployment, struct connec
         refusal = deployment_refusal(app_deployment(app_of(deployment), i));
     if (!refusal && !deployment->deployments->has_started)
         refusal = "the apps are starting";
-    answer(connection, refusal ? 503 : 200, refusal ? refusal : body);
+    answer(stream, refusal ? 503 : 200, refusal ? refusal : body);
 }
 
-static void answer_probe(struct deployment *deployment, struct connection *connection,
+/* Queues a request from the public port, which is never a call, whatever it contains. */
+static void begin_request(struct deployment *deployment, struct stream *stream, struct bytes path)
+{
+    enum wire_kind kind = stream->request->wants_websocket ? WIRE_KIND_WEBSOCKET : WIRE_KIND_HTTP;
+
+    request_begin(deployment, stream, path, kind, NULL);
+}
+
+static void answer_probe(struct deployment *deployment, struct stream *stream,
                          const struct spec_probe *probe)
 {
     switch (probe->kind) {
     case PROBE_ALIVE:
-        answer_if_serving(deployment, connection, 1, probe->body);
+        answer_if_serving(deployment, stream, 1, probe->body);
         break;
     case PROBE_READY:
-        answer_if_serving(deployment, connection, deployment->app->deployment_count, probe->body);
+        answer_if_serving(deployment, stream, deployment->app->deployment_count, probe->body);
         break;
     case PROBE_METRICS:
-        answer_metrics(deployment, connection);
+        answer_metrics(deployment, stream);
         break;
     case PROBE_COUNTS:
-        answer_counts(deployment, connection, bytes_from(probe->body));
+        answer_counts(deployment, stream, bytes_from(probe->body));
         break;
     case PROBE_OWN:
-        request_begin(deployment, connection, bytes_from(probe->path));
+        begin_request(deployment, stream, bytes_from(probe->path));
         break;
     }
 }
@@ -121,16 +123,41 @@ static const struct spec_probe *find_probe(const struct deployment *deployment, 
     return NULL;
 }
 
-static void answer_not_found(struct connection *connection)
-{
-    struct buffer text = {0};
+/* ---- Routing ---- */
 
-    buffer_add(&text, BYTES("Path '"));
-    buffer_add_escaped(&text, bytes_before(connection->parser.request.target, '?'));
-    buffer_add(&text, BYTES("' not found. Ping http://.../-/routes for available routes."));
-    connection_answer(connection, 404, HTTP_TEXT, BYTES(""), buffer_bytes(&text));
-    log_unrouted(connection, 404);
-    buffer_fini(&text);
+/* Returns the deployment for the stream's path, and in `rest` what follows its prefix; or NULL. */
+static struct deployment *route(const struct stream *stream, struct bytes *rest)
+{
+    const struct ingress *ingress = stream->owner;
+    struct deployment *deployment = router_find(&ingress->apps, stream->request->path, rest);
+
+    if (deployment && !rest->size)
+        *rest = BYTES("/");
+    return deployment;
+}
+
+/* Logs a request that was answered before it reached a deployment. */
+static void log_unrouted(struct stream *stream)
+{
+    struct ingress *ingress = stream->owner;
+    struct access_entry entry = {.stream = stream, .status = stream->status};
+
+    if (ingress->access_log != SPEC_LOG_OFF)
+        access_log_write(ingress->deployments->access_log, ingress->access_log, &entry);
+}
+
+static void answer_not_found(const struct ingress *ingress, struct stream *stream)
+{
+    const struct spec_reply *reply = &ingress->deployments->loader->spec.not_found_reply;
+    struct buffer path = {0};
+
+    buffer_add_escaped(&path, bytes_before(stream->request->target, '?'));
+    buffer_add(&path, BYTES("\0"));
+    char *text = request_fill_reply(reply, (const char *[]){"{path}", path.memory, NULL});
+    stream_answer(stream, reply->status, reply->content_type, NULL, bytes_from(text));
+    log_unrouted(stream);
+    free(text);
+    buffer_fini(&path);
 }
 
 static bool is_allowed(struct bytes origin, const char *allowed)
@@ -144,112 +171,140 @@ static bool is_allowed(struct bytes origin, const char *allowed)
     return false;
 }
 
-static bool is_from_foreign_page(const struct ingress *ingress, const struct http_request *request)
+static bool is_from_foreign_page(const struct ingress *ingress, const struct stream *stream)
 {
     struct bytes origin;
 
-    return !ingress->auth && parser_find_header(request, BYTES("origin"), &origin) &&
+    return !ingress->auth && stream_find_header(stream, BYTES("origin"), &origin) &&
            !loopback_has_origin(origin) && loopback_has_listener(&ingress->listener) &&
            !is_allowed(origin, ingress->deployments->loader->spec.allowed_origins);
 }
 
-static void on_request(struct connection *connection)
+static void on_request(struct stream *stream)
 {
-    struct ingress *ingress = connection->group->owner;
-    const struct http_request *request = &connection->parser.request;
+    struct ingress *ingress = stream->owner;
+    const struct http_request *request = stream->request;
     struct bytes rest;
+    struct deployment *deployment = route(stream, &rest);
+    const struct spec_probe *probe =
+        deployment ? find_probe(deployment, request->method, rest) : NULL;
 
     if (bytes_equal(request->path, BYTES("/-/healthz"))) {
-        answer_health(ingress, connection);
-        return;
-    }
-    if (bytes_equal(request->path, BYTES("/-/routes"))) {
-        connection_answer(connection, 200, HTTP_JSON, BYTES(""), bytes_from(ingress->routes_json));
-        return;
-    }
-    struct deployment *deployment = router_find(&ingress->apps, request->path, &rest);
-    if (!deployment) {
-        answer_not_found(connection);
-        return;
-    }
-    if (deployment->app->refuses_other_origins && is_from_foreign_page(ingress, request)) {
-        answer(connection, 403,
+        answer_health(ingress, stream);
+    } else if (bytes_equal(request->path, BYTES("/-/routes"))) {
+        stream_answer(stream, 200, HTTP_JSON, NULL, bytes_from(ingress->routes_json));
+    } else if (!deployment) {
+        answer_not_found(ingress, stream);
+    } else if (deployment->app->refuses_other_origins && is_from_foreign_page(ingress, stream)) {
+        answer(stream, 403,
                "This server takes no requests from web pages of other origins. To allow this "
                "Origin, start it with --allowed-origins, or with --api-key-file.");
-        log_unrouted(connection, 403);
-        return;
-    }
-    int refusal = request->wants_websocket ? websocket_refuse(connection) : 0;
-    if (refusal) {
-        log_unrouted(connection, refusal);
+        log_unrouted(stream);
+    } else if (probe) {
+        answer_probe(deployment, stream, probe);
     } else {
-        rest = rest.size ? rest : BYTES("/");
-        const struct spec_probe *probe = find_probe(deployment, request->method, rest);
-        if (probe)
-            answer_probe(deployment, connection, probe);
-        else
-            request_begin(deployment, connection, rest);
+        begin_request(deployment, stream, rest);
     }
 }
 
-static bool is_health_probe(const struct ingress *ingress, const struct parser *parser)
+static bool is_health_probe(const struct stream *stream)
 {
-    const struct http_request *request = &parser->request;
+    const struct http_request *request = stream->request;
     struct bytes rest;
 
-    if (parser_expects_body(parser) || request->wants_websocket)
+    if (request->has_body || request->wants_websocket)
         return false;
     if (bytes_equal(request->path, BYTES("/-/healthz")))
         return true;
-    const struct deployment *deployment = router_find(&ingress->apps, request->path, &rest);
+    const struct deployment *deployment = route(stream, &rest);
     const struct spec_probe *probe =
-        deployment ? find_probe(deployment, request->method, rest.size ? rest : BYTES("/")) : NULL;
+        deployment ? find_probe(deployment, request->method, rest) : NULL;
     return probe && probe->kind != PROBE_METRICS && probe->kind != PROBE_COUNTS;
 }
 
-static const char *authorize(struct connection *connection)
+static const char *authorize(struct stream *stream)
 {
-    struct ingress *ingress = connection->group->owner;
-    const char *objection = auth_authorize(ingress->auth, connection);
+    struct ingress *ingress = stream->owner;
+    const char *denial = auth_authorize(ingress->auth, stream);
 
-    return objection && !is_health_probe(ingress, &connection->parser) ? objection : NULL;
+    return denial && !is_health_probe(stream) ? denial : NULL;
 }
 
-/* A browser that was asked for Basic would add the key to what any other site has it send here. */
-void ingress_require_key(struct ingress *ingress, struct auth *auth)
+static struct account *find_account(struct stream *stream)
 {
-    ingress->auth = auth;
-    ingress->listener.connections.authorize = authorize;
-    ingress->listener.connections.challenge =
-        BYTES("www-authenticate: Bearer realm=\"hotdesk\"\r\n");
-}
-
-static void on_delivered(struct connection *connection, uint64_t waited_ns)
-{
-    struct ingress *ingress = connection->group->owner;
     struct bytes rest;
-    struct deployment *deployment =
-        router_find(&ingress->apps, connection->parser.request.path, &rest);
+    struct deployment *deployment = route(stream, &rest);
+
+    return deployment ? deployment->dispatch.account : NULL;
+}
+
+static void on_delivered(struct stream *stream, uint64_t waited_ns)
+{
+    struct bytes rest;
+    struct deployment *deployment = route(stream, &rest);
 
     if (deployment)
         deployment->metering.meter.open.reply_ns += waited_ns;
 }
 
-static void on_input(struct connection *connection)
-{
-    struct request *request = connection->context;
+const struct stream_handler ingress_handler = {
+    .on_request = on_request,
+    .authorize = authorize,
+    /* Not Basic, for which a browser would add the key to the requests of any other site. */
+    .challenge = "Bearer realm=\"hotdesk\"",
+    .find_account = find_account,
+    .on_refused = log_unrouted,
+    .on_delivered = on_delivered,
+};
 
-    if (request->websocket)
-        websocket_read(request);
+/* ---- Setting up ---- */
+
+/* Returns what replicas and templates leave of the memory budget, for buffers. */
+static uint64_t count_room(const struct listener *listener)
+{
+    const struct deployments *deployments = ((struct ingress *)listener->owner)->deployments;
+    const struct store_usage *held = &listener->bodies.store->held;
+    uint64_t used_bytes =
+        units_less(deployments->scanner.others_bytes, held->memory_bytes + held->unspooled_bytes);
+
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        used_bytes += deployment_host_bytes(deployment);
+    return units_less(deployments->loader->plan.host_budget_bytes, used_bytes);
+}
+
+static size_t raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
 }
 
 void ingress_init(struct ingress *ingress, struct deployments *deployments)
 {
-    static const struct http_handler handler = {on_request,   request_on_gone, request_on_flushed,
-                                                log_unrouted, on_delivered,    on_input};
+    static const char full_text[] = "The server has as many connections as `ulimit -Hn` allows.";
+    size_t descriptors = raise_descriptor_limit();
 
     *ingress = (struct ingress){.deployments = deployments};
-    listener_init(&ingress->listener, deployments->loop, &handler, ingress);
+    listener_init(&ingress->listener, deployments->loop, &ingress_handler, ingress);
+    listener_init(&ingress->calls, deployments->loop, &calls_handler, ingress);
+    listener_limit(&ingress->listener, descriptors * 3 / 5, full_text);
+    listener_limit(&ingress->calls, descriptors / 4, full_text); /* The rest are for replicas. */
+    ingress->listener.count_room = ingress->calls.count_room = count_room;
+    ingress->calls.bodies.store = &ingress->listener.store;
+    deployments->scanner.spilled_bytes = &ingress->listener.store.files_in_memory_bytes;
+}
+
+bool ingress_configure(struct ingress *ingress, const struct spec *spec)
+{
+    ingress->listener.keep_alive_ns = spec->keep_alive_ns;
+    ingress->listener.bodies.body_bytes_max = spec->body_bytes_max;
+    ingress->listener.bodies.size_advice = "--max-body-size sets this limit.";
+    ingress->auth = spec->api_key_file ? auth_new(spec->api_key_file) : NULL;
+    return ingress->auth || !spec->api_key_file;
 }
 
 void ingress_route(struct ingress *ingress)
@@ -261,7 +316,7 @@ void ingress_route(struct ingress *ingress)
     ingress->access_log = SPEC_LOG_OFF;
     LIST_EACH (deployment, &ingress->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
-        /* The first apps hold their requests while they start. Later ones might yet fail. */
+        /* The first apps queue requests while they start. Later ones are routed once active. */
         bool is_first =
             app_of(deployment)->state == APP_PENDING && !ingress->deployments->has_started;
         if (app_of(deployment)->state != APP_ACTIVE && !is_first)
@@ -280,6 +335,8 @@ void ingress_route(struct ingress *ingress)
 void ingress_fini(struct ingress *ingress)
 {
     listener_fini(&ingress->listener);
+    listener_fini(&ingress->calls);
+    auth_free(ingress->auth);
     router_fini(&ingress->apps);
     free(ingress->routes_json);
 }

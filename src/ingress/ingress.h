@@ -1,4 +1,5 @@
-/* The public port: answers probes itself, and gives each other request to its app's queue. */
+/* Takes streams to deployments: from the public port by their path, and from the socket of calls.h
+ * by name. The public port answers health probes itself. */
 #pragma once
 
 #include "core/deployment.h"
@@ -6,21 +7,26 @@
 #include "ingress/auth.h"
 
 struct ingress {
-    struct listener listener;
+    struct listener listener; /* The public port. Its store is that of `calls` too. */
+    struct listener calls;
     struct deployments *deployments;
     struct auth *auth;               /* NULL if no key is needed. */
-    struct router apps;              /* To the deployment that takes each app's requests. */
-    char *routes_json;               /* NULL until they are known. */
-    enum spec_access_log access_log; /* For requests that reach no deployment. */
+    struct router apps;              /* From each app's route prefix to its first deployment. */
+    char *routes_json;               /* The body of /-/routes. NULL until ingress_route(). */
+    enum spec_access_log access_log; /* The format for requests that reach no deployment. */
 };
 
+/* Also raises the descriptor limit, so start the supervisor first: user code keeps the original. */
 void ingress_init(struct ingress *ingress, struct deployments *deployments);
 
-/* From now on, all but the health probes need a key. */
-void ingress_require_key(struct ingress *ingress, struct auth *auth);
+/* Applies the server's settings, and reads its API keys. Returns false after logging an error. */
+bool ingress_configure(struct ingress *ingress, const struct spec *spec);
 
-/* Routes to the deployments that there are now. */
+/* Rebuilds the routes from the current deployments. */
 void ingress_route(struct ingress *ingress);
 
 /* Ends every request. */
 void ingress_fini(struct ingress *ingress);
+
+/* The public port's handler, whose streams' owner is the ingress. */
+extern const struct stream_handler ingress_handler;

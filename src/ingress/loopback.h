@@ -1,7 +1,7 @@
-/* Whether an address or a name means this machine and no other.
+/* Tests for whether an address or a name is loopback.
  *
  * A loopback port keeps other machines out, but not the web pages that its user visits. The Host
- * and the Origin of a request give such a page away. */
+ * and Origin headers identify a request from such a page. */
 #pragma once
 
 #include "http/h1/listener.h"

@@ -3,17 +3,10 @@
 #include "admin/discovery.h"
 #include "base/alloc.h"
 #include "base/log.h"
-#include "core/request.h"
 #include "ingress/calls.h"
 
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
-
-enum { DESCRIPTORS_MAX = 1 << 20 };
-
-static const char out_of_descriptors[] =
-    "The server has as many connections as `ulimit -Hn` allows.";
 
 /* Logs a libuv error with its remedy, and returns whether there was none. `flags` is the prefix of
  * the flags that set this port. */
@@ -30,51 +23,6 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
-/* Returns the new limit. The supervisor has started by now, so user code keeps the original. */
-static size_t raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-
-    getrlimit(RLIMIT_NOFILE, &limit);
-    limit.rlim_cur = units_min(limit.rlim_max, DESCRIPTORS_MAX);
-    setrlimit(RLIMIT_NOFILE, &limit);
-    getrlimit(RLIMIT_NOFILE, &limit);
-    return limit.rlim_cur;
-}
-
-/* Returns what replicas and templates leave of the memory budget, for buffers. */
-static uint64_t count_room(const struct server *server)
-{
-    const struct deployments *deployments = &server->deployments;
-    const struct store_usage *held = &server->ingress.listener.store.held;
-    uint64_t used_bytes =
-        units_less(deployments->scanner.others_bytes, held->memory_bytes + held->unspooled_bytes);
-
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        used_bytes += deployment_host_bytes(deployment);
-    return units_less(server->loader.plan.host_budget_bytes, used_bytes);
-}
-
-static uint64_t count_room_for_public(const struct connection_group *group)
-{
-    return count_room(CONTAINER_OF(group, struct server, ingress.listener.connections));
-}
-
-static uint64_t count_room_for_calls(const struct connection_group *group)
-{
-    return count_room(CONTAINER_OF(group, struct server, calls.connections));
-}
-
-static struct account *find_account(struct connection *connection)
-{
-    struct ingress *ingress = connection->group->owner;
-    struct bytes rest;
-    struct deployment *deployment =
-        router_find(&ingress->apps, connection->parser.request.path, &rest);
-
-    return deployment ? deployment->dispatch.account : NULL;
-}
-
 void ports_name_server(struct server *server)
 {
     server->control_path = discovery_new_path();
@@ -83,13 +31,8 @@ void ports_name_server(struct server *server)
 
 void ports_open_calls(struct server *server)
 {
-    int error = calls_open(&server->calls, &server->deployments, server->control_path);
+    int error = calls_open(&server->ingress.calls, server->control_path);
 
-    listener_limit(&server->calls, raise_descriptor_limit() / 4, out_of_descriptors);
-    server->calls.connections.bodies.store = &server->ingress.listener.store;
-    server->deployments.scanner.spilled_bytes =
-        &server->ingress.listener.store.files_in_memory_bytes;
-    server->calls.connections.count_room = count_room_for_calls;
     if (error)
         log_warning(
             "calls between deployments will fail, because their socket cannot be opened: %s",
@@ -140,8 +83,6 @@ bool ports_open_admin(struct server *server)
         error = listener_bind(&server->admin.port, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port.port);
     }
-    if (!error && server->auth.path)
-        admin_require_key(&server->admin);
     return succeeds(error ? error : listener_open(&server->admin.port), host, port, "--admin-");
 }
 
@@ -161,20 +102,8 @@ bool ports_bind_public(struct server *server)
     const struct spec *spec = &server->loader.spec;
     struct listener *listener = &server->ingress.listener;
 
-    if (spec->api_key_file) {
-        if (!auth_init(&server->auth, spec->api_key_file))
-            return false;
-        ingress_require_key(&server->ingress, &server->auth);
-    }
-    /* The other descriptors are for calls and replicas. */
-    listener_limit(listener, raise_descriptor_limit() * 3 / 5, out_of_descriptors);
-    listener->connections.count_room = count_room_for_public;
-    listener->connections.find_account = find_account;
-    listener->connections.is_starting = request_is_starting;
-    listener->connections.bodies.size_advice = "--max-body-size sets this limit.";
-    listener->connections.keep_alive_ns = spec->keep_alive_ns;
-    listener->connections.bodies.body_bytes_max = spec->body_bytes_max;
-    if (!succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
+    if (!ingress_configure(&server->ingress, spec) ||
+        !succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
         return false;
     server->rollout.url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
                                        spec->host, listener->port);

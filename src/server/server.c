@@ -23,7 +23,6 @@ static void stop(struct server *server, int exit_status)
     listener_flush(&server->admin.control);
     listener_flush(&server->ingress.listener); /* Sends the errors of a failed start. */
     ingress_fini(&server->ingress);
-    listener_fini(&server->calls);
     listener_fini(&server->admin.port);
     listener_fini(&server->admin.control);
     history_fini(&server->admin.history);
@@ -109,10 +108,10 @@ static void begin_draining(struct server *server)
 
 static bool has_drained(struct server *server)
 {
-    const struct connection_group *connections = &server->ingress.listener.connections;
+    const struct listener *listener = &server->ingress.listener;
 
-    return apps_wind_down(&server->deployments, !connections->uploading) &&
-           (!connections->count || !uv_is_active((uv_handle_t *)&server->drain_timer));
+    return apps_wind_down(&server->deployments, !listener->uploading) &&
+           (!listener->count || !uv_is_active((uv_handle_t *)&server->drain_timer));
 }
 
 static void on_signal(uv_signal_t *handle, int number)
@@ -130,7 +129,7 @@ static void flush(struct server *server)
     /* Replicas are notified first, so that they work while we write to clients. */
     do
         deployments_flush(&server->deployments);
-    while (listener_flush(&server->calls) || listener_flush(&server->ingress.listener));
+    while (listener_flush(&server->ingress.calls) || listener_flush(&server->ingress.listener));
     listener_flush(&server->admin.port);
     listener_flush(&server->admin.control);
     access_log_flush(&server->access_log);
@@ -249,7 +248,6 @@ int server_run(const struct settings *settings)
     relay_stop();
     access_log_fini(&server.access_log);
     log_stop();
-    auth_fini(&server.auth);
     free(server.rollout.url);
     free(server.control_path);
     return server.exit_status;

@@ -22,9 +22,7 @@ struct server {
     struct rollout rollout;
     struct reload reload;
     struct access_log access_log;
-    struct auth auth;
     struct ingress ingress;
-    struct listener calls;
     struct admin admin;
     struct agent agent;
 

@@ -58,7 +58,7 @@ static void add_target(struct buffer *out, struct bytes target)
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry)
 {
-    const struct http_request *request = &entry->connection->parser.request;
+    const struct http_request *request = entry->stream->request;
     struct buffer *out = &log->lines;
     bool is_json = format == SPEC_LOG_JSON || log_is_json();
 
@@ -66,9 +66,9 @@ void access_log_write(struct access_log *log, enum spec_access_log format,
     BETWEEN("", "{\"time\":\"");
     add_time(log);
     BETWEEN(" ", "\",\"client\":\"");
-    buffer_add(out, bytes_from(entry->connection->client.host));
+    buffer_add(out, bytes_from(entry->stream->client.host));
     BETWEEN(" \"", "\",\"method\":\"");
-    buffer_add(out, request->method);
+    buffer_add_escaped(out, entry->is_call ? BYTES("CALL") : request->method);
     BETWEEN(" ", "\",\"target\":\"");
     add_target(out, request->target);
     BETWEEN("\" ", "\",\"status\":");
@@ -84,7 +84,7 @@ void access_log_write(struct access_log *log, enum spec_access_log format,
     BETWEEN("\" deployment=\"", "\",\"deployment\":\"");
     buffer_add_escaped(out, bytes_from(entry->deployment ? entry->deployment : ""));
     BETWEEN("\" request_id=\"", "\",\"request_id\":\"");
-    buffer_add_escaped(out, request_id_bytes(&request->id));
+    buffer_add_escaped(out, request->id);
     BETWEEN("\"\n", "\"}\n");
 #undef BETWEEN
 }

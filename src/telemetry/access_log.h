@@ -1,22 +1,26 @@
 /* One line on standard output for each request. It never blocks the loop. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/sink.h"
-#include "http/h1/connection.h"
+#include "http/stream.h"
 #include "spec/spec.h"
+
+#include <time.h>
 
 struct access_log {
     struct sink *sink;
-    struct buffer lines; /* Of this turn of the loop. */
+    struct buffer lines; /* Written in this turn of the loop. */
     time_t second;
     char second_text[32];
 };
 
 struct access_entry {
-    const struct connection *connection;
-    const char *app, *deployment; /* NULL if it reached none. */
+    const struct stream *stream;
+    const char *app, *deployment; /* NULL if the request was not routed. */
     int status;
     uint64_t reply_bytes, queue_ns, run_ns;
+    bool is_call; /* Logged with CALL as its method. */
 };
 
 void access_log_init(struct access_log *log);
@@ -24,5 +28,5 @@ void access_log_fini(struct access_log *log);
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry);
 
-/* Call before the loop sleeps. */
+/* Writes the buffered lines. Call it before the loop sleeps. */
 void access_log_flush(struct access_log *log);

@@ -4,7 +4,7 @@
 
 enum { MESSAGE_BYTES_MAX = 70000 };
 
-/* As a client sends it. */
+/* Adds a masked frame, as a client sends it. */
 static void add_frame(struct buffer *out, unsigned opcode, bool is_final, struct bytes payload)
 {
     size_t start = buffer_size(out);
@@ -21,14 +21,14 @@ static void add_frame(struct buffer *out, unsigned opcode, bool is_final, struct
     }
 }
 
-static void note_whole(struct buffer *story, unsigned opcode, struct bytes payload)
+static void record_message(struct buffer *transcript, unsigned opcode, struct bytes payload)
 {
-    buffer_add_format(story, "<%u>", opcode);
-    buffer_add_sized(story, payload);
+    buffer_add_format(transcript, "<%u>", opcode);
+    buffer_add_sized(transcript, payload);
 }
 
-/* Feeds it in random pieces, and notes each whole message and control frame. Returns the fault. */
-static unsigned play(struct bytes sent, struct buffer *story)
+/* Decodes `sent` in random pieces, recording each message and control frame. Returns the fault. */
+static unsigned decode_all(struct bytes sent, struct buffer *transcript)
 {
     struct frame_decoder decoder = {.message_bytes_max = MESSAGE_BYTES_MAX};
     struct buffer input = {0}, message = {0};
@@ -45,12 +45,12 @@ static unsigned play(struct bytes sent, struct buffer *story)
         }
         result = frame_decode(&decoder, &input, &event);
         if (result == FRAME_DECODED && event.opcode >= FRAME_CLOSE) {
-            note_whole(story, event.opcode, event.data);
+            record_message(transcript, event.opcode, event.data);
         } else if (result == FRAME_DECODED) {
             buffer_add(&message, event.data);
             assert_true(buffer_size(&message) <= MESSAGE_BYTES_MAX);
             if (event.is_last) {
-                note_whole(story, event.opcode, buffer_bytes(&message));
+                record_message(transcript, event.opcode, buffer_bytes(&message));
                 buffer_clear(&message);
             }
         }
@@ -62,9 +62,9 @@ static unsigned play(struct bytes sent, struct buffer *story)
 
 static unsigned fault_of(struct bytes sent)
 {
-    struct buffer story = {0};
-    unsigned fault = play(sent, &story);
-    buffer_fini(&story);
+    struct buffer transcript = {0};
+    unsigned fault = decode_all(sent, &transcript);
+    buffer_fini(&transcript);
     return fault;
 }
 
@@ -77,8 +77,8 @@ static unsigned fault_of_frame(unsigned opcode, struct bytes payload)
     return fault;
 }
 
-/* Messages that are cut anywhere, even inside a character, with pings between the fragments. */
-static void make_conversation(struct buffer *sent, struct buffer *story)
+/* Makes messages that are split anywhere, even inside a character, with pings in between. */
+static void make_conversation(struct buffer *sent, struct buffer *transcript)
 {
     static const char *const letters[] = {"a", "\xc3\xa9", "\xe2\x82\xac", "\xf0\x9f\x98\x80"};
     struct buffer message = {0};
@@ -93,14 +93,14 @@ static void make_conversation(struct buffer *sent, struct buffer *story)
         for (bool is_final = false; !is_final; first = FRAME_CONTINUATION) {
             if (check_one_in(4)) {
                 add_frame(sent, FRAME_PING, true, BYTES("\xff?"));
-                note_whole(story, FRAME_PING, BYTES("\xff?"));
+                record_message(transcript, FRAME_PING, BYTES("\xff?"));
             }
             is_final = check_one_in(2);
             struct bytes piece = {rest.data, is_final ? rest.size : check_below(rest.size + 1)};
             add_frame(sent, first, is_final, piece);
             rest = bytes_after(rest, piece.size);
         }
-        note_whole(story, opcode, buffer_bytes(&message));
+        record_message(transcript, opcode, buffer_bytes(&message));
     }
     buffer_fini(&message);
 }
@@ -109,20 +109,20 @@ static void messages_arrive_whole_and_damage_reads_the_same_however_it_is_cut(vo
 {
     (void)state;
     for (int round = 0; round < 1000; round++) {
-        struct buffer sent = {0}, stories[4] = {0};
+        struct buffer sent = {0}, transcripts[4] = {0};
 
-        make_conversation(&sent, &stories[0]);
-        assert_int_equal(play(buffer_bytes(&sent), &stories[1]), 0);
-        ASSERT_BYTES(buffer_bytes(&stories[1]), buffer_bytes(&stories[0]));
+        make_conversation(&sent, &transcripts[0]);
+        assert_int_equal(decode_all(buffer_bytes(&sent), &transcripts[1]), 0);
+        ASSERT_BYTES(buffer_bytes(&transcripts[1]), buffer_bytes(&transcripts[0]));
 
         for (uint32_t left = 1 + check_below(4); left; left--)
             sent.memory[check_below(units_min(sent.end, 200))] = (char)check_below(256);
-        assert_int_equal(play(buffer_bytes(&sent), &stories[2]),
-                         play(buffer_bytes(&sent), &stories[3]));
-        ASSERT_BYTES(buffer_bytes(&stories[2]), buffer_bytes(&stories[3]));
+        assert_int_equal(decode_all(buffer_bytes(&sent), &transcripts[2]),
+                         decode_all(buffer_bytes(&sent), &transcripts[3]));
+        ASSERT_BYTES(buffer_bytes(&transcripts[2]), buffer_bytes(&transcripts[3]));
         buffer_fini(&sent);
-        for (size_t i = 0; i < COUNT_OF(stories); i++)
-            buffer_fini(&stories[i]);
+        for (size_t i = 0; i < COUNT_OF(transcripts); i++)
+            buffer_fini(&transcripts[i]);
     }
 }
 
@@ -211,23 +211,24 @@ static void a_close_has_a_code_that_may_be_sent(void **state)
 
 static void a_silent_client_is_pinged_twice_and_then_given_up_on(void **state)
 {
-    struct frame_pulse pulse = {0};
+    struct keepalive keepalive = {0};
 
     (void)state;
-    assert_int_equal(frame_pulse_next(&pulse, false, SECONDS(19)), PULSE_WAIT);
-    assert_int_equal(frame_pulse_next(&pulse, false, SECONDS(20)), PULSE_PING);
-    assert_int_equal(frame_pulse_next(&pulse, false, SECONDS(40)), PULSE_PING);
-    assert_int_equal(frame_pulse_next(&pulse, false, SECONDS(59)), PULSE_WAIT);
-    assert_int_equal(frame_pulse_next(&pulse, false, SECONDS(60)), PULSE_GIVE_UP);
+    assert_int_equal(keepalive_next(&keepalive, false, SECONDS(19)), KEEPALIVE_WAIT);
+    assert_int_equal(keepalive_next(&keepalive, false, SECONDS(20)), KEEPALIVE_PING);
+    assert_int_equal(keepalive_next(&keepalive, false, SECONDS(40)), KEEPALIVE_PING);
+    assert_int_equal(keepalive_next(&keepalive, false, SECONDS(59)), KEEPALIVE_WAIT);
+    assert_int_equal(keepalive_next(&keepalive, false, SECONDS(60)), KEEPALIVE_GIVE_UP);
 }
 
 static void a_client_that_we_are_not_reading_is_never_given_up_on(void **state)
 {
-    struct frame_pulse pulse = {0};
+    struct keepalive keepalive = {0};
 
     (void)state;
     for (uint64_t turn = 1; turn < 10; turn++)
-        assert_int_equal(frame_pulse_next(&pulse, true, turn * FRAME_PING_AFTER_NS), PULSE_PING);
+        assert_int_equal(keepalive_next(&keepalive, true, turn * FRAME_PING_AFTER_NS),
+                         KEEPALIVE_PING);
 }
 
 int main(void)

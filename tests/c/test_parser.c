@@ -12,27 +12,29 @@
 
 enum { BODY_BYTES_MAX = 10 };
 
-static void describe(const struct http_request *request, struct buffer *story)
+static void describe(const struct parser *parser, struct buffer *transcript)
 {
-    struct bytes headers = buffer_bytes(&request->headers), name, value;
+    const struct http_request *request = &parser->request;
+    struct bytes headers = request->headers, name, value;
 
-    buffer_add_format(story, "%.*s %.*s", BYTES_ARGS(request->method), BYTES_ARGS(request->target));
+    buffer_add_format(transcript, "%.*s %.*s", BYTES_ARGS(request->method),
+                      BYTES_ARGS(request->target));
     if (!bytes_equal(request->path, request->target))
-        buffer_add_format(story, " (%.*s)", BYTES_ARGS(request->path));
+        buffer_add_format(transcript, " (%.*s)", BYTES_ARGS(request->path));
     while (bytes_take_pair(&headers, &name, &value))
         if (name.data[0] == 'x' && headers.size) /* The last is the id, which is random. */
-            buffer_add_format(story, " %.*s=%.*s", BYTES_ARGS(name), BYTES_ARGS(value));
-    if (request->body.size)
-        buffer_add_format(story, " [%.*s]", BYTES_ARGS(buffer_bytes(&request->body.memory)));
-    buffer_add(story, request->keep_alive ? BYTES("; ") : BYTES(". "));
+            buffer_add_format(transcript, " %.*s=%.*s", BYTES_ARGS(name), BYTES_ARGS(value));
+    if (parser->body.size)
+        buffer_add_format(transcript, " [%.*s]", BYTES_ARGS(buffer_bytes(&parser->body.memory)));
+    buffer_add(transcript, parser->keep_alive ? BYTES("; ") : BYTES(". "));
 }
 
-/* Feeds `input` in pieces of at most `piece_max` bytes, and tells what came of it: each request,
+/* Feeds `input` in pieces of at most `piece_max` bytes, and returns a transcript: each request,
  * ending in ';' if it keeps the connection alive, and then the status of any refusal. */
 static struct buffer parse(struct bytes input, size_t piece_max)
 {
     struct body_pool pool = {.body_bytes_max = BODY_BYTES_MAX};
-    struct buffer story = {0};
+    struct buffer transcript = {0};
     struct parser parser;
 
     parser_init(&parser, &pool, NULL);
@@ -46,14 +48,14 @@ static struct buffer parse(struct bytes input, size_t piece_max)
 
         input = bytes_after(input, size - piece.size);
         if (result == PARSER_DONE) {
-            describe(&parser.request, &story);
+            describe(&parser, &transcript);
             parser_reset(&parser);
         } else if (result == PARSER_REFUSED) {
-            buffer_add_format(&story, "%d", parser.refusal_status);
+            buffer_add_format(&transcript, "%d", parser.refusal_status);
         }
     }
     parser_fini(&parser);
-    return story;
+    return transcript;
 }
 
 static void expect(const char *input, const char *expected)
@@ -61,11 +63,11 @@ static void expect(const char *input, const char *expected)
     static const size_t pieces_max[] = {SIZE_MAX, 1, 2, 3, 5, 8, 13, 21, 34, 5000};
 
     for (size_t i = 0; i < COUNT_OF(pieces_max); i++) {
-        struct buffer story = parse(bytes_from(input), pieces_max[i]);
-        if (!bytes_equal(buffer_bytes(&story), bytes_from(expected)))
+        struct buffer transcript = parse(bytes_from(input), pieces_max[i]);
+        if (!bytes_equal(buffer_bytes(&transcript), bytes_from(expected)))
             print_error("in pieces of at most %zu bytes: %.200s\n", pieces_max[i], input);
-        ASSERT_BYTES(buffer_bytes(&story), bytes_from(expected));
-        buffer_fini(&story);
+        ASSERT_BYTES(buffer_bytes(&transcript), bytes_from(expected));
+        buffer_fini(&transcript);
     }
 }
 
@@ -226,9 +228,9 @@ static void nothing_may_go_on_for_ever(void **state)
 }
 
 /* Which fault is met first may depend on the pieces, so the refusal's status is left out. */
-static struct bytes requests_in(const struct buffer *story)
+static struct bytes requests_in(const struct buffer *transcript)
 {
-    struct bytes text = buffer_bytes(story);
+    struct bytes text = buffer_bytes(transcript);
     if (text.size && text.data[text.size - 1] != ' ')
         text.size -= 3;
     return text;

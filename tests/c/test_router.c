@@ -27,7 +27,7 @@ static void a_prefix_takes_whole_segments(void **state)
     router_fini(&router);
 }
 
-/* From so few letters that paths often share a prefix. */
+/* Makes a path from so few letters that paths often share a prefix. */
 static void make_path(char path[PATH_BYTES])
 {
     size_t size = check_below(PATH_BYTES);

@@ -17,11 +17,12 @@ static uint64_t fill(struct store *store, struct account *account, uint64_t size
     uint64_t count = 0;
 
     for (; store_takes_file(store, account, (struct store_usage){0}, size); count++)
-        store_change(store, account, (struct store_usage){0}, (struct store_usage){.file_bytes = size});
+        store_change(store, account, (struct store_usage){0},
+                     (struct store_usage){.file_bytes = size});
     return count;
 }
 
-static void a_share_gets_most_of_the_files_and_never_the_last(void **state)
+static void an_account_gets_most_of_the_files_and_never_the_last(void **state)
 {
     struct store store = store_with(MIB(3000), GIB(100), true);
     struct account first = {0}, second = {0}, third = {0};
@@ -47,7 +48,7 @@ static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
     assert_int_equal(large.files_in_memory_bytes, 0);
 
     store_set_room(&small,
-                   (struct store_room){GIB(100), MIB(512), false}); /* Ours took the rest. */
+                   (struct store_room){GIB(100), MIB(512), false}); /* Our files took the rest. */
     assert_int_equal(small.file_limit_bytes, MIB(512));
 }
 
@@ -78,7 +79,7 @@ static void replies_that_get_no_file_stay_in_memory(void **state)
         store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, MIB(500), GIB(1));
 
-    /* Those that cannot be asked for again go further, and still leave room for a neighbour. */
+    /* Replies that cannot be asked for again get more, and still leave room for a neighbour. */
     while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, false))
         store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, GIB(4), GIB(5));
@@ -86,7 +87,7 @@ static void replies_that_get_no_file_stay_in_memory(void **state)
     assert_true(store_takes_memory(&store, &quiet, MIB(1)));
 }
 
-static void large_requests_leave_memory_for_small_ones_and_for_other_shares(void **state)
+static void large_requests_leave_memory_for_small_ones_and_for_other_accounts(void **state)
 {
     struct store store = store_with(GIB(1), GIB(100), false);
     struct account busy = {0}, quiet = {0};
@@ -107,11 +108,11 @@ static void large_requests_leave_memory_for_small_ones_and_for_other_shares(void
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_share_gets_most_of_the_files_and_never_the_last),
+        cmocka_unit_test(an_account_gets_most_of_the_files_and_never_the_last),
         cmocka_unit_test(files_on_a_disk_are_bounded_by_it_and_cost_no_memory),
         cmocka_unit_test(a_body_and_its_reply_may_pass_the_limit_if_they_are_alone),
         cmocka_unit_test(replies_that_get_no_file_stay_in_memory),
-        cmocka_unit_test(large_requests_leave_memory_for_small_ones_and_for_other_shares),
+        cmocka_unit_test(large_requests_leave_memory_for_small_ones_and_for_other_accounts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,12 +7,12 @@
 
 enum { MESSAGE_BYTES_MAX = 300 };
 
-struct listener {
-    struct buffer message, story;
-    enum frame_opcode opcode; /* Of the message that is under way. */
+struct receiver {
+    struct buffer message, transcript;
+    enum frame_opcode opcode; /* The type of the current message. */
 };
 
-static void hear(struct listener *listener, struct frame_event event)
+static void on_event(struct receiver *receiver, struct frame_event event)
 {
     struct bytes whole = event.data;
 
@@ -22,40 +22,41 @@ static void hear(struct listener *listener, struct frame_event event)
                (whole.size != 1 && fuzz_is_utf8(bytes_after(whole, 2))));
     } else {
         assert(event.opcode == FRAME_TEXT || event.opcode == FRAME_BINARY);
-        assert(!listener->opcode || listener->opcode == event.opcode);
-        listener->opcode = event.is_last ? FRAME_CONTINUATION : event.opcode;
-        buffer_add(&listener->message, event.data);
-        whole = buffer_bytes(&listener->message);
+        assert(!receiver->opcode || receiver->opcode == event.opcode);
+        receiver->opcode = event.is_last ? FRAME_CONTINUATION : event.opcode;
+        buffer_add(&receiver->message, event.data);
+        whole = buffer_bytes(&receiver->message);
         assert(whole.size <= MESSAGE_BYTES_MAX);
         assert(!event.is_last || event.opcode == FRAME_BINARY || fuzz_is_utf8(whole));
     }
     if (!event.is_last)
         return;
-    buffer_add_decimal(&listener->story, event.opcode);
-    buffer_add_sized(&listener->story, whole);
+    buffer_add_decimal(&receiver->transcript, event.opcode);
+    buffer_add_sized(&receiver->transcript, whole);
     if (event.opcode < FRAME_CLOSE)
-        buffer_clear(&listener->message);
+        buffer_clear(&receiver->message);
 }
 
-/* Returns the fault, if any, and in `story` the messages before it. */
-static enum frame_close_code decode(struct bytes input, size_t piece_bytes, struct buffer *story)
+/* Returns the fault, if any, and in `transcript` the messages before it. */
+static enum frame_close_code decode(struct bytes input, size_t piece_bytes,
+                                    struct buffer *transcript)
 {
     struct frame_decoder decoder = {.message_bytes_max = MESSAGE_BYTES_MAX};
     enum frame_result result = FRAME_NEEDS_MORE;
-    struct listener listener = {0};
+    struct receiver receiver = {0};
     struct buffer held = {0};
     struct frame_event event;
 
     for (; input.size && result != FRAME_FAULT; input = bytes_after(input, piece_bytes)) {
         buffer_add(&held, (struct bytes){input.data, units_min(input.size, piece_bytes)});
         while ((result = frame_decode(&decoder, &held, &event)) == FRAME_DECODED)
-            hear(&listener, event);
+            on_event(&receiver, event);
         /* It holds back no more than a header and a control frame. */
         assert(result == FRAME_FAULT || buffer_size(&held) < 14 + FRAME_CONTROL_BYTES_MAX);
     }
     buffer_fini(&held);
-    buffer_fini(&listener.message);
-    *story = listener.story;
+    buffer_fini(&receiver.message);
+    *transcript = receiver.transcript;
     assert(result != FRAME_FAULT ||
            (event.fault && event.data.size + 2 <= FRAME_CONTROL_BYTES_MAX));
     return result == FRAME_FAULT ? event.fault : CLOSE_NONE;

@@ -4,6 +4,7 @@
 #include "cli/simulate/log_file.h"
 #include "cli/simulate/log_line.h"
 #include "fuzz.h"
+#include "http/request_id.h"
 #include "telemetry/access_log.h"
 
 #include <stdlib.h>
@@ -37,14 +38,16 @@ static bool read_as_file(struct bytes input)
 
 static void write_and_read(struct bytes input, enum spec_access_log format)
 {
-    struct connection connection = {.client.host = "127.0.0.1"};
-    struct http_request *request = &connection.parser.request;
-    struct access_entry entry = {&connection, "a \"b\"", "c", 200, 5, MS(1), MS(2)};
+    struct http_request *request = &(struct http_request){0};
+    struct stream stream = {.request = request, .client.host = "127.0.0.1"};
+    struct request_id id = {0};
+    struct access_entry entry = {&stream, "a \"b\"", "c", 200, 5, MS(1), MS(2)};
     struct access_log log = {0};
     struct log_line line;
 
     request->method = BYTES("GET");
-    request_id_adopt(&request->id, fuzz_take_until(&input, '\n'));
+    request_id_adopt(&id, fuzz_take_until(&input, '\n'));
+    request->id = (struct bytes){id.text, id.size};
     request->target = input;
     for (size_t i = 0; i < input.size; i++)
         if (!input.data[i] ||

@@ -10,9 +10,10 @@
 
 enum { BODY_BYTES_MAX = 1000 };
 
-static void check_headers(const struct http_request *request, struct buffer *story)
+static void check_headers(const struct parser *parser, struct buffer *transcript)
 {
-    struct bytes headers = buffer_bytes(&request->headers), name, value;
+    const struct http_request *request = &parser->request;
+    struct bytes headers = request->headers, name, value;
     unsigned hosts = 0, lengths = 0;
 
     while (bytes_take_pair(&headers, &name, &value) && headers.size) {
@@ -22,38 +23,39 @@ static void check_headers(const struct http_request *request, struct buffer *sto
         hosts += bytes_equal(name, BYTES("host"));
         if (bytes_equal(name, BYTES("content-length"))) {
             char *text = alloc_format("%.*s", BYTES_ARGS(value)), *end;
-            assert(strtoull(text, &end, 10) == request->body.size && !*end);
+            assert(strtoull(text, &end, 10) == parser->body.size && !*end);
             free(text);
             lengths++;
         }
         lengths += bytes_equal(name, BYTES("transfer-encoding"));
-        buffer_add_sized(story, name);
-        buffer_add_sized(story, value);
+        buffer_add_sized(transcript, name);
+        buffer_add_sized(transcript, value);
     }
-    assert(hosts <= 1 && hosts >= request->minor_version);
-    assert(lengths <= 1 && (lengths || !request->body.size));
+    assert(hosts <= 1 && hosts >= (request->version == 11));
+    assert(lengths <= 1 && (lengths || !parser->body.size));
     assert(bytes_equal(name, BYTES("x-request-id")) && value.size && fuzz_is_one_line(value));
 }
 
-static void check(const struct http_request *request, struct buffer *story)
+static void check(const struct parser *parser, struct buffer *transcript)
 {
+    const struct http_request *request = &parser->request;
     struct bytes target = request->target;
 
     assert(target.size && (target.data[0] == '/' || target.data[0] == '*'));
     for (size_t i = 0; i < target.size; i++)
         assert(target.data[i] > ' ' && target.data[i] <= '~');
-    assert(request->path.size <= target.size && request->body.size <= BODY_BYTES_MAX);
-    assert(!bytes_equal(request->method, BYTES("CALL"))); /* Only such a body is unpickled. */
-    check_headers(request, story);
-    buffer_add_sized(story, request->method);
-    buffer_add_sized(story, target);
-    buffer_add_sized(story, request->path);
-    buffer_add_sized(story, buffer_bytes(&request->body.memory));
-    buffer_add_format(story, "%d%d", request->keep_alive, request->wants_websocket);
+    assert(request->path.size <= target.size && parser->body.size <= BODY_BYTES_MAX);
+    assert(!bytes_equal(request->method, BYTES("CALL"))); /* The access log shows calls so. */
+    check_headers(parser, transcript);
+    buffer_add_sized(transcript, request->method);
+    buffer_add_sized(transcript, target);
+    buffer_add_sized(transcript, request->path);
+    buffer_add_sized(transcript, buffer_bytes(&parser->body.memory));
+    buffer_add_format(transcript, "%d%d", parser->keep_alive, request->wants_websocket);
 }
 
-/* Returns whether it was refused, and adds what came before that to `story`. */
-static bool parse(struct bytes input, size_t piece_bytes, struct buffer *story)
+/* Returns whether it was refused, and adds what came before that to `transcript`. */
+static bool parse(struct bytes input, size_t piece_bytes, struct buffer *transcript)
 {
     struct body_pool pool = {.body_bytes_max = BODY_BYTES_MAX};
     struct parser parser;
@@ -70,8 +72,8 @@ static bool parse(struct bytes input, size_t piece_bytes, struct buffer *story)
         input = bytes_after(input, size - piece.size);
         goes_on = result != PARSER_REFUSED;
         if (result == PARSER_DONE) {
-            check(&parser.request, story);
-            goes_on = parser.request.keep_alive;
+            check(&parser, transcript);
+            goes_on = parser.keep_alive;
             parser_reset(&parser);
         }
     }

@@ -86,7 +86,7 @@ static struct bytes take_unmasked(struct buffer *input, size_t size, uint8_t mas
     return (struct bytes){(const char *)data, size};
 }
 
-/* What is wrong with a frame, as far as its first two bytes tell; or NULL. */
+/* Returns what is wrong with a frame's first two bytes, or NULL. */
 static const char *find_fault(const struct frame_decoder *decoder, const uint8_t start[2])
 {
     unsigned opcode = start[0] & OPCODE;
@@ -195,12 +195,12 @@ void frame_add_header(struct buffer *out, enum frame_opcode opcode, bool is_fina
 
 /* ---- Keeping alive ---- */
 
-enum frame_pulse_step frame_pulse_next(struct frame_pulse *pulse, bool is_excused, uint64_t now_ns)
+enum keepalive_step keepalive_next(struct keepalive *keepalive, bool is_blocked, uint64_t now_ns)
 {
-    if (is_excused)
-        pulse->unanswered = 0;
-    if (now_ns < pulse->since_ns + FRAME_PING_AFTER_NS)
-        return PULSE_WAIT;
-    pulse->since_ns = now_ns;
-    return ++pulse->unanswered > FRAME_UNANSWERED_MAX ? PULSE_GIVE_UP : PULSE_PING;
+    if (is_blocked)
+        keepalive->unanswered = 0;
+    if (now_ns < keepalive->since_ns + FRAME_PING_AFTER_NS)
+        return KEEPALIVE_WAIT;
+    keepalive->since_ns = now_ns;
+    return ++keepalive->unanswered > FRAME_UNANSWERED_MAX ? KEEPALIVE_GIVE_UP : KEEPALIVE_PING;
 }

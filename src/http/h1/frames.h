@@ -23,12 +23,10 @@ enum frame_opcode {
 
 enum frame_close_code {
     CLOSE_NONE = 0,
-    CLOSE_GOING_AWAY = 1001,
     CLOSE_PROTOCOL_ERROR = 1002,
     CLOSE_BAD_TEXT = 1007,
     CLOSE_TOO_BIG = 1009,
     CLOSE_SERVER_ERROR = 1011,
-    CLOSE_RESTART = 1012,
 };
 
 /* Set `message_bytes_max`, and zero the rest. */
@@ -37,14 +35,14 @@ struct frame_decoder {
     enum frame_opcode message; /* FRAME_CONTINUATION between messages. */
     struct utf8 text;
     bool is_in_frame, is_final;
-    uint64_t left_bytes; /* Of this frame. */
-    uint8_t mask[4];     /* Turned so that its first byte is for the next of the payload. */
+    uint64_t left_bytes; /* What remains of this frame. */
+    uint8_t mask[4];     /* Rotated, so that mask[0] is for the next payload byte. */
 };
 
 enum frame_result { FRAME_NEEDS_MORE, FRAME_DECODED, FRAME_FAULT };
 
 struct frame_event {
-    enum frame_opcode opcode; /* Of the whole message, so never FRAME_CONTINUATION. */
+    enum frame_opcode opcode; /* The whole message's, so never FRAME_CONTINUATION. */
     struct bytes data;        /* Lasts until `input` is added to. For a fault, its description. */
     bool is_last;
     enum frame_close_code fault;
@@ -54,19 +52,19 @@ struct frame_event {
 enum frame_result frame_decode(struct frame_decoder *decoder, struct buffer *input,
                                struct frame_event *event);
 
-/* The header of a server's frame, whose payload is to follow. */
+/* Writes the header of a server's frame. The caller adds the payload. */
 void frame_add_header(struct buffer *out, enum frame_opcode opcode, bool is_final, uint64_t size);
 
-/* Whether it is empty, or a code that may be sent and a reason in UTF-8. */
+/* Returns whether `payload` is empty, or a code that may be sent and a reason in UTF-8. */
 bool frame_is_close_payload(struct bytes payload);
 
-/* Tells a client that is quiet from one that has vanished. Start afresh when it is heard. */
-struct frame_pulse {
+/* Uses pings to tell a quiet client from one that has vanished. Reset it on any input. */
+struct keepalive {
     uint64_t since_ns;
-    unsigned unanswered; /* Pings. */
+    unsigned unanswered; /* Pings with no answer, in a row. */
 };
 
-enum frame_pulse_step { PULSE_WAIT, PULSE_PING, PULSE_GIVE_UP };
+enum keepalive_step { KEEPALIVE_WAIT, KEEPALIVE_PING, KEEPALIVE_GIVE_UP };
 
-/* `is_excused`: an answer could not have reached us. Pings go on, to find a peer that has reset. */
-enum frame_pulse_step frame_pulse_next(struct frame_pulse *pulse, bool is_excused, uint64_t now_ns);
+/* `is_blocked`: a pong could not have reached us. Pings go on, to find a peer that has reset. */
+enum keepalive_step keepalive_next(struct keepalive *keepalive, bool is_blocked, uint64_t now_ns);

@@ -3,56 +3,57 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
-/* For a port whose store is its own, and small. */
+/* The room of a listener that has no `count_room`. */
 #define DEFAULT_ROOM_BYTES MIB(256)
 
 enum { MEASURE_PERIOD_MS = 100 };
 
-/* A account of the places may be this many times what is free, not counting a reserve, from which a
- * few are there for each deployment. */
-enum { SHARE_TIMES_FREE = 7, RESERVE_PARTS = 32, SHARE_MIN = 4 };
+/* An account may hold this many times the free descriptors, plus a minimum that comes out of a
+ * reserve of 1/32. So no deployment takes the last of them. */
+enum { ACCOUNT_TIMES_FREE = 7, RESERVE_PARTS = 32, ACCOUNT_MIN = 4 };
 
 static const char no_memory[] = "The server's memory for requests and replies is full. Try again "
                                 "later. The limit grows with --memory.";
 static const char no_files[] = "The server holds as many large bodies and replies as it has room "
                                "for. Try again later. The limit depends on --memory and TMPDIR.";
-static const char no_places[] = "This deployment has as many requests under way as its share of "
-                                "`ulimit -Hn` allows. Try again later.";
+static const char no_descriptors[] =
+    "This deployment has as many requests under way as its share of "
+    "`ulimit -Hn` allows. Try again later.";
 
 /* ---- Counting ---- */
 
-void limits_measure(struct connection_group *group)
+void limits_measure(struct listener *listener)
 {
-    uint64_t now_ms = uv_now(group->bodies.loop);
+    uint64_t now_ms = uv_now(listener->bodies.loop);
     struct statfs folder;
 
-    if (group->measured_ms && now_ms - group->measured_ms < MEASURE_PERIOD_MS)
+    if (listener->measured_ms && now_ms - listener->measured_ms < MEASURE_PERIOD_MS)
         return;
-    group->measured_ms = now_ms;
+    listener->measured_ms = now_ms;
 
-    /* With no folder that says its size, a reply may have to stay in memory. */
+    /* If the folder reports no size, assume that its files take memory. */
     bool has_size = !statfs(body_folder(), &folder) && folder.f_blocks;
     struct store_room room = {
-        .memory_bytes = group->count_room ? group->count_room(group) : DEFAULT_ROOM_BYTES,
+        .memory_bytes = listener->count_room ? listener->count_room(listener) : DEFAULT_ROOM_BYTES,
         .free_disk_bytes = has_size ? folder.f_bavail * (uint64_t)folder.f_bsize : UINT64_MAX,
         .files_are_memory = !has_size || folder.f_type == TMPFS_MAGIC,
     };
-    store_set_room(group->bodies.store, room);
+    store_set_room(listener->bodies.store, room);
 }
 
-static void hold(struct connection *connection, struct store_usage now)
+static void set_usage(struct connection *connection, struct store_usage now)
 {
-    struct connection_group *group = connection->group;
+    struct listener *listener = connection->listener;
 
-    store_change(group->bodies.store, connection->account, connection->held, now);
+    store_change(listener->bodies.store, connection->account, connection->held, now);
     if (connection->account)
-        group->charged_count += now.descriptors - connection->held.descriptors;
+        listener->charged_count += now.descriptors - connection->held.descriptors;
     connection->held = now;
 }
 
 void limits_count(struct connection *connection)
 {
-    const struct body *body = &connection->parser.request.body;
+    const struct body *body = &connection->parser.body;
     bool has_file = body_fd(body) >= 0;
     uint64_t body_bytes = has_file ? body->size : 0;
     struct store_usage now = {
@@ -71,7 +72,7 @@ void limits_count(struct connection *connection)
         now.memory_bytes += connection->output.capacity + connection->writing.capacity;
         now.promised_bytes += connection->spool.is_open ? connection->coming_bytes : 0;
     }
-    hold(connection, now);
+    set_usage(connection, now);
 }
 
 static void move_to(struct connection *connection, struct account *account)
@@ -79,11 +80,15 @@ static void move_to(struct connection *connection, struct account *account)
     struct store_usage held = connection->held;
     struct account *before = connection->account;
 
-    hold(connection, (struct store_usage){0});
+    set_usage(connection, (struct store_usage){0});
     connection->account = account;
-    hold(connection, held);
+    set_usage(connection, held);
+    if (account) {
+        account->references++;
+        account->store = connection->listener->bodies.store;
+    }
     if (before)
-        account_note_left(before);
+        account_release(before);
 }
 
 void limits_discharge(struct connection *connection)
@@ -92,115 +97,99 @@ void limits_discharge(struct connection *connection)
         move_to(connection, NULL);
 }
 
-/* ---- Places ---- */
+/* ---- Descriptors ---- */
 
-static size_t count_taken(const struct connection_group *group)
+static size_t count_taken(const struct listener *listener)
 {
-    return group->bodies.descriptors - group->surplus_count;
+    return listener->bodies.descriptors - listener->overflow_count;
 }
 
-static bool is_full(const struct connection_group *group)
+static bool is_full(const struct listener *listener)
 {
-    return count_taken(group) >= group->count_max ||
-           !store_takes_memory(group->bodies.store, NULL, 0);
+    return count_taken(listener) >= listener->descriptors_max ||
+           !store_takes_memory(listener->bodies.store, NULL, 0);
 }
 
-bool limits_is_crowded(const struct connection_group *group)
+bool limits_is_crowded(const struct listener *listener)
 {
-    return count_taken(group) >= group->count_max - group->count_max / 16 ||
-           !store_takes_memory(group->bodies.store, NULL, UINT64_MAX);
+    return count_taken(listener) >= listener->descriptors_max - listener->descriptors_max / 16 ||
+           !store_takes_memory(listener->bodies.store, NULL, UINT64_MAX);
 }
 
-static void join_surplus(struct connection *connection)
+static void join_overflow(struct connection *connection)
 {
-    connection->group->surplus_count += list_empty(&connection->surplus);
-    list_append_once(&connection->group->surplus, &connection->surplus);
+    connection->listener->overflow_count += list_empty(&connection->overflow_link);
+    list_append_once(&connection->listener->overflow, &connection->overflow_link);
 }
 
-static void leave_surplus(struct connection *connection)
+static void leave_overflow(struct connection *connection)
 {
-    connection->group->surplus_count -= !list_empty(&connection->surplus);
-    list_remove(&connection->surplus);
+    connection->listener->overflow_count -= !list_empty(&connection->overflow_link);
+    list_remove(&connection->overflow_link);
 }
 
-/* Gives a connection of the surplus a place, if there is one. */
+/* Moves a connection out of the overflow, unless the port is full. */
 static void promote(struct connection *connection)
 {
-    connection->is_excess = is_full(connection->group);
-    if (!connection->is_excess)
-        leave_surplus(connection);
+    connection->is_over_limit = is_full(connection->listener);
+    if (!connection->is_over_limit)
+        leave_overflow(connection);
 }
 
-void limits_note_lingering(struct connection *connection)
+void limits_on_linger(struct connection *connection)
 {
-    join_surplus(connection);
+    join_overflow(connection);
 }
 
-void limits_forget(struct connection *connection)
+void limits_on_close(struct connection *connection)
 {
     limits_discharge(connection);
-    hold(connection, (struct store_usage){0});
-    leave_surplus(connection);
+    set_usage(connection, (struct store_usage){0});
+    leave_overflow(connection);
 }
 
-/* Linear in the number of excess connections that are being answered. */
-static void close_oldest_surplus(struct connection_group *group)
+bool limits_on_accept(struct connection *connection)
 {
-    LIST_EACH (connection, &group->surplus, struct connection, surplus) {
-        if (connection->state <= CONNECTION_READING)
-            connection_read_now(connection); /* It may be a probe that has yet to be heard. */
-        if (connection->state <= CONNECTION_READING && connection->is_excess)
-            connection_refuse(connection, 503, group->when_full);
-        if (connection->state == CONNECTION_FLUSHING)
-            connection_flush(connection);
-        if (connection->state >= CONNECTION_LINGERING) {
-            connection_close(connection);
-            return;
-        }
-    }
-}
+    const struct listener *listener = connection->listener;
 
-void limits_greet(struct connection *connection)
-{
-    struct connection_group *group = connection->group;
-
-    join_surplus(connection); /* So that it is not counted. */
+    join_overflow(connection); /* So that is_full() does not count it. */
     promote(connection);
-    if (group->bodies.descriptors > group->count_max + group->margin ||
-        (connection->is_excess && group->surplus_count > group->margin))
-        close_oldest_surplus(group);
+    return listener->bodies.descriptors > listener->descriptors_max + listener->margin ||
+           (connection->is_over_limit && listener->overflow_count > listener->margin);
 }
 
-/* A backlog and the clients that it turns away must not keep out those of other deployments. */
-static bool margin_takes(const struct connection_group *group, const struct account *account)
+/* Lets a small account into the margin, so that one deployment's backlog keeps out no other. */
+static bool margin_takes(const struct listener *listener, const struct account *account)
 {
-    return group->charged_count > group->count_max / 2 &&
-           group->charged_count < group->count_max + group->margin / 4 &&
-           account->held.descriptors < group->margin / 4;
+    return listener->charged_count > listener->descriptors_max / 2 &&
+           listener->charged_count < listener->descriptors_max + listener->margin / 4 &&
+           account->held.descriptors < listener->margin / 4;
 }
 
-static const char *find_no_place(struct connection *connection, const struct account *account)
+static const char *check_descriptors(struct connection *connection, const struct account *account)
 {
-    const struct connection_group *group = connection->group;
+    const struct listener *listener = connection->listener;
     uint64_t free_count =
-        units_less(group->count_max, group->charged_count + group->count_max / RESERVE_PARTS);
+        units_less(listener->descriptors_max,
+                   listener->charged_count + listener->descriptors_max / RESERVE_PARTS);
 
-    if (account && account->held.descriptors >= SHARE_MIN + SHARE_TIMES_FREE * free_count)
-        return no_places;
-    if (connection->is_excess && !(account && margin_takes(group, account)))
-        return store_takes_memory(group->bodies.store, NULL, 0) ? group->when_full : no_memory;
+    if (account && account->held.descriptors >= ACCOUNT_MIN + ACCOUNT_TIMES_FREE * free_count)
+        return no_descriptors;
+    if (connection->is_over_limit && !(account && margin_takes(listener, account)))
+        return store_takes_memory(listener->bodies.store, NULL, 0) ? listener->full_text
+                                                                   : no_memory;
     return NULL;
 }
 
 /* ---- Requests ---- */
 
-const char *limits_charge(struct connection *connection, struct account *account)
+static const char *try_charge(struct connection *connection, struct account *account)
 {
-    const struct store *store = connection->group->bodies.store;
+    const struct store *store = connection->listener->bodies.store;
 
-    if (connection->account) /* Its body was charged as it began. */
+    if (connection->account) /* A large body was charged when it began. */
         return NULL;
-    const char *refusal = find_no_place(connection, account);
+    const char *refusal = check_descriptors(connection, account);
     if (refusal)
         return refusal;
     if (!store_takes_memory(store, account, connection->held.memory_bytes))
@@ -214,20 +203,30 @@ const char *limits_charge(struct connection *connection, struct account *account
     return NULL;
 }
 
-/* A body of known length is refused at once or promised its room, and not refused halfway. */
+const char *limits_charge(struct stream *stream, struct account *account)
+{
+    const char *refusal = try_charge(connection_of(stream), account);
+
+    connection_of(stream)->lacks_room = refusal;
+    return refusal;
+}
+
+/* Reserves room for a body's file, so that one of known length is refused now and not halfway. */
 static const char *begin_file(struct connection *connection)
 {
-    struct connection_group *group = connection->group;
-    const struct body *body = &connection->parser.request.body;
-    struct account *account = group->find_account ? group->find_account(connection) : NULL;
-    const char *refusal = find_no_place(connection, account);
+    struct listener *listener = connection->listener;
+    const struct body *body = &connection->parser.body;
+    struct account *account = listener->handler->find_account
+                                  ? listener->handler->find_account(&connection->stream)
+                                  : NULL;
+    const char *refusal = check_descriptors(connection, account);
 
     if (refusal)
         return refusal;
-    if (!store_takes_memory(group->bodies.store, account, connection->held.memory_bytes))
+    if (!store_takes_memory(listener->bodies.store, account, connection->held.memory_bytes))
         return no_memory;
     move_to(connection, account);
-    if (!store_takes_file(group->bodies.store, account, connection->held,
+    if (!store_takes_file(listener->bodies.store, account, connection->held,
                           units_less(body->declared_size, body->size)))
         return no_files;
     connection->promised_bytes = body->declared_size;
@@ -236,12 +235,12 @@ static const char *begin_file(struct connection *connection)
 
 const char *limits_check_upload(struct connection *connection)
 {
-    struct connection_group *group = connection->group;
-    const struct store *store = group->bodies.store;
-    const struct body *body = &connection->parser.request.body;
+    struct listener *listener = connection->listener;
+    const struct store *store = listener->bodies.store;
+    const struct body *body = &connection->parser.body;
     bool had_file = connection->held.descriptors > 1;
 
-    if (connection->is_excess)
+    if (connection->is_over_limit)
         promote(connection);
     limits_count(connection);
     if (body_fd(body) < 0) {
@@ -249,12 +248,12 @@ const char *limits_check_upload(struct connection *connection)
         return size <= STORE_SMALL_BYTES || store_takes_memory(store, NULL, size) ? NULL
                                                                                   : no_memory;
     }
-    limits_measure(group);
+    limits_measure(listener);
     if (!had_file)
         return begin_file(connection);
     if (body->size <= connection->promised_bytes)
         return NULL;
-    /* A body in chunks has no promise, and so counts as new work to its end. */
+    /* A chunked body has no reservation, so each piece must fit the limit for new work. */
     bool fits = body->declared_size
                     ? store_extends_file(store, 0)
                     : store_takes_file(store, connection->account, connection->held, 0);
@@ -263,14 +262,14 @@ const char *limits_check_upload(struct connection *connection)
 
 /* ---- Replies ---- */
 
-static bool takes_piece(struct connection *connection, uint64_t size, bool is_last,
-                        bool is_repeatable)
+static bool has_room_for_piece(struct connection *connection, uint64_t size, bool is_last,
+                               bool is_repeatable)
 {
-    struct connection_group *group = connection->group;
-    const struct store *store = group->bodies.store;
-    bool has_begun = connection->has_started_reply && !connection->withheld_bytes;
+    struct listener *listener = connection->listener;
+    const struct store *store = listener->bodies.store;
+    bool has_begun = connection->stream.status && !connection->held_head_bytes;
 
-    limits_measure(group);
+    limits_measure(listener);
     if (!has_begun && !is_last && !store_takes_pause(store, connection->account, size))
         return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
@@ -279,7 +278,8 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     bool fits_file = has_begun
                          ? store_extends_file(store, size)
                          : store_takes_file(store, connection->account, connection->held, size);
-    if (fits_file && !connection->is_unspooled && !spool_open(&connection->spool, &group->bodies))
+    if (fits_file && !connection->is_unspooled &&
+        !spool_open(&connection->spool, &listener->bodies))
         return true;
     if (!store_keeps_reply(store, connection->account, size, is_repeatable && !has_begun))
         return false;
@@ -287,13 +287,19 @@ static bool takes_piece(struct connection *connection, uint64_t size, bool is_la
     return true;
 }
 
-bool limits_expect_reply(struct connection *connection, uint64_t size, bool is_last,
-                         bool is_repeatable)
+bool limits_reserve(struct stream *stream, uint64_t size, bool is_last, bool is_repeatable)
 {
-    if (!takes_piece(connection, size, is_last, is_repeatable))
-        return false;
-    connection->coming_bytes = size;
-    connection->paused_bytes = is_last ? 0 : size;
-    limits_count(connection);
-    return true;
+    struct connection *connection = connection_of(stream);
+
+    if (has_room_for_piece(connection, size, is_last, is_repeatable)) {
+        connection->coming_bytes = size;
+        connection->paused_bytes = is_last ? 0 : size;
+        limits_count(connection);
+        return true;
+    }
+    if (connection->held_head_bytes)
+        stream->status = 0;
+    connection->output.end -= connection->held_head_bytes;
+    connection->held_head_bytes = 0;
+    return false;
 }

@@ -13,19 +13,36 @@
 /* One pass over all connections costs less than a timer that each request would have to move. */
 enum { SWEEP_MS = 1000, DRAINING_SWEEP_MS = 100 };
 
-enum { KERNEL_UNSENT_BYTES = 256 << 10 };
+enum { DEFAULT_DESCRIPTORS_MAX = 64, KERNEL_UNSENT_BYTES = 256 << 10 };
 enum { BACKLOG = 65535 }; /* The kernel lowers it to net.core.somaxconn. */
 
 static void on_sweep(uv_timer_t *timer)
 {
     struct listener *listener = timer->data;
 
-    limits_measure(&listener->connections);
-    bool is_crowded = limits_is_crowded(&listener->connections);
-    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+    limits_measure(listener);
+    bool is_crowded = limits_is_crowded(listener);
+    LIST_EACH (connection, &listener->connections, struct connection, link)
         timeouts_check(connection, is_crowded);
-    if (!listener->connections.count)
+    if (!listener->count)
         uv_timer_stop(timer);
+}
+
+/* Linear in the number of connections over the limit that are being answered. */
+static void close_oldest_overflow(struct listener *listener)
+{
+    LIST_EACH (connection, &listener->overflow, struct connection, overflow_link) {
+        if (connection->state <= CONNECTION_READING)
+            connection_read_now(connection); /* It may be a health probe that is still unread. */
+        if (connection->state <= CONNECTION_READING && connection->is_over_limit)
+            connection_refuse(connection, 503, listener->full_text);
+        if (connection->state == CONNECTION_FLUSHING)
+            connection_flush(connection);
+        if (connection->state >= CONNECTION_LINGERING) {
+            connection_close(connection);
+            return;
+        }
+    }
 }
 
 static void on_connection(uv_stream_t *stream, int error)
@@ -35,43 +52,43 @@ static void on_connection(uv_stream_t *stream, int error)
     if (error)
         return;
     if (!uv_is_active((uv_handle_t *)&listener->sweep)) {
-        limits_measure(&listener->connections);
+        limits_measure(listener);
         uv_timer_start(&listener->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
     }
-    connection_accept(&listener->connections, stream);
+    struct connection *connection = connection_accept(listener);
+    if (connection && limits_on_accept(connection))
+        close_oldest_overflow(listener);
 }
 
-void listener_limit(struct listener *listener, size_t count, const char *when_full)
+void listener_limit(struct listener *listener, size_t count, const char *full_text)
 {
-    listener->connections.count_max = count;
-    listener->connections.when_full = when_full;
-    listener->connections.margin = count / 16 + 4;
+    listener->descriptors_max = count;
+    listener->full_text = full_text;
+    listener->margin = count / 16 + 4;
     /* A little more, so that the last connections can still bring large bodies. */
-    listener->connections.bodies.descriptors_max = count + listener->connections.margin / 2;
+    listener->bodies.descriptors_max = count + listener->margin / 2;
 }
 
-void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
+void listener_init(struct listener *listener, uv_loop_t *loop, const struct stream_handler *handler,
                    void *owner)
 {
     *listener = (struct listener){
-        .connections = {.handler = handler,
-                        .owner = owner,
-                        .bodies = {.loop = loop,
-                                   .store = &listener->store,
-                                   .body_bytes_max = BODY_SMALL_BYTES},
-                        .keep_alive_ns = LISTENER_KEEP_ALIVE_NS,
-                        .stall_ns = TIMEOUTS_STALL_NS},
+        .handler = handler,
+        .owner = owner,
+        .bodies = {.loop = loop, .store = &listener->store, .body_bytes_max = BODY_SMALL_BYTES},
+        .keep_alive_ns = LISTENER_KEEP_ALIVE_NS,
+        .stall_ns = TIMEOUTS_STALL_NS,
     };
-    listener_limit(listener, LISTENER_CONNECTIONS_MAX,
+    listener_limit(listener, DEFAULT_DESCRIPTORS_MAX,
                    "This port takes only a few connections at once. Close some.");
-    list_init(&listener->connections.all);
-    list_init(&listener->connections.unsettled);
-    list_init(&listener->connections.surplus);
+    list_init(&listener->connections);
+    list_init(&listener->to_flush);
+    list_init(&listener->overflow);
     uv_timer_init(loop, &listener->sweep);
     listener->sweep.data = listener;
 }
 
-/* Returns the socket or an error. libuv's own bind would keep "in use" to itself until later. */
+/* Returns the socket or an error. libuv's own bind reports "in use" only at listen(). */
 static int bind_socket(const struct addrinfo *address, uint16_t *port)
 {
     int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -101,7 +118,7 @@ int listener_bind_socket(const char *host, uint16_t *port)
         return UV_EAI_NONAME;
     assert(found);
 
-    /* Of a name with both kinds of address, such as localhost, clients mostly try IPv4. */
+    /* Prefer IPv4, which clients mostly try for a name with both kinds, such as localhost. */
     const struct addrinfo *chosen = found;
     while (chosen && chosen->ai_family != AF_INET)
         chosen = chosen->ai_next;
@@ -116,8 +133,8 @@ int listener_bind(struct listener *listener, const char *host, uint16_t port)
     if (fd < 0)
         return fd;
 
-    /* Connections inherit it. Or the kernel would hold megabytes for each slow progress, which a
-     * cgroup counts as ours. */
+    /* Connections inherit this option. Without it the kernel would hold megabytes for each slow
+     * reader, which a cgroup counts as ours. */
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){KERNEL_UNSENT_BYTES}, sizeof(int));
     listener->port = port;
     uv_tcp_init(listener->sweep.loop, &listener->socket.tcp);
@@ -162,12 +179,21 @@ int listener_open(struct listener *listener)
 
 bool listener_flush(struct listener *listener)
 {
-    struct list *unsettled = &listener->connections.unsettled;
-    bool any = !list_empty(unsettled);
+    bool any = !list_empty(&listener->to_flush);
 
-    while (!list_empty(unsettled))
-        connection_flush(LIST_FIRST(unsettled, struct connection, unsettled));
+    while (!list_empty(&listener->to_flush))
+        connection_flush(LIST_FIRST(&listener->to_flush, struct connection, flush_link));
     return any;
+}
+
+uint32_t listener_count_in_transit(const struct listener *listener, uint64_t min_ms)
+{
+    uint32_t count = 0;
+
+    LIST_EACH (connection, &listener->connections, struct connection, link)
+        count += connection->state != CONNECTION_IDLE && connection->state != CONNECTION_HANDLING &&
+                 connection->since_ms + min_ms < connection_now_ms(connection);
+    return count;
 }
 
 void listener_drain(struct listener *listener)
@@ -175,18 +201,19 @@ void listener_drain(struct listener *listener)
     if (listener->is_bound)
         uv_close(&listener->socket.handle, NULL);
     listener->is_bound = listener->is_open = false;
-    listener->connections.closing = true;
-    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+    listener->is_draining = true;
+    LIST_EACH (connection, &listener->connections, struct connection, link) {
+        connection->stream.is_draining = true;
         connection_close_if_idle(connection);
+    }
     uv_timer_start(&listener->sweep, on_sweep, DRAINING_SWEEP_MS, DRAINING_SWEEP_MS);
 }
 
 void listener_fini(struct listener *listener)
 {
     listener_drain(listener);
-    LIST_EACH (connection, &listener->connections.all, struct connection, link)
+    LIST_EACH (connection, &listener->connections, struct connection, link)
         connection_close(connection);
-    assert(!listener->connections.bodies.descriptors && !listener->connections.charged_count &&
-           !listener->connections.surplus_count);
+    assert(!listener->bodies.descriptors && !listener->charged_count && !listener->overflow_count);
     uv_close((uv_handle_t *)&listener->sweep, NULL);
 }

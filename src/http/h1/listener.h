@@ -1,46 +1,74 @@
-/* A listening socket and the connections that came from it.
+/* A listening socket, and the HTTP/1 connections that it has accepted. Its handler sees only their
+ * streams.
  *
  * Binding and opening are separate, so that a port in use is reported before a model is loaded
- * although the port opens only afterwards. Its memory must outlive the loop. */
+ * although the port opens only afterwards. A listener's memory must outlive the loop. */
 #pragma once
 
-#include "http/h1/connection.h"
+#include "base/list.h"
+#include "base/units.h"
+#include "http/body.h"
+#include "http/stream.h"
 
 #define LISTENER_KEEP_ALIVE_NS SECONDS(90)
 
-enum { LISTENER_CONNECTIONS_MAX = 64 }; /* Until listener_limit(). */
-
-struct listener {
-    struct connection_group connections;
-    struct store store; /* Unless its connections are pointed at another listener's. */
-    uint16_t port;      /* Once bound; the real one, if 0 was asked for. */
-
-    union http_socket socket;
-    bool is_bound, is_open;
-    uv_timer_t sweep;
+union http_socket {
+    uv_handle_t handle;
+    uv_stream_t stream;
+    uv_tcp_t tcp;
+    uv_pipe_t pipe;
 };
 
-void listener_init(struct listener *listener, uv_loop_t *loop, const struct http_handler *handler,
+struct listener {
+    /* Settings, which the owner may change after listener_init(). */
+    const struct stream_handler *handler;
+    void *owner;
+    struct body_pool bodies; /* Its store is `store`, unless that of another listener is shared. */
+    uint64_t keep_alive_ns, stall_ns;
+    uint64_t (*count_room)(const struct listener *listener); /* The store's room; may be NULL. */
+
+    uint16_t port;    /* Set once bound; the real port, if 0 was asked for. */
+    size_t count;     /* Open connections. */
+    size_t uploading; /* Connections whose request is still arriving. */
+    bool is_bound, is_open, is_draining;
+    union http_socket socket;
+    struct store store;
+    struct list connections, to_flush;
+    uv_timer_t sweep;
+
+    /* See limits.h. */
+    size_t descriptors_max, margin;
+    size_t charged_count; /* Descriptors that are charged to an account. */
+    size_t overflow_count;
+    struct list overflow;
+    uint64_t measured_ms;
+    const char *full_text;
+};
+
+/* Initialises it with limits that suit an admin port. */
+void listener_init(struct listener *listener, uv_loop_t *loop, const struct stream_handler *handler,
                    void *owner);
 
-/* With this many connections and files of bodies, a new client is an excess one; see
- * admission.h. `when_full` is the text of its 503. */
-void listener_limit(struct listener *listener, size_t count, const char *when_full);
+/* Limits the connections and their files to `count`. `full_text` is the 503 for further clients. */
+void listener_limit(struct listener *listener, size_t count, const char *full_text);
 
-/* These return 0 or a libuv error. Only the first may be tried again after one. */
+/* These return 0 or a libuv error. Only listener_bind() may be tried again after an error. */
 int listener_bind(struct listener *listener, const char *host, uint16_t port);
 int listener_bind_path(struct listener *listener, const char *path);
 int listener_bind_abstract(struct listener *listener, const char *name);
 int listener_open(struct listener *listener);
 
-/* For a port that speaks no HTTP. Returns a socket or a libuv error, and sets a `port` of 0. */
+/* Binds a TCP socket for another protocol. Returns it or a libuv error; fills in a `port` of 0. */
 int listener_bind_socket(const char *host, uint16_t *port);
 
-/* Call before the loop sleeps. Returns whether there was anything to do. */
+/* Writes buffered replies; call it before the loop sleeps. Returns whether there was any work. */
 bool listener_flush(struct listener *listener);
 
-/* Takes no new connection, and closes each of the others once it has no request. */
+/* Counts the connections that have spent over `min_ms` receiving a request or finishing a reply. */
+uint32_t listener_count_in_transit(const struct listener *listener, uint64_t min_ms);
+
+/* Stops accepting, and closes each connection once it has no request. */
 void listener_drain(struct listener *listener);
 
-/* Closes everything now. */
+/* Closes every connection now. */
 void listener_fini(struct listener *listener);

@@ -2,19 +2,96 @@
 
 #include "base/log.h"
 
-/* All that a spooled reply keeps in memory while it waits for the socket. */
+#include <assert.h>
+
+/* The most that a spooled reply keeps in memory while it waits for the socket. */
 enum { WAITING_PIECE_BYTES = 4 << 10 };
+
+/* ---- Buffering ---- */
+
+const char *output_start_reply(struct stream *stream, const struct reply_head *head,
+                               uint64_t body_bytes)
+{
+    struct connection *connection = connection_of(stream);
+    struct buffer *output = &connection->output;
+    size_t size_before = buffer_size(output);
+
+    assert(connection->state == CONNECTION_HANDLING);
+    connection->reply.keep_alive = connection->parser.keep_alive && !stream->is_draining &&
+                                   !connection->is_over_limit && !connection->lacks_room;
+    connection_schedule_flush(connection);
+    const char *error = reply_start(&connection->reply, output, stream->request, head, body_bytes);
+    if (error)
+        return error;
+    if (connection->is_half_closed)
+        buffer_consume(output, 1);
+    stream->status = head->status;
+    connection->progress.before_bytes = connection->progress.sent_bytes;
+
+    /* Hold the head back if the first piece may find no room: a 503 is clearer than an abort. */
+    if (body_bytes == STREAM_SIZE_UNKNOWN && !connection->ws && connection->account &&
+        !connection->coming_bytes &&
+        store_may_refuse(connection->listener->bodies.store, connection->account))
+        connection->held_head_bytes = buffer_size(output) - size_before;
+    connection->held_head_ms = connection_now_ms(connection);
+    return NULL;
+}
+
+const char *output_send(struct stream *stream, struct bytes body, bool is_last)
+{
+    struct connection *connection = connection_of(stream);
+
+    assert(connection->state == CONNECTION_HANDLING);
+    if (buffer_size(&connection->output) + spool_size(&connection->spool) + body.size >
+        STREAM_UNSENT_BYTES_MAX)
+        return "more than 2 GiB of it is waiting for the client: stream it";
+    if (body.size || is_last)
+        connection->held_head_bytes = 0;
+    connection->coming_bytes = is_last ? 0 : units_less(connection->coming_bytes, body.size);
+    const char *error = reply_add(&connection->reply, &connection->output, body, is_last);
+    if (is_last && !error)
+        connection_enter(connection, CONNECTION_FLUSHING);
+    connection_schedule_flush(connection);
+    return error;
+}
+
+void output_abort(struct stream *stream)
+{
+    struct connection *connection = connection_of(stream);
+
+    assert(connection->state == CONNECTION_HANDLING);
+    connection->is_aborted = true;
+    connection->held_head_bytes = connection->coming_bytes = 0;
+    connection_enter(connection, CONNECTION_FLUSHING);
+    connection_schedule_flush(connection);
+}
+
+/* ---- Writing ---- */
+
+uint64_t output_delayed_ns(const struct stream *stream)
+{
+    const struct connection *connection = connection_of(stream);
+
+    if (!buffer_size(&connection->writing))
+        return MS(connection->delayed_ms);
+    return MS(connection->delayed_ms + connection_now_ms(connection) - connection->writing_ms);
+}
+
+bool output_has_stalled(struct connection *connection)
+{
+    return progress_has_stopped(&connection->progress, connection_fd(connection),
+                                uv_stream_get_write_queue_size(&connection->socket.stream),
+                                connection->listener->stall_ns, connection_now_ms(connection));
+}
 
 static void on_written(uv_write_t *write, int error)
 {
     struct connection *connection = CONTAINER_OF(write, struct connection, write);
 
-    connection->delayed_ms += uv_now(connection->socket.handle.loop) - connection->writing_ms;
+    connection->delayed_ms += connection_now_ms(connection) - connection->writing_ms;
+    connection->write_error = error;
     buffer_clear(&connection->writing);
-    if (error)
-        connection_close(connection);
-    else if (connection->state != CONNECTION_CLOSED)
-        connection_schedule_flush(connection);
+    connection_schedule_flush(connection);
 }
 
 static uv_buf_t as_uv(struct bytes bytes)
@@ -22,10 +99,10 @@ static uv_buf_t as_uv(struct bytes bytes)
     return (uv_buf_t){.base = (char *)bytes.data, .len = bytes.size};
 }
 
-/* Where no file can be had, the reply stays in memory for as long as the machine can bear it. */
+/* Moves a large `output` to the spool. With no file, it stays in memory up to the ceiling. */
 static int spool_if_large(struct connection *connection)
 {
-    struct body_pool *pool = &connection->group->bodies;
+    struct body_pool *pool = &connection->listener->bodies;
     struct bytes output = buffer_bytes(&connection->output);
     bool is_tight = store_is_crowded(pool->store) || spool_size(&connection->spool);
 
@@ -48,8 +125,8 @@ static int spool_if_large(struct connection *connection)
 
     log_error("the reply to request %.*s is cut, since it fits neither memory nor a file: %s. Set "
               "TMPDIR to a folder that has room",
-              BYTES_ARGS(request_id_bytes(&connection->parser.request.id)), uv_strerror(error));
-    connection->is_cut = true;
+              BYTES_ARGS(connection->parser.request.id), uv_strerror(error));
+    connection->is_aborted = true;
     return error;
 }
 
@@ -86,7 +163,7 @@ static int start_write(struct connection *connection)
         buffer_add(&connection->writing, piece);
         spool->start += piece.size;
     } else if (buffer_size(&connection->output) <= WAITING_PIECE_BYTES) {
-        /* The end of a large piece must not keep the room of all of it. */
+        /* Copy a small remainder, so that the large buffer can be freed. */
         buffer_add(&connection->writing, buffer_bytes(&connection->output));
         buffer_clear(&connection->output);
     } else {
@@ -95,7 +172,7 @@ static int start_write(struct connection *connection)
     uv_buf_t buffer = as_uv(buffer_bytes(&connection->writing));
     connection->was_delayed = true;
     connection->progress.sent_bytes += buffer.len;
-    connection->progress.moved_ms = connection->writing_ms = uv_now(connection->socket.handle.loop);
+    connection->progress.moved_ms = connection->writing_ms = connection_now_ms(connection);
     return uv_write(&connection->write, &connection->socket.stream, &buffer, 1, on_written);
 }
 
@@ -103,14 +180,16 @@ int output_flush(struct connection *connection)
 {
     bool is_writing = buffer_size(&connection->writing);
 
-    if (connection->withheld_bytes)
+    if (connection->write_error)
+        return connection->write_error;
+    if (connection->held_head_bytes)
         return UV_EAGAIN;
     int error = is_writing ? 0 : write_what_fits(connection);
     if (error)
         return error;
     if (!is_writing && !buffer_size(&connection->output) && !spool_size(&connection->spool)) {
         if (!connection->coming_bytes) {
-            spool_close(&connection->spool, &connection->group->bodies);
+            spool_close(&connection->spool, &connection->listener->bodies);
             connection->is_unspooled = false;
         }
         return 0;

@@ -8,7 +8,7 @@
 
 enum { CHUNK_FRAMING_BYTES = 20 }; /* The longest size, and two line ends. */
 
-/* Returns what makes a callback stop llhttp. The first refusal stands. */
+/* Records the first refusal, and returns the value that stops llhttp. */
 __attribute__((format(printf, 3, 4))) static int refuse(struct parser *parser, int status,
                                                         const char *format, ...)
 {
@@ -24,7 +24,7 @@ __attribute__((format(printf, 3, 4))) static int refuse(struct parser *parser, i
 
 static int check_body_size(struct parser *parser, uint64_t size)
 {
-    const struct body_pool *pool = parser->request.body.pool;
+    const struct body_pool *pool = parser->body.pool;
 
     if (size > pool->body_bytes_max)
         return refuse(parser, 413, "The body is larger than %s. %s",
@@ -62,7 +62,7 @@ static int on_name_complete(llhttp_t *llhttp)
     return 0;
 }
 
-static int note_header(struct parser *parser, struct bytes name, struct bytes value)
+static int check_header(struct parser *parser, struct bytes name, struct bytes value)
 {
     if (bytes_equal(name, BYTES("host"))) {
         parser->hosts++;
@@ -82,7 +82,6 @@ static int note_header(struct parser *parser, struct bytes name, struct bytes va
 static int on_value_complete(llhttp_t *llhttp)
 {
     struct parser *parser = llhttp->data;
-    struct http_request *request = &parser->request;
 
     if (parser->has_head)
         return 0;
@@ -93,16 +92,16 @@ static int on_value_complete(llhttp_t *llhttp)
         value.size--;
     if (!name.size)
         return refuse(parser, 400, "A header has no name.");
-    if (++parser->headers > PARSER_HEADERS_MAX)
+    if (++parser->header_count > PARSER_HEADERS_MAX)
         return refuse(parser, 431, "There are more than %d headers.", PARSER_HEADERS_MAX);
-    if (note_header(parser, name, value))
+    if (check_header(parser, name, value))
         return -1;
 
     if (!bytes_equal(name, BYTES("x-request-id"))) {
-        buffer_add_sized(&request->headers, name);
-        buffer_add_sized(&request->headers, value);
-    } else if (!request->id.size) {
-        request_id_adopt(&request->id, value);
+        buffer_add_sized(&parser->headers, name);
+        buffer_add_sized(&parser->headers, value);
+    } else if (!parser->id.size) {
+        request_id_adopt(&parser->id, value);
     }
     buffer_clear(&parser->field);
     return 0;
@@ -121,6 +120,13 @@ static void drop_scheme_and_host(struct buffer *target)
     if (start == text.size || text.data[start] == '?')
         target->memory[target->start + --start] = '/';
     buffer_consume(target, start);
+}
+
+void parser_ensure_id(struct parser *parser)
+{
+    if (!parser->id.size)
+        request_id_make(&parser->id);
+    parser->request.id = (struct bytes){parser->id.text, parser->id.size};
 }
 
 static int on_headers_complete(llhttp_t *llhttp)
@@ -152,38 +158,34 @@ static int on_headers_complete(llhttp_t *llhttp)
     url_split(request->target, &request->path, &query);
     request->path = url_decode(request->path, &parser->path);
     request->method = bytes_from(llhttp_method_name(llhttp->method));
-    request->minor_version = llhttp->http_minor;
-    request->keep_alive = llhttp_should_keep_alive(llhttp);
+    request->version = llhttp->http_minor ? 11 : 10;
+    request->has_body = parser->encodings || llhttp->content_length;
+    parser->keep_alive = llhttp_should_keep_alive(llhttp);
     parser->awaits_continue &= llhttp->http_minor == 1;
 
-    if (!request->id.size)
-        request_id_make(&request->id);
-    buffer_add_sized(&request->headers, BYTES("x-request-id"));
-    buffer_add_sized(&request->headers, request_id_bytes(&request->id));
+    parser_ensure_id(parser);
+    buffer_add_sized(&parser->headers, BYTES("x-request-id"));
+    buffer_add_sized(&parser->headers, request->id);
+    request->headers = buffer_bytes(&parser->headers);
 
-    const char *objection = parser->authorize ? parser->authorize(parser) : NULL;
-    if (objection)
-        return refuse(parser, 401, "%s", objection);
-    body_expect(&request->body, llhttp->content_length);
+    const char *denial = parser->authorize ? parser->authorize(parser) : NULL;
+    if (denial)
+        return refuse(parser, 401, "%s", denial);
+    body_expect(&parser->body, llhttp->content_length);
     return 0;
-}
-
-bool parser_expects_body(const struct parser *parser)
-{
-    return parser->encodings || parser->llhttp.content_length;
 }
 
 static int on_chunk_header(llhttp_t *llhttp)
 {
     struct parser *parser = llhttp->data;
     parser->chunks++;
-    return check_body_size(parser, units_after(parser->request.body.size, llhttp->content_length));
+    return check_body_size(parser, units_after(parser->body.size, llhttp->content_length));
 }
 
 static int on_body(llhttp_t *llhttp, const char *data, size_t size)
 {
     struct parser *parser = llhttp->data;
-    body_add(&parser->request.body, (struct bytes){data, size});
+    body_add(&parser->body, (struct bytes){data, size});
     return 0;
 }
 
@@ -245,12 +247,11 @@ static int scan_head(struct parser *parser, struct bytes input)
     return 0;
 }
 
-/* llhttp reads extensions and white space without a word to us, so they are found by subtraction.
- */
+/* Limits chunk extensions and trailers, found by subtraction since llhttp does not report them. */
 static int count_input(struct parser *parser, size_t size)
 {
     uint64_t accounted_bytes =
-        parser->head_bytes + parser->request.body.size + parser->chunks * CHUNK_FRAMING_BYTES;
+        parser->head_bytes + parser->body.size + parser->chunks * CHUNK_FRAMING_BYTES;
 
     if ((parser->input_bytes += size) > accounted_bytes + PARSER_HEAD_BYTES_MAX)
         return refuse(parser, 431, "The chunk extensions and trailers are larger than 64 KiB.");
@@ -291,22 +292,19 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input)
 
 void parser_reset(struct parser *parser)
 {
-    struct http_request *request = &parser->request;
+    struct bytes none = BYTES("");
 
-    body_clear(&request->body);
-    buffer_clear(&request->headers);
-    request->method = request->target = request->path = BYTES("");
-    request->minor_version = 1;
-    request->keep_alive = request->wants_websocket = false;
-    request->id.size = 0;
-
+    parser->request = (struct http_request){none, none, none, none, none, 11, .body_fd = -1};
+    parser->id.size = 0;
+    body_clear(&parser->body);
+    buffer_clear(&parser->headers);
     buffer_clear(&parser->target);
     buffer_clear(&parser->path);
     buffer_clear(&parser->field);
-    parser->has_head = parser->awaits_continue = parser->scanned_head = false;
+    parser->has_head = parser->keep_alive = parser->awaits_continue = parser->scanned_head = false;
     parser->head_bytes = parser->line_bytes = parser->lines = 0;
     parser->input_bytes = parser->chunks = 0;
-    parser->headers = parser->hosts = parser->encodings = 0;
+    parser->header_count = parser->hosts = parser->encodings = 0;
     parser->refusal_status = 0;
     llhttp_init(&parser->llhttp, HTTP_REQUEST, &settings);
     parser->llhttp.data = parser;
@@ -315,14 +313,14 @@ void parser_reset(struct parser *parser)
 void parser_init(struct parser *parser, struct body_pool *pool, void (*on_written)(struct body *))
 {
     *parser = (struct parser){0};
-    body_init(&parser->request.body, pool, on_written);
+    body_init(&parser->body, pool, on_written);
     parser_reset(parser);
 }
 
 void parser_fini(struct parser *parser)
 {
-    body_fini(&parser->request.body);
-    buffer_fini(&parser->request.headers);
+    body_fini(&parser->body);
+    buffer_fini(&parser->headers);
     buffer_fini(&parser->target);
     buffer_fini(&parser->path);
     buffer_fini(&parser->field);
@@ -330,16 +328,6 @@ void parser_fini(struct parser *parser)
 
 size_t parser_memory_bytes(const struct parser *parser)
 {
-    return parser->request.headers.capacity + parser->target.capacity + parser->path.capacity +
-           parser->field.capacity + body_memory_bytes(&parser->request.body);
-}
-
-bool parser_find_header(const struct http_request *request, struct bytes name, struct bytes *value)
-{
-    struct bytes rest = buffer_bytes(&request->headers), each;
-
-    while (bytes_take_pair(&rest, &each, value))
-        if (bytes_equal(each, name))
-            return true;
-    return false;
+    return parser->headers.capacity + parser->target.capacity + parser->path.capacity +
+           parser->field.capacity + body_memory_bytes(&parser->body);
 }

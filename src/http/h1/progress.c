@@ -12,9 +12,9 @@
 #include <unistd.h>
 
 enum {
-    STEP_BYTES = 512,       /* Less is no progress, so that our own pings are none. */
-    LOOK_CLOSER_MS = 10000, /* Few clients are still for this long, so few are looked up. */
-    RETRANSMITS_MAX = 3,    /* In a row. More say that the client is gone, and not just slow. */
+    STEP_BYTES = 512,           /* The least that counts, so that our own pings do not. */
+    SOCK_DIAG_AFTER_MS = 10000, /* Few clients stall this long, so the query is rare. */
+    RETRANSMITS_MAX = 3,        /* More in a row mean that the client is gone, not slow. */
 };
 
 union address {
@@ -31,17 +31,17 @@ uint64_t progress_undelivered_bytes(int fd)
     return (uint64_t)bytes;
 }
 
-static void name_end(const union address *address, uint32_t host[4], uint16_t *port)
+static void copy_endpoint(const union address *address, uint32_t host[4], uint16_t *port)
 {
     if (address->any.sa_family == AF_INET)
         memcpy(host, &address->v4.sin_addr, sizeof address->v4.sin_addr);
     else
         memcpy(host, &address->v6.sin6_addr, sizeof address->v6.sin6_addr);
-    *port = address->v4.sin_port; /* It lies at the same offset in both families. */
+    *port = address->v4.sin_port; /* The port is at the same offset in both families. */
 }
 
-/* Fails unless the other end is a TCP socket in our network namespace. See sock_diag(7). */
-static bool ask_unread_bytes(int fd, uint64_t *unread_bytes)
+/* Asks sock_diag(7) what the peer has not read. Works only for TCP in our network namespace. */
+static bool query_unread_bytes(int fd, uint64_t *unread_bytes)
 {
     union address ours = {0}, theirs = {0};
 
@@ -64,8 +64,8 @@ static bool ask_unread_bytes(int fd, uint64_t *unread_bytes)
         struct nlmsghdr header;
         struct inet_diag_msg body;
     } answer = {0};
-    name_end(&theirs, question.body.id.idiag_src, &question.body.id.idiag_sport);
-    name_end(&ours, question.body.id.idiag_dst, &question.body.id.idiag_dport);
+    copy_endpoint(&theirs, question.body.id.idiag_src, &question.body.id.idiag_sport);
+    copy_endpoint(&ours, question.body.id.idiag_dst, &question.body.id.idiag_dport);
 
     int kernel = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
     if (kernel < 0)
@@ -79,11 +79,11 @@ static bool ask_unread_bytes(int fd, uint64_t *unread_bytes)
     return is_found;
 }
 
-static void look_closer(struct progress *progress, int fd, uint64_t now_ms)
+static void check_peer_socket(struct progress *progress, int fd, uint64_t now_ms)
 {
     uint64_t unread_bytes;
 
-    if (!ask_unread_bytes(fd, &unread_bytes))
+    if (!query_unread_bytes(fd, &unread_bytes))
         return;
     bool has_read = progress->knows_unread && unread_bytes + STEP_BYTES <= progress->unread_bytes;
     if (has_read)
@@ -101,7 +101,7 @@ static bool is_unreachable(int fd)
     return info.tcpi_retransmits > RETRANSMITS_MAX;
 }
 
-static uint64_t hidden_ns(const struct progress *progress)
+static uint64_t grace_ns(const struct progress *progress)
 {
     uint64_t taken_bytes =
         units_less(progress->acked_bytes,
@@ -121,10 +121,10 @@ bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_byt
         progress->moved_ms = now_ms;
         progress->knows_unread = false;
     }
-    if (now_ms - progress->moved_ms > LOOK_CLOSER_MS)
-        look_closer(progress, fd, now_ms);
+    if (now_ms - progress->moved_ms > SOCK_DIAG_AFTER_MS)
+        check_peer_socket(progress, fd, now_ms);
 
     uint64_t still_ns = MS(now_ms - progress->moved_ms);
     return still_ns >= timeout_ns &&
-           (still_ns >= timeout_ns + hidden_ns(progress) || is_unreachable(fd));
+           (still_ns >= timeout_ns + grace_ns(progress) || is_unreachable(fd));
 }

@@ -5,7 +5,7 @@
 
 /* What the app's own headers say. */
 struct declared {
-    uint64_t length; /* Or REPLY_STREAMED. */
+    uint64_t length; /* Or STREAM_SIZE_UNKNOWN. */
     bool close, date, request_id;
 };
 
@@ -108,7 +108,7 @@ static void add_header(struct buffer *out, struct bytes name, struct bytes value
     buffer_add(out, BYTES("\r\n"));
 }
 
-/* Copies the app's headers, but for those that frame the reply, which are ours to write. */
+/* Copies the app's headers, except those that frame the reply, which we write. */
 static const char *add_headers(struct buffer *out, struct bytes headers, struct declared *declared)
 {
     struct bytes name, value;
@@ -119,7 +119,7 @@ static const char *add_headers(struct buffer *out, struct bytes headers, struct 
         if (bytes_equal_nocase(name, BYTES("content-length"))) {
             uint64_t length;
             if (!parse_length(value, &length) ||
-                (declared->length != REPLY_STREAMED && declared->length != length))
+                (declared->length != STREAM_SIZE_UNKNOWN && declared->length != length))
                 return "its Content-Length is not one number";
             declared->length = length;
         } else if (bytes_equal_nocase(name, BYTES("connection"))) {
@@ -136,17 +136,17 @@ static const char *add_headers(struct buffer *out, struct bytes headers, struct 
 static void add_framing(struct reply *reply, struct buffer *out, const struct http_request *request,
                         uint64_t length, bool has_body)
 {
-    if (length != REPLY_STREAMED) {
+    if (length != STREAM_SIZE_UNKNOWN) {
         buffer_add(out, BYTES("content-length: "));
         buffer_add_decimal(out, length);
         buffer_add(out, BYTES("\r\n"));
     }
     if (!has_body) {
         reply->framing = REPLY_NO_BODY;
-    } else if (length != REPLY_STREAMED) {
+    } else if (length != STREAM_SIZE_UNKNOWN) {
         reply->framing = REPLY_LENGTH;
         reply->remaining_bytes = length;
-    } else if (request->minor_version == 1) {
+    } else if (request->version == 11) {
         reply->framing = REPLY_CHUNKED;
         buffer_add(out, BYTES("transfer-encoding: chunked\r\n"));
     } else {
@@ -155,14 +155,14 @@ static void add_framing(struct reply *reply, struct buffer *out, const struct ht
     }
     if (!reply->keep_alive)
         buffer_add(out, BYTES("connection: close\r\n"));
-    else if (request->minor_version == 0)
+    else if (request->version == 10)
         buffer_add(out, BYTES("connection: keep-alive\r\n"));
 }
 
 const char *reply_start(struct reply *reply, struct buffer *out, const struct http_request *request,
                         const struct reply_head *head, uint64_t body_bytes)
 {
-    bool is_upgrade = head->status == 101 && request->wants_websocket;
+    bool is_upgrade = head->status == STREAM_WEBSOCKET_STATUS && request->wants_websocket;
     if ((head->status < 200 && !is_upgrade) || head->status > 999)
         return "its status is not from 200 to 999";
 
@@ -173,33 +173,34 @@ const char *reply_start(struct reply *reply, struct buffer *out, const struct ht
     buffer_add(out, reason_phrase(head->status));
     buffer_add(out, BYTES("\r\n"));
 
-    struct declared declared = {.length = REPLY_STREAMED};
-    const char *fault = add_headers(out, head->headers, &declared);
+    struct declared declared = {.length = STREAM_SIZE_UNKNOWN};
+    const char *error = add_headers(out, head->headers, &declared);
     bool has_body =
         head->status != 204 && head->status != 304 && !bytes_equal(request->method, BYTES("HEAD"));
-    if (has_body && body_bytes != REPLY_STREAMED) {
-        if (!fault && declared.length != REPLY_STREAMED && declared.length != body_bytes)
-            fault = "its body is not as long as its Content-Length says";
+    if (has_body && body_bytes != STREAM_SIZE_UNKNOWN) {
+        if (!error && declared.length != STREAM_SIZE_UNKNOWN && declared.length != body_bytes)
+            error = "its body is not as long as its Content-Length says";
         declared.length = body_bytes;
     }
-    if (fault) {
+    if (error) {
         out->end = out->start + size_before;
-        return fault;
+        return error;
     }
 
-    reply->keep_alive = request->keep_alive && !declared.close;
+    reply->keep_alive &= !declared.close;
     if (is_upgrade) {
         *reply = (struct reply){.framing = REPLY_UNTIL_CLOSE};
         buffer_add(out, BYTES("upgrade: websocket\r\nconnection: Upgrade\r\n"));
     } else {
-        add_framing(reply, out, request, head->status == 204 ? REPLY_STREAMED : declared.length,
-                    has_body);
+        add_framing(reply, out, request,
+                    head->status == 204 ? STREAM_SIZE_UNKNOWN : declared.length, has_body);
     }
     if (!declared.date)
         buffer_add(out, date_line());
     if (!declared.request_id)
-        add_header(out, BYTES("x-request-id"), request_id_bytes(&request->id));
-    buffer_add(out, head->ours);
+        add_header(out, BYTES("x-request-id"), request->id);
+    for (const char *const *own = head->own_headers; own && *own; own += 2)
+        add_header(out, bytes_from(own[0]), bytes_from(own[1]));
     buffer_add(out, BYTES("\r\n"));
     return NULL;
 }

@@ -45,7 +45,7 @@ static void on_closed(uv_fs_t *operation)
     free(operation);
 }
 
-/* The close frees the file's pages, which takes long enough to stall the loop. */
+/* Closes on the thread pool, since freeing the file's pages would stall the loop. */
 void spool_close(struct spool *spool, struct body_pool *pool)
 {
     if (!spool->is_open)

@@ -19,10 +19,10 @@ struct spool {
 int spool_open(struct spool *spool, struct body_pool *pool);
 int spool_add(struct spool *spool, struct bytes bytes);
 
-/* The first bytes, at most `size` of them. They last until the next call for any spool. */
+/* Reads the first `size` bytes or fewer. They last until the next call for any spool. */
 int spool_peek(const struct spool *spool, size_t size, struct bytes *piece);
 
-/* It may be closed already. */
+/* Does nothing if the spool is closed already. */
 void spool_close(struct spool *spool, struct body_pool *pool);
 
 static inline uint64_t spool_size(const struct spool *spool)

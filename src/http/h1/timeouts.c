@@ -1,32 +1,25 @@
 #include "http/h1/timeouts.h"
 
 #include "http/h1/limits.h"
+#include "http/h1/output.h"
+#include "http/h1/ws.h"
 
-/* A body keeps the promise of as much room as it would fill in this time, at its pace so far. */
+/* A slow upload keeps only as much reserved room as it would fill in this time. */
 #define PROMISE_NS SECONDS(60)
 
-/* How long a stream's head may wait for its first piece. */
-#define WITHHELD_NS SECONDS(1)
+/* How long a streamed reply's head may be held back for its first piece. */
+#define HELD_HEAD_NS SECONDS(1)
 
-bool timeouts_reader_has_stopped(struct connection *connection)
-{
-    return progress_has_stopped(&connection->progress, connection_fd(connection),
-                                uv_stream_get_write_queue_size(&connection->socket.stream),
-                                connection->group->stall_ns,
-                                uv_now(connection->socket.handle.loop));
-}
-
-/* Input that reached a closed socket would reset it, and destroy the rest of the reply. */
+/* Waits for the kernel to deliver the reply: input to a closed socket would reset it. */
 static void close_once_delivered(struct connection *connection)
 {
-    if (!progress_undelivered_bytes(connection_fd(connection)) ||
-        timeouts_reader_has_stopped(connection))
+    if (!progress_undelivered_bytes(connection_fd(connection)) || output_has_stalled(connection))
         connection_close(connection);
 }
 
 static void check_idle(struct connection *connection, uint64_t waited_ns, bool is_crowded)
 {
-    uint64_t limit_ns = connection->group->keep_alive_ns;
+    uint64_t limit_ns = connection->listener->keep_alive_ns;
 
     if (is_crowded && limit_ns != NEVER)
         limit_ns = units_min(limit_ns, TIMEOUTS_CROWDED_NS);
@@ -45,7 +38,7 @@ static void check_head(struct connection *connection, uint64_t waited_ns, bool i
 
 static void check_body(struct connection *connection, uint64_t waited_ns, bool is_crowded)
 {
-    const struct body *body = &connection->parser.request.body;
+    const struct body *body = &connection->parser.body;
     uint64_t age_ns = uv_hrtime() - connection->began_ns;
 
     if (waited_ns > TIMEOUTS_STALL_NS) {
@@ -64,21 +57,24 @@ static void check_reply(struct connection *connection, uint64_t now_ms)
 {
     if (connection->is_half_closed && connection_was_reset(connection)) {
         connection_close(connection);
-    } else if (buffer_size(&connection->writing) && timeouts_reader_has_stopped(connection)) {
-        connection->is_cut = true;
+    } else if (buffer_size(&connection->writing) && output_has_stalled(connection)) {
+        connection->is_aborted = true;
         connection_close(connection);
-    } else if (connection->withheld_bytes && MS(now_ms - connection->withheld_ms) > WITHHELD_NS) {
-        connection->withheld_bytes = 0;
+    } else if (connection->held_head_bytes &&
+               MS(now_ms - connection->held_head_ms) > HELD_HEAD_NS) {
+        connection->held_head_bytes = 0;
         connection_schedule_flush(connection);
+    } else if (connection->ws && connection->state == CONNECTION_HANDLING) {
+        ws_keep_alive(connection);
     }
 }
 
 /* A client that is still sending a refused body reads its answer only afterwards. */
 static void check_lingering(struct connection *connection, uint64_t waited_ns, uint64_t now_ms)
 {
-    uint64_t silent_ns = units_min(waited_ns, MS(now_ms - connection->heard_ms));
+    uint64_t silent_ns = units_min(waited_ns, MS(now_ms - connection->last_input_ms));
 
-    if (connection->group->closing)
+    if (connection->listener->is_draining)
         connection_close(connection);
     else if (silent_ns > TIMEOUTS_LINGER_NS || waited_ns > TIMEOUTS_LINGER_MAX_NS)
         close_once_delivered(connection);
@@ -86,14 +82,14 @@ static void check_lingering(struct connection *connection, uint64_t waited_ns, u
 
 void timeouts_check(struct connection *connection, bool is_crowded)
 {
-    uint64_t now_ms = uv_now(connection->socket.handle.loop);
+    uint64_t now_ms = connection_now_ms(connection);
     uint64_t waited_ns = MS(now_ms - connection->since_ms);
 
-    connection_trim(connection); /* Or a quiet stream would keep the room of its largest piece. */
+    connection_trim(connection); /* A quiet stream must not keep its largest buffer. */
     limits_count(connection);
-    if (connection->is_excess && connection->state <= CONNECTION_READING &&
-        waited_ns >= TIMEOUTS_EXCESS_NS) {
-        connection_refuse(connection, 503, connection->group->when_full);
+    if (connection->is_over_limit && connection->state <= CONNECTION_READING &&
+        waited_ns >= TIMEOUTS_OVER_LIMIT_NS) {
+        connection_refuse(connection, 503, connection->listener->full_text);
         return;
     }
     switch (connection->state) {

@@ -1,0 +1,139 @@
+/* A stream is one request and its reply, whatever protocol carried them.
+ *
+ * A carrier (h1/ is one) reads a whole request, fills in a `struct stream`, and passes it to its
+ * port's handler. The stream is the handler's until the reply has ended, or until `on_gone`; after
+ * that it may be read only until the current callback of the loop returns. Nothing here exposes a
+ * connection, so a carrier may run many streams on one.
+ *
+ * No carrier function blocks or calls back: replies are buffered, and written before the loop
+ * sleeps. For backpressure, wait for `on_flushed` before sending much more.
+ *
+ * Bodies are opaque, and the carrier does all framing. A protocol with trailers, such as gRPC, has
+ * its replica append them to the body as gRPC-Web does, and its carrier send them as trailers.
+ *
+ * A reply with the status 101 accepts a WebSocket. The stream then carries messages both ways, and
+ * the carrier deals with pings and the closing handshake. A close, either way, ends the reply. */
+#pragma once
+
+#include "base/bytes.h"
+
+#include <netinet/in.h>
+
+#define STREAM_SIZE_UNKNOWN UINT64_MAX
+#define STREAM_UNSENT_BYTES_MAX (UINT64_C(2) << 30)
+#define STREAM_HEADERS(...) ((const char *const[]){__VA_ARGS__, NULL}) /* Name, value, name... */
+#define HTTP_TEXT "text/plain; charset=utf-8"
+#define HTTP_JSON "application/json"
+
+enum { STREAM_WEBSOCKET_STATUS = 101 };
+
+struct http_request {
+    struct bytes method;
+    struct bytes target;  /* As sent, less any scheme and host. */
+    struct bytes path;    /* Decoded, and without the query. */
+    struct bytes id;      /* The X-Request-ID: the client's if usable, else random. */
+    struct bytes headers; /* Pairs, with names in lower case. They include x-request-id. */
+    uint8_t version;      /* 10 for HTTP/1.0, 11 for HTTP/1.1. */
+    bool wants_websocket, has_body;
+
+    /* The body is set from `on_request` on. A large one is in `body_fd`, which is otherwise -1. */
+    struct bytes body;
+    int body_fd;
+    uint64_t body_bytes;
+};
+
+struct http_address {
+    char host[INET6_ADDRSTRLEN]; /* Empty on a Unix socket. */
+    uint16_t port;
+    pid_t pid; /* The client's process, on a Unix socket. */
+};
+
+struct reply_head {
+    int status;
+    struct bytes headers;           /* Pairs from user code, which the carrier validates. */
+    const char *const *own_headers; /* The server's, which are trusted: STREAM_HEADERS() or NULL. */
+};
+
+/* A piece of a WebSocket message. A close is one piece: empty, or a 2-byte code and a reason. */
+struct stream_message {
+    enum message_type { MESSAGE_TEXT = 1, MESSAGE_BINARY = 2, MESSAGE_CLOSE = 8 } type;
+    struct bytes data;
+    bool is_last;
+};
+
+struct stream {
+    const struct stream_carrier *carrier;
+    void *owner; /* The port's, as given to its listener. */
+    const struct http_request *request;
+    struct http_address client, server;
+    uint64_t upload_ns; /* How long the request took to arrive; 0 if it came in one read. */
+    int status;         /* The reply's status; 0 until the reply has started. */
+    bool is_draining;   /* The port is closing, because the server is stopping. */
+
+    /* Set by a handler that keeps the stream beyond `on_request`. */
+    const struct stream_events *events;
+    void *context;
+};
+
+/* What one deployment's clients hold of the server's buffers and files. See store.h. */
+struct account;
+
+/* What each carrier implements. A `const char *` result is NULL, or describes the error. */
+struct stream_carrier {
+    /* Charges the stream's buffers to `account` until its reply is written. The error is the text
+     * for a 503. */
+    const char *(*charge)(struct stream *stream, struct account *account);
+    /* `body_bytes` may be STREAM_SIZE_UNKNOWN. After an error, another reply may be started. */
+    const char *(*start_reply)(struct stream *stream, const struct reply_head *head,
+                               uint64_t body_bytes);
+    /* Sends a piece of the body. The last piece ends the reply. After an error, abort. */
+    const char *(*send)(struct stream *stream, struct bytes body, bool is_last);
+    /* Reserves room for `size` bytes that are about to be sent without a pause. If there is none,
+     * it returns false, and takes back a head that is still unwritten by zeroing `status`. */
+    bool (*reserve)(struct stream *stream, uint64_t size, bool is_last, bool is_repeatable);
+    /* Ends a started reply so that the client can tell that it is incomplete. */
+    void (*abort)(struct stream *stream);
+    /* Returns how long the reply has waited for a slow client so far. */
+    uint64_t (*delayed_ns)(const struct stream *stream);
+
+    const char *(*send_message)(struct stream *stream, struct stream_message message);
+    /* Takes the next piece, which lasts until the next call, or returns false. The client is paused
+     * while pieces are left untaken. It also works during `on_gone`. */
+    bool (*receive_message)(struct stream *stream, struct stream_message *message);
+};
+
+/* A port's callbacks. All but `on_request` may be NULL. */
+struct stream_handler {
+    void (*on_request)(struct stream *stream);
+    /* Sees the head before any of the body is read. Returns NULL, or the text for a 401. */
+    const char *(*authorize)(struct stream *stream);
+    const char *challenge; /* The WWW-Authenticate header of that 401. */
+    /* Returns the account to charge for a large body while it arrives, or NULL. */
+    struct account *(*find_account)(struct stream *stream);
+    void (*on_refused)(struct stream *stream); /* The carrier has answered with an error itself. */
+    /* An ended reply has been written, after waiting for a slow client. */
+    void (*on_delivered)(struct stream *stream, uint64_t waited_ns);
+};
+
+/* One stream's callbacks, until its reply ends. All but `on_gone` may be NULL. */
+struct stream_events {
+    void (*on_gone)(struct stream *stream);    /* The client has left. */
+    void (*on_flushed)(struct stream *stream); /* All that was sent so far has been written. */
+    void (*on_message)(struct stream *stream); /* `receive_message` may have something. */
+    /* Returns whether the work is about to start, so that a client's half-close is too late. */
+    bool (*is_starting)(struct stream *stream);
+};
+
+/* Finds the request's first header with this name, which is in lower case. */
+bool stream_find_header(const struct stream *stream, struct bytes name, struct bytes *value);
+
+/* Sends a whole reply of the server's own. `own_headers` is as in `struct reply_head`. */
+void stream_answer(struct stream *stream, int status, const char *content_type,
+                   const char *const *own_headers, struct bytes body);
+
+/* An account is freed once its owner and every stream that is charged to it have released it. */
+struct account *account_new(void);
+void account_release(struct account *account);
+
+/* Returns whether a new reply of `size` bytes could be held. */
+bool account_has_room(const struct account *account, uint64_t size);
