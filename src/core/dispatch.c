@@ -119,8 +119,7 @@ struct dispatch_counts dispatch_count(const struct deployment *deployment)
 
     for (unsigned lane = 0; lane < ring->lane_count; lane++)
         LIST_EACH (request, &queue->lanes[lane].offered, struct request, job.in_lane)
-            claimed += ring->memory->lanes[lane].words[request->ticket % RING_ENTRIES] !=
-                       ring_word(request->ticket, RING_OPEN);
+            claimed += ring_is_claimed(ring, lane, request->ticket);
     return (struct dispatch_counts){queue->waiting - claimed, queue->running + claimed};
 }
 

@@ -25,16 +25,20 @@ void body_init(struct body *body, struct body_pool *pool, void (*on_written)(str
 
 static void on_closed(uv_fs_t *operation)
 {
-    struct spill *spill = (struct spill *)operation;
     uv_fs_req_cleanup(operation);
-    buffer_fini(&spill->writing);
-    free(spill);
+    free(operation);
 }
 
-/* Closes on the thread pool, since freeing the file's pages would stall the loop. */
+void body_close_file(uv_loop_t *loop, int fd)
+{
+    uv_fs_close(loop, alloc_zeroed(1, sizeof(uv_fs_t)), fd, on_closed);
+}
+
 static void spill_close(struct spill *spill, uv_loop_t *loop)
 {
-    uv_fs_close(loop, &spill->operation, spill->fd, on_closed);
+    body_close_file(loop, spill->fd);
+    buffer_fini(&spill->writing);
+    free(spill);
 }
 
 static void on_written(uv_fs_t *operation);

@@ -40,6 +40,9 @@ const char *body_folder(void);
 /* Returns an unlinked file, which counts among the pool's descriptors, or a negative errno. */
 int body_open_file(struct body_pool *pool);
 
+/* Closes a file on the thread pool, since freeing its pages would stall the loop. */
+void body_close_file(uv_loop_t *loop, int fd);
+
 /* Writes all of `bytes` to a file, on this thread. Returns 0 or a negative errno. */
 int body_write_file(int fd, struct bytes bytes, uint64_t offset);
 

@@ -350,22 +350,12 @@ static void read_address(const uv_tcp_t *tcp,
                          int (*get)(const uv_tcp_t *, struct sockaddr *, int *),
                          struct http_address *address)
 {
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    } found;
-    int size = sizeof found;
+    struct sockaddr_in6 found; /* The port is at the same offset in both families. */
 
-    if (get(tcp, &found.any, &size))
+    if (get(tcp, (struct sockaddr *)&found, &(int){sizeof found}))
         return;
-    if (found.any.sa_family == AF_INET) {
-        uv_ip4_name(&found.v4, address->host, sizeof address->host);
-        address->port = ntohs(found.v4.sin_port);
-    } else {
-        uv_ip6_name(&found.v6, address->host, sizeof address->host);
-        address->port = ntohs(found.v6.sin6_port);
-    }
+    uv_ip_name((struct sockaddr *)&found, address->host, sizeof address->host);
+    address->port = ntohs(found.sin6_port);
 }
 
 /* Checks the user of a Unix socket's client, since an abstract socket has no file permissions. */

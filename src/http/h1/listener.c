@@ -95,7 +95,7 @@ static int bind_socket(const struct addrinfo *address, uint16_t *port)
     if (fd < 0)
         return -errno;
 
-    struct sockaddr_in6 bound = {0}; /* The port lies at the same offset in both families. */
+    struct sockaddr_in6 bound = {0}; /* The port is at the same offset in both families. */
     socklen_t size = sizeof bound;
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (bind(fd, address->ai_addr, address->ai_addrlen) ||

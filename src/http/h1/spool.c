@@ -1,9 +1,7 @@
 #include "http/h1/spool.h"
 
-#include "base/alloc.h"
 #include "base/units.h"
 
-#include <stdlib.h>
 #include <unistd.h>
 
 int spool_open(struct spool *spool, struct body_pool *pool)
@@ -39,18 +37,11 @@ int spool_peek(const struct spool *spool, size_t size, struct bytes *piece)
     return 0;
 }
 
-static void on_closed(uv_fs_t *operation)
-{
-    uv_fs_req_cleanup(operation);
-    free(operation);
-}
-
-/* Closes on the thread pool, since freeing the file's pages would stall the loop. */
 void spool_close(struct spool *spool, struct body_pool *pool)
 {
     if (!spool->is_open)
         return;
-    uv_fs_close(pool->loop, alloc_zeroed(1, sizeof(uv_fs_t)), spool->fd, on_closed);
+    body_close_file(pool->loop, spool->fd);
     pool->descriptors--;
     *spool = (struct spool){0};
 }
