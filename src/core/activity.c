@@ -3,15 +3,16 @@
 #include "core/replica.h"
 #include "machine/process_tree.h"
 
-#define BUSY_SHARE 0.1 /* Of one core, or of a GPU. */
+#define BUSY_SHARE 0.1 /* The load on one core, or on a GPU, that counts as work. */
 #define GPU_FIGURE_SPAN_NS SECONDS(1)
 
-/* Work that ends this soon after the last reply is waited for, like the rest of the request. */
-#define AFTERMATH_NS SECONDS(5)
-#define EVIDENCE_NS MS(300)
+/* Work counts as background work once it has lasted BUSY_MIN_NS, and the last reply is this old.
+ * Until then it is waited for as part of the request. */
+#define AFTER_REPLY_NS SECONDS(5)
+#define BUSY_MIN_NS MS(300)
 
 #define FOLLOW_WINDOW_NS MS(500)
-#define UNCONFIRMED_MAX_NS SECONDS(60) /* While requests leave no window to measure in. */
+#define UNCONFIRMED_MAX_NS SECONDS(60) /* How long work is assumed to go on unmeasured. */
 
 static struct gpus *gpus_of(const struct replica *replica)
 {
@@ -33,7 +34,7 @@ static bool awaits_sample(struct replica *replica)
     return !gpus_have_sample(gpus_of(replica), replica->activity.sample);
 }
 
-/* On its busiest GPU; negative if the driver does not say. */
+/* Returns its load on its busiest GPU; negative if the driver does not say. */
 static double read_gpu_load(const struct replica *replica)
 {
     const struct gpus *gpus = gpus_of(replica);
@@ -88,36 +89,27 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
     if (span_ns < window_ns || awaits_sample(replica))
         return false;
 
-    struct cpu_use effort = process_tree_cpu(replica->process->pid);
+    struct cpu_use cpu = process_tree_cpu(replica->process->pid);
     double gpu_load = read_gpu_load(replica);
-    bool is_at_work =
-        replica_running(replica) || effort.is_runnable ||
-        (double)units_less(effort.cpu_ns, activity->cpu_ns) >= BUSY_SHARE * (double)span_ns ||
+    bool is_busy =
+        replica_running(replica) || cpu.is_runnable ||
+        (double)units_less(cpu.cpu_ns, activity->cpu_ns) >= BUSY_SHARE * (double)span_ns ||
         runs_kernels(replica, gpu_load);
 
-    activity->seen_ns = is_at_work ? now_ns : activity->seen_ns;
-    activity->quiet_count = is_at_work ? 0 : activity->quiet_count + 1;
-    begin_window(replica, effort.cpu_ns, gpu_load, now_ns);
+    activity->seen_ns = is_busy ? now_ns : activity->seen_ns;
+    activity->quiet_count = is_busy ? 0 : activity->quiet_count + 1;
+    begin_window(replica, cpu.cpu_ns, gpu_load, now_ns);
     return true;
-}
-
-static void note_quiet(struct replica *replica)
-{
-    replica->planned->has_background_work = false;
-    replica->planned->background_since_ns = 0;
 }
 
 void activity_on_work(struct replica *replica, uint64_t now_ns)
 {
-    struct plan_replica *planned = replica->planned;
+    uint64_t watched_ns = replica->activity.watched_ns;
 
     replica->activity.seen_ns = now_ns;
-    if (!planned->background_since_ns)
-        planned->background_since_ns =
-            replica->activity.watched_ns ? replica->activity.watched_ns : now_ns;
-    if (!planned->has_background_work)
+    if (!replica->planned->has_background_work)
         deployment_on_change(replica->deployment);
-    planned->has_background_work = true;
+    plan_on_background_work(replica->planned, watched_ns ? watched_ns : now_ns);
 }
 
 bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
@@ -127,15 +119,15 @@ bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_
     if (!measure(replica, window_ns, now_ns))
         return false;
     uint64_t worked_ns = units_less(activity->seen_ns, activity->watched_ns);
-    if (!activity->quiet_count && worked_ns >= EVIDENCE_NS &&
-        now_ns >= replica->used_ns + AFTERMATH_NS)
+    if (!activity->quiet_count && worked_ns >= BUSY_MIN_NS &&
+        now_ns >= replica->used_ns + AFTER_REPLY_NS)
         activity_on_work(replica, now_ns);
 
     /* Work may pause between its steps, so the longer it has run, the longer a pause must be. */
     if (activity->quiet_count < 2 ||
         now_ns - activity->seen_ns < units_min(worked_ns / 2, FOLLOW_WINDOW_NS))
         return false;
-    note_quiet(replica);
+    plan_on_quiet(replica->planned, false);
     return true;
 }
 
@@ -143,12 +135,12 @@ void activity_follow(struct replica *replica, uint64_t now_ns)
 {
     struct activity *activity = &replica->activity;
 
-    if (replica->deployment->is_overdue) /* A stop waits no longer for paused work to be woken. */
-        note_quiet(replica);
+    if (replica->deployment->is_overdue) /* Past its deadline, paused work is not woken. */
+        plan_on_quiet(replica->planned, false);
     if (!replica->planned->has_background_work || !replica_is_awake(replica))
         return;
     if (measure(replica, FOLLOW_WINDOW_NS, now_ns) && activity->quiet_count >= 2)
-        note_quiet(replica);
+        plan_on_quiet(replica->planned, false);
     else if (now_ns >= units_max(activity->seen_ns, replica->since_ns) + UNCONFIRMED_MAX_NS)
-        replica->planned->has_background_work = false;
+        plan_on_quiet(replica->planned, true);
 }

@@ -1,8 +1,8 @@
-/* Whether a replica that has no request is at work: in a task of its framework, in its threads or
- * child processes, or with kernels on its GPUs.
+/* Detects background work in a replica that has no request: a task of its framework, CPU use in its
+ * process tree, or kernels on its GPUs.
  *
- * It is measured only while the replica is about to leave, and after it has been found at work. The
- * result is the plan's `has_background_work`. Zeroed means "not being measured". */
+ * A replica is measured, in short windows, only while it is CLOSING and after work has been found.
+ * The result is the plan's `has_background_work`. Zeroed means "not being measured". */
 #pragma once
 
 #include <stdbool.h>
@@ -12,23 +12,20 @@ struct replica;
 
 struct activity {
     uint64_t watched_ns;  /* Since when it has been measured with no request, or 0. */
-    uint64_t seen_ns;     /* When it was last seen at work. */
-    unsigned quiet_count; /* Of windows, since then. */
+    uint64_t seen_ns;     /* When it was last seen working. */
+    unsigned quiet_count; /* Idle windows since then. */
 
-    uint64_t began_ns; /* Of the window that is being measured, */
-    uint64_t cpu_ns;   /* and the figures then. */
-    double gpu_load;   /* Negative if it is not known. */
-    uint64_t sample;   /* The one that will end it, or 0. */
+    /* The current window, and the figures at its start. */
+    uint64_t began_ns, cpu_ns;
+    double gpu_load; /* Negative if it is not known. */
+    uint64_t sample; /* The number of the GPU sample that will end the window, or 0. */
 };
 
-/* Call it again and again for a replica that is closed to requests. Returns whether it has been
- * seen to be quiet, which takes two windows at least. One that stays at work becomes
- * `has_background_work`.
- */
+/* Polls a closed replica, and returns whether it has been idle for two windows at least. */
 bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
 
-/* It is known by other means to have work unfinished. */
+/* Records background work that is known by other means. */
 void activity_on_work(struct replica *replica, uint64_t now_ns);
 
-/* Call it before each plan, to notice when the work ends. */
+/* Notices when background work ends. Call it before each plan. */
 void activity_follow(struct replica *replica, uint64_t now_ns);

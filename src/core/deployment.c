@@ -22,22 +22,22 @@ bool deployment_has_failed(const struct deployment *deployment)
            deployment->failed_starts >= deployment->spec->start_attempts;
 }
 
-/* With no replica that has loaded, whether it is awake or could be woken. */
+/* Returns whether its starts fail, and it has no loaded replica, awake or parked. */
 static bool is_down(const struct deployment *deployment)
 {
-    const uint32_t *counts = deployment->planned->counts;
-    return deployment_has_failed(deployment) && !counts[PLAN_AWAKE] && !counts[PLAN_PARKING] &&
-           !counts[PLAN_PARKED] && !counts[PLAN_WAKING];
+    return deployment_has_failed(deployment) &&
+           plan_kept(deployment->planned) == deployment->planned->counts[PLAN_STARTING];
 }
 
-/* One with no minimum, or whose seat is lent, tries again only for a request that it lets in. */
+/* A deployment with no minimum, or whose seat is lent, retries only if it accepts a request. */
 static bool needs_request_to_retry(const struct deployment *deployment)
 {
     const struct plan_deployment *planned = deployment->planned;
-    bool retries_unasked = planned->resources.scaling.min_replicas &&
-                           (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
+    bool retries_by_itself =
+        planned->resources.scaling.min_replicas &&
+        (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
 
-    return !retries_unasked && uv_hrtime() >= planned->backoff.not_before_ns;
+    return !retries_by_itself && uv_hrtime() >= planned->backoff.not_before_ns;
 }
 
 static const char *describe_failure(const struct deployment *deployment)
@@ -99,7 +99,7 @@ void deployment_refuse_as_unavailable(struct deployment *deployment)
 
 /* ---- Replicas ---- */
 
-/* Replicas that declare no CPUs share what one of them would have had to itself. */
+/* Replicas that declare no CPUs divide the threads that the first ones had between them all. */
 static void share_threads(struct deployment *deployment)
 {
     const struct spec_deployment *spec = deployment->spec;
@@ -157,28 +157,29 @@ void deployment_on_failed_start(struct deployment *deployment, const char *error
                                 bool is_gpu_memory)
 {
     struct deployments *deployments = deployment->deployments;
-    bool is_news = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
+    bool is_new_error = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
 
     if (deployment->has_given_up)
         return;
     deployment->failed_starts++;
     deployment->outgrew_gpus = is_gpu_memory && deployment->planned->resources.gpus;
     alloc_replace(&deployment->start_error, alloc_string(error));
-    if (is_news)
+    if (is_new_error)
         log_error("%s failed to start: %s", deployment->label, error);
-    if (is_news && deployment->outgrew_gpus)
+    if (is_new_error && deployment->outgrew_gpus)
         log_other_programs(&deployments->loader->gpus);
 
     if (deployment->has_started) {
         uint64_t now_ns = uv_hrtime();
-        backoff_record(&deployment->planned->backoff, BACKOFF_FAILED_TO_START, now_ns);
+        plan_on_failure(deployment->planned, BACKOFF_FAILED_TO_START, now_ns);
         log_info("%s: trying again in %.1f s", deployment->label,
                  units_seconds(deployment->planned->backoff.not_before_ns - now_ns));
     } else if (deployment_has_failed(deployment)) {
         if (deployment->failed_starts > 1)
             log_info("giving up on %s after %u attempts", deployment->label,
                      deployment->failed_starts);
-        deployment->has_given_up = deployment->planned->is_closed = true;
+        deployment->has_given_up = true;
+        plan_close(deployment->planned);
     }
     if (is_down(deployment))
         refuse_as_unavailable(deployment, false, describe_failure(deployment));
@@ -189,12 +190,12 @@ void deployment_on_failed_start(struct deployment *deployment, const char *error
 void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns)
 {
     deployment->stream_limit_ns = limit_ns;
-    deployment->planned->resources.cuts_streams = limit_ns != NEVER;
+    plan_on_stream_limit(deployment->planned, limit_ns != NEVER);
 }
 
 void deployment_close(struct deployment *deployment)
 {
-    deployment->planned->is_closed = true;
+    plan_close(deployment->planned);
     refuse_as_unavailable(deployment, true, deployment_refusal(deployment));
     deployments_replan(deployment->deployments);
 }
@@ -227,10 +228,10 @@ void deployment_close_if_idle(struct deployment *deployment)
     const struct queue *queue = &deployment->dispatch.queue;
 
     if (deployment->planned->is_closed) {
-        if (queue->waiting) /* Its replica has died, and no other will come. */
+        if (queue->waiting) /* The last replica has died, and no other will start. */
             deployment_refuse_as_unavailable(deployment);
     } else if (!queue->waiting && (!queue->running || deployment->deadline_ns == NEVER)) {
-        deployment->planned->is_closed = true;
+        plan_close(deployment->planned);
         deployments_replan(deployment->deployments);
     }
 }
@@ -267,8 +268,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
     }
     struct template *template = templates_use(&deployments->loader->templates, app, spec);
     deployment->template = template;
-    deployment->planned->owner = deployment;
-    deployment->planned->gpu_hint = template_spare_gpus(template);
+    plan_adopt_deployment(deployment->planned, deployment, template_spare_gpus(template));
     if (spec->template.cpus < 0 && template->sizes_pools &&
         spec->scaling.min_replicas < spec->scaling.max_replicas)
         deployment->threads = spec->threads;
@@ -292,14 +292,14 @@ void deployment_reconfigure(struct deployment *deployment, const struct spec_dep
     if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
         deployment->threads = deployment->spec->threads;
     deployment->spec = deployment->branch.spec = spec;
-    deployment->label = deployment->planned->name = spec->label;
+    deployment->label = spec->label;
     deployment->dispatch.queue.waiting_max = spec->waiting_max;
     deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
     route_lanes(deployment);
     plan_reconfigure(deployment->planned, spec->label, &resources);
     deployment_limit_streams(deployment, deployment_stream_limit_of(spec));
 
-    /* The new settings may be what mends it. */
+    /* The new settings may fix the failed starts. */
     deployment->failed_starts = 0;
     alloc_replace(&deployment->config_error, NULL);
     deployment->config_version += runtime_config_differs(before, spec);

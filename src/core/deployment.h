@@ -1,4 +1,4 @@
-/* A deployment while it runs: its queue, its replicas, and whether it can take requests. */
+/* A running deployment: its queue, its replicas, and whether it can take requests. */
 #pragma once
 
 #include "core/deployments.h"
@@ -22,46 +22,46 @@ struct deployment {
     struct batches batches;
 
     struct list replicas;
-    struct consumer **consumers; /* By place in the ring; NULL where it is free. */
+    struct consumer **consumers; /* By ring index; NULL where an index is free. */
     unsigned ring_index_count;
-    uint32_t threads; /* That each replica has been told to use. */
+    uint32_t threads; /* The thread count that replicas were told to use, or 0. */
 
-    uint64_t loaded_bytes; /* What its newest replica had to itself once loaded. */
+    uint64_t loaded_bytes; /* The private memory of its newest replica, once loaded. */
 
     uv_timer_t timer;
-    uint64_t deadline_ns;     /* When the server stops waiting for its requests; or NEVER. */
+    uint64_t deadline_ns;     /* When its drain ends, or NEVER if that has not begun. */
     uint64_t stream_limit_ns; /* See deployment_limit_streams(). */
 
-    /* What a replica has on its fullest GPU once it has loaded, if that has been measured. */
+    /* A loaded replica's memory on its fullest GPU, if `has_loaded_on_gpu`. */
     uint64_t loaded_gpu_bytes;
     bool has_loaded_on_gpu;
 
-    uint32_t failed_starts; /* In a row. */
-    char *start_error;      /* Of the last one. */
-    bool outgrew_gpus;      /* The last one ran out of GPU memory, and no more room can be made. */
-    bool has_started;       /* Its app has been current, so that starts are tried again for ever. */
+    uint32_t failed_starts; /* Consecutive failures. */
+    char *start_error;      /* The error of the last failure. */
+    bool outgrew_gpus;      /* That was out of GPU memory, with no more room to make. */
+    bool has_started;       /* Its app has been active, so starts are retried for ever. */
     bool is_overdue;        /* `deadline_ns` has passed. */
     bool has_given_up;      /* Too many starts failed before `has_started`. */
-    bool had_hung_start;    /* Since a replica last started. */
+    bool had_hung_start;    /* A start has hung since the last that succeeded. */
     bool has_logged_admission;
 
-    unsigned config_version; /* Counts the changes of its live settings. */
-    char *config_error;      /* Why a replica would not take the last. */
+    unsigned config_version; /* Counts the changes of its runtime config. */
+    char *config_error;      /* Why a replica refused the last change. */
 
     uint64_t requests, errors;
     struct metering metering;
     unsigned open_handles;
 };
 
-/* Makes the `owner` of its `planned`. Returns 0 or a negative errno. */
+/* Creates the deployment, as the `owner` of `spec->planned`. Returns 0 or a negative errno. */
 int deployment_start(struct deployments *deployments, const struct spec_app *app,
                      const struct spec_deployment *spec);
 
-/* As app_reconfigure(). */
+/* Switches to a spec that needs no restart; see app_reconfigure(). */
 void deployment_reconfigure(struct deployment *deployment, const struct spec_deployment *spec);
 
-/* Sets how long streams get on a replica that leaves, or NEVER. That is the drain timeout if the
- * user set one, for this version or for the update that replaces it. */
+/* Sets how long streams get on a replica that is closing or draining, or NEVER. That is the drain
+ * timeout if the user set one, for this version or for the update that replaces it. */
 void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns);
 
 static inline uint64_t deployment_stream_limit_of(const struct spec_deployment *spec)
@@ -71,7 +71,7 @@ static inline uint64_t deployment_stream_limit_of(const struct spec_deployment *
 
 void deployment_free(struct deployment *deployment);
 
-/* Its queue or its ring has changed. */
+/* Schedules a dispatch_flush(), after its queue or its ring has changed. */
 static inline void deployment_mark_dirty(struct deployment *deployment)
 {
     list_append_once(&deployment->deployments->dirty, &deployment->dirty);
@@ -82,45 +82,46 @@ static inline uint32_t deployment_awake_processes(const struct deployment *deplo
     return deployment->planned->counts[PLAN_AWAKE];
 }
 
-/* As the user counts them: a process may hold several. */
+/* Counts replicas as users do, for whom each consumer is one. */
 static inline uint32_t deployment_awake_replicas(const struct deployment *deployment)
 {
     return grouping_count_replicas(&deployment->spec->grouping,
                                    deployment_awake_processes(deployment));
 }
 
-/* The PSS of all its replicas. */
+/* Returns the PSS of all its replicas. */
 uint64_t deployment_host_bytes(const struct deployment *deployment);
 
 /* `path` is what follows the route prefix. */
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path);
 
-/* Whether as many starts in a row have failed as its spec allows. */
+/* Returns whether as many starts in a row have failed as its spec allows. */
 bool deployment_has_failed(const struct deployment *deployment);
 
-/* Why it cannot take requests, or NULL if it can. */
+/* Returns why it cannot take requests, or NULL if it can. */
 const char *deployment_refusal(const struct deployment *deployment);
 
 /* Answers 503 to its waiting requests. */
 void deployment_refuse(struct deployment *deployment, bool running_too, const char *why);
 void deployment_refuse_as_unavailable(struct deployment *deployment);
 
-/* Starts the time that its requests have left, unless that has begun. Calls from other deployments
- * are spared, since they belong to requests that may have longer. */
+/* Starts the drain timeout of its requests, unless that has begun. Calls from other deployments are
+ * exempt, since they belong to requests that may have longer. */
 void deployment_begin_drain(struct deployment *deployment);
 
-/* For when no more requests can arrive. Its replicas drain once it has no request; or, if it has
- * not been wound down, once none is waiting. */
+/* Call it once no more requests can arrive. Closes the deployment, which stops its replicas, once
+ * it has no request; or, without deployment_begin_drain(), once none is waiting. */
 void deployment_close_if_idle(struct deployment *deployment);
 
-/* Fails all of its requests. */
+/* Closes it now, and fails all of its requests. */
 void deployment_close(struct deployment *deployment);
 
-/* From its replicas. */
+/* Events from its replicas. */
 void deployment_on_change(struct deployment *deployment);
 void deployment_on_awake(struct deployment *deployment, bool is_admitted);
 void deployment_on_failed_start(struct deployment *deployment, const char *error,
                                 bool is_gpu_memory);
 
-/* Code that has started before may stall once, as on a download, without failing those who wait. */
+/* Records a hung start, and returns whether to retry without counting a failure. Code that has
+ * started before may stall once, as on a download. */
 bool deployment_retries_hung_start(struct deployment *deployment);

@@ -22,15 +22,18 @@ static void report_demand(struct deployment *deployment, uint64_t now_ns)
         deployments_replan(deployment->deployments);
 }
 
-static void report_streams(struct replica *replica)
+static void report_activity(struct replica *replica, uint64_t now_ns)
 {
-    uint64_t since_ns = NEVER;
+    const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
+    struct plan_activity activity = {replica_running(replica), oldest ? oldest->started_ns : 0,
+                                     replica->used_ns, NEVER};
 
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         if (request->status)
-            since_ns = units_min(since_ns, request->replied_ns);
-    replica->planned->is_streaming = since_ns != NEVER;
-    replica->planned->streaming_since_ns = since_ns;
+            activity.streaming_since_ns =
+                units_min(activity.streaming_since_ns, request->replied_ns);
+    activity_follow(replica, now_ns);
+    plan_on_activity(replica->planned, activity, now_ns);
 }
 
 /* Logs why a replica waits for its GPU turn. Ends the wait if a constructor has called this
@@ -54,15 +57,7 @@ static void report_to_planner(struct deployment *deployment, uint64_t now_ns)
 {
     report_demand(deployment, now_ns);
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        struct plan_replica *planned = replica->planned;
-        report_streams(replica);
-        const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
-        planned->running = replica_running(replica);
-        planned->oldest_ns =
-            oldest ? oldest->started_ns : units_max(replica->used_ns, planned->since_ns);
-        activity_follow(replica, now_ns);
-        bool is_in_use = planned->running || planned->has_background_work;
-        planned->used_ns = is_in_use ? now_ns : units_max(planned->used_ns, replica->used_ns);
+        report_activity(replica, now_ns);
         check_gpu_wait(replica);
     }
     replica_memory_update_estimate(deployment, now_ns);

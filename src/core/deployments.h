@@ -1,7 +1,7 @@
-/* All the running deployments, and the carrying out of the plan for them.
+/* All the running deployments. Runs the planner for them, and carries out its actions.
  *
- * Callbacks only record what happened, and ask for a deployment to be settled or for a new plan.
- * Both happen in deployments_flush(), before the loop sleeps. */
+ * Callbacks only record what happened, and mark a deployment dirty or ask for a new plan. The work
+ * is done in deployments_flush(), before the loop sleeps. */
 #pragma once
 
 #include "base/table.h"
@@ -15,10 +15,10 @@
 
 struct deployments {
     uv_loop_t *loop;
-    struct loader *loader; /* It has the plan, the GPUs and the processes. */
+    struct loader *loader; /* Holds the plan, the GPUs and the processes. */
     struct access_log *access_log;
     struct list apps;   /* See apps.h. */
-    size_t going_count; /* Of them. */
+    size_t going_count; /* How many of `apps` are draining. */
     struct list all, dirty;
     struct table requests;
     struct events events;
@@ -30,20 +30,21 @@ struct deployments {
 
     bool needs_plan;
     struct plan_actions actions;
-    uv_timer_t timer;
-    uint64_t sampled_ns; /* When a wait for room last made us look at the machine. */
+    uv_timer_t timer;    /* For the next plan that the planner asked for. */
+    uint64_t sampled_ns; /* When the machine was last measured for a wait for room. */
 
     uint64_t replicas_started;
     bool has_started; /* The server's first update is over. */
 };
 
-/* Its memory must outlive the loop. */
+/* `deployments` must outlive the loop. */
 void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct loader *loader,
                       struct access_log *access_log);
 
 /* Kills the replicas. Every request must have ended. */
 void deployments_fini(struct deployments *deployments);
 
+/* Dispatches for each dirty deployment, and plans, until neither is needed. */
 void deployments_flush(struct deployments *deployments);
 void deployments_on_gpu_sample(struct deployments *deployments);
 

@@ -1,8 +1,7 @@
-/* Tells the plan how much host memory there is, and what each process uses.
+/* Measures how much host memory there is, and what each of our processes uses.
  *
- * Reading a large process's figures takes the kernel milliseconds, so it is done off the loop, only
- * after something has happened, and for at most a hundredth of a core unless replicas are
- * starting. */
+ * Reading a large process's figures takes the kernel milliseconds. So a scan runs off the loop,
+ * only after something has happened, and for at most 1% of a core unless replicas are starting. */
 #pragma once
 
 #include "machine/memory.h"
@@ -15,47 +14,47 @@ struct process;
 
 struct memory_scanner {
     struct memory_scan memory;
-    struct deployments *deployments; /* NULL once it is finished with. */
+    struct deployments *deployments; /* NULL after memory_scanner_fini(). */
     uv_timer_t timer;
     uint64_t started_ns;
-    uint64_t complete_ns; /* When the last survey that has ended began. */
-    bool had_nameless;    /* As this one began, a process had yet to say its pid. */
+    uint64_t complete_ns; /* When the last complete scan began. */
+    bool had_unknown_pid; /* A process had no pid yet when this scan began. */
 
-    struct memory_use *last_uses; /* Of that survey, with no figures for replicas. */
+    struct memory_use *last_uses; /* From the last complete scan; no private bytes for replicas. */
     size_t last_count;
 
     struct budget budget;
-    uint64_t others_bytes;  /* What our processes other than replicas use. */
-    uint64_t core_bytes;    /* The part of that which is the core's anonymous memory, */
-    uint64_t orphans_bytes; /* and that of processes whose parents have left them to the keeper. */
-    uint64_t droppable_bytes;  /* As in `memory`, but 0 if the budget is the user's. */
-    const char *budget_source; /* "cgroup" or "machine"; NULL before the first survey. */
-    /* Yours: the size of the core's files that are in memory, which no PSS shows. May be NULL. */
+    uint64_t others_bytes;     /* The memory of our processes other than replicas. */
+    uint64_t core_bytes;       /* Of `others_bytes`, the core's anonymous memory. */
+    uint64_t orphans_bytes;    /* Of `others_bytes`, orphans that the supervisor has adopted. */
+    uint64_t droppable_bytes;  /* Copied from `memory`, but 0 if the user set the budget. */
+    const char *budget_source; /* "cgroup" or "machine"; NULL before the first scan. */
+    /* Points to the size of the core's spill files in memory, which no PSS shows. May be NULL. */
     const uint64_t *spilled_bytes;
-    uint64_t told_bytes; /* The core's buffers and files, when they last called for a plan. */
+    uint64_t reported_bytes; /* The core's buffers and files, when they last caused a plan. */
     bool is_running, is_wanted, is_urgent;
 };
 
-/* Its memory must outlive the loop. */
-void memory_scanner_init(struct memory_scanner *survey, struct deployments *deployments);
-void memory_scanner_fini(struct memory_scanner *survey);
+/* `scanner` must outlive the loop. */
+void memory_scanner_init(struct memory_scanner *scanner, struct deployments *deployments);
+void memory_scanner_fini(struct memory_scanner *scanner);
 
-/* Brings `others_bytes` up to date with the core's buffers, in microseconds. Returns whether they
- * or its files have changed by enough to plan for. */
-bool memory_scanner_poll_core(struct memory_scanner *survey);
+/* Updates `others_bytes` with the core's own memory, in microseconds. Returns whether that and its
+ * spill files have changed by enough to plan again. */
+bool memory_scanner_poll_core(struct memory_scanner *scanner);
 
-/* What that process has to itself, if it is counted in `others_bytes`; or else 0. It may be NULL.
- */
-uint64_t memory_scanner_private_bytes(const struct memory_scanner *survey,
+/* Returns the private memory of a process that is counted in `others_bytes`; otherwise, or for a
+ * NULL process, 0. */
+uint64_t memory_scanner_private_bytes(const struct memory_scanner *scanner,
                                       const struct process *process);
 
-static inline uint64_t memory_scanner_spilled_bytes(const struct memory_scanner *survey)
+static inline uint64_t memory_scanner_spilled_bytes(const struct memory_scanner *scanner)
 {
-    return survey->spilled_bytes ? *survey->spilled_bytes : 0;
+    return scanner->spilled_bytes ? *scanner->spilled_bytes : 0;
 }
 
-/* Something may have changed. It is cheap enough to call for each request. */
-void memory_scan_soon(struct memory_scanner *survey);
+/* Schedules a scan, within the limit on CPU time. It is cheap enough to call for each request. */
+void memory_scan_soon(struct memory_scanner *scanner);
 
-/* A plan is waiting for the figures. */
-void memory_scan_now(struct memory_scanner *survey);
+/* Scans at once, for a plan that is waiting for the figures. */
+void memory_scan_now(struct memory_scanner *scanner);

@@ -13,17 +13,17 @@
 
 #define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
 #define WATCH_LOOPS_EVERY_NS SECONDS(1)
-enum { PLACE_BYTES_MAX = 1024 };
+enum { LOCATION_BYTES_MAX = 1024 };
 
 /* ---- CPU time ---- */
 
-/* Of all its threads; 0 if it has gone. */
+/* Returns the CPU time of all its threads, or 0 if it has exited. */
 static uint64_t read_cpu_ns(const struct process *process)
 {
     return process && process->pid ? process_cpu_ns(process->pid) : 0;
 }
 
-/* Of its main thread; 0 if the kernel does not say. */
+/* Returns how long its main thread has waited for a core, or 0 if the kernel does not say. */
 static uint64_t read_core_wait_ns(const struct process *process)
 {
     char path[64], text[96] = "";
@@ -89,7 +89,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
     meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
                   now_ns);
     if (meter->is_active && !was_active)
-        take_cpu_time(deployment); /* What they used while idle is no request's. */
+        take_cpu_time(deployment); /* Discards what they used while idle. */
 }
 
 void metering_record_request(struct metering *metering, struct metered_request request)
@@ -110,7 +110,8 @@ void metering_record_request(struct metering *metering, struct metered_request r
 
 /* ---- GPUs ---- */
 
-/* The mean over some GPUs, of one process or with pid 0 of all; negative if any is unknown. */
+/* Returns the mean load over some GPUs, of one process or with pid 0 of all; negative if unknown.
+ */
 static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
 {
     double sum = 0;
@@ -159,7 +160,7 @@ void metering_record_action(const struct plan_action *action)
     struct deployment *deployment = action->deployment->owner;
     const struct plan_deployment *other = action->reason.other;
 
-    /* It is a turn only if it gives up its last replica. */
+    /* It has yielded a turn only if it gives up its last replica. */
     if ((action->verb == PLAN_PARK || action->verb == PLAN_STOP) && other &&
         other != action->deployment && !plan_present(action->deployment) &&
         deployment->metering.yielded_ms != uv_now(deployment->deployments->loop)) {
@@ -169,7 +170,7 @@ void metering_record_action(const struct plan_action *action)
     }
 }
 
-static void note_limit(struct deployment *deployment, uint64_t now_ns)
+static void record_limit(struct deployment *deployment, uint64_t now_ns)
 {
     const struct plan_deployment *planned = deployment->planned;
     struct metering *metering = &deployment->metering;
@@ -187,8 +188,9 @@ static void note_limit(struct deployment *deployment, uint64_t now_ns)
 
 /* ---- Event loops ---- */
 
-/* A replica watches its loop for a while after each order, and otherwise pays nothing for it. */
-static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
+/* Asks replicas with overlapping requests to watch their event loops for blocking calls. They do so
+ * only for a while after each message, and otherwise pay nothing. */
+static void watch_busy_loops(struct deployment *deployment, uint64_t now_ns)
 {
     if (now_ns - deployment->metering.loops_watched_ns < WATCH_LOOPS_EVERY_NS)
         return;
@@ -203,15 +205,16 @@ static void watch_crowded_loops(struct deployment *deployment, uint64_t now_ns)
 void metering_on_blocked(struct metering *metering, json_t *message)
 {
     double seconds = json_number_value(json_object_get(message, "seconds"));
-    json_t *place = json_object_get(message, "at");
+    json_t *location = json_object_get(message, "at");
 
-    if (seconds > 0 && json_is_string(place) && json_string_length(place) <= PLACE_BYTES_MAX) {
+    if (seconds > 0 && json_is_string(location) &&
+        json_string_length(location) <= LOCATION_BYTES_MAX) {
         metering->meter.open.blocked_ns += units_min(units_ns(seconds), METER_WINDOW_MAX_NS);
-        alloc_replace(&metering->blocked_at, alloc_string(json_string_value(place)));
+        alloc_replace(&metering->blocked_at, alloc_string(json_string_value(location)));
     }
 }
 
-/* ---- The clock ---- */
+/* ---- The tick ---- */
 
 static void take_batches(struct deployment *deployment)
 {
@@ -233,7 +236,7 @@ void metering_refresh(struct deployment *deployment, uint64_t now_ns)
     struct metering *metering = &deployment->metering;
 
     metering_observe(deployment, now_ns);
-    note_limit(deployment, now_ns);
+    record_limit(deployment, now_ns);
     if (metering->meter.is_active) {
         struct cpu_time use = take_cpu_time(deployment);
         metering->meter.open.cpu_ns += use.cpu_ns;
@@ -251,7 +254,7 @@ void metering_tick(struct deployment *deployment, uint64_t now_ns)
     if (meter->open.span_ns >= METER_SLICE_NS)
         metering_refresh(deployment, now_ns);
     if (meter->is_active)
-        watch_crowded_loops(deployment, now_ns);
+        watch_busy_loops(deployment, now_ns);
     meter_tick(meter, now_ns);
 }
 

@@ -10,12 +10,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* In thousandths of all memory, which the kernel adds to a process's size. The first two are above
- * the core's own. Every Python process gives itself the last as it starts. */
-enum { WITH_STATE = 100, WITHOUT_STATE = 500, SUSPECT = 1000 };
+/* Values of oom_score_adj, in thousandths of all memory. The first two are added to the core's own.
+ * Every Python process gives itself the last as it starts. */
+enum { WITH_STATE = 100, WITHOUT_STATE = 500, VICTIM = 1000 };
 
-/* With its descendants. It may fail, as under gVisor, and then the kernel goes by size. */
-static void adjust(pid_t pid, long score)
+/* Sets the score of a process tree. If that fails, as under gVisor, the kernel goes by size. */
+static void set_score(pid_t pid, long score)
 {
     char path[64];
     pid_t *children;
@@ -24,30 +24,30 @@ static void adjust(pid_t pid, long score)
     int fd = open(path, O_WRONLY | O_CLOEXEC);
     if (fd < 0)
         return;
-    dprintf(fd, "%ld", score < SUSPECT ? score : SUSPECT);
+    dprintf(fd, "%ld", score < VICTIM ? score : VICTIM);
     close(fd);
 
     for (size_t left = children_list("", pid, &children); left; left--)
-        adjust(children[left - 1], score);
+        set_score(children[left - 1], score);
     free(children);
 }
 
-static void restore(const struct replica *replica)
+static void set_usual_score(const struct replica *replica)
 {
     bool has_state = replica->deployment->planned->resources.keeps_state;
     char ours[16];
 
     if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
-        adjust(replica->process->pid, SUSPECT);
+        set_score(replica->process->pid, VICTIM);
     else if (kernel_file_read("/proc/self", "oom_score_adj", ours, sizeof ours))
-        adjust(replica->process->pid,
-               strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
+        set_score(replica->process->pid,
+                  strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
 }
 
 void oom_rank(const struct replica *replica)
 {
     if (replica->process->pid != replica->deployment->deployments->oom_victim)
-        restore(replica);
+        set_usual_score(replica);
 }
 
 static bool is_importing(const struct templates *templates)
@@ -58,23 +58,23 @@ static bool is_importing(const struct templates *templates)
     return false;
 }
 
-void oom_name_suspect(struct deployments *deployments, uint64_t now_ns)
+void oom_choose_victim(struct deployments *deployments, uint64_t now_ns)
 {
     struct loader *loader = deployments->loader;
     const struct plan_replica *planned =
         culprit_find_for_oom(&loader->plan, is_importing(&loader->templates), now_ns);
-    const struct replica *suspect = planned ? planned->owner : NULL;
-    pid_t pid = suspect && suspect->process ? suspect->process->pid : 0;
+    const struct replica *victim = planned ? planned->owner : NULL;
+    pid_t pid = victim && victim->process ? victim->process->pid : 0;
     pid_t former = deployments->oom_victim;
 
     if (pid == former)
         return;
     deployments->oom_victim = pid;
     if (pid)
-        adjust(pid, SUSPECT);
+        set_score(pid, VICTIM);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (former && replica->state > REPLICA_LOADING && replica->process &&
                 replica->process->pid == former)
-                restore(replica);
+                set_usual_score(replica);
 }

@@ -105,12 +105,12 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
         events_add(&deployments->events, step.reason);
         if (step.replica->footprint.is_too_large)
             oom_rank(step.replica->owner);
-        if (step.verb == PRESSURE_EVICT)
-            replica_evict(step.replica->owner);
-        else if (step.verb == PRESSURE_RECYCLE)
-            replica_recycle(step.replica->owner);
-        else
+        if (step.verb != PRESSURE_STOP && step.replica->state == PLAN_AWAKE) {
+            plan_begin_stop(step.replica, step.verb == PRESSURE_RECYCLE, uv_hrtime());
+            replica_close(step.replica->owner);
+        } else {
             replica_stop(step.replica->owner, false);
+        }
         return true;
     case PRESSURE_DROP_TEMPLATES:
         if (!drop_unused_templates(deployments)) {

@@ -225,35 +225,6 @@ void replica_stop(struct replica *replica, bool is_unfit)
         drain_begin(replica, from >= REPLICA_QUIESCED && from <= REPLICA_RESTORING);
 }
 
-static void stop_unless_cancelled(struct replica *replica, bool ignores_work, bool is_recycling)
-{
-    struct plan_replica *planned = replica->planned;
-
-    if (planned->state != PLAN_AWAKE) {
-        replica_stop(replica, false);
-        return;
-    }
-    plan_begin_drain(planned, PLAN_STOPPING, uv_hrtime());
-    planned->ignores_background_work = ignores_work;
-    planned->is_recycling = planned->is_surplus = is_recycling;
-    replica_close(replica);
-}
-
-void replica_evict(struct replica *replica)
-{
-    stop_unless_cancelled(replica, false, false);
-}
-
-void replica_stop_for_update(struct replica *replica)
-{
-    stop_unless_cancelled(replica, true, false);
-}
-
-void replica_recycle(struct replica *replica)
-{
-    stop_unless_cancelled(replica, true, true);
-}
-
 /* ---- When a park or a wake fails ---- */
 
 void replica_reopen(struct replica *replica)
@@ -381,7 +352,7 @@ static void poll_closing(uv_timer_t *timer)
     if (!is_idle && !protection_is_replaced(planned))
         return;
 
-    planned->may_reopen = false;
+    plan_on_drained(planned);
     if (planned->state != PLAN_PARKING) {
         replica_stop(replica, false);
     } else if (planned->ignores_background_work) {
@@ -563,7 +534,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
     list_init(&replica->consumers);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);
-    planned->owner = replica;
+    plan_adopt_replica(planned, replica);
     deployment_on_change(deployment);
     if (planned->gpu_mask)
         replica_memory_register_gpu(replica);

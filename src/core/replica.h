@@ -137,12 +137,6 @@ void replica_wake(struct replica *replica);
 /* Stops it for good. The drain of a replica that `is_unfit` may be cut short; see drain.h. */
 void replica_stop(struct replica *replica, bool is_unfit);
 
-/* These begin a stop that the planner did not ask for, but may cancel. The last two do not wait for
- * background work. A long stream cancels a recycle only if requests have no other replica. */
-void replica_evict(struct replica *replica);
-void replica_stop_for_update(struct replica *replica);
-void replica_recycle(struct replica *replica);
-
 /* Kills a replica that is DRAINING. */
 void replica_kill(struct replica *replica);
 

@@ -26,8 +26,8 @@ static void record_crash(struct replica *replica)
     uint64_t now_ns = uv_hrtime();
     bool is_proven = replica->answered || now_ns - replica->since_ns > BACKOFF_PROVEN_NS;
 
-    backoff_record(&replica->deployment->planned->backoff,
-                   is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
+    plan_on_failure(replica->deployment->planned,
+                    is_proven ? BACKOFF_CRASHED_PROVEN : BACKOFF_CRASHED, now_ns);
 }
 
 static void replace(struct replica *replica, const char *why, bool is_unfit)

@@ -19,8 +19,6 @@ static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
 /* Records figures that date from when it had `anonymous_bytes`. Returns whether they changed. */
 static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes)
 {
-    struct plan_replica *planned = replica->planned;
-    struct footprint *footprint = &planned->footprint, before = *footprint;
     uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
     uint64_t now_bytes = memory_anonymous_bytes(replica->process->pid);
 
@@ -28,29 +26,24 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
         now_bytes = then_bytes;
     replica->anonymous_bytes = now_bytes;
     replica->is_scanned = true;
-    planned->host_bytes = units_less(pss_bytes + now_bytes, then_bytes);
-    footprint->answered = replica->answered;
-    footprint->busy_since_ns = busy_since_ns(replica, now_ns);
-    footprint_observe(footprint, units_less(own_bytes + now_bytes, then_bytes), now_ns);
+    struct footprint_reading reading = {units_less(own_bytes + now_bytes, then_bytes),
+                                        replica->answered, busy_since_ns(replica, now_ns)};
+    bool has_changed = plan_on_memory(
+        replica->planned, units_less(pss_bytes + now_bytes, then_bytes), reading, now_ns);
     replica_memory_report(replica);
-    return footprint->own_bytes != before.own_bytes || footprint->kept_bytes != before.kept_bytes ||
-           footprint->is_warm != before.is_warm;
+    return has_changed;
 }
 
 /* Before its first scan, a replica owns at least the pages that it has beyond its template. */
 static bool poll_unscanned(struct replica *replica)
 {
-    struct footprint *footprint = &replica->planned->footprint;
     pid_t source = replica->process->template_pid;
     uint64_t inherited_bytes = source ? memory_anonymous_bytes(source) : 0;
-    uint64_t before_bytes = footprint->own_bytes;
 
     if (source && !inherited_bytes)
         return false;
-    footprint_observe_rough(
-        footprint, units_less(memory_anonymous_bytes(replica->process->pid), inherited_bytes),
-        uv_hrtime());
-    return footprint->own_bytes != before_bytes;
+    uint64_t own_bytes = units_less(memory_anonymous_bytes(replica->process->pid), inherited_bytes);
+    return plan_on_rough_memory(replica->planned, own_bytes, uv_hrtime());
 }
 
 bool replica_memory_poll(struct replica *replica)
@@ -65,30 +58,16 @@ bool replica_memory_poll(struct replica *replica)
            observe(replica, planned->host_bytes, planned->footprint.own_bytes);
 }
 
-static void record_first_scan(struct replica *replica, const struct memory_use *use)
-{
-    struct footprint *footprint = &replica->planned->footprint;
-    const struct plan_deployment *planned = replica->deployment->planned;
-
-    footprint->is_first = !planned->is_measured;
-    footprint->loaded_bytes = use->private_bytes;
-    footprint->was_seen_late = footprint->started;
-    if (footprint->was_seen_late && replica->anonymous_bytes)
-        footprint->loaded_bytes = units_less(
-            use->private_bytes, units_less(use->anonymous_bytes, replica->anonymous_bytes));
-    if (footprint->was_seen_late && planned->is_measured)
-        footprint->loaded_bytes =
-            units_min(footprint->loaded_bytes, planned->estimate.loaded_bytes);
-    replica->deployment->loaded_bytes = footprint->loaded_bytes;
-    /* Shared memory from the start may be weights that every replica maps. Later growth is its own.
-     */
-    replica->loaded_shmem_bytes = use->shmem_bytes;
-}
-
 void replica_memory_on_scan(struct replica *replica, const struct memory_use *use)
 {
-    if (!replica->is_scanned)
-        record_first_scan(replica, use);
+    if (!replica->is_scanned) {
+        uint64_t loaded_bytes = replica->anonymous_bytes;
+        plan_on_first_scan(replica->planned, use->private_bytes,
+                           loaded_bytes ? units_less(use->anonymous_bytes, loaded_bytes) : 0);
+        replica->deployment->loaded_bytes = replica->planned->footprint.loaded_bytes;
+        /* Shared memory from the start may be weights that all map. Later growth is its own. */
+        replica->loaded_shmem_bytes = use->shmem_bytes;
+    }
     uint64_t own_bytes =
         use->private_bytes + units_less(use->shmem_bytes, replica->loaded_shmem_bytes);
 
@@ -129,7 +108,7 @@ void replica_memory_on_gpu_freed(struct replica *replica)
         return;
     replica->gpu.loaded_bytes = units_min(replica->gpu.loaded_bytes, replica->gpu.bytes);
     deployment->loaded_gpu_bytes = replica->gpu.loaded_bytes;
-    deployment->planned->gpu_bytes = 0;
+    plan_forget_gpu_bytes(deployment->planned);
     LIST_EACH (other, &deployment->replicas, struct replica, link)
         replica_memory_report(other);
 }
@@ -169,7 +148,7 @@ void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_
         if (replica_is_awake(replica) && !replica->anonymous_bytes) {
             pid_t pid = replica->process->pid;
             replica->anonymous_bytes = memory_anonymous_bytes(pid);
-            deployment->planned->loading_extra_bytes = memory_below_peak_bytes(pid);
+            plan_on_loaded(deployment->planned, memory_below_peak_bytes(pid));
             oom_rank(replica);
         }
         if (replica_plan_state(replica) != PLAN_STOPPING && is_measured(replica))

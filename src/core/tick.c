@@ -9,17 +9,18 @@
 
 #include <malloc.h>
 
-enum { IDLE_LOOK_MS = 1000, FIRST_LOOK_MS = 20 };
+enum { IDLE_TICK_MS = 1000, FIRST_TICK_MS = 20 };
 
-/* A thread can leak with no request. Looks stay frequent for this long after a rise. */
+/* A thread can leak with no request, so ticks stay frequent for this long after memory has grown.
+ */
 #define GROWING_NS SECONDS(1)
 
-/* By then the listener's sweep has freed the buffers of idle sockets. */
+/* By this time the listener has freed the buffers of idle sockets. */
 #define TRIM_AFTER_NS SECONDS(2)
 
-/* Whether time alone may call for something that the last plan could not foresee: a replica that
- * becomes idle enough to lose, or room that another program gives back. */
-static bool is_in_suspense(const struct plan *plan)
+/* Returns whether time alone may bring what the last plan could not foresee: a replica that has
+ * been idle long enough to evict, or room that another program frees. */
+static bool may_need_idle_plan(const struct plan *plan)
 {
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->wait.why)
@@ -27,15 +28,15 @@ static bool is_in_suspense(const struct plan *plan)
     return !plan_free_host_bytes(plan);
 }
 
-static void replan_if_worthwhile(struct deployments *deployments, bool has_news, bool is_busy,
+static void replan_if_worthwhile(struct deployments *deployments, bool has_changed, bool is_busy,
                                  uint64_t now_ns)
 {
-    struct tick *watch = &deployments->tick;
-    bool is_due = is_busy ? now_ns >= watch->plan_due_ns
-                          : watch->is_alert || is_in_suspense(&deployments->loader->plan);
+    struct tick *tick = &deployments->tick;
+    bool is_due = is_busy ? now_ns >= tick->plan_due_ns
+                          : tick->is_fast || may_need_idle_plan(&deployments->loader->plan);
 
-    if (has_news || is_due) {
-        watch->plan_due_ns = now_ns + MS(IDLE_LOOK_MS / 2);
+    if (has_changed || is_due) {
+        tick->plan_due_ns = now_ns + MS(IDLE_TICK_MS / 2);
         deployments_replan(deployments);
     }
 }
@@ -43,33 +44,33 @@ static void replan_if_worthwhile(struct deployments *deployments, bool has_news,
 /* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
  * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
  * that is open but silent is no traffic. */
-static void trim_if_quiet(struct tick *watch, bool has_traffic, uint64_t now_ns)
+static void trim_if_quiet(struct tick *tick, bool has_traffic, uint64_t now_ns)
 {
     if (has_traffic) {
-        watch->trim_due_ns = now_ns + TRIM_AFTER_NS;
-    } else if (watch->trim_due_ns && now_ns >= watch->trim_due_ns) {
+        tick->trim_due_ns = now_ns + TRIM_AFTER_NS;
+    } else if (tick->trim_due_ns && now_ns >= tick->trim_due_ns) {
         malloc_trim(0);
-        watch->trim_due_ns = 0;
+        tick->trim_due_ns = 0;
     }
 }
 
 static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, tick.timer);
-    uint64_t now_ns = uv_hrtime(), next_ms = IDLE_LOOK_MS;
+    uint64_t now_ns = uv_hrtime(), next_ms = IDLE_TICK_MS;
     bool is_busy = deployments->tick.had_request, has_traffic = is_busy;
-    bool is_growing = false, wants_survey = is_busy;
-    bool has_news = memory_scanner_poll_core(&deployments->scanner);
+    bool is_growing = false, wants_scan = is_busy;
+    bool has_changed = memory_scanner_poll_core(&deployments->scanner);
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         metering_tick(deployment, now_ns);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
             is_busy |= replica_running(replica) || replica_plan_state(replica) == PLAN_STARTING ||
                        replica->planned->footprint.is_paused;
-            has_news |= replica_memory_poll(replica);
+            has_changed |= replica_memory_poll(replica);
             is_growing |= footprint_rose_within(&replica->planned->footprint, GROWING_NS, now_ns);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
-                wants_survey |= !request->status;
+                wants_scan |= !request->status;
                 if (request->websocket)
                     websocket_tick(request, now_ns);
                 else
@@ -83,35 +84,35 @@ static void on_timer(uv_timer_t *timer)
         deadlocks_break(deployments, now_ns);
         processes_kill_overdue(&deployments->loader->processes, now_ns);
     }
-    if (wants_survey) /* Only that shows what child processes take. */
+    if (wants_scan) /* Only a scan shows the memory of child processes. */
         memory_scan_soon(&deployments->scanner);
-    oom_name_suspect(deployments, now_ns);
-    replan_if_worthwhile(deployments, has_news, is_busy, now_ns);
+    oom_choose_victim(deployments, now_ns);
+    replan_if_worthwhile(deployments, has_changed, is_busy, now_ns);
 
     trim_if_quiet(&deployments->tick, has_traffic, now_ns);
     deployments->tick.had_request = false;
-    deployments->tick.is_alert = is_busy;
+    deployments->tick.is_fast = is_busy;
     if (is_busy || is_growing)
         next_ms = pressure_poll_interval_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
 
-void tick_on_traffic(struct tick *watch)
+void tick_on_traffic(struct tick *tick)
 {
-    watch->had_request = true;
-    if (!watch->is_alert)
-        uv_timer_start(&watch->timer, on_timer, FIRST_LOOK_MS, 0);
-    watch->is_alert = true;
+    tick->had_request = true;
+    if (!tick->is_fast)
+        uv_timer_start(&tick->timer, on_timer, FIRST_TICK_MS, 0);
+    tick->is_fast = true;
 }
 
-void tick_init(struct tick *watch, uv_loop_t *loop)
+void tick_init(struct tick *tick, uv_loop_t *loop)
 {
-    *watch = (struct tick){0};
-    uv_timer_init(loop, &watch->timer);
-    uv_timer_start(&watch->timer, on_timer, IDLE_LOOK_MS, 0);
+    *tick = (struct tick){0};
+    uv_timer_init(loop, &tick->timer);
+    uv_timer_start(&tick->timer, on_timer, IDLE_TICK_MS, 0);
 }
 
-void tick_fini(struct tick *watch)
+void tick_fini(struct tick *tick)
 {
-    uv_close((uv_handle_t *)&watch->timer, NULL);
+    uv_close((uv_handle_t *)&tick->timer, NULL);
 }

@@ -19,8 +19,8 @@ uint64_t accounts_fullest_bytes(const struct gpu_client *client)
 
 void accounts_enter(struct gpu_client *client, enum account_phase phase)
 {
-    CLIENT_EACH_GPU(i, client)
-    accounting_enter(&client->gpus->devices[i].accounting, &client->accounts[i], phase);
+    CLIENT_EACH_GPU (i, client)
+        accounting_enter(&client->gpus->devices[i].accounting, &client->accounts[i], phase);
 }
 
 void accounts_begin_freeing(struct gpu_client *client)
@@ -32,9 +32,9 @@ void accounts_begin_freeing(struct gpu_client *client)
 
 bool accounts_are_freed(const struct gpu_client *client)
 {
-    CLIENT_EACH_GPU(i, client)
-    if (!accounting_is_freed(&client->gpus->devices[i].accounting, &client->accounts[i]))
-        return false;
+    CLIENT_EACH_GPU (i, client)
+        if (!accounting_is_freed(&client->gpus->devices[i].accounting, &client->accounts[i]))
+            return false;
     return true;
 }
 

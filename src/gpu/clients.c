@@ -25,9 +25,9 @@ enum { LOCK_TRIES_MAX = 3 };
 
 static bool has_fault(const struct gpu_client *client)
 {
-    CLIENT_EACH_GPU(i, client)
-    if (client->gpus->devices[i].fault)
-        return true;
+    CLIENT_EACH_GPU (i, client)
+        if (client->gpus->devices[i].fault)
+            return true;
     return false;
 }
 
@@ -39,8 +39,8 @@ static bool has_figures(const struct gpu_client *client)
 
 void client_forget(struct gpu_client *client)
 {
-    CLIENT_EACH_GPU(i, client)
-    accounting_close(&client->gpus->devices[i].accounting, &client->accounts[i]);
+    CLIENT_EACH_GPU (i, client)
+        accounting_close(&client->gpus->devices[i].accounting, &client->accounts[i]);
     list_remove(&client->link);
     free(client->accounts);
     client->accounts = NULL;
@@ -218,8 +218,7 @@ static void await_freed(struct gpu_client *client, bool is_late)
 
 static void await_room(struct gpu_client *client, bool is_late)
 {
-    CLIENT_EACH_GPU(i, client)
-    {
+    CLIENT_EACH_GPU (i, client) {
         const struct gpu *gpu = &client->gpus->devices[i];
         uint64_t needed = client->accounts[i].size_bytes;
         uint64_t awaited = 0, free_bytes = gpu->free_bytes;
@@ -352,8 +351,7 @@ void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t 
                                   .accounts = alloc_zeroed(gpus->count, sizeof *client->accounts),
                                   .deadline_ns = NEVER};
     list_append(&gpus->clients, &client->link);
-    CLIENT_EACH_GPU(i, client)
-    {
+    CLIENT_EACH_GPU (i, client) {
         accounting_open(&gpus->devices[i].accounting, &client->accounts[i]);
         client->accounts[i].is_unmeasured = !loaded_bytes;
         client->accounts[i].size_bytes = loaded_bytes ? *loaded_bytes : 0;
@@ -392,8 +390,8 @@ bool client_request_turn(struct gpu_client *client, gpu_done *done)
 void gpu_client_take_over(struct gpu_client *client)
 {
     begin_turn(client);
-    CLIENT_EACH_GPU(i, client)
-    accounting_take_over(&client->gpus->devices[i].accounting, &client->accounts[i]);
+    CLIENT_EACH_GPU (i, client)
+        accounting_take_over(&client->gpus->devices[i].accounting, &client->accounts[i]);
     accounts_publish(client->gpus);
 }
 

@@ -1,5 +1,5 @@
-/* gpus.h with a real supervisor and real helpers, on the simulated driver. This program plays all of
- * them, and the replicas too. */
+/* gpus.h with a real supervisor and real helpers, on the simulated driver. This program plays all
+ * of them, and the replicas too. */
 #include "gpu/gpus.h"
 
 #include "base/alloc.h"
@@ -53,7 +53,8 @@ static int toy_main(void)
 
     while (read(STDIN_FILENO, &allocation, sizeof allocation) == sizeof allocation)
         if (init(0) || retain(&context, allocation.device) ||
-            allocate(&pointer, MIB(allocation.mib - CONTEXT_MIB)) || write(STDIN_FILENO, "", 1) != 1)
+            allocate(&pointer, MIB(allocation.mib - CONTEXT_MIB)) ||
+            write(STDIN_FILENO, "", 1) != 1)
             break;
     _exit(0);
 }
@@ -298,7 +299,8 @@ static void discovery_finds_the_gpus_and_what_others_hold(void **state)
     load(a, 1, 1000);
     discover("4096,8192");
     assert_int_equal(gpus.count, 2);
-    assert_true(gpus.devices[1].is_exclusive && !gpus.checkpointer.helper && !gpus.probe.is_running);
+    assert_true(gpus.devices[1].is_exclusive && !gpus.checkpointer.helper &&
+                !gpus.probe.is_running);
     assert_int_equal(gpus.devices[1].total_bytes, MIB(8192));
     assert_int_equal(gpus.devices[1].free_bytes, MIB(7192));
     assert_int_equal(gpus.devices[1].foreign_bytes, MIB(1000));
@@ -322,9 +324,13 @@ static void having_no_gpu_has_a_reason_and_leaves_no_process(void **state)
     assert_absent("4096", "Prohibited");
     set("MODE", "shared");
 
-    const char *masks[][2] = {
-        {"", "is empty"}, {"-1", "=-1 does not"}, {"2,0", "which has 2"}, {"GPU-5", "not begin"},
-        {"0,0", "twice"}, {"MIG-12", "MIG"},      {"\xff", "=\ufffd does not"}};
+    const char *masks[][2] = {{"", "is empty"},
+                              {"-1", "=-1 does not"},
+                              {"2,0", "which has 2"},
+                              {"GPU-5", "not begin"},
+                              {"0,0", "twice"},
+                              {"MIG-12", "MIG"},
+                              {"\xff", "=\ufffd does not"}};
     for (size_t i = 0; i < COUNT_OF(masks); i++) {
         setenv("CUDA_VISIBLE_DEVICES", masks[i][0], 1);
         assert_absent("4096,4096", masks[i][1]);
@@ -823,7 +829,8 @@ static void helpers_that_survive_a_kill_do_not_pile_up(void **state)
     (void)state;
     discover("4096");
     start(a, 400);
-    gpus.checkpointer.dying = DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
+    gpus.checkpointer.dying =
+        DRIVER_DYING_MAX; /* No test can make a process that SIGKILL spares. */
     RUN_UNTIL(list_empty(&gpus.checkpointer.calls));
     driver_dismiss(&gpus.checkpointer);
     assert_int_equal(gpus.checkpointer.dying, DRIVER_DYING_MAX + 1);
