@@ -282,7 +282,7 @@ struct bytes request_encode_head(const struct request *request)
                                  .arrived_ns = request->job.arrived_ns,
                                  .client_port = stream->client.port,
                                  .server_port = stream->server.port,
-                                 .minor_version = http->version % 10,
+                                 .version = http->version,
                                  .is_in_file = http->body_fd >= 0,
                                  .kind = (uint8_t)request->kind};
 

@@ -66,7 +66,7 @@ struct wire_request {
     uint64_t body_bytes;
     uint64_t arrived_ns; /* When the request joined the queue, by CLOCK_MONOTONIC. */
     uint16_t client_port, server_port;
-    uint16_t minor_version;
+    uint16_t version;
     uint8_t is_in_file;
     uint8_t kind; /* An `enum wire_kind`. */
 };

@@ -76,7 +76,7 @@ PyObject *scope_new(const struct worker_incoming *incoming, PyObject *common,
             scope, names.server,
             pair(string_for(&server, incoming->server), PyLong_FromLong(fixed->server_port))) ||
         PyDict_SetItem(scope, names.http_version,
-                       fixed->minor_version ? names.version_1_1 : names.version_1_0) ||
+                       fixed->version > 10 ? names.version_1_1 : names.version_1_0) ||
         (state && module_set_item(scope, names.state, PyDict_Copy(state))))
         Py_CLEAR(scope);
     return scope;
