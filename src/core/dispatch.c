@@ -150,7 +150,7 @@ static void refill(struct dispatch *dispatch, unsigned lane)
                                    .id = request->id,
                                    .order = job->order,
                                    .alone = job->repeated,
-                                   .is_steered = request->affinity != 0,
+                                   .has_affinity = request->affinity != 0,
                                    .fetch = http->body_fd >= 0,
                                    .head = request_encode_head(request),
                                    .body = http->body};

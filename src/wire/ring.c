@@ -72,7 +72,7 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
 
     entry->id = offer->id;
     entry->order = offer->order;
-    atomic_store_explicit(&entry->excluded, offer->is_steered ? UINT64_MAX : 0,
+    atomic_store_explicit(&entry->excluded, offer->has_affinity ? UINT64_MAX : 0,
                           memory_order_relaxed);
     entry->flags = (fetch ? RING_FETCH : 0) | (offer->alone ? RING_ALONE : 0);
     entry->size = fetch ? 0 : (uint32_t)size;
@@ -82,7 +82,7 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
     }
     state->items[ticket % RING_ENTRIES] = offer->item;
     state->offered++;
-    if (offer->is_steered)
+    if (offer->has_affinity)
         state->in_order_from = state->next;
     atomic_store_explicit(&shared->words[ticket % RING_ENTRIES], ring_word(ticket, RING_OPEN),
                           memory_order_release);

@@ -20,7 +20,7 @@ struct ring_offer {
     void *item; /* Comes back from ring_collect(). */
     uint64_t id, order;
     bool alone;
-    bool is_steered; /* Excludes every consumer until ring_exclude() narrows the mask. */
+    bool has_affinity; /* Excludes every consumer until ring_exclude() narrows the mask. */
     bool fetch;      /* Sets RING_FETCH whatever the size. */
     struct bytes head, body;
 };

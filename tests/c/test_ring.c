@@ -150,7 +150,7 @@ static void an_offer_with_affinity_waits_for_its_replica_and_holds_up_no_other(v
 {
     struct world *world = *state;
     struct ring_offer with_affinity = {
-        .item = &world->offers[0], .is_steered = true, .head = BYTES(""), .body = BYTES("")};
+        .item = &world->offers[0], .has_affinity = true, .head = BYTES(""), .body = BYTES("")};
     uint64_t ticket = ring_offer(&world->ring, 0, &with_affinity);
 
     offer(world, 0, 1, false);

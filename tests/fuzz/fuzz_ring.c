@@ -36,7 +36,7 @@ static void offer(struct world *world, uint64_t choice)
                                   .id = id,
                                   .order = id,
                                   .alone = choice & 2,
-                                  .is_steered = choice & 4,
+                                  .has_affinity = choice & 4,
                                   .head = BYTES_OF(id),
                                   .body = BYTES("")};
         world->offers[id] =
