@@ -129,7 +129,7 @@ static void deploy(struct stream *stream, json_t *body)
     if (!settings->folder || is_our_folder(settings->folder))
         settings->folder = own->folder;
 
-    const char *wrong = settings_decode(settings, json_object_get(body, "flags"));
+    const char *wrong = settings_override_flags(settings, json_object_get(body, "flags"));
     if (wrong)
         refuse(stream, 400, alloc_format("the flag %s is out of range", wrong));
     else if (!settings->target || !is_all_text(settings->arguments))

@@ -19,7 +19,7 @@ struct leaver {
 
 static uint64_t default_hang_timeout_ns(const struct settings *settings)
 {
-    return units_ns(setting_or(settings->hang_timeout_s, HANG_TIMEOUT_S));
+    return units_ns(settings_number(settings->flags, "hang_timeout_s"));
 }
 
 /* Takes `env`. */
@@ -60,7 +60,7 @@ static void give_stem(struct template *template, const struct spec_app *app)
 {
     struct templates *templates = template->templates;
 
-    if (!app->shares_module || templates->settings->no_fork)
+    if (!app->shares_module || settings_bool(templates->settings->flags, "no_fork"))
         return;
     LIST_EACH (stem, &templates->all, struct template, link)
         if (stem->is_stem &&
@@ -221,7 +221,7 @@ static void begin_import(struct template *template, struct process *process)
     if (template->process) {
         process_adopt(template->process, &process_events, template);
         process_set_deadline(template->process, template->hang_timeout_ns);
-        order_import(template, template->process, !template->templates->settings->no_fork);
+        order_import(template, template->process, !settings_bool(template->templates->settings->flags, "no_fork"));
     } else {
         char *error = describe_spawn_error();
         fail(template, error);
@@ -301,7 +301,7 @@ static void on_loaded(struct template *template, json_t *message)
 {
     const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
 
-    if (template->templates->settings->no_fork)
+    if (settings_bool(template->templates->settings->flags, "no_fork"))
         alloc_replace(&template->obstacle, alloc_string("--no-fork was given"));
     else if (obstacle && !template_leave_library(template, message))
         alloc_replace(&template->obstacle, alloc_format("its import %s", obstacle));

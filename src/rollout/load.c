@@ -68,7 +68,7 @@ static uint32_t guess_threads(const struct import *import)
         double replicas = json_number_value(json_object_get(guess->json, "replicas"));
         claims[i] = (struct threads_need){
             .cpus = guess->cpus,
-            .replicas = (uint32_t)setting_or(load->settings->replicas, replicas)};
+            .replicas = (uint32_t)setting_or(settings_number(load->settings->flags, "replicas"), replicas)};
     }
     threads_share(claims, spec->app_count, spec->cores);
     uint32_t threads = claims[import->app - spec->apps].threads;
@@ -91,7 +91,7 @@ static void describe(struct import *import)
     import->has_begun = true;
     load->importing++;
     templates_describe(&load->loader->templates, app, guess_threads(import), choose_gpus(import),
-                       load->settings->share_weights, on_described, import);
+                       app->may_share_weights, on_described, import);
 }
 
 /* Linear in the number of apps. */
@@ -232,7 +232,7 @@ static char *start_reader(struct load *load)
     if (!order)
         return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");
 
-    json_t *env = settings->no_gpu ? json_pack("{ss}", DEVICE_ENV_VISIBLE, "") : NULL;
+    json_t *env = settings_bool(settings->flags, "no_gpu") ? json_pack("{ss}", DEVICE_ENV_VISIBLE, "") : NULL;
     load->reader = interpreter_start(&load->loader->templates, "reader", settings->folder, env);
     json_decref(env);
     if (!load->reader) {

@@ -215,7 +215,7 @@ static char *reuse_descriptions(struct update *update)
     for (size_t i = 0; i < spec->app_count && !error && !update->request.restarts; i++) {
         struct spec_app *wanted = &spec->apps[i];
         const struct app *app = apps_find(update->deployments, wanted->name, APP_ACTIVE);
-        if (app && json_equal(app->spec.request, wanted->request) &&
+        if (app && json_equal(app->spec.inputs, wanted->inputs) &&
             !sources_find_change(app->spec.sources))
             error = spec_read_app(wanted, app->spec.description, &update->request.settings);
     }
@@ -235,7 +235,7 @@ static bool begin_making_room(struct update *update, enum import_shortage shorta
 {
     if (update->has_made_room ||
         !import_room_begin(update->deployments, &update->load.spec, shortage,
-                           update->request.settings.drain_timeout_s))
+                           settings_number_if_given(update->request.settings.flags, "drain_timeout_s")))
         return false;
     update->has_made_room = true;
     update->step = UPDATE_MAKING_ROOM;

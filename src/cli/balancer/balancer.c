@@ -146,6 +146,6 @@ int command_balancer(int count, char **words)
 
     parse(&fleet, &settings, count, words);
     int status = preview(&settings, print_config, &fleet);
-    json_decref(settings.arguments);
+    settings_fini(&settings);
     return status;
 }

@@ -149,6 +149,6 @@ int command_check(int count, char **words)
         &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, 1, count, words);
 
     int status = preview(&settings, print, &as_json);
-    json_decref(settings.arguments);
+    settings_fini(&settings);
     return status;
 }

@@ -74,7 +74,7 @@ int command_deploy(int count, char **words)
     print_result(result);
     json_decref(result);
     json_decref(order);
-    json_decref(settings.arguments);
+    settings_fini(&settings);
     free(socket);
     return status;
 }

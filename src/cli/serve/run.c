@@ -25,6 +25,6 @@ int command_run(int count, char **words)
         log_use_json(); /* From the first line on. A config file takes a while to read. */
     script_follow_parent();
     int status = server_run(&settings);
-    json_decref(settings.arguments);
+    settings_fini(&settings);
     return status;
 }

@@ -51,7 +51,7 @@ def describe(
         ),
         takes_any_gpu=True,
         evictable=True,
-        repeatable=not is_handler,
+        retries=int(not is_handler),
     )
     return spec.App(
         route_prefix=route_prefix,
