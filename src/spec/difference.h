@@ -1,13 +1,14 @@
-/* How a new spec differs from the one that is running. */
+/* Compares a new spec with the one that is running. The scope of each setting in settings.h says
+ * what it takes to change it. */
 #pragma once
 
 #include "spec/spec.h"
 
-/* False if it differs only in counts, scaling, limits that the core enforces, and live settings. */
+/* Returns whether the app's replicas must be replaced. */
 bool difference_needs_restart(const struct spec_app *running, const struct spec_app *wanted);
 
-/* For two that need no restart: whether they differ at all. */
+/* Returns whether two apps that need no restart differ at all. */
 bool difference_in_tuning(const struct spec_app *running, const struct spec_app *wanted);
 
-/* Appends a sentence for each setting that `wanted` gives, and that only a new server can take. */
+/* Appends a warning for each of the server's settings that `wanted`'s files would change. */
 void difference_list_fixed(const struct spec *running, const struct spec *wanted, json_t *warnings);

@@ -1,47 +1,95 @@
-/* What the command line says. It beats the spec. A string that is not given is NULL, and a number
- * is SETTING_UNSET; the command line has checked the range of the others. */
+/* The table of settings. It drives the flags and their help, the keys of hotdesk.yaml and their
+ * checks, what `hotdesk deploy` passes on, and whether an update restarts replicas.
+ *
+ * Values are kept in JSON objects, under the rows' keys. A flag beats hotdesk.yaml, which beats
+ * what the framework's adapter says under the same key, which beats the row's default.
+ *
+ * To add a setting, add its row to settings.c. Read it with settings_number() or its like from
+ * `spec.settings` or `spec_deployment.settings`, or in Python from `Replica.settings`. */
 #pragma once
 
-#include <jansson.h>
-#include <stdbool.h>
+#include "spec/fields.h"
 
+/* What a number reads as if nothing sets it and it has no default. */
 #define SETTING_UNSET (-1.0)
 
+/* What a setting belongs to, and so what it takes to change it. */
+enum setting_scope {
+    SETTING_OF_SERVER,     /* A new server. */
+    SETTING_OF_REPLICAS,   /* An update, which replaces the deployment's replicas. */
+    SETTING_OF_DEPLOYMENT, /* An update, which leaves its replicas running. */
+};
+
+enum setting_type {
+    SETTING_BOOL,
+    SETTING_INTEGER,
+    SETTING_NUMBER,
+    SETTING_SECONDS,
+    SETTING_GPUS, /* A share of one, or a whole number. */
+    SETTING_SIZE, /* In bytes. It may also be 0, for no limit, if that is its default. */
+    /* The rest are text, of up to `high` bytes. */
+    SETTING_HOST,
+    SETTING_PATH,    /* In hotdesk.yaml, relative to that file. */
+    SETTING_ORIGINS, /* Separated by commas. In hotdesk.yaml, a list. */
+    SETTING_CHOICE,  /* A word of `placeholder`, which is written as "text|json". */
+};
+
+struct setting {
+    const char *key;
+    enum setting_scope scope;
+    enum setting_type type;
+    double low, high;
+    double default_number;
+    const char *flag, *placeholder, *help; /* All NULL if it has no flag. */
+    const char *default_text;
+    const char *heading; /* Starts a section of the help at this row. */
+    bool not_in_file;    /* hotdesk.yaml has no such key. */
+    bool at_top_of_file; /* It is written once for all apps, as the server's settings are. */
+};
+
+/* The last row has no key. */
+extern const struct setting settings_table[];
+
+/* The command line of `run`, `check` or `deploy`. A string that was not given is NULL. */
 struct settings {
     const char *python;
     const char *target;
     const char *folder; /* Where the target was typed; NULL for our own working folder. */
     json_t *arguments;  /* key=value */
     const char *app_dir, *name, *route_prefix;
-
-    const char *host, *admin_host, *api_key_file, *allowed_origins;
-    double port, admin_port, agent_port;
-    double body_bytes_max;
-    const char *log_format;
-    bool no_access_log, reloads;
-
-    double cpus, memory_bytes;
-    bool no_fork, no_gpu, share_weights, auto_batch;
-
-    /* For every deployment. */
-    double replicas, max_replicas, replicas_per_process;
-    double num_cpus, num_gpus; /* The second is not for one whose GPUs are hidden. */
-    double max_ongoing_requests, max_queued_requests;
-    double request_timeout_s, drain_timeout_s;
-    double retries;
-    double max_memory_bytes, max_requests, hang_timeout_s;
+    bool reloads;
+    json_t *flags; /* The values of the table's flags that were given. They have been checked. */
 };
 
-/* The flags that hold for each deployment, as an object that has only those that are given. */
-json_t *settings_encode(const struct settings *settings);
+/* Frees what target_parse() has filled in. */
+void settings_fini(struct settings *settings);
 
-/* Narrows the range of `number`, if that is a field of `settings` that holds for each deployment.
- */
-void settings_find_range(const struct settings *settings, const void *number, double *low,
-                         double *high);
+/* These return the value of `key` in `values`, or else its default. A boolean is 0 or 1. */
+double settings_number(json_t *values, const char *key);
+bool settings_bool(json_t *values, const char *key);
+const char *settings_text(json_t *values, const char *key);
 
-/* Applies such an object. Returns NULL, or the name of a flag that is out of range. */
-const char *settings_decode(struct settings *settings, json_t *flags);
+/* Returns the number, or SETTING_UNSET if `values` does not give it. */
+double settings_number_if_given(json_t *values, const char *key);
+
+/* A negative number unsets it. */
+void settings_set_number(json_t *values, const char *key, double number);
+
+/* Returns NULL if the value is valid, or else what it must be, for the caller to free. */
+char *setting_check(const struct setting *setting, json_t *value);
+
+/* Returns a new object with the default of each of the server's settings, or a deployment's. */
+json_t *settings_defaults(bool of_server);
+
+/* Checks each setting of `values` that `from` gives, and overwrites it with that. */
+void settings_merge(json_t *values, struct fields from);
+
+/* Makes `flags`, which came from `hotdesk deploy`, the flags of `settings`, after adding to it the
+ * ones that it leaves as they are. Returns NULL, or the key of a flag that it may not give. */
+const char *settings_override_flags(struct settings *settings, json_t *flags);
+
+/* Returns the table as a new JSON array, from which Python learns the keys of hotdesk.yaml. */
+json_t *settings_describe(void);
 
 static inline double setting_or(double setting, double otherwise)
 {

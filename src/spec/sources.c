@@ -15,12 +15,12 @@ json_t *sources_stamp(const char *path)
 const char *sources_find_change(json_t *sources)
 {
     const char *path;
-    json_t *then;
+    json_t *recorded;
 
-    json_object_foreach (sources, path, then) {
-        json_t *now = sources_stamp(path);
-        bool is_same = json_equal(now, then);
-        json_decref(now);
+    json_object_foreach (sources, path, recorded) {
+        json_t *present = sources_stamp(path);
+        bool is_same = json_equal(present, recorded);
+        json_decref(present);
         if (!is_same)
             return path;
     }

@@ -1,4 +1,4 @@
-/* Whether files are as they were when a Python process read them.
+/* Detects whether an app's files have changed since a Python process read them.
  *
  * `sources` is an object from a path to its stamp: the time of its last change and its size, as
  * python/hotdesk/environments/sources.py writes them. NULL has no files. */
@@ -7,8 +7,8 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-/* The stamp that the file has now. */
+/* Returns the file's present stamp, as a new string. It is empty if there is no such file. */
 json_t *sources_stamp(const char *path);
 
-/* The first path whose stamp differs, or NULL. It costs a stat() for each. */
+/* Returns the first path whose stamp has changed, or NULL. It costs a stat() for each. */
 const char *sources_find_change(json_t *sources);

@@ -1,8 +1,9 @@
-/* What to run, as the adapters describe it (python/hotdesk/spec/__init__.py), with the settings
- * applied. It is checked as it is read, since it comes from processes that run users' code.
+/* The spec: what to run, as the adapters describe it in python/hotdesk/spec/__init__.py, with the
+ * user's settings applied. It comes in two steps: a manifest lists the apps, and then the import of
+ * each app gives its description. Both are checked, since their senders run users' code.
  *
- * Strings and `json_t`s are borrowed from the messages, which each app keeps for itself. Functions
- * that return `char *` return NULL, or a message for the user that the caller frees. */
+ * Strings and `json_t`s are borrowed from those messages, which the spec keeps. Functions that
+ * return `char *` return NULL, or a message for the user that the caller frees. */
 #pragma once
 
 #include "policy/planner/grouping.h"
@@ -22,23 +23,27 @@ enum {
     SPEC_PREFIX_BYTES_MAX = 1024,
 };
 
-/* A GET route that the core answers. python/hotdesk/spec/__init__.py says what each kind means. */
+#define SPEC_SECONDS_MAX 1e12 /* Frameworks' users write such numbers for "never". */
+
+/* A GET route that the core answers. Python's `spec.Probe` says what each kind means. */
 struct spec_probe {
     const char *path, *body;
     enum spec_probe_kind { PROBE_ALIVE, PROBE_READY, PROBE_METRICS, PROBE_COUNTS, PROBE_OWN } kind;
 };
 
+/* How a deployment's processes are started. */
 struct spec_template {
-    json_t *json; /* What the rest is borrowed from. */
+    json_t *json; /* The object that the other fields are borrowed from. */
     const char *framework, *module;
     json_t *code, *env;
-    double cpus, gpus; /* Negative if undeclared. */
+    json_t *command;   /* A program and its arguments, to run in place of Python; or NULL. */
+    double cpus, gpus; /* For each replica. Negative if undeclared. */
 };
 
 struct spec_lane {
     uint32_t slots;
-    json_t *paths;  /* Strings. */
-    bool is_exempt; /* From `unfinished_max`. */
+    json_t *paths;  /* An array of strings. */
+    bool is_exempt; /* Its requests do not count towards `unfinished_max`. */
 };
 
 /* An error that the core answers itself. The body may have {placeholders}. */
@@ -52,82 +57,89 @@ struct spec_reply {
 enum spec_access_log { SPEC_LOG_OFF, SPEC_LOG_TEXT, SPEC_LOG_JSON };
 
 struct spec_deployment {
-    json_t *json;
+    json_t *json;          /* As the adapter described it. */
+    json_t *settings;      /* The value in force for each deployment setting of settings.h. */
+    json_t *user_settings; /* Only the values that hotdesk.yaml and the flags give. */
     const char *name;
     char *label;                     /* app/Deployment */
     struct plan_deployment *planned; /* Set by resources_add_to_plan(). */
+
     struct spec_template template;
-    uint32_t threads; /* Set by spec_finish(). */
-    struct spec_lane lanes[QUEUE_LANES_MAX];
-    unsigned lane_count;
+    uint32_t threads; /* The size of a replica's thread pools. Set by spec_finish(). */
     struct scaling scaling;
     struct grouping grouping;
     bool takes_any_gpu, is_pinned, shares_weights, auto_batches;
-    bool keeps_state;            /* See plan_resources. */
-    uint64_t gpu_bytes;          /* As declared, or 0. */
-    json_t *calls;               /* Names; see spec_find_callee(). */
-    const char *affinity_header; /* In lower case. */
-    uint32_t affinity_keys;      /* That a replica holds; 0 if requests have no affinity. */
-    uint32_t waiting_max, unfinished_max;
-    struct spec_reply overload_reply, timeout_reply;
-    uint64_t timeout_ns, drain_timeout_ns;
-    bool timeout_excludes_replies, timeout_excludes_calls;
-    bool cuts_streams; /* The drain timeout binds any leaving replica, not only at shutdown. */
-    bool repeatable;
-    uint64_t hang_timeout_ns;
+    bool keeps_state;                        /* Its replicas may be parked, but not evicted. */
+    uint64_t gpu_bytes;                      /* As declared, or 0. */
     uint64_t max_memory_bytes, max_requests; /* 0 for no limit. */
+    uint64_t hang_timeout_ns, drain_timeout_ns;
+    bool cuts_streams; /* The drain timeout applies to every drain, not only at shutdown. */
     uint32_t start_attempts;
-    enum spec_access_log access_log;
     double health_period_s;
     uint64_t health_timeout_ns;
-    const char *runtime_config; /* See runtime_config.h. It may be NULL. */
+    const char *runtime_config; /* See core/runtime_config.h. It may be NULL. */
+
+    struct spec_lane lanes[QUEUE_LANES_MAX];
+    unsigned lane_count;
+    json_t *calls;               /* The names of its callees; see spec_find_callee(). */
+    const char *affinity_header; /* In lower case. */
+    uint32_t affinity_keys;      /* How many a replica holds; 0 if requests have no affinity. */
+    uint32_t waiting_max, unfinished_max;
+    struct spec_reply overload_reply, timeout_reply;
+    uint64_t timeout_ns;
+    bool timeout_excludes_replies; /* A reply that has started may take any time. */
+    bool timeout_excludes_calls;   /* Calls from other deployments may take any time. */
+    bool repeatable;               /* Any request may be retried if its replica dies. */
+    enum spec_access_log access_log;
 };
 
 struct spec_app {
     const char *name;
-    uint64_t version; /* Tells its templates from those of its other versions. */
-    json_t *messages;
-    json_t *request;            /* All that decides what it is, other than its files and flags. */
-    json_t *flags;              /* See settings_encode(). */
-    const char *folder;         /* That its processes start in, or NULL for ours. */
-    struct spec_template guess; /* What to import it with. */
+    uint64_t version;   /* Distinguishes its templates from those of its other versions. */
+    json_t *messages;   /* Keeps alive what the app's fields borrow. */
+    json_t *inputs;     /* All that decides its description, other than its files and the flags. */
+    json_t *overrides;  /* See overrides.h. */
+    json_t *env;        /* The variables that hotdesk.yaml adds to each template's, or NULL. */
+    const char *folder; /* The working folder of its processes, or NULL for ours. */
+    struct spec_template guess; /* The template that the first import uses. */
+    uint32_t guessed_replicas;  /* How many are likely to share the cores at first. */
+    bool may_share_weights;     /* Some deployment has share_weights. */
     bool shares_module;         /* Another app comes from the same module. */
 
-    /* The rest is known once it has been imported. */
+    /* The rest is known once the app has been described. */
+    json_t *description;
     const char *route_prefix; /* NULL for no route, and "" for the root. */
     struct spec_deployment *deployments;
     size_t deployment_count;
     struct spec_probe *probes;
     size_t probe_count;
     bool refuses_other_origins;
-    json_t *sources;  /* See sources.h. */
-    json_t *snapshot; /* Its modules' text, for its later imports. */
-    json_t *description;
-    const char *fingerprint; /* Equal if the code is. */
+    json_t *sources;         /* See sources.h. */
+    json_t *snapshot;        /* The text of its modules, for replicas that start later. */
+    const char *fingerprint; /* A hash of its code. */
 };
 
 struct spec {
-    const char *host;
-    uint16_t port;
-    uint64_t keep_alive_ns;
-    bool opens_early; /* The port opens, and holds requests, while replicas start. */
-    struct spec_reply not_found_reply;
-    uint64_t body_bytes_max;
-    const char *api_key_file;    /* Or NULL. */
-    const char *allowed_origins; /* With commas between them. It may be empty. */
-    const char *admin_host;
-    int admin_port;      /* Negative unless the user chose it. */
-    uint16_t agent_port; /* Or 0. */
-    bool logs_json;
+    json_t *manifest;
+    json_t *settings; /* The value in force for each server setting of settings.h. */
 
+    const char *host, *admin_host;
+    uint16_t port;
+    int admin_port;              /* Negative unless the user chose it. */
+    uint16_t agent_port;         /* 0 for none. */
+    const char *api_key_file;    /* NULL for none. */
+    const char *allowed_origins; /* Separated by commas. It may be empty. */
+    uint64_t keep_alive_ns, body_bytes_max;
+    struct spec_reply not_found_reply;
+    bool opens_early; /* The port opens, and holds requests, while replicas start. */
+    bool logs_json;
     double cores;
     uint64_t memory_bytes; /* 0 unless the user set it. */
     uint64_t max_wait_ns;
 
     struct spec_app *apps;
     size_t app_count;
-    bool is_file; /* It lists all the apps that files are to have put there. */
-    json_t *manifest;
+    bool is_file; /* A config file lists the apps, so those of an earlier file are removed. */
 };
 
 /* Declares `item`. It is two loops, so `break` leaves only the present app. */
@@ -139,20 +151,25 @@ struct spec {
              item++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* In this order, the last two for each app. After an error, spec_fini() is still due. */
+/* Reads the server's settings and the list of apps, with any description that the manifest has for
+ * an app that needs no import. Call spec_fini() even after an error. */
 char *spec_read_manifest(struct spec *spec, json_t *manifest, const struct settings *settings);
+
+/* Replaces the app's guessed template, when the first adapter turned out to be the wrong one. */
 char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings);
+
+/* Reads the app's description, unless it has one. */
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
 
-/* Once every app has been read: checks them against each other, and shares out the cores. */
+/* Checks the described apps against each other, in quadratic time, and shares out the cores. */
 char *spec_finish(struct spec *spec);
 
 void spec_fini(struct spec *spec);
 
-/* Leaves it zeroed, as an app is that has been moved out of its spec. */
+/* Frees and zeroes the app. An app that has been moved out of its spec is zeroed too. */
 void spec_app_fini(struct spec_app *app);
 
-/* Checks that the two can be in one server. */
+/* Checks that two apps can be in one server: that they share no name and no route. */
 char *spec_check_conflict(const struct spec_app *earlier, const struct spec_app *app);
 
 static inline bool spec_has_same_route(const struct spec_app *app, const struct spec_app *other)
@@ -162,19 +179,19 @@ static inline bool spec_has_same_route(const struct spec_app *app, const struct 
                : app->route_prefix == other->route_prefix;
 }
 
-/* The deployment that an item of `caller->calls` names. A callee comes after its callers in their
- * app, so calls cannot form a circle. It is NULL only while the spec is being read. */
+/* Returns the deployment that an item of `caller->calls` names; never NULL once the app has been
+ * read. A callee comes after its callers in their app, so calls cannot form a cycle. */
 const struct spec_deployment *spec_find_callee(const struct spec_app *app,
                                                const struct spec_deployment *caller, json_t *name);
 
-/* How many it has when the server starts, in whole processes. */
+/* Returns how many replicas the deployment starts with, rounded to whole processes. */
 static inline uint32_t spec_first_replicas(const struct spec_deployment *deployment)
 {
     const struct grouping *grouping = &deployment->grouping;
     return grouping_count_replicas(grouping, scaling_first_count(&grouping->scaling));
 }
 
-/* The route prefix as people write it. */
+/* Returns the route prefix as people write it, with "/" for the root. */
 static inline const char *spec_route(const struct spec_app *app)
 {
     return app->route_prefix && !*app->route_prefix ? "/" : app->route_prefix;

@@ -5,7 +5,9 @@ It is made in two steps. Reading a target gives a `Manifest` and runs no user co
 stays on as the template of every deployment whose `Template` turns out to equal its own, so a
 good guess in the manifest saves a second import, and a bad one costs only time.
 
-`src/spec/spec.c` reads these, and enforces their limits.
+`src/spec` reads these, and enforces their limits. A field of `Http`, `Scaling` or `Deployment` that
+is named as a row of `src/spec/settings.c` is the framework's value for that setting. None leaves
+the row's default, and hotdesk.yaml and the flags beat both.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +16,6 @@ from typing import Any, Literal
 VERSION = 1
 
 REPLICAS_MAX = 1024
-MEMBERS_MAX = 64
 SLOTS_MAX = 65535
 # Requests in one handler at once under `auto_batch`, and rows in one of its batches.
 TURNS_MAX = 32
@@ -42,6 +43,7 @@ class Template:
     env: dict[str, str] = field(default_factory=dict)
     cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
     gpus: float | None = None  # For each replica; 0 hides them all. None: undeclared.
+    command: list[str] | None = None  # A program to run as the replica, in place of Python.
     replicas: int = 1  # Only in a guess: how many are likely to share the cores at first.
 
 
@@ -68,7 +70,7 @@ _OVERLOAD = Reply(
 
 @dataclass(kw_only=True)
 class Http:
-    """None leaves a setting at hotdesk's default. Flags beat both."""
+    """How the framework's own server would listen."""
 
     host: str | None = None
     port: int | None = None
@@ -79,33 +81,30 @@ class Http:
 
 
 @dataclass(kw_only=True)
-class Machine:
-    """None leaves a setting at hotdesk's default. Flags beat both."""
+class Override:
+    """Settings that hotdesk.yaml gives to one deployment of an app, or to all."""
 
-    cpus: float | None = None
-    memory_bytes: int | None = None
-    max_wait_s: float | None = None
-    admin_host: str | None = None
-    admin_port: int | None = None
-    agent_port: int | None = None
-    max_body_bytes: int | None = None
-    api_key_file: str | None = None  # Absolute.
-    allowed_origins: str | None = None  # With commas between them.
-    log_format: str | None = None
+    deployment: str | None
+    place: str  # `file:line`, for the core's errors and warnings.
+    settings: dict[str, Any]
 
 
 @dataclass(kw_only=True)
 class AppManifest:
     name: str
     template: Template
+    description: "App | None" = None  # For an app that needs no import to be described.
+    # These two come from hotdesk.yaml. The core adds `env` to each of the app's templates.
+    env: dict[str, str] = field(default_factory=dict)
+    overrides: list[Override] = field(default_factory=list)  # A later one beats an earlier one.
 
 
 @dataclass(kw_only=True)
 class Manifest:
     apps: list[AppManifest]
     http: Http = field(default_factory=Http)
-    machine: Machine = field(default_factory=Machine)
-    # Whether a config file lists these apps. Those that an earlier one listed are then removed.
+    settings: dict[str, Any] = field(default_factory=dict)  # The server's, from hotdesk.yaml.
+    # Whether a config file lists these apps. Those that an earlier file listed are then removed.
     is_file: bool = False
 
 
@@ -115,9 +114,9 @@ class Lane:
 
     slots: int  # How many of them one replica may have unfinished.
     paths: list[str] = field(default_factory=list)  # Exact, and below the app's route prefix.
-    # Its code runs through `auto_batch.call`, so with that on it gets at least TURNS_MAX slots.
+    # Whether `auto_batch` can batch the lane's code. The lane then gets at least TURNS_MAX slots.
     takes_turns: bool = False
-    is_exempt: bool = False  # From `max_unfinished_requests`, as health probes should be.
+    is_exempt: bool = False  # `max_unfinished_requests` does not apply, as for health probes.
 
 
 @dataclass(kw_only=True)
@@ -128,9 +127,9 @@ class Scaling:
     max_replicas: int = 1
     raisable: bool = False  # `--max-replicas` may raise the maximum even if it equals the minimum.
     initial_replicas: int | None = None
-    target_ongoing_requests: float = 2
-    upscale_delay_s: float = 30
-    downscale_delay_s: float | None = None  # None: 600 s awake, and a day parked.
+    target_ongoing_requests: float | None = None
+    upscale_delay_s: float | None = None
+    downscale_delay_s: float | None = None
     downscale_to_zero_delay_s: float | None = None
     look_back_period_s: float = 30
     aggregation: Literal["mean", "max", "min"] = "mean"
@@ -144,18 +143,12 @@ class Deployment:
     template: Template
     lanes: list[Lane]
     scaling: Scaling = field(default_factory=Scaling)
-    # Where `template.gpus` is None: sit on one GPU if there is any. Otherwise such a deployment
-    # sees them all, and what it puts there counts as another program's.
+    # If `template.gpus` is None, whether a replica gets a seat on one GPU where there is any.
+    # Otherwise it sees all GPUs, and what it puts there counts as another program's.
     takes_any_gpu: bool = False
-    gpu_memory_bytes: int | None = None  # On each GPU, in place of what is measured.
-    pinned: bool = False
-    # Whether a replica may be stopped for another deployment. None: unless the count is fixed.
     evictable: bool | None = None
-    replicas_per_process: int = 1
-    # Why there cannot be several, and the remedy; None if there can.
+    # Why `replicas_per_process` cannot be used, and the remedy; None if it can.
     one_per_process_because: str | None = None
-    share_weights: bool = False  # Fork after the constructor.
-    auto_batch: bool = False
     calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
     # Requests with the same value in this header, and calls with the same `affinity`, favour the
     # replicas that have that among the last `affinity_keys` which they served.
@@ -163,24 +156,19 @@ class Deployment:
     affinity_keys: int = 0
     max_queued_requests: int | None = None
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
-    overload_reply: Reply = _OVERLOAD  # Beyond either limit.
+    overload_reply: Reply = _OVERLOAD  # For a request beyond either of those limits.
     request_timeout_s: float | None = None
     timeout_excludes_replies: bool = False  # Once a reply has started, it may take any time.
-    timeout_excludes_calls: bool = False  # The timeout is for HTTP alone, unless a flag sets it.
+    timeout_excludes_calls: bool = False  # The timeout is for HTTP alone, unless the user sets it.
     timeout_reply: Reply = _TIMEOUT  # {seconds} gives 5, and {float_seconds} gives 5.0.
-    repeatable: bool = False  # Every request may run again if its replica dies, not only GETs.
+    retries: int | None = None
     start_attempts: int = 1  # Failed constructors in a row before the deployment has failed.
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
-    drain_timeout_s: float = 30
-    cuts_streams: bool = False  # The user set the drain timeout, so it binds any leaving replica.
-    hang_timeout_s: float = 3600
-    max_memory_bytes: int | None = None  # A replica that passes either of these is replaced.
-    max_requests: int | None = None
-    access_log: Literal["text", "json", "off"] = "text"
-    runtime_config: str | None = (
-        None  # Settings that running replicas can take; see `Service.configure`.
-    )
+    drain_timeout_s: float | None = None
+    cuts_streams: bool = False  # The user chose the drain timeout, so it applies to every drain.
+    access_log: Literal["text", "json", "off"] | None = None
+    runtime_config: str | None = None  # What running replicas can take; see `Service.configure`.
 
 
 @dataclass(kw_only=True)
@@ -201,7 +189,8 @@ class App:
     route_prefix: str | None  # None: not reachable by HTTP.
     deployments: list[Deployment]  # The first one takes the app's HTTP requests.
     probes: list[Probe] = field(default_factory=list)
-    # Its routes are ours, so it cannot itself keep web pages from a loopback port that has no key.
+    # Whether the core keeps web pages from calling the app on a loopback port that has no key.
+    # For apps whose routes hotdesk provides, since the user's code cannot do that itself.
     refuses_other_origins: bool = False
     # Stands for the templates' `code`, less what the rest of this spec says too. An update that
     # leaves it and the app's files as they are need not restart a replica. None: all of `code`.

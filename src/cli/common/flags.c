@@ -1,14 +1,16 @@
 #include "cli/common/flags.h"
 
 #include "base/alloc.h"
+#include "base/edit_distance.h"
 #include "base/log.h"
 #include "base/units.h"
 
+#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { HELP_COLUMN = 30, NAME_BYTES_MAX = 64 };
+enum { HELP_COLUMN = 30 };
 
 _Noreturn void flags_refuse(const struct usage *usage, const char *format, ...)
 {
@@ -36,32 +38,14 @@ _Noreturn static void print_help(const struct usage *usage)
     exit(EXIT_SUCCESS);
 }
 
-/* Levenshtein's distance. `known` is shorter than NAME_BYTES_MAX. */
-static uint64_t count_edits(struct bytes typed, const char *known)
-{
-    size_t size = strlen(known);
-    uint64_t row[NAME_BYTES_MAX] = {0};
-
-    for (size_t j = 0; j <= size; j++)
-        row[j] = j;
-    for (size_t i = 0; i < typed.size; i++) {
-        uint64_t diagonal = row[0]++;
-        for (size_t j = 0; j < size; j++) {
-            uint64_t changed = diagonal + (typed.data[i] != known[j]);
-            diagonal = row[j + 1];
-            row[j + 1] = units_min(changed, units_min(row[j], row[j + 1]) + 1);
-        }
-    }
-    return row[size];
-}
-
+/* Returns the flag, or exits after suggesting the nearest name. */
 static const struct flag *find_flag(const struct usage *usage, struct bytes name)
 {
     const struct flag *nearest = NULL;
     uint64_t fewest = name.size / 3 + 1;
 
     for (const struct flag *flag = usage->flags; flag < usage->flags + usage->flag_count; flag++) {
-        uint64_t edits = flag->name ? count_edits(name, flag->name) : UINT64_MAX;
+        uint64_t edits = flag->name ? edit_distance(name, bytes_from(flag->name)) : UINT64_MAX;
         if (edits == 0)
             return flag;
         if (edits < fewest) {
@@ -100,10 +84,30 @@ static double parse_number(const struct usage *usage, const struct flag *flag, c
     return number;
 }
 
-static void add_to_list(struct flag_list *list, const char *value)
+/* `value` is NULL for a switch. */
+static void store(const struct usage *usage, const struct flag *flag, const char *value)
 {
-    list->items = (const char **)alloc_resize((void *)list->items, ++list->count * sizeof value);
-    list->items[list->count - 1] = value;
+    bool is_number = flag->kind >= FLAG_INTEGER;
+    double number = is_number ? parse_number(usage, flag, value) : 0;
+
+    if (flag->key) {
+        /* A path need not be UTF-8. */
+        json_t *json = is_number ? json_real(number)
+                       : value   ? json_string_nocheck(value)
+                                 : json_true();
+        json_object_set_new(flag->to, flag->key, json);
+    } else if (is_number) {
+        *(double *)flag->to = number;
+    } else if (flag->kind == FLAG_SWITCH) {
+        *(bool *)flag->to = true;
+    } else if (flag->kind == FLAG_TEXT) {
+        *(const char **)flag->to = value;
+    } else {
+        struct flag_list *list = flag->to;
+        list->items =
+            (const char **)alloc_resize((void *)list->items, ++list->count * sizeof value);
+        list->items[list->count - 1] = value;
+    }
 }
 
 int flags_parse(const struct usage *usage, int count, char **words)
@@ -111,7 +115,7 @@ int flags_parse(const struct usage *usage, int count, char **words)
     int operands = 0;
 
     for (size_t i = 0; i < usage->flag_count; i++)
-        if (usage->flags[i].kind >= FLAG_INTEGER)
+        if (usage->flags[i].kind >= FLAG_INTEGER && !usage->flags[i].key)
             *(double *)usage->flags[i].to = -1;
     for (int i = 0; i < count; i++) {
         if (words[i][0] != '-' || !words[i][1]) {
@@ -126,18 +130,13 @@ int flags_parse(const struct usage *usage, int count, char **words)
         if (flag->kind == FLAG_SWITCH) {
             if (equals)
                 flags_refuse(usage, "%s takes no value", flag->name);
-            *(bool *)flag->to = true;
+            store(usage, flag, NULL);
             continue;
         }
         const char *value = equals ? equals + 1 : ++i < count ? words[i] : "";
         if (!*value || (!equals && !strncmp(value, "--", 2)))
             flags_refuse(usage, "%s needs a value: %s", flag->name, flag->placeholder);
-        if (flag->kind == FLAG_TEXT)
-            *(const char **)flag->to = value;
-        else if (flag->kind == FLAG_LIST)
-            add_to_list(flag->to, value);
-        else
-            *(double *)flag->to = parse_number(usage, flag, value);
+        store(usage, flag, value);
     }
     return operands;
 }

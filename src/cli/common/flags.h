@@ -10,12 +10,13 @@
 
 enum { EXIT_USAGE = 2 };
 
+/* The kind of a flag decides what its `to` points at. */
 enum flag_kind {
-    FLAG_HEADING, /* Only a line of the help, in `help`. */
-    FLAG_SWITCH,  /* `to` is a bool, */
-    FLAG_TEXT,    /* a const char *, */
-    FLAG_LIST,    /* a zeroed struct flag_list, */
-    FLAG_INTEGER, /* or, for the rest, a double, which is -1 if the flag is not given. */
+    FLAG_HEADING, /* Nothing: `help` is a heading of the help. */
+    FLAG_SWITCH,  /* A bool. */
+    FLAG_TEXT,    /* A const char *. */
+    FLAG_LIST,    /* A zeroed struct flag_list. */
+    FLAG_INTEGER, /* For this and the rest, a double, which is -1 if the flag is not given. */
     FLAG_NUMBER,
     FLAG_SIZE,
 };
@@ -32,7 +33,8 @@ struct flag {
     const char *placeholder;
     void *to;
     const char *help;
-    double low, high; /* A size has only `low`, and may be 0 all the same. */
+    double low, high; /* A size has only `low`, and may also be 0. */
+    const char *key;  /* If set, `to` is a JSON object, which gets the value under this key. */
 };
 
 struct usage {
@@ -41,7 +43,7 @@ struct usage {
     const char *about;
     const struct flag *flags;
     size_t flag_count;
-    /* Optional. It may refuse the flag with better advice than the nearest name. */
+    /* May be NULL. Refuses an unknown flag, if it has better advice than the nearest name. */
     void (*on_unknown_flag)(const struct usage *usage, struct bytes name);
 };
 
@@ -49,5 +51,6 @@ struct usage {
  * after printing the help, or an error. */
 int flags_parse(const struct usage *usage, int count, char **words);
 
+/* Logs a mistake on the command line, and exits with EXIT_USAGE. */
 _Noreturn void flags_refuse(const struct usage *usage, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

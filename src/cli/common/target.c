@@ -1,7 +1,7 @@
 #include "cli/common/target.h"
 
 #include "base/alloc.h"
-#include "base/bytes.h"
+#include "base/buffer.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/common/script.h"
@@ -45,7 +45,7 @@ static void read_operands(struct settings *settings, const struct usage *usage, 
     }
 }
 
-/* What people bring along from `uvicorn` and `serve run`. */
+/* Refuses a flag of `uvicorn` or `serve run`, and says what to use instead. */
 static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
 {
     static const char *const remedies[][2] = {
@@ -72,150 +72,96 @@ static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
             flags_refuse(usage, "there is no flag %s. %s", remedies[i][0], remedies[i][1]);
 }
 
-/* What holds for a whole server cannot be deployed. A heading of only such flags is named too. */
-static bool is_the_servers(struct bytes name)
+/* `deploy` has a --port of its own, which chooses the server. */
+static void refuse_server_flags(const struct usage *usage, int count, char **words)
 {
-    static const char *const names[] = {
-        "Where it listens", "--host",         "--port",
-        "--admin-host",     "--admin-port",   "--agent-port",
-        "What it may use",  "--cpus",         "--memory",
-        "--no-gpu",         "--no-fork",      "--max-body-size",
-        "--log-format",     "--api-key-file", "--allowed-origins",
-    };
-
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (bytes_equal(name, bytes_from(names[i])))
-            return true;
-    return false;
-}
-
-static void keep_only_deployable(struct usage *usage, struct flag *flags, size_t shared_count,
-                                 int count, char **words)
-{
-    size_t kept = 0;
-
-    for (size_t i = 0; i < usage->flag_count; i++)
-        if (i >= shared_count ||
-            !is_the_servers(bytes_from(flags[i].name ? flags[i].name : flags[i].help)))
-            flags[kept++] = flags[i];
-    usage->flag_count = kept;
     for (int i = 0; i < count && strcmp(words[i], "--") != 0; i++) {
         struct bytes name = bytes_before(bytes_from(words[i]), '=');
-        if (words[i][0] == '-' && is_the_servers(name) && !bytes_equal(name, BYTES("--port")))
-            flags_refuse(usage, "%.*s cannot change while a server runs. Give it to `hotdesk run`",
-                         BYTES_ARGS(name));
+        for (const struct setting *setting = settings_table; setting->key; setting++)
+            if (setting->scope == SETTING_OF_SERVER && setting->flag &&
+                bytes_equal(name, bytes_from(setting->flag)) && !bytes_equal(name, BYTES("--port")))
+                flags_refuse(usage,
+                             "%s cannot change while a server runs. Give it to `hotdesk run`",
+                             setting->flag);
     }
 }
 
-/* Returns the flags of every such command and then `extras`, for the caller to free. */
-static struct flag *list_flags(struct settings *settings, const struct flag *extras,
-                               size_t extra_count, size_t *flag_count)
+static void add_flags(struct buffer *list, const struct flag *flags, size_t count)
 {
-    /* clang-format off */
-    const struct flag shared[] = {
-        {FLAG_HEADING, .help = "Where it listens"},
-        {FLAG_TEXT, "--host", "ADDRESS", &settings->host,
-         "127.0.0.1, unless a config file says otherwise"},
-        {FLAG_INTEGER, "--port", "N", &settings->port,
-         "8000; BentoML 3000, Hugging Face 5000; 0 picks a free one", 0, 65535},
-        {FLAG_TEXT, "--admin-host", "ADDRESS", &settings->admin_host,
-         "for /status, /explain and /metrics (127.0.0.1)"},
-        {FLAG_INTEGER, "--admin-port", "N", &settings->admin_port,
-         "8265, or a free one if that is taken", 0, 65535},
-        {FLAG_INTEGER, "--agent-port", "N", &settings->agent_port,
-         "answer HAProxy's agent check here, on --host (0: nowhere)", 0, 65535},
-        {FLAG_TEXT, "--api-key-file", "FILE", &settings->api_key_file,
-         "answer 401 unless a request has a key from this file"},
-        {FLAG_TEXT, "--allowed-origins", "URL,...", &settings->allowed_origins,
-         "web pages that may call a handler or a model on loopback"},
+    buffer_add(list, (struct bytes){(const char *)flags, count * sizeof *flags});
+}
 
-        {FLAG_HEADING, .help = "What it runs"},
-        {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,
-         "where to look for modules first (.)"},
-        {FLAG_TEXT, "--name", "NAME", &settings->name,
-         "the app's name"},
-        {FLAG_TEXT, "--route-prefix", "PATH", &settings->route_prefix,
-         "serve the app below this path (/)"},
-
-        {FLAG_HEADING, .help = "What it may use"},
-        {FLAG_NUMBER, "--cpus", "N", &settings->cpus,
-         "cores to share out (all that this process may use)", 0.01, 1e5},
-        {FLAG_SIZE, "--memory", "SIZE", &settings->memory_bytes,
-         "host memory (the cgroup's limit, or what is available)", 1e6},
-        {FLAG_SWITCH, "--no-gpu", NULL, &settings->no_gpu,
-         "hide every GPU, and run apps that ask for one on the CPU"},
-
-        {FLAG_HEADING, .help = "Replicas, for every deployment"},
-        {FLAG_INTEGER, "--replicas", "N", &settings->replicas,
-         "run exactly this many"},
-        {FLAG_INTEGER, "--max-replicas", "N", &settings->max_replicas,
-         "let whatever scales have this many, and lower a fixed count to it"},
-        {FLAG_INTEGER, "--replicas-per-process", "N", &settings->replicas_per_process,
-         "run this many as threads of one process (1)"},
-        {FLAG_NUMBER, "--num-cpus", "N", &settings->num_cpus,
-         "cores for each, which size its thread pools"},
-        {FLAG_NUMBER, "--num-gpus", "N", &settings->num_gpus,
-         "GPUs for each, such as 0.5, unless its deployment has none"},
-        {FLAG_SIZE, "--max-memory", "SIZE", &settings->max_memory_bytes,
-         "replace a replica that has grown past this", 1e6},
-        {FLAG_INTEGER, "--max-requests", "N", &settings->max_requests,
-         "replace a replica after this many requests"},
-        {FLAG_NUMBER, "--hang-timeout", "SECONDS", &settings->hang_timeout_s,
-         "replace a replica that is stuck for this long (3600)"},
-        {FLAG_SWITCH, "--no-fork", NULL, &settings->no_fork,
-         "start each replica as a fresh process"},
-        {FLAG_SWITCH, "--share-weights", NULL, &settings->share_weights,
-         "run the constructor once, and fork replicas after it"},
-
-        {FLAG_HEADING, .help = "Requests, for every deployment"},
-        {FLAG_INTEGER, "--max-ongoing-requests", "N", &settings->max_ongoing_requests,
-         "how many one replica runs at once"},
-        {FLAG_SWITCH, "--auto-batch", NULL, &settings->auto_batch,
-         "merge concurrent calls of a transformers model into batches"},
-        {FLAG_INTEGER, "--max-queued-requests", "N", &settings->max_queued_requests,
-         "answer 503 when this many are waiting (what the server can hold)"},
-        {FLAG_NUMBER, "--request-timeout", "SECONDS", &settings->request_timeout_s,
-         "answer 408 after this long (no limit)"},
-        {FLAG_INTEGER, "--retries", "0|1", &settings->retries,
-         "1 repeats any request whose replica dies, not only a GET"},
-        {FLAG_NUMBER, "--drain-timeout", "SECONDS", &settings->drain_timeout_s,
-         "how long work gets at a stop (30; Serve 20); if given, streams too"},
-        {FLAG_SIZE, "--max-body-size", "SIZE", &settings->body_bytes_max,
-         "answer 413 to a larger body (1GiB)"},
-
-        {FLAG_HEADING, .help = "Output"},
-        {FLAG_SWITCH, "--no-access-log", NULL, &settings->no_access_log,
-         "do not print a line for each request"},
-        {FLAG_TEXT, "--log-format", "text|json", &settings->log_format,
-         "of the server's lines, the access log, and your Python code's"},
+/* Adds a flag for each row of the settings table that has one, under the table's headings. */
+static void add_setting_flags(struct buffer *list, json_t *values, bool with_server)
+{
+    static const enum flag_kind kinds[] = {
+        [SETTING_BOOL] = FLAG_SWITCH,   [SETTING_INTEGER] = FLAG_INTEGER,
+        [SETTING_NUMBER] = FLAG_NUMBER, [SETTING_SECONDS] = FLAG_NUMBER,
+        [SETTING_GPUS] = FLAG_NUMBER,   [SETTING_SIZE] = FLAG_SIZE,
     };
-    /* clang-format on */
-    *flag_count = COUNT_OF(shared) + extra_count;
-    struct flag *flags = alloc_zeroed(*flag_count, sizeof *flags);
+    const char *heading = NULL;
 
-    for (size_t i = 0; i < *flag_count; i++) {
-        flags[i] = i < COUNT_OF(shared) ? shared[i] : extras[i - COUNT_OF(shared)];
-        settings_find_range(settings, flags[i].to, &flags[i].low, &flags[i].high);
+    for (const struct setting *row = settings_table; row->key; row++) {
+        heading = row->heading ? row->heading : heading;
+        if (!row->flag || (row->scope == SETTING_OF_SERVER && !with_server))
+            continue;
+        if (heading)
+            add_flags(list, &(struct flag){FLAG_HEADING, .help = heading}, 1);
+        heading = NULL;
+        enum flag_kind kind = row->type < COUNT_OF(kinds) ? kinds[row->type] : FLAG_TEXT;
+        add_flags(list,
+                  &(struct flag){kind, row->flag, row->placeholder, values, row->help, row->low,
+                                 row->high, row->key},
+                  1);
     }
-    return flags;
+}
+
+/* Checks what the parser of flags does not know of: the form of a text or of a count of GPUs. */
+static void check_setting_flags(const struct usage *usage, json_t *values)
+{
+    for (const struct setting *setting = settings_table; setting->key; setting++) {
+        json_t *value = json_object_get(values, setting->key);
+        char *requirement = value ? setting_check(setting, value) : NULL;
+        if (requirement && json_is_string(value))
+            flags_refuse(usage, "%s takes %s, not \"%s\"", setting->flag, requirement,
+                         json_string_value(value));
+        if (requirement)
+            flags_refuse(usage, "%s takes %s, not %g", setting->flag, requirement,
+                         json_number_value(value));
+    }
 }
 
 void target_parse(struct settings *settings, const char *command, const char *about,
                   const struct flag *extras, size_t extra_count, int count, char **words)
 {
-    size_t flag_count;
-    struct flag *flags = list_flags(settings, extras, extra_count, &flag_count);
+    const struct flag target_flags[] = {
+        {FLAG_HEADING, .help = "What it runs"},
+        {FLAG_TEXT, "--app-dir", "FOLDER", &settings->app_dir,
+         "where to look for modules first (.)"},
+        {FLAG_TEXT, "--name", "NAME", &settings->name, "the app's name"},
+        {FLAG_TEXT, "--route-prefix", "PATH", &settings->route_prefix,
+         "serve the app below this path (/)"},
+    };
+    bool is_deploy = !strcmp(command, "deploy");
+    struct buffer flags = {0};
     char *text = alloc_format("%s\n\n%s", about, targets);
-    struct usage usage = {command,    "TARGET [key=value ...]", text, flags,
-                          flag_count, refuse_foreign_flag};
 
-    if (!strcmp(command, "deploy"))
-        keep_only_deployable(&usage, flags, flag_count - extra_count, count, words);
+    settings->flags = json_object();
+    add_flags(&flags, target_flags, COUNT_OF(target_flags));
+    add_setting_flags(&flags, settings->flags, !is_deploy);
+    add_flags(&flags, extras, extra_count);
+    struct usage usage = {command,
+                          "TARGET [key=value ...]",
+                          text,
+                          (const struct flag *)flags.memory,
+                          buffer_size(&flags) / sizeof(struct flag),
+                          refuse_foreign_flag};
+
+    if (is_deploy)
+        refuse_server_flags(&usage, count, words);
     script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
-    const char *format = settings->log_format;
-    if (format && strcmp(format, "text") != 0 && strcmp(format, "json") != 0)
-        flags_refuse(&usage, "--log-format takes text or json, not \"%s\"", format);
+    check_setting_flags(&usage, settings->flags);
     free(text);
-    free(flags);
+    buffer_fini(&flags);
 }

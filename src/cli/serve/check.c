@@ -2,21 +2,20 @@
 #include "base/log.h"
 #include "cli/common/commands.h"
 #include "cli/common/preview.h"
-#include "cli/common/text_table.h"
 #include "cli/common/target.h"
+#include "cli/common/text_table.h"
 #include "core/resources.h"
 #include "http/keys.h"
 
 #include <stdlib.h>
 
-/* Requests that a framework treats specially have the last lane, so its limit is the telling one.
- */
+/* Returns the slots of the last lane, which is where a framework puts its inference requests. */
 static uint32_t max_ongoing(const struct spec_deployment *deployment)
 {
     return deployment->lanes[deployment->lane_count - 1].slots;
 }
 
-/* 0 also for one that sees the GPUs without having a seat. */
+/* Returns the GPUs of a replica: 0 also if it can see the GPUs but has no seat on one. */
 static double gpus_of(const struct spec_deployment *deployment)
 {
     const struct plan_resources *resources = &deployment->planned->resources;
@@ -57,7 +56,7 @@ static void print_json(const struct spec *spec, FILE *out)
     json_decref(all);
 }
 
-/* Such as "1 to 4", or "10 (5 a process)". */
+/* Adds a cell such as "1 to 4", or "10 (5 a process)". */
 static void add_counts(struct text_table *table, const struct grouping *grouping)
 {
     uint32_t low = grouping_count_replicas(grouping, grouping->scaling.min_replicas);
@@ -95,8 +94,9 @@ static void print_table(const struct spec *spec, FILE *out)
     text_table_print(&table, out);
 }
 
-/* Configs are often checked on a laptop, so having no GPU at all is only a warning. */
-static bool check_room(struct loader *loader, struct spec *spec)
+/* Checks that the apps fit the GPUs. Configs are often checked on a laptop, so having no GPU at
+ * all is only a warning. */
+static bool check_gpus(struct loader *loader, struct spec *spec)
 {
     const struct spec_app **apps =
         (const struct spec_app **)alloc_zeroed(spec->app_count, sizeof(void *));
@@ -106,35 +106,37 @@ static bool check_room(struct loader *loader, struct spec *spec)
         resources_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
     }
     char *error = resources_check(apps, spec->app_count, &loader->gpus);
-    bool is_sound = !error || !loader->gpus.count;
+    bool is_valid = !error || !loader->gpus.count;
 
-    if (error)
-        (is_sound ? log_warning : log_error)("%s", error);
+    if (!is_valid)
+        log_error("%s", error);
+    else if (error)
+        log_warning("%s", error);
     free(error);
     free((void *)apps);
-    return is_sound;
+    return is_valid;
 }
 
 static bool check_keys(const char *path)
 {
     struct keys keys = {0};
     char *error = path ? keys_read(&keys, path) : NULL;
-    bool is_sound = !error;
+    bool is_valid = !error;
 
     if (error)
         log_error("%s", error);
     free(error);
     keys_fini(&keys);
-    return is_sound;
+    return is_valid;
 }
 
 static bool print(struct load *load, FILE *out, void *as_json)
 {
-    bool is_sound = check_keys(load->spec.api_key_file) && check_room(load->loader, &load->spec);
+    bool is_valid = check_keys(load->spec.api_key_file) && check_gpus(load->loader, &load->spec);
 
-    if (is_sound)
+    if (is_valid)
         (*(bool *)as_json ? print_json : print_table)(&load->spec, out);
-    return is_sound;
+    return is_valid;
 }
 
 int command_check(int count, char **words)

@@ -10,27 +10,27 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Returns NULL after logging why. */
-static json_t *make_order(const struct settings *settings, bool restarts)
+/* Returns the body of the update request, or NULL after logging why. */
+static json_t *make_request(const struct settings *settings, bool restarts)
 {
     char *folder = realpath(".", NULL);
     const char *given = settings->app_dir ? settings->app_dir : ".";
     char *app_dir = folder ? realpath(given, NULL) : NULL;
-    json_t *order = NULL;
+    json_t *request = NULL;
 
     if (app_dir)
-        order = json_pack("{ss sO ss ss* ss* ss* so sb}", "target", settings->target, "arguments",
-                          settings->arguments, "folder", folder, "app_dir",
-                          settings->app_dir ? app_dir : NULL, "name", settings->name,
-                          "route_prefix", settings->route_prefix, "flags",
-                          settings_encode(settings), "restart", restarts);
+        request =
+            json_pack("{ss sO ss ss* ss* ss* sO sb}", "target", settings->target, "arguments",
+                      settings->arguments, "folder", folder, "app_dir",
+                      settings->app_dir ? app_dir : NULL, "name", settings->name, "route_prefix",
+                      settings->route_prefix, "flags", settings->flags, "restart", restarts);
     if (!app_dir)
         log_error("cannot use the folder %s: %s. Check --app-dir", given, strerror(errno));
-    else if (!order)
+    else if (!request)
         log_error("the target, a flag or the folder's path is not UTF-8. Rename it");
     free(folder);
     free(app_dir);
-    return order;
+    return request;
 }
 
 static void print_result(json_t *result)
@@ -66,14 +66,14 @@ int command_deploy(int count, char **words)
         "does not. The flags of `hotdesk run` for every deployment still hold.",
         extras, COUNT_OF(extras), count, words);
 
-    json_t *order = make_order(&settings, restarts);
-    char *socket = order ? client_find_socket(port) : NULL;
-    json_t *result = socket ? client_post(socket, "/deploy", order) : NULL;
+    json_t *request = make_request(&settings, restarts);
+    char *socket = request ? client_find_socket(port) : NULL;
+    json_t *result = socket ? client_post(socket, "/deploy", request) : NULL;
     int status = result ? EXIT_SUCCESS : EXIT_FAILURE;
 
     print_result(result);
     json_decref(result);
-    json_decref(order);
+    json_decref(request);
     settings_fini(&settings);
     free(socket);
     return status;

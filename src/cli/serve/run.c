@@ -21,7 +21,7 @@ int command_run(int count, char **words)
         "Serves TARGET in the foreground. Ctrl-C or SIGTERM lets requests finish and then\n"
         "stops; a second one stops at once.",
         flags, COUNT_OF(flags), count, words);
-    if (settings.log_format && !strcmp(settings.log_format, "json"))
+    if (!strcmp(settings_text(settings.flags, "log_format"), "json"))
         log_use_json(); /* From the first line on. A config file takes a while to read. */
     script_follow_parent();
     int status = server_run(&settings);

@@ -8,32 +8,32 @@
 
 static bool stop_server(const char *socket, bool is_now)
 {
-    json_t *order = json_pack("{sb}", "now", is_now);
-    json_t *result = client_post(socket, "/stop", order);
-    bool is_obeyed = result;
+    json_t *request = json_pack("{sb}", "now", is_now);
+    json_t *result = client_post(socket, "/stop", request);
+    bool is_done = result;
 
-    if (is_obeyed) {
+    if (is_done) {
         client_await_exit(socket);
         puts("stopped");
     }
-    json_decref(order);
+    json_decref(request);
     json_decref(result);
-    return is_obeyed;
+    return is_done;
 }
 
 static bool stop_app(const char *socket, const char *name)
 {
-    json_t *order = json_pack("{ss}", "name", name);
-    json_t *result = order ? client_post(socket, "/delete", order) : NULL;
-    bool is_obeyed = result;
+    json_t *request = json_pack("{ss}", "name", name);
+    json_t *result = request ? client_post(socket, "/delete", request) : NULL;
+    bool is_done = result;
 
-    if (!order)
+    if (!request)
         log_error("there is no app of that name, since it is not UTF-8");
-    if (is_obeyed)
+    if (is_done)
         printf("%s: removed\n", name);
-    json_decref(order);
+    json_decref(request);
     json_decref(result);
-    return is_obeyed;
+    return is_done;
 }
 
 int command_stop(int count, char **words)

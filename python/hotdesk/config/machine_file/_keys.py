@@ -129,7 +129,7 @@ DEPLOYMENT = Table(
         "replicas": whole(1, spec.REPLICAS_MAX),
         "min_replicas": whole(0, spec.REPLICAS_MAX),
         "max_replicas": whole(1, spec.REPLICAS_MAX),
-        "replicas_per_process": whole(1, spec.MEMBERS_MAX),
+        "replicas_per_process": whole(1, 64),
         "target_ongoing_requests": number(0.001, 1e6),
         "upscale_delay_s": number(0, _SECONDS_MAX),
         "downscale_delay_s": number(0, _SECONDS_MAX),

@@ -12,7 +12,6 @@ from hotdesk.base.errors import UserError, warn
 from hotdesk.config import checks, config_file, machine_file
 from hotdesk.config.config_file import Section
 from hotdesk.config.machine_file import _keys
-from hotdesk.config.machine_file.overrides import Overrides
 
 ReadTarget = Callable[[spec.Target], spec.Manifest]
 
@@ -49,28 +48,27 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Manifes
         with _reading(item, folder, app.get("env", {})):
             _check_not_nested(target.text)
             manifest = read_target(target)
+        for_all = {
+            key: value
+            for key, value in {**top, **app}.items()
+            if key in (*_keys.DEPLOYMENT.keys, "access_log")
+        }
         for each in manifest.apps:
-            overrides = _overrides(item, app, each, manifest, top.get("access_log"))
-            each.template = overrides.guess(each.template)
+            each.env = app.get("env", {})
+            each.overrides = [
+                spec.Override(deployment=None, place=item.place(), settings=for_all),
+                *_named_overrides(app, each.name, manifest),
+            ]
         entries.append(_Entry(item, target, manifest))
     _check_unique(entries)
 
+    if "api_key_file" in top:
+        top["api_key_file"] = _resolve(folder, top["api_key_file"])
     return spec.Manifest(
         apps=[app for entry in entries for app in entry.manifest.apps],
         http=_http(top, entries),
+        settings={key: top[key] for key in top if key not in ("version", "apps", "access_log")},
         is_file=True,
-        machine=spec.Machine(
-            cpus=top.get("cpus"),
-            memory_bytes=top.get("memory"),
-            max_wait_s=top.get("max_wait"),
-            admin_host=top.get("admin_host"),
-            admin_port=top.get("admin_port"),
-            agent_port=top.get("agent_port"),
-            max_body_bytes=top.get("max_body_size"),
-            api_key_file=_resolve(folder, top["api_key_file"]) if "api_key_file" in top else None,
-            allowed_origins=top.get("allowed_origins") or None,
-            log_format=top.get("log_format"),
-        ),
     )
 
 
@@ -148,19 +146,10 @@ def _check_not_nested(path: str) -> None:
         warn(f"ignoring {found}. Only the hotdesk.yaml that is run counts")
 
 
-def _overrides(
-    item: Section,
-    app: dict[str, Any],
-    which: spec.AppManifest,
-    manifest: spec.Manifest,
-    access_log: str | None,
-) -> Overrides:
-    overrides = Overrides(
-        env=app.get("env", {}),
-        access_log=access_log,
-        for_all={key: app[key] for key in app if key in _keys.DEPLOYMENT.keys},
-        place=item.place(),
-    )
+def _named_overrides(
+    app: dict[str, Any], app_name: str, manifest: spec.Manifest
+) -> Iterator[spec.Override]:
+    """Yields the items of `deployments` that are for one app of the target's manifest."""
     names = [each.name for each in manifest.apps]
     named: Section = app.get("deployments", Section("", 0))
     for key in named:
@@ -171,10 +160,9 @@ def _overrides(
             )
         if owner and owner not in names:
             raise named.error(key, f"there is no app {owner!r}. {checks.suggest(owner, names)}")
-        if owner in ("", which.name) and named[key] is not None:
-            overrides.by_name[name] = checks.apply(_keys.DEPLOYMENT, named, key)
-            overrides.places[name] = named.place(key)
-    return overrides
+        if owner in ("", app_name) and named[key] is not None:
+            settings = checks.apply(_keys.DEPLOYMENT, named, key)
+            yield spec.Override(deployment=name, place=named.place(key), settings=settings)
 
 
 def _check_unique(entries: list[_Entry]) -> None:

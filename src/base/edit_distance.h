@@ -1,0 +1,7 @@
+/* Finds the known name that a misspelt one is nearest to. */
+#pragma once
+
+#include "base/bytes.h"
+
+/* Returns Levenshtein's distance. It takes time in proportion to the product of the sizes. */
+size_t edit_distance(struct bytes a, struct bytes b);

@@ -1,0 +1,277 @@
+#include "spec/deployment.h"
+
+#include "base/alloc.h"
+#include "policy/planner/threads.h"
+#include "policy/queue/affinity.h"
+#include "spec/overrides.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { AUTO_BATCH_SLOTS_MIN = 32, LANE_PATHS_MAX = 4096, COMMAND_WORDS_MAX = 4096 };
+
+/* Returns a copy of the template with the app's variables added to its own. `app` keeps it. */
+static json_t *add_app_env(struct fields from, struct spec_app *app)
+{
+    json_t *copy = json_copy(from.object), *env = json_copy(json_object_get(from.object, "env"));
+
+    json_object_update(env, app->env);
+    json_object_set_new(copy, "env", env);
+    json_array_append_new(app->messages, copy);
+    return copy;
+}
+
+void spec_read_template(struct fields from, struct spec_template *template, struct spec_app *app,
+                        json_t *file, json_t *flags)
+{
+    double cpus = fields_number(from, "cpus", 0, 1e6, THREADS_UNDECLARED);
+    double gpus = fields_number(from, "gpus", 0, 1e6, SETTING_UNSET);
+    const char *name;
+    json_t *value;
+
+    cpus = setting_or(settings_number(file, "num_cpus"), cpus);
+    gpus = setting_or(settings_number(file, "num_gpus"), gpus);
+    /* The flag is for every deployment, so it leaves out those that want no GPU. */
+    if (gpus != 0)
+        gpus = setting_or(settings_number(flags, "num_gpus"), gpus);
+    from.object = add_app_env(from, app);
+    *template = (struct spec_template){
+        .json = from.object,
+        .framework = fields_text(from, "framework", SPEC_NAME_BYTES_MAX),
+        .module = fields_text(from, "module", SIZE_MAX),
+        .code = json_object_get(from.object, "code"),
+        .env = json_object_get(from.object, "env"),
+        .cpus = setting_or(settings_number(flags, "num_cpus"), cpus),
+        .gpus = settings_bool(flags, "no_gpu") ? 0 : gpus,
+    };
+    if (fields_has(from, "command"))
+        template->command = fields_list_of_text(from, "command", 1, COMMAND_WORDS_MAX);
+    if (template->gpus > 1 && template->gpus != floor(template->gpus))
+        fields_reject(from, "num_gpus", "a part of one GPU, or a whole number of them");
+    if (!json_is_object(template->code) || !json_is_object(template->env))
+        fields_reject(from, "code and env", "objects");
+    json_object_foreach (template->env, name, value)
+        if (!*name || strchr(name, '=') || !json_is_string(value))
+            fields_reject(from, "an environment variable", "text, with no = in its name");
+}
+
+struct spec_reply spec_read_reply(struct fields from, const char *key, int status, const char *body)
+{
+    if (!fields_has(from, key))
+        return (struct spec_reply){status, "text/plain; charset=utf-8", body};
+    from = fields_at(from, key);
+    return (struct spec_reply){
+        .status = (int)fields_number(from, "status", 400, 599, status),
+        .content_type = fields_text(from, "content_type", SPEC_NAME_BYTES_MAX),
+        .body = fields_text(from, "body", SPEC_PREFIX_BYTES_MAX),
+    };
+}
+
+/* Fills in `settings`, from the weakest source to the strongest, and the template. */
+static void read_settings(struct fields from, struct spec_deployment *deployment,
+                          struct spec_app *app, json_t *flags)
+{
+    json_t *settings = deployment->settings = settings_defaults(false);
+    json_t *file = overrides_for(app, deployment->name);
+
+    spec_read_template(fields_at(from, "template"), &deployment->template, app, file, flags);
+    deployment->user_settings = file;
+    json_object_update(deployment->user_settings, flags);
+    settings_merge(settings, from);
+    settings_merge(settings, fields_at(from, "scaling"));
+    settings_merge(settings, fields_of(from, deployment->user_settings));
+    settings_set_number(settings, "num_cpus", deployment->template.cpus);
+    settings_set_number(settings, "num_gpus", deployment->template.gpus);
+}
+
+static void read_lanes(struct fields from, struct spec_deployment *deployment,
+                       const struct spec_app *app)
+{
+    double wanted = settings_number(deployment->settings, "max_ongoing_requests"), fixed = 0;
+    json_t *lanes = fields_list(from, "lanes", 1, QUEUE_LANES_MAX), *item;
+    size_t index;
+
+    json_array_foreach (lanes, index, item) {
+        struct fields lane = fields_of(from, item);
+        double slots = fields_number(lane, "slots", 1, SPEC_SLOTS_MAX, 1);
+        json_t *paths = fields_list_of_text(lane, "paths", 0, LANE_PATHS_MAX);
+        bool is_exempt = fields_bool(lane, "is_exempt");
+
+        if (index == 0)
+            settings_set_number(deployment->settings, "max_ongoing_requests",
+                                setting_or(wanted, slots));
+        if (json_array_size(paths) && !is_exempt)
+            fixed = slots;
+        if (deployment->auto_batches && fields_bool(lane, "takes_turns"))
+            slots = fmax(slots, AUTO_BATCH_SLOTS_MIN);
+        /* A lane with paths of its own has a limit that the framework's code relies on. */
+        if (!json_array_size(paths))
+            slots = setting_or(wanted, slots);
+        deployment->lanes[deployment->lane_count++] =
+            (struct spec_lane){(uint32_t)slots, paths, is_exempt};
+    }
+    if (fixed > 0) {
+        char *why = alloc_format("Its framework fixes that at %g; raise replicas instead", fixed);
+        overrides_warn_ignored(app, deployment->name, "max_ongoing_requests", why);
+        free(why);
+    }
+}
+
+/* Sets the replica counts. Returns whether the count is fixed. */
+static bool read_counts(struct fields from, struct spec_deployment *deployment,
+                        const struct spec_app *app, json_t *flags)
+{
+    double low = fields_number(from, "min_replicas", 0, SPEC_REPLICAS_MAX, 1);
+    double high = fields_number(from, "max_replicas", low, SPEC_REPLICAS_MAX, fmax(low, 1));
+    double initial = fields_number(from, "initial_replicas", 0, SPEC_REPLICAS_MAX, 0);
+
+    /* A bound that hotdesk.yaml sets moves the other only if they would cross. */
+    for (size_t i = 0; i < json_array_size(app->overrides); i++) {
+        json_t *file = overrides_at(app, i, deployment->name);
+        double count = settings_number(file, "replicas");
+        double least = setting_or(count, settings_number(file, "min_replicas"));
+        double most = setting_or(count, settings_number(file, "max_replicas"));
+        high = fmax(setting_or(most, high), least);
+        low = fmin(setting_or(least, low), high);
+        initial = fmin(initial, high);
+    }
+    if (settings_number(flags, "replicas") >= 0)
+        low = high = settings_number(flags, "replicas");
+
+    /* --max-replicas sets the maximum of whatever scales, and only lowers a fixed count. */
+    bool is_raisable =
+        fields_bool(from, "raisable") && settings_number(deployment->settings, "replicas") < 0;
+    bool is_fixed = low == high && !is_raisable;
+    double cap = setting_or(settings_number(flags, "max_replicas"), high);
+    high = is_fixed ? fmin(high, cap) : cap;
+
+    deployment->scaling.min_replicas = (uint32_t)fmin(low, high);
+    deployment->scaling.max_replicas = (uint32_t)high;
+    deployment->scaling.initial_replicas = (uint32_t)fmin(initial, high);
+    settings_set_number(deployment->settings, "min_replicas", fmin(low, high));
+    settings_set_number(deployment->settings, "max_replicas", high);
+    return is_fixed;
+}
+
+/* Returns all but the counts. */
+static struct scaling read_scaling(struct fields from, json_t *settings)
+{
+    double down_s = settings_number(settings, "downscale_delay_s");
+    double zero_s = fields_number(from, "downscale_to_zero_delay_s", 0, SPEC_SECONDS_MAX, down_s);
+
+    return (struct scaling){
+        .target = settings_number(settings, "target_ongoing_requests"),
+        .up_delay_ns = units_ns(settings_number(settings, "upscale_delay_s")),
+        .down_delay_ns = down_s < 0 ? SCALING_DOWN_DELAY_NS : units_ns(down_s),
+        .zero_delay_ns = zero_s < 0 ? SCALING_DOWN_DELAY_NS : units_ns(zero_s),
+        .parked_ns = zero_s < 0 ? SCALING_PARKED_NS : units_ns(fmax(down_s, zero_s)),
+        .look_back_ns = units_ns(fields_number(from, "look_back_period_s", 0, SPEC_SECONDS_MAX, 0)),
+        .aggregation = fields_choice(from, "aggregation", "mean|max|min"),
+        .up_factor = fields_number(from, "upscaling_factor", 1e-6, 1e6, 1),
+        .down_factor = fields_number(from, "downscaling_factor", 1e-6, 1e6, 1),
+    };
+}
+
+static void read_grouping(struct fields from, struct spec_deployment *deployment)
+{
+    double wanted = settings_number(deployment->settings, "replicas_per_process");
+    const char *why_not =
+        fields_text_or_null(from, "one_per_process_because", SPEC_PREFIX_BYTES_MAX);
+    double gpus = deployment->template.gpus;
+
+    deployment->grouping = grouping_of(&deployment->scaling, (uint32_t)wanted);
+    uint32_t size = deployment->grouping.size;
+    settings_set_number(deployment->settings, "replicas_per_process", size);
+    if (size > 1 && why_not)
+        fields_fail(from, alloc_format("%s cannot have several replicas in a process: %s",
+                                       deployment->label, why_not));
+    else if (size > 1 && gpus * size > 1 + 1e-6)
+        fields_fail(from,
+                    alloc_format("%s would have %u replicas of num_gpus %g in a process, which "
+                                 "is more than one GPU. Lower num_gpus or replicas_per_process",
+                                 deployment->label, size, gpus));
+}
+
+static void read_replica_options(struct fields from, struct spec_deployment *deployment)
+{
+    json_t *settings = deployment->settings;
+
+    deployment->gpu_bytes = (uint64_t)setting_or(settings_number(settings, "gpu_memory"), 0);
+    deployment->takes_any_gpu = deployment->gpu_bytes || fields_bool(from, "takes_any_gpu");
+    deployment->is_pinned = settings_bool(settings, "pinned");
+    deployment->shares_weights = settings_bool(settings, "share_weights");
+    deployment->auto_batches = settings_bool(settings, "auto_batch");
+    deployment->max_memory_bytes = (uint64_t)settings_number(settings, "max_memory");
+    deployment->max_requests = (uint64_t)settings_number(settings, "max_requests");
+    deployment->hang_timeout_ns = units_ns(settings_number(settings, "hang_timeout_s"));
+    deployment->drain_timeout_ns = units_ns(settings_number(settings, "drain_timeout_s"));
+    deployment->cuts_streams = fields_bool(from, "cuts_streams") ||
+                               json_object_get(deployment->user_settings, "drain_timeout_s");
+    deployment->start_attempts = (uint32_t)fields_number(from, "start_attempts", 0, 1e9, 0);
+    deployment->health_period_s =
+        fields_number(from, "health_check_period_s", 0, SPEC_SECONDS_MAX, 0);
+    deployment->health_timeout_ns =
+        units_ns(fields_number(from, "health_check_timeout_s", 0, SPEC_SECONDS_MAX, 0));
+    deployment->runtime_config = json_string_value(json_object_get(from.object, "runtime_config"));
+}
+
+/* The value "on" keeps the framework's format, or gives text if the framework has the log off. */
+static enum spec_access_log read_access_log(struct fields from, json_t *settings)
+{
+    const char *format = settings_text(settings, "access_log");
+    bool is_on = !strcmp(format, "on");
+
+    if (settings_bool(settings, "no_access_log") || !strcmp(format, "off"))
+        return SPEC_LOG_OFF;
+    format = is_on ? settings_text(from.object, "access_log") : format;
+    return strcmp(format, "json") == 0 ? SPEC_LOG_JSON : SPEC_LOG_TEXT;
+}
+
+static void read_request_options(struct fields from, struct spec_deployment *deployment)
+{
+    json_t *settings = deployment->settings;
+    double timeout_s = settings_number(settings, "request_timeout_s");
+    double unfinished = fields_number(from, "max_unfinished_requests", 1, 1e18, QUEUE_UNLIMITED);
+
+    deployment->waiting_max =
+        (uint32_t)setting_or(settings_number(settings, "max_queued_requests"), QUEUE_UNLIMITED);
+    deployment->unfinished_max = (uint32_t)fmin(unfinished, QUEUE_UNLIMITED);
+    deployment->overload_reply =
+        spec_read_reply(from, "overload_reply", 503, "Service Unavailable");
+    deployment->timeout_ns = timeout_s < 0 ? NEVER : units_ns(timeout_s);
+    deployment->timeout_reply = spec_read_reply(from, "timeout_reply", 408, "Request Timeout");
+    deployment->timeout_excludes_replies = fields_bool(from, "timeout_excludes_replies");
+    deployment->timeout_excludes_calls =
+        fields_bool(from, "timeout_excludes_calls") &&
+        !json_object_get(deployment->user_settings, "request_timeout_s");
+    deployment->repeatable = settings_bool(settings, "retries");
+    deployment->access_log = read_access_log(from, settings);
+    deployment->calls = fields_list(from, "calls", 0, SPEC_DEPLOYMENTS_MAX);
+    deployment->affinity_header = fields_text_or_null(from, "affinity_header", SPEC_NAME_BYTES_MAX);
+    if (deployment->affinity_header)
+        deployment->affinity_keys =
+            (uint32_t)fmin(fields_number(from, "affinity_keys", 1, INFINITY, 1), AFFINITY_KEYS_MAX);
+}
+
+void spec_read_deployment(struct fields from, struct spec_deployment *deployment,
+                          struct spec_app *app, json_t *flags)
+{
+    struct fields scaling = fields_at(from, "scaling");
+
+    deployment->json = from.object;
+    deployment->name = fields_text(from, "name", SPEC_NAME_BYTES_MAX);
+    deployment->label = alloc_format("%s/%s", app->name, deployment->name);
+    read_settings(from, deployment, app, flags);
+    read_replica_options(from, deployment);
+    read_request_options(from, deployment);
+    read_lanes(from, deployment, app);
+
+    deployment->scaling = read_scaling(scaling, deployment->settings);
+    bool is_fixed = read_counts(scaling, deployment, app, flags);
+    deployment->keeps_state =
+        setting_or(settings_number(deployment->settings, "evictable"), !is_fixed) == 0;
+    read_grouping(from, deployment);
+    if (deployment->template.gpus == 0 && !settings_bool(flags, "no_gpu"))
+        overrides_warn_ignored(app, deployment->name, "gpu_memory",
+                               "It has no GPU; give it num_gpus");
+}
