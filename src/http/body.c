@@ -205,7 +205,7 @@ bool body_is_writing(const struct body *body)
     return body->spill && buffer_size(&body->spill->writing);
 }
 
-int body_fd(const struct body *body)
+int body_file(const struct body *body)
 {
     return body->spill ? body->spill->fd : -1;
 }

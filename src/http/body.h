@@ -62,4 +62,4 @@ bool body_is_writing(const struct body *body);
 size_t body_memory_bytes(const struct body *body);
 
 /* Returns the file, which is borrowed, or -1 if the body is in memory. */
-int body_fd(const struct body *body);
+int body_file(const struct body *body);

@@ -90,7 +90,7 @@ static void begin_stream(struct connection *connection)
     const char *reason = NULL;
 
     request->body = buffer_bytes(&body->memory);
-    request->body_fd = body_fd(body);
+    request->body_fd = body_file(body);
     request->body_bytes = body->size;
     int status = request->wants_websocket ? ws_begin(connection, &reason) : 0;
     if (status) {
@@ -161,7 +161,7 @@ static struct bytes take_input(struct connection *connection, struct bytes input
         connection_is_uploading(connection) ? limits_check_upload(connection) : NULL;
     if (refusal) {
         const struct body *body = &parser->body;
-        if (body_fd(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
+        if (body_file(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
             connection_refuse(connection, 507, "The server has no room for a body of this size.");
         else
             connection_refuse(connection, 503, refusal);

@@ -54,7 +54,7 @@ static void set_usage(struct connection *connection, struct store_usage now)
 void limits_count(struct connection *connection)
 {
     const struct body *body = &connection->parser.body;
-    bool has_file = body_fd(body) >= 0;
+    bool has_file = body_file(body) >= 0;
     uint64_t body_bytes = has_file ? body->size : 0;
     struct store_usage now = {
         .descriptors = 1U + has_file + connection->spool.is_open,
@@ -243,7 +243,7 @@ const char *limits_check_upload(struct connection *connection)
     if (connection->is_over_limit)
         promote(connection);
     limits_count(connection);
-    if (body_fd(body) < 0) {
+    if (body_file(body) < 0) {
         uint64_t size = connection->held.memory_bytes;
         return size <= STORE_SMALL_BYTES || store_takes_memory(store, NULL, size) ? NULL
                                                                                   : no_memory;
