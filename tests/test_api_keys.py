@@ -64,7 +64,7 @@ def guarded(tmp_path_factory):
         project.write("site/main.py", APP)
         project.write("site/model/handler.py", HANDLER)
         project.write("site/hotdesk.yaml", MACHINE)
-        project.write("site/keys", f"# Ours\r\n{KEY}\r\n{OTHER_KEY}\r\n".encode("utf-16"))
+        project.write("site/keys", f"# Ours\r\n{KEY}\r\n{OTHER_KEY}\r\n".encode("utf-8-sig"))
         [server] = start_nodes(project, 1, "site")
         server.project = project
         yield server

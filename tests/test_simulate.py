@@ -198,20 +198,33 @@ def test_what_a_log_collector_adds_is_passed_over(project, form, wrap):
 
 
 @pytest.mark.parametrize("form", [as_text, as_json])
-@pytest.mark.parametrize(
-    ("encoding", "mark", "newline"),
-    [
-        ("utf-8", "\ufeff", "\r\n"),
-        ("utf-8", "\0\0\0", "\r"),
-        ("utf-16-le", "\ufeff", "\r\n"),
-        ("utf-16-be", "\ufeff", "\n"),
-        ("utf-16-le", "", "\n"),
-        ("utf-16-be", "", "\r\n"),
-    ],
-)
-def test_any_encoding_and_line_ending_will_do(project, form, encoding, mark, newline):
+@pytest.mark.parametrize(("mark", "newline"), [("\ufeff", "\r\n"), ("\0\0\0", "\r")])
+def test_utf8_with_any_line_ending_will_do(project, form, mark, newline):
     text = mark + log_of(ENTRIES, form).rstrip().replace("\n", newline)
-    assert_is_entries(replay(project, text.encode(encoding)))
+    assert_is_entries(replay(project, text.encode()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_is_an_error_even_beside_a_good_log(project, encoding):
+    project.write("good.log", log_of(ENTRIES))
+    project.write("wide.log", log_of(ENTRIES).encode(encoding))
+    done = project.hotdesk("simulate", "good.log", "wide.log")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "wide.log, line 1 has NUL bytes" in done.stderr and "Save it as UTF-8" in done.stderr
+
+
+@pytest.mark.parametrize("form", [as_text, as_json])
+def test_binary_output_of_an_app_costs_no_request_and_gets_a_warning(project, form):
+    log = log_of(ENTRIES[:1], form) + '{"\0\x1a 50%\r' + log_of(ENTRIES[1:], form)
+    project.write("server.log", log.encode())
+    done = project.hotdesk("simulate", "server.log", *ONE_SEAT, "--json")
+    assert "warning: server.log, line 2 has NUL bytes" in done.stderr
+    assert_is_entries(json.loads(done.stdout))
+
+
+def test_the_rest_of_a_long_line_is_passed_over(project):
+    log = " " * (64 << 10) + log_of([entry(70)]) + log_of(ENTRIES)
+    assert_is_entries(replay(project, log))
 
 
 def test_other_lines_and_the_order_of_lines_make_no_difference(project):
@@ -283,7 +296,7 @@ def test_a_name_cannot_drive_the_terminal(project):
     [
         (b"", "found no line of hotdesk's access log"),
         (b'127.0.0.1 - - [31/Jan/2026:10:00:00 +0000] "GET / HTTP/1.1" 200 5\n', "found no line"),
-        (gzip.compress(log_of(ENTRIES).encode()), "server.log is compressed"),
+        (gzip.compress(log_of(ENTRIES).encode()), "pipe it through zcat"),
         (log_of(entry(0, app=i) for i in range(1001)), "line 1001: a trace has at most 1000 dep"),
     ],
     ids=["empty", "foreign", "compressed", "too-many"],

@@ -74,10 +74,12 @@ void log_add_line(struct buffer *out, enum log_level level, const char *message)
     buffer_add(out, BYTES("\"}\n"));
 }
 
-__attribute__((format(printf, 2, 0))) static void say(enum log_level level, const char *format,
-                                                      va_list arguments)
+void log_write(enum log_level level, const char *format, ...)
 {
+    va_list arguments;
+    va_start(arguments, format);
     char *message = alloc_vformat(format, arguments);
+    va_end(arguments);
     struct buffer line = {0};
 
     for (char *c = message; *c; c++)
@@ -94,28 +96,4 @@ __attribute__((format(printf, 2, 0))) static void say(enum log_level level, cons
     }
     buffer_fini(&line);
     free(message);
-}
-
-void log_info(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    say(LOG_INFO, format, arguments);
-    va_end(arguments);
-}
-
-void log_warning(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    say(LOG_WARNING, format, arguments);
-    va_end(arguments);
-}
-
-void log_error(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    say(LOG_ERROR, format, arguments);
-    va_end(arguments);
 }

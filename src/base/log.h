@@ -1,4 +1,4 @@
-/* What hotdesk has to say, on standard error. Between log_start() and log_stop() it never blocks.
+/* hotdesk's own log, on standard error. Between log_start() and log_stop(), logging never blocks.
  *
  * Control characters other than newline and tab are replaced, since messages quote users' text. */
 #pragma once
@@ -16,12 +16,14 @@ void log_stop(void);
 void log_use_json(void);
 bool log_is_json(void);
 
-/* Adds a line as the log would write it. Any thread may call this. */
+/* Formats one line of the log into `out`. Any thread may call this. */
 void log_add_line(struct buffer *out, enum log_level level, const char *message);
 
-/* Also gives each message that is not an error to `tap`, until it is replaced. It may be NULL. */
+/* Copies each later message, other than errors, to `tap`. NULL stops the copying. */
 void log_tap(void (*tap)(void *context, const char *message), void *context);
 
-void log_info(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void log_warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void log_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void log_write(enum log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+#define log_info(...) log_write(LOG_INFO, __VA_ARGS__)
+#define log_warning(...) log_write(LOG_WARNING, __VA_ARGS__)
+#define log_error(...) log_write(LOG_ERROR, __VA_ARGS__)

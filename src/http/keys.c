@@ -1,7 +1,6 @@
 #include "http/keys.h"
 
 #include "base/alloc.h"
-#include "base/lines.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -9,19 +8,19 @@
 
 /* ---- The file ---- */
 
-/* A comment starts at a # that begins the line or follows white space. */
+/* Removes blanks and any comment, which starts at a # that begins the line or follows a blank. */
 static struct bytes strip(const char *line)
 {
     const char *start = line + strspn(line, " \t"), *end = start;
 
     while (*end && !(*end == '#' && (end == start || isblank((unsigned char)end[-1]))))
         end++;
-    while (end > start && (isblank((unsigned char)end[-1]) || end[-1] == '\x1a')) /* DOS's end. */
+    while (end > start && isblank((unsigned char)end[-1]))
         end--;
     return (struct bytes){start, (size_t)(end - start)};
 }
 
-/* In base64, only the end has an equals sign. */
+/* Recognises NAME=value. A base64 key is not mistaken for that, since its equals signs come last. */
 static bool is_assignment(struct bytes key)
 {
     size_t name = strspn(key.data, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_");
@@ -41,7 +40,7 @@ static const char *find_fault(struct bytes key)
         if (strchr("\"'`", letter))
             return "a key has no quotes. Remove them";
         if (letter > '~' || letter < '!' || letter == '\\')
-            return "a key has only visible ASCII, and no backslash. Copy it again, as plain text";
+            return "a key has only visible ASCII, and no backslash. Copy it again as plain text, and save the file as UTF-8";
     }
     return NULL;
 }
@@ -63,22 +62,27 @@ static const char *add(struct keys *keys, struct bytes key)
 char *keys_parse(struct keys *keys, FILE *stream, const char *name)
 {
     struct keys found = {0};
-    struct lines lines;
     const char *fault = NULL;
+    char *line = NULL;
+    size_t capacity = 0, number = 0;
 
-    lines_init(&lines, stream);
-    for (const char *line; !fault && (line = lines_next(&lines));) {
-        struct bytes key = strip(line);
-        fault = key.size ? add(&found, key) : NULL;
+    for (ssize_t size; !fault && (size = getline(&line, &capacity, stream)) > 0; number++) {
+        char *rest = line + (strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3); /* A byte-order mark. */
+        if (strlen(line) < (size_t)size)
+            fault = "this has NUL bytes, as UTF-16 and compressed files do. Save it as UTF-8";
+        while (!fault && rest) {
+            struct bytes key = strip(strsep(&rest, "\r\n"));
+            fault = key.size ? add(&found, key) : NULL;
+        }
     }
-    lines_fini(&lines);
+    free(line);
     if (!fault && found.count) {
         keys_fini(keys);
         *keys = found;
         return NULL;
     }
     keys_fini(&found);
-    return fault ? alloc_format("%s:%zu: %s", name, lines.number, fault)
+    return fault ? alloc_format("%s:%zu: %s", name, number, fault)
                  : alloc_format("%s has no key. Make one with `openssl rand -hex 32`", name);
 }
 
@@ -124,7 +128,8 @@ void keys_fini(struct keys *keys)
 
 /* ---- Requests ---- */
 
-static bool holds(const struct keys *keys, struct bytes given)
+/* Compares `given` with every key in full, so that the time reveals nothing about them. */
+static bool is_key(const struct keys *keys, struct bytes given)
 {
     unsigned matches = 0;
 
@@ -139,7 +144,7 @@ static bool holds(const struct keys *keys, struct bytes given)
     return matches > 0;
 }
 
-/* Stops at the padding, or at whatever else is not base64. */
+/* Decodes up to the padding, or up to any other byte that is not base64. */
 static void decode_base64(struct bytes text, struct buffer *out)
 {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -166,11 +171,11 @@ bool keys_accept(const struct keys *keys, struct bytes authorization)
     while (credentials.size && credentials.data[0] == ' ')
         credentials = bytes_after(credentials, 1);
     if (!bytes_equal_nocase(scheme, BYTES("Basic")))
-        return bytes_equal_nocase(scheme, BYTES("Bearer")) && holds(keys, credentials);
+        return bytes_equal_nocase(scheme, BYTES("Bearer")) && is_key(keys, credentials);
 
     decode_base64(credentials, &decoded);
     struct bytes pair = buffer_bytes(&decoded);
-    bool is_known = holds(keys, bytes_after(pair, bytes_before(pair, ':').size + 1));
+    bool is_known = is_key(keys, bytes_after(pair, bytes_before(pair, ':').size + 1));
     buffer_fini(&decoded);
     return is_known;
 }

@@ -1,7 +1,7 @@
 /* API keys: the file that lists them, and whether a request has one. Zeroed means none.
  *
- * The file has a key on each line, and may have blank lines and # comments. No message quotes it.
- */
+ * The file is UTF-8, with a key on each line, and may have blank lines and # comments. No error
+ * message quotes its contents. */
 #pragma once
 
 #include "base/buffer.h"
@@ -11,17 +11,17 @@
 enum { KEYS_MAX = 1024, KEYS_KEY_BYTES_MAX = 1024, KEYS_FILE_BYTES_MAX = 2 << 20 };
 
 struct keys {
-    char (*all)[KEYS_KEY_BYTES_MAX + 1]; /* Each is filled up with NULs. */
+    char (*all)[KEYS_KEY_BYTES_MAX + 1]; /* Each key is padded with NULs. */
     size_t count;
 };
 
-/* These return NULL, having replaced the keys with one or more, or else a message for the user that
- * the caller frees. `name` is the file's, for that message. */
+/* These replace the keys with those of a file, and return NULL. On an error they keep the old keys,
+ * and return a message that the caller frees. `name` names the file in that message. */
 char *keys_parse(struct keys *keys, FILE *stream, const char *name);
 char *keys_read(struct keys *keys, const char *path);
 
 void keys_fini(struct keys *keys);
 
-/* Takes an Authorization header's value: a bearer token, or Basic with any user and the key as the
+/* Checks an Authorization header's value: a bearer token, or Basic with any user and the key as the
  * password. The time depends only on its length and on the number of keys. */
 bool keys_accept(const struct keys *keys, struct bytes authorization);

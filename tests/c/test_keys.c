@@ -27,17 +27,13 @@ static void assert_refused(struct bytes content, const char *message)
     keys_fini(&keys);
 }
 
-static void a_file_reads_the_same_however_it_was_saved(void **state)
+static void a_utf8_file_reads_the_same_however_it_was_saved(void **state)
 {
     const struct bytes files[] = {
         BYTES("k#1\nK==\n"),
         BYTES("k#1\rK=="),
-        BYTES("\xef\xbb\xbfk#1\r\nK==\r\n\x1a"),
+        BYTES("\xef\xbb\xbfk#1\r\nK==\r\n"),
         BYTES("# Caf\xe9\n\n \tk#1 \t# Until May\nK==\t\n\n"),
-        BYTES("\xff\xfek\0#\0"
-              "1\0\r\0\n\0K\0=\0=\0"),
-        BYTES("\0#\x4e\n\0\n\0k\0#\0"
-              "1\0\n\0K\0=\0="),
     };
     struct keys keys = {0};
 
@@ -60,7 +56,11 @@ static void a_mistake_is_named_but_not_quoted_and_leaves_the_keys(void **state)
     assert_refused(BYTES("Bearer secret"), "keys:1: a key has no spaces");
     assert_refused(BYTES("API_KEY=secret"), "keys:1: this sets a variable");
     assert_refused(BYTES("secret\xc2\xa0"), "keys:1: a key has only visible ASCII");
-    assert_refused(BYTES("s\0\xa0\0"), "keys:1: a key has only visible ASCII");
+    assert_refused(BYTES("a\r\n\x1a"), "keys:2: a key has only visible ASCII");
+    assert_refused(BYTES("\xff\xfek\0\r\0\n\0"), "keys:1: this has NUL bytes");
+    assert_refused(BYTES("\0#\0\n\0k"), "Save it as UTF-8");
+    assert_refused(BYTES("a\nsecret\0more"), "keys:2: this has NUL bytes");
+    assert_refused(BYTES("\x1f\x8b\x08\0secret"), "keys:1: this has NUL bytes");
 }
 
 static void each_limit_is_exact(void **state)
@@ -126,7 +126,7 @@ static void only_a_whole_key_is_admitted(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_file_reads_the_same_however_it_was_saved),
+        cmocka_unit_test(a_utf8_file_reads_the_same_however_it_was_saved),
         cmocka_unit_test(a_mistake_is_named_but_not_quoted_and_leaves_the_keys),
         cmocka_unit_test(each_limit_is_exact),
         cmocka_unit_test(only_a_whole_key_is_admitted),

@@ -1,7 +1,6 @@
 /* Those of docs/limits.md that a running server would take long to reach. */
 #include "admin/history.h"
 #include "base/alloc.h"
-#include "base/lines.h"
 #include "check.h"
 #include "core/deployments.h"
 #include "telemetry/batches.h"
@@ -149,22 +148,6 @@ static void the_dashboards_oldest_frames_go(void **state)
     assert_int_equal(count_frames_kept(32 << 10), (8 << 20) / (32 << 10));
 }
 
-static void the_rest_of_a_long_line_is_passed_over(void **state)
-{
-    char *text = alloc_format("%0*d\nnext", LINES_BYTES_MAX + 1, 0);
-    FILE *stream = fmemopen(text, strlen(text), "r");
-    struct lines lines;
-
-    (void)state;
-    lines_init(&lines, stream);
-    assert_int_equal(strlen(lines_next(&lines)), 64 << 10);
-    assert_string_equal(lines_next(&lines), "next");
-    assert_null(lines_next(&lines));
-    lines_fini(&lines);
-    fclose(stream);
-    free(text);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -175,7 +158,6 @@ int main(void)
         cmocka_unit_test(only_the_first_batched_functions_are_shown),
         cmocka_unit_test(the_oldest_event_goes),
         cmocka_unit_test(the_dashboards_oldest_frames_go),
-        cmocka_unit_test(the_rest_of_a_long_line_is_passed_over),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

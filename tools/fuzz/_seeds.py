@@ -134,12 +134,12 @@ def _logs() -> Iterator[bytes]:
     fields = {"time": time, "queue_ms": 0.1, "run_ms": 0, "app": "a", "deployment": "b"}
     yield text.encode() + _json(fields)
     yield b"2026-01-31 09:30:00+01:00 stdout F " + _json({"log": text})
-    yield from (text.encode(encoding) for encoding in ("utf-16", "utf-16-be"))
+    yield from (b"\0\0 50%\r" + text.encode(), text.encode("utf-16"))
 
 
 def _keys() -> Iterator[bytes]:
     for header in b"Bearer one\n", b"Basic bWU6dHdv\n":
-        yield from (header + "# é\r\none\n two #\n".encode(name) for name in ("utf-8", "utf-16"))
+        yield from (header + "# é\r\none\n two #\n".encode(name) for name in ("utf-8", "utf-8-sig"))
 
 
 def _texts() -> Iterator[bytes]:
