@@ -2,8 +2,9 @@
 
 #include "admin/discovery.h"
 #include "base/alloc.h"
-#include "base/buffer.h"
 #include "base/log.h"
+#include "cli/common/field.h"
+#include "cli/common/reply_reader.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -13,63 +14,102 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { PATIENCE_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20, EXIT_POLL_US = 10000 };
+enum { TIMEOUT_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20, EXIT_POLL_US = 10000 };
 
-static json_t *read_json(int fd, const char *route)
-{
-    char *request = alloc_format("GET %s HTTP/1.0\r\n\r\n", route);
-    struct buffer reply = {0};
+/* ---- One request ---- */
 
-    ssize_t got = send(fd, request, strlen(request), MSG_NOSIGNAL);
-    free(request);
-    while (got > 0 && buffer_size(&reply) < REPLY_BYTES_MAX &&
-           (got = read(fd, buffer_reserve(&reply, READ_BYTES), READ_BYTES)) > 0)
-        reply.end += (size_t)got;
-
-    struct bytes all = buffer_bytes(&reply);
-    const char *gap = memmem(all.data, all.size, "\r\n\r\n", 4);
-    json_t *status = gap ? json_loadb(gap, all.size - (size_t)(gap - all.data), 0, NULL) : NULL;
-    buffer_fini(&reply);
-    return status;
-}
-
-/* Returns the descriptor, or -1. */
-static int connect_to(const char *path, time_t patience_s)
+/* Returns the descriptor, or -1. A timeout of 0 means none. */
+static int connect_to(const char *path, time_t timeout_s)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    struct timeval patience = {.tv_sec = patience_s};
+    struct timeval timeout = {.tv_sec = timeout_s};
 
     int size = snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
     int fd = size < (int)sizeof address.sun_path ? socket(AF_UNIX, SOCK_STREAM, 0) : -1;
     if (fd < 0)
         return -1;
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
     if (!connect(fd, (struct sockaddr *)&address, sizeof address))
         return fd;
     close(fd);
     return -1;
 }
 
-/* Returns NULL if no server is there, and JSON's null if one is there and does not answer. */
-static json_t *ask(const char *folder, const char *name, const char *route)
+/* Logs and consumes the progress lines at the start of `body`. */
+static void print_notes(struct buffer *body)
 {
-    char *path = alloc_format("%s/%s", folder, name);
-    int fd = connect_to(path, PATIENCE_S);
+    for (bool is_note = true; is_note;) {
+        struct bytes line = bytes_before(buffer_bytes(body), '\n');
+        json_t *json = line.size < buffer_size(body) ? json_loadb(line.data, line.size, 0, NULL) : NULL;
+        is_note = field_text(json, "note", NULL);
+        if (is_note) {
+            log_info("%s", field_text(json, "note", NULL));
+            buffer_consume(body, line.size + 1);
+        }
+        json_decref(json);
+    }
+}
+
+/* Sends a POST of `body`, or a GET if that is NULL, and closes `fd`. Returns the JSON of a complete
+ * 2xx reply. Otherwise returns NULL, and sets `error` if the server sent anything. */
+static json_t *exchange(int fd, const char *route, const char *body, char **error)
+{
+    const char *method = body ? "POST" : "GET", *fault = NULL;
+    struct reply_reader reader = {0};
+    char bytes[READ_BYTES];
+    bool has_any = false;
+
+    /* A failed write is left for the read to report, since a refusal may come before the body. */
+    dprintf(fd, "%s %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %zu\r\n\r\n%s", method, route,
+            body ? strlen(body) : 0, body ? body : "");
+    reply_reader_start(&reader, method, REPLY_BYTES_MAX);
+    while (!fault && !reader.is_complete) {
+        ssize_t size = read(fd, bytes, sizeof bytes);
+        has_any |= size > 0;
+        fault = reply_reader_feed(&reader, (struct bytes){bytes, size > 0 ? (size_t)size : 0});
+        if (body)
+            print_notes(&reader.body);
+    }
+    close(fd);
+
+    struct bytes text = buffer_bytes(&reader.body);
+    json_t *json = fault ? NULL : json_loadb(text.data, text.size, 0, NULL);
+    if (!fault && !reply_reader_is_2xx(&reader)) {
+        const char *message = field_text(json, "error", NULL);
+        *error = message ? alloc_string(message) : reply_reader_describe(&reader);
+        json_decref(json);
+        json = NULL;
+    } else if (!json && has_any) {
+        *error = alloc_string(fault ? fault : "the answer is not JSON");
+    }
+    buffer_fini(&reader.body);
+    return json;
+}
+
+/* Returns NULL if no server is there, and JSON's null, after a warning, if the request fails. */
+static json_t *get(const char *folder, const char *name, const char *route)
+{
+    char *path = alloc_format("%s/%s", folder, name), *error = NULL;
+    int fd = connect_to(path, TIMEOUT_S);
+    long pid = strtol(name, NULL, 10);
 
     free(path);
     if (fd < 0)
         return NULL;
-    json_t *answer = read_json(fd, route);
-    if (!answer)
-        log_warning("the server with pid %ld does not answer. If it has hung, `kill -9` ends it",
-                    strtol(name, NULL, 10));
-    close(fd);
+    json_t *answer = exchange(fd, route, NULL, &error);
+    if (error)
+        log_warning("cannot get %s from the server with pid %ld: %s", route, pid, error);
+    else if (!answer)
+        log_warning("the server with pid %ld does not answer. If it has hung, `kill -9` ends it", pid);
+    free(error);
     return answer ? answer : json_null();
 }
 
-/* Each server's /status, by the name of its socket. A `pid` other than 0 picks one. */
-static json_t *ask_all(const char *folder, pid_t pid)
+/* ---- Choosing a server ---- */
+
+/* Returns each server's /status by the name of its socket. A `pid` other than 0 picks one server. */
+static json_t *get_statuses(const char *folder, pid_t pid)
 {
     json_t *servers = json_object();
     DIR *sockets = folder ? opendir(folder) : NULL;
@@ -78,7 +118,7 @@ static json_t *ask_all(const char *folder, pid_t pid)
         if (strstr(entry->d_name, DISCOVERY_SUFFIX) &&
             (!pid || strtol(entry->d_name, NULL, 10) == pid))
             json_object_set_new(servers, entry->d_name,
-                                ask(folder, entry->d_name, "/status")); /* It skips NULL. */
+                                get(folder, entry->d_name, "/status")); /* NULL adds nothing. */
     if (sockets)
         closedir(sockets);
     return servers;
@@ -97,15 +137,14 @@ static const char *choose(json_t *servers, double port)
             silent++;
             continue;
         }
-        json_int_t its_port = json_integer_value(json_object_get(server, "port"));
-        const char *target = json_string_value(json_object_get(server, "target"));
-        buffer_add_format(&list, "\n  --port %lld  %s", its_port, target ? target : "");
+        json_int_t its_port = field_integer(server, "port");
+        buffer_add_format(&list, "\n  --port %lld  %s", its_port, field_text(server, "target", ""));
         if (port < 0 || (json_int_t)port == its_port) {
             found = name;
             matches++;
         }
     }
-    if (port < 0) /* The user may well mean one of those. */
+    if (port < 0) /* The user may mean a server that did not answer. */
         matches += silent;
     if (!json_object_size(servers))
         log_error("you have no server running. Start one with `hotdesk run`");
@@ -124,13 +163,13 @@ static const char *choose(json_t *servers, double port)
 json_t *client_get(double port, const char *route)
 {
     char *folder = discovery_folder();
-    json_t *servers = ask_all(folder, 0), *answer = NULL;
+    json_t *servers = get_statuses(folder, 0), *answer = NULL;
     const char *name = choose(servers, port);
 
     if (name && !strcmp(route, "/status"))
         answer = json_incref(json_object_get(servers, name));
     else if (name)
-        answer = ask(folder, name, route);
+        answer = get(folder, name, route);
     json_decref(servers);
     free(folder);
     return json_is_null(answer) ? NULL : answer;
@@ -138,7 +177,7 @@ json_t *client_get(double port, const char *route)
 
 json_t *client_get_status_of(const char *folder, pid_t pid)
 {
-    json_t *servers = ask_all(folder, pid);
+    json_t *servers = get_statuses(folder, pid);
     json_t *status = json_incref(json_object_iter_value(json_object_iter(servers)));
 
     json_decref(servers);
@@ -148,7 +187,7 @@ json_t *client_get_status_of(const char *folder, pid_t pid)
 char *client_find_socket(double port)
 {
     char *folder = discovery_folder();
-    json_t *servers = ask_all(folder, 0);
+    json_t *servers = get_statuses(folder, 0);
     const char *name = choose(servers, port);
     char *path = name ? alloc_format("%s/%s", folder, name) : NULL;
 
@@ -157,58 +196,30 @@ char *client_find_socket(double port)
     return path;
 }
 
-/* ---- Orders ---- */
+/* ---- Commands ---- */
 
-/* Returns the first line of JSON that is not a note, or NULL. The reply's head has none. */
-static json_t *follow(FILE *reply)
+json_t *client_post(const char *socket, const char *route, json_t *body)
 {
-    json_t *answer = NULL;
-    char *line = NULL;
-
-    for (size_t capacity = 0; !answer && getline(&line, &capacity, reply) > 0;) {
-        answer = json_loads(line, 0, NULL);
-        const char *note = json_string_value(json_object_get(answer, "note"));
-        if (note) {
-            log_info("%s", note);
-            json_decref(answer);
-            answer = NULL;
-        }
-    }
-    free(line);
-    return answer;
-}
-
-json_t *client_post(const char *socket, const char *route, json_t *order)
-{
+    json_object_set_new(body, "progress", json_true());
+    char *text = json_dumps(body, JSON_COMPACT), *error = NULL;
     int fd = connect_to(socket, 0);
-    FILE *reply = fd < 0 ? NULL : fdopen(fd, "r");
-    json_t *answer = NULL, *warning;
-    size_t index;
+    json_t *answer = fd < 0 ? NULL : exchange(fd, route, text, &error);
+    const char *failure = field_text(answer, "error", error);
 
-    json_object_set_new(order, "progress", json_true());
-    char *body = json_dumps(order, JSON_COMPACT);
-    if (reply && dprintf(fd, "POST %s HTTP/1.0\r\nContent-Length: %zu\r\n\r\n%s", route,
-                         strlen(body), body) > 0)
-        answer = follow(reply);
-    if (reply)
-        (void)fclose(reply);
-    free(body);
-
-    json_array_foreach (json_object_get(answer, "warnings"), index, warning)
+    FIELD_EACH (warning, answer, "warnings")
         log_warning("%s", json_string_value(warning));
-    const char *error = json_string_value(json_object_get(answer, "error"));
-    if (answer && !error)
-        return answer;
-    log_error("%s",
-              error
-                  ? error
-                  : "the server gave no answer. It may have ended, or be older than this command");
-    json_decref(answer);
-    return NULL;
+    if (!answer || failure) {
+        log_error("%s", failure ? failure : "the server gave no answer. It may have ended");
+        json_decref(answer);
+        answer = NULL;
+    }
+    free(text);
+    free(error);
+    return answer;
 }
 
 void client_await_exit(const char *socket)
 {
-    for (int fd; (fd = connect_to(socket, PATIENCE_S)) >= 0; usleep(EXIT_POLL_US))
+    for (int fd; (fd = connect_to(socket, TIMEOUT_S)) >= 0; usleep(EXIT_POLL_US))
         close(fd);
 }

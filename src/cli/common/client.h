@@ -1,24 +1,24 @@
-/* Finding the user's running server, for the commands that talk to one. */
+/* Finds the user's running server (see admin/discovery.h), and sends requests to its Unix socket. */
 #pragma once
 
 #include <jansson.h>
 #include <sys/types.h>
 
-/* A row of a command's flags. */
+/* A row for a command's table of flags. */
 #define CLIENT_PORT_FLAG(port)                                                                     \
     {FLAG_INTEGER, "--port", "N", &(port), "which server, if you have several", 1, 65535}
 
-/* These ask the only server, or the one on `port` if that is not negative. They return NULL after
- * logging why there is no such server. The caller frees the socket's path. */
+/* These choose the only server, or the one on `port` if that is not negative. They return NULL
+ * after logging why they failed. The caller frees the result. */
 json_t *client_get(double port, const char *route);
 char *client_find_socket(double port);
 
-/* The /status of the server `pid`, whose socket is in `folder`; or else NULL, which is no error. */
+/* Returns the /status of the server `pid`, whose socket is in `folder`, or NULL if it is not up. */
 json_t *client_get_status_of(const char *folder, pid_t pid);
 
-/* Posts `order` to a route of src/admin/control.h, and prints the server's notes and
- * warnings as they come. Returns the answer, or NULL after logging the error. */
-json_t *client_post(const char *socket, const char *route, json_t *order);
+/* Posts `body` to a route of admin/control.h, and prints the server's log lines and warnings as
+ * they come. Returns the answer, or NULL after logging the error. */
+json_t *client_post(const char *socket, const char *route, json_t *body);
 
-/* Returns once nothing listens there. */
+/* Waits until nothing listens on the socket. */
 void client_await_exit(const char *socket);

@@ -1,13 +1,27 @@
-/* The fields of a server's answer. One that is missing or null is no error, since the server may be
- * of another version than the command. */
+/* Readers for the fields of a JSON object. A field that is missing or null reads as empty or 0. */
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
+#include <string.h>
+
+/* Declares `item`, and `item_index`, for each element of an array field. `break` does not work. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
+#define FIELD_EACH(item, object, key)                                                              \
+    for (size_t item##_index = 0; item##_index < field_count(object, key); item##_index++)         \
+        for (json_t *item = json_array_get(json_object_get(object, key), item##_index); item;      \
+             item = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline const char *field_text(json_t *object, const char *key, const char *otherwise)
 {
     const char *value = json_string_value(json_object_get(object, key));
     return value ? value : otherwise;
+}
+
+static inline bool field_is(json_t *object, const char *key, const char *text)
+{
+    return !strcmp(field_text(object, key, ""), text);
 }
 
 static inline json_int_t field_integer(json_t *object, const char *key)
@@ -18,4 +32,10 @@ static inline json_int_t field_integer(json_t *object, const char *key)
 static inline double field_number(json_t *object, const char *key)
 {
     return json_number_value(json_object_get(object, key));
+}
+
+/* Returns the length of an array field. */
+static inline size_t field_count(json_t *object, const char *key)
+{
+    return json_array_size(json_object_get(object, key));
 }
