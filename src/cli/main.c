@@ -47,7 +47,7 @@ static void print_help(FILE *out)
         out);
 }
 
-/* Were one closed, the first socket would take its number and be sent the log. */
+/* Opens any closed standard stream, or the first socket would take its number and get the log. */
 static void fill_standard_streams(void)
 {
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
@@ -55,7 +55,7 @@ static void fill_standard_streams(void)
             open("/dev/null", O_RDWR);
 }
 
-/* A reader that has seen enough, as `head` has, is no failure. */
+/* Fails a command whose output was lost, unless the reader left early, as `head` does. */
 static int flush_output(int status)
 {
     if (status || (!fflush(stdout) && !ferror(stdout)) || errno == EPIPE)

@@ -20,7 +20,8 @@ static struct bytes strip(const char *line)
     return (struct bytes){start, (size_t)(end - start)};
 }
 
-/* Recognises NAME=value. A base64 key is not mistaken for that, since its equals signs come last. */
+/* Recognises NAME=value. A base64 key is not mistaken for that, since its equals signs come last.
+ */
 static bool is_assignment(struct bytes key)
 {
     size_t name = strspn(key.data, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_");
@@ -40,7 +41,8 @@ static const char *find_fault(struct bytes key)
         if (strchr("\"'`", letter))
             return "a key has no quotes. Remove them";
         if (letter > '~' || letter < '!' || letter == '\\')
-            return "a key has only visible ASCII, and no backslash. Copy it again as plain text, and save the file as UTF-8";
+            return "a key has only visible ASCII, and no backslash. Copy it again as plain text, "
+                   "and save the file as UTF-8";
     }
     return NULL;
 }

@@ -55,7 +55,7 @@ static void the_gpu_is_chosen_only_if_it_pays_or_is_needed(void **state)
 
     (void)state;
     assert_true(best->on_gpu && best->batches);
-    assert_false(first.trials[1].on_gpu); /* So that a short budget still compares them. */
+    assert_false(first.trials[1].on_gpu); /* So a short budget still compares both devices. */
     assert_false(tune(&second, gains_little_on_a_gpu)->on_gpu);
     assert_true(tune(&third, fails_on_the_cpu)->on_gpu);
 }
@@ -73,7 +73,7 @@ static void an_endless_gain_ends_at_the_limit(void **state)
     assert_int_equal(tune(&tuning, always_gains)->replicas, TUNING_REPLICAS_MAX);
 }
 
-static void the_knee_is_where_clients_stop_paying(void **state)
+static void saturation_is_where_more_clients_stop_paying(void **state)
 {
     const double rates[] = {10, 20, 38, 40, 41, 39};
 
@@ -90,7 +90,7 @@ int main(void)
         cmocka_unit_test(replicas_double_until_they_gain_only_noise),
         cmocka_unit_test(the_gpu_is_chosen_only_if_it_pays_or_is_needed),
         cmocka_unit_test(an_endless_gain_ends_at_the_limit),
-        cmocka_unit_test(the_knee_is_where_clients_stop_paying),
+        cmocka_unit_test(saturation_is_where_more_clients_stop_paying),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

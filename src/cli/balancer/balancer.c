@@ -24,7 +24,7 @@ static bool is_ipv6(struct bytes host)
     return inet_pton(AF_INET6, text, &address) == 1;
 }
 
-/* HAProxy takes a name that starts with an underscore for that of an SRV record. */
+/* A name may not start with an underscore, which HAProxy would take for an SRV record. */
 static bool is_name(struct bytes host)
 {
     for (size_t i = 0; i < host.size; i++)
@@ -33,7 +33,7 @@ static bool is_name(struct bytes host)
     return host.size && host.size <= HOST_BYTES_MAX;
 }
 
-/* Takes ":PORT" from the end. */
+/* Parses ":PORT" at the end of `text`, and removes it. */
 static bool take_port(struct bytes *text, uint16_t *port)
 {
     const char *colon = memrchr(text->data, ':', text->size);
@@ -48,7 +48,7 @@ static bool take_port(struct bytes *text, uint16_t *port)
     return is_port;
 }
 
-/* `text` may be NULL. */
+/* Parses a flag's address, or exits. A `text` of NULL gives an empty address. */
 static struct haproxy_address read_address(const char *flag, const char *text, bool has_agent)
 {
     struct haproxy_address address = {0};

@@ -52,14 +52,14 @@ static bool is_plain(char c, const char *others)
     return (isascii(c) && isalnum(c)) || (c && strchr(others, c));
 }
 
-/* As part of one word, in which HAProxy sees no quote, comment or variable. */
+/* Writes `text` escaped, so that HAProxy sees no space, quote, comment or variable in it. */
 static void put_text(FILE *out, const char *text)
 {
     for (; *text; text++)
         fprintf(out, is_plain(*text, "/._-") ? "%c" : "\\x%02x", (unsigned char)*text);
 }
 
-/* A section's name has no escapes, but may have colons. */
+/* HAProxy allows no escapes in a section's name, so odd bytes are written as :XX. */
 static void put_backend_name(FILE *out, const struct spec_app *app)
 {
     fputs("app.", out);
@@ -67,32 +67,25 @@ static void put_backend_name(FILE *out, const struct spec_app *app)
         fprintf(out, is_plain(*c, "._-") ? "%c" : ":%02x", (unsigned char)*c);
 }
 
-static void put_address(FILE *out, const struct haproxy_address *address)
-{
-    fprintf(out, "%.*s:%u", BYTES_ARGS(address->host), address->port);
-}
+#define ADDRESS_ARGS(address) BYTES_ARGS((address).host), (address).port /* For "%.*s:%u". */
 
-static void write_resolvers(FILE *out, const struct haproxy_address *resolver)
+static void write_resolvers(FILE *out, struct haproxy_address resolver)
 {
     fputs("\nresolvers dns\n", out);
-    if (resolver->host.size) {
-        fputs("    nameserver given ", out);
-        put_address(out, resolver);
-        fputc('\n', out);
-    } else {
+    if (resolver.host.size)
+        fprintf(out, "    nameserver given %.*s:%u\n", ADDRESS_ARGS(resolver));
+    else
         fputs("    parse-resolv-conf\n", out);
-    }
     fputs("    accepted_payload_size 8192\n"
           "    timeout resolve 1s\n"
           "    hold valid 1s\n",
           out);
 }
 
-static void write_metrics(FILE *out, const struct haproxy_address *metrics)
+static void write_metrics(FILE *out, struct haproxy_address metrics)
 {
-    fputs("\nfrontend metrics\n    bind ", out);
-    put_address(out, metrics);
-    fputs("\n    monitor-uri /healthz\n"
+    fprintf(out, "\nfrontend metrics\n    bind %.*s:%u\n", ADDRESS_ARGS(metrics));
+    fputs("    monitor-uri /healthz\n"
           "    http-request use-service prometheus-exporter if { path /metrics }\n",
           out);
 }
@@ -138,8 +131,7 @@ static void write_route(FILE *out, const struct spec_app *app)
 static void write_frontend(FILE *out, const struct haproxy_fleet *fleet,
                            const struct spec_app **apps, size_t app_count)
 {
-    fputs("\nfrontend hotdesk\n    bind ", out);
-    put_address(out, &fleet->listen);
+    fprintf(out, "\nfrontend hotdesk\n    bind %.*s:%u", ADDRESS_ARGS(fleet->listen));
     if (fleet->certificate) {
         fputs(" ssl crt ", out);
         put_text(out, fleet->certificate);
@@ -170,20 +162,18 @@ static void write_servers(FILE *out, const struct haproxy_fleet *fleet, const ch
     put_text(out, name);
     fputs("\\n\n", out);
 
-    for (size_t i = 0; i < fleet->node_count; i++) {
-        fprintf(out, "    server node%zu ", i + 1);
-        put_address(out, &fleet->nodes[i]);
-        fprintf(out, " agent-check agent-port %u\n", fleet->nodes[i].agent_port);
-    }
-    if (fleet->dns.host.size) {
-        fprintf(out, "    server-template dns %u ", fleet->dns_nodes_max);
-        put_address(out, &fleet->dns);
-        fprintf(out, " agent-check agent-port %u resolvers dns init-addr none\n",
-                fleet->dns.agent_port);
-    }
+    for (size_t i = 0; i < fleet->node_count; i++)
+        fprintf(out, "    server node%zu %.*s:%u agent-check agent-port %u\n", i + 1,
+                ADDRESS_ARGS(fleet->nodes[i]), fleet->nodes[i].agent_port);
+    if (fleet->dns.host.size)
+        fprintf(out,
+                "    server-template dns %u %.*s:%u agent-check agent-port %u resolvers dns "
+                "init-addr none\n",
+                fleet->dns_nodes_max, ADDRESS_ARGS(fleet->dns), fleet->dns.agent_port);
 }
 
-/* Whether it can be without a replica on some node: by scaling to zero, or by lending its seat. */
+/* Returns whether the app can have no awake replica on a node: it scales to zero, or can be parked.
+ */
 static bool may_sleep(const struct spec *spec, const struct spec_app *app)
 {
     for (size_t i = 0; i < app->deployment_count; i++) {
@@ -218,9 +208,10 @@ static void write_for_each_server(FILE *out, const struct haproxy_fleet *fleet, 
     }
 }
 
-/* No balancing rule will do: leastconn takes an idle node first whatever its weight, and roundrobin
- * and random give every node a share. Either way, a trickle would wake the app everywhere. */
-static void write_steering(FILE *out, const struct haproxy_fleet *fleet)
+/* Writes rules that prefer nodes on which the app is awake. HAProxy's own would let a trickle of
+ * requests wake it everywhere: leastconn takes an idle node first whatever its weight, and
+ * roundrobin and random give every node a share. */
+static void write_affinity(FILE *out, const struct haproxy_fleet *fleet)
 {
     static_assert(ADVERTISED_ASLEEP == 1 && ADVERTISED_FREE == 100, "the rules have these weights");
     static const char *const rules[] = {
@@ -258,7 +249,7 @@ static void write_app(FILE *out, const struct haproxy_fleet *fleet, const struct
     if (!ingress->repeatable)
         fputs("    http-request disable-l7-retry unless METH_GET\n", out);
     if (may_sleep(spec, app))
-        write_steering(out, fleet);
+        write_affinity(out, fleet);
     write_servers(out, fleet, app->name, (uint32_t)units_max(spec_first_replicas(ingress), 1));
 }
 
@@ -274,9 +265,9 @@ void haproxy_write(FILE *out, const struct haproxy_fleet *fleet, const struct sp
 
     fputs(preamble, out);
     if (fleet->dns.host.size)
-        write_resolvers(out, &fleet->resolver);
+        write_resolvers(out, fleet->resolver);
     if (fleet->metrics.host.size)
-        write_metrics(out, &fleet->metrics);
+        write_metrics(out, fleet->metrics);
     write_frontend(out, fleet, apps, count);
     for (size_t i = 0; i < count; i++)
         write_app(out, fleet, spec, apps[i]);

@@ -1,5 +1,5 @@
-/* An HAProxy config that puts one queue for each app in front of several nodes. It needs HAProxy
- * 2.6 or later. Whatever names, prefixes and paths it is given stay data in the config. */
+/* Writes an HAProxy config that puts one queue for each app in front of several nodes. It needs
+ * HAProxy 2.6 or later. Names, prefixes and paths are escaped, so they cannot inject directives. */
 #pragma once
 
 #include "base/bytes.h"
@@ -17,12 +17,12 @@ struct haproxy_address {
 
 struct haproxy_fleet {
     struct haproxy_address listen, metrics;
-    const char *certificate; /* Or NULL. */
+    const char *certificate; /* The path of a PEM file, or NULL for no TLS. */
 
     struct haproxy_address nodes[HAPROXY_NODES_MAX];
     size_t node_count;
 
-    struct haproxy_address dns, resolver; /* The name has an address for each further node. */
+    struct haproxy_address dns, resolver; /* A name that resolves to more nodes, and its server. */
     unsigned dns_nodes_max;
 };
 

@@ -7,13 +7,14 @@
 #include "cli/common/commands.h"
 #include "cli/common/explanation.h"
 #include "cli/common/field.h"
+#include "cli/common/output.h"
 #include "spec/settings.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { STEPS_MAX = 10 };         /* Doubling, from 1 to LOAD_CLIENTS_MAX. */
-#define PATIENCE_NS SECONDS(600) /* An app at zero may have a large model to load. */
+enum { STEPS_MAX = 10 };        /* Clients double at each step, from 1 to LOAD_CLIENTS_MAX. */
+#define TIMEOUT_NS SECONDS(600) /* An app with no replica may have a large model to load. */
 #define ROW_FORMAT "%7s  %10s  %9s  %9s  %8s  %6s\n"
 
 struct bench {
@@ -22,12 +23,12 @@ struct bench {
     struct request_template request;
 
     bool has_lost_server;
-    json_t *steps;           /* As --json prints them. */
-    double rates[STEPS_MAX]; /* 0 where requests failed, which is no knee. */
+    json_t *steps;           /* The steps so far, in the form that --json prints. */
+    double rates[STEPS_MAX]; /* Requests per second at each step, or 0 if any failed. */
 };
 
-/* Leaves out the deployments that the sample never reached. Returns the replicas of the rest. */
-static json_int_t keep_those_reached(json_t *explanation)
+/* Removes the deployments that got no request, and returns how many replicas the others have. */
+static json_int_t drop_idle_deployments(json_t *explanation)
 {
     json_t *deployments = json_object_get(explanation, "deployments");
     json_int_t replicas = 0;
@@ -52,14 +53,14 @@ static void print_step(json_t *step)
     fflush(stdout);
 }
 
-/* Returns whether it is worth going on. */
+/* Measures one number of clients. Returns false if requests failed or the server has gone. */
 static bool take_step(struct bench *bench, unsigned clients)
 {
-    struct load_options order = {clients, units_ns(bench->step_s), PATIENCE_NS};
-    struct load_result result = load_generator_run(&bench->request, &order);
+    struct load_options options = {clients, units_ns(bench->step_s), TIMEOUT_NS};
+    struct load_result result = load_generator_run(&bench->request, &options);
     char *route = alloc_format("/explain?window=%g", fmax(1, bench->step_s));
     json_t *explanation = client_get(bench->port, route);
-    json_int_t replicas = keep_those_reached(explanation);
+    json_int_t replicas = drop_idle_deployments(explanation);
     json_t *step =
         json_pack("{si sf sf sf sI sI so?}", "clients", clients, "requests_per_s", result.rate,
                   "p50_s", units_seconds(histogram_quantile_ns(&result.latency, 0.5)), "p99_s",
@@ -79,19 +80,18 @@ static bool take_step(struct bench *bench, unsigned clients)
 
 static bool has_replica_starting(double port)
 {
-    json_t *status = client_get(port, "/status"), *app, *deployment, *replica;
-    size_t apps, deployments, replicas;
+    json_t *status = client_get(port, "/status");
     bool found = false;
 
-    json_array_foreach (json_object_get(status, "apps"), apps, app)
-        json_array_foreach (json_object_get(app, "deployments"), deployments, deployment)
-            json_array_foreach (json_object_get(deployment, "replicas"), replicas, replica)
-                found |= !strcmp(field_text(replica, "state", ""), "starting");
+    FIELD_EACH (app, status, "apps")
+        FIELD_EACH (deployment, app, "deployments")
+            FIELD_EACH (replica, deployment, "replicas")
+                found |= field_is(replica, "state", "starting");
     json_decref(status);
     return found;
 }
 
-static void climb(struct bench *bench)
+static void ramp_up(struct bench *bench)
 {
     if (!bench->as_json)
         printf(ROW_FORMAT, "CLIENTS", "REQUESTS/S", "P50", "P99", "REPLICAS", "FAILED");
@@ -103,8 +103,8 @@ static void climb(struct bench *bench)
     }
 }
 
-/* `last` is the last step that was taken. */
-static void print_knee(json_t *step, json_t *last)
+/* Prints the step at the saturation point. `last` is the last step that was taken. */
+static void print_saturation(json_t *step, json_t *last)
 {
     json_t *explanation = json_object_get(step, "explain");
     json_int_t clients = field_integer(step, "clients");
@@ -124,12 +124,12 @@ static void print_knee(json_t *step, json_t *last)
     explanation_print_findings(explanation);
 }
 
-/* What limits a server shows only once requests wait for it, which is just past the knee. */
+/* What limits a server shows only once requests wait for it, which is past saturation. */
 static void print_beyond(json_t *step)
 {
     json_t *explanation = json_object_get(step, "explain");
 
-    if (!json_array_size(json_object_get(explanation, "findings")))
+    if (!field_count(explanation, "findings"))
         return;
     printf("\nBeyond it, at %lld clients:\n", field_integer(step, "clients"));
     explanation_print_findings(explanation);
@@ -137,33 +137,30 @@ static void print_beyond(json_t *step)
 
 static void report(const struct bench *bench)
 {
-    size_t count = json_array_size(bench->steps), knee = saturation_find(bench->rates, count);
-    json_t *step = json_array_get(bench->steps, knee);
+    size_t count = json_array_size(bench->steps), saturated = saturation_find(bench->rates, count);
+    json_t *step = json_array_get(bench->steps, saturated);
 
     if (bench->as_json) {
-        json_t *all = json_pack("{sO sO}", "knee", step, "steps", bench->steps);
-        json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
-        putchar('\n');
-        json_decref(all);
+        output_json(stdout, json_pack("{sO sO}", "knee", step, "steps", bench->steps), 6);
         return;
     }
-    print_knee(step, json_array_get(bench->steps, count - 1));
-    if (knee + 1 < count)
+    print_saturation(step, json_array_get(bench->steps, count - 1));
+    if (saturated + 1 < count)
         print_beyond(json_array_get(bench->steps, count - 1));
 }
 
-/* One request, which also wakes the app. */
-static bool is_answered(struct bench *bench)
+/* Sends one request, which checks that the app accepts it and also wakes the app. */
+static bool try_request(struct bench *bench)
 {
     json_t *status = client_get(bench->port, "/status");
-    bool is_aimed = status && request_template_address(&bench->request, status);
+    bool has_address = status && request_template_address(&bench->request, status);
 
     bench->port = (double)field_integer(status, "port");
     json_decref(status);
-    if (!is_aimed)
+    if (!has_address)
         return false;
     struct load_result first =
-        load_generator_run(&bench->request, &(struct load_options){1, 0, PATIENCE_NS});
+        load_generator_run(&bench->request, &(struct load_options){1, 0, TIMEOUT_NS});
     if (first.failures)
         log_error("the sample request failed: %s\nDescribe one that the app takes, with --data, "
                   "--path, --method and --header",
@@ -199,9 +196,9 @@ int command_bench(int count, char **words)
     bench.clients_max = setting_or(bench.clients_max, 256);
     bench.steps = json_array();
 
-    bool works = is_answered(&bench);
+    bool works = try_request(&bench);
     if (works) {
-        climb(&bench);
+        ramp_up(&bench);
         report(&bench);
         works = !bench.has_lost_server;
     }

@@ -8,8 +8,8 @@ enum { LOAD_CLIENTS_MAX = 512 };
 
 struct load_options {
     unsigned clients;
-    uint64_t sending_ns; /* Each client sends once, and then repeats for this long. */
-    uint64_t timeout_ns; /* How long to wait after that for the last replies. */
+    uint64_t sending_ns;            /* Each client sends once, and then repeats for this long. */
+    uint64_t timeout_ns;            /* How long to wait after that for the last replies. */
     void (*on_tick)(void *context); /* Called a few times a second. May be NULL. */
     void *context;
 };

@@ -31,7 +31,7 @@ static void read_body(struct request_template *request, const struct usage *usag
     if (buffer_size(&request->body) > BODY_BYTES_MAX)
         flags_refuse(usage, "%s is larger than %s. Use a smaller sample", name,
                      units_show_bytes(BODY_BYTES_MAX).text);
-    if (!is_stdin) /* Else our next descriptor would take its number. */
+    if (!is_stdin) /* If stdin were closed, the next socket would take its number. */
         fclose(file);
 }
 
@@ -67,10 +67,9 @@ static const char *choose_path(const struct request_template *request, json_t *s
 {
     struct buffer routes = {0};
     const char *path = request->path, *route = NULL;
-    size_t index, count = 0;
-    json_t *app;
+    size_t count = 0;
 
-    json_array_foreach (json_object_get(status, "apps"), index, app) {
+    FIELD_EACH (app, status, "apps") {
         if (field_text(app, "route_prefix", NULL)) {
             route = field_text(app, "route_prefix", NULL);
             buffer_add_format(&routes, "%s%s", count++ ? ", " : "", route);
@@ -86,7 +85,7 @@ static const char *choose_path(const struct request_template *request, json_t *s
     return path;
 }
 
-/* `authority` is HOST:PORT. Linux takes an address of all interfaces for loopback. */
+/* Resolves HOST:PORT. A wildcard host works too, since Linux connects it to loopback. */
 static bool find_address(struct request_template *request, const char *authority)
 {
     const char *colon = strrchr(authority, ':');
@@ -123,7 +122,7 @@ static bool looks_like_json(struct bytes body)
     return is_json;
 }
 
-/* The server is the user's own, so its keys are too. */
+/* Sends the first key in the server's key file, which is the user's own. */
 static bool add_key(struct request_template *request, const char *path)
 {
     struct keys keys = {0};

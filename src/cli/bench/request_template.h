@@ -17,7 +17,7 @@ struct request_template {
     struct buffer head;
 };
 
-/* Items for a command's table. */
+/* Rows for a command's table of flags. */
 /* clang-format off */
 #define REQUEST_TEMPLATE_FLAGS(request)                                                                       \
     {FLAG_HEADING, .help = "The sample request"},                                                  \
@@ -30,7 +30,7 @@ struct request_template {
 /* Checks the flags and reads the body. Exits on a mistake. */
 void request_template_read(struct request_template *request, const struct usage *usage);
 
-/* Addresses it to the server whose /status this is. Returns false after logging why it cannot. */
+/* Builds the head for the server whose /status this is. Returns false after logging an error. */
 bool request_template_address(struct request_template *request, json_t *status);
 
 void request_template_fini(struct request_template *request);

@@ -2,11 +2,11 @@
 
 #include "admin/discovery.h"
 #include "base/alloc.h"
-#include "base/buffer.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/common/client.h"
 #include "cli/common/field.h"
+#include "cli/common/output.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,23 +18,23 @@
 
 enum { LOG_TAIL_BYTES = 16 << 10 };
 
-static _Noreturn void become_server(const struct trial_server *server, json_t *words, pid_t parent)
+static _Noreturn void exec_server(const struct trial_server *server, json_t *words, pid_t parent)
 {
-    /* These beat a config file, whose ports may be in use and whose queue may refuse our crowd. */
+    /* These override a config file, whose ports may be in use and whose queue may be too short. */
     static const char *const fixed[] = {
         "--host=127.0.0.1", "--port=0",          "--admin-host=127.0.0.1",
         "--admin-port=0",   "--no-access-log",   "--drain-timeout=1",
         "--agent-port=0",   "--log-format=text", "--max-queued-requests=100000",
     };
-    size_t count = 0, fixed_count = COUNT_OF(fixed);
+    size_t count = 0;
     const char **all =
-        (const char **)alloc_zeroed(json_array_size(words) + fixed_count + 3, sizeof *all);
+        (const char **)alloc_zeroed(json_array_size(words) + COUNT_OF(fixed) + 3, sizeof *all);
 
     all[count++] = "hotdesk";
     all[count++] = "run";
     for (size_t i = 0; i < json_array_size(words); i++)
         all[count++] = json_string_value(json_array_get(words, i));
-    for (size_t i = 0; i < fixed_count; i++)
+    for (size_t i = 0; i < COUNT_OF(fixed); i++)
         all[count++] = fixed[i];
 
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
@@ -59,7 +59,7 @@ bool trial_server_start(struct trial_server *server, json_t *words)
         return false;
     }
     if (!server->pid)
-        become_server(server, words, parent);
+        exec_server(server, words, parent);
     return true;
 }
 
@@ -69,7 +69,7 @@ json_t *trial_server_status(struct trial_server *server)
         server->pid = 0;
 
     json_t *status = server->pid ? client_get_status_of(server->folder, server->pid) : NULL;
-    if (!strcmp(field_text(status, "state", ""), "serving"))
+    if (field_is(status, "state", "serving"))
         return status;
     json_decref(status);
     return NULL;
@@ -91,11 +91,8 @@ char *trial_server_read_error(struct trial_server *server)
         return alloc_string(error + strlen(mark));
 
     const char *last_line = strrchr(tail, '\n');
-    struct buffer text = {0};
-    buffer_add(&text, BYTES("its server ended, after printing: "));
-    buffer_add_escaped(&text, bytes_from(last_line ? last_line + 1 : tail));
-    buffer_add(&text, (struct bytes){"", 1});
-    return text.memory;
+    return alloc_format("its server ended, after printing: %s",
+                        output_escape(last_line ? last_line + 1 : tail));
 }
 
 void trial_server_stop(struct trial_server *server)

@@ -6,6 +6,7 @@
 #include "cli/bench/tune_report.h"
 #include "cli/common/commands.h"
 #include "cli/common/field.h"
+#include "cli/common/output.h"
 #include "machine/cores.h"
 #include "spec/settings.h"
 
@@ -16,19 +17,18 @@
 
 enum { POLL_MS = 50, BAR_COLUMNS = 24, CLIENTS_MAX = 64 };
 
-/* The first trial is let finish, since it may download a model. */
+/* The first trial may run past the budget, since it may have to download a model. */
 #define FIRST_TRIAL_NS SECONDS(3600)
 
 struct tune {
     struct request_template request;
     double budget_s, cpus;
     bool no_gpu;
-    json_t *words; /* For `hotdesk run`, in every trial. */
-    struct tune_report report;
+    json_t *words; /* The arguments of `hotdesk run` that all trials share. */
+    struct tuning tuning;
 
-    uint64_t began_ns, deadline_ns; /* The deadline is the present trial's. */
+    uint64_t began_ns, deadline_ns; /* The start of the first trial, and the end of this one. */
     struct tuning_trial *trial;
-    struct tune_report_row *row;
 };
 
 /* ---- Progress ---- */
@@ -55,7 +55,7 @@ static void draw_bar(void *context)
     fputs("\x1b[K", stderr);
 }
 
-static void note_trial_ended(const struct tune *tune)
+static void print_trial_ended(const struct tune *tune)
 {
     if (isatty(STDERR_FILENO)) {
         fputs("\r\x1b[K", stderr);
@@ -72,43 +72,42 @@ static void note_trial_ended(const struct tune *tune)
 static json_t *choose_words(const struct tune *tune)
 {
     const struct tuning_trial *trial = tune->trial;
-    size_t gpu_count = tune->report.gpu_count;
+    size_t gpu_count = tune->tuning.gpu_count;
     json_t *words = json_copy(tune->words);
 
     json_array_append_new(words, json_sprintf("--replicas=%u", trial->replicas));
     json_array_append_new(words, json_sprintf("--num-cpus=%u", trial->threads));
     if (trial->batches)
         json_array_append_new(words, json_string("--auto-batch"));
-    if (tune->report.tuning.has_gpu && !trial->on_gpu)
+    if (tune->tuning.has_gpu && !trial->on_gpu)
         json_array_append_new(words, json_string("--no-gpu"));
     if (trial->on_gpu && trial->replicas > gpu_count) {
-        tune->row->gpu_share = floor(1e4 / ceil(trial->replicas / (double)gpu_count)) / 1e4;
-        json_array_append_new(words, json_sprintf("--num-gpus=%g", tune->row->gpu_share));
+        tune->trial->gpu_share = floor(1e4 / ceil(trial->replicas / (double)gpu_count)) / 1e4;
+        json_array_append_new(words, json_sprintf("--num-gpus=%g", tune->trial->gpu_share));
     }
     return words;
 }
 
-struct sighting {
+/* What a trial needs to know from /status. */
+struct observation {
     bool has_seat;
     uint32_t fewest_replicas;
     double batch_rows;
 };
 
-static struct sighting look_at(json_t *status)
+static struct observation observe(json_t *status)
 {
-    struct sighting seen = {.fewest_replicas = UINT32_MAX};
-    json_t *app, *deployment, *item;
-    size_t apps, deployments, index;
+    struct observation seen = {.fewest_replicas = UINT32_MAX};
 
-    json_array_foreach (json_object_get(status, "apps"), apps, app) {
-        json_array_foreach (json_object_get(app, "deployments"), deployments, deployment) {
+    FIELD_EACH (app, status, "apps") {
+        FIELD_EACH (deployment, app, "deployments") {
             uint32_t awake = 0;
-            json_array_foreach (json_object_get(deployment, "replicas"), index, item) {
-                seen.has_seat |= json_array_size(json_object_get(item, "gpus")) > 0;
-                awake += !strcmp(field_text(item, "state", ""), "awake");
+            FIELD_EACH (item, deployment, "replicas") {
+                seen.has_seat |= field_count(item, "gpus") > 0;
+                awake += field_is(item, "state", "awake");
             }
             seen.fewest_replicas = (uint32_t)units_min(seen.fewest_replicas, awake);
-            json_array_foreach (json_object_get(deployment, "batching"), index, item)
+            FIELD_EACH (item, deployment, "batching")
                 seen.batch_rows =
                     fmax(seen.batch_rows, (double)field_integer(item, "rows") /
                                               fmax(1, (double)field_integer(item, "batches")));
@@ -119,7 +118,7 @@ static struct sighting look_at(json_t *status)
 
 static bool fail(struct tune *tune, char *why)
 {
-    tune->row->failure = why;
+    tune->trial->failure = why;
     return false;
 }
 
@@ -135,18 +134,17 @@ static bool await_start(struct tune *tune, struct trial_server *server)
         draw_bar(tune);
         uv_sleep(POLL_MS);
     }
-    if (!tune->report.tuning.count) { /* The first shows where the app runs when left alone. */
-        tune->report.gpu_count =
-            tune->no_gpu ? 0 : json_array_size(json_object_get(status, "gpus"));
-        tune->report.tuning.has_gpu = tune->trial->on_gpu = look_at(status).has_seat;
+    if (!tune->tuning.count) { /* The first trial shows which device the app chooses. */
+        tune->tuning.gpu_count = tune->no_gpu ? 0 : field_count(status, "gpus");
+        tune->tuning.has_gpu = tune->trial->on_gpu = observe(status).has_seat;
     }
-    bool is_aimed = request_template_address(&tune->request, status);
+    bool has_address = request_template_address(&tune->request, status);
     json_decref(status);
-    return is_aimed || fail(tune, alloc_string("the sample request has nowhere to go"));
+    return has_address || fail(tune, alloc_string("the sample request has nowhere to go"));
 }
 
-static bool send_generator(struct tune *tune, unsigned clients, double seconds,
-                           struct load_result *result)
+static bool send_load(struct tune *tune, unsigned clients, double seconds,
+                      struct load_result *result)
 {
     uint64_t left_ns = units_less(tune->deadline_ns, uv_hrtime());
 
@@ -159,28 +157,28 @@ static bool send_generator(struct tune *tune, unsigned clients, double seconds,
 static bool measure(struct tune *tune, struct trial_server *server)
 {
     double step_s = fmin(5, fmax(0.3, tune->budget_s / 45));
-    struct tune_report_row *row = tune->row;
+    struct tuning_trial *trial = tune->trial;
     struct load_result result;
 
-    if (!send_generator(tune, 1, 0, &result) || !send_generator(tune, 1, step_s / 4, &result))
+    if (!send_load(tune, 1, 0, &result) || !send_load(tune, 1, step_s / 4, &result))
         return false;
-    row->alone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
+    trial->alone_s = units_seconds(histogram_quantile_ns(&result.latency, 0.5));
 
-    /* Enough to keep it busy, but no more than a slow model can answer in about a step. */
-    double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / row->alone_s));
+    /* Use enough clients to keep the app busy, but no more than it can answer in about a step. */
+    double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / trial->alone_s));
     unsigned clients = (unsigned)fmax(wanted, 2 * tune->trial->replicas);
-    if (!send_generator(tune, clients, step_s / 2, &result) ||
-        !send_generator(tune, clients, step_s, &result))
+    if (!send_load(tune, clients, step_s / 2, &result) ||
+        !send_load(tune, clients, step_s, &result))
         return false;
 
     json_t *status = trial_server_status(server);
-    struct sighting seen = look_at(status);
+    struct observation seen = observe(status);
     json_decref(status);
-    row->batch_rows = seen.batch_rows;
-    row->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
+    trial->batch_rows = seen.batch_rows;
+    trial->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
     if (seen.fewest_replicas < tune->trial->replicas)
         return fail(tune, alloc_format("only %u fit", seen.fewest_replicas));
-    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->report.rows[0].batch_rows > 1))
+    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->tuning.trials[0].batch_rows > 1))
         return fail(tune, alloc_string(seen.batch_rows > 1 ? "it batches by itself"
                                                            : "it had no calls to merge"));
     tune->trial->rate = result.rate;
@@ -197,31 +195,30 @@ static bool try_settings(struct tune *tune)
                      : fail(tune, alloc_string("it could not be started"));
     trial_server_stop(&server);
     json_decref(words);
-    note_trial_ended(tune);
+    print_trial_ended(tune);
     return works;
 }
 
-/* ---- All of them ---- */
+/* ---- The command ---- */
 
 static bool try_all(struct tune *tune)
 {
-    struct tuning *tuning = &tune->report.tuning;
-    uint64_t last_ns = 0; /* What the last trial took. */
+    struct tuning *tuning = &tune->tuning;
+    uint64_t last_ns = 0; /* How long the last trial took. */
 
     tune->began_ns = uv_hrtime();
     uint64_t end_ns = tune->began_ns + units_ns(tune->budget_s);
     for (struct tuning_trial next; tuning_next(tuning, &next); tuning->count++) {
         uint64_t now_ns = uv_hrtime();
         if (now_ns + last_ns > end_ns) {
-            tune->report.is_out_of_time = true;
+            tune->tuning.is_out_of_time = true;
             break;
         }
         tuning->trials[tuning->count] = next;
         tune->trial = &tuning->trials[tuning->count];
-        tune->row = &tune->report.rows[tuning->count];
         tune->deadline_ns = tuning->count ? end_ns : now_ns + FIRST_TRIAL_NS;
         if (!try_settings(tune) && !tuning->count) {
-            log_error("%s", tune->row->failure);
+            log_error("%s", tune->trial->failure);
             return false;
         }
         last_ns = uv_hrtime() - now_ns;
@@ -266,7 +263,7 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
     request_template_read(&tune->request, &usage);
     tune->budget_s = setting_or(tune->budget_s, 180);
     tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
-    tune->report.tuning.cores = (uint32_t)tune->cpus;
+    tune->tuning.cores = (uint32_t)tune->cpus;
 
     tune->words = json_array();
     for (int i = 0; i < count; i++)
@@ -287,16 +284,12 @@ int command_tune(int count, char **words)
 
     read_flags(&tune, &as_json, count, words);
     bool works = try_all(&tune);
-    if (works && as_json) {
-        json_t *described = tune_report_describe(&tune.report);
-        json_dumpf(described, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
-        putchar('\n');
-        json_decref(described);
-    } else if (works) {
-        tune_report_print(&tune.report);
-    }
-    for (size_t i = 0; i < COUNT_OF(tune.report.rows); i++)
-        free(tune.report.rows[i].failure);
+    if (works && as_json)
+        output_json(stdout, tune_report_describe(&tune.tuning), 6);
+    else if (works)
+        tune_report_print(&tune.tuning);
+    for (size_t i = 0; i < TUNING_TRIALS_MAX; i++)
+        free(tune.tuning.trials[i].failure);
     json_decref(tune.words);
     request_template_fini(&tune.request);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;

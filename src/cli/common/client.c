@@ -41,7 +41,8 @@ static void print_notes(struct buffer *body)
 {
     for (bool is_note = true; is_note;) {
         struct bytes line = bytes_before(buffer_bytes(body), '\n');
-        json_t *json = line.size < buffer_size(body) ? json_loadb(line.data, line.size, 0, NULL) : NULL;
+        json_t *json =
+            line.size < buffer_size(body) ? json_loadb(line.data, line.size, 0, NULL) : NULL;
         is_note = field_text(json, "note", NULL);
         if (is_note) {
             log_info("%s", field_text(json, "note", NULL));
@@ -101,14 +102,16 @@ static json_t *get(const char *folder, const char *name, const char *route)
     if (error)
         log_warning("cannot get %s from the server with pid %ld: %s", route, pid, error);
     else if (!answer)
-        log_warning("the server with pid %ld does not answer. If it has hung, `kill -9` ends it", pid);
+        log_warning("the server with pid %ld does not answer. If it has hung, `kill -9` ends it",
+                    pid);
     free(error);
     return answer ? answer : json_null();
 }
 
 /* ---- Choosing a server ---- */
 
-/* Returns each server's /status by the name of its socket. A `pid` other than 0 picks one server. */
+/* Returns each server's /status by the name of its socket. A `pid` other than 0 picks one server.
+ */
 static json_t *get_statuses(const char *folder, pid_t pid)
 {
     json_t *servers = json_object();

@@ -1,4 +1,5 @@
-/* Finds the user's running server (see admin/discovery.h), and sends requests to its Unix socket. */
+/* Finds the user's running server (see admin/discovery.h), and sends requests to its Unix socket.
+ */
 #pragma once
 
 #include <jansson.h>

@@ -1,4 +1,4 @@
-/* Each takes the words after its name, and returns the exit status. */
+/* The commands. Each takes the arguments after its name, and returns the exit status. */
 #pragma once
 
 int command_run(int count, char **words);

@@ -10,7 +10,7 @@
 
 enum { COLUMNS = 96, INDENT = 3 };
 
-/* It may quote a file's name or an exception, which must not drive the terminal. */
+/* Replaces control characters, since a finding may quote a file's name or an exception. */
 static void print_word(struct bytes word)
 {
     for (size_t i = 0; i < word.size; i++)
@@ -47,13 +47,11 @@ static void add_seconds(struct text_table *table, json_t *figures, const char *k
 void explanation_print_times(json_t *explanation)
 {
     static const char *const parts[] = {"upload", "queue", "host_cpu", "gpu", "other", "reply"};
-    json_t *deployments = json_object_get(explanation, "deployments"), *deployment;
     struct text_table table =
         text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", "P50", "P99", "UPLOAD", "QUEUE",
                                          "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
-    size_t index;
 
-    json_array_foreach (deployments, index, deployment) {
+    FIELD_EACH (deployment, explanation, "deployments") {
         text_table_add(&table, "%s/%s", field_text(deployment, "app", ""),
                        field_text(deployment, "deployment", ""));
         text_table_add(&table, "%lld", field_integer(deployment, "requests"));
@@ -64,7 +62,7 @@ void explanation_print_times(json_t *explanation)
     }
     text_table_print(&table, stdout);
 
-    json_array_foreach (deployments, index, deployment) {
+    FIELD_EACH (deployment, explanation, "deployments") {
         const char *why = field_text(deployment, "gpu_unknown_because", NULL);
         if (!why)
             continue;
@@ -78,11 +76,8 @@ void explanation_print_times(json_t *explanation)
 
 void explanation_print_findings(json_t *explanation)
 {
-    json_t *finding;
-    size_t index;
-
-    json_array_foreach (json_object_get(explanation, "findings"), index, finding) {
-        printf("\n%zu. %s/%s: %s\n", index + 1, field_text(finding, "app", ""),
+    FIELD_EACH (finding, explanation, "findings") {
+        printf("\n%zu. %s/%s: %s\n", finding_index + 1, field_text(finding, "app", ""),
                field_text(finding, "deployment", ""), field_text(finding, "code", ""));
         print_paragraph("", field_text(finding, "summary", ""));
         print_paragraph("Evidence: ", field_text(finding, "evidence", ""));

@@ -1,4 +1,4 @@
-/* A server's /explain, for people to read. */
+/* Prints a server's /explain as text, for `hotdesk explain` and `hotdesk bench`. */
 #pragma once
 
 #include <jansson.h>

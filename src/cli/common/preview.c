@@ -33,7 +33,7 @@ static bool load_and_print(const struct settings *settings, preview_print *print
 
 int preview(const struct settings *settings, preview_print *print, void *context)
 {
-    setenv("HOTDESK_INSTALL", "0", false); /* It installs packages only if asked to. */
+    setenv("HOTDESK_INSTALL", "0", false); /* Install packages only if the user asked. */
 
     /* What the user's code prints as it is imported must not get into the answer. */
     FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");

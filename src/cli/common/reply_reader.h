@@ -1,7 +1,7 @@
 /* Parses one HTTP/1 reply, for every command that talks to a server. It does no I/O.
  *
- * A request has succeeded only if its reply is complete and has a 2xx status. Zero the struct before
- * its first use. It can then be started again for each request. */
+ * A request has succeeded only if its reply is complete and has a 2xx status. Zero the struct
+ * before its first use. It can then be started again for each request. */
 #pragma once
 
 #include "base/buffer.h"

@@ -15,7 +15,7 @@
     "import sys; sys.path[:] = filter(None, sys.path); "                                           \
     "from hotdesk._script_main import main; main()"
 
-/* A script names and routes its own apps, and runs once. */
+/* Returns false for flags that a script cannot use: it names and routes its apps, and runs once. */
 static bool suits_a_script(const char *word)
 {
     static const char *const unsuited[] = {"--name", "--route-prefix", "--reload"};
@@ -26,7 +26,7 @@ static bool suits_a_script(const char *word)
     return true;
 }
 
-/* How many words the flag takes, itself included; 0 if it is not one of ours. */
+/* Returns how many words a flag takes, itself included, or 0 if it is not one of ours. */
 static int span_of(const struct usage *usage, const char *word)
 {
     struct bytes name = bytes_before(bytes_from(word), '=');
@@ -37,17 +37,13 @@ static int span_of(const struct usage *usage, const char *word)
     return 0;
 }
 
-/* Its arguments are the command, our flags, "--", and what would follow `python`. */
-_Noreturn static void become_python(const struct usage *usage, char **flags, char **program)
+/* Python's arguments are the command, our flags, "--", and what would follow `python`. */
+_Noreturn static void exec_python(const struct usage *usage, int count, char **flags,
+                                  char **program)
 {
     const char *python = getenv("_HOTDESK_PYTHON");
-    size_t count = 0;
+    const char **argv = (const char **)alloc_zeroed((size_t)count + 6, sizeof *argv), **end = argv;
 
-    for (size_t i = 0; flags[i]; i++)
-        count++;
-    for (size_t i = 0; program[i]; i++)
-        count++;
-    const char **argv = (const char **)alloc_zeroed(count + 6, sizeof *argv), **end = argv;
     *end++ = python ? python : "";
     *end++ = "-c";
     *end++ = PYTHON_MAIN;
@@ -65,7 +61,7 @@ _Noreturn static void become_python(const struct usage *usage, char **flags, cha
 
 void script_run_if_target(const struct usage *usage, int count, char **words)
 {
-    /* Which files are scripts depends on the frameworks, so the launcher says. */
+    /* Which files are scripts depends on the frameworks, so the Python entry point decides. */
     const char *script = getenv("_HOTDESK_SCRIPT");
     int at = 0;
 
@@ -96,7 +92,7 @@ void script_run_if_target(const struct usage *usage, int count, char **words)
         }
     }
     flags_parse(usage, flag_count, flags);
-    become_python(usage, flags, program);
+    exec_python(usage, count, flags, program);
 }
 
 void script_follow_parent(void)

@@ -1,21 +1,21 @@
-/* Text in aligned columns. */
+/* A table of text in aligned columns, filled cell by cell and row by row. */
 #pragma once
 
-#include <stddef.h>
+#include "base/buffer.h"
+
 #include <stdio.h>
 
 struct text_table {
-    size_t columns;
-    char **cells;
-    size_t count;
+    size_t columns, count;
+    struct buffer *cells;
 };
-
-/* Adds the next cell, going along each row in turn. */
-void text_table_add(struct text_table *table, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
 
 /* Starts a table with a row of headings, which end with NULL. */
 struct text_table text_table_with(const char *const *headings);
 
-/* Prints it and frees it. */
+/* Adds the next cell. Returns its text, which the caller may extend until it adds another cell. */
+struct buffer *text_table_add(struct text_table *table, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Prints the table and frees it. */
 void text_table_print(struct text_table *table, FILE *out);

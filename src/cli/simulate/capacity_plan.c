@@ -21,13 +21,13 @@ const struct capacity_plan_row *capacity_plan_chosen_row(const struct capacity_p
 bool capacity_plan_run(struct capacity_plan *plan, unsigned low, unsigned high, bool is_search)
 {
     struct replay_setup setup = plan->setup;
-    char *misfit = NULL;
+    char *error = NULL;
 
     for (setup.gpus = low; setup.gpus <= high; setup.gpus++) {
         struct capacity_plan_row *row = &plan->rows[plan->row_count];
 
-        free(misfit);
-        if ((misfit = replay_run(plan->trace, &setup, &row->result)))
+        free(error);
+        if ((error = replay_run(plan->trace, &setup, &row->result)))
             continue;
         row->gpus = setup.gpus;
         plan->row_count++;
@@ -35,8 +35,8 @@ bool capacity_plan_run(struct capacity_plan *plan, unsigned low, unsigned high, 
             break;
     }
     if (!plan->row_count)
-        log_error("%s", misfit);
-    free(misfit);
+        log_error("%s", error);
+    free(error);
     return plan->row_count;
 }
 

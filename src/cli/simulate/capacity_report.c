@@ -1,27 +1,17 @@
 #include "cli/simulate/capacity_report.h"
 
-#include "base/buffer.h"
+#include "cli/common/output.h"
 #include "cli/common/text_table.h"
 
 #include <inttypes.h>
 
-/* Names come from a file, which may hold anything. The result lies in `scratch`. */
-static struct bytes printable(const char *text, struct buffer *scratch)
-{
-    buffer_clear(scratch);
-    buffer_add_escaped(scratch, bytes_from(text));
-    return buffer_bytes(scratch);
-}
-
 static void print_event(void *context, uint64_t time_ns, const char *words)
 {
-    struct buffer scratch = {0};
     uint64_t ms = time_ns / MS(1);
 
     (void)context;
-    printf("%02" PRIu64 ":%02" PRIu64 ":%06.3f  %.*s\n", ms / 3600000, ms / 60000 % 60,
-           (double)(ms % 60000) / 1000, BYTES_ARGS(printable(words, &scratch)));
-    buffer_fini(&scratch);
+    printf("%02" PRIu64 ":%02" PRIu64 ":%06.3f  %s\n", ms / 3600000, ms / 60000 % 60,
+           (double)(ms % 60000) / 1000, output_escape(words));
 }
 
 static void keep_event(void *events, uint64_t time_ns, const char *words)
@@ -38,11 +28,6 @@ void capacity_report_init(struct capacity_report *report, struct replay_setup *s
     setup->context = report->events = json_array();
 }
 
-void capacity_report_fini(struct capacity_report *report)
-{
-    json_decref(report->events);
-}
-
 static double span_s(const struct trace *trace)
 {
     return units_seconds(trace->requests[trace->count - 1].arrived_ns);
@@ -50,14 +35,15 @@ static double span_s(const struct trace *trace)
 
 /* ---- JSON ---- */
 
-static json_t *with_tally(json_t *object, const struct replay_totals *tally)
+static json_t *with_totals(json_t *object, const struct replay_totals *totals)
 {
     json_object_update_new(
-        object, json_pack("{sI sI s{sf sf sf} sI sI sI}", "requests", (json_int_t)tally->requests,
-                          "refused", (json_int_t)tally->refused, "wait_s", "p50",
-                          units_seconds(tally->p50_ns), "p99", units_seconds(tally->p99_ns), "max",
-                          units_seconds(tally->max_ns), "swaps", (json_int_t)tally->swaps, "starts",
-                          (json_int_t)tally->starts, "wakes", (json_int_t)tally->wakes));
+        object,
+        json_pack("{sI sI s{sf sf sf} sI sI sI}", "requests", (json_int_t)totals->requests,
+                  "refused", (json_int_t)totals->refused, "wait_s", "p50",
+                  units_seconds(totals->p50_ns), "p99", units_seconds(totals->p99_ns), "max",
+                  units_seconds(totals->max_ns), "swaps", (json_int_t)totals->swaps, "starts",
+                  (json_int_t)totals->starts, "wakes", (json_int_t)totals->wakes));
     return object;
 }
 
@@ -65,11 +51,11 @@ static json_t *describe_row(const struct trace *trace, const struct capacity_pla
 {
     const struct replay_result *result = &row->result;
     json_t *deployments = json_array();
-    json_t *object = with_tally(json_pack("{si}", "gpus", row->gpus), &result->all);
+    json_t *object = with_totals(json_pack("{si}", "gpus", row->gpus), &result->all);
 
     for (uint32_t i = 0; i < trace->name_count; i++)
-        json_array_append_new(deployments, with_tally(json_pack("{ss}", "name", trace->names[i]),
-                                                      &result->deployments[i]));
+        json_array_append_new(deployments, with_totals(json_pack("{ss}", "name", trace->names[i]),
+                                                       &result->deployments[i]));
     json_object_update_new(object, json_pack("{s{sf si} sI so}", "gpus_used", "mean",
                                              result->mean_gpus, "peak", result->peak_gpus,
                                              "peak_host_bytes", (json_int_t)result->peak_host_bytes,
@@ -104,9 +90,7 @@ static void print_json(const struct capacity_plan *plan, json_t *events)
         describe_assumptions(&plan->setup), "goal_p99_s", units_seconds(plan->goal_ns),
         "fewest_gpus", capacity_plan_meets_goal(plan, chosen) ? json_integer(chosen->gpus) : NULL,
         "runs", runs, "events", events);
-    json_dumpf(all, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
-    putchar('\n');
-    json_decref(all);
+    output_json(stdout, all, 12);
 }
 
 /* ---- Tables ---- */
@@ -141,12 +125,12 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
     puts("\n");
 }
 
-#define TALLY_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
+#define TOTALS_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
 
-static void add_tally(struct text_table *table, const struct replay_totals *tally)
+static void add_totals(struct text_table *table, const struct replay_totals *totals)
 {
-    const uint64_t waits_ns[] = {tally->p50_ns, tally->p99_ns, tally->max_ns};
-    const uint64_t counts[] = {tally->swaps, tally->starts, tally->wakes};
+    const uint64_t waits_ns[] = {totals->p50_ns, totals->p99_ns, totals->max_ns};
+    const uint64_t counts[] = {totals->swaps, totals->starts, totals->wakes};
 
     for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
         text_table_add(table, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0,
@@ -158,29 +142,27 @@ static void add_tally(struct text_table *table, const struct replay_totals *tall
 static void print_deployments(const struct trace *trace, const struct capacity_plan_row *row)
 {
     struct text_table table =
-        text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TALLY_HEADINGS, NULL});
-    struct buffer scratch = {0};
+        text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TOTALS_HEADINGS, NULL});
 
     for (uint32_t i = 0; i < trace->name_count; i++) {
-        text_table_add(&table, "%.*s", BYTES_ARGS(printable(trace->names[i], &scratch)));
+        text_table_add(&table, "%s", output_escape(trace->names[i]));
         text_table_add(&table, "%" PRIu64, row->result.deployments[i].requests);
-        add_tally(&table, &row->result.deployments[i]);
+        add_totals(&table, &row->result.deployments[i]);
     }
     printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
     text_table_print(&table, stdout);
     putchar('\n');
-    buffer_fini(&scratch);
 }
 
 static void print_rows(const struct capacity_plan *plan)
 {
     struct text_table table = text_table_with(
-        (const char *[]){"GPUS", TALLY_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
+        (const char *[]){"GPUS", TOTALS_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
 
     for (const struct capacity_plan_row *row = plan->rows; row < plan->rows + plan->row_count;
          row++) {
         text_table_add(&table, "%u", row->gpus);
-        add_tally(&table, &row->result.all);
+        add_totals(&table, &row->result.all);
         text_table_add(&table, "%.1f", row->result.mean_gpus);
         text_table_add(&table, "%u", row->result.peak_gpus);
         text_table_add(&table, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
@@ -189,7 +171,7 @@ static void print_rows(const struct capacity_plan *plan)
     putchar('\n');
 }
 
-static void print_verdict(const struct capacity_plan *plan, const struct capacity_plan_row *row)
+static void print_conclusion(const struct capacity_plan *plan, const struct capacity_plan_row *row)
 {
     bool is_met = capacity_plan_meets_goal(plan, row);
 
@@ -218,5 +200,5 @@ void capacity_report_print(const struct capacity_report *report, const struct ca
     print_assumptions(plan->trace, &plan->setup);
     print_deployments(plan->trace, capacity_plan_chosen_row(plan));
     print_rows(plan);
-    print_verdict(plan, capacity_plan_chosen_row(plan));
+    print_conclusion(plan, capacity_plan_chosen_row(plan));
 }

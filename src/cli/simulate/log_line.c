@@ -72,7 +72,8 @@ static json_t *take_value(const char **text)
     return value;
 }
 
-/* Finds `TIME CLIENT "`, and returns where the quote is. A time in a prefix is not followed so. */
+/* Finds `TIME CLIENT "`, and returns the quote. That skips any timestamp in a collector's prefix.
+ */
 static const char *find_text_entry(const char *text, uint64_t *ended_ns)
 {
     for (const char *dash = text; (dash = strchr(dash, '-')); dash++) {
@@ -94,7 +95,7 @@ static enum log_line_kind read_text(const char *quote, uint64_t ended_ns, struct
     const char *rest = quote + 1;
     json_t *fields = json_object();
 
-    /* The target is passed over unread, because it need not be UTF-8. */
+    /* The target is skipped unparsed, because it need not be UTF-8. */
     while (*rest && *rest != '"')
         rest += rest[0] == '\\' && rest[1] ? 2 : 1;
     while (*(rest += strspn(rest, BLANKS))) {
@@ -104,7 +105,7 @@ static enum log_line_kind read_text(const char *quote, uint64_t ended_ns, struct
             continue;
         rest++;
         json_t *value = take_value(&rest);
-        if (!strcspn(rest, BLANKS)) /* Else it was only the start of something, as in 1,500. */
+        if (!strcspn(rest, BLANKS)) /* The value must end at a blank, unlike the 1 in 1,500. */
             json_object_setn(fields, key.data, key.size, value);
         json_decref(value);
     }
@@ -138,7 +139,7 @@ enum log_line_kind log_line_read(const char *text, struct log_line *line)
     json_t *object = brace && (!quote || brace < quote) ? take_value(&brace) : NULL;
     enum log_line_kind kind = LOG_LINE_DAMAGED;
 
-    if (object && !strstr(brace, "queue_ms")) /* Else it is the first of an array. */
+    if (object && !strstr(brace, "queue_ms")) /* A second entry means an array, not a line. */
         kind = read_object(object, line);
     else if (!object && quote)
         kind = read_text(quote, ended_ns, line);

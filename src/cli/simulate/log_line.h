@@ -1,6 +1,6 @@
 /* Reads back what telemetry/access_log.c writes, in either format.
  *
- * Whatever a log collector puts in front of a line is passed over, and a line that Docker has
+ * Any prefix that a log collector has added to a line is skipped, and a line that Docker has
  * wrapped in JSON is unwrapped. */
 #pragma once
 
@@ -8,8 +8,8 @@
 
 enum log_line_kind {
     LOG_LINE_REQUEST,
-    LOG_LINE_OTHER,   /* Someone else's, or a request that reached no deployment. */
-    LOG_LINE_DAMAGED, /* It has some of a request's fields, but cannot be read. */
+    LOG_LINE_OTHER,   /* Not an access log line, or a request that reached no deployment. */
+    LOG_LINE_DAMAGED, /* Has some of a request's fields, but cannot be read. */
 };
 
 struct log_line {
@@ -18,5 +18,5 @@ struct log_line {
     uint64_t run_ns;
 };
 
-/* Fills `line` only for a request. */
+/* Parses one line. `line` is filled only for LOG_LINE_REQUEST. */
 enum log_line_kind log_line_read(const char *text, struct log_line *line);

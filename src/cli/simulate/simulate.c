@@ -41,7 +41,8 @@ static void parse_gpus(const struct usage *usage, const char *text, unsigned *lo
     *high = (unsigned)last;
 }
 
-static struct plan_resources needs_from(const struct usage *usage, const struct options *options)
+static struct plan_resources resources_from(const struct usage *usage,
+                                            const struct options *options)
 {
     double share = setting_or(options->share, 0.5);
     double low = setting_or(options->min_replicas, 0),
@@ -66,7 +67,7 @@ static struct replay_setup setup_from(const struct usage *usage, const struct op
         .gpu_bytes = (uint64_t)setting_or(options->gpu_bytes, 16e9),
         .host_budget_bytes = (uint64_t)setting_or(options->host_bytes, 0),
         .can_park = !options->has_no_parking,
-        .model = {.resources = needs_from(usage, options),
+        .model = {.resources = resources_from(usage, options),
                   .slots = (uint32_t)setting_or(options->concurrency, 1),
                   .gpu_bytes = (uint64_t)setting_or(options->model_bytes, 6e9),
                   .host_bytes = PROCESS_BYTES,
@@ -118,9 +119,8 @@ static bool read_logs(int count, char **paths, struct trace *trace)
     }
     if (!trace->count)
         log_error("found no line of hotdesk's access log, which has one request a line, with "
-                  "queue_ms, run_ms, app and "
-                  "deployment. `hotdesk run` prints it on standard output. With no log at hand, "
-                  "try `hotdesk simulate --seed 1`");
+                  "queue_ms, run_ms, app and deployment. `hotdesk run` prints it on standard "
+                  "output. With no log at hand, try `hotdesk simulate --seed 1`");
     return trace->count;
 }
 
@@ -162,7 +162,7 @@ static int simulate(const struct usage *usage, const struct options *options,
     }
     if (is_done)
         capacity_report_print(report, &plan);
-    capacity_report_fini(report);
+    json_decref(report->events);
     capacity_plan_fini(&plan);
     trace_fini(&trace);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;

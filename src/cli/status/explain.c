@@ -16,10 +16,8 @@ struct options {
 static void print_text(json_t *explanation)
 {
     json_int_t requests = 0;
-    json_t *deployment;
-    size_t index;
 
-    json_array_foreach (json_object_get(explanation, "deployments"), index, deployment)
+    FIELD_EACH (deployment, explanation, "deployments")
         requests += field_integer(deployment, "requests");
     printf("Where the mean request's time went, in the last %g s:\n\n",
            field_number(explanation, "window_s"));
@@ -28,7 +26,7 @@ static void print_text(json_t *explanation)
     if (!requests)
         puts("\nNo request has ended in that time. Send some load for a few seconds, and ask "
              "again.");
-    else if (!json_array_size(json_object_get(explanation, "findings")))
+    else if (!field_count(explanation, "findings"))
         puts("\nNo findings.");
 }
 
@@ -45,14 +43,14 @@ static json_t *fetch(void *context)
 int command_explain(int count, char **words)
 {
     struct options options = {0};
-    struct screen screen = {fetch, print_text, &options};
+    struct report report = {fetch, print_text, &options};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
         CLIENT_PORT_FLAG(options.port),
         {FLAG_NUMBER, "--window", "SECONDS", &options.window_s, "how far to look back (30)", 1,
          units_seconds(METER_WINDOW_MAX_NS)},
-        {FLAG_SWITCH, "--watch", NULL, &screen.watches, "print it again each second"},
-        {FLAG_SWITCH, "--json", NULL, &screen.as_json,
+        {FLAG_SWITCH, "--watch", NULL, &report.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &report.as_json,
          "print JSON; with --watch, a line each time"},
     };
     const struct usage usage = {
@@ -65,5 +63,5 @@ int command_explain(int count, char **words)
         flags_refuse(&usage, "explain takes only flags, not \"%s\"", words[0]);
     if (options.window_s < 0)
         options.window_s = units_seconds(METER_WINDOW_NS);
-    return screen_show(&screen);
+    return report_show(&report);
 }

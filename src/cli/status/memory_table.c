@@ -1,8 +1,8 @@
 #include "cli/status/memory_table.h"
 
-#include "base/buffer.h"
 #include "base/units.h"
 #include "cli/common/field.h"
+#include "cli/common/output.h"
 #include "cli/common/text_table.h"
 
 static const struct {
@@ -18,14 +18,9 @@ static struct units_text show(json_int_t bytes)
     return units_show_bytes((uint64_t)bytes);
 }
 
-static size_t count(json_t *object, const char *key)
-{
-    return json_array_size(json_object_get(object, key));
-}
-
 /* ---- The table ---- */
 
-/* One unit throughout, aligned to the right, so that the large figures stand out. */
+/* Every figure is in MiB and right-aligned, so that the large ones stand out. */
 static void add_figures(struct text_table *table, json_t *row)
 {
     for (size_t i = 0; i < COUNT_OF(columns); i++) {
@@ -40,33 +35,26 @@ static void add_figures(struct text_table *table, json_t *row)
 
 static void add_replica(struct text_table *table, json_t *row)
 {
-    const char *state = field_text(row, "state", "");
-    size_t index, children = count(row, "pids") - 1;
-    struct buffer label = {0};
-    json_t *number;
+    size_t children = field_count(row, "pids") - 1;
+    struct buffer *label =
+        text_table_add(table, "  replica%s", units_plural(field_count(row, "numbers")));
 
-    json_array_foreach (json_object_get(row, "numbers"), index, number)
-        buffer_add_format(&label, "%s%lld", index ? ", " : "", json_integer_value(number));
+    FIELD_EACH (number, row, "numbers")
+        buffer_add_format(label, "%s %lld", number_index ? "," : "", json_integer_value(number));
     if (children)
-        buffer_add_format(&label, " and %zu %s", children, children > 1 ? "children" : "child");
-    if (strcmp(state, "awake") != 0)
-        buffer_add_format(&label, " (%s)", state);
-    text_table_add(table, "  replica%s %.*s", count(row, "numbers") > 1 ? "s" : "",
-                   BYTES_ARGS(buffer_bytes(&label)));
+        buffer_add_format(label, " and %zu %s", children, children > 1 ? "children" : "child");
+    if (!field_is(row, "state", "awake"))
+        buffer_add_format(label, " (%s)", field_text(row, "state", ""));
     add_figures(table, row);
-    buffer_fini(&label);
 }
 
 static void add_deployment(struct text_table *table, json_t *deployment)
 {
-    json_t *row;
-    size_t index;
-
     text_table_add(table, "%s/%s, %s", field_text(deployment, "app", ""),
                    field_text(deployment, "name", ""),
-                   count(deployment, "replicas") ? "shared" : "no replica");
+                   field_count(deployment, "replicas") ? "shared" : "no replica");
     add_figures(table, json_object_get(deployment, "shared"));
-    json_array_foreach (json_object_get(deployment, "replicas"), index, row)
+    FIELD_EACH (row, deployment, "replicas")
         add_replica(table, row);
 }
 
@@ -85,18 +73,17 @@ static void add_template(struct text_table *table, json_t *row)
 static void print_rows(json_t *report)
 {
     struct text_table table = {.columns = 1 + COUNT_OF(columns)};
-    json_t *each, *other = json_object_get(report, "other");
-    size_t index;
+    json_t *other = json_object_get(report, "other");
 
     text_table_add(&table, "MiB");
     for (size_t i = 0; i < COUNT_OF(columns); i++)
         text_table_add(&table, "%s", columns[i].heading);
-    json_array_foreach (json_object_get(report, "deployments"), index, each)
+    FIELD_EACH (each, report, "deployments")
         add_deployment(&table, each);
-    json_array_foreach (json_object_get(report, "templates"), index, each)
+    FIELD_EACH (each, report, "templates")
         add_template(&table, each);
-    if (count(other, "pids")) {
-        text_table_add(&table, "other processes (%zu)", count(other, "pids"));
+    if (field_count(other, "pids")) {
+        text_table_add(&table, "other processes (%zu)", field_count(other, "pids"));
         add_figures(&table, other);
     }
     text_table_add(&table, "hotdesk itself");
@@ -106,7 +93,7 @@ static void print_rows(json_t *report)
     text_table_print(&table, stdout);
 }
 
-/* ---- What it means ---- */
+/* ---- The notes below the table ---- */
 
 static const char *explain_source(const char *source)
 {
@@ -127,24 +114,22 @@ static void print_budget(json_t *report)
         printf(" of a budget of %s, %s", show(bytes).text,
                explain_source(field_text(budget, "source", "")));
     puts(".");
-    if (count(report, "unreadable_pids"))
+    if (field_count(report, "unreadable_pids"))
         printf("That leaves out processes that may not be read (%zu). --json lists them.\n",
-               count(report, "unreadable_pids"));
+               field_count(report, "unreadable_pids"));
 }
 
-/* Only awake replicas count: one that is starting has less, and one that is parked has more. */
+/* Prints the mean cost of the awake replicas. A starting one holds less, and a parked one more. */
 static void print_cost(json_t *deployment)
 {
-    const char *obstacle = field_text(deployment, "not_forked_because", NULL);
+    const char *fork_blocker = field_text(deployment, "not_forked_because", NULL);
     json_int_t replicas = 0, processes = 0, host = 0, gpu = 0, rss = 0;
-    json_t *row;
-    size_t index;
 
-    json_array_foreach (json_object_get(deployment, "replicas"), index, row) {
-        if (strcmp(field_text(row, "state", ""), "awake") != 0)
+    FIELD_EACH (row, deployment, "replicas") {
+        if (!field_is(row, "state", "awake"))
             continue;
         processes++;
-        replicas += (json_int_t)count(row, "numbers");
+        replicas += (json_int_t)field_count(row, "numbers");
         host += field_integer(row, "host_bytes");
         gpu += field_integer(row, "gpu_bytes");
         rss += field_integer(row, "rss_bytes");
@@ -162,22 +147,14 @@ static void print_cost(json_t *deployment)
         puts("  CUDA keeps a context and its kernels in the host memory of each process.");
     if (gpu && replicas > 1 && replicas == processes)
         puts("  With --replicas-per-process, replicas share a process and pay for that once.");
-    if (obstacle) {
-        struct buffer escaped = {0};
-        buffer_add_escaped(&escaped, bytes_from(obstacle));
-        printf("  Each pays for its own imports, because %.*s.\n",
-               BYTES_ARGS(buffer_bytes(&escaped)));
-        buffer_fini(&escaped);
-    }
+    if (fork_blocker)
+        printf("  Each pays for its own imports, because %s.\n", output_escape(fork_blocker));
 }
 
 void memory_table_print(json_t *report)
 {
-    json_t *deployment;
-    size_t index;
-
     print_rows(report);
     print_budget(report);
-    json_array_foreach (json_object_get(report, "deployments"), index, deployment)
+    FIELD_EACH (deployment, report, "deployments")
         print_cost(deployment);
 }

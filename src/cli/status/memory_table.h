@@ -1,4 +1,4 @@
-/* The report of memory_accounting_report(), for people. */
+/* Prints the result of memory_accounting_report() as a table, and what each replica costs. */
 #pragma once
 
 #include <jansson.h>

@@ -7,44 +7,36 @@
 
 #define HOME_AND_CLEAR "\x1b[H\x1b[J"
 
-enum { FRAME_BYTES = 64 << 10 };
-
-static bool show_once(const struct screen *screen)
+static bool show_once(const struct report *report)
 {
-    json_t *report = screen->fetch(screen->context);
+    json_t *json = report->fetch(report->context);
 
-    if (!report)
+    if (!json)
         return false;
-    if (screen->as_json)
-        json_dumpf(report, stdout,
-                   (screen->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
+    if (report->as_json)
+        json_dumpf(json, stdout,
+                   (report->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
     else
-        screen->print(report);
-    if (screen->as_json || screen->watches)
+        report->print(json);
+    if (report->as_json || report->watches)
         putchar('\n');
-    json_decref(report);
+    json_decref(json);
     return true;
 }
 
-static void watch(const struct screen *screen)
+int report_show(const struct report *report)
 {
-    static char frame[FRAME_BYTES]; /* Written at once, so that it does not flicker. */
-    bool is_terminal = isatty(STDOUT_FILENO);
+    static char frame[64 << 10]; /* Each report is written at once, so that it does not flicker. */
 
+    if (!report->watches)
+        return show_once(report) ? EXIT_SUCCESS : EXIT_FAILURE;
     setvbuf(stdout, frame, _IOFBF, sizeof frame);
     for (;; sleep(1)) {
-        if (is_terminal)
+        if (isatty(STDOUT_FILENO))
             fputs(HOME_AND_CLEAR, stdout);
-        if (!show_once(screen) || fflush(stdout))
+        if (!show_once(report) || fflush(stdout))
             break;
     }
-    __fpurge(stdout); /* Clearing now would wipe out the error. */
-}
-
-int screen_show(const struct screen *screen)
-{
-    if (!screen->watches)
-        return show_once(screen) ? EXIT_SUCCESS : EXIT_FAILURE;
-    watch(screen);
+    __fpurge(stdout); /* Drops the buffered HOME_AND_CLEAR, which would wipe out the error. */
     return EXIT_FAILURE;
 }

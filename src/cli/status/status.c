@@ -1,9 +1,9 @@
-#include "base/buffer.h"
 #include "base/units.h"
 #include "cli/common/client.h"
 #include "cli/common/commands.h"
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
+#include "cli/common/output.h"
 #include "cli/common/text_table.h"
 #include "cli/status/memory_accounting.h"
 #include "cli/status/memory_table.h"
@@ -13,46 +13,39 @@
 
 enum { EVENTS_SHOWN = 8 };
 
-/* Such as "2 awake, 1 starting". */
-static void add_replicas(struct text_table *table, json_t *replicas)
+/* Adds a cell such as "2 awake, 1 starting". */
+static void add_replicas(struct text_table *table, json_t *deployment)
 {
     static const char *const states[] = {"awake", "starting", "parked", "draining"};
-    struct buffer cell = {0};
+    struct buffer *cell =
+        text_table_add(table, "%s", field_count(deployment, "replicas") ? "" : "none");
 
     for (size_t i = 0; i < COUNT_OF(states); i++) {
-        size_t index, count = 0;
-        json_t *replica;
-        json_array_foreach (replicas, index, replica)
-            count += !strcmp(field_text(replica, "state", ""), states[i]);
+        size_t count = 0;
+        FIELD_EACH (replica, deployment, "replicas")
+            count += field_is(replica, "state", states[i]);
         if (count)
-            buffer_add_format(&cell, "%s%zu %s", buffer_size(&cell) ? ", " : "", count, states[i]);
+            buffer_add_format(cell, "%s%zu %s", buffer_size(cell) ? ", " : "", count, states[i]);
     }
-    text_table_add(table, "%.*s",
-                   BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("none")));
-    buffer_fini(&cell);
 }
 
 static void add_batches(struct buffer *notes, const char *app_name, json_t *deployment)
 {
-    json_t *tally;
-    size_t index;
+    FIELD_EACH (stats, deployment, "batching") {
+        const char *off_because = field_text(stats, "off_because", NULL);
+        json_int_t batches = field_integer(stats, "batches");
 
-    json_array_foreach (json_object_get(deployment, "batching"), index, tally) {
-        const char *off_because = field_text(tally, "off_because", NULL);
-        json_int_t batches = field_integer(tally, "batches");
-
-        buffer_add_format(notes, "%s/%s: ", app_name, field_text(deployment, "name", ""));
-        buffer_add_escaped(notes, bytes_from(field_text(tally, "name", "")));
-        buffer_add_format(notes, " has run %lld batch%s", batches, batches == 1 ? "" : "es");
+        buffer_add_format(
+            notes, "%s/%s: %s has run %lld batch%s", app_name, field_text(deployment, "name", ""),
+            output_escape(field_text(stats, "name", "")), batches, batches == 1 ? "" : "es");
         if (batches)
             buffer_add_format(notes, " of %.1f on average (largest %lld, limit %lld)",
-                              (double)field_integer(tally, "rows") / (double)batches,
-                              field_integer(tally, "largest_rows"),
-                              field_integer(tally, "rows_max"));
-        if (off_because) {
-            buffer_add(notes, BYTES(". Calls have run alone, because "));
-            buffer_add_escaped(notes, bytes_from(off_because));
-        }
+                              (double)field_integer(stats, "rows") / (double)batches,
+                              field_integer(stats, "largest_rows"),
+                              field_integer(stats, "rows_max"));
+        if (off_because)
+            buffer_add_format(notes, ". Calls have run alone, because %s",
+                              output_escape(off_because));
         buffer_add(notes, BYTES(".\n"));
     }
 }
@@ -72,7 +65,7 @@ static void add_deployment(struct text_table *table, struct buffer *notes, json_
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
     const char *app_name = field_text(app, "name", ""), *name = field_text(deployment, "name", "");
-    const char *obstacle = field_text(deployment, "not_forked_because", NULL);
+    const char *fork_blocker = field_text(deployment, "not_forked_because", NULL);
     const char *unshared = field_text(deployment, "weights_not_shared_because", NULL);
     const char *wait = field_text(deployment, "waits_because", NULL);
     json_int_t failed_starts = field_integer(deployment, "failed_starts");
@@ -80,7 +73,7 @@ static void add_deployment(struct text_table *table, struct buffer *notes, json_
     text_table_add(table, "%s", app_name);
     text_table_add(table, "%s", field_text(app, "route_prefix", "-"));
     text_table_add(table, "%s", name);
-    add_replicas(table, json_object_get(deployment, "replicas"));
+    add_replicas(table, deployment);
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         text_table_add(table, "%lld", field_integer(deployment, counts[i]));
 
@@ -90,71 +83,55 @@ static void add_deployment(struct text_table *table, struct buffer *notes, json_
     if (failed_starts)
         buffer_add_format(notes, "%s/%s has failed to start (%lld in a row). The log says why.\n",
                           app_name, name, failed_starts);
-    if (unshared) {
-        buffer_add_format(notes, "%s/%s does not share its weights, because ", app_name, name);
-        buffer_add_escaped(notes, bytes_from(unshared));
-        buffer_add(notes, BYTES(".\n"));
-    }
-    if (obstacle) {
-        buffer_add_format(notes, "%s/%s runs in fresh processes, because ", app_name, name);
-        buffer_add_escaped(notes, bytes_from(obstacle));
-        buffer_add(notes, BYTES(".\n"));
-    }
+    if (unshared)
+        buffer_add_format(notes, "%s/%s does not share its weights, because %s.\n", app_name, name,
+                          output_escape(unshared));
+    if (fork_blocker)
+        buffer_add_format(notes, "%s/%s runs in fresh processes, because %s.\n", app_name, name,
+                          output_escape(fork_blocker));
 }
 
-static size_t count_seated(json_t *deployment, json_t *uuid)
+/* Adds a cell with the deployments that have seats on a GPU, and how many each has. */
+static void add_holders(struct text_table *table, json_t *status, json_t *gpu)
 {
-    json_t *replica, *its_uuid;
-    size_t index, inner, count = 0;
+    struct buffer *cell = text_table_add(table, "%s", "");
 
-    json_array_foreach (json_object_get(deployment, "replicas"), index, replica)
-        json_array_foreach (json_object_get(replica, "gpus"), inner, its_uuid)
-            count += json_equal(uuid, its_uuid) &&
-                     strcmp(field_text(replica, "state", ""), "parked") != 0;
-    return count;
-}
-
-static void add_holders(struct text_table *table, json_t *apps, json_t *uuid)
-{
-    struct buffer cell = {0};
-    json_t *app, *deployment;
-    size_t index, inner;
-
-    json_array_foreach (apps, index, app) {
-        json_array_foreach (json_object_get(app, "deployments"), inner, deployment) {
-            size_t count = count_seated(deployment, uuid);
+    FIELD_EACH (app, status, "apps") {
+        FIELD_EACH (deployment, app, "deployments") {
+            size_t count = 0;
+            FIELD_EACH (replica, deployment, "replicas")
+                FIELD_EACH (uuid, replica, "gpus")
+                    count += json_equal(uuid, json_object_get(gpu, "uuid")) &&
+                             !field_is(replica, "state", "parked");
             if (count)
-                buffer_add_format(&cell, "%s%s/%s (%zu)", buffer_size(&cell) ? ", " : "",
+                buffer_add_format(cell, "%s%s/%s (%zu)", buffer_size(cell) ? ", " : "",
                                   field_text(app, "name", ""), field_text(deployment, "name", ""),
                                   count);
         }
     }
-    text_table_add(table, "%.*s",
-                   BYTES_ARGS(buffer_size(&cell) ? buffer_bytes(&cell) : BYTES("no one")));
-    buffer_fini(&cell);
+    if (!buffer_size(cell))
+        buffer_add(cell, BYTES("no one"));
 }
 
-static void print_gpus(json_t *gpus, json_t *apps)
+static void print_gpus(json_t *status)
 {
     static const char *const sizes[] = {"total_bytes", "free_bytes", "foreign_bytes"};
-    json_t *gpu;
-    size_t index;
 
-    if (!json_array_size(gpus))
+    if (!field_count(status, "gpus"))
         return;
     struct text_table table = text_table_with(
         (const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
-    json_array_foreach (gpus, index, gpu) {
+    FIELD_EACH (gpu, status, "gpus") {
         text_table_add(&table, "%lld", field_integer(gpu, "number"));
         text_table_add(&table, "%s", field_text(gpu, "name", ""));
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
             text_table_add(&table, "%s",
                            units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
-        add_holders(&table, apps, json_object_get(gpu, "uuid"));
+        add_holders(&table, status, gpu);
     }
     putchar('\n');
     text_table_print(&table, stdout);
-    json_array_foreach (gpus, index, gpu)
+    FIELD_EACH (gpu, status, "gpus")
         if (field_text(gpu, "fault", NULL))
             printf("GPU %lld does not answer: %s.\n", field_integer(gpu, "number"),
                    field_text(gpu, "fault", NULL));
@@ -179,27 +156,24 @@ static void print_events(json_t *events)
 
 static void print_table(json_t *status)
 {
-    json_t *apps = json_object_get(status, "apps"), *app, *deployment;
-    size_t index, inner;
-
     printf("%s is %s at %s (pid %lld)\n", field_text(status, "target", ""),
            field_text(status, "state", ""), field_text(status, "url", "a port not yet known"),
            field_integer(status, "pid"));
-    if (!json_array_size(apps))
+    if (!field_count(status, "apps"))
         return;
 
     struct buffer notes = {0};
     struct text_table table =
         text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING",
                                          "WAITING", "REQUESTS", "ERRORS", NULL});
-    json_array_foreach (apps, index, app) {
+    FIELD_EACH (app, status, "apps") {
         add_state(&notes, app);
-        json_array_foreach (json_object_get(app, "deployments"), inner, deployment)
+        FIELD_EACH (deployment, app, "deployments")
             add_deployment(&table, &notes, app, deployment);
     }
     putchar('\n');
     text_table_print(&table, stdout);
-    print_gpus(json_object_get(status, "gpus"), apps);
+    print_gpus(status);
     if (buffer_size(&notes))
         printf("\n%.*s", BYTES_ARGS(buffer_bytes(&notes)));
     buffer_fini(&notes);
@@ -223,13 +197,13 @@ int command_status(int count, char **words)
 {
     double port;
     bool of_memory = false;
-    struct screen screen = {fetch_status, print_table, &port};
+    struct report report = {fetch_status, print_table, &port};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
         CLIENT_PORT_FLAG(port),
         {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
-        {FLAG_SWITCH, "--watch", NULL, &screen.watches, "print it again each second"},
-        {FLAG_SWITCH, "--json", NULL, &screen.as_json, "print JSON, with a row for each replica"},
+        {FLAG_SWITCH, "--watch", NULL, &report.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &report.as_json, "print JSON, with a row for each replica"},
     };
     const struct usage usage = {
         "status", "",
@@ -239,8 +213,8 @@ int command_status(int count, char **words)
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
     if (of_memory) {
-        screen.fetch = fetch_memory;
-        screen.print = memory_table_print;
+        report.fetch = fetch_memory;
+        report.print = memory_table_print;
     }
-    return screen_show(&screen);
+    return report_show(&report);
 }
