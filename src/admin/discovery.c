@@ -26,8 +26,8 @@ static const char *find_fault(const char *folder)
     return NULL;
 }
 
-/* Takes `folder`. */
-static char *if_fit(char *folder)
+/* Takes `folder`, and returns it if it is safe to use. Otherwise warns, and returns NULL. */
+static char *check_folder(char *folder)
 {
     const char *fault = find_fault(folder);
     if (!fault)
@@ -42,14 +42,14 @@ static char *if_fit(char *folder)
 char *discovery_folder(void)
 {
     const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
-    return if_fit(chosen && *chosen ? alloc_string(chosen)
+    return check_folder(chosen && *chosen ? alloc_string(chosen)
                                     : alloc_format("/tmp/hotdesk-%u", geteuid()));
 }
 
 char *discovery_trials_folder(void)
 {
     char *parent = discovery_folder();
-    char *folder = parent ? if_fit(alloc_format("%s/trials", parent)) : NULL;
+    char *folder = parent ? check_folder(alloc_format("%s/trials", parent)) : NULL;
 
     free(parent);
     return folder;

@@ -2,19 +2,15 @@
  * user can enter. It is /tmp/hotdesk-UID, or $HOTDESK_RUNTIME_DIR. */
 #pragma once
 
-/* Makes the folder if need be. Returns its path, which the caller frees, or NULL after a warning.
- */
+/* Makes the folder if need be. Returns its path for the caller to free, or NULL after a warning. */
 char *discovery_folder(void);
 
-/* The same for the folder within it where `tune` has its servers, which other commands pass over.
- */
+/* Does the same for the subfolder of `hotdesk tune`'s servers, which other commands do not search. */
 char *discovery_trials_folder(void);
 
-/* A path for a new socket in the first, which begins with our pid and a dash. Without the folder it
- * is a bare name, which still tells this server from others. */
+/* Returns a path for a new socket, whose name begins with our pid and a dash. If there is no usable
+ * folder it returns the bare name, which still identifies this server. */
 char *discovery_new_path(void);
 
-/* The environment variable that gives that path to the processes that a server starts. */
-#define DISCOVERY_VARIABLE "_HOTDESK_CONTROL"
-
+#define DISCOVERY_VARIABLE "_HOTDESK_CONTROL" /* Gives that path to the server's children. */
 #define DISCOVERY_SUFFIX ".sock"

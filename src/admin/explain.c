@@ -4,6 +4,7 @@
 #include "core/replica.h"
 #include "policy/advice/findings.h"
 
+/* Records the replica that has leaked the most memory. */
 static void find_leaker(const struct deployment *deployment, struct symptoms *symptoms)
 {
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
@@ -24,7 +25,7 @@ static uint64_t oldest_wait_ns(const struct deployment *deployment, uint64_t now
     return 0;
 }
 
-static struct symptoms examine(struct deployment *deployment, uint64_t window_ns, uint64_t now_ns)
+static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t window_ns, uint64_t now_ns)
 {
     const struct grouping *grouping = &deployment->spec->grouping;
     const struct plan_deployment *planned = deployment->planned;
@@ -56,7 +57,8 @@ static struct symptoms examine(struct deployment *deployment, uint64_t window_ns
     return symptoms;
 }
 
-static json_t *known(double figure)
+/* A negative figure is unknown. */
+static json_t *real_or_null(double figure)
 {
     return figure < 0 ? json_null() : json_real(figure);
 }
@@ -78,11 +80,11 @@ static json_t *describe_split(const struct symptoms *symptoms)
     if (!symptoms->recent.latency.count)
         return json_null();
     return json_pack("{sf sf sf so sf sf}", "upload", split.upload_s, "queue", split.queue_s,
-                     "host_cpu", split.host_s, "gpu", known(split.gpu_s), "other", split.other_s,
+                     "host_cpu", split.host_s, "gpu", real_or_null(split.gpu_s), "other", split.other_s,
                      "reply", split.reply_s);
 }
 
-static const char *describe_unknown(const struct deployment *deployment,
+static const char *why_gpu_time_is_unknown(const struct deployment *deployment,
                                     const struct totals *totals)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
@@ -112,8 +114,8 @@ static json_t *describe_deployment(const struct deployment *deployment,
         (json_int_t)deployment_host_bytes(deployment), "requests",
         (json_int_t)totals->latency.count, "errors", (json_int_t)totals->errors, "requests_per_s",
         rate, "latency_s", describe_latency(&totals->latency), "time_s", describe_split(symptoms),
-        "cpu_cores", totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", known(gpu_busy),
-        "gpu_unknown_because", describe_unknown(deployment, totals));
+        "cpu_cores", totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", real_or_null(gpu_busy),
+        "gpu_unknown_because", why_gpu_time_is_unknown(deployment, totals));
 }
 
 static json_t *describe_findings(struct findings *findings)
@@ -140,7 +142,7 @@ static json_t *describe_gpus(const struct gpus *gpus)
 
     for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
         json_array_append_new(all, json_pack("{si ss so}", "number", gpu->number, "uuid", gpu->uuid,
-                                             "busy", known(gpu_load_of_all(&gpu->load))));
+                                             "busy", real_or_null(gpu_load_of_all(&gpu->load))));
     return all;
 }
 
@@ -153,7 +155,7 @@ json_t *explain_describe(struct deployments *deployments, uint64_t window_ns)
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         if (!deployment_is_primary(deployment))
             continue;
-        struct symptoms symptoms = examine(deployment, window_ns, now_ns);
+        struct symptoms symptoms = collect_symptoms(deployment, window_ns, now_ns);
         const struct meter *meter = &deployment->metering.meter;
         findings_add(&findings, &symptoms, deployment);
         json_array_append_new(

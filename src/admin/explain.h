@@ -1,5 +1,5 @@
-/* Where each deployment's time has gone lately, and the findings, as /explain and `hotdesk explain
- * --json` show them. docs/explain.md lists the fields. */
+/* Builds /explain, which `hotdesk explain --json` prints: where each deployment's time has gone
+ * lately, and the findings. docs/explain.md lists the fields. */
 #pragma once
 
 #include <jansson.h>

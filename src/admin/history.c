@@ -16,7 +16,7 @@ static int64_t wall_ms(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-/* The two versions of a deployment that is being updated have one label. */
+/* Figures are summed, because both versions of a deployment have one label during an update. */
 static void add_to(json_t *sums, const char *key, double amount)
 {
     double before = json_number_value(json_object_get(sums, key));
@@ -58,7 +58,7 @@ static json_t *describe_gpu(const struct deployments *deployments, unsigned inde
     return json_pack("{so so}", "busy", busy < 0 ? json_null() : json_real(busy), "shares", shares);
 }
 
-/* Linear in the number of replicas, for each GPU. */
+/* Returns a frame as JSON. It takes time in proportion to replicas times GPUs. */
 static char *describe_now(struct deployments *deployments)
 {
     json_t *all = json_object(), *gpus = json_array();
@@ -124,7 +124,7 @@ void history_write(const struct history *history, int64_t since_ms, struct buffe
             continue;
         buffer_add_format(out, "%s{\"from\":%ld,\"to\":%ld,", separator, frame->from_ms,
                           frame->to_ms);
-        buffer_add(out, bytes_from(frame->json + 1)); /* Without its opening brace. */
+        buffer_add(out, bytes_from(frame->json + 1)); /* Skips the opening brace. */
         separator = ",";
     }
     buffer_add(out, BYTES("]}"));

@@ -1,7 +1,7 @@
-/* The last quarter of an hour, for the dashboard: who held each GPU, and how each deployment did.
+/* The last 15 minutes, for the dashboard: who held each GPU, and each deployment's figures.
  *
- * A frame is taken every two seconds and kept as the JSON in which it is sent. One that equals the
- * last only lengthens it, so an idle server keeps next to nothing. The format is private. */
+ * A frame is recorded every two seconds, as the JSON that the dashboard gets. A frame that equals the
+ * last one only extends it, so an idle server stores almost nothing. The format is private. */
 #pragma once
 
 #include "base/buffer.h"
@@ -17,16 +17,16 @@ struct history {
         int64_t from_ms, to_ms; /* Since 1970. */
         char *json;
     } frames[HISTORY_FRAMES_MAX];
-    size_t first, end; /* They count for ever. */
-    size_t bytes;
+    size_t first, end; /* Indexes into `frames`, modulo its length. They never wrap. */
+    size_t bytes; /* The size of all the JSON. */
 };
 
-/* Its memory must outlive the loop. */
+/* Starts recording. The memory must outlive the loop. */
 void history_init(struct history *history, struct deployments *deployments);
 void history_fini(struct history *history);
 
-/* Takes `json`, an object. The oldest frames make room for it. */
+/* Adds a frame, dropping the oldest if need be. Takes `json`, the text of an object. */
 void history_add(struct history *history, char *json, int64_t now_ms);
 
-/* Adds the frames that ended after `since_ms`, as JSON. */
+/* Writes the frames that ended after `since_ms`, as JSON. */
 void history_write(const struct history *history, int64_t since_ms, struct buffer *out);

@@ -7,11 +7,10 @@
 
 #include <stdio.h>
 
-/* One metric of one deployment, on its way out. */
 struct page {
     struct buffer *out;
-    const char *name;
-    struct buffer labels;
+    const char *name;     /* The metric that is being written. */
+    struct buffer labels; /* The labels of the series that is being written. */
 };
 
 static void add(struct page *page, double value)
@@ -44,7 +43,21 @@ static void add_histogram(struct page *page, const struct histogram *histogram)
                              histogram->sum_ns / 1e9);
 }
 
-/* ---- Of a deployment ---- */
+static void begin_metric(struct page *page, const char *name, const char *kind, const char *help)
+{
+    page->name = name;
+    buffer_clear(&page->labels);
+    exposition_add_head(page->out, name, kind, help);
+}
+
+/* Sets a deployment's labels. Returns false for any version of it but the primary. */
+static bool begin_series(struct page *page, const struct deployment *deployment)
+{
+    buffer_clear(&page->labels);
+    exposition_add_label(&page->labels, "app", deployment->app->name);
+    exposition_add_label(&page->labels, "deployment", deployment->spec->name);
+    return deployment_is_primary(deployment);
+}
 
 static void add_requests(struct page *page, const struct deployment *deployment)
 {
@@ -56,54 +69,6 @@ static void add_requests(struct page *page, const struct deployment *deployment)
             snprintf(status, sizeof status, "%d", rows[i].status);
         add_labelled(page, "status", status, (double)rows[i].count);
     }
-}
-
-static void add_errors(struct page *page, const struct deployment *deployment)
-{
-    add(page, (double)deployment->errors);
-}
-
-static void add_waiting(struct page *page, const struct deployment *deployment)
-{
-    add(page, deployment->dispatch.queue.waiting);
-}
-
-static void add_running(struct page *page, const struct deployment *deployment)
-{
-    add(page, deployment->dispatch.queue.running);
-}
-
-static void add_latency(struct page *page, const struct deployment *deployment)
-{
-    add_histogram(page, &deployment->metering.latency);
-}
-
-static void add_queue(struct page *page, const struct deployment *deployment)
-{
-    add_histogram(page, &deployment->metering.queue);
-}
-
-static void add_cpu(struct page *page, const struct deployment *deployment)
-{
-    add(page, units_seconds(deployment->metering.cpu_ns));
-}
-
-static void add_gpu(struct page *page, const struct deployment *deployment)
-{
-    if (deployment->planned->resources.gpus)
-        add(page, units_seconds(deployment->metering.gpu_ns));
-}
-
-static void add_batches(struct page *page, const struct deployment *deployment)
-{
-    if (deployment->batches.count)
-        add(page, (double)deployment->metering.batches);
-}
-
-static void add_batched(struct page *page, const struct deployment *deployment)
-{
-    if (deployment->batches.count)
-        add(page, (double)deployment->metering.batched);
 }
 
 static void add_replicas(struct page *page, const struct deployment *deployment)
@@ -120,11 +85,6 @@ static void add_replicas(struct page *page, const struct deployment *deployment)
     }
 }
 
-static void add_host_bytes(struct page *page, const struct deployment *deployment)
-{
-    add(page, (double)deployment_host_bytes(deployment));
-}
-
 static void add_gpu_bytes(struct page *page, const struct deployment *deployment)
 {
     uint64_t bytes = 0;
@@ -135,93 +95,80 @@ static void add_gpu_bytes(struct page *page, const struct deployment *deployment
         add(page, (double)bytes);
 }
 
-static const struct {
-    const char *name, *kind, *help;
-    void (*add)(struct page *page, const struct deployment *deployment);
-} of_deployments[] = {
-    {"hotdesk_requests_total", "counter", "Requests and calls that have ended.", add_requests},
-    {"hotdesk_request_errors_total", "counter", "Those that failed or got a 5xx.", add_errors},
-    {"hotdesk_requests_waiting", "gauge", "Requests in the queue.", add_waiting},
-    {"hotdesk_requests_running", "gauge", "Requests that a replica has started.", add_running},
-    {"hotdesk_request_duration_seconds", "histogram", "Waiting and running together.", add_latency},
-    {"hotdesk_request_queue_seconds", "histogram", "Waiting for a replica.", add_queue},
-    {"hotdesk_cpu_seconds_total", "counter", "Replicas' CPU time while serving.", add_cpu},
-    {"hotdesk_gpu_seconds_total", "counter", "Replicas' kernels, where the driver says.", add_gpu},
-    {"hotdesk_batches_total", "counter", "Batches that have run.", add_batches},
-    {"hotdesk_batched_requests_total", "counter", "Calls in those batches.", add_batched},
-    {"hotdesk_replicas", "gauge", "Replicas in each state.", add_replicas},
-    {"hotdesk_replicas_memory_bytes", "gauge", "Replicas' host memory, as PSS.", add_host_bytes},
-    {"hotdesk_replicas_gpu_memory_bytes", "gauge", "Replicas' device memory.", add_gpu_bytes},
-};
+/* Starts a metric, and runs the statement that follows for each `deployment`. */
+#define METRIC_EACH(name, kind, help) \
+    begin_metric(page, name, kind, help); \
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) \
+        if (begin_series(page, deployment))
 
 static void write_deployments(struct deployments *deployments, struct page *page)
 {
-    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        metering_refresh(deployment, uv_hrtime());
-    }
-    for (size_t i = 0; i < COUNT_OF(of_deployments); i++) {
-        page->name = of_deployments[i].name;
-        exposition_add_head(page->out, page->name, of_deployments[i].kind, of_deployments[i].help);
-        LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-            if (!deployment_is_primary(deployment))
-                continue;
-            buffer_clear(&page->labels);
-            exposition_add_label(&page->labels, "app", deployment->app->name);
-            exposition_add_label(&page->labels, "deployment", deployment->spec->name);
-            of_deployments[i].add(page, deployment);
-        }
-    }
-    buffer_clear(&page->labels);
+    METRIC_EACH ("hotdesk_requests_total", "counter", "Requests and calls that have ended.")
+        add_requests(page, deployment);
+    METRIC_EACH ("hotdesk_request_errors_total", "counter", "Requests that failed or got a 5xx.")
+        add(page, (double)deployment->errors);
+    METRIC_EACH ("hotdesk_requests_waiting", "gauge", "Requests in the queue.")
+        add(page, deployment->dispatch.queue.waiting);
+    METRIC_EACH ("hotdesk_requests_running", "gauge", "Requests that a replica has started.")
+        add(page, deployment->dispatch.queue.running);
+    METRIC_EACH ("hotdesk_request_duration_seconds", "histogram", "Waiting and running together.")
+        add_histogram(page, &deployment->metering.latency);
+    METRIC_EACH ("hotdesk_request_queue_seconds", "histogram", "Waiting for a replica.")
+        add_histogram(page, &deployment->metering.queue);
+    METRIC_EACH ("hotdesk_cpu_seconds_total", "counter", "Replicas' CPU time while serving.")
+        add(page, units_seconds(deployment->metering.cpu_ns));
+    METRIC_EACH ("hotdesk_gpu_seconds_total", "counter", "Replicas' kernel time, where known.")
+        if (deployment->planned->resources.gpus)
+            add(page, units_seconds(deployment->metering.gpu_ns));
+    METRIC_EACH ("hotdesk_batches_total", "counter", "Batches that have run.")
+        if (deployment->batches.count)
+            add(page, (double)deployment->metering.batches);
+    METRIC_EACH ("hotdesk_batched_requests_total", "counter", "Calls that ran in batches.")
+        if (deployment->batches.count)
+            add(page, (double)deployment->metering.batched);
+    METRIC_EACH ("hotdesk_replicas", "gauge", "Replicas in each state.")
+        add_replicas(page, deployment);
+    METRIC_EACH ("hotdesk_replicas_memory_bytes", "gauge", "Replicas' host memory, as PSS.")
+        add(page, (double)deployment_host_bytes(deployment));
+    METRIC_EACH ("hotdesk_replicas_gpu_memory_bytes", "gauge", "Replicas' device memory.")
+        add_gpu_bytes(page, deployment);
 }
 
-/* ---- Of a GPU. What is negative is unknown. ---- */
-
-static double read_total(const struct gpu *gpu)
+/* A negative value is unknown, and is left out. */
+static void add_for_gpu(struct page *page, const struct gpu *gpu, double value)
 {
-    return (double)gpu->total_bytes;
-}
+    char number[16];
 
-static double read_free(const struct gpu *gpu)
-{
-    return (double)gpu->free_bytes;
+    snprintf(number, sizeof number, "%u", gpu->number);
+    if (value >= 0)
+        add_labelled(page, "gpu", number, value);
 }
-
-static double read_busy(const struct gpu *gpu)
-{
-    return gpu_load_of_all(&gpu->load);
-}
-
-static const struct {
-    const char *name, *help;
-    double (*read)(const struct gpu *gpu);
-} of_gpus[] = {
-    {"hotdesk_gpu_memory_bytes", "The device's memory.", read_total},
-    {"hotdesk_gpu_memory_free_bytes", "What no program holds of it.", read_free},
-    {"hotdesk_gpu_busy_ratio", "How much of the last second it ran a kernel.", read_busy},
-};
 
 static void write_gpus(const struct gpus *gpus, struct page *page)
 {
-    for (size_t i = 0; gpus->count && i < COUNT_OF(of_gpus); i++) {
-        page->name = of_gpus[i].name;
-        exposition_add_head(page->out, page->name, "gauge", of_gpus[i].help);
-        for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++) {
-            char number[16];
-            snprintf(number, sizeof number, "%u", gpu->number);
-            if (of_gpus[i].read(gpu) >= 0)
-                add_labelled(page, "gpu", number, of_gpus[i].read(gpu));
-        }
-    }
+    const struct gpu *end = gpus->devices + gpus->count;
+
+    begin_metric(page, "hotdesk_gpu_memory_bytes", "gauge", "The device's memory.");
+    for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
+        add_for_gpu(page, gpu, (double)gpu->total_bytes);
+    begin_metric(page, "hotdesk_gpu_memory_free_bytes", "gauge", "The device's free memory.");
+    for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
+        add_for_gpu(page, gpu, (double)gpu->free_bytes);
+    begin_metric(page, "hotdesk_gpu_busy_ratio", "gauge", "The part of the last second in kernels.");
+    for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
+        add_for_gpu(page, gpu, gpu_load_of_all(&gpu->load));
 }
 
 void metrics_write(struct deployments *deployments, struct buffer *out)
 {
     struct page page = {.out = out};
 
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        metering_refresh(deployment, uv_hrtime());
     write_deployments(deployments, &page);
-    write_gpus(&deployments->loader->gpus, &page);
-    page.name = "hotdesk_user_samples_dropped_total";
-    exposition_add_head(out, page.name, "counter", "Of users' metrics: invalid, or over a limit.");
+    if (deployments->loader->gpus.count)
+        write_gpus(&deployments->loader->gpus, &page);
+    begin_metric(&page, "hotdesk_user_samples_dropped_total", "counter", "Samples of users' metrics that were invalid or over a limit.");
     add(&page, (double)deployments->user_metrics.dropped);
     buffer_fini(&page.labels);
     user_metrics_write(&deployments->user_metrics, BYTES(""), out);

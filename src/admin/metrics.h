@@ -1,6 +1,6 @@
-/* What /metrics shows: the server's own metrics, and then users'. docs/metrics.md lists them.
+/* Writes /metrics: the server's own metrics, and then the users'. docs/metrics.md lists them.
  *
- * No label of ours takes its value from a request, so their number is bounded by the spec. */
+ * None of our labels takes its value from a request, so the spec bounds the number of series. */
 #pragma once
 
 #include "base/buffer.h"

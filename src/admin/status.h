@@ -1,4 +1,4 @@
-/* The server as /status and `hotdesk status --json` show it. docs/serving.md lists the fields. */
+/* Builds /status, which `hotdesk status --json` prints. docs/serving.md lists the fields. */
 #pragma once
 
 #include "rollout/rollout.h"

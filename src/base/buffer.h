@@ -12,7 +12,7 @@ struct buffer {
 
 void buffer_fini(struct buffer *buffer);
 
-/* Empties it. Only a small allocation is kept, so that one large message is not paid for twice. */
+/* Empties the buffer. A large allocation is freed, so that one large message does not pin memory. */
 void buffer_clear(struct buffer *buffer);
 
 /* Makes room for `size` more bytes, and returns where they go. Add to `end` what was written. */
@@ -20,16 +20,16 @@ char *buffer_reserve(struct buffer *buffer, size_t size);
 
 void buffer_consume(struct buffer *buffer, size_t size);
 void buffer_swap(struct buffer *a, struct buffer *b);
-void buffer_add_sized(struct buffer *buffer, struct bytes bytes);
+void buffer_add_sized(struct buffer *buffer, struct bytes bytes); /* After a 32-bit length. */
 void buffer_add_decimal(struct buffer *buffer, uint64_t number);
 void buffer_add_format(struct buffer *buffer, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* A duration as milliseconds with three decimals. */
+/* Adds a duration as milliseconds with three decimals. */
 void buffer_add_ms(struct buffer *buffer, uint64_t duration_ns);
 
-/* Someone else's bytes as the inside of a JSON string, which is also safe on a terminal. A byte
- * that is not UTF-8 becomes U+FFFD. */
+/* Adds untrusted bytes, escaped for the inside of a JSON string, which also makes them safe on a
+ * terminal. A byte that is not UTF-8 becomes U+FFFD. */
 void buffer_add_escaped(struct buffer *buffer, struct bytes bytes);
 
 static inline size_t buffer_size(const struct buffer *buffer)

@@ -1,7 +1,7 @@
 /* A borrowed run of bytes, and a bounded reader over one.
  *
  * The `bytes_take` functions consume from the front. They return false, and consume nothing, if too
- * little is left, so input that is not ours can be read with them. */
+ * little is left, so they are safe on untrusted input. */
 #pragma once
 
 #include <stdbool.h>
@@ -39,7 +39,7 @@ static inline struct bytes bytes_after(struct bytes bytes, size_t count)
     return count < bytes.size ? (struct bytes){bytes.data + count, bytes.size - count} : BYTES("");
 }
 
-/* All of `bytes` if `stop` is not in it. */
+/* Returns the bytes before the first `stop`, or all of them if there is none. */
 static inline struct bytes bytes_before(struct bytes bytes, char stop)
 {
     const char *found = bytes.size ? memchr(bytes.data, stop, bytes.size) : NULL;
@@ -67,7 +67,7 @@ static inline bool bytes_take_sized(struct bytes *from, struct bytes *to)
     return true;
 }
 
-/* Headers travel as names and values in turn, each sized. */
+/* Reads a sized name and a sized value, which is how headers are stored. */
 static inline bool bytes_take_pair(struct bytes *from, struct bytes *name, struct bytes *value)
 {
     struct bytes rest = *from;

@@ -1,4 +1,4 @@
-/* How durations are distributed, from 10 µs to 1,000 s. Zeroed means empty.
+/* A histogram of durations, from 10 µs to 1,000 s. Zeroed means empty.
  *
  * Each power of ten has sixteen buckets, none wider than a quarter of its lower end. Their ends are
  * round numbers, among them 1, 2.5 and 5, so a coarser histogram of such buckets is exact. */
@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-enum { HISTOGRAM_BUCKETS = 8 * 16 + 2 }; /* With one below the range, and one above. */
+enum { HISTOGRAM_BUCKETS = 8 * 16 + 2 }; /* Includes one below the range, and one above. */
 
 struct histogram {
     uint64_t count;
@@ -17,8 +17,8 @@ struct histogram {
 void histogram_record(struct histogram *histogram, uint64_t duration_ns);
 void histogram_add(struct histogram *to, const struct histogram *from);
 
-/* How many took at most `bound_ns`, if that is the end of a bucket. */
+/* Counts the durations of at most `bound_ns`, which should be the upper end of a bucket. */
 uint64_t histogram_count_up_to(const struct histogram *histogram, uint64_t bound_ns);
 
-/* What `share` of them took at most, interpolated within its bucket; 0 if there are none. */
+/* Returns the quantile `share` (0.99 for p99), interpolated within its bucket, or 0 if empty. */
 uint64_t histogram_quantile_ns(const struct histogram *histogram, double share);

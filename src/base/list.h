@@ -12,11 +12,11 @@ struct list {
 
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 
-/* NULL if the list is empty. */
+/* The first item, or NULL if the list is empty. */
 #define LIST_FIRST(head, type, member)                                                             \
     (list_empty(head) ? NULL : CONTAINER_OF((head)->next, type, member))
 
-/* Declares `item`. The body may remove or free it, but no other. */
+/* Declares `item` for each element. The body may remove or free that element, but no other. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): a type and a name cannot be parenthesised. */
 #define LIST_EACH(item, head, type, member)                                                        \
     for (type *item = list_item_((head), (head)->next, offsetof(type, member)), *item##_next;      \
@@ -52,7 +52,7 @@ static inline void list_append(struct list *head, struct list *link)
     list_insert_before(head, link);
 }
 
-/* For lists of things to do: a link that is already in one stays where it is. */
+/* Appends `link` unless it is in a list already, as for a list of pending work. */
 static inline void list_append_once(struct list *head, struct list *link)
 {
     if (list_empty(link))

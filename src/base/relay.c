@@ -13,10 +13,10 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* All that a pipe holds, so that no read ends inside a line that was written whole. */
+/* A pipe's capacity, so that no read splits a line that was written whole. */
 enum { READ_BYTES = 64 << 10 };
 
-/* Enough to empty a terminal. A process that has outlived the keeper may write for ever. */
+/* Reads after the stop: enough to empty a terminal, but bounded, since an orphan may write on. */
 enum { LAST_READS_MAX = 64 };
 
 static struct relay {
@@ -25,7 +25,7 @@ static struct relay {
     pthread_t thread;
 } output, errors;
 
-static bool shares_one; /* Both streams go to one place, and keep their order on the way. */
+static bool is_merged; /* Both streams go to one place, so one relay keeps their order. */
 
 static int open_terminal(int like_fd, int ends[2])
 {
@@ -41,7 +41,7 @@ static int open_terminal(int like_fd, int ends[2])
         return -1;
     }
     tcgetattr(ends[1], &modes);
-    cfmakeraw(&modes); /* The real terminal does the translating. */
+    cfmakeraw(&modes); /* The real terminal translates line ends. */
     tcsetattr(ends[1], TCSANOW, &modes);
     if (!ioctl(like_fd, TIOCGWINSZ, &size))
         ioctl(ends[1], TIOCSWINSZ, &size);
@@ -90,15 +90,15 @@ void relay_start(void)
 
     fstat(STDOUT_FILENO, &out);
     fstat(STDERR_FILENO, &err);
-    shares_one = out.st_dev == err.st_dev && out.st_ino == err.st_ino;
+    is_merged = out.st_dev == err.st_dev && out.st_ino == err.st_ino;
     start(&errors, STDERR_FILENO, &err);
-    if (!shares_one)
+    if (!is_merged)
         start(&output, STDOUT_FILENO, &out);
 }
 
 int relay_child_fd(int fd)
 {
-    const struct relay *relay = fd == STDERR_FILENO || shares_one ? &errors : &output;
+    const struct relay *relay = fd == STDERR_FILENO || is_merged ? &errors : &output;
     return relay->sink ? relay->child_fd : fd;
 }
 

@@ -1,4 +1,4 @@
-/* Stands between child processes and our standard output and error, so that a reader there that
+/* Forwards the output of child processes to our standard output and error, so that a reader that
  * stalls or dies neither blocks a child nor fails its writes.
  *
  * Children write to a pipe, or to a pseudo-terminal if ours is a terminal, and a thread empties it
@@ -7,8 +7,8 @@
 
 void relay_start(void);
 
-/* What a child is to have as STDOUT_FILENO or STDERR_FILENO. With no relay, that is `fd` itself. */
+/* Returns the descriptor that a child gets as `fd` (1 or 2). With no relay, that is `fd` itself. */
 int relay_child_fd(int fd);
 
-/* Call it once the children have gone. It passes on what they left, as far as sink_free() waits. */
+/* Forwards the remaining output, within the time limit of sink_free(). Call it after children exit. */
 void relay_stop(void);

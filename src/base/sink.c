@@ -22,21 +22,21 @@ enum { FILLING_BYTES = SINK_BYTES_MAX / 16 };
 
 struct sink {
     int fd;
-    bool is_file; /* Which takes a write of any size whole. */
+    bool is_file; /* A regular file takes a write of any size atomically. */
     pthread_t thread;
-    struct buffer writing; /* The thread's own. */
+    struct buffer writing; /* Only the thread touches this. */
     atomic_bool has_written;
-    sem_t
-        is_filling; /* Ends the thread's pause, so that a quick reader loses nothing of a burst. */
+    sem_t is_filling; /* Ends the thread's pause early, so that a burst is not dropped. */
 
-    pthread_mutex_t mutex; /* Guards the rest. */
+    pthread_mutex_t mutex; /* Guards the fields below. */
     pthread_cond_t changed;
     struct buffer waiting;
     size_t dropped;
     bool closing;
 };
 
-/* Whole lines, and no more than a pipe takes atomically, because replicas write there too. */
+/* Returns the size of the next write: whole lines, and no more than a pipe takes atomically, so that
+ * other writers' output does not land inside a line. */
 static size_t next_piece(struct bytes text)
 {
     if (text.size <= PIPE_BUF)
@@ -67,7 +67,7 @@ static void *run(void *argument)
     for (;;) {
         pthread_mutex_lock(&sink->mutex);
         while (!buffer_size(&sink->waiting) && !sink->closing) {
-            /* Their memory is kept only while lines keep coming. */
+            /* Release large buffers while idle. */
             buffer_clear(&sink->waiting);
             buffer_clear(&sink->writing);
             pthread_cond_wait(&sink->changed, &sink->mutex);
@@ -90,7 +90,7 @@ static void *run(void *argument)
         if (closing)
             return NULL;
 
-        /* Under load lines gather meanwhile, and the loop need not wake us for each. */
+        /* Pause, so that under load lines are written in batches and need no wake-up each. */
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_nsec += is_busy ? BUSY_PAUSE_NS : PAUSE_NS;

@@ -13,7 +13,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* Anything from a century up is NEVER. */
+/* Converts seconds. About a century or more becomes NEVER. */
 static inline uint64_t units_ns(double seconds)
 {
     return seconds < 3e9 ? (uint64_t)(seconds * 1e9) : NEVER;
@@ -46,19 +46,19 @@ static inline int units_compare(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* What is left of `amount`, which may be nothing. */
+/* Subtracts, stopping at 0. */
 static inline uint64_t units_less(uint64_t amount, uint64_t taken)
 {
     return amount > taken ? amount - taken : 0;
 }
 
-/* The whole milliseconds that a timer must wait so as not to fire before `due_ns`. */
+/* Returns the whole milliseconds that a timer must wait so as not to fire before `due_ns`. */
 static inline uint64_t units_ms_until(uint64_t due_ns, uint64_t now_ns)
 {
     return due_ns > now_ns ? (due_ns - now_ns) / MS(1) + 1 : 0;
 }
 
-/* What ends the name of that many things. */
+/* Returns the plural suffix for a count. */
 static inline const char *units_plural(uint64_t count)
 {
     return count == 1 ? "" : "s";
@@ -67,11 +67,12 @@ static inline const char *units_plural(uint64_t count)
 /* Reads "512", "64MiB" or "1.5 GB". Returns 0 or -EINVAL. */
 int units_parse_bytes(const char *text, uint64_t *bytes);
 
-/* A size for people to read, such as "1.5 GiB". */
 struct units_text {
     char text[24];
 };
+
+/* Formats a size, such as "1.5 GiB". */
 struct units_text units_show_bytes(uint64_t bytes);
 
-/* Likewise a duration, such as "0.25 ms" or "1.5 s". */
+/* Formats a duration, such as "0.25 ms" or "1.5 s". */
 struct units_text units_show_seconds(double seconds);

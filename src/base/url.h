@@ -10,5 +10,5 @@ void url_split(struct bytes target, struct bytes *path, struct bytes *query);
  * is nothing to undo, and otherwise lies in `scratch`. */
 struct bytes url_decode(struct bytes text, struct buffer *scratch);
 
-/* Adds what url_decode() would turn back into `path`. */
+/* Adds `path`, percent-encoded. */
 void url_encode_path(struct buffer *out, struct bytes path);

@@ -1,9 +1,9 @@
-/* Tells UTF-8 from other bytes. */
+/* An incremental UTF-8 validator. */
 #pragma once
 
 #include "base/bytes.h"
 
-/* How far into a character. Zeroed means between two. */
+/* The position within a character. Zeroed means between characters. */
 struct utf8 {
     uint8_t missing, low, high; /* Bytes to come, and the range of the next. */
 };
@@ -28,7 +28,7 @@ static inline bool utf8_add(struct utf8 *text, uint8_t byte)
     return true;
 }
 
-/* The size of the character that `bytes` begins with, or 0 if it begins with none. */
+/* Returns the size of the first character of `bytes`, or 0 if that is not valid UTF-8. */
 static inline size_t utf8_measure(struct bytes bytes)
 {
     struct utf8 text = {0};

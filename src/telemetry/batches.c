@@ -40,17 +40,17 @@ static struct batch_stats *find_or_add(struct batches *batches, const char *name
 void batches_on_message(struct batches *batches, json_t *message)
 {
     const char *name = read_text(message, "name"), *off_because = read_text(message, "off_because");
-    struct batch_stats *tally = name ? find_or_add(batches, name) : NULL;
+    struct batch_stats *stats = name ? find_or_add(batches, name) : NULL;
 
-    if (!tally)
+    if (!stats)
         return;
-    tally->batches += read_count(message, "batches");
-    tally->calls += read_count(message, "calls");
-    tally->rows += read_count(message, "rows");
-    tally->largest_rows = units_max(tally->largest_rows, read_count(message, "largest_rows"));
-    tally->rows_max = read_count(message, "rows_max");
+    stats->batches += read_count(message, "batches");
+    stats->calls += read_count(message, "calls");
+    stats->rows += read_count(message, "rows");
+    stats->largest_rows = units_max(stats->largest_rows, read_count(message, "largest_rows"));
+    stats->rows_max = read_count(message, "rows_max");
     if (off_because)
-        alloc_replace(&tally->off_because, alloc_string(off_because));
+        alloc_replace(&stats->off_because, alloc_string(off_because));
 }
 
 json_t *batches_describe(const struct batches *batches)
@@ -58,13 +58,13 @@ json_t *batches_describe(const struct batches *batches)
     json_t *all = json_array();
 
     for (unsigned i = 0; i < batches->count; i++) {
-        const struct batch_stats *tally = &batches->stats[i];
+        const struct batch_stats *stats = &batches->stats[i];
         json_array_append_new(
             all,
-            json_pack("{ss sI sI sI sI sI ss?}", "name", tally->name, "batches",
-                      (json_int_t)tally->batches, "calls", (json_int_t)tally->calls, "rows",
-                      (json_int_t)tally->rows, "largest_rows", (json_int_t)tally->largest_rows,
-                      "rows_max", (json_int_t)tally->rows_max, "off_because", tally->off_because));
+            json_pack("{ss sI sI sI sI sI ss?}", "name", stats->name, "batches",
+                      (json_int_t)stats->batches, "calls", (json_int_t)stats->calls, "rows",
+                      (json_int_t)stats->rows, "largest_rows", (json_int_t)stats->largest_rows,
+                      "rows_max", (json_int_t)stats->rows_max, "off_because", stats->off_because));
     }
     return all;
 }

@@ -1,4 +1,4 @@
-/* The most recent things that were done or waited for, each with its reason. Zeroed means empty. */
+/* The server's latest decisions and waits, with their reasons, for status. Zeroed means empty. */
 #pragma once
 
 #include <jansson.h>
@@ -6,17 +6,11 @@
 enum { EVENTS_MAX = 200 };
 
 struct events {
-    struct event {
-        double time_s; /* Since 1970. */
-        char *text;
-    } recent[EVENTS_MAX];
-    size_t count; /* Ever. */
+    json_t *recent; /* An array of {"time", "text"}, oldest first. The time is since 1970. */
 };
 
-/* Logs it too. Takes `text`. */
+/* Records an event and logs it. Takes `text`. */
 void events_add(struct events *events, char *text);
 
-/* Oldest first. */
 json_t *events_describe(const struct events *events);
-
 void events_fini(struct events *events);

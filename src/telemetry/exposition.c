@@ -52,7 +52,7 @@ void exposition_add_value(struct buffer *out, const char *name, struct bytes lab
     add_line(out, name, "", labels, value);
 }
 
-/* With as many digits as tell it from any other, since 0.3 and 0.1 + 0.2 may both be bounds. */
+/* Writes enough digits to round-trip, since 0.3 and 0.1 + 0.2 may both be bounds. */
 static void add_bound(struct buffer *out, double bound)
 {
     char text[32];

@@ -1,21 +1,21 @@
-/* Prometheus's text format, version 0.0.4. */
+/* Writes Prometheus's text format, version 0.0.4. */
 #pragma once
 
 #include "base/buffer.h"
 
 #define EXPOSITION_TYPE "text/plain; version=0.0.4; charset=utf-8"
 
-/* Whether it may name a label, or with `colons` a metric. */
+/* Returns whether `name` is valid for a label, or with `colons` for a metric. */
 bool exposition_is_name(const char *name, bool colons);
 
-/* Adds one to a list of labels, which has no braces. */
+/* Appends name="value" to a list of labels, which has no braces. */
 void exposition_add_label(struct buffer *labels, const char *name, const char *value);
 
-/* Every sample of a metric must follow its head, before any other metric's. */
+/* The head is a metric's HELP and TYPE lines. All its values must follow, before the next head. */
 void exposition_add_head(struct buffer *out, const char *name, const char *kind, const char *help);
 void exposition_add_value(struct buffer *out, const char *name, struct bytes labels, double value);
 
-/* A histogram's series is its buckets, from the lowest, and then its end. `count` is cumulative. */
+/* Write a histogram's series as its buckets, lowest first, then the end. `count` is cumulative. */
 void exposition_add_bucket(struct buffer *out, const char *name, struct bytes labels, double bound,
                            double count);
 void exposition_end_histogram(struct buffer *out, const char *name, struct bytes labels,

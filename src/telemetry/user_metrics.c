@@ -12,7 +12,7 @@
 
 enum { TEXT_BYTES_MAX = 1024, BOUNDS_MAX = 128, WARNINGS_MAX = 10 };
 
-/* A gauge's series is an object, in which a replica's value has this key. */
+/* A gauge's series is a JSON object with one value for each replica, under this key. */
 struct replica_key {
     char text[24];
 };
@@ -43,15 +43,15 @@ static size_t count_values(json_t *metric)
                                         : 1;
 }
 
-/* The set of apps that have recorded a series. */
+/* Returns the set of apps that have recorded a series. */
 static json_t *apps_of(json_t *metric, struct bytes labels)
 {
     return json_object_getn(json_object_get(metric, "apps"), labels.data, labels.size);
 }
 
-/* ---- Hearing. A `const char *` that is returned is NULL, or why something is dropped. ---- */
+/* ---- Recording. Each `const char *` result is NULL, or the reason for a drop. ---- */
 
-/* A histogram's samples have names that a metric of its own could have. */
+/* Returns whether a histogram's NAME_bucket, _count or _sum would collide with another metric. */
 static bool clashes(json_t *by_name, const char *name, bool is_histogram)
 {
     static const char *const suffixes[] = {"_bucket", "_count", "_sum"};
@@ -120,7 +120,7 @@ static const char *write_labels(struct buffer *text, json_t *metric, json_t *lab
         if (!exposition_is_name(name, false) || !strncmp(name, "__", 2) || !json_is_string(value) ||
             (!strcmp(name, "le") && is_kind(metric, "histogram")))
             return "Prometheus does not allow the name of one of its labels";
-        if (strcmp(last, name) > 0) /* Or one series could be there twice. */
+        if (strcmp(last, name) > 0) /* Unsorted labels could name one series in two ways. */
             return "its labels are not sorted";
         last = name;
         if (json_string_length(value)) /* An empty label is the same as none. */
@@ -225,7 +225,7 @@ void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica)
 
 static double merge_gauge(json_t *series, const char *how)
 {
-    double merged = NAN; /* Which fmin() and fmax() pass over. */
+    double merged = NAN; /* fmin() and fmax() ignore NaN. */
     const char *replica;
     json_t *each;
 

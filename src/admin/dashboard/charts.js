@@ -1,22 +1,22 @@
 // Elements and charts. Text only ever becomes a text node, since names come from users' code.
 //
-// A `view` is {frames, from, to}: the history, and the stretch of it to draw, in milliseconds.
+// A `view` is {frames, from, to}: the history, and the time range to draw, in milliseconds.
 
 const WIDTH = 1000;
 const HEIGHT = 100;
 
 export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter((child) => child != null));
-  return made;
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children.filter((child) => child != null));
+  return node;
 }
 
 function shape(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 }
 
 export function chart(label, ...shapes) {
@@ -32,7 +32,7 @@ function y(value, top) {
   return HEIGHT - 2 - ((HEIGHT - 4) * value) / top;
 }
 
-// One line for each stretch in which `valueOf` knows a value.
+// Draws a line, with gaps where `valueOf` returns null.
 export function lines(view, valueOf, { colour, top, isFilled }) {
   const runs = [[]];
   top ??= Math.max(1e-9, ...view.frames.map((frame) => valueOf(frame) ?? 0));
@@ -43,7 +43,7 @@ export function lines(view, valueOf, { colour, top, isFilled }) {
       if (run.length) runs.push([]);
       continue;
     }
-    // A long frame is a steady figure, and not a slope towards one.
+    // A long frame means that the value was steady, so draw it flat.
     if (!run.length || frame.to - frame.from > 3000) run.push([x(view, frame.from), y(value, top)]);
     run.push([x(view, frame.to), y(value, top)]);
   }
@@ -54,7 +54,7 @@ export function lines(view, valueOf, { colour, top, isFilled }) {
   });
 }
 
-// Bands on top of each other. `partsOf` gives a frame's [name, amount] pairs, from the bottom.
+// Draws a stacked chart. `partsOf` gives a frame's [name, amount] pairs, from the bottom.
 export function bands(view, partsOf, { top, colourOf, describe }) {
   const open = new Map();
   const all = [];
@@ -72,10 +72,10 @@ export function bands(view, partsOf, { top, colourOf, describe }) {
     }
   }
   return all.map(({ name, amount, base, from, to }) => {
-    const across = { x: x(view, from), width: x(view, to) - x(view, from) };
-    const up = { y: HEIGHT * (1 - (base + amount) / top), height: (HEIGHT * amount) / top };
+    const horizontal = { x: x(view, from), width: x(view, to) - x(view, from) };
+    const vertical = { y: HEIGHT * (1 - (base + amount) / top), height: (HEIGHT * amount) / top };
     const title = shape("title", {}, `${name}: ${describe(amount)}`);
-    return shape("rect", { ...across, ...up, fill: colourOf(name) }, title);
+    return shape("rect", { ...horizontal, ...vertical, fill: colourOf(name) }, title);
   });
 }
 
@@ -89,7 +89,7 @@ export function clock(time) {
 }
 
 export function swatch(colour) {
-  const made = element("i", "swatch");
-  made.style.background = colour;
-  return made;
+  const node = element("i", "swatch");
+  node.style.background = colour;
+  return node;
 }

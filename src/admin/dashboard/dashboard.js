@@ -1,9 +1,9 @@
-// The dashboard: asks the admin port for its figures every two seconds, and draws them.
+// The dashboard: polls the admin port every two seconds, and draws them.
 
 import { axis, bands, chart, clock, element, lines, swatch } from "./_charts.js";
 
 const PERIOD_MS = 2000;
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 10000;
 const SPAN_MAX_MS = 900000;
 const ROWS_MAX = 100;
 const FINDINGS_MAX = 12;
@@ -34,7 +34,7 @@ function colourOf(name) {
   return colours.get(name);
 }
 
-// ---- Figures in words ----
+// ---- Formatting ----
 
 function number(value) {
   return value.toLocaleString("en", value < 100 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 0 });
@@ -193,7 +193,7 @@ function showMemory(view, budget) {
     ...Object.entries(frame.deployments).map(([name, each]) => [name, each.host_bytes ?? 0]),
   ];
   const peak = Math.max(1, ...view.frames.map(hostBytes));
-  // Far from the budget, it would flatten the chart.
+  // Scale to the budget only when usage is near it, or the chart would be flat.
   const top = budget && budget.bytes < 2 * peak ? Math.max(budget.bytes, peak) : 1.2 * peak;
   const drawn = chart("Host memory", bands(view, partsOf, { top, colourOf, describe: size }));
   const now = frames.length ? partsOf(frames.at(-1)).sort((a, b) => b[1] - a[1]) : [];
@@ -205,7 +205,7 @@ function showMemory(view, budget) {
 function showEvents(events) {
   const list = byId("events");
   const newest = String(events.at(-1)?.time);
-  if (list.dataset.newest === newest) return; // Someone may be reading them.
+  if (list.dataset.newest === newest) return; // Redrawing would lose the reader's selection.
   list.dataset.newest = newest;
   const item = (event) => element("li", "", element("time", "", clock(event.time * 1000)), event.text);
   list.replaceChildren(...events.map(item).reverse());
@@ -233,20 +233,20 @@ function draw() {
   showEvents(status.events);
 }
 
-// ---- Asking ----
+// ---- Polling ----
 
 async function get(path) {
-  // Relative to the page without its credentials, which fetch() refuses in a URL.
+  // Leave out any credentials in the page's URL, which fetch() refuses.
   const url = new URL(path, location.origin + location.pathname);
-  const reply = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!reply.ok) throw new Error(`${path} answered ${reply.status}`);
   return reply.json();
 }
 
 async function refresh() {
-  const asked = ["status", "explain", `_history?since=${frames.at(-1)?.to ?? 0}`];
-  const [status, explain, history] = await Promise.all(asked.map(get));
-  // The last frame comes again if it has grown longer.
+  const paths = ["status", "explain", `_history?since=${frames.at(-1)?.to ?? 0}`];
+  const [status, explain, history] = await Promise.all(paths.map(get));
+  // The server sends the last frame again if it has been extended.
   const newest = history.frames[0]?.from ?? Infinity;
   frames = frames.filter((frame) => frame.from < newest && frame.to > history.now - SPAN_MAX_MS);
   frames.push(...history.frames);
