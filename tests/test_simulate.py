@@ -284,6 +284,14 @@ def test_a_damaged_line_is_left_out_with_a_warning(project, line):
     assert_is_entries(json.loads(done.stdout))
 
 
+def test_columns_line_up_by_width_on_the_terminal_in_any_locale(project):
+    names = {"\u6a21\u578b": 4, "e\u0301": 1, "ab": 2}
+    project.write("server.log", log_of(entry(0, app=name) for name in names).encode())
+    table = project.hotdesk("simulate", "server.log", "--gpus", "1", env={"LC_ALL": "C"}).stdout
+    for name, width in names.items():
+        assert f"\n{name}/Model{' ' * (6 - width)}1 " in table
+
+
 def test_a_name_cannot_drive_the_terminal(project):
     project.write("server.log", log_of([entry(0, app="\x1b[2J")], as_json))
     table = project.hotdesk("simulate", "server.log", "--gpus", "1", "--events").stdout

@@ -43,7 +43,7 @@ char *discovery_folder(void)
 {
     const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
     return check_folder(chosen && *chosen ? alloc_string(chosen)
-                                    : alloc_format("/tmp/hotdesk-%u", geteuid()));
+                                          : alloc_format("/tmp/hotdesk-%u", geteuid()));
 }
 
 char *discovery_trials_folder(void)

@@ -5,7 +5,8 @@
 /* Makes the folder if need be. Returns its path for the caller to free, or NULL after a warning. */
 char *discovery_folder(void);
 
-/* Does the same for the subfolder of `hotdesk tune`'s servers, which other commands do not search. */
+/* Does the same for the subfolder of `hotdesk tune`'s servers, which other commands do not search.
+ */
 char *discovery_trials_folder(void);
 
 /* Returns a path for a new socket, whose name begins with our pid and a dash. If there is no usable

@@ -25,7 +25,8 @@ static uint64_t oldest_wait_ns(const struct deployment *deployment, uint64_t now
     return 0;
 }
 
-static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t window_ns, uint64_t now_ns)
+static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t window_ns,
+                                        uint64_t now_ns)
 {
     const struct grouping *grouping = &deployment->spec->grouping;
     const struct plan_deployment *planned = deployment->planned;
@@ -80,12 +81,12 @@ static json_t *describe_split(const struct symptoms *symptoms)
     if (!symptoms->recent.latency.count)
         return json_null();
     return json_pack("{sf sf sf so sf sf}", "upload", split.upload_s, "queue", split.queue_s,
-                     "host_cpu", split.host_s, "gpu", real_or_null(split.gpu_s), "other", split.other_s,
-                     "reply", split.reply_s);
+                     "host_cpu", split.host_s, "gpu", real_or_null(split.gpu_s), "other",
+                     split.other_s, "reply", split.reply_s);
 }
 
 static const char *why_gpu_time_is_unknown(const struct deployment *deployment,
-                                    const struct totals *totals)
+                                           const struct totals *totals)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
 
@@ -114,8 +115,8 @@ static json_t *describe_deployment(const struct deployment *deployment,
         (json_int_t)deployment_host_bytes(deployment), "requests",
         (json_int_t)totals->latency.count, "errors", (json_int_t)totals->errors, "requests_per_s",
         rate, "latency_s", describe_latency(&totals->latency), "time_s", describe_split(symptoms),
-        "cpu_cores", totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy", real_or_null(gpu_busy),
-        "gpu_unknown_because", why_gpu_time_is_unknown(deployment, totals));
+        "cpu_cores", totals_ratio(totals->cpu_ns, totals->span_ns), "gpu_busy",
+        real_or_null(gpu_busy), "gpu_unknown_because", why_gpu_time_is_unknown(deployment, totals));
 }
 
 static json_t *describe_findings(struct findings *findings)

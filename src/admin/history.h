@@ -1,7 +1,7 @@
 /* The last 15 minutes, for the dashboard: who held each GPU, and each deployment's figures.
  *
- * A frame is recorded every two seconds, as the JSON that the dashboard gets. A frame that equals the
- * last one only extends it, so an idle server stores almost nothing. The format is private. */
+ * A frame is recorded every two seconds, as the JSON that the dashboard gets. A frame that equals
+ * the last one only extends it, so an idle server stores almost nothing. The format is private. */
 #pragma once
 
 #include "base/buffer.h"
@@ -18,7 +18,7 @@ struct history {
         char *json;
     } frames[HISTORY_FRAMES_MAX];
     size_t first, end; /* Indexes into `frames`, modulo its length. They never wrap. */
-    size_t bytes; /* The size of all the JSON. */
+    size_t bytes;      /* The size of all the JSON. */
 };
 
 /* Starts recording. The memory must outlive the loop. */

@@ -96,9 +96,9 @@ static void add_gpu_bytes(struct page *page, const struct deployment *deployment
 }
 
 /* Starts a metric, and runs the statement that follows for each `deployment`. */
-#define METRIC_EACH(name, kind, help) \
-    begin_metric(page, name, kind, help); \
-    LIST_EACH (deployment, &deployments->all, struct deployment, link) \
+#define METRIC_EACH(name, kind, help)                                                              \
+    begin_metric(page, name, kind, help);                                                          \
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)                             \
         if (begin_series(page, deployment))
 
 static void write_deployments(struct deployments *deployments, struct page *page)
@@ -154,7 +154,8 @@ static void write_gpus(const struct gpus *gpus, struct page *page)
     begin_metric(page, "hotdesk_gpu_memory_free_bytes", "gauge", "The device's free memory.");
     for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
         add_for_gpu(page, gpu, (double)gpu->free_bytes);
-    begin_metric(page, "hotdesk_gpu_busy_ratio", "gauge", "The part of the last second in kernels.");
+    begin_metric(page, "hotdesk_gpu_busy_ratio", "gauge",
+                 "The part of the last second in kernels.");
     for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
         add_for_gpu(page, gpu, gpu_load_of_all(&gpu->load));
 }
@@ -168,7 +169,8 @@ void metrics_write(struct deployments *deployments, struct buffer *out)
     write_deployments(deployments, &page);
     if (deployments->loader->gpus.count)
         write_gpus(&deployments->loader->gpus, &page);
-    begin_metric(&page, "hotdesk_user_samples_dropped_total", "counter", "Samples of users' metrics that were invalid or over a limit.");
+    begin_metric(&page, "hotdesk_user_samples_dropped_total", "counter",
+                 "Samples of users' metrics that were invalid or over a limit.");
     add(&page, (double)deployments->user_metrics.dropped);
     buffer_fini(&page.labels);
     user_metrics_write(&deployments->user_metrics, BYTES(""), out);

@@ -12,7 +12,8 @@ struct buffer {
 
 void buffer_fini(struct buffer *buffer);
 
-/* Empties the buffer. A large allocation is freed, so that one large message does not pin memory. */
+/* Empties the buffer. A large allocation is freed, so that one large message does not pin memory.
+ */
 void buffer_clear(struct buffer *buffer);
 
 /* Makes room for `size` more bytes, and returns where they go. Add to `end` what was written. */

@@ -35,8 +35,8 @@ struct sink {
     bool closing;
 };
 
-/* Returns the size of the next write: whole lines, and no more than a pipe takes atomically, so that
- * other writers' output does not land inside a line. */
+/* Returns the size of the next write: whole lines, and no more than a pipe takes atomically, so
+ * that other writers' output does not land inside a line. */
 static size_t next_piece(struct bytes text)
 {
     if (text.size <= PIPE_BUF)

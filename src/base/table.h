@@ -9,8 +9,8 @@
 struct table {
     struct table_row *rows;
     uint32_t count, capacity; /* Rows ever used, and rows allocated. */
-    uint32_t items; /* Rows in use. */
-    uint32_t first_free; /* The first free row's index plus one, or 0. */
+    uint32_t items;           /* Rows in use. */
+    uint32_t first_free;      /* The first free row's index plus one, or 0. */
 };
 
 void table_fini(struct table *table);

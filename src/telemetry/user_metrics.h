@@ -30,7 +30,8 @@ struct user_metrics {
 
 void user_metrics_fini(struct user_metrics *metrics);
 
-/* Records a "metric" message. `replica` is the sender's number, and `label` names its deployment. */
+/* Records a "metric" message. `replica` is the sender's number, and `label` names its deployment.
+ */
 void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
                              const char *app, const char *label);
 

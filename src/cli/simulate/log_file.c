@@ -55,10 +55,12 @@ static bool read_lines(struct log_file *file, FILE *stream, struct trace *trace)
     bool is_ok = true;
     int first;
 
-    /* A log that was truncated while open starts with a hole, which may not fit in memory. */
+    /* A log that was truncated while open starts with a hole of NULs, which may not fit in memory.
+     */
     while (!(first = getc_unlocked(stream)))
         file->first_with_nul = 1;
-    ungetc(first, stream);
+    if (ungetc(first, stream) != EOF)
+        file->first_with_nul = 0; /* Text follows the hole, so nothing was lost. */
     for (ssize_t size; is_ok && (size = getline(&line, &capacity, stream)) > 0; file->line_number++)
         is_ok = add_line(file, line, (size_t)size, trace);
     if (is_ok && !feof(stream))
