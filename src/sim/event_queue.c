@@ -5,55 +5,55 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-void event_queue_fini(struct event_queue *events)
+void event_queue_fini(struct event_queue *queue)
 {
-    free(events->heap);
+    free(queue->heap);
 }
 
 static bool precedes(const struct sim_event *a, const struct sim_event *b)
 {
-    return a->due_ns != b->due_ns ? a->due_ns < b->due_ns : a->order < b->order;
+    return a->due_ns != b->due_ns ? a->due_ns < b->due_ns : a->sequence < b->sequence;
 }
 
-static void put(struct event_queue *events, struct sim_event *event, size_t place)
+static void put(struct event_queue *queue, struct sim_event *event, size_t index)
 {
-    events->heap[place] = event;
-    event->place = place;
+    queue->heap[index] = event;
+    event->index = index;
 }
 
-/* Moves the hole at `place` up or down to where `event` belongs, and fills it. */
-static void sift(struct event_queue *events, struct sim_event *event, size_t place)
+/* Moves the hole at `index` up or down to where `event` belongs, and fills it. */
+static void sift(struct event_queue *queue, struct sim_event *event, size_t index)
 {
-    struct sim_event **heap = events->heap;
+    struct sim_event **heap = queue->heap;
 
-    for (; place > 1 && precedes(event, heap[place / 2]); place /= 2)
-        put(events, heap[place / 2], place);
-    for (size_t child; (child = 2 * place) <= events->count; place = child) {
-        child += child < events->count && precedes(heap[child + 1], heap[child]);
+    for (; index > 1 && precedes(event, heap[index / 2]); index /= 2)
+        put(queue, heap[index / 2], index);
+    for (size_t child; (child = 2 * index) <= queue->count; index = child) {
+        child += child < queue->count && precedes(heap[child + 1], heap[child]);
         if (precedes(event, heap[child]))
             break;
-        put(events, heap[child], place);
+        put(queue, heap[child], index);
     }
-    put(events, event, place);
+    put(queue, event, index);
 }
 
-void event_queue_set(struct event_queue *events, struct sim_event *event, uint64_t due_ns)
+void event_queue_set(struct event_queue *queue, struct sim_event *event, uint64_t due_ns)
 {
-    if (events->count + 1 >= events->capacity) {
-        events->capacity = 2 * events->capacity + 16;
-        events->heap = alloc_resize(events->heap, events->capacity * sizeof *events->heap);
+    if (queue->count + 1 >= queue->capacity) {
+        queue->capacity = 2 * queue->capacity + 16;
+        queue->heap = alloc_resize(queue->heap, queue->capacity * sizeof *queue->heap);
     }
     event->due_ns = due_ns;
-    event->order = events->added++;
-    sift(events, event, event->place ? event->place : ++events->count);
+    event->sequence = queue->added++;
+    sift(queue, event, event->index ? event->index : ++queue->count);
 }
 
-void event_queue_cancel(struct event_queue *events, struct sim_event *event)
+void event_queue_cancel(struct event_queue *queue, struct sim_event *event)
 {
-    if (!event->place)
+    if (!event->index)
         return;
-    struct sim_event *last = events->heap[events->count--];
+    struct sim_event *last = queue->heap[queue->count--];
     if (last != event)
-        sift(events, last, event->place);
-    event->place = 0;
+        sift(queue, last, event->index);
+    event->index = 0;
 }

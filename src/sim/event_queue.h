@@ -1,16 +1,16 @@
-/* What is due to happen, soonest first. Pure.
+/* The simulator's future events, soonest first. Pure.
  *
  * Events that are due together keep the order in which they were added, so a run can be replayed.
- * The caller owns the events. Zeroed means empty, and for an event, not on the events. */
+ * The caller owns the events. A zeroed queue is empty, and a zeroed event is not queued. */
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
 struct sim_event {
-    void (*happen)(struct sim_event *event); /* Yours. */
-    uint64_t due_ns, order;
-    size_t place; /* An index of the heap, which begins at 1; or 0. */
+    void (*happen)(struct sim_event *event); /* The caller sets this. */
+    uint64_t due_ns, sequence;
+    size_t index; /* Its index in the heap, which begins at 1; or 0. */
 };
 
 struct event_queue {
@@ -19,15 +19,15 @@ struct event_queue {
     uint64_t added;
 };
 
-void event_queue_fini(struct event_queue *events);
+void event_queue_fini(struct event_queue *queue);
 
 /* Adds the event, or moves it. */
-void event_queue_set(struct event_queue *events, struct sim_event *event, uint64_t due_ns);
+void event_queue_set(struct event_queue *queue, struct sim_event *event, uint64_t due_ns);
 
-/* It need not be on the events. */
-void event_queue_cancel(struct event_queue *events, struct sim_event *event);
+/* Removes the event, if it is queued. */
+void event_queue_cancel(struct event_queue *queue, struct sim_event *event);
 
-static inline struct sim_event *event_queue_first(const struct event_queue *events)
+static inline struct sim_event *event_queue_first(const struct event_queue *queue)
 {
-    return events->count ? events->heap[1] : NULL;
+    return queue->count ? queue->heap[1] : NULL;
 }

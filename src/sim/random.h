@@ -17,7 +17,7 @@ static inline uint64_t random_next(struct random *random)
     return mixed ^ mixed >> 31;
 }
 
-/* At least 0, and less than 1. */
+/* Returns a number that is at least 0, and less than 1. */
 static inline double random_fraction(struct random *random)
 {
     return (double)(random_next(random) >> 11) * 0x1p-53;

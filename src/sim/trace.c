@@ -55,7 +55,7 @@ static int add_app(struct trace *trace, const struct trace_bursts *bursts, struc
     return 0;
 }
 
-/* Each app has a stream of its own, so that more apps or more hours only add to a trace. */
+/* Each app has its own random stream, so that more apps or more hours only add to a trace. */
 int trace_add_bursts(struct trace *trace, const struct trace_bursts *bursts)
 {
     struct random seeds = {bursts->seed};
@@ -71,7 +71,7 @@ static int compare(uint64_t a, uint64_t b)
     return (a > b) - (a < b);
 }
 
-/* qsort() is not stable, so ties are broken by all else that there is. */
+/* qsort() is not stable, so the other fields break ties. */
 static int by_arrival(const void *left, const void *right)
 {
     const struct trace_request *a = left, *b = right;

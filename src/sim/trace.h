@@ -1,4 +1,4 @@
-/* When requests came, to which deployments, and how long each ran. Pure. Zeroed means empty. */
+/* A list of requests: when each arrived, where, and how long it ran. Pure. Zeroed means empty. */
 #pragma once
 
 #include <stddef.h>
@@ -19,8 +19,8 @@ struct trace {
     uint32_t name_count;
 };
 
-/* Apps that each go between quiet spells and bursts, independently of the others. The lengths of
- * both are exponential, and arrivals within a burst are a Poisson process. */
+/* A synthetic workload. Each app alternates between quiet periods and bursts, independently. Both
+ * have exponential lengths, and arrivals within a burst are a Poisson process. */
 struct trace_bursts {
     uint64_t seed;
     uint32_t apps; /* At most TRACE_DEPLOYMENTS_MAX. */
@@ -35,9 +35,9 @@ void trace_fini(struct trace *trace);
  * TRACE_DEPLOYMENTS_MAX. Linear in the number of deployments. */
 int trace_add(struct trace *trace, const char *name, uint64_t arrived_ns, uint64_t run_ns);
 
-/* Adds the requests of a seed. Returns 0 or -E2BIG. */
+/* Adds the synthetic requests that a seed gives. Returns 0 or -E2BIG. */
 int trace_add_bursts(struct trace *trace, const struct trace_bursts *bursts);
 
-/* Makes a trace that is not empty fit to replay: in order, and beginning at 0. A request that never
- * ran was demand all the same, so it gets its deployment's mean time. */
+/* Prepares a non-empty trace for replay: sorts it, and makes it begin at 0. A request that never
+ * ran was demand all the same, so it gets its deployment's mean run time. */
 void trace_finish(struct trace *trace);

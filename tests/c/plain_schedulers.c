@@ -15,7 +15,6 @@ struct app {
 
 struct view {
     struct sim *sim;
-    struct plan_actions *actions;
     const struct sim_model *model;
     struct app apps[APPS_MAX];
     size_t count;
@@ -26,9 +25,8 @@ struct view {
 static void look(struct view *view, struct sim *sim, struct plan_actions *actions)
 {
     view->sim = sim;
-    view->actions = actions;
-    view->count = actions->count = 0;
-    actions->again_ns = NEVER;
+    view->count = 0;
+    plan_begin_run(&sim->plan, sim->now_ns, actions);
     memcpy(view->seated, sim->seats, sizeof view->seated);
     LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link) {
         struct sim_deployment *deployment = planned->owner;
@@ -77,8 +75,8 @@ static void leave(struct view *view, struct app *app)
     bool parks = can_park_another(view);
 
     plan_enter(app->replica, parks ? PLAN_PARKING : PLAN_STOPPING, view->sim->now_ns);
-    plan_actions_add(view->actions, (struct plan_action){parks ? PLAN_PARK : PLAN_STOP,
-                                                         app->planned, app->replica});
+    plan_act(parks ? PLAN_PARK : PLAN_STOP, app->planned, app->replica,
+             (struct plan_reason){WHY_NOTHING});
 }
 
 static void come(struct view *view, struct app *app, unsigned gpu)
@@ -90,7 +88,7 @@ static void come(struct view *view, struct app *app, unsigned gpu)
         plan_enter(app->replica, PLAN_WAKING, view->sim->now_ns);
     else
         app->replica = plan_add_replica(app->planned, 1ULL << gpu, view->sim->now_ns);
-    plan_actions_add(view->actions, (struct plan_action){verb, app->planned, app->replica});
+    plan_act(verb, app->planned, app->replica, (struct plan_reason){WHY_NOTHING});
 }
 
 /* ---- Round robin ---- */

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define GRACE_NS SECONDS(2)  /* Until a replica counts as idle, */
-#define NOTICE_NS SECONDS(1) /* and then until a plan has seen that it does. */
+#define GRACE_NS SECONDS(2)  /* The time until a replica counts as idle. */
+#define NOTICE_NS SECONDS(1) /* The further time until the planner has seen that. */
 
 #define EACH_DEPLOYMENT(item, sim)                                                                 \
     LIST_EACH (item, &(sim)->plan.deployments, struct plan_deployment, link)

@@ -11,7 +11,7 @@ enum { PROMISES_DEPLOYMENTS_MAX = 16, PROMISES_EVENTS_MAX = 256 };
 struct promises {
     struct sim sim;
 
-    /* Yours. */
+    /* The test sets these. */
     uint64_t run_max_ns;    /* The longest that a request runs, apart from its calls. */
     uint64_t calm_since_ns; /* The end of the last fault. No wait is judged before it. */
 

@@ -11,7 +11,7 @@ enum { CALLS_MAX = 512 };
 struct rig {
     struct batcher batcher;
     uint64_t now_ns, next_id;
-    uint64_t ids[CALLS_MAX]; /* Of the last batch. */
+    uint64_t ids[CALLS_MAX]; /* The last batch's. */
     struct batch_size size;
 };
 
@@ -112,7 +112,7 @@ static void a_lone_caller_never_waits(void **state)
         run(&rig, MS(100), MS(1));
     }
     teach(&rig, MS(100), MS(1));
-    rig.now_ns += MS(50); /* The crowd has not come back. */
+    rig.now_ns += MS(50); /* The callers have not come back. */
     add_plain(&rig, 1);
     assert_true(is_due(&rig));
     batch_fini(&rig.batcher);
@@ -151,7 +151,7 @@ static void no_one_waits_where_a_batch_saves_nothing(void **state)
     batch_fini(&rig.batcher);
 }
 
-static void waiting_that_brings_no_one_becomes_rare(void **state)
+static void lingering_that_brings_no_call_becomes_rare(void **state)
 {
     struct rig rig = rig_with(32, BATCH_WAIT_IF_IT_PAYS);
     unsigned waits = 0;
@@ -215,11 +215,12 @@ static double keep_up_with_a_sorting_loop(uint64_t fixed_ns, uint64_t unit_ns)
     return loop_ns * (double)answered / (double)(rig.now_ns - began_ns);
 }
 
-static void a_steady_crowd_after_a_cold_start_is_batched_nearly_as_well_as_by_hand(void **state)
+static void steady_traffic_after_a_cold_start_is_batched_nearly_as_well_as_by_hand(void **state)
 {
     (void)state;
-    assert_true(keep_up_with_a_sorting_loop(MS(12), 47000) > 0.9); /* As on a processor. */
-    assert_true(keep_up_with_a_sorting_loop(MS(10), 100) > 0.9);   /* Where size is free. */
+    assert_true(keep_up_with_a_sorting_loop(MS(12), 47000) >
+                0.9);                                            /* Work costs time, as on a CPU. */
+    assert_true(keep_up_with_a_sorting_loop(MS(10), 100) > 0.9); /* Where size is free. */
 }
 
 static void batches_shrink_when_memory_runs_out_and_grow_back_slowly(void **state)
@@ -325,9 +326,9 @@ int main(void)
         cmocka_unit_test(a_lone_caller_never_waits),
         cmocka_unit_test(callers_who_come_straight_back_end_up_in_one_batch),
         cmocka_unit_test(no_one_waits_where_a_batch_saves_nothing),
-        cmocka_unit_test(waiting_that_brings_no_one_becomes_rare),
+        cmocka_unit_test(lingering_that_brings_no_call_becomes_rare),
         cmocka_unit_test(lengths_are_mixed_only_while_padding_is_cheaper_than_another_batch),
-        SEEDED_TEST(a_steady_crowd_after_a_cold_start_is_batched_nearly_as_well_as_by_hand),
+        SEEDED_TEST(steady_traffic_after_a_cold_start_is_batched_nearly_as_well_as_by_hand),
         cmocka_unit_test(batches_shrink_when_memory_runs_out_and_grow_back_slowly),
         SEEDED_TEST(every_call_leaves_once_within_the_limits_and_the_oldest_first),
         cmocka_unit_test(padding_may_cost_as_much_as_a_batch_and_no_more),

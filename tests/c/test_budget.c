@@ -8,7 +8,7 @@ static bool survey(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t 
                          SECONDS(now_s));
 }
 
-static void another_programs_memory_is_believed_at_the_third_survey(void **state)
+static void another_programs_memory_is_believed_at_the_third_scan(void **state)
 {
     struct budget budget = {0};
 
@@ -24,7 +24,7 @@ static void another_programs_memory_is_believed_at_the_third_survey(void **state
     assert_int_equal(budget.bytes, MIB(900));
 }
 
-static void surveys_in_quick_succession_or_during_an_exit_lower_nothing(void **state)
+static void scans_in_quick_succession_or_during_an_exit_lower_nothing(void **state)
 {
     struct budget budget = {0};
 
@@ -53,8 +53,8 @@ static void a_range_that_has_the_truth_in_it_moves_nothing(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(another_programs_memory_is_believed_at_the_third_survey),
-        cmocka_unit_test(surveys_in_quick_succession_or_during_an_exit_lower_nothing),
+        cmocka_unit_test(another_programs_memory_is_believed_at_the_third_scan),
+        cmocka_unit_test(scans_in_quick_succession_or_during_an_exit_lower_nothing),
         SEEDED_TEST(a_range_that_has_the_truth_in_it_moves_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -103,13 +103,13 @@ static void the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits(void **s
     python.recent.gpu_unknown_ns = SPAN_NS;
     ASSERT_FINDS(python, "host-bound ");
     ASSERT_FINDS(database, "");
-    database.recent.core_wait_ns = SPAN_NS * 9 / 10; /* It was the scheduler all along. */
+    database.recent.core_wait_ns = SPAN_NS * 9 / 10; /* It waits for a core, and not for I/O. */
     ASSERT_FINDS(database, "host-bound ");
     spinning.recent.cpu_ns = SPAN_NS;
     ASSERT_FINDS(spinning, "");
 }
 
-static void one_client_leaves_replicas_idle_but_light_traffic_is_no_ailment(void **state)
+static void one_client_leaves_replicas_idle_but_light_traffic_is_no_finding(void **state)
 {
     struct symptoms it = under((struct load){1, 2, .gpu_ms = 20, .has_seat = true});
 
@@ -162,7 +162,7 @@ static void waiting_for_a_start_or_for_a_moment_is_no_backlog(void **state)
     ASSERT_FINDS(brief, "at-max-replicas unbatched ");
 }
 
-static void what_keeps_it_from_growing_is_named(void **state)
+static void what_keeps_a_deployment_from_growing_is_named(void **state)
 {
     struct symptoms it = healthy();
 
@@ -191,10 +191,11 @@ static void turns_are_an_ailment_only_if_they_recur_and_cost_much(void **state)
 
 static void serve(struct footprint *footprint, unsigned requests, uint64_t each_bytes)
 {
+    static uint64_t now_ns;
+
     for (unsigned i = 0; i < requests; i++) {
         footprint->started++;
-        footprint_observe(footprint, footprint->own_bytes + each_bytes,
-                          footprint->observed_ns + MS(100));
+        footprint_observe(footprint, footprint->own_bytes + each_bytes, now_ns += MS(100));
     }
 }
 
@@ -288,11 +289,11 @@ int main(void)
         cmocka_unit_test(a_gpu_is_unused_only_if_the_driver_says_so_for_long_enough),
         cmocka_unit_test(a_connection_that_is_open_and_silent_says_nothing_of_the_gpu),
         cmocka_unit_test(the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits),
-        cmocka_unit_test(one_client_leaves_replicas_idle_but_light_traffic_is_no_ailment),
+        cmocka_unit_test(one_client_leaves_replicas_idle_but_light_traffic_is_no_finding),
         cmocka_unit_test(more_replicas_are_not_advised_for_a_full_gpu),
         cmocka_unit_test(waiting_requests_are_unbatched_unless_they_run_together),
         cmocka_unit_test(waiting_for_a_start_or_for_a_moment_is_no_backlog),
-        cmocka_unit_test(what_keeps_it_from_growing_is_named),
+        cmocka_unit_test(what_keeps_a_deployment_from_growing_is_named),
         cmocka_unit_test(turns_are_an_ailment_only_if_they_recur_and_cost_much),
         cmocka_unit_test(memory_that_has_stopped_rising_is_no_leak),
         cmocka_unit_test(a_loop_that_is_seldom_blocked_is_left_alone),

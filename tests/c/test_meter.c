@@ -53,7 +53,7 @@ static void a_window_that_cuts_a_slice_still_gives_the_true_rate(void **state)
     meter_fini(&it.meter);
 }
 
-static void what_it_keeps_is_bounded_and_goes_when_it_is_idle(void **state)
+static void slices_are_bounded_and_are_freed_when_idle(void **state)
 {
     struct metered it = {0};
 
@@ -99,7 +99,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(idle_time_dilutes_the_rate_and_nothing_else),
         cmocka_unit_test(a_window_that_cuts_a_slice_still_gives_the_true_rate),
-        cmocka_unit_test(what_it_keeps_is_bounded_and_goes_when_it_is_idle),
+        cmocka_unit_test(slices_are_bounded_and_are_freed_when_idle),
         cmocka_unit_test(kernels_that_the_driver_reports_late_still_count),
         cmocka_unit_test(a_core_that_spins_on_the_gpu_is_not_the_host_s_time),
     };

@@ -4,7 +4,7 @@
 
 static const struct peak_memory memory = {5, 100};
 
-/* Notes `bytes` at each tick from `now`, and returns the tick at which the peak falls to that. */
+/* Records `bytes` at each tick from `now`, and returns the tick at which the peak falls to that. */
 static uint64_t falls_at(struct peak *peak, uint64_t bytes, uint64_t now)
 {
     while (peak_record(peak, bytes, now, memory) != bytes)
@@ -44,7 +44,7 @@ static void a_size_that_comes_back_has_lasted_since_it_first_came(void **state)
     assert_int_equal(falls_at(&peak, 10, 31), 60);
 }
 
-static void it_covers_the_latest_sizes_and_in_the_end_comes_down(void **state)
+static void the_peak_covers_the_latest_sizes_and_in_the_end_comes_down(void **state)
 {
     struct peak peak = {0};
     uint64_t sizes[5] = {0}, now = 0;
@@ -65,7 +65,7 @@ int main(void)
         cmocka_unit_test(a_single_peak_is_soon_forgotten),
         cmocka_unit_test(a_size_is_remembered_as_long_again_as_it_lasted_up_to_a_limit),
         cmocka_unit_test(a_size_that_comes_back_has_lasted_since_it_first_came),
-        SEEDED_TEST(it_covers_the_latest_sizes_and_in_the_end_comes_down),
+        SEEDED_TEST(the_peak_covers_the_latest_sizes_and_in_the_end_comes_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -90,7 +90,7 @@ static void an_undeclared_call_gets_room_like_any_request(void **state)
     assert_float_equal(call(caller), 6, 0);
 }
 
-static void an_undeclared_call_that_closes_a_circle_fails_with_the_reason(void **state)
+static void an_undeclared_call_that_causes_a_deadlock_fails_with_the_reason(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -172,7 +172,7 @@ int main(void)
         EXAMPLE(a_caller_drains_before_its_callees_seat_is_lent),
         EXAMPLE(a_caller_that_holds_no_seat_stays_while_its_callee_takes_turns),
         EXAMPLE(an_undeclared_call_gets_room_like_any_request),
-        EXAMPLE(an_undeclared_call_that_closes_a_circle_fails_with_the_reason),
+        EXAMPLE(an_undeclared_call_that_causes_a_deadlock_fails_with_the_reason),
         EXAMPLE(a_callee_does_not_keep_room_from_the_one_that_would_free_its_seat),
         EXAMPLE(one_refusal_frees_callers_that_hold_the_room_of_each_others_callees),
         EXAMPLE(a_caller_that_turns_out_not_to_fit_beside_its_callee_is_refused),

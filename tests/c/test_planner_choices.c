@@ -196,7 +196,7 @@ static void an_app_whose_load_time_is_not_known_does_not_use_it(void **state)
     assert_true(longest_wait_s(wide) < 60 + 3 + 2);
 }
 
-static void those_who_use_it_never_overlap_for_ever(void **state)
+static void backfills_never_overlap_for_ever(void **state)
 {
     (void)state;
     add_gpus(3);
@@ -352,7 +352,7 @@ static void apps_that_go_round_keep_the_same_ones_parked(void **state)
     assert_true(parks <= wakes + COUNT_OF(apps));
 }
 
-static void one_that_is_in_demand_is_parked_in_place_of_one_long_unused(void **state)
+static void a_replica_in_demand_is_parked_in_place_of_one_long_unused(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -366,7 +366,7 @@ static void one_that_is_in_demand_is_parked_in_place_of_one_long_unused(void **s
     assert_true(count(hot, PLAN_PARKED) && !count(old, PLAN_PARKED));
 }
 
-static void a_replica_is_not_put_out_until_it_is_known_what_parking_it_takes(void **state)
+static void a_replica_is_not_evicted_until_it_is_known_what_parking_it_takes(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -418,7 +418,7 @@ static void a_last_replica_that_is_no_longer_needed_is_parked(void **state)
     assert_int_equal(machine.sim.plan.replica_count, 0);
 }
 
-static void one_that_would_be_dropped_at_once_is_not_parked(void **state)
+static void a_replica_that_would_be_dropped_at_once_is_not_parked(void **state)
 {
     (void)state;
     struct sim_model brief = model(1, 0, 1), lender = model(1, 1, 1);
@@ -435,7 +435,7 @@ static void one_that_would_be_dropped_at_once_is_not_parked(void **state)
 
 /* ---- A silent driver ---- */
 
-static void a_silent_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake(void **state)
+static void an_unresponsive_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake(void **state)
 {
     (void)state;
     add_gpus(2);
@@ -452,7 +452,7 @@ static void a_silent_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake(v
     assert_int_equal(ended(b, SIM_ANSWERED), 1);
 }
 
-static void a_replica_on_a_silent_gpu_outlasts_its_downscale_delay(void **state)
+static void a_replica_on_an_unresponsive_gpu_outlasts_its_downscale_delay(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -464,7 +464,7 @@ static void a_replica_on_a_silent_gpu_outlasts_its_downscale_delay(void **state)
     assert_float_equal(call(app), 0, 0);
 }
 
-static void a_circle_of_calls_is_broken_beside_a_silent_gpu(void **state)
+static void a_deadlock_is_broken_beside_an_unresponsive_gpu(void **state)
 {
     (void)state;
     add_gpus(2);
@@ -518,21 +518,21 @@ int main(void)
         EXAMPLE(slow_swaps_lengthen_turns_so_that_no_queue_grows_for_ever),
         EXAMPLE(a_flood_keeps_no_one_waiting_beyond_max_wait_where_swaps_are_quick),
         EXAMPLE(apps_that_go_round_keep_the_same_ones_parked),
-        EXAMPLE(one_that_is_in_demand_is_parked_in_place_of_one_long_unused),
+        EXAMPLE(a_replica_in_demand_is_parked_in_place_of_one_long_unused),
         EXAMPLE(a_last_replica_that_is_no_longer_needed_is_parked),
-        EXAMPLE(one_that_would_be_dropped_at_once_is_not_parked),
-        EXAMPLE(a_silent_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake),
+        EXAMPLE(a_replica_that_would_be_dropped_at_once_is_not_parked),
+        EXAMPLE(an_unresponsive_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake),
         EXAMPLE(requests_that_only_a_lost_gpu_could_serve_are_refused),
         EXAMPLE(a_gpu_in_light_use_is_taken_after_max_wait_rather_than_wait_for_a_long_request),
         EXAMPLE(the_other_gpu_of_a_wide_replica_that_drains_does_not_pass_for_free),
         EXAMPLE(an_app_whose_load_time_is_not_known_does_not_use_it),
-        EXAMPLE(those_who_use_it_never_overlap_for_ever),
+        EXAMPLE(backfills_never_overlap_for_ever),
         EXAMPLE(a_load_that_has_just_begun_gives_way_to_a_fair_share),
         EXAMPLE(a_free_seat_goes_to_one_that_can_wake_there_before_one_that_must_load),
-        EXAMPLE(a_replica_is_not_put_out_until_it_is_known_what_parking_it_takes),
+        EXAMPLE(a_replica_is_not_evicted_until_it_is_known_what_parking_it_takes),
         EXAMPLE(a_parked_replica_is_dropped_rather_than_wait_for_what_a_drain_leaves_over),
-        EXAMPLE(a_replica_on_a_silent_gpu_outlasts_its_downscale_delay),
-        EXAMPLE(a_circle_of_calls_is_broken_beside_a_silent_gpu),
+        EXAMPLE(a_replica_on_an_unresponsive_gpu_outlasts_its_downscale_delay),
+        EXAMPLE(a_deadlock_is_broken_beside_an_unresponsive_gpu),
         EXAMPLE(a_replica_that_has_lost_one_gpu_gives_up_the_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

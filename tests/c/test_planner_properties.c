@@ -18,9 +18,9 @@
 #define STORM_NS SECONDS(150)
 #define RUN_MAX_NS SECONDS(3)
 #define STREAM_MAX_NS SECONDS(25)
-#define PATIENCE_NS SECONDS(120) /* With no request ending. */
-#define HANG_NS SECONDS(20)      /* Until the driver's helper is given up on. */
-#define DELAY_MAX_NS SECONDS(60) /* Of every downscale delay, and of staying parked. */
+#define PATIENCE_NS SECONDS(120) /* The longest time with no request ending. */
+#define HANG_NS SECONDS(20)      /* The time until the driver counts as unresponsive. */
+#define DELAY_MAX_NS SECONDS(60) /* The longest downscale delay, or time parked. */
 
 #define PICK(world, ...)                                                                           \
     ((const uint64_t[]){__VA_ARGS__})[below(world, COUNT_OF(((const uint64_t[]){__VA_ARGS__})))]
@@ -134,7 +134,7 @@ static bool make_world(struct world *world)
         world->deployments[i] = sim_add_deployment(sim, names[i], &model);
     }
 
-    /* Calls go only down the list, and so never round in a circle. */
+    /* Calls go only down the list, and so never form a cycle. */
     for (size_t i = 0; world->features & HAS_CALLS && i + 1 < world->count; i++) {
         for (size_t j = i + 1; j < world->count && world->deployments[i]->call_count < 2; j++) {
             bool is_declared = !one_in(world, 4);
@@ -295,7 +295,7 @@ static uint64_t count_ended(const struct world *world)
     return count;
 }
 
-/* As a user would, whom status has told to. Returns whether any deployment was told so. */
+/* Sets `evictable` wherever status advises it, as a user would. Returns whether it did. */
 static bool make_obstacles_evictable(struct world *world)
 {
     bool has_any = false;
@@ -428,7 +428,7 @@ static void an_undeclared_caller_does_not_bring_back_one_that_must_go(void **sta
     assert_true(run_seed(1908, HAS_CALLS));
 }
 
-static void a_circle_is_broken_where_requests_wait(void **state)
+static void a_deadlock_is_broken_where_requests_wait(void **state)
 {
     (void)state;
     assert_true(run_seed(4934, HAS_CALLS | HAS_FAULTS));
@@ -463,7 +463,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(promises_hold_with_streams),
         cmocka_unit_test(promises_hold_with_state_streams_calls_and_faults),
         cmocka_unit_test(an_undeclared_caller_does_not_bring_back_one_that_must_go),
-        cmocka_unit_test(a_circle_is_broken_where_requests_wait),
+        cmocka_unit_test(a_deadlock_is_broken_where_requests_wait),
         cmocka_unit_test(a_callee_leaves_the_larger_gpu_to_its_caller),
         cmocka_unit_test(a_wide_deployment_is_not_passed_over_by_callers_that_keep_sticking),
     };

@@ -284,12 +284,12 @@ static void several_gpus_are_taken_only_when_all_can_be(void **state)
     send_requests(wide, 1, 1);
     pass(0.5);
     assert_int_equal(present(a), 2);
-    assert_told("wide waits for its turn: a is having its own");
+    assert_told("wide waits for its turn: a has the room now");
     pass(15);
     assert_int_equal(ended(wide, SIM_ANSWERED), 1);
 }
 
-static void a_guess_is_not_squeezed_into_room_that_another_is_waiting_for(void **state)
+static void an_unmeasured_replica_is_not_tried_in_room_that_another_is_waiting_for(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -669,7 +669,7 @@ static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void *
     assert_int_equal(ended(cpu, SIM_ANSWERED), 2);
 }
 
-static void a_silent_gpu_gets_no_replica_however_small_the_guess(void **state)
+static void an_unresponsive_gpu_gets_no_replica_however_small_the_guess(void **state)
 {
     (void)state;
     add_gpus(2);
@@ -705,7 +705,7 @@ int main(void)
         EXAMPLE(the_odd_seat_goes_to_the_much_longer_queue),
         EXAMPLE(one_victim_serves_for_both_a_seat_and_host_memory),
         EXAMPLE(several_gpus_are_taken_only_when_all_can_be),
-        EXAMPLE(a_guess_is_not_squeezed_into_room_that_another_is_waiting_for),
+        EXAMPLE(an_unmeasured_replica_is_not_tried_in_room_that_another_is_waiting_for),
         EXAMPLE(a_minimum_lends_its_seat_and_has_it_back_once_the_borrower_is_done),
         EXAMPLE(a_lender_with_requests_does_not_wait_so_long),
         EXAMPLE(what_is_pinned_is_never_lent),
@@ -727,7 +727,7 @@ int main(void)
         EXAMPLE(a_declared_hundredth_is_a_share_like_any_other),
         EXAMPLE(a_refusal_for_host_memory_does_not_blame_the_gpu),
         EXAMPLE(host_memory_that_a_parking_replica_holds_is_worth_waiting_for),
-        EXAMPLE(a_silent_gpu_gets_no_replica_however_small_the_guess),
+        EXAMPLE(an_unresponsive_gpu_gets_no_replica_however_small_the_guess),
         EXAMPLE(what_never_fits_is_refused_although_others_are_waiting_ahead_of_it),
         EXAMPLE(memory_that_is_late_to_come_free_refuses_no_request),
         EXAMPLE(a_replica_that_is_exiting_is_waited_for_and_its_idle_neighbour_stays),

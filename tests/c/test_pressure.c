@@ -1,4 +1,4 @@
-/* Pressure, admission, blame and estimates, driven together as the server drives them. */
+/* Pressure, admission, culprits and estimates, driven together as the server drives them. */
 #include "base/units.h"
 #include "check.h"
 #include "policy/memory/admission.h"
@@ -50,7 +50,7 @@ static void look(struct plan_replica *replica, uint64_t mib)
     footprint_observe(&replica->footprint, MIB(mib), machine.now_ns += MS(10));
 }
 
-/* Carries out one step, and returns the replica that it stops, if any. A survey takes no time. */
+/* Carries out one step, and returns the replica that it stops, if any. A scan takes no time. */
 static struct plan_replica *step(void)
 {
     LIST_EACH (deployment, &machine.plan.deployments, struct plan_deployment, link)
@@ -252,7 +252,7 @@ static void a_first_replica_that_proves_too_large_goes_and_not_its_neighbour(voi
     assert_null(step());
 }
 
-static void max_memory_holds_before_the_first_survey(void **state)
+static void max_memory_holds_before_the_first_scan(void **state)
 {
     struct plan_deployment *deployment = deploy(WITH_STATE);
     struct plan_replica *replica = plan_add_replica(deployment, 0, machine.now_ns);
@@ -530,7 +530,7 @@ int main(void)
         ON_A_MACHINE(state_is_not_lost_to_scratch_or_to_what_others_take),
         ON_A_MACHINE(a_stream_that_never_ends_does_not_hide_growth),
         ON_A_MACHINE(a_first_replica_that_proves_too_large_goes_and_not_its_neighbour),
-        ON_A_MACHINE(max_memory_holds_before_the_first_survey),
+        ON_A_MACHINE(max_memory_holds_before_the_first_scan),
         ON_A_MACHINE(the_kernel_is_pointed_at_the_replica_that_is_growing),
         ON_A_MACHINE(the_rest_join_once_one_has_shown_its_growth_if_they_fit),
         ON_A_MACHINE(a_growing_replica_is_paused_while_another_exits_but_not_for_ever),

@@ -190,7 +190,7 @@ static void no_limit_and_no_timeout_do_not_wrap_round(void **state)
     assert_int_equal(queue_deadline_ns(&queue), NEVER);
 }
 
-static void a_spared_job_leaves_the_deadline_to_the_next(void **state)
+static void a_job_with_no_timeout_leaves_the_deadline_to_the_next(void **state)
 {
     struct job first = {0}, second = {0};
     struct queue queue;
@@ -245,7 +245,7 @@ int main(void)
         SEEDED_TEST(order_and_counts_survive_every_fault_and_then_it_drains),
         cmocka_unit_test(with_no_room_to_wait_only_what_has_a_slot_is_taken),
         cmocka_unit_test(no_limit_and_no_timeout_do_not_wrap_round),
-        cmocka_unit_test(a_spared_job_leaves_the_deadline_to_the_next),
+        cmocka_unit_test(a_job_with_no_timeout_leaves_the_deadline_to_the_next),
         cmocka_unit_test(a_job_that_has_waited_elsewhere_keeps_its_deadline),
         cmocka_unit_test(an_unstarted_job_is_put_back_first_in_line_but_not_for_ever),
     };

@@ -2,22 +2,22 @@
 
 #include <math.h>
 
-/* From one reply to the request that follows it, by way of the balancer, on a busy network. */
+/* The time from a reply to the balancer's next request, on a busy network. */
 #define ROUND_TRIP_NS 2e6
 #define RUN_NS_MIN 2e4
 #define STALLED_NS MS(100) /* A request this old shows that the mean is out of date. */
 
-/* A start pays for itself in waiting that goes on without a break. With only one request waiting,
- * the queue would be empty after each reply. */
+/* The planner starts a replica only for a queue that never empties, and a queue of one would. */
 enum { BACKLOG_MIN = 2 };
 
-/* The planner at most doubles a count between two measurements. */
+/* Returns the load that justifies the planner's next step up, which at most doubles the count. */
 static double to_grow(const struct advertised_facts *facts)
 {
     double next = facts->cannot_grow ? facts->present + 1.0 : fmax(2.0 * facts->present, 1);
     return ceil(facts->scaling->target * fmin(next, facts->scaling->max_replicas));
 }
 
+/* Returns the least load at which the planner keeps the present count. */
 static double to_keep(const struct advertised_facts *facts)
 {
     return floor(facts->scaling->target * (facts->present - 1 + SCALING_SLACK)) + 1;
@@ -35,7 +35,7 @@ struct advertised_capacity advertised_capacity_of(const struct advertised_facts 
     else if (facts->present > facts->scaling->min_replicas)
         limit = fmax(limit, to_keep(facts));
 
-    /* What this node would refuse, another might have taken. */
+    /* Never ask for more than the queue takes, since another node might have served it. */
     double slots = facts->slots ? replicas * facts->slots : at_once;
     limit = fmin(limit + facts->in_transit, slots + facts->waiting_max);
 

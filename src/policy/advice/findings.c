@@ -5,14 +5,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define EVIDENCE_NS MS(1500) /* With requests. The driver's figures are a second long. */
+#define EVIDENCE_NS                                                                                \
+    MS(1500) /* The least busy time to judge by. A driver sample spans a second.                   \
+              */
 
-#define PRESSED_WAITING 0.5    /* Requests, on average. */
-#define PRESSED_WAIT_SHARE 0.2 /* Of the time that they run. */
-#define PRESSED_WAIT_NS SECONDS(1)
+#define BACKLOG_WAITING 0.5    /* The mean number of waiting requests. */
+#define BACKLOG_WAIT_SHARE 0.2 /* Waiting time as a fraction of run time. */
+#define BACKLOG_WAIT_NS SECONDS(1)
 #define DEVICE_FULL 0.85
 #define DEVICE_STARVED 0.7
-#define BATCHABLE_RUN_NS MS(2) /* Less is mostly the cost of a request, which no batch saves. */
+#define BATCHABLE_RUN_NS MS(2) /* A shorter run is mostly overhead, which batching cannot save. */
 #define LEAK_MIN_BYTES MIB(16)
 
 /* ---- Figures ---- */
@@ -32,7 +34,7 @@ static struct units_text show_mean(uint64_t sum_ns, const struct totals *totals)
     return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(totals)));
 }
 
-/* The time that replicas had work, each counted once however many requests it ran. */
+/* Returns the time that replicas had work, counting each once however many requests it ran. */
 static uint64_t busy_ns(const struct totals *totals)
 {
     return units_min(totals->run_ns, totals->awake_ns);
@@ -49,15 +51,15 @@ static bool has_seen_device(const struct symptoms *symptoms)
            symptoms->recent.occupied_ns - symptoms->recent.starved_ns >= EVIDENCE_NS;
 }
 
-/* Whether requests wait for replicas that are busy, and not merely for one to start. */
-static bool is_pressed(const struct symptoms *symptoms)
+/* Returns whether requests wait for replicas that are busy, and not merely for one to start. */
+static bool is_backlogged(const struct symptoms *symptoms)
 {
     const struct totals *totals = &symptoms->recent;
-    bool have_waited = totals_ratio(totals->queue_ns, totals->occupied_ns) >= PRESSED_WAITING &&
-                       totals_ratio(totals->queue_ns, totals->run_ns) >= PRESSED_WAIT_SHARE;
+    bool have_waited = totals_ratio(totals->queue_ns, totals->occupied_ns) >= BACKLOG_WAITING &&
+                       totals_ratio(totals->queue_ns, totals->run_ns) >= BACKLOG_WAIT_SHARE;
 
     return totals->crowded_ns >= EVIDENCE_NS && totals->starved_ns < totals->occupied_ns / 2 &&
-           (have_waited || symptoms->oldest_wait_ns >= PRESSED_WAIT_NS);
+           (have_waited || symptoms->oldest_wait_ns >= BACKLOG_WAIT_NS);
 }
 
 static double queue_share(const struct symptoms *symptoms)
@@ -69,7 +71,7 @@ static double queue_share(const struct symptoms *symptoms)
     return totals_ratio(totals->queue_ns, totals->queue_ns + totals->run_ns);
 }
 
-/* Such as "Requests wait 140 ms to run for 20 ms". */
+/* Returns, say, "Requests wait 140 ms to run for 20 ms", for the caller to free. */
 static char *describe_waiting(const struct symptoms *symptoms)
 {
     const struct totals *totals = &symptoms->recent;
@@ -97,7 +99,7 @@ static bool runs_no_kernels(const struct symptoms *symptoms)
            !totals->gpu_unknown_ns;
 }
 
-/* ---- Rules. Each leaves `summary` NULL unless it finds its ailment. ---- */
+/* ---- Rules. Each leaves `summary` NULL unless it finds its problem. ---- */
 
 static void find_gpu_unused(const struct symptoms *symptoms, struct finding *finding)
 {
@@ -129,9 +131,10 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     uint64_t gpu_at_most_ns = knows_gpu ? totals->gpu_ns : totals->device_busy_ns;
     double cpu_share = totals_ratio(totals->cpu_ns + totals->core_wait_ns, busy_ns(totals));
 
-    /* A thread other than the main one may spend most of its time waiting for a core, unseen. */
+    /* Accept a low CPU share too, since only the main thread's wait for a core is measured. */
     bool computes = cpu_share >= 0.5 || (cpu_share >= 0.1 && totals->cpu_ns >= 2 * gpu_at_most_ns);
-    bool has_work = is_pressed(symptoms) || totals_ratio(totals->run_ns, totals->awake_ns) >= 0.8;
+    bool has_work =
+        is_backlogged(symptoms) || totals_ratio(totals->run_ns, totals->awake_ns) >= 0.8;
     if (!has_seen_device(symptoms) || runs_no_kernels(symptoms) || !computes || !has_work ||
         device_share(totals) > DEVICE_STARVED)
         return;
@@ -155,7 +158,7 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     free(own);
 }
 
-/* Of requests that came independently, `occupied_share` would find another there before them. */
+/* If requests arrived independently, a fraction `occupied_share` of them would overlap another. */
 static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct totals *totals = &symptoms->recent;
@@ -172,7 +175,7 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
     finding->summary =
         alloc_string("Replicas sit idle, because clients send one request at a time.");
     finding->evidence = alloc_format(
-        "Of the time that it had a request, it had a second for %.0f%%. With %u replica%s, %.0f%% "
+        "Requests overlapped for %.0f%% of the time that it was in use. With %u replica%s, %.0f%% "
         "of its capacity was idle.",
         percent(crowded_share), symptoms->replicas, units_plural(symptoms->replicas),
         percent(idle_share));
@@ -186,7 +189,7 @@ static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *
     bool overlaps = totals_ratio(totals->run_ns, totals->occupied_ns) >= 1.5;
 
     if (!is_device_full(symptoms) || runs_no_kernels(symptoms) ||
-        !(is_pressed(symptoms) || overlaps))
+        !(is_backlogged(symptoms) || overlaps))
         return;
 
     bool knows_gpu = totals_knows_gpu(totals);
@@ -212,7 +215,7 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
     double at_once = totals->batches ? totals_ratio(totals->batched, totals->batches)
                                      : totals_ratio(totals->run_ns, totals->awake_ns);
 
-    if (!is_pressed(symptoms) || at_once > 1.25 || count_requests(totals) < 2 ||
+    if (!is_backlogged(symptoms) || at_once > 1.25 || count_requests(totals) < 2 ||
         totals->run_ns < count_requests(totals) * BATCHABLE_RUN_NS)
         return;
 
@@ -241,7 +244,7 @@ static void find_at_max_replicas(const struct symptoms *symptoms, struct finding
 {
     const struct totals *totals = &symptoms->recent;
 
-    if (!is_pressed(symptoms) || symptoms->replicas < symptoms->max_replicas ||
+    if (!is_backlogged(symptoms) || symptoms->replicas < symptoms->max_replicas ||
         is_device_full(symptoms))
         return;
 
@@ -320,13 +323,13 @@ static void find_swapping(const struct symptoms *symptoms, struct finding *findi
         rival);
 }
 
-/* A cache that has filled leaves as much behind as a leak does, but no longer rises. */
+/* A full cache keeps as much as a leak does, so this also requires a recent rise. */
 static void find_leaking(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct footprint *footprint = &symptoms->footprint;
     uint64_t own_bytes = footprint->own_bytes;
     uint64_t grown_bytes = units_less(own_bytes, symptoms->loaded_bytes);
-    /* The limit is on PSS, which has all that it shares once its siblings have gone. */
+    /* `max_memory` limits PSS, which includes all shared memory once the siblings have gone. */
     uint64_t limit_bytes = 2 * footprint->normal_bytes + symptoms->shared_bytes;
 
     if (footprint_leaked_bytes(footprint) < LEAK_MIN_BYTES ||
@@ -363,23 +366,24 @@ static void find_loop_blocked(const struct symptoms *symptoms, struct finding *f
 
 static void find_not_shared(const struct symptoms *symptoms, struct finding *finding)
 {
-    const char *obstacle = symptoms->not_forked_because;
+    const char *fork_blocker = symptoms->not_forked_because;
 
-    if (!obstacle && !symptoms->weights_not_shared_because)
+    if (!fork_blocker && !symptoms->weights_not_shared_because)
         return;
     finding->severity = symptoms->max_replicas > 1 ? 0.2 : 0.01;
     finding->summary =
-        alloc_string(obstacle ? "Its replicas cannot fork, so they share less memory."
-                              : "Its replicas do not share their weights.");
+        alloc_string(fork_blocker ? "Its replicas cannot fork, so they share less memory."
+                                  : "Its replicas do not share their weights.");
     finding->evidence =
-        alloc_format("Each of up to %u has %s to itself. They %s, because %s.",
+        alloc_format("Each of up to %u replicas has %s to itself. They %s, because %s.",
                      symptoms->max_replicas, units_show_bytes(symptoms->loaded_bytes).text,
-                     obstacle ? "start as fresh processes" : "each run the constructor",
-                     obstacle ? obstacle : symptoms->weights_not_shared_because);
+                     fork_blocker ? "start as fresh processes" : "each run the constructor",
+                     fork_blocker ? fork_blocker : symptoms->weights_not_shared_because);
     finding->advice = alloc_string(
-        obstacle ? "Leave out --no-fork if you gave it, or look for what starts with Python, such "
-                   "as a sitecustomize."
-                 : "Move that out of the import and the constructor, to the first request.");
+        fork_blocker
+            ? "Leave out --no-fork if you gave it, or look for what starts with Python, such "
+              "as a sitecustomize."
+            : "Move that out of the import and the constructor, to the first request.");
 }
 
 static const struct {

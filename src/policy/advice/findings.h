@@ -1,46 +1,45 @@
-/* What holds one deployment back, and what to do about it. Pure.
+/* The rules of `hotdesk explain`: what limits a deployment, and what to do about it. Pure.
  *
- * Each rule speaks only on evidence: what is unknown, or has been seen too briefly, yields no
- * finding. docs/explain.md gives the thresholds. */
+ * A rule needs evidence. What is unknown, or has been seen too briefly, gives no finding.
+ * docs/explain.md has the thresholds. */
 #pragma once
 
 #include "policy/advice/meter.h"
-#include "policy/planner/footprint.h"
-#include "policy/planner/plan.h"
+#include "policy/planner/state.h"
 
 /* What the rules look at. Strings are borrowed, and NULL where there is nothing to say. */
 struct symptoms {
     struct totals recent;
-    struct totals longest;   /* Over METER_WINDOW_MAX_NS, since turns can take minutes. */
-    uint64_t oldest_wait_ns; /* Of the requests that are waiting now. */
+    struct totals longest;   /* Over METER_WINDOW_MAX_NS, since turns on a GPU can take minutes. */
+    uint64_t oldest_wait_ns; /* The longest wait among the requests that are waiting now. */
 
     uint32_t replicas, max_replicas;
     uint32_t group_size; /* Replicas in a process. */
     bool has_seat;       /* Its replicas are given a GPU. */
-    bool has_gpu_memory; /* One has been seen to hold some. */
-    uint64_t swap_ns;    /* What it takes to get a replica back. */
-    const char *rival;   /* To whom it last gave its room. */
+    bool has_gpu_memory; /* A replica has been seen to hold GPU memory. */
+    uint64_t swap_ns;    /* The time to wake or restart a replica. */
+    const char *rival;   /* The deployment for which it was last evicted. */
 
-    /* What has lately kept it from having more replicas, and the planner's words for that. */
+    /* Why it has lately been denied more replicas, and the planner's text for that. */
     enum plan_why limit;
     const char *limit_reason;
 
-    struct footprint footprint; /* Of the replica that has leaked most, */
-    uint64_t leaker;            /* which has this number, */
-    uint64_t shared_bytes;      /* maps this much beyond its own, */
-    uint64_t loaded_bytes;      /* and began with this much. */
+    struct footprint footprint; /* The footprint of the replica that has leaked most. */
+    uint64_t leaker;            /* That replica's number. */
+    uint64_t shared_bytes;      /* The memory that it shares with other processes. */
+    uint64_t loaded_bytes;      /* Its size just after loading. */
 
     const char *blocked_at;          /* Where its event loop was last found blocked. */
-    const char *not_batched_because; /* Although that was asked for. */
+    const char *not_batched_because; /* Why --auto-batch could not batch it. */
     const char *not_forked_because, *weights_not_shared_because;
 };
 
 struct finding {
     const char *code;
-    double severity; /* From 0 to 1: roughly, how much of what it could do is lost. */
+    double severity; /* From 0 to 1: roughly, the fraction of its potential that is lost. */
     char *summary, *evidence, *advice;
-    const void *owner; /* The caller's. */
-    size_t order;      /* In which it was found. */
+    const void *owner; /* As passed to findings_add(). */
+    size_t order;      /* Its position before sorting. */
 };
 
 /* Zeroed means empty. */
@@ -51,7 +50,7 @@ struct findings {
 
 void findings_add(struct findings *findings, const struct symptoms *symptoms, const void *owner);
 
-/* Worst first. */
+/* Sorts the worst first. */
 void findings_sort(struct findings *findings);
 
 void findings_fini(struct findings *findings);

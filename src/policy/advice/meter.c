@@ -75,7 +75,7 @@ void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample)
     if (!meter->is_active || sample.to_ns <= meter->active_since_ns)
         return;
 
-    /* A sample may begin before the first request did, but its own kernels cannot have. */
+    /* A sample may begin before the first request, but the deployment's kernels all come after. */
     uint64_t seen_ns = sample.to_ns - units_max(sample.from_ns, meter->active_since_ns);
     double whole_ns = (double)(sample.to_ns - sample.from_ns);
     open->device_seen_ns += seen_ns;
@@ -92,7 +92,8 @@ static void keep(struct meter *meter, const struct totals *totals, uint64_t now_
     meter->slices[meter->slice_count++] = (struct meter_slice){now_ns, *totals};
 }
 
-/* The driver tells of kernels up to a second late, so the last requests' come in this slice. */
+/* Goes idle. The driver reports kernels up to a second late, so what arrived in this empty slice is
+ * added to the last one. */
 static void fall_idle(struct meter *meter)
 {
     struct totals *open = &meter->open;
@@ -164,7 +165,7 @@ double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns
         uint64_t age_ns = now_ns - slice->ended_ns;
         bool counts = is_within(slice, window_ns, now_ns);
 
-        /* A slice that lies across the window's edge moves it. */
+        /* Move the window's edge to a slice boundary. */
         if (age_ns < window_ns && age_ns + slice->totals.span_ns > window_ns)
             length_ns = counts ? age_ns + slice->totals.span_ns : age_ns;
         count += counts ? slice->totals.latency.count : 0;

@@ -1,14 +1,14 @@
 #include "policy/memory/admission.h"
 
-/* What a replica is feared to add under its first requests, or else its own size again. */
-#define FEARED_GROWTH_BYTES GIB(2)
+/* A replica that is not warm is assumed to grow by this much, or by its own size if that is
+ * more. */
+#define WORST_GROWTH_BYTES GIB(2)
 
 #define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
 
-/* Long enough for another replica to exit. It has an end because the requests that hold the memory
- * may be waiting for the paused replica. */
+/* A pause gives another replica time to exit. It must end, because the requests that hold the
+ * memory may be waiting for the paused replica. */
 #define PAUSE_MAX_NS SECONDS(5)
-#define GROWING_NS SECONDS(1)
 
 /* ---- Constructors ---- */
 
@@ -38,9 +38,9 @@ struct plan_replica *admission_next_to_load(struct plan *plan)
 
 /* ---- First requests ---- */
 
-static uint64_t feared_bytes(const struct plan_deployment *deployment)
+static uint64_t worst_growth_bytes(const struct plan_deployment *deployment)
 {
-    return deployment->is_warm ? 0 : units_max(FEARED_GROWTH_BYTES, deployment->host_bytes);
+    return deployment->is_warm ? 0 : units_max(WORST_GROWTH_BYTES, deployment->host_bytes);
 }
 
 static bool has_admitted(const struct plan_deployment *deployment)
@@ -51,7 +51,8 @@ static bool has_admitted(const struct plan_deployment *deployment)
     return false;
 }
 
-/* A replica that is stopping is as good as gone, and one not yet admitted cannot grow. */
+/* Returns the memory in use or reserved. A stopping replica counts as gone, and one that is not
+ * admitted cannot grow. */
 static uint64_t count_reserved(const struct plan *plan)
 {
     uint64_t bytes = plan->host_overhead_bytes;
@@ -66,23 +67,23 @@ static uint64_t count_reserved(const struct plan *plan)
 
 struct plan_replica *admission_admit(struct plan *plan, uint64_t limit_bytes)
 {
-    uint64_t used_bytes = count_reserved(plan), feared_total = 0;
+    uint64_t used_bytes = count_reserved(plan), worst_total = 0;
 
     PLAN_EACH_REPLICA (replica, plan)
         if (replica->footprint.is_admitted && plan_is_present(replica))
-            feared_total += feared_bytes(replica->deployment);
+            worst_total += worst_growth_bytes(replica->deployment);
 
     PLAN_EACH_REPLICA (replica, plan) {
         const struct plan_deployment *deployment = replica->deployment;
         if (replica->footprint.is_admitted || !plan_is_present(replica))
             continue;
         uint64_t after_bytes = used_bytes + plan_host_bytes(replica) - replica->host_bytes;
-        uint64_t feared = deployment->is_warm ? 0 : feared_total + feared_bytes(deployment);
+        uint64_t worst = deployment->is_warm ? 0 : worst_total + worst_growth_bytes(deployment);
 
-        if (after_bytes + feared <= limit_bytes || !has_admitted(deployment)) {
+        if (after_bytes + worst <= limit_bytes || !has_admitted(deployment)) {
             replica->footprint.is_admitted = true;
             used_bytes = after_bytes;
-            feared_total += feared_bytes(deployment);
+            worst_total += worst_growth_bytes(deployment);
         } else if (deployment->is_warm && replica->state == PLAN_AWAKE) {
             return replica;
         }
@@ -98,8 +99,8 @@ void admission_pause(struct plan *plan, uint64_t short_since_ns, uint64_t now_ns
 
     PLAN_EACH_REPLICA (replica, plan) {
         struct footprint *footprint = &replica->footprint;
-        footprint->is_paused =
-            may_pause && replica->state == PLAN_AWAKE && footprint->started &&
-            (footprint->is_paused || footprint_rose_within(footprint, GROWING_NS, now_ns));
+        footprint->is_paused = may_pause && replica->state == PLAN_AWAKE && footprint->started &&
+                               (footprint->is_paused ||
+                                footprint_rose_within(footprint, FOOTPRINT_GROWING_NS, now_ns));
     }
 }

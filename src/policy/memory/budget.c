@@ -2,10 +2,10 @@
 
 #include "base/units.h"
 
-enum { FALL_SURVEYS = 3 };
+enum { FALL_SCANS = 3 };
 #define FALL_NS SECONDS(2)
 
-/* What is free on a machine is never still. A smaller fall can wait for the next survey. */
+/* Free memory always fluctuates, so a fall of less than this fraction causes no extra scan. */
 enum { NOTABLE_PARTS = 100 };
 
 bool budget_record(struct budget *budget, struct budget_reading reading, uint64_t now_ns)
@@ -22,7 +22,7 @@ bool budget_record(struct budget *budget, struct budget_reading reading, uint64_
             budget->lower_bytes = 0;
         }
         budget->lower_bytes = units_max(budget->lower_bytes, reading.most_bytes);
-        if (budget->lower_count >= FALL_SURVEYS && now_ns >= budget->lower_since_ns + FALL_NS) {
+        if (budget->lower_count >= FALL_SCANS && now_ns >= budget->lower_since_ns + FALL_NS) {
             budget->bytes = budget->lower_bytes;
             budget->lower_count = 0;
         }

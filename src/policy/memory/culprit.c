@@ -2,7 +2,7 @@
 
 #include "policy/planner/protection.h"
 
-/* Parts of the budget. A deployment that has grown by less than the second has not grown. */
+/* Fractions of the budget: how much growth counts as recent, and how little is only noise. */
 enum { RECENT_PARTS = 20, DRIFT_PARTS = 1000 };
 
 #define SUSPECT_NS SECONDS(2)
@@ -24,7 +24,8 @@ void culprit_reset_baseline(struct plan *plan)
             (uint64_t)((double)replica->footprint.recent_bytes * part);
 }
 
-/* A first replica is started on a guess, so its load counts, unless it is the only replica. */
+/* Returns what a replica has gained since memory was sufficient. A first replica was started on a
+ * guess, so its load counts too, unless it is the only replica on the machine. */
 static uint64_t excess_bytes(const struct plan_replica *replica)
 {
     const struct footprint *footprint = &replica->footprint;
@@ -34,7 +35,7 @@ static uint64_t excess_bytes(const struct plan_replica *replica)
                                                        counts_load ? 0 : footprint->loaded_bytes));
 }
 
-/* Its replicas count together, since a leak may be spread thinly over many. */
+/* Returns the deployment that grew most. Replicas are summed, since a leak may be spread thinly. */
 static struct plan_deployment *find_among(struct plan *plan, bool with_state)
 {
     struct plan_deployment *culprit = NULL;
@@ -77,7 +78,7 @@ struct plan_replica *culprit_find(struct plan *plan)
         deployment = find_among(plan, true);
     if (!deployment)
         return NULL;
-    /* The same code runs in each, and the one that has run it longest frees most. */
+    /* All of them leak alike, so stop the one that frees most. */
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
         if (replica->state == PLAN_AWAKE &&
             (!culprit || gained_bytes(replica) > gained_bytes(culprit)))

@@ -2,24 +2,24 @@
 
 #include "base/units.h"
 
-static bool is_moving(const struct gpu_account *account)
+static bool is_changing(const struct gpu_account *account)
 {
     return account->phase == ACCOUNT_ALLOCATING || account->phase == ACCOUNT_FREEING;
 }
 
-static bool has_company(const struct gpu_accounting *ledger, const struct gpu_account *account)
+static bool is_other_changing(const struct gpu_accounting *gpu, const struct gpu_account *account)
 {
-    LIST_EACH (other, &ledger->accounts, struct gpu_account, link)
-        if (other != account && is_moving(other))
+    LIST_EACH (other, &gpu->accounts, struct gpu_account, link)
+        if (other != account && is_changing(other))
             return true;
     return false;
 }
 
-uint64_t accounting_used_bytes(const struct gpu_accounting *ledger)
+uint64_t accounting_used_bytes(const struct gpu_accounting *gpu)
 {
-    uint64_t bytes = ledger->foreign_bytes;
+    uint64_t bytes = gpu->foreign_bytes;
 
-    LIST_EACH (account, &ledger->accounts, struct gpu_account, link)
+    LIST_EACH (account, &gpu->accounts, struct gpu_account, link)
         bytes += account->bytes;
     return bytes;
 }
@@ -32,14 +32,14 @@ static bool owns(const struct gpu_account *account, const struct accounting_proc
            (process->pid == account->pid || process->group == account->pid);
 }
 
-/* The driver need not list a process while it copies or frees that process's memory. Those bytes
- * must not turn foreign, or the planner would refuse requests for want of room. */
-static void charge_by_pid(struct gpu_accounting *ledger, const struct accounting_sample *sample)
+/* The driver may omit a process while it copies or frees that process's memory. Those bytes must
+ * not become foreign, or the planner would refuse requests for lack of room. */
+static void charge_by_pid(struct gpu_accounting *gpu, const struct accounting_sample *sample)
 {
     uint64_t foreign = sample->used_bytes, unlisted = 0;
 
-    LIST_EACH (account, &ledger->accounts, struct gpu_account, link) {
-        bool may_hold_some = account->bytes || is_moving(account);
+    LIST_EACH (account, &gpu->accounts, struct gpu_account, link) {
+        bool may_hold_some = account->bytes || is_changing(account);
 
         account->bytes = 0;
         account->has_children = false;
@@ -55,28 +55,28 @@ static void charge_by_pid(struct gpu_accounting *ledger, const struct accounting
         else if (may_hold_some)
             unlisted += account->listed_bytes;
     }
-    uint64_t growth = units_less(foreign, ledger->foreign_bytes);
-    ledger->foreign_bytes = foreign - units_min(growth, unlisted);
+    uint64_t growth = units_less(foreign, gpu->foreign_bytes);
+    gpu->foreign_bytes = foreign - units_min(growth, unlisted);
 }
 
 /* ---- By difference ---- */
 
-/* Who may have caused a change. */
-enum cause { CAUSE_EXPECTED, CAUSE_UNMEASURED, CAUSE_COMING, CAUSE_WORKING, CAUSE_ANYONE };
+/* Which clients may have caused a change, most likely first. */
+enum cause { CAUSE_EXPECTED, CAUSE_UNMEASURED, CAUSE_ALLOCATING, CAUSE_WORKING, CAUSE_ANYONE };
 
-/* How much of a change this account can answer for. */
-static uint64_t capacity(const struct gpu_account *account, enum cause cause, bool is_growth)
+/* Returns how much of a change may be attributed to this account under that cause. */
+static uint64_t attributable(const struct gpu_account *account, enum cause cause, bool is_growth)
 {
     uint64_t all = is_growth ? UINT64_MAX : account->bytes;
 
     switch (cause) {
     case CAUSE_EXPECTED:
         if (is_growth)
-            return is_moving(account) ? units_less(account->size_bytes, account->bytes) : 0;
+            return is_changing(account) ? units_less(account->size_bytes, account->bytes) : 0;
         return account->phase == ACCOUNT_FREEING ? all : 0;
     case CAUSE_UNMEASURED:
         return account->phase == ACCOUNT_ALLOCATING && account->is_unmeasured ? all : 0;
-    case CAUSE_COMING:
+    case CAUSE_ALLOCATING:
         return account->phase == ACCOUNT_ALLOCATING ? all : 0;
     case CAUSE_WORKING:
         return account->phase == ACCOUNT_RESIDENT && account->is_working ? all : 0;
@@ -86,22 +86,23 @@ static uint64_t capacity(const struct gpu_account *account, enum cause cause, bo
     return all;
 }
 
-/* Shares a change evenly within each cause, from `first` to `last`. Returns what is left. */
-static uint64_t share(struct gpu_accounting *ledger, uint64_t bytes, bool is_growth,
-                      enum cause first, enum cause last)
+/* Splits a change evenly within each cause, from `first` to `last`. Returns what is left over. */
+static uint64_t distribute(struct gpu_accounting *gpu, uint64_t bytes, bool is_growth,
+                           enum cause first, enum cause last)
 {
     for (enum cause cause = first; bytes && cause <= last;) {
         uint64_t count = 0;
 
-        LIST_EACH (account, &ledger->accounts, struct gpu_account, link)
-            count += capacity(account, cause, is_growth) > 0;
+        LIST_EACH (account, &gpu->accounts, struct gpu_account, link)
+            count += attributable(account, cause, is_growth) > 0;
         if (!count) {
             cause++;
             continue;
         }
         uint64_t each = units_max(bytes / count, 1);
-        LIST_EACH (account, &ledger->accounts, struct gpu_account, link) {
-            uint64_t part = units_min(units_min(each, bytes), capacity(account, cause, is_growth));
+        LIST_EACH (account, &gpu->accounts, struct gpu_account, link) {
+            uint64_t part =
+                units_min(units_min(each, bytes), attributable(account, cause, is_growth));
             account->bytes = is_growth ? account->bytes + part : account->bytes - part;
             bytes -= part;
         }
@@ -109,132 +110,131 @@ static uint64_t share(struct gpu_accounting *ledger, uint64_t bytes, bool is_gro
     return bytes;
 }
 
-static void grow(struct gpu_accounting *ledger, uint64_t bytes)
+static void grow(struct gpu_accounting *gpu, uint64_t bytes)
 {
-    ledger->foreign_bytes += share(ledger, bytes, true, CAUSE_EXPECTED, CAUSE_WORKING);
+    gpu->foreign_bytes += distribute(gpu, bytes, true, CAUSE_EXPECTED, CAUSE_WORKING);
 }
 
-static void shrink(struct gpu_accounting *ledger, uint64_t bytes)
+static void shrink(struct gpu_accounting *gpu, uint64_t bytes)
 {
     struct gpu_account *alone = NULL;
 
-    LIST_EACH (account, &ledger->accounts, struct gpu_account, link)
+    LIST_EACH (account, &gpu->accounts, struct gpu_account, link)
         if (account->phase == ACCOUNT_FREEING && account->frees_alone)
             alone = account;
-    bytes = share(ledger, bytes, false, CAUSE_EXPECTED, alone ? CAUSE_EXPECTED : CAUSE_WORKING);
+    bytes = distribute(gpu, bytes, false, CAUSE_EXPECTED, alone ? CAUSE_EXPECTED : CAUSE_WORKING);
     if (alone) /* It had more than it was charged with. */
         alone->size_bytes += bytes;
 
-    uint64_t foreign = units_min(bytes, ledger->foreign_bytes);
-    ledger->foreign_bytes -= foreign;
-    share(ledger, bytes - foreign, false, CAUSE_ANYONE, CAUSE_ANYONE);
+    uint64_t foreign = units_min(bytes, gpu->foreign_bytes);
+    gpu->foreign_bytes -= foreign;
+    distribute(gpu, bytes - foreign, false, CAUSE_ANYONE, CAUSE_ANYONE);
 }
 
-/* Tenants that move together may have been charged with each other's bytes. One that has come, and
- * whose size is known, settles up with the rest. */
-static void settle(struct gpu_accounting *ledger, struct gpu_account *account)
+/* Corrects a client of known size that has finished allocating. Clients that change at the same
+ * time may have been charged with each other's bytes. */
+static void reconcile(struct gpu_accounting *gpu, struct gpu_account *account)
 {
     uint64_t lack = units_less(account->size_bytes, account->bytes);
     uint64_t surplus = units_less(account->bytes, account->size_bytes);
 
-    account->bytes += lack - share(ledger, lack, false, CAUSE_EXPECTED, CAUSE_COMING);
-    account->bytes -= surplus - share(ledger, surplus, true, CAUSE_EXPECTED, CAUSE_COMING);
+    account->bytes += lack - distribute(gpu, lack, false, CAUSE_EXPECTED, CAUSE_ALLOCATING);
+    account->bytes -= surplus - distribute(gpu, surplus, true, CAUSE_EXPECTED, CAUSE_ALLOCATING);
 }
 
-/* ---- The books ---- */
+/* ---- Accounts ---- */
 
-void accounting_update(struct gpu_accounting *ledger, const struct accounting_sample *sample)
+void accounting_update(struct gpu_accounting *gpu, const struct accounting_sample *sample)
 {
-    uint64_t before = accounting_used_bytes(ledger);
+    uint64_t before = accounting_used_bytes(gpu);
 
-    LIST_EACH (account, &ledger->accounts, struct gpu_account, link)
+    LIST_EACH (account, &gpu->accounts, struct gpu_account, link)
         for (size_t i = 0; i < sample->count; i++)
-            ledger->is_by_pid |= owns(account, &sample->processes[i]);
-    if (ledger->is_by_pid)
-        charge_by_pid(ledger, sample);
+            gpu->is_by_pid |= owns(account, &sample->processes[i]);
+    if (gpu->is_by_pid)
+        charge_by_pid(gpu, sample);
     else if (sample->used_bytes > before)
-        grow(ledger, sample->used_bytes - before);
+        grow(gpu, sample->used_bytes - before);
     else
-        shrink(ledger, before - sample->used_bytes);
-    ledger->least_foreign_bytes = units_min(ledger->least_foreign_bytes, ledger->foreign_bytes);
-    ledger->is_stale = false;
+        shrink(gpu, before - sample->used_bytes);
+    gpu->least_foreign_bytes = units_min(gpu->least_foreign_bytes, gpu->foreign_bytes);
+    gpu->is_stale = false;
 }
 
-void accounting_enter(struct gpu_accounting *ledger, struct gpu_account *account,
+void accounting_enter(struct gpu_accounting *gpu, struct gpu_account *account,
                       enum account_phase phase)
 {
-    uint64_t freed = accounting_freed_bytes(ledger, account), left = account->bytes;
+    uint64_t freed = accounting_freed_bytes(gpu, account), left = account->bytes;
     bool was_present = account->phase == ACCOUNT_RESIDENT;
 
     if (phase == account->phase)
         return;
     account->phase = phase;
-    LIST_EACH (other, &ledger->accounts, struct gpu_account, link)
-        other->frees_alone &= !is_moving(account);
+    LIST_EACH (other, &gpu->accounts, struct gpu_account, link)
+        other->frees_alone &= !is_changing(account);
 
     switch (phase) {
     case ACCOUNT_ABSENT:
         account->size_bytes = freed ? freed : account->size_bytes;
         account->bytes = 0;
-        if (!ledger->is_stale)
-            grow(ledger, left); /* It is still in use, so it was another's. */
+        if (!gpu->is_stale)
+            grow(gpu, left); /* The memory is still in use, so it was another's. */
         break;
     case ACCOUNT_ALLOCATING:
         break;
     case ACCOUNT_RESIDENT:
-        if (ledger->is_stale)
+        if (gpu->is_stale)
             account->bytes = units_max(account->bytes, account->size_bytes);
-        else if (!ledger->is_by_pid && !account->is_unmeasured)
-            settle(ledger, account);
+        else if (!gpu->is_by_pid && !account->is_unmeasured)
+            reconcile(gpu, account);
         account->is_unmeasured = false;
         break;
     case ACCOUNT_FREEING:
         account->size_bytes = account->bytes;
-        account->frees_alone = was_present && !has_company(ledger, account);
+        account->frees_alone = was_present && !is_other_changing(gpu, account);
         break;
     }
 }
 
-void accounting_take_over(struct gpu_accounting *ledger, struct gpu_account *account)
+void accounting_take_over(struct gpu_accounting *gpu, struct gpu_account *account)
 {
-    uint64_t bytes = units_less(ledger->foreign_bytes, ledger->least_foreign_bytes);
+    uint64_t bytes = units_less(gpu->foreign_bytes, gpu->least_foreign_bytes);
 
-    if (ledger->is_by_pid)
+    if (gpu->is_by_pid)
         return;
     account->bytes += bytes;
-    ledger->foreign_bytes -= bytes;
+    gpu->foreign_bytes -= bytes;
 }
 
-bool accounting_is_freed(const struct gpu_accounting *ledger, const struct gpu_account *account)
+bool accounting_is_freed(const struct gpu_accounting *gpu, const struct gpu_account *account)
 {
-    /* A process gives up its memory all at once, and another's coming can hide that. */
+    /* A process frees its memory all at once, and another's allocation can hide that. */
     return !account->bytes ||
-           (!ledger->is_by_pid && (account->bytes < account->size_bytes || !account->frees_alone));
+           (!gpu->is_by_pid && (account->bytes < account->size_bytes || !account->frees_alone));
 }
 
-uint64_t accounting_freed_bytes(const struct gpu_accounting *ledger,
-                                const struct gpu_account *account)
+uint64_t accounting_freed_bytes(const struct gpu_accounting *gpu, const struct gpu_account *account)
 {
-    if (ledger->is_by_pid || ledger->is_stale || account->phase != ACCOUNT_FREEING ||
+    if (gpu->is_by_pid || gpu->is_stale || account->phase != ACCOUNT_FREEING ||
         !account->frees_alone)
         return 0;
     return units_less(account->size_bytes, account->bytes);
 }
 
-void accounting_open(struct gpu_accounting *ledger, struct gpu_account *account)
+void accounting_open(struct gpu_accounting *gpu, struct gpu_account *account)
 {
     *account = (struct gpu_account){0};
-    list_append(&ledger->accounts, &account->link);
+    list_append(&gpu->accounts, &account->link);
 }
 
-void accounting_close(struct gpu_accounting *ledger, struct gpu_account *account)
+void accounting_close(struct gpu_accounting *gpu, struct gpu_account *account)
 {
-    accounting_enter(ledger, account, ACCOUNT_ABSENT);
+    accounting_enter(gpu, account, ACCOUNT_ABSENT);
     list_remove(&account->link);
 }
 
-void accounting_init(struct gpu_accounting *ledger)
+void accounting_init(struct gpu_accounting *gpu)
 {
-    *ledger = (struct gpu_accounting){.least_foreign_bytes = UINT64_MAX};
-    list_init(&ledger->accounts);
+    *gpu = (struct gpu_accounting){.least_foreign_bytes = UINT64_MAX};
+    list_init(&gpu->accounts);
 }

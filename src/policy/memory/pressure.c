@@ -5,32 +5,34 @@
 #include "policy/memory/culprit.h"
 #include "policy/planner/protection.h"
 
-/* Acting only this far past where the planner stops keeps the two from undoing each other. */
+/* Replicas are stopped only this fraction above the budget, so that the planner, which fills it,
+ * does not start them again. */
 enum { SLACK_PARTS = 50 };
 
 enum { MOSTLY_SHARED_PARTS = 4 };
 
 /* A process can fill fresh memory at about this rate. */
 enum { FILL_BYTES_PER_NS = 4 };
-#define PATIENCE_RISING_NS MS(2)
-#define PATIENCE_MIN_NS MS(20)
-#define PATIENCE_MAX_NS SECONDS(1)
+#define POLL_RISING_NS MS(2)
+#define POLL_MIN_NS MS(20)
+#define POLL_MAX_NS SECONDS(1)
 
-/* The overhead includes the headroom, so this is 97% of the budget in use. */
+/* Returns the limit. Counts include the headroom, so this is reached with 97% of the budget in
+ * use. */
 static uint64_t limit_bytes(const struct plan *plan)
 {
     return plan->host_budget_bytes + plan->host_budget_bytes / SLACK_PARTS;
 }
 
-/* Each includes the headroom, and all that is outside replicas. */
+/* Three counts of memory. Each includes the headroom, and all that is outside replicas. */
 struct use {
-    uint64_t all_bytes;     /* With what is imminent, which stops no replica. */
-    uint64_t staying_bytes; /* Without that, or replicas that are stopping. */
-    uint64_t kept_bytes;    /* Without those that an update replaces either, or any scratch. */
+    uint64_t all_bytes;     /* Everything, with imminent growth. This only pauses replicas. */
+    uint64_t staying_bytes; /* Less imminent growth and stopping replicas. */
+    uint64_t kept_bytes;    /* Also less scratch and outgoing versions. */
 };
 
-/* Beyond its PSS: what no survey has confirmed, or what its first request is about to take. Others
- * that are growing must leave it that room. */
+/* Returns what a replica takes beyond its PSS: growth that no scan has confirmed yet, or what its
+ * first request is about to take. */
 static uint64_t imminent_bytes(const struct plan_replica *replica)
 {
     const struct footprint *footprint = &replica->footprint;
@@ -42,6 +44,17 @@ static uint64_t imminent_bytes(const struct plan_replica *replica)
         return bytes;
     return units_max(
         bytes, units_less(estimate->loaded_bytes + estimate->kept_bytes, replica->host_bytes));
+}
+
+__attribute__((format(printf, 3, 4))) static struct pressure_step
+step_to(enum pressure_verb verb, struct plan_replica *replica, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    struct pressure_step step = {verb, replica, alloc_vformat(format, arguments)};
+    va_end(arguments);
+    return step;
 }
 
 static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
@@ -62,17 +75,7 @@ static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
     return use;
 }
 
-static struct pressure_step stop(struct plan_replica *replica, char *reason)
-{
-    return (struct pressure_step){PRESSURE_STOP, replica, reason};
-}
-
 /* ---- The user's own limits ---- */
-
-static struct pressure_step spend(struct plan_replica *replica, char *reason)
-{
-    return (struct pressure_step){PRESSURE_RECYCLE, replica, reason};
-}
 
 static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
 {
@@ -87,21 +90,23 @@ static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
             continue;
         if (resources->max_requests && footprint->started >= resources->max_requests &&
             !(replica->gpu_mask & plan_unresponsive_mask(plan)))
-            return spend(replica, alloc_format("%s replaces a replica: it has had its %lu requests",
-                                               deployment->name, resources->max_requests));
+            return step_to(PRESSURE_RECYCLE, replica,
+                           "%s replaces a replica: it has had its %lu requests", deployment->name,
+                           resources->max_requests);
         if (resources->max_host_bytes && bytes > resources->max_host_bytes)
-            return spend(replica,
-                         alloc_format("%s replaces a replica: it uses %s, and max_memory is %s",
-                                      deployment->name, units_show_bytes(bytes).text,
-                                      units_show_bytes(resources->max_host_bytes).text));
+            return step_to(PRESSURE_RECYCLE, replica,
+                           "%s replaces a replica: it uses %s, and max_memory is %s",
+                           deployment->name, units_show_bytes(bytes).text,
+                           units_show_bytes(resources->max_host_bytes).text);
     }
     return (struct pressure_step){0};
 }
 
 /* ---- Room to grow into ---- */
 
-/* The room that replicas might grow into never keeps a deployment from its first replica. One that
- * itself waits for memory keeps that room, or the planner would fill it with more of the same. */
+/* Gives up the room reserved for replicas to grow into, while some deployment lacks room for its
+ * first. A deployment that itself waits for memory keeps its reserve, or the planner would fill it
+ * with more of that deployment's replicas. */
 static void lend_reserves(struct pressure *pressure, struct plan *plan)
 {
     bool has_starved = false;
@@ -121,21 +126,21 @@ static struct pressure_step admit(struct plan *plan)
 
     if (!replica)
         return (struct pressure_step){0};
-    return stop(replica,
-                alloc_format("%s stops a replica that has had no request: under requests each "
-                             "grows to %s, and the budget of %s has no room for this one to",
-                             replica->deployment->name,
-                             units_show_bytes(replica->deployment->host_bytes).text,
-                             units_show_bytes(plan->host_budget_bytes).text));
+    return step_to(PRESSURE_STOP, replica,
+                   "%s stops a replica that has had no request: under requests each "
+                   "grows to %s, and the budget of %s has no room for that",
+                   replica->deployment->name,
+                   units_show_bytes(replica->deployment->host_bytes).text,
+                   units_show_bytes(plan->host_budget_bytes).text);
 }
 
-/* ---- What has no state to lose ---- */
+/* ---- Stopping what has no state to lose ---- */
 
-/* Best to lose first. */
+/* Kinds of replica, in the order in which they are stopped. */
 enum loss { LOSS_GROWN, LOSS_PARKED, LOSS_IDLE, LOSS_SURPLUS, LOSS_NEVER };
 
-/* Within one kind of loss, the greatest `urgency` goes first. */
-static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint64_t *urgency)
+/* Returns the replica's kind. Within a kind, the greatest `urgency` is stopped first. */
+static enum loss classify(const struct plan_replica *replica, uint64_t now_ns, uint64_t *urgency)
 {
     const struct plan_deployment *deployment = replica->deployment;
 
@@ -151,7 +156,7 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
     if (*urgency > deployment->plan->host_budget_bytes / SLACK_PARTS)
         return LOSS_GROWN;
 
-    /* Stopping it would free little, and the planner would start it again. */
+    /* A mostly shared minimum would free little, and the planner would start it again. */
     if (plan_present(deployment) <= deployment->resources.scaling.min_replicas &&
         replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
         return LOSS_NEVER;
@@ -160,7 +165,7 @@ static enum loss judge(const struct plan_replica *replica, uint64_t now_ns, uint
         now_ns >= replica->used_ns + PLAN_IDLE_NS &&
         plan_present(deployment) > plan_pinned_count(deployment))
         return LOSS_IDLE;
-    /* Its deployment turns out to have more than fit. One that has done the least goes. */
+    /* The deployment has more replicas than fit. Stop the one that has had the fewest requests. */
     *urgency = ((uint64_t)deployment->counts[PLAN_AWAKE] << 40) -
                units_min(replica->footprint.started, UINT32_MAX);
     return deployment->counts[PLAN_AWAKE] > 1 ? LOSS_SURPLUS : LOSS_NEVER;
@@ -175,32 +180,30 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
 
     replica->footprint.is_too_large = true;
     if (!footprint->baseline_bytes && grown_bytes < footprint->loaded_bytes)
-        return stop(replica,
-                    alloc_format("%s stops a new replica: it takes %s, and the budget of %s has no "
-                                 "room for that. Raise --memory or the container's limit",
-                                 deployment->name, units_show_bytes(replica->host_bytes).text,
-                                 budget.text));
-    return stop(replica,
-                alloc_format("%s replaces a replica: it has grown by %s in %lu request%s, and the "
-                             "budget of %s is used up. If that is the app's data, raise --memory "
-                             "or the container's limit; if it is a leak, max_memory acts sooner",
-                             deployment->name, units_show_bytes(grown_bytes).text,
-                             footprint->started, units_plural(footprint->started), budget.text));
+        return step_to(PRESSURE_STOP, replica,
+                       "%s stops a new replica: it takes %s, and the budget of %s has no "
+                       "room for that. Raise --memory or the container's limit",
+                       deployment->name, units_show_bytes(replica->host_bytes).text, budget.text);
+    return step_to(PRESSURE_STOP, replica,
+                   "%s replaces a replica: it has grown by %s in %lu request%s, and the "
+                   "budget of %s is used up. If that is the app's data, raise --memory "
+                   "or the container's limit; if it is a leak, max_memory acts sooner",
+                   deployment->name, units_show_bytes(grown_bytes).text, footprint->started,
+                   units_plural(footprint->started), budget.text);
 }
 
-static struct pressure_step lose(struct plan_replica *replica, enum loss loss)
+static struct pressure_step evict(struct plan_replica *replica, enum loss loss)
 {
     const struct plan_deployment *deployment = replica->deployment;
     const char *kind = loss == LOSS_PARKED ? "a parked" : loss == LOSS_IDLE ? "an idle" : "a";
 
     if (loss == LOSS_GROWN)
         return stop_grown(replica);
-    return (struct pressure_step){
-        PRESSURE_EVICT, replica,
-        alloc_format("%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
-                     kind,
-                     units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
-                     units_show_bytes(deployment->plan->host_budget_bytes).text)};
+    return step_to(PRESSURE_EVICT, replica,
+                   "%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
+                   kind,
+                   units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
+                   units_show_bytes(deployment->plan->host_budget_bytes).text);
 }
 
 static struct pressure_step relieve(struct plan *plan, bool has_unused_templates, uint64_t now_ns)
@@ -211,7 +214,7 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
 
     PLAN_EACH_REPLICA (replica, plan) {
         uint64_t urgency = 0;
-        enum loss loss = judge(replica, now_ns, &urgency);
+        enum loss loss = classify(replica, now_ns, &urgency);
         if (loss < least || (loss == least && chosen && urgency > most_urgency)) {
             chosen = replica;
             least = loss;
@@ -219,16 +222,16 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
         }
     }
     if (least > LOSS_IDLE && has_unused_templates)
-        return (struct pressure_step){
-            PRESSURE_DROP_TEMPLATES, NULL,
-            alloc_format("templates with no replica are dropped: memory is near the budget of %s",
-                         units_show_bytes(plan->host_budget_bytes).text)};
-    return chosen ? lose(chosen, least) : (struct pressure_step){0};
+        return step_to(PRESSURE_DROP_TEMPLATES, NULL,
+                       "templates with no replica are dropped: memory is near the budget of %s",
+                       units_show_bytes(plan->host_budget_bytes).text);
+    return chosen ? evict(chosen, least) : (struct pressure_step){0};
 }
 
 /* ---- The last resort ---- */
 
-/* Between surveys the figures can include what has gone, such as a request's child process. */
+/* Stops the culprit, once a new scan has confirmed the shortage. Between scans the figures can
+ * include memory that has been freed, such as that of a request's child process. */
 static struct pressure_step stop_culprit(struct pressure *pressure, struct plan *plan,
                                          uint64_t scanned_ns, uint64_t now_ns)
 {
@@ -245,15 +248,15 @@ static struct pressure_step stop_culprit(struct pressure *pressure, struct plan 
     return stop_grown(culprit);
 }
 
-/* Returns whether what replicas keep is past the limit. */
-static bool take_stock(struct pressure *pressure, struct plan *plan, struct pressure_facts facts,
-                       struct use use, uint64_t now_ns)
+/* Records whether memory is short. Returns whether kept memory alone is over the limit. */
+static bool update_shortage(struct pressure *pressure, struct plan *plan,
+                            struct pressure_facts facts, struct use use, uint64_t now_ns)
 {
     uint64_t headroom_bytes = plan->host_budget_bytes / PRESSURE_HEADROOM_PARTS;
 
-    /* The core's buffers have their own bound, and an import is judged once it is a replica. The
-     * kernel drops mapped files before it kills, but as much as the headroom is taken for code in
-     * use. */
+    /* Allow for the server's buffers, which have their own bound, and for imports, which count once
+     * they are replicas. Allow also for file pages, which the kernel drops before it kills, less
+     * the headroom's worth that is assumed to be code in use. */
     uint64_t hard_bytes = limit_bytes(plan) + facts.transient_bytes +
                           units_less(facts.droppable_bytes, headroom_bytes);
 
@@ -280,7 +283,7 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
                                    struct pressure_facts facts, uint64_t now_ns)
 {
     struct use use = count_use(plan, pressure_set_overhead(plan, facts));
-    bool is_outgrown = take_stock(pressure, plan, facts, use, now_ns);
+    bool is_outgrown = update_shortage(pressure, plan, facts, use, now_ns);
 
     lend_reserves(pressure, plan);
     struct pressure_step step = enforce_limits(plan, now_ns);
@@ -290,10 +293,10 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
         step = relieve(plan, facts.has_unused_templates, now_ns);
     if (!step.verb && is_outgrown)
         step = stop_culprit(pressure, plan, facts.scanned_ns, now_ns);
-    if (step.replica && pressure->short_since_ns) /* Its exit is worth a new pause. */
+    if (step.replica && pressure->short_since_ns) /* Restart the pause, to give it time to exit. */
         pressure->short_since_ns = now_ns;
 
-    /* A pause serves only while memory is about to come free, or a survey is awaited. */
+    /* A pause helps only while memory is about to come free, or a scan is awaited. */
     bool is_worth_pausing = use.all_bytes > use.kept_bytes || step.verb;
     admission_pause(plan, is_worth_pausing ? pressure->short_since_ns : 0, now_ns);
     return step;
@@ -303,21 +306,20 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 
 uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns)
 {
-    uint64_t patience_ns =
-        units_max(plan_free_host_bytes(plan) / FILL_BYTES_PER_NS, PATIENCE_MIN_NS);
+    uint64_t interval_ns = units_max(plan_free_host_bytes(plan) / FILL_BYTES_PER_NS, POLL_MIN_NS);
     uint64_t full_ns =
         units_less(limit_bytes(plan), count_use(plan, plan->host_overhead_bytes).all_bytes) /
         FILL_BYTES_PER_NS;
 
-    /* Others may be waiting to learn what a first request takes. */
+    /* Read often for `max_memory`, and for a first request, whose size other replicas await. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->resources.max_host_bytes ||
             (!deployment->is_warm && plan_has_requests(deployment)))
-            patience_ns = units_min(patience_ns, 2 * PATIENCE_MIN_NS);
+            interval_ns = units_min(interval_ns, 2 * POLL_MIN_NS);
     PLAN_EACH_REPLICA (replica, plan)
-        if (footprint_rose_within(&replica->footprint, 5 * PATIENCE_MIN_NS, now_ns))
-            patience_ns = units_min(patience_ns, units_max(full_ns, PATIENCE_RISING_NS));
-    return units_min(patience_ns, PATIENCE_MAX_NS);
+        if (footprint_rose_within(&replica->footprint, 5 * POLL_MIN_NS, now_ns))
+            interval_ns = units_min(interval_ns, units_max(full_ns, POLL_RISING_NS));
+    return units_min(interval_ns, POLL_MAX_NS);
 }
 
 static uint64_t with_headroom(uint64_t bytes)
@@ -330,7 +332,7 @@ char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t
     uint64_t budget_bytes = deployment->plan->host_budget_bytes;
     uint64_t each_bytes = deployment->estimate.loaded_bytes;
 
-    /* Weights that it shares with its template are only partly among the others' bytes. */
+    /* Use the PSS if it is more, since `others_bytes` has only part of any shared weights. */
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         const struct footprint *footprint = &replica->footprint;
         uint64_t grown_bytes = units_less(footprint->own_bytes, footprint->loaded_bytes);

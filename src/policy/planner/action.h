@@ -32,6 +32,8 @@ struct plan_actions {
 
 void plan_actions_fini(struct plan_actions *actions);
 
-/* The planner fills the list with these. The second brings `again_ns` forward to `by_ns`. */
-void plan_actions_add(struct plan_actions *actions, struct plan_action action);
-void plan_actions_again(struct plan_actions *actions, uint64_t by_ns);
+/* For the planner: these begin a run, add an action to it, and bring `again_ns` forward. */
+void plan_begin_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);
+void plan_act(enum plan_verb verb, struct plan_deployment *deployment, struct plan_replica *replica,
+              struct plan_reason reason);
+void plan_run_again(struct plan *plan, uint64_t by_ns);

@@ -29,11 +29,11 @@ static void mark_stuck_callers(struct bids *bids, const struct plan_deployment *
     }
 }
 
-void bids_init(struct bids *bids, struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
+void bids_init(struct bids *bids, struct plan *plan)
 {
-    *bids = (struct bids){.actions = actions};
+    *bids = (struct bids){0};
     bids->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *bids->bookings);
-    capacity_init(&bids->capacity, plan, now_ns);
+    capacity_init(&bids->capacity, plan, plan->now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->demand.waiting && !deployment->assured)
             mark_stuck_callers(bids, deployment);
@@ -130,8 +130,7 @@ static struct amount host_need(struct capacity *capacity, const struct booking *
 /* Charges a booking to the pools. `now` and `later` are each 1 to take, -1 to give back, or 0. */
 static void charge(struct capacity *capacity, const struct booking *booking, int now, int later)
 {
-    for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+    CAPACITY_EACH_GPU (pool, capacity, booking->placement.gpu_mask) {
         struct amount need = placement_need(&booking->placement, pool, booking->bid.deployment);
         amount_add(&pool->now, need, -now);
         amount_add(&pool->later, need, -later);
@@ -140,13 +139,12 @@ static void charge(struct capacity *capacity, const struct booking *booking, int
     amount_add(&capacity->host.later, host_need(capacity, booking), -later);
 }
 
-static void choose_to_wake(struct capacity *capacity, struct plan_replica *parked,
-                           bool is_chosen_to_wake)
+static void choose_to_wake(struct capacity *capacity, struct plan_replica *parked, bool is_chosen)
 {
     if (parked)
-        parked->is_chosen_to_wake = is_chosen_to_wake;
+        parked->is_chosen_to_wake = is_chosen;
     if (parked && parked->state == PLAN_PARKED)
-        capacity_set_fate(capacity, parked, is_chosen_to_wake ? FATE_STAYS : FATE_UNDECIDED);
+        capacity_set_fate(capacity, parked, is_chosen ? FATE_STAYS : FATE_UNDECIDED);
 }
 
 /* Finds a seat and host memory for a booking. Returns which is lacking, or WHY_NOTHING. */
@@ -156,7 +154,7 @@ static enum plan_why find_room(struct capacity *capacity, struct booking *bookin
     size_t before = capacity->victim_count;
 
     booking->placement = placement_choose(capacity, &booking->bid, options);
-    bool has_seat = booking->placement.preemption.kind < PREEMPT_QUEUED;
+    bool has_seat = booking->placement.seat.kind < PREEMPT_QUEUED;
     if (has_seat)
         booking->memory = capacity_search(capacity, &capacity->host, &booking->bid,
                                           host_need(capacity, booking), options.reach);
@@ -169,8 +167,7 @@ static enum plan_why find_room(struct capacity *capacity, struct booking *bookin
 /* Adds the booking's turn to the time for which its GPUs are booked, for later bids to see. */
 static void join_line(struct capacity *capacity, const struct booking *booking, uint64_t delay_ns)
 {
-    for (uint64_t mask = booking->placement.gpu_mask; mask;) {
-        struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+    CAPACITY_EACH_GPU (pool, capacity, booking->placement.gpu_mask) {
         uint64_t share = (uint64_t)pool_need(pool, booking->bid.deployment).share;
         pool->booked_ns = units_max(pool->booked_ns, delay_ns) +
                           booking->placement.occupancy_ns / PLAN_WHOLE * share;
@@ -178,7 +175,7 @@ static void join_line(struct capacity *capacity, const struct booking *booking, 
 }
 
 /* Reserves room for one booking. Returns why that fails, or WHY_NOTHING. */
-static enum plan_why book(struct bids *bids, struct booking *booking, enum capacity_reach reach)
+static enum plan_why book(struct bids *bids, struct booking *booking, enum reach reach)
 {
     struct capacity *capacity = &bids->capacity;
     enum plan_why refusal = eligibility_check_start(&booking->bid, capacity->now_ns);
@@ -190,18 +187,18 @@ static enum plan_why book(struct bids *bids, struct booking *booking, enum capac
     options.may_start = false; /* Waking takes no host memory. */
     if (lack == WHY_NO_HOST_MEMORY && !find_room(capacity, booking, options))
         lack = WHY_NOTHING;
-    if (booking->placement.preemption.kind == PREEMPT_QUEUED)
+    if (booking->placement.seat.kind == PREEMPT_QUEUED)
         join_line(capacity, booking, 0);
     if (lack)
         return refusal ? refusal : lack;
     /* Growth that evicts a replica must save more waiting than the eviction takes, plus the harm to
      * the victim's deployment unless the victim is idle. */
-    struct preemption preemption = booking->placement.preemption;
-    double harm_ns = preemption.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * preemption.harm_ns : 0;
-    if (booking->bid.tier == BID_GROWTH && !booking->caller && preemption.harm_ns > 0 &&
-        !eligibility_pays(booking->bid.deployment, preemption.delay_ns +
-                                                       booking->placement.startup_ns +
-                                                       units_ns(fmin(harm_ns / 1e9, 1e9))))
+    struct preemption cost = booking->placement.seat;
+    double harm_ns = cost.kind > PREEMPT_IDLE ? PLACEMENT_CAUTION * cost.harm_ns : 0;
+    uint64_t cost_ns =
+        cost.delay_ns + booking->placement.startup_ns + units_ns(fmin(harm_ns / 1e9, 1e9));
+    if (booking->bid.tier == BID_GROWTH && !booking->caller && cost.harm_ns > 0 &&
+        !eligibility_pays(booking->bid.deployment, cost_ns))
         return WHY_WOULD_NOT_PAY;
     charge(capacity, booking, 1, 1);
     choose_to_wake(capacity, booking->placement.parked, true);
@@ -219,7 +216,7 @@ static void cancel(struct bids *bids, size_t count)
 }
 
 /* Books the bidder and its callees. Returns why that fails, or WHY_NOTHING. */
-static struct plan_reason book_all(struct bids *bids, struct bid bid, enum capacity_reach reach)
+static struct plan_reason book_all(struct bids *bids, struct bid bid, enum reach reach)
 {
     bid.call_group = ++bids->capacity.plan->marks;
     bids->booking_count = 0;
@@ -237,12 +234,11 @@ static struct plan_reason book_all(struct bids *bids, struct bid bid, enum capac
         if (!why)
             continue;
         cancel(bids, i);
+        bool is_queued =
+            booking->placement.parked && booking->placement.seat.kind == PREEMPT_QUEUED;
         return (struct plan_reason){booking->caller ? WHY_AWAITING_CALLEE : why,
                                     booking->caller ? booking->bid.deployment : NULL, why,
-                                    booking->placement.parked &&
-                                            booking->placement.preemption.kind == PREEMPT_QUEUED
-                                        ? booking->placement.gpu_mask
-                                        : 0};
+                                    is_queued ? booking->placement.gpu_mask : 0};
     }
     return (struct plan_reason){WHY_NOTHING};
 }
@@ -273,8 +269,7 @@ static void start_or_wake(struct bids *bids, const struct booking *booking)
     struct plan_deployment *deployment = booking->bid.deployment;
     struct plan_replica *replica = booking->placement.parked;
     uint64_t now_ns = bids->capacity.now_ns;
-    struct plan_action action = {replica ? PLAN_WAKE : PLAN_START, deployment, replica,
-                                 reason_to_start(booking)};
+    struct plan_reason reason = reason_to_start(booking);
 
     demand_spend(&deployment->demand, deployment->assured, booking->placement.startup_ns);
     deployment->last_wait_ns = units_less(now_ns, deployment->starved_since_ns);
@@ -282,14 +277,14 @@ static void start_or_wake(struct bids *bids, const struct booking *booking)
         plan_enter(replica, PLAN_WAKING, now_ns);
     } else {
         if (plan_kept(deployment) >= deployment->resources.scaling.max_replicas)
-            evict_parked(&bids->capacity, deployment, bids->actions);
-        action.replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
-        action.replica->fate = FATE_STAYS;
+            evict_parked(&bids->capacity, deployment);
+        replica = plan_add_replica(deployment, booking->placement.gpu_mask, now_ns);
+        replica->fate = FATE_STAYS;
         deployment->started_ns = now_ns;
     }
-    action.replica->is_backfill = booking->placement.is_backfill;
+    replica->is_backfill = booking->placement.is_backfill;
     deployment->staying++;
-    plan_actions_add(bids->actions, action);
+    plan_act(booking->placement.parked ? PLAN_WAKE : PLAN_START, deployment, replica, reason);
 }
 
 /* Evicts the victims if all of them can be evicted now, and starts the booked replicas if all of
@@ -303,9 +298,9 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
     int64_t host_bytes = 0;
 
     for (const struct booking *booking = first; booking < end; booking++) {
-        all = preemption_both(all, preemption_both(booking->placement.preemption, booking->memory));
-        is_ready &= booking->placement.preemption.kind == PREEMPT_FREE &&
-                    booking->memory.kind <= PREEMPT_IDLE;
+        all = preemption_both(all, preemption_both(booking->placement.seat, booking->memory));
+        is_ready &=
+            booking->placement.seat.kind == PREEMPT_FREE && booking->memory.kind <= PREEMPT_IDLE;
         host_bytes += host_need(capacity, booking).bytes;
         charge(capacity, booking, -1, 0);
     }
@@ -314,10 +309,9 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
         allows_backfill &= !capacity->victims[i].replica->is_backfill;
     bool is_early = all.kind == PREEMPT_LATER;
     struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
-                               evict_victims(capacity, bid, is_early, bids->actions)};
+                               evict_victims(capacity, bid, is_early)};
     is_ready &= host_bytes <= capacity->host.now.bytes || !host_bytes;
-    /* Hide the victims' host memory from later bids, which get it sooner by stopping a parked
-     * replica. */
+    /* Later bids get host memory sooner from a parked replica than from these victims. */
     if (all.kind > PREEMPT_IDLE && capacity->host.later.bytes > capacity->host.now.bytes)
         capacity->host.later.bytes = capacity->host.now.bytes;
 
@@ -328,8 +322,7 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
             start_or_wake(bids, booking);
         }
         join_line(capacity, booking, all.delay_ns);
-        for (uint64_t mask = is_ready ? 0 : booking->placement.gpu_mask; mask;) {
-            struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+        CAPACITY_EACH_GPU (pool, capacity, is_ready ? 0 : booking->placement.gpu_mask) {
             pool->empty_ns = units_min(pool->is_awaited ? pool->empty_ns : NEVER,
                                        allows_backfill * all.delay_ns);
             pool->is_awaited = true;
@@ -371,8 +364,7 @@ static bool awaits_protected(const struct bids *bids)
  * and the protected. So it tries again with stuck replicas as victims:
  * - If that fails too, the deployment never fits.
  * - If that works and a caller awaits the deployment, the calls are deadlocked.
- * - Otherwise the stuck replicas are evicted after `max_wait`, so that the bidder does not
- *   starve. */
+ * - Otherwise the stuck replicas are evicted after `max_wait`, or the bidder would starve. */
 static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
                                             struct plan_reason failure)
 {
@@ -382,7 +374,7 @@ static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
     bool is_unhindered =
         !bids->has_granted ||
         (!bids->has_side_effects && bids->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
-         bids->bookings->placement.preemption.kind == PREEMPT_NEVER);
+         bids->bookings->placement.seat.kind == PREEMPT_NEVER);
     bool is_final = is_unhindered && !bids->has_guesses &&
                     !(failure.lack == WHY_NO_HOST_MEMORY && bids->has_parking);
     bool may_return = failure.lack == WHY_NO_SEAT && capacity->unresponsive_mask;
@@ -411,7 +403,7 @@ static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
 
 /* Retries the bid with its largest booking kept off each GPU in turn, since that booking may have
  * taken the only GPU on which the rest fit. */
-static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum capacity_reach reach)
+static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum reach reach)
 {
     const struct capacity *capacity = &bids->capacity;
 
@@ -427,7 +419,7 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
                 enum bid_pass pass)
 {
     struct bid bid = {deployment, tier, deployment->starved_since_ns, .pass = pass};
-    enum capacity_reach reach = bids->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+    enum reach reach = bids->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
     bool is_overdue = bid_is_overdue(&bid, bids->capacity.now_ns);
     struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(bids, deployment)
                                                      : WHY_NOTHING};
@@ -446,8 +438,7 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
     else if (tier == BID_STARVED && !failure.parked_mask && reach == REACH_ALL &&
              plan_awaits_room(failure.lack))
         failure = handle_starvation(bids, bid, failure);
-    /* This bid has reserved nothing, so new callers could keep taking the room and getting
-     * stuck. */
+    /* This bid holds no room, so new callers could keep taking it and getting stuck. */
     if (bids->has_stuck && !bids->overdue && pass == PASS_NORMAL && plan_awaits_room(failure.why) &&
         is_overdue && bids->has_granted)
         bids->overdue = deployment;

@@ -15,7 +15,6 @@ enum { BID_EFFORT_MAX = 1600 };
 /* The state that the bids of one planner run share. */
 struct bids {
     struct capacity capacity;
-    struct plan_actions *actions;
     double busy_cpus;      /* CPUs declared by the replicas of deployments that have requests. */
     size_t busy_count;     /* The number of those deployments. */
     bool has_guesses;      /* A replica that may be impossible to evict is not measured yet. */
@@ -31,7 +30,7 @@ struct bids {
     size_t booking_count;
 };
 
-void bids_init(struct bids *bids, struct plan *plan, uint64_t now_ns, struct plan_actions *actions);
+void bids_init(struct bids *bids, struct plan *plan);
 void bids_fini(struct bids *bids);
 
 /* Returns whether the deployment has got one more replica, or has room reserved for one. */

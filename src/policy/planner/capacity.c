@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-struct amount pool_need(const struct capacity_pool *pool, const struct plan_deployment *deployment)
+struct amount pool_need(const struct pool *pool, const struct plan_deployment *deployment)
 {
     if (!pool->gpu)
         return (struct amount){0, (int64_t)deployment->host_bytes};
@@ -15,7 +15,7 @@ struct amount pool_need(const struct capacity_pool *pool, const struct plan_depl
                            (int64_t)plan_gpu_bytes(deployment, pool->gpu)};
 }
 
-struct amount pool_held(const struct capacity_pool *pool, const struct plan_replica *replica)
+struct amount pool_held(const struct pool *pool, const struct plan_replica *replica)
 {
     if (pool->gpu)
         return pool_need(pool, replica->deployment);
@@ -29,15 +29,14 @@ static uint64_t seats_of(const struct plan_replica *replica)
     return plan_holds_seat(replica) ? replica->gpu_mask : 0;
 }
 
-static void open_pool(struct capacity_pool *pool, const struct plan_gpu *gpu, size_t capacity,
-                      int64_t bytes)
+static void open_pool(struct pool *pool, const struct plan_gpu *gpu, size_t capacity, int64_t bytes)
 {
     struct amount all = {PLAN_WHOLE, bytes};
     struct plan_replica **holders = alloc_resize(NULL, capacity * sizeof(void *));
-    *pool = (struct capacity_pool){gpu, all, all, all, holders};
+    *pool = (struct pool){gpu, all, all, all, holders};
 }
 
-static void add_holder(struct capacity_pool *pool, struct plan_replica *replica)
+static void add_holder(struct pool *pool, struct plan_replica *replica)
 {
     struct amount held = pool_held(pool, replica);
 
@@ -73,8 +72,8 @@ static void count_residents(struct capacity *capacity, const struct plan_deploym
     struct traffic traffic = traffic_of(deployment, capacity->now_ns);
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-        for (uint64_t mask = replica->state == PLAN_STOPPING ? 0 : replica->gpu_mask; mask;)
-            traffic_add(&capacity_next_gpu(capacity, &mask)->residents, traffic, +1);
+        CAPACITY_EACH_GPU (pool, capacity, replica->state == PLAN_STOPPING ? 0 : replica->gpu_mask)
+            traffic_add(&pool->residents, traffic, +1);
 }
 
 void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns)
@@ -109,8 +108,8 @@ void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns
             replica->fate = is_pinned ? FATE_STAYS : FATE_UNDECIDED;
             replica->is_chosen_to_wake = false;
             add_holder(&capacity->host, replica);
-            for (uint64_t mask = seats_of(replica); mask;)
-                add_holder(capacity_next_gpu(capacity, &mask), replica);
+            CAPACITY_EACH_GPU (pool, capacity, seats_of(replica))
+                add_holder(pool, replica);
             if (replica->gpu_mask & capacity->unresponsive_mask && plan_is_present(replica))
                 replica->fate = FATE_STAYS;
             swapping_bytes += replica->state == PLAN_PARKED ? 0 : plan_checkpoint_bytes(replica);
@@ -127,6 +126,12 @@ void capacity_fini(struct capacity *capacity)
     free(capacity->victims);
 }
 
+void capacity_charge_host(struct capacity *capacity, int64_t bytes)
+{
+    capacity->host.now.bytes -= bytes;
+    capacity->host.later.bytes -= bytes;
+}
+
 void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica, enum plan_fate fate)
 {
     struct plan_deployment *holder = replica->deployment;
@@ -134,25 +139,20 @@ void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica, 
     int memory = (fate == FATE_LOSES_ALL) - (replica->fate == FATE_LOSES_ALL);
     int checkpoints = (fate == FATE_LOSES_SEAT) - (replica->fate == FATE_LOSES_SEAT);
 
-    if (replica->state == PLAN_AWAKE && protection_must_keep(replica)) {
-        struct amount checkpoint = {0, (int64_t)plan_parked_bytes(holder)};
-        amount_add(&capacity->host.now, checkpoint, -checkpoints);
-        amount_add(&capacity->host.later, checkpoint, -checkpoints);
-    }
+    if (replica->state == PLAN_AWAKE && protection_must_keep(replica))
+        capacity_charge_host(capacity, checkpoints * (int64_t)plan_parked_bytes(holder));
     replica->fate = fate;
     holder->staying -= (uint32_t)(seats * plan_is_present(replica));
     holder->staying_awake -= (uint32_t)(seats * (replica->state == PLAN_AWAKE));
-    for (uint64_t mask = seats_of(replica); mask;) {
-        struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
+    CAPACITY_EACH_GPU (pool, capacity, seats_of(replica))
         amount_add(&pool->later, pool_held(pool, replica), seats);
-    }
     if (memory)
         amount_add(&capacity->host.later, pool_held(&capacity->host, replica), memory);
 }
 
 int64_t capacity_free_host_bytes(const struct capacity *capacity)
 {
-    const struct capacity_pool *host = &capacity->host;
+    const struct pool *host = &capacity->host;
     return host->now.bytes < host->later.bytes ? host->now.bytes : host->later.bytes;
 }
 
@@ -167,7 +167,7 @@ bool capacity_may_drop(const struct plan_replica *replica)
 static bool has_room_to_park(const struct capacity *capacity, const struct bid *bid,
                              const struct plan_replica *replica)
 {
-    const struct capacity_pool *host = &capacity->host;
+    const struct pool *host = &capacity->host;
     int64_t bytes =
         (int64_t)(plan_parked_bytes(replica->deployment) - plan_checkpoint_bytes(replica));
     int64_t spare = capacity_free_host_bytes(capacity);
@@ -180,14 +180,13 @@ static bool has_room_to_park(const struct capacity *capacity, const struct bid *
 }
 
 static enum plan_protection find_protection(const struct capacity *capacity,
-                                            const struct capacity_pool *pool, const struct bid *bid,
+                                            const struct pool *pool, const struct bid *bid,
                                             const struct plan_replica *replica)
 {
     if (protection_has_long_stream(replica, capacity->now_ns))
         return PROTECTED_STREAM;
-    if (bid_replaces(bid, replica))
-        return PROTECTED_NOT;
-    if (!protection_must_keep(replica) || (pool->gpu && replica->state == PLAN_PARKING))
+    if (bid_replaces(bid, replica) || !protection_must_keep(replica) ||
+        (pool->gpu && replica->state == PLAN_PARKING))
         return PROTECTED_NOT;
     if (!pool->gpu)
         return PROTECTED_HOST_MEMORY;
@@ -210,23 +209,23 @@ static void record_blocker(const struct bid *bid, const struct plan_replica *rep
             (struct plan_blocker){protection, replica->deployment, preemption_is_stuck(replica)};
 }
 
-static struct victim evaluate(struct capacity *capacity, const struct capacity_pool *pool,
+static struct victim evaluate(struct capacity *capacity, const struct pool *pool,
                               const struct bid *bid, struct plan_replica *replica)
 {
     enum plan_protection protection = find_protection(capacity, pool, bid, replica);
-    struct preemption preemption =
-        protection ? (struct preemption){PREEMPT_NEVER}
-                   : preemption_evaluate(replica, bid, !pool->gpu, capacity->now_ns);
+    struct preemption cost = {PREEMPT_NEVER};
 
     if (protection)
         record_blocker(bid, replica, protection);
+    else
+        cost = preemption_evaluate(replica, bid, !pool->gpu, capacity->now_ns);
     capacity->effort++;
-    return (struct victim){replica, preemption, preemption_rank(preemption, bid)};
+    return (struct victim){replica, cost, preemption_rank(cost, bid)};
 }
 
 /* Makes victims of the cheapest of the first `count` holders until `need` is free. The candidates
  * are kept above the top of the stack, which has space because none of them is on it yet. */
-static void choose_cheapest(struct capacity *capacity, const struct capacity_pool *pool,
+static void choose_cheapest(struct capacity *capacity, const struct pool *pool,
                             const struct bid *bid, struct amount need, size_t count)
 {
     struct victim *top = &capacity->victims[capacity->victim_count], *end = top;
@@ -245,7 +244,7 @@ static void choose_cheapest(struct capacity *capacity, const struct capacity_poo
             *best = victim;
             continue;
         }
-        if (victim.preemption.kind == PREEMPT_NEVER)
+        if (victim.cost.kind == PREEMPT_NEVER)
             return;
         *best = *top;
         *top++ = victim;
@@ -256,9 +255,8 @@ static void choose_cheapest(struct capacity *capacity, const struct capacity_poo
     }
 }
 
-/* Spares victims that a larger one, chosen later, has made needless. Returns the cost of the
- * rest. */
-static struct preemption spare_needless(struct capacity *capacity, const struct capacity_pool *pool,
+/* Spares victims that a later, larger one has made needless. Returns the cost of the rest. */
+static struct preemption spare_needless(struct capacity *capacity, const struct pool *pool,
                                         size_t first, struct amount need)
 {
     struct preemption all = {PREEMPT_FREE};
@@ -271,15 +269,14 @@ static struct preemption spare_needless(struct capacity *capacity, const struct 
             capacity_set_fate(capacity, victim->replica, FATE_UNDECIDED);
             *victim = capacity->victims[--capacity->victim_count];
         } else {
-            all = preemption_both(all, victim->preemption);
+            all = preemption_both(all, victim->cost);
         }
     }
     return all;
 }
 
-struct preemption capacity_search(struct capacity *capacity, const struct capacity_pool *pool,
-                                  const struct bid *bid, struct amount need,
-                                  enum capacity_reach reach)
+struct preemption capacity_search(struct capacity *capacity, const struct pool *pool,
+                                  const struct bid *bid, struct amount need, enum reach reach)
 {
     size_t first = capacity->victim_count;
 

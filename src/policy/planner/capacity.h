@@ -19,7 +19,7 @@ struct traffic {
     double blocking_s; /* How long they would keep another deployment's request waiting. */
 };
 
-struct capacity_pool {
+struct pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct amount now, later;
     struct amount unpinned;        /* The whole pool, less what pinned replicas hold. */
@@ -34,14 +34,14 @@ struct capacity_pool {
 
 struct victim {
     struct plan_replica *replica;
-    struct preemption preemption;
+    struct preemption cost;
     double rank;
 };
 
 struct capacity {
     struct plan *plan;
     uint64_t now_ns, unresponsive_mask;
-    struct capacity_pool gpus[PLAN_GPUS_MAX], host;
+    struct pool gpus[PLAN_GPUS_MAX], host;
 
     struct victim *victims; /* A stack, on which searches push. */
     size_t victim_count;
@@ -49,15 +49,15 @@ struct capacity {
 };
 
 /* What a search may use: free room, also that of parked and leaving replicas, or anyone's. */
-enum capacity_reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
+enum reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
 
 /* Counts the pools, and resets the plan's scratch fields. */
 void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns);
 void capacity_fini(struct capacity *capacity);
 
 /* Return what a new replica would take from the pool, and what an existing one holds there. */
-struct amount pool_need(const struct capacity_pool *pool, const struct plan_deployment *deployment);
-struct amount pool_held(const struct capacity_pool *pool, const struct plan_replica *replica);
+struct amount pool_need(const struct pool *pool, const struct plan_deployment *deployment);
+struct amount pool_held(const struct pool *pool, const struct plan_replica *replica);
 
 /* Returns the traffic of one of the deployment's replicas. */
 struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now_ns);
@@ -79,13 +79,10 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
     to->bytes += sign * amount.bytes;
 }
 
-/* Removes the lowest bit from the mask, and returns that GPU's pool. */
-static inline struct capacity_pool *capacity_next_gpu(struct capacity *capacity, uint64_t *mask)
-{
-    int index = __builtin_ctzll(*mask);
-    *mask &= *mask - 1;
-    return &capacity->gpus[index];
-}
+/* Declares `item`, the pool of each GPU in `mask`. */
+#define CAPACITY_EACH_GPU(item, capacity, mask)                                                    \
+    for (uint64_t rest_ = (mask); rest_; rest_ &= rest_ - 1)                                       \
+        for (struct pool *item = &(capacity)->gpus[__builtin_ctzll(rest_)]; item; item = NULL)
 
 /* Sets a replica's fate, and updates the pools. Call it before the replica's state changes. A
  * replica that may not be stopped has to be parked, so FATE_LOSES_SEAT also charges the host for
@@ -93,7 +90,8 @@ static inline struct capacity_pool *capacity_next_gpu(struct capacity *capacity,
 void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica,
                        enum plan_fate fate);
 
-/* Returns the host memory that is free both now and later. */
+/* Take host memory, and return what is free, both now and later. */
+void capacity_charge_host(struct capacity *capacity, int64_t bytes);
 int64_t capacity_free_host_bytes(const struct capacity *capacity);
 
 /* Returns whether the replica is parked, and may be stopped to free its host memory. */
@@ -101,9 +99,8 @@ bool capacity_may_drop(const struct plan_replica *replica);
 
 /* Chooses the cheapest victims that free `need` in the pool, and pushes them on the stack. Returns
  * their combined cost, or PREEMPT_NEVER with none pushed. */
-struct preemption capacity_search(struct capacity *capacity, const struct capacity_pool *pool,
-                                  const struct bid *bid, struct amount need,
-                                  enum capacity_reach reach);
+struct preemption capacity_search(struct capacity *capacity, const struct pool *pool,
+                                  const struct bid *bid, struct amount need, enum reach reach);
 
 /* Pops and spares all but the first `count` victims. */
 void capacity_retract(struct capacity *capacity, size_t count);

@@ -48,8 +48,7 @@ enum plan_why eligibility_check_start(const struct bid *bid, uint64_t now_ns)
         return WHY_NOTHING;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    /* Its first replica is still waiting for room. Do not let a slower second one take its
-     * place. */
+    /* Its first replica still waits for room, and a slower second must not take its place. */
     if (!plan_present(deployment))
         return WHY_MAKING_WAY;
     if (bid->tier != BID_GROWTH)
@@ -59,8 +58,8 @@ enum plan_why eligibility_check_start(const struct bid *bid, uint64_t now_ns)
         return WHY_WOULD_NOT_PAY;
     uint32_t most =
         efficiency_next_count(&deployment->efficiency, deployment->resources.scaling.min_replicas);
-    return deployment->assured < most || demand_is_overdue(&deployment->demand) ? WHY_NOTHING
-                                                                                : WHY_UNMEASURED;
+    bool may_start = deployment->assured < most || demand_is_overdue(&deployment->demand);
+    return may_start ? WHY_NOTHING : WHY_UNMEASURED;
 }
 
 enum plan_why eligibility_check_growth(const struct bids *bids,

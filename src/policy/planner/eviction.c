@@ -9,13 +9,12 @@
 /* How soon to look again at a surplus replica that cannot be stopped yet. */
 #define RECHECK_NS SECONDS(1)
 
-/* A parked replica is stopped so as to park another only if that is worth this many times as
- * much. */
+/* A replica takes a parked one's host memory only if it is worth this many times as much. */
 #define DISPLACE_FACTOR 1.5
 
-static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason,
-                  uint64_t now_ns, struct plan_actions *actions)
+static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason)
 {
+    uint64_t now_ns = replica->deployment->plan->now_ns;
     enum plan_state state = verb == PLAN_PARK ? PLAN_PARKING : PLAN_STOPPING;
 
     if (reason.why == WHY_CLOSED)
@@ -26,7 +25,7 @@ static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan
         plan_enter(replica, state, now_ns);
     replica->is_surplus = reason.why == WHY_UNNEEDED;
     replica->ignores_background_work |= verb == PLAN_STOP && reason.why == WHY_UPDATED;
-    plan_actions_add(actions, (struct plan_action){verb, replica->deployment, replica, reason});
+    plan_act(verb, replica->deployment, replica, reason);
 }
 
 /* Returns whether parking the replica beats stopping it, and it would not expire at once. */
@@ -51,9 +50,9 @@ static bool has_caller_left(const struct plan_deployment *callee)
     return false;
 }
 
-void evict_unloading(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
+void evict_unloading(struct plan *plan)
 {
-    bool must_serve = protection_find_unloading_stream(plan, now_ns);
+    bool must_serve = protection_find_unloading_stream(plan, plan->now_ns);
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (!deployment->is_unloading)
@@ -68,8 +67,7 @@ void evict_unloading(struct plan *plan, uint64_t now_ns, struct plan_actions *ac
             if (replica->state == PLAN_STOPPING)
                 continue;
             replica->may_reopen = false; /* A drain for a park ends here. */
-            leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment}, now_ns,
-                  actions);
+            leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment});
         }
     }
 }
@@ -103,10 +101,10 @@ static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
             plan_busy_caller(deployment, BUSY_AT_ALL));
 }
 
-static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
-                   struct plan_actions *actions)
+static void shrink(struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
+    uint64_t now_ns = deployment->plan->now_ns;
     uint32_t floor = plan_minimum(deployment);
     uint32_t present = plan_present(deployment), surplus = 0;
 
@@ -115,7 +113,7 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
                                     deployment->next_shrink_ns);
         if (due_ns > now_ns) {
             /* Wait a tick at least. With a delay of 0, lasting demand would cause a busy loop. */
-            plan_actions_again(actions, units_max(due_ns, now_ns + PLANNER_TICK_NS));
+            plan_run_again(deployment->plan, units_max(due_ns, now_ns + PLANNER_TICK_NS));
             break;
         }
         surplus++;
@@ -125,22 +123,20 @@ static void shrink(struct plan_deployment *deployment, uint64_t now_ns,
         if (gone >= surplus * scaling->down_factor) {
             deployment->next_shrink_ns =
                 units_after(now_ns, units_max(scaling->down_delay_ns, PLANNER_TICK_NS));
-            plan_actions_again(actions, deployment->next_shrink_ns);
+            plan_run_again(deployment->plan, deployment->next_shrink_ns);
             break;
         }
         if (!replica || is_relied_on(replica, present - surplus)) {
-            plan_actions_again(actions, now_ns + RECHECK_NS);
+            plan_run_again(deployment->plan, now_ns + RECHECK_NS);
             break;
         }
         bool parks = plan_kept(deployment) == 1 && is_worth_parking(replica, now_ns) &&
                      plan_parked_bytes(deployment) <= plan_free_host_bytes(deployment->plan);
-        leave(replica, parks ? PLAN_PARK : PLAN_STOP, (struct plan_reason){WHY_UNNEEDED}, now_ns,
-              actions);
+        leave(replica, parks ? PLAN_PARK : PLAN_STOP, (struct plan_reason){WHY_UNNEEDED});
     }
 }
 
-void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
-                    struct plan_actions *actions)
+void evict_unneeded(struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
     bool awaits_return =
@@ -153,44 +149,40 @@ void evict_unneeded(struct plan_deployment *deployment, uint64_t now_ns,
         if (protection_has_paused_work(replica))
             continue;
         if (deployment->is_closed && (replica->state != PLAN_STOPPING || replica->may_reopen))
-            leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED}, now_ns, actions);
-        else if (expires && expires_ns <= now_ns)
-            leave(replica, PLAN_STOP, (struct plan_reason){WHY_PARKED_TOO_LONG}, now_ns, actions);
+            leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED});
+        else if (expires && expires_ns <= deployment->plan->now_ns)
+            leave(replica, PLAN_STOP, (struct plan_reason){WHY_PARKED_TOO_LONG});
         else if (expires)
-            plan_actions_again(actions, expires_ns);
+            plan_run_again(deployment->plan, expires_ns);
     }
-    shrink(deployment, now_ns, actions);
+    shrink(deployment);
 }
 
 /* ---- Parked replicas ---- */
 
-static void drop(struct capacity *capacity, struct plan_replica *parked, struct plan_reason reason,
-                 struct plan_actions *actions)
+static void drop(struct capacity *capacity, struct plan_replica *parked, struct plan_reason reason)
 {
     capacity_set_fate(capacity, parked, FATE_LOSES_ALL);
     amount_add(&capacity->host.now, pool_held(&capacity->host, parked), +1);
-    leave(parked, PLAN_STOP, reason, capacity->now_ns, actions);
+    leave(parked, PLAN_STOP, reason);
 }
 
-void evict_parked(struct capacity *capacity, struct plan_deployment *deployment,
-                  struct plan_actions *actions)
+void evict_parked(struct capacity *capacity, struct plan_deployment *deployment)
 {
     struct plan_replica *parked = least_used(deployment, PLAN_PARKED);
     struct plan_replica *parking = least_used(deployment, PLAN_PARKING);
 
     if (parked)
-        drop(capacity, parked, (struct plan_reason){WHY_REPLACED}, actions);
+        drop(capacity, parked, (struct plan_reason){WHY_REPLACED});
     else if (parking && parking->since_ns < capacity->now_ns && !parking->is_chosen_to_wake)
-        leave(parking, PLAN_STOP, (struct plan_reason){WHY_REPLACED}, capacity->now_ns, actions);
+        leave(parking, PLAN_STOP, (struct plan_reason){WHY_REPLACED});
 }
 
-/* Stops parked replicas that are worth less than `worth_ns`, least first, until `bytes` are free.
- * Returns whether they are. If that is out of reach it stops none, unless `worth_ns` is
- * infinite. */
-static bool free_host_memory(struct capacity *capacity, int64_t bytes, double worth_ns,
-                             struct plan_actions *actions)
+/* Stops parked replicas worth less than `worth_ns`, least first, until `bytes` are free. Returns
+ * whether they are. If that is out of reach it stops none, unless `worth_ns` is infinite. */
+static bool free_host_memory(struct capacity *capacity, int64_t bytes, double worth_ns)
 {
-    const struct capacity_pool *host = &capacity->host;
+    const struct pool *host = &capacity->host;
 
     for (;;) {
         int64_t spare = capacity_free_host_bytes(capacity);
@@ -210,7 +202,7 @@ static bool free_host_memory(struct capacity *capacity, int64_t bytes, double wo
         }
         if (!least || (spare < bytes && worth_ns < INFINITY))
             return false;
-        drop(capacity, least, (struct plan_reason){WHY_HOST_MEMORY}, actions);
+        drop(capacity, least, (struct plan_reason){WHY_HOST_MEMORY});
     }
 }
 
@@ -218,27 +210,24 @@ static bool free_host_memory(struct capacity *capacity, int64_t bytes, double wo
 
 /* Gives up the replica's seat, and reserves host memory for its checkpoint. Returns whether to park
  * it, which is either because it may not be stopped or because waking beats starting. */
-static bool prepare_to_park(struct capacity *capacity, struct plan_replica *replica,
-                            struct plan_actions *actions)
+static bool prepare_to_park(struct capacity *capacity, struct plan_replica *replica)
 {
-    struct amount checkpoint = {0, (int64_t)plan_parked_bytes(replica->deployment)};
+    int64_t bytes = (int64_t)plan_parked_bytes(replica->deployment);
     double worth_ns = preemption_parked_worth_ns(replica, capacity->now_ns) / DISPLACE_FACTOR;
 
     capacity_set_fate(capacity, replica, FATE_LOSES_SEAT);
     if (protection_must_keep(replica))
-        return protection_can_park(replica->deployment) &&
-               free_host_memory(capacity, 0, DBL_MAX, actions);
+        return protection_can_park(replica->deployment) && free_host_memory(capacity, 0, DBL_MAX);
     if (!is_worth_parking(replica, capacity->now_ns) ||
-        !free_host_memory(capacity, checkpoint.bytes, worth_ns, actions))
+        !free_host_memory(capacity, bytes, worth_ns))
         return false;
-    amount_add(&capacity->host.now, checkpoint, -1);
-    amount_add(&capacity->host.later, checkpoint, -1);
+    capacity_charge_host(capacity, bytes);
     return true;
 }
 
 /* Parks or stops an awake or starting replica. If it is protected from both, it stays. */
 static void evict(struct capacity *capacity, struct plan_replica *replica,
-                  struct plan_reason reason, struct plan_actions *actions)
+                  struct plan_reason reason)
 {
     struct plan_deployment *deployment = replica->deployment;
     bool may_stop =
@@ -246,14 +235,14 @@ static void evict(struct capacity *capacity, struct plan_replica *replica,
     /* A park would wait for a long stream, and an old version never wakes to finish its work. */
     bool may_park = !protection_has_long_stream(replica, capacity->now_ns) &&
                     !(replica->has_background_work && reason.why == WHY_UPDATED);
-    bool parks = may_park && prepare_to_park(capacity, replica, actions);
+    bool parks = may_park && prepare_to_park(capacity, replica);
 
     if (!parks && !may_stop) {
         capacity_set_fate(capacity, replica, FATE_STAYS);
         return;
     }
     capacity_set_fate(capacity, replica, parks ? FATE_LOSES_SEAT : FATE_LOSES_ALL);
-    leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason, capacity->now_ns, actions);
+    leave(replica, parks ? PLAN_PARK : PLAN_STOP, reason);
     deployment->assured--;
     deployment->is_suspended |= reason.why == WHY_UPDATED;
     if (!deployment->assured && deployment->demand.waiting)
@@ -264,7 +253,7 @@ static void evict(struct capacity *capacity, struct plan_replica *replica,
  * seat run requests. Once `callee` has been evicted (`has_gone`), undeclared callers that await it
  * go too, or their calls would bring it back. */
 static void evict_callers(struct capacity *capacity, const struct plan_deployment *callee,
-                          bool has_gone, const struct bid *bid, struct plan_actions *actions)
+                          bool has_gone, const struct bid *bid)
 {
     struct plan_reason reason = {WHY_CALLEE_MUST_GO, bid->deployment};
 
@@ -279,38 +268,35 @@ static void evict_callers(struct capacity *capacity, const struct plan_deploymen
         LIST_EACH (replica, &caller->replicas, struct plan_replica, link)
             if (is_top && replica->state == PLAN_AWAKE && replica->fate != FATE_STAYS &&
                 capacity->now_ns >= preemption_turn_ends_ns(caller, replica->since_ns, bid))
-                evict(capacity, replica, reason, actions);
+                evict(capacity, replica, reason);
         if (!is_top || caller->assured < before)
-            evict_callers(capacity, caller, is_top, bid, actions);
+            evict_callers(capacity, caller, is_top, bid);
     }
 }
 
 const struct plan_deployment *evict_victims(struct capacity *capacity, const struct bid *bid,
-                                            bool is_early, struct plan_actions *actions)
+                                            bool is_early)
 {
     const struct victim *end = capacity->victims + capacity->victim_count, *slowest = NULL;
     bool are_all_due = true;
 
     for (const struct victim *victim = capacity->victims; victim < end; victim++) {
-        are_all_due &= victim->preemption.kind != PREEMPT_LATER || victim->preemption.why;
-        if (!slowest || victim->preemption.delay_ns > slowest->preemption.delay_ns)
+        are_all_due &= victim->cost.kind != PREEMPT_LATER || victim->cost.why;
+        if (!slowest || victim->cost.delay_ns > slowest->cost.delay_ns)
             slowest = victim;
         victim->replica->deployment->is_next_victim |= is_early;
-        for (uint64_t mask = victim->replica->gpu_mask; mask;) {
-            struct capacity_pool *pool = capacity_next_gpu(capacity, &mask);
-            pool->clear_ns = units_max(pool->clear_ns, victim->preemption.delay_ns);
-        }
+        CAPACITY_EACH_GPU (pool, capacity, victim->replica->gpu_mask)
+            pool->clear_ns = units_max(pool->clear_ns, victim->cost.delay_ns);
         /* Stop parked victims first, since their memory is what lets the others be parked. */
         if (!is_early && victim->replica->state == PLAN_PARKED)
-            drop(capacity, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, bid->deployment},
-                 actions);
+            drop(capacity, victim->replica, (struct plan_reason){WHY_HOST_MEMORY, bid->deployment});
     }
     for (const struct victim *victim = capacity->victims; victim < end; victim++) {
         if (!is_early && plan_is_present(victim->replica))
             evict(capacity, victim->replica,
-                  (struct plan_reason){victim->preemption.why, bid->deployment}, actions);
-        if (are_all_due && victim->preemption.why == WHY_CALLEE_MUST_GO)
-            evict_callers(capacity, victim->replica->deployment, false, bid, actions);
+                  (struct plan_reason){victim->cost.why, bid->deployment});
+        if (are_all_due && victim->cost.why == WHY_CALLEE_MUST_GO)
+            evict_callers(capacity, victim->replica->deployment, false, bid);
     }
     /* Stuck victims may never leave, so no other bid may count on their room. */
     for (size_t i = 0; bid->takes_stuck && i < capacity->victim_count; i++)
@@ -322,8 +308,7 @@ const struct plan_deployment *evict_victims(struct capacity *capacity, const str
 /* ---- Overcommitted memory ---- */
 
 /* Evicts the least recently used replicas from a GPU until the rest fit in its memory. */
-static void relieve_gpu(struct capacity *capacity, const struct capacity_pool *pool,
-                        struct plan_actions *actions)
+static void relieve_gpu(struct capacity *capacity, const struct pool *pool)
 {
     for (bool has_met_protected = false;;) {
         struct plan_replica *chosen = NULL;
@@ -345,15 +330,15 @@ static void relieve_gpu(struct capacity *capacity, const struct capacity_pool *p
          * protected replica it might never get back in. */
         if (free_bytes >= 0 || staying < 2 || !chosen || (has_met_protected && movable < 2))
             return;
-        evict(capacity, chosen, (struct plan_reason){WHY_OVERFLOW}, actions);
+        evict(capacity, chosen, (struct plan_reason){WHY_OVERFLOW});
         has_met_protected |= chosen->state == PLAN_AWAKE;
     }
 }
 
-void evict_excess(struct capacity *capacity, struct plan_actions *actions)
+void evict_excess(struct capacity *capacity)
 {
-    free_host_memory(capacity, 0, INFINITY, actions);
-    while (capacity->plan->overflowed_mask)
-        relieve_gpu(capacity, capacity_next_gpu(capacity, &capacity->plan->overflowed_mask),
-                    actions);
+    free_host_memory(capacity, 0, INFINITY);
+    CAPACITY_EACH_GPU (pool, capacity, capacity->plan->overflowed_mask)
+        relieve_gpu(capacity, pool);
+    capacity->plan->overflowed_mask = 0;
 }

@@ -15,6 +15,8 @@
 /* A stream or a background task may never end, so memory that is held this long counts as kept. */
 #define FOOTPRINT_SCRATCH_MAX_NS SECONDS(60)
 
+#define FOOTPRINT_GROWING_NS SECONDS(1) /* A replica counts as growing this long after a rise. */
+
 struct footprint_reading {
     uint64_t own_bytes, answered, busy_since_ns; /* As in struct footprint. */
 };

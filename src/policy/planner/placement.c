@@ -9,7 +9,7 @@
 
 static const struct placement nowhere = {{PREEMPT_NEVER}};
 
-struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,
+struct amount placement_need(const struct placement *placement, const struct pool *pool,
                              const struct plan_deployment *deployment)
 {
     struct amount need = pool_need(pool, deployment);
@@ -34,8 +34,8 @@ static bool packs(const struct plan_deployment *deployment)
 
 /* Ranks GPUs that cost the same, lowest first. The result is far too small to outweigh a real cost.
  * A caller or callee takes the smallest GPU that fits, since the next may need a larger one. */
-static double tie_break_ns(const struct capacity_pool *pool,
-                           const struct plan_deployment *deployment, bool is_hinted)
+static double tie_break_ns(const struct pool *pool, const struct plan_deployment *deployment,
+                           bool is_hinted)
 {
     bool is_risky =
         !deployment->is_measured && pool->gpu->foreign_bytes > pool->gpu->total_bytes / 8;
@@ -59,7 +59,7 @@ struct search {
  * Their requests wait while it loads or wakes. After that all take turns, unless evicted replicas
  * are stopped instead of parked. */
 static double sharing_ns(const struct search *search, const struct placement *placement,
-                         const struct capacity_pool *pool)
+                         const struct pool *pool)
 {
     const struct plan_deployment *deployment = search->bid->deployment;
     struct traffic own = search->own, others = pool->residents;
@@ -85,48 +85,45 @@ static double sharing_ns(const struct search *search, const struct placement *pl
 static void add_gpu(const struct search *search, struct placement *placement, unsigned index)
 {
     const struct plan_deployment *deployment = search->bid->deployment;
-    const struct capacity_pool *pool = &search->capacity->gpus[index];
+    const struct pool *pool = &search->capacity->gpus[index];
     bool is_starved = search->bid->tier == BID_STARVED;
     /* No optimism on an awaited GPU: once started, the replica counts at its full guessed size,
      * which would delay the bid that waits. */
     struct amount need = pool->is_awaited ? pool_need(pool, deployment)
                                           : placement_need(placement, pool, deployment);
-    struct preemption preemption = {PREEMPT_FREE};
+    struct preemption cost = {PREEMPT_FREE};
 
     search->capacity->effort++;
     if (search->options.avoided_mask >> index & 1)
-        preemption.kind = PREEMPT_NEVER;
+        cost.kind = PREEMPT_NEVER;
     else if (is_starved && deployment->is_measured && placement->occupancy_ns < pool->empty_ns &&
              amount_covers(pool->now, need))
         placement->is_backfill |= !amount_covers(pool->later, need);
     else
-        preemption =
-            capacity_search(search->capacity, pool, search->bid, need, search->options.reach);
-    if (preemption.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
+        cost = capacity_search(search->capacity, pool, search->bid, need, search->options.reach);
+    if (cost.kind == PREEMPT_NEVER && is_starved && pool->booked_ns &&
         amount_covers(pool->unpinned, placement_need(placement, pool, deployment)))
-        preemption = (struct preemption){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
+        cost = (struct preemption){PREEMPT_QUEUED, .delay_ns = pool->booked_ns};
     if (search->is_urgent)
-        preemption.harm_ns = 0;
-    else if (preemption.kind != PREEMPT_NEVER)
+        cost.harm_ns = 0;
+    else if (cost.kind != PREEMPT_NEVER)
         placement->sharing_ns += sharing_ns(search, placement, pool) +
                                  tie_break_ns(pool, deployment, deployment->gpu_hint >> index & 1);
-    placement->preemption = preemption_both(placement->preemption, preemption);
+    placement->seat = preemption_both(placement->seat, cost);
     placement->gpu_mask |= 1ULL << index;
 }
 
-/* Returns a placement's whole cost: the delay until the replica is awake, and all harm to
- * others. */
+/* Returns a placement's whole cost: the delay until it is awake, and all harm to others. */
 static struct preemption total(const struct placement *placement)
 {
-    struct preemption preemption = placement->preemption;
+    struct preemption cost = placement->seat;
 
-    preemption.delay_ns += placement->startup_ns;
-    preemption.harm_ns += placement->sharing_ns;
-    return preemption;
+    cost.delay_ns += placement->startup_ns;
+    cost.harm_ns += placement->sharing_ns;
+    return cost;
 }
 
-/* Places `parked`, or else a new replica, on the cheapest of the `allowed` GPUs. Its victims stay
- * on the stack. */
+/* Places `parked`, or a new replica, on the cheapest `allowed` GPUs, and pushes the victims. */
 static struct placement place(const struct search *search, struct plan_replica *parked,
                               uint64_t allowed)
 {
@@ -138,7 +135,7 @@ static struct placement place(const struct search *search, struct plan_replica *
     placement.occupancy_ns =
         placement.startup_ns + cost_turn_ns(deployment) + cost_leave_ns(deployment);
     if (parked && parked->state == PLAN_PARKING)
-        placement.preemption = (struct preemption){
+        placement.seat = (struct preemption){
             PREEMPT_IDLE, .delay_ns = cost_remaining_ns(parked, capacity->now_ns)};
 
     for (uint32_t left = deployment->resources.gpus; left; left--) {
@@ -166,19 +163,19 @@ static void consider(const struct search *search, struct plan_replica *parked, u
 {
     size_t before = search->capacity->victim_count;
     struct placement placement = place(search, parked, allowed);
-    struct preemption preemption = total(&placement);
+    struct preemption cost = total(&placement);
 
     capacity_retract(search->capacity, before);
     if (!parked && best->parked && plan_kept(search->bid->deployment) == 1)
-        preemption.harm_ns *= PLACEMENT_CAUTION;
-    if (preemption_cost_ns(preemption, search->bid) < preemption_cost_ns(total(best), search->bid))
+        cost.harm_ns *= PLACEMENT_CAUTION;
+    if (preemption_cost_ns(cost, search->bid) < preemption_cost_ns(total(best), search->bid))
         *best = placement;
 }
 
 /* Returns whether any GPU has room without an eviction. On a crowded machine most bids end here. */
 static bool has_free_room(const struct capacity *capacity, const struct plan_deployment *deployment)
 {
-    for (const struct capacity_pool *pool = capacity->gpus;
+    for (const struct pool *pool = capacity->gpus;
          pool < capacity->gpus + capacity->plan->gpu_count; pool++)
         if (pool->later.share >= deployment->resources.share &&
             (plan_is_guess(deployment) || amount_covers(pool->later, pool_need(pool, deployment))))
@@ -188,7 +185,7 @@ static bool has_free_room(const struct capacity *capacity, const struct plan_dep
 
 /* Returns the cheapest option. It first tries room that is free or about to be, which serves most
  * bids without evaluating every replica as a victim. */
-static struct placement choose(struct search *search, enum capacity_reach reach)
+static struct placement choose(struct search *search, enum reach reach)
 {
     const struct plan_deployment *deployment = search->bid->deployment;
     uint64_t all = plan_mask_of_all(search->capacity->plan->gpu_count);
@@ -207,14 +204,13 @@ static struct placement choose(struct search *search, enum capacity_reach reach)
                 consider(search, replica, replica->gpu_mask, &best);
             tried |= is_parked ? replica->gpu_mask : 0;
         }
-        search->is_urgent = best.parked && best.preemption.kind <= PREEMPT_BUSY &&
-                            best.preemption.delay_ns > cost_start_ns(deployment) &&
+        search->is_urgent = best.parked && best.seat.kind <= PREEMPT_BUSY &&
+                            best.seat.delay_ns > cost_start_ns(deployment) &&
                             bid_is_overdue(search->bid, search->capacity->now_ns);
         if (search->options.may_start)
             consider(search, NULL, all, &best);
         bool could_wake = !best.parked && plan_kept(deployment) > plan_present(deployment);
-        bool is_prompt =
-            best.preemption.kind <= PREEMPT_IDLE && best.preemption.delay_ns <= best.startup_ns;
+        bool is_prompt = best.seat.kind <= PREEMPT_IDLE && best.seat.delay_ns <= best.startup_ns;
         if (search->options.reach == reach || (is_prompt && !could_wake))
             return best;
     }
@@ -237,13 +233,12 @@ struct placement placement_choose(struct capacity *capacity, const struct bid *b
 
     /* Do not evict a busy replica, or wait, for a size that is only a guess. Try the memory that is
      * left, and make room only if the replica runs out. */
-    if (is_guess && !options.is_optimistic && best.preemption.kind > PREEMPT_IDLE) {
+    if (is_guess && !options.is_optimistic && best.seat.kind > PREEMPT_IDLE) {
         struct search optimistic = search;
         optimistic.options.is_optimistic = true;
         struct placement second = choose(&optimistic, options.reach);
-        if (second.preemption.kind < best.preemption.kind)
+        if (second.seat.kind < best.seat.kind)
             return place(&optimistic, second.parked, second.gpu_mask);
     }
-    return best.preemption.kind == PREEMPT_NEVER ? best
-                                                 : place(&search, best.parked, best.gpu_mask);
+    return best.seat.kind == PREEMPT_NEVER ? best : place(&search, best.parked, best.gpu_mask);
 }

@@ -14,7 +14,7 @@
 #define PLACEMENT_CAUTION 3
 
 struct placement {
-    struct preemption preemption; /* Over all of its GPUs. PREEMPT_NEVER if nothing fits. */
+    struct preemption seat; /* What its GPUs take to get. PREEMPT_NEVER if nothing fits. */
     uint64_t gpu_mask;
     struct plan_replica *parked; /* The replica to wake, which may still be parking; or NULL. */
     uint64_t startup_ns;         /* The time to wake or start. */
@@ -27,7 +27,7 @@ struct placement {
 struct placement_options {
     bool may_start;     /* A new process is an option. */
     bool is_optimistic; /* If its size is unknown, reserve little, since other bookings follow. */
-    enum capacity_reach reach;
+    enum reach reach;
     uint64_t avoided_mask; /* GPUs that it may not use. */
 };
 
@@ -35,5 +35,5 @@ struct placement_options {
 struct placement placement_choose(struct capacity *capacity, const struct bid *bid,
                                   struct placement_options options);
 
-struct amount placement_need(const struct placement *placement, const struct capacity_pool *pool,
+struct amount placement_need(const struct placement *placement, const struct pool *pool,
                              const struct plan_deployment *deployment);

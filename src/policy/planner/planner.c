@@ -21,12 +21,11 @@ enum { TICKS_PER_SWAP = 16 };
 
 /* ---- Before the bids ---- */
 
-static void prepare(struct plan_deployment *deployment, uint64_t now_ns,
-                    struct plan_actions *actions)
+static void prepare(struct plan_deployment *deployment, uint64_t now_ns)
 {
     plan_on_demand(deployment, deployment->demand.waiting, deployment->demand.running, now_ns);
     deployment->has_launched |= deployment->counts[PLAN_AWAKE] >= plan_minimum(deployment);
-    evict_unneeded(deployment, now_ns, actions);
+    evict_unneeded(deployment);
 
     /* A constructor that ran out of GPU memory gets another try, with room made for it. */
     bool is_needed = deployment->demand.waiting || plan_busy_caller(deployment, BUSY_AT_ALL) ||
@@ -56,8 +55,7 @@ static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t pos
     case BID_STARVED:
         bidder.rank = deployment->starved_since_ns;
         break;
-    /* Pinned first, then those with requests, the fewest replicas, the largest. */
-    case BID_MINIMUM:
+    case BID_MINIMUM: /* Pinned first, then with requests, fewest replicas, largest. */
         bidder.rank = (uint64_t)!plan_is_pinned(deployment) << 63 |
                       (uint64_t)!deployment->demand.waiting << 62 |
                       (uint64_t)deployment->assured << 32 |
@@ -153,8 +151,7 @@ static void limit_deadlock_refusals(struct plan *plan)
     }
 }
 
-static void report_wait(struct plan_deployment *deployment, uint64_t now_ns,
-                        struct plan_actions *actions)
+static void report_wait(struct plan_deployment *deployment, uint64_t now_ns)
 {
     enum plan_why why = deployment->wait.why;
     /* A wait is reported again once a protected replica turns out to be its cause. */
@@ -165,14 +162,12 @@ static void report_wait(struct plan_deployment *deployment, uint64_t now_ns,
         deployment->logged_since_ns = now_ns;
     }
     if (why >= WHY_NEVER_FITS && deployment->demand.waiting)
-        plan_actions_add(actions,
-                         (struct plan_action){PLAN_REFUSE, deployment, NULL, deployment->wait});
+        plan_act(PLAN_REFUSE, deployment, NULL, deployment->wait);
     /* A wait with no request behind it can last for days, so it is reported only once. */
     if (!plan_has_requests(deployment) && deployment->logged_waits >> kind & 1)
         deployment->logged_since_ns = now_ns;
     if (!(deployment->logged_waits >> kind & 1) && why != WHY_LOADING)
-        plan_actions_add(actions,
-                         (struct plan_action){PLAN_WAIT, deployment, NULL, deployment->wait});
+        plan_act(PLAN_WAIT, deployment, NULL, deployment->wait);
     deployment->logged_waits |= 1ULL << kind;
 }
 
@@ -185,8 +180,7 @@ static uint64_t tick_ns(const struct plan_deployment *deployment)
 }
 
 /* Records and reports why the deployment still waits, and says when to plan for it again. */
-static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns,
-                     struct plan_actions *actions)
+static void conclude(struct plan_deployment *deployment, bool is_room_final, uint64_t now_ns)
 {
     bool is_needed = plan_has_requests(deployment) || deployment->is_canary ||
                      plan_busy_caller(deployment, BUSY_AT_ALL);
@@ -203,33 +197,32 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
     deployment->has_launched |= plan_lacks_room(deployment) && is_room_final;
     deployment->is_polled = is_needed && (why || plan_wants_more(deployment));
     if (why)
-        report_wait(deployment, now_ns, actions);
+        report_wait(deployment, now_ns);
     if (why == WHY_BACKING_OFF)
-        plan_actions_again(actions, deployment->backoff.not_before_ns);
+        plan_run_again(deployment->plan, deployment->backoff.not_before_ns);
     if (why || deployment->is_polled || plan_present(deployment) < plan_minimum(deployment))
-        plan_actions_again(actions, now_ns + tick_ns(deployment));
+        plan_run_again(deployment->plan, now_ns + tick_ns(deployment));
 }
 
 void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
 {
     struct bids bids;
 
-    actions->count = 0;
-    actions->again_ns = NEVER;
+    plan_begin_run(plan, now_ns, actions);
     protection_prepare(plan, now_ns);
-    evict_unloading(plan, now_ns, actions);
+    evict_unloading(plan);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        prepare(deployment, now_ns, actions);
+        prepare(deployment, now_ns);
 
-    bids_init(&bids, plan, now_ns, actions);
-    evict_excess(&bids.capacity, actions);
+    bids_init(&bids, plan);
+    evict_excess(&bids.capacity);
     take_bids(&bids);
     bids_fini(&bids);
 
     limit_deadlock_refusals(plan);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        protection_review_drains(deployment, now_ns, actions);
+        protection_review_drains(deployment);
     bool is_room_final = !plan_is_anyone_starting(plan); /* No size is still to be measured. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        conclude(deployment, is_room_final, now_ns, actions);
+        conclude(deployment, is_room_final, now_ns);
 }

@@ -26,18 +26,16 @@ uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_ho
     return units_max(deployment->resources.share, by_bytes) * deployment->resources.gpus;
 }
 
-double preemption_cost_ns(struct preemption preemption, const struct bid *bid)
+double preemption_cost_ns(struct preemption cost, const struct bid *bid)
 {
-    double own_ns = cost_absence_ns(bid->deployment, preemption.delay_ns);
-    return preemption.kind == PREEMPT_NEVER
-               ? INFINITY
-               : own_ns / (bid->deployment->assured + 1) + preemption.harm_ns;
+    double own_ns = cost_absence_ns(bid->deployment, cost.delay_ns);
+    return cost.kind == PREEMPT_NEVER ? INFINITY
+                                      : own_ns / (bid->deployment->assured + 1) + cost.harm_ns;
 }
 
-double preemption_rank(struct preemption preemption, const struct bid *bid)
+double preemption_rank(struct preemption cost, const struct bid *bid)
 {
-    return preemption_cost_ns(preemption, bid) +
-           (preemption.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
+    return preemption_cost_ns(cost, bid) + (cost.kind > PREEMPT_IDLE) * 100 * LAST_RESORT_NS;
 }
 
 /* Returns the waiting caused by having no replica for `span_ns`, if clients are still active. */
@@ -46,8 +44,7 @@ static double missed_ns(const struct plan_deployment *deployment, uint64_t span_
     return cost_absence_ns(deployment, span_ns) * demand_activity(&deployment->demand, now_ns);
 }
 
-/* The worth falls steeply with each copy: a first parked replica saves a load, a ninth hardly
- * does. */
+/* A first parked replica saves a load, but a ninth hardly does, so the worth falls steeply. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = replica->deployment;
@@ -208,14 +205,12 @@ static struct preemption evaluate_awake(const struct plan_replica *replica, cons
     return why ? leaves_now(replica, why, now_ns) : never;
 }
 
-/* Evaluates a replica that is starting or waking. Stopping a load wastes it, but spares replicas
- * that are serving. For a bidder that has a replica, that pays only in the first half of the
- * load. */
+/* Evaluates a starting or waking replica. Stopping a load wastes it, but spares replicas that are
+ * serving. For a bidder that has a replica, that pays only in the first half of the load. */
 static struct preemption evaluate_starting(const struct plan_replica *replica,
                                            const struct bid *bid, bool for_host, uint64_t now_ns)
 {
     const struct plan_deployment *holder = replica->deployment;
-
     bool is_starved = bid->tier == BID_STARVED;
     bool is_young = now_ns - replica->since_ns < holder->start_ns / 2;
 
@@ -236,19 +231,16 @@ bool preemption_is_needed_by(const struct plan_replica *replica, const struct bi
            (holder->mark == bid->call_group && count_alike(replica) <= 1);
 }
 
-/* Returns whether the bidder depends on the replica, or may not borrow from its holder's minimum.
- */
+/* Returns whether the bidder needs the replica, or may not borrow from its holder's minimum. */
 static bool is_off_limits(const struct plan_replica *replica, const struct bid *bid)
 {
     const struct plan_deployment *holder = replica->deployment;
 
     if (preemption_is_needed_by(replica, bid))
         return true;
-    const struct plan_resources *resources = &bid->deployment->resources;
     bool may_borrow = bid->tier == BID_STARVED ||
                       (bid->tier == BID_MINIMUM && bid->deployment->has_paused_work) ||
-                      (plan_is_pinned(bid->deployment) &&
-                       bid->deployment->assured < resources->scaling.min_replicas);
+                      bid->deployment->assured < plan_pinned_count(bid->deployment);
     return holder->staying <= plan_minimum(holder) && !may_borrow;
 }
 
@@ -258,8 +250,7 @@ bool preemption_is_stuck(const struct plan_replica *replica)
 
     if (holder->is_stuck && replica->running)
         return true;
-    /* The last replica of a stuck caller's callee is stuck too, since it stays while that caller
-     * runs. */
+    /* A stuck caller's callee keeps its last replica for as long as that caller runs. */
     LIST_EACH (call, &holder->callers, struct plan_call, of_callee)
         if (call->is_declared && call->caller->is_stuck &&
             plan_is_busy(call->caller, BUSY_ON_A_SEAT))
@@ -290,14 +281,14 @@ struct preemption preemption_evaluate(const struct plan_replica *replica, const 
     bool is_starting =
         replica->state != PLAN_AWAKE || (!for_host && !replica->deployment->is_measured &&
                                          now_ns < replica->since_ns + MEASURING_MAX_NS);
-    struct preemption preemption = is_starting ? evaluate_starting(replica, bid, for_host, now_ns)
-                                               : evaluate_awake(replica, bid, for_host, now_ns);
+    struct preemption cost = is_starting ? evaluate_starting(replica, bid, for_host, now_ns)
+                                         : evaluate_awake(replica, bid, for_host, now_ns);
     /* Bias the order of victims. Host memory comes from parked replicas first. No request waits for
      * a canary, so it takes free room first, then the old version's, and last a neighbour's. */
     if (for_host || is_update)
-        preemption.harm_ns = fmin(preemption.harm_ns, LAST_RESORT_NS / 2) +
-                             LAST_RESORT_NS * (for_host + 2 * is_update - is_replaced);
-    if (is_replaced && preemption.kind == PREEMPT_BUSY)
-        preemption.kind = PREEMPT_IDLE;
-    return preemption;
+        cost.harm_ns = fmin(cost.harm_ns, LAST_RESORT_NS / 2) +
+                       LAST_RESORT_NS * (for_host + 2 * is_update - is_replaced);
+    if (is_replaced && cost.kind == PREEMPT_BUSY)
+        cost.kind = PREEMPT_IDLE;
+    return cost;
 }

@@ -37,8 +37,7 @@ static inline bool bid_is_overdue(const struct bid *bid, uint64_t now_ns)
     return now_ns >= units_after(bid->since_ns, bid->deployment->plan->max_wait_ns);
 }
 
-/* Returns whether the bidder is a canary, and the replica is of a version that the update
- * replaces. */
+/* Returns whether the bidder is a canary, and the replica is of an outgoing version. */
 static inline bool bid_replaces(const struct bid *bid, const struct plan_replica *replica)
 {
     return bid->deployment->is_canary && replica->deployment->is_outgoing;
@@ -67,10 +66,10 @@ struct preemption preemption_evaluate(const struct plan_replica *replica, const 
                                       bool for_host, uint64_t now_ns);
 
 /* Returns the total waiting that a preemption causes, for the bidder's requests and for others'. */
-double preemption_cost_ns(struct preemption preemption, const struct bid *bid);
+double preemption_cost_ns(struct preemption cost, const struct bid *bid);
 
 /* Ranks victims, lowest first: by cost, except that any idle replica comes before any busy one. */
-double preemption_rank(struct preemption preemption, const struct bid *bid);
+double preemption_rank(struct preemption cost, const struct bid *bid);
 
 /* Returns the waiting that is saved by having the replica parked instead of stopped. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns);
@@ -79,8 +78,7 @@ double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t n
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                                  const struct bid *bid);
 
-/* Returns whether the replica is the bidder's own, or the last of a deployment that it depends
- * on. */
+/* Returns whether the replica is the bidder's own, or the last of a deployment that it needs. */
 bool preemption_is_needed_by(const struct plan_replica *replica, const struct bid *bid);
 
 /* Returns whether the replica cannot drain until some callee that has no replica gets one. */

@@ -146,13 +146,14 @@ static enum plan_why reason_to_reopen(const struct plan_replica *replica, uint64
     return protection_has_long_stream(replica, now_ns) ? WHY_STREAMING : WHY_NOTHING;
 }
 
-void protection_review_drains(struct plan_deployment *deployment, uint64_t now_ns,
-                              struct plan_actions *actions)
+void protection_review_drains(struct plan_deployment *deployment)
 {
+    uint64_t now_ns = deployment->plan->now_ns;
+
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         /* Poll, since no event reports that a stream has become long or has ended. */
         if ((replica->is_recycling && replica->state == PLAN_AWAKE) || deployment->is_unloading)
-            plan_actions_again(actions, now_ns + RECHECK_NS);
+            plan_run_again(deployment->plan, now_ns + RECHECK_NS);
         if (!replica->may_reopen || replica->since_ns == now_ns)
             continue;
         enum plan_why why = reason_to_reopen(replica, now_ns);
@@ -162,13 +163,10 @@ void protection_review_drains(struct plan_deployment *deployment, uint64_t now_n
 
         if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_suspended) {
             plan_on_stopping(replica, now_ns); /* Its work may end only when it is told to stop. */
-            plan_actions_add(
-                actions,
-                (struct plan_action){PLAN_STOP, deployment, replica, {WHY_UPDATED, deployment}});
+            plan_act(PLAN_STOP, deployment, replica, (struct plan_reason){WHY_UPDATED, deployment});
         } else if (why && !is_replaced) {
             plan_on_reopened(replica, now_ns);
-            plan_actions_add(actions,
-                             (struct plan_action){PLAN_REOPEN, deployment, replica, {why}});
+            plan_act(PLAN_REOPEN, deployment, replica, (struct plan_reason){why});
         } else if (why == WHY_AT_WORK) {
             replica->ignores_background_work = true;
         }

@@ -45,5 +45,4 @@ bool protection_forbids_start(const struct bid *bid);
 void protection_prepare(struct plan *plan, uint64_t now_ns);
 
 /* Cancels drains that have met a long stream or background work. Call it after the bids. */
-void protection_review_drains(struct plan_deployment *deployment, uint64_t now_ns,
-                              struct plan_actions *actions);
+void protection_review_drains(struct plan_deployment *deployment);

@@ -11,18 +11,19 @@ static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_ABOVE_SHARE] = {"it holds more than its fair share, and ", " needs the room"},
     [WHY_LENT] = {"it lends the room to ", ", which has none"},
     [WHY_TURN_OVER] = {"its turn is over, and ", " is waiting"},
-    [WHY_CALLEE_MUST_GO] = {"", " has waited too long for the room of one that it calls"},
+    [WHY_CALLEE_MUST_GO] = {"",
+                            " has waited too long for the room that a callee of this one holds"},
     [WHY_UPDATED] = {"there is no room for the new version of ", " beside it"},
-    [WHY_UNNEEDED] = {"it has not needed so many for its whole downscale delay"},
+    [WHY_UNNEEDED] = {"it has needed fewer replicas for its whole downscale delay"},
     [WHY_HOST_MEMORY] = {"it is parked, and its host memory is needed"},
     [WHY_OVERFLOW] = {"a replica there ran out of GPU memory"},
-    [WHY_REPLACED] = {"one is starting where there is room, in place of this one"},
+    [WHY_REPLACED] = {"a new replica is starting in its place, where there is room"},
     [WHY_CLOSED] = {"it will have no more requests"},
     [WHY_STREAMING] = {"a stream or WebSocket is still open, and is not cut"},
     [WHY_AT_WORK] = {"it is still at work, although it has no request"},
     [WHY_BACKING_OFF] = {"waits a moment before it starts a replica, since the last failed"},
     [WHY_MAKING_WAY] = {"waits for ", " to make way"},
-    [WHY_AWAITING_TURN] = {"waits for its turn: ", " is having its own"},
+    [WHY_AWAITING_TURN] = {"waits for its turn: ", " has the room now"},
     [WHY_AWAITING_CALLEE] = {"waits until ", ", which it calls, has room"},
     [WHY_AWAITING_UPDATE] = {"holds its requests for its new version, which has its room"},
 };
@@ -279,7 +280,7 @@ static void add_cause(struct buffer *text, const struct plan_action *action, uin
             buffer_add_format(text, "it has yet to show that it can start");
         break;
     case WHY_BACKLOG:
-        buffer_add_format(text, "its %u waiting request%s would save more time than that takes",
+        buffer_add_format(text, "that saves its %u waiting request%s more time than it takes",
                           demand->waiting, units_plural(demand->waiting));
         break;
     case WHY_SUSTAINED:

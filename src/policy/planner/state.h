@@ -260,6 +260,10 @@ struct plan {
     uint64_t marks;        /* Numbers the walks of the call graph. */
     int64_t parking_bytes; /* Free host memory, once the parks and wakes under way have ended. */
     double startup_ns;     /* The moving mean of all start and wake times. */
+
+    /* The time of the current planner run, and where its actions go. */
+    uint64_t now_ns;
+    struct plan_actions *actions;
 };
 
 /* ---- The machine ---- */

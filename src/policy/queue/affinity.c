@@ -2,25 +2,25 @@
 
 #include <string.h>
 
-/* Returns `held->count` if it is not there. */
-static uint32_t find(const struct affinity_cache *held, uint64_t key)
+/* Returns the key's index, or `cache->count` if it is not there. */
+static uint32_t find(const struct affinity_cache *cache, uint64_t key)
 {
     uint32_t index = 0;
 
-    while (index < held->count && held->keys[index] != key)
+    while (index < cache->count && cache->keys[index] != key)
         index++;
     return index;
 }
 
-void affinity_record(struct affinity_cache *held, uint64_t key, uint32_t keys_max, uint64_t now_ns)
+void affinity_record(struct affinity_cache *cache, uint64_t key, uint32_t keys_max, uint64_t now_ns)
 {
-    uint32_t index = find(held, key);
+    uint32_t index = find(cache, key);
 
-    if (index == held->count && held->count < keys_max)
-        held->count++;
-    memmove(held->keys + 1, held->keys, units_min(index, held->count - 1) * sizeof key);
-    held->keys[0] = key;
-    held->used_ns = now_ns;
+    if (index == cache->count && cache->count < keys_max)
+        cache->count++;
+    memmove(cache->keys + 1, cache->keys, units_min(index, cache->count - 1) * sizeof key);
+    cache->keys[0] = key;
+    cache->used_ns = now_ns;
 }
 
 static bool has_less_to_lose(const struct affinity_cache *this, const struct affinity_cache *that)
@@ -28,27 +28,27 @@ static bool has_less_to_lose(const struct affinity_cache *this, const struct aff
     return this->count != that->count ? this->count < that->count : this->used_ns < that->used_ns;
 }
 
-/* The replicas that a key's requests are kept for, or 0 for any. */
-static uint64_t favour(uint64_t key, uint64_t waited_ns, struct affinity_consumers replicas,
-                       uint64_t now_ns)
+/* Returns the consumers for which a key's requests are reserved, or 0 for all. */
+static uint64_t reserve(uint64_t key, uint64_t waited_ns, struct affinity_consumers consumers,
+                        uint64_t now_ns)
 {
-    const struct affinity_consumer *newcomer = NULL;
+    const struct affinity_consumer *emptiest = NULL;
     uint64_t holders = 0, idle = 0;
 
-    for (size_t i = 0; i < replicas.count; i++) {
-        const struct affinity_consumer *each = &replicas.items[i];
-        if (find(each->held, key) < each->held->count)
+    for (size_t i = 0; i < consumers.count; i++) {
+        const struct affinity_consumer *each = &consumers.items[i];
+        if (find(each->cache, key) < each->cache->count)
             holders |= each->bit;
         if (each->is_idle)
             idle |= each->bit;
-        if (each->is_idle && (!newcomer || has_less_to_lose(each->held, newcomer->held)))
-            newcomer = each;
+        if (each->is_idle && (!emptiest || has_less_to_lose(each->cache, emptiest->cache)))
+            emptiest = each;
     }
-    if (!holders && newcomer) {
-        affinity_record(newcomer->held, key, replicas.keys_max, now_ns);
-        holders = newcomer->bit;
+    if (!holders && emptiest) {
+        affinity_record(emptiest->cache, key, consumers.keys_max, now_ns);
+        holders = emptiest->bit;
     }
-    return waited_ns < AFFINITY_PATIENCE_NS ? holders : holders | idle;
+    return waited_ns < AFFINITY_WAIT_IDLE_NS ? holders : holders | idle;
 }
 
 static bool is_first_of_its_key(const struct affinity_waiter *waiters, size_t index)
@@ -60,7 +60,7 @@ static bool is_first_of_its_key(const struct affinity_waiter *waiters, size_t in
 }
 
 void affinity_assign(struct affinity_waiter *waiters, size_t count,
-                     struct affinity_consumers replicas, uint64_t now_ns)
+                     struct affinity_consumers consumers, uint64_t now_ns)
 {
     for (size_t first = 0; first < count; first++) {
         if (!is_first_of_its_key(waiters, first))
@@ -70,10 +70,10 @@ void affinity_assign(struct affinity_waiter *waiters, size_t count,
             if (waiters[i].key == key)
                 waited_ns += waiters[i].waited_ns;
 
-        uint64_t favoured = replicas.count > 1 ? favour(key, waited_ns, replicas, now_ns) : 0;
+        uint64_t reserved = consumers.count > 1 ? reserve(key, waited_ns, consumers, now_ns) : 0;
         for (size_t i = first; i < count; i++)
             if (waiters[i].key == key)
                 waiters[i].excluded =
-                    favoured && waiters[i].waited_ns < AFFINITY_WAIT_MAX_NS ? ~favoured : 0;
+                    reserved && waiters[i].waited_ns < AFFINITY_WAIT_MAX_NS ? ~reserved : 0;
     }
 }

@@ -1,11 +1,11 @@
-/* Which replicas may take a request that has a key, such as the name of a model to load. Pure.
+/* Which consumers may claim a request that has an affinity key, such as a model's name. Pure.
  *
- * A replica holds the last few keys that it has served. A request is kept for the replicas that
- * hold its key. A key that none holds goes to the idle replica that has least to lose. Affinity
- * gives way in two steps: to idle replicas, once a key's requests have together waited
- * AFFINITY_PATIENCE_NS, which a hot key's do at once; and to any, once one has waited
- * AFFINITY_WAIT_MAX_NS. Busy replicas come late because, on a full machine, a load would only slow
- * everyone further. */
+ * Each consumer is assumed to cache the last few keys that it has served, and a request is reserved
+ * for those that cache its key. A new key goes to the idle consumer with the least to lose. The
+ * reservation widens in two steps: to idle consumers, once a key's requests have waited
+ * AFFINITY_WAIT_IDLE_NS in sum, which a hot key's soon do; and to all, once one request has waited
+ * AFFINITY_WAIT_MAX_NS. Busy consumers come last, since a load would slow a full machine
+ * further. */
 #pragma once
 
 #include "base/units.h"
@@ -15,10 +15,10 @@
 
 enum { AFFINITY_KEYS_MAX = 256 };
 
-#define AFFINITY_PATIENCE_NS MS(200)
+#define AFFINITY_WAIT_IDLE_NS MS(200)
 #define AFFINITY_WAIT_MAX_NS SECONDS(2)
 
-/* Zeroed, it holds none. */
+/* The keys that one consumer has served. Zeroed means none. */
 struct affinity_cache {
     uint32_t count;
     uint64_t keys[AFFINITY_KEYS_MAX]; /* The most recent is first. */
@@ -26,25 +26,26 @@ struct affinity_cache {
 };
 
 struct affinity_consumer {
-    struct affinity_cache *held;
-    uint64_t bit; /* Stands for it in `excluded`. Replicas that share one share their requests. */
+    struct affinity_cache *cache;
+    uint64_t bit; /* Its bit in `excluded`. Consumers that share a bit share their requests. */
     bool is_idle;
 };
 
 struct affinity_consumers {
     const struct affinity_consumer *items;
     size_t count;
-    uint32_t keys_max; /* For each; from 1 to AFFINITY_KEYS_MAX. */
+    uint32_t keys_max; /* The size of each cache, from 1 to AFFINITY_KEYS_MAX. */
 };
 
 struct affinity_waiter {
     uint64_t key, waited_ns;
-    uint64_t excluded; /* The answer: the replicas that may not take it now, or 0. */
+    uint64_t excluded; /* The result: the consumers that may not claim it now, or 0. */
 };
 
-/* A replica has taken a request with this key. */
-void affinity_record(struct affinity_cache *held, uint64_t key, uint32_t keys_max, uint64_t now_ns);
+/* Records that a consumer has claimed a request with this key. */
+void affinity_record(struct affinity_cache *cache, uint64_t key, uint32_t keys_max,
+                     uint64_t now_ns);
 
-/* A new key is noted at the replica that is chosen for it. Quadratic in the number of keys. */
+/* Sets each `excluded`, and records a new key at its consumer. Quadratic in the number of keys. */
 void affinity_assign(struct affinity_waiter *waiters, size_t count,
-                     struct affinity_consumers replicas, uint64_t now_ns);
+                     struct affinity_consumers consumers, uint64_t now_ns);

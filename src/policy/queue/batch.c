@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define COST_MEMORY 0.95 /* What a sample still weighs after one more batch. */
-#define SPREAD_MIN 0.2   /* Of the mean work. Batches more alike than this give no slope. */
+#define COST_DECAY 0.95 /* Each new batch multiplies the weight of older ones by this. */
+#define SPREAD_MIN 0.2  /* A slope is fitted only if work varies by this part of its mean. */
 
-/* Waiting for the crowd ends after a pause in arrivals, or else in all, of the fixed cost over: */
+/* Lingering ends after 1/8 of the fixed cost with no arrival, or after 1/2 of it in all. */
 enum { PAUSE_DIVISOR = 8, LINGER_DIVISOR = 2 };
 #define LINGER_MAX_NS MS(250)
 enum { BACKOFF_MAX = 32 };
@@ -19,7 +19,7 @@ enum { BACKOFF_MAX = 32 };
 enum { SUCCESSES_TO_GROW = 32 };
 #define SHORTAGE_NS SECONDS(30)
 
-enum { TRIAL_BATCHES = 3, TRIAL_PERIOD_MIN = 8, TRIAL_PERIOD_MAX = 256 };
+enum { PROBE_BATCHES = 3, PROBE_PERIOD_MIN = 8, PROBE_PERIOD_MAX = 256 };
 
 void batch_fini(struct batcher *batcher)
 {
@@ -38,7 +38,7 @@ void batch_add(struct batcher *batcher, struct batch_call call)
     batcher->waiting_rows += call.rows;
 }
 
-/* `ids` ascend. */
+/* Removes the calls in `ids`, which ascend, from those that wait. Returns their size. */
 static struct batch_size take(struct batcher *batcher, const uint64_t *ids, size_t count)
 {
     uint64_t rows = 0, longest = 1;
@@ -67,17 +67,17 @@ void batch_cancel(struct batcher *batcher, uint64_t id)
         batcher->lingering_ns = 0;
 }
 
-/* ---- When ---- */
+/* ---- When a batch starts ---- */
 
 static uint64_t linger_until_ns(const struct batcher *batcher)
 {
-    if (batcher->waiting_count >= batcher->crowd || batcher->rests)
+    if (batcher->waiting_count >= batcher->callers || batcher->skips)
         return 0;
 
     uint64_t fixed_ns = (uint64_t)batcher->cost.fixed_ns;
     uint64_t newest_ns = batcher->waiting[batcher->waiting_count - 1].arrived_ns;
-    return units_min(units_max(newest_ns, batcher->freed_ns) + fixed_ns / PAUSE_DIVISOR,
-                     batcher->freed_ns + units_min(fixed_ns / LINGER_DIVISOR, LINGER_MAX_NS));
+    return units_min(units_max(newest_ns, batcher->ended_ns) + fixed_ns / PAUSE_DIVISOR,
+                     batcher->ended_ns + units_min(fixed_ns / LINGER_DIVISOR, LINGER_MAX_NS));
 }
 
 uint64_t batch_due_ns(struct batcher *batcher, uint64_t now_ns)
@@ -97,11 +97,12 @@ uint64_t batch_due_ns(struct batcher *batcher, uint64_t now_ns)
     return due_ns;
 }
 
-/* Each who came in time was spared a batch's fixed cost, and each who was there lost the wait. */
-static void judge_lingering(struct batcher *batcher, uint64_t now_ns)
+/* Backs off if lingering did not pay. Each call that arrived meanwhile saved a batch's fixed cost,
+ * and each that was already waiting lost the time. */
+static void review_lingering(struct batcher *batcher, uint64_t now_ns)
 {
     if (!batcher->lingering_ns) {
-        batcher->rests -= batcher->rests > 0;
+        batcher->skips -= batcher->skips > 0;
         return;
     }
     double present = (double)batcher->lingering_count;
@@ -109,17 +110,17 @@ static void judge_lingering(struct batcher *batcher, uint64_t now_ns)
     if (saved_ns > present * (double)(now_ns - batcher->lingering_ns)) {
         batcher->backoff /= 2;
     } else {
-        batcher->rests = batcher->backoff;
+        batcher->skips = batcher->backoff;
         batcher->backoff = (unsigned)units_min(2 * batcher->backoff + 1, BACKOFF_MAX);
     }
     batcher->lingering_ns = 0;
 }
 
-/* ---- Who ---- */
+/* ---- Which calls are in it ---- */
 
 struct candidate {
     const struct batch_call *call;
-    uint32_t distance; /* From the length of the oldest. */
+    uint32_t distance; /* How far its length is from that of the oldest call. */
 };
 
 static int compare_candidates(const void *left, const void *right)
@@ -131,24 +132,25 @@ static int compare_candidates(const void *left, const void *right)
     return (this->call > that->call) - (this->call < that->call);
 }
 
-/* A steady crowd makes batches that are all alike, and so can never correct a wrong line. A few are
- * therefore kept tight: after the 8th, the 16th, the 32nd and so on. */
-static bool is_trial(const struct batch_cost *cost)
+/* Returns whether to allow almost no padding, in order to measure another size. Steady traffic
+ * makes equal batches, which can never correct a wrong fit. Probes follow batch 8, 16, 32 and so
+ * on. */
+static bool is_probe(const struct batch_cost *cost)
 {
-    uint64_t period = TRIAL_PERIOD_MIN;
+    uint64_t period = PROBE_PERIOD_MIN;
 
-    while (period < TRIAL_PERIOD_MAX && 2 * period <= cost->samples)
+    while (period < PROBE_PERIOD_MAX && 2 * period <= cost->batches)
         period *= 2;
-    return cost->samples >= period && cost->samples % period < TRIAL_BATCHES;
+    return cost->batches >= period && cost->batches % period < PROBE_BATCHES;
 }
 
-/* A row's part of the fixed cost falls as the batch grows, and its part of the padding rises. Their
- * sum is least where the two are equal. */
+/* Returns whether the padding is worth it. As a batch grows, each row's part of the fixed cost
+ * falls and its part of the padding rises. The sum is least where the two are equal. */
 static bool padding_pays(const struct batch_cost *cost, uint64_t padding, uint64_t useful)
 {
     if (padding <= useful / 8)
         return true;
-    if (is_trial(cost))
+    if (is_probe(cost))
         return false;
     if (!cost->is_known)
         return padding <= useful;
@@ -190,32 +192,32 @@ size_t batch_choose(const struct batcher *batcher, uint64_t *ids)
 struct batch_size batch_start(struct batcher *batcher, const uint64_t *ids, size_t count,
                               uint64_t now_ns)
 {
-    judge_lingering(batcher, now_ns);
+    review_lingering(batcher, now_ns);
     batcher->running++;
     return take(batcher, ids, count);
 }
 
-/* ---- Learning ---- */
+/* ---- Measuring batches ---- */
 
-/* Least squares, in which old samples fade. */
+/* Refits the cost by least squares, in which older batches weigh less. */
 static void measure(struct batch_cost *cost, double work, double took_ns)
 {
-    if (++cost->samples == 2) /* The first also paid for warming up. */
-        *cost = (struct batch_cost){.samples = 2};
+    if (++cost->batches == 2) /* Drop the first batch, which included warming up. */
+        *cost = (struct batch_cost){.batches = 2};
 
     double work_off = work - cost->mean_work;
-    cost->weight = cost->weight * COST_MEMORY + 1;
+    cost->weight = cost->weight * COST_DECAY + 1;
     cost->mean_work += work_off / cost->weight;
     cost->mean_ns += (took_ns - cost->mean_ns) / cost->weight;
-    cost->work_spread = cost->work_spread * COST_MEMORY + work_off * (work - cost->mean_work);
-    cost->shared_spread = cost->shared_spread * COST_MEMORY + work_off * (took_ns - cost->mean_ns);
+    cost->work_spread = cost->work_spread * COST_DECAY + work_off * (work - cost->mean_work);
+    cost->shared_spread = cost->shared_spread * COST_DECAY + work_off * (took_ns - cost->mean_ns);
 
     if (sqrt(cost->work_spread / cost->weight) > SPREAD_MIN * cost->mean_work) {
         cost->unit_ns = fmax(cost->shared_spread / cost->work_spread, 0);
         cost->fixed_ns = fmax(cost->mean_ns - cost->unit_ns * cost->mean_work, 0);
         cost->is_known = true;
     }
-    /* With no slope, the best guess is that size is free. A wait will soon give other sizes. */
+    /* With no slope yet, assume that size is free. Lingering will soon bring other sizes. */
     cost->fixed_ns = cost->is_known ? fmin(cost->fixed_ns, cost->mean_ns) : cost->mean_ns;
 }
 
@@ -223,13 +225,13 @@ void batch_finish(struct batcher *batcher, struct batch_end end, uint64_t now_ns
 {
     assert(batcher->running);
     batcher->running--;
-    batcher->freed_ns = now_ns;
-    batcher->crowd = end.size.calls + batcher->waiting_count + end.unclaimed;
+    batcher->ended_ns = now_ns;
+    batcher->callers = end.size.calls + batcher->waiting_count + end.unclaimed;
 
     switch (end.outcome) {
     case BATCH_SUCCEEDED:
         measure(&batcher->cost, (double)end.size.work, (double)end.took_ns);
-        /* The shortage may have been a neighbour's doing. */
+        /* Raise the limit again, since a neighbour may have caused the shortage. */
         if (batcher->work_max && ++batcher->successes % SUCCESSES_TO_GROW == 0)
             batcher->work_max = units_after(batcher->work_max, batcher->work_max);
         break;

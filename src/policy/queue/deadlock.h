@@ -1,8 +1,8 @@
-/* Finds calls that wait in a circle: each for a slot whose holder is waiting for another. Pure.
+/* Finds deadlocked calls: each waits for a slot whose holder waits for another of them. Pure.
  *
- * A pool is the slots that a job can have. A running job is stuck if a call that it made is, and a
- * waiting one if stuck jobs hold all of its pool. A call that is only stuck behind a circle is not
- * in it, and to fail that one would free nothing. */
+ * A pool is the set of slots that a job can run in. A running job is stuck if one of its calls is,
+ * and a waiting job is stuck if stuck jobs fill its pool. A job that only waits behind a deadlock
+ * is not part of it, since failing that job would free nothing. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,19 +12,19 @@
 #define DEADLOCK_NONE SIZE_MAX
 
 struct deadlock_pool {
-    uint64_t slots; /* UINT64_MAX if more may come. */
+    uint64_t slots; /* UINT64_MAX if more replicas may start. */
     uint64_t count; /* Scratch. */
 };
 
 struct deadlock_job {
-    size_t pool;   /* DEADLOCK_NONE if its slot will go with it. */
+    size_t pool;   /* DEADLOCK_NONE if its slot will not be reused. */
     size_t parent; /* The running job that made this call, or DEADLOCK_NONE. */
     bool is_running;
 
-    bool is_deadlocked;    /* The answer. */
+    bool is_deadlocked;    /* The result. */
     bool has_child_inside; /* Scratch. */
 };
 
-/* Linear in the number of jobs, times the length of the longest chain of waits. */
+/* Sets each `is_deadlocked`. Linear in the jobs, times the length of the longest chain of waits. */
 void deadlock_mark(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
                    size_t pool_count);

@@ -1,20 +1,21 @@
-/* Which sleeping replica to wake for a waiting request. Pure.
+/* Which sleeping consumer to notify of a waiting request. Pure.
  *
- * The least busy goes first, so an idle one always does. Among equals it is the most recently
- * used, whose caches are warm, which also leaves the others idle long enough to be released. */
+ * The least busy consumer goes first, so an idle one always does. Among equals it is the most
+ * recently used: its caches are warm, and the others stay idle long enough to be scaled down. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A replica that has not got up this long after a wake is blocked in user code: wake another. */
+/* A consumer that has not responded in this time is blocked in user code, so another is
+ * notified. */
 #define NOTIFY_TIMEOUT_NS 1000000
 
-/* One with nothing running is more likely waiting for a core, and is still the better choice. */
+/* An idle consumer gets longer: it is probably waiting for a core, and is still the best choice. */
 #define NOTIFY_IDLE_TIMEOUT_NS 20000000
 
 struct sleeper {
-    uint32_t lanes; /* A bit for each in which it has a free slot. */
+    uint32_t lanes; /* A bit for each lane in which it has a free slot. */
     uint32_t running;
     uint64_t used_ns;
 };
@@ -22,7 +23,7 @@ struct sleeper {
 /* A bit for each lane that has a request on offer. */
 struct notify_offers {
     uint32_t lanes;
-    uint32_t alone; /* Those whose first request must have a replica to itself. */
+    uint32_t alone; /* The lanes whose first request must run alone. */
 };
 
 bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers);

@@ -44,23 +44,23 @@ static void enter(struct queue *queue, struct job *job, enum job_state state)
 
 static void wait_again(struct queue *queue, struct job *job)
 {
-    struct list *waiting = &queue->lanes[job->lane].waiting, *place = waiting->next;
+    struct list *waiting = &queue->lanes[job->lane].waiting, *at = waiting->next;
 
     enter(queue, job, JOB_WAITING);
-    while (place != waiting && CONTAINER_OF(place, struct job, in_lane)->order < job->order)
-        place = place->next;
-    list_insert_before(place, &job->in_lane);
+    while (at != waiting && CONTAINER_OF(at, struct job, in_lane)->order < job->order)
+        at = at->next;
+    list_insert_before(at, &job->in_lane);
 }
 
-/* `offset` is that of the link. O(1), but for a job that has waited in another queue before. */
+/* Links the job by its list at `offset`. O(1), unless the job comes from another queue. */
 static void insert_by_age(struct list *head, struct job *job, size_t offset)
 {
-    struct list *place = head;
+    struct list *at = head;
 
-    while (place->previous != head &&
-           ((struct job *)((char *)place->previous - offset))->arrived_ns > job->arrived_ns)
-        place = place->previous;
-    list_insert_before(place, (struct list *)((char *)job + offset));
+    while (at->previous != head &&
+           ((struct job *)((char *)at->previous - offset))->arrived_ns > job->arrived_ns)
+        at = at->previous;
+    list_insert_before(at, (struct list *)((char *)job + offset));
 }
 
 int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t now_ns)

@@ -4,9 +4,9 @@
  *                  ▲                │ recall         │ repeat, at most once; put back
  *                  └────────────────┴────────────────┘
  *
- * queue_remove() ends a job in any state. An offered job is in its lane's ring, where any replica
- * may claim it, and so still counts as waiting. Each lane is first in, first out, and a job that is
- * recalled or repeated takes the place that its arrival gives it. The caller owns the jobs. */
+ * queue_remove() ends a job in any state. An offered job is in its lane's ring, where any consumer
+ * may claim it, and so still counts as waiting. Each lane is first in, first out, and a job that
+ * waits again goes back to its position by arrival. The caller owns the jobs. */
 #pragma once
 
 #include "base/list.h"
@@ -22,11 +22,11 @@ enum job_state { JOB_NEW, JOB_WAITING, JOB_OFFERED, JOB_RUNNING };
 /* Zero it, then set `lane` and `repeatable`. */
 struct job {
     unsigned lane;
-    bool repeatable; /* Clear it once part of the reply has left. */
+    bool repeatable; /* Clear it once part of the reply has been sent. */
     bool repeated;
     uint8_t put_backs;
     enum job_state state;
-    uint64_t order; /* Of arrival. */
+    uint64_t order; /* Its position in the order of arrival. */
     uint64_t arrived_ns;
     struct list in_lane, by_age, by_deadline;
 };
@@ -38,7 +38,7 @@ struct queue_lane {
 
 struct queue {
     struct queue_lane lanes[QUEUE_LANES_MAX];
-    struct list by_age, by_deadline; /* The second lacks the jobs that have been spared. */
+    struct list by_age, by_deadline; /* `by_deadline` omits jobs whose timeout was cancelled. */
     uint32_t waiting, running;
     uint32_t waiting_max;
     uint64_t timeout_ns; /* From arrival to the end of the reply; NEVER for none. */
@@ -47,8 +47,8 @@ struct queue {
 
 void queue_init(struct queue *queue, uint32_t waiting_max, uint64_t timeout_ns);
 
-/* `slots` is what the replicas have in all for the job's lane. Jobs that fit there are about to
- * start, so only those beyond count against `waiting_max`. Returns 0 or -ENOBUFS. */
+/* Adds a job, and returns 0 or -ENOBUFS. `slots` is the total of all replicas for the job's lane.
+ * Jobs that fit in those are about to start, so only the rest count against `waiting_max`. */
 int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t now_ns);
 
 /* Offers the lane's next job, or returns NULL. */
@@ -57,27 +57,26 @@ struct job *queue_offer(struct queue *queue, unsigned lane);
 void queue_start(struct queue *queue, struct job *job);
 void queue_remove(struct queue *queue, struct job *job);
 
-/* The lane's first and last offered jobs, or NULL. Recalling from the last is O(1). */
+/* Return the lane's first and last offered jobs, or NULL. Recalling the last is O(1). */
 struct job *queue_first_offered(const struct queue *queue, unsigned lane);
 struct job *queue_last_offered(const struct queue *queue, unsigned lane);
 void queue_recall(struct queue *queue, struct job *job);
 
-/* For a running job whose replica died. Returns false if it may not run again. Recall the lane's
- * offers as well, or they stay ahead of it. Linear in the number of older waiting jobs. */
+/* Requeues a running job whose replica died. Returns false if it may not run again. Recall the
+ * lane's offers as well, or they stay ahead of it. Linear in the number of older waiting jobs. */
 bool queue_repeat(struct queue *queue, struct job *job);
 
-/* Likewise for one that its replica had claimed and not started, and so may always run. Returns
+/* Requeues a job that a dead replica had claimed but not started, which is always safe. Returns
  * false once that has happened so often that the job itself must be the cause. */
 bool queue_put_back(struct queue *queue, struct job *job);
 
 bool queue_has_unoffered(const struct queue *queue, unsigned lane);
 
-/* The oldest unfinished job, or NULL. */
+/* Returns the oldest unfinished job, or NULL. */
 struct job *queue_oldest(const struct queue *queue);
 
-/* Frees a job from the timeout. */
 void queue_cancel_timeout(struct job *job);
 
-/* The next job to time out, or NULL, and when it will. */
+/* Return the next job to time out, or NULL; and when it will, or NEVER. */
 struct job *queue_first_due(const struct queue *queue);
 uint64_t queue_deadline_ns(const struct queue *queue);

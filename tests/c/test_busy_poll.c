@@ -6,7 +6,7 @@
 #define POLL_NS US(2)
 
 struct loop {
-    struct busy_poll spin;
+    struct busy_poll poll;
     uint64_t now_ns, spun_ns;
 };
 
@@ -15,14 +15,14 @@ static void pass(struct loop *loop, uint32_t unfinished, uint64_t gap_ns)
 {
     uint64_t end_ns = loop->now_ns + gap_ns;
 
-    while (loop->now_ns < end_ns && busy_poll_is_wanted(&loop->spin, unfinished, loop->now_ns)) {
+    while (loop->now_ns < end_ns && busy_poll_is_wanted(&loop->poll, unfinished, loop->now_ns)) {
         loop->now_ns += POLL_NS;
         loop->spun_ns += POLL_NS;
     }
     loop->now_ns = end_ns;
 }
 
-/* Returns for how long it spun. */
+/* Returns for how long it polled. */
 static uint64_t serve(struct loop *loop, unsigned requests, uint64_t run_ns, uint64_t think_ns)
 {
     loop->spun_ns = 0;
@@ -42,17 +42,17 @@ static void a_brisk_lone_client_never_finds_it_asleep(void **state)
     assert_int_equal(serve(&loop, 1000, US(60), US(40)), MS(100));
 }
 
-static void it_sleeps_once_that_client_stops(void **state)
+static void the_loop_sleeps_once_the_lone_client_stops(void **state)
 {
     struct loop loop = {0};
 
     (void)state;
     serve(&loop, 1000, US(60), US(40));
     assert_in_range(serve(&loop, 1, US(60), SECONDS(1)), US(60), US(60) + BUSY_POLL_NS + POLL_NS);
-    assert_false(busy_poll_is_wanted(&loop.spin, 0, loop.now_ns));
+    assert_false(busy_poll_is_wanted(&loop.poll, 0, loop.now_ns));
 }
 
-static void a_slow_model_a_slow_client_and_a_crowd_cost_nothing(void **state)
+static void a_slow_model_a_slow_client_and_many_clients_cost_nothing(void **state)
 {
     struct loop loop = {0};
 
@@ -64,7 +64,7 @@ static void a_slow_model_a_slow_client_and_a_crowd_cost_nothing(void **state)
     assert_int_equal(loop.spun_ns, 0);
 }
 
-static void spins_in_vain_become_rare_and_are_forgiven_later(void **state)
+static void fruitless_polls_become_rare_and_are_forgiven_later(void **state)
 {
     struct loop loop = {0};
     uint64_t spun_ns = 0;
@@ -83,9 +83,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_brisk_lone_client_never_finds_it_asleep),
-        cmocka_unit_test(it_sleeps_once_that_client_stops),
-        cmocka_unit_test(a_slow_model_a_slow_client_and_a_crowd_cost_nothing),
-        SEEDED_TEST(spins_in_vain_become_rare_and_are_forgiven_later),
+        cmocka_unit_test(the_loop_sleeps_once_the_lone_client_stops),
+        cmocka_unit_test(a_slow_model_a_slow_client_and_many_clients_cost_nothing),
+        SEEDED_TEST(fruitless_polls_become_rare_and_are_forgiven_later),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,7 +7,7 @@
 #define WAITS(pool, parent) {(pool), (parent), false}
 #define MARKED(jobs, pools) marked(jobs, COUNT_OF(jobs), pools, COUNT_OF(pools))
 
-/* A bit for each job that is in a circle. */
+/* A bit for each job that is deadlocked. */
 static unsigned marked(struct deadlock_job *jobs, size_t job_count, struct deadlock_pool *pools,
                        size_t pool_count)
 {
@@ -34,7 +34,7 @@ static void a_call_to_oneself_is_stuck_only_if_every_slot_is(void **state)
     assert_int_equal(MARKED(jobs, pools), 0);
 }
 
-static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
+static void a_deadlock_may_pass_through_a_pool_that_has_room(void **state)
 {
     (void)state;
     struct deadlock_pool pools[] = {{.slots = 1}, {.slots = UINT64_MAX}};
@@ -45,7 +45,7 @@ static void a_circle_may_pass_through_a_pool_that_has_room(void **state)
     assert_int_equal(MARKED(jobs, pools), 0);
 }
 
-static void those_that_only_wait_behind_a_circle_are_not_in_it(void **state)
+static void jobs_that_only_wait_behind_a_deadlock_are_not_in_it(void **state)
 {
     (void)state;
     struct deadlock_pool pools[] = {{.slots = 1}, {.slots = 1}, {.slots = 1}};
@@ -67,8 +67,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_call_to_oneself_is_stuck_only_if_every_slot_is),
-        cmocka_unit_test(a_circle_may_pass_through_a_pool_that_has_room),
-        cmocka_unit_test(those_that_only_wait_behind_a_circle_are_not_in_it),
+        cmocka_unit_test(a_deadlock_may_pass_through_a_pool_that_has_room),
+        cmocka_unit_test(jobs_that_only_wait_behind_a_deadlock_are_not_in_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

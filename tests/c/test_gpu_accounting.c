@@ -10,11 +10,11 @@ enum { FIRST_PID = 100, HOST_OFFSET = 9000, RESERVED = 50, STEPS = 400, RUNS = 2
 /* What the driver lists. */
 enum listing { OUR_PIDS, HOST_PIDS, NO_SIZES, NO_LIST, LISTINGS };
 
-/* One GPU: the truth about it, and a ledger that sees only samples. */
+/* One GPU: the truth about it, and accounting that sees only samples. */
 static struct world {
     enum listing listing;
     uint64_t held[PROCESSES];
-    struct gpu_accounting ledger;
+    struct gpu_accounting gpu;
     struct gpu_account accounts[TENANTS];
 } world;
 
@@ -32,7 +32,7 @@ static void take_sample(void)
         if (world.held[i] && world.listing != NO_LIST)
             processes[sample.count++] = process;
     }
-    accounting_update(&world.ledger, &sample);
+    accounting_update(&world.gpu, &sample);
 }
 
 static void hold(int process, uint64_t bytes)
@@ -41,57 +41,57 @@ static void hold(int process, uint64_t bytes)
     take_sample();
 }
 
-static void enter(int tenant, enum account_phase phase)
+static void enter(int client, enum account_phase phase)
 {
-    accounting_enter(&world.ledger, &world.accounts[tenant], phase);
+    accounting_enter(&world.gpu, &world.accounts[client], phase);
 }
 
 /* `size` is 0 if it is unmeasured. */
-static void admit(int tenant, uint64_t size)
+static void admit(int client, uint64_t size)
 {
-    struct gpu_account *account = &world.accounts[tenant];
+    struct gpu_account *account = &world.accounts[client];
 
-    accounting_open(&world.ledger, account);
-    account->pid = FIRST_PID + tenant;
+    accounting_open(&world.gpu, account);
+    account->pid = FIRST_PID + client;
     account->is_unmeasured = !size;
     account->size_bytes = size;
-    enter(tenant, ACCOUNT_ALLOCATING);
+    enter(client, ACCOUNT_ALLOCATING);
 }
 
-static bool has_gone(int tenant)
+static bool has_gone(int client)
 {
-    return accounting_is_freed(&world.ledger, &world.accounts[tenant]);
+    return accounting_is_freed(&world.gpu, &world.accounts[client]);
 }
 
-static uint64_t freed_by(int tenant)
+static uint64_t freed_by(int client)
 {
-    return accounting_freed_bytes(&world.ledger, &world.accounts[tenant]);
+    return accounting_freed_bytes(&world.gpu, &world.accounts[client]);
 }
 
-static void start(int tenant, uint64_t bytes)
+static void start(int client, uint64_t bytes)
 {
-    admit(tenant, 0);
-    hold(tenant, bytes);
-    enter(tenant, ACCOUNT_RESIDENT);
+    admit(client, 0);
+    hold(client, bytes);
+    enter(client, ACCOUNT_RESIDENT);
 }
 
-static void park(int tenant)
+static void park(int client)
 {
-    enter(tenant, ACCOUNT_FREEING);
-    hold(tenant, 0);
-    assert_true(has_gone(tenant));
-    enter(tenant, ACCOUNT_ABSENT);
+    enter(client, ACCOUNT_FREEING);
+    hold(client, 0);
+    assert_true(has_gone(client));
+    enter(client, ACCOUNT_ABSENT);
 }
 
 static void begin_world(enum listing listing)
 {
     world = (struct world){.listing = listing};
-    accounting_init(&world.ledger);
+    accounting_init(&world.gpu);
     take_sample();
 }
 
-#define ASSERT_HOLDS(tenant, expected) assert_int_equal(world.accounts[tenant].bytes, expected)
-#define ASSERT_FOREIGN(expected) assert_int_equal(world.ledger.foreign_bytes, RESERVED + (expected))
+#define ASSERT_HOLDS(client, expected) assert_int_equal(world.accounts[client].bytes, expected)
+#define ASSERT_FOREIGN(expected) assert_int_equal(world.gpu.foreign_bytes, RESERVED + (expected))
 
 /* ---- Stories ---- */
 
@@ -102,7 +102,7 @@ static void a_life_beside_other_programs_is_followed_whatever_is_listed(void **s
         begin_world(listing);
         hold(OTHER, 700);
         start(A, 1000);
-        assert_int_equal(world.ledger.is_by_pid, listing == OUR_PIDS);
+        assert_int_equal(world.gpu.is_by_pid, listing == OUR_PIDS);
         hold(OTHER, 300);
         ASSERT_HOLDS(A, 1000);
         ASSERT_FOREIGN(300);
@@ -121,12 +121,12 @@ static void a_life_beside_other_programs_is_followed_whatever_is_listed(void **s
         assert_false(has_gone(A));
         hold(A, 0);
         assert_true(has_gone(A));
-        accounting_close(&world.ledger, &world.accounts[A]);
+        accounting_close(&world.gpu, &world.accounts[A]);
         ASSERT_FOREIGN(300);
     }
 }
 
-static void a_child_counts_with_its_tenant(void **state)
+static void a_child_counts_with_its_client(void **state)
 {
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
@@ -141,7 +141,7 @@ static void a_child_counts_with_its_tenant(void **state)
     }
 }
 
-static void a_tenant_that_drops_out_of_the_list_leaves_no_foreign_bytes(void **state)
+static void a_client_that_drops_out_of_the_list_leaves_no_foreign_bytes(void **state)
 {
     const struct accounting_sample unlisted = {.used_bytes = RESERVED + 1000};
 
@@ -149,21 +149,21 @@ static void a_tenant_that_drops_out_of_the_list_leaves_no_foreign_bytes(void **s
     begin_world(OUR_PIDS);
     start(A, 1000);
     enter(A, ACCOUNT_FREEING);
-    accounting_update(&world.ledger, &unlisted);
-    accounting_update(&world.ledger, &unlisted);
+    accounting_update(&world.gpu, &unlisted);
+    accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(0);
     park(A);
 
     enter(A, ACCOUNT_ALLOCATING);
-    accounting_update(&world.ledger, &unlisted);
+    accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(0);
     hold(A, 1000);
     enter(A, ACCOUNT_RESIDENT);
 
     /* It may have crashed. If it stays, then it has given up its context, and they are not its. */
-    accounting_update(&world.ledger, &unlisted);
+    accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(0);
-    accounting_update(&world.ledger, &unlisted);
+    accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(1000);
 }
 
@@ -207,7 +207,7 @@ static void a_park_and_a_wake_in_one_sample_leave_a_measurement_right(void **sta
     ASSERT_FOREIGN(0);
 }
 
-static void what_a_tenant_frees_corrects_its_figure(void **state)
+static void what_a_client_frees_corrects_its_figure(void **state)
 {
     (void)state;
     begin_world(HOST_PIDS);
@@ -229,7 +229,7 @@ static void what_a_tenant_frees_corrects_its_figure(void **state)
     ASSERT_FOREIGN(2500);
 }
 
-static void a_template_that_becomes_a_tenant_brings_its_memory(void **state)
+static void a_template_that_becomes_a_client_brings_its_memory(void **state)
 {
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
@@ -237,7 +237,7 @@ static void a_template_that_becomes_a_tenant_brings_its_memory(void **state)
         hold(A, 300);
         ASSERT_FOREIGN(300);
         admit(A, 0);
-        accounting_take_over(&world.ledger, &world.accounts[A]);
+        accounting_take_over(&world.gpu, &world.accounts[A]);
         hold(A, 1000);
         ASSERT_HOLDS(A, 1000);
         ASSERT_FOREIGN(0);
@@ -253,12 +253,12 @@ static void with_no_samples_moves_are_taken_on_trust(void **state)
         start(A, 1000);
         park(A);
         start(B, 700);
-        world.ledger.is_stale = true;
+        world.gpu.is_stale = true;
         enter(B, ACCOUNT_FREEING);
         enter(B, ACCOUNT_ABSENT);
         enter(A, ACCOUNT_ALLOCATING);
         enter(A, ACCOUNT_RESIDENT);
-        assert_int_equal(accounting_used_bytes(&world.ledger), RESERVED + 1200);
+        assert_int_equal(accounting_used_bytes(&world.gpu), RESERVED + 1200);
 
         world.held[B] = 0;
         hold(A, 1000);
@@ -278,21 +278,21 @@ static bool may_start(bool is_unmeasured, const bool *is_starting)
     return true;
 }
 
-static bool has_neighbour_in_transit(int tenant)
+static bool has_neighbour_in_transit(int client)
 {
     for (int i = 0; i < TENANTS; i++)
-        if (i != tenant && (world.accounts[i].phase == ACCOUNT_ALLOCATING ||
+        if (i != client && (world.accounts[i].phase == ACCOUNT_ALLOCATING ||
                             world.accounts[i].phase == ACCOUNT_FREEING))
             return true;
     return false;
 }
 
-/* Moves a tenant one step through its life, sampling only where clients.c is sure to. A `size` of 0
+/* Moves a client one step through its life, sampling only where clients.c is sure to. A `size` of 0
  * means that it has no account. */
-static void step_tenant(int tenant, uint64_t *size, bool *is_starting)
+static void step_client(int client, uint64_t *size, bool *is_starting)
 {
-    struct gpu_account *account = &world.accounts[tenant];
-    uint64_t *held = &world.held[tenant];
+    struct gpu_account *account = &world.accounts[client];
+    uint64_t *held = &world.held[client];
     bool is_unmeasured = check_one_in(2);
 
     if (*size && account->phase == ACCOUNT_ALLOCATING && *held < *size) {
@@ -305,33 +305,33 @@ static void step_tenant(int tenant, uint64_t *size, bool *is_starting)
     }
     take_sample();
     if (!*size) {
-        is_starting[tenant] = may_start(is_unmeasured, is_starting);
-        *size = is_starting[tenant] ? 300 + check_below(3000) : 0;
+        is_starting[client] = may_start(is_unmeasured, is_starting);
+        *size = is_starting[client] ? 300 + check_below(3000) : 0;
         if (*size)
-            admit(tenant, is_unmeasured ? 0 : *size);
+            admit(client, is_unmeasured ? 0 : *size);
     } else if (account->phase == ACCOUNT_ABSENT && check_one_in(2)) {
-        accounting_close(&world.ledger, account);
+        accounting_close(&world.gpu, account);
         *size = 0;
-    } else if (!account->is_unmeasured || !has_neighbour_in_transit(tenant)) {
-        enter(tenant, (account->phase + 1) % (ACCOUNT_FREEING + 1));
-        is_starting[tenant] = false;
+    } else if (!account->is_unmeasured || !has_neighbour_in_transit(client)) {
+        enter(client, (account->phase + 1) % (ACCOUNT_FREEING + 1));
+        is_starting[client] = false;
     }
 }
 
-static void however_moves_overlap_every_tenant_at_rest_has_its_true_size(void **state)
+static void however_moves_overlap_every_resident_client_has_its_true_size(void **state)
 {
     (void)state;
     for (unsigned run = 0; run < RUNS; run++) {
         uint64_t sizes[TENANTS] = {0};
         bool is_starting[TENANTS] = {0};
-        size_t tenants = 1 + check_below(TENANTS);
+        size_t clients = 1 + check_below(TENANTS);
 
         begin_world(run % LISTINGS);
         hold(OTHER, check_below(4000));
         for (unsigned step = 0; step < STEPS; step++) {
-            int tenant = (int)check_below(tenants);
+            int client = (int)check_below(clients);
 
-            step_tenant(tenant, &sizes[tenant], is_starting);
+            step_client(client, &sizes[client], is_starting);
             if (check_one_in(2))
                 take_sample();
             ASSERT_FOREIGN(world.held[OTHER]);
@@ -349,14 +349,14 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_life_beside_other_programs_is_followed_whatever_is_listed),
-        cmocka_unit_test(a_child_counts_with_its_tenant),
-        cmocka_unit_test(a_tenant_that_drops_out_of_the_list_leaves_no_foreign_bytes),
+        cmocka_unit_test(a_child_counts_with_its_client),
+        cmocka_unit_test(a_client_that_drops_out_of_the_list_leaves_no_foreign_bytes),
         cmocka_unit_test(growth_belongs_to_whoever_is_at_work),
         cmocka_unit_test(a_park_and_a_wake_in_one_sample_leave_a_measurement_right),
-        cmocka_unit_test(what_a_tenant_frees_corrects_its_figure),
-        cmocka_unit_test(a_template_that_becomes_a_tenant_brings_its_memory),
+        cmocka_unit_test(what_a_client_frees_corrects_its_figure),
+        cmocka_unit_test(a_template_that_becomes_a_client_brings_its_memory),
         cmocka_unit_test(with_no_samples_moves_are_taken_on_trust),
-        SEEDED_TEST(however_moves_overlap_every_tenant_at_rest_has_its_true_size),
+        SEEDED_TEST(however_moves_overlap_every_resident_client_has_its_true_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,4 @@
-/* Replicas that would lose something by making way: state, a stream, or work after a reply. */
+/* Replicas that would lose something by eviction: state, a stream, or work after a reply. */
 #include "planner_examples.h"
 
 #include "policy/planner/reason.h"

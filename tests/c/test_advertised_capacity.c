@@ -41,7 +41,7 @@ static void short_requests_are_asked_for_ahead(void **state)
     assert_int_equal(advertised_capacity_of(&facts).limit, 2);
 }
 
-static void it_never_asks_for_what_it_would_refuse(void **state)
+static void a_node_never_asks_for_what_it_would_refuse(void **state)
 {
     struct advertised_facts facts = blocking(&two, 2);
 
@@ -133,7 +133,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_fixed_count_asks_for_what_it_can_start),
         cmocka_unit_test(short_requests_are_asked_for_ahead),
-        cmocka_unit_test(it_never_asks_for_what_it_would_refuse),
+        cmocka_unit_test(a_node_never_asks_for_what_it_would_refuse),
         cmocka_unit_test(the_weight_prefers_a_free_replica_and_then_an_awake_one),
         cmocka_unit_test(a_node_that_cannot_grow_asks_for_only_one_replica_more),
         SEEDED_TEST(a_full_node_wants_to_grow_if_it_may_and_never_to_shrink),
