@@ -28,7 +28,7 @@ struct dispatch {
     /* See dispatch_pace_replies(). */
     struct {
         uint64_t bytes, until_ns; /* Offers wait for this much room; 0 if they need not. */
-        bool timed_out;           /* The last wait did, and there has been no room since. */
+        bool timed_out;           /* The last wait timed out, with no room since. */
     } throttle;
 };
 

@@ -350,7 +350,7 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
     if (is_last)
         end(request, ENDING_ANSWERED, request->status, NULL, NULL);
     else if (has_head && request->websocket)
-        websocket_on_message(stream); /* The client may have sent some before the 101. */
+        websocket_on_message(stream); /* Messages may have arrived before the 101. */
     return 0;
 }
 

@@ -16,7 +16,7 @@ enum {
     BODY_TINY_BYTES = 8 << 10,   /* The same while it is short. */
 };
 
-/* What the bodies of one listener account. */
+/* What the bodies of one listener share. */
 struct body_pool {
     uv_loop_t *loop;
     struct store *store;

@@ -13,7 +13,7 @@ struct router {
 
 void router_fini(struct router *router);
 
-/* `prefix` is borrowed, and is "" for the root. Returns 0 or -EEXIST. Linear. */
+/* Adds a route, in linear time. `prefix` is borrowed, and "" for the root. Returns 0 or -EEXIST. */
 int router_add(struct router *router, const char *prefix, void *target);
 
 /* Returns the target, and what follows its prefix in `rest`; or NULL. */

@@ -8,8 +8,8 @@
 
 bool loopback_has_listener(const struct listener *listener);
 
-/* `host` is as in a Host header. Any port will do, since a tunnel has its own. */
+/* Tests a Host header's value. Any port is accepted, since a tunnel has its own. */
 bool loopback_has_host(struct bytes host);
 
-/* `origin` is as in an Origin header. */
+/* Tests an Origin header's value. */
 bool loopback_has_origin(struct bytes origin);

@@ -66,5 +66,6 @@ struct keepalive {
 
 enum keepalive_step { KEEPALIVE_WAIT, KEEPALIVE_PING, KEEPALIVE_GIVE_UP };
 
-/* `is_blocked`: a pong could not have reached us. Pings go on, to find a peer that has reset. */
+/* Returns what to do now. While `is_blocked`, no pong could reach us, so it never gives up. It
+ * still pings, to find a peer that has reset. */
 enum keepalive_step keepalive_next(struct keepalive *keepalive, bool is_blocked, uint64_t now_ns);

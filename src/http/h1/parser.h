@@ -16,8 +16,7 @@ enum { PARSER_HEAD_BYTES_MAX = 64 << 10, PARSER_HEADERS_MAX = 256 };
 enum parser_result { PARSER_MORE, PARSER_DONE, PARSER_REFUSED };
 
 struct parser {
-    struct http_request
-        request; /* Points into this parser. Its body fields are the owner's to set. */
+    struct http_request request; /* Points into this parser. The owner sets its body. */
     struct body body;
     bool has_head, keep_alive;
     bool awaits_continue; /* The client holds back its body until it gets "100 Continue". */
