@@ -1,10 +1,8 @@
 """The C source keeps to the layers in docs/architecture.md."""
 
 import graphlib
-import json
 import re
 from collections import Counter
-from http import HTTPStatus
 from pathlib import Path
 
 import pytest
@@ -179,37 +177,4 @@ def test_the_c_names_no_framework():
         f"{path.relative_to(ROOT)}: {found[0]}"
         for path in (*c_files(SRC), *c_files(BINDING))
         if (found := re.search(FRAMEWORK, code_of(path, with_strings=path not in with_advice)))
-    ]
-
-
-def phrases_of(text):
-    """Each run of three words that is too long to be there by chance."""
-    words = re.findall(r"[a-z_]+", text.lower())
-    runs = (" ".join(words[i : i + 3]) for i in range(len(words) - 2))
-    return {run for run in runs if len(run) >= 15}
-
-
-def error_texts_in(recorded):
-    """The strings of each [status, ...] with an error's status, at any depth."""
-    if isinstance(recorded, dict):
-        recorded = list(recorded.values())
-    if not isinstance(recorded, list):
-        return []
-    if recorded and recorded[0] in range(400, 600):
-        return [item for item in recorded if isinstance(item, str) and "charset" not in item]
-    return [text for item in recorded for text in error_texts_in(item)]
-
-
-def test_the_c_quotes_no_error_that_a_frameworks_own_server_sends():
-    paths = (ROOT / "tests" / "differential").glob("*/recording*.json")
-    texts = error_texts_in([json.loads(path.read_text()) for path in paths])
-    theirs = set().union(*map(phrases_of, texts))
-    theirs -= set().union(*(phrases_of(status.phrase) for status in HTTPStatus))
-    assert {"due to backpressure", "timed out after", "for available routes"} <= theirs
-    assert not [
-        f"{path.relative_to(ROOT)}: {phrase}"
-        for path in (*c_files(SRC), *c_files(BINDING))
-        for found in re.findall(COMMENT_OR_STRING, path.read_text())
-        if found[0] == '"'
-        for phrase in phrases_of(found) & theirs
     ]

@@ -57,8 +57,8 @@ class Replica:
     version: int = 0  # Of its app. It rises whenever an update replaces the app.
     # Whether others are constructed from the same `Code`, in this process. See `members`.
     shares_process: bool = False
-    # The deployment's settings in hotdesk.yaml, by that file's keys. They beat the framework's.
-    overrides: dict[str, Any] = field(default_factory=dict)
+    # The deployment's settings that are in force, by their keys in src/spec/settings.c.
+    settings: dict[str, Any] = field(default_factory=dict)
     runtime_config: str | None = (
         None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
     )

@@ -48,7 +48,7 @@ def construct_once(deployment: Deployment, options: Options, stand_in: Replica) 
 
 
 def _enter_context(options: Options, replica: Replica) -> _context.ReplicaContext:
-    actor = {**options.get("ray_actor_options", {}), **replica.overrides}
+    actor = {**options.get("ray_actor_options", {}), **replica.settings}
     resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
     return _context.enter(replica, resources)
 
@@ -58,7 +58,7 @@ async def lifecycle(
     deployment: Deployment, options: Options, replica: Replica, servable: Any
 ) -> AsyncIterator[Service]:
     context = _enter_context(options, replica)
-    slots = {**options, **replica.overrides}["max_ongoing_requests"]
+    slots = {**options, **replica.settings}["max_ongoing_requests"]
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_multiplexing.unload_all)
