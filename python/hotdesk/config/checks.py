@@ -1,6 +1,6 @@
 """Checks for options, which are the same whether they were written in code or in a file.
 
-A check takes a value and returns it in its one proper form, or raises `Unfit`. A `Table` turns that
+A check takes a value and returns it in its one proper form, or raises `Invalid`. A `Table` turns that
 into the error that suits where the value came from: a file and a line, or an exception whose
 traceback ends in the user's code.
 """
@@ -29,11 +29,11 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|\$(\w+)", re.ASCII)
 _SIZE = r"(?i)\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*"
 
 
-class Unfit(HotdeskError):
+class Invalid(HotdeskError):
     """Its text completes "... must be"."""
 
 
-class Unset(HotdeskError):
+class UnsetVariable(HotdeskError):
     """Its text says which variable a setting uses, and follows that setting's name."""
 
 
@@ -75,7 +75,7 @@ def place(given: Given, key: Any = None) -> str | None:
     return given.place(key) if hasattr(given, "place") else None
 
 
-def complaint(given: Given, key: Any, message: str) -> Exception:
+def error_at(given: Given, key: Any, message: str) -> Exception:
     where = place(given, key)
     return UserError(f"{where}: {message}") if where else ValueError(message)
 
@@ -109,7 +109,7 @@ class Table:
         if isinstance(given, Settings):
             given = vars(given)
         if not isinstance(given, Mapping):
-            raise Unfit("a mapping of keys to values")
+            raise Invalid("a mapping of keys to values")
         checked: dict[str, Any] = {}
         for key, value in given.items():
             name = (self.renamed or {}).get(key, key)
@@ -142,11 +142,11 @@ def apply(check: Check, given: Given, key: Any) -> Any:
         value = given.spelling(key)
     try:
         return check(value)
-    except Unfit as unfit:
+    except Invalid as invalid:
         shown = _Brief().repr(dict(value) if isinstance(value, Mapping) else value)
         if check is environment:
             shown = f"a {type(value).__name__}"
-        raise complaint(given, key, f"{key} must be {unfit}, not {shown}") from None
+        raise error_at(given, key, f"{key} must be {invalid}, not {shown}") from None
 
 
 def anything(value: Any) -> Any:
@@ -155,14 +155,14 @@ def anything(value: Any) -> Any:
 
 def text(value: Any) -> str:
     if not isinstance(value, str) or "\0" in value:
-        raise Unfit("text")
+        raise Invalid("text")
     return value
 
 
 def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise Unfit("true or false")
+        raise Invalid("true or false")
     return word in ("true", "yes", "on", "1")
 
 
@@ -173,7 +173,7 @@ def number(least: float = 0, most: float = math.inf, *, above: bool = False) -> 
     def check(value: Any) -> float:
         found = _to_float(value)
         if not least <= found <= most or (above and found == least):
-            raise Unfit(expected)
+            raise Invalid(expected)
         return found
 
     return check
@@ -183,7 +183,7 @@ def whole(least: int, most: float = math.inf) -> Check:
     def check(value: Any) -> int:
         found = _to_float(value)
         if not (least <= found <= most and found.is_integer()):
-            raise Unfit(f"a whole number{_range(least, most)}")
+            raise Invalid(f"a whole number{_range(least, most)}")
         return int(found)
 
     return check
@@ -198,7 +198,7 @@ def size(least: int, example: str) -> Check:
             count = float(found[1]) * (1024 if found[3] else 1000) ** power
             if least <= count < 2**62:
                 return int(count)
-        raise Unfit(f"a size with its unit, such as {example}")
+        raise Invalid(f"a size with its unit, such as {example}")
 
     return check
 
@@ -209,8 +209,8 @@ def either(word: Any, check: Check) -> Check:
     def check_either(value: Any) -> Any:
         try:
             return word if str(value).strip().lower() == str(word) else check(value)
-        except Unfit as unfit:
-            raise Unfit(f"{word} or {unfit}") from None
+        except Invalid as invalid:
+            raise Invalid(f"{word} or {invalid}") from None
 
     return check_either
 
@@ -221,7 +221,7 @@ def one_of(*words: str) -> Check:
         for word in words:
             if word.lower() == given:
                 return word
-        raise Unfit(f"one of {', '.join(words)}")
+        raise Invalid(f"one of {', '.join(words)}")
 
     return check
 
@@ -229,18 +229,18 @@ def one_of(*words: str) -> Check:
 def list_of(check: Check) -> Check:
     def check_list(value: Any) -> list[Any]:
         if not isinstance(value, list | tuple):
-            raise Unfit("a list")
+            raise Invalid("a list")
         try:
             return [check(item) for item in value]
-        except Unfit as unfit:
-            raise Unfit(f"a list in which each item is {unfit}") from None
+        except Invalid as invalid:
+            raise Invalid(f"a list in which each item is {invalid}") from None
 
     return check_list
 
 
 def mapping(value: Any) -> Any:
     if not isinstance(value, Mapping):
-        raise Unfit("a mapping of keys to values")
+        raise Invalid("a mapping of keys to values")
     return value
 
 
@@ -250,14 +250,14 @@ def environment(given: Any) -> dict[str, str]:
     for name, value in mapping(given).items():
         if not re.fullmatch(r"[^=\0]+", str(name)):
             shown = str(name).partition("=")[0]
-            raise complaint(given, name, f"write the variable {shown!r} as NAME: value")
+            raise error_at(given, name, f"write the variable {shown!r} as NAME: value")
         written = "" if value is None else apply(text, given, name)
         if str(name).endswith("PATH") and name not in os.environ:
             written = _without_itself(str(name), written)
         try:
             variables[str(name)] = expand(written, ChainMap(variables, os.environ))
-        except Unset as unset:
-            raise complaint(given, name, f"{name} {unset}") from None
+        except UnsetVariable as unset:
+            raise error_at(given, name, f"{name} {unset}") from None
     return variables
 
 
@@ -283,7 +283,7 @@ def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = Fa
     """Replaces `${NAME}`, `${NAME:-default}` and `$NAME`.
 
     `$NAME` and `${name}` stay if they are not set, since passwords and prompts have their like.
-    With `in_any_case`, the second raises `Unset`, as `${NAME}` does.
+    With `in_any_case`, the second raises `UnsetVariable`, as `${NAME}` does.
     """
 
     def value_of(found: re.Match[str]) -> str:
@@ -291,7 +291,7 @@ def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = Fa
         if default is not None:
             return variables.get(name) or default
         if name not in variables and found[1] and (in_any_case or name == name.upper()):
-            raise Unset(
+            raise UnsetVariable(
                 f"uses ${{{name}}}, which is not set. Set it where hotdesk is started, or give a "
                 f"default, as in ${{{name}:-value}}"
             )
@@ -302,14 +302,14 @@ def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = Fa
 
 def route_prefix(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"/|/[^{}\0-\x1f]*[^{}\0- /]", value):
-        raise Unfit("a path that starts with /, does not end with one and has no braces")
+        raise Invalid("a path that starts with /, does not end with one and has no braces")
     return value
 
 
 def gpu_count(value: Any) -> float:
     found = _to_float(value)
     if not (0 <= found <= 1 or (1 < found <= _GPUS_MAX and found.is_integer())):
-        raise Unfit(f"a share of one GPU, such as 0.5, or a whole number up to {_GPUS_MAX}")
+        raise Invalid(f"a share of one GPU, such as 0.5, or a whole number up to {_GPUS_MAX}")
     return found
 
 

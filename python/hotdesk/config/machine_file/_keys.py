@@ -9,9 +9,9 @@ from hotdesk.config import config_file
 from hotdesk.config.checks import (
     Given,
     Table,
-    Unfit,
+    Invalid,
     boolean,
-    complaint,
+    error_at,
     environment,
     gpu_count,
     list_of,
@@ -34,14 +34,14 @@ _MEMORY = size(1_000_000, "6GB or 512MiB")
 
 def _line(value: Any) -> str:
     if not re.fullmatch(r"[^\0-\x1f\x7f]+", line := str(value).strip()):
-        raise Unfit("one line of text")
+        raise Invalid("one line of text")
     return line
 
 
 def _access_log(value: Any) -> str:
     try:
         return "on" if boolean(value) else "off"
-    except Unfit:
+    except Invalid:
         return str(one_of("text", "json", "off")(value))
 
 
@@ -54,19 +54,19 @@ def _arguments(value: Any) -> Any:
     try:
         json.dumps(arguments, allow_nan=False)
     except ValueError:
-        raise Unfit("a mapping whose numbers are finite") from None
+        raise Invalid("a mapping whose numbers are finite") from None
     return arguments
 
 
 def _check_counts(given: Given, settings: dict[str, Any]) -> None:
     for key in "min_replicas", "max_replicas":
         if key in settings and "replicas" in settings:
-            raise complaint(
+            raise error_at(
                 given, key, f"replicas fixes the count, so it excludes {key}. Remove one of them"
             )
     least, most = settings.get("min_replicas", 0), settings.get("max_replicas", spec.REPLICAS_MAX)
     if most < least:
-        raise complaint(
+        raise error_at(
             given,
             "max_replicas",
             f"max_replicas must be at least min_replicas, {least}, not {most}",
@@ -77,7 +77,7 @@ def _refuse_stray_key(given: Given, checked: dict[str, Any]) -> None:
     """To pass over it with a warning would be to serve anyone."""
     for key in given:
         if key not in checked and re.match(r"(?i)api.?key|keys?.?file|auth(?!ors?$)", str(key)):
-            raise complaint(
+            raise error_at(
                 given,
                 key,
                 f"this {key} would guard nothing. At the top level, set api_key_file to the path "
@@ -93,7 +93,7 @@ def _finish_top(given: Given, top: dict[str, Any]) -> None:
 def _finish_app(given: Given, app: dict[str, Any]) -> None:
     _refuse_stray_key(given, app)
     if "target" not in app:
-        raise complaint(
+        raise error_at(
             given,
             None,
             "this app has no target. Add one: a Ray Serve YAML file, module:attribute, or a "
@@ -107,20 +107,20 @@ def _strip(given: Given, checked: dict[str, Any], *keys: str) -> None:
     for key in checked.keys() & keys:
         try:
             checked[key] = _line(checked[key])
-        except Unfit as unfit:
-            raise complaint(given, key, f"{key} must be {unfit}, not {checked[key]!r}") from None
+        except Invalid as invalid:
+            raise error_at(given, key, f"{key} must be {invalid}, not {checked[key]!r}") from None
 
 
 def _apps(value: Any) -> Any:
     try:
         return list_of(mapping)(value)
-    except Unfit:
-        raise Unfit("a list whose items start like `- target: main:app`") from None
+    except Invalid:
+        raise Invalid("a list whose items start like `- target: main:app`") from None
 
 
 def _deployments(value: Any) -> Any:
     if not isinstance(value, dict):
-        raise Unfit("a mapping from names to settings, as in `Model: {replicas: 2}`")
+        raise Invalid("a mapping from names to settings, as in `Model: {replicas: 2}`")
     return value
 
 

@@ -169,7 +169,7 @@ def _has_own_router(options: Options) -> bool:
 
 def _is_custom(setting: Any, key: str) -> bool:
     """`serve build` writes out Ray's own router and policy, which are no choice of the user's."""
-    if isinstance(setting, checks.Settings):
+    if isinstance(setting, checks.OptionsModel):
         setting = vars(setting)
     if isinstance(setting, Mapping):
         setting = setting.get(key, setting.get("name"))

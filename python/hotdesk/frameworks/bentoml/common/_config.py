@@ -54,15 +54,15 @@ def address(path: str | None) -> tuple[str | None, int | None]:
     for key, value, place in _settings(path):
         try:  # In any setting. BentoML would take empty text for a variable that is not set.
             text = checks.expand(str(value), os.environ, in_any_case=True)
-        except checks.Unset as unset:
+        except checks.UnsetVariable as unset:
             raise UserError(f"{place}: {key} {unset}") from None
         named = re.fullmatch(r"(?:api_server|api_server\.http|services\.http)\.(host|port)", key)
         if not named or value is None:
             continue
         try:
             found[named[1]] = checks.whole(1, 65535)(text) if named[1] == "port" else text
-        except checks.Unfit as unfit:
-            raise UserError(f"{place}: the port must be {unfit}, not {text!r}") from None
+        except checks.Invalid as invalid:
+            raise UserError(f"{place}: the port must be {invalid}, not {text!r}") from None
     return found.get("host") or None, found.get("port")
 
 
@@ -80,7 +80,7 @@ def _settings(path: str | None) -> Iterator[tuple[str, Any, str]]:
     if text := os.environ.get(variable := "BENTOML_CONFIG_OVERRIDES"):
         try:
             yield from _flatten(checks.mapping(json.loads(text)), "", variable)
-        except (ValueError, checks.Unfit):
+        except (ValueError, checks.Invalid):
             raise UserError(f"{variable} must be a JSON object. Correct it or unset it") from None
     variable = "BENTOML_CONFIG_OPTIONS"
     for option in re.findall(r'(?:"[^"]*"|\S)+', os.environ.get(variable, "")):

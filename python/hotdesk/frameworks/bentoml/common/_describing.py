@@ -82,8 +82,8 @@ def watch_models(owner: Any) -> None:
 def number_in(variable: str) -> int | None:
     try:
         return checks.whole(1)(text) if (text := os.environ.get(variable)) else None
-    except checks.Unfit as unfit:
-        raise UserError(f"{variable} must be {unfit}, not {text!r}") from None
+    except checks.Invalid as invalid:
+        raise UserError(f"{variable} must be {invalid}, not {text!r}") from None
 
 
 def lanes(threaded: list[str], threads: int, batched: Mapping[str, int]) -> list[spec.Lane]:

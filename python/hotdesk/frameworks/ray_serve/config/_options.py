@@ -7,10 +7,10 @@ from hotdesk import spec
 from hotdesk.config.checks import (
     Given,
     Table,
-    Unfit,
+    Invalid,
     anything,
     boolean,
-    complaint,
+    error_at,
     either,
     gpu_count,
     list_of,
@@ -56,7 +56,7 @@ def _user_config(value: Any) -> Any:
     try:
         json.dumps(None if isinstance(value, bytes) else value)
     except (TypeError, ValueError):
-        raise Unfit("something that JSON can hold") from None
+        raise Invalid("something that JSON can hold") from None
     return value
 
 
@@ -65,7 +65,7 @@ def _check_counts(given: Given, options: Options) -> None:
     if scaling is None:
         return
     if isinstance(count, int):
-        raise complaint(
+        raise error_at(
             given,
             "num_replicas",
             "num_replicas and autoscaling_config exclude each other. Remove one, or set "
@@ -79,7 +79,7 @@ def _check_counts(given: Given, options: Options) -> None:
         problem = f"initial_replicas is {initial}, but must be from {least} to {most}"
     else:
         return
-    raise complaint(given, "autoscaling_config", problem)
+    raise error_at(given, "autoscaling_config", problem)
 
 
 AUTOSCALING = Table(
@@ -127,7 +127,7 @@ NO_PROXY = "Disabled", "NoServer"  # Values of proxy_location.
 
 def _root_path(value: Any) -> str:
     if not isinstance(value, str):
-        raise Unfit("a path")
+        raise Invalid("a path")
     return route_prefix(f"/{value.strip('/')}").rstrip("/")
 
 

@@ -16,10 +16,10 @@ from hotdesk.config.checks import (
     Check,
     Given,
     Table,
-    Unfit,
+    Invalid,
     anything,
     boolean,
-    complaint,
+    error_at,
     environment,
     list_of,
     place,
@@ -56,10 +56,10 @@ def _location(value: Any) -> str:
     if found := re.match(r"(?:file|local)://(.*)", location):
         location = found[1] if os.path.exists(found[1]) else unquote(found[1])
     elif "://" in location:
-        raise Unfit("a local path, or an HTTP or HTTPS URL such as a bucket's presigned one")
+        raise Invalid("a local path, or an HTTP or HTTPS URL such as a bucket's presigned one")
     path = os.path.abspath(os.path.expanduser(location))
     if not os.path.isdir(path) and not os.path.isfile(path):
-        raise Unfit(
+        raise Invalid(
             f"a folder or a zip file that exists (a relative one starts from {os.getcwd()})"
         )
     return path
@@ -114,7 +114,7 @@ def _lines(value: Any) -> list[str]:
         lines: list[str] = list_of(text)(value)
         return lines
     if not os.path.isfile(value):
-        raise Unfit("a list of requirements, or a file of them that exists")
+        raise Invalid("a list of requirements, or a file of them that exists")
     return [f"-r {os.path.abspath(value)}"]
 
 
@@ -134,7 +134,7 @@ def _packages(tool: str) -> Check:
 def _finish(given: Given, env: Options) -> None:
     for key, remedy in _REFUSED.items():
         if env.get(key):
-            raise complaint(given, key, f"runtime_env's {key} is not supported. {remedy}")
+            raise error_at(given, key, f"runtime_env's {key} is not supported. {remedy}")
     for key in env.keys() & {"pip", "uv"}:
         env[key].update(source=place(given, key) or f"runtime_env's {key}", folder=os.getcwd())
     try:
@@ -143,7 +143,7 @@ def _finish(given: Given, env: Options) -> None:
         if (key := "py_modules") in env:
             env[key] = [folder for each in env[key] for folder in _module_folders(each)]
     except UserError as error:
-        raise complaint(given, key, str(error)) from None
+        raise error_at(given, key, str(error)) from None
 
 
 TABLE = Table(

@@ -250,4 +250,4 @@ def _visit() -> None:
 
 
 def _as_dict(options: Any) -> Options:
-    return dict(vars(options) if isinstance(options, checks.Settings) else options or {})
+    return dict(vars(options) if isinstance(options, checks.OptionsModel) else options or {})

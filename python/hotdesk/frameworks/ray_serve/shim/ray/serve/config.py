@@ -3,7 +3,7 @@
 import enum
 from typing import Any, ClassVar
 
-from hotdesk.config.checks import Settings
+from hotdesk.config.checks import OptionsModel
 
 
 class AggregationFunction(str, enum.Enum):
@@ -18,7 +18,7 @@ class ProxyLocation(str, enum.Enum):
     EveryNode = "EveryNode"
 
 
-class AutoscalingConfig(Settings):
+class AutoscalingConfig(OptionsModel):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "min_replicas": 1,
         "initial_replicas": None,
@@ -36,15 +36,15 @@ class AutoscalingConfig(Settings):
     }
 
 
-class AutoscalingPolicy(Settings):
+class AutoscalingPolicy(OptionsModel):
     pass
 
 
-class RequestRouterConfig(Settings):
+class RequestRouterConfig(OptionsModel):
     pass
 
 
-class HTTPOptions(Settings):
+class HTTPOptions(OptionsModel):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "host": "127.0.0.1",
         "port": 8000,
@@ -54,7 +54,7 @@ class HTTPOptions(Settings):
     }
 
 
-class gRPCOptions(Settings):
+class gRPCOptions(OptionsModel):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "port": 9000,
         "grpc_servicer_functions": (),

@@ -4,7 +4,7 @@ import enum
 import sys
 from typing import Any, ClassVar
 
-from hotdesk.config.checks import Settings
+from hotdesk.config.checks import OptionsModel
 from hotdesk.frameworks.ray_serve.api._context import ReplicaRank
 
 __all__ = ["EncodingType", "LoggingConfig", "ReplicaRank"]
@@ -15,7 +15,7 @@ class EncodingType(str, enum.Enum):
     JSON = "JSON"
 
 
-class LoggingConfig(Settings):
+class LoggingConfig(OptionsModel):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "encoding": "TEXT",
         "log_level": "INFO",
