@@ -52,8 +52,6 @@ struct spec_reply {
     const char *content_type, *body;
 };
 
-#define SPEC_SECONDS "{seconds}" /* In the body of a `timeout_reply`. */
-
 enum spec_access_log { SPEC_LOG_OFF, SPEC_LOG_TEXT, SPEC_LOG_JSON };
 
 struct spec_deployment {

@@ -37,7 +37,7 @@ class UnsetVariable(HotdeskError):
     """Its text says which variable a setting uses, and follows that setting's name."""
 
 
-class Settings:
+class OptionsModel:
     """A stand-in for a framework's pydantic model of options, since pydantic is slow to import."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}
@@ -106,7 +106,7 @@ class Table:
     rule: Callable[[Given, dict[str, Any]], None] | None = None  # Looks at the checked whole.
 
     def __call__(self, given: Any) -> dict[str, Any]:
-        if isinstance(given, Settings):
+        if isinstance(given, OptionsModel):
             given = vars(given)
         if not isinstance(given, Mapping):
             raise Invalid("a mapping of keys to values")

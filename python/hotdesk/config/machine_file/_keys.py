@@ -8,11 +8,11 @@ from hotdesk import spec
 from hotdesk.config import config_file
 from hotdesk.config.checks import (
     Given,
-    Table,
     Invalid,
+    Table,
     boolean,
-    error_at,
     environment,
+    error_at,
     gpu_count,
     list_of,
     mapping,
