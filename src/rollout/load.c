@@ -240,6 +240,7 @@ static char *start_reader(struct load *load)
         return alloc_format("cannot start %s: %s", settings->python, strerror(errno));
     }
     process_adopt(load->reader, &events, load);
+    json_object_set_new(order, "known_settings", settings_describe());
     process_send(load->reader, order, -1);
     return NULL;
 }
