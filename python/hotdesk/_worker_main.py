@@ -23,12 +23,12 @@ def main() -> None:
         score.write(_OOM_SCORE_ADJUSTMENT)
 
     _control.send("hello", pid=os.getpid())
-    order, _ = _control.receive()
+    message, _ = _control.receive()
     try:
         if folder:
             _enter(folder[0])
-        if order["op"] == "read":
-            manifest = frameworks.read(spec.Target(**order["target"]))
+        if message["op"] == "read":
+            manifest = frameworks.read(spec.Target(**message["target"]))
             _control.send(
                 "manifest",
                 version=spec.VERSION,
@@ -39,9 +39,9 @@ def main() -> None:
             from hotdesk.worker.replica import _replica
             from hotdesk.worker.template import _template
 
-            if launched := _template.run(order, frameworks.import_adapter):
-                code, order, ring_fd = launched
-                _replica.run(code, order, ring_fd=ring_fd)
+            if launched := _template.run(message, frameworks.import_adapter):
+                code, message, ring_fd = launched
+                _replica.run(code, message, ring_fd=ring_fd)
     except BaseException as error:
         _control.fail(error)
     _control.exit_cleanly()

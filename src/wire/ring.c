@@ -11,8 +11,7 @@
 
 struct ring_lane_state {
     uint64_t oldest, next;
-    uint64_t
-        in_order_from; /* Offers from this ticket on have no affinity, so are claimed in order. */
+    uint64_t in_order_from; /* The ticket after the last offer with an affinity. */
     unsigned offered;
     void *items[RING_ENTRIES]; /* NULL where the offer has ended. */
 };

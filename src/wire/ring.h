@@ -21,7 +21,7 @@ struct ring_offer {
     uint64_t id, order;
     bool alone;
     bool has_affinity; /* Excludes every consumer until ring_exclude() narrows the mask. */
-    bool fetch;      /* Sets RING_FETCH whatever the size. */
+    bool fetch;        /* Sets RING_FETCH whatever the size. */
     struct bytes head, body;
 };
 

@@ -1,4 +1,4 @@
-/* The standard control conversation. src/wire/wire.h lists the messages. */
+/* The standard control conversation. docs/architecture.md lists the messages. */
 #include "worker/worker.h"
 
 #include "base/alloc.h"

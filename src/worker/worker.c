@@ -93,8 +93,8 @@ static void free_slot(struct worker *worker, unsigned lane)
     report_claimable(worker);
 }
 
-/* Passes the last claim to on_request. Takes `body_fd`. */
-static void deliver(struct worker *worker, struct bytes payload, int body_fd)
+/* Passes the last claim to on_request. Takes `spill_fd`. */
+static void deliver(struct worker *worker, struct bytes payload, int spill_fd)
 {
     struct worker_incoming incoming;
 
@@ -106,7 +106,7 @@ static void deliver(struct worker *worker, struct bytes payload, int body_fd)
         _exit(EXIT_FAILURE);
     }
     incoming.body = payload;
-    worker->claimed.body_fd = body_fd;
+    worker->claimed.spill_fd = spill_fd;
     worker->claimed.unread_bytes = incoming.fixed.is_in_file ? incoming.fixed.body_bytes : 0;
     if (!worker->defers_begin)
         worker_begin(&worker->claimed);
@@ -172,15 +172,15 @@ void worker_begin(struct worker_request *request)
 
 static void close_body(struct worker_request *request)
 {
-    if (request->body_fd >= 0)
-        close(request->body_fd);
-    request->body_fd = -1;
+    if (request->spill_fd >= 0)
+        close(request->spill_fd);
+    request->spill_fd = -1;
     request->unread_bytes = 0;
 }
 
 int worker_read_body(struct worker_request *request, char *to, size_t size)
 {
-    ssize_t got = pread(request->body_fd, to, size, (off_t)request->read_bytes);
+    ssize_t got = pread(request->spill_fd, to, size, (off_t)request->read_bytes);
     if (got != (ssize_t)size)
         return got < 0 ? -errno : -EIO;
     request->read_bytes += size;
@@ -335,12 +335,12 @@ bool worker_needs_credit(const struct worker_request *request)
 /* Handles the answer to WIRE_FETCH: the request, or its cancellation. */
 static void on_fetched(struct worker *worker, const struct wire_frame *frame)
 {
-    int body_fd = worker->passed_fd;
+    int spill_fd = worker->passed_fd;
 
     worker->is_fetching = false;
     worker->passed_fd = -1;
     if (frame->header.type == WIRE_REQUEST) {
-        deliver(worker, frame->payload, body_fd);
+        deliver(worker, frame->payload, spill_fd);
     } else {
         send_frame(worker, WIRE_ENDED, frame->header.id, BYTES(""));
         free_slot(worker, worker->claimed.lane);

@@ -42,7 +42,7 @@ struct worker_request {
 
     /* Private. */
     struct worker_request *next_in_bucket;
-    int body_fd;
+    int spill_fd;
     int64_t status;
     struct buffer headers;
     uint64_t read_bytes, unsent_bytes, uncredited_bytes;
@@ -69,13 +69,14 @@ struct worker_callbacks {
     void (*on_claimable)(struct worker *worker); /* worker_claim() may now succeed. */
     void (*on_blocking)(struct worker *worker, bool is_blocked); /* Around a write that waits. */
 
-    /* Used by worker_start(). Each returns NULL or an error. `json` is the "serve" message. */
+    /* Only for worker_start(). Each returns NULL or an error text. `json` is the "serve" message.
+     */
     const char *(*load)(struct bytes json);
     const char *(*check_health)(void);
 };
 
 struct worker {
-    /* Set by the caller of worker_init(), which zeroes the rest. */
+    /* The caller of worker_init() sets these first, and zeroes all other fields. */
     const struct worker_callbacks *callbacks;
     int fd; /* The socket to the core. */
     uint32_t slots[WORKER_LANES_MAX];
@@ -120,8 +121,8 @@ void worker_read(struct worker *worker); /* Handles what the core has sent. Neve
  * worker leaves requests to idle ones, unless `is_greedy`. */
 bool worker_claim(struct worker *worker, bool is_greedy);
 
-uint32_t
-worker_open_lanes(const struct worker *worker); /* A bit for each that it may claim from. */
+/* Returns a bit for each lane that has a free slot and is not paused. */
+uint32_t worker_open_lanes(const struct worker *worker);
 void worker_pause_lane(struct worker *worker, unsigned lane); /* Pauses nest. */
 void worker_resume_lane(struct worker *worker, unsigned lane);
 

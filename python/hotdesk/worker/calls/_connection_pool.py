@@ -22,8 +22,8 @@ from hotdesk.worker.calls._connection import Connection, Piece
 
 CONNECTIONS_MAX = 2048
 _IDLE_MAX = 128
-_DESCRIPTORS_PER_CONNECTION = 8  # It holds up to three. The rest are for the user's code.
-_DESCRIPTORS_WANTED = 1 << 16
+_FDS_PER_CONNECTION = 8  # A connection holds up to three. The rest are for the user's code.
+_FDS_WANTED = 1 << 16
 
 Arguments = bytes | shared_files.SharedFile
 
@@ -40,9 +40,7 @@ class ConnectionPool:
         self.lock = threading.RLock()
         self.files = shared_files.FilePool(self.lock)
         self._control_path = control_path
-        self._busy_max = min(
-            CONNECTIONS_MAX, _raise_descriptor_limit() // _DESCRIPTORS_PER_CONNECTION
-        )
+        self._busy_max = min(CONNECTIONS_MAX, _raise_descriptor_limit() // _FDS_PER_CONNECTION)
         self._idle: list[Connection] = []
         self._busy: dict[Listener, Connection] = {}
         self._listeners: dict[int, Listener] = {}  # By descriptor.
@@ -215,6 +213,6 @@ class ConnectionPool:
 
 def _raise_descriptor_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    raised = max(soft, min(hard, _DESCRIPTORS_WANTED))
+    raised = max(soft, min(hard, _FDS_WANTED))
     resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
     return raised

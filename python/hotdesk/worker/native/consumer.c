@@ -113,10 +113,6 @@ static void on_request(struct worker *worker, const struct worker_incoming *inco
     request->consumer = (struct consumer *)Py_NewRef((PyObject *)consumer);
     request->arrived_ns = incoming->fixed.arrived_ns;
     request->kind = incoming->fixed.kind;
-    if (bytes_equal(incoming->method, BYTES("CALL")) && !incoming->server.size)
-        request->kind = WIRE_KIND_CALL;
-    if (bytes_equal(incoming->method, BYTES("WEBSOCKET")))
-        request->kind = WIRE_KIND_WEBSOCKET;
     if (!request->call.unread_bytes) {
         request->body = module_bytes(incoming->body);
         exit_on(!request->body);
