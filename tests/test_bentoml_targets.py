@@ -71,6 +71,27 @@ def test_a_file_in_another_folder_with_its_port_in_the_code_and_a_gpu_that_is_no
     assert "configuration.yml. To use it, run it as the target" in warnings
 
 
+def test_the_port_is_found_in_a_service_with_crlf_and_a_continued_line(project):
+    code = SERVICE.format(options='http={"port": 5001}') + "\nlimit = 1 + \\\n    2\n"
+    project.write("service.py", project.write("lf", code).read_bytes().replace(b"\n", b"\r\n"))
+    assert check(project, "service.py", env=bentomls.env(project))[0]["port"] == 5001
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bentofile.yaml", "service: service:Hello\n".encode("utf-16")),
+        ("pyproject.toml", '[tool.bentoml.build]\nservice = "service:Hello"'.encode("utf-8-sig")),
+    ],
+    ids=["utf-16", "byte-order mark"],
+)
+def test_a_build_file_that_bentoml_cannot_read_is_named(project, name, content):
+    project.write("service.py", SERVICE.format(options=""))
+    project.write(name, content)
+    said = project.refuse(".", env=bentomls.env(project))
+    assert f"BentoML cannot read {project.path / name}" in said and "as UTF-8" in said
+
+
 def test_a_module_that_only_passes_a_service_on(project):
     project.write("models.py", SERVICE.format(options=""))
     project.write("main.py", "from models import Hello as app")

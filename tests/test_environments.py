@@ -129,7 +129,7 @@ def cached(project, pattern):
 def install(project, *lines, **more):
     """The new layer's packages."""
     parsed = requirements.parse(lines, where="here", folder=str(project.path), names={})
-    wanted = layers.Wanted(lines=parsed, source="here", folder=str(project.path), **more)
+    wanted = layers.Wanted(listing=parsed, source="here", folder=str(project.path), **more)
     found = layers.add(wanted, [])
     return sorted(name[:-10] for each in found for name in os.listdir(each) if "dist-info" in name)
 
@@ -252,6 +252,25 @@ def test_check_and_balancer_install_only_when_asked(project, site):
     assert not site.asked
     assert project.hotdesk("check", ".", env={"HOTDESK_INSTALL": "1"}).returncode == 0
     assert project.hotdesk("check", ".").returncode == 0
+
+
+def test_uv_reads_what_powershell_saved(project, site):
+    site.publish("toy", "1.0")
+    project.write("handler.py", HANDLER.replace("heavy, old, toy", "heavy"))
+    project.write("more.txt", "old")
+    project.write("requirements.txt", "heavy\r\n-r more.txt\r\n".encode("utf-16"))
+    assert project.hotdesk("check", ".", env={"HOTDESK_INSTALL": "0"}).returncode == 0
+
+    project.write("handler.py", HANDLER)
+    project.write("requirements.txt", "toy\r\n".encode("utf-16"))
+    assert "requirements.txt is met" in project.refuse(".", env={"HOTDESK_INSTALL": "0"})
+    assert not site.asked
+    assert project.serve(".").post("/", {"inputs": 1}).json()[0] == "1.0"
+
+
+def test_a_file_that_uv_cannot_decode_is_named(project, site):
+    with pytest.raises(UserError, match=r"needs.txt.*UTF-8"):
+        layers.for_file(project.write("needs.txt", "old  # café".encode("cp1252")))
 
 
 def test_a_second_server_waits_for_an_install_and_takes_over_if_it_is_killed(project, site):
@@ -474,7 +493,7 @@ def test_a_bad_archive(project, site, monkeypatch, files, complaint):
 
 
 def test_an_archive_leaves_room_on_the_disk(project, site, monkeypatch):
-    usage = SimpleNamespace(free=archives.DISK_SPARE_BYTES + 10_000)
+    usage = SimpleNamespace(free=archives.DISK_RESERVE_BYTES + 10_000)
     monkeypatch.setattr(archives.shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UserError, match="would leave less than 256 MiB free"):
         archives.unpack(str(project.write("a.zip", zipped({"a": bytes(20_000)}))))

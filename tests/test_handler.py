@@ -126,11 +126,9 @@ def test_other_routes_are_refused_in_plain_text(server):
         ("application/json; charset=UTF-8", "utf-8"),
         ("Application/JSON;charset=utf-8", "utf-8"),
         ("application/json", "utf-8-sig"),
-        ("application/json", "utf-16"),
-        ('application/json; charset="ISO-8859-1"', "latin-1"),
         ("application/x-www-form-urlencoded", "utf-8"),
         ("text/plain;charset=UTF-8", "utf-8"),
-        (None, "utf-16"),
+        (None, "utf-8-sig"),
     ],
 )
 def test_json_is_read_as_clients_send_it(server, content_type, encoding):
@@ -145,8 +143,8 @@ def test_json_is_read_as_clients_send_it(server, content_type, encoding):
         ("application/json", b"", "not valid JSON"),
         ("application/json", b"{'inputs': 1}", "line 1 column 2"),
         ("application/json", codecs.BOM_UTF8 + b"{", "not valid JSON"),
-        ("application/json", b'{"inputs": "caf\xe9"}', "can't decode byte 0xe9"),
-        ("application/json; charset=klingon", b"\xe9", "klingon"),
+        ("application/json", b'{"inputs": "caf\xe9"}', "not valid JSON in UTF-8"),
+        ("application/json", '{"inputs": 1}'.encode("utf-16"), "not valid JSON in UTF-8"),
         pytest.param("application/json", b"[" * 100_000, "not valid JSON", id="deep"),
         ("application/json", b'{"input": 1}', '"inputs" key'),
         ("application/json", b'["inputs"]', '"inputs" key'),
@@ -295,13 +293,7 @@ def test_an_audio_task_decodes_base64_when_there_are_parameters(folder):
     assert "base64" in error_of(server.post("/", {"inputs": "A E", "parameters": {}}))
 
 
-def test_json_is_the_same_without_orjson(project, server):
+def test_a_python_without_orjson_is_told_to_install_it(project):
     project.write("model/handler.py", HANDLER)
-    project.write("hidden/orjson.py", "raise ImportError")
-    without = project.serve("model", env={"PYTHONPATH": str(project.path / "hidden")})
-    names = "text", "numpy", "float32", "odd", "nested image", "bytes", "set", "number keys"
-    for body in (*({"inputs": name} for name in names), codecs.BOM_UTF8 + b'{"inputs": [1.5]}'):
-        ours, theirs = without.post("/", body), server.post("/", body)
-        assert (ours.status, ours.text) == (theirs.status, theirs.text)
-    for body in b'{"inputs": NaN}', b'{"inputs": "\xff"}', b'{"inputs": ' + b"[" * 1_000_000:
-        assert "not valid JSON" in error_of(without.post("/", body))
+    project.write("hidden/orjson.py", "raise ModuleNotFoundError(name='orjson')")
+    assert "install orjson" in project.refuse("model", env={"PYTHONPATH": "hidden"})

@@ -23,7 +23,7 @@ def installed(tmp_path, monkeypatch):
 
 
 def compare(text):
-    lines = requirements.parse(text.splitlines(), where="here", folder="", names={})
+    lines = requirements.parse(text.splitlines(), where="here", folder="", names={}).lines
     return requirements.compare(lines, path=sys.path, folder="/app", provided=[])
 
 
@@ -46,14 +46,13 @@ def compare_file(path, content):
 )
 def test_what_is_met_needs_nothing(text):
     short = compare(text)
-    assert short.missing == short.unlike == []
+    assert short.missing == short.mismatched == []
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "toy-model==1.1",
-        "-c limits.txt",
         "toy-model @ git+https://git.invalid/team/anything.git@main",
         "git+https://git.invalid/team/toy-model.git@release/1",
         "git+ssh://git@git.invalid/team/toys",
@@ -64,7 +63,7 @@ def test_what_is_met_needs_nothing(text):
 )
 def test_another_version_or_origin_is_told_from_what_is_missing(line):
     short = compare(line)
-    assert not short.missing and len(short.unlike) == 1
+    assert not short.missing and len(short.mismatched) == 1
 
 
 @pytest.mark.parametrize(
@@ -74,10 +73,16 @@ def test_what_is_missing_is_named(line):
     assert [name.split()[0] for name in compare(line).missing] == ["absent"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_from_windows(tmp_path, encoding):
     content = "absent\r\n# café\r\ntoy-model \\\r\n ==1.2\r\nlacking".encode(encoding)
     assert compare_file(tmp_path / "r.txt", content).missing == ["absent", "lacking"]
+
+
+def test_a_constraint_binds_only_what_is_installed(tmp_path):
+    (tmp_path / "limits.txt").write_text("toy-model==1.1\nabsent==1")
+    short = compare_file(tmp_path / "r.txt", b"-c limits.txt")
+    assert not short.missing and len(short.mismatched) == 1
 
 
 def test_includes_are_relative_to_their_file(tmp_path):

@@ -1,67 +1,102 @@
-"""Each Python package imports only what docs/architecture.md says that it may."""
+"""The Python source keeps to the layers in docs/architecture.md."""
 
 import ast
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parent.parent / "python/hotdesk"
+ROOT = Path(__file__).parent.parent / "python"
 
+# The packages of each adapter, lowest first. "" is the adapter's own folder.
+ADAPTERS = {
+    "asgi": [""],
+    "bentoml": ["common", "legacy", ""],
+    "huggingface": ["common", "pipelines", ""],
+    "ray_serve": ["config", "api", "replica", "control", "legacy", "", "shim"],
+}
+# A package may import only itself and the packages before it. "" has the entry points.
+LAYERS = [
+    *("base", "spec", "config", "config/machine_file", "environments", "worker", "worker/calls"),
+    *("worker/batching", "worker/batching/auto_batch", "worker/template", "worker/replica"),
+    "scripts",
+    *(f"frameworks/{name}/{part}".strip("/") for name in ADAPTERS for part in ADAPTERS[name]),
+    *("frameworks", ""),
+]
 FRAMEWORK_PACKAGES = {"ray", "bentoml", "_bentoml_sdk", "_bentoml_impl", "fastapi", "transformers"}
-MAY_IMPORT = {
-    "worker": set(),
-    "machine_file": {"worker"},
-    "scripts": {"worker", "_launcher"},
-    "frameworks": {"worker", "machine_file", "scripts"},
-}
-# Where a process is put together, before it knows its framework.
-WIRING = {
-    "worker/_main.py": {"frameworks"},
-    "worker/_template.py": {"machine_file"},
-    "scripts/_main.py": {"frameworks"},
-}
+
+
+def package_of(name):
+    """Returns the folder under hotdesk/ that has a dotted name. All of `shim` counts as one."""
+    parts = list(name)
+    while not (ROOT.joinpath(*parts) / "__init__.py").exists():
+        parts.pop()
+    return "/".join(parts[1 : parts.index("shim") + 1 if "shim" in parts else None])
+
+
+def adapter_of(package):
+    parts = package.split("/")
+    return parts[1] if parts[0] == "frameworks" and parts[1:] else None
 
 
 def imports_of(path):
-    """Each as the parts of its full name, wherever in the file it stands."""
-    package = path.relative_to(PACKAGE.parent).parts[:-1]
+    """Yields the parts of each name that a file imports, also by `import_module("...")`."""
+    package = path.relative_to(ROOT).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = package[: len(package) - node.level + 1] if node.level else ()
-            module = node.module.split(".") if node.module else ()
-            yield from ([*start, *module, alias.name] for alias in node.names)
+        match node:
+            case ast.Import(aliases):
+                yield from (alias.name.split(".") for alias in aliases)
+            case ast.ImportFrom(module, aliases, level):
+                start = package[: len(package) - level + 1] if level else ()
+                middle = module.split(".") if module else ()
+                yield from ([*start, *middle, alias.name] for alias in aliases)
+            case ast.Call(ast.Attribute(attr="import_module"), [ast.Constant(name)]):
+                yield name.split(".")
 
 
 @pytest.fixture(scope="module")
 def imports():
-    """The parts of each importer's path in the package, and of what it imports."""
-    paths = sorted(PACKAGE.glob("*/**/*.py"))
-    return [(path.relative_to(PACKAGE).parts, name) for path in paths for name in imports_of(path)]
+    """Each file's path and package, with the parts of a name that it imports."""
+    return [
+        (str(path.relative_to(ROOT)), package_of(path.relative_to(ROOT).parts), name)
+        for path in sorted(ROOT.rglob("*.py"))
+        for name in imports_of(path)
+    ]
 
 
-def test_each_python_package_imports_only_what_it_may(imports):
-    strays = []
-    for path, name in imports:
-        allowed = {path[0], *MAY_IMPORT[path[0]], *WIRING.get("/".join(path), ())}
-        if name[0] == "hotdesk" and name[1:] and name[1] not in allowed:
-            strays.append((path, name))
-    assert not strays
+@pytest.fixture(scope="module")
+def own_imports(imports):
+    return [(*each, package_of(each[2])) for each in imports if each[2][0] == "hotdesk"]
+
+
+def test_each_package_imports_only_the_layers_below_it(own_imports):
+    assert {package_of(p.relative_to(ROOT).parts) for p in ROOT.rglob("*.py")} == set(LAYERS)
+    assert not [
+        f"{path} imports {'.'.join(name)}"
+        for path, package, name, used in own_imports
+        if LAYERS.index(used) > LAYERS.index(package)
+    ]
+
+
+def test_no_adapter_imports_another(own_imports):
+    assert not [
+        f"{path} imports {'.'.join(name)}"
+        for path, package, name, used in own_imports
+        if adapter_of(package) and adapter_of(used) not in (None, adapter_of(package))
+    ]
+
+
+def test_no_adapter_imports_what_is_private_to_another_package(own_imports):
+    assert not [
+        f"{path} imports {'.'.join(name)}"
+        for path, package, name, used in own_imports
+        if adapter_of(package) and not adapter_of(used)
+        if any(part.startswith("_") for part in name)
+    ]
 
 
 def test_only_adapters_import_frameworks(imports):
-    outside = [(path, name) for path, name in imports if path[0] != "frameworks"]
-    assert not [(path, name) for path, name in outside if name[0] in FRAMEWORK_PACKAGES]
-    # That is imported only into a process in which the user's code has imported torch.
-    users = {path[:2] for path, name in outside if name[0] == "torch"}
-    assert users <= {("worker", "auto_batch"), ("worker", "batch_proof.py")}
-
-
-def test_no_adapter_imports_what_is_private_to_the_worker_or_to_another(imports):
-    assert not [
-        (path, name)
-        for path, name in imports
-        if path[0] == "frameworks" and path[2:] and name[0] == "hotdesk"
-        if name[2:3] != [path[1]] and any(part.startswith("_") for part in name[2:])
-    ]
+    outside = [(path, name[0]) for path, package, name in imports if not adapter_of(package)]
+    assert not [(path, name) for path, name in outside if name in FRAMEWORK_PACKAGES]
+    # These two are imported only into a process in which the user's code has imported torch.
+    users = {path.removeprefix("hotdesk/worker/") for path, name in outside if name == "torch"}
+    assert users <= {"batching/auto_batch/_merging.py", "batching/proof.py"}

@@ -261,7 +261,7 @@ def test_a_builder_may_change_its_arguments(project):
 
 
 def test_a_pip_file_is_read_as_pip_reads_it(project):
-    project.write("needs/all.txt", "starlette\r\n-r more.txt\r\n".encode("utf-16"))
+    project.write("needs/all.txt", "starlette\r\n-r more.txt\r\n".encode("utf-8-sig"))
     project.write("needs/more.txt", "ray[serve]==2.9.0\nabsent-package  # The model.")
     project.write("serve.yaml", "import_path: main:app\nruntime_env: {pip: needs/all.txt}")
     assert "serve.yaml:2 asks for absent-package, which" in project.refuse("serve.yaml")

@@ -1,5 +1,6 @@
-"""Finding what `module:attribute` names."""
+"""Finds and imports what `module:attribute` names."""
 
+import ast
 import difflib
 import importlib
 import os
@@ -8,17 +9,18 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from hotdesk.base import python_source
 from hotdesk.base.errors import UserError
 
-_SOURCE_BYTES_MAX = 1 << 20
+CONFIG_SUFFIXES = ".yaml", ".yml", ".json"
 
-# What targets have named. These are the user's own even if they have been installed.
+# The packages and folders that targets name. They count as the user's code even if installed.
 users_packages: set[str] = set()
 users_folders: set[str] = set()
 
 
 def split(import_path: str) -> tuple[str, str]:
-    """The module and the attribute of `module:attribute` or `module.attribute`."""
+    """Returns the module and the attribute of `module:attribute` or `module.attribute`."""
     module, _, attribute = import_path.rpartition(":" if ":" in import_path else ".")
     if not module or not attribute or module.startswith(".") or ":" in module or "/" in module:
         raise UserError(
@@ -28,20 +30,25 @@ def split(import_path: str) -> tuple[str, str]:
     return module, attribute
 
 
-def peek(import_path: str, app_dir: str) -> str:
-    """The module's text, without running it; empty if it is not a file under `app_dir`."""
-    stem = os.path.join(app_dir, *split(import_path)[0].split("."))
-    for path in f"{stem}.py", os.path.join(stem, "__init__.py"):
-        try:
-            with open(path, errors="replace") as source:
-                return source.read(_SOURCE_BYTES_MAX)
-        except OSError:
-            continue
-    return ""
+def looks_like_import_path(text: str) -> bool:
+    """Whether a target is meant as `module:attribute`, rather than as a file that may be absent."""
+    is_path = os.path.exists(text) or text.lower().endswith((*CONFIG_SUFFIXES, ".py"))
+    return not is_path and bool(re.search(r":|\w\.\w", text))
+
+
+def find_file(module: str, folder: str) -> str | None:
+    """Returns the source file of a module under `folder`, without importing anything."""
+    stem = os.path.join(folder, *module.split("."))
+    return next(filter(os.path.isfile, (f"{stem}.py", os.path.join(stem, "__init__.py"))), None)
+
+
+def peek(import_path: str, app_dir: str, *, containing: str = "") -> ast.Module:
+    """Parses the module of an import path, as `python_source.read` does."""
+    return python_source.read(find_file(split(import_path)[0], app_dir), containing=containing)
 
 
 def import_module(import_path: str, app_dir: str) -> ModuleType:
-    """With `app_dir` on the path."""
+    """Puts `app_dir` on `sys.path`, and imports the module."""
     module, attribute = split(import_path)
     users_packages.add(module.partition(".")[0])
     users_folders.add(app_dir)
@@ -70,9 +77,16 @@ def resolve(import_path: str, app_dir: str) -> Any:
         except AttributeError:
             near = difflib.get_close_matches(name, dir(found), n=1)
             remedy = f"Did you mean {near[0]!r}?" if near else "Name the variable that is the app"
-            if re.search(
-                rf"(?s)__main__.*\n[ \t]+{re.escape(name)} *=", peek(import_path, app_dir)
-            ):
+            if _is_set_only_in_main(name, peek(import_path, app_dir)):
                 remedy = 'Move it out of `if __name__ == "__main__":`, which is not run'
             raise UserError(f"{where} has no attribute {attribute!r}. {remedy}") from None
     return found
+
+
+def _is_set_only_in_main(name: str, tree: ast.Module) -> bool:
+    return any(
+        isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
+        for block in tree.body
+        if isinstance(block, ast.If) and "__main__" in ast.unparse(block.test)
+        for node in ast.walk(block)
+    )

@@ -1,7 +1,7 @@
 """Asks pip where it would look for packages, so that uv looks nowhere else.
 
-pip knows which of its files and variables count, and in what order. `pip config list` does not say
-which of them wins, and prints nothing if they make pip quiet, so pip's own parser is asked.
+pip knows which of its files and variables count, and in what order. `pip config list` sorts the
+files by name, and so does not show which wins. pip's own option parser is asked instead.
 """
 
 import json
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from hotdesk.base.errors import UserError
 
-_QUESTION = """\
+_SCRIPT = """\
 import sys
 sys.path[:] = filter(None, sys.path)  # The current folder may have a json.py.
 import json
@@ -27,7 +27,7 @@ print(json.dumps({name: options[name] for name in sys.argv[1:]}))
 
 @dataclass(frozen=True)
 class Settings:
-    """Under the names that pip's parser has for them."""
+    """pip's index settings. The fields have the names that its parser uses."""
 
     index_url: str | None  # None for the public index, in whose place uv may have its own setting.
     extra_index_urls: list[str]
@@ -41,8 +41,8 @@ class Settings:
 
 
 def settings(env: dict[str, str]) -> Settings:
-    """Those of `pip install`, run by this interpreter with these variables."""
-    command = [sys.executable, "-c", _QUESTION, *Settings.__annotations__]
+    """Returns the settings of `pip install`, run by this interpreter with these variables."""
+    command = [sys.executable, "-c", _SCRIPT, *Settings.__annotations__]
     asked = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if asked.returncode:  # What pip said is left out, since it may quote a line with a password.
         raise UserError(

@@ -1,13 +1,13 @@
 """Runs uv to fill a layer.
 
 uv sees only the folder that it installs into. So for as long as it runs, that folder holds a
-stand-in for each of the user's packages: its metadata, and no file. uv leaves alone those that will
-do, needing no index that has them, and replaces the others.
+stub for each of the user's packages: its metadata, and no file. uv keeps the stubs that meet the
+requirements, so it needs no index that has those packages, and replaces the others.
 """
 
 import collections
 import contextlib
-import glob
+import functools
 import os
 import shutil
 import subprocess
@@ -24,15 +24,15 @@ from packaging.version import InvalidVersion, Version
 
 from hotdesk.base import urls
 from hotdesk.base.errors import UserError, note
-from hotdesk.environments import _pip, cache
+from hotdesk.environments import _pip, cache, requirements
 
-_STAND_IN = "hotdesk-stand-in"
+_STUB = "hotdesk-stub"
 _FAILURE_LINES_MAX = 60
 _PROGRESS_PERIOD_S = 15
 _PROGRESS = "Resolved ", "Download", "Building ", "Built ", "Updat", "Installed ", "warning: "
 _DESTINATIONS = "--target", "-t", "--prefix", "--root", "--user", "--system", "--python", "-p"
-# Their values may hold passwords, which any user could read on a command line. Each has the
-# variable that uv takes in its place, and what separates that variable's values if it has several.
+# Index options may hold passwords, which any user could read on a command line. Each maps to the
+# variable that uv takes in its place, and to the separator if that variable takes several values.
 _INDEX_OPTIONS = {
     "-i": ("UV_INDEX_URL", ""),
     "--index-url": ("UV_INDEX_URL", ""),
@@ -77,14 +77,14 @@ class Installer:
 
     def install(
         self,
-        lines: list[str],
+        listing: requirements.Listing,
         options: list[str],
         *,
         projects: list[str],
         present: list[str],
         provided: list[str],
     ) -> str | None:
-        """Returns uv's complaint if it fails. `present` are the folders of the user's packages.
+        """Returns uv's output if it fails. `present` are the folders of the user's packages.
 
         `projects` are the local folders among the lines. uv builds one afresh only if it is on the
         command line, and otherwise takes an earlier build of any that has the same pyproject.toml.
@@ -93,22 +93,20 @@ class Installer:
         for option in options:
             if (flag := option.partition("=")[0]) in _DESTINATIONS:
                 raise UserError(f"hotdesk chooses where packages go. Remove the option {flag}")
-        self._add_stand_ins(present)
+        self._add_stubs(present)
+        lines = [*self._lines_of_pip(listing), *listing.given]
         # The lines may hold passwords, so they go in a folder that only we can read.
         with tempfile.TemporaryDirectory(dir=self._layer, prefix=".lists") as lists:
-            command = [_find_uv(), "pip", "install", "--color=never", "--compile-bytecode"]
+            # Paths in a list on standard input start from uv's working folder.
+            Path(lists, "input").write_bytes(os.fsencode("\n".join(lines)))
+            command = [_find_uv(), "pip", "install", "--color=never", "--compile-bytecode", "-r-"]
             command += f"--python={sys.executable}", f"--target={self._layer}", *options, *projects
-            for flag, content in (
-                ("--requirements", [*self._lines_of_pip(lines), *lines]),
-                ("--constraints", _own_needs()),
-                ("--excludes", provided),
-            ):
-                path = Path(lists, f"{flag[2:]}.txt")
-                path.write_text("\n".join(content), encoding="utf-8", errors="surrogateescape")
-                command.append(f"{flag}={path.as_uri() if ' ' in lists else path}")
-            failure = self._run(command, self._env)
+            for name, content in ("constraints", _own_requirements()), ("excludes", provided):
+                (path := Path(lists, f"{name}.txt")).write_text("\n".join(content))
+                command.append(f"--{name}={path.as_uri() if ' ' in lists else path}")
+            run = functools.partial(self._run, command, Path(lists, "input"))
             # Without a network, what uv has downloaded before may do.
-            if failure and self._run(command, {**self._env, "UV_OFFLINE": "1"}):
+            if (failure := run(self._env)) and run({**self._env, "UV_OFFLINE": "1"}):
                 return failure
         self._finish()
         return None
@@ -125,10 +123,11 @@ class Installer:
             values = self._env.get(name) if separator else "", value if equals else next(words, "")
             self._env[name] = separator.join(filter(None, values))
 
-    def _lines_of_pip(self, lines: list[str]) -> Iterator[str]:
-        """pip's settings, since a private name must not be looked for on the public index."""
+    def _lines_of_pip(self, listing: requirements.Listing) -> Iterator[str]:
+        """Yields pip's settings as options: a private name must not go to the public index."""
         pip = self._pip
-        has_own = any(line.startswith(("-i", "--index-url", "--no-index")) for line in lines)
+        flags = "-i", "--index-url", "--no-index"
+        has_own = any(line.text.startswith(flags) for line in listing.lines)
         if pip.no_index and not has_own:
             yield "--no-index"
         elif pip.index_url and not has_own:
@@ -144,7 +143,7 @@ class Installer:
                 elif os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
                     yield f"{flag} {path}"  # pip passes over an absent folder.
 
-    def _add_stand_ins(self, present: list[str]) -> None:
+    def _add_stubs(self, present: list[str]) -> None:
         seen = set()
         for package in metadata.distributions(path=present):
             fields = package.metadata
@@ -155,7 +154,7 @@ class Installer:
                 version = Version(fields["Version"])
                 folder = self._layer / f"{name.replace('-', '_')}-{version}.dist-info"
                 folder.mkdir()
-                texts = {"INSTALLER": _STAND_IN, "METADATA": _metadata(package), "RECORD": ""}
+                texts = {"INSTALLER": _STUB, "METADATA": _metadata(package), "RECORD": ""}
                 if origin := package.read_text("direct_url.json"):
                     texts["direct_url.json"] = origin
                 texts["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in texts)
@@ -164,22 +163,21 @@ class Installer:
 
     def _finish(self) -> None:
         for mark in list(self._layer.glob("*.dist-info/INSTALLER")):
-            if mark.read_text() == _STAND_IN:
+            if mark.read_text() == _STUB:
                 shutil.rmtree(mark.parent)
         if any(self._layer.glob("*.pth")) and not (self._layer / "sitecustomize.py").exists():
             (self._layer / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        if names := sorted(glob.glob("*.dist-info", root_dir=self._layer)):
-            note(f"installed {', '.join(name.removesuffix('.dist-info') for name in names)}")
 
-    def _run(self, command: list[str], env: dict[str, str]) -> str | None:
-        said: collections.deque[str] = collections.deque(maxlen=_FAILURE_LINES_MAX)
+    def _run(self, command: list[str], lines: Path, env: dict[str, str]) -> str | None:
+        output: collections.deque[str] = collections.deque(maxlen=_FAILURE_LINES_MAX)
         with (
-            _showing_patience(),
+            _logging_progress(),
+            lines.open("rb") as stdin,
             subprocess.Popen(
                 command,
                 cwd=self._folder,
                 env=env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 errors="replace",
@@ -189,15 +187,15 @@ class Installer:
                 if line.lstrip().startswith(_PROGRESS):
                     note(f"uv: {line.strip()}")
                 elif not line.startswith("Using "):
-                    said.append(f"    {line.rstrip()}")
+                    output.append(f"    {line.rstrip()}")
         if process.returncode:
-            return "\n".join(said) or f"    uv ended with status {process.returncode}"
+            return "\n".join(output) or f"    uv ended with status {process.returncode}"
         return None
 
 
 @contextlib.contextmanager
-def _showing_patience() -> Iterator[None]:
-    """uv is silent for as long as a large download or a build takes."""
+def _logging_progress() -> Iterator[None]:
+    """Logs a line now and then, since uv is silent during a large download or a build."""
     done, began = threading.Event(), time.monotonic()
 
     def remind() -> None:
@@ -214,17 +212,17 @@ def _showing_patience() -> Iterator[None]:
 
 
 def _find_uv() -> str:
-    with contextlib.suppress(ImportError, FileNotFoundError):
+    try:
         import uv
 
         return str(uv.find_uv_bin())
-    if found := shutil.which("uv"):
-        return found
-    raise UserError("uv, which installs apps' packages, is missing. Install it where hotdesk is")
+    except (ImportError, FileNotFoundError):
+        remedy = requirements.install_command("uv")
+        raise UserError(f"uv, which installs apps' packages, is missing. Run `{remedy}`") from None
 
 
 def _metadata(package: metadata.Distribution) -> str:
-    """Written afresh, because an egg keeps its requirements elsewhere."""
+    """Returns the text of a stub's METADATA. An egg has no such file to copy."""
     fields = package.metadata
     lines = ["Metadata-Version: 2.1", f"Name: {fields['Name']}", f"Version: {fields['Version']}"]
     lines += (f"Provides-Extra: {extra}" for extra in fields.get_all("Provides-Extra") or [])
@@ -232,8 +230,8 @@ def _metadata(package: metadata.Distribution) -> str:
     return "\n".join([*lines, ""])
 
 
-def _own_needs() -> list[str]:
-    """hotdesk's runtime shares the layer's packages with the app."""
+def _own_requirements() -> list[str]:
+    """Returns hotdesk's own requirements: in a replica, it imports from the layer too."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         return [need for need in metadata.requires("hotdesk") or [] if "extra ==" not in need]
     return []

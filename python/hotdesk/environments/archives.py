@@ -30,7 +30,7 @@ DOWNLOAD_BYTES_MAX = 2 << 30
 UNPACKED_BYTES_MAX = 4 << 30
 FILES_MAX = 100_000
 DEPTH_MAX = 64
-DISK_SPARE_BYTES = 256 << 20  # What is left free for others.
+DISK_RESERVE_BYTES = 256 << 20  # What is left free for others.
 SILENCE_S_MAX = 30
 DOWNLOAD_S_MAX = 3600
 
@@ -151,9 +151,9 @@ def _too_much(name: str, how: str) -> UserError:
 
 
 def _require_room(folder: str, size_bytes: int, name: str) -> None:
-    if size_bytes + DISK_SPARE_BYTES > shutil.disk_usage(folder).free:
+    if size_bytes + DISK_RESERVE_BYTES > shutil.disk_usage(folder).free:
         raise UserError(
-            f"{name} would leave less than {DISK_SPARE_BYTES >> 20} MiB free in {folder}. Make "
+            f"{name} would leave less than {DISK_RESERVE_BYTES >> 20} MiB free in {folder}. Make "
             "room, or set HOTDESK_CACHE_DIR to a folder on another disk"
         )
 

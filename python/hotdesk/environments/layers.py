@@ -1,7 +1,7 @@
 """Packages that an app asks for and the user's environment lacks, installed beside it.
 
-A layer is a folder in the cache that goes before the user's packages on PYTHONPATH. Being only
-variables, it is part of an app's template, and is in force before anything has been imported.
+A layer is a folder in the cache that goes before the user's packages on PYTHONPATH. It takes effect
+through the environment of the app's template, and so before anything has been imported.
 """
 
 import functools
@@ -10,8 +10,9 @@ import hashlib
 import os
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hotdesk.base import importing, urls
@@ -26,8 +27,10 @@ _COMPARED_BYTES_MAX = 1 << 20  # A larger file has changed if its size or its da
 
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
-    lines: list[requirements.Line]
-    source: str  # Where the user wrote them.
+    """A list of requirements, and how to install it."""
+
+    listing: requirements.Listing
+    source: str  # Where the user wrote the requirements.
     folder: str  # Where relative paths start.
     options: list[str] = field(default_factory=list)  # For `uv pip install`.
     env: dict[str, str] = field(default_factory=dict)  # For the installer and for builds.
@@ -36,35 +39,38 @@ class Wanted:
 
 
 def for_file(path: str) -> dict[str, str]:
-    """The variables of an app with this requirements.txt."""
+    """Installs a requirements.txt if need be, and returns the variables of its app."""
     path = os.path.abspath(path)
-    folder = os.path.dirname(path)
-    lines = requirements.parse_file(path)
-    return variables(add(Wanted(lines=lines, source=path, folder=folder), []), {})
+    listing = requirements.parse_file(path)
+    return variables(
+        add(Wanted(listing=listing, source=path, folder=os.path.dirname(path)), []), {}
+    )
 
 
 def add(wanted: Wanted, below: list[str]) -> list[str]:
-    """The layers `below`, with one before them if they and the user's packages do not suffice."""
-    path = [*below, *_users_path()]
+    """Returns the layers `below`, after a new one if they and the user's packages fall short."""
+    path, listing = [*below, *_users_path()], wanted.listing
     provided = ["hotdesk", *wanted.provided]
-    short = requirements.compare(wanted.lines, path=path, folder=wanted.folder, provided=provided)
-    if not short.missing and not short.unlike:
+    short = requirements.compare(listing.lines, path=path, folder=wanted.folder, provided=provided)
+    if not (short.missing or short.mismatched or listing.unread):
         return below
+    local = *short.paths, *listing.links, *listing.unread
     key = cache.key_of(
         [sys.implementation.cache_tag, sysconfig.get_platform(), sys.executable],
-        [list(_as_uv_reads(wanted)), wanted.options, provided, wanted.is_for_pip],
-        [_installed_in(path), below, [list(_stamps(each)) for each in short.paths]],
+        [list(_key_lines(wanted)), wanted.options, provided, wanted.is_for_pip],
+        [_installed_in(path), below, [list(_stamps(each)) for each in local]],
     )
     if (layer := cache.find("layers", key)) is None:
         if not _may_install():
-            raise UserError(_not_installed(wanted, short))
+            _require_installed(wanted, short, path, provided)
+            return below
         build = functools.partial(_build, wanted, short, path, provided)
         layer = cache.provide("layers", key, wanted.source, build)
     return [layer, *below] if _installed_in([layer]) else below
 
 
 def variables(layers: list[str], env: dict[str, str]) -> dict[str, str]:
-    """`env` with what puts the layers in force."""
+    """Returns `env` with the layers first on PYTHONPATH and PATH."""
     if not layers:
         return env
     programs = [os.path.join(layer, "bin") for layer in layers]
@@ -84,28 +90,28 @@ def _may_install() -> bool:
     return os.environ.get("HOTDESK_INSTALL", "").lower() not in ("0", "false", "no", "off")
 
 
-def _as_uv_reads(wanted: Wanted) -> Iterator[str]:
-    """The lines. A variable may choose a package's version; a password that changes does not."""
+def _key_lines(wanted: Wanted) -> Iterator[str]:
+    """Yields the cache key's lines. A variable in a URL counts, unless it is only a password."""
     names = {**os.environ, **wanted.env}
-    for line in wanted.lines:
-        yield line.text
+    for line in wanted.listing.lines:
+        yield f"{line.is_constraint} {line.text}"
         if "${" in line.text and not line.text.startswith(("--", "-i", "-f")):
             yield urls.without_secrets(requirements.expand(line.text, names))
 
 
 def _users_path() -> list[str]:
-    """The same in the reader as in a template, which has layers and the app's folders too."""
+    """Returns `sys.path` less layers and the app's folders, so the reader and templates agree."""
     folders = (folder for folder in sys.path if folder not in importing.users_folders)
     return [folder for folder in folders if folder and not cache.holds(folder)]
 
 
 def _installed_in(path: list[str]) -> list[str]:
-    """Names with versions."""
+    """Returns the names of the metadata folders, which have each package's name and version."""
     return [name for folder in path for name in sorted(glob.glob("*.*-info", root_dir=folder))]
 
 
 def _stamps(path: str) -> Iterator[tuple[str, int, int | str]]:
-    """What changes when a local wheel or project does."""
+    """Yields the path, size, and hash or date of each file of a local wheel or project."""
     for count, each in enumerate(_files_under(path)):
         if count == _LOCAL_FILES_MAX:
             return
@@ -131,13 +137,24 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN_MAX]) + (f" and {more} more" if more > 0 else "")
 
 
-def _not_installed(wanted: Wanted, short: requirements.Shortfall) -> str:
-    problems = short.unlike[:_NAMES_SHOWN_MAX]
+def _require_installed(
+    wanted: Wanted, short: requirements.Shortfall, path: list[str], provided: list[str]
+) -> None:
+    """Raises unless the requirements are met, which uv alone can tell of the unread files."""
+    problems = short.mismatched[:_NAMES_SHOWN_MAX]
     if short.missing:
         verb = "are" if short.missing[1:] else "is"
         missing = f"{wanted.source} asks for {_listed(short.missing)}, which {verb} not installed"
         problems.insert(0, missing)
-    return (
+    if not problems:
+        options = [*wanted.options, "--offline", "--no-cache", "--no-build"]
+        with tempfile.TemporaryDirectory() as scratch:
+            failure = _install(replace(wanted, options=options), [], path, provided, scratch)
+            if not (failure or _installed_in([scratch])):
+                return
+        name = urls.without_secrets(wanted.listing.unread[0])
+        problems = [f"uv cannot confirm that {name} is met:\n\n{failure or ''}\n\nCheck the file"]
+    raise UserError(
         f"{'. '.join(problems)}. With HOTDESK_INSTALL=1, which is the default for `hotdesk run`, "
         "hotdesk installs what is asked for into its cache"
     )
@@ -146,16 +163,23 @@ def _not_installed(wanted: Wanted, short: requirements.Shortfall) -> str:
 def _build(
     wanted: Wanted, short: requirements.Shortfall, path: list[str], provided: list[str], layer: str
 ) -> None:
-    what = _listed(short.missing) or "other versions of packages"
+    unnamed = "other versions of packages" if short.mismatched else "any missing packages"
+    what = _listed(short.missing) or unnamed
     note(f"installing {what} for {wanted.source}. Your own environment is not changed")
-    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
-    lines = [line.text for line in wanted.lines]
-    if failure := installer.install(
-        lines, wanted.options, projects=short.projects, present=path, provided=provided
-    ):
+    if failure := _install(wanted, short.projects, path, provided, layer):
         remedy = "Correct the requirement, or install it where hotdesk is"
-        if short.unlike:
-            remedy = (
-                f"{short.unlike[0]}. {remedy}. To use the copy that you have, list only its name"
-            )
+        if short.mismatched:
+            first = short.mismatched[0]
+            remedy = f"{first}. {remedy}. To use the copy that you have, list only its name"
         raise UserError(f"cannot install {what} for {wanted.source}:\n\n{failure}\n\n{remedy}")
+    if names := _installed_in([layer]):
+        note(f"installed {', '.join(name.removesuffix('.dist-info') for name in names)}")
+
+
+def _install(
+    wanted: Wanted, projects: list[str], path: list[str], provided: list[str], layer: str
+) -> str | None:
+    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
+    return installer.install(
+        wanted.listing, wanted.options, projects=projects, present=path, provided=provided
+    )

@@ -1,4 +1,8 @@
-"""Reads pip requirements, and compares them with what is installed. Installs nothing."""
+"""Compares pip requirements with what is installed, so that a start which lacks nothing skips uv.
+
+uv gets the requirements as the user gave them, and reads the files itself. What is read here serves
+only that comparison and the cache key. A file that cannot be read here is left to uv to check.
+"""
 
 import importlib.util
 import json
@@ -16,9 +20,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from hotdesk.base import urls
+from hotdesk.base import files, urls
 from hotdesk.base.errors import UserError
-from hotdesk.config import files
 
 FILE_BYTES_MAX = 4 << 20
 INCLUDE_DEPTH_MAX = 16
@@ -42,34 +45,64 @@ class Line:
 
     text: str
     where: str
+    is_constraint: bool = False
+
+
+@dataclass
+class Listing:
+    """What an app asks for."""
+
+    given: list[str]  # The lines for uv, in which a file is `-r PATH`.
+    lines: list[Line] = field(default_factory=list)  # The same, and those of the included files.
+    unread: list[str] = field(default_factory=list)  # Included URLs, and files that are not UTF-8.
+    links: list[str] = field(default_factory=list)  # The local folders of --find-links.
 
 
 @dataclass
 class Shortfall:
     """How what is installed differs from what is asked for."""
 
-    missing: list[str] = field(default_factory=list)  # Names.
-    unlike: list[str] = field(default_factory=list)  # A sentence for each that is there, but other.
-    paths: list[str] = field(default_factory=list)  # The local files and folders that are named.
-    projects: list[str] = field(default_factory=list)  # Those of them that are built.
+    missing: list[str] = field(default_factory=list)  # Package names.
+    mismatched: list[str] = field(default_factory=list)  # A sentence for each wrong version or URL.
+    paths: list[str] = field(default_factory=list)  # The local wheels and projects that are named.
+    projects: list[str] = field(default_factory=list)  # The paths that uv must build.
 
 
-def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> list[Line]:
-    """With the files that they include written out, and `${NAME}` replaced for each of `names`."""
-    reader = _Reader(names)
-    for _, text in _logical_lines(texts):
-        reader.add(Line(text, where), folder, depth=0)
-    return reader.lines
+def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> Listing:
+    """Follows includes, which start from `folder`, and replaces `${NAME}` for each of `names`."""
+    listing = Listing([expand(text, names) for _, text in _logical_lines(texts)])
+
+    def add(line: Line, folder: str, depth: int) -> None:
+        listing.lines.append(line)
+        if len(listing.lines) > LINES_MAX:
+            raise UserError(f"{line.where}: this is over {LINES_MAX:,} lines of requirements")
+        flag, value = _split_option(line.text)
+        path = value if "://" in value else os.path.join(folder, value)
+        if flag in _LINKS and os.path.exists(path):
+            listing.links.append(path)
+        if flag not in _INCLUDES + _CONSTRAINTS:
+            return
+        if depth == INCLUDE_DEPTH_MAX:
+            raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
+        if (content := _read(path)) is None:
+            return listing.unread.append(path)
+        is_constraint = line.is_constraint or flag in _CONSTRAINTS
+        for number, text in _logical_lines(content.splitlines()):
+            included = Line(expand(text, names), f"{path}:{number}", is_constraint)
+            add(included, os.path.dirname(path), depth + 1)
+
+    for text in listing.given:
+        add(Line(text, where), folder, 0)
+    return listing
 
 
-def parse_file(path: str) -> list[Line]:
-    reader = _Reader({})
-    reader.include(path, depth=1)
-    return reader.lines
+def parse_file(path: str) -> Listing:
+    folder, name = os.path.split(path)
+    return parse([f"-r {name}"], where=path, folder=folder, names={})
 
 
 def compare(lines: list[Line], *, path: list[str], folder: str, provided: list[str]) -> Shortfall:
-    """Looks for packages in the folders of `path`. Those in `provided` count as they are asked."""
+    """Looks for packages in the folders of `path`. Those in `provided` count as installed."""
     comparison = _Comparison(path, folder, provided)
     for line in lines:
         comparison.add(line)
@@ -77,51 +110,45 @@ def compare(lines: list[Line], *, path: list[str], folder: str, provided: list[s
 
 
 def expand(text: str, names: Mapping[str, str]) -> str:
-    """As under pip, a `${NAME}` that has no value stays."""
+    """Replaces each `${NAME}`. As under pip, a name that has no value stays."""
     return _VARIABLE.sub(lambda found: names.get(found[1], found[0]), text)
 
 
 def pins_excluding(lines: list[Line], name: str, version: str) -> Iterator[Line]:
-    """The lines that ask for another version of this package."""
+    """Yields the lines that ask for another version of this package."""
     for line in lines:
         asked = _named(line)
-        if asked and canonicalize_name(asked.name) == name and not _allows(asked, version):
+        if (
+            asked
+            and not line.is_constraint
+            and canonicalize_name(asked.name) == name
+            and not _allows(asked, version)
+        ):
             yield line
 
 
 def install_command(*arguments: str) -> str:
-    """A shell command that installs into the environment of this interpreter."""
+    """Returns a shell command that installs into the environment of this interpreter."""
     if importlib.util.find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
 
 
-class _Reader:
-    def __init__(self, names: dict[str, str]) -> None:
-        self.lines: list[Line] = []
-        self._names = names
-        self._count = 0
+def _read(path: str) -> str | None:
+    """Returns None for what only uv reads: a URL, or the UTF-16 that PowerShell writes."""
+    if "://" in path or "${" in path:
+        return None
+    content = files.read_bounded(path, FILE_BYTES_MAX, kind="requirements", remedy="Split it")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return None
 
-    def add(self, line: Line, folder: str, depth: int) -> None:
-        self._count += 1
-        if self._count > LINES_MAX:
-            raise UserError(f"{line.where}: this is over {LINES_MAX:,} lines of requirements")
-        text = expand(line.text, self._names)
-        if (option := _OPTION.match(text)) and "://" not in text:
-            flag, path = option[1], os.path.join(folder, option[2].strip("\"'"))
-            if flag in _INCLUDES:
-                return self.include(path, depth + 1)
-            if flag in _CONSTRAINTS or (flag in _LINKS and os.path.exists(path)):
-                text = f"{flag} {path}"  # It is about to lose the file that it was relative to.
-        self.lines.append(Line(text, line.where))
 
-    def include(self, path: str, depth: int) -> None:
-        if depth > INCLUDE_DEPTH_MAX:
-            raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
-        data = files.read_bounded(path, FILE_BYTES_MAX, kind="requirements", remedy="Split it")
-        content = data.decode(files.encoding_of(data), errors="replace").rstrip("\x1a")
-        for number, text in _logical_lines(content.splitlines()):
-            self.add(Line(text, f"{path}:{number}"), os.path.dirname(path), depth)
+def _split_option(text: str) -> tuple[str, str]:
+    """Returns an option's flag and value, or else "" and the text."""
+    option = _OPTION.match(text)
+    return (option[1], option[2].strip("\"'")) if option else ("", text)
 
 
 def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -129,10 +156,10 @@ def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     pending = ""
     # The empty line at the end closes a last line that ends in a backslash.
     for number, raw in enumerate([*lines, ""], 1):
-        line = pending + _COMMENT.sub("", raw.lstrip("\ufeff")).rstrip()
+        line = pending + _COMMENT.sub("", raw).rstrip()
         pending = line[:-1] if line.endswith("\\") else ""
         if line and not line.endswith("\\"):
-            yield number, " ".join(line.split())
+            yield number, line.strip()
 
 
 class _Comparison:
@@ -141,36 +168,26 @@ class _Comparison:
         self._path, self._folder, self._provided = path, folder, provided
 
     def add(self, line: Line) -> None:
-        text = line.text
-        if option := _OPTION.match(text):
-            flag, text = option[1], option[2].strip("\"'")
-            if flag in _CONSTRAINTS and os.path.isfile(text):
-                self._add_constraints(parse_file(text))
-            elif flag in _INCLUDES + _CONSTRAINTS:
-                self.shortfall.unlike.append(f"{line.where}: the file after {flag} is not checked")
-            if flag in _CONSTRAINTS + _LINKS:
-                self._note_path(text)
-            if flag not in _EDITABLES:
-                return
+        if line.is_constraint:  # It binds only a package that is installed.
+            if (requirement := _named(line)) and self._installed(requirement.name):
+                self._add_package(requirement, line.where)
+            return
+        flag, text = _split_option(line.text)
+        if flag and flag not in _EDITABLES:
+            return
         text = _TRAILING_OPTIONS.sub("", text)
         try:
             if not _LOCATION.match(text):
                 return self._add_package(Requirement(text), line.where)
             location, _, marker = text.partition("; ")
             if not marker or _applies(Requirement(f"unnamed; {marker}")):
-                self._add_location(location.strip(), None, line.where, is_editable=bool(option))
+                self._add_location(location.strip(), None, line.where, is_editable=bool(flag))
         except InvalidRequirement as error:
             reason = str(error).splitlines()[0]
             raise UserError(
                 f"{line.where}: {urls.without_secrets(text)[:200]!r} is not a requirement "
                 f"({reason}). Write one on each line, as in torch or torch==2.5.1"
             ) from None
-
-    def _add_constraints(self, lines: list[Line]) -> None:
-        """They bind only the packages that are there."""
-        for line in lines:
-            if (requirement := _named(line)) and self._installed(requirement.name):
-                self._add_package(requirement, line.where)
 
     def _installed(self, name: str) -> metadata.Distribution | None:
         return next(iter(metadata.distributions(name=name, path=self._path)), None)
@@ -184,7 +201,7 @@ class _Comparison:
         if (found := self._installed(name)) is None:
             return self.shortfall.missing.append(name)
         if not _allows(requirement, found.version):
-            self.shortfall.unlike.append(
+            self.shortfall.mismatched.append(
                 f"{where} asks for {name}{wanted}, but {found.version} is installed"
             )
         self.shortfall.missing += [
@@ -198,7 +215,7 @@ class _Comparison:
         found = self._installed(requirement.name)
         return found is not None and _allows(requirement, found.version)
 
-    def _note_path(self, location: str) -> str | None:
+    def _record_path(self, location: str) -> str | None:
         if "://" in location and not location.startswith("file:"):
             return None
         path = unquote(urlsplit(location).path) if location.startswith("file:") else location
@@ -211,7 +228,7 @@ class _Comparison:
     ) -> None:
         """A bare URL or path names no package, so it is known by its last part."""
         egg = re.search(r"[#&]egg=([\w.-]+)", location)
-        path = self._note_path(location)
+        path = self._record_path(location)
         if path and os.path.isdir(path) and not is_editable:
             self.shortfall.projects.append(path)
         url = Path(path).as_uri() if path else location.partition("#")[0]
@@ -220,13 +237,15 @@ class _Comparison:
         if name in self._provided or url in origins:
             return
         if (name and self._installed(name)) or _last_part(url) in map(_last_part, origins):
-            self.shortfall.unlike.append(f"{where} asks for another copy of {name} than is there")
+            self.shortfall.mismatched.append(
+                f"{where} asks for another copy of {name} than is there"
+            )
         else:
             self.shortfall.missing.append(name or "a package by its URL")
 
 
 def _named(line: Line) -> Requirement | None:
-    """None for an option, a bare path or URL, and a line for another platform."""
+    """Parses a line. Returns None for an option, a bare path or URL, or another platform's."""
     try:
         requirement = Requirement(_TRAILING_OPTIONS.sub("", line.text))
     except InvalidRequirement:
@@ -247,7 +266,7 @@ def _applies(requirement: Requirement, extra: str = "") -> bool:
 
 
 def _origin(distribution: metadata.Distribution) -> str:
-    """Where its installer says that it came from, spelt as a requirement; "-" for an index."""
+    """Returns the URL that a package was installed from, as a requirement; "-" for an index."""
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     url: str = origin.get("url", "-")
     if checkout := origin.get("vcs_info"):
@@ -257,6 +276,6 @@ def _origin(distribution: metadata.Distribution) -> str:
 
 
 def _last_part(url: str) -> str:
-    """'diffusers' for git+https://host/team/diffusers.git@main, or .../diffusers-1.0.tar.gz."""
+    """Returns 'toy' for git+https://host/team/toy.git@main, or for .../toy-1.0.tar.gz."""
     path = unquote(urlsplit(url).path).partition("@")[0].rstrip("/")
     return canonicalize_name(_ARCHIVE.sub("", os.path.basename(path)))

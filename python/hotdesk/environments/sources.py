@@ -8,9 +8,9 @@ So an edit that is half done, or that an update has rejected, never reaches a ru
 import binascii
 import contextlib
 import importlib.util
+import itertools
 import marshal
 import os
-import re
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from hotdesk.base import importing, origins
+from hotdesk.base import importing, origins, python_source
 from hotdesk.base.errors import UserError
 from hotdesk.environments import libraries
 
@@ -26,8 +26,6 @@ FILES_MAX = 4096  # Further ones are not watched.
 KEPT_BYTES_MAX = 3 << 20  # Compressed. Further modules must stay as they are on the disk.
 _SEARCHED_FILES_MAX = 256
 _COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
-
-_IMPORT = rb"(?m)^[ \t]*(?:from +([.\w]+) +import +(\([^)]*|.*)|import +(.*))"
 
 _stamps: dict[str, str] = {}
 _modules: dict[str, bytes] = {}  # Noted, in the order of their import.
@@ -99,7 +97,7 @@ def describe(identity: str) -> dict[str, Any]:
     global _is_noting
     _is_noting = False
     imported = set(_modules)
-    _note_later_imports()
+    names = _note_later_imports()
     digest = hashlib.sha256(ascii(identity).encode())
     for path in sorted(_modules):
         digest.update(f"{path!a} {len(_modules[path])}".encode() + _modules[path])
@@ -110,7 +108,7 @@ def describe(identity: str) -> dict[str, Any]:
             _stamps[path] = _stamp(path)
             digest.update(f"{path!a} {_content_if_small(path) or _stamps[path]!a}".encode())
 
-    for folder in _find_distributions():
+    for folder in _find_distributions(names):
         _stamps[folder] = _stamp(folder)
         digest.update(ascii(folder).encode())
 
@@ -129,10 +127,9 @@ def describe(identity: str) -> dict[str, Any]:
     }
 
 
-def _find_distributions() -> Iterator[str]:
+def _find_distributions(names: set[str]) -> Iterator[str]:
     """The `NAME-VERSION.dist-info` folders of the packages that the app has imported, or names."""
-    named = (name for text in _modules.values() for name in _imported_names(text))
-    packages = {name.partition(".")[0].lower() for name in (*list(sys.modules), *named)}
+    packages = {name.partition(".")[0].lower() for name in (*list(sys.modules), *names)}
     for folder in libraries.folders():
         for entry in sorted(os.listdir(folder)):
             if not entry.endswith(".dist-info"):
@@ -187,9 +184,15 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         _note(os.path.abspath(path))
     if text is not None and text != _read(path):
         return loader.source_to_code(text, path)
-    if not _is_library(path) and not _drop_doubtful_cache(path):
-        return loader.source_to_code(loader.get_data(path), path)
-    return _get_code(loader, name)
+    try:
+        if not _is_library(path) and not _drop_doubtful_cache(path):
+            return loader.source_to_code(loader.get_data(path), path)
+        return _get_code(loader, name)
+    except (SyntaxError, ValueError) as error:
+        if getattr(error, "filename", None):
+            raise
+        # Python names no file when it finds NUL bytes, as it does in UTF-16.
+        raise SyntaxError(f"Python cannot read {path}: {error}. Save it as UTF-8") from None
 
 
 class _DeletedModules:
@@ -225,28 +228,20 @@ def _drop_doubtful_cache(path: str) -> bool:
     return True
 
 
-def _note_later_imports() -> None:
-    """Those inside functions, such as a constructor. A name that is computed is missed."""
+def _note_later_imports() -> set[str]:
+    """Records the user's modules that a function, such as a constructor, would import later.
+
+    Returns every name in the import statements that it read. A computed name is missed.
+    """
     roots = [root for root in sys.path if root and not _is_library(os.path.join(root, ""))]
     roots = [os.path.abspath(root) for root in roots if os.path.isdir(root)]
-    paths = list(_modules)
-    for count, path in enumerate(paths):
-        if count == _SEARCHED_FILES_MAX:
-            return
-        for name in _imported_names(_modules.get(path, b"")):
+    paths, names = list(_modules), set()
+    for path in itertools.islice(paths, _SEARCHED_FILES_MAX):
+        for name in python_source.imported_names(python_source.parse(_modules.get(path, b""))):
+            names.add(name)
             for found in _candidates(name, path, roots):
                 if found not in _modules and os.path.isfile(found) and _note(found) is not None:
                     paths.append(found)
-
-
-def _imported_names(text: bytes) -> set[str]:
-    names = set()
-    for package, members, modules in re.findall(_IMPORT, text):
-        base = package.decode()
-        for item in re.sub(rb"#.*|\(", b"", members or modules).split(b","):
-            word = re.match(rb"\s*([.\w]*)", item)
-            member = word[1].decode() if word else ""
-            names.add(base + member if base.endswith(".") or not base else f"{base}.{member}")
     return names
 
 

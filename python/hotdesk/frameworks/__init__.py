@@ -2,74 +2,91 @@
 
 import importlib
 import os
-import re
+from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 from hotdesk import scripts, spec
 from hotdesk.base import importing
 from hotdesk.base.errors import UserError
 from hotdesk.config import machine_file
-from hotdesk.frameworks import bentoml
+from hotdesk.spec.adapter import Code, OtherFramework, WrongFramework
 
-_KINDS = "a hotdesk.yaml, a Ray Serve YAML file, a script, module:attribute, hf:MODEL, or a folder"
-_LOOKS_LIKE_SERVE = re.compile(r"\bray\.serve\b|^\s*from\s+ray\s+import\b.*\bserve\b", re.MULTILINE)
+# The folders in this package. The first that recognises a target gets it.
+ADAPTERS = ["bentoml", "huggingface", "ray_serve", "asgi"]
 
 
 def read(target: spec.Target) -> spec.Manifest:
+    """Turns a target into a manifest, running none of the user's code."""
     if manifest := scripts.manifest_for(target.text):
         return manifest
-    if path := machine_file.find(target.text):
+    try:
+        path = machine_file.find(target.text)
+    except UserError as error:
+        if os.path.isdir(target.text) or target.text.lower().endswith(importing.CONFIG_SUFFIXES):
+            raise
+        raise _not_a_target(f"{target.text} is no config file ({error})") from None
+    if path:
         from hotdesk.config.machine_file import reading  # It imports yaml, which is slow.
 
-        return reading.read(path, target, _read_framework)
-    return _read_framework(target)
-
-
-def import_adapter(framework: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{framework}")
+        return reading.read(path, target, _read_with_adapter)
+    return _read_with_adapter(target)
 
 
 def is_script(word: str) -> bool:
     """Whether a Python file is to be run, and not read by an adapter."""
-    is_handler = os.path.basename(word) == "handler.py"
-    return not (is_handler or os.path.isdir(word) or bentoml.recognises(word, "."))
+    target = spec.Target(text=word, arguments={}, app_dir=".", name=None, route_prefix=None)
+    return not (os.path.isdir(word) or any(each.recognises(target) for each in _adapters()))
 
 
 def for_scripts() -> scripts.Adapter:
-    """Ray Serve is the one framework whose apps are deployed by scripts."""
+    """Returns the adapter of Ray Serve, the one framework whose apps are deployed by scripts."""
     from hotdesk.frameworks.ray_serve import _script
 
     return _script
 
 
-def _read_framework(target: spec.Target) -> spec.Manifest:
-    adapter = import_adapter(_choose(target))
-    manifest: spec.Manifest = adapter.read(target)
-    return manifest
+class Loader:
+    """An adapter as a template uses it."""
+
+    def __init__(self, framework: str) -> None:
+        self._adapter = _import(framework)
+        self.import_module = self._adapter.import_module
+
+    def load(self, code: dict[str, Any]) -> Code:
+        try:
+            loaded: Code = self._adapter.load(code)
+        except OtherFramework as other:
+            (app,) = _import(other.framework).read(other.target).apps
+            raise WrongFramework(app.template) from None
+        return loaded
 
 
-def _choose(target: spec.Target) -> str:
+def _import(framework: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{framework}")
+
+
+def _adapters() -> Iterator[ModuleType]:
+    return map(_import, ADAPTERS)
+
+
+def _read_with_adapter(target: spec.Target) -> spec.Manifest:
+    for adapter in _adapters():
+        if adapter.recognises(target):
+            manifest: spec.Manifest = adapter.read(target)
+            return manifest
     text = target.text
-    if os.path.basename(text) != "handler.py" and bentoml.recognises(text, target.app_dir):
-        return "bentoml"
-    if os.path.isdir(text) or (os.path.basename(text) == "handler.py" and os.path.isfile(text)):
-        return "huggingface"
+    if not os.path.exists(text):
+        raise _not_a_target(f"there is no file or folder {text!r}")
     if text.endswith(".py") and os.path.isfile(text):
-        module = os.path.basename(text)[:-3]
         raise UserError(
             f"{text} is a script, which only the command line can run. Name the app in it, as in "
-            f"{module}:app"
+            f"{os.path.basename(text)[:-3]}:app"
         )
-    if text.startswith("hf:") and not _names_a_module(target):
-        return "huggingface"
-    if os.path.exists(text):
-        return "ray_serve"
-    if text.lower().endswith((".yaml", ".yml", ".json", ".py")) or not re.search(r":|\w\.\w", text):
-        raise UserError(f"there is no file or folder {text!r}. A target is {_KINDS}")
-    # Only a guess, which the adapter corrects once it has imported the module.
-    return "ray_serve" if _LOOKS_LIKE_SERVE.search(importing.peek(text, target.app_dir)) else "asgi"
+    hints = (each.explain_miss(target) for each in _adapters() if hasattr(each, "explain_miss"))
+    raise _not_a_target(next(filter(None, hints), f"hotdesk cannot tell what {text} is"))
 
 
-def _names_a_module(target: spec.Target) -> bool:
-    """Whether `hf:app` means the `app` in an hf.py."""
-    return target.text[3:].isidentifier() and bool(importing.peek(target.text, target.app_dir))
+def _not_a_target(cause: str) -> UserError:
+    kinds = "a hotdesk.yaml", "a Python script", *(each.TARGETS for each in _adapters())
+    return UserError("\n  - ".join([f"{cause}. A target is one of these:", *kinds]))

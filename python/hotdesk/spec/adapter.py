@@ -1,15 +1,20 @@
 """What a framework's adapter gives the worker.
 
-An adapter is a package in `hotdesk.frameworks` with three functions:
+An adapter is a package in `hotdesk.frameworks`, listed in `ADAPTERS` there. It imports no other
+adapter, and has:
 
-    read(target: spec.Target) -> spec.Manifest    in the reader; runs no user code
-    load(code: dict[str, Any]) -> Code           imports the user's code
-    import_module(code: dict[str, Any]) -> None  the part of `load` that `Template.module` fixes
+    TARGETS: str                                   what it serves, for the list in an error
+    recognises(target: spec.Target) -> bool        whether the target is one of those
+    explain_miss(target) -> str | None             optional: what an unrecognised path lacks
+    read(target: spec.Target) -> spec.Manifest     in the reader; runs no user code
+    load(code: dict[str, Any]) -> Code             imports the user's code
+    import_module(code: dict[str, Any]) -> None    the part of `load` that `Template.module` fixes
 
 A template stops `load` before the user's first line (see `boundary`), and each replica goes on from
 there. `load` may follow `import_module`, with the code of any app that has the same `module`.
 
-The reader imports the package on every start, so it leaves slow imports to `load`.
+The reader imports the package and calls `recognises` even for other frameworks' targets, so neither
+may import anything slow.
 """
 
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -27,8 +32,15 @@ AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 Answer = Callable[["Route", tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
 
 
+class OtherFramework(HotdeskError):
+    """Raised by an adapter's `load` when the import shows that the target is another adapter's."""
+
+    def __init__(self, framework: str, target: spec.Target) -> None:
+        self.framework, self.target = framework, target
+
+
 class WrongFramework(HotdeskError):
-    """Raised by `load` when the code turns out to need this other template."""
+    """What a template sees of `OtherFramework`: the template that the other adapter asks for."""
 
     def __init__(self, template: spec.Template) -> None:
         self.template = template

@@ -7,6 +7,12 @@ from hotdesk import spec
 from hotdesk.base import importing
 from hotdesk.spec.adapter import Code
 
+TARGETS = "an ASGI app, as module:attribute"
+
+
+def recognises(target: spec.Target) -> bool:
+    return importing.looks_like_import_path(target.text)
+
 
 def template_for(target: spec.Target) -> spec.Template:
     module = repr((target.app_dir, importing.split(target.text)[0]))

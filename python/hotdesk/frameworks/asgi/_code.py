@@ -15,12 +15,12 @@ from hotdesk.frameworks import asgi
 from hotdesk.spec.adapter import (
     AsgiApp,
     Lifecycle,
+    OtherFramework,
     Receive,
     Replica,
     Scope,
     Send,
     Service,
-    WrongFramework,
 )
 from hotdesk.worker import event_loop
 from hotdesk.worker.replica import old_starlette
@@ -37,14 +37,12 @@ class AsgiCode:
             self._found = importing.resolve(target.text, target.app_dir)
         except ModuleNotFoundError as error:
             if error.name == "ray":
-                raise self._is_ray_serve() from None
+                raise OtherFramework("ray_serve", target) from None
             raise
         if "ray.serve" in sys.modules:  # The real one, which must give way to ours.
-            raise self._is_ray_serve()
+            raise OtherFramework("ray_serve", target)
         if type(self._found).__module__.startswith(("bentoml.", "_bentoml_sdk.")):
-            from hotdesk.frameworks import bentoml
-
-            raise WrongFramework(bentoml.template_for(target))
+            raise OtherFramework("bentoml", target)
 
         if not any(_takes(self._found, count) for count in (3, 1, 0)):
             raise self._not_an_app(self._found)
@@ -54,11 +52,6 @@ class AsgiCode:
                 f"{target.text} is an ASGI app, which takes no key=value arguments. "
                 "Pass settings in environment variables"
             )
-
-    def _is_ray_serve(self) -> WrongFramework:
-        from hotdesk.frameworks import ray_serve
-
-        return WrongFramework(ray_serve.template_for(self._target))
 
     def _not_an_app(self, found: Any) -> UserError:
         if _takes(found, 2):

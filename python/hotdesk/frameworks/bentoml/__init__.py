@@ -8,14 +8,11 @@ from typing import Any
 
 from hotdesk import spec
 from hotdesk.frameworks.bentoml.common import _source
-from hotdesk.frameworks.bentoml.common._source import recognises
 from hotdesk.spec.adapter import Code
 
-__all__ = ["import_module", "load", "read", "recognises", "template_for"]
+TARGETS = "a BentoML service: its folder, file, module:attribute, bentofile, configuration or tag"
 
-
-def template_for(target: spec.Target) -> spec.Template:
-    return _source.find(target).guess()
+recognises = _source.recognises
 
 
 def read(target: spec.Target) -> spec.Manifest:

@@ -4,17 +4,21 @@ import importlib.metadata
 import os
 import re
 import sys
+import traceback
 from typing import Any
 
+import yaml
+
 from hotdesk import spec
-from hotdesk.base import errors, importing
+from hotdesk.base import errors, importing, origins
 from hotdesk.base.errors import UserError
 from hotdesk.environments import sources
 from hotdesk.frameworks.bentoml.common import _config, _metrics
-from hotdesk.frameworks.bentoml.common._source import BUILD_FILES, Source
-from hotdesk.spec.adapter import Code, WrongFramework
+from hotdesk.frameworks.bentoml.common._source import BUILD_FILES, Source, build_file_in
+from hotdesk.spec.adapter import Code, OtherFramework
 
 _OLDEST, _NEWEST = (1, 0), (1, 4)
+_PARSER_ERRORS = UnicodeDecodeError, yaml.YAMLError
 _REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
 
 _imported: list[Any] = []  # At most one.
@@ -56,6 +60,7 @@ def import_service(source: Source) -> Any:
     try:
         _imported.append(_import(source, version))
     except Exception as error:
+        _refuse_unreadable_build_file(error, source)
         if not type(error).__module__.startswith("bentoml."):
             raise
         if str(error).startswith("Invalid configuration"):
@@ -82,6 +87,19 @@ def _import(source: Source, version: str) -> Any:
         if attribute and (found := getattr(sys.modules.get(module), attribute, None)):
             return found
         raise
+
+
+def _refuse_unreadable_build_file(error: BaseException | None, source: Source) -> None:
+    """BentoML passes on its parsers' errors, which do not name the file."""
+    while error and source.identifier == source.folder:
+        is_parsers = isinstance(error, _PARSER_ERRORS) or type(error).__name__ == "TOMLDecodeError"
+        frames = traceback.extract_tb(error.__traceback__)
+        if is_parsers and not any(origins.is_users(frame.filename) for frame in frames):
+            raise UserError(
+                f"BentoML cannot read {build_file_in(source.folder)}: {error}. Check its syntax, "
+                "and save it as UTF-8 with no byte-order mark"
+            ) from None
+        error = error.__context__
 
 
 def _check_version() -> str:
@@ -117,8 +135,6 @@ def _not_a_service(source: Source) -> Exception:
     """Its module may use BentoML for no more than the model store."""
     if ".py:" in source.identifier or source.identifier == source.folder:
         return UserError(f"{source.identifier} is not a BentoML service. Name one")
-    from hotdesk.frameworks import asgi
-
     target = spec.Target(
         text=source.identifier,
         arguments=source.arguments,
@@ -126,4 +142,4 @@ def _not_a_service(source: Source) -> Exception:
         name=source.name,
         route_prefix=source.route_prefix,
     )
-    return WrongFramework(asgi.template_for(target))
+    return OtherFramework("asgi", target)

@@ -1,54 +1,45 @@
 """Hugging Face Inference Endpoints: a folder with a `handler.py`, or a model with none."""
 
-import dataclasses
-import importlib
 import os
 from typing import Any
 
 from hotdesk import spec
-from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _folder, _target
-from hotdesk.frameworks.huggingface.common import _container, _model
+from hotdesk.base import importing
 from hotdesk.spec.adapter import Code
 
-__all__ = ["import_module", "load", "read"]
+TARGETS = "a Hugging Face handler.py or its folder, a model's folder, or hf:MODEL"
 
-_PORT = 5000
+
+def recognises(target: spec.Target) -> bool:
+    text = target.text
+    if os.path.isdir(text):
+        from hotdesk.frameworks.huggingface import _target
+
+        return _target.recognises_folder(text)
+    if text.startswith("hf:"):  # `hf:app` may mean the `app` in an hf.py.
+        return not (text[3:].isidentifier() and importing.find_file("hf", target.app_dir))
+    return os.path.basename(text) == "handler.py" and os.path.isfile(text)
+
+
+def explain_miss(target: spec.Target) -> str | None:
+    from hotdesk.frameworks.huggingface import _target
+
+    return _target.explain_empty(target.text) if os.path.isdir(target.text) else None
 
 
 def read(target: spec.Target) -> spec.Manifest:
-    if os.environ.get("AIP_MODE") == "PREDICTION":
-        raise UserError("Vertex AI's routes are not supported. Unset AIP_MODE, and use /predict")
-    name, found = _target.find(target)
+    from hotdesk.frameworks.huggingface import _target
 
-    listed = os.path.join(found.path, "requirements.txt")
-    if isinstance(found, _folder.Folder) and os.path.isfile(listed):
-        from hotdesk.environments import layers
-
-        found = dataclasses.replace(found, env=layers.for_file(listed))
-
-    name = target.name or name or "default"
-    return spec.Manifest(
-        apps=[spec.AppManifest(name=name, template=found.template())], http=spec.Http(port=_PORT)
-    )
+    return _target.read(target)
 
 
 def import_module(code: dict[str, Any]) -> None:
-    if "task" in code:
-        with _container.naming_missing_packages():
-            importlib.import_module("transformers.pipelines")
-        return
-    from hotdesk.frameworks.huggingface import _handler
+    from hotdesk.frameworks.huggingface import _loading
 
-    folder = _folder.Folder(**code)
-    _handler.import_file(folder.path, folder.file_name, folder.module_name)
+    _loading.import_module(code)
 
 
 def load(code: dict[str, Any]) -> Code:
-    if "task" in code:
-        from hotdesk.frameworks.huggingface.pipelines import ModelCode
+    from hotdesk.frameworks.huggingface import _loading
 
-        return ModelCode(_model.Model(**code))
-    from hotdesk.frameworks.huggingface._handler import HandlerCode
-
-    return HandlerCode(_folder.Folder(**code))
+    return _loading.load(code)

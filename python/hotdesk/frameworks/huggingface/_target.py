@@ -1,5 +1,6 @@
 """From what the user typed to a folder that has a handler or a model."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -12,9 +13,34 @@ from hotdesk.frameworks.huggingface.common._model import Model
 
 # Where Inference Endpoints puts the model, and where its container looks by default.
 _CONTAINER_FOLDERS = "/repository", "/opt/huggingface/model"
+_PORT = 5000
 
 
-def find(target: spec.Target) -> tuple[str, Folder | Model]:
+def recognises_folder(path: str) -> bool:
+    """An empty folder counts if HF_MODEL_ID names a model to put in its place."""
+    return bool(_folder.find(path, route_prefix="/") or _model.is_in(path) or _locate(path)[1])
+
+
+def explain_empty(path: str) -> str:
+    return f"there is no handler.py in {os.path.abspath(path)}, and no model's config.json"
+
+
+def read(target: spec.Target) -> spec.Manifest:
+    if os.environ.get("AIP_MODE") == "PREDICTION":
+        raise UserError("Vertex AI's routes are not supported. Unset AIP_MODE, and use /predict")
+    name, found = _find(target)
+
+    listed = os.path.join(found.path, "requirements.txt")
+    if isinstance(found, Folder) and os.path.isfile(listed):
+        from hotdesk.environments import layers
+
+        found = dataclasses.replace(found, env=layers.for_file(listed))
+
+    app = spec.AppManifest(name=target.name or name or "default", template=found.template())
+    return spec.Manifest(apps=[app], http=spec.Http(port=_PORT))
+
+
+def _find(target: spec.Target) -> tuple[str, Folder | Model]:
     """Also returns the name that the app has by default."""
     arguments, route_prefix = dict(target.arguments), target.route_prefix or "/"
     path, hub_name = _locate(target.text)
@@ -41,10 +67,7 @@ def find(target: spec.Target) -> tuple[str, Folder | Model]:
         return name, folder
 
     if not _model.is_in(path):
-        raise UserError(
-            f"there is no handler.py in {os.path.abspath(path)}, and no model's config.json. Name "
-            "the folder that has one, a Ray Serve YAML file, or module:attribute"
-        )
+        raise UserError(f"{explain_empty(path)}. Name the folder that has one")
     return name, _model.describe(os.path.abspath(path), arguments, route_prefix=route_prefix)
 
 

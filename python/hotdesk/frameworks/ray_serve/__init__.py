@@ -5,25 +5,61 @@ package, first on its path and imports the app through it. The shim only gives R
 the modules here define, and none of them imports it.
 """
 
-from typing import TYPE_CHECKING, Any
+import difflib
+import os
+from typing import Any
 
-from hotdesk.frameworks.ray_serve.config._reading import read, template_for
+from hotdesk import spec
+from hotdesk.base import importing, python_source
+from hotdesk.spec.adapter import Code
 
-if TYPE_CHECKING:
-    from hotdesk.spec.adapter import Code
+TARGETS = "a Ray Serve config file, or a Serve app as module:attribute"
 
-__all__ = ["import_module", "load", "read", "template_for"]
+_CONFIG_KEYS = "applications", "import_path", "deployments", "http_options", "proxy_location"
+
+
+def recognises(target: spec.Target) -> bool:
+    """For a module this is a guess, which `load` corrects."""
+    if os.path.isfile(target.text) and not target.text.endswith(".py"):
+        from hotdesk.config import config_file  # It imports yaml, which is slow.
+
+        return any(map(_is_config, config_file.read(target.text)))
+    if not importing.looks_like_import_path(target.text):
+        return False
+    tree = importing.peek(target.text, target.app_dir, containing="ray")
+    names = {*python_source.imported_names(tree)}
+    if "ray" in names:  # Then it may use `ray.serve` with no import of its own.
+        names |= python_source.calls(tree) | python_source.decorators(tree)
+    return any(f"{name}.".startswith("ray.serve.") for name in names)
+
+
+def _is_config(document: Any) -> bool:
+    """A misspelt key counts, so that `read` can point at it."""
+    return isinstance(document, dict) and (
+        document.get("kind") == "RayService"
+        or any(difflib.get_close_matches(str(key), _CONFIG_KEYS, cutoff=0.8) for key in document)
+    )
+
+
+def explain_miss(target: spec.Target) -> str | None:
+    from hotdesk.frameworks.ray_serve.config._serve_config import NO_CONFIG
+
+    return f"{target.text} {NO_CONFIG}" if os.path.isfile(target.text) else None
+
+
+def read(target: spec.Target) -> spec.Manifest:
+    from hotdesk.frameworks.ray_serve.config import _reading
+
+    return _reading.read(target)
 
 
 def import_module(code: dict[str, Any]) -> None:
     from hotdesk.frameworks.ray_serve import _loading
-    from hotdesk.frameworks.ray_serve.config import _plan
 
-    _loading.import_module(_plan.Plan.from_code(code))
+    _loading.import_module(code)
 
 
-def load(code: dict[str, Any]) -> "Code":
+def load(code: dict[str, Any]) -> Code:
     from hotdesk.frameworks.ray_serve import _loading
-    from hotdesk.frameworks.ray_serve.config import _plan
 
-    return _loading.load(_plan.Plan.from_code(code))
+    return _loading.load(code)

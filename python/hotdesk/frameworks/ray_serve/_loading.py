@@ -22,7 +22,7 @@ from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
 from hotdesk.frameworks.ray_serve.control._session import session
 from hotdesk.frameworks.ray_serve.legacy import _old_handles
 from hotdesk.frameworks.ray_serve.replica import _logs, _replica
-from hotdesk.spec.adapter import Lifecycle, Replica, WrongFramework
+from hotdesk.spec.adapter import Lifecycle, OtherFramework, Replica
 
 _SHIM = os.path.join(os.path.dirname(__file__), "shim")
 
@@ -66,7 +66,8 @@ class LoadedApp:
         return node.with_handles(lambda callee: kind(callee, self.plan.name))
 
 
-def import_module(plan: Plan) -> None:
+def import_module(code: dict[str, Any]) -> None:
+    plan = Plan.from_code(code)
     _prepare(plan)
     with _missing.explained():
         if not plan.shipment:
@@ -86,7 +87,8 @@ def _prepare(plan: Plan) -> Options:
     return from_file
 
 
-def load(plan: Plan) -> LoadedApp:
+def load(code: dict[str, Any]) -> LoadedApp:
+    plan = Plan.from_code(code)
     from_file = _prepare(plan)
     with _missing.explained():
         application = _build(_resolve(plan), plan)
@@ -145,8 +147,6 @@ def _build(found: Any, plan: Plan) -> Application:
 def _not_an_app(found: Any, plan: Plan) -> Exception:
     # The ASGI adapter sends back whatever imports Ray, so that must not be sent to it.
     if "ray" not in sys.modules and plan.place is None:
-        from hotdesk.frameworks import asgi
-
         target = spec.Target(
             text=plan.import_path,
             arguments=plan.arguments,
@@ -154,7 +154,7 @@ def _not_an_app(found: Any, plan: Plan) -> Exception:
             name=plan.name,
             route_prefix=plan.route.get("route_prefix"),
         )
-        return WrongFramework(asgi.template_for(target))
+        return OtherFramework("asgi", target)
     module = importing.split(plan.import_path)[0]
     bound = [
         name for name, value in vars(sys.modules[module]).items() if type(value) is Application

@@ -1,5 +1,6 @@
 """What a target names, found without importing BentoML or running the user's code."""
 
+import ast
 import contextlib
 import os
 import re
@@ -7,15 +8,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hotdesk import spec
+from hotdesk.base import files, importing, python_source
 from hotdesk.base.errors import UserError
-from hotdesk.config import files
 
 DEFAULT_PORT = 3000
-_TEXT_BYTES_MAX = 1 << 20
 BUILD_FILES = "bento.yaml", "bentofile.yaml", "bentofile.yml"
-_IMPORTS_BENTOML = r"(?m)^\s*(from|import)\s.*\bbentoml\b"
-_HAS_SERVICE = r"(?m)^\s*@(\w+\.)?service\b|\bService\(|\bbentoml\.service\("
-_IS_CONFIG = r"(?m)^(api_server|runners|services) *:"
+_CONFIG_KEYS = {"api_server", "runners", "services"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,26 +40,44 @@ class Source:
         return self.template(replicas=int(workers) if is_count else 1)
 
 
-def recognises(text: str, app_dir: str) -> bool:
-    """For a module it is a guess, which is put right once that has been imported."""
+def recognises(target: spec.Target) -> bool:
+    """For a module this is a guess, which `load` corrects."""
+    text = target.text
     if os.path.isdir(text):
-        has_handler = os.path.isfile(os.path.join(text, "handler.py"))
-        is_bentoml = re.search(_IMPORTS_BENTOML, _text_of(os.path.join(text, "service.py")))
+        if os.path.isfile(os.path.join(text, "handler.py")) or not _is_project(text):
+            return False
         is_model = os.path.isfile(os.path.join(text, "config.json"))
-        return _is_project(text) and not has_handler and bool(is_bentoml or not is_model)
+        return not is_model or _parse_if_bentoml(os.path.join(text, "service.py")) is not None
     if text.lower().endswith((".yaml", ".yml")):
-        return _is_build_file(text) or bool(re.search(_IS_CONFIG, _text_of(text)))
-    if path := _file_of(text, app_dir):
-        source = _text_of(path)
-        return bool(re.search(_IMPORTS_BENTOML, source) and re.search(_HAS_SERVICE, source))
+        return _is_build_file(text) or (os.path.isfile(text) and _is_configuration(text))
+    if path := _file_of(text, target.app_dir):
+        tree = None if os.path.basename(text) == "handler.py" else _parse_if_bentoml(path)
+        return tree is not None and _defines_service(tree)
     return _store_of(text) is not None
 
 
+def _parse_if_bentoml(path: str) -> ast.Module | None:
+    tree = python_source.read(path, containing="bentoml")
+    names = python_source.imported_names(tree)
+    return tree if any("bentoml" in name.split(".") for name in names) else None
+
+
+def _defines_service(tree: ast.Module) -> bool:
+    calls = python_source.calls(tree)
+    is_decorated = any(f".{name}".endswith(".service") for name in python_source.decorators(tree))
+    is_constructed = any(f".{name}".endswith(".Service") for name in calls)
+    return is_decorated or is_constructed or "bentoml.service" in calls
+
+
+def _is_configuration(path: str) -> bool:
+    from hotdesk.config import config_file  # It imports yaml, which is slow.
+
+    documents = config_file.read(path)
+    return any(isinstance(each, dict) and each.keys() & _CONFIG_KEYS for each in documents)
+
+
 def find(target: spec.Target) -> Source:
-    from hotdesk.frameworks.bentoml.common import (  # They import yaml, which is slow.
-        _config,
-        _saving,
-    )
+    from hotdesk.frameworks.bentoml.common import _config  # It imports yaml, which is slow.
 
     text, config_path = target.text, None
     if text.lower().endswith((".yaml", ".yml")):
@@ -74,10 +90,6 @@ def find(target: spec.Target) -> Source:
             )
     identifier, folder = _locate(text, target.app_dir)
     config_path = config_path or _config.find(folder)
-    if config_path:
-        _saving.check_configuration(config_path)
-    if identifier == folder and (build_path := _build_file_in(folder)):
-        _saving.check_build_file(build_path)
     _config.refuse_tls(config_path)
     host, port = _config.address(config_path)
     name = os.path.basename(identifier).partition(":")[0].removesuffix(".py")
@@ -97,7 +109,7 @@ def _locate(text: str, app_dir: str) -> tuple[str, str]:
     """The identifier, and the folder that it is imported from."""
     if os.path.isdir(text):
         folder = os.path.realpath(text)
-        return folder if _build_file_in(folder) else "service.py", folder
+        return folder if build_file_in(folder) else "service.py", folder
     folder = os.path.realpath(app_dir)
     module, colon, attribute = text.partition(":")
     if module.endswith(".py") and (path := _file_of(text, app_dir)):
@@ -113,16 +125,16 @@ def _is_build_file(path: str) -> bool:
     return os.path.basename(path) in BUILD_FILES and os.path.isfile(path)
 
 
-def _build_file_in(folder: str) -> str | None:
+def build_file_in(folder: str) -> str | None:
     for name in BUILD_FILES:
         if os.path.isfile(path := os.path.join(folder, name)):
             return path
     path = os.path.join(folder, "pyproject.toml")
-    return path if "[tool.bentoml" in _text_of(path) else None
+    return path if "[tool.bentoml" in files.read_text(path) else None
 
 
 def _is_project(folder: str) -> bool:
-    return bool(_build_file_in(folder)) or os.path.isfile(os.path.join(folder, "service.py"))
+    return bool(build_file_in(folder)) or os.path.isfile(os.path.join(folder, "service.py"))
 
 
 def _store_of(tag: str) -> str | None:
@@ -137,27 +149,15 @@ def _pin(tag: str) -> str:
     """So that all replicas run one build, and an update sees that there is a newer."""
     name, _, version = tag.partition(":")
     if version in ("", "latest") and (store := _store_of(tag)):
-        version = _text_of(os.path.join(store, "latest")).strip()
+        version = files.read_text(os.path.join(store, "latest")).strip()
     return f"{name}:{version}" if version else tag
 
 
 def _file_of(identifier: str, folder: str) -> str | None:
     module = identifier.partition(":")[0]
     if module.endswith(".py"):
-        paths = [os.path.join(folder, module), module]
-    else:
-        stem = os.path.join(folder, *module.split("."))
-        paths = [f"{stem}.py", os.path.join(stem, "__init__.py")]
-    return next(filter(os.path.isfile, paths), None)
-
-
-def _text_of(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(_TEXT_BYTES_MAX)
-    except OSError:
-        return ""
-    return content.decode(files.encoding_of(content), errors="replace").replace("\r", "\n")
+        return next(filter(os.path.isfile, (os.path.join(folder, module), module)), None)
+    return importing.find_file(module, folder)
 
 
 def _port_in_code(identifier: str, folder: str) -> int | None:
@@ -170,12 +170,8 @@ def _port_in_code(identifier: str, folder: str) -> int | None:
 def _option_in_code(identifier: str, folder: str, name: str) -> Any:
     """An argument of the service's decorator, or None unless it is a literal."""
     path = _file_of("service.py" if identifier == folder else identifier, folder)
-    if not path or name not in (text := _text_of(path)):
-        return None
-    import ast
-
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, LookupError, RecursionError):
-        body = ast.parse(text).body
+    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
+        body = python_source.read(path, containing=name).body
         classes = [node for node in body if isinstance(node, ast.ClassDef) and node.decorator_list]
         named = [node for node in classes if node.name == identifier.partition(":")[2]]
         # A service comes after those that it depends on.

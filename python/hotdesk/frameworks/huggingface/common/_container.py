@@ -20,6 +20,7 @@ _PACKAGES = {
     "huggingface_hub": "huggingface_hub",
     "librosa": "librosa",
     "numpy": "numpy",
+    "orjson": "orjson",
     "pandas": "pandas",
     "peft": "peft",
     "requests": "requests",

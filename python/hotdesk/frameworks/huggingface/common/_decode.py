@@ -1,14 +1,15 @@
 """From a request to the dict that the handler is called with."""
 
 import base64
+import codecs
 import io
-import json
 import re
 from typing import Any
 
+import orjson
 from starlette.requests import Request
 
-from hotdesk.frameworks.huggingface.common import _container, _json, _media
+from hotdesk.frameworks.huggingface.common import _container, _media
 from hotdesk.frameworks.huggingface.common._media import JSON, BadRequest
 
 _AUDIO_TASKS = "automatic-speech-recognition", "audio-classification"
@@ -16,20 +17,20 @@ _AUDIO_TASKS = "automatic-speech-recognition", "audio-classification"
 # What clients send when no type was chosen: InferenceClient for bytes, curl, and fetch().
 _UNTYPED = "", "application/octet-stream", "application/x-www-form-urlencoded", "text/plain"
 _SIGNATURES = {
-    JSON: rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,1024}\{",
+    JSON: rb"(\xef\xbb\xbf)?\s{0,1024}\{",
     "image/*": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0",
     "audio/*": rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe2-\xfb]|#!AMR|....ftypM4A|\x1aE\xdf\xa3",
 }
 
 
 def decode(request: Request, body: bytes, *, task: str | None) -> dict[str, Any]:
-    media_type, parameters = _media.parse(request.headers.get("content-type", ""))
+    media_type, _ = _media.parse(request.headers.get("content-type", ""))
     if media_type in _UNTYPED:
         matches = (kind for kind, start in _SIGNATURES.items() if re.match(start, body, re.DOTALL))
         media_type = next(matches, media_type)
 
     if media_type == JSON or media_type.endswith("+json"):
-        data = _decode_json(body, parameters.get("charset"))
+        data = _decode_json(body)
         if task in _AUDIO_TASKS and "parameters" in data:
             data["inputs"] = _decode_base64(data.get("inputs"), task)
     elif media_type.startswith("image/"):
@@ -48,18 +49,11 @@ def decode(request: Request, body: bytes, *, task: str | None) -> dict[str, Any]
     return data
 
 
-def _decode_json(body: bytes, charset: str | None) -> dict[str, Any]:
+def _decode_json(body: bytes) -> dict[str, Any]:
     try:
-        try:
-            data = _json.loads(body)
-        except ValueError:
-            # Windows tools add a byte-order mark, or write UTF-16.
-            encoding: str = json.detect_encoding(body)
-            if encoding == "utf-8" and charset:
-                encoding = charset
-            data = _json.loads(body.decode(encoding))
-    except (ValueError, LookupError) as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
+        data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise BadRequest(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(data, dict) or not ("inputs" in data or "instances" in data):
         raise BadRequest('the body needs an "inputs" key, as in {"inputs": "some text"}')
     return data

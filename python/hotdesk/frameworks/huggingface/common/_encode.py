@@ -5,10 +5,11 @@ import io
 import sys
 from typing import Any
 
+import orjson
 from starlette.responses import Response
 
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface.common import _json, _media
+from hotdesk.frameworks.huggingface.common import _media
 from hotdesk.frameworks.huggingface.common._media import JSON, BadRequest
 
 _TYPES = JSON, "image/png", "image/jpeg", "image/webp", "image/gif", "image/tiff", "image/bmp"
@@ -46,7 +47,7 @@ def encode(result: object, accepted: list[str]) -> Response:
             f"{accepted[0]}. Ask for {JSON}"
         )
     try:
-        body = _json.dumps(result, _simplify)
+        body = orjson.dumps(result, _simplify, orjson.OPT_SERIALIZE_NUMPY)
     except TypeError as error:
         raise UserError(
             f"the handler's result cannot be sent as JSON: {error}. Return lists, dicts with "

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hotdesk import spec
+from hotdesk.base import files
 from hotdesk.base.errors import UserError
 
 _ROWS_MAX = 1024
-_METADATA_BYTES_MAX = 16 << 20
 _TRUE = "1", "true", "yes", "on", "y", "t"
 _DTYPES = "auto", "float32", "float16", "bfloat16"
 
@@ -136,10 +136,4 @@ def _classes(folder: str) -> list[str]:
 
 
 def _read(folder: str, name: str) -> str:
-    """Empty if there is no such file."""
-    try:
-        with open(os.path.join(folder, name), "rb") as file:
-            data = file.read(_METADATA_BYTES_MAX)
-    except OSError:
-        return ""
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return files.read_text(os.path.join(folder, name))

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from hotdesk.frameworks.huggingface.common import _json, _routes
+import orjson
+
+from hotdesk.frameworks.huggingface.common import _routes
 from hotdesk.frameworks.huggingface.pipelines.task import Task, Work
 from hotdesk.spec.adapter import Receive, Scope, Send
 
@@ -45,7 +47,9 @@ class Events:
         self._task.stream(self._work.rows[0], self._work.parameters, self._emit)
 
     def _emit(self, event: object) -> None:
-        self._loop.call_soon_threadsafe(self._queue.put_nowait, _json.dumps(event, str))
+        self._loop.call_soon_threadsafe(
+            self._queue.put_nowait, orjson.dumps(event, str, orjson.OPT_SERIALIZE_NUMPY)
+        )
 
     def _end(self, producing: asyncio.Future[None]) -> None:
         if not producing.cancelled() and (error := producing.exception()):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NoReturn
 
 from hotdesk.config import checks
@@ -38,6 +37,7 @@ class Deployment:
     """A class or a function, with its options and arguments.
 
     As in Ray, its `ray_actor_options`, `user_config` and `logging_config` may be changed in place.
+    `legacy._methods` adds the methods that Ray has removed, here and to `Application`.
     """
 
     def __init__(self, func_or_class: Callable[..., Any]) -> None:
@@ -111,36 +111,12 @@ class Deployment:
     def bind(self, /, *args: Any, **kwargs: Any) -> "Application":
         return Application(self.options(init_args=args or None, init_kwargs=kwargs or None))
 
-    def deploy(self, /, *args: Any, **kwargs: Any) -> None:
-        _old_api().deploy(self, args, kwargs)
-
-    def delete(self) -> None:
-        _old_api().delete(self)
-
-    def get_handle(self, sync: bool = True) -> Any:
-        return _old_api().get_handle(self, sync=sync)
-
-    @property
-    def url(self) -> Any:
-        return _old_api().url_of(self)
-
 
 class Application:
     """A deployment that has been given its arguments."""
 
     def __init__(self, bound: Deployment) -> None:
         self.deployment = bound
-
-    def __getattr__(self, name: str) -> Any:
-        """In an older graph, `app.method.bind(...)` stands for a call."""
-        is_special = name.startswith("_") or name == "deployment"  # Unpickling asks for these.
-        if name != "__call__" and (is_special or not hasattr(self.deployment.func_or_class, name)):
-            raise AttributeError(
-                f"an app has no {name!r}. To call one, use the handle from serve.run()"
-            )
-        from hotdesk.frameworks.ray_serve.legacy import _dag
-
-        return _dag.Method(self, name)
 
 
 def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -155,10 +131,3 @@ def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any)
 def _today(option: str) -> str:
     """What an option is called now."""
     return (_options.DEPLOYMENT.renamed or {}).get(option, option)
-
-
-def _old_api() -> ModuleType:
-    """It is built on this module, and is slow to import."""
-    from hotdesk.frameworks.ray_serve.legacy import _old_api
-
-    return _old_api

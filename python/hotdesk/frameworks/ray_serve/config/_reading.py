@@ -1,28 +1,20 @@
 """The reader's half of the adapter: from a target to a manifest, running no user code."""
 
+import ast
 import os
-import re
+from collections.abc import Iterator
 
 from hotdesk import spec
-from hotdesk.base import importing
+from hotdesk.base import importing, python_source
 from hotdesk.frameworks.ray_serve.config import _runtime_env
 from hotdesk.frameworks.ray_serve.config._plan import Plan
 
 _MODULES_PEEKED_MAX = 16
 
-_DEFINES_DEPLOYMENT = re.compile(r"\bserve\.deployment\b|@deployment\b")
-_IMPORTED = re.compile(r"^(?:from|import) +(\w[\w.]*)", re.MULTILINE)
-_COMPUTED_OPTIONS = re.compile(
-    r"ray_actor_options\b(?!\s*=\s*(\{[^*}]*\}|dict\(\s*\w+=[^*)]*\)))"
-    r"|\b(deployment|options)\(([^()]|\([^()]*\))*\*\*"
-)
-
 
 def read(target: spec.Target) -> spec.Manifest:
     if os.path.exists(target.text):
-        from hotdesk.frameworks.ray_serve.config import (
-            _serve_config,  # It imports yaml, which is slow.
-        )
+        from hotdesk.frameworks.ray_serve.config import _serve_config  # Slow: it imports yaml.
 
         plans, http = _serve_config.read(target)
     else:
@@ -30,11 +22,6 @@ def read(target: spec.Target) -> spec.Manifest:
     http.opens_early = True
     apps = [spec.AppManifest(name=plan.name, template=_guess_template(plan)) for plan in plans]
     return spec.Manifest(apps=apps, http=http, is_file=os.path.exists(target.text))
-
-
-def template_for(target: spec.Target) -> spec.Template:
-    """The likely template of a `module:attribute` target."""
-    return _guess_template(_plan_for(target))
 
 
 def _plan_for(target: spec.Target) -> Plan:
@@ -54,24 +41,62 @@ def _guess_template(plan: Plan) -> spec.Template:
     for override in plan.overrides:
         if (actor := override.get("ray_actor_options")) is not None:
             return plan.template(env, actor.get("num_cpus", 1.0), actor.get("num_gpus", 0.0))
-    source = _peek(plan)
-    cpus, gpus = _amount(source, "num_cpus", 1.0), _amount(source, "num_gpus", 0.0)
-    if not gpus and (_COMPUTED_OPTIONS.search(source) or not _DEFINES_DEPLOYMENT.search(source)):
+    trees = _peek(plan)
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    cpus, gpus = _amount(nodes, "num_cpus", 1.0), _amount(nodes, "num_gpus", 0.0)
+    if not gpus and (_computes_options(nodes) or not any(map(_defines_deployment, trees))):
         gpus = None
     return plan.template(env, 1.0 if cpus is None else cpus, gpus)
 
 
-def _peek(plan: Plan) -> str:
-    """The module's text, and that of the user's modules which it may take a deployment from."""
-    source = importing.peek(plan.import_path, plan.app_dir)
-    modules = _IMPORTED.findall(source)[:_MODULES_PEEKED_MAX]
-    imported = (importing.peek(f"{module}:_", plan.app_dir) for module in modules)
-    return "\n".join([source, *filter(_DEFINES_DEPLOYMENT.search, imported)])
+def _peek(plan: Plan) -> list[ast.Module]:
+    """Parses the app's module, and the user's modules that it may take a deployment from."""
+    tree = importing.peek(plan.import_path, plan.app_dir)
+    names = (name for name in python_source.imported_names(tree) if not name.startswith("."))
+    modules = (module for name in names for module in (name, name.rpartition(".")[0]) if module)
+    paths = dict.fromkeys(filter(None, (importing.find_file(m, plan.app_dir) for m in modules)))
+    others = (
+        python_source.read(p, containing="deployment") for p in [*paths][:_MODULES_PEEKED_MAX]
+    )
+    return [tree, *filter(_defines_deployment, others)]
 
 
-def _amount(source: str, key: str, default: float) -> float | None:
-    """The one number that the source gives for the key; None if it gives several, or a formula."""
-    written = set(re.findall(rf"""\b{key}\b(?:["']?\s*[:=]\s*(\d*\.?\d+)\s*[,}})])?""", source))
-    if not written:
-        return default
-    return float(written.pop()) if len(written) == 1 and "" not in written else None
+def _defines_deployment(tree: ast.Module) -> bool:
+    names = python_source.decorators(tree) | python_source.calls(tree)
+    return "deployment" in names or any(name.endswith("serve.deployment") for name in names)
+
+
+def _values_of(key: str, nodes: list[ast.AST]) -> Iterator[ast.expr | None]:
+    """Yields what each `key=...` or `{"key": ...}` gives, and None for any other use of the key."""
+    dicts = (node for node in nodes if isinstance(node, ast.Dict))
+    entries = {k: v for each in dicts for k, v in zip(each.keys, each.values, strict=True)}
+    for node in nodes:
+        if isinstance(node, ast.keyword) and node.arg == key:
+            yield node.value
+        elif isinstance(node, ast.Constant) and node.value == key:
+            yield entries.get(node)
+        elif key in (getattr(node, "id", None), getattr(node, "attr", None)):
+            yield None
+
+
+def _amount(nodes: list[ast.AST], key: str, default: float) -> float | None:
+    """Returns the one number that the source gives for the key; None for several, or a formula."""
+    given = {getattr(v, "value", None) for v in _values_of(key, nodes)} or {default}
+    return float(only) if isinstance(only := given.pop(), int | float) and not given else None
+
+
+def _computes_options(nodes: list[ast.AST]) -> bool:
+    """Whether a deployment may get `ray_actor_options` whose keys the source does not show."""
+
+    def has_stars(call: ast.Call) -> bool:
+        return any(keyword.arg is None for keyword in call.keywords)
+
+    def is_spelt_out(value: ast.expr | None) -> bool:
+        if isinstance(value, ast.Call) and python_source.dotted_name(value) == "dict":
+            return not (value.args or has_stars(value))
+        return isinstance(value, ast.Dict) and None not in value.keys
+
+    starred = (node for node in nodes if isinstance(node, ast.Call) and has_stars(node))
+    return not all(map(is_spelt_out, _values_of("ray_actor_options", nodes))) or any(
+        python_source.dotted_name(call).endswith(("deployment", "options")) for call in starred
+    )

@@ -244,8 +244,9 @@ def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
 
     folder: str = env.get("working_dir") or asked["folder"]
     names = {"RAY_RUNTIME_ENV_CREATE_WORKING_DIR": folder}
+    listing = requirements.parse(asked["lines"], where=asked["source"], folder=folder, names=names)
     wanted = layers.Wanted(
-        lines=requirements.parse(asked["lines"], where=asked["source"], folder=folder, names=names),
+        listing=listing,
         source=asked["source"],
         folder=folder,
         options=asked["options"],
@@ -253,7 +254,7 @@ def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
         provided=["ray"],
         is_for_pip=key != "uv",
     )
-    for line in requirements.pins_excluding(wanted.lines, "ray", RAY_VERSION):
+    for line in requirements.pins_excluding(listing.lines, "ray", RAY_VERSION):
         warn(
             f"{line.where}: not installing {line.text}. hotdesk stands in for Ray, and behaves as "
             f"{RAY_VERSION} does. Check that the app suits that release, and remove the line"

@@ -23,6 +23,11 @@ from hotdesk.config.config_file import Section
 from hotdesk.frameworks.ray_serve.config import _missing, _options, _runtime_env
 from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
 
+NO_CONFIG = (
+    "holds no Serve config. One has an `applications:` list, at the top or in the serveConfigV2 "
+    "of a RayService"
+)
+
 _GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "NVIDIA_"  # hotdesk gives each replica its GPUs.
 
 _GRPC = Table(
@@ -98,10 +103,7 @@ def _find_config(documents: list[Any], path: str) -> tuple[Section, Section | No
     services = [section for section in sections if section.get("kind") == "RayService"]
     found = services or [section for section in sections if "kind" not in section]
     if not found:
-        raise UserError(
-            f"{path} holds no Serve config. One has an `applications:` list, at the top or in the "
-            "serveConfigV2 of a RayService"
-        )
+        raise UserError(f"{path} {NO_CONFIG}")
     if len(found) > 1:
         raise found[1].error(
             None, f"a second config starts here, after {found[0].place()}. Keep one in a file"
@@ -182,7 +184,7 @@ def _plan(
         raise section.error(None, "this app has no import_path. Add one, as in main:app")
     import_path = app["import_path"].strip()
     try:
-        importing.split(import_path)
+        module, _ = importing.split(import_path)
     except UserError as error:
         raise section.error("import_path", str(error)) from None
     for key in "autoscaling_policy", "external_scaler_enabled":
@@ -215,7 +217,7 @@ def _plan(
         target.app_dir,
         os.path.dirname(os.path.abspath(target.text)),
     )
-    plan.app_dir = next((path for path in folders if importing.peek(import_path, path)), folders[0])
+    plan.app_dir = next((path for path in folders if importing.find_file(module, path)), folders[0])
     return plan
 
 
@@ -248,7 +250,8 @@ def _known_prefix(plan: Plan) -> str | None:
         if "route_prefix" in options:
             prefix: str | None = options["route_prefix"]
             return prefix
-    return None if "route_prefix" in importing.peek(plan.import_path, plan.app_dir) else "/"
+    tree = importing.peek(plan.import_path, plan.app_dir, containing="route_prefix")
+    return None if tree.body else "/"  # The tree is empty unless the module has that word.
 
 
 def _apply_flags(plans: list[Plan], target: spec.Target) -> None:

@@ -9,7 +9,7 @@ from hotdesk.frameworks.ray_serve.legacy import _old_handles
 from hotdesk.scripts import server
 
 
-def deploy(deployment: Deployment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def deploy(deployment: Deployment, /, *args: Any, **kwargs: Any) -> None:
     if _session.session.is_importing:
         raise _missing.refusal(
             "Deployment.deploy(), in a module that is being imported,",
@@ -40,7 +40,7 @@ def url_of(deployment: Deployment) -> str | None:
     return f"{root.replace('//0.0.0.0:', '//127.0.0.1:')}{prefix}"
 
 
-def get_handle(deployment: Deployment, *, sync: bool) -> Any:
+def get_handle(deployment: Deployment, sync: bool = True) -> Any:
     """It may be asked for before its deployment exists."""
     name = deployment.name
     app = next((app["name"] for app, each in _running() if each == name), name)

@@ -1,7 +1,5 @@
 """As in Ray, the function `serve.deployment` hides a module of that name, which is loaded first."""
 
-from typing import Any
-
 from hotdesk.frameworks.ray_serve.api._context import get_replica_context
 from hotdesk.frameworks.ray_serve.api._deployment import deployment
 from hotdesk.frameworks.ray_serve.api._multiplexing import get_multiplexed_model_id, multiplexed
@@ -17,6 +15,8 @@ from hotdesk.frameworks.ray_serve.control._session import (
 )
 from hotdesk.frameworks.ray_serve.control._session import stop as shutdown
 from hotdesk.frameworks.ray_serve.control._session import stop_async as shutdown_async
+from hotdesk.frameworks.ray_serve.legacy import _methods
+from hotdesk.frameworks.ray_serve.legacy._methods import get_deployment, list_deployments
 from hotdesk.frameworks.ray_serve.replica._ingress import ingress
 
 from .deployment import Application, Deployment
@@ -43,14 +43,4 @@ __all__ = [
     "status",
 ]
 
-
-def get_deployment(name: str) -> Any:
-    from hotdesk.frameworks.ray_serve.legacy import _old_api
-
-    return _old_api.get_deployment(name)
-
-
-def list_deployments() -> dict[str, Any]:
-    from hotdesk.frameworks.ray_serve.legacy import _old_api
-
-    return _old_api.list_deployments()
+_methods.install()
