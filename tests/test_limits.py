@@ -385,7 +385,7 @@ def test_files_that_are_watched(tmp_path, monkeypatch):
 
 
 def test_text_that_a_version_keeps_searches_and_compares(tmp_path, monkeypatch):
-    state = {"_data": [], "_stamps": {}, "_modules": {}, "_kept": {}, "_is_noting": True}
+    state = {"_data": [], "_stamps": {}, "_modules": {}, "_snapshot": {}, "_is_recording": True}
     for name, value in {**state, "KEPT_BYTES_MAX": 50, "_SEARCHED_FILES_MAX": 3}.items():
         monkeypatch.setattr(sources, name, value)
     monkeypatch.syspath_prepend(tmp_path)

@@ -7,7 +7,7 @@ from hotdesk.base.program import find_program
 
 
 def _find_script(words: list[str]) -> str | None:
-    """The first word that would be a script, were it the target. The C program knows if it is."""
+    """Returns the first word that could be a script. The C program decides if it is the target."""
     for word in words:
         if word == "-m":
             return word

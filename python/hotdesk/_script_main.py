@@ -97,7 +97,7 @@ def _show(error: BaseException) -> None:
 
 
 def _trim(frames: types.TracebackType | None) -> types.TracebackType | None:
-    """Leaves out how the script was started, and how it was waiting for the server."""
+    """Removes the frames that started the script, and those that waited for the server."""
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     last = frames

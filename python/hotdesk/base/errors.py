@@ -1,4 +1,4 @@
-"""How trouble reaches the user: once, and without hotdesk's own stack frames."""
+"""Reports errors and warnings to the user: once, and without hotdesk's own stack frames."""
 
 import contextlib
 import traceback
@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from hotdesk.base import origins, output, texts
 
-_PLUMBING_STARTS = origins.OURS, "<frozen importlib", "uvloop/"
-_PLUMBING_ENDS = "/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py"
+_HIDDEN_PREFIXES = origins.OURS, "<frozen importlib", "uvloop/"
+_HIDDEN_SUFFIXES = "/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py"
 
-# Each hears of every reported error, on the thread that reports it.
+# Each is called with every reported error, on the thread that reports it.
 listeners: list[Callable[[BaseException], None]] = []
 
-# The first ones that this process gave, for `hotdesk deploy`, which does not see the server's log.
+# This process's first warnings, for `hotdesk deploy`, which does not see the server's log.
 warnings: list[str] = []
 _WARNINGS_MAX = 100
 _WARNING_CHARACTERS_MAX = 2000
@@ -23,7 +23,7 @@ class HotdeskError(Exception):
 
 
 class UserError(HotdeskError):
-    """Its message names the cause and the remedy, so it is shown with no traceback."""
+    """An error whose message names the cause and the remedy. It is shown with no traceback."""
 
 
 class Unshareable(HotdeskError):
@@ -31,7 +31,7 @@ class Unshareable(HotdeskError):
 
 
 def _log(level: str, message: str) -> None:
-    """A full disk or a closed pipe must not keep a failed request from ending."""
+    """Logs, and never raises: a full disk must not keep a failed request from ending."""
     with contextlib.suppress(Exception):
         output.log(level, message)
 
@@ -52,19 +52,19 @@ def report(request_id: str, error: BaseException) -> None:
 
 
 def notify_listeners(error: BaseException) -> None:
-    """Tells the listeners of a request's failure, and logs nothing."""
+    """Passes a request's failure to the listeners, and logs nothing."""
     for listener in listeners:
         listener(error)
 
 
 def place_of(function: object) -> str:
-    """`file:line: `, to begin a message with; empty if it is not written in Python."""
+    """Returns a function's `file:line: `, to begin a message; "" if it is not in Python."""
     code = getattr(function, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
 
 
 def text_of(error: BaseException, describe: Callable[[BaseException], str] = str) -> str:
-    """Never raises. Describing an exception runs its own code; if that fails, this is its type."""
+    """Returns an error's text. That runs the error's own code; if it fails, returns its type."""
     try:
         return describe(error)
     except BaseException:
@@ -72,7 +72,7 @@ def text_of(error: BaseException, describe: Callable[[BaseException], str] = str
 
 
 def explain(error: BaseException) -> str:
-    """The message of a `UserError`, or else the user's own traceback."""
+    """Returns the message of a `UserError`, or else the user's own traceback."""
     return text_of(error, _explain)
 
 
@@ -80,12 +80,12 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     summary = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in summary.stack if not _is_plumbing(frame.filename)]
+    theirs = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
     # With no frame of theirs, the fault is ours and so is the traceback.
     if theirs or isinstance(error, SyntaxError):
         summary.stack = traceback.StackSummary.from_list(theirs)
     return "".join(summary.format()).rstrip()
 
 
-def _is_plumbing(filename: str) -> bool:
-    return filename.startswith(_PLUMBING_STARTS) or filename.endswith(_PLUMBING_ENDS)
+def _is_hidden(filename: str) -> bool:
+    return filename.startswith(_HIDDEN_PREFIXES) or filename.endswith(_HIDDEN_SUFFIXES)

@@ -26,7 +26,7 @@ class _Finder:
         if name not in _hooks:
             return None
         for finder in sys.meta_path:
-            if finder is cls or not hasattr(finder, "find_spec"):  # That of an old six lacks it.
+            if finder is cls or not hasattr(finder, "find_spec"):  # An old six has such a finder.
                 continue
             if found := finder.find_spec(name, path, target):
                 if found.loader:

@@ -8,7 +8,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def is_library(path: str) -> bool:
-    """Python's own, or installed. An editable copy of hotdesk is neither."""
+    """Whether a file is Python's own or installed. An editable copy of hotdesk is neither."""
     return path.startswith(_STANDARD) or "-packages" + os.sep in path
 
 

@@ -1,7 +1,7 @@
-"""Signs each line that Python code writes to standard output or error: its replica, its request.
+"""Prefixes each line that Python code writes to stdout or stderr with its replica and request.
 
 The streams are replaced before the user's import, since a logging handler keeps the one it gets.
-What a C library or a child process writes goes straight to the descriptor, and is not signed.
+What a C library or a child process writes goes straight to the descriptor, with no prefix.
 """
 
 import contextlib
@@ -23,45 +23,45 @@ IS_JSON = os.environ.get("_HOTDESK_LOG_FORMAT") == "json"
 # Returns the replica and the request that the calling thread works for. A replica replaces it.
 identify: Callable[[], dict[str, Any]] = dict
 
-_HELD_BYTES_MAX = 64 << 10  # Of a line that has not ended.
+_PARTIAL_BYTES_MAX = 64 << 10  # A partial line is written out beyond this.
 
 
 class _Thread(threading.local):
-    fields: dict[str, str] | None = None  # Of the line that is being written.
-    is_signed = False
+    fields: dict[str, str] | None = None  # JSON fields of the line that is being written.
+    is_prefixed = False
 
 
 _thread = _Thread()
-_ours: TextIO | None = None  # The user's code may replace, detach or close `sys.stderr`.
+_own_stderr: TextIO | None = None  # The user's code may replace, detach or close `sys.stderr`.
 
 
 def start() -> None:
-    global _ours
-    _ours, sys.stdout, sys.stderr = map(_replace, (sys.stderr, sys.stdout, sys.stderr))
+    global _own_stderr
+    _own_stderr, sys.stdout, sys.stderr = map(_replace, (sys.stderr, sys.stdout, sys.stderr))
     # These keep them open when `sys.stdout` becomes another wrapper of the same buffer.
     sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
     if IS_JSON:
         from hotdesk.base.import_hooks import after_import
 
-        after_import("logging", _note_levels)
+        after_import("logging", _capture_levels)
 
 
 @contextlib.contextmanager
 def already_prefixed() -> Iterator[None]:
-    """For text whose first line names its replica and its request already."""
-    _thread.is_signed = True
+    """Omits the prefix from the first line of what is written, which already has one."""
+    _thread.is_prefixed = True
     try:
         yield
     finally:
-        _thread.is_signed = False
+        _thread.is_prefixed = False
 
 
 def log(level: str, message: str) -> None:
-    """A line of hotdesk's own."""
+    """Writes one of hotdesk's own log lines."""
     prefix = "" if IS_JSON else "hotdesk: " if level == "info" else f"hotdesk: {level}: "
     _thread.fields = {"level": level}
     try:
-        (_ours or sys.stderr).write(f"{prefix}{message}\n")
+        (_own_stderr or sys.stderr).write(f"{prefix}{message}\n")
     finally:
         _thread.fields = None
 
@@ -80,7 +80,7 @@ def _replace(stream: TextIO) -> TextIO:
     return wrapper
 
 
-def _note_levels(logging: Any) -> None:
+def _capture_levels(logging: Any) -> None:
     original = logging.StreamHandler.emit
 
     @functools.wraps(original)
@@ -95,57 +95,62 @@ def _note_levels(logging: Any) -> None:
 
 
 def _as_object(line: bytes) -> dict[str, Any] | None:
-    """The user's own JSON stays JSON, for whatever reads it."""
+    """Parses a line that is a JSON object, so that it gets fields in place of a prefix."""
     if line.startswith(b"{") and line.endswith(b"}"):
         with contextlib.suppress(ValueError, RecursionError):
             return dict(json.loads(line))
     return None
 
 
-def _as_json(text: bytes, who: dict[str, Any], stream: str) -> bytes:
-    """One record, even of several lines, such as a traceback."""
+def _as_json(text: bytes, writer: dict[str, Any], stream: str) -> bytes:
+    """Formats text as one JSON record, even if it has several lines, as a traceback does."""
     text = text.strip(b"\r\n")
     if not text:
         return b""
     now = time.time()
     stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03}Z"
     theirs = _as_object(text) or {"message": text.decode(errors="replace")}
-    record = {"time": stamp, **(_thread.fields or {"stream": stream}), **theirs, **who}
+    record = {"time": stamp, **(_thread.fields or {"stream": stream}), **theirs, **writer}
     return json.dumps(record).encode() + b"\n"
 
 
-def _as_text(text: bytes, who: dict[str, Any], *, is_continued: bool) -> bytes:
-    if not who:
+def _as_text(text: bytes, writer: dict[str, Any], *, is_continued: bool) -> bytes:
+    if not writer:
         return text
-    request = f" {who['request_id']}" if "request_id" in who else ""
-    prefix = f"[{who['app']}/{who['deployment']} replica {who['replica']}{request}] ".encode()
+    request = f" {writer['request_id']}" if "request_id" in writer else ""
+    prefix = (
+        f"[{writer['app']}/{writer['deployment']} replica {writer['replica']}{request}] ".encode()
+    )
 
-    def sign(line: bytes) -> bytes:
+    def add_prefix(line: bytes) -> bytes:
         theirs = _as_object(line)
         if theirs is None:
             return prefix + line
-        ours = {key: value for key, value in who.items() if key not in theirs}
+        ours = {key: value for key, value in writer.items() if key not in theirs}
         if not (ours and theirs):
             return line
         return line[:-1] + b", " + json.dumps(ours).encode()[1:]
 
     first, *rest = text.removesuffix(b"\n").split(b"\n")
-    lines = first if is_continued or _thread.is_signed else sign(first), *map(sign, rest)
+    lines = (
+        first if is_continued or _thread.is_prefixed else add_prefix(first),
+        *map(add_prefix, rest),
+    )
     return b"\n".join(lines) + (b"\n" if text.endswith(b"\n") else b"")
 
 
-class _Unended:
+class _PartialLine:
     """One thread's line so far: `print` writes in pieces, which another must not get between."""
 
     def __init__(self, send: Callable[[bytes, dict[str, Any]], None]) -> None:
         self.text = b""
-        self.who: dict[str, Any] = {}
+        self.writer: dict[str, Any] = {}
         self._send = send
 
     def flush(self) -> None:
         text, self.text = self.text, b""
         if text:
-            self._send(text, self.who)
+            self._send(text, self.writer)
 
     __del__ = flush  # Its thread has ended.
 
@@ -156,7 +161,7 @@ class _Lines(io.BufferedIOBase):
     def __init__(self, stream: TextIO) -> None:
         self.name, self._fd = stream.name, stream.fileno()
         self._thread = threading.local()
-        self._open_line: dict[str, Any] | None = None  # Whose line has been written in part.
+        self._open_line: dict[str, Any] | None = None  # The writer of an unfinished line.
 
     @property
     def raw(self) -> "_Lines":
@@ -172,31 +177,31 @@ class _Lines(io.BufferedIOBase):
         return not IS_JSON and os.isatty(self._fd)
 
     def write(self, data: Any, /) -> int:
-        piece, who, unended = bytes(data), identify(), self._unended()
-        if who != unended.who:
+        piece, writer, partial = bytes(data), identify(), self._partial_line()
+        if writer != partial.writer:
             self.flush()
-        whole, end, rest = (unended.text + piece).rpartition(b"\n")
-        unended.text, unended.who = rest, who
+        whole, end, rest = (partial.text + piece).rpartition(b"\n")
+        partial.text, partial.writer = rest, writer
         if end:
-            self._send(whole + end, who)
-        if len(rest) > _HELD_BYTES_MAX:
+            self._send(whole + end, writer)
+        if len(rest) > _PARTIAL_BYTES_MAX:
             self.flush()
         return len(piece)
 
     def flush(self) -> None:
-        self._unended().flush()
+        self._partial_line().flush()
 
-    def _unended(self) -> _Unended:
-        mine: dict[str, _Unended] = vars(self._thread)
-        return mine.get("line") or mine.setdefault("line", _Unended(self._send))
+    def _partial_line(self) -> _PartialLine:
+        mine: dict[str, _PartialLine] = vars(self._thread)
+        return mine.get("line") or mine.setdefault("line", _PartialLine(self._send))
 
-    def _send(self, text: bytes, who: dict[str, Any]) -> None:
+    def _send(self, text: bytes, writer: dict[str, Any]) -> None:
         if IS_JSON:
-            text = _as_json(text, who, self.name.strip("<>"))
+            text = _as_json(text, writer, self.name.strip("<>"))
         else:
-            open_line, self._open_line = self._open_line, None if text.endswith(b"\n") else who
-            text = _as_text(text, who, is_continued=open_line == who)
-            if open_line is not None and open_line != who:
+            open_line, self._open_line = self._open_line, None if text.endswith(b"\n") else writer
+            text = _as_text(text, writer, is_continued=open_line == writer)
+            if open_line is not None and open_line != writer:
                 text = b"\n" + text
         with contextlib.suppress(OSError):  # A log on a full disk must not fail requests.
             while text:

@@ -1,11 +1,11 @@
-"""Users' text, made fit for a control message. The core's JSON takes no NUL or lone surrogate."""
+"""Cleans users' text for a control message. The core's JSON takes no NUL or lone surrogate."""
 
 
 def escaped(text: str) -> str:
-    """It may grow."""
+    """Replaces those characters with backslash escapes, so the text may grow."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
 def cut(text: str, characters_max: int) -> str:
-    """For what the core limits in length. Each unfit character becomes a question mark."""
+    """Truncates text whose length the core limits. Those characters become question marks."""
     return text[:characters_max].encode(errors="replace").decode().replace("\0", "?")

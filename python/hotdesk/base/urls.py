@@ -1,4 +1,4 @@
-"""URLs as they may be shown in a log."""
+"""Removes credentials from URLs, so that they can be logged."""
 
 import re
 
@@ -8,5 +8,5 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s`'\")]*")
 
 
 def without_secrets(text: str) -> str:
-    """The text, with no user, password or query in any of its URLs."""
+    """Returns the text with no user, password or query in any of its URLs."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", text))

@@ -1,7 +1,7 @@
 """Zip files of code, local or behind a URL, unpacked into the cache.
 
-They are kept by their content. A URL is asked again at each start, and the earlier download serves
-only if the server says that its ETag still holds. A date would miss a rollback.
+The key is the content's hash. A URL is asked again at each start, and the earlier download is
+used only if the server confirms its ETag. A date would miss a rollback.
 """
 
 import base64
@@ -30,7 +30,7 @@ DOWNLOAD_BYTES_MAX = 2 << 30
 UNPACKED_BYTES_MAX = 4 << 30
 FILES_MAX = 100_000
 DEPTH_MAX = 64
-DISK_RESERVE_BYTES = 256 << 20  # What is left free for others.
+DISK_RESERVE_BYTES = 256 << 20  # A download or an archive must leave this much free.
 SILENCE_S_MAX = 30
 DOWNLOAD_S_MAX = 3600
 
@@ -39,11 +39,11 @@ _CHUNK_BYTES = 1 << 20
 _PROGRESS_PERIOD_S = 5
 _LINK_BYTES_MAX = 4096
 
-_Entry = tuple[zipfile.ZipInfo, str]  # With its path in the cache.
+_Entry = tuple[zipfile.ZipInfo, str]  # A zip entry, and its path in the cache.
 
 
 def unpack(path: str) -> str:
-    """The folder with a local archive's content."""
+    """Returns the folder with a local archive's content."""
     try:
         with open(path, "rb") as file:
             return _unpack(file, path)
@@ -52,13 +52,13 @@ def unpack(path: str) -> str:
 
 
 def fetch(url: str, *, token: str | None) -> str:
-    """The folder with the content of the archive at an HTTP or HTTPS address."""
-    etag, known = _recall(url)
+    """Returns the folder with the content of the archive at an HTTP or HTTPS address."""
+    etag, known = _read_record(url)
     name = urls.without_secrets(url)
     try:
         with _open(url, token, etag) as reply, _download(reply, name) as file:
             folder = _unpack(file, name)
-            _remember(url, folder, reply.headers.get("ETag"))
+            _write_record(url, folder, reply.headers.get("ETag"))
     except (OSError, ValueError, http.client.HTTPException) as error:
         status = error.code if isinstance(error, urllib.error.HTTPError) else None
         if status == http.HTTPStatus.NOT_MODIFIED and etag and known:
@@ -73,13 +73,13 @@ def fetch(url: str, *, token: str | None) -> str:
 
 
 def only_folder(root: str) -> str | None:
-    """The one folder that holds everything, as in a zip of a repository."""
+    """Returns the one folder that holds everything, as in a zip of a repository."""
     paths = [os.path.join(root, name) for name in os.listdir(root)]
     return paths[0] if len(paths) == 1 and os.path.isdir(paths[0]) else None
 
 
-def _recall(url: str) -> tuple[str | None, str | None]:
-    """The ETag and the folder of the last download."""
+def _read_record(url: str) -> tuple[str | None, str | None]:
+    """Returns the ETag and the folder of the last download."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         with open(cache.find("urls", cache.key_of(url)) or "") as file:
             record = json.load(file)
@@ -88,7 +88,7 @@ def _recall(url: str) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _remember(url: str, folder: str, etag: str | None) -> None:
+def _write_record(url: str, folder: str, etag: str | None) -> None:
     records = cache.folder_for("urls")
     with tempfile.NamedTemporaryFile("w", dir=records, delete=False) as file:
         json.dump({"archive": os.path.basename(folder), "etag": etag}, file)
@@ -102,7 +102,7 @@ def _open(url: str, token: str | None, etag: str | None) -> http.client.HTTPResp
     if etag:
         headers["If-None-Match"] = etag
     request = urllib.request.Request(urlunsplit(parts._replace(netloc=host)), headers=headers)
-    # A redirect, which may lead to anyone, gets neither.
+    # Credentials do not follow a redirect, which may lead anywhere.
     if login:
         pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
@@ -132,7 +132,7 @@ def _download(reply: http.client.HTTPResponse, name: str) -> Iterator[IO[bytes]]
         while chunk := reply.read1(_CHUNK_BYTES):
             ahead = len(chunk) + (reply.length or 0)
             if file.tell() + ahead > DOWNLOAD_BYTES_MAX:
-                raise _too_much(name, f"is over {DOWNLOAD_BYTES_MAX >> 30} GiB")
+                raise _over_limit(name, f"is over {DOWNLOAD_BYTES_MAX >> 30} GiB")
             _require_room(folder, ahead, name)
             file.write(chunk)
             if (now := time.monotonic()) > began + DOWNLOAD_S_MAX:
@@ -146,7 +146,7 @@ def _download(reply: http.client.HTTPResponse, name: str) -> Iterator[IO[bytes]]
         yield file
 
 
-def _too_much(name: str, how: str) -> UserError:
+def _over_limit(name: str, how: str) -> UserError:
     return UserError(f"{name} {how}, the limit for an archive. Unpack it, and name the folder")
 
 
@@ -166,8 +166,8 @@ def _unpack(file: IO[bytes], name: str) -> str:
     def build(folder: str) -> None:
         try:
             with zipfile.ZipFile(file) as archive:
-                links = _write_all(archive, _survey(archive, folder, name))
-            _remove_ways_out(links, folder, name)
+                links = _write_all(archive, _check_entries(archive, folder, name))
+            _remove_escaping_links(links, folder, name)
         except UserError:
             raise
         except Exception as error:  # Each method of compression has errors of its own.
@@ -176,8 +176,8 @@ def _unpack(file: IO[bytes], name: str) -> str:
     return cache.provide("archives", cache.key_of(digest.hexdigest()), name, build)
 
 
-def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
-    """What to write. `zipfile` never yields more than an entry declares."""
+def _check_entries(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
+    """Checks the limits, and returns the entries to write. `zipfile` keeps to declared sizes."""
     entries: list[_Entry] = []
     paths: set[str] = set()
     for entry in archive.infolist():
@@ -186,7 +186,7 @@ def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
         if path.startswith("/") or ".." in parts:
             raise UserError(f"{name} holds {path[:200]!r}, which is outside it. Pack it again")
         if len(parts) > DEPTH_MAX:
-            raise _too_much(name, f"has folders over {DEPTH_MAX} deep")
+            raise _over_limit(name, f"has folders over {DEPTH_MAX} deep")
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # With the others, `zipfile` expands each block in memory with no bound.
             raise UserError(f"{name} is not compressed with deflate. Pack it again with `zip -r`")
@@ -194,10 +194,10 @@ def _survey(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
             entries.append((entry, os.path.join(folder, *parts)))
             paths.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
         if max(len(entries), len(paths)) > FILES_MAX:
-            raise _too_much(name, f"holds over {FILES_MAX:,} files")
+            raise _over_limit(name, f"holds over {FILES_MAX:,} files")
     size_bytes = sum(entry.file_size for entry, _ in entries)
     if size_bytes > UNPACKED_BYTES_MAX:
-        raise _too_much(name, f"unpacks to over {UNPACKED_BYTES_MAX >> 30} GiB")
+        raise _over_limit(name, f"unpacks to over {UNPACKED_BYTES_MAX >> 30} GiB")
     _require_room(folder, size_bytes + len(paths) * _BLOCK_BYTES, name)
     return entries
 
@@ -221,8 +221,8 @@ def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> list[str]:
     return [path for _, path in links]
 
 
-def _remove_ways_out(links: list[str], folder: str, name: str) -> None:
-    """They are no error, since a packed virtual environment has some that its app never uses."""
+def _remove_escaping_links(links: list[str], folder: str, name: str) -> None:
+    """Removes links that lead outside. Not an error: a packed virtual environment has some."""
     root = Path(os.path.realpath(folder))
     for link in [each for each in links if not Path(os.path.realpath(each)).is_relative_to(root)]:
         os.unlink(link)

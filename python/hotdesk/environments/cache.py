@@ -31,7 +31,7 @@ def usual_folder(program: str) -> str:
 
 
 def can_write(folder: str) -> bool:
-    """Makes the folder if need be."""
+    """Whether a file can be made in the folder, which this creates if need be."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -41,21 +41,21 @@ def can_write(folder: str) -> bool:
 
 
 def holds(path: str) -> bool:
-    return path.startswith((_chosen_root() + os.sep, _spare_root() + os.sep))
+    return path.startswith((_chosen_root() + os.sep, _fallback_root() + os.sep))
 
 
 def find(kind: str, key: str) -> str | None:
-    """The path of a file or an entry, if there is one."""
-    roots = [_spare_root()] if _is_private(_spare_root()) else []
+    """Returns the path of a file or an entry, if there is one."""
+    roots = [_fallback_root()] if _is_private(_fallback_root()) else []
     paths = (os.path.join(root, kind, key) for root in [_chosen_root(), *roots])
     return next(filter(os.path.exists, paths), None)
 
 
 def folder_for(kind: str) -> str:
-    """One that can be written to."""
+    """Returns a writable folder for entries of this kind."""
     root = _chosen_root()
     if not can_write(root):
-        chosen, root = root, _spare_root()
+        chosen, root = root, _fallback_root()
         if os.environ.get("HOTDESK_CACHE_DIR") or not (can_write(root) and _is_private(root)):
             raise UserError(f"cannot write to the cache in {chosen}. {_REMEDY}")
     folder = os.path.join(root, kind)
@@ -65,14 +65,14 @@ def folder_for(kind: str) -> str:
 
 
 def provide(kind: str, key: str, what: str, build: Callable[[str], None]) -> str:
-    """The entry's path. If there is none, `build` fills an empty folder, in one process only."""
+    """Returns an entry's path. If it is new, `build` fills an empty folder, in one process only."""
     if found := find(kind, key):
         return found
     path = os.path.join(folder_for(kind), key)
     draft = f"{path}.part"
     with explaining(), _locked(f"{path}.lock", what):
         if not os.path.exists(path):
-            shutil.rmtree(draft, ignore_errors=True)  # Of a process that was killed.
+            shutil.rmtree(draft, ignore_errors=True)  # Left by a process that was killed.
             try:
                 os.mkdir(draft)
                 build(draft)
@@ -106,14 +106,14 @@ def _chosen_root() -> str:
     return os.path.join(os.path.abspath(chosen), LAYOUT)
 
 
-def _spare_root() -> str:
-    """For a home that is read-only or absent."""
+def _fallback_root() -> str:
+    """Returns the cache to use when the home folder is read-only or absent."""
     parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     return os.path.join(parent, f"hotdesk-cache-{os.geteuid()}-{LAYOUT}")
 
 
 def _is_private(folder: str) -> bool:
-    """Anyone could have made a folder in /tmp, and we are about to run what is in it."""
+    """Whether only we can write to it. Anyone can make a folder in /tmp, and we run its code."""
     try:
         status = os.lstat(folder)
     except OSError:

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from hotdesk.base import importing, origins
 
-# These draw entropy, read the pid or register exit handlers as they are imported, for ends that a
-# fork does not upset. That goes for what they import, too. The audit still applies to them.
+# These draw entropy, read the pid or register exit handlers as they are imported, in ways that
+# survive a fork, and so do their own imports. The audit still applies to them.
 _WELL_KNOWN = frozenset(
     """
     hotdesk ray bentoml _bentoml_sdk _bentoml_impl fastapi starlette pydantic anyio uvicorn
@@ -21,19 +21,19 @@ _WELL_KNOWN = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_first_path = list(sys.path)  # This module is imported before any of the user's.
-_left: set[str] = set()
-_verdicts: dict[str, bool] = {}  # For packages that have been imported.
-_sought: set[str] = set()
+_initial_path = list(sys.path)  # This module is imported before any of the user's.
+_excluded: set[str] = set()
+_installed: dict[str, bool] = {}  # Whether each imported package is an installed one.
+_being_found: set[str] = set()  # Packages that `_locations` is looking up.
 
 
 def exclude(names: Iterable[str]) -> None:
-    """From now on these libraries, whose imports cannot be shared, count as the user's code."""
-    _left.update(names)
+    """Treats these libraries as the user's code from now on: their imports cannot be shared."""
+    _excluded.update(names)
 
 
 def is_excluded(name: str) -> bool:
-    return any(f"{name}.".startswith(f"{left}.") for left in _left)
+    return any(f"{name}.".startswith(f"{each}.") for each in _excluded)
 
 
 def is_standard(name: str) -> bool:
@@ -49,31 +49,31 @@ def is_trusted(name: str) -> bool:
 
 
 def is_preloadable(name: str) -> bool:
-    """Also true of a module that does not exist, whose import does nothing."""
+    """Whether a template may import the module. True of an absent one, which runs no code."""
     package = name.partition(".")[0]
-    if package in importing.users_packages or (_left and is_excluded(name)):
+    if package in importing.users_packages or (_excluded and is_excluded(name)):
         return False
-    if package in _sought:  # A finder is importing it while it looks.
+    if package in _being_found:  # A finder is importing it while it looks.
         return True
-    if (verdict := _verdicts.get(package)) is None:
-        verdict = all(map(_is_installed, _places(package)))
+    if (is_installed := _installed.get(package)) is None:
+        is_installed = all(map(_is_installed, _locations(package)))
         if package in sys.modules:
-            _verdicts[package] = verdict
-    return verdict
+            _installed[package] = is_installed
+    return is_installed
 
 
 def is_missing(package: str) -> bool:
-    return not (package in _sought or is_standard(package) or _places(package))
+    return not (package in _being_found or is_standard(package) or _locations(package))
 
 
 def folders() -> list[str]:
-    """Those of installed packages."""
+    """Returns the folders on `sys.path` that hold installed packages."""
     return [folder for folder in _package_folders() if folder not in importing.users_folders]
 
 
 @functools.cache
 def _package_folders() -> list[str]:
-    return [os.path.abspath(folder) for folder in _first_path if _has_installed_packages(folder)]
+    return [os.path.abspath(folder) for folder in _initial_path if _has_installed_packages(folder)]
 
 
 @functools.cache
@@ -82,12 +82,12 @@ def _own_folders() -> list[str]:
     return [*filter(None, standard), origins.OURS]
 
 
-def _is_installed(place: str) -> bool:
+def _is_installed(location: str) -> bool:
     """The innermost folder decides: an app's may hold a virtual environment, or be in one."""
 
     def depth(among: Iterable[str]) -> int:
         return max(
-            (len(each) for each in among if place.startswith(os.path.join(each, ""))), default=0
+            (len(each) for each in among if location.startswith(os.path.join(each, ""))), default=0
         )
 
     return depth([*folders(), *_own_folders()]) > depth(importing.users_folders)
@@ -100,14 +100,14 @@ def _has_installed_packages(folder: str) -> bool:
         return False
 
 
-def _places(package: str) -> list[str]:
-    _sought.add(package)
+def _locations(package: str) -> list[str]:
+    _being_found.add(package)
     try:
         found = importlib.util.find_spec(package)
     except (ImportError, ValueError):  # Made by hand, so from no folder of libraries.
         return [""]
     finally:
-        _sought.discard(package)
+        _being_found.discard(package)
     if found and found.has_location:
         return [os.path.abspath(str(found.origin))]
     return [*map(os.path.abspath, found.submodule_search_locations or ())] if found else []

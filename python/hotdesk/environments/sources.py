@@ -1,7 +1,7 @@
-"""Which of the user's files an app was made from, so that an update can tell what has changed.
+"""Records which of the user's files an app was made from, so that an update can see what changed.
 
-The first import of an app notes each module of the user's, and the modules that those would import
-later. Every other process of that version imports the same text, whatever is on the disk by then.
+The first import of an app records each module of the user's, and the modules that those would
+import later. Every other process of that version imports the same text, whatever the disk has then.
 So an edit that is half done, or that an update has rejected, never reaches a running version.
 """
 
@@ -27,31 +27,31 @@ KEPT_BYTES_MAX = 3 << 20  # Compressed. Further modules must stay as they are on
 _SEARCHED_FILES_MAX = 256
 _COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
 
-_stamps: dict[str, str] = {}
-_modules: dict[str, bytes] = {}  # Noted, in the order of their import.
-_data: list[str] = []
-# Yet to be imported: each one's compressed text, or its checksum if there was no room for that.
-_kept: dict[str, bytes | int] = {}
-_is_noting = True
+_stamps: dict[str, str] = {}  # Each watched path's ctime and size.
+_modules: dict[str, bytes] = {}  # Each recorded module's text, in the order of import.
+_data: list[str] = []  # Other files that count towards the version.
+# The snapshot's modules that are yet to be imported: compressed text, or a checksum if too large.
+_snapshot: dict[str, bytes | int] = {}
+_is_recording = True
 _get_code = SourceFileLoader.get_code
 
 
 def watch() -> None:
-    """Call it before the user's code is imported."""
+    """Hooks the import system. Call it before the user's code is imported."""
     SourceFileLoader.get_code = _get_users_code  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _DeletedModules)
 
 
 def restore(snapshot: str) -> None:
     """Makes imports use what `describe` saw."""
-    global _is_noting
-    _is_noting = False
-    _kept.update(marshal.loads(binascii.a2b_base64(snapshot)))
+    global _is_recording
+    _is_recording = False
+    _snapshot.update(marshal.loads(binascii.a2b_base64(snapshot)))
 
 
 def text_of(path: str) -> bytes:
-    """What an import of that module would run."""
-    kept = _kept.get(path)
+    """Returns the source that an import of this file would run."""
+    kept = _snapshot.get(path)
     if isinstance(kept, bytes):
         return zlib.decompress(kept)
     text = _read(path)
@@ -64,17 +64,17 @@ def text_of(path: str) -> bytes:
 
 
 def include_file(path: str) -> None:
-    """For a file that the framework itself reads."""
+    """Makes a file that the framework reads part of the app's version."""
     _data.append(path)
 
 
 def include_download(folder: str) -> None:
-    """Only another import can tell whether its URL has changed, so no stamp will match."""
+    """Records a download. Its stamp never matches, since only an import can recheck its URL."""
     _stamps[folder] = "downloaded"
 
 
 def include_folder(folder: str) -> None:
-    """For an adapter whose apps are their folder: any file in it counts, unless it is hidden."""
+    """Makes every file in a folder part of the app's version, unless the file is hidden."""
     for parent, folders, names in os.walk(folder):
         if "pyvenv.cfg" in names:
             folders.clear()
@@ -91,13 +91,13 @@ def include_folder(folder: str) -> None:
 
 
 def describe(identity: str) -> dict[str, Any]:
-    """The fields of an app's description that src/spec/spec.c reads about its files."""
+    """Returns the fields of an app's description that src/spec/spec.c reads about its files."""
     import hashlib
 
-    global _is_noting
-    _is_noting = False
+    global _is_recording
+    _is_recording = False
     imported = set(_modules)
-    names = _note_later_imports()
+    names = _record_later_imports()
     digest = hashlib.sha256(ascii(identity).encode())
     for path in sorted(_modules):
         digest.update(f"{path!a} {len(_modules[path])}".encode() + _modules[path])
@@ -118,7 +118,7 @@ def describe(identity: str) -> dict[str, Any]:
         packed = zlib.compress(text, 1) if size <= KEPT_BYTES_MAX else b""
         size += len(packed)
         snapshot[path] = packed if size <= KEPT_BYTES_MAX else zlib.crc32(text)
-    _kept.update((path, text) for path, text in snapshot.items() if path not in imported)
+    _snapshot.update((path, text) for path, text in snapshot.items() if path not in imported)
     _modules.clear()
     return {
         "fingerprint": digest.hexdigest(),
@@ -128,7 +128,7 @@ def describe(identity: str) -> dict[str, Any]:
 
 
 def _find_distributions(names: set[str]) -> Iterator[str]:
-    """The `NAME-VERSION.dist-info` folders of the packages that the app has imported, or names."""
+    """Yields the .dist-info folders of the packages that the app has imported, or names."""
     packages = {name.partition(".")[0].lower() for name in (*list(sys.modules), *names)}
     for folder in libraries.folders():
         for entry in sorted(os.listdir(folder)):
@@ -141,7 +141,7 @@ def _find_distributions(names: set[str]) -> Iterator[str]:
 
 
 def _stamp(path: str) -> str:
-    """As src/spec/sources.c writes it."""
+    """Returns a file's ctime and size, in the format of src/spec/sources.c."""
     try:
         found = os.stat(path)
     except OSError:
@@ -178,14 +178,14 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     path = loader.path
     if _is_library(path) and name.partition(".")[0] not in importing.users_packages:
         return _get_code(loader, name)
-    text = text_of(path) if path in _kept else None
-    _kept.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
-    if _is_noting:
+    text = text_of(path) if path in _snapshot else None
+    _snapshot.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
+    if _is_recording:
         _note(os.path.abspath(path))
     if text is not None and text != _read(path):
         return loader.source_to_code(text, path)
     try:
-        if not _is_library(path) and not _drop_doubtful_cache(path):
+        if not _is_library(path) and not _drop_stale_pyc(path):
             return loader.source_to_code(loader.get_data(path), path)
         return _get_code(loader, name)
     except (SyntaxError, ValueError) as error:
@@ -202,17 +202,17 @@ class _DeletedModules:
     def find_spec(
         name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
-        for folder in (sys.path if path is None else path) if _kept else ():
+        for folder in (sys.path if path is None else path) if _snapshot else ():
             stem = os.path.join(str(folder), name.rpartition(".")[2])
             for file in os.path.join(stem, "__init__.py"), f"{stem}.py":
-                if file in _kept:
+                if file in _snapshot:
                     is_there = os.path.exists(file)
                     return None if is_there else importlib.util.spec_from_file_location(name, file)
         return None
 
 
-def _drop_doubtful_cache(path: str) -> bool:
-    """Returns false if one is still there.
+def _drop_stale_pyc(path: str) -> bool:
+    """Deletes a .pyc that may be stale. Returns false if it could not.
 
     Python trusts a .pyc if the size and the second of the last edit agree. They may after a quick
     edit, and after a copy or an archive has set the date, which only the ctime shows.
@@ -228,7 +228,7 @@ def _drop_doubtful_cache(path: str) -> bool:
     return True
 
 
-def _note_later_imports() -> set[str]:
+def _record_later_imports() -> set[str]:
     """Records the user's modules that a function, such as a constructor, would import later.
 
     Returns every name in the import statements that it read. A computed name is missed.

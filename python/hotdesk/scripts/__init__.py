@@ -24,7 +24,7 @@ class Adapter(Protocol):
     def explain_error(self, error: BaseException) -> str | None: ...
 
     def explain_idleness(self, name: str) -> str | None:
-        """The script has ended well, and has deployed nothing."""
+        """Returns a hint for a script that has ended well, and has deployed nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Invocation:
 
     command: str  # run, check or deploy
     flags: list[str]  # hotdesk's own, which the command line has checked.
-    name: str  # Of the file or the module.
+    name: str  # The script's file or module.
 
     def flag(self, name: str) -> str | None:
         words = [part for word in self.flags for part in _split(word)]
@@ -45,20 +45,20 @@ class Invocation:
 
 
 def invocation() -> Invocation | None:
-    """None outside a script: in a server's processes."""
+    """Returns how the script was started, or None in a server's processes."""
     text = os.environ.get(_VARIABLE)
     return Invocation(**json.loads(text)) if text else None
 
 
 def environment_for_server(target: str, manifest: spec.Manifest) -> dict[str, str]:
-    """For a child of this process, which is to read `target` as that manifest."""
+    """Returns the environment of a child server that is to read `target` as `manifest`."""
     env = {name: value for name, value in os.environ.items() if name != _VARIABLE}
     given = json.dumps({target: asdict(manifest)})
     return {**env, _MANIFEST_VARIABLE: given, "_HOTDESK_PARENT": str(os.getpid())}
 
 
 def manifest_for(target: str) -> spec.Manifest | None:
-    """In that child's reader."""
+    """Returns the manifest that `environment_for_server` gave this reader, if any."""
     if not (given := json.loads(os.environ.get(_MANIFEST_VARIABLE, "{}")).get(target)):
         return None
     apps = [

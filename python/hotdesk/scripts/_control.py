@@ -19,13 +19,13 @@ class ServerError(UserError):
 
 
 def sockets_of(pid: int | str) -> list[str]:
-    """As src/admin/discovery.c names them. The pid may be "*"."""
+    """Returns a server's control sockets, named by src/admin/discovery.c. The pid may be "*"."""
     folder = os.environ.get("HOTDESK_RUNTIME_DIR") or f"/tmp/hotdesk-{os.geteuid()}"
     return glob.glob(f"{glob.escape(os.path.abspath(folder))}/{pid}-*.sock")
 
 
 def ask(path: str, route: str, body: Any = None) -> dict[str, Any]:
-    """Waits for as long as the server takes, which may be a model's whole start."""
+    """Sends a request, and returns the JSON reply. It may wait for a model's whole start."""
     try:
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)

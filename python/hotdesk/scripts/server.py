@@ -26,7 +26,7 @@ from hotdesk.scripts._control import ServerError as ServerError
 from hotdesk.worker import calls
 
 _POLL_S = 0.005
-_SIGNAL_DELAY_S_MAX = 1  # For one that a thread of the script's has taken.
+_SIGNAL_DELAY_S_MAX = 1  # How long a signal that another thread received may go unnoticed.
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,25 +38,27 @@ class _NoServer(ServerError):
 
 
 class _Child:
-    """The kernel signals it when the thread that started it ends, so it has a thread of its own."""
+    """The server as a child. It has a thread of its own: PDEATHSIG fires when that ends."""
 
     def __init__(self, command: list[str], env: dict[str, str]) -> None:
         self.owner = os.getpid()
         self.port: int | None = None
         # Not an Event, whose lock a signal's handler could find held by what it interrupted.
-        self._has_ended, self._bell = False, os.eventfd(0)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._has_ended, self._ended_fd = False, os.eventfd(0)
+        weakref.finalize(self, os.close, self._ended_fd).atexit = False
         has_begun = threading.Event()
         self._is_stopping = False
         self._failure: OSError | None = None
         threading.Thread(
-            target=self._attend, args=(command, env, has_begun), name="hotdesk", daemon=True
+            target=self._run_and_wait, args=(command, env, has_begun), name="hotdesk", daemon=True
         ).start()
         has_begun.wait()
         if self._failure:
             raise ServerError(f"cannot start the server: {self._failure}")
 
-    def _attend(self, command: list[str], env: dict[str, str], has_begun: threading.Event) -> None:
+    def _run_and_wait(
+        self, command: list[str], env: dict[str, str], has_begun: threading.Event
+    ) -> None:
         try:
             # Ctrl-C and the standard output are the script's.
             self.process = subprocess.Popen(
@@ -75,15 +77,15 @@ class _Child:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             has_begun.set()
         self.process.wait()
-        is_sudden = self.port is not None and not self._is_stopping and not _state.is_waiting
+        is_unexpected = self.port is not None and not self._is_stopping and not _state.is_waiting
         self._has_ended = True
-        os.eventfd_write(self._bell, 1)
-        if is_sudden:  # As by `hotdesk stop`. A script that only sleeps would never notice.
+        os.eventfd_write(self._ended_fd, 1)
+        if is_unexpected:  # As by `hotdesk stop`. A script that only sleeps would never notice.
             os.kill(self.owner, signal.SIGTERM)
 
     def has_ended(self, timeout_s: float | None = 0) -> bool:
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._ended_fd, select.POLLIN)
         poll.poll(None if timeout_s is None else timeout_s * 1000)
         return self._has_ended
 
@@ -102,13 +104,13 @@ class _Child:
 @dataclasses.dataclass
 class _State:
     child: _Child | None = None
-    is_visiting: bool = False  # At a server that this process only calls.
+    is_client_only: bool = False  # The script only calls a server that was running already.
     has_started: bool = False
     has_acted: bool = False  # It has deployed or deleted something.
     was_used: bool = False  # The script has sent its apps a request or a call.
     is_detached: bool = False
     is_waiting: bool = False
-    answer_fd: int = 1  # For `hotdesk check`.
+    answer_fd: int = 1  # The real standard output, for the result of `hotdesk check`.
     http: spec.Http = dataclasses.field(default_factory=spec.Http)
 
 
@@ -117,7 +119,7 @@ _lock = threading.RLock()
 
 
 def prepare() -> None:
-    """Before the script runs."""
+    """Sets up for `deploy` or `check`, before the script runs."""
     invocation = scripts.invocation()
     assert invocation
     if invocation.command == "deploy":
@@ -135,7 +137,7 @@ def prepare() -> None:
 
 
 def is_running() -> bool:
-    return bool(calls.control_path()) and not _state.is_visiting
+    return bool(calls.control_path()) and not _state.is_client_only
 
 
 def is_own() -> bool:
@@ -144,7 +146,7 @@ def is_own() -> bool:
 
 
 def start(http: spec.Http) -> None:
-    """Does nothing if there is a server already."""
+    """Starts a server, unless there is one already."""
     with _lock:
         if is_running():
             return
@@ -155,7 +157,7 @@ def start(http: spec.Http) -> None:
         _state.child = child = _Child(*_command_for("run", spec.Manifest(apps=[], http=http)))
         if not _state.has_started:
             sys.addaudithook(_notice_use)
-        _state.has_started, _state.is_visiting = True, False
+        _state.has_started, _state.is_client_only = True, False
         try:
             calls.point_at(_wait_for_socket(child))
         except BaseException:
@@ -185,11 +187,11 @@ def _command_for(command: str, manifest: spec.Manifest) -> tuple[list[str], dict
 
 
 def visit_if_any() -> None:
-    """For a script that calls apps and has started none: they are those of a running server."""
+    """Connects a script that calls apps, and has started no server, to a running one."""
     if _command() == "run" and not _state.has_started and not calls.control_path():
         with contextlib.suppress(_NoServer):
             calls.point_at(_find_running())
-            _state.is_visiting = True
+            _state.is_client_only = True
 
 
 def _find_running() -> str:
@@ -207,19 +209,19 @@ def _find_running() -> str:
 
 
 def status() -> dict[str, Any]:
-    """The server's /status. With no server there are no apps."""
+    """Returns the server's /status. With no server there are no apps."""
     path = calls.control_path()
     return _control.ask(path, "/status") if path else {"apps": []}
 
 
 def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
-    """Adds them, or replaces those of the same names, and returns once they are ready."""
+    """Adds the apps, or replaces those of the same names, and returns once they are ready."""
     _state.has_acted = True
     if _command() == "check":
         _check(spec.Manifest(apps=apps, http=_state.http), place)
     manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=apps))}
-    order = {"target": place, "manifest": manifest, "folder": os.getcwd()}
-    result = _control.ask(calls.control_path() or "", "/deploy", order)
+    request = {"target": place, "manifest": manifest, "folder": os.getcwd()}
+    result = _control.ask(calls.control_path() or "", "/deploy", request)
     if _command() == "deploy":  # That server's log is elsewhere.
         for warning in result["warnings"]:
             errors.warn(warning)
@@ -238,7 +240,7 @@ def _check(manifest: spec.Manifest, place: str) -> NoReturn:
 
 
 def delete(app: str) -> None:
-    """Returns once its replicas have ended."""
+    """Deletes an app, and returns once its replicas have ended."""
     if is_running() and any(each["name"] == app for each in status()["apps"]):
         _state.has_acted = True
         _control.ask(calls.control_path() or "", "/delete", {"name": app})
@@ -275,11 +277,11 @@ def is_all_that_is_left() -> bool:
 
 
 def has_acted() -> bool:
-    return _state.has_acted or _state.is_visiting
+    return _state.has_acted or _state.is_client_only
 
 
 def detach() -> None:
-    """The script means its apps to outlive it."""
+    """Records that the script wants its apps to outlive it."""
     _state.is_detached = True
 
 
@@ -288,7 +290,7 @@ def is_detached() -> bool:
 
 
 def _notice_use(event: str, arguments: tuple[Any, ...]) -> None:
-    """Whichever library sends a request, it connects to the port. Calls have a socket of theirs."""
+    """An audit hook that notices when the script connects to the server's port or call socket."""
     if event == "socket.connect" and _state.child:
         address = arguments[1]
         if isinstance(address, tuple):
@@ -298,7 +300,7 @@ def _notice_use(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def should_outlive_script() -> bool:
-    """A script that has used its apps was a trial. One that has not can only be meant to serve."""
+    """Whether to serve on. A script that used its own apps was a test, unless it detached."""
     if not _state.child or _state.child.has_ended() or (_state.was_used and not _state.is_detached):
         return False
     return bool(status()["apps"])

@@ -48,6 +48,8 @@ class WrongFramework(HotdeskError):
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
+    """Where a call to a deployment goes."""
+
     app: str
     deployment: str  # "" for the app's first.
     method: str
@@ -58,7 +60,7 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class Replica:
-    """Who is being constructed."""
+    """The identity of the replica that is being constructed."""
 
     app: str
     deployment: str
@@ -66,14 +68,13 @@ class Replica:
     rank: int  # The lowest number that no living sibling had.
     world_size: int
     route_prefix: str  # "" for the root.
-    version: int = 0  # Of its app. It rises whenever an update replaces the app.
-    # Whether others are constructed from the same `Code`, in this process. See `members`.
+    version: int = 0  # The app's version, which rises whenever an update replaces the app.
+    # Whether others are constructed from the same `Code`, in this process. See `consumers`.
     shares_process: bool = False
     # The deployment's settings that are in force, by their keys in src/spec/settings.c.
     settings: dict[str, Any] = field(default_factory=dict)
-    runtime_config: str | None = (
-        None  # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
-    )
+    # The latest `spec.Deployment.runtime_config`, which may be newer than the code.
+    runtime_config: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -99,7 +100,7 @@ class Service:
 
 
 class Lifecycle(Protocol):
-    """Entered once the event loop runs, and left after the last request."""
+    """A context that is entered once the event loop runs, and left after the last request."""
 
     async def __aenter__(self) -> Service: ...
 
@@ -112,7 +113,7 @@ class Code(Protocol):
     def describe(self) -> spec.App: ...
 
     def construct(self, replica: Replica) -> Lifecycle:
-        """Called once for each replica, on its own thread, before its event loop runs."""
+        """Constructs one replica. It is called on that replica's thread, before its loop runs."""
 
     def construct_once(self, stand_in: Replica) -> "Code":
         """Runs the constructor before replicas fork; returns code whose `construct` does the rest.

@@ -1,8 +1,8 @@
-"""Gathers concurrent calls into batches. src/policy/queue/batch.h decides when, and of whom.
+"""Gathers concurrent calls into batches. src/policy/queue/batch.h decides when, and which calls.
 
-A batcher also steers its replica's claims. Before a batch leaves with room in it, the replica takes
-what waits in the ring, even if a sibling is idle. While no further batch could start, it leaves the
-ring to its siblings, if it has any.
+A batcher also controls when its consumer claims requests. Before a partial batch starts, the
+consumer claims what waits in the ring, even if another consumer is idle. While no further batch
+could start, the batcher pauses the lane, so that other consumers get the requests.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ _HOST_OUT_OF_MEMORY = "can't allocate memory", "Out of memory allocating"  # tor
 _I = TypeVar("_I")
 _O = TypeVar("_O")
 
-_COUNT_MAX = 2**31  # Of rows, lengths and batches at once. More counts as this.
-_GATHERING_MAX_S = 1.0  # A stream of other requests must not keep a batch from leaving.
-_HOLD_MAX_S = 5.0  # Requests that need no batch may be among those that are left in the ring.
+_COUNT_MAX = 2**31  # Rows, lengths and concurrency are clamped to this.
+_GATHERING_MAX_S = 1.0  # A stream of other requests must not delay a batch for ever.
+_PAUSE_MAX_S = 5.0  # A paused lane may also have requests that need no batch.
 _REPORT_PERIOD_S = 0.25
 _TEXT_CHARACTERS_MAX = 250  # Within what src/telemetry/batches.h accepts.
 
@@ -43,7 +43,7 @@ class _Call(Generic[_I, _O]):
     result: asyncio.Future[_O]
 
 
-class _Trouble(NamedTuple):
+class _Failure(NamedTuple):
     """A run that raised."""
 
     call_count: int
@@ -51,15 +51,15 @@ class _Trouble(NamedTuple):
 
 
 class Batcher(Generic[_I, _O]):
-    """It may be made anywhere, and then belongs to the event loop of its callers.
+    """Batches calls of `run`. It may be made on any thread, and runs on its callers' event loop.
 
     `run` gets items in their order of arrival, in the context of the first, and returns a result
     for each. A `wait_s` of None waits for more only as long as that measurably pays. A batch that
-    raises fails whole. With `isolates_failures` it is run again in halves, until only the guilty
-    fail. That is never for the user's code, which may have side effects or change its inputs.
+    raises fails whole. With `isolates_failures` it is run again in halves, until only the bad calls
+    fail. Never set that for the user's code, which may have side effects or change its inputs.
     `fits` may refuse a batch whose rows would fit, which then loses its newest items.
-    `count_incoming` says how many callers are at work on a thread, on their way here. A batch with
-    room waits for them, so `reconsider` must be called when there are fewer.
+    `count_incoming` counts the callers that are running on a thread and will submit soon. A partial
+    batch waits for them, so `reconsider` must be called when there are fewer.
     """
 
     def __init__(
@@ -81,17 +81,17 @@ class Batcher(Generic[_I, _O]):
         self._fits = fits
         self._count_incoming = count_incoming
         self._policy = _native.BatchPolicy()
-        self._tally = _Tally(name)
+        self._reporter = _Reporter(name)
         self._ids = itertools.count()
         self._waiting: dict[int, _Call[_I, _O]] = {}
-        self._groups: dict[Hashable, int] = {}  # Of those who wait, and perhaps a few more.
+        self._groups: dict[Hashable, int] = {}  # A number for each waiting call's group.
         self._running: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._consumer: _native.Consumer | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._will_decide = False
         self._gathering_since: float | None = None
-        self._hold: tuple[_native.Request, asyncio.TimerHandle] | None = None
+        self._pause: tuple[_native.Request, asyncio.TimerHandle] | None = None
         self.set_limits(rows_max=rows_max, wait_s=wait_s)
 
     @property
@@ -100,8 +100,8 @@ class Batcher(Generic[_I, _O]):
         return self._consumer is not None
 
     def set_limits(self, *, rows_max: int, wait_s: float | None) -> None:
-        """From any thread. It applies to those who are already waiting too."""
-        self._tally.rows_max = rows_max = min(rows_max, _COUNT_MAX)
+        """Changes the limits, for waiting calls too. Safe on any thread."""
+        self._reporter.rows_max = rows_max = min(rows_max, _COUNT_MAX)
         self._policy.limit(rows_max, self._concurrency, -1 if wait_s is None else wait_s)
         if self._loop and self._waiting:
             self._loop.call_soon_threadsafe(self.reconsider)
@@ -115,10 +115,10 @@ class Batcher(Generic[_I, _O]):
         length: int = 0,
         is_alone: bool = False,
     ) -> _O:
-        """Only items of equal `group` share a batch, and those of similar `length` by preference.
+        """Returns the item's result. A batch has items of one `group`, best of similar `length`.
 
-        One with more than `rows_max` rows runs alone. So does one that `is_alone`, and its lane
-        claims nothing meanwhile, since whoever came would only wait. If the caller is cancelled
+        An item with more than `rows_max` rows runs alone. So does one that `is_alone`, and its lane
+        is paused meanwhile, since a new request would only wait. If the caller is cancelled
         while its batch runs, its request keeps its slot until the batch ends.
         """
         loop = self._loop = asyncio.get_running_loop()
@@ -143,17 +143,17 @@ class Batcher(Generic[_I, _O]):
                 self._policy.cancel(number)
 
     def report_off(self, because: str) -> None:
-        """Has `status` say why calls are not being batched. Only on the replica's event loop."""
-        self._tally.add(off_because=because)
+        """Reports why calls are not batched, for `status`. Call it on the replica's event loop."""
+        self._reporter.add(off_because=because)
 
     def count_alone(self, rows: int) -> None:
-        """Has `status` count a call that did not go through `submit`, as a batch of one."""
-        self._tally.add(calls=1, rows=rows)
+        """Reports a call that did not go through `submit` as a batch of one, for `status`."""
+        self._reporter.add(calls=1, rows=rows)
 
     # ---- Deciding ----
 
     def reconsider(self) -> None:
-        """Decides once every request that is ready to get here has, and every reply has left."""
+        """Schedules a decision for when runnable requests have submitted and replies are sent."""
         if self._will_decide or not self._waiting or len(self._running) >= self._concurrency:
             return
         self._will_decide = True
@@ -199,10 +199,10 @@ class Batcher(Generic[_I, _O]):
         for call in calls:
             if call.request:
                 _thread_counts.enter(call.request)
-        task = calls[0].context.run(asyncio.ensure_future, self._see_through(calls, ticket))
+        task = calls[0].context.run(asyncio.ensure_future, self._run_batch(calls, ticket))
         self._running.add(task)
         if len(self._running) >= self._concurrency:
-            self._hold_ring(calls[0].request)
+            self._pause_lane(calls[0].request)
 
     def _count_fitting(self, items: list[_I]) -> int:
         if self._fits:
@@ -210,46 +210,50 @@ class Batcher(Generic[_I, _O]):
                 try:
                     if not self._fits(items[: count + 1]):
                         return count
-                except Exception:  # No caller is to blame, and fewer were found to fit.
+                except Exception:  # No single call caused this, and the smaller batch fits.
                     return count
         return len(items)
 
-    def _hold_ring(self, request: _native.Request | None) -> None:
+    def _pause_lane(self, request: _native.Request | None) -> None:
         if self._consumer and request and self._consumer.has_siblings():
             self._consumer.pause_lane_of(request)
-            timer = asyncio.get_running_loop().call_later(_HOLD_MAX_S, self._release_ring)
-            self._hold = request, timer
+            timer = asyncio.get_running_loop().call_later(_PAUSE_MAX_S, self._resume_lane)
+            self._pause = request, timer
 
-    def _release_ring(self) -> None:
-        if self._hold and self._consumer:
-            (request, timer), self._hold = self._hold, None
+    def _resume_lane(self) -> None:
+        if self._pause and self._consumer:
+            (request, timer), self._pause = self._pause, None
             timer.cancel()
             self._consumer.resume_lane_of(request)
 
     # ---- Running ----
 
-    async def _see_through(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
-        troubles: list[_Trouble] = []
+    async def _run_batch(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
+        failures: list[_Failure] = []
         if len(calls) > 1:  # No one request's end may cancel what the batch calls, or name its log.
             requests.current.set(None)
         try:
-            await self._answer(calls, troubles)
+            await self._answer(calls, failures)
         finally:
             for call in calls:
                 if call.request:
                     _thread_counts.leave(call.request)
             request = calls[0].request
-            unclaimed = self._consumer.count_waiting_in_lane_of(request) if self._consumer and request else 0
+            unclaimed = (
+                self._consumer.count_waiting_in_lane_of(request)
+                if self._consumer and request
+                else 0
+            )
             elsewhere = unclaimed + self._count_incoming()
             # If one call runs out of memory even alone, the batch's size was not at fault.
-            short_counts = [each.call_count for each in troubles if each.is_out_of_memory]
+            short_counts = [each.call_count for each in failures if each.is_out_of_memory]
             was_too_large = self._isolates_failures and min(short_counts, default=0) > 1
-            self._policy.finish(ticket, bool(troubles), was_too_large, elsewhere)
+            self._policy.finish(ticket, bool(failures), was_too_large, elsewhere)
             self._running.discard(asyncio.current_task())
             self.reconsider()
-            self._release_ring()
+            self._resume_lane()
 
-    async def _answer(self, calls: list[_Call[_I, _O]], troubles: list[_Trouble]) -> None:
+    async def _answer(self, calls: list[_Call[_I, _O]], failures: list[_Failure]) -> None:
         calls = [call for call in calls if not call.result.done()]
         if not calls:
             return
@@ -264,39 +268,39 @@ class Batcher(Generic[_I, _O]):
                 if not call.result.done():
                     call.result.set_result(result)
         except BaseException as raised:
-            troubles.append(_Trouble(len(calls), is_out_of_memory(_ordinary(raised))))
+            failures.append(_Failure(len(calls), is_out_of_memory(_ordinary(raised))))
             if not (self._isolates_failures and len(calls) > 1 and isinstance(raised, Exception)):
                 self._fail(calls, _ordinary(raised))
                 return
             release_frames(raised)
         else:
-            self._tally.add(calls=len(calls), rows=sum(call.rows for call in calls))
+            self._reporter.add(calls=len(calls), rows=sum(call.rows for call in calls))
             return
 
-        if troubles[-1].is_out_of_memory:
+        if failures[-1].is_out_of_memory:
             _gpu.empty_caches()
         middle = len(calls) // 2
-        await self._answer(calls[:middle], troubles)
-        await self._answer(calls[middle:], troubles)
+        await self._answer(calls[:middle], failures)
+        await self._answer(calls[middle:], failures)
 
     def _fail(self, calls: list[_Call[_I, _O]], error: Exception) -> None:
         if is_out_of_memory(error):
             release_frames(error)
-        listeners = [call for call in calls if not call.result.done()]
-        for call in listeners:
+        waiting = [call for call in calls if not call.result.done()]
+        for call in waiting:
             call.result.set_exception(error)
-        if not listeners and calls[0].request:
+        if not waiting and calls[0].request:
             errors.report(calls[0].request.request_id, error)
 
 
 def consumer_of(loop: asyncio.AbstractEventLoop) -> _native.Consumer | None:
-    """None in a constructor, in a script, and on a loop of the user's own."""
+    """Returns the loop's consumer; None in a constructor, a script or the user's own loop."""
     owner = getattr(loop.call_soon, "__self__", None)
     return owner if isinstance(owner, _native.Consumer) else None
 
 
 def contained(function: Callable[[], _O]) -> _O:
-    """Calls it, on a thread whose outcome a future carries, and lets only ordinary errors out."""
+    """Calls `function`, and converts the exceptions that a future cannot safely carry."""
     try:
         return function()
     except BaseException as raised:
@@ -322,34 +326,34 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def release_frames(error: BaseException) -> None:
-    """Their variables hold the batch's tensors, for as long as anything holds the error."""
+    """Clears an error's frames, whose variables would keep the batch's tensors alive."""
     for each in _gpu_errors.chain_of(error):
         traceback.clear_frames(each.__traceback__)
 
 
-class _Tally:
-    """Tells the core of batches: of the first at once, and then a few times a second."""
+class _Reporter:
+    """Reports batch counts to the core: the first at once, and then a few times a second."""
 
     def __init__(self, name: str) -> None:
         self.rows_max = 0
         self._name = texts.cut(name, _TEXT_CHARACTERS_MAX)
-        self._news: dict[str, Any] = {}
-        self._is_pausing = False
+        self._counts: dict[str, Any] = {}
+        self._is_throttled = False
 
     def add(self, *, calls: int = 0, rows: int = 0, off_because: str | None = None) -> None:
-        news = self._news
+        counts = self._counts
         for key, count in ("batches", calls > 0), ("calls", calls), ("rows", rows):
-            news[key] = news.get(key, 0) + count
-        news["largest_rows"] = max(news.get("largest_rows", 0), rows)
+            counts[key] = counts.get(key, 0) + count
+        counts["largest_rows"] = max(counts.get("largest_rows", 0), rows)
         if off_because:
-            news["off_because"] = texts.cut(off_because, _TEXT_CHARACTERS_MAX)
-        if not self._is_pausing:
-            self._tell()
+            counts["off_because"] = texts.cut(off_because, _TEXT_CHARACTERS_MAX)
+        if not self._is_throttled:
+            self._send()
 
-    def _tell(self) -> None:
+    def _send(self) -> None:
         loop = asyncio.get_running_loop()
-        self._is_pausing = bool(self._news and consumer_of(loop))
-        if self._is_pausing:
-            _control.send("batched", name=self._name, rows_max=self.rows_max, **self._news)
-            self._news = {}
-            loop.call_later(_REPORT_PERIOD_S, self._tell)
+        self._is_throttled = bool(self._counts and consumer_of(loop))
+        if self._is_throttled:
+            _control.send("batched", name=self._name, rows_max=self.rows_max, **self._counts)
+            self._counts = {}
+            loop.call_later(_REPORT_PERIOD_S, self._send)

@@ -1,9 +1,9 @@
 """Proves that a transformers model answers each row of a batch as it does alone.
 
 Nothing in a model's files says whether it does: ConvBERT and FNet, among others, let padding into
-their answers. A proof reaches only as far as the batches that were probed. So a batch that is
+their answers. A proof covers only batches like those that were probed. So a batch that is
 longer, more padded, larger or more varied than those is probed before its answers are used, and
-easy batches use nothing up. A probe compares the model's raw outputs, since a saturated score or a
+other batches are not. A probe compares the model's raw outputs, since a saturated score or a
 chosen token would hide a difference.
 
 `hf:MODEL` and `--auto-batch` share this. Importing it imports torch.
@@ -20,17 +20,17 @@ import torch
 from hotdesk.worker.batching import batcher
 from hotdesk.worker.batching.rules import Unsafe
 
-# Of the largest output, or of 1. Rounding in float32 makes about 1e-6, and the hazards 1e-2.
+# Relative to the largest output, or to 1. float32 rounds by about 1e-6, and a leak shows as 1e-2.
 _TOLERANCE = 5e-5
-_PERIOD = 256  # One in so many batches is probed, even if it is within the proof's reach.
+_PERIOD = 256  # One in so many batches is probed, even if it is covered by the proof.
 _KINDS_MAX = 64
 _ERRORS_MAX = 8  # Probes in a row that raised.
-# A near tie changes a whole answer now and then. So many changes in so few probes are a fault.
+# A near tie changes a whole answer now and then. This many in the recent probes is a fault.
 _TIES_MAX, _RECENT_PROBES = 3, 16
-_SHORT_ROWS = 4  # Of consecutive lengths, for models that pool tokens in twos or fours.
-_STEPS = 2  # Of generation: one reads the prompt, and one the cache.
+_SHORT_ROWS = 4  # Rows of consecutive lengths, for models that pool tokens in twos or fours.
+_STEPS = 2  # Generation steps in a probe: the first reads the prompt, and the second the cache.
 # A leak that is faint in the logits is plain in the layers. A few rows can afford them.
-_INSIDE = {"output_hidden_states": True}
+_WITH_LAYERS = {"output_hidden_states": True}
 _HALVES = torch.float16, torch.bfloat16
 
 Tensors = dict[str, torch.Tensor]
@@ -57,7 +57,7 @@ class Batch:
     inputs: Tensors  # Each has the rows as its first dimension.
     padding: Padding | None = None  # None: such batches are never padded.
     lengths: list[int] = field(default_factory=list)  # With `padding`: each row's own tokens.
-    outputs: Outputs = field(default_factory=list)  # Of `forward`. Unless kept, it is run again.
+    outputs: Outputs = field(default_factory=list)  # `forward`'s. If empty, a probe reruns it.
 
     @property
     def main(self) -> torch.Tensor:
@@ -78,29 +78,29 @@ class Batch:
         return bool(self.padding) and self.inputs[name].shape == self.main.shape
 
 
-class _Reach(NamedTuple):
+class _Coverage(NamedTuple):
     length: int = 0
     padding: int = 0
     rows: int = 0
     different_rows: int = 0  # Equal rows cannot show that one leaks into another.
 
-    def extended_by(self, batch: Batch) -> "_Reach":
+    def extended_by(self, batch: Batch) -> "_Coverage":
         rows = batch.main.flatten(1)
         count, length = rows.shape
         different = self.different_rows
         if count > different:
             different = max(different, len(rows.sum(1).unique()))
         padding = length - min(batch.lengths, default=length)
-        return _Reach(
+        return _Coverage(
             max(self.length, length), max(self.padding, padding), max(self.rows, count), different
         )
 
 
 class Proof:
-    """Of one model. Calls of one kind pass the same inputs and settings, with any values."""
+    """What has been proved of one model. Calls of a `kind` pass the same named arguments."""
 
     def __init__(self) -> None:
-        self._reaches: dict[Hashable, _Reach] = {}
+        self._coverage: dict[Hashable, _Coverage] = {}
         self._unprobed_count = 0
         self._error_count = 0
         self._recent_ties: deque[bool] = deque(maxlen=_RECENT_PROBES)
@@ -108,20 +108,20 @@ class Proof:
     def allows(
         self, kind: Hashable, batches: Sequence[Batch], compare: Callable[[], str | None]
     ) -> bool:
-        """Whether the answers of these batches may be used. `Unsafe`: no batch's ever may.
+        """Whether the answers of these batches may be used. Raises `Unsafe` if none may.
 
         `compare` goes with every probe, and covers the code around the model. It repeats one
         caller's whole call alone, and returns what differs. Any other exception says only that
         these batches are not proved.
         """
-        reach = self._reaches.get(kind, _Reach())
+        covered = self._coverage.get(kind, _Coverage())
         beyond: list[Batch] = []
         for batch in batches:
-            if (further := reach.extended_by(batch)) != reach:
-                reach, beyond = further, [*beyond, batch]
+            if (further := covered.extended_by(batch)) != covered:
+                covered, beyond = further, [*beyond, batch]
         self._unprobed_count += 1
         is_due = self._unprobed_count >= _PERIOD or any(self._recent_ties)
-        if not (beyond or is_due) and kind in self._reaches:
+        if not (beyond or is_due) and kind in self._coverage:
             return True
 
         try:
@@ -137,9 +137,9 @@ class Proof:
             raise Unsafe(f"a batch did not answer as its calls do alone: {difference}")
         if difference:
             return False
-        if len(self._reaches) >= _KINDS_MAX:
-            self._reaches.clear()
-        self._reaches[kind] = reach
+        if len(self._coverage) >= _KINDS_MAX:
+            self._coverage.clear()
+        self._coverage[kind] = covered
         self._unprobed_count = self._error_count = 0
         return True
 
@@ -152,23 +152,23 @@ def _probe(batch: Batch) -> str | None:
         batch = replace(batch, outputs=[])
     with torch.no_grad(), _InFloat32() if is_half else contextlib.nullcontext():
         difference = _compare_rows(batch, sorted(rows))
-        for hard in _abridge(batch, batch.padding) if batch.padding else ():
-            difference = difference or _compare_rows(hard, range(len(hard.lengths)), **_INSIDE)
+        for hard in _shorten(batch, batch.padding) if batch.padding else ():
+            difference = difference or _compare_rows(hard, range(len(hard.lengths)), **_WITH_LAYERS)
     return difference
 
 
-def _abridge(batch: Batch, padding: Padding) -> Iterator[Batch]:
-    """Short forms of its longest row, which keep the tokens by which a model finds its way.
+def _shorten(batch: Batch, padding: Padding) -> Iterator[Batch]:
+    """Yields shortened copies of the longest row, which keep its special tokens.
 
     They come in batches as long as this one and no larger, since that is known to fit in memory.
     """
     row = batch.lengths.index(max(batch.lengths))
     ids = batch.inputs["input_ids"][row].tolist()
-    places = batch.inputs["attention_mask"][row].nonzero().flatten().tolist()
+    positions = batch.inputs["attention_mask"][row].nonzero().flatten().tolist()
     special = [getattr(batch.model.config, f"{x}_token_id", None) for x in ("bos", "eos", "sep")]
-    words = [at for at in places[1:-1] if ids[at] not in special]
-    frame = set(places) - set(words)
-    choices = [sorted({*frame, *words[:count]}) for count in range(1, _SHORT_ROWS + 1)]
+    words = [at for at in positions[1:-1] if ids[at] not in special]
+    fixed = set(positions) - set(words)
+    choices = [sorted({*fixed, *words[:count]}) for count in range(1, _SHORT_ROWS + 1)]
     short = [batch.take(row, columns) for columns in choices if columns]
 
     def join(name: str, rows: list[Tensors]) -> torch.Tensor:
@@ -258,7 +258,7 @@ def tensors_in(output: Any, name: str = "output") -> Iterator[tuple[str, torch.T
 
 
 def find_difference(name: str, alone: torch.Tensor, batched: torch.Tensor) -> str | None:
-    """Beyond rounding."""
+    """Describes how two tensors differ by more than rounding, if they do."""
     if not alone.is_floating_point():
         return None if torch.equal(alone, batched) else "the tokens differ"
     if alone.shape != batched.shape:

@@ -13,14 +13,14 @@ _SAFE = {
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "early_stopping"),
     "length_penalty",
 }
-# Those that count or read the prompt, and so its padding, in a decoder-only model.
+# Options that count or read the prompt, and so its padding, in a decoder-only model.
 _SAFE_UNPADDED = {
     *("max_length", "min_length", "num_beams", "repetition_penalty", "no_repeat_ngram_size"),
     *("bad_words_ids", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"),
     *("exponential_decay_length_penalty", "encoder_no_repeat_ngram_size"),
     "encoder_repetition_penalty",
 }
-# Those that do nothing without sampling or an assistant, which are refused.
+# Options that do nothing without sampling or an assistant, which are refused.
 _INERT = {
     *("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff"),
     *("eta_cutoff", "transformers_version", "num_assistant_tokens"),
@@ -32,7 +32,7 @@ _NEUTRAL_AT_ONE = {
     "guidance_scale",
 }
 
-# Their models have no side effects, so a call may be repeated, and no code for particular inputs.
+# These libraries' models have no code for particular inputs, and no side effects if run twice.
 _LIBRARIES = "torch", "transformers", "sentence_transformers", "timm", "peft"
 _OWN_HOOKS = "transformers.", "torch.", "hotdesk."
 
@@ -46,7 +46,7 @@ def is_library_class(cls: type) -> bool:
 
 
 def find_fault(model: Any) -> str | None:
-    """What about a torch module rules out batches. Completes "calls run alone, because ..."."""
+    """Returns why a torch module cannot be batched, to complete "calls run alone, because ..."."""
     for module in model.modules():
         if not is_library_class(type(module)):
             return f"{type(module).__name__} is custom code, which may treat a batch differently"
@@ -65,7 +65,7 @@ def find_fault(model: Any) -> str | None:
 
 
 def safe_settings(given: Mapping[str, Any], *configs: Any) -> dict[str, Any]:
-    """Those of `generate` that have an effect. `given` beats `configs`, and a later an earlier."""
+    """Returns the effective options of `generate`: `configs` in order, and then `given`."""
     everything: dict[str, Any] = {}
     for config in filter(None, configs):
         everything.update((k, v) for k, v in vars(config).items() if v is not None)
@@ -101,7 +101,7 @@ def _has_effect(name: str, value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether its `repr` says all that there is to it."""
+    """Whether the value's `repr` identifies it."""
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
     return type(value) in (bool, int, float, str)

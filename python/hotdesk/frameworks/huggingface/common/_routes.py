@@ -79,11 +79,7 @@ def failure(error: BaseException) -> Response:
     """Clients of an endpoint expect 400 whoever is at fault."""
     if not isinstance(error, BadRequest):
         errors.report(requests.current_id() or "-", error)
-    try:
-        message = str(error)
-    except Exception:
-        message = type(error).__name__
-    body = json.dumps({"error": message}, separators=(",", ":"))
+    body = json.dumps({"error": errors.text_of(error)}, separators=(",", ":"))
     return Response(body, 400, media_type="application/json")
 
 

@@ -1,11 +1,11 @@
 """`--auto-batch`: merges the model calls of handlers that were written for one request at a time.
 
-    _stage     lets several requests into a handler, and one thread at a time into its code
-    _state     notices a handler that cannot be interrupted at a model call
-    _seeds     keeps the random streams that a request has seeded
-    _models    stands in front of transformers' models, and runs their batches
-    _merging   which calls may be merged, and how they are padded and split
-    _routes    the `def` routes of Starlette and FastAPI
+    _scheduler  lets several requests into a handler, and one thread at a time into its code
+    _state      notices a handler that cannot be interrupted at a model call
+    _seeds      saves the random generators that a request has seeded
+    _models     intercepts transformers' models, and runs their batches
+    _merging    which calls may be merged, and how they are padded and split
+    _routes     the `def` routes of Starlette and FastAPI
 
 An adapter marks the lane of its synchronous code `takes_turns`, and runs that code through `call`.
 """
@@ -21,7 +21,7 @@ _is_on = False
 
 
 def switch_on() -> None:
-    """For the whole process, before its constructors."""
+    """Enables auto-batching for the whole process. Call it before any constructor."""
     global _is_on
     from hotdesk.worker.batching.auto_batch import _models, _routes, _seeds
 
@@ -36,7 +36,7 @@ def is_on() -> bool:
 
 
 async def call(function: Callable[[], _T], *, owner: object) -> _T:
-    """Runs it on a thread, in the caller's context, while no other such call runs.
+    """Runs `function` on a thread, in the caller's context, while no other such call runs.
 
     It may be interrupted at a model call, unless it has changed the state of `owner`, which is the
     user's object or function. Its replica claims from this lane only when it could start another.

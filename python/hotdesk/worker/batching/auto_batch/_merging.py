@@ -20,11 +20,11 @@ _TOKENS = "input_ids", "attention_mask", "token_type_ids"
 _OTHER_INPUTS = ("pixel_values",)
 
 _FORWARD_OPTIONS = "return_dict", "output_hidden_states", "use_cache", "interpolate_pos_encoding"
-_PER_TOKEN_OUTPUTS = "start_logits", "end_logits"  # And any with three dimensions.
+_PER_TOKEN_OUTPUTS = "start_logits", "end_logits"  # Three-dimensional outputs are per token too.
 
 
 class Modes(NamedTuple):
-    """What torch keeps for each thread, and a batch's thread must take over from its callers."""
+    """torch's per-thread settings, which a batch's thread must copy from its callers."""
 
     has_gradients: bool
     is_inference: bool
@@ -55,7 +55,7 @@ def _is_autocast(device_type: str) -> bool:
 
 
 def find_fault(model: Any) -> str | None:
-    """What about the model itself makes one row's answer depend on the others."""
+    """Returns why the model would make one row's answer depend on the others, if it would."""
     if getattr(model, "peft_config", None):
         return "it has adapters, which a request may switch. Merge them into its weights"
     if fault := rules.find_fault(model):
@@ -67,7 +67,7 @@ def find_fault(model: Any) -> str | None:
 
 
 class Call:
-    """One call of a model. Making it raises `Unsafe` unless it may be merged."""
+    """One call of a model. The constructor raises `Unsafe` unless the call may be merged."""
 
     def __init__(
         self, model: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -106,18 +106,18 @@ class Call:
         raise NotImplementedError
 
     def _examine(self) -> tuple[dict[str, Any], bool]:
-        """The settings in force, and whether they allow padding."""
+        """Returns the settings in force, and whether they allow padding."""
         raise NotImplementedError
 
     def join(self, calls: Sequence["Call"]) -> proof.Batch:
-        """Of calls of this one's group."""
+        """Pads and concatenates the inputs of calls that share this call's `group`."""
         raise NotImplementedError
 
     def run_merged(self, calls: Sequence["Call"], batch: proof.Batch) -> list[Any]:
         raise NotImplementedError
 
     def _weigh(self) -> int:
-        """The length by which its cost goes."""
+        """Returns a length that is proportional to the call's cost."""
         return self.length
 
     def _check_inputs(self) -> torch.Tensor:
@@ -138,7 +138,7 @@ class Call:
         return pad_id if isinstance(pad_id, int) and pad_id >= 0 else None
 
     def _find_mask(self) -> bool:
-        """Supplies one that hides nothing, unless the model might have made its own."""
+        """Returns whether there is an attention mask. Adds one of all ones, if that is safe."""
         if not self.length or rules.scales_by_longest_row(self.model):
             return False
         if "attention_mask" not in _parameters(self.model.__class__):

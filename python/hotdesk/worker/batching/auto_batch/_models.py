@@ -1,4 +1,4 @@
-"""Stands in front of every transformers model's `generate` and forward pass."""
+"""Intercepts every transformers model's `generate` and forward pass."""
 
 import functools
 import sys
@@ -15,10 +15,10 @@ from hotdesk.worker.batching.auto_batch import _scheduler
 if TYPE_CHECKING:
     from hotdesk.worker.batching.auto_batch._merging import Call
 
-_FAILURES_MAX = 8  # Batches in a row that failed with no call to blame.
+_FAILURES_MAX = 8  # Batches in a row that failed although no single call did.
 _WARNINGS_MAX = 8
 
-_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_scheduler.Stage, bool], "_Method"]]
+_methods: weakref.WeakKeyDictionary[Any, dict[tuple[_scheduler.Scheduler, bool], "_Method"]]
 _methods = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +28,7 @@ def watch() -> None:
 
 
 def _wrap_forward(base: Any) -> None:
-    """sentence-transformers, for one, calls `forward` itself, which each class has its own of."""
+    """Wraps each subclass's `forward` too, since sentence-transformers calls that directly."""
     construct, wrapped = base.__init__, weakref.WeakSet[type]()
 
     def wrap_once(cls: type) -> None:
@@ -66,7 +66,7 @@ def _wrap(cls: type, name: str) -> None:
                 this_thread.on_model()
             return original(model, *args, **kwargs)
 
-        turn.has_met_model = True
+        turn.has_called_model = True
         if not generates and not rules.is_library_class(type(model)):
             # The user's own forward() is part of the handler. The models within it may be merged.
             return original(model, *args, **kwargs)
@@ -74,9 +74,9 @@ def _wrap(cls: type, name: str) -> None:
         this_thread.turn = None
         try:
             methods = _methods.setdefault(model, {})
-            if (turn.stage, generates) not in methods:
-                methods[turn.stage, generates] = _Method(turn.stage, type(model), generates)
-            return methods[turn.stage, generates].call(turn, model, original, args, kwargs)
+            if (turn.scheduler, generates) not in methods:
+                methods[turn.scheduler, generates] = _Method(turn.scheduler, type(model), generates)
+            return methods[turn.scheduler, generates].call(turn, model, original, args, kwargs)
         finally:
             this_thread.turn = turn
 
@@ -84,12 +84,12 @@ def _wrap(cls: type, name: str) -> None:
 
 
 class _Method:
-    """One model's `generate` or forward pass, in one replica. The baton guards it."""
+    """One model's `generate` or forward pass, in one replica. The run lock guards it."""
 
-    def __init__(self, stage: _scheduler.Stage, cls: type, generates: bool) -> None:
+    def __init__(self, scheduler: _scheduler.Scheduler, cls: type, generates: bool) -> None:
         from hotdesk.worker.batching import proof
 
-        self._stage = stage
+        self._scheduler = scheduler
         self._generates = generates
         self._name = f"{cls.__name__}.generate" if self._generates else cls.__name__
         self._batcher: batcher.Batcher[Call, Any] = batcher.Batcher(
@@ -97,12 +97,12 @@ class _Method:
             name=self._name,
             rows_max=spec.TURNS_MAX,
             isolates_failures=True,  # Only a library's code runs in these batches.
-            count_incoming=stage.count_incoming,
+            count_incoming=scheduler.count_incoming,
         )
         self._off_because: str | None = None
-        self._said: list[str] = []
+        self._reported: list[str] = []
         self._is_new = True
-        self._had_company = False
+        self._had_other_requests = False
         self._proof = proof.Proof()
         self._failures = 0
 
@@ -118,29 +118,31 @@ class _Method:
     ) -> Any:
         from hotdesk.worker.batching.auto_batch import _merging
 
-        obstacle = turn.find_obstacle() or self._off_because
+        blocker = turn.find_blocker() or self._off_because
         is_first, self._is_new = self._is_new, False
         # The first request goes through undisturbed, to show what the handler does.
         turn.must_finish |= is_first
-        gives_way = not turn.must_finish and (self._had_company or turn.has_company())
+        yields = not turn.must_finish and (self._had_other_requests or turn.has_other_requests())
         call = None
-        if not obstacle:
+        if not blocker:
             try:
-                # A hook or a mode that this request has set must not meet the calls of others.
-                if is_first or gives_way:
+                # A hook or a mode that this request has set must not apply to others' calls.
+                if is_first or yields:
                     self._inspect(model)
                 describe = _merging.Generation if self._generates else _merging.ForwardPass
                 call = describe(model, method, args, kwargs)
             except rules.Unsafe as why:
-                obstacle = str(why)
+                blocker = str(why)
             except Exception as error:  # If the call is at fault, the model will say so itself.
-                obstacle = f"they could not be examined ({type(error).__name__})"
-        if obstacle:
-            self._say(obstacle)
+                blocker = f"they could not be examined ({type(error).__name__})"
+        if blocker:
+            self._report(blocker)
 
-        if call and gives_way:
+        if call and yields:
             return turn.interrupt(functools.partial(self._submit, call))
-        self._stage.loop.call_soon_threadsafe(self._batcher.count_alone, call.rows if call else 1)
+        self._scheduler.loop.call_soon_threadsafe(
+            self._batcher.count_alone, call.rows if call else 1
+        )
         result = method(model, *args, **kwargs)
         if is_first:
             _merging.watch_gradients(result, lambda: self._turn_off("the handler takes gradients"))
@@ -155,19 +157,19 @@ class _Method:
 
     def _turn_off(self, because: str) -> None:
         self._off_because = because
-        self._say(because)
+        self._report(because)
 
-    def _say(self, because: str) -> None:
-        if self._said[-1:] != [because]:
-            self._stage.loop.call_soon_threadsafe(self._batcher.report_off, because)
-        if because not in self._said and len(self._said) < _WARNINGS_MAX:
-            self._said.append(because)
+    def _report(self, because: str) -> None:
+        if self._reported[-1:] != [because]:
+            self._scheduler.loop.call_soon_threadsafe(self._batcher.report_off, because)
+        if because not in self._reported and len(self._reported) < _WARNINGS_MAX:
+            self._reported.append(because)
             errors.warn(f"--auto-batch runs calls of {self._name} alone, because {because}")
 
     # ---- On the loop ----
 
     async def _submit(self, call: "Call") -> Any:
-        self._stage.on_free.add(self._batcher.reconsider)
+        self._scheduler.on_free.add(self._batcher.reconsider)
         outcome = await self._batcher.submit(
             call, rows=call.rows, group=call.group, length=call.weight
         )
@@ -176,8 +178,8 @@ class _Method:
         return outcome
 
     async def _run(self, calls: list["Call"]) -> Sequence[Any]:
-        self._had_company = len(calls) > 1 or self._stage.present > 1
-        return await self._stage.run_batch(functools.partial(self._compute, calls))
+        self._had_other_requests = len(calls) > 1 or self._scheduler.turn_count > 1
+        return await self._scheduler.run_batch(functools.partial(self._compute, calls))
 
     # ---- On the batches' thread ----
 
@@ -200,7 +202,7 @@ class _Method:
             return results
 
     def _compute_alone(self, calls: list["Call"]) -> list[Any]:
-        """An exception is a result here, so that no call is run a second time."""
+        """Runs the calls one by one. It returns exceptions, so that no call is run twice."""
         outcomes = []
         for call in calls:
             try:

@@ -1,4 +1,4 @@
-"""Has the `def` routes of Starlette and FastAPI take turns. They reach their threads through anyio.
+"""Runs the `def` routes of Starlette and FastAPI as turns, by wrapping anyio's thread pool.
 
 A route that has run without ever calling a model is left to run beside the others, as it did.
 """
@@ -13,7 +13,7 @@ from typing import Any
 from hotdesk.base.import_hooks import after_import
 from hotdesk.worker.batching.auto_batch import _scheduler
 
-# Those who call `run_in_threadpool` with a route, and not with a dependency or a file's read.
+# The functions that pass `run_in_threadpool` a route, rather than a dependency or a file's read.
 _CALLERS = {
     ("fastapi.routing", "run_endpoint_function"),
     ("fastapi.routing", "app"),
@@ -33,7 +33,7 @@ def _wrap(to_thread: Any) -> None:
     original = to_thread.run_sync
 
     def launch(function: Callable[[], Any]) -> Any:
-        """Under anyio's own limit, the baton's holder could wait for an interrupted thread."""
+        """Bypasses anyio's limit, which interrupted threads could use up while a turn waits."""
         return original(function, limiter=sys.modules["anyio"].CapacityLimiter(1))
 
     async def take_turn(function: Callable[[], Any], route: Any, key: object) -> Any:
@@ -43,7 +43,7 @@ def _wrap(to_thread: Any) -> None:
             _calls_a_model.setdefault(key, False)
             return result
         finally:
-            if turn.has_met_model:
+            if turn.has_called_model:
                 _calls_a_model[key] = True
 
     async def observe(function: Callable[[], Any], key: object, options: dict[str, Any]) -> Any:
@@ -62,7 +62,7 @@ def _wrap(to_thread: Any) -> None:
             return original(func, *args, **options)
         route = func
         while isinstance(route, functools.partial):
-            route = _inside(route)
+            route = _unwrap_partial(route)
         key = getattr(inspect.unwrap(route), "__code__", type(route))
         function = functools.partial(func, *args)
         if _calls_a_model.get(key, True):
@@ -83,6 +83,6 @@ def _is_called_for_route(frame: FrameType | None) -> bool:
     return False
 
 
-def _inside(partial: functools.partial[Any]) -> Any:
+def _unwrap_partial(partial: functools.partial[Any]) -> Any:
     is_fastapis = getattr(partial.func, "__module__", "").startswith("fastapi.")
     return partial.keywords.get("function", partial.func) if is_fastapis else partial.func

@@ -1,9 +1,10 @@
-"""Several requests are in the handler, each on a thread, but only the one with the baton runs.
+"""Lets several requests into a handler, each on its own thread, but runs only one at a time.
 
-A request gives the baton up only at a model call that may be merged, and a batch needs the baton
-too. So whatever else a handler does, with its tokenizer for one, it does with no one beside it.
+A thread runs while it holds the run lock. It releases the lock only at a model call that may be
+merged, and a batch needs the lock too. So the rest of a handler, such as its use of a tokenizer,
+never runs concurrently.
 
-A stage works on the event loop, and a turn's methods on the turn's own thread.
+`Scheduler`'s methods run on the event loop, and a `Turn`'s on that turn's thread.
 """
 
 import asyncio
@@ -27,27 +28,27 @@ from hotdesk.worker.batching.auto_batch import _seeds, _state
 
 _T = TypeVar("_T")
 
-_JAM_S = 2.0  # A thread that waits this long for another, with the baton, may be waiting for ever.
-_JAM_CPU_S = 0.001
+_STALL_S = 2.0  # A holder of the run lock that waits this long for a thread may be deadlocked.
+_STALL_CPU_S = 0.001
 
 
 class _Thread(threading.local):
-    turn: "Turn[Any] | None" = None  # None within a model, too.
-    on_model: Callable[[], None] | None = None  # For code that takes no turns.
+    turn: "Turn[Any] | None" = None  # Also None while the thread is inside a model.
+    on_model: Callable[[], None] | None = None  # Called at a model call made outside any turn.
 
 
 this_thread = _Thread()
-_stages: dict[asyncio.AbstractEventLoop, "Stage"] = {}
+_schedulers: dict[asyncio.AbstractEventLoop, "Scheduler"] = {}
 
 
-def of_running_loop() -> "Stage":
+def of_running_loop() -> "Scheduler":
     loop = asyncio.get_running_loop()
-    return _stages.get(loop) or _stages.setdefault(loop, Stage(loop))
+    return _schedulers.get(loop) or _schedulers.setdefault(loop, Scheduler(loop))
 
 
 @dataclass
 class _Interruption:
-    wait: Callable[[], Awaitable[Any]] | None  # None: until no other request is in the handler.
+    wait: Callable[[], Awaitable[Any]] | None  # None waits for the handler to be empty.
     outcome: queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
@@ -55,10 +56,11 @@ class Turn(Generic[_T]):
     """One call of a handler.
 
     `launch` is for a framework that runs such calls side by side anyway, on threads of its own.
-    Their state is then their own affair, and their lane has other requests, which must get in.
+    Such a handler already expects concurrency, so its state is not watched. Its lane is never
+    paused, since other routes share it.
     """
 
-    stage: "Stage"
+    scheduler: "Scheduler"
 
     def __init__(
         self,
@@ -71,8 +73,8 @@ class Turn(Generic[_T]):
         self.events: asyncio.Queue[_Interruption | None] = asyncio.Queue()  # None: it has ended.
         self.thread: threading.Thread | None = None
         self.has_started = False
-        self.has_met_model = False
-        self.must_finish = False  # Without a further interruption.
+        self.has_called_model = False
+        self.must_finish = False  # The turn may not be interrupted again.
         self._function = function
         self._owner = owner
 
@@ -86,46 +88,51 @@ class Turn(Generic[_T]):
             this_thread.turn = None
             del self._function
 
-    def find_obstacle(self) -> str | None:
-        """Why others must not run now. Any whom this turn has already disturbed finish first."""
-        stage = self.stage
-        if stage.off_because:
-            return stage.off_because
+    def find_blocker(self) -> str | None:
+        """Returns why this turn cannot be interrupted, if there is a reason.
+
+        If it has overwritten state that interrupted turns rely on, they finish first.
+        """
+        scheduler = self.scheduler
+        if scheduler.off_because:
+            return scheduler.off_because
         if lock := self._state.find_held_lock():
             return f"the handler holds the lock {lock} across the model call"
         if self.launch or not (changes := self._state.find_changes()):
             return None
 
-        # Once may be a model that is loaded on first use.
+        # A single change is allowed: it may be a model that is loaded on first use.
         self.must_finish, self._state = True, _state.Snapshot(self._owner)
         names = {change.name for change in changes}
-        if overwrites := [change for change in changes if change.overwrites and stage.interrupted]:
+        if overwrites := [
+            change for change in changes if change.overwrites and scheduler.interrupted
+        ]:
             names = {overwrites[0].name}
-        elif not (names := stage.note_changes(names)):
+        elif not (names := scheduler.record_changes(names)):
             return None
-        stage.off_because = (
+        scheduler.off_because = (
             f"the handler changes {min(names)} before it calls the model, and another request "
             "would overwrite that. Keep it in a local variable, or change it after the call"
         )
         if overwrites:
             with _state.undone(changes):
-                self._ask(None)
-        return stage.off_because
+                self._wait_on_loop(None)
+        return scheduler.off_because
 
-    def has_company(self) -> bool:
-        return self.stage.present > 1 or self.stage.count_unclaimed(self.request) > 0
+    def has_other_requests(self) -> bool:
+        return self.scheduler.turn_count > 1 or self.scheduler.count_unclaimed(self.request) > 0
 
     def interrupt(self, wait: Callable[[], Awaitable[Any]]) -> Any:
         """Lets others run until `wait`, which is called on the loop, has a result."""
         try:
-            return self._ask(wait)
+            return self._wait_on_loop(wait)
         finally:
             self._state = _state.Snapshot(self._owner)
 
-    def _ask(self, wait: Callable[[], Awaitable[Any]] | None) -> Any:
+    def _wait_on_loop(self, wait: Callable[[], Awaitable[Any]] | None) -> Any:
         interruption = _Interruption(wait, queue.SimpleQueue())
-        with _seeds.kept():
-            self.stage.loop.call_soon_threadsafe(self.events.put_nowait, interruption)
+        with _seeds.preserved():
+            self.scheduler.loop.call_soon_threadsafe(self.events.put_nowait, interruption)
             result, error = interruption.outcome.get()
         if error:
             raise error
@@ -133,37 +140,37 @@ class Turn(Generic[_T]):
 
 
 @dataclass(eq=False)
-class _Claim:
-    """On the baton."""
+class _Waiter:
+    """A turn or a batch that waits for the run lock, or holds it."""
 
     turn: Turn[Any] | None  # None for a batch.
-    is_newcomer: bool
+    is_new: bool
     granted: asyncio.Future[None]
 
 
-class Stage:
-    """One for each replica."""
+class Scheduler:
+    """Hands out the run lock. Each event loop has one scheduler."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.off_because: str | None = None  # Once set, no turn is interrupted again.
-        self.present = 0
+        self.turn_count = 0  # Turns that are queued, running or interrupted.
         self.interrupted = 0
-        self.on_free: set[Callable[[], None]] = set()
-        self._admissions = asyncio.Semaphore(spec.TURNS_MAX)
-        self._holder: _Claim | None = None
-        self._claims: deque[_Claim] = deque()
-        self._jam_timer: asyncio.TimerHandle | None = None
+        self.on_free: set[Callable[[], None]] = set()  # Called whenever the lock changes hands.
+        self._turn_limit = asyncio.Semaphore(spec.TURNS_MAX)
+        self._holder: _Waiter | None = None
+        self._waiters: deque[_Waiter] = deque()
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._changed: set[str] = set()
-        self._closed_like: _native.Request | None = None
-        self._lane_like: _native.Request | None = None
-        # The last to be free is the next to be used. Each thread that runs a model gets an OpenMP
-        # team and a cuBLAS workspace of its own, so few should.
+        self._paused_for: _native.Request | None = None
+        self._lane_request: _native.Request | None = None
+        # A stack, so that threads are reused. Each thread that runs a model gets an OpenMP
+        # team and a cuBLAS workspace of its own, which cost memory.
         self._idle_threads: list[ThreadPoolExecutor] = []
         self._batch_thread = ThreadPoolExecutor(1, thread_name_prefix="batch")
 
-    def note_changes(self, names: set[str]) -> set[str]:
-        """Returns those of them that had changed before."""
+    def record_changes(self, names: set[str]) -> set[str]:
+        """Records the names of changed state, and returns those that had changed before."""
         again = names & self._changed
         self._changed |= names
         return again
@@ -173,40 +180,40 @@ class Stage:
         return consumer.count_waiting_in_lane_of(request) if consumer and request else 0
 
     def count_incoming(self) -> int:
-        """Requests that have the baton or wait for it, and so may yet join a batch."""
-        return sum(bool(claim and claim.turn) for claim in (self._holder, *self._claims))
+        """Counts the requests that hold the run lock or wait for it, and so may join a batch."""
+        return sum(bool(waiter and waiter.turn) for waiter in (self._holder, *self._waiters))
 
     # ---- Turns and batches ----
 
     async def perform(self, turn: Turn[_T]) -> _T:
-        turn.stage = self
-        task = asyncio.ensure_future(self._conduct(turn))
+        turn.scheduler = self
+        task = asyncio.ensure_future(self._run_turn(turn))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not turn.has_started:  # A thread cannot be stopped, and must be seen to its end.
+            if not turn.has_started:  # A thread cannot be stopped, so a started turn runs on.
                 task.cancel()
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
             raise
 
-    async def _conduct(self, turn: Turn[_T]) -> _T:
-        self.present += 1
+    async def _run_turn(self, turn: Turn[_T]) -> _T:
+        self.turn_count += 1
         try:
-            async with self._admissions:
+            async with self._turn_limit:
                 if not turn.launch:
-                    self._lane_like = turn.request
-                await self._take(turn, is_newcomer=True)
+                    self._lane_request = turn.request
+                await self._acquire(turn, is_new=True)
                 turn.has_started = True
                 try:
                     running = self._launch(turn)
                     running.add_done_callback(lambda _: turn.events.put_nowait(None))
                     while interruption := await turn.events.get():
-                        await self._sit_out(turn, interruption)
+                        await self._suspend(turn, interruption)
                     return running.result()
                 finally:
-                    self._give_up(turn)
+                    self._release(turn)
         finally:
-            self.present -= 1
+            self.turn_count -= 1
 
     def _launch(self, turn: Turn[_T]) -> asyncio.Future[_T]:
         if turn.launch:
@@ -217,121 +224,121 @@ class Stage:
         running.add_done_callback(lambda _: idle.append(thread))
         return running
 
-    async def _sit_out(self, turn: Turn[Any], interruption: _Interruption) -> None:
+    async def _suspend(self, turn: Turn[Any], interruption: _Interruption) -> None:
         outcome: tuple[Any, BaseException | None] = None, None
         if interruption.wait is None:
-            await self._take(turn, is_newcomer=True, gives_up_first=True)
+            await self._acquire(turn, is_new=True, releases_first=True)
         else:
             self.interrupted += 1
-            self._give_up(turn)
+            self._release(turn)
             try:
                 outcome = await interruption.wait(), None
             except (Exception, asyncio.CancelledError) as error:
                 outcome = None, error
-            await self._take(turn, is_newcomer=False)
+            await self._acquire(turn, is_new=False)
             self.interrupted -= 1
         interruption.outcome.put(outcome)
 
     async def run_batch(self, function: Callable[[], _T]) -> _T:
-        async with self._baton_for_batch():
+        async with self._lock_for_batch():
             return await self.loop.run_in_executor(self._batch_thread, batcher.contained, function)
 
     @contextlib.asynccontextmanager
-    async def _baton_for_batch(self) -> AsyncIterator[None]:
-        await self._take(None, is_newcomer=False)
+    async def _lock_for_batch(self) -> AsyncIterator[None]:
+        await self._acquire(None, is_new=False)
         try:
             yield
         finally:
-            self._give_up(None)
+            self._release(None)
 
-    # ---- The baton ----
+    # ---- The run lock ----
 
-    async def _take(
-        self, turn: Turn[Any] | None, *, is_newcomer: bool, gives_up_first: bool = False
+    async def _acquire(
+        self, turn: Turn[Any] | None, *, is_new: bool, releases_first: bool = False
     ) -> None:
-        claim = _Claim(turn, is_newcomer, self.loop.create_future())
-        if gives_up_first:
-            self._claims.appendleft(claim)
-            self._give_up(turn)
+        waiter = _Waiter(turn, is_new, self.loop.create_future())
+        if releases_first:
+            self._waiters.appendleft(waiter)
+            self._release(turn)
         else:
-            self._claims.append(claim)
-        self._pass_on()
+            self._waiters.append(waiter)
+        self._grant_next()
         try:
-            await claim.granted
+            await waiter.granted
         except asyncio.CancelledError:
-            if claim in self._claims:
-                self._claims.remove(claim)
-            elif self._holder is claim:
-                self._give_up(turn)
+            if waiter in self._waiters:
+                self._waiters.remove(waiter)
+            elif self._holder is waiter:
+                self._release(turn)
             raise
 
-    def _give_up(self, turn: Turn[Any] | None) -> None:
-        if self._holder and self._holder.turn is turn:  # Or else it was taken away in a jam.
+    def _release(self, turn: Turn[Any] | None) -> None:
+        if self._holder and self._holder.turn is turn:  # `_break_stall` may have taken it.
             self._holder = None
-            self._pass_on()
+            self._grant_next()
 
-    def _pass_on(self) -> None:
+    def _grant_next(self) -> None:
         if not self._holder:
-            self._holder = next(filter(self._may_go, self._claims), None)
+            self._holder = next(filter(self._may_run, self._waiters), None)
             if self._holder:
-                self._claims.remove(self._holder)
+                self._waiters.remove(self._holder)
                 self._holder.granted.set_result(None)
-            self._show_lane()
+            self._update_lane()
             for callback in self.on_free:
                 callback()
-        if self._holder and self._claims and not self._jam_timer:
-            self._watch_for_jam(None, 0)
+        if self._holder and self._waiters and not self._stall_timer:
+            self._check_for_stall(None, 0)
 
-    def _may_go(self, claim: _Claim) -> bool:
-        must_wait = claim.is_newcomer and self.off_because and self.interrupted
-        return not must_wait and not claim.granted.cancelled()
+    def _may_run(self, waiter: _Waiter) -> bool:
+        must_wait = waiter.is_new and self.off_because and self.interrupted
+        return not must_wait and not waiter.granted.cancelled()
 
-    def _show_lane(self) -> None:
-        """A request is claimed only when it can start, which is when the baton is free."""
-        wanted = self._lane_like if self._holder else None
+    def _update_lane(self) -> None:
+        """Pauses the lane while the lock is held, so a request is claimed only if it can start."""
+        wanted = self._lane_request if self._holder else None
         consumer = batcher.consumer_of(self.loop)
-        if consumer and wanted is not self._closed_like:
-            closed, self._closed_like = self._closed_like, wanted
+        if consumer and wanted is not self._paused_for:
+            paused, self._paused_for = self._paused_for, wanted
             if wanted:
                 consumer.pause_lane_of(wanted)
-            if closed:
-                consumer.resume_lane_of(closed)
+            if paused:
+                consumer.resume_lane_of(paused)
 
-    # ---- Jams ----
+    # ---- Stalls ----
 
-    def _watch_for_jam(self, suspect: _Claim | None, its_cpu_s: float) -> None:
-        """The holder may be waiting for something that an interrupted request has."""
-        self._jam_timer = None
+    def _check_for_stall(self, suspect: _Waiter | None, suspect_cpu_s: float) -> None:
+        """Takes the lock from a holder that may be waiting for an interrupted request."""
+        self._stall_timer = None
         holder = self._holder
-        if not holder or not (self._claims or self.interrupted):
+        if not holder or not (self._waiters or self.interrupted):
             return
         thread = holder.turn.thread if holder.turn else None
         cpu_s = _read_cpu_s(thread) if thread else 0
-        is_stuck = holder is suspect and cpu_s - its_cpu_s < _JAM_CPU_S
-        is_needed = self.interrupted or any(c.turn and c.turn.launch for c in self._claims)
+        is_stuck = holder is suspect and cpu_s - suspect_cpu_s < _STALL_CPU_S
+        is_needed = self.interrupted or any(c.turn and c.turn.launch for c in self._waiters)
         if thread and is_stuck and is_needed and _may_wait_for_thread(thread):
-            self._break_jam()
-        if not self._jam_timer:
-            self._jam_timer = self.loop.call_later(_JAM_S, self._watch_for_jam, holder, cpu_s)
+            self._break_stall()
+        if not self._stall_timer:
+            self._stall_timer = self.loop.call_later(_STALL_S, self._check_for_stall, holder, cpu_s)
 
-    def _break_jam(self) -> None:
+    def _break_stall(self) -> None:
         if self.interrupted and not self.off_because:
             self.off_because = (
-                f"the handler waited {_JAM_S:.0f} s for another thread, perhaps for a lock that is "
+                f"the handler waited {_STALL_S:.0f} s for another thread, perhaps for a lock that is "
                 "held across the model call"
             )
             errors.warn(f"--auto-batch is off, because {self.off_because}")
         self._holder = None
-        self._pass_on()
+        self._grant_next()
 
 
 def _read_cpu_s(thread: threading.Thread) -> float:
-    """The stage's threads outlive their turns, and so have clocks."""
+    """Returns a thread's CPU time. Our threads outlive their turns, so its clock exists."""
     return time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
 
 
 def _may_wait_for_thread(thread: threading.Thread) -> bool:
-    """As opposed to a sleep or a socket, where the kernel will say."""
+    """Returns false if the kernel shows another kind of wait, such as a sleep or a socket."""
     try:
         with open(f"/proc/{os.getpid()}/task/{thread.native_id}/wchan") as file:
             where = file.read()

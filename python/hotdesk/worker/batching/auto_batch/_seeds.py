@@ -1,4 +1,4 @@
-"""Keeps the random streams that a request has seeded from the requests that run while it waits."""
+"""Saves the random generators that a request has seeded, while other requests run."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 from hotdesk.base.import_hooks import after_import
 
-_Stream = tuple[Callable[[], Any], Callable[[Any], object]]  # How to read it, and to write it.
+_Stream = tuple[Callable[[], Any], Callable[[Any], object]]  # A state's getter and setter.
 
 
 class _Thread(threading.local):
@@ -60,8 +60,8 @@ def begin_request() -> None:
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """Around a wait. A stream that was not seeded runs on, or requests would draw alike."""
+def preserved() -> Iterator[None]:
+    """Restores seeded generators after a wait. Restoring others would repeat their numbers."""
     saved = [(write, read()) for read, write in _this_thread.seeded or ()]
     try:
         yield

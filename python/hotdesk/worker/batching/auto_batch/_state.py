@@ -1,8 +1,8 @@
-"""What a handler shares between its requests, as far as that can be seen from outside.
+"""Detects changes to the state that a handler shares between its requests.
 
-That is the attributes of its object and class, the globals and closures of its functions, the
-containers and user-defined objects that those hold, and the settings of models, tokenizers and
-pipelines. The smallest are looked into first, so that a large table cannot use up the limit.
+A snapshot has the attributes of its object and class, the globals and closures of its
+functions, the containers and user-defined objects that those hold, and the settings of models,
+tokenizers and pipelines. The smallest are searched first, so a large table cannot use up the limit.
 """
 
 import functools
@@ -20,14 +20,15 @@ from typing import Any
 
 from hotdesk.base import origins
 
-_HOLDERS_MAX = 256
-_ITEMS_MAX = 1024  # Of a larger container, only the length is watched.
+_WATCHED_MAX = 256
+_ITEMS_MAX = 1024  # A larger container has only its length watched.
 _DEPTH_MAX = 3
 
 _ABSENT = object()
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
-_PARTS = "model", "tokenizer", "config", "generation_config"  # Of a library's object.
-# A transformers pipeline counts its calls. One of diffusers keeps a call's arguments on itself.
+_PARTS = "model", "tokenizer", "config", "generation_config"  # Watched on a library's object.
+# The classes whose plain values are watched, by the ends of their names. A diffusers pipeline keeps
+# a call's arguments on itself. A transformers pipeline is left out, since it counts its calls.
 _WITH_SETTINGS = {
     "transformers": ("Tokenizer", "TokenizerFast", "Backend", "Config"),
     "diffusers": ("Pipeline",),
@@ -36,21 +37,21 @@ _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 @dataclass
-class _Holder:
-    """Something with contents, and a copy of them."""
+class _Watched:
+    """A watched object or container, with a shallow copy of its contents."""
 
-    prefix: str  # Of the names of its contents.
-    live: Any
+    prefix: str  # Begins the name of each item in a message.
+    target: Any
     copy: Any  # A dict, a list or a length.
     depth: int
-    has_attributes: bool = False  # `live` is an object, not a container.
-    is_librarys: bool = False  # Only its parts are watched,
-    has_settings: bool = False  # and its plain values, if so.
+    has_attributes: bool = False  # `target` is an object, not a container.
+    is_library: bool = False  # A library's object, of which only `_PARTS` are watched.
+    has_settings: bool = False  # A library's object whose plain values are watched too.
 
     def read(self) -> Any:
-        if isinstance(self.live, types.CellType):
-            return {"": _read_cell(self.live)}
-        contents = vars(self.live) if self.has_attributes else self.live
+        if isinstance(self.target, types.CellType):
+            return {"": _read_cell(self.target)}
+        contents = vars(self.target) if self.has_attributes else self.target
         if len(contents) > _ITEMS_MAX and not self.has_attributes:
             return len(contents)
         # A subclass's own ways of iterating are not run, and no other thread can get in between.
@@ -59,27 +60,27 @@ class _Holder:
         return contents.copy() if isinstance(contents, types.MappingProxyType) else list(contents)
 
     def watches(self, key: Any, value: Any) -> bool:
-        if not self.is_librarys:
+        if not self.is_library:
             return not _is_dunder(key)
         return key in _PARTS or (self.has_settings and type(value) in (*_SCALARS, list, tuple))
 
     def write(self, key: Any, value: Any) -> None:
-        if isinstance(self.live, types.CellType):
-            self.live.cell_contents = None if value is _ABSENT else value
+        if isinstance(self.target, types.CellType):
+            self.target.cell_contents = None if value is _ABSENT else value
         elif key is _ABSENT:
-            self.live.clear()
-            (self.live.update if isinstance(self.live, set) else self.live.extend)(value)
-        elif isinstance(self.live, type):
-            delattr(self.live, key) if value is _ABSENT else setattr(self.live, key, value)
+            self.target.clear()
+            (self.target.update if isinstance(self.target, set) else self.target.extend)(value)
+        elif isinstance(self.target, type):
+            delattr(self.target, key) if value is _ABSENT else setattr(self.target, key, value)
         else:
-            contents = vars(self.live) if self.has_attributes else self.live
+            contents = vars(self.target) if self.has_attributes else self.target
             contents.pop(key, None) if value is _ABSENT else contents.update({key: value})
 
 
 @dataclass
 class Change:
     name: str
-    holder: _Holder
+    watched: _Watched
     key: Any  # _ABSENT for all the contents.
     old: Any
     new: Any
@@ -97,23 +98,23 @@ class Change:
 def undone(changes: list[Change]) -> Iterator[None]:
     possible = [change for change in changes if change.can_be_undone]
     for change in possible:
-        change.holder.write(change.key, change.old)
+        change.watched.write(change.key, change.old)
     try:
         yield
     finally:
         for change in possible:
-            change.holder.write(change.key, change.new)
+            change.watched.write(change.key, change.new)
 
 
 class Snapshot:
     def __init__(self, owner: object) -> None:
-        self._holders: list[_Holder] = []
+        self._watched: list[_Watched] = []
         self._locks: list[tuple[str, Any]] = []
         self._seen: set[int] = set()
-        self._unopened: list[tuple[int, int]] = []  # A heap of sizes and places in `_holders`.
+        self._unsearched: list[tuple[int, int]] = []  # A heap of sizes and indexes in `_watched`.
         self._add_owner(owner)
-        while self._unopened and len(self._holders) < _HOLDERS_MAX:
-            self._add_contents(self._holders[heapq.heappop(self._unopened)[1]])
+        while self._unsearched and len(self._watched) < _WATCHED_MAX:
+            self._add_contents(self._watched[heapq.heappop(self._unsearched)[1]])
 
     def _add_owner(self, owner: object) -> None:
         while isinstance(owner, functools.partial):
@@ -124,9 +125,9 @@ class Snapshot:
         if inspect.isfunction(owner):
             self._add_function(owner)
             return
-        self._add_holder("self.", owner, 0, has_attributes=True)
+        self._watch("self.", owner, 0, has_attributes=True)
         for cls in filter(_is_users, type(owner).__mro__):
-            self._add_holder(f"{cls.__name__}.", cls, 1, has_attributes=True)
+            self._watch(f"{cls.__name__}.", cls, 1, has_attributes=True)
             for function in filter(inspect.isfunction, [*vars(cls).values()]):
                 self._add_function(function)
 
@@ -134,77 +135,77 @@ class Snapshot:
         return next((name for name, lock in self._locks if _may_be_held(lock)), None)
 
     def find_changes(self) -> list[Change]:
-        return [change for holder in self._holders for change in _compare(holder)]
+        return [change for watched in self._watched for change in _compare(watched)]
 
     def _add_function(self, function: Any) -> None:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            self._add_holder(name, cell, 1)
+            self._watch(name, cell, 1)
         if _is_users_file(function.__code__.co_filename):
-            self._add_holder("the global ", function.__globals__, 0)
+            self._watch("the global ", function.__globals__, 0)
         if inspect.isfunction(wrapped := getattr(function, "__wrapped__", None)):
             self._add_function(wrapped)
 
-    def _add_holder(self, prefix: str, live: Any, depth: int, **kind: bool) -> None:
-        if id(live) in self._seen or len(self._holders) == _HOLDERS_MAX:
+    def _watch(self, prefix: str, target: Any, depth: int, **kind: bool) -> None:
+        if id(target) in self._seen or len(self._watched) == _WATCHED_MAX:
             return
-        if kind.get("has_attributes") and not hasattr(live, "__dict__"):
+        if kind.get("has_attributes") and not hasattr(target, "__dict__"):
             return
-        self._seen.add(id(live))
-        holder = _Holder(prefix, live, None, depth, **kind)
-        holder.copy = holder.read()
-        if not isinstance(holder.copy, int):
-            heapq.heappush(self._unopened, (len(holder.copy), len(self._holders)))
-        self._holders.append(holder)
+        self._seen.add(id(target))
+        watched = _Watched(prefix, target, None, depth, **kind)
+        watched.copy = watched.read()
+        if not isinstance(watched.copy, int):
+            heapq.heappush(self._unsearched, (len(watched.copy), len(self._watched)))
+        self._watched.append(watched)
 
-    def _add_contents(self, holder: _Holder) -> None:
-        if holder.is_librarys:
+    def _add_contents(self, watched: _Watched) -> None:
+        if watched.is_library:
             for part in _PARTS:
-                self._add_value(_name(holder, part), holder.copy.get(part), holder.depth)
-        elif holder.depth < _DEPTH_MAX:
-            is_dict = isinstance(holder.copy, dict)
-            for key, value in holder.copy.items() if is_dict else enumerate(holder.copy):
+                self._add_value(_name(watched, part), watched.copy.get(part), watched.depth)
+        elif watched.depth < _DEPTH_MAX:
+            is_dict = isinstance(watched.copy, dict)
+            for key, value in watched.copy.items() if is_dict else enumerate(watched.copy):
                 if type(value) not in _SCALARS and not _is_dunder(key):
-                    self._add_value(_name(holder, key), value, holder.depth + 1)
+                    self._add_value(_name(watched, key), value, watched.depth + 1)
 
     def _add_value(self, name: str, value: Any, depth: int) -> None:
         kind = type(value)
         if issubclass(kind, _LOCK | _RLOCK | threading.Semaphore | threading.Condition):
             self._locks.append((name, value))
         elif issubclass(kind, dict | list | set | deque):
-            self._add_holder(name, value, depth)
+            self._watch(name, value, depth)
         elif kind is types.SimpleNamespace or _is_users(kind):
-            self._add_holder(f"{name}.", value, depth, has_attributes=True)
+            self._watch(f"{name}.", value, depth, has_attributes=True)
         elif endings := _WITH_SETTINGS.get(str(kind.__module__).partition(".")[0]):
-            how = {"is_librarys": True, "has_settings": kind.__name__.endswith(endings)}
-            self._add_holder(f"{name}.", value, depth, has_attributes=True, **how)
+            how = {"is_library": True, "has_settings": kind.__name__.endswith(endings)}
+            self._watch(f"{name}.", value, depth, has_attributes=True, **how)
 
 
-def _compare(holder: _Holder) -> Iterator[Change]:
-    old, new = holder.copy, holder.read()
+def _compare(watched: _Watched) -> Iterator[Change]:
+    old, new = watched.copy, watched.read()
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old.keys() | new.keys():
             before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
-            if not _is_same(before, after) and holder.watches(key, after):
-                name = _name(holder, key) if _has_names(holder) else holder.prefix
-                yield Change(name, holder, key, before, after)
+            if not _is_same(before, after) and watched.watches(key, after):
+                name = _name(watched, key) if _has_names(watched) else watched.prefix
+                yield Change(name, watched, key, before, after)
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new) or not all(map(_is_same, old, new)):
-            yield Change(holder.prefix, holder, _ABSENT, old, new)
+            yield Change(watched.prefix, watched, _ABSENT, old, new)
     elif old != new:
-        yield Change(holder.prefix, holder, _ABSENT, old, new)
+        yield Change(watched.prefix, watched, _ABSENT, old, new)
 
 
-def _has_names(holder: _Holder) -> bool:
-    """A dict's keys may be what clients sent, so its entries all go by its own name."""
-    return holder.prefix.endswith((".", " "))
+def _has_names(watched: _Watched) -> bool:
+    """Whether items are named in messages. A dict's are not: its keys may come from clients."""
+    return watched.prefix.endswith((".", " "))
 
 
-def _name(holder: _Holder, key: Any) -> str:
-    if _has_names(holder):
-        return f"{holder.prefix}{key}"
-    return holder.prefix if key == "" else f"{holder.prefix}[...]"
+def _name(watched: _Watched, key: Any) -> str:
+    if _has_names(watched):
+        return f"{watched.prefix}{key}"
+    return watched.prefix if key == "" else f"{watched.prefix}[...]"
 
 
 def _is_dunder(key: Any) -> bool:
