@@ -42,7 +42,7 @@ def deployment(
         template=template,
         lanes=lanes[:_LANES_MAX],  # The first takes the paths of any more.
         scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
-        request_timeout_s=traffic.get("timeout"),
+        request_timeout_s=traffic.get("timeout") or None,
         timeout_excludes_replies=True,
         max_unfinished_requests=traffic.get("max_concurrency"),
         timeout_reply=_error(504, "Not able to process the request in {seconds} seconds"),

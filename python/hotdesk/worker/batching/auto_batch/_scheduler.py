@@ -324,8 +324,8 @@ class Scheduler:
     def _break_stall(self) -> None:
         if self.interrupted and not self.off_because:
             self.off_because = (
-                f"the handler waited {_STALL_S:.0f} s for another thread, perhaps for a lock that is "
-                "held across the model call"
+                f"the handler waited {_STALL_S:.0f} s for another thread, perhaps for a lock that "
+                "is held across the model call"
             )
             errors.warn(f"--auto-batch is off, because {self.off_because}")
         self._holder = None
