@@ -39,7 +39,7 @@ def main() -> None:
             from hotdesk.worker.replica import _replica
             from hotdesk.worker.template import _template
 
-            if launched := _template.run(message, frameworks.import_adapter):
+            if launched := _template.run(message, frameworks.Loader):
                 code, message, ring_fd = launched
                 _replica.run(code, message, ring_fd=ring_fd)
     except BaseException as error:
