@@ -191,11 +191,11 @@ static json_t *describe_identity(const struct consumer *consumer)
         units_max(spec->scaling.min_replicas,
                   grouping_count_replicas(&spec->grouping, plan_present(deployment->planned)));
 
-    return json_pack("{ss ss sI si sI ss ss? sI}", "app", deployment->app->name, "deployment",
+    return json_pack("{ss ss sI si sI ss ss? sI sO}", "app", deployment->app->name, "deployment",
                      spec->name, "number", (json_int_t)consumer->number, "rank",
                      consumer->ring_index, "world_size", (json_int_t)world_size, "route_prefix",
                      prefix ? prefix : "", "runtime_config", spec->runtime_config, "version",
-                     (json_int_t)deployment->app->version);
+                     (json_int_t)deployment->app->version, "settings", spec->settings);
 }
 
 static void send_serve(struct consumer *first)

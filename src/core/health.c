@@ -5,7 +5,6 @@
 #include "core/replica_events.h"
 #include "core/request.h"
 #include "core/runtime_config.h"
-#include "core/websocket.h"
 #include "machine/process_tree.h"
 
 enum { HEALTH_FAILURES_MAX = 3 };

@@ -248,8 +248,8 @@ static void stop_after_failure(struct replica *replica, const char *verb, const 
     bool would_recur = !replica->gpu.is_transient_failure;
 
     if (would_recur) /* State that the driver has lost once is not put at risk again. */
-        planned->park_not_before_ns =
-            planned->resources.keeps_state ? NEVER : uv_hrtime() + PLAN_NO_PARKING_NS;
+        plan_on_park_failed(
+            planned, planned->resources.keeps_state ? NEVER : uv_hrtime() + PLAN_NO_PARKING_NS);
     replica_add_event(
         replica, "could not be %s: %s. It is stopped instead%s", verb, error,
         would_recur && !planned->resources.keeps_state ? ", as others will be for 10 minutes" : "");
@@ -295,9 +295,8 @@ static void on_park_failed(struct replica *replica, const char *error)
     uint64_t pause_ns = replica->gpu.is_transient_failure ? PARK_RETRY_NS
                         : replica->gpu.is_intact          ? PARK_RETRY_AFTER_REFUSAL_NS
                                                           : PLAN_NO_PARKING_NS;
-    planned->park_not_before_ns =
-        units_max(planned->park_not_before_ns,
-                  now_ns + pause_ns + PARK_RETRY_FACTOR * (now_ns - replica->since_ns));
+    plan_on_park_failed(planned,
+                        now_ns + pause_ns + PARK_RETRY_FACTOR * (now_ns - replica->since_ns));
     replica_add_event(replica, "could not be parked: %s. It keeps its seat", error);
     if (replica->gpu.is_intact)
         resume_now(replica);

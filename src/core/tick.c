@@ -11,10 +11,6 @@
 
 enum { IDLE_TICK_MS = 1000, FIRST_TICK_MS = 20 };
 
-/* A thread can leak with no request, so ticks stay frequent for this long after memory has grown.
- */
-#define GROWING_NS SECONDS(1)
-
 /* By this time the listener has freed the buffers of idle sockets. */
 #define TRIM_AFTER_NS SECONDS(2)
 
@@ -68,7 +64,8 @@ static void on_timer(uv_timer_t *timer)
             is_busy |= replica_running(replica) || replica_plan_state(replica) == PLAN_STARTING ||
                        replica->planned->footprint.is_paused;
             has_changed |= replica_memory_poll(replica);
-            is_growing |= footprint_rose_within(&replica->planned->footprint, GROWING_NS, now_ns);
+            is_growing |=
+                footprint_rose_within(&replica->planned->footprint, FOOTPRINT_GROWING_NS, now_ns);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 wants_scan |= !request->status;
                 if (request->websocket)
@@ -92,7 +89,7 @@ static void on_timer(uv_timer_t *timer)
     trim_if_quiet(&deployments->tick, has_traffic, now_ns);
     deployments->tick.had_request = false;
     deployments->tick.is_fast = is_busy;
-    if (is_busy || is_growing)
+    if (is_busy || is_growing) /* A thread can leak with no request. */
         next_ms = pressure_poll_interval_ns(&deployments->loader->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
