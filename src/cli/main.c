@@ -4,6 +4,7 @@
 #include "cli/common/flags.h"
 #include "gpu/driver_helper.h"
 #include "process/supervisor.h"
+#include "spec/settings.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -80,6 +81,13 @@ int main(int argc, char **argv)
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
         print_help(stdout);
         return EXIT_SUCCESS;
+    }
+    if (!strcmp(argv[1], "--settings")) {
+        json_t *rows = settings_describe();
+        json_dumpf(rows, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+        json_decref(rows);
+        putchar('\n');
+        return flush_output(EXIT_SUCCESS);
     }
     if (!strcmp(argv[1], "--version")) {
         puts("hotdesk " HOTDESK_VERSION);
