@@ -5,6 +5,7 @@
 #include "check.h"
 #include "wire/ring.h"
 
+#include <errno.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
