@@ -42,7 +42,7 @@ static double read_gpu_load(const struct replica *replica)
 
     for (unsigned i = 0; i < gpus->count; i++) {
         if (replica->planned->gpu_mask >> i & 1 && !gpus->devices[i].fault) {
-            double load = gpu_load_of(&gpus->devices[i].load, replica->process->pid);
+            double load = gpu_load(&gpus->devices[i], replica->process->pid);
             most = load > most ? load : most;
         }
     }
@@ -57,16 +57,16 @@ static bool runs_kernels(const struct replica *replica, double load)
 
     if (load < 0)
         return false;
-    if (first_gpu(replica)->load.sampled_ns >= replica->used_ns + GPU_FIGURE_SPAN_NS)
+    if (first_gpu(replica)->sampled_ns >= replica->used_ns + GPU_FIGURE_SPAN_NS)
         return load >= BUSY_SHARE;
     return before >= 0 && (load > before || load >= 1);
 }
 
-static void begin_window(struct replica *replica, uint64_t cpu_ns, double gpu_load, uint64_t now_ns)
+static void begin_window(struct replica *replica, uint64_t cpu_ns, double load, uint64_t now_ns)
 {
     replica->activity.began_ns = now_ns;
     replica->activity.cpu_ns = cpu_ns;
-    replica->activity.gpu_load = gpu_load;
+    replica->activity.gpu_load = load;
     replica->activity.sample = 0;
 }
 
@@ -90,15 +90,15 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
         return false;
 
     struct cpu_use cpu = process_tree_cpu(replica->process->pid);
-    double gpu_load = read_gpu_load(replica);
+    double load = read_gpu_load(replica);
     bool is_busy =
         replica_running(replica) || cpu.is_runnable ||
         (double)units_less(cpu.cpu_ns, activity->cpu_ns) >= BUSY_SHARE * (double)span_ns ||
-        runs_kernels(replica, gpu_load);
+        runs_kernels(replica, load);
 
     activity->seen_ns = is_busy ? now_ns : activity->seen_ns;
     activity->quiet_count = is_busy ? 0 : activity->quiet_count + 1;
-    begin_window(replica, cpu.cpu_ns, gpu_load, now_ns);
+    begin_window(replica, cpu.cpu_ns, load, now_ns);
     return true;
 }
 

@@ -2,14 +2,13 @@
 
 #include "base/alloc.h"
 #include "core/replica.h"
+#include "machine/kernel_file.h"
 #include "machine/process_tree.h"
 #include "policy/planner/reason.h"
 
-#include <fcntl.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
 #define WATCH_LOOPS_EVERY_NS SECONDS(1)
@@ -26,14 +25,11 @@ static uint64_t read_cpu_ns(const struct process *process)
 /* Returns how long its main thread has waited for a core, or 0 if the kernel does not say. */
 static uint64_t read_core_wait_ns(const struct process *process)
 {
-    char path[64], text[96] = "";
+    char folder[32], text[96];
 
-    snprintf(path, sizeof path, "/proc/%d/schedstat", process ? process->pid : 0);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return 0;
-    const char *second = read(fd, text, sizeof text - 1) > 0 ? strchr(text, ' ') : NULL;
-    close(fd);
+    snprintf(folder, sizeof folder, "/proc/%d", process ? process->pid : 0);
+    const char *second =
+        kernel_file_read(folder, "schedstat", text, sizeof text) ? strchr(text, ' ') : NULL;
     return second ? strtoull(second, NULL, 10) : 0;
 }
 
@@ -117,10 +113,7 @@ static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
     double sum = 0;
 
     for (unsigned i = 0; i < gpus->count; i++) {
-        const struct gpu_load *load = &gpus->devices[i].load;
-        double share = !(gpu_mask >> i & 1) ? 0
-                       : pid                ? gpu_load_of(load, pid)
-                                            : gpu_load_of_all(load);
+        double share = gpu_mask >> i & 1 ? gpu_load(&gpus->devices[i], pid) : 0;
         if (share < 0)
             return -1;
         sum += share;
@@ -132,7 +125,7 @@ void metering_record_gpu_sample(struct deployment *deployment)
 {
     const struct gpus *gpus = &deployment->deployments->loader->gpus;
     struct metering *metering = &deployment->metering;
-    struct meter_gpu_sample sample = {.to_ns = gpus->devices[0].load.sampled_ns};
+    struct meter_gpu_sample sample = {.to_ns = gpus->devices[0].sampled_ns};
     uint64_t gpu_mask = 0, before_ns = metering->meter.open.gpu_ns;
 
     sample.from_ns =

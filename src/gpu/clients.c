@@ -113,8 +113,7 @@ static void finish_loading(struct gpu_client *client)
     client->has_loaded = false;
 }
 
-/* Without pids, its figure is right only once its neighbours' parks, wakes and exits are counted.
- */
+/* Without pids, its figure is right only once its neighbours' memory has stopped moving. */
 static void measure(struct gpu_client *client, bool is_late)
 {
     if (has_fault(client)) {
@@ -130,16 +129,11 @@ static void measure(struct gpu_client *client, bool is_late)
 
 /* ---- Parking and waking ---- */
 
-static void on_checkpointer_started(void *context, json_t *answer, const char *error)
-{
-    (void)context, (void)answer, (void)error; /* After a failure, the next call starts another. */
-}
-
 void clients_start_checkpointer(struct gpus *gpus)
 {
     if (!gpus->checkpointer.helper)
-        driver_call(&gpus->checkpointer, json_pack("{ss}", "op", "start"), STEP_TIMEOUT_NS,
-                    on_checkpointer_started, gpus);
+        driver_call(&gpus->checkpointer, json_pack("{ss}", "op", "start"), STEP_TIMEOUT_NS, NULL,
+                    NULL);
 }
 
 static driver_done on_copied;

@@ -19,7 +19,7 @@ struct call {
     struct driver_helper *helper;
     json_int_t id;
     uint64_t asked_ns, timeout_ns;
-    driver_done *done; /* NULL after driver_forget(). */
+    driver_done *done; /* May be NULL. */
     void *context;
 };
 

@@ -33,7 +33,7 @@ void driver_init(struct driver *driver, struct processes *processes, const char 
 /* Kills its helpers, and calls nothing back. */
 void driver_fini(struct driver *driver);
 
-/* Takes `request`. The timeout runs from when the helper is ready. */
+/* Takes `request`. The timeout runs from when the helper is ready. `done` may be NULL. */
 void driver_call(struct driver *driver, json_t *request, uint64_t timeout_ns, driver_done *done,
                  void *context);
 

@@ -41,7 +41,7 @@ void gpus_fini(struct gpus *gpus)
     LIST_EACH (client, &gpus->clients, struct gpu_client, link)
         client_forget(client);
     for (unsigned i = 0; i < gpus->count; i++) {
-        gpu_load_fini(&gpus->devices[i].load);
+        json_decref(gpus->devices[i].report);
         free(gpus->devices[i].fault);
     }
     driver_fini(&gpus->sampler);

@@ -12,7 +12,6 @@
 #pragma once
 
 #include "gpu/driver.h"
-#include "gpu/gpu_load.h"
 #include "policy/memory/gpu_accounting.h"
 #include "policy/planner/plan.h"
 
@@ -25,8 +24,11 @@ struct gpu {
     bool is_exclusive;
     char *fault;  /* Why the driver has no figures for this GPU, or NULL. */
     bool is_lost; /* It has fallen off its bus. */
-    struct gpu_load load;
-    struct gpu_accounting accounting; /* Private. */
+    uint64_t sampled_ns;
+
+    /* Private. */
+    json_t *report; /* Its part of the last "sample" answer; see driver_helper.h. */
+    struct gpu_accounting accounting;
 };
 
 struct gpu_client;
@@ -129,6 +131,10 @@ void gpus_fini(struct gpus *gpus);
 /* Returns whether the driver has given a figure for a process of ours. Until it has, a client's
  * memory is measured by the change in the GPU's total; see gpu_accounting.h. */
 bool gpus_are_by_pid(const struct gpus *gpus);
+
+/* Returns the fraction of about the last second in which the GPU ran the kernels of a process and
+ * its group, or with pid 0 anyone's. Negative if the driver does not say. Linear in processes. */
+double gpu_load(const struct gpu *gpu, pid_t pid);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
  * hangs, the old figures stay. Returns the sample's number, for gpus_have_sample(). */

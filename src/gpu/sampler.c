@@ -59,7 +59,34 @@ static void read_sample(struct gpu *gpu, json_t *report)
         alloc_replace(&gpu->fault, NULL);
     }
     gpu->is_lost = json_is_true(json_object_get(report, "is_lost"));
-    gpu_load_read(&gpu->load, report, uv_hrtime());
+    gpu->sampled_ns = uv_hrtime();
+    json_decref(gpu->report);
+    gpu->report = json_incref(report);
+}
+
+double gpu_load(const struct gpu *gpu, pid_t pid)
+{
+    double own = 0, unmapped = 0;
+    bool is_listed = false;
+    size_t index;
+    json_t *row, *percent = json_object_get(gpu->report, "busy");
+
+    if (!pid)
+        return percent ? json_number_value(percent) / 100 : -1;
+    if (!json_is_true(json_object_get(gpu->report, "has_load_by_pid")))
+        return -1;
+    json_array_foreach (json_object_get(gpu->report, "processes"), index, row) {
+        json_int_t group = json_integer_value(json_array_get(row, DRIVER_ROW_GROUP));
+        double share = json_number_value(json_array_get(row, DRIVER_ROW_BUSY)) / 100;
+        if (!group) {
+            unmapped += share;
+        } else if (group == pid || json_integer_value(json_array_get(row, DRIVER_ROW_PID)) == pid) {
+            is_listed = true;
+            own += share;
+        }
+    }
+    /* In a container, the driver may list the process under its host pid, which we cannot map. */
+    return is_listed || unmapped == 0 ? own : -1;
 }
 
 static bool has_operation(const struct gpus *gpus)
