@@ -95,7 +95,7 @@ static const char *why_gpu_time_is_unknown(const struct deployment *deployment,
     if (totals->device_seen_ns)
         return "the driver says how busy the GPU is, but not with whose kernels, as in some "
                "containers. Sharing the host's pids (docker run --pid=host) often helps";
-    if (gpu_load_of_all(&gpus->devices[0].load) < 0)
+    if (gpu_load(&gpus->devices[0], 0) < 0)
         return "the driver does not say how busy the GPU is, as under WSL or on a virtual GPU";
     return "the driver has yet to report on these requests";
 }
@@ -143,7 +143,7 @@ static json_t *describe_gpus(const struct gpus *gpus)
 
     for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
         json_array_append_new(all, json_pack("{si ss so}", "number", gpu->number, "uuid", gpu->uuid,
-                                             "busy", real_or_null(gpu_load_of_all(&gpu->load))));
+                                             "busy", real_or_null(gpu_load(gpu, 0))));
     return all;
 }
 

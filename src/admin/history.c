@@ -47,7 +47,7 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
 
 static json_t *describe_gpu(const struct deployments *deployments, unsigned index)
 {
-    double busy = gpu_load_of_all(&deployments->loader->gpus.devices[index].load);
+    double busy = gpu_load(&deployments->loader->gpus.devices[index], 0);
     json_t *shares = json_object();
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)

@@ -157,7 +157,7 @@ static void write_gpus(const struct gpus *gpus, struct page *page)
     begin_metric(page, "hotdesk_gpu_busy_ratio", "gauge",
                  "The part of the last second in kernels.");
     for (const struct gpu *gpu = gpus->devices; gpu < end; gpu++)
-        add_for_gpu(page, gpu, gpu_load_of_all(&gpu->load));
+        add_for_gpu(page, gpu, gpu_load(gpu, 0));
 }
 
 void metrics_write(struct deployments *deployments, struct buffer *out)
