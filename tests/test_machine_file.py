@@ -86,7 +86,7 @@ def counts(checked):
 
 
 DESCRIBE = """
-import dataclasses, importlib, json, os
+import dataclasses, json, os
 from hotdesk import frameworks
 from hotdesk.config.machine_file import overrides
 from hotdesk.spec import Target
@@ -94,7 +94,7 @@ from hotdesk.spec import Target
 target = Target(text="site", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
 manifest = frameworks.read(target)
 guess = manifest.apps[0].template
-adapter = importlib.import_module(f"hotdesk.frameworks.{guess.framework}")
+adapter = frameworks.Loader(guess.framework)
 deployment = overrides.load(adapter.load, guess.code).describe().deployments[0]
 assert deployment.template == guess
 print(json.dumps([manifest.machine, deployment], default=dataclasses.asdict))

@@ -67,12 +67,12 @@ def check(project, config):
 
 DESCRIBE = """
 import dataclasses, json, os
-from hotdesk.frameworks import ray_serve
+from hotdesk.frameworks import Loader, ray_serve
 from hotdesk.spec import Target
 
 target = Target(text="serve.yaml", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
 guess = ray_serve.read(target).apps[0].template
-deployment = ray_serve.load(guess.code).describe().deployments[0]
+deployment = Loader("ray_serve").load(guess.code).describe().deployments[0]
 print(json.dumps([guess, deployment], default=dataclasses.asdict))
 """
 
