@@ -124,7 +124,7 @@ static bool has_foreign_host(const struct admin *admin, const struct stream *str
     /* A request with no Host is not from a browser. */
     return stream_find_header(stream, BYTES("host"), &host) && !loopback_has_host(host) &&
            !bytes_equal_nocase(bytes_before(host, ':'),
-                               bytes_from(admin->rollout->deployments->loader->spec.admin_host));
+                               bytes_from(admin->rollout->deployments->spec.admin_host));
 }
 
 static const char *authorize(struct stream *stream)

@@ -88,7 +88,7 @@ static json_t *describe_split(const struct symptoms *symptoms)
 static const char *why_gpu_time_is_unknown(const struct deployment *deployment,
                                            const struct totals *totals)
 {
-    const struct gpus *gpus = &deployment->deployments->loader->gpus;
+    const struct gpus *gpus = &deployment->deployments->gpus;
 
     if (!deployment->planned->resources.gpus || !totals->latency.count || totals_knows_gpu(totals))
         return NULL;
@@ -164,5 +164,5 @@ json_t *explain_describe(struct deployments *deployments, uint64_t window_ns)
     }
     return json_pack("{so sf so so}", "findings", describe_findings(&findings), "window_s",
                      units_seconds(window_ns), "deployments", all, "gpus",
-                     describe_gpus(&deployments->loader->gpus));
+                     describe_gpus(&deployments->gpus));
 }

@@ -47,7 +47,7 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
 
 static json_t *describe_gpu(const struct deployments *deployments, unsigned index)
 {
-    double busy = gpu_load(&deployments->loader->gpus.devices[index], 0);
+    double busy = gpu_load(&deployments->gpus.devices[index], 0);
     json_t *shares = json_object();
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
@@ -67,7 +67,7 @@ static char *describe_now(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         if (!list_empty(&deployment->replicas) || plan_has_requests(deployment->planned))
             add_deployment(all, deployment, now_ns);
-    for (unsigned i = 0; i < deployments->loader->gpus.count; i++)
+    for (unsigned i = 0; i < deployments->gpus.count; i++)
         json_array_append_new(gpus, describe_gpu(deployments, i));
 
     json_t *frame = json_pack("{so so sf}", "deployments", all, "gpus", gpus, "other_bytes",

@@ -167,8 +167,8 @@ void metrics_write(struct deployments *deployments, struct buffer *out)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         metering_refresh(deployment, uv_hrtime());
     write_deployments(deployments, &page);
-    if (deployments->loader->gpus.count)
-        write_gpus(&deployments->loader->gpus, &page);
+    if (deployments->gpus.count)
+        write_gpus(&deployments->gpus, &page);
     begin_metric(&page, "hotdesk_user_samples_dropped_total", "counter",
                  "Samples of users' metrics that were invalid or over a limit.");
     add(&page, (double)deployments->user_metrics.dropped);

@@ -79,7 +79,7 @@ static json_t *describe_deployment(struct deployment *deployment)
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
             json_array_append_new(
-                replicas, describe_replica(consumer, &deployment->deployments->loader->gpus));
+                replicas, describe_replica(consumer, &deployment->deployments->gpus));
     json_t *described = json_pack(
         "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
@@ -114,12 +114,12 @@ static json_t *describe_gpus(const struct gpus *gpus)
 static json_t *describe_budget(const struct deployments *deployments)
 {
     const char *source =
-        deployments->loader->spec.memory_bytes ? "setting" : deployments->scanner.budget_source;
+        deployments->spec.memory_bytes ? "setting" : deployments->scanner.budget_source;
 
     /* The budget is not final until the first update has loaded its apps. */
     if (!source || (!deployments->has_started && list_empty(&deployments->apps)))
         return json_null();
-    return json_pack("{sI ss}", "bytes", (json_int_t)deployments->loader->plan.host_budget_bytes,
+    return json_pack("{sI ss}", "bytes", (json_int_t)deployments->plan.host_budget_bytes,
                      "source", source);
 }
 
@@ -176,6 +176,6 @@ json_t *status_describe(const struct rollout *rollout)
         rollout->url ? json_integer(ingress->listener.port) : NULL, "api_key_file",
         ingress->auth ? json_string(ingress->auth->path) : NULL, "apps",
         describe_apps(deployments, true), "other_versions", describe_apps(deployments, false),
-        "gpus", describe_gpus(&deployments->loader->gpus), "memory_budget",
+        "gpus", describe_gpus(&deployments->gpus), "memory_budget",
         describe_budget(deployments), "events", events_describe(&deployments->events));
 }

@@ -16,7 +16,7 @@
 
 static struct gpus *gpus_of(const struct replica *replica)
 {
-    return &replica->deployment->deployments->loader->gpus;
+    return &replica->deployment->deployments->gpus;
 }
 
 static const struct gpu *first_gpu(const struct replica *replica)

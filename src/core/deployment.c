@@ -167,7 +167,7 @@ void deployment_on_failed_start(struct deployment *deployment, const char *error
     if (is_new_error)
         log_error("%s failed to start: %s", deployment->label, error);
     if (is_new_error && deployment->outgrew_gpus)
-        log_other_programs(&deployments->loader->gpus);
+        log_other_programs(&deployments->gpus);
 
     if (deployment->has_started) {
         uint64_t now_ns = uv_hrtime();
@@ -266,7 +266,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
         free(deployment);
         return error;
     }
-    struct template *template = templates_use(&deployments->loader->templates, app, spec);
+    struct template *template = templates_use(&deployments->launcher, app, spec);
     deployment->template = template;
     plan_adopt_deployment(deployment->planned, deployment, template_spare_gpus(template));
     if (spec->template.cpus < 0 && template->sizes_pools &&
@@ -287,7 +287,7 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
 void deployment_reconfigure(struct deployment *deployment, const struct spec_deployment *spec)
 {
     const struct spec_deployment *before = deployment->spec;
-    struct plan_resources resources = resources_of(spec, &deployment->deployments->loader->gpus);
+    struct plan_resources resources = resources_of(spec, &deployment->deployments->gpus);
 
     if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
         deployment->threads = deployment->spec->threads;

@@ -115,7 +115,7 @@ static void remeasure_if_waiting(struct deployments *deployments, uint64_t now_n
             if (why != WHY_NO_SEAT)
                 memory_scan_soon(&deployments->scanner);
             if (deployment->planned->resources.gpus)
-                gpus_sample(&deployments->loader->gpus);
+                gpus_sample(&deployments->gpus);
         }
     }
 }
@@ -130,7 +130,7 @@ static void apply_admission(struct deployments *deployments)
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             replica_update_consumers(replica);
-    for (struct plan_replica *next; (next = admission_next_to_load(&deployments->loader->plan));)
+    for (struct plan_replica *next; (next = admission_next_to_load(&deployments->plan));)
         replica_on_memory_available(next->owner);
 }
 
@@ -179,7 +179,7 @@ void deployments_flush(struct deployments *deployments)
 /* The planner would wait for ever to wake a replica that keeps state, rather than start another. */
 static void retire_if_lost(struct replica *replica)
 {
-    const struct gpus *gpus = &replica->deployment->deployments->loader->gpus;
+    const struct gpus *gpus = &replica->deployment->deployments->gpus;
 
     for (unsigned i = 0; i < gpus->count && replica->state == REPLICA_PARKED; i++)
         if (replica->planned->gpu_mask >> i & 1 && gpus->devices[i].is_lost)

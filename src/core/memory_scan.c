@@ -44,7 +44,7 @@ static uint64_t record_replica(const struct memory_scanner *scanner, struct repl
 /* Returns all the memory in use, except that of processes which have exited since the scan. */
 static uint64_t count_all(struct memory_scanner *scanner)
 {
-    const struct processes *processes = &scanner->deployments->loader->processes;
+    const struct processes *processes = &scanner->deployments->processes;
     const struct memory_use *core = find_use(scanner, getpid());
     const struct memory_use *supervisor = find_use(scanner, processes->supervisor.pid);
 
@@ -133,7 +133,7 @@ static void replace_lost_sources(struct memory_scanner *scanner,
 static void start(uv_timer_t *timer)
 {
     struct memory_scanner *scanner = CONTAINER_OF(timer, struct memory_scanner, timer);
-    struct processes *processes = &scanner->deployments->loader->processes;
+    struct processes *processes = &scanner->deployments->processes;
 
     scanner->memory = (struct memory_scan){.spilled_bytes = memory_scanner_spilled_bytes(scanner),
                                            .done = on_done};

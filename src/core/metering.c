@@ -123,7 +123,7 @@ static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
 
 void metering_record_gpu_sample(struct deployment *deployment)
 {
-    const struct gpus *gpus = &deployment->deployments->loader->gpus;
+    const struct gpus *gpus = &deployment->deployments->gpus;
     struct metering *metering = &deployment->metering;
     struct meter_gpu_sample sample = {.to_ns = gpus->devices[0].sampled_ns};
     uint64_t gpu_mask = 0, before_ns = metering->meter.open.gpu_ns;

@@ -17,7 +17,7 @@ static bool drop_unused_templates(struct deployments *deployments)
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         found |= is_dormant(deployment) && branch_unload(&deployment->branch);
-    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
         bool is_unused = template->state == TEMPLATE_FORKING;
         LIST_EACH (deployment, &deployments->all, struct deployment, link)
             is_unused &=
@@ -37,7 +37,7 @@ static uint64_t count_pending_replica_bytes(const struct deployments *deployment
     const struct memory_scanner *scanner = &deployments->scanner;
     uint64_t bytes = 0;
 
-    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
         uint64_t spare_bytes = memory_scanner_private_bytes(scanner, template->spare),
                  wanted_bytes = 0;
         if (!spare_bytes)
@@ -62,7 +62,7 @@ static uint64_t count_import_bytes(const struct deployments *deployments)
 {
     uint64_t bytes = 0;
 
-    LIST_EACH (template, &deployments->loader->templates.all, struct template, link) {
+    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
         bytes += memory_scanner_private_bytes(&deployments->scanner, template->spare);
         if (template->state == TEMPLATE_LOADING)
             bytes += memory_scanner_private_bytes(&deployments->scanner, template->process);
@@ -130,7 +130,7 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
 
 void reclaim_run(struct deployments *deployments, uint64_t now_ns)
 {
-    struct plan *plan = &deployments->loader->plan;
+    struct plan *plan = &deployments->plan;
     const struct memory_scanner *scanner = &deployments->scanner;
     struct pressure_facts facts = {
         .others_bytes = scanner->others_bytes + memory_scanner_spilled_bytes(scanner),

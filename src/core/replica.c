@@ -475,8 +475,8 @@ void replica_on_awake(struct replica *replica)
         memory_scan_now(&deployment->deployments->scanner);
 }
 
-static void on_launched(struct template_order *launch, struct process *process,
-                        const struct template_failure *failure)
+static void on_launched(struct launch *launch, struct process *process,
+                        const struct launch_failure *failure)
 {
     struct replica *replica = CONTAINER_OF(launch, struct replica, launch);
 

@@ -62,7 +62,7 @@ struct replica {
     uint32_t consumer_count;
     uint64_t answered, used_ns; /* Replies completed, and the time of the last reply frame. */
 
-    struct template_order launch;
+    struct launch launch;
     struct process *process; /* NULL before LOADING and in EXITED. */
     struct gpu_client gpu;   /* Zeroed if it has no GPU. */
     bool has_logged_gpu_wait;

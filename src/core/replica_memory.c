@@ -92,7 +92,7 @@ void replica_memory_register_gpu(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
 
-    gpu_client_register(&deployment->deployments->loader->gpus, &replica->gpu,
+    gpu_client_register(&deployment->deployments->gpus, &replica->gpu,
                         replica->planned->gpu_mask,
                         deployment->has_loaded_on_gpu ? &deployment->loaded_gpu_bytes : NULL);
     replica->gpu.worked_ns = worked_ns;

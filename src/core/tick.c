@@ -29,7 +29,7 @@ static void replan_if_worthwhile(struct deployments *deployments, bool has_chang
 {
     struct tick *tick = &deployments->tick;
     bool is_due = is_busy ? now_ns >= tick->plan_due_ns
-                          : tick->is_fast || may_need_idle_plan(&deployments->loader->plan);
+                          : tick->is_fast || may_need_idle_plan(&deployments->plan);
 
     if (has_changed || is_due) {
         tick->plan_due_ns = now_ns + MS(IDLE_TICK_MS / 2);
@@ -79,7 +79,7 @@ static void on_timer(uv_timer_t *timer)
     if (now_ns >= deployments->tick.slow_checks_due_ns) {
         deployments->tick.slow_checks_due_ns = now_ns + MS(500);
         deadlocks_break(deployments, now_ns);
-        processes_kill_overdue(&deployments->loader->processes, now_ns);
+        processes_kill_overdue(&deployments->processes, now_ns);
     }
     if (wants_scan) /* Only a scan shows the memory of child processes. */
         memory_scan_soon(&deployments->scanner);
@@ -90,7 +90,7 @@ static void on_timer(uv_timer_t *timer)
     deployments->tick.had_request = false;
     deployments->tick.is_fast = is_busy;
     if (is_busy || is_growing) /* A thread can leak with no request. */
-        next_ms = pressure_poll_interval_ns(&deployments->loader->plan, now_ns) / MS(1);
+        next_ms = pressure_poll_interval_ns(&deployments->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }
 

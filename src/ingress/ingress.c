@@ -148,7 +148,7 @@ static void log_unrouted(struct stream *stream)
 
 static void answer_not_found(const struct ingress *ingress, struct stream *stream)
 {
-    const struct spec_reply *reply = &ingress->deployments->loader->spec.not_found_reply;
+    const struct spec_reply *reply = &ingress->deployments->spec.not_found_reply;
     struct buffer path = {0};
 
     buffer_add_escaped(&path, bytes_before(stream->request->target, '?'));
@@ -177,7 +177,7 @@ static bool is_from_foreign_page(const struct ingress *ingress, const struct str
 
     return !ingress->auth && stream_find_header(stream, BYTES("origin"), &origin) &&
            !loopback_has_origin(origin) && loopback_has_listener(&ingress->listener) &&
-           !is_allowed(origin, ingress->deployments->loader->spec.allowed_origins);
+           !is_allowed(origin, ingress->deployments->spec.allowed_origins);
 }
 
 static void on_request(struct stream *stream)
@@ -269,7 +269,7 @@ static uint64_t count_room(const struct listener *listener)
 
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         used_bytes += deployment_host_bytes(deployment);
-    return units_less(deployments->loader->plan.host_budget_bytes, used_bytes);
+    return units_less(deployments->plan.host_budget_bytes, used_bytes);
 }
 
 static size_t raise_descriptor_limit(void)

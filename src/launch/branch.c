@@ -87,7 +87,7 @@ static void fail_step(struct branch *branch, const char *error)
         stop_learning(branch, 0, error);
     else
         for (struct template_order *order; (order = take_order(branch));)
-            order->on_process(order, NULL, &(struct template_failure){error});
+            order->on_process(order, NULL, &(struct launch_failure){error});
     advance(branch);
 }
 
@@ -214,7 +214,7 @@ static json_t *make_step_order(struct branch *branch)
 }
 
 static void on_copy(struct template_order *order, struct process *process,
-                    const struct template_failure *failure)
+                    const struct launch_failure *failure)
 {
     struct branch *branch = CONTAINER_OF(order, struct branch, copy_order);
 

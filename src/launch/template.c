@@ -113,7 +113,7 @@ static void order_import(struct template *template, struct process *process, boo
 }
 
 static void report(struct template *template, json_t *message,
-                   const struct template_failure *failure)
+                   const struct launch_failure *failure)
 {
     template_report *tell = template->report;
 
@@ -124,7 +124,7 @@ static void report(struct template *template, json_t *message,
 
 static void fail(struct template *template, const char *error)
 {
-    struct template_failure failure = {error, template->ran_out_of_gpu_memory};
+    struct launch_failure failure = {error, template->ran_out_of_gpu_memory};
 
     template->ran_out_of_gpu_memory = false;
     template->state = TEMPLATE_EMPTY;
@@ -154,7 +154,7 @@ void template_fill(struct template_order *order, struct process *process)
 {
     char *error = process ? NULL : describe_spawn_error();
 
-    order->on_process(order, process, &(struct template_failure){error});
+    order->on_process(order, process, &(struct launch_failure){error});
     free(error);
 }
 
@@ -230,7 +230,7 @@ static void begin_import(struct template *template, struct process *process)
 }
 
 static void on_stem_process(struct template_order *order, struct process *process,
-                            const struct template_failure *failure)
+                            const struct launch_failure *failure)
 {
     struct template *template = CONTAINER_OF(order, struct template, stem_order);
 
@@ -403,7 +403,7 @@ static void on_spare_exit(void *owner, const char *how)
     if (template->is_describing) {
         template->is_describing = false;
         template_unload(template);
-        report(template, NULL, &(struct template_failure){error, template->ran_out_of_gpu_memory});
+        report(template, NULL, &(struct launch_failure){error, template->ran_out_of_gpu_memory});
     }
     free(error);
 }
@@ -411,7 +411,7 @@ static void on_spare_exit(void *owner, const char *how)
 static const struct process_events spare_events = {on_spare_control, NULL, on_spare_exit};
 
 static void on_describer(struct template_order *order, struct process *process,
-                         const struct template_failure *failure)
+                         const struct launch_failure *failure)
 {
     struct template *template = CONTAINER_OF(order, struct template, describer_order);
 
@@ -537,14 +537,14 @@ void templates_init(struct templates *templates, struct processes *processes,
     list_init(&templates->leavers);
 }
 
-void templates_drop_unused(struct templates *templates)
+void launcher_drop_unused(struct templates *templates)
 {
     LIST_EACH (template, &templates->all, struct template, link)
         if (!template->users)
             template_free(template);
 }
 
-void templates_drop_spares(struct templates *templates, bool only_on_gpus)
+void launcher_drop_standbys(struct templates *templates, bool only_on_gpus)
 {
     LIST_EACH (template, &templates->all, struct template, link)
         if (!template->report && (template->spare_uses_cuda || !only_on_gpus))

@@ -29,7 +29,7 @@ struct templates {
 
 enum template_state { TEMPLATE_EMPTY, TEMPLATE_LOADING, TEMPLATE_FORKING, TEMPLATE_UNFORKABLE };
 
-struct template_failure {
+struct launch_failure {
     const char *error;
     bool is_gpu_memory; /* It ran out. */
 };
@@ -37,7 +37,7 @@ struct template_failure {
 /* Told once how the first import went. `message` is a "described" or a "wrong_adapter", or else NULL.
  * The app in a "described" gains "import_bytes": the memory that its process held at that point. */
 typedef void template_report(void *context, json_t *message,
-                             const struct template_failure *failure);
+                             const struct launch_failure *failure);
 
 /* A wish for a process. To cancel it, remove its link. */
 struct template_order {
@@ -47,7 +47,7 @@ struct template_order {
     bool is_for_learning;   /* The spare will not do. */
     /* The process has no owner yet. If it is NULL, `failure` says why. */
     void (*on_process)(struct template_order *order, struct process *process,
-                       const struct template_failure *failure);
+                       const struct launch_failure *failure);
 };
 
 struct template {
@@ -91,10 +91,10 @@ struct template {
 void templates_init(struct templates *templates, struct processes *processes,
                     const struct gpus *gpus, const struct settings *settings);
 void templates_fini(struct templates *templates);
-void templates_drop_unused(struct templates *templates);
+void launcher_drop_unused(struct templates *templates);
 
 /* Dismisses the spares that no replica has taken: all of them, or those that hold GPU memory. */
-void templates_drop_spares(struct templates *templates, bool only_on_gpus);
+void launcher_drop_standbys(struct templates *templates, bool only_on_gpus);
 
 /* Imports an app with its guessed template, to have it described. */
 void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,

@@ -12,7 +12,7 @@ static bool is_in_the_way(const struct app *app, enum import_shortage shortage)
     if (shortage == IMPORT_LACKS_HOST)
         return sources_find_change(app->spec.sources) &&
                (uint64_t)json_integer_value(import_bytes) >
-                   plan_free_host_bytes(&app->deployments->loader->plan);
+                   plan_free_host_bytes(&app->deployments->plan);
     for (size_t i = 0; i < app->spec.deployment_count; i++)
         if (app->spec.deployments[i].template.gpus != 0)
             return true;
@@ -54,7 +54,7 @@ static void unload_stem(const struct deployments *deployments, struct template *
 const struct deployment *import_room_find_streaming(const struct deployments *deployments)
 {
     const struct plan_deployment *planned =
-        protection_find_unloading_stream(&deployments->loader->plan, uv_hrtime());
+        protection_find_unloading_stream(&deployments->plan, uv_hrtime());
     return planned ? planned->owner : NULL;
 }
 

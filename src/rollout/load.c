@@ -120,7 +120,7 @@ static void import_or_finish(struct load *load)
 }
 
 static char *hear_description(struct import *import, json_t *message,
-                              const struct template_failure *failure)
+                              const struct launch_failure *failure)
 {
     struct load *load = import->load;
     struct spec *spec = &load->spec;
@@ -154,7 +154,7 @@ static char *hear_description(struct import *import, json_t *message,
     return spec_read_app(import->app, json_object_get(message, "app"), load->settings);
 }
 
-static void on_described(void *context, json_t *message, const struct template_failure *failure)
+static void on_described(void *context, json_t *message, const struct launch_failure *failure)
 {
     struct import *import = context;
     struct load *load = import->load;
@@ -164,7 +164,7 @@ static void on_described(void *context, json_t *message, const struct template_f
         return;
     /* What an import has put on a GPU has no seat, and could keep the others from theirs. */
     if (load->spec.app_count > 1)
-        templates_drop_spares(&load->loader->templates, true);
+        launcher_drop_standbys(&load->loader->templates, true);
     import_or_finish(load);
 }
 
@@ -258,7 +258,7 @@ void load_init(struct load *load, struct loader *loader, const struct settings *
 void load_fini(struct load *load)
 {
     process_discard(load->reader);
-    templates_drop_unused(&load->loader->templates);
+    launcher_drop_unused(&load->loader->templates);
     spec_fini(&load->spec);
     free(load->imports);
     free(load->error);

@@ -104,7 +104,7 @@ static void announce_app(const struct update *update, const struct app *app)
                      deployment->label, deployment->template->obstacle);
         /* Any sooner, the GPU memory of an import with no seat would count as foreign. */
         if (deployment->planned->resources.gpus)
-            gpus_monitor(&update->deployments->loader->gpus);
+            gpus_monitor(&update->deployments->gpus);
     }
     if (app->spec.route_prefix && *app->spec.route_prefix)
         log_info("%s is at %s%s", app->spec.name, update->rollout->url, app->spec.route_prefix);
@@ -124,7 +124,7 @@ static void commit(struct update *update)
                        alloc_format("%s is %s", change->name, change_name(change->kind)));
     }
     ingress_route(update->rollout->ingress);
-    templates_drop_spares(&update->deployments->loader->templates, false);
+    launcher_drop_standbys(&update->deployments->launcher, false);
 }
 
 static char *advance_starting(struct update *update)
@@ -173,7 +173,7 @@ static char *check_outcome(const struct update *update)
     }
     if (!error && count > SPEC_APPS_MAX)
         error = alloc_format("a server holds at most %d apps. Remove some", SPEC_APPS_MAX);
-    error = error ? error : resources_check(apps, count, &deployments->loader->gpus);
+    error = error ? error : resources_check(apps, count, &deployments->gpus);
     free((void *)apps);
     return error;
 }
@@ -197,7 +197,7 @@ static char *begin_changes(struct update *update)
         error = error ? error : change_begin(change, update->deployments);
     if (error)
         return error;
-    templates_drop_unused(&update->deployments->loader->templates);
+    launcher_drop_unused(&update->deployments->launcher);
     ingress_route(update->rollout->ingress);
     memory_scan_now(&update->deployments->scanner);
     update->step = UPDATE_STARTING;
@@ -244,7 +244,7 @@ static bool begin_making_room(struct update *update, enum import_shortage shorta
 
 static void begin_loading(struct update *update)
 {
-    if (update->load.loader)
+    if (update->load.launcher)
         load_fini(&update->load);
     update->step = UPDATE_LOADING;
     load_init(&update->load, update->deployments->loader, &update->request.settings,
@@ -264,7 +264,7 @@ static void share_cores(struct update *update)
         all += stays && app->state == APP_ACTIVE;
     }
     spec->cores =
-        update->deployments->loader->spec.cores * (double)spec->app_count / (double)(all + !all);
+        update->deployments->spec.cores * (double)spec->app_count / (double)(all + !all);
 }
 
 static char *begin_import(struct update *update)
@@ -280,7 +280,7 @@ static char *begin_import(struct update *update)
         return alloc_string("this target sets api_key_file, but the server asks for no key, and "
                             "would serve it to anyone. Start the server again");
     if (!update->has_made_room) {
-        difference_list_fixed(&update->deployments->loader->spec, spec, update->warnings);
+        difference_list_fixed(&update->deployments->spec, spec, update->warnings);
         log_tap(NULL, NULL); /* The client gets the warnings in the result. */
         json_array_foreach (update->warnings, index, warning)
             log_warning("%s", json_string_value(warning));
@@ -398,7 +398,7 @@ void update_free(struct update *update)
         import_room_end(update->deployments);
     CHANGES_EACH (change, update)
         change_fini(change);
-    if (update->load.loader)
+    if (update->load.launcher)
         load_fini(&update->load);
     json_decref(update->request.body);
     json_decref(update->warnings);

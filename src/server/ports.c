@@ -47,7 +47,7 @@ void ports_open_control(struct server *server)
 
     int error = listener_bind_path(&server->admin.control, path);
     if (!error) {
-        processes_unlink_on_exit(&server->loader.processes, path);
+        processes_unlink_on_exit(&server->deployments.processes, path);
         error = chmod(path, 0600) ? -errno : listener_open(&server->admin.control);
     }
     if (error)
@@ -70,7 +70,7 @@ static bool may_overlap(const char *host, const char *other)
 
 bool ports_open_admin(struct server *server)
 {
-    const struct spec *spec = &server->loader.spec;
+    const struct spec *spec = &server->deployments.spec;
     const char *host = spec->admin_host;
     uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
 
@@ -88,8 +88,8 @@ bool ports_open_admin(struct server *server)
 
 bool ports_open_agent(struct server *server)
 {
-    const char *host = server->loader.spec.host;
-    uint16_t port = server->loader.spec.agent_port;
+    const char *host = server->deployments.spec.host;
+    uint16_t port = server->deployments.spec.agent_port;
 
     /* The public port does not listen yet, so the kernel would not report a clash. */
     if (port == server->ingress.listener.port)
@@ -99,7 +99,7 @@ bool ports_open_agent(struct server *server)
 
 bool ports_bind_public(struct server *server)
 {
-    const struct spec *spec = &server->loader.spec;
+    const struct spec *spec = &server->deployments.spec;
     struct listener *listener = &server->ingress.listener;
 
     if (!ingress_configure(&server->ingress, spec) ||
@@ -115,5 +115,5 @@ bool ports_open_public(struct server *server)
     struct listener *listener = &server->ingress.listener;
 
     return listener->is_open ||
-           succeeds(listener_open(listener), server->loader.spec.host, listener->port, "--");
+           succeeds(listener_open(listener), server->deployments.spec.host, listener->port, "--");
 }

@@ -173,7 +173,7 @@ static void on_poll(uv_idle_t *handle)
 
 static void poll_or_sleep(struct server *server)
 {
-    if (server->has_second_core && server->loader.spec.cores >= 2 &&
+    if (server->has_second_core && server->deployments.spec.cores >= 2 &&
         busy_poll_is_wanted(&server->busy_poll, server->deployments.requests.items, uv_hrtime()))
         uv_idle_start(&server->poller, on_poll);
     else
@@ -212,7 +212,7 @@ static void start(struct server *server, const struct settings *settings)
     server->admin.rollout = &server->rollout;
     listener_init(&server->admin.port, &server->loop, &admin_handler, &server->admin);
     control_init(&server->admin, &server->loop);
-    server->loader.gpus.on_sample = on_gpu_sample;
+    server->deployments.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->drain_timer);
     server->has_second_core = cores_available() >= 2;
     uv_idle_init(&server->loop, &server->poller);
