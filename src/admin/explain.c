@@ -48,8 +48,8 @@ static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t 
         .limit_reason = metering->limit_reason,
         .loaded_bytes = deployment->loaded_bytes,
         .blocked_at = metering->blocked_at,
-        .not_forked_because = deployment->template->obstacle,
-        .weights_not_shared_because = deployment->branch.obstacle,
+        .not_forked_because = launcher_inspect(deployment->template).fork_blocker,
+        .weights_not_shared_because = launcher_inspect(deployment->template).weights_blocker,
     };
     for (unsigned i = 0; i < deployment->batches.count; i++)
         if (deployment->batches.stats[i].off_because)

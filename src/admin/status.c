@@ -58,14 +58,11 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
 /* Lists the fork servers that the deployment's replicas descend from. */
 static json_t *list_template_pids(const struct deployment *deployment)
 {
-    const struct template *template = deployment->template;
-    const struct process *processes[] = {template->stem ? template->stem->process : NULL,
-                                         template->process, deployment->branch.process};
+    struct template_info info = launcher_inspect(deployment->template);
     json_t *pids = json_array();
 
-    for (size_t i = 0; i < COUNT_OF(processes); i++)
-        if (processes[i] && processes[i]->pid)
-            json_array_append_new(pids, json_integer(processes[i]->pid));
+    for (size_t i = 0; i < TEMPLATE_CHAIN_MAX && info.pids[i]; i++)
+        json_array_insert_new(pids, 0, json_integer(info.pids[i]));
     return pids;
 }
 
@@ -78,18 +75,19 @@ static json_t *describe_deployment(struct deployment *deployment)
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
-            json_array_append_new(
-                replicas, describe_replica(consumer, &deployment->deployments->gpus));
+            json_array_append_new(replicas,
+                                  describe_replica(consumer, &deployment->deployments->gpus));
     json_t *described = json_pack(
         "{ss sI sI sI sI sI ss? ss? so so so so so}", "name", deployment->spec->name, "waiting",
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
         (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
         (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
-        deployment->template->obstacle, "gpu_bytes", known_integer(planned->gpu_bytes), "start_s",
-        known_seconds(planned->start_ns), "park_s", known_seconds(planned->park_ns), "wake_s",
-        known_seconds(planned->wake_ns), "replicas", replicas);
+        launcher_inspect(deployment->template).fork_blocker, "gpu_bytes",
+        known_integer(planned->gpu_bytes), "start_s", known_seconds(planned->start_ns), "park_s",
+        known_seconds(planned->park_ns), "wake_s", known_seconds(planned->wake_ns), "replicas",
+        replicas);
     json_object_set_new(described, "weights_not_shared_because",
-                        json_pack("s?", deployment->branch.obstacle));
+                        json_pack("s?", launcher_inspect(deployment->template).weights_blocker));
     json_object_set_new(described, "batching", batches_describe(&deployment->batches));
     json_object_set_new(described, "template_pids", list_template_pids(deployment));
     free(wait);
@@ -119,8 +117,8 @@ static json_t *describe_budget(const struct deployments *deployments)
     /* The budget is not final until the first update has loaded its apps. */
     if (!source || (!deployments->has_started && list_empty(&deployments->apps)))
         return json_null();
-    return json_pack("{sI ss}", "bytes", (json_int_t)deployments->plan.host_budget_bytes,
-                     "source", source);
+    return json_pack("{sI ss}", "bytes", (json_int_t)deployments->plan.host_budget_bytes, "source",
+                     source);
 }
 
 static const char *name_app_state(const struct app *app, const char **message)
@@ -176,6 +174,6 @@ json_t *status_describe(const struct rollout *rollout)
         rollout->url ? json_integer(ingress->listener.port) : NULL, "api_key_file",
         ingress->auth ? json_string(ingress->auth->path) : NULL, "apps",
         describe_apps(deployments, true), "other_versions", describe_apps(deployments, false),
-        "gpus", describe_gpus(&deployments->gpus), "memory_budget",
-        describe_budget(deployments), "events", events_describe(&deployments->events));
+        "gpus", describe_gpus(&deployments->gpus), "memory_budget", describe_budget(deployments),
+        "events", events_describe(&deployments->events));
 }

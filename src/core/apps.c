@@ -53,13 +53,12 @@ struct deployment *apps_find_callee(const struct deployments *deployments, struc
 
 struct app *app_new(struct deployments *deployments, struct spec_app *spec)
 {
-    struct loader *loader = deployments->loader;
     struct app *app = alloc_resize(NULL, sizeof *app);
 
     *app = (struct app){.deployments = deployments, .spec = *spec};
     *spec = (struct spec_app){0};
     list_append(&deployments->apps, &app->link);
-    resources_add_to_plan(&loader->plan, &app->spec, &loader->gpus);
+    resources_add_to_plan(&deployments->plan, &app->spec, &deployments->gpus);
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         int error = deployment_start(deployments, &app->spec, &app->spec.deployments[i]);
         if (error) {

@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "core/replica_events.h"
-#include "launch/device_env.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -203,21 +202,18 @@ static void send_serve(struct consumer *first)
     const struct replica *replica = first->replica;
     const struct deployment *deployment = replica->deployment;
     const struct spec_deployment *spec = deployment->spec;
-    json_t *device_env =
-        device_env_new(deployment->template->templates->gpus, replica->planned->gpu_mask);
     json_t *slots = json_array();
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)
         json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
-    json_t *message =
-        json_pack("{ss so si so sf so so?}", "op", "serve", "replica", describe_identity(first),
-                  "consumers", replica->consumer_count, "slots", slots, "health_check_period_s",
-                  spec->health_period_s, "device_env", device_env, "threads",
-                  deployment->threads ? json_integer(deployment->threads) : NULL);
+    json_t *message = json_pack(
+        "{ss so si so sf so?}", "op", "serve", "replica", describe_identity(first), "consumers",
+        replica->consumer_count, "slots", slots, "health_check_period_s", spec->health_period_s,
+        "threads", deployment->threads ? json_integer(deployment->threads) : NULL);
     json_object_set_new(message, "max_requests",
                         json_integer((json_int_t)deployment->planned->resources.max_requests));
     json_object_set_new(message, "auto_batch", json_boolean(spec->auto_batches));
-    json_object_set_new(message, "teach", json_boolean(branch_wants_teacher(&deployment->branch)));
+    launcher_add_serve_fields(deployment->template, replica->planned->gpu_mask, message);
     json_object_set_new(message, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
     first->channel = &replica->process->channel;
     process_send(replica->process, message, deployment->dispatch.ring.fd);

@@ -266,17 +266,15 @@ int deployment_start(struct deployments *deployments, const struct spec_app *app
         free(deployment);
         return error;
     }
-    struct template *template = templates_use(&deployments->launcher, app, spec);
-    deployment->template = template;
-    plan_adopt_deployment(deployment->planned, deployment, template_spare_gpus(template));
-    if (spec->template.cpus < 0 && template->sizes_pools &&
+    deployment->template = launcher_open(&deployments->launcher, app, spec, deployment);
+    struct template_info template = launcher_inspect(deployment->template);
+    plan_adopt_deployment(deployment->planned, deployment, template.standby_gpus);
+    if (spec->template.cpus < 0 && template.sizes_thread_pools &&
         spec->scaling.min_replicas < spec->scaling.max_replicas)
         deployment->threads = spec->threads;
     route_lanes(deployment);
     uv_timer_init(deployments->loop, &deployment->timer);
     deployment->timer.data = deployment;
-    branch_init(&deployment->branch, deployments->loop, template, app, spec);
-    deployment->branch.timer.data = deployment;
     list_init(&deployment->replicas);
     list_init(&deployment->dirty);
     list_append(&deployments->all, &deployment->link);
@@ -289,9 +287,11 @@ void deployment_reconfigure(struct deployment *deployment, const struct spec_dep
     const struct spec_deployment *before = deployment->spec;
     struct plan_resources resources = resources_of(spec, &deployment->deployments->gpus);
 
-    if (spec->template.cpus < 0 && deployment->template->sizes_pools && !deployment->threads)
+    if (spec->template.cpus < 0 && launcher_inspect(deployment->template).sizes_thread_pools &&
+        !deployment->threads)
         deployment->threads = deployment->spec->threads;
-    deployment->spec = deployment->branch.spec = spec;
+    deployment->spec = spec;
+    launcher_reconfigure(deployment->template, spec);
     deployment->label = spec->label;
     deployment->dispatch.queue.waiting_max = spec->waiting_max;
     deployment->dispatch.queue.timeout_ns = spec->timeout_ns;
@@ -317,13 +317,11 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void deployment_free(struct deployment *deployment)
 {
-    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer,
-                            &deployment->branch.timer};
+    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer};
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         replica_free(replica);
-    branch_fini(&deployment->branch);
-    template_release(deployment->template);
+    launcher_close(deployment->template);
     list_remove(&deployment->link);
     list_remove(&deployment->dirty);
     metering_fini(&deployment->metering);

@@ -5,7 +5,6 @@
 #include "core/dispatch.h"
 #include "core/metering.h"
 #include "http/router.h"
-#include "launch/branch.h"
 #include "telemetry/batches.h"
 
 struct deployment {
@@ -17,7 +16,6 @@ struct deployment {
     const char *label; /* app/Deployment */
     struct router lanes;
     struct template *template;
-    struct branch branch;
     struct dispatch dispatch;
     struct batches batches;
 

@@ -1,5 +1,6 @@
 #include "core/deployments.h"
 
+#include "base/log.h"
 #include "core/apps.h"
 #include "core/reclaim.h"
 #include "core/replica_events.h"
@@ -137,16 +138,15 @@ static void apply_admission(struct deployments *deployments)
 static void run_plan(struct deployments *deployments)
 {
     struct plan_actions *actions = &deployments->actions;
-    struct loader *loader = deployments->loader;
     uint64_t now_ns = uv_hrtime();
 
-    resources_update_gpus(&loader->plan, &loader->gpus);
+    resources_update_gpus(&deployments->plan, &deployments->gpus);
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         report_to_planner(deployment, now_ns);
     reclaim_run(deployments, now_ns);
     apply_admission(deployments);
     deployments->needs_plan = false;
-    planner_run(&loader->plan, now_ns, actions);
+    planner_run(&deployments->plan, now_ns, actions);
 
     /* Log every action first, while the plan is still as it was when they were decided. */
     for (size_t i = 0; i < actions->count; i++)
@@ -198,16 +198,40 @@ void deployments_on_gpu_sample(struct deployments *deployments)
     deployments_replan(deployments);
 }
 
-void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct loader *loader,
-                      struct access_log *access_log)
+int deployments_init(struct deployments *deployments, uv_loop_t *loop,
+                     const struct settings *settings, struct access_log *access_log)
 {
-    *deployments = (struct deployments){.loop = loop, .loader = loader, .access_log = access_log};
+    *deployments = (struct deployments){.loop = loop, .access_log = access_log};
+    int error = processes_start(&deployments->processes, loop);
+    if (error)
+        return error;
+    gpus_init(&deployments->gpus, &deployments->processes);
+    launcher_init(&deployments->launcher, &deployments->processes, &deployments->gpus, settings);
+    plan_init(&deployments->plan);
     list_init(&deployments->apps);
     list_init(&deployments->all);
     list_init(&deployments->dirty);
     uv_timer_init(loop, &deployments->timer);
     memory_scanner_init(&deployments->scanner, deployments);
     tick_init(&deployments->tick, loop);
+    return 0;
+}
+
+void deployments_configure(struct deployments *deployments, json_t *manifest)
+{
+    json_t *bare = json_copy(manifest);
+
+    json_object_set_new(bare, "apps", json_array());
+    free(spec_read_manifest(&deployments->spec, bare, deployments->launcher.settings));
+    json_decref(bare);
+
+    if (deployments->spec.logs_json)
+        log_use_json();
+    deployments->plan.cores = deployments->spec.cores;
+    deployments->plan.max_wait_ns = deployments->spec.max_wait_ns;
+    if (deployments->spec.memory_bytes)
+        deployments->plan.host_budget_bytes = deployments->spec.memory_bytes;
+    resources_update_gpus(&deployments->plan, &deployments->gpus);
 }
 
 void deployments_fini(struct deployments *deployments)
@@ -221,4 +245,9 @@ void deployments_fini(struct deployments *deployments)
     user_metrics_fini(&deployments->user_metrics);
     events_fini(&deployments->events);
     table_fini(&deployments->requests);
+    launcher_fini(&deployments->launcher);
+    gpus_fini(&deployments->gpus);
+    processes_stop(&deployments->processes);
+    plan_fini(&deployments->plan);
+    spec_fini(&deployments->spec);
 }

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "base/table.h"
-#include "core/loader.h"
 #include "core/memory_scan.h"
 #include "core/tick.h"
+#include "launch/launcher.h"
 #include "policy/memory/pressure.h"
 #include "policy/planner/planner.h"
 #include "telemetry/events.h"
@@ -15,7 +15,11 @@
 
 struct deployments {
     uv_loop_t *loop;
-    struct loader *loader; /* Holds the plan, the GPUs and the processes. */
+    struct spec spec; /* The settings that last as long as the server. It has no apps. */
+    struct processes processes;
+    struct gpus gpus;
+    struct launcher launcher;
+    struct plan plan;
     struct access_log *access_log;
     struct list apps;   /* See apps.h. */
     size_t going_count; /* How many of `apps` are draining. */
@@ -37,11 +41,15 @@ struct deployments {
     bool has_started; /* The server's first update is over. */
 };
 
-/* `deployments` must outlive the loop. */
-void deployments_init(struct deployments *deployments, uv_loop_t *loop, struct loader *loader,
-                      struct access_log *access_log);
+/* Starts the supervisor. Returns 0, or an error that has been logged, after which there is nothing
+ * to finish. `deployments` must outlive the loop. */
+int deployments_init(struct deployments *deployments, uv_loop_t *loop,
+                     const struct settings *settings, struct access_log *access_log);
 
-/* Kills the replicas. Every request must have ended. */
+/* Takes the server-wide settings from the first manifest, which must be valid. Call it once. */
+void deployments_configure(struct deployments *deployments, json_t *manifest);
+
+/* Kills every process. Every request must have ended. */
 void deployments_fini(struct deployments *deployments);
 
 /* Dispatches for each dirty deployment, and plans, until neither is needed. */

@@ -188,6 +188,7 @@ void drain_begin(struct replica *replica, bool is_parked)
     replica->drain.began_ns = replica->drain.served_ns = uv_hrtime();
     uv_timer_start(&replica->timer, on_poll, POLL_MS, POLL_MS);
     drain_set_work(replica, replica->must_finish_startup ? "its start-up" : NULL);
+    process_expect_exit(replica->process);
     consumers_send_control(replica, json_pack("{ss sb}", "op", "drain", "is_parked", is_parked));
     if (is_deployment_stopping(replica) || list_empty(&replica->requests))
         send_stopping(replica);

@@ -70,16 +70,16 @@ static uint64_t count_all(struct memory_scanner *scanner)
 static void record_budget(struct memory_scanner *scanner)
 {
     const struct memory_scan *memory = &scanner->memory;
-    struct loader *loader = scanner->deployments->loader;
+    struct deployments *deployments = scanner->deployments;
     struct budget_reading reading = {memory->least_budget_bytes, memory->most_budget_bytes,
                                      memory->saw_exit};
 
     scanner->budget_source = memory->is_cgroup_bound ? "cgroup" : "machine";
-    if (loader->spec.memory_bytes)
+    if (deployments->spec.memory_bytes)
         return;
     scanner->is_wanted |= budget_record(&scanner->budget, reading, scanner->started_ns);
     scanner->droppable_bytes = memory->droppable_bytes;
-    plan_on_host_budget(&loader->plan, scanner->budget.bytes);
+    plan_on_host_budget(&deployments->plan, scanner->budget.bytes);
 }
 
 static void on_done(struct memory_scan *memory)
@@ -121,12 +121,12 @@ static void add_pid(struct memory_scan *memory, pid_t pid, pid_t source)
 static void replace_lost_sources(struct memory_scanner *scanner,
                                  const struct deployment *deployment)
 {
-    const struct process *source = branch_source(&deployment->branch);
+    pid_t source = launcher_inspect(deployment->template).pids[0];
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         struct memory_use *use = find_use(scanner, replica->process ? replica->process->pid : 0);
         if (source && use && use->source && !find_use(scanner, use->source))
-            use->source = source->pid;
+            use->source = source;
     }
 }
 

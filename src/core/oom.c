@@ -1,8 +1,8 @@
 #include "core/oom.h"
 
 #include "core/replica.h"
-#include "machine/children.h"
 #include "machine/kernel_file.h"
+#include "machine/process_tree.h"
 #include "policy/memory/culprit.h"
 
 #include <fcntl.h>
@@ -14,22 +14,27 @@
  * Every Python process gives itself the last as it starts. */
 enum { WITH_STATE = 100, WITHOUT_STATE = 500, VICTIM = 1000 };
 
-/* Sets the score of a process tree. If that fails, as under gVisor, the kernel goes by size. */
-static void set_score(pid_t pid, long score)
+/* This may fail, as under gVisor, and then the kernel goes by size. */
+static bool write_score(pid_t pid, pid_t parent, void *score)
 {
     char path[64];
-    pid_t *children;
 
+    (void)parent;
     snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
     int fd = open(path, O_WRONLY | O_CLOEXEC);
     if (fd < 0)
-        return;
-    dprintf(fd, "%ld", score < VICTIM ? score : VICTIM);
+        return false;
+    dprintf(fd, "%ld", *(long *)score);
     close(fd);
+    return true;
+}
 
-    for (size_t left = children_list("", pid, &children); left; left--)
-        set_score(children[left - 1], score);
-    free(children);
+/* Sets the score of a process and its descendants. */
+static void set_score(pid_t pid, long score)
+{
+    score = score < VICTIM ? score : VICTIM;
+    if (write_score(pid, 0, &score))
+        process_tree_walk("", pid, write_score, &score);
 }
 
 static void set_usual_score(const struct replica *replica)
@@ -50,19 +55,10 @@ void oom_rank(const struct replica *replica)
         set_usual_score(replica);
 }
 
-static bool is_importing(const struct templates *templates)
-{
-    LIST_EACH (template, &templates->all, struct template, link)
-        if (template->state == TEMPLATE_LOADING || (template->spare && template->is_describing))
-            return true;
-    return false;
-}
-
 void oom_choose_victim(struct deployments *deployments, uint64_t now_ns)
 {
-    struct loader *loader = deployments->loader;
-    const struct plan_replica *planned =
-        culprit_find_for_oom(&loader->plan, is_importing(&loader->templates), now_ns);
+    const struct plan_replica *planned = culprit_find_for_oom(
+        &deployments->plan, launcher_is_importing(&deployments->launcher), now_ns);
     const struct replica *victim = planned ? planned->owner : NULL;
     pid_t pid = victim && victim->process ? victim->process->pid : 0;
     pid_t former = deployments->oom_victim;

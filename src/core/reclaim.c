@@ -5,29 +5,10 @@
 
 #include <stdlib.h>
 
-static bool is_dormant(const struct deployment *deployment)
+static bool needs_template(const void *owner)
 {
-    return list_empty(&deployment->replicas) && !plan_has_requests(deployment->planned);
-}
-
-/* Returns whether there were any. */
-static bool drop_unused_templates(struct deployments *deployments)
-{
-    bool found = false;
-
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        found |= is_dormant(deployment) && branch_unload(&deployment->branch);
-    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
-        bool is_unused = template->state == TEMPLATE_FORKING;
-        LIST_EACH (deployment, &deployments->all, struct deployment, link)
-            is_unused &=
-                (deployment->template != template && deployment->template->stem != template) ||
-                is_dormant(deployment);
-        if (is_unused)
-            template_unload(template);
-        found |= is_unused;
-    }
-    return found;
+    const struct deployment *deployment = owner;
+    return !list_empty(&deployment->replicas) || plan_has_requests(deployment->planned);
 }
 
 /* The process that imported an app becomes its first replica, so that replica needs only the rest
@@ -37,18 +18,17 @@ static uint64_t count_pending_replica_bytes(const struct deployments *deployment
     const struct memory_scanner *scanner = &deployments->scanner;
     uint64_t bytes = 0;
 
-    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
-        uint64_t spare_bytes = memory_scanner_private_bytes(scanner, template->spare),
-                 wanted_bytes = 0;
-        if (!spare_bytes)
+    LIST_EACH (process, &deployments->processes.all, struct process, link) {
+        uint64_t wanted_bytes = 0;
+        if (!launcher_is_import(&deployments->launcher, process))
             continue;
         LIST_EACH (deployment, &deployments->all, struct deployment, link) {
             const struct plan_deployment *planned = deployment->planned;
-            if (deployment->template == template &&
-                (planned->is_canary || plan_has_requests(planned)))
+            if ((planned->is_canary || plan_has_requests(planned)) &&
+                launcher_inspect(deployment->template).standby == process)
                 wanted_bytes = units_max(wanted_bytes, planned->host_bytes);
         }
-        bytes += units_min(spare_bytes, wanted_bytes);
+        bytes += units_min(memory_scanner_private_bytes(scanner, process), wanted_bytes);
     }
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
@@ -62,11 +42,9 @@ static uint64_t count_import_bytes(const struct deployments *deployments)
 {
     uint64_t bytes = 0;
 
-    LIST_EACH (template, &deployments->launcher.all, struct template, link) {
-        bytes += memory_scanner_private_bytes(&deployments->scanner, template->spare);
-        if (template->state == TEMPLATE_LOADING)
-            bytes += memory_scanner_private_bytes(&deployments->scanner, template->process);
-    }
+    LIST_EACH (process, &deployments->processes.all, struct process, link)
+        if (launcher_is_import(&deployments->launcher, process))
+            bytes += memory_scanner_private_bytes(&deployments->scanner, process);
     return bytes;
 }
 
@@ -113,7 +91,7 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
         }
         return true;
     case PRESSURE_DROP_TEMPLATES:
-        if (!drop_unused_templates(deployments)) {
+        if (!launcher_unload(&deployments->launcher, needs_template)) {
             free(step.reason);
             facts->has_unused_templates = false;
             return true;

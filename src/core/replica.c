@@ -161,7 +161,7 @@ void replica_free(struct replica *replica)
     consumers_free(replica);
     plan_on_gone(replica->planned);
     process_discard(replica->process);
-    list_remove(&replica->launch.link);
+    launcher_cancel(&replica->launch);
     list_remove(&replica->link);
     deployment_on_change(replica->deployment);
     memory_scan_soon(&deployments->scanner);
@@ -212,7 +212,7 @@ void replica_stop(struct replica *replica, bool is_unfit)
         return;
     if (from < REPLICA_LOADING) {
         enter(replica, REPLICA_EXITED);
-        list_remove(&replica->launch.link);
+        launcher_cancel(&replica->launch);
         release_gpu_and_free(replica);
         return;
     }
@@ -500,7 +500,7 @@ static void on_gpu_turn(struct gpu_client *client, const char *error)
 
     (void)error;
     enter(replica, REPLICA_LAUNCHING);
-    branch_order(&replica->deployment->branch, &replica->launch);
+    launcher_request(replica->deployment->template, &replica->launch);
 }
 
 /* Host memory comes first, so that no replica holds a GPU turn while it waits for memory. */
@@ -509,7 +509,8 @@ void replica_on_memory_available(struct replica *replica)
     struct gpu_client *gpu = &replica->gpu;
 
     enter(replica, REPLICA_AWAITING_GPU);
-    if (gpu->gpu_mask && gpu->gpu_mask == template_spare_gpus(replica->deployment->template))
+    if (gpu->gpu_mask &&
+        gpu->gpu_mask == launcher_inspect(replica->deployment->template).standby_gpus)
         gpu_client_take_over(gpu);
     else if (gpu->gpu_mask && !gpu_client_request_turn(gpu, on_gpu_turn))
         return;
@@ -529,7 +530,6 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned)
         .launch = {.gpu_mask = planned->gpu_mask, .on_process = on_launched},
     };
     uv_timer_init(deployment->deployments->loop, &replica->timer);
-    list_init(&replica->launch.link);
     list_init(&replica->consumers);
     list_init(&replica->requests);
     list_append(&deployment->replicas, &replica->link);

@@ -57,7 +57,7 @@ static void report_exit_while_loading(struct replica *replica, const char *how)
     struct deployment *deployment = replica->deployment;
     const char *error = replica->error;
 
-    if (!replica->process->pid && !deployment->template->obstacle && deployment->has_started) {
+    if (!replica->process->pid && replica->process->template_pid && deployment->has_started) {
         record_crash(replica); /* Its template died before the fork, so its code is not at fault. */
     } else if (replica->config_version != deployment->config_version) {
         log_info(REPLICA_NAME " failed to start with settings that have changed since",
@@ -124,9 +124,10 @@ void replica_on_control(struct consumer *consumer, const char *op, json_t *messa
     } else if (!strcmp(op, "awake")) {
         replica_on_awake(replica);
     } else if (!strcmp(op, "imported")) {
-        branch_learn(&deployment->branch, replica->number, json_object_get(message, "modules"));
+        launcher_on_imported(deployment->template, replica->number,
+                             json_object_get(message, "modules"));
     } else if (!strcmp(op, "diverged") && replica->state == REPLICA_LOADING) {
-        branch_note_divergence(&deployment->branch);
+        launcher_on_diverged(deployment->template);
         replica_stop(replica, true);
     } else if (!strcmp(op, "batched")) {
         batches_on_message(&deployment->batches, message);

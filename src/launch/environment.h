@@ -1,24 +1,22 @@
-/* Starts the user's Python, and decides its environment: its thread pools and the GPUs that it
- * sees. */
+/* The environment of the processes that the launcher starts: the size of their thread pools, and
+ * the GPUs that they see. Each function that returns a `json_t` returns a new object. */
 #pragma once
 
-#include "launch/template.h"
+#include "gpu/gpus.h"
+#include "spec/spec.h"
 
-/* Starts a process that waits for its first message, as process_spawn() does. `folder` is where it
- * works, or NULL. */
-struct process *interpreter_start(struct templates *templates, const char *role, const char *folder,
-                                  json_t *env);
+#define ENVIRONMENT_VISIBLE_GPUS "CUDA_VISIBLE_DEVICES"
 
-/* The same with a template's folder and environment, and those GPUs. */
-struct process *interpreter_start_worker(struct template *template, uint64_t gpu_mask);
-
-/* What a template adds to the server's environment. The caller owns it. */
-json_t *interpreter_environment(const struct templates *templates, const struct spec_template *spec,
+/* Returns what a template adds to the server's environment, whichever GPUs it is given. */
+json_t *environment_of_template(const struct gpus *gpus, const struct spec_template *spec,
                                 uint32_t threads);
 
-/* Whether the user has left the size of thread pools to us. */
-bool interpreter_sizes_pools(const struct spec_template *spec);
+/* Returns the variables that show only the GPUs in `gpu_mask`, or none if the mask is empty. GPUs
+ * are named by their number in bus order, since some libraries cannot read a UUID there. */
+json_t *environment_of_gpus(const struct gpus *gpus, uint64_t gpu_mask);
 
-/* How many GPUs the code sees, if its replicas are seated on that many. */
-unsigned interpreter_count_gpus(const struct templates *templates, const struct spec_template *spec,
-                                unsigned seated_on);
+/* Returns both together, for a process that is about to start. */
+json_t *environment_of_process(const struct gpus *gpus, json_t *template_env, uint64_t gpu_mask);
+
+/* Whether the user has left the size of thread pools to hotdesk. */
+bool environment_sizes_pools(const struct spec_template *spec);

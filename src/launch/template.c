@@ -7,556 +7,528 @@
 
 #include <stdlib.h>
 
-enum { LEFT_MAX = 16, HANG_TIMEOUT_S = 3600 };
+/* With the working folder on the path, a user's queue.py could shadow the standard library's. */
+#define PYTHON_MAIN                                                                                \
+    "import sys; sys.path[:] = filter(None, sys.path); "                                           \
+    "from hotdesk._worker_main import main; main()"
 
-/* A process that ran the user's code in vain, and is running its exit handlers. */
-struct leaver {
+#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/base/output.py. */
+
+/* The first replica has already made the same imports, so only a hang takes this long. */
+#define PRELOAD_TIMEOUT_NS SECONDS(120)
+
+enum { EXCLUDED_MAX = 16 };
+
+static const char *name_of(const struct template *template)
+{
+    return template->deployment ? template->deployment->label : template->app_name;
+}
+
+static bool is_true(json_t *message, const char *key)
+{
+    return json_is_true(json_object_get(message, key));
+}
+
+/* ---- Ending processes ---- */
+
+/* A process that ran the user's code but will not serve, and is running its exit handlers. Requests
+ * for the same version wait for it, since those handlers could undo what the next import does. */
+struct exiting {
     struct list link;
-    struct templates *templates;
+    struct launcher *launcher;
     struct process *process;
     uint64_t version;
 };
 
-static uint64_t default_hang_timeout_ns(const struct settings *settings)
+static void on_exited(void *owner, const char *how)
 {
-    return units_ns(settings_number(settings->flags, "hang_timeout_s"));
+    struct exiting *exiting = owner;
+
+    (void)how;
+    list_remove(&exiting->link);
+    templates_advance(exiting->launcher);
+    free(exiting);
 }
 
-/* Takes `env`. */
-static struct template *template_new(struct templates *templates, const struct spec_app *app,
-                                     const struct spec_template *spec, json_t *env,
-                                     unsigned gpu_count)
+static void ask_to_exit(struct template *template, struct process *process)
 {
-    struct template *template = alloc_zeroed(1, sizeof *template);
+    static const struct process_events events = {.on_exit = on_exited};
+    struct exiting *exiting = alloc_zeroed(1, sizeof *exiting);
 
-    *template = (struct template){.templates = templates,
-                                  .app_name = alloc_string(app->name),
-                                  .version = app->version,
-                                  .folder = app->folder ? alloc_string(app->folder) : NULL,
-                                  .spec = *spec,
-                                  .env = env,
-                                  .left = json_array(),
-                                  .hang_timeout_ns = default_hang_timeout_ns(templates->settings),
-                                  .gpu_count = gpu_count,
-                                  .sizes_pools = interpreter_sizes_pools(spec)};
-    json_incref(spec->json);
-    list_init(&template->orders);
-    list_init(&template->stem_order.link);
-    list_init(&template->describer_order.link);
-    list_append(&templates->all, &template->link);
-    return template;
+    *exiting = (struct exiting){
+        .launcher = template->launcher, .process = process, .version = template->version};
+    list_append(&template->launcher->exiting, &exiting->link);
+    process_adopt(process, &events, exiting);
+    process_ask_to_exit(process);
 }
 
-static bool imports_alike(const struct template *template, uint64_t version,
-                          const struct spec_template *spec, json_t *env, unsigned gpu_count)
+static bool has_exiting(const struct template *template)
 {
-    return template->version == version && !strcmp(template->spec.framework, spec->framework) &&
-           !strcmp(template->spec.module, spec->module) && json_equal(template->env, env) &&
-           template->gpu_count == gpu_count;
-}
-
-/* Finds or makes the stem of a new template, if it should have one. Linear. */
-static void give_stem(struct template *template, const struct spec_app *app)
-{
-    struct templates *templates = template->templates;
-
-    if (!app->shares_module || settings_bool(templates->settings->flags, "no_fork"))
-        return;
-    LIST_EACH (stem, &templates->all, struct template, link)
-        if (stem->is_stem &&
-            imports_alike(stem, app->version, &template->spec, template->env, template->gpu_count))
-            template->stem = stem;
-    if (!template->stem) {
-        template->stem = template_new(templates, app, &template->spec, json_incref(template->env),
-                                      template->gpu_count);
-        template->stem->is_stem = true;
-    }
-}
-
-static void drop_spare(struct template *template)
-{
-    if (template->is_describing)
-        process_discard(template->spare);
-    else if (template->spare)
-        template_dismiss(template, template->spare);
-    template->spare = NULL;
-    template->is_describing = false;
-}
-
-static void template_free(struct template *template)
-{
-    drop_spare(template);
-    list_remove(&template->stem_order.link);
-    LIST_EACH (order, &template->orders, struct template_order, link)
-        list_remove(&order->link);
-    process_discard(template->process);
-    list_remove(&template->link);
-    json_decref(template->env);
-    json_decref(template->snapshot);
-    json_decref(template->left);
-    json_decref(template->spec.json);
-    free(template->app_name);
-    free(template->folder);
-    free(template->obstacle);
-    free(template->error);
-    free(template);
-}
-
-static void order_import(struct template *template, struct process *process, bool may_fork)
-{
-    process_send(process,
-                 json_pack("{ss sO? ss sO sO sb si}", "op", template->is_stem ? "import" : "load",
-                           "snapshot", template->snapshot, "framework", template->spec.framework,
-                           "code", template->spec.code, "left", template->left, "may_fork",
-                           may_fork, "gpu_count", (int)template->templates->gpus->count),
-                 -1);
-}
-
-static void report(struct template *template, json_t *message,
-                   const struct launch_failure *failure)
-{
-    template_report *tell = template->report;
-
-    template->report = NULL;
-    if (tell)
-        tell(template->report_context, message, failure);
-}
-
-static void fail(struct template *template, const char *error)
-{
-    struct launch_failure failure = {error, template->ran_out_of_gpu_memory};
-
-    template->ran_out_of_gpu_memory = false;
-    template->state = TEMPLATE_EMPTY;
-    while (!list_empty(&template->orders)) {
-        struct template_order *order = LIST_FIRST(&template->orders, struct template_order, link);
-        list_remove(&order->link);
-        order->on_process(order, NULL, &failure);
-    }
-}
-
-static char *describe_spawn_error(void)
-{
-    return alloc_format("cannot start a process: %s", strerror(errno));
-}
-
-/* ---- Filling orders ---- */
-
-uint64_t template_spare_gpus(const struct template *template)
-{
-    if (!template->spare || !template->spare_uses_cuda)
-        return 0;
-    return template->gpu_mask ? template->gpu_mask
-                              : plan_mask_of_all(template->templates->gpus->count);
-}
-
-void template_fill(struct template_order *order, struct process *process)
-{
-    char *error = process ? NULL : describe_spawn_error();
-
-    order->on_process(order, process, &(struct launch_failure){error});
-    free(error);
-}
-
-static bool gets_spare(const struct template *template, const struct template_order *order)
-{
-    return template->spare && !order->is_for_learning;
-}
-
-static void fill(struct template *template, struct template_order *order)
-{
-    struct process *process;
-
-    order->head_start_ns = 0;
-    if (gets_spare(template, order)) {
-        process = template->spare;
-        template->spare = NULL;
-        order->head_start_ns = template->spare_ns;
-    } else if (template->state == TEMPLATE_FORKING) {
-        process = process_fork(template->process);
-    } else {
-        process = interpreter_start_worker(template, order->gpu_mask);
-        if (process && !template->is_stem)
-            order_import(template, process, false);
-    }
-    list_remove(&order->link);
-    template_fill(order, process);
-}
-
-static bool has_leaver(const struct template *template)
-{
-    LIST_EACH (leaver, &template->templates->leavers, struct leaver, link)
-        if (leaver->version == template->version)
+    LIST_EACH (exiting, &template->launcher->exiting, struct exiting, link)
+        if (exiting->version == template->version)
             return true;
     return false;
 }
 
-/* Fills those that it can. Returns the next if the template has to be loaded for it. */
-static struct template_order *fill_orders(struct template *template)
+void templates_forget_exiting(struct launcher *launcher)
 {
-    while (!list_empty(&template->orders) && template->state != TEMPLATE_LOADING) {
-        struct template_order *order = LIST_FIRST(&template->orders, struct template_order, link);
-        uint64_t spare_gpus = template_spare_gpus(template);
-
-        if (spare_gpus && order->gpu_mask && order->gpu_mask != spare_gpus)
-            drop_spare(template);
-        if (template->state == TEMPLATE_EMPTY && !gets_spare(template, order))
-            return order;
-        if (has_leaver(template))
-            break;
-        fill(template, order);
-    }
-    return NULL;
-}
-
-/* ---- Loading ---- */
-
-static const struct process_events process_events, spare_events;
-
-/* `process` is NULL if there is no stem, or if that failed. A fresh process then fails in this
- * app's own words. */
-static void begin_import(struct template *template, struct process *process)
-{
-    template->process = process ? process : interpreter_start_worker(template, template->gpu_mask);
-    if (template->process) {
-        process_adopt(template->process, &process_events, template);
-        process_set_deadline(template->process, template->hang_timeout_ns);
-        order_import(template, template->process, !settings_bool(template->templates->settings->flags, "no_fork"));
-    } else {
-        char *error = describe_spawn_error();
-        fail(template, error);
-        free(error);
+    LIST_EACH (exiting, &launcher->exiting, struct exiting, link) {
+        process_adopt(exiting->process, NULL, NULL);
+        free(exiting);
     }
 }
 
-static void on_stem_process(struct template_order *order, struct process *process,
-                            const struct launch_failure *failure)
+void template_drop_standby(struct template *template)
 {
-    struct template *template = CONTAINER_OF(order, struct template, stem_order);
-
-    (void)failure;
-    if (process && template->stem->state != TEMPLATE_UNFORKABLE)
-        template->gpu_mask = template->stem->gpu_mask;
-    begin_import(template, process);
-}
-
-static void enter_loading(struct template *template, uint64_t gpu_mask)
-{
-    template->state = TEMPLATE_LOADING;
-    template->gpu_mask = gpu_mask;
-    template->began_ns = uv_hrtime();
-}
-
-static void advance(struct template *template)
-{
-    const struct template_order *order = fill_orders(template);
-    struct template *stem = template->stem;
-
-    if (!order)
-        return;
-    enter_loading(template, order->gpu_mask);
-    if (!stem) {
-        begin_import(template, NULL);
-        return;
-    }
-    template->stem_order.gpu_mask = order->gpu_mask;
-    template->stem_order.on_process = on_stem_process;
-    list_append(&stem->orders, &template->stem_order.link);
-    if (fill_orders(stem)) {
-        enter_loading(stem, template->gpu_mask);
-        begin_import(stem, NULL);
-    }
-}
-
-void template_order(struct template *template, struct template_order *order)
-{
-    list_append(&template->orders, &order->link);
-    advance(template);
+    if (template->standby)
+        ask_to_exit(template, template->standby);
+    template->standby = NULL;
 }
 
 void template_unload(struct template *template)
 {
-    if (!template->is_describing)
-        drop_spare(template);
+    template_drop_standby(template);
     process_discard(template->process);
     template->process = NULL;
-    template->state = TEMPLATE_EMPTY;
+    preloads_reset(&template->preloads);
 }
 
-bool template_leave_library(struct template *template, json_t *message)
+static struct process *take_candidate(struct template *template)
 {
-    const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
-    json_t *culprit = json_object_get(message, "culprit");
+    struct process *candidate = template->candidate;
 
-    if (!obstacle || !json_is_string(culprit) || json_array_size(template->left) == LEFT_MAX)
-        return false;
-    json_array_append(template->left, culprit);
-    if (!template->is_stem)
-        log_info("%s: each replica imports %s for itself, because that import %s",
-                 template->app_name, json_string_value(culprit), obstacle);
-    return true;
+    template->candidate = NULL;
+    template->step = STEP_NONE;
+    return candidate;
 }
 
-static void on_loaded(struct template *template, json_t *message)
+void template_kill_candidate(struct template *template)
 {
-    const char *obstacle = json_string_value(json_object_get(message, "fork_blocker"));
-
-    if (settings_bool(template->templates->settings->flags, "no_fork"))
-        alloc_replace(&template->obstacle, alloc_string("--no-fork was given"));
-    else if (obstacle && !template_leave_library(template, message))
-        alloc_replace(&template->obstacle, alloc_format("its import %s", obstacle));
-
-    if (template->obstacle || obstacle) {
-        drop_spare(template);
-        template->state = template->obstacle ? TEMPLATE_UNFORKABLE : TEMPLATE_EMPTY;
-        template->spare = template->process;
-        template->spare_ns = template->obstacle ? uv_hrtime() - template->began_ns : 0;
-        template->spare_uses_cuda = json_is_true(json_object_get(message, "uses_cuda"));
-        template->process = NULL;
-        process_adopt(template->spare, &spare_events, template);
-        if (json_is_true(json_object_get(message, "is_spoilt")))
-            drop_spare(template);
-    } else {
-        template->state = TEMPLATE_FORKING;
-        process_adopt(template->process, &process_events, template); /* It lifts the limit. */
-    }
-    advance(template);
+    process_discard(take_candidate(template));
 }
 
-static void hear_failure(struct template *template, const char *op, json_t *message)
+/* ---- The template's process and its standby ---- */
+
+static void record_failure(void *owner, const char *op, json_t *message)
 {
+    struct template *template = owner;
     const char *error = json_string_value(json_object_get(message, "error"));
 
     if (!strcmp(op, "failed") && error) {
         alloc_replace(&template->error, alloc_string(error));
-        template->ran_out_of_gpu_memory =
-            json_is_true(json_object_get(message, "out_of_gpu_memory"));
+        template->is_out_of_gpu_memory = is_true(message, "out_of_gpu_memory");
     }
 }
 
-/* The caller frees it. */
-static char *take_error(struct template *template, const char *how)
+/* Returns why a process exited, for the caller to free. */
+static char *take_error(struct template *template, const char *subject, const char *how)
 {
-    char *error = template->error ? template->error : alloc_format("its process %s", how);
+    char *error = template->error ? template->error : alloc_format("%s %s", subject, how);
 
     template->error = NULL;
+    template->is_out_of_gpu_memory = false;
     return error;
-}
-
-static void on_control(void *owner, const char *op, json_t *message)
-{
-    struct template *template = owner;
-
-    hear_failure(template, op, message);
-    if (!strcmp(op, "loaded") && template->state == TEMPLATE_LOADING)
-        on_loaded(template, message);
-    else if (!strcmp(op, "wrong_adapter"))
-        report(template, message, NULL);
 }
 
 static void on_process_exit(void *owner, const char *how)
 {
     struct template *template = owner;
-    char *error = take_error(template, how);
+    char *error = take_error(template, "its process", how);
 
+    log_warning("%s has lost its template, and will import again for its next replica: %s",
+                name_of(template), error);
+    free(error);
     template->process = NULL;
-    if (template->state == TEMPLATE_LOADING) {
-        fail(template, error);
-    } else {
-        log_warning("%s has lost its template, and will import again for its next replica: %s",
-                    template->app_name, error);
-        template->state = TEMPLATE_EMPTY;
-    }
-    free(error);
+    preloads_reset(&template->preloads);
 }
 
-static const struct process_events process_events = {on_control, NULL, on_process_exit};
-
-/* ---- Describing ---- */
-
-static void on_spare_control(void *owner, const char *op, json_t *message)
+/* Makes a candidate that passed the audit the template's process. */
+static void promote_candidate(struct template *template)
 {
-    struct template *template = owner;
-    bool was_misjudged = !strcmp(op, "wrong_adapter");
+    static const struct process_events events = {record_failure, NULL, on_process_exit};
 
-    hear_failure(template, op, message);
-    if (!template->is_describing || (!was_misjudged && strcmp(op, "described") != 0))
-        return;
-    template->is_describing = false;
-    template->spare_ns += uv_hrtime() - template->began_ns;
-    template->spare_uses_cuda = json_is_true(json_object_get(message, "uses_cuda"));
-    process_adopt(template->spare, &spare_events, template); /* It lifts the limit. */
-    if (was_misjudged)
-        template_unload(template);
+    process_discard(template->process);
+    template->process = take_candidate(template);
+    process_adopt(template->process, &events, template);
+    preloads_commit(&template->preloads);
+    if (template->deployment && template->parent->users == 1 && template->parent->process)
+        template_unload(template->parent); /* Nothing will be forked from the parent again. */
+}
+
+static void on_standby_exit(void *owner, const char *how)
+{
+    (void)how;
+    ((struct template *)owner)->standby = NULL;
+}
+
+/* `is_typical` if every fresh replica will have to repeat the candidate's work. */
+static void make_standby(struct template *template, json_t *message, bool is_typical)
+{
+    static const struct process_events events = {.on_exit = on_standby_exit};
+
+    template_drop_standby(template);
+    template->standby = take_candidate(template);
+    template->standby_ns = is_typical ? uv_hrtime() - template->step_began_ns : 0;
+    template->standby_uses_cuda = is_true(message, "uses_cuda");
+    process_adopt(template->standby, &events, template);
+}
+
+uint64_t template_standby_gpus(const struct template *template)
+{
+    if (!template->standby || !template->standby_uses_cuda)
+        return 0;
+    return template->gpu_mask ? template->gpu_mask
+                              : plan_mask_of_all(template->launcher->gpus->count);
+}
+
+/* ---- The outcome of a step ---- */
+
+/* Leaves the library that a failed audit names, if it names one, for each replica to import. */
+static bool exclude_library(struct template *template, json_t *message, const char *blocker)
+{
+    json_t *library = json_object_get(message, "library");
+
+    if (!json_is_string(library) || json_array_size(template->excluded) == EXCLUDED_MAX)
+        return false;
+    json_array_append(template->excluded, library);
+    if (template->level == TEMPLATE_APP)
+        log_info("%s: each replica imports %s for itself, because that import %s",
+                 template->app_name, json_string_value(library), blocker);
+    return true;
+}
+
+static void stop_preloading(struct template *template, size_t safe_count, const char *why)
+{
+    log_info("%s: each replica will import some libraries for itself, because %s",
+             name_of(template), why);
+    preloads_stop(&template->preloads, safe_count);
+}
+
+/* Takes `why`. */
+static void stop_sharing_weights(struct template *template, char *why)
+{
+    log_warning("%s cannot share its weights, so each replica runs the constructor: %s",
+                name_of(template), why);
+    template->blocker = why;
+}
+
+static void reject_import(struct template *template, json_t *message, const char *blocker)
+{
+    if (settings_bool(template->launcher->settings->flags, "no_fork"))
+        template->blocker = alloc_string("--no-fork was given");
+    else if (!exclude_library(template, message, blocker))
+        template->blocker = alloc_format("its import %s", blocker);
+    make_standby(template, message, template->blocker);
+    if (is_true(message, "is_tainted"))
+        template_drop_standby(template);
+}
+
+static void reject_preload(struct template *template, json_t *message, const char *blocker)
+{
+    size_t safe_count = (size_t)json_integer_value(json_object_get(message, "safe_count"));
+
+    if (exclude_library(template->parent, message, blocker))
+        preloads_exclude(&template->preloads, safe_count);
     else
-        json_object_set_new(json_object_get(message, "app"), "import_bytes",
-                            json_integer((json_int_t)memory_anonymous_bytes(template->spare->pid)));
-    report(template, message, NULL);
+        stop_preloading(template, safe_count, blocker);
+    /* A fork of a shared constructor must not run exit handlers on behalf of its parent. */
+    if (template->deployment->shares_weights && !template->blocker)
+        template_kill_candidate(template);
+    else
+        ask_to_exit(template, take_candidate(template));
 }
 
-static void on_spare_exit(void *owner, const char *how)
+static void reject_construct(struct template *template, json_t *message, const char *blocker)
+{
+    bool has_only_imported = is_true(message, "has_only_imported");
+
+    stop_sharing_weights(
+        template, alloc_format("its %s %s", has_only_imported ? "import" : "constructor", blocker));
+    if (has_only_imported)
+        make_standby(template, message, false);
+    else
+        ask_to_exit(template, take_candidate(template));
+}
+
+static void on_loaded(struct template *template, json_t *message)
+{
+    const char *blocker = json_string_value(json_object_get(message, "fork_blocker"));
+
+    if (!blocker && !settings_bool(template->launcher->settings->flags, "no_fork"))
+        promote_candidate(template);
+    else if (template->step == STEP_PRELOAD)
+        reject_preload(template, message, blocker);
+    else if (template->step == STEP_CONSTRUCT)
+        reject_construct(template, message, blocker);
+    else
+        reject_import(template, message, blocker);
+    templates_advance(template->launcher);
+}
+
+static void end_describing(struct template *template, json_t *message,
+                           const struct launch_failure *failure)
+{
+    launch_described *on_described = template->on_described;
+
+    template->on_described = NULL;
+    if (on_described)
+        on_described(template->context, message, failure);
+}
+
+static void on_candidate_control(void *owner, const char *op, json_t *message)
 {
     struct template *template = owner;
-    char *error = take_error(template, how);
+    bool is_describing = template->step == STEP_DESCRIBE;
 
-    template->spare = NULL;
-    if (template->is_describing) {
-        template->is_describing = false;
-        template_unload(template);
-        report(template, NULL, &(struct launch_failure){error, template->ran_out_of_gpu_memory});
+    record_failure(template, op, message);
+    if (!strcmp(op, "loaded") && !is_describing) {
+        on_loaded(template, message);
+    } else if (!strcmp(op, "described") && is_describing) {
+        uint64_t bytes = memory_anonymous_bytes(template->candidate->pid);
+        json_object_set_new(json_object_get(message, "app"), "import_bytes",
+                            json_integer((json_int_t)bytes));
+        make_standby(template, message, true);
+        end_describing(template, message, NULL);
+    } else if (!strcmp(op, "wrong_adapter")) {
+        if (is_describing) {
+            ask_to_exit(template, take_candidate(template));
+            template_unload(template);
+        }
+        end_describing(template, message, NULL);
     }
-    free(error);
 }
 
-static const struct process_events spare_events = {on_spare_control, NULL, on_spare_exit};
-
-static void on_describer(struct template_order *order, struct process *process,
-                         const struct launch_failure *failure)
+/* Fails the requests that waited for a step. If that was a MODULE template's, they try again
+ * without it, so that each app fails with its own error. */
+static void fail_waiting(struct template *template, const struct launch_failure *failure)
 {
-    struct template *template = CONTAINER_OF(order, struct template, describer_order);
+    struct list failed; /* Apart from the queue, which their callbacks may change. */
 
-    if (!process) {
-        report(template, NULL, failure);
-        return;
+    list_init(&failed);
+    LIST_EACH (launch, &template->launcher->queue, struct launch, link) {
+        if (launch->awaited == template && template->level == TEMPLATE_MODULE) {
+            launch->bypassed = template;
+        } else if (launch->awaited == template) {
+            list_remove(&launch->link);
+            list_append(&failed, &launch->link);
+        }
     }
-    template->spare = process;
-    template->spare_ns = order->head_start_ns;
-    template->is_describing = true;
-    template->began_ns = uv_hrtime();
-    process_adopt(process, &spare_events, template);
-    process_set_deadline(process, template->hang_timeout_ns);
-    process_send(process,
-                 json_pack("{ss sb}", "op", "describe", "share_weights", template->shares_weights),
+    for (struct launch *launch; (launch = LIST_FIRST(&failed, struct launch, link));) {
+        list_remove(&launch->link);
+        launch->on_process(launch, NULL, failure);
+    }
+}
+
+static void on_candidate_exit(void *owner, const char *how)
+{
+    struct template *template = owner;
+    enum template_step step = template->step;
+    bool has_hung = take_candidate(template)->is_overdue;
+    bool is_gpu_memory = template->is_out_of_gpu_memory;
+    char *error =
+        take_error(template, template->deployment ? "a copy of its template" : "its process", how);
+    struct launch_failure failure = {error, is_gpu_memory};
+
+    if (step == STEP_PRELOAD) {
+        stop_preloading(template, 0, has_hung ? "they hung in a copy of its template" : error);
+    } else if (step == STEP_DESCRIBE) {
+        template_unload(template);
+        end_describing(template, NULL, &failure);
+    } else {
+        fail_waiting(template, &failure);
+    }
+    free(error);
+    templates_advance(template->launcher);
+}
+
+/* ---- Beginning a step ---- */
+
+static json_t *make_step_message(const struct template *template, enum template_step step,
+                                 bool may_fork)
+{
+    const struct spec_app *app = template->app;
+
+    if (step == STEP_DESCRIBE)
+        return json_pack("{ss sb}", "op", "describe", "share_weights", template->may_share_weights);
+    if (step == STEP_PRELOAD)
+        return json_pack("{ss sO sO}", "op", "preload", "imports", template->preloads.pending,
+                         "excluded", template->parent->excluded);
+    if (step == STEP_CONSTRUCT)
+        return json_pack("{ss s{ss ss si si si ss sI sO}}", "op", "construct", "replica", "app",
+                         app->name, "deployment", template->deployment->name, "number", 0, "rank",
+                         0, "world_size", 1, "route_prefix",
+                         app->route_prefix ? app->route_prefix : "", "version",
+                         (json_int_t)app->version, "settings", template->deployment->settings);
+    return json_pack("{ss sO? ss sO sO sb si}", "op", step == STEP_IMPORT ? "import" : "load",
+                     "snapshot", template->snapshot, "framework", template->spec.framework, "code",
+                     template->spec.code, "excluded", template->excluded, "may_fork", may_fork,
+                     "gpu_count", (int)template->launcher->gpus->count);
+}
+
+static void begin_step(struct template *template, enum template_step step,
+                       struct process *candidate, const struct launch *launch)
+{
+    static const struct process_events events = {on_candidate_control, NULL, on_candidate_exit};
+    uint64_t timeout_ns = step == STEP_PRELOAD ? PRELOAD_TIMEOUT_NS : NEVER;
+
+    template->candidate = candidate;
+    template->step = step;
+    template->step_began_ns = uv_hrtime() - launch->head_start_ns;
+    template->preloads.in_progress = json_array_size(template->preloads.pending);
+    process_adopt(candidate, &events, template);
+    process_set_deadline(candidate, units_min(template->hang_timeout_ns, timeout_ns));
+    process_send(candidate,
+                 make_step_message(template, step,
+                                   !settings_bool(template->launcher->settings->flags, "no_fork")),
                  -1);
 }
 
-void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
-                        uint64_t gpu_mask, bool shares_weights, template_report *tell,
-                        void *context)
+void template_begin_describing(struct launch *launch, struct process *process,
+                               const struct launch_failure *failure)
 {
-    struct template *template = template_new(
-        templates, app, &app->guess, interpreter_environment(templates, &app->guess, threads),
-        interpreter_count_gpus(templates, &app->guess, (unsigned)__builtin_popcountll(gpu_mask)));
-
-    give_stem(template, app);
-    template->shares_weights = shares_weights;
-    template->report = tell;
-    template->report_context = context;
-    template->describer_order.gpu_mask = gpu_mask;
-    template->describer_order.on_process = on_describer;
-    template_order(template, &template->describer_order);
+    if (process)
+        begin_step(launch->template, STEP_DESCRIBE, process, launch);
+    else
+        end_describing(launch->template, NULL, failure);
 }
 
-/* ---- Leavers ---- */
-
-static void on_leaver_control(void *owner, const char *op, json_t *message)
+/* Returns the step that a template must take before it gives out another process. */
+static enum template_step find_due_step(struct template *template)
 {
-    (void)owner, (void)op, (void)message;
+    if (template->level != TEMPLATE_DEPLOYMENT) {
+        if (template->process || template->blocker)
+            return STEP_NONE;
+        return template->level == TEMPLATE_MODULE ? STEP_IMPORT : STEP_LOAD;
+    }
+    if (template->spec.command)
+        return STEP_NONE;
+    if (template->parent->blocker) {
+        if (template_must_construct(template))
+            stop_sharing_weights(template, alloc_string(template->parent->blocker));
+        return STEP_NONE;
+    }
+    if (template_must_construct(template))
+        return STEP_CONSTRUCT;
+    return json_array_size(template->preloads.pending) ? STEP_PRELOAD : STEP_NONE;
 }
 
-static void on_leaver_exit(void *owner, const char *how)
-{
-    struct leaver *leaver = owner;
+/* ---- Filling requests ---- */
 
-    (void)how;
-    list_remove(&leaver->link);
-    LIST_EACH (template, &leaver->templates->all, struct template, link)
-        advance(template);
-    free(leaver);
+struct process *templates_start_python(struct launcher *launcher, const char *role,
+                                       const char *folder, json_t *env)
+{
+    json_t *argv =
+        json_pack("[ssss s*]", launcher->settings->python, "-c", PYTHON_MAIN, role, folder);
+
+    json_object_set_new(env, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
+    struct process *process = process_spawn(launcher->processes, argv, env);
+    json_decref(env);
+    return process;
 }
 
-void template_dismiss(struct template *template, struct process *process)
+/* Passes on the result of a fork or a spawn, and records its error in the request. */
+static struct process *checked(struct process *process, struct launch *launch)
 {
-    static const struct process_events events = {on_leaver_control, NULL, on_leaver_exit};
-    struct leaver *leaver = alloc_zeroed(1, sizeof *leaver);
-
-    *leaver = (struct leaver){
-        .templates = template->templates, .process = process, .version = template->version};
-    list_append(&template->templates->leavers, &leaver->link);
-    process_adopt(process, &events, leaver);
-    process_ask_to_exit(process);
+    launch->error = process ? 0 : errno;
+    return process;
 }
 
-/* ---- Using ---- */
-
-static void add_user(struct template *template, const struct spec_app *app)
+static struct process *start_fresh(struct template *template, struct launch *launch)
 {
-    template->users++;
-    if (template->snapshot)
+    struct launcher *launcher = template->launcher;
+    json_t *env = environment_of_process(launcher->gpus, template->env, launch->gpu_mask);
+
+    if (!template->spec.command)
+        return checked(templates_start_python(launcher, "worker", template->folder, env), launch);
+    struct process *process = checked(process_spawn_in(launcher->processes, template->folder,
+                                                       json_incref(template->spec.command), env),
+                                      launch);
+    json_decref(env);
+    return process;
+}
+
+static struct process *obtain(struct template *template, struct launch *launch,
+                              bool may_use_standby);
+
+/* Gets a candidate from the nearest source up the chain, and begins the step if it has one. */
+static void try_step(struct template *template, enum template_step step, struct launch *launch)
+{
+    struct template *parent = template->parent == launch->bypassed ? NULL : template->parent;
+    struct process *candidate = template->process ? checked(process_fork(template->process), launch)
+                                : parent          ? obtain(parent, launch, step != STEP_PRELOAD)
+                                                  : start_fresh(template, launch);
+
+    if (!candidate)
         return;
-    template->snapshot = json_incref(app->snapshot);
-    if (template->process && !template->is_stem)
-        process_send(template->process,
-                     json_pack("{ss sO?}", "op", "remember", "snapshot", template->snapshot), -1);
+    if (!template->process)
+        template->gpu_mask = parent && !parent->blocker ? parent->gpu_mask : launch->gpu_mask;
+    begin_step(template, step, candidate, launch);
 }
 
-static struct template *use(struct template *template, const struct spec_app *app,
-                            const struct spec_deployment *deployment)
+/* Returns a process that has all that the template has. Otherwise it returns NULL, having set the
+ * request's `error` or begun what the request must wait for. */
+static struct process *obtain(struct template *template, struct launch *launch,
+                              bool may_use_standby)
 {
-    template->hang_timeout_ns = deployment->hang_timeout_ns;
-    add_user(template, app);
-    if (template->stem)
-        add_user(template->stem, app);
-    return template;
-}
+    uint64_t standby_gpus = may_use_standby ? template_standby_gpus(template) : 0;
 
-struct template *templates_use(struct templates *templates, const struct spec_app *app,
-                               const struct spec_deployment *deployment)
-{
-    const struct spec_template *spec = &deployment->template;
-    json_t *env = interpreter_environment(templates, spec, deployment->threads);
-    unsigned gpu_count = interpreter_count_gpus(templates, spec, deployment->planned->resources.gpus);
+    if (standby_gpus && launch->gpu_mask && launch->gpu_mask != standby_gpus)
+        template_drop_standby(template);
+    struct process *process = may_use_standby ? template->standby : NULL;
+    enum template_step step = process || template->candidate ? STEP_NONE : find_due_step(template);
 
-    LIST_EACH (template, &templates->all, struct template, link) {
-        if (!template->is_stem && imports_alike(template, app->version, spec, env, gpu_count) &&
-            json_equal(template->spec.code, spec->code)) {
-            json_decref(env);
-            return use(template, app, deployment);
-        }
+    if (step)
+        try_step(template, step, launch);
+    if (template->candidate)
+        launch->awaited = template;
+    if (step || template->candidate)
+        return NULL;
+    if (!process && !template->process && template->deployment && template->parent)
+        return obtain(template->parent, launch, may_use_standby);
+    if (has_exiting(template))
+        return NULL;
+
+    if (process) {
+        template->standby = NULL;
+        launch->head_start_ns = template->standby_ns;
+    } else if (template->process) {
+        process = checked(process_fork(template->process), launch);
+    } else if ((process = start_fresh(template, launch)) && template->level == TEMPLATE_APP) {
+        process_send(process, make_step_message(template, STEP_LOAD, false), -1);
     }
-    struct template *template = template_new(templates, app, spec, env, gpu_count);
-    give_stem(template, app);
-    return use(template, app, deployment);
+    return process;
 }
 
-void template_release(struct template *template)
+/* Answers the first request that can be answered, and returns whether there was one. */
+static bool answer_one(struct launcher *launcher)
 {
-    struct template *stem = template->stem;
+    LIST_EACH (launch, &launcher->queue, struct launch, link) {
+        launch->awaited = NULL;
+        launch->head_start_ns = 0;
+        launch->error = 0;
+        struct process *process = obtain(launch->template, launch, true);
+        if (!process && !launch->error)
+            continue;
 
-    if (--template->users == 0)
-        template_free(template);
-    if (stem && --stem->users == 0)
-        template_free(stem);
-}
-
-void templates_init(struct templates *templates, struct processes *processes,
-                    const struct gpus *gpus, const struct settings *settings)
-{
-    *templates = (struct templates){.processes = processes, .gpus = gpus, .settings = settings};
-    list_init(&templates->all);
-    list_init(&templates->leavers);
-}
-
-void launcher_drop_unused(struct templates *templates)
-{
-    LIST_EACH (template, &templates->all, struct template, link)
-        if (!template->users)
-            template_free(template);
-}
-
-void launcher_drop_standbys(struct templates *templates, bool only_on_gpus)
-{
-    LIST_EACH (template, &templates->all, struct template, link)
-        if (!template->report && (template->spare_uses_cuda || !only_on_gpus))
-            drop_spare(template);
-}
-
-void templates_fini(struct templates *templates)
-{
-    LIST_EACH (template, &templates->all, struct template, link)
-        template_free(template);
-    LIST_EACH (leaver, &templates->leavers, struct leaver, link) {
-        process_adopt(leaver->process, NULL, NULL); /* The keeper sees it out. */
-        free(leaver);
+        char *error =
+            process ? NULL : alloc_format("cannot start a process: %s", strerror(launch->error));
+        list_remove(&launch->link);
+        launch->on_process(launch, process, &(struct launch_failure){error});
+        free(error);
+        return true;
     }
+    return false;
+}
+
+void templates_advance(struct launcher *launcher)
+{
+    /* Each pass starts from the head, because a callback may add or cancel requests. */
+    while (answer_one(launcher))
+        continue;
+    /* Preloading does not wait for a request, unless it would first have to load the parent. */
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        if (json_array_size(template->preloads.pending) && !template->candidate &&
+            (template->process || template->parent->process) &&
+            find_due_step(template) == STEP_PRELOAD)
+            try_step(template, STEP_PRELOAD, &(struct launch){0});
 }

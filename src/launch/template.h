@@ -1,130 +1,103 @@
 // clang-format Language: C
-/* Where replicas' processes come from: a process that has imported libraries, has stopped before
- * the first line of the user's code, and forks.
+/* Templates, and the queue of requests for their forks. Private to src/launch.
  *
- *   EMPTY ─▶ LOADING ─▶ FORKING ─(it dies, or is unloaded)─▶ EMPTY
- *                  ├──▶ UNFORKABLE, which starts a fresh process for each order
- *                  └─(it fails, or finds a library to leave to each replica)─▶ EMPTY
+ * A template is a fork server: a Python process that has imported something, and forks on request.
+ * A deployment's replicas descend from a chain of up to three:
  *
- * The **spare** is a process that has gone too far to fork, and fills the next order so that its
- * import is not wasted: the one that described the app, or the template's own if it failed the
- * audit. A spare that no order takes is dismissed. That version's orders wait until it has gone,
- * since its exit handlers could undo what the next import does.
+ *   level        its step      has imported
+ *   MODULE       "import"      the libraries of a module that several apps come from
+ *   APP          "load"        the libraries that one app's code begins with
+ *   DEPLOYMENT   "preload"     the libraries that its first replica went on to import
+ *                "construct"   the user's code, and has run the constructor (`share_weights`)
  *
- * Deployments whose code and environment are equal, and that see as many GPUs, share a template.
- * Where only the module is equal, their templates are forked from a stem: a template that has that
- * module's libraries, and has done nothing for any app. No two versions of an app share a template,
- * since its files and its packages may have changed in between. */
+ * All come to be in one way. A **candidate** is forked from the nearest process up the chain, or
+ * started afresh if there is none. It takes one step and audits itself for what a fork would break.
+ * If it passes, it becomes the template's process. If not, the template is as it was, and the
+ * candidate becomes the standby or exits. Requests wait while a candidate is at work.
+ *
+ * A DEPLOYMENT template with no process passes requests to its parent. A template whose audit
+ * failed for good, or that has a `command`, starts a fresh process for each request. */
 #pragma once
 
-#include "gpu/gpus.h"
-#include "spec/spec.h"
+#include "launch/launcher.h"
+#include "launch/preload.h"
 
-struct templates {
-    struct processes *processes;
-    const struct gpus *gpus;
-    const struct settings *settings;
-    struct list all, leavers;
-};
+enum template_level { TEMPLATE_MODULE, TEMPLATE_APP, TEMPLATE_DEPLOYMENT };
 
-enum template_state { TEMPLATE_EMPTY, TEMPLATE_LOADING, TEMPLATE_FORKING, TEMPLATE_UNFORKABLE };
-
-struct launch_failure {
-    const char *error;
-    bool is_gpu_memory; /* It ran out. */
-};
-
-/* Told once how the first import went. `message` is a "described" or a "wrong_adapter", or else NULL.
- * The app in a "described" gains "import_bytes": the memory that its process held at that point. */
-typedef void template_report(void *context, json_t *message,
-                             const struct launch_failure *failure);
-
-/* A wish for a process. To cancel it, remove its link. */
-struct template_order {
-    struct list link;
-    uint64_t gpu_mask;
-    uint64_t head_start_ns; /* Of an import that the next process will have to do for itself. */
-    bool is_for_learning;   /* The spare will not do. */
-    /* The process has no owner yet. If it is NULL, `failure` says why. */
-    void (*on_process)(struct template_order *order, struct process *process,
-                       const struct launch_failure *failure);
+/* STEP_DESCRIBE imports the user's code in a fork of an APP template, which ends as the standby. */
+enum template_step {
+    STEP_NONE,
+    STEP_IMPORT,
+    STEP_LOAD,
+    STEP_DESCRIBE,
+    STEP_PRELOAD,
+    STEP_CONSTRUCT
 };
 
 struct template {
-    struct template_order stem_order; /* For its own process. */
-    struct template_order describer_order;
-    struct templates *templates;
+    struct launcher *launcher;
     struct list link;
-    char *app_name; /* For messages. */
+    enum template_level level;
+    struct template *parent; /* Or NULL. */
+    unsigned users;          /* How many deployments have it in their chain. */
+
+    /* What to run. These are copies, since a template may outlive the app that it was made for. */
+    char *app_name, *folder;
     uint64_t version;
-    char *folder;
-    json_t *snapshot; /* Its app's, once a deployment uses it. */
     struct spec_template spec;
     json_t *env;
-    bool sizes_pools;   /* The user has left that to us. */
-    unsigned gpu_count; /* That its code sees. */
-    unsigned users;     /* Deployments, through their templates if it is a stem. */
-    bool is_stem;
-    struct template *stem; /* Or NULL. */
-
-    enum template_state state;
-    struct process *process;
-    uint64_t gpu_mask; /* Which GPUs its process sees; 0 for as many as we inherited. */
-    uint64_t began_ns;
+    unsigned gpu_count; /* How many GPUs its code sees. */
+    json_t *snapshot;   /* The text of the app's modules, once a deployment uses it. */
+    json_t *excluded;   /* The libraries that failed the audit, which each replica imports. */
     uint64_t hang_timeout_ns;
-    json_t *left; /* The names of the libraries that each replica imports for itself. */
 
-    struct process *spare; /* Or NULL. */
-    uint64_t spare_ns;     /* How long it has worked on what a new process would have to repeat. */
-    bool spare_uses_cuda;  /* It can then never see other GPUs. */
-    bool is_describing;    /* The spare is importing the user's code. */
-    bool shares_weights;   /* The flags say so. */
+    struct process *process, *candidate, *standby; /* Each may be NULL. */
+    enum template_step step;                       /* The candidate's. */
+    uint64_t step_began_ns;
+    uint64_t gpu_mask;   /* The GPUs that those processes see; 0 for all of the server's. */
+    uint64_t standby_ns; /* How long the standby worked on what a new process must repeat. */
+    bool standby_uses_cuda;
+    char *blocker; /* Why its step is never tried again: for a DEPLOYMENT, "construct". */
+    char *error;   /* From a "failed" message, until the sender has exited. */
+    bool is_out_of_gpu_memory;
 
-    bool ran_out_of_gpu_memory;
-    char *obstacle; /* Why it is unforkable. */
-    char *error;    /* What its process said before it exited. */
-    struct list orders;
-    template_report *report;
-    void *report_context;
+    /* Only for an APP template that launcher_describe() made. */
+    struct launch describe;
+    launch_described *on_described; /* NULL once it has been called. */
+    void *context;
+    bool may_share_weights;
+
+    /* Only for a DEPLOYMENT template. */
+    const struct spec_app *app;
+    const struct spec_deployment *deployment;
+    void *owner;
+    struct preloads preloads;
 };
 
-void templates_init(struct templates *templates, struct processes *processes,
-                    const struct gpus *gpus, const struct settings *settings);
-void templates_fini(struct templates *templates);
-void launcher_drop_unused(struct templates *templates);
+/* Fills the queued requests that can be filled, and begins the steps that are due. */
+void templates_advance(struct launcher *launcher);
 
-/* Dismisses the spares that no replica has taken: all of them, or those that hold GPU memory. */
-void launcher_drop_standbys(struct templates *templates, bool only_on_gpus);
+/* Stops waiting for processes that were asked to exit. The supervisor still sees them out. */
+void templates_forget_exiting(struct launcher *launcher);
 
-/* Imports an app with its guessed template, to have it described. */
-void templates_describe(struct templates *templates, const struct spec_app *app, uint32_t threads,
-                        uint64_t gpu_mask, bool shares_weights, template_report *report,
-                        void *context);
+/* Starts the user's Python, as process_spawn() does. Takes `env`. `folder` may be NULL. */
+struct process *templates_start_python(struct launcher *launcher, const char *role,
+                                       const char *folder, json_t *env);
 
-/* Finds or makes a deployment's template. Linear. */
-struct template *templates_use(struct templates *templates, const struct spec_app *app,
-                               const struct spec_deployment *deployment);
+/* The callback of a template's `describe` request. */
+void template_begin_describing(struct launch *launch, struct process *process,
+                               const struct launch_failure *failure);
 
-/* Undoes templates_use(), and frees what no one uses any more. */
-void template_release(struct template *template);
-
-/* The GPUs on which a replica could take over its spare although that has begun to use CUDA. */
-uint64_t template_spare_gpus(const struct template *template);
-
-/* Ends the process of a template that is forking, and its spare unless that is still describing.
- * The next order has it import again. */
+/* Kills the template's process and has its standby exit. A candidate goes on. */
 void template_unload(struct template *template);
+void template_kill_candidate(struct template *template);
+void template_drop_standby(struct template *template);
 
-/* Takes a process that has run the user's code and will not serve, and has it exit as Python does.
- */
-void template_dismiss(struct template *template, struct process *process);
+/* Returns the GPUs to which the standby is tied by having started CUDA, or 0. */
+uint64_t template_standby_gpus(const struct template *template);
 
-/* Hears a "loaded" that failed the audit. Returns whether it names a library, which is from now on
- * left to each replica. */
-bool template_leave_library(struct template *template, json_t *message);
-
-/* The answer may come before this returns. */
-void template_order(struct template *template, struct template_order *order);
-
-/* Answers an order that is in no list with what process_fork() or process_spawn() just returned. */
-void template_fill(struct template_order *order, struct process *process);
+/* Whether a DEPLOYMENT template is to share weights, and has no process that holds them. */
+static inline bool template_must_construct(const struct template *template)
+{
+    return template->deployment->shares_weights && !template->blocker && !template->process;
+}

@@ -1,11 +1,10 @@
 #include "machine/cuda.h"
 
 #include "base/alloc.h"
+#include "machine/process_tree.h"
 
-#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* A lock waits for the work that is queued, and a drained replica should have none. */
 enum { LOCK_TIMEOUT_MS = 5000 };
@@ -84,20 +83,15 @@ char *cuda_make_context(void)
     return failure("make a context", api.cuDevicePrimaryCtxRetain(&context, 0));
 }
 
-bool cuda_is_used_by_children(pid_t leader)
+static bool uses_cuda(pid_t pid)
 {
-    DIR *proc = opendir("/proc");
-    bool found = false;
     unsigned state;
+    return api.cuCheckpointProcessGetState(pid, &state) == CU_SUCCESS;
+}
 
-    for (const struct dirent *entry; proc && !found && (entry = readdir(proc));) {
-        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        found = pid > 0 && pid != leader && getpgid(pid) == leader &&
-                api.cuCheckpointProcessGetState(pid, &state) == CU_SUCCESS;
-    }
-    if (proc)
-        closedir(proc);
-    return found;
+bool cuda_is_used_by_children(pid_t pid)
+{
+    return process_tree_any(pid, uses_cuda);
 }
 
 char *cuda_park(pid_t pid, enum cuda_hitch *hitch)

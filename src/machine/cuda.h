@@ -1,6 +1,6 @@
 /* The CUDA driver, for moving another process's device memory to the host and back.
  *
- * Any of this may block for ever, so it is for a process that can be killed. Only
+ * Any call may block for ever, so use these only in a process that can be killed. Only
  * cuda_make_context() takes device memory. A `char *` that is returned is NULL or says what went
  * wrong, and the caller frees it. After cuda_start(), any thread may park and wake. */
 #pragma once
@@ -10,26 +10,26 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* Loads the library, which is quick. The rest need this to have succeeded. */
+/* Loads the library, which is quick. The functions below need this to have succeeded. */
 char *cuda_load(void);
 
 /* Initialises the driver, which can take seconds. */
 char *cuda_start(void);
 
-/* The UUID of CUDA's device `ordinal`, as NVML spells it. False if there is none, or no telling. */
+/* Gets the UUID of CUDA's device `ordinal`, as NVML spells it. Returns false on any failure. */
 bool cuda_name_device(int ordinal, char uuid[static ML_DEVICE_UUID_V2_BUFFER_SIZE]);
 
-/* Whether the library has the calls for parking, which does not mean that they work. The rest need
- * this to be true. */
+/* Whether the library has the calls for parking, which does not mean that they work. The functions
+ * below need this to be true. */
 bool cuda_has_checkpoints(void);
 
-/* On the first visible device, unless there is one already. */
+/* Makes a context on the first visible device, unless there is one already. */
 char *cuda_make_context(void);
 
-/* Whether a process in the group that `leader` leads, other than itself, uses CUDA. */
-bool cuda_is_used_by_children(pid_t leader);
+/* Whether any other process in the tree of `pid` uses CUDA. */
+bool cuda_is_used_by_children(pid_t pid);
 
-/* In each case the process is running and unharmed. */
+/* Why a park did not begin. In each such case the process is running and intact. */
 enum cuda_hitch {
     CUDA_NO_HITCH,
     CUDA_NO_CONTEXT, /* There is nothing to park, or to wake afterwards. This is no error. */
@@ -37,7 +37,8 @@ enum cuda_hitch {
     CUDA_REFUSED,    /* The driver would not lock it. */
 };
 
+/* Locks the process's CUDA calls, and moves its device memory to the host. */
 char *cuda_park(pid_t pid, enum cuda_hitch *hitch);
 
-/* Makes it run again, however far a park or an earlier wake had come. */
+/* Restores and unlocks the process, however far a park or an earlier wake had come. */
 char *cuda_wake(pid_t pid);

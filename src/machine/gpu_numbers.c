@@ -15,9 +15,8 @@ struct answers {
     char uuids[NVML_DEVICES_MAX][ML_DEVICE_UUID_V2_BUFFER_SIZE];
 };
 
-/* CUDA passes over the devices that it may not open, as we have. Returns whether that is all there
- * is to it. */
-static bool count_along_bus(struct nvml *nvml)
+/* Numbers the devices in bus order. Returns whether CUDA is sure to number them the same. */
+static bool number_in_bus_order(struct nvml *nvml)
 {
     bool is_sure = !nvml->refused_count;
 
@@ -34,7 +33,7 @@ static bool count_along_bus(struct nvml *nvml)
     return is_sure;
 }
 
-/* A process reads its mask only once, so each number needs one of its own. */
+/* Forks a child to ask which GPU a number selects. CUDA reads its mask only once per process. */
 static pid_t ask(unsigned number, struct answers *answers)
 {
     pid_t child = fork();
@@ -45,7 +44,7 @@ static pid_t ask(unsigned number, struct answers *answers)
     setenv("CUDA_VISIBLE_DEVICES", mask, 1);
     setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
     free(mask);
-    free(cuda_start()); /* If it cannot start, then it names no device either. */
+    free(cuda_start()); /* If CUDA cannot start, the next call fails too. */
     _exit(cuda_name_device(0, answers->uuids[number]) ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
@@ -66,7 +65,7 @@ void numbers_assign(struct nvml *nvml)
     pid_t children[NVML_DEVICES_MAX];
     bool has_answer = false;
 
-    if (count_along_bus(nvml))
+    if (number_in_bus_order(nvml))
         return;
     struct answers *answers =
         mmap(NULL, sizeof *answers, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -4,9 +4,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Reads the start of one, as a string. Returns false if there is none. */
+/* Reads the start of a file as a string. Returns false if it cannot be opened. */
 bool kernel_file_read(const char *folder, const char *name, char *text, size_t size);
 
-/* How many of this thread's reads have failed for lack of descriptors or memory. Those say nothing
- * of whether the file exists. */
+/* Returns how many of this thread's reads have failed for lack of descriptors or memory, rather
+ * than because the file was missing. */
 unsigned kernel_file_shortages(void);

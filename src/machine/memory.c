@@ -3,9 +3,9 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "machine/cgroup.h"
-#include "machine/children.h"
 #include "machine/kernel_file.h"
-#include "machine/overlap.h"
+#include "machine/process_tree.h"
+#include "machine/smaps.h"
 #include "machine/unlinked.h"
 
 #include <stdio.h>
@@ -30,23 +30,15 @@ static const struct dialect {
      {"total_active_file", "total_inactive_file"}},
 };
 
-/* What is free or can be reclaimed, at one moment. Each is UNBOUNDED if nothing says. */
-struct vacancy {
+/* What is free or can be reclaimed, at one moment. Each is UNBOUNDED if it is not known. */
+struct headroom {
     int64_t machine_bytes;
     int64_t cgroup_bytes; /* The least of any group, and negative for one above its limit. */
     int64_t limit_bytes;  /* The least limit of any group. */
 };
 #define UNBOUNDED (INT64_MAX / 2)
 
-/* The state of one survey. */
-struct measuring {
-    struct memory_scan *survey;
-    const char *root;
-    struct overlap overlap;
-    struct unlinked unlinked;
-};
-
-/* The number on the line that begins with `key` and a blank, or `fallback`. */
+/* Returns the number on the line that begins with `key` and a blank, or `fallback`. */
 static uint64_t find_number(const char *text, const char *key, uint64_t fallback)
 {
     size_t length = strlen(key);
@@ -57,7 +49,7 @@ static uint64_t find_number(const char *text, const char *key, uint64_t fallback
     return fallback;
 }
 
-/* False for "max" too. */
+/* Reads a file that holds one number. Returns false if there is none, as for "max". */
 static bool read_number(const char *folder, const char *name, uint64_t *number)
 {
     char text[32], *end;
@@ -101,161 +93,160 @@ uint64_t memory_below_peak_bytes(pid_t pid)
     return KIB(units_less(find_number(text, "VmHWM:", 0), find_number(text, "VmRSS:", 0)));
 }
 
-/* It shows no memory from the moment that it begins to exit, and has given all back only when its
- * last thread is a zombie. For a large process that takes seconds. */
+/* Whether a process is still giving back its memory, which takes a large one seconds. /proc shows
+ * none from the moment that it begins to exit, but all is free only once its last thread is a
+ * zombie. */
 static bool is_exiting(const char *status)
 {
     return !strstr(status, "\nVmRSS:") &&
            (!strstr(status, "\nState:\tZ") || find_number(status, "Threads:", 1) > 1);
 }
 
-struct summing {
-    struct memory_use *use;
-    struct overlap *overlap;
+/* The state of one scan. */
+struct measuring {
+    struct memory_scan *scan;
+    const char *root;
+    struct memory_use *use; /* The listed process whose tree is being walked. */
+    uint64_t kept_bytes;    /* The part of all their PSS that cannot be reclaimed. */
+    struct smaps smaps;     /* The processes that have no usable smaps_rollup. */
+    struct unlinked unlinked;
 };
 
-static void add_mapping(const struct smaps_mapping *mapping, void *context)
+/* Adds figures of `part.pid` to `use`, which is that process or its listed ancestor. */
+static void charge(struct measuring *measuring, struct memory_use *use, struct memory_use part,
+                   uint64_t kept_bytes)
 {
-    struct summing *summing = context;
-
-    summing->use->resident_bytes += mapping->rss_bytes;
-    summing->use->pss_bytes += mapping->pss_bytes;
-    summing->use->anonymous_bytes += mapping->anonymous_bytes;
-    summing->use->private_bytes += mapping->own_bytes;
-    overlap_add(summing->overlap, mapping);
+    measuring->kept_bytes += kept_bytes;
+    use->pss_bytes += part.pss_bytes;
+    if (part.pid == use->pid) {
+        use->private_bytes += part.private_bytes;
+        use->resident_bytes += part.resident_bytes;
+        use->anonymous_bytes += part.anonymous_bytes;
+        use->shmem_bytes += part.shmem_bytes;
+    } else {
+        /* What a child shares is mostly its parent's, which another copy would pay for again. */
+        use->private_bytes += kept_bytes;
+        use->descendants_bytes += part.pss_bytes;
+    }
 }
 
-/* Returns how much of its PSS cannot be reclaimed. */
-static uint64_t measure_mapped(struct memory_use *use, const char *folder, struct overlap *overlap)
+/* Returns false if there is no rollup, as under gVisor or old Linux, or if its PSS is just RSS. */
+static bool measure_rollup(struct measuring *measuring, pid_t pid, const char *folder)
 {
     char text[TEXT_BYTES];
 
-    *use = (struct memory_use){use->pid, use->source};
-    if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text)) {
-        smaps_each(folder, add_mapping,
-                   &(struct summing){use, overlap}); /* gVisor, or old Linux. */
-        return use->private_bytes;
-    }
-
-    use->pss_bytes = KIB(find_number(text, "Pss:", 0));
-    use->shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0));
-    use->resident_bytes = KIB(find_number(text, "Rss:", 0));
-    use->anonymous_bytes = KIB(find_number(text, "Anonymous:", 0));
-    /* The pages of weights that were just downloaded are dirty too, but any copy would share them.
-     */
-    use->private_bytes =
-        units_min(KIB(find_number(text, "Private_Dirty:", 0)), use->anonymous_bytes);
-    overlap->is_told |= use->pss_bytes != use->resident_bytes;
-
-    /* Before Linux 5.3, PSS is not broken down. */
-    return KIB(find_number(text, "Pss_Anon:", use->private_bytes / KIB(1))) + use->shmem_bytes;
+    if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text))
+        return false;
+    struct memory_use part = {.pid = pid,
+                              .pss_bytes = KIB(find_number(text, "Pss:", 0)),
+                              .resident_bytes = KIB(find_number(text, "Rss:", 0)),
+                              .anonymous_bytes = KIB(find_number(text, "Anonymous:", 0)),
+                              .shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0))};
+    if (part.pss_bytes == part.resident_bytes)
+        return false;
+    /* Weights that were just downloaded are dirty too, but another copy would share them. */
+    part.private_bytes =
+        units_min(KIB(find_number(text, "Private_Dirty:", 0)), part.anonymous_bytes);
+    /* Linux before 5.3 has no Pss_Anon. */
+    uint64_t anonymous_kib = find_number(text, "Pss_Anon:", part.private_bytes / KIB(1));
+    charge(measuring, measuring->use, part, KIB(anonymous_kib) + part.shmem_bytes);
+    measuring->smaps.has_true_pss = true;
+    return true;
 }
 
-/* Likewise, with its files. */
-static uint64_t measure(struct memory_use *use, struct measuring *measuring)
+static void measure(struct measuring *measuring, pid_t pid)
 {
-    char status[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", measuring->root, use->pid);
-    uint64_t kept_bytes = measure_mapped(use, folder, &measuring->overlap), file_bytes = 0;
+    char status[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", measuring->root, pid);
 
+    if (!measure_rollup(measuring, pid, folder))
+        smaps_add(&measuring->smaps, measuring->root, pid, measuring->use->pid);
     if (kernel_file_read(folder, "status", status, sizeof status)) {
-        measuring->survey->saw_exit |= is_exiting(status);
-        /* gVisor does not say what is mapped. */
-        uint64_t mapped_kib = find_number(status, "RssShmem:", UINT64_MAX);
-        if (use->pid != getpid() && mapped_kib != UINT64_MAX)
-            file_bytes = units_less(unlinked_add(&measuring->unlinked, folder), KIB(mapped_kib));
+        measuring->scan->saw_exit |= is_exiting(status);
+        uint64_t mapped_kib = find_number(status, "RssShmem:", UINT64_MAX); /* Not in gVisor. */
+        if (pid != getpid() && mapped_kib != UINT64_MAX) {
+            uint64_t bytes =
+                units_less(unlinked_add(&measuring->unlinked, folder), KIB(mapped_kib));
+            charge(measuring, measuring->use,
+                   (struct memory_use){pid, .pss_bytes = bytes, .shmem_bytes = bytes}, bytes);
+        }
     }
     free(folder);
-    use->pss_bytes += file_bytes;
-    use->shmem_bytes += file_bytes;
-    return kept_bytes + file_bytes;
 }
 
-static bool is_listed(const struct memory_scan *survey, pid_t pid)
+static struct memory_use *find_use(const struct memory_scan *scan, pid_t pid)
 {
-    for (size_t i = 0; i < survey->count; i++)
-        if (survey->uses[i].pid == pid)
-            return true;
-    return false;
+    for (size_t i = 0; i < scan->count; i++)
+        if (scan->uses[i].pid == pid)
+            return &scan->uses[i];
+    return NULL;
 }
 
-/* Returns how much of what it adds cannot be reclaimed. */
-static uint64_t add_descendants(struct memory_use *use, pid_t parent, struct measuring *measuring)
+static bool measure_unless_listed(pid_t pid, pid_t parent, void *context)
 {
-    pid_t *children;
-    size_t count = children_list(measuring->root, parent, &children);
-    uint64_t kept_bytes = 0;
+    struct measuring *measuring = context;
 
-    for (size_t i = 0; i < count; i++) {
-        struct memory_use child = {children[i]};
-        if (is_listed(measuring->survey, child.pid))
-            continue;
-        /* What it shares is mostly its parent's, which another copy would pay for again. */
-        uint64_t own_bytes = measure(&child, measuring);
-        use->pss_bytes += child.pss_bytes;
-        use->descendants_bytes += child.pss_bytes;
-        use->private_bytes += own_bytes;
-        kept_bytes += own_bytes + add_descendants(use, child.pid, measuring);
+    (void)parent;
+    if (find_use(measuring->scan, pid))
+        return false;
+    measure(measuring, pid);
+    return true;
+}
+
+/* Charges the processes that were read from smaps. Each has its listed ancestor as `parent`. */
+static void charge_smaps(struct measuring *measuring)
+{
+    struct smaps *smaps = &measuring->smaps;
+
+    for (size_t i = 0; i < smaps->count; i++) {
+        const struct memory_use *use = find_use(measuring->scan, smaps->processes[i].pid);
+        smaps->processes[i].source = use ? use->source : 0;
     }
-    free(children);
-    return kept_bytes;
-}
-
-/* `written` has each process's private bytes without its descendants'. Returns how many of those
- * were counted twice. Quadratic. */
-static uint64_t count_shared_once(struct memory_scan *survey, const uint64_t *written,
-                                  struct overlap *overlap)
-{
-    double factor = overlap_file_factor(overlap);
-    uint64_t all_inherited = 0;
-
-    for (size_t i = 0; i < survey->count; i++) {
-        struct memory_use *use = &survey->uses[i];
-        uint64_t file_bytes = units_less(use->pss_bytes, use->private_bytes), inherited = 0;
-
-        for (size_t j = 0; j < survey->count; j++)
-            if (survey->uses[j].pid == use->source)
-                inherited = units_min(written[i], written[j]);
-        use->private_bytes -= inherited;
-        use->pss_bytes = use->private_bytes + (uint64_t)((double)file_bytes * factor);
-        use->anonymous_bytes = use->resident_bytes;
-        all_inherited += inherited;
+    smaps_count_shared_once(smaps);
+    for (size_t i = 0; i < smaps->count; i++) {
+        const struct smaps_process *process = &smaps->processes[i];
+        struct memory_use part = {.pid = process->pid,
+                                  .resident_bytes = process->rss_bytes,
+                                  .anonymous_bytes = process->anonymous_bytes};
+        for (size_t kind = 0; kind < SMAPS_KINDS; kind++) {
+            part.private_bytes += process->own_bytes[kind];
+            part.pss_bytes += process->own_bytes[kind] + process->shared_bytes[kind];
+        }
+        charge(measuring, find_use(measuring->scan, process->parent), part, part.private_bytes);
     }
-    return all_inherited;
 }
 
-/* Together the processes hold at least the anonymous memory of the largest. */
-static uint64_t find_unlisted(const struct memory_scan *survey)
+/* Relies on the processes together holding at least the anonymous memory of the largest. */
+static uint64_t find_unlisted(const struct memory_scan *scan)
 {
     uint64_t most_bytes = 0, listed_bytes = 0;
 
-    for (size_t i = 0; i < survey->count; i++) {
-        most_bytes = units_max(most_bytes, survey->uses[i].anonymous_bytes);
-        listed_bytes += survey->uses[i].pss_bytes;
+    for (size_t i = 0; i < scan->count; i++) {
+        most_bytes = units_max(most_bytes, scan->uses[i].anonymous_bytes);
+        listed_bytes += scan->uses[i].pss_bytes;
     }
     return units_less(most_bytes, listed_bytes);
 }
 
-/* Returns how much of their PSS cannot be reclaimed. */
-static uint64_t measure_all(struct memory_scan *survey, const char *root)
+/* Fills in every use. Returns how much of their PSS cannot be reclaimed. */
+static uint64_t measure_all(struct memory_scan *scan, const char *root)
 {
-    uint64_t *written = alloc_zeroed(survey->count + 1, sizeof *written), kept_bytes = 0;
-    struct measuring measuring = {survey, root};
+    struct measuring measuring = {scan, root};
 
-    if (survey->spilled_bytes) /* A replica may have been passed one of those files. */
+    if (scan->spilled_bytes) /* A replica may have been passed one of our files. */
         unlinked_add(&measuring.unlinked, "/proc/self");
-    for (size_t i = 0; i < survey->count; i++) {
-        struct memory_use *use = &survey->uses[i];
-        kept_bytes += measure(use, &measuring);
-        written[i] = use->private_bytes;
-        kept_bytes += add_descendants(use, use->pid, &measuring);
+    for (size_t i = 0; i < scan->count; i++) {
+        struct memory_use *use = measuring.use = &scan->uses[i];
+        *use = (struct memory_use){use->pid, use->source};
+        measure(&measuring, use->pid);
+        process_tree_walk(root, use->pid, measure_unless_listed, &measuring);
     }
-    if (!measuring.overlap.is_told)
-        kept_bytes = units_less(kept_bytes, count_shared_once(survey, written, &measuring.overlap));
-    overlap_fini(&measuring.overlap);
+    charge_smaps(&measuring);
+    smaps_fini(&measuring.smaps);
     unlinked_fini(&measuring.unlinked);
-    free(written);
-    return kept_bytes;
+    return measuring.kept_bytes;
 }
+
+/* ---- The budget ---- */
 
 static int64_t lesser(int64_t a, int64_t b)
 {
@@ -264,7 +255,7 @@ static int64_t lesser(int64_t a, int64_t b)
 
 static void lower_to_limit(const char *folder, void *context)
 {
-    struct vacancy *vacancy = context;
+    struct headroom *headroom = context;
 
     for (const struct dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
          dialect++) {
@@ -281,27 +272,27 @@ static void lower_to_limit(const char *folder, void *context)
         if (kernel_file_read(folder, "memory.stat", stat, sizeof stat))
             for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
                 used = units_less(used, find_number(stat, dialect->reclaimable[i], 0));
-        vacancy->limit_bytes = lesser(vacancy->limit_bytes, (int64_t)limit);
-        vacancy->cgroup_bytes = lesser(vacancy->cgroup_bytes, (int64_t)limit - (int64_t)used);
+        headroom->limit_bytes = lesser(headroom->limit_bytes, (int64_t)limit);
+        headroom->cgroup_bytes = lesser(headroom->cgroup_bytes, (int64_t)limit - (int64_t)used);
     }
 }
 
-static struct vacancy read_vacancy(const char *root)
+static struct headroom read_headroom(const char *root)
 {
-    struct vacancy vacancy = {UNBOUNDED, UNBOUNDED, UNBOUNDED};
+    struct headroom headroom = {UNBOUNDED, UNBOUNDED, UNBOUNDED};
     char text[TEXT_BYTES];
 
     if (kernel_file_read(root, "proc/meminfo", text, sizeof text))
-        vacancy.machine_bytes = (int64_t)KIB(find_number(text, "MemAvailable:", UNBOUNDED >> 10));
-    cgroup_each(root, "memory", lower_to_limit, &vacancy);
-    return vacancy;
+        headroom.machine_bytes = (int64_t)KIB(find_number(text, "MemAvailable:", UNBOUNDED >> 10));
+    cgroup_each(root, "memory", lower_to_limit, &headroom);
+    return headroom;
 }
 
 /* `ours_bytes` leaves out pages of files, which are counted as reclaimable already. */
-static uint64_t find_budget(struct vacancy vacancy, uint64_t ours_bytes)
+static uint64_t find_budget(struct headroom headroom, uint64_t ours_bytes)
 {
-    int64_t free_bytes = lesser(vacancy.machine_bytes, vacancy.cgroup_bytes);
-    int64_t bytes = lesser(free_bytes + (int64_t)ours_bytes, vacancy.limit_bytes);
+    int64_t free_bytes = lesser(headroom.machine_bytes, headroom.cgroup_bytes);
+    int64_t bytes = lesser(free_bytes + (int64_t)ours_bytes, headroom.limit_bytes);
 
     return bytes < 0 ? 0 : (uint64_t)bytes;
 }
@@ -314,29 +305,29 @@ static uint64_t thread_cpu_ns(void)
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
 }
 
-void memory_scan_run(struct memory_scan *survey, const char *root)
+void memory_scan_run(struct memory_scan *scan, const char *root)
 {
     uint64_t began_ns = thread_cpu_ns(), pss_bytes = 0;
     unsigned shortages = kernel_file_shortages();
-    struct vacancy before = read_vacancy(root);
+    struct headroom before = read_headroom(root);
 
-    survey->saw_exit = false;
-    uint64_t ours_bytes = measure_all(survey, root);
-    struct vacancy after = read_vacancy(root);
+    scan->saw_exit = false;
+    uint64_t ours_bytes = measure_all(scan, root);
+    struct headroom after = read_headroom(root);
 
-    for (size_t i = 0; i < survey->count; i++)
-        pss_bytes += survey->uses[i].pss_bytes;
-    survey->droppable_bytes = units_less(pss_bytes, ours_bytes);
-    survey->unlisted_bytes = find_unlisted(survey);
-    ours_bytes += survey->unlisted_bytes + survey->spilled_bytes;
+    for (size_t i = 0; i < scan->count; i++)
+        pss_bytes += scan->uses[i].pss_bytes;
+    scan->droppable_bytes = units_less(pss_bytes, ours_bytes);
+    scan->unlisted_bytes = find_unlisted(scan);
+    ours_bytes += scan->unlisted_bytes + scan->spilled_bytes;
 
     uint64_t first_bytes = find_budget(before, ours_bytes);
     uint64_t last_bytes = find_budget(after, ours_bytes);
-    survey->least_budget_bytes = units_min(first_bytes, last_bytes);
-    survey->most_budget_bytes = units_max(first_bytes, last_bytes);
-    survey->is_cgroup_bound = last_bytes < (uint64_t)after.machine_bytes + ours_bytes;
-    survey->is_incomplete = kernel_file_shortages() != shortages;
-    survey->cpu_ns = thread_cpu_ns() - began_ns;
+    scan->least_budget_bytes = units_min(first_bytes, last_bytes);
+    scan->most_budget_bytes = units_max(first_bytes, last_bytes);
+    scan->is_cgroup_bound = last_bytes < (uint64_t)after.machine_bytes + ours_bytes;
+    scan->is_incomplete = kernel_file_shortages() != shortages;
+    scan->cpu_ns = thread_cpu_ns() - began_ns;
 }
 
 static void on_work(uv_work_t *work)
@@ -346,14 +337,14 @@ static void on_work(uv_work_t *work)
 
 static void on_worked(uv_work_t *work, int status)
 {
-    struct memory_scan *survey = work->data;
+    struct memory_scan *scan = work->data;
 
-    (void)status; /* It is never cancelled. */
-    survey->done(survey);
+    (void)status; /* A scan is never cancelled. */
+    scan->done(scan);
 }
 
-void memory_scan_start(struct memory_scan *survey, uv_loop_t *loop)
+void memory_scan_start(struct memory_scan *scan, uv_loop_t *loop)
 {
-    survey->work.data = survey;
-    uv_queue_work(loop, &survey->work, on_work, on_worked);
+    scan->work.data = scan;
+    uv_queue_work(loop, &scan->work, on_work, on_worked);
 }

@@ -96,7 +96,7 @@ struct cu_uuid {
     char bytes[16];
 };
 
-/* Later drivers give meaning to what is reserved in these two, so it must be zero. */
+/* Later drivers give meaning to what is reserved in these two structs, so it must be zero. */
 struct cu_lock_arguments {
     unsigned timeoutMs, unused;
     unsigned long long reserved[7];

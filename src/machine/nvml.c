@@ -118,7 +118,7 @@ char *nvml_start(struct nvml *nvml)
     if (code)
         return failure("count its GPUs", code);
 
-    /* The count includes devices that are kept from us, which CUDA passes over too. */
+    /* The count includes devices that we may not open, which CUDA skips too. */
     for (unsigned index = 0; index < count && nvml->count < NVML_DEVICES_MAX; index++) {
         code = describe(&nvml->devices[nvml->count], index);
         nvml->count += !code;
@@ -131,7 +131,8 @@ char *nvml_start(struct nvml *nvml)
 
 /* ---- Sampling ---- */
 
-/* A pid of the host's may well name something else in a container, but hardly a user of CUDA. */
+/* Whether a process has loaded CUDA. In a container, a pid of the host's may match an unrelated
+ * process, which this rules out. */
 static bool may_use_cuda(pid_t pid)
 {
     char *path = alloc_format("/proc/%d/maps", pid), *line = NULL;
@@ -147,7 +148,7 @@ static bool may_use_cuda(pid_t pid)
     return found;
 }
 
-/* Reading a process's maps is slow, so that is done once while it stays in the list. */
+/* Returns a process's `group`. Reading its maps is slow, so the last sample's answer is reused. */
 static pid_t group_of(const struct nvml_device *device, pid_t pid)
 {
     for (unsigned i = 0; i < device->process_count; i++)
@@ -197,9 +198,9 @@ static void keep_processes(struct nvml_device *device, const struct ml_process *
     device->process_count = kept;
 }
 
-/* Returns whether every sample is of a listed process. In a container, the two calls may not even
- * agree on whether pids are the host's. */
-static bool share_out_kernels(struct nvml_device *device)
+/* Sets each process's `busy_percent`. Returns whether every sample is of a listed process: in a
+ * container, NVML's two calls may disagree on whether pids are the host's. */
+static bool attribute_utilization(struct nvml_device *device)
 {
     struct ml_process_sample samples[NVML_PROCESSES_MAX];
     unsigned count = NVML_PROCESSES_MAX, matched = 0;
@@ -226,14 +227,14 @@ static bool share_out_kernels(struct nvml_device *device)
     return count && matched >= count;
 }
 
-static void sample_kernels(struct nvml_device *device)
+static void sample_utilization(struct nvml_device *device)
 {
     struct ml_utilization rates;
     bool is_known = api.nvmlDeviceGetUtilizationRates &&
                     !api.nvmlDeviceGetUtilizationRates(device->handle, &rates) && rates.gpu <= 100;
 
     device->busy_percent = is_known ? (int)rates.gpu : -1;
-    device->knows_whose = is_known && (!rates.gpu || share_out_kernels(device));
+    device->knows_whose = is_known && (!rates.gpu || attribute_utilization(device));
 }
 
 char *nvml_sample(struct nvml_device *device)
@@ -257,6 +258,6 @@ char *nvml_sample(struct nvml_device *device)
         return failure("report on a GPU", code);
     device->free_bytes = before.free > after.free ? before.free : after.free;
     keep_processes(device, list, count);
-    sample_kernels(device);
+    sample_utilization(device);
     return NULL;
 }

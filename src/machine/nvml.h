@@ -1,7 +1,7 @@
 /* NVML: which GPUs there are, who holds their memory, and whose kernels they run.
  *
- * Any of this may block for ever, so it is for a process that can be killed, and for one thread of
- * it. A `char *` that is returned is NULL or says what went wrong, and the caller frees it. */
+ * Any call may block for ever, so use these only in a process that can be killed, and from one
+ * thread. A `char *` that is returned is NULL or says what went wrong, and the caller frees it. */
 #pragma once
 
 #include "machine/nvidia.h"
@@ -13,7 +13,7 @@
 enum { NVML_DEVICES_MAX = 64, NVML_PROCESSES_MAX = 1024 };
 
 struct nvml_process {
-    pid_t pid;      /* In a container, it may be the host's name for the process. */
+    pid_t pid;      /* In a container, this may be a pid of the host's. */
     pid_t group;    /* Its process group, or 0 if the pid names no user of CUDA here. */
     uint64_t bytes; /* 0 if the driver does not say. */
     unsigned busy_percent;
@@ -21,8 +21,8 @@ struct nvml_process {
 
 struct nvml_device {
     struct ml_device *handle;
-    unsigned index;       /* NVML's, which counts devices that we may not open. */
-    unsigned number;      /* CUDA's, along the bus. See gpu_numbers.h. */
+    unsigned index;       /* NVML's index, which counts devices that we may not open. */
+    unsigned number;      /* CUDA's index, in bus order. See gpu_numbers.h. */
     uint64_t bus_address; /* 0 if the driver does not say. */
     char uuid[ML_DEVICE_UUID_V2_BUFFER_SIZE], name[ML_DEVICE_NAME_V2_BUFFER_SIZE];
     uint64_t total_bytes;
@@ -31,22 +31,23 @@ struct nvml_device {
     const char *flaw; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
 
     /* As of nvml_sample(). */
-    bool is_lost; /* It failed, because it has fallen off its bus. */
+    bool is_lost; /* The sample failed because the GPU has fallen off its bus. */
     uint64_t free_bytes;
     struct nvml_process *processes;
     unsigned process_count; /* 0 also where the driver keeps no list. */
-    int busy_percent;       /* Of about the last second; negative if the driver does not say. */
-    bool knows_whose;       /* Each process's `busy_percent` can be believed. */
+    int busy_percent;       /* Utilization over about the last second; negative if unknown. */
+    bool knows_whose;       /* Each process's `busy_percent` can be trusted. */
 };
 
 /* The devices that this process may open, in NVML's order. It lasts as long as the process. */
 struct nvml {
     struct nvml_device devices[NVML_DEVICES_MAX];
     unsigned count;
-    unsigned refused_count; /* Of the others. */
+    unsigned refused_count; /* How many devices it may not open. */
 };
 
-/* `nvml` starts zeroed. */
+/* Loads NVML and lists the devices. `nvml` starts zeroed. */
 char *nvml_start(struct nvml *nvml);
 
+/* Reads a device's free memory, processes and utilization. */
 char *nvml_sample(struct nvml_device *device);

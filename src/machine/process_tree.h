@@ -1,23 +1,54 @@
-/* What a process and its descendants are doing with the cores. */
+/* A process and its descendants. Nothing else in hotdesk lists processes.
+ *
+ * A replica is its whole tree, for memory, CPU time, parking and stopping. The tree follows parent
+ * links, so it includes children that call setsid(). A process whose parent has exited is adopted
+ * by the supervisor, and is from then on known only by its process group, unless it has left that.
+ *
+ * A walk reads one file of /proc for each thread, and is not a snapshot: a process that starts or
+ * exits meanwhile may be missed. Any thread may call these. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
-enum { EFFORT_PROCESSES_MAX = 256 }; /* Further descendants are left out. */
+/* Returns whether to go on to the descendants of `pid`. */
+typedef bool process_visit(pid_t pid, pid_t parent, void *context);
+
+/* Visits the descendants of `head`, parents first. `root` is where /proc is: "" except in tests. */
+void process_tree_walk(const char *root, pid_t head, process_visit *visit, void *context);
+
+/* Whether `test` holds for a descendant of `head`, or for an orphan in its process group. */
+bool process_tree_any(pid_t head, bool (*test)(pid_t pid));
+
+/* Sends SIGKILL to `head`, its descendants and their process groups. */
+void process_tree_kill(pid_t head);
 
 struct cpu_use {
-    uint64_t cpu_ns; /* So far, with that of the children that they have reaped. */
-    /* Some thread is running or waiting for a core, which CPU time misses on a crowded machine. */
-    bool is_runnable;
+    uint64_t cpu_ns;  /* The total so far, including that of reaped children. */
+    bool is_runnable; /* A thread runs or waits for a core, which CPU time alone can miss. */
 };
 
-/* It reads two small files for each thread. A process that has gone counts as nothing. */
+/* Sums over `head` and its first 255 descendants. */
 struct cpu_use process_tree_cpu(pid_t head);
 
-/* Of all its threads, and of no descendant; 0 if it has gone. */
-uint64_t process_cpu_ns(pid_t pid);
+/* ---- A single process ---- */
 
-/* By a signal, and not by a debugger. */
-bool process_is_stopped(pid_t pid);
+struct process_stat {
+    char state; /* As ps shows it. All fields are 0 if the process has gone. */
+    pid_t parent, group;
+    uint64_t reaped_ticks; /* The CPU time of the children that it has reaped. */
+    uint64_t start_ticks;
+};
+
+struct process_stat process_read_stat(pid_t pid);
+uint64_t process_cpu_ns(pid_t pid); /* 0 if it has gone. */
+
+/* Whether it is stopped by a signal, as opposed to a debugger. */
+static inline bool process_is_stopped(pid_t pid)
+{
+    return process_read_stat(pid).state == 'T';
+}
+
+/* Whether it is an unreaped child of the caller, whose pid therefore cannot be reused. */
+bool process_is_our_child(pid_t pid);

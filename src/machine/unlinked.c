@@ -21,7 +21,7 @@ struct unlinked_file {
     ino_t inode;
 };
 
-/* Asked first, since it touches no file system that could be slow to answer. */
+/* This check comes first, since readlink() touches no file system that could be slow. */
 static bool is_deleted(const char *link)
 {
     char target[PATH_MAX];

@@ -11,8 +11,8 @@ struct unlinked {
     size_t count;
 };
 
-/* The size of those that the process in that folder of /proc has open, and that were not counted
- * before. Files under a mebibyte are left out. It costs the number of the process's descriptors. */
+/* Returns the size of the unlinked files that a process has open and that were not counted before,
+ * except those under 1 MiB. `folder` is the process's, in /proc. Linear in its descriptors. */
 uint64_t unlinked_add(struct unlinked *counted, const char *folder);
 
 void unlinked_fini(struct unlinked *counted);

@@ -26,7 +26,7 @@ static struct nvml_device *find_by_uuid(struct nvml *nvml, const char *prefix)
     return found;
 }
 
-/* Our numbers count along the bus. By default, CUDA puts faster models first. */
+/* Whether CUDA's order is ours, which is the bus's. By default CUDA puts faster models first. */
 static bool orders_agree(const struct nvml *nvml, const char *order)
 {
     if (order && !strcmp(order, "PCI_BUS_ID"))
@@ -37,7 +37,7 @@ static bool orders_agree(const struct nvml *nvml, const char *order)
     return true;
 }
 
-/* A flawed device that CUDA passes over may have the number of the next. */
+/* A flawed device that CUDA skips may have the same number as the next device, which then wins. */
 static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long number)
 {
     struct nvml_device *found = NULL;
@@ -48,7 +48,8 @@ static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long numbe
     return found;
 }
 
-/* `position` is the entry's place in the mask, which is how CUDA numbers what is left. */
+/* Returns the device that an entry names. CUDA numbers visible devices by `position` in the mask.
+ */
 static struct nvml_device *find(struct nvml *nvml, const char *entry, unsigned position,
                                 const char *order)
 {
@@ -58,7 +59,7 @@ static struct nvml_device *find(struct nvml *nvml, const char *entry, unsigned p
         return find_by_uuid(nvml, entry);
     struct nvml_device *device = find_by_number(nvml, strtoul(entry, NULL, 10));
     if (device && !orders_agree(nvml, order)) {
-        free(cuda_start()); /* If it cannot start, then it names no device either. */
+        free(cuda_start()); /* If CUDA cannot start, the next call fails too. */
         if (cuda_name_device((int)position, uuid))
             return find_by_uuid(nvml, uuid);
     }

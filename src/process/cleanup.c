@@ -2,10 +2,10 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
+#include "machine/process_tree.h"
 
 #include <errno.h>
 #include <ftw.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,10 +14,13 @@
 
 enum { OPEN_FOLDERS_MAX = 32 };
 
-struct ward {
-    pid_t child;          /* 0 if it has gone, and its folder could not be removed yet. */
-    char *folder;         /* NULL for one that is dismissed, */
-    uint64_t deadline_ns; /* which has this instead. */
+struct cleanup_task {
+    pid_t child; /* 0 if it has gone, and its folder could not be removed yet. */
+    /* Exactly one of `folder`, `deadline_ns` and `descendant` is set. */
+    char *folder;
+    uint64_t deadline_ns;
+    pid_t descendant;
+    uint64_t start_ticks; /* Tells the descendant from a later process with the same pid. */
 };
 
 static int unlock_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
@@ -35,7 +38,7 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return 0;
 }
 
-/* Follows no link and enters no other file system. Returns whether the folder is gone. */
+/* Removes a folder, following no link and entering no other mount. Returns whether it is gone. */
 static bool remove_tree(const char *folder)
 {
     struct stat status;
@@ -45,74 +48,86 @@ static bool remove_tree(const char *folder)
     return lstat(folder, &status) && errno == ENOENT;
 }
 
-static void add(struct wards *wards, struct ward ward)
+static void add(struct cleanup *cleanup, struct cleanup_task task)
 {
-    wards->all = alloc_resize(wards->all, (wards->count + 1) * sizeof ward);
-    wards->all[wards->count++] = ward;
+    cleanup->tasks = alloc_resize(cleanup->tasks, (cleanup->count + 1) * sizeof task);
+    cleanup->tasks[cleanup->count++] = task;
 }
 
-void wards_hold_folder(struct wards *wards, pid_t child, const char *folder)
+void cleanup_add_folder(struct cleanup *cleanup, pid_t child, const char *folder)
 {
-    add(wards, (struct ward){.child = child, .folder = alloc_string(folder)});
+    add(cleanup, (struct cleanup_task){child, .folder = alloc_string(folder)});
 }
 
-void wards_dismiss(struct wards *wards, pid_t child)
+void cleanup_add_descendant(struct cleanup *cleanup, pid_t child, pid_t descendant,
+                            uint64_t start_ticks)
 {
-    uint64_t deadline_ns = uv_hrtime() + SECONDS(CLEANUP_GRACE_S);
-    add(wards, (struct ward){.child = child, .deadline_ns = deadline_ns});
+    add(cleanup,
+        (struct cleanup_task){child, .descendant = descendant, .start_ticks = start_ticks});
 }
 
-bool wards_is_dismissed(const struct wards *wards, pid_t child)
+void cleanup_allow_grace(struct cleanup *cleanup, pid_t child)
 {
-    for (size_t i = 0; i < wards->count; i++)
-        if (wards->all[i].child == child && !wards->all[i].folder)
+    add(cleanup,
+        (struct cleanup_task){child, .deadline_ns = uv_hrtime() + SECONDS(CLEANUP_GRACE_S)});
+}
+
+bool cleanup_is_in_grace(const struct cleanup *cleanup, pid_t child)
+{
+    for (size_t i = 0; i < cleanup->count; i++)
+        if (cleanup->tasks[i].child == child && cleanup->tasks[i].deadline_ns)
             return true;
     return false;
 }
 
-int wards_kill_overdue(struct wards *wards)
+int cleanup_kill_overdue(struct cleanup *cleanup)
 {
     uint64_t now_ns = uv_hrtime(), next_ns = NEVER;
 
-    for (size_t i = 0; i < wards->count; i++) {
-        const struct ward *ward = &wards->all[i];
-        if (!ward->folder && ward->deadline_ns <= now_ns)
-            kill(ward->child, SIGKILL);
-        else if (!ward->folder)
-            next_ns = units_min(next_ns, ward->deadline_ns);
+    for (size_t i = 0; i < cleanup->count; i++) {
+        const struct cleanup_task *task = &cleanup->tasks[i];
+        if (task->deadline_ns > now_ns)
+            next_ns = units_min(next_ns, task->deadline_ns);
+        else if (task->deadline_ns)
+            process_tree_kill(task->child);
     }
     return next_ns == NEVER ? -1 : (int)units_ms_until(next_ns, now_ns);
 }
 
-static bool is_held(const struct wards *wards, const char *folder)
+static bool is_in_use(const struct cleanup *cleanup, const char *folder)
 {
-    for (size_t i = 0; i < wards->count; i++)
-        if (wards->all[i].child && wards->all[i].folder && !strcmp(wards->all[i].folder, folder))
+    for (size_t i = 0; i < cleanup->count; i++) {
+        const struct cleanup_task *task = &cleanup->tasks[i];
+        if (task->child && task->folder && !strcmp(task->folder, folder))
             return true;
+    }
     return false;
 }
 
-void wards_note_exit(struct wards *wards, pid_t child)
+void cleanup_on_exit(struct cleanup *cleanup, pid_t child)
 {
-    for (size_t i = wards->count; i--;) {
-        struct ward *ward = &wards->all[i];
-        /* A process of the child's may have been writing there. That one's exit is another try. */
-        if (ward->child && ward->child != child)
+    for (size_t i = cleanup->count; i--;) {
+        struct cleanup_task *task = &cleanup->tasks[i];
+        /* A folder that a descendant was still writing to is tried again at every later exit. */
+        if (task->child && task->child != child)
             continue;
-        ward->child = 0;
-        if (!ward->folder || is_held(wards, ward->folder) || remove_tree(ward->folder)) {
-            free(ward->folder);
-            *ward = wards->all[--wards->count];
+        task->child = 0;
+        if (process_is_our_child(task->descendant) &&
+            process_read_stat(task->descendant).start_ticks == task->start_ticks)
+            process_tree_kill(task->descendant);
+        if (!task->folder || is_in_use(cleanup, task->folder) || remove_tree(task->folder)) {
+            free(task->folder);
+            *task = cleanup->tasks[--cleanup->count];
         }
     }
 }
 
-void wards_fini(struct wards *wards)
+void cleanup_fini(struct cleanup *cleanup)
 {
-    for (size_t i = 0; i < wards->count; i++) {
-        if (wards->all[i].folder)
-            remove_tree(wards->all[i].folder);
-        free(wards->all[i].folder);
+    for (size_t i = 0; i < cleanup->count; i++) {
+        if (cleanup->tasks[i].folder)
+            remove_tree(cleanup->tasks[i].folder);
+        free(cleanup->tasks[i].folder);
     }
-    free(wards->all);
+    free(cleanup->tasks);
 }

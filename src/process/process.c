@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/relay.h"
 #include "base/units.h"
+#include "machine/process_tree.h"
 #include "process/supervisor.h"
 
 #include <limits.h>
@@ -12,7 +13,7 @@
 #include <unistd.h>
 
 #define FORK_TIMEOUT_NS SECONDS(10)
-#define LIMIT_MIN_NS SECONDS(10)
+#define TIMEOUT_MIN_NS SECONDS(10)
 #define OVERDUE "was killed, since it hung as it loaded. --hang-timeout sets the time"
 
 /* ---- One process ---- */
@@ -27,29 +28,35 @@ static void finish(struct process *process, const char *how)
         process->events->on_exit(process->owner, how);
 }
 
+static void send_to_supervisor(struct process *process, const char *op, const char *folder)
+{
+    if (process->pid && !process->is_gone)
+        channel_send_control(
+            &process->processes->channel,
+            json_pack("{ss si ss*}", "op", op, "pid", process->pid, "folder", folder), -1);
+}
+
 void process_kill(struct process *process)
 {
     process->is_killed = true;
-    if (process->pid && !process->is_gone)
-        channel_send_control(&process->processes->channel,
-                             json_pack("{ss si}", "op", "kill", "pid", process->pid), -1);
+    send_to_supervisor(process, "kill", NULL);
 }
 
 static void on_control(struct channel *channel, const char *op, json_t *message)
 {
     struct process *process = (struct process *)channel;
+    const char *folder = json_string_value(json_object_get(message, "folder"));
 
-    if (!process->pid && !strcmp(op, "hello")) {
+    if (!strcmp(op, "hello")) {
+        if (process->pid)
+            return;
         process->pid = (pid_t)json_integer_value(json_object_get(message, "pid"));
         if (process->is_killed)
             process_kill(process);
     }
-    const char *folder = json_string_value(json_object_get(message, "folder"));
-    if (process->pid && folder && !strcmp(op, "holds"))
-        channel_send_control(
-            &process->processes->channel,
-            json_pack("{ss si ss}", "op", "hold", "pid", process->pid, "folder", folder), -1);
-    else if (process->events)
+    if (folder && !strcmp(op, "temp_folder"))
+        send_to_supervisor(process, op, folder);
+    else if (process->events && process->events->on_control)
         process->events->on_control(process->owner, op, message);
 }
 
@@ -65,14 +72,14 @@ static void on_broken(struct channel *channel)
 {
     struct process *process = (struct process *)channel;
 
-    /* If it is exiting anyway, the kill leaves its status as it is. */
+    /* If the process is exiting anyway, the kill does not change its exit status. */
     if (process->pid)
         process_kill(process);
     else
         finish(process, "ended before it could start");
 }
 
-/* It stays in the list until here, so that walking the list is safe whatever the owners do. */
+/* A process stays in the list until here, so that owners' callbacks cannot break a walk of it. */
 static void on_closed(struct channel *channel)
 {
     struct process *process = (struct process *)channel;
@@ -80,15 +87,15 @@ static void on_closed(struct channel *channel)
     free(process);
 }
 
-/* Gives the new process's socket to `maker`, along with `order`, which it takes. */
-static struct process *order_from(struct processes *processes, struct channel *maker, json_t *order)
+/* Sends `message`, which it takes, and a new process's socket to the supervisor or a template. */
+static struct process *create(struct processes *processes, struct channel *maker, json_t *message)
 {
     static const struct channel_events events = {on_control, on_frame, on_broken, on_closed};
     struct process *process = alloc_zeroed(1, sizeof *process);
 
     int fd = channel_open(&process->channel, maker->poll.loop, &events);
     if (fd < 0) {
-        json_decref(order);
+        json_decref(message);
         free(process);
         errno = -fd;
         return NULL;
@@ -96,7 +103,7 @@ static struct process *order_from(struct processes *processes, struct channel *m
     process->processes = processes;
     list_append(&processes->all, &process->link);
 
-    int error = channel_send_control(maker, order, fd);
+    int error = channel_send_control(maker, message, fd);
     close(fd);
     if (error) {
         finish(process, NULL);
@@ -106,22 +113,24 @@ static struct process *order_from(struct processes *processes, struct channel *m
     return process;
 }
 
-struct process *process_spawn(struct processes *processes, json_t *argv, json_t *env)
+struct process *process_spawn_in(struct processes *processes, const char *folder, json_t *argv,
+                                 json_t *env)
 {
-    json_t *order = json_pack("{ss so sO*}", "op", "spawn", "argv", argv, "env", env);
-    return order_from(processes, &processes->channel, order);
+    return create(
+        processes, &processes->channel,
+        json_pack("{ss so sO* ss*}", "op", "spawn", "argv", argv, "env", env, "folder", folder));
 }
 
 struct process *process_fork(struct process *template)
 {
-    struct process *copy =
-        order_from(template->processes, &template->channel, json_pack("{ss}", "op", "fork"));
+    struct process *child =
+        create(template->processes, &template->channel, json_pack("{ss}", "op", "fork"));
 
-    if (copy) {
-        copy->template_pid = template->pid;
-        copy->ordered_ns = uv_hrtime();
+    if (child) {
+        child->template_pid = template->pid;
+        child->requested_ns = uv_hrtime();
     }
-    return copy;
+    return child;
 }
 
 void processes_kill_overdue(struct processes *processes, uint64_t now_ns)
@@ -132,11 +141,11 @@ void processes_kill_overdue(struct processes *processes, uint64_t now_ns)
             process_kill(process);
         }
     }
-    LIST_EACH (copy, &processes->all, struct process, link) {
-        if (copy->pid || !copy->template_pid || now_ns < copy->ordered_ns + FORK_TIMEOUT_NS)
+    LIST_EACH (child, &processes->all, struct process, link) {
+        if (child->pid || !child->template_pid || now_ns < child->requested_ns + FORK_TIMEOUT_NS)
             continue;
         LIST_EACH (template, &processes->all, struct process, link) {
-            if (template->pid == copy->template_pid && !template->is_killed) {
+            if (template->pid == child->template_pid && !template->is_killed) {
                 log_warning("a template (pid %d) has not forked within %.0f s, and is killed",
                             template->pid, units_seconds(FORK_TIMEOUT_NS));
                 process_kill(template);
@@ -152,16 +161,35 @@ void process_adopt(struct process *process, const struct process_events *events,
     process->deadline_ns = 0;
 }
 
-void process_set_deadline(struct process *process, uint64_t hang_timeout_ns)
+void process_set_deadline(struct process *process, uint64_t timeout_ns)
 {
-    process->deadline_ns = units_after(uv_hrtime(), units_max(hang_timeout_ns, LIMIT_MIN_NS));
+    process->deadline_ns = units_after(uv_hrtime(), units_max(timeout_ns, TIMEOUT_MIN_NS));
+}
+
+static bool report_descendant(pid_t pid, pid_t parent, void *context)
+{
+    struct process *process = context;
+
+    (void)parent;
+    channel_send_control(&process->processes->channel,
+                         json_pack("{ss si si sI}", "op", "descendant", "pid", process->pid,
+                                   "descendant", pid, "start_ticks",
+                                   (json_int_t)process_read_stat(pid).start_ticks),
+                         -1);
+    return true;
+}
+
+/* The core walks the tree, since the process could exit before the supervisor got to it. */
+void process_expect_exit(struct process *process)
+{
+    process_tree_walk("", process->pid, report_descendant, process);
 }
 
 void process_ask_to_exit(struct process *process)
 {
-    process_send(process, json_pack("{ss}", "op", "leave"), -1);
-    channel_send_control(&process->processes->channel,
-                         json_pack("{ss si}", "op", "dismiss", "pid", process->pid), -1);
+    process_expect_exit(process);
+    send_to_supervisor(process, "allow_grace", NULL);
+    process_send(process, json_pack("{ss}", "op", "exit"), -1);
 }
 
 void process_discard(struct process *process)
@@ -176,13 +204,13 @@ void process_send(struct process *process, json_t *message, int fd)
 {
     int error = channel_send_control(&process->channel, message, fd);
     if (error) {
-        log_error("cannot instruct a process: %s",
+        log_error("cannot send a message to a process: %s",
                   error == -EILSEQ ? "an argument or a path is not UTF-8" : strerror(-error));
         process_kill(process);
     }
 }
 
-/* ---- The keeper ---- */
+/* ---- The supervisor ---- */
 
 static char *describe_exit(int status)
 {
@@ -193,7 +221,7 @@ static char *describe_exit(int status)
                                                     : strsignal(WTERMSIG(status)));
 }
 
-/* Linear in the number of processes. */
+/* Handles an "exited" message. Linear in the number of processes. */
 static void on_supervisor_report(struct channel *channel, const char *op, json_t *message)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);
@@ -202,7 +230,7 @@ static void on_supervisor_report(struct channel *channel, const char *op, json_t
 
     (void)op;
     LIST_EACH (process, &processes->all, struct process, link) {
-        if (!process->pid || process->pid == pid) /* Its hello may be unread too. */
+        if (!process->pid || process->pid == pid) /* The "hello" may still be unread. */
             channel_drain(&process->channel);
         if (process->pid == pid)
             finish(process, process->is_overdue ? OVERDUE : how);
@@ -214,11 +242,12 @@ static void on_supervisor_broken(struct channel *channel)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);
 
-    /* Its children have died with it, but not theirs. */
+    /* The supervisor's children have died with it, but their own children have not. */
     LIST_EACH (process, &processes->all, struct process, link)
         if (process->pid > 1 && !process->is_gone)
             kill(-process->pid, SIGKILL);
-    processes->on_supervisor_lost(processes);
+    log_error("the keeper process was killed, and every replica with it. Start again");
+    processes->is_lost = true;
 }
 
 static void on_supervisor_closed(struct channel *channel)
@@ -226,14 +255,13 @@ static void on_supervisor_closed(struct channel *channel)
     (void)channel;
 }
 
-static void on_supervisor_exit(uv_process_t *keeper, int64_t status, int signal)
+static void on_supervisor_exit(uv_process_t *supervisor, int64_t status, int signal)
 {
     (void)status, (void)signal;
-    uv_close((uv_handle_t *)keeper, NULL);
+    uv_close((uv_handle_t *)supervisor, NULL);
 }
 
-int processes_start(struct processes *processes, uv_loop_t *loop,
-                    void (*on_supervisor_lost)(struct processes *))
+static int spawn_supervisor(struct processes *processes, uv_loop_t *loop)
 {
     static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken,
                                                  on_supervisor_closed};
@@ -242,8 +270,6 @@ int processes_start(struct processes *processes, uv_loop_t *loop,
     if (error)
         return error;
 
-    *processes = (struct processes){.on_supervisor_lost = on_supervisor_lost};
-    list_init(&processes->all);
     int fd = channel_open(&processes->channel, loop, &events);
     if (fd < 0)
         return fd;
@@ -269,10 +295,20 @@ int processes_start(struct processes *processes, uv_loop_t *loop,
     return error;
 }
 
+int processes_start(struct processes *processes, uv_loop_t *loop)
+{
+    *processes = (struct processes){0};
+    list_init(&processes->all);
+    int error = spawn_supervisor(processes, loop);
+    if (error)
+        log_error("cannot start the keeper process: %s", uv_strerror(error));
+    return error;
+}
+
 void processes_unlink_on_exit(struct processes *processes, const char *path)
 {
-    json_t *order = json_pack("{ss ss}", "op", "bequeath", "path", path);
-    channel_send_control(&processes->channel, order, -1);
+    channel_send_control(&processes->channel,
+                         json_pack("{ss ss}", "op", "unlink_on_exit", "path", path), -1);
 }
 
 void processes_stop(struct processes *processes)

@@ -1,26 +1,24 @@
-/* The core's view of the processes that it starts, all of which are children of the keeper.
+/* The core's handle on each process that it starts. All are children of the supervisor.
  *
- * A process is known first by its socket, and says its pid in a "hello". Its owner hears everything
- * that it sent, and then `on_exit`, exactly once; after that the process is freed. A process that
- * closes its socket or sends nonsense is killed. */
+ * A process is known first by its socket, over which a "hello" brings its pid. Its owner gets every
+ * message that it sent, and then `on_exit`, exactly once; after that the handle is freed. A process
+ * that closes its socket or sends a malformed frame is killed. */
 #pragma once
 
 #include "wire/channel.h"
 
-/* The keeper, and all that it keeps. Its memory must outlive the loop. */
+/* The supervisor and the list of processes. Its memory must outlive the loop. */
 struct processes {
-    void (*on_supervisor_lost)(struct processes *processes);
     struct channel channel;
     uv_process_t supervisor;
     struct list all;
+    bool is_lost; /* The supervisor was killed, which has been logged. Nothing can be started. */
 };
 
-struct process;
-
 struct process_events {
-    void (*on_control)(void *owner, const char *op, json_t *message);
-    void (*on_frame)(void *owner, const struct wire_frame *frame); /* May be NULL. */
-    void (*on_exit)(void *owner, const char *how); /* Such as "exited with status 3". */
+    void (*on_control)(void *owner, const char *op, json_t *message); /* May be NULL. */
+    void (*on_frame)(void *owner, const struct wire_frame *frame);    /* May be NULL. */
+    void (*on_exit)(void *owner, const char *how); /* `how` is like "exited with status 3". */
 };
 
 struct process {
@@ -29,45 +27,58 @@ struct process {
     struct list link;
     const struct process_events *events; /* NULL while it has no owner. */
     void *owner;
-    pid_t pid;            /* 0 until its hello. */
-    pid_t template_pid;   /* Of the one that was asked to fork it, */
-    uint64_t ordered_ns;  /* and when. */
-    uint64_t deadline_ns; /* Or 0. */
+    pid_t pid;             /* 0 until its "hello". */
+    pid_t template_pid;    /* The template that was asked to fork it, or 0 if it was spawned. */
+    uint64_t requested_ns; /* When that template was asked. */
+    uint64_t deadline_ns;  /* See process_set_deadline(); or 0. */
     bool is_killed, is_gone, is_overdue;
 };
 
-/* Returns 0 or a negative errno. */
-int processes_start(struct processes *processes, uv_loop_t *loop,
-                    void (*on_supervisor_lost)(struct processes *));
+/* Starts the supervisor. Returns 0, or a negative errno that has been logged. */
+int processes_start(struct processes *processes, uv_loop_t *loop);
 
-/* Has this socket and its scratch folder removed when the core ends, even if it is killed. */
-void processes_unlink_on_exit(struct processes *processes, const char *path);
-
-/* Kills all that is left, and tells no owner. The loop runs until everything has gone. */
+/* Kills every process, and calls no owner. The loop runs until all have gone. */
 void processes_stop(struct processes *processes);
 
-/* These return NULL and set errno on failure. `argv` is taken, and `env` is added to our own. */
-struct process *process_spawn(struct processes *processes, json_t *argv, json_t *env);
+/* Has this socket and its scratch folder removed when the core ends, even by SIGKILL. */
+void processes_unlink_on_exit(struct processes *processes, const char *path);
 
-/* Asks a template for a copy of itself. */
-struct process *process_fork(struct process *template);
-
-/* Kills the processes that are past their limit, and the templates that were asked long ago and
- * have not forked. Call it now and then. Linear. */
+/* Kills the processes that are past their deadline, and the templates that have ignored a request
+ * to fork. Call it periodically. Linear. */
 void processes_kill_overdue(struct processes *processes, uint64_t now_ns);
 
+/* Runs `argv`, which it takes, in `folder`, or in ours if that is NULL. `env` is added to our own
+ * environment. Returns NULL and sets errno on failure; a failed exec is a "failed" message. */
+struct process *process_spawn_in(struct processes *processes, const char *folder, json_t *argv,
+                                 json_t *env);
+
+static inline struct process *process_spawn(struct processes *processes, json_t *argv, json_t *env)
+{
+    return process_spawn_in(processes, NULL, argv, env);
+}
+
+/* Asks a template to fork. Returns NULL and sets errno on failure. */
+struct process *process_fork(struct process *template);
+
+/* Sets the owner, and clears the deadline. */
 void process_adopt(struct process *process, const struct process_events *events, void *owner);
+
+/* Has the process killed after this long, or after 10 s if that is longer. */
+void process_set_deadline(struct process *process, uint64_t timeout_ns);
+
+/* Takes `message`. `fd` is -1 or borrowed. If the message cannot be sent, the process is killed. */
+void process_send(struct process *process, json_t *message, int fd);
+
+/* Kills the process and its whole tree. The owner still gets `on_exit`. */
 void process_kill(struct process *process);
 
-/* Gives it so long, and at least 10 s, unless it is adopted again before that. */
-void process_set_deadline(struct process *process, uint64_t hang_timeout_ns);
-
-/* Has a process that has said hello, and awaits an order, run its exit handlers and exit. The
- * keeper kills it after CLEANUP_GRACE_S, and no sooner even if the core ends. */
-void process_ask_to_exit(struct process *process);
-
-/* Kills it, and tells its owner nothing more. `process` may be NULL. */
+/* Kills likewise, with no more calls to the owner. `process` may be NULL. */
 void process_discard(struct process *process);
 
-/* Takes `message`. `fd` is -1 or borrowed. A process that cannot be told is killed. */
-void process_send(struct process *process, json_t *message, int fd);
+/* Call before telling a process to exit by itself, so that its present descendants are killed when
+ * it has. Otherwise only those in its process group are. */
+void process_expect_exit(struct process *process);
+
+/* Tells an idle Python process to run its exit handlers and exit. The supervisor kills it after
+ * CLEANUP_GRACE_S, and no sooner even if the core ends. */
+void process_ask_to_exit(struct process *process);

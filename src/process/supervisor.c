@@ -3,10 +3,10 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "machine/process_tree.h"
 #include "process/cleanup.h"
 #include "wire/wire.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
@@ -19,84 +19,91 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-_Noreturn static void become(json_t *order, int fd)
+/* Takes `message`. */
+static void send_to_core(json_t *message)
 {
-    json_t *words = json_object_get(order, "argv"), *value;
+    char *text = json_dumps(message, JSON_COMPACT);
+
+    if (text)
+        wire_send_control(WIRE_FD, bytes_from(text));
+    free(text);
+    json_decref(message);
+}
+
+/* Runs in a new child. The "hello" is sent here so that the core can kill a program that hangs
+ * before its first message. */
+_Noreturn static void exec_child(json_t *message, const char *folder, int fd)
+{
+    json_t *words = json_object_get(message, "argv"), *value;
     const char **argv = alloc_zeroed(json_array_size(words) + 1, sizeof *argv);
     const char *name;
     size_t index;
 
     json_array_foreach (words, index, value)
         argv[index] = json_string_value(value);
-    json_object_foreach (json_object_get(order, "env"), name, value)
+    json_object_foreach (json_object_get(message, "env"), name, value)
         setenv(name, json_string_value(value), 1);
 
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     setpgid(0, 0);
-    prctl(PR_SET_PDEATHSIG, SIGKILL); /* In case the keeper itself is killed. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* In case the supervisor itself is killed. */
     dup2(fd, WIRE_FD);
-    if (argv[0])
-        execv(argv[0], (char **)argv);
-    log_error("cannot run %s: %s", argv[0] ? argv[0] : "nothing", strerror(errno));
+    send_to_core(json_pack("{ss si}", "op", "hello", "pid", getpid()));
+
+    bool is_in_folder = !folder || !chdir(folder);
+    if (is_in_folder && argv[0])
+        execvp(argv[0], (char **)argv);
+    json_t *error = json_sprintf("cannot %s %s: %s", is_in_folder ? "run" : "work in",
+                                 is_in_folder ? argv[0] : folder, strerror(errno));
+    send_to_core(json_pack("{ss so}", "op", "failed", "error", error));
     _exit(127);
 }
 
-/* Until it is reaped, a child's pid cannot come to mean another process. */
-static bool is_child(pid_t pid)
-{
-    siginfo_t info;
-    return pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
-}
-
-static void kill_with_group(pid_t child)
-{
-    kill(-child, SIGKILL);
-    kill(child, SIGKILL);
-}
-
-/* Returns false once the core has gone. */
-static bool obey(struct buffer *input, char **leftover, struct wards *wards)
+/* Handles one message. Returns false once the core has gone. */
+static bool handle_message(struct buffer *input, char **socket_path, struct cleanup *cleanup)
 {
     struct wire_frame frame;
     int fd = -1;
 
     if (wire_receive(WIRE_FD, input, &frame, &fd))
         return false;
-    json_t *order = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
-    pid_t subject = (pid_t)json_integer_value(json_object_get(order, "pid"));
-    const char *path = json_string_value(json_object_get(order, "path"));
-    const char *folder = json_string_value(json_object_get(order, "folder"));
-    const char *op = json_string_value(json_object_get(order, "op"));
+    json_t *message = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
+    const char *op = "", *path = NULL, *folder = NULL;
+    pid_t pid = 0, descendant = 0;
+    json_int_t start_ticks = 0;
+    json_unpack(message, "{ss s?i s?s s?s s?i s?I}", "op", &op, "pid", &pid, "path", &path,
+                "folder", &folder, "descendant", &descendant, "start_ticks", &start_ticks);
 
-    if (path) {
-        alloc_replace(leftover, alloc_string(path));
-    } else if (fd >= 0) {
+    if (!strcmp(op, "spawn") && fd >= 0) {
         pid_t child = fork();
         if (child == 0)
-            become(order, fd);
+            exec_child(message, folder, fd);
         if (child < 0) /* The core sees the socket close. */
             log_error("cannot start a process: %s", strerror(errno));
         close(fd);
-    } else if (folder) {
-        /* Made here, it cannot exist without our knowing, whenever the core is killed. */
+    } else if (!strcmp(op, "unlink_on_exit") && path) {
+        alloc_replace(socket_path, alloc_string(path));
+    } else if (!strcmp(op, "temp_folder") && folder) {
+        /* The folder is made here so that it cannot leak, whenever the core is killed. */
         if (mkdir(folder, S_IRWXU) && errno != EEXIST)
             log_error("cannot make %s: %s", folder, strerror(errno));
-        wards_hold_folder(wards, subject, folder);
-        if (!is_child(subject))
-            wards_note_exit(wards, subject);
-    } else if (is_child(subject)) {
-        if (op && !strcmp(op, "dismiss"))
-            wards_dismiss(wards, subject);
-        else
-            kill_with_group(subject);
+        cleanup_add_folder(cleanup, pid, folder);
+    } else if (!strcmp(op, "descendant")) {
+        cleanup_add_descendant(cleanup, pid, descendant, (uint64_t)start_ticks);
+    } else if (!strcmp(op, "allow_grace")) {
+        cleanup_allow_grace(cleanup, pid);
+    } else if (process_is_our_child(pid)) {
+        process_tree_kill(pid);
     }
-    json_decref(order);
+    if (pid && !process_is_our_child(pid)) /* The child exited before the message came. */
+        cleanup_on_exit(cleanup, pid);
+    json_decref(message);
     return true;
 }
 
-static void report_exits(struct wards *wards)
+static void report_exits(struct cleanup *cleanup)
 {
     for (;;) {
         siginfo_t info = {0};
@@ -106,60 +113,52 @@ static void report_exits(struct wards *wards)
         int status = 0;
         kill(-info.si_pid, SIGKILL);
         waitpid(info.si_pid, &status, 0);
-        char *report =
-            alloc_format("{\"op\":\"exited\",\"pid\":%d,\"status\":%d}", info.si_pid, status);
-        wire_send_control(WIRE_FD, bytes_from(report));
-        free(report);
-        wards_note_exit(wards, info.si_pid);
+        send_to_core(json_pack("{ss si si}", "op", "exited", "pid", info.si_pid, "status", status));
+        cleanup_on_exit(cleanup, info.si_pid);
     }
 }
 
-static void kill_children(const struct wards *spared)
+static bool kill_unless_in_grace(pid_t child, pid_t parent, void *cleanup)
 {
-    DIR *processes = opendir("/proc");
-    if (!processes)
-        return;
-    for (const struct dirent *entry; (entry = readdir(processes));) {
-        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (is_child(pid) && !wards_is_dismissed(spared, pid))
-            kill_with_group(pid);
-    }
-    closedir(processes);
+    (void)parent;
+    if (!cleanup_is_in_grace(cleanup, child))
+        process_tree_kill(child);
+    return false;
 }
 
-/* Each child that dies leaves us its own children, so this goes round until there are none. */
+/* A child that dies may leave us children of its own, so this repeats until there are none. */
 static void kill_descendants(void)
 {
     do {
         while (waitpid(-1, NULL, WNOHANG) > 0)
             continue;
-        kill_children(&(struct wards){0});
+        process_tree_walk("", getpid(), kill_unless_in_grace, &(struct cleanup){0});
     } while (waitpid(-1, NULL, 0) > 0);
 }
 
-/* Waits for the next of `sources`, whose first tells of exits, or for the timeout. */
-static void await_news(struct pollfd *sources, nfds_t count, int timeout_ms, struct wards *wards)
+/* Polls `sources`, the first of which is the signalfd for SIGCHLD, and reports any exits. */
+static void poll_once(struct pollfd *sources, nfds_t count, int timeout_ms, struct cleanup *cleanup)
 {
     struct signalfd_siginfo ignored;
 
     poll(sources, count, timeout_ms);
     if (sources[0].revents && read(sources[0].fd, &ignored, sizeof ignored) > 0)
-        report_exits(wards);
+        report_exits(cleanup);
 }
 
-/* The folder that python/hotdesk/worker/template/host.py makes beside the socket. */
-static void hold_scratch(struct wards *wards, const char *socket_path)
+/* Adds the folder that python/hotdesk/worker/template/host.py makes beside the socket. */
+static void add_scratch_folder(struct cleanup *cleanup, const char *socket_path)
 {
     const char *suffix = strrchr(socket_path, '.');
     char *path = alloc_format("%.*s.files", (int)(suffix ? suffix - socket_path : 0), socket_path);
 
-    wards_hold_folder(wards, getpid(), path);
+    cleanup_add_folder(cleanup, getpid(), path);
     free(path);
 }
 
 int supervisor_main(void)
 {
-    /* Only the core decides when the keeper ends. */
+    /* Only the core decides when the supervisor ends. */
     sigset_t all, child_exits;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
@@ -168,31 +167,31 @@ int supervisor_main(void)
 
     int signals = signalfd(-1, &child_exits, SFD_CLOEXEC);
     if (signals < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1)) {
-        log_error("the keeper cannot watch over processes here: %s", strerror(errno));
+        log_error("the keeper process cannot supervise children here: %s", strerror(errno));
         return EXIT_FAILURE;
     }
     prctl(PR_SET_NAME, SUPERVISOR_NAME);
 
     struct buffer input = {0};
-    char *leftover = NULL;
-    struct wards wards = {0};
+    char *socket_path = NULL;
+    struct cleanup cleanup = {0};
     for (bool has_core = true; has_core;) {
         struct pollfd sources[] = {{signals, POLLIN, 0}, {WIRE_FD, POLLIN, 0}};
 
-        await_news(sources, COUNT_OF(sources), wards_kill_overdue(&wards), &wards);
+        poll_once(sources, COUNT_OF(sources), cleanup_kill_overdue(&cleanup), &cleanup);
         if (sources[1].revents)
-            has_core = obey(&input, &leftover, &wards);
+            has_core = handle_message(&input, &socket_path, &cleanup);
     }
-    if (leftover)
-        unlink(leftover);
-    kill_children(&wards);
-    for (int timeout_ms; (timeout_ms = wards_kill_overdue(&wards)) >= 0;)
-        await_news(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms, &wards);
+    if (socket_path)
+        unlink(socket_path);
+    process_tree_walk("", getpid(), kill_unless_in_grace, &cleanup);
+    for (int timeout_ms; (timeout_ms = cleanup_kill_overdue(&cleanup)) >= 0;)
+        poll_once(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms, &cleanup);
     kill_descendants();
-    if (leftover)
-        hold_scratch(&wards, leftover);
-    wards_fini(&wards);
-    free(leftover);
+    if (socket_path)
+        add_scratch_folder(&cleanup, socket_path);
+    cleanup_fini(&cleanup);
+    free(socket_path);
     buffer_fini(&input);
     return EXIT_SUCCESS;
 }

@@ -1,20 +1,20 @@
-/* The keeper: a process of its own, between the core and everything that the core starts.
+/* The supervisor (`hotdesk-keeper` in ps): the parent of every process that the core starts.
  *
  * It is a child subreaper, so every descendant that loses its parent becomes its child. It reports
- * their exits, and when its socket from the core closes, however the core ended, it kills them
- * until none is left. Each child leads a process group, which is killed when the child exits.
+ * their exits. When its socket from the core closes, however the core ended, it kills them until
+ * none is left. Each child leads a process group, which is killed when the child exits.
  *
- *   from the core   {"op": "spawn", "argv": [...], "env": {...}} with the child's socket
- *                   {"op": "kill", "pid": ...}
- *                   {"op": "dismiss", "pid": ...}, to kill only if it has not exited in time,
- *                   even if the core ends first
- *                   {"op": "hold", "pid": ..., "folder": ...}, to make now, and to remove once
- *                   that child has gone
- *                   {"op": "bequeath", "path": ...}, a socket to remove in the end, with the
- *                   scratch folder beside it
- *   to the core     {"op": "exited", "pid": ..., "status": ...} as waitpid() gives it */
+ *   spawn           argv, env, folder   with the child's socket, on which the child says "hello"
+ *   kill            pid                 the child's whole process tree
+ *   descendant      pid, descendant,    kill that process once the child has exited
+ *                   start_ticks
+ *   allow_grace     pid                 kill it only after CLEANUP_GRACE_S, even if the core ends
+ *   temp_folder     pid, folder         make it now, and remove it once that child has gone
+ *   unlink_on_exit  path                a socket to remove at the end, with its scratch folder
+ *
+ * Its only message to the core is "exited", with `pid` and the `status` from waitpid(). */
 #pragma once
 
-#define SUPERVISOR_NAME "hotdesk-keeper" /* As argv[0], it makes the program the keeper. */
+#define SUPERVISOR_NAME "hotdesk-keeper" /* As argv[0], this makes the program the supervisor. */
 
 int supervisor_main(void);

@@ -40,15 +40,9 @@ bool import_room_begin(struct deployments *deployments, const struct spec *wante
     return has_any;
 }
 
-/* It did the import for the templates that are its copies. `stem` may be NULL. */
-static void unload_stem(const struct deployments *deployments, struct template *stem)
+static bool keeps_template(const void *deployment)
 {
-    if (!stem || stem->state != TEMPLATE_FORKING)
-        return;
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        if (deployment->template->stem == stem && !deployment->planned->is_unloading)
-            return;
-    template_unload(stem);
+    return !((const struct deployment *)deployment)->planned->is_unloading;
 }
 
 const struct deployment *import_room_find_streaming(const struct deployments *deployments)
@@ -64,15 +58,8 @@ bool import_room_advance(struct deployments *deployments)
         if (deployment->planned->is_unloading &&
             !(deployment->planned->is_suspended && list_empty(&deployment->replicas)))
             return false;
-    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        if (!deployment->planned->is_unloading)
-            continue;
-        branch_unload(&deployment->branch);
-        if (deployment->template->state == TEMPLATE_FORKING)
-            template_unload(deployment->template);
-        unload_stem(deployments, deployment->template->stem);
-        memory_scan_now(&deployments->scanner);
-    }
+    launcher_unload(&deployments->launcher, keeps_template);
+    memory_scan_now(&deployments->scanner);
     return true;
 }
 

@@ -2,23 +2,22 @@
 
 #include "base/alloc.h"
 #include "core/resources.h"
-#include "launch/device_env.h"
-#include "launch/environment.h"
 #include "policy/planner/threads.h"
 
 #include <stdlib.h>
 
-/* More at once would only share the cores, and add up their memory. */
+/* At most max(this, cores) imports run at once. More would only add up their memory. */
 enum { IMPORTS_AT_ONCE_MIN = 4 };
 
 struct import {
     struct load *load;
     struct spec_app *app;
-    bool has_begun, was_misjudged;
+    bool has_begun, had_wrong_adapter;
     bool must_be_alone; /* It ran out of GPU memory beside other imports. */
 };
 
-/* Takes `error`, which may be NULL. Returns whether it was not. Only the first is kept. */
+/* Fails the load if there is an `error`, which it takes, and returns whether there is. The first
+ * error is the one that is kept. */
 static bool fails(struct load *load, char *error)
 {
     if (!error)
@@ -33,17 +32,17 @@ static bool fails(struct load *load, char *error)
 
 /* ---- Importing ---- */
 
-static template_report on_described;
+static launch_described on_described;
 
-/* The emptiest GPUs; among equals, each app begins at another. */
+/* Returns the emptiest GPUs. Ties are broken differently for each app, to spread the imports. */
 static uint64_t choose_gpus(const struct import *import)
 {
-    const struct gpus *gpus = &import->load->loader->gpus;
+    const struct gpus *gpus = import->load->launcher->gpus;
     size_t first = (size_t)(import - import->load->imports);
     uint64_t mask = 0;
 
-    for (uint64_t left = units_min(resources_count_gpus(import->app->guess.gpus), gpus->count); left;
-         left--) {
+    for (uint64_t left = units_min(resources_count_gpus(import->app->guess.gpus), gpus->count);
+         left; left--) {
         size_t best = PLAN_GPUS_MAX;
         for (size_t step = 0; step < gpus->count; step++) {
             size_t i = (first + step) % gpus->count;
@@ -56,27 +55,23 @@ static uint64_t choose_gpus(const struct import *import)
     return mask;
 }
 
-/* What the app would get if each had one deployment. A wrong guess costs a second import. */
+/* Returns the threads that the app would get if every app had one deployment. A wrong guess costs a
+ * second import. */
 static uint32_t guess_threads(const struct import *import)
 {
-    const struct load *load = import->load;
-    const struct spec *spec = &load->spec;
-    struct threads_need *claims = alloc_zeroed(spec->app_count, sizeof *claims);
+    const struct spec *spec = &import->load->spec;
+    struct threads_need *needs = alloc_zeroed(spec->app_count, sizeof *needs);
 
-    for (size_t i = 0; i < spec->app_count; i++) {
-        const struct spec_template *guess = &spec->apps[i].guess;
-        double replicas = json_number_value(json_object_get(guess->json, "replicas"));
-        claims[i] = (struct threads_need){
-            .cpus = guess->cpus,
-            .replicas = (uint32_t)setting_or(settings_number(load->settings->flags, "replicas"), replicas)};
-    }
-    threads_share(claims, spec->app_count, spec->cores);
-    uint32_t threads = claims[import->app - spec->apps].threads;
-    free(claims);
+    for (size_t i = 0; i < spec->app_count; i++)
+        needs[i] = (struct threads_need){.cpus = spec->apps[i].guess.cpus,
+                                         .replicas = spec->apps[i].guessed_replicas};
+    threads_share(needs, spec->app_count, spec->cores);
+    uint32_t threads = needs[import->app - spec->apps].threads;
+    free(needs);
     return threads;
 }
 
-/* Linear in the number of apps. */
+/* Starts one app's import. Linear in the number of apps. */
 static void describe(struct import *import)
 {
     struct load *load = import->load;
@@ -90,11 +85,11 @@ static void describe(struct import *import)
     }
     import->has_begun = true;
     load->importing++;
-    templates_describe(&load->loader->templates, app, guess_threads(import), choose_gpus(import),
-                       app->may_share_weights, on_described, import);
+    launcher_describe(load->launcher, app, guess_threads(import), choose_gpus(import), on_described,
+                      import);
 }
 
-/* Linear in the number of apps. */
+/* Starts as many imports as may run together. Linear in the number of apps. */
 static void import_more(struct load *load)
 {
     size_t at_once = units_max(IMPORTS_AT_ONCE_MIN, (uint64_t)load->spec.cores);
@@ -119,8 +114,9 @@ static void import_or_finish(struct load *load)
         load->state = LOAD_DONE;
 }
 
-static char *hear_description(struct import *import, json_t *message,
-                              const struct launch_failure *failure)
+/* Reads an import's result, or arranges another try. Returns NULL or an error for the user. */
+static char *handle_description(struct import *import, json_t *message,
+                                const struct launch_failure *failure)
 {
     struct load *load = import->load;
     struct spec *spec = &load->spec;
@@ -133,20 +129,20 @@ static char *hear_description(struct import *import, json_t *message,
         return NULL;
     }
     load->ran_out_of_gpu_memory = failure && failure->is_gpu_memory;
-    if (failure && import->app->guess.gpus > 0 && !load->loader->gpus.count)
+    if (failure && import->app->guess.gpus > 0 && !load->launcher->gpus->count)
         return alloc_format(
             "cannot load %s: %s\nIt asks for a GPU, and there is none: %s. If its code "
             "can run on the CPU, give --no-gpu",
-            name, failure->error, load->loader->gpus.no_gpu_reason);
+            name, failure->error, load->launcher->gpus->no_gpu_reason);
     if (failure)
         return alloc_format("cannot load %s: %s", name, failure->error);
-    if (better_guess && import->was_misjudged)
+    if (better_guess && import->had_wrong_adapter)
         return alloc_format(
             "cannot load %s: it imports a serving framework, yet is not one of that "
             "framework's apps. Name one, or remove the import",
             name);
     if (better_guess) {
-        import->was_misjudged = true;
+        import->had_wrong_adapter = true;
         import->has_begun = false;
         return spec_read_guess(import->app, better_guess, load->settings);
     }
@@ -160,11 +156,11 @@ static void on_described(void *context, json_t *message, const struct launch_fai
     struct load *load = import->load;
 
     load->importing--;
-    if (load->state == LOAD_FAILED || fails(load, hear_description(import, message, failure)))
+    if (load->state == LOAD_FAILED || fails(load, handle_description(import, message, failure)))
         return;
-    /* What an import has put on a GPU has no seat, and could keep the others from theirs. */
+    /* A standby's GPU memory is outside any seat, and could keep other apps from their seats. */
     if (load->spec.app_count > 1)
-        launcher_drop_standbys(&load->loader->templates, true);
+        launcher_drop_standbys(load->launcher, true);
     import_or_finish(load);
 }
 
@@ -172,10 +168,10 @@ void load_import(struct load *load)
 {
     load->state = LOAD_IMPORTING;
     load->imports = alloc_zeroed(load->spec.app_count, sizeof *load->imports);
-    load->loader->loads++;
+    load->launcher->last_version++;
     for (size_t i = 0; i < load->spec.app_count; i++) {
         struct spec_app *app = &load->spec.apps[i];
-        app->version = load->loader->loads;
+        app->version = load->launcher->last_version;
         load->imports[i] = (struct import){load, app, .has_begun = app->description};
         load->imported += load->imports[i].has_begun;
     }
@@ -184,7 +180,7 @@ void load_import(struct load *load)
 
 /* ---- Reading ---- */
 
-static void hear_manifest(struct load *load, json_t *manifest)
+static void read_manifest(struct load *load, json_t *manifest)
 {
     if (!fails(load, spec_read_manifest(&load->spec, manifest, load->settings)))
         load->state = LOAD_READ;
@@ -202,7 +198,7 @@ static void on_reader_control(void *owner, const char *op, json_t *message)
     if (error)
         fails(load, alloc_string(error));
     else
-        hear_manifest(load, message);
+        read_manifest(load, message);
 }
 
 static void on_reader_exit(void *owner, const char *how)
@@ -224,33 +220,31 @@ static char *start_reader(struct load *load)
     if (!app_dir)
         return alloc_format("cannot use the folder %s: %s. Check --app-dir", folder ? folder : ".",
                             strerror(errno));
-    json_t *order = json_pack("{ss s{ss sO ss sb ss? ss?}}", "op", "read", "target", "text",
-                              settings->target, "arguments", settings->arguments, "app_dir",
-                              app_dir, "has_app_dir", settings->app_dir != NULL, "name",
-                              settings->name, "route_prefix", settings->route_prefix);
+    json_t *message = json_pack("{ss s{ss sO ss sb ss? ss?}}", "op", "read", "target", "text",
+                                settings->target, "arguments", settings->arguments, "app_dir",
+                                app_dir, "has_app_dir", settings->app_dir != NULL, "name",
+                                settings->name, "route_prefix", settings->route_prefix);
     free(app_dir);
-    if (!order)
+    if (!message)
         return alloc_string("the target, a flag or the folder's path is not UTF-8. Rename it");
 
-    json_t *env = settings_bool(settings->flags, "no_gpu") ? json_pack("{ss}", DEVICE_ENV_VISIBLE, "") : NULL;
-    load->reader = interpreter_start(&load->loader->templates, "reader", settings->folder, env);
-    json_decref(env);
+    load->reader = launcher_start_reader(load->launcher, settings);
     if (!load->reader) {
-        json_decref(order);
+        json_decref(message);
         return alloc_format("cannot start %s: %s", settings->python, strerror(errno));
     }
     process_adopt(load->reader, &events, load);
-    json_object_set_new(order, "known_settings", settings_describe());
-    process_send(load->reader, order, -1);
+    json_object_set_new(message, "known_settings", settings_describe());
+    process_send(load->reader, message, -1);
     return NULL;
 }
 
-void load_init(struct load *load, struct loader *loader, const struct settings *settings,
+void load_init(struct load *load, struct launcher *launcher, const struct settings *settings,
                json_t *manifest)
 {
-    *load = (struct load){.loader = loader, .settings = settings};
+    *load = (struct load){.launcher = launcher, .settings = settings};
     if (manifest)
-        hear_manifest(load, manifest);
+        read_manifest(load, manifest);
     else
         fails(load, start_reader(load));
 }
@@ -258,7 +252,7 @@ void load_init(struct load *load, struct loader *loader, const struct settings *
 void load_fini(struct load *load)
 {
     process_discard(load->reader);
-    launcher_drop_unused(&load->loader->templates);
+    launcher_drop_unused(load->launcher);
     spec_fini(&load->spec);
     free(load->imports);
     free(load->error);

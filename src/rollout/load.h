@@ -1,8 +1,9 @@
-/* From a target to a spec: has the target read, and then each of its apps imported and described.
- * The owner looks at `state` before the loop sleeps. A loader has one load at a time. */
+/* Turns a target into a spec: has a Python process read the target into a manifest, and then has
+ * each of its apps imported and described. There are no callbacks: the owner looks at `state`
+ * before the loop sleeps. A launcher serves one load at a time. */
 #pragma once
 
-#include "core/loader.h"
+#include "launch/launcher.h"
 
 enum load_state {
     LOAD_READING,
@@ -14,28 +15,28 @@ enum load_state {
 
 struct load {
     enum load_state state;
-    struct loader *loader;
+    struct launcher *launcher;
     const struct settings *settings;
     struct spec spec;
-    char *error; /* For LOAD_FAILED. */
+    char *error; /* Set in LOAD_FAILED. */
     bool ran_out_of_gpu_memory;
 
     struct process *reader;
-    struct import *imports; /* One for each app. */
+    struct import *imports; /* An array, in the order of the spec's apps. */
     size_t importing, imported;
 };
 
-/* `manifest` is NULL to have the settings' target read. */
-void load_init(struct load *load, struct loader *loader, const struct settings *settings,
+/* Starts from `manifest`, or from reading the settings' target if that is NULL. */
+void load_init(struct load *load, struct launcher *launcher, const struct settings *settings,
                json_t *manifest);
 
-/* Skips an app that has been given a description already. */
+/* Starts to import the apps that have no description yet. */
 void load_import(struct load *load);
 
 static inline bool load_can_import(const struct load *load)
 {
-    return load->state == LOAD_READ && load->loader->gpus.is_known;
+    return load->state == LOAD_READ && load->launcher->gpus->is_known;
 }
 
-/* Ends what it has started, except the templates that deployments have taken. */
+/* Ends every process that the load started, except the templates that deployments have opened. */
 void load_fini(struct load *load);

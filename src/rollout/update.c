@@ -99,9 +99,10 @@ static void announce_app(const struct update *update, const struct app *app)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
-        if (deployment->template->obstacle && deployment->spec->scaling.max_replicas > 1)
+        if (launcher_inspect(deployment->template).fork_blocker &&
+            deployment->spec->scaling.max_replicas > 1)
             log_info("%s runs in fresh processes, which share less memory, because %s",
-                     deployment->label, deployment->template->obstacle);
+                     deployment->label, launcher_inspect(deployment->template).fork_blocker);
         /* Any sooner, the GPU memory of an import with no seat would count as foreign. */
         if (deployment->planned->resources.gpus)
             gpus_monitor(&update->deployments->gpus);
@@ -234,8 +235,9 @@ static bool has_imports(const struct spec *spec)
 static bool begin_making_room(struct update *update, enum import_shortage shortage)
 {
     if (update->has_made_room ||
-        !import_room_begin(update->deployments, &update->load.spec, shortage,
-                           settings_number_if_given(update->request.settings.flags, "drain_timeout_s")))
+        !import_room_begin(
+            update->deployments, &update->load.spec, shortage,
+            settings_number_if_given(update->request.settings.flags, "drain_timeout_s")))
         return false;
     update->has_made_room = true;
     update->step = UPDATE_MAKING_ROOM;
@@ -247,7 +249,7 @@ static void begin_loading(struct update *update)
     if (update->load.launcher)
         load_fini(&update->load);
     update->step = UPDATE_LOADING;
-    load_init(&update->load, update->deployments->loader, &update->request.settings,
+    load_init(&update->load, &update->deployments->launcher, &update->request.settings,
               update->request.manifest);
 }
 
@@ -263,8 +265,7 @@ static void share_cores(struct update *update)
             stays &= strcmp(spec->apps[i].name, app->spec.name) != 0;
         all += stays && app->state == APP_ACTIVE;
     }
-    spec->cores =
-        update->deployments->spec.cores * (double)spec->app_count / (double)(all + !all);
+    spec->cores = update->deployments->spec.cores * (double)spec->app_count / (double)(all + !all);
 }
 
 static char *begin_import(struct update *update)

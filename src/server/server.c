@@ -27,7 +27,6 @@ static void stop(struct server *server, int exit_status)
     listener_fini(&server->admin.control);
     history_fini(&server->admin.history);
     deployments_fini(&server->deployments);
-    loader_fini(&server->loader);
     uv_close((uv_handle_t *)&server->before_sleep, NULL);
     uv_close((uv_handle_t *)&server->poller, NULL);
     uv_close((uv_handle_t *)&server->drain_timer, NULL);
@@ -41,7 +40,7 @@ static void stop(struct server *server, int exit_status)
 
 static void on_gpu_sample(struct gpus *gpus)
 {
-    deployments_on_gpu_sample(&CONTAINER_OF(gpus, struct server, loader.gpus)->deployments);
+    deployments_on_gpu_sample(CONTAINER_OF(gpus, struct deployments, gpus));
 }
 
 /* Ports are bound before any import, so that one in use is reported before a model loads. */
@@ -52,7 +51,7 @@ static bool on_first_milestone(void *context, enum update_milestone milestone,
 
     switch (milestone) {
     case UPDATE_HAS_MANIFEST:
-        loader_configure(&server->loader, spec->manifest);
+        deployments_configure(&server->deployments, spec->manifest);
         return ports_bind_public(server) && ports_open_admin(server) && ports_open_agent(server);
     case UPDATE_HAS_QUEUES:
         return !spec->opens_early || ports_open_public(server);
@@ -150,7 +149,7 @@ static int advance(struct server *server)
 
     do {
         flush(server);
-        if (server->loader.is_broken)
+        if (server->deployments.processes.is_lost)
             return EXIT_FAILURE;
         rollout_advance(&server->rollout);
         if (server->has_failed)
@@ -203,7 +202,6 @@ static void start(struct server *server, const struct settings *settings)
         if (stop_signals[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* nohup ignores it. */
             uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
     }
-    deployments_init(&server->deployments, &server->loop, &server->loader, &server->access_log);
     history_init(&server->admin.history, &server->deployments);
     ingress_init(&server->ingress, &server->deployments);
     agent_init(&server->agent, &server->loop, &server->ingress);
@@ -238,7 +236,7 @@ int server_run(const struct settings *settings)
     int error = uv_loop_init(&server.loop);
     if (error)
         log_error("cannot make an event loop: %s", uv_strerror(error));
-    if (error || loader_init(&server.loader, &server.loop, settings))
+    if (error || deployments_init(&server.deployments, &server.loop, settings, &server.access_log))
         return EXIT_FAILURE;
 
     log_start();

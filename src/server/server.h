@@ -17,7 +17,6 @@ struct server {
     bool has_failed;    /* The first update failed. */
     char *control_path; /* See discovery_new_path(). */
 
-    struct loader loader;
     struct deployments deployments;
     struct rollout rollout;
     struct reload reload;

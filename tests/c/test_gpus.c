@@ -210,17 +210,11 @@ static void release(struct toy *toy)
     ASSERT_DONE(perform(gpu_client_release, toy));
 }
 
-static void on_supervisor_lost(struct processes *lost)
-{
-    (void)lost;
-    fail();
-}
-
 static void discover(const char *devices)
 {
     set("DEVICES", devices);
     assert_int_equal(uv_loop_init(&loop), 0);
-    assert_int_equal(processes_start(&processes, &loop, on_supervisor_lost), 0);
+    assert_int_equal(processes_start(&processes, &loop), 0);
     gpus_init(&gpus, &processes);
     gpus.on_sample = count_sample;
     RUN_UNTIL(gpus.is_known);

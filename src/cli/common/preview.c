@@ -10,13 +10,17 @@ static bool load_and_print(const struct settings *settings, preview_print *print
                            void *context)
 {
     uv_loop_t *loop = uv_default_loop();
-    struct loader loader;
+    struct processes processes;
+    struct gpus gpus;
+    struct launcher launcher;
     struct load load;
 
-    if (!loop || loader_init(&loader, loop, settings))
+    if (!loop || processes_start(&processes, loop))
         return false;
-    load_init(&load, &loader, settings, NULL);
-    while (load.state != LOAD_DONE && load.state != LOAD_FAILED && !loader.is_broken) {
+    gpus_init(&gpus, &processes);
+    launcher_init(&launcher, &processes, &gpus, settings);
+    load_init(&load, &launcher, settings, NULL);
+    while (load.state != LOAD_DONE && load.state != LOAD_FAILED && !processes.is_lost) {
         if (load_can_import(&load))
             load_import(&load);
         else
@@ -26,7 +30,9 @@ static bool load_and_print(const struct settings *settings, preview_print *print
         log_error("%s", load.error);
     bool is_sound = load.state == LOAD_DONE && print(&load, out, context);
     load_fini(&load);
-    loader_fini(&loader);
+    launcher_fini(&launcher);
+    gpus_fini(&gpus);
+    processes_stop(&processes);
     uv_run(loop, UV_RUN_DEFAULT);
     return is_sound;
 }

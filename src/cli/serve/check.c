@@ -96,17 +96,17 @@ static void print_table(const struct spec *spec, FILE *out)
 
 /* Checks that the apps fit the GPUs. Configs are often checked on a laptop, so having no GPU at
  * all is only a warning. */
-static bool check_gpus(struct loader *loader, struct spec *spec)
+static bool check_gpus(struct plan *plan, const struct gpus *gpus, struct spec *spec)
 {
     const struct spec_app **apps =
         (const struct spec_app **)alloc_zeroed(spec->app_count, sizeof(void *));
 
     for (size_t i = 0; i < spec->app_count; i++) {
         apps[i] = &spec->apps[i];
-        resources_add_to_plan(&loader->plan, &spec->apps[i], &loader->gpus);
+        resources_add_to_plan(plan, &spec->apps[i], gpus);
     }
-    char *error = resources_check(apps, spec->app_count, &loader->gpus);
-    bool is_valid = !error || !loader->gpus.count;
+    char *error = resources_check(apps, spec->app_count, gpus);
+    bool is_valid = !error || !gpus->count;
 
     if (!is_valid)
         log_error("%s", error);
@@ -132,10 +132,14 @@ static bool check_keys(const char *path)
 
 static bool print(struct load *load, FILE *out, void *as_json)
 {
-    bool is_valid = check_keys(load->spec.api_key_file) && check_gpus(load->loader, &load->spec);
+    struct plan plan;
 
+    plan_init(&plan);
+    bool is_valid =
+        check_keys(load->spec.api_key_file) && check_gpus(&plan, load->launcher->gpus, &load->spec);
     if (is_valid)
         (*(bool *)as_json ? print_json : print_table)(&load->spec, out);
+    plan_fini(&plan);
     return is_valid;
 }
 

@@ -9,6 +9,6 @@ _GROW_ON_DEMAND = {
 
 
 def grow_on_demand() -> None:
-    """Before the user's import. What the server's or the app's environment says still stands."""
+    """Sets defaults that the environment may override. Call it before the user's import."""
     for name, value in _GROW_ON_DEMAND.items():
         os.environ.setdefault(name, value)

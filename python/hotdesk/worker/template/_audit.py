@@ -25,16 +25,19 @@ class Baseline:
         self.files = set(_open_files())
 
 
-def find_obstacle(baseline: Baseline, *, asks_torch: bool) -> str | None:
-    """Completes "its import ...", or returns None if forking is safe. Asking torch is slow."""
-    obstacle = "initialised CUDA" if uses_cuda() else _threads() or _children()
-    if not obstacle and (_files(baseline) or _shared_memory()):
+def find_fork_blocker(baseline: Baseline, *, asks_torch: bool) -> str | None:
+    """Returns words that complete "its import ...", or None if forking is safe.
+
+    `asks_torch` adds a slow check, in a throwaway fork.
+    """
+    fork_blocker = "initialised CUDA" if uses_cuda() else _threads() or _children()
+    if not fork_blocker and (_files(baseline) or _shared_memory()):
         # Perhaps only garbage holds them. Looking costs time, so it is not done otherwise.
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        obstacle = _files(baseline) or _shared_memory()
-    return texts.escaped(obstacle) if obstacle else _torch_refusal() if asks_torch else None
+        fork_blocker = _files(baseline) or _shared_memory()
+    return texts.escaped(fork_blocker) if fork_blocker else _torch_refusal() if asks_torch else None
 
 
 def count_threads() -> int:
@@ -64,7 +67,7 @@ def _torch_refusal() -> str | None:
     torch_c = sys.modules.get("torch._C")
     if not cuda or not (is_bad_fork := getattr(torch_c, "_cuda_isInBadFork", None)):
         return None
-    # A copy that sees no GPU loses nothing.
+    # A fork that sees no GPU loses nothing.
     if _probe.ask(lambda: is_bad_fork() and cuda.device_count()) == 0:
         return None
     return "made torch refuse CUDA in a fork"
@@ -93,7 +96,7 @@ def _children() -> str | None:
 def _files(baseline: Baseline) -> str | None:
     streams = {path for fd, path in baseline.files if fd in (1, 2)}
     for fd, path in _open_files():
-        if fd == _native.WIRE_FD:  # Each copy is given its own.
+        if fd == _native.WIRE_FD:  # Each fork is given its own.
             continue
         if (fd, path) in baseline.files or path in streams or _is_harmless(fd, path):
             continue
@@ -106,7 +109,7 @@ def _files(baseline: Baseline) -> str | None:
 
 
 def _is_harmless(fd: int, path: str) -> bool:
-    """Whether copies can share it: devices with no state, and logs that are only appended to."""
+    """Whether forks can share a file: devices with no state, and logs that are only appended to."""
     if path in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
         return True
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)

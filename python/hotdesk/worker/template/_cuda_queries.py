@@ -1,7 +1,7 @@
 """Lets a template ask torch whether there are GPUs, and still fork.
 
-The question initialises the driver, which no copy of the process could then use. So it is put to a
-throwaway copy. PYTORCH_NVML_BASED_CUDA_CHECK would be quicker, but it leaves NVML's descriptors
+The question initialises the driver, which no fork of the process could then use. So it is put to a
+throwaway fork. PYTORCH_NVML_BASED_CUDA_CHECK would be quicker, but it leaves NVML's descriptors
 open, and says yes where the driver is too old for torch.
 """
 
@@ -18,14 +18,14 @@ _caches: list[Any] = []
 
 
 def divert() -> None:
-    """Before the user's import."""
+    """Sends torch's queries to a throwaway fork. Call it before the user's import."""
     global _is_diverting
     _is_diverting = True
     after_import("torch.cuda", _wrap_torch)
 
 
 def stop_diverting() -> None:
-    """In a replica, whose GPUs may not be the template's."""
+    """Restores torch's own queries in a replica, whose GPUs may not be the template's."""
     global _is_diverting
     _is_diverting = False
     for cache in _caches:

@@ -20,12 +20,12 @@ class ForkSafety:
         after_import("tqdm.std", _keep_tqdm_private)
 
     def expect_users_code(self) -> None:
-        """Before an import or a constructor that replicas are to share."""
+        """Prepares for an import or a constructor that replicas are to share."""
         # A tokenizer that has run in parallel is serial after a fork, or hangs.
         os.environ.setdefault(_TOKENIZERS, _OFF)
 
     def prepare(self) -> None:
-        """Before the audit: stops the thread pools that can start again by themselves."""
+        """Stops the thread pools that can restart by themselves. Call it before the audit."""
         self.seeds.before_forks()
         if _audit.count_threads() == 1:
             return
@@ -40,7 +40,7 @@ class ForkSafety:
                 shutdown()
 
     def release(self) -> None:
-        """In a replica, before any more of the user's code."""
+        """Undoes these precautions in a replica, before any more of the user's code."""
         if os.environ.get(_TOKENIZERS) == _OFF:
             del os.environ[_TOKENIZERS]
         self.seeds.stop_watching()
@@ -48,6 +48,6 @@ class ForkSafety:
 
 
 def _keep_tqdm_private(std: Any) -> None:
-    """No monitor thread, and no semaphore that a killed replica could leave locked for all."""
+    """Disables tqdm's monitor thread, and a semaphore that a killed replica could leave locked."""
     std.tqdm.monitor_interval = 0
     std.TqdmDefaultWriteLock.mp_lock = None

@@ -1,4 +1,4 @@
-"""What code commonly sets before it imports a library, and a template can set in its stead."""
+"""What code commonly sets before it imports a library, which a template can replay."""
 
 import builtins
 import contextlib
@@ -18,7 +18,7 @@ class Changes(TypedDict, total=False):
 
 
 class Baseline:
-    """The surroundings as they would be without the user's code."""
+    """The settings as they would be without the user's code."""
 
     def __init__(self) -> None:
         self._env = dict(os.environ)
@@ -30,7 +30,7 @@ class Baseline:
         return _difference(self._env, dict(os.environ))
 
     def changes(self) -> Changes | None:
-        """None if a template could not make them."""
+        """Returns what the user's code has changed, or None if a template cannot replay it."""
         filters: list[Any] = [each for each in warnings.filters if each not in self._filters]
         if any(action == "error" for action, *_ in filters):
             return None
@@ -50,7 +50,7 @@ class Baseline:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """What is changed meanwhile is not the user's doing."""
+        """Adds the changes made in the block to the baseline: they are not the user's."""
         before = Baseline()
         try:
             yield
@@ -66,7 +66,8 @@ class Baseline:
 def replaying(changes: Changes, clashes: list[str], *, minds_filters: bool) -> Iterator[None]:
     """Makes the changes around an import, and undoes them, since each replica makes them again.
 
-    A replica does so after the import, though. `clashes` is told if that reverses an outcome.
+    A replica makes them after the import, though, and so would overwrite a setting that the
+    library also changed. Such settings are added to `clashes`.
     """
     env, root = changes.get("env", {}), logging.root
     old_env = {name: os.environ.get(name) for name in env}

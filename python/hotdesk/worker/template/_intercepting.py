@@ -1,4 +1,4 @@
-"""Stands in for a function for a while."""
+"""Replaces a function temporarily."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _machinery = sys.modules["_frozen_importlib"]
 class Interception:
     """Calls `instead` with the original function and the arguments, until `end`.
 
-    Whoever has kept or wrapped the stand-in meanwhile reaches the original from then on.
+    After `end`, code that has kept or wrapped the replacement reaches the original.
     """
 
     def __init__(self, owner: Any, name: str, instead: Callable[..., Any]) -> None:
@@ -20,10 +20,10 @@ class Interception:
         self._instead: Callable[..., Any] | None = instead
         self._original = getattr(owner, name)
         # A method must bind, and a built-in function that some class keeps must not.
-        self._stand_in: Any = self._call
+        self._replacement: Any = self._call
         if isinstance(owner, type):
-            self._stand_in = lambda *args, **kwargs: self._call(*args, **kwargs)
-        setattr(owner, name, self._stand_in)
+            self._replacement = lambda *args, **kwargs: self._call(*args, **kwargs)
+        setattr(owner, name, self._replacement)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if instead := self._instead:
@@ -32,10 +32,10 @@ class Interception:
 
     def end(self) -> None:
         self._instead = None
-        if getattr(self._owner, self._name, None) is self._stand_in:
+        if getattr(self._owner, self._name, None) is self._replacement:
             setattr(self._owner, self._name, self._original)
 
 
 def imports(instead: Callable[..., Any]) -> Interception:
-    """The first argument is a module's full name. An `import` of a loaded module is not seen."""
+    """Intercepts imports, by full name. An `import` of a module that is loaded is not seen."""
     return Interception(_machinery, "_find_and_load", instead)

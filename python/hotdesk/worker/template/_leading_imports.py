@@ -21,19 +21,19 @@ from typing import Any, NamedTuple
 from hotdesk.base.errors import UserError
 from hotdesk.environments import libraries, sources
 from hotdesk.worker.template._import_settings import Changes
+from hotdesk.worker.template.boundary import no_op_blocks
 
 # Calls that change nothing.
 _READERS = re.compile(
     r"logging\.getLogger|os\.(getenv|environ\.get|getcwd|cpu_count|path\.\w+)|int|float|str"
     r"|(pathlib\.)?Path(\(__file__\)(\.parent)*\.(resolve|absolute))?"
 )
-_IMPORT_BLOCK = "bentoml.importing()"  # It does nothing while a service is served.
 _NEVER_TRUE = "TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'"
 
 
 class Import(NamedTuple):
     module: str
-    names: Sequence[str]  # That are taken from it.
+    names: Sequence[str]  # As in `from module import names`.
     changes: Changes
 
 
@@ -44,14 +44,14 @@ class _End(Exception):
 def imports(
     first: SourceFileLoader | None, modules: Sequence[str], changes: Changes
 ) -> Iterator[Import]:
-    """Those of the module `first`, and then of `modules`. Make each before asking for the next."""
+    """Yields the leading imports of `first`, then of `modules`. Import each before the next."""
     reading = _Reading(changes)
     try:
         if first:
             yield from reading.read_file(first.name, first.path)
         for module in modules:
             yield from reading.follow(module, ())
-    # Where the text is at fault, its own import will say so.
+    # If the user's code is at fault, its real import will report that.
     except (_End, SyntaxError, ValueError, TypeError, ImportError, UserError, RecursionError):
         return
 
@@ -79,7 +79,7 @@ class _Reading:
                 yield from self._read_module(found)
 
     def _read_module(self, found: ModuleSpec | None) -> Any:
-        """A generator, which returns the folders of a package."""
+        """Yields the module's leading imports, and returns its folders if it is a package."""
         if found and type(found.loader) is SourceFileLoader:
             yield from self.read_file(found.name, found.loader.path)
         elif not found or found.origin:
@@ -96,7 +96,7 @@ class _Reading:
     def _read_block(self, statements: list[ast.stmt], package: str) -> Iterator[Import]:
         for statement in statements:
             match statement:
-                case ast.With(items=[item], body=body) if ast.unparse(item) == _IMPORT_BLOCK:
+                case ast.With(items=[item], body=body) if ast.unparse(item) in no_op_blocks:
                     yield from self._read_block(body, package)
                 case ast.Import(names=aliases):
                     for alias in aliases:
@@ -147,13 +147,13 @@ class _Reading:
 
 
 def _parse(text: bytes) -> list[ast.stmt]:
-    with warnings.catch_warnings():  # Its import will give them.
+    with warnings.catch_warnings():  # The real import will issue them.
         warnings.simplefilter("ignore")
         return ast.parse(text).body
 
 
 def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    """Without importing a parent."""
+    """Finds a module without importing its parent."""
     if path is None:
         return importlib.util.find_spec(name)
     found = PathFinder.find_spec(name.rpartition(".")[2], list(path))

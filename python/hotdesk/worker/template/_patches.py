@@ -11,7 +11,7 @@ from hotdesk.base import origins
 from hotdesk.environments import libraries
 from hotdesk.worker import _native
 
-# These change in the ordinary course of things, or are watched as surroundings.
+# These change in the ordinary course of things, or are watched by `_import_settings`.
 _DRIFTING = {
     "asyncio": {"get_event_loop", "create_task"},
     "sys": {"path"},
@@ -28,7 +28,7 @@ class _Seen(NamedTuple):
 
 
 class Patches:
-    """Compares with the moment at which it was made, or last told to `accept`."""
+    """A snapshot of the loaded libraries, taken when it is made and at each `accept`."""
 
     def __init__(self) -> None:
         self.is_configured = False  # A library's own state has changed, as a call may change it.
@@ -50,11 +50,11 @@ class Patches:
         self._process = _process_state()
 
     def expect(self, *modules: str) -> None:
-        """These come by an import, and not by hand."""
+        """Marks modules as properly imported, as opposed to put in `sys.modules` by hand."""
         self._names.update(modules)
 
     def find(self) -> str | None:
-        """What has been changed, if anything has."""
+        """Returns the name of something that has changed since the snapshot, or None."""
         modules = sys.modules.copy()
         if by_hand := [name for name in modules.keys() - self._names if not self._is_users(name)]:
             return f"sys.modules[{min(by_hand)!r}]"
@@ -70,7 +70,7 @@ class Patches:
         return None
 
     def find_in_others(self) -> str | None:
-        """As `find`, but only the names of libraries that are not well known."""
+        """Returns a patched name in a library that is not well known, or None."""
         for (name, seen), addresses in zip(self._seen.items(), self._addresses, strict=True):
             is_changed = (
                 not libraries.is_trusted(name) and _native.addresses_in(seen.namespace) != addresses
@@ -80,7 +80,7 @@ class Patches:
         return None
 
     def _is_users(self, module: str) -> bool:
-        """Whether it is in a package of the user's, whose import may have been under way."""
+        """Whether a module is in a package of the user's, whose import may have been under way."""
         package = module.partition(".")[0]
         return package in self._names and not libraries.is_preloadable(module)
 
@@ -110,7 +110,7 @@ class Patches:
 
 
 def _declares_global(namespace: dict[str, Any], name: str) -> bool:
-    """Whether the module's own functions assign it, as they do to a cache or a setting."""
+    """Whether the module's own functions assign `name`, as they do to a cache or a setting."""
     try:
         with open(namespace["__file__"], "rb") as file:
             text = file.read()

@@ -1,9 +1,9 @@
-"""Notes the libraries that a replica imports, so that its template can import them for the rest.
+"""Records the libraries that a replica imports, so that its template can preload them.
 
-Importing a library sooner must not change what it does. Each note has the surroundings that the
-library saw, which the template replays. The notes end for good at the first import that follows a
-change of another kind, or that leads back to the user's code. A later replica checks that it sets
-the same variables before it uses a library that was learnt.
+Importing a library sooner must not change what it does. Each record has the settings that the
+library saw, which the template replays. Recording ends for good at the first import that follows
+any other kind of change, or that leads back to the user's code. A later replica checks that it sets
+the same variables before it uses a preloaded library. src/launch/preload.h is the core's half.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from hotdesk.worker.template._import_settings import Baseline, Changes
 from hotdesk.worker.template._patches import Patches
 
 _IMPORTS_MAX = 2000  # Code that tries a missing module in every request must not pay for ever.
-_LESSON_BYTES_MAX = 2 << 20
+_RECORD_BYTES_MAX = 2 << 20
 _REPORTS_MAX = 4  # Each costs the template a fork and an audit.
 _REPORT_DELAY_S = 1.0  # A request's imports go in one report.
 
@@ -34,63 +34,63 @@ _REPORT_DELAY_S = 1.0  # A request's imports go in one report.
 class Step(TypedDict):
     module: str
     changes: Changes
-    is_vouched_for: bool  # A well-known library imported it.
+    has_known_importer: bool  # A well-known library imported it.
 
 
 _baseline: Baseline | None = None
-_teacher: "_Teacher | None" = None
+_recorder: "_Recorder | None" = None
 _checker: "_Checker | None" = None
-_may_teach = True
-# For each library that was learnt: the variables that were set for it, and all that it saw.
+_may_record = True
+# For each preloaded library: the names of the variables set for it, and its whole environment.
 _expected: dict[str, tuple[set[str], dict[str, str | None]]] = {}
 
 
 def expect(module: str, env: dict[str, str | None]) -> None:
-    """In a template that is about to learn it."""
+    """Remembers the environment in which a template is about to preload a module."""
     _expected[module] = set(env), {**os.environ, **env}
 
 
 def disqualify() -> None:
-    """This process has been changed in a way that a teacher would not see."""
-    global _may_teach
-    _may_teach = False
+    """Forbids recording, since this process was changed in a way that a recorder would miss."""
+    global _may_record
+    _may_record = False
 
 
-def begin(*, teaches: bool) -> None:
-    """Just before the first of the user's code that this process runs for itself."""
-    global _baseline, _teacher, _checker
+def begin(*, records: bool) -> None:
+    """Starts recording and checking. Call it just before this process runs the user's code."""
+    global _baseline, _recorder, _checker
     _baseline = Baseline()
     _checker = _Checker(_baseline) if _expected else None
-    _teacher = _Teacher(_baseline) if teaches and _may_teach else None
+    _recorder = _Recorder(_baseline) if records and _may_record else None
 
 
-def stop_teaching() -> None:
-    global _teacher
-    if _teacher:
-        _teacher.stop()
-    _teacher = None
+def stop_recording() -> None:
+    global _recorder
+    if _recorder:
+        _recorder.stop()
+    _recorder = None
 
 
 @contextlib.contextmanager
-def excusing() -> Iterator[None]:
-    """For what hotdesk itself changes."""
+def ignoring_changes() -> Iterator[None]:
+    """Keeps the changes that hotdesk itself makes from counting as the user's."""
     assert _baseline
-    with _teacher.excusing() if _teacher else _baseline.following():
+    with _recorder.ignoring_changes() if _recorder else _baseline.following():
         yield
 
 
 def note_ready() -> None:
-    """On the event loop of a replica that is about to take requests."""
+    """Ends checking and sends the first report. Call it on the loop, before the first request."""
     if _checker:
         _checker.finish()
-    if _teacher:
-        _teacher.report()
+    if _recorder:
+        _recorder.report()
 
 
-class _Teacher:
+class _Recorder:
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
-        self._patches: Patches | None = Patches()  # None once it has stopped.
+        self._patches: Patches | None = Patches()  # None once recording has stopped.
         self._steps: list[Step] = []
         self._imports = self._reports = self._bytes = 0
         self._is_in_library = False
@@ -99,7 +99,7 @@ class _Teacher:
         self._hook = _intercepting.imports(self._import)
 
     def report(self) -> None:
-        """Call it once the replica is ready. It calls itself for what requests import."""
+        """Sends the imports so far. Imports by later requests schedule further reports."""
         if not self._loop:
             self._loop = asyncio.get_running_loop()
             self._env_when_ready = self._baseline.env_changes()
@@ -114,7 +114,7 @@ class _Teacher:
         self._hook.end()
 
     @contextlib.contextmanager
-    def excusing(self) -> Iterator[None]:
+    def ignoring_changes(self) -> Iterator[None]:
         if self._patches and self._patches.find():
             self.stop()
         with self._baseline.following():
@@ -145,26 +145,26 @@ class _Teacher:
             self.stop()
 
     def _make_step(self, name: str, patches: Patches) -> Step | None:
-        """None if the import could go differently in a template."""
-        changes, is_vouched_for = self._baseline.changes(), libraries.is_well_known(_importer())
+        """Returns the record, or None if the import could go differently in a template."""
+        changes, has_known_importer = self._baseline.changes(), libraries.is_well_known(_importer())
         if changes is None or patches.find():
             return None
-        if patches.is_configured and not (is_vouched_for or libraries.is_standard(name)):
+        if patches.is_configured and not (has_known_importer or libraries.is_standard(name)):
             return None
         if self._loop and changes["env"] != self._env_when_ready:  # No replica could check that.
             return None
-        step = Step(module=name, changes=changes, is_vouched_for=is_vouched_for)
+        step = Step(module=name, changes=changes, has_known_importer=has_known_importer)
         try:
             self._bytes += len(json.dumps(step, ensure_ascii=False).encode())
         except UnicodeError:
             return None
-        return step if self._bytes <= _LESSON_BYTES_MAX else None
+        return step if self._bytes <= _RECORD_BYTES_MAX else None
 
     def _import_library(self, original: Any, step: Step, *rest: Any) -> Any:
         self._is_in_library = True
         count = len(sys.modules)
         try:
-            with self._baseline.following():  # It will do the same in the template.
+            with self._baseline.following():  # The template's import will change the same.
                 module = original(step["module"], *rest)
         finally:
             self._is_in_library = False
@@ -181,7 +181,7 @@ class _Teacher:
 
 
 def _importer() -> str:
-    """The module whose code asked for the import that is beginning."""
+    """Returns the module whose code asked for the import that is beginning."""
     frame: FrameType | None = sys._getframe()
     while frame:
         name = str(frame.f_globals.get("__name__"))
@@ -192,6 +192,8 @@ def _importer() -> str:
 
 
 class _Checker:
+    """Compares this replica's environment with the one that each preloaded library saw."""
+
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self._hooks = (
@@ -200,7 +202,7 @@ class _Checker:
         )
 
     def finish(self) -> None:
-        """For the libraries that only other libraries ask for, which may be none the wiser."""
+        """Checks the remaining libraries, which only other libraries import."""
         for hook in self._hooks:
             hook.end()
         for names, seen in _expected.values():
@@ -231,7 +233,7 @@ class _Checker:
 
 
 def _compare(names: set[str], seen: dict[str, str | None]) -> None:
-    """Raising would let the user's code catch it, and go on with the wrong library."""
+    """Has the replica replaced if a variable differs. The user's code could catch an exception."""
     if any(os.environ.get(name) != seen.get(name) for name in names):
         atexit._run_exitfuncs()
         output.flush()

@@ -25,59 +25,61 @@ Audit = Callable[[], str | None]
 
 @dataclass(kw_only=True)
 class Finding:
-    obstacle: str
-    culprit: str | None = None  # The library to leave to each replica, if that would do.
-    harmless: int = 0  # How many of a lesson's imports came before it.
-    is_spoilt: bool = False  # The user's code would now run otherwise than in a fresh process.
+    """A failed audit, as the fields of a "loaded" message."""
+
+    fork_blocker: str
+    library: str | None = None  # The library to exclude, if that would be enough.
+    safe_count: int = 0  # How many of the preloads came before that library.
+    is_tainted: bool = False  # The user's code would now run differently from a fresh process.
 
 
 def import_leading(
     first: SourceFileLoader | None, modules: Sequence[str], audit: Audit
 ) -> Finding | None:
-    """After a finding, the process is as a rule still fit to run the user's code itself."""
+    """Imports the leading libraries. Unless a finding `is_tainted`, the process can still serve."""
     for each in _leading_imports.imports(first, modules, {}):
         if _is_done(each):
             continue
         if "." not in each.module and libraries.is_missing(each.module):
             break
         before = None if libraries.is_trusted(each.module) else Patches()
-        surroundings = _import_settings.Baseline()
+        settings = _import_settings.Baseline()
         try:
             finding = _import(each, before, audit, may_run_users_code=True)
         except BaseException as error:
             fail_again(each.module, error)
-            return Finding(obstacle=f"raised {type(error).__name__}", culprit=each.module)
+            return Finding(fork_blocker=f"raised {type(error).__name__}", library=each.module)
         if finding:
             libraries.exclude([each.module])
-            if not before or _has_disturbed(before, surroundings):
+            if not before or _has_side_effects(before, settings):
                 _preload_recorder.disqualify()
             return finding
     return None
 
 
-def learn(lesson: list[_preload_recorder.Step], audit: Audit) -> Finding | None:
-    """After a finding, the process is of no use."""
-    for count, step in enumerate(lesson):
+def preload(imports: list[_preload_recorder.Step], audit: Audit) -> Finding | None:
+    """Repeats the imports that a replica recorded. After a finding, the process must exit."""
+    for count, step in enumerate(imports):
         name, changes = step["module"], step["changes"]
-        is_left = libraries.is_excluded(name)
+        is_excluded = libraries.is_excluded(name)
         due = (
             _leading_imports.imports(None, [name], changes)
-            if is_left
+            if is_excluded
             else [Import(name, (), changes)]
         )
         for each in itertools.filterfalse(_is_done, due):
-            is_vouched_for = step["is_vouched_for"] and not is_left
-            before = None if is_vouched_for or libraries.is_trusted(each.module) else Patches()
+            has_known_importer = step["has_known_importer"] and not is_excluded
+            before = None if has_known_importer or libraries.is_trusted(each.module) else Patches()
             if each.module not in sys.modules:
                 _preload_recorder.expect(each.module, each.changes.get("env", {}))
             try:
                 finding = _import(each, before, audit, may_run_users_code=False)
             except Exception as error:
                 why = f"the import of {each.module} raised {type(error).__name__} in a template"
-                return Finding(obstacle=why, harmless=count)
+                return Finding(fork_blocker=why, safe_count=count)
             if finding:
-                return replace(finding, harmless=count)
-        if is_left:  # Its teacher did not watch what it did to the rest.
+                return replace(finding, safe_count=count)
+        if is_excluded:  # The recorder did not watch its effect on later imports.
             break
     return None
 
@@ -87,19 +89,19 @@ def _is_done(wanted: Import) -> bool:
     return type(module) is ModuleType and vars(module).keys() >= set(wanted.names)
 
 
-def _has_disturbed(patches: Patches, surroundings: _import_settings.Baseline) -> bool:
+def _has_side_effects(patches: Patches, settings: _import_settings.Baseline) -> bool:
     """Whether an import changed more than its own modules."""
     patches.expect(*sys.modules)
     is_patched = patches.find() or patches.is_configured
-    return bool(is_patched or surroundings.changes() != {"env": {}, "filters": []})
+    return bool(is_patched or settings.changes() != {"env": {}, "filters": []})
 
 
 def _import(
     wanted: Import, before: Patches | None, audit: Audit, *, may_run_users_code: bool
 ) -> Finding | None:
-    """With no `before`, the library is trusted, and only audited."""
+    """Imports and checks one library. With no `before`, it is trusted, and only audited."""
     found: list[str] = []
-    clashes: list[str] = []  # With what the user's code does before this import.
+    clashes: list[str] = []  # Conflicts with what the user's code does before this import.
     count = len(sys.modules)
 
     def guard(original: Any, name: str, *rest: Any) -> Any:
@@ -130,10 +132,10 @@ def _import(
     if before and (patched := before.find_in_others()):
         clashes.append(f"patched {patched}")
     is_plain = len(sys.modules) == count or libraries.is_standard(wanted.module)
-    obstacle = next(iter(clashes + found), None) or (None if is_plain else audit())
-    if not obstacle:
+    fork_blocker = next(iter(clashes + found), None) or (None if is_plain else audit())
+    if not fork_blocker:
         return None
-    return Finding(obstacle=obstacle, culprit=wanted.module, is_spoilt=bool(clashes))
+    return Finding(fork_blocker=fork_blocker, library=wanted.module, is_tainted=bool(clashes))
 
 
 def fail_again(module: str, error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""Puts a question to a throwaway copy of this process, so that asking changes nothing here."""
+"""Runs a query in a throwaway fork, so that its side effects stay out of this process."""
 
 import contextlib
 import os
@@ -7,16 +7,16 @@ import signal
 import warnings
 from collections.abc import Callable
 
-_ANSWER_TIMEOUT_S = 60  # A copy of a process with threads can hang on a lock that one of them held.
+_ANSWER_TIMEOUT_S = 60  # A fork of a process with threads can hang on a lock that one of them held.
 
 
 def ask(question: Callable[[], int]) -> int | None:
-    """None if the question raises, or if the copy dies or hangs."""
+    """Returns the answer, or None if `question` raises, or if the fork dies or hangs."""
     reading, writing = os.pipe()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking with threads.
-        copy = os.fork()
-    if not copy:
+        warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
+        child = os.fork()
+    if not child:
         try:
             os.write(writing, b"%d" % question())
         finally:
@@ -28,8 +28,8 @@ def ask(question: Callable[[], int]) -> int | None:
         answer = os.read(reading, 32)
     else:
         answer = b""
-        os.kill(copy, signal.SIGKILL)
+        os.kill(child, signal.SIGKILL)
     os.close(reading)
     with contextlib.suppress(ChildProcessError):  # The user's handler has reaped it.
-        os.waitpid(copy, 0)
+        os.waitpid(child, 0)
     return int(answer) if answer else None

@@ -38,7 +38,7 @@ _WATCHED: list[tuple[Any, str, str]] = [
 
 @contextlib.contextmanager
 def watching(found: list[str]) -> Iterator[None]:
-    """What it adds to `found` completes "its import ..."."""
+    """Adds the first such state to `found`, in words that complete "its import ..."."""
 
     def note(what: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not found and _is_suspect(sys._getframe(2)):

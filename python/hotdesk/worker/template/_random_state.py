@@ -12,7 +12,7 @@ from hotdesk.worker.template._intercepting import Interception
 
 
 class Seeds:
-    """Knows which of them the user has seeded. Make one before the user's import."""
+    """Tracks which generators the user has seeded. Make one before the user's import."""
 
     def __init__(self) -> None:
         self._random_was_seeded = False
@@ -47,13 +47,13 @@ class Seeds:
         self._random_state = random.getstate() if self._random_was_seeded else None
 
     def after_fork(self) -> None:
-        """In the copy. Each ends up as in a fresh process: seeded only if the user did so."""
+        """Reseeds each generator that the user did not seed, as a fresh process would have it."""
         if self._random_state:
             random.setstate(self._random_state)  # Python has reseeded it.
         for each in list(self._unseeded):
             random.Random.seed(each)
         # numpy.random.seed() drops the sequence that the generator was born with, and so is no
-        # way to reseed a copy that may be copied again.
+        # way to reseed a fork that may be forked again.
         legacy = sys.modules.get("numpy.random.mtrand")
         if legacy and getattr(getattr(legacy._rand, "_bit_generator", None), "_seed_seq", None):
             legacy.set_state(
@@ -73,7 +73,7 @@ class Seeds:
 
 @contextlib.contextmanager
 def watching(found: list[str]) -> Iterator[None]:
-    """Tells `found` if an import draws from one of them or seeds it."""
+    """Adds to `found` if the block draws from a global generator or seeds one."""
     earlier, is_over = _states(), False
 
     def note_new(_: object) -> None:
@@ -89,7 +89,7 @@ def watching(found: list[str]) -> Iterator[None]:
 
 
 def _states() -> dict[str, object]:
-    """Of those that have been imported."""
+    """Returns the state of each global generator whose library has been imported."""
     found: dict[str, object] = {"random": random.getstate()}
     if get_state := getattr(sys.modules.get("numpy.random.mtrand"), "get_state", None):
         state = get_state(legacy=False)["state"]

@@ -1,22 +1,22 @@
 """A template: imports libraries, stops before the user's first line, and forks.
 
-The core orders each step, and may have a copy take the next while this process stays as it is:
+src/launch/template.h is the core's half. These messages leave the process a template, and are
+answered with "loaded", which carries the result of the audit:
 
     import      the libraries of a module that several apps come from
-    load        those of one app
-    learn       the libraries that a replica went on to import
+    load        the libraries that one app's code begins with
+    preload     the libraries that a replica went on to import
 
-These orders make a process go on, and run the user's import:
+These make the process go on to run the user's import:
 
-    describe    and say what the app is. The process may yet serve, or is told to `leave`
+    describe    and report what the app is. The process then gets another message, or "exit"
     construct   and the constructor too, for `share_weights`. The process is then a template again
-    serve       and be a replica
+    serve       and become a replica
 """
 
 import atexit
 import dataclasses
 import gc
-import json
 import os
 import signal
 import time
@@ -26,7 +26,6 @@ from typing import Any
 
 from hotdesk.base import errors, output
 from hotdesk.base.errors import Unshareable
-from hotdesk.config.machine_file import overrides
 from hotdesk.environments import libraries, sources
 from hotdesk.spec.adapter import Code, Replica, WrongFramework
 from hotdesk.worker import _control, _heap, _native, _thread_counts, _thread_pools, event_loop
@@ -42,14 +41,14 @@ from hotdesk.worker.template import (
 from hotdesk.worker.template._fork_safety import ForkSafety
 from hotdesk.worker.template._preloading import Finding
 
-Order = dict[str, Any]
+Message = dict[str, Any]
 
 
-def run(order: Order, import_adapter: Callable[[str], Any]) -> tuple[Code, Order, int] | None:
+def run(message: Message, import_adapter: Callable[[str], Any]) -> tuple[Code, Message, int] | None:
     """Returns a replica's code, launch message and ring descriptor, or None to exit."""
-    template = _Template(import_adapter, order["framework"], may_fork=order["may_fork"])
+    template = _Template(import_adapter, message["framework"], may_fork=message["may_fork"])
     try:
-        return template.run(order)
+        return template.run(message)
     except WrongFramework as wrong:
         _control.send("wrong_adapter", template=dataclasses.asdict(wrong.template))
         return None
@@ -65,151 +64,149 @@ class _Template:
         _allocators.grow_on_demand()
         self._baseline = _audit.Baseline()
         self._safety = ForkSafety() if may_fork else None
-        self._finding: Finding | None = None  # Against the libraries that it has imported.
-        self._app: dict[str, Any] = {}  # The adapter's code for it.
-        self._order: Order = {}  # The last.
-        self._fd = -1  # That came with it.
-        self._has_gone_on = False
-        self._target: str | None = None  # The module whose import it has stopped in.
+        self._finding: Finding | None = None  # Why the leading imports cannot be forked.
+        self._app: dict[str, Any] = {}  # The `code` that the adapter's `load` takes.
+        self._message: Message = {}  # The last message from the core.
+        self._fd = -1  # The descriptor that came with that message.
+        self._is_past_boundary = False
+        self._target: str | None = None  # The module whose import was paused.
         _thread_counts.watch_anyio()
         _thread_pools.watch()
         sources.watch()
         self._adapter = import_adapter(framework)
 
-    def run(self, order: Order) -> tuple[Code, Order, int]:
-        """Returns in a replica."""
-        self._note(order)
-        with event_loop.lent_to_imports(), boundary.watching(self._stop):
-            if order["op"] == "import":
-                self._import_for_several(overrides.strip(order["code"]))
-            code = overrides.load(self._adapter.load, self._app)
-        if not self._has_gone_on:  # The app has no code of the user's.
-            self._stop(None, ())
+    def run(self, message: Message) -> tuple[Code, Message, int]:
+        """Returns only in a process that is to be a replica."""
+        self._on_message(message)
+        with event_loop.lent_to_imports(), boundary.watching(self._on_boundary):
+            if message["op"] == "import":
+                self._import_shared_module(message["code"])
+            code = self._adapter.load(self._app)
+        if not self._is_past_boundary:  # The app has no code of the user's.
+            self._on_boundary(None, ())
 
-        if self._order["op"] == "describe":
+        if self._message["op"] == "describe":
             self._describe(code)
             self._wait()
-        if self._order["op"] == "construct":
+        if self._message["op"] == "construct":
             code = self._construct(code)
-        self._take_seat()
-        return code, self._order, self._fd
+        self._become_replica()
+        return code, self._message, self._fd
 
-    def _import_for_several(self, code: dict[str, Any]) -> None:
-        """Returns in a process that has been given one app."""
+    def _import_shared_module(self, code: dict[str, Any]) -> None:
+        """Imports a module that apps share. Returns only in a process that got a "load"."""
         try:
             self._adapter.import_module(code)
         except ModuleNotFoundError as error:
             if not self._target:
                 raise
-            # To `load`, it may show that the app is another framework's.
+            # `load` must see this error, which may mean that the app is another framework's.
             _preloading.fail_again(self._target, error)
-        if not self._has_gone_on:
+        if not self._is_past_boundary:
             self._report(self._audit())
             self._wait()
 
-    def _note(self, order: Order) -> None:
-        self._order = order
-        if order.get("snapshot"):
-            sources.restore(order["snapshot"])
-        libraries.exclude(order.get("left", ()))
-        if order["op"] == "load":
-            self._app, host.gpu_count = order["code"], order["gpu_count"]
+    def _on_message(self, message: Message) -> None:
+        self._message = message
+        if message.get("snapshot"):
+            sources.restore(message["snapshot"])
+        libraries.exclude(message.get("excluded", ()))
+        if message["op"] == "load":
+            self._app, host.gpu_count = message["code"], message["gpu_count"]
 
     def _wait(self) -> None:
-        """Obeys the orders that leave this process a template, until another comes."""
+        """Handles the messages that leave this process a template, and returns at any other."""
         while True:
-            order, self._fd = _control.receive()
-            self._note(order)
-            match order["op"]:
+            message, self._fd = _control.receive()
+            self._on_message(message)
+            match message["op"]:
                 case "fork":
                     if _fork(self._fd) and self._safety:
                         self._safety.seeds.after_fork()
-                case "learn":
-                    finding = _preloading.learn(order["lesson"], self._find_obstacle)
+                case "preload":
+                    finding = _preloading.preload(message["imports"], self._find_fork_blocker)
                     self._report(finding or self._audit())
-                case "leave":
+                case "exit":
                     _control.exit_cleanly()
-                case "remember":
+                case "snapshot":
                     pass
                 case _:
                     return
 
-    def _stop(self, first: SourceFileLoader | None, modules: Sequence[str]) -> None:
-        """Returns in each process that is to run the user's code."""
+    def _on_boundary(self, first: SourceFileLoader | None, modules: Sequence[str]) -> None:
+        """Acts as a fork server. Returns in each process that is to run the user's code."""
         if self._safety:
-            # What the adapter has imported is no library's fault.
+            # Audit first, so that no library is blamed for what the adapter has imported.
             self._finding = self._audit(asks_torch=False) or _preloading.import_leading(
-                first, modules, lambda: self._find_obstacle(asks_torch=False)
+                first, modules, lambda: self._find_fork_blocker(asks_torch=False)
             )
-        while self._order["op"] in ("import", "load"):
+        while self._message["op"] in ("import", "load"):
             self._report(self._finding or self._audit())
             self._wait()
 
-        self._has_gone_on = True
+        self._is_past_boundary = True
         self._target = modules[-1] if modules else None
-        order = self._order
-        if order["op"] == "serve":
-            self._release()
-        elif self._safety and self._may_share_weights():
+        message = self._message
+        if message["op"] == "serve":
+            self._apply_devices()
+        elif self._safety and (message["op"] == "construct" or message["share_weights"]):
             self._safety.expect_users_code()
         temp_folder.enter()
         for listener in boundary.rank_listeners:
-            listener(order.get("replica", {}).get("rank", 0))
-        _preload_recorder.begin(teaches=self._safety is not None and order.get("teach", True))
-
-    def _may_share_weights(self) -> bool:
-        is_in_file = '"share_weights": true' in json.dumps(self._app)
-        return is_in_file or self._order["op"] == "construct" or self._order["share_weights"]
+            listener(message.get("replica", {}).get("rank", 0))
+        _preload_recorder.begin(
+            records=self._safety is not None and message.get("record_imports", True)
+        )
 
     def _describe(self, code: Code) -> None:
         app = dataclasses.asdict(code.describe())
-        identity = app.pop("identity") or repr(overrides.strip(self._app))
+        identity = app.pop("identity") or repr(self._app)
         app |= sources.describe(identity) | {"warnings": errors.warnings}
         _control.send("described", app=app, uses_cuda=_audit.uses_cuda())
 
     def _construct(self, code: Code) -> Code:
-        """Returns in a replica."""
+        """Runs the shared constructor. Returns only in a process that is to be a replica."""
         if finding := self._finding or self._audit():
             self._report(finding, has_only_imported=True)
             self._wait()
             return code
-        _preload_recorder.stop_teaching()
+        _preload_recorder.stop_recording()
         try:
-            code = code.construct_once(Replica(**self._order["replica"]))
+            code = code.construct_once(Replica(**self._message["replica"]))
         except Unshareable as why:
-            self._report(Finding(obstacle=str(why)))
+            self._report(Finding(fork_blocker=str(why)))
         else:
             gc.collect()  # What loading left in cycles would otherwise be frozen for good.
             self._report(self._audit())
         self._wait()
         temp_folder.enter()
-        _preload_recorder.begin(teaches=self._order["teach"])
+        _preload_recorder.begin(records=self._message["record_imports"])
         return code
 
-    def _release(self) -> None:
-        os.environ.update(self._order["device_env"])
+    def _apply_devices(self) -> None:
+        os.environ.update(self._message["device_env"])
         if self._safety:
             self._safety.release()
 
-    def _take_seat(self) -> None:
-        if not self._order["teach"]:
-            _preload_recorder.stop_teaching()
-        with _preload_recorder.excusing():
-            self._release()
-            if self._order["threads"]:
-                _thread_pools.resize(self._order["threads"])
+    def _become_replica(self) -> None:
+        if not self._message["record_imports"]:
+            _preload_recorder.stop_recording()
+        with _preload_recorder.ignoring_changes():
+            self._apply_devices()
+            if self._message["threads"]:
+                _thread_pools.resize(self._message["threads"])
 
-    def _find_obstacle(self, *, asks_torch: bool = True) -> str | None:
+    def _find_fork_blocker(self, *, asks_torch: bool = True) -> str | None:
         if not self._safety:
             return None
         self._safety.prepare()
         # A collection writes to every object that it visits, which would unshare their pages.
         gc.freeze()
-        return _audit.find_obstacle(self._baseline, asks_torch=asks_torch)
+        return _audit.find_fork_blocker(self._baseline, asks_torch=asks_torch)
 
     def _audit(self, *, asks_torch: bool = True) -> Finding | None:
-        obstacle = self._find_obstacle(asks_torch=asks_torch)
-        return Finding(obstacle=obstacle) if obstacle else None
+        fork_blocker = self._find_fork_blocker(asks_torch=asks_torch)
+        return Finding(fork_blocker=fork_blocker) if fork_blocker else None
 
     def _report(self, finding: Finding | None, **fields: Any) -> None:
         _heap.trim()
@@ -220,7 +217,7 @@ class _Template:
 
 
 def _fork(wire_fd: int) -> bool:
-    """Returns true in the copy. It forks twice, so that the keeper becomes the copy's parent."""
+    """Forks twice, so that the supervisor adopts the child. Returns true in the child."""
     output.flush()
     # A handler that the user's import installed could reap our child before we do.
     on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -242,5 +239,5 @@ def _fork(wire_fd: int) -> bool:
         time.sleep(0.0005)
     _native.die_with_parent()
     _control.send("hello", pid=os.getpid())
-    temp_folder.hold_inherited()
+    temp_folder.keep_inherited()
     return True

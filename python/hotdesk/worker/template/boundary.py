@@ -1,4 +1,4 @@
-"""Finds the moment at which an adapter is about to run the first line of the user's code.
+"""Finds the boundary: the moment at which an adapter is about to run the user's first line.
 
 A template stops there, in the middle of the adapter's `load`, and each of its forks goes on from
 there. So whatever an adapter does before the user's import is done once, and in the same order.
@@ -13,14 +13,16 @@ from typing import Any
 from hotdesk.environments import libraries
 from hotdesk.worker.template import _intercepting
 
-# Each is told the rank of the replica that is about to run the user's import.
+# Adapters' callbacks, which get the rank of the replica that is about to run the user's import.
 rank_listeners: list[Callable[[int], None]] = []
+# An adapter's `with` expressions that do nothing, so that imports inside them may be preloaded.
+no_op_blocks: set[str] = set()
 
 _watch: "_Watch | None" = None
 
 
 def reach(modules: Sequence[str]) -> None:
-    """For user code that is not a module, such as a pickle, and begins by importing `modules`."""
+    """Announces user code that is no module, such as a pickle, and first imports `modules`."""
     if _watch:
         _watch.reach(None, modules)
 
@@ -29,7 +31,7 @@ def reach(modules: Sequence[str]) -> None:
 def watching(
     on_reached: Callable[[SourceFileLoader | None, Sequence[str]], None],
 ) -> Iterator[None]:
-    """Calls at most once, with the first module's loader and the modules that are due after it."""
+    """Calls `on_reached` at most once, with the first module's loader and the modules after it."""
     global _watch
     watch = _watch = _Watch(on_reached)
     try:

@@ -5,11 +5,11 @@ import os
 from hotdesk.base.errors import UserError
 from hotdesk.worker import calls
 
-gpu_count = 0  # That the server may use. It is set before an adapter's `load`.
+gpu_count = 0  # How many GPUs the server may use. It is set before an adapter's `load`.
 
 
 def scratch_folder() -> str:
-    """For files that this server's processes share. The keeper removes them when it ends."""
+    """Returns a folder that this server's processes share, and that is removed when it ends."""
     socket_path = calls.control_path() or ""
     if os.sep not in socket_path:
         raise UserError(

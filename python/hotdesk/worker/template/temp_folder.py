@@ -11,20 +11,20 @@ import time
 from hotdesk.base.errors import UserError
 from hotdesk.worker import _control
 
-_PATIENCE_S = 30  # The keeper may be removing a large folder.
+_TIMEOUT_S = 30  # The supervisor may be removing a large folder.
 
 _parent: str | None = None  # None: replicas share the server's.
-_held: list[str] = []
+_folders: list[str] = []
 
 
 def give_each_replica_its_own() -> None:
-    """For an adapter, before the user's import."""
+    """Turns these folders on. An adapter calls it before the user's import."""
     global _parent
     import tempfile
 
     try:
         _parent = _parent or tempfile.gettempdir()
-    except FileNotFoundError:  # Nothing can be written, which many a handler never tries.
+    except FileNotFoundError:  # Nothing can be written, but many handlers never try.
         return
     # torch keeps compiled kernels below the temporary folder, and locks them for sharing.
     try:
@@ -35,13 +35,13 @@ def give_each_replica_its_own() -> None:
 
 
 def enter() -> None:
-    """Waits for this process's folder, if it is to have one. The keeper makes and removes it."""
+    """Has the supervisor make this process's folder, if it is to have one, and waits for it."""
     if _parent is None:
         return
     folder = os.path.join(_parent, f"hd-{os.urandom(5).hex()}")  # A socket's path has 108 bytes.
-    _held.append(folder)
-    _control.send("holds", folder=folder)
-    deadline = time.monotonic() + _PATIENCE_S
+    _folders.append(folder)
+    _control.send("temp_folder", folder=folder)
+    deadline = time.monotonic() + _TIMEOUT_S
     while not os.path.isdir(folder):
         if time.monotonic() > deadline:
             raise UserError(f"cannot make {folder}. Set TMPDIR to another folder")
@@ -50,7 +50,7 @@ def enter() -> None:
     vars(sys.modules["tempfile"])["tempdir"] = None
 
 
-def hold_inherited() -> None:
-    """In a fork of a shared constructor, whose files must last for as long as any replica."""
-    for folder in _held:
-        _control.send("holds", folder=folder)
+def keep_inherited() -> None:
+    """Keeps a shared constructor's folder for as long as this fork lives."""
+    for folder in _folders:
+        _control.send("temp_folder", folder=folder)
