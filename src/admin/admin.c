@@ -11,16 +11,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* ---- Routes ---- */
-
-/* Takes `json`. */
-static void add_json(struct buffer *body, json_t *json)
+/* Takes `json`, and returns the status 200. */
+static int add_json(struct buffer *body, json_t *json)
 {
     char *text = json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(13));
 
     buffer_add(body, bytes_from(text ? text : "null"));
     free(text);
     json_decref(json);
+    return 200;
 }
 
 /* Returns a query parameter's value, still encoded. Its `data` is NULL if it is absent. */
@@ -34,11 +33,13 @@ static struct bytes find_parameter(struct bytes query, struct bytes name)
     return (struct bytes){0};
 }
 
+/* Each writer returns a status: 200, or 400 with a body that says what is wrong with the query. */
+typedef int route_writer(struct admin *admin, struct bytes query, struct buffer *body);
+
 static int write_status(struct admin *admin, struct bytes query, struct buffer *body)
 {
     (void)query;
-    add_json(body, status_describe(admin->rollout));
-    return 0;
+    return add_json(body, status_describe(admin->rollout));
 }
 
 static int write_explain(struct admin *admin, struct bytes query, struct buffer *body)
@@ -49,13 +50,10 @@ static int write_explain(struct admin *admin, struct bytes query, struct buffer 
 
     if (given.data && snprintf(text, sizeof text, "%.*s", BYTES_ARGS(given)) < (int)sizeof text)
         window_s = strtod(text, &end);
-    if (given.data &&
-        (end != text + given.size || !(window_s >= 1 && window_s <= most_s) || end == text)) {
-        buffer_add_format(body, "window takes a number of seconds from 1 to %.0f.", most_s);
-        return -EINVAL;
-    }
-    add_json(body, explain_describe(admin->rollout->deployments, units_ns(window_s)));
-    return 0;
+    if (end == text + given.size && window_s >= 1 && window_s <= most_s)
+        return add_json(body, explain_describe(admin->rollout->deployments, units_ns(window_s)));
+    buffer_add_format(body, "window takes a number of seconds from 1 to %.0f.", most_s);
+    return 400;
 }
 
 static int write_metrics(struct admin *admin, struct bytes query, struct buffer *body)
@@ -68,7 +66,7 @@ static int write_metrics(struct admin *admin, struct bytes query, struct buffer 
     else
         metrics_write(admin->rollout->deployments, body);
     buffer_fini(&scratch);
-    return 0;
+    return 200;
 }
 
 static int write_history(struct admin *admin, struct bytes query, struct buffer *body)
@@ -77,32 +75,25 @@ static int write_history(struct admin *admin, struct bytes query, struct buffer 
 
     snprintf(since, sizeof since, "%.*s", BYTES_ARGS(find_parameter(query, BYTES("since"))));
     history_write(&admin->history, strtoll(since, NULL, 10), body);
-    return 0;
-}
-
-static int write_health(struct admin *admin, struct bytes query, struct buffer *body)
-{
-    (void)admin, (void)query;
-    buffer_add(body, BYTES("success"));
-    return 0;
+    return 200;
 }
 
 /* Paths that begin with /_ are private to the dashboard, and must come last. */
 static const struct route {
     const char *path, *content_type;
-    /* Writes the body and returns 0, or writes what is wrong with the query and returns -EINVAL. */
-    int (*write)(struct admin *admin, struct bytes query, struct buffer *body);
-    const char *file; /* A fixed body, in place of `write`. */
+    route_writer *write;
+    const char *text; /* A fixed body, in place of `write`. */
+    bool needs_no_key;
 } routes[] = {
-    {"/", "text/html; charset=utf-8", .file = dashboard_html},
+    {"/", "text/html; charset=utf-8", .text = dashboard_html},
     {"/status", HTTP_JSON, write_status},
     {"/explain", HTTP_JSON, write_explain},
     {"/metrics", EXPOSITION_TYPE, write_metrics},
-    {"/-/healthz", HTTP_TEXT, write_health},
+    {"/-/healthz", HTTP_TEXT, .text = "success", .needs_no_key = true},
     {"/_history", HTTP_JSON, write_history},
-    {"/_dashboard.css", "text/css", .file = dashboard_css},
-    {"/_dashboard.js", "text/javascript", .file = dashboard_js},
-    {"/_charts.js", "text/javascript", .file = dashboard_charts_js},
+    {"/_dashboard.css", "text/css", .text = dashboard_css},
+    {"/_dashboard.js", "text/javascript", .text = dashboard_js},
+    {"/_charts.js", "text/javascript", .text = dashboard_charts_js},
 };
 
 static const struct route *find_route(struct bytes path)
@@ -112,8 +103,6 @@ static const struct route *find_route(struct bytes path)
             return &routes[i];
     return NULL;
 }
-
-/* ---- Hosts ---- */
 
 static bool has_foreign_host(const struct admin *admin, const struct stream *stream)
 {
@@ -131,8 +120,8 @@ static const char *authorize(struct stream *stream)
 {
     struct admin *admin = stream->owner;
     const struct route *route = find_route(stream->request->path);
-    bool is_open = route && (route->write == write_health || (route->write == write_metrics &&
-                                                              loopback_has_listener(&admin->port)));
+    bool is_open = route && (route->needs_no_key || (route->write == write_metrics &&
+                                                     loopback_has_listener(&admin->port)));
 
     if (is_open && !stream->request->has_body)
         return NULL;
@@ -161,13 +150,13 @@ static void on_request(struct stream *stream)
                !bytes_equal(request->method, BYTES("HEAD"))) {
         stream_answer(stream, 405, HTTP_TEXT, STREAM_HEADERS("allow", "GET, HEAD"),
                       BYTES("The admin port is read-only."));
-    } else if (route->file) {
+    } else if (route->text) {
         stream_answer(stream, 200, route->content_type, STREAM_HEADERS(DASHBOARD_HEADERS),
-                      bytes_from(route->file));
-    } else if (route->write(admin, query, &body)) {
-        stream_answer(stream, 400, HTTP_TEXT, NULL, buffer_bytes(&body));
+                      bytes_from(route->text));
     } else {
-        stream_answer(stream, 200, route->content_type, NULL, buffer_bytes(&body));
+        int status = route->write(admin, query, &body);
+        stream_answer(stream, status, status == 200 ? route->content_type : HTTP_TEXT, NULL,
+                      buffer_bytes(&body));
     }
     buffer_fini(&body);
 }

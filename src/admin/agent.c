@@ -9,11 +9,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { NOTICE_MS = 4 * AGENT_CHECK_MS, SILENCE_MS = 1000, BRIEF_MS = 50 };
+enum {
+    NOTICE_MS = 4 * AGENT_CHECK_MS, /* How long balancers get to see "drain". */
+    SILENCE_MS = 1000,              /* How long a check has to send its line. */
+    BRIEF_MS = 50,                  /* A shorter upload or download is not counted. */
+};
+enum { PORT_COPY_FD_MAX = 16383 }; /* The kernel's table grows to the highest descriptor. */
 
-enum { FUSE_FD_MAX = 16383 }; /* The kernel's table grows to the highest descriptor. */
-
-#define FORGOTTEN_NS SECONDS(10) /* With no check for this long, no balancer is listening. */
+#define BALANCER_GONE_NS SECONDS(10) /* With no check for this long, no balancer is listening. */
 
 struct check {
     uv_tcp_t socket;
@@ -27,8 +30,8 @@ struct check {
 
 /* ---- The answer ---- */
 
-/* Slots say little, since an `async` handler may block. They count once a replica has shown that it
- * can turn from one of the lane's requests to another. */
+/* Returns how many requests a replica really runs at once. An `async` handler may block, so a
+ * lane's slots count only once a replica has been seen to overlap two of its requests. */
 static uint32_t count_overlap(const struct deployment *deployment)
 {
     uint32_t overlap = 0;
@@ -39,9 +42,9 @@ static uint32_t count_overlap(const struct deployment *deployment)
     return overlap ? overlap : 1;
 }
 
-/* The balancer counts these against the limit, although they hold no replica. Brief ones, such
- * as its own health checks, are over before an answer could matter. Linear in the number of
- * connections, so the checks of all apps share one count. */
+/* Counts the clients that are uploading or downloading. They hold no replica, but the balancer
+ * counts them against its limit. This is linear in connections, so all apps share a cached count.
+ */
 static uint32_t count_in_transit(struct agent *agent)
 {
     uint64_t now_ms = uv_now(agent->socket.loop);
@@ -58,13 +61,14 @@ static bool cannot_grow(enum plan_why why)
            why == WHY_NO_HOST_MEMORY;
 }
 
-static struct advertised_capacity find_intake(struct agent *agent, const struct deployment *ingress)
+static struct advertised_capacity find_capacity(struct agent *agent,
+                                                const struct deployment *ingress)
 {
     const struct spec_deployment *spec = ingress->spec;
     const struct plan_deployment *planned = ingress->planned;
     const struct queue *queue = &ingress->dispatch.queue;
     const struct job *oldest = queue_oldest(queue);
-    uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The lane of the real work. */
+    uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The last lane runs inference. */
     struct advertised_facts facts = {
         .replicas = deployment_awake_replicas(ingress),
         .slots = slots == SPEC_SLOTS_MAX ? 0 : slots,
@@ -85,7 +89,7 @@ static struct advertised_capacity find_intake(struct agent *agent, const struct 
     return advertised_capacity_of(&facts);
 }
 
-/* Apps come and go, so each check looks afresh. Linear in the number of apps. */
+/* Returns the deployment that takes an app's requests, or NULL. Linear in the number of apps. */
 static const struct deployment *find_ingress(const struct ingress *ingress, struct bytes name)
 {
     APPS_EACH (app, ingress->deployments)
@@ -95,10 +99,11 @@ static const struct deployment *find_ingress(const struct ingress *ingress, stru
     return NULL;
 }
 
-/* HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and "down". */
+/* Returns the answer. HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and
+ * "down". */
 static char *describe(struct agent *agent, struct bytes name)
 {
-    if (agent->is_leaving || !agent->ingress->deployments->has_started)
+    if (agent->is_draining || !agent->ingress->deployments->has_started)
         return alloc_string("drain 0%\n");
     if (!name.size)
         return alloc_string("ready up 100%\n");
@@ -108,8 +113,8 @@ static char *describe(struct agent *agent, struct bytes name)
     if (refusal)
         return alloc_format("down #%s\n", refusal);
 
-    struct advertised_capacity intake = find_intake(agent, ingress);
-    return alloc_format("ready up %u%% maxconn:%u\n", intake.weight, intake.limit);
+    struct advertised_capacity capacity = find_capacity(agent, ingress);
+    return alloc_format("ready up %u%% maxconn:%u\n", capacity.weight, capacity.limit);
 }
 
 /* ---- One check ---- */
@@ -150,7 +155,7 @@ static void on_silence(uv_timer_t *timer)
         answer(check, BYTES(""));
 }
 
-static void on_need_room(uv_handle_t *socket, size_t suggested, uv_buf_t *room)
+static void on_allocate(uv_handle_t *socket, size_t suggested, uv_buf_t *room)
 {
     struct check *check = socket->data;
 
@@ -179,7 +184,7 @@ static void on_connection(uv_stream_t *listener, int error)
 
     if (error)
         return;
-    /* The oldest is the least likely to be HAProxy's, which speaks at once. */
+    /* Drop the oldest check. HAProxy sends its line at once, so that one is probably not its. */
     if (agent->check_count == AGENT_CHECKS_MAX)
         close_check(CONTAINER_OF(agent->checks.next, struct check, link));
 
@@ -193,7 +198,7 @@ static void on_connection(uv_stream_t *listener, int error)
     agent->check_count++;
     uv_timer_start(&check->timer, on_silence, SILENCE_MS, 0);
     if (uv_accept(listener, (uv_stream_t *)&check->socket) ||
-        uv_read_start((uv_stream_t *)&check->socket, on_need_room, on_read))
+        uv_read_start((uv_stream_t *)&check->socket, on_allocate, on_read))
         close_check(check);
 }
 
@@ -201,7 +206,7 @@ static void on_connection(uv_stream_t *listener, int error)
 
 void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingress)
 {
-    *agent = (struct agent){.ingress = ingress, .fuse_fd = -1};
+    *agent = (struct agent){.ingress = ingress, .port_copy_fd = -1};
     list_init(&agent->checks);
     uv_tcp_init(loop, &agent->socket);
     uv_timer_init(loop, &agent->notice);
@@ -210,19 +215,19 @@ void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingr
 /* If the process is killed, its connections must not close before its port does: the balancer would
  * answer each by sending the next request, which would be accepted and then lost. Linux releases a
  * dead process's files from the highest descriptor down, so the port gets a second, high one. */
-static void lay_fuse(struct agent *agent)
+static void copy_public_port(struct agent *agent)
 {
-    int high = (int)units_min((uint64_t)getdtablesize() - 1, FUSE_FD_MAX), fd;
+    int high = (int)units_min((uint64_t)getdtablesize() - 1, PORT_COPY_FD_MAX), fd;
 
     if (!uv_fileno(&agent->ingress->listener.socket.handle, &fd))
-        agent->fuse_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
+        agent->port_copy_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
 }
 
-static void remove_fuse(struct agent *agent)
+static void close_port_copy(struct agent *agent)
 {
-    if (agent->fuse_fd >= 0)
-        close(agent->fuse_fd);
-    agent->fuse_fd = -1;
+    if (agent->port_copy_fd >= 0)
+        close(agent->port_copy_fd);
+    agent->port_copy_fd = -1;
 }
 
 int agent_open(struct agent *agent, const char *host, uint16_t port)
@@ -230,23 +235,23 @@ int agent_open(struct agent *agent, const char *host, uint16_t port)
     int fd = listener_bind_socket(host, &port);
     int error = fd < 0 ? fd : uv_tcp_open(&agent->socket, fd);
 
-    lay_fuse(agent);
+    copy_public_port(agent);
     return error ? error : uv_listen((uv_stream_t *)&agent->socket, SOMAXCONN, on_connection);
 }
 
 static void on_notice_over(uv_timer_t *timer)
 {
-    (void)timer; /* The loop has woken, and will ask again. */
+    (void)timer; /* The timer only wakes the loop, which calls agent_drain() again. */
 }
 
 bool agent_drain(struct agent *agent)
 {
-    if (!agent->is_leaving && agent->asked_ns && uv_hrtime() - agent->asked_ns < FORGOTTEN_NS)
+    if (!agent->is_draining && agent->asked_ns && uv_hrtime() - agent->asked_ns < BALANCER_GONE_NS)
         uv_timer_start(&agent->notice, on_notice_over, NOTICE_MS, 0);
-    agent->is_leaving = true;
+    agent->is_draining = true;
     if (uv_is_active((uv_handle_t *)&agent->notice))
         return false;
-    remove_fuse(agent);
+    close_port_copy(agent);
     return true;
 }
 
@@ -254,7 +259,7 @@ void agent_fini(struct agent *agent)
 {
     LIST_EACH (check, &agent->checks, struct check, link)
         close_check(check);
-    remove_fuse(agent);
+    close_port_copy(agent);
     uv_close((uv_handle_t *)&agent->socket, NULL);
     uv_close((uv_handle_t *)&agent->notice, NULL);
 }

@@ -1,4 +1,4 @@
-/* The agent port, which answers HAProxy's agent check. It changes nothing in the server.
+/* The agent port, which answers HAProxy's agent check. It is read-only.
  *
  * A check sends an app's name and a newline, gets one line, and is closed:
  *
@@ -19,23 +19,23 @@ enum {
 struct agent {
     const struct ingress *ingress;
     uv_tcp_t socket;
-    uv_timer_t notice; /* Runs while balancers are learning that the server leaves. */
+    uv_timer_t notice; /* Runs while balancers are learning that the server drains. */
     struct list checks;
     size_t check_count;
-    uint64_t asked_ns;   /* Last; or 0. */
-    uint32_t in_transit; /* Of the public port's connections, */
-    uint64_t counted_ms; /* as of then. */
-    bool is_leaving;
-    int fuse_fd; /* A copy of the public port's socket, or -1. */
+    uint64_t asked_ns;   /* When the last check was answered, or 0. */
+    uint32_t in_transit; /* A cached count of the clients that are uploading or downloading. */
+    uint64_t counted_ms; /* When `in_transit` was counted. */
+    bool is_draining;
+    int port_copy_fd; /* A duplicate of the public port's socket, or -1. */
 };
 
-/* Its memory must outlive the loop. */
+/* The agent's memory must outlive the loop. */
 void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingress);
 void agent_fini(struct agent *agent);
 
 /* The public port must be bound. Returns 0 or a libuv error. */
 int agent_open(struct agent *agent, const char *host, uint16_t port);
 
-/* Answers "drain" from now on. Returns whether every balancer has had the time to hear that; if
- * not, the loop will wake when they have. Until then, requests may be on their way. */
+/* Answers "drain" from now on. Returns whether every balancer has had time to see that, and so to
+ * stop sending requests. If not, a timer wakes the loop when they have. */
 bool agent_drain(struct agent *agent);

@@ -9,45 +9,35 @@ enum { CONNECTIONS_MAX = 256 };
 
 /* ---- Answering ---- */
 
-static struct bytes line_of(json_t *json)
+/* Sends `json` as a whole reply with `status`, or as one line of a reply that has started. A status
+ * of 0 means that more lines follow. Takes `json`, which may be NULL. */
+static void send_json(struct stream *stream, int status, json_t *json)
 {
-    static struct buffer line;
-    char *text = json_dumps(json, JSON_COMPACT);
+    char *text = json_dumps(json, JSON_COMPACT), *line = alloc_format("%s\n", text ? text : "{}");
 
-    buffer_clear(&line);
-    buffer_add_format(&line, "%s\n", text ? text : "{}");
+    if (stream->status)
+        stream->carrier->send(stream, bytes_from(line), status != 0);
+    else
+        stream_answer(stream, status, HTTP_JSON, NULL, bytes_from(line));
+    free(line);
     free(text);
-    return buffer_bytes(&line);
+    json_decref(json);
 }
 
-/* Takes `error`. */
-static void refuse(struct stream *stream, int status, char *error)
-{
-    json_t *answer = json_pack("{ss}", "error", error);
+#define REFUSE(stream, status, ...)                                                                \
+    send_json(stream, status, json_pack("{so}", "error", json_sprintf(__VA_ARGS__)))
 
-    stream_answer(stream, status, HTTP_JSON, NULL, line_of(answer));
-    json_decref(answer);
-    free(error);
-}
-
-static void on_log(void *context, const char *text)
+static void on_log(void *stream, const char *text)
 {
     json_t *note = json_pack("{ss}", "note", text);
 
     if (note)
-        ((struct stream *)context)->carrier->send(context, line_of(note), false);
-    json_decref(note);
+        send_json(stream, 0, note);
 }
 
-static void on_end(void *context, json_t *result)
+static void on_end(void *stream, json_t *result)
 {
-    struct stream *stream = context;
-
-    if (stream->status)
-        stream->carrier->send(stream, line_of(result), true);
-    else
-        stream_answer(stream, json_object_get(result, "error") ? 422 : 200, HTTP_JSON, NULL,
-                      line_of(result));
+    send_json(stream, json_object_get(result, "error") ? 422 : 200, json_incref(result));
 }
 
 static void on_gone(struct stream *stream)
@@ -62,13 +52,11 @@ static void submit(struct stream *stream, json_t *body, struct update_request *u
     struct update_client client = {.on_end = on_end, .context = stream};
 
     if (admin->stop_requests) {
-        refuse(stream, 503, alloc_string("the server is stopping"));
+        REFUSE(stream, 503, "the server is stopping");
         return;
     }
     if (admin->rollout->update_count >= ROLLOUT_UPDATES_MAX) {
-        refuse(
-            stream, 503,
-            alloc_format("%d updates are waiting already. Try again later", ROLLOUT_UPDATES_MAX));
+        REFUSE(stream, 503, "%d updates are waiting already. Try again later", ROLLOUT_UPDATES_MAX);
         return;
     }
     if (json_is_true(json_object_get(body, "progress"))) {
@@ -131,10 +119,9 @@ static void deploy(struct stream *stream, json_t *body)
 
     const char *wrong = settings_override_flags(settings, json_object_get(body, "flags"));
     if (wrong)
-        refuse(stream, 400, alloc_format("the flag %s is out of range", wrong));
+        REFUSE(stream, 400, "the flag %s is out of range", wrong);
     else if (!settings->target || !is_all_text(settings->arguments))
-        refuse(stream, 400,
-               alloc_string("give a target, with text for its arguments, or a manifest"));
+        REFUSE(stream, 400, "give a target, with text for its arguments, or a manifest");
     else
         submit(stream, body, &update);
 }
@@ -144,7 +131,7 @@ static void delete(struct stream *stream, json_t *body)
     struct update_request update = {.app_name = json_string_value(json_object_get(body, "name"))};
 
     if (!update.app_name)
-        refuse(stream, 400, alloc_string("give the name of an app"));
+        REFUSE(stream, 400, "give the name of an app");
     else
         submit(stream, body, &update);
 }
@@ -155,7 +142,7 @@ static void stop(struct stream *stream, json_t *body)
     bool is_now = json_is_true(json_object_get(body, "now"));
 
     admin->stop_requests = (unsigned)units_max(admin->stop_requests, is_now ? 2 : 1);
-    stream_answer(stream, 200, HTTP_JSON, NULL, BYTES("{}\n"));
+    send_json(stream, 200, json_object());
 }
 
 static const struct route {
@@ -189,7 +176,7 @@ static void on_request(struct stream *stream)
         if (bytes_equal(request->method, BYTES("POST")) && json_is_object(body))
             route->handle(stream, body);
         else
-            refuse(stream, 400, alloc_format("POST a JSON object to %s", route->path));
+            REFUSE(stream, 400, "POST a JSON object to %s", route->path);
         json_decref(body);
         return;
     }

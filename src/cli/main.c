@@ -2,6 +2,7 @@
 #include "base/units.h"
 #include "cli/common/commands.h"
 #include "cli/common/flags.h"
+#include "cli/common/output.h"
 #include "gpu/driver_helper.h"
 #include "process/supervisor.h"
 #include "spec/settings.h"
@@ -83,10 +84,7 @@ int main(int argc, char **argv)
         return EXIT_SUCCESS;
     }
     if (!strcmp(argv[1], "--settings")) {
-        json_t *rows = settings_describe();
-        json_dumpf(rows, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-        json_decref(rows);
-        putchar('\n');
+        output_json(stdout, settings_describe(), 15);
         return flush_output(EXIT_SUCCESS);
     }
     if (!strcmp(argv[1], "--version")) {

@@ -89,13 +89,12 @@ static json_t *exchange(int fd, const char *route, const char *body, char **erro
 }
 
 /* Returns NULL if no server is there, and JSON's null, after a warning, if the request fails. */
-static json_t *get(const char *folder, const char *name, const char *route)
+static json_t *get(const char *path, const char *route)
 {
-    char *path = alloc_format("%s/%s", folder, name), *error = NULL;
+    long pid = strtol(strrchr(path, '/') + 1, NULL, 10);
     int fd = connect_to(path, TIMEOUT_S);
-    long pid = strtol(name, NULL, 10);
+    char *error = NULL;
 
-    free(path);
     if (fd < 0)
         return NULL;
     json_t *answer = exchange(fd, route, NULL, &error);
@@ -110,18 +109,21 @@ static json_t *get(const char *folder, const char *name, const char *route)
 
 /* ---- Choosing a server ---- */
 
-/* Returns each server's /status by the name of its socket. A `pid` other than 0 picks one server.
+/* Returns each server's /status by the path of its socket. A `pid` other than 0 picks one server.
  */
 static json_t *get_statuses(const char *folder, pid_t pid)
 {
     json_t *servers = json_object();
     DIR *sockets = folder ? opendir(folder) : NULL;
 
-    for (const struct dirent *entry; sockets && (entry = readdir(sockets));)
+    for (const struct dirent *entry; sockets && (entry = readdir(sockets));) {
+        char *path = alloc_format("%s/%s", folder, entry->d_name);
         if (strstr(entry->d_name, DISCOVERY_SUFFIX) &&
             (!pid || strtol(entry->d_name, NULL, 10) == pid))
-            json_object_set_new(servers, entry->d_name,
-                                get(folder, entry->d_name, "/status")); /* NULL adds nothing. */
+            json_object_set_new_nocheck(servers, path,
+                                        get(path, "/status")); /* NULL adds nothing. */
+        free(path);
+    }
     if (sockets)
         closedir(sockets);
     return servers;
@@ -163,18 +165,29 @@ static const char *choose(json_t *servers, double port)
     return matches == 1 ? found : NULL;
 }
 
-json_t *client_get(double port, const char *route)
+/* Returns the path of the chosen server's socket and sets `status`, or logs why there is none. */
+static char *find_server(double port, json_t **status)
 {
     char *folder = discovery_folder();
-    json_t *servers = get_statuses(folder, 0), *answer = NULL;
-    const char *name = choose(servers, port);
+    json_t *servers = get_statuses(folder, 0);
+    const char *chosen = choose(servers, port);
+    char *path = chosen ? alloc_string(chosen) : NULL;
 
-    if (name && !strcmp(route, "/status"))
-        answer = json_incref(json_object_get(servers, name));
-    else if (name)
-        answer = get(folder, name, route);
+    if (chosen && status)
+        *status = json_incref(json_object_get(servers, chosen));
     json_decref(servers);
     free(folder);
+    return path;
+}
+
+json_t *client_get(double port, const char *route)
+{
+    json_t *answer = NULL;
+    char *path = find_server(port, strcmp(route, "/status") ? NULL : &answer);
+
+    if (path && !answer)
+        answer = get(path, route);
+    free(path);
     return json_is_null(answer) ? NULL : answer;
 }
 
@@ -189,14 +202,7 @@ json_t *client_get_status_of(const char *folder, pid_t pid)
 
 char *client_find_socket(double port)
 {
-    char *folder = discovery_folder();
-    json_t *servers = get_statuses(folder, 0);
-    const char *name = choose(servers, port);
-    char *path = name ? alloc_format("%s/%s", folder, name) : NULL;
-
-    json_decref(servers);
-    free(folder);
-    return path;
+    return find_server(port, NULL);
 }
 
 /* ---- Commands ---- */
