@@ -8,6 +8,8 @@ import sys
 
 import pytest
 from harness import ROOT, free_port, request, wait_for
+from hotdesk import frameworks, spec
+from setting_rows import settings_table
 
 COUNT_IMPORT = """
     import os
@@ -85,29 +87,12 @@ def counts(checked):
     }
 
 
-DESCRIBE = """
-import dataclasses, json, os
-from hotdesk import frameworks
-from hotdesk.config.machine_file import overrides
-from hotdesk.spec import Target
-
-target = Target(text="site", arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None)
-manifest = frameworks.read(target)
-guess = manifest.apps[0].template
-adapter = frameworks.Loader(guess.framework)
-deployment = overrides.load(adapter.load, guess.code).describe().deployments[0]
-assert deployment.template == guess
-print(json.dumps([manifest.machine, deployment], default=dataclasses.asdict))
-"""
-
-
-def describe(project, text):
-    """The spec's machine and first deployment: more than `check` shows."""
+def read(project, text):
+    """The manifest, whose settings tests/c/test_spec.c follows into the core."""
     project.write("site/hotdesk.yaml", text)
-    command = [sys.executable, "-c", DESCRIBE]
-    result = subprocess.run(command, cwd=project.path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    return json.loads(result.stdout)
+    site = str(project.path / "site")
+    target = spec.Target(text=site, arguments={}, app_dir=site, name=None, route_prefix=None)
+    return frameworks.read(target, settings_table())
 
 
 def test_three_frameworks_share_a_server_and_each_is_imported_once(project):
@@ -230,7 +215,7 @@ def test_what_scales_takes_its_maximum_from_the_flag_and_may_be_evicted(
 
 
 def test_every_setting_reaches_the_spec(project):
-    machine, deployment = describe(
+    manifest = read(
         project,
         """
         x-slow: &slow {upscale_delay_s: 1, downscale_delay_s: "2"}
@@ -260,7 +245,7 @@ def test_every_setting_reaches_the_spec(project):
             drain_timeout_s: 6
         """,
     )
-    assert machine == {
+    assert manifest.settings == {
         "admin_host": "::1",
         "admin_port": 9,
         "agent_port": 10,
@@ -268,33 +253,25 @@ def test_every_setting_reaches_the_spec(project):
         "allowed_origins": "https://ours.test",
         "log_format": "json",
         "cpus": 2.5,
-        "memory_bytes": 6 << 30,
-        "max_wait_s": 3,
-        "max_body_bytes": 1_500_000,
+        "memory": 6 << 30,
+        "max_wait": 3,
+        "max_body_size": 1_500_000,
     }
-    wanted = {
+    assert manifest.apps[0].overrides[0].settings == {
         "upscale_delay_s": 1,
         "downscale_delay_s": 2,
         "target_ongoing_requests": 4,
-        "gpus": 0.25,
-        "cpus": 2,
-        "gpu_memory_bytes": 6_000_000_000,
+        "num_gpus": 0.25,
+        "num_cpus": 2,
+        "gpu_memory": 6_000_000_000,
         "pinned": True,
         "evictable": False,
         "max_queued_requests": 0,
         "request_timeout_s": 5,
-        "repeatable": False,
+        "retries": 0,
         "drain_timeout_s": 6,
-        "cuts_streams": True,
         "access_log": "json",
     }
-    found = {**deployment, **deployment["scaling"], **deployment["template"]}
-    assert {key: found[key] for key in wanted} == wanted
-
-
-def test_gpu_memory_asks_for_a_gpu(project):
-    _, deployment = describe(project, "apps: [{target: 'web:app', gpu_memory: 6Gi}]")
-    assert (deployment["takes_any_gpu"], deployment["gpu_memory_bytes"]) == (True, 6 << 30)
 
 
 def test_settings_survive_a_wrong_guess_at_the_framework(project):
@@ -390,6 +367,7 @@ MISTAKES = [
     (APP + "    min_replicas: 3\n    max_replicas: 2", ":4: max_replicas must be at least"),
     (APP + "    deployments: [name: app]", ":3: deployments must be a mapping from names"),
     (APP + "    deployments: {ap: {}}", ":3: this app has no deployment 'ap'. Did you mean 'app'"),
+    (APP + "    deployments: {Model: {}}", ":3: this app has no deployment 'Model'. It has app"),
     (APP + "    deployments: {wbe/app: {}}", ":3: there is no app 'wbe'. Did you mean 'web'"),
     (APP + "  - target: web:app", ":3: the name 'web' is taken by the app at"),
     (APP + "  - target: chat", ":3: the route_prefix '/' is taken by the app at"),

@@ -5,13 +5,13 @@ import os
 import pytest
 from hotdesk import frameworks, spec
 from hotdesk.base.errors import UserError
+from setting_rows import settings_table
 
 MACHINE = "# Café\nport: 8100\nmemory: 2GB\napps:\n  - target: main:app\n    gpu_memory: 2Gi\n"
 SERVE = "# Café\napplications:\n  - import_path: main:app\n"
 CONFIGURATION = "# Café\napi_server:\n  http:\n    port: 3100\n"
 BENTOFILE = "# Café\nservice: service:Hello\n"
 PYPROJECT = '# Café\n[tool.bentoml.build]\nservice = "service:Hello"\n'
-ENCODINGS = "utf-8-sig", "utf-16", "utf-16-le", "utf-32"
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def read(tmp_path, monkeypatch):
         target = spec.Target(
             text=text, arguments={}, app_dir=os.getcwd(), name=None, route_prefix=None
         )
-        return frameworks.read(target)
+        return frameworks.read(target, settings_table())
 
     return read
 
@@ -36,11 +36,35 @@ def refusal(read, name, content):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_hotdesk_yaml_reads_the_same_from_windows(read, encoding):
     typed = MACHINE.replace("8100", '"8100"').replace("2GB", "2000 mb").replace(": ", ":\t")
     saved = typed.replace("\n", "\r\n").encode(encoding)
     assert read("hotdesk.yaml", saved) == read("hotdesk.yaml", MACHINE)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_another_encoding_is_refused_with_the_remedy(read, encoding):
+    for text in MACHINE, MACHINE.replace("é", "e") + "\x1a":
+        said = refusal(read, "hotdesk.yaml", text.encode(encoding))
+        assert said.startswith("hotdesk.yaml") and "Save the file as UTF-8" in said
+
+
+def test_json_keeps_its_numbers_and_its_lines(read):
+    text = '{\n\t"apps": [{"target": "main:app", "args": {"rate": 1e-5}}],\n\t"port": 1\n}'
+    assert read("hotdesk.yaml", text).apps[0].template.code["arguments"] == {"rate": 1e-5}
+    assert "hotdesk.yaml:3: port must be" in refusal(
+        read, "hotdesk.yaml", text.replace(" 1\n", "-1")
+    )
+    twice = text.replace('"port"', '"apps"')
+    assert "hotdesk.yaml:3: 'apps' is already set" in refusal(read, "hotdesk.yaml", twice)
+
+
+@pytest.mark.parametrize(
+    "value", ["[" * 5000, '"\\UFFFFFFFF"', '"\\ud800"', "!!int x", "*absent"], ids=range(5)
+)
+def test_what_upsets_the_yaml_parser_gets_an_error_with_its_line(read, value):
+    assert refusal(read, "hotdesk.yaml", f"{MACHINE}x-odd: {value}").startswith("hotdesk.yaml:7: ")
 
 
 @pytest.mark.parametrize("size", ["2GB", "2Gi", "'2000000000'", "2e9"])

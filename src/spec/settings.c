@@ -19,12 +19,12 @@
 /* Key, scope, type, lowest, highest, default; then the flag, its placeholder and its help. */
 /* clang-format off */
 const struct setting settings_table[] = {
-    {"host", SERVER, SETTING_HOST, 0, SPEC_NAME_BYTES_MAX, UNSET,
+    {"host", SERVER, SETTING_TEXT, 0, SPEC_NAME_BYTES_MAX, UNSET,
      "--host", "ADDRESS", "127.0.0.1, unless a config file says otherwise",
      .default_text = "127.0.0.1", .heading = "Where it listens"},
     {"port", SERVER, SETTING_INTEGER, 0, 65535, 8000,
      "--port", "N", "8000; BentoML 3000, Hugging Face 5000; 0 picks a free one"},
-    {"admin_host", SERVER, SETTING_HOST, 0, SPEC_NAME_BYTES_MAX, UNSET,
+    {"admin_host", SERVER, SETTING_TEXT, 0, SPEC_NAME_BYTES_MAX, UNSET,
      "--admin-host", "ADDRESS", "for /status, /explain and /metrics (127.0.0.1)",
      .default_text = "127.0.0.1"},
     {"admin_port", SERVER, SETTING_INTEGER, 0, 65535, UNSET,
@@ -36,7 +36,7 @@ const struct setting settings_table[] = {
     {"allowed_origins", SERVER, SETTING_ORIGINS, 0, KIB(64), UNSET,
      "--allowed-origins", "URL,...", "web pages that may call a handler or a model on loopback",
      .default_text = ""},
-    {"keep_alive_s", SERVER, SETTING_SECONDS, 0, SPEC_SECONDS_MAX, 90, .not_in_file = true},
+    {"keep_alive_s", SERVER, SETTING_NUMBER, 0, SPEC_SECONDS_MAX, 90, .not_in_file = true},
 
     {"cpus", SERVER, SETTING_NUMBER, 0.01, 1e5, UNSET,
      "--cpus", "N", "cores to share out (all that this process may use)",
@@ -46,7 +46,7 @@ const struct setting settings_table[] = {
     {"no_gpu", SERVER, SETTING_BOOL, 0, 1, false,
      "--no-gpu", NULL, "hide every GPU, and run apps that ask for one on the CPU",
      .not_in_file = true},
-    {"max_wait", SERVER, SETTING_SECONDS, 0, 1e9, (double)PLAN_MAX_WAIT_NS / 1e9},
+    {"max_wait", SERVER, SETTING_NUMBER, 0, 1e9, (double)PLAN_MAX_WAIT_NS / 1e9},
 
     {"replicas", IN_PLACE, SETTING_INTEGER, 1, SPEC_REPLICAS_MAX, UNSET,
      "--replicas", "N", "run exactly this many", .heading = "Replicas, for every deployment"},
@@ -56,8 +56,8 @@ const struct setting settings_table[] = {
     {"replicas_per_process", RESTARTS, SETTING_INTEGER, 1, GROUPING_SIZE_MAX, 1,
      "--replicas-per-process", "N", "run this many as threads of one process (1)"},
     {"target_ongoing_requests", IN_PLACE, SETTING_NUMBER, 0.001, 1e9, 2},
-    {"upscale_delay_s", IN_PLACE, SETTING_SECONDS, 0, SPEC_SECONDS_MAX, 30},
-    {"downscale_delay_s", IN_PLACE, SETTING_SECONDS, 0, SPEC_SECONDS_MAX, UNSET},
+    {"upscale_delay_s", IN_PLACE, SETTING_NUMBER, 0, SPEC_SECONDS_MAX, 30},
+    {"downscale_delay_s", IN_PLACE, SETTING_NUMBER, 0, SPEC_SECONDS_MAX, UNSET},
     {"num_cpus", RESTARTS, SETTING_NUMBER, 0, 1e5, UNSET,
      "--num-cpus", "N", "cores for each, which size its thread pools"},
     {"num_gpus", RESTARTS, SETTING_GPUS, 0, PLAN_GPUS_MAX, UNSET,
@@ -69,7 +69,7 @@ const struct setting settings_table[] = {
      "--max-memory", "SIZE", "replace a replica that has grown past this"},
     {"max_requests", RESTARTS, SETTING_INTEGER, 1, 1e15, 0,
      "--max-requests", "N", "replace a replica after this many requests"},
-    {"hang_timeout_s", IN_PLACE, SETTING_SECONDS, 0.1, 1e9, 3600,
+    {"hang_timeout_s", IN_PLACE, SETTING_NUMBER, 0.1, 1e9, 3600,
      "--hang-timeout", "SECONDS", "replace a replica that is stuck for this long (3600)"},
     {"no_fork", SERVER, SETTING_BOOL, 0, 1, false,
      "--no-fork", NULL, "start each replica as a fresh process", .not_in_file = true},
@@ -84,11 +84,11 @@ const struct setting settings_table[] = {
     {"max_queued_requests", IN_PLACE, SETTING_INTEGER, -1, INT32_MAX, UNSET,
      "--max-queued-requests", "N",
      "answer 503 when this many are waiting (what the server can hold)"},
-    {"request_timeout_s", IN_PLACE, SETTING_SECONDS, 0.001, SPEC_SECONDS_MAX, UNSET,
+    {"request_timeout_s", IN_PLACE, SETTING_NUMBER, 0.001, SPEC_SECONDS_MAX, UNSET,
      "--request-timeout", "SECONDS", "answer 408 after this long (no limit)"},
     {"retries", IN_PLACE, SETTING_INTEGER, 0, 1, 0,
      "--retries", "0|1", "1 repeats any request whose replica dies, not only a GET"},
-    {"drain_timeout_s", IN_PLACE, SETTING_SECONDS, 0, SPEC_SECONDS_MAX, 30,
+    {"drain_timeout_s", IN_PLACE, SETTING_NUMBER, 0, SPEC_SECONDS_MAX, 30,
      "--drain-timeout", "SECONDS",
      "how long work gets at a stop (30; Serve 20); if given, streams too"},
     {"max_body_size", SERVER, SETTING_SIZE, 0, 0x1p62, GIB(1),
@@ -119,7 +119,7 @@ static const struct setting *find(const char *key)
 
 static bool is_text(const struct setting *setting)
 {
-    return setting->type >= SETTING_HOST;
+    return setting->type >= SETTING_TEXT;
 }
 
 static double number_of(json_t *value)
@@ -201,7 +201,6 @@ char *setting_check(const struct setting *setting, json_t *value)
         return is_in_range && is_whole ? NULL
                                        : alloc_format("a whole number from %g to %g", low, high);
     case SETTING_NUMBER:
-    case SETTING_SECONDS:
         return is_in_range ? NULL : alloc_format("a number from %g to %g", low, high);
     case SETTING_GPUS:
         return is_in_range && (number < 1 || is_whole)
@@ -211,7 +210,7 @@ char *setting_check(const struct setting *setting, json_t *value)
         return is_in_range || (json_is_number(value) && !number && !setting->default_number)
                    ? NULL
                    : alloc_format("a size of at least %.0f bytes", low);
-    case SETTING_HOST:
+    case SETTING_TEXT:
     case SETTING_PATH:
         return fields_is_line(text, (size_t)high)
                    ? NULL
@@ -275,10 +274,9 @@ const char *settings_override_flags(struct settings *settings, json_t *flags)
 
 json_t *settings_describe(void)
 {
-    /* clang-format off */
-    static const char *const types[] = { /* In the order of enum setting_type. */
-        "bool", "integer", "number", "seconds", "gpus", "size", "host", "path", "origins", "choice"};
-    /* clang-format on */
+    static const char *const types[] = {"bool", "integer", "number",  "gpus",  "size",
+                                        "text", "path",    "origins", "choice"};
+    _Static_assert(COUNT_OF(types) == SETTING_CHOICE + 1, "one name for each type, in order");
     json_t *rows = json_array();
 
     for (const struct setting *setting = settings_table; setting->key; setting++) {

@@ -23,12 +23,11 @@ enum setting_scope {
 enum setting_type {
     SETTING_BOOL,
     SETTING_INTEGER,
-    SETTING_NUMBER,
-    SETTING_SECONDS,
-    SETTING_GPUS, /* A share of one, or a whole number. */
-    SETTING_SIZE, /* In bytes. It may also be 0, for no limit, if that is its default. */
+    SETTING_NUMBER, /* Times are in seconds. */
+    SETTING_GPUS,   /* A share of one, or a whole number. */
+    SETTING_SIZE,   /* In bytes. It may also be 0, for no limit, if that is its default. */
     /* The rest are text, of up to `high` bytes. */
-    SETTING_HOST,
+    SETTING_TEXT,
     SETTING_PATH,    /* In hotdesk.yaml, relative to that file. */
     SETTING_ORIGINS, /* Separated by commas. In hotdesk.yaml, a list. */
     SETTING_CHOICE,  /* A word of `placeholder`, which is written as "text|json". */

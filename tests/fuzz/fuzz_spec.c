@@ -38,8 +38,7 @@ static void check_deployment(const struct spec_app *app, const struct spec_deplo
     for (unsigned lane = 0; lane < deployment->lane_count; lane++)
         assert(deployment->lanes[lane].slots && deployment->lanes[lane].slots <= SPEC_SLOTS_MAX);
     for (size_t i = 0; i < COUNT_OF(replies); i++)
-        if (replies[i]->status) /* It becomes a header. */
-            check_text(replies[i]->content_type, SPEC_NAME_BYTES_MAX);
+        check_text(replies[i]->content_type, SPEC_NAME_BYTES_MAX); /* It becomes a header. */
     json_array_foreach (deployment->calls, index, name)
         assert(spec_find_callee(app, deployment, name) > deployment);
     /* Calls, updates and metrics tell an app's deployments apart by name. */
@@ -58,33 +57,6 @@ static void check(const struct spec *spec)
         for (size_t i = 0; i < app->deployment_count; i++)
             check_deployment(app, &app->deployments[i]);
     }
-}
-
-static struct settings unset(void)
-{
-    struct settings settings = {.target = "target", .cpus = 4};
-    double *const numbers[] = {&settings.port,
-                               &settings.admin_port,
-                               &settings.agent_port,
-                               &settings.body_bytes_max,
-                               &settings.memory_bytes,
-                               &settings.replicas,
-                               &settings.max_replicas,
-                               &settings.replicas_per_process,
-                               &settings.num_cpus,
-                               &settings.num_gpus,
-                               &settings.max_ongoing_requests,
-                               &settings.max_queued_requests,
-                               &settings.request_timeout_s,
-                               &settings.drain_timeout_s,
-                               &settings.retries,
-                               &settings.max_memory_bytes,
-                               &settings.max_requests,
-                               &settings.hang_timeout_s};
-
-    for (size_t i = 0; i < COUNT_OF(numbers); i++)
-        *numbers[i] = SETTING_UNSET;
-    return settings;
 }
 
 static bool is_accepted(json_t *messages, const struct settings *settings)
@@ -110,10 +82,12 @@ static bool is_accepted(json_t *messages, const struct settings *settings)
 bool fuzz_one(struct bytes input)
 {
     json_t *messages = json_loadb(input.data, input.size, 0, NULL);
-    struct settings settings = unset();
-    bool result = !settings_decode(&settings, json_array_get(messages, 0)) &&
+    json_t *server_flags = json_pack("{sf}", "cpus", 4.0);
+    struct settings settings = {.target = "target", .flags = server_flags};
+    bool result = !settings_override_flags(&settings, json_array_get(messages, 0)) &&
                   is_accepted(messages, &settings);
 
+    json_decref(server_flags);
     json_decref(messages);
     return result;
 }

@@ -107,7 +107,6 @@ def _specs() -> Iterator[bytes]:
         template=template,
         lanes=[spec.Lane(slots=1, takes_turns=True), spec.Lane(slots=5, paths=["/p"])],
         scaling=spec.Scaling(min_replicas=3, max_replicas=5, initial_replicas=4),
-        replicas_per_process=2,
         calls=["Callee"],
         affinity_header="model",
         affinity_keys=3,
@@ -118,8 +117,13 @@ def _specs() -> Iterator[bytes]:
     plain = spec.App(route_prefix="/", deployments=[callee], probes=[spec.Probe(path="/", body="")])
     flags = {"replicas": 7, "max_replicas": 5, "replicas_per_process": 3, "auto_batch": True}
     twins = spec.App(route_prefix=None, deployments=[callee, callee])
+    overrides = [
+        spec.Override(deployment=None, place="f:1", settings={"replicas_per_process": 2}),
+        spec.Override(deployment="Callee", place="f:2", settings={"min_replicas": 2}),
+    ]
+    first = spec.AppManifest(name="first", template=template, env={"B": "c"}, overrides=overrides)
     for given, apps in ({}, [graph]), (flags, [plain]), ({}, [plain, graph]), ({}, [twins]):
-        manifests = [spec.AppManifest(name=f"app{i}", template=template) for i in range(len(apps))]
+        manifests = [first, spec.AppManifest(name="second", template=template)][: len(apps)]
         manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=manifests))}
         yield _json([given, manifest, *apps])
 

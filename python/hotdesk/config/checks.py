@@ -30,11 +30,11 @@ _SIZE = r"(?i)\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*"
 
 
 class Invalid(HotdeskError):
-    """Its text completes "... must be"."""
+    """A value failed its check. The message completes "... must be"."""
 
 
 class UnsetVariable(HotdeskError):
-    """Its text says which variable a setting uses, and follows that setting's name."""
+    """A value uses a variable that is not set. The message follows the option's name."""
 
 
 class OptionsModel:
@@ -64,14 +64,14 @@ class OptionsModel:
 
 
 class _Brief(reprlib.Repr):
-    """Shows a value in a complaint."""
+    """Shows a value in an error, shortened and without a URL's password."""
 
     def repr_str(self, x: str, level: int) -> str:
         return super().repr_str(urls.without_secrets(x), level)
 
 
 def place(given: Given, key: Any = None) -> str | None:
-    """`file:line`; None for options that were written in code."""
+    """Returns `file:line`, or None for options that were written in code."""
     return given.place(key) if hasattr(given, "place") else None
 
 
@@ -90,20 +90,19 @@ def suggest(word: Any, known: Iterable[str]) -> str:
 
 
 def warn_unknown(given: Given, key: Any, known: Iterable[str]) -> None:
-    """Of a key in a file."""
     warn(f"{place(given, key)}: ignoring the unknown key {key!r}. {suggest(key, known)}")
 
 
 @dataclass(frozen=True)
 class Table:
-    """The check of a mapping. A null counts as absent, unless its key is `nullable`."""
+    """Checks a mapping. A null counts as absent, unless its key is `nullable`."""
 
     keys: Mapping[str, Check]
-    renamed: Mapping[str, str] | None = None  # From older names. The newer wins if both are given.
+    renamed: Mapping[str, str] | None = None  # Old names to new ones, which win.
     nullable: tuple[str, ...] = ()
-    # Whether code may give unknown keys, which are then kept. A file's get a warning and are not.
+    # Whether unknown keys in code are kept. In a file they are always dropped with a warning.
     tolerant: bool = False
-    rule: Callable[[Given, dict[str, Any]], None] | None = None  # Looks at the checked whole.
+    rule: Callable[[Given, dict[str, Any]], None] | None = None  # Checks the keys together.
 
     def __call__(self, given: Any) -> dict[str, Any]:
         if isinstance(given, OptionsModel):
@@ -137,8 +136,9 @@ class Table:
 
 
 def apply(check: Check, given: Given, key: Any) -> Any:
+    """Checks one key's value, and names the key and its place in the error."""
     value = given[key]
-    if check is text and hasattr(given, "spelling") and given.spelling(key) is not None:
+    if check in (text, line) and hasattr(given, "spelling") and given.spelling(key) is not None:
         value = given.spelling(key)
     try:
         return check(value)
@@ -159,6 +159,12 @@ def text(value: Any) -> str:
     return value
 
 
+def line(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[^\0-\x1f\x7f]+", value.strip()):
+        raise Invalid("one line of text")
+    return value.strip()
+
+
 def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -167,7 +173,7 @@ def boolean(value: Any) -> bool:
 
 
 def number(least: float = 0, most: float = math.inf, *, above: bool = False) -> Check:
-    """Numbers in quotes count, and so does 1e3, which is text to YAML."""
+    """Also accepts a number in quotes, and 1e3, which is text to YAML."""
     expected = f"a number above {least}" if above else f"a number{_range(least, most)}"
 
     def check(value: Any) -> float:
@@ -204,7 +210,7 @@ def size(least: int, example: str) -> Check:
 
 
 def either(word: Any, check: Check) -> Check:
-    """One special value, or else what the check takes."""
+    """Accepts one special value, or else what the check does."""
 
     def check_either(value: Any) -> Any:
         try:
@@ -245,7 +251,7 @@ def mapping(value: Any) -> Any:
 
 
 def environment(given: Any) -> dict[str, str]:
-    """A value may use the variables above it. No complaint shows one, since it may be a secret."""
+    """Checks variables, each of which may use those above it. Errors hide values, for secrets."""
     variables: dict[str, str] = {}
     for name, value in mapping(given).items():
         if not re.fullmatch(r"[^=\0]+", str(name)):
@@ -269,7 +275,7 @@ def _without_itself(name: str, search_path: str) -> str:
 
 @contextlib.contextmanager
 def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """For checking what is nested in a setting that gives these."""
+    """Sets environment variables for a while, so that nested options can use them."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -314,11 +320,11 @@ def gpu_count(value: Any) -> float:
 
 
 def _range(least: float, most: float) -> str:
-    return f", {least} or more" if most == math.inf else f" from {least} to {most}"
+    return f", {least} or more" if most == math.inf else f" from {least:.10g} to {most:.10g}"
 
 
 def _to_float(value: Any) -> float:
-    """NaN, which is in no range, for all that is not a finite number."""
+    """Returns NaN, which is in no range, for all that is not a finite number."""
     try:
         found = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):

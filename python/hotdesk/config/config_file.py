@@ -1,51 +1,30 @@
-"""YAML and JSON config files, read so that every later complaint can name its line.
+"""Reads YAML and JSON config files, keeping the line of each key for later errors.
 
 Values are those of PyYAML's safe loader, which is what the frameworks use, except that a date
-stays text and a repeated key is an error. Every mapping is a `Section`.
+stays text and a repeated key is an error. Every mapping is a `Section`. PyYAML decodes the bytes:
+they are UTF-8, or UTF-16 with a byte-order mark.
 """
 
+import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
 
+from hotdesk.base import files
 from hotdesk.base.errors import UserError
-from hotdesk.config import files
 
 FILE_BYTES_MAX = 1 << 20
 DEPTH_MAX = 64
 EXPANDED_CHARACTERS_MAX = 2 << 20  # With every alias written out.
 
 _TAG = "tag:yaml.org,2002:"
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-# Where YAML needs a plain space; text that is copied from a web page often has these.
+# Text that is copied from a web page often has these where YAML needs a plain space.
 _ODD_SPACE = re.compile(r"[ -]*(\w+:)?[\xa0\u3000]")
 _ODD_SPACE_PROBLEM = "this line has a no-break or wide space. Use plain ones"
-_ESCAPE = re.compile(r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\.")
-
-
-@dataclass(frozen=True)
-class _Source:
-    """Where a text lies in its file."""
-
-    path: str
-    first_line: int = 1
-    keeps_lines: bool = True  # False for text that a quoted string held.
-
-    def line(self, index: int) -> int:
-        return self.first_line + (index if self.keeps_lines else 0)
-
-
-@dataclass(frozen=True)
-class _Node:
-    value: Any
-    line: int
-    scalar: yaml.ScalarEvent | None = None
-    characters: int = 0  # These two count what aliases stand for.
-    height: int = 0
+_TOO_DEEP = f"values are nested over {DEPTH_MAX} deep, or an alias holds itself. Flatten them"
 
 
 class Section(dict[Any, Any]):
@@ -53,41 +32,44 @@ class Section(dict[Any, Any]):
 
     def __init__(self, path: str, line: int) -> None:
         self._path, self._line = path, line
-        self._entries: dict[Any, tuple[int, _Node]] = {}
+        self._entries: dict[Any, tuple[int, yaml.Node]] = {}  # Each key's line and value.
 
     def place(self, key: Any = None) -> str:
-        """`file:line` of the key, or of the section if it has no such key."""
+        """Returns `file:line` of the key, or of the section if it has no such key."""
         return f"{self._path}:{self._entries[key][0] if key in self else self._line}"
 
     def error(self, key: Any, message: str) -> UserError:
         return UserError(f"{self.place(key)}: {message}")
 
     def spelling(self, key: Any) -> str | None:
-        """A scalar as it was written, before YAML made 1.1 of `1.10` or False of `no`."""
-        scalar = self._entries[key][1].scalar
-        return None if scalar is None else str(scalar.value)
+        """Returns a scalar as it was written, before YAML made 1.1 of `1.10` or False of `no`."""
+        node = self._entries[key][1]
+        return node.value if isinstance(node, yaml.ScalarNode) else None
 
     def embedded(self, key: Any) -> list[Any]:
-        """The documents in a string that is itself YAML, with the lines of this file."""
-        node = self._entries[key][1]
-        is_block = node.scalar is not None and node.scalar.style == "|"
-        return _parse(self[key], _Source(self._path, node.line + is_block, is_block))
-
-    def _put(self, key: Any, line: int, node: _Node) -> None:
-        self[key], self._entries[key] = node.value, (line, node)
+        """Returns the documents in a string that is itself YAML, with the lines of this file."""
+        node: Any = self._entries[key][1]
+        is_block = node.style == "|"
+        first_line = node.start_mark.line + 1 + is_block
+        return _Parser(self[key].encode(), self._path, first_line, is_block).documents()
 
 
 def read(path: str) -> list[Any]:
-    """The file's documents, without the empty ones."""
+    """Returns the file's documents, without the empty ones. The caller must not change them."""
     remedy = "Keep large data in a file that the app opens"
     content = files.read_bounded(path, FILE_BYTES_MAX, kind="a config file", remedy=remedy)
-    return _parse(decode(content, path), _Source(path))
+    return _parse(content, path)
 
 
-def refuse_repeats(claims: Iterable[tuple[Section, str, str]]) -> None:
-    """Each is an app's section, a key, and a value that no other app may have for that key."""
+@functools.lru_cache(maxsize=1)  # Several adapters look at a target before one reads it.
+def _parse(content: bytes, path: str) -> list[Any]:
+    return _Parser(content, path).documents()
+
+
+def refuse_repeats(values: Iterable[tuple[Section, str, str]]) -> None:
+    """Takes triples of an app's section, a key and its value. No two apps may share a value."""
     taken: dict[tuple[str, str], str] = {}
-    for section, key, value in claims:
+    for section, key, value in values:
         if (key, value) in taken:
             raise section.error(
                 key,
@@ -98,171 +80,130 @@ def refuse_repeats(claims: Iterable[tuple[Section, str, str]]) -> None:
 
 
 def plain(value: Any) -> Any:
-    """A copy with dicts for sections, in which aliases share nothing."""
+    """Returns a copy with dicts in place of sections."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-def decode(content: bytes, path: str) -> str:
-    try:
-        text = content.decode(files.encoding_of(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8") from None
-    # DOS ends a file with Ctrl-Z.
-    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
-    if found := _UNPRINTABLE.search(text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise UserError(
-            f"{path}:{line}: YAML does not allow the character {found[0]!r}. Remove it, or check "
-            "that this is a config file"
-        )
-    return text
+class _Parser(yaml.SafeLoader):
+    """Makes values of PyYAML's nodes. PyYAML's own constructor has no limits, and drops lines."""
 
+    def __init__(
+        self, content: bytes, path: str, first_line: int = 1, keeps_lines: bool = True
+    ) -> None:
+        """`keeps_lines` is false for a quoted string's text, which is all on `first_line`."""
+        self._path, self._first_line, self._keeps_lines = path, first_line, keeps_lines
+        self._characters = self._furthest_line = 0
+        try:
+            super().__init__(content)
+        except yaml.reader.ReaderError as error:
+            if error.encoding == "utf-8":
+                line = content.count(b"\n", 0, error.position)
+                raise self._error(line, "this is not UTF-8 text. Save the file as UTF-8") from None
+            raise UserError(
+                f"{path} has the character {chr(error.character)!r}, which YAML does not allow. "
+                "Save the file as UTF-8, with no control characters"
+            ) from None
+        try:  # JSON is YAML too, but for numbers such as 1e-5, which are text to YAML 1.1.
+            self._is_json = isinstance(json.loads(content), dict)
+        except (ValueError, RecursionError):
+            self._is_json = False
 
-def _parse(text: str, source: _Source) -> list[Any]:
-    is_json = _is_json(text)
-    if is_json:
-        # YAML's escapes are JSON's, but for surrogate pairs.
-        text = _ESCAPE.sub(lambda m: json.loads(f'"{m[0]}"') if len(m[0]) > 2 else m[0], text)
-    # Only libyaml takes a tab between tokens, as the standard says to.
-    events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    try:
-        return _Builder(events, source, is_json).documents()
-    except yaml.MarkedYAMLError as error:
-        raise UserError(_describe(error, text, source)) from None
-
-
-def _is_json(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _describe(error: yaml.MarkedYAMLError, text: str, source: _Source) -> str:
-    mark: Any = error.problem_mark
-    lines = text.split("\n")[: mark.line + 1]
-    number = mark.line
-    if re.match(r" *\t", lines[-1]):
-        problem = "this line is indented with a tab. YAML needs spaces"
-    elif lines[-1].startswith("```"):
-        problem = "this line is a Markdown fence. Remove it"
-    elif odd := [index for index, line in enumerate(lines) if _ODD_SPACE.match(line)]:
-        number, problem = odd[0], _ODD_SPACE_PROBLEM
-    else:
-        context = ""
-        if error.context and error.context_mark:
-            context = f" {error.context} that starts on line {source.line(error.context_mark.line)}"
-        problem = f"this is not valid YAML: {error.problem}{context}. Check indentation and quotes"
-    return f"{source.path}:{source.line(number)}: {problem}"
-
-
-class _Builder:
-    """Makes values of the parser's events. PyYAML's own has no limits and forgets lines."""
-
-    def __init__(self, events: Iterator[Any], source: _Source, is_json: bool) -> None:
-        self._events, self._source, self._is_json = events, source, is_json
-        self._scalars = yaml.SafeLoader("")
-        self._anchors: dict[str, _Node] = {}
-        self._characters = 0
+    def scan_to_next_token(self) -> None:
+        """Also skips a tab that is not indentation, as the standard says to and PyYAML does not."""
+        base: Any = super()
+        base.scan_to_next_token()
+        while base.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            base.forward()
+            base.scan_to_next_token()
 
     def documents(self) -> list[Any]:
-        found = [
-            self._node(next(self._events), 0).value
-            for event in self._events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-        return [document for document in found if document is not None]
-
-    def _error(self, line: int, message: str) -> UserError:
-        return UserError(f"{self._source.path}:{line}: {message}")
-
-    def _node(self, event: Any, depth: int) -> _Node:
-        line = self._source.line(event.start_mark.line)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(
-                    line, f"*{event.anchor} needs a finished &{event.anchor} above it"
-                )
-            node = self._anchors[event.anchor]
-            self._count(line, node.characters, depth + node.height)
-            return node
-        before = self._characters
-        if isinstance(event, yaml.ScalarEvent):
-            self._count(line, len(event.value) + 2, depth)
-            node = _Node(self._scalar(event, line), line, event, self._characters - before)
-        else:
-            self._count(line, 2, depth)
-            if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
-                raise self._unknown_tag(event.tag, line)
-            children = []
-            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
-                children.append(self._node(child, depth + 1))
-            is_list = isinstance(event, yaml.SequenceStartEvent)
-            value = [item.value for item in children] if is_list else self._section(children, line)
-            height = 1 + max((item.height for item in children), default=0)
-            node = _Node(value, line, None, self._characters - before, height)
-        if event.anchor:
-            self._anchors[event.anchor] = node
-        return node
-
-    def _count(self, line: int, characters: int, depth: int) -> None:
-        self._characters += characters
-        if depth > DEPTH_MAX:
-            raise self._error(line, f"values are nested over {DEPTH_MAX} deep. Flatten them")
-        if self._characters > EXPANDED_CHARACTERS_MAX:
-            limit = f"{EXPANDED_CHARACTERS_MAX >> 20} MiB"
-            raise self._error(line, f"aliases expand this file to over {limit}. Use fewer")
-
-    def _scalar(self, event: yaml.ScalarEvent, line: int) -> Any:
-        scalars: Any = self._scalars
-        tag = event.tag
-        if tag in (None, "!"):
-            tag = scalars.resolve(yaml.ScalarNode, event.value, event.implicit)
-        kind = str(tag).removeprefix(_TAG)
+        values = []
         try:
-            if self._is_json and not event.style:
-                return json.loads(event.value)  # To YAML 1.1, 1e-5 is text.
-            if kind in ("str", "timestamp", "merge", "value"):
-                return event.value
-            if kind in ("null", "bool", "int", "float"):
-                return scalars.yaml_constructors[tag](scalars, yaml.ScalarNode(kind, event.value))
-        except (ValueError, LookupError):
-            raise self._error(line, f"{event.value[:40]!r} is no valid {kind}. Quote it") from None
-        raise self._unknown_tag(str(tag), line)
+            while self.check_node():
+                values.append(self._value(self.get_node(), 0))
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error) from None
+        except RecursionError:
+            raise self._error(self.line, _TOO_DEEP) from None
+        except (ValueError, OverflowError) as error:  # Such as from the escape \U99999999.
+            raise self._error(self.line, f"this is not valid YAML: {error}") from None
+        return [value for value in values if value is not None]
 
-    def _unknown_tag(self, tag: str, line: int) -> UserError:
+    def _line_at(self, index: int) -> int:
+        return self._first_line + index * self._keeps_lines
+
+    def _error(self, index: int, message: str) -> UserError:
+        return UserError(f"{self._path}:{self._line_at(index)}: {message}")
+
+    def _syntax_error(self, error: Any) -> UserError:
+        index = error.problem_mark.line
+        lines = self.buffer.splitlines()[: index + 1]
+        if re.match(r" *\t", lines[-1]):
+            return self._error(index, "this line is indented with a tab. YAML needs spaces")
+        if odd := [number for number, line in enumerate(lines) if _ODD_SPACE.match(line)]:
+            return self._error(odd[0], _ODD_SPACE_PROBLEM)
+        problem = error.problem
+        if error.context_mark:
+            problem += f" ({error.context}, on line {self._line_at(error.context_mark.line)})"
         return self._error(
-            line, f"the tag {tag.replace(_TAG, '!!')} is not supported. Write a plain value"
+            index, f"this is not valid YAML: {problem}. Check indentation and quotes"
         )
 
-    def _section(self, children: list[_Node], line: int) -> Section:
-        section = Section(self._source.path, line)
-        own: dict[Any, int] = {}
-        for key, node in zip(children[::2], children[1::2], strict=True):
-            if key.scalar is None:
+    def _value(self, node: yaml.Node, depth: int) -> Any:
+        """Converts a node, with each alias written out."""
+        index, kind = node.start_mark.line, node.tag.removeprefix(_TAG)
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        self._furthest_line = max(self._furthest_line, index)  # An alias has its anchor's line.
+        self._characters += 2 + (len(node.value) if is_scalar else 0)
+        if depth > DEPTH_MAX:
+            raise self._error(self._furthest_line, _TOO_DEEP)
+        if self._characters > EXPANDED_CHARACTERS_MAX:
+            problem = f"aliases expand this file to over {EXPANDED_CHARACTERS_MAX >> 20} MiB"
+            raise self._error(self._furthest_line, f"{problem}. Use fewer")
+        if kind == "seq" and isinstance(node, yaml.SequenceNode):
+            return [self._value(item, depth + 1) for item in node.value]
+        if kind == "map" and isinstance(node, yaml.MappingNode):
+            return self._section(node, depth + 1)
+        try:
+            if is_scalar and self._is_json and node.style is None:  # type: ignore[attr-defined]
+                return json.loads(node.value)
+            if is_scalar and kind in ("str", "timestamp", "merge", "value"):
+                # PyYAML leaves apart the halves of an escaped pair, such as "\ud83d\ude00".
+                return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            if is_scalar and kind in ("null", "bool", "int", "float"):
+                return self.yaml_constructors[node.tag](self, node)
+        except (ValueError, LookupError):
+            raise self._error(index, f"{node.value[:40]!r} is no valid {kind}. Quote it") from None
+        tag = node.tag.replace(_TAG, "!!")
+        raise self._error(index, f"the tag {tag} is not supported. Write a plain value")
+
+    def _section(self, node: yaml.MappingNode, depth: int) -> Section:
+        section = Section(self._path, self._line_at(node.start_mark.line))
+        own: dict[Any, int] = {}  # The lines of the keys that were not merged in.
+        for key_node, value_node in node.value:
+            index = key_node.start_mark.line
+            if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(
-                    key.line, "a key must be a word. If this file is a template, render it first"
+                    index, "a key must be a word. If this file is a template, render it first"
                 )
-            if _ODD_SPACE.match(key.scalar.value) and not key.scalar.style:
-                raise self._error(key.line, _ODD_SPACE_PROBLEM)
-            if key.value == "<<" and not key.scalar.style:
-                self._merge(section, node, key.line)
-            elif key.value in own:
-                raise self._error(
-                    key.line, f"{key.value!r} is already set on line {own[key.value]}. Keep one"
-                )
+            if _ODD_SPACE.match(key_node.value) and not key_node.style:
+                raise self._error(index, _ODD_SPACE_PROBLEM)
+            key, value = self._value(key_node, depth), self._value(value_node, depth)
+            if key_node.tag == f"{_TAG}merge":
+                self._merge(section, value, index)
+            elif key in own:
+                raise self._error(index, f"{key!r} is already set on line {own[key]}. Keep one")
             else:
-                own[key.value] = key.line
-                section._put(key.value, key.line, node)
+                own[key] = self._line_at(index)
+                section[key], section._entries[key] = value, (own[key], value_node)
         return section
 
-    def _merge(self, section: Section, node: _Node, line: int) -> None:
-        for other in node.value if isinstance(node.value, list) else [node.value]:
+    def _merge(self, section: Section, value: Any, index: int) -> None:
+        for other in value if isinstance(value, list) else [value]:
             if not isinstance(other, Section):
-                raise self._error(line, "<< takes a mapping or a list of them, as in <<: *defaults")
-            for key, entry in other._entries.items():
+                raise self._error(index, "<< takes a mapping or a list of them, as in <<: *base")
+            for key in other:
                 if key not in section:
-                    section._put(key, *entry)
+                    section[key], section._entries[key] = other[key], other._entries[key]

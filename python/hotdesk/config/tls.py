@@ -21,12 +21,12 @@ def is_on(value: Any) -> bool:
 
 
 def is_asked_by(key: Any, value: Any) -> bool:
-    """For a key that is not known, and may be misspelt, misplaced or another server's."""
+    """Returns whether an unknown key, perhaps misspelt or another server's, asks for TLS."""
     return bool(re.match(r"(?i)ssl|tls|https$|cert(ificate|_?file)", str(key))) and is_on(value)
 
 
 def refuse_variables(server: str) -> None:
-    """Those that stand for that server's --ssl-* flags."""
+    """Refuses the environment variables that stand for that server's --ssl-* flags."""
     for variable in f"{server}_SSL_CERTFILE", f"{server}_SSL_KEYFILE":
         if os.environ.get(variable):
             raise UserError(refusal(f"{variable} from the environment"))

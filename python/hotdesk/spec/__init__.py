@@ -10,6 +10,7 @@ is named as a row of `src/spec/settings.c` is the framework's value for that set
 the row's default, and hotdesk.yaml and the flags beat both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ REPLICAS_MAX = 1024
 SLOTS_MAX = 65535
 # Requests in one handler at once under `auto_batch`, and rows in one of its batches.
 TURNS_MAX = 32
+
+SettingsTable = Sequence[dict[str, Any]]  # From settings_describe() in src/spec/settings.c.
 
 
 @dataclass(kw_only=True)

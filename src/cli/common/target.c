@@ -96,8 +96,8 @@ static void add_setting_flags(struct buffer *list, json_t *values, bool with_ser
 {
     static const enum flag_kind kinds[] = {
         [SETTING_BOOL] = FLAG_SWITCH,   [SETTING_INTEGER] = FLAG_INTEGER,
-        [SETTING_NUMBER] = FLAG_NUMBER, [SETTING_SECONDS] = FLAG_NUMBER,
-        [SETTING_GPUS] = FLAG_NUMBER,   [SETTING_SIZE] = FLAG_SIZE,
+        [SETTING_NUMBER] = FLAG_NUMBER, [SETTING_GPUS] = FLAG_NUMBER,
+        [SETTING_SIZE] = FLAG_SIZE,
     };
     const char *heading = NULL;
 

@@ -6,31 +6,21 @@
 
 #include <stdlib.h>
 
-static bool stop_server(const char *socket, bool is_now)
+/* Removes the app of that name, or stops the server if `name` is NULL. */
+static bool stop(const char *socket, const char *name, bool is_now)
 {
-    json_t *request = json_pack("{sb}", "now", is_now);
-    json_t *result = client_post(socket, "/stop", request);
-    bool is_done = result;
-
-    if (is_done) {
-        client_await_exit(socket);
-        puts("stopped");
-    }
-    json_decref(request);
-    json_decref(result);
-    return is_done;
-}
-
-static bool stop_app(const char *socket, const char *name)
-{
-    json_t *request = json_pack("{ss}", "name", name);
-    json_t *result = request ? client_post(socket, "/delete", request) : NULL;
+    json_t *request = name ? json_pack("{ss}", "name", name) : json_pack("{sb}", "now", is_now);
+    json_t *result = request ? client_post(socket, name ? "/delete" : "/stop", request) : NULL;
     bool is_done = result;
 
     if (!request)
         log_error("there is no app of that name, since it is not UTF-8");
-    if (is_done)
+    if (is_done && name) {
         printf("%s: removed\n", name);
+    } else if (is_done) {
+        client_await_exit(socket);
+        puts("stopped");
+    }
     json_decref(request);
     json_decref(result);
     return is_done;
@@ -58,7 +48,7 @@ int command_stop(int count, char **words)
         flags_refuse(&usage, "--now is for the whole server. Leave it out, or the app");
 
     char *socket = client_find_socket(port);
-    bool is_done = socket && (operands ? stop_app(socket, words[0]) : stop_server(socket, is_now));
+    bool is_done = socket && stop(socket, operands ? words[0] : NULL, is_now);
     free(socket);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,8 +1,7 @@
 """`hotdesk.yaml`: apps of any framework on one machine, with hotdesk's own settings.
 
-The core knows nothing of this file. The reader has each app's own adapter read its target, and
-joins the manifests. What the file says of an app's deployments then travels in the `code` of its
-template, and `overrides` applies it to whatever the adapter describes there.
+Each app's own adapter reads its target, and `reading` joins their manifests into one. The file's
+settings are checked against the core's table, and go into the manifest for the core to apply.
 """
 
 import os
@@ -13,7 +12,7 @@ NAMES = "hotdesk.yaml", "hotdesk.yml"
 
 
 def find(target: str) -> str | None:
-    """The file's path, if the target is such a file or a folder that has one."""
+    """Returns the file's path, if the target is such a file or a folder that has one."""
     if os.path.isdir(target):
         paths = [path for name in NAMES if os.path.isfile(path := os.path.join(target, name))]
         if len(paths) > 1:

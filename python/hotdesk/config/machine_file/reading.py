@@ -1,4 +1,4 @@
-"""The reader's half: from the file to one manifest, running no user code."""
+"""Turns the file into one manifest, running no user code."""
 
 import contextlib
 import os
@@ -29,9 +29,14 @@ class _Entry:
         return os.path.isfile(self.target.text) and not self.target.text.endswith(".py")
 
 
-def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Manifest:
+def read(
+    path: str, typed: spec.Target, read_target: ReadTarget, known_settings: spec.SettingsTable
+) -> spec.Manifest:
+    """`typed` is the command line's target, and `read_target` has an adapter read one app's."""
+    folder = os.path.dirname(os.path.abspath(path))
+    schema = _keys.Schema(known_settings, folder)
     section = _find_settings(path)
-    top = _keys.TOP(section)
+    top = schema.top(section)
     if not top.get("apps"):
         raise section.error("apps", "there is no app here. List them under `apps:`, each a target")
     if len(top["apps"]) > 1 and (typed.name or typed.route_prefix or typed.arguments):
@@ -40,34 +45,27 @@ def read(path: str, typed: spec.Target, read_target: ReadTarget) -> spec.Manifes
             "for one. Set name, route_prefix and args in the file"
         )
 
-    folder = os.path.dirname(os.path.abspath(path))
     entries = []
     for item in top["apps"]:
-        app = _keys.APP(item)
+        app = schema.app(item)
         target = _target(item, app, folder, typed)
         with _reading(item, folder, app.get("env", {})):
             _check_not_nested(target.text)
             manifest = read_target(target)
-        for_all = {
-            key: value
-            for key, value in {**top, **app}.items()
-            if key in (*_keys.DEPLOYMENT.keys, "access_log")
-        }
+        for_all = schema.settings(top, "apps") | schema.settings(app, "deployment")
         for each in manifest.apps:
             each.env = app.get("env", {})
             each.overrides = [
                 spec.Override(deployment=None, place=item.place(), settings=for_all),
-                *_named_overrides(app, each.name, manifest),
+                *_named_overrides(schema, app, each.name, manifest),
             ]
         entries.append(_Entry(item, target, manifest))
     _check_unique(entries)
 
-    if "api_key_file" in top:
-        top["api_key_file"] = _resolve(folder, top["api_key_file"])
     return spec.Manifest(
         apps=[app for entry in entries for app in entry.manifest.apps],
         http=_http(top, entries),
-        settings={key: top[key] for key in top if key not in ("version", "apps", "access_log")},
+        settings=schema.settings(top, "server"),
         is_file=True,
     )
 
@@ -79,9 +77,9 @@ def _find_settings(path: str) -> Section:
     section: Section = documents[0]
     if documents[1:]:
         raise documents[1].error(None, "a second document starts here. Keep one in the file")
-    # Before the other keys, which a newer version may have changed.
+    # The version is checked first, since a newer one may have changed the other keys.
     if section.get("version") is not None:
-        version = checks.apply(_keys.TOP.keys["version"], section, "version")
+        version = checks.apply(checks.whole(1), section, "version")
         if version > _keys.VERSION:
             raise section.error(
                 "version",
@@ -98,14 +96,14 @@ def _find_settings(path: str) -> Section:
 
 
 def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target) -> spec.Target:
-    app_dir = _resolve(folder, app.get("app_dir", "."))
+    app_dir = _keys.resolve(folder, app.get("app_dir", "."))
     if typed.has_app_dir:
         app_dir = typed.app_dir
     elif not os.path.isdir(app_dir):
         raise item.error("app_dir", f"there is no folder {app_dir}. A path starts from this file")
 
     text, name = app["target"], typed.name or app.get("name")
-    if os.path.exists(path := _resolve(folder, text)):
+    if os.path.exists(path := _keys.resolve(folder, text)):
         text = path
     elif not name and not (text.startswith("hf:") and "/" in text):
         with contextlib.suppress(UserError):  # The adapter says what is wrong with it.
@@ -119,13 +117,9 @@ def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target)
     )
 
 
-def _resolve(folder: str, path: str) -> str:
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
-
-
 @contextlib.contextmanager
 def _reading(item: Section, folder: str, env: dict[str, str]) -> Iterator[None]:
-    """An adapter reads as if the target had been typed in `folder`, with `env` set."""
+    """Lets an adapter read the target as if it had been typed in `folder`, with `env` set."""
     outer_folder = os.getcwd()
     os.chdir(folder)
     try:
@@ -147,7 +141,7 @@ def _check_not_nested(path: str) -> None:
 
 
 def _named_overrides(
-    app: dict[str, Any], app_name: str, manifest: spec.Manifest
+    schema: _keys.Schema, app: dict[str, Any], app_name: str, manifest: spec.Manifest
 ) -> Iterator[spec.Override]:
     """Yields the items of `deployments` that are for one app of the target's manifest."""
     names = [each.name for each in manifest.apps]
@@ -161,43 +155,44 @@ def _named_overrides(
         if owner and owner not in names:
             raise named.error(key, f"there is no app {owner!r}. {checks.suggest(owner, names)}")
         if owner in ("", app_name) and named[key] is not None:
-            settings = checks.apply(_keys.DEPLOYMENT, named, key)
+            settings = schema.settings(checks.apply(schema.deployment, named, key), "deployment")
             yield spec.Override(deployment=name, place=named.place(key), settings=settings)
 
 
 def _check_unique(entries: list[_Entry]) -> None:
-    """Routes that only Serve's code or file can tell are left to the core, which knows no lines."""
-    claims: list[tuple[Section, str, str]] = []
+    """Refuses a repeated name or route. The core checks the routes that only Serve's code knows."""
+    values: list[tuple[Section, str, str]] = []
     for entry in entries:
-        claims += [(entry.section, "name", app.name) for app in entry.manifest.apps]
+        values += [(entry.section, "name", app.name) for app in entry.manifest.apps]
         is_serve = entry.manifest.apps[0].template.framework == "ray_serve"
         if entry.target.route_prefix or not is_serve:
-            claims.append((entry.section, "route_prefix", entry.target.route_prefix or "/"))
-    config_file.refuse_repeats(claims)
+            values.append((entry.section, "route_prefix", entry.target.route_prefix or "/"))
+    config_file.refuse_repeats(values)
 
 
 def _http(top: dict[str, Any], entries: list[_Entry]) -> spec.Http:
+    """Joins what the targets ask for, where the file itself does not say."""
     files = [entry for entry in entries if entry.is_config_file]
     with_port = [entry for entry in files if entry.manifest.http.port is not None]
     keep_alives = [entry.manifest.http.keep_alive_s for entry in files]
     return spec.Http(
-        # One file's 0.0.0.0 must not expose the other apps, so every app has a say in the host.
-        host=top["host"] if "host" in top else _agreed("host", entries),
-        port=top["port"] if "port" in top else _agreed("port", with_port),
+        # One file's 0.0.0.0 must not expose the other apps, so all must agree on the host.
+        host=None if "host" in top else _agreed("host", entries),
+        port=None if "port" in top else _agreed("port", with_port),
         keep_alive_s=max(filter(None, keep_alives), default=None),
         opens_early=any(entry.manifest.http.opens_early for entry in entries),
     )
 
 
 def _agreed(key: str, entries: list[_Entry]) -> Any:
-    """The value that they all ask for, or else None."""
-    wishes = [getattr(entry.manifest.http, key) for entry in entries]
-    if len(set(wishes)) == 1:
-        return wishes[0]
-    for entry, wish in zip(entries, wishes, strict=True):
-        if wish not in (None, "127.0.0.1"):
+    """Returns the value that all the targets ask for, or else warns and returns None."""
+    wanted = [getattr(entry.manifest.http, key) for entry in entries]
+    if len(set(wanted)) == 1:
+        return wanted[0]
+    for entry, value in zip(entries, wanted, strict=True):
+        if value not in (None, "127.0.0.1"):
             warn(
-                f"{entry.section.place('target')}: ignoring this target's {key}, {wish}, which "
+                f"{entry.section.place('target')}: ignoring this target's {key}, {value}, which "
                 f"the other apps do not share. Set `{key}` at the top of the file"
             )
     return None
