@@ -28,7 +28,7 @@ def main() -> None:
         if folder:
             _enter(folder[0])
         if message["op"] == "read":
-            manifest = frameworks.read(spec.Target(**message["target"]))
+            manifest = frameworks.read(spec.Target(**message["target"]), message["known_settings"])
             _control.send(
                 "manifest",
                 version=spec.VERSION,

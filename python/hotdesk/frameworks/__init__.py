@@ -16,7 +16,7 @@ from hotdesk.spec.adapter import Code, OtherFramework, WrongFramework
 ADAPTERS = ["bentoml", "huggingface", "ray_serve", "asgi"]
 
 
-def read(target: spec.Target) -> spec.Manifest:
+def read(target: spec.Target, known_settings: spec.SettingsTable = ()) -> spec.Manifest:
     """Turns a target into a manifest, running none of the user's code."""
     if manifest := scripts.manifest_for(target.text):
         return manifest
@@ -29,7 +29,7 @@ def read(target: spec.Target) -> spec.Manifest:
     if path:
         from hotdesk.config.machine_file import reading  # It imports yaml, which is slow.
 
-        return reading.read(path, target, _read_with_adapter)
+        return reading.read(path, target, _read_with_adapter, known_settings)
     return _read_with_adapter(target)
 
 
