@@ -82,13 +82,14 @@ def test_the_port_is_found_in_a_service_with_crlf_and_a_continued_line(project):
     [
         ("bentofile.yaml", "service: service:Hello\n".encode("utf-16")),
         ("pyproject.toml", '[tool.bentoml.build]\nservice = "service:Hello"'.encode("utf-8-sig")),
+        ("configuration.yml", "api_server:\n  workers:\t1\n"),
     ],
-    ids=["utf-16", "byte-order mark"],
+    ids=["utf-16", "byte-order mark", "tab"],
 )
-def test_a_build_file_that_bentoml_cannot_read_is_named(project, name, content):
+def test_a_file_that_bentoml_cannot_read_is_named(project, name, content):
     project.write("service.py", SERVICE.format(options=""))
     project.write(name, content)
-    said = project.refuse(".", env=bentomls.env(project))
+    said = project.refuse(name if name.endswith(".yml") else ".", env=bentomls.env(project))
     assert f"BentoML cannot read {project.path / name}" in said and "as UTF-8" in said
 
 

@@ -77,6 +77,12 @@ def test_a_model_card_that_is_not_utf_8_is_named(read):
         read(".", {"config.json": "{}", "README.md": "---\n---".encode("utf-16")})
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_model_card_is_read_with_any_line_ends(read, end):
+    card = end.join(["---", "pipeline_tag: fill-mask", "---"]).encode("utf-8-sig")
+    assert read(".", {"config.json": "{}", "README.md": card}).code["task"] == "fill-mask"
+
+
 def test_a_deployments_resources_are_read_from_code_and_not_from_comments(read):
     files = {
         "main.py": "import ray.serve; from parts import \\\n  model",

@@ -1,5 +1,6 @@
 """Reads the small files that users write."""
 
+import io
 import os
 
 from hotdesk.base.errors import UserError
@@ -25,6 +26,6 @@ def read_text(path: str) -> str:
         return ""
     content = read_bounded(path, _TEXT_BYTES_MAX, kind="a text file", remedy="Shorten it")
     try:
-        return content.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save the file as UTF-8") from None

@@ -4,8 +4,6 @@ import ast
 import warnings
 from collections.abc import Iterator
 
-_BYTES_MAX = 1 << 20
-
 
 def read(path: str | None, *, containing: str = "") -> ast.Module:
     """Parses a file. The tree is empty if the file is absent, or lacks the word `containing`.
@@ -14,7 +12,7 @@ def read(path: str | None, *, containing: str = "") -> ast.Module:
     """
     try:
         with open(path or "", "rb") as file:
-            text = file.read(_BYTES_MAX)
+            text = file.read()
     except OSError:
         text = b""
     return parse(text if containing.encode() in text else b"")

@@ -47,23 +47,25 @@ def for_scripts() -> scripts.Adapter:
 
 
 class Loader:
-    """An adapter as a template uses it."""
+    """An adapter's `_loading` module, as a template uses it. That is imported on first use."""
 
     def __init__(self, framework: str) -> None:
-        self._adapter = _import(framework)
-        self.import_module = self._adapter.import_module
+        self._module = f"{framework}._loading"
+
+    def import_module(self, code: dict[str, Any]) -> None:
+        _import(self._module).import_module(code)
 
     def load(self, code: dict[str, Any]) -> Code:
         try:
-            loaded: Code = self._adapter.load(code)
+            loaded: Code = _import(self._module).load(code)
         except OtherFramework as other:
             (app,) = _import(other.framework).read(other.target).apps
             raise WrongFramework(app.template) from None
         return loaded
 
 
-def _import(framework: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{framework}")
+def _import(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def _adapters() -> Iterator[ModuleType]:

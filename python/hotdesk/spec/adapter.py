@@ -1,14 +1,17 @@
 """What a framework's adapter gives the worker.
 
 An adapter is a package in `hotdesk.frameworks`, listed in `ADAPTERS` there. It imports no other
-adapter, and has:
+adapter. Its `__init__` runs in the reader, and runs no user code:
 
-    TARGETS: str                                   what it serves, for the list in an error
-    recognises(target: spec.Target) -> bool        whether the target is one of those
-    explain_miss(target) -> str | None             optional: what an unrecognised path lacks
-    read(target: spec.Target) -> spec.Manifest     in the reader; runs no user code
-    load(code: dict[str, Any]) -> Code             imports the user's code
-    import_module(code: dict[str, Any]) -> None    the part of `load` that `Template.module` fixes
+    TARGETS: str                                 what it serves, for the list in an error
+    recognises(target: spec.Target) -> bool      whether the target is one of those
+    explain_miss(target) -> str | None           optional: what an unrecognised path lacks
+    read(target: spec.Target) -> spec.Manifest   the apps, and a guess at each one's template
+
+Its `_loading` runs in a template:
+
+    load(code: dict[str, Any]) -> Code           imports the user's code
+    import_module(code: dict[str, Any]) -> None  the part of `load` that `Template.module` fixes
 
 A template stops `load` before the user's first line (see `boundary`), and each replica goes on from
 there. `load` may follow `import_module`, with the code of any app that has the same `module`.

@@ -4,11 +4,8 @@ Its decorators, codecs, error replies and model store stay as they are. `_privat
 file that knows any of its private names.
 """
 
-from typing import Any
-
 from hotdesk import spec
 from hotdesk.frameworks.bentoml.common import _source
-from hotdesk.spec.adapter import Code
 
 TARGETS = "a BentoML service: its folder, file, module:attribute, bentofile, configuration or tag"
 
@@ -19,15 +16,3 @@ def read(target: spec.Target) -> spec.Manifest:
     source = _source.find(target)
     app = spec.AppManifest(name=target.name or source.name, template=source.guess())
     return spec.Manifest(apps=[app], http=spec.Http(host=source.host, port=source.port))
-
-
-def import_module(code: dict[str, Any]) -> None:
-    from hotdesk.frameworks.bentoml import _loading
-
-    _loading.import_service(_source.Source(**code))
-
-
-def load(code: dict[str, Any]) -> Code:
-    from hotdesk.frameworks.bentoml import _loading
-
-    return _loading.load(_source.Source(**code))

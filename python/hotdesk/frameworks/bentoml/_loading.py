@@ -24,8 +24,12 @@ _REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
 _imported: list[Any] = []  # At most one.
 
 
-def load(source: Source) -> Code:
-    service = import_service(source)
+def import_module(code: dict[str, Any]) -> None:
+    _import_service(Source(**code))
+
+
+def load(code: dict[str, Any]) -> Code:
+    service = _import_service(source := Source(**code))
 
     from hotdesk.frameworks.bentoml.common import _private
 
@@ -40,7 +44,7 @@ def load(source: Source) -> Code:
     raise _not_a_service(source)
 
 
-def import_service(source: Source) -> Any:
+def _import_service(source: Source) -> Any:
     if _imported:
         return _imported[0]
     version = _check_version()
@@ -60,7 +64,7 @@ def import_service(source: Source) -> Any:
     try:
         _imported.append(_import(source, version))
     except Exception as error:
-        _refuse_unreadable_build_file(error, source)
+        _refuse_unreadable_file(error, source)
         if not type(error).__module__.startswith("bentoml."):
             raise
         if str(error).startswith("Invalid configuration"):
@@ -89,15 +93,17 @@ def _import(source: Source, version: str) -> Any:
         raise
 
 
-def _refuse_unreadable_build_file(error: BaseException | None, source: Source) -> None:
-    """BentoML passes on its parsers' errors, which do not name the file."""
-    while error and source.identifier == source.folder:
+def _refuse_unreadable_file(error: BaseException | None, source: Source) -> None:
+    """BentoML passes on its parsers' errors, which do not always name the file."""
+    build_path = build_file_in(source.folder) if source.identifier == source.folder else None
+    paths = " or ".join(filter(None, (source.config_path, build_path)))
+    while error and paths:
         is_parsers = isinstance(error, _PARSER_ERRORS) or type(error).__name__ == "TOMLDecodeError"
         frames = traceback.extract_tb(error.__traceback__)
         if is_parsers and not any(origins.is_users(frame.filename) for frame in frames):
             raise UserError(
-                f"BentoML cannot read {build_file_in(source.folder)}: {error}. Check its syntax, "
-                "and save it as UTF-8 with no byte-order mark"
+                f"BentoML cannot read {paths}: {error}. Use spaces and no tabs, and save it as "
+                "UTF-8 with no byte-order mark"
             ) from None
         error = error.__context__
 

@@ -1,11 +1,9 @@
 """Hugging Face Inference Endpoints: a folder with a `handler.py`, or a model with none."""
 
 import os
-from typing import Any
 
 from hotdesk import spec
 from hotdesk.base import importing
-from hotdesk.spec.adapter import Code
 
 TARGETS = "a Hugging Face handler.py or its folder, a model's folder, or hf:MODEL"
 
@@ -31,15 +29,3 @@ def read(target: spec.Target) -> spec.Manifest:
     from hotdesk.frameworks.huggingface import _target
 
     return _target.read(target)
-
-
-def import_module(code: dict[str, Any]) -> None:
-    from hotdesk.frameworks.huggingface import _loading
-
-    _loading.import_module(code)
-
-
-def load(code: dict[str, Any]) -> Code:
-    from hotdesk.frameworks.huggingface import _loading
-
-    return _loading.load(code)

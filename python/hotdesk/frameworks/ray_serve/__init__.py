@@ -11,7 +11,6 @@ from typing import Any
 
 from hotdesk import spec
 from hotdesk.base import importing, python_source
-from hotdesk.spec.adapter import Code
 
 TARGETS = "a Ray Serve config file, or a Serve app as module:attribute"
 
@@ -51,15 +50,3 @@ def read(target: spec.Target) -> spec.Manifest:
     from hotdesk.frameworks.ray_serve.config import _reading
 
     return _reading.read(target)
-
-
-def import_module(code: dict[str, Any]) -> None:
-    from hotdesk.frameworks.ray_serve import _loading
-
-    _loading.import_module(code)
-
-
-def load(code: dict[str, Any]) -> Code:
-    from hotdesk.frameworks.ray_serve import _loading
-
-    return _loading.load(code)

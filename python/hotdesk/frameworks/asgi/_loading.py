@@ -28,6 +28,14 @@ from hotdesk.worker.replica.lifespan import lifespan
 from hotdesk.worker.replica.proxy_headers import behind_proxy
 
 
+def import_module(code: dict[str, Any]) -> None:
+    importing.import_module(code["text"], code["app_dir"])
+
+
+def load(code: dict[str, Any]) -> "AsgiCode":
+    return AsgiCode(spec.Target(**code))
+
+
 class AsgiCode:
     def __init__(self, target: spec.Target) -> None:
         self._target = target
