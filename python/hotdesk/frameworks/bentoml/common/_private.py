@@ -60,6 +60,7 @@ _DONE_BY_US = (
 def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
     """What a worker does before the import. `scrape` gives the text of /metrics."""
     setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
+    boundary.no_op_blocks.add("bentoml.importing()")
     boundary.rank_listeners.append(lambda rank: setattr(_server, _INDEX, rank + 1))
     configure_server_logging()
     logging.getLogger("bentoml._internal.server.http_app").addFilter(_announce_failure)
