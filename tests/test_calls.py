@@ -8,7 +8,7 @@ from simgpu import SimulatedGpus
 # It describes itself as two deployments, `app` and `callee`.
 CALLER = """
     import dataclasses, json, os
-    from hotdesk.frameworks.asgi._code import AsgiCode
+    from hotdesk.frameworks.asgi._loading import AsgiCode
     from starlette.responses import JSONResponse
 
     describe = AsgiCode.describe
