@@ -9,7 +9,7 @@ from typing import Any
 from hotdesk import scripts, spec
 from hotdesk.base import importing
 from hotdesk.base.errors import UserError
-from hotdesk.config import machine_file
+from hotdesk.config import hotdesk_yaml
 from hotdesk.spec.adapter import Code, OtherFramework, WrongFramework
 
 # The folders in this package. The first that recognises a target gets it.
@@ -21,13 +21,13 @@ def read(target: spec.Target, known_settings: spec.SettingsTable = ()) -> spec.M
     if manifest := scripts.manifest_for(target.text):
         return manifest
     try:
-        path = machine_file.find(target.text)
+        path = hotdesk_yaml.find(target.text)
     except UserError as error:
         if os.path.isdir(target.text) or target.text.lower().endswith(importing.CONFIG_SUFFIXES):
             raise
         raise _not_a_target(f"{target.text} is no config file ({error})") from None
     if path:
-        from hotdesk.config.machine_file import reading  # It imports yaml, which is slow.
+        from hotdesk.config.hotdesk_yaml import reading  # It imports yaml, which is slow.
 
         return reading.read(path, target, _read_with_adapter, known_settings)
     return _read_with_adapter(target)

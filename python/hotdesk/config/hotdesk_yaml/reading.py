@@ -9,9 +9,9 @@ from typing import Any
 from hotdesk import spec
 from hotdesk.base import importing
 from hotdesk.base.errors import UserError, warn
-from hotdesk.config import checks, config_file, machine_file
+from hotdesk.config import checks, config_file, hotdesk_yaml
 from hotdesk.config.config_file import Section
-from hotdesk.config.machine_file import _keys
+from hotdesk.config.hotdesk_yaml import _keys
 
 ReadTarget = Callable[[spec.Target], spec.Manifest]
 
@@ -132,7 +132,7 @@ def _reading(item: Section, folder: str, env: dict[str, str]) -> Iterator[None]:
 
 
 def _check_not_nested(path: str) -> None:
-    if not (found := machine_file.find(path)):
+    if not (found := hotdesk_yaml.find(path)):
         return
     if not os.path.isdir(path):
         raise UserError("one hotdesk.yaml cannot be the target of another. Copy its apps here")
