@@ -60,6 +60,7 @@ static void open_stream(struct fixture *fixture, struct fake_stream *fake)
         .charge = charge, .start_reply = start_reply, .send = send_body, .delayed_ns = delayed_ns};
 
     fake->request.target = fake->request.path = BYTES("/app/Model/__call__");
+    fake->request.body = fake->request.body_bytes ? fake->request.body : BYTES("");
     fake->request.body_fd = -1;
     fake->stream = (struct stream){&carrier, &fixture->ingress, &fake->request};
     ingress_handler.on_request(&fake->stream);
