@@ -1,12 +1,12 @@
 #include "server/ports.h"
 
-#include "admin/discovery.h"
 #include "base/alloc.h"
 #include "base/log.h"
 #include "ingress/calls.h"
 
-#include <stdlib.h>
 #include <sys/stat.h>
+
+enum { ADMIN_PORT_DEFAULT = 8265 };
 
 /* Logs a libuv error with its remedy, and returns whether there was none. `flags` is the prefix of
  * the flags that set this port. */
@@ -23,29 +23,17 @@ static bool succeeds(int error, const char *host, unsigned port, const char *fla
     return !error;
 }
 
-void ports_name_server(struct server *server)
-{
-    server->control_path = discovery_new_path();
-    setenv(DISCOVERY_VARIABLE, server->control_path, 1);
-}
-
-void ports_open_calls(struct server *server)
-{
-    int error = calls_open(&server->ingress.calls, server->control_path);
-
-    if (error)
-        log_warning(
-            "calls between deployments will fail, because their socket cannot be opened: %s",
-            uv_strerror(error));
-}
-
-void ports_open_control(struct server *server)
+void ports_open_unix(struct server *server)
 {
     const char *path = server->control_path;
-    if (!strchr(path, '/'))
-        return;
+    int error = calls_open(&server->ingress.calls, path);
 
-    int error = listener_bind_path(&server->admin.control, path);
+    if (error)
+        log_warning("calls between deployments will fail without their socket: %s",
+                    uv_strerror(error));
+    if (!strchr(path, '/')) /* There is no folder for sockets, which has been logged. */
+        return;
+    error = listener_bind_path(&server->admin.control, path);
     if (!error) {
         processes_unlink_on_exit(&server->deployments.processes, path);
         error = chmod(path, 0600) ? -errno : listener_open(&server->admin.control);
@@ -68,11 +56,11 @@ static bool may_overlap(const char *host, const char *other)
     return !strcmp(host, other) || !is_one_address(host) || !is_one_address(other);
 }
 
-bool ports_open_admin(struct server *server)
+static bool open_admin(struct server *server)
 {
     const struct spec *spec = &server->deployments.spec;
     const char *host = spec->admin_host;
-    uint16_t port = (uint16_t)setting_or(spec->admin_port, PORTS_ADMIN_DEFAULT);
+    uint16_t port = (uint16_t)setting_or(spec->admin_port, ADMIN_PORT_DEFAULT);
 
     /* The public and agent ports do not listen yet, so the kernel would not report a clash. */
     bool is_ours = port && may_overlap(host, spec->host) &&
@@ -86,7 +74,7 @@ bool ports_open_admin(struct server *server)
     return succeeds(error ? error : listener_open(&server->admin.port), host, port, "--admin-");
 }
 
-bool ports_open_agent(struct server *server)
+static bool open_agent(struct server *server)
 {
     const char *host = server->deployments.spec.host;
     uint16_t port = server->deployments.spec.agent_port;
@@ -97,7 +85,7 @@ bool ports_open_agent(struct server *server)
     return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
 }
 
-bool ports_bind_public(struct server *server)
+bool ports_bind(struct server *server)
 {
     const struct spec *spec = &server->deployments.spec;
     struct listener *listener = &server->ingress.listener;
@@ -107,7 +95,7 @@ bool ports_bind_public(struct server *server)
         return false;
     server->rollout.url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
                                        spec->host, listener->port);
-    return true;
+    return open_admin(server) && open_agent(server);
 }
 
 bool ports_open_public(struct server *server)

@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "admin/control.h"
+#include "admin/discovery.h"
 #include "base/log.h"
 #include "base/relay.h"
 #include "core/apps.h"
@@ -52,7 +53,7 @@ static bool on_first_milestone(void *context, enum update_milestone milestone,
     switch (milestone) {
     case UPDATE_HAS_MANIFEST:
         deployments_configure(&server->deployments, spec->manifest);
-        return ports_bind_public(server) && ports_open_admin(server) && ports_open_agent(server);
+        return ports_bind(server);
     case UPDATE_HAS_QUEUES:
         return !spec->opens_early || ports_open_public(server);
     case UPDATE_IS_READY:
@@ -217,8 +218,7 @@ static void start(struct server *server, const struct settings *settings)
     uv_prepare_init(&server->loop, &server->before_sleep);
     server->before_sleep.data = server;
     uv_prepare_start(&server->before_sleep, before_sleep);
-    ports_open_control(server);
-    ports_open_calls(server);
+    ports_open_unix(server);
     rollout_submit(&server->rollout, &(struct update_request){.settings = *settings},
                    (struct update_client){.on_milestone = on_first_milestone,
                                           .on_end = on_first_update,
@@ -230,8 +230,8 @@ int server_run(const struct settings *settings)
     /* Static, because its signal handlers last as long as the process. */
     static struct server server;
 
-    server = (struct server){.began_ns = uv_hrtime()};
-    ports_name_server(&server);
+    server = (struct server){.began_ns = uv_hrtime(), .control_path = discovery_new_path()};
+    setenv(DISCOVERY_VARIABLE, server.control_path, 1); /* Before the supervisor starts. */
     relay_start();
     int error = uv_loop_init(&server.loop);
     if (error)

@@ -93,7 +93,8 @@ bool log_file_read(const char *path, struct trace *trace)
         log_warning("%s, line %zu: left out a request that is cut off or damaged", file.name,
                     file.first_damaged);
     else if (file.damaged_count)
-        log_warning("%s: left out %zu requests that are cut off or damaged, the first on line %zu",
+        log_warning("%s: left out %zu requests that are cut off or damaged, the first on line %zu. "
+                    "If the file is in another encoding, save it as UTF-8",
                     file.name, file.damaged_count, file.first_damaged);
     return is_ok && (has_requests || !file.first_with_nul);
 }
