@@ -134,7 +134,7 @@ static void close_check(struct check *check)
     uv_close((uv_handle_t *)&check->timer, on_closed);
 }
 
-/* One line always fits in a new socket's buffer. */
+/* Answers and closes the check. The write cannot block, since the socket's buffer is empty. */
 static void answer(struct check *check, struct bytes name)
 {
     char *line = describe(check->agent, name);

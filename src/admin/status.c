@@ -25,19 +25,15 @@ const char *status_name_state(enum plan_state state)
     return "draining";
 }
 
-static json_t *known_integer(uint64_t value)
+/* These return null for 0, which means unknown. */
+static json_t *integer_or_null(uint64_t value)
 {
     return value ? json_integer((json_int_t)value) : json_null();
 }
 
-static json_t *known_seconds(uint64_t ns)
+static json_t *seconds_or_null(uint64_t ns)
 {
     return ns ? json_real(units_seconds(ns)) : json_null();
-}
-
-static json_t *known_pid(const struct process *process)
-{
-    return known_integer(process ? (uint64_t)process->pid : 0);
 }
 
 static json_t *describe_replica(const struct consumer *consumer, const struct gpus *gpus)
@@ -48,11 +44,12 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
     for (unsigned i = 0; i < gpus->count; i++)
         if (replica->planned->gpu_mask >> i & 1)
             json_array_append_new(uuids, json_string(gpus->devices[i].uuid));
-    return json_pack(
-        "{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
-        known_pid(replica->process), "state", status_name_state(replica_plan_state(replica)),
-        "gpus", uuids, "gpu_bytes", known_integer(gpu_client_held_bytes(&replica->gpu)), "running",
-        (json_int_t)consumer_running(consumer), "requests", (json_int_t)consumer->answered);
+    return json_pack("{sI so ss so so sI sI}", "number", (json_int_t)consumer->number, "pid",
+                     integer_or_null(replica->process ? (uint64_t)replica->process->pid : 0),
+                     "state", status_name_state(replica_plan_state(replica)), "gpus", uuids,
+                     "gpu_bytes", integer_or_null(gpu_client_held_bytes(&replica->gpu)), "running",
+                     (json_int_t)consumer_running(consumer), "requests",
+                     (json_int_t)consumer->answered);
 }
 
 /* Lists the fork servers that the deployment's replicas descend from. */
@@ -83,9 +80,9 @@ static json_t *describe_deployment(struct deployment *deployment)
         (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
         (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
         launcher_inspect(deployment->template).fork_blocker, "gpu_bytes",
-        known_integer(planned->gpu_bytes), "start_s", known_seconds(planned->start_ns), "park_s",
-        known_seconds(planned->park_ns), "wake_s", known_seconds(planned->wake_ns), "replicas",
-        replicas);
+        integer_or_null(planned->gpu_bytes), "start_s", seconds_or_null(planned->start_ns),
+        "park_s", seconds_or_null(planned->park_ns), "wake_s", seconds_or_null(planned->wake_ns),
+        "replicas", replicas);
     json_object_set_new(described, "weights_not_shared_because",
                         json_pack("s?", launcher_inspect(deployment->template).weights_blocker));
     json_object_set_new(described, "batching", batches_describe(&deployment->batches));

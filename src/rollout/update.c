@@ -99,11 +99,11 @@ static void announce_app(const struct update *update, const struct app *app)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
         const struct deployment *deployment = app_deployment(app, i);
-        if (launcher_inspect(deployment->template).fork_blocker &&
-            deployment->spec->scaling.max_replicas > 1)
+        const char *fork_blocker = launcher_inspect(deployment->template).fork_blocker;
+        if (fork_blocker && deployment->spec->scaling.max_replicas > 1)
             log_info("%s runs in fresh processes, which share less memory, because %s",
-                     deployment->label, launcher_inspect(deployment->template).fork_blocker);
-        /* Any sooner, the GPU memory of an import with no seat would count as foreign. */
+                     deployment->label, fork_blocker);
+        /* Monitoring starts only now, or an import's GPU memory would count as foreign. */
         if (deployment->planned->resources.gpus)
             gpus_monitor(&update->deployments->gpus);
     }
@@ -320,8 +320,7 @@ static char *begin_removing(struct update *update, const char *name)
     struct app *app = apps_find(update->deployments, name, APP_ACTIVE);
 
     if (!apps_find_primary(update->deployments, name)) {
-        update->is_error_logged =
-            true; /* The mistake is the client's, so only the client is told. */
+        update->is_error_logged = true; /* Only the client needs to be told. */
         return alloc_format("there is no app named %s. `hotdesk status` lists them", name);
     }
     update->step = UPDATE_REMOVING;

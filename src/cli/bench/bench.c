@@ -124,7 +124,7 @@ static void print_saturation(json_t *step, json_t *last)
     explanation_print_findings(explanation);
 }
 
-/* What limits a server shows only once requests wait for it, which is past saturation. */
+/* Prints the last step's findings, since a bottleneck shows only once requests queue behind it. */
 static void print_beyond(json_t *step)
 {
     json_t *explanation = json_object_get(step, "explain");

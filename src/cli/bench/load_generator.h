@@ -16,7 +16,7 @@ struct load_options {
 
 struct load_result {
     struct histogram latency; /* Counts only replies with a 2xx status. */
-    double rate;              /* Those replies per second, until the last of them. */
+    double rate;              /* 2xx replies per second, up to the last one. */
     uint64_t failures;
     char first_failure[2048];
 };

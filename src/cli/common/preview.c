@@ -41,7 +41,7 @@ int preview(const struct settings *settings, preview_print *print, void *context
 {
     setenv("HOTDESK_INSTALL", "0", false); /* Install packages only if the user asked. */
 
-    /* What the user's code prints as it is imported must not get into the answer. */
+    /* Send whatever the user's code prints to stderr, so that it stays out of the answer. */
     FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
     bool is_sound = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
                     load_and_print(settings, print, out, context);

@@ -6,7 +6,7 @@
 struct capacity_plan {
     /* The caller sets these three. */
     const struct trace *trace;
-    struct replay_setup setup; /* Its count of GPUs is ignored. */
+    struct replay_setup setup; /* Each run overrides the count of GPUs. */
     uint64_t goal_ns;          /* The p99 wait to meet. */
 
     struct capacity_plan_row {

@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* What a Python process with a CUDA context holds on the host, and how long it takes to exit. */
+/* The host memory and the exit time assumed for a Python process with a CUDA context. */
 #define PROCESS_BYTES UINT64_C(1000000000)
 #define STOP_NS MS(500)
 
