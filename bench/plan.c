@@ -97,7 +97,7 @@ static void play(const struct mix *mix)
     sim_replan(&sim);
     for (uint32_t i = DEPLOYMENTS - mix->busy; i < DEPLOYMENTS; i++)
         for (int requests = 0; requests < 30; requests++)
-            sim_submit(deployments[i], units_ns(0.5 + random_fraction(&random)));
+            sim_submit(deployments[i], units_ns(0.5 + random_fraction(&random)), false);
     do
         began_ns = cpu_ns();
     while (timed < PLANS && sim_step(&sim, NEVER));

@@ -131,7 +131,7 @@ static void play(struct sim *sim, const struct trace *trace, struct sim_deployme
     for (size_t i = 0; i < trace->count; i++) {
         const struct trace_request *request = &trace->requests[i];
         sim_run_until(sim, origin_ns + request->arrived_ns);
-        sim_submit(deployments[request->deployment], request->run_ns);
+        sim_submit(deployments[request->deployment], request->run_ns, false);
     }
     while (sim->unfinished && sim_step(sim, NEVER))
         continue;

@@ -323,16 +323,6 @@ static void start_replica(struct sim_deployment *deployment, struct plan_replica
     begin_change(replica, deployment->model.load_ns);
 }
 
-static void move_replica(const struct plan_action *action)
-{
-    if (action->verb == PLAN_START)
-        start_replica(action->deployment->owner, action->replica);
-    else if (action->verb == PLAN_WAKE)
-        begin_wake(action->replica->owner);
-    else if (action->verb != PLAN_REOPEN)
-        leave_if_drained(action->replica->owner);
-}
-
 static void refuse_waiting(struct sim_deployment *deployment)
 {
     /* Refuse only those waiting now. A failed caller's next request may call again meanwhile. */
@@ -373,9 +363,15 @@ static void run_planner(struct sim *sim)
     if (sim->hooks.on_plan)
         sim->hooks.on_plan(sim, actions);
 
-    for (size_t i = 0; i < actions->count; i++)
-        if (actions->items[i].replica)
-            move_replica(&actions->items[i]);
+    for (size_t i = 0; i < actions->count; i++) {
+        const struct plan_action *action = &actions->items[i];
+        if (action->verb == PLAN_START)
+            start_replica(action->deployment->owner, action->replica);
+        else if (action->verb == PLAN_WAKE)
+            begin_wake(action->replica->owner);
+        else if (action->verb == PLAN_PARK || action->verb == PLAN_STOP)
+            leave_if_drained(action->replica->owner);
+    }
     /* Refusals come last, since they end callers' requests on replicas that must have moved
      * first. */
     for (size_t i = 0; i < actions->count; i++) {
@@ -474,16 +470,9 @@ void sim_run_until(struct sim *sim, uint64_t until_ns)
     sim->now_ns = until_ns;
 }
 
-void sim_submit(struct sim_deployment *deployment, uint64_t run_ns)
+void sim_submit(struct sim_deployment *deployment, uint64_t run_ns, bool is_stream)
 {
-    enqueue(deployment, run_ns);
-    dispatch(deployment);
-    end_step(deployment->sim);
-}
-
-void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns)
-{
-    enqueue(deployment, run_ns)->is_stream = true;
+    enqueue(deployment, run_ns)->is_stream = is_stream;
     dispatch(deployment);
     end_step(deployment->sim);
 }

@@ -118,7 +118,6 @@ bool sim_step(struct sim *sim, uint64_t until_ns);
 void sim_run_until(struct sim *sim, uint64_t until_ns);
 
 /* Each of these is a step. */
-void sim_submit(struct sim_deployment *deployment, uint64_t run_ns);
-void sim_submit_stream(struct sim_deployment *deployment, uint64_t run_ns);
+void sim_submit(struct sim_deployment *deployment, uint64_t run_ns, bool is_stream);
 void sim_crash(struct sim_replica *replica);
 void sim_replan(struct sim *sim);

@@ -66,21 +66,16 @@ int trace_add_bursts(struct trace *trace, const struct trace_bursts *bursts)
     return error;
 }
 
-static int compare(uint64_t a, uint64_t b)
-{
-    return (a > b) - (a < b);
-}
-
 /* qsort() is not stable, so the other fields break ties. */
 static int by_arrival(const void *left, const void *right)
 {
     const struct trace_request *a = left, *b = right;
 
     if (a->arrived_ns != b->arrived_ns)
-        return compare(a->arrived_ns, b->arrived_ns);
+        return units_compare(&a->arrived_ns, &b->arrived_ns);
     if (a->deployment != b->deployment)
-        return compare(a->deployment, b->deployment);
-    return compare(a->run_ns, b->run_ns);
+        return a->deployment < b->deployment ? -1 : 1;
+    return units_compare(&a->run_ns, &b->run_ns);
 }
 
 void trace_finish(struct trace *trace)

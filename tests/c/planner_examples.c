@@ -67,7 +67,7 @@ void send_requests(struct sim_deployment *deployment, unsigned count, double run
 {
     machine.run_max_ns = units_max(machine.run_max_ns, units_ns(run_s));
     while (count--)
-        sim_submit(deployment, units_ns(run_s));
+        sim_submit(deployment, units_ns(run_s), false);
 }
 
 static void send_again(void)

@@ -249,10 +249,11 @@ static void send_traffic(struct world *world)
         if (one_in(world, world->is_busy[i] ? 15 : 25))
             world->is_busy[i] = !world->is_busy[i];
         if (world->is_busy[i] && world->features & HAS_STREAMS && one_in(world, 6))
-            sim_submit_stream(world->deployments[i],
-                              PICK(world, SECONDS(2), SECONDS(8), STREAM_MAX_NS));
+            sim_submit(world->deployments[i], PICK(world, SECONDS(2), SECONDS(8), STREAM_MAX_NS),
+                       true);
         else if (world->is_busy[i])
-            sim_submit(world->deployments[i], PICK(world, MS(5), MS(100), MS(800), RUN_MAX_NS));
+            sim_submit(world->deployments[i], PICK(world, MS(5), MS(100), MS(800), RUN_MAX_NS),
+                       false);
         if (world->is_stormy && one_in(world, 40))
             strike(world);
     }

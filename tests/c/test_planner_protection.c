@@ -207,13 +207,13 @@ static void an_endless_stream_holds_up_the_other_but_not_its_own_deployment(void
     struct sim_deployment *other = deploy("other", model(1, 0, 1));
     call(chat);
     pass(20);
-    sim_submit_stream(chat, ENDLESS_NS);
+    sim_submit(chat, ENDLESS_NS, true);
     machine.run_max_ns = ENDLESS_NS;
     send_requests(other, 1, 0);
     assert_true(call(chat) < 6);
 
     for (int i = 0; i < 10; i++) {
-        sim_submit_stream(chat, SECONDS(20));
+        sim_submit(chat, SECONDS(20), true);
         pass(30);
         assert_true(call(chat) == 0);
     }
@@ -236,7 +236,7 @@ static void an_update_waits_for_a_stream_and_the_old_version_serves_on(void **st
     struct sim_deployment *old = deploy("old", streaming());
     call(old);
     machine.run_max_ns = SECONDS(100);
-    sim_submit_stream(old, SECONDS(100));
+    sim_submit(old, SECONDS(100), true);
     pass(1);
     struct sim_deployment *new = deploy("new", streaming());
     old->planned->is_outgoing = true;
@@ -258,7 +258,7 @@ static void a_flow_of_long_streams_gives_up_its_turn(void **state)
     struct sim_deployment *other = deploy("other", model(1, 0, 1));
     machine.run_max_ns = SECONDS(50);
     for (int second = 0; second < 200; second += 5) {
-        sim_submit_stream(chat, SECONDS(50));
+        sim_submit(chat, SECONDS(50), true);
         pass(5);
         send_requests(other, second == 100, 0);
     }
@@ -271,7 +271,7 @@ static void the_other_takes_a_busy_gpu_rather_than_wait_for_a_stream(void **stat
     (void)state;
     add_gpus(2);
     struct sim_deployment *chat = deploy("chat", streaming());
-    sim_submit_stream(chat, ENDLESS_NS);
+    sim_submit(chat, ENDLESS_NS, true);
     keep_busy(deploy("busy", model(1, 0, 1)), 2, 0.1);
     pass(30);
     assert_true(call(deploy("other", model(1, 0, 1))) < 15);
@@ -287,7 +287,7 @@ static void the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself(void 
     sim_add_call(chat, callee, true);
     call(chat);
     machine.run_max_ns = ENDLESS_NS;
-    sim_submit_stream(chat, 0);
+    sim_submit(chat, 0, true);
     struct sim_request *stream =
         LIST_FIRST(&first_replica(chat)->requests, struct sim_request, link);
     stream->run_ns = ENDLESS_NS; /* Its call, which has begun, is brief. */

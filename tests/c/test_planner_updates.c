@@ -147,7 +147,7 @@ static void a_long_stream_puts_off_the_unloading_of_every_deployment(void **stat
     struct sim_deployment *chat = deploy("chat", model(0, 1, 1));
     struct sim_deployment *other = deploy("other", model(0, 1, 1));
     pass(10);
-    sim_submit_stream(chat, SECONDS(30));
+    sim_submit(chat, SECONDS(30), true);
     pass(10);
 
     plan_on_rollout(chat->planned, ROLLOUT_UNLOAD);

@@ -127,7 +127,7 @@ static void on_send(struct sim_event *event)
         run_s = random_exponential(&client->random, run_s);
     if (workload->traffic != TRAFFIC_CLIENTS)
         pause_client(client);
-    sim_submit(client->deployment, units_ns(run_s));
+    sim_submit(client->deployment, units_ns(run_s), false);
 }
 
 static void add_wait(struct run *run, const struct sim_request *request, uint64_t until_ns)

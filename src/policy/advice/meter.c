@@ -17,27 +17,8 @@ struct meter_slice {
 static void add(struct totals *to, const struct totals *from)
 {
     histogram_add(&to->latency, &from->latency);
-    to->errors += from->errors;
-    to->upload_ns += from->upload_ns;
-    to->queue_ns += from->queue_ns;
-    to->run_ns += from->run_ns;
-    to->reply_ns += from->reply_ns;
-    to->reader_ns += from->reader_ns;
-    to->span_ns += from->span_ns;
-    to->occupied_ns += from->occupied_ns;
-    to->crowded_ns += from->crowded_ns;
-    to->starved_ns += from->starved_ns;
-    to->awake_ns += from->awake_ns;
-    to->cpu_ns += from->cpu_ns;
-    to->gpu_ns += from->gpu_ns;
-    to->core_wait_ns += from->core_wait_ns;
-    to->blocked_ns += from->blocked_ns;
-    to->device_seen_ns += from->device_seen_ns;
-    to->device_busy_ns += from->device_busy_ns;
-    to->gpu_unknown_ns += from->gpu_unknown_ns;
-    to->batches += from->batches;
-    to->batched += from->batched;
-    to->turns += from->turns;
+    for (size_t at = offsetof(struct totals, errors); at < sizeof *to; at += sizeof(uint64_t))
+        *(uint64_t *)((char *)to + at) += *(const uint64_t *)((const char *)from + at);
 }
 
 void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns)

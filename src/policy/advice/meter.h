@@ -17,7 +17,7 @@
 #define METER_WINDOW_NS SECONDS(30)
 #define METER_WINDOW_MAX_NS SECONDS(300)
 
-/* Sums over a stretch of time. */
+/* Sums over a period. Every field after `latency` must be a uint64_t, since they are added so. */
 struct totals {
     /* Sums over ended requests. Latency runs from the body's arrival to the reply's last byte. */
     struct histogram latency;

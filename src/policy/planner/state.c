@@ -6,11 +6,6 @@
 
 /* ---- The machine ---- */
 
-uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
-{
-    return units_less(gpu->total_bytes, gpu->foreign_bytes);
-}
-
 uint64_t plan_unresponsive_mask(const struct plan *plan)
 {
     uint64_t mask = 0;
@@ -39,37 +34,10 @@ bool plan_is_anyone_starting(const struct plan *plan)
 
 /* ---- A deployment ---- */
 
-uint32_t plan_present(const struct plan_deployment *deployment)
-{
-    const uint32_t *counts = deployment->counts;
-    return counts[PLAN_STARTING] + counts[PLAN_AWAKE] + counts[PLAN_WAKING];
-}
-
-uint32_t plan_kept(const struct plan_deployment *deployment)
-{
-    return plan_present(deployment) + deployment->counts[PLAN_PARKING] +
-           deployment->counts[PLAN_PARKED];
-}
-
 uint32_t plan_minimum(const struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
     return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
-}
-
-bool plan_is_pinned(const struct plan_deployment *deployment)
-{
-    return deployment->resources.is_pinned && !deployment->is_pin_waived;
-}
-
-uint32_t plan_pinned_count(const struct plan_deployment *deployment)
-{
-    return plan_is_pinned(deployment) ? deployment->resources.scaling.min_replicas : 0;
-}
-
-bool plan_has_requests(const struct plan_deployment *deployment)
-{
-    return deployment->demand.waiting || deployment->demand.running;
 }
 
 bool plan_wants_more(const struct plan_deployment *deployment)
@@ -96,11 +64,6 @@ bool plan_awaits_room(enum plan_why why)
 bool plan_lacks_room(const struct plan_deployment *deployment)
 {
     return plan_awaits_room(deployment->wait.why) || deployment->wait.why >= WHY_NEVER_FITS;
-}
-
-bool plan_is_guess(const struct plan_deployment *deployment)
-{
-    return !deployment->is_measured && !deployment->resources.gpu_bytes;
 }
 
 static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
@@ -137,17 +100,6 @@ bool plan_is_larger(const struct plan_deployment *this, const struct plan_deploy
 }
 
 /* ---- A replica ---- */
-
-bool plan_is_present(const struct plan_replica *replica)
-{
-    return replica->state == PLAN_STARTING || replica->state == PLAN_AWAKE ||
-           replica->state == PLAN_WAKING;
-}
-
-bool plan_holds_seat(const struct plan_replica *replica)
-{
-    return replica->state != PLAN_PARKED && !replica->was_parked;
-}
 
 uint64_t plan_checkpoint_bytes(const struct plan_replica *replica)
 {

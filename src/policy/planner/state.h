@@ -89,11 +89,10 @@ struct plan_replica {
     bool awaits_memory;  /* It is STARTING, and may not load yet. See admission.h. */
 
     /* Its activity and memory, as last reported. */
-    uint32_t running;            /* Requests, and its framework's own tasks. */
-    uint64_t used_ns;            /* When it was last in use, or woke. */
-    uint64_t oldest_ns;          /* When its oldest running request began. */
-    uint64_t streaming_since_ns; /* When its oldest open stream or WebSocket began, or NEVER. */
-    bool is_streaming;
+    uint32_t running;             /* Requests, and its framework's own tasks. */
+    uint64_t used_ns;             /* When it was last in use, or woke. */
+    uint64_t oldest_ns;           /* When its oldest running request began. */
+    uint64_t streaming_since_ns;  /* When its oldest open stream or WebSocket began, or NEVER. */
     bool has_background_work;     /* It was found busy although it had no request. */
     uint64_t background_since_ns; /* When that work was first seen, or 0. */
     uint64_t host_bytes;          /* Its PSS, without any checkpoint of its GPU memory. */
@@ -273,7 +272,10 @@ static inline uint64_t plan_mask_of_all(unsigned gpu_count)
     return gpu_count ? UINT64_MAX >> (PLAN_GPUS_MAX - gpu_count) : 0;
 }
 
-uint64_t plan_usable_bytes(const struct plan_gpu *gpu);
+static inline uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
+{
+    return units_less(gpu->total_bytes, gpu->foreign_bytes);
+}
 
 /* Returns the GPUs that are unresponsive but not lost. A replica that left one could not return. */
 uint64_t plan_unresponsive_mask(const struct plan *plan);
@@ -286,19 +288,38 @@ bool plan_is_anyone_starting(const struct plan *plan); /* Linear. */
 /* ---- A deployment ---- */
 
 /* Counts the replicas that are "present": starting, awake or waking. */
-uint32_t plan_present(const struct plan_deployment *deployment);
+static inline uint32_t plan_present(const struct plan_deployment *deployment)
+{
+    const uint32_t *counts = deployment->counts;
+    return counts[PLAN_STARTING] + counts[PLAN_AWAKE] + counts[PLAN_WAKING];
+}
 
 /* Counts the replicas that are "kept": all but those that are stopping. */
-uint32_t plan_kept(const struct plan_deployment *deployment);
+static inline uint32_t plan_kept(const struct plan_deployment *deployment)
+{
+    return plan_present(deployment) + deployment->counts[PLAN_PARKING] +
+           deployment->counts[PLAN_PARKED];
+}
 
 /* Returns how many replicas it must have. `initial_replicas` counts until it has launched. */
 uint32_t plan_minimum(const struct plan_deployment *deployment);
 
 /* Returns whether it is declared pinned, and no update has waived that. */
-bool plan_is_pinned(const struct plan_deployment *deployment);
-uint32_t plan_pinned_count(const struct plan_deployment *deployment);
+static inline bool plan_is_pinned(const struct plan_deployment *deployment)
+{
+    return deployment->resources.is_pinned && !deployment->is_pin_waived;
+}
 
-bool plan_has_requests(const struct plan_deployment *deployment);
+static inline uint32_t plan_pinned_count(const struct plan_deployment *deployment)
+{
+    return plan_is_pinned(deployment) ? deployment->resources.scaling.min_replicas : 0;
+}
+
+static inline bool plan_has_requests(const struct plan_deployment *deployment)
+{
+    return deployment->demand.waiting || deployment->demand.running;
+}
+
 bool plan_wants_more(const struct plan_deployment *deployment);
 
 /* Returns whether its first replicas have started, or as many of them as there is room for. */
@@ -311,7 +332,10 @@ bool plan_awaits_room(enum plan_why why);
 bool plan_lacks_room(const struct plan_deployment *deployment);
 
 /* Returns whether its GPU memory is a guess, being neither declared nor measured. */
-bool plan_is_guess(const struct plan_deployment *deployment);
+static inline bool plan_is_guess(const struct plan_deployment *deployment)
+{
+    return !deployment->is_measured && !deployment->resources.gpu_bytes;
+}
 
 /* Returns the memory that one of its replicas is expected to take on that GPU. */
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
@@ -324,8 +348,16 @@ bool plan_is_larger(const struct plan_deployment *this, const struct plan_deploy
 
 /* ---- A replica ---- */
 
-bool plan_is_present(const struct plan_replica *replica);
-bool plan_holds_seat(const struct plan_replica *replica);
+static inline bool plan_is_present(const struct plan_replica *replica)
+{
+    return replica->state == PLAN_STARTING || replica->state == PLAN_AWAKE ||
+           replica->state == PLAN_WAKING;
+}
+
+static inline bool plan_holds_seat(const struct plan_replica *replica)
+{
+    return replica->state != PLAN_PARKED && !replica->was_parked;
+}
 
 /* Returns the size of its checkpoint while it is parking, parked or waking, and otherwise 0. */
 uint64_t plan_checkpoint_bytes(const struct plan_replica *replica);

@@ -26,5 +26,14 @@ struct notify_offers {
     uint32_t alone; /* The lanes whose first request must run alone. */
 };
 
-bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers);
-bool notify_prefers(const struct sleeper *this, const struct sleeper *that);
+static inline bool notify_can_help(const struct sleeper *sleeper, struct notify_offers offers)
+{
+    return sleeper->lanes & offers.lanes & ~(sleeper->running ? offers.alone : 0);
+}
+
+static inline bool notify_prefers(const struct sleeper *this, const struct sleeper *that)
+{
+    if (this->running != that->running)
+        return this->running < that->running;
+    return this->used_ns > that->used_ns;
+}

@@ -16,28 +16,16 @@ void queue_init(struct queue *queue, uint32_t waiting_max, uint64_t timeout_ns)
     }
 }
 
-static uint32_t *counter_for(struct queue *queue, enum job_state state)
+static uint32_t counts_as_waiting(enum job_state state)
 {
-    switch (state) {
-    case JOB_NEW:
-        break;
-    case JOB_WAITING:
-    case JOB_OFFERED:
-        return &queue->waiting;
-    case JOB_RUNNING:
-        return &queue->running;
-    }
-    return NULL;
+    return state == JOB_WAITING || state == JOB_OFFERED;
 }
 
 /* Takes the job out of its lane's lists; the caller puts it where the new state belongs. */
 static void enter(struct queue *queue, struct job *job, enum job_state state)
 {
-    uint32_t *from = counter_for(queue, job->state), *to = counter_for(queue, state);
-    if (from)
-        --*from;
-    if (to)
-        ++*to;
+    queue->waiting += counts_as_waiting(state) - counts_as_waiting(job->state);
+    queue->running += (uint32_t)((state == JOB_RUNNING) - (job->state == JOB_RUNNING));
     job->state = state;
     list_remove(&job->in_lane);
 }
