@@ -45,28 +45,6 @@ static void answer_health(struct ingress *ingress, struct stream *stream)
         answer(stream, 200, "success");
 }
 
-static void answer_metrics(const struct deployment *deployment, struct stream *stream)
-{
-    struct buffer text = {0};
-
-    user_metrics_write(&deployment->deployments->user_metrics, bytes_from(deployment->app->name),
-                       &text);
-    stream_answer(stream, 200, EXPOSITION_TYPE, NULL, buffer_bytes(&text));
-    buffer_fini(&text);
-}
-
-static void answer_counts(struct deployment *deployment, struct stream *stream, struct bytes names)
-{
-    struct dispatch_counts counts = dispatch_count(deployment);
-    struct bytes first = bytes_before(names, ' ');
-    struct buffer text = {0};
-
-    buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), counts.running,
-                      BYTES_ARGS(bytes_after(names, first.size + 1)), counts.waiting);
-    stream_answer(stream, 200, HTTP_TEXT, NULL, buffer_bytes(&text));
-    buffer_fini(&text);
-}
-
 /* Answers with `body` if the app's first `needed` deployments can take requests, or with a 503. */
 static void answer_if_serving(const struct deployment *deployment, struct stream *stream,
                               size_t needed, const char *body)
@@ -91,6 +69,8 @@ static void begin_request(struct deployment *deployment, struct stream *stream, 
 static void answer_probe(struct deployment *deployment, struct stream *stream,
                          const struct spec_probe *probe)
 {
+    struct buffer text = {0};
+
     switch (probe->kind) {
     case PROBE_ALIVE:
         answer_if_serving(deployment, stream, 1, probe->body);
@@ -99,15 +79,23 @@ static void answer_probe(struct deployment *deployment, struct stream *stream,
         answer_if_serving(deployment, stream, deployment->app->deployment_count, probe->body);
         break;
     case PROBE_METRICS:
-        answer_metrics(deployment, stream);
+        user_metrics_write(&deployment->deployments->user_metrics,
+                           bytes_from(deployment->app->name), &text);
+        stream_answer(stream, 200, EXPOSITION_TYPE, NULL, buffer_bytes(&text));
         break;
-    case PROBE_COUNTS:
-        answer_counts(deployment, stream, bytes_from(probe->body));
+    case PROBE_COUNTS: { /* The probe's body has the two names. */
+        struct dispatch_counts counts = dispatch_count(deployment);
+        struct bytes names = bytes_from(probe->body), first = bytes_before(names, ' ');
+        buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), counts.running,
+                          BYTES_ARGS(bytes_after(names, first.size + 1)), counts.waiting);
+        stream_answer(stream, 200, HTTP_TEXT, NULL, buffer_bytes(&text));
         break;
+    }
     case PROBE_OWN:
         begin_request(deployment, stream, bytes_from(probe->path));
         break;
     }
+    buffer_fini(&text);
 }
 
 static const struct spec_probe *find_probe(const struct deployment *deployment, struct bytes method,

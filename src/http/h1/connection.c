@@ -22,7 +22,7 @@ static const struct stream_carrier carrier = {
     .charge = limits_charge,
     .start_reply = output_start_reply,
     .send = output_send,
-    .reserve = limits_reserve,
+    .reserve = output_reserve,
     .abort = output_abort,
     .delayed_ns = output_delayed_ns,
     .send_message = ws_send_message,
@@ -54,7 +54,7 @@ void connection_close(struct connection *connection)
     if (was_handling && connection->stream.events)
         connection->stream.events->on_gone(&connection->stream);
     parser_fini(&connection->parser);
-    spool_close(&connection->spool, &listener->bodies);
+    output_close_spool(connection);
     limits_on_close(connection);
 
     /* Where only closing marks the end of a body, a reset is the only way to say "incomplete". */

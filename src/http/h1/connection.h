@@ -11,7 +11,6 @@
 #include "http/h1/parser.h"
 #include "http/h1/progress.h"
 #include "http/h1/reply.h"
-#include "http/h1/spool.h"
 
 enum connection_state {
     CONNECTION_IDLE,
@@ -42,7 +41,11 @@ struct connection {
     /* See output.h. */
     struct reply reply;
     struct buffer output, writing;
-    struct spool spool;
+    struct spool {
+        bool is_open;
+        int fd;
+        uint64_t start, end; /* The unsent part of the file. */
+    } spool;
     struct progress progress;
     uv_write_t write;
     int write_error;

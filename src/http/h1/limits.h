@@ -28,9 +28,8 @@ void limits_count(struct connection *connection);
 /* Checks a request after more of it has arrived. Returns NULL, or the text of a 503. */
 const char *limits_check_upload(struct connection *connection);
 
-/* These are functions of `struct stream_carrier`. */
+/* The `charge` of `struct stream_carrier`. */
 const char *limits_charge(struct stream *stream, struct account *account);
-bool limits_reserve(struct stream *stream, uint64_t size, bool is_last, bool is_repeatable);
 
 /* Stops charging the connection to its account, if it has one. */
 void limits_discharge(struct connection *connection);

@@ -1,11 +1,53 @@
 #include "http/h1/output.h"
 
 #include "base/log.h"
+#include "http/h1/limits.h"
 
 #include <assert.h>
+#include <unistd.h>
 
 /* The most that a spooled reply keeps in memory while it waits for the socket. */
 enum { WAITING_PIECE_BYTES = 4 << 10 };
+
+/* ---- The spool ---- */
+
+static uint64_t spool_size(const struct spool *spool)
+{
+    return spool->end - spool->start;
+}
+
+/* Returns 0 or a negative errno. */
+static int open_spool(struct connection *connection)
+{
+    int fd = connection->spool.is_open ? connection->spool.fd
+                                       : body_open_file(&connection->listener->bodies);
+
+    connection->spool.fd = fd;
+    connection->spool.is_open = fd >= 0;
+    return fd < 0 ? fd : 0;
+}
+
+void output_close_spool(struct connection *connection)
+{
+    if (!connection->spool.is_open)
+        return;
+    body_close_file(connection->listener->bodies.loop, connection->spool.fd);
+    connection->listener->bodies.descriptors--;
+    connection->spool = (struct spool){0};
+}
+
+/* Reads up to `size` unsent bytes, which last until the next call. Returns 0 or -errno. */
+static int spool_peek(const struct spool *spool, size_t size, struct bytes *piece)
+{
+    static char shared[256 << 10];
+
+    size = units_min(units_min(size, sizeof shared), spool_size(spool));
+    ssize_t got = pread(spool->fd, shared, size, (off_t)spool->start);
+    if (got <= 0)
+        return got ? -errno : -EIO;
+    *piece = (struct bytes){shared, (size_t)got};
+    return 0;
+}
 
 /* ---- Buffering ---- */
 
@@ -53,6 +95,47 @@ const char *output_send(struct stream *stream, struct bytes body, bool is_last)
         connection_enter(connection, CONNECTION_FLUSHING);
     connection_schedule_flush(connection);
     return error;
+}
+
+static bool has_room_for_piece(struct connection *connection, uint64_t size, bool is_last,
+                               bool is_repeatable)
+{
+    struct listener *listener = connection->listener;
+    const struct store *store = listener->bodies.store;
+    bool has_begun = connection->stream.status && !connection->held_head_bytes;
+
+    limits_measure(listener);
+    if (!has_begun && !is_last && !store_takes_pause(store, connection->account, size))
+        return false;
+    if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
+        return true;
+
+    bool fits_file = has_begun
+                         ? store_extends_file(store, size)
+                         : store_takes_file(store, connection->account, connection->held, size);
+    if (fits_file && !connection->is_unspooled && !open_spool(connection))
+        return true;
+    if (!store_keeps_reply(store, connection->account, size, is_repeatable && !has_begun))
+        return false;
+    connection->is_unspooled = true;
+    return true;
+}
+
+bool output_reserve(struct stream *stream, uint64_t size, bool is_last, bool is_repeatable)
+{
+    struct connection *connection = connection_of(stream);
+
+    if (has_room_for_piece(connection, size, is_last, is_repeatable)) {
+        connection->coming_bytes = size;
+        connection->paused_bytes = is_last ? 0 : size;
+        limits_count(connection);
+        return true;
+    }
+    if (connection->held_head_bytes)
+        stream->status = 0;
+    connection->output.end -= connection->held_head_bytes;
+    connection->held_head_bytes = 0;
+    return false;
 }
 
 void output_abort(struct stream *stream)
@@ -110,10 +193,11 @@ static int spool_if_large(struct connection *connection)
         output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
     bool has_room = connection->held.promised_bytes || store_extends_file(pool->store, output.size);
-    int error = has_room ? spool_open(&connection->spool, pool) : UV_ENOSPC;
+    int error = has_room ? open_spool(connection) : UV_ENOSPC;
     if (!error)
-        error = spool_add(&connection->spool, output);
+        error = body_write_file(connection->spool.fd, output, connection->spool.end);
     if (!error) {
+        connection->spool.end += output.size;
         buffer_clear(&connection->output);
         return 0;
     }
@@ -134,7 +218,7 @@ static int write_what_fits(struct connection *connection)
 {
     struct spool *spool = &connection->spool;
     struct bytes piece = buffer_bytes(&connection->output);
-    int error = spool_size(spool) ? spool_peek(spool, SPOOL_PIECE_BYTES, &piece) : 0;
+    int error = spool_size(spool) ? spool_peek(spool, SIZE_MAX, &piece) : 0;
 
     if (error || !piece.size)
         return error;
@@ -189,7 +273,7 @@ int output_flush(struct connection *connection)
         return error;
     if (!is_writing && !buffer_size(&connection->output) && !spool_size(&connection->spool)) {
         if (!connection->coming_bytes) {
-            spool_close(&connection->spool, &connection->listener->bodies);
+            output_close_spool(connection);
             connection->is_unspooled = false;
         }
         return 0;
