@@ -35,6 +35,14 @@ uint32_t consumer_running(const struct consumer *consumer)
     return shown ? shown : consumer->request_count > 0;
 }
 
+uint32_t replica_running(const struct replica *replica)
+{
+    uint32_t running = 0;
+    CONSUMERS_EACH (consumer, replica)
+        running += consumer_running(consumer);
+    return running;
+}
+
 void consumers_set_open(struct replica *replica, bool is_open)
 {
     CONSUMERS_EACH (consumer, replica) {
@@ -86,8 +94,7 @@ bool consumers_add(struct replica *replica)
         list_append(&replica->consumers, &consumer->link);
         deployment->consumers[ring_index] = consumer;
         deployment->deployments->replicas_started = consumer->number;
-        ring_open_consumer(&deployment->dispatch.ring,
-                           ring_index); /* Resets its last user's status. */
+        ring_open_consumer(&deployment->dispatch.ring, ring_index); /* Clears a stale status. */
         ring_close_consumer(&deployment->dispatch.ring, ring_index);
     }
     return true;
@@ -216,6 +223,7 @@ static void send_serve(struct consumer *first)
     launcher_add_serve_fields(deployment->template, replica->planned->gpu_mask, message);
     json_object_set_new(message, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
     first->channel = &replica->process->channel;
+    process_adopt(replica->process, &replica_process_events, first);
     process_send(replica->process, message, deployment->dispatch.ring.fd);
 }
 

@@ -37,7 +37,10 @@ struct consumer {
 /* Declares `item`. */
 #define CONSUMERS_EACH(item, replica) LIST_EACH (item, &(replica)->consumers, struct consumer, link)
 
+/* Return how many requests and background tasks are running. */
 uint32_t consumer_running(const struct consumer *consumer);
+uint32_t replica_running(const struct replica *replica);
+
 void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
                    struct bytes payload);
 
@@ -45,7 +48,7 @@ void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
 bool consumers_add(struct replica *replica);
 void consumers_free(struct replica *replica);
 
-/* Tells the new process what to serve. Kills it if a socket cannot be made. */
+/* Adopts the new process, and tells it what to serve. Kills it if a socket cannot be made. */
 void consumers_start(struct replica *replica);
 
 /* Lets them claim, or stops that and collects their claims. For replica_update_consumers() only. */

@@ -36,7 +36,7 @@ struct deployment {
 
     uint32_t failed_starts; /* Consecutive failures. */
     char *start_error;      /* The error of the last failure. */
-    bool outgrew_gpus;      /* That was out of GPU memory, with no more room to make. */
+    bool outgrew_gpus;      /* The last start ran out of GPU memory, with no room to make. */
     bool has_started;       /* Its app has been active, so starts are retried for ever. */
     bool is_overdue;        /* `deadline_ns` has passed. */
     bool has_given_up;      /* Too many starts failed before `has_started`. */

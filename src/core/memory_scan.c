@@ -48,8 +48,7 @@ static uint64_t count_all(struct memory_scanner *scanner)
     const struct memory_use *core = find_use(scanner, getpid());
     const struct memory_use *supervisor = find_use(scanner, processes->supervisor.pid);
 
-    /* A process with no pid yet is measured as the supervisor's child, and the plan has counted it.
-     */
+    /* A process with no pid yet looks like an orphan, but the plan has counted it already. */
     bool has_new = scanner->had_unknown_pid;
     LIST_EACH (process, &processes->all, struct process, link)
         has_new |= !process->is_gone && !find_use(scanner, process->pid);

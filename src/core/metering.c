@@ -106,8 +106,7 @@ void metering_record_request(struct metering *metering, struct metered_request r
 
 /* ---- GPUs ---- */
 
-/* Returns the mean load over some GPUs, of one process or with pid 0 of all; negative if unknown.
- */
+/* Returns the mean of gpu_load() over some GPUs, or a negative number if any is unknown. */
 static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
 {
     double sum = 0;

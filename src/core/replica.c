@@ -21,8 +21,7 @@ enum { CLOSING_POLL_MS = 5, CLOSING_SLOW_POLL_MS = 50 };
 
 enum { QUIESCE_TIMEOUT_MS = 10000, RESUME_TIMEOUT_MS = 30000, RECOVER_RETRY_MS = 1000 };
 
-/* After a failed park, the next waits for one of these plus a multiple of the time that was lost.
- */
+/* After a failed park, the next waits for one of these plus a multiple of the time lost. */
 #define PARK_RETRY_NS SECONDS(2)
 #define PARK_RETRY_AFTER_REFUSAL_NS SECONDS(30)
 enum { PARK_RETRY_FACTOR = 4 };
@@ -30,14 +29,6 @@ enum { PARK_RETRY_FACTOR = 4 };
 static struct replica *replica_of(struct gpu_client *client)
 {
     return CONTAINER_OF(client, struct replica, gpu);
-}
-
-uint32_t replica_running(const struct replica *replica)
-{
-    uint32_t running = 0;
-    CONSUMERS_EACH (consumer, replica)
-        running += consumer_running(consumer);
-    return running;
 }
 
 /* ---- States ---- */
@@ -489,7 +480,6 @@ static void on_launched(struct launch *launch, struct process *process,
     replica->since_ns = uv_hrtime(); /* Later starts will not wait for the template to load. */
     replica->process = process;
     replica->config_version = replica->deployment->config_version;
-    process_adopt(process, &replica_process_events, replica);
     gpu_client_set_pid(&replica->gpu, process->pid);
     consumers_start(replica);
 }

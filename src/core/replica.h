@@ -103,9 +103,6 @@ enum plan_state replica_plan_state(const struct replica *replica);
 
 bool replica_may_take_work(const struct replica *replica);
 
-/* Returns how many requests and background tasks it is running. */
-uint32_t replica_running(const struct replica *replica);
-
 static inline bool replica_is_awake(const struct replica *replica)
 {
     return replica->state == REPLICA_AWAKE;

@@ -74,7 +74,7 @@ static void report_exit_while_loading(struct replica *replica, const char *how)
 
 static void on_process_exit(void *owner, const char *how)
 {
-    struct replica *replica = owner;
+    struct replica *replica = ((struct consumer *)owner)->replica;
 
     consumers_read_remaining(replica);
     bool is_expected = replica_plan_state(replica) == PLAN_STOPPING;
@@ -104,8 +104,9 @@ static void on_consumer_quiesced(struct consumer *consumer)
     replica_on_quiesced(consumer->replica);
 }
 
-void replica_on_control(struct consumer *consumer, const char *op, json_t *message)
+void replica_on_control(void *owner, const char *op, json_t *message)
 {
+    struct consumer *consumer = owner;
     struct replica *replica = consumer->replica;
     struct deployment *deployment = replica->deployment;
     const char *error = json_string_value(json_object_get(message, "error"));
@@ -158,8 +159,9 @@ void replica_on_control(struct consumer *consumer, const char *op, json_t *messa
     }
 }
 
-void replica_on_frame(struct consumer *consumer, const struct wire_frame *frame)
+void replica_on_frame(void *owner, const struct wire_frame *frame)
 {
+    struct consumer *consumer = owner;
     struct replica *replica = consumer->replica;
 
     deployment_mark_dirty(replica->deployment);
@@ -184,21 +186,5 @@ void replica_on_frame(struct consumer *consumer, const struct wire_frame *frame)
     }
 }
 
-/* The process's own socket belongs to its first consumer. */
-static struct consumer *first_consumer(struct replica *replica)
-{
-    return CONTAINER_OF(replica->consumers.next, struct consumer, link);
-}
-
-static void on_process_control(void *owner, const char *op, json_t *message)
-{
-    replica_on_control(first_consumer(owner), op, message);
-}
-
-static void on_process_frame(void *owner, const struct wire_frame *frame)
-{
-    replica_on_frame(first_consumer(owner), frame);
-}
-
-const struct process_events replica_process_events = {on_process_control, on_process_frame,
+const struct process_events replica_process_events = {replica_on_control, replica_on_frame,
                                                       on_process_exit};

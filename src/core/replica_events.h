@@ -4,10 +4,10 @@
 
 #include "core/replica.h"
 
+/* The `owner` of each is a consumer. The process's own socket and its exit go to the first. */
 extern const struct process_events replica_process_events;
-
-void replica_on_control(struct consumer *consumer, const char *op, json_t *message);
-void replica_on_frame(struct consumer *consumer, const struct wire_frame *frame);
+void replica_on_control(void *owner, const char *op, json_t *message);
+void replica_on_frame(void *owner, const struct wire_frame *frame);
 
 /* Logs an event that begins with the replica's name. */
 void replica_add_event(const struct replica *replica, const char *format, ...)

@@ -2,8 +2,7 @@
  *
  * Host figures come from memory scans (memory_scan.h), and from polls between them. A poll reads
  * the count of the process's anonymous pages, which costs microseconds, and takes the change since
- * the last scan to be the replica's own. GPU figures come from the driver and from the framework.
- */
+ * the last scan to be the replica's own. GPU figures come from the driver and the framework. */
 #pragma once
 
 #include "core/replica.h"

@@ -1,8 +1,7 @@
 /* Settings that a replica takes without a restart. To the core they are opaque text.
  *
  * A replica starts with the latest version, and is sent later ones, one at a time, while it is
- * awake. One that misses a change while parked or loading takes no request until it has caught up.
- */
+ * awake. A replica that misses a change while parked or loading takes no request without it. */
 #pragma once
 
 #include "core/replica.h"

@@ -1,5 +1,4 @@
-/* Keeps a client's accounts, one on each of its GPUs, in step. See gpu_accounting.h for the rules.
- */
+/* Keeps a client's accounts, one on each of its GPUs, in step. gpu_accounting.h has the rules. */
 #pragma once
 
 #include "gpu/gpus.h"

@@ -1,5 +1,4 @@
-/* Takes each client's operation through its steps. Private to src/gpu; gpus.h has the operations.
- */
+/* Takes each client's operation (see gpus.h) through its steps. Private to src/gpu. */
 #pragma once
 
 #include "gpu/gpus.h"

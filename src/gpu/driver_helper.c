@@ -45,8 +45,7 @@ static json_t *as_text(char *error)
     return text;
 }
 
-/* Sends `request` back as its answer, with the fields added to it. Takes both; `error` may be NULL.
- */
+/* Sends `request` back as its own answer. Takes it and `error`, which may be NULL. */
 static void answer(json_t *request, char *error)
 {
     json_object_set_new(request, "op", json_string("answer"));

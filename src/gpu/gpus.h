@@ -145,8 +145,7 @@ static inline bool gpus_have_sample(const struct gpus *gpus, uint64_t number)
     return gpus->samples_ended >= number;
 }
 
-/* Takes a sample every second from now on. Without this, that happens only while there are clients.
- */
+/* Takes a sample every second from now on, and not only while there are clients. */
 void gpus_monitor(struct gpus *gpus);
 
 /* ---- Clients ---- */
