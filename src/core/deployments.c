@@ -227,10 +227,9 @@ void deployments_configure(struct deployments *deployments, json_t *manifest)
 
     if (deployments->spec.logs_json)
         log_use_json();
-    deployments->plan.cores = deployments->spec.cores;
-    deployments->plan.max_wait_ns = deployments->spec.max_wait_ns;
+    plan_configure(&deployments->plan, deployments->spec.cores, deployments->spec.max_wait_ns);
     if (deployments->spec.memory_bytes)
-        deployments->plan.host_budget_bytes = deployments->spec.memory_bytes;
+        plan_on_host_budget(&deployments->plan, deployments->spec.memory_bytes);
     resources_update_gpus(&deployments->plan, &deployments->gpus);
 }
 

@@ -202,7 +202,6 @@ int driver_helper_main(const char *role)
     prctl(PR_SET_NAME, DRIVER_HELPER_NAME);
     signal(SIGPIPE, SIG_IGN); /* A process that dies in its checkpoint must not end the others'. */
     fcntl(WIRE_FD, F_SETFD, FD_CLOEXEC); /* The libraries may run nvidia-modprobe. */
-    send_message(json_pack("{ss si}", "op", "hello", "pid", getpid()));
 
     /* The toolkit's stub prints a banner, and this may be the output of `--json`. */
     int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);

@@ -1,7 +1,7 @@
 /* The driver helper: a process that calls NVIDIA's libraries for the core, and is killed if they
  * hang. Each has one role, so that a checkpoint which hangs does not stop the samples.
  *
- * It sends "hello", loads its library, and sends "ready". Then each request, {"op", "id", ...},
+ * It loads its library, and sends "ready". Then each request, {"op", "id", ...},
  * gets one {"op": "answer", "id", ...}, which has an "error" if it failed. If "is_broken" is true,
  * every request to this helper will fail.
  *
