@@ -3,6 +3,8 @@
 #include "core/replica.h"
 #include "machine/process_tree.h"
 
+#include <math.h>
+
 #define BUSY_SHARE 0.1 /* The load on one core, or on a GPU, that counts as work. */
 #define GPU_FIGURE_SPAN_NS SECONDS(1)
 
@@ -14,14 +16,9 @@
 #define FOLLOW_WINDOW_NS MS(500)
 #define UNCONFIRMED_MAX_NS SECONDS(60) /* How long work is assumed to go on unmeasured. */
 
-static struct gpus *gpus_of(const struct replica *replica)
-{
-    return &replica->deployment->deployments->gpus;
-}
-
 static const struct gpu *first_gpu(const struct replica *replica)
 {
-    return &gpus_of(replica)->devices[__builtin_ctzll(replica->gpu.gpu_mask)];
+    return &replica->gpu.gpus->devices[__builtin_ctzll(replica->gpu.gpu_mask)];
 }
 
 /* Asks for a sample to end the window with, and returns whether that has yet to come. */
@@ -30,22 +27,18 @@ static bool awaits_sample(struct replica *replica)
     if (!replica->gpu.gpu_mask || first_gpu(replica)->fault)
         return false;
     if (!replica->activity.sample)
-        replica->activity.sample = gpus_sample(gpus_of(replica));
-    return !gpus_have_sample(gpus_of(replica), replica->activity.sample);
+        replica->activity.sample = gpus_sample(replica->gpu.gpus);
+    return !gpus_have_sample(replica->gpu.gpus, replica->activity.sample);
 }
 
 /* Returns its load on its busiest GPU; negative if the driver does not say. */
 static double read_gpu_load(const struct replica *replica)
 {
-    const struct gpus *gpus = gpus_of(replica);
     double most = -1;
 
-    for (unsigned i = 0; i < gpus->count; i++) {
-        if (replica->planned->gpu_mask >> i & 1 && !gpus->devices[i].fault) {
-            double load = gpu_load(&gpus->devices[i], replica->process->pid);
-            most = load > most ? load : most;
-        }
-    }
+    CLIENT_EACH_GPU (i, &replica->gpu)
+        if (!replica->gpu.gpus->devices[i].fault)
+            most = fmax(most, gpu_load(&replica->gpu.gpus->devices[i], replica->process->pid));
     return most;
 }
 

@@ -58,6 +58,8 @@ void consumers_detach(struct replica *replica)
     CONSUMERS_EACH (consumer, replica) {
         if (has_ring_index(consumer))
             replica->deployment->consumers[consumer->ring_index] = NULL;
+        if (consumer->channel == &consumer->own_channel)
+            channel_close(consumer->channel);
         consumer->channel = NULL;
     }
 }
@@ -114,11 +116,8 @@ static void on_timer_closed(uv_handle_t *timer)
 void consumers_free(struct replica *replica)
 {
     consumers_detach(replica);
-    CONSUMERS_EACH (consumer, replica) {
-        if (consumer->own_channel.events)
-            channel_close(&consumer->own_channel);
+    CONSUMERS_EACH (consumer, replica)
         uv_close((uv_handle_t *)&consumer->timer, on_timer_closed);
-    }
 }
 
 /* ---- Messages ---- */
@@ -130,20 +129,17 @@ static struct consumer *consumer_of(struct channel *channel)
 
 static void on_control(struct channel *channel, const char *op, json_t *message)
 {
-    if (consumer_of(channel)->channel)
-        replica_on_control(consumer_of(channel), op, message);
+    replica_on_control(consumer_of(channel), op, message);
 }
 
 static void on_frame(struct channel *channel, const struct wire_frame *frame)
 {
-    if (consumer_of(channel)->channel)
-        replica_on_frame(consumer_of(channel), frame);
+    replica_on_frame(consumer_of(channel), frame);
 }
 
 static void on_broken(struct channel *channel)
 {
-    if (consumer_of(channel)->channel)
-        process_kill(consumer_of(channel)->replica->process);
+    process_kill(consumer_of(channel)->replica->process);
 }
 
 static void on_closed(struct channel *channel)
@@ -213,15 +209,14 @@ static void send_serve(struct consumer *first)
 
     for (unsigned lane = 0; lane < spec->lane_count; lane++)
         json_array_append_new(slots, json_integer(spec->lanes[lane].slots));
-    json_t *message = json_pack(
-        "{ss so si so sf so?}", "op", "serve", "replica", describe_identity(first), "consumers",
-        replica->consumer_count, "slots", slots, "health_check_period_s", spec->health_period_s,
-        "threads", deployment->threads ? json_integer(deployment->threads) : NULL);
-    json_object_set_new(message, "max_requests",
-                        json_integer((json_int_t)deployment->planned->resources.max_requests));
-    json_object_set_new(message, "auto_batch", json_boolean(spec->auto_batches));
+    json_t *message =
+        json_pack("{ss so si so sf so? sI sb sb}", "op", "serve", "replica",
+                  describe_identity(first), "consumers", replica->consumer_count, "slots", slots,
+                  "health_check_period_s", spec->health_period_s, "threads",
+                  deployment->threads ? json_integer(deployment->threads) : NULL, "max_requests",
+                  (json_int_t)deployment->planned->resources.max_requests, "auto_batch",
+                  spec->auto_batches, "wants_no_gpu", spec->template.gpus == 0);
     launcher_add_serve_fields(deployment->template, replica->planned->gpu_mask, message);
-    json_object_set_new(message, "wants_no_gpu", json_boolean(spec->template.gpus == 0));
     first->channel = &replica->process->channel;
     process_adopt(replica->process, &replica_process_events, first);
     process_send(replica->process, message, deployment->dispatch.ring.fd);
@@ -234,7 +229,6 @@ static void send_join(struct consumer *consumer)
 
     int fd = channel_open(&consumer->own_channel, consumer->timer.loop, &events);
     if (fd < 0) {
-        consumer->own_channel.events = NULL;
         alloc_replace(&replica->error, alloc_format("cannot make a socket: %s", strerror(-fd)));
         process_kill(replica->process);
         return;

@@ -6,7 +6,7 @@
 #include "core/request.h"
 #include "core/runtime_config.h"
 
-#include <stdlib.h>
+#include <stdio.h>
 
 enum { POLL_MS = 100, WORK_BYTES_MAX = 1000 };
 
@@ -52,24 +52,25 @@ void drain_set_work(struct replica *replica, const char *work)
     alloc_replace(&replica->drain.work, work ? alloc_format("%.*s", WORK_BYTES_MAX, work) : NULL);
 }
 
-/* Prefers the core's own count, since a replica whose event loop is blocked reports nothing. */
-static char *describe_work(const struct replica *replica)
+/* Prefers the core's own count, since a replica whose event loop is blocked reports nothing. The
+ * text lasts until the next call. */
+static const char *describe_work(const struct replica *replica)
 {
+    static char text[64];
     uint32_t running = replica_running(replica);
 
-    if (running)
-        return alloc_format("%u request%s or background task%s", running, units_plural(running),
-                            units_plural(running));
-    return alloc_string(replica->drain.work ? replica->drain.work : "what it was doing");
+    if (!running)
+        return replica->drain.work ? replica->drain.work : "what it was doing";
+    snprintf(text, sizeof text, "%u request%s or background task%s", running, units_plural(running),
+             units_plural(running));
+    return text;
 }
 
 void drain_log_unfinished(const struct replica *replica)
 {
-    if (!replica->process || !(replica_running(replica) || replica->drain.began_ns))
-        return;
-    char *work = describe_work(replica);
-    log_warning(REPLICA_NAME " is killed without finishing %s", REPLICA_NAME_ARGS(replica), work);
-    free(work);
+    if (replica->process && (replica_running(replica) || replica->drain.began_ns))
+        log_warning(REPLICA_NAME " is killed without finishing %s", REPLICA_NAME_ARGS(replica),
+                    describe_work(replica));
 }
 
 static bool waits_for_room(const struct deployment *deployment)
@@ -147,12 +148,10 @@ static void kill_overdue(struct replica *replica)
 {
     bool had_drain_timeout = is_deployment_stopping(replica) || replica->drain.is_parked ||
                              (replica->drain.is_unfit && !replica->has_hung);
-    char *work = describe_work(replica);
 
     log_warning(REPLICA_NAME " did not finish in time, and is killed during %s. %s sets the time",
-                REPLICA_NAME_ARGS(replica), work,
+                REPLICA_NAME_ARGS(replica), describe_work(replica),
                 had_drain_timeout ? "--drain-timeout" : "--hang-timeout");
-    free(work);
     runtime_config_on_replica_lost(replica, "did not finish in time");
     replica_kill(replica);
 }
@@ -171,9 +170,8 @@ static void on_poll(uv_timer_t *timer)
     if (why_cut)
         drain_cut_streams(replica, STREAMS_ALL, why_cut);
     if (!drain->has_logged_wait && now_ns - drain->served_ns >= LOG_WAIT_AFTER_NS) {
-        char *work = describe_work(replica);
-        log_info(REPLICA_NAME " is leaving, and waits for %s", REPLICA_NAME_ARGS(replica), work);
-        free(work);
+        log_info(REPLICA_NAME " is leaving, and waits for %s", REPLICA_NAME_ARGS(replica),
+                 describe_work(replica));
         drain->has_logged_wait = true;
     }
     if (!drain->kill_ns && must_cut(replica, now_ns))

@@ -50,22 +50,22 @@ static bool is_metered(const struct replica *replica)
     return replica->cpu_ns && state != PLAN_PARKED && state != PLAN_WAKING;
 }
 
-struct cpu_time {
-    uint64_t cpu_ns, core_wait_ns;
-};
-
-/* Returns what its replicas have used since the last call. */
-static struct cpu_time take_cpu_time(struct deployment *deployment)
+/* Adds to the meter what its replicas have used since the last call, if it `counts`. */
+static void read_cpu_time(struct deployment *deployment, bool counts)
 {
-    struct cpu_time sum = {0};
+    struct metering *metering = &deployment->metering;
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         if (!is_metered(replica))
             continue;
-        sum.cpu_ns += advance(&replica->cpu_ns, read_cpu_ns(replica->process));
-        sum.core_wait_ns += advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
+        uint64_t cpu_ns = advance(&replica->cpu_ns, read_cpu_ns(replica->process));
+        uint64_t wait_ns = advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
+        if (counts) {
+            metering->cpu_ns += cpu_ns;
+            metering->meter.open.cpu_ns += cpu_ns;
+            metering->meter.open.core_wait_ns += wait_ns;
+        }
     }
-    return sum;
 }
 
 void metering_on_awake(struct replica *replica)
@@ -85,7 +85,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
     meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
                   now_ns);
     if (meter->is_active && !was_active)
-        take_cpu_time(deployment); /* Discards what they used while idle. */
+        read_cpu_time(deployment, false); /* Discards what they used while idle. */
 }
 
 void metering_record_request(struct metering *metering, struct metered_request request)
@@ -217,23 +217,16 @@ static void take_batches(struct deployment *deployment)
         batches += deployment->batches.stats[i].batches;
         batched += deployment->batches.stats[i].calls;
     }
-    metering->meter.open.batches += batches - metering->batches;
-    metering->meter.open.batched += batched - metering->batched;
-    metering->batches = batches;
-    metering->batched = batched;
+    metering->meter.open.batches += advance(&metering->batches, batches);
+    metering->meter.open.batched += advance(&metering->batched, batched);
 }
 
 void metering_refresh(struct deployment *deployment, uint64_t now_ns)
 {
-    struct metering *metering = &deployment->metering;
-
     metering_observe(deployment, now_ns);
     record_limit(deployment, now_ns);
-    if (metering->meter.is_active) {
-        struct cpu_time use = take_cpu_time(deployment);
-        metering->meter.open.cpu_ns += use.cpu_ns;
-        metering->meter.open.core_wait_ns += use.core_wait_ns;
-        metering->cpu_ns += use.cpu_ns;
+    if (deployment->metering.meter.is_active) {
+        read_cpu_time(deployment, true);
         take_batches(deployment);
     }
 }

@@ -1,7 +1,6 @@
 #include "core/reclaim.h"
 
-#include "core/oom.h"
-#include "core/replica.h"
+#include "core/replica_memory.h"
 
 #include <stdlib.h>
 

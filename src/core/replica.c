@@ -33,62 +33,40 @@ static struct replica *replica_of(struct gpu_client *client)
 
 /* ---- States ---- */
 
+#define FROM(state) (1U << REPLICA_##state)
+#define FROM_RANGE(first, last) (2 * FROM(last) - FROM(first))
+
+/* For each state, what the planner calls it, and the states that it may be entered from. */
+static const struct {
+    enum plan_state plan_state;
+    unsigned from;
+} STATES[REPLICA_EXITED + 1] = {
+    [REPLICA_AWAITING_MEMORY] = {PLAN_STARTING, 0},
+    [REPLICA_AWAITING_GPU] = {PLAN_STARTING, FROM(AWAITING_MEMORY)},
+    [REPLICA_LAUNCHING] = {PLAN_STARTING, FROM(AWAITING_GPU)},
+    [REPLICA_LOADING] = {PLAN_STARTING, FROM(LAUNCHING)},
+    [REPLICA_AWAKE] = {PLAN_AWAKE, FROM(LOADING) | FROM(CLOSING) | FROM(PARKING) | FROM(RESTORING) |
+                                       FROM(RESUMING)},
+    [REPLICA_CLOSING] = {PLAN_PARKING, FROM(AWAKE)},
+    [REPLICA_QUIESCING] = {PLAN_PARKING, FROM(CLOSING)},
+    [REPLICA_QUIESCED] = {PLAN_PARKING, FROM(CLOSING) | FROM(QUIESCING)},
+    [REPLICA_PARKING] = {PLAN_PARKING, FROM(QUIESCED)},
+    [REPLICA_PARKED] = {PLAN_PARKED, FROM(PARKING) | FROM(RESTORING)},
+    [REPLICA_RESTORING] = {PLAN_WAKING, FROM(PARKED)},
+    [REPLICA_RESUMING] = {PLAN_WAKING, FROM(RESTORING)},
+    [REPLICA_DRAINING] = {PLAN_STOPPING, FROM_RANGE(LOADING, RESUMING)},
+    [REPLICA_KILLED] = {PLAN_STOPPING, FROM(DRAINING)},
+    [REPLICA_EXITED] = {PLAN_STOPPING, FROM_RANGE(AWAITING_MEMORY, KILLED)},
+};
+
 bool replica_can_enter(enum replica_state from, enum replica_state to)
 {
-    switch (to) {
-    case REPLICA_AWAITING_MEMORY:
-        return false;
-    case REPLICA_AWAITING_GPU:
-    case REPLICA_LAUNCHING:
-    case REPLICA_LOADING:
-    case REPLICA_CLOSING:
-    case REPLICA_QUIESCING:
-    case REPLICA_PARKING:
-    case REPLICA_RESTORING:
-    case REPLICA_RESUMING:
-    case REPLICA_KILLED:
-        return from + 1 == to; /* Only from the state that precedes it in the enum. */
-    case REPLICA_AWAKE:
-        return from == REPLICA_LOADING || from == REPLICA_CLOSING || from == REPLICA_PARKING ||
-               from == REPLICA_RESTORING || from == REPLICA_RESUMING;
-    case REPLICA_QUIESCED:
-        return from == REPLICA_CLOSING || from == REPLICA_QUIESCING;
-    case REPLICA_PARKED:
-        return from == REPLICA_PARKING || from == REPLICA_RESTORING;
-    case REPLICA_DRAINING:
-        return from >= REPLICA_LOADING && from < REPLICA_DRAINING;
-    case REPLICA_EXITED:
-        return from != REPLICA_EXITED;
-    }
-    abort();
+    return STATES[to].from >> from & 1;
 }
 
 enum plan_state replica_plan_state(const struct replica *replica)
 {
-    switch (replica->state) {
-    case REPLICA_AWAITING_MEMORY:
-    case REPLICA_AWAITING_GPU:
-    case REPLICA_LAUNCHING:
-    case REPLICA_LOADING:
-        return PLAN_STARTING;
-    case REPLICA_AWAKE:
-        return PLAN_AWAKE;
-    case REPLICA_CLOSING:
-    case REPLICA_QUIESCING:
-    case REPLICA_QUIESCED:
-    case REPLICA_PARKING:
-        return PLAN_PARKING;
-    case REPLICA_PARKED:
-        return PLAN_PARKED;
-    case REPLICA_RESTORING:
-    case REPLICA_RESUMING:
-        return PLAN_WAKING;
-    case REPLICA_DRAINING:
-    case REPLICA_KILLED:
-    case REPLICA_EXITED:
-        return PLAN_STOPPING;
-    }
-    abort();
+    return STATES[replica->state].plan_state;
 }
 
 /* A replica is opened before it is AWAKE, so that it can claim without waiting for the core. */

@@ -29,6 +29,7 @@
 #define REPLICA_NAME "%s replica %" PRIu64
 #define REPLICA_NAME_ARGS(replica) (replica)->deployment->label, (replica)->number
 
+/* The order matters: code compares states by it. Each needs a row in replica.c's table. */
 enum replica_state {
     REPLICA_AWAITING_MEMORY, /* The host has no room yet for its constructor. */
     REPLICA_AWAITING_GPU,    /* Waiting for its turn to load; see gpu_client_request_turn(). */

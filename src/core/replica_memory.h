@@ -24,3 +24,10 @@ void replica_memory_report(struct replica *replica);
 
 /* Updates the estimate of what one more replica would take. Call it before each plan. */
 void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_ns);
+
+/* The kernel's OOM killer takes the largest process by default. These make it take the replica that
+ * is growing, one that is loading, or a template; then a replica with no state; then one with
+ * state; and the core last. Rank a replica once it has loaded or has been stopped for its size.
+ * Choosing the victim is linear, and makes a system call only if the victim has changed. */
+void oom_rank(const struct replica *replica);
+void oom_choose_victim(struct deployments *deployments, uint64_t now_ns);

@@ -2,7 +2,6 @@
 
 #include "core/deadlocks.h"
 #include "core/health.h"
-#include "core/oom.h"
 #include "core/replica_memory.h"
 #include "core/request.h"
 #include "core/websocket.h"

@@ -1,7 +1,6 @@
 #include "gpu/clients.h"
 
 #include "base/alloc.h"
-#include "gpu/accounts.h"
 #include "gpu/driver_helper.h"
 #include "gpu/sampler.h"
 
@@ -37,16 +36,6 @@ static bool has_figures(const struct gpu_client *client)
     return !has_fault(client) && client->gpus->samples_ended >= client->first_sample;
 }
 
-void client_forget(struct gpu_client *client)
-{
-    CLIENT_EACH_GPU (i, client)
-        accounting_close(&client->gpus->devices[i].accounting, &client->accounts[i]);
-    list_remove(&client->link);
-    free(client->accounts);
-    client->accounts = NULL;
-    alloc_replace(&client->error, NULL);
-}
-
 /* `timeout_ns` may be NEVER. */
 static void await_samples(struct gpu_client *client, enum gpu_step step, uint64_t timeout_ns)
 {
@@ -60,6 +49,92 @@ static void end(struct gpu_client *client, const char *error)
     client->step = client->step == GPU_RELEASING ? GPU_RELEASED : GPU_ENDED;
     client->deadline_ns = NEVER;
     alloc_replace(&client->error, error ? alloc_string(error) : NULL);
+}
+
+/* ---- A client's accounts, one on each of its GPUs; gpu_accounting.h has the rules ---- */
+
+/* The phase and `is_unmeasured` are the same on all of them. */
+static const struct gpu_account *accounts_first(const struct gpu_client *client)
+{
+    return &client->accounts[__builtin_ctzll(client->gpu_mask)];
+}
+
+static uint64_t accounts_fullest_bytes(const struct gpu_client *client)
+{
+    uint64_t bytes = 0;
+
+    for (unsigned i = 0; i < client->gpus->count; i++)
+        bytes = units_max(bytes, client->accounts[i].bytes);
+    return bytes;
+}
+
+static void accounts_enter(struct gpu_client *client, enum account_phase phase)
+{
+    CLIENT_EACH_GPU (i, client)
+        accounting_enter(&client->gpus->devices[i].accounting, &client->accounts[i], phase);
+}
+
+static void accounts_begin_freeing(struct gpu_client *client)
+{
+    client->has_loaded = false;
+    if (accounts_first(client)->phase != ACCOUNT_ABSENT)
+        accounts_enter(client, ACCOUNT_FREEING);
+}
+
+static bool accounts_are_freed(const struct gpu_client *client)
+{
+    CLIENT_EACH_GPU (i, client)
+        if (!accounting_is_freed(&client->gpus->devices[i].accounting, &client->accounts[i]))
+            return false;
+    return true;
+}
+
+/* Sets `bytes` to what it has freed, if that can be told on every one of its GPUs. */
+static void accounts_correct(struct gpu_client *client)
+{
+    uint64_t most = 0;
+
+    for (unsigned i = 0; i < client->gpus->count; i++) {
+        uint64_t freed =
+            accounting_freed_bytes(&client->gpus->devices[i].accounting, &client->accounts[i]);
+        if (!freed && client->accounts[i].size_bytes)
+            return;
+        most = units_max(most, freed);
+    }
+    client->is_corrected = most;
+    client->bytes = most ? most : client->bytes;
+}
+
+void clients_record_work(struct gpus *gpus)
+{
+    LIST_EACH (client, &gpus->clients, struct gpu_client, link) {
+        uint64_t worked_ns = client->worked_ns ? client->worked_ns(client) : 0;
+
+        for (unsigned i = 0; i < gpus->count; i++)
+            client->accounts[i].is_working = worked_ns >= gpus->begun_before_ns;
+        if (client->is_stopping && worked_ns != NEVER)
+            accounts_begin_freeing(client);
+    }
+}
+
+/* Copies the accounting's figures to the public fields of the GPUs and the clients. */
+static void accounts_publish(struct gpus *gpus)
+{
+    for (struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        gpu->foreign_bytes = gpu->accounting.foreign_bytes;
+    LIST_EACH (client, &gpus->clients, struct gpu_client, link)
+        if (accounts_first(client)->phase == ACCOUNT_RESIDENT && accounts_fullest_bytes(client))
+            client->bytes = accounts_fullest_bytes(client);
+}
+
+void client_forget(struct gpu_client *client)
+{
+    CLIENT_EACH_GPU (i, client)
+        accounting_close(&client->gpus->devices[i].accounting, &client->accounts[i]);
+    list_remove(&client->link);
+    free(client->accounts);
+    client->accounts = NULL;
+    alloc_replace(&client->error, NULL);
 }
 
 /* ---- Loading ---- */
@@ -356,13 +431,6 @@ void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t 
         clients_start_checkpointer(gpus);
 }
 
-void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
-{
-    client->pid = pid;
-    for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
-        client->accounts[i].pid = pid;
-}
-
 void client_await_turn(struct gpu_client *client, gpu_done *done)
 {
     list_remove(&client->link);
@@ -418,11 +486,6 @@ void gpu_client_recover(struct gpu_client *client, gpu_done *done)
     begin(client, GPU_RECOVERING, STEP_TIMEOUT_NS, done);
 }
 
-void gpu_client_on_stopping(struct gpu_client *client)
-{
-    client->is_stopping = true;
-}
-
 void gpu_client_release(struct gpu_client *client, gpu_done *done)
 {
     driver_forget(&client->gpus->checkpointer, client);
@@ -430,13 +493,4 @@ void gpu_client_release(struct gpu_client *client, gpu_done *done)
     accounts_begin_freeing(client);
     begin(client, GPU_RELEASING,
           gpus_are_by_pid(client->gpus) ? STEP_TIMEOUT_NS : UNSEEN_EXIT_TIMEOUT_NS, done);
-}
-
-uint64_t gpu_client_held_bytes(const struct gpu_client *client)
-{
-    uint64_t bytes = 0;
-
-    for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
-        bytes += client->accounts[i].bytes;
-    return bytes;
 }

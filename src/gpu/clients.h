@@ -3,6 +3,9 @@
 
 #include "gpu/gpus.h"
 
+/* Marks the clients that have been working, for the accounting of the next sample. */
+void clients_record_work(struct gpus *gpus);
+
 /* Takes every operation as far as the samples so far allow. It calls nothing back. */
 void clients_advance(struct gpus *gpus);
 

@@ -15,7 +15,7 @@
  *                 park pid      "is_busy", "has_no_context", "is_intact". With "seek_children", it
  *                               fails if any child of the process uses CUDA.
  *                 wake pid      Parks and wakes run in parallel, and answer in any order.
- *   probe         make_context uuid   "pid", once it has a context there. See park_probe.h. */
+ *   probe         make_context uuid   "pid", once it has a context there. See gpus.c. */
 #pragma once
 
 #define DRIVER_HELPER_NAME "hotdesk-driver" /* As argv[1], with a role after it. */

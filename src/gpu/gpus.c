@@ -1,12 +1,181 @@
 #include "gpu/gpus.h"
 
 #include "base/alloc.h"
+#include "base/log.h"
 #include "gpu/clients.h"
 #include "gpu/driver_helper.h"
-#include "gpu/park_probe.h"
 #include "gpu/sampler.h"
 
 #include <stdlib.h>
+
+/* ---- The park probe, last step first ----
+ *
+ * Finds out whether parking works here, by parking and waking a test process that has a context.
+ *
+ * A driver may have the calls, accept a lock, and still fail the checkpoint, so only a real one
+ * tells. The process is an ordinary client, so its bytes are neither a replica's nor foreign, and
+ * it shows whether the driver has figures by pid. No replica starts on its GPU until it has exited.
+ *
+ * A refusal by the driver, or a hang, rules parking out. Other failures are retried with backoff:
+ * no room, no context, a helper that died. */
+
+#define ROOM_BYTES GIB(1) /* A context takes 300 to 700 MiB. */
+#define RETRY_FIRST_NS SECONDS(1)
+
+enum { RETRY_DOUBLINGS_MAX = 9 };
+enum { FAILURES_MAX = 8 }; /* Counts attempts that had a context and decided nothing. */
+
+static void on_released(struct gpu_client *client, const char *error)
+{
+    struct park_probe *probe = &client->gpus->probe;
+
+    (void)error;
+    probe->is_running = false;
+    probe->not_before_ns =
+        uv_hrtime() + (RETRY_FIRST_NS << units_min(probe->attempts++, RETRY_DOUBLINGS_MAX));
+}
+
+static void end_attempt(struct gpus *gpus)
+{
+    driver_dismiss(&gpus->probe.process);
+    gpu_client_release(&gpus->probe.client, on_released);
+}
+
+static void fail(struct gpus *gpus, const char *doing, const char *error, bool is_final)
+{
+    struct park_probe *probe = &gpus->probe;
+    char *why = alloc_format("a test process could not be %s: %s", doing, error);
+
+    probe->failures += probe->client.pid != 0;
+    if (is_final || probe->failures == FAILURES_MAX) {
+        log_warning("evictable replicas will be stopped, not parked, because %s", why);
+        sampler_rule_out_parking(gpus, why);
+    } else {
+        if (!probe->attempts)
+            log_info("replicas will not be parked until another try succeeds, because %s", why);
+        alloc_replace(&gpus->no_parking_reason, alloc_string(why));
+    }
+    free(why);
+    end_attempt(gpus);
+}
+
+static void fail_operation(struct gpu_client *client, const char *doing, const char *error)
+{
+    bool is_alive = client->gpus->probe.process.helper;
+
+    fail(client->gpus, doing, error, is_alive && !client->is_transient_failure);
+}
+
+static pid_t pid_in(json_t *answer)
+{
+    return (pid_t)json_integer_value(json_object_get(answer, "pid"));
+}
+
+static void make_context(struct gpus *gpus, driver_done *done)
+{
+    const struct gpu *gpu = &gpus->devices[__builtin_ctzll(gpus->probe.client.gpu_mask)];
+
+    driver_call(&gpus->probe.process, json_pack("{ss ss}", "op", "make_context", "uuid", gpu->uuid),
+                DRIVER_START_NS, done, gpus);
+}
+
+static void on_context_after_wake(void *context, json_t *answer, const char *error)
+{
+    struct gpus *gpus = context;
+
+    if (error || pid_in(answer) != gpus->probe.client.pid) {
+        fail(gpus, "woken", error ? error : "it died", !answer);
+        return;
+    }
+    gpus->can_park = gpus->probe.is_decided = true;
+    alloc_replace(&gpus->no_parking_reason, NULL);
+    end_attempt(gpus);
+}
+
+static void on_woken(struct gpu_client *client, const char *error)
+{
+    if (error)
+        fail_operation(client, "woken", error);
+    else
+        make_context(client->gpus, on_context_after_wake);
+}
+
+static void on_parked(struct gpu_client *client, const char *error)
+{
+    if (error)
+        fail_operation(client, "parked", error);
+    else if (client->has_no_context)
+        fail(client->gpus, "parked", "the driver does not find its context", false);
+    else
+        gpu_client_wake(client, on_woken);
+}
+
+static void on_measured(struct gpu_client *client, const char *error)
+{
+    (void)error; /* Parking needs no figures. */
+    gpu_client_park(client, on_parked);
+}
+
+static void on_context(void *context, json_t *answer, const char *error)
+{
+    struct gpus *gpus = context;
+
+    if (error) {
+        fail(gpus, "started", error, false);
+        return;
+    }
+    gpu_client_set_pid(&gpus->probe.client, pid_in(answer));
+    gpu_client_measure(&gpus->probe.client, on_measured);
+}
+
+static void on_turn(struct gpu_client *client, const char *error)
+{
+    (void)error;
+    make_context(client->gpus, on_context);
+}
+
+/* Returns how many clients a probe on this GPU could delay, or -1 if it cannot run there. */
+static int count_clients_delayed(const struct gpu *gpu)
+{
+    int count = 0;
+
+    LIST_EACH (account, &gpu->accounting.accounts, struct gpu_account, link) {
+        if (account->phase != ACCOUNT_ABSENT &&
+            (account->phase != ACCOUNT_RESIDENT || gpu->is_exclusive))
+            return -1;
+        count++;
+    }
+    return gpu->free_bytes >= ROOM_BYTES ? count : -1;
+}
+
+/* Begins an attempt if one is due, and some GPU is quiet and has room. It calls nothing back. */
+static void park_probe_begin_if_due(struct gpus *gpus)
+{
+    struct park_probe *probe = &gpus->probe;
+    int best = -1, fewest = 0;
+
+    if (probe->is_decided || probe->is_running || uv_hrtime() < probe->not_before_ns ||
+        (!gpus->is_monitored && list_empty(&gpus->clients)))
+        return;
+    for (int i = 0; i < (int)gpus->count; i++) {
+        int count = count_clients_delayed(&gpus->devices[i]);
+        if (count >= 0 && (best < 0 || count < fewest)) {
+            best = i;
+            fewest = count;
+        }
+    }
+    if (best < 0) {
+        if (!gpus->no_parking_reason)
+            gpus->no_parking_reason = alloc_string("no GPU has had room for a test process");
+        return;
+    }
+    probe->is_running = true;
+    gpu_client_register(gpus, &probe->client, UINT64_C(1) << best, NULL);
+    clients_start_checkpointer(gpus);
+    client_await_turn(&probe->client, on_turn);
+}
+
+/* ---- The whole ---- */
 
 static void advance(struct gpus *gpus)
 {
@@ -24,9 +193,30 @@ bool gpu_client_request_turn(struct gpu_client *client, gpu_done *done)
     return client_request_turn(client, done);
 }
 
+void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
+{
+    client->pid = pid;
+    for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
+        client->accounts[i].pid = pid;
+}
+
+void gpu_client_on_stopping(struct gpu_client *client)
+{
+    client->is_stopping = true;
+}
+
+uint64_t gpu_client_held_bytes(const struct gpu_client *client)
+{
+    uint64_t bytes = 0;
+
+    for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
+        bytes += client->accounts[i].bytes;
+    return bytes;
+}
+
 void gpus_init(struct gpus *gpus, struct processes *processes)
 {
-    *gpus = (struct gpus){.advance = advance};
+    *gpus = (struct gpus){.before_sample = clients_record_work, .advance = advance};
     list_init(&gpus->clients);
     uv_timer_init(processes->channel.poll.loop, &gpus->timer);
     driver_init(&gpus->sampler, processes, DRIVER_SAMPLER);

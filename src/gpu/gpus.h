@@ -7,8 +7,8 @@
  * wake for which those show no room waits. No callback runs before the call that asked for it has
  * returned. A `struct gpus` must outlive the loop.
  *
- * Each file calls only those after it: gpus.c, park_probe.c, clients.c, sampler.c, then accounts.c
- * and driver.c. Events from the loop come back up through `advance`. */
+ * Each file calls only those after it: gpus.c, clients.c, sampler.c, driver.c. Events from the loop
+ * come back up through `before_sample` and `advance`. */
 #pragma once
 
 #include "gpu/driver.h"
@@ -59,6 +59,7 @@ struct gpu_client {
      * client's last request ended, or NEVER while it is working. */
     uint64_t (*worked_ns)(struct gpu_client *client);
 
+    struct gpus *gpus;
     pid_t pid;
     uint64_t gpu_mask;         /* A bit for each index of `devices`. */
     uint64_t bytes;            /* Its memory on its fullest GPU, when it was last resident. */
@@ -72,7 +73,6 @@ struct gpu_client {
     bool has_no_context;       /* It has no CUDA context, so its park moved nothing. */
 
     /* Private. */
-    struct gpus *gpus;
     struct list link;
     struct gpu_account *accounts; /* One for each index of `devices`; open if in the mask. */
     enum gpu_step step;
@@ -86,7 +86,12 @@ struct gpu_client {
     char *error;
 };
 
-/* Private. See park_probe.h. */
+/* Declares `index`, which takes each index of `devices` that is in the client's mask. */
+#define CLIENT_EACH_GPU(index, client)                                                             \
+    for (unsigned index = 0; index < PLAN_GPUS_MAX && (client)->gpu_mask >> index; index++)        \
+        if ((client)->gpu_mask >> index & 1)
+
+/* Private. See gpus.c. */
 struct park_probe {
     struct driver process;
     struct gpu_client client;
@@ -105,6 +110,7 @@ struct gpus {
     void (*on_sample)(struct gpus *gpus); /* May be NULL. */
 
     /* Private. */
+    void (*before_sample)(struct gpus *gpus);
     void (*advance)(struct gpus *gpus); /* Advances every operation, and runs their callbacks. */
     struct driver sampler, checkpointer;
     struct park_probe probe;

@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "gpu/accounts.h"
 #include "gpu/driver_helper.h"
 
 #include <stdio.h>
@@ -89,6 +88,14 @@ double gpu_load(const struct gpu *gpu, pid_t pid)
     return is_listed || unmapped == 0 ? own : -1;
 }
 
+bool gpus_are_by_pid(const struct gpus *gpus)
+{
+    for (unsigned i = 0; i < gpus->count; i++)
+        if (gpus->devices[i].accounting.is_by_pid)
+            return true;
+    return false;
+}
+
 static bool has_operation(const struct gpus *gpus)
 {
     LIST_EACH (client, &gpus->clients, struct gpu_client, link)
@@ -144,7 +151,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
         backoff_record(&gpus->backoff, BACKOFF_FAILED_TO_START, gpus->sampled_ns);
         driver_dismiss(&gpus->sampler);
     } else {
-        accounts_record_work(gpus);
+        gpus->before_sample(gpus);
         for (unsigned i = 0; i < gpus->count; i++) {
             gpus->devices[i].accounting.is_by_pid = gpus_are_by_pid(gpus);
             read_sample(&gpus->devices[i], json_array_get(reports, i));
