@@ -49,15 +49,22 @@ bool log_is_json(void)
     return is_json;
 }
 
-static void add_time(struct buffer *out)
+void log_add_time(struct buffer *out)
 {
+    static _Thread_local time_t second; /* The access log calls this for each request. */
+    static _Thread_local char second_text[32];
     struct timespec now;
     struct tm parts;
-    char second[32];
 
     clock_gettime(CLOCK_REALTIME, &now);
-    strftime(second, sizeof second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-    buffer_add_format(out, "%s.%03ldZ", second, now.tv_nsec / 1000000);
+    if (now.tv_sec != second)
+        strftime(second_text, sizeof second_text, "%Y-%m-%dT%H:%M:%S.",
+                 gmtime_r(&now.tv_sec, &parts));
+    second = now.tv_sec;
+    long ms = now.tv_nsec / 1000000;
+    char rest[] = {(char)('0' + ms / 100), (char)('0' + ms / 10 % 10), (char)('0' + ms % 10), 'Z'};
+    buffer_add(out, bytes_from(second_text));
+    buffer_add(out, BYTES_OF(rest));
 }
 
 void log_add_line(struct buffer *out, enum log_level level, const char *message)
@@ -67,7 +74,7 @@ void log_add_line(struct buffer *out, enum log_level level, const char *message)
         return;
     }
     buffer_add(out, BYTES("{\"time\":\""));
-    add_time(out);
+    log_add_time(out);
     buffer_add_format(out, "\",\"level\":\"%s\",\"logger\":\"hotdesk\",\"message\":\"",
                       levels[level].name);
     buffer_add_escaped(out, bytes_from(message));

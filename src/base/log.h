@@ -16,6 +16,9 @@ void log_stop(void);
 void log_use_json(void);
 bool log_is_json(void);
 
+/* Adds the time, such as 2026-01-31T09:30:00.250Z. */
+void log_add_time(struct buffer *out);
+
 /* Formats one line of the log into `out`. Any thread may call this. */
 void log_add_line(struct buffer *out, enum log_level level, const char *message);
 

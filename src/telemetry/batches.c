@@ -46,6 +46,8 @@ void batches_on_message(struct batches *batches, json_t *message)
         return;
     stats->batches += read_count(message, "batches");
     stats->calls += read_count(message, "calls");
+    batches->runs += read_count(message, "batches");
+    batches->calls += read_count(message, "calls");
     stats->rows += read_count(message, "rows");
     stats->largest_rows = units_max(stats->largest_rows, read_count(message, "largest_rows"));
     stats->rows_max = read_count(message, "rows_max");

@@ -17,6 +17,7 @@ struct batch_stats {
 struct batches {
     struct batch_stats stats[BATCHES_NAMES_MAX];
     unsigned count;
+    uint64_t runs, calls; /* The batches that have run, and the calls in them, over all names. */
 };
 
 void batches_fini(struct batches *batches);

@@ -5,24 +5,14 @@
 #include "base/units.h"
 #include "telemetry/exposition.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
+/* A gauge's series is a JSON object with one value for each replica, whose key is the bytes of the
+ * replica's number. Any other series is an array of totals. */
+#define REPLICA_KEY(replica) (const char *)&(replica), sizeof(replica)
+
 enum { TEXT_BYTES_MAX = 1024, BOUNDS_MAX = 128, WARNINGS_MAX = 10 };
-
-/* A gauge's series is a JSON object with one value for each replica, under this key. */
-struct replica_key {
-    char text[24];
-};
-
-static struct replica_key key_of(uint64_t replica)
-{
-    struct replica_key key;
-    snprintf(key.text, sizeof key.text, "%" PRIu64, replica);
-    return key;
-}
 
 static const char *text_of(json_t *metric, const char *key)
 {
@@ -35,12 +25,6 @@ static const char *text_of(json_t *metric, const char *key)
 static bool is_kind(json_t *metric, const char *kind)
 {
     return !strcmp(text_of(metric, "kind"), kind);
-}
-
-static size_t count_values(json_t *metric)
-{
-    return is_kind(metric, "histogram") ? json_array_size(json_object_get(metric, "bounds")) + 2
-                                        : 1;
 }
 
 /* Returns the set of apps that have recorded a series. */
@@ -136,7 +120,8 @@ static const char *record(struct user_metrics *metrics, json_t *metric, struct b
     json_t *all_series = json_object_get(metric, "series");
     json_t *series = json_object_getn(all_series, labels.data, labels.size);
     bool is_gauge = is_kind(metric, "gauge");
-    size_t count = count_values(metric);
+    size_t count =
+        is_kind(metric, "histogram") ? json_array_size(json_object_get(metric, "bounds")) + 2 : 1;
 
     if (!series) {
         if (json_object_size(all_series) == USER_METRICS_SERIES_MAX)
@@ -152,8 +137,8 @@ static const char *record(struct user_metrics *metrics, json_t *metric, struct b
         metrics->value_count += count;
     }
     if (is_gauge)
-        json_object_set_new(series, key_of(replica).text,
-                            json_real(json_number_value(json_array_get(values, 0))));
+        json_object_setn_new_nocheck(series, REPLICA_KEY(replica),
+                                     json_real(json_number_value(json_array_get(values, 0))));
     for (size_t i = 0; !is_gauge && i < count; i++) {
         json_t *total = json_array_get(series, i);
         json_real_set(total, json_real_value(total) + json_number_value(json_array_get(values, i)));
@@ -204,7 +189,6 @@ void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint
 
 void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica)
 {
-    struct replica_key key = key_of(replica);
     const char *name, *labels;
     json_t *metric, *series;
     void *next;
@@ -212,7 +196,7 @@ void user_metrics_remove_replica(struct user_metrics *metrics, uint64_t replica)
     json_object_foreach (metrics->by_name, name, metric) {
         json_t *all_series = is_kind(metric, "gauge") ? json_object_get(metric, "series") : NULL;
         json_object_foreach_safe (all_series, next, labels, series) {
-            if (!json_object_del(series, key.text) && !json_object_size(series)) {
+            if (!json_object_deln(series, REPLICA_KEY(replica)) && !json_object_size(series)) {
                 json_object_del(json_object_get(metric, "apps"), labels);
                 json_object_del(all_series, labels);
                 metrics->value_count--;

@@ -37,28 +37,6 @@ static int span_of(const struct usage *usage, const char *word)
     return 0;
 }
 
-/* Python's arguments are the command, our flags, "--", and what would follow `python`. */
-_Noreturn static void exec_python(const struct usage *usage, int count, char **flags,
-                                  char **program)
-{
-    const char *python = getenv("_HOTDESK_PYTHON");
-    const char **argv = (const char **)alloc_zeroed((size_t)count + 6, sizeof *argv), **end = argv;
-
-    *end++ = python ? python : "";
-    *end++ = "-c";
-    *end++ = PYTHON_MAIN;
-    *end++ = usage->command;
-    while (*flags)
-        *end++ = *flags++;
-    *end++ = "--";
-    while (*program)
-        *end++ = *program++;
-    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is the user's own Python. */
-    execv(argv[0], (char **)argv);
-    log_error("cannot start %s: %s", argv[0], strerror(errno));
-    exit(EXIT_FAILURE);
-}
-
 void script_run_if_target(const struct usage *usage, int count, char **words)
 {
     /* Which files are scripts depends on the frameworks, so the Python entry point decides. */
@@ -72,9 +50,12 @@ void script_run_if_target(const struct usage *usage, int count, char **words)
     if (!strcmp(script, "-m") && (at + 1 == count || words[at + 1][0] == '-'))
         flags_refuse(usage, "-m needs a module, as in `hotdesk %s -m pytest`", usage->command);
 
-    char **flags = (char **)alloc_zeroed((size_t)count + 1, sizeof *flags);
-    char **program = (char **)alloc_zeroed((size_t)count + 1, sizeof *program);
-    int flag_count = 0, program_count = 0;
+    /* Python gets the command, our flags, "--", and what would follow `python`. */
+    char *python = getenv("_HOTDESK_PYTHON");
+    char *head[] = {python ? python : "", "-c", PYTHON_MAIN, (char *)usage->command};
+    char **argv = (char **)alloc_zeroed(COUNT_OF(head) + (size_t)count + 2, sizeof *argv);
+    char **flags = argv + COUNT_OF(head);
+    int flag_count = 0, program_count = 0; /* The program's words gather at the front of `words`. */
     bool has_flags_ended = false;
 
     for (int i = 0; i < count;) {
@@ -88,11 +69,17 @@ void script_run_if_target(const struct usage *usage, int count, char **words)
             has_flags_ended = true;
             i++;
         } else {
-            program[program_count++] = words[i++];
+            words[program_count++] = words[i++];
         }
     }
     flags_parse(usage, flag_count, flags);
-    exec_python(usage, count, flags, program);
+    memcpy((void *)argv, (void *)head, sizeof head);
+    flags[flag_count++] = "--";
+    memcpy((void *)(flags + flag_count), (void *)words, (size_t)program_count * sizeof *words);
+    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is the user's own Python. */
+    execv(argv[0], argv);
+    log_error("cannot start %s: %s", argv[0], strerror(errno));
+    exit(EXIT_FAILURE);
 }
 
 void script_follow_parent(void)

@@ -1,7 +1,7 @@
 #include "base/log.h"
 #include "cli/common/commands.h"
 #include "cli/common/flags.h"
-#include "cli/simulate/capacity_report.h"
+#include "cli/simulate/capacity_plan.h"
 #include "cli/simulate/log_file.h"
 #include "spec/settings.h"
 
@@ -26,7 +26,7 @@ struct options {
     double share, model_bytes, load_s, park_s, concurrency, min_replicas, max_replicas;
     double seed, apps, hours, rate, burst_s, quiet_s, run_s;
     double goal_s;
-    bool has_no_parking;
+    bool has_no_parking, as_json, shows_events;
 };
 
 static void parse_gpus(const struct usage *usage, const char *text, unsigned *low, unsigned *high)
@@ -137,33 +137,33 @@ static void refuse_seed_flags(const struct usage *usage, const struct options *o
                          flag->name);
 }
 
-static int simulate(const struct usage *usage, const struct options *options,
-                    struct capacity_report *report, int path_count, char **paths)
+static int simulate(const struct usage *usage, const struct options *options, int path_count,
+                    char **paths)
 {
-    unsigned low = 1, high = PLAN_GPUS_MAX;
     struct trace trace = {0};
+    struct capacity_query query = {.trace = &trace,
+                                   .goal_ns = units_ns(setting_or(options->goal_s, 15)),
+                                   .low = 1,
+                                   .high = PLAN_GPUS_MAX,
+                                   .is_search = !options->gpus,
+                                   .as_json = options->as_json,
+                                   .shows_events = options->shows_events};
 
     if (path_count)
         refuse_seed_flags(usage, options);
     else if (options->seed < 0)
         flags_refuse(usage, "name a log to replay, or - for standard input, or give a --seed");
     if (options->gpus)
-        parse_gpus(usage, options->gpus, &low, &high);
-    if (report->shows_events && low != high)
+        parse_gpus(usage, options->gpus, &query.low, &query.high);
+    if (options->shows_events && query.low != query.high)
         flags_refuse(usage, "--events needs one count of GPUs, such as --gpus 2");
-    struct capacity_plan plan = {&trace, setup_from(usage, options),
-                                 units_ns(setting_or(options->goal_s, 15))};
-    capacity_report_init(report, &plan.setup);
+    query.setup = setup_from(usage, options);
 
     bool is_done = path_count ? read_logs(path_count, paths, &trace) : generate(options, &trace);
     if (is_done) {
         trace_finish(&trace);
-        is_done = capacity_plan_run(&plan, low, high, !options->gpus);
+        is_done = capacity_plan_print(&query);
     }
-    if (is_done)
-        capacity_report_print(report, &plan);
-    json_decref(report->events);
-    capacity_plan_fini(&plan);
     trace_fini(&trace);
     return is_done ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -171,7 +171,6 @@ static int simulate(const struct usage *usage, const struct options *options,
 int command_simulate(int count, char **words)
 {
     struct options o = {0};
-    struct capacity_report report = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "The machine"},
         {FLAG_TEXT, "--gpus", "N|A-B", &o.gpus, "a count or a range (from 1 until --p99 is met)"},
@@ -198,10 +197,10 @@ int command_simulate(int count, char **words)
         {FLAG_NUMBER, "--run", "SECONDS", &o.run_s, "to run a request (1)", 1e-6, 3600},
         {FLAG_HEADING, .help = "The answer"},
         {FLAG_NUMBER, "--p99", "SECONDS", &o.goal_s, "the p99 wait to meet (15)", 0, 1e6},
-        {FLAG_SWITCH, "--events", NULL, &report.shows_events, "say what the planner does, and why"},
-        {FLAG_SWITCH, "--json", NULL, &report.as_json, "print JSON"},
+        {FLAG_SWITCH, "--events", NULL, &o.shows_events, "say what the planner does, and why"},
+        {FLAG_SWITCH, "--json", NULL, &o.as_json, "print JSON"},
     };
     const struct usage usage = {"simulate", "[LOG ...]", about, flags, COUNT_OF(flags)};
 
-    return simulate(&usage, &o, &report, flags_parse(&usage, count, words), words);
+    return simulate(&usage, &o, flags_parse(&usage, count, words), words);
 }

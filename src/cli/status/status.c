@@ -1,15 +1,21 @@
+/* `hotdesk status` and `hotdesk explain`, which print a report from a running server. */
 #include "base/units.h"
 #include "cli/common/client.h"
 #include "cli/common/commands.h"
+#include "cli/common/explanation.h"
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
 #include "cli/common/output.h"
 #include "cli/common/text_table.h"
-#include "cli/status/memory_accounting.h"
-#include "cli/status/memory_table.h"
-#include "cli/status/report.h"
+#include "cli/status/memory_report.h"
+#include "policy/advice/meter.h"
 
+#include <stdio_ext.h>
+#include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
+
+#define HOME_AND_CLEAR "\x1b[H\x1b[J"
 
 enum { EVENTS_SHOWN = 8 };
 
@@ -180,30 +186,80 @@ static void print_table(json_t *status)
     print_events(json_object_get(status, "events"));
 }
 
-static json_t *fetch_status(void *port)
+static void print_explanation(json_t *explanation)
 {
-    return client_get(*(double *)port, "/status");
+    json_int_t requests = 0;
+
+    FIELD_EACH (deployment, explanation, "deployments")
+        requests += field_integer(deployment, "requests");
+    printf("Where the mean request's time went, in the last %g s:\n\n",
+           field_number(explanation, "window_s"));
+    explanation_print_times(explanation);
+    explanation_print_findings(explanation);
+    if (!requests)
+        puts("\nNo request has ended in that time. Send some load for a few seconds, and ask "
+             "again.");
+    else if (!field_count(explanation, "findings"))
+        puts("\nNo findings.");
 }
 
-static json_t *fetch_memory(void *port)
-{
-    json_t *status = fetch_status(port), *report = status ? memory_accounting_report(status) : NULL;
+/* ---- The commands ---- */
 
-    json_decref(status);
-    return report;
+struct options {
+    double port;
+    bool as_json, watches, of_memory;
+};
+
+static bool show_once(const struct options *options, const char *route, void (*print)(json_t *))
+{
+    json_t *json = client_get(options->port, route);
+
+    if (json && options->of_memory) {
+        json_t *status = json;
+        json = memory_report_measure(status);
+        json_decref(status);
+    }
+    if (!json)
+        return false;
+    if (options->as_json)
+        json_dumpf(json, stdout,
+                   (options->watches ? JSON_COMPACT : JSON_INDENT(2)) | JSON_REAL_PRECISION(13));
+    else
+        print(json);
+    if (options->as_json || options->watches)
+        putchar('\n');
+    json_decref(json);
+    return true;
+}
+
+/* Returns the exit status. With --watch, it runs until a request fails or Ctrl-C ends the process.
+ */
+static int show(const struct options *options, const char *route, void (*print)(json_t *))
+{
+    static char frame[64 << 10]; /* Each report is written at once, so that it does not flicker. */
+
+    if (!options->watches)
+        return show_once(options, route, print) ? EXIT_SUCCESS : EXIT_FAILURE;
+    setvbuf(stdout, frame, _IOFBF, sizeof frame);
+    for (;; sleep(1)) {
+        if (isatty(STDOUT_FILENO))
+            fputs(HOME_AND_CLEAR, stdout);
+        if (!show_once(options, route, print) || fflush(stdout))
+            break;
+    }
+    __fpurge(stdout); /* Drops the buffered HOME_AND_CLEAR, which would wipe out the error. */
+    return EXIT_FAILURE;
 }
 
 int command_status(int count, char **words)
 {
-    double port;
-    bool of_memory = false;
-    struct report report = {fetch_status, print_table, &port};
+    struct options options = {0};
     const struct flag flags[] = {
         {FLAG_HEADING, .help = "Flags"},
-        CLIENT_PORT_FLAG(port),
-        {FLAG_SWITCH, "--memory", NULL, &of_memory, "show where the memory goes instead"},
-        {FLAG_SWITCH, "--watch", NULL, &report.watches, "print it again each second"},
-        {FLAG_SWITCH, "--json", NULL, &report.as_json, "print JSON, with a row for each replica"},
+        CLIENT_PORT_FLAG(options.port),
+        {FLAG_SWITCH, "--memory", NULL, &options.of_memory, "show where the memory goes instead"},
+        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &options.as_json, "print JSON, with a row for each replica"},
     };
     const struct usage usage = {
         "status", "",
@@ -212,9 +268,32 @@ int command_status(int count, char **words)
 
     if (flags_parse(&usage, count, words))
         flags_refuse(&usage, "status takes only flags, not \"%s\"", words[0]);
-    if (of_memory) {
-        report.fetch = fetch_memory;
-        report.print = memory_table_print;
-    }
-    return report_show(&report);
+    return show(&options, "/status", options.of_memory ? memory_report_print : print_table);
+}
+
+int command_explain(int count, char **words)
+{
+    struct options options = {0};
+    double window_s;
+    char route[64];
+    const struct flag flags[] = {
+        {FLAG_HEADING, .help = "Flags"},
+        CLIENT_PORT_FLAG(options.port),
+        {FLAG_NUMBER, "--window", "SECONDS", &window_s, "how far to look back (30)", 1,
+         units_seconds(METER_WINDOW_MAX_NS)},
+        {FLAG_SWITCH, "--watch", NULL, &options.watches, "print it again each second"},
+        {FLAG_SWITCH, "--json", NULL, &options.as_json,
+         "print JSON; with --watch, a line each time"},
+    };
+    const struct usage usage = {
+        "explain", "",
+        "Shows where the time of your running server's recent requests went, what holds each\n"
+        "deployment back, and what to do about it.",
+        flags, COUNT_OF(flags)};
+
+    if (flags_parse(&usage, count, words))
+        flags_refuse(&usage, "explain takes only flags, not \"%s\"", words[0]);
+    snprintf(route, sizeof route, "/explain?window=%g",
+             window_s < 0 ? units_seconds(METER_WINDOW_NS) : window_s);
+    return show(&options, route, print_explanation);
 }

@@ -8,4 +8,7 @@
 #include <jansson.h>
 
 /* Measures the server whose /status this is. Returns NULL after logging an error. */
-json_t *memory_accounting_report(json_t *status);
+json_t *memory_report_measure(json_t *status);
+
+/* Prints the result as a table, and then what each replica costs. */
+void memory_report_print(json_t *report);
