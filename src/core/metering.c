@@ -29,7 +29,7 @@ static uint64_t read_core_wait_ns(const struct process *process)
 
     snprintf(folder, sizeof folder, "/proc/%d", process ? process->pid : 0);
     const char *second =
-        kernel_file_read(folder, "schedstat", text, sizeof text) ? strchr(text, ' ') : NULL;
+        kernel_file_read(text, sizeof text, "%s/schedstat", folder) ? strchr(text, ' ') : NULL;
     return second ? strtoull(second, NULL, 10) : 0;
 }
 

@@ -198,7 +198,7 @@ static void set_usual_score(const struct replica *replica)
 
     if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
         set_score(replica->process->pid, VICTIM);
-    else if (kernel_file_read("/proc/self", "oom_score_adj", ours, sizeof ours))
+    else if (kernel_file_read(ours, sizeof ours, "/proc/self/oom_score_adj"))
         set_score(replica->process->pid,
                   strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
 }

@@ -173,7 +173,7 @@ static struct driver_helper *start_helper(struct driver *driver)
     }
     /* For the supervisor, this path is the running build, even after a package upgrade. */
     json_t *argv = json_pack("[sss]", "/proc/self/exe", DRIVER_HELPER_NAME, driver->role);
-    helper->process = process_spawn(driver->processes, argv, NULL);
+    helper->process = process_spawn(driver->processes, NULL, argv, NULL);
     if (helper->process)
         process_adopt(helper->process, &events, helper);
     else

@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "machine/cuda.h"
-#include "machine/gpu_numbers.h"
 #include "machine/visible.h"
 #include "wire/wire.h"
 
@@ -70,7 +69,6 @@ static char *discover(json_t *request, json_t *gpus)
 
     if (error)
         return error;
-    numbers_assign(&nvml);
     error = visible_choose(&visible, &nvml, getenv("CUDA_VISIBLE_DEVICES"),
                            getenv("CUDA_DEVICE_ORDER"));
     for (unsigned i = 0; i < visible.count; i++) {
