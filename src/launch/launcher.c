@@ -13,69 +13,52 @@
 
 #include <stdlib.h>
 
-#define TEMPLATES_EACH(item, launcher)                                                             \
-    LIST_EACH (item, &(launcher)->templates, struct template, link)
+enum { PRELOADS_MAX = 4096 };
 
 /* ---- Making and freeing ---- */
 
-/* What decides which template an app or a deployment gets. */
-struct recipe {
-    const struct spec_app *app;
-    const struct spec_template *spec;
-    json_t *env;
-    unsigned gpu_count;
-};
-
-/* The caller releases the recipe's `env`. */
-static struct recipe make_recipe(const struct launcher *launcher, const struct spec_app *app,
-                                 const struct spec_template *spec, uint32_t threads,
-                                 unsigned seat_gpus)
+/* Returns the template at `level` that `child` can be forked from, or NULL. */
+static struct template *find_parent(const struct template *child, enum template_level level)
 {
-    return (struct recipe){app, spec, environment_of_template(launcher->gpus, spec, threads),
-                           seat_gpus || spec->gpus == 0 ? seat_gpus : launcher->gpus->count};
-}
-
-static struct template *find(const struct launcher *launcher, enum template_level level,
-                             const struct recipe *recipe)
-{
-    TEMPLATES_EACH(template, launcher)
-    if (template->level == level && template->version == recipe->app->version &&
-        !strcmp(template->spec.framework, recipe->spec->framework) &&
-        !strcmp(template->spec.module, recipe->spec->module) &&
-        json_equal(template->env, recipe->env) && template->gpu_count == recipe->gpu_count &&
-        (level == TEMPLATE_MODULE || json_equal(template->spec.code, recipe->spec->code)))
-        return template;
+    LIST_EACH (template, &child->launcher->templates, struct template, link)
+        if (template->level == level && template->version == child->version &&
+            !strcmp(template->spec.framework, child->spec.framework) &&
+            !strcmp(template->spec.module, child->spec.module) &&
+            json_equal(template->env, child->env) && template->gpu_count == child->gpu_count &&
+            (level == TEMPLATE_MODULE || json_equal(template->spec.code, child->spec.code)))
+            return template;
     return NULL;
 }
 
 /* Makes a template, and finds or makes the templates above it. */
 static struct template *make(struct launcher *launcher, enum template_level level,
-                             const struct recipe *recipe)
+                             const struct spec_app *app, const struct spec_template *spec,
+                             uint32_t threads, unsigned seat_gpus)
 {
-    const struct spec_app *app = recipe->app;
-    struct template *template = alloc_zeroed(1, sizeof *template), *parent = NULL;
+    struct template *template = alloc_zeroed(1, sizeof *template);
+    bool may_fork = !settings_bool(launcher->settings->flags, "no_fork");
 
-    if (level == TEMPLATE_DEPLOYMENT ? !recipe->spec->command
-                                     : level == TEMPLATE_APP && app->shares_module &&
-                                           !settings_bool(launcher->settings->flags, "no_fork")) {
-        parent = find(launcher, level - 1, recipe);
-        parent = parent ? parent : make(launcher, level - 1, recipe);
-    }
     *template = (struct template){
         .launcher = launcher,
         .level = level,
-        .parent = parent,
         .app_name = alloc_string(app->name),
         .folder = app->folder ? alloc_string(app->folder) : NULL,
         .version = app->version,
-        .spec = *recipe->spec,
-        .env = json_incref(recipe->env),
-        .gpu_count = recipe->gpu_count,
+        .spec = *spec,
+        .env = environment_of_template(launcher->gpus, spec, threads),
+        .gpu_count = seat_gpus || spec->gpus == 0 ? seat_gpus : launcher->gpus->count,
         .excluded = json_array(),
         .hang_timeout_ns = units_ns(settings_number(launcher->settings->flags, "hang_timeout_s")),
+        .may_share_weights = app->may_share_weights,
         .preloads.pending = json_array(),
     };
-    json_incref(template->spec.json);
+    json_incref(spec->json);
+    if ((level == TEMPLATE_DEPLOYMENT && !spec->command) ||
+        (level == TEMPLATE_APP && app->shares_module && may_fork)) {
+        struct template *parent = find_parent(template, level - 1);
+        template->parent =
+            parent ? parent : make(launcher, level - 1, app, spec, threads, seat_gpus);
+    }
     list_append(&launcher->templates, &template->link);
     return template;
 }
@@ -104,14 +87,12 @@ void launcher_init(struct launcher *launcher, struct processes *processes, const
     *launcher = (struct launcher){.processes = processes, .gpus = gpus, .settings = settings};
     list_init(&launcher->templates);
     list_init(&launcher->queue);
-    list_init(&launcher->exiting);
 }
 
 void launcher_fini(struct launcher *launcher)
 {
-    TEMPLATES_EACH(template, launcher)
-    destroy(template);
-    templates_forget_exiting(launcher);
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        destroy(template);
 }
 
 /* ---- For a deployment ---- */
@@ -119,11 +100,9 @@ void launcher_fini(struct launcher *launcher)
 struct template *launcher_open(struct launcher *launcher, const struct spec_app *app,
                                const struct spec_deployment *spec, void *owner)
 {
-    struct recipe recipe =
-        make_recipe(launcher, app, &spec->template, spec->threads, spec->planned->resources.gpus);
-    struct template *template = make(launcher, TEMPLATE_DEPLOYMENT, &recipe);
+    struct template *template = make(launcher, TEMPLATE_DEPLOYMENT, app, &spec->template,
+                                     spec->threads, spec->planned->resources.gpus);
 
-    json_decref(recipe.env);
     template->app = app;
     template->owner = owner;
     launcher_reconfigure(template, spec);
@@ -190,8 +169,7 @@ static bool wants_recorder(const struct template *template)
     const struct scaling *scaling = &template->deployment->scaling;
 
     return template->parent && !template->parent->blocker && !template->preloads.recorder &&
-           !template->preloads.has_diverged &&
-           (scaling->max_replicas > 1 || scaling->min_replicas == 0);
+           !template->has_diverged && (scaling->max_replicas > 1 || scaling->min_replicas == 0);
 }
 
 void launcher_add_serve_fields(const struct template *template, uint64_t gpu_mask, json_t *message)
@@ -203,19 +181,25 @@ void launcher_add_serve_fields(const struct template *template, uint64_t gpu_mas
 
 void launcher_on_imported(struct template *template, uint64_t replica_number, json_t *modules)
 {
-    preloads_add(&template->preloads, replica_number,
-                 wants_recorder(template) && !template_must_construct(template), modules);
+    struct preloads *preloads = &template->preloads;
+
+    if (wants_recorder(template) && !template_must_construct(template) &&
+        replica_number > preloads->last_recorder)
+        preloads->recorder = replica_number;
+    if (replica_number == preloads->recorder && !preloads->is_stopped &&
+        json_array_size(preloads->pending) + json_array_size(modules) <= PRELOADS_MAX)
+        json_array_extend(preloads->pending, modules);
     templates_advance(template->launcher);
 }
 
 void launcher_on_diverged(struct template *template)
 {
-    if (template->preloads.has_diverged)
+    if (template->has_diverged)
         return;
     log_info("%s: each replica will import some libraries for itself, because they differ in the "
              "environment variables that they set first",
              template->deployment->label);
-    template->preloads.has_diverged = true;
+    template->has_diverged = true;
     template_kill_candidate(template);
     template_unload(template);
     templates_advance(template->launcher);
@@ -225,10 +209,10 @@ void launcher_on_diverged(struct template *template)
 
 static bool has_needed_user(const struct template *template, bool (*is_needed)(const void *owner))
 {
-    TEMPLATES_EACH(user, template->launcher)
-    for (const struct template *each = user; user->deployment && each; each = each->parent)
-        if (each == template && is_needed(user->owner))
-            return true;
+    LIST_EACH (user, &template->launcher->templates, struct template, link)
+        for (const struct template *each = user; user->deployment && each; each = each->parent)
+            if (each == template && is_needed(user->owner))
+                return true;
     return false;
 }
 
@@ -236,8 +220,7 @@ bool launcher_unload(struct launcher *launcher, bool (*is_needed)(const void *ow
 {
     bool found = false;
 
-    TEMPLATES_EACH(template, launcher)
-    {
+    LIST_EACH (template, &launcher->templates, struct template, link) {
         if (template->process && template->step != STEP_PRELOAD &&
             !has_needed_user(template, is_needed)) {
             template_unload(template);
@@ -249,17 +232,18 @@ bool launcher_unload(struct launcher *launcher, bool (*is_needed)(const void *ow
 
 bool launcher_is_importing(const struct launcher *launcher)
 {
-    TEMPLATES_EACH(template, launcher)
-    if (template->candidate && !template->deployment)
-        return true;
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        if (template->candidate && !template->deployment)
+            return true;
     return false;
 }
 
 bool launcher_is_import(const struct launcher *launcher, const struct process *process)
 {
-    TEMPLATES_EACH(template, launcher)
-    if (process == template->standby || (process == template->candidate && !template->deployment))
-        return true;
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        if (process == template->standby ||
+            (process == template->candidate && !template->deployment))
+            return true;
     return false;
 }
 
@@ -275,12 +259,9 @@ struct process *launcher_start_reader(struct launcher *launcher, const struct se
 void launcher_describe(struct launcher *launcher, const struct spec_app *app, uint32_t threads,
                        uint64_t gpu_mask, launch_described *on_described, void *context)
 {
-    struct recipe recipe =
-        make_recipe(launcher, app, &app->guess, threads, (unsigned)__builtin_popcountll(gpu_mask));
-    struct template *template = make(launcher, TEMPLATE_APP, &recipe);
+    struct template *template = make(launcher, TEMPLATE_APP, app, &app->guess, threads,
+                                     (unsigned)__builtin_popcountll(gpu_mask));
 
-    json_decref(recipe.env);
-    template->may_share_weights = app->may_share_weights;
     template->on_described = on_described;
     template->context = context;
     template->describe =
@@ -290,14 +271,14 @@ void launcher_describe(struct launcher *launcher, const struct spec_app *app, ui
 
 void launcher_drop_unused(struct launcher *launcher)
 {
-    TEMPLATES_EACH(template, launcher)
-    if (!template->users)
-        destroy(template);
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        if (!template->users)
+            destroy(template);
 }
 
 void launcher_drop_standbys(struct launcher *launcher, bool only_on_gpus)
 {
-    TEMPLATES_EACH(template, launcher)
-    if (!template->on_described && (template->standby_uses_cuda || !only_on_gpus))
-        template_drop_standby(template);
+    LIST_EACH (template, &launcher->templates, struct template, link)
+        if (!template->on_described && (template->standby_uses_cuda || !only_on_gpus))
+            template_drop_standby(template);
 }

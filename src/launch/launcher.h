@@ -22,7 +22,7 @@ struct launcher {
     struct processes *processes;
     const struct gpus *gpus;
     const struct settings *settings;
-    struct list templates, queue, exiting;
+    struct list templates, queue;
     uint64_t last_version; /* The last number given out as a spec_app's `version`. */
 };
 
@@ -59,7 +59,7 @@ struct template_info {
 
 void launcher_init(struct launcher *launcher, struct processes *processes, const struct gpus *gpus,
                    const struct settings *settings);
-void launcher_fini(struct launcher *launcher);
+void launcher_fini(struct launcher *launcher); /* Call processes_stop() before the loop runs on. */
 
 /* ---- For a deployment ---- */
 
@@ -77,7 +77,7 @@ void launcher_cancel(struct launch *launch); /* Does nothing unless it is queued
 /* Adds to a "serve" message what a fork must be told: its GPUs, and whether to report imports. */
 void launcher_add_serve_fields(const struct template *template, uint64_t gpu_mask, json_t *message);
 
-/* Handle a replica's "imported" and "diverged" messages; see preload.h. */
+/* Handle a replica's "imported" and "diverged" messages; see template.h. */
 void launcher_on_imported(struct template *template, uint64_t replica_number, json_t *modules);
 void launcher_on_diverged(struct template *template);
 

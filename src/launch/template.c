@@ -31,51 +31,30 @@ static bool is_true(json_t *message, const char *key)
 
 /* ---- Ending processes ---- */
 
-/* A process that ran the user's code but will not serve, and is running its exit handlers. Requests
- * for the same version wait for it, since those handlers could undo what the next import does. */
-struct exiting {
-    struct list link;
-    struct launcher *launcher;
-    struct process *process;
-    uint64_t version;
-};
-
-static void on_exited(void *owner, const char *how)
+static void on_exited(void *launcher, const char *how)
 {
-    struct exiting *exiting = owner;
-
     (void)how;
-    list_remove(&exiting->link);
-    templates_advance(exiting->launcher);
-    free(exiting);
+    templates_advance(launcher);
 }
 
+static const struct process_events exiting_events = {.on_exit = on_exited};
+
+/* Ends a process that ran the user's code but will not serve. Requests for the same version wait
+ * until it has gone, since its exit handlers could undo what the next import does. */
 static void ask_to_exit(struct template *template, struct process *process)
 {
-    static const struct process_events events = {.on_exit = on_exited};
-    struct exiting *exiting = alloc_zeroed(1, sizeof *exiting);
-
-    *exiting = (struct exiting){
-        .launcher = template->launcher, .process = process, .version = template->version};
-    list_append(&template->launcher->exiting, &exiting->link);
-    process_adopt(process, &events, exiting);
+    process->tag = template->version;
+    process_adopt(process, &exiting_events, template->launcher);
     process_ask_to_exit(process);
 }
 
 static bool has_exiting(const struct template *template)
 {
-    LIST_EACH (exiting, &template->launcher->exiting, struct exiting, link)
-        if (exiting->version == template->version)
+    LIST_EACH (process, &template->launcher->processes->all, struct process, link)
+        if (process->events == &exiting_events && process->tag == template->version &&
+            !process->is_gone)
             return true;
     return false;
-}
-
-void templates_forget_exiting(struct launcher *launcher)
-{
-    LIST_EACH (exiting, &launcher->exiting, struct exiting, link) {
-        process_adopt(exiting->process, NULL, NULL);
-        free(exiting);
-    }
 }
 
 void template_drop_standby(struct template *template)
@@ -85,12 +64,21 @@ void template_drop_standby(struct template *template)
     template->standby = NULL;
 }
 
+/* What was preloaded goes with the process, so recording starts afresh. */
+static void forget_process(struct template *template)
+{
+    struct preloads *preloads = &template->preloads;
+
+    template->process = NULL;
+    json_array_clear(preloads->pending);
+    *preloads = (struct preloads){preloads->pending, .last_recorder = preloads->last_recorder};
+}
+
 void template_unload(struct template *template)
 {
     template_drop_standby(template);
     process_discard(template->process);
-    template->process = NULL;
-    preloads_reset(&template->preloads);
+    forget_process(template);
 }
 
 static struct process *take_candidate(struct template *template)
@@ -138,8 +126,7 @@ static void on_process_exit(void *owner, const char *how)
     log_warning("%s has lost its template, and will import again for its next replica: %s",
                 name_of(template), error);
     free(error);
-    template->process = NULL;
-    preloads_reset(&template->preloads);
+    forget_process(template);
 }
 
 /* Makes a candidate that passed the audit the template's process. */
@@ -150,7 +137,8 @@ static void promote_candidate(struct template *template)
     process_discard(template->process);
     template->process = take_candidate(template);
     process_adopt(template->process, &events, template);
-    preloads_commit(&template->preloads);
+    for (; template->preloads.in_progress; template->preloads.in_progress--)
+        json_array_remove(template->preloads.pending, 0);
     if (template->deployment && template->parent->users == 1 && template->parent->process)
         template_unload(template->parent); /* Nothing will be forked from the parent again. */
 }
@@ -197,11 +185,20 @@ static bool exclude_library(struct template *template, json_t *message, const ch
     return true;
 }
 
+static void keep_first(json_t *array, size_t count)
+{
+    while (json_array_size(array) > count)
+        json_array_remove(array, json_array_size(array) - 1);
+}
+
+/* The `safe_count` imports before the failure get another try. Later ones might depend on it. */
 static void stop_preloading(struct template *template, size_t safe_count, const char *why)
 {
     log_info("%s: each replica will import some libraries for itself, because %s",
              name_of(template), why);
-    preloads_stop(&template->preloads, safe_count);
+    template->preloads.is_stopped = true;
+    keep_first(template->preloads.pending,
+               safe_count < template->preloads.in_progress ? safe_count : 0);
 }
 
 /* Takes `why`. */
@@ -227,10 +224,16 @@ static void reject_preload(struct template *template, json_t *message, const cha
 {
     size_t safe_count = (size_t)json_integer_value(json_object_get(message, "safe_count"));
 
-    if (exclude_library(template->parent, message, blocker))
-        preloads_exclude(&template->preloads, safe_count);
-    else
+    if (exclude_library(template->parent, message, blocker)) {
+        /* The next try preloads only what that library begins by importing. A later replica, which
+         * treats the library as the user's code, records the rest. */
+        struct preloads *preloads = &template->preloads;
+        keep_first(preloads->pending, safe_count + 1);
+        preloads->last_recorder = units_max(preloads->last_recorder, preloads->recorder);
+        preloads->recorder = 0;
+    } else {
         stop_preloading(template, safe_count, blocker);
+    }
     /* A fork of a shared constructor must not run exit handlers on behalf of its parent. */
     if (template->deployment->shares_weights && !template->blocker)
         template_kill_candidate(template);
@@ -421,7 +424,7 @@ struct process *templates_start_python(struct launcher *launcher, const char *ro
         json_pack("[ssss s*]", launcher->settings->python, "-c", PYTHON_MAIN, role, folder);
 
     json_object_set_new(env, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
-    struct process *process = process_spawn(launcher->processes, argv, env);
+    struct process *process = process_spawn(launcher->processes, NULL, argv, env);
     json_decref(env);
     return process;
 }
@@ -440,8 +443,8 @@ static struct process *start_fresh(struct template *template, struct launch *lau
 
     if (!template->spec.command)
         return checked(templates_start_python(launcher, "worker", template->folder, env), launch);
-    struct process *process = checked(process_spawn_in(launcher->processes, template->folder,
-                                                       json_incref(template->spec.command), env),
+    struct process *process = checked(process_spawn(launcher->processes, template->folder,
+                                                    json_incref(template->spec.command), env),
                                       launch);
     json_decref(env);
     return process;

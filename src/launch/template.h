@@ -20,7 +20,6 @@
 #pragma once
 
 #include "launch/launcher.h"
-#include "launch/preload.h"
 
 enum template_level { TEMPLATE_MODULE, TEMPLATE_APP, TEMPLATE_DEPLOYMENT };
 
@@ -32,6 +31,16 @@ enum template_step {
     STEP_DESCRIBE,
     STEP_PRELOAD,
     STEP_CONSTRUCT
+};
+
+/* One replica, the recorder, reports the libraries that it imported beyond its template's. The
+ * template preloads those, so that later replicas share them. */
+struct preloads {
+    json_t *pending;        /* Imports, in the recorder's order. */
+    size_t in_progress;     /* How many of the first of those the candidate is importing. */
+    uint64_t recorder;      /* The recorder's replica number, or 0. */
+    uint64_t last_recorder; /* The next recorder must have a higher number. */
+    bool is_stopped;        /* An import failed, so further reports are ignored. */
 };
 
 struct template {
@@ -72,13 +81,11 @@ struct template {
     const struct spec_deployment *deployment;
     void *owner;
     struct preloads preloads;
+    bool has_diverged; /* A replica set other variables for a preload than the recorder did. */
 };
 
 /* Fills the queued requests that can be filled, and begins the steps that are due. */
 void templates_advance(struct launcher *launcher);
-
-/* Stops waiting for processes that were asked to exit. The supervisor still sees them out. */
-void templates_forget_exiting(struct launcher *launcher);
 
 /* Starts the user's Python, as process_spawn() does. Takes `env`. `folder` may be NULL. */
 struct process *templates_start_python(struct launcher *launcher, const char *role,

@@ -1,6 +1,5 @@
 #include "machine/cores.h"
 
-#include "machine/cgroup.h"
 #include "machine/kernel_file.h"
 
 #include <stdlib.h>
@@ -11,13 +10,13 @@ static void lower_to_quota(const char *folder, void *context)
     char text[64], *rest;
     double *cores = context, quota = 0, period = 0;
 
-    if (kernel_file_read(folder, "cpu.max", text, sizeof text)) {
+    if (kernel_file_read(text, sizeof text, "%s/cpu.max", folder)) {
         quota = strtod(text, &rest);
         period = strtod(rest, NULL);
-    } else if (kernel_file_read(folder, "cpu.cfs_quota_us", text, sizeof text)) {
+    } else if (kernel_file_read(text, sizeof text, "%s/cpu.cfs_quota_us", folder)) {
         quota = strtod(text, NULL);
-        if (kernel_file_read(folder, "cpu.cfs_period_us", text, sizeof text))
-            period = strtod(text, NULL);
+        kernel_file_read(text, sizeof text, "%s/cpu.cfs_period_us", folder);
+        period = strtod(text, NULL);
     }
     if (quota > 0 && period > 0 && quota / period < *cores)
         *cores = quota / period;
@@ -26,6 +25,6 @@ static void lower_to_quota(const char *folder, void *context)
 double cores_available(void)
 {
     double cores = uv_available_parallelism();
-    cgroup_each("", "cpu", lower_to_quota, &cores);
+    kernel_file_each_cgroup("", "cpu", lower_to_quota, &cores);
     return cores;
 }

@@ -3,8 +3,11 @@
 #include "base/alloc.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static _Thread_local unsigned shortages;
 
@@ -13,17 +16,54 @@ unsigned kernel_file_shortages(void)
     return shortages;
 }
 
-bool kernel_file_read(const char *folder, const char *name, char *text, size_t size)
+bool kernel_file_read(char *text, size_t size, const char *path_format, ...)
 {
-    char *path = alloc_format("%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
+    char path[PATH_MAX];
+    va_list arguments;
 
+    va_start(arguments, path_format);
+    vsnprintf(path, sizeof path, path_format, arguments);
+    va_end(arguments);
+    FILE *file = fopen(path, "re");
     shortages += !file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
-    free(path);
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): fread() returns at most size - 1.
+    text[file ? fread(text, 1, size - 1, file) : 0] = '\0';
     if (!file)
         return false;
-    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): fread() returns at most size - 1.
-    text[fread(text, 1, size - 1, file)] = '\0';
     fclose(file);
     return true;
+}
+
+static bool is_listed(const char *word, const char *comma_separated)
+{
+    char *list = alloc_format(",%s,", comma_separated), *item = alloc_format(",%s,", word);
+    bool found = strstr(list, item);
+
+    free(list);
+    free(item);
+    return found;
+}
+
+void kernel_file_each_cgroup(const char *root, const char *controller,
+                             void (*visit)(const char *folder, void *context), void *context)
+{
+    char groups[8192], *rest = groups;
+
+    kernel_file_read(groups, sizeof groups, "%s/proc/self/cgroup", root);
+    /* Each line is id:controllers:path, and version 2 names no controller. */
+    for (char *path; (path = strsep(&rest, "\n"));) {
+        strsep(&path, ":");
+        const char *controllers = strsep(&path, ":");
+        if (!path || (*controllers && !is_listed(controller, controllers)))
+            continue;
+
+        /* A container may show the host's path and mount only its end, which going up finds. */
+        for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
+            *end = '\0';
+            char *folder =
+                alloc_format("%s/sys/fs/cgroup/%s%s", root, *controllers ? controller : "", path);
+            visit(folder, context);
+            free(folder);
+        }
+    }
 }

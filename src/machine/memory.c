@@ -2,19 +2,22 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
-#include "machine/cgroup.h"
 #include "machine/kernel_file.h"
 #include "machine/process_tree.h"
 #include "machine/smaps.h"
-#include "machine/unlinked.h"
 
-#include <stdio.h>
+#include <dirent.h>
+#include <limits.h>
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { TEXT_BYTES = 8192 };
+#define DELETED " (deleted)"
+enum { TEXT_BYTES = 8192, BLOCK_BYTES = 512 };
 
 /* What differs between the versions of cgroups. */
 static const struct dialect {
@@ -54,7 +57,7 @@ static bool read_number(const char *folder, const char *name, uint64_t *number)
 {
     char text[32], *end;
 
-    if (!name || !kernel_file_read(folder, name, text, sizeof text))
+    if (!name || !kernel_file_read(text, sizeof text, "%s/%s", folder, name))
         return false;
     *number = strtoull(text, &end, 10);
     return end != text;
@@ -62,13 +65,12 @@ static bool read_number(const char *folder, const char *name, uint64_t *number)
 
 uint64_t memory_anonymous_bytes(pid_t pid)
 {
-    char text[256], *rest = text, *folder = alloc_format("/proc/%d", pid);
+    char text[256], *rest = text;
     uint64_t pages[3] = {0}; /* Mapped; resident; resident from files or shared memory. */
 
-    if (kernel_file_read(folder, "statm", text, sizeof text))
-        for (size_t i = 0; i < COUNT_OF(pages); i++)
-            pages[i] = strtoull(rest, &rest, 10);
-    free(folder);
+    kernel_file_read(text, sizeof text, "/proc/%d/statm", pid);
+    for (size_t i = 0; i < COUNT_OF(pages); i++)
+        pages[i] = strtoull(rest, &rest, 10);
     return (pages[1] - units_min(pages[1], pages[2])) * (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
@@ -76,20 +78,16 @@ struct memory_machine memory_read_machine(void)
 {
     char text[TEXT_BYTES];
 
-    if (!kernel_file_read("/proc", "meminfo", text, sizeof text))
-        return (struct memory_machine){0};
+    kernel_file_read(text, sizeof text, "/proc/meminfo");
     return (struct memory_machine){KIB(find_number(text, "MemTotal:", 0)),
                                    KIB(find_number(text, "MemAvailable:", 0))};
 }
 
 uint64_t memory_below_peak_bytes(pid_t pid)
 {
-    char text[TEXT_BYTES], *folder = alloc_format("/proc/%d", pid);
-    bool is_read = kernel_file_read(folder, "status", text, sizeof text);
+    char text[TEXT_BYTES];
 
-    free(folder);
-    if (!is_read)
-        return 0;
+    kernel_file_read(text, sizeof text, "/proc/%d/status", pid);
     return KIB(units_less(find_number(text, "VmHWM:", 0), find_number(text, "VmRSS:", 0)));
 }
 
@@ -102,6 +100,8 @@ static bool is_exiting(const char *status)
            (!strstr(status, "\nState:\tZ") || find_number(status, "Threads:", 1) > 1);
 }
 
+/* ---- Measuring the processes ---- */
+
 /* The state of one scan. */
 struct measuring {
     struct memory_scan *scan;
@@ -109,8 +109,53 @@ struct measuring {
     struct memory_use *use; /* The listed process whose tree is being walked. */
     uint64_t kept_bytes;    /* The part of all their PSS that cannot be reclaimed. */
     struct smaps smaps;     /* The processes that have no usable smaps_rollup. */
-    struct unlinked unlinked;
+    struct stat *files;     /* The unlinked files that have been counted. */
+    size_t file_count;
 };
+
+/* This check comes first, since readlink() touches no file system that could be slow. */
+static bool is_deleted(const char *link)
+{
+    char target[PATH_MAX];
+    ssize_t size = readlink(link, target, sizeof target), tail = sizeof DELETED - 1;
+
+    return size >= tail && !memcmp(target + size - tail, DELETED, (size_t)tail);
+}
+
+static uint64_t count_file(struct measuring *measuring, const char *link)
+{
+    struct statfs system;
+    struct stat file;
+
+    if (!is_deleted(link) || statfs(link, &system) || system.f_type != TMPFS_MAGIC ||
+        stat(link, &file) || (uint64_t)file.st_blocks * BLOCK_BYTES < MIB(1))
+        return 0;
+    for (size_t i = 0; i < measuring->file_count; i++)
+        if (measuring->files[i].st_dev == file.st_dev && measuring->files[i].st_ino == file.st_ino)
+            return 0;
+    measuring->files = alloc_resize(measuring->files, (measuring->file_count + 1) * sizeof file);
+    measuring->files[measuring->file_count++] = file;
+    return (uint64_t)file.st_blocks * BLOCK_BYTES;
+}
+
+/* Returns the size of the memfds and deleted tmpfs files that a process has open, which no PSS
+ * shows unless they are mapped. Files under 1 MiB, and those counted before, are left out. */
+static uint64_t count_unlinked_files(struct measuring *measuring, const char *root, pid_t pid)
+{
+    char *path = alloc_format("%s/proc/%d/fd", root, pid);
+    DIR *descriptors = opendir(path);
+    uint64_t bytes = 0;
+
+    for (const struct dirent *entry; descriptors && (entry = readdir(descriptors));) {
+        char *link = alloc_format("%s/%s", path, entry->d_name);
+        bytes += count_file(measuring, link);
+        free(link);
+    }
+    if (descriptors)
+        closedir(descriptors);
+    free(path);
+    return bytes;
+}
 
 /* Adds figures of `part.pid` to `use`, which is that process or its listed ancestor. */
 static void charge(struct measuring *measuring, struct memory_use *use, struct memory_use part,
@@ -131,12 +176,11 @@ static void charge(struct measuring *measuring, struct memory_use *use, struct m
 }
 
 /* Returns false if there is no rollup, as under gVisor or old Linux, or if its PSS is just RSS. */
-static bool measure_rollup(struct measuring *measuring, pid_t pid, const char *folder)
+static bool measure_rollup(struct measuring *measuring, pid_t pid)
 {
     char text[TEXT_BYTES];
 
-    if (!kernel_file_read(folder, "smaps_rollup", text, sizeof text))
-        return false;
+    kernel_file_read(text, sizeof text, "%s/proc/%d/smaps_rollup", measuring->root, pid);
     struct memory_use part = {.pid = pid,
                               .pss_bytes = KIB(find_number(text, "Pss:", 0)),
                               .resident_bytes = KIB(find_number(text, "Rss:", 0)),
@@ -156,21 +200,20 @@ static bool measure_rollup(struct measuring *measuring, pid_t pid, const char *f
 
 static void measure(struct measuring *measuring, pid_t pid)
 {
-    char status[TEXT_BYTES], *folder = alloc_format("%s/proc/%d", measuring->root, pid);
+    char status[TEXT_BYTES];
 
-    if (!measure_rollup(measuring, pid, folder))
+    if (!measure_rollup(measuring, pid))
         smaps_add(&measuring->smaps, measuring->root, pid, measuring->use->pid);
-    if (kernel_file_read(folder, "status", status, sizeof status)) {
-        measuring->scan->saw_exit |= is_exiting(status);
-        uint64_t mapped_kib = find_number(status, "RssShmem:", UINT64_MAX); /* Not in gVisor. */
-        if (pid != getpid() && mapped_kib != UINT64_MAX) {
-            uint64_t bytes =
-                units_less(unlinked_add(&measuring->unlinked, folder), KIB(mapped_kib));
-            charge(measuring, measuring->use,
-                   (struct memory_use){pid, .pss_bytes = bytes, .shmem_bytes = bytes}, bytes);
-        }
-    }
-    free(folder);
+    if (!kernel_file_read(status, sizeof status, "%s/proc/%d/status", measuring->root, pid))
+        return;
+    measuring->scan->saw_exit |= is_exiting(status);
+    uint64_t mapped_kib = find_number(status, "RssShmem:", UINT64_MAX); /* Not in gVisor. */
+    if (pid == getpid() || mapped_kib == UINT64_MAX)
+        return;
+    uint64_t bytes =
+        units_less(count_unlinked_files(measuring, measuring->root, pid), KIB(mapped_kib));
+    charge(measuring, measuring->use,
+           (struct memory_use){pid, .pss_bytes = bytes, .shmem_bytes = bytes}, bytes);
 }
 
 static struct memory_use *find_use(const struct memory_scan *scan, pid_t pid)
@@ -233,7 +276,7 @@ static uint64_t measure_all(struct memory_scan *scan, const char *root)
     struct measuring measuring = {scan, root};
 
     if (scan->spilled_bytes) /* A replica may have been passed one of our files. */
-        unlinked_add(&measuring.unlinked, "/proc/self");
+        count_unlinked_files(&measuring, "", getpid());
     for (size_t i = 0; i < scan->count; i++) {
         struct memory_use *use = measuring.use = &scan->uses[i];
         *use = (struct memory_use){use->pid, use->source};
@@ -242,7 +285,7 @@ static uint64_t measure_all(struct memory_scan *scan, const char *root)
     }
     charge_smaps(&measuring);
     smaps_fini(&measuring.smaps);
-    unlinked_fini(&measuring.unlinked);
+    free(measuring.files);
     return measuring.kept_bytes;
 }
 
@@ -269,9 +312,9 @@ static void lower_to_limit(const char *folder, void *context)
             continue;
 
         read_number(folder, dialect->usage, &used);
-        if (kernel_file_read(folder, "memory.stat", stat, sizeof stat))
-            for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
-                used = units_less(used, find_number(stat, dialect->reclaimable[i], 0));
+        kernel_file_read(stat, sizeof stat, "%s/memory.stat", folder);
+        for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
+            used = units_less(used, find_number(stat, dialect->reclaimable[i], 0));
         headroom->limit_bytes = lesser(headroom->limit_bytes, (int64_t)limit);
         headroom->cgroup_bytes = lesser(headroom->cgroup_bytes, (int64_t)limit - (int64_t)used);
     }
@@ -282,9 +325,9 @@ static struct headroom read_headroom(const char *root)
     struct headroom headroom = {UNBOUNDED, UNBOUNDED, UNBOUNDED};
     char text[TEXT_BYTES];
 
-    if (kernel_file_read(root, "proc/meminfo", text, sizeof text))
-        headroom.machine_bytes = (int64_t)KIB(find_number(text, "MemAvailable:", UNBOUNDED >> 10));
-    cgroup_each(root, "memory", lower_to_limit, &headroom);
+    kernel_file_read(text, sizeof text, "%s/proc/meminfo", root);
+    headroom.machine_bytes = (int64_t)KIB(find_number(text, "MemAvailable:", UNBOUNDED >> 10));
+    kernel_file_each_cgroup(root, "memory", lower_to_limit, &headroom);
     return headroom;
 }
 

@@ -17,8 +17,8 @@ struct memory_use {
     uint64_t private_bytes; /* Dirty and unshared: what one more copy would cost. */
     uint64_t resident_bytes;
     uint64_t anonymous_bytes; /* Comparable with memory_anonymous_bytes(). */
-    /* Its part of shared memory. This and `pss_bytes` include the unlinked files (see unlinked.h)
-     * that it has open and has not mapped. */
+    /* Its part of shared memory. This and `pss_bytes` include the memfds and deleted
+     * tmpfs files that it has open and has not mapped. */
     uint64_t shmem_bytes;
     uint64_t descendants_bytes; /* The descendants' part of `pss_bytes`. */
 };

@@ -22,7 +22,7 @@ struct nvml_process {
 struct nvml_device {
     struct ml_device *handle;
     unsigned index;       /* NVML's index, which counts devices that we may not open. */
-    unsigned number;      /* CUDA's index, in bus order. See gpu_numbers.h. */
+    unsigned number;      /* CUDA's index, in bus order. See visible.h. */
     uint64_t bus_address; /* 0 if the driver does not say. */
     char uuid[ML_DEVICE_UUID_V2_BUFFER_SIZE], name[ML_DEVICE_NAME_V2_BUFFER_SIZE];
     uint64_t total_bytes;

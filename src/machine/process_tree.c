@@ -6,43 +6,33 @@
 
 #include <dirent.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { CPU_PROCESSES_MAX = 256 };
 
 /* Fields of /proc/PID/stat, as proc_pid_stat(5) numbers them. */
-enum { STAT_PPID = 4, STAT_PGRP = 5, STAT_CUTIME = 16, STAT_CSTIME = 17, STAT_STARTTIME = 22 };
+enum { STAT_PPID = 4, STAT_CUTIME = 16, STAT_CSTIME = 17, STAT_STARTTIME = 22 };
 
 /* ---- A single process ---- */
 
-static struct process_stat read_stat(const char *folder)
+struct process_stat process_read_stat(pid_t pid)
 {
     char text[512];
     uint64_t fields[STAT_STARTTIME + 1];
-    /* "pid (name) state ...", where the name may hold anything. */
-    char *rest = kernel_file_read(folder, "stat", text, sizeof text) ? strrchr(text, ')') : NULL;
 
+    kernel_file_read(text, sizeof text, "/proc/%d/stat", pid);
+    char *rest = strrchr(text, ')'); /* "pid (name) state ...", where the name may hold anything. */
     if (!rest || strlen(rest) < sizeof ") S ")
         return (struct process_stat){0};
     char state = rest[strlen(") ")];
     rest += strlen(") S ");
     for (size_t i = STAT_PPID; i < COUNT_OF(fields); i++)
         fields[i] = strtoull(rest, &rest, 10);
-    return (struct process_stat){state, (pid_t)fields[STAT_PPID], (pid_t)fields[STAT_PGRP],
+    return (struct process_stat){state, (pid_t)fields[STAT_PPID],
                                  fields[STAT_CUTIME] + fields[STAT_CSTIME], fields[STAT_STARTTIME]};
-}
-
-struct process_stat process_read_stat(pid_t pid)
-{
-    char folder[32];
-
-    snprintf(folder, sizeof folder, "/proc/%d", pid);
-    return read_stat(folder);
 }
 
 uint64_t process_cpu_ns(pid_t pid)
@@ -53,12 +43,6 @@ uint64_t process_cpu_ns(pid_t pid)
     if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
         return 0;
     return SECONDS(used.tv_sec) + (uint64_t)used.tv_nsec;
-}
-
-bool process_is_our_child(pid_t pid)
-{
-    siginfo_t info;
-    return pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 /* ---- Walking ---- */
@@ -89,89 +73,68 @@ static struct pids list_folder(char *folder)
     return pids;
 }
 
-static struct pids list_children(const char *root, pid_t parent)
+static void add_children(struct pids *pids, const char *root, pid_t parent)
 {
     /* On a kernel built without the `children` files, every process must be asked its parent. */
     bool must_scan = !*root && access("/proc/thread-self/children", F_OK) != 0;
-    struct pids children = {0},
-                found = list_folder(must_scan ? alloc_string("/proc")
+    struct pids found = list_folder(must_scan ? alloc_string("/proc")
                                               : alloc_format("%s/proc/%d/task", root, parent));
 
     for (size_t i = 0; i < found.count; i++) {
         char text[8192], *rest = text;
-        char *thread = alloc_format("%s/proc/%d/task/%d", root, parent, found.items[i]);
         if (must_scan && process_read_stat(found.items[i]).parent == parent)
-            add_pid(&children, found.items[i]);
-        if (!must_scan && kernel_file_read(thread, "children", text, sizeof text))
+            add_pid(pids, found.items[i]);
+        if (!must_scan && kernel_file_read(text, sizeof text, "%s/proc/%d/task/%d/children", root,
+                                           parent, found.items[i]))
             for (pid_t pid; (pid = (pid_t)strtol(rest, &rest, 10)) > 0 && *rest == ' ';)
-                add_pid(&children, pid); /* A number with no space after it was cut short. */
-        free(thread);
+                add_pid(pids, pid); /* A number with no space after it was cut short. */
     }
     free(found.items);
-    return children;
 }
 
 void process_tree_walk(const char *root, pid_t head, process_visit *visit, void *context)
 {
-    struct pids parents = {0};
+    struct pids children = {0};
 
-    add_pid(&parents, head);
-    for (size_t next = 0; next < parents.count; next++) {
-        struct pids children = list_children(root, parents.items[next]);
-        for (size_t i = 0; i < children.count; i++)
-            if (visit(children.items[i], parents.items[next], context))
-                add_pid(&parents, children.items[i]);
-        free(children.items);
-    }
-    free(parents.items);
+    add_children(&children, root, head);
+    for (size_t i = 0; i < children.count; i++)
+        if (visit(children.items[i], head, context))
+            process_tree_walk(root, children.items[i], visit, context);
+    free(children.items);
 }
 
-struct search {
-    pid_t head, adopter;
-    bool (*test)(pid_t pid);
-    bool is_found;
-};
-
-static bool search_one(pid_t pid, pid_t parent, void *context)
+/* Returns `head` and its descendants. `with_orphans` adds those of its siblings that are in its
+ * process group, with their descendants. */
+static struct pids list_tree(pid_t head, bool with_orphans)
 {
-    struct search *search = context;
+    struct pids tree = {0}, siblings = {0};
 
-    if (pid == search->head)
-        return true;
-    if (search->is_found || (parent == search->adopter && getpgid(pid) != search->head))
-        return false;
-    search->is_found = search->test(pid);
-    return true;
+    add_pid(&tree, head);
+    if (with_orphans)
+        add_children(&siblings, "", process_read_stat(head).parent);
+    for (size_t i = 0; i < siblings.count; i++)
+        if (siblings.items[i] != head && getpgid(siblings.items[i]) == head)
+            add_pid(&tree, siblings.items[i]);
+    for (size_t i = 0; i < tree.count; i++)
+        add_children(&tree, "", tree.items[i]);
+    free(siblings.items);
+    return tree;
 }
 
 bool process_tree_any(pid_t head, bool (*test)(pid_t pid))
 {
-    struct search search = {head, process_read_stat(head).parent, test};
+    struct pids tree = list_tree(head, true);
+    bool is_found = false;
 
-    process_tree_walk("", search.adopter, search_one, &search);
-    return search.is_found;
-}
-
-static bool collect(pid_t pid, pid_t parent, void *pids)
-{
-    (void)parent;
-    add_pid(pids, pid);
-    return true;
-}
-
-/* Returns `head` and its descendants. */
-static struct pids list_tree(pid_t head)
-{
-    struct pids tree = {0};
-
-    add_pid(&tree, head);
-    process_tree_walk("", head, collect, &tree);
-    return tree;
+    for (size_t i = 1; i < tree.count && !is_found; i++)
+        is_found = test(tree.items[i]);
+    free(tree.items);
+    return is_found;
 }
 
 void process_tree_kill(pid_t head)
 {
-    struct pids tree = list_tree(head); /* First, since each death cuts links to children. */
+    struct pids tree = list_tree(head, false); /* First, since each death cuts links to children. */
 
     for (size_t i = 0; i < tree.count; i++) {
         kill(-tree.items[i], SIGKILL); /* There is such a group only if this process made it. */
@@ -188,9 +151,10 @@ static bool has_runnable_thread(pid_t pid)
     bool is_runnable = false;
 
     for (size_t i = 0; i < threads.count && !is_runnable; i++) {
-        char folder[64];
-        snprintf(folder, sizeof folder, "/proc/%d/task/%d", pid, threads.items[i]);
-        is_runnable = read_stat(folder).state == 'R';
+        char text[128];
+        kernel_file_read(text, sizeof text, "/proc/%d/task/%d/stat", pid, threads.items[i]);
+        const char *name_end = strrchr(text, ')');
+        is_runnable = name_end && !strncmp(name_end, ") R", strlen(") R"));
     }
     free(threads.items);
     return is_runnable;
@@ -199,7 +163,7 @@ static bool has_runnable_thread(pid_t pid)
 struct cpu_use process_tree_cpu(pid_t head)
 {
     uint64_t tick_ns = SECONDS(1) / (uint64_t)sysconf(_SC_CLK_TCK);
-    struct pids tree = list_tree(head);
+    struct pids tree = list_tree(head, false);
     struct cpu_use use = {0};
 
     for (size_t i = 0; i < tree.count && i < CPU_PROCESSES_MAX; i++) {

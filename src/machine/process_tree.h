@@ -36,7 +36,7 @@ struct cpu_use process_tree_cpu(pid_t head);
 
 struct process_stat {
     char state; /* As ps shows it. All fields are 0 if the process has gone. */
-    pid_t parent, group;
+    pid_t parent;
     uint64_t reaped_ticks; /* The CPU time of the children that it has reaped. */
     uint64_t start_ticks;
 };
@@ -49,6 +49,3 @@ static inline bool process_is_stopped(pid_t pid)
 {
     return process_read_stat(pid).state == 'T';
 }
-
-/* Whether it is an unreaped child of the caller, whose pid therefore cannot be reused. */
-bool process_is_our_child(pid_t pid);

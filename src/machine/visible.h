@@ -12,9 +12,9 @@ struct visible {
     const struct nvml_device *flawed; /* The first named device that has a flaw, or NULL. */
 };
 
-/* Fills in `visible`. `mask` and `order` are CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, or NULL.
- * It may start CUDA, which must be loaded, and the devices must have their numbers. Returns NULL,
- * or why there are none, which the caller frees. */
+/* Numbers the devices, and fills in `visible`. `mask` and `order` are CUDA_VISIBLE_DEVICES and
+ * CUDA_DEVICE_ORDER, or NULL. CUDA must be loaded and not yet started, since this may fork, and may
+ * then start it. Returns NULL, or why no GPU is visible, which the caller frees. */
 char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mask,
                      const char *order);
 

@@ -113,8 +113,8 @@ static struct process *create(struct processes *processes, struct channel *maker
     return process;
 }
 
-struct process *process_spawn_in(struct processes *processes, const char *folder, json_t *argv,
-                                 json_t *env)
+struct process *process_spawn(struct processes *processes, const char *folder, json_t *argv,
+                              json_t *env)
 {
     return create(
         processes, &processes->channel,
@@ -261,18 +261,24 @@ static void on_supervisor_exit(uv_process_t *supervisor, int64_t status, int sig
     uv_close((uv_handle_t *)supervisor, NULL);
 }
 
-static int spawn_supervisor(struct processes *processes, uv_loop_t *loop)
+static int fail_to_start(int error)
+{
+    log_error("cannot start the keeper process: %s", uv_strerror(error));
+    return error;
+}
+
+int processes_start(struct processes *processes, uv_loop_t *loop)
 {
     static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken,
                                                  on_supervisor_closed};
     char program[PATH_MAX];
-    int error = uv_exepath(program, &(size_t){sizeof program});
-    if (error)
-        return error;
 
-    int fd = channel_open(&processes->channel, loop, &events);
+    *processes = (struct processes){0};
+    list_init(&processes->all);
+    int error = uv_exepath(program, &(size_t){sizeof program});
+    int fd = error ? error : channel_open(&processes->channel, loop, &events);
     if (fd < 0)
-        return fd;
+        return fail_to_start(fd);
 
     /* A session of its own keeps Ctrl-C from the replicas, which have requests to finish. */
     uv_process_options_t options = {
@@ -292,17 +298,7 @@ static int spawn_supervisor(struct processes *processes, uv_loop_t *loop)
         uv_close((uv_handle_t *)&processes->supervisor, NULL);
         channel_close(&processes->channel);
     }
-    return error;
-}
-
-int processes_start(struct processes *processes, uv_loop_t *loop)
-{
-    *processes = (struct processes){0};
-    list_init(&processes->all);
-    int error = spawn_supervisor(processes, loop);
-    if (error)
-        log_error("cannot start the keeper process: %s", uv_strerror(error));
-    return error;
+    return error ? fail_to_start(error) : 0;
 }
 
 void processes_unlink_on_exit(struct processes *processes, const char *path)

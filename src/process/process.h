@@ -31,6 +31,7 @@ struct process {
     pid_t template_pid;    /* The template that was asked to fork it, or 0 if it was spawned. */
     uint64_t requested_ns; /* When that template was asked. */
     uint64_t deadline_ns;  /* See process_set_deadline(); or 0. */
+    uint64_t tag;          /* For the owner's use. */
     bool is_killed, is_gone, is_overdue;
 };
 
@@ -49,13 +50,8 @@ void processes_kill_overdue(struct processes *processes, uint64_t now_ns);
 
 /* Runs `argv`, which it takes, in `folder`, or in ours if that is NULL. `env` is added to our own
  * environment. Returns NULL and sets errno on failure; a failed exec is a "failed" message. */
-struct process *process_spawn_in(struct processes *processes, const char *folder, json_t *argv,
-                                 json_t *env);
-
-static inline struct process *process_spawn(struct processes *processes, json_t *argv, json_t *env)
-{
-    return process_spawn_in(processes, NULL, argv, env);
-}
+struct process *process_spawn(struct processes *processes, const char *folder, json_t *argv,
+                              json_t *env);
 
 /* Asks a template to fork. Returns NULL and sets errno on failure. */
 struct process *process_fork(struct process *template);
@@ -80,5 +76,5 @@ void process_discard(struct process *process);
 void process_expect_exit(struct process *process);
 
 /* Tells an idle Python process to run its exit handlers and exit. The supervisor kills it after
- * CLEANUP_GRACE_S, and no sooner even if the core ends. */
+ * SUPERVISOR_GRACE_S, and no sooner even if the core ends. */
 void process_ask_to_exit(struct process *process);

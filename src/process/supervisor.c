@@ -4,20 +4,116 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "machine/process_tree.h"
-#include "process/cleanup.h"
 #include "wire/wire.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <ftw.h>
 #include <jansson.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <uv.h>
+
+enum { OPEN_FOLDERS_MAX = 32 };
+
+/* ---- Tasks: what to do about the exit of a particular child. Each call is linear in them. ---- */
+
+static struct task {
+    pid_t child; /* 0 if it has gone, and its folder could not be removed yet. */
+    /* Exactly one of `folder`, `deadline_ns` and `descendant` is set. */
+    char *folder;
+    uint64_t deadline_ns;
+    pid_t descendant;
+    uint64_t start_ticks; /* Tells the descendant from a later process with the same pid. */
+} *tasks;
+static size_t task_count;
+
+static int unlock_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)walk;
+    if (kind == FTW_D || kind == FTW_DNR)
+        chmod(path, S_IRWXU);
+    return 0;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    remove(path);
+    return 0;
+}
+
+/* Removes a folder, following no link and entering no other mount. Returns whether it is gone. */
+static bool remove_tree(const char *folder)
+{
+    struct stat status;
+
+    nftw(folder, unlock_entry, OPEN_FOLDERS_MAX, FTW_PHYS | FTW_MOUNT);
+    nftw(folder, remove_entry, OPEN_FOLDERS_MAX, FTW_PHYS | FTW_MOUNT | FTW_DEPTH);
+    return lstat(folder, &status) && errno == ENOENT;
+}
+
+static void add_task(struct task task)
+{
+    tasks = alloc_resize(tasks, (task_count + 1) * sizeof task);
+    tasks[task_count++] = task;
+}
+
+/* Kills the children whose grace has run out. Returns the milliseconds until the next, or -1. */
+static int kill_overdue(void)
+{
+    uint64_t now_ns = uv_hrtime(), next_ns = NEVER;
+
+    for (size_t i = 0; i < task_count; i++) {
+        if (tasks[i].deadline_ns > now_ns)
+            next_ns = units_min(next_ns, tasks[i].deadline_ns);
+        else if (tasks[i].deadline_ns)
+            process_tree_kill(tasks[i].child);
+    }
+    return next_ns == NEVER ? -1 : (int)units_ms_until(next_ns, now_ns);
+}
+
+static bool is_in_use(const char *folder)
+{
+    for (size_t i = 0; i < task_count; i++)
+        if (tasks[i].child && tasks[i].folder && !strcmp(tasks[i].folder, folder))
+            return true;
+    return false;
+}
+
+/* Until a child is reaped, its pid cannot be reused. */
+static bool is_child(pid_t pid)
+{
+    siginfo_t info;
+    return pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+/* Runs the tasks of a child that has exited. A folder that a descendant was still writing to is
+ * tried again at every later exit. */
+static void run_tasks(pid_t child)
+{
+    for (size_t i = task_count; i--;) {
+        struct task *task = &tasks[i];
+        if (task->child && task->child != child)
+            continue;
+        task->child = 0;
+        if (is_child(task->descendant) &&
+            process_read_stat(task->descendant).start_ticks == task->start_ticks)
+            process_tree_kill(task->descendant);
+        if (!task->folder || is_in_use(task->folder) || remove_tree(task->folder)) {
+            free(task->folder);
+            *task = tasks[--task_count];
+        }
+    }
+}
+
+/* ---- Messages ---- */
 
 /* Takes `message`. */
 static void send_to_core(json_t *message)
@@ -62,7 +158,7 @@ _Noreturn static void exec_child(json_t *message, const char *folder, int fd)
 }
 
 /* Handles one message. Returns false once the core has gone. */
-static bool handle_message(struct buffer *input, char **socket_path, struct cleanup *cleanup)
+static bool handle_message(struct buffer *input, char **socket_path)
 {
     struct wire_frame frame;
     int fd = -1;
@@ -72,9 +168,9 @@ static bool handle_message(struct buffer *input, char **socket_path, struct clea
     json_t *message = json_loadb(frame.payload.data, frame.payload.size, 0, NULL);
     const char *op = "", *path = NULL, *folder = NULL;
     pid_t pid = 0, descendant = 0;
-    json_int_t start_ticks = 0;
+    json_int_t ticks = 0;
     json_unpack(message, "{ss s?i s?s s?s s?i s?I}", "op", &op, "pid", &pid, "path", &path,
-                "folder", &folder, "descendant", &descendant, "start_ticks", &start_ticks);
+                "folder", &folder, "descendant", &descendant, "start_ticks", &ticks);
 
     if (!strcmp(op, "spawn") && fd >= 0) {
         pid_t child = fork();
@@ -89,21 +185,23 @@ static bool handle_message(struct buffer *input, char **socket_path, struct clea
         /* The folder is made here so that it cannot leak, whenever the core is killed. */
         if (mkdir(folder, S_IRWXU) && errno != EEXIST)
             log_error("cannot make %s: %s", folder, strerror(errno));
-        cleanup_add_folder(cleanup, pid, folder);
+        add_task((struct task){pid, .folder = alloc_string(folder)});
     } else if (!strcmp(op, "descendant")) {
-        cleanup_add_descendant(cleanup, pid, descendant, (uint64_t)start_ticks);
+        add_task((struct task){pid, .descendant = descendant, .start_ticks = (uint64_t)ticks});
     } else if (!strcmp(op, "allow_grace")) {
-        cleanup_allow_grace(cleanup, pid);
-    } else if (process_is_our_child(pid)) {
+        add_task((struct task){pid, .deadline_ns = uv_hrtime() + SECONDS(SUPERVISOR_GRACE_S)});
+    } else if (is_child(pid)) {
         process_tree_kill(pid);
     }
-    if (pid && !process_is_our_child(pid)) /* The child exited before the message came. */
-        cleanup_on_exit(cleanup, pid);
+    if (pid && !is_child(pid)) /* The child exited before the message came. */
+        run_tasks(pid);
     json_decref(message);
     return true;
 }
 
-static void report_exits(struct cleanup *cleanup)
+/* ---- Exits ---- */
+
+static void report_exits(void)
 {
     for (;;) {
         siginfo_t info = {0};
@@ -114,15 +212,17 @@ static void report_exits(struct cleanup *cleanup)
         kill(-info.si_pid, SIGKILL);
         waitpid(info.si_pid, &status, 0);
         send_to_core(json_pack("{ss si si}", "op", "exited", "pid", info.si_pid, "status", status));
-        cleanup_on_exit(cleanup, info.si_pid);
+        run_tasks(info.si_pid);
     }
 }
 
-static bool kill_unless_in_grace(pid_t child, pid_t parent, void *cleanup)
+static bool kill_unless_in_grace(pid_t child, pid_t parent, void *context)
 {
-    (void)parent;
-    if (!cleanup_is_in_grace(cleanup, child))
-        process_tree_kill(child);
+    (void)parent, (void)context;
+    for (size_t i = 0; i < task_count; i++)
+        if (tasks[i].child == child && tasks[i].deadline_ns > uv_hrtime())
+            return false;
+    process_tree_kill(child);
     return false;
 }
 
@@ -132,27 +232,27 @@ static void kill_descendants(void)
     do {
         while (waitpid(-1, NULL, WNOHANG) > 0)
             continue;
-        process_tree_walk("", getpid(), kill_unless_in_grace, &(struct cleanup){0});
+        process_tree_walk("", getpid(), kill_unless_in_grace, NULL);
     } while (waitpid(-1, NULL, 0) > 0);
 }
 
 /* Polls `sources`, the first of which is the signalfd for SIGCHLD, and reports any exits. */
-static void poll_once(struct pollfd *sources, nfds_t count, int timeout_ms, struct cleanup *cleanup)
+static void poll_once(struct pollfd *sources, nfds_t count, int timeout_ms)
 {
     struct signalfd_siginfo ignored;
 
     poll(sources, count, timeout_ms);
     if (sources[0].revents && read(sources[0].fd, &ignored, sizeof ignored) > 0)
-        report_exits(cleanup);
+        report_exits();
 }
 
-/* Adds the folder that python/hotdesk/worker/template/host.py makes beside the socket. */
-static void add_scratch_folder(struct cleanup *cleanup, const char *socket_path)
+/* Removes the folder that python/hotdesk/worker/template/host.py makes beside the socket. */
+static void remove_scratch_folder(const char *socket_path)
 {
     const char *suffix = strrchr(socket_path, '.');
     char *path = alloc_format("%.*s.files", (int)(suffix ? suffix - socket_path : 0), socket_path);
 
-    cleanup_add_folder(cleanup, getpid(), path);
+    remove_tree(path);
     free(path);
 }
 
@@ -174,23 +274,24 @@ int supervisor_main(void)
 
     struct buffer input = {0};
     char *socket_path = NULL;
-    struct cleanup cleanup = {0};
     for (bool has_core = true; has_core;) {
         struct pollfd sources[] = {{signals, POLLIN, 0}, {WIRE_FD, POLLIN, 0}};
 
-        poll_once(sources, COUNT_OF(sources), cleanup_kill_overdue(&cleanup), &cleanup);
+        poll_once(sources, COUNT_OF(sources), kill_overdue());
         if (sources[1].revents)
-            has_core = handle_message(&input, &socket_path, &cleanup);
+            has_core = handle_message(&input, &socket_path);
     }
     if (socket_path)
         unlink(socket_path);
-    process_tree_walk("", getpid(), kill_unless_in_grace, &cleanup);
-    for (int timeout_ms; (timeout_ms = cleanup_kill_overdue(&cleanup)) >= 0;)
-        poll_once(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms, &cleanup);
+    process_tree_walk("", getpid(), kill_unless_in_grace, NULL);
+    for (int timeout_ms; (timeout_ms = kill_overdue()) >= 0;)
+        poll_once(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms);
     kill_descendants();
     if (socket_path)
-        add_scratch_folder(&cleanup, socket_path);
-    cleanup_fini(&cleanup);
+        remove_scratch_folder(socket_path);
+    for (size_t i = 0; i < task_count; i++)
+        if (tasks[i].folder)
+            remove_tree(tasks[i].folder);
     free(socket_path);
     buffer_fini(&input);
     return EXIT_SUCCESS;

@@ -8,7 +8,7 @@
  *   kill            pid                 the child's whole process tree
  *   descendant      pid, descendant,    kill that process once the child has exited
  *                   start_ticks
- *   allow_grace     pid                 kill it only after CLEANUP_GRACE_S, even if the core ends
+ *   allow_grace     pid                 kill it only after the grace period, even if the core ends
  *   temp_folder     pid, folder         make it now, and remove it once that child has gone
  *   unlink_on_exit  path                a socket to remove at the end, with its scratch folder
  *
@@ -16,5 +16,7 @@
 #pragma once
 
 #define SUPERVISOR_NAME "hotdesk-keeper" /* As argv[0], this makes the program the supervisor. */
+
+enum { SUPERVISOR_GRACE_S = 10 };
 
 int supervisor_main(void);

@@ -3,7 +3,6 @@
 #include "base/alloc.h"
 #include "base/units.h"
 #include "check.h"
-#include "machine/unlinked.h"
 
 #include <fcntl.h>
 #include <ftw.h>
@@ -69,10 +68,10 @@ static int remove_machine(void **state)
 
 static uint64_t budget_mib(void)
 {
-    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan scan = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
 
-    memory_scan_run(&survey, root);
-    return survey.least_budget_bytes / MIB(1);
+    memory_scan_run(&scan, root);
+    return scan.least_budget_bytes / MIB(1);
 }
 
 static void a_process_is_measured_and_one_that_has_gone_is_zero(void **state)
@@ -92,15 +91,15 @@ static void pages_that_a_dead_process_still_shares_are_counted(void **state)
     static const char rollup[] =
         "Rss: 307200 kB\nPss: %u kB\nPss_Anon: %u kB\nAnonymous: 307200 kB\n";
     struct memory_use uses[] = {{20}, {21, 20}};
-    struct memory_scan survey = {.uses = uses, .count = COUNT_OF(uses)};
+    struct memory_scan scan = {.uses = uses, .count = COUNT_OF(uses)};
 
     (void)state;
     for (unsigned sharers = 2; sharers <= 3; sharers++) {
         put("proc/20/smaps_rollup", rollup, 307200 / sharers, 307200 / sharers);
         put("proc/21/smaps_rollup", rollup, 307200 / sharers, 307200 / sharers);
-        memory_scan_run(&survey, root);
-        assert_int_equal(uses[0].pss_bytes + uses[1].pss_bytes + survey.unlisted_bytes, MIB(300));
-        assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300));
+        memory_scan_run(&scan, root);
+        assert_int_equal(uses[0].pss_bytes + uses[1].pss_bytes + scan.unlisted_bytes, MIB(300));
+        assert_int_equal(scan.least_budget_bytes, MIB(8000 + 300));
     }
 }
 
@@ -113,53 +112,60 @@ static void a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zomb
                   {"State:\tR (running)\nThreads:\t1", true},
                   {"State:\tZ (zombie)\nThreads:\t2", true},
                   {"State:\tZ (zombie)\nThreads:\t1", false}};
-    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan scan = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
 
     (void)state;
     put("proc/7/task/7/children", "8 ");
     for (size_t i = 0; i < COUNT_OF(stages); i++) {
         put("proc/8/status", "Name:\tpython\n%s\n", stages[i].status);
-        memory_scan_run(&survey, root);
-        assert_int_equal(survey.saw_exit, stages[i].is_exiting);
+        memory_scan_run(&scan, root);
+        assert_int_equal(scan.saw_exit, stages[i].is_exiting);
     }
 }
 
 static void the_cores_files_are_ours_and_not_another_programs(void **state)
 {
-    struct memory_scan survey = {
+    struct memory_scan scan = {
         .uses = &(struct memory_use){.pid = PID}, .count = 1, .spilled_bytes = MIB(50)};
 
     (void)state;
-    memory_scan_run(&survey, root);
-    assert_int_equal(survey.least_budget_bytes, MIB(8000 + 300 + 50));
-    assert_int_equal(survey.droppable_bytes, MIB(100));
+    memory_scan_run(&scan, root);
+    assert_int_equal(scan.least_budget_bytes, MIB(8000 + 300 + 50));
+    assert_int_equal(scan.droppable_bytes, MIB(100));
 }
 
-static void a_survey_with_no_descriptor_to_spare_says_so(void **state)
+static void a_scan_with_no_descriptor_to_spare_says_so(void **state)
 {
-    struct memory_scan survey = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    struct memory_scan scan = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
     struct rlimit limit;
 
     (void)state;
     getrlimit(RLIMIT_NOFILE, &limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max});
-    memory_scan_run(&survey, root);
+    memory_scan_run(&scan, root);
     setrlimit(RLIMIT_NOFILE, &limit);
-    assert_true(survey.is_incomplete);
-    memory_scan_run(&survey, root);
-    assert_false(survey.is_incomplete);
+    assert_true(scan.is_incomplete);
+    memory_scan_run(&scan, root);
+    assert_false(scan.is_incomplete);
 }
 
 static void a_file_in_memory_with_no_name_counts_once(void **state)
 {
     int fd = memfd_create("test", 0), copy = dup(fd);
-    struct unlinked counted = {0};
+    struct memory_use uses[] = {{20}, {21}};
 
     (void)state;
     assert_int_equal(posix_fallocate(fd, 0, MIB(4)), 0);
-    assert_int_equal(unlinked_add(&counted, "/proc/self"), MIB(4));
-    assert_int_equal(unlinked_add(&counted, "/proc/self"), 0);
-    unlinked_fini(&counted);
+    for (pid_t pid = 20; pid <= 21; pid++) {
+        char *name = alloc_format("proc/%d/status", pid);
+        put(name, "VmRSS:\t0 kB\nRssShmem:\t0 kB\n");
+        alloc_replace(&name, alloc_format("%s/proc/%d/fd", root, pid));
+        assert_int_equal(symlink("/proc/self/fd", name), 0);
+        free(name);
+    }
+    memory_scan_run(&(struct memory_scan){.uses = uses, .count = 2}, root);
+    assert_int_equal(uses[0].shmem_bytes, MIB(4));
+    assert_int_equal(uses[1].shmem_bytes, 0);
     close(fd);
     close(copy);
 }
@@ -198,7 +204,7 @@ static void put_gvisor_process(pid_t pid, unsigned inode, unsigned heap_mib)
 static void under_gvisor_what_is_shared_counts_once(void **state)
 {
     struct memory_use uses[] = {{20}, {21, 20}, {22, 20}, {23}};
-    struct memory_scan survey = {.uses = uses, .count = COUNT_OF(uses)};
+    struct memory_scan scan = {.uses = uses, .count = COUNT_OF(uses)};
     const unsigned own_mib[] = {300, 50, 20, 400};
 
     (void)state;
@@ -206,13 +212,13 @@ static void under_gvisor_what_is_shared_counts_once(void **state)
     put_gvisor_process(21, 2, 350);
     put_gvisor_process(22, 2, 320);
     put_gvisor_process(23, 3, 400);
-    memory_scan_run(&survey, root);
+    memory_scan_run(&scan, root);
     for (size_t i = 0; i < COUNT_OF(uses); i++) {
         assert_int_equal(uses[i].private_bytes, MIB(own_mib[i]));
         assert_int_equal(uses[i].pss_bytes, MIB(own_mib[i] + 300 / 4));
         assert_int_equal(uses[i].anonymous_bytes, uses[i].resident_bytes); /* As in its statm. */
     }
-    assert_int_equal(survey.least_budget_bytes, MIB(8000 + 770));
+    assert_int_equal(scan.least_budget_bytes, MIB(8000 + 770));
 }
 
 static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void **state)
@@ -230,17 +236,17 @@ static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void 
 
 static void a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine(void **state)
 {
-    struct memory_scan survey = {0};
+    struct memory_scan scan = {0};
 
     (void)state;
     put("proc/self/cgroup", "0::/a\n");
     put_mib("sys/fs/cgroup/a/memory.max", 2000);
-    memory_scan_run(&survey, root);
-    assert_true(survey.is_cgroup_bound);
+    memory_scan_run(&scan, root);
+    assert_true(scan.is_cgroup_bound);
 
     put_mib("sys/fs/cgroup/a/memory.max", 9000);
-    memory_scan_run(&survey, root);
-    assert_false(survey.is_cgroup_bound);
+    memory_scan_run(&scan, root);
+    assert_false(scan.is_cgroup_bound);
 }
 
 static void version_2_gives_the_limit_less_what_others_cannot_give_back(void **state)
@@ -279,15 +285,15 @@ static void version_1_is_found_in_a_container_that_shows_the_hosts_path(void **s
     assert_int_equal(budget_mib(), 8300);
 }
 
-static void forget_uses(struct memory_scan *survey)
+static void forget_uses(struct memory_scan *scan)
 {
-    survey->count = 0;
+    scan->count = 0;
 }
 
-static void this_machine_is_surveyed_off_the_loop(void **state)
+static void this_machine_is_scaned_off_the_loop(void **state)
 {
     struct memory_use use = {.pid = getpid()};
-    struct memory_scan survey = {.uses = &use, .count = 1, .done = forget_uses};
+    struct memory_scan scan = {.uses = &use, .count = 1, .done = forget_uses};
     char *block = mmap(NULL, MIB(32), PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     uint64_t limit = uv_get_constrained_memory();
     uv_loop_t loop;
@@ -295,12 +301,12 @@ static void this_machine_is_surveyed_off_the_loop(void **state)
     (void)state;
     memset(block, 1, MIB(32));
     uv_loop_init(&loop);
-    memory_scan_start(&survey, &loop);
-    assert_int_equal(survey.count, 1);
+    memory_scan_start(&scan, &loop);
+    assert_int_equal(scan.count, 1);
     uv_run(&loop, UV_RUN_DEFAULT);
-    assert_int_equal(survey.count, 0);
+    assert_int_equal(scan.count, 0);
     assert_in_range(use.private_bytes, MIB(32), use.pss_bytes);
-    assert_in_range(survey.least_budget_bytes, MIB(32),
+    assert_in_range(scan.least_budget_bytes, MIB(32),
                     units_min(uv_get_total_memory(), limit ? limit : UINT64_MAX));
     assert_int_equal(uv_loop_close(&loop), 0);
     munmap(block, MIB(32));
@@ -315,15 +321,15 @@ int main(void)
         MADE_UP(pages_that_a_dead_process_still_shares_are_counted),
         MADE_UP(a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zombie),
         MADE_UP(the_cores_files_are_ours_and_not_another_programs),
-        MADE_UP(a_survey_with_no_descriptor_to_spare_says_so),
-        cmocka_unit_test(a_file_in_memory_with_no_name_counts_once),
+        MADE_UP(a_scan_with_no_descriptor_to_spare_says_so),
+        MADE_UP(a_file_in_memory_with_no_name_counts_once),
         MADE_UP(with_no_rollup_its_mappings_are_summed),
         MADE_UP(under_gvisor_what_is_shared_counts_once),
         MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),
         MADE_UP(a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine),
         MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),
         MADE_UP(version_1_is_found_in_a_container_that_shows_the_hosts_path),
-        cmocka_unit_test(this_machine_is_surveyed_off_the_loop),
+        cmocka_unit_test(this_machine_is_scaned_off_the_loop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,18 +64,14 @@ class Patches:
         for (name, seen), addresses in zip(self._seen.items(), self._addresses, strict=True):
             if modules.get(name, self) is not seen.module:
                 return f"sys.modules[{name!r}]"
-            is_changed = _native.addresses_in(seen.namespace) != addresses
-            if is_changed and (key := self._find_in(name, seen, addresses)):
+            if key := self._find_in(name, seen, addresses):
                 return f"{name}.{key}"
         return None
 
     def find_in_others(self) -> str | None:
         """Returns a patched name in a library that is not well known, or None."""
         for (name, seen), addresses in zip(self._seen.items(), self._addresses, strict=True):
-            is_changed = (
-                not libraries.is_trusted(name) and _native.addresses_in(seen.namespace) != addresses
-            )
-            if is_changed and (key := self._find_in(name, seen, addresses)):
+            if not libraries.is_trusted(name) and (key := self._find_in(name, seen, addresses)):
                 return f"{name}.{key}"
         return None
 
@@ -85,6 +81,8 @@ class Patches:
         return package in self._names and not libraries.is_preloadable(module)
 
     def _find_in(self, name: str, seen: _Seen, addresses: bytes) -> str | None:
+        if _native.addresses_in(seen.namespace) == addresses:
+            return None
         pointers = memoryview(addresses).cast("P").tolist()
         before = dict(zip(pointers[::2], pointers[1::2], strict=True))
         is_lazy = type(seen.module) is not ModuleType or "__getattr__" in seen.namespace

@@ -3,7 +3,7 @@
 Importing a library sooner must not change what it does. Each record has the settings that the
 library saw, which the template replays. Recording ends for good at the first import that follows
 any other kind of change, or that leads back to the user's code. A later replica checks that it sets
-the same variables before it uses a preloaded library. src/launch/preload.h is the core's half.
+the same variables before it uses a preloaded library. src/launch/template.h is the core's half.
 """
 
 import asyncio

@@ -30,7 +30,6 @@ from hotdesk.environments import libraries, sources
 from hotdesk.spec.adapter import Code, Replica, WrongFramework
 from hotdesk.worker import _control, _heap, _native, _thread_counts, _thread_pools, event_loop
 from hotdesk.worker.template import (
-    _allocators,
     _audit,
     _preload_recorder,
     _preloading,
@@ -42,6 +41,12 @@ from hotdesk.worker.template._fork_safety import ForkSafety
 from hotdesk.worker.template._preloading import Finding
 
 Message = dict[str, Any]
+
+# Without these, a library takes most of a GPU at its first use of it, which would end sharing.
+_GROW_ON_DEMAND = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # JAX
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # TensorFlow
+}
 
 
 def run(message: Message, import_adapter: Callable[[str], Any]) -> tuple[Code, Message, int] | None:
@@ -61,7 +66,8 @@ class _Template:
     def __init__(
         self, import_adapter: Callable[[str], Any], framework: str, *, may_fork: bool
     ) -> None:
-        _allocators.grow_on_demand()
+        for name, value in _GROW_ON_DEMAND.items():
+            os.environ.setdefault(name, value)
         self._baseline = _audit.Baseline()
         self._safety = ForkSafety() if may_fork else None
         self._finding: Finding | None = None  # Why the leading imports cannot be forked.
