@@ -52,7 +52,8 @@ def test_another_encoding_is_refused_with_the_remedy(read, encoding):
 
 def test_json_keeps_its_numbers_and_its_lines(read):
     text = '{\n\t"apps": [{"target": "main:app", "args": {"rate": 1e-5}}],\n\t"port": 1\n}'
-    assert read("hotdesk.yaml", text).apps[0].template.code["arguments"] == {"rate": 1e-5}
+    for saved in text, text.encode("utf-16"), text.replace("}],", "},],"):
+        assert read("hotdesk.yaml", saved).apps[0].template.code["arguments"] == {"rate": 1e-5}
     assert "hotdesk.yaml:3: port must be" in refusal(
         read, "hotdesk.yaml", text.replace(" 1\n", "-1")
     )

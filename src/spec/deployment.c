@@ -1,47 +1,68 @@
-#include "spec/deployment.h"
+/* Reads one deployment of an app's description, and applies the user's settings to it. */
+#include "spec/spec.h"
 
 #include "base/alloc.h"
+#include "base/log.h"
 #include "policy/planner/threads.h"
 #include "policy/queue/affinity.h"
-#include "spec/overrides.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 enum { AUTO_BATCH_SLOTS_MIN = 32, LANE_PATHS_MAX = 4096, COMMAND_WORDS_MAX = 4096 };
 
-/* Returns a copy of the template with the app's variables added to its own. `app` keeps it. */
-static json_t *add_app_env(struct fields from, struct spec_app *app)
+/* Returns the settings of one of the app's overrides, or NULL if it is for another deployment. */
+static json_t *overrides_at(const struct spec_app *app, size_t index, const char *deployment)
 {
-    json_t *copy = json_copy(from.object), *env = json_copy(json_object_get(from.object, "env"));
+    json_t *item = json_array_get(app->overrides, index);
+    const char *name = json_string_value(json_object_get(item, "deployment"));
 
-    json_object_update(env, app->env);
-    json_object_set_new(copy, "env", env);
-    json_array_append_new(app->messages, copy);
-    return copy;
+    return !name || !strcmp(name, deployment) ? json_object_get(item, "settings") : NULL;
 }
 
-void spec_read_template(struct fields from, struct spec_template *template, struct spec_app *app,
-                        json_t *file, json_t *flags)
+/* Logs that hotdesk.yaml's `key` has no effect on a deployment, if the file sets it. */
+static void warn_ignored(const struct spec_app *app, const char *deployment, const char *key,
+                         const char *why)
+{
+    json_t *place = NULL;
+
+    for (size_t i = 0; i < json_array_size(app->overrides); i++)
+        if (json_object_get(overrides_at(app, i, deployment), key))
+            place = json_object_get(json_array_get(app->overrides, i), "place");
+    if (place)
+        log_warning("%s: ignoring %s for %s. %s", json_string_value(place), key, deployment, why);
+}
+
+/* Reads a deployment's template. Returns a new object with the user's settings for the deployment:
+ * those of hotdesk.yaml, and over them the flags. */
+static json_t *read_template(struct fields from, struct spec_template *template,
+                             struct spec_app *app, const char *deployment, json_t *flags)
 {
     double cpus = fields_number(from, "cpus", 0, 1e6, THREADS_UNDECLARED);
     double gpus = fields_number(from, "gpus", 0, 1e6, SETTING_UNSET);
+    json_t *user = json_object(), *env = json_copy(json_object_get(from.object, "env")), *value;
     const char *name;
-    json_t *value;
 
-    cpus = setting_or(settings_number(file, "num_cpus"), cpus);
-    gpus = setting_or(settings_number(file, "num_gpus"), gpus);
+    for (size_t i = 0; i < json_array_size(app->overrides); i++)
+        json_object_update(user, overrides_at(app, i, deployment));
+    gpus = setting_or(settings_number(user, "num_gpus"), gpus);
+    json_object_update(user, flags);
     /* The flag is for every deployment, so it leaves out those that want no GPU. */
     if (gpus != 0)
         gpus = setting_or(settings_number(flags, "num_gpus"), gpus);
-    from.object = add_app_env(from, app);
+
+    /* hotdesk.yaml's variables go into a copy, since a description may be read again. */
+    from.object = json_copy(from.object);
+    json_object_update(env, app->env);
+    json_object_set_new(from.object, "env", env);
+    json_array_append_new(app->messages, from.object);
     *template = (struct spec_template){
         .json = from.object,
         .framework = fields_text(from, "framework", SPEC_NAME_BYTES_MAX),
         .module = fields_text(from, "module", SIZE_MAX),
         .code = json_object_get(from.object, "code"),
         .env = json_object_get(from.object, "env"),
-        .cpus = setting_or(settings_number(flags, "num_cpus"), cpus),
+        .cpus = setting_or(settings_number(user, "num_cpus"), cpus),
         .gpus = settings_bool(flags, "no_gpu") ? 0 : gpus,
     };
     if (fields_has(from, "command"))
@@ -53,6 +74,24 @@ void spec_read_template(struct fields from, struct spec_template *template, stru
     json_object_foreach (template->env, name, value)
         if (!*name || strchr(name, '=') || !json_is_string(value))
             fields_reject(from, "an environment variable", "text, with no = in its name");
+    return user;
+}
+
+char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings)
+{
+    char *error = NULL;
+    struct fields from = {template, app->name, &error};
+    /* The first deployment that hotdesk.yaml names is the likeliest to keep the first import. */
+    json_t *first_named = json_array_get(app->overrides, 1);
+    const char *name = json_string_value(json_object_get(first_named, "deployment"));
+    json_t *user = read_template(from, &app->guess, app, name ? name : "", settings->flags);
+    double replicas = fields_number(from, "replicas", 0, SPEC_REPLICAS_MAX, 1);
+
+    if (settings_number(user, "min_replicas") > 0)
+        replicas = settings_number(user, "min_replicas");
+    app->guessed_replicas = (uint32_t)setting_or(settings_number(user, "replicas"), replicas);
+    json_decref(user);
+    return error;
 }
 
 struct spec_reply spec_read_reply(struct fields from, const char *key, int status, const char *body)
@@ -65,23 +104,6 @@ struct spec_reply spec_read_reply(struct fields from, const char *key, int statu
         .content_type = fields_text(from, "content_type", SPEC_NAME_BYTES_MAX),
         .body = fields_text(from, "body", SPEC_PREFIX_BYTES_MAX),
     };
-}
-
-/* Fills in `settings`, from the weakest source to the strongest, and the template. */
-static void read_settings(struct fields from, struct spec_deployment *deployment,
-                          struct spec_app *app, json_t *flags)
-{
-    json_t *settings = deployment->settings = settings_defaults(false);
-    json_t *file = overrides_for(app, deployment->name);
-
-    spec_read_template(fields_at(from, "template"), &deployment->template, app, file, flags);
-    deployment->user_settings = file;
-    json_object_update(deployment->user_settings, flags);
-    settings_merge(settings, from);
-    settings_merge(settings, fields_at(from, "scaling"));
-    settings_merge(settings, fields_of(from, deployment->user_settings));
-    settings_set_number(settings, "num_cpus", deployment->template.cpus);
-    settings_set_number(settings, "num_gpus", deployment->template.gpus);
 }
 
 static void read_lanes(struct fields from, struct spec_deployment *deployment,
@@ -112,7 +134,7 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
     }
     if (fixed > 0) {
         char *why = alloc_format("Its framework fixes that at %g; raise replicas instead", fixed);
-        overrides_warn_ignored(app, deployment->name, "max_ongoing_requests", why);
+        warn_ignored(app, deployment->name, "max_ongoing_requests", why);
         free(why);
     }
 }
@@ -261,17 +283,25 @@ void spec_read_deployment(struct fields from, struct spec_deployment *deployment
     deployment->json = from.object;
     deployment->name = fields_text(from, "name", SPEC_NAME_BYTES_MAX);
     deployment->label = alloc_format("%s/%s", app->name, deployment->name);
-    read_settings(from, deployment, app, flags);
+    deployment->user_settings = read_template(fields_at(from, "template"), &deployment->template,
+                                              app, deployment->name, flags);
+
+    /* From the weakest source to the strongest. */
+    json_t *settings = deployment->settings = settings_defaults(false);
+    settings_merge(settings, from);
+    settings_merge(settings, scaling);
+    settings_merge(settings, fields_of(from, deployment->user_settings));
+    settings_set_number(settings, "num_cpus", deployment->template.cpus);
+    settings_set_number(settings, "num_gpus", deployment->template.gpus);
+
     read_replica_options(from, deployment);
     read_request_options(from, deployment);
     read_lanes(from, deployment, app);
 
-    deployment->scaling = read_scaling(scaling, deployment->settings);
+    deployment->scaling = read_scaling(scaling, settings);
     bool is_fixed = read_counts(scaling, deployment, app, flags);
-    deployment->keeps_state =
-        setting_or(settings_number(deployment->settings, "evictable"), !is_fixed) == 0;
+    deployment->keeps_state = setting_or(settings_number(settings, "evictable"), !is_fixed) == 0;
     read_grouping(from, deployment);
     if (deployment->template.gpus == 0 && !settings_bool(flags, "no_gpu"))
-        overrides_warn_ignored(app, deployment->name, "gpu_memory",
-                               "It has no GPU; give it num_gpus");
+        warn_ignored(app, deployment->name, "gpu_memory", "It has no GPU; give it num_gpus");
 }

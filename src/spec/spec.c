@@ -1,10 +1,10 @@
 #include "spec/spec.h"
 
 #include "base/alloc.h"
+#include "base/buffer.h"
+#include "base/edit_distance.h"
 #include "machine/cores.h"
 #include "policy/planner/threads.h"
-#include "spec/deployment.h"
-#include "spec/overrides.h"
 
 #include <stdlib.h>
 
@@ -51,6 +51,32 @@ const struct spec_deployment *spec_find_callee(const struct spec_app *app,
     return NULL;
 }
 
+/* Fails if an override of hotdesk.yaml names a deployment that the app does not have. */
+static void check_override(struct fields from, const struct spec_app *app)
+{
+    const char *name = fields_text_or_null(from, "deployment", SIZE_MAX), *nearest = NULL;
+    size_t fewest = name ? strlen(name) / 3 + 2 : 0;
+    struct buffer hint = {0};
+
+    for (size_t i = 0; name && i < app->deployment_count; i++) {
+        size_t edits = edit_distance(bytes_from(name), bytes_from(app->deployments[i].name));
+        buffer_add_format(&hint, "%s %s", i ? "," : "It has", app->deployments[i].name);
+        if (edits < fewest) {
+            nearest = app->deployments[i].name;
+            fewest = edits;
+        }
+    }
+    if (nearest) {
+        buffer_clear(&hint);
+        buffer_add_format(&hint, "Did you mean '%s'?", nearest);
+    }
+    if (fewest)
+        fields_fail(from, alloc_format("%s: this app has no deployment '%s'. %.*s",
+                                       fields_text(from, "place", SIZE_MAX), name,
+                                       BYTES_ARGS(buffer_bytes(&hint))));
+    buffer_fini(&hint);
+}
+
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings)
 {
     char *error = NULL;
@@ -80,35 +106,17 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
             if (!strcmp(app->deployments[earlier].name, app->deployments[i].name))
                 fields_reject(from, app->deployments[i].name, "the name of only one deployment");
     }
-    overrides_check_names(from, app);
+    json_array_foreach (app->overrides, index, item)
+        check_override(fields_of(from, item), app);
     return error;
 }
 
 /* ---- The manifest ---- */
 
-char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings)
-{
-    char *error = NULL;
-    struct fields from = {template, app->name, &error};
-    /* The first deployment that hotdesk.yaml names is the likeliest to keep the first import. */
-    json_t *first_named = json_object_get(json_array_get(app->overrides, 1), "deployment");
-    json_t *file =
-        overrides_for(app, json_is_string(first_named) ? json_string_value(first_named) : "");
-    double replicas = fields_number(from, "replicas", 0, SPEC_REPLICAS_MAX, 1);
-
-    spec_read_template(from, &app->guess, app, file, settings->flags);
-    json_object_update(file, settings->flags);
-    if (settings_number(file, "min_replicas") > 0)
-        replicas = settings_number(file, "min_replicas");
-    app->guessed_replicas = (uint32_t)setting_or(settings_number(file, "replicas"), replicas);
-    json_decref(file);
-    return error;
-}
-
 static void read_app_manifest(struct fields from, struct spec_app *app,
                               const struct settings *settings)
 {
-    json_t *item;
+    json_t *checked = settings_defaults(false), *item;
     size_t index;
 
     app->inputs = json_pack("[O s?]", from.object, settings->folder);
@@ -116,10 +124,15 @@ static void read_app_manifest(struct fields from, struct spec_app *app,
     app->folder = json_string_value(json_array_get(app->inputs, 1));
     app->name = fields_text(from, "name", SPEC_NAME_BYTES_MAX);
     app->env = json_object_get(from.object, "env");
-    overrides_read(from, app);
+    app->overrides = fields_list(from, "overrides", 0, SIZE_MAX);
     app->may_share_weights = settings_bool(settings->flags, "share_weights");
-    json_array_foreach (app->overrides, index, item)
-        app->may_share_weights |= settings_bool(json_object_get(item, "settings"), "share_weights");
+    json_array_foreach (app->overrides, index, item) {
+        fields_text(fields_of(from, item), "place", SIZE_MAX);
+        fields_text_or_null(fields_of(from, item), "deployment", SPEC_NAME_BYTES_MAX);
+        settings_merge(checked, fields_at(fields_of(from, item), "settings"));
+        app->may_share_weights |= settings_bool(checked, "share_weights");
+    }
+    json_decref(checked);
     if (!*from.error)
         *from.error = spec_read_guess(app, json_object_get(from.object, "template"), settings);
     if (!*from.error && fields_has(from, "description"))

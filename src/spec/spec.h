@@ -96,7 +96,7 @@ struct spec_app {
     uint64_t version;   /* Distinguishes its templates from those of its other versions. */
     json_t *messages;   /* Keeps alive what the app's fields borrow. */
     json_t *inputs;     /* All that decides its description, other than its files and the flags. */
-    json_t *overrides;  /* See overrides.h. */
+    json_t *overrides;  /* From hotdesk.yaml: an array of Python's `spec.Override`. */
     json_t *env;        /* The variables that hotdesk.yaml adds to each template's, or NULL. */
     const char *folder; /* The working folder of its processes, or NULL for ours. */
     struct spec_template guess; /* The template that the first import uses. */
@@ -158,6 +158,12 @@ char *spec_read_guess(struct spec_app *app, json_t *template, const struct setti
 
 /* Reads the app's description, unless it has one. */
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
+
+/* These two are parts of the functions above. A missing reply gets this status and body. */
+void spec_read_deployment(struct fields from, struct spec_deployment *deployment,
+                          struct spec_app *app, json_t *flags);
+struct spec_reply spec_read_reply(struct fields from, const char *key, int status,
+                                  const char *body);
 
 /* Checks the described apps against each other, in quadratic time, and shares out the cores. */
 char *spec_finish(struct spec *spec);

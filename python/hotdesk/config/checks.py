@@ -1,7 +1,7 @@
 """Checks for options, which are the same whether they were written in code or in a file.
 
-A check takes a value and returns it in its one proper form, or raises `Invalid`. A `Table` turns that
-into the error that suits where the value came from: a file and a line, or an exception whose
+A check takes a value and returns it in its one proper form, or raises `Invalid`. A `Table` turns
+that into the error that suits where the value came from: a file and a line, or an exception whose
 traceback ends in the user's code.
 """
 
@@ -107,10 +107,8 @@ class Table:
     def __call__(self, given: Any) -> dict[str, Any]:
         if isinstance(given, OptionsModel):
             given = vars(given)
-        if not isinstance(given, Mapping):
-            raise Invalid("a mapping of keys to values")
         checked: dict[str, Any] = {}
-        for key, value in given.items():
+        for key, value in mapping(given).items():
             name = (self.renamed or {}).get(key, key)
             if name not in self.keys:
                 checked.update(self._unknown(given, key))
@@ -185,7 +183,7 @@ def number(least: float = 0, most: float = math.inf, *, above: bool = False) -> 
     return check
 
 
-def whole(least: int, most: float = math.inf) -> Check:
+def whole(least: float, most: float = math.inf) -> Check:
     def check(value: Any) -> int:
         found = _to_float(value)
         if not (least <= found <= most and found.is_integer()):

@@ -5,6 +5,7 @@ stays text and a repeated key is an error. Every mapping is a `Section`. PyYAML 
 they are UTF-8, or UTF-16 with a byte-order mark.
 """
 
+import contextlib
 import functools
 import json
 import re
@@ -105,10 +106,8 @@ class _Parser(yaml.SafeLoader):
                 f"{path} has the character {chr(error.character)!r}, which YAML does not allow. "
                 "Save the file as UTF-8, with no control characters"
             ) from None
-        try:  # JSON is YAML too, but for numbers such as 1e-5, which are text to YAML 1.1.
-            self._is_json = isinstance(json.loads(content), dict)
-        except (ValueError, RecursionError):
-            self._is_json = False
+        # JSON is YAML too, but for numbers such as 1e-5, which are text to YAML 1.1.
+        self._is_json = re.match(r'\ufeff?\s*\{\s*"', self.buffer)
 
     def scan_to_next_token(self) -> None:
         """Also skips a tab that is not indentation, as the standard says to and PyYAML does not."""
@@ -166,9 +165,10 @@ class _Parser(yaml.SafeLoader):
             return [self._value(item, depth + 1) for item in node.value]
         if kind == "map" and isinstance(node, yaml.MappingNode):
             return self._section(node, depth + 1)
-        try:
-            if is_scalar and self._is_json and node.style is None:  # type: ignore[attr-defined]
+        if is_scalar and self._is_json and node.style is None:  # type: ignore[attr-defined]
+            with contextlib.suppress(ValueError):
                 return json.loads(node.value)
+        try:
             if is_scalar and kind in ("str", "timestamp", "merge", "value"):
                 # PyYAML leaves apart the halves of an escaped pair, such as "\ud83d\ude00".
                 return node.value.encode("utf-16", "surrogatepass").decode("utf-16")

@@ -4,8 +4,8 @@
 #include "base/edit_distance.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "spec/settings.h"
 
-#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -90,12 +90,15 @@ static void store(const struct usage *usage, const struct flag *flag, const char
     bool is_number = flag->kind >= FLAG_INTEGER;
     double number = is_number ? parse_number(usage, flag, value) : 0;
 
-    if (flag->key) {
+    if (flag->setting) {
         /* A path need not be UTF-8. */
         json_t *json = is_number ? json_real(number)
                        : value   ? json_string_nocheck(value)
                                  : json_true();
-        json_object_set_new(flag->to, flag->key, json);
+        char *requirement = setting_check(flag->setting, json);
+        if (requirement)
+            flags_refuse(usage, "%s takes %s, not \"%s\"", flag->name, requirement, value);
+        json_object_set_new(flag->to, flag->setting->key, json);
     } else if (is_number) {
         *(double *)flag->to = number;
     } else if (flag->kind == FLAG_SWITCH) {
@@ -115,7 +118,7 @@ int flags_parse(const struct usage *usage, int count, char **words)
     int operands = 0;
 
     for (size_t i = 0; i < usage->flag_count; i++)
-        if (usage->flags[i].kind >= FLAG_INTEGER && !usage->flags[i].key)
+        if (usage->flags[i].kind >= FLAG_INTEGER && !usage->flags[i].setting)
             *(double *)usage->flags[i].to = -1;
     for (int i = 0; i < count; i++) {
         if (words[i][0] != '-' || !words[i][1]) {

@@ -34,7 +34,8 @@ struct flag {
     void *to;
     const char *help;
     double low, high; /* A size has only `low`, and may also be 0. */
-    const char *key;  /* If set, `to` is a JSON object, which gets the value under this key. */
+    /* Its row of the settings table, if any. `to` is then the JSON object that gets its value. */
+    const struct setting *setting;
 };
 
 struct usage {

@@ -111,23 +111,8 @@ static void add_setting_flags(struct buffer *list, json_t *values, bool with_ser
         enum flag_kind kind = row->type < COUNT_OF(kinds) ? kinds[row->type] : FLAG_TEXT;
         add_flags(list,
                   &(struct flag){kind, row->flag, row->placeholder, values, row->help, row->low,
-                                 row->high, row->key},
+                                 row->high, row},
                   1);
-    }
-}
-
-/* Checks what the parser of flags does not know of: the form of a text or of a count of GPUs. */
-static void check_setting_flags(const struct usage *usage, json_t *values)
-{
-    for (const struct setting *setting = settings_table; setting->key; setting++) {
-        json_t *value = json_object_get(values, setting->key);
-        char *requirement = value ? setting_check(setting, value) : NULL;
-        if (requirement && json_is_string(value))
-            flags_refuse(usage, "%s takes %s, not \"%s\"", setting->flag, requirement,
-                         json_string_value(value));
-        if (requirement)
-            flags_refuse(usage, "%s takes %s, not %g", setting->flag, requirement,
-                         json_number_value(value));
     }
 }
 
@@ -161,7 +146,6 @@ void target_parse(struct settings *settings, const char *command, const char *ab
         refuse_server_flags(&usage, count, words);
     script_run_if_target(&usage, count, words);
     read_operands(settings, &usage, flags_parse(&usage, count, words), words);
-    check_setting_flags(&usage, settings->flags);
     free(text);
     buffer_fini(&flags);
 }

@@ -1,4 +1,3 @@
-#include "base/alloc.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/common/client.h"

@@ -1,7 +1,9 @@
 """Turns the file into one manifest, running no user code."""
 
 import contextlib
+import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +12,10 @@ from hotdesk import spec
 from hotdesk.base import importing
 from hotdesk.base.errors import UserError, warn
 from hotdesk.config import checks, config_file, hotdesk_yaml
+from hotdesk.config.checks import Check, Given, Invalid, Table, error_at
 from hotdesk.config.config_file import Section
-from hotdesk.config.hotdesk_yaml import _keys
+
+VERSION = 1
 
 ReadTarget = Callable[[spec.Target], spec.Manifest]
 
@@ -29,12 +33,48 @@ class _Entry:
         return os.path.isfile(self.target.text) and not self.target.text.endswith(".py")
 
 
+class _Schema:
+    """The checks for the three levels of one file: its top, an app, and a deployment.
+
+    Only the keys that say what to run are listed here. The settings come from the core's table.
+    Each key is published, so each is here to stay.
+    """
+
+    def __init__(self, rows: spec.SettingsTable, folder: str) -> None:
+        def checks_at(*levels: str) -> dict[str, Check]:
+            return {row["key"]: _check_of(row) for row in rows if row["level"] in levels}
+
+        self._rows, self._folder = rows, folder
+        renamed = {"num_replicas": "replicas"}  # As Serve spells it.
+        app = {
+            "target": checks.line,
+            "name": checks.line,
+            "route_prefix": checks.route_prefix,
+            "args": _arguments,
+            "env": checks.environment,
+            "app_dir": checks.line,
+            "deployments": _deployments,
+        }
+        top = {"version": checks.whole(1), **checks_at("server", "apps"), "apps": _apps}
+        self.top = Table(top, rule=_refuse_stray_key)
+        self.app = Table({**app, **checks_at("deployment")}, renamed, rule=_check_app)
+        self.deployment = Table(checks_at("deployment"), renamed, rule=_check_counts)
+
+    def settings(self, checked: dict[str, Any], level: str) -> dict[str, Any]:
+        """Picks a level's settings from checked keys, and makes their paths absolute."""
+        return {
+            key: _resolve(self._folder, checked[key]) if row["type"] == "path" else checked[key]
+            for row in self._rows
+            if row["level"] == level and (key := row["key"]) in checked
+        }
+
+
 def read(
     path: str, typed: spec.Target, read_target: ReadTarget, known_settings: spec.SettingsTable
 ) -> spec.Manifest:
     """`typed` is the command line's target, and `read_target` has an adapter read one app's."""
     folder = os.path.dirname(os.path.abspath(path))
-    schema = _keys.Schema(known_settings, folder)
+    schema = _Schema(known_settings, folder)
     section = _find_settings(path)
     top = schema.top(section)
     if not top.get("apps"):
@@ -80,11 +120,11 @@ def _find_settings(path: str) -> Section:
     # The version is checked first, since a newer one may have changed the other keys.
     if section.get("version") is not None:
         version = checks.apply(checks.whole(1), section, "version")
-        if version > _keys.VERSION:
+        if version > VERSION:
             raise section.error(
                 "version",
                 f"this file is of version {version}, and this hotdesk reads only up to "
-                f"{_keys.VERSION}. Upgrade hotdesk",
+                f"{VERSION}. Upgrade hotdesk",
             )
     if "applications" in section and "apps" not in section:
         raise section.error(
@@ -96,14 +136,14 @@ def _find_settings(path: str) -> Section:
 
 
 def _target(item: Section, app: dict[str, Any], folder: str, typed: spec.Target) -> spec.Target:
-    app_dir = _keys.resolve(folder, app.get("app_dir", "."))
+    app_dir = _resolve(folder, app.get("app_dir", "."))
     if typed.has_app_dir:
         app_dir = typed.app_dir
     elif not os.path.isdir(app_dir):
         raise item.error("app_dir", f"there is no folder {app_dir}. A path starts from this file")
 
     text, name = app["target"], typed.name or app.get("name")
-    if os.path.exists(path := _keys.resolve(folder, text)):
+    if os.path.exists(path := _resolve(folder, text)):
         text = path
     elif not name and not (text.startswith("hf:") and "/" in text):
         with contextlib.suppress(UserError):  # The adapter says what is wrong with it.
@@ -141,7 +181,7 @@ def _check_not_nested(path: str) -> None:
 
 
 def _named_overrides(
-    schema: _keys.Schema, app: dict[str, Any], app_name: str, manifest: spec.Manifest
+    schema: _Schema, app: dict[str, Any], app_name: str, manifest: spec.Manifest
 ) -> Iterator[spec.Override]:
     """Yields the items of `deployments` that are for one app of the target's manifest."""
     names = [each.name for each in manifest.apps]
@@ -196,3 +236,92 @@ def _agreed(key: str, entries: list[_Entry]) -> Any:
                 f"the other apps do not share. Set `{key}` at the top of the file"
             )
     return None
+
+
+def _resolve(folder: str, path: str) -> str:
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def _check_of(row: dict[str, Any]) -> Check:
+    low, high = row["low"], row["high"]
+    size = checks.size(low, "6GB or 512MiB")
+    by_type: dict[str, Check] = {
+        "bool": checks.boolean,
+        "integer": checks.whole(low, high),
+        "number": checks.number(low, high),
+        "gpus": checks.gpu_count,
+        "size": checks.either(0, size) if row["default"] == 0 else size,
+        "text": checks.line,
+        "path": checks.line,
+        "origins": _origins,
+        "choice": lambda value: _choice(row["placeholder"].split("|"), value),
+    }
+    return by_type[row["type"]]
+
+
+def _choice(words: list[str], value: Any) -> Any:
+    if "on" in words:  # YAML reads `on` and `off` as true and false.
+        with contextlib.suppress(Invalid):
+            return "on" if checks.boolean(value) else "off"
+    return checks.one_of(*words)(value)
+
+
+def _origins(value: Any) -> str:
+    return ",".join(checks.list_of(checks.text)([value] if isinstance(value, str) else value))
+
+
+def _arguments(value: Any) -> Any:
+    arguments = config_file.plain(checks.mapping(value))
+    try:
+        json.dumps(arguments, allow_nan=False)
+    except ValueError:
+        raise Invalid("a mapping whose numbers are finite") from None
+    return arguments
+
+
+def _apps(value: Any) -> Any:
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise Invalid("a list whose items start like `- target: main:app`")
+    return value
+
+
+def _deployments(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise Invalid("a mapping from names to settings, as in `Model: {replicas: 2}`")
+    return value
+
+
+def _check_counts(given: Given, settings: dict[str, Any]) -> None:
+    for key in "min_replicas", "max_replicas":
+        if key in settings and "replicas" in settings:
+            raise error_at(
+                given, key, f"replicas fixes the count, so it excludes {key}. Remove one of them"
+            )
+    least = settings.get("min_replicas", 0)
+    if (most := settings.get("max_replicas", least)) < least:
+        problem = f"max_replicas must be at least min_replicas, {least}, not {most}"
+        raise error_at(given, "max_replicas", problem)
+
+
+def _refuse_stray_key(given: Given, checked: dict[str, Any]) -> None:
+    """Refuses a misspelt or misplaced api_key_file. A mere warning would leave the port open."""
+    for key in given:
+        if key not in checked and re.match(r"(?i)api.?key|keys?.?file|auth(?!ors?$)", str(key)):
+            raise error_at(
+                given,
+                key,
+                f"this {key} would guard nothing. At the top level, set api_key_file to the path "
+                "of a file that has a key on each line",
+            )
+
+
+def _check_app(given: Given, app: dict[str, Any]) -> None:
+    _refuse_stray_key(given, app)
+    if "target" not in app:
+        raise error_at(
+            given,
+            None,
+            "this app has no target. Add one: a Ray Serve YAML file, module:attribute, or a "
+            "folder with a handler.py",
+        )
+    _check_counts(given, app)
