@@ -106,7 +106,22 @@ const struct setting settings_table[] = {
 };
 /* clang-format on */
 
-/* Linear in the table, so hot paths keep a copy of the values that they need. */
+static const struct {
+    const char *name, *requirement;
+} types[] = {
+    [SETTING_BOOL] = {"bool", "true or false"},
+    [SETTING_INTEGER] = {"integer", "a whole number"},
+    [SETTING_NUMBER] = {"number", "a number"},
+    [SETTING_GPUS] = {"gpus", "a share of one GPU, or a whole number"},
+    [SETTING_SIZE] = {"size", "a number of bytes"},
+    [SETTING_TEXT] = {"text", "one line of text"},
+    [SETTING_PATH] = {"path", "one line of text"},
+    [SETTING_ORIGINS] = {"origins",
+                         "* or URLs like https://example.com:8443, with no path or space"},
+    [SETTING_CHOICE] = {"choice"},
+};
+
+/* Returns the row, in linear time. So hot paths keep a copy of the values that they need. */
 static const struct setting *find(const char *key)
 {
     const struct setting *setting = settings_table;
@@ -187,45 +202,48 @@ static bool are_origins(const char *text)
     return matches;
 }
 
-char *setting_check(const struct setting *setting, json_t *value)
+static bool is_valid(const struct setting *setting, json_t *value)
 {
     const char *text = json_string_value(value);
-    double number = json_number_value(value), low = setting->low, high = setting->high;
-    bool is_in_range = json_is_number(value) && number >= low && number <= high;
-    bool is_whole = number == floor(number);
+    double number = json_is_number(value) ? json_number_value(value) : (double)NAN;
+    bool is_in_range = number >= setting->low && number <= setting->high;
 
     switch (setting->type) {
     case SETTING_BOOL:
-        return json_is_boolean(value) ? NULL : alloc_string("true or false");
+        return json_is_boolean(value);
     case SETTING_INTEGER:
-        return is_in_range && is_whole ? NULL
-                                       : alloc_format("a whole number from %g to %g", low, high);
+        return is_in_range && number == floor(number);
     case SETTING_NUMBER:
-        return is_in_range ? NULL : alloc_format("a number from %g to %g", low, high);
+        return is_in_range;
     case SETTING_GPUS:
-        return is_in_range && (number < 1 || is_whole)
-                   ? NULL
-                   : alloc_format("a share of one GPU, or a whole number up to %g", high);
+        return is_in_range && (number < 1 || number == floor(number));
     case SETTING_SIZE:
-        return is_in_range || (json_is_number(value) && !number && !setting->default_number)
-                   ? NULL
-                   : alloc_format("a size of at least %.0f bytes", low);
+        return is_in_range || (number == 0 && setting->default_number == 0);
     case SETTING_TEXT:
     case SETTING_PATH:
-        return fields_is_line(text, (size_t)high)
-                   ? NULL
-                   : alloc_format("one line of text, of 1 to %g bytes", high);
+        return fields_is_line(text, (size_t)setting->high);
     case SETTING_ORIGINS:
-        return text && strlen(text) <= (size_t)high && are_origins(text)
-                   ? NULL
-                   : alloc_string(
-                         "* or origins like https://example.com:8443, with no path or space");
+        return text && strlen(text) <= (size_t)setting->high && are_origins(text);
     case SETTING_CHOICE:
         break;
     }
-    return fields_find_choice(setting->placeholder, text) >= 0
-               ? NULL
-               : alloc_format("one of %s", setting->placeholder);
+    return fields_find_choice(setting->placeholder, text) >= 0;
+}
+
+char *setting_check(const struct setting *setting, json_t *value)
+{
+    const char *what = types[setting->type].requirement, *choices = setting->placeholder;
+
+    if (is_valid(setting, value))
+        return NULL;
+    if (setting->type == SETTING_CHOICE) {
+        const char *last = strrchr(choices, '|');
+        return alloc_format("%.*s or %s", (int)(last - choices), choices, last + 1);
+    }
+    if (setting->type == SETTING_BOOL)
+        return alloc_string(what);
+    return is_text(setting) ? alloc_format("%s, within %g bytes", what, setting->high)
+                            : alloc_format("%s from %g to %g", what, setting->low, setting->high);
 }
 
 json_t *settings_defaults(bool of_server)
@@ -259,10 +277,7 @@ const char *settings_override_flags(struct settings *settings, json_t *flags)
 {
     for (const struct setting *setting = settings_table; setting->key; setting++) {
         json_t *value = json_object_get(flags, setting->key);
-        char *requirement = value ? setting_check(setting, value) : NULL;
-        bool is_refused = requirement || (value && setting->scope == SETTING_OF_SERVER);
-        free(requirement);
-        if (is_refused)
+        if (value && (setting->scope == SETTING_OF_SERVER || !is_valid(setting, value)))
             return setting->key;
     }
     if (json_is_object(flags)) {
@@ -274,9 +289,6 @@ const char *settings_override_flags(struct settings *settings, json_t *flags)
 
 json_t *settings_describe(void)
 {
-    static const char *const types[] = {"bool", "integer", "number",  "gpus",  "size",
-                                        "text", "path",    "origins", "choice"};
-    _Static_assert(COUNT_OF(types) == SETTING_CHOICE + 1, "one name for each type, in order");
     json_t *rows = json_array();
 
     for (const struct setting *setting = settings_table; setting->key; setting++) {
@@ -284,7 +296,7 @@ json_t *settings_describe(void)
         const char *level = of_server ? "server" : setting->at_top_of_file ? "apps" : "deployment";
         json_array_append_new(rows,
                               json_pack("{ss ss sf sf so ss? ss? ss?}", "key", setting->key, "type",
-                                        types[setting->type], "low", setting->low, "high",
+                                        types[setting->type].name, "low", setting->low, "high",
                                         setting->high, "default", encode_default(setting), "flag",
                                         setting->flag, "placeholder", setting->placeholder, "level",
                                         setting->not_in_file ? NULL : level));

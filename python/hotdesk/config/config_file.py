@@ -121,7 +121,8 @@ class _Parser(yaml.SafeLoader):
         values = []
         try:
             while self.check_node():
-                values.append(self._value(self.get_node(), 0))
+                root: Any = self.get_node()
+                values.append(self._value(root, 0))
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
         except RecursionError:
