@@ -12,12 +12,6 @@
 /* How long a call waits before it can count as deadlocked: its caller may time out and recover. */
 #define GRACE_NS SECONDS(2)
 
-struct entry {
-    uint64_t id; /* The first field, so that bsearch() can compare an id with an entry. */
-    struct request *request;
-    size_t pool;
-};
-
 /* Declared calls have no cycle, so a deadlock needs an unanswered call that was not declared. */
 static bool could_deadlock(const struct deployments *deployments)
 {
@@ -49,30 +43,18 @@ static uint64_t count_fixed_slots(const struct deployment *deployment, unsigned 
     return slots ? slots : UINT64_MAX;
 }
 
-/* Returns the id of the request that made this call, or 0. */
-static uint64_t parent_id(const struct request *request)
+/* Returns the running request that made this call, or NULL. */
+static struct request *find_parent(const struct request *call)
 {
     struct bytes value;
     char digits[24] = {0};
 
-    if (request->call && stream_find_header(request->stream, BYTES("parent"), &value) &&
+    if (call->call && stream_find_header(call->stream, BYTES("parent"), &value) &&
         value.size < sizeof digits)
         memcpy(digits, value.data, value.size);
-    return strtoull(digits, NULL, 10);
-}
-
-static struct deadlock_job describe(const struct entry *entry, const struct entry *all,
-                                    size_t count)
-{
-    const struct consumer *consumer = entry->request->consumer;
-    uint64_t id = parent_id(entry->request);
-    const struct entry *parent = bsearch(&id, all, count, sizeof *all, units_compare);
-
-    return (struct deadlock_job){
-        .pool = consumer && !replica_is_awake(consumer->replica) ? DEADLOCK_NONE : entry->pool,
-        .parent = parent && parent->request->consumer ? (size_t)(parent - all) : DEADLOCK_NONE,
-        .is_running = consumer,
-    };
+    struct request *parent =
+        table_find(&call->deployment->deployments->requests, strtoull(digits, NULL, 10));
+    return parent && parent->consumer ? parent : NULL;
 }
 
 static void notify_caller(const struct request *call, const struct request *parent)
@@ -92,48 +74,35 @@ static void notify_caller(const struct request *call, const struct request *pare
     free(reason);
 }
 
-static bool is_stuck_call(const struct deadlock_job *job)
-{
-    return job->is_deadlocked && !job->is_running;
-}
-
-/* Picks one caller to notify, since its slot may be all that the others need. Callers take turns,
- * as one that does not await its call frees nothing. Ties go to the youngest call's caller. */
-static struct request *choose_caller(const struct entry *entries, const struct deadlock_job *jobs,
-                                     size_t count)
+/* Notifies one caller, since its slot may be all that the others need. Callers take turns, as one
+ * that does not await its call frees nothing. Ties go to the youngest call's caller. */
+static void notify_next_caller(struct request **requests, const struct deadlock_job *jobs,
+                               size_t count, size_t pool_count, uint64_t now_ns)
 {
     struct request *chosen = NULL;
     uint64_t youngest_ns = 0;
 
     for (size_t i = 0; i < count; i++) {
-        if (!is_stuck_call(&jobs[i]))
+        if (!jobs[i].is_deadlocked || jobs[i].is_running)
             continue;
-        struct request *caller = entries[jobs[i].parent].request;
-        uint64_t arrived_ns = entries[i].request->job.arrived_ns;
+        struct request *caller = requests[jobs[i].parent];
         if (!chosen || caller->deadlock_notified_ns < chosen->deadlock_notified_ns ||
             (caller->deadlock_notified_ns == chosen->deadlock_notified_ns &&
-             arrived_ns > youngest_ns)) {
+             requests[i]->job.arrived_ns > youngest_ns)) {
             chosen = caller;
-            youngest_ns = arrived_ns;
+            youngest_ns = requests[i]->job.arrived_ns;
         }
     }
-    return chosen;
-}
-
-static void notify_next_caller(const struct entry *entries, const struct deadlock_job *jobs,
-                               size_t count, size_t pool_count, uint64_t now_ns)
-{
-    struct request *caller = choose_caller(entries, jobs, count);
-
-    if (!caller)
+    if (!chosen)
         return;
+
     bool *is_notified = alloc_zeroed(pool_count, sizeof *is_notified);
-    caller->deadlock_notified_ns = now_ns;
+    chosen->deadlock_notified_ns = now_ns;
     for (size_t i = 0; i < count; i++)
-        if (is_stuck_call(&jobs[i]) && entries[jobs[i].parent].request == caller &&
-            !is_notified[entries[i].pool]) {
-            is_notified[entries[i].pool] = true;
-            notify_caller(entries[i].request, caller);
+        if (jobs[i].is_deadlocked && !jobs[i].is_running && requests[jobs[i].parent] == chosen &&
+            !is_notified[jobs[i].pool]) {
+            is_notified[jobs[i].pool] = true;
+            notify_caller(requests[i], chosen);
         }
     free(is_notified);
 }
@@ -145,27 +114,31 @@ void deadlocks_break(struct deployments *deployments, uint64_t now_ns)
     if (!could_deadlock(deployments))
         return;
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        count += deployment->dispatch.queue.waiting + deployment->dispatch.queue.running;
+        LIST_EACH (request, &deployment->dispatch.queue.by_age, struct request, job.by_age)
+            request->deadlock_index = count++;
         pool_count += deployment->spec->lane_count;
     }
-    struct entry *entries = alloc_zeroed(count, sizeof *entries);
+    struct request **requests = (struct request **)alloc_zeroed(count, sizeof(struct request *));
     struct deadlock_job *jobs = alloc_zeroed(count, sizeof *jobs);
     struct deadlock_pool *pools = alloc_zeroed(pool_count, sizeof *pools);
 
-    count = pool_count = 0;
+    pool_count = 0;
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
-        LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
-            entries[count++] =
-                (struct entry){request_of(job)->id, request_of(job), pool_count + job->lane};
+        LIST_EACH (request, &deployment->dispatch.queue.by_age, struct request, job.by_age) {
+            const struct request *parent = find_parent(request);
+            bool holds_no_slot = request->consumer && !replica_is_awake(request->consumer->replica);
+            requests[request->deadlock_index] = request;
+            jobs[request->deadlock_index] = (struct deadlock_job){
+                .pool = holds_no_slot ? DEADLOCK_NONE : pool_count + request->job.lane,
+                .parent = parent ? parent->deadlock_index : DEADLOCK_NONE,
+                .is_running = request->consumer};
+        }
         for (unsigned lane = 0; lane < deployment->spec->lane_count; lane++)
             pools[pool_count++].slots = count_fixed_slots(deployment, lane, now_ns);
     }
-    qsort(entries, count, sizeof *entries, units_compare);
-    for (size_t i = 0; i < count; i++)
-        jobs[i] = describe(&entries[i], entries, count);
     deadlock_mark(jobs, count, pools, pool_count);
-    notify_next_caller(entries, jobs, count, pool_count, now_ns);
-    free(entries);
+    notify_next_caller(requests, jobs, count, pool_count, now_ns);
+    free((void *)requests);
     free(jobs);
     free(pools);
 }

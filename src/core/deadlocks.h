@@ -7,6 +7,6 @@
 
 #include "core/deployment.h"
 
-/* Call it every second or so. If any call that was not declared is unanswered, it sorts all of the
- * server's requests. */
+/* Call it every second or so. While any call that was not declared is unanswered, it visits all
+ * of the server's requests. */
 void deadlocks_break(struct deployments *deployments, uint64_t now_ns);

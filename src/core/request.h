@@ -22,6 +22,7 @@ struct request {
     struct list in_replica;
     uint64_t started_ns;
     uint64_t deadlock_notified_ns; /* When its replica was last told of a deadlock; or 0. */
+    size_t deadlock_index;         /* Its index in the search that deadlocks.c is making. */
 
     int status;          /* 0 until its reply has started. */
     uint64_t replied_ns; /* When its reply started. */

@@ -6,10 +6,8 @@
 #include "http/h1/output.h"
 #include "http/h1/ws.h"
 
-#include <linux/sockios.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 enum { READ_BYTES = 256 << 10, PIPELINED_BYTES_MAX = 64 << 10 };
@@ -123,12 +121,6 @@ static void advance_upload(struct connection *connection)
         buffer_add(&connection->output, BYTES("HTTP/1.1 100 Continue\r\n\r\n"));
         connection_schedule_flush(connection);
     }
-}
-
-static const char *authorize(struct parser *parser)
-{
-    struct connection *connection = CONTAINER_OF(parser, struct connection, parser);
-    return connection->listener->handler->authorize(&connection->stream);
 }
 
 /* Parses `input`, and returns what is left over for later requests. */
@@ -301,7 +293,7 @@ static void after_reply(struct connection *connection)
         shutdown(connection_fd(connection), SHUT_WR);
         buffer_clear(&connection->input);
         connection_enter(connection, CONNECTION_LINGERING);
-        limits_on_linger(connection);
+        limits_join_overflow(connection);
     }
 }
 
@@ -331,17 +323,6 @@ void connection_flush(struct connection *connection)
             connection->stream.events->on_flushed(&connection->stream);
     }
     pace_reading(connection);
-}
-
-void connection_close_if_idle(struct connection *connection)
-{
-    int unread_bytes = 0;
-
-    if (connection->state != CONNECTION_IDLE)
-        return;
-    ioctl(connection_fd(connection), SIOCINQ, &unread_bytes);
-    if (!unread_bytes)
-        connection_close(connection);
 }
 
 /* ---- Accepting ---- */
@@ -383,7 +364,8 @@ struct connection *connection_accept(struct listener *listener)
     connection->listener = listener;
     connection->stream = (struct stream){&carrier, listener->owner, &connection->parser.request};
     parser_init(&connection->parser, &listener->bodies, on_body_written);
-    connection->parser.authorize = listener->handler->authorize ? authorize : NULL;
+    connection->parser.authorize = listener->handler->authorize;
+    connection->parser.stream = &connection->stream;
     list_init(&connection->flush_link);
     list_init(&connection->overflow_link);
     list_append(&listener->connections, &connection->link);

@@ -84,7 +84,6 @@ void connection_read_now(struct connection *connection);
 void connection_trim(struct connection *connection);
 
 bool connection_was_reset(const struct connection *connection);
-void connection_close_if_idle(struct connection *connection);
 void connection_close(struct connection *connection);
 
 static inline struct connection *connection_of(const struct stream *stream)

@@ -16,9 +16,8 @@ static const char no_memory[] = "The server's memory for requests and replies is
                                 "later. The limit grows with --memory.";
 static const char no_files[] = "The server holds as many large bodies and replies as it has room "
                                "for. Try again later. The limit depends on --memory and TMPDIR.";
-static const char no_descriptors[] =
-    "This deployment has as many requests under way as its share of "
-    "`ulimit -Hn` allows. Try again later.";
+static const char no_descriptors[] = "This deployment has as many requests under way as its share "
+                                     "of `ulimit -Hn` allows. Try again later.";
 
 /* ---- Counting ---- */
 
@@ -116,7 +115,7 @@ bool limits_is_crowded(const struct listener *listener)
            !store_takes_memory(listener->bodies.store, NULL, UINT64_MAX);
 }
 
-static void join_overflow(struct connection *connection)
+void limits_join_overflow(struct connection *connection)
 {
     connection->listener->overflow_count += list_empty(&connection->overflow_link);
     list_append_once(&connection->listener->overflow, &connection->overflow_link);
@@ -136,11 +135,6 @@ static void promote(struct connection *connection)
         leave_overflow(connection);
 }
 
-void limits_on_linger(struct connection *connection)
-{
-    join_overflow(connection);
-}
-
 void limits_on_close(struct connection *connection)
 {
     limits_discharge(connection);
@@ -152,7 +146,7 @@ bool limits_on_accept(struct connection *connection)
 {
     const struct listener *listener = connection->listener;
 
-    join_overflow(connection); /* So that is_full() does not count it. */
+    limits_join_overflow(connection); /* So that is_full() does not count it. */
     promote(connection);
     return listener->bodies.descriptors > listener->descriptors_max + listener->margin ||
            (connection->is_over_limit && listener->overflow_count > listener->margin);
@@ -183,60 +177,42 @@ static const char *check_descriptors(struct connection *connection, const struct
 
 /* ---- Requests ---- */
 
-static const char *try_charge(struct connection *connection, struct account *account)
+/* Charges a connection to `account`, which may be NULL. A body's file is reserved whole, so that
+ * one of known length is refused now and not halfway. */
+static const char *charge(struct connection *connection, struct account *account)
 {
     const struct store *store = connection->listener->bodies.store;
-
-    if (connection->account) /* A large body was charged when it began. */
-        return NULL;
+    const struct body *body = &connection->parser.body;
     const char *refusal = check_descriptors(connection, account);
-    if (refusal)
-        return refusal;
-    if (!store_takes_memory(store, account, connection->held.memory_bytes))
-        return no_memory;
 
+    if (refusal || !store_takes_memory(store, account, connection->held.memory_bytes))
+        return refusal ? refusal : no_memory;
     move_to(connection, account);
-    if (connection->held.file_bytes && !store_takes_file(store, account, connection->held, 0)) {
+    if (body_file(body) < 0)
+        return NULL;
+    if (!store_takes_file(store, account, connection->held,
+                          units_less(body->declared_size, body->size))) {
         limits_discharge(connection);
         return no_files;
     }
+    connection->promised_bytes = body->declared_size;
     return NULL;
 }
 
 const char *limits_charge(struct stream *stream, struct account *account)
 {
-    const char *refusal = try_charge(connection_of(stream), account);
+    struct connection *connection = connection_of(stream);
+    /* A large body was charged when it began. */
+    const char *refusal = connection->account ? NULL : charge(connection, account);
 
-    connection_of(stream)->lacks_room = refusal;
+    connection->lacks_room = refusal;
     return refusal;
-}
-
-/* Reserves room for a body's file, so that one of known length is refused now and not halfway. */
-static const char *begin_file(struct connection *connection)
-{
-    struct listener *listener = connection->listener;
-    const struct body *body = &connection->parser.body;
-    struct account *account = listener->handler->find_account
-                                  ? listener->handler->find_account(&connection->stream)
-                                  : NULL;
-    const char *refusal = check_descriptors(connection, account);
-
-    if (refusal)
-        return refusal;
-    if (!store_takes_memory(listener->bodies.store, account, connection->held.memory_bytes))
-        return no_memory;
-    move_to(connection, account);
-    if (!store_takes_file(listener->bodies.store, account, connection->held,
-                          units_less(body->declared_size, body->size)))
-        return no_files;
-    connection->promised_bytes = body->declared_size;
-    return NULL;
 }
 
 const char *limits_check_upload(struct connection *connection)
 {
-    struct listener *listener = connection->listener;
-    const struct store *store = listener->bodies.store;
+    const struct stream_handler *handler = connection->listener->handler;
+    const struct store *store = connection->listener->bodies.store;
     const struct body *body = &connection->parser.body;
     bool had_file = connection->held.descriptors > 1;
 
@@ -248,9 +224,10 @@ const char *limits_check_upload(struct connection *connection)
         return size <= STORE_SMALL_BYTES || store_takes_memory(store, NULL, size) ? NULL
                                                                                   : no_memory;
     }
-    limits_measure(listener);
+    limits_measure(connection->listener);
     if (!had_file)
-        return begin_file(connection);
+        return charge(connection,
+                      handler->find_account ? handler->find_account(&connection->stream) : NULL);
     if (body->size <= connection->promised_bytes)
         return NULL;
     /* A chunked body has no reservation, so each piece must fit the limit for new work. */

@@ -13,7 +13,7 @@
 
 /* Counts a new connection. Returns whether one of the overflow must be closed for it. */
 bool limits_on_accept(struct connection *connection);
-void limits_on_linger(struct connection *connection);
+void limits_join_overflow(struct connection *connection);
 void limits_on_close(struct connection *connection);
 
 /* Returns whether the port is so full that slow and idle clients get shorter timeouts. */

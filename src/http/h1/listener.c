@@ -6,6 +6,7 @@
 #include <assert.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -89,17 +90,16 @@ void listener_init(struct listener *listener, uv_loop_t *loop, const struct stre
 }
 
 /* Returns the socket or an error. libuv's own bind reports "in use" only at listen(). */
-static int bind_socket(const struct addrinfo *address, uint16_t *port)
+static int bind_socket(const struct sockaddr *address, size_t address_size, uint16_t *port)
 {
-    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -errno;
 
     struct sockaddr_in6 bound = {0}; /* The port is at the same offset in both families. */
-    socklen_t size = sizeof bound;
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(fd, address->ai_addr, address->ai_addrlen) ||
-        getsockname(fd, (struct sockaddr *)&bound, &size)) {
+    if (bind(fd, address, (socklen_t)address_size) ||
+        getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound})) {
         int error = -errno;
         close(fd);
         return error;
@@ -122,7 +122,8 @@ int listener_bind_socket(const char *host, uint16_t *port)
     const struct addrinfo *chosen = found;
     while (chosen && chosen->ai_family != AF_INET)
         chosen = chosen->ai_next;
-    int fd = bind_socket(chosen ? chosen : found, port);
+    chosen = chosen ? chosen : found;
+    int fd = bind_socket(chosen->ai_addr, chosen->ai_addrlen, port);
     freeaddrinfo(found);
     return fd;
 }
@@ -156,11 +157,8 @@ int listener_bind_abstract(struct listener *listener, const char *name)
 
     assert(text.size < sizeof address.sun_path);
     memcpy(address.sun_path + 1, text.data, text.size);
-    struct addrinfo where = {
-        .ai_family = AF_UNIX,
-        .ai_addr = (struct sockaddr *)&address,
-        .ai_addrlen = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + text.size)};
-    int fd = bind_socket(&where, &(uint16_t){0});
+    size_t size = offsetof(struct sockaddr_un, sun_path) + 1 + text.size;
+    int fd = bind_socket((struct sockaddr *)&address, size, &(uint16_t){0});
     if (fd < 0)
         return fd;
 
@@ -203,8 +201,11 @@ void listener_drain(struct listener *listener)
     listener->is_bound = listener->is_open = false;
     listener->is_draining = true;
     LIST_EACH (connection, &listener->connections, struct connection, link) {
+        int unread_bytes = 0;
         connection->stream.is_draining = true;
-        connection_close_if_idle(connection);
+        ioctl(connection_fd(connection), FIONREAD, &unread_bytes);
+        if (connection->state == CONNECTION_IDLE && !unread_bytes)
+            connection_close(connection);
     }
     uv_timer_start(&listener->sweep, on_sweep, DRAINING_SWEEP_MS, DRAINING_SWEEP_MS);
 }

@@ -168,7 +168,7 @@ static int on_headers_complete(llhttp_t *llhttp)
     buffer_add_sized(&parser->headers, request->id);
     request->headers = buffer_bytes(&parser->headers);
 
-    const char *denial = parser->authorize ? parser->authorize(parser) : NULL;
+    const char *denial = parser->authorize ? parser->authorize(parser->stream) : NULL;
     if (denial)
         return refuse(parser, 401, "%s", denial);
     body_expect(&parser->body, llhttp->content_length);

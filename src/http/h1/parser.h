@@ -21,8 +21,8 @@ struct parser {
     bool has_head, keep_alive;
     bool awaits_continue; /* The client holds back its body until it gets "100 Continue". */
 
-    /* May be NULL. Sees the head before any of the body, and returns NULL or the text of a 401. */
-    const char *(*authorize)(struct parser *parser);
+    const char *(*authorize)(struct stream *stream); /* As in `struct stream_handler`. */
+    struct stream *stream;
     int refusal_status;
     char refusal[200];
 
