@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/url.h"
 
-#include <time.h>
 #include <unistd.h>
 
 enum { TARGET_BYTES_MAX = 1024 };
@@ -27,22 +26,6 @@ void access_log_fini(struct access_log *log)
     sink_free(log->sink);
 }
 
-static void add_time(struct access_log *log)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    if (now.tv_sec != log->second) {
-        struct tm parts;
-        log->second = now.tv_sec;
-        strftime(log->second_text, sizeof log->second_text, "%Y-%m-%dT%H:%M:%S.",
-                 gmtime_r(&now.tv_sec, &parts));
-    }
-    long ms = now.tv_nsec / 1000000;
-    char rest[] = {(char)('0' + ms / 100), (char)('0' + ms / 10 % 10), (char)('0' + ms % 10), 'Z'};
-    buffer_add(&log->lines, bytes_from(log->second_text));
-    buffer_add(&log->lines, BYTES_OF(rest));
-}
-
 /* A query may hold a token or a prompt, even with no name before it, so none of it is shown. */
 static void add_target(struct buffer *out, struct bytes target)
 {
@@ -64,7 +47,7 @@ void access_log_write(struct access_log *log, enum spec_access_log format,
 
 #define BETWEEN(text, json) buffer_add(out, is_json ? BYTES(json) : BYTES(text))
     BETWEEN("", "{\"time\":\"");
-    add_time(log);
+    log_add_time(out);
     BETWEEN(" ", "\",\"client\":\"");
     buffer_add(out, bytes_from(entry->stream->client.host));
     BETWEEN(" \"", "\",\"method\":\"");

@@ -11,8 +11,6 @@
 struct access_log {
     struct sink *sink;
     struct buffer lines; /* Written in this turn of the loop. */
-    time_t second;
-    char second_text[32];
 };
 
 struct access_entry {
