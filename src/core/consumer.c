@@ -175,13 +175,6 @@ void consumers_send_op(struct replica *replica, const char *op)
     consumers_send_control(replica, json_pack("{ss}", "op", op));
 }
 
-void consumers_read_remaining(struct replica *replica)
-{
-    CONSUMERS_EACH (consumer, replica)
-        if (consumer->channel == &consumer->own_channel)
-            channel_drain(consumer->channel);
-}
-
 /* ---- Starting ---- */
 
 static json_t *describe_identity(const struct consumer *consumer)

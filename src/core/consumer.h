@@ -60,7 +60,5 @@ void consumers_notify(struct replica *replica);
 void consumers_send_control(struct replica *replica, json_t *message); /* Takes `message`. */
 void consumers_send_op(struct replica *replica, const char *op);
 
-/* After an exit: delivers the messages left in their sockets; and then closes those and frees their
- * ring indices. */
-void consumers_read_remaining(struct replica *replica);
+/* Closes their sockets and frees their ring indices, once the process has exited. */
 void consumers_detach(struct replica *replica);

@@ -136,14 +136,6 @@ void deployment_on_awake(struct deployment *deployment, bool is_admitted)
     alloc_replace(&deployment->start_error, NULL);
 }
 
-bool deployment_retries_hung_start(struct deployment *deployment)
-{
-    bool is_first = !deployment->had_hung_start;
-
-    deployment->had_hung_start = true;
-    return is_first && deployment->has_started;
-}
-
 static void log_other_programs(const struct gpus *gpus)
 {
     for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)

@@ -119,7 +119,3 @@ void deployment_on_change(struct deployment *deployment);
 void deployment_on_awake(struct deployment *deployment, bool is_admitted);
 void deployment_on_failed_start(struct deployment *deployment, const char *error,
                                 bool is_gpu_memory);
-
-/* Records a hung start, and returns whether to retry without counting a failure. Code that has
- * started before may stall once, as on a download. */
-bool deployment_retries_hung_start(struct deployment *deployment);

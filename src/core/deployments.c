@@ -54,16 +54,6 @@ static void check_gpu_wait(struct replica *replica)
         gpu_client_expedite(&replica->gpu);
 }
 
-static void report_to_planner(struct deployment *deployment, uint64_t now_ns)
-{
-    report_demand(deployment, now_ns);
-    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        report_activity(replica, now_ns);
-        check_gpu_wait(replica);
-    }
-    replica_memory_update_estimate(deployment, now_ns);
-}
-
 /* Returns whether the planner has already given this parked replica's host memory to another. */
 static bool is_memory_reassigned(const struct plan_action *action)
 {
@@ -141,8 +131,14 @@ static void run_plan(struct deployments *deployments)
     uint64_t now_ns = uv_hrtime();
 
     resources_update_gpus(&deployments->plan, &deployments->gpus);
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        report_to_planner(deployment, now_ns);
+    LIST_EACH (deployment, &deployments->all, struct deployment, link) {
+        report_demand(deployment, now_ns);
+        LIST_EACH (replica, &deployment->replicas, struct replica, link) {
+            report_activity(replica, now_ns);
+            check_gpu_wait(replica);
+        }
+        replica_memory_update_estimate(deployment, now_ns);
+    }
     reclaim_run(deployments, now_ns);
     apply_admission(deployments);
     deployments->needs_plan = false;
@@ -179,10 +175,8 @@ void deployments_flush(struct deployments *deployments)
 /* The planner would wait for ever to wake a replica that keeps state, rather than start another. */
 static void retire_if_lost(struct replica *replica)
 {
-    const struct gpus *gpus = &replica->deployment->deployments->gpus;
-
-    for (unsigned i = 0; i < gpus->count && replica->state == REPLICA_PARKED; i++)
-        if (replica->planned->gpu_mask >> i & 1 && gpus->devices[i].is_lost)
+    CLIENT_EACH_GPU (i, &replica->gpu)
+        if (replica->state == REPLICA_PARKED && replica->gpu.gpus->devices[i].is_lost)
             replica_retire(replica, "was parked on a GPU that is lost");
 }
 

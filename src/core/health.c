@@ -289,12 +289,11 @@ void health_check(struct replica *replica, uint64_t now_ns)
     }
     cancel_overdue(replica, now_ns);
     /* Others wait for its room. A WebSocket may be silent for as long as it answers pings. */
-    if (replica->state == REPLICA_CLOSING &&
-        now_ns >=
-            units_after(units_max(replica->used_ns, replica->since_ns), health_limit_ns(replica)))
-        drain_cut_streams(replica, STREAMS_HTTP,
-                          "is making way, and cuts a stream that has sent "
-                          "nothing within the hang timeout");
+    uint64_t silent_ns = units_less(now_ns, units_max(replica->used_ns, replica->since_ns));
+    if (replica->state == REPLICA_CLOSING && silent_ns >= health_limit_ns(replica))
+        drain_cut_streams(
+            replica, STREAMS_HTTP,
+            "is making way, and cuts a stream that has sent nothing within the hang timeout");
     drain_announce_stop(replica);
     CONSUMERS_EACH (consumer, replica) {
         probe(consumer, now_ns);

@@ -14,17 +14,17 @@ static int by_pid(const void *this, const void *that)
     return ((const struct memory_use *)this)->pid - ((const struct memory_use *)that)->pid;
 }
 
-static struct memory_use *find_use(const struct memory_scanner *scanner, pid_t pid)
+static struct memory_use *find_use(const struct memory_scan *scan, pid_t pid)
 {
     struct memory_use wanted = {.pid = pid};
-    return bsearch(&wanted, scanner->memory.uses, scanner->memory.count, sizeof wanted, by_pid);
+    return scan->count ? bsearch(&wanted, scan->uses, scan->count, sizeof wanted, by_pid) : NULL;
 }
 
 /* Returns NULL if the process was not measured, or has been killed or has exited. */
 static struct memory_use *find_live_use(const struct memory_scanner *scanner,
                                         const struct process *process)
 {
-    return process->is_killed || process->is_gone ? NULL : find_use(scanner, process->pid);
+    return process->is_killed || process->is_gone ? NULL : find_use(&scanner->memory, process->pid);
 }
 
 /* Returns the replica's part of the total. */
@@ -45,13 +45,13 @@ static uint64_t record_replica(const struct memory_scanner *scanner, struct repl
 static uint64_t count_all(struct memory_scanner *scanner)
 {
     const struct processes *processes = &scanner->deployments->processes;
-    const struct memory_use *core = find_use(scanner, getpid());
-    const struct memory_use *supervisor = find_use(scanner, processes->supervisor.pid);
+    const struct memory_use *core = find_use(&scanner->memory, getpid());
+    const struct memory_use *supervisor = find_use(&scanner->memory, processes->supervisor.pid);
 
     /* A process with no pid yet looks like an orphan, but the plan has counted it already. */
     bool has_new = scanner->had_unknown_pid;
     LIST_EACH (process, &processes->all, struct process, link)
-        has_new |= !process->is_gone && !find_use(scanner, process->pid);
+        has_new |= !process->is_gone && !find_use(&scanner->memory, process->pid);
     scanner->orphans_bytes = has_new
                                  ? units_min(scanner->orphans_bytes, supervisor->descendants_bytes)
                                  : supervisor->descendants_bytes;
@@ -94,9 +94,8 @@ static void on_done(struct memory_scan *memory)
                 scanner->others_bytes -= record_replica(scanner, replica);
         record_budget(scanner);
         scanner->complete_ns = scanner->started_ns;
-        free(scanner->last_uses);
-        scanner->last_uses = memory->uses;
-        scanner->last_count = memory->count;
+        free(scanner->last.uses);
+        scanner->last = *memory;
         deployments_replan(deployments);
     } else {
         free(memory->uses);
@@ -123,8 +122,9 @@ static void replace_lost_sources(struct memory_scanner *scanner,
     pid_t source = launcher_inspect(deployment->template).pids[0];
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        struct memory_use *use = find_use(scanner, replica->process ? replica->process->pid : 0);
-        if (source && use && use->source && !find_use(scanner, use->source))
+        struct memory_use *use =
+            find_use(&scanner->memory, replica->process ? replica->process->pid : 0);
+        if (source && use && use->source && !find_use(&scanner->memory, use->source))
             use->source = source;
     }
 }
@@ -157,12 +157,7 @@ static void start(uv_timer_t *timer)
 uint64_t memory_scanner_private_bytes(const struct memory_scanner *scanner,
                                       const struct process *process)
 {
-    if (!process || !scanner->last_count)
-        return 0;
-    struct memory_use wanted = {.pid = process->pid};
-    const struct memory_use *use =
-        bsearch(&wanted, scanner->last_uses, scanner->last_count, sizeof wanted, by_pid);
-
+    const struct memory_use *use = process ? find_use(&scanner->last, process->pid) : NULL;
     return use ? use->private_bytes : 0;
 }
 
@@ -209,7 +204,7 @@ void memory_scanner_init(struct memory_scanner *scanner, struct deployments *dep
 void memory_scanner_fini(struct memory_scanner *scanner)
 {
     scanner->deployments = NULL;
-    free(scanner->last_uses);
-    scanner->last_count = 0;
+    free(scanner->last.uses);
+    scanner->last.count = 0;
     uv_close((uv_handle_t *)&scanner->timer, NULL);
 }

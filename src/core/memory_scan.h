@@ -7,21 +7,17 @@
 #include "machine/memory.h"
 #include "policy/memory/budget.h"
 
-#include <stdbool.h>
-
 struct deployments;
 struct process;
 
 struct memory_scanner {
-    struct memory_scan memory;
+    struct memory_scan memory; /* The scan in progress. */
+    struct memory_scan last;   /* The last complete scan, with `private_bytes` of 0 for replicas. */
     struct deployments *deployments; /* NULL after memory_scanner_fini(). */
     uv_timer_t timer;
     uint64_t started_ns;
     uint64_t complete_ns; /* When the last complete scan began. */
     bool had_unknown_pid; /* A process had no pid yet when this scan began. */
-
-    struct memory_use *last_uses; /* From the last complete scan; no private bytes for replicas. */
-    size_t last_count;
 
     struct budget budget;
     uint64_t others_bytes;     /* The memory of our processes other than replicas. */

@@ -62,7 +62,9 @@ static void report_exit_while_loading(struct replica *replica, const char *how)
     } else if (replica->config_version != deployment->config_version) {
         log_info(REPLICA_NAME " failed to start with settings that have changed since",
                  REPLICA_NAME_ARGS(replica));
-    } else if (replica->has_hung && error && deployment_retries_hung_start(deployment)) {
+    } else if (replica->has_hung && error && deployment->has_started &&
+               !deployment->had_hung_start) {
+        deployment->had_hung_start = true; /* Proven code may stall once, as on a download. */
         replica_add_event(replica, "is tried again: %s", error);
     } else {
         char *fallback = alloc_format("its process %s", how);
@@ -76,7 +78,9 @@ static void on_process_exit(void *owner, const char *how)
 {
     struct replica *replica = ((struct consumer *)owner)->replica;
 
-    consumers_read_remaining(replica);
+    CONSUMERS_EACH (consumer, replica) /* Their sockets may still hold replies, or an error. */
+        if (consumer->channel == &consumer->own_channel)
+            channel_drain(consumer->channel);
     bool is_expected = replica_plan_state(replica) == PLAN_STOPPING;
     if (replica->state == REPLICA_LOADING) {
         report_exit_while_loading(replica, how);

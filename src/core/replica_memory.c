@@ -191,22 +191,18 @@ static void set_score(pid_t pid, long score)
         process_tree_walk("", pid, write_score, &score);
 }
 
-static void set_usual_score(const struct replica *replica)
+void oom_rank(const struct replica *replica)
 {
     bool has_state = replica->deployment->planned->resources.keeps_state;
     char ours[16];
 
+    if (replica->process->pid == replica->deployment->deployments->oom_victim)
+        return;
     if (replica->planned->footprint.is_too_large) /* It may go on growing as it drains. */
         set_score(replica->process->pid, VICTIM);
     else if (kernel_file_read(ours, sizeof ours, "/proc/self/oom_score_adj"))
         set_score(replica->process->pid,
                   strtol(ours, NULL, 10) + (has_state ? WITH_STATE : WITHOUT_STATE));
-}
-
-void oom_rank(const struct replica *replica)
-{
-    if (replica->process->pid != replica->deployment->deployments->oom_victim)
-        set_usual_score(replica);
 }
 
 void oom_choose_victim(struct deployments *deployments, uint64_t now_ns)
@@ -226,5 +222,5 @@ void oom_choose_victim(struct deployments *deployments, uint64_t now_ns)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (former && replica->state > REPLICA_LOADING && replica->process &&
                 replica->process->pid == former)
-                set_usual_score(replica);
+                oom_rank(replica);
 }

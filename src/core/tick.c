@@ -23,19 +23,6 @@ static bool may_need_idle_plan(const struct plan *plan)
     return !plan_free_host_bytes(plan);
 }
 
-static void replan_if_worthwhile(struct deployments *deployments, bool has_changed, bool is_busy,
-                                 uint64_t now_ns)
-{
-    struct tick *tick = &deployments->tick;
-    bool is_due = is_busy ? now_ns >= tick->plan_due_ns
-                          : tick->is_fast || may_need_idle_plan(&deployments->plan);
-
-    if (has_changed || is_due) {
-        tick->plan_due_ns = now_ns + MS(IDLE_TICK_MS / 2);
-        deployments_replan(deployments);
-    }
-}
-
 /* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
  * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
  * that is open but silent is no traffic. */
@@ -52,8 +39,9 @@ static void trim_if_quiet(struct tick *tick, bool has_traffic, uint64_t now_ns)
 static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, tick.timer);
+    struct tick *tick = &deployments->tick;
     uint64_t now_ns = uv_hrtime(), next_ms = IDLE_TICK_MS;
-    bool is_busy = deployments->tick.had_request, has_traffic = is_busy;
+    bool is_busy = tick->had_request, has_traffic = is_busy;
     bool is_growing = false, wants_scan = is_busy;
     bool has_changed = memory_scanner_poll_core(&deployments->scanner);
 
@@ -75,19 +63,24 @@ static void on_timer(uv_timer_t *timer)
             health_check(replica, now_ns);
         }
     }
-    if (now_ns >= deployments->tick.slow_checks_due_ns) {
-        deployments->tick.slow_checks_due_ns = now_ns + MS(500);
+    if (now_ns >= tick->slow_checks_due_ns) {
+        tick->slow_checks_due_ns = now_ns + MS(500);
         deadlocks_break(deployments, now_ns);
         processes_kill_overdue(&deployments->processes, now_ns);
     }
     if (wants_scan) /* Only a scan shows the memory of child processes. */
         memory_scan_soon(&deployments->scanner);
     oom_choose_victim(deployments, now_ns);
-    replan_if_worthwhile(deployments, has_changed, is_busy, now_ns);
+    bool is_plan_due = is_busy ? now_ns >= tick->plan_due_ns
+                               : tick->is_fast || may_need_idle_plan(&deployments->plan);
+    if (has_changed || is_plan_due) {
+        tick->plan_due_ns = now_ns + MS(IDLE_TICK_MS / 2);
+        deployments_replan(deployments);
+    }
 
-    trim_if_quiet(&deployments->tick, has_traffic, now_ns);
-    deployments->tick.had_request = false;
-    deployments->tick.is_fast = is_busy;
+    trim_if_quiet(tick, has_traffic, now_ns);
+    tick->had_request = false;
+    tick->is_fast = is_busy;
     if (is_busy || is_growing) /* A thread can leak with no request. */
         next_ms = pressure_poll_interval_ns(&deployments->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);

@@ -30,7 +30,7 @@ static void send_message(json_t *message)
     json_decref(message);
 }
 
-/* Takes `error`, which may quote a path, and so need not be UTF-8. */
+/* Converts `error`, which may quote a path and so need not be UTF-8, to JSON. Takes it. */
 static json_t *as_text(char *error)
 {
     struct buffer quoted = {0};
@@ -86,7 +86,7 @@ static char *discover(json_t *request, json_t *gpus)
     return error;
 }
 
-/* Returns whether it failed in a way that a fresh helper might not. */
+/* Samples one GPU. Returns whether that failed in a way that a fresh helper might not. */
 static bool sample(const char *uuid, json_t *gpus)
 {
     struct nvml_device *device = NULL;
