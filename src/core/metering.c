@@ -7,7 +7,6 @@
 #include "policy/planner/reason.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #define GPU_SAMPLE_MAX_NS MS(1500) /* The most time that one sample may stand for. */
@@ -25,11 +24,10 @@ static uint64_t read_cpu_ns(const struct process *process)
 /* Returns how long its main thread has waited for a core, or 0 if the kernel does not say. */
 static uint64_t read_core_wait_ns(const struct process *process)
 {
-    char folder[32], text[96];
+    char text[96];
 
-    snprintf(folder, sizeof folder, "/proc/%d", process ? process->pid : 0);
-    const char *second =
-        kernel_file_read(text, sizeof text, "%s/schedstat", folder) ? strchr(text, ' ') : NULL;
+    kernel_file_read(text, sizeof text, "/proc/%d/schedstat", process ? process->pid : 0);
+    const char *second = strchr(text, ' ');
     return second ? strtoull(second, NULL, 10) : 0;
 }
 
@@ -208,26 +206,16 @@ void metering_on_blocked(struct metering *metering, json_t *message)
 
 /* ---- The tick ---- */
 
-static void take_batches(struct deployment *deployment)
-{
-    struct metering *metering = &deployment->metering;
-    uint64_t batches = 0, batched = 0;
-
-    for (unsigned i = 0; i < deployment->batches.count; i++) {
-        batches += deployment->batches.stats[i].batches;
-        batched += deployment->batches.stats[i].calls;
-    }
-    metering->meter.open.batches += advance(&metering->batches, batches);
-    metering->meter.open.batched += advance(&metering->batched, batched);
-}
-
 void metering_refresh(struct deployment *deployment, uint64_t now_ns)
 {
+    struct metering *metering = &deployment->metering;
+
     metering_observe(deployment, now_ns);
     record_limit(deployment, now_ns);
-    if (deployment->metering.meter.is_active) {
+    if (metering->meter.is_active) {
         read_cpu_time(deployment, true);
-        take_batches(deployment);
+        metering->meter.open.batches += advance(&metering->batches, deployment->batches.runs);
+        metering->meter.open.batched += advance(&metering->batched, deployment->batches.calls);
     }
 }
 
