@@ -1,6 +1,5 @@
 #include "admin/admin.h"
 
-#include "admin/dashboard.h"
 #include "admin/explain.h"
 #include "admin/metrics.h"
 #include "admin/status.h"
@@ -10,6 +9,13 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+
+extern const char dashboard_html[], dashboard_css[], dashboard_js[], dashboard_charts_js[];
+
+/* The page may load nothing from elsewhere, and run no inline script, such as in an app's name. */
+#define CONTENT_POLICY                                                                             \
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "                \
+    "img-src data:; base-uri 'none'; frame-ancestors 'none'"
 
 /* Takes `json`, and returns the status 200. */
 static int add_json(struct buffer *body, json_t *json)
@@ -151,7 +157,10 @@ static void on_request(struct stream *stream)
         stream_answer(stream, 405, HTTP_TEXT, STREAM_HEADERS("allow", "GET, HEAD"),
                       BYTES("The admin port is read-only."));
     } else if (route->text) {
-        stream_answer(stream, 200, route->content_type, STREAM_HEADERS(DASHBOARD_HEADERS),
+        stream_answer(stream, 200, route->content_type,
+                      STREAM_HEADERS("content-security-policy", CONTENT_POLICY,
+                                     "x-content-type-options", "nosniff", "cache-control",
+                                     "no-cache"),
                       bytes_from(route->text));
     } else {
         int status = route->write(admin, query, &body);

@@ -1,4 +1,4 @@
-#include "admin/dashboard.h"
+/* Embeds the files of dashboard/ in the program, as strings that admin.c serves. */
 
 /* Defines a string with the contents of a file. */
 #define EMBED(name, file)                                                                          \

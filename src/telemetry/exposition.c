@@ -38,18 +38,12 @@ void exposition_add_head(struct buffer *out, const char *name, const char *kind,
     buffer_add_format(out, "\n# TYPE %s %s\n", name, kind);
 }
 
-static void add_line(struct buffer *out, const char *name, const char *suffix, struct bytes labels,
-                     double value)
-{
-    if (labels.size)
-        buffer_add_format(out, "%s%s{%.*s} %.15g\n", name, suffix, BYTES_ARGS(labels), value);
-    else
-        buffer_add_format(out, "%s%s %.15g\n", name, suffix, value);
-}
-
 void exposition_add_value(struct buffer *out, const char *name, struct bytes labels, double value)
 {
-    add_line(out, name, "", labels, value);
+    if (labels.size)
+        buffer_add_format(out, "%s{%.*s} %.15g\n", name, BYTES_ARGS(labels), value);
+    else
+        buffer_add_format(out, "%s %.15g\n", name, value);
 }
 
 /* Writes enough digits to round-trip, since 0.3 and 0.1 + 0.2 may both be bounds. */
@@ -77,6 +71,8 @@ void exposition_end_histogram(struct buffer *out, const char *name, struct bytes
                               double count, double sum)
 {
     exposition_add_bucket(out, name, labels, INFINITY, count);
-    add_line(out, name, "_sum", labels, sum);
-    add_line(out, name, "_count", labels, count);
+    buffer_add(out, bytes_from(name));
+    exposition_add_value(out, "_sum", labels, sum);
+    buffer_add(out, bytes_from(name));
+    exposition_add_value(out, "_count", labels, count);
 }

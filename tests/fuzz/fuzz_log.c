@@ -2,7 +2,6 @@
  * And with the same bytes as a request's target and id, the line that we write reads back as it was
  * meant: a client cannot forge a field or a line. */
 #include "cli/simulate/log_file.h"
-#include "cli/simulate/log_line.h"
 #include "fuzz.h"
 #include "http/request_id.h"
 #include "telemetry/access_log.h"
@@ -11,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static bool read_as_file(struct bytes input)
+static struct trace read_trace(struct bytes input)
 {
     int fd = memfd_create("log", 0);
     ssize_t written = write(fd, input.data, input.size);
@@ -22,7 +21,12 @@ static bool read_as_file(struct bytes input)
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     log_file_read(path, &trace);
     close(fd);
+    return trace;
+}
 
+static bool read_as_file(struct bytes input)
+{
+    struct trace trace = read_trace(input);
     bool has_any = trace.count;
     if (has_any)
         trace_finish(&trace);
@@ -43,7 +47,6 @@ static void write_and_read(struct bytes input, enum spec_access_log format)
     struct request_id id = {0};
     struct access_entry entry = {&stream, "a \"b\"", "c", 200, 5, MS(1), MS(2)};
     struct access_log log = {0};
-    struct log_line line;
 
     request->method = BYTES("GET");
     request_id_adopt(&id, fuzz_take_until(&input, '\n'));
@@ -57,10 +60,10 @@ static void write_and_read(struct bytes input, enum spec_access_log format)
 
     struct bytes text = buffer_bytes(&log.lines);
     assert(fuzz_is_one_line((struct bytes){text.data, text.size - 1}));
-    buffer_add(&log.lines, BYTES("\0"));
-    enum log_line_kind kind = log_line_read(buffer_bytes(&log.lines).data, &line);
-    assert(kind == LOG_LINE_REQUEST && !strcmp(line.name, "a \"b\"/c") && line.run_ns == MS(2));
-    free(line.name);
+    struct trace trace = read_trace(text);
+    assert(trace.count == 1 && !strcmp(trace.names[0], "a \"b\"/c"));
+    assert(trace.requests[0].run_ns == MS(2));
+    trace_fini(&trace);
     buffer_fini(&log.lines);
 }
 

@@ -76,7 +76,7 @@ static bool check_page(const struct user_metrics *metrics)
 }
 
 /* Once every replica has gone, what is left is counters and histograms, whose series are arrays. */
-static void check_books(const struct user_metrics *metrics)
+static void check_value_count(const struct user_metrics *metrics)
 {
     const char *name, *labels;
     json_t *metric, *series;
@@ -93,12 +93,12 @@ static void check_books(const struct user_metrics *metrics)
 
 static void check_batches(const struct batches *batches)
 {
-    json_t *described = batches_describe(batches), *tally;
+    json_t *described = batches_describe(batches), *stats;
     size_t index;
 
     assert(json_array_size(described) == batches->count);
-    json_array_foreach (described, index, tally)
-        assert(json_integer_value(json_object_get(tally, "rows")) >= 0);
+    json_array_foreach (described, index, stats)
+        assert(json_integer_value(json_object_get(stats, "rows")) >= 0);
     json_decref(described);
 }
 
@@ -110,7 +110,7 @@ bool fuzz_one(struct bytes input)
     struct batches batches = {0};
     size_t index;
 
-    /* Each hears them all, since any could have come with its op. */
+    /* Every handler gets every message, since a replica could send any body with any op. */
     json_array_foreach (messages, index, message) {
         user_metrics_on_message(&metrics, message, index % REPLICAS, "app", "app/Model");
         batches_on_message(&batches, message);
@@ -122,7 +122,7 @@ bool fuzz_one(struct bytes input)
     bool has_any = check_page(&metrics) && batches.count && metering->blocked_at;
     for (uint64_t replica = 0; replica < REPLICAS; replica++)
         user_metrics_remove_replica(&metrics, replica);
-    check_books(&metrics);
+    check_value_count(&metrics);
     check_batches(&batches);
     user_metrics_fini(&metrics);
     batches_fini(&batches);

@@ -109,8 +109,7 @@ static json_t *get(const char *path, const char *route)
 
 /* ---- Choosing a server ---- */
 
-/* Returns each server's /status by the path of its socket. A `pid` other than 0 picks one server.
- */
+/* Returns each live server's /status, by its socket's path. A `pid` other than 0 picks one. */
 static json_t *get_statuses(const char *folder, pid_t pid)
 {
     json_t *servers = json_object();
@@ -120,8 +119,7 @@ static json_t *get_statuses(const char *folder, pid_t pid)
         char *path = alloc_format("%s/%s", folder, entry->d_name);
         if (strstr(entry->d_name, DISCOVERY_SUFFIX) &&
             (!pid || strtol(entry->d_name, NULL, 10) == pid))
-            json_object_set_new_nocheck(servers, path,
-                                        get(path, "/status")); /* NULL adds nothing. */
+            json_object_set_new_nocheck(servers, path, get(path, "/status"));
         free(path);
     }
     if (sockets)

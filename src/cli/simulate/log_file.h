@@ -1,4 +1,6 @@
-/* Reads the requests out of a server's saved output, which is UTF-8 and may have other lines. */
+/* Reads back what telemetry/access_log.c wrote, in either format, from a UTF-8 file. Other lines
+ * and a log collector's prefixes are skipped, and a line that Docker has wrapped in JSON is
+ * unwrapped. */
 #pragma once
 
 #include "sim/trace.h"
