@@ -1,8 +1,11 @@
 #include "base/log.h"
+#include "base/units.h"
 #include "cli/common/commands.h"
 #include "cli/common/script.h"
 #include "cli/common/target.h"
 #include "server/server.h"
+
+#include <string.h>
 
 int command_run(int count, char **words)
 {
