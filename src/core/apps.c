@@ -85,8 +85,8 @@ void app_activate(struct app *app)
 {
     app->state = APP_ACTIVE;
     app_on_rollout(app, ROLLOUT_ACTIVE);
-    for (size_t i = 0; i < app->spec.deployment_count; i++)
-        app_deployment(app, i)->has_started = true;
+    APP_EACH_DEPLOYMENT (deployment, app)
+        deployment->has_started = true;
 }
 
 /* ---- Changing in place ---- */
@@ -121,21 +121,18 @@ static struct replica *choose_surplus(const struct deployment *deployment)
 
 void app_trim(struct app *app)
 {
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct deployment *deployment = app_deployment(app, i);
-        const struct plan_deployment *planned = deployment->planned;
-
-        while (plan_kept(planned) > planned->resources.scaling.max_replicas)
+    APP_EACH_DEPLOYMENT (deployment, app) {
+        uint32_t max_replicas = deployment->planned->resources.scaling.max_replicas;
+        while (plan_kept(deployment->planned) > max_replicas)
             replica_stop(choose_surplus(deployment), false);
-        if (!planned->resources.scaling.max_replicas)
+        if (!max_replicas)
             deployment_refuse_as_unavailable(deployment);
     }
 }
 
 /* ---- Draining ---- */
 
-/* Returns whether a request for `app` means the same to `other`: route, name and lanes all
- * match. */
+/* Returns whether a request for `app` means the same to `other`: route, name and lanes match. */
 static bool takes_same_requests(const struct app *app, const struct app *other)
 {
     const struct spec_deployment *ours = app->spec.deployments, *theirs = other->spec.deployments;
@@ -188,13 +185,11 @@ static bool has_ended(const struct deployment *deployment)
  * and never if the calls form a cycle, in which one must close first. */
 static bool has_caller(const struct deployment *deployment, bool is_stopping)
 {
-    struct plan_deployment *planned = deployment->planned;
-
-    LIST_EACH (call, &planned->callers, struct plan_call, of_callee) {
+    LIST_EACH (call, &deployment->planned->callers, struct plan_call, of_callee) {
         const struct deployment *caller = call->caller->owner;
         if (has_ended(caller) || !(is_stopping || caller->app == deployment->app))
             continue;
-        if (call->is_declared || !plan_calls(planned, call->caller))
+        if (call->is_declared || !plan_calls(call->callee, call->caller))
             return true;
     }
     return false;
@@ -207,8 +202,7 @@ struct app_drain {
 
 static void begin_drain(struct app *app, struct app_drain *drain)
 {
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct deployment *deployment = app_deployment(app, i);
+    APP_EACH_DEPLOYMENT (deployment, app) {
         deployment_begin_drain(deployment);
         drain->has_requests |= queue_oldest(&deployment->dispatch.queue) != NULL;
         drain->has_time |= !deployment->is_overdue;
@@ -221,8 +215,7 @@ static bool close_in_order(struct app *app, struct app_drain drain, bool is_stop
 {
     bool is_over = true;
 
-    for (size_t i = 0; i < app->spec.deployment_count; i++) {
-        struct deployment *deployment = app_deployment(app, i);
+    APP_EACH_DEPLOYMENT (deployment, app) {
         if (deployment->planned->is_closed) {
             if (!drain.has_time && queue_oldest(&deployment->dispatch.queue) &&
                 !has_caller(deployment, is_stopping))

@@ -25,8 +25,11 @@ struct app {
     char *update_error;    /* Why its last update failed, or NULL. */
 };
 
-/* Declares `item`. */
+/* These declare `item`. `break` does not end the second. */
 #define APPS_EACH(item, deployments) LIST_EACH (item, &(deployments)->apps, struct app, link)
+#define APP_EACH_DEPLOYMENT(item, app)                                                             \
+    for (size_t at_ = 0; at_ < (app)->spec.deployment_count; at_++)                                \
+        for (struct deployment *item = app_deployment(app, at_); item; item = NULL)
 
 /* Takes `spec`, and leaves it empty. Returns NULL and sets errno on failure. */
 struct app *app_new(struct deployments *deployments, struct spec_app *spec);

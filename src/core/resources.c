@@ -5,7 +5,6 @@
 #include "policy/planner/feasibility.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 uint32_t resources_count_gpus(double gpus)
 {
@@ -43,12 +42,10 @@ struct plan_resources resources_of(const struct spec_deployment *spec, const str
     return resources;
 }
 
-/* Adds the app and its calls. Returns its deployments, in an array for the caller to free. */
-static struct plan_deployment **add_app(struct plan *plan, const struct spec_app *app,
-                                        const struct gpus *gpus)
+/* Adds the app and its calls, and lists its deployments in `all`. */
+static void add_app(struct plan *plan, const struct spec_app *app, const struct gpus *gpus,
+                    struct plan_deployment **all)
 {
-    struct plan_deployment **all =
-        (struct plan_deployment **)alloc_zeroed(app->deployment_count, sizeof(void *));
     uint64_t now_ns = uv_hrtime();
     json_t *name;
     size_t index;
@@ -62,13 +59,13 @@ static struct plan_deployment **add_app(struct plan *plan, const struct spec_app
             plan_add_call(all[i],
                           all[spec_find_callee(app, &app->deployments[i], name) - app->deployments],
                           true);
-    return all;
 }
 
 void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct gpus *gpus)
 {
-    struct plan_deployment **all = add_app(plan, app, gpus);
+    struct plan_deployment *all[SPEC_DEPLOYMENTS_MAX];
 
+    add_app(plan, app, gpus, all);
     for (size_t i = 0; i < app->deployment_count; i++) {
         struct spec_deployment *spec = &app->deployments[i];
         spec->planned = all[i];
@@ -77,7 +74,6 @@ void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct
                         "set it for hotdesk itself",
                         spec->label);
     }
-    free((void *)all);
 }
 
 void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
@@ -115,6 +111,7 @@ static char *check_deployment(const struct spec_deployment *deployment, const st
 
 char *resources_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus)
 {
+    struct plan_deployment *all[SPEC_DEPLOYMENTS_MAX];
     struct plan plan;
     char *error = NULL;
 
@@ -123,7 +120,7 @@ char *resources_check(const struct spec_app *const *apps, size_t count, const st
     for (size_t i = 0; i < count; i++) {
         for (size_t j = 0; j < apps[i]->deployment_count && !error; j++)
             error = check_deployment(&apps[i]->deployments[j], gpus);
-        free((void *)add_app(&plan, apps[i], gpus));
+        add_app(&plan, apps[i], gpus, all);
     }
     error = error ? error : feasibility_check(&plan);
     plan_fini(&plan);

@@ -73,8 +73,7 @@ char *change_begin(struct change *change, struct deployments *deployments)
             return alloc_format("cannot make the queues of %s: %s", change->name, strerror(errno));
     }
     if (change->kind == CHANGE_REPLACE) {
-        for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
-            struct deployment *deployment = app_deployment(change->new, i);
+        APP_EACH_DEPLOYMENT (deployment, change->new) {
             struct deployment *before = app_find_deployment(change->old, deployment->spec->name);
             plan_begin_canary(deployment->planned, before ? before->planned : NULL);
             if (before && deployment->spec->cuts_streams)
@@ -117,35 +116,27 @@ static void resume(struct app *old)
     dispatch_pause(app_deployment(old, 0), false);
 }
 
-/* Returns whether the new version needs room that a stream of the old one holds, perhaps for
- * ever. */
-static bool awaits_stream(const struct change *change)
-{
-    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
-        const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
-        if (planned->is_canary && plan_lacks_room(planned) &&
-            planned->blocker.protection == PROTECTED_STREAM &&
-            app_of(planned->blocker.holder->owner) == change->old)
-            return true;
-    }
-    return false;
-}
-
 /* Queues the old version's new requests while its callees give their room to the new version. A
- * request that began now would find a callee gone, and bring it back. */
-static void pause_ingress_if_evicting(const struct change *change)
+ * request that began now would find a callee gone, and bring it back. But the old version keeps
+ * serving if the new one waits for one of its streams, which may never end. */
+static void pause_or_resume_old(const struct change *change)
 {
     struct deployment *first = app_deployment(change->old, 0);
-    bool must_wait = false;
+    bool must_pause = false, awaits_stream = false;
 
-    for (size_t i = 1; i < change->old->spec.deployment_count; i++)
-        must_wait |= app_deployment(change->old, i)->planned->is_suspended;
-    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
-        const struct plan_deployment *planned = app_deployment(change->new, i)->planned;
-        must_wait |= planned->is_canary && planned->wait.why == WHY_AWAITING_TURN &&
-                     planned->wait.other && app_of(planned->wait.other->owner) == change->old;
+    APP_EACH_DEPLOYMENT (deployment, change->old)
+        must_pause |= deployment != first && deployment->planned->is_suspended;
+    APP_EACH_DEPLOYMENT (deployment, change->new) {
+        const struct plan_deployment *planned = deployment->planned;
+        must_pause |= planned->is_canary && planned->wait.why == WHY_AWAITING_TURN &&
+                      planned->wait.other && app_of(planned->wait.other->owner) == change->old;
+        awaits_stream |= planned->is_canary && plan_lacks_room(planned) &&
+                         planned->blocker.protection == PROTECTED_STREAM &&
+                         app_of(planned->blocker.holder->owner) == change->old;
     }
-    if (must_wait) {
+    if (awaits_stream) {
+        resume(change->old);
+    } else if (must_pause) {
         plan_on_rollout(first->planned, ROLLOUT_SUSPEND);
         dispatch_pause(first, true);
     }
@@ -154,8 +145,8 @@ static void pause_ingress_if_evicting(const struct change *change)
 /* Returns whether requests are waiting for room that the new version has taken. */
 static bool is_starved(const struct app *old)
 {
-    for (size_t i = 0; i < old->spec.deployment_count; i++)
-        if (app_deployment(old, i)->planned->starved_since_ns != NEVER)
+    APP_EACH_DEPLOYMENT (deployment, old)
+        if (deployment->planned->starved_since_ns != NEVER)
             return true;
     return false;
 }
@@ -184,12 +175,9 @@ char *change_advance(struct change *change, bool *is_logged)
     change->is_ready = true;
     if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
         return NULL;
-    if (change->kind == CHANGE_REPLACE && awaits_stream(change))
-        resume(change->old);
-    else if (change->kind == CHANGE_REPLACE)
-        pause_ingress_if_evicting(change);
-    for (size_t i = 0; i < change->new->spec.deployment_count; i++) {
-        struct deployment *deployment = app_deployment(change->new, i);
+    if (change->kind == CHANGE_REPLACE)
+        pause_or_resume_old(change);
+    APP_EACH_DEPLOYMENT (deployment, change->new) {
         if (fails_to_start(change, deployment)) {
             *is_logged = true;
             return alloc_format("%s failed to start: %s", deployment->label,
@@ -203,15 +191,13 @@ char *change_advance(struct change *change, bool *is_logged)
             return error;
         change->is_ready &= is_up(deployment, is_urgent) && runtime_config_is_applied(deployment);
     }
-    for (size_t i = 0; change->is_ready && i < change->new->spec.deployment_count; i++) {
-        /* Other processes are not counted beside an old version, whose memory is about to go. */
-        uint64_t others_bytes = change->old ? 0 : change->new->deployments->scanner.others_bytes;
-        char *error =
-            pressure_check_one_fits(change->new->spec.deployments[i].planned, others_bytes);
-        if (error)
-            return error;
-    }
-    return NULL;
+    /* Other processes are not counted beside an old version, whose memory is about to go. */
+    uint64_t others_bytes = change->old ? 0 : change->new->deployments->scanner.others_bytes;
+    char *error = NULL;
+    APP_EACH_DEPLOYMENT (deployment, change->new)
+        if (change->is_ready && !error)
+            error = pressure_check_one_fits(deployment->planned, others_bytes);
+    return error;
 }
 
 void change_stand_by(struct change *change)
@@ -229,24 +215,16 @@ void change_commit(struct change *change)
         resume(change->old);
         alloc_replace(&change->old->update_error, NULL);
     }
-    switch (change->kind) {
-    case CHANGE_NONE:
+    if (change->kind == CHANGE_NONE)
         app_reconfigure(change->old, &change->spec); /* Keep the files' new timestamps. */
-        break;
-    case CHANGE_ADD:
-        app_activate(change->new);
-        break;
-    case CHANGE_REPLACE:
-        app_activate(change->new);
-        app_retire(change->old, false);
-        break;
-    case CHANGE_RECONFIGURE:
+    else if (change->kind == CHANGE_RECONFIGURE)
         app_trim(change->new);
-        break;
-    case CHANGE_REMOVE:
+    else if (change->kind == CHANGE_REMOVE)
         app_remove(change->old);
-        break;
-    }
+    else
+        app_activate(change->new);
+    if (change->kind == CHANGE_REPLACE)
+        app_retire(change->old, false);
     change->old = change->new = NULL;
 }
 
@@ -269,9 +247,8 @@ void change_undo(struct change *change, const char *error)
         change->old->is_updating = change->old->is_reconfiguring = false;
         resume(change->old);
         app_on_rollout(change->old, ROLLOUT_ACTIVE);
-        for (size_t i = 0; i < change->old->spec.deployment_count; i++)
-            deployment_limit_streams(app_deployment(change->old, i),
-                                     deployment_stream_limit_of(&change->old->spec.deployments[i]));
+        APP_EACH_DEPLOYMENT (deployment, change->old)
+            deployment_limit_streams(deployment, deployment_stream_limit_of(deployment->spec));
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
     if (change->has_begun && change->kind == CHANGE_RECONFIGURE) {
@@ -281,8 +258,8 @@ void change_undo(struct change *change, const char *error)
         app_activate(change->old);
         app_trim(change->old);
     } else if (change->has_begun && change->new != change->old && change->new) {
-        for (size_t i = 0; i < change->new->spec.deployment_count; i++)
-            deployment_close(app_deployment(change->new, i));
+        APP_EACH_DEPLOYMENT (deployment, change->new)
+            deployment_close(deployment);
         app_retire(change->new, true);
     }
     change->old = change->new = NULL;

@@ -1,7 +1,6 @@
 #include "rollout/import_room.h"
 
 #include "base/alloc.h"
-#include "policy/planner/protection.h"
 #include "spec/sources.h"
 
 static bool is_in_the_way(const struct app *app, enum import_shortage shortage)
@@ -47,9 +46,10 @@ static bool keeps_template(const void *deployment)
 
 const struct deployment *import_room_find_streaming(const struct deployments *deployments)
 {
-    const struct plan_deployment *planned =
-        protection_find_unloading_stream(&deployments->plan, uv_hrtime());
-    return planned ? planned->owner : NULL;
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        if (deployment->planned->is_unloading && deployment->planned->has_long_stream)
+            return deployment;
+    return NULL;
 }
 
 bool import_room_advance(struct deployments *deployments)

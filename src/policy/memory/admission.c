@@ -10,8 +10,6 @@
  * memory may be waiting for the paused replica. */
 #define PAUSE_MAX_NS SECONDS(5)
 
-/* ---- Constructors ---- */
-
 bool admission_delays_load(struct plan_replica *replica)
 {
     replica->awaits_memory = replica->deployment->loading_extra_bytes > LOADING_EXTRA_MIN_BYTES;
@@ -35,8 +33,6 @@ struct plan_replica *admission_next_to_load(struct plan *plan)
     }
     return NULL;
 }
-
-/* ---- First requests ---- */
 
 static uint64_t worst_growth_bytes(const struct plan_deployment *deployment)
 {
@@ -90,8 +86,6 @@ struct plan_replica *admission_admit(struct plan *plan, uint64_t limit_bytes)
     }
     return NULL;
 }
-
-/* ---- Shortages ---- */
 
 void admission_pause(struct plan *plan, uint64_t short_since_ns, uint64_t now_ns)
 {

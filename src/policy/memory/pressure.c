@@ -322,11 +322,6 @@ uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns)
     return units_min(interval_ns, POLL_MAX_NS);
 }
 
-static uint64_t with_headroom(uint64_t bytes)
-{
-    return bytes + bytes / (PRESSURE_HEADROOM_PARTS - 1);
-}
-
 char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t others_bytes)
 {
     uint64_t budget_bytes = deployment->plan->host_budget_bytes;
@@ -338,7 +333,8 @@ char *pressure_check_one_fits(const struct plan_deployment *deployment, uint64_t
         uint64_t grown_bytes = units_less(footprint->own_bytes, footprint->loaded_bytes);
         each_bytes = units_max(each_bytes, units_less(replica->host_bytes, grown_bytes));
     }
-    uint64_t needed_bytes = with_headroom(others_bytes + each_bytes);
+    uint64_t needed_bytes = others_bytes + each_bytes;
+    needed_bytes += needed_bytes / (PRESSURE_HEADROOM_PARTS - 1); /* The headroom. */
 
     if (!deployment->is_measured || needed_bytes <= budget_bytes)
         return NULL;

@@ -18,12 +18,17 @@ struct growth {
     bool has_warm, has_long_request;
 };
 
-static struct growth find_growth(const struct plan_deployment *deployment, uint64_t now_ns)
+/* Also updates the loaded size from the newest replica, whose template may have preloaded more. */
+static struct growth find_growth(struct plan_deployment *deployment, uint64_t now_ns)
 {
     struct growth most = {0};
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         const struct footprint *footprint = &replica->footprint;
+        if (footprint->is_seen && footprint->seen_ns >= deployment->estimate.loaded_ns) {
+            deployment->estimate.loaded_bytes = footprint->loaded_bytes;
+            deployment->estimate.loaded_ns = footprint->seen_ns;
+        }
         if (!footprint->is_seen || replica->state == PLAN_STOPPING)
             continue;
         uint64_t base_bytes = footprint->loaded_bytes + footprint_leaked_bytes(footprint);
@@ -33,20 +38,6 @@ static struct growth find_growth(const struct plan_deployment *deployment, uint6
         most.has_long_request |= replica->running && now_ns > replica->oldest_ns + SHOWN_NS;
     }
     return most;
-}
-
-/* The newest replica is the best guide to the next, since its template may have preloaded more. */
-static void update_loaded(struct plan_deployment *deployment)
-{
-    struct estimate *estimate = &deployment->estimate;
-
-    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-        const struct footprint *footprint = &replica->footprint;
-        if (footprint->is_seen && footprint->seen_ns >= estimate->loaded_ns) {
-            estimate->loaded_bytes = footprint->loaded_bytes;
-            estimate->loaded_ns = footprint->seen_ns;
-        }
-    }
 }
 
 /* Returns whether the estimate itself prevents any replica from starting, and so can never fall. */
@@ -116,7 +107,6 @@ void estimate_update(struct plan_deployment *deployment, struct estimate_facts f
 {
     if (!deployment->is_measured)
         return;
-    update_loaded(deployment);
     update_host(deployment, facts.requests, now_ns);
     update_gpu(deployment, facts);
 }

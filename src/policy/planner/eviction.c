@@ -50,25 +50,19 @@ static bool has_caller_left(const struct plan_deployment *callee)
     return false;
 }
 
-void evict_unloading(struct plan *plan)
+void evict_unloading(struct plan_deployment *deployment, bool must_serve)
 {
-    bool must_serve = protection_find_unloading_stream(plan, plan->now_ns);
-
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        if (!deployment->is_unloading)
+    deployment->is_suspended &= !must_serve;
+    /* A suspended deployment keeps a replica only while an undeclared call needs it. */
+    if (must_serve ||
+        (deployment->is_suspended ? plan_blocks_update(deployment) : has_caller_left(deployment)))
+        return;
+    deployment->is_suspended = true;
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+        if (replica->state == PLAN_STOPPING)
             continue;
-        deployment->is_suspended &= !must_serve;
-        /* A suspended deployment keeps a replica only while an undeclared call needs it. */
-        if (must_serve || (deployment->is_suspended ? plan_blocks_update(deployment)
-                                                    : has_caller_left(deployment)))
-            continue;
-        deployment->is_suspended = true;
-        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
-            if (replica->state == PLAN_STOPPING)
-                continue;
-            replica->may_reopen = false; /* A drain for a park ends here. */
-            leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment});
-        }
+        replica->may_reopen = false; /* A drain for a park ends here. */
+        leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment});
     }
 }
 

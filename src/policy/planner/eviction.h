@@ -4,9 +4,9 @@
 #include "policy/planner/action.h"
 #include "policy/planner/capacity.h"
 
-/* Stops the replicas of deployments that are unloading for an import, callers before callees. While
- * a long stream protects any of those replicas, all of the deployments keep serving. */
-void evict_unloading(struct plan *plan);
+/* Stops the replicas of a deployment that is unloading for an import, once its callers have gone.
+ * While `must_serve` says that a long stream delays the import, it serves instead. */
+void evict_unloading(struct plan_deployment *deployment, bool must_serve);
 
 /* Scales the deployment down, expires parked replicas, and stops all if it is closed. */
 void evict_unneeded(struct plan_deployment *deployment);

@@ -209,10 +209,12 @@ void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *action
     struct bids bids;
 
     plan_begin_run(plan, now_ns, actions);
-    protection_prepare(plan, now_ns);
-    evict_unloading(plan);
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
+    bool must_serve = protection_prepare(plan, now_ns);
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        if (deployment->is_unloading)
+            evict_unloading(deployment, must_serve);
         prepare(deployment, now_ns);
+    }
 
     bids_init(&bids, plan);
     evict_excess(&bids.capacity);

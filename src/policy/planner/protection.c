@@ -20,17 +20,6 @@ bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now
            now_ns >= units_after(replica->streaming_since_ns, grace_ns(replica));
 }
 
-const struct plan_deployment *protection_find_unloading_stream(const struct plan *plan,
-                                                               uint64_t now_ns)
-{
-    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (deployment->is_unloading)
-            LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-                if (replica->state == PLAN_AWAKE && protection_has_long_stream(replica, now_ns))
-                    return deployment;
-    return NULL;
-}
-
 bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns)
 {
     return protection_must_keep(replica) || protection_has_long_stream(replica, now_ns);
@@ -65,8 +54,6 @@ bool protection_forbids_start(const struct bid *bid)
     return bid->tier == BID_MINIMUM && deployment->assured >= plan_minimum(deployment);
 }
 
-/* ---- Before the bids ---- */
-
 /* Returns whether the last run left the deployment waiting for another's room. */
 static bool waits_for_others(const struct plan_deployment *deployment)
 {
@@ -100,16 +87,9 @@ static void forget_overflow_if_overdue(struct plan_deployment *deployment, uint6
     }
 }
 
-/* An outgoing version is never immovable, since its update may stop it. */
-static bool is_immovable(const struct plan_replica *replica, uint64_t now_ns)
+bool protection_prepare(struct plan *plan, uint64_t now_ns)
 {
-    return replica->state == PLAN_AWAKE && !replica->deployment->is_outgoing &&
-           (protection_has_long_stream(replica, now_ns) ||
-            (protection_must_keep(replica) && !protection_can_park(replica->deployment)));
-}
-
-void protection_prepare(struct plan *plan, uint64_t now_ns)
-{
+    bool blocks_unloading = false;
     size_t waiting_count = 0;
 
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
@@ -123,17 +103,24 @@ void protection_prepare(struct plan *plan, uint64_t now_ns)
         deployment->blocker = (struct plan_blocker){PROTECTED_NOT};
         if (now_ns >= deployment->park_not_before_ns)
             deployment->park_not_before_ns = 0;
-        deployment->has_paused_work = deployment->is_immovable = false;
+        deployment->has_paused_work = deployment->is_immovable = deployment->has_long_stream =
+            false;
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             adjust_grace(replica, is_contended || replica->is_recycling, now_ns);
             deployment->has_paused_work |=
                 replica->has_background_work && replica->state == PLAN_PARKED;
-            deployment->is_immovable |= is_immovable(replica, now_ns);
+            if (replica->state != PLAN_AWAKE)
+                continue;
+            deployment->has_long_stream |= replica->long_stream_since_ns != NEVER;
+            deployment->is_immovable |=
+                deployment->has_long_stream ||
+                (protection_must_keep(replica) && !protection_can_park(deployment));
         }
+        deployment->is_immovable &= !deployment->is_outgoing; /* Its update may stop it. */
+        blocks_unloading |= deployment->is_unloading && deployment->has_long_stream;
     }
+    return blocks_unloading;
 }
-
-/* ---- Cancelling a drain ---- */
 
 /* Returns why the drain should be cancelled, or WHY_NOTHING. */
 static enum plan_why reason_to_reopen(const struct plan_replica *replica, uint64_t now_ns)

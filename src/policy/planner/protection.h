@@ -21,10 +21,6 @@ bool protection_must_keep(const struct plan_replica *replica);
 
 bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now_ns);
 
-/* Returns a deployment that is unloading and has an awake replica with a long stream, or NULL. */
-const struct plan_deployment *protection_find_unloading_stream(const struct plan *plan,
-                                                               uint64_t now_ns);
-
 /* Returns whether the replica must be kept, or has a long stream. */
 bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
 
@@ -41,8 +37,9 @@ bool protection_has_paused_work(const struct plan_replica *replica);
  * would not resume its paused work. */
 bool protection_forbids_start(const struct bid *bid);
 
-/* Updates the grace periods, and each deployment's protection flags. Call it before the bids. */
-void protection_prepare(struct plan *plan, uint64_t now_ns);
+/* Updates the grace periods, and each deployment's protection flags. Call it before the bids.
+ * Returns whether a deployment that is unloading has a long stream. */
+bool protection_prepare(struct plan *plan, uint64_t now_ns);
 
 /* Cancels drains that have met a long stream or background work. Call it after the bids. */
 void protection_review_drains(struct plan_deployment *deployment);

@@ -4,8 +4,6 @@
 
 #include <assert.h>
 
-/* ---- The machine ---- */
-
 uint64_t plan_unresponsive_mask(const struct plan *plan)
 {
     uint64_t mask = 0;
@@ -31,8 +29,6 @@ bool plan_is_anyone_starting(const struct plan *plan)
             return true;
     return false;
 }
-
-/* ---- A deployment ---- */
 
 uint32_t plan_minimum(const struct plan_deployment *deployment)
 {
@@ -98,8 +94,6 @@ bool plan_is_larger(const struct plan_deployment *this, const struct plan_deploy
 
     return shares != others ? shares > others : known_gpu_bytes(this) > known_gpu_bytes(that);
 }
-
-/* ---- A replica ---- */
 
 uint64_t plan_checkpoint_bytes(const struct plan_replica *replica)
 {

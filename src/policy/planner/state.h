@@ -230,6 +230,7 @@ struct plan_deployment {
     struct plan_reason wait;     /* Why it has fewer replicas than it wants. */
     struct plan_blocker blocker; /* The protected replica behind that wait, if any. */
     bool has_paused_work;        /* A replica was parked in the middle of background work. */
+    bool has_long_stream;        /* An awake replica has a long stream. See protection.h. */
     bool is_immovable;           /* A replica can be neither parked nor stopped. */
     bool is_polled;              /* The planner is running on a timer for its requests. */
     bool is_next_victim;         /* A bid gets its room as soon as it runs out of requests. */

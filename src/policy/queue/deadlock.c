@@ -5,17 +5,12 @@ struct graph {
     struct deadlock_pool *pools, *pools_end;
 };
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `job`. */
-#define JOBS_EACH(job, graph)                                                                      \
-    for (struct deadlock_job *job = (graph).jobs; job < (graph).jobs_end; job++)
-/* NOLINTEND(bugprone-macro-parentheses) */
-
 /* Counts in each pool the jobs that are still suspected and are running, or are waiting. */
 static void count_suspects(struct graph graph, bool is_running)
 {
     for (struct deadlock_pool *pool = graph.pools; pool < graph.pools_end; pool++)
         pool->count = 0;
-    JOBS_EACH (job, graph)
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
         if (job->is_deadlocked && job->is_running == is_running && job->pool != DEADLOCK_NONE)
             graph.pools[job->pool].count++;
 }
@@ -26,12 +21,12 @@ static bool clear_unstuck(struct graph graph)
     bool has_cleared = false;
 
     count_suspects(graph, true);
-    JOBS_EACH (job, graph)
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
         job->has_child_inside = false;
-    JOBS_EACH (job, graph)
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
         if (job->is_deadlocked && job->parent != DEADLOCK_NONE)
             graph.jobs[job->parent].has_child_inside = true;
-    JOBS_EACH (job, graph) {
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++) {
         bool is_stuck = job->is_running
                             ? job->has_child_inside
                             : graph.pools[job->pool].count >= graph.pools[job->pool].slots;
@@ -47,7 +42,7 @@ static bool clear_bystanders(struct graph graph)
     bool has_cleared = false;
 
     count_suspects(graph, false);
-    JOBS_EACH (job, graph) {
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++) {
         bool is_awaited =
             (job->parent != DEADLOCK_NONE && graph.jobs[job->parent].is_deadlocked) ||
             (job->is_running && job->pool != DEADLOCK_NONE && graph.pools[job->pool].count);
@@ -62,7 +57,7 @@ void deadlock_mark(struct deadlock_job *jobs, size_t job_count, struct deadlock_
 {
     struct graph graph = {jobs, jobs + job_count, pools, pools + pool_count};
 
-    JOBS_EACH (job, graph)
+    for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
         job->is_deadlocked = true;
     while (clear_unstuck(graph))
         continue;
