@@ -10,8 +10,9 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from hotdesk import frameworks
 from hotdesk.base import errors, output
+from hotdesk.frameworks.ray_serve import _script  # The one framework that scripts deploy to.
+from hotdesk.frameworks.ray_serve.config import _missing
 from hotdesk.scripts import Invocation, server
 
 _TEST_RUNNERS = "pytest", "unittest", "nose2"
@@ -36,7 +37,7 @@ def main() -> None:
     folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(invocation.name))
     app_dir = invocation.flag("--app-dir")
     sys.path[:0] = [folder, os.path.abspath(app_dir)] if app_dir else [folder]
-    frameworks.for_scripts().prepare()
+    _script.prepare()
     try:
         server.prepare()
     except server.ServerError as error:
@@ -92,7 +93,7 @@ def _show(error: BaseException) -> None:
         return
     frames = _trim(error.__traceback__)
     sys.excepthook(type(error), error.with_traceback(frames), frames)
-    if hint := frameworks.for_scripts().explain_error(error):
+    if hint := _missing.explain_absence(error):
         print(f"hotdesk: {hint}", file=sys.stderr)
 
 
@@ -125,7 +126,7 @@ def _end(invocation: Invocation, pid: int) -> None:
     if os.getpid() != pid or not _Ending.is_good or is_test:
         return
     if not server.has_acted():
-        if hint := frameworks.for_scripts().explain_idleness(invocation.name):
+        if hint := _script.explain_idleness(invocation.name):
             errors.warn(hint)
         elif invocation.command != "run":
             errors.warn(f"{invocation.name} has ended without deploying anything")

@@ -39,13 +39,6 @@ def is_script(word: str) -> bool:
     return not (os.path.isdir(word) or any(each.recognises(target) for each in _adapters()))
 
 
-def for_scripts() -> scripts.Adapter:
-    """Returns the adapter of Ray Serve, the one framework whose apps are deployed by scripts."""
-    from hotdesk.frameworks.ray_serve import _script
-
-    return _script
-
-
 class Loader:
     """An adapter's `_loading` module, as a template uses it. That is imported on first use."""
 

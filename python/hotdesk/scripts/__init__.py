@@ -8,23 +8,11 @@ status are what they would be under `python`. Its framework's adapter turns its 
 import json
 import os
 from dataclasses import asdict, dataclass
-from typing import Protocol
 
 from hotdesk import spec
 
 _VARIABLE = "_HOTDESK_INVOCATION"
 _MANIFEST_VARIABLE = "_HOTDESK_MANIFEST"
-
-
-class Adapter(Protocol):
-    """What a framework gives a script. Each hint is a sentence for the user, or None."""
-
-    def prepare(self) -> None: ...
-
-    def explain_error(self, error: BaseException) -> str | None: ...
-
-    def explain_idleness(self, name: str) -> str | None:
-        """Returns a hint for a script that has ended well, and has deployed nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

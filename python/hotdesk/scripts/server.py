@@ -9,9 +9,14 @@ ends the process.
 import atexit
 import contextlib
 import dataclasses
+import glob
+import http.client
+import json
 import os
 import select
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -20,13 +25,55 @@ from typing import Any, NoReturn
 
 from hotdesk import scripts, spec
 from hotdesk.base import errors, output
+from hotdesk.base.errors import UserError
 from hotdesk.base.program import find_program
-from hotdesk.scripts import _control
-from hotdesk.scripts._control import ServerError as ServerError
 from hotdesk.worker import calls
 
 _POLL_S = 0.005
 _SIGNAL_DELAY_S_MAX = 1  # How long a signal that another thread received may go unnoticed.
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class ServerError(UserError):
+    """The server's refusal, or its absence."""
+
+
+def _sockets_of(pid: int | str) -> list[str]:
+    """Returns a server's control sockets, named by src/admin/discovery.c. The pid may be "*"."""
+    folder = os.environ.get("HOTDESK_RUNTIME_DIR") or f"/tmp/hotdesk-{os.geteuid()}"
+    return glob.glob(f"{glob.escape(os.path.abspath(folder))}/{pid}-*.sock")
+
+
+def _ask(path: str, route: str, body: Any = None) -> dict[str, Any]:
+    """Sends a request, and returns the JSON reply. It may wait for a model's whole start."""
+    try:
+        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            _connect(connection.sock, path)
+            if body is None:
+                connection.request("GET", route)
+            else:
+                connection.request("POST", route, json.dumps(body).encode())
+            reply = connection.getresponse()
+            text = reply.read().decode(errors="replace")
+    except (OSError, http.client.HTTPException) as error:
+        raise ServerError(f"the server has stopped ({error}). Its log says why") from None
+    if "json" not in reply.headers.get("Content-Type", ""):
+        raise ServerError(text)
+    answer: dict[str, Any] = json.loads(text)
+    if "error" in answer:
+        raise ServerError(answer["error"])
+    return answer
+
+
+def _connect(end: socket.socket, path: str) -> None:
+    end.settimeout(None)  # The script may have set a default.
+    end.connect(path)
+    # Anyone can make a folder in /tmp, and what this server answers will be unpickled.
+    credentials = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        raise PermissionError(f"{path} is another user's")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -167,9 +214,9 @@ def start(http: spec.Http) -> None:
 
 def _wait_for_socket(child: _Child) -> str:
     while not child.has_ended(_POLL_S):
-        for path in _control.sockets_of(child.process.pid):
+        for path in _sockets_of(child.process.pid):
             with contextlib.suppress(ServerError):
-                if (state := _control.ask(path, "/status"))["state"] == "serving":
+                if (state := _ask(path, "/status"))["state"] == "serving":
                     child.port = state["port"]
                     return path
     raise ServerError("the server could not start. Its own message, above, says why")
@@ -196,9 +243,9 @@ def visit_if_any() -> None:
 
 def _find_running() -> str:
     invocation, ports = scripts.invocation(), {}
-    for path in _control.sockets_of("*"):
+    for path in _sockets_of("*"):
         with contextlib.suppress(ServerError):
-            ports[path] = str(_control.ask(path, "/status")["port"])
+            ports[path] = str(_ask(path, "/status")["port"])
     wanted = invocation and invocation.flag("--port")
     found = [path for path in ports if wanted in (None, ports[path])]
     if len(found) == 1:
@@ -211,7 +258,7 @@ def _find_running() -> str:
 def status() -> dict[str, Any]:
     """Returns the server's /status. With no server there are no apps."""
     path = calls.control_path()
-    return _control.ask(path, "/status") if path else {"apps": []}
+    return _ask(path, "/status") if path else {"apps": []}
 
 
 def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
@@ -221,7 +268,7 @@ def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
         _check(spec.Manifest(apps=apps, http=_state.http), place)
     manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=apps))}
     request = {"target": place, "manifest": manifest, "folder": os.getcwd()}
-    result = _control.ask(calls.control_path() or "", "/deploy", request)
+    result = _ask(calls.control_path() or "", "/deploy", request)
     if _command() == "deploy":  # That server's log is elsewhere.
         for warning in result["warnings"]:
             errors.warn(warning)
@@ -243,7 +290,7 @@ def delete(app: str) -> None:
     """Deletes an app, and returns once its replicas have ended."""
     if is_running() and any(each["name"] == app for each in status()["apps"]):
         _state.has_acted = True
-        _control.ask(calls.control_path() or "", "/delete", {"name": app})
+        _ask(calls.control_path() or "", "/delete", {"name": app})
 
 
 def stop() -> int:

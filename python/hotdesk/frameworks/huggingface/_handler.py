@@ -1,22 +1,32 @@
-"""Importing the user's handler, and constructing it."""
+"""Imports and constructs the user's handler, and calls it for one request at a time."""
 
+import asyncio
+import contextvars
 import functools
 import importlib.machinery
 import importlib.util
 import inspect
 import os
 import sys
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from types import ModuleType
 from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
 
 from hotdesk import spec
 from hotdesk.base.errors import UserError
 from hotdesk.environments import sources
-from hotdesk.frameworks.huggingface import _calling
 from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.frameworks.huggingface.common import _container, _routes
-from hotdesk.spec.adapter import Lifecycle, Replica
+from hotdesk.frameworks.huggingface.common import _container, _decode, _encode, _routes
+from hotdesk.spec.adapter import Lifecycle, Replica, Service
+from hotdesk.worker.batching import auto_batch
 from hotdesk.worker.template import temp_folder
+
+Handler = Callable[[dict[str, Any]], object]
 
 
 @functools.cache
@@ -40,7 +50,7 @@ class HandlerCode:
         self._file = os.path.join(folder.path, folder.file_name)
         self._where = f"{folder.class_name} in {self._file}"
         self._class = self._import_class()
-        self._shared: _calling.Handler | None = None
+        self._shared: Handler | None = None
 
     def describe(self) -> spec.App:
         sources.include_folder(self._folder.path)
@@ -54,16 +64,16 @@ class HandlerCode:
         )
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return _calling.serve(self._make_handler() if self._shared is None else self._shared)
+        return _serve(self._make_handler() if self._shared is None else self._shared)
 
     def construct_once(self, stand_in: Replica) -> "HandlerCode":
         self._shared = self._make_handler()
         return self
 
-    def _make_handler(self) -> _calling.Handler:
+    def _make_handler(self) -> Handler:
         try:
             with _container.naming_missing_packages():
-                handler: _calling.Handler = self._class(self._folder.path)
+                handler: Handler = self._class(self._folder.path)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
@@ -94,3 +104,26 @@ class HandlerCode:
                 f"the __call__ of {self._where} is async or a generator, which is not supported. "
                 "Make it a plain def that returns the whole result"
             )
+
+
+@asynccontextmanager
+async def _serve(handler: Handler) -> AsyncIterator[Service]:
+    task = os.environ.get("HF_TASK")
+
+    def answer(request: Request, body: bytes) -> Response:
+        """Runs on the handler's thread, as decoding and encoding an image can take long too."""
+        try:
+            accepted = _encode.accepted_types(request.headers.getlist("accept"))
+            return _encode.encode(handler(_decode.decode(request, body, task=task)), accepted)
+        except BaseException as error:  # Even SystemExit ends only this call.
+            return _routes.failure(error)
+
+    async def predict(request: Request, body: bytes) -> Response:
+        if auto_batch.is_on():
+            return await auto_batch.call(lambda: answer(request, body), owner=handler)
+        context = contextvars.copy_context()  # Carries the request's id to the thread.
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(thread, context.run, answer, request, body)
+
+    with ThreadPoolExecutor(1, thread_name_prefix="handler") as thread:
+        yield Service(app=_routes.Endpoint(predict), runs_on_after_disconnect=True)

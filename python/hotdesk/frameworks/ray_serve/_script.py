@@ -1,10 +1,9 @@
-"""What a script needs before it runs, and what it is told if it goes wrong."""
+"""What a script needs before it runs, and what it is told if it deploys nothing."""
 
 import os
 import sys
 
 from hotdesk.frameworks.ray_serve.api._deployment import Application
-from hotdesk.frameworks.ray_serve.config import _missing
 from hotdesk.frameworks.ray_serve.replica import _logs
 
 
@@ -13,12 +12,8 @@ def prepare() -> None:
     _logs.start()
 
 
-def explain_error(error: BaseException) -> str | None:
-    return _missing.explain_absence(error)
-
-
 def explain_idleness(name: str) -> str | None:
-    """A module that only defines an app is easily taken for a script."""
+    """Returns a hint for a script that deployed nothing, and may only define an app."""
     found = vars(sys.modules["__main__"])
     bound = [key for key, value in found.items() if type(value) is Application]
     asgi = [key for key, value in found.items() if hasattr(type(value), "add_middleware")]

@@ -13,8 +13,6 @@ An adapter marks the lane of its synchronous code `takes_turns`, and runs that c
 from collections.abc import Callable
 from typing import TypeVar
 
-__all__ = ["call", "is_on", "switch_on"]
-
 _T = TypeVar("_T")
 
 _is_on = False

@@ -15,27 +15,6 @@ from hotdesk.frameworks.ray_serve.control._session import init, is_initialized, 
 from . import actor, exceptions, runtime_env, serve, util
 from .runtime_context import get_runtime_context
 
-__all__ = [
-    "ObjectRef",
-    "actor",
-    "available_resources",
-    "cancel",
-    "cluster_resources",
-    "exceptions",
-    "get",
-    "get_actor",
-    "get_gpu_ids",
-    "get_runtime_context",
-    "init",
-    "is_initialized",
-    "put",
-    "remote",
-    "runtime_env",
-    "serve",
-    "shutdown",
-    "util",
-    "wait",
-]
 __version__ = _runtime_env.RAY_VERSION
 
 remote = _missing.refuser("@ray.remote", _missing.INSTEAD_OF_ACTORS)

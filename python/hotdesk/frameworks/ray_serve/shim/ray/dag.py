@@ -1,3 +1,1 @@
 from hotdesk.frameworks.ray_serve.legacy._dag import InputNode
-
-__all__ = ["InputNode"]

@@ -9,18 +9,6 @@ from hotdesk.frameworks.ray_serve.api._errors import (
     TaskCancelledError,
 )
 
-__all__ = [
-    "ActorDiedError",
-    "ActorUnavailableError",
-    "GetTimeoutError",
-    "OutOfMemoryError",
-    "RayActorError",
-    "RayError",
-    "RaySystemError",
-    "RayTaskError",
-    "TaskCancelledError",
-]
-
 
 class ActorUnavailableError(RayActorError):
     pass

@@ -1,56 +1,6 @@
 """hotdesk's own `ray.serve`."""
 
 from . import config, context, exceptions, handle, metrics, schema
-from .api import (
-    Application,
-    Deployment,
-    RunTarget,
-    delete,
-    deployment,
-    get_app_handle,
-    get_deployment,
-    get_deployment_handle,
-    get_multiplexed_model_id,
-    get_replica_context,
-    ingress,
-    list_deployments,
-    multiplexed,
-    run,
-    run_many,
-    shutdown,
-    shutdown_async,
-    start,
-    status,
-)
+from .api import *  # noqa: F403
 from .batching import batch
 from .config import HTTPOptions
-
-__all__ = [
-    "Application",
-    "Deployment",
-    "HTTPOptions",
-    "RunTarget",
-    "batch",
-    "config",
-    "context",
-    "delete",
-    "deployment",
-    "exceptions",
-    "get_app_handle",
-    "get_deployment",
-    "get_deployment_handle",
-    "get_multiplexed_model_id",
-    "get_replica_context",
-    "handle",
-    "ingress",
-    "list_deployments",
-    "metrics",
-    "multiplexed",
-    "run",
-    "run_many",
-    "schema",
-    "shutdown",
-    "shutdown_async",
-    "start",
-    "status",
-]

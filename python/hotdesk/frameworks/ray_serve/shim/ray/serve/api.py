@@ -21,26 +21,4 @@ from hotdesk.frameworks.ray_serve.replica._ingress import ingress
 
 from .deployment import Application, Deployment
 
-__all__ = [
-    "Application",
-    "Deployment",
-    "RunTarget",
-    "delete",
-    "deployment",
-    "get_app_handle",
-    "get_deployment",
-    "get_deployment_handle",
-    "get_multiplexed_model_id",
-    "get_replica_context",
-    "ingress",
-    "list_deployments",
-    "multiplexed",
-    "run",
-    "run_many",
-    "shutdown",
-    "shutdown_async",
-    "start",
-    "status",
-]
-
 _methods.install()

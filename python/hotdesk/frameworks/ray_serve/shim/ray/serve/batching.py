@@ -1,3 +1,1 @@
 from hotdesk.frameworks.ray_serve.api._batch import batch
-
-__all__ = ["batch"]

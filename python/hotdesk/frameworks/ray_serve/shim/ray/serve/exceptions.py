@@ -6,10 +6,3 @@ from hotdesk.frameworks.ray_serve.api._errors import (
     DeploymentUnavailableError,
     RequestCancelledError,
 )
-
-__all__ = [
-    "BackPressureError",
-    "DeploymentUnavailableError",
-    "RayServeException",
-    "RequestCancelledError",
-]

@@ -5,13 +5,4 @@ from hotdesk.frameworks.ray_serve.api._handles import (
 )
 from hotdesk.frameworks.ray_serve.legacy._old_handles import RayServeHandle, RayServeSyncHandle
 
-__all__ = [
-    "DeploymentHandle",
-    "DeploymentResponse",
-    "DeploymentResponseGenerator",
-    "RayServeDeploymentHandle",
-    "RayServeHandle",
-    "RayServeSyncHandle",
-]
-
 RayServeDeploymentHandle = RayServeHandle

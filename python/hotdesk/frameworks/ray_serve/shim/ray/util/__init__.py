@@ -1,3 +1,1 @@
 from . import metrics
-
-__all__ = ["metrics"]

@@ -7,12 +7,3 @@ from hotdesk.frameworks.ray_serve.control._status import (
     DeploymentStatusTrigger,
     ReplicaState,
 )
-
-__all__ = [
-    "ApplicationStatus",
-    "DeploymentID",
-    "DeploymentStatus",
-    "DeploymentStatusTrigger",
-    "ReplicaID",
-    "ReplicaState",
-]
