@@ -6,12 +6,12 @@ from typing import Any
 from hotdesk import spec
 from hotdesk.config.checks import (
     Given,
-    Table,
     Invalid,
+    Table,
     anything,
     boolean,
-    error_at,
     either,
+    error_at,
     gpu_count,
     list_of,
     mapping,
