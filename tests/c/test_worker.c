@@ -1,4 +1,5 @@
-/* Races that a real core cannot be made to produce. The test plays the core's part. */
+/* The worker library, with the test in the core's part, so that it can choose the order of events.
+ */
 #include "worker/worker.h"
 
 #include "base/units.h"
@@ -67,7 +68,8 @@ static void cancel(uint64_t id)
     worker_read(&world.worker);
 }
 
-static void expect_frame(enum wire_type type, uint64_t id)
+/* Returns the payload. */
+static struct bytes expect_frame(enum wire_type type, uint64_t id)
 {
     struct wire_frame frame;
 
@@ -75,6 +77,7 @@ static void expect_frame(enum wire_type type, uint64_t id)
     assert_int_equal(wire_next(&world.input, &frame), 1);
     assert_int_equal(frame.header.type, type);
     assert_int_equal(frame.header.id, id);
+    return frame.payload;
 }
 
 static void expect_silence(void)
@@ -139,6 +142,52 @@ static void a_request_counts_as_started_unless_that_is_deferred(void **state)
     assert_int_equal(ring_status(&world.ring, 0)->unstarted, 0);
 }
 
+static void send_control(const char *json, int fd)
+{
+    struct wire_header header = {.size = (uint32_t)strlen(json), .type = WIRE_CONTROL};
+
+    assert_true(wire_write(world.fd, (struct bytes[]){BYTES_OF(header), bytes_from(json)}, 2, fd) >
+                0);
+}
+
+static int handle_control(const char *json)
+{
+    send_control(json, -1);
+    worker_read(&world.worker);
+    return worker_prepare(&world.worker);
+}
+
+static void a_park_and_a_drain_wait_for_running_requests(void **state)
+{
+    static const struct worker_callbacks callbacks = {on_request};
+
+    (void)state;
+    dup2(world.worker.fd, WIRE_FD);
+    send_control("{\"op\": \"serve\", \"replica\": {\"rank\": 0}, \"consumers\": 1, \"slots\": [1],"
+                 " \"max_requests\": 0, \"health_check_period_s\": 1}",
+                 world.ring.fd);
+    worker_start(&world.worker, &callbacks);
+    assert_true(bytes_equal(expect_frame(WIRE_CONTROL, 0), BYTES("{\"op\":\"awake\"}")));
+
+    assert_true(offer(1, false));
+    handle_control("{\"op\": \"quiesce\"}");
+    expect_silence();
+    worker_reply(&world.requests[0], 204, &(struct buffer){0});
+    worker_write(&world.requests[0], BYTES(""), true);
+    expect_frame(WIRE_REPLY, 1);
+    worker_end(&world.requests[0]);
+    worker_prepare(&world.worker);
+    assert_true(bytes_equal(expect_frame(WIRE_CONTROL, 0), BYTES("{\"op\":\"quiesced\"}")));
+    handle_control("{\"op\": \"resume\"}");
+    assert_true(bytes_equal(expect_frame(WIRE_CONTROL, 0), BYTES("{\"op\":\"awake\"}")));
+
+    assert_true(offer(2, false));
+    assert_int_equal(handle_control("{\"op\": \"drain\"}"), -1);
+    assert_int_equal(handle_control("{\"op\": \"stopping\"}"), -1);
+    worker_end(&world.requests[1]);
+    assert_int_equal(worker_prepare(&world.worker), WORKER_DRAINED);
+}
+
 #define WORKER_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -148,6 +197,7 @@ int main(void)
         WORKER_TEST(a_cancel_that_crosses_the_reply_is_answered_once),
         WORKER_TEST(requests_that_share_a_bucket_are_told_apart),
         WORKER_TEST(a_request_counts_as_started_unless_that_is_deferred),
+        WORKER_TEST(a_park_and_a_drain_wait_for_running_requests),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

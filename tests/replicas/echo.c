@@ -1,4 +1,5 @@
 /* A replica in C, on worker/worker.h alone. Each reply has the replica's pid in X-Pid.
+ * Its routes are below /program:
  *
  *   /stream/N   N pieces of 64 KiB, each filled with its number, as fast as credit allows
  *   /hold       A stream that sends nothing, and ends when it is cancelled or the replica stops
@@ -91,7 +92,8 @@ static void on_request(struct worker *worker, const struct worker_incoming *inco
 
     worker_accept(worker, &echo->request);
     list_init(&echo->link);
-    snprintf(text, sizeof text, "%.*s", BYTES_ARGS(incoming->target));
+    snprintf(text, sizeof text, "%.*s",
+             BYTES_ARGS(bytes_after(incoming->target, strlen("/program"))));
     if (!strncmp(text, "/stream/", strlen("/stream/"))) {
         echo->count = strtoul(text + strlen("/stream/"), NULL, 10);
         start_reply(echo, NULL);
