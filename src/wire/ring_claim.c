@@ -1,21 +1,6 @@
 #include "wire/ring_claim.h"
 
-#include <errno.h>
-#include <stddef.h>
 #include <string.h>
-#include <sys/mman.h>
-
-int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index,
-                       unsigned lane_count)
-{
-    size_t size = ring_memory_bytes(lane_count);
-    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-
-    if (memory == MAP_FAILED)
-        return -errno;
-    *consumer = (struct ring_consumer){memory, ring_index, lane_count};
-    return 0;
-}
 
 struct candidate {
     struct ring_lane *lane;
@@ -43,16 +28,15 @@ static const struct ring_entry *entry_of(struct candidate candidate)
     return &candidate.lane->entries[candidate.ticket % RING_ENTRIES];
 }
 
-static unsigned count_idle_others(const struct ring_consumer *consumer)
+static unsigned count_idle(const struct ring_memory *memory)
 {
-    unsigned idle = 0, count = consumer->memory->status_count;
+    unsigned idle = 0, count = memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX;
-         ring_index++) {
-        struct consumer_status *status = &consumer->memory->statuses[ring_index];
-        uint32_t state = status->state;
-        idle += (state == RING_ASLEEP || state == RING_NOTIFIED) && !status->running &&
-                !status->is_closed;
+    for (unsigned i = 0; i < count && i < RING_CONSUMERS_MAX; i++) {
+        const struct consumer_status *each = &memory->statuses[i];
+        uint32_t state = each->state;
+        idle +=
+            (state == RING_ASLEEP || state == RING_NOTIFIED) && !each->running && !each->is_closed;
     }
     return idle;
 }
@@ -61,7 +45,7 @@ static struct candidate choose(struct ring_consumer *consumer, struct ring_capac
                                bool *must_notify_core)
 {
     unsigned left_to_others =
-        capacity.running && !capacity.was_notified ? count_idle_others(consumer) : 0;
+        capacity.running && !capacity.was_notified ? count_idle(consumer->memory) : 0;
     struct candidate best = {0};
 
     for (unsigned index = 0; index < consumer->lane_count; index++) {
@@ -121,37 +105,12 @@ struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capac
         if (take(best, consumer->ring_index, status, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - consumer->memory->lanes);
-            outcome.must_notify_core |=
-                (entry->flags & RING_ALONE) != 0; /* Others queued behind it. */
+            /* Requests may have queued behind one that waited for an idle consumer. */
+            outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0;
             break;
         }
     }
     return outcome;
-}
-
-void ring_publish_running(struct ring_consumer *consumer, uint32_t running)
-{
-    atomic_store_explicit(&consumer->memory->statuses[consumer->ring_index].running, running,
-                          memory_order_release);
-}
-
-void ring_publish_started(struct ring_consumer *consumer, uint64_t id)
-{
-    struct consumer_status *status = &consumer->memory->statuses[consumer->ring_index];
-
-    if (status->unstarted == id)
-        atomic_store_explicit(&status->unstarted, 0, memory_order_release);
-}
-
-void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes)
-{
-    consumer->memory->statuses[consumer->ring_index].lanes &= lanes;
-}
-
-void ring_publish_overlap(struct ring_consumer *consumer, unsigned lane)
-{
-    if (!consumer->memory->lanes[lane].overlaps)
-        consumer->memory->lanes[lane].overlaps = true;
 }
 
 unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane)
@@ -163,9 +122,8 @@ bool ring_has_other_consumers(const struct ring_consumer *consumer)
 {
     unsigned count = consumer->memory->status_count;
 
-    for (unsigned ring_index = 0; ring_index < count && ring_index < RING_CONSUMERS_MAX;
-         ring_index++)
-        if (ring_index != consumer->ring_index && !consumer->memory->statuses[ring_index].is_closed)
+    for (unsigned i = 0; i < count && i < RING_CONSUMERS_MAX; i++)
+        if (i != consumer->ring_index && !consumer->memory->statuses[i].is_closed)
             return true;
     return false;
 }

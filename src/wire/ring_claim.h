@@ -22,25 +22,9 @@ struct ring_outcome {
     bool must_notify_core; /* Send WIRE_RING_CHANGED. */
 };
 
-/* Maps the memory. Returns 0 or a negative errno. */
-int ring_consumer_init(struct ring_consumer *consumer, int fd, unsigned ring_index,
-                       unsigned lane_count);
-
 /* Claims the oldest eligible offer and copies it to `entry`, or else sets RING_ASLEEP. */
 struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capacity capacity,
                                struct ring_entry *entry);
-
-void ring_publish_running(struct ring_consumer *consumer, uint32_t running);
-
-/* Call it before any of the user's code sees a request. Until then, the core gives the request to
- * another replica if this one dies. */
-void ring_publish_started(struct ring_consumer *consumer, uint64_t id);
-
-/* Removes lanes from a sleeping consumer's status. Adding any could lose a notification. */
-void ring_publish_lanes(struct ring_consumer *consumer, uint32_t lanes);
-
-/* Records that the consumer is ready for more in a lane, although it runs one of its requests. */
-void ring_publish_overlap(struct ring_consumer *consumer, unsigned lane);
 
 unsigned ring_count_claimable(const struct ring_consumer *consumer, unsigned lane);
 

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -26,8 +27,14 @@ int worker_init(struct worker *worker, int ring_fd, unsigned ring_index, unsigne
 {
     if (lane_count > WORKER_LANES_MAX || ring_index >= RING_CONSUMERS_MAX)
         return -EINVAL;
+    struct ring_memory *memory =
+        mmap(NULL, ring_memory_bytes(lane_count), PROT_READ | PROT_WRITE, MAP_SHARED, ring_fd, 0);
+    if (memory == MAP_FAILED)
+        return -errno;
+    worker->ring = (struct ring_consumer){memory, ring_index, lane_count};
+    worker->status = &memory->statuses[ring_index];
     worker->passed_fd = -1;
-    return ring_consumer_init(&worker->ring, ring_fd, ring_index, lane_count);
+    return 0;
 }
 
 /* ---- Sending ---- */
@@ -76,7 +83,8 @@ uint32_t worker_open_lanes(const struct worker *worker)
 void worker_pause_lane(struct worker *worker, unsigned lane)
 {
     worker->pauses[lane]++;
-    ring_publish_lanes(&worker->ring, worker_open_lanes(worker));
+    /* A sleeping consumer may only remove lanes. Adding one could lose a notification. */
+    worker->status->lanes &= worker_open_lanes(worker);
 }
 
 void worker_resume_lane(struct worker *worker, unsigned lane)
@@ -89,7 +97,7 @@ static void free_slot(struct worker *worker, unsigned lane)
 {
     worker->used_slots[lane]--;
     worker->is_exclusive = false;
-    ring_publish_running(&worker->ring, --worker->running);
+    atomic_store_explicit(&worker->status->running, --worker->running, memory_order_release);
     report_claimable(worker);
 }
 
@@ -115,6 +123,7 @@ static void deliver(struct worker *worker, struct bytes payload, int spill_fd)
 
 bool worker_claim(struct worker *worker, bool is_greedy)
 {
+    struct ring_lane *lanes = worker->ring.memory->lanes;
     struct ring_entry *entry = &worker->entry;
 
     if (worker->is_fetching)
@@ -122,8 +131,8 @@ bool worker_claim(struct worker *worker, bool is_greedy)
     struct ring_capacity capacity = {worker_open_lanes(worker), worker->running,
                                      is_greedy || worker->was_notified};
     for (unsigned lane = 0; worker->running && lane < worker->ring.lane_count; lane++)
-        if (capacity.lanes >> lane & 1 && worker->used_slots[lane])
-            ring_publish_overlap(&worker->ring, lane);
+        if (capacity.lanes >> lane & 1 && worker->used_slots[lane] && !lanes[lane].overlaps)
+            lanes[lane].overlaps = true;
     struct ring_outcome outcome = ring_claim(&worker->ring, capacity, entry);
     worker->was_notified = false;
     if (outcome.must_notify_core)
@@ -136,7 +145,7 @@ bool worker_claim(struct worker *worker, bool is_greedy)
     worker->used_slots[outcome.lane]++;
     worker->is_exclusive = entry->flags & RING_ALONE;
     worker->is_fetching = entry->flags & RING_FETCH;
-    ring_publish_running(&worker->ring, ++worker->running);
+    atomic_store_explicit(&worker->status->running, ++worker->running, memory_order_release);
     if (worker->is_fetching)
         send_frame(worker, WIRE_FETCH, entry->id, BYTES(""));
     else
@@ -167,7 +176,8 @@ void worker_accept(struct worker *worker, struct worker_request *request)
 
 void worker_begin(struct worker_request *request)
 {
-    ring_publish_started(&request->worker->ring, request->id);
+    if (request->worker->status->unstarted == request->id)
+        atomic_store_explicit(&request->worker->status->unstarted, 0, memory_order_release);
 }
 
 static void close_body(struct worker_request *request)

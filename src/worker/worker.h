@@ -88,6 +88,7 @@ struct worker {
     struct ring_consumer ring; /* For the read-only queries of wire/ring_claim.h. */
 
     /* Private. */
+    struct consumer_status *status;
     uint32_t used_slots[WORKER_LANES_MAX], pauses[WORKER_LANES_MAX];
     bool is_exclusive, was_notified;
     struct worker_request claimed; /* The last claim, until worker_accept() copies it. */

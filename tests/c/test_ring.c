@@ -126,7 +126,7 @@ static int claim(struct world *world, unsigned ring_index, struct ring_capacity 
     struct ring_consumer *consumer = &world->replicas[ring_index].consumer;
     struct ring_entry entry;
 
-    ring_publish_running(consumer, capacity.running);
+    ring_status(&world->ring, ring_index)->running = capacity.running;
     last_outcome = ring_claim(consumer, capacity, &entry);
     return last_outcome.claimed ? (int)entry.id : NOTHING;
 }

@@ -16,24 +16,15 @@ _ERROR_CHARACTERS_MAX = 100_000
 
 
 class _Thread(threading.local):
-    socket_fd = _native.WIRE_FD
+    socket_fd = _native.WIRE_FD  # Each consumer's thread has its own socket to the core.
 
 
-_thread = _Thread()
-
-
-def set_socket_fd(fd: int) -> None:
-    """Gives the calling thread, which runs a consumer, its own socket to the core."""
-    _thread.socket_fd = fd
-
-
-def socket_fd() -> int:
-    return _thread.socket_fd
+thread = _Thread()
 
 
 def send(op: str, **fields: Any) -> None:
     try:
-        _native.send_control(socket_fd(), json.dumps({"op": op, **fields}, allow_nan=False))
+        _native.send_control(thread.socket_fd, json.dumps({"op": op, **fields}, allow_nan=False))
     except ConnectionError:
         os._exit(1)
     except OSError as error:

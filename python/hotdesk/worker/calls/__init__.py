@@ -22,7 +22,7 @@ from hotdesk.base.errors import HotdeskError
 from hotdesk.spec.adapter import Route
 from hotdesk.worker import requests
 from hotdesk.worker._native import Request
-from hotdesk.worker.calls import _call_wire, serialization
+from hotdesk.worker.calls import serialization
 from hotdesk.worker.calls._connection import Connection, Piece
 from hotdesk.worker.calls._connection_pool import ConnectionPool
 
@@ -193,9 +193,8 @@ class Call:
         """Adds the result, or a stream's items, for a subclass whose callee is in this process."""
         with self._pool.lock:
             if not self.is_done:
-                self._on_pieces(
-                    [_Value(_call_wire.RETURNED, b"", value=v) for v in values], has_ended
-                )
+                pieces: list[Piece] = [_Value(serialization.RETURNED, b"", value=v) for v in values]
+                self._on_pieces(pieces, has_ended)
         self._pool.run_deferred()
 
     def cancel(self) -> None:
@@ -363,7 +362,7 @@ def _resume(future: "asyncio.Future[None]") -> None:
 
 
 def _value_of(piece: Piece) -> Any:
-    if piece.status != _call_wire.RETURNED:
+    if piece.status != serialization.RETURNED:
         raise _error_of(piece)
     return piece.value if isinstance(piece, _Value) else serialization.unpack(piece.body)
 
@@ -371,7 +370,8 @@ def _value_of(piece: Piece) -> Any:
 def _error_of(piece: Piece) -> CallError:
     if piece.is_from_core:
         return Refused(piece.status, str(piece.body, "utf-8", "replace"))
-    return RemoteError(*_call_wire.unpack_error(piece.body))
+    traceback, forms = serialization.unpack(piece.body)
+    return RemoteError(serialization.unpack_exception(forms), traceback)
 
 
 def _unreachable(error: OSError) -> Refused:

@@ -6,8 +6,8 @@ from typing import Any
 from hotdesk.base import errors
 from hotdesk.spec.adapter import Answer, Route
 from hotdesk.worker._native import Disconnected, Request
-from hotdesk.worker.calls import _call_wire, serialization, shared_files
-from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM, RAISED, RETURNED
+from hotdesk.worker.calls import serialization, shared_files
+from hotdesk.worker.calls.serialization import ADDRESSES, ITEM, RAISED, RETURNED
 from hotdesk.worker.calls.shared_files import Address
 
 
@@ -66,7 +66,7 @@ def _report(request: Request, error: Exception) -> tuple[serialization.Parts, in
     if request.is_abandoned:
         raise error
     errors.report(request.request_id, error)
-    return _call_wire.pack_error(error)
+    return serialization.pack((errors.explain(error), serialization.pack_exception(error)))
 
 
 async def _stream(request: Request, items: AsyncIterator[Any]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotdesk.worker.calls import shared_files
-from hotdesk.worker.calls._call_wire import ADDRESSES, ITEM
+from hotdesk.worker.calls.serialization import ADDRESSES, ITEM
 from hotdesk.worker.calls.shared_files import FilePool, SharedFile
 
 _READ_BYTES = 64 << 10

@@ -1,12 +1,20 @@
 """Python values as bytes, with their arrays set apart so that a reader need not copy them.
 
 A packed value is a count, then that many sizes and parts: a pickle and its out-of-band buffers.
+
+A call's body is `ADDRESSES`: a file for a large result, and a file with the packed arguments. If
+there is no such file, the arguments follow. The reply is a packed value (status 200) or error
+(status 500), or is empty if that is in the file. A stream is `ITEM`s, each before a packed value.
 """
 
 import contextlib
 import pickle
 import struct
 from typing import Any
+
+ADDRESSES = struct.Struct("6Q")
+ITEM = struct.Struct("QQ")  # The status, as for a whole reply, and the packed value's size.
+RETURNED, RAISED = 200, 500
 
 _NUMBER = struct.Struct("Q")
 _ALIGNMENT = 64

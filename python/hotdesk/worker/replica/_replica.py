@@ -10,7 +10,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
-from hotdesk.base import errors
+from hotdesk.base import errors, output
 from hotdesk.spec.adapter import Code, Lifecycle, Replica, Service
 from hotdesk.worker import (
     _children,
@@ -22,14 +22,16 @@ from hotdesk.worker import (
     _thread_pools,
     consumers,
     event_loop,
+    requests,
 )
 from hotdesk.worker.batching import auto_batch
-from hotdesk.worker.replica import _log_fields, _request_threads, _serving, _stop_signals, metrics
+from hotdesk.worker.replica import _replica_threads, _serving, _stop_signals, metrics
 from hotdesk.worker.replica._drain import Drain
 from hotdesk.worker.replica._loop_watch import LoopWatch
-from hotdesk.worker.replica._replica_threads import ReplicaThreads
 from hotdesk.worker.replica._seat import Seat
 from hotdesk.worker.template import _preload_recorder
+
+_log_fields: dict[int, dict[str, Any]] = {}  # By consumer index.
 
 
 def run(code: Code, serve_message: dict[str, Any], *, ring_fd: int) -> None:
@@ -38,24 +40,30 @@ def run(code: Code, serve_message: dict[str, Any], *, ring_fd: int) -> None:
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
     if serve_message["threads"]:
         _thread_pools.resize(serve_message["threads"])
-    _request_threads.propagate()
+    _serving.propagate_to_threads()
     _thread_counts.convert_stop_iteration()
     _children.watch()
     _stop_signals.catch()
     if serve_message["auto_batch"]:
         auto_batch.switch_on()
 
-    def construct(replica: Replica) -> Lifecycle:
-        _log_fields.register(replica)
-        return _with_first_check(code.construct(replica))
-
-    def run_consumer(lifecycle: Lifecycle, message: dict[str, Any]) -> None:
-        _EventLoop(message, ring_fd).run(lifecycle)
+    def run_consumer(replica: Replica, wrap: _replica_threads.Wrap) -> None:
+        fields = {"app": replica.app, "deployment": replica.deployment, "replica": replica.number}
+        _log_fields[consumers.index()] = fields
+        output.identify = _current_log_fields
+        lifecycle = wrap(_with_first_check(code.construct(replica)))
+        _EventLoop(replica, serve_message, ring_fd).run(lifecycle)
 
     if serve_message["consumers"] > 1:
-        ReplicaThreads(serve_message, construct, run_consumer).run()
+        _replica_threads.run(serve_message, run_consumer)
     else:
-        run_consumer(construct(Replica(**serve_message["replica"])), serve_message)
+        run_consumer(Replica(**serve_message["replica"]), lambda lifecycle: lifecycle)
+
+
+def _current_log_fields() -> dict[str, Any]:
+    if not (fields := _log_fields.get(consumers.index())):
+        return {}
+    return {**fields, "request_id": found} if (found := requests.current_id()) else fields
 
 
 @contextlib.asynccontextmanager
@@ -75,8 +83,8 @@ class _EventLoop:
     _drain: Drain
     _loop_watch: LoopWatch
 
-    def __init__(self, serve_message: dict[str, Any], ring_fd: int) -> None:
-        self._settings, self._ring_fd = serve_message, ring_fd
+    def __init__(self, replica: Replica, serve_message: dict[str, Any], ring_fd: int) -> None:
+        self._replica, self._settings, self._ring_fd = replica, serve_message, ring_fd
         self._is_first = consumers.index() == 0  # The first has the main thread, and the signals.
         self._has_started = False
         self._health_task: asyncio.Task[None] | None = None
@@ -127,11 +135,11 @@ class _EventLoop:
             _control.send("has_checks")
         self._consumer = consumer = _native.Consumer(
             loop=loop,
-            socket_fd=_control.socket_fd(),
+            socket_fd=_control.thread.socket_fd,
             ring_fd=self._ring_fd,
-            ring_index=settings["replica"]["rank"],
+            ring_index=self._replica.rank,
             slots=settings["slots"],
-            scope=_serving.common_scope(service, settings["replica"]["route_prefix"]),
+            scope=_serving.common_scope(service, self._replica.route_prefix),
             on_request=_serving.request_starter(service, context, self._seat),
             on_cancel=functools.partial(_serving.on_cancel, service),
             on_control=functools.partial(self._on_control, service),
@@ -139,7 +147,7 @@ class _EventLoop:
         self._drain, self._loop_watch = Drain(consumer), LoopWatch(consumer)
         consumer.claims_max = settings["max_requests"]
         loop.call_soon = consumer.call_soon  # type: ignore[method-assign, assignment]
-        loop.add_reader(_control.socket_fd(), consumer.read)
+        loop.add_reader(_control.thread.socket_fd, consumer.read)
         if self._is_first:
             _heap.trim()
             _preload_recorder.note_ready()

@@ -7,6 +7,7 @@ shuts down until all have drained, since it might take down something that they 
 
 import asyncio
 import contextvars
+import functools
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -17,71 +18,54 @@ from typing import Any
 from hotdesk.spec.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
 from hotdesk.worker import _control, _cuda_streams, _thread_pools, consumers, event_loop
 
-Message = dict[str, Any]
-Construct = Callable[[Replica], Lifecycle]
-Serve = Callable[[Lifecycle, Message], None]
+Wrap = Callable[[Lifecycle], Lifecycle]
 
 _DRAIN_POLL_S = 0.01
 
 
-class ReplicaThreads:
-    def __init__(self, message: Message, construct: Construct, serve: Serve) -> None:
-        """`message` is the core's "serve". `serve` runs a consumer's loop until it has drained."""
-        self._construct, self._serve = construct, serve
-        self._messages = [message]
-        for _ in range(message["consumers"] - 1):
-            join, socket_fd = _control.receive()
-            self._messages.append({**message, "replica": join["replica"], "socket_fd": socket_fd})
-        self._constructed = threading.Barrier(len(self._messages))
-        self._drained: set[int] = set()
-        self._threads: list[threading.Thread] = []
-        # What the import set for the main thread was meant for every replica.
-        self._context = contextvars.copy_context()
-        torch = sys.modules.get("torch._C")
-        self._has_no_grad = bool(torch and not torch.is_grad_enabled())
-
-    def run(self) -> None:
-        """Runs the first consumer on the main thread. Each one starts the next."""
-        consumers.propagate_to_threads()
-        self._run_consumer(0)
-        for thread in self._threads:
-            thread.join()
-
-    def _run_consumer(self, index: int) -> None:
-        message = self._messages[index]
-        lifecycle = self._construct(Replica(**message["replica"], shares_process=True))
-        self._serve(self._synchronised(lifecycle, index), message)
-
-    def _run_thread(self, index: int) -> None:
-        _control.set_socket_fd(self._messages[index]["socket_fd"])
-        try:
-            consumers.set_index(index)
-            _thread_pools.resize_for_thread()
-            if self._has_no_grad:
-                sys.modules["torch"].set_grad_enabled(False)
-            asyncio.set_event_loop(event_loop.get())
-            self._run_consumer(index)
-        except BaseException as error:
-            _control.fail(error)
-
-    def _start_thread(self, index: int) -> None:
-        arguments = self._run_thread, index
-        name = f"replica-{self._messages[index]['replica']['number']}"
-        self._threads.append(threading.Thread(None, self._context.copy().run, name, arguments))
-        self._threads[-1].start()
+def run(serve_message: dict[str, Any], run_consumer: Callable[[Replica, Wrap], None]) -> None:
+    """Runs the first consumer on the main thread. Each starts the next once it is constructed."""
+    count = serve_message["consumers"]
+    joins = [(serve_message, _control.thread.socket_fd)]
+    joins += [_control.receive() for _ in range(count - 1)]
+    replicas = [Replica(**message["replica"], shares_process=True) for message, _ in joins]
+    constructed, drained = threading.Barrier(count), set[int]()
+    threads: list[threading.Thread] = []
+    # What the import set for the main thread was meant for every replica.
+    context, torch = contextvars.copy_context(), sys.modules.get("torch._C")
+    has_no_grad = torch and not torch.is_grad_enabled()
 
     @asynccontextmanager
-    async def _synchronised(self, lifecycle: Lifecycle, index: int) -> AsyncIterator[Service]:
+    async def synchronised(index: int, lifecycle: Lifecycle) -> AsyncIterator[Service]:
         async with lifecycle as service:
-            if index + 1 < len(self._messages):
-                self._start_thread(index + 1)
-            self._constructed.wait()
+            if index + 1 < count:
+                name, arguments = f"replica-{replicas[index + 1].number}", (run_thread, index + 1)
+                threads.append(threading.Thread(None, context.copy().run, name, arguments))
+                threads[-1].start()
+            constructed.wait()
             _cuda_streams.enable(index)
             _cuda_streams.use(index)
             yield replace(service, app=_on_its_stream(service.app, index))
-            self._drained.add(index)
-            while len(self._drained) < len(self._messages):  # The core must see this loop turn.
+            drained.add(index)
+            while len(drained) < count:  # The core must see this loop turn.
                 await asyncio.sleep(_DRAIN_POLL_S)
+
+    def run_thread(index: int) -> None:
+        _control.thread.socket_fd = joins[index][1]
+        try:
+            consumers.set_index(index)
+            _thread_pools.resize_for_thread()
+            if has_no_grad:
+                sys.modules["torch"].set_grad_enabled(False)
+            asyncio.set_event_loop(event_loop.get())
+            run_consumer(replicas[index], functools.partial(synchronised, index))
+        except BaseException as error:
+            _control.fail(error)
+
+    consumers.propagate_to_threads()
+    run_consumer(replicas[0], functools.partial(synchronised, 0))
+    for thread in threads:
+        thread.join()
 
 
 def _on_its_stream(app: AsgiApp, index: int) -> AsgiApp:

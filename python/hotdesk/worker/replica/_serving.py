@@ -10,7 +10,7 @@ from typing import Any
 
 from hotdesk.base import errors
 from hotdesk.spec.adapter import Scope, Service
-from hotdesk.worker import _native, _thread_counts, requests
+from hotdesk.worker import _handoffs, _native, _thread_counts, requests
 from hotdesk.worker.replica._seat import Seat
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
@@ -77,6 +77,25 @@ def request_starter(
         request.task = context.run(asyncio.Task, serve(request, scope), loop=loop)
 
     return start
+
+
+def propagate_to_threads() -> None:
+    """Gives threads and pools the current request. `asyncio.to_thread` and anyio need no help."""
+    _handoffs.wrap_threads(_for_this_request, when=requests.served)
+    _handoffs.wrap_pools(_for_this_request)
+
+
+def _for_this_request(function: Callable[..., Any]) -> Callable[..., Any]:
+    request = requests.served()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        requests.thread.request = request
+        try:
+            return function(*args, **kwargs)
+        finally:
+            requests.thread.request = None
+
+    return call
 
 
 def on_cancel(service: Service, request: _native.Request, is_disconnect: bool) -> None:
