@@ -42,7 +42,7 @@ IMPURE_CALLS = r"\b(getenv|s?rand(om)?|[dlm]rand48|system|exit)\("  # Those of s
 
 FRAMEWORK = r"(?i)(?<![a-z])(ray|bento(ml)?|hugging ?_?face|torch|transformers)(?![a-z])"
 # Help and advice speak to the user of their own tools.
-HAS_ADVICE = {"cli/main", "cli/common/target", "cli/common/flags", "policy/advice/findings"}
+HAS_ADVICE = {"cli/main", "cli/common/target", "spec/settings", "policy/advice/findings"}
 COMMENT_OR_STRING = r"""(?s)/\*.*?\*/|//[^\n]*|'(?:\\.|[^'\\])+'|"(?:\\.|[^"\\])*\""""
 EXPORTED_FUNCTION = r"(?m)^(?!static\b|typedef\b)\w[^;(){}=]*?(\w+)\([^;{}]*\)\n\{"
 
