@@ -66,22 +66,17 @@ void consumers_detach(struct replica *replica)
 
 /* ---- Lifetime ---- */
 
-static uint32_t count_consumers(const struct deployment *deployment)
+bool consumers_add(struct replica *replica)
 {
+    struct deployment *deployment = replica->deployment;
     const struct grouping *grouping = &deployment->spec->grouping;
     uint32_t full_count = 0;
 
     LIST_EACH (other, &deployment->replicas, struct replica, link)
         full_count +=
             replica_plan_state(other) != PLAN_STOPPING && other->consumer_count == grouping->size;
-    return grouping_next_size(grouping, full_count);
-}
-
-bool consumers_add(struct replica *replica)
-{
-    struct deployment *deployment = replica->deployment;
-
-    for (uint32_t size = count_consumers(deployment); replica->consumer_count < size;) {
+    for (uint32_t size = grouping_next_size(grouping, full_count);
+         replica->consumer_count < size;) {
         unsigned ring_index = find_ring_index(deployment);
         if (ring_index == RING_CONSUMERS_MAX)
             return false;

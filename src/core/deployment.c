@@ -136,19 +136,10 @@ void deployment_on_awake(struct deployment *deployment, bool is_admitted)
     alloc_replace(&deployment->start_error, NULL);
 }
 
-static void log_other_programs(const struct gpus *gpus)
-{
-    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
-        if (gpu->foreign_bytes > gpu->total_bytes / 16)
-            log_warning("other programs hold %s of the %s on GPU %u. nvidia-smi lists them",
-                        units_show_bytes(gpu->foreign_bytes).text,
-                        units_show_bytes(gpu->total_bytes).text, gpu->number);
-}
-
 void deployment_on_failed_start(struct deployment *deployment, const char *error,
                                 bool is_gpu_memory)
 {
-    struct deployments *deployments = deployment->deployments;
+    const struct gpus *gpus = &deployment->deployments->gpus;
     bool is_new_error = !deployment->start_error || strcmp(deployment->start_error, error) != 0;
 
     if (deployment->has_given_up)
@@ -158,8 +149,11 @@ void deployment_on_failed_start(struct deployment *deployment, const char *error
     alloc_replace(&deployment->start_error, alloc_string(error));
     if (is_new_error)
         log_error("%s failed to start: %s", deployment->label, error);
-    if (is_new_error && deployment->outgrew_gpus)
-        log_other_programs(&deployments->gpus);
+    for (const struct gpu *gpu = gpus->devices; gpu < gpus->devices + gpus->count; gpu++)
+        if (is_new_error && deployment->outgrew_gpus && gpu->foreign_bytes > gpu->total_bytes / 16)
+            log_warning("other programs hold %s of the %s on GPU %u. nvidia-smi lists them",
+                        units_show_bytes(gpu->foreign_bytes).text,
+                        units_show_bytes(gpu->total_bytes).text, gpu->number);
 
     if (deployment->has_started) {
         uint64_t now_ns = uv_hrtime();
@@ -309,8 +303,6 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void deployment_free(struct deployment *deployment)
 {
-    uv_timer_t *timers[] = {&deployment->timer, &deployment->dispatch.timer};
-
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         replica_free(replica);
     launcher_close(deployment->template);
@@ -323,7 +315,7 @@ void deployment_free(struct deployment *deployment)
     free(deployment->consumers);
     free(deployment->start_error);
     free(deployment->config_error);
-    deployment->open_handles = COUNT_OF(timers);
-    for (size_t i = 0; i < COUNT_OF(timers); i++)
-        uv_close((uv_handle_t *)timers[i], on_timer_closed);
+    deployment->open_handles = 2;
+    uv_close((uv_handle_t *)&deployment->timer, on_timer_closed);
+    uv_close((uv_handle_t *)&deployment->dispatch.timer, on_timer_closed);
 }

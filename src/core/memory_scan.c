@@ -77,7 +77,6 @@ static void record_budget(struct memory_scanner *scanner)
     if (deployments->spec.memory_bytes)
         return;
     scanner->is_wanted |= budget_record(&scanner->budget, reading, scanner->started_ns);
-    scanner->droppable_bytes = memory->droppable_bytes;
     plan_on_host_budget(&deployments->plan, scanner->budget.bytes);
 }
 

@@ -23,7 +23,6 @@ struct memory_scanner {
     uint64_t others_bytes;     /* The memory of our processes other than replicas. */
     uint64_t core_bytes;       /* Of `others_bytes`, the core's anonymous memory. */
     uint64_t orphans_bytes;    /* Of `others_bytes`, orphans that the supervisor has adopted. */
-    uint64_t droppable_bytes;  /* Copied from `memory`, but 0 if the user set the budget. */
     const char *budget_source; /* "cgroup" or "machine"; NULL before the first scan. */
     /* Points to the size of the core's spill files in memory, which no PSS shows. May be NULL. */
     const uint64_t *spilled_bytes;

@@ -160,22 +160,6 @@ void metering_record_action(const struct plan_action *action)
     }
 }
 
-static void record_limit(struct deployment *deployment, uint64_t now_ns)
-{
-    const struct plan_deployment *planned = deployment->planned;
-    struct metering *metering = &deployment->metering;
-    enum plan_why why = planned->wait.why;
-
-    if (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_NO_CORES) {
-        metering->limit = why;
-        metering->limit_ns = now_ns;
-        metering->limit_present = plan_present(planned);
-        alloc_replace(&metering->limit_reason, reason_for_wait(planned, planned->wait));
-    } else if (plan_present(planned) > metering->limit_present) {
-        metering->limit = WHY_NOTHING;
-    }
-}
-
 /* ---- Event loops ---- */
 
 /* Asks replicas with overlapping requests to watch their event loops for blocking calls. They do so
@@ -208,10 +192,19 @@ void metering_on_blocked(struct metering *metering, json_t *message)
 
 void metering_refresh(struct deployment *deployment, uint64_t now_ns)
 {
+    const struct plan_deployment *planned = deployment->planned;
     struct metering *metering = &deployment->metering;
+    enum plan_why why = planned->wait.why;
 
     metering_observe(deployment, now_ns);
-    record_limit(deployment, now_ns);
+    if (why == WHY_NO_SEAT || why == WHY_NO_HOST_MEMORY || why == WHY_NO_CORES) {
+        metering->limit = why;
+        metering->limit_ns = now_ns;
+        metering->limit_present = plan_present(planned);
+        alloc_replace(&metering->limit_reason, reason_for_wait(planned, planned->wait));
+    } else if (plan_present(planned) > metering->limit_present) {
+        metering->limit = WHY_NOTHING;
+    }
     if (metering->meter.is_active) {
         read_cpu_time(deployment, true);
         metering->meter.open.batches += advance(&metering->batches, deployment->batches.runs);

@@ -10,12 +10,11 @@ static bool needs_template(const void *owner)
     return !list_empty(&deployment->replicas) || plan_has_requests(deployment->planned);
 }
 
-/* The process that imported an app becomes its first replica, so that replica needs only the rest
- * of its estimate. */
-static uint64_t count_pending_replica_bytes(const struct deployments *deployments)
+/* Adds what imports hold to the facts. The process that imported an app becomes its first replica,
+ * so that replica needs only the rest of its estimate. */
+static void count_imports(const struct deployments *deployments, struct pressure_facts *facts)
 {
     const struct memory_scanner *scanner = &deployments->scanner;
-    uint64_t bytes = 0;
 
     LIST_EACH (process, &deployments->processes.all, struct process, link) {
         uint64_t wanted_bytes = 0;
@@ -27,24 +26,16 @@ static uint64_t count_pending_replica_bytes(const struct deployments *deployment
                 launcher_inspect(deployment->template).standby == process)
                 wanted_bytes = units_max(wanted_bytes, planned->host_bytes);
         }
-        bytes += units_min(memory_scanner_private_bytes(scanner, process), wanted_bytes);
+        uint64_t bytes = memory_scanner_private_bytes(scanner, process);
+        facts->transient_bytes += bytes;
+        facts->pending_replica_bytes += units_min(bytes, wanted_bytes);
     }
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
             if (!replica->is_scanned)
-                bytes += units_min(memory_scanner_private_bytes(scanner, replica->process),
-                                   deployment->planned->host_bytes);
-    return bytes;
-}
-
-static uint64_t count_import_bytes(const struct deployments *deployments)
-{
-    uint64_t bytes = 0;
-
-    LIST_EACH (process, &deployments->processes.all, struct process, link)
-        if (launcher_is_import(&deployments->launcher, process))
-            bytes += memory_scanner_private_bytes(&deployments->scanner, process);
-    return bytes;
+                facts->pending_replica_bytes +=
+                    units_min(memory_scanner_private_bytes(scanner, replica->process),
+                              deployment->planned->host_bytes);
 }
 
 /* Returns whether requests wait for a deployment that has no replica, and no room for one. */
@@ -111,14 +102,13 @@ void reclaim_run(struct deployments *deployments, uint64_t now_ns)
     const struct memory_scanner *scanner = &deployments->scanner;
     struct pressure_facts facts = {
         .others_bytes = scanner->others_bytes + memory_scanner_spilled_bytes(scanner),
-        .transient_bytes = scanner->core_bytes + memory_scanner_spilled_bytes(scanner) +
-                           count_import_bytes(deployments),
-        .pending_replica_bytes = count_pending_replica_bytes(deployments),
-        .droppable_bytes = scanner->droppable_bytes,
+        .transient_bytes = scanner->core_bytes + memory_scanner_spilled_bytes(scanner),
+        .droppable_bytes = deployments->spec.memory_bytes ? 0 : scanner->last.droppable_bytes,
         .scanned_ns = scanner->complete_ns,
         .has_unused_templates = true,
     };
 
+    count_imports(deployments, &facts);
     while (
         take_step(deployments, pressure_next(&deployments->pressure, plan, facts, now_ns), &facts))
         continue;

@@ -23,19 +23,6 @@ static bool may_need_idle_plan(const struct plan *plan)
     return !plan_free_host_bytes(plan);
 }
 
-/* After a burst of large bodies, malloc keeps most of its peak, which counts against the replicas'
- * budget. Giving that back waits for a lull, so that steady traffic never pays for it. A WebSocket
- * that is open but silent is no traffic. */
-static void trim_if_quiet(struct tick *tick, bool has_traffic, uint64_t now_ns)
-{
-    if (has_traffic) {
-        tick->trim_due_ns = now_ns + TRIM_AFTER_NS;
-    } else if (tick->trim_due_ns && now_ns >= tick->trim_due_ns) {
-        malloc_trim(0);
-        tick->trim_due_ns = 0;
-    }
-}
-
 static void on_timer(uv_timer_t *timer)
 {
     struct deployments *deployments = CONTAINER_OF(timer, struct deployments, tick.timer);
@@ -78,7 +65,15 @@ static void on_timer(uv_timer_t *timer)
         deployments_replan(deployments);
     }
 
-    trim_if_quiet(tick, has_traffic, now_ns);
+    /* After a burst of large bodies, malloc keeps most of its peak, which counts against the
+     * budget. Returning that waits for a lull, so that steady traffic never pays for it. A silent
+     * WebSocket is no traffic. */
+    if (has_traffic) {
+        tick->trim_due_ns = now_ns + TRIM_AFTER_NS;
+    } else if (tick->trim_due_ns && now_ns >= tick->trim_due_ns) {
+        malloc_trim(0);
+        tick->trim_due_ns = 0;
+    }
     tick->had_request = false;
     tick->is_fast = is_busy;
     if (is_busy || is_growing) /* A thread can leak with no request. */

@@ -120,8 +120,7 @@ struct gpus {
     uint64_t sample_promised;           /* The number that gpus_sample() last returned. */
     uint64_t sampled_ns;                /* When the last sample ended. */
     uint64_t begun_ns, begun_before_ns; /* When the last two samples began. */
-    struct backoff backoff;             /* Paces samples while they fail. */
-    bool is_failing;                    /* The last sample failed. */
+    struct backoff backoff;             /* Paces samples while they fail; otherwise zeroed. */
     bool must_advance;                  /* An operation may be able to go on without a sample. */
     bool is_monitored, is_closed;
     uint64_t faulty_since_ns; /* Since when some GPU has had a fault, or 0. */

@@ -144,7 +144,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
     gpus->samples_ended++;
     gpus->sampled_ns = uv_hrtime();
     if (error) {
-        if (!is_first && !gpus->is_failing)
+        if (!is_first && !gpus->backoff.not_before_ns)
             log_warning("no GPU gets a new replica until the driver answers again: %s", error);
         for (unsigned i = 0; !is_first && i < gpus->count; i++)
             record_fault(&gpus->devices[i], error);
@@ -159,7 +159,6 @@ static void on_sampled(void *context, json_t *answer, const char *error)
         replace_sampler_if_due(gpus);
         gpus->backoff = (struct backoff){0};
     }
-    gpus->is_failing = error;
     if (is_first)
         end_discovery(gpus, error);
     gpus->advance(gpus);
