@@ -19,7 +19,7 @@ struct app {
     enum app_state state;
     bool is_from_file;     /* Deploying a config file that does not list it removes it. */
     bool is_updating;      /* An update is about to change or replace it. */
-    bool is_reconfiguring; /* That update keeps its replicas, and fails if they refuse it. */
+    bool is_reconfiguring; /* The update keeps its replicas, and fails if they refuse it. */
     bool has_deadline;     /* It is draining, and its requests get only their drain timeout. */
     bool is_over;          /* It is draining, and has no request or replica left. */
     char *update_error;    /* Why its last update failed, or NULL. */
@@ -66,8 +66,7 @@ static inline bool deployment_is_primary(const struct deployment *deployment)
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
                                     struct bytes name, const struct deployment *caller);
 
-/* Calls plan_on_rollout() for each deployment, and asks for a plan if that says to. Returns whether
- * it did. */
+/* Calls plan_on_rollout() for each deployment. If any returns true, replans and returns true. */
 bool app_on_rollout(const struct app *app, enum plan_rollout event);
 
 void app_activate(struct app *app);

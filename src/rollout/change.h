@@ -14,14 +14,12 @@ struct change {
     enum change_kind kind;
     char *name;
     struct app *old, *new; /* Either may be NULL. They are the same app if it keeps its replicas. */
-    /* The new spec until the change begins. After that, CHANGE_RECONFIGURE keeps the old one
-     * here. */
+    /* The new spec until the change begins; then, for CHANGE_RECONFIGURE, the old one. */
     struct spec_app spec;
     bool has_begun, is_ready;
 };
 
-/* Works out what deploying `spec` changes. Takes `spec`, which has been imported, and empties
- * it. */
+/* Works out what deploying an imported `spec` changes. Takes `spec`, and empties it. */
 struct change change_to(struct deployments *deployments, struct spec_app *spec, bool restarts);
 struct change change_remove(struct app *app);
 void change_fini(struct change *change);

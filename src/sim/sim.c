@@ -372,8 +372,7 @@ static void run_planner(struct sim *sim)
         else if (action->verb == PLAN_PARK || action->verb == PLAN_STOP)
             leave_if_drained(action->replica->owner);
     }
-    /* Refusals come last, since they end callers' requests on replicas that must have moved
-     * first. */
+    /* Refusals come last, since they end requests on callers that must have moved first. */
     for (size_t i = 0; i < actions->count; i++) {
         if (actions->items[i].verb == PLAN_REFUSE) {
             refuse_waiting(actions->items[i].deployment->owner);

@@ -47,14 +47,13 @@ struct sim_replica {
     struct sim_event changed; /* The end of its load, park, wake or stop. */
     struct sim_event measured;
     uint64_t began_ns;
-    bool is_doomed; /* That load, park or wake will fail. */
+    bool is_doomed; /* The load, park or wake under way will fail. */
     bool has_answered;
     uint64_t gpu_mask; /* The GPUs on which it started. */
     unsigned holds;
 };
 
-/* A request makes each of its deployment's calls in turn, then runs for `run_ns`. So do the
- * calls. */
+/* A request, or a call, makes each of its deployment's calls in turn, then runs for `run_ns`. */
 struct sim_request {
     struct sim_deployment *deployment;
     struct sim_replica *replica; /* NULL while it waits. */
@@ -78,8 +77,7 @@ enum sim_ending {
 struct sim_hooks {
     /* Runs in place of planner_run(), after every step, to compare another scheduler with it. */
     void (*schedule)(struct sim *sim, struct plan_actions *actions);
-    /* Returns whether a load, park or wake that is beginning will fail. It may change its
-     * length. */
+    /* Returns whether a load, park or wake that now begins will fail. May change its length. */
     bool (*will_fail)(struct sim_replica *replica, uint64_t *takes_ns);
     /* Runs before the actions are carried out. */
     void (*on_plan)(struct sim *sim, const struct plan_actions *actions);

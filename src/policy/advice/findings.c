@@ -5,9 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define EVIDENCE_NS                                                                                \
-    MS(1500) /* The least busy time to judge by. A driver sample spans a second.                   \
-              */
+#define EVIDENCE_NS MS(1500) /* The least time to judge by. A GPU sample spans 1 s. */
 
 #define BACKLOG_WAITING 0.5    /* The mean number of waiting requests. */
 #define BACKLOG_WAIT_SHARE 0.2 /* Waiting time as a fraction of run time. */
@@ -19,11 +17,6 @@
 
 /* ---- Figures ---- */
 
-static uint64_t count_requests(const struct totals *totals)
-{
-    return totals->latency.count;
-}
-
 static double percent(double share)
 {
     return 100 * fmin(share, 1);
@@ -31,7 +24,7 @@ static double percent(double share)
 
 static struct units_text show_mean(uint64_t sum_ns, const struct totals *totals)
 {
-    return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)count_requests(totals)));
+    return units_show_seconds(units_seconds(sum_ns) / fmax(1, (double)totals->latency.count));
 }
 
 /* Returns the time that replicas had work, counting each once however many requests it ran. */
@@ -66,7 +59,7 @@ static double queue_share(const struct symptoms *symptoms)
 {
     const struct totals *totals = &symptoms->recent;
 
-    if (!count_requests(totals))
+    if (!totals->latency.count)
         return symptoms->oldest_wait_ns > 0;
     return totals_ratio(totals->queue_ns, totals->queue_ns + totals->run_ns);
 }
@@ -76,7 +69,7 @@ static char *describe_waiting(const struct symptoms *symptoms)
 {
     const struct totals *totals = &symptoms->recent;
 
-    if (count_requests(totals))
+    if (totals->latency.count)
         return alloc_format("Requests wait %s to run for %s",
                             show_mean(totals->queue_ns, totals).text,
                             show_mean(totals->run_ns, totals).text);
@@ -105,7 +98,7 @@ static void find_gpu_unused(const struct symptoms *symptoms, struct finding *fin
 {
     const struct totals *totals = &symptoms->recent;
     /* An open WebSocket or stream may be doing nothing at all. */
-    bool has_worked = count_requests(totals) > 1 || totals->cpu_ns >= totals->occupied_ns / 10;
+    bool has_worked = totals->latency.count > 1 || totals->cpu_ns >= totals->occupied_ns / 10;
 
     if (!runs_no_kernels(symptoms) || !has_worked)
         return;
@@ -166,7 +159,7 @@ static void find_client_bound(const struct symptoms *symptoms, struct finding *f
     double occupied_share = totals_ratio(totals->occupied_ns, totals->span_ns);
     double crowded_share = totals_ratio(totals->crowded_ns, totals->occupied_ns);
     bool would_overlap =
-        occupied_share >= 0.05 && occupied_share * (double)count_requests(totals) >= 5;
+        occupied_share >= 0.05 && occupied_share * (double)totals->latency.count >= 5;
 
     if (totals->span_ns - totals->starved_ns < EVIDENCE_NS || !symptoms->replicas ||
         !would_overlap || crowded_share > fmin(0.03, occupied_share / 8) || idle_share < 0.4)
@@ -215,8 +208,8 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
     double at_once = totals->batches ? totals_ratio(totals->batched, totals->batches)
                                      : totals_ratio(totals->run_ns, totals->awake_ns);
 
-    if (!is_backlogged(symptoms) || at_once > 1.25 || count_requests(totals) < 2 ||
-        totals->run_ns < count_requests(totals) * BATCHABLE_RUN_NS)
+    if (!is_backlogged(symptoms) || at_once > 1.25 || totals->latency.count < 2 ||
+        totals->run_ns < totals->latency.count * BATCHABLE_RUN_NS)
         return;
 
     char *waiting = describe_waiting(symptoms);

@@ -25,7 +25,7 @@ struct symptoms {
     const char *limit_reason;
 
     struct footprint footprint; /* The footprint of the replica that has leaked most. */
-    uint64_t leaker;            /* That replica's number. */
+    uint64_t leaker;            /* The number of the replica that has leaked most. */
     uint64_t shared_bytes;      /* The memory that it shares with other processes. */
     uint64_t loaded_bytes;      /* Its size just after loading. */
 

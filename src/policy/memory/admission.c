@@ -1,7 +1,6 @@
 #include "policy/memory/admission.h"
 
-/* A replica that is not warm is assumed to grow by this much, or by its own size if that is
- * more. */
+/* A replica that is not warm is assumed to grow by this much, or by its own size if more. */
 #define WORST_GROWTH_BYTES GIB(2)
 
 #define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */

@@ -13,8 +13,7 @@ struct budget {
     uint64_t bytes;
     bool is_known;
 
-    /* The latest scans that all showed less: their number, the first one's time, and their
-     * maximum. */
+    /* The latest scans that all showed less: how many, since when, and their maximum. */
     unsigned lower_count;
     uint64_t lower_since_ns, lower_bytes;
 };

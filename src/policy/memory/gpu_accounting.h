@@ -45,8 +45,7 @@ struct gpu_account {
     pid_t pid;          /* 0 until it is known. */
     bool is_unmeasured; /* Its size is not known. Entering RESIDENT clears this. */
     bool is_working;    /* It has had a request since the last sample. */
-    /* What it will allocate, or had when it began to free. The caller sets it until the first
-     * load. */
+    /* What it will allocate, or had as it began to free. Set it before the first load. */
     uint64_t size_bytes;
 
     enum account_phase phase;

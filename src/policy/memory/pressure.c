@@ -17,8 +17,7 @@ enum { FILL_BYTES_PER_NS = 4 };
 #define POLL_MIN_NS MS(20)
 #define POLL_MAX_NS SECONDS(1)
 
-/* Returns the limit. Counts include the headroom, so this is reached with 97% of the budget in
- * use. */
+/* Counts include the headroom, so this limit is reached with 97% of the budget in use. */
 static uint64_t limit_bytes(const struct plan *plan)
 {
     return plan->host_budget_bytes + plan->host_budget_bytes / SLACK_PARTS;

@@ -56,14 +56,6 @@ void bids_fini(struct bids *bids)
 
 /* ---- Callees that must start too ---- */
 
-static void mark_callees(struct plan_deployment *deployment, uint64_t call_group)
-{
-    deployment->mark = call_group;
-    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
-        if (call->is_declared && call->callee->mark != call_group)
-            mark_callees(call->callee, call_group);
-}
-
 /* Adds bookings for the deployment and for its callees that have no replica, largest first, as
  * feasibility.h packs them. Returns NULL, or a callee that is unavailable: an earlier bid has yet
  * to start it, or is evicting it. */
@@ -106,16 +98,17 @@ static void keep_one(struct capacity *capacity, const struct plan_deployment *de
         capacity_set_fate(capacity, kept, FATE_STAYS);
 }
 
-/* Shields one replica of each callee, direct or not, so that later bids cannot evict it. */
-static void keep_callees(struct capacity *capacity, const struct plan_deployment *caller,
-                         uint64_t visit)
+/* Marks the deployment and its declared callees, direct or not. With `shield`, it also keeps one
+ * replica of each callee there, so that later bids cannot evict it. */
+static void mark_callees(struct plan_deployment *deployment, uint64_t mark, struct capacity *shield)
 {
-    LIST_EACH (call, &caller->callees, struct plan_call, of_caller) {
-        if (call->is_declared && call->callee->mark != visit) {
-            call->callee->mark = visit;
-            keep_one(capacity, call->callee);
-            keep_callees(capacity, call->callee, visit);
-        }
+    deployment->mark = mark;
+    LIST_EACH (call, &deployment->callees, struct plan_call, of_caller) {
+        if (!call->is_declared || call->callee->mark == mark)
+            continue;
+        if (shield)
+            keep_one(shield, call->callee);
+        mark_callees(call->callee, mark, shield);
     }
 }
 
@@ -226,7 +219,7 @@ static struct plan_reason book_all(struct bids *bids, struct bid bid, enum reach
     /* Do not evict the last replica of the bidder's callers, or of their other callees. */
     for (struct plan_deployment *caller = bid.deployment;
          (caller = plan_busy_caller(caller, BUSY_AT_ALL));)
-        mark_callees(caller, bid.call_group);
+        mark_callees(caller, bid.call_group, NULL);
 
     for (size_t i = 0; i < bids->booking_count; i++) {
         struct booking *booking = &bids->bookings[i];
@@ -338,7 +331,7 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
     bids->has_granted = true;
     bids->has_side_effects |= bid->takes_stuck || !list_empty(&bid->deployment->callees);
     if (bid->deployment->assured <= 1)
-        keep_callees(capacity, bid->deployment, ++capacity->plan->marks);
+        mark_callees(bid->deployment, ++capacity->plan->marks, capacity);
     return wait;
 }
 

@@ -12,8 +12,7 @@ uint64_t cost_wake_ns(const struct plan_deployment *deployment);
 bool cost_favours_parking(const struct plan_deployment *deployment);
 bool cost_expects_parking(const struct plan_deployment *deployment);
 
-/* Return the time to give up a seat after draining, and the time for a swap: to leave and
- * return. */
+/* Return the time to give up a seat after draining, and to swap: to leave and come back. */
 uint64_t cost_leave_ns(const struct plan_deployment *deployment);
 uint64_t cost_swap_ns(const struct plan_deployment *deployment);
 

@@ -30,8 +30,7 @@ struct demand {
 void demand_init(struct demand *demand, const struct scaling *scaling, uint64_t now_ns);
 void demand_fini(struct demand *demand);
 
-/* Records new counts, or that time has passed. `replicas` includes those that are starting.
- * O(1). */
+/* Records new counts, or that time has passed. `replicas` includes starting ones. O(1). */
 void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, uint32_t replicas,
                     uint64_t now_ns);
 void demand_on_finished(struct demand *demand, uint64_t run_ns);

@@ -4,8 +4,7 @@
 
 static const struct peak_memory host_memory_ns = {SECONDS(5), SECONDS(120)};
 
-/* The GPU peak decays with requests and not with time, since too low a figure makes requests
- * fail. */
+/* The GPU peak decays with requests, not time, since too low a figure makes requests fail. */
 static const struct peak_memory gpu_memory_requests = {100, 10000};
 
 #define FALL_MIN_BYTES MIB(16) /* A smaller fall makes no real room for more replicas. */

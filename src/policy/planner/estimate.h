@@ -23,7 +23,6 @@ struct estimate_facts {
     uint64_t gpu_bytes; /* The most that a replica has now; 0 if none is measured. */
 };
 
-/* Sets the deployment's `host_bytes`, `gpu_bytes` and `is_warm`. Call it before each run.
- * Linear. */
+/* Sets the deployment's `host_bytes`, `gpu_bytes` and `is_warm`, before each run. Linear. */
 void estimate_update(struct plan_deployment *deployment, struct estimate_facts facts,
                      uint64_t now_ns);

@@ -55,7 +55,7 @@ enum plan_rollout {
     ROLLOUT_CANARY,   /* It needs a replica, even with no request, until one has started. */
     ROLLOUT_OUTGOING, /* A canary replaces it, and takes its room before any neighbour's. */
     ROLLOUT_ACTIVE,   /* It is neither a canary nor outgoing. */
-    ROLLOUT_RETIRED,  /* Likewise, and it has no minimum, since it only finishes its requests. */
+    ROLLOUT_RETIRED,  /* It only finishes its requests, so it is neither, and has no minimum. */
 
     ROLLOUT_UNLOAD,  /* Its replicas are to stop, so that its next version can be imported. */
     ROLLOUT_SUSPEND, /* It gets no new replica. Eviction for an update also causes this. */

@@ -6,9 +6,7 @@
 
 #define TRIED_NS MS(500)
 #define VERDICT_NS SECONDS(60) /* A verdict is reviewed after this much saturated time. */
-#define WORKLOAD_CHANGE                                                                            \
-    0.25 /* A change of rate this large means that the requests have changed.                      \
-          */
+#define WORKLOAD_CHANGE 0.25   /* A change of rate this large means different requests. */
 
 /* With fewer requests, or a smaller ratio between the two counts, a comparison shows only noise. */
 enum { FINISHED_MIN = 16 };

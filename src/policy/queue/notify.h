@@ -7,8 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A consumer that has not responded in this time is blocked in user code, so another is
- * notified. */
+/* A consumer that takes longer to respond is blocked in user code, so another is notified. */
 #define NOTIFY_TIMEOUT_NS 1000000
 
 /* An idle consumer gets longer: it is probably waiting for a core, and is still the best choice. */
