@@ -26,10 +26,17 @@ static const char *find_fault(const char *folder)
     return NULL;
 }
 
-/* Takes `folder`, and returns it if it is safe to use. Otherwise warns, and returns NULL. */
-static char *check_folder(char *folder)
+char *discovery_folder(bool is_for_trials)
 {
+    const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
+    char *folder =
+        chosen && *chosen ? alloc_string(chosen) : alloc_format("/tmp/hotdesk-%u", geteuid());
     const char *fault = find_fault(folder);
+
+    if (!fault && is_for_trials) {
+        alloc_replace(&folder, alloc_format("%s/trials", folder));
+        fault = find_fault(folder);
+    }
     if (!fault)
         return folder;
     log_warning("commands cannot find servers through %s: %s. Set HOTDESK_RUNTIME_DIR to another "
@@ -39,25 +46,9 @@ static char *check_folder(char *folder)
     return NULL;
 }
 
-char *discovery_folder(void)
-{
-    const char *chosen = getenv("HOTDESK_RUNTIME_DIR");
-    return check_folder(chosen && *chosen ? alloc_string(chosen)
-                                          : alloc_format("/tmp/hotdesk-%u", geteuid()));
-}
-
-char *discovery_trials_folder(void)
-{
-    char *parent = discovery_folder();
-    char *folder = parent ? check_folder(alloc_format("%s/trials", parent)) : NULL;
-
-    free(parent);
-    return folder;
-}
-
 char *discovery_new_path(void)
 {
-    char *folder = discovery_folder();
+    char *folder = discovery_folder(false);
     uint32_t salt = 0; /* Containers can share a folder and a pid. */
 
     uv_random(NULL, NULL, &salt, sizeof salt, 0, NULL);

@@ -2,12 +2,11 @@
  * user can enter. It is /tmp/hotdesk-UID, or $HOTDESK_RUNTIME_DIR. */
 #pragma once
 
-/* Makes the folder if need be. Returns its path for the caller to free, or NULL after a warning. */
-char *discovery_folder(void);
+#include <stdbool.h>
 
-/* Does the same for the subfolder of `hotdesk tune`'s servers, which other commands do not search.
- */
-char *discovery_trials_folder(void);
+/* Makes the folder, or its subfolder for the servers of `hotdesk tune`, which other commands do not
+ * search. Returns the path for the caller to free, or NULL after a warning. */
+char *discovery_folder(bool is_for_trials);
 
 /* Returns a path for a new socket, whose name begins with our pid and a dash. If there is no usable
  * folder it returns the bare name, which still identifies this server. */

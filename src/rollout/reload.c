@@ -6,6 +6,7 @@
 #include "spec/sources.h"
 
 #include <dirent.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -14,23 +15,15 @@ enum { FOLDERS_MAX = 256 };
 enum { INTERVAL_IN_POLLS = 20 }; /* So that polling takes at most a twentieth of the time. */
 #define INTERVAL_MIN_NS MS(200)
 
-static bool ends_in(const char *name, const char *suffix)
-{
-    const char *dot = strrchr(name, '.');
-    return dot && !strcmp(dot, suffix);
-}
-
 static json_t *stamp_folder(const char *folder)
 {
     json_t *stamps = json_object();
     DIR *listing = opendir(folder);
 
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
-        const char *name = entry->d_name;
-        if (*name == '.' ||
-            !(ends_in(name, ".py") || ends_in(name, ".yaml") || ends_in(name, ".yml")))
+        if (fnmatch("*.@(py|yaml|yml)", entry->d_name, FNM_EXTMATCH | FNM_PERIOD))
             continue;
-        char *path = alloc_format("%s/%s", folder, name);
+        char *path = alloc_format("%s/%s", folder, entry->d_name);
         json_object_set_new(stamps, path, sources_stamp(path));
         free(path);
     }
@@ -62,7 +55,7 @@ static void add_app(struct reload *reload, const struct app *app)
     const char *path;
 
     json_object_foreach (app->spec.sources, path, stamp) {
-        if (!ends_in(path, ".py"))
+        if (fnmatch("*.py", path, 0))
             continue;
         char *copy = alloc_string(path), *folder = dirname(copy);
         if (add_folder(reload, folder))

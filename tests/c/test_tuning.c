@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "cli/bench/saturation.h"
+#include "cli/bench/load_generator.h"
 #include "cli/bench/tuning.h"
 
 #include <math.h>

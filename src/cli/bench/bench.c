@@ -2,7 +2,6 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/bench/load_generator.h"
-#include "cli/bench/saturation.h"
 #include "cli/common/client.h"
 #include "cli/common/commands.h"
 #include "cli/common/explanation.h"

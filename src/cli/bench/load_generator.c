@@ -5,6 +5,7 @@
 #include "base/units.h"
 #include "cli/common/reply_reader.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <uv.h>
 
@@ -229,4 +230,30 @@ struct load_result load_generator_run(const struct request_template *request,
         generator.result.rate = (double)generator.result.latency.count /
                                 units_seconds(generator.last_answer_ns - generator.began_ns);
     return generator.result;
+}
+
+/* ---- Reading a series of runs ---- */
+
+static double best_of(const double *rates, size_t count)
+{
+    double best = 0;
+
+    for (size_t i = 0; i < count; i++)
+        best = fmax(best, rates[i]);
+    return best;
+}
+
+size_t saturation_find(const double *rates, size_t count)
+{
+    double enough = 0.9 * best_of(rates, count);
+    size_t step = 0;
+
+    while (step + 1 < count && rates[step] < enough)
+        step++;
+    return step;
+}
+
+bool saturation_is_passed(const double *rates, size_t count)
+{
+    return count > 2 && best_of(rates + count - 2, 2) < 1.05 * best_of(rates, count - 2);
 }

@@ -24,3 +24,10 @@ struct load_result {
 /* Runs the clients, and returns once all have finished. */
 struct load_result load_generator_run(const struct request_template *request,
                                       const struct load_options *options);
+
+/* Finds the saturation point, or "knee", in the rates of steps with ever more clients: the first
+ * step within 10% of the best rate. Beyond it, more clients only add waiting. */
+size_t saturation_find(const double *rates, size_t count);
+
+/* Returns whether the last two steps both gained less than 5% on the best before them. */
+bool saturation_is_passed(const double *rates, size_t count);

@@ -50,7 +50,7 @@ bool trial_server_start(struct trial_server *server, json_t *words)
 {
     pid_t parent = getpid();
 
-    *server = (struct trial_server){.log = tmpfile(), .folder = discovery_trials_folder()};
+    *server = (struct trial_server){.log = tmpfile(), .folder = discovery_folder(true)};
     if (!server->log || !server->folder || (server->pid = fork()) < 0) {
         log_error("cannot start a server to try: %s",
                   server->folder ? strerror(errno) : "there is no folder for its socket");

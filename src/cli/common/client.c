@@ -166,7 +166,7 @@ static const char *choose(json_t *servers, double port)
 /* Returns the path of the chosen server's socket and sets `status`, or logs why there is none. */
 static char *find_server(double port, json_t **status)
 {
-    char *folder = discovery_folder();
+    char *folder = discovery_folder(false);
     json_t *servers = get_statuses(folder, 0);
     const char *chosen = choose(servers, port);
     char *path = chosen ? alloc_string(chosen) : NULL;
