@@ -1,20 +1,27 @@
-/* The read-only routes of the admin port and of the Unix socket.
+/* The routes of the admin port, which are read-only, and of the Unix socket, which adds these:
  *
- * Any web page can point a DNS name of its own at 127.0.0.1, and so read a port there. On loopback,
- * a request must therefore name this machine as its Host. */
+ *   POST /deploy  {"target", "folder", "arguments", "app_dir", "name", "route_prefix"}
+ *                 or {"manifest", "folder"}; with either, "flags" and "restart"
+ *   POST /delete  {"name"}
+ *   POST /stop    {"now"}
+ *
+ * The first two answer when they are over: 200 with "url", "apps" and "warnings", or an error
+ * status with "error". With "progress" in the request, the status is always 200 and the body is
+ * lines of JSON: a "note" for each thing that the server logs meanwhile, and then that answer. A
+ * client that disconnects cancels its update. /stop answers at once.
+ *
+ * With API keys, the admin port requires one for all but /-/healthz and, on loopback, /metrics. */
 #pragma once
 
 #include "admin/history.h"
 #include "rollout/rollout.h"
 
-/* The owner of both listeners. The server binds and opens them. */
 struct admin {
     struct rollout *rollout;
     struct history history;
-    struct listener port;    /* The admin port. */
-    struct listener control; /* The Unix socket, which also has the routes of control.h. */
-    unsigned stop_requests;  /* Counts /stop and signals. The second stops the server at once. */
+    struct listener port, control; /* The server binds, flushes and closes these. */
+    unsigned stop_requests; /* Counts /stop and signals. The second stops the server at once. */
 };
 
-/* With API keys, it requires one for all but /-/healthz and, on loopback, /metrics. */
-extern const struct stream_handler admin_handler;
+/* The memory must outlive the loop. */
+void admin_init(struct admin *admin, struct rollout *rollout);

@@ -116,8 +116,13 @@ void rollout_stop(struct rollout *rollout)
 struct update *rollout_submit(struct rollout *rollout, const struct update_request *request,
                               struct update_client client)
 {
-    struct update *update = update_new(rollout, request, client);
+    struct update *update = alloc_resize(NULL, sizeof *update);
 
+    *update = (struct update){.rollout = rollout,
+                              .deployments = rollout->deployments,
+                              .request = *request,
+                              .client = client,
+                              .warnings = json_array()};
     if (rollout->update_count++ && client.on_log)
         client.on_log(client.context, "waiting for an earlier update to end");
     list_append(&rollout->updates, &update->link);

@@ -155,11 +155,9 @@ static char *advance_starting(struct update *update)
 static char *check_outcome(const struct update *update)
 {
     struct deployments *deployments = update->deployments;
-    size_t count = 0, capacity = update->change_count;
+    size_t count = 0, capacity = SPEC_APPS_MAX + update->change_count;
     char *error = NULL;
 
-    APPS_EACH (app, deployments)
-        capacity++;
     const struct spec_app **apps = (const struct spec_app **)alloc_zeroed(capacity, sizeof(void *));
     APPS_EACH (app, deployments) {
         if (app->state == APP_ACTIVE && !update_find_change(update, app->spec.name))
@@ -377,19 +375,6 @@ void update_cancel(struct update *update, const char *why)
             change_commit(change);
     update->is_error_logged = true;
     fail(update, alloc_format("the update was given up: %s", why));
-}
-
-struct update *update_new(const struct rollout *rollout, const struct update_request *request,
-                          struct update_client client)
-{
-    struct update *update = alloc_resize(NULL, sizeof *update);
-
-    *update = (struct update){.rollout = rollout,
-                              .deployments = rollout->deployments,
-                              .request = *request,
-                              .client = client,
-                              .warnings = json_array()};
-    return update;
 }
 
 void update_free(struct update *update)

@@ -37,8 +37,6 @@ struct update {
     json_t *warnings, *result;
 };
 
-struct update *update_new(const struct rollout *rollout, const struct update_request *request,
-                          struct update_client client);
 void update_free(struct update *update);
 
 /* Takes the next step, if that is due. */

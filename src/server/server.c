@@ -1,7 +1,7 @@
 #include "server/server.h"
 
+#include "admin/admin.h"
 #include "admin/agent.h"
-#include "admin/control.h"
 #include "admin/discovery.h"
 #include "base/alloc.h"
 #include "base/log.h"
@@ -25,8 +25,7 @@ enum { ADMIN_PORT_DEFAULT = 8265 };
 
 struct server {
     uint64_t began_ns;
-    int exit_status;
-    bool has_failed;    /* The first update failed. */
+    int exit_status;    /* Set early if the first update fails. */
     char *control_path; /* See discovery_new_path(). */
 
     struct deployments deployments;
@@ -202,7 +201,7 @@ static void on_first_update(void *context, json_t *result)
     if (server->rollout.is_stopping)
         return;
     if (json_object_get(result, "error")) {
-        server->has_failed = true;
+        server->exit_status = EXIT_FAILURE;
         return;
     }
     if (list_empty(&server->deployments.apps))
@@ -286,7 +285,7 @@ static int advance(struct server *server)
         if (server->deployments.processes.is_lost)
             return EXIT_FAILURE;
         rollout_advance(&server->rollout);
-        if (server->has_failed)
+        if (server->exit_status)
             return EXIT_FAILURE;
         if (!server->rollout.is_stopping)
             apps_advance(&server->deployments);
@@ -336,14 +335,11 @@ static void start(struct server *server, const struct settings *settings)
         if (stop_signals[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* nohup ignores it. */
             uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
     }
-    history_init(&server->admin.history, &server->deployments);
     ingress_init(&server->ingress, &server->deployments);
     agent_init(&server->agent, &server->loop, &server->ingress);
     rollout_init(&server->rollout, settings, &server->ingress);
     reload_init(&server->reload, &server->rollout);
-    server->admin.rollout = &server->rollout;
-    listener_init(&server->admin.port, &server->loop, &admin_handler, &server->admin);
-    control_init(&server->admin, &server->loop);
+    admin_init(&server->admin, &server->rollout);
     server->deployments.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->drain_timer);
     server->has_second_core = cores_available() >= 2;

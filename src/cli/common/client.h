@@ -17,7 +17,7 @@ char *client_find_socket(double port);
 /* Returns the /status of the server `pid`, whose socket is in `folder`, or NULL if it is not up. */
 json_t *client_get_status_of(const char *folder, pid_t pid);
 
-/* Posts `body` to a route of admin/control.h, and prints the server's log lines and warnings as
+/* Posts `body` to a route of admin/admin.h, and prints the server's log lines and warnings as
  * they come. Returns the answer, or NULL after logging the error. */
 json_t *client_post(const char *socket, const char *route, json_t *body);
 
