@@ -47,8 +47,8 @@ struct template {
     struct launcher *launcher;
     struct list link;
     enum template_level level;
-    struct template *parent; /* Or NULL. */
     unsigned users;          /* How many deployments have it in their chain. */
+    struct template *parent; /* Or NULL. */
 
     /* What to run. These are copies, since a template may outlive the app that it was made for. */
     char *app_name, *folder;
@@ -61,14 +61,14 @@ struct template {
     uint64_t hang_timeout_ns;
 
     struct process *process, *candidate, *standby; /* Each may be NULL. */
-    enum template_step step;                       /* The candidate's. */
     uint64_t step_began_ns;
-    uint64_t gpu_mask;   /* The GPUs that those processes see; 0 for all of the server's. */
-    uint64_t standby_ns; /* How long the standby worked on what a new process must repeat. */
+    enum template_step step; /* The step that the candidate is taking. */
     bool standby_uses_cuda;
+    bool is_out_of_gpu_memory; /* The cause of `error`. */
+    uint64_t gpu_mask;         /* The GPUs that those processes see; 0 for all of the server's. */
+    uint64_t standby_ns;       /* How long the standby worked on what a new process must repeat. */
     char *blocker; /* Why its step is never tried again: for a DEPLOYMENT, "construct". */
     char *error;   /* From a "failed" message, until the sender has exited. */
-    bool is_out_of_gpu_memory;
 
     /* Only for an APP template that launcher_describe() made. */
     struct launch describe;

@@ -43,6 +43,7 @@ static bool is_shared_object(const char *name)
 static enum smaps_kind classify(const char *path, const char *program)
 {
     /* Shared or pinned memory has a file's name, although there is no such file. */
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `path` is within a terminated line.
     if (*path != '/' || starts_with(path, "/memfd:") || starts_with(path, "/SYSV") ||
         (starts_with(path, "/dev/") && !starts_with(path, "/dev/shm/")))
         return SMAPS_HEAP;
