@@ -13,11 +13,11 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any, NamedTuple
 
+from hotdesk.base import python_source
 from hotdesk.base.errors import UserError
 from hotdesk.environments import libraries, sources
 from hotdesk.worker.template._import_settings import Changes
@@ -91,7 +91,7 @@ class _Reading:
             return
         self._read.add(path)
         package = name if os.path.basename(path) == "__init__.py" else name.rpartition(".")[0]
-        yield from self._read_block(_parse(sources.text_of(path)), package)
+        yield from self._read_block(python_source.parse(sources.text_of(path)).body, package)
 
     def _read_block(self, statements: list[ast.stmt], package: str) -> Iterator[Import]:
         for statement in statements:
@@ -144,12 +144,6 @@ class _Reading:
             raise _End
         added = ["ignore", message, category.__name__, module, 0]
         self._changes.setdefault("filters", []).append(added)
-
-
-def _parse(text: bytes) -> list[ast.stmt]:
-    with warnings.catch_warnings():  # The real import will issue them.
-        warnings.simplefilter("ignore")
-        return ast.parse(text).body
 
 
 def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
