@@ -161,7 +161,7 @@ void app_retire(struct app *app, bool has_deadline)
 {
     app->state = APP_DRAINING;
     app->has_deadline = has_deadline;
-    app->deployments->going_count++;
+    app->deployments->draining_count++;
     app_on_rollout(app, ROLLOUT_RETIRED);
     hand_over(app);
 }
@@ -234,7 +234,7 @@ static bool close_in_order(struct app *app, struct app_drain drain, bool is_stop
 
 void apps_advance(struct deployments *deployments)
 {
-    if (!deployments->going_count)
+    if (!deployments->draining_count)
         return;
     APPS_EACH (app, deployments) {
         if (app->state != APP_DRAINING)
@@ -275,7 +275,7 @@ void app_free(struct app *app)
             deployment_free(app_deployment(app, i));
         plan_remove_deployment(app->spec.deployments[i].planned);
     }
-    deployments->going_count -= app->state == APP_DRAINING;
+    deployments->draining_count -= app->state == APP_DRAINING;
     deployments_replan(deployments);
     memory_scan_soon(&deployments->scanner);
     list_remove(&app->link);

@@ -22,7 +22,7 @@ struct deployments {
     struct plan plan;
     struct access_log *access_log;
     struct list apps;   /* See apps.h. */
-    size_t going_count; /* How many of `apps` are draining. */
+    size_t draining_count; /* How many of `apps` are draining. */
     struct list all, dirty;
     struct table requests;
     struct events events;

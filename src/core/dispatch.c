@@ -148,7 +148,7 @@ static void refill(struct dispatch *dispatch, unsigned lane)
         request->affinity = request->deployment->spec->affinity_keys ? affinity_key_of(request) : 0;
         struct ring_offer offer = {.item = request,
                                    .id = request->id,
-                                   .order = job->order,
+                                   .order = job->sequence,
                                    .alone = job->repeated,
                                    .has_affinity = request->affinity != 0,
                                    .fetch = http->body_fd >= 0,

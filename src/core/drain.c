@@ -77,7 +77,7 @@ static bool waits_for_room(const struct deployment *deployment)
 {
     enum plan_why why = deployment->planned->wait.why;
 
-    return why == WHY_MAKING_WAY || why == WHY_AWAITING_UPDATE || plan_awaits_room(why);
+    return why == WHY_AWAITING_EVICTION || why == WHY_AWAITING_UPDATE || plan_awaits_room(why);
 }
 
 static bool is_room_wanted(const struct deployments *deployments)

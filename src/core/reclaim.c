@@ -43,7 +43,7 @@ static bool is_anyone_starved(const struct plan *plan)
 {
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->starved_since_ns != NEVER &&
-            (deployment->wait.why == WHY_MAKING_WAY || deployment->wait.why == WHY_NO_HOST_MEMORY))
+            (deployment->wait.why == WHY_AWAITING_EVICTION || deployment->wait.why == WHY_NO_HOST_MEMORY))
             return true;
     return false;
 }

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 struct sim_event {
-    void (*happen)(struct sim_event *event); /* The caller sets this. */
+    void (*callback)(struct sim_event *event); /* The caller sets this. */
     uint64_t due_ns, sequence;
     size_t index; /* Its index in the heap, which begins at 1; or 0. */
 };

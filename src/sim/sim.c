@@ -18,7 +18,7 @@ static uint64_t change_in(unsigned part, unsigned before, unsigned after, uint64
     return (after & part ? amount : 0) - (before & part ? amount : 0);
 }
 
-static void set_holdings(struct sim_replica *replica, unsigned after)
+static void set_usage(struct sim_replica *replica, unsigned after)
 {
     struct sim *sim = replica->deployment->sim;
     const struct sim_model *model = &replica->deployment->model;
@@ -53,7 +53,7 @@ static void begin_change(struct sim_replica *replica, uint64_t takes_ns)
     struct sim *sim = replica->deployment->sim;
 
     replica->began_ns = sim->now_ns;
-    replica->is_doomed = replica->planned->state != PLAN_STOPPING && sim->hooks.will_fail &&
+    replica->is_failing = replica->planned->state != PLAN_STOPPING && sim->hooks.will_fail &&
                          sim->hooks.will_fail(replica, &takes_ns);
     event_queue_set(&sim->events, &replica->changed, sim->now_ns + takes_ns);
 }
@@ -66,11 +66,11 @@ static void leave_if_drained(struct sim_replica *replica)
         return;
     plan_on_drained(replica->planned);
     if (replica->planned->state == PLAN_PARKING) {
-        set_holdings(replica, replica->holds | SIM_ON_HOST);
+        set_usage(replica, replica->holds | SIM_ON_HOST);
         begin_change(replica, model->park_ns);
     } else if (replica->planned->state == PLAN_STOPPING) {
         if (replica->planned->was_parked) /* It is killed outright. */
-            set_holdings(replica, 0);
+            set_usage(replica, 0);
         begin_change(replica, model->stop_ns);
     }
 }
@@ -79,9 +79,9 @@ static void begin_wake(struct sim_replica *replica)
 {
     bool fits = fits_on_device(replica);
 
-    set_holdings(replica, replica->holds | SIM_SEAT | (fits ? SIM_ON_DEVICE : 0));
+    set_usage(replica, replica->holds | SIM_SEAT | (fits ? SIM_ON_DEVICE : 0));
     begin_change(replica, replica->deployment->model.wake_ns);
-    replica->is_doomed |= !fits;
+    replica->is_failing |= !fits;
 }
 
 static void abort_replica(struct sim_replica *replica)
@@ -148,7 +148,7 @@ static struct sim_request *enqueue(struct sim_deployment *deployment, uint64_t r
     request->deployment = deployment;
     request->arrived_ns = deployment->sim->now_ns;
     request->run_ns = run_ns;
-    request->ran.happen = on_ran;
+    request->ran.callback = on_ran;
     list_append(&deployment->queue, &request->link);
     deployment->waiting++;
     deployment->sim->unfinished++;
@@ -223,7 +223,7 @@ static void become_awake(struct sim_replica *replica)
 {
     uint64_t now_ns = replica->deployment->sim->now_ns;
 
-    set_holdings(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+    set_usage(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
     plan_on_awake(replica->planned, now_ns - replica->began_ns, now_ns);
     dispatch(replica->deployment);
 }
@@ -245,7 +245,7 @@ static void end_load(struct sim_replica *replica)
     struct sim_deployment *deployment = replica->deployment;
     struct sim *sim = deployment->sim;
 
-    if (!replica->is_doomed && fits_on_device(replica)) {
+    if (!replica->is_failing && fits_on_device(replica)) {
         if (deployment->model.measure_ns)
             event_queue_set(&sim->events, &replica->measured,
                             sim->now_ns + deployment->model.measure_ns);
@@ -254,7 +254,7 @@ static void end_load(struct sim_replica *replica)
         become_awake(replica);
         return;
     }
-    if (replica->is_doomed || !plan_on_out_of_memory(replica->planned))
+    if (replica->is_failing || !plan_on_out_of_memory(replica->planned))
         plan_on_failure(deployment->planned, BACKOFF_FAILED_TO_START, sim->now_ns);
     abort_replica(replica);
 }
@@ -267,13 +267,13 @@ static void fail_change(struct sim_replica *replica)
     bool is_kept = protection_must_keep(planned);
 
     if (is_kept && !(replica->holds & SIM_ON_DEVICE)) {
-        set_holdings(replica, SIM_PROCESS | SIM_ON_HOST);
+        set_usage(replica, SIM_PROCESS | SIM_ON_HOST);
         plan_on_still_parked(planned, now_ns);
         return;
     }
     plan_on_park_failed(planned->deployment, now_ns + PLAN_NO_PARKING_NS);
     if (is_kept && planned->state == PLAN_PARKING) {
-        set_holdings(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
+        set_usage(replica, SIM_PROCESS | SIM_SEAT | SIM_ON_DEVICE);
         plan_on_reopened(planned, now_ns);
         dispatch(replica->deployment);
     } else {
@@ -290,16 +290,16 @@ static void on_changed(struct sim_event *event)
     sim->must_plan = true;
     if (planned->state == PLAN_STARTING) {
         end_load(replica);
-    } else if (replica->is_doomed) {
+    } else if (replica->is_failing) {
         fail_change(replica);
     } else if (planned->state == PLAN_WAKING) {
         become_awake(replica);
     } else if (planned->state == PLAN_PARKING) {
-        set_holdings(replica, SIM_PROCESS | SIM_ON_HOST);
+        set_usage(replica, SIM_PROCESS | SIM_ON_HOST);
         plan_on_parked(planned, sim->now_ns - replica->began_ns, sim->now_ns);
     } else {
         assert(planned->state == PLAN_STOPPING);
-        set_holdings(replica, 0);
+        set_usage(replica, 0);
         event_queue_cancel(&sim->events, &replica->measured);
         plan_on_gone(planned);
         free(replica);
@@ -316,10 +316,10 @@ static void start_replica(struct sim_deployment *deployment, struct plan_replica
     replica->planned = planned;
     replica->deployment = deployment;
     replica->gpu_mask = planned->gpu_mask;
-    replica->changed.happen = on_changed;
-    replica->measured.happen = on_measured;
+    replica->changed.callback = on_changed;
+    replica->measured.callback = on_measured;
     list_init(&replica->requests);
-    set_holdings(replica, SIM_PROCESS | SIM_SEAT);
+    set_usage(replica, SIM_PROCESS | SIM_SEAT);
     begin_change(replica, deployment->model.load_ns);
 }
 
@@ -399,7 +399,7 @@ static void on_plan_due(struct sim_event *event)
 
 void sim_init(struct sim *sim, struct sim_hooks hooks)
 {
-    *sim = (struct sim){.hooks = hooks, .plan_due.happen = on_plan_due};
+    *sim = (struct sim){.hooks = hooks, .plan_due.callback = on_plan_due};
     plan_init(&sim->plan);
 }
 
@@ -456,7 +456,7 @@ bool sim_step(struct sim *sim, uint64_t until_ns)
         return false;
     sim->now_ns = event->due_ns;
     event_queue_cancel(&sim->events, event);
-    event->happen(event);
+    event->callback(event);
     end_step(sim);
     return true;
 }

@@ -47,7 +47,7 @@ struct sim_replica {
     struct sim_event changed; /* The end of its load, park, wake or stop. */
     struct sim_event measured;
     uint64_t began_ns;
-    bool is_doomed; /* The load, park or wake under way will fail. */
+    bool is_failing; /* The load, park or wake under way will fail. */
     bool has_answered;
     uint64_t gpu_mask; /* The GPUs on which it started. */
     unsigned holds;

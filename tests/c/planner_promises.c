@@ -134,7 +134,7 @@ static void check_host(const struct sim *sim, const struct plan_deployment *take
 
 static bool has_room_coming(const struct plan_deployment *deployment)
 {
-    return plan_present(deployment) || deployment->wait.why == WHY_MAKING_WAY ||
+    return plan_present(deployment) || deployment->wait.why == WHY_AWAITING_EVICTION ||
            deployment->wait.why == WHY_AWAITING_TURN;
 }
 
@@ -260,7 +260,7 @@ static void check_reason(const struct plan_action *action)
         [PLAN_WAKE] = {WHY_FIRST_REQUEST, WHY_SUSTAINED},
         [PLAN_PARK] = {WHY_IDLE, WHY_OVERFLOW},
         [PLAN_STOP] = {WHY_IDLE, WHY_CLOSED},
-        [PLAN_REOPEN] = {WHY_STREAMING, WHY_AT_WORK},
+        [PLAN_REOPEN] = {WHY_STREAMING, WHY_BACKGROUND_WORK},
         [PLAN_WAIT] = {WHY_LOADING, WHY_DEADLOCK},
         [PLAN_REFUSE] = {WHY_NEVER_FITS, WHY_DEADLOCK},
     };
@@ -357,7 +357,7 @@ static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_depl
         return false;
     EACH_DEPLOYMENT(ahead, sim) /* The seat may be kept for it. */
     if (ahead != busy &&
-        (ahead->wait.why == WHY_MAKING_WAY || ahead->wait.why == WHY_AWAITING_TURN))
+        (ahead->wait.why == WHY_AWAITING_EVICTION || ahead->wait.why == WHY_AWAITING_TURN))
         return false;
     EACH_DEPLOYMENT(holder, sim)
     {

@@ -2,7 +2,7 @@
 #include "check.h"
 #include "policy/planner/peak.h"
 
-static const struct peak_memory memory = {5, 100};
+static const struct peak_window memory = {5, 100};
 
 /* Records `bytes` at each tick from `now`, and returns the tick at which the peak falls to that. */
 static uint64_t falls_at(struct peak *peak, uint64_t bytes, uint64_t now)

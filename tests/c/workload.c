@@ -186,7 +186,7 @@ static void set_up(struct run *run)
         snprintf(client->name, sizeof client->name, "app%u", i);
         client->deployment = sim_add_deployment(&run->sim, client->name, &model);
         client->random = (struct random){random_next(&seeds)};
-        client->sends.happen = on_send;
+        client->sends.callback = on_send;
         pause_client(client);
     }
 }

@@ -301,7 +301,7 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
     for (size_t i = 0; i < capacity->victim_count; i++)
         allows_backfill &= !capacity->victims[i].replica->is_backfill;
     bool is_early = all.kind == PREEMPT_LATER;
-    struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_MAKING_WAY,
+    struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_AWAITING_EVICTION,
                                evict_victims(capacity, bid, is_early)};
     is_ready &= host_bytes <= capacity->host.now.bytes || !host_bytes;
     /* Later bids get host memory sooner from a parked replica than from these victims. */
@@ -400,7 +400,7 @@ static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum reach
 {
     const struct capacity *capacity = &bids->capacity;
 
-    for (unsigned i = 0; i < capacity->plan->gpu_count && capacity->effort < BID_EFFORT_MAX; i++) {
+    for (unsigned i = 0; i < capacity->plan->gpu_count && capacity->effort < BID_STEPS_MAX; i++) {
         bid.avoided_mask = 1ULL << i;
         if (!book_all(bids, bid, reach).why)
             return true;
@@ -412,7 +412,7 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
                 enum bid_pass pass)
 {
     struct bid bid = {deployment, tier, deployment->starved_since_ns, .pass = pass};
-    enum reach reach = bids->efforts[tier] < BID_EFFORT_MAX ? REACH_ALL : REACH_FREE;
+    enum reach reach = bids->efforts[tier] < BID_STEPS_MAX ? REACH_ALL : REACH_FREE;
     bool is_overdue = bid_is_overdue(&bid, bids->capacity.now_ns);
     struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(bids, deployment)
                                                      : WHY_NOTHING};

@@ -10,7 +10,7 @@
 
 /* This bounds a run's time. Once a tier's bids have examined this many holders and GPUs, the rest
  * of that tier get only free room. Later runs reach them, as those in front are served. */
-enum { BID_EFFORT_MAX = 1600 };
+enum { BID_STEPS_MAX = 1600 };
 
 /* The state that the bids of one planner run share. */
 struct bids {

@@ -50,7 +50,7 @@ enum plan_why eligibility_check_start(const struct bid *bid, uint64_t now_ns)
         return WHY_UNMEASURED;
     /* Its first replica still waits for room, and a slower second must not take its place. */
     if (!plan_present(deployment))
-        return WHY_MAKING_WAY;
+        return WHY_AWAITING_EVICTION;
     if (bid->tier != BID_GROWTH)
         return WHY_NOTHING;
     if ((bid->pass == PASS_WAKE_FIRST && deployment->counts[PLAN_PARKED]) ||

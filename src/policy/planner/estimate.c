@@ -2,10 +2,10 @@
 
 #include "policy/planner/state.h"
 
-static const struct peak_memory host_memory_ns = {SECONDS(5), SECONDS(120)};
+static const struct peak_window host_window_ns = {SECONDS(5), SECONDS(120)};
 
 /* The GPU peak decays with requests, not time, since too low a figure makes requests fail. */
-static const struct peak_memory gpu_memory_requests = {100, 10000};
+static const struct peak_window gpu_window_requests = {100, 10000};
 
 #define FALL_MIN_BYTES MIB(16) /* A smaller fall makes no real room for more replicas. */
 
@@ -63,7 +63,7 @@ static void update_host(struct plan_deployment *deployment, uint64_t requests, u
     }
     uint64_t bytes =
         peak_record(&estimate->growth, units_max(growth.own_bytes, estimate->kept_bytes), now_ns,
-                    host_memory_ns);
+                    host_window_ns);
     deployment->host_bytes = estimate->loaded_bytes + bytes;
 
     /* The estimate may have fallen only for lack of traffic, so a request must confirm it. */
@@ -88,14 +88,14 @@ static void update_gpu(struct plan_deployment *deployment, struct estimate_facts
         estimate->held_gpu_bytes = 0;
     }
     if (deployment->gpu_bytes != last_bytes)
-        peak_record(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_memory_requests);
+        peak_record(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_window_requests);
 
     if (facts.gpu_bytes)
         estimate->held_gpu_bytes = facts.gpu_bytes;
     if (!estimate->held_gpu_bytes)
         return;
     deployment->gpu_bytes =
-        peak_record(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_memory_requests);
+        peak_record(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_window_requests);
     if (deployment->gpu_bytes < last_bytes)
         deployment->overflow_gpu_bytes =
             units_min(deployment->overflow_gpu_bytes, deployment->gpu_bytes);

@@ -249,7 +249,7 @@ static void evict(struct capacity *capacity, struct plan_replica *replica,
 static void evict_callers(struct capacity *capacity, const struct plan_deployment *callee,
                           bool has_gone, const struct bid *bid)
 {
-    struct plan_reason reason = {WHY_CALLEE_MUST_GO, bid->deployment};
+    struct plan_reason reason = {WHY_EVICTING_CALLEE, bid->deployment};
 
     LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
         struct plan_deployment *caller = call->caller;
@@ -289,7 +289,7 @@ const struct plan_deployment *evict_victims(struct capacity *capacity, const str
         if (!is_early && plan_is_present(victim->replica))
             evict(capacity, victim->replica,
                   (struct plan_reason){victim->cost.why, bid->deployment});
-        if (are_all_due && victim->cost.why == WHY_CALLEE_MUST_GO)
+        if (are_all_due && victim->cost.why == WHY_EVICTING_CALLEE)
             evict_callers(capacity, victim->replica->deployment, false, bid);
     }
     /* Stuck victims may never leave, so no other bid may count on their room. */

@@ -9,7 +9,7 @@ static bool reaches(uint64_t bytes, uint64_t level_bytes)
     return bytes >= level_bytes - level_bytes / NEAR_PARTS;
 }
 
-uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_memory memory)
+uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_window memory)
 {
     struct peak_level *level = &peak->level;
     const struct peak_level *forgotten = &peak->forgotten;

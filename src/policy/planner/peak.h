@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 /* The shortest and longest times for which a size is remembered. */
-struct peak_memory {
+struct peak_window {
     uint64_t least, most;
 };
 
@@ -24,4 +24,4 @@ struct peak {
 };
 
 /* Records a size, and returns the current mark, which is never below `bytes`. */
-uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_memory memory);
+uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_window memory);

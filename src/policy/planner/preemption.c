@@ -146,7 +146,7 @@ static struct preemption evaluate_last_busy(const struct plan_replica *replica,
         return leaves_later(replica, WHY_NOTHING, units_min(ends_ns - now_ns, done_ns), now_ns);
     /* Callers that hold a seat are evicted first. Other callers waste nothing by waiting. */
     if (plan_busy_caller(holder, BUSY_ON_A_SEAT))
-        return leaves_later(replica, WHY_CALLEE_MUST_GO, done_ns, now_ns);
+        return leaves_later(replica, WHY_EVICTING_CALLEE, done_ns, now_ns);
     return leaves_now(replica, WHY_TURN_OVER, now_ns);
 }
 

@@ -60,7 +60,7 @@ static bool waits_for_others(const struct plan_deployment *deployment)
     enum plan_why why = deployment->wait.why;
 
     return (deployment->demand.waiting || deployment->is_canary) &&
-           (plan_awaits_room(why) || why == WHY_MAKING_WAY || why == WHY_AWAITING_TURN);
+           (plan_awaits_room(why) || why == WHY_AWAITING_EVICTION || why == WHY_AWAITING_TURN);
 }
 
 static void adjust_grace(struct plan_replica *replica, bool is_contended, uint64_t now_ns)
@@ -126,7 +126,7 @@ bool protection_prepare(struct plan *plan, uint64_t now_ns)
 static enum plan_why reason_to_reopen(const struct plan_replica *replica, uint64_t now_ns)
 {
     if (replica->has_background_work && !replica->ignores_background_work)
-        return WHY_AT_WORK;
+        return WHY_BACKGROUND_WORK;
     /* A surplus replica may take as long as it likes, since no request is waiting. */
     if (replica->is_surplus && !replica->deployment->demand.waiting)
         return WHY_NOTHING;
@@ -148,13 +148,13 @@ void protection_review_drains(struct plan_deployment *deployment)
                            (plan_kept(deployment) >= deployment->resources.scaling.max_replicas ||
                             protection_is_replaced(replica));
 
-        if (why == WHY_AT_WORK && deployment->is_outgoing && deployment->is_suspended) {
+        if (why == WHY_BACKGROUND_WORK && deployment->is_outgoing && deployment->is_suspended) {
             plan_on_stopping(replica, now_ns); /* Its work may end only when it is told to stop. */
             plan_act(PLAN_STOP, deployment, replica, (struct plan_reason){WHY_UPDATED, deployment});
         } else if (why && !is_replaced) {
             plan_on_reopened(replica, now_ns);
             plan_act(PLAN_REOPEN, deployment, replica, (struct plan_reason){why});
-        } else if (why == WHY_AT_WORK) {
+        } else if (why == WHY_BACKGROUND_WORK) {
             replica->ignores_background_work = true;
         }
     }

@@ -128,7 +128,7 @@ enum plan_why {
     WHY_ABOVE_SHARE,
     WHY_LENT,
     WHY_TURN_OVER,
-    WHY_CALLEE_MUST_GO,
+    WHY_EVICTING_CALLEE,
     WHY_UPDATED,
     /* Other reasons to park or stop. */
     WHY_UNNEEDED,
@@ -139,7 +139,7 @@ enum plan_why {
     WHY_CLOSED,
     /* Reasons to cancel a drain. */
     WHY_STREAMING,
-    WHY_AT_WORK,
+    WHY_BACKGROUND_WORK,
     /* Reasons to wait. */
     WHY_LOADING,
     WHY_BACKING_OFF,
@@ -150,7 +150,7 @@ enum plan_why {
     WHY_NO_CORES,
     WHY_NO_SEAT,
     WHY_NO_HOST_MEMORY,
-    WHY_MAKING_WAY,    /* A replica of `other` is being evicted. */
+    WHY_AWAITING_EVICTION,    /* A replica of `other` is being evicted. */
     WHY_AWAITING_TURN, /* `other` is still having its turn on the GPU. */
     WHY_AWAITING_CALLEE,
     WHY_AWAITING_UPDATE,

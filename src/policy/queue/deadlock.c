@@ -22,13 +22,13 @@ static bool clear_unstuck(struct graph graph)
 
     count_suspects(graph, true);
     for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
-        job->has_child_inside = false;
+        job->has_stuck_child = false;
     for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++)
         if (job->is_deadlocked && job->parent != DEADLOCK_NONE)
-            graph.jobs[job->parent].has_child_inside = true;
+            graph.jobs[job->parent].has_stuck_child = true;
     for (struct deadlock_job *job = graph.jobs; job < graph.jobs_end; job++) {
         bool is_stuck = job->is_running
-                            ? job->has_child_inside
+                            ? job->has_stuck_child
                             : graph.pools[job->pool].count >= graph.pools[job->pool].slots;
         has_cleared |= job->is_deadlocked && !is_stuck;
         job->is_deadlocked &= is_stuck;

@@ -22,7 +22,7 @@ struct deadlock_job {
     bool is_running;
 
     bool is_deadlocked;    /* The result. */
-    bool has_child_inside; /* Scratch. */
+    bool has_stuck_child; /* Scratch. */
 };
 
 /* Sets each `is_deadlocked`. Linear in the jobs, times the length of the longest chain of waits. */

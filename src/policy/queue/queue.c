@@ -35,7 +35,7 @@ static void wait_again(struct queue *queue, struct job *job)
     struct list *waiting = &queue->lanes[job->lane].waiting, *at = waiting->next;
 
     enter(queue, job, JOB_WAITING);
-    while (at != waiting && CONTAINER_OF(at, struct job, in_lane)->order < job->order)
+    while (at != waiting && CONTAINER_OF(at, struct job, in_lane)->sequence < job->sequence)
         at = at->next;
     list_insert_before(at, &job->in_lane);
 }
@@ -59,7 +59,7 @@ int queue_push(struct queue *queue, struct job *job, uint64_t slots, uint64_t no
     if (lane->unfinished >= slots + queue->waiting_max)
         return -ENOBUFS;
 
-    job->order = queue->arrivals++;
+    job->sequence = queue->arrivals++;
     job->arrived_ns = now_ns;
     list_init(&job->in_lane);
     enter(queue, job, JOB_WAITING);
