@@ -56,6 +56,7 @@ struct replica {
     struct list link;
     struct plan_replica *planned;
     enum replica_state state;
+    bool has_logged_gpu_wait;
     bool is_open;      /* Its consumers may claim requests. */
     uint64_t since_ns; /* When its plan state, its load or its checkpoint began. */
     uint64_t number;   /* The same as its first consumer's. */
@@ -66,29 +67,28 @@ struct replica {
     struct launch launch;
     struct process *process; /* NULL before LOADING and in EXITED. */
     struct gpu_client gpu;   /* Zeroed if it has no GPU. */
-    bool has_logged_gpu_wait;
 
     /* What the process has reported; see replica_events.c. */
     char *error;
+    uint64_t gpu_peak_bytes;
     bool ran_out_of_gpu_memory;
     bool must_finish_startup; /* A shutdown lets it finish loading, rather than kill it. */
-    uint64_t gpu_peak_bytes;
 
     /* For health.c. */
+    bool has_hung;
     struct cancelled_call *cancelled;
     size_t cancelled_count;
-    bool has_hung;
 
     /* For replica_memory.c. */
-    bool is_scanned; /* A memory scan has measured it. */
     uint64_t anonymous_bytes, loaded_shmem_bytes;
     uint64_t shared_bytes; /* Resident memory that is not its own. */
+    bool is_scanned;       /* A memory scan has measured it. */
 
     /* For runtime_config.c. */
+    bool has_stale_config;      /* The config changed while it was not awake. */
     unsigned config_version;    /* The last version that it was given. */
     uint32_t configuring_count; /* Consumers that have yet to acknowledge that version. */
     uint64_t configuring_ns;    /* When that version was sent. */
-    bool has_stale_config;      /* The config changed while it was not awake. */
 
     struct drain drain;
     struct activity activity;

@@ -88,8 +88,8 @@ struct gpu_client {
 
 /* Declares `index`, which takes each index of `devices` that is in the client's mask. */
 #define CLIENT_EACH_GPU(index, client)                                                             \
-    for (unsigned index = 0; index < PLAN_GPUS_MAX && (client)->gpu_mask >> index; index++)        \
-        if ((client)->gpu_mask >> index & 1)
+    for (unsigned(index) = 0; (index) < PLAN_GPUS_MAX && (client)->gpu_mask >> (index); (index)++) \
+        if ((client)->gpu_mask >> (index) & 1)
 
 /* Private. See gpus.c. */
 struct park_probe {
