@@ -1,13 +1,10 @@
 #include "base/log.h"
 
 #include "base/alloc.h"
-#include "base/buffer.h"
-#include "base/sink.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 static const struct {
     const char *name, *prefix;
@@ -18,19 +15,13 @@ static const struct {
 };
 
 static bool is_json;
-static struct sink *sink;
+static void (*redirected)(struct bytes line);
 static void (*tapped)(void *context, const char *message);
 static void *tapped_context;
 
-void log_start(void)
+void log_redirect(void (*writer)(struct bytes line))
 {
-    sink = sink_new(STDERR_FILENO);
-}
-
-void log_stop(void)
-{
-    sink_free(sink);
-    sink = NULL;
+    redirected = writer;
 }
 
 void log_tap(void (*tap)(void *context, const char *message), void *context)
@@ -93,8 +84,8 @@ void log_write(enum log_level level, const char *format, ...)
         if (((unsigned char)*c < ' ' && *c != '\n' && *c != '\t') || *c == 0x7f)
             *c = '?';
     log_add_line(&line, level, message);
-    if (sink)
-        sink_write(sink, buffer_bytes(&line));
+    if (redirected)
+        redirected(buffer_bytes(&line));
     else
         fprintf(stderr, "%.*s", BYTES_ARGS(buffer_bytes(&line)));
     if (tapped && level != LOG_ERROR) {

@@ -1,16 +1,15 @@
-/* hotdesk's own log, on standard error. Between log_start() and log_stop(), logging never blocks.
+/* hotdesk's own log, on standard error.
  *
  * Control characters other than newline and tab are replaced, since messages quote users' text. */
 #pragma once
 
-#include <stdbool.h>
-
-struct buffer;
+#include "base/buffer.h"
 
 enum log_level { LOG_INFO, LOG_WARNING, LOG_ERROR };
 
-void log_start(void);
-void log_stop(void);
+/* Gives later lines to `writer`, as the server does so that logging never blocks. NULL undoes that.
+ */
+void log_redirect(void (*writer)(struct bytes line));
 
 /* Makes each line a JSON object. Call it before there is a second thread. */
 void log_use_json(void);

@@ -6,6 +6,7 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "base/relay.h"
+#include "base/sink.h"
 #include "core/apps.h"
 #include "core/replica.h"
 #include "ingress/calls.h"
@@ -17,6 +18,7 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 enum { ADMIN_PORT_DEFAULT = 8265 };
 
@@ -354,6 +356,13 @@ static void start(struct server *server, const struct settings *settings)
                                           .context = server});
 }
 
+static struct sink *log_sink;
+
+static void write_log(struct bytes line)
+{
+    sink_write(log_sink, line);
+}
+
 int server_run(const struct settings *settings)
 {
     /* Static, because its signal handlers last as long as the process. */
@@ -368,13 +377,15 @@ int server_run(const struct settings *settings)
     if (error || deployments_init(&server.deployments, &server.loop, settings, &server.access_log))
         return EXIT_FAILURE;
 
-    log_start();
+    log_sink = sink_new(STDERR_FILENO);
+    log_redirect(write_log);
     access_log_init(&server.access_log);
     start(&server, settings);
     uv_run(&server.loop, UV_RUN_DEFAULT);
     relay_stop();
     access_log_fini(&server.access_log);
-    log_stop();
+    log_redirect(NULL);
+    sink_free(log_sink);
     free(server.rollout.url);
     free(server.control_path);
     return server.exit_status;
