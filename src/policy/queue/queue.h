@@ -26,7 +26,7 @@ struct job {
     bool repeated;
     uint8_t put_backs;
     enum job_state state;
-    uint64_t order; /* Its position in the order of arrival. */
+    uint64_t sequence; /* The position in the order of arrival. */
     uint64_t arrived_ns;
     struct list in_lane, by_age, by_deadline;
 };
