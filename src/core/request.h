@@ -36,6 +36,12 @@ static inline struct request *request_of(struct job *job)
     return CONTAINER_OF(job, struct request, job);
 }
 
+/* Returns whether the app has accepted the request as a WebSocket. */
+static inline bool request_is_websocket(const struct request *request)
+{
+    return request->stream->status == STREAM_WEBSOCKET_STATUS;
+}
+
 /* Takes the stream, and queues or refuses its request. `path` follows the route prefix, and picks
  * the lane. The ingress chooses `kind` by the port that took the request. `call` may be NULL. */
 void request_begin(struct deployment *deployment, struct stream *stream, struct bytes path,
