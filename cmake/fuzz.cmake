@@ -10,24 +10,16 @@ add_library(fuzz_support OBJECT EXCLUDE_FROM_ALL ${shared})
 target_compile_options(fuzz_support PRIVATE -Wno-missing-prototypes) # libFuzzer calls them.
 target_link_libraries(fuzz_support PUBLIC cli)
 
-# Appends to `covered` the source of each header that the given files include, outside src/core.
-macro(cover_includes_of)
-  foreach(file ${ARGN})
-    file(STRINGS ${file} headers REGEX "^#include \".+/.+\\.h\"$")
-    list(TRANSFORM headers REPLACE "^#include \"(.+)\\.h\"$" "${PROJECT_SOURCE_DIR}/src/\\1")
-    list(FILTER headers EXCLUDE REGEX "/src/core/[^/]*$")
-    foreach(module IN LISTS headers)
-      file(GLOB files ${module}.[ch])
-      list(APPEND covered ${files})
-    endforeach()
-  endforeach()
-  list(REMOVE_DUPLICATES covered)
-endmacro()
-
-# What the fuzzers include, and what that includes, is compiled again to report its coverage. These
-# objects stand in for the libraries' copies.
-cover_includes_of(${targets})
-cover_includes_of(${covered})
+# Each folder that a fuzzer includes from, except the core, is compiled again to report its
+# coverage. These objects stand in for the libraries' copies.
+foreach(source IN LISTS targets)
+  file(STRINGS ${source} includes REGEX "^#include \".+/.+\"$")
+  list(FILTER includes EXCLUDE REGEX "\"core/")
+  list(TRANSFORM includes REPLACE "^#include \"(.+)/.+$" "src/\\1/*.c")
+  list(APPEND patterns ${includes})
+endforeach()
+list(REMOVE_DUPLICATES patterns)
+file(GLOB covered CONFIGURE_DEPENDS ${patterns})
 add_library(fuzz_covered OBJECT EXCLUDE_FROM_ALL ${covered})
 target_compile_options(fuzz_covered PRIVATE -fsanitize-coverage=trace-pc,trace-cmp)
 target_link_libraries(fuzz_covered PUBLIC cli)
