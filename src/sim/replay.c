@@ -32,7 +32,8 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
 
         totals->starts += action->verb == PLAN_START;
         totals->wakes += action->verb == PLAN_WAKE;
-        totals->swaps += action->reason.why >= WHY_IDLE && action->reason.why <= WHY_EVICTING_CALLEE;
+        totals->swaps +=
+            action->reason.why >= WHY_IDLE && action->reason.why <= WHY_EVICTING_CALLEE;
         if (replay->setup->on_event) {
             char *words = reason_for_action(action, sim->now_ns);
             replay->setup->on_event(replay->setup->context, sim->now_ns, words);

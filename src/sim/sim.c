@@ -54,7 +54,7 @@ static void begin_change(struct sim_replica *replica, uint64_t takes_ns)
 
     replica->began_ns = sim->now_ns;
     replica->is_failing = replica->planned->state != PLAN_STOPPING && sim->hooks.will_fail &&
-                         sim->hooks.will_fail(replica, &takes_ns);
+                          sim->hooks.will_fail(replica, &takes_ns);
     event_queue_set(&sim->events, &replica->changed, sim->now_ns + takes_ns);
 }
 

@@ -239,7 +239,7 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
     if (action->replica->was_parked)
         return;
     if (present < deployment->resources.scaling.min_replicas) {
-        require(!plan_is_pinned(deployment), deployment, "what is pinned is never lent");
+        require(!deployment->is_pinned, deployment, "what is pinned is never lent");
         require(why != WHY_UNNEEDED || !is_last_to_go(sim, action), deployment,
                 "at least min_replicas");
     }

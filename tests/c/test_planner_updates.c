@@ -116,6 +116,37 @@ static void a_waived_pin_gives_up_its_seat_and_stays_declared(void **state)
     assert_true(old->planned->resources.is_pinned);
 }
 
+static void an_update_leaves_what_each_version_declared(void **state)
+{
+    (void)state;
+    struct sim_deployment *old = deploy("old", model(0, 3, 3));
+    pass(10);
+
+    struct sim_deployment *new = replace(old, model(0, 0, 5));
+    plan_on_stream_limit(old->planned, true);
+    plan_on_rollout(old->planned, ROLLOUT_RETIRED);
+    assert_int_equal(plan_minimum(new->planned), 3);
+    assert_int_equal(plan_minimum(old->planned), 0);
+    assert_int_equal(new->planned->resources.scaling.initial_replicas, 0);
+    assert_int_equal(old->planned->resources.scaling.min_replicas, 3);
+    assert_false(old->planned->resources.cuts_streams);
+}
+
+static void a_callee_listed_before_its_caller_unloads_although_neither_has_a_replica(void **state)
+{
+    (void)state;
+    struct sim_deployment *callee = deploy("callee", model(0, 0, 1));
+    struct sim_deployment *caller = deploy("caller", model(0, 0, 1));
+    sim_add_call(caller, callee, true);
+    pass(10);
+
+    plan_on_rollout(caller->planned, ROLLOUT_UNLOAD);
+    plan_on_rollout(callee->planned, ROLLOUT_UNLOAD);
+    sim_replan(&machine.sim);
+    pass(1);
+    assert_true(caller->planned->is_suspended && callee->planned->is_suspended);
+}
+
 static void unloading_stops_callers_first_and_holds_requests_until_it_resumes(void **state)
 {
     (void)state;
@@ -163,6 +194,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         EXAMPLE(a_waived_pin_gives_up_its_seat_and_stays_declared),
+        EXAMPLE(an_update_leaves_what_each_version_declared),
+        EXAMPLE(a_callee_listed_before_its_caller_unloads_although_neither_has_a_replica),
         EXAMPLE(unloading_stops_callers_first_and_holds_requests_until_it_resumes),
         EXAMPLE(a_long_stream_puts_off_the_unloading_of_every_deployment),
         EXAMPLE(a_canary_starts_with_as_many_replicas_as_the_old_version_has),

@@ -156,7 +156,7 @@ static enum loss classify(const struct plan_replica *replica, uint64_t now_ns, u
         return LOSS_GROWN;
 
     /* A mostly shared minimum would free little, and the planner would start it again. */
-    if (plan_present(deployment) <= deployment->resources.scaling.min_replicas &&
+    if (plan_present(deployment) <= deployment->min_replicas &&
         replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
         return LOSS_NEVER;
     *urgency = replica->host_bytes;

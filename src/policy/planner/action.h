@@ -5,6 +5,7 @@
 
 /* While requests wait for room, the planner runs repeatedly, but no more often than this. */
 #define PLANNER_TICK_NS MS(25)
+#define PLANNER_POLL_NS MS(250) /* The longest period while something is awaited. */
 
 enum plan_verb {
     PLAN_START, /* `replica` is new. Call plan_adopt_replica(). */

@@ -56,8 +56,7 @@ enum plan_why eligibility_check_start(const struct bid *bid, uint64_t now_ns)
     if ((bid->pass == PASS_WAKE_FIRST && deployment->counts[PLAN_PARKED]) ||
         !eligibility_pays(deployment, deployment->start_ns))
         return WHY_WOULD_NOT_PAY;
-    uint32_t most =
-        efficiency_next_count(&deployment->efficiency, deployment->resources.scaling.min_replicas);
+    uint32_t most = efficiency_next_count(&deployment->efficiency, deployment->min_replicas);
     bool may_start = deployment->assured < most || demand_is_overdue(&deployment->demand);
     return may_start ? WHY_NOTHING : WHY_UNMEASURED;
 }

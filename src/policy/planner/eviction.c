@@ -31,12 +31,12 @@ static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan
 /* Returns whether parking the replica beats stopping it, and it would not expire at once. */
 static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns)
 {
-    const struct scaling *scaling = &replica->deployment->resources.scaling;
+    const struct plan_deployment *deployment = replica->deployment;
 
-    return replica->state == PLAN_AWAKE && cost_favours_parking(replica->deployment) &&
-           protection_can_park(replica->deployment) &&
-           (plan_present(replica->deployment) <= scaling->min_replicas ||
-            now_ns < units_after(replica->used_ns, scaling->parked_ns));
+    return replica->state == PLAN_AWAKE && cost_favours_parking(deployment) &&
+           protection_can_park(deployment) &&
+           (plan_present(deployment) <= deployment->min_replicas ||
+            now_ns < units_after(replica->used_ns, deployment->resources.scaling.parked_ns));
 }
 
 /* ---- Room for an import ---- */
@@ -52,6 +52,8 @@ static bool has_caller_left(const struct plan_deployment *callee)
 
 void evict_unloading(struct plan_deployment *deployment, bool must_serve)
 {
+    /* Poll, since no event reports that a stream has ended or that a caller has been suspended. */
+    plan_run_again(deployment->plan, deployment->plan->now_ns + PLANNER_POLL_NS);
     deployment->is_suspended &= !must_serve;
     /* A suspended deployment keeps a replica only while an undeclared call needs it. */
     if (must_serve ||
@@ -134,7 +136,7 @@ void evict_unneeded(struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
     bool awaits_return =
-        plan_present(deployment) < scaling->min_replicas || plan_wants_more(deployment);
+        plan_present(deployment) < deployment->min_replicas || plan_wants_more(deployment);
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);

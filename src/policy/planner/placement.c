@@ -25,10 +25,8 @@ struct amount placement_need(const struct placement *placement, const struct poo
  * spread, to get more of a GPU's time. */
 static bool packs(const struct plan_deployment *deployment)
 {
-    const struct plan_resources *resources = &deployment->resources;
-
-    if (deployment->assured < resources->scaling.min_replicas)
-        return plan_is_pinned(deployment) || !resources->has_default_share;
+    if (deployment->assured < deployment->min_replicas)
+        return deployment->is_pinned || !deployment->resources.has_default_share;
     return !deployment->assured && plan_has_calls(deployment);
 }
 

@@ -55,11 +55,16 @@ struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
 {
     struct plan_deployment *deployment = alloc_zeroed(1, sizeof *deployment);
 
-    *deployment = (struct plan_deployment){.plan = plan,
-                                           .name = name,
-                                           .resources = *resources,
-                                           .started_ns = now_ns,
-                                           .starved_since_ns = NEVER};
+    *deployment =
+        (struct plan_deployment){.plan = plan,
+                                 .name = name,
+                                 .resources = *resources,
+                                 .min_replicas = resources->scaling.min_replicas,
+                                 .launch_replicas = scaling_first_count(&resources->scaling),
+                                 .is_pinned = resources->is_pinned,
+                                 .cuts_streams = resources->cuts_streams,
+                                 .started_ns = now_ns,
+                                 .starved_since_ns = NEVER};
     list_init(&deployment->callees);
     list_init(&deployment->callers);
     list_init(&deployment->replicas);
@@ -108,16 +113,15 @@ void plan_reconfigure(struct plan_deployment *deployment, const char *name,
 {
     struct plan_resources *ours = &deployment->resources;
 
-    if (resources->scaling.min_replicas > ours->scaling.min_replicas)
+    if (resources->scaling.min_replicas > deployment->min_replicas)
         deployment->has_launched = false;
     ours->scaling = resources->scaling;
-    ours->scaling.initial_replicas = 0;
     ours->max_host_bytes = resources->max_host_bytes;
-    ours->is_pinned = resources->is_pinned;
     ours->keeps_state = resources->keeps_state;
-    ours->cuts_streams = resources->cuts_streams;
+    deployment->min_replicas = deployment->launch_replicas = resources->scaling.min_replicas;
+    deployment->is_pinned = ours->is_pinned = resources->is_pinned;
+    deployment->cuts_streams = ours->cuts_streams = resources->cuts_streams;
     deployment->name = name;
-    deployment->is_pin_waived = false;
     deployment->backoff = (struct backoff){0};
 }
 
@@ -128,7 +132,7 @@ void plan_close(struct plan_deployment *deployment)
 
 void plan_on_stream_limit(struct plan_deployment *deployment, bool cuts_streams)
 {
-    deployment->resources.cuts_streams = cuts_streams;
+    deployment->cuts_streams = cuts_streams;
 }
 
 void plan_on_failure(struct plan_deployment *deployment, enum backoff_loss loss, uint64_t now_ns)
@@ -145,18 +149,17 @@ void plan_on_park_failed(struct plan_deployment *deployment, uint64_t retry_ns)
 
 bool plan_on_rollout(struct plan_deployment *deployment, enum plan_rollout event)
 {
-    struct scaling *scaling = &deployment->resources.scaling;
-    bool was_suspended = deployment->is_suspended, was_pinned = plan_is_pinned(deployment);
+    bool was_suspended = deployment->is_suspended, was_pinned = deployment->is_pinned;
 
     switch (event) {
     case ROLLOUT_CANARY:
-        deployment->is_canary = scaling->max_replicas > 0;
+        deployment->is_canary = deployment->resources.scaling.max_replicas > 0;
         break;
     case ROLLOUT_OUTGOING:
         deployment->is_outgoing = true;
         break;
     case ROLLOUT_RETIRED:
-        scaling->min_replicas = scaling->initial_replicas = 0;
+        deployment->min_replicas = deployment->launch_replicas = 0;
         __attribute__((fallthrough));
     case ROLLOUT_ACTIVE:
         deployment->is_canary = deployment->is_outgoing = false;
@@ -172,18 +175,18 @@ bool plan_on_rollout(struct plan_deployment *deployment, enum plan_rollout event
         break;
     case ROLLOUT_WAIVE_PIN:
     case ROLLOUT_RESTORE_PIN:
-        deployment->is_pin_waived = event == ROLLOUT_WAIVE_PIN;
+        deployment->is_pinned = deployment->resources.is_pinned && event == ROLLOUT_RESTORE_PIN;
         break;
     }
-    return was_suspended > deployment->is_suspended || was_pinned > plan_is_pinned(deployment);
+    return was_suspended > deployment->is_suspended || was_pinned > deployment->is_pinned;
 }
 
 void plan_begin_canary(struct plan_deployment *deployment, const struct plan_deployment *before)
 {
-    struct scaling *scaling = &deployment->resources.scaling;
-    uint64_t count = units_max(before ? plan_present(before) : 0, 1);
+    uint64_t count = units_min(units_max(before ? plan_present(before) : 0, 1),
+                               deployment->resources.scaling.max_replicas);
 
-    scaling->initial_replicas = (uint32_t)units_max(scaling->initial_replicas, count);
+    deployment->launch_replicas = (uint32_t)units_max(deployment->launch_replicas, count);
     plan_on_rollout(deployment, ROLLOUT_CANARY);
     if (before) {
         deployment->host_bytes = before->host_bytes;

@@ -11,7 +11,6 @@
 
 /* A waiting deployment is replanned this often in one swap time, since more would gain nothing. */
 enum { TICKS_PER_SWAP = 16 };
-#define TICK_MAX_NS MS(250)
 
 #define SLOW_TICK_NS SECONDS(1) /* The period when no request is waiting. */
 #define REPORT_AGAIN_NS SECONDS(30)
@@ -56,7 +55,7 @@ static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t pos
         bidder.rank = deployment->starved_since_ns;
         break;
     case BID_MINIMUM: /* Pinned first, then with requests, fewest replicas, largest. */
-        bidder.rank = (uint64_t)!plan_is_pinned(deployment) << 63 |
+        bidder.rank = (uint64_t)!deployment->is_pinned << 63 |
                       (uint64_t)!deployment->demand.waiting << 62 |
                       (uint64_t)deployment->assured << 32 |
                       (UINT32_MAX - deployment->resources.share * deployment->resources.gpus);
@@ -176,7 +175,7 @@ static uint64_t tick_ns(const struct plan_deployment *deployment)
     if (!deployment->is_polled || deployment->wait.why == WHY_AT_MAXIMUM)
         return SLOW_TICK_NS;
     return units_min(units_max(cost_swap_ns(deployment) / TICKS_PER_SWAP, PLANNER_TICK_NS),
-                     TICK_MAX_NS);
+                     PLANNER_POLL_NS);
 }
 
 /* Records and reports why the deployment still waits, and says when to plan for it again. */

@@ -74,8 +74,8 @@ static double harm_ns(const struct plan_replica *replica, uint64_t now_ns)
     const struct plan_deployment *holder = replica->deployment;
     uint64_t swap_ns = cost_swap_ns(holder);
     uint32_t alike = count_alike(replica);
-    bool returns = holder->staying <= holder->resources.scaling.min_replicas || replica->running ||
-                   holder->demand.waiting;
+    bool returns =
+        holder->staying <= holder->min_replicas || replica->running || holder->demand.waiting;
     double queued_ns = holder->demand.waiting * backlog_ns(holder, alike) / 2;
 
     return (missed_ns(holder, swap_ns, now_ns) + queued_ns) / alike + returns * (double)swap_ns;
@@ -173,7 +173,7 @@ static struct preemption evaluate_awake(const struct plan_replica *replica, cons
 {
     const struct plan_deployment *holder = replica->deployment;
     bool is_last = holder->staying_awake <= 1;
-    bool is_lent = holder->staying <= holder->resources.scaling.min_replicas;
+    bool is_lent = holder->staying <= holder->min_replicas;
 
     /* An outgoing version gives way to its canary at once, and its requests wait. But its last
      * replica stays, up to `max_wait`, for calls from requests that have already begun. */

@@ -1,7 +1,6 @@
 #include "policy/planner/protection.h"
 
 enum { GRACE_FACTOR = 4 };
-#define RECHECK_NS MS(250)
 
 bool protection_must_keep(const struct plan_replica *replica)
 {
@@ -16,7 +15,7 @@ static uint64_t grace_ns(const struct plan_replica *replica)
 
 bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now_ns)
 {
-    return !replica->deployment->resources.cuts_streams &&
+    return !replica->deployment->cuts_streams &&
            now_ns >= units_after(replica->streaming_since_ns, grace_ns(replica));
 }
 
@@ -139,8 +138,8 @@ void protection_review_drains(struct plan_deployment *deployment)
 
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         /* Poll, since no event reports that a stream has become long or has ended. */
-        if ((replica->is_recycling && replica->state == PLAN_AWAKE) || deployment->is_unloading)
-            plan_run_again(deployment->plan, now_ns + RECHECK_NS);
+        if (replica->is_recycling && replica->state == PLAN_AWAKE)
+            plan_run_again(deployment->plan, now_ns + PLANNER_POLL_NS);
         if (!replica->may_reopen || replica->since_ns == now_ns)
             continue;
         enum plan_why why = reason_to_reopen(replica, now_ns);

@@ -12,7 +12,7 @@ static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_LENT] = {"it lends the room to ", ", which has none"},
     [WHY_TURN_OVER] = {"its turn is over, and ", " is waiting"},
     [WHY_EVICTING_CALLEE] = {"",
-                            " has waited too long for the room that a callee of this one holds"},
+                             " has waited too long for the room that a callee of this one holds"},
     [WHY_UPDATED] = {"there is no room for the new version of ", " beside it"},
     [WHY_UNNEEDED] = {"it has needed fewer replicas for its whole downscale delay"},
     [WHY_HOST_MEMORY] = {"it is parked, and its host memory is needed"},
@@ -74,7 +74,7 @@ static void add_holders(struct buffer *text, const struct plan_deployment *bidde
         if (count && ++holders <= HOLDERS_NAMED_MAX)
             buffer_add_format(text, "%s%s (%u replica%s%s)", holders == 1 ? " is held by " : ", ",
                               deployment->name, count, units_plural(count),
-                              plan_is_pinned(deployment) ? ", pinned" : "");
+                              deployment->is_pinned ? ", pinned" : "");
     }
     if (holders > HOLDERS_NAMED_MAX)
         buffer_add_format(text, " and %u more", holders - HOLDERS_NAMED_MAX);
@@ -105,8 +105,7 @@ static void add_gpus(struct buffer *text, const struct plan_deployment *deployme
 
 static void add_host(struct buffer *text, const struct plan_deployment *deployment)
 {
-    uint32_t present = plan_present(deployment),
-             wanted = deployment->resources.scaling.min_replicas;
+    uint32_t present = plan_present(deployment), wanted = deployment->min_replicas;
 
     if (present && present < wanted)
         buffer_add_format(text, "it has %u of its %u %s. Each", present, wanted,

@@ -30,20 +30,13 @@ bool plan_is_anyone_starting(const struct plan *plan)
     return false;
 }
 
-uint32_t plan_minimum(const struct plan_deployment *deployment)
-{
-    const struct scaling *scaling = &deployment->resources.scaling;
-    return deployment->has_launched ? scaling->min_replicas : scaling_first_count(scaling);
-}
-
 bool plan_wants_more(const struct plan_deployment *deployment)
 {
-    const struct scaling *scaling = &deployment->resources.scaling;
     uint32_t present = plan_present(deployment), waiting = deployment->demand.waiting;
 
-    if (waiting && present < units_max(scaling->min_replicas, 1))
+    if (waiting && present < units_max(deployment->min_replicas, 1))
         return true;
-    return (waiting || present < scaling->max_replicas) &&
+    return (waiting || present < deployment->resources.scaling.max_replicas) &&
            demand_wanted(&deployment->demand) > present;
 }
 

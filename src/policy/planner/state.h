@@ -150,8 +150,8 @@ enum plan_why {
     WHY_NO_CORES,
     WHY_NO_SEAT,
     WHY_NO_HOST_MEMORY,
-    WHY_AWAITING_EVICTION,    /* A replica of `other` is being evicted. */
-    WHY_AWAITING_TURN, /* `other` is still having its turn on the GPU. */
+    WHY_AWAITING_EVICTION, /* A replica of `other` is being evicted. */
+    WHY_AWAITING_TURN,     /* `other` is still having its turn on the GPU. */
     WHY_AWAITING_CALLEE,
     WHY_AWAITING_UPDATE,
     /* Reasons to refuse requests. */
@@ -205,7 +205,12 @@ struct plan_deployment {
     struct backoff backoff;
 
     /* Its part in an update. See enum plan_rollout. */
-    bool is_canary, is_outgoing, is_unloading, is_suspended, is_pin_waived;
+    bool is_canary, is_outgoing, is_unloading, is_suspended;
+
+    /* The settings in force. An update may make them differ from `resources`, which it leaves. */
+    uint32_t min_replicas;
+    uint32_t launch_replicas; /* The minimum until `has_launched`. */
+    bool is_pinned, cuts_streams;
 
     /* Measurements, each 0 until it is known. */
     bool is_measured;
@@ -302,18 +307,15 @@ static inline uint32_t plan_kept(const struct plan_deployment *deployment)
            deployment->counts[PLAN_PARKED];
 }
 
-/* Returns how many replicas it must have. `initial_replicas` counts until it has launched. */
-uint32_t plan_minimum(const struct plan_deployment *deployment);
-
-/* Returns whether it is declared pinned, and no update has waived that. */
-static inline bool plan_is_pinned(const struct plan_deployment *deployment)
+/* Returns how many replicas the deployment must have now. */
+static inline uint32_t plan_minimum(const struct plan_deployment *deployment)
 {
-    return deployment->resources.is_pinned && !deployment->is_pin_waived;
+    return deployment->has_launched ? deployment->min_replicas : deployment->launch_replicas;
 }
 
 static inline uint32_t plan_pinned_count(const struct plan_deployment *deployment)
 {
-    return plan_is_pinned(deployment) ? deployment->resources.scaling.min_replicas : 0;
+    return deployment->is_pinned ? deployment->min_replicas : 0;
 }
 
 static inline bool plan_has_requests(const struct plan_deployment *deployment)

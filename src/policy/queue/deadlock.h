@@ -21,7 +21,7 @@ struct deadlock_job {
     size_t parent; /* The running job that made this call, or DEADLOCK_NONE. */
     bool is_running;
 
-    bool is_deadlocked;    /* The result. */
+    bool is_deadlocked;   /* The result. */
     bool has_stuck_child; /* Scratch. */
 };
 
