@@ -30,7 +30,7 @@ static void report_activity(struct replica *replica, uint64_t now_ns)
                                      replica->used_ns, NEVER};
 
     LIST_EACH (request, &replica->requests, struct request, in_replica)
-        if (request->status)
+        if (request->stream->status)
             activity.streaming_since_ns =
                 units_min(activity.streaming_since_ns, request->replied_ns);
     activity_follow(replica, now_ns);

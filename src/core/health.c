@@ -64,12 +64,12 @@ static void track_cancelled(struct consumer *consumer, uint64_t id, uint64_t sta
 void health_abandon_call(const struct request *request, bool has_client_left)
 {
     const struct spec_deployment *spec = request->deployment->spec;
-    bool is_socket = request->status == STREAM_WEBSOCKET_STATUS;
+    bool is_socket = request->stream->status == STREAM_WEBSOCKET_STATUS;
     bool is_disconnect = has_client_left || is_socket;
-    uint64_t started_ns = request->status && is_disconnect ? uv_hrtime() : request->started_ns;
+    uint64_t started_ns = request->stream->status && is_disconnect ? uv_hrtime() : request->started_ns;
     uint64_t cancel_ns = units_after(started_ns, spec->hang_timeout_ns);
 
-    if (!is_socket && !(request->status && spec->timeout_excludes_replies))
+    if (!is_socket && !(request->stream->status && spec->timeout_excludes_replies))
         cancel_ns = units_min(cancel_ns, units_after(request->job.arrived_ns, spec->timeout_ns));
     consumer_send(request->consumer, WIRE_CANCEL, request->id,
                   is_disconnect ? BYTES("d") : BYTES(""));
@@ -283,7 +283,7 @@ void health_check(struct replica *replica, uint64_t now_ns)
     LIST_EACH (request, &replica->requests, struct request, in_replica) {
         if (now_ns < units_after(request->started_ns, limit_ns))
             break;
-        if (!request->status)
+        if (!request->stream->status)
             request_fail(request, 504, "%s gave no reply in %g s. --hang-timeout sets this limit.",
                          replica->deployment->label, units_seconds(limit_ns));
     }

@@ -98,8 +98,8 @@ static void end(struct request *request, enum ending ending, int status, const c
     if (request->consumer && ending != ENDING_ANSWERED)
         health_abandon_call(request, status == STATUS_CLIENT_LEFT);
     if (is_socket) {
-        status = request->status;
-    } else if (ending == ENDING_FAILED && request->status) {
+        status = request->stream->status;
+    } else if (ending == ENDING_FAILED && request->stream->status) {
         request->stream->carrier->abort(request->stream);
     } else if (ending == ENDING_FAILED) {
         stream_answer(request->stream, status, content_type, timing_header(request),
@@ -314,7 +314,7 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
     bool has_head = frame->header.flags & WIRE_HEAD, is_last = frame->header.flags & WIRE_LAST;
     const char *error = NULL;
 
-    if (has_head == (request->status != 0))
+    if (has_head == (request->stream->status != 0))
         return -EPROTO;
     if (has_head) {
         struct wire_reply fixed;
@@ -327,12 +327,12 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
         head.own_headers = timing_header(request);
         error =
             stream->carrier->start_reply(stream, &head, is_last ? body.size : STREAM_SIZE_UNKNOWN);
-        request->status = stream->status;
+        request->stream->status = stream->status;
         request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
         if (request->deployment->spec->timeout_excludes_replies)
             queue_cancel_timeout(&request->job);
-        if (request->status == STREAM_WEBSOCKET_STATUS) {
+        if (request->stream->status == STREAM_WEBSOCKET_STATUS) {
             request->handshake_ns = timing_until_now(request).run_ns;
             websocket_open(request);
         }
@@ -348,7 +348,7 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
     }
     request->reply_bytes += body.size;
     if (is_last)
-        end(request, ENDING_ANSWERED, request->status, NULL, NULL);
+        end(request, ENDING_ANSWERED, request->stream->status, NULL, NULL);
     else if (has_head && request->websocket)
         websocket_on_message(stream); /* Messages may have arrived before the 101. */
     return 0;
@@ -378,7 +378,7 @@ static int on_announce(struct request *request, struct bytes payload)
                 "client. Raise --memory, or set TMPDIR to a disk that has room",
                 request->deployment->label, BYTES_ARGS(request->stream->request->id),
                 units_show_bytes(size).text);
-    request->status = stream->status; /* The carrier may have taken the head back. */
+    request->stream->status = stream->status; /* The carrier may have taken the head back. */
     /* A 503 invites the client to send the request again. */
     request_fail(request, is_repeatable ? 503 : 507,
                  "The request has run, but the server has no room to hold its reply of %s.",
