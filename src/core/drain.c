@@ -29,7 +29,7 @@ static void send_stopping(struct replica *replica)
 void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning)
 {
     LIST_EACH (request, &replica->requests, struct request, in_replica) {
-        if (!request->stream->status || !(kinds & (request->websocket ? STREAMS_WEBSOCKET : STREAMS_HTTP)))
+        if (!request->stream->status || !(kinds & (request_is_websocket(request) ? STREAMS_WEBSOCKET : STREAMS_HTTP)))
             continue;
         if (warning)
             log_warning(REPLICA_NAME " %s", REPLICA_NAME_ARGS(replica), warning);

@@ -42,7 +42,7 @@ static void on_timer(uv_timer_t *timer)
                 footprint_rose_within(&replica->planned->footprint, FOOTPRINT_GROWING_NS, now_ns);
             LIST_EACH (request, &replica->requests, struct request, in_replica) {
                 wants_scan |= !request->stream->status;
-                if (request->websocket)
+                if (request_is_websocket(request))
                     websocket_tick(request, now_ns);
                 else
                     has_traffic = true;
