@@ -5,7 +5,7 @@
 #include "admin/status.h"
 #include "base/alloc.h"
 #include "base/url.h"
-#include "ingress/loopback.h"
+#include "http/loopback.h"
 #include "telemetry/exposition.h"
 
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #include "core/apps.h"
 #include "core/request.h"
 #include "ingress/calls.h"
-#include "ingress/loopback.h"
+#include "http/loopback.h"
 #include "telemetry/access_log.h"
 #include "telemetry/exposition.h"
 

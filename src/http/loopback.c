@@ -1,4 +1,4 @@
-#include "ingress/loopback.h"
+#include "http/loopback.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>
