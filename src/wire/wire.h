@@ -1,7 +1,7 @@
 /* The frames between the core and each of its processes, over a Unix stream socket.
  *
  * A frame is a header and a payload, in the machine's byte order: both ends are one build. Nothing
- * here uses libuv, because the supervisor and the worker library share it. docs/architecture.md
+ * here uses libuv, because the supervisor and the worker library share it. docs/internals.md
  * lists the control messages. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The standard control conversation. docs/architecture.md lists the messages. */
+/* The standard control conversation. docs/internals.md lists the messages. */
 #include "worker/worker.h"
 
 #include "base/alloc.h"

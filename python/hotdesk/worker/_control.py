@@ -1,4 +1,4 @@
-"""Control messages to and from the core; docs/architecture.md lists them."""
+"""Control messages to and from the core; docs/internals.md lists them."""
 
 import atexit
 import errno
