@@ -33,9 +33,8 @@ static bool is_down(const struct deployment *deployment)
 static bool needs_request_to_retry(const struct deployment *deployment)
 {
     const struct plan_deployment *planned = deployment->planned;
-    bool retries_by_itself =
-        planned->resources.scaling.min_replicas &&
-        (planned->counts[PLAN_STARTING] || planned->wait.why == WHY_BACKING_OFF);
+    bool retries_by_itself = planned->min_replicas && (planned->counts[PLAN_STARTING] ||
+                                                       planned->wait.why == WHY_BACKING_OFF);
 
     return !retries_by_itself && uv_hrtime() >= planned->backoff.not_before_ns;
 }
