@@ -50,6 +50,28 @@ def test_another_encoding_is_refused_with_the_remedy(read, encoding):
         assert said.startswith("hotdesk.yaml") and "Save the file as UTF-8" in said
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("{a: http://x/y?z=1, b: why?, ? c : d}", {"a": "http://x/y?z=1", "b": "why?", "c": "d"}),
+        ('{a: b\tc,\td: "e\\\tf"}', {"a": "b\tc", "d": "e\tf"}),
+        ("\n    a: b\n     \t\n     \t# Blank lines.\n    c: d", {"a": "b", "c": "d"}),
+        ("\n    a: |\t# Text.\n      b\n      \tc?\n", {"a": "b\n\tc?\n"}),
+        ("{a: &x 1, b: &x 2, c: *x}", {"a": 1, "b": 2, "c": 2}),
+    ],
+    ids=["question marks", "tabs in values", "tabs in blank lines", "tabs in a block", "anchors"],
+)
+def test_valid_yaml_that_pyyaml_alone_refuses_is_read(read, arguments, expected):
+    manifest = read("hotdesk.yaml", f"apps:\n- target: main:app\n  args: {arguments}")
+    assert manifest.apps[0].template.code["arguments"] == expected
+
+
+def test_a_control_character_gets_its_line(read):
+    for encoding in "utf-8", "utf-16":
+        said = refusal(read, "hotdesk.yaml", f"{MACHINE}\f".encode(encoding))
+        assert said.startswith("hotdesk.yaml:7: YAML does not allow the character '\\x0c'")
+
+
 def test_json_keeps_its_numbers_and_its_lines(read):
     text = '{\n\t"apps": [{"target": "main:app", "args": {"rate": 1e-5}}],\n\t"port": 1\n}'
     for saved in text, text.encode("utf-16"), text.replace("}],", "},],"):

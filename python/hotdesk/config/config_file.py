@@ -22,6 +22,8 @@ DEPTH_MAX = 64
 EXPANDED_CHARACTERS_MAX = 2 << 20  # With every alias written out.
 
 _TAG = "tag:yaml.org,2002:"
+_INDENTING_TAB = re.compile(r"^ *\t(?=[ \t]*[^\s#\0])", re.MULTILINE)
+_MARK_IN_TEXT = re.compile(r"(?<=[^\s\[{,])\?|\?(?=[^\s\0])")  # Any other starts a key.
 # Text that is copied from a web page often has these where YAML needs a plain space.
 _ODD_SPACE = re.compile(r"[ -]*(\w+:)?[\xa0\u3000]")
 _ODD_SPACE_PROBLEM = "this line has a no-break or wide space. Use plain ones"
@@ -102,20 +104,33 @@ class _Parser(yaml.SafeLoader):
             if error.encoding == "utf-8":
                 line = content.count(b"\n", 0, error.position)
                 raise self._error(line, "this is not UTF-8 text. Save the file as UTF-8") from None
-            raise UserError(
-                f"{path} has the character {chr(error.character)!r}, which YAML does not allow. "
-                "Save the file as UTF-8, with no control characters"
+            raise self._error(
+                content.decode(self.encoding, "replace").count("\n", 0, error.position),
+                f"YAML does not allow the character {chr(error.character)!r}. Save the file as "
+                "UTF-8, with no control characters",
             ) from None
         # JSON is YAML too, but for numbers such as 1e-5, which are text to YAML 1.1.
         self._is_json = re.match(r'\ufeff?\s*\{\s*"', self.buffer)
+        self._indenting_tabs = {found.end() - 1 for found in _INDENTING_TAB.finditer(self.buffer)}
 
-    def scan_to_next_token(self) -> None:
-        """Also skips a tab that is not indentation, as the standard says to and PyYAML does not."""
+    def peek(self, index: int = 0) -> str:
+        """Shows the scanner a stand-in for two characters that YAML allows and PyYAML does not.
+
+        They are a tab between tokens, and a `?` in unquoted text, as in `{url: /a?b}`. Values are
+        cut from the buffer, so they keep the real character.
+        """
+        at = self.pointer + index
+        character = self.buffer[at]
+        if character == "\t" and self.buffer[at - 1] != "\\":
+            return " " if self.flow_level or at not in self._indenting_tabs else character
+        return "~" if character == "?" and _MARK_IN_TEXT.match(self.buffer, at) else character
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Lets an anchor be defined again, as YAML does and PyYAML does not."""
         base: Any = super()
-        base.scan_to_next_token()
-        while base.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
-            base.forward()
-            base.scan_to_next_token()
+        if not base.check_event(yaml.AliasEvent):
+            self.anchors.pop(base.peek_event().anchor, None)
+        return base.compose_node(parent, index)
 
     def documents(self) -> list[Any]:
         values = []
