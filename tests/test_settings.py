@@ -60,8 +60,7 @@ def test_each_key_is_held_to_its_range(tmp_path, monkeypatch):
         manifest = frameworks.read(target, settings_table())
         return (manifest.settings | manifest.apps[0].overrides[0].settings)[row["key"]]
 
-    # The form of an origin is checked by the core alone.
-    for row in (row for row in settings_table() if row["level"] and row["type"] != "origins"):
+    for row in (row for row in settings_table() if row["level"]):
         for value in good_values(row):
             assert read(row, value) == value
         for value in bad_values(row):
@@ -71,6 +70,5 @@ def test_each_key_is_held_to_its_range(tmp_path, monkeypatch):
 
 def test_an_origin_in_the_file_is_checked(project):
     project.write("hotdesk.yaml", "allowed_origins: [ours.test]\napps: [target: main:app]")
-    assert (
-        "hotdesk.yaml: allowed_origins must be" in project.hotdesk("check", "hotdesk.yaml").stderr
-    )
+    said = project.hotdesk("check", "hotdesk.yaml").stderr
+    assert "hotdesk.yaml:1: allowed_origins must be" in said

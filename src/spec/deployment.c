@@ -175,7 +175,7 @@ static bool read_counts(struct fields from, struct spec_deployment *deployment,
     return is_fixed;
 }
 
-/* Returns all but the counts. */
+/* Returns the autoscaling options, without the replica counts. */
 static struct scaling read_scaling(struct fields from, json_t *settings)
 {
     double down_s = settings_number(settings, "downscale_delay_s");

@@ -16,6 +16,10 @@
 #define UNSET SETTING_UNSET
 #define SIZE_MIN 1e6 /* No one means `memory: 16` to be sixteen bytes. */
 
+/* Any other form would never match a browser's Origin. Python's `re` reads this pattern too. */
+#define ORIGIN "([*]|null|[A-Za-z][A-Za-z0-9+.-]*://[][A-Za-z0-9:._-]+)"
+#define ORIGINS_PATTERN "^(" ORIGIN "(," ORIGIN ")*)?$"
+
 /* Key, scope, type, lowest, highest, default; then the flag, its placeholder and its help. */
 /* clang-format off */
 const struct setting settings_table[] = {
@@ -121,7 +125,7 @@ static const struct {
     [SETTING_CHOICE] = {"choice"},
 };
 
-/* Returns the row, in linear time. So hot paths keep a copy of the values that they need. */
+/* Returns the key's row. It takes linear time, so hot paths keep a copy of their values. */
 static const struct setting *find(const char *key)
 {
     const struct setting *setting = settings_table;
@@ -190,13 +194,11 @@ void settings_set_number(json_t *values, const char *key, double number)
     json_object_set_new(values, key, encode_number(find(key), number));
 }
 
-/* An origin that is written in any other way would never match a browser's. */
 static bool are_origins(const char *text)
 {
     regex_t form;
 
-#define ORIGIN "([*]|null|[[:alpha:]][[:alnum:]+.-]*://[][[:alnum:]:._-]+)"
-    regcomp(&form, "^(" ORIGIN "(," ORIGIN ")*)?$", REG_EXTENDED | REG_NOSUB);
+    regcomp(&form, ORIGINS_PATTERN, REG_EXTENDED | REG_NOSUB);
     bool matches = !regexec(&form, text, 0, NULL, 0);
     regfree(&form);
     return matches;
@@ -294,12 +296,13 @@ json_t *settings_describe(void)
     for (const struct setting *setting = settings_table; setting->key; setting++) {
         bool of_server = setting->scope == SETTING_OF_SERVER;
         const char *level = of_server ? "server" : setting->at_top_of_file ? "apps" : "deployment";
-        json_array_append_new(rows,
-                              json_pack("{ss ss sf sf so ss? ss? ss?}", "key", setting->key, "type",
-                                        types[setting->type].name, "low", setting->low, "high",
-                                        setting->high, "default", encode_default(setting), "flag",
-                                        setting->flag, "placeholder", setting->placeholder, "level",
-                                        setting->not_in_file ? NULL : level));
+        const char *pattern = setting->type == SETTING_ORIGINS ? ORIGINS_PATTERN : NULL;
+        json_t *row = json_pack("{ss ss sf sf so ss? ss? ss? ss*}", "key", setting->key, "type",
+                                types[setting->type].name, "low", setting->low, "high",
+                                setting->high, "default", encode_default(setting), "flag",
+                                setting->flag, "placeholder", setting->placeholder, "level",
+                                setting->not_in_file ? NULL : level, "pattern", pattern);
+        json_array_append_new(rows, row);
     }
     return rows;
 }

@@ -13,7 +13,7 @@
 /* What a number reads as if nothing sets it and it has no default. */
 #define SETTING_UNSET (-1.0)
 
-/* What a setting belongs to, and so what it takes to change it. */
+/* What a setting belongs to. Each comment says what a change of its value needs. */
 enum setting_scope {
     SETTING_OF_SERVER,     /* A new server. */
     SETTING_OF_REPLICAS,   /* An update, which replaces the deployment's replicas. */
@@ -25,7 +25,7 @@ enum setting_type {
     SETTING_INTEGER,
     SETTING_NUMBER, /* Times are in seconds. */
     SETTING_GPUS,   /* A share of one, or a whole number. */
-    SETTING_SIZE,   /* In bytes. It may also be 0, for no limit, if that is its default. */
+    SETTING_SIZE,   /* In bytes. Also 0, for no limit, if that is the row's default. */
     /* The rest are text, of up to `high` bytes. */
     SETTING_TEXT,
     SETTING_PATH,    /* In hotdesk.yaml, relative to that file. */
@@ -43,7 +43,7 @@ struct setting {
     const char *default_text;
     const char *heading; /* Starts a section of the help at this row. */
     bool not_in_file;    /* hotdesk.yaml has no such key. */
-    bool at_top_of_file; /* It is written once for all apps, as the server's settings are. */
+    bool at_top_of_file; /* hotdesk.yaml has it once for all apps, beside the server's keys. */
 };
 
 /* The last row has no key. */
@@ -71,7 +71,7 @@ const char *settings_text(json_t *values, const char *key);
 /* Returns the number, or SETTING_UNSET if `values` does not give it. */
 double settings_number_if_given(json_t *values, const char *key);
 
-/* A negative number unsets it. */
+/* Sets a number. A negative one unsets the key. */
 void settings_set_number(json_t *values, const char *key, double number);
 
 /* Returns NULL if the value is valid, or else what it must be, for the caller to free. */
@@ -83,8 +83,8 @@ json_t *settings_defaults(bool of_server);
 /* Checks each setting of `values` that `from` gives, and overwrites it with that. */
 void settings_merge(json_t *values, struct fields from);
 
-/* Makes `flags`, which came from `hotdesk deploy`, the flags of `settings`, after adding to it the
- * ones that it leaves as they are. Returns NULL, or the key of a flag that it may not give. */
+/* Lays the `flags` of `hotdesk deploy` over those of `settings`, which then borrows that object.
+ * Returns NULL, or the key of a flag that is invalid or that only a new server can change. */
 const char *settings_override_flags(struct settings *settings, json_t *flags);
 
 /* Returns the table as a new JSON array, from which Python learns the keys of hotdesk.yaml. */

@@ -159,7 +159,7 @@ char *spec_read_guess(struct spec_app *app, json_t *template, const struct setti
 /* Reads the app's description, unless it has one. */
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
 
-/* These two are parts of the functions above. A missing reply gets this status and body. */
+/* Internal to src/spec. A missing reply gets `status` and `body`. */
 void spec_read_deployment(struct fields from, struct spec_deployment *deployment,
                           struct spec_app *app, json_t *flags);
 struct spec_reply spec_read_reply(struct fields from, const char *key, int status,

@@ -37,7 +37,7 @@ class _Schema:
     """The checks for the three levels of one file: its top, an app, and a deployment.
 
     Only the keys that say what to run are listed here. The settings come from the core's table.
-    Each key is published, so each is here to stay.
+    Users' files depend on every key, so none may be removed.
     """
 
     def __init__(self, rows: spec.SettingsTable, folder: str) -> None:
@@ -211,7 +211,7 @@ def _check_unique(entries: list[_Entry]) -> None:
 
 
 def _http(top: dict[str, Any], entries: list[_Entry]) -> spec.Http:
-    """Joins what the targets ask for, where the file itself does not say."""
+    """Merges the targets' own HTTP options, for the keys that hotdesk.yaml does not set."""
     files = [entry for entry in entries if entry.is_config_file]
     with_port = [entry for entry in files if entry.manifest.http.port is not None]
     keep_alives = [entry.manifest.http.keep_alive_s for entry in files]
@@ -253,7 +253,7 @@ def _check_of(row: dict[str, Any]) -> Check:
         "size": checks.either(0, size) if row["default"] == 0 else size,
         "text": checks.line,
         "path": checks.line,
-        "origins": _origins,
+        "origins": lambda value: _origins(row["pattern"], value),
         "choice": lambda value: _choice(row["placeholder"].split("|"), value),
     }
     return by_type[row["type"]]
@@ -266,8 +266,11 @@ def _choice(words: list[str], value: Any) -> Any:
     return checks.one_of(*words)(value)
 
 
-def _origins(value: Any) -> str:
-    return ",".join(checks.list_of(checks.text)([value] if isinstance(value, str) else value))
+def _origins(pattern: str, value: Any) -> str:
+    joined = ",".join(checks.list_of(checks.text)([value] if isinstance(value, str) else value))
+    if not re.fullmatch(pattern, joined):
+        raise Invalid("* or URLs like https://example.com:8443, with no path or space")
+    return joined
 
 
 def _arguments(value: Any) -> Any:
