@@ -14,7 +14,7 @@ import re
 import reprlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from hotdesk.base import urls
@@ -98,7 +98,7 @@ class Table:
     """Checks a mapping. A null counts as absent, unless its key is `nullable`."""
 
     keys: Mapping[str, Check]
-    renamed: Mapping[str, str] | None = None  # Old names to new ones, which win.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # From old names to new, which win.
     nullable: tuple[str, ...] = ()
     # Whether unknown keys in code are kept. In a file they are always dropped with a warning.
     tolerant: bool = False
@@ -109,7 +109,7 @@ class Table:
             given = vars(given)
         checked: dict[str, Any] = {}
         for key, value in mapping(given).items():
-            name = (self.renamed or {}).get(key, key)
+            name = self.renamed.get(key, key)
             if name not in self.keys:
                 checked.update(self._unknown(given, key))
             elif value is None:
@@ -249,7 +249,7 @@ def mapping(value: Any) -> Any:
 
 
 def environment(given: Any) -> dict[str, str]:
-    """Checks variables, each of which may use those above it. Errors hide values, for secrets."""
+    """Checks and expands variables, which may use earlier ones. No error shows a value."""
     variables: dict[str, str] = {}
     for name, value in mapping(given).items():
         if not re.fullmatch(r"[^=\0]+", str(name)):
@@ -266,7 +266,7 @@ def environment(given: Any) -> dict[str, str]:
 
 
 def _without_itself(name: str, search_path: str) -> str:
-    """`LD_LIBRARY_PATH: ${LD_LIBRARY_PATH}:/opt/lib` adds to a list, which need not exist yet."""
+    """Drops the reference from `LD_LIBRARY_PATH: ${LD_LIBRARY_PATH}:/opt/lib`, for an unset one."""
     others = (part for part in search_path.split(":") if part != f"${{{name}}}")
     return ":".join(others) or search_path
 
@@ -286,7 +286,7 @@ def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
 def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = False) -> str:
     """Replaces `${NAME}`, `${NAME:-default}` and `$NAME`.
 
-    `$NAME` and `${name}` stay if they are not set, since passwords and prompts have their like.
+    `$NAME` and `${name}` stay as written if unset, since passwords and prompts contain such text.
     With `in_any_case`, the second raises `UnsetVariable`, as `${NAME}` does.
     """
 

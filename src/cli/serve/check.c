@@ -94,9 +94,9 @@ static void print_table(const struct spec *spec, FILE *out)
     text_table_print(&table, out);
 }
 
-/* Checks that the apps fit the GPUs. Configs are often checked on a laptop, so having no GPU at
- * all is only a warning. */
-static bool check_gpus(struct plan *plan, const struct gpus *gpus, struct spec *spec)
+/* Returns an error if the apps do not fit the GPUs. Configs are often checked on a laptop, so
+ * having no GPU at all is only a warning. */
+static char *check_gpus(struct plan *plan, const struct gpus *gpus, struct spec *spec)
 {
     const struct spec_app **apps =
         (const struct spec_app **)alloc_zeroed(spec->app_count, sizeof(void *));
@@ -106,39 +106,30 @@ static bool check_gpus(struct plan *plan, const struct gpus *gpus, struct spec *
         resources_add_to_plan(plan, &spec->apps[i], gpus);
     }
     char *error = resources_check(apps, spec->app_count, gpus);
-    bool is_valid = !error || !gpus->count;
-
-    if (!is_valid)
-        log_error("%s", error);
-    else if (error)
-        log_warning("%s", error);
-    free(error);
     free((void *)apps);
-    return is_valid;
+    if (!error || gpus->count)
+        return error;
+    log_warning("%s", error);
+    free(error);
+    return NULL;
 }
 
-static bool check_keys(const char *path)
+static bool check_and_print(struct load *load, FILE *out, void *as_json)
 {
     struct keys keys = {0};
-    char *error = path ? keys_read(&keys, path) : NULL;
-    bool is_valid = !error;
-
-    if (error)
-        log_error("%s", error);
-    free(error);
-    keys_fini(&keys);
-    return is_valid;
-}
-
-static bool print(struct load *load, FILE *out, void *as_json)
-{
     struct plan plan;
 
     plan_init(&plan);
-    bool is_valid =
-        check_keys(load->spec.api_key_file) && check_gpus(&plan, load->launcher->gpus, &load->spec);
+    char *error = load->spec.api_key_file ? keys_read(&keys, load->spec.api_key_file) : NULL;
+    if (!error)
+        error = check_gpus(&plan, load->launcher->gpus, &load->spec);
+    bool is_valid = !error;
     if (is_valid)
         (*(bool *)as_json ? print_json : print_table)(&load->spec, out);
+    else
+        log_error("%s", error);
+    free(error);
+    keys_fini(&keys);
     plan_fini(&plan);
     return is_valid;
 }
@@ -154,7 +145,7 @@ int command_check(int count, char **words)
         "no constructor and opens no port.",
         &(struct flag){FLAG_SWITCH, "--json", NULL, &as_json, "print JSON"}, 1, count, words);
 
-    int status = preview(&settings, print, &as_json);
+    int status = preview(&settings, check_and_print, &as_json);
     settings_fini(&settings);
     return status;
 }

@@ -1,6 +1,6 @@
 """Ray Serve apps, with no Ray.
 
-The reader turns a target into one `_plan.Plan` per app. A template puts `shim/`, our own `ray`
+`read` turns a target into one `config._plan.Plan` per app. A template puts `shim/`, our own `ray`
 package, first on its path and imports the app through it. The shim only gives Ray's names to what
 the modules here define, and none of them imports it.
 """
@@ -18,7 +18,7 @@ _CONFIG_KEYS = "applications", "import_path", "deployments", "http_options", "pr
 
 
 def recognises(target: spec.Target) -> bool:
-    """For a module this is a guess, which `load` corrects."""
+    """Guesses from a module's source, without running it. `load` corrects a wrong guess."""
     if os.path.isfile(target.text) and not target.text.endswith(".py"):
         from hotdesk.config import config_file  # It imports yaml, which is slow.
 
@@ -33,7 +33,7 @@ def recognises(target: spec.Target) -> bool:
 
 
 def _is_config(document: Any) -> bool:
-    """A misspelt key counts, so that `read` can point at it."""
+    """Returns whether it is a Serve config. A misspelt key counts, so that `read` can report it."""
     return isinstance(document, dict) and (
         document.get("kind") == "RayService"
         or any(difflib.get_close_matches(str(key), _CONFIG_KEYS, cutoff=0.8) for key in document)

@@ -1,8 +1,9 @@
-"""From a deployment's settled options to the spec, with a warning for each that has no effect."""
+"""Turns each deployment's final options into the spec, and warns of those that have no effect."""
 
 import inspect
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from hotdesk import spec
@@ -28,17 +29,24 @@ _SAME_IN_SPEC = (
 
 
 def describe(plan: Plan, nodes: dict[str, Node], options: dict[str, Options]) -> spec.App:
-    plan = _runtime_env.with_archives(plan)
+    # This makes the archives' content part of the app's version.
+    plan = replace(plan, archives=dict(_runtime_env.unpacked_archives))
     deployments = [_describe_one(plan, node, options[name]) for name, node in nodes.items()]
-    kept = _multiplexing.models_kept_by(list(nodes.values()))
-    for deployment, models in zip(deployments, kept, strict=True):
+    capacities = _multiplexing.models_per_replica(list(nodes.values()))
+    for deployment, models in zip(deployments, capacities, strict=True):
         deployment.affinity_header = _multiplexing.HEADER if models else None
         deployment.affinity_keys = models
     ingress = deployments[0]
-    ingress.request_timeout_s = plan.request_timeout_s
+    ingress.request_timeout_s = plan.request_timeout_s if plan.request_timeout_s > 0 else None
     ingress.timeout_excludes_calls = True
     prefix = options[ingress.name]["route_prefix"]
-    _warn_of_ingress(f"{plan.name}/{ingress.name}", nodes[ingress.name].deployment, prefix)
+    code = nodes[ingress.name].deployment.func_or_class
+    has_handler = not inspect.isclass(code) or "__call__" in dir(code)
+    if prefix and not has_handler and _ingress.app_of(code) is None:
+        warn(
+            f"{plan.name}/{ingress.name}: every request will fail, since it has no __call__ and "
+            "no @serve.ingress"
+        )
     if prefix is not None and plan.root_path:
         prefix = (plan.root_path + prefix).rstrip("/")
     return spec.App(
@@ -68,18 +76,16 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
     drain_s = options["graceful_shutdown_timeout_s"]
     return spec.Deployment(
         name=deployment.name,
-        template=plan.template(
-            _runtime_env.variables(plan, options["runtime_env"]), actor.get("num_cpus", 1.0), gpus
-        ),
+        template=plan.template(_runtime_env.variables(plan, options["runtime_env"]), actor),
         lanes=[_lane(deployment, options)],
         scaling=scaling,
         max_queued_requests=queued if 0 < queued <= _QUEUED_MAX else None,
-        calls=node.calls,
+        calls=list(node.callees.values()),
         start_attempts=min(options["max_constructor_retry_count"], 3 * first_replicas),
         health_check_period_s=options["health_check_period_s"],
         health_check_timeout_s=options["health_check_timeout_s"],
         drain_timeout_s=drain_s,
-        # `serve build` writes out the default, which is no choice of the user's.
+        # `serve build` writes out the default, so that value does not count as the user's choice.
         cuts_streams=drain_s != _options.DEFAULTS["graceful_shutdown_timeout_s"],
         access_log=_logs.access_log(options["logging_config"]),
         runtime_config=_runtime_config.encode(options),
@@ -87,28 +93,28 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
 
 
 def _lane(deployment: Deployment, options: Options) -> spec.Lane:
-    """`--auto-batch` may lift Ray's default limit, but not one that was chosen."""
+    """Returns the one lane. `--auto-batch` may raise Ray's default limit, but not the user's."""
     slots, code = options["max_ongoing_requests"], deployment.func_or_class
     names = [name for name in dir(code) if name == "__call__" or not name.startswith("_")]
-    members = (
+    attributes = (
         [inspect.getattr_static(code, n, None) for n in names] if inspect.isclass(code) else [code]
     )
     takes_turns = slots == _options.DEFAULTS["max_ongoing_requests"] and (
         _ingress.app_of(code) is not None
-        or all(map(_answers.is_plain_def, filter(inspect.isfunction, members)))
+        or all(map(_answers.is_plain_def, filter(inspect.isfunction, attributes)))
     )
     return spec.Lane(slots=min(slots, spec.SLOTS_MAX), takes_turns=takes_turns)
 
 
 def _scaling(options: Options, capacity: float) -> spec.Scaling:
-    def share(count: int) -> int:
-        """Halves round up, and only zero gives zero."""
+    def scaled(count: int) -> int:
+        """Applies Serve's target_capacity, a percentage. Halves round up, and only 0 gives 0."""
         wanted = count and max(1, math.floor(min(count, spec.REPLICAS_MAX) * capacity / 100 + 0.5))
         return min(wanted, int(options.get("max_replicas_per_node", wanted)))
 
     config = options.get("autoscaling_config")
     if config is None:
-        count = share(options["num_replicas"])
+        count = scaled(options["num_replicas"])
         return spec.Scaling(min_replicas=count, max_replicas=count)
 
     def factor(direction: str) -> float:
@@ -117,22 +123,14 @@ def _scaling(options: Options, capacity: float) -> spec.Scaling:
 
     initial = config.get("initial_replicas")
     return spec.Scaling(
-        min_replicas=share(config.get("min_replicas", 1)),
-        max_replicas=share(config.get("max_replicas", 1)),
-        initial_replicas=None if initial is None else share(initial),
+        min_replicas=scaled(config.get("min_replicas", 1)),
+        max_replicas=scaled(config.get("max_replicas", 1)),
+        initial_replicas=None if initial is None else scaled(initial),
         aggregation=config.get("aggregation_function", "mean"),
         upscaling_factor=factor("up"),
         downscaling_factor=factor("down"),
         **{key: config[key] for key in _SAME_IN_SPEC if key in config},
     )
-
-
-def _warn_of_ingress(who: str, deployment: Deployment, prefix: str | None) -> None:
-    code = deployment.func_or_class
-    if _ingress.app_of(code) is not None:
-        return
-    if inspect.isclass(code) and "__call__" not in dir(code) and prefix:
-        warn(f"{who}: every request will fail, since it has no __call__ and no @serve.ingress")
 
 
 def _ignored(plan: Plan, name: str, options: Options) -> Iterator[str]:
@@ -168,7 +166,7 @@ def _has_own_router(options: Options) -> bool:
 
 
 def _is_custom(setting: Any, key: str) -> bool:
-    """`serve build` writes out Ray's own router and policy, which are no choice of the user's."""
+    """Returns whether a router or a policy is the user's own. `serve build` writes out Ray's."""
     if isinstance(setting, checks.OptionsModel):
         setting = vars(setting)
     if isinstance(setting, Mapping):

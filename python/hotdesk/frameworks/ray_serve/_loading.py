@@ -1,4 +1,4 @@
-"""Imports an app through our `ray`, and settles its options."""
+"""Imports an app with our `ray` on the path, and works out each deployment's final options."""
 
 import copy
 import inspect
@@ -32,33 +32,33 @@ class LoadedApp:
     plan: Plan
     nodes: dict[str, _graph.Node]
     options: dict[str, Options]  # By deployment: the file's over the code's over the defaults.
-    entered: Options  # The `runtime_env` of the import.
-    instance: Any = None  # With `share_weights`, the one that replicas share.
+    import_env: Options  # The `runtime_env` that was in force during the import.
+    instance: Any = None  # With `share_weights`, the constructed object that replicas share.
 
     def describe(self) -> spec.App:
         return _describing.describe(self.plan, self.nodes, self.options)
 
     def construct(self, replica: Replica) -> Lifecycle:
-        deployment = self._become(replica.deployment)
+        deployment = self._specialise(replica.deployment)
         return _replica.lifecycle(deployment, self.options[deployment.name], replica, self.instance)
 
     def construct_once(self, stand_in: Replica) -> "LoadedApp":
-        deployment = self._become(stand_in.deployment)
+        deployment = self._specialise(stand_in.deployment)
         instance = _replica.construct_once(deployment, self.options[deployment.name], stand_in)
         return replace(self, instance=instance)
 
-    def _become(self, name: str) -> Deployment:
-        """An import may become any of its deployments, so what is one's own waits until now."""
+    def _specialise(self, name: str) -> Deployment:
+        """Applies one deployment's own runtime_env, and returns it with handles as arguments."""
         if name not in self.nodes:
             raise UserError(
                 f"imported with the environment of {name}, {self.plan.import_path} has no such "
                 "deployment. Build the same graph whatever a deployment's own env_vars are"
             )
         env = self.options[name]["runtime_env"]
-        if "working_dir" in self.entered:  # It may have been another deployment's.
+        if "working_dir" in self.import_env:  # The import may have used another deployment's.
             env = {"working_dir": self.plan.app_dir, **env}
         if self.instance is None:
-            _runtime_env.enter({key: env[key] for key in env if env[key] != self.entered.get(key)})
+            _runtime_env.enter({k: v for k, v in env.items() if v != self.import_env.get(k)})
         node = self.nodes[name]
         if not node.callees:
             return node.deployment
@@ -75,10 +75,10 @@ def import_module(code: dict[str, Any]) -> None:
 
 
 def _prepare(plan: Plan) -> Options:
-    """Returns the `runtime_env` that it has entered."""
-    _runtime_env.recall(plan)
+    """Sets up the path, folder and logger for the import. Returns the `runtime_env` in force."""
+    _runtime_env.pinned_archives.update(plan.archives)
     from_file = _runtime_env.before_import(plan)
-    if _SHIM in sys.path:  # The module has been imported, and may have moved on from there.
+    if _SHIM in sys.path:  # Already imported. The module may have changed the path or folder.
         return from_file
     _runtime_env.enter(from_file)
     sys.path[:0] = _SHIM, plan.app_dir
@@ -100,13 +100,15 @@ def load(code: dict[str, Any]) -> LoadedApp:
                 f"{override['place']}: {plan.import_path} has no deployment {override['name']!r}. "
                 f"{checks.suggest(override['name'], nodes)}"
             )
-    options = {name: _settle(plan, application, node.deployment) for name, node in nodes.items()}
+    options = {
+        name: _final_options(plan, application, node.deployment) for name, node in nodes.items()
+    }
     for name, node in nodes.items():
         _check(node.deployment, options[name])
     return LoadedApp(plan, nodes, options, from_file)
 
 
-def _complaint(plan: Plan, message: str) -> UserError:
+def _error(plan: Plan, message: str) -> UserError:
     return UserError(f"{plan.place}: {message}" if plan.place else message)
 
 
@@ -116,19 +118,19 @@ def _resolve(plan: Plan) -> Any:
 
         return _shipping.receive(plan.shipment)
     if re.match(r"ray\.(serve\.)?llm\b", plan.import_path):
-        raise _complaint(plan, _missing.NO_LLM)
+        raise _error(plan, _missing.NO_LLM)
     try:
         return importing.resolve(plan.import_path, plan.app_dir)
     except UserError as error:
-        if type(error) is not UserError:  # Raised for a line of the module, which it names.
+        if type(error) is not UserError:  # A subclass already names the module's line.
             raise
-        raise _complaint(plan, str(error)) from None
+        raise _error(plan, str(error)) from None
 
 
 def _build(found: Any, plan: Plan) -> Application:
     if isinstance(found, Application):
         if plan.arguments:
-            raise _complaint(
+            raise _error(
                 plan,
                 f"{plan.import_path} is already built, so it cannot take the arguments "
                 f"{', '.join(map(str, plan.arguments))}. Name a function that builds the app",
@@ -138,14 +140,14 @@ def _build(found: Any, plan: Plan) -> Application:
         raise _not_an_app(found, plan)
     built = found(_builder_argument(found, plan))
     if not isinstance(built, Application):
-        raise _complaint(
+        raise _error(
             plan, f"{plan.import_path} returned {built!r}. It must return the result of .bind()"
         )
     return built
 
 
 def _not_an_app(found: Any, plan: Plan) -> Exception:
-    # The ASGI adapter sends back whatever imports Ray, so that must not be sent to it.
+    # The ASGI adapter hands back any module that imports Ray, so sending it one would loop.
     if "ray" not in sys.modules and plan.place is None:
         target = spec.Target(
             text=plan.import_path,
@@ -159,7 +161,7 @@ def _not_an_app(found: Any, plan: Plan) -> Exception:
     bound = [
         name for name, value in vars(sys.modules[module]).items() if type(value) is Application
     ]
-    return _complaint(
+    return _error(
         plan,
         f"{plan.import_path} is a {type(found).__name__}, but a Serve app is the result of "
         ".bind(), or a function of one argument that returns it. "
@@ -173,7 +175,7 @@ def _builder_argument(builder: Any, plan: Plan) -> Any:
     (parameter,) = inspect.signature(builder).parameters.values()
     model = parameter.annotation
     if isinstance(model, str):
-        # Only this one annotation, since the return type may be imported just for type checkers.
+        # Resolve only this annotation: the return type may be imported just for type checkers.
         holder = types.SimpleNamespace(__annotations__={"model": model})
         try:
             model = typing.get_type_hints(holder, inspect.unwrap(builder).__globals__)["model"]
@@ -183,10 +185,10 @@ def _builder_argument(builder: Any, plan: Plan) -> Any:
     try:
         return parse(arguments) if parse else arguments
     except ValueError as error:
-        raise _complaint(plan, f"the arguments of {plan.import_path} are wrong: {error}") from None
+        raise _error(plan, f"the arguments of {plan.import_path} are wrong: {error}") from None
 
 
-def _settle(plan: Plan, application: Application, deployment: Deployment) -> Options:
+def _final_options(plan: Plan, application: Application, deployment: Deployment) -> Options:
     options = deployment.given
     for override in plan.overrides:
         if override["name"] == deployment.name:

@@ -1,4 +1,4 @@
-"""What a script needs before it runs, and what it is told if it deploys nothing."""
+"""Sets up a script that uses Ray Serve, and gives a hint if it deploys nothing."""
 
 import os
 import sys

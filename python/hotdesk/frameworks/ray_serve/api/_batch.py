@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,7 +47,7 @@ class _Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     model_id: str
-    # For a generator. It is None again once the caller wants, or can get, no more.
+    # A generator's items for this caller. None once its stream has ended or the caller has left.
     outputs: asyncio.Queue[Any] | None = None
 
     def first(self) -> Any:
@@ -61,41 +61,35 @@ class _Batched:
         self._function = function
         self._signature = inspect.signature(function)
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._settings = {0: settings}  # By member. One that has none of its own follows the first.
+        self._settings = {0: settings}  # By consumer index. Consumer 0's are the default.
         self._batchers: dict[tuple[int, asyncio.AbstractEventLoop], Batcher[_Call, Any]] = {}
-        self._callers = 0  # Outside any request.
+        self._callers = 0  # Callers that are waiting outside any request.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Batched, (self._function, self._own_settings())
+        return _Batched, (self._function, self.settings())
 
-    # ---- Tuning ----
+    # ---- Settings ----
 
-    def _own_settings(self) -> _Settings:
+    def settings(self) -> _Settings:
         return self._settings.get(consumers.index(), self._settings[0])
 
-    def get_max_batch_size(self) -> int:
-        return self._own_settings().max_batch_size
-
-    def get_batch_wait_timeout_s(self) -> float:
-        return self._own_settings().batch_wait_timeout_s
-
-    def set_max_batch_size(self, new_max_batch_size: int) -> None:
-        self._retune(replace(self._own_settings(), max_batch_size=new_max_batch_size))
-
-    def set_batch_wait_timeout_s(self, new_batch_wait_timeout_s: float) -> None:
-        self._retune(replace(self._own_settings(), batch_wait_timeout_s=new_batch_wait_timeout_s))
-
-    def _retune(self, settings: _Settings) -> None:
-        self._settings[consumers.index()] = settings
-        for (member, _), batcher in [*self._batchers.items()]:
-            if member == consumers.index():
+    def _change(self, **changes: Any) -> None:
+        settings = self._settings[consumers.index()] = replace(self.settings(), **changes)
+        for (consumer, _), batcher in [*self._batchers.items()]:
+            if consumer == consumers.index():
                 rows_max = int(settings.max_batch_size)
                 batcher.set_limits(rows_max=rows_max, wait_s=settings.batch_wait_timeout_s)
+
+    def set_max_batch_size(self, new_max_batch_size: int) -> None:
+        self._change(max_batch_size=new_max_batch_size)
+
+    def set_batch_wait_timeout_s(self, new_batch_wait_timeout_s: float) -> None:
+        self._change(batch_wait_timeout_s=new_batch_wait_timeout_s)
 
     # ---- A caller's side ----
 
     def parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-        """A mistake here must not fail the batch of others."""
+        """Binds the arguments before batching, so that a bad call cannot fail the others."""
         bound = self._signature.bind(*args, **kwargs)
         owners = self._is_method_call(bound.args)
         model_id = _multiplexing.get_multiplexed_model_id()
@@ -111,16 +105,17 @@ class _Batched:
 
     async def submit(self, call: _Call) -> Any:
         settings = self._settings.setdefault(consumers.index(), self._settings[0])
-        rows = self._measure(settings, call)
+        rows = self._count_rows(settings, call)
         key = consumers.index(), asyncio.get_running_loop()
-        batcher = self._batchers.get(key) or self._batchers.setdefault(key, self._make(settings))
+        batcher = self._batchers[key] = self._batchers.get(key) or self._new_batcher(settings)
+        group = *map(id, call.owner), len(call.args), frozenset(call.kwargs), call.model_id
         if requests.current.get():
-            return await batcher.submit(call, rows=rows, group=_group_of(call))
+            return await batcher.submit(call, rows=rows, group=group)
 
-        # The loop may be a constructor's or a test's, which nothing should keep.
+        # The loop may be a constructor's or a test's. Drop its batcher, so that it can be freed.
         self._callers += 1
         try:
-            return await batcher.submit(call, rows=rows, group=_group_of(call))
+            return await batcher.submit(call, rows=rows, group=group)
         finally:
             self._callers -= 1
             if not self._callers and not batcher.is_in_replica:
@@ -133,14 +128,14 @@ class _Batched:
         try:
             while (output := await outputs.get()) is not _END:
                 yield output
-            if call.outputs:  # Or else its own stream ended well, whatever became of the rest.
+            if call.outputs:  # If this stream has ended normally, a later error is not its own.
                 batch.result()
         finally:
             call.outputs = None
             if not batch.cancel() and not batch.cancelled():
-                batch.exception()  # Marks it as seen.
+                batch.exception()  # Keeps asyncio from logging it as never retrieved.
 
-    def _measure(self, settings: _Settings, call: _Call) -> int:
+    def _count_rows(self, settings: _Settings, call: _Call) -> int:
         if not settings.batch_size_fn:
             return 1
         rows = int(settings.batch_size_fn([call.first()]))
@@ -153,11 +148,11 @@ class _Batched:
 
     # ---- The batch's side ----
 
-    def _make(self, settings: _Settings) -> Batcher[_Call, Any]:
+    def _new_batcher(self, settings: _Settings) -> Batcher[_Call, Any]:
         def fits(calls: list[_Call]) -> bool:
             assert settings.batch_size_fn
             size = settings.batch_size_fn([call.first() for call in calls])
-            return size <= self.get_max_batch_size()
+            return size <= self.settings().max_batch_size
 
         return Batcher(
             self._run_generator if inspect.isasyncgenfunction(self._function) else self._run,
@@ -178,7 +173,7 @@ class _Batched:
     async def _run(self, calls: list[_Call]) -> Sequence[Any]:
         results = self._invoke(calls)
         if not inspect.isawaitable(results):
-            raise TypeError(self._complain("must be `async def`, since it has @serve.batch"))
+            raise TypeError(self._message("must be `async def`, since it has @serve.batch"))
         return self._checked(await results, len(calls))
 
     async def _run_generator(self, calls: list[_Call]) -> Sequence[None]:
@@ -199,16 +194,12 @@ class _Batched:
         found = len(results) if hasattr(results, "__len__") else type(results).__name__
         if found != count:
             raise _context.RayServeException(
-                self._complain(f"must give one result for each of its {count} items, not {found}")
+                self._message(f"must give one result for each of its {count} items, not {found}")
             )
         return list(results)
 
-    def _complain(self, words: str) -> str:
-        return f"{errors.place_of(self._function)}{self._name} {words}"
-
-
-def _group_of(call: _Call) -> Hashable:
-    return *map(id, call.owner), len(call.args), frozenset(call.kwargs), call.model_id
+    def _message(self, problem: str) -> str:
+        return f"{errors.place_of(self._function)}{self._name} {problem}"
 
 
 def batch(
@@ -219,7 +210,7 @@ def batch(
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
 ) -> Any:
-    """Callers pass one item for each parameter; the function gets lists, and returns one."""
+    """Callers pass one item for each parameter. The function gets lists, and returns a list."""
     settings = _Settings(
         max_batch_size=max_batch_size,
         batch_wait_timeout_s=batch_wait_timeout_s,
@@ -249,6 +240,6 @@ def _decorate(function: _Function, *, settings: _Settings) -> _Function:
     functools.update_wrapper(wrapper, function)
     wrapper.set_max_batch_size = batched.set_max_batch_size
     wrapper.set_batch_wait_timeout_s = batched.set_batch_wait_timeout_s
-    wrapper._get_max_batch_size = batched.get_max_batch_size
-    wrapper._get_batch_wait_timeout_s = batched.get_batch_wait_timeout_s
+    wrapper._get_max_batch_size = lambda: batched.settings().max_batch_size
+    wrapper._get_batch_wait_timeout_s = lambda: batched.settings().batch_wait_timeout_s
     return wrapper  # type: ignore[no-any-return]

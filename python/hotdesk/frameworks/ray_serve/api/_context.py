@@ -38,23 +38,23 @@ class ReplicaRank:
 
 
 class ReplicaContext:
-    def __init__(self, replica: Replica, resources: dict[str, float]) -> None:
+    def __init__(self, replica: Replica) -> None:
         self.app_name, self.deployment = replica.app, replica.deployment
         self.replica_tag = str(replica.number)
         self.replica_id = ReplicaID(self.replica_tag, DeploymentID(self.deployment, self.app_name))
         self.rank = ReplicaRank(rank=replica.rank, node_rank=0, local_rank=replica.rank)
         self.world_size = replica.world_size
         self.route_prefix = replica.route_prefix
-        self.resources = resources
+        self.resources = {"CPU": replica.settings["num_cpus"], "GPU": replica.settings["num_gpus"]}
         self.servable_object: Any = None
-        self.was_asked_for = False
+        self.was_asked_for = False  # The user's code has called get_replica_context().
 
 
-_contexts: dict[int, ReplicaContext] = {}  # By member.
+_contexts: dict[int, ReplicaContext] = {}  # By consumer index.
 
 
-def enter(replica: Replica, resources: dict[str, float]) -> ReplicaContext:
-    context = _contexts[consumers.index()] = ReplicaContext(replica, resources)
+def enter(replica: Replica) -> ReplicaContext:
+    context = _contexts[consumers.index()] = ReplicaContext(replica)
     return context
 
 

@@ -1,4 +1,4 @@
-"""Copies in the places where Ray makes one by sending a value to another process."""
+"""Copies the values that Ray would copy by sending them to another process."""
 
 import collections
 import copy
@@ -20,7 +20,7 @@ _SCALARS = {str, bytes, int, float, bool, type(None)}
 def copy_of_data(value: Value) -> Value:
     """Copies containers, dataclasses and pydantic models, at any depth.
 
-    Any other object stays itself, so a model is not in memory twice, and a lock is no error.
+    Any other object is shared, so a model is not in memory twice, and a lock is no error.
     """
     kept: dict[int, Any] = {}
     seen: set[int] = set()

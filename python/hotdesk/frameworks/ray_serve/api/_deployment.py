@@ -1,4 +1,4 @@
-"""`@serve.deployment`, and what it makes."""
+"""`@serve.deployment`, `Deployment` and `Application`."""
 
 import copy
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _READABLE = ("version", "user_config", "logging_config", "route_prefix", *_optio
 
 
 class _ActorOptions:
-    """As in Ray, this is the user's own dict, and `options` and `bind` pass it on uncopied."""
+    """Holds the user's own `ray_actor_options` dict, which `options` and `bind` share as in Ray."""
 
     def __init__(self, given: Any) -> None:
         self.given = given
@@ -27,7 +27,7 @@ class _ActorOptions:
         self._seen = copy_of_data(self.given)
 
     def checked(self) -> Options:
-        """Checked again only after a change, since that may download an archive."""
+        """Returns the options. They are checked again only if changed: a check may download."""
         if self.given != self._seen:
             self._check()
         return {"num_cpus": 1.0, **self._checked}
@@ -49,7 +49,7 @@ class Deployment:
 
     @property
     def given(self) -> Options:
-        """The options that the code has chosen by now, checked."""
+        """The checked options that the user's code has set so far."""
         return {**self._given, _ACTOR: self._actor.checked()}
 
     @property
@@ -64,7 +64,7 @@ class Deployment:
         self._given = self.options(logging_config=logging_config)._given
 
     def __getattr__(self, name: str) -> Any:
-        option = _today(name)
+        option = _options.DEPLOYMENT.renamed.get(name, name)
         if option not in _READABLE:
             raise AttributeError(
                 f"a Deployment has no attribute {name!r}. The class itself is its func_or_class"
@@ -89,11 +89,11 @@ class Deployment:
         **options: Any,
     ) -> "Deployment":
         table = _options.DEPLOYMENT
-        for key in options.keys() - {*table.keys, *(table.renamed or ())}:
+        for key in options.keys() - {*table.keys, *table.renamed}:
             raise TypeError(
                 f"a deployment has no option {key!r}. {checks.suggest(key, table.keys)}"
             )
-        cleared = {_today(key) for key in options if options[key] is None}
+        cleared = {table.renamed.get(key, key) for key in options if options[key] is None}
         cleared -= {"name", "num_replicas"}
         kept = {key: value for key, value in self._given.items() if key not in cleared}
         changed = copy.copy(self)
@@ -126,8 +126,3 @@ def deployment(_func_or_class: Callable[..., Any] | None = None, **options: Any)
         return Deployment(func_or_class).options(**options)
 
     return decorate if _func_or_class is None else decorate(_func_or_class)
-
-
-def _today(option: str) -> str:
-    """What an option is called now."""
-    return (_options.DEPLOYMENT.renamed or {}).get(option, option)

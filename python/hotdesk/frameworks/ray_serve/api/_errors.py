@@ -16,7 +16,7 @@ class RayError(Exception):
 
 
 class RayTaskError(RayError):
-    """What a callee raised. Where Python allows, it is an instance of its cause's class too."""
+    """Wraps what a callee raised. Where Python allows, it is also an instance of that class."""
 
     cause: BaseException
     traceback_str: str
@@ -81,7 +81,7 @@ class RequestCancelledError(RayServeException, TaskCancelledError, requests.Canc
     pass
 
 
-# If a handler lets one of these out, its client gets a 503 with the message.
+# If a handler does not catch one of these, its client gets a 503 with the message.
 UNAVAILABLE = BackPressureError, DeploymentUnavailableError
 
 
@@ -97,8 +97,8 @@ def translate(error: CallError, request_id: str) -> Exception:
     return kinds.get(error.status, RayServeException)(error.text)
 
 
-def _unpickle(ways: list[bytes], traceback: str) -> RayTaskError:
-    return _task_error(serialization.unpack_exception(ways), traceback)
+def _unpickle(packed_cause: list[bytes], traceback: str) -> RayTaskError:
+    return _task_error(serialization.unpack_exception(packed_cause), traceback)
 
 
 def _task_error(cause: BaseException | None, traceback: str) -> RayTaskError:
@@ -108,7 +108,7 @@ def _task_error(cause: BaseException | None, traceback: str) -> RayTaskError:
         cause = getattr(cause, "cause", cause)
     kind: Any = type(cause)
     try:
-        error: RayTaskError = _blank(_both(kind), cause)
+        error: RayTaskError = _new_without_init(_task_error_class(kind), cause)
     except Exception:  # Its class is final, or cannot be made without its constructor.
         error = RayTaskError()
     vars(error).update(vars(cause), cause=cause, traceback_str=traceback)
@@ -116,14 +116,14 @@ def _task_error(cause: BaseException | None, traceback: str) -> RayTaskError:
 
 
 @functools.lru_cache(maxsize=256)
-def _both(kind: type) -> type:
+def _task_error_class(kind: type) -> type:
     return type(
         f"RayTaskError({kind.__name__})", (RayTaskError, kind), {"__module__": "ray.exceptions"}
     )
 
 
-def _blank(cls: Any, cause: Any) -> Any:
-    """Made with no constructor. It has what built-in classes keep outside `vars`."""
+def _new_without_init(cls: Any, cause: Any) -> Any:
+    """Makes an instance, and copies the fields that built-in exceptions keep outside `vars`."""
     if hasattr(cause, "exceptions") and hasattr(cause, "subgroup"):
         return cls.__new__(cls, cause.message, cause.exceptions)
     error = cls.__new__(cls)

@@ -1,4 +1,4 @@
-"""From nested `.bind()`s to a list of deployments that know each other by name."""
+"""Flattens nested `.bind()`s into a list of deployments that refer to each other by name."""
 
 import copy
 import gc
@@ -13,7 +13,7 @@ from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
 
 DEPLOYMENTS_MAX = 256
 
-# These lead from any object to all of the program.
+# The search skips these types, since they refer to most of the program.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType)
 
 
@@ -21,14 +21,10 @@ _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType)
 class Node:
     deployment: Deployment  # Its name is unique. Its arguments still hold `Application`s.
     callees: dict[Application, str]
-    holders: list[Any]  # The objects among its arguments that lead to those.
-
-    @property
-    def calls(self) -> list[str]:
-        return list(self.callees.values())
+    holders: list[Any]  # The objects in its arguments that contain a callee, at any depth.
 
     def with_handles(self, handle_for: Callable[[str], Any]) -> Deployment:
-        """Only the holders are copied, so a model among the arguments stays shared."""
+        """Replaces each callee by a handle. Only holders are copied, so a model stays shared."""
         if not self.callees:
             return self.deployment
         memo = {id(part): part for holder in self.holders for part in _parts_of(holder)}
@@ -41,7 +37,7 @@ class Node:
 
 
 def flatten(ingress: Application) -> dict[str, Node]:
-    """The ingress comes first, and each caller before its callees."""
+    """Returns the nodes by name: the ingress first, and each caller before its callees."""
     names: dict[Application, str] = {}
     nodes: dict[str, Node] = {}
     begun: set[Application] = set()
@@ -72,7 +68,7 @@ def flatten(ingress: Application) -> dict[str, Node]:
 
 
 def _search(bound: Deployment) -> tuple[list[Application], list[Any]]:
-    """The apps among its arguments, in order, and their holders. Linear in the objects there."""
+    """Returns the apps in its arguments, in order, and their holders. It takes linear time."""
     root = bound.init_args, bound.init_kwargs
     found: list[Application] = []
     parents: dict[int, list[Any]] = {}
@@ -87,12 +83,12 @@ def _search(bound: Deployment) -> tuple[list[Application], list[Any]]:
             waiting += reversed([(part, value) for part in _parts_of(value) if gc.is_tracked(part)])
 
     holders: dict[int, Any] = {}
-    rising: list[Any] = list(found)
-    while rising:
-        for parent in parents[id(rising.pop())]:
+    children: list[Any] = list(found)
+    while children:
+        for parent in parents[id(children.pop())]:
             if parent is not None and id(parent) not in holders:
                 holders[id(parent)] = parent
-                rising.append(parent)
+                children.append(parent)
     return found, list(holders.values())
 
 

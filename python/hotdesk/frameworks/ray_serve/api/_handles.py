@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from starlette.requests import HTTPConnection
 
-from hotdesk.frameworks.ray_serve.api import _context, _errors, _objects
+from hotdesk.frameworks.ray_serve.api import _errors, _objects
 from hotdesk.frameworks.ray_serve.api._context import DeploymentID, RayServeException
 from hotdesk.frameworks.ray_serve.api._objects import ObjectRef
 from hotdesk.worker import calls
@@ -29,13 +29,13 @@ _PROBES = {"_is_coroutine", "_is_coroutine_marker", "_asyncio_future_blocking"}
 
 
 class BaseHandle:
-    """It holds only names, so it can be made, copied and pickled with no server."""
+    """A handle holds only names, so it can be made, copied and pickled with no server."""
 
     def __init__(self, deployment_name: str, app_name: str) -> None:
         self._route = calls.Route(app=app_name, deployment=deployment_name, method="__call__")
 
     @classmethod
-    def _on(cls: type[Handle], route: calls.Route) -> Handle:
+    def _for_route(cls: type[Handle], route: calls.Route) -> Handle:
         handle = cls.__new__(cls)
         handle._route = route
         return handle
@@ -62,23 +62,23 @@ class BaseHandle:
                 f"characters, not {model_id!r:.80}"
             )
         changes = {field: options[key] for key, field in _ROUTE_FIELDS.items() if key in options}
-        is_renewed = options.get("use_new_handle_api") and not isinstance(self, DeploymentHandle)
-        kind = DeploymentHandle if is_renewed else type(self)
-        return kind._on(_changed(self._route, **changes))
+        wants_new_api = options.get("use_new_handle_api") and not isinstance(self, DeploymentHandle)
+        kind = DeploymentHandle if wants_new_api else type(self)
+        return kind._for_route(_changed(self._route, **changes))
 
     def __getattr__(self: Handle, name: str) -> Handle:
         if name in _PROBES or (name[:2] == name[-2:] == "__" and name != "__call__"):
             raise AttributeError(name)
-        return self._on(_changed(self._route, method=name))
+        return self._for_route(_changed(self._route, method=name))
 
     def __reduce__(self) -> Any:
-        return type(self)._on, (self._route,)
+        return type(self)._for_route, (self._route,)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(deployment={self.deployment_name!r})"
 
     def _init(self, **options: Any) -> None:
-        """In Ray it starts the handle's router."""
+        """Does nothing. In Ray it starts the handle's router."""
 
     def _new_call(self) -> calls.Call:
         return calls.Call(self._route)
@@ -140,7 +140,7 @@ class DeploymentResponse(_Response, Generic[Result]):
 
 
 class DeploymentResponseGenerator(_Response, Generic[Result]):
-    _was_begun = False
+    _was_started = False
 
     def __await__(self) -> NoReturn:
         raise TypeError("a DeploymentResponseGenerator cannot be awaited. Use `async for`")
@@ -158,7 +158,7 @@ class DeploymentResponseGenerator(_Response, Generic[Result]):
         return self
 
     async def __anext__(self) -> Any:
-        self._was_begun = True
+        self._was_started = True
         try:
             return await anext(self._call)
         except calls.CallError as error:
@@ -169,15 +169,15 @@ class DeploymentResponseGenerator(_Response, Generic[Result]):
 
     def __next__(self) -> Any:
         _forbid_blocking("`async for`")
-        self._was_begun = True
+        self._was_started = True
         try:
             return next(self._call)
         except calls.CallError as error:
             raise _errors.translate(error, self.request_id) from None
 
     def __del__(self) -> None:
-        """A reader that has left half way would otherwise keep a slot of the callee's."""
-        if self._was_begun and not self._call.is_done:
+        """Cancels a stream that was abandoned half way, which would keep a slot of the callee."""
+        if self._was_started and not self._call.is_done:
             self._call.cancel()
 
 
@@ -213,7 +213,7 @@ _SPECIAL = DeploymentResponse, Assignment, ObjectRef, HTTPConnection
 
 
 def _send_when_ready(call: calls.Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Puts values in place of responses and references. As in Ray, errors wait for the result."""
+    """Resolves response and reference arguments, then sends. An error becomes the call's result."""
 
     def value_of(argument: Any) -> Any:
         reference = _reference_in(argument)
@@ -231,30 +231,3 @@ def _send_when_ready(call: calls.Call, args: tuple[Any, ...], kwargs: dict[str, 
         call.send(args, kwargs)
     except Exception as error:
         call.fail(error)
-
-
-# ---- By name ----
-
-
-def get_app_handle(name: str) -> DeploymentHandle[Any]:
-    return DeploymentHandle(_find(name, ""), name)
-
-
-def get_deployment_handle(
-    deployment_name: str, app_name: str | None = None, _check_exists: bool = True, **_: Any
-) -> DeploymentHandle[Any]:
-    if app_name is None:
-        if (context := _context.current()) is None:
-            raise RayServeException("outside a replica, get_deployment_handle() needs app_name")
-        app_name = context.app_name
-    if _check_exists:
-        _find(app_name, deployment_name)
-    return DeploymentHandle(deployment_name, app_name)
-
-
-def _find(app: str, deployment: str) -> str:
-    try:
-        return calls.find(app, deployment)
-    except calls.Refused as refused:
-        kind = KeyError if deployment and refused.status == 404 else RayServeException
-        raise kind(refused.text) from None

@@ -18,11 +18,11 @@ HEADER = "serve_multiplexed_model_id"
 
 _SPELLINGS = HEADER.encode(), HEADER.replace("_", "-").encode()  # Proxies may drop the first.
 _CAPACITY = "_hotdesk_models_max"
-_USUAL_CAPACITY, _UNLIMITED = 3, -1
+_DEFAULT_CAPACITY, _UNLIMITED = 3, -1
 
-_loaders: "weakref.WeakSet[Any]" = weakref.WeakSet()  # All that this process has decorated.
+_loaders: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Every function with the decorator.
 
-# Set where it does not come from an HTTP request: in a handle's call, a batch or a loader.
+# The model id in a handle's call, a batch or a loader. An HTTP request has it in a header.
 model_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("model_id", default=None)
 
 
@@ -34,20 +34,20 @@ def get_multiplexed_model_id() -> str:
     )
 
 
-def models_kept_by(nodes: list[Node]) -> Iterator[int]:
-    """How many models a replica keeps, or 0, for each deployment of an app.
+def models_per_replica(nodes: list[Node]) -> Iterator[int]:
+    """Yields how many models a replica keeps, or 0, for each deployment of an app.
 
-    A loader that none of them shows, such as one in an object that a constructor is given, is put
-    down to those that call no other. To be wrong does no harm until a request names a model.
+    A loader that no deployment's code names, such as one in a constructor's argument, counts for
+    every deployment that has no callees. A wrong guess is harmless until a request names a model.
     """
-    shown = [_loaders_of(node.deployment.func_or_class) for node in nodes]
-    unclaimed = set(_loaders).difference(*shown)
-    for node, own in zip(nodes, shown, strict=True):
+    named = [_loaders_of(node.deployment.func_or_class) for node in nodes]
+    unnamed = set(_loaders).difference(*named)
+    for node, own in zip(nodes, named, strict=True):
         functions = _functions_of(node.deployment.func_or_class)
-        makes_one = any("multiplexed" in each.__code__.co_names for each in functions)
-        loaders = own if own or node.callees else unclaimed
+        decorates_at_run_time = any("multiplexed" in each.__code__.co_names for each in functions)
+        loaders = own if own or node.callees else unnamed
         capacities = (getattr(loader, _CAPACITY) for loader in loaders)
-        yield max(capacities, default=_USUAL_CAPACITY if makes_one else 0)
+        yield max(capacities, default=_DEFAULT_CAPACITY if decorates_at_run_time else 0)
 
 
 def _loaders_of(code: Any) -> set[Any]:
@@ -58,7 +58,7 @@ def _loaders_of(code: Any) -> set[Any]:
 
 
 def _functions_of(code: Any) -> list[Any]:
-    """A class's methods, or a function itself."""
+    """Returns a class's methods, or a function itself."""
     bases = code.__mro__ if issubclass(type(code), type) else ()
     found = [code, *(member for base in bases for member in vars(base).values())]
     return [each for each in found if type(each) is types.FunctionType]
@@ -78,14 +78,14 @@ class _Models:
             self._loaded.move_to_end(name)
             return self._loaded[name]
         if name not in self._loading:
-            # In a task of no request's, since it goes on if the one that began it is cancelled.
+            # Load outside the request's context, since the load outlives a cancelled request.
             context = contextvars.copy_context()
             context.run(requests.current.set, None)
             context.run(model_id.set, name)
-            self._loading[name] = context.run(asyncio.ensure_future, self._bring(name))
+            self._loading[name] = context.run(asyncio.ensure_future, self._evict_and_load(name))
         return await asyncio.shield(self._loading[name])
 
-    async def _bring(self, name: str) -> Any:
+    async def _evict_and_load(self, name: str) -> Any:
         try:
             async with self._one_at_a_time:
                 if len(self._loaded) >= self._capacity:
@@ -101,7 +101,7 @@ class _Models:
 
 
 async def _unload(name: str, model: Any) -> None:
-    """As in Ray, `__del__` is called now, since its memory is needed for the next model."""
+    """Calls the model's `__del__` at once, as Ray does, since the next model needs the memory."""
     if not (destructor := getattr(model, "__del__", None)):
         return
     try:
@@ -113,7 +113,7 @@ async def _unload(name: str, model: Any) -> None:
         errors.warn(f"the model {name!r} failed to unload: {errors.explain(error)}")
 
 
-def multiplexed(func: Any = None, max_num_models_per_replica: int = _USUAL_CAPACITY) -> Any:
+def multiplexed(func: Any = None, max_num_models_per_replica: int = _DEFAULT_CAPACITY) -> Any:
     limit = max_num_models_per_replica
     if type(limit) is not int:
         raise TypeError(f"max_num_models_per_replica must be an integer, not {limit!r}")
@@ -130,7 +130,11 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = _USUAL_CAPAC
 
         @functools.wraps(loader)
         async def get_model(*args: Any, **kwargs: Any) -> Any:
-            return await _get_model(loader, capacity, parameters, [*args, *kwargs.values()])
+            if len(args) + len(kwargs) != len(parameters):
+                raise TypeError(
+                    f"{loader.__qualname__}() takes exactly one argument, the model's id"
+                )
+            return await _get_model(loader, capacity, *args, *kwargs.values())
 
         setattr(get_model, _CAPACITY, capacity)
         _loaders.add(get_model)
@@ -139,13 +143,11 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = _USUAL_CAPAC
     return decorate if func is None else decorate(func)
 
 
-_models: dict[tuple[int, Any, tuple[int, ...]], _Models] = {}  # By member, loader and instance.
+_models: dict[tuple[int, Any, tuple[int, ...]], _Models] = {}  # By consumer, loader and `self`.
 
 
-async def _get_model(loader: Any, capacity: int, parameters: list[str], given: list[Any]) -> Any:
-    if len(given) != len(parameters):
-        raise TypeError(f"{loader.__qualname__}() takes exactly one argument, the model's id")
-    *instance, name = given
+async def _get_model(loader: Any, capacity: int, *arguments: Any) -> Any:
+    *instance, name = arguments
     if not isinstance(name, str):
         raise TypeError(f"a model's id must be a string, not {name!r:.80}")
     if not name:
@@ -160,7 +162,7 @@ async def _get_model(loader: Any, capacity: int, parameters: list[str], given: l
 
 
 async def unload_all() -> None:
-    """As a replica stops, since a model's `__del__` may have something to save."""
-    for (member, *_), models in list(_models.items()):
-        if member == consumers.index():
+    """Unloads a stopping replica's models, since their `__del__` may have something to save."""
+    for (consumer, *_), models in list(_models.items()):
+        if consumer == consumers.index():
             await models.unload_all()

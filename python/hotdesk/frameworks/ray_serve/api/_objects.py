@@ -20,13 +20,13 @@ Value = TypeVar("Value")
 
 
 def result_of(call: calls.Call, timeout_s: float | None = None) -> Any:
-    """As `call.result`, with Ray's exceptions."""
+    """Returns `call.result()`, and turns its errors into Ray's exceptions."""
     try:
         return call.result(timeout_s)
     except calls.CallError as error:
         raise _errors.translate(error, call.request_id) from None
     except TimeoutError as error:
-        if error is call.error:  # Not the wait's: a callee's, such as that of an argument.
+        if error is call.error:  # The call itself failed with this. The wait did not time out.
             raise
         raise _errors.GetTimeoutError(str(error)) from None
 
@@ -39,24 +39,24 @@ def await_result_of(call: calls.Call) -> Generator[Any, None, Any]:
 
 
 class ObjectRef(Generic[Value]):
-    def __init__(self, parcel: bytes | memoryview = b"", *, call: calls.Call | None = None) -> None:
-        self._parcel, self._call = parcel, call
+    def __init__(self, packed: bytes | memoryview = b"", *, call: calls.Call | None = None) -> None:
+        self._packed, self._call = packed, call
 
     def _is_ready(self) -> bool:
         return self._call is None or self._call.is_done
 
     def _get(self, timeout_s: float | None = None) -> Any:
-        return (
-            result_of(self._call, timeout_s) if self._call else serialization.unpack(self._parcel)
-        )
+        if self._call:
+            return result_of(self._call, timeout_s)
+        return serialization.unpack(self._packed)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return (yield from await_result_of(self._call)) if self._call else self._get()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """No store holds the value for another process to fetch, so it goes along."""
-        parcel = put(self._get())._parcel if self._call else self._parcel
-        return ObjectRef, (pickle.PickleBuffer(parcel) if int(protocol) >= 5 else bytes(parcel),)
+        """Pickles the value too, since there is no object store to fetch it from."""
+        packed = put(self._get())._packed if self._call else self._packed
+        return ObjectRef, (pickle.PickleBuffer(packed) if int(protocol) >= 5 else bytes(packed),)
 
     def hex(self) -> str:
         return f"{id(self):056x}"
@@ -64,7 +64,7 @@ class ObjectRef(Generic[Value]):
     def future(self) -> "concurrent.futures.Future[Value]":
         future: concurrent.futures.Future[Value] = concurrent.futures.Future()
 
-        def settle() -> None:
+        def resolve() -> None:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(self._get())
@@ -72,9 +72,9 @@ class ObjectRef(Generic[Value]):
                     future.set_exception(error)
 
         if self._call is None:
-            settle()
+            resolve()
         else:
-            self._call.when_done(settle, is_blocking=True)
+            self._call.when_done(resolve, is_blocking=True)
         return future
 
     def as_future(self) -> "asyncio.Future[Value]":
@@ -103,15 +103,14 @@ def wait(
     if references and not 0 < num_returns <= len(references):
         raise ValueError(f"num_returns must be from 1 to {len(references)}, not {num_returns}")
     pending = [each._call for each in references if each._call and not each._is_ready()]
-    _wait_for_some(pending, num_returns - len(references) + len(pending), timeout)
+    if pending and (missing := num_returns - len(references) + len(pending)) > 0:
+        _wait_for_some(pending, missing, timeout)
     ready = [reference for reference in references if reference._is_ready()][:num_returns]
     chosen = set(ready)
     return ready, [reference for reference in references if reference not in chosen]
 
 
 def _wait_for_some(pending: list[calls.Call], count: int, timeout_s: float | None) -> None:
-    if not pending or count <= 0:
-        return
     ended, began = threading.Semaphore(0), time.monotonic()
     with contextlib.ExitStack() as stack:
         for call in pending:

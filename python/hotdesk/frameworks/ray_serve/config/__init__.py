@@ -1,1 +1,1 @@
-"""Serve config files and options. The reader uses these, so they run no user code."""
+"""Serve config files and options. Nothing here runs user code."""

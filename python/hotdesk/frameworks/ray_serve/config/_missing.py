@@ -1,4 +1,4 @@
-"""What users are told when their code needs a part of Ray that we lack."""
+"""The errors for code that needs a part of Ray which hotdesk lacks."""
 
 import os
 import re
@@ -36,11 +36,11 @@ _ADAPTER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Unsupported(UserError, ImportError):
-    """An ImportError too, so that a library which only probes for Ray goes on without it."""
+    """Also an ImportError, so that a library which only probes for Ray goes on without it."""
 
 
 def caller() -> str:
-    """`file:line` of the user's code that called into the adapter."""
+    """Returns `file:line` of the user's code that called into the adapter."""
     frame: FrameType = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_ADAPTER):
         frame = frame.f_back
@@ -52,7 +52,7 @@ def refusal(feature: str, remedy: str) -> Unsupported:
 
 
 def refuser(feature: str, remedy: str) -> Callable[..., NoReturn]:
-    """A function that can be imported, so that only code which really uses it fails."""
+    """Returns a function that always raises, so that importing it works and only a call fails."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(feature, remedy)
@@ -61,7 +61,7 @@ def refuser(feature: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 def explain_absence(error: BaseException) -> str | None:
-    """Python's "No module named 'ray.data'" would puzzle a user who has Ray installed."""
+    """Returns a hint for "No module named 'ray.data'", which puzzles a user who has Ray."""
     if isinstance(error, ImportError):
         module = error.name or ""
     elif isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):

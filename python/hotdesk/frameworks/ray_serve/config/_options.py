@@ -4,24 +4,8 @@ import json
 from typing import Any
 
 from hotdesk import spec
-from hotdesk.config.checks import (
-    Given,
-    Invalid,
-    Table,
-    anything,
-    boolean,
-    either,
-    error_at,
-    gpu_count,
-    list_of,
-    mapping,
-    number,
-    one_of,
-    route_prefix,
-    size,
-    text,
-    whole,
-)
+from hotdesk.config import checks
+from hotdesk.config.checks import Given, Invalid, Table, error_at
 from hotdesk.frameworks.ray_serve.config import _runtime_env
 from hotdesk.frameworks.ray_serve.config._plan import Options
 
@@ -43,13 +27,13 @@ LOG_RECORD_ATTRIBUTES = (
     *("processName", "relativeCreated", "stack_info", "taskName", "thread", "threadName"),
 )
 
-_POSITIVE = number(above=True)
+_POSITIVE = checks.number(above=True)
 
 
 def _log_level(value: Any) -> str:
     aliases = {"WARN": "WARNING", "FATAL": "CRITICAL"}
     aliases.update({str(level): name for name, level in LOG_LEVELS.items()})
-    return str(one_of(*LOG_LEVELS)(aliases.get(str(value).upper(), value)))
+    return str(checks.one_of(*LOG_LEVELS)(aliases.get(str(value).upper(), value)))
 
 
 def _user_config(value: Any) -> Any:
@@ -84,9 +68,9 @@ def _check_counts(given: Given, options: Options) -> None:
 
 AUTOSCALING = Table(
     {
-        "min_replicas": whole(0, spec.REPLICAS_MAX),
-        "initial_replicas": whole(0, spec.REPLICAS_MAX),
-        "max_replicas": whole(1),
+        "min_replicas": checks.whole(0, spec.REPLICAS_MAX),
+        "initial_replicas": checks.whole(0, spec.REPLICAS_MAX),
+        "max_replicas": checks.whole(1),
         "target_ongoing_requests": _POSITIVE,
         "metrics_interval_s": _POSITIVE,
         "look_back_period_s": _POSITIVE,
@@ -95,12 +79,12 @@ AUTOSCALING = Table(
         "downscale_smoothing_factor": _POSITIVE,
         "upscaling_factor": _POSITIVE,
         "downscaling_factor": _POSITIVE,
-        "upscale_delay_s": number(),
-        "downscale_delay_s": number(),
-        "downscale_to_zero_delay_s": number(),
-        "aggregation_function": one_of("mean", "max", "min"),
-        "policy": anything,
-        "_serialized_policy_def": anything,
+        "upscale_delay_s": checks.number(),
+        "downscale_delay_s": checks.number(),
+        "downscale_to_zero_delay_s": checks.number(),
+        "aggregation_function": checks.one_of("mean", "max", "min"),
+        "policy": checks.anything,
+        "_serialized_policy_def": checks.anything,
     },
     renamed={
         "target_num_ongoing_requests_per_replica": "target_ongoing_requests",
@@ -111,75 +95,75 @@ AUTOSCALING = Table(
 
 LOGGING = Table(
     {
-        "encoding": one_of("TEXT", "JSON"),
+        "encoding": checks.one_of("TEXT", "JSON"),
         "log_level": _log_level,
-        "logs_dir": text,
-        "enable_access_log": boolean,
-        "additional_log_standard_attrs": list_of(one_of(*LOG_RECORD_ATTRIBUTES)),
+        "logs_dir": checks.text,
+        "enable_access_log": checks.boolean,
+        "additional_log_standard_attrs": checks.list_of(checks.one_of(*LOG_RECORD_ATTRIBUTES)),
     }
 )
 
 TLS_KEYS = "ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"
 
-PORT = whole(0, 65535)
+PORT = checks.whole(0, 65535)
 NO_PROXY = "Disabled", "NoServer"  # Values of proxy_location.
 
 
 def _root_path(value: Any) -> str:
     if not isinstance(value, str):
         raise Invalid("a path")
-    return route_prefix(f"/{value.strip('/')}").rstrip("/")
+    return checks.route_prefix(f"/{value.strip('/')}").rstrip("/")
 
 
 HTTP = Table(
     {
-        "host": text,
+        "host": checks.text,
         "port": PORT,
         "root_path": _root_path,
-        "request_timeout_s": number(-1),
-        "keep_alive_timeout_s": number(),
-        **dict.fromkeys(TLS_KEYS, text),
+        "request_timeout_s": checks.number(-1),
+        "keep_alive_timeout_s": checks.number(),
+        **dict.fromkeys(TLS_KEYS, checks.text),
     }
 )
 
 _ACTOR = Table(
     {
-        "num_cpus": number(),
-        "num_gpus": gpu_count,
-        "memory": size(0, "2GB"),
-        "object_store_memory": number(),
-        "resources": mapping,
-        "accelerator_type": text,
+        "num_cpus": checks.number(),
+        "num_gpus": checks.gpu_count,
+        "memory": checks.size(0, "2GB"),
+        "object_store_memory": checks.number(),
+        "resources": checks.mapping,
+        "accelerator_type": checks.text,
         "runtime_env": _runtime_env.TABLE,
-        "label_selector": mapping,
-        "fallback_strategy": list_of(mapping),
+        "label_selector": checks.mapping,
+        "fallback_strategy": checks.list_of(checks.mapping),
     }
 )
 
 DEPLOYMENT = Table(
     {
-        "name": text,
-        "version": text,
-        "prev_version": text,
-        "num_replicas": either("auto", whole(1, spec.REPLICAS_MAX)),
-        "route_prefix": route_prefix,
+        "name": checks.text,
+        "version": checks.text,
+        "prev_version": checks.text,
+        "num_replicas": checks.either("auto", checks.whole(1, spec.REPLICAS_MAX)),
+        "route_prefix": checks.route_prefix,
         "ray_actor_options": _ACTOR,
         "user_config": _user_config,
-        "max_ongoing_requests": whole(1),
-        "max_queued_requests": either(-1, whole(1)),
+        "max_ongoing_requests": checks.whole(1),
+        "max_queued_requests": checks.either(-1, checks.whole(1)),
         "autoscaling_config": AUTOSCALING,
-        "graceful_shutdown_wait_loop_s": number(),
-        "graceful_shutdown_timeout_s": number(),
+        "graceful_shutdown_wait_loop_s": checks.number(),
+        "graceful_shutdown_timeout_s": checks.number(),
         "health_check_period_s": _POSITIVE,
         "health_check_timeout_s": _POSITIVE,
         "logging_config": LOGGING,
-        "max_constructor_retry_count": whole(1),
-        "max_replicas_per_node": whole(1),
-        "placement_group_bundles": list_of(mapping),
-        "placement_group_strategy": one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"),
-        "placement_group_bundle_label_selector": list_of(mapping),
-        "request_router_config": anything,
-        "is_driver_deployment": boolean,
+        "max_constructor_retry_count": checks.whole(1),
+        "max_replicas_per_node": checks.whole(1),
+        "placement_group_bundles": checks.list_of(checks.mapping),
+        "placement_group_strategy": checks.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"),
+        "placement_group_bundle_label_selector": checks.list_of(checks.mapping),
+        "request_router_config": checks.anything,
+        "is_driver_deployment": checks.boolean,
     },
     renamed={
         "max_concurrent_queries": "max_ongoing_requests",
@@ -194,14 +178,8 @@ DEPLOYMENT = Table(
 )
 
 
-def request_timeout_s(http: Options) -> float | None:
-    """In Ray, zero or less means none."""
-    seconds: float = http.get("request_timeout_s", 0)
-    return seconds if seconds > 0 else None
-
-
 def override(earlier: Options, later: Options) -> Options:
-    """Option by option, so a nested one such as ray_actor_options is replaced whole."""
+    """Merges two sets of options. A nested one, such as ray_actor_options, is replaced whole."""
     options = {**earlier, **later}
     if options.get("num_replicas") == "auto":
         del options["num_replicas"]

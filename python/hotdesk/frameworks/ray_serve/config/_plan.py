@@ -15,47 +15,47 @@ _FOLDER_KEYS = "working_dir", "py_modules"
 
 @dataclass(kw_only=True)
 class Plan:
-    name: str
+    name: str = "default"
     import_path: str
     app_dir: str
-    arguments: dict[Any, Any]
+    arguments: dict[Any, Any] = field(default_factory=dict)
     place: str | None = None  # `file:line` of the app in a config file.
-    # A script's app, which then has no import path. See `_shipping`.
+    # Says where a script's pickled app is, in place of an import path. See `control._shipping`.
     shipment: Options | None = None
-    # Holds "route_prefix" if the user chose one. None is a choice too: no route.
+    # Has the key "route_prefix" only if the user set it. Its value is None for no route.
     route: Options = field(default_factory=dict)
     root_path: str = ""
     runtime_env: Options = field(default_factory=dict)
-    layers: dict[str, list[str]] = field(default_factory=dict)  # Of `_runtime_env.install`.
-    # Where the first import unpacked the archives that the code names. See `_runtime_env.recall`.
+    layers: dict[str, list[str]] = field(default_factory=dict)  # See `_runtime_env.install`.
+    # Where the first import unpacked the code's archives. See `_runtime_env.pinned_archives`.
     archives: dict[str, str] = field(default_factory=dict)
     logging_config: Options = field(default_factory=dict)
     overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
-    request_timeout_s: float | None = None
+    request_timeout_s: float = 0  # As in Ray, zero or less means none.
     target_capacity: float = 100
-    # The server's own CUDA_VISIBLE_DEVICES, which the reader has and a replica does not.
+    # The server's own CUDA_VISIBLE_DEVICES. A replica's lists only the GPUs that it was given.
     machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
 
     def to_code(self) -> dict[str, Any]:
-        # Users' values may have numbers for keys, or be infinite, and the core's JSON may not.
+        # Nested as text, since the core's JSON has neither numbers for keys nor infinity.
         return {"import_path": self.import_path, "plan": json.dumps(as_pairs(asdict(self)))}
 
     @classmethod
     def from_code(cls, code: dict[str, Any]) -> "Plan":
         return cls(**from_pairs(code["plan"]))
 
-    def template(self, env: dict[str, str], cpus: float, gpus: float | None) -> spec.Template:
+    def template(self, env: dict[str, str], actor_options: Options) -> spec.Template:
         return spec.Template(
             framework="ray_serve",
             code=self.to_code(),
             module=self._module(),
             env=env,
-            cpus=cpus,
-            gpus=gpus,
+            cpus=actor_options.get("num_cpus", 1.0),
+            gpus=actor_options.get("num_gpus", 0.0),
         )
 
     def _module(self) -> str:
-        """An override's `runtime_env` is in force during the import too."""
+        """Returns a key for the import. It has the overrides' folders, which are in force then."""
         if self.shipment:
             return str(self.shipment["id"])
         actors = [override.get("ray_actor_options") or {} for override in self.overrides]

@@ -1,4 +1,4 @@
-"""The reader's half of the adapter: from a target to a manifest, running no user code."""
+"""Turns a target into a manifest, with a guess at each template. It runs no user code."""
 
 import ast
 import os
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hotdesk import spec
 from hotdesk.base import importing, python_source
+from hotdesk.base.errors import UserError
 from hotdesk.frameworks.ray_serve.config import _runtime_env
 from hotdesk.frameworks.ray_serve.config._plan import Plan
 
@@ -18,35 +19,34 @@ def read(target: spec.Target) -> spec.Manifest:
 
         plans, http = _serve_config.read(target)
     else:
-        plans, http = [_plan_for(target)], spec.Http()
+        plans, http = [Plan(import_path=target.text, app_dir=target.app_dir)], spec.Http()
+    if len(plans) > 1 and (target.name or target.route_prefix or target.arguments):
+        raise UserError(
+            f"{target.text} has {len(plans)} apps, but a name, a route prefix or arguments are "
+            "for one. Set name, route_prefix and args in that file"
+        )
+    plans[0].name = target.name or plans[0].name
+    plans[0].arguments.update(target.arguments)
+    if target.route_prefix:
+        plans[0].route = {"route_prefix": target.route_prefix}
     http.opens_early = True
     apps = [spec.AppManifest(name=plan.name, template=_guess_template(plan)) for plan in plans]
     return spec.Manifest(apps=apps, http=http, is_file=os.path.exists(target.text))
 
 
-def _plan_for(target: spec.Target) -> Plan:
-    return Plan(
-        name=target.name or "default",
-        import_path=target.text,
-        app_dir=target.app_dir,
-        arguments=target.arguments,
-        route={} if target.route_prefix is None else {"route_prefix": target.route_prefix},
-    )
-
-
 def _guess_template(plan: Plan) -> spec.Template:
-    """Code often asks for a GPU only if it sees one, so GPUs are hidden only when it cannot be."""
+    """Hides GPUs only if the code surely wants none: it often asks for one only if it sees one."""
     _runtime_env.install(plan)
     env = _runtime_env.variables(plan, _runtime_env.before_import(plan))
     for override in plan.overrides:
         if (actor := override.get("ray_actor_options")) is not None:
-            return plan.template(env, actor.get("num_cpus", 1.0), actor.get("num_gpus", 0.0))
+            return plan.template(env, actor)
     trees = _peek(plan)
     nodes = [node for tree in trees for node in ast.walk(tree)]
     cpus, gpus = _amount(nodes, "num_cpus", 1.0), _amount(nodes, "num_gpus", 0.0)
     if not gpus and (_computes_options(nodes) or not any(map(_defines_deployment, trees))):
         gpus = None
-    return plan.template(env, 1.0 if cpus is None else cpus, gpus)
+    return plan.template(env, {"num_cpus": 1.0 if cpus is None else cpus, "num_gpus": gpus})
 
 
 def _peek(plan: Plan) -> list[ast.Module]:
@@ -86,7 +86,7 @@ def _amount(nodes: list[ast.AST], key: str, default: float) -> float | None:
 
 
 def _computes_options(nodes: list[ast.AST]) -> bool:
-    """Whether a deployment may get `ray_actor_options` whose keys the source does not show."""
+    """Returns whether some `ray_actor_options` may have keys that the source does not show."""
 
     def has_stars(call: ast.Call) -> bool:
         return any(keyword.arg is None for keyword in call.keywords)

@@ -6,25 +6,13 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
 
 from hotdesk.base.errors import UserError, warn
-from hotdesk.config.checks import (
-    Check,
-    Given,
-    Invalid,
-    Table,
-    anything,
-    boolean,
-    environment,
-    error_at,
-    list_of,
-    place,
-    text,
-)
+from hotdesk.config import checks
+from hotdesk.config.checks import Check, Given, Invalid, Table, error_at
 from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
 
 RAY_VERSION = "2.54.0"  # The release whose behaviour hotdesk follows.
@@ -39,18 +27,19 @@ _REFUSED = {
     "nsight": "Run hotdesk under the profiler",
 }
 
-# Like `Plan.layers`, for what only the code asks for.
+# Like `Plan.layers`, for the packages that only the app's code asks for.
 _layers_of_code: dict[str, list[str]] = {}
-# The folders of archives, by the hash of their locations, which may have passwords.
-_archives_unpacked: dict[str, str] = {}
-_archives_recalled: dict[str, str] = {}
+# The folder of each archive, by the hash of its location, which may contain a password.
+unpacked_archives: dict[str, str] = {}
+# The same from an app's first import. A later import of that version reuses these folders.
+pinned_archives: dict[str, str] = {}
 
 
 def _location(value: Any) -> str:
-    """An HTTP URL, or the absolute path of something that exists."""
+    """Returns an HTTP URL, or the absolute path of something that exists."""
     if isinstance(value, ModuleType):
         value = next(iter(getattr(value, "__path__", [])), value.__file__)
-    location = os.fspath(value) if isinstance(value, os.PathLike) else text(value).strip()
+    location = os.fspath(value) if isinstance(value, os.PathLike) else checks.text(value).strip()
     if _is_url(location):
         return location
     if found := re.match(r"(?:file|local)://(.*)", location):
@@ -70,23 +59,19 @@ def _is_url(location: str) -> bool:
 
 
 def _unpacked(location: str) -> tuple[str, str | None]:
-    """An archive's folder, and the one folder in it if there is nothing else."""
-    from hotdesk.environments import (  # Most apps have none, and they are slow.
-        archives,
-        cache,
-        sources,
-    )
+    """Returns an archive's folder, and the folder inside it if that is all that it holds."""
+    from hotdesk.environments import archives, cache, sources  # They are slow to import.
 
     key = cache.key_of(location)
-    if key in _archives_recalled:
-        root = _archives_recalled[key]
+    if key in pinned_archives:
+        root = pinned_archives[key]
     elif _is_url(location):
         root = archives.fetch(location, token=os.environ.get("RAY_RUNTIME_ENV_BEARER_TOKEN"))
         sources.include_download(root)
     else:
         root = archives.unpack(location)
         sources.include_file(location)
-    _archives_unpacked[key] = root
+    unpacked_archives[key] = root
     return root, archives.only_folder(root)
 
 
@@ -98,20 +83,20 @@ def _working_dir(location: str) -> str:
 
 
 def _module_folders(location: str) -> list[str]:
-    """What goes on the path for one of `py_modules`."""
+    """Returns the folders that go on sys.path for one item of `py_modules`."""
     if not _is_url(location) and (os.path.isdir(location) or location.endswith(".py")):
         return [os.path.dirname(location)]
     root, inner = _unpacked(location)
     if inner is None:
         return [root]
-    # It is a repository, or a package. A package's modules must not hide others of their names.
+    # A repository's folder goes on the path. A package's must not: its modules would hide others.
     return [root] if os.path.exists(os.path.join(inner, "__init__.py")) else [inner, root]
 
 
 def _lines(value: Any) -> list[str]:
-    """A file becomes a line that includes it."""
+    """Returns requirement lines. A file's path becomes one `-r` line."""
     if not isinstance(value, str | os.PathLike):
-        lines: list[str] = list_of(text)(value)
+        lines: list[str] = checks.list_of(checks.text)(value)
         return lines
     if not os.path.isfile(value):
         raise Invalid("a list of requirements, or a file of them that exists")
@@ -120,8 +105,8 @@ def _lines(value: Any) -> list[str]:
 
 def _packages(tool: str) -> Check:
     options = "pip_install_options" if tool == "pip" else "uv_pip_install_options"
-    checks: dict[str, Check] = {"packages": _lines, options: list_of(text)}
-    table = Table({**checks, f"{tool}_check": boolean, f"{tool}_version": anything})
+    keys: dict[str, Check] = {"packages": _lines, options: checks.list_of(checks.text)}
+    table = Table({**keys, f"{tool}_check": checks.boolean, f"{tool}_version": checks.anything})
 
     def check(value: Any) -> Options:
         given = table(value) if isinstance(value, Mapping) else {"packages": _lines(value)}
@@ -136,7 +121,9 @@ def _finish(given: Given, env: Options) -> None:
         if env.get(key):
             raise error_at(given, key, f"runtime_env's {key} is not supported. {remedy}")
     for key in env.keys() & {"pip", "uv"}:
-        env[key].update(source=place(given, key) or f"runtime_env's {key}", folder=os.getcwd())
+        env[key].update(
+            source=checks.place(given, key) or f"runtime_env's {key}", folder=os.getcwd()
+        )
     try:
         if (key := "working_dir") in env:
             env[key] = _working_dir(env[key])
@@ -148,32 +135,22 @@ def _finish(given: Given, env: Options) -> None:
 
 TABLE = Table(
     {
-        "env_vars": environment,
+        "env_vars": checks.environment,
         "working_dir": _location,
-        "py_modules": list_of(_location),
+        "py_modules": checks.list_of(_location),
         "pip": _packages("pip"),
         "uv": _packages("uv"),
         # These two only tune uploads and installs.
-        "excludes": anything,
-        "config": anything,
-        **dict.fromkeys(_REFUSED, anything),
+        "excludes": checks.anything,
+        "config": checks.anything,
+        **dict.fromkeys(_REFUSED, checks.anything),
     },
     rule=_finish,
 )
 
 
-def with_archives(plan: Plan) -> Plan:
-    """After the import. It makes their content part of the app's version."""
-    return replace(plan, archives=dict(_archives_unpacked))
-
-
-def recall(plan: Plan) -> None:
-    """Before an import. A later one of the same version downloads nothing, and gets the same."""
-    _archives_recalled.update(plan.archives)
-
-
 def merge(outer: Options, inner: Options) -> Options:
-    """The inner one's keys win, except that variables add up."""
+    """Merges two runtime_envs. The keys of `inner` win, but their env_vars are joined."""
     variables = {**outer.get("env_vars", {}), **inner.get("env_vars", {})}
     return {**outer, **inner, "env_vars": variables}
 
@@ -184,12 +161,12 @@ def of_deployment(options: Options) -> Options:
 
 
 def before_import(plan: Plan) -> Options:
-    """What the config file gives, with its first override: most apps have one deployment."""
+    """Returns the file's runtime_env with its first override's: most apps have one deployment."""
     return merge(plan.runtime_env, of_deployment(plan.overrides[0]) if plan.overrides else {})
 
 
 def enter(env: Options) -> None:
-    """Puts into effect all but what `variables` gives; those are part of the template."""
+    """Applies working_dir and py_modules. The rest is in the template's environment variables."""
     folders = list(env.get("py_modules", []))
     if "working_dir" in env:
         os.chdir(env["working_dir"])
@@ -198,13 +175,13 @@ def enter(env: Options) -> None:
 
 
 def install(plan: Plan) -> None:
-    """Installs what the config file asks for, and notes it in the plan for the app's templates."""
+    """Installs what the config file asks for, and records it in the plan for its templates."""
     for override in {}, *plan.overrides:
         _layers(plan, merge(plan.runtime_env, of_deployment(override)), plan.layers)
 
 
 def variables(plan: Plan, env: Options) -> dict[str, str]:
-    """The environment of a template, for a `runtime_env` that has been merged with the app's."""
+    """Returns a template's environment variables, for a runtime_env merged with the app's."""
     given: dict[str, str] = env.get("env_vars", {})
     if not (found := _layers(plan, env, ChainMap(_layers_of_code, plan.layers))):
         return given
@@ -214,7 +191,7 @@ def variables(plan: Plan, env: Options) -> dict[str, str]:
 
 
 def _layers(plan: Plan, env: Options, known: MutableMapping[str, list[str]]) -> list[str]:
-    """A deployment's lie on top of the app's, which the import of the app's module needs."""
+    """Returns folders of installed packages: the app's, which its import needs, and `env`'s."""
     found: list[str] = []
     asked: list[Any] = []
     for each in plan.runtime_env, env:
@@ -229,15 +206,10 @@ def _layers(plan: Plan, env: Options, known: MutableMapping[str, list[str]]) -> 
 
 
 def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
+    asked = env[key]
     if key == "py_modules":
-        asked: Options = {
-            "lines": _needs_of_wheels(env[key]),
-            "source": key,
-            "folder": "/",
-            "options": [],
-        }
-    else:
-        asked = env[key]
+        lines = _requirements_of_wheels(asked)
+        asked = {"lines": lines, "source": key, "folder": "/", "options": []}
     if not asked["lines"]:
         return below
     from hotdesk.environments import layers, requirements  # Package metadata is slow to import.
@@ -262,10 +234,10 @@ def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
     return layers.add(wanted, below)
 
 
-def _needs_of_wheels(folders: list[str]) -> list[str]:
+def _requirements_of_wheels(folders: list[str]) -> list[str]:
     from importlib import metadata
 
     from hotdesk.environments import cache
 
     wheels = metadata.distributions(path=list(filter(cache.holds, folders)))
-    return [need for wheel in wheels for need in wheel.requires or []]
+    return [line for wheel in wheels for line in wheel.requires or []]

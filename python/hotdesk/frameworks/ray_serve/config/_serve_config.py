@@ -1,24 +1,12 @@
-"""A Serve config file, alone or inside a RayService, as one plan per app."""
+"""Reads a Serve config file, alone or inside a RayService, into one plan per app."""
 
 import os
-from typing import Any
 
 from hotdesk import spec
 from hotdesk.base import importing
 from hotdesk.base.errors import UserError, warn
 from hotdesk.config import checks, config_file, tls
-from hotdesk.config.checks import (
-    Check,
-    Table,
-    anything,
-    boolean,
-    list_of,
-    mapping,
-    number,
-    one_of,
-    route_prefix,
-    text,
-)
+from hotdesk.config.checks import Check, Table
 from hotdesk.config.config_file import Section
 from hotdesk.frameworks.ray_serve.config import _missing, _options, _runtime_env
 from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
@@ -33,45 +21,57 @@ _GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "NVIDIA_"  # hotdesk gives each replica
 _GRPC = Table(
     {
         "port": _options.PORT,
-        "grpc_servicer_functions": list_of(text),
-        "request_timeout_s": number(-1),
+        "grpc_servicer_functions": checks.list_of(checks.text),
+        "request_timeout_s": checks.number(-1),
     }
 )
 _APP_KEYS: dict[str, Check] = {
-    "name": text,
-    "route_prefix": route_prefix,
-    "import_path": text,
-    "args": mapping,
+    "name": checks.text,
+    "route_prefix": checks.route_prefix,
+    "import_path": checks.text,
+    "args": checks.mapping,
     "runtime_env": _runtime_env.TABLE,
-    "deployments": list_of(mapping),
+    "deployments": checks.list_of(checks.mapping),
     "logging_config": _options.LOGGING,
-    "autoscaling_policy": anything,
-    "external_scaler_enabled": boolean,
-    "host": text,
+    "autoscaling_policy": checks.anything,
+    "external_scaler_enabled": checks.boolean,
+    "host": checks.text,
     "port": _options.PORT,
 }
 _TOP_KEYS: dict[str, Check] = {
-    "proxy_location": one_of("EveryNode", "HeadOnly", *_options.NO_PROXY),
+    "proxy_location": checks.one_of("EveryNode", "HeadOnly", *_options.NO_PROXY),
     "http_options": _options.HTTP,
     "grpc_options": _GRPC,
     "logging_config": _options.LOGGING,
-    "target_capacity": number(0, 100),
+    "target_capacity": checks.number(0, 100),
 }
 _APP = Table(_APP_KEYS, nullable=("route_prefix",))
-_TOP = Table({"applications": list_of(mapping), **_TOP_KEYS})
+_TOP = Table({"applications": checks.list_of(checks.mapping), **_TOP_KEYS})
 _SINGLE_APP_TOP = Table({**_APP_KEYS, **_TOP_KEYS}, nullable=("route_prefix",))
 
 
 def read(target: spec.Target) -> tuple[list[Plan], spec.Http]:
-    section, service = _find_config(config_file.read(target.text), target.text)
-    pods = _pod_variables(service["spec"]) if service else {}
+    section, pods = _find_config(target.text)
     with checks.variables_set(pods):
-        return _read(section, target, pods)
+        top, apps = _check_file(section)
+        plans = [_plan(*app, top, target, pods) for app in apps]
+    config_file.refuse_repeats(
+        (app_section, key, value)
+        for (app_section, _), plan in zip(apps, plans, strict=True)
+        for key, value in (("name", plan.name), ("route_prefix", _known_prefix(plan)))
+        if value is not None
+    )
+    # Older files have the address beside the app.
+    http = {**apps[0][1], **top.get("http_options", {})}
+    return plans, spec.Http(
+        host=http.get("host", "").strip() or None,
+        port=http.get("port"),
+        keep_alive_s=http.get("keep_alive_timeout_s") or None,
+    )
 
 
-def _read(
-    section: Section, target: spec.Target, pods: dict[str, str]
-) -> tuple[list[Plan], spec.Http]:
+def _check_file(section: Section) -> tuple[Options, list[tuple[Section, Options]]]:
+    """Returns the checked top-level options, and each app's section with its checked options."""
     if "import_path" in section and "applications" not in section:
         top = _SINGLE_APP_TOP(section)
         apps = [(section, top)]
@@ -84,22 +84,24 @@ def _read(
             "there is no app here. A Serve config lists them under `applications:`, each with an "
             "import_path",
         )
-    _check_top(section, top)
-    plans = [_plan(*app, top, target, pods) for app in apps]
-    _check_unique([app for app, _ in apps], plans)
-    _apply_flags(plans, target)
-    # Older files have the address beside the app.
-    http = {**apps[0][1], **top.get("http_options", {})}
-    return plans, spec.Http(
-        host=http.get("host", "").strip() or None,
-        port=http.get("port"),
-        keep_alive_s=http.get("keep_alive_timeout_s") or None,
-    )
+    for key in _options.TLS_KEYS:
+        if top.get("http_options", {}).get(key):
+            raise section["http_options"].error(key, tls.refusal(key))
+    if top.get("grpc_options", {}).get("grpc_servicer_functions"):
+        raise section["grpc_options"].error(
+            "grpc_servicer_functions",
+            f"gRPC ingress is not supported. {_missing.INSTEAD_OF_GRPC}",
+        )
+    if top.get("target_capacity") == 0:
+        raise section.error("target_capacity", "target_capacity 0 runs no replica. Raise it")
+    if not _has_proxy(top):
+        warn(f"{section.place('proxy_location')}: the proxy is disabled, so no app has a route")
+    return top, apps
 
 
-def _find_config(documents: list[Any], path: str) -> tuple[Section, Section | None]:
-    """The config, and the RayService that holds it, if any."""
-    sections = [document for document in documents if isinstance(document, Section)]
+def _find_config(path: str) -> tuple[Section, dict[str, str]]:
+    """Returns the config, and the pods' environment variables if a RayService holds it."""
+    sections = [document for document in config_file.read(path) if isinstance(document, Section)]
     services = [section for section in sections if section.get("kind") == "RayService"]
     found = services or [section for section in sections if "kind" not in section]
     if not found:
@@ -108,7 +110,7 @@ def _find_config(documents: list[Any], path: str) -> tuple[Section, Section | No
         raise found[1].error(
             None, f"a second config starts here, after {found[0].place()}. Keep one in a file"
         )
-    return (_unwrap(found[0]), found[0]) if services else (found[0], None)
+    return (_unwrap(found[0]), _pod_variables(found[0]["spec"])) if services else (found[0], {})
 
 
 def _unwrap(service: Section) -> Section:
@@ -132,7 +134,7 @@ def _unwrap(service: Section) -> Section:
 
 
 def _pod_variables(body: Section) -> dict[str, str]:
-    """What the app would find set in a RayService's pods, unless this machine has its own value."""
+    """Returns the variables of a RayService's pods, except those that are set on this machine."""
     found: dict[str, str] = {}
     for groups in "headGroupSpec", "workerGroupSpecs":
         for pod in _below(body, "rayClusterConfig", groups, "template", "spec"):
@@ -149,28 +151,13 @@ def _pod_variables(body: Section) -> dict[str, str]:
 
 
 def _below(section: Section, *keys: str) -> list[Section]:
-    """The mappings at the end of a path, on which any value may be a list."""
+    """Returns the mappings at the end of a path of keys. Any value on the way may be a list."""
     found = [section]
     for key in keys:
         values = (each.get(key) for each in found)
         items = (item for each in values for item in (each if isinstance(each, list) else [each]))
         found = [item for item in items if isinstance(item, Section)]
     return found
-
-
-def _check_top(section: Section, top: Options) -> None:
-    for key in _options.TLS_KEYS:
-        if top.get("http_options", {}).get(key):
-            raise section["http_options"].error(key, tls.refusal(key))
-    if top.get("grpc_options", {}).get("grpc_servicer_functions"):
-        raise section["grpc_options"].error(
-            "grpc_servicer_functions",
-            f"gRPC ingress is not supported. {_missing.INSTEAD_OF_GRPC}",
-        )
-    if top.get("target_capacity") == 0:
-        raise section.error("target_capacity", "target_capacity 0 runs no replica. Raise it")
-    if not _has_proxy(top):
-        warn(f"{section.place('proxy_location')}: the proxy is disabled, so no app has a route")
 
 
 def _has_proxy(top: Options) -> bool:
@@ -194,7 +181,7 @@ def _plan(
     runtime_env = config_file.plain(app.get("runtime_env", {}))
     if pods:
         runtime_env = _runtime_env.merge({"env_vars": pods}, runtime_env)
-    with checks.variables_set(runtime_env.get("env_vars", {})):  # A deployment's may use them.
+    with checks.variables_set(runtime_env.get("env_vars", {})):  # A deployment's env may use them.
         overrides = _overrides(app.get("deployments", []))
     plan = Plan(
         name=app.get("name") or "default",
@@ -207,7 +194,7 @@ def _plan(
         runtime_env=runtime_env,
         logging_config=app.get("logging_config") or top.get("logging_config", {}),
         overrides=overrides,
-        request_timeout_s=_options.request_timeout_s(http),
+        request_timeout_s=http.get("request_timeout_s", 0),
         target_capacity=top.get("target_capacity", 100),
     )
     if not _has_proxy(top):
@@ -235,32 +222,11 @@ def _overrides(sections: list[Section]) -> list[Options]:
     return list(overrides.values())
 
 
-def _check_unique(sections: list[Section], plans: list[Plan]) -> None:
-    config_file.refuse_repeats(
-        (section, key, value)
-        for section, plan in zip(sections, plans, strict=True)
-        for key, value in (("name", plan.name), ("route_prefix", _known_prefix(plan)))
-        if value is not None
-    )
-
-
 def _known_prefix(plan: Plan) -> str | None:
-    """None if the app has no route, or if older code may yet name one."""
+    """Returns the app's route. None if it has none, or if code for an older Ray may set one."""
     for options in plan.route, *plan.overrides:
         if "route_prefix" in options:
             prefix: str | None = options["route_prefix"]
             return prefix
     tree = importing.peek(plan.import_path, plan.app_dir, containing="route_prefix")
     return None if tree.body else "/"  # The tree is empty unless the module has that word.
-
-
-def _apply_flags(plans: list[Plan], target: spec.Target) -> None:
-    if len(plans) > 1 and (target.name or target.route_prefix or target.arguments):
-        raise UserError(
-            f"{target.text} has {len(plans)} apps, but a name, a route prefix or arguments are "
-            "for one. Set name, route_prefix and args in that file"
-        )
-    plans[0].name = target.name or plans[0].name
-    plans[0].arguments.update(target.arguments)
-    if target.route_prefix:
-        plans[0].route = {"route_prefix": target.route_prefix}

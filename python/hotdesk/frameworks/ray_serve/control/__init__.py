@@ -1,1 +1,1 @@
-"""What steers a cluster in Ray: `ray.init`, `serve.run`, `serve.status` and the like."""
+"""Ray's calls that control a cluster: `ray.init`, `serve.run`, `serve.status` and the like."""

@@ -1,9 +1,9 @@
-"""`_local_testing_mode`: an app in the test's own process, where its mocks and its debugger are."""
+"""`_local_testing_mode`: runs an app in the test's own process, with its mocks and debugger."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
@@ -19,14 +19,14 @@ Result = TypeVar("Result")
 
 
 class _Replica:
-    """It has an event loop on a thread of its own."""
+    """An in-process replica, with an event loop on a thread of its own."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stack = contextlib.AsyncExitStack()
-        threading.Thread(target=self._attend, name="hotdesk-local", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="hotdesk-local", daemon=True).start()
 
-    def _attend(self) -> None:
+    def _run_loop(self) -> None:
         with contextlib.closing(self._loop):
             self._loop.run_forever()
 
@@ -47,7 +47,7 @@ class _Replica:
 
 
 class _Call(calls.Call):
-    """Nothing is pickled, so a mock can be an argument or a result."""
+    """A call that pickles nothing, so a mock can be an argument or a result."""
 
     def __init__(self, route: calls.Route, replica: _Replica) -> None:
         super().__init__(route)
@@ -67,15 +67,12 @@ class _Call(calls.Call):
         try:
             result = await self._replica.answer(self.route, args, kwargs)
             if self.route.is_stream:
-                await self._relay(result)
+                async for item in result:
+                    self.deliver([item], has_ended=False)
+                    await asyncio.sleep(0)  # Lets a generator that never waits be cancelled.
             self.deliver([] if self.route.is_stream else [result], has_ended=True)
-        except BaseException as error:  # Those of pytest.fail() and pytest.skip() too.
+        except BaseException as error:  # pytest.fail() and pytest.skip() raise no Exception.
             self.fail(error)
-
-    async def _relay(self, items: AsyncIterator[Any]) -> None:
-        async for item in items:
-            self.deliver([item], has_ended=False)
-            await asyncio.sleep(0)  # One that never waits can still be cancelled.
 
 
 class _Handle(DeploymentHandle[Any]):

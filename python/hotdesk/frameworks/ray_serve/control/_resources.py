@@ -9,7 +9,7 @@ from hotdesk.frameworks.ray_serve.control._session import session
 
 
 def get_gpu_ids() -> list[int | str]:
-    """As in Ray: integers, but strings if the server was started with CUDA_VISIBLE_DEVICES."""
+    """Returns integers, as Ray does, or strings if the server had CUDA_VISIBLE_DEVICES set."""
     if not session.is_in_server:  # A script holds no GPU, whichever it can see.
         return []
     visible = _split(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
@@ -20,7 +20,7 @@ def get_gpu_ids() -> list[int | str]:
 def assigned_resources() -> dict[str, float]:
     context = _context.current()
     resources = dict(context.resources) if context else {}
-    if not get_gpu_ids():  # It may have asked for one, and been told to run on the CPU.
+    if not get_gpu_ids():  # It may have asked for a GPU, and been started with --no-gpu.
         resources.pop("GPU", None)
     return _present(resources)
 
@@ -34,25 +34,25 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """What other replicas hold counts as available, since they give it up when it is wanted."""
+    """Counts what other replicas hold as available, since they give it up on demand."""
     ours = assigned_resources()
     return _present({name: all_ - ours.get(name, 0) for name, all_ in cluster_resources().items()})
 
 
 def _present(resources: dict[str, float]) -> dict[str, float]:
-    """As in Ray, what there is none of is absent."""
+    """Drops the resources whose amount is zero, as Ray does."""
     return {name: float(amount) for name, amount in resources.items() if amount > 0}
 
 
 def _split(devices: str) -> list[str]:
-    """As CUDA reads the list, an empty or negative entry ends it."""
+    """Splits CUDA_VISIBLE_DEVICES. As in CUDA, an empty or negative entry ends the list."""
     names = [*(name.strip() for name in devices.split(",")), ""]
     return names[: next(i for i, name in enumerate(names) if not name or name.startswith("-"))]
 
 
 @functools.cache
 def _count_gpus() -> int:
-    """NVML sees past this process's CUDA_VISIBLE_DEVICES, and does not initialise CUDA."""
+    """Asks NVML, which ignores CUDA_VISIBLE_DEVICES and does not initialise CUDA."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -1,33 +1,41 @@
-"""`ray.init`, `serve.start`, `serve.run` and the rest of what steers a cluster.
+"""`ray.init`, `serve.start`, `serve.run` and Ray's other calls that control a cluster.
 
-In a script they do as they say, through `_deploying`. While a server imports an app's module they
-start nothing: what they ask for is noted where it can still be honoured, and warned of where not.
+In a script they take effect through `_deploying`, which is slow to import and so is imported on
+use. While a server imports an app's module they start nothing: an option that can still be honoured
+is recorded, and any other gets a warning.
 """
 
 import asyncio
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, NoReturn
 
 from hotdesk import scripts
 from hotdesk.base.errors import warn
 from hotdesk.config import checks, tls
-from hotdesk.frameworks.ray_serve.api import _context, _graph, _handles
+from hotdesk.frameworks.ray_serve.api import _context, _graph
+from hotdesk.frameworks.ray_serve.api._context import RayServeException
 from hotdesk.frameworks.ray_serve.api._deployment import Application
+from hotdesk.frameworks.ray_serve.api._handles import DeploymentHandle
 from hotdesk.frameworks.ray_serve.config import _missing, _options, _runtime_env
-from hotdesk.frameworks.ray_serve.config._plan import Options
+from hotdesk.frameworks.ray_serve.config._plan import Options, Plan
+from hotdesk.worker import calls
 
 _IS_IN_SERVER = scripts.invocation() is None
+_RUN_OPTIONS = checks.Table(
+    {"name": checks.text, "route_prefix": checks.route_prefix, "logging_config": _options.LOGGING},
+    nullable=("route_prefix",),
+)
 
 
 @dataclass
 class Session:
     is_initialized: bool = False
-    is_in_server: bool = _IS_IN_SERVER  # Or else in a script.
+    is_in_server: bool = _IS_IN_SERVER  # False in a script.
     is_importing: bool = _IS_IN_SERVER  # The server is importing an app's module.
-    has_cluster: bool = False  # The script was written for one that outlives it.
+    has_cluster: bool = False  # The script expects a cluster, so its apps outlive it.
     runtime_env: Options = field(default_factory=dict)
     routes: dict[Application, Options] = field(default_factory=dict)  # Like `Plan.route`.
     machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
@@ -96,7 +104,7 @@ def is_initialized() -> bool:
 
 
 def shutdown(*args: Any, **kwargs: Any) -> None:
-    """As in Ray, this ends only a cluster that the script itself had started."""
+    """`ray.shutdown`. As in Ray, it stops only a server that the script itself has started."""
     if not session.is_in_server:
         from hotdesk.frameworks.ray_serve.control import _deploying
         from hotdesk.scripts import server
@@ -122,7 +130,12 @@ def start(proxy_location: Any = None, http_options: Any = None, **options: Any) 
         raise _missing.refusal("gRPC ingress", _missing.INSTEAD_OF_GRPC)
     session.is_initialized = True
     if not session.is_in_server:
-        _start_for_script(proxy_location, http, options)
+        from hotdesk.frameworks.ray_serve.control import _deploying
+        from hotdesk.scripts import server
+
+        _deploying.start(proxy_location, http, _as_dict(options.get("logging_config")))
+        if options.get("detached"):
+            server.detach()
     elif proxy_location or http or any(options[key] for key in options.keys() - {"detached"}):
         warn(
             f"{_missing.caller()}: ignoring the options of serve.start(). Give --host and --port, "
@@ -130,92 +143,84 @@ def start(proxy_location: Any = None, http_options: Any = None, **options: Any) 
         )
 
 
-def _start_for_script(proxy_location: Any, http: Options, options: Options) -> None:
-    from hotdesk.frameworks.ray_serve.control import _deploying
-    from hotdesk.scripts import server
-
-    location = proxy_location or http.get("location")
-    has_proxy = (
-        getattr(location, "value", location) not in _options.NO_PROXY
-        and http.get("host", "") is not None
-    )
-    _deploying.start(
-        _options.HTTP({key: http[key] for key in http.keys() & _options.HTTP.keys}),
-        has_proxy=has_proxy,
-        logging_config=_options.LOGGING(_as_dict(options.get("logging_config"))),
-    )
-    if options.get("detached"):
-        server.detach()
-
-
 def run(
     target: Any, blocking: bool = False, name: str = "default", *args: Any, **options: Any
 ) -> Any:
-    options.update(zip(("route_prefix", "logging_config"), args, strict=False))
+    options.update(zip(("route_prefix", "logging_config"), args, strict=False), name=name)
     if options.get("_local_testing_mode"):
-        from hotdesk.frameworks.ray_serve.control import _deploying, _local
+        from hotdesk.frameworks.ray_serve.control import _local
 
-        return _local.run(_deploying.order_for(target, name, {}).application, name)
+        return _local.run(_plan_run(target, {"name": name})[0], name)
     if address := {key: options[key] for key in ("host", "port") if options.get(key)}:
         start(http_options=address)
-    given = {key: options[key] for key in options.keys() & {"route_prefix", "logging_config"}}
-    return _run([(target, name, given)], blocking=blocking)[0]
+    return _run([_plan_run(target, options)], blocking=blocking)[0]
 
 
 def run_many(targets: Sequence[RunTarget], blocking: bool = False, **_: Any) -> list[Any]:
     names = [each.name for each in targets]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"serve.run_many() takes one or more apps of different names, not {names}")
-    keys = "route_prefix", "logging_config"
-    wanted = [
-        (each.target, each.name, {key: getattr(each, key) for key in keys}) for each in targets
-    ]
-    return _run(wanted, blocking=blocking)
+    return _run([_plan_run(each.target, vars(each)) for each in targets], blocking=blocking)
 
 
-def _run(wanted: list[tuple[Any, str, Options]], *, blocking: bool) -> list[Any]:
-    from hotdesk.frameworks.ray_serve.control import _deploying
-    from hotdesk.scripts import server
+def _plan_run(target: Any, options: Options) -> tuple[Application, Plan]:
+    if not isinstance(target, Application):
+        raise TypeError(f"serve.run() takes the result of .bind(), not {target!r}")
+    given = _RUN_OPTIONS({key: options[key] for key in _RUN_OPTIONS.keys if key in options})
+    return target, Plan(
+        name=given.get("name") or "default",
+        import_path=target.deployment.name,
+        app_dir=os.path.abspath(sys.path[0]),
+        route={key: given[key] for key in given.keys() & {"route_prefix"}},
+        runtime_env=session.runtime_env,
+        logging_config=given.get("logging_config", {}),
+    )
 
-    orders = [_deploying.order_for(*each) for each in wanted]
+
+def _run(apps: list[tuple[Application, Plan]], *, blocking: bool) -> list[Any]:
     session.is_initialized = True
     if session.is_importing:
-        session.routes.update({order.application: order.route for order in orders})
+        session.routes.update({app: plan.route for app, plan in apps})
         warn(
             f"{_missing.caller()}: serve.run() starts nothing here, and only its route_prefix "
             "counts. hotdesk serves the app that it was given, once the import has ended"
         )
-        return [_UnusableHandle() for _ in orders]
-    _changer().deploy(orders, session.runtime_env)
+        return [_UnusableHandle() for _ in apps]
+    from hotdesk.frameworks.ray_serve.control import _deploying
+    from hotdesk.scripts import server
+
+    _refuse_in_constructor()
+    _deploying.deploy(apps)
     if session.has_cluster:
         server.detach()
     if blocking and server.is_own():
         server.wait()
-    ingresses = (next(iter(_graph.flatten(order.application))) for order in orders)
-    return list(map(_handles.DeploymentHandle, ingresses, (order.name for order in orders)))
+    return [DeploymentHandle(next(iter(_graph.flatten(app))), plan.name) for app, plan in apps]
 
 
-def _changer() -> ModuleType:
-    """`_deploying`, which is slow to import, for code that may change the server."""
-    from hotdesk.frameworks.ray_serve.control import _deploying
-
+def _refuse_in_constructor() -> None:
     context = _context.current()
     if session.is_in_server and (context is None or context.servable_object is None):
         raise _missing.refusal(
             "deploying or deleting an app in a constructor", "Do it in a request, or in a script"
         )
-    return _deploying
 
 
 def delete(name: str, _blocking: bool = True) -> None:
-    """Modules call this and `stop` first, to be rid of an earlier run."""
+    """Does nothing during an import, where modules call it to clear away an earlier run."""
     if not session.is_importing:
-        _changer().delete(name)
+        from hotdesk.frameworks.ray_serve.control import _deploying
+
+        _refuse_in_constructor()
+        _deploying.delete(name)
 
 
 def stop() -> None:
+    """`serve.shutdown`. Like `delete`, it does nothing during an import."""
     if not session.is_in_server:
-        _changer().shutdown()
+        from hotdesk.frameworks.ray_serve.control import _deploying
+
+        _deploying.shutdown()
     elif not session.is_importing:
         raise _missing.refusal("serve.shutdown() in a replica", "Run `hotdesk stop`")
 
@@ -228,21 +233,37 @@ def status() -> Any:
     from hotdesk.frameworks.ray_serve.control import _deploying
 
     if session.has_cluster:
-        _visit()
+        _connect_to_running()
     return _deploying.status(node_id())
 
 
-def get_app_handle(name: str) -> Any:
-    _visit()
-    return _handles.get_app_handle(name)
+def get_app_handle(name: str) -> DeploymentHandle[Any]:
+    _connect_to_running()
+    return DeploymentHandle(_find(name, ""), name)
 
 
-def get_deployment_handle(*args: Any, **kwargs: Any) -> Any:
-    _visit()
-    return _handles.get_deployment_handle(*args, **kwargs)
+def get_deployment_handle(
+    deployment_name: str, app_name: str | None = None, _check_exists: bool = True, **_: Any
+) -> DeploymentHandle[Any]:
+    _connect_to_running()
+    if app_name is None:
+        if (context := _context.current()) is None:
+            raise RayServeException("outside a replica, get_deployment_handle() needs app_name")
+        app_name = context.app_name
+    if _check_exists:
+        _find(app_name, deployment_name)
+    return DeploymentHandle(deployment_name, app_name)
 
 
-def _visit() -> None:
+def _find(app: str, deployment: str) -> str:
+    try:
+        return calls.find(app, deployment)
+    except calls.Refused as refused:
+        kind = KeyError if deployment and refused.status == 404 else RayServeException
+        raise kind(refused.text) from None
+
+
+def _connect_to_running() -> None:
     if not session.is_in_server:
         from hotdesk.scripts import server
 

@@ -28,7 +28,7 @@ from hotdesk.worker.calls import shared_files
 from hotdesk.worker.template import boundary
 
 _INLINE_BYTES_MAX = 256 << 10  # It is repeated for each deployment, in messages of at most 8 MiB.
-_MODULES_MAX = 256  # Each replica imports any more for itself, until they are learnt.
+_MODULES_MAX = 256  # How many the template preloads. A replica imports the rest itself.
 
 
 def _new_lock(is_reentrant: bool) -> Any:
@@ -50,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
-        self.modules: dict[str, None] = {}  # That unpickling will import, in order.
+        self.modules: dict[str, None] = {}  # The modules that unpickling will import, in order.
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.ModuleType:
@@ -66,7 +66,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _evaluate_annotations(function: types.FunctionType) -> None:
-    """FastAPI reads them again in the replica, whose globals have only what the code uses."""
+    """Evaluates string annotations now, since the replica's globals may lack their names."""
     for name, annotation in function.__annotations__.items():
         if isinstance(annotation, str):
             with contextlib.suppress(Exception):
@@ -74,10 +74,10 @@ def _evaluate_annotations(function: types.FunctionType) -> None:
 
 
 class Shipment:
-    """A pickled app. Its `label` goes in the plan, and is good until `close`."""
+    """A pickled app. Its `label` goes in the plan, and is valid until `close`."""
 
     def __init__(self, application: Application, *, is_held_here: bool) -> None:
-        """It is held here, in a file with no name, if this process will outlive the server."""
+        """With `is_held_here`, this process outlives the server, and keeps the data in a memfd."""
         data, modules = _pickle(application)
         self._file = None
         self.label: Options = {
@@ -104,7 +104,7 @@ class Shipment:
 
 
 def _pickle(application: Application) -> tuple[bytes, list[str]]:
-    """Classes that share its ASGI app go along, so that a replica can tell their routes."""
+    """Pickles the app, with the classes that share its ASGI app, whose routes a replica drops."""
     app = _ingress.app_of(application.deployment.func_or_class)
     sharers = [cls for cls in _ingress.decorated if _ingress.app_of(cls) is app]
     buffer = io.BytesIO()
@@ -126,8 +126,8 @@ def _travels_by_name(name: str) -> bool:
 
 
 def receive(label: Options) -> Application:
-    """Each replica unpickles for itself, since that runs the user's code."""
-    own = [folder for folder in sys.path if folder not in label["path"]]  # Of its runtime_env.
+    """Unpickles a script's app. Each replica does so itself, since that runs the user's code."""
+    own = [folder for folder in sys.path if folder not in label["path"]]  # From its runtime_env.
     sys.path[:] = dict.fromkeys([*own, *label["path"]])
     boundary.reach(label["modules"])
     if "data" in label:

@@ -6,71 +6,42 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class _Word(str, enum.Enum):
-    @staticmethod
-    def _generate_next_value_(name: str, *_: Any) -> str:
-        return name
+def _enum(name: str, *members: str) -> Any:
+    """Returns an enum of strings, in which each member's value is its name."""
+    return enum.Enum(name, {member: member for member in members}, type=str, module=__name__)
 
 
-class ApplicationStatus(_Word):
-    NOT_STARTED = enum.auto()
-    DEPLOYING = enum.auto()
-    DEPLOY_FAILED = enum.auto()
-    RUNNING = enum.auto()
-    UNHEALTHY = enum.auto()
-    DELETING = enum.auto()
-
-
-class DeploymentStatus(_Word):
-    UPDATING = enum.auto()
-    HEALTHY = enum.auto()
-    UNHEALTHY = enum.auto()
-    DEPLOY_FAILED = enum.auto()
-    UPSCALING = enum.auto()
-    DOWNSCALING = enum.auto()
-
-
-class DeploymentStatusTrigger(_Word):
-    UNSPECIFIED = enum.auto()
-    CONFIG_UPDATE_STARTED = enum.auto()
-    CONFIG_UPDATE_COMPLETED = enum.auto()
-    UPSCALE_COMPLETED = enum.auto()
-    DOWNSCALE_COMPLETED = enum.auto()
-    AUTOSCALING = enum.auto()
-    REPLICA_STARTUP_FAILED = enum.auto()
-    HEALTH_CHECK_FAILED = enum.auto()
-    INTERNAL_ERROR = enum.auto()
-    DELETING = enum.auto()
-
-
-class ReplicaState(_Word):
-    STARTING = enum.auto()
-    UPDATING = enum.auto()
-    RECOVERING = enum.auto()
-    RUNNING = enum.auto()
-    STOPPING = enum.auto()
-    PENDING_MIGRATION = enum.auto()
-
-
-class ProxyStatus(_Word):
-    STARTING = enum.auto()
-    HEALTHY = enum.auto()
-    UNHEALTHY = enum.auto()
-    DRAINING = enum.auto()
-    DRAINED = enum.auto()
+ApplicationStatus = _enum(
+    "ApplicationStatus",
+    *("NOT_STARTED", "DEPLOYING", "DEPLOY_FAILED", "RUNNING", "UNHEALTHY", "DELETING"),
+)
+DeploymentStatus = _enum(
+    "DeploymentStatus",
+    *("UPDATING", "HEALTHY", "UNHEALTHY", "DEPLOY_FAILED", "UPSCALING", "DOWNSCALING"),
+)
+DeploymentStatusTrigger = _enum(
+    "DeploymentStatusTrigger",
+    *("UNSPECIFIED", "CONFIG_UPDATE_STARTED", "CONFIG_UPDATE_COMPLETED", "UPSCALE_COMPLETED"),
+    *("DOWNSCALE_COMPLETED", "AUTOSCALING", "REPLICA_STARTUP_FAILED", "HEALTH_CHECK_FAILED"),
+    *("INTERNAL_ERROR", "DELETING"),
+)
+ReplicaState = _enum(
+    "ReplicaState", "STARTING", "UPDATING", "RECOVERING", "RUNNING", "STOPPING", "PENDING_MIGRATION"
+)
+ProxyStatus = _enum("ProxyStatus", "STARTING", "HEALTHY", "UNHEALTHY", "DRAINING", "DRAINED")
 
 
 @dataclass
 class DeploymentStatusOverview:
-    status: DeploymentStatus
-    status_trigger: DeploymentStatusTrigger
-    replica_states: dict[ReplicaState, int]
+    status: enum.Enum
+    status_trigger: enum.Enum
+    replica_states: dict[enum.Enum, int]
     message: str
 
 
 @dataclass
 class ApplicationStatusOverview:
-    status: ApplicationStatus
+    status: enum.Enum
     message: str
     last_deployed_time_s: float
     deployments: dict[str, DeploymentStatusOverview]
@@ -78,7 +49,7 @@ class ApplicationStatusOverview:
 
 @dataclass
 class ServeStatus:
-    proxies: dict[str, ProxyStatus] = field(default_factory=dict)
+    proxies: dict[str, enum.Enum] = field(default_factory=dict)
     applications: dict[str, ApplicationStatusOverview] = field(default_factory=dict)
     target_capacity: float | None = None
 
@@ -117,26 +88,26 @@ def _of_app(app: dict[str, Any]) -> ApplicationStatusOverview:
 
 def _of_deployment(deployment: dict[str, Any], app_state: str) -> DeploymentStatusOverview:
     states = Counter(_REPLICA_STATES[replica["state"]] for replica in deployment["replicas"])
-    word, why = DeploymentStatus, DeploymentStatusTrigger
+    state, why = DeploymentStatus, DeploymentStatusTrigger
     if app_state == "stopping":
-        status, trigger = word.UPDATING, why.DELETING
+        status, trigger = state.UPDATING, why.DELETING
     elif app_state in ("starting", "updating"):
-        status, trigger = word.UPDATING, why.CONFIG_UPDATE_STARTED
+        status, trigger = state.UPDATING, why.CONFIG_UPDATE_STARTED
     elif deployment["failed_starts"] and not states[ReplicaState.RUNNING]:
-        status, trigger = word.UNHEALTHY, why.REPLICA_STARTUP_FAILED
+        status, trigger = state.UNHEALTHY, why.REPLICA_STARTUP_FAILED
     elif states[ReplicaState.STARTING]:
-        status, trigger = word.UPSCALING, why.AUTOSCALING
+        status, trigger = state.UPSCALING, why.AUTOSCALING
     elif states[ReplicaState.STOPPING]:
-        status, trigger = word.DOWNSCALING, why.AUTOSCALING
+        status, trigger = state.DOWNSCALING, why.AUTOSCALING
     else:
-        status, trigger = word.HEALTHY, why.CONFIG_UPDATE_COMPLETED
+        status, trigger = state.HEALTHY, why.CONFIG_UPDATE_COMPLETED
     return DeploymentStatusOverview(
         status, trigger, dict(states), deployment["waits_because"] or ""
     )
 
 
 def of_failure(deployment: str, message: str) -> ApplicationStatusOverview:
-    """The server forgets an app that never started, and Ray does not."""
+    """Returns the status of an app that never started. The server forgets those; Ray lists them."""
     trigger = DeploymentStatusTrigger.REPLICA_STARTUP_FAILED
     failed = DeploymentStatusOverview(DeploymentStatus.DEPLOY_FAILED, trigger, {}, message)
     return ApplicationStatusOverview(

@@ -33,7 +33,7 @@ class InputNode:
     __iter__ = None  # `__getitem__` alone would make it an endless sequence.
 
     def _pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Among several arguments, the first step chooses one by its position or its name."""
+        """Returns this node's value. Of several arguments, the path's first key picks one."""
         path = self._path
         if len(args) == 1 and not kwargs:
             value = args[0]
@@ -74,8 +74,8 @@ def _transform(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def settle(graph: Any) -> Any:
-    """Makes a step of each bound function, whose arguments are those of a call."""
+def to_steps(graph: Any) -> Any:
+    """Turns each bound function into a `Step`, since its arguments are those of a call."""
     steps: dict[Any, Step] = {}
 
     def change(node: Any) -> Any:
@@ -95,7 +95,7 @@ def settle(graph: Any) -> Any:
 
 
 async def run(graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Each step is made once, as soon as those that it depends on have ended."""
+    """Runs the graph. Each step is called once, as soon as the steps that it needs have ended."""
     if type(graph) is not Step:  # A bound class.
         return await graph.remote(*args, **kwargs)
     tasks: dict[Step, asyncio.Task[Any]] = {}
@@ -115,7 +115,7 @@ async def run(graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return await step.callee.options(method_name=step.method).remote(*given, **named)
 
     def value_of(node: Any) -> Any:
-        """As in Ray, a result is a reference, which a call resolves only at the top level."""
+        """Gives a step's result as a reference. As in Ray, only top-level ones get resolved."""
         if type(node) is Step:
             return _objects.put(tasks[node].result())
         return node._pick(args, kwargs) if type(node) is InputNode else node

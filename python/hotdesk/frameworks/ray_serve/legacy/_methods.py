@@ -1,4 +1,4 @@
-"""Gives deployments and apps the methods of older releases. What they need is imported on use."""
+"""Gives deployments and apps the methods of older releases. Their code is imported on use."""
 
 import importlib
 from typing import Any
@@ -7,14 +7,10 @@ from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
 
 
 def install() -> None:
-    for cls, name, method in (
-        (Deployment, "deploy", _from_old_api("deploy")),
-        (Deployment, "delete", _from_old_api("delete")),
-        (Deployment, "get_handle", _from_old_api("get_handle")),
-        (Deployment, "url", property(_from_old_api("url_of"))),
-        (Application, "__getattr__", _graph_method),
-    ):
-        setattr(cls, name, method)
+    for name in "deploy", "delete", "get_handle":
+        setattr(Deployment, name, _from_old_api(name))
+    Deployment.url = property(_from_old_api("url_of"))  # type: ignore[attr-defined]
+    Application.__getattr__ = _graph_method  # type: ignore[attr-defined]
 
 
 def _from_old_api(name: str) -> Any:
@@ -28,7 +24,7 @@ get_deployment, list_deployments = map(_from_old_api, ("get_deployment", "list_d
 
 
 def _graph_method(app: Application, name: str) -> Any:
-    """In an older graph, `app.method.bind(...)` stands for a call."""
+    """Returns `app.method`, whose `.bind(...)` stands for a call in an older graph."""
     is_special = name.startswith("_") or name == "deployment"  # Unpickling asks for these.
     if name != "__call__" and (is_special or not hasattr(app.deployment.func_or_class, name)):
         raise AttributeError(

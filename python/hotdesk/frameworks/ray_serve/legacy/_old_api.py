@@ -17,7 +17,7 @@ def deploy(deployment: Deployment, /, *args: Any, **kwargs: Any) -> None:
         )
     kwargs.pop("_blocking", None)
     has_cluster, _session.session.has_cluster = _session.session.has_cluster, False
-    try:  # These outlived a script only if it had said detached=True.
+    try:  # In Ray 1.x, a deployment outlived its script only with detached=True.
         bound = deployment.bind(*args, **kwargs)
         _session.run(bound, name=deployment.name, route_prefix=route_of(deployment))
     finally:
@@ -41,7 +41,7 @@ def url_of(deployment: Deployment) -> str | None:
 
 
 def get_handle(deployment: Deployment, sync: bool = True) -> Any:
-    """It may be asked for before its deployment exists."""
+    """Returns a handle, even if the deployment does not exist yet."""
     name = deployment.name
     app = next((app["name"] for app, each in _running() if each == name), name)
     return (_old_handles.RayServeSyncHandle if sync else _old_handles.RayServeHandle)(name, app)
@@ -49,15 +49,15 @@ def get_handle(deployment: Deployment, sync: bool = True) -> Any:
 
 def list_deployments() -> dict[str, Deployment]:
     server.visit_if_any()
-    return {name: _recall(app, name) for app, name in _running()}
+    return {name: _deployment_of(app, name) for app, name in _running()}
 
 
 def get_deployment(name: str) -> Deployment:
-    """From 2.4 to 2.7, a deployment's name began with that of its app."""
+    """Finds a deployment by its name, or by `app_name` as Ray 2.4 to 2.7 spelt it."""
     server.visit_if_any()
     for app, each in _running():
         if name in (each, f"{app['name']}_{each}"):
-            return _recall(app, each)
+            return _deployment_of(app, each)
     raise KeyError(f"there is no deployment {name!r}. Call its deploy() first")
 
 
@@ -66,15 +66,15 @@ def _running() -> list[tuple[dict[str, Any], str]]:
     return [(app, deployment["name"]) for app in apps for deployment in app["deployments"]]
 
 
-def _recall(app: dict[str, Any], name: str) -> Deployment:
+def _deployment_of(app: dict[str, Any], name: str) -> Deployment:
     known = _deploying.deployed_ingress(app["name"])
     if known and known.name == name:
         return known
     prefix = app["route_prefix"] if app["deployments"][0]["name"] == name else None
-    return Deployment(_Elsewhere).options(name=name, route_prefix=prefix)
+    return Deployment(_ForeignCode).options(name=name, route_prefix=prefix)
 
 
-class _Elsewhere:
+class _ForeignCode:
     """Stands for code that another process has deployed. It can be called, and deleted."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

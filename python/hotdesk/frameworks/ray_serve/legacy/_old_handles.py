@@ -1,7 +1,7 @@
 """The handles of Ray before 2.10, whose `remote` leads to an object reference.
 
-In a deployment that took two awaits, where today's takes one. No object can serve both, so the
-deployment's own source decides which kind it is given.
+Inside a deployment, a result then took two awaits, and today takes one. No object can serve both
+styles, so the deployment's own source decides which kind of handle it gets.
 """
 
 import ast
@@ -32,12 +32,12 @@ class RayServeSyncHandle(BaseHandle):
 class RayServeHandle(BaseHandle):
     def remote(self, /, *args: Any, **kwargs: Any) -> Assignment:
         assignment = Assignment()
-        assignment.set_result(RayServeSyncHandle._on(self._route).remote(*args, **kwargs))
+        assignment.set_result(RayServeSyncHandle._for_route(self._route).remote(*args, **kwargs))
         return assignment
 
 
 def kind_for(cls: Any) -> type[BaseHandle]:
-    """The handle that a deployment's class was written for."""
+    """Returns the kind of handle that a deployment's class was written for."""
     if chosen := os.environ.get(_VARIABLE):
         return RayServeHandle if chosen == "0" else DeploymentHandle
     methods = list(_method_trees(cls))
@@ -56,7 +56,7 @@ def kind_for(cls: Any) -> type[BaseHandle]:
 
 
 def _method_trees(cls: Any) -> Iterator[ast.AST]:
-    """Only of those that can tell, since finding a source is slow."""
+    """Parses `__init__` and the methods that use `.remote`. Finding a source is slow."""
     for base in getattr(cls, "__mro__", ()):
         for method in filter(inspect.isfunction, vars(base).values()):
             code = getattr(inspect.unwrap(method), "__code__", None)
@@ -71,7 +71,7 @@ def _names_remote(code: CodeType) -> bool:
 
 
 def _awaits_twice(method: ast.AST) -> bool:
-    """Whether it takes what an awaited `remote` gave for a reference."""
+    """Returns whether the method treats the result of `await x.remote()` as a reference."""
     nodes = list(ast.walk(method))
     references = {
         ast.unparse(target)
@@ -95,7 +95,7 @@ def _awaits_remote(node: ast.AST | None) -> bool:
 
 
 def _resolved_by(node: ast.AST) -> list[ast.expr]:
-    """The expressions that this one treats as references."""
+    """Returns the expressions that a node awaits, or passes to `ray.get` or `asyncio.gather`."""
     match node:
         case ast.Await(value):
             return [value]

@@ -6,17 +6,15 @@ import contextvars
 import functools
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Generator
 from concurrent.futures import ThreadPoolExecutor
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotdesk.frameworks.ray_serve.api import _multiplexing
 from hotdesk.frameworks.ray_serve.api._context import RayServeException
+from hotdesk.spec.adapter import Route
 from hotdesk.worker.batching import auto_batch
-
-if TYPE_CHECKING:
-    from hotdesk.spec.adapter import Route
 
 _END = object()
 
@@ -28,17 +26,22 @@ def is_plain_def(function: Any) -> bool:
 
 
 def uses_threads() -> bool:
-    """Whether a plain `def` is to run on a thread, and not on the event loop."""
+    """Returns whether a plain `def` is to run on a thread, and not on the event loop."""
     return os.environ.get("RAY_SERVE_RUN_SYNC_IN_THREADPOOL") == "1"
 
 
-def takes_turns(function: Any) -> bool:
+def is_auto_batched(function: Any) -> bool:
     return auto_batch.is_on() and is_plain_def(function)
 
 
-async def take_turn(servable: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def call_auto_batched(servable: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = await auto_batch.call(functools.partial(function, *args, **kwargs), owner=servable)
     return await result if isinstance(result, CoroutineType) else result
+
+
+async def in_thread(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(pool, call)
 
 
 class Answerer:
@@ -46,15 +49,15 @@ class Answerer:
         self._servable = servable
         self._pool = ThreadPoolExecutor(slots) if uses_threads() else None
 
-    async def answer(self, route: "Route", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def answer(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = self._find(route.method)
         _multiplexing.model_id.set(route.affinity)
-        if takes_turns(method):
-            result = await take_turn(self._servable, method, *args, **kwargs)
+        if is_auto_batched(method):
+            result = await call_auto_batched(self._servable, method, *args, **kwargs)
         elif self._pool is None or inspect.iscoroutinefunction(method):
             result = method(*args, **kwargs)
         else:
-            result = await self._in_thread(functools.partial(method, *args, **kwargs))
+            result = await in_thread(self._pool, method, *args, **kwargs)
         if isinstance(result, CoroutineType):
             result = await result
 
@@ -82,15 +85,11 @@ class Answerer:
             f"Tried to call a method {name!r} that does not exist. Available methods: {public}."
         )
 
-    async def _in_thread(self, function: Callable[[], Any]) -> Any:
-        run = contextvars.copy_context().run
-        return await asyncio.get_running_loop().run_in_executor(self._pool, run, function)
-
     async def _iterate(self, generator: Generator[Any, None, None]) -> AsyncIterator[Any]:
-        step = functools.partial(next, generator, _END)
+        pool, step = self._pool, functools.partial(next, generator, _END)
         try:
-            while (item := await self._in_thread(step) if self._pool else step()) is not _END:
+            while (item := await in_thread(pool, step) if pool else step()) is not _END:
                 yield item
         finally:
-            with contextlib.suppress(ValueError):  # A thread is still in it.
+            with contextlib.suppress(ValueError):  # A thread is still running the generator.
                 generator.close()

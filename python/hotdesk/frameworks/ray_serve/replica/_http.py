@@ -51,7 +51,7 @@ def plain_app(handler: Callable[[Request], Awaitable[Any]]) -> AsgiApp:
 
 
 async def _chunks(generator: Any) -> AsyncIterator[bytes]:
-    """A plain generator runs on the event loop, like the plain function that it came from."""
+    """Encodes a generator's items. A plain one runs on the event loop, as its function did."""
     if isinstance(generator, GeneratorType):
         for item in generator:
             yield _chunk(item)

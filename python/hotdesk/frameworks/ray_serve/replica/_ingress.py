@@ -1,6 +1,6 @@
 """`@serve.ingress`: an ASGI app in front of a class, whose methods may be the app's routes.
 
-FastAPI meets such a method as a plain function, and takes `self` for a query parameter. So each
+FastAPI sees such a method as a plain function, and takes `self` for a query parameter. So each
 replica builds those routes again around bound methods, which then cost a request nothing extra.
 A process has replicas of one deployment only, so it may change an app that several classes share.
 """
@@ -16,10 +16,11 @@ from hotdesk.base.errors import UserError, place_of
 from hotdesk.frameworks.ray_serve.api import _errors
 from hotdesk.frameworks.ray_serve.replica import _http, _shared_app
 from hotdesk.spec.adapter import AsgiApp, Replica
+from hotdesk.worker import consumers
 
 _APP = "_hotdesk_ingress"
 
-decorated: list[type] = []
+decorated: list[type] = []  # Every class that @serve.ingress has made.
 
 
 class _NoMethods:
@@ -47,12 +48,12 @@ def ingress(app: Any) -> Callable[..., type]:
 
 
 def app_of(code: Any) -> Any:
-    """The app or the builder that a deployment's class was given; None if it has no ingress."""
+    """Returns the app or the builder that a class got from @serve.ingress, or None."""
     return getattr(code, _APP, None)
 
 
 def unbound(instance: Any) -> AsgiApp:
-    """Its app, whose routes may still lack their `self`."""
+    """Returns the instance's ASGI app, whose routes are not yet bound to `self`."""
     given = app_of(type(instance))
     is_builder = inspect.isfunction(given) and len(inspect.signature(given).parameters) < 3
     app: AsgiApp = given() if is_builder else given
@@ -60,20 +61,20 @@ def unbound(instance: Any) -> AsgiApp:
 
 
 def build(instance: Any, replica: Replica) -> AsgiApp:
-    """The app that serves this replica."""
+    """Returns the ASGI app that serves this replica, with its routes bound."""
     app = unbound(instance)
     if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
         for kind in _errors.UNAVAILABLE:
             handlers.setdefault(kind, _http.answer_unavailable)
     if routing := sys.modules.get("fastapi.routing"):
-        _shared_app.add(instance)
+        _shared_app.instances[consumers.index()] = instance
         for route_class in routing.APIRoute, routing.APIWebSocketRoute:
             _bind_routes(app, instance, route_class, replica.shares_process)
     return app
 
 
 def _routers(app: Any) -> Iterator[Any]:
-    """The app's router, and all that are included in it or mounted on it."""
+    """Yields the app's router, and each router that is included in it or mounted on it."""
     router = getattr(app, "router", app)
     if isinstance(getattr(router, "routes", None), list):
         yield router
@@ -109,14 +110,13 @@ def _is_function(endpoint: Any) -> bool:
 
 
 def _bound(function: Any, instance: Any, is_shared: bool) -> Any:
-    """A decorator gets `self` by keyword, as in Ray, since some count on having no other kind."""
+    """Returns the endpoint, bound to its instance."""
     if not hasattr(function, "__wrapped__"):
-        return (
-            _shared_app.bind_to_each(function)
-            if is_shared
-            else types.MethodType(function, instance)
-        )
+        if is_shared:
+            return _shared_app.bind_to_each(function)
+        return types.MethodType(function, instance)
 
+    # As in Ray, a decorator gets `self` by keyword, since some accept only keyword arguments.
     signature = inspect.signature(function)
     first, *rest = (each.replace(kind=each.KEYWORD_ONLY) for each in signature.parameters.values())
     depends = sys.modules["fastapi"].Depends(_shared_app.get_instance)
@@ -126,7 +126,7 @@ def _bound(function: Any, instance: Any, is_shared: bool) -> Any:
 
 
 def _owners(function: Any, classes: list[type]) -> list[type]:
-    """Those of the classes that have the function as a method."""
+    """Returns the classes that have the function as a method."""
     if owners := [cls for cls in classes if function in _methods(cls)]:
         return owners
     # A decorator, or a later method of the same name, can hide it from its class.
@@ -148,7 +148,7 @@ def _methods(cls: type) -> set[Any]:
 
 
 def _rebuild(route: Any, endpoint: Any, route_class: type[Any]) -> None:
-    """In every version of FastAPI, a route keeps each of its arguments under the same name."""
+    """Constructs the route again. FastAPI keeps each of its arguments as an attribute."""
     names = inspect.signature(route_class).parameters.keys() - {"path", "endpoint"}
     arguments = {name: getattr(route, name) for name in names if hasattr(route, name)}
     route.__init__(route.path, endpoint=endpoint, **arguments)

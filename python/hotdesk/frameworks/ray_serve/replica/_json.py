@@ -1,7 +1,7 @@
-"""Any value as JSON, the way Ray Serve writes it.
+"""Encodes any value as JSON, the way Ray Serve does.
 
 The standard encoder's C code does the work, and asks us only about types that it does not know.
-Those are told by name, so that no library is imported for an app that does not use it.
+Those are matched by name, so that no library is imported for an app that does not use it.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ def _without_sqlalchemy(fields: dict[Any, Any]) -> dict[Any, Any]:
     return {key: item for key, item in fields.items() if not str(key).startswith("_sa_")}
 
 
-# By top-level package and class. The nearest of a value's classes that is listed decides.
+# Keyed by top-level package and class. The first listed class in a value's MRO decides.
 _CONVERTERS: dict[str, Convert] = {
     "builtins.BaseException": str,
     "builtins.bytearray": bytearray.decode,
@@ -65,11 +65,11 @@ _CONVERTERS: dict[str, Convert] = {
     **dict.fromkeys(("numpy.ndarray", "numpy.generic", "torch.Tensor"), lambda a: a.tolist()),
     **dict.fromkeys(("builtins.set", "builtins.frozenset", "collections.deque"), list),
     "builtins.generator": _leave_for_second_pass,  # It can be read only once.
-    "sqlalchemy.InstanceState": _leave_for_second_pass,  # Which drops it from a row's __dict__.
+    "sqlalchemy.InstanceState": _leave_for_second_pass,  # That pass drops it from the row.
     "builtins.range": list,
     "numpy.longdouble": float,  # Its tolist() is itself.
 }
-# Their values are their text. The fields of pydantic's secrets in particular must not be sent.
+# Values from these packages are sent as str(value). Above all, that hides pydantic's secrets.
 _TEXT_PACKAGES = "ipaddress", "pathlib", "pydantic", "pydantic_core", "uuid"
 
 

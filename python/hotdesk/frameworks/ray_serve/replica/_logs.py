@@ -18,14 +18,7 @@ _OLD_FILES_MAX = 5
 _JSON_ATTRIBUTES = "levelname", "asctime", "message", "filename", "lineno", "process"
 
 
-class _SigningHandler(logging.StreamHandler):  # type: ignore[type-arg]
-    def emit(self, record: logging.LogRecord) -> None:
-        with output.already_prefixed():
-            super().emit(record)
-
-
 _logger = logging.getLogger("ray.serve")
-_stderr = _SigningHandler()
 
 
 class _TextFormatter(logging.Formatter):
@@ -61,22 +54,21 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str, skipkeys=True, ensure_ascii=False)
 
 
-class _MembersFormatter(logging.Formatter):
-    """The replicas of a process share the logger, and each signs its own lines."""
+# By consumer index. The replicas in a process share the logger, but not their names.
+_formatters: dict[int, logging.Formatter] = {0: _TextFormatter([], [])}
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.by_member: dict[int, logging.Formatter] = {0: _TextFormatter([], [])}
 
+class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
     def format(self, record: logging.LogRecord) -> str:
-        return self.by_member[consumers.index()].format(record)
+        return _formatters[consumers.index()].format(record)
 
-
-_formatter = _MembersFormatter()
+    def emit(self, record: logging.LogRecord) -> None:
+        with output.already_prefixed():
+            super().emit(record)
 
 
 def access_log(config: Options) -> Literal["text", "json", "off"]:
-    """The core writes it. In Ray it is a part of this logger, at the level INFO."""
+    """Returns the format of the core's access log. In Ray that log is this logger's, at INFO."""
     level = _options.LOG_LEVELS[config.get("log_level", "INFO")]
     if not config.get("enable_access_log", True) or level > logging.INFO:
         return "off"
@@ -84,29 +76,28 @@ def access_log(config: Options) -> Literal["text", "json", "off"]:
 
 
 def start() -> None:
-    """For what is logged during the import."""
-    _stderr.setFormatter(_formatter)
-    _logger.addHandler(_stderr)
+    """Sets up the logger for the import, before any replica has a name."""
+    _logger.addHandler(_StderrHandler())
     _logger.setLevel(logging.INFO)
     _logger.propagate = False
 
 
 def configure(config: Options, context: ReplicaContext) -> None:
-    """Leaves alone the handlers that the user's module added, and its level if none is given."""
+    """Sets up a replica's logging. The user's own handlers stay, and their level if none is set."""
     component, replica = f"{context.app_name}_{context.deployment}", context.replica_tag
     attributes = config.get("additional_log_standard_attrs", [])
     formatter: logging.Formatter = _TextFormatter([component, replica], attributes)
     if _is_json(config):
         who = {"application": context.app_name, "deployment": context.deployment}
         formatter = _JsonFormatter({**who, "replica": replica}, attributes)
-    member = consumers.index()
-    _formatter.by_member[member] = formatter
+    consumer = consumers.index()
+    _formatters[consumer] = formatter
     if "log_level" in config:
         _logger.setLevel(config["log_level"])
     if folder := config.get("logs_dir"):
         handler = _open_file(folder, f"replica_{component}_{replica}.log".replace("/", "_"))
         handler.setFormatter(formatter)
-        handler.addFilter(lambda _: consumers.index() == member)
+        handler.addFilter(lambda _: consumers.index() == consumer)
         _logger.addHandler(handler)
 
 

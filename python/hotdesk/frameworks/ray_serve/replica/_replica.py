@@ -1,7 +1,5 @@
 """A replica's life, in Ray's order: __init__, lifespan, reconfigure, check_health, __del__."""
 
-import asyncio
-import contextvars
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -37,8 +35,8 @@ _REMEDIES = {
 
 
 def construct_once(deployment: Deployment, options: Options, stand_in: Replica) -> Any:
-    """For `share_weights`. What this returns is given to `lifecycle` in each replica."""
-    context = _enter_context(options, stand_in)
+    """Runs the constructor for `share_weights`. Each replica's `lifecycle` gets the result."""
+    context = _context.enter(stand_in)
     _logs.configure({**options["logging_config"], "logs_dir": None}, context)
     with _missing.explained():
         instance = event_loop.run_before_fork(construct(_with_own_arguments(deployment, stand_in)))
@@ -47,18 +45,13 @@ def construct_once(deployment: Deployment, options: Options, stand_in: Replica) 
     return instance
 
 
-def _enter_context(options: Options, replica: Replica) -> _context.ReplicaContext:
-    actor = {**options.get("ray_actor_options", {}), **replica.settings}
-    resources = {"CPU": actor.get("num_cpus", 1.0), "GPU": actor.get("num_gpus", 0.0)}
-    return _context.enter(replica, resources)
-
-
 @asynccontextmanager
 async def lifecycle(
     deployment: Deployment, options: Options, replica: Replica, servable: Any
 ) -> AsyncIterator[Service]:
-    context = _enter_context(options, replica)
-    slots = {**options, **replica.settings}["max_ongoing_requests"]
+    context = _context.enter(replica)
+    slots = replica.settings["max_ongoing_requests"]
+    is_ingress = _ingress.app_of(deployment.func_or_class) is not None
     _logs.configure(options["logging_config"], context)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_multiplexing.unload_all)
@@ -67,10 +60,10 @@ async def lifecycle(
                 servable = await construct(_with_own_arguments(deployment, replica))
             context.servable_object = servable
             if destructor := getattr(servable, "__del__", None):
-                stack.callback(_disarm, type(servable))
+                stack.callback(_disable_del, type(servable))
                 stack.push_async_callback(_call, destructor)
             state = None
-            if _ingress.app_of(deployment.func_or_class) is None:
+            if not is_ingress:
                 app = _http.plain_app(_handler(servable, slots))
             else:
                 app = _ingress.build(servable, replica)
@@ -86,21 +79,19 @@ async def lifecycle(
         check_health = None
         if hasattr(servable, "check_health"):
             check_health = _awaitable(servable.check_health, threads=1)
-        app = old_starlette.accommodate(app, replica.route_prefix)
-        answer = _answers.Answerer(servable, slots).answer
         yield Service(
-            app=app,
+            app=old_starlette.accommodate(app, replica.route_prefix),
             state=state,
-            takes_websockets=_ingress.app_of(deployment.func_or_class) is not None,
+            takes_websockets=is_ingress,
             check_health=check_health,
-            answer=answer,
+            answer=_answers.Answerer(servable, slots).answer,
             configure=configure,
         )
-    await calls.finish()  # Last, since a destructor may make some.
+    await calls.finish()  # Last, since a destructor may make calls.
 
 
 def _with_own_arguments(deployment: Deployment, replica: Replica) -> Deployment:
-    """Under Ray, a replica's arguments are neither its module's globals nor another replica's."""
+    """Copies the arguments of .bind(), since in Ray each replica has its own."""
     copy_of = copy_of_all if replica.shares_process else copy_of_data
     try:
         args, kwargs = copy_of(deployment.init_args), copy_of(deployment.init_kwargs)
@@ -120,13 +111,13 @@ async def construct(deployment: Deployment) -> Any:
     try:
         await _call(instance.__init__, *deployment.init_args, **deployment.init_kwargs)
     except BaseException:
-        _disarm(cls)
+        _disable_del(cls)
         raise
     return instance
 
 
-def _disarm(cls: Any) -> None:
-    """The garbage collector must not call `__del__` a second time, nor on a half-built object."""
+def _disable_del(cls: Any) -> None:
+    """Keeps the garbage collector from calling `__del__` again, or on a half-built object."""
     if hasattr(cls, "__del__"):
         cls.__del__ = lambda self: None
 
@@ -141,7 +132,7 @@ async def reconfigure(servable: Any, user_config: Any, rank: _context.ReplicaRan
 
 
 def _handler(servable: Any, slots: int) -> Callable[[Any], Awaitable[Any]]:
-    """The user's code as an async function of the request."""
+    """Returns the user's code as an async function of the request."""
     if not callable(servable):
         message = f"{type(servable).__name__} has no __call__ method to take a request"
 
@@ -151,13 +142,13 @@ def _handler(servable: Any, slots: int) -> Callable[[Any], Awaitable[Any]]:
         return refuse
     function = servable if inspect.isroutine(servable) else servable.__call__
     handler = _awaitable(function, threads=slots)
-    if _answers.takes_turns(function):
-        handler = functools.partial(_answers.take_turn, servable, function)
+    if _answers.is_auto_batched(function):
+        handler = functools.partial(_answers.call_auto_batched, servable, function)
     return handler if inspect.signature(function).parameters else lambda request: handler()
 
 
 def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., Awaitable[Any]]:
-    """A plain `def` runs on the event loop, one call at a time, unless threads are asked for."""
+    """Makes a function async. A plain `def` runs on the event loop, unless threads are on."""
     if inspect.iscoroutinefunction(function):
         return function
     if not _answers.uses_threads():
@@ -165,8 +156,7 @@ def _awaitable(function: Callable[..., Any], *, threads: int) -> Callable[..., A
     pool = ThreadPoolExecutor(threads)
 
     async def call_in_thread(*args: Any) -> Any:
-        run = contextvars.copy_context().run
-        result = await asyncio.get_running_loop().run_in_executor(pool, run, function, *args)
+        result = await _answers.in_thread(pool, function, *args)
         return await result if inspect.iscoroutine(result) else result
 
     return call_in_thread
@@ -178,7 +168,7 @@ async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
-        # It never got into the user's code, so a traceback would show nothing of theirs.
+        # The call never entered the user's code, so a traceback would show none of it.
         name = getattr(function, "__name__", "")
         remedy = _REMEDIES.get(name, "Check its parameters")
         raise UserError(f"{errors.place_of(function)}{error}. {remedy}") from None

@@ -10,21 +10,17 @@ from typing import Any
 from hotdesk.base.errors import UserError
 from hotdesk.worker import consumers
 
-_instances: dict[int, Any] = {}  # By member.
-
-
-def add(instance: Any) -> None:
-    _instances[consumers.index()] = instance
+instances: dict[int, Any] = {}  # By consumer index.
 
 
 async def get_instance() -> Any:
-    """For `Depends`, which would run a plain function on a thread."""
-    return _instances[consumers.index()]
+    """Returns this replica's instance. It is async so that `Depends` does not use a thread."""
+    return instances[consumers.index()]
 
 
 def bind_to_each(function: Any) -> types.MethodType:
-    """A method whose `self` is the instance of whichever replica calls it."""
-    # FastAPI treats each kind of function differently. These use no global, since they get others.
+    """Returns a method whose `self` is the instance of whichever replica calls it."""
+    # FastAPI treats each kind of function differently. These get the user's globals, so use none.
     index, closing = consumers.index, aclosing
 
     def plain(instances: Any, /, **arguments: Any) -> Any:
@@ -49,12 +45,12 @@ def bind_to_each(function: Any) -> types.MethodType:
     like: Any = next((kind for is_kind, kind in kinds if is_kind(function)), plain)
     # Older FastAPI looks up annotations that are strings in the globals of what it is given.
     method = types.FunctionType(like.__code__, function.__globals__, closure=like.__closure__)
-    return types.MethodType(functools.update_wrapper(method, function), _instances)
+    return types.MethodType(functools.update_wrapper(method, function), instances)
 
 
 @contextmanager
 def keeping_state(app: Any) -> Iterator[None]:
-    """Around a lifespan, which must not replace what another replica's has put on the same app."""
+    """Fails if a lifespan replaces what another replica's lifespan has put in `app.state`."""
     state = getattr(getattr(app, "state", None), "_state", {})
     before = dict(state) if consumers.index() else {}
     yield

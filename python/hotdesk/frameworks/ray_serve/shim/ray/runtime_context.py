@@ -1,4 +1,4 @@
-"""Where the code runs: a cluster of one node, this machine, with a replica for an actor."""
+"""`ray.get_runtime_context()`. This machine is the one node, and a replica is an actor."""
 
 import os
 

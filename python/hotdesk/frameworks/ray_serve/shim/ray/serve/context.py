@@ -6,8 +6,6 @@ from hotdesk.frameworks.ray_serve.api import _context, _multiplexing
 from hotdesk.frameworks.ray_serve.api._context import ReplicaContext
 from hotdesk.worker import requests
 
-__all__ = ["ReplicaContext"]
-
 
 @dataclass(frozen=True)
 class _RequestContext:

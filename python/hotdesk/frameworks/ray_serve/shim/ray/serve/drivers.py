@@ -60,7 +60,7 @@ class Driver:
 
 
 class _SentRequest:
-    """It is unpickled as a request whose body has been read."""
+    """Carries a request to a callee, where it unpickles as a `Request` with its body read."""
 
     def __init__(self, request: Request, body: bytes) -> None:
         self._parts = {key: request.scope.get(key) for key in _SCOPE_KEYS}, body
@@ -72,7 +72,7 @@ class _SentRequest:
 
 class _DriverDeployment(Deployment):
     def bind(self, /, *args: Any, **kwargs: Any) -> Application:
-        args, kwargs = _dag.settle((args, kwargs))
+        args, kwargs = _dag.to_steps((args, kwargs))
         return super().bind(*args, **kwargs)
 
 

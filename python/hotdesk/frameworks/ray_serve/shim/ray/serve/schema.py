@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 from hotdesk.config.checks import OptionsModel
 from hotdesk.frameworks.ray_serve.api._context import ReplicaRank
 
-__all__ = ["EncodingType", "LoggingConfig", "ReplicaRank"]
-
 
 class EncodingType(str, enum.Enum):
     TEXT = "TEXT"
@@ -26,7 +24,7 @@ class LoggingConfig(OptionsModel):
 
 
 def __getattr__(name: str) -> Any:
-    """Those of `serve.status()` take milliseconds to define, and few replicas need them."""
+    """Imports the classes of `serve.status()` on use, since they take milliseconds to define."""
     if name.endswith(("Status", "StatusOverview", "StatusTrigger", "State")):
         from hotdesk.frameworks.ray_serve.control import _status
 

@@ -42,7 +42,7 @@ class Metric:
         return self
 
     def _declare(self, kind: Callable[..., _T], suffix: str = "", **options: Any) -> _T | None:
-        """As in Ray, a name that Prometheus would refuse costs the metric, and not the app."""
+        """Creates the metric. As in Ray, a name that Prometheus would refuse only warns."""
         name = f"ray_{self._name.replace(':', '_').removesuffix(suffix)}{suffix}"
         try:
             return kind(name, self._description, **options)
@@ -87,7 +87,7 @@ class Gauge(Metric):
             self._metric.set(_number(value), self._labels(tags))
 
     def _implied_tags(self) -> _Tags:
-        """Only a query knows whether to add replicas' values up. Ranks, unlike ids, are bounded."""
+        """Gives each replica a series, for a query to sum or not. Unlike ids, ranks are few."""
         context = _context.current()
         return {**deployment_tags(), "replica": str(context.rank.rank)} if context else {}
 
