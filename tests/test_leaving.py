@@ -34,7 +34,7 @@ def test_each_kind_of_work_holds_its_replica_past_the_drain_timeout(project):
     """One replica for each, so that none is saved by the wait for another."""
     server = project.serve(*TARGET, "--max-requests", "1", "--drain-timeout", "0")
     pids = {kind: accept(server, kind) for kind in KINDS}
-    wait_for(lambda: server.log().count("is leaving, and waits for") == len(KINDS))
+    wait_for(lambda: server.log().count("is draining, and waits for") == len(KINDS))
     assert [kind for kind, pid in pids.items() if not is_alive(pid)] == []
     project.write("gate", "")
     wait_for(lambda: not any(map(is_alive, pids.values())))

@@ -6,30 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* ---- Ring indices ---- */
-
-static bool has_ring_index(const struct consumer *consumer)
-{
-    return consumer->replica->deployment->consumers[consumer->ring_index] == consumer;
-}
-
-/* Returns the lowest free index, or RING_CONSUMERS_MAX. */
-static unsigned find_ring_index(struct deployment *deployment)
-{
-    unsigned ring_index = 0;
-
-    while (ring_index < deployment->ring_index_count && deployment->consumers[ring_index])
-        ring_index++;
-    if (ring_index == deployment->ring_index_count && ring_index < RING_CONSUMERS_MAX)
-        deployment->consumers = (struct consumer **)alloc_resize((void *)deployment->consumers,
-                                                                 ++deployment->ring_index_count *
-                                                                     sizeof(struct consumer *));
-    return ring_index;
-}
-
 uint32_t consumer_running(const struct consumer *consumer)
 {
-    if (!has_ring_index(consumer))
+    if (!consumer->status)
         return 0;
     uint32_t shown = consumer->status->running;
     return shown ? shown : consumer->request_count > 0;
@@ -43,28 +22,20 @@ uint32_t replica_running(const struct replica *replica)
     return running;
 }
 
-void consumers_set_open(struct replica *replica, bool is_open)
-{
-    CONSUMERS_EACH (consumer, replica) {
-        if (is_open)
-            consumer->status->is_closed = false;
-        else
-            dispatch_close_consumer(consumer);
-    }
-}
-
-void consumers_detach(struct replica *replica)
-{
-    CONSUMERS_EACH (consumer, replica) {
-        if (has_ring_index(consumer))
-            replica->deployment->consumers[consumer->ring_index] = NULL;
-        if (consumer->channel == &consumer->own_channel)
-            channel_close(consumer->channel);
-        consumer->channel = NULL;
-    }
-}
-
 /* ---- Lifetime ---- */
+
+/* Returns the lowest free index, or RING_CONSUMERS_MAX. */
+static unsigned find_ring_index(struct deployment *deployment)
+{
+    for (unsigned i = 0; i < deployment->ring_index_count; i++)
+        if (!deployment->consumers[i])
+            return i;
+    if (deployment->ring_index_count == RING_CONSUMERS_MAX)
+        return RING_CONSUMERS_MAX;
+    size_t size = (deployment->ring_index_count + 1) * sizeof(struct consumer *);
+    deployment->consumers = (struct consumer **)alloc_resize((void *)deployment->consumers, size);
+    return deployment->ring_index_count++;
+}
 
 bool consumers_add(struct replica *replica)
 {
@@ -108,11 +79,27 @@ static void on_timer_closed(uv_handle_t *timer)
     on_handle_closed((struct consumer *)timer);
 }
 
+void consumers_detach(struct replica *replica)
+{
+    CONSUMERS_EACH (consumer, replica) {
+        if (consumer->status)
+            replica->deployment->consumers[consumer->ring_index] = NULL;
+        if (consumer->channel == &consumer->own_channel)
+            channel_close(consumer->channel);
+        consumer->status = NULL;
+        consumer->channel = NULL;
+    }
+}
+
 void consumers_free(struct replica *replica)
 {
+    struct user_metrics *user_metrics = &replica->deployment->deployments->user_metrics;
+
     consumers_detach(replica);
-    CONSUMERS_EACH (consumer, replica)
+    CONSUMERS_EACH (consumer, replica) {
+        user_metrics_remove_replica(user_metrics, consumer->number);
         uv_close((uv_handle_t *)&consumer->timer, on_timer_closed);
+    }
 }
 
 /* ---- Messages ---- */
@@ -230,6 +217,8 @@ static void send_join(struct consumer *consumer)
 
 void consumers_start(struct replica *replica)
 {
+    send_serve(LIST_FIRST(&replica->consumers, struct consumer, link));
     CONSUMERS_EACH (consumer, replica)
-        (consumer->number == replica->number ? send_serve : send_join)(consumer);
+        if (!consumer->channel)
+            send_join(consumer);
 }

@@ -13,16 +13,15 @@ struct consumer {
     struct replica *replica;
     struct list link;
     uint64_t number;
-    unsigned ring_index; /* Valid while `deployment->consumers` has this consumer there. */
-    struct consumer_status *status;
+    unsigned ring_index;
+    struct consumer_status *status; /* In the ring. NULL once it has given up its index. */
 
-    struct channel *channel; /* NULL while there is no process. */
+    struct channel *channel; /* The process's, or `own_channel`. NULL while there is no process. */
     struct channel own_channel;
 
-    uint32_t request_count; /* How many of its replica's `requests` it claimed. */
-    uint64_t answered;
-    uint64_t used_ns, notified_ns;
-    bool has_quiesced;
+    uint32_t request_count;     /* How many of its replica's `requests` it claimed. */
+    uint64_t answered, used_ns; /* Replies completed, and the time of the last reply frame. */
+    uint64_t notified_ns;
     struct affinity_cache held;
 
     /* For health.c. */
@@ -51,10 +50,7 @@ void consumers_free(struct replica *replica);
 /* Adopts the new process, and tells it what to serve. Kills it if a socket cannot be made. */
 void consumers_start(struct replica *replica);
 
-/* Lets them claim, or stops that and collects their claims. For replica_update_consumers() only. */
-void consumers_set_open(struct replica *replica, bool is_open);
-
-/* Has them all poll the ring. */
+/* Tells each consumer to poll the ring. */
 void consumers_notify(struct replica *replica);
 
 void consumers_send_control(struct replica *replica, json_t *message); /* Takes `message`. */

@@ -8,10 +8,10 @@
 
 #include <stdio.h>
 
-enum { POLL_MS = 100, WORK_BYTES_MAX = 1000 };
+enum { POLL_MS = 100 };
 
 #define DRAIN_MIN_NS MS(500)        /* The least time from "drain" to "cut". */
-#define SHUTDOWN_CODE_NS SECONDS(2) /* The time from "cut" to the kill, in a hurry. */
+#define SHUTDOWN_CODE_NS SECONDS(2) /* The time from "cut" to the kill, when that is urgent. */
 #define LOG_WAIT_AFTER_NS SECONDS(2)
 
 static bool is_deployment_stopping(const struct replica *replica)
@@ -29,7 +29,8 @@ static void send_stopping(struct replica *replica)
 void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning)
 {
     LIST_EACH (request, &replica->requests, struct request, in_replica) {
-        if (!request->stream->status || !(kinds & (request_is_websocket(request) ? STREAMS_WEBSOCKET : STREAMS_HTTP)))
+        enum stream_kinds kind = request_is_websocket(request) ? STREAMS_WEBSOCKET : STREAMS_HTTP;
+        if (!request->stream->status || !(kinds & kind))
             continue;
         if (warning)
             log_warning(REPLICA_NAME " %s", REPLICA_NAME_ARGS(replica), warning);
@@ -47,13 +48,8 @@ void drain_announce_stop(struct replica *replica)
         drain_cut_streams(replica, STREAMS_WEBSOCKET, NULL);
 }
 
-void drain_set_work(struct replica *replica, const char *work)
-{
-    alloc_replace(&replica->drain.work, work ? alloc_format("%.*s", WORK_BYTES_MAX, work) : NULL);
-}
-
-/* Prefers the core's own count, since a replica whose event loop is blocked reports nothing. The
- * text lasts until the next call. */
+/* Describes its unfinished work, in text that lasts until the next call. The count of running work
+ * comes first, since a replica whose event loop is blocked sends no "finishing". */
 static const char *describe_work(const struct replica *replica)
 {
     static char text[64];
@@ -93,7 +89,7 @@ static const char *why_cut_streams(const struct replica *replica, uint64_t taken
 {
     const struct deployment *deployment = replica->deployment;
 
-#define CUTS_AT "is leaving, and cuts a stream at the "
+#define CUTS_AT "is draining, and cuts a stream at the "
     if (deployment->stream_limit_ns != NEVER)
         return taken_ns >= deployment->stream_limit_ns ? CUTS_AT "drain timeout" : NULL;
     if (taken_ns >= deployment->spec->drain_timeout_ns && deployment->planned->demand.waiting &&
@@ -102,6 +98,7 @@ static const char *why_cut_streams(const struct replica *replica, uint64_t taken
     return taken_ns >= health_limit_ns(replica) ? CUTS_AT "hang timeout" : NULL;
 }
 
+/* Returns whether the time has come to send "cut". */
 static bool must_cut(const struct replica *replica, uint64_t now_ns)
 {
     const struct drain *drain = &replica->drain;
@@ -114,8 +111,10 @@ static bool must_cut(const struct replica *replica, uint64_t now_ns)
     if (now_ns >= deployment->deadline_ns && taken_ns >= DRAIN_MIN_NS &&
         (deployment->planned->is_closed || !has_requests))
         return true;
+    /* The shutdown code of a parked replica blocks at its first call to the GPU. */
     if (drain->is_parked && (drain->is_unfit || taken_ns >= drain_ns))
         return true;
+    /* A hung replica has nothing left but the calls that hung, or a blocked event loop. */
     if (replica->has_hung && !has_requests &&
         (replica_running(replica) <= replica->cancelled_count || blocked_ns >= SHUTDOWN_CODE_NS))
         return true;
@@ -170,7 +169,7 @@ static void on_poll(uv_timer_t *timer)
     if (why_cut)
         drain_cut_streams(replica, STREAMS_ALL, why_cut);
     if (!drain->has_logged_wait && now_ns - drain->served_ns >= LOG_WAIT_AFTER_NS) {
-        log_info(REPLICA_NAME " is leaving, and waits for %s", REPLICA_NAME_ARGS(replica),
+        log_info(REPLICA_NAME " is draining, and waits for %s", REPLICA_NAME_ARGS(replica),
                  describe_work(replica));
         drain->has_logged_wait = true;
     }
@@ -185,7 +184,8 @@ void drain_begin(struct replica *replica, bool is_parked)
     replica->drain.is_parked = is_parked;
     replica->drain.began_ns = replica->drain.served_ns = uv_hrtime();
     uv_timer_start(&replica->timer, on_poll, POLL_MS, POLL_MS);
-    drain_set_work(replica, replica->must_finish_startup ? "its start-up" : NULL);
+    alloc_replace(&replica->drain.work,
+                  replica->must_finish_startup ? alloc_string("its start-up") : NULL);
     process_expect_exit(replica->process);
     consumers_send_control(replica, json_pack("{ss sb}", "op", "drain", "is_parked", is_parked));
     if (is_deployment_stopping(replica) || list_empty(&replica->requests))

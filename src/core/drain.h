@@ -4,13 +4,8 @@
  *                                        "cut" ─▶ shutdown code ─▶ exit, or a kill
  *
  * An app may end its streams on "stopping". So unless its whole deployment is stopping, that is
- * sent only once the replica's requests have ended, or at the drain timeout.
- *
- * "cut" cancels its work. It is sent at the deadline of a deployment that is stopping, and
- * otherwise once the replica has had no request for the hang timeout. The drain timeout applies
- * instead to a parked replica, whose first call to the GPU blocks; and to an unfit one whose event
- * loop is blocked or whose room is wanted. Streams end at the hang timeout; or at the drain
- * timeout, if the user set that or if the deployment's requests wait for this replica's room. */
+ * sent only once the replica's requests have ended, or at the drain timeout. "cut" cancels its
+ * work; docs/lifecycle.md lists when, under "What cuts it short". */
 #pragma once
 
 #include <stdbool.h>
@@ -22,8 +17,9 @@ struct drain {
     uint64_t began_ns;  /* 0 until "drain" is sent. */
     uint64_t served_ns; /* When the replica last had a request. */
     uint64_t kill_ns;   /* When to kill it; 0 until "cut" is sent. */
-    char *work;         /* What it last said that it is finishing, or NULL. */
-    bool is_unfit, is_parked;
+    char *work;         /* The text of its last "finishing" message, or NULL. */
+    bool is_unfit;      /* See replica_stop(). */
+    bool is_parked;     /* Its GPU memory is on the host, or may be moving. */
     bool has_sent_stopping, has_logged_wait;
 };
 
@@ -32,15 +28,12 @@ enum stream_kinds { STREAMS_HTTP = 1, STREAMS_WEBSOCKET = 2, STREAMS_ALL = 3 };
 /* Sends "drain", and checks the deadlines on the replica's timer. */
 void drain_begin(struct replica *replica, bool is_parked);
 
-/* If the deployment is stopping, lets the app end what has no end of its own, such as event
- * streams. Call it periodically, for replicas and WebSockets that are new since the last call. */
+/* If the deployment is stopping, sends "stopping" and closes WebSockets, in any state. Call it
+ * periodically, for replicas and WebSockets that are new since the last call. */
 void drain_announce_stop(struct replica *replica);
 
 /* Ends the replies that have begun, in any state. Logs `warning` for each, unless it is NULL. */
 void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning);
-
-/* Records the text of a "finishing" message, which may be NULL. */
-void drain_set_work(struct replica *replica, const char *work);
 
 /* Logs the work that is lost if the replica is killed now. */
 void drain_log_unfinished(const struct replica *replica);

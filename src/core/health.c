@@ -47,8 +47,8 @@ static struct cancelled_call *find_cancelled(const struct replica *replica, uint
     return NULL;
 }
 
-static void track_cancelled(struct consumer *consumer, uint64_t id, uint64_t started_ns,
-                            uint64_t cancel_ns)
+void health_track_call(struct consumer *consumer, uint64_t id, uint64_t started_ns,
+                       uint64_t cancel_ns)
 {
     struct replica *replica = consumer->replica;
     uint64_t limit_ns = units_after(started_ns, replica->deployment->spec->hang_timeout_ns);
@@ -64,21 +64,18 @@ static void track_cancelled(struct consumer *consumer, uint64_t id, uint64_t sta
 void health_abandon_call(const struct request *request, bool has_client_left)
 {
     const struct spec_deployment *spec = request->deployment->spec;
-    bool is_socket = request->stream->status == STREAM_WEBSOCKET_STATUS;
+    bool is_socket = request_is_websocket(request);
     bool is_disconnect = has_client_left || is_socket;
-    uint64_t started_ns = request->stream->status && is_disconnect ? uv_hrtime() : request->started_ns;
+    uint64_t started_ns =
+        request->stream->status && is_disconnect ? uv_hrtime() : request->started_ns;
     uint64_t cancel_ns = units_after(started_ns, spec->hang_timeout_ns);
 
     if (!is_socket && !(request->stream->status && spec->timeout_excludes_replies))
         cancel_ns = units_min(cancel_ns, units_after(request->job.arrived_ns, spec->timeout_ns));
     consumer_send(request->consumer, WIRE_CANCEL, request->id,
                   is_disconnect ? BYTES("d") : BYTES(""));
-    track_cancelled(request->consumer, request->id, started_ns, is_disconnect ? cancel_ns : NEVER);
-}
-
-void health_on_call_failed(struct consumer *consumer, uint64_t id)
-{
-    track_cancelled(consumer, id, uv_hrtime(), NEVER);
+    health_track_call(request->consumer, request->id, started_ns,
+                      is_disconnect ? cancel_ns : NEVER);
 }
 
 void health_on_call_ended(struct replica *replica, uint64_t id)
@@ -217,7 +214,8 @@ void health_on_message(struct consumer *consumer, const char *op, const char *er
     }
 }
 
-/* Counts one miss at most, so that a core which was itself suspended reads its sockets first. */
+/* Counts a check that is due and has not begun. It counts one a call at most, so that a core which
+ * was itself suspended reads its sockets before it gives up on the replica. */
 static void count_missed_check(struct consumer *consumer, uint64_t now_ns)
 {
     const struct replica *replica = consumer->replica;
@@ -254,6 +252,7 @@ static void retire_as_hung(struct replica *replica, const char *why)
     replica_retire(replica, why);
 }
 
+/* Ends a start, a park or a wake that has taken longer than the hang timeout. */
 static void check_transition(struct replica *replica, uint64_t now_ns)
 {
     uint64_t limit_ns = units_max(START_LIMIT_MIN_NS, health_limit_ns(replica));
@@ -288,12 +287,12 @@ void health_check(struct replica *replica, uint64_t now_ns)
                          replica->deployment->label, units_seconds(limit_ns));
     }
     cancel_overdue(replica, now_ns);
-    /* Others wait for its room. A WebSocket may be silent for as long as it answers pings. */
+    /* A silent stream must not hold up a park for ever. WebSockets have their pings instead. */
     uint64_t silent_ns = units_less(now_ns, units_max(replica->used_ns, replica->since_ns));
     if (replica->state == REPLICA_CLOSING && silent_ns >= health_limit_ns(replica))
         drain_cut_streams(
             replica, STREAMS_HTTP,
-            "is making way, and cuts a stream that has sent nothing within the hang timeout");
+            "is closing, and cuts a stream that has sent nothing within the hang timeout");
     drain_announce_stop(replica);
     CONSUMERS_EACH (consumer, replica) {
         probe(consumer, now_ns);

@@ -1,14 +1,8 @@
 /* Finds replicas that have hung, or that fail their health checks, and has them replaced.
  *
  * One limit, `hang_timeout`, tells a hang from slowness. There is no shorter heartbeat, since a
- * call that holds the GIL would miss it. A request with no reply by the limit fails, and is
- * cancelled. The replica has hung if a cancelled or failed call still runs at its limit; or if for
- * that long it has ignored a waiting request, blocked its event loop, been applying a runtime
- * config, or been starting, parking or waking.
- *
- * A replica runs its own health checks; the core times them and counts the failures. A check that
- * is due and cannot begin fails too, unless replies show that the event loop runs. An app with no
- * check may block its loop until the hang timeout, and fails only if its process is stopped. */
+ * call that holds the GIL would miss it. A replica runs its own health checks; the core times them
+ * and counts the failures. docs/lifecycle.md has each rule, under "Hangs". */
 #pragma once
 
 #include "core/replica.h"
@@ -19,8 +13,10 @@ struct request;
  * marks with a payload, the call may run on, and is cancelled when it would have timed out. */
 void health_abandon_call(const struct request *request, bool has_client_left);
 
-/* Track a call that has failed and left work behind, which keeps its slot until it ends. */
-void health_on_call_failed(struct consumer *consumer, uint64_t id);
+/* Track a call that was cancelled or has failed, and keeps its slot until WIRE_ENDED. `cancel_ns`
+ * is when to cancel it, or NEVER. */
+void health_track_call(struct consumer *consumer, uint64_t id, uint64_t started_ns,
+                       uint64_t cancel_ns);
 void health_on_call_ended(struct replica *replica, uint64_t id);
 
 /* Handles "has_checks", "checking" and "checked", and ignores any other `op`. */

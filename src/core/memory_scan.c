@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #define INTERVAL_MIN_NS SECONDS(1)
-enum { INTERVAL_IN_SCANS = 100 };
+enum { INTERVAL_IN_SCANS = 100 }; /* The pause after a scan, as a multiple of its CPU time. */
 
 static int by_pid(const void *this, const void *that)
 {
@@ -20,17 +20,18 @@ static struct memory_use *find_use(const struct memory_scan *scan, pid_t pid)
     return scan->count ? bsearch(&wanted, scan->uses, scan->count, sizeof wanted, by_pid) : NULL;
 }
 
-/* Returns NULL if the process was not measured, or has been killed or has exited. */
+/* Returns NULL if there is no process, or it was not measured, has been killed or has exited. */
 static struct memory_use *find_live_use(const struct memory_scanner *scanner,
                                         const struct process *process)
 {
-    return process->is_killed || process->is_gone ? NULL : find_use(&scanner->memory, process->pid);
+    bool is_live = process && !process->is_killed && !process->is_gone;
+    return is_live ? find_use(&scanner->memory, process->pid) : NULL;
 }
 
-/* Returns the replica's part of the total. */
+/* Passes on a replica's figures, and returns its part of the total. */
 static uint64_t record_replica(const struct memory_scanner *scanner, struct replica *replica)
 {
-    struct memory_use *use = replica->process ? find_live_use(scanner, replica->process) : NULL;
+    struct memory_use *use = find_live_use(scanner, replica->process);
 
     if (!use)
         return 0;
@@ -80,6 +81,18 @@ static void record_budget(struct memory_scanner *scanner)
     plan_on_host_budget(&deployments->plan, scanner->budget.bytes);
 }
 
+static void start(uv_timer_t *timer);
+
+/* Sets the timer for the next scan, if one is wanted and none is running. */
+static void schedule(struct memory_scanner *scanner)
+{
+    uint64_t delay_ns = units_max(INTERVAL_MIN_NS, scanner->memory.cpu_ns * INTERVAL_IN_SCANS);
+
+    if (scanner->is_wanted && !scanner->is_running && scanner->deployments)
+        uv_timer_start(&scanner->timer, start, scanner->is_urgent ? 0 : units_ms_until(delay_ns, 0),
+                       0);
+}
+
 static void on_done(struct memory_scan *memory)
 {
     struct memory_scanner *scanner = CONTAINER_OF(memory, struct memory_scanner, memory);
@@ -99,13 +112,8 @@ static void on_done(struct memory_scan *memory)
     } else {
         free(memory->uses);
     }
-
-    bool is_wanted = scanner->is_wanted;
-    scanner->is_running = scanner->is_wanted = false;
-    if (scanner->is_urgent)
-        memory_scan_now(scanner);
-    else if (is_wanted)
-        memory_scan_soon(scanner);
+    scanner->is_running = false;
+    schedule(scanner);
 }
 
 static void add_pid(struct memory_scan *memory, pid_t pid, pid_t source)
@@ -114,7 +122,8 @@ static void add_pid(struct memory_scan *memory, pid_t pid, pid_t source)
     memory->uses[memory->count++] = (struct memory_use){.pid = pid, .source = source};
 }
 
-/* A template that has preloaded libraries replaces its parent, and has the same pages. */
+/* Gives the current template as the source of replicas whose own has exited. A template that has
+ * preloaded more libraries replaces the one it was forked from, and shares the same pages. */
 static void replace_lost_sources(struct memory_scanner *scanner,
                                  const struct deployment *deployment)
 {
@@ -133,8 +142,8 @@ static void start(uv_timer_t *timer)
     struct memory_scanner *scanner = CONTAINER_OF(timer, struct memory_scanner, timer);
     struct processes *processes = &scanner->deployments->processes;
 
-    scanner->memory = (struct memory_scan){.spilled_bytes = memory_scanner_spilled_bytes(scanner),
-                                           .done = on_done};
+    scanner->memory =
+        (struct memory_scan){.spilled_bytes = *scanner->spilled_bytes, .done = on_done};
     scanner->had_unknown_pid = false;
     add_pid(&scanner->memory, getpid(), 0);
     add_pid(&scanner->memory, processes->supervisor.pid, 0);
@@ -163,7 +172,7 @@ uint64_t memory_scanner_private_bytes(const struct memory_scanner *scanner,
 bool memory_scanner_poll_core(struct memory_scanner *scanner)
 {
     uint64_t core_bytes = memory_anonymous_bytes(getpid());
-    uint64_t bytes = core_bytes + memory_scanner_spilled_bytes(scanner);
+    uint64_t bytes = core_bytes + *scanner->spilled_bytes;
 
     if (!scanner->complete_ns || !core_bytes)
         return false;
@@ -178,20 +187,16 @@ bool memory_scanner_poll_core(struct memory_scanner *scanner)
 
 void memory_scan_soon(struct memory_scanner *scanner)
 {
-    if (scanner->is_wanted || !scanner->deployments)
+    if (scanner->is_wanted)
         return;
     scanner->is_wanted = true;
-    if (!scanner->is_running) {
-        uint64_t delay_ns = units_max(INTERVAL_MIN_NS, scanner->memory.cpu_ns * INTERVAL_IN_SCANS);
-        uv_timer_start(&scanner->timer, start, units_ms_until(delay_ns, 0), 0);
-    }
+    schedule(scanner);
 }
 
 void memory_scan_now(struct memory_scanner *scanner)
 {
     scanner->is_wanted = scanner->is_urgent = true;
-    if (!scanner->is_running && scanner->deployments)
-        uv_timer_start(&scanner->timer, start, 0, 0);
+    schedule(scanner);
 }
 
 void memory_scanner_init(struct memory_scanner *scanner, struct deployments *deployments)

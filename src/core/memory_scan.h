@@ -24,7 +24,7 @@ struct memory_scanner {
     uint64_t core_bytes;       /* Of `others_bytes`, the core's anonymous memory. */
     uint64_t orphans_bytes;    /* Of `others_bytes`, orphans that the supervisor has adopted. */
     const char *budget_source; /* "cgroup" or "machine"; NULL before the first scan. */
-    /* Points to the size of the core's spill files in memory, which no PSS shows. May be NULL. */
+    /* The size of the core's spill files in memory, which no PSS shows. Set by ingress. */
     const uint64_t *spilled_bytes;
     uint64_t reported_bytes; /* The core's buffers and files, when they last caused a plan. */
     bool is_running, is_wanted, is_urgent;
@@ -42,11 +42,6 @@ bool memory_scanner_poll_core(struct memory_scanner *scanner);
  * NULL process, 0. */
 uint64_t memory_scanner_private_bytes(const struct memory_scanner *scanner,
                                       const struct process *process);
-
-static inline uint64_t memory_scanner_spilled_bytes(const struct memory_scanner *scanner)
-{
-    return scanner->spilled_bytes ? *scanner->spilled_bytes : 0;
-}
 
 /* Schedules a scan, within the limit on CPU time. It is cheap enough to call for each request. */
 void memory_scan_soon(struct memory_scanner *scanner);

@@ -15,23 +15,7 @@ enum { LOCATION_BYTES_MAX = 1024 };
 
 /* ---- CPU time ---- */
 
-/* Returns the CPU time of all its threads, or 0 if it has exited. */
-static uint64_t read_cpu_ns(const struct process *process)
-{
-    return process && process->pid ? process_cpu_ns(process->pid) : 0;
-}
-
-/* Returns how long its main thread has waited for a core, or 0 if the kernel does not say. */
-static uint64_t read_core_wait_ns(const struct process *process)
-{
-    char text[96];
-
-    kernel_file_read(text, sizeof text, "/proc/%d/schedstat", process ? process->pid : 0);
-    const char *second = strchr(text, ' ');
-    return second ? strtoull(second, NULL, 10) : 0;
-}
-
-/* Returns by how much `*last` has risen. */
+/* Raises `*last` to `reading`, and returns by how much it rose. */
 static uint64_t advance(uint64_t *last, uint64_t reading)
 {
     uint64_t rise = units_less(reading, *last);
@@ -40,36 +24,36 @@ static uint64_t advance(uint64_t *last, uint64_t reading)
     return rise;
 }
 
-/* Returns whether it has been awake, and is not now parked or waking. */
+/* Returns whether the replica has been awake, and is not now parked, waking or gone. */
 static bool is_metered(const struct replica *replica)
 {
     enum plan_state state = replica_plan_state(replica);
 
-    return replica->cpu_ns && state != PLAN_PARKED && state != PLAN_WAKING;
+    return replica->process && replica->cpu_ns && state != PLAN_PARKED && state != PLAN_WAKING;
 }
 
-/* Adds to the meter what its replicas have used since the last call, if it `counts`. */
-static void read_cpu_time(struct deployment *deployment, bool counts)
+void metering_read_cpu(struct replica *replica, bool is_charged)
 {
-    struct metering *metering = &deployment->metering;
+    struct metering *metering = &replica->deployment->metering;
+    char text[96];
 
-    LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (!is_metered(replica))
-            continue;
-        uint64_t cpu_ns = advance(&replica->cpu_ns, read_cpu_ns(replica->process));
-        uint64_t wait_ns = advance(&replica->core_wait_ns, read_core_wait_ns(replica->process));
-        if (counts) {
-            metering->cpu_ns += cpu_ns;
-            metering->meter.open.cpu_ns += cpu_ns;
-            metering->meter.open.core_wait_ns += wait_ns;
-        }
+    /* The second field is how long the main thread has waited for a core. */
+    kernel_file_read(text, sizeof text, "/proc/%d/schedstat", replica->process->pid);
+    const char *second = strchr(text, ' ');
+    uint64_t wait_ns = advance(&replica->core_wait_ns, second ? strtoull(second, NULL, 10) : 0);
+    uint64_t cpu_ns = advance(&replica->cpu_ns, process_cpu_ns(replica->process->pid));
+    if (is_charged) {
+        metering->cpu_ns += cpu_ns;
+        metering->meter.open.cpu_ns += cpu_ns;
+        metering->meter.open.core_wait_ns += wait_ns;
     }
 }
 
-void metering_on_awake(struct replica *replica)
+static void read_cpu_time(struct deployment *deployment, bool is_charged)
 {
-    replica->cpu_ns = read_cpu_ns(replica->process);
-    replica->core_wait_ns = read_core_wait_ns(replica->process);
+    LIST_EACH (replica, &deployment->replicas, struct replica, link)
+        if (is_metered(replica))
+            metering_read_cpu(replica, is_charged);
 }
 
 /* ---- Requests ---- */
@@ -102,7 +86,7 @@ void metering_record_request(struct metering *metering, struct metered_request r
     metering->meter.open.reader_ns += request.reader_ns;
 }
 
-/* ---- GPUs ---- */
+/* ---- GPUs, and turns on them ---- */
 
 /* Returns the mean of gpu_load() over some GPUs, or a negative number if any is unknown. */
 static double mean_load(const struct gpus *gpus, uint64_t gpu_mask, pid_t pid)
@@ -131,7 +115,7 @@ void metering_record_gpu_sample(struct deployment *deployment)
     if (!metering->meter.is_active)
         return;
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        if (!replica->process || !is_metered(replica))
+        if (!is_metered(replica))
             continue;
         double own = mean_load(gpus, replica->planned->gpu_mask, replica->process->pid);
         sample.own = own < 0 || sample.own < 0 ? -1 : sample.own + own;
@@ -143,14 +127,12 @@ void metering_record_gpu_sample(struct deployment *deployment)
     metering->gpu_ns += metering->meter.open.gpu_ns - before_ns;
 }
 
-/* ---- Room ---- */
-
 void metering_record_action(const struct plan_action *action)
 {
     struct deployment *deployment = action->deployment->owner;
     const struct plan_deployment *other = action->reason.other;
 
-    /* It has yielded a turn only if it gives up its last replica. */
+    /* A deployment has lost a turn if its last replica is evicted for another deployment. */
     if ((action->verb == PLAN_PARK || action->verb == PLAN_STOP) && other &&
         other != action->deployment && !plan_present(action->deployment) &&
         deployment->metering.yielded_ms != uv_now(deployment->deployments->loop)) {

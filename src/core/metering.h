@@ -28,8 +28,9 @@ struct metering {
     uint64_t batches, batched; /* The deployment's batch totals, as last read. */
 
     uint64_t gpu_sampled_ns, loops_watched_ns;
-    uint64_t yielded_ms; /* When it last yielded its room, so that one plan counts once. */
-    char *blocked_at, *rival;
+    uint64_t yielded_ms; /* When it last lost a turn, so that one plan counts once. */
+    char *rival;         /* The deployment that it lost that turn to. */
+    char *blocked_at;    /* The line of code that last blocked an event loop. */
 
     /* The last shortage of room, and how many replicas it had then. */
     enum plan_why limit;
@@ -54,8 +55,9 @@ void metering_record_request(struct metering *metering, struct metered_request r
 void metering_record_action(const struct plan_action *action);
 void metering_record_gpu_sample(struct deployment *deployment);
 
-/* Restarts the count of its CPU time, so that a start or a wake is not charged to requests. */
-void metering_on_awake(struct replica *replica);
+/* Reads the CPU time that the replica has used since the last call, and adds it to the meter if it
+ * `is_charged` to requests. A start or a wake is not. */
+void metering_read_cpu(struct replica *replica, bool is_charged);
 
 /* Handles a replica's "blocked" message. */
 void metering_on_blocked(struct metering *metering, json_t *message);

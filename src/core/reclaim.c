@@ -43,7 +43,8 @@ static bool is_anyone_starved(const struct plan *plan)
 {
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->starved_since_ns != NEVER &&
-            (deployment->wait.why == WHY_AWAITING_EVICTION || deployment->wait.why == WHY_NO_HOST_MEMORY))
+            (deployment->wait.why == WHY_AWAITING_EVICTION ||
+             deployment->wait.why == WHY_NO_HOST_MEMORY))
             return true;
     return false;
 }
@@ -60,10 +61,13 @@ static void cut_streams_in_the_way(struct replica *replica, uint64_t now_ns)
                           "cuts a stream, since requests wait for the memory that it holds");
 }
 
-/* Carries out one step, and returns whether to ask for another. */
-static bool take_step(struct deployments *deployments, struct pressure_step step,
-                      struct pressure_facts *facts)
+/* Asks the policy for a step and carries it out. Returns whether to ask for another. */
+static bool take_step(struct deployments *deployments, struct pressure_facts *facts,
+                      uint64_t now_ns)
 {
+    struct pressure_step step =
+        pressure_next(&deployments->pressure, &deployments->plan, *facts, now_ns);
+
     switch (step.verb) {
     case PRESSURE_NONE:
         break;
@@ -98,19 +102,17 @@ static bool take_step(struct deployments *deployments, struct pressure_step step
 
 void reclaim_run(struct deployments *deployments, uint64_t now_ns)
 {
-    struct plan *plan = &deployments->plan;
     const struct memory_scanner *scanner = &deployments->scanner;
     struct pressure_facts facts = {
-        .others_bytes = scanner->others_bytes + memory_scanner_spilled_bytes(scanner),
-        .transient_bytes = scanner->core_bytes + memory_scanner_spilled_bytes(scanner),
+        .others_bytes = scanner->others_bytes + *scanner->spilled_bytes,
+        .transient_bytes = scanner->core_bytes + *scanner->spilled_bytes,
         .droppable_bytes = deployments->spec.memory_bytes ? 0 : scanner->last.droppable_bytes,
         .scanned_ns = scanner->complete_ns,
         .has_unused_templates = true,
     };
 
     count_imports(deployments, &facts);
-    while (
-        take_step(deployments, pressure_next(&deployments->pressure, plan, facts, now_ns), &facts))
+    while (take_step(deployments, &facts, now_ns))
         continue;
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
         LIST_EACH (replica, &deployment->replicas, struct replica, link)

@@ -15,13 +15,13 @@
 enum { CLOSING_POLL_MS = 5, CLOSING_SLOW_POLL_MS = 50 };
 #define CLOSING_SLOW_AFTER_NS SECONDS(2)
 
-/* The window in which a closing replica must be idle. It is short if requests wait for its room. */
+/* How long one idleness measurement of a CLOSING replica lasts: short if others want its room. */
 #define IDLE_WINDOW_NS MS(25)
 #define SURPLUS_IDLE_WINDOW_NS MS(250)
 
 enum { QUIESCE_TIMEOUT_MS = 10000, RESUME_TIMEOUT_MS = 30000, RECOVER_RETRY_MS = 1000 };
 
-/* After a failed park, the next waits for one of these plus a multiple of the time lost. */
+/* The pause after a failed park is one of these, plus a multiple of the time that it took. */
 #define PARK_RETRY_NS SECONDS(2)
 #define PARK_RETRY_AFTER_REFUSAL_NS SECONDS(30)
 enum { PARK_RETRY_FACTOR = 4 };
@@ -49,7 +49,7 @@ static const struct {
                                        FROM(RESUMING)},
     [REPLICA_CLOSING] = {PLAN_PARKING, FROM(AWAKE)},
     [REPLICA_QUIESCING] = {PLAN_PARKING, FROM(CLOSING)},
-    [REPLICA_QUIESCED] = {PLAN_PARKING, FROM(CLOSING) | FROM(QUIESCING)},
+    [REPLICA_QUIESCED] = {PLAN_PARKING, FROM(QUIESCING)},
     [REPLICA_PARKING] = {PLAN_PARKING, FROM(QUIESCED)},
     [REPLICA_PARKED] = {PLAN_PARKED, FROM(PARKING) | FROM(RESTORING)},
     [REPLICA_RESTORING] = {PLAN_WAKING, FROM(PARKED)},
@@ -81,7 +81,12 @@ void replica_update_consumers(struct replica *replica)
     if (replica->is_open == replica_may_take_work(replica))
         return;
     replica->is_open = !replica->is_open;
-    consumers_set_open(replica, replica->is_open);
+    CONSUMERS_EACH (consumer, replica) {
+        if (replica->is_open)
+            consumer->status->is_closed = false;
+        else
+            dispatch_close_consumer(consumer);
+    }
     if (replica->is_open && replica_is_awake(replica))
         consumers_notify(replica);
 }
@@ -89,14 +94,14 @@ void replica_update_consumers(struct replica *replica)
 static void enter(struct replica *replica, enum replica_state state)
 {
     enum plan_state before = replica_plan_state(replica);
-    bool was_open = replica->is_open;
 
     assert(replica_can_enter(replica->state, state));
     replica->state = state;
     uv_timer_stop(&replica->timer);
     if (replica_plan_state(replica) == PLAN_STOPPING) {
         plan_on_stopping(replica->planned, uv_hrtime());
-        gpu_client_on_stopping(&replica->gpu);
+        launcher_cancel(&replica->launch);
+        replica->gpu.is_stopping = true;
     }
     if (replica_plan_state(replica) != before) {
         replica->since_ns = uv_hrtime();
@@ -104,11 +109,11 @@ static void enter(struct replica *replica, enum replica_state state)
             uv_timer_stop(&consumer->timer);
         deployment_on_change(replica->deployment);
     }
-    if (state == REPLICA_AWAKE)
-        runtime_config_sync(replica);
     replica_update_consumers(replica);
-    if (state == REPLICA_AWAKE && was_open) /* It may have polled just before it was opened. */
-        consumers_notify(replica);
+    if (state == REPLICA_AWAKE) {
+        runtime_config_sync(replica);
+        consumers_notify(replica); /* They may have polled just before they were opened. */
+    }
 }
 
 /* ---- Stopping ---- */
@@ -120,20 +125,15 @@ static void on_timer_closed(uv_handle_t *timer)
 
 void replica_free(struct replica *replica)
 {
-    struct deployments *deployments = replica->deployment->deployments;
-
     assert(list_empty(&replica->requests));
     if (replica->state != REPLICA_EXITED)
         enter(replica, REPLICA_EXITED);
-    CONSUMERS_EACH (consumer, replica)
-        user_metrics_remove_replica(&deployments->user_metrics, consumer->number);
     consumers_free(replica);
     plan_on_gone(replica->planned);
     process_discard(replica->process);
-    launcher_cancel(&replica->launch);
     list_remove(&replica->link);
     deployment_on_change(replica->deployment);
-    memory_scan_soon(&deployments->scanner);
+    memory_scan_soon(&replica->deployment->deployments->scanner);
     free(replica->cancelled);
     free(replica->drain.work);
     free(replica->error);
@@ -147,14 +147,6 @@ static void on_gpu_released(struct gpu_client *client, const char *error)
     replica_free(replica_of(client));
 }
 
-static void release_gpu_and_free(struct replica *replica)
-{
-    if (replica->gpu.gpu_mask)
-        gpu_client_release(&replica->gpu, on_gpu_released);
-    else
-        replica_free(replica);
-}
-
 void replica_on_exit(struct replica *replica, const char *how)
 {
     enter(replica, REPLICA_EXITED);
@@ -163,7 +155,10 @@ void replica_on_exit(struct replica *replica, const char *how)
         request_lose_replica(request, how);
     consumers_detach(replica);
     replica->process = NULL;
-    release_gpu_and_free(replica);
+    if (replica->gpu.gpu_mask)
+        gpu_client_release(&replica->gpu, on_gpu_released);
+    else
+        replica_free(replica);
 }
 
 void replica_kill(struct replica *replica)
@@ -180,12 +175,10 @@ void replica_stop(struct replica *replica, bool is_unfit)
     if (from >= REPLICA_DRAINING)
         return;
     if (from < REPLICA_LOADING) {
-        enter(replica, REPLICA_EXITED);
-        launcher_cancel(&replica->launch);
-        release_gpu_and_free(replica);
+        replica_on_exit(replica, "was stopped before it had a process");
         return;
     }
-    /* Closing it collects its claims, and it may have claimed before its "awake" arrived. */
+    /* This collects its claims: even a LOADING replica may have some, if "awake" is on its way. */
     enter(replica, REPLICA_DRAINING);
     if (from == REPLICA_LOADING && list_empty(&replica->requests) &&
         !(replica->must_finish_startup && replica->deployment->deadline_ns != NEVER))
@@ -260,7 +253,8 @@ static void on_park_failed(struct replica *replica, const char *error)
         stop_after_failure(replica, "parked", error);
         return;
     }
-    /* Each attempt keeps it from its requests, and a failed checkpoint may destroy its state. */
+    /* Retry rarely: each attempt stops it serving, and a failed checkpoint may destroy its state.
+     */
     uint64_t pause_ns = replica->gpu.is_transient_failure ? PARK_RETRY_NS
                         : replica->gpu.is_intact          ? PARK_RETRY_AFTER_REFUSAL_NS
                                                           : PLAN_NO_PARKING_NS;
@@ -288,7 +282,7 @@ static void on_wake_failed(struct replica *replica, const char *error)
     }
 }
 
-/* ---- Parking, in order ---- */
+/* ---- Parking ---- */
 
 static void poll_closing(uv_timer_t *timer);
 static void on_quiesce_timeout(uv_timer_t *timer);
@@ -323,11 +317,13 @@ static void poll_closing(uv_timer_t *timer)
     plan_on_drained(planned);
     if (planned->state != PLAN_PARKING) {
         replica_stop(replica, false);
-    } else if (planned->ignores_background_work) {
-        enter(replica, REPLICA_QUIESCED);
-        checkpoint(replica);
+        return;
+    }
+    enter(replica, REPLICA_QUIESCING);
+    replica->quiesced_count = 0;
+    if (planned->ignores_background_work) { /* It would not answer until that work had ended. */
+        replica_on_quiesced(replica);
     } else {
-        enter(replica, REPLICA_QUIESCING);
         consumers_send_op(replica, "quiesce");
         uv_timer_start(timer, on_quiesce_timeout, QUIESCE_TIMEOUT_MS, 0);
     }
@@ -342,8 +338,6 @@ static void on_quiesce_timeout(uv_timer_t *timer)
 
 void replica_on_quiesced(struct replica *replica)
 {
-    if (replica->state != REPLICA_QUIESCING)
-        return;
     enter(replica, REPLICA_QUIESCED);
     checkpoint(replica);
 }
@@ -435,7 +429,7 @@ void replica_on_awake(struct replica *replica)
                  consumer->number, replica->process->pid, units_seconds(took_ns));
     replica->must_finish_startup = false;
     plan_on_awake(replica->planned, took_ns + (is_new ? replica->launch.head_start_ns : 0), now_ns);
-    metering_on_awake(replica);
+    metering_read_cpu(replica, false);
     enter(replica, REPLICA_AWAKE);
     deployment_on_awake(deployment, admission_is_open(replica->planned));
     if (is_new && replica->gpu.gpu_mask)
@@ -455,23 +449,20 @@ static void on_launched(struct launch *launch, struct process *process,
         return;
     }
     enter(replica, REPLICA_LOADING);
-    replica->since_ns = uv_hrtime(); /* Later starts will not wait for the template to load. */
+    replica->since_ns = uv_hrtime(); /* A start's time leaves out the template's import. */
     replica->process = process;
     replica->config_version = replica->deployment->config_version;
     gpu_client_set_pid(&replica->gpu, process->pid);
     consumers_start(replica);
 }
 
-static void request_process(struct replica *replica)
-{
-    enter(replica, REPLICA_LAUNCHING);
-    launcher_request(replica->deployment->template, &replica->launch);
-}
-
 static void on_gpu_turn(struct gpu_client *client, const char *error)
 {
+    struct replica *replica = replica_of(client);
+
     (void)error;
-    request_process(replica_of(client));
+    enter(replica, REPLICA_LAUNCHING);
+    launcher_request(replica->deployment->template, &replica->launch);
 }
 
 /* Host memory comes first, so that no replica holds a GPU turn while it waits for memory. */
@@ -485,7 +476,7 @@ void replica_on_memory_available(struct replica *replica)
         gpu_client_take_over(gpu);
     else if (gpu->gpu_mask && !gpu_client_request_turn(gpu, on_gpu_turn))
         return;
-    request_process(replica);
+    on_gpu_turn(gpu, NULL);
 }
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned)

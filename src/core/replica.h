@@ -56,17 +56,18 @@ struct replica {
     struct list link;
     struct plan_replica *planned;
     enum replica_state state;
-    bool has_logged_gpu_wait;
     bool is_open;      /* Its consumers may claim requests. */
-    uint64_t since_ns; /* When its plan state, its load or its checkpoint began. */
-    uint64_t number;   /* The same as its first consumer's. */
+    uint64_t since_ns; /* When its plan state last changed, or LOADING or PARKING began. */
+    uint64_t number;   /* Its number in logs and status, which is its first consumer's. */
     struct list consumers, requests;
     uint32_t consumer_count;
+    uint32_t quiesced_count;    /* Consumers that have answered "quiesce". */
     uint64_t answered, used_ns; /* Replies completed, and the time of the last reply frame. */
 
     struct launch launch;
     struct process *process; /* NULL before LOADING and in EXITED. */
-    struct gpu_client gpu;   /* Zeroed if it has no GPU. */
+    struct gpu_client gpu;   /* Unregistered, with a `gpu_mask` of 0, if it has no GPU. */
+    bool has_logged_gpu_wait;
 
     /* What the process has reported; see replica_events.c. */
     char *error;
@@ -132,7 +133,8 @@ void replica_reopen(struct replica *replica);
 
 void replica_wake(struct replica *replica);
 
-/* Stops it for good. The drain of a replica that `is_unfit` may be cut short; see drain.h. */
+/* Stops it for good, from any state, and may free it if it has no process yet. `is_unfit` means
+ * that it cannot be trusted to finish its work, so that its drain may be cut short. */
 void replica_stop(struct replica *replica, bool is_unfit);
 
 /* Kills a replica that is DRAINING. */
@@ -141,8 +143,8 @@ void replica_kill(struct replica *replica);
 /* Kills and frees it at once. It must have no requests. */
 void replica_free(struct replica *replica);
 
-/* ---- Events from its process ---- */
+/* ---- Events from its process. "awake" is ignored unless it is LOADING or RESUMING. ---- */
 
 void replica_on_awake(struct replica *replica);
-void replica_on_quiesced(struct replica *replica);
+void replica_on_quiesced(struct replica *replica); /* It must be QUIESCING. */
 void replica_on_exit(struct replica *replica, const char *how);

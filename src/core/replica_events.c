@@ -64,7 +64,7 @@ static void report_exit_while_loading(struct replica *replica, const char *how)
                  REPLICA_NAME_ARGS(replica));
     } else if (replica->has_hung && error && deployment->has_started &&
                !deployment->had_hung_start) {
-        deployment->had_hung_start = true; /* Proven code may stall once, as on a download. */
+        deployment->had_hung_start = true; /* One stall, as on a download, is forgiven. */
         replica_add_event(replica, "is tried again: %s", error);
     } else {
         char *fallback = alloc_format("its process %s", how);
@@ -97,17 +97,6 @@ static void on_process_exit(void *owner, const char *how)
 
 /* ---- Messages ---- */
 
-static void on_consumer_quiesced(struct consumer *consumer)
-{
-    consumer->has_quiesced = true;
-    CONSUMERS_EACH (other, consumer->replica)
-        if (!other->has_quiesced)
-            return;
-    CONSUMERS_EACH (other, consumer->replica)
-        other->has_quiesced = false; /* For the next park. */
-    replica_on_quiesced(consumer->replica);
-}
-
 void replica_on_control(void *owner, const char *op, json_t *message)
 {
     struct consumer *consumer = owner;
@@ -115,6 +104,7 @@ void replica_on_control(void *owner, const char *op, json_t *message)
     struct deployment *deployment = replica->deployment;
     const char *error = json_string_value(json_object_get(message, "error"));
     const char *why = json_string_value(json_object_get(message, "why"));
+    const char *work = json_string_value(json_object_get(message, "work"));
     json_int_t peak_bytes = json_integer_value(json_object_get(message, "gpu_peak_bytes"));
     bool is_up = replica_is_awake(replica) || replica_plan_state(replica) == PLAN_PARKING;
 
@@ -143,12 +133,13 @@ void replica_on_control(void *owner, const char *op, json_t *message)
                                 deployment->app->name, deployment->label);
     } else if (!strcmp(op, "blocked")) {
         metering_on_blocked(&deployment->metering, message);
-    } else if (!strcmp(op, "quiesced")) {
-        on_consumer_quiesced(consumer);
+    } else if (!strcmp(op, "quiesced") && replica->state == REPLICA_QUIESCING) {
+        if (++replica->quiesced_count == replica->consumer_count)
+            replica_on_quiesced(replica);
     } else if (!strcmp(op, "finish_startup")) {
         replica->must_finish_startup = true;
     } else if (!strcmp(op, "finishing")) {
-        drain_set_work(replica, json_string_value(json_object_get(message, "work")));
+        alloc_replace(&replica->drain.work, work ? alloc_format("%.1000s", work) : NULL);
     } else if (is_up && !strcmp(op, "replace_me") && why) {
         replace(replica, why, false);
     } else if (is_up && !strcmp(op, "fatal_cuda_error")) {
@@ -176,7 +167,7 @@ void replica_on_frame(void *owner, const struct wire_frame *frame)
     }
     struct request *request = dispatch_find_request(replica->deployment, frame->header.id);
     if (!request && frame->header.type == WIRE_FAILED) /* It failed after its reply was complete. */
-        health_on_call_failed(consumer, frame->header.id);
+        health_track_call(consumer, frame->header.id, uv_hrtime(), NEVER);
     if (!request || request->consumer != consumer)
         return;
 

@@ -17,7 +17,8 @@
 static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
 {
     LIST_EACH (request, &replica->requests, struct request, in_replica)
-        if (!request_is_websocket(request) && now_ns < request->started_ns + FOOTPRINT_SCRATCH_MAX_NS)
+        if (!request_is_websocket(request) &&
+            now_ns < request->started_ns + FOOTPRINT_SCRATCH_MAX_NS)
             return request->started_ns;
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }

@@ -56,11 +56,6 @@ static void set_timer(struct driver *driver)
         uv_timer_stop(&driver->timer);
 }
 
-static void ignore_message(void *owner, const char *op, json_t *message)
-{
-    (void)owner, (void)op, (void)message;
-}
-
 static void on_died(void *owner, const char *how)
 {
     (void)how;
@@ -69,7 +64,7 @@ static void on_died(void *owner, const char *how)
 
 static void free_if_unused(struct driver_helper *helper)
 {
-    static const struct process_events dying = {ignore_message, NULL, on_died};
+    static const struct process_events dying = {.on_exit = on_died};
 
     if (helper->call_count || helper == helper->driver->helper)
         return;
@@ -82,6 +77,7 @@ static void free_if_unused(struct driver_helper *helper)
     free(helper);
 }
 
+/* Gives the helper no more calls. */
 static void retire(struct driver_helper *helper)
 {
     if (helper->driver->helper == helper)
@@ -119,8 +115,7 @@ static void on_timer(uv_timer_t *timer)
                                                  units_seconds(waited_ns));
     json_t *answer =
         helper->failure || !helper->ready_ns ? json_pack("{sb}", "is_broken", true) : NULL;
-    if (driver->helper == helper)
-        driver->helper = NULL;
+    retire(helper);
     end_call(call, answer, error);
     json_decref(answer);
     free(error);
@@ -138,9 +133,8 @@ static void on_control(void *owner, const char *op, json_t *message)
     }
     LIST_EACH (call, &helper->driver->calls, struct call, link) {
         if (call->helper == helper && call->id == id) {
-            if (helper->driver->helper == helper &&
-                json_is_true(json_object_get(message, "is_broken")))
-                helper->driver->helper = NULL;
+            if (json_is_true(json_object_get(message, "is_broken")))
+                retire(helper);
             end_call(call, message, json_string_value(json_object_get(message, "error")));
             return;
         }

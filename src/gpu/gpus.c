@@ -175,7 +175,7 @@ static void park_probe_begin_if_due(struct gpus *gpus)
     client_await_turn(&probe->client, on_turn);
 }
 
-/* ---- The whole ---- */
+/* ---- The GPUs and their clients ---- */
 
 static void advance(struct gpus *gpus)
 {
@@ -198,11 +198,6 @@ void gpu_client_set_pid(struct gpu_client *client, pid_t pid)
     client->pid = pid;
     for (unsigned i = 0; client->accounts && i < client->gpus->count; i++)
         client->accounts[i].pid = pid;
-}
-
-void gpu_client_on_stopping(struct gpu_client *client)
-{
-    client->is_stopping = true;
 }
 
 uint64_t gpu_client_held_bytes(const struct gpu_client *client)

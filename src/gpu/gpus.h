@@ -58,6 +58,7 @@ struct gpu_client {
     /* Set it after registering, or leave it NULL for a client that never works. Returns when the
      * client's last request ended, or NEVER while it is working. */
     uint64_t (*worked_ns)(struct gpu_client *client);
+    bool is_stopping; /* Set it once the process may exit, and so free its memory, at any time. */
 
     struct gpus *gpus;
     pid_t pid;
@@ -80,7 +81,7 @@ struct gpu_client {
     uint64_t deadline_ns;
     uint64_t turn_ends_ns; /* Until when other clients may have to wait for it to load. */
     unsigned lock_tries;
-    bool is_urgent, is_stopping;
+    bool is_urgent;  /* See gpu_client_expedite(). */
     bool has_loaded; /* It has loaded, and no sample has shown that yet. */
     gpu_done *done;
     char *error;
@@ -159,10 +160,8 @@ void gpus_monitor(struct gpus *gpus);
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
                          const uint64_t *loaded_bytes);
 
-/* These three accept a zeroed client too. The memory of a client that is stopping may be freed
- * before gpu_client_release(). Held bytes are summed over its GPUs, and 0 while it is parked. */
+/* These two accept an unregistered client. Held bytes are the sum over its GPUs; 0 when parked. */
 void gpu_client_set_pid(struct gpu_client *client, pid_t pid);
-void gpu_client_on_stopping(struct gpu_client *client);
 uint64_t gpu_client_held_bytes(const struct gpu_client *client);
 
 /* Replaces gpu_client_request_turn() for a process that is on its GPUs already. */

@@ -685,8 +685,7 @@ static void no_copy_begins_for_a_client_that_is_stopping(void **state)
     ASSERT_DONE(perform(gpu_client_park, b));
     begin(gpu_client_park, a);
     begin(gpu_client_wake, b);
-    gpu_client_on_stopping(&a->client);
-    gpu_client_on_stopping(&b->client);
+    a->client.is_stopping = b->client.is_stopping = true;
     ASSERT_SAYS(finish(a), "stopping");
     ASSERT_SAYS(finish(b), "stopping");
     sample();
