@@ -123,7 +123,6 @@ static json_t *describe_findings(struct findings *findings)
 {
     json_t *all = json_array();
 
-    findings_sort(findings);
     for (size_t i = 0; i < findings->count; i++) {
         const struct finding *finding = &findings->items[i];
         const struct deployment *deployment = finding->owner;

@@ -127,7 +127,7 @@ static void apply_admission(struct deployments *deployments)
 
 static void run_plan(struct deployments *deployments)
 {
-    struct plan_actions *actions = &deployments->actions;
+    const struct plan_actions *actions = &deployments->plan.actions;
     uint64_t now_ns = uv_hrtime();
 
     resources_update_gpus(&deployments->plan, &deployments->gpus);
@@ -142,7 +142,7 @@ static void run_plan(struct deployments *deployments)
     reclaim_run(deployments, now_ns);
     apply_admission(deployments);
     deployments->needs_plan = false;
-    planner_run(&deployments->plan, now_ns, actions);
+    planner_run(&deployments->plan, now_ns);
 
     /* Log every action first, while the plan is still as it was when they were decided. */
     for (size_t i = 0; i < actions->count; i++)
@@ -234,7 +234,6 @@ void deployments_fini(struct deployments *deployments)
     memory_scanner_fini(&deployments->scanner);
     tick_fini(&deployments->tick);
     uv_close((uv_handle_t *)&deployments->timer, NULL);
-    plan_actions_fini(&deployments->actions);
     user_metrics_fini(&deployments->user_metrics);
     events_fini(&deployments->events);
     table_fini(&deployments->requests);

@@ -33,7 +33,6 @@ struct deployments {
     struct user_metrics user_metrics;
 
     bool needs_plan;
-    struct plan_actions actions;
     uv_timer_t timer;    /* For the next plan that the planner asked for. */
     uint64_t sampled_ns; /* When the machine was last measured for a wait for room. */
 

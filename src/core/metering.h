@@ -6,7 +6,7 @@
 #pragma once
 
 #include "policy/advice/meter.h"
-#include "policy/planner/action.h"
+#include "policy/planner/plan.h"
 
 #include <jansson.h>
 

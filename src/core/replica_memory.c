@@ -3,7 +3,7 @@
 #include "core/request.h"
 #include "machine/kernel_file.h"
 #include "machine/process_tree.h"
-#include "policy/memory/culprit.h"
+#include "policy/memory/pressure.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -147,7 +147,7 @@ void replica_memory_report(struct replica *replica)
 
 void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_ns)
 {
-    struct estimate_facts facts = {.requests = deployment->requests};
+    uint64_t most_gpu_bytes = 0;
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
         /* A replica that has just loaded may serve requests before its first scan. */
@@ -158,9 +158,9 @@ void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_
             oom_rank(replica);
         }
         if (replica_plan_state(replica) != PLAN_STOPPING && is_measured(replica))
-            facts.gpu_bytes = units_max(facts.gpu_bytes, gpu_bytes(replica));
+            most_gpu_bytes = units_max(most_gpu_bytes, gpu_bytes(replica));
     }
-    estimate_update(deployment->planned, facts, now_ns);
+    estimate_update(deployment->planned, deployment->requests, most_gpu_bytes, now_ns);
 }
 
 /* ---- The kernel's out-of-memory killer ---- */
@@ -208,7 +208,7 @@ void oom_rank(const struct replica *replica)
 
 void oom_choose_victim(struct deployments *deployments, uint64_t now_ns)
 {
-    const struct plan_replica *planned = culprit_find_for_oom(
+    const struct plan_replica *planned = pressure_find_oom_victim(
         &deployments->plan, launcher_is_importing(&deployments->launcher), now_ns);
     const struct replica *victim = planned ? planned->owner : NULL;
     pid_t pid = victim && victim->process ? victim->process->pid : 0;

@@ -346,15 +346,15 @@ static void report_activity(const struct sim_replica *replica, uint64_t now_ns)
 
 static void run_planner(struct sim *sim)
 {
-    struct plan_actions *actions = &sim->actions;
+    const struct plan_actions *actions = &sim->plan.actions;
 
     PLAN_EACH_REPLICA (planned, &sim->plan)
         report_activity(planned->owner, sim->now_ns);
     sim->must_plan = false;
     if (sim->hooks.schedule)
-        sim->hooks.schedule(sim, actions);
+        sim->hooks.schedule(sim);
     else
-        planner_run(&sim->plan, sim->now_ns, actions);
+        planner_run(&sim->plan, sim->now_ns);
     assert(actions->again_ns > sim->now_ns);
     if (actions->again_ns == NEVER)
         event_queue_cancel(&sim->events, &sim->plan_due);
@@ -421,7 +421,6 @@ void sim_fini(struct sim *sim)
         free(deployment);
     }
     plan_fini(&sim->plan);
-    plan_actions_fini(&sim->actions);
     event_queue_fini(&sim->events);
 }
 

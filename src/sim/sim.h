@@ -8,7 +8,6 @@
  * same instant. The sim owns its deployments, replicas and requests. */
 #pragma once
 
-#include "policy/planner/plan.h"
 #include "policy/planner/planner.h"
 #include "sim/event_queue.h"
 
@@ -76,7 +75,7 @@ enum sim_ending {
 /* Any hook may be NULL. None may call the functions below. */
 struct sim_hooks {
     /* Runs in place of planner_run(), after every step, to compare another scheduler with it. */
-    void (*schedule)(struct sim *sim, struct plan_actions *actions);
+    void (*schedule)(struct sim *sim);
     /* Returns whether a load, park or wake that now begins will fail. May change its length. */
     bool (*will_fail)(struct sim_replica *replica, uint64_t *takes_ns);
     /* Runs before the actions are carried out. */
@@ -99,7 +98,6 @@ struct sim {
 
     struct event_queue events;
     struct sim_event plan_due;
-    struct plan_actions actions;
     bool must_plan;
 };
 

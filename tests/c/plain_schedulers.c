@@ -22,11 +22,11 @@ struct view {
     uint64_t seated[PLAN_GPUS_MAX];
 };
 
-static void look(struct view *view, struct sim *sim, struct plan_actions *actions)
+static void look(struct view *view, struct sim *sim)
 {
     view->sim = sim;
     view->count = 0;
-    plan_begin_run(&sim->plan, sim->now_ns, actions);
+    plan_begin_run(&sim->plan, sim->now_ns);
     memcpy(view->seated, sim->seats, sizeof view->seated);
     LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link) {
         struct sim_deployment *deployment = planned->owner;
@@ -104,12 +104,12 @@ static struct app *next_in_round(struct view *view, size_t seat, size_t seats, s
     return NULL;
 }
 
-void plain_round_robin(struct sim *sim, struct plan_actions *actions)
+void plain_round_robin(struct sim *sim)
 {
     static size_t last_holders[APPS_MAX];
     struct view view;
 
-    look(&view, sim, actions);
+    look(&view, sim);
     size_t seats = (size_t)sim->plan.gpu_count * view.seats_each;
     for (size_t seat = 0; seat < seats && seat < view.count; seat++) {
         if (!sim->now_ns)
@@ -166,13 +166,13 @@ static struct app *choose_victim(struct view *view, uint64_t mask, uint64_t olde
     return victim;
 }
 
-void plain_first_come(struct sim *sim, struct plan_actions *actions)
+void plain_first_come(struct sim *sim)
 {
     struct app *line[APPS_MAX];
     size_t length = 0;
     struct view view;
 
-    look(&view, sim, actions);
+    look(&view, sim);
     for (struct app *app = view.apps; app < view.apps + view.count; app++)
         if (wants_seat(app))
             line[length++] = app;

@@ -9,8 +9,8 @@
 
 /* Deployments are dealt out to the seats in order, and each seat goes round its own. A turn serves
  * the requests that were waiting when it began. */
-void plain_round_robin(struct sim *sim, struct plan_actions *actions);
+void plain_round_robin(struct sim *sim);
 
 /* The oldest request goes next: on the GPU where its replica is parked, or else on the first that
  * has room. A replica makes way once it has no older request. */
-void plain_first_come(struct sim *sim, struct plan_actions *actions);
+void plain_first_come(struct sim *sim);

@@ -196,8 +196,8 @@ static void check_turn(const struct sim *sim, const struct plan_action *action)
     uint64_t held_ns = 0, max_wait_ns = sim->plan.max_wait_ns;
     uint64_t swap_ns = cost_swap_ns(action->deployment), longest_ns = longest_starved_ns(sim);
 
-    for (const struct plan_action *other = sim->actions.items;
-         other < sim->actions.items + sim->actions.count; other++) {
+    for (const struct plan_action *other = sim->plan.actions.items;
+         other < sim->plan.actions.items + sim->plan.actions.count; other++) {
         const struct sim_replica *real = other->replica ? other->replica->owner : NULL;
         if (other->deployment == action->deployment && real && real->holds & SIM_SEAT)
             held_ns = units_max(held_ns, sim->now_ns - real->changed.due_ns);
@@ -209,7 +209,7 @@ static void check_turn(const struct sim *sim, const struct plan_action *action)
 static bool is_last_to_go(const struct sim *sim, const struct plan_action *action)
 {
     for (const struct plan_action *next = action + 1;
-         next < sim->actions.items + sim->actions.count; next++)
+         next < sim->plan.actions.items + sim->plan.actions.count; next++)
         if (next->deployment == action->deployment && next->replica)
             return false;
     return true;

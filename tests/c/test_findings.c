@@ -50,7 +50,6 @@ static void check_finds(const struct symptoms *symptoms, struct bytes expected, 
     struct buffer codes = {0};
 
     findings_add(&findings, symptoms, NULL);
-    findings_sort(&findings);
     for (size_t i = 0; i < findings.count; i++)
         buffer_add_format(&codes, "%s ", findings.items[i].code);
     check_bytes(buffer_bytes(&codes), expected, __FILE__, line);

@@ -1,6 +1,6 @@
 #include "base/units.h"
 #include "check.h"
-#include "policy/planner/peak.h"
+#include "policy/planner/estimate.h"
 
 static const struct peak_window memory = {5, 100};
 

@@ -2,7 +2,6 @@
 #include "base/units.h"
 #include "check.h"
 #include "policy/memory/admission.h"
-#include "policy/memory/culprit.h"
 #include "policy/memory/pressure.h"
 
 #include <stdlib.h>
@@ -54,8 +53,7 @@ static void look(struct plan_replica *replica, uint64_t mib)
 static struct plan_replica *step(void)
 {
     LIST_EACH (deployment, &machine.plan.deployments, struct plan_deployment, link)
-        estimate_update(deployment, (struct estimate_facts){machine.requests, machine.gpu_bytes},
-                        machine.now_ns);
+        estimate_update(deployment, machine.requests, machine.gpu_bytes, machine.now_ns);
     struct pressure_step next =
         pressure_next(&machine.pressure, &machine.plan, machine.facts, machine.now_ns);
 
@@ -272,16 +270,16 @@ static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
 
     (void)state;
     serve(index, 700);
-    assert_ptr_equal(culprit_find_for_oom(&machine.plan, false, machine.now_ns), index);
-    assert_null(culprit_find_for_oom(&machine.plan, true, machine.now_ns));
+    assert_ptr_equal(pressure_find_oom_victim(&machine.plan, false, machine.now_ns), index);
+    assert_null(pressure_find_oom_victim(&machine.plan, true, machine.now_ns));
     begin_request(other, 100);
-    assert_ptr_equal(culprit_find_for_oom(&machine.plan, false, machine.now_ns), other);
+    assert_ptr_equal(pressure_find_oom_victim(&machine.plan, false, machine.now_ns), other);
     end_request(other, 10);
     pass_time(2);
-    assert_null(culprit_find_for_oom(&machine.plan, false, machine.now_ns));
+    assert_null(pressure_find_oom_victim(&machine.plan, false, machine.now_ns));
 
     begin_request(index, 702); /* Its growth is long past. */
-    assert_null(culprit_find_for_oom(&machine.plan, false, machine.now_ns));
+    assert_null(pressure_find_oom_victim(&machine.plan, false, machine.now_ns));
 }
 
 /* ---- Who waits ---- */

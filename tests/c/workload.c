@@ -191,8 +191,7 @@ static void set_up(struct run *run)
     }
 }
 
-double workload_p90_s(const struct workload *workload,
-                      void (*schedule)(struct sim *, struct plan_actions *))
+double workload_p90_s(const struct workload *workload, void (*schedule)(struct sim *))
 {
     struct run run = {.workload = workload};
     uint64_t ends_ns = units_ns(workload->duration_s);

@@ -31,8 +31,7 @@ struct workload workload_from_seed(uint64_t seed);
 
 /* `schedule` is the sim's hook, or NULL for the planner, whose events are printed if EVENTS is set
  * in the environment. */
-double workload_p90_s(const struct workload *workload,
-                      void (*schedule)(struct sim *, struct plan_actions *));
+double workload_p90_s(const struct workload *workload, void (*schedule)(struct sim *));
 
 /* In one line, which the caller frees. */
 char *workload_describe(const struct workload *workload);

@@ -109,12 +109,11 @@ static void find_gpu_unused(const struct symptoms *symptoms, struct finding *fin
         "memory.",
         units_seconds(totals->occupied_ns), units_seconds(totals->cpu_ns),
         symptoms->has_gpu_memory ? "does hold" : "holds no");
-    finding->advice = alloc_string(
+    finding->advice = alloc_format(
+        "%s. If it is fast enough as it is, it needs no GPU: set num_gpus to 0.",
         symptoms->has_gpu_memory
-            ? "Check that the model which requests call, and its inputs, are the ones on \"cuda\". "
-              "If it is fast enough as it is, it needs no GPU: set num_gpus to 0."
-            : "Move the model to the GPU in the constructor, as with .to(\"cuda\"). If it is fast "
-              "enough as it is, it needs no GPU: set num_gpus to 0.");
+            ? "Check that the model which requests call, and its inputs, are the ones on \"cuda\""
+            : "Move the model to the GPU in the constructor, as with .to(\"cuda\")");
 }
 
 static void find_host_bound(const struct symptoms *symptoms, struct finding *finding)
@@ -187,19 +186,17 @@ static void find_gpu_saturated(const struct symptoms *symptoms, struct finding *
 
     bool knows_gpu = totals_knows_gpu(totals);
     double own_share = totals_ratio(totals->gpu_ns, totals->device_busy_ns);
-    char *waiting = describe_waiting(symptoms);
     char *own = knows_gpu ? alloc_format("%.0f%% of that is its own", percent(own_share))
                           : alloc_string("the driver does not say with whose kernels");
     finding->severity = 0.6 + queue_share(symptoms) * 0.35;
     finding->summary = alloc_string("The GPU is the limit. More replicas on it will not help.");
     finding->evidence = alloc_format("The GPU is busy %.0f%% of the time, and %s. %s.",
-                                     percent(device_share(totals)), own, waiting);
+                                     percent(device_share(totals)), own, symptoms->waiting);
     finding->advice = alloc_string(
         knows_gpu && own_share < 0.5
             ? "Give it a GPU of its own, with num_gpus: 1. Others take most of this one."
             : "Add a GPU, or make each request cheaper with half precision or larger batches.");
     free(own);
-    free(waiting);
 }
 
 static void find_unbatched(const struct symptoms *symptoms, struct finding *finding)
@@ -212,11 +209,10 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
         totals->run_ns < totals->latency.count * BATCHABLE_RUN_NS)
         return;
 
-    char *waiting = describe_waiting(symptoms);
     finding->severity = queue_share(symptoms) * 0.5;
     finding->summary = alloc_string("Requests wait, and run one at a time.");
     finding->evidence =
-        alloc_format("%s. On average %.1f are waiting, and %s %.1f.", waiting,
+        alloc_format("%s. On average %.1f are waiting, and %s %.1f.", symptoms->waiting,
                      totals_ratio(totals->queue_ns, totals->occupied_ns),
                      totals->batches ? "a batch has" : "a replica runs", fmax(at_once, 1));
     if (symptoms->not_batched_because)
@@ -230,7 +226,6 @@ static void find_unbatched(const struct symptoms *symptoms, struct finding *find
         finding->advice = alloc_string(
             "Batch them: @serve.batch in Ray Serve, batchable=True in BentoML, or --auto-batch "
             "for a handler.py.");
-    free(waiting);
 }
 
 static void find_at_max_replicas(const struct symptoms *symptoms, struct finding *finding)
@@ -243,54 +238,46 @@ static void find_at_max_replicas(const struct symptoms *symptoms, struct finding
 
     double in_flight = totals_ratio(totals->queue_ns + totals->run_ns, totals->occupied_ns);
     double each = fmax(1, totals_ratio(totals->run_ns, totals->awake_ns));
-    char *waiting = describe_waiting(symptoms);
     finding->severity = queue_share(symptoms) * 0.55;
     finding->summary = alloc_string("Requests wait, and it has as many replicas as it may.");
-    finding->evidence = alloc_format("%s. It has %u replica%s, which is its maximum.", waiting,
-                                     symptoms->replicas, units_plural(symptoms->replicas));
+    finding->evidence =
+        alloc_format("%s. It has %u replica%s, which is its maximum.", symptoms->waiting,
+                     symptoms->replicas, units_plural(symptoms->replicas));
     finding->advice = alloc_format(
         "Raise max_replicas, or its fixed count, to %.0f, if the machine has cores for them.",
         fmax(symptoms->replicas + 1, fmin(round(in_flight / each), 4.0 * symptoms->replicas)));
-    free(waiting);
 }
 
-static void describe_limit(const struct symptoms *symptoms, struct finding *finding)
+static void report_limit(const struct symptoms *symptoms, struct finding *finding, const char *lack,
+                         const char *advice)
 {
-    char *waiting = describe_waiting(symptoms);
-
     finding->severity = symptoms->replicas ? 0.3 + queue_share(symptoms) * 0.6 : 1;
+    finding->summary = alloc_format("It wants another replica, and %s.", lack);
     finding->evidence =
         alloc_format("%s. It has %u of up to %u replicas. %s.", symptoms->limit_reason,
-                     symptoms->replicas, symptoms->max_replicas, waiting);
-    free(waiting);
+                     symptoms->replicas, symptoms->max_replicas, symptoms->waiting);
+    finding->advice = alloc_string(advice);
 }
 
 static void find_no_room(const struct symptoms *symptoms, struct finding *finding)
 {
-    if (symptoms->limit == WHY_NO_SEAT) {
-        finding->summary = alloc_string("It wants another replica, and no GPU has a seat for one.");
-        finding->advice = alloc_string("Lower num_gpus, here or for a deployment that holds the "
-                                       "GPU, so that more fit on it. Otherwise add a GPU.");
-    } else if (symptoms->limit == WHY_NO_CORES) {
-        finding->summary = alloc_string("It wants another replica, and the cores are all taken.");
-        finding->advice = alloc_string("If its replicas mostly wait, lower its num_cpus. If they "
-                                       "compute, it needs a machine with more cores.");
-    } else {
-        return;
-    }
-    describe_limit(symptoms, finding);
+    if (symptoms->limit == WHY_NO_SEAT)
+        report_limit(symptoms, finding, "no GPU has a seat for one",
+                     "Lower num_gpus, here or for a deployment that holds the GPU, so that more "
+                     "fit on it. Otherwise add a GPU.");
+    if (symptoms->limit == WHY_NO_CORES)
+        report_limit(symptoms, finding, "the cores are all taken",
+                     "If its replicas mostly wait, lower its num_cpus. If they compute, it needs "
+                     "a machine with more cores.");
 }
 
 static void find_memory_limited(const struct symptoms *symptoms, struct finding *finding)
 {
-    if (symptoms->limit != WHY_NO_HOST_MEMORY)
-        return;
-    finding->summary = alloc_string("It wants another replica, and host memory has no room.");
-    finding->advice =
-        alloc_string(symptoms->has_seat
+    if (symptoms->limit == WHY_NO_HOST_MEMORY)
+        report_limit(symptoms, finding, "host memory has no room",
+                     symptoms->has_seat
                          ? "Set replicas_per_process, so that its replicas pay for CUDA once."
                          : "Set share_weights, so that its replicas share one copy of the model.");
-    describe_limit(symptoms, finding);
 }
 
 static void find_swapping(const struct symptoms *symptoms, struct finding *finding)
@@ -393,29 +380,21 @@ static const struct {
 
 void findings_add(struct findings *findings, const struct symptoms *symptoms, const void *owner)
 {
+    struct symptoms described = *symptoms;
+
+    described.waiting = describe_waiting(symptoms);
     for (size_t i = 0; i < COUNT_OF(rules); i++) {
-        struct finding finding = {.code = rules[i].code, .owner = owner, .order = findings->count};
-        rules[i].find(symptoms, &finding);
+        struct finding finding = {.code = rules[i].code, .owner = owner};
+        rules[i].find(&described, &finding);
         if (!finding.summary)
             continue;
-        findings->items = alloc_resize(findings->items, (findings->count + 1) * sizeof finding);
-        findings->items[findings->count++] = finding;
+        size_t at = findings->count++;
+        findings->items = alloc_resize(findings->items, findings->count * sizeof finding);
+        for (; at && findings->items[at - 1].severity < finding.severity; at--)
+            findings->items[at] = findings->items[at - 1];
+        findings->items[at] = finding;
     }
-}
-
-static int worst_first(const void *this, const void *that)
-{
-    const struct finding *a = this, *b = that;
-
-    if (a->severity != b->severity)
-        return a->severity > b->severity ? -1 : 1;
-    return a->order < b->order ? -1 : 1;
-}
-
-void findings_sort(struct findings *findings)
-{
-    if (findings->count)
-        qsort(findings->items, findings->count, sizeof *findings->items, worst_first);
+    free(described.waiting);
 }
 
 void findings_fini(struct findings *findings)

@@ -32,6 +32,7 @@ struct symptoms {
     const char *blocked_at;          /* Where its event loop was last found blocked. */
     const char *not_batched_because; /* Why --auto-batch could not batch it. */
     const char *not_forked_because, *weights_not_shared_because;
+    char *waiting; /* Private. A sentence on how long requests wait. */
 };
 
 struct finding {
@@ -39,18 +40,13 @@ struct finding {
     double severity; /* From 0 to 1: roughly, the fraction of its potential that is lost. */
     char *summary, *evidence, *advice;
     const void *owner; /* As passed to findings_add(). */
-    size_t order;      /* Its position before sorting. */
 };
 
-/* Zeroed means empty. */
+/* The worst come first. Zeroed means empty. */
 struct findings {
     struct finding *items;
     size_t count;
 };
 
 void findings_add(struct findings *findings, const struct symptoms *symptoms, const void *owner);
-
-/* Sorts the worst first. */
-void findings_sort(struct findings *findings);
-
 void findings_fini(struct findings *findings);

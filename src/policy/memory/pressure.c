@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "policy/memory/admission.h"
-#include "policy/memory/culprit.h"
 #include "policy/planner/protection.h"
 
 /* Replicas are stopped only this fraction above the budget, so that the planner, which fills it,
@@ -11,11 +10,19 @@ enum { SLACK_PARTS = 50 };
 
 enum { MOSTLY_SHARED_PARTS = 4 };
 
+/* Fractions of the budget: how much growth is only noise, how much in all makes replicas
+ * responsible for a shortage, and how much counts as recent. */
+enum { DRIFT_PARTS = 1000, CULPRIT_GROWTH_PARTS = 100, RECENT_PARTS = 20 };
+#define SUSPECT_NS SECONDS(2)
+
 /* A process can fill fresh memory at about this rate. */
 enum { FILL_BYTES_PER_NS = 4 };
 #define POLL_RISING_NS MS(2)
 #define POLL_MIN_NS MS(20)
 #define POLL_MAX_NS SECONDS(1)
+
+/* Makes a step, with a reason in the style of printf(). */
+#define STEP(verb, replica, ...) ((struct pressure_step){verb, replica, alloc_format(__VA_ARGS__)})
 
 /* Counts include the headroom, so this limit is reached with 97% of the budget in use. */
 static uint64_t limit_bytes(const struct plan *plan)
@@ -43,17 +50,6 @@ static uint64_t imminent_bytes(const struct plan_replica *replica)
         return bytes;
     return units_max(
         bytes, units_less(estimate->loaded_bytes + estimate->kept_bytes, replica->host_bytes));
-}
-
-__attribute__((format(printf, 3, 4))) static struct pressure_step
-step_to(enum pressure_verb verb, struct plan_replica *replica, const char *format, ...)
-{
-    va_list arguments;
-
-    va_start(arguments, format);
-    struct pressure_step step = {verb, replica, alloc_vformat(format, arguments)};
-    va_end(arguments);
-    return step;
 }
 
 static struct use count_use(const struct plan *plan, uint64_t overhead_bytes)
@@ -89,14 +85,14 @@ static struct pressure_step enforce_limits(struct plan *plan, uint64_t now_ns)
             continue;
         if (resources->max_requests && footprint->started >= resources->max_requests &&
             !(replica->gpu_mask & plan_unresponsive_mask(plan)))
-            return step_to(PRESSURE_RECYCLE, replica,
-                           "%s replaces a replica: it has had its %lu requests", deployment->name,
-                           resources->max_requests);
+            return STEP(PRESSURE_RECYCLE, replica,
+                        "%s replaces a replica: it has had its %lu requests", deployment->name,
+                        resources->max_requests);
         if (resources->max_host_bytes && bytes > resources->max_host_bytes)
-            return step_to(PRESSURE_RECYCLE, replica,
-                           "%s replaces a replica: it uses %s, and max_memory is %s",
-                           deployment->name, units_show_bytes(bytes).text,
-                           units_show_bytes(resources->max_host_bytes).text);
+            return STEP(PRESSURE_RECYCLE, replica,
+                        "%s replaces a replica: it uses %s, and max_memory is %s", deployment->name,
+                        units_show_bytes(bytes).text,
+                        units_show_bytes(resources->max_host_bytes).text);
     }
     return (struct pressure_step){0};
 }
@@ -125,12 +121,11 @@ static struct pressure_step admit(struct plan *plan)
 
     if (!replica)
         return (struct pressure_step){0};
-    return step_to(PRESSURE_STOP, replica,
-                   "%s stops a replica that has had no request: under requests each "
-                   "grows to %s, and the budget of %s has no room for that",
-                   replica->deployment->name,
-                   units_show_bytes(replica->deployment->host_bytes).text,
-                   units_show_bytes(plan->host_budget_bytes).text);
+    return STEP(PRESSURE_STOP, replica,
+                "%s stops a replica that has had no request: under requests each "
+                "grows to %s, and the budget of %s has no room for that",
+                replica->deployment->name, units_show_bytes(replica->deployment->host_bytes).text,
+                units_show_bytes(plan->host_budget_bytes).text);
 }
 
 /* ---- Stopping what has no state to lose ---- */
@@ -179,16 +174,16 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
 
     replica->footprint.is_too_large = true;
     if (!footprint->baseline_bytes && grown_bytes < footprint->loaded_bytes)
-        return step_to(PRESSURE_STOP, replica,
-                       "%s stops a new replica: it takes %s, and the budget of %s has no "
-                       "room for that. Raise --memory or the container's limit",
-                       deployment->name, units_show_bytes(replica->host_bytes).text, budget.text);
-    return step_to(PRESSURE_STOP, replica,
-                   "%s replaces a replica: it has grown by %s in %lu request%s, and the "
-                   "budget of %s is used up. If that is the app's data, raise --memory "
-                   "or the container's limit; if it is a leak, max_memory acts sooner",
-                   deployment->name, units_show_bytes(grown_bytes).text, footprint->started,
-                   units_plural(footprint->started), budget.text);
+        return STEP(PRESSURE_STOP, replica,
+                    "%s stops a new replica: it takes %s, and the budget of %s has no "
+                    "room for that. Raise --memory or the container's limit",
+                    deployment->name, units_show_bytes(replica->host_bytes).text, budget.text);
+    return STEP(PRESSURE_STOP, replica,
+                "%s replaces a replica: it has grown by %s in %lu request%s, and the "
+                "budget of %s is used up. If that is the app's data, raise --memory "
+                "or the container's limit; if it is a leak, max_memory acts sooner",
+                deployment->name, units_show_bytes(grown_bytes).text, footprint->started,
+                units_plural(footprint->started), budget.text);
 }
 
 static struct pressure_step evict(struct plan_replica *replica, enum loss loss)
@@ -198,11 +193,10 @@ static struct pressure_step evict(struct plan_replica *replica, enum loss loss)
 
     if (loss == LOSS_GROWN)
         return stop_grown(replica);
-    return step_to(PRESSURE_EVICT, replica,
-                   "%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
-                   kind,
-                   units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
-                   units_show_bytes(deployment->plan->host_budget_bytes).text);
+    return STEP(PRESSURE_EVICT, replica,
+                "%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
+                kind, units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
+                units_show_bytes(deployment->plan->host_budget_bytes).text);
 }
 
 static struct pressure_step relieve(struct plan *plan, bool has_unused_templates, uint64_t now_ns)
@@ -221,20 +215,125 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
         }
     }
     if (least > LOSS_IDLE && has_unused_templates)
-        return step_to(PRESSURE_DROP_TEMPLATES, NULL,
-                       "templates with no replica are dropped: memory is near the budget of %s",
-                       units_show_bytes(plan->host_budget_bytes).text);
+        return STEP(PRESSURE_DROP_TEMPLATES, NULL,
+                    "templates with no replica are dropped: memory is near the budget of %s",
+                    units_show_bytes(plan->host_budget_bytes).text);
     return chosen ? evict(chosen, least) : (struct pressure_step){0};
 }
 
-/* ---- The last resort ---- */
+/* ---- The last resort: the replica whose growth has caused the shortage ----
+ *
+ * Size alone says nothing, since the largest replica may have been that large for a month. What
+ * counts is a replica's gain since memory was last sufficient, and its part of recent growth. */
+
+/* Records that memory is sufficient, so that no growth up to now can be held responsible. */
+static void reset_baseline(struct plan *plan)
+{
+    uint64_t total_bytes = 0, most_bytes = plan->host_budget_bytes / RECENT_PARTS;
+
+    PLAN_EACH_REPLICA (replica, plan) {
+        replica->footprint.baseline_bytes =
+            replica->footprint.is_seen ? replica->footprint.kept_bytes : 0;
+        total_bytes += replica->footprint.recent_bytes;
+    }
+    if (total_bytes <= most_bytes)
+        return;
+    double part = (double)most_bytes / (double)total_bytes;
+    PLAN_EACH_REPLICA (replica, plan)
+        replica->footprint.recent_bytes =
+            (uint64_t)((double)replica->footprint.recent_bytes * part);
+}
+
+/* Returns what a replica has gained since memory was sufficient. A first replica was started on a
+ * guess, so its load counts too, unless it is the only replica on the machine. */
+static uint64_t excess_bytes(const struct plan_replica *replica)
+{
+    const struct footprint *footprint = &replica->footprint;
+    bool counts_load = footprint->is_first && replica->deployment->plan->replica_count > 1;
+
+    return units_less(footprint->kept_bytes, units_max(footprint->baseline_bytes,
+                                                       counts_load ? 0 : footprint->loaded_bytes));
+}
+
+/* Returns the deployment that grew most. Replicas are summed, since a leak may be spread thinly. */
+static struct plan_deployment *find_among(struct plan *plan, bool with_state)
+{
+    struct plan_deployment *culprit = NULL;
+    uint64_t total_bytes = 0, most_bytes = 0;
+
+    LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
+        uint64_t bytes = 0, recent_bytes = 0;
+
+        LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
+            if (replica->state != PLAN_AWAKE)
+                continue;
+            bytes += excess_bytes(replica);
+            recent_bytes += replica->footprint.recent_bytes;
+        }
+        if (!deployment->is_measured || (deployment->resources.keeps_state && !with_state) ||
+            bytes < plan->host_budget_bytes / DRIFT_PARTS)
+            continue;
+        total_bytes += bytes;
+        bytes = units_max(bytes, recent_bytes);
+        if (bytes > most_bytes) {
+            culprit = deployment;
+            most_bytes = bytes;
+        }
+    }
+    return total_bytes >= plan->host_budget_bytes / CULPRIT_GROWTH_PARTS ? culprit : NULL;
+}
+
+static uint64_t gained_bytes(const struct plan_replica *replica)
+{
+    return units_max(units_less(replica->footprint.kept_bytes, replica->footprint.loaded_bytes),
+                     excess_bytes(replica));
+}
+
+/* Returns the most grown replica of the deployment that caused the shortage, preferring one without
+ * state. Returns NULL if no replica has grown, as when another program has taken the memory. */
+static struct plan_replica *find_culprit(struct plan *plan)
+{
+    struct plan_deployment *deployment = find_among(plan, false);
+    struct plan_replica *culprit = NULL;
+
+    deployment = deployment ? deployment : find_among(plan, true);
+    if (!deployment)
+        return NULL;
+    /* All of them leak alike, so stop the one that frees most. */
+    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
+        if (replica->state == PLAN_AWAKE &&
+            (!culprit || gained_bytes(replica) > gained_bytes(culprit)))
+            culprit = replica;
+    return culprit;
+}
+
+struct plan_replica *pressure_find_oom_victim(struct plan *plan, bool is_importing, uint64_t now_ns)
+{
+    struct plan_replica *suspect = NULL;
+    uint64_t most_bytes = plan->host_budget_bytes / CULPRIT_GROWTH_PARTS;
+
+    PLAN_EACH_REPLICA (replica, plan) {
+        const struct footprint *footprint = &replica->footprint;
+        if (is_importing && protection_must_keep(replica))
+            continue;
+        uint64_t recent_bytes =
+            now_ns < footprint->grew_ns + SUSPECT_NS ? footprint->recent_bytes : 0;
+        uint64_t bytes = units_max(recent_bytes, excess_bytes(replica)) + footprint->own_bytes -
+                         footprint->kept_bytes;
+        if (bytes > most_bytes && footprint_rose_within(footprint, SUSPECT_NS, now_ns)) {
+            suspect = replica;
+            most_bytes = bytes;
+        }
+    }
+    return suspect;
+}
 
 /* Stops the culprit, once a new scan has confirmed the shortage. Between scans the figures can
  * include memory that has been freed, such as that of a request's child process. */
 static struct pressure_step stop_culprit(struct pressure *pressure, struct plan *plan,
                                          uint64_t scanned_ns, uint64_t now_ns)
 {
-    struct plan_replica *culprit = culprit_find(plan);
+    struct plan_replica *culprit = find_culprit(plan);
 
     if (!culprit) {
         pressure->outgrown_since_ns = 0;
@@ -266,7 +365,7 @@ static bool update_shortage(struct pressure *pressure, struct plan *plan,
     if (use.kept_bytes <= hard_bytes)
         pressure->outgrown_since_ns = 0;
     if (use.kept_bytes + plan->host_budget_bytes / CULPRIT_GROWTH_PARTS <= hard_bytes)
-        culprit_reset_baseline(plan);
+        reset_baseline(plan);
     return use.kept_bytes > hard_bytes;
 }
 

@@ -3,7 +3,7 @@
  * The planner starts only what fits by its estimates. This runs before it, and goes by what
  * replicas hold now. Near the budget it stops, in this order, what has no state to lose: replicas
  * that have grown, parked ones, idle ones, unused templates, and replicas that have a sibling. If
- * memory is still short, it stops the replica whose growth is the cause (culprit.h). Only that,
+ * memory is still short, it stops the replica whose growth is the cause. Only that,
  * `max_memory` and `max_requests` can stop a replica that has state. */
 #pragma once
 
@@ -52,6 +52,11 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 
 /* Sets `host_overhead_bytes` as pressure_next() does. Returns all memory not free for replicas. */
 uint64_t pressure_set_overhead(struct plan *plan, struct pressure_facts facts);
+
+/* Returns the replica that the kernel should kill if memory ran out now, or NULL. Scratch counts
+ * too. While an app is being imported, the import should die before any replica with state. */
+struct plan_replica *pressure_find_oom_victim(struct plan *plan, bool is_importing,
+                                              uint64_t now_ns);
 
 /* Returns how long the caller may wait before it reads its replicas' memory again. */
 uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns);

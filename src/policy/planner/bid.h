@@ -5,7 +5,6 @@
  * fails, or must wait, leaves its reason in the deployment's `wait`. */
 #pragma once
 
-#include "policy/planner/action.h"
 #include "policy/planner/capacity.h"
 
 /* This bounds a run's time. Once a tier's bids have examined this many holders and GPUs, the rest

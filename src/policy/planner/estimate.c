@@ -12,6 +12,36 @@ static const struct peak_window gpu_window_requests = {100, 10000};
 /* A request that has run this long has shown what it needs. */
 #define SHOWN_NS SECONDS(2)
 
+/* Returns whether `bytes` is no more than an eighth below the level. */
+static bool reaches(uint64_t bytes, uint64_t level_bytes)
+{
+    return bytes >= level_bytes - level_bytes / 8;
+}
+
+uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_window window)
+{
+    struct peak_level *level = &peak->level;
+    const struct peak_level *forgotten = &peak->forgotten;
+    uint64_t span = units_min(units_max(level->last - level->first, window.least), window.most);
+
+    peak->since_bytes = units_max(peak->since_bytes, bytes);
+    if (reaches(bytes, level->bytes)) {
+        if (!reaches(level->bytes, bytes)) {
+            bool is_back = forgotten->bytes && now - forgotten->last <= window.most &&
+                           reaches(bytes, forgotten->bytes) && reaches(forgotten->bytes, bytes);
+            level->first = is_back ? forgotten->first : now;
+        }
+        level->bytes = units_max(level->bytes, bytes);
+        level->last = now;
+        peak->since_bytes = 0;
+    } else if (now - level->last >= span) {
+        peak->forgotten = *level;
+        *level = (struct peak_level){peak->since_bytes, now, now};
+        peak->since_bytes = 0;
+    }
+    return level->bytes;
+}
+
 struct growth {
     uint64_t own_bytes, kept_bytes; /* The largest growth of any replica, leaks aside. */
     bool has_warm, has_long_request;
@@ -76,7 +106,7 @@ static void update_host(struct plan_deployment *deployment, uint64_t requests, u
     deployment->is_warm |= growth.has_warm && !estimate->has_fallen;
 }
 
-static void update_gpu(struct plan_deployment *deployment, struct estimate_facts facts)
+static void update_gpu(struct plan_deployment *deployment, uint64_t requests, uint64_t gpu_bytes)
 {
     struct estimate *estimate = &deployment->estimate;
     uint64_t last_bytes = estimate->gpu.level.bytes;
@@ -88,24 +118,24 @@ static void update_gpu(struct plan_deployment *deployment, struct estimate_facts
         estimate->held_gpu_bytes = 0;
     }
     if (deployment->gpu_bytes != last_bytes)
-        peak_record(&estimate->gpu, deployment->gpu_bytes, facts.requests, gpu_window_requests);
+        peak_record(&estimate->gpu, deployment->gpu_bytes, requests, gpu_window_requests);
 
-    if (facts.gpu_bytes)
-        estimate->held_gpu_bytes = facts.gpu_bytes;
+    if (gpu_bytes)
+        estimate->held_gpu_bytes = gpu_bytes;
     if (!estimate->held_gpu_bytes)
         return;
     deployment->gpu_bytes =
-        peak_record(&estimate->gpu, estimate->held_gpu_bytes, facts.requests, gpu_window_requests);
+        peak_record(&estimate->gpu, estimate->held_gpu_bytes, requests, gpu_window_requests);
     if (deployment->gpu_bytes < last_bytes)
         deployment->overflow_gpu_bytes =
             units_min(deployment->overflow_gpu_bytes, deployment->gpu_bytes);
 }
 
-void estimate_update(struct plan_deployment *deployment, struct estimate_facts facts,
+void estimate_update(struct plan_deployment *deployment, uint64_t requests, uint64_t gpu_bytes,
                      uint64_t now_ns)
 {
     if (!deployment->is_measured)
         return;
-    update_host(deployment, facts.requests, now_ns);
-    update_gpu(deployment, facts);
+    update_host(deployment, requests, now_ns);
+    update_gpu(deployment, requests, gpu_bytes);
 }

@@ -1,7 +1,6 @@
 /* Parks and stops replicas: those that are no longer needed, and the victims of bids. Pure. */
 #pragma once
 
-#include "policy/planner/action.h"
 #include "policy/planner/capacity.h"
 
 /* Stops the replicas of a deployment that is unloading for an import, once its callers have gone.

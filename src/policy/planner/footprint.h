@@ -43,7 +43,7 @@ struct footprint {
     bool is_admitted, is_paused;
     bool is_unreserved; /* The plan reserves only its present size, and no room to grow. */
 
-    /* See culprit.h. */
+    /* For finding the culprit of a shortage. See pressure.h. */
     uint64_t recent_bytes;   /* Its part of the recent growth of all replicas. */
     uint64_t baseline_bytes; /* `kept_bytes` when memory was last sufficient. */
 

@@ -25,6 +25,7 @@ void plan_fini(struct plan *plan)
         demand_fini(&deployment->demand);
         free(deployment);
     }
+    free(plan->actions.items);
 }
 
 void plan_configure(struct plan *plan, double cores, uint64_t max_wait_ns)

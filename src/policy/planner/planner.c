@@ -203,11 +203,11 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
         plan_run_again(deployment->plan, now_ns + tick_ns(deployment));
 }
 
-void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions)
+void planner_run(struct plan *plan, uint64_t now_ns)
 {
     struct bids bids;
 
-    plan_begin_run(plan, now_ns, actions);
+    plan_begin_run(plan, now_ns);
     bool must_serve = protection_prepare(plan, now_ns);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->is_unloading)

@@ -9,7 +9,7 @@
  * - Cancel drains that would not end (protection.h), and report why each deployment waits. */
 #pragma once
 
-#include "policy/planner/action.h"
+#include "policy/planner/plan.h"
 
-/* Runs the planner once. Linear in deployments and replicas, plus searches that bid.h bounds. */
-void planner_run(struct plan *plan, uint64_t now_ns, struct plan_actions *actions);
+/* Fills `plan->actions`. Linear in deployments and replicas, plus searches that bid.h bounds. */
+void planner_run(struct plan *plan, uint64_t now_ns);

@@ -10,7 +10,6 @@
  * when the room is wanted by the replica's next version, or by its replacement. */
 #pragma once
 
-#include "policy/planner/action.h"
 #include "policy/planner/preemption.h"
 
 #define STREAM_GRACE_FIRST_NS SECONDS(5)

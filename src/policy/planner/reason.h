@@ -2,7 +2,7 @@
  * call, and a returned string is the caller's to free. */
 #pragma once
 
-#include "policy/planner/action.h"
+#include "policy/planner/plan.h"
 
 /* Returns, say, "app1/SD waits for a seat: GPU 0 is held by app2/SD (2 replicas, pinned)". */
 char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reason reason);

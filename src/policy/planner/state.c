@@ -103,6 +103,30 @@ uint64_t plan_host_bytes(const struct plan_replica *replica)
     return units_max(replica->host_bytes, each_bytes) + plan_checkpoint_bytes(replica);
 }
 
+void plan_begin_run(struct plan *plan, uint64_t now_ns)
+{
+    plan->now_ns = now_ns;
+    plan->actions.count = 0;
+    plan->actions.again_ns = NEVER;
+}
+
+void plan_act(enum plan_verb verb, struct plan_deployment *deployment, struct plan_replica *replica,
+              struct plan_reason reason)
+{
+    struct plan_actions *actions = &deployment->plan->actions;
+
+    if (actions->count == actions->capacity) {
+        actions->capacity = 2 * actions->capacity + 16;
+        actions->items = alloc_resize(actions->items, actions->capacity * sizeof *actions->items);
+    }
+    actions->items[actions->count++] = (struct plan_action){verb, deployment, replica, reason};
+}
+
+void plan_run_again(struct plan *plan, uint64_t by_ns)
+{
+    plan->actions.again_ns = units_min(plan->actions.again_ns, by_ns);
+}
+
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
                                       uint64_t now_ns)
 {

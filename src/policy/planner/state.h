@@ -30,6 +30,10 @@ enum {
 #define PLAN_MAX_WAIT_NS SECONDS(10)
 #define PLAN_IDLE_NS SECONDS(2) /* A replica that has been unused for this long is idle. */
 
+/* While requests wait for room, the planner runs repeatedly, but no more often than this. */
+#define PLANNER_TICK_NS MS(25)
+#define PLANNER_POLL_NS MS(250) /* The longest period while something is awaited. */
+
 #define PLAN_EACH_REPLICA(replica, plan)                                                           \
     LIST_EACH (deployment_, &(plan)->deployments, struct plan_deployment, link)                    \
         LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
@@ -248,6 +252,30 @@ struct plan_deployment {
     uint64_t mark, upward_mark;      /* The last graph walk to visit it, going down or up. */
 };
 
+enum plan_verb {
+    PLAN_START, /* `replica` is new. Call plan_adopt_replica(). */
+    PLAN_WAKE,
+    PLAN_PARK,
+    PLAN_STOP,
+    PLAN_REOPEN, /* The replica's drain is cancelled, so it takes requests again. */
+    PLAN_WAIT,   /* Only report why. The same reason comes at most twice a minute. */
+    PLAN_REFUSE, /* Fail the waiting requests, since no replica can be started. */
+};
+
+struct plan_action {
+    enum plan_verb verb;
+    struct plan_deployment *deployment;
+    struct plan_replica *replica; /* NULL for WAIT and REFUSE. Each has at most one action a run. */
+    struct plan_reason reason;
+};
+
+/* What the last planner run asks its caller to carry out. */
+struct plan_actions {
+    struct plan_action *items;
+    size_t count, capacity;
+    uint64_t again_ns; /* When to plan next if nothing happens, or NEVER. */
+};
+
 struct plan {
     struct plan_gpu gpus[PLAN_GPUS_MAX];
     unsigned gpu_count;
@@ -265,10 +293,8 @@ struct plan {
     uint64_t marks;        /* Numbers the walks of the call graph. */
     int64_t parking_bytes; /* Free host memory, once the parks and wakes under way have ended. */
     double startup_ns;     /* The moving mean of all start and wake times. */
-
-    /* The time of the current planner run, and where its actions go. */
-    uint64_t now_ns;
-    struct plan_actions *actions;
+    uint64_t now_ns;       /* The time of the current planner run. */
+    struct plan_actions actions;
 };
 
 /* ---- The machine ---- */
@@ -369,7 +395,14 @@ uint64_t plan_checkpoint_bytes(const struct plan_replica *replica);
  * more, plus its checkpoint. */
 uint64_t plan_host_bytes(const struct plan_replica *replica);
 
-/* These three are the planner's own moves. Others report events through plan.h. */
+/* ---- The planner's own moves. Others report events through plan.h. ---- */
+
+/* Begin a run, add an action to it, and bring its `again_ns` forward. */
+void plan_begin_run(struct plan *plan, uint64_t now_ns);
+void plan_act(enum plan_verb verb, struct plan_deployment *deployment, struct plan_replica *replica,
+              struct plan_reason reason);
+void plan_run_again(struct plan *plan, uint64_t by_ns);
+
 struct plan_replica *plan_add_replica(struct plan_deployment *deployment, uint64_t gpu_mask,
                                       uint64_t now_ns);
 void plan_enter(struct plan_replica *replica, enum plan_state state, uint64_t now_ns);
