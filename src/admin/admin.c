@@ -122,7 +122,7 @@ static bool has_foreign_host(const struct admin *admin, const struct stream *str
 {
     struct bytes host;
 
-    if (!stream->server.port || !loopback_has_listener(&admin->port))
+    if (!stream->server.port || !admin->port.is_loopback)
         return false;
     /* A request with no Host is not from a browser. */
     return stream_find_header(stream, BYTES("host"), &host) && !loopback_has_host(host) &&
@@ -135,7 +135,7 @@ static const char *authorize(struct stream *stream)
     struct admin *admin = stream->owner;
     const struct route *route = find_route(stream->request->path);
     bool is_open = route && (route->needs_no_key || (route->write == write_metrics &&
-                                                     loopback_has_listener(&admin->port)));
+                                                     admin->port.is_loopback));
 
     if (is_open && !stream->request->has_body)
         return NULL;

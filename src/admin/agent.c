@@ -232,7 +232,7 @@ static void close_port_copy(struct agent *agent)
 
 int agent_open(struct agent *agent, const char *host, uint16_t port)
 {
-    int fd = listener_bind_socket(host, &port);
+    int fd = listener_bind_socket(host, port);
     int error = fd < 0 ? fd : uv_tcp_open(&agent->socket, fd);
 
     copy_public_port(agent);

@@ -245,7 +245,7 @@ static bool has_drained(struct server *server)
     const struct listener *listener = &server->ingress.listener;
 
     return apps_wind_down(&server->deployments, !listener->uploading) &&
-           (!listener->count || !uv_is_active((uv_handle_t *)&server->drain_timer));
+           (list_empty(&listener->connections) || !uv_is_active((uv_handle_t *)&server->drain_timer));
 }
 
 static void on_signal(uv_signal_t *handle, int number)
