@@ -1,19 +1,18 @@
 /* Finds the longest prefix of a path, in whole segments: "/a" takes "/a/b" but not "/ab".
  *
- * A lookup is one binary search for each segment. Zeroed means empty. */
+ * A lookup is one search of a tree for each segment. Zeroed means empty. */
 #pragma once
 
 #include "base/bytes.h"
 
 struct router {
-    struct route *routes; /* Sorted. */
-    size_t count;
-    size_t longest_bytes;
+    void *routes;         /* The root of a tsearch(3) tree. */
+    size_t longest_bytes; /* The size of the longest prefix. */
 };
 
 void router_fini(struct router *router);
 
-/* Adds a route, in linear time. `prefix` is borrowed, and "" for the root. Returns 0 or -EEXIST. */
+/* Adds a route. `prefix` is borrowed, and is "" for the root. Returns 0 or -EEXIST. */
 int router_add(struct router *router, const char *prefix, void *target);
 
 /* Returns the target, and what follows its prefix in `rest`; or NULL. */
