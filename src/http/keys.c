@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* ---- The file ---- */
@@ -20,15 +21,15 @@ static struct bytes strip(const char *line)
     return (struct bytes){start, (size_t)(end - start)};
 }
 
-/* Recognises NAME=value. A base64 key is not mistaken for that, since its equals signs come last.
- */
+/* Recognises NAME=value. A base64 key does not match, since its equals signs come last. */
 static bool is_assignment(struct bytes key)
 {
     size_t name = strspn(key.data, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_");
     return name && name + 1 < key.size && key.data[name] == '=' && key.data[name + 1] != '=';
 }
 
-static const char *find_fault(struct bytes key)
+/* Adds a key. Returns NULL, or what is wrong with it. */
+static const char *add(struct keys *keys, struct bytes key)
 {
     if (key.size > KEYS_KEY_BYTES_MAX)
         return "this key is longer than 1,024 characters. Use a shorter one";
@@ -44,15 +45,6 @@ static const char *find_fault(struct bytes key)
             return "a key has only visible ASCII, and no backslash. Copy it again as plain text, "
                    "and save the file as UTF-8";
     }
-    return NULL;
-}
-
-static const char *add(struct keys *keys, struct bytes key)
-{
-    const char *fault = find_fault(key);
-
-    if (fault)
-        return fault;
     if (keys->count == KEYS_MAX)
         return "a file holds at most 1,024 keys. Remove some";
     keys->all = alloc_resize(keys->all, (keys->count + 1) * sizeof *keys->all);
@@ -61,23 +53,25 @@ static const char *add(struct keys *keys, struct bytes key)
     return NULL;
 }
 
-char *keys_parse(struct keys *keys, FILE *stream, const char *name)
+char *keys_parse(struct keys *keys, struct bytes content, const char *name)
 {
     struct keys found = {0};
     const char *fault = NULL;
-    char *line = NULL;
-    size_t capacity = 0, number = 0;
+    size_t number = 0;
 
-    for (ssize_t size; !fault && (size = getline(&line, &capacity, stream)) > 0; number++) {
-        char *rest = line + (strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3); /* A byte-order mark. */
-        if (strlen(line) < (size_t)size)
+    for (struct bytes line; !fault && content.size; number++) {
+        line = bytes_before(content, '\n');
+        content = bytes_after(content, line.size + 1);
+        char *text = alloc_format("%.*s", BYTES_ARGS(line));
+        char *rest = text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3); /* A byte-order mark. */
+        if (strlen(text) < line.size)
             fault = "this has NUL bytes, as UTF-16 and compressed files do. Save it as UTF-8";
         while (!fault && rest) {
-            struct bytes key = strip(strsep(&rest, "\r\n"));
+            struct bytes key = strip(strsep(&rest, "\r"));
             fault = key.size ? add(&found, key) : NULL;
         }
+        free(text);
     }
-    free(line);
     if (!fault && found.count) {
         keys_fini(keys);
         *keys = found;
@@ -88,36 +82,23 @@ char *keys_parse(struct keys *keys, FILE *stream, const char *name)
                  : alloc_format("%s has no key. Make one with `openssl rand -hex 32`", name);
 }
 
-/* Returns the size, which is over the limit if the file is, or a negative errno. */
-static ssize_t read_bounded(const char *path, char *content)
-{
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return -errno;
-
-    size_t size = fread(content, 1, KEYS_FILE_BYTES_MAX + 1, file);
-    int error = ferror(file) ? errno : 0;
-    fclose(file);
-    return error ? -error : (ssize_t)size;
-}
-
 char *keys_read(struct keys *keys, const char *path)
 {
     char *content = alloc_resize(NULL, KEYS_FILE_BYTES_MAX + 1), *error;
-    ssize_t size = read_bounded(path, content);
-    FILE *stream = size < 0 ? NULL : fmemopen(content, (size_t)size, "r");
+    FILE *file = fopen(path, "rbe");
+    size_t size = file ? fread(content, 1, KEYS_FILE_BYTES_MAX + 1, file) : 0;
 
     /* The path is not shown, since it may be a key that was given in place of one. */
-    if (!stream)
+    if (!file || ferror(file))
         error = alloc_format("cannot read the API key file: %s. Give the path of a file that has a "
                              "key on each line",
-                             strerror(size < 0 ? (int)-size : errno));
+                             strerror(errno));
     else if (size > KEYS_FILE_BYTES_MAX)
         error = alloc_format("%s is over 2 MiB, the limit for API keys. Check the path", path);
     else
-        error = keys_parse(keys, stream, path);
-    if (stream)
-        fclose(stream);
+        error = keys_parse(keys, (struct bytes){content, size}, path);
+    if (file)
+        fclose(file);
     free(content);
     return error;
 }

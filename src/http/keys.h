@@ -6,8 +6,6 @@
 
 #include "base/buffer.h"
 
-#include <stdio.h>
-
 enum { KEYS_MAX = 1024, KEYS_KEY_BYTES_MAX = 1024, KEYS_FILE_BYTES_MAX = 2 << 20 };
 
 struct keys {
@@ -17,7 +15,7 @@ struct keys {
 
 /* These replace the keys with those of a file, and return NULL. On an error they keep the old keys,
  * and return a message that the caller frees. `name` names the file in that message. */
-char *keys_parse(struct keys *keys, FILE *stream, const char *name);
+char *keys_parse(struct keys *keys, struct bytes content, const char *name);
 char *keys_read(struct keys *keys, const char *path);
 
 void keys_fini(struct keys *keys);

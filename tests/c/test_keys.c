@@ -6,11 +6,7 @@
 
 static char *parse(struct keys *keys, struct bytes content)
 {
-    FILE *stream = fmemopen((void *)content.data, content.size, "r");
-    char *error = keys_parse(keys, stream, "keys");
-
-    fclose(stream);
-    return error;
+    return keys_parse(keys, content, "keys");
 }
 
 static void assert_refused(struct bytes content, const char *message)
@@ -90,9 +86,9 @@ static void each_limit_is_exact(void **state)
     keys_fini(&keys);
 }
 
-static void only_a_whole_key_is_admitted(void **state)
+static void only_a_whole_key_is_accepted(void **state)
 {
-    static const char *const admitted[] = {"Bearer one", "bearer   t:wo",
+    static const char *const accepted[] = {"Bearer one", "bearer   t:wo",
                                            "Basic Om9uZQ==" /* :one */,
                                            "BASIC bWU6dDp3bw" /* me:t:wo */};
     static const char *const refused[] = {"",
@@ -116,8 +112,8 @@ static void only_a_whole_key_is_admitted(void **state)
     (void)state;
     assert_false(keys_accept(&keys, BYTES("Bearer ")));
     assert_null(parse(&keys, BYTES("one\nt:wo")));
-    for (size_t i = 0; i < sizeof admitted / sizeof *admitted; i++)
-        assert_true(keys_accept(&keys, bytes_from(admitted[i])));
+    for (size_t i = 0; i < sizeof accepted / sizeof *accepted; i++)
+        assert_true(keys_accept(&keys, bytes_from(accepted[i])));
     for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
         assert_false(keys_accept(&keys, bytes_from(refused[i])));
     keys_fini(&keys);
@@ -129,7 +125,7 @@ int main(void)
         cmocka_unit_test(a_utf8_file_reads_the_same_however_it_was_saved),
         cmocka_unit_test(a_mistake_is_named_but_not_quoted_and_leaves_the_keys),
         cmocka_unit_test(each_limit_is_exact),
-        cmocka_unit_test(only_a_whole_key_is_admitted),
+        cmocka_unit_test(only_a_whole_key_is_accepted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
