@@ -189,10 +189,11 @@ def test_close_codes_cross_both_ways_and_the_socket_is_logged(server):
 
 @pytest.mark.parametrize(("text", "said"), [("raise", "on purpose"), ("close 12", "malformed")])
 def test_an_apps_mistake_closes_with_1011(server, text, said):
-    with connect(server) as socket:
+    with connect(server, f"/mistake-{text[:5]}") as socket:
         socket.send(text)
         assert ending(socket).code == 1011
     server.wait_for_log(said)
+    server.wait_for_log(f'"GET /mistake-{text[:5]}" 101 bytes=0 ')
 
 
 @pytest.mark.parametrize(

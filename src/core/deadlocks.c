@@ -2,7 +2,6 @@
 
 #include "base/alloc.h"
 #include "base/units.h"
-#include "core/consumer.h"
 #include "core/replica.h"
 #include "core/request.h"
 #include "policy/queue/deadlock.h"
@@ -32,15 +31,14 @@ static uint64_t count_fixed_slots(const struct deployment *deployment, unsigned 
         deployment_awake_processes(deployment) < planned->resources.scaling.max_replicas;
     uint64_t grace_ns =
         units_after(GRACE_NS, may_grow ? planned->resources.scaling.up_delay_ns : 0);
-    uint64_t slots = 0;
+    uint64_t consumer_count = 0;
 
     if (!first || now_ns < units_after(first->arrived_ns, grace_ns) ||
         planned->counts[PLAN_STARTING])
         return UINT64_MAX;
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
-        CONSUMERS_EACH (consumer, replica)
-            slots += replica_is_awake(replica) ? deployment->spec->lanes[lane].slots : 0;
-    return slots ? slots : UINT64_MAX;
+        consumer_count += replica_is_awake(replica) ? replica->consumer_count : 0;
+    return consumer_count ? consumer_count * deployment->spec->lanes[lane].slots : UINT64_MAX;
 }
 
 /* Returns the running request that made this call, or NULL. */

@@ -293,9 +293,9 @@ void deployment_reconfigure(struct deployment *deployment, const struct spec_dep
     deployment_on_change(deployment);
 }
 
-static void on_timer_closed(uv_handle_t *timer)
+static void on_handle_closed(uv_handle_t *handle)
 {
-    struct deployment *deployment = timer->data;
+    struct deployment *deployment = handle->data;
     if (--deployment->open_handles == 0)
         free(deployment);
 }
@@ -314,7 +314,8 @@ void deployment_free(struct deployment *deployment)
     free(deployment->consumers);
     free(deployment->start_error);
     free(deployment->config_error);
-    deployment->open_handles = 2;
-    uv_close((uv_handle_t *)&deployment->timer, on_timer_closed);
-    uv_close((uv_handle_t *)&deployment->dispatch.timer, on_timer_closed);
+    deployment->open_handles = 3;
+    uv_close((uv_handle_t *)&deployment->dispatch.collector, on_handle_closed);
+    uv_close((uv_handle_t *)&deployment->timer, on_handle_closed);
+    uv_close((uv_handle_t *)&deployment->dispatch.timer, on_handle_closed);
 }

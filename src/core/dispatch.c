@@ -1,11 +1,8 @@
 #include "core/dispatch.h"
 
-#include "base/alloc.h"
 #include "core/affinity.h"
 #include "core/replica.h"
 #include "policy/queue/notify.h"
-
-#include <stdlib.h>
 
 /* A claim does not wake the loop, so the loop turns at least this often while offers are open. */
 #define POLL_NS MS(10)
@@ -24,22 +21,15 @@ int dispatch_init(struct deployment *deployment)
     uv_timer_init(deployment->deployments->loop, &dispatch->timer);
     dispatch->timer.data = deployment;
     dispatch->timer_due_ns = NEVER;
-    dispatch->collector = alloc_zeroed(1, sizeof *dispatch->collector);
-    uv_check_init(deployment->deployments->loop, dispatch->collector);
-    dispatch->collector->data = deployment;
+    uv_check_init(deployment->deployments->loop, &dispatch->collector);
+    dispatch->collector.data = deployment;
     dispatch->account = account_new();
     dispatch->probe_account = account_new();
     return 0;
 }
 
-static void on_collector_closed(uv_handle_t *collector)
-{
-    free(collector);
-}
-
 void dispatch_fini(struct deployment *deployment)
 {
-    uv_close((uv_handle_t *)deployment->dispatch.collector, on_collector_closed);
     ring_fini(&deployment->dispatch.ring);
     account_release(deployment->dispatch.account);
     account_release(deployment->dispatch.probe_account);
@@ -111,18 +101,6 @@ void dispatch_close_consumer(struct consumer *consumer)
     collect_claims(consumer->replica->deployment);
 }
 
-struct dispatch_counts dispatch_count(const struct deployment *deployment)
-{
-    const struct queue *queue = &deployment->dispatch.queue;
-    const struct ring *ring = &deployment->dispatch.ring;
-    uint32_t claimed = 0;
-
-    for (unsigned lane = 0; lane < ring->lane_count; lane++)
-        LIST_EACH (request, &queue->lanes[lane].offered, struct request, job.in_lane)
-            claimed += ring_is_claimed(ring, lane, request->ticket);
-    return (struct dispatch_counts){queue->waiting - claimed, queue->running + claimed};
-}
-
 void dispatch_recall(struct deployment *deployment)
 {
     struct dispatch *dispatch = &deployment->dispatch;
@@ -155,7 +133,7 @@ static void refill(struct dispatch *dispatch, unsigned lane)
                                    .head = request_encode_head(request),
                                    .body = http->body};
         request->ticket = ring_offer(&dispatch->ring, lane, &offer);
-        uv_check_start(dispatch->collector, on_loop_turn);
+        uv_check_start(&dispatch->collector, on_loop_turn);
     }
     ring_set_has_more(&dispatch->ring, lane, queue_has_unoffered(&dispatch->queue, lane));
 }

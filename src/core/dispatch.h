@@ -2,7 +2,8 @@
  *
  * Consumers claim in shared memory and send no message. This file collects their claims once a turn
  * of the loop, after I/O and before timers and the planner run; only then does a request become
- * JOB_RUNNING. The few callers that cannot wait for that have a function below. */
+ * JOB_RUNNING. The loop turns at least every 10 ms while an offer is open, so a report may be that
+ * far behind. The few callers that cannot wait have a function below. */
 #pragma once
 
 #include "http/stream.h"
@@ -20,7 +21,7 @@ struct dispatch {
     struct ring ring;
     struct account *account;       /* The buffers and files that its clients hold. */
     struct account *probe_account; /* For probes that replicas answer, once `account` is full. */
-    uv_check_t *collector;         /* Active while requests are waiting. */
+    uv_check_t collector;          /* Collects claims while requests are waiting. */
     uv_timer_t timer;              /* For request timeouts, claims and unanswered notifications. */
     uint64_t timer_due_ns;
     bool is_paused; /* Nothing is offered while this is set. */
@@ -32,14 +33,10 @@ struct dispatch {
     } throttle;
 };
 
-struct dispatch_counts {
-    uint32_t waiting, running;
-};
-
 /* Returns 0 or a negative errno. */
 int dispatch_init(struct deployment *deployment);
 
-/* The caller closes the timer. */
+/* The caller closes `collector` and `timer`. */
 void dispatch_fini(struct deployment *deployment);
 
 /* Queues a request, or returns false if the queue is full. Either way, `queued_count` is how many
@@ -57,9 +54,6 @@ struct request *dispatch_find_request(struct deployment *deployment, uint64_t id
 
 /* Stops a consumer from claiming, and collects what it has claimed already. */
 void dispatch_close_consumer(struct consumer *consumer);
-
-/* Counts requests for a report, with uncollected claims as running. It changes nothing. */
-struct dispatch_counts dispatch_count(const struct deployment *deployment);
 
 /* Withdraws every open offer, so that until the next flush each request is waiting or running. */
 void dispatch_recall(struct deployment *deployment);

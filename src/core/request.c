@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "core/health.h"
 #include "core/replica.h"
-#include "core/websocket.h"
 #include "telemetry/access_log.h"
 
 #include <stdio.h>
@@ -48,7 +47,7 @@ enum ending {
 };
 
 /* Counts an ended request, and logs it. */
-static void record(const struct request *request, enum ending ending, int status, bool is_socket)
+static void record(const struct request *request, enum ending ending, int status)
 {
     struct deployment *deployment = request->deployment;
     struct timing timing = timing_until_now(request);
@@ -64,40 +63,35 @@ static void record(const struct request *request, enum ending ending, int status
                                       .upload_ns = request->stream->upload_ns,
                                       .queue_ns = timing.queue_ns,
                                       .run_ns = timing.run_ns};
-    if (is_socket) /* The time that a WebSocket stays open is not latency. */
-        metered.run_ns = request->handshake_ns;
+    if (request_is_websocket(request)) /* The time that it stays open is not latency. */
+        metered.run_ns = request->websocket.handshake_ns;
     else
         metered.reader_ns =
             units_min(request->stream->carrier->delayed_ns(request->stream), timing.run_ns);
     deployment->errors += metered.is_error;
     metering_record_request(&deployment->metering, metered);
-    if (deployment->spec->access_log != SPEC_LOG_OFF) {
-        struct access_entry entry = {.stream = request->stream,
-                                     .app = deployment->app->name,
-                                     .deployment = deployment->spec->name,
-                                     .status = status,
-                                     .reply_bytes = request->reply_bytes,
-                                     .queue_ns = timing.queue_ns,
-                                     .run_ns = timing.run_ns,
-                                     .is_call = request->kind == WIRE_KIND_CALL};
-        access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
-    }
+    struct access_entry entry = {.stream = request->stream,
+                                 .app = deployment->app->name,
+                                 .deployment = deployment->spec->name,
+                                 .status = status,
+                                 .reply_bytes = request->reply_bytes,
+                                 .queue_ns = timing.queue_ns,
+                                 .run_ns = timing.run_ns,
+                                 .is_call = request->kind == WIRE_KIND_CALL};
+    access_log_write(deployment->deployments->access_log, deployment->spec->access_log, &entry);
 }
 
-/* Every request ends here. */
+/* Ends a request, and frees it. Every request ends here. */
 static void end(struct request *request, enum ending ending, int status, const char *content_type,
                 const char *text)
 {
-    struct deployment *deployment = request->deployment;
-
     if (request->job.state != JOB_NEW)
         dispatch_remove(request);
-    bool is_socket = request->websocket;
-    if (is_socket)
+    if (request_is_websocket(request))
         websocket_end(request, status, ending == ENDING_CLIENT_LEFT);
     if (request->consumer && ending != ENDING_ANSWERED)
         health_abandon_call(request, status == STATUS_CLIENT_LEFT);
-    if (is_socket) {
+    if (request_is_websocket(request)) {
         status = request->stream->status;
     } else if (ending == ENDING_FAILED && request->stream->status) {
         request->stream->carrier->abort(request->stream);
@@ -107,8 +101,8 @@ static void end(struct request *request, enum ending ending, int status, const c
         request->reply_bytes = strlen(text);
     }
 
-    record(request, ending, status, is_socket);
-    table_remove(&deployment->deployments->requests, request->id);
+    record(request, ending, status);
+    table_remove(&request->deployment->deployments->requests, request->id);
     free(request);
 }
 
@@ -193,25 +187,26 @@ static bool is_safe_to_repeat(const struct request *request)
            bytes_equal(method, BYTES("HEAD"));
 }
 
-static bool is_probe(const struct request *request, struct bytes path)
+const struct spec_probe *request_find_probe(const struct deployment *deployment, struct bytes path)
 {
-    const struct spec_app *app = request->deployment->app;
+    const struct spec_app *app = deployment->app;
 
     for (size_t i = 0; i < app->probe_count; i++)
         if (bytes_equal(path, bytes_from(app->probes[i].path)))
-            return true;
-    return request->deployment->spec->lanes[request->job.lane].is_exempt;
+            return &app->probes[i];
+    return NULL;
 }
 
 /* Charges the stream to the deployment's account. Returns NULL, or why there is no room. */
 static const char *charge(struct request *request, struct bytes path)
 {
-    struct dispatch *dispatch = &request->deployment->dispatch;
+    const struct deployment *deployment = request->deployment;
     struct stream *stream = request->stream;
-    const char *shortage = stream->carrier->charge(stream, dispatch->account);
+    const char *shortage = stream->carrier->charge(stream, deployment->dispatch.account);
 
-    if (shortage && is_probe(request, path))
-        return stream->carrier->charge(stream, dispatch->probe_account);
+    if (shortage && (deployment->spec->lanes[request->job.lane].is_exempt ||
+                     request_find_probe(deployment, path)))
+        return stream->carrier->charge(stream, deployment->dispatch.probe_account);
     return shortage;
 }
 
@@ -230,11 +225,10 @@ static void fail_as_overloaded(struct request *request, uint32_t queued_count)
 static void on_flushed(struct stream *stream)
 {
     struct request *request = stream->context;
-    uint64_t owed_bytes = request->reply_bytes - request->credited_bytes;
 
-    if (owed_bytes >= WIRE_WINDOW_BYTES / 4) {
-        consumer_send(request->consumer, WIRE_CREDIT, request->id, BYTES_OF(owed_bytes));
-        request->credited_bytes = request->reply_bytes;
+    if (request->owed_bytes >= WIRE_WINDOW_BYTES / 4) {
+        consumer_send(request->consumer, WIRE_CREDIT, request->id, BYTES_OF(request->owed_bytes));
+        request->owed_bytes = 0;
     }
 }
 
@@ -314,7 +308,7 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
     bool has_head = frame->header.flags & WIRE_HEAD, is_last = frame->header.flags & WIRE_LAST;
     const char *error = NULL;
 
-    if (has_head == (request->stream->status != 0))
+    if (has_head == (stream->status != 0))
         return -EPROTO;
     if (has_head) {
         struct wire_reply fixed;
@@ -327,19 +321,17 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
         head.own_headers = timing_header(request);
         error =
             stream->carrier->start_reply(stream, &head, is_last ? body.size : STREAM_SIZE_UNKNOWN);
-        request->stream->status = stream->status;
         request->replied_ns = MS(uv_now(request->deployment->deployments->loop));
         request->job.repeatable = false;
-        if (request->deployment->spec->timeout_excludes_replies)
+        if (request->deployment->spec->timeout_excludes_replies || request_is_websocket(request))
             queue_cancel_timeout(&request->job);
-        if (request->stream->status == STREAM_WEBSOCKET_STATUS) {
-            request->handshake_ns = timing_until_now(request).run_ns;
-            websocket_open(request);
-        }
+        if (request_is_websocket(request))
+            request->websocket.handshake_ns = timing_until_now(request).run_ns;
     }
+    request->owed_bytes += body.size;
     if (!error)
-        error = request->websocket ? websocket_send(request, body, is_last)
-                                   : stream->carrier->send(stream, body, is_last);
+        error = request_is_websocket(request) ? websocket_send(request, &body, is_last)
+                                              : stream->carrier->send(stream, body, is_last);
     if (error) {
         log_error("%s gave request %.*s a reply that cannot be sent: %s",
                   request->deployment->label, BYTES_ARGS(request->stream->request->id), error);
@@ -348,8 +340,8 @@ static int on_reply(struct request *request, const struct wire_frame *frame)
     }
     request->reply_bytes += body.size;
     if (is_last)
-        end(request, ENDING_ANSWERED, request->stream->status, NULL, NULL);
-    else if (has_head && request->websocket)
+        end(request, ENDING_ANSWERED, stream->status, NULL, NULL);
+    else if (has_head && request_is_websocket(request))
         websocket_on_message(stream); /* Messages may have arrived before the 101. */
     return 0;
 }
@@ -367,7 +359,7 @@ static int on_announce(struct request *request, struct bytes payload)
         return 0;
 
     uint64_t size = units_min(piece.size, STREAM_UNSENT_BYTES_MAX);
-    bool is_repeatable = is_safe_to_repeat(request) && !request->websocket;
+    bool is_repeatable = is_safe_to_repeat(request) && !request_is_websocket(request);
     if (stream->carrier->reserve(stream, size, piece.is_last, is_repeatable)) {
         if (piece.is_last)
             dispatch_pace_replies(request->deployment, size);
@@ -378,7 +370,6 @@ static int on_announce(struct request *request, struct bytes payload)
                 "client. Raise --memory, or set TMPDIR to a disk that has room",
                 request->deployment->label, BYTES_ARGS(request->stream->request->id),
                 units_show_bytes(size).text);
-    request->stream->status = stream->status; /* The carrier may have taken the head back. */
     /* A 503 invites the client to send the request again. */
     request_fail(request, is_repeatable ? 503 : 507,
                  "The request has run, but the server has no room to hold its reply of %s.",

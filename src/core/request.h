@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/deployment.h"
-#include "http/stream.h"
+#include "core/websocket.h"
 
 struct request {
     struct job job;
@@ -24,11 +24,10 @@ struct request {
     uint64_t deadlock_notified_ns; /* When its replica was last told of a deadlock; or 0. */
     size_t deadlock_index;         /* Its index in the search that deadlocks.c is making. */
 
-    int status;          /* 0 until its reply has started. */
     uint64_t replied_ns; /* When its reply started. */
-    uint64_t reply_bytes, credited_bytes;
-    struct websocket *websocket; /* Set once the app has accepted a WebSocket. */
-    uint64_t handshake_ns;       /* How long the app took to accept it. */
+    uint64_t reply_bytes;
+    uint64_t owed_bytes; /* Received from its replica, and not yet granted back as credit. */
+    struct websocket websocket;
 };
 
 static inline struct request *request_of(struct job *job)
@@ -46,6 +45,9 @@ static inline bool request_is_websocket(const struct request *request)
  * the lane. The ingress chooses `kind` by the port that took the request. `call` may be NULL. */
 void request_begin(struct deployment *deployment, struct stream *stream, struct bytes path,
                    enum wire_kind kind, const struct plan_call *call);
+
+/* Returns the app's probe at `path`, which follows the route prefix; or NULL. */
+const struct spec_probe *request_find_probe(const struct deployment *deployment, struct bytes path);
 
 /* Encodes the payload of WIRE_REQUEST, up to the body. It lasts until the next call. */
 struct bytes request_encode_head(const struct request *request);

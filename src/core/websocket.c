@@ -1,49 +1,30 @@
 #include "core/websocket.h"
 
-#include "base/alloc.h"
 #include "core/consumer.h"
+#include "core/request.h"
 
-#include <stdlib.h>
-
-/* Each socket has a window of its own, so this bounds them all while their replica is blocked. */
+/* Credit bounds each WebSocket. This bounds all of a blocked replica's together. */
 enum { UNSENT_TO_REPLICA_BYTES_MAX = 8 << 20 };
 
-enum close_code { GOING_AWAY = 1001, INTERNAL_ERROR = 1011, SERVICE_RESTART = 1012 };
-
-struct websocket {
-    uint64_t uncredited_bytes;        /* Sent to the replica, which has yet to grant credit. */
-    struct websocket_prefix outgoing; /* The replica's current message, with its unsent size. */
-    bool is_closed;                   /* The app has sent a close, or been sent one. */
-};
-
-void websocket_open(struct request *request)
+const char *websocket_send(struct request *request, struct bytes *piece, bool is_last)
 {
-    request->websocket = alloc_zeroed(1, sizeof *request->websocket);
-    queue_cancel_timeout(&request->job);
-}
+    struct websocket_prefix *outgoing = &request->websocket.outgoing;
 
-const char *websocket_send(struct request *request, struct bytes piece, bool is_last)
-{
-    struct websocket_prefix *outgoing = &request->websocket->outgoing;
-
-    if (!piece.size && !is_last)
+    if (!piece->size && !is_last)
         return NULL;
-    if (!outgoing->size) {
-        if (!bytes_take(&piece, outgoing, sizeof *outgoing) ||
-            (outgoing->type != MESSAGE_TEXT && outgoing->type != MESSAGE_BINARY && !is_last))
-            return "it is not a WebSocket message";
-        request->reply_bytes -= sizeof *outgoing; /* The prefix earns credit, but is not logged. */
-        request->credited_bytes -= sizeof *outgoing;
-    }
-    if (piece.size > outgoing->size || is_last != (outgoing->type == MESSAGE_CLOSE) ||
-        (is_last && piece.size < outgoing->size))
+    if (!outgoing->size &&
+        (!bytes_take(piece, outgoing, sizeof *outgoing) ||
+         (outgoing->type != MESSAGE_TEXT && outgoing->type != MESSAGE_BINARY && !is_last)))
+        return "it is not a WebSocket message";
+    if (piece->size > outgoing->size || is_last != (outgoing->type == MESSAGE_CLOSE) ||
+        (is_last && piece->size < outgoing->size))
         return "a WebSocket message is malformed";
 
     tick_on_traffic(&request->deployment->deployments->tick);
-    outgoing->size -= (uint32_t)piece.size;
-    struct stream_message message = {(enum message_type)outgoing->type, piece, !outgoing->size};
+    outgoing->size -= (uint32_t)piece->size;
+    struct stream_message message = {(enum message_type)outgoing->type, *piece, !outgoing->size};
     const char *error = request->stream->carrier->send_message(request->stream, message);
-    request->websocket->is_closed = is_last && !error;
+    request->websocket.is_closed = is_last && !error;
     return error;
 }
 
@@ -52,15 +33,15 @@ static void send_to_replica(struct request *request, struct stream_message messa
     uint8_t first = (uint8_t)(message.type | (message.is_last ? WEBSOCKET_LAST : 0));
 
     tick_on_traffic(&request->deployment->deployments->tick);
-    request->websocket->uncredited_bytes += sizeof first + message.data.size;
-    request->websocket->is_closed |= message.type == MESSAGE_CLOSE;
+    request->websocket.uncredited_bytes += sizeof first + message.data.size;
+    request->websocket.is_closed |= message.type == MESSAGE_CLOSE;
     channel_send(request->consumer->channel, WIRE_MESSAGE, request->id, BYTES_OF(first),
                  message.data, -1);
 }
 
 static bool replica_has_room(const struct request *request)
 {
-    return request->websocket->uncredited_bytes < WIRE_WINDOW_BYTES &&
+    return request->websocket.uncredited_bytes < WIRE_WINDOW_BYTES &&
            buffer_size(&request->consumer->channel->output) <= UNSENT_TO_REPLICA_BYTES_MAX;
 }
 
@@ -68,7 +49,7 @@ static void relay_to_replica(struct request *request, bool ignores_credit)
 {
     struct stream_message message;
 
-    while (!request->websocket->is_closed && (ignores_credit || replica_has_room(request)) &&
+    while (!request->websocket.is_closed && (ignores_credit || replica_has_room(request)) &&
            request->stream->carrier->receive_message(request->stream, &message))
         send_to_replica(request, message);
 }
@@ -78,7 +59,7 @@ void websocket_on_message(struct stream *stream)
     struct request *request = stream->context;
 
     relay_to_replica(request, false);
-    if (request->websocket->is_closed)
+    if (request->websocket.is_closed)
         request_on_gone(stream);
 }
 
@@ -86,51 +67,47 @@ int websocket_on_credit(struct request *request, struct bytes payload)
 {
     uint64_t credit_bytes;
 
-    if (!request->websocket || !bytes_take(&payload, &credit_bytes, sizeof credit_bytes) ||
-        credit_bytes > request->websocket->uncredited_bytes)
+    if (!request_is_websocket(request) ||
+        !bytes_take(&payload, &credit_bytes, sizeof credit_bytes) ||
+        credit_bytes > request->websocket.uncredited_bytes)
         return -EPROTO;
-    request->websocket->uncredited_bytes -= credit_bytes;
+    request->websocket.uncredited_bytes -= credit_bytes;
     websocket_on_message(request->stream);
     return 0;
 }
 
-static void close_both_ends(struct request *request, enum close_code code, const char *reason)
+static void close_both_ends(struct request *request, const char *payload)
 {
-    struct buffer payload = {0};
+    struct stream_message message = {MESSAGE_CLOSE, bytes_from(payload), true};
 
-    buffer_add_format(&payload, "%c%c%s", code >> 8, code & 0xff, reason);
-    struct stream_message message = {MESSAGE_CLOSE, buffer_bytes(&payload), true};
     request->stream->carrier->send_message(request->stream, message);
     send_to_replica(request, message);
-    buffer_fini(&payload);
 }
 
 static void close_for_drain(struct request *request)
 {
     if (request->stream->is_draining && request->deployment->spec->cuts_streams)
-        close_both_ends(request, GOING_AWAY, "The server is stopping.");
+        close_both_ends(request, CLOSE_GOING_AWAY "The server is stopping.");
     else
-        close_both_ends(request, SERVICE_RESTART, "The replica is leaving. Connect again.");
+        close_both_ends(request, CLOSE_SERVICE_RESTART "The replica is leaving. Connect again.");
 }
 
 void websocket_tick(struct request *request, uint64_t now_ns)
 {
     relay_to_replica(request, false); /* No event says when the replica's channel has room again. */
-    if (!request->websocket->is_closed && now_ns >= request->deployment->deadline_ns)
+    if (!request->websocket.is_closed && now_ns >= request->deployment->deadline_ns)
         close_for_drain(request);
-    if (request->websocket->is_closed)
+    if (request->websocket.is_closed)
         request_on_gone(request->stream);
 }
 
 void websocket_end(struct request *request, int status, bool has_client_left)
 {
-    if (has_client_left || request->websocket->is_closed)
+    if (has_client_left || request->websocket.is_closed)
         relay_to_replica(request, true); /* What a client sent before it left still counts. */
     else if (status == 503)
         close_for_drain(request);
     else
-        close_both_ends(request, INTERNAL_ERROR,
-                        status == 502 ? "The replica was lost." : "Server error.");
-    free(request->websocket);
-    request->websocket = NULL;
+        close_both_ends(request, status == 502 ? CLOSE_SERVER_ERROR "The replica was lost."
+                                               : CLOSE_SERVER_ERROR "Server error.");
 }

@@ -11,7 +11,9 @@
  * _websocket.py, in python/hotdesk/worker/replica, is the other end. */
 #pragma once
 
-#include "core/request.h"
+#include "http/stream.h"
+
+struct request;
 
 enum { WEBSOCKET_LAST = 0x80 };
 
@@ -19,11 +21,16 @@ struct websocket_prefix {
     uint32_t type, size;
 };
 
-/* Starts relaying, once the app has accepted and the reply's head is sent. */
-void websocket_open(struct request *request);
+/* A request's relay. It is zeroed until the app accepts. */
+struct websocket {
+    uint64_t handshake_ns;            /* How long the app took to accept. */
+    uint64_t uncredited_bytes;        /* Sent to the replica, which has yet to grant credit. */
+    struct websocket_prefix outgoing; /* The replica's current message, with its unsent size. */
+    bool is_closed;                   /* The app has sent a close, or been sent one. */
+};
 
-/* Relays a piece of the reply's body to the client. Returns NULL, or the error. */
-const char *websocket_send(struct request *request, struct bytes piece, bool is_last);
+/* Relays a piece of the reply's body, and takes any prefix off it. Returns NULL, or the error. */
+const char *websocket_send(struct request *request, struct bytes *piece, bool is_last);
 
 /* Each of these relays the client's messages as far as credit allows, and may end the request. */
 void websocket_on_message(struct stream *stream);

@@ -18,11 +18,6 @@ struct spill {
     struct buffer writing; /* Not empty exactly while a write is under way. */
 };
 
-void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *))
-{
-    *body = (struct body){.pool = pool, .on_written = on_written};
-}
-
 static void on_closed(uv_fs_t *operation)
 {
     uv_fs_req_cleanup(operation);
@@ -50,7 +45,7 @@ static void write_more(struct body *body)
     if (!buffer_size(&spill->writing))
         buffer_swap(&spill->writing, &body->memory);
     struct bytes bytes = buffer_bytes(&spill->writing);
-    uv_buf_t piece = {.base = (char *)bytes.data, .len = bytes.size};
+    uv_buf_t piece = uv_buf_init((char *)bytes.data, (unsigned)bytes.size);
     if (bytes.size)
         uv_fs_write(body->pool->loop, &spill->operation, spill->fd, &piece, 1, spill->offset,
                     on_written);
@@ -181,12 +176,6 @@ void body_clear(struct body *body)
     body->spill = NULL;
     body->size = body->declared_size = 0;
     body->error = 0;
-}
-
-void body_fini(struct body *body)
-{
-    body_clear(body);
-    buffer_fini(&body->memory);
 }
 
 bool body_is_full(const struct body *body)

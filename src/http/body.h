@@ -13,7 +13,7 @@
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
     BODY_SMALL_BYTES = 64 << 10, /* The most that stays in memory while the store is crowded. */
-    BODY_TINY_BYTES = 8 << 10,   /* The same while it is short. */
+    BODY_TINY_BYTES = 8 << 10,   /* The same while store_is_short(). */
 };
 
 /* What the bodies of one listener share. */
@@ -26,6 +26,7 @@ struct body_pool {
     size_t descriptors, descriptors_max;
 };
 
+/* Set `pool` and `on_written`, and zero the rest. */
 struct body {
     struct body_pool *pool;
     void (*on_written)(struct body *body);
@@ -46,11 +47,8 @@ void body_close_file(uv_loop_t *loop, int fd);
 /* Writes all of `bytes` to a file, on this thread. Returns 0 or a negative errno. */
 int body_write_file(int fd, struct bytes bytes, uint64_t offset);
 
-void body_init(struct body *body, struct body_pool *pool, void (*on_written)(struct body *));
-
-/* Releases the contents, and makes it ready for the next request. */
+/* Empties the body for the next request. Its owner frees `memory` after the last. */
 void body_clear(struct body *body);
-void body_fini(struct body *body);
 
 /* Declares the size, so that a large body never passes through memory whole. */
 void body_expect(struct body *body, uint64_t size);

@@ -3,7 +3,7 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 
-static bool is_loopback(const char *address)
+bool loopback_has_address(const char *address)
 {
     struct in_addr four;
     struct in6_addr six;
@@ -11,16 +11,6 @@ static bool is_loopback(const char *address)
     if (inet_pton(AF_INET, address, &four) == 1)
         return ntohl(four.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
     return inet_pton(AF_INET6, address, &six) == 1 && IN6_IS_ADDR_LOOPBACK(&six);
-}
-
-bool loopback_has_listener(const struct listener *listener)
-{
-    struct sockaddr_storage bound;
-    char address[INET6_ADDRSTRLEN];
-
-    return !uv_tcp_getsockname(&listener->socket.tcp, (struct sockaddr *)&bound,
-                               &(int){sizeof bound}) &&
-           !uv_ip_name((struct sockaddr *)&bound, address, sizeof address) && is_loopback(address);
 }
 
 bool loopback_has_host(struct bytes host)
@@ -32,7 +22,7 @@ bool loopback_has_host(struct bytes host)
 
     return bytes_equal_nocase(name, BYTES("localhost")) ||
            (snprintf(address, sizeof address, "%.*s", BYTES_ARGS(name)) < (int)sizeof address &&
-            is_loopback(address));
+            loopback_has_address(address));
 }
 
 bool loopback_has_origin(struct bytes origin)

@@ -4,9 +4,9 @@
  * and Origin headers identify a request from such a page. */
 #pragma once
 
-#include "http/h1/listener.h"
+#include "base/bytes.h"
 
-bool loopback_has_listener(const struct listener *listener);
+bool loopback_has_address(const char *address);
 
 /* Tests a Host header's value. Any port is accepted, since a tunnel has its own. */
 bool loopback_has_host(struct bytes host);

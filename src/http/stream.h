@@ -61,6 +61,14 @@ struct stream_message {
     bool is_last;
 };
 
+/* Close codes in that form, so that a reason can follow: BYTES(CLOSE_TOO_BIG "Send less."). */
+#define CLOSE_GOING_AWAY "\x03\xe9"      /* 1001 */
+#define CLOSE_PROTOCOL_ERROR "\x03\xea"  /* 1002 */
+#define CLOSE_BAD_TEXT "\x03\xef"        /* 1007 */
+#define CLOSE_TOO_BIG "\x03\xf1"         /* 1009 */
+#define CLOSE_SERVER_ERROR "\x03\xf3"    /* 1011 */
+#define CLOSE_SERVICE_RESTART "\x03\xf4" /* 1012 */
+
 struct stream {
     const struct stream_carrier *carrier;
     void *owner; /* The port's, as given to its listener. */
@@ -98,7 +106,7 @@ struct stream_carrier {
 
     const char *(*send_message)(struct stream *stream, struct stream_message message);
     /* Takes the next piece, which lasts until the next call, or returns false. The client is paused
-     * while pieces are left untaken. It also works during `on_gone`. */
+     * while pieces are left untaken. Take none after a close. This also works during `on_gone`. */
     bool (*receive_message)(struct stream *stream, struct stream_message *message);
 };
 
@@ -115,7 +123,7 @@ struct stream_handler {
     void (*on_delivered)(struct stream *stream, uint64_t waited_ns);
 };
 
-/* One stream's callbacks, until its reply ends. All but `on_gone` may be NULL. */
+/* One stream's callbacks, until its reply ends. Only a WebSocket needs more than `on_gone`. */
 struct stream_events {
     void (*on_gone)(struct stream *stream);    /* The client has left. */
     void (*on_flushed)(struct stream *stream); /* All that was sent so far has been written. */

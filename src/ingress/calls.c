@@ -56,30 +56,25 @@ static void answer_not_found(struct deployments *deployments, struct stream *str
     free(text);
 }
 
-static struct bytes lane_path(const struct stream *stream, struct buffer *scratch)
-{
-    struct bytes value;
-    return stream_find_header(stream, BYTES("lane"), &value) ? url_decode(value, scratch)
-                                                             : BYTES("/");
-}
-
 static void on_request(struct stream *stream)
 {
-    static struct buffer scratch[2];
+    static struct buffer scratch[3];
     struct deployments *deployments = ((struct ingress *)stream->owner)->deployments;
     struct bytes target = stream->request->target;
     struct bytes app = take_name(&target, &scratch[0]);
     struct bytes name = take_name(&target, &scratch[1]);
     struct deployment *caller = find_caller(deployments, stream->client.pid);
     struct deployment *callee = apps_find_callee(deployments, app, name, caller);
+    struct bytes lane;
 
+    lane = stream_find_header(stream, BYTES("lane"), &lane) ? url_decode(lane, &scratch[2])
+                                                            : BYTES("/");
     if (!callee)
         answer_not_found(deployments, stream, app, name);
     else if (bytes_equal(stream->request->method, BYTES("GET")))
         stream_answer(stream, 200, HTTP_TEXT, NULL, bytes_from(callee->spec->name));
     else
-        request_begin(callee, stream, lane_path(stream, &scratch[0]), WIRE_KIND_CALL,
-                      count_call(callee, caller));
+        request_begin(callee, stream, lane, WIRE_KIND_CALL, count_call(callee, caller));
 }
 
 const struct stream_handler calls_handler = {.on_request = on_request};

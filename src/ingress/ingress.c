@@ -2,8 +2,8 @@
 
 #include "core/apps.h"
 #include "core/request.h"
-#include "ingress/calls.h"
 #include "http/loopback.h"
+#include "ingress/calls.h"
 #include "telemetry/access_log.h"
 #include "telemetry/exposition.h"
 
@@ -83,11 +83,11 @@ static void answer_probe(struct deployment *deployment, struct stream *stream,
                            bytes_from(deployment->app->name), &text);
         stream_answer(stream, 200, EXPOSITION_TYPE, NULL, buffer_bytes(&text));
         break;
-    case PROBE_COUNTS: { /* The probe's body has the two names. */
-        struct dispatch_counts counts = dispatch_count(deployment);
+    case PROBE_COUNTS: { /* The probe's body has the names of two metrics, with a space between. */
+        const struct queue *queue = &deployment->dispatch.queue;
         struct bytes names = bytes_from(probe->body), first = bytes_before(names, ' ');
-        buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), counts.running,
-                          BYTES_ARGS(bytes_after(names, first.size + 1)), counts.waiting);
+        buffer_add_format(&text, "%.*s %u\n%.*s %u\n", BYTES_ARGS(first), queue->running,
+                          BYTES_ARGS(bytes_after(names, first.size + 1)), queue->waiting);
         stream_answer(stream, 200, HTTP_TEXT, NULL, buffer_bytes(&text));
         break;
     }
@@ -98,30 +98,27 @@ static void answer_probe(struct deployment *deployment, struct stream *stream,
     buffer_fini(&text);
 }
 
-static const struct spec_probe *find_probe(const struct deployment *deployment, struct bytes method,
-                                           struct bytes path)
-{
-    const struct spec_app *app = deployment->app;
-
-    if (!bytes_equal(method, BYTES("GET")) && !bytes_equal(method, BYTES("HEAD")))
-        return NULL;
-    for (size_t i = 0; i < app->probe_count; i++)
-        if (bytes_equal(path, bytes_from(app->probes[i].path)))
-            return &app->probes[i];
-    return NULL;
-}
-
 /* ---- Routing ---- */
 
-/* Returns the deployment for the stream's path, and in `rest` what follows its prefix; or NULL. */
-static struct deployment *route(const struct stream *stream, struct bytes *rest)
+/* Where a request goes. */
+struct destination {
+    struct deployment *deployment;  /* NULL if no app has the path. */
+    struct bytes path;              /* What follows the app's route prefix. */
+    const struct spec_probe *probe; /* NULL unless the request is one of the app's probes. */
+};
+
+static struct destination route(const struct stream *stream)
 {
     const struct ingress *ingress = stream->owner;
-    struct deployment *deployment = router_find(&ingress->apps, stream->request->path, rest);
+    struct bytes method = stream->request->method;
+    struct destination to = {0};
 
-    if (deployment && !rest->size)
-        *rest = BYTES("/");
-    return deployment;
+    to.deployment = router_find(&ingress->apps, stream->request->path, &to.path);
+    if (!to.path.size)
+        to.path = BYTES("/");
+    if (to.deployment && (bytes_equal(method, BYTES("GET")) || bytes_equal(method, BYTES("HEAD"))))
+        to.probe = request_find_probe(to.deployment, to.path);
+    return to;
 }
 
 /* Logs a request that was answered before it reached a deployment. */
@@ -130,8 +127,7 @@ static void log_unrouted(struct stream *stream)
     struct ingress *ingress = stream->owner;
     struct access_entry entry = {.stream = stream, .status = stream->status};
 
-    if (ingress->access_log != SPEC_LOG_OFF)
-        access_log_write(ingress->deployments->access_log, ingress->access_log, &entry);
+    access_log_write(ingress->deployments->access_log, ingress->access_log, &entry);
 }
 
 static void answer_not_found(const struct ingress *ingress, struct stream *stream)
@@ -164,7 +160,7 @@ static bool is_from_foreign_page(const struct ingress *ingress, const struct str
     struct bytes origin;
 
     return !ingress->auth && stream_find_header(stream, BYTES("origin"), &origin) &&
-           !loopback_has_origin(origin) && loopback_has_listener(&ingress->listener) &&
+           !loopback_has_origin(origin) && ingress->listener.is_loopback &&
            !is_allowed(origin, ingress->deployments->spec.allowed_origins);
 }
 
@@ -172,42 +168,35 @@ static void on_request(struct stream *stream)
 {
     struct ingress *ingress = stream->owner;
     const struct http_request *request = stream->request;
-    struct bytes rest;
-    struct deployment *deployment = route(stream, &rest);
-    const struct spec_probe *probe =
-        deployment ? find_probe(deployment, request->method, rest) : NULL;
+    struct destination to = route(stream);
 
     if (bytes_equal(request->path, BYTES("/-/healthz"))) {
         answer_health(ingress, stream);
     } else if (bytes_equal(request->path, BYTES("/-/routes"))) {
         stream_answer(stream, 200, HTTP_JSON, NULL, bytes_from(ingress->routes_json));
-    } else if (!deployment) {
+    } else if (!to.deployment) {
         answer_not_found(ingress, stream);
-    } else if (deployment->app->refuses_other_origins && is_from_foreign_page(ingress, stream)) {
+    } else if (to.deployment->app->refuses_other_origins && is_from_foreign_page(ingress, stream)) {
         answer(stream, 403,
                "This server takes no requests from web pages of other origins. To allow this "
                "Origin, start it with --allowed-origins, or with --api-key-file.");
         log_unrouted(stream);
-    } else if (probe) {
-        answer_probe(deployment, stream, probe);
+    } else if (to.probe) {
+        answer_probe(to.deployment, stream, to.probe);
     } else {
-        begin_request(deployment, stream, rest);
+        begin_request(to.deployment, stream, to.path);
     }
 }
 
 static bool is_health_probe(const struct stream *stream)
 {
     const struct http_request *request = stream->request;
-    struct bytes rest;
+    const struct spec_probe *probe = route(stream).probe;
 
     if (request->has_body || request->wants_websocket)
         return false;
-    if (bytes_equal(request->path, BYTES("/-/healthz")))
-        return true;
-    const struct deployment *deployment = route(stream, &rest);
-    const struct spec_probe *probe =
-        deployment ? find_probe(deployment, request->method, rest) : NULL;
-    return probe && probe->kind != PROBE_METRICS && probe->kind != PROBE_COUNTS;
+    return bytes_equal(request->path, BYTES("/-/healthz")) ||
+           (probe && probe->kind != PROBE_METRICS && probe->kind != PROBE_COUNTS);
 }
 
 static const char *authorize(struct stream *stream)
@@ -220,16 +209,14 @@ static const char *authorize(struct stream *stream)
 
 static struct account *find_account(struct stream *stream)
 {
-    struct bytes rest;
-    struct deployment *deployment = route(stream, &rest);
+    struct deployment *deployment = route(stream).deployment;
 
     return deployment ? deployment->dispatch.account : NULL;
 }
 
 static void on_delivered(struct stream *stream, uint64_t waited_ns)
 {
-    struct bytes rest;
-    struct deployment *deployment = route(stream, &rest);
+    struct deployment *deployment = route(stream).deployment;
 
     if (deployment)
         deployment->metering.meter.open.reply_ns += waited_ns;

@@ -41,6 +41,9 @@ static void add_target(struct buffer *out, struct bytes target)
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry)
 {
+    if (format == SPEC_LOG_OFF)
+        return;
+
     const struct http_request *request = entry->stream->request;
     struct buffer *out = &log->lines;
     bool is_json = format == SPEC_LOG_JSON || log_is_json();

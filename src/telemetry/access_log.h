@@ -6,11 +6,9 @@
 #include "http/stream.h"
 #include "spec/spec.h"
 
-#include <time.h>
-
 struct access_log {
     struct sink *sink;
-    struct buffer lines; /* Written in this turn of the loop. */
+    struct buffer lines; /* Waiting for access_log_flush(). */
 };
 
 struct access_entry {
@@ -23,6 +21,8 @@ struct access_entry {
 
 void access_log_init(struct access_log *log);
 void access_log_fini(struct access_log *log);
+
+/* Buffers a line, unless `format` is SPEC_LOG_OFF. */
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry);
 

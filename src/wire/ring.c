@@ -107,11 +107,6 @@ static unsigned end_offer(struct ring_lane_state *state, uint64_t ticket, uint64
     return ring_index < RING_CONSUMERS_MAX ? (unsigned)ring_index : RING_CONSUMERS_MAX;
 }
 
-bool ring_is_claimed(const struct ring *ring, unsigned lane, uint64_t ticket)
-{
-    return ring->memory->lanes[lane].words[ticket % RING_ENTRIES] != ring_word(ticket, RING_OPEN);
-}
-
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket)
 {
     struct ring_lane_state *state = &ring->lane_states[lane];

@@ -40,9 +40,6 @@ uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *o
 
 void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t excluded);
 
-/* Whether an offer that has not ended has been claimed. */
-bool ring_is_claimed(const struct ring *ring, unsigned lane, uint64_t ticket);
-
 /* Ends an offer. Returns RING_WITHDRAWN, or the ring index that had already claimed it. */
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
 

@@ -27,7 +27,8 @@ static void record_message(struct buffer *transcript, unsigned opcode, struct by
     buffer_add_sized(transcript, payload);
 }
 
-/* Decodes `sent` in random pieces, recording each message and control frame. Returns the fault. */
+/* Decodes `sent` in random pieces, recording each message and control frame. Returns the close code
+ * of any fault, or 0. */
 static unsigned decode_all(struct bytes sent, struct buffer *transcript)
 {
     struct frame_decoder decoder = {.message_bytes_max = MESSAGE_BYTES_MAX};
@@ -57,7 +58,9 @@ static unsigned decode_all(struct bytes sent, struct buffer *transcript)
     }
     buffer_fini(&input);
     buffer_fini(&message);
-    return result == FRAME_FAULT ? event.fault : 0;
+    return result == FRAME_FAULT
+               ? (unsigned)((uint8_t)event.data.data[0] << 8 | (uint8_t)event.data.data[1])
+               : 0;
 }
 
 static unsigned fault_of(struct bytes sent)
@@ -153,7 +156,7 @@ static void frames_that_break_the_protocol_are_faults(void **state)
 
     (void)state;
     for (size_t i = 0; i < COUNT_OF(broken); i++)
-        assert_int_equal(fault_of(broken[i]), CLOSE_PROTOCOL_ERROR);
+        assert_int_equal(fault_of(broken[i]), 1002);
 }
 
 static void a_message_is_too_big_as_soon_as_a_header_says_so(void **state)
@@ -161,10 +164,9 @@ static void a_message_is_too_big_as_soon_as_a_header_says_so(void **state)
     (void)state;
     assert_int_equal(fault_of(BYTES("\x82\xff\0\0\0\0\0\x01\x11\x70\0\0\0\0")), 0);
     assert_int_equal(fault_of(BYTES("\x02\x81\0\0\0\0!\x80\xff\0\0\0\0\0\x01\x11\x70\0\0\0\0")),
-                     CLOSE_TOO_BIG);
+                     1009);
     assert_int_equal(
-        fault_of(BYTES("\x02\x81\0\0\0\0!\x80\xff\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0")),
-        CLOSE_TOO_BIG);
+        fault_of(BYTES("\x02\x81\0\0\0\0!\x80\xff\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0")), 1009);
 }
 
 static void text_is_utf_8_to_the_letter(void **state)
@@ -187,7 +189,7 @@ static void text_is_utf_8_to_the_letter(void **state)
     for (size_t i = 0; i < COUNT_OF(good); i++)
         assert_int_equal(fault_of_frame(FRAME_TEXT, bytes_from(good[i])), 0);
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
-        assert_int_equal(fault_of_frame(FRAME_TEXT, bytes_from(bad[i])), CLOSE_BAD_TEXT);
+        assert_int_equal(fault_of_frame(FRAME_TEXT, bytes_from(bad[i])), 1007);
         assert_int_equal(fault_of_frame(FRAME_BINARY, bytes_from(bad[i])), 0);
     }
 }
@@ -202,11 +204,11 @@ static void a_close_has_a_code_that_may_be_sent(void **state)
         unsigned code = i < COUNT_OF(good) ? good[i] : bad[i - COUNT_OF(good)];
         uint8_t payload[] = {(uint8_t)(code >> 8), (uint8_t)code};
         assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES_OF(payload)),
-                         i < COUNT_OF(good) ? 0 : CLOSE_PROTOCOL_ERROR);
+                         i < COUNT_OF(good) ? 0 : 1002);
     }
     assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES("")), 0);
-    assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES("\x03")), CLOSE_PROTOCOL_ERROR);
-    assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES("\x03\xe8\xff")), CLOSE_BAD_TEXT);
+    assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES("\x03")), 1002);
+    assert_int_equal(fault_of_frame(FRAME_CLOSE, BYTES("\x03\xe8\xff")), 1007);
 }
 
 static void a_silent_client_is_pinged_twice_and_then_given_up_on(void **state)

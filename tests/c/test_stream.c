@@ -101,6 +101,7 @@ static int tear_down(void **state)
     router_fini(&fixture->ingress.apps);
     dispatch_fini(&fixture->deployment);
     uv_close((uv_handle_t *)&fixture->deployment.dispatch.timer, NULL);
+    uv_close((uv_handle_t *)&fixture->deployment.dispatch.collector, NULL);
     tick_fini(&fixture->deployments.tick);
     table_fini(&fixture->deployments.requests);
     uv_run(&fixture->loop, UV_RUN_DEFAULT);
@@ -168,23 +169,21 @@ static void an_overload_reports_the_length_of_the_queue_and_not_its_limit(void *
         fakes[i].stream.events->on_gone(&fakes[i].stream);
 }
 
-static void counting_sees_a_claim_and_leaves_the_queue_alone(void **state)
+static void a_claim_by_no_known_consumer_is_queued_again_in_the_next_turn(void **state)
 {
     struct fixture *fixture = *state;
-    struct dispatch *dispatch = &fixture->deployment.dispatch;
-    struct fake_stream fakes[3] = {0};
+    struct ring *ring = &fixture->deployment.dispatch.ring;
+    struct fake_stream fake = {0};
 
-    for (size_t i = 0; i < COUNT_OF(fakes); i++)
-        open_stream(fixture, &fakes[i]);
-    uint64_t ticket = ((struct request *)fakes[0].stream.context)->ticket;
-    dispatch->ring.memory->lanes[0].words[ticket % RING_ENTRIES] = ring_word(ticket, 0);
+    open_stream(fixture, &fake);
+    const struct request *request = fake.stream.context;
+    ring->memory->lanes[0].words[request->ticket % RING_ENTRIES] = ring_word(request->ticket, 0);
+    assert_int_equal(request->job.state, JOB_OFFERED);
 
-    struct dispatch_counts counts = dispatch_count(&fixture->deployment);
-    assert_int_equal(counts.waiting, 2);
-    assert_int_equal(counts.running, 1);
-    assert_int_equal(dispatch->queue.waiting, 3);
-    for (size_t i = 0; i < COUNT_OF(fakes); i++)
-        fakes[i].stream.events->on_gone(&fakes[i].stream);
+    uv_timer_stop(&fixture->deployments.tick.timer); /* The fixture has too little for a tick. */
+    uv_run(&fixture->loop, UV_RUN_NOWAIT);
+    assert_int_equal(request->job.state, JOB_WAITING);
+    fake.stream.events->on_gone(&fake.stream);
 }
 
 #define FIXTURE_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
@@ -195,7 +194,7 @@ int main(void)
         FIXTURE_TEST(no_method_header_or_body_makes_a_request_a_call),
         FIXTURE_TEST(a_websocket_keeps_its_method),
         FIXTURE_TEST(an_overload_reports_the_length_of_the_queue_and_not_its_limit),
-        FIXTURE_TEST(counting_sees_a_claim_and_leaves_the_queue_alone),
+        FIXTURE_TEST(a_claim_by_no_known_consumer_is_queued_again_in_the_next_turn),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,9 +37,8 @@ static void on_event(struct receiver *receiver, struct frame_event event)
         buffer_clear(&receiver->message);
 }
 
-/* Returns the fault, if any, and in `transcript` the messages before it. */
-static enum frame_close_code decode(struct bytes input, size_t piece_bytes,
-                                    struct buffer *transcript)
+/* Returns the close code of a fault, if any, and in `transcript` the messages before it. */
+static struct bytes decode(struct bytes input, size_t piece_bytes, struct buffer *transcript)
 {
     struct frame_decoder decoder = {.message_bytes_max = MESSAGE_BYTES_MAX};
     enum frame_result result = FRAME_NEEDS_MORE;
@@ -57,9 +56,8 @@ static enum frame_close_code decode(struct bytes input, size_t piece_bytes,
     buffer_fini(&held);
     buffer_fini(&receiver.message);
     *transcript = receiver.transcript;
-    assert(result != FRAME_FAULT ||
-           (event.fault && event.data.size + 2 <= FRAME_CONTROL_BYTES_MAX));
-    return result == FRAME_FAULT ? event.fault : CLOSE_NONE;
+    assert(result != FRAME_FAULT || (event.data.size && frame_is_close_payload(event.data)));
+    return result == FRAME_FAULT ? (struct bytes){event.data.data, 2} : BYTES("");
 }
 
 bool fuzz_one(struct bytes input)
@@ -67,8 +65,8 @@ bool fuzz_one(struct bytes input)
     size_t piece_bytes = 1 + fuzz_take(&input, 1) % 32;
     struct buffer whole, split;
 
-    enum frame_close_code fault = decode(input, SIZE_MAX, &whole);
-    assert(decode(input, piece_bytes, &split) == fault);
+    struct bytes fault = decode(input, SIZE_MAX, &whole);
+    assert(bytes_equal(decode(input, piece_bytes, &split), fault));
     assert(bytes_equal(buffer_bytes(&whole), buffer_bytes(&split)));
 
     bool has_any = buffer_size(&whole);

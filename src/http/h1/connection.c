@@ -33,7 +33,7 @@ static void on_closed(uv_handle_t *handle)
     buffer_fini(&connection->input);
     buffer_fini(&connection->output);
     buffer_fini(&connection->writing);
-    ws_free(connection->ws);
+    free(connection->ws);
     free(connection);
 }
 
@@ -47,7 +47,6 @@ void connection_close(struct connection *connection)
     connection_enter(connection, CONNECTION_CLOSED);
     list_remove(&connection->link);
     list_remove(&connection->flush_link);
-    listener->count--;
     listener->bodies.descriptors--;
     if (was_handling && connection->stream.events)
         connection->stream.events->on_gone(&connection->stream);
@@ -97,7 +96,6 @@ static void begin_stream(struct connection *connection)
     }
     connection_enter(connection, CONNECTION_HANDLING);
     connection->stream.upload_ns = connection->began_ns ? uv_hrtime() - connection->began_ns : 0;
-    connection->began_ns = 0;
     connection->listener->handler->on_request(&connection->stream);
 }
 
@@ -149,18 +147,16 @@ static struct bytes take_input(struct connection *connection, struct bytes input
     if (connection->state == CONNECTION_READING && !connection->began_ns)
         connection->began_ns = uv_hrtime();
 
+    const struct body *body = &parser->body;
     const char *refusal =
         connection_is_uploading(connection) ? limits_check_upload(connection) : NULL;
-    if (refusal) {
-        const struct body *body = &parser->body;
-        if (body_file(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
-            connection_refuse(connection, 507, "The server has no room for a body of this size.");
-        else
-            connection_refuse(connection, 503, refusal);
-        return BYTES("");
-    }
-    advance_upload(connection);
-    return input;
+    if (!refusal)
+        advance_upload(connection);
+    else if (body_file(body) >= 0 && body->declared_size > body->pool->store->file_ceiling_bytes)
+        connection_refuse(connection, 507, "The server has no room for a body of this size.");
+    else
+        connection_refuse(connection, 503, refusal);
+    return refusal ? BYTES("") : input;
 }
 
 static void on_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
@@ -182,7 +178,7 @@ void connection_trim(struct connection *connection)
         buffer_clear(&connection->output);
 }
 
-/* Starts or stops reading. It goes on while a request is handled, to see its client leave. */
+/* Starts or stops reading. Reading goes on while a request is handled, to see its client leave. */
 static void pace_reading(struct connection *connection)
 {
     if (connection->state == CONNECTION_CLOSED)
@@ -196,11 +192,10 @@ static void pace_reading(struct connection *connection)
     if (is_crowded)
         connection_trim(connection);
     limits_count(connection);
-    if (wanted && !connection->is_reading)
+    if (wanted)
         uv_read_start(&connection->socket.stream, on_allocate, on_read);
-    else if (!wanted && connection->is_reading)
+    else
         uv_read_stop(&connection->socket.stream);
-    connection->is_reading = wanted;
 }
 
 bool connection_was_reset(const struct connection *connection)
@@ -235,21 +230,21 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
     struct connection *connection = (struct connection *)stream;
 
     /* Reading resumes once the reply has left, and then finds the end of the input again. */
-    if (size == UV_EOF && (connection->state == CONNECTION_FLUSHING || is_half_close(connection))) {
-        connection->is_reading = false;
-    } else if (size < 0) {
+    if (size == UV_EOF && (connection->state == CONNECTION_FLUSHING || is_half_close(connection)))
+        return;
+    if (size < 0) {
         connection_close(connection);
-    } else {
-        struct bytes input = {buffer->base, (size_t)size};
-        buffer_add(&connection->input, take_input(connection, input));
-        if (connection->ws && connection->state == CONNECTION_HANDLING)
-            ws_on_input(connection);
-        /* Free a refused request now, or a burst would hold its memory until the loop sleeps. */
-        if (connection->state == CONNECTION_FLUSHING &&
-            store_is_crowded(connection->listener->bodies.store))
-            connection_flush(connection);
-        pace_reading(connection);
+        return;
     }
+    struct bytes input = {buffer->base, (size_t)size};
+    buffer_add(&connection->input, take_input(connection, input));
+    if (connection->ws && connection->state == CONNECTION_HANDLING)
+        ws_on_input(connection);
+    /* Free a refused request now, or a burst would hold its memory until the loop sleeps. */
+    if (connection->state == CONNECTION_FLUSHING &&
+        store_is_crowded(connection->listener->bodies.store))
+        connection_flush(connection);
+    pace_reading(connection);
 }
 
 void connection_read_now(struct connection *connection)
@@ -274,12 +269,13 @@ static void after_reply(struct connection *connection)
     const struct stream_handler *handler = connection->listener->handler;
     struct stream *stream = &connection->stream;
 
-    if (connection->was_delayed && handler->on_delivered)
+    if (connection->writing_ms && handler->on_delivered)
         handler->on_delivered(stream, MS(connection_now_ms(connection) - connection->since_ms));
     stream->status = 0;
     stream->events = NULL;
-    connection->was_delayed = connection->is_half_closed = false;
-    connection->delayed_ms = connection->promised_bytes = connection->began_ns = 0;
+    connection->is_half_closed = false;
+    connection->delayed_ms = connection->writing_ms = connection->promised_bytes = 0;
+    connection->began_ns = 0;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
     limits_discharge(connection);
@@ -327,16 +323,16 @@ void connection_flush(struct connection *connection)
 
 /* ---- Accepting ---- */
 
-static void read_address(const uv_tcp_t *tcp,
-                         int (*get)(const uv_tcp_t *, struct sockaddr *, int *),
-                         struct http_address *address)
+struct http_address connection_read_address(const uv_tcp_t *tcp,
+                                            int (*get)(const uv_tcp_t *, struct sockaddr *, int *))
 {
-    struct sockaddr_in6 found; /* The port is at the same offset in both families. */
+    struct sockaddr_in6 found = {0}; /* The port is at the same offset in both families. */
+    struct http_address address = {0};
 
-    if (get(tcp, (struct sockaddr *)&found, &(int){sizeof found}))
-        return;
-    uv_ip_name((struct sockaddr *)&found, address->host, sizeof address->host);
-    address->port = ntohs(found.sin6_port);
+    if (!get(tcp, (struct sockaddr *)&found, &(int){sizeof found}))
+        uv_ip_name((struct sockaddr *)&found, address.host, sizeof address.host);
+    address.port = ntohs(found.sin6_port);
+    return address;
 }
 
 /* Checks the user of a Unix socket's client, since an abstract socket has no file permissions. */
@@ -369,7 +365,6 @@ struct connection *connection_accept(struct listener *listener)
     list_init(&connection->flush_link);
     list_init(&connection->overflow_link);
     list_append(&listener->connections, &connection->link);
-    listener->count++;
     listener->bodies.descriptors++;
     connection_enter(connection, CONNECTION_IDLE);
     connection->progress.moved_ms = connection->since_ms;
@@ -381,8 +376,8 @@ struct connection *connection_accept(struct listener *listener)
     }
     if (is_tcp) {
         uv_tcp_nodelay(tcp, 1);
-        read_address(tcp, uv_tcp_getpeername, &connection->stream.client);
-        read_address(tcp, uv_tcp_getsockname, &connection->stream.server);
+        connection->stream.client = connection_read_address(tcp, uv_tcp_getpeername);
+        connection->stream.server = connection_read_address(tcp, uv_tcp_getsockname);
     }
     pace_reading(connection);
     return connection;

@@ -35,8 +35,7 @@ struct connection {
     struct ws *ws;          /* Set once a valid WebSocket handshake has arrived. */
     uint64_t began_ns;      /* When a request that takes several reads began; or 0. */
     uint64_t last_input_ms; /* When input last arrived during LINGERING. */
-    bool is_reading;
-    bool is_half_closed; /* If so, the first byte of the reply has been sent already. */
+    bool is_half_closed;    /* If so, the first byte of the reply has been sent already. */
 
     /* See output.h. */
     struct reply reply;
@@ -50,12 +49,10 @@ struct connection {
     uv_write_t write;
     int write_error;
     size_t held_head_bytes; /* The size of a head at the end of `output` that is not written yet. */
-    uint64_t held_head_ms;  /* When that head was made. */
     uint64_t delayed_ms;    /* The time that this reply's finished writes waited for the client. */
-    uint64_t writing_ms;    /* When the current write began. */
-    bool was_delayed;       /* The socket could not take all of this reply at once. */
-    bool is_aborted;
-    bool is_unspooled; /* The reply got no spool file, and waits in memory. */
+    uint64_t writing_ms;    /* When this reply's latest such write began; or 0 if none has. */
+    bool is_aborted;        /* The reply is incomplete, so the connection closes after it. */
+    bool is_unspooled;      /* The reply got no spool file, and waits in memory. */
 
     /* See limits.h. */
     struct list overflow_link;
@@ -85,6 +82,10 @@ void connection_trim(struct connection *connection);
 
 bool connection_was_reset(const struct connection *connection);
 void connection_close(struct connection *connection);
+
+/* `get` is uv_tcp_getsockname or uv_tcp_getpeername. If it fails, the address is zeroed. */
+struct http_address connection_read_address(const uv_tcp_t *tcp,
+                                            int (*get)(const uv_tcp_t *, struct sockaddr *, int *));
 
 static inline struct connection *connection_of(const struct stream *stream)
 {

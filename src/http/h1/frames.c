@@ -11,7 +11,7 @@ enum {
     LENGTH_IN_8 = 127,
 };
 
-/* ---- Text ---- */
+/* ---- Decoding ---- */
 
 static bool add_text(struct utf8 *text, struct bytes bytes)
 {
@@ -20,14 +20,6 @@ static bool add_text(struct utf8 *text, struct bytes bytes)
             return false;
     return true;
 }
-
-static bool is_text(struct bytes bytes)
-{
-    struct utf8 text = {0};
-    return add_text(&text, bytes) && !text.missing;
-}
-
-/* ---- Decoding ---- */
 
 static bool take_number(struct bytes *from, size_t size, uint64_t *number)
 {
@@ -51,14 +43,16 @@ static bool starts_with_close_code(struct bytes payload)
 
 bool frame_is_close_payload(struct bytes payload)
 {
-    return !payload.size || (payload.size <= FRAME_CONTROL_BYTES_MAX &&
-                             starts_with_close_code(payload) && is_text(bytes_after(payload, 2)));
+    struct utf8 text = {0};
+
+    return !payload.size ||
+           (payload.size <= FRAME_CONTROL_BYTES_MAX && starts_with_close_code(payload) &&
+            add_text(&text, bytes_after(payload, 2)) && !text.missing);
 }
 
-static enum frame_result fail(struct frame_event *event, enum frame_close_code code,
-                              const char *why)
+static enum frame_result fail(struct frame_event *event, const char *close_payload)
 {
-    *event = (struct frame_event){.fault = code, .data = bytes_from(why)};
+    *event = (struct frame_event){FRAME_CLOSE, bytes_from(close_payload), true};
     return FRAME_FAULT;
 }
 
@@ -86,33 +80,24 @@ static struct bytes take_unmasked(struct buffer *input, size_t size, uint8_t mas
     return (struct bytes){(const char *)data, size};
 }
 
-/* Returns what is wrong with a frame's first two bytes, or NULL. */
+/* Checks a frame's first two bytes. Returns NULL, or the payload of the close to send. */
 static const char *find_fault(const struct frame_decoder *decoder, const uint8_t start[2])
 {
     unsigned opcode = start[0] & OPCODE;
 
     if (start[0] & RESERVED)
-        return "A frame uses an extension, and none was agreed.";
+        return CLOSE_PROTOCOL_ERROR "A frame uses an extension, and none was agreed.";
     if (!(start[1] & MASKED))
-        return "A frame is not masked.";
+        return CLOSE_PROTOCOL_ERROR "A frame is not masked.";
     if ((opcode > FRAME_BINARY && opcode < FRAME_CLOSE) || opcode > FRAME_PONG)
-        return "A frame has an unknown opcode.";
+        return CLOSE_PROTOCOL_ERROR "A frame has an unknown opcode.";
     if (opcode & CONTROL)
         return start[0] & FINAL && (start[1] & LENGTH) <= FRAME_CONTROL_BYTES_MAX
                    ? NULL
-                   : "A control frame is fragmented, or over 125 bytes.";
+                   : CLOSE_PROTOCOL_ERROR "A control frame is fragmented, or over 125 bytes.";
     if (opcode == FRAME_CONTINUATION)
-        return decoder->message ? NULL : "A frame continues no message.";
-    return decoder->message ? "A message starts inside another." : NULL;
-}
-
-static enum frame_result check_control(struct frame_event *event)
-{
-    if (event->opcode != FRAME_CLOSE || frame_is_close_payload(event->data))
-        return FRAME_DECODED;
-    if (starts_with_close_code(event->data))
-        return fail(event, CLOSE_BAD_TEXT, "The reason for closing is not UTF-8.");
-    return fail(event, CLOSE_PROTOCOL_ERROR, "The close code is not one that may be sent.");
+        return decoder->message ? NULL : CLOSE_PROTOCOL_ERROR "A frame continues no message.";
+    return decoder->message ? CLOSE_PROTOCOL_ERROR "A message starts inside another." : NULL;
 }
 
 /* Enters a data frame, or decodes a whole control frame. Consumes nothing until it can. */
@@ -126,7 +111,7 @@ static enum frame_result begin_frame(struct frame_decoder *decoder, struct buffe
         return FRAME_NEEDS_MORE;
     const char *fault = find_fault(decoder, start);
     if (fault)
-        return fail(event, CLOSE_PROTOCOL_ERROR, fault);
+        return fail(event, fault);
 
     unsigned opcode = start[0] & OPCODE;
     uint64_t size = start[1] & LENGTH;
@@ -140,10 +125,15 @@ static enum frame_result begin_frame(struct frame_decoder *decoder, struct buffe
         enum frame_opcode ping_or_pong = opcode == FRAME_PING ? FRAME_PING : FRAME_PONG;
         *event = (struct frame_event){opcode == FRAME_CLOSE ? FRAME_CLOSE : ping_or_pong,
                                       take_unmasked(input, size, decoder->mask), true};
-        return check_control(event);
+        if (opcode != FRAME_CLOSE || frame_is_close_payload(event->data))
+            return FRAME_DECODED;
+        return fail(event, starts_with_close_code(event->data) ? CLOSE_BAD_TEXT
+                               "The reason for closing is not UTF-8."
+                                                               : CLOSE_PROTOCOL_ERROR
+                               "The close code is not one that may be sent.");
     }
     if (size > decoder->message_bytes_max - decoder->message_bytes)
-        return fail(event, CLOSE_TOO_BIG, "A message is larger than the server's limit.");
+        return fail(event, CLOSE_TOO_BIG "A message is larger than the server's limit.");
     if (opcode != FRAME_CONTINUATION)
         decoder->message = opcode == FRAME_TEXT ? FRAME_TEXT : FRAME_BINARY;
     decoder->message_bytes += size;
@@ -171,7 +161,7 @@ enum frame_result frame_decode(struct frame_decoder *decoder, struct buffer *inp
                                   decoder->is_final && !decoder->is_in_frame};
     if (event->opcode == FRAME_TEXT &&
         (!add_text(&decoder->text, event->data) || (event->is_last && decoder->text.missing)))
-        return fail(event, CLOSE_BAD_TEXT, "A text message is not UTF-8.");
+        return fail(event, CLOSE_BAD_TEXT "A text message is not UTF-8.");
     if (event->is_last)
         *decoder = (struct frame_decoder){.message_bytes_max = decoder->message_bytes_max};
     return FRAME_DECODED;

@@ -7,6 +7,7 @@
 #include "base/buffer.h"
 #include "base/units.h"
 #include "base/utf8.h"
+#include "http/stream.h"
 
 enum { FRAME_CONTROL_BYTES_MAX = 125, FRAME_UNANSWERED_MAX = 2 };
 
@@ -19,14 +20,6 @@ enum frame_opcode {
     FRAME_CLOSE = 8,
     FRAME_PING = 9,
     FRAME_PONG = 10,
-};
-
-enum frame_close_code {
-    CLOSE_NONE = 0,
-    CLOSE_PROTOCOL_ERROR = 1002,
-    CLOSE_BAD_TEXT = 1007,
-    CLOSE_TOO_BIG = 1009,
-    CLOSE_SERVER_ERROR = 1011,
 };
 
 /* Set `message_bytes_max`, and zero the rest. */
@@ -43,12 +36,12 @@ enum frame_result { FRAME_NEEDS_MORE, FRAME_DECODED, FRAME_FAULT };
 
 struct frame_event {
     enum frame_opcode opcode; /* The whole message's, so never FRAME_CONTINUATION. */
-    struct bytes data;        /* Lasts until `input` is added to. For a fault, its description. */
+    struct bytes data;        /* Lasts until `input` is added to. */
     bool is_last;
-    enum frame_close_code fault;
 };
 
-/* Consumes a client's bytes up to one event, unmasking them in place. Stop after a fault. */
+/* Consumes a client's bytes up to one event, unmasking them in place. For FRAME_FAULT the event is
+ * the close that should be sent; decode no further. */
 enum frame_result frame_decode(struct frame_decoder *decoder, struct buffer *input,
                                struct frame_event *event);
 

@@ -2,6 +2,7 @@
 
 #include "http/h1/limits.h"
 #include "http/h1/timeouts.h"
+#include "http/loopback.h"
 
 #include <assert.h>
 #include <netdb.h>
@@ -25,11 +26,11 @@ static void on_sweep(uv_timer_t *timer)
     bool is_crowded = limits_is_crowded(listener);
     LIST_EACH (connection, &listener->connections, struct connection, link)
         timeouts_check(connection, is_crowded);
-    if (!listener->count)
+    if (list_empty(&listener->connections))
         uv_timer_stop(timer);
 }
 
-/* Linear in the number of connections over the limit that are being answered. */
+/* Frees one descriptor, if it can. Linear in the overflow connections that are being answered. */
 static void close_oldest_overflow(struct listener *listener)
 {
     LIST_EACH (connection, &listener->overflow, struct connection, overflow_link) {
@@ -90,30 +91,26 @@ void listener_init(struct listener *listener, uv_loop_t *loop, const struct stre
 }
 
 /* Returns the socket or an error. libuv's own bind reports "in use" only at listen(). */
-static int bind_socket(const struct sockaddr *address, size_t address_size, uint16_t *port)
+static int bind_socket(const struct sockaddr *address, size_t address_size)
 {
     int fd = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -errno;
 
-    struct sockaddr_in6 bound = {0}; /* The port is at the same offset in both families. */
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(fd, address, (socklen_t)address_size) ||
-        getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound})) {
-        int error = -errno;
-        close(fd);
-        return error;
-    }
-    *port = ntohs(bound.sin6_port);
-    return fd;
+    if (!bind(fd, address, (socklen_t)address_size))
+        return fd;
+    int error = -errno;
+    close(fd);
+    return error;
 }
 
-int listener_bind_socket(const char *host, uint16_t *port)
+int listener_bind_socket(const char *host, uint16_t port)
 {
     struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
     char service[8];
 
-    snprintf(service, sizeof service, "%u", *port);
+    snprintf(service, sizeof service, "%u", port);
     if (getaddrinfo(host, service, &hints, &found))
         return UV_EAI_NONAME;
     assert(found);
@@ -123,30 +120,31 @@ int listener_bind_socket(const char *host, uint16_t *port)
     while (chosen && chosen->ai_family != AF_INET)
         chosen = chosen->ai_next;
     chosen = chosen ? chosen : found;
-    int fd = bind_socket(chosen->ai_addr, chosen->ai_addrlen, port);
+    int fd = bind_socket(chosen->ai_addr, chosen->ai_addrlen);
     freeaddrinfo(found);
     return fd;
 }
 
 int listener_bind(struct listener *listener, const char *host, uint16_t port)
 {
-    int fd = listener_bind_socket(host, &port);
+    int fd = listener_bind_socket(host, port);
     if (fd < 0)
         return fd;
 
     /* Connections inherit this option. Without it the kernel would hold megabytes for each slow
      * reader, which a cgroup counts as ours. */
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){KERNEL_UNSENT_BYTES}, sizeof(int));
-    listener->port = port;
     uv_tcp_init(listener->sweep.loop, &listener->socket.tcp);
-    listener->is_bound = true;
-    return uv_tcp_open(&listener->socket.tcp, fd);
+    int error = uv_tcp_open(&listener->socket.tcp, fd);
+    struct http_address bound = connection_read_address(&listener->socket.tcp, uv_tcp_getsockname);
+    listener->port = bound.port;
+    listener->is_loopback = loopback_has_address(bound.host);
+    return error;
 }
 
 int listener_bind_path(struct listener *listener, const char *path)
 {
     uv_pipe_init(listener->sweep.loop, &listener->socket.pipe, 0);
-    listener->is_bound = true;
     return uv_pipe_bind(&listener->socket.pipe, path);
 }
 
@@ -158,12 +156,11 @@ int listener_bind_abstract(struct listener *listener, const char *name)
     assert(text.size < sizeof address.sun_path);
     memcpy(address.sun_path + 1, text.data, text.size);
     size_t size = offsetof(struct sockaddr_un, sun_path) + 1 + text.size;
-    int fd = bind_socket((struct sockaddr *)&address, size, &(uint16_t){0});
+    int fd = bind_socket((struct sockaddr *)&address, size);
     if (fd < 0)
         return fd;
 
     uv_pipe_init(listener->sweep.loop, &listener->socket.pipe, 0);
-    listener->is_bound = true;
     return uv_pipe_open(&listener->socket.pipe, fd);
 }
 
@@ -196,9 +193,9 @@ uint32_t listener_count_in_transit(const struct listener *listener, uint64_t min
 
 void listener_drain(struct listener *listener)
 {
-    if (listener->is_bound)
+    if (listener->socket.handle.type != UV_UNKNOWN_HANDLE && !listener->is_draining)
         uv_close(&listener->socket.handle, NULL);
-    listener->is_bound = listener->is_open = false;
+    listener->is_open = false;
     listener->is_draining = true;
     LIST_EACH (connection, &listener->connections, struct connection, link) {
         int unread_bytes = 0;

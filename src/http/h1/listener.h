@@ -28,9 +28,9 @@ struct listener {
     uint64_t (*count_room)(const struct listener *listener); /* The store's room; may be NULL. */
 
     uint16_t port;    /* Set once bound; the real port, if 0 was asked for. */
-    size_t count;     /* Open connections. */
+    bool is_loopback; /* It is bound to a loopback address. */
     size_t uploading; /* Connections whose request is still arriving. */
-    bool is_bound, is_open, is_draining;
+    bool is_open, is_draining;
     union http_socket socket;
     struct store store;
     struct list connections, to_flush;
@@ -45,7 +45,7 @@ struct listener {
     const char *full_text;
 };
 
-/* Initialises it with limits that suit an admin port. */
+/* Initialises a listener with limits that suit an admin port. */
 void listener_init(struct listener *listener, uv_loop_t *loop, const struct stream_handler *handler,
                    void *owner);
 
@@ -58,8 +58,8 @@ int listener_bind_path(struct listener *listener, const char *path);
 int listener_bind_abstract(struct listener *listener, const char *name);
 int listener_open(struct listener *listener);
 
-/* Binds a TCP socket for another protocol. Returns it or a libuv error; fills in a `port` of 0. */
-int listener_bind_socket(const char *host, uint16_t *port);
+/* Binds a TCP socket for another protocol. Returns the socket or a libuv error. */
+int listener_bind_socket(const char *host, uint16_t port);
 
 /* Writes buffered replies; call it before the loop sleeps. Returns whether there was any work. */
 bool listener_flush(struct listener *listener);

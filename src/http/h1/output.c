@@ -16,15 +16,13 @@ static uint64_t spool_size(const struct spool *spool)
     return spool->end - spool->start;
 }
 
-/* Returns 0 or a negative errno. */
+/* Opens the spool, unless it is open. Returns 0 or a negative errno. */
 static int open_spool(struct connection *connection)
 {
-    int fd = connection->spool.is_open ? connection->spool.fd
-                                       : body_open_file(&connection->listener->bodies);
-
-    connection->spool.fd = fd;
-    connection->spool.is_open = fd >= 0;
-    return fd < 0 ? fd : 0;
+    if (!connection->spool.is_open)
+        connection->spool.fd = body_open_file(&connection->listener->bodies);
+    connection->spool.is_open = connection->spool.fd >= 0;
+    return connection->spool.is_open ? 0 : connection->spool.fd;
 }
 
 void output_close_spool(struct connection *connection)
@@ -75,7 +73,7 @@ const char *output_start_reply(struct stream *stream, const struct reply_head *h
         !connection->coming_bytes &&
         store_may_refuse(connection->listener->bodies.store, connection->account))
         connection->held_head_bytes = buffer_size(output) - size_before;
-    connection->held_head_ms = connection_now_ms(connection);
+    connection->since_ms = connection_now_ms(connection);
     return NULL;
 }
 
@@ -177,11 +175,6 @@ static void on_written(uv_write_t *write, int error)
     connection_schedule_flush(connection);
 }
 
-static uv_buf_t as_uv(struct bytes bytes)
-{
-    return (uv_buf_t){.base = (char *)bytes.data, .len = bytes.size};
-}
-
 /* Moves a large `output` to the spool. With no file, it stays in memory up to the ceiling. */
 static int spool_if_large(struct connection *connection)
 {
@@ -222,7 +215,7 @@ static int write_what_fits(struct connection *connection)
 
     if (error || !piece.size)
         return error;
-    uv_buf_t buffer = as_uv(piece);
+    uv_buf_t buffer = uv_buf_init((char *)piece.data, (unsigned)piece.size);
     int written = uv_try_write(&connection->socket.stream, &buffer, 1);
     if (written < 0)
         return written == UV_EAGAIN ? 0 : written;
@@ -253,8 +246,8 @@ static int start_write(struct connection *connection)
     } else {
         buffer_swap(&connection->output, &connection->writing);
     }
-    uv_buf_t buffer = as_uv(buffer_bytes(&connection->writing));
-    connection->was_delayed = true;
+    struct bytes waiting = buffer_bytes(&connection->writing);
+    uv_buf_t buffer = uv_buf_init((char *)waiting.data, (unsigned)waiting.size);
     connection->progress.sent_bytes += buffer.len;
     connection->progress.moved_ms = connection->writing_ms = connection_now_ms(connection);
     return uv_write(&connection->write, &connection->socket.stream, &buffer, 1, on_written);

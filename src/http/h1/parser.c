@@ -107,7 +107,7 @@ static int on_value_complete(llhttp_t *llhttp)
     return 0;
 }
 
-/* Proxies may send "http://host/path". */
+/* Turns "http://host/path", which proxies may send, into "/path". */
 static void drop_scheme_and_host(struct buffer *target)
 {
     struct bytes text = buffer_bytes(target);
@@ -247,15 +247,23 @@ static int scan_head(struct parser *parser, struct bytes input)
     return 0;
 }
 
-/* Limits chunk extensions and trailers, found by subtraction since llhttp does not report them. */
-static int count_input(struct parser *parser, size_t size)
+/* Checks what llhttp does not report: it has taken `used` of `input`, and returned `error`. */
+static void check_framing(struct parser *parser, struct bytes input, size_t used,
+                          llhttp_errno_t error)
 {
     uint64_t accounted_bytes =
         parser->head_bytes + parser->body.size + parser->chunks * CHUNK_FRAMING_BYTES;
 
-    if ((parser->input_bytes += size) > accounted_bytes + PARSER_HEAD_BYTES_MAX)
-        return refuse(parser, 431, "The chunk extensions and trailers are larger than 64 KiB.");
-    return 0;
+    if (error == HPE_PAUSED_H2_UPGRADE)
+        refuse(parser, 505, "Use HTTP/1.1 or HTTP/1.0.");
+    else if (error != HPE_OK && error != HPE_PAUSED)
+        refuse(parser, 400, "This is not valid HTTP: %s.",
+               llhttp_get_error_reason(&parser->llhttp));
+    else if ((parser->input_bytes += used) > accounted_bytes + PARSER_HEAD_BYTES_MAX)
+        refuse(parser, 431, "The chunk extensions and trailers are larger than 64 KiB.");
+    else if (error == HPE_PAUSED && parser->encodings &&
+             (used > 1 ? input.data[used - 2] : parser->last_byte) != '\r')
+        refuse(parser, 400, "A chunked body ends with CR and LF."); /* llhttp 8 allows a bare LF. */
 }
 
 enum parser_result parser_feed(struct parser *parser, struct bytes *input)
@@ -264,30 +272,15 @@ enum parser_result parser_feed(struct parser *parser, struct bytes *input)
         return PARSER_REFUSED;
 
     llhttp_errno_t error = llhttp_execute(&parser->llhttp, input->data, input->size);
-    if (error == HPE_OK) {
-        if (count_input(parser, input->size))
-            return PARSER_REFUSED;
-        if (input->size)
-            parser->last_byte = input->data[input->size - 1];
-        *input = BYTES("");
-        return PARSER_MORE;
-    }
-    if (error == HPE_PAUSED) {
-        size_t used = (size_t)(llhttp_get_error_pos(&parser->llhttp) - input->data);
-        if (count_input(parser, used))
-            return PARSER_REFUSED;
-        /* llhttp 8 lets a bare line feed end a chunked body. */
-        if (parser->encodings && (used > 1 ? input->data[used - 2] : parser->last_byte) != '\r') {
-            refuse(parser, 400, "A chunked body ends with CR and LF.");
-            return PARSER_REFUSED;
-        }
-        *input = bytes_after(*input, used);
-        return PARSER_DONE;
-    }
-    if (error == HPE_PAUSED_H2_UPGRADE)
-        refuse(parser, 505, "Use HTTP/1.1 or HTTP/1.0.");
-    refuse(parser, 400, "This is not valid HTTP: %s.", llhttp_get_error_reason(&parser->llhttp));
-    return PARSER_REFUSED;
+    bool is_done = error == HPE_PAUSED; /* By on_message_complete(). */
+    size_t used =
+        is_done ? (size_t)(llhttp_get_error_pos(&parser->llhttp) - input->data) : input->size;
+
+    check_framing(parser, *input, used, error);
+    if (used)
+        parser->last_byte = input->data[used - 1];
+    *input = bytes_after(*input, used);
+    return parser->refusal_status ? PARSER_REFUSED : is_done ? PARSER_DONE : PARSER_MORE;
 }
 
 void parser_reset(struct parser *parser)
@@ -312,14 +305,14 @@ void parser_reset(struct parser *parser)
 
 void parser_init(struct parser *parser, struct body_pool *pool, void (*on_written)(struct body *))
 {
-    *parser = (struct parser){0};
-    body_init(&parser->body, pool, on_written);
+    *parser = (struct parser){.body = {.pool = pool, .on_written = on_written}};
     parser_reset(parser);
 }
 
 void parser_fini(struct parser *parser)
 {
-    body_fini(&parser->body);
+    body_clear(&parser->body);
+    buffer_fini(&parser->body.memory);
     buffer_fini(&parser->headers);
     buffer_fini(&parser->target);
     buffer_fini(&parser->path);

@@ -53,15 +53,14 @@ static void check_body(struct connection *connection, uint64_t waited_ns, bool i
     }
 }
 
-static void check_reply(struct connection *connection, uint64_t now_ms)
+static void check_reply(struct connection *connection, uint64_t waited_ns)
 {
     if (connection->is_half_closed && connection_was_reset(connection)) {
         connection_close(connection);
     } else if (buffer_size(&connection->writing) && output_has_stalled(connection)) {
         connection->is_aborted = true;
         connection_close(connection);
-    } else if (connection->held_head_bytes &&
-               MS(now_ms - connection->held_head_ms) > HELD_HEAD_NS) {
+    } else if (connection->held_head_bytes && waited_ns > HELD_HEAD_NS) {
         connection->held_head_bytes = 0;
         connection_schedule_flush(connection);
     } else if (connection->ws && connection->state == CONNECTION_HANDLING) {
@@ -101,7 +100,7 @@ void timeouts_check(struct connection *connection, bool is_crowded)
         break;
     case CONNECTION_HANDLING:
     case CONNECTION_FLUSHING:
-        check_reply(connection, now_ms);
+        check_reply(connection, waited_ns);
         break;
     case CONNECTION_LINGERING:
         check_lingering(connection, waited_ns, now_ms);

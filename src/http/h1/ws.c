@@ -4,18 +4,17 @@
 #include "http/h1/frames.h"
 #include "http/h1/output.h"
 
-#include <stdlib.h>
-
 #define MESSAGE_BYTES_MAX MIB(16) /* From a client. */
 
 struct ws {
     struct frame_decoder decoder;
     struct keepalive keepalive;
-    struct buffer control; /* The payload of the pong that is owed, or of our own close. */
+    char pong[FRAME_CONTROL_BYTES_MAX]; /* The payload of the last ping, while `owes_pong`. */
+    size_t pong_bytes;
     bool owes_pong;
     bool is_mid_message; /* Part of an outgoing message has been sent. */
     bool is_paused;      /* The handler has stopped taking messages, so pongs go unseen. */
-    bool has_timed_out, is_closed;
+    bool has_timed_out;  /* Pings went unanswered, so the next message is a close. */
 };
 
 /* Returns the header's value if it occurs exactly once, and otherwise nothing. */
@@ -52,13 +51,6 @@ int ws_begin(struct connection *connection, const char **reason)
     return 0;
 }
 
-void ws_free(struct ws *ws)
-{
-    if (ws)
-        buffer_fini(&ws->control);
-    free(ws);
-}
-
 /* ---- Sending ---- */
 
 static const char *write_frame(struct connection *connection, enum frame_opcode opcode,
@@ -78,7 +70,6 @@ static const char *write_frame(struct connection *connection, enum frame_opcode 
 
 static void write_close(struct connection *connection, struct bytes payload)
 {
-    connection->ws->is_closed = true;
     if (write_frame(connection, FRAME_CLOSE, true, payload))
         output_abort(&connection->stream);
 }
@@ -103,9 +94,11 @@ const char *ws_send_message(struct stream *stream, struct stream_message message
 
 void ws_on_flushed(struct connection *connection)
 {
-    if (connection->ws->owes_pong)
-        write_frame(connection, FRAME_PONG, true, buffer_bytes(&connection->ws->control));
-    connection->ws->owes_pong = false;
+    struct ws *ws = connection->ws;
+
+    if (ws->owes_pong)
+        write_frame(connection, FRAME_PONG, true, (struct bytes){ws->pong, ws->pong_bytes});
+    ws->owes_pong = false;
 }
 
 /* ---- Receiving ---- */
@@ -113,22 +106,11 @@ void ws_on_flushed(struct connection *connection)
 /* A client that pings and does not read must not grow our buffer, so it gets only the last pong. */
 static void answer_ping(struct connection *connection, struct bytes payload)
 {
-    buffer_clear(&connection->ws->control);
-    buffer_add(&connection->ws->control, payload);
+    memcpy(connection->ws->pong, payload.data, payload.size);
+    connection->ws->pong_bytes = payload.size;
     connection->ws->owes_pong = true;
     if (!buffer_size(&connection->writing))
         ws_on_flushed(connection);
-}
-
-/* Turns a protocol error into the close that both ends get. */
-static struct frame_event close_for(struct ws *ws, enum frame_close_code code, struct bytes reason)
-{
-    uint8_t digits[] = {(uint8_t)(code >> 8), (uint8_t)code};
-
-    buffer_clear(&ws->control);
-    buffer_add(&ws->control, BYTES_OF(digits));
-    buffer_add(&ws->control, reason);
-    return (struct frame_event){FRAME_CLOSE, buffer_bytes(&ws->control), true};
 }
 
 bool ws_receive_message(struct stream *stream, struct stream_message *message)
@@ -137,34 +119,30 @@ bool ws_receive_message(struct stream *stream, struct stream_message *message)
     struct ws *ws = connection->ws;
     struct frame_event event;
 
-    if (!connection->is_reading) /* The flush resumes reading, once `input` has room. */
+    if (!uv_is_active(&connection->socket.handle)) /* The flush resumes reading, if it can. */
         connection_schedule_flush(connection);
-    while (!ws->is_closed) {
-        enum frame_result result = frame_decode(&ws->decoder, &connection->input, &event);
-        if (result == FRAME_FAULT)
-            event = close_for(ws, event.fault, event.data);
-        else if (result == FRAME_NEEDS_MORE && ws->has_timed_out)
-            event = close_for(ws, CLOSE_SERVER_ERROR, BYTES("Pings went unanswered."));
-        else if (result == FRAME_NEEDS_MORE)
-            break;
-
-        if (event.opcode == FRAME_CLOSE)
-            write_close(connection, event.data);
-        if (event.opcode == FRAME_PING) {
-            answer_ping(connection, event.data);
-        } else if (event.opcode != FRAME_PONG) {
-            *message =
-                (struct stream_message){(enum message_type)event.opcode, event.data, event.is_last};
-            return true;
+    do {
+        if (frame_decode(&ws->decoder, &connection->input, &event) == FRAME_NEEDS_MORE) {
+            ws->is_paused = false;
+            if (!ws->has_timed_out)
+                return false;
+            event = (struct frame_event){FRAME_CLOSE,
+                                         BYTES(CLOSE_SERVER_ERROR "Pings went unanswered."), true};
         }
-    }
-    ws->is_paused = false;
-    return false;
+        if (event.opcode == FRAME_PING)
+            answer_ping(connection, event.data);
+    } while (event.opcode == FRAME_PING || event.opcode == FRAME_PONG);
+
+    if (event.opcode == FRAME_CLOSE)
+        write_close(connection, event.data);
+    *message = (struct stream_message){(enum message_type)event.opcode, event.data, event.is_last};
+    return true;
 }
 
 void ws_on_input(struct connection *connection)
 {
     connection->ws->keepalive = (struct keepalive){.since_ns = uv_hrtime()};
+    connection->ws->has_timed_out = false;
     connection->ws->is_paused = true; /* Until the handler has taken all of it. */
     if (connection->stream.status == STREAM_WEBSOCKET_STATUS)
         connection->stream.events->on_message(&connection->stream);

@@ -3,9 +3,9 @@
 
 #include "http/h1/connection.h"
 
-/* Checks the request's handshake. Returns 0, or a status to refuse it with and its `reason`. */
+/* Checks the request's handshake. Returns 0, or a status to refuse it with and its `reason`.
+ * On success it allocates `connection->ws`, which the connection frees. */
 int ws_begin(struct connection *connection, const char **reason);
-void ws_free(struct ws *ws);
 
 /* These are functions of `struct stream_carrier`. */
 const char *ws_send_message(struct stream *stream, struct stream_message message);
