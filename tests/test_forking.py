@@ -47,12 +47,12 @@ class Run:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, ["site", env.get("PYTHONPATH")]))
         self.server = project.serve("main:app", "--replicas", "2", *flags, env=env)
         deployment = self.server.deployment()
-        self.obstacle = deployment["not_forked_because"] or deployment["weights_not_shared_because"]
+        self.fork_blocker = deployment["not_forked_because"] or deployment["weights_not_shared_because"]
         self.imports = len((project.path / "imports").read_text().split())
         self.library_imports = len((project.path / "library-imports").read_text())
         self.reports = [json.loads(path.read_text()) for path in project.path.glob("report-*")]
         assert len(self.reports) == 2
-        assert self.imports == (1 if SHARE in flags and not self.obstacle else 2)
+        assert self.imports == (1 if SHARE in flags and not self.fork_blocker else 2)
 
 
 HAZARDS = {
@@ -94,7 +94,7 @@ HAZARDS = {
 @pytest.mark.parametrize(("code", "reason"), HAZARDS.values(), ids=HAZARDS)
 def test_a_library_that_is_tied_to_its_process_is_imported_by_each_replica(project, code, reason):
     run = Run(project, "", library=code)
-    assert (run.obstacle, run.library_imports) == (None, 2)
+    assert (run.fork_blocker, run.library_imports) == (None, 2)
     run.server.wait_for_log(
         f"each replica imports library for itself, because .*{re.escape(reason)}"
     )
@@ -114,7 +114,7 @@ def test_a_module_s_own_state_is_each_replica_s_own(project):
             return own
     """
     run = Run(project, code)
-    assert (run.obstacle, run.library_imports) == (None, 1)
+    assert (run.fork_blocker, run.library_imports) == (None, 1)
     assert all(a != b for a, b in zip(*run.reports, strict=True))
     [first, second] = run.reports
     os.kill(first[3], signal.SIGTERM)
@@ -125,7 +125,7 @@ def test_a_module_s_own_state_is_each_replica_s_own(project):
 def test_an_environment_that_cannot_fork_starts_fresh_processes(project):
     project.write("early/sitecustomize.py", HAZARDS["native thread"][0])
     run = Run(project, "", PYTHONPATH="early")
-    assert (run.obstacle, run.library_imports) == ("its import left a library's threads running", 2)
+    assert (run.fork_blocker, run.library_imports) == ("its import left a library's threads running", 2)
     run.server.wait_for_log("runs in fresh processes, which share less memory, because its import")
 
 
@@ -149,12 +149,12 @@ def test_what_copies_can_share_leaves_a_library_shared(project):
 
 def test_a_progress_bar_does_not_prevent_a_fork(project):
     pytest.importorskip("tqdm")
-    assert Run(project, "import tqdm; list(tqdm.tqdm(range(3)))", SHARE).obstacle is None
+    assert Run(project, "import tqdm; list(tqdm.tqdm(range(3)))", SHARE).fork_blocker is None
 
 
 def test_no_fork_imports_in_each_replica(project):
     run = Run(project, "", "--no-fork")
-    assert run.obstacle == "--no-fork was given"
+    assert run.fork_blocker == "--no-fork was given"
     os.kill(run.server.replica_pids()[0], signal.SIGKILL)
     wait_for(lambda: len(list(project.path.glob("report-*"))) == 3)
     assert len((project.path / "imports").read_text().split()) == 3
@@ -186,7 +186,7 @@ def test_replicas_draw_different_numbers_unless_the_user_chose_a_seed(project, i
             return [random.random(), numpy.random.random(), product[0, 0]]
     """
     run = Run(project, code, "--cpus", "4", *flags, library="import numpy.random")
-    assert run.obstacle is None
+    assert run.fork_blocker is None
     assert [a == b for a, b in zip(*run.reports, strict=True)] == [is_seeded, is_seeded, True]
     if is_seeded:
         assert run.reports[0][0] == random.Random(1).random()
@@ -210,7 +210,7 @@ def test_torch_forks_after_it_has_used_its_threads(project, is_seeded):
             return [torch.rand(4).tolist(), torch.ones(1 << 20).sum().item()]
     """
     run = Run(project, code, "--cpus", "4", SHARE, CUDA_VISIBLE_DEVICES="")
-    assert run.obstacle is None
+    assert run.fork_blocker is None
     assert [a == b for a, b in zip(*run.reports, strict=True)] == [is_seeded, True]
 
 
@@ -289,14 +289,14 @@ ARCH_LIST = """
 def test_an_import_after_which_torch_denies_forks_their_gpu_is_not_forked(project):
     with SimulatedGpus([4096]) as gpus:
         run = Run(project, ARCH_LIST, SHARE, **gpus.env)
-    assert run.obstacle == "its import made torch refuse CUDA in a fork"
+    assert run.fork_blocker == "its import made torch refuse CUDA in a fork"
     assert run.reports == [False, False]
 
 
 @pytest.mark.plain
 @needs("torch")
 def test_the_same_import_is_forked_where_there_is_no_gpu_to_deny(project):
-    assert Run(project, ARCH_LIST, SHARE, CUDA_VISIBLE_DEVICES="").obstacle is None
+    assert Run(project, ARCH_LIST, SHARE, CUDA_VISIBLE_DEVICES="").fork_blocker is None
 
 
 # y = x + x, of one float.
@@ -321,7 +321,7 @@ def test_an_onnxruntime_session_with_threads_is_not_forked(project):
             return sessions.pop().run(None, {"x": numpy.ones(1, "float32")})[0].tolist()
     """
     run = Run(project, code, SHARE)
-    assert run.obstacle == "its import left a library's threads running"
+    assert run.fork_blocker == "its import left a library's threads running"
     assert run.reports == [[2.0]] * 2
 
 
@@ -339,7 +339,7 @@ def test_a_tokenizer_that_has_run_is_still_parallel_in_each_replica(project, set
             return [ids == [[0], [1]] * 100, len(os.listdir("/proc/self/task")) > 2]
     """
     run = Run(project, code, "--cpus", "4", SHARE, **setting)
-    assert run.obstacle == ("its import left a library's threads running" if setting else None)
+    assert run.fork_blocker == ("its import left a library's threads running" if setting else None)
     assert run.reports == [[True, True]] * 2
 
 

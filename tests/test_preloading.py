@@ -75,7 +75,7 @@ class Run:
             ast.literal_eval((self.project.path / f"found-{pid}").read_text()) for pid in self.pids
         ]
 
-    def has_learnt(self, module):
+    def has_preloaded(self, module):
         """Either the first replica and a template imported it, or every replica did."""
         importers = self.importers(module)
         replicas = [pid for pid in self.pids if pid in importers]
@@ -93,8 +93,8 @@ class Run:
 def test_later_replicas_do_not_import_a_library_again(project, target):
     project.write("package/__init__.py", "")
     run = Run(project, "import library", {"library": "import inner", "inner": ""}, target=target)
-    assert run.has_learnt("library")
-    assert run.has_learnt("inner")
+    assert run.has_preloaded("library")
+    assert run.has_preloaded("inner")
     assert len(run.importers("library")) == 2
 
 
@@ -102,20 +102,20 @@ def test_later_replicas_do_not_import_a_library_again(project, target):
 def test_a_library_that_is_learnt_counts_once_against_the_budget(project):
     library = {"library": "TABLE = b't' * (100 << 20)"}
     run = Run(project, "import library", library, replicas=6, most=6, flags=("--memory", "500MiB"))
-    assert run.has_learnt("library")
+    assert run.has_preloaded("library")
 
 
 def test_the_user_s_modules_are_imported_in_each_replica_but_their_libraries_are_not(project):
     run = Run(project, "import mine", {"library": ""}, {"mine": "import library"})
     assert run.importers("mine")[0] == run.pids[0]
     assert sorted(run.importers("mine")) == sorted(run.pids)
-    assert run.has_learnt("library")
+    assert run.has_preloaded("library")
 
 
 def test_what_a_library_does_to_the_environment_is_learnt_with_it(project):
     libraries = {"first": "os.environ['MODE'] = 'set'", "second": "mode = os.environ['MODE']"}
     run = Run(project, "import first, second; self.found = second.mode", libraries)
-    assert run.has_learnt("second")
+    assert run.has_preloaded("second")
     assert run.server.get().json()["found"] == "set"
 
 
@@ -130,7 +130,7 @@ for _ in range(2000):
 import beyond
 """
     run = Run(project, constructor, {"before": "", "beyond": ""})
-    assert run.has_learnt("before")
+    assert run.has_preloaded("before")
     assert sorted(run.importers("beyond")) == sorted(run.pids)
 
 
@@ -191,7 +191,7 @@ def test_a_module_of_the_user_s_that_has_a_library_s_name_is_not_shared(project)
     top = "import sys\nsys.path.insert(0, 'vendor')\nimport library, after"
     run = Run(project, "self.found = library.saw", {"library": "", "after": ""}, top=top)
     assert run.found() == ["vendored"] * 3
-    assert run.has_learnt("after")
+    assert run.has_preloaded("after")
 
 
 BEFORE = """
@@ -243,8 +243,8 @@ def test_the_libraries_around_one_that_is_tied_to_its_process_are_shared(project
     project.write("site/tied.py", "import inner, uuid\nID = uuid.uuid4().hex")
     run = Run(project, "self.found = tied.ID", libraries, top="import tied, after")
     assert len(set(run.found())) == 3
-    assert run.has_learnt("inner")
-    assert run.has_learnt("after")
+    assert run.has_preloaded("inner")
+    assert run.has_preloaded("after")
 
 
 @pytest.mark.parametrize("code", ["import mine", "import random; random.random()"])
@@ -273,15 +273,15 @@ def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
     run = Run(project, f"{PREPARE}\nimport fine, culprit", {"fine": "", "culprit": code})
     run.server.wait_for_text(reason)
     assert run.server.deployment()["not_forked_because"] is None
-    assert run.has_learnt("fine")
-    assert not run.has_learnt("culprit")
+    assert run.has_preloaded("fine")
+    assert not run.has_preloaded("culprit")
 
 
 def test_a_library_that_kills_the_copy_harms_no_replica(project):
     code = "os.path.exists('prepared-' + os.readlink('/proc/self')) or os._exit(7)"
     run = Run(project, f"{PREPARE}\nimport culprit", {"culprit": code})
     run.server.wait_for_text("a copy of its template exited with status 7")
-    assert not run.has_learnt("culprit")
+    assert not run.has_preloaded("culprit")
 
 
 def test_what_the_first_requests_import_is_learnt_too(project):

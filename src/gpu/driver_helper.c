@@ -80,9 +80,9 @@ static char *discover(json_t *request, json_t *gpus)
                                               device->is_exclusive, "unified", device->is_unified));
     }
     json_object_set_new(request, "has_checkpoints", json_boolean(cuda_has_checkpoints()));
-    if (visible.flawed)
+    if (visible.unusable)
         json_object_set_new(request, "left_out",
-                            json_sprintf("GPU %u %s", visible.flawed->index, visible.flawed->flaw));
+                            json_sprintf("GPU %u %s", visible.unusable->index, visible.unusable->unusable_reason));
     return error;
 }
 
@@ -110,7 +110,7 @@ static bool sample(const char *uuid, json_t *gpus)
     }
     json_array_append_new(gpus, json_pack("{sI si sb so}", "free", (json_int_t)device->free_bytes,
                                           "busy", device->busy_percent, "has_load_by_pid",
-                                          device->knows_whose, "processes", processes));
+                                          device->has_process_utilization, "processes", processes));
     return false;
 }
 
@@ -132,16 +132,16 @@ static void handle_as_sampler(json_t *request)
 
 static char *park(json_t *request, pid_t pid)
 {
-    enum cuda_hitch hitch;
+    enum cuda_lock_result result;
 
     if (json_is_true(json_object_get(request, "seek_children")) && cuda_is_used_by_children(pid)) {
         json_object_set_new(request, "is_intact", json_true());
         return alloc_string(DRIVER_HAS_CHILDREN);
     }
-    char *error = cuda_park(pid, &hitch);
-    json_object_set_new(request, "is_intact", json_boolean(hitch != CUDA_NO_HITCH));
-    json_object_set_new(request, "is_busy", json_boolean(hitch == CUDA_BUSY));
-    json_object_set_new(request, "has_no_context", json_boolean(hitch == CUDA_NO_CONTEXT));
+    char *error = cuda_park(pid, &result);
+    json_object_set_new(request, "is_intact", json_boolean(result != CUDA_LOCKED));
+    json_object_set_new(request, "is_busy", json_boolean(result == CUDA_BUSY));
+    json_object_set_new(request, "has_no_context", json_boolean(result == CUDA_NO_CONTEXT));
     return error;
 }
 

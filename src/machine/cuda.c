@@ -94,22 +94,22 @@ bool cuda_is_used_by_children(pid_t pid)
     return process_tree_any(pid, uses_cuda);
 }
 
-char *cuda_park(pid_t pid, enum cuda_hitch *hitch)
+char *cuda_park(pid_t pid, enum cuda_lock_result *result)
 {
     struct cu_lock_arguments lock = {.timeoutMs = LOCK_TIMEOUT_MS};
     unsigned code = api.cuCheckpointProcessLock(pid, &lock);
 
-    *hitch = CUDA_NO_HITCH;
+    *result = CUDA_LOCKED;
     if (code == CU_ERROR_NOT_INITIALIZED) {
-        *hitch = CUDA_NO_CONTEXT;
+        *result = CUDA_NO_CONTEXT;
         return NULL;
     }
     if (code == CU_ERROR_NOT_READY) {
-        *hitch = CUDA_BUSY;
+        *result = CUDA_BUSY;
         return alloc_string("it is still running kernels, although it has no request");
     }
     if (code) {
-        *hitch = CUDA_REFUSED;
+        *result = CUDA_REFUSED;
         return failure("lock it", code);
     }
     return failure("checkpoint it",

@@ -30,15 +30,15 @@ char *cuda_make_context(void);
 bool cuda_is_used_by_children(pid_t pid);
 
 /* Why a park did not begin. In each such case the process is running and intact. */
-enum cuda_hitch {
-    CUDA_NO_HITCH,
+enum cuda_lock_result {
+    CUDA_LOCKED,
     CUDA_NO_CONTEXT, /* There is nothing to park, or to wake afterwards. This is no error. */
     CUDA_BUSY,       /* Its kernels did not finish in time. */
     CUDA_REFUSED,    /* The driver would not lock it. */
 };
 
 /* Locks the process's CUDA calls, and moves its device memory to the host. */
-char *cuda_park(pid_t pid, enum cuda_hitch *hitch);
+char *cuda_park(pid_t pid, enum cuda_lock_result *result);
 
 /* Restores and unlocks the process, however far a park or an earlier wake had come. */
 char *cuda_wake(pid_t pid);

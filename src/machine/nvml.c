@@ -97,11 +97,11 @@ static unsigned describe(struct nvml_device *device, unsigned index)
         mode = 0;
     if (api.nvmlDeviceGetMigMode && !api.nvmlDeviceGetMigMode(device->handle, &mig, &pending) &&
         mig == ML_DEVICE_MIG_ENABLE)
-        device->flaw = "is in MIG mode, which hotdesk does not support";
+        device->unusable_reason = "is in MIG mode, which hotdesk does not support";
     else if (mode == ML_COMPUTEMODE_PROHIBITED)
-        device->flaw = "is in the compute mode \"Prohibited\"";
+        device->unusable_reason = "is in the compute mode \"Prohibited\"";
     else if (read_memory(device, &memory) || !memory.total)
-        device->flaw = "does not report its memory";
+        device->unusable_reason = "does not report its memory";
     device->total_bytes = memory.total;
     device->is_exclusive = mode == ML_COMPUTEMODE_EXCLUSIVE_PROCESS;
     return ML_SUCCESS;
@@ -234,7 +234,7 @@ static void sample_utilization(struct nvml_device *device)
                     !api.nvmlDeviceGetUtilizationRates(device->handle, &rates) && rates.gpu <= 100;
 
     device->busy_percent = is_known ? (int)rates.gpu : -1;
-    device->knows_whose = is_known && (!rates.gpu || attribute_utilization(device));
+    device->has_process_utilization = is_known && (!rates.gpu || attribute_utilization(device));
 }
 
 char *nvml_sample(struct nvml_device *device)

@@ -28,7 +28,7 @@ struct nvml_device {
     uint64_t total_bytes;
     bool is_exclusive;
     bool is_unified;  /* Its memory is the host's, and so are its figures. */
-    const char *flaw; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
+    const char *unusable_reason; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
 
     /* As of nvml_sample(). */
     bool is_lost; /* The sample failed because the GPU has fallen off its bus. */
@@ -36,7 +36,7 @@ struct nvml_device {
     struct nvml_process *processes;
     unsigned process_count; /* 0 also where the driver keeps no list. */
     int busy_percent;       /* Utilization over about the last second; negative if unknown. */
-    bool knows_whose;       /* Each process's `busy_percent` can be trusted. */
+    bool has_process_utilization;       /* Each process's `busy_percent` can be trusted. */
 };
 
 /* The devices that this process may open, in NVML's order. It lasts as long as the process. */

@@ -32,7 +32,7 @@ static bool number_in_bus_order(struct nvml *nvml)
             device->number +=
                 address == device->bus_address ? j < i : address < device->bus_address;
         }
-        is_sure &= !device->flaw && device->number == i;
+        is_sure &= !device->unusable_reason && device->number == i;
     }
     return is_sure;
 }
@@ -87,8 +87,8 @@ static void assign_numbers(struct nvml *nvml)
         has_answer |= answers->uuids[number][0] != '\0';
     }
     for (unsigned i = 0; has_answer && i < nvml->count; i++)
-        if (!find_number(&nvml->devices[i], answers) && !nvml->devices[i].flaw)
-            nvml->devices[i].flaw = "is not among CUDA's devices";
+        if (!find_number(&nvml->devices[i], answers) && !nvml->devices[i].unusable_reason)
+            nvml->devices[i].unusable_reason = "is not among CUDA's devices";
     munmap(answers, sizeof *answers);
 }
 
@@ -127,7 +127,7 @@ static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long numbe
     struct nvml_device *found = NULL;
 
     for (unsigned i = 0; i < nvml->count; i++)
-        if (nvml->devices[i].number == number && (!found || found->flaw))
+        if (nvml->devices[i].number == number && (!found || found->unusable_reason))
             found = &nvml->devices[i];
     return found;
 }
@@ -199,12 +199,12 @@ char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mas
 
     *visible = (struct visible){0};
     for (unsigned i = 0; i < named.count; i++)
-        if (!named.devices[i]->flaw)
+        if (!named.devices[i]->unusable_reason)
             visible->devices[visible->count++] = named.devices[i];
-        else if (!visible->flawed)
-            visible->flawed = named.devices[i];
-    if (visible->flawed && !visible->count)
-        return alloc_format("GPU %u %s", visible->flawed->index, visible->flawed->flaw);
+        else if (!visible->unusable)
+            visible->unusable = named.devices[i];
+    if (visible->unusable && !visible->count)
+        return alloc_format("GPU %u %s", visible->unusable->index, visible->unusable->unusable_reason);
     return absence;
 }
 

@@ -9,7 +9,7 @@
 struct visible {
     struct nvml_device *devices[NVML_DEVICES_MAX]; /* In the order named, and without flaws. */
     unsigned count;
-    const struct nvml_device *flawed; /* The first named device that has a flaw, or NULL. */
+    const struct nvml_device *unusable; /* The first named device that has a flaw, or NULL. */
 };
 
 /* Numbers the devices, and fills in `visible`. `mask` and `order` are CUDA_VISIBLE_DEVICES and

@@ -150,7 +150,7 @@ class _EventLoop:
         loop.add_reader(_control.thread.socket_fd, consumer.read)
         if self._is_first:
             _heap.trim()
-            _preload_recorder.note_ready()
+            _preload_recorder.on_ready()
         self._seat.wake(consumer)
         if self._is_first:
             _stop_signals.on_serving()

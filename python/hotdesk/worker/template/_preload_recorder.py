@@ -79,7 +79,7 @@ def ignoring_changes() -> Iterator[None]:
         yield
 
 
-def note_ready() -> None:
+def on_ready() -> None:
     """Ends checking and sends the first report. Call it on the loop, before the first request."""
     if _checker:
         _checker.finish()
