@@ -122,7 +122,7 @@ static void write_now(struct body *body)
 
 static bool may_stay_in_memory(const struct store *store, uint64_t size)
 {
-    return size <= BODY_TINY_BYTES || (size <= BODY_SMALL_BYTES && !store_is_short(store)) ||
+    return size <= BODY_TINY_BYTES || (size <= BODY_SMALL_BYTES && !store_is_nearly_full(store)) ||
            (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store));
 }
 
@@ -159,7 +159,7 @@ void body_add(struct body *body, struct bytes bytes)
     buffer_add(&body->memory, bytes);
     if (!body->spill || body_is_writing(body))
         return;
-    if (store_is_short(body->pool->store))
+    if (store_is_nearly_full(body->pool->store))
         write_now(body);
     else
         write_more(body);

@@ -13,7 +13,7 @@
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
     BODY_SMALL_BYTES = 64 << 10, /* The most that stays in memory while the store is crowded. */
-    BODY_TINY_BYTES = 8 << 10,   /* The same while store_is_short(). */
+    BODY_TINY_BYTES = 8 << 10,   /* The same while store_is_nearly_full(). */
 };
 
 /* What the bodies of one listener share. */

@@ -32,7 +32,7 @@ static void change(struct store_usage *sum, const struct store_usage *held,
     sum->descriptors += now->descriptors - held->descriptors;
     sum->memory_bytes += now->memory_bytes - held->memory_bytes;
     sum->file_bytes += now->file_bytes - held->file_bytes;
-    sum->promised_bytes += now->promised_bytes - held->promised_bytes;
+    sum->reserved_bytes += now->reserved_bytes - held->reserved_bytes;
     sum->unspooled_bytes += now->unspooled_bytes - held->unspooled_bytes;
     sum->paused_bytes += now->paused_bytes - held->paused_bytes;
 }
@@ -46,7 +46,7 @@ void store_change(struct store *store, struct account *account, struct store_usa
     store->files_in_memory_bytes = store->files_are_memory ? store->held.file_bytes : 0;
 }
 
-bool store_takes_memory(const struct store *store, const struct account *account, uint64_t size)
+bool store_fits_memory(const struct store *store, const struct account *account, uint64_t size)
 {
     bool is_small = size <= STORE_SMALL_BYTES;
     uint64_t limit_bytes = is_small ? store->memory_limit_bytes : store->memory_limit_bytes / 4 * 3;
@@ -58,10 +58,10 @@ bool store_takes_memory(const struct store *store, const struct account *account
 
 static uint64_t count_files(const struct store_usage *usage)
 {
-    return usage->file_bytes + usage->promised_bytes;
+    return usage->file_bytes + usage->reserved_bytes;
 }
 
-bool store_takes_file(const struct store *store, const struct account *account,
+bool store_fits_new_file(const struct store *store, const struct account *account,
                       struct store_usage held, uint64_t size)
 {
     uint64_t all_bytes = count_files(&store->held);
@@ -69,14 +69,14 @@ bool store_takes_file(const struct store *store, const struct account *account,
         units_less(account ? count_files(&account->held) : all_bytes, count_files(&held));
 
     if (others_bytes <= store->file_limit_bytes / 16) /* This file is nearly the only one. */
-        return store_extends_file(store, size);
+        return store_fits_file_growth(store, size);
     if (units_after(all_bytes, size) > store->file_limit_bytes)
         return false;
     return !account ||
            others_bytes <= ACCOUNT_TIMES_FREE * (store->file_limit_bytes - all_bytes - size);
 }
 
-bool store_extends_file(const struct store *store, uint64_t size)
+bool store_fits_file_growth(const struct store *store, uint64_t size)
 {
     uint64_t file_bytes = units_after(count_files(&store->held), size);
 
@@ -90,7 +90,7 @@ static uint64_t count_large_in_memory(const struct store *store, const struct st
     return usage->unspooled_bytes + (store->files_are_memory ? count_files(usage) : 0);
 }
 
-bool store_keeps_reply(const struct store *store, const struct account *account, uint64_t size,
+bool store_fits_unspooled_reply(const struct store *store, const struct account *account, uint64_t size,
                        bool is_repeatable)
 {
     bool is_alone = !account->held.unspooled_bytes && !account->held.file_bytes;
@@ -103,7 +103,7 @@ bool store_keeps_reply(const struct store *store, const struct account *account,
 }
 
 /* An app's own copy of a piece shrinks the room too, so such copies stop below half of it. */
-bool store_takes_pause(const struct store *store, const struct account *account, uint64_t size)
+bool store_fits_paused_piece(const struct store *store, const struct account *account, uint64_t size)
 {
     return !account->held.paused_bytes ||
            store->held.paused_bytes + size <= store->memory_ceiling_bytes;

@@ -18,7 +18,7 @@ enum { STORE_SMALL_BYTES = 16 << 10 };
 struct store_usage {
     uint64_t descriptors;
     uint64_t memory_bytes, file_bytes;
-    uint64_t promised_bytes; /* File space that is reserved, and not written yet. */
+    uint64_t reserved_bytes; /* File space that is reserved, and not written yet. */
     /* Large replies that got no file. They are kept out of `memory_bytes`, so that one slow reader
      * cannot close the port. */
     uint64_t unspooled_bytes;
@@ -61,28 +61,28 @@ static inline bool store_is_crowded(const struct store *store)
 }
 
 /* Returns whether refusals are near, so that even small bodies should go straight to files. */
-static inline bool store_is_short(const struct store *store)
+static inline bool store_is_nearly_full(const struct store *store)
 {
     return store->held.memory_bytes > store->memory_limit_bytes / 8 * 3;
 }
 
 /* Returns whether a request that holds `size` in memory may go on. `account` may be NULL. */
-bool store_takes_memory(const struct store *store, const struct account *account, uint64_t size);
+bool store_fits_memory(const struct store *store, const struct account *account, uint64_t size);
 
 /* Returns whether the holder of `held` may begin a file of `size` bytes. `account` may be NULL. */
-bool store_takes_file(const struct store *store, const struct account *account,
+bool store_fits_new_file(const struct store *store, const struct account *account,
                       struct store_usage held, uint64_t size);
 
 /* Returns whether work that has begun may add `size` bytes to its file. */
-bool store_extends_file(const struct store *store, uint64_t size);
+bool store_fits_file_growth(const struct store *store, uint64_t size);
 
 /* Returns whether a reply that gets no file may stay in memory. One that its client can simply ask
  * for again counts as new work. */
-bool store_keeps_reply(const struct store *store, const struct account *account, uint64_t size,
+bool store_fits_unspooled_reply(const struct store *store, const struct account *account, uint64_t size,
                        bool is_repeatable);
 
 /* Returns whether a streamed reply may begin with a piece of this size. */
-bool store_takes_pause(const struct store *store, const struct account *account, uint64_t size);
+bool store_fits_paused_piece(const struct store *store, const struct account *account, uint64_t size);
 
 /* Returns whether the account is so near a limit that its next large reply may be refused. */
 bool store_may_refuse(const struct store *store, const struct account *account);

@@ -50,6 +50,6 @@ void account_release(struct account *account)
 bool account_has_room(const struct account *account, uint64_t size)
 {
     return !account->store ||
-           store_takes_file(account->store, account, (struct store_usage){0}, size) ||
-           store_keeps_reply(account->store, account, size, true);
+           store_fits_new_file(account->store, account, (struct store_usage){0}, size) ||
+           store_fits_unspooled_reply(account->store, account, size, true);
 }

@@ -16,7 +16,7 @@ static uint64_t fill(struct store *store, struct account *account, uint64_t size
 {
     uint64_t count = 0;
 
-    for (; store_takes_file(store, account, (struct store_usage){0}, size); count++)
+    for (; store_fits_new_file(store, account, (struct store_usage){0}, size); count++)
         store_change(store, account, (struct store_usage){0},
                      (struct store_usage){.file_bytes = size});
     return count;
@@ -34,7 +34,7 @@ static void an_account_gets_most_of_the_files_and_never_the_last(void **state)
     assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1100));
 
     /* Whatever the others hold, a deployment's only large body may pass the limit. */
-    assert_true(store_takes_file(&store, &(struct account){0}, (struct store_usage){0}, MIB(500)));
+    assert_true(store_fits_new_file(&store, &(struct account){0}, (struct store_usage){0}, MIB(500)));
 }
 
 static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)
@@ -58,13 +58,13 @@ static void a_body_and_its_reply_may_pass_the_limit_if_they_are_alone(void **sta
     struct store_usage body = {.file_bytes = GIB(1)};
 
     (void)state;
-    assert_false(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(3)));
-    assert_true(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(2)));
+    assert_false(store_fits_new_file(&store, NULL, (struct store_usage){0}, GIB(3)));
+    assert_true(store_fits_new_file(&store, NULL, (struct store_usage){0}, GIB(2)));
     store_change(&store, NULL, (struct store_usage){0}, body);
-    assert_true(store_takes_file(&store, NULL, body, GIB(1)));
-    assert_false(store_takes_file(&store, NULL, (struct store_usage){0}, GIB(1)));
-    assert_true(store_extends_file(&store, GIB(1)));
-    assert_false(store_extends_file(&store, GIB(2)));
+    assert_true(store_fits_new_file(&store, NULL, body, GIB(1)));
+    assert_false(store_fits_new_file(&store, NULL, (struct store_usage){0}, GIB(1)));
+    assert_true(store_fits_file_growth(&store, GIB(1)));
+    assert_false(store_fits_file_growth(&store, GIB(2)));
 }
 
 static void replies_that_get_no_file_stay_in_memory(void **state)
@@ -75,16 +75,16 @@ static void replies_that_get_no_file_stay_in_memory(void **state)
 
     (void)state;
     assert_int_equal(fill(&store, &busy, reply.unspooled_bytes), 0);
-    while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, true))
+    while (store_fits_unspooled_reply(&store, &busy, reply.unspooled_bytes, true))
         store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, MIB(500), GIB(1));
 
     /* Replies that cannot be asked for again get more, and still leave room for a neighbour. */
-    while (store_keeps_reply(&store, &busy, reply.unspooled_bytes, false))
+    while (store_fits_unspooled_reply(&store, &busy, reply.unspooled_bytes, false))
         store_change(&store, &busy, (struct store_usage){0}, reply);
     assert_in_range(store.held.unspooled_bytes, GIB(4), GIB(5));
-    assert_true(store_keeps_reply(&store, &quiet, GIB(1), true));
-    assert_true(store_takes_memory(&store, &quiet, MIB(1)));
+    assert_true(store_fits_unspooled_reply(&store, &quiet, GIB(1), true));
+    assert_true(store_fits_memory(&store, &quiet, MIB(1)));
 }
 
 static void large_requests_leave_memory_for_small_ones_and_for_other_accounts(void **state)
@@ -94,14 +94,14 @@ static void large_requests_leave_memory_for_small_ones_and_for_other_accounts(vo
     struct store_usage large = {.memory_bytes = KIB(60)};
 
     (void)state;
-    while (store_takes_memory(&store, &busy, large.memory_bytes))
+    while (store_fits_memory(&store, &busy, large.memory_bytes))
         store_change(&store, &busy, (struct store_usage){0}, large);
-    assert_true(store_takes_memory(&store, &busy, STORE_SMALL_BYTES));
-    assert_true(store_takes_memory(&store, &quiet, large.memory_bytes));
+    assert_true(store_fits_memory(&store, &busy, STORE_SMALL_BYTES));
+    assert_true(store_fits_memory(&store, &quiet, large.memory_bytes));
 
-    while (store_takes_memory(&store, NULL, large.memory_bytes))
+    while (store_fits_memory(&store, NULL, large.memory_bytes))
         store_change(&store, NULL, (struct store_usage){0}, large);
-    assert_true(store_takes_memory(&store, &quiet, STORE_SMALL_BYTES));
+    assert_true(store_fits_memory(&store, &quiet, STORE_SMALL_BYTES));
     assert_in_range(store.held.memory_bytes, GIB(1) / 16, GIB(1) / 8);
 }
 

@@ -274,7 +274,7 @@ static void after_reply(struct connection *connection)
     stream->status = 0;
     stream->events = NULL;
     connection->is_half_closed = false;
-    connection->delayed_ms = connection->writing_ms = connection->promised_bytes = 0;
+    connection->delayed_ms = connection->writing_ms = connection->reserved_bytes = 0;
     connection->began_ns = 0;
     buffer_clear(&connection->output);
     parser_reset(&connection->parser);
@@ -300,10 +300,10 @@ void connection_flush(struct connection *connection)
 
     if (connection->state == CONNECTION_FLUSHING) { /* A slow reader must not keep the body. */
         body_clear(&connection->parser.body);
-        connection->promised_bytes = connection->paused_bytes = 0;
+        connection->reserved_bytes = connection->paused_bytes = 0;
     }
     int error = output_flush(connection);
-    if (!error && !connection->coming_bytes)
+    if (!error && !connection->announced_bytes)
         connection->paused_bytes = 0;
     bool has_ended = !error && connection->state == CONNECTION_FLUSHING;
     if ((error && error != UV_EAGAIN) || (has_ended && connection->is_aborted)) {

@@ -58,8 +58,8 @@ struct connection {
     struct list overflow_link;
     struct account *account; /* NULL while the connection is charged to none. */
     struct store_usage held;
-    uint64_t promised_bytes; /* The file size that is reserved for the request's body. */
-    uint64_t coming_bytes;   /* Reply bytes that are reserved, and yet to be sent to us. */
+    uint64_t reserved_bytes; /* The file size that is reserved for the request's body. */
+    uint64_t announced_bytes;   /* Reply bytes that are reserved, and yet to be sent to us. */
     uint64_t paused_bytes;   /* As in `struct store_usage`. */
     bool is_over_limit;      /* It was accepted while the port was full. */
     bool lacks_room;         /* Its last charge failed, so it is closed after the reply. */

@@ -60,16 +60,16 @@ void limits_count(struct connection *connection)
         .memory_bytes = sizeof *connection + parser_memory_bytes(&connection->parser) +
                         connection->input.capacity,
         .file_bytes = body_bytes + connection->spool.end,
-        .promised_bytes = units_less(connection->promised_bytes, body_bytes),
+        .reserved_bytes = units_less(connection->reserved_bytes, body_bytes),
         .paused_bytes = connection->paused_bytes,
     };
 
     if (connection->is_unspooled) {
         now.unspooled_bytes =
-            connection->output.end + connection->writing.end + connection->coming_bytes;
+            connection->output.end + connection->writing.end + connection->announced_bytes;
     } else {
         now.memory_bytes += connection->output.capacity + connection->writing.capacity;
-        now.promised_bytes += connection->spool.is_open ? connection->coming_bytes : 0;
+        now.reserved_bytes += connection->spool.is_open ? connection->announced_bytes : 0;
     }
     set_usage(connection, now);
 }
@@ -106,13 +106,13 @@ static size_t count_taken(const struct listener *listener)
 static bool is_full(const struct listener *listener)
 {
     return count_taken(listener) >= listener->descriptors_max ||
-           !store_takes_memory(listener->bodies.store, NULL, 0);
+           !store_fits_memory(listener->bodies.store, NULL, 0);
 }
 
 bool limits_is_crowded(const struct listener *listener)
 {
     return count_taken(listener) >= listener->descriptors_max - listener->descriptors_max / 16 ||
-           !store_takes_memory(listener->bodies.store, NULL, UINT64_MAX);
+           !store_fits_memory(listener->bodies.store, NULL, UINT64_MAX);
 }
 
 void limits_join_overflow(struct connection *connection)
@@ -153,7 +153,7 @@ bool limits_on_accept(struct connection *connection)
 }
 
 /* Lets a small account into the margin, so that one deployment's backlog keeps out no other. */
-static bool margin_takes(const struct listener *listener, const struct account *account)
+static bool fits_margin(const struct listener *listener, const struct account *account)
 {
     return listener->charged_count > listener->descriptors_max / 2 &&
            listener->charged_count < listener->descriptors_max + listener->margin / 4 &&
@@ -169,8 +169,8 @@ static const char *check_descriptors(struct connection *connection, const struct
 
     if (account && account->held.descriptors >= ACCOUNT_MIN + ACCOUNT_TIMES_FREE * free_count)
         return no_descriptors;
-    if (connection->is_over_limit && !(account && margin_takes(listener, account)))
-        return store_takes_memory(listener->bodies.store, NULL, 0) ? listener->full_text
+    if (connection->is_over_limit && !(account && fits_margin(listener, account)))
+        return store_fits_memory(listener->bodies.store, NULL, 0) ? listener->full_text
                                                                    : no_memory;
     return NULL;
 }
@@ -185,17 +185,17 @@ static const char *charge(struct connection *connection, struct account *account
     const struct body *body = &connection->parser.body;
     const char *refusal = check_descriptors(connection, account);
 
-    if (refusal || !store_takes_memory(store, account, connection->held.memory_bytes))
+    if (refusal || !store_fits_memory(store, account, connection->held.memory_bytes))
         return refusal ? refusal : no_memory;
     move_to(connection, account);
     if (body_file(body) < 0)
         return NULL;
-    if (!store_takes_file(store, account, connection->held,
+    if (!store_fits_new_file(store, account, connection->held,
                           units_less(body->declared_size, body->size))) {
         limits_discharge(connection);
         return no_files;
     }
-    connection->promised_bytes = body->declared_size;
+    connection->reserved_bytes = body->declared_size;
     return NULL;
 }
 
@@ -221,18 +221,18 @@ const char *limits_check_upload(struct connection *connection)
     limits_count(connection);
     if (body_file(body) < 0) {
         uint64_t size = connection->held.memory_bytes;
-        return size <= STORE_SMALL_BYTES || store_takes_memory(store, NULL, size) ? NULL
+        return size <= STORE_SMALL_BYTES || store_fits_memory(store, NULL, size) ? NULL
                                                                                   : no_memory;
     }
     limits_measure(connection->listener);
     if (!had_file)
         return charge(connection,
                       handler->find_account ? handler->find_account(&connection->stream) : NULL);
-    if (body->size <= connection->promised_bytes)
+    if (body->size <= connection->reserved_bytes)
         return NULL;
     /* A chunked body has no reservation, so each piece must fit the limit for new work. */
     bool fits = body->declared_size
-                    ? store_extends_file(store, 0)
-                    : store_takes_file(store, connection->account, connection->held, 0);
+                    ? store_fits_file_growth(store, 0)
+                    : store_fits_new_file(store, connection->account, connection->held, 0);
     return fits ? NULL : no_files;
 }

@@ -70,7 +70,7 @@ const char *output_start_reply(struct stream *stream, const struct reply_head *h
 
     /* Hold the head back if the first piece may find no room: a 503 is clearer than an abort. */
     if (body_bytes == STREAM_SIZE_UNKNOWN && !connection->ws && connection->account &&
-        !connection->coming_bytes &&
+        !connection->announced_bytes &&
         store_may_refuse(connection->listener->bodies.store, connection->account))
         connection->held_head_bytes = buffer_size(output) - size_before;
     connection->since_ms = connection_now_ms(connection);
@@ -87,7 +87,7 @@ const char *output_send(struct stream *stream, struct bytes body, bool is_last)
         return "more than 2 GiB of it is waiting for the client: stream it";
     if (body.size || is_last)
         connection->held_head_bytes = 0;
-    connection->coming_bytes = is_last ? 0 : units_less(connection->coming_bytes, body.size);
+    connection->announced_bytes = is_last ? 0 : units_less(connection->announced_bytes, body.size);
     const char *error = reply_add(&connection->reply, &connection->output, body, is_last);
     if (is_last && !error)
         connection_enter(connection, CONNECTION_FLUSHING);
@@ -103,17 +103,17 @@ static bool has_room_for_piece(struct connection *connection, uint64_t size, boo
     bool has_begun = connection->stream.status && !connection->held_head_bytes;
 
     limits_measure(listener);
-    if (!has_begun && !is_last && !store_takes_pause(store, connection->account, size))
+    if (!has_begun && !is_last && !store_fits_paused_piece(store, connection->account, size))
         return false;
     if (size <= BODY_MEMORY_BYTES_MAX && !store_is_crowded(store))
         return true;
 
     bool fits_file = has_begun
-                         ? store_extends_file(store, size)
-                         : store_takes_file(store, connection->account, connection->held, size);
+                         ? store_fits_file_growth(store, size)
+                         : store_fits_new_file(store, connection->account, connection->held, size);
     if (fits_file && !connection->is_unspooled && !open_spool(connection))
         return true;
-    if (!store_keeps_reply(store, connection->account, size, is_repeatable && !has_begun))
+    if (!store_fits_unspooled_reply(store, connection->account, size, is_repeatable && !has_begun))
         return false;
     connection->is_unspooled = true;
     return true;
@@ -124,7 +124,7 @@ bool output_reserve(struct stream *stream, uint64_t size, bool is_last, bool is_
     struct connection *connection = connection_of(stream);
 
     if (has_room_for_piece(connection, size, is_last, is_repeatable)) {
-        connection->coming_bytes = size;
+        connection->announced_bytes = size;
         connection->paused_bytes = is_last ? 0 : size;
         limits_count(connection);
         return true;
@@ -142,7 +142,7 @@ void output_abort(struct stream *stream)
 
     assert(connection->state == CONNECTION_HANDLING);
     connection->is_aborted = true;
-    connection->held_head_bytes = connection->coming_bytes = 0;
+    connection->held_head_bytes = connection->announced_bytes = 0;
     connection_enter(connection, CONNECTION_FLUSHING);
     connection_schedule_flush(connection);
 }
@@ -185,7 +185,7 @@ static int spool_if_large(struct connection *connection)
     if (connection->is_unspooled ||
         output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
-    bool has_room = connection->held.promised_bytes || store_extends_file(pool->store, output.size);
+    bool has_room = connection->held.reserved_bytes || store_fits_file_growth(pool->store, output.size);
     int error = has_room ? open_spool(connection) : UV_ENOSPC;
     if (!error)
         error = body_write_file(connection->spool.fd, output, connection->spool.end);
@@ -195,8 +195,8 @@ static int spool_if_large(struct connection *connection)
         return 0;
     }
     const struct store_usage *all = &pool->store->held;
-    connection->is_unspooled = output.size + connection->coming_bytes > BODY_MEMORY_BYTES_MAX;
-    if (all->memory_bytes + all->unspooled_bytes + connection->coming_bytes <=
+    connection->is_unspooled = output.size + connection->announced_bytes > BODY_MEMORY_BYTES_MAX;
+    if (all->memory_bytes + all->unspooled_bytes + connection->announced_bytes <=
         pool->store->memory_ceiling_bytes)
         return 0;
 
@@ -265,7 +265,7 @@ int output_flush(struct connection *connection)
     if (error)
         return error;
     if (!is_writing && !buffer_size(&connection->output) && !spool_size(&connection->spool)) {
-        if (!connection->coming_bytes) {
+        if (!connection->announced_bytes) {
             output_close_spool(connection);
             connection->is_unspooled = false;
         }

@@ -5,7 +5,7 @@
 #include "http/h1/ws.h"
 
 /* A slow upload keeps only as much reserved room as it would fill in this time. */
-#define PROMISE_NS SECONDS(60)
+#define RESERVATION_NS SECONDS(60)
 
 /* How long a streamed reply's head may be held back for its first piece. */
 #define HELD_HEAD_NS SECONDS(1)
@@ -45,8 +45,8 @@ static void check_body(struct connection *connection, uint64_t waited_ns, bool i
         connection_refuse(connection, 408, "No more of the request's body arrived for 60 s.");
     } else if (age_ns > TIMEOUTS_CROWDED_NS) {
         uint64_t bytes_per_s = body->size / (age_ns / SECONDS(1));
-        uint64_t due_bytes = body->size + bytes_per_s * (PROMISE_NS / SECONDS(1));
-        connection->promised_bytes = units_min(connection->promised_bytes, due_bytes);
+        uint64_t due_bytes = body->size + bytes_per_s * (RESERVATION_NS / SECONDS(1));
+        connection->reserved_bytes = units_min(connection->reserved_bytes, due_bytes);
         if (is_crowded && bytes_per_s < TIMEOUTS_CROWDED_BYTES_PER_S)
             connection_refuse(connection, 408,
                               "The server is full, and the request's body came at under 500 B/s.");
