@@ -8,7 +8,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "launch/environment.h"
+#include "launch/spawn.h"
 #include "launch/template.h"
 
 #include <stdlib.h>

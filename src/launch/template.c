@@ -2,7 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/log.h"
-#include "launch/environment.h"
+#include "launch/spawn.h"
 #include "machine/memory.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "launch/environment.h"
+#include "launch/spawn.h"
 
 #include "base/alloc.h"
 #include "machine/visible.h"
