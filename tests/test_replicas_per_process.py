@@ -13,7 +13,7 @@ from puppet import TARGET
 from simgpu import CONTEXT_MIB, TOY_GPU, SimulatedGpus
 
 APPS = str(Path(__file__).with_name("apps"))
-MODEL = "members_app:build", "--app-dir", APPS
+MODEL = "consumers_app:build", "--app-dir", APPS
 
 # As much of each as hotdesk uses. Their current stream is per thread, as in the real ones.
 TORCH_CUDA = """
@@ -208,7 +208,7 @@ def test_seeded_torch_models_are_equal_and_keep_the_imports_grad_mode(project):
 
 def test_what_cannot_share_a_process_is_refused(project):
     assert "Name a function that makes the app" in project.refuse(*TARGET, *grouped(2, 2))
-    stateful = "members_app:stateful", "--app-dir", APPS
+    stateful = "consumers_app:stateful", "--app-dir", APPS
     assert "replaces app.state.model" in project.refuse(*stateful, *grouped(2, 2))
 
     app = {**model(replicas=4, replicas_per_process=4, num_gpus=0.5), "app_dir": APPS}
