@@ -267,3 +267,35 @@ def test_a_replica_that_is_stopped_in_its_checkpoint_passes_its_seat_on(project,
     assert not machine.events("could not be parked")
     wait_for(lambda: machine.deployment("b")["gpu_bytes"] == (500 + CONTEXT_MIB) << 20)
     assert machine.server.status()["gpus"][0]["foreign_bytes"] == 0
+
+
+def test_control_messages_that_do_not_suit_the_state_are_ignored(project):
+    anytime = "hello awake quiesced diverged configured imported batched metric blocked finishing"
+    only_while_up = "replace_me fatal_cuda_error out_of_gpu_memory checking checked"
+    os.mkfifo(project.path / "ops")
+    apps = {"a": slow_model(), "b": model(500, num_gpus=1, min_replicas=0)}
+    apps["a"]["args"]["fifo"] = "ops"
+    gpus = SimulatedGpus([4096])
+    machine = Machine(project, apps, env=gpus.env)
+
+    def send(ops):
+        (project.path / "ops").write_text(ops)
+        wait_for((project.path / "sent").exists)
+        (project.path / "sent").unlink()
+
+    pid = machine.ask("a")["pid"]
+    send(anytime)
+    machine.ask("b")
+    assert gpus.parked() == {pid}
+    send(f"{anytime} {only_while_up}")
+    assert machine.ask("a")["pid"] == pid
+
+    held = machine.hold("a", "gate")
+    send("replace_me")
+    machine.wait_for("a", 1, "draining")
+    send(f"{anytime} {only_while_up}")
+    machine.open("gate")
+    assert held.result().json()["pid"] == pid
+    wait_for(lambda: not is_alive(pid))
+    assert len(machine.events("and is draining")) == 1
+    assert machine.server.stop() == 0

@@ -51,7 +51,7 @@ def test_rays_resources_are_the_seat_and_the_gpus_that_the_server_may_use(projec
     assert (answer["assigned"], answer["cluster"], answer["available"]) == (0.5, 2, 1.5)
 
 
-def test_only_a_context_that_the_driver_calls_ruined_costs_the_replica(project, gpus):
+def test_only_a_cuda_error_that_the_driver_calls_fatal_costs_the_replica(project, gpus):
     server = project.serve("main:app", env=gpus.env)
     pid = server.get().json()["pid"]
     assert server.get("/?quote=1").status == 500
@@ -60,7 +60,7 @@ def test_only_a_context_that_the_driver_calls_ruined_costs_the_replica(project, 
     assert server.get().json()["pid"] != pid
 
 
-def test_a_ruined_replica_claims_nothing_however_late_the_core_hears_of_it(project, gpus):
+def test_nothing_is_claimed_after_a_fatal_cuda_error_however_late_it_is_reported(project, gpus):
     project.write(
         "main.py",
         """

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#define BUSY_SHARE 0.1 /* The load on one core, or on a GPU, that counts as work. */
+#define BUSY_LOAD 0.1 /* The load on one core, or on a GPU, that counts as work. */
 #define GPU_FIGURE_SPAN_NS SECONDS(1)
 
 /* Work counts as background work once it has lasted BUSY_MIN_NS, and the last reply is this old.
@@ -26,9 +26,9 @@ static bool awaits_sample(struct replica *replica)
 {
     if (!replica->gpu.gpu_mask || first_gpu(replica)->fault)
         return false;
-    if (!replica->activity.sample)
-        replica->activity.sample = gpus_sample(replica->gpu.gpus);
-    return !gpus_have_sample(replica->gpu.gpus, replica->activity.sample);
+    if (!replica->activity.window.sample)
+        replica->activity.window.sample = gpus_sample(replica->gpu.gpus);
+    return replica->gpu.gpus->samples_ended < replica->activity.window.sample;
 }
 
 /* Returns its load on its busiest GPU; negative if the driver does not say. */
@@ -46,28 +46,20 @@ static double read_gpu_load(const struct replica *replica)
  * kernels that are running now can make it rise, or keep it full. */
 static bool runs_kernels(const struct replica *replica, double load)
 {
-    double before = replica->activity.gpu_load;
+    double before = replica->activity.window.gpu_load;
 
     if (load < 0)
         return false;
     if (first_gpu(replica)->sampled_ns >= replica->used_ns + GPU_FIGURE_SPAN_NS)
-        return load >= BUSY_SHARE;
+        return load >= BUSY_LOAD;
     return before >= 0 && (load > before || load >= 1);
 }
 
-static void begin_window(struct replica *replica, uint64_t cpu_ns, double load, uint64_t now_ns)
-{
-    replica->activity.began_ns = now_ns;
-    replica->activity.cpu_ns = cpu_ns;
-    replica->activity.gpu_load = load;
-    replica->activity.sample = 0;
-}
-
-/* Returns whether a window has ended. */
+/* Advances the measurement, and returns whether a window has just ended. */
 static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
 {
     struct activity *activity = &replica->activity;
-    uint64_t span_ns = now_ns - activity->began_ns;
+    uint64_t span_ns = now_ns - activity->window.began_ns;
 
     if (!list_empty(&replica->requests)) {
         activity->watched_ns = 0;
@@ -76,7 +68,8 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
     if (activity->watched_ns <= replica->used_ns) {
         activity->watched_ns = now_ns;
         activity->quiet_count = 0;
-        begin_window(replica, process_tree_cpu(replica->process->pid).cpu_ns, -1, now_ns);
+        activity->window =
+            (struct activity_window){now_ns, process_tree_cpu(replica->process->pid).cpu_ns, -1};
         return false;
     }
     if (span_ns < window_ns || awaits_sample(replica))
@@ -86,12 +79,12 @@ static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns
     double load = read_gpu_load(replica);
     bool is_busy =
         replica_running(replica) || cpu.is_runnable ||
-        (double)units_less(cpu.cpu_ns, activity->cpu_ns) >= BUSY_SHARE * (double)span_ns ||
+        (double)units_less(cpu.cpu_ns, activity->window.cpu_ns) >= BUSY_LOAD * (double)span_ns ||
         runs_kernels(replica, load);
 
     activity->seen_ns = is_busy ? now_ns : activity->seen_ns;
     activity->quiet_count = is_busy ? 0 : activity->quiet_count + 1;
-    begin_window(replica, cpu.cpu_ns, load, now_ns);
+    activity->window = (struct activity_window){now_ns, cpu.cpu_ns, load};
     return true;
 }
 

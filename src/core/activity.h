@@ -15,16 +15,17 @@ struct activity {
     uint64_t seen_ns;     /* When it was last seen working. */
     unsigned quiet_count; /* Idle windows since then. */
 
-    /* The current window, and the figures at its start. */
-    uint64_t began_ns, cpu_ns;
-    double gpu_load; /* Negative if it is not known. */
-    uint64_t sample; /* The number of the GPU sample that will end the window, or 0. */
+    struct activity_window {
+        uint64_t began_ns, cpu_ns; /* The time, and the CPU time, at its start. */
+        double gpu_load;           /* The load at its start; negative if that is not known. */
+        uint64_t sample;           /* The number of the GPU sample that will end it, or 0. */
+    } window;
 };
 
-/* Polls a closed replica, and returns whether it has been idle for two windows at least. */
+/* Polls a CLOSING replica, and returns whether it has been idle for two windows at least. */
 bool activity_is_idle(struct replica *replica, uint64_t window_ns, uint64_t now_ns);
 
-/* Records background work that is known by other means. */
+/* Records that the replica has background work, and tells the planner. */
 void activity_on_work(struct replica *replica, uint64_t now_ns);
 
 /* Notices when background work ends. Call it before each plan. */

@@ -29,7 +29,8 @@ static bool is_down(const struct deployment *deployment)
            plan_kept(deployment->planned) == deployment->planned->counts[PLAN_STARTING];
 }
 
-/* A deployment with no minimum, or whose seat is lent, retries only if it accepts a request. */
+/* Returns whether a failed start is retried only if a request is accepted. That is so when the
+ * deployment has no minimum, or has lent its seat to another. */
 static bool needs_request_to_retry(const struct deployment *deployment)
 {
     const struct plan_deployment *planned = deployment->planned;
@@ -48,6 +49,8 @@ static const char *describe_failure(const struct deployment *deployment)
 
 static const char *describe_closing(const struct deployment *deployment)
 {
+    if (deployment->has_given_up)
+        return describe_failure(deployment);
     return app_of(deployment)->state == APP_DRAINING ? "its app is being removed or replaced"
                                                      : "the server is stopping";
 }
@@ -63,8 +66,6 @@ uint64_t deployment_host_bytes(const struct deployment *deployment)
 
 const char *deployment_refusal(const struct deployment *deployment)
 {
-    if (deployment->has_given_up)
-        return describe_failure(deployment);
     if (deployment->planned->is_closed)
         return describe_closing(deployment);
     if (!deployment->spec->scaling.max_replicas)
@@ -74,31 +75,26 @@ const char *deployment_refusal(const struct deployment *deployment)
     return NULL;
 }
 
-void deployment_refuse(struct deployment *deployment, bool running_too, const char *why)
+void deployment_refuse(struct deployment *deployment, char *why)
 {
     dispatch_recall(deployment);
     LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
-        if (running_too || job->state != JOB_RUNNING)
+        if (job->state != JOB_RUNNING)
             request_fail(request_of(job), 503, "%s.", why);
-}
-
-static void refuse_as_unavailable(struct deployment *deployment, bool running_too,
-                                  const char *refusal)
-{
-    char *why = alloc_format("%s is unavailable: %s", deployment->label, refusal);
-
-    deployment_refuse(deployment, running_too, why);
     free(why);
 }
 
 void deployment_refuse_as_unavailable(struct deployment *deployment)
 {
-    refuse_as_unavailable(deployment, false, deployment_refusal(deployment));
+    const char *refusal = deployment_refusal(deployment);
+
+    deployment_refuse(deployment, alloc_format("%s is unavailable: %s", deployment->label,
+                                               refusal ? refusal : describe_failure(deployment)));
 }
 
 /* ---- Replicas ---- */
 
-/* Replicas that declare no CPUs divide the threads that the first ones had between them all. */
+/* Divides a fixed total of threads among the replicas, if the deployment declares no CPUs. */
 static void share_threads(struct deployment *deployment)
 {
     const struct spec_deployment *spec = deployment->spec;
@@ -167,7 +163,7 @@ void deployment_on_failed_start(struct deployment *deployment, const char *error
         plan_close(deployment->planned);
     }
     if (is_down(deployment))
-        refuse_as_unavailable(deployment, false, describe_failure(deployment));
+        deployment_refuse_as_unavailable(deployment);
 }
 
 /* ---- Stopping ---- */
@@ -178,10 +174,19 @@ void deployment_limit_streams(struct deployment *deployment, uint64_t limit_ns)
     plan_on_stream_limit(deployment->planned, limit_ns != NEVER);
 }
 
+static void fail_requests(struct deployment *deployment, bool calls_too)
+{
+    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
+        if (calls_too || !request_of(job)->call)
+            request_fail(request_of(job), 503, "%s is unavailable: %s.", deployment->label,
+                         describe_closing(deployment));
+}
+
 void deployment_close(struct deployment *deployment)
 {
     plan_close(deployment->planned);
-    refuse_as_unavailable(deployment, true, deployment_refusal(deployment));
+    dispatch_recall(deployment);
+    fail_requests(deployment, true);
     deployments_replan(deployment->deployments);
 }
 
@@ -190,10 +195,7 @@ static void on_deadline(uv_timer_t *timer)
     struct deployment *deployment = timer->data;
 
     deployment->is_overdue = true;
-    LIST_EACH (job, &deployment->dispatch.queue.by_age, struct job, by_age)
-        if (!request_of(job)->call)
-            request_fail(request_of(job), 503, "%s is unavailable: %s.", deployment->label,
-                         describe_closing(deployment));
+    fail_requests(deployment, false);
 }
 
 void deployment_begin_drain(struct deployment *deployment)

@@ -99,8 +99,8 @@ bool deployment_has_failed(const struct deployment *deployment);
 /* Returns why it cannot take requests, or NULL if it can. */
 const char *deployment_refusal(const struct deployment *deployment);
 
-/* Answers 503 to its waiting requests. */
-void deployment_refuse(struct deployment *deployment, bool running_too, const char *why);
+/* Answer 503 to its waiting requests: with `why`, which is taken, or with deployment_refusal(). */
+void deployment_refuse(struct deployment *deployment, char *why);
 void deployment_refuse_as_unavailable(struct deployment *deployment);
 
 /* Starts the drain timeout of its requests, unless that has begun. Calls from other deployments are

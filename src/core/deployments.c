@@ -83,12 +83,9 @@ static void carry_out(const struct plan_action *action)
     case PLAN_REOPEN:
         replica_reopen(action->replica->owner);
         break;
-    case PLAN_REFUSE: {
-        char *why = reason_for_wait(action->deployment, action->reason);
-        deployment_refuse(deployment, false, why);
-        free(why);
+    case PLAN_REFUSE:
+        deployment_refuse(deployment, reason_for_wait(action->deployment, action->reason));
         break;
-    }
     case PLAN_WAIT:
         break;
     }
@@ -172,7 +169,7 @@ void deployments_flush(struct deployments *deployments)
     }
 }
 
-/* The planner would wait for ever to wake a replica that keeps state, rather than start another. */
+/* Replaces a replica that is parked on a lost GPU. If it keeps state, the planner never would. */
 static void retire_if_lost(struct replica *replica)
 {
     CLIENT_EACH_GPU (i, &replica->gpu)
@@ -180,8 +177,10 @@ static void retire_if_lost(struct replica *replica)
             replica_retire(replica, "was parked on a GPU that is lost");
 }
 
-void deployments_on_gpu_sample(struct deployments *deployments)
+static void on_gpu_sample(struct gpus *gpus)
 {
+    struct deployments *deployments = CONTAINER_OF(gpus, struct deployments, gpus);
+
     LIST_EACH (deployment, &deployments->all, struct deployment, link) {
         metering_record_gpu_sample(deployment);
         LIST_EACH (replica, &deployment->replicas, struct replica, link) {
@@ -200,6 +199,7 @@ int deployments_init(struct deployments *deployments, uv_loop_t *loop,
     if (error)
         return error;
     gpus_init(&deployments->gpus, &deployments->processes);
+    deployments->gpus.on_sample = on_gpu_sample;
     launcher_init(&deployments->launcher, &deployments->processes, &deployments->gpus, settings);
     plan_init(&deployments->plan);
     list_init(&deployments->apps);
@@ -232,7 +232,7 @@ void deployments_fini(struct deployments *deployments)
     APPS_EACH (app, deployments)
         app_free(app);
     memory_scanner_fini(&deployments->scanner);
-    tick_fini(&deployments->tick);
+    uv_close((uv_handle_t *)&deployments->tick.timer, NULL);
     uv_close((uv_handle_t *)&deployments->timer, NULL);
     user_metrics_fini(&deployments->user_metrics);
     events_fini(&deployments->events);

@@ -21,10 +21,10 @@ struct deployments {
     struct launcher launcher;
     struct plan plan;
     struct access_log *access_log;
-    struct list apps;   /* See apps.h. */
-    size_t draining_count; /* How many of `apps` are draining. */
-    struct list all, dirty;
-    struct table requests;
+    struct list apps;       /* See apps.h. */
+    size_t draining_count;  /* How many of `apps` are draining. */
+    struct list all, dirty; /* Every deployment, and those that need a dispatch_flush(). */
+    struct table requests;  /* By id. */
     struct events events;
     struct memory_scanner scanner;
     struct tick tick;
@@ -53,7 +53,6 @@ void deployments_fini(struct deployments *deployments);
 
 /* Dispatches for each dirty deployment, and plans, until neither is needed. */
 void deployments_flush(struct deployments *deployments);
-void deployments_on_gpu_sample(struct deployments *deployments);
 
 static inline void deployments_replan(struct deployments *deployments)
 {

@@ -170,6 +170,10 @@ void replica_kill(struct replica *replica)
 void replica_stop(struct replica *replica, bool is_unfit)
 {
     enum replica_state from = replica->state;
+    /* A replica whose park has just been refused still has its memory on its GPUs. */
+    bool is_parked = from == REPLICA_PARKING
+                         ? !replica->gpu.is_intact
+                         : from >= REPLICA_QUIESCED && from <= REPLICA_RESTORING;
 
     replica->drain.is_unfit |= is_unfit;
     if (from >= REPLICA_DRAINING)
@@ -184,7 +188,7 @@ void replica_stop(struct replica *replica, bool is_unfit)
         !(replica->must_finish_startup && replica->deployment->deadline_ns != NEVER))
         replica_kill(replica);
     else
-        drain_begin(replica, from >= REPLICA_QUIESCED && from <= REPLICA_RESTORING);
+        drain_begin(replica, is_parked);
 }
 
 /* ---- When a park or a wake fails ---- */
@@ -215,12 +219,7 @@ static void stop_after_failure(struct replica *replica, const char *verb, const 
     replica_add_event(
         replica, "could not be %s: %s. It is stopped instead%s", verb, error,
         would_recur && !planned->resources.keeps_state ? ", as others will be for 10 minutes" : "");
-    if (replica->state == REPLICA_PARKING && replica->gpu.is_intact) {
-        enter(replica, REPLICA_DRAINING);
-        drain_begin(replica, false);
-    } else {
-        replica_stop(replica, true);
-    }
+    replica_stop(replica, replica->state != REPLICA_PARKING || !replica->gpu.is_intact);
 }
 
 static gpu_done on_recovered;

@@ -23,7 +23,8 @@ static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }
 
-/* Records figures that date from when it had `anonymous_bytes`. Returns whether they changed. */
+/* Reports figures, plus the growth since `anonymous_bytes` was read. Returns whether they changed.
+ */
 static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes)
 {
     uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
@@ -119,7 +120,7 @@ void replica_memory_on_gpu_freed(struct replica *replica)
         replica_memory_report(other);
 }
 
-/* ---- Both ---- */
+/* ---- Reports to the planner ---- */
 
 static bool is_measured(const struct replica *replica)
 {
@@ -169,7 +170,7 @@ void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_
  * Every Python process gives itself the last as it starts. */
 enum { WITH_STATE = 100, WITHOUT_STATE = 500, VICTIM = 1000 };
 
-/* This may fail, as under gVisor, and then the kernel goes by size. */
+/* The write may fail, as under gVisor, and then the kernel chooses by size. */
 static bool write_score(pid_t pid, pid_t parent, void *score)
 {
     char path[64];

@@ -13,8 +13,8 @@ enum { IDLE_TICK_MS = 1000, FIRST_TICK_MS = 20 };
 /* By this time the listener has freed the buffers of idle sockets. */
 #define TRIM_AFTER_NS SECONDS(2)
 
-/* Returns whether time alone may bring what the last plan could not foresee: a replica that has
- * been idle long enough to evict, or room that another program frees. */
+/* Returns whether an idle server should plan again: a deployment is waiting or memory is full, and
+ * by now a replica may have been idle long enough to evict, or another program may have exited. */
 static bool may_need_idle_plan(const struct plan *plan)
 {
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
@@ -66,8 +66,7 @@ static void on_timer(uv_timer_t *timer)
     }
 
     /* After a burst of large bodies, malloc keeps most of its peak, which counts against the
-     * budget. Returning that waits for a lull, so that steady traffic never pays for it. A silent
-     * WebSocket is no traffic. */
+     * budget. It is trimmed only in a lull, so that steady traffic never pays for that. */
     if (has_traffic) {
         tick->trim_due_ns = now_ns + TRIM_AFTER_NS;
     } else if (tick->trim_due_ns && now_ns >= tick->trim_due_ns) {
@@ -91,12 +90,6 @@ void tick_on_traffic(struct tick *tick)
 
 void tick_init(struct tick *tick, uv_loop_t *loop)
 {
-    *tick = (struct tick){0};
     uv_timer_init(loop, &tick->timer);
     uv_timer_start(&tick->timer, on_timer, IDLE_TICK_MS, 0);
-}
-
-void tick_fini(struct tick *tick)
-{
-    uv_close((uv_handle_t *)&tick->timer, NULL);
 }

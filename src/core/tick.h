@@ -16,9 +16,8 @@ struct tick {
     bool had_request;     /* A request has arrived since the last tick. */
 };
 
-/* `tick` must outlive the loop. */
+/* Starts `timer`, which the caller must close. `tick` must be zeroed, and outlive the loop. */
 void tick_init(struct tick *tick, uv_loop_t *loop);
-void tick_fini(struct tick *tick);
 
 /* Records a request or a WebSocket message. It is cheap enough to call for each. */
 void tick_on_traffic(struct tick *tick);

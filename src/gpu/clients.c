@@ -16,8 +16,8 @@
 #define COPY_TIMEOUT_NS SECONDS(10)
 enum { COPY_TIMEOUT_NS_PER_BYTE = 3 };
 
-/* How long a constructor can keep others waiting. Their figures are then rough until each has
- * been parked or has exited once. */
+/* The longest that a loading client keeps others from loading. If two then load together, their
+ * sizes are estimates until each has been parked or has exited. */
 #define TURN_NS SECONDS(60)
 
 enum { LOCK_TRIES_MAX = 3 };
@@ -53,7 +53,7 @@ static void end(struct gpu_client *client, const char *error)
 
 /* ---- A client's accounts, one on each of its GPUs; gpu_accounting.h has the rules ---- */
 
-/* The phase and `is_unmeasured` are the same on all of them. */
+/* Returns any account, for the fields that all share: the phase and `is_unmeasured`. */
 static const struct gpu_account *accounts_first(const struct gpu_client *client)
 {
     return &client->accounts[__builtin_ctzll(client->gpu_mask)];
@@ -139,8 +139,8 @@ void client_forget(struct gpu_client *client)
 
 /* ---- Loading ---- */
 
-/* Waiting clients load in the order in which they asked, so that a stream of measured clients
- * cannot starve an unmeasured one. */
+/* Returns whether the client may begin to load. Waiting clients go in the order in which they
+ * asked, so that a stream of measured clients cannot starve an unmeasured one. */
 static bool may_load(const struct gpu_client *client)
 {
     const struct gpus *gpus = client->gpus;
@@ -188,7 +188,7 @@ static void finish_loading(struct gpu_client *client)
     client->has_loaded = false;
 }
 
-/* Without pids, its figure is right only once its neighbours' memory has stopped moving. */
+/* Ends a measurement. With no figures by pid, it first waits for parks, wakes and exits nearby. */
 static void measure(struct gpu_client *client, bool is_late)
 {
     if (has_fault(client)) {
@@ -270,7 +270,8 @@ static void inspect(struct gpu_client *client)
     copy(client, GPU_CHECKPOINTING);
 }
 
-/* Only figures by pid can contradict a checkpoint that succeeded, or an exit. */
+/* Waits for a sample to show the memory as free. With no figures by pid, the checkpoint or the exit
+ * is taken to have freed it. */
 static void await_freed(struct gpu_client *client, bool is_late)
 {
     bool is_by_pid = gpus_are_by_pid(client->gpus);

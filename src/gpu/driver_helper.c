@@ -81,8 +81,9 @@ static char *discover(json_t *request, json_t *gpus)
     }
     json_object_set_new(request, "has_checkpoints", json_boolean(cuda_has_checkpoints()));
     if (visible.unusable)
-        json_object_set_new(request, "left_out",
-                            json_sprintf("GPU %u %s", visible.unusable->index, visible.unusable->unusable_reason));
+        json_object_set_new(
+            request, "left_out",
+            json_sprintf("GPU %u %s", visible.unusable->index, visible.unusable->unusable_reason));
     return error;
 }
 

@@ -15,9 +15,7 @@
  * A driver may have the calls, accept a lock, and still fail the checkpoint, so only a real one
  * tells. The process is an ordinary client, so its bytes are neither a replica's nor foreign, and
  * it shows whether the driver has figures by pid. No replica starts on its GPU until it has exited.
- *
- * A refusal by the driver, or a hang, rules parking out. Other failures are retried with backoff:
- * no room, no context, a helper that died. */
+ * docs/gpu-driver.md says which failures are retried. */
 
 #define ROOM_BYTES GIB(1) /* A context takes 300 to 700 MiB. */
 #define RETRY_FIRST_NS SECONDS(1)

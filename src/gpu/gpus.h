@@ -64,7 +64,7 @@ struct gpu_client {
     pid_t pid;
     uint64_t gpu_mask;         /* A bit for each index of `devices`. */
     uint64_t bytes;            /* Its memory on its fullest GPU, when it was last resident. */
-    uint64_t loaded_bytes;     /* What `bytes` was once it had loaded. */
+    uint64_t loaded_bytes;     /* What `bytes` was just after it had loaded. */
     bool is_measuring;         /* gpu_client_measure() has not called back. */
     bool is_measured;          /* `loaded_bytes` is known. */
     bool is_corrected;         /* Its park or release has set `bytes` to what was freed. */
@@ -104,10 +104,11 @@ struct park_probe {
 struct gpus {
     bool is_known; /* Discovery is over, and `count` is final. */
     unsigned count;
-    struct gpu devices[PLAN_GPUS_MAX];    /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
-    char *no_gpu_reason;                  /* Set if `count` is 0. */
-    bool can_park;                        /* A test process has been parked and woken. */
-    char *no_parking_reason;              /* NULL while there is none to give. */
+    struct gpu devices[PLAN_GPUS_MAX]; /* Those that an inherited CUDA_VISIBLE_DEVICES allows. */
+    char *no_gpu_reason;               /* Set if `count` is 0. */
+    bool can_park;                     /* A test process has been parked and woken. */
+    char *no_parking_reason;           /* NULL if it can park, or that is not yet known. */
+    uint64_t samples_ended;
     void (*on_sample)(struct gpus *gpus); /* May be NULL. */
 
     /* Private. */
@@ -117,7 +118,7 @@ struct gpus {
     struct park_probe probe;
     struct list clients;
     uv_timer_t timer;
-    uint64_t samples_wanted, samples_begun, samples_ended;
+    uint64_t samples_wanted, samples_begun;
     uint64_t sample_promised;           /* The number that gpus_sample() last returned. */
     uint64_t sampled_ns;                /* When the last sample ended. */
     uint64_t begun_ns, begun_before_ns; /* When the last two samples began. */
@@ -143,20 +144,16 @@ bool gpus_are_by_pid(const struct gpus *gpus);
 double gpu_load(const struct gpu *gpu, pid_t pid);
 
 /* Takes a sample that begins after this call, and then calls `on_sample`. If the driver fails or
- * hangs, the old figures stay. Returns the sample's number, for gpus_have_sample(). */
+ * hangs, the old figures stay. Returns what `samples_ended` will then be. With no GPU it does
+ * nothing. */
 uint64_t gpus_sample(struct gpus *gpus);
-
-static inline bool gpus_have_sample(const struct gpus *gpus, uint64_t number)
-{
-    return gpus->samples_ended >= number;
-}
 
 /* Takes a sample every second from now on, and not only while there are clients. */
 void gpus_monitor(struct gpus *gpus);
 
 /* ---- Clients ---- */
 
-/* `loaded_bytes` points to that of a similar client, or is NULL if none has been measured. */
+/* `loaded_bytes` points to the expected size, from a similar client; NULL if there is none yet. */
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
                          const uint64_t *loaded_bytes);
 

@@ -104,8 +104,8 @@ static bool has_operation(const struct gpus *gpus)
     return false;
 }
 
-/* A fresh helper may have handles that work, unless the GPU is lost. Starting one takes long, so it
- * is tried ever more rarely, and not while an operation needs samples. */
+/* Restarts the sampler while a GPU has a fault, since fresh NVML handles may work. That takes long,
+ * so it is tried ever more rarely, and not for a lost GPU or while an operation needs samples. */
 static void replace_sampler_if_due(struct gpus *gpus)
 {
     uint64_t now_ns = gpus->sampled_ns;
@@ -232,7 +232,6 @@ static void on_discovered(void *context, json_t *answer, const char *error)
         begin_sample(gpus);
     else
         end_discovery(gpus, error ? error : "the driver helper's answer makes no sense");
-    sampler_schedule(gpus);
 }
 
 /* ---- Scheduling ---- */
@@ -241,21 +240,14 @@ static void on_timer(uv_timer_t *timer)
 {
     struct gpus *gpus = CONTAINER_OF(timer, struct gpus, timer);
 
-    if (gpus->count) {
-        gpus->advance(gpus);
-        return;
-    }
-    /* With no GPU, a sample only counts and calls back. */
-    gpus->samples_ended = gpus->samples_begun = gpus->samples_wanted;
-    if (gpus->on_sample)
-        gpus->on_sample(gpus);
+    gpus->advance(gpus);
 }
 
 void sampler_schedule(struct gpus *gpus)
 {
     uint64_t now_ns = uv_hrtime(), sample_ns = NEVER, due_ns = gpus->must_advance ? now_ns : NEVER;
 
-    if (!gpus->is_known || gpus->is_closed)
+    if (!gpus->is_known || !gpus->count || gpus->is_closed)
         return;
     if (gpus->is_monitored)
         sample_ns = gpus->sampled_ns + SAMPLE_EVERY_NS;
@@ -267,7 +259,7 @@ void sampler_schedule(struct gpus *gpus)
         sample_ns = now_ns;
     if (gpus->samples_begun == gpus->samples_ended) {
         sample_ns = units_max(sample_ns, gpus->backoff.not_before_ns);
-        if (gpus->count && sample_ns <= now_ns)
+        if (sample_ns <= now_ns)
             begin_sample(gpus);
         else
             due_ns = units_min(due_ns, sample_ns);

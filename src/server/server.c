@@ -173,11 +173,6 @@ static bool open_public(struct server *server)
 
 /* ---- Starting ---- */
 
-static void on_gpu_sample(struct gpus *gpus)
-{
-    deployments_on_gpu_sample(CONTAINER_OF(gpus, struct deployments, gpus));
-}
-
 /* Ports are bound before any import, so that one in use is reported before a model loads. */
 static bool on_first_milestone(void *context, enum update_milestone milestone,
                                const struct spec *spec)
@@ -245,7 +240,8 @@ static bool has_drained(struct server *server)
     const struct listener *listener = &server->ingress.listener;
 
     return apps_wind_down(&server->deployments, !listener->uploading) &&
-           (list_empty(&listener->connections) || !uv_is_active((uv_handle_t *)&server->drain_timer));
+           (list_empty(&listener->connections) ||
+            !uv_is_active((uv_handle_t *)&server->drain_timer));
 }
 
 static void on_signal(uv_signal_t *handle, int number)
@@ -342,7 +338,6 @@ static void start(struct server *server, const struct settings *settings)
     rollout_init(&server->rollout, settings, &server->ingress);
     reload_init(&server->reload, &server->rollout);
     admin_init(&server->admin, &server->rollout);
-    server->deployments.gpus.on_sample = on_gpu_sample;
     uv_timer_init(&server->loop, &server->drain_timer);
     server->has_second_core = cores_available() >= 2;
     uv_idle_init(&server->loop, &server->poller);

@@ -14,7 +14,9 @@ from starlette.responses import StreamingResponse
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1)
 class Model:
-    def __init__(self, mebibytes=0, load_s=0, host_mebibytes=0):
+    def __init__(self, mebibytes=0, load_s=0, host_mebibytes=0, fifo=None):
+        if fifo:
+            threading.Thread(target=self.send_to_core, args=[fifo], daemon=True).start()
         time.sleep(load_s)
         if Path("no-weights").exists():
             raise FileNotFoundError("the weights")
@@ -62,6 +64,15 @@ class Model:
         time.sleep(float(query.get("work_s", 0)))
         devices = os.environ["CUDA_VISIBLE_DEVICES"]
         return {"pid": os.getpid(), "calls": self.calls, "devices": devices}
+
+    def send_to_core(self, fifo):
+        """Sends a control message for each word that is written to the pipe, in any state."""
+        from hotdesk.worker import _control
+
+        while True:
+            for op in Path(fifo).read_text().split():
+                _control.send(op, why="was asked to", error="it was asked to")
+            Path("sent").touch()
 
     def beat(self):
         while True:

@@ -267,7 +267,6 @@ static void assert_absent(const char *devices, const char *reason)
     discover(devices);
     assert_int_equal(gpus.count, 0);
     ASSERT_SAYS(gpus.no_gpu_reason, reason);
-    sample();
     RUN_UNTIL(list_empty(&processes.all));
     stop_gpus();
 }

@@ -36,7 +36,7 @@ def run(trial: Trial) -> None:
             latency_target=with_and_without.LATENCY_RATIO_MAX,
         )
         trial.check("answers", not found.wrong_count, f"{found.wrong_count} differ in batches")
-        (tally,) = server.deployment("batched")["batching"]
-        rows, obstacle = tally["largest_rows"], tally["off_because"]
-        seen = f"calls ran alone, because {obstacle}" if obstacle else f"batches had up to {rows}"
-        trial.check("merged", rows > 1 and not obstacle, seen)
+        (batching,) = server.deployment("batched")["batching"]
+        rows, blocker = batching["largest_rows"], batching["off_because"]
+        seen = f"calls ran alone, because {blocker}" if blocker else f"batches had up to {rows}"
+        trial.check("merged", rows > 1 and not blocker, seen)

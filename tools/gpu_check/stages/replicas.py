@@ -36,11 +36,11 @@ def _measure(trial: Trial, per_process: int, digests: set[str]) -> int:
         awake = [each["pid"] for each in deployment["replicas"] if each["state"] == "awake"]
         why = deployment["waits_because"]
         require(len(awake) == _REPLICAS, f"only {len(awake)} of {_REPLICAS} replicas run: {why}")
-        processes, obstacle = len(set(awake)), deployment["not_forked_because"]
+        processes, blocker = len(set(awake)), deployment["not_forked_because"]
         trial.check(
             "processes",
-            processes == _REPLICAS // per_process and not obstacle,
-            f"{processes}, " + (f"not forked because {obstacle}" if obstacle else "forked"),
+            processes == _REPLICAS // per_process and not blocker,
+            f"{processes}, " + (f"not forked because {blocker}" if blocker else "forked"),
         )
         digests |= _ask_all(trial, server)  # Libraries load much of themselves at first use.
 
