@@ -8,10 +8,10 @@
 
 /* ---- Finding ---- */
 
-struct deployment *app_find_deployment(const struct app *app, const char *name)
+struct deployment *app_find_deployment(const struct app *app, struct bytes name)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++)
-        if (!strcmp(app->spec.deployments[i].name, name))
+        if (!name.size || bytes_equal(name, bytes_from(app->spec.deployments[i].name)))
             return app_deployment(app, i);
     return NULL;
 }
@@ -43,10 +43,7 @@ struct deployment *apps_find_callee(const struct deployments *deployments, struc
             found = app;
     if (caller && bytes_equal(app_name, bytes_from(caller->app->name)))
         found = app_of(caller);
-    for (size_t i = 0; found && i < found->spec.deployment_count; i++)
-        if (!name.size || bytes_equal(name, bytes_from(found->spec.deployments[i].name)))
-            return app_deployment(found, i);
-    return NULL;
+    return found ? app_find_deployment(found, name) : NULL;
 }
 
 /* ---- Starting ---- */
@@ -243,15 +240,13 @@ void apps_advance(struct deployments *deployments)
         struct app_drain drain = {.has_time = !app->has_deadline};
         if (app->has_deadline)
             begin_drain(app, &drain);
-        app->is_over = close_in_order(app, drain, false);
-        struct app *active =
-            app->is_over ? apps_find(deployments, app->spec.name, APP_ACTIVE) : NULL;
+        if (!close_in_order(app, drain, false))
+            continue;
+        struct app *active = apps_find(deployments, app->spec.name, APP_ACTIVE);
         if (active && !active->is_updating)
             app_on_rollout(active, ROLLOUT_RESTORE_PIN);
+        app_free(app);
     }
-    APPS_EACH (app, deployments)
-        if (app->is_over)
-            app_free(app);
 }
 
 bool apps_wind_down(struct deployments *deployments, bool may_close)

@@ -21,7 +21,6 @@ struct app {
     bool is_updating;      /* An update is about to change or replace it. */
     bool is_reconfiguring; /* The update keeps its replicas, and fails if they refuse it. */
     bool has_deadline;     /* It is draining, and its requests get only their drain timeout. */
-    bool is_over;          /* It is draining, and has no request or replica left. */
     char *update_error;    /* Why its last update failed, or NULL. */
 };
 
@@ -47,8 +46,8 @@ static inline struct app *app_of(const struct deployment *deployment)
     return CONTAINER_OF(deployment->app, struct app, spec);
 }
 
-/* These return NULL if there is none, and are linear. */
-struct deployment *app_find_deployment(const struct app *app, const char *name);
+/* Each search is linear, and returns NULL for none. An empty `name` means the first deployment. */
+struct deployment *app_find_deployment(const struct app *app, struct bytes name);
 struct app *apps_find(const struct deployments *deployments, const char *name,
                       enum app_state state);
 
@@ -62,7 +61,7 @@ static inline bool deployment_is_primary(const struct deployment *deployment)
 }
 
 /* Returns the deployment that a call reaches. A call within an app stays in the caller's version.
- * `caller` may be NULL, and an empty `name` means the app's first deployment. */
+ * `caller` may be NULL. */
 struct deployment *apps_find_callee(const struct deployments *deployments, struct bytes app_name,
                                     struct bytes name, const struct deployment *caller);
 

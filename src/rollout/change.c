@@ -6,7 +6,6 @@
 #include "policy/planner/reason.h"
 #include "spec/difference.h"
 
-#include <assert.h>
 #include <stdlib.h>
 
 const char *change_name(enum change_kind kind)
@@ -74,7 +73,8 @@ char *change_begin(struct change *change, struct deployments *deployments)
     }
     if (change->kind == CHANGE_REPLACE) {
         APP_EACH_DEPLOYMENT (deployment, change->new) {
-            struct deployment *before = app_find_deployment(change->old, deployment->spec->name);
+            struct deployment *before =
+                app_find_deployment(change->old, bytes_from(deployment->spec->name));
             plan_begin_canary(deployment->planned, before ? before->planned : NULL);
             if (before && deployment->spec->cuts_streams)
                 deployment_limit_streams(before, deployment->stream_limit_ns);
@@ -86,7 +86,6 @@ char *change_begin(struct change *change, struct deployments *deployments)
         if (change->old != change->new)
             app_on_rollout(change->old, ROLLOUT_OUTGOING);
     }
-    change->has_begun = true;
     return NULL;
 }
 
@@ -243,6 +242,8 @@ static void stop_loading_replicas(struct app *app, const struct spec_app *before
 
 void change_undo(struct change *change, const char *error)
 {
+    bool was_reconfiguring = change->old && change->old->is_reconfiguring;
+
     if (change->old && change->kind != CHANGE_NONE) {
         change->old->is_updating = change->old->is_reconfiguring = false;
         resume(change->old);
@@ -251,13 +252,12 @@ void change_undo(struct change *change, const char *error)
             deployment_limit_streams(deployment, deployment_stream_limit_of(deployment->spec));
         alloc_replace(&change->old->update_error, alloc_string(error));
     }
-    if (change->has_begun && change->kind == CHANGE_RECONFIGURE) {
-        assert(change->old);
+    if (was_reconfiguring) {
         stop_loading_replicas(change->old, &change->spec);
         app_reconfigure(change->old, &change->spec);
         app_activate(change->old);
         app_trim(change->old);
-    } else if (change->has_begun && change->new != change->old && change->new) {
+    } else if (change->new && change->new != change->old) {
         APP_EACH_DEPLOYMENT (deployment, change->new)
             deployment_close(deployment);
         app_retire(change->new, true);

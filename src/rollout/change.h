@@ -16,7 +16,7 @@ struct change {
     struct app *old, *new; /* Either may be NULL. They are the same app if it keeps its replicas. */
     /* The new spec until the change begins; then, for CHANGE_RECONFIGURE, the old one. */
     struct spec_app spec;
-    bool has_begun, is_ready;
+    bool is_ready;
 };
 
 /* Works out what deploying an imported `spec` changes. Takes `spec`, and empties it. */

@@ -1,7 +1,7 @@
 #include "sim/replay.h"
 
 #include "base/alloc.h"
-#include "base/units.h"
+#include "base/buffer.h"
 #include "policy/memory/pressure.h"
 #include "policy/planner/feasibility.h"
 #include "policy/planner/reason.h"
@@ -13,8 +13,7 @@ struct replay {
     const struct replay_setup *setup;
     struct replay_result *result;
 
-    uint64_t *waits_ns;   /* Every request's wait, grouped by deployment. */
-    uint64_t **next_wait; /* For each deployment, where its next wait goes. */
+    struct buffer waits[TRACE_DEPLOYMENTS_MAX]; /* For each deployment, a uint64_t a request. */
 
     unsigned gpus_in_use;
     uint64_t observed_ns;
@@ -45,10 +44,11 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
 static void on_end(struct sim_request *request, enum sim_ending ending)
 {
     struct replay *replay = CONTAINER_OF(request->deployment->sim, struct replay, sim);
-    uint64_t waited_until_ns = request->replica ? request->started_ns : replay->sim.now_ns;
+    uint64_t wait_ns =
+        (request->replica ? request->started_ns : replay->sim.now_ns) - request->arrived_ns;
     size_t index = request->deployment->index;
 
-    *replay->next_wait[index]++ = waited_until_ns - request->arrived_ns;
+    buffer_add(&replay->waits[index], (struct bytes){(const char *)&wait_ns, sizeof wait_ns});
     replay->result->deployments[index].refused += ending == SIM_REFUSED;
 }
 
@@ -80,8 +80,11 @@ static void on_step(struct sim *sim)
 }
 
 /* Sets the percentiles by nearest rank, so that each is a wait that some request had. */
-static void rank_waits(struct replay_totals *totals, uint64_t *waits_ns)
+static void rank_waits(struct replay_totals *totals, const struct buffer *waits)
 {
+    uint64_t *waits_ns = (uint64_t *)waits->memory;
+
+    totals->requests = buffer_size(waits) / sizeof *waits_ns;
     if (!totals->requests)
         return;
     qsort(waits_ns, totals->requests, sizeof *waits_ns, units_compare);
@@ -90,36 +93,24 @@ static void rank_waits(struct replay_totals *totals, uint64_t *waits_ns)
     totals->max_ns = waits_ns[totals->requests - 1];
 }
 
-static void lay_out_waits(struct replay *replay, const struct trace *trace)
-{
-    struct replay_totals *all = alloc_zeroed(trace->name_count, sizeof *all);
-    uint64_t *next = replay->waits_ns = alloc_zeroed(trace->count, sizeof *next);
-
-    replay->result->deployments = all;
-    replay->next_wait = alloc_zeroed(trace->name_count, sizeof *replay->next_wait);
-    for (size_t i = 0; i < trace->count; i++)
-        all[trace->requests[i].deployment].requests++;
-    for (uint32_t i = 0; i < trace->name_count; next += all[i++].requests)
-        replay->next_wait[i] = next;
-}
-
 static void sum_up(struct replay *replay, uint32_t deployment_count)
 {
     struct replay_result *result = replay->result;
+    struct buffer all_waits = {0};
 
     for (uint32_t i = 0; i < deployment_count; i++) {
         struct replay_totals *totals = &result->deployments[i];
-        rank_waits(totals, replay->waits_ns + result->all.requests);
-        result->all.requests += totals->requests;
+        rank_waits(totals, &replay->waits[i]);
+        buffer_add(&all_waits, buffer_bytes(&replay->waits[i]));
+        buffer_fini(&replay->waits[i]);
         result->all.refused += totals->refused;
         result->all.starts += totals->starts;
         result->all.wakes += totals->wakes;
         result->all.swaps += totals->swaps;
     }
-    rank_waits(&result->all, replay->waits_ns);
+    rank_waits(&result->all, &all_waits);
+    buffer_fini(&all_waits);
     result->mean_gpus = replay->gpu_ns / (double)units_max(replay->observed_ns, 1);
-    free(replay->waits_ns);
-    free(replay->next_wait);
 }
 
 static void play(struct sim *sim, const struct trace *trace, struct sim_deployment **deployments)
@@ -160,7 +151,7 @@ char *replay_run(const struct trace *trace, const struct replay_setup *setup,
 
     char *misfit = feasibility_check(&sim->plan);
     if (!misfit) {
-        lay_out_waits(&replay, trace);
+        result->deployments = alloc_zeroed(trace->name_count, sizeof *result->deployments);
         play(sim, trace, deployments);
         sum_up(&replay, trace->name_count);
     }

@@ -323,14 +323,6 @@ static void start_replica(struct sim_deployment *deployment, struct plan_replica
     begin_change(replica, deployment->model.load_ns);
 }
 
-static void refuse_waiting(struct sim_deployment *deployment)
-{
-    /* Refuse only those waiting now. A failed caller's next request may call again meanwhile. */
-    for (uint32_t left = deployment->waiting; left; left--)
-        end_first(&deployment->queue, SIM_REFUSED);
-    deployment->sim->must_plan = true;
-}
-
 static void report_activity(const struct sim_replica *replica, uint64_t now_ns)
 {
     const struct sim_request *oldest = LIST_FIRST(&replica->requests, struct sim_request, link);
@@ -374,12 +366,14 @@ static void run_planner(struct sim *sim)
     }
     /* Refusals come last, since they end requests on callers that must have moved first. */
     for (size_t i = 0; i < actions->count; i++) {
-        if (actions->items[i].verb == PLAN_REFUSE) {
-            refuse_waiting(actions->items[i].deployment->owner);
-        } else if (actions->items[i].verb == PLAN_REOPEN) {
-            dispatch(actions->items[i].deployment->owner);
-            sim->must_plan = true;
-        }
+        enum plan_verb verb = actions->items[i].verb;
+        struct sim_deployment *deployment = actions->items[i].deployment->owner;
+        /* Refuse only the requests that wait now. A failed caller may call again meanwhile. */
+        for (uint32_t left = verb == PLAN_REFUSE ? deployment->waiting : 0; left; left--)
+            end_first(&deployment->queue, SIM_REFUSED);
+        if (verb == PLAN_REOPEN)
+            dispatch(deployment);
+        sim->must_plan |= verb == PLAN_REFUSE || verb == PLAN_REOPEN;
     }
 }
 

@@ -67,12 +67,6 @@ void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample)
         open->gpu_ns += (uint64_t)(sample.own * whole_ns);
 }
 
-static void keep(struct meter *meter, const struct totals *totals, uint64_t now_ns)
-{
-    meter->slices = alloc_resize(meter->slices, (meter->slice_count + 1) * sizeof *meter->slices);
-    meter->slices[meter->slice_count++] = (struct meter_slice){now_ns, *totals};
-}
-
 /* Goes idle. The driver reports kernels up to a second late, so what arrived in this empty slice is
  * added to the last one. */
 static void fall_idle(struct meter *meter)
@@ -110,16 +104,15 @@ void meter_tick(struct meter *meter, uint64_t now_ns)
 
     meter_observe(meter, meter->in_flight, meter->awake, now_ns);
     forget_old(meter, now_ns);
-    if (meter->is_active && open->span_ns >= METER_SLICE_NS) {
-        if (open->occupied_ns || open->latency.count)
-            keep(meter, open, now_ns);
-        else
-            fall_idle(meter);
-        *open = (struct totals){0};
-    } else if (!meter->is_active && (open->turns || open->reply_ns)) {
-        keep(meter, open, now_ns);
-        *open = (struct totals){0};
+    if (meter->is_active ? open->span_ns < METER_SLICE_NS : !open->turns && !open->reply_ns)
+        return;
+    if (meter->is_active && !open->occupied_ns && !open->latency.count) {
+        fall_idle(meter);
+    } else {
+        meter->slices = alloc_resize(meter->slices, ++meter->slice_count * sizeof *meter->slices);
+        meter->slices[meter->slice_count - 1] = (struct meter_slice){now_ns, *open};
     }
+    *open = (struct totals){0};
 }
 
 static bool is_within(const struct meter_slice *slice, uint64_t window_ns, uint64_t now_ns)

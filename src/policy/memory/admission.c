@@ -46,27 +46,19 @@ static bool has_admitted(const struct plan_deployment *deployment)
     return false;
 }
 
-/* Returns the memory in use or reserved. A stopping replica counts as gone, and one that is not
- * admitted cannot grow. */
-static uint64_t count_reserved(const struct plan *plan)
-{
-    uint64_t bytes = plan->host_overhead_bytes;
-
-    PLAN_EACH_REPLICA (replica, plan)
-        if (replica->state != PLAN_STOPPING)
-            bytes += replica->footprint.is_admitted
-                         ? plan_host_bytes(replica)
-                         : replica->host_bytes + plan_checkpoint_bytes(replica);
-    return bytes;
-}
-
 struct plan_replica *admission_admit(struct plan *plan, uint64_t limit_bytes)
 {
-    uint64_t used_bytes = count_reserved(plan), worst_total = 0;
+    uint64_t used_bytes = plan->host_overhead_bytes, worst_total = 0;
 
-    PLAN_EACH_REPLICA (replica, plan)
+    /* A stopping replica counts as gone, and one that is not admitted cannot grow. */
+    PLAN_EACH_REPLICA (replica, plan) {
+        if (replica->state != PLAN_STOPPING)
+            used_bytes += replica->footprint.is_admitted
+                              ? plan_host_bytes(replica)
+                              : replica->host_bytes + plan_checkpoint_bytes(replica);
         if (replica->footprint.is_admitted && plan_is_present(replica))
             worst_total += worst_growth_bytes(replica->deployment);
+    }
 
     PLAN_EACH_REPLICA (replica, plan) {
         const struct plan_deployment *deployment = replica->deployment;

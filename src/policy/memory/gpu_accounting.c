@@ -7,14 +7,6 @@ static bool is_changing(const struct gpu_account *account)
     return account->phase == ACCOUNT_ALLOCATING || account->phase == ACCOUNT_FREEING;
 }
 
-static bool is_other_changing(const struct gpu_accounting *gpu, const struct gpu_account *account)
-{
-    LIST_EACH (other, &gpu->accounts, struct gpu_account, link)
-        if (other != account && is_changing(other))
-            return true;
-    return false;
-}
-
 uint64_t accounting_used_bytes(const struct gpu_accounting *gpu)
 {
     uint64_t bytes = gpu->foreign_bytes;
@@ -165,13 +157,15 @@ void accounting_enter(struct gpu_accounting *gpu, struct gpu_account *account,
                       enum account_phase phase)
 {
     uint64_t freed = accounting_freed_bytes(gpu, account), left = account->bytes;
-    bool was_present = account->phase == ACCOUNT_RESIDENT;
+    bool is_alone = account->phase == ACCOUNT_RESIDENT;
 
     if (phase == account->phase)
         return;
     account->phase = phase;
-    LIST_EACH (other, &gpu->accounts, struct gpu_account, link)
+    LIST_EACH (other, &gpu->accounts, struct gpu_account, link) {
         other->frees_alone &= !is_changing(account);
+        is_alone &= other == account || !is_changing(other);
+    }
 
     switch (phase) {
     case ACCOUNT_ABSENT:
@@ -191,7 +185,7 @@ void accounting_enter(struct gpu_accounting *gpu, struct gpu_account *account,
         break;
     case ACCOUNT_FREEING:
         account->size_bytes = account->bytes;
-        account->frees_alone = was_present && !is_other_changing(gpu, account);
+        account->frees_alone = is_alone;
         break;
     }
 }

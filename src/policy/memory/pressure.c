@@ -115,19 +115,6 @@ static void lend_reserves(struct pressure *pressure, struct plan *plan)
                                            replica->deployment->wait.lack != WHY_NO_HOST_MEMORY;
 }
 
-static struct pressure_step admit(struct plan *plan)
-{
-    struct plan_replica *replica = admission_admit(plan, limit_bytes(plan));
-
-    if (!replica)
-        return (struct pressure_step){0};
-    return STEP(PRESSURE_STOP, replica,
-                "%s stops a replica that has had no request: under requests each "
-                "grows to %s, and the budget of %s has no room for that",
-                replica->deployment->name, units_show_bytes(replica->deployment->host_bytes).text,
-                units_show_bytes(plan->host_budget_bytes).text);
-}
-
 /* ---- Stopping what has no state to lose ---- */
 
 /* Kinds of replica, in the order in which they are stopped. */
@@ -186,20 +173,8 @@ static struct pressure_step stop_grown(struct plan_replica *replica)
                 units_plural(footprint->started), budget.text);
 }
 
-static struct pressure_step evict(struct plan_replica *replica, enum loss loss)
-{
-    const struct plan_deployment *deployment = replica->deployment;
-    const char *kind = loss == LOSS_PARKED ? "a parked" : loss == LOSS_IDLE ? "an idle" : "a";
-
-    if (loss == LOSS_GROWN)
-        return stop_grown(replica);
-    return STEP(PRESSURE_EVICT, replica,
-                "%s stops %s replica of %s: memory is near the budget of %s", deployment->name,
-                kind, units_show_bytes(replica->host_bytes + plan_checkpoint_bytes(replica)).text,
-                units_show_bytes(deployment->plan->host_budget_bytes).text);
-}
-
-static struct pressure_step relieve(struct plan *plan, bool has_unused_templates, uint64_t now_ns)
+static struct pressure_step stop_stateless(struct plan *plan, bool has_unused_templates,
+                                           uint64_t now_ns)
 {
     struct plan_replica *chosen = NULL;
     enum loss least = LOSS_NEVER;
@@ -218,7 +193,16 @@ static struct pressure_step relieve(struct plan *plan, bool has_unused_templates
         return STEP(PRESSURE_DROP_TEMPLATES, NULL,
                     "templates with no replica are dropped: memory is near the budget of %s",
                     units_show_bytes(plan->host_budget_bytes).text);
-    return chosen ? evict(chosen, least) : (struct pressure_step){0};
+    if (!chosen)
+        return (struct pressure_step){0};
+    if (least == LOSS_GROWN)
+        return stop_grown(chosen);
+    const char *kind = least == LOSS_PARKED ? "a parked" : least == LOSS_IDLE ? "an idle" : "a";
+    return STEP(PRESSURE_EVICT, chosen,
+                "%s stops %s replica of %s: memory is near the budget of %s",
+                chosen->deployment->name, kind,
+                units_show_bytes(chosen->host_bytes + plan_checkpoint_bytes(chosen)).text,
+                units_show_bytes(plan->host_budget_bytes).text);
 }
 
 /* ---- The last resort: the replica whose growth has caused the shortage ----
@@ -385,10 +369,15 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 
     lend_reserves(pressure, plan);
     struct pressure_step step = enforce_limits(plan, now_ns);
-    if (!step.verb)
-        step = admit(plan);
+    struct plan_replica *misfit = step.verb ? NULL : admission_admit(plan, limit_bytes(plan));
+    if (misfit)
+        step = STEP(PRESSURE_STOP, misfit,
+                    "%s stops a replica that has had no request: under requests each "
+                    "grows to %s, and the budget of %s has no room for that",
+                    misfit->deployment->name, units_show_bytes(misfit->deployment->host_bytes).text,
+                    units_show_bytes(plan->host_budget_bytes).text);
     if (!step.verb && use.staying_bytes > limit_bytes(plan))
-        step = relieve(plan, facts.has_unused_templates, now_ns);
+        step = stop_stateless(plan, facts.has_unused_templates, now_ns);
     if (!step.verb && is_outgrown)
         step = stop_culprit(pressure, plan, facts.scanned_ns, now_ns);
     if (step.replica && pressure->short_since_ns) /* Restart the pause, to give it time to exit. */

@@ -1,7 +1,7 @@
 #include "policy/planner/bid.h"
 
 #include "base/alloc.h"
-#include "policy/planner/eligibility.h"
+#include "policy/planner/cost.h"
 #include "policy/planner/eviction.h"
 #include "policy/planner/placement.h"
 #include "policy/planner/protection.h"
@@ -19,24 +19,14 @@ struct booking {
     struct preemption memory;
 };
 
-static void mark_stuck_callers(struct bids *bids, const struct plan_deployment *callee)
-{
-    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
-        if (call->unanswered && !call->caller->is_stuck) {
-            call->caller->is_stuck = bids->has_stuck = true;
-            mark_stuck_callers(bids, call->caller);
-        }
-    }
-}
-
 void bids_init(struct bids *bids, struct plan *plan)
 {
     *bids = (struct bids){0};
     bids->bookings = alloc_resize(NULL, plan->deployment_count * sizeof *bids->bookings);
-    capacity_init(&bids->capacity, plan, plan->now_ns);
+    capacity_init(&bids->capacity, plan);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->demand.waiting && !deployment->assured)
-            mark_stuck_callers(bids, deployment);
+            bids->has_stuck |= plan_mark_stuck_callers(deployment);
         bids->has_guesses |= plan_present(deployment) && !deployment->is_measured &&
                              (plan_pinned_count(deployment) || plan_has_calls(deployment));
         if (deployment->resources.cpus > 0 && plan_has_requests(deployment)) {
@@ -52,6 +42,65 @@ void bids_fini(struct bids *bids)
 {
     capacity_fini(&bids->capacity);
     free(bids->bookings);
+}
+
+/* ---- Whether a replica is wanted, whatever room there is ---- */
+
+/* Returns whether there are cores for one more replica. Idle deployments use none, and each busy
+ * deployment is always allowed an equal part. */
+static bool has_cores(const struct bids *bids, const struct plan_deployment *deployment)
+{
+    double cores = bids->capacity.plan->cores + 1e-6, cpus = deployment->resources.cpus;
+
+    return cpus == 0 || bids->busy_cpus + cpus <= cores ||
+           (deployment->assured + 1) * cpus * (double)bids->busy_count <= cores;
+}
+
+/* Returns whether one more replica is justified, if getting it costs `cost_ns` of waiting. */
+static bool growth_pays(const struct plan_deployment *deployment, uint64_t cost_ns)
+{
+    return demand_is_overdue(&deployment->demand) ||
+           demand_pays(&deployment->demand, deployment->assured, cost_ns);
+}
+
+/* Returns why the bid may only wake a replica, and not start one; or else WHY_NOTHING. */
+static enum plan_why check_start(const struct bid *bid, uint64_t now_ns)
+{
+    const struct plan_deployment *deployment = bid->deployment;
+
+    if (now_ns < deployment->backoff.not_before_ns)
+        return WHY_BACKING_OFF;
+    if (!deployment->assured)
+        return WHY_NOTHING;
+    if (!deployment->is_measured)
+        return WHY_UNMEASURED;
+    /* Its first replica still waits for room, and a slower second must not take its place. */
+    if (!plan_present(deployment))
+        return WHY_AWAITING_EVICTION;
+    if (bid->tier != BID_GROWTH)
+        return WHY_NOTHING;
+    if ((bid->pass == PASS_WAKE_FIRST && deployment->counts[PLAN_PARKED]) ||
+        !growth_pays(deployment, deployment->start_ns))
+        return WHY_WOULD_NOT_PAY;
+    uint32_t most = efficiency_next_count(&deployment->efficiency, deployment->min_replicas);
+    bool may_start = deployment->assured < most || demand_is_overdue(&deployment->demand);
+    return may_start ? WHY_NOTHING : WHY_UNMEASURED;
+}
+
+/* Returns why the deployment may not grow, or else WHY_NOTHING. */
+static enum plan_why check_growth(const struct bids *bids, const struct plan_deployment *deployment)
+{
+    if (deployment->assured >= deployment->resources.scaling.max_replicas)
+        return WHY_AT_MAXIMUM;
+    if (!deployment->is_measured)
+        return WHY_UNMEASURED;
+    if (efficiency_is_flat(&deployment->efficiency))
+        return WHY_NO_GAIN;
+    if (!has_cores(bids, deployment))
+        return WHY_NO_CORES;
+    if (!growth_pays(deployment, units_min(deployment->start_ns, cost_wake_ns(deployment))))
+        return WHY_WOULD_NOT_PAY;
+    return WHY_NOTHING;
 }
 
 /* ---- Callees that must start too ---- */
@@ -171,7 +220,7 @@ static void join_line(struct capacity *capacity, const struct booking *booking, 
 static enum plan_why book(struct bids *bids, struct booking *booking, enum reach reach)
 {
     struct capacity *capacity = &bids->capacity;
-    enum plan_why refusal = eligibility_check_start(&booking->bid, capacity->now_ns);
+    enum plan_why refusal = check_start(&booking->bid, capacity->now_ns);
     struct placement_options options = {!refusal && !protection_forbids_start(&booking->bid),
                                         bids->booking_count > 1, reach,
                                         booking == bids->bookings ? booking->bid.avoided_mask : 0};
@@ -191,7 +240,7 @@ static enum plan_why book(struct bids *bids, struct booking *booking, enum reach
     uint64_t cost_ns =
         cost.delay_ns + booking->placement.startup_ns + units_ns(fmin(harm_ns / 1e9, 1e9));
     if (booking->bid.tier == BID_GROWTH && !booking->caller && cost.harm_ns > 0 &&
-        !eligibility_pays(booking->bid.deployment, cost_ns))
+        !growth_pays(booking->bid.deployment, cost_ns))
         return WHY_WOULD_NOT_PAY;
     charge(capacity, booking, 1, 1);
     choose_to_wake(capacity, booking->placement.parked, true);
@@ -414,7 +463,7 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
     struct bid bid = {deployment, tier, deployment->starved_since_ns, .pass = pass};
     enum reach reach = bids->efforts[tier] < BID_STEPS_MAX ? REACH_ALL : REACH_FREE;
     bool is_overdue = bid_is_overdue(&bid, bids->capacity.now_ns);
-    struct plan_reason failure = {tier == BID_GROWTH ? eligibility_check_growth(bids, deployment)
+    struct plan_reason failure = {tier == BID_GROWTH ? check_growth(bids, deployment)
                                                      : WHY_NOTHING};
 
     bids->capacity.effort = 0;

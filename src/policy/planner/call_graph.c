@@ -31,6 +31,17 @@ struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee
     return NULL;
 }
 
+bool plan_mark_stuck_callers(const struct plan_deployment *callee)
+{
+    LIST_EACH (call, &callee->callers, struct plan_call, of_callee) {
+        if (call->unanswered && !call->caller->is_stuck) {
+            call->caller->is_stuck = true;
+            plan_mark_stuck_callers(call->caller);
+        }
+    }
+    return plan_waiting_caller(callee);
+}
+
 enum edges { EDGES_ALL, EDGES_DECLARED, EDGES_UNANSWERED };
 
 /* Marks the callers of `callee`, direct or not, along those edges. Stops and returns true at the

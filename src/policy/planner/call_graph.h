@@ -26,6 +26,9 @@ struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
 /* Returns a caller, declared or not, that awaits an answer from `callee`; or NULL. */
 struct plan_deployment *plan_waiting_caller(const struct plan_deployment *callee);
 
+/* Sets `is_stuck` on the callers, direct or not, that await an answer. Returns whether any do. */
+bool plan_mark_stuck_callers(const struct plan_deployment *callee);
+
 /* Returns whether a declared caller, direct or not, runs a request or may still claim one. */
 bool plan_may_be_called(const struct plan_deployment *callee);
 

@@ -76,12 +76,12 @@ static void count_residents(struct capacity *capacity, const struct plan_deploym
             traffic_add(&pool->residents, traffic, +1);
 }
 
-void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns)
+void capacity_init(struct capacity *capacity, struct plan *plan)
 {
     uint64_t swapping_bytes = 0;
 
     capacity->plan = plan;
-    capacity->now_ns = now_ns;
+    capacity->now_ns = plan->now_ns;
     capacity->unresponsive_mask = plan_unresponsive_mask(plan);
     capacity->victims = alloc_resize(NULL, plan->replica_count * sizeof *capacity->victims);
     capacity->victim_count = capacity->effort = 0;
@@ -190,7 +190,7 @@ static enum plan_protection find_protection(const struct capacity *capacity,
         return PROTECTED_NOT;
     if (!pool->gpu)
         return PROTECTED_HOST_MEMORY;
-    if (!protection_can_park(replica->deployment))
+    if (!plan_can_park(replica->deployment))
         return PROTECTED_UNPARKABLE;
     return has_room_to_park(capacity, bid, replica) ? PROTECTED_NOT : PROTECTED_NO_ROOM_TO_PARK;
 }

@@ -52,7 +52,7 @@ struct capacity {
 enum reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
 
 /* Counts the pools, and resets the plan's scratch fields. */
-void capacity_init(struct capacity *capacity, struct plan *plan, uint64_t now_ns);
+void capacity_init(struct capacity *capacity, struct plan *plan);
 void capacity_fini(struct capacity *capacity);
 
 /* Return what a new replica would take from the pool, and what an existing one holds there. */

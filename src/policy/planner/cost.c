@@ -29,12 +29,9 @@ uint64_t cost_wake_ns(const struct plan_deployment *deployment)
 /* An unmeasured park counts as free, so that parking gets tried wherever it might pay. */
 bool cost_favours_parking(const struct plan_deployment *deployment)
 {
-    if (!deployment->plan->can_park || deployment->park_not_before_ns)
-        return false;
-    if (deployment->resources.keeps_state)
-        return deployment->resources.gpus;
-    return deployment->gpu_bytes &&
-           deployment->park_ns + cost_wake_ns(deployment) < deployment->start_ns;
+    bool is_faster = deployment->gpu_bytes &&
+                     deployment->park_ns + cost_wake_ns(deployment) < deployment->start_ns;
+    return plan_can_park(deployment) && (deployment->resources.keeps_state || is_faster);
 }
 
 bool cost_expects_parking(const struct plan_deployment *deployment)

@@ -34,7 +34,6 @@ static bool is_worth_parking(const struct plan_replica *replica, uint64_t now_ns
     const struct plan_deployment *deployment = replica->deployment;
 
     return replica->state == PLAN_AWAKE && cost_favours_parking(deployment) &&
-           protection_can_park(deployment) &&
            (plan_present(deployment) <= deployment->min_replicas ||
             now_ns < units_after(replica->used_ns, deployment->resources.scaling.parked_ns));
 }
@@ -132,6 +131,14 @@ static void shrink(struct plan_deployment *deployment)
     }
 }
 
+/* Returns whether the replica has background work that cannot go on until it is woken. */
+static bool has_paused_work(const struct plan_replica *replica)
+{
+    return replica->has_background_work && !replica->may_reopen &&
+           (replica->state == PLAN_PARKING || replica->state == PLAN_PARKED ||
+            replica->state == PLAN_WAKING);
+}
+
 void evict_unneeded(struct plan_deployment *deployment)
 {
     const struct scaling *scaling = &deployment->resources.scaling;
@@ -142,7 +149,7 @@ void evict_unneeded(struct plan_deployment *deployment)
         uint64_t expires_ns = units_after(replica->used_ns, scaling->parked_ns);
         bool expires =
             replica->state == PLAN_PARKED && !awaits_return && !protection_must_keep(replica);
-        if (protection_has_paused_work(replica))
+        if (has_paused_work(replica))
             continue;
         if (deployment->is_closed && (replica->state != PLAN_STOPPING || replica->may_reopen))
             leave(replica, PLAN_STOP, (struct plan_reason){WHY_CLOSED});
@@ -213,7 +220,7 @@ static bool prepare_to_park(struct capacity *capacity, struct plan_replica *repl
 
     capacity_set_fate(capacity, replica, FATE_LOSES_SEAT);
     if (protection_must_keep(replica))
-        return protection_can_park(replica->deployment) && free_host_memory(capacity, 0, DBL_MAX);
+        return plan_can_park(replica->deployment) && free_host_memory(capacity, 0, DBL_MAX);
     if (!is_worth_parking(replica, capacity->now_ns) ||
         !free_host_memory(capacity, bytes, worth_ns))
         return false;
@@ -304,7 +311,7 @@ const struct plan_deployment *evict_victims(struct capacity *capacity, const str
 /* ---- Overcommitted memory ---- */
 
 /* Evicts the least recently used replicas from a GPU until the rest fit in its memory. */
-static void relieve_gpu(struct capacity *capacity, const struct pool *pool)
+static void reclaim_gpu(struct capacity *capacity, const struct pool *pool)
 {
     for (bool has_met_protected = false;;) {
         struct plan_replica *chosen = NULL;
@@ -335,6 +342,6 @@ void evict_excess(struct capacity *capacity)
 {
     free_host_memory(capacity, 0, INFINITY);
     CAPACITY_EACH_GPU (pool, capacity, capacity->plan->overflowed_mask)
-        relieve_gpu(capacity, pool);
+        reclaim_gpu(capacity, pool);
     capacity->plan->overflowed_mask = 0;
 }

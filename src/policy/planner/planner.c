@@ -1,8 +1,8 @@
 #include "policy/planner/planner.h"
 
 #include "base/alloc.h"
+#include "policy/planner/bid.h"
 #include "policy/planner/cost.h"
-#include "policy/planner/eligibility.h"
 #include "policy/planner/eviction.h"
 #include "policy/planner/protection.h"
 #include "policy/planner/reason.h"
@@ -39,6 +39,27 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns)
 
 /* ---- The line of bidders ---- */
 
+/* Returns the tier of the deployment's next bid, or BID_NONE if it needs no more replicas. */
+static enum bid_tier tier_of(const struct plan_deployment *deployment)
+{
+    uint32_t awake = (uint32_t)units_max(deployment->counts[PLAN_AWAKE], 1);
+    bool resumes_work = deployment->has_paused_work && deployment->assured < plan_kept(deployment);
+
+    if (deployment->is_closed || !deployment->resources.scaling.max_replicas)
+        return resumes_work ? BID_MINIMUM : BID_NONE;
+    /* A suspended callee may still bid if a caller needs its answer in order to drain. */
+    if (deployment->is_suspended && !plan_blocks_update(deployment))
+        return BID_NONE;
+    if (!deployment->assured && deployment->starved_since_ns != NEVER)
+        return BID_STARVED;
+    if (deployment->assured < plan_minimum(deployment) || resumes_work)
+        return BID_MINIMUM;
+    if (deployment->assured && plan_wants_more(deployment) &&
+        deployment->assured < demand_step_up(&deployment->demand, awake))
+        return BID_GROWTH;
+    return BID_NONE;
+}
+
 struct bidder {
     struct plan_deployment *deployment;
     uint64_t rank;
@@ -48,7 +69,7 @@ struct bidder {
 
 static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t position)
 {
-    struct bidder bidder = {deployment, 0, eligibility_tier(deployment), position};
+    struct bidder bidder = {deployment, 0, tier_of(deployment), position};
 
     switch (bidder.tier) {
     case BID_STARVED:
@@ -99,7 +120,7 @@ static void take_bids(struct bids *bids)
 
     /* Callees that a draining replica awaits go first, since other bids may need that drain. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (eligibility_tier(deployment) == BID_STARVED && plan_blocks_drain(deployment))
+        if (tier_of(deployment) == BID_STARVED && plan_blocks_drain(deployment))
             bid_submit(bids, deployment, BID_STARVED, PASS_UNBLOCK_DRAIN);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         line[count] = bidder_for(deployment, count);
@@ -113,7 +134,7 @@ static void take_bids(struct bids *bids)
         bool is_first_try = line->tier == BID_GROWTH && !(line->rank & NORMAL_PASS_BIT);
 
         /* The tier changes if an earlier bid has evicted it, or has started it as a callee. */
-        if (eligibility_tier(deployment) != line->tier ||
+        if (tier_of(deployment) != line->tier ||
             bid_submit(bids, deployment, line->tier, is_first_try ? PASS_WAKE_FIRST : PASS_NORMAL))
             *line = bidder_for(deployment, line->position);
         else if (is_first_try)

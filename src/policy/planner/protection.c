@@ -29,19 +29,6 @@ bool protection_is_replaced(const struct plan_replica *replica)
     return replica->is_recycling && plan_present(replica->deployment);
 }
 
-bool protection_can_park(const struct plan_deployment *deployment)
-{
-    return deployment->resources.gpus && deployment->plan->can_park &&
-           !deployment->park_not_before_ns;
-}
-
-bool protection_has_paused_work(const struct plan_replica *replica)
-{
-    return replica->has_background_work && !replica->may_reopen &&
-           (replica->state == PLAN_PARKING || replica->state == PLAN_PARKED ||
-            replica->state == PLAN_WAKING);
-}
-
 bool protection_forbids_start(const struct bid *bid)
 {
     const struct plan_deployment *deployment = bid->deployment;
@@ -113,7 +100,7 @@ bool protection_prepare(struct plan *plan, uint64_t now_ns)
             deployment->has_long_stream |= replica->long_stream_since_ns != NEVER;
             deployment->is_immovable |=
                 deployment->has_long_stream ||
-                (protection_must_keep(replica) && !protection_can_park(deployment));
+                (protection_must_keep(replica) && !plan_can_park(deployment));
         }
         deployment->is_immovable &= !deployment->is_outgoing; /* Its update may stop it. */
         blocks_unloading |= deployment->is_unloading && deployment->has_long_stream;

@@ -26,12 +26,6 @@ bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns
 /* Returns whether a draining replica is being recycled, and another is there to take requests. */
 bool protection_is_replaced(const struct plan_replica *replica);
 
-/* Returns whether the driver may be asked to park one of the deployment's replicas now. */
-bool protection_can_park(const struct plan_deployment *deployment);
-
-/* Returns whether the replica has background work that cannot go on until it is woken. */
-bool protection_has_paused_work(const struct plan_replica *replica);
-
 /* Returns whether the bid may only wake a replica: a new one would displace a protected one, or
  * would not resume its paused work. */
 bool protection_forbids_start(const struct bid *bid);

@@ -11,8 +11,7 @@ static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_ABOVE_SHARE] = {"it holds more than its fair share, and ", " needs the room"},
     [WHY_LENT] = {"it lends the room to ", ", which has none"},
     [WHY_TURN_OVER] = {"its turn is over, and ", " is waiting"},
-    [WHY_EVICTING_CALLEE] = {"",
-                             " has waited too long for the room that a callee of this one holds"},
+    [WHY_EVICTING_CALLEE] = {"it calls a deployment that ", " has waited too long to evict"},
     [WHY_UPDATED] = {"there is no room for the new version of ", " beside it"},
     [WHY_UNNEEDED] = {"it has needed fewer replicas for its whole downscale delay"},
     [WHY_HOST_MEMORY] = {"it is parked, and its host memory is needed"},
@@ -191,18 +190,15 @@ static void add_blocker(struct buffer *text, struct plan_blocker blocker)
 {
     const struct plan_deployment *holder = blocker.holder;
 
-    if (blocker.protection == PROTECTED_STREAM && holder->is_outgoing) {
-        buffer_add_format(text,
-                          ". The old version of %s serves on until its streams and WebSockets "
-                          "have ended. To cut them, deploy with --drain-timeout SECONDS",
-                          holder->name);
-        return;
-    }
     if (blocker.protection == PROTECTED_STREAM) {
-        buffer_add_format(text,
-                          ". %s has a stream or WebSocket open, which is not cut for another "
-                          "deployment. Set its drain_timeout_s to allow that",
-                          holder->name);
+        buffer_add_format(
+            text,
+            holder->is_outgoing
+                ? ". The old version of %s serves on until its streams and WebSockets "
+                  "have ended. To cut them, deploy with --drain-timeout SECONDS"
+                : ". %s has a stream or WebSocket open, which is not cut for another "
+                  "deployment. Set its drain_timeout_s to allow that",
+            holder->name);
         return;
     }
     buffer_add_format(text, ". %s %s, so it is not stopped for another deployment", holder->name,

@@ -349,6 +349,13 @@ static inline bool plan_has_requests(const struct plan_deployment *deployment)
     return deployment->demand.waiting || deployment->demand.running;
 }
 
+/* Returns whether the driver may be asked to park one of the deployment's replicas now. */
+static inline bool plan_can_park(const struct plan_deployment *deployment)
+{
+    return deployment->resources.gpus && deployment->plan->can_park &&
+           !deployment->park_not_before_ns;
+}
+
 bool plan_wants_more(const struct plan_deployment *deployment);
 
 /* Returns whether its first replicas have started, or as many of them as there is room for. */

@@ -51,21 +51,16 @@ static uint64_t reserve(uint64_t key, uint64_t waited_ns, struct affinity_consum
     return waited_ns < AFFINITY_WAIT_IDLE_NS ? holders : holders | idle;
 }
 
-static bool is_first_of_its_key(const struct affinity_waiter *waiters, size_t index)
-{
-    for (size_t i = 0; i < index; i++)
-        if (waiters[i].key == waiters[index].key)
-            return false;
-    return true;
-}
-
 void affinity_assign(struct affinity_waiter *waiters, size_t count,
                      struct affinity_consumers consumers, uint64_t now_ns)
 {
     for (size_t first = 0; first < count; first++) {
-        if (!is_first_of_its_key(waiters, first))
-            continue;
         uint64_t key = waiters[first].key, waited_ns = 0;
+        size_t earliest = 0;
+        while (waiters[earliest].key != key)
+            earliest++;
+        if (earliest < first) /* This key has been assigned already. */
+            continue;
         for (size_t i = first; i < count; i++)
             if (waiters[i].key == key)
                 waited_ns += waiters[i].waited_ns;
