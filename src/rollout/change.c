@@ -141,15 +141,6 @@ static void pause_or_resume_old(const struct change *change)
     }
 }
 
-/* Returns whether requests are waiting for room that the new version has taken. */
-static bool is_starved(const struct app *old)
-{
-    APP_EACH_DEPLOYMENT (deployment, old)
-        if (deployment->planned->starved_since_ns != NEVER)
-            return true;
-    return false;
-}
-
 static bool is_up(const struct deployment *deployment, bool is_urgent)
 {
     const struct plan_deployment *planned = deployment->planned;
@@ -169,13 +160,16 @@ static bool fails_to_start(const struct change *change, const struct deployment 
 
 char *change_advance(struct change *change, bool *is_logged)
 {
-    bool is_urgent = change->kind == CHANGE_REPLACE && is_starved(change->old);
+    bool is_urgent = false; /* Requests are waiting for room that the new version has taken. */
 
     change->is_ready = true;
     if (change->kind == CHANGE_NONE || change->kind == CHANGE_REMOVE)
         return NULL;
-    if (change->kind == CHANGE_REPLACE)
+    if (change->kind == CHANGE_REPLACE) {
+        APP_EACH_DEPLOYMENT (deployment, change->old)
+            is_urgent |= deployment->planned->starved_since_ns != NEVER;
         pause_or_resume_old(change);
+    }
     APP_EACH_DEPLOYMENT (deployment, change->new) {
         if (fails_to_start(change, deployment)) {
             *is_logged = true;

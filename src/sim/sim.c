@@ -397,21 +397,18 @@ void sim_init(struct sim *sim, struct sim_hooks hooks)
     plan_init(&sim->plan);
 }
 
-static void free_requests(struct list *requests)
-{
-    LIST_EACH (request, requests, struct sim_request, link)
-        free(request);
-}
-
 void sim_fini(struct sim *sim)
 {
     LIST_EACH (planned, &sim->plan.deployments, struct plan_deployment, link) {
         struct sim_deployment *deployment = planned->owner;
         LIST_EACH (replica, &planned->replicas, struct plan_replica, link) {
-            free_requests(&((struct sim_replica *)replica->owner)->requests);
+            LIST_EACH (request, &((struct sim_replica *)replica->owner)->requests,
+                       struct sim_request, link)
+                free(request);
             free(replica->owner);
         }
-        free_requests(&deployment->queue);
+        LIST_EACH (request, &deployment->queue, struct sim_request, link)
+            free(request);
         free(deployment);
     }
     plan_fini(&sim->plan);

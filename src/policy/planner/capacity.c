@@ -67,15 +67,6 @@ struct traffic traffic_of(const struct plan_deployment *deployment, uint64_t now
                             fmin(1, rate * (run_s / demand->slots + swap_s)) * (run_s + swap_s)};
 }
 
-static void count_residents(struct capacity *capacity, const struct plan_deployment *deployment)
-{
-    struct traffic traffic = traffic_of(deployment, capacity->now_ns);
-
-    LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
-        CAPACITY_EACH_GPU (pool, capacity, replica->state == PLAN_STOPPING ? 0 : replica->gpu_mask)
-            traffic_add(&pool->residents, traffic, +1);
-}
-
 void capacity_init(struct capacity *capacity, struct plan *plan)
 {
     uint64_t swapping_bytes = 0;
@@ -100,8 +91,9 @@ void capacity_init(struct capacity *capacity, struct plan *plan)
         uint32_t pinned = plan_pinned_count(deployment);
         deployment->assured = deployment->staying = plan_present(deployment);
         deployment->staying_awake = deployment->counts[PLAN_AWAKE];
-        if (deployment->resources.gpus && plan_kept(deployment))
-            count_residents(capacity, deployment);
+        bool is_resident = deployment->resources.gpus && plan_kept(deployment);
+        struct traffic traffic =
+            is_resident ? traffic_of(deployment, plan->now_ns) : (struct traffic){0};
         LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
             bool is_pinned = pinned && plan_is_present(replica);
             pinned -= is_pinned;
@@ -110,6 +102,9 @@ void capacity_init(struct capacity *capacity, struct plan *plan)
             add_holder(&capacity->host, replica);
             CAPACITY_EACH_GPU (pool, capacity, seats_of(replica))
                 add_holder(pool, replica);
+            CAPACITY_EACH_GPU (pool, capacity,
+                               replica->state == PLAN_STOPPING ? 0 : replica->gpu_mask)
+                traffic_add(&pool->residents, traffic, +1);
             if (replica->gpu_mask & capacity->unresponsive_mask && plan_is_present(replica))
                 replica->fate = FATE_STAYS;
             swapping_bytes += replica->state == PLAN_PARKED ? 0 : plan_checkpoint_bytes(replica);

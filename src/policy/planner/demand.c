@@ -64,17 +64,13 @@ uint64_t demand_surplus_at(const struct demand *demand, uint32_t replicas)
     return units_after(needed_ns, units_max(delay_ns, 1));
 }
 
+/* Returns whether a dip in demand restarts the upscale delay. */
 static bool dip_counts(const struct demand *demand, uint32_t replicas, uint64_t now_ns)
 {
-    switch (demand->scaling->aggregation) {
-    case SCALING_MEAN:
+    if (demand->scaling->aggregation == SCALING_MEAN)
         return demand->mean_load <= replicas * demand->scaling->target;
-    case SCALING_MAX:
-        return now_ns - demand->excess_ns > demand->scaling->look_back_ns;
-    case SCALING_MIN:
-        break;
-    }
-    return true;
+    return demand->scaling->aggregation == SCALING_MIN ||
+           now_ns - demand->excess_ns > demand->scaling->look_back_ns;
 }
 
 /* `gap_ns` is doubled because the geometric mean of random gaps is about half of their mean. */

@@ -6,6 +6,7 @@
 
 /* Traffic is expected to last as long again as the newest replica has lived, up to this limit. */
 #define HORIZON_MAX_S 3600
+#define CONTEXT_BYTES MIB(512) /* The size of a CUDA context, without which nothing runs. */
 
 static const struct placement nowhere = {{PREEMPT_NEVER}};
 
@@ -15,8 +16,8 @@ struct amount placement_need(const struct placement *placement, const struct poo
     struct amount need = pool_need(pool, deployment);
 
     if (placement->is_optimistic)
-        need.bytes = (int64_t)units_min(
-            (uint64_t)need.bytes, units_max(PLACEMENT_CONTEXT_BYTES, deployment->failed_gpu_bytes));
+        need.bytes = (int64_t)units_min((uint64_t)need.bytes,
+                                        units_max(CONTEXT_BYTES, deployment->failed_gpu_bytes));
     return need;
 }
 

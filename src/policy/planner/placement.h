@@ -7,8 +7,6 @@
 
 #include "policy/planner/capacity.h"
 
-#define PLACEMENT_CONTEXT_BYTES MIB(512) /* Nothing can run on a GPU in less. */
-
 /* Harm to others counts this many times when the bidder could be served without causing it, since
  * each evicted replica may go on to evict another. */
 #define PLACEMENT_CAUTION 3

@@ -1,5 +1,7 @@
 #include "policy/planner/protection.h"
 
+#define STREAM_GRACE_FIRST_NS SECONDS(5)
+#define STREAM_GRACE_MAX_NS SECONDS(600)
 enum { GRACE_FACTOR = 4 };
 
 bool protection_must_keep(const struct plan_replica *replica)

@@ -12,9 +12,6 @@
 
 #include "policy/planner/preemption.h"
 
-#define STREAM_GRACE_FIRST_NS SECONDS(5)
-#define STREAM_GRACE_MAX_NS SECONDS(600)
-
 /* Returns whether the replica has state or background work, so that only an update may stop it. */
 bool protection_must_keep(const struct plan_replica *replica);
 

@@ -24,6 +24,9 @@ static const char *const phrases[WHY_DEADLOCK + 1][2] = {
     [WHY_AWAITING_EVICTION] = {"waits for ", " to make way"},
     [WHY_AWAITING_TURN] = {"waits for its turn: ", " has the room now"},
     [WHY_AWAITING_CALLEE] = {"waits until ", ", which it calls, has room"},
+    [WHY_DEADLOCK] = {"cannot get a replica: ",
+                      " is waiting for it, and the room that it needs is held by replicas that are "
+                      "waiting for calls to be answered"},
     [WHY_AWAITING_UPDATE] = {"holds its requests for its new version, which has its room"},
 };
 
@@ -119,23 +122,6 @@ static void add_host(struct buffer *text, const struct plan_deployment *deployme
         "could be shared",
         units_show_bytes(deployment->host_bytes).text,
         units_show_bytes(deployment->plan->host_budget_bytes).text);
-}
-
-static void add_refusal(struct buffer *text, const struct plan_deployment *deployment,
-                        struct plan_reason reason)
-{
-    buffer_add(text, BYTES("cannot get a replica: "));
-    if (reason.why == WHY_DEADLOCK)
-        buffer_add_format(text,
-                          "%s is waiting for it, and the room that it needs is held by replicas "
-                          "that are waiting for calls to be answered",
-                          name_of(reason.other));
-    else if (reason.other)
-        buffer_add_format(text, "it calls %s, which does not fit", reason.other->name);
-    else if (reason.lack == WHY_NO_HOST_MEMORY)
-        add_host(text, deployment);
-    else
-        add_gpus(text, deployment);
 }
 
 static void add_limit(struct buffer *text, const struct plan_deployment *deployment,
@@ -241,8 +227,13 @@ char *reason_for_wait(const struct plan_deployment *deployment, struct plan_reas
         add_host(&text, deployment);
         break;
     case WHY_NEVER_FITS:
-    case WHY_DEADLOCK:
-        add_refusal(&text, deployment, reason);
+        buffer_add(&text, BYTES("cannot get a replica: "));
+        if (reason.other)
+            buffer_add_format(&text, "it calls %s, which does not fit", reason.other->name);
+        else if (reason.lack == WHY_NO_HOST_MEMORY)
+            add_host(&text, deployment);
+        else
+            add_gpus(&text, deployment);
         break;
     case WHY_WOULD_NOT_PAY:
     case WHY_AT_MAXIMUM:
