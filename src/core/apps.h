@@ -17,14 +17,14 @@ struct app {
     struct deployments *deployments;
     struct spec_app spec;
     enum app_state state;
-    bool is_from_file;     /* Deploying a config file that does not list it removes it. */
-    bool is_updating;      /* An update is about to change or replace it. */
+    bool is_from_file;     /* Deploying a config file that omits the app removes it. */
+    bool is_updating;      /* An update is about to change or replace the app. */
     bool is_reconfiguring; /* The update keeps its replicas, and fails if they refuse it. */
-    bool has_deadline;     /* It is draining, and its requests get only their drain timeout. */
+    bool has_deadline;     /* The app is draining, and requests get only their drain timeout. */
     char *update_error;    /* Why its last update failed, or NULL. */
 };
 
-/* These declare `item`. `break` does not end the second. */
+/* Loops that declare `item`. `break` does not end APP_EACH_DEPLOYMENT. */
 #define APPS_EACH(item, deployments) LIST_EACH (item, &(deployments)->apps, struct app, link)
 #define APP_EACH_DEPLOYMENT(item, app)                                                             \
     for (size_t at_ = 0; at_ < (app)->spec.deployment_count; at_++)                                \

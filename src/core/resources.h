@@ -1,5 +1,4 @@
-/* Turns what a spec declares into the planner's resources, and checks that they fit this
- * machine. */
+/* Turns what a spec declares into the planner's resources, and checks that they fit here. */
 #pragma once
 
 #include "gpu/gpus.h"
@@ -14,8 +13,7 @@ void resources_add_to_plan(struct plan *plan, struct spec_app *app, const struct
 /* Copies the driver's latest figures into the plan. */
 void resources_update_gpus(struct plan *plan, const struct gpus *gpus);
 
-/* Checks that the apps could run here together. Returns NULL, or a message for the caller to
- * free. */
+/* Checks that the apps could run here together. Returns NULL, or a message to free. */
 char *resources_check(const struct spec_app *const *apps, size_t count, const struct gpus *gpus);
 
 /* Returns how many GPUs a replica uses if it declares `gpus`, which may be a fraction. */

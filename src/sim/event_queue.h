@@ -10,7 +10,7 @@
 struct sim_event {
     void (*callback)(struct sim_event *event); /* The caller sets this. */
     uint64_t due_ns, sequence;
-    size_t index; /* Its index in the heap, which begins at 1; or 0. */
+    size_t index; /* The index in the heap, from 1; or 0 if the event is not queued. */
 };
 
 struct event_queue {

@@ -69,7 +69,7 @@ static void leave_if_drained(struct sim_replica *replica)
         set_usage(replica, replica->holds | SIM_ON_HOST);
         begin_change(replica, model->park_ns);
     } else if (replica->planned->state == PLAN_STOPPING) {
-        if (replica->planned->was_parked) /* It is killed outright. */
+        if (replica->planned->was_parked) /* A parked replica is killed outright. */
             set_usage(replica, 0);
         begin_change(replica, model->stop_ns);
     }

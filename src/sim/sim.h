@@ -17,7 +17,7 @@ enum { SIM_CALLS_MAX = 4 };
 struct sim_model {
     struct plan_resources resources;
     uint32_t slots;     /* How many requests a replica runs at once. None slows another. */
-    uint64_t gpu_bytes; /* On each of its GPUs. */
+    uint64_t gpu_bytes; /* The memory used on each GPU. */
     uint64_t host_bytes;
     uint64_t load_ns, park_ns, wake_ns, stop_ns;
     uint64_t measure_ns; /* How long a new replica serves before its memory is known. */
@@ -26,7 +26,7 @@ struct sim_model {
 struct sim_deployment {
     struct sim *sim;
     struct plan_deployment *planned;
-    size_t index; /* Its position in the order of adding. */
+    size_t index; /* The position in the order of adding. */
     struct sim_model model;
     struct sim_deployment *calls[SIM_CALLS_MAX];
     unsigned call_count;
@@ -58,7 +58,7 @@ struct sim_request {
     struct sim_replica *replica; /* NULL while it waits. */
     struct list link;
     uint64_t arrived_ns, started_ns, run_ns;
-    bool is_stream; /* Its reply begins as it starts. */
+    bool is_stream; /* The reply begins as soon as the request starts. */
     struct sim_event ran;
 
     unsigned calls_made;
@@ -69,7 +69,7 @@ struct sim_request {
 enum sim_ending {
     SIM_ANSWERED,
     SIM_REFUSED, /* The request, or a call that it made, was refused. */
-    SIM_LOST,    /* Its replica, or a callee's, crashed. */
+    SIM_LOST,    /* The replica, or a callee's, crashed. */
 };
 
 /* Any hook may be NULL. None may call the functions below. */
@@ -113,7 +113,7 @@ void sim_add_call(struct sim_deployment *caller, struct sim_deployment *callee, 
 bool sim_step(struct sim *sim, uint64_t until_ns);
 void sim_run_until(struct sim *sim, uint64_t until_ns);
 
-/* Each of these is a step. */
+/* Each function below takes one step. */
 void sim_submit(struct sim_deployment *deployment, uint64_t run_ns, bool is_stream);
 void sim_crash(struct sim_replica *replica);
 void sim_replan(struct sim *sim);

@@ -10,7 +10,7 @@ struct app {
     struct plan_deployment *planned;
     struct plan_replica *replica; /* NULL if it has none. */
     uint64_t oldest_ns;           /* When its oldest waiting request came, or NEVER. */
-    bool is_promised;             /* Its seat goes to an older request. */
+    bool is_promised;             /* The seat is reserved for an older request. */
 };
 
 struct view {
@@ -79,7 +79,7 @@ static void leave(struct view *view, struct app *app)
              (struct plan_reason){WHY_NOTHING});
 }
 
-static void come(struct view *view, struct app *app, unsigned gpu)
+static void start_or_wake(struct view *view, struct app *app, unsigned gpu)
 {
     enum plan_verb verb = app->replica ? PLAN_WAKE : PLAN_START;
 
@@ -93,7 +93,7 @@ static void come(struct view *view, struct app *app, unsigned gpu)
 
 /* ---- Round robin ---- */
 
-/* The first after `last` to want the seat, going round the apps that were dealt to it. */
+/* Returns the next app after `last` that is assigned to the seat and wants it, or NULL. */
 static struct app *next_in_round(struct view *view, size_t seat, size_t seats, size_t last)
 {
     for (size_t step = 1; step <= view->count; step++) {
@@ -118,7 +118,7 @@ void plain_round_robin(struct sim *sim)
         struct app *next = next_in_round(&view, seat, seats, last_holders[seat]);
 
         if (next && !is_seated(holder)) {
-            come(&view, next, (unsigned)(seat % sim->plan.gpu_count));
+            start_or_wake(&view, next, (unsigned)(seat % sim->plan.gpu_count));
             last_holders[seat] = (size_t)(next - view.apps);
         } else if (next && is_awake(holder) && holder->oldest_ns > holder->replica->since_ns) {
             leave(&view, holder);
@@ -134,7 +134,7 @@ static int oldest_first(const void *left, const void *right)
     return (a->oldest_ns > b->oldest_ns) - (a->oldest_ns < b->oldest_ns);
 }
 
-/* The GPU of `mask` with most seats free, or -1 if all are full. */
+/* Returns the GPU of `mask` with most seats free, or -1 if all are full. */
 static int emptiest_gpu(const struct view *view, uint64_t mask)
 {
     uint64_t fewest = view->seats_each;
@@ -149,7 +149,7 @@ static int emptiest_gpu(const struct view *view, uint64_t mask)
     return emptiest;
 }
 
-/* One that is leaving already; else the longest idle; else one that is running its last request. */
+/* Prefers a replica that is leaving, then the longest idle, then one on its last request. */
 static struct app *choose_victim(struct view *view, uint64_t mask, uint64_t oldest_ns)
 {
     struct app *victim = NULL;
@@ -184,7 +184,7 @@ void plain_first_come(struct sim *sim)
         struct app *victim = gpu < 0 ? choose_victim(&view, mask, app->oldest_ns) : NULL;
 
         if (gpu >= 0)
-            come(&view, app, (unsigned)gpu);
+            start_or_wake(&view, app, (unsigned)gpu);
         if (victim && is_awake(victim))
             leave(&view, victim);
         if (victim)

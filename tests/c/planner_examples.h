@@ -1,4 +1,4 @@
-/* What the planner's examples are written with: one simulated machine, whose clock the test owns.
+/* Helpers for the planner's example tests: one simulated machine, whose clock the test owns.
  * Every promise is checked throughout, and one that is broken prints the planner's events.
  * So does every test, if EVENTS is set in the environment. */
 #pragma once
@@ -8,16 +8,16 @@
 
 #define EXAMPLE(name) cmocka_unit_test_setup_teardown(name, example_begin, example_end)
 
-/* It starts with 64 cores, no GPU, no limit on memory, and a driver that can park. */
+/* The machine starts with 64 cores, no GPU, no limit on memory, and a driver that can park. */
 extern struct promises machine;
 
 int example_begin(void **state);
 int example_end(void **state);
 
-void add_gpus(unsigned count); /* Of 16 GiB. */
+void add_gpus(unsigned count); /* Each has 16 GiB. */
 
-/* One request at a time and a target of one; 1 GiB on the host and 4 GiB on a GPU; 3 s to load, and
- * half a second to park, wake or stop. `gpus` is a fraction, a whole number, or 0. */
+/* Returns a model with one slot and a target of one, 1 GiB on the host and 4 GiB on a GPU, 3 s to
+ * load, and 0.5 s to park, wake or stop. `gpus` is a fraction, a whole number, or 0. */
 struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas);
 
 struct sim_deployment *deploy(const char *name, struct sim_model model);
@@ -39,4 +39,4 @@ unsigned ended(const struct sim_deployment *deployment, enum sim_ending ending);
 double longest_wait_s(const struct sim_deployment *deployment);
 struct sim_replica *first_replica(const struct sim_deployment *deployment);
 
-#define assert_told(words) assert_true(promises_were_told(&machine, words))
+#define assert_event(words) assert_true(promises_have_event(&machine, words))

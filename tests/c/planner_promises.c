@@ -11,8 +11,6 @@
 #define GRACE_NS SECONDS(2)  /* The time until a replica counts as idle. */
 #define NOTICE_NS SECONDS(1) /* The further time until the planner has seen that. */
 
-#define EACH_DEPLOYMENT(item, sim)                                                                 \
-    LIST_EACH (item, &(sim)->plan.deployments, struct plan_deployment, link)
 #define EACH_REPLICA(item, deployment)                                                             \
     LIST_EACH (item, &(deployment)->replicas, struct plan_replica, link)
 
@@ -65,7 +63,7 @@ static void require(bool is_kept, const struct plan_deployment *deployment, cons
 
 /* ---- Room ---- */
 
-/* What the planner has been told. A guess promises nothing. */
+/* Returns a replica's GPU memory if the planner knows it, or 0 while that is a guess. */
 static uint64_t known_gpu_bytes(const struct plan_deployment *deployment)
 {
     const struct sim_model *model = &truth(deployment)->model;
@@ -93,13 +91,12 @@ static bool sits_on(const struct plan_replica *replica, unsigned gpu)
            (!real || real->holds & SIM_SEAT || replica->state == PLAN_WAKING);
 }
 
-static void check_seat(const struct sim *sim, const struct plan_deployment *comer, unsigned index)
+static void check_seat(const struct sim *sim, const struct plan_deployment *added, unsigned index)
 {
     const struct plan_gpu *gpu = &sim->plan.gpus[index];
     uint64_t seats = 0, share = 0, bytes = gpu->foreign_bytes;
 
-    EACH_DEPLOYMENT(deployment, sim)
-    {
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link) {
         EACH_REPLICA (replica, deployment) {
             if (!sits_on(replica, index))
                 continue;
@@ -108,19 +105,19 @@ static void check_seat(const struct sim *sim, const struct plan_deployment *come
             bytes += known_gpu_bytes(deployment);
         }
     }
-    require(!gpu->is_unresponsive, comer, "no replica comes to a silent GPU");
-    require(share <= PLAN_WHOLE, comer, "a GPU's shares sum to at most 1");
-    require(bytes <= gpu->total_bytes, comer, "a GPU's bytes fit");
-    require(seats == 1 || !gpu->is_exclusive, comer, "an exclusive GPU has one replica");
+    require(!gpu->is_unresponsive, added, "no replica starts on an unresponsive GPU");
+    require(share <= PLAN_WHOLE, added, "a GPU's shares sum to at most 1");
+    require(bytes <= gpu->total_bytes, added, "a GPU's bytes fit");
+    require(seats == 1 || !gpu->is_exclusive, added, "an exclusive GPU has one replica");
 }
 
 static uint64_t host_bytes_in_use(const struct sim *sim)
 {
     uint64_t bytes = sim->plan.host_overhead_bytes;
 
-    EACH_DEPLOYMENT(deployment, sim)
-    EACH_REPLICA (replica, deployment)
-        bytes += known_host_bytes(replica);
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link)
+        EACH_REPLICA (replica, deployment)
+            bytes += known_host_bytes(replica);
     return bytes;
 }
 
@@ -138,7 +135,7 @@ static bool has_room_coming(const struct plan_deployment *deployment)
            deployment->wait.why == WHY_AWAITING_TURN;
 }
 
-static void check_coming(const struct sim *sim, const struct plan_action *action)
+static void check_start_or_wake(const struct sim *sim, const struct plan_action *action)
 {
     const struct plan_deployment *deployment = action->deployment;
     const struct sim_replica *real = action->replica->owner;
@@ -165,15 +162,15 @@ static void check_coming(const struct sim *sim, const struct plan_action *action
     }
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller)
         require(!call->is_declared || present > 1 || has_room_coming(call->callee), deployment,
-                "a caller comes with its callees");
+                "a caller starts with its callees");
 }
 
 static uint64_t longest_starved_ns(const struct sim *sim)
 {
     uint64_t since_ns = sim->now_ns;
 
-    EACH_DEPLOYMENT(deployment, sim)
-    since_ns = units_min(since_ns, deployment->starved_since_ns);
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link)
+        since_ns = units_min(since_ns, deployment->starved_since_ns);
     return sim->now_ns - since_ns;
 }
 
@@ -215,7 +212,7 @@ static bool is_last_to_go(const struct sim *sim, const struct plan_action *actio
     return true;
 }
 
-static void check_going(const struct sim *sim, const struct plan_action *action)
+static void check_park_or_stop(const struct sim *sim, const struct plan_action *action)
 {
     const struct plan_deployment *deployment = action->deployment;
     const struct sim_replica *real = action->replica->owner;
@@ -234,7 +231,7 @@ static void check_going(const struct sim *sim, const struct plan_action *action)
                     !(real->holds & (SIM_ON_DEVICE | SIM_ON_HOST)),
                 deployment, "a replica that keeps state is never stopped for another");
         require(!action->replica->has_background_work, deployment,
-                "a replica at work is not stopped");
+                "a replica with background work is not stopped");
     }
     if (action->replica->was_parked)
         return;
@@ -288,13 +285,13 @@ static void on_plan(struct sim *sim, const struct plan_actions *actions)
             require(actions->items[j].replica != action->replica, action->deployment,
                     "a replica has one action in a plan");
         if (action->verb == PLAN_START || action->verb == PLAN_WAKE)
-            check_coming(sim, action);
+            check_start_or_wake(sim, action);
         else if (action->verb == PLAN_REOPEN)
             require(plan_kept(action->deployment) <=
                         action->deployment->resources.scaling.max_replicas,
                     action->deployment, "at most max_replicas");
         else
-            check_going(sim, action);
+            check_park_or_stop(sim, action);
     }
 }
 
@@ -309,8 +306,7 @@ static bool has_busy_caller(const struct plan_deployment *callee)
     return false;
 }
 
-/* Whether it is sure that the replica may leave: by being stopped, or by a park that cannot fail.
- */
+/* Returns whether the replica is sure to be evictable, by a stop or a park that cannot fail. */
 static bool may_leave(const struct plan_replica *replica)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -322,7 +318,7 @@ static bool may_leave(const struct plan_replica *replica)
                                               sim->plan.host_budget_bytes > GIB(256));
 }
 
-/* Whether `busy` could have the seat of an idle replica for the asking. */
+/* Returns whether `busy` would fit in the idle replica's seat, and may evict it. */
 static bool could_replace(const struct plan_deployment *busy, const struct plan_replica *idle)
 {
     const struct plan_deployment *holder = idle->deployment;
@@ -337,10 +333,10 @@ static bool could_replace(const struct plan_deployment *busy, const struct plan_
     if (holder == busy || (is_minimum && plan_present(busy)) || is_pinned(holder) ||
         !may_leave(idle))
         return false;
-    EACH_DEPLOYMENT(deployment, sim)
-    EACH_REPLICA (other, deployment)
-        if (other != idle && sits_on(other, gpu->number))
-            free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link)
+        EACH_REPLICA (other, deployment)
+            if (other != idle && sits_on(other, gpu->number))
+                free_bytes -= (int64_t)plan_gpu_bytes(deployment, gpu);
     return busy->resources.gpus == 1 && busy->resources.share <= holder->resources.share &&
            (int64_t)plan_gpu_bytes(busy, gpu) <= free_bytes;
 }
@@ -351,16 +347,16 @@ static bool waits_beside_idle_seat(const struct sim *sim, const struct plan_depl
 
     if (!truth(busy)->waiting || (why != WHY_NO_SEAT && why != WHY_AWAITING_TURN))
         return false;
-    /* It may do better to wait and wake one than to load another; or it needs more than a seat. */
+    /* Waiting to wake a parked replica may beat a load. Or a seat may not be all that is needed. */
     if (busy->counts[PLAN_PARKED] || busy->counts[PLAN_PARKING] || truth(busy)->call_count ||
         host_bytes_in_use(sim) + busy->host_bytes > sim->plan.host_budget_bytes)
         return false;
-    EACH_DEPLOYMENT(ahead, sim) /* The seat may be kept for it. */
-    if (ahead != busy &&
-        (ahead->wait.why == WHY_AWAITING_EVICTION || ahead->wait.why == WHY_AWAITING_TURN))
-        return false;
-    EACH_DEPLOYMENT(holder, sim)
-    {
+    LIST_EACH (ahead, &sim->plan.deployments, struct plan_deployment,
+               link) /* The seat may be reserved for an earlier bid. */
+        if (ahead != busy &&
+            (ahead->wait.why == WHY_AWAITING_EVICTION || ahead->wait.why == WHY_AWAITING_TURN))
+            return false;
+    LIST_EACH (holder, &sim->plan.deployments, struct plan_deployment, link) {
         if (!holder->resources.gpus || truth(holder)->waiting || has_busy_caller(holder))
             continue;
         EACH_REPLICA (replica, holder) {
@@ -380,8 +376,7 @@ static uint64_t longest_passing_over_ns(const struct promises *promises)
 {
     uint64_t load_ns = 0, leave_ns = 0, rounds = 1;
 
-    EACH_DEPLOYMENT(deployment, &promises->sim)
-    {
+    LIST_EACH (deployment, &promises->sim.plan.deployments, struct plan_deployment, link) {
         const struct sim_model *model = &truth(deployment)->model;
         load_ns = units_max(load_ns, units_max(model->load_ns, model->wake_ns));
         leave_ns = units_max(leave_ns, model->park_ns + model->stop_ns);
@@ -391,7 +386,7 @@ static uint64_t longest_passing_over_ns(const struct promises *promises)
            (promises->sim.plan.max_wait_ns + load_ns + promises->run_max_ns + leave_ns + NOTICE_NS);
 }
 
-/* Such a drain takes as long as the callee's queue does. */
+/* Returns whether a replica that makes calls is draining, which waits for its callee's queue. */
 static bool is_draining_a_caller(const struct plan_deployment *deployment)
 {
     EACH_REPLICA (replica, deployment)
@@ -401,11 +396,10 @@ static bool is_draining_a_caller(const struct plan_deployment *deployment)
     return false;
 }
 
-/* Whether some replica is serving requests that waited for it to come. */
+/* Returns whether some replica is serving requests that waited for it to start or wake. */
 static bool is_backlog_being_served(const struct sim *sim)
 {
-    EACH_DEPLOYMENT(deployment, sim)
-    {
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link) {
         const struct sim_request *next =
             LIST_FIRST(&truth(deployment)->queue, struct sim_request, link);
         EACH_REPLICA (replica, deployment)
@@ -415,26 +409,24 @@ static bool is_backlog_being_served(const struct sim *sim)
     return false;
 }
 
-/* While the first in line waits for a turn to end, a backlog may lengthen that turn by this much.
- */
+/* Returns how much a backlog may lengthen the turn that the first in line waits for. */
 static uint64_t longest_backlog_ns(const struct sim *sim)
 {
-    uint64_t come_ns = 0;
+    uint64_t startup_ns = 0;
 
-    EACH_DEPLOYMENT(deployment, sim)
-    come_ns = units_max(
-        come_ns, units_max(truth(deployment)->model.load_ns, truth(deployment)->model.wake_ns));
-    return units_max(8 * come_ns, sim->plan.max_wait_ns);
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link)
+        startup_ns = units_max(startup_ns, units_max(truth(deployment)->model.load_ns,
+                                                     truth(deployment)->model.wake_ns));
+    return units_max(8 * startup_ns, sim->plan.max_wait_ns);
 }
 
 static void check_line(struct promises *promises)
 {
     const struct sim *sim = &promises->sim;
     const struct sim_deployment *first = NULL;
-    bool is_excused = sim->now_ns <= promises->calm_since_ns;
+    bool is_excused = sim->now_ns <= promises->healthy_since_ns;
 
-    EACH_DEPLOYMENT(deployment, sim)
-    {
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link) {
         uint64_t *since_ns = &record_of(deployment)->starved_since_ns;
         bool is_starved = truth(deployment)->waiting && !plan_present(deployment);
         is_excused |= is_starved && reason_names_blocker(deployment, deployment->wait);
@@ -454,8 +446,8 @@ static void check_line(struct promises *promises)
     promises->was_behind_backlog =
         first && first->planned->wait.why == WHY_AWAITING_TURN && is_backlog_being_served(sim);
     promises->was_draining_a_caller = false;
-    EACH_DEPLOYMENT(deployment, sim)
-    promises->was_draining_a_caller |= is_draining_a_caller(deployment);
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link)
+        promises->was_draining_a_caller |= is_draining_a_caller(deployment);
     if (first)
         require(promises->passed_over_ns <= longest_passing_over_ns(promises), first->planned,
                 "no request is passed over for long");
@@ -463,8 +455,7 @@ static void check_line(struct promises *promises)
 
 static void on_step(struct sim *sim)
 {
-    EACH_DEPLOYMENT(deployment, sim)
-    {
+    LIST_EACH (deployment, &sim->plan.deployments, struct plan_deployment, link) {
         uint64_t *since_ns = &record_of(deployment)->beside_idle_since_ns;
 
         require(!truth(deployment)->waiting || deployment->wait.why ||
@@ -485,7 +476,7 @@ static void on_end(struct sim_request *request, enum sim_ending ending)
 
     record->endings[ending]++;
     if (ending == SIM_REFUSED) /* Finding out that something cannot fit takes its own time. */
-        promises->calm_since_ns = units_max(promises->calm_since_ns, promises->sim.now_ns);
+        promises->healthy_since_ns = units_max(promises->healthy_since_ns, promises->sim.now_ns);
     if (request->replica)
         record->longest_wait_ns =
             units_max(record->longest_wait_ns, request->started_ns - request->arrived_ns);
@@ -523,7 +514,7 @@ void promises_fini(struct promises *promises)
     free(promises->broken);
 }
 
-bool promises_were_told(const struct promises *promises, const char *words)
+bool promises_have_event(const struct promises *promises, const char *words)
 {
     for (size_t i = 0; i < PROMISES_EVENTS_MAX && promises->events[i]; i++)
         if (strstr(promises->events[i], words))

@@ -1,7 +1,7 @@
 /* A simulated machine that checks the planner's promises after every plan and every step.
  *
- * The checks go by what the sim knows to be true, and by the promises as the docs word them, not by
- * the planner's own accounts. The first that is broken is kept, with the events that led to it. */
+ * A promise is an invariant that the docs state. The checks use the simulator's true figures, and
+ * not the planner's. The first broken promise is kept, with the events that led to it. */
 #pragma once
 
 #include "sim/sim.h"
@@ -12,13 +12,13 @@ struct promises {
     struct sim sim;
 
     /* The test sets these. */
-    uint64_t run_max_ns;    /* The longest that a request runs, apart from its calls. */
-    uint64_t calm_since_ns; /* The end of the last fault. No wait is judged before it. */
+    uint64_t run_max_ns;       /* The longest that a request runs, apart from its calls. */
+    uint64_t healthy_since_ns; /* The end of the last fault. No wait is judged before it. */
 
     char *broken; /* NULL while every promise has been kept. */
     char *events[PROMISES_EVENTS_MAX];
     size_t event_count;
-    uint64_t last_move_ns; /* Of any replica. */
+    uint64_t last_move_ns; /* When any replica last had an action. */
 
     struct promises_record {
         uint64_t starved_since_ns; /* With requests waiting and no replica, or NEVER. */
@@ -41,7 +41,7 @@ void promises_fini(struct promises *promises);
 void promises_break(struct promises *promises, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* Whether one of the latest events has these words in it. */
-bool promises_were_told(const struct promises *promises, const char *words);
+/* Returns whether one of the latest events contains these words. */
+bool promises_have_event(const struct promises *promises, const char *words);
 
 void promises_print_events(const struct promises *promises);

@@ -83,11 +83,11 @@ static void rounding_costs_a_full_node_no_replica(void **state)
     struct advertised_facts facts = blocking(&scaling, 26);
 
     (void)state;
-    scaling.target = 4.6; /* Times 25, it is a hair under 115. */
+    scaling.target = 4.6; /* This times 25 rounds to just under 115. */
     assert_int_equal(advertised_capacity_of(&facts).limit, 116);
 }
 
-/* The planner's own measure of demand is the judge. */
+/* Checks the limit against the planner's own measure of demand. */
 static void a_full_node_wants_to_grow_if_it_may_and_never_to_shrink(void **state)
 {
     (void)state;

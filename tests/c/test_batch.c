@@ -11,7 +11,7 @@ enum { CALLS_MAX = 512 };
 struct rig {
     struct batcher batcher;
     uint64_t now_ns, next_id;
-    uint64_t ids[CALLS_MAX]; /* The last batch's. */
+    uint64_t ids[CALLS_MAX]; /* The ids of the last batch. */
     struct batch_size size;
 };
 
@@ -60,7 +60,7 @@ static uint32_t run(struct rig *rig, uint64_t fixed_ns, uint64_t unit_ns)
     return count;
 }
 
-static void teach(struct rig *rig, uint64_t fixed_ns, uint64_t unit_ns)
+static void measure_costs(struct rig *rig, uint64_t fixed_ns, uint64_t unit_ns)
 {
     for (unsigned count = 1; count <= 8; count *= 2) {
         add_plain(rig, count);
@@ -111,7 +111,7 @@ static void a_lone_caller_never_waits(void **state)
         assert_true(is_due(&rig));
         run(&rig, MS(100), MS(1));
     }
-    teach(&rig, MS(100), MS(1));
+    measure_costs(&rig, MS(100), MS(1));
     rig.now_ns += MS(50); /* The callers have not come back. */
     add_plain(&rig, 1);
     assert_true(is_due(&rig));
@@ -144,7 +144,7 @@ static void no_one_waits_where_a_batch_saves_nothing(void **state)
     struct rig rig = rig_with(32, BATCH_WAIT_IF_IT_PAYS);
 
     (void)state;
-    teach(&rig, 0, MS(10));
+    measure_costs(&rig, 0, MS(10));
     add_plain(&rig, 1);
     rig.now_ns += 10;
     assert_true(is_due(&rig));
@@ -157,7 +157,7 @@ static void lingering_that_brings_no_call_becomes_rare(void **state)
     unsigned waits = 0;
 
     (void)state;
-    teach(&rig, MS(80), MS(1));
+    measure_costs(&rig, MS(80), MS(1));
     add_plain(&rig, 2);
     for (int round = 0; round < 200; round++) {
         uint64_t due_ns = units_max(batch_due_ns(&rig.batcher, rig.now_ns), rig.now_ns);
@@ -179,7 +179,7 @@ static void lengths_are_mixed_only_while_padding_is_cheaper_than_another_batch(v
     (void)state;
     for (int padding_is_cheap = 0; padding_is_cheap < 2; padding_is_cheap++) {
         struct rig rig = rig_with(8, 0);
-        teach(&rig, MS(10), padding_is_cheap ? 1000 : MS(1));
+        measure_costs(&rig, MS(10), padding_is_cheap ? 1000 : MS(1));
         for (size_t i = 0; i < COUNT_OF(lengths); i++)
             add(&rig, (struct batch_call){.length = lengths[i]});
         assert_int_equal(start(&rig), padding_is_cheap ? 5 : 3);
@@ -188,7 +188,7 @@ static void lengths_are_mixed_only_while_padding_is_cheaper_than_another_batch(v
     }
 }
 
-/* Texts a second for 64 clients, over what a loop reaches that sorts 64 at a time. */
+/* Returns the throughput for 64 clients, relative to a loop that sorts and batches 64 texts. */
 static double keep_up_with_a_sorting_loop(uint64_t fixed_ns, uint64_t unit_ns)
 {
     enum { CLIENTS = 64, SHORTEST = 25, SPAN = 175 };
@@ -219,8 +219,9 @@ static void steady_traffic_after_a_cold_start_is_batched_nearly_as_well_as_by_ha
 {
     (void)state;
     assert_true(keep_up_with_a_sorting_loop(MS(12), 47000) >
-                0.9);                                            /* Work costs time, as on a CPU. */
-    assert_true(keep_up_with_a_sorting_loop(MS(10), 100) > 0.9); /* Where size is free. */
+                0.9); /* Work costs time, as on a CPU. */
+    assert_true(keep_up_with_a_sorting_loop(MS(10), 100) >
+                0.9); /* Here a larger batch takes no longer. */
 }
 
 static void batches_shrink_when_memory_runs_out_and_grow_back_slowly(void **state)
@@ -310,7 +311,7 @@ static void padding_may_cost_as_much_as_a_batch_and_no_more(void **state)
     (void)state;
     for (uint32_t longer = 19; longer <= 21; longer += 2) {
         struct rig rig = rig_with(8, 0);
-        teach(&rig, MS(10), MS(1));
+        measure_costs(&rig, MS(10), MS(1));
         add(&rig, (struct batch_call){.length = 10});
         add(&rig, (struct batch_call){.length = longer});
         assert_int_equal(start(&rig), longer < 20 ? 2 : 1);

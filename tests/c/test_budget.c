@@ -2,7 +2,7 @@
 #include "check.h"
 #include "policy/memory/budget.h"
 
-static bool survey(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t now_s)
+static bool scan(struct budget *budget, uint64_t mib, bool saw_exit, uint64_t now_s)
 {
     return budget_record(budget, (struct budget_reading){MIB(mib), MIB(mib), saw_exit},
                          SECONDS(now_s));
@@ -13,14 +13,14 @@ static void another_programs_memory_is_believed_at_the_third_scan(void **state)
     struct budget budget = {0};
 
     (void)state;
-    assert_false(survey(&budget, 900, false, 0));
-    assert_true(survey(&budget, 500, false, 1));
-    assert_true(survey(&budget, 100, false, 2));
+    assert_false(scan(&budget, 900, false, 0));
+    assert_true(scan(&budget, 500, false, 1));
+    assert_true(scan(&budget, 100, false, 2));
     assert_int_equal(budget.bytes, MIB(900));
-    assert_false(survey(&budget, 500, false, 3));
+    assert_false(scan(&budget, 500, false, 3));
     assert_int_equal(budget.bytes, MIB(500));
 
-    survey(&budget, 900, false, 4);
+    scan(&budget, 900, false, 4);
     assert_int_equal(budget.bytes, MIB(900));
 }
 
@@ -29,11 +29,11 @@ static void scans_in_quick_succession_or_during_an_exit_lower_nothing(void **sta
     struct budget budget = {0};
 
     (void)state;
-    survey(&budget, 900, false, 0);
+    scan(&budget, 900, false, 0);
     for (uint64_t now_s = 1; now_s < 60; now_s++)
-        assert_true(survey(&budget, 100, true, now_s));
+        assert_true(scan(&budget, 100, true, now_s));
     for (int i = 0; i < 10; i++)
-        assert_true(survey(&budget, 100, false, 60));
+        assert_true(scan(&budget, 100, false, 60));
     assert_int_equal(budget.bytes, MIB(900));
 }
 
@@ -42,7 +42,7 @@ static void a_range_that_has_the_truth_in_it_moves_nothing(void **state)
     struct budget budget = {0};
 
     (void)state;
-    survey(&budget, 900, false, 0);
+    scan(&budget, 900, false, 0);
     for (uint64_t now_s = 1; now_s < 1000; now_s++) {
         struct budget_reading reading = {MIB(900 - check_below(800)), MIB(900 + check_below(800))};
         assert_false(budget_record(&budget, reading, SECONDS(now_s)));

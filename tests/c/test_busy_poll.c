@@ -33,7 +33,7 @@ static uint64_t serve(struct loop *loop, unsigned requests, uint64_t run_ns, uin
     return loop->spun_ns;
 }
 
-static void a_brisk_lone_client_never_finds_it_asleep(void **state)
+static void a_fast_lone_client_never_finds_the_loop_asleep(void **state)
 {
     struct loop loop = {0};
 
@@ -64,7 +64,7 @@ static void a_slow_model_a_slow_client_and_many_clients_cost_nothing(void **stat
     assert_int_equal(loop.spun_ns, 0);
 }
 
-static void fruitless_polls_become_rare_and_are_forgiven_later(void **state)
+static void empty_polls_become_rare_and_resume_later(void **state)
 {
     struct loop loop = {0};
     uint64_t spun_ns = 0;
@@ -82,10 +82,10 @@ static void fruitless_polls_become_rare_and_are_forgiven_later(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_brisk_lone_client_never_finds_it_asleep),
+        cmocka_unit_test(a_fast_lone_client_never_finds_the_loop_asleep),
         cmocka_unit_test(the_loop_sleeps_once_the_lone_client_stops),
         cmocka_unit_test(a_slow_model_a_slow_client_and_many_clients_cost_nothing),
-        SEEDED_TEST(fruitless_polls_become_rare_and_are_forgiven_later),
+        SEEDED_TEST(empty_polls_become_rare_and_resume_later),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

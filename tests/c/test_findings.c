@@ -72,7 +72,7 @@ static void a_gpu_is_unused_only_if_the_driver_says_so_for_long_enough(void **st
 
     (void)state;
     ASSERT_FINDS(it, "gpu-unused ");
-    it.recent.device_busy_ns = SPAN_NS; /* A neighbour's. */
+    it.recent.device_busy_ns = SPAN_NS; /* The kernels are a neighbour's. */
     ASSERT_FINDS(it, "gpu-unused ");
     it.recent.gpu_unknown_ns = SPAN_NS;
     ASSERT_FINDS(it, "gpu-saturated ");
@@ -102,7 +102,7 @@ static void the_host_is_the_limit_only_if_it_computes_and_the_gpu_waits(void **s
     python.recent.gpu_unknown_ns = SPAN_NS;
     ASSERT_FINDS(python, "host-bound ");
     ASSERT_FINDS(database, "");
-    database.recent.core_wait_ns = SPAN_NS * 9 / 10; /* It waits for a core, and not for I/O. */
+    database.recent.core_wait_ns = SPAN_NS * 9 / 10; /* The wait is for a core, not for I/O. */
     ASSERT_FINDS(database, "host-bound ");
     spinning.recent.cpu_ns = SPAN_NS;
     ASSERT_FINDS(spinning, "");
@@ -174,7 +174,7 @@ static void what_keeps_a_deployment_from_growing_is_named(void **state)
     ASSERT_FINDS(it, "memory-limited ");
 }
 
-static void turns_are_an_ailment_only_if_they_recur_and_cost_much(void **state)
+static void swapping_is_a_finding_only_if_it_recurs_and_costs_much(void **state)
 {
     struct symptoms it = healthy();
 
@@ -293,7 +293,7 @@ int main(void)
         cmocka_unit_test(waiting_requests_are_unbatched_unless_they_run_together),
         cmocka_unit_test(waiting_for_a_start_or_for_a_moment_is_no_backlog),
         cmocka_unit_test(what_keeps_a_deployment_from_growing_is_named),
-        cmocka_unit_test(turns_are_an_ailment_only_if_they_recur_and_cost_much),
+        cmocka_unit_test(swapping_is_a_finding_only_if_it_recurs_and_costs_much),
         cmocka_unit_test(memory_that_has_stopped_rising_is_no_leak),
         cmocka_unit_test(a_loop_that_is_seldom_blocked_is_left_alone),
         SEEDED_TEST(any_symptoms_give_whole_findings_with_real_figures),

@@ -41,7 +41,7 @@ static void growth_that_goes_on_is_a_leak(void **state)
 
     serve(&life, MIB(100));
     serve(&life, MIB(150));
-    assert_int_equal(footprint_leaked_bytes(&life.footprint), 0); /* It gave it all back. */
+    assert_int_equal(footprint_leaked_bytes(&life.footprint), 0); /* All the growth was freed. */
 }
 
 static void memory_is_kept_once_it_has_outlasted_the_requests_that_ran_beside_it(void **state)
@@ -55,7 +55,7 @@ static void memory_is_kept_once_it_has_outlasted_the_requests_that_ran_beside_it
     footprint_observe(&footprint, MIB(500), MS(4));
     assert_int_equal(footprint.kept_bytes, MIB(10));
 
-    footprint.busy_since_ns = MS(5); /* It is never without a request. */
+    footprint.busy_since_ns = MS(5); /* A request is always running. */
     footprint_observe(&footprint, MIB(30), MS(6));
     assert_int_equal(footprint.kept_bytes, MIB(30));
 }
@@ -69,12 +69,12 @@ static void one_long_request_that_keeps_growing_is_no_leak(void **state)
     footprint.started = footprint.busy_since_ns = 1;
     for (uint64_t i = 1; i <= 30; i++) {
         footprint_observe(&footprint, MIB(50 * i), MS(100 * i));
-        assert_int_equal(footprint.is_warm, i > 21); /* 2 s from the first look at it. */
+        assert_int_equal(footprint.is_warm, i > 21); /* 2 s after the first reading. */
     }
     assert_int_equal(footprint_leaked_bytes(&footprint), 0);
 }
 
-static void a_replica_first_seen_at_work_is_not_yet_warm(void **state)
+static void a_replica_first_seen_during_a_request_is_not_yet_warm(void **state)
 {
     struct footprint footprint = {.started = 1};
 
@@ -90,7 +90,7 @@ int main(void)
         cmocka_unit_test(growth_that_goes_on_is_a_leak),
         cmocka_unit_test(memory_is_kept_once_it_has_outlasted_the_requests_that_ran_beside_it),
         cmocka_unit_test(one_long_request_that_keeps_growing_is_no_leak),
-        cmocka_unit_test(a_replica_first_seen_at_work_is_not_yet_warm),
+        cmocka_unit_test(a_replica_first_seen_during_a_request_is_not_yet_warm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -47,7 +47,7 @@ static void enter(int client, enum account_phase phase)
 }
 
 /* `size` is 0 if it is unmeasured. */
-static void admit(int client, uint64_t size)
+static void open_client(int client, uint64_t size)
 {
     struct gpu_account *account = &world.accounts[client];
 
@@ -70,7 +70,7 @@ static uint64_t freed_by(int client)
 
 static void start(int client, uint64_t bytes)
 {
-    admit(client, 0);
+    open_client(client, 0);
     hold(client, bytes);
     enter(client, ACCOUNT_RESIDENT);
 }
@@ -93,9 +93,9 @@ static void begin_world(enum listing listing)
 #define ASSERT_HOLDS(client, expected) assert_int_equal(world.accounts[client].bytes, expected)
 #define ASSERT_FOREIGN(expected) assert_int_equal(world.gpu.foreign_bytes, RESERVED + (expected))
 
-/* ---- Stories ---- */
+/* ---- Examples ---- */
 
-static void a_life_beside_other_programs_is_followed_whatever_is_listed(void **state)
+static void a_client_is_measured_beside_other_programs_whatever_is_listed(void **state)
 {
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
@@ -131,7 +131,7 @@ static void a_child_counts_with_its_client(void **state)
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
         begin_world(listing);
-        admit(A, 0);
+        open_client(A, 0);
         hold(A, 1000);
         assert_false(world.accounts[A].has_children);
         hold(CHILD_OF_A, 400);
@@ -160,14 +160,15 @@ static void a_client_that_drops_out_of_the_list_leaves_no_foreign_bytes(void **s
     hold(A, 1000);
     enter(A, ACCOUNT_RESIDENT);
 
-    /* It may have crashed. If it stays, then it has given up its context, and they are not its. */
+    /* The client may have crashed. If it lives on, it has freed its context, so these are foreign.
+     */
     accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(0);
     accounting_update(&world.gpu, &unlisted);
     ASSERT_FOREIGN(1000);
 }
 
-static void growth_belongs_to_whoever_is_at_work(void **state)
+static void growth_is_charged_to_the_clients_that_have_requests(void **state)
 {
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
@@ -191,7 +192,7 @@ static void a_park_and_a_wake_in_one_sample_leave_a_measurement_right(void **sta
     start(B, 800);
     start(C, 600);
     park(C);
-    admit(A, 0);
+    open_client(A, 0);
     enter(B, ACCOUNT_FREEING);
     enter(C, ACCOUNT_ALLOCATING);
     world.held[B] = 0;
@@ -211,7 +212,7 @@ static void what_a_client_frees_corrects_its_figure(void **state)
 {
     (void)state;
     begin_world(HOST_PIDS);
-    admit(A, 0);
+    open_client(A, 0);
     hold(OTHER, 2500);
     hold(A, 1000);
     enter(A, ACCOUNT_RESIDENT);
@@ -236,7 +237,7 @@ static void a_template_that_becomes_a_client_brings_its_memory(void **state)
         begin_world(listing);
         hold(A, 300);
         ASSERT_FOREIGN(300);
-        admit(A, 0);
+        open_client(A, 0);
         accounting_take_over(&world.gpu, &world.accounts[A]);
         hold(A, 1000);
         ASSERT_HOLDS(A, 1000);
@@ -244,7 +245,7 @@ static void a_template_that_becomes_a_client_brings_its_memory(void **state)
     }
 }
 
-static void with_no_samples_moves_are_taken_on_trust(void **state)
+static void with_no_samples_changes_are_assumed(void **state)
 {
     (void)state;
     for (enum listing listing = 0; listing < LISTINGS; listing++) {
@@ -267,9 +268,9 @@ static void with_no_samples_moves_are_taken_on_trust(void **state)
     }
 }
 
-/* ---- Seeded lives ---- */
+/* ---- Random sequences ---- */
 
-/* As gpu_client_request_turn() has it. */
+/* Mirrors the rule of gpu_client_request_turn(). */
 static bool may_start(bool is_unmeasured, const bool *is_starting)
 {
     for (int i = 0; i < TENANTS; i++)
@@ -308,7 +309,7 @@ static void step_client(int client, uint64_t *size, bool *is_starting)
         is_starting[client] = may_start(is_unmeasured, is_starting);
         *size = is_starting[client] ? 300 + check_below(3000) : 0;
         if (*size)
-            admit(client, is_unmeasured ? 0 : *size);
+            open_client(client, is_unmeasured ? 0 : *size);
     } else if (account->phase == ACCOUNT_ABSENT && check_one_in(2)) {
         accounting_close(&world.gpu, account);
         *size = 0;
@@ -348,14 +349,14 @@ static void however_moves_overlap_every_resident_client_has_its_true_size(void *
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_life_beside_other_programs_is_followed_whatever_is_listed),
+        cmocka_unit_test(a_client_is_measured_beside_other_programs_whatever_is_listed),
         cmocka_unit_test(a_child_counts_with_its_client),
         cmocka_unit_test(a_client_that_drops_out_of_the_list_leaves_no_foreign_bytes),
-        cmocka_unit_test(growth_belongs_to_whoever_is_at_work),
+        cmocka_unit_test(growth_is_charged_to_the_clients_that_have_requests),
         cmocka_unit_test(a_park_and_a_wake_in_one_sample_leave_a_measurement_right),
         cmocka_unit_test(what_a_client_frees_corrects_its_figure),
         cmocka_unit_test(a_template_that_becomes_a_client_brings_its_memory),
-        cmocka_unit_test(with_no_samples_moves_are_taken_on_trust),
+        cmocka_unit_test(with_no_samples_changes_are_assumed),
         SEEDED_TEST(however_moves_overlap_every_resident_client_has_its_true_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -9,7 +9,7 @@ static void a_caller_starts_together_with_its_callee(void **state)
     sim_add_call(caller, deploy("callee", model(0.5, 0, 1)), true);
 
     assert_float_equal(call(caller), 3, 0);
-    assert_told("callee starts a replica on GPU 0: caller calls it");
+    assert_event("callee starts a replica on GPU 0: caller calls it");
 }
 
 static void the_largest_of_them_is_seated_first(void **state)
@@ -60,7 +60,7 @@ static void a_caller_drains_before_its_callees_seat_is_lent(void **state)
     keep_busy(caller, 2, 1);
     pass(30);
     assert_true(call(other) < 10 + 2 + 1 + 3.5);
-    assert_told("caller parks a replica on GPU 1: other has waited too long");
+    assert_event("caller parks a replica on GPU 1: other has waited too long");
     assert_int_equal(ended(caller, SIM_REFUSED), 0);
 }
 
@@ -100,7 +100,7 @@ static void an_undeclared_call_that_causes_a_deadlock_fails_with_the_reason(void
     send_requests(caller, 1, 1);
     pass(3);
     assert_int_equal(ended(caller, SIM_REFUSED), 1);
-    assert_told("callee cannot get a replica: caller is waiting for it");
+    assert_event("callee cannot get a replica: caller is waiting for it");
 }
 
 /* Both callers are running, and neither's callee has a replica. Returns how many are refused. */

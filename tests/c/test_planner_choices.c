@@ -17,7 +17,7 @@ static unsigned gpu_of(const struct sim_deployment *deployment)
     return (unsigned)__builtin_ctzll(first_replica(deployment)->gpu_mask);
 }
 
-/* Loads them all on GPU 0, while the rest do not answer. */
+/* Loads every deployment on GPU 0, by making the other GPUs unresponsive meanwhile. */
 static void load_on_first_gpu(struct sim_deployment **apps, size_t count)
 {
     struct plan *plan = &machine.sim.plan;
@@ -45,7 +45,7 @@ static void a_parked_app_waits_in_line_for_its_gpu_and_does_not_load_on_an_empty
         send_requests(apps[i], 1, 0.05);
     assert_true(call(apps[2]) < 1);
     assert_int_equal(machine.sim.seats[1], 0);
-    assert_told("c waits in line for GPU 0, where it is parked");
+    assert_event("c waits in line for GPU 0, where it is parked");
 }
 
 /* Returns how long a short request waits, when its own GPU has just begun a long one. */
@@ -207,7 +207,7 @@ static void backfills_never_overlap_for_ever(void **state)
     for (size_t i = 0; i < COUNT_OF(apps); i++)
         send_requests(apps[i], 200, 0.01);
     pass(60);
-    machine.calm_since_ns = NEVER;
+    machine.healthy_since_ns = NEVER;
     /* Each request runs far longer than its deployment's last ones. */
     for (size_t i = 0; i < 30; i++, pass(20)) {
         send_requests(apps[i % COUNT_OF(apps)], 1, 45);
@@ -310,7 +310,7 @@ static void slow_swaps_lengthen_turns_so_that_no_queue_grows_for_ever(void **sta
         send_requests(a, 1, 0.3);
         send_requests(b, 1, 0.3);
     }
-    assert_true(a->waiting < 150 && b->waiting < 150); /* What comes in one round. */
+    assert_true(a->waiting < 150 && b->waiting < 150); /* The requests that arrive in one round. */
 }
 
 static void a_flood_keeps_no_one_waiting_beyond_max_wait_where_swaps_are_quick(void **state)
@@ -433,7 +433,7 @@ static void a_replica_that_would_be_dropped_at_once_is_not_parked(void **state)
     assert_int_equal(times(minimum, PLAN_PARK), 1);
 }
 
-/* ---- A silent driver ---- */
+/* ---- An unresponsive driver ---- */
 
 static void an_unresponsive_gpu_keeps_its_replicas_and_no_one_is_refused_for_its_sake(void **state)
 {
@@ -444,7 +444,7 @@ static void an_unresponsive_gpu_keeps_its_replicas_and_no_one_is_refused_for_its
     call(wide);
     machine.sim.plan.gpus[1].is_unresponsive = true;
     send_requests(b, 1, 1);
-    machine.calm_since_ns = NEVER;
+    machine.healthy_since_ns = NEVER;
     for (int i = 0; i < 10; i++, pass(10))
         assert_float_equal(call(wide), 0, 0);
     machine.sim.plan.gpus[1].is_unresponsive = false;
@@ -495,11 +495,11 @@ static void requests_that_only_a_lost_gpu_could_serve_are_refused(void **state)
 
     machine.sim.plan.gpus[0].is_unresponsive = true;
     machine.sim.plan.gpus[0].foreign_bytes = GIB(16);
-    machine.calm_since_ns = NEVER;
+    machine.healthy_since_ns = NEVER;
     send_requests(app, 1, 1);
     pass(60);
     assert_int_equal(ended(app, SIM_REFUSED), 1);
-    assert_told("GPU 0 does not answer");
+    assert_event("GPU 0 does not answer");
 }
 
 int main(void)

@@ -15,12 +15,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define STORM_NS SECONDS(150)
+#define TRAFFIC_NS SECONDS(150)
 #define RUN_MAX_NS SECONDS(3)
 #define STREAM_MAX_NS SECONDS(25)
-#define PATIENCE_NS SECONDS(120) /* The longest time with no request ending. */
-#define HANG_NS SECONDS(20)      /* The time until the driver counts as unresponsive. */
-#define DELAY_MAX_NS SECONDS(60) /* The longest downscale delay, or time parked. */
+#define STALL_MAX_NS SECONDS(120) /* The longest time with no request ending. */
+#define HANG_NS SECONDS(20)       /* The time until the driver counts as unresponsive. */
+#define DELAY_MAX_NS SECONDS(60)  /* The longest downscale delay, or time parked. */
 
 #define PICK(world, ...)                                                                           \
     ((const uint64_t[]){__VA_ARGS__})[below(world, COUNT_OF(((const uint64_t[]){__VA_ARGS__})))]
@@ -33,7 +33,7 @@ struct world {
     struct promises promises;
     struct random random;
     unsigned features;
-    bool is_stormy;
+    bool has_faults;
     size_t count;
     struct sim_deployment *deployments[PROMISES_DEPLOYMENTS_MAX];
     bool is_busy[PROMISES_DEPLOYMENTS_MAX];
@@ -121,7 +121,7 @@ static struct sim_model make_model(struct world *world)
     return model;
 }
 
-/* Returns whether a server would start on it. */
+/* Makes a random machine and deployments. Returns whether a server would accept them. */
 static bool make_world(struct world *world)
 {
     static const char *const names[] = {"a", "b", "c", "d", "e", "f", "g", "h"};
@@ -183,21 +183,22 @@ static void describe(const struct world *world)
 
 /* ---- Faults ---- */
 
-static void disturb(struct world *world, uint64_t for_ns)
+static void record_fault(struct world *world, uint64_t for_ns)
 {
     struct promises *promises = &world->promises;
-    promises->calm_since_ns = units_max(promises->calm_since_ns, promises->sim.now_ns + for_ns);
+    promises->healthy_since_ns =
+        units_max(promises->healthy_since_ns, promises->sim.now_ns + for_ns);
 }
 
 static bool will_fail(struct sim_replica *replica, uint64_t *takes_ns)
 {
     struct world *world = CONTAINER_OF(replica->deployment->sim, struct world, promises.sim);
 
-    if (!world->is_stormy || !one_in(world, 12))
+    if (!world->has_faults || !one_in(world, 12))
         return false;
     if (one_in(world, 3))
         *takes_ns = HANG_NS;
-    disturb(world, *takes_ns);
+    record_fault(world, *takes_ns);
     return true;
 }
 
@@ -213,13 +214,13 @@ static struct plan_replica *pick_replica(struct world *world)
     return picked;
 }
 
-static void strike(struct world *world)
+static void inject_fault(struct world *world)
 {
     struct sim *sim = &world->promises.sim;
     struct plan_replica *replica = pick_replica(world);
 
-    disturb(world, 0);
-    if (one_in(world, 30)) { /* The driver turns out not to support it. */
+    record_fault(world, 0);
+    if (one_in(world, 30)) { /* The driver turns out not to support parking. */
         sim->plan.can_park = false;
         sim_replan(sim);
     } else if (one_in(world, 5)) { /* Another program takes some of what is free, or lets go. */
@@ -241,8 +242,8 @@ static void send_traffic(struct world *world)
 {
     struct sim *sim = &world->promises.sim;
 
-    world->is_stormy = world->features & HAS_FAULTS;
-    while (sim->now_ns < STORM_NS && !world->promises.broken) {
+    world->has_faults = world->features & HAS_FAULTS;
+    while (sim->now_ns < TRAFFIC_NS && !world->promises.broken) {
         size_t i = below(world, world->count);
 
         sim_run_until(sim, sim->now_ns + below(world, MS(400)));
@@ -254,10 +255,10 @@ static void send_traffic(struct world *world)
         else if (world->is_busy[i])
             sim_submit(world->deployments[i], PICK(world, MS(5), MS(100), MS(800), RUN_MAX_NS),
                        false);
-        if (world->is_stormy && one_in(world, 40))
-            strike(world);
+        if (world->has_faults && one_in(world, 40))
+            inject_fault(world);
     }
-    world->is_stormy = false;
+    world->has_faults = false;
 }
 
 /* Every model here fits on any GPU alone. Pins, calls and running out of memory can change that. */
@@ -269,7 +270,7 @@ static bool may_be_refused(const struct world *world)
     return world->features & HAS_FAULTS;
 }
 
-static void check_at_rest(struct world *world, size_t index)
+static void check_when_idle(struct world *world, size_t index)
 {
     struct promises *promises = &world->promises;
     const struct plan_deployment *deployment = world->deployments[index]->planned;
@@ -297,7 +298,7 @@ static uint64_t count_ended(const struct world *world)
 }
 
 /* Sets `evictable` wherever status advises it, as a user would. Returns whether it did. */
-static bool make_obstacles_evictable(struct world *world)
+static bool make_blockers_evictable(struct world *world)
 {
     bool has_any = false;
 
@@ -316,21 +317,21 @@ static bool make_obstacles_evictable(struct world *world)
         }
         free(words);
     }
-    disturb(world, 0);
+    record_fault(world, 0);
     sim_replan(&world->promises.sim);
     return has_any;
 }
 
-static void settle(struct world *world)
+static void drain(struct world *world)
 {
     struct promises *promises = &world->promises;
     struct sim *sim = &promises->sim;
 
     while (sim->unfinished && !promises->broken) {
-        uint64_t ended = count_ended(world), deadline_ns = sim->now_ns + PATIENCE_NS;
+        uint64_t ended = count_ended(world), deadline_ns = sim->now_ns + STALL_MAX_NS;
         while (count_ended(world) == ended && sim_step(sim, deadline_ns))
             continue;
-        if (count_ended(world) == ended && !make_obstacles_evictable(world))
+        if (count_ended(world) == ended && !make_blockers_evictable(world))
             promises_break(promises, "%zu requests never end", sim->unfinished);
     }
 
@@ -339,7 +340,7 @@ static void settle(struct world *world)
     if (promises->last_move_ns + DELAY_MAX_NS > sim->now_ns)
         promises_break(promises, "replicas never stop moving");
     for (size_t i = 0; i < world->count; i++)
-        check_at_rest(world, i);
+        check_when_idle(world, i);
 }
 
 static bool run_seed(uint64_t seed, unsigned features)
@@ -352,7 +353,7 @@ static bool run_seed(uint64_t seed, unsigned features)
     world.promises.sim.hooks.will_fail = will_fail;
     send_traffic(&world);
     if (!world.promises.broken)
-        settle(&world);
+        drain(&world);
 
     bool is_kept = !world.promises.broken;
     if (!is_kept && seed_count == 1) {

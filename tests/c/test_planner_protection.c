@@ -66,8 +66,8 @@ static void with_no_parking_the_other_waits_until_the_holder_is_evictable(void *
     struct sim_deployment *other = deploy("other", stateful(1));
     pass(10);
     assert_true(plan_is_stable(index->planned) && plan_is_stable(other->planned));
-    assert_told("index may hold state, so it is not stopped for another deployment, and it cannot "
-                "be parked: the driver has no checkpoints. Set `evictable: true`");
+    assert_event("index may hold state, so it is not stopped for another deployment, and it cannot "
+                 "be parked: the driver has no checkpoints. Set `evictable: true`");
 
     send_requests(other, 1, 0);
     pass(600);
@@ -162,7 +162,7 @@ static void parking_is_tried_again_some_time_after_it_has_failed(void **state)
     assert_int_equal(ended(other, SIM_ANSWERED), 1);
 }
 
-static void running_out_beside_state_moves_no_one_and_is_not_held_against_it(void **state)
+static void running_out_of_memory_beside_state_evicts_no_one_and_is_forgotten(void **state)
 {
     (void)state;
     add_gpus(1);
@@ -221,11 +221,11 @@ static void an_endless_stream_holds_up_the_other_but_not_its_own_deployment(void
     assert_waits(other, "chat has a stream or WebSocket open");
 }
 
-static void a_stop_is_called_off_as_a_park_is(void **state)
+static void a_stream_cancels_a_stop_as_it_does_a_park(void **state)
 {
     machine.sim.plan.can_park = false;
     an_endless_stream_holds_up_the_other_but_not_its_own_deployment(state);
-    assert_told("chat stops a replica");
+    assert_event("chat stops a replica");
 }
 
 static void an_update_waits_for_a_stream_and_the_old_version_serves_on(void **state)
@@ -290,15 +290,15 @@ static void the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself(void 
     sim_submit(chat, 0, true);
     struct sim_request *stream =
         LIST_FIRST(&first_replica(chat)->requests, struct sim_request, link);
-    stream->run_ns = ENDLESS_NS; /* Its call, which has begun, is brief. */
+    stream->run_ns = ENDLESS_NS; /* The call that has begun is brief. */
     pass(30);
     assert_true(call(deploy("other", model(1, 0, 1))) < 20);
     assert_int_equal(first_replica(chat)->running, 1);
 }
 
-/* ---- Work ---- */
+/* ---- Background work ---- */
 
-static void a_replica_at_work_is_not_scaled_away(void **state)
+static void a_replica_with_background_work_is_not_scaled_down(void **state)
 {
     (void)state;
     struct sim_deployment *jobs = deploy("jobs", model(0, 0, 1));
@@ -327,7 +327,7 @@ static void endless_work_is_parked_after_max_wait_and_woken_to_go_on(void **stat
     pass(30);
     assert_int_equal(count(jobs, PLAN_AWAKE), 1);
     assert_int_equal(times(jobs, PLAN_START), 1);
-    assert_told("jobs wakes a replica on GPU 0: it was parked while it was at work");
+    assert_event("jobs wakes a replica on GPU 0: it was parked while it was at work");
     assert_true(call(other) < 2);
 }
 
@@ -378,15 +378,15 @@ int main(void)
         EXAMPLE(state_stays_awake_when_the_host_has_no_room_to_park_it),
         EXAMPLE(other_parked_replicas_are_dropped_to_park_state),
         EXAMPLE(parking_is_tried_again_some_time_after_it_has_failed),
-        EXAMPLE(running_out_beside_state_moves_no_one_and_is_not_held_against_it),
+        EXAMPLE(running_out_of_memory_beside_state_evicts_no_one_and_is_forgotten),
         EXAMPLE(only_its_own_update_stops_state),
         EXAMPLE(an_endless_stream_holds_up_the_other_but_not_its_own_deployment),
-        EXAMPLE(a_stop_is_called_off_as_a_park_is),
+        EXAMPLE(a_stream_cancels_a_stop_as_it_does_a_park),
         EXAMPLE(an_update_waits_for_a_stream_and_the_old_version_serves_on),
         EXAMPLE(a_flow_of_long_streams_gives_up_its_turn),
         EXAMPLE(the_other_takes_a_busy_gpu_rather_than_wait_for_a_stream),
         EXAMPLE(the_callee_of_a_caller_that_cannot_leave_takes_turns_by_itself),
-        EXAMPLE(a_replica_at_work_is_not_scaled_away),
+        EXAMPLE(a_replica_with_background_work_is_not_scaled_down),
         EXAMPLE(endless_work_is_parked_after_max_wait_and_woken_to_go_on),
         EXAMPLE(paused_work_is_woken_before_its_deployment_ends),
         EXAMPLE(work_that_cannot_be_parked_is_waited_for),

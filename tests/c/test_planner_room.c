@@ -34,7 +34,7 @@ static void no_share_spans_two_gpus(void **state)
 
     pass(60);
     assert_int_equal(present(app), 2);
-    assert_told("app waits for a seat: GPU 0 is held by app (1 replica); GPU 1 is held by app");
+    assert_event("app waits for a seat: GPU 0 is held by app (1 replica); GPU 1 is held by app");
 }
 
 static void an_idle_half_makes_way_for_a_share_that_fits_beside_neither(void **state)
@@ -61,7 +61,7 @@ static void measured_bytes_limit_a_gpu_whose_shares_would_fit(void **state)
 
     pass(60);
     assert_int_equal(present(app), 3);
-    assert_told("has 1 GiB free of the 4 GiB needed (other programs hold 3 GiB)");
+    assert_event("has 1 GiB free of the 4 GiB needed (other programs hold 3 GiB)");
 }
 
 static void declared_bytes_stand_in_for_measured_ones(void **state)
@@ -98,7 +98,7 @@ static void host_memory_limits_replicas_and_an_idle_one_gives_it_up(void **state
     pass(60);
     assert_int_equal(present(a), 3);
     assert_int_equal(present(b), 0);
-    assert_told("a waits for memory");
+    assert_event("a waits for memory");
 }
 
 static void a_constructor_that_runs_out_of_memory_gets_room_made_for_it(void **state)
@@ -181,7 +181,7 @@ static void the_longest_idle_replica_leaves_at_once(void **state)
     send_requests(c, 1, 1);
     assert_int_equal(count(b, PLAN_PARKING), 1);
     assert_int_equal(present(a), 1);
-    assert_told("b parks a replica on GPU 0: it has been idle for 10.0 s, and c needs the room");
+    assert_event("b parks a replica on GPU 0: it has been idle for 10.0 s, and c needs the room");
 }
 
 static void a_busy_app_takes_every_idle_seat_and_shares_them_fairly_with_the_next(void **state)
@@ -284,7 +284,7 @@ static void several_gpus_are_taken_only_when_all_can_be(void **state)
     send_requests(wide, 1, 1);
     pass(0.5);
     assert_int_equal(present(a), 2);
-    assert_told("wide waits for its turn: a has the room now");
+    assert_event("wide waits for its turn: a has the room now");
     pass(15);
     assert_int_equal(ended(wide, SIM_ANSWERED), 1);
 }
@@ -320,7 +320,7 @@ static void a_minimum_lends_its_seat_and_has_it_back_once_the_borrower_is_done(v
 
     pass(10);
     call(borrower);
-    assert_told("lender parks a replica on GPU 0: it lends the room to borrower, which has none");
+    assert_event("lender parks a replica on GPU 0: it lends the room to borrower, which has none");
     pass(5);
     assert_int_equal(present(lender), 0);
     pass(10);
@@ -350,7 +350,7 @@ static void what_is_pinned_is_never_lent(void **state)
     keep_busy(a, 8, 1);
     pass(120);
     assert_int_equal(present(a), 1);
-    assert_told("a waits for a seat: GPU 0 is held by owner (1 replica, pinned), a (1 replica)");
+    assert_event("a waits for a seat: GPU 0 is held by owner (1 replica, pinned), a (1 replica)");
 }
 
 static void minimums_do_not_take_initial_replicas_from_each_other(void **state)
@@ -444,7 +444,7 @@ static void a_parked_app_is_back_within_a_swap_while_another_is_busy_on_every_se
     assert_int_equal(times(a, PLAN_START), 1);
 }
 
-static void a_spare_parked_replica_is_dropped_before_an_only_one(void **state)
+static void an_extra_parked_replica_is_dropped_before_an_only_one(void **state)
 {
     (void)state;
     machine.sim.plan.host_budget_bytes = GIB(18);
@@ -558,7 +558,7 @@ static void bytes_that_turn_out_not_to_fit_refuse_requests_with_the_reason(void 
     send_requests(guest, 1, 1);
     pass(15);
     assert_int_equal(ended(guest, SIM_REFUSED), 1);
-    assert_told("guest cannot get a replica: GPU 0 is held by owner (1 replica, pinned)");
+    assert_event("guest cannot get a replica: GPU 0 is held by owner (1 replica, pinned)");
 }
 
 static void what_never_fits_is_refused_although_others_are_waiting_ahead_of_it(void **state)
@@ -628,7 +628,7 @@ static void a_declared_hundredth_is_a_share_like_any_other(void **state)
     assert_int_equal(count(last, PLAN_STARTING), 1);
 }
 
-static void a_refusal_for_host_memory_does_not_blame_the_gpu(void **state)
+static void a_refusal_for_host_memory_does_not_name_the_gpu(void **state)
 {
     struct sim_model large = model(0, 1, 1);
 
@@ -643,7 +643,7 @@ static void a_refusal_for_host_memory_does_not_blame_the_gpu(void **state)
     pass(7200);
     send_requests(app, 1, 1);
     pass(60);
-    assert_told("app cannot get a replica: a replica takes 1 GiB of host memory");
+    assert_event("app cannot get a replica: a replica takes 1 GiB of host memory");
 }
 
 static void host_memory_that_a_parking_replica_holds_is_worth_waiting_for(void **state)
@@ -715,7 +715,7 @@ int main(void)
         EXAMPLE(no_one_takes_turns_for_ever_beside_a_free_gpu),
         EXAMPLE(a_long_line_is_served_in_order),
         EXAMPLE(a_parked_app_is_back_within_a_swap_while_another_is_busy_on_every_seat),
-        EXAMPLE(a_spare_parked_replica_is_dropped_before_an_only_one),
+        EXAMPLE(an_extra_parked_replica_is_dropped_before_an_only_one),
         EXAMPLE(a_replica_is_stopped_if_the_driver_cannot_park),
         EXAMPLE(a_replica_is_stopped_if_the_host_has_no_memory_to_spare),
         EXAMPLE(a_replica_is_stopped_once_parking_has_proved_slower_than_starting),
@@ -725,7 +725,7 @@ int main(void)
         EXAMPLE(a_caller_that_cannot_sit_beside_its_callee_is_an_error_at_start),
         EXAMPLE(bytes_that_turn_out_not_to_fit_refuse_requests_with_the_reason),
         EXAMPLE(a_declared_hundredth_is_a_share_like_any_other),
-        EXAMPLE(a_refusal_for_host_memory_does_not_blame_the_gpu),
+        EXAMPLE(a_refusal_for_host_memory_does_not_name_the_gpu),
         EXAMPLE(host_memory_that_a_parking_replica_holds_is_worth_waiting_for),
         EXAMPLE(an_unresponsive_gpu_gets_no_replica_however_small_the_guess),
         EXAMPLE(what_never_fits_is_refused_although_others_are_waiting_ahead_of_it),

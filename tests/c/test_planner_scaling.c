@@ -1,7 +1,7 @@
-/* How many replicas a deployment has, where room is no object. */
+/* How many replicas a deployment has, on a machine with ample room. */
 #include "planner_examples.h"
 
-/* It loads so slowly that no short backlog pays for a start, and only the delays are left. */
+/* Returns a model that loads so slowly that only the delays, not a backlog, add a replica. */
 static struct sim_model slow_model(uint32_t max_replicas)
 {
     struct sim_model slow = model(0, 1, max_replicas);
@@ -85,7 +85,7 @@ static void a_short_request_runs_on_a_new_replica_and_not_behind_a_long_one(void
     assert_int_equal(app->running, 1);
 }
 
-/* ---- A start must pay ---- */
+/* ---- A replica must save more waiting than its start costs ---- */
 
 static void a_backlog_that_will_clear_sooner_than_a_start_gets_none(void **state)
 {
@@ -95,7 +95,7 @@ static void a_backlog_that_will_clear_sooner_than_a_start_gets_none(void **state
     send_requests(app, 10, 0.05);
     pass(60);
     assert_int_equal(times(app, PLAN_START), 1);
-    assert_told("another would take 3.0 s to start, more than the waiting it would save");
+    assert_event("another would take 3.0 s to start, more than the waiting it would save");
 }
 
 static void a_backlog_that_pays_does_not_wait_for_the_upscale_delay(void **state)
@@ -123,7 +123,7 @@ static void replicas_that_add_no_throughput_are_the_last(void **state)
         pass(0.01);
     }
     assert_int_equal(present(app), 4);
-    assert_told("requests a second, where");
+    assert_event("requests a second, where");
 }
 
 static void a_deployment_that_was_never_measured_starts_one_replica_first(void **state)
@@ -134,8 +134,8 @@ static void a_deployment_that_was_never_measured_starts_one_replica_first(void *
     send_requests(app, 20, 1);
     pass(2.9);
     assert_int_equal(present(app), 1);
-    assert_told("app waits to measure its first replica");
-    assert_false(promises_were_told(&machine, "would take 0.0 s"));
+    assert_event("app waits to measure its first replica");
+    assert_false(promises_have_event(&machine, "would take 0.0 s"));
     pass(0.2);
     assert_true(present(app) >= 3);
 }
@@ -175,7 +175,7 @@ static void min_and_max_replicas_bound_the_count(void **state)
     keep_busy(app, 20, 1);
     pass(100);
     assert_int_equal(present(app), 3);
-    assert_told("that is the most it may have");
+    assert_event("that is the most it may have");
     keep_busy(app, 0, 0);
     pass(3600);
     assert_int_equal(present(app), 2);

@@ -38,7 +38,7 @@ static void a_canary_takes_the_old_seat_and_not_an_idle_neighbours(void **state)
     assert_int_equal(count(new, PLAN_AWAKE), 1);
     assert_int_equal(present(old), 0);
     assert_int_equal(times(neighbour, PLAN_PARK) + times(neighbour, PLAN_STOP), 0);
-    assert_told("old holds its requests for its new version");
+    assert_event("old holds its requests for its new version");
 }
 
 static void a_canary_takes_the_old_seat_however_long_the_queue_is(void **state)

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define WORSE_MAX 1.5 /* Times the better plain scheduler's p90 wait. */
+#define WORSE_MAX 1.5 /* A multiple of the better simple scheduler's p90. */
 
 static uint64_t first_seed = 1, seed_count = 24;
 static bool is_verbose;

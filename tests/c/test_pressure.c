@@ -43,7 +43,7 @@ static struct plan_deployment *deploy(bool keeps_state)
     return plan_add_deployment(&machine.plan, "a", &resources, machine.now_ns);
 }
 
-static void look(struct plan_replica *replica, uint64_t mib)
+static void read_memory(struct plan_replica *replica, uint64_t mib)
 {
     replica->host_bytes = MIB(mib);
     footprint_observe(&replica->footprint, MIB(mib), machine.now_ns += MS(10));
@@ -74,7 +74,7 @@ static struct plan_replica *start(struct plan_deployment *deployment, uint64_t m
     plan_on_awake(replica, 0, machine.now_ns);
     replica->footprint.loaded_bytes = MIB(mib);
     replica->footprint.is_first = !deployment->is_measured;
-    look(replica, mib);
+    read_memory(replica, mib);
     plan_on_measured(deployment, 0, MIB(mib));
     return replica;
 }
@@ -84,7 +84,7 @@ static void begin_request(struct plan_replica *replica, uint64_t mib)
     replica->footprint.started++;
     replica->running = 1;
     replica->oldest_ns = replica->footprint.busy_since_ns = machine.now_ns += MS(1);
-    look(replica, mib);
+    read_memory(replica, mib);
 }
 
 static void end_request(struct plan_replica *replica, uint64_t mib)
@@ -94,7 +94,7 @@ static void end_request(struct plan_replica *replica, uint64_t mib)
     replica->footprint.busy_since_ns = 0;
     replica->used_ns = machine.now_ns;
     machine.requests++;
-    look(replica, mib);
+    read_memory(replica, mib);
 }
 
 static struct plan_replica *serve(struct plan_replica *replica, uint64_t mib)
@@ -235,7 +235,7 @@ static void a_stream_that_never_ends_does_not_hide_growth(void **state)
     (void)state;
     begin_request(replica, 1100);
     pass_time(60);
-    look(replica, 1100);
+    read_memory(replica, 1100);
     assert_ptr_equal(step(), replica);
 }
 
@@ -263,7 +263,7 @@ static void max_memory_holds_before_the_first_scan(void **state)
     assert_ptr_equal(step(), replica);
 }
 
-static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
+static void the_oom_victim_is_the_replica_that_is_growing(void **state)
 {
     struct plan_replica *index = start_warm(deploy(WITH_STATE), 10);
     struct plan_replica *other = start_warm(deploy(WITH_STATE), 10);
@@ -278,7 +278,7 @@ static void the_kernel_is_pointed_at_the_replica_that_is_growing(void **state)
     pass_time(2);
     assert_null(pressure_find_oom_victim(&machine.plan, false, machine.now_ns));
 
-    begin_request(index, 702); /* Its growth is long past. */
+    begin_request(index, 702); /* This replica grew long ago. */
     assert_null(pressure_find_oom_victim(&machine.plan, false, machine.now_ns));
 }
 
@@ -381,7 +381,7 @@ static void one_large_request_stops_no_replica_and_is_forgotten(void **state)
     pass_time(5);
     assert_int_equal(deployment->host_bytes, MIB(10));
 
-    /* No request has yet borne that out. */
+    /* No request has confirmed the lower estimate yet. */
     struct plan_replica *added = start(deployment, 10);
     assert_null(step());
     assert_false(admission_is_open(added));
@@ -529,7 +529,7 @@ int main(void)
         ON_A_MACHINE(a_stream_that_never_ends_does_not_hide_growth),
         ON_A_MACHINE(a_first_replica_that_proves_too_large_goes_and_not_its_neighbour),
         ON_A_MACHINE(max_memory_holds_before_the_first_scan),
-        ON_A_MACHINE(the_kernel_is_pointed_at_the_replica_that_is_growing),
+        ON_A_MACHINE(the_oom_victim_is_the_replica_that_is_growing),
         ON_A_MACHINE(the_rest_join_once_one_has_shown_its_growth_if_they_fit),
         ON_A_MACHINE(a_growing_replica_is_paused_while_another_exits_but_not_for_ever),
         ON_A_MACHINE(a_leak_leaves_a_new_replica_the_room_that_its_first_request_will_take),

@@ -33,7 +33,7 @@ struct census {
     uint64_t oldest_ns;
 };
 
-static struct census survey(struct sim *sim, unsigned lane, unsigned states)
+static struct census count_expected(struct sim *sim, unsigned lane, unsigned states)
 {
     struct census census = {.oldest_ns = NEVER};
 
@@ -55,8 +55,8 @@ static struct fact *fact_of(struct sim *sim, const struct job *job)
 
 static void check_invariants(struct sim *sim)
 {
-    struct census all = survey(sim, ANY_LANE, UNFINISHED);
-    unsigned running = survey(sim, ANY_LANE, IN(JOB_RUNNING)).count;
+    struct census all = count_expected(sim, ANY_LANE, UNFINISHED);
+    unsigned running = count_expected(sim, ANY_LANE, IN(JOB_RUNNING)).count;
 
     for (size_t i = 0; i < JOBS; i++)
         assert_int_equal(sim->jobs[i].state, sim->facts[i].state);
@@ -66,15 +66,15 @@ static void check_invariants(struct sim *sim)
     assert_int_equal(queue_deadline_ns(&sim->queue), units_after(all.oldest_ns, TIMEOUT_NS));
     for (unsigned lane = 0; lane < LANES; lane++) {
         assert_int_equal(queue_has_unoffered(&sim->queue, lane),
-                         survey(sim, lane, IN(JOB_WAITING)).count > 0);
+                         count_expected(sim, lane, IN(JOB_WAITING)).count > 0);
         assert_ptr_equal(queue_first_offered(&sim->queue, lane),
-                         survey(sim, lane, IN(JOB_OFFERED)).oldest);
+                         count_expected(sim, lane, IN(JOB_OFFERED)).oldest);
     }
 }
 
 static void arrive(struct sim *sim, struct job *job, unsigned lane)
 {
-    bool has_room = survey(sim, lane, UNFINISHED).count < SLOTS + WAITING_MAX;
+    bool has_room = count_expected(sim, lane, UNFINISHED).count < SLOTS + WAITING_MAX;
 
     *job = (struct job){.lane = lane, .repeatable = check_one_in(2)};
     assert_int_equal(queue_push(&sim->queue, job, SLOTS, sim->now_ns), has_room ? 0 : -ENOBUFS);
@@ -84,7 +84,7 @@ static void arrive(struct sim *sim, struct job *job, unsigned lane)
 
 static void offer(struct sim *sim, unsigned lane)
 {
-    struct job *expected = survey(sim, lane, IN(JOB_WAITING)).oldest;
+    struct job *expected = count_expected(sim, lane, IN(JOB_WAITING)).oldest;
 
     assert_ptr_equal(queue_offer(&sim->queue, lane), expected);
     if (expected)
@@ -157,7 +157,7 @@ static void order_and_counts_survive_every_fault_and_then_it_drains(void **state
         for (unsigned turn = 0; turn < JOBS * LANES; turn++) {
             offer(&sim, turn % LANES);
             claim(&sim, turn % LANES);
-            struct job *running = survey(&sim, ANY_LANE, IN(JOB_RUNNING)).oldest;
+            struct job *running = count_expected(&sim, ANY_LANE, IN(JOB_RUNNING)).oldest;
             if (running)
                 end(&sim, running);
             check_invariants(&sim);

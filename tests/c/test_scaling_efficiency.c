@@ -16,7 +16,7 @@ static void run(struct saturated *it, uint32_t replicas, uint64_t per_second, ui
     }
 }
 
-static void a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes(void **state)
+static void a_flat_result_is_measured_again_and_then_stands_until_the_work_changes(void **state)
 {
     struct saturated it = {0};
 
@@ -33,7 +33,7 @@ static void a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes(
     assert_false(efficiency_is_flat(&it.gain));
 }
 
-static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void **state)
+static void work_that_grew_heavier_as_the_count_rose_does_not_stop_growth(void **state)
 {
     struct saturated it = {0};
 
@@ -45,7 +45,7 @@ static void work_that_grew_heavier_as_the_count_did_is_not_held_against_it(void 
     assert_false(efficiency_is_flat(&it.gain));
 }
 
-static void a_second_opinion_stands_however_slowly_the_count_rose(void **state)
+static void a_second_measurement_stands_however_slowly_the_count_rose(void **state)
 {
     struct saturated it = {0};
 
@@ -60,9 +60,9 @@ static void a_second_opinion_stands_however_slowly_the_count_rose(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_verdict_is_tried_once_more_and_then_stands_until_the_work_changes),
-        cmocka_unit_test(work_that_grew_heavier_as_the_count_did_is_not_held_against_it),
-        cmocka_unit_test(a_second_opinion_stands_however_slowly_the_count_rose),
+        cmocka_unit_test(a_flat_result_is_measured_again_and_then_stands_until_the_work_changes),
+        cmocka_unit_test(work_that_grew_heavier_as_the_count_rose_does_not_stop_growth),
+        cmocka_unit_test(a_second_measurement_stands_however_slowly_the_count_rose),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -18,7 +18,7 @@
 #define PICK(random, ...)                                                                          \
     ((const double[]){__VA_ARGS__})[random_next(random) % COUNT_OF(((const double[]){__VA_ARGS__}))]
 
-/* ---- Making one ---- */
+/* ---- Making a workload ---- */
 
 struct workload workload_from_seed(uint64_t seed)
 {
@@ -78,7 +78,7 @@ char *workload_describe(const struct workload *workload)
                         shortest_s, longest_s, workload->has_varied_runs ? ", varied" : "");
 }
 
-/* ---- Running one ---- */
+/* ---- Running a workload ---- */
 
 struct client {
     struct sim_event sends;
@@ -201,7 +201,8 @@ double workload_p90_s(const struct workload *workload, void (*schedule)(struct s
         run.sim.hooks.on_plan = print_events;
     set_up(&run);
     sim_run_until(&run.sim, ends_ns);
-    for (unsigned i = 0; i < workload->apps; i++) /* These have waited at least so long. */
+    for (unsigned i = 0; i < workload->apps;
+         i++) /* Unfinished requests count with their wait so far. */
         LIST_EACH (request, &run.clients[i].deployment->queue, struct sim_request, link)
             add_wait(&run, request, ends_ns);
     assert(run.count);

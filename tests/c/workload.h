@@ -23,7 +23,7 @@ struct workload {
     double warm_up_s;     /* Requests that come before this are not counted. */
     double duration_s;
     struct workload_app {
-        double run_s, pause_s; /* Means. The second is between two requests. */
+        double run_s, pause_s; /* Mean times: of a request, and between two. */
     } each[WORKLOAD_APPS_MAX];
 };
 
@@ -33,5 +33,5 @@ struct workload workload_from_seed(uint64_t seed);
  * in the environment. */
 double workload_p90_s(const struct workload *workload, void (*schedule)(struct sim *));
 
-/* In one line, which the caller frees. */
+/* Describes the workload in one line, for the caller to free. */
 char *workload_describe(const struct workload *workload);

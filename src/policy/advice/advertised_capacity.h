@@ -22,15 +22,15 @@ enum {
 struct advertised_facts {
     uint32_t replicas; /* The number that are awake. */
     uint32_t slots;    /* How many requests a replica may run at once, or 0 for no limit. */
-    uint32_t overlap;  /* How many it really runs at once, which is 1 if its code blocks. */
+    uint32_t overlap;  /* How many a replica really runs at once: 1 if its code blocks. */
     uint32_t unfinished, waiting_max;
     double run_ns;      /* The mean run time, or 0. */
     uint64_t oldest_ns; /* The age of the oldest unfinished request. */
 
-    /* These three are the planner's, which counts processes. */
+    /* From the planner, which counts processes instead of replicas. */
     const struct scaling *scaling;
     uint32_t present;
-    bool cannot_grow; /* It wants more, but lacks room or would gain nothing. */
+    bool cannot_grow; /* More replicas are wanted, but have no room or would not help. */
 
     bool is_awake;       /* Each of the app's deployments has an awake replica. */
     uint32_t in_transit; /* The node's requests that are still arriving, or already answered. */

@@ -15,7 +15,7 @@ struct symptoms {
 
     uint32_t replicas, max_replicas;
     uint32_t group_size; /* Replicas in a process. */
-    bool has_seat;       /* Its replicas are given a GPU. */
+    bool has_seat;       /* Replicas are given a GPU. */
     bool has_gpu_memory; /* A replica has been seen to hold GPU memory. */
     uint64_t swap_ns;    /* The time to wake or restart a replica. */
     const char *rival;   /* The deployment for which it was last evicted. */
@@ -26,10 +26,10 @@ struct symptoms {
 
     struct footprint footprint; /* The footprint of the replica that has leaked most. */
     uint64_t leaker;            /* The number of the replica that has leaked most. */
-    uint64_t shared_bytes;      /* The memory that it shares with other processes. */
-    uint64_t loaded_bytes;      /* Its size just after loading. */
+    uint64_t shared_bytes;      /* The memory that this replica shares with other processes. */
+    uint64_t loaded_bytes;      /* A replica's size just after loading. */
 
-    const char *blocked_at;          /* Where its event loop was last found blocked. */
+    const char *blocked_at;          /* Where the event loop was last found blocked. */
     const char *not_batched_because; /* Why --auto-batch could not batch it. */
     const char *not_forked_because, *weights_not_shared_because;
     char *waiting; /* Private. A sentence on how long requests wait. */

@@ -17,14 +17,14 @@ bool admission_delays_load(struct plan_replica *replica)
 
 struct plan_replica *admission_next_to_load(struct plan *plan)
 {
-    uint64_t spare_bytes = plan_free_host_bytes(plan), extra_bytes = 0;
+    uint64_t free_bytes = plan_free_host_bytes(plan), extra_bytes = 0;
 
     PLAN_EACH_REPLICA (replica, plan)
         if (replica->state == PLAN_STARTING && !replica->awaits_memory)
             extra_bytes += replica->deployment->loading_extra_bytes;
 
     PLAN_EACH_REPLICA (replica, plan) {
-        bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= spare_bytes;
+        bool fits = extra_bytes + replica->deployment->loading_extra_bytes <= free_bytes;
         if (replica->state == PLAN_STARTING && replica->awaits_memory && (fits || !extra_bytes)) {
             replica->awaits_memory = false;
             return replica;

@@ -20,7 +20,7 @@
 
 struct accounting_process {
     pid_t pid;
-    pid_t group;    /* Its process group, or 0 if the pid is of another namespace. */
+    pid_t group;    /* The process group, or 0 if the pid is of another namespace. */
     uint64_t bytes; /* 0 if the driver does not say. */
 };
 
@@ -34,18 +34,18 @@ struct accounting_sample {
  * began once it had changed, or while `is_stale`. */
 enum account_phase {
     ACCOUNT_ABSENT,     /* The client is yet to start, or is parked. */
-    ACCOUNT_ALLOCATING, /* It is starting or waking. */
+    ACCOUNT_ALLOCATING, /* The client is starting or waking. */
     ACCOUNT_RESIDENT,
-    ACCOUNT_FREEING, /* It is parking or exiting. */
+    ACCOUNT_FREEING, /* The client is parking or exiting. */
 };
 
 /* One client on one GPU. The caller owns the struct. */
 struct gpu_account {
     /* The caller sets these. */
     pid_t pid;          /* 0 until it is known. */
-    bool is_unmeasured; /* Its size is not known. Entering RESIDENT clears this. */
-    bool is_working;    /* It has had a request since the last sample. */
-    /* What it will allocate, or had as it began to free. Set it before the first load. */
+    bool is_unmeasured; /* The size is not known. Entering RESIDENT clears this. */
+    bool is_working;    /* The client has had a request since the last sample. */
+    /* What the client will allocate, or had as it began to free. Set before the first load. */
     uint64_t size_bytes;
 
     enum account_phase phase;

@@ -137,7 +137,7 @@ static enum loss classify(const struct plan_replica *replica, uint64_t now_ns, u
     if (*urgency > deployment->plan->host_budget_bytes / SLACK_PARTS)
         return LOSS_GROWN;
 
-    /* A mostly shared minimum would free little, and the planner would start it again. */
+    /* Stopping a mostly shared replica frees little, and a minimum would start it again. */
     if (plan_present(deployment) <= deployment->min_replicas &&
         replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
         return LOSS_NEVER;

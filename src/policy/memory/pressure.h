@@ -12,7 +12,7 @@
 /* This fraction of the budget is kept free, for growth between two readings. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
 
-/* Zero it at first. */
+/* What pressure_next() remembers between calls. Zeroed means no shortage. */
 struct pressure {
     /* Since when all memory in use, and kept memory alone, have been over the limit; or 0. */
     uint64_t short_since_ns, outgrown_since_ns;
@@ -22,8 +22,8 @@ struct pressure {
 enum pressure_verb {
     PRESSURE_NONE,
     PRESSURE_STOP,    /* Stop the replica at once, because of its own size. */
-    PRESSURE_RECYCLE, /* Replace it, at a limit that the user set. A long stream delays this. */
-    PRESSURE_EVICT,   /* Drain and stop it, to free memory for others. */
+    PRESSURE_RECYCLE, /* Replace the replica, at a user's limit. A long stream delays this. */
+    PRESSURE_EVICT,   /* Drain and stop the replica, to free memory for others. */
     PRESSURE_DROP_TEMPLATES,
     PRESSURE_SCAN, /* Scan memory for new figures. Ask for no more steps until the next plan. */
 };

@@ -74,7 +74,7 @@ static enum plan_why check_start(const struct bid *bid, uint64_t now_ns)
         return WHY_NOTHING;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    /* Its first replica still waits for room, and a slower second must not take its place. */
+    /* The first replica still waits for room, and a slower second must not take its place. */
     if (!plan_present(deployment))
         return WHY_AWAITING_EVICTION;
     if (bid->tier != BID_GROWTH)
@@ -147,17 +147,18 @@ static void keep_one(struct capacity *capacity, const struct plan_deployment *de
         capacity_set_fate(capacity, kept, FATE_STAYS);
 }
 
-/* Marks the deployment and its declared callees, direct or not. With `shield`, it also keeps one
+/* Marks the deployment and its declared callees, direct or not. With `keep_in`, it also keeps one
  * replica of each callee there, so that later bids cannot evict it. */
-static void mark_callees(struct plan_deployment *deployment, uint64_t mark, struct capacity *shield)
+static void mark_callees(struct plan_deployment *deployment, uint64_t mark,
+                         struct capacity *keep_in)
 {
     deployment->mark = mark;
     LIST_EACH (call, &deployment->callees, struct plan_call, of_caller) {
         if (!call->is_declared || call->callee->mark == mark)
             continue;
-        if (shield)
-            keep_one(shield, call->callee);
-        mark_callees(call->callee, mark, shield);
+        if (keep_in)
+            keep_one(keep_in, call->callee);
+        mark_callees(call->callee, mark, keep_in);
     }
 }
 
@@ -207,7 +208,7 @@ static enum plan_why find_room(struct capacity *capacity, struct booking *bookin
 }
 
 /* Adds the booking's turn to the time for which its GPUs are booked, for later bids to see. */
-static void join_line(struct capacity *capacity, const struct booking *booking, uint64_t delay_ns)
+static void book_turn(struct capacity *capacity, const struct booking *booking, uint64_t delay_ns)
 {
     CAPACITY_EACH_GPU (pool, capacity, booking->placement.gpu_mask) {
         uint64_t share = (uint64_t)pool_need(pool, booking->bid.deployment).share;
@@ -230,7 +231,7 @@ static enum plan_why book(struct bids *bids, struct booking *booking, enum reach
     if (lack == WHY_NO_HOST_MEMORY && !find_room(capacity, booking, options))
         lack = WHY_NOTHING;
     if (booking->placement.seat.kind == PREEMPT_QUEUED)
-        join_line(capacity, booking, 0);
+        book_turn(capacity, booking, 0);
     if (lack)
         return refusal ? refusal : lack;
     /* Growth that evicts a replica must save more waiting than the eviction takes, plus the harm to
@@ -247,7 +248,7 @@ static enum plan_why book(struct bids *bids, struct booking *booking, enum reach
     return WHY_NOTHING;
 }
 
-/* Undoes the first `count` bookings, and spares all victims. */
+/* Undoes the first `count` bookings, and lets all victims stay. */
 static void cancel(struct bids *bids, size_t count)
 {
     capacity_retract(&bids->capacity, 0);
@@ -363,13 +364,13 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
             charge(capacity, booking, 1, 0);
             start_or_wake(bids, booking);
         }
-        join_line(capacity, booking, all.delay_ns);
+        book_turn(capacity, booking, all.delay_ns);
         CAPACITY_EACH_GPU (pool, capacity, is_ready ? 0 : booking->placement.gpu_mask) {
             pool->empty_ns = units_min(pool->is_awaited ? pool->empty_ns : NEVER,
                                        allows_backfill * all.delay_ns);
             pool->is_awaited = true;
         }
-        if (bid->takes_stuck) /* Stuck victims may never leave, so nothing is assured. */
+        if (bid->takes_stuck) /* Stuck victims may never leave, so count on nothing. */
             continue;
         if (!deployment->assured || !deployment->wait.why)
             deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
@@ -391,9 +392,9 @@ static bool awaits_protected(const struct bids *bids)
     for (size_t i = 0; i < bids->booking_count; i++) {
         const struct plan_deployment *deployment = bids->bookings[i].bid.deployment;
         struct plan_blocker blocker = deployment->blocker;
-        bool may_pass = blocker.protection == PROTECTED_STREAM ||
-                        (blocker.protection && !blocker.holder->resources.keeps_state);
-        if (blocker.protection && !blocker.is_stuck && (may_pass || !deployment->is_canary))
+        bool is_temporary = blocker.protection == PROTECTED_STREAM ||
+                            (blocker.protection && !blocker.holder->resources.keeps_state);
+        if (blocker.protection && !blocker.is_stuck && (is_temporary || !deployment->is_canary))
             return true;
         if (deployment->resources.keeps_state && deployment->counts[PLAN_PARKING])
             return true;
@@ -413,13 +414,13 @@ static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
     const struct plan_deployment *caller = plan_waiting_caller(bid.deployment);
     const struct capacity *capacity = &bids->capacity;
     bool is_overdue = bid_is_overdue(&bid, capacity->now_ns);
-    bool is_unhindered =
+    bool had_free_choice =
         !bids->has_granted ||
         (!bids->has_side_effects && bids->booking_count == 1 && failure.lack == WHY_NO_SEAT &&
          bids->bookings->placement.seat.kind == PREEMPT_NEVER);
-    bool is_final = is_unhindered && !bids->has_guesses &&
+    bool is_final = had_free_choice && !bids->has_guesses &&
                     !(failure.lack == WHY_NO_HOST_MEMORY && bids->has_parking);
-    bool may_return = failure.lack == WHY_NO_SEAT && capacity->unresponsive_mask;
+    bool gpu_may_return = failure.lack == WHY_NO_SEAT && capacity->unresponsive_mask;
     bool is_blocked = awaits_protected(bids);
 
     bid.takes_stuck = true;
@@ -431,12 +432,12 @@ static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
         is_final &= !is_blocked;
         if (is_final && *since_ns <= bid.since_ns)
             *since_ns = capacity->now_ns;
-        if (is_final && has_waited && !may_return &&
+        if (is_final && has_waited && !gpu_may_return &&
             capacity->now_ns - *since_ns >= UNPLACEABLE_MIN_NS)
             failure.why = WHY_NEVER_FITS;
         return failure;
     }
-    bool is_deadlock = caller && is_final && (is_overdue || !may_return);
+    bool is_deadlock = caller && is_final && (is_overdue || !gpu_may_return);
     if (is_overdue && bid.pass == PASS_NORMAL && !is_deadlock)
         return carry_out(bids, &bid);
     cancel(bids, bids->booking_count);
@@ -449,7 +450,7 @@ static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum reach
 {
     const struct capacity *capacity = &bids->capacity;
 
-    for (unsigned i = 0; i < capacity->plan->gpu_count && capacity->effort < BID_STEPS_MAX; i++) {
+    for (unsigned i = 0; i < capacity->plan->gpu_count && capacity->steps < BID_STEPS_MAX; i++) {
         bid.avoided_mask = 1ULL << i;
         if (!book_all(bids, bid, reach).why)
             return true;
@@ -461,12 +462,12 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
                 enum bid_pass pass)
 {
     struct bid bid = {deployment, tier, deployment->starved_since_ns, .pass = pass};
-    enum reach reach = bids->efforts[tier] < BID_STEPS_MAX ? REACH_ALL : REACH_FREE;
+    enum reach reach = bids->tier_steps[tier] < BID_STEPS_MAX ? REACH_ALL : REACH_FREE;
     bool is_overdue = bid_is_overdue(&bid, bids->capacity.now_ns);
     struct plan_reason failure = {tier == BID_GROWTH ? check_growth(bids, deployment)
                                                      : WHY_NOTHING};
 
-    bids->capacity.effort = 0;
+    bids->capacity.steps = 0;
     if (bids->overdue && deployment->resources.gpus && !list_empty(&deployment->callees) &&
         !plan_waiting_caller(deployment))
         failure = (struct plan_reason){WHY_AWAITING_TURN, bids->overdue};
@@ -480,12 +481,12 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
     else if (tier == BID_STARVED && !failure.parked_mask && reach == REACH_ALL &&
              plan_awaits_room(failure.lack))
         failure = handle_starvation(bids, bid, failure);
-    /* This bid holds no room, so new callers could keep taking it and getting stuck. */
+    /* A failed bid reserves nothing, so new callers could keep taking the room and get stuck. */
     if (bids->has_stuck && !bids->overdue && pass == PASS_NORMAL && plan_awaits_room(failure.why) &&
         is_overdue && bids->has_granted)
         bids->overdue = deployment;
     if (!deployment->wait.why && pass != PASS_WAKE_FIRST)
         deployment->wait = failure;
-    bids->efforts[tier] += bids->capacity.effort;
+    bids->tier_steps[tier] += bids->capacity.steps;
     return !failure.why;
 }

@@ -7,8 +7,8 @@
 
 #include "policy/planner/capacity.h"
 
-/* This bounds a run's time. Once a tier's bids have examined this many holders and GPUs, the rest
- * of that tier get only free room. Later runs reach them, as those in front are served. */
+/* Bounds a run's time. Once a tier's bids have examined this many replicas and GPUs, the rest of
+ * that tier may not evict. Later runs reach them, as those in front are served. */
 enum { BID_STEPS_MAX = 1600 };
 
 /* The state that the bids of one planner run share. */
@@ -21,11 +21,11 @@ struct bids {
     bool has_stuck;        /* Some deployment `is_stuck`. */
     bool has_granted;      /* A bid has won, so a later one may fail only because of it. */
     bool has_side_effects; /* A winning bid may also have reserved room beyond its own GPUs. */
-    /* A bidder past `max_wait`. Later callers get no seat. */
+    /* A bidder that has waited `max_wait`. Later bidders that make calls get no seat. */
     const struct plan_deployment *overdue;
-    size_t efforts[BID_NONE];
+    size_t tier_steps[BID_NONE];
 
-    struct booking *bookings; /* The current bid's. There is space for one for each deployment. */
+    struct booking *bookings; /* The current bid's bookings, at most one for each deployment. */
     size_t booking_count;
 };
 

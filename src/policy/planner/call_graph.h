@@ -7,10 +7,10 @@
 #include "policy/planner/state.h"
 
 enum plan_busyness {
-    BUSY_AT_ALL,  /* It has requests, and a replica that runs them or is about to. */
-    BUSY_RUNNING, /* It is running requests. */
-    /* It is running requests, and either it or a running caller above it holds a seat that could be
-     * lent. While it waits for a callee, that seat is wasted. */
+    BUSY_AT_ALL,  /* There are requests, and a replica that runs them or is about to. */
+    BUSY_RUNNING, /* Requests are running. */
+    /* Requests are running, and this deployment or a running caller of it holds a seat that could
+     * be lent. While they wait for a callee, that seat is wasted. */
     BUSY_ON_A_SEAT,
 };
 

@@ -19,7 +19,7 @@ struct amount pool_held(const struct pool *pool, const struct plan_replica *repl
 {
     if (pool->gpu)
         return pool_need(pool, replica->deployment);
-    if (replica->was_parked) /* It was killed outright, so its memory is as good as free. */
+    if (replica->was_parked) /* A parked replica is killed, so its memory is as good as free. */
         return (struct amount){0};
     return (struct amount){0, (int64_t)plan_host_bytes(replica)};
 }
@@ -75,9 +75,9 @@ void capacity_init(struct capacity *capacity, struct plan *plan)
     capacity->now_ns = plan->now_ns;
     capacity->unresponsive_mask = plan_unresponsive_mask(plan);
     capacity->victims = alloc_resize(NULL, plan->replica_count * sizeof *capacity->victims);
-    capacity->victim_count = capacity->effort = 0;
+    capacity->victim_count = capacity->steps = 0;
 
-    /* Give each pool room for every replica. Most is never touched, so this beats counting. */
+    /* Size each pool's array for all replicas. Most is never touched, so this beats counting. */
     open_pool(&capacity->host, NULL, plan->replica_count,
               (int64_t)plan->host_budget_bytes - (int64_t)plan->host_overhead_bytes);
     for (unsigned i = 0; i < plan->gpu_count; i++) {
@@ -165,13 +165,13 @@ static bool has_room_to_park(const struct capacity *capacity, const struct bid *
     const struct pool *host = &capacity->host;
     int64_t bytes =
         (int64_t)(plan_parked_bytes(replica->deployment) - plan_checkpoint_bytes(replica));
-    int64_t spare = capacity_free_host_bytes(capacity);
+    int64_t free_bytes = capacity_free_host_bytes(capacity);
 
-    for (size_t i = 0; i < host->leaving_count && spare < bytes; i++)
+    for (size_t i = 0; i < host->leaving_count && free_bytes < bytes; i++)
         if (capacity_may_drop(host->holders[i]) &&
             host->holders[i]->deployment->mark != bid->call_group)
-            spare += pool_held(host, host->holders[i]).bytes;
-    return spare >= bytes;
+            free_bytes += pool_held(host, host->holders[i]).bytes;
+    return free_bytes >= bytes;
 }
 
 static enum plan_protection find_protection(const struct capacity *capacity,
@@ -214,7 +214,7 @@ static struct victim evaluate(struct capacity *capacity, const struct pool *pool
         record_blocker(bid, replica, protection);
     else
         cost = preemption_evaluate(replica, bid, !pool->gpu, capacity->now_ns);
-    capacity->effort++;
+    capacity->steps++;
     return (struct victim){replica, cost, preemption_rank(cost, bid)};
 }
 
@@ -233,7 +233,7 @@ static void choose_cheapest(struct capacity *capacity, const struct pool *pool,
         for (struct victim *other = top + 1; other < end; other++)
             best = other->rank < best->rank ? other : best;
 
-        /* Evaluate it again, since it costs more if a sibling has become a victim meanwhile. */
+        /* Evaluate again: a replica costs more once another of its deployment is a victim. */
         struct victim victim = evaluate(capacity, pool, bid, best->replica);
         if (victim.rank > best->rank) {
             *best = victim;
@@ -250,9 +250,9 @@ static void choose_cheapest(struct capacity *capacity, const struct pool *pool,
     }
 }
 
-/* Spares victims that a later, larger one has made needless. Returns the cost of the rest. */
-static struct preemption spare_needless(struct capacity *capacity, const struct pool *pool,
-                                        size_t first, struct amount need)
+/* Pops the victims that a later, larger one has made needless. Returns the cost of the rest. */
+static struct preemption release_needless(struct capacity *capacity, const struct pool *pool,
+                                          size_t first, struct amount need)
 {
     struct preemption all = {PREEMPT_FREE};
 
@@ -284,7 +284,7 @@ struct preemption capacity_search(struct capacity *capacity, const struct pool *
         choose_cheapest(capacity, pool, bid, need,
                         reach == REACH_ALL ? pool->holder_count : pool->leaving_count);
     if (amount_covers(pool->later, need))
-        return spare_needless(capacity, pool, first, need);
+        return release_needless(capacity, pool, first, need);
     capacity_retract(capacity, first);
     return (struct preemption){PREEMPT_NEVER};
 }

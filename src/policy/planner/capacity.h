@@ -11,7 +11,7 @@ struct amount {
     int64_t share, bytes;
 };
 
-/* The traffic of the replicas that are seated or parked on a GPU. Long-unused ones count less. */
+/* The traffic of the replicas that run or are parked on a GPU. Long-unused ones count less. */
 struct traffic {
     double size;       /* The fraction of the GPU that the replicas take when awake. */
     double waiting;    /* Requests that wait now. */
@@ -23,7 +23,7 @@ struct pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct amount now, later;
     struct amount unpinned;        /* The whole pool, less what pinned replicas hold. */
-    struct plan_replica **holders; /* The first `leaving_count` are parked or leaving anyway. */
+    struct plan_replica **holders; /* Replicas here. The first `leaving_count` are not present. */
     size_t holder_count, leaving_count;
     struct traffic residents;
     bool is_awaited;    /* A bid is waiting for room here. */
@@ -43,19 +43,19 @@ struct capacity {
     uint64_t now_ns, unresponsive_mask;
     struct pool gpus[PLAN_GPUS_MAX], host;
 
-    struct victim *victims; /* A stack, on which searches push. */
+    struct victim *victims; /* A stack of the replicas that the current bid would evict. */
     size_t victim_count;
-    size_t effort; /* How many holders and GPUs the searches have examined. */
+    size_t steps; /* How many replicas and GPUs the searches have examined. */
 };
 
-/* What a search may use: free room, also that of parked and leaving replicas, or anyone's. */
+/* Whose room a search may use: nobody's, that of parked and leaving replicas, or anyone's. */
 enum reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
 
 /* Counts the pools, and resets the plan's scratch fields. */
 void capacity_init(struct capacity *capacity, struct plan *plan);
 void capacity_fini(struct capacity *capacity);
 
-/* Return what a new replica would take from the pool, and what an existing one holds there. */
+/* What a new replica would take from the pool, and what an existing replica holds there. */
 struct amount pool_need(const struct pool *pool, const struct plan_deployment *deployment);
 struct amount pool_held(const struct pool *pool, const struct plan_replica *replica);
 
@@ -90,7 +90,7 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
 void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica,
                        enum plan_fate fate);
 
-/* Take host memory, and return what is free, both now and later. */
+/* Both act on the host's `now` and `later` counts. What is free is the lesser of the two. */
 void capacity_charge_host(struct capacity *capacity, int64_t bytes);
 int64_t capacity_free_host_bytes(const struct capacity *capacity);
 
@@ -102,5 +102,5 @@ bool capacity_may_drop(const struct plan_replica *replica);
 struct preemption capacity_search(struct capacity *capacity, const struct pool *pool,
                                   const struct bid *bid, struct amount need, enum reach reach);
 
-/* Pops and spares all but the first `count` victims. */
+/* Pops all but the first `count` victims, and lets them stay. */
 void capacity_retract(struct capacity *capacity, size_t count);

@@ -7,12 +7,13 @@
 uint64_t cost_start_ns(const struct plan_deployment *deployment);
 uint64_t cost_wake_ns(const struct plan_deployment *deployment);
 
-/* Return whether its replicas can be parked, and either keep state or wake faster than they start.
- * The second also requires host memory for the checkpoint. */
+/* Returns whether replicas can be parked, and either keep state or wake faster than they start. */
 bool cost_favours_parking(const struct plan_deployment *deployment);
+
+/* Returns whether parking is favoured, and the host has memory for a checkpoint. */
 bool cost_expects_parking(const struct plan_deployment *deployment);
 
-/* Return the time to give up a seat after draining, and to swap: to leave and come back. */
+/* To "leave" is to park or exit after draining. To "swap" is to leave and come back. */
 uint64_t cost_leave_ns(const struct plan_deployment *deployment);
 uint64_t cost_swap_ns(const struct plan_deployment *deployment);
 

@@ -88,7 +88,7 @@ double demand_activity(const struct demand *demand, uint64_t now_ns)
     return demand->used_ns || load(demand) > 0 ? half_ns / (half_ns + unused_ns) : 0;
 }
 
-/* The mean is geometric, so that one long pause, such as a night, does not dominate it. */
+/* Updates `gap_ns`. The mean is geometric, so that a long pause, such as a night, counts little. */
 static void record_gap(struct demand *demand, uint64_t now_ns)
 {
     double gap_ns = (double)units_max(now_ns - demand->used_ns, MS(1));

@@ -35,7 +35,7 @@ void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, u
                     uint64_t now_ns);
 void demand_on_finished(struct demand *demand, uint64_t run_ns);
 
-/* Return the requests a second while clients are active, and the chance that they still are. */
+/* The requests a second while clients are active, and the chance that they are still active. */
 double demand_rate(const struct demand *demand);
 double demand_activity(const struct demand *demand, uint64_t now_ns);
 
@@ -45,12 +45,13 @@ uint32_t demand_wanted(const struct demand *demand);
 /* Returns the most replicas that one scaling step may reach from `replicas`. */
 uint32_t demand_step_up(const struct demand *demand, uint32_t replicas);
 
-/* Returns whether it has wanted more replicas for the whole of `up_delay_ns`. */
+/* Returns whether the deployment has wanted more replicas for the whole of `up_delay_ns`. */
 bool demand_is_overdue(const struct demand *demand);
 
-/* The first returns whether one more replica saves the backlog more waiting than `cost_ns`. The
- * second records that it was added, so that the same waiting does not justify another. */
+/* Returns whether one more replica would save the waiting requests more than `cost_ns` in all. */
 bool demand_pays(const struct demand *demand, uint32_t replicas, uint64_t cost_ns);
+
+/* Records that a replica was added, so that the same waiting does not justify another. */
 void demand_spend(struct demand *demand, uint32_t replicas, uint64_t cost_ns);
 
 /* Records that `replicas` are needed now, which restarts their downscale delay. */

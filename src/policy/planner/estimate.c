@@ -9,8 +9,8 @@ static const struct peak_window gpu_window_requests = {100, 10000};
 
 #define FALL_MIN_BYTES MIB(16) /* A smaller fall makes no real room for more replicas. */
 
-/* A request that has run this long has shown what it needs. */
-#define SHOWN_NS SECONDS(2)
+/* A request that has run this long is assumed to have allocated all that it will. */
+#define LONG_REQUEST_NS SECONDS(2)
 
 /* Returns whether `bytes` is no more than an eighth below the level. */
 static bool reaches(uint64_t bytes, uint64_t level_bytes)
@@ -64,7 +64,7 @@ static struct growth find_growth(struct plan_deployment *deployment, uint64_t no
         most.own_bytes = units_max(most.own_bytes, units_less(footprint->own_bytes, base_bytes));
         most.kept_bytes = units_max(most.kept_bytes, units_less(footprint->kept_bytes, base_bytes));
         most.has_warm |= footprint->is_warm;
-        most.has_long_request |= replica->running && now_ns > replica->oldest_ns + SHOWN_NS;
+        most.has_long_request |= replica->running && now_ns > replica->oldest_ns + LONG_REQUEST_NS;
     }
     return most;
 }

@@ -9,7 +9,7 @@
 /* How soon to look again at a surplus replica that cannot be stopped yet. */
 #define RECHECK_NS SECONDS(1)
 
-/* A replica takes a parked one's host memory only if it is worth this many times as much. */
+/* A parked replica is stopped to park another only if the other is worth this many times more. */
 #define DISPLACE_FACTOR 1.5
 
 static void leave(struct plan_replica *replica, enum plan_verb verb, struct plan_reason reason)
@@ -84,7 +84,7 @@ static struct plan_replica *least_used(struct plan_deployment *deployment, enum 
 
 /* Returns whether an awake replica must stay for now. Replicas that are still starting cannot
  * replace it yet, and it could not return to an unresponsive GPU. */
-static bool is_relied_on(const struct plan_replica *awake, uint32_t needed)
+static bool must_stay_awake(const struct plan_replica *awake, uint32_t needed)
 {
     const struct plan_deployment *deployment = awake->deployment;
 
@@ -121,7 +121,7 @@ static void shrink(struct plan_deployment *deployment)
             plan_run_again(deployment->plan, deployment->next_shrink_ns);
             break;
         }
-        if (!replica || is_relied_on(replica, present - surplus)) {
+        if (!replica || must_stay_awake(replica, present - surplus)) {
             plan_run_again(deployment->plan, now_ns + RECHECK_NS);
             break;
         }
@@ -188,22 +188,22 @@ static bool free_host_memory(struct capacity *capacity, int64_t bytes, double wo
     const struct pool *host = &capacity->host;
 
     for (;;) {
-        int64_t spare = capacity_free_host_bytes(capacity);
+        int64_t free_bytes = capacity_free_host_bytes(capacity);
         struct plan_replica *least = NULL;
         double least_ns = worth_ns;
 
-        if (spare >= bytes)
+        if (free_bytes >= bytes)
             return true;
         for (size_t i = 0; i < host->leaving_count; i++) {
             struct plan_replica *replica = host->holders[i];
             if (!capacity_may_drop(replica))
                 continue;
-            double its_ns = preemption_parked_worth_ns(replica, capacity->now_ns);
-            spare += its_ns < worth_ns ? pool_held(host, replica).bytes : 0;
-            least = its_ns < least_ns ? replica : least;
-            least_ns = fmin(least_ns, its_ns);
+            double replica_ns = preemption_parked_worth_ns(replica, capacity->now_ns);
+            free_bytes += replica_ns < worth_ns ? pool_held(host, replica).bytes : 0;
+            least = replica_ns < least_ns ? replica : least;
+            least_ns = fmin(least_ns, replica_ns);
         }
-        if (!least || (spare < bytes && worth_ns < INFINITY))
+        if (!least || (free_bytes < bytes && worth_ns < INFINITY))
             return false;
         drop(capacity, least, (struct plan_reason){WHY_HOST_MEMORY});
     }
@@ -329,8 +329,8 @@ static void reclaim_gpu(struct capacity *capacity, const struct pool *pool)
             movable++;
             chosen = !chosen || replica->used_ns < chosen->used_ns ? replica : chosen;
         }
-        /* Spare the most recently used replica, which is the one that ran out of memory. Beside a
-         * protected replica it might never get back in. */
+        /* Leave the most recently used replica, which is the one that ran out of memory. Beside a
+         * protected replica it might never get a seat again. */
         if (free_bytes >= 0 || staying < 2 || !chosen || (has_met_protected && movable < 2))
             return;
         evict(capacity, chosen, (struct plan_reason){WHY_OVERFLOW});

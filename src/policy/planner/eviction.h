@@ -4,7 +4,7 @@
 #include "policy/planner/capacity.h"
 
 /* Stops the replicas of a deployment that is unloading for an import, once its callers have gone.
- * While `must_serve` says that a long stream delays the import, it serves instead. */
+ * If `must_serve` says that a long stream delays the import, the deployment keeps serving. */
 void evict_unloading(struct plan_deployment *deployment, bool must_serve);
 
 /* Scales the deployment down, expires parked replicas, and stops all if it is closed. */

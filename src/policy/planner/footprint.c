@@ -5,7 +5,7 @@
 enum { LEAK_RISES = 4, RISE_PARTS = 32 };
 #define RISE_MIN_BYTES MIB(4)
 
-/* A first request that has run this long has shown what it needs, although it has not ended. */
+/* A first request that has run this long is assumed to have allocated all that it will. */
 #define WARM_UP_NS SECONDS(2)
 
 void footprint_observe_rough(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns)

@@ -24,12 +24,12 @@ struct footprint_reading {
 struct footprint {
     /* The inputs, which plan.h fills in. */
     uint64_t started, answered; /* Counts of requests. */
-    uint64_t busy_since_ns;     /* When its oldest running work began, or 0. */
-    uint64_t loaded_bytes;      /* Its private memory just after loading. */
+    uint64_t busy_since_ns;     /* When the oldest running work began, or 0. */
+    uint64_t loaded_bytes;      /* Private memory just after loading. */
     bool was_seen_late;         /* `loaded_bytes` was read after a request began, so it may fall. */
-    bool is_first;              /* It was started before its deployment had been measured. */
+    bool is_first;              /* The replica started before its deployment was measured. */
 
-    uint64_t own_bytes;    /* Its private memory. */
+    uint64_t own_bytes;    /* Private memory now. */
     uint64_t kept_bytes;   /* `own_bytes` less scratch. */
     uint64_t normal_bytes; /* `kept_bytes` less leaks. */
     bool is_seen;          /* footprint_observe() has been called. */
@@ -37,14 +37,14 @@ struct footprint {
     bool is_warm;          /* The replica has been measured after real work. */
     uint64_t rose_ns;      /* When `own_bytes` last rose by a mebibyte, or 0. */
     uint64_t grew_ns;      /* When `kept_bytes` last passed its record by a mebibyte, or 0. */
-    bool is_too_large;     /* It has been stopped for outgrowing the budget. */
+    bool is_too_large;     /* The replica has been stopped for outgrowing the budget. */
 
     /* See admission.h. */
     bool is_admitted, is_paused;
     bool is_unreserved; /* The plan reserves only its present size, and no room to grow. */
 
     /* For finding the culprit of a shortage. See pressure.h. */
-    uint64_t recent_bytes;   /* Its part of the recent growth of all replicas. */
+    uint64_t recent_bytes;   /* This replica's part of the recent growth of all replicas. */
     uint64_t baseline_bytes; /* `kept_bytes` when memory was last sufficient. */
 
     /* Private. */
@@ -62,10 +62,10 @@ void footprint_observe_rough(struct footprint *footprint, uint64_t own_bytes, ui
 
 void footprint_observe(struct footprint *footprint, uint64_t own_bytes, uint64_t now_ns);
 
-/* Returns how much more it keeps than just after its first real work. */
+/* Returns how much more the replica keeps than just after its first real work. */
 uint64_t footprint_grown_bytes(const struct footprint *footprint);
 
-/* Returns how much it has gained since its growth began to count as a leak. */
+/* Returns how much the replica has gained since its growth began to count as a leak. */
 uint64_t footprint_leaked_bytes(const struct footprint *footprint);
 
 bool footprint_rose_within(const struct footprint *footprint, uint64_t span_ns, uint64_t now_ns);

@@ -66,7 +66,7 @@ static double sharing_ns(const struct search *search, const struct placement *pl
            swap_s = units_seconds(cost_swap_ns(deployment));
     double lived_s = units_seconds(search->capacity->now_ns - deployment->started_ns);
 
-    if (plan_kept(deployment) > 1) /* Its requests go to whichever replica has a seat. */
+    if (plan_kept(deployment) > 1) /* Requests go to whichever replica has a seat. */
         return 0;
     traffic_add(&others, own, placement->parked ? -1 : 0);
     double startup_wait_s = own.size * startup_s * (others.waiting + others.rate * startup_s / 2);
@@ -92,7 +92,7 @@ static void add_gpu(const struct search *search, struct placement *placement, un
                                           : placement_need(placement, pool, deployment);
     struct preemption cost = {PREEMPT_FREE};
 
-    search->capacity->effort++;
+    search->capacity->steps++;
     if (search->options.avoided_mask >> index & 1)
         cost.kind = PREEMPT_NEVER;
     else if (is_starved && deployment->is_measured && placement->occupancy_ns < pool->empty_ns &&

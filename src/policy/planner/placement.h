@@ -12,21 +12,21 @@
 #define PLACEMENT_CAUTION 3
 
 struct placement {
-    struct preemption seat; /* What its GPUs take to get. PREEMPT_NEVER if nothing fits. */
+    struct preemption seat; /* The evictions that free the GPUs, or PREEMPT_NEVER if none would. */
     uint64_t gpu_mask;
     struct plan_replica *parked; /* The replica to wake, which may still be parking; or NULL. */
     uint64_t startup_ns;         /* The time to wake or start. */
     uint64_t occupancy_ns;       /* The time to wake or start, have a turn, and leave. */
-    double sharing_ns;
-    bool is_optimistic; /* Its size is unknown, so it is tried in whatever memory is left. */
-    bool is_backfill;   /* It uses room that an earlier bid has reserved and cannot use yet. */
+    double sharing_ns;           /* The waiting caused by taking turns with others on those GPUs. */
+    bool is_optimistic; /* The size is unknown, so the replica is tried in what memory is left. */
+    bool is_backfill;   /* The room is reserved for an earlier bid, which cannot use it yet. */
 };
 
 struct placement_options {
     bool may_start;     /* A new process is an option. */
-    bool is_optimistic; /* If its size is unknown, reserve little, since other bookings follow. */
+    bool is_optimistic; /* If the size is unknown, reserve little, since other bookings follow. */
     enum reach reach;
-    uint64_t avoided_mask; /* GPUs that it may not use. */
+    uint64_t avoided_mask; /* GPUs that may not be used. */
 };
 
 /* Returns the cheapest placement, and leaves its victims on the stack. */

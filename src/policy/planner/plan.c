@@ -272,7 +272,7 @@ void plan_adopt_replica(struct plan_replica *replica, void *owner)
     replica->owner = owner;
 }
 
-/* The latest time weighs half, since a first start reads from a cold disk and misleads. */
+/* Updates a mean. The latest time weighs half, since a first start reads from a cold disk. */
 static void record_time(uint64_t *mean_ns, uint64_t took_ns)
 {
     *mean_ns = units_max(*mean_ns ? (*mean_ns + took_ns) / 2 : took_ns, 1);
@@ -303,7 +303,7 @@ void plan_on_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now
     plan_enter(replica, PLAN_PARKED, now_ns);
 }
 
-/* It keeps its old `since_ns`, so that reopening does not give it a new turn on the GPU. */
+/* The replica keeps its old `since_ns`, so that reopening gives it no new turn on the GPU. */
 void plan_on_reopened(struct plan_replica *replica, uint64_t now_ns)
 {
     struct plan_deployment *deployment = replica->deployment;

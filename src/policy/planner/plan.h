@@ -37,31 +37,31 @@ void plan_remove_deployment(struct plan_deployment *deployment);
 void plan_reconfigure(struct plan_deployment *deployment, const char *name,
                       const struct plan_resources *resources);
 
-/* Records that the deployment will get no more requests, so that its replicas are stopped. */
+/* Records that the deployment will get no more requests. The planner then stops its replicas. */
 void plan_close(struct plan_deployment *deployment);
 
-/* Records whether a drain timeout now cuts its streams. An update can bring one. */
+/* Records whether a drain timeout now cuts the deployment's streams. An update can bring one. */
 void plan_on_stream_limit(struct plan_deployment *deployment, bool cuts_streams);
 
-/* Delays its next start, because a replica failed to start or crashed. */
+/* Delays the deployment's next start, because a replica failed to start or crashed. */
 void plan_on_failure(struct plan_deployment *deployment, enum backoff_loss loss, uint64_t now_ns);
 
-/* Stops it from being parked until `retry_ns`, which may be NEVER. */
+/* Forbids parking the deployment's replicas until `retry_ns`, which may be NEVER. */
 void plan_on_park_failed(struct plan_deployment *deployment, uint64_t retry_ns);
 
 /* ---- Updates ---- */
 
 enum plan_rollout {
-    ROLLOUT_CANARY,   /* It needs a replica, even with no request, until one has started. */
-    ROLLOUT_OUTGOING, /* A canary replaces it, and takes its room before any neighbour's. */
-    ROLLOUT_ACTIVE,   /* It is neither a canary nor outgoing. */
-    ROLLOUT_RETIRED,  /* It only finishes its requests, so it is neither, and has no minimum. */
+    ROLLOUT_CANARY,   /* A new version needs a replica, request or not, until one has started. */
+    ROLLOUT_OUTGOING, /* A canary takes this old version's room before any neighbour's. */
+    ROLLOUT_ACTIVE,   /* The deployment is no longer a canary, or outgoing. */
+    ROLLOUT_RETIRED,  /* The same, and it loses its minimum, since it only finishes requests. */
 
-    ROLLOUT_UNLOAD,  /* Its replicas are to stop, so that its next version can be imported. */
-    ROLLOUT_SUSPEND, /* It gets no new replica. Eviction for an update also causes this. */
-    ROLLOUT_RESUME,  /* It is neither unloading nor suspended. */
+    ROLLOUT_UNLOAD,  /* All replicas are to stop, so that the next version can be imported. */
+    ROLLOUT_SUSPEND, /* No replica may start or wake. Eviction by a canary also causes this. */
+    ROLLOUT_RESUME,  /* Unloading and suspension end. */
 
-    ROLLOUT_WAIVE_PIN, /* It may lend pinned seats, since both versions do not fit at once. */
+    ROLLOUT_WAIVE_PIN, /* Pinned seats may be lent, since both versions do not fit at once. */
     ROLLOUT_RESTORE_PIN,
 };
 
@@ -97,29 +97,29 @@ void plan_on_call_ended(struct plan_deployment *callee, const struct plan_call *
 
 /* ---- A replica's states ---- */
 
-/* Call it on PLAN_START. */
+/* Sets the `owner` of the replica that a PLAN_START action has made. */
 void plan_adopt_replica(struct plan_replica *replica, void *owner);
 
-/* Record the end of a start or a wake, and of a park. `took_ns` leaves out any drain. */
+/* In both of these, `took_ns` is the length of the start, wake or park, without any drain. */
 void plan_on_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 void plan_on_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 
-/* Makes it AWAKE again after a cancelled drain, a failed park, or a wake that had to be retried. */
+/* Makes a replica AWAKE again after a cancelled drain, a failed park, or a retried wake. */
 void plan_on_reopened(struct plan_replica *replica, uint64_t now_ns);
 
-/* Makes it PARKED again after a wake that failed and left it intact. */
+/* Makes a replica PARKED again after a wake that failed and left it intact. */
 void plan_on_still_parked(struct plan_replica *replica, uint64_t now_ns);
 
 /* Begins to drain an AWAKE replica that pressure.h has chosen to stop or to recycle. */
 void plan_begin_stop(struct plan_replica *replica, bool is_recycling, uint64_t now_ns);
 
-/* Records that its drain is over and can no longer be cancelled. There is no need to plan. */
+/* Records that a drain is over and can no longer be cancelled. There is no need to plan. */
 void plan_on_drained(struct plan_replica *replica);
 
-/* Makes it STOPPING for good, as when it has died, is unhealthy, or failed to park or wake. */
+/* Makes a replica STOPPING for good, as when it died, is unhealthy, or failed to park or wake. */
 void plan_on_stopping(struct plan_replica *replica, uint64_t now_ns);
 
-/* Frees it, once its process has gone and its GPU memory is free. */
+/* Frees a replica, once its process has gone and its GPU memory is free. */
 void plan_on_gone(struct plan_replica *replica);
 
 /* ---- A replica's activity ---- */
@@ -131,13 +131,13 @@ struct plan_activity {
     uint64_t streaming_since_ns; /* When its oldest open stream or WebSocket began, or NEVER. */
 };
 
-/* Call it for each replica before each planner run. */
+/* Records what a replica is doing. Call it for each replica before each planner run. */
 void plan_on_activity(struct plan_replica *replica, struct plan_activity activity, uint64_t now_ns);
 
-/* Records that it is busy although it has no request, and has been since `since_ns` at least. */
+/* Records that a replica is busy with no request, and has been since `since_ns` at least. */
 void plan_on_background_work(struct plan_replica *replica, uint64_t since_ns);
 
-/* Records the end of that work. If the end is only assumed, later work counts as the same work. */
+/* Records the end of background work. If that is only assumed, later work counts as the same. */
 void plan_on_quiet(struct plan_replica *replica, bool is_assumed);
 
 /* ---- Memory ---- */
@@ -149,8 +149,7 @@ void plan_on_loaded(struct plan_deployment *deployment, uint64_t extra_bytes);
  * the part that it has gained since it loaded, or 0 if that is not known. */
 void plan_on_first_scan(struct plan_replica *replica, uint64_t private_bytes, uint64_t grown_bytes);
 
-/* Record a reading of a replica's host memory: exact, or rough until its first scan. Both return
- * whether anything has changed. */
+/* Each records a replica's host memory (rough until it is scanned), and returns if it changed. */
 bool plan_on_memory(struct plan_replica *replica, uint64_t pss_bytes,
                     struct footprint_reading reading, uint64_t now_ns);
 bool plan_on_rough_memory(struct plan_replica *replica, uint64_t own_bytes, uint64_t now_ns);
@@ -159,7 +158,7 @@ bool plan_on_rough_memory(struct plan_replica *replica, uint64_t own_bytes, uint
  * plan keeps the highest figures. */
 void plan_on_measured(struct plan_deployment *deployment, uint64_t gpu_bytes, uint64_t host_bytes);
 
-/* Drops the highest GPU figure, which has proved too high. Report each replica's again. */
+/* Drops a GPU figure that has proved too high. Call plan_on_measured() again for each replica. */
 void plan_forget_gpu_bytes(struct plan_deployment *deployment);
 
 /* Records that a replica ran out of GPU memory, in its constructor or later. Returns false if it

@@ -37,7 +37,7 @@ static void prepare(struct plan_deployment *deployment, uint64_t now_ns)
     deployment->is_stuck = deployment->is_next_victim = false;
 }
 
-/* ---- The line of bidders ---- */
+/* ---- The queue of bidders ---- */
 
 /* Returns the tier of the deployment's next bid, or BID_NONE if it needs no more replicas. */
 static enum bid_tier tier_of(const struct plan_deployment *deployment)
@@ -64,7 +64,7 @@ struct bidder {
     struct plan_deployment *deployment;
     uint64_t rank;
     enum bid_tier tier;
-    uint32_t position; /* Its position among the deployments, which breaks ties. */
+    uint32_t position; /* The index in the plan's list, which orders equal ranks. */
 };
 
 static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t position)
@@ -81,7 +81,7 @@ static struct bidder bidder_for(struct plan_deployment *deployment, uint32_t pos
                       (uint64_t)deployment->assured << 32 |
                       (UINT32_MAX - deployment->resources.share * deployment->resources.gpus);
         break;
-    case BID_GROWTH: /* The smallest holder first, then the longest queue. */
+    case BID_GROWTH: /* Whoever holds least room goes first, then the longest queue. */
         bidder.rank = deployment->assured * preemption_weight(deployment, false) << 32 |
                       (UINT32_MAX - deployment->demand.waiting);
         break;
@@ -98,24 +98,24 @@ static bool is_before(const struct bidder *a, const struct bidder *b)
     return a->rank != b->rank ? a->rank < b->rank : a->position < b->position;
 }
 
-/* The line is a binary heap. */
-static void sift_down(struct bidder *line, size_t count, size_t index)
+/* Restores the order of a binary heap, after the bidder at `index` has changed. */
+static void sift_down(struct bidder *heap, size_t count, size_t index)
 {
-    struct bidder bidder = line[index];
+    struct bidder bidder = heap[index];
 
     for (size_t child; (child = 2 * index + 1) < count; index = child) {
-        child += child + 1 < count && is_before(&line[child + 1], &line[child]);
-        if (is_before(&bidder, &line[child]))
+        child += child + 1 < count && is_before(&heap[child + 1], &heap[child]);
+        if (is_before(&bidder, &heap[child]))
             break;
-        line[index] = line[child];
+        heap[index] = heap[child];
     }
-    line[index] = bidder;
+    heap[index] = bidder;
 }
 
 static void take_bids(struct bids *bids)
 {
     struct plan *plan = bids->capacity.plan;
-    struct bidder *line = alloc_resize(NULL, plan->deployment_count * sizeof *line);
+    struct bidder *heap = alloc_resize(NULL, plan->deployment_count * sizeof *heap);
     uint32_t count = 0;
 
     /* Callees that a draining replica awaits go first, since other bids may need that drain. */
@@ -123,29 +123,29 @@ static void take_bids(struct bids *bids)
         if (tier_of(deployment) == BID_STARVED && plan_blocks_drain(deployment))
             bid_submit(bids, deployment, BID_STARVED, PASS_UNBLOCK_DRAIN);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
-        line[count] = bidder_for(deployment, count);
-        count += line[count].tier != BID_NONE;
+        heap[count] = bidder_for(deployment, count);
+        count += heap[count].tier != BID_NONE;
     }
     for (size_t index = count / 2; index-- > 0;)
-        sift_down(line, count, index);
+        sift_down(heap, count, index);
 
     while (count) {
-        struct plan_deployment *deployment = line->deployment;
-        bool is_first_try = line->tier == BID_GROWTH && !(line->rank & NORMAL_PASS_BIT);
+        struct plan_deployment *deployment = heap->deployment;
+        bool is_first_try = heap->tier == BID_GROWTH && !(heap->rank & NORMAL_PASS_BIT);
 
         /* The tier changes if an earlier bid has evicted it, or has started it as a callee. */
-        if (tier_of(deployment) != line->tier ||
-            bid_submit(bids, deployment, line->tier, is_first_try ? PASS_WAKE_FIRST : PASS_NORMAL))
-            *line = bidder_for(deployment, line->position);
+        if (tier_of(deployment) != heap->tier ||
+            bid_submit(bids, deployment, heap->tier, is_first_try ? PASS_WAKE_FIRST : PASS_NORMAL))
+            *heap = bidder_for(deployment, heap->position);
         else if (is_first_try)
-            line->rank |= NORMAL_PASS_BIT;
+            heap->rank |= NORMAL_PASS_BIT;
         else
-            line->tier = BID_NONE;
-        if (line->tier == BID_NONE)
-            *line = line[--count];
-        sift_down(line, count, 0);
+            heap->tier = BID_NONE;
+        if (heap->tier == BID_NONE)
+            *heap = heap[--count];
+        sift_down(heap, count, 0);
     }
-    free(line);
+    free(heap);
 }
 
 /* ---- After the bids ---- */
@@ -162,7 +162,7 @@ static void limit_deadlock_refusals(struct plan *plan)
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         if (deployment->wait.why != WHY_DEADLOCK)
             continue;
-        /* With no request to refuse, none is freed. */
+        /* A refusal frees no caller unless a request is waiting. */
         if (has_way_out || !deployment->demand.waiting)
             deployment->wait =
                 (struct plan_reason){deployment->resources.gpus ? WHY_NO_SEAT : WHY_NO_HOST_MEMORY};
@@ -205,7 +205,8 @@ static void conclude(struct plan_deployment *deployment, bool is_room_final, uin
     bool is_needed = plan_has_requests(deployment) || deployment->is_canary ||
                      plan_busy_caller(deployment, BUSY_AT_ALL);
 
-    if (deployment->demand.waiting && !plan_present(deployment)) /* It has just been evicted. */
+    if (deployment->demand.waiting &&
+        !plan_present(deployment)) /* The last replica was just evicted. */
         deployment->starved_since_ns = units_min(deployment->starved_since_ns, now_ns);
     if (!deployment->wait.why && deployment->demand.waiting &&
         plan_present(deployment) > deployment->counts[PLAN_AWAKE])

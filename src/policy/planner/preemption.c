@@ -44,7 +44,7 @@ static double missed_ns(const struct plan_deployment *deployment, uint64_t span_
     return cost_absence_ns(deployment, span_ns) * demand_activity(&deployment->demand, now_ns);
 }
 
-/* A first parked replica saves a load, but a ninth hardly does, so the worth falls steeply. */
+/* A deployment's first parked replica saves a load and its ninth hardly does, hence the cube. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = replica->deployment;
@@ -61,6 +61,7 @@ static double backlog_ns(const struct plan_deployment *deployment, uint32_t repl
     return deployment->demand.waiting * deployment->demand.run_ns / fmax(replicas, 1);
 }
 
+/* Counts the staying replicas that could stand in for this one, itself included. */
 static uint32_t count_alike(const struct plan_replica *replica)
 {
     const struct plan_deployment *holder = replica->deployment;

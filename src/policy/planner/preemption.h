@@ -29,7 +29,7 @@ struct bid {
     uint64_t call_group;   /* The `mark` of the callers and callees that the bidder depends on. */
     uint64_t avoided_mask; /* GPUs that the largest booking must leave to the others. */
     enum bid_pass pass;
-    bool takes_stuck; /* Stuck replicas may be victims too. */
+    bool takes_stuck; /* Replicas that cannot drain (preemption_is_stuck) may be victims too. */
 };
 
 static inline bool bid_is_overdue(const struct bid *bid, uint64_t now_ns)

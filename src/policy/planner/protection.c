@@ -104,7 +104,8 @@ bool protection_prepare(struct plan *plan, uint64_t now_ns)
                 deployment->has_long_stream ||
                 (protection_must_keep(replica) && !plan_can_park(deployment));
         }
-        deployment->is_immovable &= !deployment->is_outgoing; /* Its update may stop it. */
+        deployment->is_immovable &=
+            !deployment->is_outgoing; /* The canary may stop its replicas. */
         blocks_unloading |= deployment->is_unloading && deployment->has_long_stream;
     }
     return blocks_unloading;
@@ -115,7 +116,7 @@ static enum plan_why reason_to_reopen(const struct plan_replica *replica, uint64
 {
     if (replica->has_background_work && !replica->ignores_background_work)
         return WHY_BACKGROUND_WORK;
-    /* A surplus replica may take as long as it likes, since no request is waiting. */
+    /* A surplus replica may drain for any length of time while no request waits. */
     if (replica->is_surplus && !replica->deployment->demand.waiting)
         return WHY_NOTHING;
     return protection_has_long_stream(replica, now_ns) ? WHY_STREAMING : WHY_NOTHING;
@@ -137,7 +138,7 @@ void protection_review_drains(struct plan_deployment *deployment)
                             protection_is_replaced(replica));
 
         if (why == WHY_BACKGROUND_WORK && deployment->is_outgoing && deployment->is_suspended) {
-            plan_on_stopping(replica, now_ns); /* Its work may end only when it is told to stop. */
+            plan_on_stopping(replica, now_ns); /* The work may go on until it is told to stop. */
             plan_act(PLAN_STOP, deployment, replica, (struct plan_reason){WHY_UPDATED, deployment});
         } else if (why && !is_replaced) {
             plan_on_reopened(replica, now_ns);

@@ -1,7 +1,7 @@
 /* Which replicas are protected from eviction, because they would lose something. Pure.
  *
  *   State, or background work    The replica may be parked, but not stopped.
- *   A long stream                It may be neither, unless its deployment `cuts_streams`.
+ *   A long stream                The replica may be neither, unless its deployment `cuts_streams`.
  *
  * A draining replica takes no requests, so waiting for an endless stream would shut out both its
  * own deployment and the bidder. A stream that is older than a grace period is therefore "long",

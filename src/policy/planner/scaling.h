@@ -18,7 +18,7 @@ struct scaling {
     uint32_t min_replicas, max_replicas, initial_replicas;
     double target; /* Running and waiting requests for each replica. */
     uint64_t up_delay_ns;
-    uint64_t down_delay_ns, zero_delay_ns; /* The second is for the last replica. */
+    uint64_t down_delay_ns, zero_delay_ns; /* The last replica uses `zero_delay_ns`. */
     uint64_t parked_ns;                    /* How long an unused parked replica is kept. */
     uint64_t look_back_ns;
     enum scaling_aggregation aggregation;

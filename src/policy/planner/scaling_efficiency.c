@@ -5,8 +5,8 @@
 #include <math.h>
 
 #define TRIED_NS MS(500)
-#define VERDICT_NS SECONDS(60) /* A verdict is reviewed after this much saturated time. */
-#define WORKLOAD_CHANGE 0.25   /* A change of rate this large means different requests. */
+#define REVIEW_NS SECONDS(60) /* A result is reviewed after this much saturated time. */
+#define WORKLOAD_CHANGE 0.25  /* A change of rate this large means different requests. */
 
 /* With fewer requests, or a smaller ratio between the two counts, a comparison shows only noise. */
 enum { FINISHED_MIN = 16 };
@@ -25,7 +25,7 @@ double efficiency_rate(const struct throughput *measured)
     return (double)measured->finished / units_seconds(measured->saturated_ns);
 }
 
-/* Returns whether the count has risen far enough for a verdict. */
+/* Returns whether the count has risen far enough for a comparison. */
 static bool has_stepped(const struct scaling_efficiency *efficiency)
 {
     return efficiency->earlier.replicas &&
@@ -37,12 +37,13 @@ static void review(struct scaling_efficiency *efficiency)
     double rate = efficiency_rate(&efficiency->present);
     bool has_changed = efficiency->reviewed_rate > 0 &&
                        fabs(rate / efficiency->reviewed_rate - 1) > WORKLOAD_CHANGE;
-    /* Doubt a first flat verdict: requests may have become heavier just as the count rose. */
-    bool is_doubtful = efficiency_is_flat(efficiency) && !efficiency->was_doubted;
+    /* Measure a first flat result again: requests may have become heavier just as the count rose.
+     */
+    bool must_retry = efficiency_is_flat(efficiency) && !efficiency->was_retried;
 
     if (has_changed || has_stepped(efficiency))
-        efficiency->was_doubted = efficiency_is_flat(efficiency) && !has_changed;
-    if (has_changed || is_doubtful || efficiency->earlier.saturated_ns < VERDICT_NS / 2)
+        efficiency->was_retried = efficiency_is_flat(efficiency) && !has_changed;
+    if (has_changed || must_retry || efficiency->earlier.saturated_ns < REVIEW_NS / 2)
         efficiency->earlier = (struct throughput){0};
     if (has_changed || efficiency->reviewed_rate == 0)
         efficiency->reviewed_rate = rate;
@@ -61,7 +62,7 @@ void efficiency_observe(struct scaling_efficiency *efficiency, uint32_t awake, b
         efficiency->tried_replicas = present->replicas;
     efficiency->was_flat &= !has_enough_data(present);
     if (awake != present->replicas) {
-        efficiency->was_doubted &= awake > present->replicas;
+        efficiency->was_retried &= awake > present->replicas;
         efficiency->was_flat = awake > present->replicas && efficiency_is_flat(efficiency);
         if (has_enough_data(present) &&
             present->replicas >= efficiency->earlier.replicas * STEP_MIN)
@@ -71,7 +72,7 @@ void efficiency_observe(struct scaling_efficiency *efficiency, uint32_t awake, b
         efficiency->tried_replicas = (uint32_t)units_min(efficiency->tried_replicas, awake);
         *present = (struct throughput){.replicas = awake};
         efficiency->reviewed_rate = 0;
-    } else if (present->saturated_ns > VERDICT_NS) {
+    } else if (present->saturated_ns > REVIEW_NS) {
         review(efficiency);
     }
     efficiency->observed_ns = now_ns;

@@ -19,8 +19,8 @@ struct scaling_efficiency {
     double reviewed_rate;    /* The rate of `present` when it was last reviewed, or 0. */
     uint64_t observed_ns;
     bool is_saturated;
-    bool was_flat;    /* The last verdict, which stands until `present` has enough data. */
-    bool was_doubted; /* The last flat verdict was discarded, so the next one is believed. */
+    bool was_flat;    /* The last result, which stands until `present` has enough data. */
+    bool was_retried; /* The last flat result was discarded, so the next one is believed. */
 };
 
 /* Records the count of awake replicas, and whether requests are waiting. O(1). */
@@ -28,7 +28,7 @@ void efficiency_observe(struct scaling_efficiency *efficiency, uint32_t awake, b
                         uint64_t now_ns);
 void efficiency_on_finished(struct scaling_efficiency *efficiency);
 
-/* Returns whether the present count does little more than a smaller one did. That verdict expires
+/* Returns whether the present count does little more than a smaller one did. That result expires
  * if it is the first, if it rests on a short measurement, or if the workload changes. */
 bool efficiency_is_flat(const struct scaling_efficiency *efficiency);
 

@@ -1,15 +1,15 @@
-/* The planner's picture of one machine: its GPUs, deployments and replicas. Pure.
+/* The planner's model of one machine: its GPUs, deployments and replicas. Pure.
  *
  * Anyone may read these structs, but only src/policy writes them. The server and the simulator
- * report what happens through plan.h, and planner.h turns the picture into actions. An action moves
- * a replica into STARTING, PARKING, WAKING or STOPPING, and a reported event moves it on:
+ * report events through plan.h, and planner.h turns the model into actions. An action moves a
+ * replica into STARTING, PARKING, WAKING or STOPPING, and a reported event moves it on:
  *
  *   start ─▶ STARTING ─▶ AWAKE ─park─▶ PARKING ─▶ PARKED ─wake─▶ WAKING ─▶ AWAKE
  *   stop, from any of them ─▶ STOPPING ─▶ gone
  *
- * A replica holds its seat (its share of a GPU) unless it is parked, or was stopped while parked.
- * A park or a stop begins with a drain, which the planner may cancel; see protection.h. The plan
- * owns its deployments, replicas and calls. */
+ * "Room" is a seat (a share of a GPU) and host memory. A replica holds its seat unless it is
+ * parked, or was stopped while parked. A park or a stop begins with a drain, which the planner may
+ * cancel; see protection.h. The plan owns its deployments, replicas and calls. */
 #pragma once
 
 #include "base/list.h"
@@ -43,20 +43,20 @@ struct plan_gpu {
     uint64_t total_bytes;
     uint64_t foreign_bytes; /* Memory held by other programs and the driver. */
     bool is_exclusive;      /* The GPU takes one process at a time. */
-    bool is_unresponsive;   /* The driver does not answer for it, so it gets no new replica. */
+    bool is_unresponsive;   /* The driver hangs on this GPU, so it gets no new replica. */
 };
 
 /* What a deployment declares, for each of its replicas. */
 struct plan_resources {
     struct scaling scaling;
     uint32_t gpus;          /* 0 for a CPU deployment. */
-    uint32_t share;         /* Its share of each of those GPUs, out of PLAN_WHOLE. */
-    bool has_default_share; /* It declares no share, and gets PLAN_DEFAULT_SHARE. */
+    uint32_t share;         /* The share of each of those GPUs, out of PLAN_WHOLE. */
+    bool has_default_share; /* No share is declared, so `share` is PLAN_DEFAULT_SHARE. */
     uint64_t gpu_bytes;     /* Memory on each GPU, or 0 to use what is measured. */
     double cpus;
     bool is_grouped;                       /* `replicas_per_process` is above 1. */
     uint64_t max_host_bytes, max_requests; /* A replica past either is recycled. 0 is no limit. */
-    bool is_pinned;                        /* The seats of its `min_replicas` are never lent. */
+    bool is_pinned;    /* The seats of `min_replicas` are never lent to others. */
     bool keeps_state;  /* A replica may be parked for another deployment, but never stopped. */
     bool cuts_streams; /* An evicted replica has its streams cut at the drain timeout. */
 };
@@ -74,9 +74,9 @@ enum plan_state {
 /* What the current planner run intends for a replica. */
 enum plan_fate {
     FATE_UNDECIDED,
-    FATE_STAYS, /* No later bid may evict it. */
+    FATE_STAYS, /* No later bid may evict the replica. */
     FATE_LOSES_SEAT,
-    FATE_LOSES_ALL, /* It loses its host memory too, unless there proves to be room to park it. */
+    FATE_LOSES_ALL, /* Host memory goes too, unless there proves to be room to park the replica. */
 };
 
 struct plan_replica {
@@ -84,31 +84,31 @@ struct plan_replica {
     struct plan_deployment *deployment;
     struct list link;
     enum plan_state state;
-    uint64_t since_ns;   /* When it entered `state`. */
-    uint64_t awake_ns;   /* When it last finished starting or waking. */
+    uint64_t since_ns;   /* When `state` was entered. */
+    uint64_t awake_ns;   /* When the last start or wake ended. */
     uint64_t gpu_mask;   /* A bit for each index of `plan->gpus` that it runs on. */
-    bool was_parked;     /* It went from PARKED to STOPPING. */
+    bool was_parked;     /* The replica went from PARKED to STOPPING. */
     bool has_shared_gpu; /* Another replica has been on its GPU since it started. */
-    bool is_backfill;    /* It uses room that is reserved for a bid which cannot start yet. */
-    bool awaits_memory;  /* It is STARTING, and may not load yet. See admission.h. */
+    bool is_backfill;    /* The replica borrows room reserved for a bid that cannot start yet. */
+    bool awaits_memory;  /* The replica is STARTING, and may not load yet. See admission.h. */
 
-    /* Its activity and memory, as last reported. */
-    uint32_t running;             /* Requests, and its framework's own tasks. */
+    /* Activity and memory, as last reported. */
+    uint32_t running;             /* Requests, and the framework's own tasks. */
     uint64_t used_ns;             /* When it was last in use, or woke. */
     uint64_t oldest_ns;           /* When its oldest running request began. */
     uint64_t streaming_since_ns;  /* When its oldest open stream or WebSocket began, or NEVER. */
-    bool has_background_work;     /* It was found busy although it had no request. */
+    bool has_background_work;     /* The replica was found busy with no request. */
     uint64_t background_since_ns; /* When that work was first seen, or 0. */
-    uint64_t host_bytes;          /* Its PSS, without any checkpoint of its GPU memory. */
+    uint64_t host_bytes;          /* PSS, without any checkpoint of GPU memory. */
     struct footprint footprint;
 
-    /* How it drains, while it is PARKING or STOPPING. */
+    /* How the replica drains, while it is PARKING or STOPPING. */
     bool may_reopen; /* The replica has been told nothing yet, so the drain can be cancelled. */
     bool is_surplus; /* No other deployment is waiting for its room. */
     bool ignores_background_work; /* The drain waits only for requests. */
-    bool is_recycling; /* It is past `max_requests` or `max_host_bytes`. Reopening keeps this. */
+    bool is_recycling; /* `max_requests` or `max_host_bytes` is passed. Reopening keeps this. */
 
-    /* See protection.h. */
+    /* Long streams, which cancel a drain. See protection.h. */
     uint64_t long_stream_since_ns; /* When the long stream that the last run saw began, or NEVER. */
     uint64_t stream_grace_ns;      /* The age at which a stream is long, or 0 for the default. */
 
@@ -122,7 +122,7 @@ enum plan_why {
     WHY_NOTHING,
     /* Reasons to start or wake. */
     WHY_FIRST_REQUEST,
-    WHY_CALLED, /* `other` calls it. */
+    WHY_CALLED, /* `other` calls this deployment. */
     WHY_MINIMUM,
     WHY_PAUSED_WORK,
     WHY_BACKLOG,
@@ -175,7 +175,7 @@ enum plan_protection {
     PROTECTED_NOT,
     PROTECTED_STREAM,
     PROTECTED_HOST_MEMORY,     /* Host memory is wanted, which parking does not free. */
-    PROTECTED_UNPARKABLE,      /* The driver cannot park it. */
+    PROTECTED_UNPARKABLE,      /* The driver cannot park the replica. */
     PROTECTED_NO_ROOM_TO_PARK, /* The host has no room for its checkpoint. */
 };
 
@@ -203,12 +203,12 @@ struct plan_deployment {
     struct list callees, callers; /* Lists of struct plan_call. */
     struct list replicas;
     uint32_t counts[PLAN_STATES];
-    bool is_closed;              /* It will never have another request. */
+    bool is_closed;              /* No request will ever come again. */
     uint64_t park_not_before_ns; /* Set after a failed park, perhaps to NEVER. Otherwise 0. */
     uint64_t gpu_hint;           /* A mask of the GPUs where its first replica starts soonest. */
     struct backoff backoff;
 
-    /* Its part in an update. See enum plan_rollout. */
+    /* The deployment's part in an update. See enum plan_rollout. */
     bool is_canary, is_outgoing, is_unloading, is_suspended;
 
     /* The settings in force. An update may make them differ from `resources`, which it leaves. */
@@ -228,9 +228,9 @@ struct plan_deployment {
     struct demand demand;
     struct scaling_efficiency efficiency;
 
-    /* The planner's memory between runs. */
-    bool has_launched;         /* Its first replicas are up, so `initial_replicas` has expired. */
-    uint64_t starved_since_ns; /* Since when it has been needed and had no replica, or NEVER. */
+    /* What the planner remembers between runs. */
+    bool has_launched;         /* The first replicas are up, or as many as have room. */
+    uint64_t starved_since_ns; /* Since when it is "starved" (needed, with no replica), or NEVER. */
     uint64_t last_wait_ns;     /* How long it was starved before its last start or wake. */
     uint64_t unplaceable_since_ns; /* Since when its first replica has fitted nowhere, or 0. */
     uint64_t started_ns;           /* When it last started a replica. */
@@ -239,10 +239,11 @@ struct plan_deployment {
     struct plan_reason wait;     /* Why it has fewer replicas than it wants. */
     struct plan_blocker blocker; /* The protected replica behind that wait, if any. */
     bool has_paused_work;        /* A replica was parked in the middle of background work. */
-    bool has_long_stream;        /* An awake replica has a long stream. See protection.h. */
-    bool is_immovable;           /* A replica can be neither parked nor stopped. */
-    bool is_polled;              /* The planner is running on a timer for its requests. */
-    bool is_next_victim;         /* A bid gets its room as soon as it runs out of requests. */
+    bool has_long_stream; /* An awake replica has a long stream. Long streams, which cancel a drain.
+                             See protection.h. */
+    bool is_immovable;    /* A replica can be neither parked nor stopped. */
+    bool is_polled;       /* The planner runs on a timer, because requests here wait. */
+    bool is_next_victim;  /* A bidder gets this deployment's room once it is idle. */
     uint64_t logged_waits, logged_since_ns; /* A bit for each reason reported since that time. */
 
     /* Scratch for one planner run. */
@@ -253,7 +254,7 @@ struct plan_deployment {
 };
 
 enum plan_verb {
-    PLAN_START, /* `replica` is new. Call plan_adopt_replica(). */
+    PLAN_START, /* `replica` is new. Call plan_adopt_replica() for it. */
     PLAN_WAKE,
     PLAN_PARK,
     PLAN_STOP,
@@ -290,7 +291,7 @@ struct plan {
     size_t deployment_count, replica_count;
     uint64_t
         overflowed_mask;   /* GPUs on which a replica has run out of memory since the last run. */
-    uint64_t marks;        /* Numbers the walks of the call graph. */
+    uint64_t marks;        /* The number of the latest walk of the call graph. */
     int64_t parking_bytes; /* Free host memory, once the parks and wakes under way have ended. */
     double startup_ns;     /* The moving mean of all start and wake times. */
     uint64_t now_ns;       /* The time of the current planner run. */
@@ -358,22 +359,22 @@ static inline bool plan_can_park(const struct plan_deployment *deployment)
 
 bool plan_wants_more(const struct plan_deployment *deployment);
 
-/* Returns whether its first replicas have started, or as many of them as there is room for. */
+/* Returns whether the deployment's first replicas have started, or as many as have room. */
 bool plan_is_stable(const struct plan_deployment *deployment);
 
 /* Returns whether a reason to wait can end only when another replica leaves. */
 bool plan_awaits_room(enum plan_why why);
 
-/* Returns whether the last planner run found no room for it, now or in prospect. */
+/* Returns whether the last run found no room for the deployment, neither free nor coming free. */
 bool plan_lacks_room(const struct plan_deployment *deployment);
 
-/* Returns whether its GPU memory is a guess, being neither declared nor measured. */
+/* Returns whether the deployment's GPU memory is a guess, being neither declared nor measured. */
 static inline bool plan_is_guess(const struct plan_deployment *deployment)
 {
     return !deployment->is_measured && !deployment->resources.gpu_bytes;
 }
 
-/* Returns the memory that one of its replicas is expected to take on that GPU. */
+/* Returns the memory that one replica is expected to take on that GPU. */
 uint64_t plan_gpu_bytes(const struct plan_deployment *deployment, const struct plan_gpu *gpu);
 
 /* Returns the host memory that the checkpoint of one parked replica takes. */
@@ -395,11 +396,10 @@ static inline bool plan_holds_seat(const struct plan_replica *replica)
     return replica->state != PLAN_PARKED && !replica->was_parked;
 }
 
-/* Returns the size of its checkpoint while it is parking, parked or waking, and otherwise 0. */
+/* Returns the size of the replica's checkpoint if it is parking, parked or waking, or else 0. */
 uint64_t plan_checkpoint_bytes(const struct plan_replica *replica);
 
-/* Returns the host memory to reserve for it: its size or its deployment's estimate, whichever is
- * more, plus its checkpoint. */
+/* Returns the host memory to reserve: the replica's checkpoint, plus its size or the estimate. */
 uint64_t plan_host_bytes(const struct plan_replica *replica);
 
 /* ---- The planner's own moves. Others report events through plan.h. ---- */

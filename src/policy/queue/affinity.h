@@ -27,7 +27,7 @@ struct affinity_cache {
 
 struct affinity_consumer {
     struct affinity_cache *cache;
-    uint64_t bit; /* Its bit in `excluded`. Consumers that share a bit share their requests. */
+    uint64_t bit; /* The consumer's bit in `excluded`. Several may share one bit. */
     bool is_idle;
 };
 

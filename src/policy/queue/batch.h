@@ -19,7 +19,7 @@
 
 #define BATCH_WAIT_IF_IT_PAYS (UINT64_MAX - 1)
 
-/* These may be changed at any time. */
+/* The caller may change the limits at any time. */
 struct batch_limits {
     uint32_t rows_max;    /* A call with more rows runs alone. */
     uint32_t concurrency; /* How many batches may run at once. */
@@ -47,7 +47,7 @@ struct batch_cost {
     bool is_known;
 };
 
-/* Zero it, then set `limits`. */
+/* Zero the struct, then set `limits`. */
 struct batcher {
     struct batch_limits limits;
     struct batch_call *waiting; /* Oldest first. */

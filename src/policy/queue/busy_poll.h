@@ -22,5 +22,5 @@ struct busy_poll {
     unsigned doublings; /* The required streak is BUSY_POLL_STREAK_MIN doubled this often. */
 };
 
-/* Call it each time that the loop would sleep, with the number of requests in the server. */
+/* Returns whether to poll. Call it before each sleep, with the number of requests in the server. */
 bool busy_poll_is_wanted(struct busy_poll *poll, uint32_t unfinished, uint64_t now_ns);

@@ -19,10 +19,10 @@ enum { QUEUE_LANES_MAX = 16, QUEUE_PUT_BACKS_MAX = 8 };
 
 enum job_state { JOB_NEW, JOB_WAITING, JOB_OFFERED, JOB_RUNNING };
 
-/* Zero it, then set `lane` and `repeatable`. */
+/* One request in a queue. Zero the struct, then set `lane` and `repeatable`. */
 struct job {
     unsigned lane;
-    bool repeatable; /* Clear it once part of the reply has been sent. */
+    bool repeatable; /* The job may run again after a crash. Clear this once it has replied. */
     bool repeated;
     uint8_t put_backs;
     enum job_state state;
@@ -57,7 +57,7 @@ struct job *queue_offer(struct queue *queue, unsigned lane);
 void queue_start(struct queue *queue, struct job *job);
 void queue_remove(struct queue *queue, struct job *job);
 
-/* Return the lane's first and last offered jobs, or NULL. Recalling the last is O(1). */
+/* The lane's first and last offered jobs, or NULL. Recalling the last is O(1). */
 struct job *queue_first_offered(const struct queue *queue, unsigned lane);
 struct job *queue_last_offered(const struct queue *queue, unsigned lane);
 void queue_recall(struct queue *queue, struct job *job);
@@ -77,6 +77,6 @@ struct job *queue_oldest(const struct queue *queue);
 
 void queue_cancel_timeout(struct job *job);
 
-/* Return the next job to time out, or NULL; and when it will, or NEVER. */
+/* The next job to time out, or NULL; and when it will, or NEVER. */
 struct job *queue_first_due(const struct queue *queue);
 uint64_t queue_deadline_ns(const struct queue *queue);
