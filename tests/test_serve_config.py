@@ -1,12 +1,14 @@
 """Serve config files: what they mean, how people save them, and what is said of their mistakes."""
 
+import copy
 import json
+import runpy
 import subprocess
 import sys
 import textwrap
 
 import pytest
-from harness import free_port, wait_for
+from harness import ROOT, free_port, wait_for
 
 APP = """
     import asyncio, os
@@ -478,3 +480,37 @@ def test_an_option_is_cleared_by_its_old_name():
 
     limited = deployment(type("Model", (), {}), max_ongoing_requests=3)
     assert limited.options(max_concurrent_queries=None).max_ongoing_requests == 5
+
+
+def test_an_options_object_has_rays_defaults_and_knows_what_was_set():
+    from hotdesk.frameworks.ray_serve.config._options import AUTOSCALING
+
+    config = runpy.run_path(ROOT / "python/hotdesk/frameworks/ray_serve/shim/ray/serve/config.py")
+    scaling = copy.copy(config["AutoscalingConfig"](max_replicas=3))
+    assert (scaling.min_replicas, scaling.max_replicas) == (1, 3)
+    assert scaling.model_dump(exclude_unset=True) == AUTOSCALING(scaling) == {"max_replicas": 3}
+    assert scaling.dict()["upscale_delay_s"] == 30 and set(scaling.dict()) < set(AUTOSCALING.keys)
+
+
+def test_a_script_keeps_only_the_pickled_code_of_its_running_apps(project):
+    script = """
+        import glob, os
+        from ray import serve
+
+        @serve.deployment
+        def model():
+            pass
+
+        def count():
+            links = filter(os.path.exists, glob.glob("/proc/self/fd/*"))
+            print(sum("hotdesk-call" in os.readlink(link) for link in links))
+
+        for _ in range(2):
+            serve.run(model.bind())
+            count()
+        serve.delete("default")
+        count()
+        """
+    project.write("script.py", script)
+    done = project.hotdesk("run", "script.py", "--port", "0", "--admin-port", "0")
+    assert done.stdout.split() == ["1", "1", "0"], done.stderr

@@ -15,7 +15,7 @@ import reprlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from hotdesk.base import urls
 from hotdesk.base.errors import HotdeskError, UserError, warn
@@ -38,17 +38,10 @@ class UnsetVariable(HotdeskError):
 
 
 class OptionsModel:
-    """A stand-in for a framework's pydantic model of options, since pydantic is slow to import."""
-
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    """Stands in for a pydantic model, which is slow to import. Class attributes are defaults."""
 
     def __init__(self, **given: Any) -> None:
         vars(self).update(given)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.DEFAULTS:
-            raise AttributeError(f"{type(self).__name__} has no option {name!r}")
-        return self.DEFAULTS[name]
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is type(self) and bool(other.dict() == self.dict())
@@ -58,7 +51,10 @@ class OptionsModel:
         return f"{type(self).__name__}({given})"
 
     def model_dump(self, *, exclude_unset: bool = False) -> dict[str, Any]:
-        return {**({} if exclude_unset else self.DEFAULTS), **vars(self)}
+        bases = () if exclude_unset else reversed(type(self).__mro__)
+        attributes = (item for base in bases for item in vars(base).items())
+        defaults = {k: v for k, v in attributes if not k.startswith("_") and not callable(v)}
+        return {**defaults, **vars(self)}
 
     dict = model_dump
 

@@ -21,7 +21,7 @@ _IN_PLACE = "num_replicas", "autoscaling_config", "user_config"
 class _Deployed:
     deployment: Deployment  # The ingress.
     plan: Plan
-    shipment: Shipment
+    shipment: Shipment  # Keeps the pickled app readable, for replicas that start later.
     at_s: float = field(default_factory=time.time)
 
 
@@ -66,32 +66,24 @@ def start(proxy_location: Any, http: Options, logging_config: Options) -> None:
 def deploy(apps: list[tuple[Application, Plan]]) -> None:
     """Deploys all of the apps, or none."""
     start(None, {}, {})
-    instance, place = _instance, os.path.relpath(_missing.caller())
     pending: dict[str, _Deployed] = {}
-    discarded = pending  # The versions whose shipments may have to be closed.
     try:
         for application, plan in apps:
-            pending[plan.name] = _prepare(application, plan, instance)
-        server.deploy([_manifest(each) for each in pending.values()], place=place)
+            pending[plan.name] = _prepare(application, plan)
+        manifests = [_manifest(each) for each in pending.values()]
+        server.deploy(manifests, place=os.path.relpath(_missing.caller()))
     except server.ServerError as error:
         for name, each in pending.items():
-            instance.failures[name] = _status.of_failure(each.deployment.name, str(error))
+            _instance.failures[name] = _status.of_failure(each.deployment.name, str(error))
         raise RuntimeError(f"Deploying application {', '.join(pending)} failed: {error}") from None
-    else:
-        discarded = {name: instance.deployed[name] for name in pending.keys() & instance.deployed}
-        instance.deployed.update(pending)
-        for name in pending:
-            instance.failures.pop(name, None)
-    finally:
-        for name, each in discarded.items():
-            active = instance.deployed.get(name)
-            if not active or active.shipment is not each.shipment:
-                each.shipment.close()
+    _instance.deployed.update(pending)
+    for name in pending:
+        _instance.failures.pop(name, None)
 
 
-def _prepare(application: Application, plan: Plan, instance: _Instance) -> _Deployed:
-    ingress, before = application.deployment, instance.deployed.get(plan.name)
-    if not instance.has_proxy:
+def _prepare(application: Application, plan: Plan) -> _Deployed:
+    ingress, before = application.deployment, _instance.deployed.get(plan.name)
+    if not _instance.has_proxy:
         plan.route = {"route_prefix": None}
     if before and _is_same_version(before.deployment, ingress):
         changes = {key: ingress.given.get(key, _options.DEFAULTS.get(key)) for key in _IN_PLACE}
@@ -102,9 +94,9 @@ def _prepare(application: Application, plan: Plan, instance: _Instance) -> _Depl
         return _Deployed(ingress, plan, before.shipment)
     shipment = Shipment(application, is_held_here=server.is_own())
     plan.shipment = shipment.label
-    plan.root_path = instance.http.get("root_path", "")
-    plan.request_timeout_s = instance.http.get("request_timeout_s", 0)
-    plan.logging_config = plan.logging_config or instance.logging_config
+    plan.root_path = _instance.http.get("root_path", "")
+    plan.request_timeout_s = _instance.http.get("request_timeout_s", 0)
+    plan.logging_config = plan.logging_config or _instance.logging_config
     return _Deployed(ingress, plan, shipment)
 
 
@@ -128,8 +120,7 @@ def _manifest(deployed: _Deployed) -> spec.AppManifest:
 def delete(name: str) -> None:
     server.delete(name)
     _instance.failures.pop(name, None)
-    if deployed := _instance.deployed.pop(name, None):
-        deployed.shipment.close()
+    _instance.deployed.pop(name, None)
 
 
 def shutdown() -> None:
@@ -140,9 +131,7 @@ def shutdown() -> None:
     else:
         for app in server.status()["apps"]:
             server.delete(app["name"])
-    ended, _instance = _instance, _Instance()
-    for deployed in ended.deployed.values():
-        deployed.shipment.close()
+    _instance = _Instance()
 
 
 def status(node_id: str) -> _status.ServeStatus:

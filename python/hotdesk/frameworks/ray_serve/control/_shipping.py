@@ -14,6 +14,7 @@ import pickle
 import sys
 import threading
 import types
+import weakref
 import zlib
 from collections import ChainMap
 from typing import Any, ClassVar
@@ -74,21 +75,21 @@ def _evaluate_annotations(function: types.FunctionType) -> None:
 
 
 class Shipment:
-    """A pickled app. Its `label` goes in the plan, and is valid until `close`."""
+    """A pickled app. Its `label` goes in the plan, and is valid while this object lives."""
 
     def __init__(self, application: Application, *, is_held_here: bool) -> None:
         """With `is_held_here`, this process outlives the server, and keeps the data in a memfd."""
         data, modules = _pickle(application)
-        self._file = None
         self.label: Options = {
             "id": os.urandom(8).hex(),
             "path": list(map(os.path.abspath, sys.path)),
             "modules": modules[:_MODULES_MAX],
         }
         if is_held_here and shared_files.can_share():
-            self._file = shared_files.SharedFile()
-            shared_files.write(self._file.address, [data])
-            self.label["file"] = list(self._file.address)
+            file = shared_files.SharedFile()
+            weakref.finalize(self, file.close).atexit = False  # Apps may serve on during exit.
+            shared_files.write(file.address, [data])
+            self.label["file"] = list(file.address)
         elif len(data := zlib.compress(data)) <= _INLINE_BYTES_MAX:
             self.label["data"] = base64.b64encode(data).decode()
         else:
@@ -97,10 +98,6 @@ class Shipment:
                 f"bytes, and a running server takes {_INLINE_BYTES_MAX:,}. Have the constructor "
                 "load what is large from a file"
             )
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
 
 
 def _pickle(application: Application) -> tuple[bytes, list[str]]:

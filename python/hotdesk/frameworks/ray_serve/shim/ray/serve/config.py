@@ -1,7 +1,6 @@
 """Options as objects. They are checked where they are used."""
 
 import enum
-from typing import Any, ClassVar
 
 from hotdesk.config.checks import OptionsModel
 
@@ -19,21 +18,19 @@ class ProxyLocation(str, enum.Enum):
 
 
 class AutoscalingConfig(OptionsModel):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "min_replicas": 1,
-        "initial_replicas": None,
-        "max_replicas": 1,
-        "target_ongoing_requests": 2,
-        "metrics_interval_s": 10.0,
-        "look_back_period_s": 30.0,
-        "smoothing_factor": 1.0,
-        "upscaling_factor": None,
-        "downscaling_factor": None,
-        "upscale_delay_s": 30.0,
-        "downscale_delay_s": 600.0,
-        "downscale_to_zero_delay_s": None,
-        "aggregation_function": AggregationFunction.MEAN,
-    }
+    min_replicas = 1
+    initial_replicas = None
+    max_replicas = 1
+    target_ongoing_requests = 2
+    metrics_interval_s = 10.0
+    look_back_period_s = 30.0
+    smoothing_factor = 1.0
+    upscaling_factor = None
+    downscaling_factor = None
+    upscale_delay_s = 30.0
+    downscale_delay_s = 600.0
+    downscale_to_zero_delay_s = None
+    aggregation_function = AggregationFunction.MEAN
 
 
 class AutoscalingPolicy(OptionsModel):
@@ -45,18 +42,14 @@ class RequestRouterConfig(OptionsModel):
 
 
 class HTTPOptions(OptionsModel):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "host": "127.0.0.1",
-        "port": 8000,
-        "root_path": "",
-        "request_timeout_s": None,
-        "keep_alive_timeout_s": 90,
-    }
+    host = "127.0.0.1"
+    port = 8000
+    root_path = ""
+    request_timeout_s = None
+    keep_alive_timeout_s = 90
 
 
 class gRPCOptions(OptionsModel):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "port": 9000,
-        "grpc_servicer_functions": (),
-        "request_timeout_s": None,
-    }
+    port = 9000
+    grpc_servicer_functions = ()
+    request_timeout_s = None

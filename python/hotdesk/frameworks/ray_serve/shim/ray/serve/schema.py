@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from typing import Any, ClassVar
+from typing import Any
 
 from hotdesk.config.checks import OptionsModel
 from hotdesk.frameworks.ray_serve.api._context import ReplicaRank
@@ -14,13 +14,11 @@ class EncodingType(str, enum.Enum):
 
 
 class LoggingConfig(OptionsModel):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "encoding": "TEXT",
-        "log_level": "INFO",
-        "logs_dir": None,
-        "enable_access_log": True,
-        "additional_log_standard_attrs": (),
-    }
+    encoding = "TEXT"
+    log_level = "INFO"
+    logs_dir = None
+    enable_access_log = True
+    additional_log_standard_attrs = ()
 
 
 def __getattr__(name: str) -> Any:
