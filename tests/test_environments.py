@@ -129,7 +129,7 @@ def cached(project, pattern):
 def install(project, *lines, **more):
     """The new layer's packages."""
     parsed = requirements.parse(lines, where="here", folder=str(project.path), names={})
-    wanted = layers.Wanted(listing=parsed, source="here", folder=str(project.path), **more)
+    wanted = requirements.Wanted(listing=parsed, source="here", folder=str(project.path), **more)
     found = layers.add(wanted, [])
     return sorted(name[:-10] for each in found for name in os.listdir(each) if "dist-info" in name)
 

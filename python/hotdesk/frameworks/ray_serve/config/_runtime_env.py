@@ -217,7 +217,7 @@ def _add_layer(key: str, env: Options, below: list[str]) -> list[str]:
     folder: str = env.get("working_dir") or asked["folder"]
     names = {"RAY_RUNTIME_ENV_CREATE_WORKING_DIR": folder}
     listing = requirements.parse(asked["lines"], where=asked["source"], folder=folder, names=names)
-    wanted = layers.Wanted(
+    wanted = requirements.Wanted(
         listing=listing,
         source=asked["source"],
         folder=folder,
