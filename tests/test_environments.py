@@ -45,7 +45,7 @@ def package(name, version, *needs, more=()):
 
 
 class Files(http.server.SimpleHTTPRequestHandler):
-    """A folder for each package makes it an index too."""
+    """A file server. With a folder for each package, it is an index too."""
 
     def do_GET(self):
         self.server.asked.append((self.path, self.headers.get("Authorization")))
@@ -90,7 +90,7 @@ class Site(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """Some clients are killed."""
+        """Stays quiet, since tests kill some clients."""
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def cached(project, pattern):
 
 
 def install(project, *lines, **more):
-    """The new layer's packages."""
+    """Returns the packages of the new layer."""
     parsed = requirements.parse(lines, where="here", folder=str(project.path), names={})
     wanted = requirements.Wanted(listing=parsed, source="here", folder=str(project.path), **more)
     found = layers.add(wanted, [])
@@ -262,13 +262,22 @@ def test_uv_reads_what_powershell_saved(project, site):
     assert project.hotdesk("check", ".", env={"HOTDESK_INSTALL": "0"}).returncode == 0
 
     project.write("handler.py", HANDLER)
-    project.write("requirements.txt", "toy\r\n".encode("utf-16"))
-    assert "requirements.txt is met" in project.refuse(".", env={"HOTDESK_INSTALL": "0"})
+    project.write("more.txt", "toy")
+    assert "asks for toy" in project.refuse(".", env={"HOTDESK_INSTALL": "0"})
     assert not site.asked
     assert project.serve(".").post("/", {"inputs": 1}).json()[0] == "1.0"
 
 
-def test_a_file_that_uv_cannot_decode_is_named(project, site):
+def test_a_change_to_what_a_utf_16_file_includes_makes_a_new_layer(project, site):
+    path = project.write("my needs.txt", "-r more.txt\r\n".encode("utf-16"))
+    for version in "1.0", "2.0":
+        site.publish("toy", version)
+        project.write("more.txt", f"toy=={version}")
+        layer = layers.for_file(path)["PYTHONPATH"].split(":")[0]
+        assert Path(layer, f"toy-{version}.dist-info").exists()
+
+
+def test_a_file_that_cannot_be_decoded_is_named(project, site):
     with pytest.raises(UserError, match=r"needs.txt.*UTF-8"):
         layers.for_file(project.write("needs.txt", "old  # café".encode("cp1252")))
 
@@ -415,8 +424,8 @@ def test_a_home_that_cannot_be_written_to(project, site, monkeypatch):
     site.publish("toy", "1.0")
     project.write("a cache", "A file, since root may write to any folder.")
     assert install(project, "toy") == ["toy-1.0"]
-    (spare,) = project.scratch.glob("hotdesk-cache-*")
-    spare.chmod(0o777)
+    (fallback,) = project.scratch.glob("hotdesk-cache-*")
+    fallback.chmod(0o777)
     with pytest.raises(UserError, match=r"cannot write to the cache.*HOTDESK_CACHE_DIR"):
         install(project, "toy")
 

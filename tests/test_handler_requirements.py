@@ -24,7 +24,7 @@ def installed(tmp_path, monkeypatch):
 
 def compare(text):
     lines = requirements.parse(text.splitlines(), where="here", folder="", names={}).lines
-    return requirements.compare(lines, path=sys.path, folder="/app", provided=[])
+    return requirements.Shortfall(lines, path=sys.path, folder="/app", provided=[])
 
 
 def compare_file(path, content):
@@ -73,7 +73,7 @@ def test_what_is_missing_is_named(line):
     assert [name.split()[0] for name in compare(line).missing] == ["absent"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_from_windows(tmp_path, encoding):
     content = "absent\r\n# café\r\ntoy-model \\\r\n ==1.2\r\nlacking".encode(encoding)
     assert compare_file(tmp_path / "r.txt", content).missing == ["absent", "lacking"]
@@ -83,6 +83,16 @@ def test_a_constraint_binds_only_what_is_installed(tmp_path):
     (tmp_path / "limits.txt").write_text("toy-model==1.1\nabsent==1")
     short = compare_file(tmp_path / "r.txt", b"-c limits.txt")
     assert not short.missing and len(short.mismatched) == 1
+
+
+def test_an_include_may_name_a_variable(tmp_path, monkeypatch):
+    (tmp_path / "cpu.txt").write_text("absent")
+    monkeypatch.setenv("DEVICE", "cpu")
+    assert compare_file(tmp_path / "r.txt", b"-r ${DEVICE}.txt").missing == ["absent"]
+
+
+def test_an_included_url_is_never_taken_as_met():
+    assert compare("-r https://files.invalid/more.txt").mismatched
 
 
 def test_includes_are_relative_to_their_file(tmp_path):

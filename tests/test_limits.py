@@ -24,8 +24,8 @@ import pytest
 from harness import PATIENCE_S, Project, head, read_reply, wait_for
 from hotdesk.base.errors import UserError
 from hotdesk.environments import archives, layers, requirements, sources
-from hotdesk.frameworks.huggingface.common import _decode
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common import _codec
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _serving, task
 from hotdesk.frameworks.ray_serve.api import _deployment, _graph, _handles
 from hotdesk.frameworks.ray_serve.control import _shipping
@@ -337,7 +337,7 @@ def test_an_images_pixels():
 
     header = chunk(b"IHDR" + struct.pack(">IIB4x", 14_000, 14_000, 8))
     with pytest.raises(BadRequest, match="exceeds limit of 178956970 pixels"):
-        _decode.decode_image(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+        _codec.decode_image(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
 
 
 @pytest.mark.plain
@@ -368,7 +368,7 @@ def test_lines_of_requirements(tmp_path, monkeypatch):
     (tmp_path / "more.txt").write_text("a\n" * 5)
     (path := tmp_path / "requirements.txt").write_text("-r more.txt\n" * 2)
     with pytest.raises(UserError, match="over 10 lines of requirements"):
-        requirements.parse_file(str(path))
+        layers.for_file(str(path))
 
 
 def test_files_that_are_watched(tmp_path, monkeypatch):
@@ -379,7 +379,7 @@ def test_files_that_are_watched(tmp_path, monkeypatch):
         (tmp_path / f"{number}.py").touch()
     sources.include_folder(str(tmp_path))
     for path in tmp_path.iterdir():
-        sources._note(str(path))
+        sources._record(str(path))
     assert (len(sources._data), len(sources._stamps)) == (3, 6)
     assert 3 <= len(list(layers._stamps(str(tmp_path)))) <= 4
 
@@ -391,7 +391,7 @@ def test_text_that_a_version_keeps_searches_and_compares(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for number in range(9):
         (tmp_path / f"link{number}.py").write_text(f"import link{number + 1}\n")
-    sources._note(str(tmp_path / "link0.py"))
+    sources._record(str(tmp_path / "link0.py"))
     described = sources.describe("")
     assert sum(path.startswith(str(tmp_path)) for path in described["sources"]) == 4
     kept = marshal.loads(base64.b64decode(described["snapshot"]))

@@ -1,10 +1,12 @@
 """Which adapter gets a target, and what the user's Python files say before they are run."""
 
+import ast
 import subprocess
 import sys
 
 import pytest
 from hotdesk import frameworks, spec
+from hotdesk.base import python_source
 from hotdesk.base.errors import UserError
 
 BENTOML = "import bentoml\n@bentoml.service\nclass Hello: ..."
@@ -64,6 +66,11 @@ def test_what_no_adapter_recognises_gets_the_kinds_of_target(read, text, files, 
         read(text, files)
     for words in cause, "hotdesk.yaml", "BentoML", "hf:MODEL", "Ray Serve", "ASGI":
         assert words in str(raised.value)
+
+
+def test_a_module_that_cannot_be_parsed_is_not_called_absent(read):
+    with pytest.raises(UserError, match=r"no app in .*service\.py.*as in service:app"):
+        read("service", {"service.py": f"{BENTOML}\ndef ("})
 
 
 def test_a_misspelt_serve_config_is_still_explained_as_one(read, capsys):
@@ -150,6 +157,17 @@ def test_an_import_after_a_colon_or_across_a_backslash_is_part_of_the_version(pr
     assert server.get().text == "old old old"
     assert "replaced" in project.hotdesk("deploy", "main:app").stdout
     assert server.get().text == "new new new"
+
+
+def test_source_and_bytecode_show_the_same_imports():
+    many = "".join(f"v{number} = {number}.5\n" for number in range(300))  # For wide arguments.
+    text = many + (
+        "import a.b as c, d\nfrom . import e\nfrom ..f.g import h, i as j\nfrom k import *\n"
+        "class Model:\n    def load(self):\n        if self: import l; from .m import n\n"
+    )
+    names = {"a.b", "d", ".e", "..f.g.h", "..f.g.i", "k.*", "l", ".m.n"}
+    assert set(python_source.imported_names(ast.parse(text))) == names
+    assert set(python_source.compiled_imports(compile(text, "", "exec"))) == names
 
 
 def test_a_module_saved_as_utf_16_is_named(project):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from hotdesk.base.program import find_program
+from hotdesk.base.origins import find_program
 
 
 def _find_script(words: list[str]) -> str | None:

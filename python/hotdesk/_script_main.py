@@ -17,9 +17,7 @@ from hotdesk.scripts import Invocation, server
 
 _TEST_RUNNERS = "pytest", "unittest", "nose2"
 
-
-class _Ending:
-    is_good = False
+_has_succeeded = False  # Whether the script ran to its end, or exited with status 0.
 
 
 def main() -> None:
@@ -54,6 +52,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def _run(name: str, *, is_module: bool) -> None:
+    global _has_succeeded
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__dict__["__builtins__"] = builtins
     try:
@@ -61,8 +60,8 @@ def _run(name: str, *, is_module: bool) -> None:
             runpy._run_module_as_main(name)  # type: ignore[attr-defined]
         else:
             _run_file(name, module)
-    except SystemExit as leaving:
-        _Ending.is_good = not leaving.code
+    except SystemExit as exiting:
+        _has_succeeded = not exiting.code
         raise
     except server.Interrupted:
         sys.exit(server.stop())
@@ -72,7 +71,7 @@ def _run(name: str, *, is_module: bool) -> None:
     except BaseException as error:
         _show(error)
         sys.exit(1)
-    _Ending.is_good = True
+    _has_succeeded = True
 
 
 def _run_file(name: str, module: types.ModuleType) -> None:
@@ -112,18 +111,19 @@ def _trim(frames: types.TracebackType | None) -> types.TracebackType | None:
 def _terminate(number: int, frame: Any) -> None:
     """Ends as `python` would, but only once the server has finished its requests."""
     signal.signal(number, signal.SIG_DFL)
-    is_the_server = server.is_all_that_is_left()
+    is_the_server = server.is_only_serving()
     status = server.stop()
     output.flush()
     if not is_the_server:
         signal.raise_signal(number)
-        status = 128 + number  # The first process of a container outlives that.
+        status = 128 + number  # Reached as PID 1, which ignores a signal with no handler.
     os._exit(status)
 
 
 def _end(invocation: Invocation, pid: int) -> None:
+    """Keeps serving after a successful script, if it has left apps running."""
     is_test = invocation.name in _TEST_RUNNERS or "_pytest.main" in sys.modules
-    if os.getpid() != pid or not _Ending.is_good or is_test:
+    if os.getpid() != pid or not _has_succeeded or is_test:
         return
     if not server.has_acted():
         if hint := _script.explain_idleness(invocation.name):
@@ -139,7 +139,7 @@ def _end(invocation: Invocation, pid: int) -> None:
             server.wait()
         except server.Interrupted:
             status = server.stop()
-        except SystemExit as leaving:  # Python would ignore it here.
-            status = int(bool(leaving.code))
+        except SystemExit as exiting:  # Python ignores SystemExit in an exit function.
+            status = int(bool(exiting.code))
         if status:
             os._exit(status)

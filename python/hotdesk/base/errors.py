@@ -9,7 +9,7 @@ from hotdesk.base import origins, output, texts
 _HIDDEN_PREFIXES = origins.OURS, "<frozen importlib", "uvloop/"
 _HIDDEN_SUFFIXES = "/importlib/__init__.py", "/contextlib.py", "/concurrent/futures/thread.py"
 
-# Each is called with every reported error, on the thread that reports it.
+# Callbacks that get every reported error, on the thread that reports it.
 listeners: list[Callable[[BaseException], None]] = []
 
 # This process's first warnings, for `hotdesk deploy`, which does not see the server's log.
@@ -80,10 +80,10 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     summary = traceback.TracebackException.from_exception(error)
-    theirs = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
-    # With no frame of theirs, the fault is ours and so is the traceback.
-    if theirs or isinstance(error, SyntaxError):
-        summary.stack = traceback.StackSummary.from_list(theirs)
+    users = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
+    # If no frame is the user's, the bug is hotdesk's, so keep the whole traceback.
+    if users or isinstance(error, SyntaxError):
+        summary.stack = traceback.StackSummary.from_list(users)
     return "".join(summary.format()).rstrip()
 
 

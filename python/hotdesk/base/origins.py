@@ -1,6 +1,7 @@
-"""Tells by a file's path whose code it is: hotdesk's, a library's or the user's."""
+"""Finds hotdesk's own files, and tells them from a library's and from the user's."""
 
 import os
+import sys
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -14,3 +15,12 @@ def is_library(path: str) -> bool:
 
 def is_users(path: str) -> bool:
     return not path.startswith((OURS, "<frozen ")) and not is_library(path)
+
+
+def find_program() -> str:
+    """Returns the compiled core. An editable install keeps it apart from the sources."""
+    for folder in sys.modules["hotdesk"].__path__:
+        program = os.path.join(folder, "_bin", "hotdesk")
+        if os.path.exists(program):
+            return program
+    sys.exit("hotdesk: error: this copy has no compiled core. Install it with `pip install .`")

@@ -38,7 +38,7 @@ _own_stderr: TextIO | None = None  # The user's code may replace, detach or clos
 def start() -> None:
     global _own_stderr
     _own_stderr, sys.stdout, sys.stderr = map(_replace, (sys.stderr, sys.stdout, sys.stderr))
-    # These keep them open when `sys.stdout` becomes another wrapper of the same buffer.
+    # These references keep the streams open if user code wraps `sys.stdout.buffer` again.
     sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
     if IS_JSON:
         from hotdesk.base.import_hooks import after_import
@@ -109,8 +109,8 @@ def _as_json(text: bytes, writer: dict[str, Any], stream: str) -> bytes:
         return b""
     now = time.time()
     stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03}Z"
-    theirs = _as_object(text) or {"message": text.decode(errors="replace")}
-    record = {"time": stamp, **(_thread.fields or {"stream": stream}), **theirs, **writer}
+    printed = _as_object(text) or {"message": text.decode(errors="replace")}
+    record = {"time": stamp, **(_thread.fields or {"stream": stream}), **printed, **writer}
     return json.dumps(record).encode() + b"\n"
 
 
@@ -123,13 +123,13 @@ def _as_text(text: bytes, writer: dict[str, Any], *, is_continued: bool) -> byte
     )
 
     def add_prefix(line: bytes) -> bytes:
-        theirs = _as_object(line)
-        if theirs is None:
+        printed = _as_object(line)
+        if printed is None:
             return prefix + line
-        ours = {key: value for key, value in writer.items() if key not in theirs}
-        if not (ours and theirs):
+        missing = {key: value for key, value in writer.items() if key not in printed}
+        if not (missing and printed):
             return line
-        return line[:-1] + b", " + json.dumps(ours).encode()[1:]
+        return line[:-1] + b", " + json.dumps(missing).encode()[1:]
 
     first, *rest = text.removesuffix(b"\n").split(b"\n")
     lines = (
@@ -140,7 +140,7 @@ def _as_text(text: bytes, writer: dict[str, Any], *, is_continued: bool) -> byte
 
 
 class _PartialLine:
-    """One thread's line so far: `print` writes in pieces, which another must not get between."""
+    """A thread's unfinished line. `print` writes in pieces, and threads must not interleave."""
 
     def __init__(self, send: Callable[[bytes, dict[str, Any]], None]) -> None:
         self.text = b""
@@ -152,7 +152,7 @@ class _PartialLine:
         if text:
             self._send(text, self.writer)
 
-    __del__ = flush  # Its thread has ended.
+    __del__ = flush  # Runs when the thread ends.
 
 
 class _Lines(io.BufferedIOBase):
@@ -192,8 +192,8 @@ class _Lines(io.BufferedIOBase):
         self._partial_line().flush()
 
     def _partial_line(self) -> _PartialLine:
-        mine: dict[str, _PartialLine] = vars(self._thread)
-        return mine.get("line") or mine.setdefault("line", _PartialLine(self._send))
+        state: dict[str, _PartialLine] = vars(self._thread)
+        return state.get("line") or state.setdefault("line", _PartialLine(self._send))
 
     def _send(self, text: bytes, writer: dict[str, Any]) -> None:
         if IS_JSON:

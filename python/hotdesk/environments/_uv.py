@@ -1,4 +1,4 @@
-"""Runs uv to fill a layer.
+"""Runs uv to fill a layer, with the indexes that pip would use.
 
 uv sees only the folder that it installs into. So for as long as it runs, that folder holds a
 stub for each of the user's packages: its metadata, and no file. uv keeps the stubs that meet the
@@ -7,7 +7,7 @@ requirements, so it needs no index that has those packages, and replaces the oth
 
 import collections
 import contextlib
-import functools
+import json
 import os
 import shutil
 import subprocess
@@ -18,13 +18,14 @@ import time
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from hotdesk.base import urls
 from hotdesk.base.errors import UserError, note
-from hotdesk.environments import _pip, cache, requirements
+from hotdesk.environments import cache, requirements
 
 _STUB = "hotdesk-stub"
 _FAILURE_LINES_MAX = 60
@@ -55,142 +56,163 @@ if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize", later):
     hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 '''
 
+# Prints the settings of `pip install`. `pip config list` sorts pip's files by name, so its output
+# does not show which value wins. `pip config get` takes one key of one section in each run.
+_PIP_SETTINGS_SCRIPT = """\
+import sys
+sys.path[:] = filter(None, sys.path)  # The current folder may have a json.py.
+import json
+from pip._internal.commands import create_command
+from pip._internal.models.index import PyPI
 
-class Installer:
-    def __init__(self, layer: str, folder: str, env: dict[str, str], *, is_for_pip: bool) -> None:
-        self._layer, self._folder = Path(layer), folder
-        self._env = {**os.environ, **env}
-        self._pip = _pip.settings(self._env)
-        if is_for_pip:  # uv would take a package from the first index that has any version.
-            self._env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
-        for name, value in (
-            ("SSL_CERT_FILE", self._pip.cert),
-            ("SSL_CLIENT_CERT", self._pip.client_cert),
-            ("UV_INSECURE_HOST", " ".join(self._pip.trusted_hosts)),
-            ("HTTP_PROXY", self._pip.proxy),
-            ("HTTPS_PROXY", self._pip.proxy),
-        ):
-            if value:
-                self._env.setdefault(name, value)
-        if "UV_CACHE_DIR" not in self._env and not cache.can_write(cache.usual_folder("uv")):
-            self._env["UV_CACHE_DIR"] = cache.folder_for("uv")
+options = vars(create_command("install").parse_args([])[0])
+if options["index_url"] == PyPI.simple_url:  # uv may have its own setting in place of the default.
+    options["index_url"] = None
+print(json.dumps(options, default=str))
+"""
 
-    def install(
-        self,
-        listing: requirements.Listing,
-        options: list[str],
-        *,
-        projects: list[str],
-        present: list[str],
-        provided: list[str],
-    ) -> str | None:
-        """Returns uv's output if it fails. `present` are the folders of the user's packages.
 
-        `projects` are the local folders among the lines. uv builds one afresh only if it is on the
-        command line, and otherwise takes an earlier build of any that has the same pyproject.toml.
-        """
-        options = list(self._take_indexes(options))
-        for option in options:
-            if (flag := option.partition("=")[0]) in _DESTINATIONS:
-                raise UserError(f"hotdesk chooses where packages go. Remove the option {flag}")
-        self._add_stubs(present)
-        lines = [*self._lines_of_pip(listing), *listing.given]
-        # The lines may hold passwords, so they go in a folder that only we can read.
-        with tempfile.TemporaryDirectory(dir=self._layer, prefix=".lists") as lists:
-            # Paths in a list on standard input start from uv's working folder.
-            Path(lists, "input").write_bytes(os.fsencode("\n".join(lines)))
-            command = [_find_uv(), "pip", "install", "--color=never", "--compile-bytecode", "-r-"]
-            command += f"--python={sys.executable}", f"--target={self._layer}", *options, *projects
-            for name, content in ("constraints", _own_requirements()), ("excludes", provided):
-                (path := Path(lists, f"{name}.txt")).write_text("\n".join(content))
-                command.append(f"--{name}={path.as_uri() if ' ' in lists else path}")
-            run = functools.partial(self._run, command, Path(lists, "input"))
-            # Without a network, what uv has downloaded before may do.
-            if (failure := run(self._env)) and run({**self._env, "UV_OFFLINE": "1"}):
-                return failure
-        self._finish()
-        return None
+def install(
+    wanted: requirements.Wanted, layer: Path, *, projects: list[str], present: list[str]
+) -> str | None:
+    """Returns uv's output if it fails. `present` are the folders of the user's packages.
 
-    def _take_indexes(self, options: list[str]) -> Iterator[str]:
-        """Moves the options that name an index to uv's environment, and yields the others."""
-        words = iter(options)
-        for word in words:
-            flag, equals, value = word.partition("=")
-            if flag not in _INDEX_OPTIONS:
-                yield word
-                continue
-            name, separator = _INDEX_OPTIONS[flag]
-            values = self._env.get(name) if separator else "", value if equals else next(words, "")
-            self._env[name] = separator.join(filter(None, values))
+    `projects` are the local folders among the lines. uv builds one afresh only if it is on the
+    command line, and otherwise takes an earlier build of any that has the same pyproject.toml.
+    """
+    env = {**os.environ, **wanted.env}
+    pip = _pip_settings(env)
+    env = _default_variables(pip, is_for_pip=wanted.is_for_pip) | env
+    if "UV_CACHE_DIR" not in env and not cache.can_write(cache.usual_folder("uv")):
+        env["UV_CACHE_DIR"] = cache.folder_for("uv")
+    command = [_find_uv(), "pip", "install", "--color=never", "--compile-bytecode", "-r-"]
+    command += f"--python={sys.executable}", f"--target={layer}"
+    command += *_move_indexes(wanted.options, env), *projects
+    _add_stubs(layer, present)
 
-    def _lines_of_pip(self, listing: requirements.Listing) -> Iterator[str]:
-        """Yields pip's settings as options: a private name must not go to the public index."""
-        pip = self._pip
-        flags = "-i", "--index-url", "--no-index"
-        has_own = any(line.text.startswith(flags) for line in listing.lines)
-        if pip.no_index and not has_own:
+    # The lines may hold passwords, so they go in a folder that only we can read.
+    with tempfile.TemporaryDirectory(dir=layer, prefix=".lists") as lists:
+        # uv reads them on standard input, so that their paths start from its working folder.
+        lines = [*_index_lines(pip, wanted.listing), *wanted.listing.given]
+        (stdin := Path(lists, "input")).write_bytes(os.fsencode("\n".join(lines)))
+        excluded = ["hotdesk", *wanted.provided]
+        for name, content in ("constraints", _own_requirements()), ("excludes", excluded):
+            (path := Path(lists, f"{name}.txt")).write_text("\n".join(content))
+            command.append(f"--{name}={path.as_uri() if ' ' in lists else path}")
+        failure = _run(command, stdin, wanted.folder, env)
+        # Without a network, what uv has downloaded before may do.
+        if failure and _run(command, stdin, wanted.folder, {**env, "UV_OFFLINE": "1"}):
+            return failure
+
+    for mark in list(layer.glob("*.dist-info/INSTALLER")):
+        if mark.read_text() == _STUB:
+            shutil.rmtree(mark.parent)
+    if any(layer.glob("*.pth")) and not (layer / "sitecustomize.py").exists():
+        (layer / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+    return None
+
+
+def _pip_settings(env: dict[str, str]) -> dict[str, Any]:
+    command = [sys.executable, "-c", _PIP_SETTINGS_SCRIPT]
+    asked = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    if asked.returncode:  # pip's output is left out, since it may quote a line with a password.
+        raise UserError(
+            "pip cannot tell its settings, so hotdesk does not know which index to use. To see "
+            f"why, run `{sys.executable} -m pip install --help`. If pip is missing, install it"
+        )
+    return dict(json.loads(asked.stdout.splitlines()[-1]))
+
+
+def _default_variables(pip: dict[str, Any], *, is_for_pip: bool) -> dict[str, str]:
+    """Returns pip's network settings as the variables that uv reads."""
+    found = {
+        "SSL_CERT_FILE": pip["cert"],
+        "SSL_CLIENT_CERT": pip["client_cert"],
+        "UV_INSECURE_HOST": " ".join(pip["trusted_hosts"]),
+        "HTTP_PROXY": pip["proxy"],
+        "HTTPS_PROXY": pip["proxy"],
+        # uv by itself takes a package from the first index that has any version.
+        "UV_INDEX_STRATEGY": "unsafe-best-match" if is_for_pip else None,
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _move_indexes(options: list[str], env: dict[str, str]) -> Iterator[str]:
+    """Moves the options that name an index into `env`, and yields the others."""
+    words = iter(options)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in _DESTINATIONS:
+            raise UserError(f"hotdesk chooses where packages go. Remove the option {flag}")
+        if flag not in _INDEX_OPTIONS:
+            yield word
+            continue
+        name, separator = _INDEX_OPTIONS[flag]
+        values = env.get(name) if separator else "", value if equals else next(words, "")
+        env[name] = separator.join(filter(None, values))
+
+
+def _index_lines(pip: dict[str, Any], listing: requirements.Listing) -> Iterator[str]:
+    """Yields pip's index settings as lines: a private name must not go to the public index."""
+    if not any(line.text.startswith(("-i", "--index-url", "--no-index")) for line in listing.lines):
+        if pip["no_index"]:
             yield "--no-index"
-        elif pip.index_url and not has_own:
-            yield f"--index-url {pip.index_url}"
-        for flag, values in (
-            ("--extra-index-url", pip.extra_index_urls),
-            ("--find-links", pip.find_links),
-            ("--constraint", pip.constraints),
-        ):
-            for value in values:
-                if "://" in value:
-                    yield f"{flag} {value}"
-                elif os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
-                    yield f"{flag} {path}"  # pip passes over an absent folder.
+        elif pip["index_url"]:
+            yield f"--index-url {pip['index_url']}"
+    for flag, values in (
+        ("--extra-index-url", pip["extra_index_urls"]),
+        ("--find-links", pip["find_links"]),
+        ("--constraint", pip["constraints"]),
+    ):
+        for value in values:
+            if "://" in value:
+                yield f"{flag} {value}"
+            elif os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
+                yield f"{flag} {path}"  # pip ignores a folder that does not exist.
 
-    def _add_stubs(self, present: list[str]) -> None:
-        seen = set()
-        for package in metadata.distributions(path=present):
-            fields = package.metadata
-            if "Name" not in fields or (name := canonicalize_name(fields["Name"])) in seen:
-                continue
-            seen.add(name)
-            with contextlib.suppress(InvalidVersion, KeyError, TypeError):
-                version = Version(fields["Version"])
-                folder = self._layer / f"{name.replace('-', '_')}-{version}.dist-info"
-                folder.mkdir()
-                texts = {"INSTALLER": _STUB, "METADATA": _metadata(package), "RECORD": ""}
-                if origin := package.read_text("direct_url.json"):
-                    texts["direct_url.json"] = origin
-                texts["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in texts)
-                for file, text in texts.items():
-                    (folder / file).write_text(text, encoding="utf-8")
 
-    def _finish(self) -> None:
-        for mark in list(self._layer.glob("*.dist-info/INSTALLER")):
-            if mark.read_text() == _STUB:
-                shutil.rmtree(mark.parent)
-        if any(self._layer.glob("*.pth")) and not (self._layer / "sitecustomize.py").exists():
-            (self._layer / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+def _add_stubs(layer: Path, present: list[str]) -> None:
+    seen = set()
+    for package in metadata.distributions(path=present):
+        fields = package.metadata
+        if "Name" not in fields or (name := canonicalize_name(fields["Name"])) in seen:
+            continue
+        seen.add(name)
+        with contextlib.suppress(InvalidVersion, KeyError, TypeError):
+            folder = layer / f"{name.replace('-', '_')}-{Version(fields['Version'])}.dist-info"
+            folder.mkdir()
+            texts = {"INSTALLER": _STUB, "METADATA": _metadata(package), "RECORD": ""}
+            if origin := package.read_text("direct_url.json"):
+                texts["direct_url.json"] = origin
+            texts["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in texts)
+            for file, text in texts.items():
+                (folder / file).write_text(text, encoding="utf-8")
 
-    def _run(self, command: list[str], lines: Path, env: dict[str, str]) -> str | None:
-        output: collections.deque[str] = collections.deque(maxlen=_FAILURE_LINES_MAX)
-        with (
-            _logging_progress(),
-            lines.open("rb") as stdin,
-            subprocess.Popen(
-                command,
-                cwd=self._folder,
-                env=env,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-            ) as process,
-        ):
-            for line in map(urls.without_secrets, process.stdout or ()):
-                if line.lstrip().startswith(_PROGRESS):
-                    note(f"uv: {line.strip()}")
-                elif not line.startswith("Using "):
-                    output.append(f"    {line.rstrip()}")
-        if process.returncode:
-            return "\n".join(output) or f"    uv ended with status {process.returncode}"
-        return None
+
+def _run(command: list[str], lines: Path, folder: str, env: dict[str, str]) -> str | None:
+    """Runs uv and logs its progress. Returns the rest of its output if it fails."""
+    output: collections.deque[str] = collections.deque(maxlen=_FAILURE_LINES_MAX)
+    with (
+        _logging_progress(),
+        lines.open("rb") as stdin,
+        subprocess.Popen(
+            command,
+            cwd=folder,
+            env=env,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as uv,
+    ):
+        for line in map(urls.without_secrets, uv.stdout or ()):
+            if line.lstrip().startswith(_PROGRESS):
+                note(f"uv: {line.strip()}")
+            elif not line.startswith("Using "):
+                output.append(f"    {line.rstrip()}")
+    if uv.returncode:
+        return "\n".join(output) or f"    uv ended with status {uv.returncode}"
+    return None
 
 
 @contextlib.contextmanager
@@ -217,7 +239,7 @@ def _find_uv() -> str:
 
         return str(uv.find_uv_bin())
     except (ImportError, FileNotFoundError):
-        remedy = requirements.install_command("uv")
+        remedy = f"{sys.executable} -m pip install uv"
         raise UserError(f"uv, which installs apps' packages, is missing. Run `{remedy}`") from None
 
 

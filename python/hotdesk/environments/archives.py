@@ -1,7 +1,7 @@
-"""Zip files of code, local or behind a URL, unpacked into the cache.
+"""Unpacks zip files of code, local or downloaded, into the cache.
 
-The key is the content's hash. A URL is asked again at each start, and the earlier download is
-used only if the server confirms its ETag. A date would miss a rollback.
+The cache key is the content's hash. A URL is requested again at each start, and the last download
+is reused only if the server confirms its ETag. Comparing dates would miss a rollback.
 """
 
 import base64
@@ -34,7 +34,7 @@ DISK_RESERVE_BYTES = 256 << 20  # A download or an archive must leave this much 
 SILENCE_S_MAX = 30
 DOWNLOAD_S_MAX = 3600
 
-_BLOCK_BYTES = 4096  # The least that a file or a folder takes.
+_BLOCK_BYTES = 4096  # The least disk space that a file or a folder takes.
 _CHUNK_BYTES = 1 << 20
 _PROGRESS_PERIOD_S = 5
 _LINK_BYTES_MAX = 4096
@@ -53,12 +53,15 @@ def unpack(path: str) -> str:
 
 def fetch(url: str, *, token: str | None) -> str:
     """Returns the folder with the content of the archive at an HTTP or HTTPS address."""
-    etag, known = _read_record(url)
+    etag, known = _last_download(url)
     name = urls.without_secrets(url)
     try:
         with _open(url, token, etag) as reply, _download(reply, name) as file:
             folder = _unpack(file, name)
-            _write_record(url, folder, reply.headers.get("ETag"))
+        records = cache.folder_for("urls")
+        with tempfile.NamedTemporaryFile("w", dir=records, delete=False) as record:
+            json.dump({"archive": os.path.basename(folder), "etag": reply.headers["ETag"]}, record)
+        os.replace(record.name, os.path.join(records, cache.key_of(url)))
     except (OSError, ValueError, http.client.HTTPException) as error:
         status = error.code if isinstance(error, urllib.error.HTTPError) else None
         if status == http.HTTPStatus.NOT_MODIFIED and etag and known:
@@ -78,7 +81,7 @@ def only_folder(root: str) -> str | None:
     return paths[0] if len(paths) == 1 and os.path.isdir(paths[0]) else None
 
 
-def _read_record(url: str) -> tuple[str | None, str | None]:
+def _last_download(url: str) -> tuple[str | None, str | None]:
     """Returns the ETag and the folder of the last download."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         with open(cache.find("urls", cache.key_of(url)) or "") as file:
@@ -86,13 +89,6 @@ def _read_record(url: str) -> tuple[str | None, str | None]:
         if folder := cache.find("archives", record["archive"]):
             return record["etag"], folder
     return None, None
-
-
-def _write_record(url: str, folder: str, etag: str | None) -> None:
-    records = cache.folder_for("urls")
-    with tempfile.NamedTemporaryFile("w", dir=records, delete=False) as file:
-        json.dump({"archive": os.path.basename(folder), "etag": etag}, file)
-    os.replace(file.name, os.path.join(records, cache.key_of(url)))
 
 
 def _open(url: str, token: str | None, etag: str | None) -> http.client.HTTPResponse:
@@ -119,7 +115,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
     ) -> urllib.request.Request | None:
         if urlsplit(newurl).scheme not in ("https", req.type):
             raise urllib.error.URLError("it redirects to a less safe protocol")
-        fp.close()  # Its body would otherwise be read into memory, however long.
+        fp.close()  # urllib would read the redirect's body into memory, however long.
         return super().redirect_request(req, fp, code, msg, headers, newurl)
 
 
@@ -133,7 +129,7 @@ def _download(reply: http.client.HTTPResponse, name: str) -> Iterator[IO[bytes]]
             ahead = len(chunk) + (reply.length or 0)
             if file.tell() + ahead > DOWNLOAD_BYTES_MAX:
                 raise _over_limit(name, f"is over {DOWNLOAD_BYTES_MAX >> 30} GiB")
-            _require_room(folder, ahead, name)
+            _require_disk_space(folder, ahead, name)
             file.write(chunk)
             if (now := time.monotonic()) > began + DOWNLOAD_S_MAX:
                 raise TimeoutError(f"it took over {DOWNLOAD_S_MAX} s")
@@ -150,7 +146,7 @@ def _over_limit(name: str, how: str) -> UserError:
     return UserError(f"{name} {how}, the limit for an archive. Unpack it, and name the folder")
 
 
-def _require_room(folder: str, size_bytes: int, name: str) -> None:
+def _require_disk_space(folder: str, size_bytes: int, name: str) -> None:
     if size_bytes + DISK_RESERVE_BYTES > shutil.disk_usage(folder).free:
         raise UserError(
             f"{name} would leave less than {DISK_RESERVE_BYTES >> 20} MiB free in {folder}. Make "
@@ -188,7 +184,7 @@ def _check_entries(archive: zipfile.ZipFile, folder: str, name: str) -> list[_En
         if len(parts) > DEPTH_MAX:
             raise _over_limit(name, f"has folders over {DEPTH_MAX} deep")
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            # With the others, `zipfile` expands each block in memory with no bound.
+            # With other methods, `zipfile` expands each block in memory with no bound.
             raise UserError(f"{name} is not compressed with deflate. Pack it again with `zip -r`")
         if parts and parts[0] != "__MACOSX":
             entries.append((entry, os.path.join(folder, *parts)))
@@ -198,12 +194,12 @@ def _check_entries(archive: zipfile.ZipFile, folder: str, name: str) -> list[_En
     size_bytes = sum(entry.file_size for entry, _ in entries)
     if size_bytes > UNPACKED_BYTES_MAX:
         raise _over_limit(name, f"unpacks to over {UNPACKED_BYTES_MAX >> 30} GiB")
-    _require_room(folder, size_bytes + len(paths) * _BLOCK_BYTES, name)
+    _require_disk_space(folder, size_bytes + len(paths) * _BLOCK_BYTES, name)
     return entries
 
 
 def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> list[str]:
-    """Returns the links. They are made last, so nothing is ever written through one."""
+    """Writes the entries, and returns the links. Links come last, so no write follows one."""
     links: list[_Entry] = []
     for entry, path in entries:
         is_folder = entry.filename.endswith(("/", "\\"))

@@ -1,4 +1,4 @@
-"""Packages that an app asks for and the user's environment lacks, installed beside it.
+"""Installs the packages that an app asks for and the user's environment lacks, into a layer.
 
 A layer is a folder in the cache that goes before the user's packages on PYTHONPATH. It takes effect
 through the environment of the app's template, and so before anything has been imported.
@@ -7,17 +7,17 @@ through the environment of the app's template, and so before anything has been i
 import functools
 import glob
 import hashlib
+import itertools
 import os
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hotdesk.base import importing, urls
 from hotdesk.base.errors import UserError, note
 from hotdesk.environments import _uv, cache, requirements
+from hotdesk.environments.requirements import Shortfall, Wanted
 
 _NAMES_SHOWN_MAX = 8
 _LOCAL_FILES_MAX = 20_000
@@ -25,46 +25,30 @@ _NOT_SOURCE = "__pycache__", "build", ".egg-info"
 _COMPARED_BYTES_MAX = 1 << 20  # A larger file has changed if its size or its date has.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Wanted:
-    """A list of requirements, and how to install it."""
-
-    listing: requirements.Listing
-    source: str  # Where the user wrote the requirements.
-    folder: str  # Where relative paths start.
-    options: list[str] = field(default_factory=list)  # For `uv pip install`.
-    env: dict[str, str] = field(default_factory=dict)  # For the installer and for builds.
-    provided: list[str] = field(default_factory=list)  # Packages that hotdesk stands in for.
-    is_for_pip: bool = True  # Whether indexes are searched as pip does it.
-
-
 def for_file(path: str) -> dict[str, str]:
     """Installs a requirements.txt if need be, and returns the variables of its app."""
-    path = os.path.abspath(path)
-    listing = requirements.parse_file(path)
-    return variables(
-        add(Wanted(listing=listing, source=path, folder=os.path.dirname(path)), []), {}
-    )
+    folder, name = os.path.split(path := os.path.abspath(path))
+    listing = requirements.parse([f"-r {name}"], where=path, folder=folder, names={})
+    return variables(add(Wanted(listing=listing, source=path, folder=folder), []), {})
 
 
 def add(wanted: Wanted, below: list[str]) -> list[str]:
     """Returns the layers `below`, after a new one if they and the user's packages fall short."""
     path, listing = [*below, *_users_path()], wanted.listing
     provided = ["hotdesk", *wanted.provided]
-    short = requirements.compare(listing.lines, path=path, folder=wanted.folder, provided=provided)
-    if not (short.missing or short.mismatched or listing.unread):
+    short = Shortfall(listing.lines, path=path, folder=wanted.folder, provided=provided)
+    if not (short.missing or short.mismatched):
         return below
-    local = *short.paths, *listing.links, *listing.unread
+    local = *short.paths, *listing.links
     key = cache.key_of(
         [sys.implementation.cache_tag, sysconfig.get_platform(), sys.executable],
         [list(_key_lines(wanted)), wanted.options, provided, wanted.is_for_pip],
         [_installed_in(path), below, [list(_stamps(each)) for each in local]],
     )
     if (layer := cache.find("layers", key)) is None:
-        if not _may_install():
-            _require_installed(wanted, short, path, provided)
-            return below
-        build = functools.partial(_build, wanted, short, path, provided)
+        if os.environ.get("HOTDESK_INSTALL", "").lower() in ("0", "false", "no", "off"):
+            raise _not_installed(wanted, short)
+        build = functools.partial(_build, wanted, short, path)
         layer = cache.provide("layers", key, wanted.source, build)
     return [layer, *below] if _installed_in([layer]) else below
 
@@ -84,10 +68,6 @@ def variables(layers: list[str], env: dict[str, str]) -> dict[str, str]:
         "PYTHONPATH": before(layers, "PYTHONPATH", ""),
         "PATH": before(programs, "PATH", os.defpath),
     }
-
-
-def _may_install() -> bool:
-    return os.environ.get("HOTDESK_INSTALL", "").lower() not in ("0", "false", "no", "off")
 
 
 def _key_lines(wanted: Wanted) -> Iterator[str]:
@@ -112,9 +92,7 @@ def _installed_in(path: list[str]) -> list[str]:
 
 def _stamps(path: str) -> Iterator[tuple[str, int, int | str]]:
     """Yields the path, size, and hash or date of each file of a local wheel or project."""
-    for count, each in enumerate(_files_under(path)):
-        if count == _LOCAL_FILES_MAX:
-            return
+    for each in itertools.islice(_files_under(path), _LOCAL_FILES_MAX):
         if os.path.isfile(each):
             status = os.stat(each)
             if status.st_size > _COMPARED_BYTES_MAX or not os.access(each, os.R_OK):
@@ -137,36 +115,22 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN_MAX]) + (f" and {more} more" if more > 0 else "")
 
 
-def _require_installed(
-    wanted: Wanted, short: requirements.Shortfall, path: list[str], provided: list[str]
-) -> None:
-    """Raises unless the requirements are met, which uv alone can tell of the unread files."""
+def _not_installed(wanted: Wanted, short: Shortfall) -> UserError:
     problems = short.mismatched[:_NAMES_SHOWN_MAX]
     if short.missing:
         verb = "are" if short.missing[1:] else "is"
         missing = f"{wanted.source} asks for {_listed(short.missing)}, which {verb} not installed"
         problems.insert(0, missing)
-    if not problems:
-        options = [*wanted.options, "--offline", "--no-cache", "--no-build"]
-        with tempfile.TemporaryDirectory() as scratch:
-            failure = _install(replace(wanted, options=options), [], path, provided, scratch)
-            if not (failure or _installed_in([scratch])):
-                return
-        name = urls.without_secrets(wanted.listing.unread[0])
-        problems = [f"uv cannot confirm that {name} is met:\n\n{failure or ''}\n\nCheck the file"]
-    raise UserError(
+    return UserError(
         f"{'. '.join(problems)}. With HOTDESK_INSTALL=1, which is the default for `hotdesk run`, "
         "hotdesk installs what is asked for into its cache"
     )
 
 
-def _build(
-    wanted: Wanted, short: requirements.Shortfall, path: list[str], provided: list[str], layer: str
-) -> None:
-    unnamed = "other versions of packages" if short.mismatched else "any missing packages"
-    what = _listed(short.missing) or unnamed
+def _build(wanted: Wanted, short: Shortfall, path: list[str], layer: str) -> None:
+    what = _listed(short.missing) or "other versions of packages"
     note(f"installing {what} for {wanted.source}. Your own environment is not changed")
-    if failure := _install(wanted, short.projects, path, provided, layer):
+    if failure := _uv.install(wanted, Path(layer), projects=short.projects, present=path):
         remedy = "Correct the requirement, or install it where hotdesk is"
         if short.mismatched:
             first = short.mismatched[0]
@@ -174,12 +138,3 @@ def _build(
         raise UserError(f"cannot install {what} for {wanted.source}:\n\n{failure}\n\n{remedy}")
     if names := _installed_in([layer]):
         note(f"installed {', '.join(name.removesuffix('.dist-info') for name in names)}")
-
-
-def _install(
-    wanted: Wanted, projects: list[str], path: list[str], provided: list[str], layer: str
-) -> str | None:
-    installer = _uv.Installer(layer, wanted.folder, wanted.env, is_for_pip=wanted.is_for_pip)
-    return installer.install(
-        wanted.listing, wanted.options, projects=projects, present=path, provided=provided
-    )

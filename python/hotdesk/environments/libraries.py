@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from hotdesk.base import importing, origins
 
-# These draw entropy, read the pid or register exit handlers as they are imported, in ways that
-# survive a fork, and so do their own imports. The audit still applies to them.
+# These libraries draw entropy, read the pid or register exit handlers when imported, but safely
+# for a fork. So do the modules that they import. The audit before a fork still applies to them.
 _WELL_KNOWN = frozenset(
     """
     hotdesk ray bentoml _bentoml_sdk _bentoml_impl fastapi starlette pydantic anyio uvicorn
@@ -83,7 +83,7 @@ def _own_folders() -> list[str]:
 
 
 def _is_installed(location: str) -> bool:
-    """The innermost folder decides: an app's may hold a virtual environment, or be in one."""
+    """The innermost folder decides, since an app's folder and a virtual environment may nest."""
 
     def depth(among: Iterable[str]) -> int:
         return max(
@@ -104,7 +104,7 @@ def _locations(package: str) -> list[str]:
     _being_found.add(package)
     try:
         found = importlib.util.find_spec(package)
-    except (ImportError, ValueError):  # Made by hand, so from no folder of libraries.
+    except (ImportError, ValueError):  # A module made by hand, which is in no library folder.
         return [""]
     finally:
         _being_found.discard(package)

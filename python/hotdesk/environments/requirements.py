@@ -1,15 +1,13 @@
 """Compares pip requirements with what is installed, so that a start which lacks nothing skips uv.
 
-uv gets the requirements as the user gave them, and reads the files itself. What is read here serves
-only that comparison and the cache key. A file that cannot be read here is left to uv to check.
+uv gets the requirements as the user gave them, and reads the files itself. They are read here only
+for that comparison and for the cache key.
 """
 
-import importlib.util
+import itertools
 import json
 import os
 import re
-import shlex
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -33,7 +31,7 @@ _EDITABLES = "-e", "--editable"
 _LINKS = "-f", "--find-links"
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
-_TRAILING_OPTIONS = re.compile(r"\s+(--[a-z]|-C).*")  # --hash and its like.
+_TRAILING_OPTIONS = re.compile(r"\s+(--[a-z]|-C).*")  # Such as --hash.
 _ARCHIVE = re.compile(r"(-\d.*)?\.(whl|zip|tgz|tar|tar\.\w+)$|\.git$")
 _LOCATION = re.compile(r"[\w+]+://|file:|[./~$]|[\w.-]+/|[^\s@]+\.(whl|zip|tar\.gz)$")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -50,63 +48,50 @@ class Line:
 
 @dataclass
 class Listing:
-    """What an app asks for."""
+    """The requirements that an app asks for."""
 
     given: list[str]  # The lines for uv, in which a file is `-r PATH`.
-    lines: list[Line] = field(default_factory=list)  # The same, and those of the included files.
-    unread: list[str] = field(default_factory=list)  # Included URLs, and files that are not UTF-8.
+    lines: list[Line] = field(default_factory=list)  # `given`, with local includes expanded.
     links: list[str] = field(default_factory=list)  # The local folders of --find-links.
 
 
-@dataclass
-class Shortfall:
-    """How what is installed differs from what is asked for."""
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """A list of requirements, and how to install it."""
 
-    missing: list[str] = field(default_factory=list)  # Package names.
-    mismatched: list[str] = field(default_factory=list)  # A sentence for each wrong version or URL.
-    paths: list[str] = field(default_factory=list)  # The local wheels and projects that are named.
-    projects: list[str] = field(default_factory=list)  # The paths that uv must build.
+    listing: Listing
+    source: str  # Where the user wrote the requirements.
+    folder: str  # Where relative paths start.
+    options: list[str] = field(default_factory=list)  # For `uv pip install`.
+    env: dict[str, str] = field(default_factory=dict)  # For the installer and for builds.
+    provided: list[str] = field(default_factory=list)  # Packages that hotdesk stands in for.
+    is_for_pip: bool = True  # Whether indexes are searched as pip does it.
 
 
 def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> Listing:
     """Follows includes, which start from `folder`, and replaces `${NAME}` for each of `names`."""
     listing = Listing([expand(text, names) for _, text in _logical_lines(texts)])
+    count = itertools.count(1)
 
     def add(line: Line, folder: str, depth: int) -> None:
-        listing.lines.append(line)
-        if len(listing.lines) > LINES_MAX:
+        if next(count) > LINES_MAX:
             raise UserError(f"{line.where}: this is over {LINES_MAX:,} lines of requirements")
         flag, value = _split_option(line.text)
-        path = value if "://" in value else os.path.join(folder, value)
+        path = os.path.join(folder, expand(value, os.environ))
         if flag in _LINKS and os.path.exists(path):
             listing.links.append(path)
-        if flag not in _INCLUDES + _CONSTRAINTS:
-            return
+        if flag not in _INCLUDES + _CONSTRAINTS or "://" in path or "${" in path:
+            return listing.lines.append(line)
         if depth == INCLUDE_DEPTH_MAX:
             raise UserError(f"{path} includes itself, or is over {INCLUDE_DEPTH_MAX} includes deep")
-        if (content := _read(path)) is None:
-            return listing.unread.append(path)
         is_constraint = line.is_constraint or flag in _CONSTRAINTS
-        for number, text in _logical_lines(content.splitlines()):
+        for number, text in _logical_lines(_read(path).splitlines()):
             included = Line(expand(text, names), f"{path}:{number}", is_constraint)
             add(included, os.path.dirname(path), depth + 1)
 
     for text in listing.given:
         add(Line(text, where), folder, 0)
     return listing
-
-
-def parse_file(path: str) -> Listing:
-    folder, name = os.path.split(path)
-    return parse([f"-r {name}"], where=path, folder=folder, names={})
-
-
-def compare(lines: list[Line], *, path: list[str], folder: str, provided: list[str]) -> Shortfall:
-    """Looks for packages in the folders of `path`. Those in `provided` count as installed."""
-    comparison = _Comparison(path, folder, provided)
-    for line in lines:
-        comparison.add(line)
-    return comparison.shortfall
 
 
 def expand(text: str, names: Mapping[str, str]) -> str:
@@ -117,32 +102,18 @@ def expand(text: str, names: Mapping[str, str]) -> str:
 def pins_excluding(lines: list[Line], name: str, version: str) -> Iterator[Line]:
     """Yields the lines that ask for another version of this package."""
     for line in lines:
-        asked = _named(line)
-        if (
-            asked
-            and not line.is_constraint
-            and canonicalize_name(asked.name) == name
-            and not _allows(asked, version)
-        ):
+        asked = None if line.is_constraint else _named(line)
+        if asked and canonicalize_name(asked.name) == name and not _allows(asked, version):
             yield line
 
 
-def install_command(*arguments: str) -> str:
-    """Returns a shell command that installs into the environment of this interpreter."""
-    if importlib.util.find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
-    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
-
-
-def _read(path: str) -> str | None:
-    """Returns None for what only uv reads: a URL, or the UTF-16 that PowerShell writes."""
-    if "://" in path or "${" in path:
-        return None
+def _read(path: str) -> str:
+    """Decodes a file as `json` would, which covers the UTF-16 that PowerShell writes."""
     content = files.read_bounded(path, FILE_BYTES_MAX, kind="requirements", remedy="Split it")
     try:
-        return content.decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
-        return None
+        raise UserError(f"{path} is not UTF-8 text. Save the file as UTF-8") from None
 
 
 def _split_option(text: str) -> tuple[str, str]:
@@ -162,17 +133,28 @@ def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
             yield number, line.strip()
 
 
-class _Comparison:
-    def __init__(self, path: list[str], folder: str, provided: list[str]) -> None:
-        self.shortfall = Shortfall()
-        self._path, self._folder, self._provided = path, folder, provided
+class Shortfall:
+    """What the folders of `path` lack of `lines`. The packages in `provided` count as installed."""
 
-    def add(self, line: Line) -> None:
-        if line.is_constraint:  # It binds only a package that is installed.
+    def __init__(
+        self, lines: list[Line], *, path: list[str], folder: str, provided: list[str]
+    ) -> None:
+        self.missing: list[str] = []  # Package names.
+        self.mismatched: list[str] = []  # A sentence for each wrong version or URL.
+        self.paths: list[str] = []  # The local wheels and projects that the lines name.
+        self.projects: list[str] = []  # The paths that uv must build.
+        self._path, self._folder, self._provided = path, folder, provided
+        for line in lines:
+            self._add(line)
+
+    def _add(self, line: Line) -> None:
+        flag, text = _split_option(line.text)
+        if flag in _INCLUDES + _CONSTRAINTS:  # `parse` leaves only those that it cannot follow.
+            return self.mismatched.append(f"{line.where}: the file after {flag} is not checked")
+        if line.is_constraint:  # A constraint applies only to a package that is installed.
             if (requirement := _named(line)) and self._installed(requirement.name):
                 self._add_package(requirement, line.where)
             return
-        flag, text = _split_option(line.text)
         if flag and flag not in _EDITABLES:
             return
         text = _TRAILING_OPTIONS.sub("", text)
@@ -199,12 +181,12 @@ class _Comparison:
         if requirement.url:
             return self._add_location(requirement.url, name, where)
         if (found := self._installed(name)) is None:
-            return self.shortfall.missing.append(name)
+            return self.missing.append(name)
         if not _allows(requirement, found.version):
-            self.shortfall.mismatched.append(
+            self.mismatched.append(
                 f"{where} asks for {name}{wanted}, but {found.version} is installed"
             )
-        self.shortfall.missing += [
+        self.missing += [
             f"{needed.name} (for {name}[{extra}])"
             for extra in sorted(requirement.extras)
             for needed in map(Requirement, found.requires or [])
@@ -215,33 +197,28 @@ class _Comparison:
         found = self._installed(requirement.name)
         return found is not None and _allows(requirement, found.version)
 
-    def _record_path(self, location: str) -> str | None:
-        if "://" in location and not location.startswith("file:"):
-            return None
-        path = unquote(urlsplit(location).path) if location.startswith("file:") else location
-        path = os.path.expanduser(re.sub(r"\[[\w, -]*\]$", "", path))
-        self.shortfall.paths.append(os.path.normpath(os.path.join(self._folder, path)))
-        return self.shortfall.paths[-1]
-
     def _add_location(
         self, location: str, name: str | None, where: str, *, is_editable: bool = False
     ) -> None:
-        """A bare URL or path names no package, so it is known by its last part."""
+        """Compares a URL or a path. One with no package name is known by its last part."""
         egg = re.search(r"[#&]egg=([\w.-]+)", location)
-        path = self._record_path(location)
-        if path and os.path.isdir(path) and not is_editable:
-            self.shortfall.projects.append(path)
-        url = Path(path).as_uri() if path else location.partition("#")[0]
+        url = location.partition("#")[0]
+        if "://" not in location or location.startswith("file:"):
+            path = unquote(urlsplit(location).path) if location.startswith("file:") else location
+            path = os.path.expanduser(re.sub(r"\[[\w, -]*\]$", "", path))  # Without its extras.
+            path = os.path.normpath(os.path.join(self._folder, path))
+            self.paths.append(path)
+            if os.path.isdir(path) and not is_editable:
+                self.projects.append(path)
+            url = Path(path).as_uri()
         name = canonicalize_name(name or (egg[1] if egg else _last_part(url)))
         origins = [_origin(each) for each in metadata.distributions(path=self._path)]
         if name in self._provided or url in origins:
             return
         if (name and self._installed(name)) or _last_part(url) in map(_last_part, origins):
-            self.shortfall.mismatched.append(
-                f"{where} asks for another copy of {name} than is there"
-            )
+            self.mismatched.append(f"{where} asks for another copy of {name} than is there")
         else:
-            self.shortfall.missing.append(name or "a package by its URL")
+            self.missing.append(name or "a package by its URL")
 
 
 def _named(line: Line) -> Requirement | None:

@@ -22,13 +22,14 @@ from hotdesk.base import importing, origins, python_source
 from hotdesk.base.errors import UserError
 from hotdesk.environments import libraries
 
-FILES_MAX = 4096  # Further ones are not watched.
-KEPT_BYTES_MAX = 3 << 20  # Compressed. Further modules must stay as they are on the disk.
+FILES_MAX = 4096  # Files beyond this number are not watched.
+KEPT_BYTES_MAX = 3 << 20  # Compressed. Modules beyond this must not change on disk.
 _SEARCHED_FILES_MAX = 256
 _COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
 
 _stamps: dict[str, str] = {}  # Each watched path's ctime and size.
 _modules: dict[str, bytes] = {}  # Each recorded module's text, in the order of import.
+_compiled: dict[str, CodeType] = {}  # The code of the recorded modules that were imported.
 _data: list[str] = []  # Other files that count towards the version.
 # The snapshot's modules that are yet to be imported: compressed text, or a checksum if too large.
 _snapshot: dict[str, bytes | int] = {}
@@ -80,7 +81,7 @@ def include_folder(folder: str) -> None:
             folders.clear()
             continue
         if len(_stamps) < FILES_MAX:
-            _stamps[parent] = _stamp(parent)  # It changes when a file is added.
+            _stamps[parent] = _stamp(parent)  # A folder's ctime changes when a file is added.
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
         _data.extend(
             os.path.join(parent, name) for name in sorted(names) if not name.startswith(".")
@@ -103,7 +104,7 @@ def describe(identity: str) -> dict[str, Any]:
         digest.update(f"{path!a} {len(_modules[path])}".encode() + _modules[path])
     for path in _data:
         if path.endswith(".py") and path not in _modules:
-            digest.update(_note(path) or b"")
+            digest.update(_record(path) or b"")
         elif path not in _modules:
             _stamps[path] = _stamp(path)
             digest.update(f"{path!a} {_content_if_small(path) or _stamps[path]!a}".encode())
@@ -120,6 +121,7 @@ def describe(identity: str) -> dict[str, Any]:
         snapshot[path] = packed if size <= KEPT_BYTES_MAX else zlib.crc32(text)
     _snapshot.update((path, text) for path, text in snapshot.items() if path not in imported)
     _modules.clear()
+    _compiled.clear()
     return {
         "fingerprint": digest.hexdigest(),
         "sources": {path: stamp for path, stamp in _stamps.items() if path.isprintable()},
@@ -162,7 +164,7 @@ def _content_if_small(path: str) -> bytes | None:
     return None
 
 
-def _note(path: str) -> bytes | None:
+def _record(path: str) -> bytes | None:
     stamp = _stamp(path)  # First, so that a change in between is not missed.
     text = _read(path)
     if text is not None and len(_stamps) < FILES_MAX:
@@ -179,9 +181,18 @@ def _get_users_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     if _is_library(path) and name.partition(".")[0] not in importing.users_packages:
         return _get_code(loader, name)
     text = text_of(path) if path in _snapshot else None
-    _snapshot.pop(path, None)  # Only once: to reload a module is to ask for what is there now.
+    _snapshot.pop(path, None)  # Used only once, since a reload should read the file.
     if _is_recording:
-        _note(os.path.abspath(path))
+        _record(os.path.abspath(path))
+    code = _compile(loader, name, text)
+    if _is_recording and code:
+        _compiled[os.path.abspath(path)] = code
+    return code
+
+
+def _compile(loader: SourceFileLoader, name: str, text: bytes | None) -> CodeType | None:
+    """Compiles the snapshot's `text` if the file has changed since, and otherwise the file."""
+    path = loader.path
     if text is not None and text != _read(path):
         return loader.source_to_code(text, path)
     try:
@@ -221,10 +232,8 @@ def _drop_stale_pyc(path: str) -> bool:
         cache = importlib.util.cache_from_source(path)
         if os.stat(cache).st_mtime_ns <= os.stat(path).st_ctime_ns:
             os.unlink(cache)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    except NotImplementedError:
-        pass
+    except (OSError, NotImplementedError) as error:  # The second: this Python writes no .pyc.
+        return isinstance(error, FileNotFoundError | NotImplementedError)
     return True
 
 
@@ -237,10 +246,14 @@ def _record_later_imports() -> set[str]:
     roots = [os.path.abspath(root) for root in roots if os.path.isdir(root)]
     paths, names = list(_modules), set()
     for path in itertools.islice(paths, _SEARCHED_FILES_MAX):
-        for name in python_source.imported_names(python_source.parse(_modules.get(path, b""))):
+        if path in _compiled:
+            imports = python_source.compiled_imports(_compiled[path])
+        else:
+            imports = python_source.imported_names(python_source.parse(_modules.get(path, b"")))
+        for name in imports:
             names.add(name)
             for found in _candidates(name, path, roots):
-                if found not in _modules and os.path.isfile(found) and _note(found) is not None:
+                if found not in _modules and os.path.isfile(found) and _record(found) is not None:
                     paths.append(found)
     return names
 

@@ -20,11 +20,13 @@ class Invocation:
     """How the script was started. Its child processes, such as pytest's workers, see it too."""
 
     command: str  # run, check or deploy
-    flags: list[str]  # hotdesk's own, which the command line has checked.
+    flags: list[str]  # hotdesk's own flags, already checked by the C command line.
     name: str  # The script's file or module.
 
     def flag(self, name: str) -> str | None:
-        words = [part for word in self.flags for part in _split(word)]
+        """Returns the last value given as `name VALUE` or `name=VALUE`."""
+        split = (word.split("=", 1) if word.startswith("--") else [word] for word in self.flags)
+        words = [part for parts in split for part in parts]
         values = [words[at + 1] for at, word in enumerate(words) if word == name]
         return values[-1] if values else None
 
@@ -54,7 +56,3 @@ def manifest_for(target: str) -> spec.Manifest | None:
         for app in given["apps"]
     ]
     return spec.Manifest(apps=apps, http=spec.Http(**given["http"]))
-
-
-def _split(word: str) -> list[str]:
-    return word.split("=", 1) if word.startswith("--") else [word]

@@ -1,9 +1,9 @@
-"""The server that this process deploys to.
+"""Starts, finds and controls the server that a script deploys to.
 
-Under `hotdesk run` it is a child, which `start` starts, and which ends with this process however
-that ends. Under `hotdesk deploy`, and in a replica, it is one that was running already, and is
-never stopped from here. Under `hotdesk check` there is none: the first `deploy` is checked, and
-ends the process.
+Under `hotdesk run` the server is a child process, which `start` starts and which ends with this
+process. Under `hotdesk deploy`, and in a replica, the server was running already, and is never
+stopped from here. Under `hotdesk check` there is no server: the first `deploy` is checked, and then
+the process exits.
 """
 
 import atexit
@@ -21,22 +21,22 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from hotdesk import scripts, spec
 from hotdesk.base import errors, output
 from hotdesk.base.errors import UserError
-from hotdesk.base.program import find_program
+from hotdesk.base.origins import find_program
 from hotdesk.worker import calls
 
 _POLL_S = 0.005
 _SIGNAL_DELAY_S_MAX = 1  # How long a signal that another thread received may go unnoticed.
-
-_CREDENTIALS = struct.Struct("iII")
+_UCRED = struct.Struct("iII")  # pid, uid, gid
 
 
 class ServerError(UserError):
-    """The server's refusal, or its absence."""
+    """The server refused a request, or is not running."""
 
 
 def _sockets_of(pid: int | str) -> list[str]:
@@ -45,12 +45,17 @@ def _sockets_of(pid: int | str) -> list[str]:
     return glob.glob(f"{glob.escape(os.path.abspath(folder))}/{pid}-*.sock")
 
 
-def _ask(path: str, route: str, body: Any = None) -> dict[str, Any]:
+def _request(path: str, route: str, body: Any = None) -> dict[str, Any]:
     """Sends a request, and returns the JSON reply. It may wait for a model's whole start."""
     try:
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
-            _connect(connection.sock, path)
+            connection.sock.settimeout(None)  # The script may have set a default.
+            connection.sock.connect(path)
+            # Anyone can make a folder in /tmp, and what this server answers will be unpickled.
+            peer = connection.sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+            if _UCRED.unpack(peer)[1] != os.geteuid():
+                raise PermissionError(f"{path} is another user's")
             if body is None:
                 connection.request("GET", route)
             else:
@@ -67,47 +72,29 @@ def _ask(path: str, route: str, body: Any = None) -> dict[str, Any]:
     return answer
 
 
-def _connect(end: socket.socket, path: str) -> None:
-    end.settimeout(None)  # The script may have set a default.
-    end.connect(path)
-    # Anyone can make a folder in /tmp, and what this server answers will be unpickled.
-    credentials = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
-        raise PermissionError(f"{path} is another user's")
-
-
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C while the script was only serving, which is how that is meant to end."""
-
-
-class _NoServer(ServerError):
-    pass
+    """Ctrl-C while the script was only serving, which is a normal exit."""
 
 
 class _Child:
-    """The server as a child. It has a thread of its own: PDEATHSIG fires when that ends."""
+    """The server process. A thread stays alive as its parent, since PDEATHSIG follows threads."""
 
     def __init__(self, command: list[str], env: dict[str, str]) -> None:
         self.owner = os.getpid()
         self.port: int | None = None
-        # Not an Event, whose lock a signal's handler could find held by what it interrupted.
+        # Not a threading.Event: a signal handler could deadlock on its lock.
         self._has_ended, self._ended_fd = False, os.eventfd(0)
         weakref.finalize(self, os.close, self._ended_fd).atexit = False
-        has_begun = threading.Event()
         self._is_stopping = False
-        self._failure: OSError | None = None
+        started: Future[None] = Future()
         threading.Thread(
-            target=self._run_and_wait, args=(command, env, has_begun), name="hotdesk", daemon=True
+            target=self._run_and_wait, args=(command, env, started), name="hotdesk", daemon=True
         ).start()
-        has_begun.wait()
-        if self._failure:
-            raise ServerError(f"cannot start the server: {self._failure}")
+        started.result()
 
-    def _run_and_wait(
-        self, command: list[str], env: dict[str, str], has_begun: threading.Event
-    ) -> None:
+    def _run_and_wait(self, command: list[str], env: dict[str, str], started: Future[None]) -> None:
         try:
-            # Ctrl-C and the standard output are the script's.
+            # A new session and no stdout, since Ctrl-C and standard output belong to the script.
             self.process = subprocess.Popen(
                 ["hotdesk", *command],
                 executable=find_program(),
@@ -116,18 +103,16 @@ class _Child:
                 stdout=2,
                 start_new_session=True,
             )
-        except OSError as error:
-            self._failure = error
-            return
-        finally:
-            # A signal that this thread took would not wake the one that runs Python's handlers.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            has_begun.set()
+        except BaseException as error:
+            return started.set_exception(ServerError(f"cannot start the server: {error}"))
+        # A signal delivered to this thread would not interrupt the main thread's wait.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        started.set_result(None)
         self.process.wait()
         is_unexpected = self.port is not None and not self._is_stopping and not _state.is_waiting
         self._has_ended = True
         os.eventfd_write(self._ended_fd, 1)
-        if is_unexpected:  # As by `hotdesk stop`. A script that only sleeps would never notice.
+        if is_unexpected:  # Such as after `hotdesk stop`. A sleeping script must end too.
             os.kill(self.owner, signal.SIGTERM)
 
     def has_ended(self, timeout_s: float | None = 0) -> bool:
@@ -137,7 +122,7 @@ class _Child:
         return self._has_ended
 
     def stop(self) -> int:
-        """Lets requests finish, unless Ctrl-C is pressed meanwhile."""
+        """Stops the server gracefully, or at once on Ctrl-C. Returns 1 if it failed."""
         self._is_stopping = True
         self.process.send_signal(signal.SIGTERM)
         while True:
@@ -153,7 +138,7 @@ class _State:
     child: _Child | None = None
     is_client_only: bool = False  # The script only calls a server that was running already.
     has_started: bool = False
-    has_acted: bool = False  # It has deployed or deleted something.
+    has_acted: bool = False  # The script has deployed or deleted an app.
     was_used: bool = False  # The script has sent its apps a request or a call.
     is_detached: bool = False
     is_waiting: bool = False
@@ -176,7 +161,9 @@ def prepare() -> None:
                 f"{name} does not go with deploying a script. Set that in the script, or put the "
                 "flag after -- if it is the script's"
             )
-        calls.point_at(_find_running())
+        if not (path := _find_running()):
+            raise ServerError("you have no server running. Start one with `hotdesk run`")
+        calls.point_at(path)
     elif invocation.command == "check":
         os.environ.setdefault("HOTDESK_INSTALL", "0")  # As for any other target.
         _state.answer_fd = os.dup(1)
@@ -203,7 +190,7 @@ def start(http: spec.Http) -> None:
             return
         _state.child = child = _Child(*_command_for("run", spec.Manifest(apps=[], http=http)))
         if not _state.has_started:
-            sys.addaudithook(_notice_use)
+            sys.addaudithook(_detect_use)
         _state.has_started, _state.is_client_only = True, False
         try:
             calls.point_at(_wait_for_socket(child))
@@ -216,7 +203,7 @@ def _wait_for_socket(child: _Child) -> str:
     while not child.has_ended(_POLL_S):
         for path in _sockets_of(child.process.pid):
             with contextlib.suppress(ServerError):
-                if (state := _ask(path, "/status"))["state"] == "serving":
+                if (state := _request(path, "/status"))["state"] == "serving":
                     child.port = state["port"]
                     return path
     raise ServerError("the server could not start. Its own message, above, says why")
@@ -235,30 +222,29 @@ def _command_for(command: str, manifest: spec.Manifest) -> tuple[list[str], dict
 
 def visit_if_any() -> None:
     """Connects a script that calls apps, and has started no server, to a running one."""
-    if _command() == "run" and not _state.has_started and not calls.control_path():
-        with contextlib.suppress(_NoServer):
-            calls.point_at(_find_running())
-            _state.is_client_only = True
+    is_unconnected = not (_state.has_started or calls.control_path())
+    if _command() == "run" and is_unconnected and (path := _find_running()):
+        calls.point_at(path)
+        _state.is_client_only = True
 
 
-def _find_running() -> str:
+def _find_running() -> str | None:
+    """Returns the control socket of the user's server, or None if none is running."""
     invocation, ports = scripts.invocation(), {}
     for path in _sockets_of("*"):
         with contextlib.suppress(ServerError):
-            ports[path] = str(_ask(path, "/status")["port"])
+            ports[path] = str(_request(path, "/status")["port"])
     wanted = invocation and invocation.flag("--port")
     found = [path for path in ports if wanted in (None, ports[path])]
-    if len(found) == 1:
-        return found[0]
-    if not ports:
-        raise _NoServer("you have no server running. Start one with `hotdesk run`")
-    raise ServerError(f"choose one of your servers with --port: {', '.join(ports.values())}")
+    if ports and len(found) != 1:
+        raise ServerError(f"choose one of your servers with --port: {', '.join(ports.values())}")
+    return found[0] if found else None
 
 
 def status() -> dict[str, Any]:
     """Returns the server's /status. With no server there are no apps."""
     path = calls.control_path()
-    return _ask(path, "/status") if path else {"apps": []}
+    return _request(path, "/status") if path else {"apps": []}
 
 
 def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
@@ -268,7 +254,7 @@ def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
         _check(spec.Manifest(apps=apps, http=_state.http), place)
     manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=apps))}
     request = {"target": place, "manifest": manifest, "folder": os.getcwd()}
-    result = _ask(calls.control_path() or "", "/deploy", request)
+    result = _request(calls.control_path() or "", "/deploy", request)
     if _command() == "deploy":  # That server's log is elsewhere.
         for warning in result["warnings"]:
             errors.warn(warning)
@@ -290,7 +276,7 @@ def delete(app: str) -> None:
     """Deletes an app, and returns once its replicas have ended."""
     if is_running() and any(each["name"] == app for each in status()["apps"]):
         _state.has_acted = True
-        _ask(calls.control_path() or "", "/delete", {"name": app})
+        _request(calls.control_path() or "", "/delete", {"name": app})
 
 
 def stop() -> int:
@@ -318,7 +304,7 @@ def wait() -> NoReturn:
     sys.exit(stop())
 
 
-def is_all_that_is_left() -> bool:
+def is_only_serving() -> bool:
     """Whether the script does nothing but serve, or has lost its server."""
     return _state.is_waiting or bool(_state.child and _state.child.has_ended())
 
@@ -336,7 +322,7 @@ def is_detached() -> bool:
     return _state.is_detached
 
 
-def _notice_use(event: str, arguments: tuple[Any, ...]) -> None:
+def _detect_use(event: str, arguments: tuple[Any, ...]) -> None:
     """An audit hook that notices when the script connects to the server's port or call socket."""
     if event == "socket.connect" and _state.child:
         address = arguments[1]
