@@ -293,7 +293,13 @@ def test_an_audio_task_decodes_base64_when_there_are_parameters(folder):
     assert "base64" in error_of(server.post("/", {"inputs": "A E", "parameters": {}}))
 
 
-def test_a_python_without_orjson_is_told_to_install_it(project):
+def test_json_is_the_same_without_orjson(project, server):
     project.write("model/handler.py", HANDLER)
-    project.write("hidden/orjson.py", "raise ModuleNotFoundError(name='orjson')")
-    assert "install orjson" in project.refuse("model", env={"PYTHONPATH": "hidden"})
+    project.write("hidden/orjson.py", "raise ImportError")
+    without = project.serve("model", env={"PYTHONPATH": str(project.path / "hidden")})
+    names = "text", "numpy", "float32", "odd", "nested image", "bytes", "set"
+    for body in (*({"inputs": name} for name in names), codecs.BOM_UTF8 + b'{"inputs": [1.5]}'):
+        ours, theirs = without.post("/", body), server.post("/", body)
+        assert (ours.status, ours.text) == (theirs.status, theirs.text)
+    assert "not valid JSON" in error_of(without.post("/", b'{"inputs": "\xff"}'))
+    assert without.post("/", b'{"inputs": ' + b"[" * 1_000_000).status == 400

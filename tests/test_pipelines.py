@@ -38,11 +38,11 @@ ODD_APPS = {
     "half-conv": ("conv", {"task": "zero-shot-classification", "dtype": "float16"}),
     "funnel": ("funnel", {"task": "zero-shot-classification"}),
 }
-CONVBERT = {  # It reads its padding.
+CONVBERT = {  # Padding changes the output of this model.
     **{"model_type": "convbert", "architectures": ["ConvBertModel"], "num_hidden_layers": 1},
     **{"hidden_size": 32, "embedding_size": 32, "num_attention_heads": 2, "initializer_range": 0.5},
 }
-FUNNEL = {  # It fails on texts of a few tokens, and so on a probe.
+FUNNEL = {  # This model fails on texts of a few tokens, and so on a probe.
     **{"model_type": "funnel", "architectures": ["FunnelBaseModel"], "block_sizes": [1, 1, 1, 1]},
     **{"vocab_size": 31_000, "d_model": 8, "n_head": 1, "d_head": 8, "d_inner": 8},
 }
@@ -50,7 +50,7 @@ TEXTS = ["Awful.", "What a lovely day it is", "The queue was long, and the answe
 
 
 def write_random_model(project, folder, config):
-    """It has no weights in its file, so they are drawn at random."""
+    """Saves a model with no weights in its file, so that they are drawn at random."""
     project.write(f"{folder}/config.json", json.dumps(config))
     header = {"unused": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}
     header = json.dumps({**header, "__metadata__": {"format": "pt"}}).encode()
@@ -120,8 +120,8 @@ def test_concurrent_requests_share_batches_and_keep_their_own_answers(server):
     asked = [(text, {"top_k": top_k}) for text in TEXTS for top_k in (1, 2)]
     alone = [ask(server, "mood", text, **parameters) for text, parameters in asked]
     with ThreadPoolExecutor(24) as pool:
-        crowd = list(pool.map(lambda each: ask(server, "mood", each[0], **each[1]), asked * 8))
-    for found, expected in zip(crowd, alone * 8, strict=True):
+        together = list(pool.map(lambda each: ask(server, "mood", each[0], **each[1]), asked * 8))
+    for found, expected in zip(together, alone * 8, strict=True):
         assert found == [pytest.approx(each, abs=1e-4) for each in expected]
     wait_for(lambda: batching(server, "mood")["largest_rows"] > len(TEXTS))
 
@@ -218,7 +218,7 @@ def test_translation(server):
 
 
 def test_greedy_generation_is_batched_and_sampling_is_not(server):
-    texts = [*TEXTS, "Extraordinary happenings"]  # So like another in length that they must meet.
+    texts = [*TEXTS, "Extraordinary happenings"]  # Close enough in length to share a batch.
 
     def count_batches(**parameters):
         before = batching(server, "write")
@@ -243,7 +243,7 @@ def test_a_text_that_ends_early_does_not_show_what_fills_its_row(server):
 
 
 def test_a_generation_stops_when_its_client_leaves(server):
-    """Its end is hours away."""
+    """The generation would take hours if it were not stopped."""
     endless = {"min_new_tokens": 30_000, "max_new_tokens": 30_000}
     body = json.dumps({"inputs": "a", "parameters": endless}).encode()
     head = b"POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)

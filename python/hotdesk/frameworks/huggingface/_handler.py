@@ -20,8 +20,8 @@ from starlette.responses import Response
 from hotdesk import spec
 from hotdesk.base.errors import UserError
 from hotdesk.environments import sources
-from hotdesk.frameworks.huggingface._folder import Folder
-from hotdesk.frameworks.huggingface.common import _container, _decode, _encode, _routes
+from hotdesk.frameworks.huggingface._target import Folder
+from hotdesk.frameworks.huggingface.common import _codec, _container, _routes
 from hotdesk.spec.adapter import Lifecycle, Replica, Service
 from hotdesk.worker.batching import auto_batch
 from hotdesk.worker.template import temp_folder
@@ -36,7 +36,7 @@ def import_file(folder: str, file_name: str, name: str) -> ModuleType:
     path = os.path.join(folder, file_name)
     loader = importlib.machinery.SourceFileLoader(name, path)
     found = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert found is not None  # It is None only when no loader is given.
+    assert found is not None  # None only when no loader is given.
     module = sys.modules[name] = importlib.util.module_from_spec(found)
     sys.path.insert(0, folder)
     with _container.naming_missing_packages():
@@ -47,9 +47,15 @@ def import_file(folder: str, file_name: str, name: str) -> ModuleType:
 class HandlerCode:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._file = os.path.join(folder.path, folder.file_name)
-        self._where = f"{folder.class_name} in {self._file}"
-        self._class = self._import_class()
+        module = import_file(folder.path, folder.file_name, folder.module_name)
+        file = os.path.join(folder.path, folder.file_name)
+        if not hasattr(module, folder.class_name):
+            raise UserError(
+                f"{file} has no class {folder.class_name}. Define it, with "
+                "__init__(self, path) and __call__(self, data)"
+            )
+        self._class = getattr(module, folder.class_name)
+        self._where = f"{folder.class_name} in {file}"
         self._shared: Handler | None = None
 
     def describe(self) -> spec.App:
@@ -77,22 +83,13 @@ class HandlerCode:
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
-            # It never got into the user's code, so a traceback would show nothing of theirs.
+            # The call failed before entering the user's code, so a traceback would not help.
             raise UserError(
                 f"{self._where} cannot be given the model's folder: {error}. "
                 "Give it an __init__(self, path)"
             ) from None
         self._check_call(handler)
         return handler
-
-    def _import_class(self) -> Any:
-        module = import_file(self._folder.path, self._folder.file_name, self._folder.module_name)
-        if not hasattr(module, self._folder.class_name):
-            raise UserError(
-                f"{self._file} has no class {self._folder.class_name}. Define it, with "
-                "__init__(self, path) and __call__(self, data)"
-            )
-        return getattr(module, self._folder.class_name)
 
     def _check_call(self, handler: object) -> None:
         """Refuses at the start a handler that would fail every request."""
@@ -113,8 +110,8 @@ async def _serve(handler: Handler) -> AsyncIterator[Service]:
     def answer(request: Request, body: bytes) -> Response:
         """Runs on the handler's thread, as decoding and encoding an image can take long too."""
         try:
-            accepted = _encode.accepted_types(request.headers.getlist("accept"))
-            return _encode.encode(handler(_decode.decode(request, body, task=task)), accepted)
+            accepted = _codec.accepted_types(request)
+            return _codec.encode(handler(_codec.decode(request, body, task=task)), accepted)
         except BaseException as error:  # Even SystemExit ends only this call.
             return _routes.failure(error)
 
@@ -126,4 +123,6 @@ async def _serve(handler: Handler) -> AsyncIterator[Service]:
         return await loop.run_in_executor(thread, context.run, answer, request, body)
 
     with ThreadPoolExecutor(1, thread_name_prefix="handler") as thread:
-        yield Service(app=_routes.Endpoint(predict), runs_on_after_disconnect=True)
+        yield Service(
+            app=functools.partial(_routes.respond, predict), runs_on_after_disconnect=True
+        )

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hub into its usual cache."""
+"""Downloads a model from the Hub into the Hub's usual cache."""
 
 import glob
 import os
@@ -18,10 +18,10 @@ _PARTS_WITHOUT_WEIGHTS = "_Pooling", "_Normalize"
 
 
 def download(name: str, revision: str | None, *, is_whole: bool = False) -> str:
-    """Returns its folder, which is named after the commit.
+    """Returns the model's folder, which is named after the commit.
 
-    With no network, that revision's copy in the cache will do. `is_whole` is for a handler, which
-    may read any of the files.
+    With no network, the cached copy of the revision is used. `is_whole` fetches every file, since a
+    handler may read any of them.
     """
     with _container.naming_missing_packages():
         from huggingface_hub import snapshot_download
@@ -47,10 +47,10 @@ def download(name: str, revision: str | None, *, is_whole: bool = False) -> str:
 
 
 def _pickles_needed(folder: Path) -> list[str]:
-    """Parts of a model, such as a sentence model's last layer, may each have their own format."""
+    """Returns patterns for the pickled weights of each part of a model that has no safetensors."""
     if not any(folder.rglob("*.safetensors")):
         return _PICKLED_WEIGHTS
     parts = [config.parent for config in folder.glob("*/config.json")]
-    weighty = [part for part in parts if not part.name.endswith(_PARTS_WITHOUT_WEIGHTS)]
-    bare = [glob.escape(part.name) for part in weighty if not any(part.glob("*.safetensors"))]
-    return [f"{part}/{pattern}" for part in bare for pattern in _PICKLED_WEIGHTS]
+    parts = [part for part in parts if not part.name.endswith(_PARTS_WITHOUT_WEIGHTS)]
+    lacking = [glob.escape(part.name) for part in parts if not any(part.glob("*.safetensors"))]
+    return [f"{part}/{pattern}" for part in lacking for pattern in _PICKLED_WEIGHTS]

@@ -1,13 +1,12 @@
-"""From what the user typed to a folder that has a handler or a model."""
+"""Resolves a target to a folder that has a handler or a model, downloading it if need be."""
 
-import dataclasses
 import os
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hotdesk import spec
 from hotdesk.base.errors import UserError
-from hotdesk.frameworks.huggingface import _folder, _hub
-from hotdesk.frameworks.huggingface._folder import Folder
+from hotdesk.frameworks.huggingface import _hub
 from hotdesk.frameworks.huggingface.common import _model
 from hotdesk.frameworks.huggingface.common._model import Model
 
@@ -16,9 +15,29 @@ _CONTAINER_FOLDERS = "/repository", "/opt/huggingface/model"
 _PORT = 5000
 
 
+@dataclass(frozen=True, kw_only=True)
+class Folder:
+    """A handler's location. The reader sends it to the template as the `code`."""
+
+    path: str  # Absolute.
+    file_name: str
+    class_name: str
+    module_name: str
+    route_prefix: str
+    env: dict[str, str] = field(default_factory=dict)  # Adds the layer of its requirements.txt.
+
+    def template(self) -> spec.Template:
+        return spec.Template(
+            framework="huggingface",
+            code=asdict(self),
+            module=repr((self.path, self.file_name, self.module_name)),
+            env={"HF_MODEL_DIR": self.path, **self.env},
+        )
+
+
 def recognises_folder(path: str) -> bool:
     """An empty folder counts if HF_MODEL_ID names a model to put in its place."""
-    return bool(_folder.find(path, route_prefix="/") or _model.is_in(path) or _locate(path)[1])
+    return bool(_find_handler(path, route_prefix="/") or _model.is_in(path) or _locate(path)[1])
 
 
 def explain_empty(path: str) -> str:
@@ -29,46 +48,69 @@ def read(target: spec.Target) -> spec.Manifest:
     if os.environ.get("AIP_MODE") == "PREDICTION":
         raise UserError("Vertex AI's routes are not supported. Unset AIP_MODE, and use /predict")
     name, found = _find(target)
-
-    listed = os.path.join(found.path, "requirements.txt")
-    if isinstance(found, Folder) and os.path.isfile(listed):
-        from hotdesk.environments import layers
-
-        found = dataclasses.replace(found, env=layers.for_file(listed))
-
     app = spec.AppManifest(name=target.name or name or "default", template=found.template())
     return spec.Manifest(apps=[app], http=spec.Http(port=_PORT))
 
 
 def _find(target: spec.Target) -> tuple[str, Folder | Model]:
-    """Also returns the name that the app has by default."""
+    """Returns the app's default name, and its handler or model."""
     arguments, route_prefix = dict(target.arguments), target.route_prefix or "/"
     path, hub_name = _locate(target.text)
     if hub_name:
         path = _hub.download(hub_name, _take_revision(arguments))
-    folder = _folder.find(path, route_prefix=route_prefix)
+    folder = _find_handler(path, route_prefix=route_prefix)
     name = os.path.basename(hub_name or (folder.path if folder else os.path.abspath(path)))
 
-    if folder and hub_name and not _model.trusts_remote_code():
+    if not folder:
+        if not _model.is_in(path):
+            raise UserError(f"{explain_empty(path)}. Name the folder that has one")
+        return name, _model.describe(os.path.abspath(path), arguments, route_prefix=route_prefix)
+
+    if hub_name and not _model.trusts_remote_code():
         raise UserError(
             f"{hub_name} is served by its {folder.file_name}, which is code from the Hub. To run "
             f"that, set HF_TRUST_REMOTE_CODE=1. To serve the bare model instead, name a folder "
             f"that this has filled:\n\n    hf download {hub_name} --exclude {folder.file_name} "
             "--local-dir FOLDER"
         )
-    if folder and arguments:
+    if arguments:
         raise UserError(
             f"a handler takes no arguments, but got {next(iter(arguments))}=... "
             "Pass settings to it in environment variables"
         )
-    if folder:
-        if hub_name:
-            _hub.download(hub_name, os.path.basename(path), is_whole=True)
-        return name, folder
+    if hub_name:
+        _hub.download(hub_name, os.path.basename(path), is_whole=True)
+    if os.path.isfile(listed := os.path.join(folder.path, "requirements.txt")):
+        from hotdesk.environments import layers  # Package metadata is slow to import.
 
-    if not _model.is_in(path):
-        raise UserError(f"{explain_empty(path)}. Name the folder that has one")
-    return name, _model.describe(os.path.abspath(path), arguments, route_prefix=route_prefix)
+        folder = replace(folder, env=layers.for_file(listed))
+    return name, folder
+
+
+def _find_handler(target: str, *, route_prefix: str) -> Folder | None:
+    """Returns the handler of a folder or a file, or None if there is none."""
+    path = os.path.abspath(target)
+    wanted = os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
+    if not os.path.isdir(path):
+        path, wanted = os.path.split(path)
+    elif wanted != "handler.py" and not os.path.isfile(os.path.join(path, wanted)):
+        raise UserError(f"HF_DEFAULT_PIPELINE_NAME is {wanted!r}, but {path} has no such file")
+
+    for file_name, class_name, module_name in (
+        (wanted, "EndpointHandler", os.environ.get("HF_MODULE_NAME")),
+        ("pipeline.py", "PreTrainedPipeline", None),
+    ):
+        if os.path.isfile(os.path.join(path, file_name)):
+            stem = os.path.splitext(os.path.basename(file_name))[0]
+            return Folder(
+                path=path,
+                file_name=file_name,
+                class_name=class_name,
+                # The container uses this name, and pickles and logging configs may rely on it.
+                module_name=module_name or f"{stem}.{class_name}",
+                route_prefix=route_prefix,
+            )
+    return None
 
 
 def _take_revision(arguments: dict[str, Any]) -> str | None:
@@ -81,7 +123,7 @@ def _take_revision(arguments: dict[str, Any]) -> str | None:
 
 
 def _locate(text: str) -> tuple[str, str | None]:
-    """A path, or else a name on the Hub. A bare `hf:` goes by the container's variables."""
+    """Returns a local path, and a Hub name if one is to be fetched. `hf:` reads HF_MODEL_*."""
     from_variable = os.environ.get("HF_MODEL_ID") or None
     if os.path.exists(text):
         is_empty = os.path.isdir(text) and not os.listdir(text)

@@ -1,8 +1,9 @@
-"""What handlers take for granted, because Hugging Face's container provides it."""
+"""Provides what handlers expect of Hugging Face's container: its logging and its packages."""
 
 import importlib.machinery
 import importlib.util
 import logging
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,25 +12,16 @@ from hotdesk.base.errors import UserError, explain
 
 _TOOLKIT = "huggingface_inference_toolkit"
 
-# The container's packages, which a requirements.txt therefore seldom lists, by their import name.
+# The import names of the container's packages, which a requirements.txt therefore seldom lists.
 _PACKAGES = {
+    *("PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "librosa", "numpy", "pandas"),
+    *("peft", "requests", "sentence_transformers", "sklearn", "torch", "torchaudio", "torchvision"),
+    "transformers",
+}
+_PIP_NAMES = {
     "PIL": "pillow",
-    "accelerate": "accelerate",
-    "diffusers": "diffusers",
-    "einops": "einops",
-    "huggingface_hub": "huggingface_hub",
-    "librosa": "librosa",
-    "numpy": "numpy",
-    "orjson": "orjson",
-    "pandas": "pandas",
-    "peft": "peft",
-    "requests": "requests",
     "sentence_transformers": "sentence-transformers",
     "sklearn": "scikit-learn",
-    "torch": "torch",
-    "torchaudio": "torchaudio",
-    "torchvision": "torchvision",
-    "transformers": "transformers",
 }
 
 
@@ -59,10 +51,8 @@ def naming_missing_packages() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _PACKAGES:
             raise
-        from hotdesk.environments.requirements import install_command
-
-        package = _PACKAGES[error.name]
+        package = _PIP_NAMES.get(error.name, error.name)
         raise UserError(
             f"{explain(error)}\n\nHugging Face's container has {package}, but this environment "
-            f"does not. Run:\n\n    {install_command(package)}"
+            f"does not. Run:\n\n    {shlex.quote(sys.executable)} -m pip install {package}"
         ) from None

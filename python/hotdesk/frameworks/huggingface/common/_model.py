@@ -1,4 +1,4 @@
-"""A model with no handler: which task it is for, found without loading it."""
+"""Finds the task and the settings of a model that has no handler, without loading it."""
 
 import json
 import os
@@ -21,9 +21,9 @@ _ALIASES = {
     "text-to-speech": "text-to-audio",
     "text-ranking": "sentence-ranking",
 }
-# Older cards only list these among their tags, and a model's class cannot tell them.
+# Older model cards have these only among their tags, and the model's class does not show them.
 _TASKS_IN_TAGS = "translation", "summarization", "zero-shot-classification"
-# The first that the name of the model's class matches.
+# Patterns for the name of the model's class. The first match wins.
 _TASKS_BY_CLASS = {
     "ForSequenceClassification": "text-classification",
     "ForTokenClassification": "token-classification",
@@ -44,7 +44,7 @@ _TASKS_BY_CLASS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """What the reader tells the template."""
+    """A model and its settings. The reader sends it to the template as the `code`."""
 
     path: str  # Absolute.
     task: str

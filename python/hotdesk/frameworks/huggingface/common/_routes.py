@@ -1,4 +1,4 @@
-"""The routes of an endpoint, as an ASGI app around whatever makes its predictions."""
+"""The routes of an endpoint: their spec, and an ASGI app around a predict function."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -8,13 +8,13 @@ from starlette.responses import PlainTextResponse, Response
 
 from hotdesk import spec
 from hotdesk.base import errors
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send
 from hotdesk.worker import requests
 
 Predict = Callable[[Request, bytes], Awaitable[AsgiApp]]
 
-# The container redirects a path with a trailing slash, and clients follow, so those are in use.
+# The container redirects a trailing slash and clients follow, so those paths must work too.
 _PREDICT_PATHS = ["/", "/predict", "/predict/"]
 _HEALTH_PATHS = ["/", "/health", "/health/"]
 
@@ -33,14 +33,16 @@ def describe(
     target_ongoing_requests: int,
     is_handler: bool,
 ) -> spec.App:
-    """A handler is the user's code, written for a container that runs each call once, in one
-    process. A default pipeline has no side effects, so it may scale and its calls may be repeated.
+    """Returns the spec of an endpoint.
+
+    A handler expects one process, and each call to run once. A default pipeline has no side
+    effects, so it may scale and its calls may be retried.
     """
     deployment = spec.Deployment(
         name=name,
         template=template,
         lanes=[
-            spec.Lane(slots=64),  # It keeps a 404 from waiting for the model.
+            spec.Lane(slots=64),  # A lane for other paths, so a 404 does not wait for the model.
             spec.Lane(slots=slots, paths=_PREDICT_PATHS, takes_turns=is_handler),
         ],
         scaling=spec.Scaling(
@@ -61,31 +63,24 @@ def describe(
     )
 
 
-class Endpoint:
-    def __init__(self, predict: Predict) -> None:
-        self._predict = predict
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope["root_path"]) or "/"
-        if scope["method"] == "POST" and path in _PREDICT_PATHS:
-            request = Request(scope, receive)
-            response = await self._predict(request, await request.body())
-        else:
-            response = _refuse_route(path)
-        await response(scope, receive, send)
+async def respond(predict: Predict, scope: Scope, receive: Receive, send: Send) -> None:
+    """The ASGI app, once `predict` is bound. The core has already answered the probes."""
+    path = scope["path"].removeprefix(scope["root_path"]) or "/"
+    if scope["method"] == "POST" and path in _PREDICT_PATHS:
+        request = Request(scope, receive)
+        response = await predict(request, await request.body())
+    elif path in _PREDICT_PATHS or path in _HEALTH_PATHS:
+        allowed = ["GET", "HEAD"] if path in _HEALTH_PATHS else []
+        allowed += ["POST"] if path in _PREDICT_PATHS else []
+        response = PlainTextResponse("Method Not Allowed", 405, {"Allow": ", ".join(allowed)})
+    else:
+        response = PlainTextResponse("Not Found", 404)
+    await response(scope, receive, send)
 
 
 def failure(error: BaseException) -> Response:
-    """Clients of an endpoint expect 400 whoever is at fault."""
+    """Returns the error reply. As in the container, it is a 400 whoever is at fault."""
     if not isinstance(error, BadRequest):
         errors.report(requests.current_id() or "-", error)
     body = json.dumps({"error": errors.text_of(error)}, separators=(",", ":"))
     return Response(body, 400, media_type="application/json")
-
-
-def _refuse_route(path: str) -> Response:
-    allowed = ["GET", "HEAD"] if path in _HEALTH_PATHS else []
-    allowed += ["POST"] if path in _PREDICT_PATHS else []
-    if not allowed:
-        return PlainTextResponse("Not Found", 404)
-    return PlainTextResponse("Method Not Allowed", 405, {"Allow": ", ".join(allowed)})

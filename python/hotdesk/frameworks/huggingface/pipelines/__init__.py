@@ -1,5 +1,7 @@
 """The default pipelines, for a model that has no handler."""
 
+import importlib
+
 from hotdesk import spec
 from hotdesk.base.errors import UserError
 from hotdesk.config import checks
@@ -19,19 +21,18 @@ from hotdesk.frameworks.huggingface.pipelines import (
 from hotdesk.frameworks.huggingface.pipelines.task import Task
 from hotdesk.spec.adapter import Lifecycle, Replica
 
-# The class that serves each task.
-_CLASSES: dict[str, type[Task]] = {
+_CLASS_OF_TASK: dict[str, type[Task]] = {
     "text-classification": _stock.Classification,
-    "token-classification": _stock.Entities,
-    "fill-mask": _stock.Masks,
+    "token-classification": _stock.TokenClassification,
+    "fill-mask": _stock.FillMask,
     "feature-extraction": _stock.Features,
     "zero-shot-classification": _stock.ZeroShot,
     "table-question-answering": _stock.Table,
-    "question-answering": _answers.Answering,
+    "question-answering": _answers.QuestionAnswering,
     "text-generation": _generation.Generation,
-    "text2text-generation": _rewriting.Rewriting,
-    "summarization": _rewriting.Rewriting,
-    "translation": _rewriting.Rewriting,
+    "text2text-generation": _rewriting.TextToText,
+    "summarization": _rewriting.TextToText,
+    "translation": _rewriting.TextToText,
     "sentence-embeddings": _sentences.Embedding,
     "sentence-similarity": _sentences.Embedding,
     "sentence-ranking": _sentences.Ranking,
@@ -39,11 +40,11 @@ _CLASSES: dict[str, type[Task]] = {
     "image-to-text": _rewriting.Captioning,
     "text-to-image": _diffusion.Diffusion,
     "automatic-speech-recognition": _sound.Transcription,
-    "audio-classification": _sound.Listening,
-    "zero-shot-audio-classification": _sound.Listening,
+    "audio-classification": _sound.AudioClassification,
+    "zero-shot-audio-classification": _sound.AudioClassification,
     "text-to-audio": _sound.Speech,
 }
-_CANNOT_BE_SENT = "video-classification", "any-to-any"  # Their pipelines want a path or a URL.
+_UNSUPPORTED = "video-classification", "any-to-any"  # Their pipelines want a path or a URL.
 
 
 class ModelCode:
@@ -52,18 +53,19 @@ class ModelCode:
         self._shared: Task | None = None
         with _container.naming_missing_packages():
             self._class = _class_for(model.task)
-            self._class.import_libraries()
+            importlib.import_module(self._class.library)
         self._rows_max = model.rows_max if self._class.can_batch(model) else 1
 
     def describe(self) -> spec.App:
         sources.include_folder(self._model.path)
-        # Text generation mostly samples, and then each request has the replica to itself.
+        # Text generation usually samples, and a request that samples cannot be batched.
         target = 1 if self._model.task == "text-generation" else self._rows_max
         return _routes.describe(
             self._model.task,
             self._model.template(),
             route_prefix=self._model.route_prefix,
-            slots=_serving.slots_for(self._rows_max),
+            # Twice a batch, so that the batcher can pick rows of similar length.
+            slots=1 if self._rows_max == 1 else 2 * self._rows_max,
             target_ongoing_requests=target,
             is_handler=False,
         )
@@ -82,14 +84,14 @@ class ModelCode:
 
 
 def _class_for(task: str) -> type[Task]:
-    if found := _CLASSES.get("translation" if task.startswith("translation_") else task):
+    if found := _CLASS_OF_TASK.get("translation" if task.startswith("translation_") else task):
         return found
     from transformers.pipelines import get_supported_tasks
 
-    others = [name for name in get_supported_tasks() if name not in _CANNOT_BE_SENT]
+    others = [name for name in get_supported_tasks() if name not in _UNSUPPORTED]
     if task in others:
         return _stock.Vision
     raise UserError(
         f"there is no default pipeline for the task {task!r}. Name another, or write a handler.py. "
-        f"{checks.suggest(task, sorted({*_CLASSES, *others}))}"
+        f"{checks.suggest(task, sorted({*_CLASS_OF_TASK, *others}))}"
     )

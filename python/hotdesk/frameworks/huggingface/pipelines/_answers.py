@@ -1,8 +1,8 @@
-"""Finding a question's answer in a text, for which transformers 5 has no pipeline."""
+"""Question answering, for which transformers 5 has no pipeline."""
 
 from typing import Any, NamedTuple
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
@@ -19,7 +19,7 @@ _DEFAULTS = {
 _WINDOWS_AT_ONCE = 32
 _WINDOW_MIN = 32  # Tokens.
 
-Span = tuple[int, int]  # Of characters in the context.
+Span = tuple[int, int]  # The start and the end in the context, in characters.
 
 
 class _Window(NamedTuple):
@@ -28,17 +28,12 @@ class _Window(NamedTuple):
     scores: dict[Span, float]  # Shared by the windows of one context.
 
 
-class Answering(Task):
+class QuestionAnswering(Task):
     """A long context is read in overlapping windows. A span's score is P(start) times P(end)."""
 
     def __init__(self, model: Model) -> None:
-        from transformers import AutoModelForQuestionAnswering, AutoTokenizer
-
-        options = task.loading_options(model)
-        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
+        self.network, self.tokenizer = task.load_pretrained("AutoModelForQuestionAnswering", model)
         self.tokenizer.padding_side = "right"
-        self.network = AutoModelForQuestionAnswering.from_pretrained(model.path, **options)
-        self.network.to(task.device())
 
     def plan(self, call: Call) -> Work:
         for key in call.parameters.keys() - _DEFAULTS:
@@ -49,19 +44,12 @@ class Answering(Task):
         rows = [(x.get("question"), x.get("context")) if isinstance(x, dict) else () for x in asked]
         if not all(row and all(isinstance(text, str) and text for text in row) for row in rows):
             raise BadRequest('"inputs" must be {"question": "...", "context": "..."}')
-        return Work(
-            rows=rows,
-            parameters={**_DEFAULTS, **call.parameters},
-            finish=lambda results: results if asked is call.inputs else results[0],
-        )
+        inputs = rows if asked is call.inputs else rows[0]
+        return Work.of_each(inputs, {**_DEFAULTS, **call.parameters})
 
-    def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        return self._answer(rows, parameters, _WINDOWS_AT_ONCE)
-
-    def run_alone(self, row: Any, parameters: Parameters) -> Any:
-        return self._answer([row], parameters, 1)[0]
-
-    def _answer(self, rows: list[Any], parameters: Parameters, windows_at_once: int) -> list[Any]:
+    def run(
+        self, rows: list[Any], parameters: Parameters, at_once: int = _WINDOWS_AT_ONCE
+    ) -> list[Any]:
         import torch
 
         scores: list[dict[Span, float]] = [{} for _ in rows]
@@ -70,8 +58,8 @@ class Answering(Task):
             for (question, context), found in zip(rows, scores, strict=True)
             for window in self._cut_into_windows(question, context, parameters, found)
         ]
-        for first in range(0, len(windows), windows_at_once):
-            part = windows[first : first + windows_at_once]
+        for first in range(0, len(windows), at_once):
+            part = windows[first : first + at_once]
             inputs = self.tokenizer.pad([window.inputs for window in part], return_tensors="pt")
             with torch.inference_mode():
                 logits = self.network(**inputs.to(self.network.device))
@@ -90,8 +78,8 @@ class Answering(Task):
         offsets, most = found["offset_mapping"], asked["max_question_len"]
         if most is not None and len(offsets) > most:
             question, offsets = question[: offsets[most][0]], offsets[:most]
-        room = length - len(offsets) - self.tokenizer.num_special_tokens_to_add(pair=True)
-        if room < length // 4:
+        free = length - len(offsets) - self.tokenizer.num_special_tokens_to_add(pair=True)
+        if free < length // 4:
             raise BadRequest(
                 f"the question has {len(offsets)} tokens, and may fill only three quarters of a "
                 f"window of {length}. Shorten it, or set max_question_len or max_seq_len"
@@ -101,7 +89,7 @@ class Answering(Task):
             context,
             truncation="only_second",
             max_length=length,
-            stride=min(asked["doc_stride"], length // 2, room * 3 // 4),  # Windows must advance.
+            stride=min(asked["doc_stride"], length // 2, free * 3 // 4),  # Windows must advance.
             return_overflowing_tokens=True,
         )
         del cut["overflow_to_sample_mapping"]

@@ -1,7 +1,7 @@
-"""Runs a task's rows together only while that is proved to keep their answers.
+"""Batches a task's rows only for as long as batching is proved to give the same answers.
 
-The libraries pad and join the rows themselves. So this records what they give the model, and has
-`proof` judge that before any answer is used. Importing this imports torch.
+The libraries pad and join the rows themselves. So this module records the inputs that they give the
+model, and has `proof` check those before any answer is used. Importing it imports torch.
 """
 
 import copy
@@ -15,12 +15,12 @@ from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, leng
 from hotdesk.worker.batching import proof, rules
 from hotdesk.worker.batching.rules import Unsafe
 
-# Between whole answers. The model itself is proved in float32, whatever its weights are.
+# For comparing final answers. `proof` checks the model itself in float32, whatever its dtype.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
 class Checked:
-    """`run` is called on the model's thread."""
+    """Runs batches, on the model's thread. Once `off_because` is set, rows run one at a time."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -29,7 +29,7 @@ class Checked:
         self.off_because = rules.find_fault(task.network)
         is_half = any(weights.element_size() < 4 for weights in task.network.parameters())
         self._tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-        # With TF32, a GPU's convolutions round to three digits, and differently for each size.
+        # With TF32, convolutions round to three digits, and differently for each batch size.
         torch.backends.cudnn.allow_tf32 = False
         if model := next(iter(task.models()), None):
             self._record(model, "generate" if task.generates else "forward")
@@ -51,7 +51,7 @@ class Checked:
     def _run_together(
         self, rows: list[Any], parameters: Parameters, batches: list[proof.Batch]
     ) -> list[Any] | None:
-        """Fills `batches` with what the model is given. None: the answers are not proved."""
+        """Records the model's inputs in `batches`. Returns None if the results are not proved."""
         self._recording = batches
         try:
             results = self._task.run(rows, copy.deepcopy(parameters))
@@ -63,7 +63,7 @@ class Checked:
             alone = self._task.run_alone(rows[at], parameters)
             return None if _is_close(results[at], alone, self._tolerance) else "the answers differ"
 
-        is_batch = batches or len(rows) > 1  # Even one row may be, of its labels or its windows.
+        is_batch = batches or len(rows) > 1  # One row can be a batch of labels or windows.
         if is_batch and not self._proof.allows(frozenset(parameters), batches, compare):
             return None
         return results
@@ -78,7 +78,7 @@ class Checked:
                 return original(*args, **kwargs)
             batches.append(batch)
             output = original(*args, **kwargs)
-            if batch.forward and len(batches) == 1:  # Those of many might not fit in memory.
+            if batch.forward and len(batches) == 1:  # The outputs of all might not fit in memory.
                 batch.outputs.extend(proof.tensors_in(output))
             return output
 
@@ -87,7 +87,7 @@ class Checked:
     def _describe(
         self, model: Any, method: Callable[..., Any], arguments: dict[str, Any]
     ) -> proof.Batch | None:
-        """None for a single row."""
+        """Describes a call of the model for `proof`, or returns None if it has one row."""
         inputs = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
         if not inputs or len(next(iter(inputs.values()))) == 1:
             return None
@@ -99,7 +99,7 @@ class Checked:
         if "attention_mask" not in inputs:
             raise Unsafe("it takes no attention mask, and so would read the padding")
         lengths = inputs["attention_mask"].sum(1).tolist()
-        if not all(lengths):  # The batcher then gives that row a run of its own.
+        if not all(lengths):  # The batcher then runs that row by itself.
             raise ValueError("an input has no tokens")
         tokenizer = self._task.tokenizer
         padding = proof.Padding(tokenizer.pad_token_id, tokenizer.padding_side == "left")

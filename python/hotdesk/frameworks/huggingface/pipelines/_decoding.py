@@ -1,23 +1,23 @@
-"""The parameters of `generate`: how clients spell them, and which allow a batch."""
+"""Collects a request's parameters for `generate`, and decides whether they allow a batch."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters
 from hotdesk.worker.batching import rules
 
 _NESTED = "generation_parameters", "generate_parameters", "generate_kwargs"
-# A pipeline's own, which `generate` never sees, and which treat each row by itself.
-_AROUND_GENERATE = {
+# Parameters that the pipeline handles row by row, and does not pass to `generate`.
+_PIPELINE_PARAMETERS = {
     *("seed", "prefix", "truncation", "clean_up_tokenization_spaces", "src_lang", "tgt_lang"),
     *("return_full_text", "add_special_tokens"),
 }
 
 
 def take_nested(parameters: Parameters) -> Parameters:
-    """Removes the objects that hold them, and returns their contents."""
+    """Removes the nested objects of generation parameters, and returns their contents merged."""
     found: Parameters = {}
     for key in _NESTED:
         nested = parameters.pop(key, None) or {}
@@ -32,8 +32,8 @@ def flatten(parameters: Parameters) -> Parameters:
     return {key: value for key, value in {**parameters, **nested}.items() if value is not None}
 
 
-def rounds_finely(model: Any) -> bool:
-    """In half precision, or quantized, a batch rounds to other tokens."""
+def has_full_precision(model: Any) -> bool:
+    """In half precision or quantized, a batch rounds differently and picks other tokens."""
     return model.dtype.itemsize >= 4 and not getattr(model, "hf_quantizer", None)
 
 
@@ -42,29 +42,27 @@ def unprinted_ids(tokenizer: Any) -> set[int]:
     return {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
 
 
-def can_share(
+def can_batch(
     model: Any, parameters: Parameters, unprinted: set[int], *, has_prompts: bool = True
 ) -> bool:
-    given = {key: value for key, value in parameters.items() if key not in _AROUND_GENERATE}
+    given = {key: value for key, value in parameters.items() if key not in _PIPELINE_PARAMETERS}
     try:
         settings = rules.safe_settings(given, model.generation_config)
     except rules.Unsafe:
         return False
-    # A row that ends early is filled with one of these, which must not show in its text.
-    fillers = [settings.get(name, []) for name in ("pad_token_id", "eos_token_id")]
-    for ids in fillers:
-        if not all(
-            type(x) is int and x in unprinted for x in (ids if type(ids) is list else [ids])
-        ):
+    # `generate` pads a row that ends early with one of these, which must not show in its text.
+    for name in "pad_token_id", "eos_token_id":
+        ids = given_ids if type(given_ids := settings.get(name, [])) is list else [given_ids]
+        if not all(type(each) is int and each in unprinted for each in ids):
             return False
     may_pad = rules.allow_padding(settings, model)
     may_pad = may_pad and not rules.scales_by_longest_row(model)
-    return rounds_finely(model) and (may_pad or not has_prompts)
+    return has_full_precision(model) and (may_pad or not has_prompts)
 
 
 @contextlib.contextmanager
 def seeded(parameters: Parameters) -> Iterator[Parameters]:
-    """Yields the other parameters. A request's seed must not decide the next request's draws."""
+    """Seeds torch for one request only, and yields the parameters without `seed`."""
     import torch
 
     if (seed := parameters.get("seed")) is None:

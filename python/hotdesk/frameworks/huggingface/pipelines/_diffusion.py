@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
@@ -11,6 +11,9 @@ _FIXED = {"num_images_per_prompt": 1, "output_type": "pil", "return_dict": True}
 
 
 class Diffusion(Task):
+    library = "diffusers"
+    is_batchable = False
+
     def __init__(self, model: Model) -> None:
         import diffusers
         import torch
@@ -36,14 +39,6 @@ class Diffusion(Task):
 
     def models(self) -> list[Any]:
         return list(self.network)
-
-    @staticmethod
-    def import_libraries() -> None:
-        import diffusers  # noqa: F401
-
-    @staticmethod
-    def can_batch(model: Model) -> bool:
-        return False
 
     def plan(self, call: Call) -> Work:
         parameters = call.parameters

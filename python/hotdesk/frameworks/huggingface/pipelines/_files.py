@@ -1,7 +1,7 @@
-"""Images and sound in a request, as the models take them.
+"""Decodes the images and the audio in a request.
 
-Given a string, transformers would fetch it as a URL or open it as a file, on a stranger's word. So
-it is given none.
+transformers would fetch a string as a URL or open it as a file. Requests are untrusted, so it only
+ever gets decoded values.
 """
 
 import base64
@@ -12,21 +12,21 @@ import subprocess
 import wave
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common import _decode
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common import _codec
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _limits
 
-_PIXELS_MAX = 64_000_000  # Of all the images in a request.
-_ASPECT_MAX = 100  # Models scale the short side up to theirs, and the long one with it.
+_PIXELS_MAX = 64_000_000  # The total for all images in a request.
+_ASPECT_MAX = 100  # Models scale the short side up to a fixed size, and the long side with it.
 _AUDIO_S_MAX = 3600
 _SAMPLE_RATE_MAX = 384_000
 _FFMPEG_S_MAX = 120
-# No playlists, which name other files.
+# The formats that ffmpeg may read. Playlists are left out, since they name other files.
 _CONTAINERS = "wav,flac,mp3,ogg,matroska,webm,mov,aac,amr,aiff"
 
 
 def image(value: Any) -> Any:
-    """One, or a list of them."""
+    """Decodes an image, or a list of images."""
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict | list) for item in items):
         raise BadRequest('"inputs" must be an image in base64, or a list of them')
@@ -34,7 +34,7 @@ def image(value: Any) -> Any:
 
 
 def with_images(inputs: Any) -> Any:
-    """Decodes whatever stands where transformers would look for a file."""
+    """Decodes as an image each value that transformers would open as a file."""
     pixels_left = _PIXELS_MAX
 
     def decode(value: Any, key: str) -> Any:
@@ -45,8 +45,8 @@ def with_images(inputs: Any) -> Any:
             return [decode(item, key) for item in value]
         if not _limits.names_file(key):
             return value
-        if not _is_image(value):
-            value = _decode.decode_image(_bytes(value, "an image"))
+        if not _codec.is_instance(value, "PIL.Image", "Image"):
+            value = _codec.decode_image(_bytes(value, "an image"))
         pixels_left -= value.width * value.height
         if pixels_left < 0 or max(value.size) > _ASPECT_MAX * min(value.size):
             raise BadRequest(
@@ -59,18 +59,15 @@ def with_images(inputs: Any) -> Any:
 
 
 def bytes_in(value: Any) -> int:
-    """Of decoded images and sound."""
+    """Returns the memory that decoded images and audio take."""
     if isinstance(value, list | dict):
         return sum(map(bytes_in, value.values() if isinstance(value, dict) else value))
-    return int(4 * value.width * value.height if _is_image(value) else getattr(value, "nbytes", 0))
-
-
-def _is_image(value: Any) -> bool:
-    return type(value).__module__.startswith("PIL.")
+    is_image = _codec.is_instance(value, "PIL.Image", "Image")
+    return int(4 * value.width * value.height if is_image else getattr(value, "nbytes", 0))
 
 
 def audio(value: Any, rate: int) -> Any:
-    """One channel of float32, at `rate` samples a second."""
+    """Returns one channel of float32, at `rate` samples a second."""
     data = _bytes(value, "audio")
     samples = _by_ffmpeg(data, rate) if shutil.which("ffmpeg") else _from_wav(data, rate)
     if not 0 < len(samples) <= _AUDIO_S_MAX * rate:
@@ -93,7 +90,7 @@ def _bytes(value: Any, what: str) -> bytes:
 def _by_ffmpeg(data: bytes, rate: int) -> Any:
     import numpy
 
-    # A file, because MP4 cannot be read from a pipe.
+    # ffmpeg needs a file, because MP4 cannot be read from a pipe.
     with open(os.memfd_create("audio"), "w+b") as file:
         file.write(data)
         file.flush()

@@ -1,10 +1,10 @@
-"""Continuing a text or a chat, whole or as a stream of tokens."""
+"""Text generation from a prompt or a chat, as one reply or as a stream of tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _decoding
 from hotdesk.frameworks.huggingface.pipelines._stock import Text
@@ -21,11 +21,11 @@ class Generation(Text):
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         self._unprinted = _decoding.unprinted_ids(tokenizer)
-        # The pipeline's own, which apply where neither the request nor the model says otherwise.
-        ours = getattr(self._pipeline, "_default_generation_config", None)
-        theirs = self._pipeline.model.generation_config.to_diff_dict()
-        self._defaults = {**(ours.to_diff_dict() if ours else {}), **theirs}
-        if "max_length" in theirs and "max_new_tokens" not in theirs:
+        # The pipeline's defaults apply where neither the request nor the model sets a value.
+        of_pipeline = getattr(self._pipeline, "_default_generation_config", None)
+        of_model = self._pipeline.model.generation_config.to_diff_dict()
+        self._defaults = {**(of_pipeline.to_diff_dict() if of_pipeline else {}), **of_model}
+        if "max_length" in of_model and "max_new_tokens" not in of_model:
             self._defaults.pop("max_new_tokens", None)
 
     def plan(self, call: Call) -> Work:
@@ -55,21 +55,20 @@ class Generation(Text):
     def _generate(self, row: Any, parameters: Parameters) -> Any:
         return self._pipeline(row, tokenizer=self.tokenizer, **parameters)
 
-    def _can_share(self, parameters: Parameters) -> bool:
+    def _allows_batch(self, parameters: Parameters) -> bool:
         settings = {**self._defaults, **parameters}
         if "max_length" in parameters and "max_new_tokens" not in parameters:
             settings["max_new_tokens"] = None
-        if self.tokenizer.pad_token_id is None or getattr(
-            self.tokenizer, "response_template", None
-        ):
-            return False  # With that template, the pipeline prints special tokens.
-        return _decoding.can_share(self.network, settings, self._unprinted)
+        prints_special_tokens = getattr(self.tokenizer, "response_template", None)
+        if self.tokenizer.pad_token_id is None or prints_special_tokens:
+            return False
+        return _decoding.can_batch(self.network, settings, self._unprinted)
 
 
 class _Events:
     """A transformers streamer that makes the events that InferenceClient reads.
 
-    The last has the whole text, so each token is held until the next shows that it was not last.
+    The last event has the whole text, so each token waits until we know whether it is the last.
     """
 
     def __init__(self, tokenizer: Any, emit: Callable[[object], None]) -> None:

@@ -1,22 +1,23 @@
-"""What a request may not ask of a model. transformers trusts its caller, and ours is a stranger."""
+"""Limits on what a request may ask. transformers trusts its caller, and we cannot trust ours."""
 
+import contextlib
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 
 ROWS_MAX = 4096  # In one request.
 CHARACTERS_MAX = 250_000  # In one row.
-_TOKENS_MIN = 2048  # What a model may read, if its files name no more.
-_UNSET = 10**9  # A tokenizer with no limit has a vast one.
+_TOKENS_MIN = 2048  # The token limit of a model whose config sets a lower one, or none.
+_UNSET = 10**9  # A tokenizer with no limit reports a number above this.
 
-# With these transformers would run code from the Hub, a template or processes, or open a file.
+# These parameters make transformers run code or a template, start processes, or open a file.
 _FORBIDDEN = {
     *("custom_generate", "trust_remote_code", "assistant_model", "chat_template", "num_workers"),
     *("compile_config", "cache_implementation", "generation_config", "streamer", "tokenizer"),
     "voice_preset",
 }
 _FILE_KEYS = {"input", "image", "image_url", "url", "path", "base64", "audio", "video"}
-# Memory is set aside by these numbers, whatever the input.
+# These parameters size allocations, however small the input is.
 _MAXIMA = {
     **dict.fromkeys(("num_beams", "num_return_sequences"), 64),
     **dict.fromkeys(("max_new_tokens", "max_length", "pad_to_multiple_of"), 32_768),
@@ -32,7 +33,7 @@ def names_file(key: str) -> bool:
 
 
 def check(value: Any, key: str = "", *, may_name_files: bool = False) -> None:
-    """Looks through a request's keyword arguments, to any depth."""
+    """Raises BadRequest for a forbidden or oversized keyword argument, at any depth."""
     if key in _FORBIDDEN:
         raise BadRequest(f"a request may not set {key}. Write a handler.py if you need it")
     if isinstance(value, dict):
@@ -48,7 +49,7 @@ def check(value: Any, key: str = "", *, may_name_files: bool = False) -> None:
 
 
 def limit_tokens(network: Any, tokenizer: Any) -> None:
-    """Relative positions set no limit themselves, and attention's memory grows as the square."""
+    """Refuses long texts. With relative positions a model takes any, at quadratic memory cost."""
     named = getattr(network.config, "max_position_embeddings", None), tokenizer.model_max_length
     most = max(_TOKENS_MIN, *(count if count and count < _UNSET else 0 for count in named))
 
@@ -60,7 +61,5 @@ def limit_tokens(network: Any, tokenizer: Any) -> None:
             )
 
     reader = network.get_encoder() if network.config.is_encoder_decoder else network
-    try:
+    with contextlib.suppress(AttributeError, NotImplementedError):  # The model takes no tokens.
         reader.get_input_embeddings().register_forward_pre_hook(check_length)
-    except (AttributeError, NotImplementedError):  # It does not read tokens.
-        return

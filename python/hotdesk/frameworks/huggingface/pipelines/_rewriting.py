@@ -3,25 +3,20 @@
 import re
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _decoding, _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-_POSITIONS_MAX = 2048  # Of a text whose length neither the request nor the model sets.
+_POSITIONS_MAX = 2048  # The output length, if neither the request nor the model sets one.
 _KEYS = {"summarization": "summary_text", "translation": "translation_text"}
 
 
-class Rewriting(Task):
+class TextToText(Task):
     generates = True
 
     def __init__(self, model: Model) -> None:
-        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-        options = task.loading_options(model)
-        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
-        self.network = AutoModelForSeq2SeqLM.from_pretrained(model.path, **options)
-        self.network.to(task.device())
+        self.network, self.tokenizer = task.load_pretrained("AutoModelForSeq2SeqLM", model)
         _limits.limit_tokens(self.network, self.tokenizer)
         self._unprinted = _decoding.unprinted_ids(self.tokenizer)
         self._task = model.task
@@ -34,14 +29,14 @@ class Rewriting(Task):
             rows=task.texts_of(call.inputs),
             parameters=parameters,
             finish=lambda results: [record for result in results for record in result],
-            is_alone=not _decoding.can_share(self.network, parameters, self._unprinted),
+            is_alone=not _decoding.can_batch(self.network, parameters, self._unprinted),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         with _decoding.seeded(parameters) as rest:
             settings = dict(rest)
             prefix = settings.pop("prefix", getattr(self.network.config, "prefix", None)) or ""
-            tidies = bool(settings.pop("clean_up_tokenization_spaces", False))
+            cleans_spaces = bool(settings.pop("clean_up_tokenization_spaces", False))
             truncation = settings.pop("truncation", False)
             self._choose_languages(settings)
             inputs = self.tokenizer(
@@ -53,12 +48,12 @@ class Rewriting(Task):
             )
             tokens = _generate(self.network, inputs, settings)
         texts = self.tokenizer.batch_decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=tidies
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=cleans_spaces
         )
         return _by_row(texts, len(rows), self._key)
 
     def _settings_for_task(self, parameters: Parameters) -> Parameters:
-        """T5 and its kin keep a prompt and settings for each task in their config."""
+        """Returns the prefix and the settings that a model such as T5 keeps for each task."""
         by_task: dict[str, Parameters] = (
             getattr(self.network.config, "task_specific_params", None) or {}
         )
@@ -78,7 +73,7 @@ class Rewriting(Task):
         return settings
 
     def _choose_languages(self, settings: Parameters) -> None:
-        """For models of many languages, such as NLLB, M2M100 and mBART."""
+        """Applies src_lang and tgt_lang to a multilingual model, such as NLLB, M2M100 or mBART."""
         source, target = settings.pop("src_lang", None), settings.pop("tgt_lang", None)
         if not hasattr(self.tokenizer, "src_lang"):
             return
@@ -96,26 +91,17 @@ class Captioning(Task):
     generates = takes_media = True
 
     def __init__(self, model: Model) -> None:
-        from transformers import AutoModelForImageTextToText, AutoTokenizer
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        options = task.loading_options(model)
-        self.tokenizer = AutoTokenizer.from_pretrained(model.path, **options)
+        self.network, self.tokenizer = task.load_pretrained("AutoModelForImageTextToText", model)
         self._unprinted = _decoding.unprinted_ids(self.tokenizer)
+        options = task.loading_options(model)
         self._processor: Any = AutoImageProcessor.from_pretrained(model.path, **options)
-        self.network = AutoModelForImageTextToText.from_pretrained(model.path, **options)
-        self.network.to(task.device())
 
     def plan(self, call: Call) -> Work:
-        parameters, images = _decoding.flatten(call.parameters), _files.image(call.inputs)
-        return Work(
-            rows=images if isinstance(images, list) else [images],
-            parameters=parameters,
-            finish=lambda results: results if isinstance(images, list) else results[0],
-            is_alone=not _decoding.can_share(
-                self.network, parameters, self._unprinted, has_prompts=False
-            ),
-        )
+        parameters = _decoding.flatten(call.parameters)
+        batches = _decoding.can_batch(self.network, parameters, self._unprinted, has_prompts=False)
+        return Work.of_each(_files.image(call.inputs), parameters, is_alone=not batches)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         inputs = self._processor(images=rows, return_tensors="pt").to(self.network.dtype)
@@ -128,7 +114,7 @@ class Captioning(Task):
 def _generate(model: Any, inputs: Any, settings: Parameters) -> Any:
     lengths = {"max_length", "max_new_tokens"}
     if not lengths & {*settings, *model.generation_config.to_diff_dict()}:
-        # The library would stop after 20 tokens. Here only the end of the model's positions does.
+        # transformers would stop after 20 tokens. Go on to the model's last position instead.
         decoder = model.config.get_text_config(decoder=True)
         names = "max_position_embeddings", "max_decoder_position_embeddings"
         positions = min(getattr(decoder, name, None) or _POSITIONS_MAX for name in names)
@@ -137,6 +123,6 @@ def _generate(model: Any, inputs: Any, settings: Parameters) -> Any:
 
 
 def _by_row(texts: list[str], row_count: int, key: str) -> list[Any]:
-    """A row has several texts if `num_return_sequences` asked for them."""
+    """Groups texts by row. A row has several if `num_return_sequences` asked for them."""
     each = len(texts) // row_count
     return [[{key: text} for text in texts[at : at + each]] for at in range(0, len(texts), each)]

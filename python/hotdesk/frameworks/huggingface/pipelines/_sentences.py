@@ -4,12 +4,12 @@ from collections.abc import Set
 from typing import Any
 
 from hotdesk.base.errors import warn
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-# InferenceClient's names, which it sends beside `inputs`, and the library's.
+# Maps InferenceClient's options, which it sends beside `inputs`, to the library's parameters.
 _OPTIONS = {
     "normalize": "normalize_embeddings",
     "prompt_name": "prompt_name",
@@ -18,6 +18,7 @@ _OPTIONS = {
 
 
 class _Sentences(Task):
+    library = "sentence_transformers"
     _CLASS: str
 
     def __init__(self, model: Model) -> None:
@@ -39,20 +40,16 @@ class _Sentences(Task):
             self._has_warned = True
             warn(f"ignoring a request's parameter {min(names)[:100]!r}, which this task lacks")
 
-    @staticmethod
-    def import_libraries() -> None:
-        import sentence_transformers  # noqa: F401
-
 
 class Embedding(_Sentences):
-    """It serves embeddings and similarities alike: the inputs show which is wanted."""
+    """Serves both embeddings and similarities. The shape of `inputs` says which is wanted."""
 
     _CLASS = "SentenceTransformer"
 
     def plan(self, call: Call) -> Work:
         given = {_OPTIONS.get(key, key): value for key, value in call.parameters.items()}
         self._ignore(given.keys() - _OPTIONS.values())
-        options = {ours: call.options[key] for key, ours in _OPTIONS.items() if key in call.options}
+        options = {name: call.options[key] for key, name in _OPTIONS.items() if key in call.options}
         options |= {key: given[key] for key in _OPTIONS.values() if key in given}
         inputs = call.inputs
         if not isinstance(inputs, dict):
@@ -110,9 +107,8 @@ class Ranking(_Sentences):
         return Work(rows=[tuple(pair) for pair in pairs], parameters={}, finish=finish)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        return list(
-            self.network.predict(rows, batch_size=len(rows), show_progress_bar=False).tolist()
-        )
+        scores = self.network.predict(rows, batch_size=len(rows), show_progress_bar=False)
+        return list(scores.tolist())
 
 
 def _is_pair(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Running a task for many requests at once: batches on the model's thread, the rest on the loop."""
+"""Serves a task: batches run on the model's thread, and everything else on the event loop."""
 
 import asyncio
 import functools
@@ -12,40 +12,37 @@ from typing import Any
 from starlette.requests import Request
 
 from hotdesk.base import errors
-from hotdesk.frameworks.huggingface.common import _decode, _encode, _routes
-from hotdesk.frameworks.huggingface.common._media import BadRequest
-from hotdesk.frameworks.huggingface.pipelines import _files, _limits, _streaming
+from hotdesk.frameworks.huggingface.common import _codec, _routes
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
+from hotdesk.frameworks.huggingface.pipelines import _files, _limits
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work, length_of
-from hotdesk.spec.adapter import AsgiApp, Service
+from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send, Service
 from hotdesk.worker.batching import batcher
 
-_QUICK_BODY_BYTES = 64 << 10  # A larger one is decoded off the loop.
-# A small file can decode to a large one. So few are decoded at once, and none while this much is.
+_QUICK_BODY_BYTES = 64 << 10  # A larger body is decoded in a thread.
+# A small file can decode to a large one, so both the decoders and the decoded bytes are limited.
 _DECODERS, _DECODED_BYTES_MAX = 4, 512 << 20
-_CLIENTS = "hf_hub/", "@huggingface/inference"
+_CLIENTS = "hf_hub/", "@huggingface/inference"  # The User-Agents of InferenceClient.
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 @dataclass(slots=True)
 class _Row:
     value: Any
     parameters: Parameters
-    run_alone: Callable[[], Any] | None  # None: it may share a batch.
+    run_alone: Callable[[], Any] | None  # None if the row may join a batch.
     is_wanted: bool = True
 
 
 class _Abandoned(BaseException):
-    """Every client of the running batch has left. Nothing may take this for the model's failure."""
-
-
-def slots_for(rows_max: int) -> int:
-    """Twice a batch, so that there is a choice of lengths to make it from."""
-    return 1 if rows_max == 1 else 2 * rows_max
+    """Stops a batch whose clients have all left. No `except Exception` may catch it."""
 
 
 @asynccontextmanager
 async def serve(task: Task, *, name: str, rows_max: int) -> AsyncIterator[Service]:
     with ThreadPoolExecutor(1, thread_name_prefix="model") as thread:
-        yield Service(app=_routes.Endpoint(_Predictor(task, thread, name, rows_max)))
+        predict = _Predictor(task, thread, name, rows_max)
+        yield Service(app=functools.partial(_routes.respond, predict))
 
 
 class _Predictor:
@@ -54,10 +51,10 @@ class _Predictor:
 
         self._task, self._thread = task, thread
         self._checked = Checked(task) if rows_max > 1 else None
-        self._has_said_off = False
+        self._has_logged_off = False
         self._running: list[_Row] = []
         self._is_abandoned = False
-        # A generation calls one of these for each token, and diffusion for each step.
+        # These modules are called for each token or diffusion step, so a batch can stop there.
         for module in {task.network, *task.models()}:
             module.register_forward_pre_hook(self._stop_if_abandoned)
         self._decoders = asyncio.Semaphore(_DECODERS)
@@ -69,7 +66,7 @@ class _Predictor:
 
     async def __call__(self, request: Request, body: bytes) -> AsgiApp:
         try:
-            accepted = _encode.accepted_types(request.headers.getlist("accept"))
+            accepted = _codec.accepted_types(request)
             if self._task.takes_media or len(body) > _QUICK_BODY_BYTES:
                 async with self._planned_off_loop(request, body) as work:
                     return await self._answer(work, accepted)
@@ -94,8 +91,15 @@ class _Predictor:
 
     def _plan(self, request: Request, body: bytes) -> Work:
         agent = request.headers.get("user-agent", "")
-        data = _decode.decode(request, body, task=None)
-        work = self._task.plan(Call.of(data, is_from_client=any(x in agent for x in _CLIENTS)))
+        data = _codec.decode(request, body, task=None)
+        if not isinstance(parameters := data.get("parameters") or {}, dict):
+            raise BadRequest('"parameters" must be an object, as in {"top_k": 2}')
+        if "inputs" not in data:
+            raise BadRequest('the body needs an "inputs" key, as in {"inputs": "some text"}')
+        parameters.pop("batch_size", None)
+        _limits.check(parameters)
+        is_from_client = any(name in agent for name in _CLIENTS)
+        work = self._task.plan(Call(data["inputs"], parameters, data, is_from_client))
         if not 0 < (count := len(work.rows)) <= _limits.ROWS_MAX:
             raise BadRequest(f"there are {count} inputs. Send from 1 to {_limits.ROWS_MAX}")
         if max(map(length_of, [*work.rows, work.parameters])) > _limits.CHARACTERS_MAX:
@@ -104,11 +108,37 @@ class _Predictor:
 
     async def _answer(self, work: Work, accepted: list[str]) -> AsgiApp:
         if work.is_stream:
-            return _streaming.Events(self._task, work, self._run_alone)
-        return _encode.encode(work.finish(await self._submit(work)), accepted)
+            return functools.partial(self._stream, work)
+        return _codec.encode(work.finish(await self._submit(work)), accepted)
 
-    def _run_alone(self, function: Callable[[], None]) -> Awaitable[None]:
-        return self._submit_row(_Row(None, {}, function), group=None)
+    async def _stream(self, work: Work, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends server-sent events. The reply waits for the first, so an error can be a 400."""
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[bytes | BaseException | None] = asyncio.Queue()
+
+        def emit(event: object) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, _codec.to_json(event))
+
+        def end(_: object) -> None:
+            if not producing.cancelled() and (error := producing.exception()):
+                events.put_nowait(error)
+            events.put_nowait(None)
+
+        produce = functools.partial(self._task.stream, work.rows[0], work.parameters, emit)
+        producing = asyncio.ensure_future(self._submit_row(_Row(None, {}, produce), group=None))
+        producing.add_done_callback(end)
+        try:
+            if isinstance(event := await events.get(), BaseException):
+                return await _routes.failure(event)(scope, receive, send)
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            while event is not None:
+                data = _routes.failure(event).body if isinstance(event, BaseException) else event
+                line = b"data:%s\n\n" % data
+                await send({"type": "http.response.body", "body": line, "more_body": True})
+                event = await events.get()
+            await send({"type": "http.response.body"})
+        finally:
+            producing.cancel()
 
     async def _submit(self, work: Work) -> list[Any]:
         is_alone = work.is_alone or not self._may_batch()
@@ -136,21 +166,21 @@ class _Predictor:
             )
         except asyncio.CancelledError:
             row.is_wanted = False
-            self._note_leavers()
+            self._update_abandoned()
             raise
 
     def _may_batch(self) -> bool:
-        """Says why not, once."""
+        """Whether rows may be batched. Logs the reason the first time that they may not."""
         because = self._checked and self._checked.off_because
-        if because and not self._has_said_off:
-            self._has_said_off = True
+        if because and not self._has_logged_off:
+            self._has_logged_off = True
             errors.warn(f"the model runs one input at a time, because {because}")
             self._batcher.report_off(because)
         return bool(self._checked) and not because
 
     async def _run(self, batch: list[_Row]) -> list[Any]:
         self._running = batch
-        self._note_leavers()
+        self._update_abandoned()
         try:
             loop, compute = asyncio.get_running_loop(), functools.partial(self._compute, batch)
             return await loop.run_in_executor(self._thread, batcher.contained, compute)
@@ -158,7 +188,7 @@ class _Predictor:
             self._running = []
             self._may_batch()
 
-    def _note_leavers(self) -> None:
+    def _update_abandoned(self) -> None:
         self._is_abandoned = not any(row.is_wanted for row in self._running)
 
     # ---- On the model's thread ----

@@ -1,16 +1,16 @@
-"""The pipelines that transformers has, on text and on images."""
+"""Tasks that use the pipelines of transformers, on text and on images."""
 
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
 _FEATURES_CHARACTERS_MAX = 100_000  # In a request. Each token is answered with a vector.
-# The parameters of text pipelines that treat each row by itself.
-_SHAREABLE = {
+# The parameters that allow a batch, since they treat each row by itself.
+_BATCHABLE = {
     *("top_k", "function_to_apply", "truncation", "max_length", "padding", "add_special_tokens"),
     *("aggregation_strategy", "ignore_labels", "stride", "targets"),
     *("candidate_labels", "hypothesis_template", "multi_label"),
@@ -18,7 +18,9 @@ _SHAREABLE = {
 
 
 class Stock(Task):
-    """One request at a time, and the pipeline's answer as it is."""
+    """Runs one request at a time, and returns the pipeline's answer unchanged."""
+
+    is_batchable = False
 
     def __init__(self, model: Model) -> None:
         from transformers import pipeline
@@ -26,29 +28,27 @@ class Stock(Task):
         self._pipeline: Any = pipeline(model.task, model.path, **task.loading_options(model))
         self.network = self._pipeline.model
 
-    @staticmethod
-    def can_batch(model: Model) -> bool:
-        return False
-
     def plan(self, call: Call) -> Work:
         return Work(rows=[call.inputs], parameters=call.parameters, is_alone=True)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
-        calls = (task.spread(row, parameters) for row in rows)
-        return [self._pipeline(*arguments, **keywords) for arguments, keywords in calls]
+        (inputs,) = rows
+        if not isinstance(inputs, dict):
+            return [self._pipeline(inputs, **parameters)]
+        # As in the container, an object in "inputs" holds keyword arguments.
+        _limits.check({key: inputs[key] for key in inputs.keys() - {"table"}}, may_name_files=True)
+        return [self._pipeline(**{**inputs, **parameters})]
 
 
 class Text(Stock):
-    """A text, or each of a list, is a row."""
+    """Makes a row of a text, or of each text in a list."""
+
+    is_batchable = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.tokenizer = self._pipeline.tokenizer
         _limits.limit_tokens(self.network, self.tokenizer)
-
-    @staticmethod
-    def can_batch(model: Model) -> bool:
-        return True
 
     def plan(self, call: Call) -> Work:
         rows = call.inputs if isinstance(call.inputs, list) else [call.inputs]
@@ -59,8 +59,10 @@ class Text(Stock):
         return Work(
             rows=rows,
             parameters=call.parameters,
-            finish=list if rows is call.inputs else lambda results: self._lone(results[0], call),
-            is_alone=not self._can_share(call.parameters),
+            finish=list
+            if rows is call.inputs
+            else lambda results: self._finish_single(results[0], call),
+            is_alone=not self._allows_batch(call.parameters),
         )
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
@@ -68,16 +70,16 @@ class Text(Stock):
             return super().run(rows, parameters)
         return self._run_texts(rows, parameters)
 
-    def _can_share(self, parameters: Parameters) -> bool:
-        return self.tokenizer.pad_token_id is not None and parameters.keys() <= _SHAREABLE
+    def _allows_batch(self, parameters: Parameters) -> bool:
+        return self.tokenizer.pad_token_id is not None and parameters.keys() <= _BATCHABLE
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         if len(texts) == 1:
             return [self._pipeline(texts[0], **parameters)]
         return list(self._pipeline(texts, batch_size=len(texts), **parameters))
 
-    def _lone(self, result: Any, call: Call) -> object:
-        """The answer to a text that was not in a list."""
+    def _finish_single(self, result: Any, call: Call) -> object:
+        """Returns the reply to a text that was not sent in a list."""
         return result
 
 
@@ -88,22 +90,22 @@ class Classification(Text):
         results = super()._run_texts(texts, parameters)
         return results[0] if len(texts) == 1 and "top_k" not in parameters else results
 
-    def _lone(self, result: Any, call: Call) -> object:
+    def _finish_single(self, result: Any, call: Call) -> object:
         return result if "top_k" in call.parameters else [result]
 
 
-class Entities(Text):
+class TokenClassification(Text):
     def plan(self, call: Call) -> Work:
         if call.parameters.get("is_split_into_words"):  # Then a list is the words of one text.
             return Stock.plan(self, call)
         return super().plan(call)
 
-    def _can_share(self, parameters: Parameters) -> bool:
+    def _allows_batch(self, parameters: Parameters) -> bool:
         """Padding on the left would shift each token's index."""
-        return self.tokenizer.padding_side == "right" and super()._can_share(parameters)
+        return self.tokenizer.padding_side == "right" and super()._allows_batch(parameters)
 
 
-class Masks(Text):
+class FillMask(Text):
     def plan(self, call: Call) -> Work:
         """The pipeline answers a list of one text as it does the text."""
         is_one = isinstance(call.inputs, list) and len(call.inputs) == 1
@@ -111,16 +113,16 @@ class Masks(Text):
 
 
 class Features(Text):
-    """A vector for each token, so a batch's padding has to be cut off again."""
+    """Gives a vector for each token, so the vectors of padding have to be removed."""
 
     def plan(self, call: Call) -> Work:
         if task.length_of(call.inputs) > _FEATURES_CHARACTERS_MAX:
             raise BadRequest(f"the texts may have {_FEATURES_CHARACTERS_MAX} characters in all")
         return super().plan(call)
 
-    def _can_share(self, parameters: Parameters) -> bool:
+    def _allows_batch(self, parameters: Parameters) -> bool:
         is_plain = not parameters and self.tokenizer.padding_side == "right"
-        return is_plain and super()._can_share(parameters)
+        return is_plain and super()._allows_batch(parameters)
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         results = super()._run_texts(texts, parameters)
@@ -152,7 +154,7 @@ class ZeroShot(Text):
         results = self._pipeline(texts, batch_size=size, **parameters)
         return results if isinstance(results, list) else [results]
 
-    def _lone(self, result: Any, call: Call) -> object:
+    def _finish_single(self, result: Any, call: Call) -> object:
         if not call.is_from_client:
             return result
         pairs = zip(result["labels"], result["scores"], strict=True)
@@ -174,20 +176,14 @@ class Vision(Stock):
     takes_media = True
 
     def plan(self, call: Call) -> Work:
-        inputs = _files.with_images(call.inputs)
-        return Work(rows=[inputs], parameters=call.parameters, is_alone=True)
+        return super().plan(replace(call, inputs=_files.with_images(call.inputs)))
 
 
 class ImageClassification(Vision):
-    @staticmethod
-    def can_batch(model: Model) -> bool:
-        return True
+    is_batchable = True
 
     def plan(self, call: Call) -> Work:
-        images = _files.image(call.inputs)
-        if isinstance(images, list):
-            return Work(rows=images, parameters=call.parameters, finish=list)
-        return Work(rows=[images], parameters=call.parameters)
+        return Work.of_each(_files.image(call.inputs), call.parameters)
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         return list(self._pipeline(rows, batch_size=len(rows), **parameters))

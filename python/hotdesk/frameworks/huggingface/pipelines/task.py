@@ -1,7 +1,7 @@
-"""What every default pipeline looks like to the code that batches it.
+"""The interface between a default pipeline and the code that batches it.
 
-A request becomes `Work`: some rows, the parameters that they share, and a way to make the answer of
-their results. Rows of any requests with equal parameters may then run as one batch.
+A request becomes `Work`: rows, the parameters that they share, and a function that makes the reply
+from their results. Rows of different requests may run as one batch if their parameters are equal.
 """
 
 import copy
@@ -9,38 +9,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hotdesk.frameworks.huggingface.common._media import BadRequest
+from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.common._model import Model, trusts_remote_code
-from hotdesk.frameworks.huggingface.pipelines import _limits
 
 Parameters = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Call:
-    """A request, decoded."""
+    """A decoded request."""
 
     inputs: Any
     parameters: Parameters
     options: dict[str, Any]  # The whole body, since some clients put parameters beside `inputs`.
-    # InferenceClient cannot read some of the container's answers, so it gets the shape that it can.
+    # Set for InferenceClient, which needs other shapes than some of the container's replies.
     is_from_client: bool
-
-    @staticmethod
-    def of(data: dict[str, Any], *, is_from_client: bool) -> "Call":
-        parameters = data.get("parameters") or {}
-        if not isinstance(parameters, dict):
-            raise BadRequest('"parameters" must be an object, as in {"top_k": 2}')
-        if "inputs" not in data:
-            raise BadRequest('the body needs an "inputs" key, as in {"inputs": "some text"}')
-        parameters.pop("batch_size", None)
-        _limits.check(parameters)
-        return Call(
-            inputs=data["inputs"],
-            parameters=parameters,
-            options=data,
-            is_from_client=is_from_client,
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,43 +31,47 @@ class Work:
     rows: list[Any]
     parameters: Parameters
     finish: Callable[[list[Any]], object] = lambda results: results[0]
-    is_alone: bool = False  # Whether a batch could change its answer.
+    is_alone: bool = False  # Whether each row must run by itself, since a batch could change it.
     is_stream: bool = False
+
+    @staticmethod
+    def of_each(inputs: Any, parameters: Parameters, *, is_alone: bool = False) -> "Work":
+        """Makes a row of each item of a list, and replies with a list; or one row of one input."""
+        if isinstance(inputs, list):
+            return Work(rows=inputs, parameters=parameters, finish=list, is_alone=is_alone)
+        return Work(rows=[inputs], parameters=parameters, is_alone=is_alone)
 
 
 class Task:
-    """Constructed once in each replica. What runs the model is called on the model's thread."""
+    """Loads and runs one kind of model. `run` and `stream` are called on the model's thread."""
 
+    library = "transformers.pipelines"  # Imported in the template, so that replicas share it.
+    is_batchable = True
     network: Any  # The torch module.
-    tokenizer: Any  # Where texts are batched.
+    tokenizer: Any  # Needed only by a task that batches texts.
     generates = False  # Whether its batches go through the model's `generate`.
-    takes_media = False  # If so, `plan` is too slow for the event loop.
+    takes_media = False  # Whether `plan` decodes images or audio, and so must run off the loop.
 
     def __init__(self, model: Model) -> None:
         raise NotImplementedError
 
-    @staticmethod
-    def import_libraries() -> None:
-        """Called in the template, so that replicas share them."""
-        import transformers.pipelines  # noqa: F401
-
-    @staticmethod
-    def can_batch(model: Model) -> bool:
-        return True
+    @classmethod
+    def can_batch(cls, model: Model) -> bool:
+        return cls.is_batchable
 
     def plan(self, call: Call) -> Work:
-        """Raises BadRequest."""
+        """Splits a request into rows, or raises BadRequest."""
         raise NotImplementedError
 
     def run(self, rows: list[Any], parameters: Parameters) -> list[Any]:
         raise NotImplementedError
 
     def run_alone(self, row: Any, parameters: Parameters) -> Any:
-        """With no padding at all. Pipelines change some of the values that they are given."""
+        """Runs one row with no padding. The parameters are copied, as pipelines change them."""
         return self.run([row], copy.deepcopy(parameters))[0]
 
     def models(self) -> list[Any]:
-        """The whole models in `network`, the outermost first."""
+        """Returns the pretrained models in `network`, the outermost first."""
         from transformers import PreTrainedModel
 
         return [each for each in self.network.modules() if isinstance(each, PreTrainedModel)]
@@ -100,7 +87,7 @@ def device() -> str:
 
 
 def loading_options(model: Model) -> Parameters:
-    """For `from_pretrained` and `pipeline`."""
+    """Returns keyword arguments for `from_pretrained` and `pipeline`."""
     import transformers
 
     options: Parameters = {"trust_remote_code": trusts_remote_code()}
@@ -108,6 +95,16 @@ def loading_options(model: Model) -> Parameters:
         is_old = transformers.__version__.startswith("4.")
         options["torch_dtype" if is_old else "dtype"] = model.dtype
     return options
+
+
+def load_pretrained(auto_class: str, model: Model) -> tuple[Any, Any]:
+    """Returns the network, on its device, and its tokenizer."""
+    import transformers
+
+    options = loading_options(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.path, **options)
+    network = getattr(transformers, auto_class).from_pretrained(model.path, **options)
+    return network.to(device()), tokenizer
 
 
 def texts_of(inputs: Any, name: str = "inputs") -> list[str]:
@@ -118,15 +115,7 @@ def texts_of(inputs: Any, name: str = "inputs") -> list[str]:
 
 
 def length_of(value: Any) -> int:
-    """Characters, which are near enough to tokens for sorting. 0 for what is not text."""
+    """Counts the characters of all text in a value. For sorting, that is close enough to tokens."""
     if isinstance(value, tuple | list | dict):
         return sum(map(length_of, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 0
-
-
-def spread(inputs: Any, parameters: Parameters) -> tuple[tuple[Any, ...], Parameters]:
-    """The arguments of a call, for which the container spreads an object in `inputs`."""
-    if not isinstance(inputs, dict):
-        return (inputs,), parameters
-    _limits.check({key: inputs[key] for key in inputs.keys() - {"table"}}, may_name_files=True)
-    return (), {**inputs, **parameters}
