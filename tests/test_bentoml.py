@@ -169,7 +169,7 @@ class Model:
     async def steps(self, gate: str) -> None:
         await asyncio.to_thread(gates.wait_at, gate)
         while not os.path.exists("after-endless"):
-            gc.collect()  # Starlette leaves a generator to it.
+            gc.collect()  # Starlette leaves closing a generator to the collector.
             await asyncio.sleep(0.05)
         open(f"after-{gate}", "w")
 

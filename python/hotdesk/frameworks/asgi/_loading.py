@@ -1,4 +1,4 @@
-"""An imported ASGI app, and its life in a replica."""
+"""Imports an ASGI app, describes it, and runs its lifespan in a replica."""
 
 import inspect
 import logging
@@ -12,16 +12,8 @@ from hotdesk.base import importing
 from hotdesk.base.errors import UserError
 from hotdesk.config import tls
 from hotdesk.frameworks import asgi
-from hotdesk.spec.adapter import (
-    AsgiApp,
-    Lifecycle,
-    OtherFramework,
-    Receive,
-    Replica,
-    Scope,
-    Send,
-    Service,
-)
+from hotdesk.spec import adapter
+from hotdesk.spec.adapter import AsgiApp, Lifecycle, OtherFramework, Replica, Service
 from hotdesk.worker import event_loop
 from hotdesk.worker.replica import old_starlette
 from hotdesk.worker.replica.lifespan import lifespan
@@ -40,14 +32,14 @@ class AsgiCode:
     def __init__(self, target: spec.Target) -> None:
         self._target = target
         _provide_loggers()
-        self._app: AsgiApp | None = None  # Where replicas share what a factory made.
+        self._app: AsgiApp | None = None  # Set by `construct_once`, for replicas to share.
         try:
             self._found = importing.resolve(target.text, target.app_dir)
         except ModuleNotFoundError as error:
             if error.name == "ray":
                 raise OtherFramework("ray_serve", target) from None
             raise
-        if "ray.serve" in sys.modules:  # The real one, which must give way to ours.
+        if "ray.serve" in sys.modules:  # The real Ray, which our shim must replace.
             raise OtherFramework("ray_serve", target)
         if type(self._found).__module__.startswith(("bentoml.", "_bentoml_sdk.")):
             raise OtherFramework("bentoml", target)
@@ -117,14 +109,16 @@ class AsgiCode:
         if not _takes(found, 1):
             raise self._not_an_app(found)
 
-        async def from_version_2(scope: Scope, receive: Receive, send: Send) -> None:
+        async def from_asgi_2(
+            scope: adapter.Scope, receive: adapter.Receive, send: adapter.Send
+        ) -> None:
             await found(scope)(receive, send)
 
-        return from_version_2
+        return from_asgi_2
 
 
 def _provide_loggers() -> None:
-    """Apps write to uvicorn's loggers, or borrow their handlers, to save setting up their own."""
+    """Sets up uvicorn's loggers, which many apps write to or take handlers from."""
     for name in "uvicorn", "uvicorn.access":
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
@@ -135,14 +129,14 @@ def _provide_loggers() -> None:
 
 
 def _is_factory(found: Any) -> bool:
-    """Apps that take `*args` are told from factories by being objects, or asynchronous."""
+    """An async function, or a callable object that takes `*args`, is an app and not a factory."""
     if not _takes(found, 0) or inspect.iscoroutinefunction(found):
         return False
     return inspect.isroutine(found) or inspect.isclass(found) or not _takes(found, 3)
 
 
 def _takes(function: Any, count: int) -> bool:
-    """Whether it can be called with that many arguments."""
+    """Whether the function can be called with that many arguments."""
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:

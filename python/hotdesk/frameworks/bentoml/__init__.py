@@ -1,7 +1,7 @@
-"""BentoML: the user's own `bentoml` package, with our server and our dispatch in place of its own.
+"""Serves a BentoML service with the user's own `bentoml` package, replacing only its server.
 
-Its decorators, codecs, error replies and model store stay as they are. `_private.py` is the one
-file that knows any of its private names.
+BentoML's decorators, codecs, error replies and model store stay as they are. `common/_private.py`
+is the only file that uses BentoML's private names.
 """
 
 from hotdesk import spec

@@ -1,4 +1,4 @@
-"""Importing the user's service, as a worker of `bentoml serve` would."""
+"""Imports the user's service, as a worker of `bentoml serve` would."""
 
 import importlib.metadata
 import os
@@ -13,15 +13,15 @@ from hotdesk import spec
 from hotdesk.base import errors, importing, origins
 from hotdesk.base.errors import UserError
 from hotdesk.environments import sources
-from hotdesk.frameworks.bentoml.common import _config, _metrics
+from hotdesk.frameworks.bentoml.common import _config
 from hotdesk.frameworks.bentoml.common._source import BUILD_FILES, Source, build_file_in
 from hotdesk.spec.adapter import Code, OtherFramework
 
 _OLDEST, _NEWEST = (1, 0), (1, 4)
 _PARSER_ERRORS = UnicodeDecodeError, yaml.YAMLError
-_REMEDY = "Install one that it can, as with `pip install 'bentoml<1.5'`"
+_REMEDY = "Install a supported version, as with `pip install 'bentoml<1.5'`"
 
-_imported: list[Any] = []  # At most one.
+_imported: list[Any] = []  # The service, once it has been imported.
 
 
 def import_module(code: dict[str, Any]) -> None:
@@ -52,10 +52,10 @@ def _import_service(source: Source) -> Any:
     _config.check_shape(config)
     os.environ["BENTOML_DO_NOT_TRACK"] = "True"
     os.environ.pop("BENTOML_CONFIG", None)
-    if config and source.config_path:  # BentoML cannot read an empty one.
+    if config and source.config_path:  # BentoML cannot read an empty file.
         os.environ["BENTOML_CONFIG"] = source.config_path
         sources.include_file(source.config_path)
-    for name in *BUILD_FILES, "pyproject.toml":  # They say which service, and with what arguments.
+    for name in *BUILD_FILES, "pyproject.toml":  # These choose the service and its arguments.
         sources.include_file(os.path.join(source.folder, name))
     os.chdir(source.folder)
     importing.users_folders.add(source.folder)
@@ -67,8 +67,7 @@ def _import_service(source: Source) -> Any:
         _refuse_unreadable_file(error, source)
         if not type(error).__module__.startswith("bentoml."):
             raise
-        if str(error).startswith("Invalid configuration"):
-            raise _config.explain(config, str(error)) from None
+        _config.raise_if_about_config(config, error)
         raise _cause_of(error, source) from None
     return _imported[0]
 
@@ -77,8 +76,7 @@ def _import(source: Source, version: str) -> Any:
     try:
         from hotdesk.frameworks.bentoml.common import _private
 
-        _metrics.follow_prometheus_client()
-        _private.prepare(source.arguments, _metrics.scrape)
+        _private.prepare(source.arguments)
     except (ImportError, AttributeError) as error:
         if (name := error.name) and isinstance(error, ImportError) and "bentoml" not in name:
             raise UserError(f"BentoML {version} cannot be imported: {error}") from None
@@ -86,7 +84,7 @@ def _import(source: Source, version: str) -> Any:
     try:
         return _private.load(source.identifier, source.folder)
     except Exception:
-        # BentoML stumbles over an attribute that is no service, but has imported its module.
+        # BentoML fails on an attribute that is no service. Return it, for another adapter to try.
         module, _, attribute = source.identifier.partition(":")
         if attribute and (found := getattr(sys.modules.get(module), attribute, None)):
             return found
@@ -94,7 +92,7 @@ def _import(source: Source, version: str) -> Any:
 
 
 def _refuse_unreadable_file(error: BaseException | None, source: Source) -> None:
-    """BentoML passes on its parsers' errors, which do not always name the file."""
+    """Names the file if BentoML failed to parse one, which its parsers do not always do."""
     build_path = build_file_in(source.folder) if source.identifier == source.folder else None
     paths = " or ".join(filter(None, (source.config_path, build_path)))
     while error and paths:
@@ -125,7 +123,7 @@ def _check_version() -> str:
 
 
 def _cause_of(error: BaseException, source: Source) -> BaseException:
-    """BentoML wraps a failed import in guesses at what was meant. The first error says most."""
+    """Returns the error to show. BentoML wraps a failed import in guesses, which hide its cause."""
     first = error
     while first.__context__ and not isinstance(first, ImportError):
         first = first.__context__
@@ -138,7 +136,7 @@ def _cause_of(error: BaseException, source: Source) -> BaseException:
 
 
 def _not_a_service(source: Source) -> Exception:
-    """Its module may use BentoML for no more than the model store."""
+    """Hands module:attribute to the ASGI adapter: the app may use only BentoML's model store."""
     if ".py:" in source.identifier or source.identifier == source.folder:
         return UserError(f"{source.identifier} is not a BentoML service. Name one")
     target = spec.Target(

@@ -1,4 +1,4 @@
-"""The class API: each service is a deployment, and `depends` is a call to one."""
+"""BentoML's class API: each service is a deployment, and `depends` calls another deployment."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from hotdesk import spec
 from hotdesk.base.errors import UserError, warn
-from hotdesk.frameworks.bentoml._tasks import Tasks
+from hotdesk.frameworks.bentoml._tasks import Tasks, has_tasks
 from hotdesk.frameworks.bentoml.common import (
     _config,
     _describing,
@@ -27,7 +27,7 @@ from hotdesk.spec.adapter import Lifecycle, Replica, Service
 from hotdesk.worker import calls, event_loop
 from hotdesk.worker.template import host
 
-_TASKS_DRAIN_S = 600  # A replica that is stopped first finishes the tasks that were sent to it.
+_TASKS_DRAIN_S = 600  # How long a stopping replica may take to finish its tasks.
 
 
 class ServicesCode:
@@ -48,8 +48,7 @@ class ServicesCode:
         try:
             self._entry.inject_config()
         except Exception as error:
-            if str(error).startswith("Invalid configuration"):
-                raise _config.explain(top, str(error)) from None
+            _config.raise_if_about_config(top, error)
             raise
         _config.review_for_services(top, self._services)
         for service in self._services.values():
@@ -95,7 +94,7 @@ class ServicesCode:
         deployment.calls = list({callee.name: 0 for callee in _private.callees_of(service)})
         if service is not self._entry:
             deployment.access_log = "off"  # The entry's line has the same request id.
-        if _has_tasks(service):
+        if has_tasks(service):
             deployment.drain_timeout_s = _TASKS_DRAIN_S
         if service.mount_apps:
             deployment.one_per_process_because = (
@@ -104,7 +103,7 @@ class ServicesCode:
         return deployment
 
     def _environment(self, service: Any) -> dict[str, str]:
-        """The entry's `envs` reach every service. Only a dependency's own beat the real ones."""
+        """The entry's `envs` apply to all services. Only a dependency's own override os.environ."""
         env: dict[str, str] = {}
         for owner in self._entry, service:
             for variable in getattr(owner, "envs", ()):
@@ -118,16 +117,16 @@ class ServicesCode:
                     )
                 is_declared = real is None or (variable.value and owner is not self._entry)
                 env[variable.name] = str(variable.value if is_declared else real)
-        # A template with nothing to add is the one that already exists.
+        # With no new variable, the deployment can use the template that is already running.
         return {name: value for name, value in env.items() if os.environ.get(name) != value}
 
     # ---- Running ----
 
     def construct(self, replica: Replica) -> Lifecycle:
-        return self._serve(self._introduce(replica), replica)
+        return self._serve(self._prepare(replica), replica)
 
     def construct_once(self, stand_in: Replica) -> "ServicesCode":
-        service = self._introduce(stand_in)
+        service = self._prepare(stand_in)
 
         async def construct() -> Any:
             return service()
@@ -136,14 +135,12 @@ class ServicesCode:
         _private.adopt_instance(service, event_loop.run_before_fork(construct()))
         return self
 
-    def _introduce(self, replica: Replica) -> Any:
+    def _prepare(self, replica: Replica) -> Any:
         service = self._services[replica.deployment]
         kind = "entry_service" if service is self._entry else "service"
-        bento = _private.bento_of(service)
-        _private.introduce(kind, service.name, bento, replica.rank, replica.shares_process)
+        _private.set_server_context(kind, service.name, service, replica)
         _private.route_dependencies(_proxy.Proxy, functools.partial(_proxy.Proxy, replica.app))
-        _metrics.app_name = replica.app
-        for each in self._services.values():  # All come before any constructor.
+        for each in self._services.values():  # Every service's hooks run before any constructor.
             hooks = functools.partial(_private.run_deployment_hooks, each)
             _once.run(hooks, "hooks", replica.app, replica.version, each.name)
         return service
@@ -152,8 +149,6 @@ class ServicesCode:
     async def _serve(self, service: Any, replica: Replica) -> AsyncIterator[Service]:
         is_entry = service is self._entry
         tasks = Tasks(replica.app, service)
-        if _has_tasks(service):
-            tasks.open_store()
         batched: dict[str, BatchedMethod] = {}
 
         async def run_batchable(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,19 +170,19 @@ class ServicesCode:
                     rows_max=api.max_batch_size,
                     wait_max_ms=api.max_latency_ms,
                     dimensions=api.batch_dim,
-                    on_batch=_metrics.batch_noter(traffic, name),
+                    traffic=traffic,
                 )
         prefix = replica.route_prefix if is_entry else ""
         async with (
             _http.serve(app, service, traffic, route_prefix=prefix, is_public=is_entry) as served,
             tasks.running(methods),
-            _tunnel.Exit(served) as tunnel,
+            _tunnel.Callee(served) as callee,
         ):
 
             async def answer(route: calls.Route, args: Any, kwargs: Any) -> Any:
                 if route.method == Tasks.METHOD:
                     return tasks.answer(*args)
-                return await tunnel.answer(route, *args)
+                return await callee.answer(route, *args)
 
             yield replace(served, answer=answer)
 
@@ -196,17 +191,13 @@ def _prefix_of(service: Any) -> str:
     return _proxy.path_of(service, "").rstrip("/")
 
 
-def _has_tasks(service: Any) -> bool:
-    return any(getattr(api, "is_task", False) for api in service.apis.values())
-
-
 def _workers(settings: _describing.Settings) -> int:
     workers = settings.get("workers") or 1
     return max(int(_private.cores()), 1) if workers == "cpu_count" else int(workers)
 
 
 def _gpus_for_each(settings: dict[str, _describing.Settings]) -> dict[str, float | None]:
-    """For one worker of each service. `resources.gpu` is what all of its workers have together."""
+    """Returns each service's GPUs per worker. `resources.gpu` is the total for its workers."""
     asked = {name: (each.get("resources") or {}).get("gpu", 0) for name, each in settings.items()}
     if "BENTOML_DISABLE_GPU_ALLOCATION" in os.environ or not any(asked.values()):
         return dict.fromkeys(settings)
@@ -214,10 +205,10 @@ def _gpus_for_each(settings: dict[str, _describing.Settings]) -> dict[str, float
         warn(f"{max(asked, key=asked.__getitem__)} asks for a GPU, and runs without: there is none")
         return dict.fromkeys(settings)
 
-    # Services that want a GPU each still run on a machine with one, if their memory fits.
-    room = host.gpu_count - sum(count for count in asked.values() if count > 1)
+    # If more services want a GPU than there are GPUs, they share, as far as their memory fits.
+    free = host.gpu_count - sum(count for count in asked.values() if count > 1)
     small = [count for count in asked.values() if 0 < count <= 1]
-    squeeze = 1 / math.ceil(len(small) / room) if 0 < room < sum(small) else 1
+    share_max = 1 / math.ceil(len(small) / free) if 0 < free < sum(small) else 1
     found: dict[str, float | None] = {}
     for name, count in asked.items():
         workers = _workers(settings[name])
@@ -229,7 +220,7 @@ def _gpus_for_each(settings: dict[str, _describing.Settings]) -> dict[str, float
         if not count or (count > 1 and workers > 1):
             found[name] = None
         else:
-            found[name] = count if count > 1 else _describing.share(min(count, squeeze) / workers)
+            found[name] = count if count > 1 else _describing.share(min(count, share_max) / workers)
     return found
 
 
@@ -237,11 +228,5 @@ def _traffic(service: Any, replica: Replica) -> _metrics.Traffic | None:
     settings = _private.config()["services"][service.name]["metrics"]
     if not settings["enabled"]:
         return None
-    name, version = _private.bento_of(service)
-    return _metrics.Traffic(
-        settings["namespace"],
-        {"service_name": name, "service_version": version, "runner_name": service.name},
-        endpoints=[_proxy.path_of(service, api.route) for api in service.apis.values()],
-        buckets=_private.duration_buckets(),
-        rank=replica.rank,
-    )
+    endpoints = [_proxy.path_of(service, api.route) for api in service.apis.values()]
+    return _describing.traffic(settings["namespace"], service, service.name, endpoints, replica)

@@ -1,12 +1,12 @@
-"""`@bentoml.task`: BentoML keeps the routes and the store, and a task waits in the service's queue.
+"""`@bentoml.task`: BentoML keeps its routes and result store, and tasks wait in hotdesk's queue.
 
-The replica that is sent a task writes its request to a file, and calls its own deployment. So
-tasks go to whichever replica is free, and count as demand. A file's name has the task's state and
-the process that answers for it, and whoever renames it takes the task over:
+The replica that receives a task writes the request to a file, and calls its own deployment. So a
+task runs on any free replica, and counts as demand. The file's name holds the task's state and the
+pid of its owner. A replica takes a task over by renaming the file, in three cases:
 
-- the callee runs it;
-- a replica that is being stopped runs those of its own that still wait;
-- a replica that starts queues those that waited in a dead one, and fails those that ran there.
+- the replica that gets the call runs the task;
+- a stopping replica runs its own tasks that are still waiting;
+- a starting replica requeues a dead replica's waiting tasks, and fails its running ones.
 """
 
 import asyncio
@@ -20,7 +20,6 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
 
 from hotdesk.frameworks.bentoml.common import _once, _private, _proxy, _tunnel
 from hotdesk.spec.adapter import Message
@@ -32,8 +31,8 @@ _REFUSED_PAUSE_S = 0.5
 _WAITING, _RUNNING = "waiting", "running"
 
 
-class _Ticket(NamedTuple):
-    stem: str  # The same for all of a service's tasks.
+class _TaskFile(NamedTuple):
+    prefix: str  # The start of the path, which all of a service's tasks share.
     task_id: str
     method: str
     state: str
@@ -43,112 +42,109 @@ class _Ticket(NamedTuple):
     def path(self) -> str:
         return ",".join(self)
 
-    def take(self, state: str) -> "_Ticket | None":
-        """None if another replica was first."""
-        ours = self._replace(state=state, pid=str(os.getpid()))
+    def take(self, state: str) -> "_TaskFile | None":
+        """Takes the task over by renaming its file. Returns None if another replica did first."""
+        taken = self._replace(state=state, pid=str(os.getpid()))
         try:
-            os.rename(self.path, ours.path)
+            os.rename(self.path, taken.path)
         except FileNotFoundError:
             return None
-        return ours
+        return taken
+
+
+def has_tasks(service: Any) -> bool:
+    return any(getattr(api, "is_task", False) for api in service.apis.values())
 
 
 class Tasks:
-    """One replica's part in those of its service."""
+    """Queues and runs a service's tasks in one replica."""
 
-    METHOD = "(task)"  # Of our calls. No route is likely to have this name.
+    METHOD = "(task)"  # The method name of a task's call. No route is likely to have it.
 
     _methods: _private.Methods
 
     def __init__(self, app: str, service: Any) -> None:
         self._app, self._service = app, service
-        self._deferred: dict[_Ticket, asyncio.Task[None]] = {}
-        self._stem = ""
-
-    def open_store(self) -> None:
-        """BentoML's is one file for all of a user's servers, which each deletes as it starts."""
-        self._stem = _once.path_for("tasks", self._app, self._service.name)
-        path = os.environ.get("BENTOML_RESULT_STORE", ":memory:")
-        path = f"{self._stem}.db" if path == ":memory:" else os.path.expanduser(path)
-        _private.use_task_store(path)
-        _once.run(lambda: _private.make_task_store(path), path)
+        self._deferred: dict[_TaskFile, asyncio.Task[None]] = {}
+        self._prefix = ""
+        if has_tasks(service):
+            # BentoML's default store is shared by all of a user's servers, and each start wipes it.
+            self._prefix = _once.path_for("tasks", app, service.name)
+            path = os.environ.get("BENTOML_RESULT_STORE", ":memory:")
+            path = f"{self._prefix}.db" if path == ":memory:" else os.path.expanduser(path)
+            _private.open_task_store(path)
 
     @asynccontextmanager
     async def running(self, methods: _private.Methods) -> AsyncIterator[None]:
         self._methods = methods
-        if self._stem:
+        if self._prefix:
             await self._adopt_orphans()
         yield
-        for ticket, deferred in list(self._deferred.items()):
-            if ours := ticket.take(_RUNNING):
+        for file, deferred in list(self._deferred.items()):
+            if taken := file.take(_RUNNING):
                 deferred.cancel()
-                await self._run(ours)
+                await self._run(taken)
         await asyncio.gather(*self._deferred.values(), return_exceptions=True)
 
     async def _adopt_orphans(self) -> None:
-        for path in glob.glob(f"{glob.escape(self._stem)},*"):
-            ticket = _Ticket(*path.rsplit(",", 4))
-            if os.path.exists(f"/proc/{ticket.pid}") or not (ours := ticket.take(ticket.state)):
+        for path in glob.glob(f"{glob.escape(self._prefix)},*"):
+            file = _TaskFile(*path.rsplit(",", 4))
+            if os.path.exists(f"/proc/{file.pid}") or not (taken := file.take(file.state)):
                 continue
-            if ours.state == _WAITING and ours.method in self._service.apis:
-                self._queue(ours)
+            if taken.state == _WAITING and taken.method in self._service.apis:
+                self._queue(taken)
             else:
-                await self._fail(ours.task_id)
-                os.unlink(ours.path)
+                await self._methods.fail_task(taken.task_id)
+                os.unlink(taken.path)
 
     async def defer(self, task_id: str, method: str, request: Request) -> None:
         scope = {key: request.scope[key] for key in _SCOPE_KEYS.split() if key in request.scope}
-        ticket = _Ticket(self._stem, task_id, method, _WAITING, str(os.getpid()))
+        file = _TaskFile(self._prefix, task_id, method, _WAITING, str(os.getpid()))
         body = await request.body()
-        with open(ticket.path, "wb") as file:
-            pickle.dump((scope, body), file)
-        self._queue(ticket)
+        with open(file.path, "wb") as stream:
+            pickle.dump((scope, body), stream)
+        self._queue(file)
 
-    def _queue(self, ticket: _Ticket) -> None:
-        # In no request's context, since it must outlast the one that brought it.
-        deferred = contextvars.Context().run(asyncio.create_task, self._see_through(ticket))
-        self._deferred[ticket] = deferred
-        deferred.add_done_callback(lambda _: self._deferred.pop(ticket))
+    def _queue(self, file: _TaskFile) -> None:
+        # An empty context, since the call must outlive the request that submitted the task.
+        deferred = contextvars.Context().run(asyncio.create_task, self._call_until_taken(file))
+        self._deferred[file] = deferred
+        deferred.add_done_callback(lambda _: self._deferred.pop(file))
 
-    async def _see_through(self, ticket: _Ticket) -> None:
+    async def _call_until_taken(self, file: _TaskFile) -> None:
         route = calls.Route(
             app=self._app,
             deployment=self._service.name,
             method=self.METHOD,
-            path=_proxy.path_of(self._service, self._service.apis[ticket.method].route),
-            is_stream=True,  # Its first item lifts the timeout.
+            path=_proxy.path_of(self._service, self._service.apis[file.method].route),
+            is_stream=True,  # The request timeout ends at a stream's first item.
         )
-        while os.path.exists(ticket.path):
+        while os.path.exists(file.path):
             try:
-                with _proxy.cancelling(calls.start(route, (ticket,), {})) as call:
+                with _proxy.calling(route, file) as call:
                     async for _ in call:
                         pass
             except (calls.Refused, calls.RemoteError) as error:
                 if getattr(error, "status", None) != _TIMED_OUT:
                     await asyncio.sleep(_REFUSED_PAUSE_S)
 
-    async def answer(self, ticket: _Ticket) -> AsyncIterator[None]:
+    async def answer(self, file: _TaskFile) -> AsyncIterator[None]:
         yield None
-        if ours := ticket.take(_RUNNING):
-            # It was accepted, so it outlasts this call, whose maker may die.
-            await _tunnel.see_through(asyncio.create_task(self._run(ours)))
+        if taken := file.take(_RUNNING):
+            # An accepted task must finish even if the calling replica dies.
+            await _tunnel.wait_uncancelled(asyncio.create_task(self._run(taken)))
 
-    async def _run(self, ticket: _Ticket) -> None:
+    async def _run(self, file: _TaskFile) -> None:
         async def receive() -> Message:
             return {"type": "http.request", "body": body}
 
         try:
-            with open(ticket.path, "rb") as file:
-                scope, body = pickle.load(file)
-            await self._methods.run_task(ticket.task_id, ticket.method, Request(scope, receive))
+            with open(file.path, "rb") as stream:
+                scope, body = pickle.load(stream)
+            await self._methods.run_task(file.task_id, file.method, Request(scope, receive))
         except BaseException:
-            await self._fail(ticket.task_id)
+            await self._methods.fail_task(file.task_id)
             raise
         finally:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(ticket.path)
-
-    async def _fail(self, task_id: str) -> None:
-        await self._methods.fail_task(
-            task_id, JSONResponse({"error": "The task was interrupted"}, 500)
-        )
+                os.unlink(file.path)

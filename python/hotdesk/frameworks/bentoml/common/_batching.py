@@ -1,4 +1,4 @@
-"""Batchable methods: arguments are joined along one dimension, and results cut at the same rows."""
+"""Batchable methods: joins callers' arguments along one dimension, and splits the result again."""
 
 import asyncio
 import copy
@@ -12,14 +12,15 @@ from typing import Any
 from bentoml.exceptions import ServiceUnavailable
 
 from hotdesk.frameworks.bentoml.common import _private
+from hotdesk.frameworks.bentoml.common._metrics import Traffic
 from hotdesk.worker import requests
 from hotdesk.worker.batching.batcher import Batcher
 
 Arguments = dict[int | str, Any]  # By position, or by name.
 Invoke = Callable[..., Awaitable[Any]]
 
-_PAUSE_MAX_NS = 500_000_000  # After a longer one, the method was not what kept anyone waiting.
-_SHED = object()  # In place of a result.
+_PAUSE_MAX_NS = 500_000_000  # A longer gap between batches means that the method was not busy.
+_SHED = object()  # The result of a part that waited too long, and gets a 503.
 
 
 @dataclass
@@ -28,13 +29,13 @@ class _Part:
 
     arguments: Arguments
     rows: int
-    waiting_since_ns: int | None  # None if it is not to be shed.
+    waiting_since_ns: int | None  # None if the part may wait for any time.
 
 
 class BatchedMethod:
-    """Callers pass a small batch and get their own rows back, whoever else was in the batch.
+    """A method whose callers each pass some rows, and get back the results of those rows.
 
-    No row runs twice, since the method may have changed it. So a batch that fails, fails whole.
+    A batch that fails is not retried, since the method may have changed its rows.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class BatchedMethod:
         rows_max: int,
         wait_max_ms: float,
         dimensions: tuple[int, int],
-        on_batch: Callable[[int], None],
+        traffic: Traffic | None,
     ) -> None:
         self._invoke, self._name = invoke, name
         self._rows_max = rows_max
@@ -53,7 +54,7 @@ class BatchedMethod:
         self._busy_until_ns = 0
         self._busy_since_ns = 0
         self._in_dimension, self._out_dimension = dimensions
-        self._on_batch = on_batch
+        self._traffic = traffic
         self._batcher = Batcher(self._run, name=name, rows_max=rows_max)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,9 +67,11 @@ class BatchedMethod:
 
         rows, group = counts.pop() or 0, self._group_of(arguments)
         if rows <= self._rows_max:
-            return await self._submit(_Part(arguments, rows, self._arrival_ns()), group)
+            request = requests.current.get()
+            arrived_ns = request.arrived_ns if request else time.monotonic_ns()
+            return await self._submit(_Part(arguments, rows, arrived_ns), group)
 
-        # Its parts wait for each other, which is no sign of overload.
+        # Split a large request. Its parts wait for each other, so they are never shed.
         edges = [*range(0, rows, self._rows_max), rows]
         cuts = [_private.cut(value, edges, self._in_dimension) for value in arguments.values()]
         parts = [
@@ -90,18 +93,13 @@ class BatchedMethod:
             for task in tasks:
                 task.cancel()
 
-    @staticmethod
-    def _arrival_ns() -> int:
-        exchange = requests.current.get()
-        return exchange.arrived_ns if exchange else time.monotonic_ns()
-
     async def _submit(self, part: _Part, group: Hashable) -> Any:
         if (result := await self._batcher.submit(part, rows=part.rows, group=group)) is _SHED:
             raise ServiceUnavailable("process is overloaded")
         return result
 
     def _group_of(self, arguments: Arguments) -> Hashable:
-        """Joining others would fail, or would change the type of someone's numbers."""
+        """Returns a key that is equal for arguments that can be joined with no change of dtype."""
         kinds: list[Any] = []
         for key, value in arguments.items():
             shape = list(getattr(value, "shape", ()))
@@ -123,7 +121,7 @@ class BatchedMethod:
         return [_SHED if is_overdue else next(results) for is_overdue in overdue]
 
     def _is_overdue(self, part: _Part) -> bool:
-        """Only time behind other batches counts, not that in which a replica starts or wakes."""
+        """Counts only time behind other batches, and not a replica's start or wake."""
         if part.waiting_since_ns is None:
             return False
         waited_ns = self._busy_until_ns - max(part.waiting_since_ns, self._busy_since_ns)
@@ -135,12 +133,14 @@ class BatchedMethod:
             key: _private.join([part.arguments[key] for part in parts], self._in_dimension)
             for key in parts[0].arguments
         }
-        self._on_batch(edges[-1])
-        args, kwargs = _unpack(joined)
+        if self._traffic:
+            self._traffic.record_batch(self._name, edges[-1])
+        args = [value for key, value in joined.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in joined.items() if isinstance(key, str)}
         return self._cut_result(await self._invoke(*args, **kwargs), edges)
 
     def _cut_result(self, result: Any, edges: list[int]) -> list[Any]:
-        """A lone caller's is cut too if it can be, since that resets a frame's index."""
+        """Splits a result among callers. One caller's is cut too, to reset a frame's index."""
         if isinstance(result, tuple) and result:
             return list(zip(*(self._cut_result(each, edges) for each in result), strict=True))
         if len(edges) == 2 and _count_rows(result, self._out_dimension) != edges[-1]:
@@ -149,7 +149,7 @@ class BatchedMethod:
         return _private.cut(result, edges, self._out_dimension)
 
     def _require_rows(self, result: Any, rows: int) -> None:
-        """Otherwise no one could tell whose rows are whose."""
+        """Raises unless there is a result for each row, since callers could get wrong rows."""
         for each in result if isinstance(result, tuple) and result else [result]:
             if (found := _count_rows(each, self._out_dimension)) != rows:
                 what = f"a {type(each).__name__}" if found is None else f"{found} rows"
@@ -167,7 +167,7 @@ class BatchedMethod:
 
 
 def _count_rows(value: Any, dimension: int) -> int | None:
-    """None for what has no rows, and so cannot be joined with anything."""
+    """Returns None for a value that has no rows, and so cannot be batched."""
     if isinstance(value, list):
         return len(value)
     shape = getattr(value, "shape", ())
@@ -175,7 +175,7 @@ def _count_rows(value: Any, dimension: int) -> int | None:
 
 
 def _snapshot(result: Any) -> Any:
-    """A method may fill the same array for each batch."""
+    """Copies a result, since the method may reuse its output array for the next batch."""
     if isinstance(result, tuple):
         return tuple(map(_snapshot, result))
     if isinstance(result, list):
@@ -183,10 +183,3 @@ def _snapshot(result: Any) -> Any:
     if hasattr(result, "shape"):
         return result.clone() if hasattr(result, "clone") else copy.copy(result)
     return result
-
-
-def _unpack(arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
-    return (
-        [value for key, value in arguments.items() if isinstance(key, int)],
-        {key: value for key, value in arguments.items() if isinstance(key, str)},
-    )

@@ -1,10 +1,9 @@
-"""BentoML's configuration file, where we must know of it without BentoML's help.
+"""Reads BentoML's configuration file, for the address and for the lines in error messages.
 
-BentoML itself reads the file, with all its older spellings and its overrides, and knows best what
-is valid. But the address is needed before it has been imported, and its complaints name no line.
+BentoML reads and validates the file itself, with its older spellings and its overrides. But we need
+the address before BentoML is imported, and BentoML's errors give no line numbers.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -26,7 +25,7 @@ _SERVICE_KEYS = (
 
 
 def find(folder: str) -> str | None:
-    """As under `bentoml serve`, only the file that BENTOML_CONFIG names is used."""
+    """Returns the file that BENTOML_CONFIG names. Like `bentoml serve`, we use no other."""
     if not (named := os.environ.get("BENTOML_CONFIG")):
         for name in (f"{stem}.{kind}" for stem in _USUAL_NAMES for kind in ("yml", "yaml")):
             if os.path.isfile(path := os.path.join(folder, name)):
@@ -49,10 +48,10 @@ def read(path: str | None) -> Section:
 
 
 def address(path: str | None) -> tuple[str | None, int | None]:
-    """The host and the port, if any setting gives them."""
+    """Returns the host and the port, each None unless a setting gives it."""
     found: dict[str, Any] = {}
     for key, value, place in _settings(path):
-        try:  # In any setting. BentoML would take empty text for a variable that is not set.
+        try:  # Check every setting: BentoML would read an unset variable as empty text.
             text = checks.expand(str(value), os.environ, in_any_case=True)
         except checks.UnsetVariable as unset:
             raise UserError(f"{place}: {key} {unset}") from None
@@ -67,15 +66,15 @@ def address(path: str | None) -> tuple[str | None, int | None]:
 
 
 def refuse_tls(path: str | None) -> None:
-    """Wherever it is asked for, even in a part that BentoML would pass over."""
-    strongest = {key: (value, place) for key, value, place in _settings(path)}
-    for key, (value, place) in strongest.items():
+    """Raises if any setting asks for TLS, even one that BentoML would ignore."""
+    in_force = {key: (value, place) for key, value, place in _settings(path)}
+    for key, (value, place) in in_force.items():
         if re.search(r"(^|\.)ssl(\.(enabled|certfile|keyfile))?$", key) and tls.is_on(value):
             raise UserError(f"{place}: {tls.refusal(key)}")
 
 
 def _settings(path: str | None) -> Iterator[tuple[str, Any, str]]:
-    """Each dotted key, its value and where it was given, the weakest first."""
+    """Yields each dotted key, its value and its place. Later ones override earlier ones."""
     yield from _flatten(read(path), "", "")
     if text := os.environ.get(variable := "BENTOML_CONFIG_OVERRIDES"):
         try:
@@ -101,7 +100,7 @@ def _flatten(given: Mapping[Any, Any], prefix: str, place: str) -> Iterator[tupl
 
 
 def check_shape(top: Section) -> None:
-    """BentoML takes any other key here for a name, and crashes unless it holds a mapping."""
+    """Refuses unknown keys that hold no mapping. BentoML takes them for names, and crashes."""
     for part, known in ("runners", _RUNNER_KEYS.split()), ("services", _SERVICE_KEYS.split()):
         section = _section(top, part)
         for key in section:
@@ -110,8 +109,10 @@ def check_shape(top: Section) -> None:
 
 
 def review_for_runners(top: Section, names: Collection[str]) -> None:
-    """Warns of what BentoML would pass over in silence."""
-    _review_part(top, "services", "a service of the runners API reads api_server and runners")
+    """Warns of the keys that BentoML would silently ignore."""
+    if top.get("services"):
+        why = "a service of the runners API reads api_server and runners"
+        warn(f"{top.place('services')}: ignoring services, because {why}")
     runners = _section(top, "runners")
     for section in _shared_and_own(runners, _RUNNER_KEYS, names):
         resources = _section(section, "resources")
@@ -123,16 +124,12 @@ def review_for_runners(top: Section, names: Collection[str]) -> None:
 
 
 def review_for_services(top: Section, names: Collection[str]) -> None:
-    for part in "api_server", "runners":
-        _review_part(top, part, "a class with @bentoml.service reads only `services`")
+    for part in filter(top.get, ("api_server", "runners")):
+        why = "a class with @bentoml.service reads only `services`"
+        warn(f"{top.place(part)}: ignoring {part}, because {why}")
     for section in _shared_and_own(_section(top, "services"), _SERVICE_KEYS, names)[1:]:
         for key in section.keys() - _SERVICE_KEYS.split():
             checks.warn_unknown(section, key, _SERVICE_KEYS.split())
-
-
-def _review_part(top: Section, part: str, why: str) -> None:
-    if top.get(part):
-        warn(f"{top.place(part)}: ignoring {part}, because {why}")
 
 
 def _shared_and_own(shared: Section, keys: str, names: Collection[str]) -> list[Section]:
@@ -147,27 +144,21 @@ def _section(parent: Section, key: str) -> Section:
     return found if isinstance(found, Section) else Section("", 0)
 
 
-def explain(top: Section, complaint: str) -> UserError:
-    """Puts what BentoML says of a configuration in our words, and at its line."""
+def raise_if_about_config(top: Section, error: Exception) -> None:
+    """Raises BentoML's complaint about its configuration again, with the file and the line."""
+    if not (complaint := str(error)).startswith("Invalid configuration"):
+        return
     keys = re.findall(r"^Key '(.+)' error:$", complaint, re.MULTILINE)
     problem = complaint.splitlines()[-1]
     if wrong := re.match(r"Wrong keys? '(.+?)'.*? in (\{.*)", problem):
-        # It shows the defaults that the key was merged with, which are the known keys.
+        # The complaint lists the defaults that the key was merged with, which are the known keys.
         known = [key for key in re.findall(r"'(\w+)':", wrong[2]) if key != wrong[1]]
         keys.append(wrong[1])
         problem = f"there is no such key. {checks.suggest(wrong[1], dict.fromkeys(known))}"
     else:
         problem = f"BentoML refuses its value: {problem}"
-    place = _place_of(top, keys) or "BentoML's configuration"
-    return UserError(f"{place}: {'.'.join(keys) or 'a key'}: {problem}")
-
-
-def _place_of(section: Section, keys: list[str]) -> str | None:
-    """An older spelling, or a value that a runner inherits, lacks a level of the path."""
-    with contextlib.suppress(ValueError):
-        *parents, last = keys
-        for key in parents:
-            section = _section(section, key) or section
-        if last in section:
-            return section.place(last)
-    return None
+    section = top
+    for key in keys[:-1]:  # An older spelling, or an inherited value, lacks a level of the path.
+        section = _section(section, key) or section
+    place = section.place(keys[-1]) if keys and keys[-1] in section else "BentoML's configuration"
+    raise UserError(f"{place}: {'.'.join(keys) or 'a key'}: {problem}") from None

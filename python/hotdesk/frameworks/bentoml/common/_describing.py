@@ -1,4 +1,4 @@
-"""What the two APIs have in common, in the words of the spec."""
+"""Turns BentoML's settings into the spec, for both the class API and the runners API."""
 
 import inspect
 import json
@@ -11,14 +11,15 @@ from hotdesk import spec
 from hotdesk.base.errors import UserError, warn
 from hotdesk.config import checks, tls
 from hotdesk.environments import sources
-from hotdesk.frameworks.bentoml.common import _private
+from hotdesk.frameworks.bentoml.common import _metrics, _private
 from hotdesk.frameworks.bentoml.common._source import DEFAULT_PORT, Source
+from hotdesk.spec.adapter import Replica
 
 _LANES_MAX = 16
 _PROBE_SLOTS = 64
 _SHARE_STEPS = 10_000
 
-Settings = Mapping[str, Any]  # `api_server`, or those of one runner or service.
+Settings = Mapping[str, Any]  # The settings of `api_server`, or of one runner or service.
 
 
 def deployment(
@@ -40,7 +41,7 @@ def deployment(
     return spec.Deployment(
         name=name,
         template=template,
-        lanes=lanes[:_LANES_MAX],  # The first takes the paths of any more.
+        lanes=lanes[:_LANES_MAX],  # The paths of any further lanes fall to the first.
         scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
         request_timeout_s=traffic.get("timeout") or None,
         timeout_excludes_replies=True,
@@ -59,7 +60,7 @@ def _error(status: int, text: str) -> spec.Reply:
 
 
 def for_entry(settings: Settings, source: Source) -> Settings:
-    """Those of the service that takes HTTP requests, checked, with `bentoml serve`'s --timeout."""
+    """Checks the settings of the service that takes HTTP requests, and adds BENTOML_TIMEOUT."""
     # BentoML speaks TLS whenever it has a certificate, even if `enabled` is false.
     if any(settings.get("ssl", {}).get(key) for key in ("enabled", "certfile", "keyfile")):
         raise UserError(tls.refusal("`ssl` from the service's configuration"))
@@ -73,7 +74,7 @@ def for_entry(settings: Settings, source: Source) -> Settings:
 
 
 def watch_models(owner: Any) -> None:
-    """So that an update notices when a model of this service or runner has a new `latest`."""
+    """Adds each model's `latest` file to the app's version, so an update notices a new model."""
     for model in getattr(owner, "models", None) or ():
         if tag := getattr(model, "tag", None):
             sources.include_file(_private.latest_file_of(str(tag).partition(":")[0]))
@@ -87,7 +88,7 @@ def number_in(variable: str) -> int | None:
 
 
 def lanes(threaded: list[str], threads: int, batched: Mapping[str, int]) -> list[spec.Lane]:
-    """`threaded` paths take turns on the threads. `batched` has the rows of a path's batch."""
+    """Returns the lanes. `threaded` paths share `threads`; `batched` has each path's batch size."""
     found = [spec.Lane(slots=spec.SLOTS_MAX)]
     if threaded:
         slots = min(threads, spec.SLOTS_MAX)
@@ -98,7 +99,7 @@ def lanes(threaded: list[str], threads: int, batched: Mapping[str, int]) -> list
 
 
 def holds_a_thread(function: Callable[..., Any]) -> bool:
-    """A generator holds one only for a step at a time, so that streams interleave."""
+    """Whether a call keeps a thread until it returns. A generator keeps one only for a step."""
     return not (is_async(function) or inspect.isgeneratorfunction(function))
 
 
@@ -107,14 +108,14 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def share(gpus: float) -> float:
-    """Rounded down, so that shares which should fill a GPU do not overfill it."""
+    """Rounds a share down, so that shares which should fill a GPU do not overfill it."""
     return max(math.floor(gpus * _SHARE_STEPS + 1e-6), 1) / _SHARE_STEPS
 
 
 def probes(
     prefix: str, *, alive: bool = True, ready: bool = True, metrics: bool
 ) -> list[spec.Probe]:
-    """The flags say which the core can answer. Those neither wait nor wake a replica."""
+    """Returns the probes. The core answers those whose flag is true, without waking a replica."""
     found = [
         spec.Probe(path=f"{prefix}/healthz", body="\n", kind="alive" if alive else "own"),
         spec.Probe(path=f"{prefix}/livez", body="\n", kind="alive" if alive else "own"),
@@ -123,3 +124,14 @@ def probes(
     if metrics:
         found.append(spec.Probe(path=f"{prefix}/metrics", body="", kind="metrics"))
     return found
+
+
+def traffic(
+    namespace: str, service: Any, runner: str | None, endpoints: list[str], replica: Replica
+) -> _metrics.Traffic:
+    """Returns a replica's request metrics, with the labels that BentoML would give them."""
+    name, version = _private.bento_of(service)
+    labels = {"service_name": name, "service_version": version}
+    labels |= {"runner_name": runner} if runner else {}
+    buckets = _private.duration_buckets()
+    return _metrics.Traffic(namespace, labels, endpoints, buckets, replica.rank)

@@ -1,4 +1,4 @@
-"""What stands around BentoML's Starlette app, in place of uvicorn and of its slower middleware."""
+"""Wraps BentoML's Starlette app, in place of uvicorn and of BentoML's slower middleware."""
 
 import random
 from collections.abc import AsyncIterator
@@ -34,35 +34,35 @@ async def serve(
 
 
 def _refusing_pickles(app: AsgiApp) -> AsgiApp:
-    """Older versions would load one, and the newest would store one that is sent to a task."""
+    """Refuses pickled bodies. Older BentoML would load one, and the newest stores a task's."""
 
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
         for name, value in scope["headers"]:
             if name == b"content-type" and b"+pickle" in value and scope["type"] == "http":
                 return await JSONResponse(_PICKLE_REFUSAL, 415)(scope, receive, send)
         await app(scope, receive, send)
 
-    return guard
+    return refuse
 
 
 def _observed(app: AsgiApp, traffic: Traffic | None) -> AsgiApp:
-    chance = random.Random()  # The user may have seeded the global one.
+    generator = random.Random()  # The user may have seeded the global generator.
 
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
-        _private.set_request_id(chance.getrandbits(64))
+        _private.set_request_id(generator.getrandbits(64))
         endpoint = scope["path"].removeprefix(scope["root_path"]) or "/"
         if not traffic or scope["type"] != "http" or endpoint == "/metrics":
             return await app(scope, receive, send)
         status = 500
 
-        def note_status(message: Message) -> Any:
+        def record_status(message: Message) -> Any:
             nonlocal status
             status = message.get("status", status)
             return send(message)
 
         began = traffic.begin(endpoint)
         try:
-            await app(scope, receive, note_status)
+            await app(scope, receive, record_status)
         finally:
             traffic.end(endpoint, status, began)
 

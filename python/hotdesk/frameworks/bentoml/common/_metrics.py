@@ -1,6 +1,6 @@
-"""BentoML's own metrics under their own names, and whatever users record with prometheus_client.
+"""Records BentoML's request metrics, and whatever user code records with prometheus_client.
 
-Both go to the core, which merges them across replicas as BentoML's folder of shared files would.
+Both go to the core, which merges them across replicas as prometheus_client would.
 """
 
 import functools
@@ -12,24 +12,22 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from hotdesk.base.import_hooks import after_import
 from hotdesk.worker import calls
 from hotdesk.worker.replica import metrics
 
 _SCRAPE_TIMEOUT_S = 10
-_OTHER_PATHS_MAX = 32  # Or any client could use up the series that a metric may have.
+_OTHER_PATHS_MAX = 32  # Without a limit, a client could use up a metric's series.
 
-app_name = ""  # Whose metrics `scrape` asks for.
+app_name = ""  # The app whose metrics `scrape` asks for.
 
 
 class Traffic:
-    """Of one service, API server or runner."""
+    """The request metrics of one service, API server or runner."""
 
     def __init__(
         self,
         namespace: str,
         labels: dict[str, str],
-        *,
         endpoints: Iterable[str],
         buckets: Sequence[float],
         rank: int,
@@ -44,9 +42,9 @@ class Traffic:
         self._batch_rows = metrics.Histogram(
             f"{namespace}_adaptive_batch_size", "Rows in a batch", bounds=(2**n for n in range(11))
         )
-        self._other_paths: set[str] = set()  # Such as those of a mounted app.
+        self._other_paths: set[str] = set()  # Paths that are no endpoint, as of a mounted app.
         self._running = dict.fromkeys(endpoints, 0)
-        for endpoint in self._running:  # A rate needs a sample from before the first request.
+        for endpoint in self._running:  # Start at 0, or Prometheus misses the first request.
             for status in "200", "500":
                 self._total.add(0, {**labels, "endpoint": endpoint, "http_response_code": status})
 
@@ -70,16 +68,12 @@ class Traffic:
             self._running[endpoint] += change
             self._in_progress.set(self._running[endpoint], {**self._labels, "endpoint": endpoint})
 
-    def note_batch(self, method: str, rows: int) -> None:
+    def record_batch(self, method: str, rows: int) -> None:
         self._batch_rows.observe(rows, {**self._worker, "method_name": method})
 
 
-def batch_noter(traffic: Traffic | None, method: str) -> Callable[[int], None]:
-    return functools.partial(traffic.note_batch, method) if traffic else lambda rows: None
-
-
 def scrape() -> bytes:
-    """The app's merged metrics. It blocks."""
+    """Asks the core for the app's merged metrics, and blocks until it answers."""
     connection = http.client.HTTPConnection("localhost")
     with socket.socket(socket.AF_UNIX) as connection.sock:
         connection.sock.settimeout(_SCRAPE_TIMEOUT_S)
@@ -91,28 +85,25 @@ def scrape() -> bytes:
 # ---- prometheus_client ----
 
 
-def follow_prometheus_client() -> None:
-    """Before the user's import. `bentoml.metrics` is prometheus_client too."""
-    after_import("prometheus_client.metrics", _follow)
+def mirror(module: Any) -> None:
+    """Patches `prometheus_client.metrics`, so that each update also goes to the core."""
 
+    def add(metric: Any, amount: float = 1, *_: Any, **__: Any) -> None:
+        _mirror_of(metrics.Counter, metric, "_total").add(amount, _labels_of(metric))
 
-def _follow(module: Any) -> None:
-    def add(theirs: Any, amount: float = 1, *_: Any, **__: Any) -> None:
-        _twin(metrics.Counter, theirs, "_total").add(amount, _labels_of(theirs))
-
-    def observe(theirs: Any, amount: float, *_: Any, **__: Any) -> None:
+    def observe(metric: Any, amount: float, *_: Any, **__: Any) -> None:
         # A summary has only a sum and a count.
-        bounds = tuple(getattr(theirs, "_upper_bounds", ()))
-        _twin(metrics.Histogram, theirs, bounds=bounds).observe(amount, _labels_of(theirs))
+        bounds = tuple(getattr(metric, "_upper_bounds", ()))
+        _mirror_of(metrics.Histogram, metric, bounds=bounds).observe(amount, _labels_of(metric))
 
-    def show(theirs: Any, *_: Any, **__: Any) -> None:
-        mode, labels = theirs._multiprocess_mode.removeprefix("live"), _labels_of(theirs)
+    def show(metric: Any, *_: Any, **__: Any) -> None:
+        mode, labels = metric._multiprocess_mode.removeprefix("live"), _labels_of(metric)
         if mode == "all":
             labels["pid"] = str(os.getpid())
         merge = mode if mode in ("sum", "min") else "max"
-        _twin(metrics.Gauge, theirs, merge=merge).set(theirs._value.get(), labels)
+        _mirror_of(metrics.Gauge, metric, merge=merge).set(metric._value.get(), labels)
 
-    _after(module.Counter, "_metric_init", lambda theirs: add(theirs, 0))
+    _after(module.Counter, "_metric_init", lambda metric: add(metric, 0))
     _after(module.Counter, "inc", add)
     _after(module.Histogram, "observe", observe)
     _after(module.Summary, "observe", observe)
@@ -131,8 +122,8 @@ def _after(kind: type, name: str, then: Callable[..., None]) -> None:
     setattr(kind, name, both)
 
 
-def _twin(kind: type, theirs: Any, suffix: str = "", **shape: Any) -> Any:
-    return _make(kind, theirs._name + suffix, theirs._documentation, **shape)
+def _mirror_of(kind: type, metric: Any, suffix: str = "", **shape: Any) -> Any:
+    return _make(kind, metric._name + suffix, metric._documentation, **shape)
 
 
 @functools.cache
@@ -140,5 +131,5 @@ def _make(kind: type, name: str, description: str, **shape: Any) -> Any:
     return kind(name, description, **shape)
 
 
-def _labels_of(theirs: Any) -> dict[str, str]:
-    return dict(zip(theirs._labelnames, theirs._labelvalues, strict=False))
+def _labels_of(metric: Any) -> dict[str, str]:
+    return dict(zip(metric._labelnames, metric._labelvalues, strict=False))

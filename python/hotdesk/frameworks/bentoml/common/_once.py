@@ -1,4 +1,4 @@
-"""`on_deployment` hooks and the like, which run once however many replicas start."""
+"""Runs an action, such as an `on_deployment` hook, once however many replicas start."""
 
 import fcntl
 import hashlib
@@ -10,14 +10,14 @@ from hotdesk.worker.template import host
 
 
 def path_for(*key: object) -> str:
-    """Of a file that all replicas of this server can share, and that goes when the server does."""
+    """Returns the path of a file that all replicas share, and that is deleted with the server."""
     return os.path.join(host.scratch_folder(), hashlib.sha256(repr(key).encode()).hexdigest()[:32])
 
 
 def run(action: Callable[[], None], *key: object) -> None:
-    """Returns once some replica has run it to its end. If one fails, the next tries.
+    """Returns once one replica has completed the action. If a replica fails, the next one tries.
 
-    Every caller gets the variables that it set, as BentoML's workers do from their supervisor.
+    Every caller gets the environment variables that the action set, as BentoML's workers do.
     """
     with open(path_for("once", *key), "a+") as mark:
         fcntl.flock(mark, fcntl.LOCK_EX)

@@ -1,7 +1,7 @@
-"""Every private name of BentoML's that we touch, and every difference between its versions.
+"""Every use of BentoML's private names, and every difference between its versions.
 
-Importing this imports BentoML. What only the class API has is imported where it is used, since
-versions before 1.2 lack it, and so that a service of the runners API does not pay for it.
+Importing this module imports BentoML. Modules of the class API are imported where they are used,
+since versions before 1.2 lack them, and a service of the runners API does not need them.
 """
 
 import asyncio
@@ -28,12 +28,14 @@ from bentoml._internal.server.metrics.prometheus import PrometheusClient
 from bentoml._internal.service.service import Service as _RunnersService
 from bentoml.exceptions import BadInput, BentoMLException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from hotdesk.base import errors
 from hotdesk.base.errors import UserError
 from hotdesk.base.import_hooks import after_import
+from hotdesk.frameworks.bentoml.common import _metrics, _once
+from hotdesk.spec.adapter import Replica
 from hotdesk.worker import consumers
 from hotdesk.worker.batching import auto_batch
 from hotdesk.worker.template import boundary
@@ -43,8 +45,9 @@ PICKLE = "application/vnd.bentoml+pickle"
 _server = _context.component_context
 _IS_BEFORE_1_2 = not hasattr(_server, "worker_index")
 _INDEX = "component_index" if _IS_BEFORE_1_2 else "worker_index"
+_indexes: dict[int, int] = {}  # The worker index of each consumer in this process.
 _TRACING = "OpenTelemetryMiddleware"
-_DONE_BY_US = (
+_REPLACED_MIDDLEWARE = (
     "AccessLogMiddleware",
     "HTTPTrafficMetricsMiddleware",
     "MaxConcurrencyMiddleware",
@@ -57,16 +60,17 @@ _DONE_BY_US = (
 # ---- Loading ----
 
 
-def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
-    """What a worker does before the import. `scrape` gives the text of /metrics."""
+def prepare(arguments: dict[str, Any]) -> None:
+    """Sets BentoML up as its own worker would, before the user's import."""
+    after_import("prometheus_client.metrics", _metrics.mirror)  # `bentoml.metrics` uses it too.
     setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
     boundary.no_op_blocks.add("bentoml.importing()")
     boundary.rank_listeners.append(lambda rank: setattr(_server, _INDEX, rank + 1))
     configure_server_logging()
-    logging.getLogger("bentoml._internal.server.http_app").addFilter(_announce_failure)
+    logging.getLogger("bentoml._internal.server.http_app").addFilter(_report_failure)
     _Container.development_mode.set(False)
     client = PrometheusClient(multiproc=False)
-    client.generate_latest = scrape
+    client.generate_latest = _metrics.scrape
     _Container.metrics_client.set(client)
     after_import("bentoml._internal.frameworks.transformers", _use_first_visible_gpu)
     if arguments:
@@ -78,8 +82,8 @@ def prepare(arguments: dict[str, Any], scrape: Callable[[], bytes]) -> None:
         _Container.bento_arguments.set(arguments)
 
 
-def _announce_failure(record: logging.LogRecord) -> bool:
-    """BentoML catches what an API raises, so only its log can tell that a GPU ran out."""
+def _report_failure(record: logging.LogRecord) -> bool:
+    """A log filter. BentoML catches an API's errors, so only its log shows a GPU running out."""
     if record.exc_info and record.exc_info[1]:
         errors.notify_listeners(record.exc_info[1])
     return True
@@ -88,7 +92,7 @@ def _announce_failure(record: logging.LogRecord) -> bool:
 def load(identifier: str, folder: str) -> Any:
     loader = None if _IS_BEFORE_1_2 else importlib.import_module("_bentoml_impl.loader")
     if loader and hasattr(loader, "normalize_identifier"):
-        # In these versions each API has a loader of its own. `bentoml serve` tries both.
+        # Some versions have a loader for each API. `bentoml serve` tries both.
         with contextlib.suppress(Exception):
             return _load_class_service(loader, identifier, folder)
     return bentoml.load(identifier, working_dir=folder, standalone_load=True)
@@ -116,43 +120,40 @@ def is_runners_service(found: Any) -> bool:
 
 
 def bento_of(service: Any) -> tuple[str, str]:
-    """The name and the version that logs and metrics show."""
+    """Returns the name and the version that logs and metrics show."""
     tag = service.bento.tag if service.bento else None
     return (tag.name, tag.version or "not available") if tag else (service.name, "not available")
 
 
-def introduce(kind: str, name: str, bento: tuple[str, str], rank: int, is_shared: bool) -> None:
+def set_server_context(kind: str, name: str, service: Any, replica: Replica) -> None:
     """Fills in `bentoml.server_context`."""
-    _server.bento_name, _server.bento_version = bento
+    _metrics.app_name = replica.app
+    _server.bento_name, _server.bento_version = bento_of(service)
     if _IS_BEFORE_1_2:
         _server.component_type, _server.component_name = kind, name
     else:
         _server.service_type, _server.service_name = kind, name
-    _indexes[consumers.index()] = rank + 1
-    if is_shared:
+    _indexes[consumers.index()] = replica.rank + 1
+    if replica.shares_process:
         setattr(type(_server), _INDEX, property(lambda _: _indexes[consumers.index()]))
     else:
-        setattr(_server, _INDEX, rank + 1)
-
-
-_indexes: dict[int, int] = {}  # By member.
+        setattr(_server, _INDEX, replica.rank + 1)
 
 
 def latest_file_of(model: str) -> str:
-    """It holds the newest version of that model in the store."""
+    """Returns the path of the file that names a model's newest version in the store."""
     return os.path.join(_Container.bentoml_home.get(), "models", model.lower(), "latest")
 
 
 def config() -> dict[str, Any]:
-    """With every override and older spelling applied."""
+    """Returns BentoML's configuration, with every override and older spelling applied."""
     settings: dict[str, Any] = _Container.config.get()
     return settings
 
 
 def cores(setting: Any = "system") -> float:
-    return float(
-        CpuResource.from_system() if setting == "system" else CpuResource.from_spec(setting)
-    )
+    is_system = setting == "system"
+    return float(CpuResource.from_system() if is_system else CpuResource.from_spec(setting))
 
 
 # ---- HTTP ----
@@ -164,7 +165,7 @@ def duration_buckets() -> Sequence[float]:
 
 
 def refuses_in_json() -> bool:
-    """After a timeout, or beyond `max_concurrency`. Older versions use plain text."""
+    """Whether BentoML's 504 and 429 replies are JSON. Older versions send plain text."""
     with contextlib.suppress(ImportError):
         traffic = importlib.import_module("bentoml._internal.server.http.traffic")
         return hasattr(traffic, "JSONResponse")
@@ -176,15 +177,15 @@ def set_request_id(number: int) -> None:
 
 
 def drop_own_middleware(app: Any, service: Any) -> None:
-    """Leaves the user's, CORS, the request's context, and tracing if anything shows its ids."""
+    """Removes what we replace. Keeps tracing only if an exporter or a reply shows its ids."""
     settings = config()
     tracing = settings.get("tracing") or {}
     is_traced = tracing.get("exporter_type") or tracing.get("type")
     is_traced = is_traced or settings["api_server"]["http"].get("response", {}).get("trace_id")
-    dropped = {*_DONE_BY_US} if is_traced else {*_DONE_BY_US, _TRACING}
+    dropped = {*_REPLACED_MIDDLEWARE} if is_traced else {*_REPLACED_MIDDLEWARE, _TRACING}
     users = [kind for kind, _ in service.middlewares]
     had_metrics = any("Metrics" in each.cls.__name__ for each in app.user_middleware)
-    if had_metrics and _IS_BEFORE_1_2:  # There, that middleware has the route too.
+    if had_metrics and _IS_BEFORE_1_2:  # Before 1.2 the middleware also serves the route.
         app.routes.insert(0, Route("/metrics", _show_metrics))
     app.user_middleware[:] = [
         each
@@ -229,15 +230,16 @@ def has_own_strategy(runner: Any) -> bool:
 
 
 def route_runner(runner: Any, handle: Any) -> None:
-    """Has the service's start-up give the runner this handle in place of an HTTP client."""
+    """Makes the service's start-up give the runner this handle in place of an HTTP client."""
     connect = functools.partial(object.__setattr__, runner, "_runner_handle", handle)
     object.__setattr__(runner, "init_client", connect)
 
 
 def _use_first_visible_gpu(transformers_runners: Any) -> None:
-    """They take the number in CUDA_VISIBLE_DEVICES for a device, though CUDA counts from 0 again.
+    """Makes BentoML's transformers runners use device 0.
 
-    CUDA has yet to read the variable, so only that module is shown another value.
+    They take the number in CUDA_VISIBLE_DEVICES for a device index, but CUDA numbers the visible
+    GPUs from 0. CUDA has yet to read the variable, so only their module sees another value.
     """
 
     class Os:
@@ -263,30 +265,30 @@ def route_dependencies(proxy_type: type, proxy_for: Callable[[Any], Any]) -> Non
     from _bentoml_impl.client import RemoteProxy
     from _bentoml_sdk.service.dependency import Dependency
 
-    original = getattr(Dependency.get, "theirs", Dependency.get)
+    original = getattr(Dependency.get, "original", Dependency.get)
 
     def get(dependency: Any) -> Any:
-        return proxy_for(dependency.on) if is_ours(dependency) else original(dependency)
+        return proxy_for(dependency.on) if is_local(dependency) else original(dependency)
 
-    get.theirs = original  # type: ignore[attr-defined]
+    get.original = original  # type: ignore[attr-defined]
     Dependency.get = get
-    RemoteProxy.register(proxy_type)  # So that /readyz asks it.
+    RemoteProxy.register(proxy_type)  # /readyz checks only instances of RemoteProxy.
 
 
-def is_ours(dependency: Any) -> bool:
-    """As opposed to one that is served elsewhere."""
+def is_local(dependency: Any) -> bool:
+    """Whether hotdesk runs the dependency, as opposed to one that is served at a URL."""
     return not (hasattr(type(dependency), "url") and (dependency.url or dependency.deployment))
 
 
 def run_deployment_hooks(service: Any) -> None:
     for name in dir(service.inner):
-        member = getattr(service.inner, name)
-        if callable(member) and getattr(member, "__bentoml_deployment_hook__", False):
-            member()
+        attribute = getattr(service.inner, name)
+        if callable(attribute) and getattr(attribute, "__bentoml_deployment_hook__", False):
+            attribute()
 
 
 def adopt_instance(service: Any, instance: Any) -> None:
-    """Has the service's start-up take this instance, and not construct one."""
+    """Makes the service's start-up use this instance, and not construct one."""
     kind: Any = type(service)
     construct = kind.__call__
     kind.__call__ = lambda self: instance if self is service else construct(self)
@@ -299,13 +301,13 @@ def class_app(
     run_batchable: Callable[[str, Any, Any], Awaitable[Any]],
     defer_task: Callable[[str, str, Any], Awaitable[None]],
 ) -> tuple[Any, "Methods"]:
-    """BentoML's Starlette app, with batches and tasks handed to us."""
+    """Returns BentoML's Starlette app, patched to hand batches and tasks to our callbacks."""
     from _bentoml_impl.server import app as module
 
     service.inject_config()
     _refuse_urls()
-    _remember_media_types()
-    _remember_bound_methods()
+    _cache_media_types()
+    _cache_bound_methods()
     if not is_entry:
         _mark_pickles()
     is_main_an_option = "is_main" in module.ServiceAppFactory.__call__.__code__.co_varnames
@@ -316,28 +318,28 @@ def class_app(
     factory.batch_infer = run_batchable
     factory._run_task = defer_task
     if auto_batch.is_on() and service.config.get("threads", 1) == 1:
-        factory._to_thread = functools.partial(_take_turn, factory)
+        factory._to_thread = functools.partial(_run_auto_batched, factory)
     return factory(is_main=is_entry) if is_main_an_option else factory(), Methods(factory)
 
 
-async def _take_turn(factory: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def _run_auto_batched(factory: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def run() -> Any:
         try:
             return function(*args, **kwargs)
-        except StopIteration:  # No future can hold one. BentoML looks for this text in its place.
+        except StopIteration:  # A future cannot hold it. BentoML looks for this text instead.
             raise RuntimeError("StopIteration") from None
 
     return await auto_batch.call(run, owner=factory._service_instance)
 
 
 class Methods:
-    """Those of a running service."""
+    """Calls the methods of a running service."""
 
     def __init__(self, factory: Any) -> None:
         self._factory = factory
 
     async def invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A `def` takes its turn on the service's `threads`."""
+        """Calls a method. A plain `def` runs on one of the service's `threads`."""
         method = getattr(self._factory._service_instance, name)
         method = getattr(method, "local", method)
         if asyncio.iscoroutinefunction(self._factory.service.apis[name].func):
@@ -345,56 +347,52 @@ class Methods:
         return await self._factory._to_thread(functools.partial(method, *args, **kwargs))
 
     async def run_task(self, task_id: str, name: str, request: Any) -> None:
-        """Stores the result."""
+        """Runs a task, and stores its result."""
         with self._factory.service.context.in_request(request):
             await type(self._factory)._run_task(self._factory, task_id, name, request)
 
-    async def fail_task(self, task_id: str, response: Any) -> None:
+    async def fail_task(self, task_id: str) -> None:
         from _bentoml_impl.tasks import ResultStatus
 
         failed = getattr(ResultStatus, "FAILED", None) or ResultStatus.FAILURE
+        response = JSONResponse({"error": "The task was interrupted"}, 500)
         await self._factory._result_store.set_result(task_id, response, failed)
 
 
-def use_task_store(path: str) -> None:
+def open_task_store(path: str) -> None:
+    from _bentoml_impl.tasks import Sqlite3Store
+
     _Container.result_store_file.set(path)
-    _make_task_store_shareable()
+    _make_task_store_shareable(Sqlite3Store)
+    _once.run(lambda: Sqlite3Store.init_db(path), path)
 
 
 @functools.cache
-def _make_task_store_shareable() -> None:
-    """With several workers, BentoML's loses a result now and then to "database is locked".
+def _make_task_store_shareable(store_class: Any) -> None:
+    """Patches BentoML's store, which with several workers loses results to "database is locked".
 
-    SQLite refuses a write at once if its connection is in the middle of an older read, so a
-    replica's operations take turns. And no write waits for a commit, since the event loop that
-    would send it may be blocked for longer than the other replicas wait.
+    SQLite refuses a write at once if its connection is in the middle of an older read, so a lock
+    serialises a replica's operations. Writes also commit by themselves, since the event loop that
+    would send the commit may be blocked for longer than the other replicas wait.
     """
     import sqlite3
-
-    from _bentoml_impl.tasks import Sqlite3Store
 
     def connect(store: Any, path: str) -> Any:
         types = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
         aiosqlite = importlib.import_module("aiosqlite")
         return aiosqlite.connect(path, detect_types=types, isolation_level=None)
 
-    def in_turn(operation: Any) -> Any:
+    def locked(operation: Any) -> Any:
         async def run(store: Any, *args: Any, **kwargs: Any) -> Any:
-            async with vars(store).setdefault("_hotdesk_turn", asyncio.Lock()):
+            async with vars(store).setdefault("_hotdesk_lock", asyncio.Lock()):
                 return await operation(store, *args, **kwargs)
 
         return run
 
-    Sqlite3Store._connect = connect
+    store_class._connect = connect
     for name in "new_entry", "get", "get_status", "set_status", "set_result":
-        if operation := getattr(Sqlite3Store, name, None):
-            setattr(Sqlite3Store, name, in_turn(operation))
-
-
-def make_task_store(path: str) -> None:
-    from _bentoml_impl.tasks import Sqlite3Store
-
-    Sqlite3Store.init_db(path)
+        if operation := getattr(store_class, name, None):
+            setattr(store_class, name, locked(operation))
 
 
 def task_status(word: str) -> Any:
@@ -404,7 +402,7 @@ def task_status(word: str) -> Any:
 
 
 def encode_input(api: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    """Validates it first, as BentoML's own client does."""
+    """Validates and pickles the arguments of a call, as BentoML's own client does."""
     return pickle.dumps(api.input_spec.from_inputs(*args, **kwargs).model_dump(), protocol=5)
 
 
@@ -419,7 +417,7 @@ def decode_output(api: Any, pickled: bytes) -> Any:
 
 
 def _mark_pickles() -> None:
-    """Each value is then one chunk, of a type that no text of the user's can pass for."""
+    """Makes a service send each pickled value as one `Pickled` chunk, which text cannot fake."""
     from _bentoml_impl import serde
 
     class Marking(serde.PickleSerde):  # type: ignore[misc]
@@ -430,38 +428,40 @@ def _mark_pickles() -> None:
 
 
 @functools.cache
-def _remember_media_types() -> None:
-    """BentoML makes a JSON schema to find that of each reply, which is half of a request's cost."""
+def _cache_media_types() -> None:
+    """BentoML builds a JSON schema to find each reply's media type: half of a request's cost."""
     from _bentoml_sdk.io_models import IOMixin
 
-    remembering: Any = functools.cache(IOMixin.mime_type.__func__)
-    IOMixin.mime_type = classmethod(remembering)
+    cached: Any = functools.cache(IOMixin.mime_type.__func__)
+    IOMixin.mime_type = classmethod(cached)
 
 
 @functools.cache
-def _remember_bound_methods() -> None:
-    """BentoML reads a method's signature anew for each request, just before it runs."""
+def _cache_bound_methods() -> None:
+    """BentoML reads a method's signature again for each request."""
     from _bentoml_sdk.method import APIMethod
 
     if not (bind := getattr(APIMethod, "_local_call", None)):
         return
-    last: dict[int, tuple[Any, Any, Any]] = {}  # It holds each method, so no id is used again.
+    last: dict[
+        int, tuple[Any, Any, Any]
+    ] = {}  # Keeps each method alive, so that its id stays unique.
 
-    def remembering(method: Any, instance: Any) -> Any:
+    def cached(method: Any, instance: Any) -> Any:
         found = last.get(id(method))
         if not found or found[1] is not instance:
             found = last[id(method)] = method, instance, bind(method, instance)
         return found[2]
 
-    APIMethod._local_call = remembering
+    APIMethod._local_call = cached
 
 
 @functools.cache
 def _refuse_urls() -> None:
-    """BentoML fetches one that stands in place of an upload, whatever its size.
+    """Refuses a URL in place of an upload, which BentoML would fetch whatever its size.
 
-    Where it has a guard against private addresses, that is a patch to the whole event loop, which
-    the first of two overlapping fetches takes away from the second.
+    Some versions block private addresses, but by patching the whole event loop. When two fetches
+    overlap, the first to end removes that patch for the second.
     """
     from _bentoml_impl import serde
 
@@ -477,19 +477,19 @@ def _refuse_urls() -> None:
 
 
 def all_services(entry: Any) -> list[Any]:
-    """The entry and what it depends on here, each after all that call it."""
-    order: list[Any] = []
+    """Returns the entry and its local dependencies, with callers before callees."""
+    visited: list[Any] = []
 
     def visit(service: Any) -> None:
-        if not any(service is seen for seen in order):
+        if not any(service is seen for seen in visited):
             for callee in callees_of(service):
                 visit(callee)
-            order.append(service)
+            visited.append(service)
 
-    entry.all_services()  # It refuses two of one name.
+    entry.all_services()  # Raises if two services have the same name.
     visit(entry)
-    return order[::-1]
+    return visited[::-1]
 
 
 def callees_of(service: Any) -> list[Any]:
-    return [each.on for each in service.dependencies.values() if is_ours(each)]
+    return [each.on for each in service.dependencies.values() if is_local(each)]

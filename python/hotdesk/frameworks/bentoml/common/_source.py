@@ -1,10 +1,10 @@
-"""What a target names, found without importing BentoML or running the user's code."""
+"""Finds the service that a target names, without importing BentoML or the user's code."""
 
 import ast
 import contextlib
 import os
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from hotdesk import spec
@@ -18,21 +18,20 @@ _CONFIG_KEYS = {"api_server", "runners", "services"}
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """What the reader tells the template."""
+    """A service's location. The reader sends it to the template as the `code`."""
 
-    identifier: str  # As `bentoml serve` takes it.
-    folder: str  # Absolute; its --working-dir.
-    arguments: dict[str, Any]  # Its --arg.
+    identifier: str  # The argument that `bentoml serve` would take.
+    folder: str  # BentoML's --working-dir, as an absolute path.
+    arguments: dict[str, Any]  # BentoML's --arg values.
     config_path: str | None  # Absolute.
     name: str
     route_prefix: str
     host: str | None
     port: int
 
-    def template(self, **particulars: Any) -> spec.Template:
+    def template(self, **fields: Any) -> spec.Template:
         module = repr((self.identifier, self.folder, self.arguments, self.config_path))
-        template = spec.Template(framework="bentoml", code=asdict(self), module=module)
-        return replace(template, **particulars)
+        return spec.Template(framework="bentoml", code=asdict(self), module=module, **fields)
 
     def guess(self) -> spec.Template:
         workers = _option_in_code(self.identifier, self.folder, "workers")
@@ -41,7 +40,7 @@ class Source:
 
 
 def recognises(target: spec.Target) -> bool:
-    """For a module this is a guess, which `load` corrects."""
+    """Whether the target is a BentoML service. For a module, `load` corrects a wrong guess."""
     text = target.text
     if os.path.isdir(text):
         if os.path.isfile(os.path.join(text, "handler.py")) or not _is_project(text):
@@ -92,6 +91,9 @@ def find(target: spec.Target) -> Source:
     config_path = config_path or _config.find(folder)
     _config.refuse_tls(config_path)
     host, port = _config.address(config_path)
+    # The port is bound before any import, so only a literal `http={"port": N}` can choose it.
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        port = port or int(_option_in_code(identifier, folder, "http")["port"])
     name = os.path.basename(identifier).partition(":")[0].removesuffix(".py")
     return Source(
         identifier=identifier,
@@ -101,12 +103,12 @@ def find(target: spec.Target) -> Source:
         name=(os.path.basename(folder) if name == "service" else name) or "default",
         route_prefix=target.route_prefix or "/",
         host=host,
-        port=port or _port_in_code(identifier, folder) or DEFAULT_PORT,
+        port=port or DEFAULT_PORT,
     )
 
 
 def _locate(text: str, app_dir: str) -> tuple[str, str]:
-    """The identifier, and the folder that it is imported from."""
+    """Returns the identifier, and the folder that it is imported from."""
     if os.path.isdir(text):
         folder = os.path.realpath(text)
         return folder if build_file_in(folder) else "service.py", folder
@@ -138,7 +140,7 @@ def _is_project(folder: str) -> bool:
 
 
 def _store_of(tag: str) -> str | None:
-    """The folder that has every build of that bento."""
+    """Returns the folder that has every build of a bento, or None if there is no such bento."""
     home = os.path.expanduser(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml")))
     found = re.fullmatch(r"(\w[\w.-]*)(:[\w.-]+)?", tag)
     folder = found and os.path.join(home, "bentos", found[1].lower())
@@ -146,7 +148,7 @@ def _store_of(tag: str) -> str | None:
 
 
 def _pin(tag: str) -> str:
-    """So that all replicas run one build, and an update sees that there is a newer."""
+    """Resolves `latest`, so that all replicas run one build and an update sees a newer one."""
     name, _, version = tag.partition(":")
     if version in ("", "latest") and (store := _store_of(tag)):
         version = files.read_text(os.path.join(store, "latest")).strip()
@@ -160,15 +162,8 @@ def _file_of(identifier: str, folder: str) -> str | None:
     return importing.find_file(module, folder)
 
 
-def _port_in_code(identifier: str, folder: str) -> int | None:
-    """The port is bound before any import, so only a literal `http={"port": N}` can choose it."""
-    with contextlib.suppress(ValueError, TypeError, LookupError):
-        return int(_option_in_code(identifier, folder, "http")["port"])
-    return None
-
-
 def _option_in_code(identifier: str, folder: str, name: str) -> Any:
-    """An argument of the service's decorator, or None unless it is a literal."""
+    """Returns an argument of the service's decorator, or None unless it is a literal."""
     path = _file_of("service.py" if identifier == folder else identifier, folder)
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         body = python_source.read(path, containing=name).body

@@ -1,6 +1,6 @@
-"""A call to a dependency is an HTTP request to its app, carried inside one of our calls.
+"""Runs a call to a dependency as an HTTP request to the dependency's ASGI app.
 
-So it meets the same validation, middleware, context and error replies as under BentoML.
+The call then gets the same validation, middleware, context and error replies as under BentoML.
 """
 
 import asyncio
@@ -26,21 +26,18 @@ class Head(NamedTuple):
     headers: dict[bytes, bytes]
 
 
-class _Wire:
-    """One request's ASGI channels. As under uvicorn, the app runs on after its caller has left."""
+class _Channels:
+    """A request's `receive` and `send`. As under uvicorn, the app runs on if the caller leaves."""
 
     def __init__(self, body: bytes) -> None:
         self.messages: asyncio.Queue[Message | BaseException] = asyncio.Queue(1)
-        self.is_answered = False
+        self.needs_reply = True  # Until the reply is complete, or the caller has left.
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._closed = asyncio.Event()
 
-    @property
-    def is_closed(self) -> bool:
-        return self._closed.is_set()
-
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._closed.set()
+        self.needs_reply = False
         if self.messages.full():  # A sender may be waiting for room.
             self.messages.get_nowait()
 
@@ -51,28 +48,29 @@ class _Wire:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        if self.is_closed:
-            return await asyncio.sleep(0)  # A stream that never waits must still hear of it.
+        if self._closed.is_set():
+            return await asyncio.sleep(0)  # Yield, so a busy stream sees the disconnect.
         await self.messages.put(message)
-        self.is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.needs_reply = False
 
 
-async def see_through(task: "asyncio.Task[None]") -> None:
-    """Waits for it even if this task is cancelled, so that the call keeps its slot meanwhile."""
+async def wait_uncancelled(task: "asyncio.Task[None]") -> None:
+    """Waits for a task even if the waiter is cancelled, so that the call keeps its slot."""
     while not task.done():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([task])
     task.result()
 
 
-class Exit:
-    """The callee's end. A stream's items are a `Head` and chunks; other calls get both at once."""
+class Callee:
+    """Answers calls. A stream yields a `Head` and then chunks; other calls return (head, body)."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._unfinished: set[asyncio.Task[None]] = set()  # Background work outlasts its reply.
+        self._unfinished: set[asyncio.Task[None]] = set()  # Background work may outlive a reply.
 
-    async def __aenter__(self) -> "Exit":
+    async def __aenter__(self) -> "Callee":
         return self
 
     async def __aexit__(self, *_: Any) -> None:
@@ -86,43 +84,43 @@ class Exit:
         return head, b"".join(chunks)
 
     async def _run(self, request: Request) -> AsyncIterator[Any]:
-        wire = _Wire(request.body)
-        task = asyncio.create_task(self._serve(request, wire))
+        channels = _Channels(request.body)
+        task = asyncio.create_task(self._serve(request, channels))
         self._unfinished.add(task)
         task.add_done_callback(self._unfinished.discard)
-        is_whole = False
+        is_complete = False
         try:
-            while not is_whole:
-                if isinstance(message := await wire.messages.get(), BaseException):
+            while not is_complete:
+                if isinstance(message := await channels.messages.get(), BaseException):
                     raise message
                 if message["type"] == "http.response.start":
                     yield Head(message["status"], dict(message["headers"]))
                     continue
-                is_whole = not message.get("more_body")
+                is_complete = not message.get("more_body")
                 if message.get("body"):
                     yield message["body"]
-        except asyncio.CancelledError:  # It has timed out. A caller that leaves cancels nothing.
+        except asyncio.CancelledError:  # A timeout. A caller that leaves does not cancel this.
             task.cancel()
             raise
         finally:
-            if not is_whole:
-                wire.hang_up()
-                await see_through(task)
+            if not is_complete:
+                channels.disconnect()
+                await wait_uncancelled(task)
 
-    async def _serve(self, request: Request, wire: _Wire) -> None:
+    async def _serve(self, request: Request, channels: _Channels) -> None:
         try:
-            await self._service.app(self._scope_of(request), wire.receive, wire.send)
-            if not wire.is_answered and not wire.is_closed:
+            await self._service.app(self._scope_of(request), channels.receive, channels.send)
+            if channels.needs_reply:
                 raise errors.UserError("the service ended before its response did")
         except BaseException as error:
-            if not wire.is_answered and not wire.is_closed:
-                await wire.messages.put(error)
+            if channels.needs_reply:
+                await channels.messages.put(error)
             elif not isinstance(error, asyncio.CancelledError):
                 errors.report(requests.current_id() or "-", error)
 
     def _scope_of(self, request: Request) -> Scope:
-        exchange = requests.current.get()
-        tracing = [each for each in exchange.headers if b"trace" in each[0]] if exchange else []
+        current = requests.current.get()
+        tracing = [each for each in current.headers if b"trace" in each[0]] if current else []
         return {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},

@@ -1,4 +1,4 @@
-"""The runners API: the API server is one deployment, and each runner another, with one queue."""
+"""BentoML's runners API: the API server is one deployment, and each runner is another."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from hotdesk import spec
 from hotdesk.base.errors import UserError
 from hotdesk.frameworks.bentoml.common import _config, _describing, _http, _metrics, _once, _private
 from hotdesk.frameworks.bentoml.common._batching import BatchedMethod, Invoke
-from hotdesk.frameworks.bentoml.common._proxy import cancelling
+from hotdesk.frameworks.bentoml.common._proxy import calling
 from hotdesk.frameworks.bentoml.common._source import Source
 from hotdesk.frameworks.bentoml.legacy import _runner_workers
 from hotdesk.spec.adapter import Lifecycle, Replica, Service
@@ -28,7 +28,7 @@ from hotdesk.worker.batching import auto_batch
 from hotdesk.worker.calls import serialization
 
 _API_SERVER = "api_server"
-_API_THREADS = 40  # Starlette's, which `def` endpoints run on.
+_API_THREADS = 40  # The size of Starlette's pool, in which `def` endpoints run.
 
 
 class RunnersCode:
@@ -46,7 +46,7 @@ class RunnersCode:
             if not getattr(runner, "embedded", False)
         }
         self._entry = f"{_API_SERVER}_" if _API_SERVER in self._runners else _API_SERVER
-        self._shared: Any = None  # With `share_weights`, a runnable.
+        self._shared: Any = None  # The runnable, if `construct_once` has made it.
 
     def describe(self) -> spec.App:
         for owner in self._service, *self._service.runners:
@@ -101,24 +101,22 @@ class RunnersCode:
         return deployment
 
     def construct(self, replica: Replica) -> Lifecycle:
-        runner = self._introduce(replica)
+        runner = self._prepare(replica)
         if runner is None:
             return self._serve_api(replica)
         runnable = self._shared or runner.runnable_class(**runner.runnable_init_params)
         return _serve_runner(runner, runnable, self._traffic(replica, runner))
 
     def construct_once(self, stand_in: Replica) -> "RunnersCode":
-        if runner := self._introduce(stand_in):
+        if runner := self._prepare(stand_in):
             self._shared = runner.runnable_class(**runner.runnable_init_params)
         return self
 
-    def _introduce(self, replica: Replica) -> Any:
-        """Returns the replica's runner, if it is not of the API server."""
+    def _prepare(self, replica: Replica) -> Any:
+        """Sets up BentoML's context. Returns the replica's runner, or None in the API server."""
         runner = self._runners.get(replica.deployment)
         kind, name = ("runner", runner.name) if runner else (_API_SERVER, self._service.name)
-        bento = _private.bento_of(self._service)
-        _private.introduce(kind, name, bento, replica.rank, replica.shares_process)
-        _metrics.app_name = replica.app
+        _private.set_server_context(kind, name, self._service, replica)
         for number, hook in enumerate(getattr(self._service, "deployment_hooks", ())):
             _once.run(hook, "hook", replica.app, replica.version, number)
         return runner
@@ -140,17 +138,11 @@ class RunnersCode:
         settings = _settings_of(runner) if runner else _private.config()["api_server"]
         if not settings.get("metrics", {}).get("enabled", True):
             return None
-        name, version = _private.bento_of(self._service)
-        labels = {"service_name": name, "service_version": version}
-        return _metrics.Traffic(
-            "bentoml_runner" if runner else "bentoml_api_server",
-            {**labels, "runner_name": runner.name} if runner else labels,
-            endpoints=[_endpoint_of(each.name) for each in runner.runner_methods]
-            if runner
-            else map(_route_of, self._service.apis.values()),
-            buckets=_private.duration_buckets(),
-            rank=replica.rank,
-        )
+        if runner:
+            paths = [_endpoint_of(each.name) for each in runner.runner_methods]
+            return _describing.traffic("bentoml_runner", self._service, runner.name, paths, replica)
+        paths = [_route_of(api) for api in self._service.apis.values()]
+        return _describing.traffic("bentoml_api_server", self._service, None, paths, replica)
 
 
 def _settings_of(runner: Any) -> _describing.Settings:
@@ -175,7 +167,7 @@ def _is_stream(method: Any) -> bool:
 
 
 class _Handle:
-    """What `runner.method.run` and its kin go through. Unlike BentoML's, it suits any thread."""
+    """Sends a runner's calls to its deployment. Unlike BentoML's client, it works on any thread."""
 
     def __init__(self, app: str, runner: str) -> None:
         self._app, self._runner = app, runner
@@ -184,22 +176,22 @@ class _Handle:
         return True  # The core holds calls for a runner that is starting.
 
     def run_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._as_bentoml_errors():
-            return self._start(method, args, kwargs).result()
+        with self._calling(method, args, kwargs) as call:
+            return call.result()
 
     async def async_run_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._as_bentoml_errors(), cancelling(self._start(method, args, kwargs)) as call:
+        with self._calling(method, args, kwargs) as call:
             return await call
 
     async def async_stream_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with (
-            self._as_bentoml_errors(),
-            cancelling(self._start(method, args, kwargs, is_stream=True)) as call,
-        ):
+        with self._calling(method, args, kwargs, is_stream=True) as call:
             async for item in call:
                 yield item
 
-    def _start(self, method: Any, args: Any, kwargs: Any, is_stream: bool = False) -> calls.Call:
+    @contextlib.contextmanager
+    def _calling(
+        self, method: Any, args: Any, kwargs: Any, is_stream: bool = False
+    ) -> Iterator[calls.Call]:
         route = calls.Route(
             app=self._app,
             deployment=self._runner,
@@ -207,12 +199,9 @@ class _Handle:
             path=f"/{method.name}",
             is_stream=is_stream,
         )
-        return calls.start(route, (serialization.Copied((args, kwargs)),), {})
-
-    @contextlib.contextmanager
-    def _as_bentoml_errors(self) -> Iterator[None]:
         try:
-            yield
+            with calling(route, serialization.Copied((args, kwargs))) as call:
+                yield call
         except calls.Refused as refusal:
             kind = ServiceUnavailable if refusal.status == 503 else RemoteException
             raise kind(f"remote runner {self._runner}: [{refusal.status}] {refusal}") from None
@@ -232,7 +221,7 @@ class _Handle:
 async def _serve_runner(
     runner: Any, runnable: Any, traffic: _metrics.Traffic | None
 ) -> AsyncIterator[Service]:
-    """As under BentoML, one call or batch runs at a time, and streams run beside it."""
+    """Serves a runner. As under BentoML, one call or batch runs at a time, beside any streams."""
     thread = ThreadPoolExecutor(1, thread_name_prefix=runner.name)
 
     async def invoke(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -256,7 +245,7 @@ async def _serve_runner(
                 rows_max=method.max_batch_size,
                 wait_max_ms=method.max_latency_ms,
                 dimensions=method.config.batch_dim,
-                on_batch=_metrics.batch_noter(traffic, method.name),
+                traffic=traffic,
             )
 
     async def answer(route: calls.Route, copied: Any, _: Any) -> Any:
@@ -287,7 +276,7 @@ async def _copies_of(items: Any) -> AsyncIterator[serialization.Copied]:
 
 
 def _portable(result: Any) -> Any:
-    """A tensor that stayed on its GPU would have the API server start CUDA to unpickle it."""
+    """Makes a result fit to send. Unpickling a GPU tensor would start CUDA in the API server."""
     if type(result) is tuple:
         return tuple(map(_portable, result))
     if (torch := sys.modules.get("torch")) and isinstance(result, torch.Tensor):
