@@ -1,5 +1,6 @@
-"""Runs a function right after some module is imported, without causing its import."""
+"""Patches other libraries, each right after it is imported, without causing its import."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -16,6 +17,11 @@ def after_import(name: str, hook: Callable[[Any], None]) -> None:
     _hooks.setdefault(name, []).append(hook)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Installs the decorated function as `owner.name`, with the original's name and signature."""
+    return lambda function: setattr(owner, name, functools.wraps(getattr(owner, name))(function))
 
 
 class _Finder:
