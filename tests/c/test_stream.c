@@ -102,7 +102,7 @@ static int tear_down(void **state)
     dispatch_fini(&fixture->deployment);
     uv_close((uv_handle_t *)&fixture->deployment.dispatch.timer, NULL);
     uv_close((uv_handle_t *)&fixture->deployment.dispatch.collector, NULL);
-    tick_fini(&fixture->deployments.tick);
+    uv_close((uv_handle_t *)&fixture->deployments.tick.timer, NULL);
     table_fini(&fixture->deployments.requests);
     uv_run(&fixture->loop, UV_RUN_DEFAULT);
     assert_int_equal(uv_loop_close(&fixture->loop), 0);
