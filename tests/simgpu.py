@@ -49,8 +49,8 @@ def run_kernel(seconds):
     _check(_cuda.simgpu_run_kernel(int(seconds * 1e6)))
 
 
-def ruin_context():
-    _check(_cuda.simgpu_ruin_context())
+def break_context():
+    _check(_cuda.simgpu_break_context())
 """
 
 # The start of `struct machine`.
@@ -98,7 +98,7 @@ class SimulatedGpus:
             draft.replace(self._state.with_suffix(f".{name.upper()}"))
 
     def counters(self):
-        names = "checkpoints", "restores", "proofs", "out_of_memory", "kernels", "locks_timed_out"
+        names = "checkpoints", "restores", "probes", "out_of_memory", "kernels", "locks_timed_out"
         return dict(zip(names, _COUNTERS.unpack_from(self._read()), strict=True))
 
     def processes(self, device=0):

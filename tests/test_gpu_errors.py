@@ -22,7 +22,7 @@ OUT_OF_MEMORY = [
     "CUDA failure 2: out of memory ; GPU=0",
     "CUDA error 2",
 ]
-RUINOUS = [
+FATAL = [
     "CUDA error: an illegal memory access was encountered",
     "CUDA error: device-side assert triggered",
     "CUDA error: unspecified launch failure",
@@ -52,10 +52,10 @@ NEITHER = [
 ]
 
 
-@pytest.mark.parametrize("text", OUT_OF_MEMORY + RUINOUS + NEITHER)
+@pytest.mark.parametrize("text", OUT_OF_MEMORY + FATAL + NEITHER)
 def test_an_error_is_known_by_its_words(text):
     assert _gpu_errors.is_out_of_memory(RuntimeError(text)) == (text in OUT_OF_MEMORY)
-    assert _gpu_errors.find_fatal(RuntimeError(text)) == (text if text in RUINOUS else None)
+    assert _gpu_errors.find_fatal(RuntimeError(text)) == (text if text in FATAL else None)
 
 
 def test_cupys_memory_error_counts_and_the_hosts_does_not():

@@ -47,7 +47,7 @@ def test_no_replica_is_the_first_to_try_a_driver_that_only_seems_to_park(project
     gpus, machine = two_apps(project, driver={"checkpoint": "lock-only"})
     machine.ask("a")
     machine.ask("b")
-    assert (gpus.counters()["proofs"], gpus.counters()["checkpoints"]) == (1, 0)
+    assert (gpus.counters()["probes"], gpus.counters()["checkpoints"]) == (1, 0)
     assert machine.events("a/Model stops a replica on GPU 0")
     assert "CUDA error 801" in machine.server.status()["gpus"][0]["cannot_park_because"]
     machine.server.wait_for_log("replicas will be stopped, not parked, because a test process")
@@ -60,7 +60,7 @@ def test_a_gpu_with_unified_memory_is_used_and_nothing_is_parked(project):
     (gpu,) = machine.server.status()["gpus"]
     assert gpu["total_bytes"] == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert "would free none" in gpu["cannot_park_because"]
-    assert gpus.counters()["proofs"] == gpus.counters()["checkpoints"] == 0
+    assert gpus.counters()["probes"] == gpus.counters()["checkpoints"] == 0
 
 
 def test_a_lock_that_times_out_is_tried_again_and_never_ends_parking(project):

@@ -17,8 +17,8 @@ SERVE = """
 
         def __call__(self, request):
             asked = request.query_params
-            if "ruin" in asked:
-                toy_gpu.ruin_context()
+            if "cuda_error" in asked:
+                toy_gpu.break_context()
                 toy_gpu.run_kernel(0)
             if "quote" in asked:
                 raise ValueError("another server said: CUDA error 700")
@@ -56,7 +56,7 @@ def test_only_a_cuda_error_that_the_driver_calls_fatal_costs_the_replica(project
     pid = server.get().json()["pid"]
     assert server.get("/?quote=1").status == 500
     assert server.get().json()["pid"] == pid
-    assert server.get("/?ruin=1").status == 500
+    assert server.get("/?cuda_error=1").status == 500
     assert server.get().json()["pid"] != pid
 
 
@@ -74,19 +74,19 @@ def test_nothing_is_claimed_after_a_fatal_cuda_error_however_late_it_is_reported
                 toy_gpu.load_weights(100)
 
             async def __call__(self, request):
-                if "ruin" in request.query_params:
+                if "cuda_error" in request.query_params:
                     while not Path("gate").exists():
                         await asyncio.sleep(0.005)
                     loop = asyncio.get_running_loop()
                     loop.call_later(0.1, loop.call_later, 0.1, Path("loop-went-on").touch)
-                    toy_gpu.ruin_context()
+                    toy_gpu.break_context()
                 toy_gpu.run_kernel(0)
 
         app = Model.bind()
         """,
     )
     server = project.serve("main:app", env=gpus.env)
-    ruining = server.later("POST", "/?ruin=1")
+    failing = server.later("POST", "/?cuda_error=1")
     server.wait_for_counts(running=1)
     waiting = server.later("POST", "/")
     server.wait_for_counts(waiting=1)
@@ -96,7 +96,7 @@ def test_nothing_is_claimed_after_a_fatal_cuda_error_however_late_it_is_reported
         wait_for((project.path / "loop-went-on").exists)
     finally:
         server.process.send_signal(signal.SIGCONT)
-    assert (ruining.result().status, waiting.result().status) == (500, 200)
+    assert (failing.result().status, waiting.result().status) == (500, 200)
 
 
 def test_a_peak_that_only_torch_saw_is_counted(project, gpus):

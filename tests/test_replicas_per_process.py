@@ -264,12 +264,12 @@ def test_the_process_is_parked_once_all_have_finished_and_wakes_whole(project):
     assert [reply.result().json()["pid"] for reply in again] == [pid, pid]
 
 
-def test_a_ruined_context_has_the_process_replaced(project):
+def test_a_fatal_cuda_error_has_the_process_replaced(project):
     gpus = SimulatedGpus([4096])
     app = model(100, num_gpus=0.5, replicas=2, replicas_per_process=2)
     machine = Machine(project, {"a": app}, env=gpus.env)
     held = machine.hold("a", "first")
-    assert machine.server.get("/a?ruin=1").status == 500
+    assert machine.server.get("/a?cuda_error=1").status == 500
     machine.server.wait_for_log("can no longer be used")
     machine.open("first")
     assert machine.ask("a")["pid"] != held.result().json()["pid"]

@@ -149,11 +149,11 @@ def test_running_out_in_a_request_moves_a_neighbour(project):
     assert machine.events("b/Model stops a replica on GPU 0: a replica there ran out of GPU memory")
 
 
-def test_a_replica_with_a_ruined_context_is_replaced(project):
+def test_a_replica_with_a_fatal_cuda_error_is_replaced(project):
     gpus = SimulatedGpus([4096])
     machine = Machine(project, {"a": model(500, num_gpus=1)}, env=gpus.env)
     before = machine.ask("a")["pid"]
-    assert machine.server.get("/a?ruin=1").status == 500
+    assert machine.server.get("/a?cuda_error=1").status == 500
     assert machine.ask("a")["pid"] != before
 
 

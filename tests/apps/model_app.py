@@ -49,8 +49,8 @@ class Model:
                 self.leaked[-1].write(b"s" * (1 << 20))
         if "grow" in query:
             self.gpu.load_weights(int(query["grow"]))
-        if "ruin" in query:
-            self.gpu.ruin_context()
+        if "cuda_error" in query:
+            self.gpu.break_context()
         if hasattr(self, "gpu"):
             self.gpu.run_kernel(0)
         if "heartbeat" in query:

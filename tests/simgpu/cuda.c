@@ -280,7 +280,7 @@ EXPORT int simgpu_run_kernel(unsigned microseconds)
 }
 
 /* Nor is this: a kernel that strays out of bounds, after which all of the process's work fails. */
-EXPORT int simgpu_ruin_context(void)
+EXPORT int simgpu_break_context(void)
 {
     struct process *self;
     int error = lock_running(&self);
@@ -368,7 +368,7 @@ EXPORT int cuCheckpointProcessCheckpoint(int pid, const void *arguments)
     (void)arguments;
     if (error)
         return machine_unlock(error);
-    machine.proofs += !has_weights(target);
+    machine.probes += !has_weights(target);
     machine.checkpoints += has_weights(target);
     if (machine_is("CHECKPOINT", "lock-only"))
         return machine_unlock(NOT_SUPPORTED);

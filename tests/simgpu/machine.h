@@ -35,9 +35,9 @@ enum state { RUNNING, LOCKED, CHECKPOINTED };
 
 /* tests/simgpu.py reads the counters and the processes. */
 struct machine {
-    /* The first two count processes that have more than a context, and `proofs` the checkpoints of
+    /* The first two count processes that have more than a context, and `probes` the checkpoints of
      * the rest. */
-    uint64_t checkpoints, restores, proofs;
+    uint64_t checkpoints, restores, probes;
     uint64_t out_of_memory, kernels_run, locks_timed_out;
     struct process {
         int pid;

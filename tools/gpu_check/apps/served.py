@@ -26,7 +26,7 @@ class Served:
 
     def __call__(self, request: Request) -> Any:
         if manner := request.query_params.get("ruin"):
-            return self._ruin(is_swallowed=manner == "swallowed")
+            return self._break_context(is_swallowed=manner == "swallowed")
         time.sleep(float(request.query_params.get("work_s", 0)))
         if self._is_simulated:
             simulated.run_kernel()
@@ -38,11 +38,11 @@ class Served:
             "digest": self._model.digest(),
         }
 
-    def _ruin(self, *, is_swallowed: bool) -> Any:
+    def _break_context(self, *, is_swallowed: bool) -> Any:
         try:
             if self._is_simulated:
-                simulated.ruin_context()
-            self._model.ruin()
+                simulated.break_context()
+            self._model.break_context()
         except RuntimeError as error:
             if not is_swallowed:
                 raise

@@ -18,9 +18,9 @@ def run_kernel() -> None:
     _call("simgpu_run_kernel", _KERNEL_US)
 
 
-def ruin_context() -> None:
+def break_context() -> None:
     atexit.register(time.sleep, _EXIT_S)  # A real context takes a while to tear down.
-    _call("simgpu_ruin_context", expected=700)
+    _call("simgpu_break_context", expected=700)
 
 
 def _call(name: str, *arguments: object, expected: int = 0) -> None:

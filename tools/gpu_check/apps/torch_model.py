@@ -29,7 +29,7 @@ class Model:
         assert output.isfinite().all() and output.std() > 1e-3
         return hashlib.sha256(repr([output.tolist(), sums.tolist()]).encode()).hexdigest()
 
-    def ruin(self) -> None:
+    def break_context(self) -> None:
         """On a GPU, an index that is out of range trips an assertion in the kernel."""
         table = torch.zeros(1, device=self._input.device)
         table.gather(0, torch.full((1,), 7, device=table.device)).item()

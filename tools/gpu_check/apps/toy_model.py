@@ -9,7 +9,7 @@ class Model:
     def digest(self) -> str:
         return "toy"
 
-    def ruin(self) -> None:
+    def break_context(self) -> None:
         simulated.run_kernel()
 
 
