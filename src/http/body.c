@@ -11,11 +11,11 @@ enum { UNWRITTEN_BYTES_MAX = 1 << 20 };
 
 /* A body's file. It outlives the body while the thread pool is working on it. */
 struct spill {
-    uv_fs_t operation;
+    uv_work_t work;
     struct body *body; /* NULL once the body has been cleared. */
-    int fd;
-    int64_t offset;
+    int fd, error;
     struct buffer writing; /* Not empty exactly while a write is under way. */
+    uint64_t offset;       /* Where `writing` goes in the file. */
 };
 
 static void on_closed(uv_fs_t *operation)
@@ -36,41 +36,37 @@ static void spill_close(struct spill *spill, uv_loop_t *loop)
     free(spill);
 }
 
-static void on_written(uv_fs_t *operation);
-
-static void write_more(struct body *body)
+/* Runs on the thread pool. */
+static void write_piece(uv_work_t *work)
 {
-    struct spill *spill = body->spill;
-
-    if (!buffer_size(&spill->writing))
-        buffer_swap(&spill->writing, &body->memory);
-    struct bytes bytes = buffer_bytes(&spill->writing);
-    uv_buf_t piece = uv_buf_init((char *)bytes.data, (unsigned)bytes.size);
-    if (bytes.size)
-        uv_fs_write(body->pool->loop, &spill->operation, spill->fd, &piece, 1, spill->offset,
-                    on_written);
+    struct spill *spill = (struct spill *)work;
+    spill->error = body_write_file(spill->fd, buffer_bytes(&spill->writing), spill->offset);
 }
 
-static void on_written(uv_fs_t *operation)
-{
-    struct spill *spill = (struct spill *)operation;
-    struct body *body = spill->body;
-    ssize_t written = operation->result;
+static void on_written(uv_work_t *work, int status);
 
-    uv_fs_req_cleanup(operation);
+/* Hands all that is in memory to the thread pool. */
+static void start_write(struct body *body)
+{
+    body->spill->offset = body->size - buffer_size(&body->memory);
+    buffer_swap(&body->spill->writing, &body->memory);
+    uv_queue_work(body->pool->loop, &body->spill->work, write_piece, on_written);
+}
+
+static void on_written(uv_work_t *work, int status)
+{
+    struct spill *spill = (struct spill *)work;
+    struct body *body = spill->body;
+
     if (!body) {
-        spill_close(spill, operation->loop);
+        spill_close(spill, work->loop);
         return;
     }
-    if (written > 0) {
-        spill->offset += written;
-        buffer_consume(&spill->writing, (size_t)written);
-        write_more(body);
+    body->error = status ? status : spill->error;
+    buffer_consume(&spill->writing, buffer_size(&spill->writing));
+    if (!body->error && buffer_size(&body->memory)) {
+        start_write(body);
     } else {
-        body->error = written ? (int)written : UV_ENOSPC;
-        buffer_clear(&spill->writing);
-    }
-    if (!body_is_writing(body)) {
         buffer_fini(&spill->writing);
         buffer_fini(&body->memory);
     }
@@ -111,15 +107,6 @@ int body_write_file(int fd, struct bytes bytes, uint64_t offset)
     return 0;
 }
 
-static void write_now(struct body *body)
-{
-    struct bytes bytes = buffer_bytes(&body->memory);
-
-    body->error = body_write_file(body->spill->fd, bytes, (uint64_t)body->spill->offset);
-    body->spill->offset += (int64_t)bytes.size;
-    buffer_fini(&body->memory);
-}
-
 static bool may_stay_in_memory(const struct store *store, uint64_t size)
 {
     return size <= BODY_TINY_BYTES || (size <= BODY_SMALL_BYTES && !store_is_nearly_full(store)) ||
@@ -157,12 +144,15 @@ void body_add(struct body *body, struct bytes bytes)
         return;
 
     buffer_add(&body->memory, bytes);
-    if (!body->spill || body_is_writing(body))
+    struct bytes unwritten = buffer_bytes(&body->memory);
+    if (!body->spill || body_is_writing(body) || !unwritten.size)
         return;
-    if (store_is_nearly_full(body->pool->store))
-        write_now(body);
-    else
-        write_more(body);
+    if (store_is_nearly_full(body->pool->store)) {
+        body->error = body_write_file(body->spill->fd, unwritten, body->size - unwritten.size);
+        buffer_fini(&body->memory);
+    } else {
+        start_write(body);
+    }
 }
 
 void body_clear(struct body *body)
