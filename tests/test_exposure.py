@@ -1,6 +1,7 @@
 """What a web page that the user visits can ask of a loopback port."""
 
 import pytest
+from harness import head, read_reply
 
 HANDLER = """
     class EndpointHandler:
@@ -43,6 +44,17 @@ def test_a_handler_refuses_foreign_pages_and_an_app_decides_for_itself(project):
     assert statuses(server, "http://localhost:3000", "https://127.0.0.1", "http://[::1]:1") == {200}
     assert statuses(server, "https://ours.test", "http://ours.test:8080") == {200}
     assert statuses(server, "https://other.test", path="/own") == {200}
+
+
+def test_a_foreign_page_is_refused_while_the_server_stops(project):
+    server = project.serve("model")
+    headers = "Origin: https://other.test", "Content-Length: 2", "Expect: 100-continue"
+    with server.connect(head("/", *headers, method="POST")) as upload:
+        assert upload.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        server.process.terminate()
+        server.wait_for_log("stopping")
+        upload.sendall(b"{}")
+        assert read_reply(upload).status == 403
 
 
 @pytest.mark.parametrize("flag", ["--allowed-origins=*", "--api-key-file=keys"])

@@ -11,7 +11,7 @@
 /* How long a call waits before it can count as deadlocked: its caller may time out and recover. */
 #define GRACE_NS SECONDS(2)
 
-/* Declared calls have no cycle, so a deadlock needs an unanswered call that was not declared. */
+/* Calls declared in the spec form no cycle, so a deadlock needs an undeclared, unanswered one. */
 static bool could_deadlock(const struct deployments *deployments)
 {
     LIST_EACH (deployment, &deployments->all, struct deployment, link)
@@ -59,7 +59,7 @@ static void notify_caller(const struct request *call, const struct request *pare
 {
     char *reason = alloc_format(
         "%s cannot take this call: all of its slots are held by requests that wait for calls, in a "
-        "circle. Raise its max_ongoing_requests, or call a method of its own directly.",
+        "deadlock. Raise its max_ongoing_requests, or call a method of its own directly.",
         call->deployment->label);
 
     if (parent->consumer->channel)

@@ -4,7 +4,7 @@
 #include "core/replica.h"
 #include "policy/queue/notify.h"
 
-/* A claim does not wake the loop, so the loop turns at least this often while offers are open. */
+/* A claim raises no event, so the loop turns at least this often while offers are open. */
 #define POLL_NS MS(10)
 
 /* The longest throttle. It is short, since slow readers must not hold up the other clients. */

@@ -1,7 +1,7 @@
 /* A request's body: in memory while it is small, otherwise in an unlinked file in $TMPDIR.
  *
  * The file is written on libuv's thread pool, so a slow disk stalls only this upload: stop adding
- * while body_is_full(), and wait for `on_written`. But while the store is short of memory it is
+ * while body_is_full(), and wait for `on_written`. But while the store is nearly full it is
  * written at once, since data that waits for the pool would get other requests refused. */
 #pragma once
 

@@ -24,8 +24,3 @@ bool loopback_has_host(struct bytes host)
            (snprintf(address, sizeof address, "%.*s", BYTES_ARGS(name)) < (int)sizeof address &&
             loopback_has_address(address));
 }
-
-bool loopback_has_origin(struct bytes origin)
-{
-    return loopback_has_host(bytes_after(origin, bytes_before(origin, ':').size + strlen("://")));
-}

@@ -10,6 +10,3 @@ bool loopback_has_address(const char *address);
 
 /* Tests a Host header's value. Any port is accepted, since a tunnel has its own. */
 bool loopback_has_host(struct bytes host);
-
-/* Tests an Origin header's value. */
-bool loopback_has_origin(struct bytes origin);

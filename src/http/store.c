@@ -62,7 +62,7 @@ static uint64_t count_files(const struct store_usage *usage)
 }
 
 bool store_fits_new_file(const struct store *store, const struct account *account,
-                      struct store_usage held, uint64_t size)
+                         struct store_usage held, uint64_t size)
 {
     uint64_t all_bytes = count_files(&store->held);
     uint64_t others_bytes =
@@ -90,8 +90,8 @@ static uint64_t count_large_in_memory(const struct store *store, const struct st
     return usage->unspooled_bytes + (store->files_are_memory ? count_files(usage) : 0);
 }
 
-bool store_fits_unspooled_reply(const struct store *store, const struct account *account, uint64_t size,
-                       bool is_repeatable)
+bool store_fits_unspooled_reply(const struct store *store, const struct account *account,
+                                uint64_t size, bool is_repeatable)
 {
     bool is_alone = !account->held.unspooled_bytes && !account->held.file_bytes;
     uint64_t limit_bytes =
@@ -102,8 +102,9 @@ bool store_fits_unspooled_reply(const struct store *store, const struct account 
                                            ACCOUNT_TIMES_FREE * (limit_bytes - all_bytes);
 }
 
-/* An app's own copy of a piece shrinks the room too, so such copies stop below half of it. */
-bool store_fits_paused_piece(const struct store *store, const struct account *account, uint64_t size)
+/* The app's copy of each piece shrinks the room, so in effect these get under half of it. */
+bool store_fits_paused_piece(const struct store *store, const struct account *account,
+                             uint64_t size)
 {
     return !account->held.paused_bytes ||
            store->held.paused_bytes + size <= store->memory_ceiling_bytes;

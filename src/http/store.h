@@ -1,9 +1,8 @@
-/* The accounting of the memory and files that the core holds for all clients together.
- * Pure: its owner says how much room there is.
+/* Accounts for the memory and files that the server holds for all of its clients. Pure.
  *
- * The room is what replicas and templates leave of the memory budget, and the limits are fractions
- * of it. New work must fit the limits. Work that has begun, and a deployment's only large body or
- * reply, may go on up to the ceilings.
+ * The room is what replicas and templates leave of the memory budget, and each bound is a fraction
+ * of it. A new request must fit under the limits. A body or reply that is under way, or is its
+ * deployment's only large one, may go on up to the ceilings, which are higher.
  *
  * An account is what one deployment's clients hold. It may grow to only a few times what is still
  * free, so a deployment with no neighbours gets most of a limit, and never the last of it. */
@@ -19,10 +18,10 @@ struct store_usage {
     uint64_t descriptors;
     uint64_t memory_bytes, file_bytes;
     uint64_t reserved_bytes; /* File space that is reserved, and not written yet. */
-    /* Large replies that got no file. They are kept out of `memory_bytes`, so that one slow reader
-     * cannot close the port. */
+    /* Large replies that wait in memory for lack of a file. They are kept out of `memory_bytes`, so
+     * that one slow reader cannot close the port. */
     uint64_t unspooled_bytes;
-    /* Large pieces at which streamed replies wait for their clients. Apps usually keep a copy. */
+    /* Large pieces of streamed replies whose clients are slow. Their apps usually hold a copy. */
     uint64_t paused_bytes;
 };
 
@@ -71,18 +70,19 @@ bool store_fits_memory(const struct store *store, const struct account *account,
 
 /* Returns whether the holder of `held` may begin a file of `size` bytes. `account` may be NULL. */
 bool store_fits_new_file(const struct store *store, const struct account *account,
-                      struct store_usage held, uint64_t size);
+                         struct store_usage held, uint64_t size);
 
-/* Returns whether work that has begun may add `size` bytes to its file. */
+/* Returns whether a body or reply that is under way may add `size` bytes to its file. */
 bool store_fits_file_growth(const struct store *store, uint64_t size);
 
-/* Returns whether a reply that gets no file may stay in memory. One that its client can simply ask
- * for again counts as new work. */
-bool store_fits_unspooled_reply(const struct store *store, const struct account *account, uint64_t size,
-                       bool is_repeatable);
+/* Returns whether a reply that gets no file may stay in memory. If its client can simply ask again,
+ * it must fit under the limit rather than the ceiling. */
+bool store_fits_unspooled_reply(const struct store *store, const struct account *account,
+                                uint64_t size, bool is_repeatable);
 
 /* Returns whether a streamed reply may begin with a piece of this size. */
-bool store_fits_paused_piece(const struct store *store, const struct account *account, uint64_t size);
+bool store_fits_paused_piece(const struct store *store, const struct account *account,
+                             uint64_t size);
 
 /* Returns whether the account is so near a limit that its next large reply may be refused. */
 bool store_may_refuse(const struct store *store, const struct account *account);

@@ -155,12 +155,15 @@ static bool is_allowed(struct bytes origin, const char *allowed)
     return false;
 }
 
+/* Returns whether a web page of another site is using a loopback port that needs no key. */
 static bool is_from_foreign_page(const struct ingress *ingress, const struct stream *stream)
 {
     struct bytes origin;
 
-    return !ingress->auth && stream_find_header(stream, BYTES("origin"), &origin) &&
-           !loopback_has_origin(origin) && ingress->listener.is_loopback &&
+    return !ingress->auth && ingress->listener.is_loopback &&
+           stream_find_header(stream, BYTES("origin"), &origin) &&
+           !loopback_has_host(
+               bytes_after(origin, bytes_before(origin, ':').size + strlen("://"))) &&
            !is_allowed(origin, ingress->deployments->spec.allowed_origins);
 }
 

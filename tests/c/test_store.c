@@ -34,7 +34,8 @@ static void an_account_gets_most_of_the_files_and_never_the_last(void **state)
     assert_in_range(store.files_in_memory_bytes, MIB(900), MIB(1100));
 
     /* Whatever the others hold, a deployment's only large body may pass the limit. */
-    assert_true(store_fits_new_file(&store, &(struct account){0}, (struct store_usage){0}, MIB(500)));
+    assert_true(
+        store_fits_new_file(&store, &(struct account){0}, (struct store_usage){0}, MIB(500)));
 }
 
 static void files_on_a_disk_are_bounded_by_it_and_cost_no_memory(void **state)

@@ -35,7 +35,7 @@ struct connection {
     struct ws *ws;          /* Set once a valid WebSocket handshake has arrived. */
     uint64_t began_ns;      /* When a request that takes several reads began; or 0. */
     uint64_t last_input_ms; /* When input last arrived during LINGERING. */
-    bool is_half_closed;    /* If so, the first byte of the reply has been sent already. */
+    bool is_half_closed;    /* The client has stopped sending, and has the reply's first byte. */
 
     /* See output.h. */
     struct reply reply;
@@ -50,7 +50,7 @@ struct connection {
     int write_error;
     size_t held_head_bytes; /* The size of a head at the end of `output` that is not written yet. */
     uint64_t delayed_ms;    /* The time that this reply's finished writes waited for the client. */
-    uint64_t writing_ms;    /* When this reply's latest such write began; or 0 if none has. */
+    uint64_t writing_ms;    /* When this reply last began to wait for its client; or 0. */
     bool is_aborted;        /* The reply is incomplete, so the connection closes after it. */
     bool is_unspooled;      /* The reply got no spool file, and waits in memory. */
 
@@ -58,11 +58,11 @@ struct connection {
     struct list overflow_link;
     struct account *account; /* NULL while the connection is charged to none. */
     struct store_usage held;
-    uint64_t reserved_bytes; /* The file size that is reserved for the request's body. */
-    uint64_t announced_bytes;   /* Reply bytes that are reserved, and yet to be sent to us. */
-    uint64_t paused_bytes;   /* As in `struct store_usage`. */
-    bool is_over_limit;      /* It was accepted while the port was full. */
-    bool lacks_room;         /* Its last charge failed, so it is closed after the reply. */
+    uint64_t reserved_bytes;  /* The file size that is reserved for the request's body. */
+    uint64_t announced_bytes; /* Reply bytes that are reserved, and still in the replica. */
+    uint64_t paused_bytes;    /* As in `struct store_usage`. */
+    bool is_over_limit;       /* It was accepted while the port was full. */
+    bool lacks_room;          /* Its last charge failed, so it is closed after the reply. */
 };
 
 /* Accepts a client, or returns NULL. A Unix socket accepts only this user and root. */

@@ -170,8 +170,7 @@ static const char *check_descriptors(struct connection *connection, const struct
     if (account && account->held.descriptors >= ACCOUNT_MIN + ACCOUNT_TIMES_FREE * free_count)
         return no_descriptors;
     if (connection->is_over_limit && !(account && fits_margin(listener, account)))
-        return store_fits_memory(listener->bodies.store, NULL, 0) ? listener->full_text
-                                                                   : no_memory;
+        return store_fits_memory(listener->bodies.store, NULL, 0) ? listener->full_text : no_memory;
     return NULL;
 }
 
@@ -191,7 +190,7 @@ static const char *charge(struct connection *connection, struct account *account
     if (body_file(body) < 0)
         return NULL;
     if (!store_fits_new_file(store, account, connection->held,
-                          units_less(body->declared_size, body->size))) {
+                             units_less(body->declared_size, body->size))) {
         limits_discharge(connection);
         return no_files;
     }
@@ -221,8 +220,7 @@ const char *limits_check_upload(struct connection *connection)
     limits_count(connection);
     if (body_file(body) < 0) {
         uint64_t size = connection->held.memory_bytes;
-        return size <= STORE_SMALL_BYTES || store_fits_memory(store, NULL, size) ? NULL
-                                                                                  : no_memory;
+        return size <= STORE_SMALL_BYTES || store_fits_memory(store, NULL, size) ? NULL : no_memory;
     }
     limits_measure(connection->listener);
     if (!had_file)
@@ -230,7 +228,7 @@ const char *limits_check_upload(struct connection *connection)
                       handler->find_account ? handler->find_account(&connection->stream) : NULL);
     if (body->size <= connection->reserved_bytes)
         return NULL;
-    /* A chunked body has no reservation, so each piece must fit the limit for new work. */
+    /* A chunked body has no reservation, so each piece must fit the limit for new requests. */
     bool fits = body->declared_size
                     ? store_fits_file_growth(store, 0)
                     : store_fits_new_file(store, connection->account, connection->held, 0);

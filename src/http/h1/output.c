@@ -152,10 +152,9 @@ void output_abort(struct stream *stream)
 uint64_t output_delayed_ns(const struct stream *stream)
 {
     const struct connection *connection = connection_of(stream);
+    uint64_t current_ms = connection_now_ms(connection) - connection->writing_ms;
 
-    if (!buffer_size(&connection->writing))
-        return MS(connection->delayed_ms);
-    return MS(connection->delayed_ms + connection_now_ms(connection) - connection->writing_ms);
+    return MS(connection->delayed_ms + (buffer_size(&connection->writing) ? current_ms : 0));
 }
 
 bool output_has_stalled(struct connection *connection)
@@ -185,7 +184,8 @@ static int spool_if_large(struct connection *connection)
     if (connection->is_unspooled ||
         output.size <= (is_tight ? WAITING_PIECE_BYTES : BODY_MEMORY_BYTES_MAX))
         return 0;
-    bool has_room = connection->held.reserved_bytes || store_fits_file_growth(pool->store, output.size);
+    bool has_room =
+        connection->held.reserved_bytes || store_fits_file_growth(pool->store, output.size);
     int error = has_room ? open_spool(connection) : UV_ENOSPC;
     if (!error)
         error = body_write_file(connection->spool.fd, output, connection->spool.end);

@@ -26,6 +26,6 @@ struct progress {
 /* Returns what our kernel has yet to deliver. */
 uint64_t progress_undelivered_bytes(int fd);
 
-/* Samples the progress while output waits. `queued_bytes` of `sent_bytes` are still in libuv. */
+/* Call it now and then while output waits. `queued_bytes` of `sent_bytes` are still in libuv. */
 bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes,
                           uint64_t timeout_ns, uint64_t now_ms);

@@ -69,20 +69,20 @@ static void check_reply(struct connection *connection, uint64_t waited_ns)
 }
 
 /* A client that is still sending a refused body reads its answer only afterwards. */
-static void check_lingering(struct connection *connection, uint64_t waited_ns, uint64_t now_ms)
+static void check_lingering(struct connection *connection, uint64_t waited_ns)
 {
-    uint64_t silent_ns = units_min(waited_ns, MS(now_ms - connection->last_input_ms));
+    uint64_t silent_ns = MS(connection_now_ms(connection) - connection->last_input_ms);
 
     if (connection->listener->is_draining)
         connection_close(connection);
-    else if (silent_ns > TIMEOUTS_LINGER_NS || waited_ns > TIMEOUTS_LINGER_MAX_NS)
+    else if (units_min(silent_ns, waited_ns) > TIMEOUTS_LINGER_NS ||
+             waited_ns > TIMEOUTS_LINGER_MAX_NS)
         close_once_delivered(connection);
 }
 
 void timeouts_check(struct connection *connection, bool is_crowded)
 {
-    uint64_t now_ms = connection_now_ms(connection);
-    uint64_t waited_ns = MS(now_ms - connection->since_ms);
+    uint64_t waited_ns = MS(connection_now_ms(connection) - connection->since_ms);
 
     connection_trim(connection); /* A quiet stream must not keep its largest buffer. */
     limits_count(connection);
@@ -103,7 +103,7 @@ void timeouts_check(struct connection *connection, bool is_crowded)
         check_reply(connection, waited_ns);
         break;
     case CONNECTION_LINGERING:
-        check_lingering(connection, waited_ns, now_ms);
+        check_lingering(connection, waited_ns);
         break;
     case CONNECTION_STORING:
     case CONNECTION_CLOSED:
