@@ -6,7 +6,7 @@ import subprocess
 from datetime import datetime, timedelta
 
 import pytest
-from harness import HOTDESK, wait_for
+from harness import HOTDESK, PATIENCE_S, process_status, wait_for
 
 EVENING = datetime(2026, 1, 31, 23, 59, 50)  # Some traces cross midnight, and a month's end.
 ONE_SEAT = ("--gpus", "1", "--share", "1", "--load", "10")
@@ -227,6 +227,26 @@ def test_the_rest_of_a_long_line_is_passed_over(project):
     assert_is_entries(replay(project, log))
 
 
+def test_a_line_of_any_length_takes_no_more_memory():
+    with subprocess.Popen(
+        [HOTDESK, "simulate", "-", *ONE_SEAT, "--json"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as command:
+        piece = b"x" * (1 << 20)
+        command.stdin.write(piece)
+        before_kib = process_status(command.pid, "VmHWM")
+        command.stdin.writelines([piece] * 32)
+        grown_kib = process_status(command.pid, "VmHWM") - before_kib
+        answer, _ = command.communicate(f"\n{log_of(ENTRIES)}".encode(), PATIENCE_S)
+    assert grown_kib < 8 << 10
+    assert_is_entries(json.loads(answer))
+
+
+def test_a_hole_longer_than_a_line_costs_no_request(project):
+    assert_is_entries(replay(project, "\0" * (1 << 20) + log_of(ENTRIES)))
+
+
 def test_other_lines_and_the_order_of_lines_make_no_difference(project):
     others = [
         b"hotdesk: serving on http://127.0.0.1:8000\n\n",
@@ -313,7 +333,7 @@ def test_a_log_that_cannot_be_replayed_is_an_error(project, content, complaint):
     project.write("server.log", content)
     done = project.hotdesk("simulate", "server.log")
     assert (done.returncode, done.stdout) == (1, "")
-    assert complaint in done.stderr
+    assert complaint in done.stderr and "server.log" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,7 @@ static json_t *take_value(const char **text)
     return value;
 }
 
-/* Finds `TIME CLIENT "`, and returns the quote. That skips any timestamp in a collector's prefix.
- */
+/* Finds `TIME CLIENT "`, which a collector's own timestamp does not match. Returns the quote. */
 static const char *find_text_entry(const char *text, uint64_t *ended_ns)
 {
     for (const char *dash = text; (dash = strchr(dash, '-')); dash++) {
@@ -195,39 +194,28 @@ static bool add_entry(struct log_file *file, const char *text, struct trace *tra
 }
 
 /* Apps print to the same stream, so a request may follow a progress bar's CR or a stray NUL. */
-static bool add_line(struct log_file *file, char *line, size_t size, struct trace *trace)
-{
-    bool is_ok = true;
-
-    if (!file->first_with_nul && strlen(line) < size)
-        file->first_with_nul = file->line_number;
-    for (size_t start = 0, length; is_ok && start < size; start += length + 1) {
-        length = strcspn(line + start, "\r\n");
-        line[start + units_min(length, LOG_FILE_LINE_BYTES_MAX)] = '\0';
-        is_ok = add_entry(file, line + start, trace);
-    }
-    return is_ok;
-}
-
 static bool read_lines(struct log_file *file, FILE *stream, struct trace *trace)
 {
-    char *line = NULL;
-    size_t capacity = 0;
-    bool is_ok = true;
-    int first;
+    static char line[65536 + 1];
+    int next;
 
-    /* A log that was truncated while open starts with a hole of NULs, which may not fit in memory.
-     */
-    while (!(first = getc_unlocked(stream)))
-        file->first_with_nul = 1;
-    if (ungetc(first, stream) != EOF)
-        file->first_with_nul = 0; /* Text follows the hole, so nothing was lost. */
-    for (ssize_t size; is_ok && (size = getline(&line, &capacity, stream)) > 0; file->line_number++)
-        is_ok = add_line(file, line, (size_t)size, trace);
-    if (is_ok && !feof(stream))
+    /* A log that was truncated while open starts with a hole, which reads as NULs. */
+    while (!(next = getc_unlocked(stream)))
+        continue;
+    for (next = ungetc(next, stream); next != EOF; file->line_number += next == '\n') {
+        int size = 0;
+        /* This is getline() with a limit: it reads past the rest of a long line, but keeps none. */
+        fscanf(stream, "%65536[^\r\n]%n%*[^\r\n]", line, &size);
+        next = getc_unlocked(stream);
+        if (!file->first_with_nul && memchr(line, '\0', (size_t)size))
+            file->first_with_nul = file->line_number;
+        for (const char *text = line; text < line + size; text += strlen(text) + 1)
+            if (!add_entry(file, text, trace))
+                return false;
+    }
+    if (ferror(stream))
         log_error("cannot read %s: %s", file->name, strerror(errno));
-    free(line);
-    return is_ok && feof(stream);
+    return !ferror(stream);
 }
 
 bool log_file_read(const char *path, struct trace *trace)
@@ -257,5 +245,7 @@ bool log_file_read(const char *path, struct trace *trace)
         log_warning("%s: left out %zu requests that are cut off or damaged, the first on line %zu. "
                     "If the file is in another encoding, save it as UTF-8",
                     file.name, file.damaged_count, file.first_damaged);
+    else if (is_ok && !has_requests && !file.first_with_nul)
+        log_warning("%s has no requests", file.name);
     return is_ok && (has_requests || !file.first_with_nul);
 }

@@ -110,13 +110,9 @@ static bool generate(const struct options *options, struct trace *trace)
 
 static bool read_logs(int count, char **paths, struct trace *trace)
 {
-    for (int i = 0; i < count; i++) {
-        size_t before = trace->count;
+    for (int i = 0; i < count; i++)
         if (!log_file_read(paths[i], trace))
             return false;
-        if (count > 1 && trace->count == before)
-            log_warning("%s has no requests", paths[i]);
-    }
     if (!trace->count)
         log_error("found no line of hotdesk's access log, which has one request a line, with "
                   "queue_ms, run_ms, app and deployment. `hotdesk run` prints it on standard "
